@@ -1,0 +1,106 @@
+"""Installs the real services that tests and benchmarks run against, into a cache folder.
+
+Usage: install.py CACHE SERVICE...   (mysql-8.4, mysql-8.0, mysql-9, kafka, debezium, zookeeper)
+"""
+
+import asyncio
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+KAFKA = "4.3.1"
+DEBEZIUM = "3.7.1.Final"
+ZOOKEEPER = "3.9.4"
+SLF4J = "org.slf4j:slf4j-simple:1.7.36"
+# The Connect worker has these; a second copy in a plugin's folder breaks class loading.
+WORKER_JARS = ("connect-", "kafka-clients", "jetty-", "jersey-", "hk2-", "jakarta.", "slf4j-")
+
+
+def conda(prefix: Path, *specs: str) -> None:
+    from rattler import VirtualPackage, install, solve
+
+    async def run() -> None:
+        records = await solve(["conda-forge"], specs, virtual_packages=VirtualPackage.detect())
+        await install(records, prefix, show_progress=False)
+
+    asyncio.run(run())
+
+
+def maven(folder: Path, *artifacts: str) -> None:
+    java = ensure(folder.parent, "java")
+    dependencies = "".join(
+        "<dependency><groupId>{}</groupId><artifactId>{}</artifactId><version>{}</version></dependency>".format(
+            *artifact.split(":")
+        )
+        for artifact in artifacts
+    )
+    folder.mkdir()
+    (folder / "pom.xml").write_text(
+        "<project><modelVersion>4.0.0</modelVersion><groupId>testbed</groupId><artifactId>testbed</artifactId>"
+        f"<version>1</version><dependencies>{dependencies}</dependencies></project>"
+    )
+    # A machine's own Maven knows its mirrors and certificates, so it goes first.
+    mvn, env = shutil.which("mvn"), dict(os.environ)
+    if mvn is None:
+        mvn, env["JAVA_HOME"] = str(java / "bin/mvn"), str(java / "lib/jvm")
+    goal = ["dependency:copy-dependencies", "-DincludeScope=runtime", "-DoutputDirectory=lib"]
+    subprocess.run([mvn, "--batch-mode", "--quiet", *goal], cwd=folder, env=env, check=True)
+
+
+def kafka(folder: Path) -> None:
+    names = ("kafka_2.13", "connect-runtime", "connect-json", "kafka-tools")
+    maven(folder, *(f"org.apache.kafka:{name}:{KAFKA}" for name in names), SLF4J)
+
+
+def debezium(folder: Path) -> None:
+    maven(folder, f"io.debezium:debezium-connector-mysql:{DEBEZIUM}")
+    for jar in (folder / "lib").iterdir():
+        if jar.name.startswith(WORKER_JARS):
+            jar.unlink()
+
+
+def zookeeper(folder: Path) -> None:
+    extras = ("io.dropwizard.metrics:metrics-core:4.1.12.1", "org.xerial.snappy:snappy-java:1.1.10.5")
+    maven(folder, f"org.apache.zookeeper:zookeeper:{ZOOKEEPER}", *extras)
+
+
+RECIPES: dict[str, Callable[[Path], None]] = {
+    "java": lambda folder: conda(folder, "openjdk>=21", "maven"),
+    "mysql-8.0": lambda folder: conda(folder, "mysql-server=8.0"),
+    "mysql-8.4": lambda folder: conda(folder, "mysql-server=8.4", "mysql-client=8.4"),
+    "mysql-9": lambda folder: conda(folder, "mysql-server=9"),
+    "kafka": kafka,
+    "debezium": debezium,
+    "zookeeper": zookeeper,
+}
+
+
+def ensure(services: Path, name: str) -> Path:
+    folder = services / name
+    done = folder / ".installed"
+    if not done.exists():
+        print(f"Installing {name} into {folder}", file=sys.stderr)
+        shutil.rmtree(folder, ignore_errors=True)
+        RECIPES[name](folder)
+        done.touch()
+    return folder
+
+
+def main() -> None:
+    services = Path(sys.argv[1]) / "services"
+    services.mkdir(parents=True, exist_ok=True)
+    with open(services / ".lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for name in sys.argv[2:]:
+            ensure(services, name)
+
+
+if __name__ == "__main__":
+    main()
+    # rattler's threads can crash the interpreter as it shuts down.
+    sys.stderr.flush()
+    os._exit(0)

@@ -1,0 +1,71 @@
+//! What it costs to stream a backlog, and to copy the tables.
+
+use testbed::Reader;
+
+use crate::contenders::{Arena, report, warm_and_measured};
+use crate::sysbench::{CHANGES_PER_TRANSACTION, DATABASE, Sysbench, Tables};
+
+pub fn stream(arena: &Arena, sysbench: &Sysbench, changes: u64) {
+    let transactions = changes / CHANGES_PER_TRANSACTION;
+    let changes = transactions * CHANGES_PER_TRANSACTION;
+    // Each transaction has one delete, and so one tombstone.
+    let records = changes + transactions;
+
+    let connectors = warm_and_measured();
+    if let Some(connect) = &arena.connect {
+        // A connector stores its position only once it has delivered something.
+        arena.mysql.run(&format!("CREATE TABLE {DATABASE}.marker (id INT AUTO_INCREMENT PRIMARY KEY)"));
+        connectors.iter().for_each(|name| arena.add_debezium(connect, name, "no_data"));
+        arena.mysql.run(&format!("INSERT INTO {DATABASE}.marker VALUES ()"));
+        for name in &connectors {
+            Reader::new(&arena.kafka, &[format!("{name}.{DATABASE}.marker")]).take(1);
+            connect.stop(name);
+        }
+    } else {
+        arena.mysql.purge_binlog();
+    }
+    let pipeline = arena.pipeline("backlog").start("latest");
+    if arena.has_tailrace {
+        arena.run_tailrace(&pipeline);
+    }
+
+    let before = sysbench.tables();
+    eprintln!("Writing a backlog of {changes} changes");
+    sysbench.write(transactions);
+    let after = sysbench.tables();
+
+    let tailrace = arena.has_tailrace.then(|| {
+        eprintln!("Tailrace streams the backlog");
+        let cost = arena.run_tailrace(&pipeline);
+        before.assert_replay_gives(&after, &arena.kafka, pipeline.name(), records);
+        cost
+    });
+    let debezium = arena.connect.as_ref().map(|connect| {
+        eprintln!("Debezium streams the backlog, once to warm up and once to be measured");
+        let [_, cost] =
+            connectors.each_ref().map(|name| arena.run_debezium(connect, name, records, || connect.resume(name)));
+        before.assert_replay_gives(&after, &arena.kafka, &connectors[1], records);
+        cost
+    });
+    report("Backlog", "changes", changes, tailrace, debezium);
+}
+
+pub fn copy(arena: &Arena, sysbench: &Sysbench) {
+    let (rows, tables) = (sysbench.rows(), sysbench.tables());
+    let empty = Tables::empty_like(&tables);
+    let tailrace = arena.has_tailrace.then(|| {
+        eprintln!("Tailrace copies the tables");
+        let cost = arena.run_tailrace(&arena.pipeline("copy"));
+        empty.assert_replay_gives(&tables, &arena.kafka, "copy", rows);
+        cost
+    });
+    let debezium = arena.connect.as_ref().map(|connect| {
+        eprintln!("Debezium takes a snapshot, once to warm up and once to be measured");
+        let connectors = warm_and_measured();
+        let snapshot = |name| arena.run_debezium(connect, name, rows, || arena.add_debezium(connect, name, "initial"));
+        let [_, cost] = connectors.each_ref().map(|name| snapshot(name));
+        empty.assert_replay_gives(&tables, &arena.kafka, &connectors[1], rows);
+        cost
+    });
+    report("Copy", "rows", rows, tailrace, debezium);
+}

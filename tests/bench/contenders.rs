@@ -1,0 +1,160 @@
+//! Runs Tailrace and Debezium side by side on the same MySQL and Kafka, and reports what each cost.
+
+use std::time::{Duration, Instant};
+
+use clap::{Args, ValueEnum};
+use testbed::machine::{Jvm, unique};
+use testbed::process::Usage;
+use testbed::{Connect, Kafka, MySql, Pipeline, Reader, Tailrace, connect, wait};
+
+use crate::sysbench::{DATABASE, Sysbench};
+use crate::{backlog, latency, megabytes};
+
+const PATIENCE: Duration = Duration::from_secs(1800);
+
+/// The fastest settings found for Debezium.
+const TUNED: [(&str, &str); 5] = [
+    ("extended.headers.enabled", "false"),
+    ("producer.override.linger.ms", "100"),
+    ("producer.override.batch.size", "131072"),
+    ("producer.override.buffer.memory", "134217728"),
+    ("producer.override.compression.type", "lz4"),
+];
+
+#[derive(Args)]
+pub struct Options {
+    /// The parts to run
+    #[arg(value_enum, default_values = ["copy", "backlog", "latency"])]
+    parts: Vec<Part>,
+    /// The size of the backlog; the tables hold half as many rows
+    #[arg(long, default_value_t = 1_000_000)]
+    changes: u64,
+    /// Leave the other one out
+    #[arg(long, value_enum)]
+    only: Option<Contender>,
+    /// For how long latency is measured
+    #[arg(long, default_value_t = 30)]
+    seconds: u64,
+    /// Keep the servers and the backlog for so many minutes afterwards, for profiling
+    #[arg(long, value_name = "MINUTES")]
+    keep: Option<u64>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Part {
+    Copy,
+    Backlog,
+    Latency,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Contender {
+    Tailrace,
+    Debezium,
+}
+
+pub struct Arena {
+    pub mysql: MySql,
+    pub kafka: Kafka,
+    pub connect: Option<Connect>,
+    pub has_tailrace: bool,
+}
+
+pub struct Cost {
+    usage: Usage,
+    wall: Duration,
+}
+
+pub fn compare(options: &Options) {
+    eprintln!("Starting the servers");
+    let mysql =
+        MySql::start_with(&[connect::MYSQL_OPTION, "--innodb-buffer-pool-size=1G", "--innodb-redo-log-capacity=1G"]);
+    let kafka = Kafka::start_at_full_speed();
+    let connect = (options.only != Some(Contender::Tailrace)).then(|| Connect::start(&kafka, Jvm::FullSpeed));
+    let arena = Arena { mysql, kafka, connect, has_tailrace: options.only != Some(Contender::Debezium) };
+
+    let wants = |part| options.parts.contains(&part);
+    if wants(Part::Copy) || wants(Part::Backlog) {
+        let sysbench = Sysbench::prepare(&arena.mysql, options.changes / 2);
+        // The backlog goes first, so that Debezium's peak memory in it owes nothing to a snapshot.
+        if wants(Part::Backlog) {
+            backlog::stream(&arena, &sysbench, options.changes);
+        }
+        if wants(Part::Copy) {
+            backlog::copy(&arena, &sysbench);
+        }
+    }
+    if wants(Part::Latency) {
+        latency::compare(&arena, options.seconds);
+    }
+    if let Some(minutes) = options.keep {
+        let file = arena.pipeline("NAME").start("earliest").file();
+        println!(
+            "\nThe servers stay for {minutes} min. Each new name reads the backlog again (or use start = \"copy\"):"
+        );
+        println!("  sed \"s/NAME/again$RANDOM/\" {file} > again.toml");
+        println!("  MYSQL_PASSWORD={} tailrace run again.toml --until-caught-up", testbed::mysql::PASSWORD);
+        std::thread::sleep(Duration::from_secs(minutes * 60));
+    }
+}
+
+impl Arena {
+    /// The sysbench tables to Kafka, with default settings.
+    pub fn pipeline(&self, name: &str) -> Pipeline {
+        let pipeline = Pipeline::new(name, DATABASE).set("source", "tables", [format!("{DATABASE}.sbtest*")]);
+        pipeline.from(&[&self.mysql]).to(&self.kafka)
+    }
+
+    /// The cost of a whole Tailrace process, from its start to its exit.
+    pub fn run_tailrace(&self, pipeline: &Pipeline) -> Cost {
+        let start = Instant::now();
+        let mut tailrace = Tailrace::spawn(&["run", &pipeline.file(), "--until-caught-up"]);
+        let (status, usage) = tailrace.process.wait_measured(PATIENCE);
+        assert!(status.success(), "tailrace ended with {status}");
+        Cost { usage, wall: start.elapsed() }
+    }
+
+    /// Creates a tuned connector, and waits until it follows the binlog.
+    pub fn add_debezium(&self, connect: &Connect, name: &str, snapshot_mode: &str) {
+        let settings = [TUNED.as_slice(), &[("snapshot.mode", snapshot_mode)]].concat();
+        connect.add_debezium(name, &self.mysql, DATABASE, &settings);
+    }
+
+    /// The Connect worker's cost from `start` until the connector has written `records`.
+    pub fn run_debezium(&self, connect: &Connect, name: &str, records: u64, start: impl FnOnce()) -> Cost {
+        let mut written = Reader::offsets_written(&self.kafka, &Sysbench::topics(name));
+        let (began, before) = (Instant::now(), connect.usage());
+        start();
+        wait::eventually_within(PATIENCE, "Debezium has written everything", || {
+            let written = written();
+            if written >= records { Ok(()) } else { Err(format!("{written} of {records} records")) }
+        });
+        let (wall, after) = (began.elapsed(), connect.usage());
+        connect.stop(name);
+        Cost { usage: Usage { cpu: after.cpu - before.cpu, ..after }, wall }
+    }
+}
+
+/// Two connector names: the first only warms the JVM.
+pub fn warm_and_measured() -> [String; 2] {
+    [unique("warm"), unique("debezium")]
+}
+
+pub fn report(title: &str, unit: &str, count: u64, tailrace: Option<Cost>, debezium: Option<Cost>) {
+    let rate = |cost: &Cost| count as f64 / cost.usage.cpu.as_secs_f64();
+    println!("\n{title}: {count} {unit}, outputs checked");
+    println!("{:10}{:>26}{:>10}{:>10}{:>14}", "", format!("{unit} per CPU second"), "CPU s", "wall s", "peak RSS MB");
+    for (name, cost) in [("Tailrace", &tailrace), ("Debezium", &debezium)] {
+        if let Some(cost) = cost {
+            let (cpu, wall) = (cost.usage.cpu.as_secs_f64(), cost.wall.as_secs_f64());
+            println!("{name:10}{:>26.0}{cpu:>10.2}{wall:>10.2}{:>14.0}", rate(cost), megabytes(cost.usage.peak_bytes));
+        }
+    }
+    if let (Some(ours), Some(theirs)) = (&tailrace, &debezium) {
+        let memory = theirs.usage.peak_bytes as f64 / ours.usage.peak_bytes as f64;
+        println!(
+            "Tailrace does {:.1} times as much per CPU second, in 1/{memory:.1} of the memory.",
+            rate(ours) / rate(theirs)
+        );
+    }
+}

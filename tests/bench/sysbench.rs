@@ -1,0 +1,117 @@
+//! The sysbench `oltp_write_only` workload, and the check of a pipeline's output for it.
+
+use std::process::Command;
+use std::time::Instant;
+
+use rdkafka::Message;
+use testbed::process::Process;
+use testbed::wait::PATIENCE;
+use testbed::{Kafka, MySql, Reader, machine};
+
+pub const DATABASE: &str = "sbtest";
+/// Two updates, a delete and an insert.
+pub const CHANGES_PER_TRANSACTION: u64 = 4;
+const TABLES: u64 = 25;
+
+pub struct Sysbench<'a> {
+    mysql: &'a MySql,
+    rows_per_table: u64,
+}
+
+/// Each row as the JSON that a record holds for it, by table and id, both counted from 0; `null` if there is none.
+#[derive(Clone)]
+pub struct Tables(Vec<Vec<String>>);
+
+impl<'a> Sysbench<'a> {
+    pub fn prepare(mysql: &'a MySql, rows: u64) -> Self {
+        let sysbench = Self { mysql, rows_per_table: (rows / TABLES).max(10) };
+        eprintln!("Filling {TABLES} tables with {} rows", sysbench.rows());
+        mysql.create_database(DATABASE);
+        sysbench.run(&["prepare"]);
+        mysql.purge_binlog();
+        sysbench
+    }
+
+    pub fn rows(&self) -> u64 {
+        self.rows_per_table * TABLES
+    }
+
+    /// On one thread, so that every statement changes exactly one row.
+    pub fn write(&self, transactions: u64) {
+        self.run(&["--threads=1", "--time=0", &format!("--events={transactions}"), "--rand-seed=1", "run"]);
+    }
+
+    pub fn topics(pipeline: &str) -> Vec<String> {
+        (1..=TABLES).map(|table| format!("{pipeline}.{DATABASE}.sbtest{table}")).collect()
+    }
+
+    pub fn tables(&self) -> Tables {
+        let mut session = self.mysql.session();
+        session.run("SET group_concat_max_len = 1 << 30");
+        let row = r#"'{"id":', id, ',"k":', k, ',"c":"', c, '","pad":"', pad, '"}'"#;
+        let table = |number| {
+            let query = format!("SELECT GROUP_CONCAT({row} ORDER BY id SEPARATOR '|') FROM {DATABASE}.sbtest{number}");
+            session.rows(&query)[0][0].split('|').map(String::from).collect()
+        };
+        Tables((1..=TABLES).map(table).collect())
+    }
+
+    fn run(&self, arguments: &[&str]) {
+        let mut command = Command::new("sysbench");
+        command
+            .args(["oltp_write_only", "--db-driver=mysql", "--mysql-user=root"])
+            .current_dir(machine::scratch("sysbench"));
+        command.arg(format!("--mysql-socket={}", self.mysql.socket().display())).arg(format!("--mysql-db={DATABASE}"));
+        command.arg(format!("--tables={TABLES}")).arg(format!("--table-size={}", self.rows_per_table)).args(arguments);
+        Process::complete("sysbench", command);
+    }
+}
+
+impl Tables {
+    pub fn empty_like(other: &Self) -> Self {
+        Self(other.0.iter().map(|rows| vec!["null".into(); rows.len()]).collect())
+    }
+
+    /// Replays a pipeline's records over these tables. Each `before` must be the row as it then stands, so that a
+    /// lost, repeated or reordered change shows; there must be exactly `records`; and the result must be `expected`.
+    pub fn assert_replay_gives(&self, expected: &Self, kafka: &Kafka, pipeline: &str, records: u64) {
+        let mut tables = self.clone();
+        let mut count = 0;
+        for (topic, rows) in Sysbench::topics(pipeline).iter().zip(&mut tables.0) {
+            let mut reader = Reader::new(kafka, &[topic]);
+            let mut last_progress = Instant::now();
+            while !reader.is_at_end() {
+                let Some(message) = reader.poll_raw() else {
+                    assert!(last_progress.elapsed() < PATIENCE, "{topic} is missing or stuck");
+                    continue;
+                };
+                (count, last_progress) = (count + 1, Instant::now());
+                let Some(value) = message.payload_view::<str>() else { continue };
+                let row = &mut rows[id_of(message.key().expect("a key")) as usize - 1];
+                let (before, after) = images(value.expect("UTF-8"));
+                assert!(before == row, "{topic} at offset {}: before is {before}, not {row}", message.offset());
+                after.clone_into(row);
+            }
+        }
+        assert_eq!(count, records, "the number of records of {pipeline}");
+        assert!(tables.0 == expected.0, "replaying {pipeline} does not give the tables");
+    }
+}
+
+/// The number in a key of the form `{"id":7}`.
+pub fn id_of(key: &[u8]) -> u64 {
+    let digits = key.strip_prefix(br#"{"id":"#).and_then(|rest| rest.strip_suffix(b"}")).expect("a key of one id");
+    str::from_utf8(digits).unwrap().parse().unwrap()
+}
+
+/// The text of `before` and `after`, which must hold no nested object and no brace.
+///
+/// This driver is built without optimisation, where parsing a million records as JSON would take minutes.
+pub fn images(value: &str) -> (&str, &str) {
+    fn image<'a>(text: &'a str, prefix: &str) -> (&'a str, &'a str) {
+        let text = text.strip_prefix(prefix).expect("Debezium's envelope");
+        text.split_at(if text.starts_with("null") { 4 } else { text.find('}').expect("an object") + 1 })
+    }
+    let (before, rest) = image(value, r#"{"before":"#);
+    (before, image(rest, r#","after":"#).0)
+}

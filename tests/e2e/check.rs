@@ -1,0 +1,135 @@
+//! `tailrace check` finds what is wrong, and prints what mends it.
+
+use testbed::machine::{self, dead_address, unique};
+use testbed::tailrace::Outcome;
+use testbed::{Kafka, MySql, Pipeline, Tailrace, mysql};
+
+use crate::scene::small_table;
+
+fn check(pipeline: &Pipeline) -> Outcome {
+    Tailrace::command(&["check", &pipeline.file()])
+}
+
+/// Requires exit code 1 and a `FAIL` line that names `subject`, and gives the fix beneath it.
+#[track_caller]
+fn fix_for(outcome: &Outcome, subject: &str) -> String {
+    assert_eq!(outcome.status.code(), Some(1), "{outcome}");
+    let mut lines = outcome.stdout.lines().map(str::trim);
+    assert!(lines.any(|line| line.starts_with("FAIL") && line.contains(subject)), "{subject} should fail: {outcome}");
+    let fix = lines.next().and_then(|line| line.strip_prefix("fix:"));
+    fix.unwrap_or_else(|| panic!("no fix for {subject}: {outcome}")).trim().into()
+}
+
+/// The SQL statement in a fix, from `verb` to its semicolon or the end.
+#[track_caller]
+fn statement<'a>(fix: &'a str, verb: &str) -> &'a str {
+    let start = fix.find(verb).unwrap_or_else(|| panic!("no {verb} in: {fix}"));
+    fix[start..].split(';').next().unwrap()
+}
+
+#[test]
+fn a_sound_pipeline_passes_and_checking_it_creates_nothing() {
+    let kafka = Kafka::shared();
+    let pipeline = small_table(MySql::shared()).1.to(kafka);
+    let outcome = check(&pipeline).succeeded().said(&["ok", &MySql::shared().address()]);
+    assert!(!outcome.stdout.contains("FAIL"), "{outcome}");
+    Tailrace::command(&["check", &pipeline.file(), "--json"]).succeeded().json();
+    assert_eq!(kafka.partitions(&pipeline.topic("t")), None);
+}
+
+#[test]
+fn the_printed_grant_mends_missing_privileges() {
+    let (mysql, user) = (MySql::shared(), unique("weak"));
+    let (mut session, pipeline) = small_table(mysql);
+    session.run(&format!("CREATE USER {user} IDENTIFIED BY '{}'; GRANT SELECT ON * TO {user}", mysql::PASSWORD));
+    let pipeline = pipeline.set("source", "user", user);
+
+    mysql.run(statement(&fix_for(&check(&pipeline), "REPLICATION"), "GRANT"));
+    check(&pipeline).succeeded();
+}
+
+#[test]
+fn the_printed_statements_mend_wrong_binlog_settings() {
+    let mysql = MySql::start();
+    let (_, pipeline) = small_table(&mysql);
+    mysql.run(
+        "SET GLOBAL binlog_row_metadata = MINIMAL, GLOBAL binlog_row_image = NOBLOB, GLOBAL binlog_format = MIXED",
+    );
+    Tailrace::command(&["run", &pipeline.file(), "--until-caught-up"]).failed().said(&["binlog_"]);
+
+    let outcome = check(&pipeline);
+    for setting in ["binlog_row_metadata", "binlog_row_image", "binlog_format"] {
+        mysql.run(statement(&fix_for(&outcome, setting), "SET "));
+    }
+    check(&pipeline).succeeded();
+
+    mysql.run("SET GLOBAL gtid_mode = ON_PERMISSIVE");
+    assert!(fix_for(&check(&pipeline), "gtid_mode").contains("gtid_mode"));
+}
+
+#[test]
+fn a_dead_host_is_named_and_the_others_are_still_tried() {
+    let dead = dead_address();
+    let outcome = check(&small_table(MySql::shared()).1.shard("a_dead_one", std::slice::from_ref(&dead)));
+    fix_for(&outcome, &dead);
+    let live = MySql::shared().address();
+    assert!(outcome.stdout.lines().any(|line| line.trim().starts_with("ok") && line.contains(&live)), "{outcome}");
+}
+
+#[test]
+fn a_wrong_password_fails_without_being_shown() {
+    let outcome = check(&small_table(MySql::shared()).1.set("source", "password", "not-the-one"));
+    assert!(fix_for(&outcome, &MySql::shared().address()).contains("password"));
+    assert!(!outcome.to_string().contains("not-the-one"));
+}
+
+#[test]
+fn a_variable_that_is_not_set_is_named() {
+    check(&small_table(MySql::shared()).1.set("source", "password", "${NOBODY_SET_THIS}"))
+        .failed()
+        .said(&["NOBODY_SET_THIS"]);
+}
+
+#[test]
+fn a_dead_broker_is_named() {
+    let dead = dead_address();
+    let pipeline = small_table(MySql::shared()).1.set("sink", "type", "kafka").set("sink", "brokers", &*dead);
+    fix_for(&check(&pipeline), &dead);
+}
+
+#[test]
+fn a_cascading_foreign_key_gets_a_warning() {
+    let (mut session, pipeline) = small_table(MySql::shared());
+    session.run("CREATE TABLE child (id INT PRIMARY KEY, p INT, FOREIGN KEY (p) REFERENCES t (id) ON DELETE CASCADE)");
+    let outcome = check(&pipeline).succeeded();
+    assert!(outcome.stdout.lines().any(|line| line.trim().starts_with("warn") && line.contains("child")), "{outcome}");
+}
+
+#[test]
+fn an_unknown_key_gets_its_line_and_the_nearest_right_name() {
+    let sound = Pipeline::new("typo", "shop").shard("s1", &[dead_address()]);
+    let kafka = sound.clone().set("sink", "type", "kafka").set("sink", "brokers", dead_address());
+    for (pipeline, section, wrong, right) in [
+        (&sound, "source", "exclude_table", "exclude_tables"),
+        (&sound, "source.copy", "chunk_rosw", "chunk_rows"),
+        (&sound, "limits", "rows_per_secnd", "rows_per_second"),
+        (&kafka, "sink.topics", "partitons", "partitions"),
+    ] {
+        let pipeline = pipeline.clone().set(section, wrong, 1);
+        let line = pipeline.text().lines().position(|line| line.starts_with(wrong)).unwrap() + 1;
+        for command in ["check", "run"] {
+            Tailrace::command(&[command, &pipeline.file()]).failed().said(&[wrong, right, &format!("line {line}")]);
+        }
+    }
+}
+
+#[test]
+fn a_file_that_is_missing_malformed_or_too_large_gets_a_message() {
+    let path = machine::scratch("bad").join("pipeline.toml");
+    let check = || Tailrace::command(&["check", path.to_str().unwrap()]).failed();
+    check().said(&["pipeline.toml"]);
+    machine::write(&path, "name = \"x\"\n[source\n");
+    check().said(&["line 2"]);
+    machine::write(&path, "# padding\n".repeat(500_000));
+    check().said(&["4 MiB"]);
+}

@@ -1,0 +1,77 @@
+//! Topics, client settings and access rights.
+
+use testbed::{Certificates, Kafka, MySql, Tailrace, kafka};
+
+use crate::scene::{briefs, small_table};
+
+#[test]
+fn topics_are_created_as_the_pipeline_says_and_one_that_exists_is_left_as_it_is() {
+    let kafka = Kafka::shared();
+    let (mut session, pipeline) = small_table(MySql::shared());
+    session.run("CREATE TABLE old LIKE t; INSERT INTO old VALUES (1, 1)");
+    let pipeline = pipeline.to(kafka).set("sink.topics", "partitions", 5).set("sink.topics", "replication", 1);
+    let pipeline = pipeline.set("sink.topics.settings", "retention.ms", "123456789");
+    kafka.create_topic(&pipeline.topic("old"), 2, &[("retention.ms", "987654321")]);
+    Tailrace::catch_up(&pipeline);
+
+    for (table, partitions, retention, row) in [("t", 5, "123456789", "r0"), ("old", 2, "987654321", "r1")] {
+        let topic = pipeline.topic(table);
+        assert_eq!(kafka.partitions(&topic), Some(partitions));
+        assert_eq!(kafka.topic_setting(&topic, "retention.ms"), retention);
+        assert_eq!(briefs(kafka, &topic), [row]);
+    }
+    assert_eq!(kafka.topic_setting(&pipeline.checkpoint_topic(), "cleanup.policy"), "compact");
+}
+
+#[test]
+fn topics_made_beforehand_need_only_the_documented_rights_over_tls_and_scram() {
+    let certificates = Certificates::for_host("127.0.0.1");
+    let kafka = Kafka::start_secured(&certificates);
+    let (mut session, pipeline) = small_table(MySql::shared());
+    let pipeline = pipeline
+        .to(&kafka)
+        .set("sink", "brokers", kafka.secure_address())
+        .set("sink.client", "security.protocol", "SASL_SSL")
+        .set("sink.client", "ssl.ca.location", certificates.path("ca.pem"))
+        .set("sink.client", "sasl.mechanism", "SCRAM-SHA-512")
+        .set("sink.client", "sasl.username", kafka::USER)
+        .set("sink.client", "sasl.password", "${KAFKA_PASSWORD}");
+    let (topic, checkpoints) = (pipeline.topic("t"), pipeline.checkpoint_topic());
+    kafka.create_topic(&topic, 1, &[]);
+    kafka.create_topic(&checkpoints, 1, &[("cleanup.policy", "compact")]);
+    Tailrace::command(&["check", &pipeline.file()]).failed().said(&["FAIL", "fix:", &checkpoints]);
+
+    let ids = format!("tailrace-{}-", pipeline.name());
+    kafka.allow(&["Describe", "Write"], &["--topic", &topic]);
+    kafka.allow(&["Describe", "Read", "Write"], &["--topic", &checkpoints]);
+    kafka.allow(&["Describe", "Write"], &["--transactional-id", &ids, "--resource-pattern-type", "prefixed"]);
+    Tailrace::command(&["check", &pipeline.file()]).succeeded();
+    Tailrace::catch_up(&pipeline);
+    session.run("INSERT INTO t VALUES (1, 1)");
+    let second_run = Tailrace::catch_up(&pipeline);
+    assert_eq!(briefs(&kafka, &topic), ["r0", "c1"]);
+    assert!(!second_run.stderr.contains(kafka::PASSWORD));
+}
+
+#[test]
+fn a_client_setting_that_the_guarantees_rest_on_is_refused() {
+    let pipeline = small_table(MySql::shared()).1.to(Kafka::shared()).set("sink.client", "transactional.id", "mine");
+    Tailrace::command(&["run", &pipeline.file()]).failed().said(&["transactional.id"]);
+}
+
+#[test]
+fn a_row_too_large_for_kafka_stops_the_task_and_is_never_skipped() {
+    let kafka = Kafka::shared();
+    let (mut session, pipeline) = small_table(MySql::shared());
+    let pipeline = pipeline.to(kafka);
+    session.run("ALTER TABLE t ADD body MEDIUMBLOB");
+    Tailrace::catch_up(&pipeline);
+    session.run("INSERT INTO t VALUES (4711, 1, REPEAT('x', 3000000)); INSERT INTO t VALUES (2, 1, '')");
+
+    Tailrace::command(&["run", &pipeline.file(), "--until-caught-up"]).failed().said(&[
+        ".t",
+        "4711",
+        "message.max.bytes",
+    ]);
+    assert_eq!(briefs(kafka, &pipeline.topic("t")), ["r0"]);
+}

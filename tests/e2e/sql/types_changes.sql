@@ -1,0 +1,20 @@
+-- An update, a change of key and a delete for each table of types_tables.sql, after rows from @base 0 and 100.
+SET sql_mode = '';
+UPDATE all_types SET touched = 1 WHERE id < 100;
+UPDATE all_types SET id = 50 WHERE id = 1;
+DELETE FROM all_types WHERE id = 101;
+UPDATE zero_dates SET touched = 1 WHERE id < 100;
+UPDATE composite_key SET note = 'second' WHERE a = 1;
+UPDATE composite_key SET b = 'moved' WHERE a = 1;
+DELETE FROM composite_key WHERE a = 101;
+UPDATE typed_key SET note = 'second' WHERE big = 1;
+UPDATE typed_key SET amount = 1.28 WHERE big = 1;
+DELETE FROM typed_key WHERE big = 101;
+UPDATE unique_key SET note = 'second' WHERE code = 1;
+UPDATE unique_key SET code = 50 WHERE code = 1;
+DELETE FROM unique_key WHERE code = 101;
+UPDATE nullable_unique_key SET note = 'second' WHERE code = 1;
+UPDATE nullable_unique_key SET code = 50 WHERE code = 1;
+DELETE FROM nullable_unique_key WHERE code = 101;
+UPDATE no_key SET note = 'second' WHERE n = 1;
+DELETE FROM no_key WHERE n = 101;

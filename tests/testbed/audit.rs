@@ -1,0 +1,148 @@
+//! Reads a pipeline of a [`Load`] from Kafka in the background, checks its records and notes when they came.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use crate::checker::Checker;
+use crate::kafka::Kafka;
+use crate::load::Load;
+use crate::pipeline::Pipeline;
+use crate::reader::{Reader, Record};
+use crate::wait;
+
+pub struct Audit {
+    topic: String,
+    seen: Arc<Mutex<Seen>>,
+    reader: JoinHandle<()>,
+}
+
+#[derive(Default)]
+struct Seen {
+    checker: Checker,
+    copied: usize,
+    /// When each streamed change came, by shard.
+    arrivals: BTreeMap<String, Vec<Instant>>,
+    /// When the last of them was committed, by shard.
+    committed_ms: BTreeMap<String, u64>,
+    latest: Option<Record>,
+    at_end: bool,
+}
+
+impl Audit {
+    pub fn start(kafka: &Kafka, pipeline: &Pipeline) -> Self {
+        let topic = pipeline.topic("accounts");
+        let mut reader = Reader::new(kafka, &[&topic]);
+        let seen = Arc::new(Mutex::new(Seen::default()));
+        let weak = Arc::downgrade(&seen);
+        let reader = thread::spawn(move || {
+            while let Some(seen) = weak.upgrade() {
+                let record = reader.poll();
+                let mut seen = seen.lock();
+                seen.at_end = reader.is_at_end();
+                if let Some(record) = record {
+                    seen.note(record);
+                }
+            }
+        });
+        Self { topic, seen, reader }
+    }
+
+    /// How many copied rows have come.
+    pub fn copied(&self) -> usize {
+        self.seen.lock().copied
+    }
+
+    /// How many streamed changes have come.
+    pub fn streamed(&self) -> usize {
+        self.seen.lock().arrivals.values().map(Vec::len).sum()
+    }
+
+    pub fn streamed_from(&self, shard: &str) -> usize {
+        self.seen.lock().arrivals.get(shard).map_or(0, Vec::len)
+    }
+
+    /// The last streamed change.
+    pub fn latest(&self) -> Option<Record> {
+        self.seen.lock().latest.clone()
+    }
+
+    /// Waits until `condition` holds, and fails at once on a fault.
+    #[track_caller]
+    pub fn wait_until(&self, what: &str, condition: impl Fn(&Self) -> bool) {
+        wait::until(&format!("{what} in {}", self.topic), || {
+            self.assert_sound();
+            condition(self)
+        });
+    }
+
+    /// Waits until each shard has delivered a change that was committed after this call began.
+    #[track_caller]
+    pub fn wait_for_fresh_changes(&self, shards: &[&str]) {
+        let now = std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64;
+        for shard in shards {
+            self.wait_until(&format!("{shard} delivers a fresh change"), |audit| {
+                audit.seen.lock().committed_ms.get(*shard).is_some_and(|committed| *committed > now)
+            });
+        }
+    }
+
+    /// The longest time without a change from `shard`, between `since` and now.
+    pub fn longest_pause(&self, shard: &str, since: Instant) -> Duration {
+        let seen = self.seen.lock();
+        let arrivals = seen.arrivals.get(shard).into_iter().flatten().copied().filter(|arrival| *arrival > since);
+        let moments: Vec<Instant> = [since].into_iter().chain(arrivals).chain([Instant::now()]).collect();
+        moments.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or_default()
+    }
+
+    /// Stops the load, waits for all its changes, and requires each exactly once and in order.
+    #[track_caller]
+    pub fn verify(&self, load: &mut Load) {
+        load.stop();
+        let truth = load.truth();
+        wait::eventually(&format!("{} holds each change once", self.topic), || {
+            self.assert_sound();
+            let seen = self.seen.lock();
+            if !seen.at_end {
+                return Err("the topic's end has not been reached".into());
+            }
+            match seen.checker.verdict(&truth).as_slice() {
+                [] => Ok(()),
+                faults => Err(format!("{} faults, first {:?}", faults.len(), &faults[..faults.len().min(10)])),
+            }
+        });
+    }
+
+    #[track_caller]
+    fn assert_sound(&self) {
+        assert!(!self.reader.is_finished(), "the reader of {} met a malformed record", self.topic);
+        let faults = self.seen.lock().checker.faults().to_vec();
+        assert!(
+            faults.is_empty(),
+            "{}: {} faults, first {:?}",
+            self.topic,
+            faults.len(),
+            &faults[..faults.len().min(10)]
+        );
+    }
+}
+
+impl Seen {
+    fn note(&mut self, record: Record) {
+        self.checker.observe(&record);
+        match record.value["op"].as_str() {
+            None => {}
+            Some("r") => self.copied += 1,
+            Some(_) => {
+                let source = &record.value["source"];
+                let shard = source["shard"].as_str().expect("a record names its shard");
+                self.arrivals.entry(shard.into()).or_default().push(Instant::now());
+                self.committed_ms.insert(shard.into(), source["ts_ms"].as_u64().expect("a commit time"));
+                self.latest = Some(record);
+            }
+        }
+    }
+}

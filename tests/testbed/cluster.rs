@@ -1,0 +1,2 @@
+//! A cluster.
+pub struct Cluster;

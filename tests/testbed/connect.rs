@@ -1,0 +1,133 @@
+//! A Kafka Connect worker with Debezium's MySQL connector, to compare against.
+
+use serde_json::{Value, json};
+
+use crate::kafka::Kafka;
+use crate::machine::{self, Jvm};
+use crate::mysql::{self, MySql};
+use crate::process::{Process, Usage};
+use crate::wait::{self, http};
+
+/// Debezium's driver does not know the zone in which the testbed's servers run, so its source needs this option.
+pub const MYSQL_OPTION: &str = "--default-time-zone=+00:00";
+
+pub struct Connect {
+    process: Process,
+    url: String,
+    brokers: String,
+}
+
+impl Connect {
+    pub fn start(kafka: &Kafka, jvm: Jvm) -> Self {
+        let folder = machine::scratch("connect");
+        let plugins = folder.join("plugins");
+        std::fs::create_dir(&plugins).unwrap();
+        std::os::unix::fs::symlink(machine::service("debezium").join("lib"), plugins.join("debezium")).unwrap();
+        let (url, group) = (format!("http://{}", machine::free_address()), machine::unique("connect"));
+        let settings = format!(
+            "bootstrap.servers={}
+             group.id={group}
+             listeners={url}
+             plugin.path={}
+             plugin.discovery=service_load
+             key.converter=org.apache.kafka.connect.json.JsonConverter
+             key.converter.schemas.enable=false
+             value.converter=org.apache.kafka.connect.json.JsonConverter
+             value.converter.schemas.enable=false
+             config.storage.topic={group}-configs
+             config.storage.replication.factor=1
+             offset.storage.topic={group}-offsets
+             offset.storage.replication.factor=1
+             offset.storage.partitions=1
+             status.storage.topic={group}-statuses
+             status.storage.replication.factor=1
+             status.storage.partitions=1\n",
+            kafka.address(),
+            plugins.display()
+        );
+        machine::write(&folder.join("worker.properties"), settings);
+        let mut command = machine::java("kafka", jvm);
+        command.arg("org.apache.kafka.connect.cli.ConnectDistributed").arg(folder.join("worker.properties"));
+        let process = Process::spawn("Kafka Connect", command, &folder.join("log"));
+        let mut worker = Self { process, url, brokers: kafka.address().into() };
+        wait::eventually("Kafka Connect is ready", || {
+            worker.process.assert_running();
+            worker.call("GET", "/health", &Value::Null)
+        });
+        worker
+    }
+
+    /// Starts a connector on one database, with topics named `<name>.<database>.<table>`.
+    pub fn add_debezium(&self, name: &str, mysql: &MySql, database: &str, settings: &[(&str, &str)]) {
+        mysql.run(&format!(
+            "SET sql_log_bin = 0; CREATE USER IF NOT EXISTS debezium IDENTIFIED BY '{}'; GRANT ALL ON *.* TO debezium",
+            mysql::PASSWORD
+        ));
+        let mut config = json!({
+            "connector.class": "io.debezium.connector.mysql.MySqlConnector",
+            "topic.prefix": name,
+            "database.hostname": "127.0.0.1",
+            "database.port": mysql.port().to_string(),
+            "database.user": "debezium",
+            "database.password": mysql::PASSWORD,
+            "database.server.id": machine::unique("77"),
+            "database.include.list": database,
+            "include.schema.changes": "false",
+            "schema.history.internal.kafka.bootstrap.servers": self.brokers,
+            "schema.history.internal.kafka.topic": format!("{name}-history"),
+            "topic.creation.default.partitions": "1",
+            "topic.creation.default.replication.factor": "1",
+        });
+        for (key, value) in settings {
+            config[key] = json!(value);
+        }
+        let streams = |log: String| log.matches("Connected to binlog").count();
+        let before = streams(self.process.log());
+        self.change("PUT", &format!("/connectors/{name}/config"), &config);
+        wait::until("Debezium has taken its snapshot and follows the binlog", || {
+            self.assert_healthy(name);
+            streams(self.process.log()) > before
+        });
+    }
+
+    /// Stops a connector, which stores its position.
+    pub fn stop(&self, name: &str) {
+        self.change("PUT", &format!("/connectors/{name}/stop"), &Value::Null);
+        wait::until("the connector has stopped", || {
+            self.status(name)
+                .is_ok_and(|status| status["connector"]["state"] == "STOPPED" && status["tasks"] == json!([]))
+        });
+    }
+
+    pub fn resume(&self, name: &str) {
+        self.change("PUT", &format!("/connectors/{name}/resume"), &Value::Null);
+    }
+
+    pub fn assert_healthy(&self, name: &str) {
+        if let Ok(status) = self.status(name) {
+            assert!(status["tasks"][0]["state"] != "FAILED", "Debezium failed: {status:#}");
+        }
+    }
+
+    pub fn usage(&self) -> Usage {
+        self.process.usage()
+    }
+
+    fn status(&self, name: &str) -> Result<Value, String> {
+        self.call("GET", &format!("/connectors/{name}/status"), &Value::Null)
+    }
+
+    /// A worker refuses changes while it rebalances.
+    fn change(&self, method: &str, path: &str, body: &Value) {
+        wait::eventually(&format!("Kafka Connect accepts {method} {path}"), || self.call(method, path, body));
+    }
+
+    fn call(&self, method: &str, path: &str, body: &Value) -> Result<Value, String> {
+        let request = ureq::http::Request::builder().method(method).uri(format!("{}{path}", self.url));
+        let body = if body.is_null() { String::new() } else { body.to_string() };
+        let request = request.header("content-type", "application/json").body(body).unwrap();
+        let mut response = http().run(request).map_err(|error| error.to_string())?;
+        let text = response.body_mut().read_to_string().map_err(|error| error.to_string())?;
+        if response.status().is_success() { Ok(serde_json::from_str(&text).unwrap_or_default()) } else { Err(text) }
+    }
+}

@@ -1,0 +1,195 @@
+//! A Kafka broker, with the administration that tests need.
+
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use rdkafka::ClientConfig;
+use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, ResourceSpecifier, TopicReplication};
+use rdkafka::client::DefaultClientContext;
+use rdkafka::config::RDKafkaLogLevel;
+
+use crate::certificates::Certificates;
+use crate::machine::{self, Jvm};
+use crate::process::{Process, Signal};
+use crate::reader::{Reader, Record};
+use crate::wait::{self, block_on};
+
+/// The SCRAM-SHA-512 account of a secured broker.
+pub const USER: &str = "tailrace";
+pub const PASSWORD: &str = "hush-5d1e8b";
+
+const TIMEOUT: Duration = Duration::from_secs(30);
+
+pub struct Kafka {
+    process: Process,
+    folder: PathBuf,
+    address: String,
+    secure_address: Option<String>,
+    jvm: Jvm,
+}
+
+impl Kafka {
+    /// A broker for tests that neither restart nor freeze it.
+    pub fn shared() -> &'static Self {
+        static BROKER: LazyLock<Kafka> = LazyLock::new(Kafka::start);
+        &BROKER
+    }
+
+    pub fn start() -> Self {
+        Self::create(Jvm::QuickStart, None)
+    }
+
+    pub fn start_at_full_speed() -> Self {
+        Self::create(Jvm::FullSpeed, None)
+    }
+
+    /// A broker with a second listener, for TLS and SCRAM, where [`USER`] may do only what [`Self::allow`] grants.
+    pub fn start_secured(certificates: &Certificates) -> Self {
+        Self::create(Jvm::QuickStart, Some(certificates))
+    }
+
+    fn create(jvm: Jvm, certificates: Option<&Certificates>) -> Self {
+        let folder = machine::scratch("kafka");
+        let (address, controller) = (machine::free_address(), machine::free_address());
+        let secure_address = certificates.map(|_| machine::free_address());
+        let secure_listener = secure_address.as_ref().map_or(String::new(), |address| format!(",SASL_SSL://{address}"));
+        let mut settings = format!(
+            "process.roles=broker,controller
+             node.id=1
+             controller.quorum.voters=1@{controller}
+             controller.listener.names=CONTROLLER
+             listeners=PLAINTEXT://{address},CONTROLLER://{controller}{secure_listener}
+             advertised.listeners=PLAINTEXT://{address}{secure_listener}
+             listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SASL_SSL:SASL_SSL
+             log.dirs={}/data
+             auto.create.topics.enable=false
+             group.initial.rebalance.delay.ms=0
+             offsets.topic.num.partitions=1
+             offsets.topic.replication.factor=1
+             transaction.state.log.num.partitions=2
+             transaction.state.log.replication.factor=1
+             transaction.state.log.min.isr=1
+             log.cleaner.dedupe.buffer.size=8388608\n",
+            folder.display()
+        );
+        let mut format = machine::java("kafka", Jvm::QuickStart);
+        format.args(["kafka.tools.StorageTool", "format", "-t", "dGFpbHJhY2UtdGVzdGJlZA", "-c"]);
+        format.arg(folder.join("server.properties"));
+        if let Some(certificates) = certificates {
+            settings += &format!(
+                "authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer
+                 super.users=User:ANONYMOUS
+                 sasl.enabled.mechanisms=SCRAM-SHA-512
+                 listener.name.sasl_ssl.scram-sha-512.sasl.jaas.config=\
+                   org.apache.kafka.common.security.scram.ScramLoginModule required;
+                 ssl.keystore.type=PEM
+                 ssl.keystore.location={}\n",
+                certificates.path("server.bundle")
+            );
+            format.arg("--add-scram").arg(format!("SCRAM-SHA-512=[name={USER},password={PASSWORD}]"));
+        }
+        machine::write(&folder.join("server.properties"), settings);
+        Process::complete("Kafka's storage tool", format);
+        let mut broker = Self { process: launch(&folder, jvm), folder, address, secure_address, jvm };
+        broker.wait_until_ready();
+        broker
+    }
+
+    /// The listener that asks for nothing and allows everything.
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
+    pub fn secure_address(&self) -> &str {
+        self.secure_address.as_ref().expect("a secured broker")
+    }
+
+    pub fn stop(&mut self) {
+        self.process.terminate();
+    }
+
+    pub fn kill(&mut self) {
+        self.process.kill();
+    }
+
+    pub fn start_again(&mut self) {
+        self.process = launch(&self.folder, self.jvm);
+        self.wait_until_ready();
+    }
+
+    pub fn freeze(&mut self) {
+        self.process.signal(Signal::SIGSTOP);
+    }
+
+    pub fn thaw(&mut self) {
+        self.process.signal(Signal::SIGCONT);
+    }
+
+    /// Grants [`USER`] `operations` on `resources`, which are arguments of `kafka-acls.sh`.
+    pub fn allow(&self, operations: &[&str], resources: &[&str]) {
+        let mut command = machine::java("kafka", Jvm::QuickStart);
+        command.args(["org.apache.kafka.tools.AclCommand", "--bootstrap-server", &self.address, "--add"]);
+        command.arg("--allow-principal").arg(format!("User:{USER}")).args(resources);
+        command.args(operations.iter().flat_map(|operation| ["--operation", operation]));
+        Process::complete("Kafka's ACL tool", command);
+    }
+
+    pub fn create_topic(&self, name: &str, partitions: i32, settings: &[(&str, &str)]) {
+        let mut topic = NewTopic::new(name, partitions, TopicReplication::Fixed(1));
+        topic.config = settings.to_vec();
+        block_on(self.admin().create_topics([&topic], &AdminOptions::new())).unwrap().remove(0).unwrap();
+        wait::until("the topic exists", || self.partitions(name).is_some());
+    }
+
+    /// How many partitions a topic has, if it exists.
+    pub fn partitions(&self, topic: &str) -> Option<usize> {
+        let metadata = self.admin().inner().fetch_metadata(Some(topic), TIMEOUT).expect("Kafka answers");
+        Some(metadata.topics()[0].partitions().len()).filter(|count| *count > 0)
+    }
+
+    pub fn topic_setting(&self, topic: &str, setting: &str) -> String {
+        let admin = self.admin();
+        let described = block_on(admin.describe_configs([&ResourceSpecifier::Topic(topic)], &AdminOptions::new()));
+        described.unwrap().remove(0).unwrap().get(setting).and_then(|entry| entry.value.clone()).expect("the setting")
+    }
+
+    /// All the committed records of a topic, which must exist.
+    #[track_caller]
+    pub fn read(&self, topic: &str) -> Vec<Record> {
+        Reader::new(self, &[topic]).read_to_end()
+    }
+
+    pub(crate) fn client_config(&self) -> ClientConfig {
+        let mut config = ClientConfig::new();
+        config.set("bootstrap.servers", &self.address).set("reconnect.backoff.max.ms", "500");
+        config.set_log_level(RDKafkaLogLevel::Emerg);
+        config
+    }
+
+    fn admin(&self) -> AdminClient<DefaultClientContext> {
+        self.client_config().create().unwrap()
+    }
+
+    fn wait_until_ready(&mut self) {
+        let admin = self.admin();
+        wait::eventually("Kafka is ready", || {
+            self.process.assert_running();
+            admin.inner().fetch_metadata(None, Duration::from_secs(1)).map_err(|error| error.to_string())
+        });
+    }
+}
+
+impl Drop for Kafka {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_dir_all(self.folder.join("data"));
+    }
+}
+
+fn launch(folder: &Path, jvm: Jvm) -> Process {
+    let mut command = machine::java("kafka", jvm);
+    command
+        .args(["-Dorg.slf4j.simpleLogger.defaultLogLevel=warn", "kafka.Kafka"])
+        .arg(folder.join("server.properties"));
+    Process::spawn("Kafka", command, &folder.join("log"))
+}

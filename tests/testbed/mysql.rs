@@ -1,0 +1,255 @@
+//! MySQL servers, replicas and SQL sessions. `TAILRACE_MYSQL` chooses the version: 8.0, 8.4 (the default) or 9.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use mysql_async::prelude::Queryable;
+use mysql_async::{Conn, OptsBuilder, Row};
+
+use crate::certificates::Certificates;
+use crate::machine;
+use crate::process::Process;
+use crate::wait::{self, block_on};
+
+/// An account on every server, with only the grants that the documentation asks for.
+pub const USER: &str = "cdc";
+pub const PASSWORD: &str = "hush-7f3a9c";
+
+pub struct MySql {
+    process: Process,
+    folder: PathBuf,
+    port: u16,
+    options: Vec<String>,
+}
+
+impl MySql {
+    /// A server for tests that neither restart nor reconfigure it, and keep to databases of their own.
+    pub fn shared() -> &'static Self {
+        static SERVER: LazyLock<MySql> = LazyLock::new(MySql::start);
+        &SERVER
+    }
+
+    /// Two such servers, as two shards.
+    pub fn shared_pair() -> [&'static Self; 2] {
+        static SECOND: LazyLock<MySql> = LazyLock::new(MySql::start);
+        [Self::shared(), &SECOND]
+    }
+
+    pub fn start() -> Self {
+        Self::start_with(&[])
+    }
+
+    /// `options` are for `mysqld`, and override the testbed's.
+    pub fn start_with(options: &[&str]) -> Self {
+        let folder = machine::scratch("mysql");
+        let mut copy = Command::new("cp");
+        copy.arg("-a").arg(&*TEMPLATE).arg(folder.join("data"));
+        Process::complete("cp", copy);
+        let port = machine::free_port();
+        let options: Vec<String> = options.iter().map(|option| option.to_string()).collect();
+        let mut server = Self { process: launch(&folder, port, &options), folder, port, options };
+        server.wait_until_ready();
+        server
+    }
+
+    /// A server that refuses TCP connections without TLS.
+    pub fn start_with_tls(certificates: &Certificates) -> Self {
+        Self::start_with(&[
+            &format!("--ssl-ca={}", certificates.path("ca.pem")),
+            &format!("--ssl-cert={}", certificates.path("server.pem")),
+            &format!("--ssl-key={}", certificates.path("server.key")),
+            "--require-secure-transport=ON",
+        ])
+    }
+
+    /// Starts a read-only replica of this server.
+    pub fn replica(&self) -> Self {
+        let replica = Self::start_with(&["--read-only=ON", "--relay-log=relay"]);
+        replica.run(&format!(
+            "CHANGE REPLICATION SOURCE TO SOURCE_HOST = '127.0.0.1', SOURCE_PORT = {}, SOURCE_USER = '{USER}',
+               SOURCE_PASSWORD = '{PASSWORD}', SOURCE_AUTO_POSITION = 1, GET_SOURCE_PUBLIC_KEY = 1;
+             START REPLICA",
+            self.port
+        ));
+        replica
+    }
+
+    /// Waits until this replica holds all that `primary` holds now.
+    pub fn catch_up_with(&self, primary: &Self) {
+        let covered = format!("SELECT GTID_SUBSET('{}', @@gtid_executed)", primary.executed());
+        wait::until("the replica has caught up", || self.value(&covered) == "1");
+    }
+
+    pub fn promote(&self) {
+        self.run("STOP REPLICA; RESET REPLICA ALL; SET GLOBAL read_only = OFF");
+    }
+
+    pub fn stop(&mut self) {
+        self.process.terminate();
+    }
+
+    pub fn kill(&mut self) {
+        self.process.kill();
+    }
+
+    /// Starts a stopped or killed server on its old port and data.
+    pub fn start_again(&mut self) {
+        self.process = launch(&self.folder, self.port, &self.options);
+        self.wait_until_ready();
+    }
+
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
+    pub fn address(&self) -> String {
+        format!("127.0.0.1:{}", self.port)
+    }
+
+    pub fn url(&self, database: &str) -> String {
+        format!("mysql://{USER}:{PASSWORD}@{}/{database}", self.address())
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.folder.join("socket")
+    }
+
+    pub fn executed(&self) -> String {
+        self.value("SELECT @@gtid_executed").replace('\n', "")
+    }
+
+    /// Drops all of the binlog that has been written so far.
+    pub fn purge_binlog(&self) {
+        self.run("FLUSH BINARY LOGS");
+        // A file that a reader has open is left, with only a warning.
+        wait::until("the old binlog files are gone", || {
+            let files = self.session().rows("SHOW BINARY LOGS");
+            self.run(&format!("PURGE BINARY LOGS TO '{}'", files[files.len() - 1][0]));
+            files.len() == 1
+        });
+    }
+
+    /// A session as root.
+    #[track_caller]
+    pub fn session(&self) -> Session {
+        Session::open(&self.socket()).expect("MySQL takes a connection")
+    }
+
+    /// Creates a database, and gives a session that uses it.
+    #[track_caller]
+    pub fn create_database(&self, name: &str) -> Session {
+        let mut session = self.session();
+        session.run(&format!("CREATE DATABASE {name}; USE {name}"));
+        session
+    }
+
+    #[track_caller]
+    pub fn run(&self, sql: &str) {
+        self.session().run(sql);
+    }
+
+    #[track_caller]
+    pub fn value(&self, sql: &str) -> String {
+        self.session().rows(sql).remove(0).remove(0)
+    }
+
+    fn wait_until_ready(&mut self) {
+        wait::eventually("MySQL is ready", || {
+            self.process.assert_running();
+            Session::open(&self.socket()).map_err(|error| error.to_string())
+        });
+    }
+}
+
+impl Drop for MySql {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_dir_all(self.folder.join("data"));
+    }
+}
+
+pub struct Session(Conn);
+
+impl Session {
+    pub(crate) fn open(socket: &Path) -> mysql_async::Result<Self> {
+        let options = OptsBuilder::default().socket(socket.to_str()).user(Some("root"));
+        block_on(Conn::new(options)).map(Self)
+    }
+
+    /// Runs one statement or several.
+    #[track_caller]
+    pub fn run(&mut self, sql: &str) {
+        if let Err(error) = self.try_run(sql) {
+            panic!("{error}, in: {sql:.500}");
+        }
+    }
+
+    pub fn try_run(&mut self, sql: &str) -> mysql_async::Result<()> {
+        block_on(self.0.query_drop(sql))
+    }
+
+    /// The result as text, with `NULL` spelt out.
+    #[track_caller]
+    pub fn rows(&mut self, sql: &str) -> Vec<Vec<String>> {
+        let rows: Vec<Row> = block_on(self.0.query(sql)).unwrap_or_else(|error| panic!("{error}, in: {sql:.500}"));
+        let text = |value| mysql_async::from_value::<Option<String>>(value).unwrap_or_else(|| "NULL".into());
+        rows.into_iter().map(|row| row.unwrap().into_iter().map(text).collect()).collect()
+    }
+}
+
+/// A derived table `numbers` whose column `n` counts from 1 to `count`.
+pub fn numbers(count: u64) -> String {
+    let digit = "(VALUES ROW(0), ROW(1), ROW(2), ROW(3), ROW(4), ROW(5), ROW(6), ROW(7), ROW(8), ROW(9))";
+    let places = 0..count.saturating_sub(1).max(1).ilog10() + 1;
+    let sum: Vec<String> = places.clone().map(|place| format!("{} * d{place}.column_0", 10u64.pow(place))).collect();
+    let tables: Vec<String> = places.map(|place| format!("{digit} d{place}")).collect();
+    format!("(SELECT 1 + {} AS n FROM {} HAVING n <= {count}) numbers", sum.join(" + "), tables.join(", "))
+}
+
+pub fn version() -> String {
+    std::env::var("TAILRACE_MYSQL").unwrap_or_else(|_| "8.4".into())
+}
+
+/// A data folder made once and copied for each server, which is several times quicker than initialising each.
+static TEMPLATE: LazyLock<PathBuf> = LazyLock::new(|| {
+    let folder = machine::scratch("template");
+    let accounts = folder.join("accounts.sql");
+    machine::write(
+        &accounts,
+        format!(
+            "CREATE USER {USER} IDENTIFIED BY '{PASSWORD}';\n\
+             GRANT SELECT, REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO {USER};\n"
+        ),
+    );
+    let mut command = mysqld(&folder);
+    command.arg("--initialize-insecure").arg(format!("--init-file={}", accounts.display()));
+    Process::complete("mysqld --initialize", command);
+    // Without this file each copy makes a server UUID of its own.
+    std::fs::remove_file(folder.join("data/auto.cnf")).unwrap();
+    folder.join("data")
+});
+
+fn mysqld(folder: &Path) -> Command {
+    let mut command = Command::new(machine::service(&format!("mysql-{}", version())).join("bin/mysqld"));
+    // `--user` only lets root run the server; it is ignored for anyone else.
+    command.args(["--no-defaults", "--user=root", "--innodb-redo-log-capacity=32M", "--innodb-use-native-aio=OFF"]);
+    command.arg(format!("--datadir={}", folder.join("data").display()));
+    command.arg(format!("--tmpdir={}", folder.display()));
+    command
+}
+
+fn launch(folder: &Path, port: u16, options: &[String]) -> Process {
+    let mut command = mysqld(folder);
+    command
+        .args(["--bind-address=127.0.0.1", "--mysqlx=OFF", "--performance-schema=OFF", "--max-connections=500"])
+        .args([format!("--port={port}"), format!("--server-id={port}")])
+        .arg(format!("--socket={}", folder.join("socket").display()))
+        .args(["--log-bin=binlog", "--gtid-mode=ON", "--enforce-gtid-consistency=ON", "--binlog-row-metadata=FULL"])
+        .args(["--character-set-server=utf8mb4", "--collation-server=utf8mb4_0900_ai_ci"])
+        // Commits reach the kernel but not the disk: safe against kill -9, and quick.
+        .args(["--innodb-flush-log-at-trx-commit=2", "--sync-binlog=0", "--innodb-doublewrite=OFF"])
+        .args(options)
+        // Berlin's rules, so that a value that depends on the server's zone shows.
+        .env("TZ", "CET-1CEST,M3.5.0,M10.5.0/3");
+    Process::spawn("MySQL", command, &folder.join("log"))
+}

@@ -1,0 +1,135 @@
+//! A TCP proxy in front of a testbed server, which can hold back, cut or silence its connections.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::io::{self, AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
+
+use crate::wait::block_on;
+
+pub struct Proxy {
+    address: String,
+    state: Arc<Mutex<State>>,
+    acceptor: JoinHandle<()>,
+}
+
+struct State {
+    /// How many more bytes may pass from the server to its clients.
+    allowance: usize,
+    connections: Vec<oneshot::Sender<Fate>>,
+    /// Sockets that stay open and are never used again.
+    silenced: Vec<TcpStream>,
+}
+
+enum Fate {
+    Cut,
+    Silenced,
+}
+
+impl Proxy {
+    pub fn to(server: &str) -> Self {
+        let state = Arc::new(Mutex::new(State { allowance: usize::MAX, connections: vec![], silenced: vec![] }));
+        block_on(async {
+            let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+            let address = listener.local_addr().unwrap().to_string();
+            let acceptor = tokio::spawn(accept(listener, server.to_string(), state.clone()));
+            Self { address, state, acceptor }
+        })
+    }
+
+    pub fn address(&self) -> String {
+        self.address.clone()
+    }
+
+    /// Lets `bytes` more through from the server, and holds back the rest.
+    pub fn allow(&self, bytes: usize) {
+        self.state.lock().allowance = bytes;
+    }
+
+    pub fn allow_all(&self) {
+        self.allow(usize::MAX);
+    }
+
+    pub fn is_holding_back(&self) -> bool {
+        self.state.lock().allowance == 0
+    }
+
+    /// Closes the open connections, and says how many there were.
+    pub fn cut(&self) -> usize {
+        self.end_connections(|| Fate::Cut)
+    }
+
+    /// Makes the open connections pass nothing more, without closing them, and says how many there were.
+    pub fn black_hole(&self) -> usize {
+        self.end_connections(|| Fate::Silenced)
+    }
+
+    fn end_connections(&self, fate: impl Fn() -> Fate) -> usize {
+        self.state.lock().connections.drain(..).filter_map(|connection| connection.send(fate()).ok()).count()
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.acceptor.abort();
+        self.cut();
+    }
+}
+
+async fn accept(listener: TcpListener, server: String, state: Arc<Mutex<State>>) {
+    while let Ok((mut client, _)) = listener.accept().await {
+        let Ok(mut server) = TcpStream::connect(&server).await else { continue };
+        let (sender, fate) = oneshot::channel();
+        state.lock().connections.push(sender);
+        let state = state.clone();
+        tokio::spawn(async move {
+            let fate = tokio::select! {
+                biased;
+                fate = fate => fate.unwrap_or(Fate::Cut),
+                _ = relay(&mut client, &mut server, &state) => Fate::Cut,
+            };
+            if let Fate::Silenced = fate {
+                state.lock().silenced.extend([client, server]);
+            }
+        });
+    }
+}
+
+async fn relay(client: &mut TcpStream, server: &mut TcpStream, state: &Mutex<State>) -> io::Result<()> {
+    client.set_nodelay(true)?;
+    server.set_nodelay(true)?;
+    let ((mut from_client, mut to_client), (mut from_server, mut to_server)) = (client.split(), server.split());
+    let downstream = async {
+        let mut buffer = vec![0; 64 << 10];
+        loop {
+            let length = from_server.read(&mut buffer).await?;
+            if length == 0 {
+                return Ok(());
+            }
+            let mut rest = &buffer[..length];
+            while !rest.is_empty() {
+                let allowed = take_allowance(state, rest.len());
+                if allowed == 0 {
+                    tokio::time::sleep(Duration::from_millis(10)).await;
+                }
+                to_client.write_all(&rest[..allowed]).await?;
+                rest = &rest[allowed..];
+            }
+        }
+    };
+    tokio::select! {
+        result = downstream => result,
+        result = io::copy(&mut from_client, &mut to_server) => result.map(drop),
+    }
+}
+
+fn take_allowance(state: &Mutex<State>, wanted: usize) -> usize {
+    let mut state = state.lock();
+    let allowed = wanted.min(state.allowance);
+    state.allowance -= allowed;
+    allowed
+}

@@ -1,0 +1,45 @@
+//! Waiting for conditions, and the little asynchronous and HTTP plumbing that blocking tests need.
+
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+use tokio::runtime::{Builder, Runtime};
+
+/// Long enough that only a fault, never a busy machine, runs it out.
+pub const PATIENCE: Duration = Duration::from_secs(90);
+
+/// Waits until `condition` holds. `what` completes "waiting until ...".
+#[track_caller]
+pub fn until(what: &str, mut condition: impl FnMut() -> bool) {
+    eventually(what, || if condition() { Ok(()) } else { Err("not yet".into()) })
+}
+
+/// Repeats `attempt` until it succeeds; its last error explains a timeout.
+#[track_caller]
+pub fn eventually<T>(what: &str, attempt: impl FnMut() -> Result<T, String>) -> T {
+    eventually_within(PATIENCE, what, attempt)
+}
+
+#[track_caller]
+pub fn eventually_within<T>(patience: Duration, what: &str, mut attempt: impl FnMut() -> Result<T, String>) -> T {
+    let start = Instant::now();
+    loop {
+        match attempt() {
+            Ok(value) => return value,
+            Err(why) => assert!(start.elapsed() < patience, "gave up after {patience:?} waiting until {what}: {why}"),
+        }
+        std::thread::sleep((start.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(200)));
+    }
+}
+
+pub(crate) fn block_on<T>(future: impl Future<Output = T>) -> T {
+    static RUNTIME: LazyLock<Runtime> =
+        LazyLock::new(|| Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap());
+    RUNTIME.block_on(future)
+}
+
+/// An HTTP client that ignores the machine's proxy settings and leaves statuses to the caller.
+pub(crate) fn http() -> ureq::Agent {
+    let timeout = Some(Duration::from_secs(30));
+    ureq::Agent::config_builder().proxy(None).http_status_as_error(false).timeout_global(timeout).build().into()
+}

@@ -1,1 +1,32 @@
-fn main() {}
+use std::{env, error::Error, fs, path::PathBuf};
+
+use prost::Message;
+
+const FILES: [&str; 3] = ["tailrace/v1/admin.proto", "tailrace/v1/coordinator.proto", "tailrace/v1/peer.proto"];
+
+/// The messages that admin commands print with `--json`, so that both contracts use the same names.
+const PRINTED: [&str; 11] = [
+    "ApplyResponse",
+    "ClusterStatus",
+    "CopyProgress",
+    "Move",
+    "Node",
+    "NodeResponse",
+    "Pipeline",
+    "PipelineResponse",
+    "Problem",
+    "Task",
+    "TasksResponse",
+];
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=tailrace");
+    let descriptors = protox::compile(FILES, ["."])?;
+    fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), descriptors.encode_to_vec())?;
+
+    let mut builder = tonic_prost_build::configure().btree_map(".");
+    for message in PRINTED {
+        builder = builder.type_attribute(format!(".tailrace.v1.{message}"), "#[derive(serde::Serialize)]");
+    }
+    Ok(builder.compile_fds(descriptors)?)
+}

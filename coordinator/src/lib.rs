@@ -1,1 +1,30 @@
+//! The control plane: which node runs which task, agreed through Raft. It knows no source and no sink.
+//!
+//! [`state`] is what should be, changed only by commands in the Raft log. [`decide`] holds every decision, as
+//! functions with no I/O and no clock of their own. The rest carries them out: `leader` on the node that leads,
+//! `worker` on every node, joined by one gRPC stream a node. [`Member`] starts it all.
 
+pub mod certs;
+pub mod decide;
+mod gauges;
+mod leader;
+mod member;
+mod model;
+mod peers;
+mod raft;
+pub mod recovery;
+mod security;
+mod server;
+pub mod state;
+mod timing;
+mod wire;
+mod worker;
+
+pub use member::{Member, MemberConfig};
+pub use model::{
+    AssignedPipeline, Assignment, Assignments, Catalog, CopyProgress, MAX_DEFINITION_BYTES, NodeId, ParsedPipeline,
+    Reset, SessionId, Shard, Shards, TaskKey, TaskReport, TaskState, node_name,
+};
+pub use security::{ClientTls, Security, TlsFiles, Token, endpoint};
+pub use timing::Timing;
+pub use worker::Worker;

@@ -1,0 +1,8 @@
+//! Every decision of the control plane. Nothing here does I/O, draws a random number or reads a clock: time comes
+//! in as a `Duration` since an origin of the caller's choice, so a simulation can replay any history.
+
+pub mod leases;
+pub mod placement;
+pub mod reconcile;
+pub mod topology;
+pub mod voters;

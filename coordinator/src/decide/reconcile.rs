@@ -1,0 +1,175 @@
+//! Turns a placement into the commands that are due now: homeless tasks at once, planned moves at a pace.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use super::placement::{self, Problem};
+use crate::{
+    NodeId, TaskKey, Timing,
+    state::{ClusterState, Command, MoveReason, Task},
+};
+
+/// Keeps log entries small enough to replicate within a heartbeat or two.
+const ASSIGNMENTS_PER_ENTRY: usize = 4096;
+
+#[derive(Default)]
+pub struct Reconciler {
+    /// The revision at which nothing was left to do.
+    settled: Option<u64>,
+    next_balance: Duration,
+    next_drain: Duration,
+}
+
+impl Reconciler {
+    pub fn has_work(&self, state: &ClusterState) -> bool {
+        self.settled != Some(state.revision())
+    }
+
+    /// No planned move starts from or to a node in `held`, since its task would wait there. The commands must be
+    /// applied, or have failed, before the next call.
+    pub fn decide(
+        &mut self,
+        state: &ClusterState,
+        held: &BTreeSet<NodeId>,
+        timing: &Timing,
+        now: Duration,
+    ) -> Vec<Command> {
+        if !self.has_work(state) {
+            return Vec::new();
+        }
+        let misplaced = misplaced(state);
+        self.settled = misplaced.is_empty().then(|| state.revision());
+
+        let mut under_way = BTreeMap::<Lane, usize>::new();
+        for departure in state.tasks().values().filter_map(|task| task.departure).filter(|it| it.to.is_some()) {
+            *under_way.entry(Lane::of(departure.from, departure.reason)).or_default() += 1;
+        }
+        // A held node may be about to go, and take the reason for balancing with it.
+        let may_balance = now >= self.next_balance && held.is_empty();
+        let may_drain = now >= self.next_drain;
+
+        let (mut homeless, mut moves) = (Vec::new(), Vec::new());
+        for (key, task, to) in misplaced {
+            let Some(from) = task.owner else {
+                homeless.push((key.clone(), to));
+                continue;
+            };
+            let reason = match state.nodes().get(&from) {
+                Some(node) if node.is_leaving() => MoveReason::Shutdown,
+                Some(node) if !node.takes_tasks() => MoveReason::Drain,
+                _ => MoveReason::Balance,
+            };
+            let lane = Lane::of(from, reason);
+            let (is_due, next, interval) = match lane {
+                Lane::Balance => (may_balance, &mut self.next_balance, timing.balance_interval),
+                Lane::Drain(_) => (may_drain, &mut self.next_drain, timing.drain_interval),
+            };
+            let moving = under_way.entry(lane).or_default();
+            if is_due && *moving < timing.move_batch && !held.contains(&from) && !held.contains(&to) {
+                *moving += 1;
+                *next = now + interval;
+                moves.push((key.clone(), task.assignment.epoch, to, reason));
+            }
+        }
+
+        let mut commands: Vec<_> =
+            homeless.chunks(ASSIGNMENTS_PER_ENTRY).map(|tasks| Command::Assign { tasks: tasks.to_vec() }).collect();
+        if !moves.is_empty() {
+            commands.push(Command::StartMoves { moves });
+        }
+        commands
+    }
+}
+
+/// Moves that share one allowance.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Lane {
+    Balance,
+    Drain(NodeId),
+}
+
+impl Lane {
+    fn of(from: NodeId, reason: MoveReason) -> Self {
+        if reason == MoveReason::Balance { Self::Balance } else { Self::Drain(from) }
+    }
+}
+
+/// The tasks that are not where they belong and are not stopping already, each with where it belongs.
+fn misplaced(state: &ClusterState) -> Vec<(&TaskKey, &Task, NodeId)> {
+    let mut problem = Problem::default();
+    let (mut nodes, mut zones) = (Vec::new(), BTreeMap::new());
+    for (id, node) in state.nodes().iter().filter(|(_, node)| node.takes_tasks()) {
+        let unused = zones.len();
+        problem.node_zones.push(*zones.entry(node.zone.as_str()).or_insert(unused));
+        nodes.push(*id);
+    }
+
+    let mut tasks = Vec::new();
+    for (index, (name, pipeline)) in state.pipelines().iter().enumerate() {
+        for (key, task) in state.tasks_of(name).filter(|(_, task)| !pipeline.paused && !task.retired) {
+            // A task on its way counts as having arrived.
+            let node = task.departure.and_then(|departure| departure.to).or(task.owner);
+            problem.tasks.push(placement::Task {
+                pipeline: index,
+                preferred_zone: task.assignment.shard.zone.as_deref().and_then(|zone| zones.get(zone).copied()),
+                node: node.and_then(|node| nodes.binary_search(&node).ok()),
+            });
+            tasks.push((key, task));
+        }
+    }
+
+    let solution = placement::solve(&problem).unwrap_or_default();
+    let placed = tasks.into_iter().zip(solution).map(|((key, task), node)| (key, task, nodes[node]));
+    placed.filter(|(_, task, node)| task.owner != Some(*node) && !task.assignment.stop).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::state::tests::{cluster, open, release_stopping, session};
+
+    fn step(reconciler: &mut Reconciler, state: &mut ClusterState, held: &[NodeId], millis: u64) -> usize {
+        let held = held.iter().copied().collect();
+        for command in reconciler.decide(state, &held, &Timing::default(), Duration::from_millis(millis)) {
+            state.apply(command, 0).unwrap();
+        }
+        state.tasks().values().filter(|task| task.assignment.stop).count()
+    }
+
+    #[test]
+    fn a_joining_node_takes_its_share_at_a_pace() {
+        let (mut state, mut reconciler) = (cluster(1, 100), Reconciler::default());
+        step(&mut reconciler, &mut state, &[], 0);
+        open(&mut state, 2, session(2));
+        assert_eq!(step(&mut reconciler, &mut state, &[], 0), 32);
+        assert_eq!(step(&mut reconciler, &mut state, &[], 5000), 32, "none start while a batch is under way");
+        release_stopping(&mut state);
+        assert_eq!(step(&mut reconciler, &mut state, &[], 999), 0);
+        assert_eq!(step(&mut reconciler, &mut state, &[], 1000), 18);
+        release_stopping(&mut state);
+        assert_eq!(step(&mut reconciler, &mut state, &[], 9000), 0);
+        assert_eq!((state.task_count_on(2), state.move_total(MoveReason::Balance)), (50, 50));
+    }
+
+    #[test]
+    fn the_tasks_of_a_lost_node_are_placed_at_once_and_no_others_move() {
+        let (mut state, mut reconciler) = (cluster(3, 301), Reconciler::default());
+        step(&mut reconciler, &mut state, &[], 0);
+        let lost = state.task_count_on(2) as u64;
+        state.apply(Command::EndSession { node: 2, session: session(2), lost: true }, 0).unwrap();
+        assert_eq!(step(&mut reconciler, &mut state, &[], 0), 0);
+        assert_eq!(state.task_count_on(1) + state.task_count_on(3), 301);
+        assert_eq!(state.move_total(MoveReason::NodeLost), lost);
+    }
+
+    #[test]
+    fn no_task_is_stopped_for_a_move_to_a_silent_node() {
+        let (mut state, mut reconciler) = (cluster(2, 10), Reconciler::default());
+        step(&mut reconciler, &mut state, &[], 0);
+        state.apply(Command::SetDrained { node: 1, drained: true }, 0).unwrap();
+        assert_eq!(step(&mut reconciler, &mut state, &[2], 0), 0);
+        assert_eq!(step(&mut reconciler, &mut state, &[], 0), 5);
+    }
+}

@@ -1,0 +1,71 @@
+//! The control plane's metrics. Those of the whole cluster come from the leader and are zero elsewhere, so that a
+//! sum over nodes is right.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use metrics::{counter, describe_counter, describe_gauge, gauge};
+
+use crate::{leader::Office, state::MoveReason};
+
+const INTERVAL: Duration = Duration::from_secs(1);
+
+pub(crate) async fn publish(office: Office, zone: String) {
+    describe();
+    let parts = &office.parts;
+    let set = |name: &'static str, value: u64| gauge!(name, "zone" => zone.clone()).set(value as f64);
+    let mut pipelines = BTreeMap::new();
+    let mut moves_seen = [0; MoveReason::ALL.len()];
+    loop {
+        let raft = parts.raft.metrics().borrow().clone();
+        let leadership = office.current();
+        set("tailrace_raft_is_leader", leadership.is_some().into());
+        set("tailrace_raft_term", raft.current_term);
+        set("tailrace_raft_last_log_index", raft.last_log_index.unwrap_or(0));
+        set("tailrace_raft_applied_index", raft.last_applied.map_or(0, |id| id.index));
+        set("tailrace_raft_snapshot_index", raft.snapshot.map_or(0, |id| id.index));
+        set("tailrace_raft_voters", raft.membership_config.voter_ids().count() as u64);
+        set("tailrace_lease_held", parts.lease.is_held().into());
+
+        let counts = leadership.as_ref().map(|leadership| leadership.intended_and_running()).unwrap_or_default();
+        let previous = std::mem::replace(&mut pipelines, counts);
+        let gone = previous.keys().filter(|name| !pipelines.contains_key(*name)).map(|name| (name, &(0, 0)));
+        for (name, (intended, running)) in gone.chain(&pipelines) {
+            let labels = [("pipeline", name.clone()), ("zone", zone.clone())];
+            gauge!("tailrace_tasks_intended", &labels).set(*intended as f64);
+            gauge!("tailrace_tasks_running", &labels).set(*running as f64);
+        }
+
+        {
+            let state = parts.replica.read();
+            let nodes = state.nodes().values().filter(|_| leadership.is_some());
+            set("tailrace_nodes_up", nodes.clone().filter(|node| node.session.is_some()).count() as u64);
+            set("tailrace_nodes_lost", nodes.filter(|node| node.lost).count() as u64);
+            for (reason, seen) in MoveReason::ALL.into_iter().zip(&mut moves_seen) {
+                let total = state.move_total(reason);
+                let new = total.saturating_sub(std::mem::replace(seen, total));
+                // What a new leader has just read from the log was counted by the one that wrote it.
+                let own = leadership
+                    .as_ref()
+                    .map_or(0, |leadership| total.saturating_sub(leadership.inherited_moves(reason)));
+                counter!("tailrace_task_moves_total", "reason" => reason.name(), "zone" => zone.clone())
+                    .increment(new.min(own));
+            }
+        }
+        tokio::time::sleep(INTERVAL).await;
+    }
+}
+
+fn describe() {
+    describe_gauge!("tailrace_raft_is_leader", "1 on the node that leads.");
+    describe_gauge!("tailrace_raft_term", "The Raft term, which rises with each election.");
+    describe_gauge!("tailrace_raft_last_log_index", "The last entry in this node's Raft log.");
+    describe_gauge!("tailrace_raft_applied_index", "The last entry that this node has applied.");
+    describe_gauge!("tailrace_raft_snapshot_index", "The last entry in this node's snapshot.");
+    describe_gauge!("tailrace_raft_voters", "How many nodes vote.");
+    describe_gauge!("tailrace_lease_held", "1 while this node may run tasks.");
+    describe_gauge!("tailrace_tasks_intended", "Tasks that should be running. From the leader.");
+    describe_gauge!("tailrace_tasks_running", "Tasks that are making progress or caught up. From the leader.");
+    describe_gauge!("tailrace_nodes_up", "Nodes with a session. From the leader.");
+    describe_gauge!("tailrace_nodes_lost", "Nodes whose lease ran out. From the leader.");
+    describe_counter!("tailrace_task_moves_total", "Tasks that changed node while this node led.");
+}

@@ -1,0 +1,122 @@
+//! Applying a pipeline file: what would change, and the change.
+
+use std::{sync::Arc, time::Duration};
+
+use similar::TextDiff;
+use tailrace_proto::{ApplyRequest, ApplyResponse};
+use tonic::Status;
+
+use super::Leadership;
+use crate::{
+    MAX_DEFINITION_BYTES, ParsedPipeline, Shards,
+    decide::topology::usable,
+    state::{Command, Refusal, Spec},
+};
+
+/// The topology is read only to show what will follow, so an answer is not worth a long wait.
+const PREVIEW_PATIENCE: Duration = Duration::from_secs(3);
+
+impl Leadership {
+    pub async fn apply(&self, request: ApplyRequest) -> Result<ApplyResponse, Status> {
+        let (name, spec, inline) = self.parse(request.definition).await?;
+        let mut response =
+            ApplyResponse { pipeline: name.clone(), warnings: spec.warnings.clone(), ..Default::default() };
+        let (old, old_shards) =
+            self.read(|state| (state.pipelines().get(&name).cloned(), state.shards_of(&name))).await?;
+        if old.as_ref().is_some_and(|old| old.deleting) {
+            return Err(Refusal::being_deleted(&name).into());
+        }
+        response.action = match &old {
+            None => "create",
+            Some(old) if old.spec == spec => "none",
+            Some(_) => "update",
+        }
+        .to_owned();
+        if response.action == "none" {
+            return Ok(response);
+        }
+
+        let new_shards = match &inline {
+            Some(shards) => shards.clone(),
+            None => usable(self.read_topology(spec.clone(), PREVIEW_PATIENCE).await).unwrap_or_else(|warning| {
+                response.warnings.push(warning);
+                old_shards.clone()
+            }),
+        };
+        compare_shards(&old_shards, &new_shards, &mut response);
+        if let Some(old) = old {
+            if old.spec.fingerprint != spec.fingerprint && !old.paused {
+                response.tasks_restarted = (old_shards.len() - response.shards_removed.len()) as u64;
+            }
+            let new = spec.clone();
+            response.diff = self.consult(move |_| Ok(diff(&old.spec.shown, &new.shown))).await?;
+        } else {
+            response.diff = spec.shown.lines().map(|line| format!("+{line}\n")).collect();
+        }
+
+        if !request.dry_run {
+            response.applied = self.propose(Command::PutPipeline { name, spec, shards: inline }).await?;
+        }
+        Ok(response)
+    }
+
+    /// Makes this the only pipeline of a cluster of one, and returns its name.
+    pub async fn apply_only(&self, definition: String) -> Result<String, Status> {
+        let (name, spec, shards) = self.parse(definition).await?;
+        let (is_shared, pipelines) =
+            self.read(|state| (state.any_other_node(self.node, |_| true), state.pipelines().clone())).await?;
+        if is_shared {
+            return Err(Status::failed_precondition(
+                "this data folder belongs to a cluster of several nodes; use `tailrace node`, or another --data-dir",
+            ));
+        }
+        for other in pipelines.keys().filter(|other| **other != name) {
+            self.propose(Command::DeletePipeline { pipeline: other.clone() }).await?;
+        }
+        let old = pipelines.get(&name);
+        if old.is_none_or(|old| old.spec != spec || old.deleting) {
+            self.propose(Command::PutPipeline { name: name.clone(), spec, shards }).await?;
+        }
+        if old.is_some_and(|old| old.paused) {
+            self.propose(Command::SetPaused { pipeline: name.clone(), paused: false }).await?;
+        }
+        if self.parts.replica.read().nodes().get(&self.node).is_some_and(|node| node.drained) {
+            self.propose(Command::SetDrained { node: self.node, drained: false }).await?;
+        }
+        self.restart(&name, None, true).await?;
+        Ok(name)
+    }
+
+    async fn parse(&self, definition: String) -> Result<(String, Arc<Spec>, Option<Shards>), Status> {
+        if definition.len() > MAX_DEFINITION_BYTES {
+            return Err(Status::invalid_argument(
+                "the pipeline file is larger than 4 MiB; list its shards in a topology",
+            ));
+        }
+        self.consult(move |catalog| {
+            let ParsedPipeline { name, shards, fingerprint, shown, fences, warnings } = catalog.parse(&definition)?;
+            if name.contains('/') {
+                return Err(format!("the pipeline's name {name:?} may not hold a slash"));
+            }
+            let spec = Spec { definition, shown, fingerprint, fences, follows_topology: shards.is_none(), warnings };
+            Ok((name, Arc::new(spec), shards))
+        })
+        .await
+    }
+}
+
+fn compare_shards(old: &Shards, new: &Shards, response: &mut ApplyResponse) {
+    for (name, shard) in new {
+        match old.get(name) {
+            None => response.shards_added.push(name.clone()),
+            Some(before) if before != shard => response.shards_changed.push(name.clone()),
+            Some(_) => {}
+        }
+    }
+    response.shards_removed = old.keys().filter(|name| !new.contains_key(*name)).cloned().collect();
+}
+
+fn diff(old: &str, new: &str) -> String {
+    let diff = TextDiff::configure().timeout(Duration::from_secs(1)).diff_lines(old, new);
+    diff.unified_diff().context_radius(2).missing_newline_hint(false).to_string()
+}

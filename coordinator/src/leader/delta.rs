@@ -1,0 +1,91 @@
+//! What one stream has been told, so that only differences are sent.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use tailrace_proto::{AssignedPipeline, AssignmentDelta};
+
+use crate::{Assignment, NodeId, SessionId, TaskKey, state::ClusterState, wire};
+
+#[derive(Default)]
+pub(super) struct Told {
+    revision: Option<u64>,
+    pipelines: BTreeMap<String, ToldPipeline>,
+    tasks: BTreeMap<TaskKey, Arc<Assignment>>,
+}
+
+#[derive(PartialEq)]
+struct ToldPipeline {
+    version: u64,
+    shard_count: usize,
+    unfenced: Vec<SessionId>,
+}
+
+impl Told {
+    pub fn catch_up(&mut self, state: &ClusterState, node: NodeId) -> Option<AssignmentDelta> {
+        let revision = Some(state.revision_for(node));
+        if std::mem::replace(&mut self.revision, revision) == revision {
+            return None;
+        }
+        let mut delta = AssignmentDelta::default();
+        self.tasks.retain(|key, told| {
+            let is_owned = state.tasks().get(key).is_some_and(|task| task.owner == Some(node));
+            if !is_owned {
+                delta.tasks_gone.push(wire::owned_task(key, told.epoch));
+            }
+            is_owned
+        });
+        let mut needed = BTreeSet::new();
+        for (key, task) in state.tasks_on(node) {
+            needed.insert(&key.pipeline);
+            if self.tasks.get(key) != Some(&task.assignment) {
+                delta.tasks.push(wire::encode_assignment(key, &task.assignment));
+                self.tasks.insert(key.clone(), task.assignment.clone());
+            }
+        }
+
+        delta.pipelines_gone = self.pipelines.extract_if(.., |name, _| !needed.contains(name)).map(|it| it.0).collect();
+        for (name, pipeline) in needed.into_iter().filter_map(|name| state.pipelines().get_key_value(name)) {
+            let (version, shard_count) = (pipeline.version, pipeline.shard_count);
+            let current = ToldPipeline { version, shard_count, unfenced: state.unfenced(name).to_vec() };
+            let told = self.pipelines.get(name);
+            if told != Some(&current) {
+                delta.pipelines.push(AssignedPipeline {
+                    name: name.clone(),
+                    definition: told.is_none_or(|it| it.version != version).then(|| pipeline.spec.definition.clone()),
+                    fingerprint: pipeline.spec.fingerprint.clone(),
+                    shard_count: shard_count as u64,
+                    unfenced: current.unfenced.iter().map(ToString::to_string).collect(),
+                });
+                self.pipelines.insert(name.clone(), current);
+            }
+        }
+        (delta != AssignmentDelta::default()).then_some(delta)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::state::{
+        Command,
+        tests::{cluster, place},
+    };
+
+    #[test]
+    fn a_node_hears_only_of_what_changed_for_it() {
+        let (mut state, mut told) = (cluster(2, 100), Told::default());
+        place(&mut state);
+        assert_eq!(told.catch_up(&state, 1).unwrap().tasks.len(), 50);
+
+        let first_on = |node| state.tasks_on(node).next().unwrap().0.clone();
+        let (own, other) = (first_on(1), first_on(2));
+        state.apply(Command::Restart { tasks: vec![other] }, 0).unwrap();
+        assert_eq!(told.catch_up(&state, 1), None);
+        state.apply(Command::Restart { tasks: vec![own] }, 0).unwrap();
+        let delta = told.catch_up(&state, 1).unwrap();
+        assert_eq!((delta.tasks.len(), delta.pipelines.len()), (1, 0));
+    }
+}

@@ -1,0 +1,106 @@
+//! The leader's two standing duties, ending lapsed sessions and placing tasks, and what it answers to nodes.
+
+use std::{
+    collections::BTreeSet,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use tailrace_proto::LeaveResponse;
+use tokio::{
+    task::spawn_blocking,
+    time::{sleep, timeout},
+};
+use tonic::Status;
+use tracing::{debug, warn};
+
+use super::Leadership;
+use crate::{
+    NodeId, SessionId,
+    decide::reconcile::Reconciler,
+    node_name,
+    state::{ClusterState, Command, Node},
+};
+
+const TICK: Duration = Duration::from_millis(100);
+/// How long a leader that is shutting down tries to pass on its office before it hands over its tasks regardless.
+const ABDICATION_PATIENCE: Duration = Duration::from_secs(4);
+
+impl Leadership {
+    pub(super) async fn expire_leases(&self) {
+        let replica = &self.parts.replica;
+        loop {
+            let is_any_overdue = {
+                let state = replica.read();
+                !self.leases.lock().overdue(&state, self.node, self.now()).is_empty()
+            };
+            // Without a quorum nobody could renew, and the entries would commit just as they all came back.
+            if is_any_overdue && self.confirm_quorum().await.is_ok() {
+                let expired = {
+                    let state = replica.read();
+                    self.leases.lock().expire(&state, self.node, self.now())
+                };
+                for (node, session) in expired {
+                    if let Ok(true) = self.propose(Command::EndSession { node, session, lost: true }).await {
+                        warn!(node = node_name(node), "a node's lease ran out; its tasks go to others");
+                    }
+                }
+            }
+            sleep(TICK).await;
+        }
+    }
+
+    pub(super) async fn reconcile(self: Arc<Self>) {
+        let mut changes = self.parts.replica.changes();
+        let mut reconciler = Reconciler::default();
+        loop {
+            changes.mark_unchanged();
+            if reconciler.has_work(&self.parts.replica.read()) {
+                let leadership = self.clone();
+                let decided = spawn_blocking(move || {
+                    let state = leadership.parts.replica.read();
+                    let held = leadership.held_nodes(&state);
+                    (reconciler.decide(&state, &held, &leadership.parts.timing, leadership.now()), reconciler)
+                });
+                let commands;
+                (commands, reconciler) = decided.await.unwrap_or_default();
+                for command in commands {
+                    if let Err(status) = self.propose(command).await {
+                        debug!("cannot place tasks: {}", status.message());
+                    }
+                }
+            }
+            let _ = timeout(TICK, changes.changed()).await;
+        }
+    }
+
+    fn held_nodes(&self, state: &ClusterState) -> BTreeSet<NodeId> {
+        let in_session = state.nodes().iter().filter(|(_, node)| node.session.is_some()).map(|(id, _)| *id);
+        in_session.filter(|&id| !self.is_responsive(id) || (id == self.node && self.is_abdicating(state))).collect()
+    }
+
+    /// A leader that is shutting down passes on its office first, so that no stopped task waits for an election.
+    fn is_abdicating(&self, state: &ClusterState) -> bool {
+        state.nodes().get(&self.node).is_some_and(Node::is_leaving)
+            && self.leaving_since.lock().get_or_insert_with(Instant::now).elapsed() < ABDICATION_PATIENCE
+    }
+
+    pub async fn leave(&self, node: NodeId, session: SessionId) -> Result<LeaveResponse, Status> {
+        if self.parts.replica.read().session_of(node).is_some_and(|current| current.id == session && !current.leaving) {
+            self.propose(Command::Leave { node, session }).await?;
+        }
+        let state = self.parts.replica.read();
+        // Just after an election, nodes that are well have not all called yet.
+        let is_early = self.now() < self.parts.timing.patience();
+        let has_taker = state.nodes().iter().any(|(&id, it)| it.takes_tasks() && (is_early || self.is_responsive(id)));
+        let tasks_left = state.task_count_on(node) as u64;
+        let is_needed = tasks_left > 0 || (node == self.node && self.is_abdicating(&state));
+        Ok(LeaveResponse { done: !(has_taker && is_needed), tasks_left })
+    }
+
+    /// A linearizable read.
+    pub async fn read<T>(&self, look: impl FnOnce(&ClusterState) -> T) -> Result<T, Status> {
+        self.confirm_quorum().await?;
+        Ok(look(&self.parts.replica.read()))
+    }
+}

@@ -1,0 +1,239 @@
+//! The leader's end of each node's stream.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    convert::Infallible,
+    sync::Arc,
+    time::Duration,
+};
+
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use tailrace_proto::{
+    Addresses, Dismissal, Grant, Hello, LeaderMessage, NodeMessage, Renewal, Report, Reports, Survey,
+    leader_message::Kind as Down, node_message::Kind as Up,
+};
+use tokio::{
+    sync::{mpsc, watch},
+    time::timeout,
+};
+use tonic::{Status, Streaming};
+use tracing::info;
+
+use super::{Leadership, delta::Told};
+use crate::{
+    NodeId, SessionId, TaskKey, Timing, node_name,
+    state::{Command, Refusal, Release},
+    wire,
+};
+
+/// A node that takes longer is shown with the figures that it last gave.
+const SURVEY_PATIENCE: Duration = Duration::from_secs(1);
+
+type Outbound = mpsc::Sender<Result<LeaderMessage, Status>>;
+
+#[derive(Default)]
+pub(super) struct Links {
+    open: BTreeMap<NodeId, Arc<Link>>,
+    last_survey: u64,
+}
+
+pub(super) struct Link {
+    node: NodeId,
+    session: SessionId,
+    outbound: Outbound,
+    /// The latest of each task that the node owns.
+    pub reports: Mutex<HashMap<TaskKey, Report>>,
+    last_survey_answered: watch::Sender<u64>,
+}
+
+/// Why a stream ended.
+enum End {
+    Broken(Status),
+    Dismissed,
+}
+
+impl From<Status> for End {
+    fn from(status: Status) -> Self {
+        Self::Broken(status)
+    }
+}
+
+impl Link {
+    async fn send(&self, kind: Down) -> Result<(), Status> {
+        let sent = self.outbound.send(Ok(LeaderMessage { kind: Some(kind) })).await;
+        sent.map_err(|_| Status::cancelled("the node hung up"))
+    }
+}
+
+impl Leadership {
+    pub async fn serve_link(
+        self: Arc<Self>,
+        node: NodeId,
+        hello: Hello,
+        inbound: Streaming<NodeMessage>,
+        outbound: Outbound,
+    ) {
+        let Err(end) = tokio::select! {
+            end = self.converse(node, hello, inbound, outbound.clone()) => end,
+            () = self.ended.cancelled() => Err(Status::from(Refusal::Deposed).into()),
+            () = outbound.closed() => Err(Status::cancelled("the node hung up").into()),
+        };
+        self.links.lock().open.retain(|_, link| !link.outbound.same_channel(&outbound));
+        let last = match end {
+            End::Broken(status) => Err(status),
+            End::Dismissed => {
+                let removed = self.parts.replica.read().was_removed(node);
+                Ok(LeaderMessage { kind: Some(Down::Dismissal(Dismissal { removed })) })
+            }
+        };
+        let _ = outbound.try_send(last);
+    }
+
+    async fn converse(
+        &self,
+        node: NodeId,
+        hello: Hello,
+        inbound: Streaming<NodeMessage>,
+        outbound: Outbound,
+    ) -> Result<Infallible, End> {
+        let session = match &hello.session {
+            Some(session) => SessionId(session.clone()),
+            None => self.open_session(node, &hello).await?,
+        };
+        let (reports, last_survey_answered) = Default::default();
+        let link = Arc::new(Link { node, session, outbound, reports, last_survey_answered });
+
+        // The node acts on its assignments once it has the grant, so they go first.
+        let grant = self.renew(&link, hello.renewal.unwrap_or_default()).await?;
+        let mut told = Told::default();
+        self.push_assignments(&link, &mut told).await?;
+        link.send(grant).await?;
+        self.links.lock().open.insert(node, link.clone());
+
+        let (releases, released) = mpsc::unbounded_channel();
+        tokio::select! {
+            end = self.receive(&link, inbound, releases) => end,
+            end = self.record_releases(released) => end,
+            end = self.push_changes(&link, told) => end,
+        }
+    }
+
+    async fn open_session(&self, node: NodeId, hello: &Hello) -> Result<SessionId, End> {
+        let lease = Duration::from_millis(hello.lease_millis);
+        if !Timing::LEASES.contains(&lease) {
+            return Err(Status::invalid_argument(format!("a lease of {lease:?} is out of range")).into());
+        }
+        if self.read(|state| state.was_removed(node)).await? {
+            return Err(End::Dismissed);
+        }
+        let session = SessionId::generate(node);
+        let address = hello.caller.as_ref().map(|caller| caller.address.clone()).unwrap_or_default();
+        info!(node = node_name(node), address, zone = hello.zone, "a node is up");
+        self.propose(Command::OpenSession { node, session: session.clone(), address, zone: hello.zone.clone(), lease })
+            .await?;
+        Ok(session)
+    }
+
+    async fn renew(&self, link: &Link, renewal: Renewal) -> Result<Down, End> {
+        if !self.read(|state| self.leases.lock().renew(state, link.node, &link.session, self.now())).await? {
+            return Err(End::Dismissed);
+        }
+        Ok(Down::Grant(Grant { session: link.session.to_string(), sent_micros: renewal.sent_micros }))
+    }
+
+    async fn receive(
+        &self,
+        link: &Link,
+        mut inbound: Streaming<NodeMessage>,
+        releases: mpsc::UnboundedSender<Release>,
+    ) -> Result<Infallible, End> {
+        loop {
+            match inbound.message().await?.ok_or(Status::cancelled("the node hung up"))?.kind {
+                Some(Up::Renewal(renewal)) => link.send(self.renew(link, renewal).await?).await?,
+                Some(Up::Reports(reports)) => self.record_reports(link, reports),
+                Some(Up::Releases(message)) => {
+                    for release in message.releases {
+                        let (task, epoch) = wire::key_and_epoch(release.task);
+                        let _ = releases.send(Release { task, epoch, position: release.position });
+                    }
+                }
+                Some(Up::Hello(_)) | None => {}
+            }
+        }
+    }
+
+    /// Apart from `receive`, so that renewals do not wait for the log. Those that arrive during a write share the next.
+    async fn record_releases(&self, mut released: mpsc::UnboundedReceiver<Release>) -> Result<Infallible, End> {
+        let mut releases = Vec::new();
+        while released.recv_many(&mut releases, 1024).await > 0 {
+            self.propose(Command::Release { releases: std::mem::take(&mut releases) }).await?;
+        }
+        Err(Status::cancelled("the node hung up").into())
+    }
+
+    fn record_reports(&self, link: &Link, message: Reports) {
+        let state = self.parts.replica.read();
+        let mut reports = link.reports.lock();
+        for mut report in message.reports {
+            let (key, epoch) = wire::key_and_epoch(report.task.clone());
+            if state.owns(&link.session, &key, epoch) {
+                report.position = report.position.or_else(|| reports.get_mut(&key)?.position.take());
+                reports.insert(key, report);
+            }
+        }
+        if let Some(survey) = message.survey {
+            link.last_survey_answered.send_replace(survey);
+        }
+    }
+
+    async fn push_changes(&self, link: &Link, mut told: Told) -> Result<Infallible, End> {
+        let (mut changes, mut addresses) = (self.parts.replica.changes(), self.parts.peers.addresses());
+        addresses.mark_changed();
+        loop {
+            self.push_assignments(link, &mut told).await?;
+            tokio::select! {
+                _ = changes.changed() => {}
+                _ = addresses.changed() => {
+                    let nodes = addresses.borrow_and_update().clone();
+                    link.send(Down::Addresses(Addresses { nodes })).await?;
+                }
+            }
+        }
+    }
+
+    async fn push_assignments(&self, link: &Link, told: &mut Told) -> Result<(), End> {
+        let delta = {
+            let state = self.parts.replica.read();
+            if !state.is_live(link.node, &link.session) {
+                return Err(End::Dismissed);
+            }
+            told.catch_up(&state, link.node)
+        };
+        let Some(delta) = delta else { return Ok(()) };
+        for task in &delta.tasks_gone {
+            link.reports.lock().remove(&TaskKey::new(&task.pipeline, &task.shard));
+        }
+        Ok(link.send(Down::Assignments(delta)).await?)
+    }
+
+    pub(super) fn link(&self, node: NodeId) -> Option<Arc<Link>> {
+        self.links.lock().open.get(&node).cloned()
+    }
+
+    /// Brings the reports' figures up to date.
+    pub(super) async fn survey(&self, pipeline: Option<&str>, positions: bool) {
+        let (id, mut asked) = {
+            // Held throughout, so that each node is asked in the order of the ids.
+            let mut links = self.links.lock();
+            links.last_survey += 1;
+            let survey = Survey { id: links.last_survey, pipeline: pipeline.map(String::from), positions };
+            let message = LeaderMessage { kind: Some(Down::Survey(survey)) };
+            let responsive = links.open.values().filter(|link| self.leases.lock().is_responsive(link.node, self.now()));
+            let asked = responsive.filter(|link| link.outbound.try_send(Ok(message.clone())).is_ok());
+            (links.last_survey, asked.map(|link| link.last_survey_answered.subscribe()).collect::<Vec<_>>())
+        };
+        let answers = asked.iter_mut().map(|last| async move { last.wait_for(|last| *last >= id).await.is_ok() });
+        let _ = timeout(SURVEY_PATIENCE, join_all(answers)).await;
+    }
+}

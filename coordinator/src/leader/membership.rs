@@ -1,0 +1,186 @@
+//! Keeps Raft's membership in step with the nodes, one change at a time, and passes on the leader's office.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use openraft::{ChangeMembers, EmptyNode, RaftMetrics};
+use tailrace_proto::RaftRequest;
+use tokio::time::{sleep, timeout};
+use tracing::{debug, info};
+
+use super::Leadership;
+use crate::{
+    NodeId,
+    decide::voters::{self, Candidate, Standing},
+    node_name,
+    state::{ClusterState, Command, Node},
+};
+
+const TICK: Duration = Duration::from_millis(100);
+/// A learner further behind than this many entries would hold up commits if it voted.
+const PROMOTION_LAG: u64 = 64;
+
+type Metrics = RaftMetrics<NodeId, EmptyNode>;
+
+#[derive(Debug)]
+enum Step {
+    Admit(BTreeSet<NodeId>),
+    SetVoters(BTreeSet<NodeId>),
+    Expel(NodeId),
+    Forget(NodeId),
+    Abdicate(NodeId),
+}
+
+impl Leadership {
+    pub(super) async fn manage_membership(&self) {
+        let mut changes = self.parts.replica.changes();
+        let mut absent_since = BTreeMap::new();
+        loop {
+            let metrics = self.parts.raft.metrics().borrow().clone();
+            let step = {
+                let state = self.parts.replica.read();
+                let mut everyone = metrics.membership_config.nodes().map(|(id, _)| id).chain(state.nodes().keys());
+                self.parts.lease.set_alone(everyone.all(|id| *id == self.node));
+
+                absent_since.retain(|id, _| state.nodes().get(id).is_some_and(|node| node.session.is_none()));
+                for (id, _) in state.nodes().iter().filter(|(_, node)| node.session.is_none()) {
+                    absent_since.entry(*id).or_insert(self.now());
+                }
+                Roster { leadership: self, state: &state, metrics: &metrics, absent_since: &absent_since }.next_step()
+            };
+            match step {
+                None => drop(timeout(TICK, changes.changed()).await),
+                Some(step) => {
+                    if let Err(error) = self.take(step).await {
+                        debug!("cannot change the membership yet: {error}");
+                        sleep(TICK).await;
+                    }
+                }
+            }
+        }
+    }
+
+    async fn take(&self, step: Step) -> anyhow::Result<()> {
+        let (raft, peers) = (&self.parts.raft, &self.parts.peers);
+        self.confirm_quorum().await?;
+        match step {
+            Step::Admit(nodes) => {
+                let nodes = nodes.into_iter().map(|id| (id, EmptyNode {})).collect();
+                raft.change_membership(ChangeMembers::AddNodes(nodes), true).await?;
+            }
+            Step::SetVoters(voters) => {
+                let names: Vec<_> = voters.iter().copied().map(node_name).collect();
+                raft.change_membership(ChangeMembers::ReplaceAllVoters(voters), true).await?;
+                info!(voters = names.join(","), "the voters changed");
+            }
+            Step::Expel(node) => drop(raft.change_membership(ChangeMembers::RemoveNodes([node].into()), false).await?),
+            Step::Forget(node) => {
+                if self.propose(Command::Forget { node }).await? {
+                    peers.forget(node);
+                    info!(node = node_name(node), "a node is no longer part of the cluster");
+                }
+            }
+            Step::Abdicate(target) => {
+                let request = RaftRequest { caller: Some(peers.caller()), target, ..RaftRequest::default() };
+                let election = self.parts.timing.election;
+                timeout(election, peers.peer_client(target)?.campaign(request)).await??;
+                // If it wins, this term ends during the wait.
+                sleep(election).await;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// One look at the nodes, from which the next step follows.
+struct Roster<'a> {
+    leadership: &'a Leadership,
+    state: &'a ClusterState,
+    metrics: &'a Metrics,
+    absent_since: &'a BTreeMap<NodeId, Duration>,
+}
+
+impl Roster<'_> {
+    fn next_step(&self) -> Option<Step> {
+        let (me, nodes) = (self.leadership.node, self.state.nodes());
+        let own = nodes.get(&me)?;
+        let membership = self.metrics.membership_config.membership();
+        let is_member = |id: &NodeId| membership.get_node(id).is_some();
+        let voters: BTreeSet<_> = membership.voter_ids().collect();
+
+        // A leader died half-way through a change.
+        if let [_, goal] = membership.get_joint_config().as_slice() {
+            return Some(Step::SetVoters(goal.clone()));
+        }
+        let newcomers = nodes.iter().filter(|(id, node)| !is_member(id) && !self.is_unwanted(**id, node));
+        let newcomers: BTreeSet<_> = newcomers.map(|(id, _)| *id).collect();
+        if !newcomers.is_empty() {
+            return Some(Step::Admit(newcomers));
+        }
+
+        let candidates: Vec<_> =
+            nodes.iter().filter_map(|(id, it)| self.candidate(*id, it, voters.contains(id))).collect();
+        let chosen = voters::choose(&candidates);
+        // A change to voters that cannot form a quorum could be neither finished nor undone.
+        let responsive = chosen.iter().filter(|id| self.leadership.is_responsive(**id)).count();
+        if chosen != voters && responsive * 2 > chosen.len() {
+            return Some(Step::SetVoters(chosen));
+        }
+
+        if own.is_leaving() || !voters.contains(&me) {
+            let is_staying = |id: &NodeId| nodes.get(id).is_some_and(|node| !node.is_leaving() && !node.removing);
+            let heirs = voters.iter().copied().filter(|id| *id != me && is_staying(id) && self.is_fit_to_vote(*id));
+            if let Some(heir) = heirs.max_by_key(|id| self.matched(*id)) {
+                return Some(Step::Abdicate(heir));
+            }
+        }
+
+        let unwanted =
+            nodes.iter().find(|(id, node)| **id != me && !voters.contains(id) && self.is_unwanted(**id, node));
+        unwanted.map(|(id, _)| if is_member(id) { Step::Expel(*id) } else { Step::Forget(*id) })
+    }
+
+    fn candidate<'a>(&self, id: NodeId, node: &'a Node, is_voter: bool) -> Option<Candidate<'a>> {
+        let is_leader = id == self.leadership.node;
+        if node.removing || !(is_voter || (self.is_fit_to_vote(id) && !node.is_leaving())) {
+            return None;
+        }
+        let standing = if self.absence(id) > self.leadership.parts.timing.voter_grace || self.is_replaced(node) {
+            Standing::Gone
+        } else if node.drained {
+            Standing::Drained
+        } else if node.session.is_none() || node.is_leaving() {
+            Standing::Away
+        } else {
+            Standing::Up
+        };
+        Some(Candidate { id, zone: &node.zone, standing, is_voter, is_leader })
+    }
+
+    fn is_fit_to_vote(&self, id: NodeId) -> bool {
+        let is_caught_up = self.matched(id).map(|index| index + PROMOTION_LAG) >= self.metrics.last_log_index;
+        self.leadership.is_responsive(id) && (is_caught_up || id == self.leadership.node)
+    }
+
+    fn matched(&self, id: NodeId) -> Option<u64> {
+        Some(self.metrics.replication.as_ref()?.get(&id)?.as_ref()?.index)
+    }
+
+    fn absence(&self, id: NodeId) -> Duration {
+        self.absent_since.get(&id).map_or(Duration::ZERO, |since| self.leadership.now().saturating_sub(*since))
+    }
+
+    /// Another node is up at its address, as after its data folder was wiped.
+    fn is_replaced(&self, node: &Node) -> bool {
+        node.session.is_none()
+            && self.state.nodes().values().any(|it| it.session.is_some() && it.address == node.address)
+    }
+
+    /// A drained node is not forgotten for its absence, or it would come back undrained.
+    fn is_unwanted(&self, id: NodeId, node: &Node) -> bool {
+        let is_long_gone = self.absence(id) > self.leadership.parts.timing.forget_after;
+        node.removing || self.is_replaced(node) || (is_long_gone && !node.drained)
+    }
+}

@@ -1,0 +1,217 @@
+//! What a node does while it leads. A [`Leadership`] lasts one term, and all that it knows beyond the replicated
+//! state (leases, health, warnings) goes with it; the next leader learns that again from the nodes.
+
+mod apply;
+mod delta;
+mod duties;
+mod link;
+mod membership;
+mod operations;
+mod status;
+mod topology;
+mod views;
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, OnceLock},
+    time::{Duration, Instant, SystemTime},
+};
+
+use openraft::ServerState;
+use parking_lot::Mutex;
+use tokio::{
+    runtime::Handle,
+    sync::watch,
+    time::{sleep, timeout},
+};
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+use tonic::Status;
+use tracing::info;
+
+use crate::{
+    Catalog, NodeId, Timing,
+    decide::leases::Leases,
+    node_name,
+    peers::{Leader, Peers},
+    raft::{Proposal, Raft, Replica},
+    state::{Command, MoveReason, Refusal},
+    worker::Lease,
+};
+
+const QUORUM_PATIENCE: Duration = Duration::from_secs(2);
+const COMMIT_PATIENCE: Duration = Duration::from_secs(10);
+
+/// The parts of a node that outlast its terms.
+#[derive(Clone)]
+pub(crate) struct Parts {
+    pub raft: Raft,
+    pub replica: Arc<Replica>,
+    pub peers: Arc<Peers>,
+    pub lease: Arc<Lease>,
+    pub timing: Timing,
+    pub catalog: Arc<dyn Catalog>,
+    /// The data plane's. Code that is not ours runs there, where it cannot delay a renewal.
+    pub host_runtime: Handle,
+}
+
+/// This node's leadership, whenever it has one.
+#[derive(Clone)]
+pub(crate) struct Office {
+    pub parts: Parts,
+    current: watch::Sender<Option<Arc<Leadership>>>,
+}
+
+impl Office {
+    pub fn new(parts: Parts) -> Self {
+        Self { parts, current: watch::Sender::new(None) }
+    }
+
+    /// Follows Raft, taking and leaving office with it. Returns when Raft has stopped.
+    pub async fn run(self) {
+        let mut server = self.parts.raft.server_metrics();
+        let mut serving: Option<(u64, AbortOnDropHandle<()>, tokio_util::sync::DropGuard)> = None;
+        loop {
+            let (vote, state) = {
+                let metrics = server.borrow_and_update();
+                (metrics.vote, metrics.state)
+            };
+            let leader = Leader { term: vote.leader_id.term, node: vote.leader_id.node_id };
+            let term = (state == ServerState::Leader).then_some(leader.term);
+            if term != serving.as_ref().map(|(term, ..)| *term) {
+                serving = term.map(|term| {
+                    let leadership = Arc::new(Leadership::new(self.parts.clone(), term));
+                    let guard = leadership.ended.clone().drop_guard();
+                    (term, AbortOnDropHandle::new(tokio::spawn(self.clone().serve(leadership))), guard)
+                });
+            }
+            if vote.is_committed() {
+                self.parts.peers.note_leader(leader);
+            }
+            if server.changed().await.is_err() {
+                return;
+            }
+        }
+    }
+
+    async fn serve(self, leadership: Arc<Leadership>) {
+        // openraft lets a restarted leader carry on in its term, and then takes a stale state for a current one.
+        while leadership.propose(Command::Barrier).await.is_err() {
+            sleep(Duration::from_millis(50)).await;
+        }
+        info!(node = node_name(leadership.node), term = leadership.term, "leading the cluster");
+        let totals = MoveReason::ALL.map(|reason| (reason, self.parts.replica.read().move_total(reason)));
+        leadership.inherited_moves.get_or_init(|| totals.into());
+        self.current.send_replace(Some(leadership.clone()));
+        tokio::join!(
+            leadership.expire_leases(),
+            leadership.clone().reconcile(),
+            leadership.manage_membership(),
+            leadership.clone().follow_topologies(),
+        );
+    }
+
+    pub fn current(&self) -> Option<Arc<Leadership>> {
+        self.current.borrow().clone().filter(|leadership| !leadership.ended.is_cancelled())
+    }
+
+    /// Waits a moment for a node that has just been elected.
+    pub async fn leadership(&self) -> Result<Arc<Leadership>, Status> {
+        let mut changes = self.current.subscribe();
+        if self.current().is_none() && self.parts.raft.server_metrics().borrow().state == ServerState::Leader {
+            let _ = timeout(Duration::from_secs(1), changes.changed()).await;
+        }
+        self.current().ok_or_else(|| Status::unavailable("it does not lead, or has no quorum"))
+    }
+}
+
+/// Locks are taken in the order: state, links, the rest.
+pub(crate) struct Leadership {
+    parts: Parts,
+    node: NodeId,
+    term: u64,
+    began: Instant,
+    ended: CancellationToken,
+    /// When the last successful round of heartbeats set out.
+    confirmed: tokio::sync::Mutex<Option<Instant>>,
+    leases: Mutex<Leases>,
+    links: Mutex<link::Links>,
+    /// When this node was first seen to be shutting down.
+    leaving_since: Mutex<Option<Instant>>,
+    /// The state's totals of moves when this leader took office.
+    inherited_moves: OnceLock<BTreeMap<MoveReason, u64>>,
+    /// By pipeline version.
+    topology_warnings: Mutex<BTreeMap<u64, String>>,
+}
+
+impl Leadership {
+    fn new(parts: Parts, term: u64) -> Self {
+        Self {
+            node: parts.peers.node(),
+            parts,
+            term,
+            began: Instant::now(),
+            ended: CancellationToken::new(),
+            confirmed: Default::default(),
+            leases: Default::default(),
+            links: Default::default(),
+            leaving_since: Default::default(),
+            inherited_moves: Default::default(),
+            topology_warnings: Default::default(),
+        }
+    }
+
+    fn now(&self) -> Duration {
+        self.began.elapsed()
+    }
+
+    /// Proves that this node still led at some moment after the call, and that its state has all that was committed
+    /// before it. Callers that arrive together share a round of heartbeats.
+    pub async fn confirm_quorum(&self) -> Result<(), Status> {
+        let asked = Instant::now();
+        let confirm = async {
+            let mut confirmed = self.confirmed.lock().await;
+            while confirmed.is_none_or(|at| at <= asked) {
+                let started = Instant::now();
+                match self.parts.raft.ensure_linearizable().await {
+                    Ok(Some(read)) if read.leader_id.term == self.term => {
+                        self.leases.lock().quorum_confirmed(self.now());
+                        *confirmed = Some(started);
+                    }
+                    _ => sleep(Duration::from_millis(25)).await,
+                }
+            }
+        };
+        self.within(QUORUM_PATIENCE, confirm).await
+    }
+
+    /// Whether the command changed anything. After `Unavailable` it may yet take effect.
+    pub async fn propose(&self, command: Command) -> Result<bool, Status> {
+        let unix_seconds = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs());
+        let write = self.parts.raft.client_write(Proposal { term: self.term, unix_seconds, command });
+        let written = self.within(COMMIT_PATIENCE, write).await?.map_err(|_| Refusal::Deposed)?;
+        Ok(written.data?)
+    }
+
+    async fn within<T>(&self, patience: Duration, work: impl Future<Output = T>) -> Result<T, Status> {
+        let done = self.ended.run_until_cancelled(timeout(patience, work)).await.ok_or(Refusal::Deposed)?;
+        done.map_err(|_| Status::unavailable("it cannot reach a majority of the voters"))
+    }
+
+    pub fn inherited_moves(&self, reason: MoveReason) -> u64 {
+        self.inherited_moves.get().and_then(|totals| totals.get(&reason).copied()).unwrap_or(0)
+    }
+
+    fn is_responsive(&self, node: NodeId) -> bool {
+        self.link(node).is_some() && self.leases.lock().is_responsive(node, self.now())
+    }
+
+    /// Calls the catalog off the control plane's threads.
+    async fn consult<T: Send + 'static>(
+        &self,
+        ask: impl FnOnce(&dyn Catalog) -> Result<T, String> + Send + 'static,
+    ) -> Result<T, Status> {
+        let catalog = self.parts.catalog.clone();
+        let answer = self.parts.host_runtime.spawn_blocking(move || ask(&*catalog)).await;
+        answer.map_err(|_| Status::aborted("the leader failed to read the pipeline"))?.map_err(Status::invalid_argument)
+    }
+}

@@ -1,0 +1,126 @@
+//! The admin calls that change something. Each starts with a linearizable read, so one that fails for want of a
+//! quorum leaves nothing in the log to take effect later.
+
+use tailrace_proto::{
+    BackupRequest, BackupResponse, CopyRequest, NodeRequest, NodeResponse, PipelineRequest, PipelineResponse,
+    ResetPositionRequest, RestartTasksRequest, TasksResponse,
+};
+use tokio::task::spawn_blocking;
+use tonic::Status;
+
+use super::{
+    Leadership,
+    views::{Condition, find_node, select},
+};
+use crate::{
+    NodeId, Reset, TaskKey,
+    model::unique_id,
+    node_name,
+    raft::encode_state,
+    state::{Command, Refusal},
+};
+
+impl Leadership {
+    pub async fn pause_pipeline(&self, request: PipelineRequest) -> Result<PipelineResponse, Status> {
+        self.change_pipeline(request, |pipeline| Command::SetPaused { pipeline, paused: true }).await
+    }
+
+    pub async fn resume_pipeline(&self, request: PipelineRequest) -> Result<PipelineResponse, Status> {
+        self.change_pipeline(request, |pipeline| Command::SetPaused { pipeline, paused: false }).await
+    }
+
+    pub async fn delete_pipeline(&self, request: PipelineRequest) -> Result<PipelineResponse, Status> {
+        self.change_pipeline(request, |pipeline| Command::DeletePipeline { pipeline }).await
+    }
+
+    pub async fn drain_node(&self, request: NodeRequest) -> Result<NodeResponse, Status> {
+        self.change_node(request, |node| Command::SetDrained { node, drained: true }).await
+    }
+
+    pub async fn undrain_node(&self, request: NodeRequest) -> Result<NodeResponse, Status> {
+        self.change_node(request, |node| Command::SetDrained { node, drained: false }).await
+    }
+
+    pub async fn remove_node(&self, request: NodeRequest) -> Result<NodeResponse, Status> {
+        self.change_node(request, |node| Command::StartRemoval { node }).await
+    }
+
+    pub async fn restart_tasks(&self, request: RestartTasksRequest) -> Result<TasksResponse, Status> {
+        self.restart(&request.pipeline, request.shard.as_deref(), request.only_failed).await
+    }
+
+    pub(super) async fn restart(
+        &self,
+        pipeline: &str,
+        shard: Option<&str>,
+        only_failed: bool,
+    ) -> Result<TasksResponse, Status> {
+        let chosen = self.read(|state| {
+            let mut tasks = select(state, pipeline, shard)?;
+            tasks.retain(|(key, task)| {
+                task.owner.is_some() && (!only_failed || self.condition(state, key, task) == Condition::Failed)
+            });
+            Ok::<Vec<_>, Status>(tasks.into_iter().map(|(key, _)| key.clone()).collect())
+        });
+        self.change_tasks(pipeline, chosen.await??, |tasks| Command::Restart { tasks }).await
+    }
+
+    pub async fn reset_position(&self, request: ResetPositionRequest) -> Result<TasksResponse, Status> {
+        let ResetPositionRequest { pipeline, shard, position } = request;
+        let tasks = self.keys(&pipeline, Some(&shard)).await?;
+        let spec = self.parts.replica.read().pipelines().get(&pipeline).map(|pipeline| pipeline.spec.clone());
+        let spec = spec.ok_or_else(|| Refusal::no_pipeline(&pipeline))?;
+        let position = self.consult(move |catalog| catalog.parse_position(&spec.definition, &position)).await?;
+        let (task, reset) = (TaskKey::new(&pipeline, shard), Reset { id: unique_id(), position });
+        self.change_tasks(&pipeline, tasks, |_| Command::Reset { task, reset }).await
+    }
+
+    pub async fn copy(&self, request: CopyRequest) -> Result<TasksResponse, Status> {
+        let CopyRequest { pipeline, table, shard } = request;
+        let is_name = |name: &str| (1..=256).contains(&name.len());
+        if !table.split_once('.').is_some_and(|(database, table)| is_name(database) && is_name(table)) {
+            return Err(Status::invalid_argument("name the table to copy as database.table"));
+        }
+        let tasks = self.keys(&pipeline, shard.as_deref()).await?;
+        self.change_tasks(&pipeline, tasks, |tasks| Command::Copy { tasks, table, id: unique_id() }).await
+    }
+
+    pub async fn backup(&self, _: BackupRequest) -> Result<BackupResponse, Status> {
+        let state = self.read(Clone::clone).await?;
+        let encoded = spawn_blocking(move || encode_state(&state)).await.map_err(|_| Refusal::Deposed)?;
+        Ok(BackupResponse { backup: encoded.map_err(|error| Status::aborted(error.to_string()))? })
+    }
+
+    async fn keys(&self, pipeline: &str, shard: Option<&str>) -> Result<Vec<TaskKey>, Status> {
+        self.read(|state| Ok(select(state, pipeline, shard)?.into_iter().map(|(key, _)| key.clone()).collect())).await?
+    }
+
+    async fn change_pipeline(
+        &self,
+        PipelineRequest { pipeline }: PipelineRequest,
+        command: fn(String) -> Command,
+    ) -> Result<PipelineResponse, Status> {
+        if !self.read(|state| state.pipelines().contains_key(&pipeline)).await? {
+            return Err(Refusal::no_pipeline(&pipeline).into());
+        }
+        Ok(PipelineResponse { changed: self.propose(command(pipeline.clone())).await?, pipeline })
+    }
+
+    async fn change_node(&self, request: NodeRequest, command: fn(NodeId) -> Command) -> Result<NodeResponse, Status> {
+        let node = self.read(|state| find_node(state, &request.node)).await??;
+        Ok(NodeResponse { node: node_name(node), changed: self.propose(command(node)).await? })
+    }
+
+    async fn change_tasks(
+        &self,
+        pipeline: &str,
+        tasks: Vec<TaskKey>,
+        command: impl FnOnce(Vec<TaskKey>) -> Command,
+    ) -> Result<TasksResponse, Status> {
+        let shards = tasks.iter().map(|key| key.shard.clone()).collect();
+        if !tasks.is_empty() {
+            self.propose(command(tasks)).await?;
+        }
+        Ok(TasksResponse { pipeline: pipeline.to_owned(), shards })
+    }
+}

@@ -1,0 +1,167 @@
+//! Summaries of pipelines and of the cluster.
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+};
+
+use tailrace_proto::{
+    self as proto, ClusterStatus, GetStatusRequest, ListPipelinesRequest, ListPipelinesResponse, Problem,
+};
+use tonic::Status;
+
+use super::{Leadership, views::Condition};
+use crate::{
+    node_name,
+    state::{ClusterState, Pipeline, Refusal},
+};
+
+const PROBLEMS_SHOWN: usize = 10;
+const MOVES_SHOWN: usize = 10;
+
+impl Leadership {
+    pub async fn list_pipelines(&self, request: ListPipelinesRequest) -> Result<ListPipelinesResponse, Status> {
+        self.survey(request.pipeline.as_deref(), false).await;
+        let pipelines = self.read(|state| match &request.pipeline {
+            None => Ok(self.view_pipelines(state)),
+            Some(name) => {
+                let pipeline = state.pipelines().get(name).ok_or_else(|| Refusal::no_pipeline(name))?;
+                let definition = Some(pipeline.spec.shown.clone());
+                Ok::<_, Refusal>(vec![proto::Pipeline { definition, ..self.view_pipeline(state, name, pipeline) }])
+            }
+        });
+        Ok(ListPipelinesResponse { pipelines: pipelines.await?? })
+    }
+
+    pub async fn get_status(&self, _: GetStatusRequest) -> Result<ClusterStatus, Status> {
+        self.survey(None, false).await;
+        self.read(|state| self.view_cluster(state)).await
+    }
+
+    /// For each pipeline, how many tasks should run and how many do.
+    pub fn intended_and_running(&self) -> BTreeMap<String, (usize, usize)> {
+        let state = self.parts.replica.read();
+        let count = |(name, pipeline): (&String, &Pipeline)| {
+            let running =
+                state.tasks_of(name).filter(|(key, task)| self.condition(&state, key, task) == Condition::Running);
+            let intended = if pipeline.paused || pipeline.deleting { 0 } else { pipeline.shard_count };
+            (name.clone(), (intended, running.count()))
+        };
+        state.pipelines().iter().map(count).collect()
+    }
+
+    fn view_cluster(&self, state: &ClusterState) -> ClusterStatus {
+        let nodes = self.view_nodes(state);
+        let mut status = ClusterStatus {
+            cluster: self.parts.peers.cluster().unwrap_or_default().to_owned(),
+            leader: node_name(self.node),
+            healthy: true,
+            voters: nodes.iter().filter(|node| node.voter).count() as u32,
+            problems: self.problems(state),
+            ..ClusterStatus::default()
+        };
+        for node in &nodes {
+            *status.nodes.entry(node.state.clone()).or_default() += 1;
+            if matches!(node.state.as_str(), "lost" | "unreachable") {
+                status.healthy = false;
+                let proto::Node { id, address, state, .. } = node;
+                status
+                    .warnings
+                    .push(format!("node {id} at {address} is {state}; start it again, or `tailrace remove {id}`"));
+            }
+        }
+        status.warnings.extend(voter_warning(&nodes));
+
+        status.healthy &= self.topology_warnings.lock().is_empty();
+        for pipeline in self.view_pipelines(state) {
+            status.healthy &= matches!(pipeline.state.as_str(), "running" | "pausing" | "paused" | "deleting");
+            *status.pipelines.entry(pipeline.state).or_default() += 1;
+            for (condition, tasks) in pipeline.task_states {
+                *status.tasks.entry(condition).or_default() += tasks;
+            }
+            status.max_lag_seconds = greater(status.max_lag_seconds, pipeline.max_lag_seconds);
+            status.rows_per_second += pipeline.rows_per_second;
+            status.warnings.extend(pipeline.warnings.iter().map(|it| format!("pipeline {}: {it}", pipeline.name)));
+        }
+
+        let moves = state.recent_moves().iter().rev().take(MOVES_SHOWN).map(|it| proto::Move {
+            pipeline: it.task.pipeline.clone(),
+            shard: it.task.shard.clone(),
+            from: node_name(it.from),
+            to: node_name(it.to),
+            reason: it.reason.name().to_owned(),
+            unix_seconds: it.unix_seconds,
+        });
+        ClusterStatus { recent_moves: moves.collect(), ..status }
+    }
+
+    fn problems(&self, state: &ClusterState) -> Vec<Problem> {
+        use Condition::{Failed, Retrying, Stalled, Unassigned, Unknown};
+        let mut groups = BTreeMap::new();
+        for (key, task) in state.tasks() {
+            if matches!(self.condition(state, key, task), Stalled | Retrying | Failed | Unassigned | Unknown) {
+                let proto::Task { pipeline, shard, state, problem, fix, .. } = self.view_task(state, key, task);
+                let group = groups.entry((pipeline.clone(), state.clone(), problem.clone()));
+                group.or_insert(Problem { pipeline, state, tasks: 0, shard, problem, fix }).tasks += 1;
+            }
+        }
+        let mut problems: Vec<_> = groups.into_values().collect();
+        problems.sort_by_key(|problem| Reverse(problem.tasks));
+        problems.truncate(PROBLEMS_SHOWN);
+        problems
+    }
+
+    fn view_pipelines(&self, state: &ClusterState) -> Vec<proto::Pipeline> {
+        state.pipelines().iter().map(|(name, pipeline)| self.view_pipeline(state, name, pipeline)).collect()
+    }
+
+    fn view_pipeline(&self, state: &ClusterState, name: &str, pipeline: &Pipeline) -> proto::Pipeline {
+        let mut view = proto::Pipeline { name: name.to_owned(), ..Default::default() };
+        let mut has_owner = false;
+        for (key, task) in state.tasks_of(name) {
+            has_owner |= task.owner.is_some();
+            let task = self.view_task(state, key, task);
+            view.tasks += 1;
+            view.max_lag_seconds = greater(view.max_lag_seconds, task.lag_seconds);
+            view.rows_per_second += task.rows_per_second;
+            *view.task_states.entry(task.state).or_default() += 1;
+        }
+        let count = |condition: Condition| view.task_states.get(condition.name()).copied().unwrap_or(0);
+        let running = count(Condition::Running);
+        let in_transit = count(Condition::Starting) + count(Condition::Moving) + count(Condition::Stopping);
+        let summary = match pipeline {
+            Pipeline { deleting: true, .. } => "deleting",
+            Pipeline { paused: true, .. } if has_owner => "pausing",
+            Pipeline { paused: true, .. } => "paused",
+            _ if view.tasks == 0 => "empty",
+            _ if running == view.tasks => "running",
+            _ if running + in_transit == view.tasks => "starting",
+            _ if count(Condition::Failed) == view.tasks => "failed",
+            _ => "degraded",
+        };
+        let mut warnings = pipeline.spec.warnings.clone();
+        warnings.extend(self.topology_warnings.lock().get(&pipeline.version).cloned());
+        proto::Pipeline { state: summary.to_owned(), running, warnings, ..view }
+    }
+}
+
+fn greater(a: Option<f64>, b: Option<f64>) -> Option<f64> {
+    a.into_iter().chain(b).reduce(f64::max)
+}
+
+fn voter_warning(nodes: &[proto::Node]) -> Option<String> {
+    let voters: Vec<_> = nodes.iter().filter(|node| node.voter).collect();
+    let zones: BTreeSet<_> = nodes.iter().map(|node| &node.zone).collect();
+    match voters[..] {
+        [only] if nodes.len() > 1 => {
+            Some(format!("node {} is the only voter, and the cluster stops if it is lost; run three nodes", only.id))
+        }
+        _ if zones.len() > 1 => {
+            let holds_majority =
+                |zone: &&String| voters.iter().filter(|it| it.zone == **zone).count() * 2 > voters.len();
+            let zone = zones.into_iter().find(holds_majority)?;
+            Some(format!("zone {zone} has most of the voters, and the cluster stops if it is lost; use three zones"))
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,304 @@
+//! Starts and stops a node's control plane, on threads of its own so that a busy data path cannot starve it.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    path::PathBuf,
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use tokio::{
+    net::TcpListener,
+    runtime::{Builder, Handle},
+    sync::{oneshot, watch},
+    task::JoinHandle,
+    time::timeout,
+};
+use tracing::{info, warn};
+
+use crate::{
+    Assignments, Catalog, ClientTls, Security, Timing, Worker, endpoint, gauges,
+    leader::{Office, Parts},
+    model::{new_node_id, unique_id},
+    node_name,
+    peers::Peers,
+    raft::{self, Identity, Store},
+    server::{self, Readiness},
+    worker::{Discovery, Lease, Link},
+};
+
+const APPLY_PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Debug)]
+pub struct MemberConfig {
+    pub data_dir: PathBuf,
+    /// Port 0 takes a free one.
+    pub listen: String,
+    /// Where other nodes reach this one, if not at `listen`.
+    pub advertise: Option<String>,
+    pub zone: String,
+    /// With none, a new data folder founds a cluster.
+    pub join: Vec<String>,
+    pub security: Security,
+    pub timing: Timing,
+}
+
+/// A node's control plane. Dropping it stops it as a crash would.
+pub struct Member {
+    running: Running,
+    threads: Threads,
+}
+
+struct Running {
+    address: SocketAddr,
+    office: Office,
+    worker: Worker,
+    readiness: Readiness,
+    link: JoinHandle<()>,
+    failure: Failure,
+}
+
+impl Member {
+    /// Returns once the port is served, which may be long before the node has joined or holds a lease. The catalog
+    /// and `routes` run on the caller's runtime.
+    pub async fn start(config: MemberConfig, catalog: Arc<dyn Catalog>, routes: axum::Router) -> Result<Self> {
+        let threads = Threads::start()?;
+        let started = threads.runtime.spawn(Running::start(config, catalog, routes, Handle::current())).await;
+        match started.map_err(anyhow::Error::from).flatten() {
+            Ok(running) => Ok(Self { running, threads }),
+            Err(error) => {
+                threads.stop().await;
+                Err(error)
+            }
+        }
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.running.address
+    }
+
+    /// As `tailrace nodes` shows it.
+    pub fn id(&self) -> String {
+        node_name(self.running.office.parts.peers.node())
+    }
+
+    pub fn worker(&self) -> Worker {
+        self.running.worker.clone()
+    }
+
+    /// For a cluster of one: makes this its only pipeline, unpaused and with its failed tasks restarted. Once it
+    /// returns, every assignment is either for this definition or marked to stop.
+    pub async fn apply_only(&self, definition: &str) -> Result<()> {
+        let (office, text) = (self.running.office.clone(), definition.to_owned());
+        let mut assignments = self.running.worker.assignments();
+        let applied = self.threads.runtime.spawn(async move {
+            let apply = |_| async { office.leadership().await?.apply_only(text.clone()).await };
+            office.parts.peers.call_leader(APPLY_PATIENCE, apply).await
+        });
+        applied.await?.map_err(|status| anyhow!("{}", status.message()))?;
+
+        let is_current = |assignments: &Arc<Assignments>| {
+            let is_applied = |name| assignments.pipelines.get(name).is_some_and(|it| it.definition == definition);
+            assignments.session.is_some()
+                && assignments.tasks.iter().all(|(key, it)| it.stop || is_applied(&key.pipeline))
+        };
+        let current = timeout(APPLY_PATIENCE * 3, assignments.wait_for(is_current)).await;
+        current.map(drop).context("the pipeline is stored, but this node did not get its tasks")
+    }
+
+    /// Returns when this node's tasks have been released to others, or at once if none can take them. The data
+    /// plane must go on releasing tasks meanwhile.
+    pub async fn hand_over(&self) {
+        self.running.readiness.leaving.store(true, Ordering::Relaxed);
+        if let Err(error) = self.running.worker.hand_over().await {
+            warn!("stopping without handing over: {error:#}");
+        }
+    }
+
+    /// Resolves if the node cannot go on: its storage failed, or it was removed or refused.
+    pub async fn failed(&self) -> anyhow::Error {
+        let mut failure = self.running.failure.0.subscribe();
+        let cause = failure.wait_for(Option::is_some).await.ok().and_then(|cause| cause.clone());
+        anyhow!(cause.unwrap_or_default())
+    }
+
+    /// Ends the session, so that nobody waits out its lease. The node's tasks must have stopped.
+    pub async fn shutdown(mut self) {
+        self.running.link.abort();
+        let _ = (&mut self.running.link).await;
+        let has_failed = self.running.failure.0.borrow().is_some();
+        if !has_failed && let Err(error) = self.running.worker.end_session().await {
+            info!("the lease is left to run out: {error:#}");
+        }
+        self.abort().await;
+    }
+
+    /// Stops without telling any other node. Returns when the port and the data folder are free.
+    pub async fn abort(self) {
+        let Self { running, threads } = self;
+        threads.stop().await;
+        drop(running);
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.link.abort();
+        self.worker.drop_lease();
+    }
+}
+
+impl Running {
+    async fn start(
+        config: MemberConfig,
+        catalog: Arc<dyn Catalog>,
+        routes: axum::Router,
+        host: Handle,
+    ) -> Result<Self> {
+        let MemberConfig { data_dir, listen, advertise, zone, join, security, timing } = config;
+        ensure!(Timing::LEASES.contains(&timing.lease), "--lease must be from 1s to 10m");
+        ensure!(
+            (1..=100).contains(&zone.len()) && zone.bytes().all(|byte| byte.is_ascii_graphic()),
+            "--zone takes from 1 to 100 printable ASCII characters without spaces"
+        );
+        for address in &join {
+            endpoint(address, None).context("cannot use --join")?;
+        }
+        let socket = resolve(&listen).await?;
+        security.check(socket)?;
+        let tls = security.tls.as_ref().map(|tls| ClientTls::load(&tls.ca, Some((&tls.cert, &tls.key)))).transpose()?;
+
+        let store = Store::open(&data_dir)?;
+        let listener = TcpListener::bind(socket).await;
+        let listener = listener.with_context(|| format!("cannot listen on {listen}; choose another --listen"))?;
+        let address = listener.local_addr()?;
+        let advertised = advertised(advertise, &listen, address, !join.is_empty())?;
+        let identity = identify(&store, join.is_empty()).await?;
+        let peers = Arc::new(Peers::new(&identity, advertised, local(address).to_string(), tls));
+
+        let (raft, replica) = raft::start(&store, peers.clone(), &timing).await?;
+        if identity.founder && !raft.is_initialized().await? {
+            raft.initialize(BTreeSet::from([identity.node])).await?;
+        }
+        let lease = Arc::new(Lease::new());
+        let office = Office::new(Parts {
+            raft: raft.clone(),
+            replica,
+            peers: peers.clone(),
+            lease: lease.clone(),
+            timing: timing.clone(),
+            catalog,
+            host_runtime: host,
+        });
+        let readiness = Readiness { lease: lease.clone(), leaving: Arc::default() };
+        let serving = server::prepare(listener, office.clone(), security, readiness.clone(), routes)?;
+        info!(node = node_name(identity.node), %address, zone, "node started");
+
+        let worker = Worker::new(peers.clone(), lease.clone(), Handle::current());
+        let failure = Failure::default();
+        failure.watch(async { anyhow!("the node's port is no longer served: {:?}", serving.await) });
+        failure.watch(storage_failure(raft.clone(), data_dir));
+        let discovery = Discovery { peers, lease, raft, store, identity, seeds: join, timing: timing.clone() };
+        failure.watch(async {
+            let Err(error) = discovery.run().await;
+            error
+        });
+        let link = failure.watch(Link { worker: worker.clone(), zone: zone.clone(), timing }.run());
+        tokio::spawn(office.clone().run());
+        tokio::spawn(gauges::publish(office.clone(), zone));
+        Ok(Self { address, office, worker, readiness, link, failure })
+    }
+}
+
+async fn resolve(listen: &str) -> Result<SocketAddr> {
+    let malformed = || format!("--listen {listen:?} is not an address of the form HOST:PORT");
+    let sockets = tokio::net::lookup_host(listen).await.with_context(malformed)?;
+    sockets.min_by_key(SocketAddr::is_ipv6).with_context(malformed)
+}
+
+fn advertised(advertise: Option<String>, listen: &str, bound: SocketAddr, joins: bool) -> Result<String> {
+    if let Some(address) = advertise {
+        endpoint(&address, None).context("cannot use --advertise")?;
+        return Ok(address);
+    }
+    // Enough for a node that stays alone, as in a container.
+    if bound.ip().is_unspecified() {
+        ensure!(!joins, "--listen {listen} does not tell other nodes where this one is; add --advertise HOST:PORT");
+        warn!("no other machine can join this node unless it is given --advertise HOST:PORT");
+        return Ok(local(bound).to_string());
+    }
+    Ok(format!("{}:{}", listen.rsplit_once(':').map_or(listen, |(host, _)| host), bound.port()))
+}
+
+/// How a node reaches its own port.
+fn local(bound: SocketAddr) -> SocketAddr {
+    match bound.ip() {
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => (Ipv4Addr::LOCALHOST, bound.port()).into(),
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => (Ipv6Addr::LOCALHOST, bound.port()).into(),
+        _ => bound,
+    }
+}
+
+async fn identify(store: &Store, may_found: bool) -> Result<Identity> {
+    let stored = store.identity()?;
+    let new = || Identity { node: new_node_id(), cluster: None, founder: false, addresses: BTreeMap::new() };
+    let mut identity = stored.clone().unwrap_or_else(new);
+    if identity.cluster.is_none() && may_found {
+        (identity.cluster, identity.founder) = (Some(unique_id()), true);
+    }
+    if stored.as_ref() != Some(&identity) {
+        store.save_identity(identity.clone()).await?;
+    }
+    Ok(identity)
+}
+
+async fn storage_failure(raft: raft::Raft, data_dir: PathBuf) -> anyhow::Error {
+    let mut metrics = raft.metrics();
+    let stopped = metrics.wait_for(|metrics| metrics.running_state.is_err()).await;
+    let cause = stopped.ok().and_then(|metrics| metrics.running_state.clone().err());
+    let cause = cause.map_or("it ended unexpectedly".to_owned(), |cause| cause.to_string());
+    anyhow!("Raft has stopped: {cause}; check the disk that holds {}, and start the node again", data_dir.display())
+}
+
+/// The first error that stopped the node.
+#[derive(Default)]
+struct Failure(watch::Sender<Option<String>>);
+
+impl Failure {
+    fn watch(&self, part: impl Future<Output = anyhow::Error> + Send + 'static) -> JoinHandle<()> {
+        let failure = self.0.clone();
+        tokio::spawn(async move {
+            let error = part.await;
+            failure.send_modify(|first| *first = first.take().or(Some(format!("{error:#}"))));
+        })
+    }
+}
+
+/// A runtime that ends, with all its tasks, when this is dropped.
+struct Threads {
+    runtime: Handle,
+    stop: oneshot::Sender<()>,
+    stopped: oneshot::Receiver<()>,
+}
+
+impl Threads {
+    fn start() -> Result<Self> {
+        let runtime = Builder::new_multi_thread().worker_threads(2).thread_name("control").enable_all().build()?;
+        let handle = runtime.handle().clone();
+        let ((stop, stopping), (done, stopped)) = (oneshot::channel(), oneshot::channel::<()>());
+        std::thread::Builder::new().name("control".into()).spawn(move || {
+            let _ = stopping.blocking_recv();
+            // Long enough for a write to the disk, but a hung name lookup must not keep the process.
+            runtime.shutdown_timeout(Duration::from_secs(5));
+            drop(done);
+        })?;
+        Ok(Self { runtime: handle, stop, stopped })
+    }
+
+    async fn stop(self) {
+        drop(self.stop);
+        let _ = self.stopped.await;
+    }
+}

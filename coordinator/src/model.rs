@@ -1,0 +1,195 @@
+//! The words that the coordinator and the data plane share.
+
+use std::{collections::BTreeMap, fmt, sync::Arc};
+
+use async_trait::async_trait;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+pub const MAX_DEFINITION_BYTES: usize = 4 << 20;
+
+/// Drawn at random for each new data folder.
+pub type NodeId = u64;
+
+/// A node's id as people and scripts see it.
+pub fn node_name(node: NodeId) -> String {
+    format!("{node:012x}")
+}
+
+pub(crate) fn new_node_id() -> NodeId {
+    rand::random::<u64>() >> 16
+}
+
+pub(crate) fn unique_id() -> String {
+    format!("{:016x}", rand::random::<u64>())
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct TaskKey {
+    pub pipeline: String,
+    pub shard: String,
+}
+
+impl TaskKey {
+    pub fn new(pipeline: impl Into<String>, shard: impl Into<String>) -> Self {
+        Self { pipeline: pipeline.into(), shard: shard.into() }
+    }
+}
+
+impl fmt::Display for TaskKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.pipeline, self.shard)
+    }
+}
+
+// Stored as text, so that it can be the key of a JSON object. No pipeline's name holds a slash.
+impl Serialize for TaskKey {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for TaskKey {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = String::deserialize(deserializer)?;
+        let (pipeline, shard) = text.split_once('/').ok_or_else(|| de::Error::custom("expected pipeline/shard"))?;
+        Ok(Self::new(pipeline, shard))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shard {
+    pub hosts: Vec<String>,
+    /// Where the shard's tasks should run.
+    pub zone: Option<String>,
+}
+
+pub type Shards = BTreeMap<String, Shard>;
+
+#[derive(Clone, Debug)]
+pub struct ParsedPipeline {
+    pub name: String,
+    /// `None` if they come from a topology.
+    pub shards: Option<Shards>,
+    /// Changes exactly when running tasks must restart.
+    pub fingerprint: String,
+    /// Canonical text with secrets hidden: the only form that is ever shown.
+    pub shown: String,
+    /// Whether the sink keeps writers that must be fenced when their session ends.
+    pub fences: bool,
+    pub warnings: Vec<String>,
+}
+
+/// All that the coordinator knows of what a pipeline file means. Errors are shown to users as they are.
+#[async_trait]
+pub trait Catalog: Send + Sync + 'static {
+    fn parse(&self, definition: &str) -> Result<ParsedPipeline, String>;
+    /// Reads the pipeline's topology. The leader polls it.
+    async fn shards(&self, definition: &str) -> Result<Shards, String>;
+    /// Checks what a user typed for a reset, and gives the form that the task will get.
+    fn parse_position(&self, definition: &str, text: &str) -> Result<String, String>;
+}
+
+/// One unbroken lease of one node. Short, made of `[a-z0-9-]`, and unique across clusters.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct SessionId(pub(crate) String);
+
+impl SessionId {
+    pub(crate) fn generate(node: NodeId) -> Self {
+        Self(format!("{}-{}", node_name(node), unique_id()))
+    }
+}
+
+impl From<&str> for SessionId {
+    fn from(text: &str) -> Self {
+        Self(text.to_owned())
+    }
+}
+
+impl fmt::Display for SessionId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// What one node should be running.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Assignments {
+    pub session: Option<SessionId>,
+    /// The pipelines of `tasks`.
+    pub pipelines: BTreeMap<String, Arc<AssignedPipeline>>,
+    pub tasks: BTreeMap<TaskKey, Arc<Assignment>>,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct AssignedPipeline {
+    pub definition: String,
+    pub fingerprint: String,
+    pub shard_count: usize,
+    /// A prompt to fence. Before producing, ask [`crate::Worker::unfenced`], which is never out of date.
+    pub unfenced: Vec<SessionId>,
+}
+
+// The definition may spell out a secret.
+impl fmt::Debug for AssignedPipeline {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("AssignedPipeline")
+            .field("shard_count", &self.shard_count)
+            .field("unfenced", &self.unfenced)
+            .finish_non_exhaustive()
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Assignment {
+    pub epoch: u64,
+    pub shard: Shard,
+    /// Stop, checkpoint, then call [`crate::Worker::released`]. Never withdrawn within an epoch.
+    pub stop: bool,
+    /// Rises each time an operator asks for a restart.
+    pub restarts: u64,
+    /// Stays for the task's life; its id in the checkpoint makes it take effect once.
+    pub reset: Option<Reset>,
+    /// The id of the latest request to copy each table.
+    pub copies: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reset {
+    pub id: String,
+    /// From [`Catalog::parse_position`].
+    pub position: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum TaskState {
+    #[default]
+    Starting,
+    Running,
+    Stalled,
+    Retrying,
+    Failed,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct TaskReport {
+    pub state: TaskState,
+    pub problem: Option<String>,
+    pub fix: Option<String>,
+    pub host: Option<String>,
+    pub lag_seconds: Option<f64>,
+    pub rows: u64,
+    pub rows_per_second: f64,
+    pub restarts: u64,
+    /// The last checkpoint, as JSON text.
+    pub position: Option<String>,
+    pub copy: Option<CopyProgress>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct CopyProgress {
+    pub tables_done: u64,
+    pub tables: u64,
+    pub rows_done: u64,
+    pub rows_estimated: u64,
+    pub seconds_left: Option<u64>,
+}

@@ -1,0 +1,236 @@
+//! What this node knows of the others: where they are, and which leads. All of it is hearsay that only decides whom
+//! to call; a message that reaches the wrong node is refused there.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::OnceLock,
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use tailrace_proto::{Caller, Greeting, KnownLeader, coordinator_client::CoordinatorClient, peer_client::PeerClient};
+use tokio::{sync::watch, time::timeout};
+use tonic::{Status, transport::Channel};
+
+use crate::{ClientTls, NodeId, endpoint, node_name, raft::Identity, wire::MAX_NODE_MESSAGE_BYTES};
+
+const PROTOCOL: u32 = 1;
+
+/// Ordered as Raft orders leaders, so the greatest heard of is the latest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Leader {
+    pub term: u64,
+    pub node: NodeId,
+}
+
+pub(crate) struct Peers {
+    node: NodeId,
+    advertised: String,
+    /// How this node reaches itself, which the advertised address may not allow.
+    local: String,
+    tls: Option<ClientTls>,
+    cluster: OnceLock<String>,
+    addresses: watch::Sender<BTreeMap<NodeId, String>>,
+    leader: watch::Sender<Option<Leader>>,
+    channels: Mutex<HashMap<String, Channel>>,
+}
+
+impl Peers {
+    pub fn new(identity: &Identity, advertised: String, local: String, tls: Option<ClientTls>) -> Self {
+        let mut addresses = identity.addresses.clone();
+        addresses.insert(identity.node, advertised.clone());
+        Self {
+            node: identity.node,
+            advertised,
+            local,
+            tls,
+            cluster: identity.cluster.clone().map(OnceLock::from).unwrap_or_default(),
+            addresses: watch::Sender::new(addresses),
+            leader: watch::Sender::new(None),
+            channels: Mutex::default(),
+        }
+    }
+
+    pub fn node(&self) -> NodeId {
+        self.node
+    }
+
+    pub fn cluster(&self) -> Option<&str> {
+        self.cluster.get().map(String::as_str)
+    }
+
+    /// The cluster's id must be on disk first.
+    pub fn enter(&self, cluster: &str) {
+        self.cluster.get_or_init(|| cluster.to_owned());
+    }
+
+    pub fn caller(&self) -> Caller {
+        let cluster = self.cluster().unwrap_or_default().to_owned();
+        Caller { protocol: PROTOCOL, cluster, node: self.node, address: self.advertised.clone() }
+    }
+
+    /// Refuses a caller from another cluster, and notes the address of one from this.
+    pub fn admit(&self, caller: Option<&Caller>) -> Result<NodeId, Status> {
+        let caller = caller.ok_or_else(|| Status::invalid_argument("the request does not name its caller"))?;
+        let (me, them) = (node_name(self.node), node_name(caller.node));
+        if caller.protocol > PROTOCOL {
+            let newer = caller.protocol;
+            return Err(Status::unimplemented(format!(
+                "node {me} speaks protocol {PROTOCOL}, not {newer}; upgrade it"
+            )));
+        }
+        let ours =
+            self.cluster().ok_or_else(|| Status::unavailable(format!("node {me} has not joined a cluster yet")))?;
+        if caller.cluster != ours {
+            let theirs = &caller.cluster;
+            return Err(Status::failed_precondition(format!(
+                "node {them} belongs to another cluster ({theirs}) than node {me} ({ours})"
+            )));
+        }
+        self.note_address(caller.node, &caller.address);
+        Ok(caller.node)
+    }
+
+    pub fn addresses(&self) -> watch::Receiver<BTreeMap<NodeId, String>> {
+        self.addresses.subscribe()
+    }
+
+    pub fn address_of(&self, node: NodeId) -> Option<String> {
+        self.addresses.borrow().get(&node).cloned()
+    }
+
+    pub fn note_address(&self, node: NodeId, address: &str) {
+        if node != self.node && self.addresses.borrow().get(&node).is_none_or(|known| known != address) {
+            self.addresses.send_modify(|addresses| drop(addresses.insert(node, address.to_owned())));
+        }
+    }
+
+    /// Takes the leader's list, which is the best there is, since every node calls it.
+    pub fn adopt_addresses(&self, mut addresses: BTreeMap<NodeId, String>, leader: NodeId) {
+        if leader != self.node {
+            addresses.insert(self.node, self.advertised.clone());
+            self.channels
+                .lock()
+                .retain(|address, _| *address == self.local || addresses.values().any(|it| it == address));
+            self.addresses.send_if_modified(|known| std::mem::replace(known, addresses) != *known);
+        }
+    }
+
+    pub fn forget(&self, node: NodeId) {
+        self.disconnect(node);
+        self.addresses.send_if_modified(|addresses| addresses.remove(&node).is_some());
+    }
+
+    pub fn leader(&self) -> watch::Receiver<Option<Leader>> {
+        self.leader.subscribe()
+    }
+
+    pub fn note_leader(&self, leader: Leader) {
+        self.leader.send_if_modified(|known| {
+            let is_later = Some(leader) > *known;
+            if is_later {
+                *known = Some(leader);
+            }
+            is_later
+        });
+    }
+
+    pub fn greeting(&self) -> Greeting {
+        let leader = *self.leader.borrow();
+        let leader =
+            leader.and_then(|Leader { term, node }| Some(KnownLeader { term, node, address: self.address_of(node)? }));
+        Greeting { cluster: self.cluster().unwrap_or_default().to_owned(), node: self.node, leader }
+    }
+
+    pub async fn greet(&self, address: &str) -> Result<Greeting, Status> {
+        let mut client = PeerClient::new(self.channel_to(address)?);
+        let answer = timeout(Duration::from_secs(2), client.greet(self.caller())).await;
+        let answer = answer.unwrap_or_else(|_| Err(Status::unavailable("it does not answer")));
+        Ok(answer?.into_inner())
+    }
+
+    /// The greeting must be from this cluster.
+    pub fn learn(&self, greeting: Greeting, reached_at: &str) {
+        // A --join address may be a load balancer's, so it never replaces one that the node itself gave.
+        if self.address_of(greeting.node).is_none() {
+            self.note_address(greeting.node, reached_at);
+        }
+        if let Some(KnownLeader { term, node, address }) = greeting.leader {
+            let leader = Leader { term, node };
+            if Some(leader) >= *self.leader.borrow() {
+                self.note_address(node, &address);
+            }
+            self.note_leader(leader);
+        }
+    }
+
+    pub fn peer_client(&self, node: NodeId) -> Result<PeerClient<Channel>, Status> {
+        Ok(PeerClient::new(self.channel(node)?))
+    }
+
+    pub fn coordinator_client(&self, node: NodeId) -> Result<CoordinatorClient<Channel>, Status> {
+        Ok(CoordinatorClient::new(self.channel(node)?).max_decoding_message_size(MAX_NODE_MESSAGE_BYTES))
+    }
+
+    pub fn channel(&self, node: NodeId) -> Result<Channel, Status> {
+        let unknown = || Status::unavailable(format!("the address of node {} is not known", node_name(node)));
+        self.channel_to(&self.route_to(node).ok_or_else(unknown)?)
+    }
+
+    /// Makes the next call use a new connection, since this one may be a black hole.
+    pub fn disconnect(&self, node: NodeId) {
+        if let Some(address) = self.route_to(node) {
+            self.channels.lock().remove(&address);
+        }
+    }
+
+    fn route_to(&self, node: NodeId) -> Option<String> {
+        if node == self.node { Some(self.local.clone()) } else { self.address_of(node) }
+    }
+
+    fn channel_to(&self, address: &str) -> Result<Channel, Status> {
+        let mut channels = self.channels.lock();
+        if let Some(channel) = channels.get(address) {
+            return Ok(channel.clone());
+        }
+        let endpoint =
+            endpoint(address, self.tls.as_ref()).map_err(|error| Status::unavailable(format!("{error:#}")))?;
+        Ok(channels.entry(address.to_owned()).or_insert(endpoint.connect_lazy()).clone())
+    }
+
+    /// Calls the leader until `call` has a lasting answer, or `patience` has run out. A call to a leader that has
+    /// been replaced is dropped, since a frozen one would never answer it.
+    pub async fn call_leader<T, F>(&self, patience: Duration, call: impl Fn(NodeId) -> F) -> Result<T, Status>
+    where
+        F: Future<Output = Result<T, Status>>,
+    {
+        let deadline = tokio::time::Instant::now() + patience;
+        let mut leaders = self.leader();
+        let mut cause = "none has been elected".to_owned();
+        loop {
+            let leader = *leaders.borrow_and_update();
+            let attempt = async {
+                if let Some(Leader { node, .. }) = leader {
+                    match call(node).await {
+                        Err(status) if crate::wire::is_passing(&status) => {
+                            cause =
+                                format!("the last was node {}: {}", node_name(node), crate::wire::describe(&status));
+                        }
+                        answer => return Some(answer),
+                    }
+                }
+                tokio::time::sleep(Duration::from_millis(50)).await;
+                None
+            };
+            tokio::select! {
+                answer = attempt => if let Some(answer) = answer { return answer },
+                _ = leaders.changed() => {}
+            }
+            if tokio::time::Instant::now() >= deadline {
+                return Err(Status::unavailable(format!(
+                    "the cluster has no leader that this node can reach ({cause}); a majority of its voters must be up"
+                )));
+            }
+        }
+    }
+}

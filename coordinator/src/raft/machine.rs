@@ -1,0 +1,197 @@
+//! The state machine. It lives in memory; a restart loads the last snapshot and applies the log again.
+
+use std::{collections::BTreeSet, io::Cursor, sync::Arc};
+
+use anyhow::{Context, Result, ensure};
+use openraft::{
+    CommittedLeaderId, EmptyNode, EntryPayload, LogId, LogIdOptionExt, Membership, RaftSnapshotBuilder, Snapshot,
+    StoredMembership, Vote, storage::RaftStateMachine,
+};
+use parking_lot::{RwLock, RwLockReadGuard};
+use serde::{Deserialize, Serialize};
+use tokio::{sync::watch, task::spawn_blocking};
+
+use super::{
+    Entry, Identity, StorageResult, Store, Types,
+    log::{read_failed, write_failed},
+    store::{Meta, key},
+};
+use crate::{
+    NodeId,
+    model::unique_id,
+    state::{ClusterState, Outcome, Refusal},
+};
+
+/// Of snapshots and backups, which are the same thing.
+const STATE_FORMAT: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    format: u32,
+    state: T,
+}
+
+pub(crate) fn encode_state(state: &ClusterState) -> Result<Vec<u8>> {
+    Ok(serde_json::to_vec(&Versioned { format: STATE_FORMAT, state })?)
+}
+
+pub(crate) fn decode_state(bytes: &[u8]) -> Result<ClusterState> {
+    const DAMAGED: &str = "it is damaged, or is not the state of a tailrace cluster";
+    let Versioned::<serde::de::IgnoredAny> { format, .. } = serde_json::from_slice(bytes).context(DAMAGED)?;
+    ensure!(format <= STATE_FORMAT, "it has format {format}, and this tailrace reads up to {STATE_FORMAT}; upgrade it");
+    let Versioned::<ClusterState> { mut state, .. } = serde_json::from_slice(bytes).context(DAMAGED)?;
+    state.rebuild_index();
+    Ok(state)
+}
+
+/// This node's copy of the state. It may lag, except on a leader that a quorum has just confirmed.
+pub(crate) struct Replica {
+    state: RwLock<ClusterState>,
+    revision: watch::Sender<u64>,
+}
+
+impl Replica {
+    pub fn read(&self) -> RwLockReadGuard<'_, ClusterState> {
+        self.state.read()
+    }
+
+    pub fn changes(&self) -> watch::Receiver<u64> {
+        self.revision.subscribe()
+    }
+
+    fn edit<T>(&self, edit: impl FnOnce(&mut ClusterState) -> T) -> T {
+        let mut state = self.state.write();
+        let result = edit(&mut state);
+        self.revision.send_if_modified(|revision| std::mem::replace(revision, state.revision()) != *revision);
+        result
+    }
+}
+
+pub(crate) struct Machine {
+    store: Store,
+    replica: Arc<Replica>,
+    applied: Option<LogId<NodeId>>,
+    membership: StoredMembership<NodeId, EmptyNode>,
+}
+
+impl Machine {
+    pub fn open(store: Store) -> Result<Self> {
+        let (meta, state) = match store.snapshot()? {
+            Some((meta, data)) => (meta, decode_state(&data).context("cannot read the data folder's snapshot")?),
+            None => Default::default(),
+        };
+        let replica = Arc::new(Replica { state: RwLock::new(state), revision: watch::Sender::new(0) });
+        Ok(Self { store, replica, applied: meta.last_log_id, membership: meta.last_membership })
+    }
+
+    pub fn replica(&self) -> Arc<Replica> {
+        self.replica.clone()
+    }
+
+    /// The state after every entry in the store. The last may not be known to be committed, but may have been.
+    pub fn latest_state(store: &Store) -> Result<ClusterState> {
+        let mut machine = Self::open(store.clone())?;
+        for entry in store.entries(machine.applied.next_index().., usize::MAX)? {
+            // A refusal now was a refusal then.
+            let _ = machine.apply_entry(entry);
+        }
+        Ok(machine.replica.read().clone())
+    }
+
+    /// Replaces all that the store holds, in one step, by a cluster of one that starts from `state`.
+    pub fn seed(store: &Store, identity: &Identity, state: &ClusterState) -> Result<()> {
+        let first = LogId::new(CommittedLeaderId::new(1, identity.node), 1);
+        let membership = Membership::new(vec![BTreeSet::from([identity.node])], ());
+        let last_membership = StoredMembership::new(Some(first), membership);
+        let meta = Meta { last_log_id: Some(first), last_membership, snapshot_id: unique_id() };
+        store.write(|tables| {
+            tables.log.retain(|_, _| false)?;
+            tables.put(key::IDENTITY, identity)?;
+            tables.put(key::VOTE, &Vote::new(1, identity.node))?;
+            tables.put(key::PURGED, &first)?;
+            tables.put_snapshot(&meta, &encode_state(state)?)
+        })
+    }
+
+    fn apply_entry(&mut self, entry: Entry) -> Outcome {
+        self.applied = Some(entry.log_id);
+        match entry.payload {
+            EntryPayload::Blank => Ok(false),
+            EntryPayload::Membership(membership) => {
+                self.membership = StoredMembership::new(Some(entry.log_id), membership);
+                Ok(true)
+            }
+            EntryPayload::Normal(proposal) if proposal.term != entry.log_id.leader_id.term => Err(Refusal::Deposed),
+            EntryPayload::Normal(proposal) => {
+                self.replica.edit(|state| state.apply(proposal.command, proposal.unix_seconds))
+            }
+        }
+    }
+}
+
+impl RaftStateMachine<Types> for Machine {
+    type SnapshotBuilder = SnapshotBuilder;
+
+    async fn applied_state(&mut self) -> StorageResult<(Option<LogId<NodeId>>, StoredMembership<NodeId, EmptyNode>)> {
+        Ok((self.applied, self.membership.clone()))
+    }
+
+    async fn apply<I: IntoIterator<Item = Entry> + Send>(&mut self, entries: I) -> StorageResult<Vec<Outcome>> {
+        Ok(entries.into_iter().map(|entry| self.apply_entry(entry)).collect())
+    }
+
+    async fn get_snapshot_builder(&mut self) -> SnapshotBuilder {
+        let meta =
+            Meta { last_log_id: self.applied, last_membership: self.membership.clone(), snapshot_id: unique_id() };
+        SnapshotBuilder { store: self.store.clone(), meta, state: Arc::new(self.replica.read().clone()) }
+    }
+
+    async fn begin_receiving_snapshot(&mut self) -> StorageResult<Box<Cursor<Vec<u8>>>> {
+        Ok(Box::default())
+    }
+
+    async fn install_snapshot(&mut self, meta: &Meta, snapshot: Box<Cursor<Vec<u8>>>) -> StorageResult<()> {
+        let (store, stored_meta) = (self.store.clone(), meta.clone());
+        let state = off_thread(move || {
+            let state = decode_state(snapshot.get_ref()).context("cannot read the leader's snapshot")?;
+            store.write(|tables| tables.put_snapshot(&stored_meta, snapshot.get_ref()))?;
+            Ok(state)
+        });
+        let state = state.await.map_err(write_failed)?;
+        self.replica.edit(|current| *current = state);
+        (self.applied, self.membership) = (meta.last_log_id, meta.last_membership.clone());
+        Ok(())
+    }
+
+    async fn get_current_snapshot(&mut self) -> StorageResult<Option<Snapshot<Types>>> {
+        let store = self.store.clone();
+        let stored = off_thread(move || store.snapshot()).await.map_err(read_failed)?;
+        Ok(stored.map(|(meta, data)| Snapshot { meta, snapshot: Box::new(Cursor::new(data)) }))
+    }
+}
+
+pub(crate) struct SnapshotBuilder {
+    store: Store,
+    meta: Meta,
+    state: Arc<ClusterState>,
+}
+
+impl RaftSnapshotBuilder<Types> for SnapshotBuilder {
+    async fn build_snapshot(&mut self) -> StorageResult<Snapshot<Types>> {
+        let (store, meta, state) = (self.store.clone(), self.meta.clone(), self.state.clone());
+        let built = off_thread(move || {
+            let data = encode_state(&state)?;
+            store.write(|tables| {
+                // A later one may have come from the leader meanwhile, and the log been purged up to it.
+                let is_overtaken = tables.snapshot_meta()?.is_some_and(|stored| stored.last_log_id > meta.last_log_id);
+                if is_overtaken { Ok(()) } else { tables.put_snapshot(&meta, &data) }
+            })?;
+            Ok(Snapshot { meta, snapshot: Box::new(Cursor::new(data)) })
+        });
+        built.await.map_err(write_failed)
+    }
+}
+
+async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    spawn_blocking(work).await?
+}

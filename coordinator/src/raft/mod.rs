@@ -1,0 +1,78 @@
+//! openraft, on redb and gRPC. Every node is a member: a few vote, and the rest follow the log as learners, so any
+//! of them can be promoted at once or be the seed of a recovery.
+
+mod log;
+mod machine;
+mod network;
+mod store;
+
+use std::{io::Cursor, sync::Arc};
+
+pub(crate) use machine::{Machine, Replica, decode_state, encode_state};
+use openraft::{Config, EmptyNode, SnapshotPolicy};
+use serde::{Deserialize, Serialize};
+pub(crate) use store::{Identity, Store};
+
+use crate::{
+    NodeId, Timing,
+    peers::Peers,
+    state::{Command, Outcome},
+};
+
+// Addresses are kept out of Raft's membership, so that nodes can find each other anew without a quorum.
+openraft::declare_raft_types!(pub(crate) Types: D = Proposal, R = Outcome, NodeId = NodeId, Node = EmptyNode);
+
+pub(crate) type Raft = openraft::Raft<Types>;
+pub(crate) type Entry = openraft::Entry<Types>;
+type StorageResult<T> = Result<T, openraft::StorageError<NodeId>>;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Proposal {
+    /// The term in which it was decided. It is void in any other: a node can lose office and regain it while a
+    /// proposal waits, and another leader may have renewed leases in between.
+    pub term: u64,
+    pub unix_seconds: u64,
+    pub command: Command,
+}
+
+pub(crate) async fn start(store: &Store, peers: Arc<Peers>, timing: &Timing) -> anyhow::Result<(Raft, Arc<Replica>)> {
+    let election = timing.election.as_millis() as u64;
+    let config = Config {
+        heartbeat_interval: election * 3 / 14,
+        election_timeout_min: election * 5 / 7,
+        election_timeout_max: election,
+        install_snapshot_timeout: 30_000,
+        snapshot_max_chunk_size: 1 << 20,
+        snapshot_policy: SnapshotPolicy::LogsSinceLast(timing.snapshot_every),
+        max_in_snapshot_log_to_keep: timing.snapshot_every / 4,
+        ..Config::default()
+    };
+    let machine = Machine::open(store.clone())?;
+    let replica = machine.replica();
+    let id = peers.node();
+    let raft = Raft::new(id, Arc::new(config.validate()?), network::Network(peers), store.clone(), machine).await?;
+    Ok((raft, replica))
+}
+
+#[cfg(test)]
+mod tests {
+    use openraft::testing::{StoreBuilder, Suite};
+    use tempfile::TempDir;
+
+    use super::*;
+
+    struct OnDisk;
+
+    impl StoreBuilder<Types, Store, Machine, TempDir> for OnDisk {
+        async fn build(&self) -> StorageResult<(TempDir, Store, Machine)> {
+            let folder = TempDir::new().unwrap();
+            let store = Store::open(folder.path()).unwrap();
+            Ok((folder, store.clone(), Machine::open(store).unwrap()))
+        }
+    }
+
+    #[test]
+    fn the_storage_passes_the_suite_of_openraft() {
+        Suite::test_all(OnDisk).unwrap();
+    }
+}

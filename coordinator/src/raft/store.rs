@@ -1,0 +1,159 @@
+//! The one file in which a node keeps its identity, its Raft log and its snapshot. They share it so that none can
+//! be lost without the others: a node that kept its id but forgot its votes could elect two leaders.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, OpenOptions},
+    os::unix::fs::OpenOptionsExt,
+    path::Path,
+    sync::Arc,
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use openraft::{EmptyNode, SnapshotMeta};
+use redb::{Database, DatabaseError, ReadableDatabase, ReadableTable, Table, TableDefinition};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::NodeId;
+
+const FILE: &str = "cluster.redb";
+/// Covers the tables and the JSON of all that is in them, log entries included.
+const FORMAT: u32 = 1;
+
+pub(super) const LOG: TableDefinition<u64, &[u8]> = TableDefinition::new("log");
+const VALUES: TableDefinition<&str, &[u8]> = TableDefinition::new("values");
+
+pub(super) mod key {
+    pub const FORMAT: &str = "format";
+    pub const IDENTITY: &str = "identity";
+    pub const VOTE: &str = "vote";
+    pub const PURGED: &str = "purged";
+    pub const SNAPSHOT_META: &str = "snapshot_meta";
+    pub const SNAPSHOT: &str = "snapshot";
+}
+
+pub(super) type Meta = SnapshotMeta<NodeId, EmptyNode>;
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Identity {
+    pub node: NodeId,
+    /// `None` until the node has joined.
+    pub cluster: Option<String>,
+    /// This node must write the cluster's first log entry, if it has not yet.
+    pub founder: bool,
+    /// Where the other nodes were last seen.
+    pub addresses: BTreeMap<NodeId, String>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Store {
+    pub(super) database: Arc<Database>,
+}
+
+/// Both tables, within one durable transaction.
+pub(super) struct Tables<'a> {
+    pub log: Table<'a, u64, &'static [u8]>,
+    values: Table<'a, &'static str, &'static [u8]>,
+}
+
+impl Tables<'_> {
+    pub fn put(&mut self, key: &str, value: &impl Serialize) -> Result<()> {
+        self.values.insert(key, serde_json::to_vec(value)?.as_slice())?;
+        Ok(())
+    }
+
+    pub fn put_snapshot(&mut self, meta: &Meta, data: &[u8]) -> Result<()> {
+        self.values.insert(key::SNAPSHOT, data)?;
+        self.put(key::SNAPSHOT_META, meta)
+    }
+
+    pub fn snapshot_meta(&self) -> Result<Option<Meta>> {
+        Ok(self.values.get(key::SNAPSHOT_META)?.map(|meta| serde_json::from_slice(meta.value())).transpose()?)
+    }
+}
+
+impl Store {
+    pub fn exists_in(folder: &Path) -> bool {
+        folder.join(FILE).exists()
+    }
+
+    pub fn open(folder: &Path) -> Result<Self> {
+        let (path, shown) = (folder.join(FILE), folder.display());
+        // Made ahead of redb to keep it private: pipelines may spell out secrets.
+        fs::create_dir_all(folder)
+            .and_then(|()| OpenOptions::new().append(true).create(true).mode(0o600).open(&path))
+            .and_then(|_| fs::File::open(folder)?.sync_all())
+            .with_context(|| format!("cannot write to the data folder {shown}"))?;
+        let database = Database::builder().set_cache_size(4 << 20).create(&path).map_err(|error| match error {
+            DatabaseError::DatabaseAlreadyOpen => {
+                anyhow!(
+                    "the data folder {shown} is in use by another tailrace process; stop it, or use another --data-dir"
+                )
+            }
+            other => {
+                anyhow!("cannot open {}: {other}; if it is damaged, empty the folder and join anew", path.display())
+            }
+        })?;
+
+        let store = Self { database: Arc::new(database) };
+        store.write(|tables| {
+            let Some(format) = tables.values.get(key::FORMAT)?.map(|format| format.value().to_vec()) else {
+                return tables.put(key::FORMAT, &FORMAT);
+            };
+            let format: u32 = serde_json::from_slice(&format)?;
+            ensure!(
+                format <= FORMAT,
+                "the data folder {shown} has format {format}, and this tailrace reads up to {FORMAT}; upgrade it"
+            );
+            Ok(())
+        })?;
+        Ok(store)
+    }
+
+    pub fn identity(&self) -> Result<Option<Identity>> {
+        self.get(key::IDENTITY)
+    }
+
+    pub async fn save_identity(&self, identity: Identity) -> Result<()> {
+        self.write_off_thread(move |tables| tables.put(key::IDENTITY, &identity)).await
+    }
+
+    pub(super) fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        let values = self.database.begin_read()?.open_table(VALUES)?;
+        Ok(values.get(key)?.map(|value| serde_json::from_slice(value.value())).transpose()?)
+    }
+
+    pub(super) fn snapshot(&self) -> Result<Option<(Meta, Vec<u8>)>> {
+        let values = self.database.begin_read()?.open_table(VALUES)?;
+        let (Some(meta), Some(data)) = (values.get(key::SNAPSHOT_META)?, values.get(key::SNAPSHOT)?) else {
+            return Ok(None);
+        };
+        Ok(Some((serde_json::from_slice(meta.value())?, data.value().to_vec())))
+    }
+
+    pub(super) fn write(&self, edit: impl FnOnce(&mut Tables) -> Result<()>) -> Result<()> {
+        let transaction = self.database.begin_write()?;
+        edit(&mut Tables { log: transaction.open_table(LOG)?, values: transaction.open_table(VALUES)? })?;
+        Ok(transaction.commit()?)
+    }
+
+    pub(super) async fn write_off_thread(
+        &self,
+        edit: impl FnOnce(&mut Tables) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let store = self.clone();
+        tokio::task::spawn_blocking(move || store.write(edit)).await?
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_folder_of_a_newer_format_is_refused() {
+        let folder = tempfile::tempdir().unwrap();
+        Store::open(folder.path()).unwrap().write(|tables| tables.put(key::FORMAT, &(FORMAT + 1))).unwrap();
+        assert!(Store::open(folder.path()).err().unwrap().to_string().contains("upgrade"));
+    }
+}

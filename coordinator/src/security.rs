@@ -1,0 +1,190 @@
+//! Who may call what. One authority signs every certificate of a cluster, and a certificate's organizational unit
+//! gives its role. Nodes change address, so they are verified by one fixed name that only their certificates bear.
+
+use std::{
+    fmt, fs,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use rustls::pki_types::{CertificateDer, pem::PemObject};
+use subtle::ConstantTimeEq;
+use tonic::{
+    Request, Status,
+    transport::{Certificate, ClientTlsConfig, Endpoint, Identity},
+};
+
+pub(crate) const NODE_SERVER_NAME: &str = "tailrace-node";
+const MIN_TOKEN_LENGTH: usize = 16;
+
+/// The default is none, which is allowed on loopback only.
+#[derive(Clone, Debug, Default)]
+pub struct Security {
+    pub tls: Option<TlsFiles>,
+    pub admin_token: Option<Token>,
+    pub read_token: Option<Token>,
+    /// Listen beyond loopback without TLS.
+    pub insecure: bool,
+}
+
+/// PEM files.
+#[derive(Clone, Debug)]
+pub struct TlsFiles {
+    pub ca: PathBuf,
+    pub cert: PathBuf,
+    pub key: PathBuf,
+}
+
+#[derive(Clone)]
+pub struct Token(String);
+
+impl Token {
+    pub fn new(text: &str) -> Result<Self> {
+        let text = text.trim();
+        ensure!(
+            text.len() >= MIN_TOKEN_LENGTH && text.bytes().all(|byte| byte.is_ascii_graphic()),
+            "a token must be {MIN_TOKEN_LENGTH} or more printable ASCII characters without spaces"
+        );
+        Ok(Self(text.to_owned()))
+    }
+
+    pub fn read(path: &Path) -> Result<Self> {
+        Self::new(&String::from_utf8_lossy(&read(path)?)).with_context(|| format!("cannot use {}", path.display()))
+    }
+
+    /// The value of the `authorization` header.
+    pub fn bearer(&self) -> String {
+        format!("Bearer {}", self.0)
+    }
+}
+
+impl fmt::Debug for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Token(hidden)")
+    }
+}
+
+/// Each may do all that those before it may.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Role {
+    Reader,
+    Admin,
+    Node,
+}
+
+impl Role {
+    pub fn unit(self) -> &'static str {
+        match self {
+            Self::Reader => "tailrace-reader",
+            Self::Admin => "tailrace-admin",
+            Self::Node => "tailrace-node",
+        }
+    }
+
+    fn of(certificate: &[u8]) -> Option<Self> {
+        let (_, certificate) = x509_parser::parse_x509_certificate(certificate).ok()?;
+        let units: Vec<_> = certificate.subject().iter_organizational_unit().flat_map(|unit| unit.as_str()).collect();
+        [Self::Node, Self::Admin, Self::Reader].into_iter().find(|role| units.contains(&role.unit()))
+    }
+
+    pub fn require(self, needed: Self) -> Result<(), Status> {
+        match needed {
+            _ if self >= needed => Ok(()),
+            Self::Node => Err(Status::permission_denied("only a node's certificate may call this")),
+            _ => Err(Status::permission_denied("this role is read-only; use the admin token or certificate")),
+        }
+    }
+}
+
+impl Security {
+    pub(crate) fn check(&self, listen: SocketAddr) -> Result<()> {
+        let Some(tls) = &self.tls else {
+            ensure!(
+                self.admin_token.is_none() && self.read_token.is_none(),
+                "tokens protect nothing without TLS; make certificates with `tailrace certs` and pass --tls-dir"
+            );
+            ensure!(
+                self.insecure || listen.ip().to_canonical().is_loopback(),
+                "refusing to listen on {listen} without TLS, since anyone who reaches it would control the cluster; \
+                 make certificates with `tailrace certs` and pass --tls-dir, or pass --insecure"
+            );
+            return Ok(());
+        };
+        let (path, chain) = (tls.cert.display(), certificates(&tls.cert)?);
+        ensure!(
+            Role::of(&chain[0]) == Some(Role::Node),
+            "{path} is not a node's certificate, which has OU={}; use node.pem from `tailrace certs`",
+            Role::Node.unit()
+        );
+        let is_current = x509_parser::parse_x509_certificate(&chain[0]).is_ok_and(|(_, it)| it.validity().is_valid());
+        ensure!(is_current, "{path} has expired or is not valid yet; renew it with `tailrace certs --renew`");
+        Ok(())
+    }
+
+    /// The greater of the roles of the caller's certificate, which TLS has verified, and of its token.
+    pub(crate) fn authenticate<T>(&self, request: &Request<T>) -> Result<Role, Status> {
+        if self.tls.is_none() {
+            return Ok(Role::Node);
+        }
+        let by_certificate = request.peer_certs().and_then(|chain| Role::of(chain.first()?));
+        let header = request.metadata().get("authorization");
+        let is_offered = |token: &Option<Token>| {
+            header.zip(token.as_ref()).is_some_and(|(it, token)| it.as_bytes().ct_eq(token.bearer().as_bytes()).into())
+        };
+        let by_token = [(&self.admin_token, Role::Admin), (&self.read_token, Role::Reader)]
+            .into_iter()
+            .find_map(|(token, role)| is_offered(token).then_some(role));
+        by_certificate.max(by_token).ok_or_else(|| match header {
+            Some(_) => Status::unauthenticated("this node does not accept that token"),
+            None => Status::unauthenticated("give a token (--token-file) or a certificate (--tls-cert and --tls-key)"),
+        })
+    }
+}
+
+/// How to reach a node over TLS.
+#[derive(Clone)]
+pub struct ClientTls(ClientTlsConfig);
+
+impl ClientTls {
+    /// `identity` is a certificate and its key.
+    pub fn load(ca: &Path, identity: Option<(&Path, &Path)>) -> Result<Self> {
+        certificates(ca)?;
+        let mut config = ClientTlsConfig::new()
+            .domain_name(NODE_SERVER_NAME)
+            .timeout(Duration::from_secs(3))
+            .ca_certificate(Certificate::from_pem(read(ca)?));
+        if let Some((cert, key)) = identity {
+            config = config.identity(Identity::from_pem(read(cert)?, read(key)?));
+        }
+        Ok(Self(config))
+    }
+}
+
+/// A node's `HOST:PORT` as a gRPC endpoint that notices a dead or frozen peer.
+pub fn endpoint(address: &str, tls: Option<&ClientTls>) -> Result<Endpoint> {
+    let malformed = || format!("{address:?} is not an address of the form HOST:PORT");
+    let scheme = if tls.is_some() { "https" } else { "http" };
+    let endpoint = Endpoint::from_shared(format!("{scheme}://{address}")).with_context(malformed)?;
+    ensure!(endpoint.uri().port().is_some() && !address.contains(['/', '@']), malformed());
+    let endpoint = endpoint
+        .connect_timeout(Duration::from_secs(3))
+        .http2_keep_alive_interval(Duration::from_secs(2))
+        .keep_alive_timeout(Duration::from_secs(5));
+    match tls {
+        Some(tls) => endpoint.tls_config(tls.0.clone()).context("cannot use the TLS certificate and key"),
+        None => Ok(endpoint),
+    }
+}
+
+/// Never empty.
+pub(crate) fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
+    let chain: Vec<_> = CertificateDer::pem_slice_iter(&read(path)?).map_while(Result::ok).collect();
+    ensure!(!chain.is_empty(), "{} holds no PEM certificate", path.display());
+    Ok(chain)
+}
+
+pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
+    fs::read(path).with_context(|| format!("cannot read {}", path.display()))
+}

@@ -1,0 +1,99 @@
+//! What nodes ask of the leader.
+
+use std::{sync::Arc, time::Duration};
+
+use tailrace_proto::{coordinator_server::Coordinator, node_message::Kind, *};
+use tokio::{sync::mpsc, time::timeout};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Status, Streaming};
+
+use crate::{
+    NodeId, SessionId,
+    leader::{Leadership, Office},
+    state::{ClusterState, Command},
+    wire,
+};
+
+const HELLO_PATIENCE: Duration = Duration::from_secs(5);
+
+type Answer<T> = Result<Response<T>, Status>;
+
+impl Office {
+    async fn attend(&self, caller: Option<Caller>) -> Result<(NodeId, Arc<Leadership>), Status> {
+        // To the caller, a stranger at its leader's address is one more way for the leader to be out of reach.
+        let node = self.parts.peers.admit(caller.as_ref()).map_err(|status| Status::unavailable(status.message()))?;
+        Ok((node, self.leadership().await?))
+    }
+
+    async fn look<T>(&self, caller: Option<Caller>, look: impl FnOnce(&ClusterState) -> T) -> Answer<T> {
+        self.attend(caller).await?.1.read(look).await.map(Response::new)
+    }
+
+    async fn record(&self, caller: Option<Caller>, command: impl FnOnce(NodeId) -> Command) -> Answer<Recorded> {
+        let (node, leadership) = self.attend(caller).await?;
+        leadership.propose(command(node)).await?;
+        Ok(Response::new(Recorded {}))
+    }
+}
+
+#[tonic::async_trait]
+impl Coordinator for Office {
+    type LinkStream = ReceiverStream<Result<LeaderMessage, Status>>;
+
+    async fn link(&self, request: Request<Streaming<NodeMessage>>) -> Answer<Self::LinkStream> {
+        let mut inbound = request.into_inner();
+        let first = timeout(HELLO_PATIENCE, inbound.message()).await.unwrap_or(Ok(None))?;
+        let Some(NodeMessage { kind: Some(Kind::Hello(hello)) }) = first else {
+            return Err(Status::invalid_argument("a link must start with a hello"));
+        };
+        let (node, leadership) = self.attend(hello.caller.clone()).await?;
+        let (sender, receiver) = mpsc::channel(64);
+        tokio::spawn(leadership.serve_link(node, hello, inbound, sender));
+        Ok(Response::new(ReceiverStream::new(receiver)))
+    }
+
+    async fn leave(&self, request: Request<SessionRequest>) -> Answer<LeaveResponse> {
+        let SessionRequest { caller, session } = request.into_inner();
+        let (node, leadership) = self.attend(caller).await?;
+        leadership.leave(node, SessionId(session)).await.map(Response::new)
+    }
+
+    async fn end_session(&self, request: Request<SessionRequest>) -> Answer<Recorded> {
+        let SessionRequest { caller, session } = request.into_inner();
+        self.record(caller, |node| Command::EndSession { node, session: SessionId(session), lost: false }).await
+    }
+
+    async fn list_unfenced(&self, request: Request<ListUnfencedRequest>) -> Answer<ListUnfencedResponse> {
+        let ListUnfencedRequest { caller, pipeline } = request.into_inner();
+        let sessions = |state: &ClusterState| state.unfenced(&pipeline).iter().map(ToString::to_string).collect();
+        self.look(caller, |state| ListUnfencedResponse { sessions: sessions(state) }).await
+    }
+
+    async fn mark_fenced(&self, request: Request<MarkFencedRequest>) -> Answer<Recorded> {
+        let MarkFencedRequest { caller, pipeline, sessions } = request.into_inner();
+        if sessions.is_empty() {
+            return Ok(Response::new(Recorded {}));
+        }
+        let sessions = sessions.into_iter().map(SessionId).collect();
+        self.record(caller, |_| Command::MarkFenced { pipeline, sessions }).await
+    }
+
+    async fn confirm(&self, request: Request<ConfirmRequest>) -> Answer<ConfirmResponse> {
+        let ConfirmRequest { caller, session, tasks } = request.into_inner();
+        let (session, tasks) = (SessionId(session), tasks.into_iter().map(wire::key_and_epoch));
+        let owned = |state: &ClusterState| tasks.map(|(key, epoch)| state.owns(&session, &key, epoch)).collect();
+        self.look(caller, |state| ConfirmResponse { owned: owned(state) }).await
+    }
+
+    async fn load_checkpoint(&self, request: Request<LoadCheckpointRequest>) -> Answer<LoadCheckpointResponse> {
+        let LoadCheckpointRequest { caller, pipeline, shard } = request.into_inner();
+        let position = |state: &ClusterState| state.pipelines().get(&pipeline)?.checkpoints.get(&shard).cloned();
+        self.look(caller, |state| LoadCheckpointResponse { position: position(state) }).await
+    }
+
+    async fn store_checkpoint(&self, request: Request<StoreCheckpointRequest>) -> Answer<Recorded> {
+        let StoreCheckpointRequest { caller, task, position } = request.into_inner();
+        let (task, epoch) = wire::key_and_epoch(task);
+        self.record(caller, |_| Command::StoreCheckpoint { task, epoch, position }).await
+    }
+}

@@ -1,0 +1,141 @@
+//! The node's one port: gRPC, and plain HTTP routes beside it.
+
+mod admin;
+mod coordinator;
+mod peer;
+mod tls;
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use anyhow::Result;
+use axum::{
+    Router,
+    extract::Request,
+    http::StatusCode,
+    middleware::{Next, from_fn},
+    response::IntoResponse,
+    routing::get,
+};
+use futures_util::{FutureExt, future::BoxFuture};
+use tailrace_proto::{admin_server::AdminServer, coordinator_server::CoordinatorServer, peer_server::PeerServer};
+use tokio::net::TcpListener;
+use tonic::{
+    service::{Routes, interceptor::InterceptedService},
+    transport::{Server, server::TcpIncoming},
+};
+use tonic_health::{ServingStatus, server::HealthReporter};
+
+use crate::{
+    MAX_DEFINITION_BYTES, Security, leader::Office, security::Role, wire::MAX_NODE_MESSAGE_BYTES, worker::Lease,
+};
+
+/// Whether the node can run tasks: it holds a lease and is not shutting down.
+#[derive(Clone)]
+pub(crate) struct Readiness {
+    pub lease: Arc<Lease>,
+    pub leaving: Arc<AtomicBool>,
+}
+
+impl Readiness {
+    fn check(&self) -> Result<(), &'static str> {
+        if self.leaving.load(Ordering::Relaxed) {
+            return Err("shutting down\n");
+        }
+        self.lease.is_held().then_some(()).ok_or("no lease: the node has not joined, or the cluster has no leader\n")
+    }
+
+    async fn mirror_to(self, health: HealthReporter) {
+        let mut shown = None;
+        loop {
+            let status = if self.check().is_ok() { ServingStatus::Serving } else { ServingStatus::NotServing };
+            if shown.replace(status) != Some(status) {
+                health.set_service_status("", status).await;
+                health.set_service_status(tailrace_proto::admin_server::SERVICE_NAME, status).await;
+            }
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        }
+    }
+}
+
+/// Returns the future that serves. Anything wrong with the settings is found before that.
+pub(crate) fn prepare(
+    listener: TcpListener,
+    office: Office,
+    security: Security,
+    readiness: Readiness,
+    host_routes: Router,
+) -> Result<BoxFuture<'static, Result<(), tonic::transport::Error>>> {
+    let acceptor = security.tls.as_ref().map(tls::acceptor).transpose()?;
+    let http = http_routes(&office, readiness.clone(), host_routes);
+    let grpc = grpc_routes(office, security, readiness)?;
+    // gRPC's fallback would answer any mistyped URL with 200.
+    let routes = Routes::from(grpc.into_axum_router().fallback(StatusCode::NOT_FOUND).merge(http));
+
+    let server = Server::builder()
+        .accept_http1(true)
+        .max_concurrent_streams(4096)
+        .http2_keepalive_interval(Some(Duration::from_secs(10)))
+        // Raft abandons each call that takes longer than a heartbeat, which a thawed node finds all at once.
+        .http2_max_pending_accept_reset_streams(Some(1024))
+        .add_routes(routes);
+    let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
+    Ok(match acceptor {
+        Some(acceptor) => server.serve_with_incoming(tls::handshakes(incoming, acceptor)).boxed(),
+        None => server.serve_with_incoming(incoming).boxed(),
+    })
+}
+
+fn grpc_routes(office: Office, security: Security, readiness: Readiness) -> Result<Routes> {
+    // Interceptors see only headers, so a stranger is refused before any of its body is read.
+    let guard = |least: Role| {
+        let security = security.clone();
+        move |mut request: tonic::Request<()>| {
+            let role = security.authenticate(&request)?;
+            role.require(least)?;
+            request.extensions_mut().insert(role);
+            Ok(request)
+        }
+    };
+    let admin = AdminServer::new(office.clone()).max_decoding_message_size(MAX_DEFINITION_BYTES + (64 << 10));
+    let coordinator = CoordinatorServer::new(office.clone()).max_decoding_message_size(MAX_NODE_MESSAGE_BYTES);
+    let peer = PeerServer::new(office).max_decoding_message_size(MAX_NODE_MESSAGE_BYTES);
+
+    let (reporter, health) = tonic_health::server::health_reporter();
+    tokio::spawn(readiness.mirror_to(reporter));
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(tailrace_proto::FILE_DESCRIPTOR_SET)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    Ok(Routes::new(InterceptedService::new(admin, guard(Role::Reader)))
+        .add_service(InterceptedService::new(coordinator, guard(Role::Node)))
+        .add_service(InterceptedService::new(peer, guard(Role::Node)))
+        .add_service(health)
+        .add_service(reflection().build_v1()?)
+        .add_service(reflection().build_v1alpha()?))
+}
+
+fn http_routes(office: &Office, readiness: Readiness, host_routes: Router) -> Router {
+    let raft = office.parts.raft.clone();
+    let healthz = async move || match raft.metrics().borrow().running_state {
+        Ok(()) => (StatusCode::OK, "ok\n"),
+        Err(_) => (StatusCode::SERVICE_UNAVAILABLE, "Raft has stopped; see the log\n"),
+    };
+    let readyz = async move || match readiness.check() {
+        Ok(()) => (StatusCode::OK, "ok\n"),
+        Err(cause) => (StatusCode::SERVICE_UNAVAILABLE, cause),
+    };
+    // Rendering thousands of tasks' metrics must not take a thread from the leases.
+    let runtime = office.parts.host_runtime.clone();
+    let on_host_runtime = from_fn(move |request: Request, next: Next| {
+        let response = runtime.spawn(next.run(request));
+        async { response.await.unwrap_or_else(|_| StatusCode::INTERNAL_SERVER_ERROR.into_response()) }
+    });
+    host_routes.layer(on_host_runtime).route("/healthz", get(healthz)).route("/readyz", get(readyz))
+}

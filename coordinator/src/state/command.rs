@@ -1,0 +1,176 @@
+//! The entries of the Raft log.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use super::{ClusterState, MoveReason, Spec};
+use crate::{NodeId, Reset, SessionId, Shard, Shards, TaskKey};
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Command {
+    /// Changes nothing. Once a leader has applied its own, it has applied all that came before.
+    Barrier,
+
+    /// Ends the node's previous session, if any, and keeps its tasks on it under a new epoch.
+    OpenSession {
+        node: NodeId,
+        session: SessionId,
+        address: String,
+        zone: String,
+        lease: Duration,
+    },
+    Leave {
+        node: NodeId,
+        session: SessionId,
+    },
+    EndSession {
+        node: NodeId,
+        session: SessionId,
+        lost: bool,
+    },
+    SetDrained {
+        node: NodeId,
+        drained: bool,
+    },
+    StartRemoval {
+        node: NodeId,
+    },
+    Forget {
+        node: NodeId,
+    },
+
+    /// Without `shards`, those that the pipeline has are kept.
+    PutPipeline {
+        name: String,
+        spec: Arc<Spec>,
+        shards: Option<Shards>,
+    },
+    EditShards {
+        pipeline: String,
+        version: u64,
+        put: Vec<(String, Shard)>,
+        remove: Vec<String>,
+    },
+    SetPaused {
+        pipeline: String,
+        paused: bool,
+    },
+    DeletePipeline {
+        pipeline: String,
+    },
+    MarkFenced {
+        pipeline: String,
+        sessions: Vec<SessionId>,
+    },
+
+    /// Gives owners to tasks that have none.
+    Assign {
+        tasks: Vec<(TaskKey, NodeId)>,
+    },
+    /// Asks the owners, at these epochs, to stop.
+    StartMoves {
+        moves: Vec<(TaskKey, u64, NodeId, MoveReason)>,
+    },
+    Release {
+        releases: Vec<Release>,
+    },
+    Restart {
+        tasks: Vec<TaskKey>,
+    },
+    Reset {
+        task: TaskKey,
+        reset: Reset,
+    },
+    Copy {
+        tasks: Vec<TaskKey>,
+        table: String,
+        id: String,
+    },
+    StoreCheckpoint {
+        task: TaskKey,
+        epoch: u64,
+        position: String,
+    },
+}
+
+// Not derived, since a spec may spell out secrets and openraft logs what it handles.
+impl fmt::Debug for Command {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Command({:?})", std::mem::discriminant(self))
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Release {
+    pub task: TaskKey,
+    pub epoch: u64,
+    pub position: Option<String>,
+}
+
+/// Whether a command changed anything, or why it was refused.
+pub type Outcome = Result<bool, Refusal>;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+pub enum Refusal {
+    #[error("{0}")]
+    NotFound(String),
+    #[error("{0}")]
+    Conflict(String),
+    #[error("the leader changed")]
+    Deposed,
+}
+
+impl Refusal {
+    pub(crate) fn no_pipeline(name: &str) -> Self {
+        Self::NotFound(format!("there is no pipeline {name:?}; `tailrace pipelines` lists them"))
+    }
+
+    pub(crate) fn being_deleted(name: &str) -> Self {
+        Self::Conflict(format!("pipeline {name} is being deleted; try again when its tasks have stopped"))
+    }
+
+    pub(crate) fn no_node(name: &str) -> Self {
+        Self::NotFound(format!("there is no node {name:?}; `tailrace nodes` lists them"))
+    }
+}
+
+impl ClusterState {
+    pub fn apply(&mut self, command: Command, unix_seconds: u64) -> Outcome {
+        self.unix_seconds = unix_seconds;
+        if !matches!(command, Command::StoreCheckpoint { .. }) {
+            self.index.revision += 1;
+        }
+        match command {
+            Command::Barrier => Ok(false),
+            Command::OpenSession { node, session, address, zone, lease } => {
+                self.open_session(node, session, address, zone, lease)
+            }
+            Command::Leave { node, session } => Ok(self.leave(node, &session)),
+            Command::EndSession { node, session, lost } => Ok(self.end_session(node, &session, lost)),
+            Command::SetDrained { node, drained } => self.set_drained(node, drained),
+            Command::StartRemoval { node } => self.start_removal(node),
+            Command::Forget { node } => Ok(self.forget(node)),
+            Command::PutPipeline { name, spec, shards } => self.put_pipeline(&name, spec, shards),
+            Command::EditShards { pipeline, version, put, remove } => self.edit_shards(&pipeline, version, put, remove),
+            Command::SetPaused { pipeline, paused } => self.set_paused(&pipeline, paused),
+            Command::DeletePipeline { pipeline } => self.delete_pipeline(&pipeline),
+            Command::MarkFenced { pipeline, sessions } => {
+                self.notify_all_nodes();
+                Ok(self.fences.mark_fenced(&pipeline, &sessions))
+            }
+            Command::Assign { tasks } => Ok(self.assign_all(tasks)),
+            Command::StartMoves { moves } => Ok(self.start_moves(moves)),
+            Command::Release { releases } => Ok(self.release_all(releases)),
+            Command::Restart { tasks } => Ok(self.instruct(&tasks, |assignment| assignment.restarts += 1)),
+            Command::Reset { task, reset } => {
+                Ok(self.instruct(&[task], |assignment| assignment.reset = Some(reset.clone())))
+            }
+            Command::Copy { tasks, table, id } => Ok(self.instruct(&tasks, |assignment| {
+                assignment.copies.insert(table.clone(), id.clone());
+            })),
+            Command::StoreCheckpoint { task, epoch, position } => self.store_checkpoint(task, epoch, position),
+        }
+    }
+}

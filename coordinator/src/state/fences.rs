@@ -1,0 +1,73 @@
+//! Which sessions may have a writer for each pipeline. Kept by name and apart from the pipelines, since a pipeline
+//! that is deleted and made again writes to the same place.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use serde::{Deserialize, Serialize};
+
+use crate::SessionId;
+
+/// A list grows only while no node can reach the sink to fence. By the time that it is full, the sink has long
+/// since timed out the oldest session's transaction.
+pub(super) const MAX_UNFENCED: usize = 1024;
+pub(super) const MAX_DELETED_PIPELINES: usize = 1024;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Fences {
+    pipelines: BTreeMap<String, Writers>,
+    /// Oldest first.
+    deleted: VecDeque<String>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Writers {
+    /// Sessions that have owned a task. A release does not take one off: its writer may stay open.
+    live: BTreeSet<SessionId>,
+    /// Oldest first.
+    ended: Vec<SessionId>,
+}
+
+impl Fences {
+    pub fn unfenced(&self, pipeline: &str) -> &[SessionId] {
+        self.pipelines.get(pipeline).map_or(&[], |writers| &writers.ended)
+    }
+
+    pub fn add_writer(&mut self, pipeline: &str, session: &SessionId) {
+        if !self.pipelines.get(pipeline).is_some_and(|writers| writers.live.contains(session)) {
+            self.pipelines.entry(pipeline.to_owned()).or_default().live.insert(session.clone());
+        }
+    }
+
+    pub fn end_session(&mut self, session: &SessionId) {
+        for writers in self.pipelines.values_mut() {
+            if writers.live.remove(session) {
+                writers.ended.push(session.clone());
+                if writers.ended.len() > MAX_UNFENCED {
+                    writers.ended.remove(0);
+                }
+            }
+        }
+    }
+
+    pub fn mark_fenced(&mut self, pipeline: &str, sessions: &[SessionId]) -> bool {
+        let Some(writers) = self.pipelines.get_mut(pipeline) else { return false };
+        let before = writers.ended.len();
+        writers.ended.retain(|session| !sessions.contains(session));
+        writers.ended.len() < before
+    }
+
+    pub fn pipeline_created(&mut self, pipeline: &str) {
+        self.deleted.retain(|name| name != pipeline);
+    }
+
+    pub fn pipeline_deleted(&mut self, pipeline: &str) {
+        if self.pipelines.contains_key(pipeline) {
+            self.deleted.push_back(pipeline.to_owned());
+        }
+        if self.deleted.len() > MAX_DELETED_PIPELINES
+            && let Some(oldest) = self.deleted.pop_front()
+        {
+            self.pipelines.remove(&oldest);
+        }
+    }
+}

@@ -1,0 +1,258 @@
+//! The replicated state: what should be. Health and lag stay out of it.
+//!
+//! [`ClusterState::apply`] is deterministic, and checks each command against the state it meets, since the leader
+//! decided on an earlier one. It keeps three invariants, on which fencing rests:
+//!
+//! - A task has one owner at most, and that node has a session.
+//! - A task leaves its owner only by that owner's release, or by the end of its session. Either way its next
+//!   owner gets an epoch greater than any before it.
+//! - The step that ends a session also lists it as unfenced for every pipeline that it could have written to.
+
+mod command;
+mod fences;
+mod nodes;
+mod pipelines;
+mod tasks;
+#[cfg(test)]
+pub(crate) mod tests;
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+
+pub use command::{Command, Outcome, Refusal, Release};
+use serde::{Deserialize, Serialize};
+
+use crate::{Assignment, NodeId, SessionId, TaskKey};
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct ClusterState {
+    nodes: BTreeMap<NodeId, Node>,
+    /// The latest nodes that an operator removed. They may not return.
+    removed: VecDeque<NodeId>,
+    pipelines: BTreeMap<String, Pipeline>,
+    tasks: BTreeMap<TaskKey, Task>,
+    fences: fences::Fences,
+    /// One counter for all tasks, so that no epoch recurs when a pipeline is deleted and made again.
+    last_epoch: u64,
+    recent_moves: VecDeque<Move>,
+    move_totals: BTreeMap<MoveReason, u64>,
+    /// The leader's wall clock at the last command. Only ever shown.
+    unix_seconds: u64,
+    #[serde(skip)]
+    index: Index,
+}
+
+/// Derived from the rest, so that serving one node costs only as much as that node's tasks.
+#[derive(Clone, Default)]
+struct Index {
+    owned: BTreeMap<NodeId, BTreeSet<TaskKey>>,
+    /// Rises with each command that may matter to placement or to a node.
+    revision: u64,
+    /// The revisions at which each node's tasks, and anything that all nodes see, last changed.
+    node_changed: BTreeMap<NodeId, u64>,
+    all_changed: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Node {
+    pub address: String,
+    pub zone: String,
+    pub session: Option<Session>,
+    /// Its last session ran out, instead of being ended by the node.
+    pub lost: bool,
+    /// Set by an operator; outlives sessions.
+    pub drained: bool,
+    /// To be forgotten for good, once Raft no longer needs it.
+    pub removing: bool,
+}
+
+impl Node {
+    pub fn takes_tasks(&self) -> bool {
+        self.session.is_some() && !self.is_leaving() && !self.drained && !self.removing
+    }
+
+    pub fn is_leaving(&self) -> bool {
+        self.session.as_ref().is_some_and(|session| session.leaving)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Session {
+    pub id: SessionId,
+    /// Stored, so that a new leader knows how long to wait.
+    pub lease: Duration,
+    /// The process is shutting down. It ends with the session, so a restarted node takes tasks again.
+    pub leaving: bool,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Spec {
+    /// May spell out secrets.
+    pub definition: String,
+    pub shown: String,
+    pub fingerprint: String,
+    pub fences: bool,
+    pub follows_topology: bool,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Pipeline {
+    pub spec: Arc<Spec>,
+    /// Names this spec, so that shards read for an earlier one are refused.
+    pub version: u64,
+    pub shard_count: usize,
+    pub paused: bool,
+    /// It goes when its last task is released.
+    pub deleting: bool,
+    /// By shard, for sinks that hold none. They outlive their tasks, since a shard may return.
+    pub checkpoints: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Task {
+    pub owner: Option<NodeId>,
+    /// What the owner is told.
+    pub assignment: Arc<Assignment>,
+    /// Its shard or pipeline is gone; so is the task, once released.
+    pub retired: bool,
+    /// A change of node that has begun.
+    pub departure: Option<Departure>,
+    pub last_move: Option<MoveReason>,
+    /// As of its last release. Only ever shown.
+    pub last_position: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Departure {
+    pub from: NodeId,
+    /// Known ahead for a planned move, so that one log entry both releases and assigns.
+    pub to: Option<NodeId>,
+    pub reason: MoveReason,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MoveReason {
+    Balance,
+    Drain,
+    Shutdown,
+    NodeLost,
+}
+
+impl MoveReason {
+    pub const ALL: [Self; 4] = [Self::Balance, Self::Drain, Self::Shutdown, Self::NodeLost];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Balance => "balance",
+            Self::Drain => "drain",
+            Self::Shutdown => "shutdown",
+            Self::NodeLost => "node_lost",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Move {
+    pub task: TaskKey,
+    pub from: NodeId,
+    pub to: NodeId,
+    pub reason: MoveReason,
+    pub unix_seconds: u64,
+}
+
+impl ClusterState {
+    pub fn nodes(&self) -> &BTreeMap<NodeId, Node> {
+        &self.nodes
+    }
+
+    pub fn pipelines(&self) -> &BTreeMap<String, Pipeline> {
+        &self.pipelines
+    }
+
+    pub fn tasks(&self) -> &BTreeMap<TaskKey, Task> {
+        &self.tasks
+    }
+
+    pub fn tasks_of<'a>(&'a self, pipeline: &'a str) -> impl Iterator<Item = (&'a TaskKey, &'a Task)> {
+        self.tasks.range(TaskKey::new(pipeline, "")..).take_while(move |(key, _)| key.pipeline == pipeline)
+    }
+
+    pub fn tasks_on(&self, node: NodeId) -> impl Iterator<Item = (&TaskKey, &Task)> {
+        self.index.owned.get(&node).into_iter().flatten().filter_map(|key| self.tasks.get_key_value(key))
+    }
+
+    pub fn task_count_on(&self, node: NodeId) -> usize {
+        self.index.owned.get(&node).map_or(0, BTreeSet::len)
+    }
+
+    pub fn should_run(&self, key: &TaskKey, task: &Task) -> bool {
+        !task.retired && self.pipelines.get(&key.pipeline).is_some_and(|pipeline| !pipeline.paused)
+    }
+
+    pub fn session_of(&self, node: NodeId) -> Option<&Session> {
+        self.nodes.get(&node)?.session.as_ref()
+    }
+
+    pub fn is_live(&self, node: NodeId, session: &SessionId) -> bool {
+        self.session_of(node).is_some_and(|current| current.id == *session)
+    }
+
+    pub fn was_removed(&self, node: NodeId) -> bool {
+        self.removed.contains(&node)
+    }
+
+    pub fn owns(&self, session: &SessionId, key: &TaskKey, epoch: u64) -> bool {
+        self.owner_at(key, epoch).is_some_and(|owner| self.is_live(owner, session))
+    }
+
+    fn owner_at(&self, key: &TaskKey, epoch: u64) -> Option<NodeId> {
+        self.tasks.get(key).filter(|task| task.assignment.epoch == epoch)?.owner
+    }
+
+    /// Ended sessions that may still have a writer for the pipeline.
+    pub fn unfenced(&self, pipeline: &str) -> &[SessionId] {
+        self.fences.unfenced(pipeline)
+    }
+
+    pub fn last_epoch(&self) -> u64 {
+        self.last_epoch
+    }
+
+    /// Oldest first.
+    pub fn recent_moves(&self) -> &VecDeque<Move> {
+        &self.recent_moves
+    }
+
+    pub fn move_total(&self, reason: MoveReason) -> u64 {
+        self.move_totals.get(&reason).copied().unwrap_or(0)
+    }
+
+    /// Changes with everything but checkpoints. Local to this copy of the state.
+    pub fn revision(&self) -> u64 {
+        self.index.revision
+    }
+
+    /// Changes whenever the node's assignments may have.
+    pub fn revision_for(&self, node: NodeId) -> u64 {
+        self.index.node_changed.get(&node).copied().unwrap_or(0).max(self.index.all_changed)
+    }
+
+    /// Must follow deserializing.
+    pub(crate) fn rebuild_index(&mut self) {
+        self.index = Index::default();
+        for (key, task) in &self.tasks {
+            if let Some(owner) = task.owner {
+                self.index.owned.entry(owner).or_default().insert(key.clone());
+            }
+        }
+    }
+
+    fn notify_all_nodes(&mut self) {
+        self.index.all_changed = self.index.revision;
+    }
+}

@@ -1,0 +1,122 @@
+//! Commands on pipelines and their shards.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use super::{ClusterState, Outcome, Pipeline, Refusal, Spec};
+use crate::{Shard, Shards, TaskKey};
+
+impl ClusterState {
+    pub fn shards_of(&self, pipeline: &str) -> Shards {
+        let current = self.tasks_of(pipeline).filter(|(_, task)| !task.retired);
+        current.map(|(key, task)| (key.shard.clone(), task.assignment.shard.clone())).collect()
+    }
+
+    pub(super) fn put_pipeline(&mut self, name: &str, spec: Arc<Spec>, shards: Option<Shards>) -> Outcome {
+        let version = self.last_epoch + 1;
+        if self.pipelines.contains_key(name) {
+            let pipeline = self.pipeline_mut(name)?;
+            (pipeline.spec, pipeline.version) = (spec, version);
+        } else {
+            let checkpoints = BTreeMap::new();
+            let pipeline = Pipeline { spec, version, shard_count: 0, paused: false, deleting: false, checkpoints };
+            self.pipelines.insert(name.to_owned(), pipeline);
+            self.fences.pipeline_created(name);
+        }
+        self.last_epoch = version;
+
+        // The sink may have become one that needs fencing.
+        let owners: Vec<_> = self.tasks_of(name).filter_map(|(_, task)| task.owner).collect();
+        for owner in owners {
+            self.note_writer(name, owner);
+        }
+        self.notify_all_nodes();
+        let Some(shards) = shards else { return Ok(true) };
+        let gone = self.shards_of(name).into_keys().filter(|shard| !shards.contains_key(shard)).collect();
+        self.edit_shards(name, version, shards.into_iter().collect(), gone)
+    }
+
+    pub(super) fn edit_shards(
+        &mut self,
+        name: &str,
+        version: u64,
+        put: Vec<(String, Shard)>,
+        remove: Vec<String>,
+    ) -> Outcome {
+        if self.pipeline_mut(name)?.version != version {
+            return Err(Refusal::Conflict(format!("pipeline {name} changed while its shards were being read")));
+        }
+        for (shard_name, shard) in put {
+            let key = TaskKey::new(name, shard_name);
+            self.tasks.entry(key.clone()).or_default();
+            self.edit_task(&key, |task| {
+                task.retired = false;
+                if task.assignment.shard != shard {
+                    Arc::make_mut(&mut task.assignment).shard = shard;
+                }
+            });
+        }
+        for shard in remove {
+            self.retire(&TaskKey::new(name, shard));
+        }
+        self.pipeline_mut(name)?.shard_count = self.tasks_of(name).filter(|(_, task)| !task.retired).count();
+        self.notify_all_nodes();
+        Ok(true)
+    }
+
+    pub(super) fn set_paused(&mut self, name: &str, paused: bool) -> Outcome {
+        let changed = std::mem::replace(&mut self.pipeline_mut(name)?.paused, paused) != paused;
+        if paused {
+            for key in self.keys_of(name) {
+                self.ask_to_stop(&key);
+            }
+        }
+        Ok(changed)
+    }
+
+    pub(super) fn delete_pipeline(&mut self, name: &str) -> Outcome {
+        let pipeline = self.pipelines.get_mut(name).ok_or_else(|| Refusal::no_pipeline(name))?;
+        let changed = !std::mem::replace(&mut pipeline.deleting, true);
+        for key in self.keys_of(name) {
+            self.retire(&key);
+        }
+        self.finish_deleting(name);
+        Ok(changed)
+    }
+
+    pub(super) fn finish_deleting(&mut self, name: &str) {
+        if self.pipelines.get(name).is_some_and(|pipeline| pipeline.deleting) && self.tasks_of(name).next().is_none() {
+            self.pipelines.remove(name);
+            self.fences.pipeline_deleted(name);
+        }
+    }
+
+    pub(super) fn store_checkpoint(&mut self, key: TaskKey, epoch: u64, position: String) -> Outcome {
+        match (self.owner_at(&key, epoch), self.pipelines.get_mut(&key.pipeline)) {
+            (Some(_), Some(pipeline)) => {
+                pipeline.checkpoints.insert(key.shard, position);
+                Ok(true)
+            }
+            _ => Err(Refusal::Conflict(format!("task {key} is no longer owned at epoch {epoch}"))),
+        }
+    }
+
+    fn retire(&mut self, key: &TaskKey) {
+        self.edit_task(key, |task| task.retired = true);
+        self.ask_to_stop(key);
+        if self.tasks.get(key).is_some_and(|task| task.owner.is_none()) {
+            self.tasks.remove(key);
+        }
+    }
+
+    fn pipeline_mut(&mut self, name: &str) -> Result<&mut Pipeline, Refusal> {
+        match self.pipelines.get_mut(name) {
+            None => Err(Refusal::no_pipeline(name)),
+            Some(pipeline) if pipeline.deleting => Err(Refusal::being_deleted(name)),
+            Some(pipeline) => Ok(pipeline),
+        }
+    }
+
+    fn keys_of(&self, pipeline: &str) -> Vec<TaskKey> {
+        self.tasks_of(pipeline).map(|(key, _)| key.clone()).collect()
+    }
+}

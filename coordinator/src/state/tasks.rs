@@ -1,0 +1,138 @@
+//! Commands that change a task's owner, or what its owner is told.
+
+use std::sync::Arc;
+
+use super::{ClusterState, Departure, Move, MoveReason, Node, Release, Task};
+use crate::{Assignment, NodeId, TaskKey};
+
+const MAX_RECENT_MOVES: usize = 100;
+
+impl ClusterState {
+    pub(super) fn assign_all(&mut self, tasks: Vec<(TaskKey, NodeId)>) -> bool {
+        self.last_epoch += 1;
+        let mut changed = false;
+        for (key, node) in tasks {
+            changed |= self.assign(&key, node);
+        }
+        changed
+    }
+
+    pub(super) fn start_moves(&mut self, moves: Vec<(TaskKey, u64, NodeId, MoveReason)>) -> bool {
+        let mut changed = false;
+        for (key, epoch, to, reason) in moves {
+            if let Some(from) = self.owner_at(&key, epoch)
+                && self.nodes.get(&to).is_some_and(Node::takes_tasks)
+            {
+                self.edit_task(&key, |task| task.departure = Some(Departure { from, to: Some(to), reason }));
+                self.ask_to_stop(&key);
+                changed = true;
+            }
+        }
+        changed
+    }
+
+    pub(super) fn release_all(&mut self, releases: Vec<Release>) -> bool {
+        self.last_epoch += 1;
+        let mut changed = false;
+        for Release { task: key, epoch, position } in releases {
+            if self.owner_at(&key, epoch).is_some() {
+                self.edit_task(&key, |task| task.last_position = position.or(task.last_position.take()));
+                self.vacate(&key);
+                changed = true;
+            }
+        }
+        changed
+    }
+
+    pub(super) fn instruct(&mut self, keys: &[TaskKey], edit: impl Fn(&mut Assignment)) -> bool {
+        let mut changed = false;
+        for key in keys {
+            changed |= self.edit_task(key, |task| edit(Arc::make_mut(&mut task.assignment)));
+        }
+        changed
+    }
+
+    pub(super) fn ask_to_stop(&mut self, key: &TaskKey) {
+        self.edit_task(key, |task| {
+            if task.owner.is_some() {
+                Arc::make_mut(&mut task.assignment).stop = true;
+            }
+        });
+    }
+
+    /// Takes the task from an owner that no longer runs it, and completes its planned move if it still can.
+    pub(super) fn vacate(&mut self, key: &TaskKey) {
+        let (mut retired, mut destination) = (false, None);
+        self.edit_task(key, |task| {
+            task.owner = None;
+            Arc::make_mut(&mut task.assignment).stop = false;
+            retired = task.retired;
+            destination = task.departure.as_mut().and_then(|departure| departure.to.take());
+        });
+        if retired {
+            self.tasks.remove(key);
+            self.finish_deleting(&key.pipeline);
+        } else if let Some(node) = destination {
+            self.assign(key, node);
+        }
+    }
+
+    fn assign(&mut self, key: &TaskKey, node: NodeId) -> bool {
+        let is_free = self.tasks.get(key).is_some_and(|task| task.owner.is_none() && self.should_run(key, task));
+        let allowed = is_free && self.nodes.get(&node).is_some_and(Node::takes_tasks);
+        if allowed {
+            self.give(key, node);
+        }
+        allowed
+    }
+
+    /// The command must have raised `last_epoch`.
+    pub(super) fn give(&mut self, key: &TaskKey, node: NodeId) {
+        let epoch = self.last_epoch;
+        let mut departure = None;
+        self.edit_task(key, |task| {
+            task.owner = Some(node);
+            Arc::make_mut(&mut task.assignment).epoch = epoch;
+            departure = task.departure.take().filter(|departure| departure.from != node);
+            task.last_move = departure.map(|departure| departure.reason).or(task.last_move);
+        });
+        self.note_writer(&key.pipeline, node);
+
+        if let Some(Departure { from, reason, .. }) = departure {
+            *self.move_totals.entry(reason).or_default() += 1;
+            let unix_seconds = self.unix_seconds;
+            self.recent_moves.push_back(Move { task: key.clone(), from, to: node, reason, unix_seconds });
+            if self.recent_moves.len() > MAX_RECENT_MOVES {
+                self.recent_moves.pop_front();
+            }
+        }
+    }
+
+    pub(super) fn note_writer(&mut self, pipeline: &str, node: NodeId) {
+        if self.pipelines.get(pipeline).is_some_and(|pipeline| pipeline.spec.fences)
+            && let Some(session) = self.nodes.get(&node).and_then(|node| node.session.as_ref())
+        {
+            self.fences.add_writer(pipeline, &session.id);
+        }
+    }
+
+    /// Every change to a task goes through here, which keeps the index true. False if there is no such task.
+    pub(super) fn edit_task(&mut self, key: &TaskKey, edit: impl FnOnce(&mut Task)) -> bool {
+        let Some(task) = self.tasks.get_mut(key) else { return false };
+        let before = task.owner;
+        edit(task);
+        let index = &mut self.index;
+        if before != task.owner {
+            if let Some(node) = before {
+                index.owned.entry(node).or_default().remove(key);
+            }
+            if let Some(node) = task.owner {
+                index.owned.entry(node).or_default().insert(key.clone());
+            }
+        }
+        for node in [before, task.owner].into_iter().flatten() {
+            index.node_changed.insert(node, index.revision);
+        }
+        true
+    }
+}

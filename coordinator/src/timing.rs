@@ -1,0 +1,55 @@
+//! Every interval and pace of the control plane.
+
+use std::time::Duration;
+
+#[derive(Clone, Debug)]
+pub struct Timing {
+    /// How long a node may run its tasks after asking for a renewal. Each node has its own.
+    pub lease: Duration,
+    /// The longest election timeout. openraft's followers first wait out a leader lease of the same length, so a
+    /// dead leader is replaced in about twice this.
+    pub election: Duration,
+    /// How many tasks move at once: for balance in all, and for each node that drains.
+    pub move_batch: usize,
+    pub balance_interval: Duration,
+    pub drain_interval: Duration,
+    /// A voter without a session for this long is replaced.
+    pub voter_grace: Duration,
+    /// A node without a session for this long is no longer listed, though it may return.
+    pub forget_after: Duration,
+    pub topology_poll: Duration,
+    /// A topology must stay the same for this long before the shards that it lacks are removed.
+    pub topology_settle: Duration,
+    /// Log entries between snapshots.
+    pub snapshot_every: u64,
+}
+
+impl Default for Timing {
+    fn default() -> Self {
+        Self {
+            lease: Duration::from_secs(5),
+            election: Duration::from_millis(700),
+            move_batch: 32,
+            balance_interval: Duration::from_secs(1),
+            drain_interval: Duration::from_millis(250),
+            voter_grace: Duration::from_secs(30),
+            forget_after: Duration::from_secs(24 * 3600),
+            topology_poll: Duration::from_secs(1),
+            topology_settle: Duration::from_secs(3),
+            snapshot_every: 1000,
+        }
+    }
+}
+
+impl Timing {
+    pub(crate) const LEASES: std::ops::RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_secs(600);
+
+    pub(crate) fn renew_interval(&self) -> Duration {
+        (self.lease / 10).min(Duration::from_millis(500))
+    }
+
+    /// How long a node goes without a grant before it suspects its leader.
+    pub(crate) fn patience(&self) -> Duration {
+        self.renew_interval() * 3
+    }
+}

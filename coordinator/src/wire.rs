@@ -1,0 +1,82 @@
+//! Conversions between the model and gRPC's messages.
+
+use std::error::Error;
+
+use tailrace_proto as proto;
+use tonic::{Code, Status};
+
+use crate::{Assignment, CopyProgress, Reset, Shard, TaskKey, TaskReport, TaskState, state::Refusal};
+
+/// For messages between nodes, which may carry several whole pipeline files. Callers are authenticated first.
+pub(crate) const MAX_NODE_MESSAGE_BYTES: usize = 256 << 20;
+
+pub(crate) fn owned_task(key: &TaskKey, epoch: u64) -> proto::OwnedTask {
+    proto::OwnedTask { pipeline: key.pipeline.clone(), shard: key.shard.clone(), epoch }
+}
+
+pub(crate) fn key_and_epoch(task: impl Into<Option<proto::OwnedTask>>) -> (TaskKey, u64) {
+    let task = task.into().unwrap_or_default();
+    (TaskKey::new(task.pipeline, task.shard), task.epoch)
+}
+
+pub(crate) fn encode_assignment(key: &TaskKey, assignment: &Assignment) -> proto::Assignment {
+    let Assignment { epoch, shard: Shard { hosts, zone }, stop, restarts, reset, copies } = assignment.clone();
+    let reset = reset.map(|Reset { id, position }| proto::Reset { id, position });
+    proto::Assignment { task: Some(owned_task(key, epoch)), hosts, zone, stop, restarts, reset, copies }
+}
+
+pub(crate) fn decode_assignment(message: proto::Assignment) -> (TaskKey, Assignment) {
+    let proto::Assignment { task, hosts, zone, stop, restarts, reset, copies } = message;
+    let (key, epoch) = key_and_epoch(task);
+    let reset = reset.map(|proto::Reset { id, position }| Reset { id, position });
+    (key, Assignment { epoch, shard: Shard { hosts, zone }, stop, restarts, reset, copies })
+}
+
+pub(crate) fn encode_report(key: &TaskKey, epoch: u64, report: &TaskReport, with_position: bool) -> proto::Report {
+    let state = match report.state {
+        TaskState::Starting => proto::TaskState::Starting,
+        TaskState::Running => proto::TaskState::Running,
+        TaskState::Stalled => proto::TaskState::Stalled,
+        TaskState::Retrying => proto::TaskState::Retrying,
+        TaskState::Failed => proto::TaskState::Failed,
+    };
+    proto::Report {
+        task: Some(owned_task(key, epoch)),
+        state: state.into(),
+        problem: report.problem.clone(),
+        fix: report.fix.clone(),
+        host: report.host.clone(),
+        lag_seconds: report.lag_seconds,
+        rows: report.rows,
+        rows_per_second: report.rows_per_second,
+        restarts: report.restarts,
+        position: report.position.as_ref().filter(|_| with_position).cloned(),
+        copy: report.copy.map(|CopyProgress { tables_done, tables, rows_done, rows_estimated, seconds_left }| {
+            proto::CopyProgress { tables_done, tables, rows_done, rows_estimated, seconds_left }
+        }),
+    }
+}
+
+impl From<Refusal> for Status {
+    fn from(refusal: Refusal) -> Self {
+        let code = match refusal {
+            Refusal::NotFound(_) => Code::NotFound,
+            Refusal::Conflict(_) => Code::FailedPrecondition,
+            Refusal::Deposed => Code::Unavailable,
+        };
+        Self::new(code, refusal.to_string())
+    }
+}
+
+/// Whether the call may succeed if made again, perhaps to another node. A broken connection comes in several codes.
+pub(crate) fn is_passing(status: &Status) -> bool {
+    matches!(status.code(), Code::Unavailable | Code::Unknown | Code::Cancelled | Code::Internal)
+}
+
+/// The message, with the cause that tonic leaves out of a transport error's.
+pub(crate) fn describe(status: &Status) -> String {
+    match std::iter::successors(status.source(), |&error| error.source()).last().map(ToString::to_string) {
+        Some(cause) if cause != status.message() => format!("{}: {cause}", status.message()),
+        _ => status.message().to_owned(),
+    }
+}

@@ -1,0 +1,69 @@
+//! The node's own view of its lease. [`crate::decide::leases`] says why it is safe.
+
+use std::{
+    sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
+    time::{Duration, Instant},
+};
+
+pub(crate) struct Lease {
+    origin: Instant,
+    /// Zero without a session.
+    deadline_micros: AtomicU64,
+    granted_micros: AtomicU64,
+    alone: AtomicBool,
+}
+
+impl Lease {
+    pub fn new() -> Self {
+        Self { origin: Instant::now(), deadline_micros: 0.into(), granted_micros: 0.into(), alone: false.into() }
+    }
+
+    pub fn now(&self) -> Duration {
+        self.origin.elapsed()
+    }
+
+    pub fn is_held(&self) -> bool {
+        let deadline = self.deadline();
+        !deadline.is_zero() && (self.alone.load(SeqCst) || self.now() < deadline)
+    }
+
+    /// The only member of a cluster keeps its lease however late its renewals are, since no other node can lead or
+    /// take a task. Its own leader sets this, and clears it before admitting a second member.
+    pub fn set_alone(&self, alone: bool) {
+        self.alone.store(alone, SeqCst);
+    }
+
+    pub(super) fn deadline(&self) -> Duration {
+        Duration::from_micros(self.deadline_micros.load(SeqCst))
+    }
+
+    pub(super) fn since_grant(&self) -> Duration {
+        self.now().saturating_sub(Duration::from_micros(self.granted_micros.load(SeqCst)))
+    }
+
+    pub(super) fn extend(&self, deadline: Duration) {
+        self.deadline_micros.fetch_max(deadline.as_micros() as u64, SeqCst);
+        self.granted_micros.store(self.now().as_micros() as u64, SeqCst);
+    }
+
+    pub(super) fn give_up(&self) {
+        self.deadline_micros.store(0, SeqCst);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_node_that_is_alone_outlasts_its_deadline() {
+        let lease = Lease::new();
+        lease.set_alone(true);
+        assert!(!lease.is_held(), "it has no session yet");
+        lease.extend(Duration::from_micros(1));
+        std::thread::sleep(Duration::from_millis(1));
+        assert!(lease.is_held());
+        lease.set_alone(false);
+        assert!(!lease.is_held());
+    }
+}

@@ -2,15 +2,20 @@
 //!
 //! They are one binary so that they link once and share servers.
 
+mod admin;
 mod check;
 mod copy;
+mod database_failover;
 mod debezium;
 mod faults;
 mod kafka_sink;
+mod membership;
+mod node_failures;
 mod positions;
 mod run;
 mod scene;
 mod schema_changes;
 mod source_tls;
+mod topology;
 mod transactions;
 mod values;

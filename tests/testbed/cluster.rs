@@ -1,2 +1,180 @@
-//! A cluster.
-pub struct Cluster;
+//! A cluster of `tailrace node` processes, seen through the admin commands.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+
+use crate::pipeline::Pipeline;
+use crate::process::Signal;
+use crate::tailrace::{Outcome, Tailrace};
+use crate::{machine, wait};
+
+pub const ZONES: [&str; 3] = ["a", "b", "c"];
+
+#[derive(Default)]
+pub struct Cluster {
+    pub nodes: Vec<Node>,
+}
+
+pub struct Node {
+    pub tailrace: Tailrace,
+    pub id: String,
+    pub address: String,
+    pub zone: String,
+    pub data_dir: String,
+    frozen: bool,
+}
+
+/// By `pipeline/shard`.
+pub type Tasks = BTreeMap<String, Task>;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Task {
+    /// Empty if it has no owner.
+    pub node: String,
+    pub state: String,
+    pub epoch: u64,
+}
+
+impl Cluster {
+    /// `size` nodes, each in another zone, and all of them voters.
+    pub fn start(size: usize) -> Self {
+        let mut cluster = Self::default();
+        for zone in &ZONES[..size] {
+            cluster.add(zone);
+        }
+        wait::until("each node votes", || {
+            cluster.list("nodes").is_ok_and(|nodes| nodes.iter().all(|node| node["voter"] == true))
+        });
+        cluster
+    }
+
+    /// Starts a node that founds or joins the cluster, and gives its index.
+    pub fn add(&mut self, zone: &str) -> usize {
+        let (address, data_dir) = (machine::free_address(), machine::scratch("data").display().to_string());
+        let peers = self.nodes.iter().map(|node| &*node.address).collect::<Vec<_>>().join(",");
+        let mut arguments = vec!["node", "--data-dir", &data_dir, "--listen", &address, "--zone", zone];
+        if !peers.is_empty() {
+            arguments.extend(["--join", &peers]);
+        }
+        let mut tailrace = Tailrace::spawn(&arguments);
+        tailrace.address();
+        let index = self.nodes.len();
+        self.nodes.push(Node { tailrace, id: String::new(), address, zone: zone.into(), data_dir, frozen: false });
+        self.nodes[index].id = self.wait_for_node(index, "up")["id"].as_str().expect("an id").into();
+        index
+    }
+
+    /// Waits until `nodes --json` gives a node `state`, and returns its entry.
+    #[track_caller]
+    pub fn wait_for_node(&mut self, index: usize, state: &str) -> Value {
+        wait::eventually(&format!("node {index} is {state}"), || {
+            let nodes = self.list("nodes")?;
+            let node = nodes.iter().find(|node| node["address"] == self.nodes[index].address && node["state"] == state);
+            node.cloned().ok_or(format!("{nodes:?}"))
+        })
+    }
+
+    /// Runs an admin command through the first node that is neither dead nor frozen.
+    #[track_caller]
+    pub fn admin(&mut self, arguments: &[&str]) -> Outcome {
+        let mut nodes = self.nodes.iter_mut();
+        let address = nodes.find_map(|node| node.is_awake().then_some(&node.address)).expect("a node is awake");
+        Tailrace::command(&[arguments, &["--cluster", address]].concat())
+    }
+
+    /// Applies a pipeline, and gives the command's JSON.
+    #[track_caller]
+    pub fn apply(&mut self, pipeline: &Pipeline) -> Value {
+        self.admin(&["apply", &pipeline.file(), "--json"]).succeeded().json()
+    }
+
+    /// The entries of `nodes`, `tasks` or `pipelines`, unless the cluster cannot answer now.
+    pub fn list(&mut self, what: &str) -> Result<Vec<Value>, String> {
+        let outcome = self.admin(&[what, "--json"]);
+        if outcome.status.success() {
+            Ok(outcome.json().as_array().expect("an array").clone())
+        } else {
+            Err(outcome.stderr)
+        }
+    }
+
+    #[track_caller]
+    pub fn leader(&mut self) -> usize {
+        wait::eventually("there is a leader", || {
+            let nodes = self.list("nodes")?;
+            let leader = nodes.iter().find(|node| node["leader"] == true).ok_or("there is none")?;
+            Ok(self.nodes.iter().position(|node| leader["id"] == node.id).expect("the leader is one of ours"))
+        })
+    }
+
+    #[track_caller]
+    pub fn follower(&mut self) -> usize {
+        (self.leader() + 1) % self.nodes.len()
+    }
+
+    #[track_caller]
+    pub fn wait_for_tasks(&mut self, what: &str, wanted: impl Fn(&Tasks) -> bool) -> Tasks {
+        wait::eventually(what, || {
+            let tasks: Tasks = self.list("tasks")?.iter().map(Task::parse).collect();
+            if wanted(&tasks) { Ok(tasks) } else { Err(format!("{tasks:#?}")) }
+        })
+    }
+
+    /// Waits until `count` tasks run, spread evenly over the nodes that are awake.
+    #[track_caller]
+    pub fn settled(&mut self, count: usize) -> Tasks {
+        let awake = self.nodes.iter_mut().filter_map(|node| node.is_awake().then(|| node.id.clone()));
+        let awake: Vec<String> = awake.collect();
+        self.wait_for_tasks(&format!("{count} tasks run, evenly spread over {awake:?}"), |tasks| {
+            let fair = count / awake.len()..=count.div_ceil(awake.len());
+            tasks.len() == count
+                && tasks.values().all(|task| task.state == "running" && awake.contains(&task.node))
+                && awake.iter().all(|id| fair.contains(&tasks.values().filter(|task| task.node == *id).count()))
+        })
+    }
+}
+
+impl Node {
+    pub fn is_awake(&mut self) -> bool {
+        !self.frozen && self.tailrace.process.exit_status().is_none()
+    }
+
+    pub fn kill(&mut self) {
+        self.tailrace.process.kill();
+    }
+
+    pub fn freeze(&mut self) {
+        self.tailrace.process.signal(Signal::SIGSTOP);
+        self.frozen = true;
+    }
+
+    pub fn thaw(&mut self) {
+        self.tailrace.process.signal(Signal::SIGCONT);
+        self.frozen = false;
+    }
+
+    pub fn start_again(&mut self) {
+        self.tailrace.start_again();
+        self.tailrace.address();
+    }
+}
+
+impl Task {
+    fn parse(entry: &Value) -> (String, Self) {
+        let text = |field: &str| entry[field].as_str().unwrap_or_default().to_string();
+        let task = Self { node: text("node"), state: text("state"), epoch: entry["epoch"].as_u64().expect("an epoch") };
+        (format!("{}/{}", text("pipeline"), text("shard")), task)
+    }
+}
+
+/// The tasks that changed owner or epoch, or came or went.
+pub fn moved(before: &Tasks, after: &Tasks) -> Vec<String> {
+    let owner = |tasks: &Tasks, name: &str| tasks.get(name).map(|task| (task.node.clone(), task.epoch));
+    let names = before.keys().chain(after.keys().filter(|name| !before.contains_key(*name)));
+    names.filter(|name| owner(before, name) != owner(after, name)).cloned().collect()
+}
+
+pub fn owned_by(tasks: &Tasks, node: &str) -> Vec<String> {
+    tasks.iter().filter(|(_, task)| task.node == node).map(|(name, _)| name.clone()).collect()
+}

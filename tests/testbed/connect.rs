@@ -85,8 +85,10 @@ impl Connect {
         let before = streams(self.process.log());
         self.change("PUT", &format!("/connectors/{name}/config"), &config);
         wait::until("Debezium has taken its snapshot and follows the binlog", || {
-            self.assert_healthy(name);
-            streams(self.process.log()) > before
+            // Asking the REST API would add to the CPU time that benchmarks charge to Debezium.
+            let log = self.process.log();
+            assert!(!log.contains("Task threw an uncaught"), "Debezium failed");
+            streams(log) > before
         });
     }
 
@@ -101,12 +103,6 @@ impl Connect {
 
     pub fn resume(&self, name: &str) {
         self.change("PUT", &format!("/connectors/{name}/resume"), &Value::Null);
-    }
-
-    pub fn assert_healthy(&self, name: &str) {
-        if let Ok(status) = self.status(name) {
-            assert!(status["tasks"][0]["state"] != "FAILED", "Debezium failed: {status:#}");
-        }
     }
 
     pub fn usage(&self) -> Usage {

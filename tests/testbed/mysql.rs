@@ -81,6 +81,13 @@ impl MySql {
         wait::until("the replica has caught up", || self.value(&covered) == "1");
     }
 
+    /// Kills this primary at a moment when `replica` holds all that it has committed, as lossless replication would.
+    pub fn kill_once_replicated_to(&mut self, replica: &Self) {
+        self.run("SET GLOBAL super_read_only = ON");
+        replica.catch_up_with(self);
+        self.kill();
+    }
+
     pub fn promote(&self) {
         self.run("STOP REPLICA; RESET REPLICA ALL; SET GLOBAL read_only = OFF");
     }

@@ -1,5 +1,6 @@
 //! A TCP proxy in front of a testbed server, which can hold back, cut or silence its connections.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,7 +21,8 @@ pub struct Proxy {
 struct State {
     /// How many more bytes may pass from the server to its clients.
     allowance: usize,
-    connections: Vec<oneshot::Sender<Fate>>,
+    /// By their number.
+    connections: BTreeMap<u64, oneshot::Sender<Fate>>,
     /// Sockets that stay open and are never used again.
     silenced: Vec<TcpStream>,
 }
@@ -32,7 +34,8 @@ enum Fate {
 
 impl Proxy {
     pub fn to(server: &str) -> Self {
-        let state = Arc::new(Mutex::new(State { allowance: usize::MAX, connections: vec![], silenced: vec![] }));
+        let state =
+            Arc::new(Mutex::new(State { allowance: usize::MAX, connections: BTreeMap::new(), silenced: vec![] }));
         block_on(async {
             let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
             let address = listener.local_addr().unwrap().to_string();
@@ -58,6 +61,12 @@ impl Proxy {
         self.state.lock().allowance == 0
     }
 
+    /// The numbers of the connections that are open. No number is used twice.
+    pub fn open_connections(&self) -> BTreeSet<u64> {
+        let state = self.state.lock();
+        state.connections.iter().filter(|(_, fate)| !fate.is_closed()).map(|(number, _)| *number).collect()
+    }
+
     /// Closes the open connections, and says how many there were.
     pub fn cut(&self) -> usize {
         self.end_connections(|| Fate::Cut)
@@ -69,7 +78,8 @@ impl Proxy {
     }
 
     fn end_connections(&self, fate: impl Fn() -> Fate) -> usize {
-        self.state.lock().connections.drain(..).filter_map(|connection| connection.send(fate()).ok()).count()
+        let connections = std::mem::take(&mut self.state.lock().connections);
+        connections.into_values().filter_map(|connection| connection.send(fate()).ok()).count()
     }
 }
 
@@ -81,10 +91,11 @@ impl Drop for Proxy {
 }
 
 async fn accept(listener: TcpListener, server: String, state: Arc<Mutex<State>>) {
-    while let Ok((mut client, _)) = listener.accept().await {
+    for number in 0.. {
+        let Ok((mut client, _)) = listener.accept().await else { return };
         let Ok(mut server) = TcpStream::connect(&server).await else { continue };
         let (sender, fate) = oneshot::channel();
-        state.lock().connections.push(sender);
+        state.lock().connections.insert(number, sender);
         let state = state.clone();
         tokio::spawn(async move {
             let fate = tokio::select! {

@@ -20,11 +20,12 @@ mod timing;
 mod wire;
 mod worker;
 
-pub use member::{Member, MemberConfig};
+pub use member::{DEFAULT_ADDRESS, Member, MemberConfig};
 pub use model::{
     AssignedPipeline, Assignment, Assignments, Catalog, CopyProgress, MAX_DEFINITION_BYTES, NodeId, ParsedPipeline,
     Reset, SessionId, Shard, Shards, TaskKey, TaskReport, TaskState, node_name,
 };
 pub use security::{ClientTls, Security, TlsFiles, Token, endpoint};
 pub use timing::Timing;
+pub use wire::describe as describe_status;
 pub use worker::Worker;

@@ -1,7 +1,7 @@
 //! Starts and stops a node's control plane, on threads of its own so that a busy data path cannot starve it.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeSet,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     path::PathBuf,
     sync::{Arc, atomic::Ordering},
@@ -29,15 +29,17 @@ use crate::{
     worker::{Discovery, Lease, Link},
 };
 
+pub const DEFAULT_ADDRESS: &str = "127.0.0.1:7400";
 const APPLY_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug)]
 pub struct MemberConfig {
     pub data_dir: PathBuf,
-    /// Port 0 takes a free one.
+    /// Port 0 takes a free one. If empty, this and `advertise` are as at the last start, or [`DEFAULT_ADDRESS`].
     pub listen: String,
     /// Where other nodes reach this one, if not at `listen`.
     pub advertise: Option<String>,
+    /// If empty, as at the last start, or `default`.
     pub zone: String,
     /// With none, a new data folder founds a cluster.
     pub join: Vec<String>,
@@ -160,22 +162,24 @@ impl Running {
         let MemberConfig { data_dir, listen, advertise, zone, join, security, timing } = config;
         ensure!(Timing::LEASES.contains(&timing.lease), "--lease must be from 1s to 10m");
         ensure!(
-            (1..=100).contains(&zone.len()) && zone.bytes().all(|byte| byte.is_ascii_graphic()),
-            "--zone takes from 1 to 100 printable ASCII characters without spaces"
+            zone.len() <= 100 && zone.bytes().all(|byte| byte.is_ascii_graphic()),
+            "--zone takes up to 100 printable ASCII characters without spaces"
         );
         for address in &join {
             endpoint(address, None).context("cannot use --join")?;
         }
+        let store = Store::open(&data_dir)?;
+        let identity = identify(store.identity()?, join.is_empty(), zone, listen, advertise);
+        let Identity { zone, listen, advertise, .. } = identity.clone();
         let socket = resolve(&listen).await?;
         security.check(socket)?;
         let tls = security.tls.as_ref().map(|tls| ClientTls::load(&tls.ca, Some((&tls.cert, &tls.key)))).transpose()?;
 
-        let store = Store::open(&data_dir)?;
         let listener = TcpListener::bind(socket).await;
         let listener = listener.with_context(|| format!("cannot listen on {listen}; choose another --listen"))?;
         let address = listener.local_addr()?;
         let advertised = advertised(advertise, &listen, address, !join.is_empty())?;
-        let identity = identify(&store, join.is_empty()).await?;
+        store.save_identity(identity.clone()).await?;
         let peers = Arc::new(Peers::new(&identity, advertised, local(address).to_string(), tls));
 
         let (raft, replica) = raft::start(&store, peers.clone(), &timing).await?;
@@ -241,17 +245,31 @@ fn local(bound: SocketAddr) -> SocketAddr {
     }
 }
 
-async fn identify(store: &Store, may_found: bool) -> Result<Identity> {
-    let stored = store.identity()?;
-    let new = || Identity { node: new_node_id(), cluster: None, founder: false, addresses: BTreeMap::new() };
-    let mut identity = stored.clone().unwrap_or_else(new);
+fn identify(
+    stored: Option<Identity>,
+    may_found: bool,
+    zone: String,
+    listen: String,
+    advertise: Option<String>,
+) -> Identity {
+    let mut identity = stored.unwrap_or_else(|| Identity {
+        node: new_node_id(),
+        zone: "default".to_owned(),
+        listen: DEFAULT_ADDRESS.to_owned(),
+        ..Identity::default()
+    });
     if identity.cluster.is_none() && may_found {
         (identity.cluster, identity.founder) = (Some(unique_id()), true);
     }
-    if stored.as_ref() != Some(&identity) {
-        store.save_identity(identity.clone()).await?;
+    if !zone.is_empty() {
+        identity.zone = zone;
     }
-    Ok(identity)
+    if listen.is_empty() {
+        identity.advertise = advertise.or(identity.advertise);
+    } else {
+        (identity.listen, identity.advertise) = (listen, advertise);
+    }
+    identity
 }
 
 async fn storage_failure(raft: raft::Raft, data_dir: PathBuf) -> anyhow::Error {

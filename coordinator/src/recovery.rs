@@ -54,7 +54,8 @@ fn found(store: &Store, mut state: ClusterState) -> Result<Recovered> {
     let node = new_node_id();
     let recovered = Recovered { node: Some(node_name(node)), ..describe(&state) };
     state.disband();
-    let identity = Identity { node, cluster: Some(unique_id()), founder: false, addresses: BTreeMap::new() };
+    let identity = Identity { node, cluster: Some(unique_id()), ..store.identity()?.unwrap_or_default() };
+    let identity = Identity { founder: false, addresses: BTreeMap::new(), ..identity };
     Machine::seed(store, &identity, &state)?;
     Ok(recovered)
 }

@@ -74,7 +74,7 @@ pub(crate) fn is_passing(status: &Status) -> bool {
 }
 
 /// The message, with the cause that tonic leaves out of a transport error's.
-pub(crate) fn describe(status: &Status) -> String {
+pub fn describe(status: &Status) -> String {
     match std::iter::successors(status.source(), |&error| error.source()).last().map(ToString::to_string) {
         Some(cause) if cause != status.message() => format!("{}: {cause}", status.message()),
         _ => status.message().to_owned(),

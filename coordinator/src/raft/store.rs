@@ -34,13 +34,17 @@ pub(super) mod key {
 
 pub(super) type Meta = SnapshotMeta<NodeId, EmptyNode>;
 
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Identity {
     pub node: NodeId,
     /// `None` until the node has joined.
     pub cluster: Option<String>,
     /// This node must write the cluster's first log entry, if it has not yet.
     pub founder: bool,
+    /// As last given, for a restart that gives none.
+    pub zone: String,
+    pub listen: String,
+    pub advertise: Option<String>,
     /// Where the other nodes were last seen.
     pub addresses: BTreeMap<NodeId, String>,
 }

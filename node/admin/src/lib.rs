@@ -1,1 +1,121 @@
+//! The admin commands: gRPC clients of any node, and the few that work on files.
 
+mod connection;
+mod files;
+mod node_security;
+mod nodes;
+mod output;
+mod pipelines;
+mod status;
+mod tasks;
+
+use std::{process::ExitCode, time::Duration};
+
+use anyhow::Result;
+use clap::{Args, Subcommand};
+use connection::{ClusterArgs, Failure};
+pub use node_security::NodeSecurityArgs;
+
+/// Exit codes beyond 0, 1 (refused or failed) and 2 (wrong usage).
+mod exit {
+    pub const UNREACHABLE: u8 = 3;
+    pub const UNHEALTHY: u8 = 4;
+    pub const DENIED: u8 = 5;
+    pub const STILL_WAITING: u8 = 6;
+}
+
+#[derive(Debug, Subcommand)]
+pub enum AdminCommand {
+    /// Create or update a pipeline in a cluster, showing what changes
+    Apply(pipelines::ApplyArgs),
+    /// Sum up the cluster's health; exits with 4 if it is not healthy
+    Status(ClusterArgs),
+    /// List the pipelines, or show one with its definition
+    Pipelines(pipelines::ListArgs),
+    /// List tasks, with their nodes, states and lag
+    Tasks(tasks::ListArgs),
+    /// List the nodes
+    Nodes(ClusterArgs),
+    /// Stop a pipeline's tasks at a checkpoint
+    Pause(PipelineChange),
+    /// Start a paused pipeline from its checkpoints
+    Resume(pipelines::ResumeArgs),
+    /// Stop a pipeline and forget it; what it wrote to its sink stays
+    Delete(PipelineChange),
+    /// Restart a pipeline's failed tasks
+    Restart(tasks::RestartArgs),
+    /// Show where a pipeline's tasks have got to, or move one elsewhere
+    Position(tasks::PositionArgs),
+    /// Move a node's tasks away and give it no more
+    Drain(NodeChange),
+    /// Let a drained node take tasks again
+    Undrain(nodes::UndrainArgs),
+    /// Take a drained, stopped or lost node out of the cluster for good
+    Remove(NodeChange),
+    /// Save the cluster's state to a file
+    Backup(files::BackupArgs),
+    /// Make a new cluster of one from a backup
+    Restore(files::RestoreArgs),
+    /// After a quorum is lost for good, make a new cluster of one from a stopped survivor
+    Recover(files::RecoverArgs),
+    /// Make the certificates and tokens for a cluster
+    Certs(files::CertsArgs),
+}
+
+#[derive(Debug, Args)]
+pub struct PipelineChange {
+    pipeline: String,
+    #[command(flatten)]
+    wait: WaitArgs,
+    #[command(flatten)]
+    cluster: ClusterArgs,
+}
+
+#[derive(Debug, Args)]
+pub struct NodeChange {
+    /// Its id, the start of its id, or its address
+    node: String,
+    #[command(flatten)]
+    wait: WaitArgs,
+    #[command(flatten)]
+    cluster: ClusterArgs,
+}
+
+#[derive(Debug, Args)]
+struct WaitArgs {
+    /// Return once the change is recorded, without waiting for it to take effect
+    #[arg(long)]
+    no_wait: bool,
+    /// How long to wait; the change goes on regardless
+    #[arg(long, default_value = "5m", value_parser = humantime::parse_duration, value_name = "DURATION")]
+    timeout: Duration,
+}
+
+/// An error is for the caller to print, and means exit code 1. Failures with a code of their own are printed here.
+pub async fn run(command: AdminCommand) -> Result<ExitCode> {
+    let done = match command {
+        AdminCommand::Status(args) => status::show(args).await,
+        AdminCommand::Apply(args) => pipelines::apply(args).await,
+        AdminCommand::Pipelines(args) => pipelines::list(args).await,
+        AdminCommand::Pause(args) => pipelines::pause(args).await,
+        AdminCommand::Resume(args) => pipelines::resume(args).await,
+        AdminCommand::Delete(args) => pipelines::delete(args).await,
+        AdminCommand::Tasks(args) => tasks::list(args).await,
+        AdminCommand::Restart(args) => tasks::restart(args).await,
+        AdminCommand::Position(args) => tasks::position(args).await,
+        AdminCommand::Nodes(args) => nodes::list(args).await,
+        AdminCommand::Drain(args) => nodes::drain(args).await,
+        AdminCommand::Undrain(args) => nodes::undrain(args).await,
+        AdminCommand::Remove(args) => nodes::remove(args).await,
+        AdminCommand::Backup(args) => files::backup(args).await,
+        AdminCommand::Restore(args) => files::restore(args),
+        AdminCommand::Recover(args) => files::recover(args),
+        AdminCommand::Certs(args) => files::certs(args),
+    };
+    let Err(error) = done else { return Ok(ExitCode::SUCCESS) };
+    let Failure { code, message } = error.downcast()?;
+    if code != exit::UNHEALTHY {
+        eprintln!("error: {}", output::printable(&message));
+    }
+    Ok(ExitCode::from(code))
+}

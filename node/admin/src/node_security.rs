@@ -1,0 +1,57 @@
+//! The security flags of `tailrace node`.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use clap::Args;
+use tailrace_coordinator::{Security, TlsFiles, Token};
+
+#[derive(Clone, Debug, Default, Args)]
+pub struct NodeSecurityArgs {
+    /// A folder from `tailrace certs`: uses ca.pem, node.pem, node.key and, if there, admin.token and reader.token
+    #[arg(long, env = "TAILRACE_TLS_DIR", value_name = "DIR", help_heading = "Security")]
+    tls_dir: Option<PathBuf>,
+    /// The authority that signs the cluster's certificates
+    #[arg(long, value_name = "FILE", help_heading = "Security")]
+    tls_ca: Option<PathBuf>,
+    /// This node's certificate
+    #[arg(long, value_name = "FILE", help_heading = "Security")]
+    tls_cert: Option<PathBuf>,
+    /// This node's key
+    #[arg(long, value_name = "FILE", help_heading = "Security")]
+    tls_key: Option<PathBuf>,
+    /// A token that allows every admin command
+    #[arg(long, value_name = "FILE", help_heading = "Security")]
+    admin_token_file: Option<PathBuf>,
+    /// A token that allows the commands that change nothing
+    #[arg(long, value_name = "FILE", help_heading = "Security")]
+    reader_token_file: Option<PathBuf>,
+    /// Listen beyond loopback without TLS: anyone who reaches the port controls the cluster
+    #[arg(long, help_heading = "Security")]
+    insecure: bool,
+}
+
+impl TryFrom<NodeSecurityArgs> for Security {
+    type Error = anyhow::Error;
+
+    fn try_from(args: NodeSecurityArgs) -> Result<Self> {
+        let in_folder = |name: &str| Some(args.tls_dir.as_ref()?.join(name));
+        let ca = args.tls_ca.or_else(|| in_folder("ca.pem"));
+        let cert = args.tls_cert.or_else(|| in_folder("node.pem"));
+        let key = args.tls_key.or_else(|| in_folder("node.key"));
+        let tls = match (ca, cert, key) {
+            (Some(ca), Some(cert), Some(key)) => Some(TlsFiles { ca, cert, key }),
+            (None, None, None) => None,
+            _ => bail!("TLS needs all of --tls-ca, --tls-cert and --tls-key, or else --tls-dir"),
+        };
+        let token = |given: Option<PathBuf>, name| {
+            given.or_else(|| in_folder(name).filter(|path| path.exists())).map(|path| Token::read(&path)).transpose()
+        };
+        Ok(Self {
+            tls,
+            admin_token: token(args.admin_token_file, "admin.token")?,
+            read_token: token(args.reader_token_file, "reader.token")?,
+            insecure: args.insecure,
+        })
+    }
+}

@@ -1,0 +1,136 @@
+//! `apply`, `pipelines`, `pause`, `resume` and `delete`
+
+use std::{
+    fs::File,
+    io::Read,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::Args;
+use tailrace_coordinator::MAX_DEFINITION_BYTES;
+use tailrace_proto::{
+    ApplyRequest, ApplyResponse, ListPipelinesRequest, Pipeline, PipelineRequest, admin_client::AdminClient,
+};
+
+use crate::{
+    PipelineChange,
+    connection::{Cluster, ClusterArgs, Failure},
+    output::{self, count, or_dash, print, seconds, some_of, table, tally},
+};
+
+const DIFF_LINES_SHOWN: usize = 200;
+
+#[derive(Debug, Args)]
+pub struct ApplyArgs {
+    /// The pipeline file
+    file: PathBuf,
+    /// Show what would change, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    cluster: ClusterArgs,
+}
+
+#[derive(Debug, Args)]
+pub struct ListArgs {
+    /// Show only this one, with its definition
+    pipeline: Option<String>,
+    #[command(flatten)]
+    cluster: ClusterArgs,
+}
+
+#[derive(Debug, Args)]
+pub struct ResumeArgs {
+    pipeline: String,
+    #[command(flatten)]
+    cluster: ClusterArgs,
+}
+
+pub(crate) async fn apply(args: ApplyArgs) -> Result<()> {
+    let definition = read_definition(&args.file).with_context(|| format!("cannot read {}", args.file.display()))?;
+    let request = ApplyRequest { definition, dry_run: args.dry_run };
+    let response = args.cluster.connect()?.call(AdminClient::apply, request).await.map_err(|error| {
+        if error.is::<Failure>() { error } else { error.context(format!("cannot apply {}", args.file.display())) }
+    })?;
+    print(args.cluster.json, &response, render_plan)
+}
+
+fn read_definition(path: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(MAX_DEFINITION_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() <= MAX_DEFINITION_BYTES, "it is larger than 4 MiB; list its shards in a topology");
+    String::from_utf8(bytes).map_err(|_| anyhow!("it is not UTF-8 text"))
+}
+
+fn render_plan(plan: &ApplyResponse) -> String {
+    let mut lines = plan.diff.lines();
+    let mut text: String = lines.by_ref().take(DIFF_LINES_SHOWN).flat_map(|line| [line, "\n"]).collect();
+    match lines.count() {
+        0 if text.is_empty() => {}
+        0 => text += "\n",
+        more => text += &format!("and {}, which --json shows\n\n", count(more, "more line")),
+    }
+    for (change, shards) in
+        [("added", &plan.shards_added), ("changed", &plan.shards_changed), ("removed", &plan.shards_removed)]
+    {
+        if !shards.is_empty() {
+            text += &format!("{} {change}: {}\n", count(shards.len(), "shard"), some_of(shards));
+        }
+    }
+    text += &output::warnings(&plan.warnings);
+    let (name, restarts) = (&plan.pipeline, count(plan.tasks_restarted, "task"));
+    text + &match (plan.action.as_str(), plan.applied) {
+        ("none", _) => format!("Pipeline {name} is unchanged."),
+        ("create", true) => format!("Created pipeline {name}."),
+        ("create", false) => format!("Would create pipeline {name}."),
+        (_, true) => format!("Updated pipeline {name}, restarting {restarts}."),
+        (_, false) => format!("Would update pipeline {name}, restarting {restarts}."),
+    }
+}
+
+pub(crate) async fn list(args: ListArgs) -> Result<()> {
+    let pipelines = fetch(&args.cluster.connect()?, args.pipeline).await?;
+    print(args.cluster.json, &pipelines, |pipelines| {
+        if pipelines.is_empty() {
+            return "No pipelines. Add one with `tailrace apply FILE`.".to_owned();
+        }
+        let rows = pipelines.iter().map(|it| {
+            let (lag, rate) = (or_dash(it.max_lag_seconds.map(seconds)), format!("{:.0}", it.rows_per_second));
+            [it.name.clone(), it.state.clone(), tally(&it.task_states), lag, rate]
+        });
+        let mut text = table(["PIPELINE", "STATE", "TASKS", "MAX LAG", "ROWS/S"], rows);
+        for Pipeline { name, warnings, definition, .. } in pipelines {
+            text.extend(warnings.iter().map(|warning| format!("warning: pipeline {name}: {warning}\n")));
+            text.extend(definition.iter().flat_map(|definition| ["\n", definition]));
+        }
+        text
+    })
+}
+
+pub(crate) async fn pause(args: PipelineChange) -> Result<()> {
+    let (cluster, name) = (args.cluster.connect()?, args.pipeline);
+    let response = cluster.call(AdminClient::pause_pipeline, PipelineRequest { pipeline: name.clone() }).await?;
+    let has_stopped = async || Ok(fetch(&cluster, Some(name.clone())).await?.iter().all(|it| it.state != "pausing"));
+    let state = if args.wait.until("its tasks to stop", has_stopped).await? { "paused" } else { "pausing" };
+    print(args.cluster.json, &response, |_| format!("Pipeline {name} is {state}."))
+}
+
+pub(crate) async fn resume(args: ResumeArgs) -> Result<()> {
+    let request = PipelineRequest { pipeline: args.pipeline };
+    let response = args.cluster.connect()?.call(AdminClient::resume_pipeline, request).await?;
+    let state = if response.changed { "is resumed" } else { "was not paused" };
+    print(args.cluster.json, &response, |response| format!("Pipeline {} {state}.", response.pipeline))
+}
+
+pub(crate) async fn delete(args: PipelineChange) -> Result<()> {
+    let (cluster, name) = (args.cluster.connect()?, args.pipeline);
+    let response = cluster.call(AdminClient::delete_pipeline, PipelineRequest { pipeline: name.clone() }).await?;
+    let is_gone = async || Ok(!fetch(&cluster, None).await?.iter().any(|it| it.name == name && it.state == "deleting"));
+    let state = if args.wait.until("its tasks to stop", is_gone).await? { "deleted" } else { "being deleted" };
+    print(args.cluster.json, &response, |_| format!("Pipeline {name} is {state}."))
+}
+
+async fn fetch(cluster: &Cluster, pipeline: Option<String>) -> Result<Vec<Pipeline>> {
+    Ok(cluster.call(AdminClient::list_pipelines, ListPipelinesRequest { pipeline }).await?.pipelines)
+}

@@ -1,0 +1,182 @@
+//! `tasks`, `restart` and `position`
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use clap::Args;
+use serde_json::{Value, json};
+use tailrace_proto::{
+    CopyProgress, ListTasksRequest, Position, ResetPositionRequest, RestartTasksRequest, Task, TaskSelector,
+    admin_client::AdminClient,
+};
+
+use crate::{
+    connection::ClusterArgs,
+    output::{self, count, or_dash, print, seconds, some_of, table, tally},
+};
+
+const ROWS_SHOWN: usize = 50;
+const PROBLEMS_SHOWN: usize = 10;
+
+#[derive(Debug, Args)]
+pub struct ListArgs {
+    /// Only this pipeline's
+    pipeline: Option<String>,
+    /// Only this shard's
+    #[arg(long)]
+    shard: Option<String>,
+    /// Only those on this node: its id, the start of its id, or its address
+    #[arg(long)]
+    node: Option<String>,
+    /// Only those running in this zone
+    #[arg(long)]
+    zone: Option<String>,
+    /// Only those in these states, such as failed,stalled
+    #[arg(long, value_delimiter = ',')]
+    state: Vec<String>,
+    /// List them all, instead of the 50 that most need attention; --json always does
+    #[arg(long)]
+    all: bool,
+    #[command(flatten)]
+    cluster: ClusterArgs,
+}
+
+#[derive(Debug, Args)]
+pub struct RestartArgs {
+    pipeline: String,
+    /// Restart this shard's task, failed or not
+    #[arg(long)]
+    shard: Option<String>,
+    /// Restart every task, failed or not
+    #[arg(long, conflicts_with = "shard")]
+    all: bool,
+    #[command(flatten)]
+    cluster: ClusterArgs,
+}
+
+#[derive(Debug, Args)]
+pub struct PositionArgs {
+    pipeline: String,
+    /// Only this shard's task
+    #[arg(long)]
+    shard: Option<String>,
+    /// Carry on from here instead: a GTID set, "latest", "earliest" or "copy". Changes may be skipped or repeated
+    #[arg(long, requires = "shard", value_name = "POSITION")]
+    reset: Option<String>,
+    #[command(flatten)]
+    cluster: ClusterArgs,
+}
+
+pub(crate) async fn list(args: ListArgs) -> Result<()> {
+    let ListArgs { pipeline, shard, node, zone, state: states, all, cluster } = args;
+    let request = ListTasksRequest { pipeline, shard, node, zone, states };
+    let tasks = cluster.connect()?.call(AdminClient::list_tasks, request).await?.tasks;
+    print(cluster.json, &tasks, |tasks| render(tasks, all))
+}
+
+fn render(tasks: &[Task], all: bool) -> String {
+    let (limit, problem_limit) = if all { (usize::MAX, usize::MAX) } else { (ROWS_SHOWN, PROBLEMS_SHOWN) };
+    if tasks.is_empty() {
+        return "No tasks.".to_owned();
+    }
+    let mut shown: Vec<_> = tasks.iter().collect();
+    if tasks.len() > limit {
+        let urgency = |task: &Task| (task.state == "failed", !matches!(task.state.as_str(), "running" | "paused"));
+        let lag = |task: &Task| task.lag_seconds.unwrap_or(0.0);
+        shown.sort_by(|a, b| urgency(b).cmp(&urgency(a)).then(lag(b).total_cmp(&lag(a))));
+        shown.truncate(limit);
+    }
+    let rows = shown.iter().map(|&task| {
+        [
+            task.pipeline.clone(),
+            task.shard.clone(),
+            task.copy.as_ref().map_or(task.state.clone(), |copy| format!("{}, {}", task.state, copying(copy))),
+            or_dash(task.node.as_ref()),
+            or_dash(task.zone.as_ref()),
+            task.epoch.to_string(),
+            or_dash(task.host.as_ref()),
+            or_dash(task.lag_seconds.map(seconds)),
+            format!("{:.0}", task.rows_per_second),
+            task.restarts.to_string(),
+        ]
+    });
+    let header = ["PIPELINE", "SHARD", "STATE", "NODE", "ZONE", "EPOCH", "HOST", "LAG", "ROWS/S", "RESTARTS"];
+    let mut text = table(header, rows) + "\n";
+
+    let mut troubled = shown.iter().filter(|task| task.problem.is_some());
+    for task in troubled.by_ref().take(problem_limit) {
+        let subject = format!("{}/{}", task.pipeline, task.shard);
+        text += &output::problem(&subject, task.problem.as_deref(), task.fix.as_deref());
+    }
+    if troubled.next().is_some() {
+        text += "More have problems; `tailrace status` groups them.\n";
+    }
+
+    let mut states = BTreeMap::new();
+    for task in tasks {
+        *states.entry(task.state.clone()).or_default() += 1;
+    }
+    text += &format!("{}: {}.", count(tasks.len(), "task"), tally(&states));
+    if tasks.len() > limit {
+        text += &format!(" Shown are the {limit} that most need attention; filter, or pass --all.");
+    }
+    text
+}
+
+fn copying(copy: &CopyProgress) -> String {
+    // The total is an estimate, so the copy may pass it.
+    let percent = (copy.rows_done.saturating_mul(100) / copy.rows_estimated.max(1)).min(99);
+    let left = copy.seconds_left.map(|left| format!(", {} left", seconds(left as f64))).unwrap_or_default();
+    format!("copying {percent}% ({}/{} tables{left})", copy.tables_done, copy.tables)
+}
+
+pub(crate) async fn restart(args: RestartArgs) -> Result<()> {
+    let only_failed = !args.all && args.shard.is_none();
+    let request = RestartTasksRequest { pipeline: args.pipeline, shard: args.shard, only_failed };
+    let response = args.cluster.connect()?.call(AdminClient::restart_tasks, request).await?;
+    print(args.cluster.json, &response, |response| match response.shards.len() {
+        0 if only_failed => format!("No task of {} has failed; --shard or --all restarts others.", response.pipeline),
+        0 => "Nothing to restart: paused and unassigned tasks do not run.".to_owned(),
+        tasks => {
+            format!("Restarting {} of {}: {}.", count(tasks, "task"), response.pipeline, some_of(&response.shards))
+        }
+    })
+}
+
+pub(crate) async fn position(args: PositionArgs) -> Result<()> {
+    let PositionArgs { pipeline, shard, reset, cluster } = args;
+    if let Some((shard, position)) = shard.clone().zip(reset) {
+        let done = format!("Task {pipeline}/{shard} will carry on from the new position.");
+        let request = ResetPositionRequest { pipeline, shard, position };
+        let response = cluster.connect()?.call(AdminClient::reset_position, request).await?;
+        return print(cluster.json, &response, |_| done);
+    }
+
+    let positions =
+        cluster.connect()?.call(AdminClient::list_positions, TaskSelector { pipeline, shard }).await?.positions;
+    let as_json = |Position { pipeline, shard, position }: &Position| {
+        let position = position.as_deref().map(|text| serde_json::from_str(text).unwrap_or(Value::from(text)));
+        json!({ "pipeline": pipeline, "shard": shard, "position": position })
+    };
+    print(cluster.json, &positions.iter().map(as_json).collect::<Vec<_>>(), |_| {
+        table(["SHARD", "POSITION"], positions.iter().map(|it| [it.shard.clone(), or_dash(it.position.as_ref())]))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ten_thousand_tasks_fit_a_screen_with_the_worst_first() {
+        let task = |n| Task { shard: format!("s{n}"), state: "running".into(), ..Task::default() };
+        let mut tasks: Vec<_> = (0..10_000).map(task).collect();
+        tasks[7000].lag_seconds = Some(90.0);
+        tasks[9000] = Task { state: "failed".into(), problem: Some("purged".into()), ..task(9000) };
+
+        let text = render(&tasks, false);
+        let lines: Vec<_> = text.lines().collect();
+        assert!(lines.len() < 60 && lines[1].contains("s9000") && lines[2].contains("1m30s"), "{text}");
+        assert!(text.contains("s9000: purged") && text.contains("10000 tasks: 9999 running, 1 failed."), "{text}");
+    }
+}

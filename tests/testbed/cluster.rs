@@ -14,6 +14,8 @@ pub const ZONES: [&str; 3] = ["a", "b", "c"];
 #[derive(Default)]
 pub struct Cluster {
     pub nodes: Vec<Node>,
+    /// Given to each node and each admin command.
+    options: Vec<String>,
 }
 
 pub struct Node {
@@ -39,7 +41,12 @@ pub struct Task {
 impl Cluster {
     /// `size` nodes, each in another zone, and all of them voters.
     pub fn start(size: usize) -> Self {
-        let mut cluster = Self::default();
+        Self::start_with(size, &[])
+    }
+
+    pub fn start_with(size: usize, options: &[&str]) -> Self {
+        let mut cluster =
+            Self { nodes: Vec::new(), options: options.iter().map(|option| option.to_string()).collect() };
         for zone in &ZONES[..size] {
             cluster.add(zone);
         }
@@ -51,12 +58,17 @@ impl Cluster {
 
     /// Starts a node that founds or joins the cluster, and gives its index.
     pub fn add(&mut self, zone: &str) -> usize {
-        let (address, data_dir) = (machine::free_address(), machine::scratch("data").display().to_string());
+        self.add_on(zone, machine::scratch("data").display().to_string())
+    }
+
+    pub fn add_on(&mut self, zone: &str, data_dir: String) -> usize {
+        let address = machine::free_address();
         let peers = self.nodes.iter().map(|node| &*node.address).collect::<Vec<_>>().join(",");
         let mut arguments = vec!["node", "--data-dir", &data_dir, "--listen", &address, "--zone", zone];
         if !peers.is_empty() {
             arguments.extend(["--join", &peers]);
         }
+        arguments.extend(self.options.iter().map(String::as_str));
         let mut tailrace = Tailrace::spawn(&arguments);
         tailrace.address();
         let index = self.nodes.len();
@@ -80,7 +92,8 @@ impl Cluster {
     pub fn admin(&mut self, arguments: &[&str]) -> Outcome {
         let mut nodes = self.nodes.iter_mut();
         let address = nodes.find_map(|node| node.is_awake().then_some(&node.address)).expect("a node is awake");
-        Tailrace::command(&[arguments, &["--cluster", address]].concat())
+        let options: Vec<&str> = self.options.iter().map(String::as_str).collect();
+        Tailrace::command(&[arguments, &["--cluster", address], &options].concat())
     }
 
     /// Applies a pipeline, and gives the command's JSON.

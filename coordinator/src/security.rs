@@ -188,3 +188,17 @@ pub(crate) fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> 
 pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
     fs::read(path).with_context(|| format!("cannot read {}", path.display()))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_loopback_is_served_without_tls_unless_told() {
+        let check =
+            |insecure, listen: &str| Security { insecure, ..Security::default() }.check(listen.parse().unwrap());
+        assert!(check(false, "127.0.0.2:1").is_ok() && check(false, "[::1]:1").is_ok());
+        assert!(check(false, "0.0.0.0:1").unwrap_err().to_string().contains("--insecure"));
+        assert!(check(true, "0.0.0.0:1").is_ok());
+    }
+}

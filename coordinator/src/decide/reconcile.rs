@@ -16,15 +16,16 @@ const ASSIGNMENTS_PER_ENTRY: usize = 4096;
 
 #[derive(Default)]
 pub struct Reconciler {
-    /// The revision at which nothing was left to do.
-    settled: Option<u64>,
+    /// The revision last solved, and when to solve it again if anything was left to do.
+    solved: Option<(u64, Option<Duration>)>,
     next_balance: Duration,
     next_drain: Duration,
 }
 
 impl Reconciler {
-    pub fn has_work(&self, state: &ClusterState) -> bool {
-        self.settled != Some(state.revision())
+    /// Cheap, unlike deciding.
+    pub fn has_work(&self, state: &ClusterState, now: Duration) -> bool {
+        self.solved.is_none_or(|(revision, again)| revision != state.revision() || again.is_some_and(|at| now >= at))
     }
 
     /// No planned move starts from or to a node in `held`, since its task would wait there. The commands must be
@@ -36,11 +37,8 @@ impl Reconciler {
         timing: &Timing,
         now: Duration,
     ) -> Vec<Command> {
-        if !self.has_work(state) {
-            return Vec::new();
-        }
         let misplaced = misplaced(state);
-        self.settled = misplaced.is_empty().then(|| state.revision());
+        self.solved = Some((state.revision(), (!misplaced.is_empty()).then(|| now + timing.drain_interval)));
 
         let mut under_way = BTreeMap::<Lane, usize>::new();
         for departure in state.tasks().values().filter_map(|task| task.departure).filter(|it| it.to.is_some()) {

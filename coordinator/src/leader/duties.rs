@@ -55,7 +55,7 @@ impl Leadership {
         let mut reconciler = Reconciler::default();
         loop {
             changes.mark_unchanged();
-            if reconciler.has_work(&self.parts.replica.read()) {
+            if reconciler.has_work(&self.parts.replica.read(), self.now()) {
                 let leadership = self.clone();
                 let decided = spawn_blocking(move || {
                     let state = leadership.parts.replica.read();

@@ -144,13 +144,17 @@ impl Leadership {
 
     async fn receive(
         &self,
-        link: &Link,
+        link: &Arc<Link>,
         mut inbound: Streaming<NodeMessage>,
         releases: mpsc::UnboundedSender<Release>,
     ) -> Result<Infallible, End> {
         loop {
             match inbound.message().await?.ok_or(Status::cancelled("the node hung up"))?.kind {
-                Some(Up::Renewal(renewal)) => link.send(self.renew(link, renewal).await?).await?,
+                Some(Up::Renewal(renewal)) => {
+                    link.send(self.renew(link, renewal).await?).await?;
+                    // The delayed hello of a stream that the node gave up may have taken this one's place.
+                    self.links.lock().open.insert(link.node, link.clone());
+                }
                 Some(Up::Reports(reports)) => self.record_reports(link, reports),
                 Some(Up::Releases(message)) => {
                     for release in message.releases {

@@ -1,0 +1,10 @@
+//! The control plane through its public API: placement by property, and whole clusters in one process, over gRPC
+//! on loopback.
+
+mod failures;
+mod harness;
+mod membership;
+mod pipelines;
+mod placement;
+mod recovery;
+mod security;

@@ -1,1 +1,61 @@
-fn main() {}
+//! The `tailrace` binary: the command line, and the wiring of sources and sinks to the cluster.
+
+mod authority;
+mod commands;
+mod display;
+mod meters;
+mod pipeline;
+mod runner;
+mod task;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use tailrace_admin::AdminCommand;
+
+/// It also takes the place of librdkafka's `malloc`, which allocates for every record.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// Streams every row change of a sharded MySQL fleet
+#[derive(Parser)]
+#[command(name = "tailrace", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run one pipeline in the foreground, as a cluster of one
+    Run(commands::run::RunArgs),
+    /// Try a pipeline's file, hosts, grants, binlog settings and sink, and say how to fix what fails
+    Check(commands::check::CheckArgs),
+    /// Run a node of a cluster
+    Node(commands::node::NodeArgs),
+    #[command(flatten)]
+    Admin(AdminCommand),
+}
+
+fn main() -> ExitCode {
+    let command = Cli::parse().command;
+    // It fails only if a provider is installed already.
+    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+    let outcome = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
+        let outcome = runtime.block_on(async {
+            match command {
+                Command::Run(args) => commands::run::run(args).await,
+                Command::Check(args) => commands::check::run(args).await,
+                Command::Node(args) => commands::node::run(args).await,
+                Command::Admin(command) => tailrace_admin::run(command).await,
+            }
+        });
+        // A call to a dead broker, or a write to a full pipe, must not keep the process alive.
+        runtime.shutdown_background();
+        outcome
+    });
+    outcome.unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}

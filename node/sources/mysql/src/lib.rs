@@ -1,1 +1,102 @@
+//! Copies a MySQL or MariaDB shard's tables and follows its binlog.
+//!
+//! [`server`] finds the host to read. [`binlog`] turns its events into committed changes, with [`decode`] for the rows
+//! and [`sql`] for the few things that only statements say. [`copy`] weaves the tables' rows into that stream.
+//! [`history`] and [`position`] say how far all this has come.
 
+mod binlog;
+mod config;
+mod copy;
+mod decode;
+mod history;
+mod position;
+mod selection;
+mod server;
+mod sql;
+
+use std::convert::Infallible;
+use std::sync::{Arc, OnceLock};
+
+use async_trait::async_trait;
+use binlog::Follower;
+pub use config::MysqlConfig;
+use config::Start;
+use copy::Copier;
+use history::History;
+use position::Position;
+pub use position::parse_reset;
+pub use selection::Pattern;
+use server::{HostFinder, Login, Server};
+use tailrace_change::{Finding, Outlet, Result, Source};
+use tokio::sync::watch;
+
+pub struct MysqlSource {
+    config: Arc<MysqlConfig>,
+    finder: HostFinder,
+    /// What the shard held when this task first reached it.
+    goal: OnceLock<History>,
+}
+
+impl MysqlSource {
+    pub fn new(config: Arc<MysqlConfig>) -> Self {
+        Self { finder: HostFinder::new(Login::new(config.clone())), config, goal: OnceLock::new() }
+    }
+
+    async fn starting_position(&self, server: &mut Server, stored: position::Stored) -> Result<Position> {
+        let selection = self.config.selection();
+        let start = match stored {
+            position::Stored::At(mut position) => {
+                position.copy.select(selection, self.config.start == Start::Copy);
+                return Ok(*position);
+            }
+            position::Stored::Start(start) => start,
+        };
+        let history = if start == Start::Earliest { server.earliest().await? } else { server.facts.executed.clone() };
+        let mut position = Position::new(history);
+        position.copy.select(selection.clone(), false);
+        if start == Start::Copy {
+            position.copy.copy_all(selection);
+        }
+        Ok(position)
+    }
+}
+
+#[async_trait]
+impl Source for MysqlSource {
+    async fn capture(&self, stored: Option<&str>, outlet: &Outlet) -> Result<Infallible> {
+        let stored = stored.map_or(Ok(position::Stored::Start(self.config.start)), position::Stored::parse)?;
+        let hosts = outlet.task.directions.borrow().hosts.clone();
+        let connecting = outlet.task.connecting.acquire().await;
+        let mut server = self.finder.find(&hosts, stored.published().as_ref()).await?;
+        let position = self.starting_position(&mut server, stored).await?;
+        let executed = server.executed_like(&position.history);
+        let goal = self.goal.get_or_init(|| executed).clone();
+        let (sent, seen) = watch::channel(position.history.clone());
+        let host = server.host.clone();
+        let mut follower = Follower::start(server, position, goal, outlet, sent).await?;
+        drop(connecting);
+        outlet.task.progress.connected(&host.address);
+        tracing::info!("reading {}", host.address);
+
+        let follow = async {
+            let mut copier = Copier::new(host.clone());
+            loop {
+                // A round starts from a point between transactions, so one that was cut short is finished first.
+                if follower.position.copy.is_active() && follower.position.partial.is_empty() {
+                    copier.round(&mut follower).await?;
+                } else {
+                    follower.advance().await?;
+                }
+            }
+        };
+        let error = tokio::select! {
+            failed = follow => return failed,
+            error = self.finder.watch(&host.address, outlet.task.directions.clone(), seen) => error,
+        };
+        Err(error)
+    }
+
+    async fn check(&self, hosts: &[String]) -> Vec<Finding> {
+        server::check(&Login::new(self.config.clone()), hosts).await
+    }
+}

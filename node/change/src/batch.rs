@@ -1,0 +1,221 @@
+//! Changes in bulk. Values lie in a few flat buffers, so filling and reading a batch allocates nothing for each row.
+
+use std::sync::Arc;
+
+use crate::{Civil, Table};
+
+/// A range of one of a batch's buffers.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Span {
+    start: u32,
+    end: u32,
+}
+
+impl Span {
+    #[inline]
+    fn range(self) -> std::ops::Range<usize> {
+        self.start as usize..self.end as usize
+    }
+}
+
+/// A value as it is stored in a batch.
+#[derive(Debug, Clone, Copy)]
+pub enum Cell {
+    Null,
+    Int(i64),
+    UInt(u64),
+    Float(f32),
+    Double(f64),
+    Decimal(Span),
+    Text(Span),
+    Bytes(Span),
+    Civil(Civil),
+    Micros(i64),
+}
+
+/// A value with nothing lost, the same whether it was copied or streamed.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Value<'a> {
+    Null,
+    Int(i64),
+    UInt(u64),
+    Float(f32),
+    Double(f64),
+    /// Plain digits, with no leading zeros and exactly the column's scale: `-0.50`.
+    Decimal(&'a str),
+    Text(&'a str),
+    Bytes(&'a [u8]),
+    Civil(Civil),
+    Micros(i64),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Op {
+    /// A row as the copy found it.
+    Read,
+    Insert,
+    Update,
+    Delete,
+    /// Every row is gone. Has no image.
+    Truncate,
+}
+
+/// Where in the source's log a run of changes stands.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Origin {
+    /// When it was committed, or read by the copy.
+    pub micros: i64,
+    pub server_id: u32,
+    pub transaction: Option<Span>,
+    pub file: Span,
+    pub offset: u64,
+    pub thread: Option<u32>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Change {
+    pub op: Op,
+    /// Index into [`Batch::tables`].
+    pub table: u32,
+    /// Index into [`Batch::origins`].
+    pub origin: u32,
+    /// Its number among the changes of that origin.
+    pub row: u32,
+    /// Its images follow each other from here: before, then after.
+    pub first_cell: u32,
+}
+
+#[derive(Debug, Default)]
+pub struct Batch {
+    pub tables: Vec<Arc<Table>>,
+    pub origins: Vec<Origin>,
+    pub changes: Vec<Change>,
+    pub cells: Vec<Cell>,
+    text: String,
+    bytes: Vec<u8>,
+}
+
+/// A point in a batch's filling, to which it can be cut back.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Mark {
+    pub changes: usize,
+    pub size: usize,
+}
+
+impl Batch {
+    /// An empty batch with room for as much as this one holds.
+    pub fn empty_like(&self) -> Self {
+        const MOST: usize = 1 << 19;
+        let room = |used: usize| (used + used / 8).min(MOST);
+        Self {
+            tables: Vec::new(),
+            origins: Vec::with_capacity(room(self.origins.len())),
+            changes: Vec::with_capacity(room(self.changes.len())),
+            cells: Vec::with_capacity(room(self.cells.len())),
+            text: String::with_capacity(room(self.text.len())),
+            bytes: Vec::with_capacity(room(self.bytes.len())),
+        }
+    }
+
+    #[inline]
+    pub fn size(&self) -> usize {
+        size_of_val(&*self.origins)
+            + size_of_val(&*self.changes)
+            + size_of_val(&*self.cells)
+            + self.text.len()
+            + self.bytes.len()
+    }
+
+    pub fn mark(&self) -> Mark {
+        Mark { changes: self.changes.len(), size: self.size() }
+    }
+
+    pub fn add_table(&mut self, table: &Arc<Table>) -> u32 {
+        let known = self.tables.iter().rposition(|known| Arc::ptr_eq(known, table));
+        known.unwrap_or_else(|| {
+            self.tables.push(table.clone());
+            self.tables.len() - 1
+        }) as u32
+    }
+
+    pub fn add_origin(&mut self, origin: Origin) -> u32 {
+        self.origins.push(origin);
+        self.origins.len() as u32 - 1
+    }
+
+    #[inline]
+    pub fn add_text(&mut self, text: &str) -> Span {
+        self.write_text(|out| out.push_str(text)).0
+    }
+
+    /// Stores what `write` appends.
+    #[inline]
+    pub fn write_text<T>(&mut self, write: impl FnOnce(&mut String) -> T) -> (Span, T) {
+        let start = self.text.len() as u32;
+        let outcome = write(&mut self.text);
+        (Span { start, end: self.text.len() as u32 }, outcome)
+    }
+
+    /// Stores `bytes`, padded with zeros to at least `width`.
+    #[inline]
+    pub fn add_bytes(&mut self, bytes: &[u8], width: usize) -> Span {
+        let start = self.bytes.len();
+        self.bytes.extend_from_slice(bytes);
+        self.bytes.resize(start + bytes.len().max(width), 0);
+        Span { start: start as u32, end: self.bytes.len() as u32 }
+    }
+
+    #[inline]
+    pub fn text(&self, span: Span) -> &str {
+        &self.text[span.range()]
+    }
+
+    #[inline]
+    pub fn table(&self, change: &Change) -> &Arc<Table> {
+        &self.tables[change.table as usize]
+    }
+
+    #[inline]
+    pub fn before(&self, change: &Change) -> Option<Row<'_>> {
+        matches!(change.op, Op::Update | Op::Delete).then(|| self.image(change, 0))
+    }
+
+    #[inline]
+    pub fn after(&self, change: &Change) -> Option<Row<'_>> {
+        match change.op {
+            Op::Read | Op::Insert => Some(self.image(change, 0)),
+            Op::Update => Some(self.image(change, 1)),
+            Op::Delete | Op::Truncate => None,
+        }
+    }
+
+    #[inline]
+    fn image(&self, change: &Change, nth: usize) -> Row<'_> {
+        let width = self.table(change).columns.len();
+        Row { batch: self, cells: &self.cells[change.first_cell as usize + nth * width..][..width] }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Row<'a> {
+    batch: &'a Batch,
+    cells: &'a [Cell],
+}
+
+impl<'a> Row<'a> {
+    #[inline]
+    pub fn get(&self, column: usize) -> Value<'a> {
+        match self.cells[column] {
+            Cell::Null => Value::Null,
+            Cell::Int(int) => Value::Int(int),
+            Cell::UInt(int) => Value::UInt(int),
+            Cell::Float(float) => Value::Float(float),
+            Cell::Double(float) => Value::Double(float),
+            Cell::Decimal(span) => Value::Decimal(self.batch.text(span)),
+            Cell::Text(span) => Value::Text(self.batch.text(span)),
+            Cell::Bytes(span) => Value::Bytes(&self.batch.bytes[span.range()]),
+            Cell::Civil(civil) => Value::Civil(civil),
+            Cell::Micros(micros) => Value::Micros(micros),
+        }
+    }
+}

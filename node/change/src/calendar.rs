@@ -1,0 +1,108 @@
+use std::time::{SystemTime, UNIX_EPOCH};
+
+const MICROS_A_DAY: i64 = 86_400_000_000;
+/// Days from 0000-03-01 to 1970-01-01. Years counted from March put the leap day last.
+const EPOCH_DAY: i64 = 719_468;
+const DAYS_IN_400_YEARS: i64 = 146_097;
+
+/// A date and time with no zone, as the source stored it. Unlike a date library's, it may be no real date
+/// (`0000-00-00`, `2019-07-00`).
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct Civil {
+    pub year: u16,
+    pub month: u8,
+    pub day: u8,
+    pub hour: u8,
+    pub minute: u8,
+    pub second: u8,
+    pub micros: u32,
+}
+
+impl Civil {
+    /// Days since 1970, if this is a real date.
+    pub fn epoch_days(&self) -> Option<i64> {
+        let (year, month, day) = (i64::from(self.year), i64::from(self.month), i64::from(self.day));
+        let days_in_month = match month {
+            2 if year % 4 == 0 && (year % 100 != 0 || year % 400 == 0) => 29,
+            2 => 28,
+            4 | 6 | 9 | 11 => 30,
+            1..=12 => 31,
+            _ => return None,
+        };
+        if !(1..=days_in_month).contains(&day) {
+            return None;
+        }
+        let year = year - i64::from(month <= 2);
+        let day_of_year = (153 * ((month + 9) % 12) + 2) / 5 + day - 1;
+        Some(year * 365 + year.div_euclid(4) - year.div_euclid(100) + year.div_euclid(400) + day_of_year - EPOCH_DAY)
+    }
+
+    /// Microseconds since 1970, read as UTC, if this is a real date.
+    pub fn epoch_micros(&self) -> Option<i64> {
+        let seconds = i64::from(self.hour) * 3600 + i64::from(self.minute) * 60 + i64::from(self.second);
+        Some(self.epoch_days()? * MICROS_A_DAY + seconds * 1_000_000 + i64::from(self.micros))
+    }
+
+    pub fn from_epoch_micros(micros: i64) -> Self {
+        let days = micros.div_euclid(MICROS_A_DAY) + EPOCH_DAY;
+        let of_day = micros.rem_euclid(MICROS_A_DAY);
+        let of_era = days.rem_euclid(DAYS_IN_400_YEARS);
+        let year_of_era = (of_era - of_era / 1460 + of_era / 36_524 - of_era / 146_096) / 365;
+        let day_of_year = of_era - (365 * year_of_era + year_of_era / 4 - year_of_era / 100);
+        let from_march = (5 * day_of_year + 2) / 153;
+        let month = (from_march + 2) % 12 + 1;
+        Self {
+            year: (days.div_euclid(DAYS_IN_400_YEARS) * 400 + year_of_era + i64::from(month <= 2)) as u16,
+            month: month as u8,
+            day: (day_of_year - (153 * from_march + 2) / 5 + 1) as u8,
+            hour: (of_day / 3_600_000_000) as u8,
+            minute: (of_day / 60_000_000 % 60) as u8,
+            second: (of_day / 1_000_000 % 60) as u8,
+            micros: (of_day % 1_000_000) as u32,
+        }
+    }
+}
+
+/// `YYYY-MM-DD hh:mm:ss.ffffff`
+impl std::fmt::Display for Civil {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { year, month, day, hour, minute, second, micros } = self;
+        write!(f, "{year:04}-{month:02}-{day:02} {hour:02}:{minute:02}:{second:02}.{micros:06}")
+    }
+}
+
+pub fn now_micros() -> i64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_micros() as i64)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn date(year: u16, month: u8, day: u8) -> Civil {
+        Civil { year, month, day, ..Civil::default() }
+    }
+
+    #[test]
+    fn known_dates_have_their_day_numbers() {
+        assert_eq!(date(1970, 1, 1).epoch_days(), Some(0));
+        assert_eq!(date(2000, 2, 29).epoch_days(), Some(11_016));
+        assert_eq!(date(1000, 1, 1).epoch_days(), Some(-354_285));
+        assert_eq!(date(9999, 12, 31).epoch_days(), Some(2_932_896));
+    }
+
+    #[test]
+    fn unreal_dates_have_none() {
+        for unreal in [date(0, 0, 0), date(2019, 7, 0), date(1900, 2, 29), date(2021, 4, 31)] {
+            assert_eq!(unreal.epoch_days(), None);
+        }
+    }
+
+    #[test]
+    fn instants_survive_a_round_trip() {
+        for day in (-719_528..2_932_896).step_by(97) {
+            let micros = day * MICROS_A_DAY + 45_296_000_007;
+            assert_eq!(Civil::from_epoch_micros(micros).epoch_micros(), Some(micros));
+        }
+    }
+}

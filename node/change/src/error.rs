@@ -1,0 +1,63 @@
+use serde::Serialize;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a task cannot go on, and what to do about it. Never holds a secret.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{cause}")]
+pub struct Error {
+    /// Retrying cannot cure it, so the task stops.
+    pub lasting: bool,
+    pub cause: String,
+    pub fix: String,
+}
+
+impl Error {
+    pub fn passing(cause: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { lasting: false, cause: cause.into(), fix: fix.into() }
+    }
+
+    pub fn lasting(cause: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { lasting: true, cause: cause.into(), fix: fix.into() }
+    }
+
+    /// Puts the name of what failed before the cause.
+    pub fn about(mut self, subject: impl std::fmt::Display) -> Self {
+        self.cause = format!("{subject}: {}", self.cause);
+        self
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Ok,
+    Warn,
+    Fail,
+}
+
+/// One result of `tailrace check`.
+#[derive(Debug, Clone, Serialize)]
+pub struct Finding {
+    pub verdict: Verdict,
+    pub subject: String,
+    pub message: String,
+    pub fix: Option<String>,
+    /// A failure that waiting will not cure.
+    #[serde(skip)]
+    pub lasting: bool,
+}
+
+impl Finding {
+    pub fn ok(subject: impl Into<String>, message: impl Into<String>) -> Self {
+        Self { verdict: Verdict::Ok, subject: subject.into(), message: message.into(), fix: None, lasting: false }
+    }
+
+    pub fn warn(subject: impl Into<String>, message: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { verdict: Verdict::Warn, fix: Some(fix.into()), ..Self::ok(subject, message) }
+    }
+
+    pub fn fail(subject: impl Into<String>, error: Error) -> Self {
+        Self { verdict: Verdict::Fail, fix: Some(error.fix), lasting: error.lasting, ..Self::ok(subject, error.cause) }
+    }
+}

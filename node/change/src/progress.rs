@@ -1,0 +1,165 @@
+//! What a task has done, written by its source and sink and read for reports and metrics.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use crate::{Error, Reservation, now_micros};
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct CopyProgress {
+    pub tables_done: u64,
+    pub tables: u64,
+    pub rows_done: u64,
+    pub rows_estimated: u64,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Reading {
+    /// The host being read; `None` between connections.
+    pub host: Option<String>,
+    pub rows_in: u64,
+    pub bytes_in: u64,
+    pub rows_out: u64,
+    pub bytes_out: u64,
+    /// How many receipts have been signed.
+    pub signed: u64,
+    /// The last position that the sink holds.
+    pub position: Option<Arc<str>>,
+    pub copy: Option<CopyProgress>,
+    /// The copies are done and all that the source held at the start is checkpointed.
+    pub caught_up: bool,
+    /// The last thing that the operator should know of, though the task goes on.
+    pub warning: Option<Error>,
+    /// The age of the oldest change that the sink may lack.
+    pub lag: Option<Duration>,
+    /// How long the oldest unsigned receipt has waited since the sink last signed one.
+    pub sink_silence: Duration,
+    /// How long since the source was heard from.
+    pub source_silence: Duration,
+}
+
+#[derive(Default)]
+struct State {
+    reading: Reading,
+    /// When the source was last heard from, and how old its news was then.
+    heard: Option<(Instant, Duration)>,
+    /// For each unsigned receipt: when it was issued, and how old its changes were then.
+    unsigned: VecDeque<(Instant, Duration)>,
+    /// Receipts of an earlier attempt no longer count.
+    attempt: u64,
+    signed_at: Option<Instant>,
+}
+
+#[derive(Default)]
+pub struct Progress(Mutex<State>);
+
+impl Progress {
+    pub fn connected(&self, host: &str) {
+        self.0.lock().reading.host = Some(host.to_owned());
+    }
+
+    /// The source has read up to changes committed at this time, or, with `None`, to the end of its log.
+    pub fn heard(&self, committed_micros: Option<i64>) {
+        let age = committed_micros.map_or(0, |micros| now_micros().saturating_sub(micros).max(0));
+        self.0.lock().heard = Some((Instant::now(), Duration::from_micros(age as u64)));
+    }
+
+    pub fn warn(&self, warning: Error) {
+        self.0.lock().reading.warning = Some(warning);
+    }
+
+    pub fn copying(&self, copy: Option<CopyProgress>) {
+        self.0.lock().reading.copy = copy;
+    }
+
+    pub fn resumed_from(&self, position: Option<Arc<str>>) {
+        self.0.lock().reading.position = position;
+    }
+
+    /// The attempt is over; what the sink had not signed for will be read again.
+    pub fn disconnected(&self) {
+        let mut state = self.0.lock();
+        state.reading.host = None;
+        state.heard = state.unsigned.front().copied().or(state.heard);
+        state.unsigned.clear();
+        state.attempt += 1;
+    }
+
+    pub fn read(&self) -> Reading {
+        let state = self.0.lock();
+        let oldest = state.unsigned.front();
+        let lag = match (oldest, state.heard) {
+            (Some((issued, age)), _) => Some(issued.elapsed() + *age),
+            (None, Some((_, age))) if state.reading.host.is_some() => Some(age),
+            (None, heard) => heard.map(|(at, age)| at.elapsed() + age),
+        };
+        let waiting_since = oldest.map(|(issued, _)| state.signed_at.map_or(*issued, |signed| signed.max(*issued)));
+        Reading {
+            lag,
+            sink_silence: waiting_since.map_or(Duration::ZERO, |since| since.elapsed()),
+            source_silence: state.heard.map_or(Duration::ZERO, |(at, _)| at.elapsed()),
+            ..state.reading.clone()
+        }
+    }
+
+    pub(crate) fn issue(
+        self: &Arc<Self>,
+        rows: usize,
+        bytes: usize,
+        position: Arc<str>,
+        caught_up: bool,
+        memory: Reservation,
+    ) -> Receipt {
+        let mut state = self.0.lock();
+        state.reading.rows_in += rows as u64;
+        state.reading.bytes_in += bytes as u64;
+        let heard = state.heard.unwrap_or((Instant::now(), Duration::ZERO));
+        state.unsigned.push_back((Instant::now(), heard.1 + heard.0.elapsed()));
+        Receipt { progress: self.clone(), attempt: state.attempt, position, caught_up, rows, bytes: 0, memory }
+    }
+}
+
+/// Travels with a batch and holds its memory. The sink signs it, in order, once the batch is durable.
+pub struct Receipt {
+    progress: Arc<Progress>,
+    attempt: u64,
+    position: Arc<str>,
+    caught_up: bool,
+    rows: usize,
+    bytes: usize,
+    memory: Reservation,
+}
+
+impl Receipt {
+    /// The source's position just after the batch.
+    pub fn position(&self) -> &str {
+        &self.position
+    }
+
+    /// The batch has been replaced by records of this size.
+    pub fn encoded(&mut self, bytes: usize) {
+        self.bytes = bytes;
+        self.memory.resize(bytes);
+    }
+
+    /// The records have left the process, though their checkpoint is still to come.
+    pub fn free_memory(&mut self) {
+        self.memory.resize(0);
+    }
+
+    pub fn sign(self) {
+        let mut state = self.progress.0.lock();
+        state.reading.signed += 1;
+        state.reading.rows_out += self.rows as u64;
+        state.reading.bytes_out += self.bytes as u64;
+        state.reading.position = Some(self.position);
+        state.reading.caught_up |= self.caught_up;
+        state.signed_at = Some(Instant::now());
+        if state.attempt == self.attempt {
+            state.unsigned.pop_front();
+        }
+    }
+}

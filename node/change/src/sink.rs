@@ -1,0 +1,68 @@
+use async_trait::async_trait;
+use tokio::sync::watch;
+
+use crate::{Batch, Error, Receipt, Result};
+
+pub struct Parcel {
+    pub batch: Batch,
+    pub receipt: Receipt,
+}
+
+/// A task's title to its shard.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Claim {
+    pub shard: String,
+    pub epoch: u64,
+}
+
+/// One pipeline's destination on one node, shared by its tasks there.
+#[async_trait]
+pub trait Sink: Send + Sync {
+    /// Shuts out the shard's former owners, and returns its last checkpoint.
+    async fn open(&self, claim: Claim) -> Result<(Box<dyn Writer>, Option<String>)>;
+
+    /// Shuts out the writers of ended sessions, whose open work may be holding readers back.
+    async fn fence(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Returns once all that was written is durable or will never be committed. A task is released only after this.
+    async fn settle(&self);
+}
+
+#[async_trait]
+pub trait Writer: Send {
+    /// Accepts a batch. It is durable, together with `checkpoint`, when its receipt is signed.
+    async fn write(&mut self, parcel: Parcel, checkpoint: String) -> Result<()>;
+
+    /// Resolves if accepted batches were lost, so that the task must start again from its checkpoint.
+    async fn broken(&mut self) -> Error;
+}
+
+/// [`Writer::broken`] for a sink that announces its failure on a channel.
+pub async fn first_failure(mut failure: watch::Receiver<Option<Error>>) -> Error {
+    let announced = failure.wait_for(Option::is_some).await.ok().and_then(|error| error.clone());
+    announced.unwrap_or_else(|| Error::passing("the sink has stopped", "The task restarts from its checkpoint."))
+}
+
+/// What a sink may ask of the cluster, for one pipeline and one session of this node.
+#[async_trait]
+pub trait Authority: Send + Sync {
+    /// Names this node's writer; no two live nodes share it.
+    fn writer(&self) -> &str;
+
+    fn lease_held(&self) -> bool;
+
+    /// The writers of ended sessions, by a linearizable read.
+    async fn unfenced(&self) -> Result<Vec<String>>;
+
+    async fn fenced(&self, writers: &[String]) -> Result<()>;
+
+    /// Whether each claim still stands, by a linearizable read.
+    async fn confirm(&self, claims: &[Claim]) -> Result<Vec<bool>>;
+
+    /// For sinks that cannot hold their own checkpoints.
+    async fn load_checkpoint(&self, shard: &str) -> Result<Option<String>>;
+
+    async fn store_checkpoint(&self, claim: &Claim, checkpoint: String) -> Result<()>;
+}

@@ -1,0 +1,83 @@
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use tokio::sync::{Semaphore, mpsc, watch};
+
+use crate::{Batch, Error, Finding, Parcel, Progress, Result, Share, Throttle};
+
+/// One shard's changes. It lives as long as its task, across restarts.
+#[async_trait]
+pub trait Source: Send + Sync {
+    /// Sends every change after `position` (JSON of the source's own making), until it fails or is dropped.
+    async fn capture(&self, position: Option<&str>, outlet: &Outlet) -> Result<Infallible>;
+
+    /// Tries each host as a capture would.
+    async fn check(&self, hosts: &[String]) -> Vec<Finding>;
+}
+
+/// What an operator can change while a task runs.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Directions {
+    pub hosts: Vec<String>,
+    /// Tables to copy again, each with an id by which the request is carried out only once.
+    pub copies: BTreeMap<String, String>,
+}
+
+/// What the node gives a task.
+pub struct TaskContext {
+    pub directions: watch::Receiver<Directions>,
+    pub progress: Arc<Progress>,
+    pub memory: Arc<Share>,
+    /// The shard's own limits, and the pipeline's.
+    pub throttles: [Arc<Throttle>; 2],
+    /// Held while connecting, so that a node's tasks do not all storm their servers at once.
+    pub connecting: Arc<Semaphore>,
+    /// Where what exceeds the memory budget may be kept.
+    pub spill_dir: PathBuf,
+}
+
+/// The channel from capture to apply. Sending waits for the limits and for memory, which is what slows the reader.
+pub struct Outlet {
+    pub task: Arc<TaskContext>,
+    parcels: mpsc::Sender<Parcel>,
+}
+
+impl Outlet {
+    pub fn new(task: Arc<TaskContext>) -> (Self, mpsc::Receiver<Parcel>) {
+        // A batch grows when it is encoded, so few may wait at the price of their raw size.
+        let (parcels, receiver) = mpsc::channel(2);
+        (Self { task, parcels }, receiver)
+    }
+
+    /// The size in bytes at which a batch should be sent.
+    pub fn batch_bytes(&self) -> usize {
+        let by_memory = (self.task.memory.guaranteed() / 8).clamp(16 << 10, 256 << 10);
+        let rates = self.task.throttles.iter().filter_map(|throttle| throttle.rates().bytes_per_second);
+        rates.map(tenth).fold(by_memory, usize::min)
+    }
+
+    /// The count of rows at which a batch should be sent, so that a limit is met smoothly.
+    pub fn batch_rows(&self) -> usize {
+        let rates = self.task.throttles.iter().filter_map(|throttle| throttle.rates().rows_per_second);
+        rates.map(tenth).min().unwrap_or(usize::MAX)
+    }
+
+    /// `caught_up`: with this batch the copies are done, and all that the source held at the task's start is sent.
+    pub async fn send(&self, batch: Batch, position: String, caught_up: bool) -> Result<()> {
+        let (rows, bytes) = (batch.changes.len(), batch.size());
+        for throttle in &self.task.throttles {
+            throttle.pass(rows, bytes).await;
+        }
+        let memory = self.task.memory.reserve(bytes).await;
+        let receipt = self.task.progress.issue(rows, bytes, position.into(), caught_up, memory);
+        let sent = self.parcels.send(Parcel { batch, receipt }).await;
+        sent.map_err(|_| Error::passing("the sink has stopped", "The task restarts from its checkpoint."))
+    }
+}
+
+fn tenth(rate: f64) -> usize {
+    (rate / 10.0).ceil() as usize
+}

@@ -1,0 +1,139 @@
+//! JSON text, byte for byte as Kafka Connect's converter writes it: a key's bytes choose its partition.
+
+#[inline]
+pub fn put(out: &mut Vec<u8>, text: &str) {
+    out.extend_from_slice(text.as_bytes());
+}
+
+#[inline]
+pub fn integer(out: &mut Vec<u8>, value: impl itoa::Integer) {
+    put(out, itoa::Buffer::new().format(value));
+}
+
+pub fn quoted(text: &str) -> Vec<u8> {
+    let mut out = Vec::new();
+    string(&mut out, text);
+    out
+}
+
+#[inline]
+fn needs_escape(byte: u8) -> bool {
+    // Characters beyond the basic plane, whose first byte is 0xF0 or more, are written as surrogate pairs.
+    (byte.wrapping_add(0x10) < 0x30) | (byte == b'"') | (byte == b'\\')
+}
+
+/// How many bytes at the start need no escape.
+#[inline]
+fn plain_prefix(bytes: &[u8]) -> usize {
+    // No early exit inside a block, so that its test is vectorised.
+    let is_plain = |block: &&[u8; 16]| !block.iter().fold(false, |found, &byte| found | needs_escape(byte));
+    let skipped = bytes.as_chunks::<16>().0.iter().take_while(is_plain).count() * 16;
+    skipped + bytes[skipped..].iter().take_while(|&&byte| !needs_escape(byte)).count()
+}
+
+pub fn string(out: &mut Vec<u8>, mut text: &str) {
+    out.push(b'"');
+    loop {
+        let (plain, rest) = text.split_at(plain_prefix(text.as_bytes()));
+        put(out, plain);
+        let mut characters = rest.chars();
+        let Some(special) = characters.next() else { break };
+        escape(out, special);
+        text = characters.as_str();
+    }
+    out.push(b'"');
+}
+
+fn escape(out: &mut Vec<u8>, special: char) {
+    let short = match special {
+        '"' | '\\' => special as u8,
+        '\u{8}' => b'b',
+        '\t' => b't',
+        '\n' => b'n',
+        '\u{c}' => b'f',
+        '\r' => b'r',
+        _ => {
+            for unit in special.encode_utf16(&mut [0; 2]) {
+                put(out, "\\u");
+                out.extend([12, 8, 4, 0].map(|shift| b"0123456789ABCDEF"[usize::from(*unit >> shift & 15)]));
+            }
+            return;
+        }
+    };
+    out.extend([b'\\', short]);
+}
+
+pub fn base64(out: &mut Vec<u8>, bytes: &[u8]) {
+    out.push(b'"');
+    base64_simd::STANDARD.encode_append(bytes, out);
+    out.push(b'"');
+}
+
+/// Writes the shortest digits in Java's layout: plain from 0.001 to below 10^7, otherwise `1.0E7`.
+pub fn float(out: &mut Vec<u8>, value: impl zmij::Float) {
+    let mut buffer = zmij::Buffer::new();
+    let text = match buffer.format(value) {
+        "NaN" => return put(out, "\"NaN\""),
+        "inf" => return put(out, "\"Infinity\""),
+        "-inf" => return put(out, "\"-Infinity\""),
+        text => text,
+    };
+    let magnitude = text.trim_start_matches('-');
+    let (mantissa, exponent) = magnitude.split_once('e').unwrap_or((magnitude, "0"));
+    let (whole, fraction) = mantissa.split_once('.').unwrap_or((mantissa, ""));
+    let all_digits = || whole.bytes().chain(fraction.bytes());
+    let leading_zeros = all_digits().take_while(|&digit| digit == b'0').count();
+    let power = exponent.parse::<i32>().unwrap_or(0) + whole.len() as i32 - leading_zeros as i32 - 1;
+    if (-3..7).contains(&power) || leading_zeros == whole.len() + fraction.len() {
+        return put(out, text);
+    }
+    put(out, &text[..text.len() - magnitude.len()]);
+    let first = out.len();
+    out.extend(all_digits().skip(leading_zeros));
+    out.insert(first + 1, b'.');
+    while out.pop_if(|digit| *digit == b'0').is_some() {}
+    put(out, if out.ends_with(b".") { "0E" } else { "E" });
+    integer(out, power);
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn java(value: impl zmij::Float) -> String {
+        let mut out = Vec::new();
+        float(&mut out, value);
+        String::from_utf8(out).unwrap()
+    }
+
+    #[test]
+    fn floats_are_laid_out_as_java_does() {
+        let doubles = [0.0, -0.0, 1.0, 0.001, 0.0001, 9999999.0, 1e7, -99999999.9999, 1.5e300, 3e21];
+        let texts =
+            ["0.0", "-0.0", "1.0", "0.001", "1.0E-4", "9999999.0", "1.0E7", "-9.99999999999E7", "1.5E300", "3.0E21"];
+        assert_eq!(doubles.map(java), texts);
+        assert_eq!([1.1, f32::MIN, 1.2e-5].map(java), ["1.1", "-3.4028235E38", "1.2E-5"]);
+    }
+
+    #[test]
+    fn strings_are_escaped_as_java_does() {
+        assert_eq!(quoted("é/\"\\\n\u{1f}\u{7f}😀"), "\"é/\\\"\\\\\\n\\u001F\u{7f}\\uD83D\\uDE00\"".as_bytes());
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn another_reader_gets_the_same_string(text in "(?s)([a-z]{0,40}.){0,8}") {
+            prop_assert_eq!(serde_json::from_slice::<String>(&quoted(&text)).unwrap(), text);
+        }
+
+        #[test]
+        fn another_reader_gets_the_same_float(value in prop::num::f64::NORMAL | prop::num::f64::SUBNORMAL) {
+            prop_assert_eq!(serde_json::from_str::<f64>(&java(value)).unwrap(), value);
+        }
+    }
+}

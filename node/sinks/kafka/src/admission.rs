@@ -1,0 +1,133 @@
+//! Lets tasks join the pipeline's producer. The order of the steps is what keeps two owners from both committing:
+//!
+//! 1. Fence the writers of ended sessions. Their end is in the Raft log before this node hears of their tasks.
+//! 2. Start this node's producer, if there is none.
+//! 3. Confirm ownership by a linearizable read. Kafka lets the last producer to start win, so a former owner that was
+//!    frozen before step 2 gets a working producer; here it learns that it must not use it. One that had passed this
+//!    step did so before its session ended, so its successor's step 1 came after its step 2, and fenced it.
+//! 4. Read the checkpoints, once every transaction that may hold one has ended.
+//!
+//! Tasks that arrive together share one pass.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use futures_util::future::try_join_all;
+use parking_lot::Mutex;
+use tailrace_change::{Authority, Claim, Error, Result};
+use tokio::sync::oneshot;
+
+use crate::checkpoints::Checkpoints;
+use crate::client::{Clients, blocking};
+use crate::producer::Producer;
+use crate::topics::Topics;
+use crate::transactions::Transactions;
+
+type Admitted = (Transactions, Option<String>);
+
+pub struct Admission {
+    clients: Arc<Clients>,
+    topics: Arc<Topics>,
+    checkpoints: Checkpoints,
+    authority: Arc<dyn Authority>,
+    waiting: Mutex<Vec<(Claim, oneshot::Sender<Result<Admitted>>)>>,
+    current: Mutex<Option<Transactions>>,
+    passing: tokio::sync::Mutex<()>,
+    fencing: tokio::sync::Mutex<()>,
+}
+
+impl Admission {
+    pub fn new(clients: Arc<Clients>, topics: Arc<Topics>, authority: Arc<dyn Authority>) -> Arc<Self> {
+        Arc::new(Self {
+            checkpoints: Checkpoints::new(clients.clone()),
+            clients,
+            topics,
+            authority,
+            waiting: Mutex::default(),
+            current: Mutex::default(),
+            passing: Default::default(),
+            fencing: Default::default(),
+        })
+    }
+
+    pub async fn admit(self: &Arc<Self>, claim: Claim) -> Result<Admitted> {
+        let (reply, admitted) = oneshot::channel();
+        self.waiting.lock().push((claim, reply));
+        // Spawned, so that a task that is stopped does not cut short the pass of others.
+        tokio::spawn(self.clone().serve_waiting());
+        admitted.await.unwrap_or_else(|_| Err(not_owner()))
+    }
+
+    pub async fn settle(&self) {
+        let current = self.current.lock().clone();
+        if let Some(transactions) = current {
+            transactions.settle().await;
+        }
+    }
+
+    pub async fn fence(&self) -> Result<()> {
+        let _one_at_a_time = self.fencing.lock().await;
+        let mut writers = self.authority.unfenced().await?;
+        writers.retain(|writer| writer != self.authority.writer());
+        if writers.is_empty() {
+            return Ok(());
+        }
+        for some in writers.chunks(8) {
+            // Closing a client takes a while, and nothing waits for that.
+            let fenced = try_join_all(some.iter().map(|writer| self.start_producer(writer))).await?;
+            tokio::task::spawn_blocking(move || drop(fenced));
+        }
+        self.authority.fenced(&writers).await
+    }
+
+    async fn serve_waiting(self: Arc<Self>) {
+        let _one_at_a_time = self.passing.lock().await;
+        let mut waiting = std::mem::take(&mut *self.waiting.lock());
+        waiting.retain(|(_, reply)| !reply.is_closed());
+        if waiting.is_empty() {
+            return;
+        }
+        let (claims, replies): (Vec<_>, Vec<_>) = waiting.into_iter().unzip();
+        let outcome = self.pass(&claims).await;
+        for (index, (claim, reply)) in claims.iter().zip(replies).enumerate() {
+            let _ = reply.send(match &outcome {
+                Ok((transactions, owned, checkpoints)) if owned.get(index) == Some(&true) => {
+                    Ok((transactions.clone(), checkpoints.get(&claim.shard).cloned()))
+                }
+                Ok(_) => Err(not_owner()),
+                Err(error) => Err(error.clone()),
+            });
+        }
+    }
+
+    async fn pass(&self, claims: &[Claim]) -> Result<(Transactions, Vec<bool>, HashMap<String, String>)> {
+        // Steps 1 and 2 touch different ids, so they may overlap; both are over before step 3.
+        let (fenced, transactions, topic) =
+            tokio::join!(self.fence(), self.transactions(), self.topics.for_checkpoints());
+        let transactions = transactions?;
+        fenced.and(topic)?;
+        let owned = self.authority.confirm(claims).await?;
+        let checkpoints = self.checkpoints.read(claims.iter().map(|claim| claim.shard.clone()).collect()).await?;
+        Ok((transactions, owned, checkpoints))
+    }
+
+    async fn transactions(&self) -> Result<Transactions> {
+        // A task that restarts may have batches in the open transaction.
+        self.settle().await;
+        if let Some(current) = self.current.lock().clone().filter(|current| !current.has_failed()) {
+            return Ok(current);
+        }
+        let producer = self.start_producer(self.authority.writer()).await?;
+        let started = Transactions::start(producer, self.clients.config.commit_interval, self.authority.clone())?;
+        Ok(self.current.lock().insert(started).clone())
+    }
+
+    async fn start_producer(&self, writer: &str) -> Result<Producer> {
+        let (clients, writer, largest_batch) = (self.clients.clone(), writer.to_owned(), self.topics.smallest_limit());
+        blocking(move || Producer::start(&clients, &writer, largest_batch)).await
+    }
+}
+
+fn not_owner() -> Error {
+    Error::passing("the task is no longer assigned to this node", "Its new owner goes on with it.")
+}

@@ -1,0 +1,44 @@
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tailrace_change::Result;
+
+/// A client that is needed in bursts. Each costs threads, so it is kept only for a while after its last use.
+pub struct Lingering<T>(Mutex<Weak<T>>);
+
+impl<T> Default for Lingering<T> {
+    fn default() -> Self {
+        Self(Mutex::new(Weak::new()))
+    }
+}
+
+impl<T: Send + Sync + 'static> Lingering<T> {
+    pub fn get(&self, create: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
+        let mut slot = self.0.lock();
+        let client = slot.upgrade().map_or_else(|| create().map(Arc::new), Ok)?;
+        *slot = Arc::downgrade(&client);
+        let kept = Kept(Some(client.clone()));
+        tokio::spawn(async move {
+            tokio::time::sleep(Duration::from_secs(30)).await;
+            drop(kept);
+        });
+        Ok(client)
+    }
+
+    /// The next use makes a new client, with secrets read afresh.
+    pub fn discard(&self) {
+        *self.0.lock() = Weak::new();
+    }
+}
+
+/// Closing a client blocks, so it is never done on an async thread, not even when the runtime shuts down.
+struct Kept<T: Send + Sync + 'static>(Option<Arc<T>>);
+
+impl<T: Send + Sync + 'static> Drop for Kept<T> {
+    fn drop(&mut self) {
+        if let Some(last) = self.0.take().and_then(Arc::into_inner) {
+            std::thread::spawn(move || drop(last));
+        }
+    }
+}

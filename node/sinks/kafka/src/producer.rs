@@ -1,0 +1,210 @@
+//! A transactional producer, driven through librdkafka's own calls where the wrapper's cost too much: its `send` looks
+//! up the topic and allocates for each record, and its `flush` sleeps in steps of 100 ms.
+#![allow(unsafe_code)]
+
+use std::collections::HashMap;
+use std::ffi::{CString, c_int, c_void};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rdkafka::bindings as sys;
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
+use rdkafka::message::{Header, OwnedHeaders};
+use rdkafka::producer::{BaseProducer, BaseRecord, Producer as _};
+use tailrace_change::{Error, Result};
+use tailrace_formats::{Record, Records};
+
+use crate::client::{Clients, Listener, REQUEST_TIMEOUT};
+
+/// Kafka aborts a transaction that is open for longer, so this bounds how long a lost writer can hold readers back.
+const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(30);
+const ANY_PARTITION: i32 = -1;
+
+pub struct Producer {
+    // Before `inner`, since a topic's handle must be dropped before its client.
+    handles: HashMap<String, TopicHandle>,
+    inner: BaseProducer<Listener>,
+    clients: Arc<Clients>,
+}
+
+struct TopicHandle(NonNull<sys::rd_kafka_topic_t>);
+
+// SAFETY: librdkafka's topic handles may be used and destroyed from any thread.
+unsafe impl Send for TopicHandle {}
+
+impl Drop for TopicHandle {
+    fn drop(&mut self) {
+        // SAFETY: the handle came from `rd_kafka_topic_new`, is dropped once, and its client is still alive.
+        unsafe { sys::rd_kafka_topic_destroy(self.0.as_ptr()) }
+    }
+}
+
+impl Producer {
+    /// Fences every earlier producer of this writer, and waits until its open transaction has ended.
+    pub fn start(clients: &Arc<Clients>, writer: &str, largest_batch: usize) -> Result<Self> {
+        let inner: BaseProducer<Listener> = clients.create(&[
+            ("transactional.id", &format!("tailrace-{}-{writer}", clients.pipeline)),
+            ("transaction.timeout.ms", &TRANSACTION_TIMEOUT.as_millis().to_string()),
+            ("partitioner", "murmur2_random"),
+            ("compression.type", "lz4"),
+            // A commit sends what lingers at once, so this costs no latency.
+            ("linger.ms", "100"),
+            ("batch.size", &(largest_batch / 2).to_string()),
+            // The topics' own limits and the node's budget rule in place of these.
+            ("message.max.bytes", "1000000000"),
+            ("queue.buffering.max.messages", "0"),
+            ("queue.buffering.max.kbytes", "2147483647"),
+            ("delivery.report.only.error", "true"),
+        ])?;
+        let producer = Self { handles: HashMap::new(), inner, clients: clients.clone() };
+        // The wait is in steps, between which the client's events are served.
+        let deadline = Instant::now() + REQUEST_TIMEOUT;
+        loop {
+            producer.serve_events();
+            match producer.inner.init_transactions(Duration::from_millis(500)) {
+                Ok(()) => {
+                    clients.has_signed_in.store(true, std::sync::atomic::Ordering::Relaxed);
+                    return Ok(producer);
+                }
+                Err(KafkaError::Transaction(error)) if error.is_retriable() && Instant::now() < deadline => {}
+                Err(error) => return Err(producer.explain("start a transactional producer", &error)),
+            }
+        }
+    }
+
+    pub fn begin(&self) -> Result<()> {
+        self.inner.context().forget();
+        self.inner.begin_transaction().map_err(|error| self.explain("begin a transaction", &error))
+    }
+
+    /// Queues records of one topic, in order.
+    pub fn send(&mut self, topic: &str, records: &Records, mut chosen: &[&Record]) -> Result<()> {
+        while !chosen.is_empty() {
+            // The bulk call takes no headers.
+            let plain = chosen.iter().take_while(|record| record.headers.is_empty()).count();
+            let sent = match plain {
+                0 => self.send_with_headers(topic, records, chosen[0]),
+                _ => self.send_in_bulk(topic, records, &chosen[..plain]),
+            };
+            sent.map_err(|error| self.explain(&format!("write to topic {topic}"), &error))?;
+            chosen = &chosen[plain.max(1)..];
+        }
+        Ok(())
+    }
+
+    pub fn send_checkpoint(&self, shard: &str, checkpoint: &str) -> Result<()> {
+        let record = BaseRecord::to(&self.clients.checkpoint_topic).partition(0).key(shard).payload(checkpoint);
+        self.inner.send(record).map_err(|(error, _)| self.explain("write a checkpoint", &error))
+    }
+
+    fn send_with_headers(&self, topic: &str, records: &Records, record: &Record) -> KafkaResult<()> {
+        let headers = (record.headers.iter())
+            .fold(OwnedHeaders::new(), |all, (key, value)| all.insert(Header { key, value: records.part(value) }));
+        let (key, payload) = (records.part(&record.key), records.part(&record.value));
+        self.inner
+            .send(BaseRecord { key, payload, ..BaseRecord::to(topic).headers(headers) })
+            .map_err(|(error, _)| error)
+    }
+
+    fn send_in_bulk(&mut self, topic: &str, records: &Records, chosen: &[&Record]) -> KafkaResult<()> {
+        let handle = self.handle(topic)?;
+        let raw =
+            |part: Option<&[u8]>| part.map_or((ptr::null_mut(), 0), |part| (part.as_ptr() as *mut c_void, part.len()));
+        let mut messages: Vec<_> = (chosen.iter())
+            .map(|record| {
+                let ((key, key_len), (payload, len)) =
+                    (raw(records.part(&record.key)), raw(records.part(&record.value)));
+                sys::rd_kafka_message_t {
+                    err: sys::rd_kafka_resp_err_t::RD_KAFKA_RESP_ERR_NO_ERROR,
+                    rkt: ptr::null_mut(),
+                    partition: ANY_PARTITION,
+                    payload,
+                    len,
+                    key,
+                    key_len,
+                    offset: 0,
+                    _private: ptr::null_mut(),
+                }
+            })
+            .collect();
+        let count = messages.len() as c_int;
+        // SAFETY: the handle is alive, and the messages point into `records`, which the call only reads and copies.
+        let queued = unsafe {
+            sys::rd_kafka_produce_batch(
+                handle.as_ptr(),
+                ANY_PARTITION,
+                sys::RD_KAFKA_MSG_F_COPY,
+                messages.as_mut_ptr(),
+                count,
+            )
+        };
+        if queued == count {
+            return Ok(());
+        }
+        let code = messages.iter().map(|message| Code::from(message.err)).find(|code| *code != Code::NoError);
+        Err(KafkaError::MessageProduction(code.unwrap_or(Code::Fail)))
+    }
+
+    fn handle(&mut self, topic: &str) -> KafkaResult<NonNull<sys::rd_kafka_topic_t>> {
+        if let Some(handle) = self.handles.get(topic) {
+            return Ok(handle.0);
+        }
+        let name = CString::new(topic)?;
+        // SAFETY: the client is alive, the name ends in NUL, and a null configuration means the client's own.
+        let handle =
+            unsafe { sys::rd_kafka_topic_new(self.inner.client().native_ptr(), name.as_ptr(), ptr::null_mut()) };
+        let handle = NonNull::new(handle).ok_or(KafkaError::MessageProduction(Code::InvalidTopic))?;
+        self.handles.insert(topic.to_owned(), TopicHandle(handle));
+        Ok(handle)
+    }
+
+    /// Waits until every record has been acknowledged or has failed; a failure makes the commit fail.
+    pub fn flush(&self) -> Result<()> {
+        let deadline = Instant::now() + TRANSACTION_TIMEOUT;
+        loop {
+            // SAFETY: the client is alive.
+            let code = Code::from(unsafe { sys::rd_kafka_flush(self.inner.client().native_ptr(), 100) });
+            // Failed records count as outstanding until their reports are served.
+            self.serve_events();
+            match code {
+                Code::NoError => return Ok(()),
+                Code::OperationTimedOut if Instant::now() < deadline => {}
+                _ => return Err(self.explain("deliver records", &KafkaError::Flush(code))),
+            }
+        }
+    }
+
+    pub fn commit(&self) -> Result<()> {
+        let disconnects = self.inner.context().disconnects();
+        let started = Instant::now();
+        self.inner.commit_transaction(REQUEST_TIMEOUT).map_err(|error| self.explain("commit", &error))?;
+        self.serve_events();
+        // A commit that was sent twice may have a twin still under way, which would end the next transaction halfway.
+        // Only a new producer's epoch makes it harmless.
+        if self.inner.context().disconnects() != disconnects || started.elapsed() >= REQUEST_TIMEOUT {
+            return Err(self.explain("be sure of a commit", &KafkaError::Flush(Code::BrokerTransportFailure)));
+        }
+        Ok(())
+    }
+
+    /// Frees readers sooner than the timeout would. Whether it works does not matter otherwise.
+    pub fn try_abort(&self) {
+        self.serve_events();
+        let _ = self.inner.abort_transaction(Duration::from_millis(500));
+    }
+
+    /// Each poll serves one event at most.
+    pub fn serve_events(&self) {
+        let mut outstanding = i32::MAX;
+        while self.inner.in_flight_count() < outstanding {
+            outstanding = self.inner.in_flight_count();
+            self.inner.poll(Duration::ZERO);
+        }
+    }
+
+    fn explain(&self, doing: &str, error: &KafkaError) -> Error {
+        self.serve_events();
+        self.clients.explain(doing, error, self.inner.context())
+    }
+}

@@ -1,0 +1,153 @@
+//! The thread that owns a producer and gathers tasks' deliveries into transactions. It ends at the first failure.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use tailrace_change::{Authority, Error, Receipt, Result, first_failure};
+use tailrace_formats::{Record, Records};
+use tokio::sync::{oneshot, watch};
+
+use crate::producer::Producer;
+use crate::topics::Topic;
+
+/// A transaction of this size is committed at once, so that its memory returns to the tasks.
+const FULL_TRANSACTION: usize = 12 << 20;
+const IDLE_POLL: Duration = Duration::from_secs(1);
+
+pub struct Delivery {
+    pub shard: Arc<str>,
+    pub records: Records,
+    /// For each route that has records.
+    pub topics: Vec<Option<Arc<Topic>>>,
+    pub checkpoint: String,
+    pub receipt: Receipt,
+}
+
+enum Command {
+    Deliver(Delivery),
+    Settle(oneshot::Sender<()>),
+}
+
+/// A handle to the thread. Its queue needs no bound of its own: each delivery holds a part of the memory budget.
+#[derive(Clone)]
+pub struct Transactions {
+    commands: mpsc::Sender<Command>,
+    failure: watch::Receiver<Option<Error>>,
+}
+
+impl Transactions {
+    pub fn start(producer: Producer, interval: Duration, authority: Arc<dyn Authority>) -> Result<Self> {
+        let (commands, queue) = mpsc::channel();
+        let (announce, failure) = watch::channel(None);
+        let thread = std::thread::Builder::new().name("kafka-commits".into()).spawn(move || {
+            let mut driver = Driver { producer, interval, authority, open: None, due: Instant::now(), settling: None };
+            if let Err(error) = driver.run(&queue) {
+                announce.send_replace(Some(error));
+                driver.producer.try_abort();
+            }
+            // Only once the producer is gone may those who wait to settle go on.
+            drop(driver.producer);
+        });
+        thread.map_err(|error| {
+            Error::passing(format!("cannot start a thread: {error}"), "Raise the limit on threads.")
+        })?;
+        Ok(Self { commands, failure })
+    }
+
+    /// If the thread has ended, the delivery is dropped unsigned and [`Self::failure`] says why.
+    pub fn deliver(&self, delivery: Delivery) {
+        let _ = self.commands.send(Command::Deliver(delivery));
+    }
+
+    /// Returns once all earlier deliveries are committed, or the producer is gone.
+    pub async fn settle(&self) {
+        let (done, settled) = oneshot::channel();
+        let _ = self.commands.send(Command::Settle(done));
+        let _ = settled.await;
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.failure.borrow().is_some() || self.failure.has_changed().is_err()
+    }
+
+    pub async fn failure(&self) -> Error {
+        first_failure(self.failure.clone()).await
+    }
+}
+
+#[derive(Default)]
+struct Open {
+    receipts: Vec<Receipt>,
+    checkpoints: HashMap<Arc<str>, String>,
+    bytes: usize,
+}
+
+struct Driver {
+    producer: Producer,
+    interval: Duration,
+    authority: Arc<dyn Authority>,
+    open: Option<Open>,
+    /// Counted from the last commit, so that a change after a quiet spell does not wait.
+    due: Instant,
+    settling: Option<oneshot::Sender<()>>,
+}
+
+impl Driver {
+    fn run(&mut self, queue: &mpsc::Receiver<Command>) -> Result<()> {
+        loop {
+            let wait = if self.open.is_some() { self.due.saturating_duration_since(Instant::now()) } else { IDLE_POLL };
+            match queue.recv_timeout(wait) {
+                Ok(Command::Deliver(delivery)) => self.add(delivery)?,
+                Ok(Command::Settle(done)) => {
+                    self.settling = Some(done);
+                    self.commit()?;
+                    self.settling = None;
+                }
+                Err(RecvTimeoutError::Timeout) => self.commit()?,
+                Err(RecvTimeoutError::Disconnected) => return self.commit(),
+            }
+        }
+    }
+
+    fn add(&mut self, Delivery { shard, records, topics, checkpoint, receipt }: Delivery) -> Result<()> {
+        if self.open.is_none() {
+            self.producer.begin()?;
+        }
+        let name = |record: &Record| topics[record.route as usize].as_deref();
+        // Two routes may share a topic, and its records must stay in order; so they are grouped by topic.
+        let mut by_topic: Vec<&Record> = records.records.iter().collect();
+        by_topic.sort_by_key(|record| name(record).map(std::ptr::from_ref));
+        for run in by_topic.chunk_by(|a, b| name(a).map(std::ptr::from_ref) == name(b).map(std::ptr::from_ref)) {
+            self.producer.send(&records.routes[run[0].route as usize].topic, &records, run)?;
+        }
+        let open = self.open.get_or_insert_default();
+        open.bytes += records.buffer.len();
+        open.receipts.push(receipt);
+        open.checkpoints.insert(shard, checkpoint);
+        // What queued up during a slow commit joins this one, but a steady flow must not put it off for ever.
+        if open.bytes >= FULL_TRANSACTION || Instant::now() > self.due + self.interval && open.receipts.len() > 1000 {
+            self.commit()?;
+        }
+        Ok(())
+    }
+
+    fn commit(&mut self) -> Result<()> {
+        let Some(open) = self.open.take() else {
+            self.producer.serve_events();
+            return Ok(());
+        };
+        self.due = Instant::now() + self.interval;
+        for (shard, checkpoint) in &open.checkpoints {
+            self.producer.send_checkpoint(shard, checkpoint)?;
+        }
+        self.producer.flush()?;
+        if !self.authority.lease_held() {
+            return Err(Error::passing("this node's lease has run out", "The task goes on once it is assigned again."));
+        }
+        self.producer.commit()?;
+        open.receipts.into_iter().for_each(Receipt::sign);
+        Ok(())
+    }
+}

@@ -1,0 +1,287 @@
+//! The stream of binlog events: checksums verified, places tracked, silence timed.
+
+use std::borrow::Cow;
+
+use futures_util::{FutureExt, StreamExt};
+use mysql_async::binlog::events::{Event as RawEvent, GtidEvent, QueryEvent, StatusVarVal};
+use mysql_async::binlog::{BinlogChecksumAlg, StatusVarKey};
+use mysql_async::{BinlogStream, BinlogStreamRequest};
+use tailrace_change::{Error, Result};
+use uuid::Uuid;
+
+use crate::decode::{Malformed, Parsed, Reader, inflate};
+use crate::history::{DomainGtid, History, Place, TransactionId};
+use crate::server::{Host, Session};
+use crate::sql::Dialect;
+
+const HEADER: usize = 19;
+const ROTATE: u8 = 4;
+const FORMAT_DESCRIPTION: u8 = 15;
+pub const TABLE_MAP: u8 = 19;
+const HEARTBEAT: u8 = 27;
+const ANONYMOUS_GTID: u8 = 34;
+const MARIADB_GTID: u8 = 162;
+const COMPRESSED_QUERY: u8 = 165;
+const BINLOG_UNREADABLE: u16 = 1236;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Class {
+    Gtid,
+    Query,
+    TableMap,
+    Rows,
+    Commit,
+    XaPrepare,
+    Heartbeat,
+    LoadData,
+    Incident,
+    Harmless,
+    Unknown,
+}
+
+pub struct Event {
+    raw: RawEvent,
+    /// Where it starts; for an event in a compressed transaction, where that starts.
+    pub offset: u64,
+}
+
+/// What a GTID event says.
+pub struct Opening {
+    pub id: TransactionId,
+    pub micros: i64,
+    /// MariaDB says here what MySQL says with BEGIN and XA START.
+    pub begins: bool,
+    pub is_xa: bool,
+}
+
+pub struct Query<'a> {
+    pub thread: u32,
+    pub database: &'a [u8],
+    pub text: Cow<'a, [u8]>,
+}
+
+impl Event {
+    pub fn code(&self) -> u8 {
+        self.raw.header().event_type_raw()
+    }
+
+    pub fn data(&self) -> &[u8] {
+        self.raw.data()
+    }
+
+    pub fn server_id(&self) -> u32 {
+        self.raw.header().server_id()
+    }
+
+    pub fn class(&self) -> Class {
+        const IGNORABLE: u16 = 0x80;
+        match self.code() {
+            33 | ANONYMOUS_GTID | 42 | MARIADB_GTID => Class::Gtid,
+            2 | COMPRESSED_QUERY => Class::Query,
+            TABLE_MAP => Class::TableMap,
+            23..=25 | 30..=32 | 39 | 166..=171 => Class::Rows,
+            16 => Class::Commit,
+            38 => Class::XaPrepare,
+            HEARTBEAT | 41 => Class::Heartbeat,
+            18 => Class::LoadData,
+            26 => Class::Incident,
+            // Bookkeeping of files and of group replication, comments, and the context of a statement that follows.
+            // A compressed transaction (40) is followed by its events, and has no end if it could not be inflated.
+            3
+            | ROTATE
+            | 5
+            | 9
+            | 11
+            | 13
+            | 14
+            | FORMAT_DESCRIPTION
+            | 17
+            | 28
+            | 29
+            | 35..=37
+            | 40
+            | 160
+            | 161
+            | 163
+            | 164 => Class::Harmless,
+            _ if self.raw.header().flags_raw() & IGNORABLE != 0 => Class::Harmless,
+            _ => Class::Unknown,
+        }
+    }
+
+    pub fn opening(&self, file: &std::sync::Arc<str>) -> Parsed<Opening> {
+        let whole_seconds = i64::from(self.raw.header().timestamp()) * 1_000_000;
+        if self.code() == MARIADB_GTID {
+            const STANDALONE: u8 = 1;
+            const PREPARED_XA: u8 = 64;
+            let mut input = Reader(self.data());
+            let (sequence, domain, flags) = (input.little(8)?, input.little(4)? as u32, input.byte()?);
+            let id = TransactionId::Domain(DomainGtid { domain, server: self.server_id(), sequence });
+            return Ok(Opening {
+                id,
+                micros: whole_seconds,
+                begins: flags & STANDALONE == 0,
+                is_xa: flags & PREPARED_XA != 0,
+            });
+        }
+        let gtid: GtidEvent = self.raw.read_event().map_err(|_| Malformed("its GTID is damaged"))?;
+        let id = match self.code() {
+            ANONYMOUS_GTID => TransactionId::Anonymous(Place { file: file.clone(), offset: self.offset }),
+            _ => TransactionId::Gtid(
+                (Uuid::from_bytes(gtid.sid()), gtid.tag().map_or(String::new(), |tag| tag.to_string())),
+                gtid.gno(),
+            ),
+        };
+        let micros =
+            Some(gtid.original_commit_timestamp() as i64).filter(|micros| *micros > 0).unwrap_or(whole_seconds);
+        Ok(Opening { id, micros, begins: false, is_xa: false })
+    }
+
+    pub fn query(&self) -> Parsed<Query<'_>> {
+        let mut input = Reader(self.data());
+        let (thread, _duration) = (input.little(4)? as u32, input.take(4)?);
+        let (database_length, _error) = (input.byte()?, input.take(2)?);
+        input.prefixed(2)?;
+        let (database, _nul) = (input.take(database_length.into())?, input.byte()?);
+        let text = if self.code() == COMPRESSED_QUERY { inflate(input.0)?.into() } else { input.0.into() };
+        Ok(Query { thread, database, text })
+    }
+
+    /// How the session that ran a query quoted, and the collation in which it wrote.
+    pub fn query_context(&self) -> (Dialect, Option<usize>) {
+        const ANSI_QUOTES: u64 = 1 << 2;
+        const NO_BACKSLASH_ESCAPES: u64 = 1 << 20;
+        let variables = Reader(self.data().get(11..).unwrap_or_default()).prefixed(2).unwrap_or_default();
+        let query = QueryEvent::new(variables, &[][..]);
+        let (mode, charset) = (
+            query.status_vars().get_status_var(StatusVarKey::SqlMode),
+            query.status_vars().get_status_var(StatusVarKey::Charset),
+        );
+        let mode = match mode.as_ref().map(|variable| variable.get_value()) {
+            Some(Ok(StatusVarVal::SqlMode(mode))) => mode.0,
+            _ => 0,
+        };
+        let collation = match charset.as_ref().map(|variable| variable.get_value()) {
+            Some(Ok(StatusVarVal::Charset { charset_client, .. })) => Some(charset_client.into()),
+            _ => None,
+        };
+        (
+            Dialect { ansi_quotes: mode & ANSI_QUOTES != 0, no_backslash_escapes: mode & NO_BACKSLASH_ESCAPES != 0 },
+            collation,
+        )
+    }
+}
+
+pub struct Events {
+    stream: BinlogStream,
+    host: Host,
+    /// Where the last event ends. Offsets on the wire wrap at 4 GiB; this one does not.
+    pub place: Place,
+    last_start: u64,
+    crc: crc32fast::Hasher,
+}
+
+impl Events {
+    /// Asks for all that `history` does not hold.
+    pub async fn open(mut session: Session, history: &History) -> Result<Self> {
+        let (host, doing) = (session.host.clone(), "read its binlog");
+        let period = host.login.config.heartbeat_interval.as_nanos();
+        // The write timeout keeps the server from hanging up while a slow sink holds the reader back.
+        let mut setup = format!(
+            "SET net_write_timeout = 3600, @master_heartbeat_period = {period}, @source_heartbeat_period = {period}, @mariadb_slave_capability = 4"
+        );
+        // The server drops a reader when another comes with its id, and real replicas have small ones.
+        let request = BinlogStreamRequest::new(rand::random_range(1 << 30..u32::MAX));
+        let request = match history {
+            History::Gtids(set) => request.with_gtid().with_gtid_set(set.to_sids()),
+            History::MariadbGtids(domains) => {
+                setup += &format!(", @slave_connect_state = '{domains}', @slave_gtid_strict_mode = 1");
+                request
+            }
+            // An offset that does not fit the request is reached by skipping from the file's start.
+            History::Binlog { place, .. } => request
+                .with_filename(place.file.as_bytes())
+                .with_pos(if place.offset > u32::MAX.into() { 4 } else { place.offset }),
+        };
+        session.run(doing, &setup).await?;
+        let stream =
+            host.within(host.login.config.read_timeout, doing, session.conn.get_binlog_stream(request)).await?;
+        Ok(Self { stream, host, place: Place::default(), last_start: 0, crc: crc32fast::Hasher::new() })
+    }
+
+    /// The next event, if it has already arrived.
+    pub fn ready(&mut self) -> Option<Result<Event>> {
+        self.stream.next().now_or_never().map(|item| self.accept(item))
+    }
+
+    pub async fn wait(&mut self) -> Result<Event> {
+        let limit = self.host.login.read_timeout();
+        let Ok(item) = tokio::time::timeout(limit, self.stream.next()).await else {
+            self.host.login.timed_out();
+            return Err(self.host.silent("read its binlog", limit));
+        };
+        self.accept(item)
+    }
+
+    fn accept(&mut self, item: Option<mysql_async::Result<RawEvent>>) -> Result<Event> {
+        let closed = || std::io::Error::from(std::io::ErrorKind::UnexpectedEof).into();
+        let raw = item.unwrap_or_else(|| Err(closed())).map_err(|error| self.explain(&error))?;
+        if !self.is_intact(&raw) {
+            return Err(Error::passing(
+                format!("{}: the event after {} fails its checksum", self.host.address, self.place),
+                "If this repeats, that binlog is damaged: list another host of the shard in its place.",
+            ));
+        }
+        let header = raw.header();
+        let step = header.log_pos().wrapping_sub(self.place.offset as u32);
+        match (header.event_type_raw(), raw.data().split_first_chunk()) {
+            (ROTATE, Some((offset, file))) => {
+                self.place = Place { file: String::from_utf8_lossy(file).into(), offset: u64::from_le_bytes(*offset) };
+            }
+            (HEARTBEAT, _) if raw.data() != self.place.file.as_bytes() || step > i32::MAX as u32 => {}
+            // Events that the server makes up, and those inside a compressed transaction, have no place.
+            _ if header.log_pos() == 0 => {}
+            _ => {
+                self.place.offset += u64::from(step);
+                self.last_start = self.place.offset.saturating_sub(header.event_size().into());
+            }
+        }
+        Ok(Event { raw, offset: self.last_start })
+    }
+
+    fn is_intact(&self, raw: &RawEvent) -> bool {
+        let header = raw.header();
+        let has_checksum = header.event_size() as usize > HEADER + raw.data().len();
+        let Some(stored) = raw.checksum().filter(|_| has_checksum).map(u32::from_le_bytes) else { return true };
+        if header.event_type_raw() == FORMAT_DESCRIPTION {
+            // Where checksums are off, the server alters this event as it sends it and leaves its checksum be.
+            let algorithm = BinlogChecksumAlg::BINLOG_CHECKSUM_ALG_CRC32;
+            return raw.footer().get_checksum_alg().ok().flatten() != Some(algorithm)
+                || raw.calc_checksum(algorithm) == stored;
+        }
+        let mut bytes = [0; HEADER];
+        bytes[..4].copy_from_slice(&header.timestamp().to_le_bytes());
+        bytes[4] = header.event_type_raw();
+        bytes[5..9].copy_from_slice(&header.server_id().to_le_bytes());
+        bytes[9..13].copy_from_slice(&header.event_size().to_le_bytes());
+        bytes[13..17].copy_from_slice(&header.log_pos().to_le_bytes());
+        bytes[17..].copy_from_slice(&header.flags_raw().to_le_bytes());
+        let mut crc = self.crc.clone();
+        crc.update(&bytes);
+        crc.update(raw.data());
+        crc.finalize() == stored
+    }
+
+    fn explain(&self, error: &mysql_async::Error) -> Error {
+        let explained = self.host.explain("read its binlog", error);
+        match error {
+            // Later in a stream it is retried, and the next connect finds out why.
+            mysql_async::Error::Server(refusal) if refusal.code == BINLOG_UNREADABLE => Error {
+                lasting: self.place.file.is_empty(),
+                fix: format!("If no host of the shard can serve this position, {}.", super::SKIP_IT),
+                ..explained
+            },
+            _ => explained,
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! Table maps and rows that await their transaction's outcome: in memory while they are small, then on disk.
+
+use std::collections::HashMap;
+use std::io::{self, Read, Seek, SeekFrom, Write};
+
+use tailrace_change::{Error, Outlet, Result};
+use tempfile::SpooledTempFile;
+
+pub struct HeldEvent {
+    pub code: u8,
+    pub offset: u64,
+    pub data: Vec<u8>,
+}
+
+pub struct Held {
+    file: SpooledTempFile,
+    length: u64,
+    read: u64,
+    savepoints: HashMap<String, u64>,
+}
+
+impl Held {
+    pub fn new(outlet: &Outlet) -> Self {
+        Self {
+            file: SpooledTempFile::new_in(outlet.batch_bytes(), &outlet.task.spill_dir),
+            length: 0,
+            read: 0,
+            savepoints: HashMap::new(),
+        }
+    }
+
+    pub fn set_savepoint(&mut self, name: &str) {
+        self.savepoints.insert(name.to_owned(), self.length);
+    }
+
+    /// False if there is no such savepoint.
+    pub fn roll_back_to(&mut self, name: &str) -> bool {
+        self.savepoints.get(name).map(|length| self.length = *length).is_some()
+    }
+
+    pub fn push(&mut self, code: u8, offset: u64, data: &[u8]) -> Result<()> {
+        let header = [&[code][..], &offset.to_le_bytes(), &(data.len() as u32).to_le_bytes()].concat();
+        self.file.seek(SeekFrom::Start(self.length)).map_err(spill_failed)?;
+        self.file.write_all(&header).and_then(|()| self.file.write_all(data)).map_err(spill_failed)?;
+        self.length += (header.len() + data.len()) as u64;
+        Ok(())
+    }
+
+    /// The events in order, once each.
+    pub fn pop(&mut self) -> Result<Option<HeldEvent>> {
+        (self.read < self.length).then(|| self.read_event().map_err(spill_failed)).transpose()
+    }
+
+    fn read_event(&mut self) -> io::Result<HeldEvent> {
+        let mut header = [0; 13];
+        self.file.seek(SeekFrom::Start(self.read))?;
+        self.file.read_exact(&mut header)?;
+        let [code, offset @ .., a, b, c, d] = header;
+        let mut data = vec![0; u32::from_le_bytes([a, b, c, d]) as usize];
+        self.file.read_exact(&mut data)?;
+        self.read += (header.len() + data.len()) as u64;
+        Ok(HeldEvent { code, offset: u64::from_le_bytes(offset), data })
+    }
+}
+
+fn spill_failed(error: io::Error) -> Error {
+    Error::passing(
+        format!("cannot keep an undecided transaction in the data folder: {error}"),
+        "Free space on its disk.",
+    )
+}

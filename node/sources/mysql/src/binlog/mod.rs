@@ -1,0 +1,233 @@
+//! Follows the binlog and sends committed changes in commit order.
+//!
+//! A transaction's rows go into the batch as they are read, and the batch is cut inside a transaction only when that
+//! transaction alone fills it. So an ordinary one that ends in ROLLBACK can be taken back, and a huge one needs no more
+//! memory than any other. What may yet be undone in the normal course of things (XA, or what follows a savepoint) is
+//! held back until its outcome is read.
+
+mod events;
+mod held;
+mod maps;
+mod rows;
+mod statements;
+mod transaction;
+mod xa;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub use events::Events;
+use events::{Class, Event};
+use held::Held;
+use maps::Maps;
+pub use statements::cascade_warning;
+use tailrace_change::{Batch, Error, Outlet, Result};
+use tokio::sync::watch;
+use transaction::Transaction;
+
+use crate::copy::Window;
+use crate::decode::{Dictionary, Malformed};
+use crate::history::{History, Place};
+use crate::position::Position;
+use crate::server::{Host, Server};
+
+/// How long to let the socket fill when it runs dry, so that a busy log is read in few, large pieces.
+const GATHER: Duration = Duration::from_millis(1);
+/// The longest that a change waits for others to share its batch.
+const LINGER: Duration = Duration::from_millis(5);
+/// How often a position that moved without output is sent.
+const QUIET_CHECKPOINT: Duration = Duration::from_secs(5);
+/// Even a position that stands still is sent this often, so that it is always near the end of the sink's checkpoints.
+const REFRESH: Duration = Duration::from_secs(300);
+
+pub const SKIP_IT: &str = "copy the shard again with `tailrace position PIPELINE --shard SHARD --reset copy`";
+
+pub struct Follower<'a> {
+    /// Just after the batch.
+    pub position: Position,
+    /// While the copy holds rows back, what the log has changed meanwhile.
+    pub window: Window,
+    pub outlet: &'a Outlet,
+    pub dictionary: Arc<Dictionary>,
+    host: Host,
+    events: Events,
+    maps: Maps,
+    fold_names: bool,
+    open: Option<Transaction>,
+    /// The rows of those XA transactions in `position.prepared` that this connection has read.
+    prepared: HashMap<String, Held>,
+    batch: Batch,
+    /// The size in bytes and the count of rows at which the batch is full.
+    full: (usize, usize),
+    sent_at: Instant,
+    moved: bool,
+    /// Until it has been reported as reached.
+    goal: Option<History>,
+    /// For whoever looks out for a better host.
+    seen: watch::Sender<History>,
+}
+
+impl<'a> Follower<'a> {
+    pub async fn start(
+        mut server: Server,
+        position: Position,
+        goal: History,
+        outlet: &'a Outlet,
+        seen: watch::Sender<History>,
+    ) -> Result<Self> {
+        let dictionary = Dictionary::of(&mut server).await?;
+        let mut follower = Self {
+            maps: Maps::new(server.host.clone(), dictionary.clone()),
+            fold_names: server.facts.settings.get("lower_case_table_names") != "0",
+            host: server.host,
+            events: Events::open(server.session, &position.history).await?,
+            position,
+            window: Window::default(),
+            outlet,
+            dictionary,
+            open: None,
+            prepared: HashMap::new(),
+            batch: Batch::default(),
+            full: (outlet.batch_bytes(), outlet.batch_rows()),
+            sent_at: Instant::now(),
+            moved: false,
+            goal: Some(goal),
+            seen,
+        };
+        // Only once the server has accepted the position is it worth storing.
+        let first = follower.events.wait().await?;
+        follower.handle(first).await?;
+        Ok(follower)
+    }
+
+    /// Where the last event read ends.
+    pub fn place(&self) -> &Place {
+        &self.events.place
+    }
+
+    /// Reads one transaction, or one event between transactions.
+    pub async fn advance(&mut self) -> Result<()> {
+        loop {
+            let event = match self.events.ready() {
+                Some(event) => event?,
+                None => self.wait_for_event().await?,
+            };
+            self.handle(event).await?;
+            if self.open.is_none() {
+                break;
+            }
+        }
+        let quiet_for = self.sent_at.elapsed();
+        let is_full = self.batch.size() >= self.full.0 || self.batch.changes.len() >= self.full.1;
+        let is_due = quiet_for > if self.moved { QUIET_CHECKPOINT } else { REFRESH };
+        if is_full
+            || is_due
+            || self.has_reached_goal()
+            || quiet_for > Duration::from_millis(100) && !self.batch.changes.is_empty()
+        {
+            self.flush().await?;
+        }
+        Ok(())
+    }
+
+    async fn wait_for_event(&mut self) -> Result<Event> {
+        let between_transactions = self.open.is_none();
+        if between_transactions && self.sent_at.elapsed() > LINGER {
+            self.flush_changes().await?;
+        }
+        tokio::time::sleep(GATHER).await;
+        if let Some(event) = self.events.ready() {
+            return event;
+        }
+        if between_transactions {
+            self.flush_changes().await?;
+        }
+        self.events.wait().await
+    }
+
+    async fn handle(&mut self, event: Event) -> Result<()> {
+        match event.class() {
+            Class::Gtid => self.begin(&event)?,
+            Class::TableMap | Class::Rows => self.row_event(&event).await?,
+            Class::Query => self.statement(&event).await?,
+            Class::Commit => self.commit().await?,
+            Class::XaPrepare => self.xa_prepare(&event).await?,
+            Class::Heartbeat if self.open.is_none() => {
+                self.host.login.made_progress();
+                self.outlet.task.progress.heard(None);
+                self.take_requests();
+            }
+            Class::Heartbeat | Class::Harmless => {}
+            Class::LoadData => {
+                return Err(self.stop("a LOAD DATA was logged as a statement, not as rows", statements::LOG_ROWS));
+            }
+            Class::Incident => {
+                return Err(self.stop("the server reports changes that it could not log", "Nothing brings them back:"));
+            }
+            Class::Unknown => {
+                return Err(self.stop(&format!("event type {} is unknown", event.code()), "Upgrade Tailrace, or:"));
+            }
+        }
+        if self.open.is_none() {
+            self.moved |= self.position.history.pass(&self.events.place);
+        }
+        Ok(())
+    }
+
+    pub fn take_requests(&mut self) {
+        let directions = self.outlet.task.directions.borrow();
+        self.moved |= self.position.copy.take_requests(&directions.copies);
+    }
+
+    pub async fn flush_changes(&mut self) -> Result<()> {
+        if self.batch.changes.is_empty() { Ok(()) } else { self.flush().await }
+    }
+
+    /// Sends the batch, even if it holds nothing but the position.
+    pub async fn flush(&mut self) -> Result<()> {
+        let next = self.batch.empty_like();
+        let batch = std::mem::replace(&mut self.batch, next);
+        self.take_requests();
+        self.send(batch).await
+    }
+
+    /// Sends a batch that brings the sink to the current position.
+    pub async fn send(&mut self, batch: Batch) -> Result<()> {
+        let caught_up = self.has_reached_goal();
+        self.goal.take_if(|_| caught_up);
+        self.outlet.send(batch, self.position.to_json(), caught_up).await?;
+        self.host.login.made_progress();
+        self.full = (self.outlet.batch_bytes(), self.outlet.batch_rows());
+        (self.sent_at, self.moved) = (Instant::now(), false);
+        self.seen.send_if_modified(|seen| {
+            *seen != self.position.history && {
+                seen.clone_from(&self.position.history);
+                true
+            }
+        });
+        Ok(())
+    }
+
+    fn has_reached_goal(&self) -> bool {
+        self.goal.as_ref().is_some_and(|goal| {
+            self.open.is_none() && !self.position.copy.is_active() && self.position.history.covers(goal)
+        })
+    }
+
+    /// The log cannot be followed past this point. `advice` leads up to the way out.
+    fn stop(&self, cause: &str, advice: &str) -> Error {
+        let transaction = self.open.as_ref().map_or(String::new(), |open| format!(", transaction {}", open.id));
+        Error::lasting(
+            format!("{} at {}{transaction}: {cause}", self.host.address, self.events.place),
+            format!("{advice} {SKIP_IT}."),
+        )
+    }
+
+    fn unreadable(&self, what: &str, Malformed(why): Malformed) -> Error {
+        self.stop(
+            &format!("cannot read {what}: {why}"),
+            "Try another of the shard's hosts, report it if mysqlbinlog can read it, or",
+        )
+    }
+}

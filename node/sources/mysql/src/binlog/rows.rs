@@ -1,0 +1,135 @@
+//! Rows events, turned into changes.
+
+use std::borrow::Cow;
+
+use tailrace_change::{Batch, Change, Op, Origin, Result};
+
+use super::Follower;
+use super::transaction::Transaction;
+use crate::decode::{Image, Malformed, Parsed, Reader, RowPlan, inflate};
+
+const PARTIAL_UPDATE: u8 = 39;
+
+pub struct Rows<'a> {
+    table_id: u64,
+    op: Op,
+    after: Image,
+    columns: usize,
+    /// Whether every image has every column.
+    is_full: bool,
+    data: Cow<'a, [u8]>,
+}
+
+impl<'a> Rows<'a> {
+    pub fn parse(code: u8, event: &'a [u8]) -> Parsed<Self> {
+        let (op, has_extra, compressed) = match code {
+            23..=25 => (code - 23, false, false),
+            30..=32 => (code - 30, true, false),
+            166..=168 => (code - 166, false, true),
+            169..=171 => (code - 169, true, true),
+            _ => (1, true, false),
+        };
+        let op = [Op::Insert, Op::Update, Op::Delete][usize::from(op)];
+        let mut input = Reader(event);
+        let (table_id, _flags) = (input.little(6)?, input.take(2)?);
+        if has_extra {
+            let length_with_itself = input.little(2)? as usize;
+            input.take(length_with_itself.saturating_sub(2))?;
+        }
+        let columns = input.packed()?;
+        let mut is_full = true;
+        for _ in 0..if op == Op::Update { 2 } else { 1 } {
+            let present = input.take(columns.div_ceil(8))?;
+            let needed = |index: usize| 0xFF >> (8 - (columns - index * 8).min(8));
+            is_full &= present.iter().enumerate().all(|(index, bits)| bits & needed(index) == needed(index));
+        }
+        let data = if compressed { inflate(input.0)?.into() } else { input.0.into() };
+        Ok(Self {
+            table_id,
+            op,
+            after: if code == PARTIAL_UPDATE { Image::Edited } else { Image::Whole },
+            columns,
+            is_full,
+            data,
+        })
+    }
+
+    /// Adds the rows that start at byte `skip` or later. `next` is the first row's change, and is left as the next one's.
+    pub fn decode(&self, plan: &RowPlan, skip: usize, next: &mut Change, batch: &mut Batch) -> Parsed<()> {
+        if self.columns != plan.stored_columns() {
+            return Err(Malformed("its count of columns is not its table map's"));
+        }
+        let mut input = Reader(&self.data);
+        while !input.is_empty() {
+            let is_new = self.data.len() - input.0.len() >= skip;
+            next.first_cell = batch.cells.len() as u32;
+            plan.read(&mut input, Image::Whole, batch)?;
+            if self.op == Op::Update {
+                plan.read(&mut input, self.after, batch)?;
+            }
+            if is_new {
+                batch.changes.push(*next);
+            }
+            next.row = next.row.wrapping_add(1);
+        }
+        Ok(())
+    }
+}
+
+impl Transaction {
+    /// Counts an event's row data, and returns how much of it was sent before; `None` if that was other data.
+    fn count(&mut self, data: &[u8]) -> Option<usize> {
+        let sent =
+            self.resume.map_or(0, |resume| resume.bytes.saturating_sub(self.bytes).min(data.len() as u64) as usize);
+        self.crc.update(&data[..sent]);
+        if let Some(resume) = self.resume.take_if(|resume| resume.bytes <= self.bytes + sent as u64) {
+            (self.crc.clone().finalize() == resume.crc32).then_some(())?;
+        }
+        self.crc.update(&data[sent..]);
+        self.bytes += data.len() as u64;
+        Some(sent)
+    }
+
+    /// The first of the changes that stand at `offset`, with its table and origin put in the batch.
+    pub fn first_change(&mut self, op: Op, table: u32, file: &str, offset: u64, batch: &mut Batch) -> Change {
+        let (id, file) =
+            *self.labels.get_or_insert_with(|| (batch.write_text(|out| self.id.write(out)).0, batch.add_text(file)));
+        let has_gtid = !matches!(self.id, crate::history::TransactionId::Anonymous(_));
+        let origin = Origin {
+            micros: self.micros,
+            server_id: self.server_id,
+            transaction: has_gtid.then_some(id),
+            file,
+            offset,
+            thread: self.thread,
+        };
+        let row = if self.numbering.0 == offset { self.numbering.1 } else { 0 };
+        Change { op, table, origin: batch.add_origin(origin), row, first_cell: batch.cells.len() as u32 }
+    }
+}
+
+impl Follower<'_> {
+    pub(super) fn rows(&mut self, code: u8, offset: u64, event: &[u8]) -> Result<()> {
+        let rows = Rows::parse(code, event).map_err(|why| self.unreadable("a rows event", why))?;
+        let Some(sent) = self.transaction()?.count(&rows.data) else { return Err(self.differs_from_sent()) };
+        if rows.data.is_empty() {
+            return Ok(());
+        }
+        let plan = self.maps.plan(rows.table_id).map_err(|why| self.unreadable("a rows event", why))?;
+        let (Some(plan), Some(open)) = (plan, &mut self.open) else { return Ok(()) };
+        let name = &plan.table.name;
+        if !rows.is_full {
+            let cause = format!("table {name}: a session logged only some columns of its rows");
+            return Err(self.stop(&cause, "Keep binlog_row_image at FULL in every session, and"));
+        }
+        // Rows that were sent before are read only to be numbered.
+        let mut discarded = Batch::default();
+        let all_sent = sent == rows.data.len();
+        let batch = if all_sent { &mut discarded } else { &mut self.batch };
+        let mut next = open.first_change(rows.op, batch.add_table(&plan.table), &self.events.place.file, offset, batch);
+        open.labels.take_if(|_| all_sent);
+        let decoded = rows.decode(plan, sent, &mut next, batch);
+        open.numbering = (offset, next.row);
+        decoded.map_err(|why| self.unreadable(&format!("a row of table {name}"), why))
+    }
+}

@@ -1,0 +1,156 @@
+//! A transaction's beginning and its ends.
+
+use tailrace_change::{Mark, Result, Span};
+
+use super::events::{Event, TABLE_MAP};
+use super::{Follower, Held};
+use crate::history::{Place, TransactionId};
+use crate::position::Partial;
+
+pub struct Transaction {
+    pub id: TransactionId,
+    pub micros: i64,
+    pub server_id: u32,
+    pub thread: Option<u32>,
+    /// Without BEGIN, its one statement also ends it.
+    pub has_begun: bool,
+    /// The position holds it already.
+    pub is_repeat: bool,
+    /// Where its changes start in the batch, and whether some have left in an earlier one.
+    pub start: Mark,
+    pub is_partly_sent: bool,
+    /// Its id and the binlog file's name, once they are in the batch.
+    pub labels: Option<(Span, Span)>,
+    pub bytes: u64,
+    pub crc: crc32fast::Hasher,
+    /// What an earlier connection sent, until this one has read as far.
+    pub resume: Option<Partial>,
+    /// The offset of the last rows, and the number of the next row that has it.
+    pub numbering: (u64, u32),
+    pub held: Option<Held>,
+    pub xid: Option<String>,
+}
+
+impl Follower<'_> {
+    pub(super) fn begin(&mut self, event: &Event) -> Result<()> {
+        if self.open.is_some() {
+            return Err(self.stop("the transaction has no end", "The binlog is damaged: read another host, or"));
+        }
+        let file = &self.events.place.file;
+        let opening = event.opening(file).map_err(|why| self.unreadable("a GTID event", why))?;
+        if !self.position.history.can_hold(&opening.id) {
+            return Err(self.stop("a transaction has no GTID", "Keep gtid_mode ON, and"));
+        }
+        let partial = &self.position.partial;
+        self.open = Some(Transaction {
+            is_repeat: self.position.history.holds(&opening.id, &Place { file: file.clone(), offset: event.offset }),
+            resume: if partial.is_empty() { None } else { partial.get(&opening.id.to_string()).copied() },
+            id: opening.id,
+            micros: opening.micros,
+            server_id: event.server_id(),
+            thread: None,
+            has_begun: opening.begins,
+            start: self.batch.mark(),
+            is_partly_sent: false,
+            labels: None,
+            bytes: 0,
+            crc: crc32fast::Hasher::new(),
+            numbering: (0, 0),
+            held: opening.is_xa.then(|| Held::new(self.outlet)),
+            xid: None,
+        });
+        self.maps.trim();
+        Ok(())
+    }
+
+    pub(super) fn transaction(&mut self) -> Result<&mut Transaction> {
+        match self.open {
+            Some(ref mut open) => Ok(open),
+            None => Err(self.stop("an event stands outside any transaction", "Start at a transaction's beginning, or")),
+        }
+    }
+
+    pub(super) async fn row_event(&mut self, event: &Event) -> Result<()> {
+        let open = self.transaction()?;
+        match &mut open.held {
+            _ if open.is_repeat => Ok(()),
+            Some(held) => held.push(event.code(), event.offset, event.data()),
+            None => self.apply(event.code(), event.offset, event.data()).await,
+        }
+    }
+
+    async fn apply(&mut self, code: u8, offset: u64, data: &[u8]) -> Result<()> {
+        if code == TABLE_MAP {
+            return self.maps.note(data).await;
+        }
+        self.rows(code, offset, data)?;
+        let (mark, full) = (self.batch.mark(), self.full);
+        let open = self.transaction()?;
+        let (size, rows) = (mark.size - open.start.size, mark.changes - open.start.changes);
+        if rows > 0 && (size >= full.0 || rows >= full.1) {
+            let (id, micros) = (open.id.to_string(), open.micros);
+            let partial = Partial { bytes: open.bytes, crc32: open.crc.clone().finalize() };
+            let first = std::mem::take(&mut open.start).changes;
+            (open.is_partly_sent, open.labels) = (true, None);
+            self.window.note_changes(&self.batch, first);
+            self.position.partial.insert(id, partial);
+            self.outlet.task.progress.heard(Some(micros));
+            self.flush().await?;
+        } else if data.len() > 4096 {
+            // So that a long transaction with no output does not look like silence.
+            let micros = open.micros;
+            self.outlet.task.progress.heard(Some(micros));
+        }
+        Ok(())
+    }
+
+    /// `offset`: where to say that the rows stand, if not where they were logged.
+    pub(super) async fn replay(&mut self, mut held: Held, offset: Option<u64>) -> Result<()> {
+        while let Some(event) = held.pop()? {
+            self.apply(event.code, offset.unwrap_or(event.offset), &event.data).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn commit(&mut self) -> Result<()> {
+        if let Some(held) = self.transaction()?.held.take() {
+            self.replay(held, None).await?;
+        }
+        self.end()
+    }
+
+    /// Rows before a ROLLBACK were undone; what a non-transactional table kept is logged apart.
+    pub(super) fn roll_back(&mut self) -> Result<()> {
+        let open = self.transaction()?;
+        if open.is_partly_sent || open.resume.is_some() {
+            return Err(
+                self.stop("a large transaction ended in ROLLBACK after some of its rows were sent", "To correct them,")
+            );
+        }
+        let start = open.start;
+        self.batch.changes.truncate(start.changes);
+        self.end()
+    }
+
+    pub(super) fn end(&mut self) -> Result<()> {
+        if self.transaction()?.resume.is_some() {
+            return Err(self.differs_from_sent());
+        }
+        let Some(ended) = self.open.take() else { return Ok(()) };
+        self.window.note_changes(&self.batch, ended.start.changes);
+        if !self.position.partial.is_empty() {
+            self.position.partial.remove(&ended.id.to_string());
+        }
+        self.position.history.add(&ended.id, &self.events.place);
+        self.moved = true;
+        self.outlet.task.progress.heard(Some(ended.micros));
+        Ok(())
+    }
+
+    pub(super) fn differs_from_sent(&self) -> tailrace_change::Error {
+        self.stop(
+            "this host's rows differ from those that were already sent of the transaction",
+            "Read the earlier host again, or",
+        )
+    }
+}

@@ -1,0 +1,126 @@
+use std::num::{NonZeroU8, NonZeroU32};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
+use tailrace_change::Secret;
+
+use crate::selection::{Pattern, Selection};
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct MysqlConfig {
+    #[serde(rename = "type")]
+    _type: IgnoredAny,
+    /// Where the shards are is the node's business.
+    #[serde(rename = "shards")]
+    _shards: Option<IgnoredAny>,
+    #[serde(rename = "topology")]
+    _topology: Option<IgnoredAny>,
+    pub user: Secret,
+    #[serde(default)]
+    pub password: Secret,
+    pub tables: Vec<Pattern>,
+    #[serde(default)]
+    pub exclude_tables: Vec<Pattern>,
+    #[serde(default)]
+    pub(crate) start: Start,
+    #[serde(default)]
+    pub(crate) prefer: Role,
+    #[serde(default = "seconds::<1>", with = "humantime_serde")]
+    pub(crate) heartbeat_interval: Duration,
+    #[serde(default = "seconds::<5>", with = "humantime_serde")]
+    pub(crate) read_timeout: Duration,
+    #[serde(default)]
+    pub(crate) tls: Tls,
+    #[serde(default)]
+    pub(crate) copy: CopyConfig,
+}
+
+fn seconds<const N: u64>() -> Duration {
+    Duration::from_secs(N)
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Start {
+    #[default]
+    Copy,
+    Latest,
+    Earliest,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    #[default]
+    Primary,
+    Replica,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Tls {
+    pub mode: TlsMode,
+    pub ca_file: Option<PathBuf>,
+    pub cert_file: Option<PathBuf>,
+    pub key_file: Option<PathBuf>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TlsMode {
+    Disabled,
+    #[default]
+    Preferred,
+    Required,
+    VerifyCa,
+    VerifyIdentity,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct CopyConfig {
+    pub chunk_rows: NonZeroU32,
+    pub connections: NonZeroU8,
+}
+
+impl Default for CopyConfig {
+    fn default() -> Self {
+        Self {
+            chunk_rows: const { NonZeroU32::new(20_000).unwrap() },
+            connections: const { NonZeroU8::new(2).unwrap() },
+        }
+    }
+}
+
+impl MysqlConfig {
+    pub fn validate(&self) -> Result<(), String> {
+        let problem = if self.tables.is_empty() {
+            "source.tables is empty; name at least one, such as \"shop.*\""
+        } else if self.heartbeat_interval < Duration::from_millis(10) {
+            "source.heartbeat_interval must be at least \"10ms\""
+        } else if self.read_timeout > Duration::from_secs(3600) {
+            "source.read_timeout may be at most \"1h\""
+        } else if self.read_timeout / 2 < self.heartbeat_interval {
+            "source.read_timeout must be at least twice source.heartbeat_interval, or a quiet server would seem dead"
+        } else if self.tls.cert_file.is_some() != self.tls.key_file.is_some() {
+            "source.tls.cert_file and source.tls.key_file go together; give both"
+        } else if self.tls.ca_file.is_some() && self.tls.mode < TlsMode::VerifyCa {
+            "source.tls.ca_file would not be used; set source.tls.mode to \"verify_ca\" or \"verify_identity\""
+        } else {
+            return Ok(());
+        };
+        Err(problem.into())
+    }
+
+    /// Refuses a host that is not `HOST` or `HOST:PORT`.
+    pub fn validate_host(address: &str) -> Result<(), String> {
+        crate::server::split_address(address).map(drop).map_err(|error| error.cause)
+    }
+
+    pub(crate) fn selection(&self) -> Selection {
+        Selection { include: self.tables.clone(), exclude: self.exclude_tables.clone() }
+    }
+}

@@ -1,0 +1,144 @@
+//! The queries that read a table.
+
+use mysql_async::prelude::Queryable;
+use mysql_async::{BinaryProtocol, QueryResult, Row};
+use tailrace_change::{Batch, Change, Error, Op, Origin, Result, now_micros};
+
+use super::definition::Definition;
+use super::key::{Key, Order, condition, midpoint, order_by};
+use super::state::KeyRange;
+use crate::history::Place;
+use crate::server::{Host, Session};
+use crate::sql::quote_table;
+
+/// How many chunks a range must hold to be worth a second connection.
+const CHUNKS_IN_A_SPLIT: u64 = 8;
+
+/// Text comes as it is stored, to be converted by the same code as the binlog's.
+const SETUP: &str = "SET time_zone = '+00:00', sql_mode = 'ALLOW_INVALID_DATES', character_set_results = NULL, \
+    autocommit = 1, sql_select_limit = 18446744073709551615, sql_big_selects = 1, net_write_timeout = 3600";
+
+pub async fn connect(host: &Host) -> Result<Session> {
+    let mut session = host.connect().await?;
+    let doing = "prepare a session for the copy";
+    session.run(doing, SETUP).await?;
+    session.run(doing, "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED, READ ONLY").await?;
+    // The binlog has a generated invisible key even where the server is told to hide it. Older ones know no such key.
+    let _ = session.run(doing, "SET show_gipk_in_create_table_and_information_schema = ON").await;
+    Ok(session)
+}
+
+#[derive(Clone, Copy)]
+pub struct Size {
+    pub rows: usize,
+    pub bytes: usize,
+}
+
+pub struct Chunk {
+    pub batch: Batch,
+    /// The last row's key, if the range may hold more.
+    pub next: Option<Key>,
+}
+
+/// A query's rows, taken a batch at a time.
+pub struct Scan<'a> {
+    rows: QueryResult<'a, 'static, BinaryProtocol>,
+    definition: &'a Definition,
+    place: &'a Place,
+    host: Host,
+    patience: std::time::Duration,
+}
+
+impl<'a> Scan<'a> {
+    pub async fn start(
+        session: &'a mut Session,
+        definition: &'a Definition,
+        clauses: &str,
+        place: &'a Place,
+    ) -> Result<Self> {
+        let (host, patience) = (session.host.clone(), session.patience());
+        // Prepared, since only the binary protocol gives every digit of a FLOAT.
+        let query = session.conn.exec_iter(format!("{} {clauses}", definition.select), ());
+        Ok(Self { rows: host.within(patience, "read it", query).await?, definition, place, host, patience })
+    }
+
+    /// The next rows and, unless the query has ended, the last of them.
+    pub async fn next(&mut self, size: Size) -> Result<(Batch, Option<Row>)> {
+        let mut batch = Batch::default();
+        let file = batch.add_text(&self.place.file);
+        let origin =
+            batch.add_origin(Origin { micros: now_micros(), file, offset: self.place.offset, ..Origin::default() });
+        let table = batch.add_table(&self.definition.table);
+        let reading = async {
+            while let Some(row) = self.rows.next().await? {
+                batch.changes.push(Change {
+                    op: Op::Read,
+                    table,
+                    origin,
+                    row: 0,
+                    first_cell: batch.cells.len() as u32,
+                });
+                if self.definition.add_cells(&row, &mut batch).is_none() {
+                    return Ok(Err(Error::passing(
+                        "a value is not of its column's type",
+                        "The copy reads the definition again.",
+                    )));
+                }
+                if batch.changes.len() >= size.rows || batch.size() >= size.bytes {
+                    return Ok(Ok(Some(row)));
+                }
+            }
+            Ok(Ok(None))
+        };
+        let last = self.host.within(self.patience, "read it", reading).await??;
+        Ok((batch, last))
+    }
+
+    async fn finish(self) -> Result<()> {
+        self.host.within(self.patience, "read it", self.rows.drop_result()).await
+    }
+}
+
+pub async fn read(
+    session: &mut Session,
+    definition: &Definition,
+    range: &KeyRange,
+    size: Size,
+    place: &Place,
+) -> Result<Chunk> {
+    let key = &definition.key;
+    let clauses = format!("WHERE {} ORDER BY {} LIMIT {}", condition(key, range), order_by(key, false), size.rows);
+    let mut scan = Scan::start(session, definition, &clauses, place).await?;
+    let (batch, last) = scan.next(size).await?;
+    scan.finish().await?;
+    let next = last
+        .map(|row| key.iter().zip(&definition.key_places).map(|(column, place)| column.part(&row[*place])).collect());
+    Ok(Chunk { batch, next })
+}
+
+/// The table's last key. Rows after it can only come later, and so through the log.
+pub async fn last_key(session: &mut Session, definition: &Definition) -> Result<Option<Key>> {
+    find_key(session, definition, &format!("ORDER BY {} LIMIT 1", order_by(&definition.key, true))).await
+}
+
+/// A bound inside a range that is long enough for two connections.
+pub async fn split(
+    session: &mut Session,
+    definition: &Definition,
+    range: &KeyRange,
+    chunk_rows: usize,
+) -> Result<Option<Key>> {
+    let (key, least) = (&definition.key, chunk_rows as u64 * CHUNKS_IN_A_SPLIT);
+    if key[0].order == Order::Integer && (key.len() == 1 || midpoint(range, least).is_some()) {
+        return Ok(midpoint(range, least));
+    }
+    let clauses = format!("WHERE {} ORDER BY {} LIMIT 1 OFFSET {least}", condition(key, range), order_by(key, false));
+    Ok(find_key(session, definition, &clauses).await?.filter(|bound| *bound != range.upto))
+}
+
+async fn find_key(session: &mut Session, definition: &Definition, clauses: &str) -> Result<Option<Key>> {
+    let expressions: Vec<_> = definition.key.iter().map(|column| column.expression()).collect();
+    let sql = format!("SELECT {} FROM {} {clauses}", expressions.join(", "), quote_table(&definition.table.name));
+    let row: Option<Row> = session.host.within(session.patience(), "read it", session.conn.exec_first(sql, ())).await?;
+    Ok(row.map(|row| definition.key.iter().zip(row.unwrap()).map(|(column, value)| column.part(&value)).collect()))
+}

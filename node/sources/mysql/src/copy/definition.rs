@@ -1,0 +1,233 @@
+//! A table as the server describes it now, and its rows as a query returns them. Both must come out just as they would
+//! from the binlog.
+
+use std::sync::Arc;
+
+use mysql_async::{Row, Value};
+use tailrace_change::{Batch, Cell, Civil, Column, Error, Kind, Result, Table, TableName};
+
+use super::key::{KeyColumn, Order};
+use crate::decode::{Charset, Dictionary, Reader, compact_json, normalize_decimal};
+use crate::server::Session;
+use crate::sql::{quote, quote_table, text_literal};
+
+pub struct Definition {
+    pub table: Arc<Table>,
+    pub key: Vec<KeyColumn>,
+    /// Changes whenever the key's order might.
+    pub key_signature: String,
+    /// The columns, then the key's expressions where those differ, and the table.
+    pub select: String,
+    /// Where each key column's value is in a selected row.
+    pub key_places: Vec<usize>,
+    charsets: Vec<Charset>,
+}
+
+/// Name, data type, column type, nullable, key role, precision, scale, fraction digits, character set, collation.
+type Described =
+    (String, String, String, String, String, Option<u64>, Option<u64>, Option<u8>, Option<String>, Option<String>);
+
+impl Definition {
+    /// `None` if there is no such table.
+    pub async fn read(session: &mut Session, dictionary: &Dictionary, name: &TableName) -> Result<Option<Self>> {
+        let doing = "read its definition";
+        let this_table =
+            format!("TABLE_SCHEMA = {} AND TABLE_NAME = {}", text_literal(&name.database), text_literal(&name.table));
+        let sql = format!("SELECT TABLE_TYPE FROM information_schema.TABLES WHERE {this_table}");
+        match session.query_patiently::<String>(doing, &sql).await?.first().map(String::as_str) {
+            Some("BASE TABLE") => {}
+            Some("SYSTEM VERSIONED") => {
+                return Err(Error::lasting(
+                    "a system-versioned table cannot be copied",
+                    "Add it to source.exclude_tables.",
+                ));
+            }
+            _ => return Ok(None),
+        }
+        // With a grant on only some columns, the others would be missing below.
+        session.query_patiently::<Row>("read it", &format!("SELECT * FROM {} LIMIT 0", quote_table(name))).await?;
+        let sql = format!(
+            "SELECT COLUMN_NAME, DATA_TYPE, COLUMN_TYPE, IS_NULLABLE, COLUMN_KEY, NUMERIC_PRECISION, NUMERIC_SCALE, \
+             DATETIME_PRECISION, CHARACTER_SET_NAME, COLLATION_NAME FROM information_schema.COLUMNS WHERE {this_table} \
+             ORDER BY ORDINAL_POSITION"
+        );
+        let described: Vec<Described> = session.query_patiently(doing, &sql).await?;
+        let indexes: Vec<Row> =
+            session.query_patiently(doing, &format!("SHOW INDEX FROM {}", quote_table(name))).await?;
+
+        let (mut columns, mut charsets) = (Vec::new(), Vec::new());
+        for column in &described {
+            let kind = kind(column).ok_or_else(|| {
+                Error::lasting(
+                    format!("column {} has the unknown type {}", column.0, column.1),
+                    "Add the table to source.exclude_tables.",
+                )
+            })?;
+            columns.push(Column { name: column.0.clone(), kind, nullable: column.3 == "YES" });
+            charsets.push(dictionary.by_name(&session.host, column.8.as_deref().unwrap_or("binary")).await?);
+        }
+
+        // The server lists the primary key first, or the unique index that stands in for it.
+        let text = |row: &Row, name: &str| row.get_opt::<String, _>(name).and_then(Result::ok).unwrap_or_default();
+        let first_index = indexes.iter().take_while(|row| text(row, "Key_name") == text(&indexes[0], "Key_name"));
+        let parts: Option<Vec<(usize, bool)>> = first_index
+            .map(|row| {
+                described
+                    .iter()
+                    .position(|column| column.0 == text(row, "Column_name") && column.4 == "PRI")
+                    .zip(Some(text(row, "Collation") == "D"))
+            })
+            .collect();
+        let parts = parts.unwrap_or_default();
+        let key: Vec<_> = (parts.iter())
+            .map(|&(index, descending)| KeyColumn {
+                name: columns[index].name.clone(),
+                order: order(&columns[index].kind, &described[index]),
+                descending,
+            })
+            .collect();
+        let signature = parts.iter().map(|&(index, descending)| {
+            let (name, _, column_type, .., collation) = &described[index];
+            format!(
+                "{name} {column_type} {}{}",
+                collation.as_deref().unwrap_or_default(),
+                if descending { " desc" } else { "" }
+            )
+        });
+
+        let mut selected: Vec<String> = columns.iter().map(|column| quote(&column.name)).collect();
+        let mut key_places = Vec::new();
+        for (column, (index, _)) in key.iter().zip(&parts) {
+            key_places.push(if column.order == Order::Ordinal { selected.len() } else { *index });
+            selected.extend((column.order == Order::Ordinal).then(|| column.expression()));
+        }
+        Ok(Some(Self {
+            key_signature: signature.collect::<Vec<_>>().join(", "),
+            select: format!("SELECT {} FROM {}", selected.join(", "), quote_table(name)),
+            table: Table::new(name.clone(), columns, parts.iter().map(|(index, _)| *index).collect()),
+            key,
+            key_places,
+            charsets,
+        }))
+    }
+
+    /// Appends a row's cells. `None` if a value is not of its column's type, as after a change of the table.
+    pub fn add_cells(&self, row: &Row, batch: &mut Batch) -> Option<()> {
+        for (index, (column, charset)) in self.table.columns.iter().zip(&self.charsets).enumerate() {
+            let cell = cell(&column.kind, charset, row.as_ref(index)?, batch)?;
+            batch.cells.push(cell);
+        }
+        Some(())
+    }
+}
+
+fn kind((_, data_type, column_type, _, _, precision, scale, fraction, ..): &Described) -> Option<Kind> {
+    let int = |bytes| Kind::Int { bytes, unsigned: column_type.contains("unsigned") };
+    Some(match data_type.as_str() {
+        "tinyint" => int(1),
+        "smallint" => int(2),
+        "mediumint" => int(3),
+        "int" => int(4),
+        "bigint" => int(8),
+        "float" => Kind::Float,
+        "double" => Kind::Double,
+        "decimal" => Kind::Decimal { precision: (*precision)? as u8, scale: (*scale)? as u8 },
+        "bit" => Kind::Bit { bits: (*precision)? as u8 },
+        "year" => Kind::Year,
+        "date" => Kind::Date,
+        "datetime" => Kind::DateTime { precision: (*fraction)? },
+        "timestamp" => Kind::Timestamp { precision: (*fraction)? },
+        "time" => Kind::Time { precision: (*fraction)? },
+        "char" | "varchar" | "tinytext" | "text" | "mediumtext" | "longtext" | "uuid" | "inet4" | "inet6" => Kind::Text,
+        "binary" | "varbinary" | "tinyblob" | "blob" | "mediumblob" | "longblob" => Kind::Bytes,
+        "enum" => Kind::Enum { labels: labels(column_type) },
+        "set" => Kind::Set { labels: labels(column_type) },
+        "json" => Kind::Json,
+        "point" => Kind::Geometry { point: true },
+        "geometry" | "linestring" | "polygon" | "multipoint" | "multilinestring" | "multipolygon"
+        | "geomcollection" | "geometrycollection" => Kind::Geometry { point: false },
+        "vector" => Kind::Vector,
+        _ => return None,
+    })
+}
+
+/// From `enum('x,y','o''k')`.
+fn labels(column_type: &str) -> Arc<[String]> {
+    let mut labels = Vec::new();
+    let mut letters = column_type.chars().peekable();
+    while letters.any(|letter| letter == '\'') {
+        let mut label = String::new();
+        while let Some(letter) = letters.next() {
+            label.push(match letter {
+                '\'' if letters.next_if_eq(&'\'').is_none() => break,
+                '\\' => match letters.next() {
+                    Some('0') => '\0',
+                    Some('n') => '\n',
+                    Some('r') => '\r',
+                    other => other.unwrap_or(letter),
+                },
+                _ => letter,
+            });
+        }
+        labels.push(label);
+    }
+    labels.into()
+}
+
+fn order(kind: &Kind, (.., charset, collation): &Described) -> Order {
+    match (kind, charset.clone().zip(collation.clone())) {
+        (Kind::Int { .. }, _) => Order::Integer,
+        (Kind::Enum { .. } | Kind::Set { .. } | Kind::Bit { .. } | Kind::Year, _) => Order::Ordinal,
+        (Kind::Float | Kind::Double | Kind::Decimal { .. }, _) => Order::Number,
+        (Kind::Text, Some((charset, collation))) => Order::Collated { charset, collation },
+        (Kind::Bytes | Kind::Geometry { .. }, _) => Order::Binary,
+        _ => Order::Plain,
+    }
+}
+
+#[inline]
+fn cell(kind: &Kind, charset: &Charset, value: &Value, batch: &mut Batch) -> Option<Cell> {
+    Some(match (value, kind) {
+        (Value::NULL, _) => Cell::Null,
+        (Value::Int(int), Kind::Int { unsigned: true, .. }) => Cell::UInt(*int as u64),
+        (Value::UInt(int), Kind::Int { .. }) => Cell::UInt(*int),
+        (Value::Int(int), Kind::Int { .. } | Kind::Year) => Cell::Int(*int),
+        (Value::Float(float), Kind::Float) => Cell::Float(*float),
+        (Value::Double(float), Kind::Double) => Cell::Double(*float),
+        (Value::Bytes(bytes), Kind::Text | Kind::Enum { .. } | Kind::Set { .. }) => {
+            Cell::Text(batch.write_text(|out| charset.decode(bytes, out)).0)
+        }
+        (Value::Bytes(bytes), Kind::Bytes | Kind::Geometry { .. } | Kind::Vector) => {
+            Cell::Bytes(batch.add_bytes(bytes, 0))
+        }
+        (Value::Bytes(text), Kind::Decimal { .. }) => {
+            Cell::Decimal(batch.write_text(|out| normalize_decimal(text, out)).0)
+        }
+        (Value::Bytes(text), Kind::Json) => {
+            Cell::Text(batch.write_text(|out| compact_json(&String::from_utf8_lossy(text), out)).0)
+        }
+        (Value::Bytes(bytes), Kind::Bit { .. }) => Cell::UInt(Reader(bytes).big(bytes.len()).ok()?),
+        (&Value::Date(year, month, day, hour, minute, second, micros), _) => {
+            let civil = Civil { year, month, day, hour, minute, second, micros };
+            match kind {
+                Kind::Timestamp { .. } => Cell::Micros(civil.epoch_micros().unwrap_or(0)),
+                Kind::Date | Kind::DateTime { .. } => Cell::Civil(civil),
+                _ => return None,
+            }
+        }
+        (&Value::Time(negative, days, hours, minutes, seconds, micros), Kind::Time { .. }) => {
+            let seconds =
+                ((i64::from(days) * 24 + i64::from(hours)) * 60 + i64::from(minutes)) * 60 + i64::from(seconds);
+            Cell::Micros(seconds.checked_mul(1_000_000)?.checked_add(micros.into())? * if negative { -1 } else { 1 })
+        }
+        _ => return None,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn labels_keep_their_quotes_and_commas() {
+        assert_eq!(*super::labels(r"enum('x,y','o''k','','a\\b')"), ["x,y", "o'k", "", r"a\b"]);
+    }
+}

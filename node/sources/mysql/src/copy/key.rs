@@ -1,0 +1,136 @@
+//! Key values as cursors. Only the server ever compares them, so its collations decide the order.
+
+use mysql_async::Value;
+use serde::{Deserialize, Serialize};
+
+use super::state::KeyRange;
+use crate::sql::{hex, quote};
+
+pub type Key = Vec<KeyPart>;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum KeyPart {
+    Number(String),
+    /// A date, a time or an address.
+    Plain(String),
+    Hex(String),
+}
+
+/// How a key column is selected and compared.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Order {
+    Integer,
+    /// ENUM, SET and BIT sort by number.
+    Ordinal,
+    Number,
+    Plain,
+    Binary,
+    Collated {
+        charset: String,
+        collation: String,
+    },
+}
+
+pub struct KeyColumn {
+    pub name: String,
+    pub order: Order,
+    pub descending: bool,
+}
+
+impl KeyColumn {
+    /// What to select to get its [`KeyPart`].
+    pub fn expression(&self) -> String {
+        if self.order == Order::Ordinal {
+            format!("CAST({} AS UNSIGNED)", quote(&self.name))
+        } else {
+            quote(&self.name)
+        }
+    }
+
+    pub fn part(&self, value: &Value) -> KeyPart {
+        match (value, &self.order) {
+            (Value::Int(int), _) => KeyPart::Number(int.to_string()),
+            (Value::UInt(int), _) => KeyPart::Number(int.to_string()),
+            (Value::Float(float), _) => KeyPart::Number(format!("{:e}", f64::from(*float))),
+            (Value::Double(float), _) => KeyPart::Number(format!("{float:e}")),
+            (Value::Bytes(text), Order::Integer | Order::Ordinal | Order::Number) => {
+                KeyPart::Number(String::from_utf8_lossy(text).into())
+            }
+            (Value::Bytes(text), Order::Plain) => KeyPart::Plain(String::from_utf8_lossy(text).into()),
+            (Value::Bytes(bytes), _) => KeyPart::Hex(hex(bytes)),
+            (temporal, _) => KeyPart::Plain(temporal.as_sql(true).trim_matches('\'').to_owned()),
+        }
+    }
+
+    /// A stored position is input like any other, so only what such a value can be made of gets into a query.
+    fn literal(&self, part: &KeyPart) -> String {
+        let only = |text: &str, symbols: &str| {
+            text.chars().filter(|c| c.is_ascii_hexdigit() || symbols.contains(*c)).collect::<String>()
+        };
+        match (part, &self.order) {
+            (KeyPart::Number(digits), _) => only(digits, "-."),
+            (KeyPart::Plain(text), _) => format!("'{}'", only(text, "-.: ")),
+            (KeyPart::Hex(digits), Order::Collated { charset, collation }) => {
+                format!("CONVERT(x'{}' USING {}) COLLATE {}", only(digits, ""), quote(charset), quote(collation))
+            }
+            (KeyPart::Hex(digits), _) => format!("x'{}'", only(digits, "")),
+        }
+    }
+
+    fn compared(&self) -> String {
+        // A SET with its 64th member would compare as negative.
+        if self.order == Order::Ordinal { self.expression() } else { quote(&self.name) }
+    }
+}
+
+/// The index's own order, or its reverse, so that the server never sorts.
+pub fn order_by(key: &[KeyColumn], reversed: bool) -> String {
+    let terms = key
+        .iter()
+        .map(|column| format!("{}{}", quote(&column.name), if column.descending != reversed { " DESC" } else { "" }));
+    terms.collect::<Vec<_>>().join(", ")
+}
+
+pub fn condition(key: &[KeyColumn], range: &KeyRange) -> String {
+    let upto = beyond(key, &range.upto, true);
+    if range.after.is_empty() { upto } else { format!("{} AND {upto}", beyond(key, &range.after, false)) }
+}
+
+/// Rows after `bound`, or with `backwards` those at or before it. Spelt out, since the server scans the whole index for
+/// a comparison of tuples.
+fn beyond(key: &[KeyColumn], bound: &Key, backwards: bool) -> String {
+    let nested = key.iter().zip(bound).rev().fold(None, |rest, (column, part)| {
+        let (name, value) = (column.compared(), column.literal(part));
+        let operator = if column.descending == backwards { ">" } else { "<" };
+        Some(match rest {
+            None => format!("{name} {operator}{} {value}", if backwards { "=" } else { "" }),
+            Some(rest) => format!("({name} {operator} {value} OR {name} = {value} AND {rest})"),
+        })
+    });
+    nested.unwrap_or("TRUE".into())
+}
+
+/// A bound halfway through a range whose first column is an integer, if it spans at least `least` values.
+pub fn midpoint(range: &KeyRange, least: u64) -> Option<Key> {
+    let first =
+        |key: &Key| if let Some(KeyPart::Number(digits)) = key.first() { digits.parse::<i128>().ok() } else { None };
+    let (after, upto) = first(&range.after).zip(first(&range.upto))?;
+    (after.abs_diff(upto) >= least.max(2).into()).then(|| vec![KeyPart::Number(after.midpoint(upto).to_string())])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_range_follows_the_index_and_its_bounds_stay_values() {
+        let column = |name: &str, order, descending| KeyColumn { name: name.into(), order, descending };
+        let key = [column("a`", Order::Integer, false), column("b", Order::Plain, true)];
+        let after = vec![KeyPart::Number("1".into()), KeyPart::Plain("2020-01-01' OR '1".into())];
+        let range = KeyRange { after, upto: vec![KeyPart::Number("9".into())] };
+        assert_eq!(condition(&key, &range), "(`a``` > 1 OR `a``` = 1 AND `b` < '2020-01-01  1') AND `a``` <= 9");
+        assert_eq!(midpoint(&range, 8), Some(vec![KeyPart::Number("5".into())]));
+        assert_eq!(midpoint(&range, 9), None);
+    }
+}

@@ -1,0 +1,177 @@
+//! How far the copy has come. It is part of every position, so it stays small: tables are taken in order of name, and
+//! only those under way are listed.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use tailrace_change::TableName;
+
+use super::key::Key;
+use crate::selection::{Selection, is_shadow};
+use crate::sql::Effect;
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct CopyState {
+    /// The tables captured so far, by which an edit's additions are found.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    selection: Option<Selection>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub sweeps: Vec<Sweep>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tables: Vec<TableCopy>,
+    /// The id of the last request taken for each table.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    requests: BTreeMap<String, String>,
+}
+
+/// Tables still to be begun.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Sweep {
+    pub tables: Selection,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    except: Option<Selection>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub after: Option<TableName>,
+}
+
+impl Sweep {
+    pub fn awaits(&self, name: &TableName) -> bool {
+        self.tables.contains(name)
+            && !self.except.as_ref().is_some_and(|except| except.contains(name))
+            && self.after.as_ref() < Some(name)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct TableCopy {
+    pub name: TableName,
+    /// The definition of the key by which `ranges` are bounded; `None` until the table has been looked at.
+    pub key: Option<String>,
+    /// What is left to read.
+    pub ranges: Vec<KeyRange>,
+    pub rows: u64,
+}
+
+/// An empty `after` is the table's start. A bound may be only the key's first columns.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct KeyRange {
+    pub after: Key,
+    pub upto: Key,
+}
+
+impl CopyState {
+    pub fn is_active(&self) -> bool {
+        !self.sweeps.is_empty() || !self.tables.is_empty()
+    }
+
+    pub fn captures(&self, name: &TableName) -> bool {
+        self.selection.as_ref().is_some_and(|selection| selection.contains(name))
+    }
+
+    pub fn copy_all(&mut self, tables: Selection) {
+        self.sweeps.push(Sweep { tables, except: None, after: None });
+    }
+
+    /// Takes on the pipeline's tables as they now are.
+    pub fn select(&mut self, selection: Selection, copy_additions: bool) {
+        self.tables.retain(|table| selection.contains(&table.name));
+        let earlier = self.selection.replace(selection.clone());
+        if copy_additions && earlier.as_ref().is_some_and(|earlier| *earlier != selection) {
+            self.sweeps.push(Sweep { tables: selection, except: earlier, after: None });
+        }
+    }
+
+    /// Copies a table from its start.
+    pub fn begin(&mut self, name: &TableName) {
+        self.tables.retain(|table| table.name != *name);
+        self.tables.push(TableCopy { name: name.clone(), key: None, ranges: Vec::new(), rows: 0 });
+    }
+
+    fn copy_again(&mut self, name: &TableName) {
+        if !self.sweeps.iter().any(|sweep| sweep.awaits(name)) {
+            self.begin(name);
+        }
+    }
+
+    /// True if any was new.
+    pub fn take_requests(&mut self, requests: &BTreeMap<String, String>) -> bool {
+        let new: Vec<_> = requests.iter().filter(|(table, id)| self.requests.get(*table) != Some(id)).collect();
+        for (table, id) in &new {
+            self.requests.insert(table.to_string(), id.to_string());
+            let mut splits = table.match_indices('.').map(|(dot, _)| TableName::new(&table[..dot], &table[dot + 1..]));
+            if let Some(name) = splits.find(|name| self.captures(name)) {
+                self.copy_again(&name);
+            }
+        }
+        !new.is_empty()
+    }
+
+    /// Arranges to copy the tables that a statement filled without row events. If the pipeline `copies` nothing by
+    /// itself, it returns them instead.
+    pub fn follow_ddl(&mut self, effects: &[Effect], copies: bool) -> Vec<TableName> {
+        let renamed_away = |name: &TableName| {
+            effects.iter().any(|effect| matches!(effect, Effect::Renamed { from, .. } if from == name))
+        };
+        let mut uncopied = Vec::new();
+        for effect in effects {
+            let (name, has_same_rows) = match effect {
+                // An online schema change swaps in a shadow that holds the same rows.
+                Effect::Renamed { from, to } => (to, is_shadow(from) && renamed_away(to)),
+                Effect::RowsSwapped(name) => (name, false),
+                _ => continue,
+            };
+            if self.tables.iter().any(|table| table.name == *name) {
+                self.begin(name);
+            } else if self.captures(name) && !has_same_rows {
+                if copies { self.copy_again(name) } else { uncopied.push(name.clone()) }
+            }
+        }
+        uncopied
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::selection::tests::selection;
+
+    fn t(table: &str) -> TableName {
+        TableName::new("d", table)
+    }
+
+    fn finished(include: &[&str]) -> CopyState {
+        let mut state = CopyState::default();
+        state.select(selection(include, &[]), true);
+        assert!(!state.is_active());
+        state
+    }
+
+    fn rename(from: &str, to: &str) -> Effect {
+        Effect::Renamed { from: t(from), to: t(to) }
+    }
+
+    #[test]
+    fn an_edit_copies_only_the_tables_that_it_adds() {
+        let mut state = finished(&["d.a"]);
+        state.select(selection(&["d.*"], &[]), true);
+        assert_eq!([t("a"), t("b")].map(|name| state.sweeps[0].awaits(&name)), [false, true]);
+    }
+
+    #[test]
+    fn a_renamed_table_is_copied_and_an_online_swap_is_not() {
+        let mut state = finished(&["d.*"]);
+        state.follow_ddl(&[rename("t", "_t_del"), rename("_t_gho", "t")], true);
+        assert!(!state.is_active());
+        assert_eq!(state.follow_ddl(&[rename("t", "u")], false), [t("u")]);
+        state.follow_ddl(&[rename("t", "u")], true);
+        assert_eq!(state.tables[0].name, t("u"));
+    }
+
+    #[test]
+    fn a_request_is_taken_once() {
+        let (mut state, requests) = (finished(&["d.*"]), BTreeMap::from([("d.t".into(), "1".into())]));
+        assert!(state.take_requests(&requests) && state.is_active());
+        state.tables.clear();
+        assert!(!state.take_requests(&requests) && !state.is_active());
+    }
+}

@@ -1,0 +1,63 @@
+//! Waits until queries can see what has been sent. A commit reaches the binlog first, and with semi-synchronous
+//! replication it may stay invisible for long.
+
+use std::time::{Duration, Instant};
+
+use mysql_async::Row;
+use tailrace_change::{Error, Result};
+
+use crate::history::{GtidSet, History, Place};
+use crate::server::{Flavor, Session, binlog_end};
+
+const DOING: &str = "see what it has committed";
+const COMMITTING: &str = "SELECT ID FROM information_schema.PROCESSLIST \
+    WHERE STATE = 'waiting for handler commit' OR STATE LIKE 'Waiting for semi-sync ACK%' OR STATE = 'Waiting for preceding transaction to commit'";
+
+pub async fn wait(session: &mut Session, flavor: Flavor, sent: &History) -> Result<()> {
+    let deadline = Instant::now() + session.patience();
+    let end = if flavor == Flavor::Mariadb { binlog_end(session, flavor).await? } else { Place::default() };
+    let mut committing: Option<Vec<u64>> = None;
+    for attempt in 0.. {
+        let is_visible = match (flavor, sent) {
+            (Flavor::Mariadb, _) => mariadb_visible(session).await?.has_reached(&end),
+            (_, History::Gtids(sent)) => {
+                let executed: String = session.first(DOING, "SELECT @@GLOBAL.gtid_executed").await?;
+                GtidSet::parse(&executed).ok_or_else(|| session.unexpected(DOING))?.covers(sent)
+            }
+            // Without GTIDs the server does not say; but each session that was committing must be seen to have finished.
+            _ => {
+                let now: Vec<u64> = session.query(DOING, COMMITTING).await?;
+                let still = committing.get_or_insert_with(|| now.clone());
+                still.retain(|id| now.contains(id));
+                still.is_empty()
+            }
+        };
+        if is_visible {
+            return Ok(());
+        } else if Instant::now() > deadline {
+            break;
+        }
+        tokio::time::sleep(Duration::from_millis(attempt.min(100))).await;
+    }
+    let cause = format!("{}: a logged commit is still not visible, so the copy cannot go on", session.host.address);
+    Err(Error::passing(cause, "Look for a commit that waits for a semi-synchronous replica."))
+}
+
+async fn mariadb_visible(session: &mut Session) -> Result<Place> {
+    let status: Vec<(String, String)> = session.query(DOING, "SHOW STATUS LIKE 'binlog\\_snapshot\\_%'").await?;
+    match &status[..] {
+        [(_, file), (_, offset)] => offset.parse().ok().map(|offset| Place { file: file.as_str().into(), offset }),
+        _ => None,
+    }
+    .ok_or_else(|| session.unexpected(DOING))
+}
+
+/// Without this privilege the list of sessions is silently short.
+pub async fn require_process(session: &mut Session) -> Result<()> {
+    let needs_it = "SELECT 1 FROM information_schema.INNODB_TRX LIMIT 1";
+    session
+        .query::<Row>("see other sessions, which a copy without GTIDs needs", needs_it)
+        .await
+        .map(drop)
+        .map_err(|error| Error { fix: format!("GRANT PROCESS ON *.* TO {};", session.host.login.account()), ..error })
+}

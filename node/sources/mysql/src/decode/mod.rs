@@ -1,0 +1,21 @@
+//! MySQL's binary forms, read into the change model. No input, however damaged, may panic or swell here.
+
+mod charset;
+mod decimal;
+mod dictionary;
+mod json_diff;
+mod jsonb;
+mod mariadb;
+mod reader;
+mod row;
+mod table_map;
+mod temporal;
+
+pub use charset::Charset;
+pub use decimal::normalize as normalize_decimal;
+pub use dictionary::Dictionary;
+pub use jsonb::compact as compact_json;
+pub use mariadb::inflate;
+pub use reader::{Malformed, Parsed, Reader};
+pub use row::{Image, RowPlan};
+pub use table_map::{TableMap, read_name};

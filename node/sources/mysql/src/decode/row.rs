@@ -1,0 +1,157 @@
+//! Row images, read straight into a batch by a plan that is compiled once for each version of a table.
+
+use std::sync::Arc;
+
+use tailrace_change::{Batch, Cell, Table};
+
+use super::mariadb::{Address, inflate};
+use super::{Charset, Malformed, Parsed, Reader, decimal, json_diff, jsonb, temporal};
+
+/// A batch addresses its buffers with 32 bits.
+const LARGEST_BATCH: usize = u32::MAX as usize;
+const NO_LABEL: Malformed = Malformed("an ENUM or SET value has no label");
+
+/// How one column is stored. `prefix` is the width of a value's length.
+pub enum Field {
+    Int { bytes: usize, unsigned: bool },
+    Float,
+    Double,
+    Decimal { precision: u8, scale: u8 },
+    Bit { bytes: usize },
+    Year,
+    Date,
+    DateTime { precision: u8 },
+    Timestamp { precision: u8 },
+    Time { precision: u8 },
+    Text { prefix: usize, charset: Charset, compressed: bool },
+    Bytes { prefix: usize, pad_to: usize, compressed: bool },
+    Enum { bytes: usize, labels: Arc<[String]> },
+    Set { bytes: usize, labels: Arc<[String]> },
+    Json { prefix: usize },
+    Address(Address),
+}
+
+pub struct RowPlan {
+    pub table: Arc<Table>,
+    /// The table's columns, then any that are internal to the server.
+    fields: Vec<Field>,
+    json_columns: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Image {
+    Whole,
+    /// JSON columns may be edits of the image before it.
+    Edited,
+}
+
+impl RowPlan {
+    pub fn new(table: Arc<Table>, fields: Vec<Field>) -> Self {
+        Self { table, json_columns: fields.iter().filter(|field| matches!(field, Field::Json { .. })).count(), fields }
+    }
+
+    pub fn stored_columns(&self) -> usize {
+        self.fields.len()
+    }
+
+    /// Appends one image's cells.
+    pub fn read(&self, input: &mut Reader, image: Image, batch: &mut Batch) -> Parsed<()> {
+        let width = self.table.columns.len();
+        let start = batch.cells.len();
+        let has_edits = image == Image::Edited && input.packed()? & 1 == 1;
+        let edited = if has_edits { input.take(self.json_columns.div_ceil(8))? } else { &[] };
+        let nulls = input.take(self.fields.len().div_ceil(8))?;
+        let mut json_columns = 0..;
+        for (index, field) in self.fields.iter().enumerate() {
+            let is_edit = has_edits
+                && matches!(field, Field::Json { .. })
+                && json_columns.next().is_some_and(|nth| bit(edited, nth));
+            let cell = if bit(nulls, index) {
+                Cell::Null
+            } else if is_edit {
+                let before = start.checked_sub(width).and_then(|first| batch.cells.get(first + index));
+                let Some(Cell::Text(before)) = before else {
+                    return Err(Malformed("a partial JSON update has no old value"));
+                };
+                let after = json_diff::apply(batch.text(*before).to_owned(), input.prefixed(4)?)?;
+                Cell::Text(batch.add_text(&after))
+            } else {
+                field.read(input, batch)?
+            };
+            batch.cells.push(cell);
+        }
+        batch.cells.truncate(start + width);
+        if batch.size() > LARGEST_BATCH { Err(Malformed("a row takes more than 4 GiB")) } else { Ok(()) }
+    }
+}
+
+#[inline]
+fn bit(bitmap: &[u8], index: usize) -> bool {
+    bitmap[index / 8] >> (index % 8) & 1 == 1
+}
+
+#[inline]
+fn text(batch: &mut Batch, write: impl FnOnce(&mut String) -> Parsed<()>) -> Parsed<tailrace_change::Span> {
+    let (span, written) = batch.write_text(write);
+    written.map(|()| span)
+}
+
+impl Field {
+    #[inline]
+    fn read(&self, input: &mut Reader, batch: &mut Batch) -> Parsed<Cell> {
+        Ok(match self {
+            Self::Int { bytes, unsigned: true } => Cell::UInt(input.little(*bytes)?),
+            Self::Int { bytes, unsigned: false } => {
+                let unused = 64 - 8 * bytes;
+                Cell::Int((input.little(*bytes)? as i64) << unused >> unused)
+            }
+            Self::Float => Cell::Float(f32::from_le_bytes(input.array()?)),
+            Self::Double => Cell::Double(f64::from_le_bytes(input.array()?)),
+            Self::Decimal { precision, scale } => {
+                Cell::Decimal(text(batch, |out| decimal::read(input, *precision, *scale, out))?)
+            }
+            Self::Bit { bytes } => Cell::UInt(input.big(*bytes)?),
+            Self::Year => {
+                Cell::Int(Some(input.byte()?).filter(|year| *year != 0).map_or(0, |year| 1900 + i64::from(year)))
+            }
+            Self::Date => Cell::Civil(temporal::date(input)?),
+            Self::DateTime { precision } => Cell::Civil(temporal::datetime(input, *precision)?),
+            Self::Timestamp { precision } => Cell::Micros(temporal::timestamp(input, *precision)?),
+            Self::Time { precision } => Cell::Micros(temporal::time(input, *precision)?),
+            Self::Text { prefix, charset, compressed } => {
+                let stored = input.prefixed(*prefix)?;
+                let inflated = compressed.then(|| inflate(stored)).transpose()?;
+                Cell::Text(batch.write_text(|out| charset.decode(inflated.as_deref().unwrap_or(stored), out)).0)
+            }
+            Self::Bytes { prefix, pad_to, compressed } => {
+                let stored = input.prefixed(*prefix)?;
+                let inflated = compressed.then(|| inflate(stored)).transpose()?;
+                Cell::Bytes(batch.add_bytes(inflated.as_deref().unwrap_or(stored), *pad_to))
+            }
+            Self::Enum { bytes, labels } => {
+                // 0 is what an invalid value becomes outside strict mode.
+                let label = match (input.little(*bytes)? as usize).checked_sub(1) {
+                    Some(index) => labels.get(index).ok_or(NO_LABEL)?,
+                    None => "",
+                };
+                Cell::Text(batch.add_text(label))
+            }
+            Self::Set { bytes, labels } => {
+                let members = input.little(*bytes)?;
+                Cell::Text(text(batch, |out| {
+                    let start = out.len();
+                    for index in (0..64).filter(|index| members >> index & 1 == 1) {
+                        out.push_str(if out.len() > start { "," } else { "" });
+                        out.push_str(labels.get(index).ok_or(NO_LABEL)?);
+                    }
+                    Ok(())
+                })?)
+            }
+            Self::Json { prefix } => Cell::Text(text(batch, |out| jsonb::write(input.prefixed(*prefix)?, out))?),
+            Self::Address(address) => {
+                let bytes = input.prefixed(1)?;
+                Cell::Text(batch.write_text(|out| address.write(bytes, out)).0)
+            }
+        })
+    }
+}

@@ -1,0 +1,274 @@
+//! Table map events, which describe the rows that follow. With full metadata they are all the schema that is needed.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use tailrace_change::{Column, Kind, Table, TableName};
+
+use super::mariadb::Address;
+use super::row::{Field, RowPlan};
+use super::{Charset, Malformed, Parsed, Reader};
+use crate::server::Flavor;
+
+const TINY: u8 = 1;
+const SHORT: u8 = 2;
+const LONG: u8 = 3;
+const FLOAT: u8 = 4;
+const DOUBLE: u8 = 5;
+const LONGLONG: u8 = 8;
+const INT24: u8 = 9;
+const DATE: u8 = 10;
+const YEAR: u8 = 13;
+const VARCHAR: u8 = 15;
+const BIT: u8 = 16;
+const TIMESTAMP: u8 = 17;
+const DATETIME: u8 = 18;
+const TIME: u8 = 19;
+const COMPRESSED_BLOB: u8 = 140;
+const COMPRESSED_VARCHAR: u8 = 141;
+const VECTOR: u8 = 242;
+const JSON: u8 = 245;
+const DECIMAL: u8 = 246;
+const ENUM: u8 = 247;
+const SET: u8 = 248;
+const BLOB: u8 = 252;
+const STRING: u8 = 254;
+const GEOMETRY: u8 = 255;
+
+const BINARY_COLLATION: usize = 63;
+const POINT: usize = 1;
+const MOST_COLUMNS: usize = 8192;
+
+#[derive(Default)]
+struct Described<'a> {
+    code: u8,
+    /// What these two bytes mean depends on the type.
+    meta: [u8; 2],
+    nullable: bool,
+    unsigned: bool,
+    name: Option<&'a [u8]>,
+    collation: Option<usize>,
+    labels: Vec<&'a [u8]>,
+    geometry: usize,
+}
+
+pub struct TableMap<'a> {
+    name: TableName,
+    flavor: Flavor,
+    columns: Vec<Described<'a>>,
+    key: Vec<usize>,
+}
+
+/// Reads from just after the table id and the flags.
+pub fn read_name(input: &mut Reader) -> Parsed<TableName> {
+    let mut name = || -> Parsed<String> {
+        let name = String::from_utf8_lossy(input.prefixed(1)?).into_owned();
+        input.byte().map(|_nul| name)
+    };
+    Ok(TableName { database: name()?, table: name()? })
+}
+
+impl<'a> TableMap<'a> {
+    pub fn parse(body: &'a [u8], flavor: Flavor) -> Parsed<Self> {
+        let mut input = Reader(body);
+        let name = read_name(&mut input)?;
+        let codes = input.packed_bytes()?;
+        if !(1..=MOST_COLUMNS).contains(&codes.len()) {
+            return Err(Malformed("its count of columns is impossible"));
+        }
+        let mut metas = Reader(input.packed_bytes()?);
+        let nullable = input.take(codes.len().div_ceil(8))?;
+        let mut map = Self { name, flavor, columns: Vec::new(), key: Vec::new() };
+        for (index, &(mut code)) in codes.iter().enumerate() {
+            let mut meta = match code {
+                FLOAT | DOUBLE | TIMESTAMP | DATETIME | TIME | BLOB | COMPRESSED_BLOB | JSON | GEOMETRY | VECTOR => {
+                    [metas.byte()?, 0]
+                }
+                VARCHAR | COMPRESSED_VARCHAR | BIT | DECIMAL | STRING | ENUM | SET => metas.array()?,
+                _ => [0, 0],
+            };
+            if code == STRING {
+                // The first byte is the real type, with the length's two high bits folded into it.
+                (code, meta) = (meta[0] | 0x30, [meta[1], (!meta[0] & 0x30) >> 4]);
+            }
+            map.columns.push(Described {
+                code,
+                meta,
+                nullable: nullable[index / 8] >> (index % 8) & 1 == 1,
+                ..Described::default()
+            });
+        }
+        while !input.is_empty() {
+            map.read_metadata(input.byte()?, Reader(input.packed_bytes()?))?;
+        }
+        Ok(map)
+    }
+
+    fn read_metadata(&mut self, field: u8, mut input: Reader<'a>) -> Parsed<()> {
+        let is_mariadb = self.flavor == Flavor::Mariadb;
+        // Each field lists values for only the columns that it concerns.
+        let concerns = |code: u8| match field {
+            1 => matches!(code, TINY | SHORT | INT24 | LONG | LONGLONG | YEAR | FLOAT | DOUBLE | DECIMAL),
+            2 | 3 => {
+                matches!(code, STRING | VARCHAR | BLOB | VECTOR | COMPRESSED_BLOB | COMPRESSED_VARCHAR)
+                    || is_mariadb && code == GEOMETRY
+            }
+            5 => code == SET,
+            6 => code == ENUM,
+            7 => code == GEOMETRY,
+            10 | 11 => code == ENUM || code == SET,
+            _ => true,
+        };
+        let mut columns: Vec<_> = self.columns.iter_mut().filter(|column| concerns(column.code)).collect();
+        match field {
+            1 => {
+                let bits = input.take(columns.len().div_ceil(8))?;
+                columns
+                    .iter_mut()
+                    .enumerate()
+                    .for_each(|(index, column)| column.unsigned = bits[index / 8] << (index % 8) >= 0x80);
+            }
+            2 | 10 => {
+                let usual = input.packed()?;
+                columns.iter_mut().for_each(|column| column.collation = Some(usual));
+                while !input.is_empty() {
+                    let column = columns.get_mut(input.packed()?).ok_or(Malformed("a character set has no column"))?;
+                    column.collation = Some(input.packed()?);
+                }
+            }
+            3..=7 | 11 => {
+                for column in columns {
+                    match field {
+                        4 => column.name = Some(input.packed_bytes()?),
+                        5 | 6 => {
+                            column.labels = (0..input.packed()?).map(|_| input.packed_bytes()).collect::<Parsed<_>>()?
+                        }
+                        7 => column.geometry = input.packed()?,
+                        _ => column.collation = Some(input.packed()?),
+                    }
+                }
+            }
+            8 | 9 => {
+                while !input.is_empty() && self.key.len() < columns.len() {
+                    self.key.push(
+                        Some(input.packed()?)
+                            .filter(|index| *index < columns.len())
+                            .ok_or(Malformed("a key has no column"))?,
+                    );
+                    if field == 9 {
+                        input.packed()?;
+                    }
+                }
+            }
+            _ => return Ok(()),
+        }
+        // Left-over values would mean that they were matched to the wrong columns.
+        if input.is_empty() { Ok(()) } else { Err(Malformed("its metadata does not match its columns")) }
+    }
+
+    pub fn has_names(&self) -> bool {
+        self.columns.iter().all(|column| column.name.is_some())
+    }
+
+    pub fn collations(&self) -> Vec<usize> {
+        self.columns.iter().filter_map(|column| column.collation).collect()
+    }
+
+    /// MariaDB logs UUID and INET columns as if they were BINARY.
+    pub fn may_hide_addresses(&self) -> bool {
+        let looks_like = |column: &Described| {
+            column.code == STRING && column.collation == Some(BINARY_COLLATION) && matches!(column.meta, [4 | 16, 0])
+        };
+        self.flavor == Flavor::Mariadb && self.columns.iter().any(looks_like)
+    }
+
+    /// `data_types`: the server's name for the type of each column that may hide an address.
+    pub fn compile(
+        &self,
+        charsets: &HashMap<usize, Charset>,
+        data_types: &HashMap<String, String>,
+    ) -> Result<RowPlan, String> {
+        let (mut columns, mut fields) = (Vec::new(), Vec::new());
+        for described in &self.columns {
+            let name = String::from_utf8_lossy(described.name.unwrap_or_default()).into_owned();
+            let charset = described.collation.and_then(|id| charsets.get(&id));
+            let address = data_types.get(&name).and_then(|data_type| Address::named(data_type));
+            let (kind, field) = described.compile(charset, address).ok_or_else(|| {
+                format!(
+                    "column {name} has a type or a storage format (code {}) that the binlog does not describe",
+                    described.code
+                )
+            })?;
+            columns.push(Column { name, kind, nullable: described.nullable });
+            fields.push(field);
+        }
+        // MariaDB keeps a hash behind each UNIQUE on a long column, after all others.
+        let is_hash = |column: &mut Column| {
+            column.name.strip_prefix("DB_ROW_HASH_").is_some_and(|number| number.parse::<u32>().is_ok())
+        };
+        while self.flavor == Flavor::Mariadb && columns.len() > 1 && columns.pop_if(is_hash).is_some() {}
+        let key = if self.key.iter().all(|index| *index < columns.len()) { self.key.clone() } else { Vec::new() };
+        Ok(RowPlan::new(Table::new(self.name.clone(), columns, key), fields))
+    }
+}
+
+impl Described<'_> {
+    fn compile(&self, charset: Option<&Charset>, address: Option<Address>) -> Option<(Kind, Field)> {
+        let [first, second] = self.meta;
+        let width = usize::from(first);
+        let length = usize::from(u16::from_le_bytes(self.meta));
+        let unsigned = self.unsigned;
+        let int = |bytes: u8| (Kind::Int { bytes, unsigned }, Field::Int { bytes: bytes.into(), unsigned });
+        let labels = || {
+            charset.map(|charset| self.labels.iter().map(|label| charset.to_string(label)).collect::<Arc<[String]>>())
+        };
+        let string = |prefix: usize, pad_to: usize| {
+            let compressed = matches!(self.code, COMPRESSED_BLOB | COMPRESSED_VARCHAR);
+            Some(match charset? {
+                Charset::Binary => (Kind::Bytes, Field::Bytes { prefix, pad_to, compressed }),
+                charset => (Kind::Text, Field::Text { prefix, charset: charset.clone(), compressed }),
+            })
+        };
+        let bytes = Field::Bytes { prefix: width, pad_to: 0, compressed: false };
+        let length_prefix = if length > 255 { 2 } else { 1 };
+        Some(match (self.code, address) {
+            (TINY, _) => int(1),
+            (SHORT, _) => int(2),
+            (INT24, _) => int(3),
+            (LONG, _) => int(4),
+            (LONGLONG, _) => int(8),
+            (FLOAT, _) => (Kind::Float, Field::Float),
+            (DOUBLE, _) => (Kind::Double, Field::Double),
+            (DECIMAL, _) if first > 0 => {
+                (Kind::Decimal { precision: first, scale: second }, Field::Decimal { precision: first, scale: second })
+            }
+            (BIT, _) if first < 8 && second <= 8 => {
+                let bits = second * 8 + first;
+                (Kind::Bit { bits }, Field::Bit { bytes: bits.div_ceil(8).into() })
+            }
+            (YEAR, _) => (Kind::Year, Field::Year),
+            (DATE, _) => (Kind::Date, Field::Date),
+            (DATETIME, _) if first <= 6 => (Kind::DateTime { precision: first }, Field::DateTime { precision: first }),
+            (TIMESTAMP, _) if first <= 6 => {
+                (Kind::Timestamp { precision: first }, Field::Timestamp { precision: first })
+            }
+            (TIME, _) if first <= 6 => (Kind::Time { precision: first }, Field::Time { precision: first }),
+            (STRING, Some(address)) if matches!(charset, Some(Charset::Binary)) => {
+                (Kind::Text, Field::Address(address))
+            }
+            (STRING, _) => string(length_prefix, length)?,
+            (VARCHAR | COMPRESSED_VARCHAR, _) => string(length_prefix, 0)?,
+            (BLOB | COMPRESSED_BLOB, _) => string(width, 0)?,
+            (ENUM, _) => {
+                labels().map(|labels| (Kind::Enum { labels: labels.clone() }, Field::Enum { bytes: width, labels }))?
+            }
+            (SET, _) => {
+                labels().map(|labels| (Kind::Set { labels: labels.clone() }, Field::Set { bytes: width, labels }))?
+            }
+            (JSON, _) => (Kind::Json, Field::Json { prefix: width }),
+            (GEOMETRY, _) => (Kind::Geometry { point: self.geometry == POINT }, bytes),
+            (VECTOR, _) => (Kind::Vector, bytes),
+            _ => return None,
+        })
+    }
+}

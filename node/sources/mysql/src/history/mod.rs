@@ -1,0 +1,160 @@
+//! Which transactions of a shard are meant, in each of the three ways that servers name them.
+
+mod domains;
+mod gtid;
+
+use std::fmt::{self, Write};
+use std::sync::Arc;
+
+pub use domains::{DomainGtid, Domains};
+pub use gtid::{GtidSet, Series};
+use serde::{Deserialize, Serialize};
+
+/// A place in one host's binlog.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Place {
+    pub file: Arc<str>,
+    pub offset: u64,
+}
+
+impl Place {
+    /// Files are numbered, and the numbers outgrow their padding.
+    pub fn has_reached(&self, other: &Self) -> bool {
+        let number = |place: &Self| place.file.rsplit('.').next().and_then(|digits| digits.parse::<u64>().ok());
+        if self.file == other.file { self.offset >= other.offset } else { number(self) > number(other) }
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.file, self.offset)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum TransactionId {
+    Gtid(Series, u64),
+    Domain(DomainGtid),
+    /// It has no GTID, and starts here.
+    Anonymous(Place),
+}
+
+impl TransactionId {
+    /// As `Display`, without the cost of the formatting machinery for each transaction.
+    pub fn write(&self, out: &mut String) {
+        match self {
+            Self::Gtid((uuid, tag), number) => {
+                out.push_str(uuid.hyphenated().encode_lower(&mut uuid::Uuid::encode_buffer()));
+                for part in [tag, itoa::Buffer::new().format(*number)].into_iter().filter(|part| !part.is_empty()) {
+                    out.push(':');
+                    out.push_str(part);
+                }
+            }
+            // Writing to a string cannot fail.
+            Self::Domain(gtid) => drop(write!(out, "{gtid}")),
+            Self::Anonymous(place) => drop(write!(out, "{place}")),
+        }
+    }
+}
+
+impl fmt::Display for TransactionId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut text = String::new();
+        self.write(&mut text);
+        f.write_str(&text)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum History {
+    Gtids(GtidSet),
+    MariadbGtids(Domains),
+    /// With GTIDs off: all before a place in the binlog of the server with this UUID, or of any if it is empty.
+    Binlog {
+        server: String,
+        #[serde(flatten)]
+        place: Place,
+    },
+}
+
+impl History {
+    pub fn parse(text: &str) -> Option<Self> {
+        let place = || {
+            let (file, offset) = text.rsplit_once(':').filter(|(file, _)| file.contains('.'))?;
+            Some(Self::Binlog {
+                server: String::new(),
+                place: Place { file: file.into(), offset: offset.parse().ok()? },
+            })
+        };
+        let gtids = || GtidSet::parse(text).map(Self::Gtids).or_else(|| Domains::parse(text).map(Self::MariadbGtids));
+        if text.is_empty() { None } else { gtids().or_else(place) }
+    }
+
+    /// Whether transactions with such ids can be recorded in it.
+    pub fn can_hold(&self, id: &TransactionId) -> bool {
+        matches!(
+            (self, id),
+            (Self::Gtids(_), TransactionId::Gtid(..))
+                | (Self::MariadbGtids(_), TransactionId::Domain(_))
+                | (Self::Binlog { .. }, _)
+        )
+    }
+
+    /// Whether it holds the transaction that starts at `start`. MariaDB never sends one twice.
+    pub fn holds(&self, id: &TransactionId, start: &Place) -> bool {
+        match (self, id) {
+            (Self::Gtids(set), TransactionId::Gtid(series, number)) => set.contains(series, *number, *number),
+            (Self::Binlog { place, .. }, _) => !start.has_reached(place),
+            _ => false,
+        }
+    }
+
+    pub fn add(&mut self, id: &TransactionId, end: &Place) {
+        match (&mut *self, id) {
+            (Self::Gtids(set), TransactionId::Gtid(series, number)) => set.add(series, *number, *number),
+            (Self::MariadbGtids(domains), TransactionId::Domain(gtid)) => domains.add(*gtid),
+            _ => drop(self.pass(end)),
+        }
+    }
+
+    /// Adds a transaction by its id as text, if that is a GTID of this kind.
+    pub fn add_named(&mut self, id: &str) {
+        match (self, Self::parse(id)) {
+            (Self::Gtids(set), Some(Self::Gtids(one))) => set.extend(&one),
+            (Self::MariadbGtids(domains), Some(Self::MariadbGtids(one))) => domains.extend(one),
+            _ => {}
+        }
+    }
+
+    /// Notes a place between transactions, so that a position by file does not pin old files. True if it moved.
+    pub fn pass(&mut self, reached: &Place) -> bool {
+        match self {
+            Self::Binlog { place, .. } if !place.has_reached(reached) => place.clone_from(reached),
+            _ => return false,
+        }
+        true
+    }
+
+    pub fn covers(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Gtids(ours), Self::Gtids(theirs)) => ours.covers(theirs),
+            (Self::MariadbGtids(ours), Self::MariadbGtids(theirs)) => theirs.minus(ours).is_empty(),
+            (Self::Binlog { server, place }, Self::Binlog { server: their_server, place: theirs }) => {
+                (server == their_server || server.is_empty() || their_server.is_empty()) && place.has_reached(theirs)
+            }
+            _ => false,
+        }
+    }
+
+    /// What it holds that `other` does not, for a message.
+    pub fn beyond(&self, other: &Self) -> String {
+        match (self, other) {
+            (Self::Gtids(ours), Self::Gtids(theirs)) => ours.minus(theirs).to_string(),
+            (Self::MariadbGtids(ours), Self::MariadbGtids(theirs)) => format!("up to {}", ours.minus(theirs)),
+            (Self::Gtids(ours), _) => ours.to_string(),
+            (Self::MariadbGtids(ours), _) => format!("up to {ours}"),
+            (Self::Binlog { server, place }, _) => format!("up to {place} of server {server}"),
+        }
+    }
+}

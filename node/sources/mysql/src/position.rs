@@ -1,0 +1,108 @@
+//! Where a task is in its shard. Stored as JSON in every checkpoint, whose version covers it.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use tailrace_change::{Error, Result};
+
+use crate::config::Start;
+use crate::copy::CopyState;
+use crate::history::History;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Position {
+    /// The transactions that have been sent whole.
+    #[serde(flatten)]
+    pub history: History,
+    /// Those sent in part, by id. There can be several, since another host may log them in another order.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub partial: BTreeMap<String, Partial>,
+    /// XA transactions that await their outcome, each with the history from which to read it again.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub prepared: BTreeMap<String, History>,
+    #[serde(default)]
+    pub copy: CopyState,
+}
+
+/// How much of a transaction's row data has been sent. Counting bytes makes it independent of how a host cuts rows
+/// into events and of which tables are captured; the checksum shows whether a host logged the same rows in that order.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Partial {
+    pub bytes: u64,
+    pub crc32: u32,
+}
+
+impl Position {
+    pub fn new(history: History) -> Self {
+        Self { history, partial: BTreeMap::new(), prepared: BTreeMap::new(), copy: CopyState::default() }
+    }
+
+    pub fn to_json(&self) -> String {
+        serde_json::json!(self).to_string()
+    }
+}
+
+/// A position, or an operator's order to start afresh.
+pub enum Stored {
+    Start(Start),
+    At(Box<Position>),
+}
+
+impl Stored {
+    pub fn parse(json: &str) -> Result<Self> {
+        serde_json::from_str(json).map(Self::Start).or_else(|_| serde_json::from_str(json).map(Self::At)).map_err(
+            |error| {
+                Error::lasting(format!("the checkpoint holds no MySQL position: {error}"), "Reset the task's position.")
+            },
+        )
+    }
+
+    /// The transactions that a host must have: those of which anything was sent.
+    pub fn published(&self) -> Option<History> {
+        let Self::At(position) = self else { return None };
+        let mut published = position.history.clone();
+        position.partial.keys().for_each(|id| published.add_named(id));
+        Some(published)
+    }
+}
+
+/// Turns what an operator typed into a position.
+pub fn parse_reset(text: &str) -> Result<String, String> {
+    let text = text.trim();
+    let json = match text {
+        "copy" | "latest" | "earliest" => format!("\"{text}\""),
+        _ if text.starts_with('{') => text.to_owned(),
+        _ => Position::new(History::parse(text).ok_or_else(|| {
+            format!("{text:?} is no position; give copy, latest, earliest, a GTID set, or FILE:OFFSET")
+        })?)
+        .to_json(),
+    };
+    Stored::parse(&json).map(|_| json).map_err(|error| error.cause)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn released_positions_open_whole() {
+        let released = [
+            r#"{"gtids":"3e11fa47-71ca-11e1-9e33-c80aa9429562:1-5:ops:2","partial":{"x:7":{"bytes":9,"crc32":4}},"prepared":{"X'61',X'',1":{"gtids":""}},"copy":{"selection":{"include":["a.*"]},"sweeps":[{"tables":{"include":["a.*"]},"after":{"database":"a","table":"t"}}],"tables":[{"name":{"database":"a","table":"t"},"key":"id int","ranges":[{"after":[{"number":"4"}],"upto":[{"hex":"6162"}]}],"rows":4}]}}"#,
+            r#"{"mariadb_gtids":"0-1-7,2-1-3","copy":{}}"#,
+            r#"{"binlog":{"server":"u","file":"binlog.000002","offset":157},"copy":{}}"#,
+        ];
+        for json in released {
+            let Ok(Stored::At(position)) = Stored::parse(json) else { panic!("{json}") };
+            assert_eq!(position.to_json(), json);
+        }
+    }
+
+    #[test]
+    fn a_reset_takes_what_operators_type_and_nothing_else() {
+        assert!(matches!(Stored::parse(&parse_reset(" latest\n").unwrap()), Ok(Stored::Start(Start::Latest))));
+        assert_eq!(parse_reset("0-1-7").unwrap(), r#"{"mariadb_gtids":"0-1-7","copy":{}}"#);
+        for wrong in ["", "newest", "{}", "abc:1-5"] {
+            assert!(parse_reset(wrong).is_err(), "{wrong}");
+        }
+    }
+}

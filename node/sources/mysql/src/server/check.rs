@@ -1,0 +1,150 @@
+//! `tailrace check` for one shard.
+
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use mysql_async::Row;
+use tailrace_change::{Finding, Result, TableName};
+
+use super::facts::{Settings, binlog_status};
+use super::{Host, Login, Server, Session, list_tables, require_select};
+use crate::binlog::Events;
+use crate::config::{Role, Start};
+use crate::selection::Selection;
+
+const A_DAY: u64 = 86_400;
+
+pub async fn check(login: &Arc<Login>, hosts: &[String]) -> Vec<Finding> {
+    let checks = hosts.iter().map(|address| async move {
+        let mut report = Report { subject: address.clone(), findings: Vec::new() };
+        if let Err(mut error) = report.host(Host { login: login.clone(), address: address.as_str().into() }).await {
+            error.cause = error.cause.trim_start_matches(&format!("{address}: ")).to_owned();
+            report.findings.push(Finding::fail(address, error));
+        }
+        report.findings
+    });
+    join_all(checks).await.concat()
+}
+
+struct Report {
+    subject: String,
+    findings: Vec<Finding>,
+}
+
+impl Report {
+    fn warn(&mut self, message: impl Into<String>, fix: impl Into<String>) {
+        self.findings.push(Finding::warn(&self.subject, message, fix));
+    }
+
+    async fn host(&mut self, host: Host) -> Result<()> {
+        let mut session = host.connect().await?;
+        let settings = Settings::read(&mut session).await?;
+        let role = if settings.role() == Role::Primary { "primary" } else { "replica" };
+        self.findings.push(Finding::ok(&self.subject, format!("signed in to {}, a {role}", settings.get("version"))));
+        let faults = settings.faults();
+        self.findings.extend(faults.iter().map(|fault| Finding::fail(&self.subject, fault.clone())));
+        if let Err(error) = self.tables(&mut session, &settings).await {
+            self.findings.push(Finding::fail(&self.subject, error));
+        }
+        if settings.get("log_bin") != "ON" {
+            return Ok(());
+        }
+        self.retention(&mut session, &settings).await;
+        self.filters(binlog_status(&mut session, settings.flavor()).await?);
+        if !settings.has_gtids() {
+            self.warn(
+                "GTIDs are off, so the task follows this one host by file and position, and cannot fail over",
+                "Set enforce_gtid_consistency and gtid_mode to ON.",
+            );
+        }
+        let server = Server::with_settings(session, settings).await?;
+        let mut events = Events::open(server.session, &server.facts.executed).await?;
+        events.wait().await?;
+        if faults.is_empty() {
+            self.findings.push(Finding::ok(&self.subject, "its binlog holds full rows and can be read"));
+        }
+        Ok(())
+    }
+
+    async fn tables(&mut self, session: &mut Session, settings: &Settings) -> Result<()> {
+        let config = session.host.login.config.clone();
+        let selection = config.selection();
+        let tables = list_tables(session, &selection).await?;
+        if config.start == Start::Copy {
+            for warning in require_select(session, &selection, &tables).await? {
+                self.warn(warning.cause, warning.fix);
+            }
+            if !settings.has_gtids() {
+                crate::copy::require_process(session).await?;
+            }
+        }
+        for pattern in selection.include.iter().filter(|pattern| !tables.iter().any(|(name, _)| pattern.matches(name)))
+        {
+            self.warn(format!("no table matches {pattern} yet"), "Check its spelling and case in source.tables.");
+        }
+        self.findings.push(Finding::ok(&self.subject, format!("tables to capture: {}", tables.len())));
+        let keyless = "SELECT TABLE_SCHEMA, TABLE_NAME FROM information_schema.COLUMNS WHERE TABLE_SCHEMA NOT IN \
+            ('mysql', 'sys', 'information_schema', 'performance_schema') GROUP BY 1, 2 HAVING SUM(COLUMN_KEY = 'PRI') = 0";
+        if let Some(names) = captured(session, &selection, &tables, keyless).await? {
+            self.warn(
+                format!("{names}: no key, so records have none and the copy is at least once"),
+                "Add a primary key.",
+            );
+        }
+        let cascading = "SELECT DISTINCT CONSTRAINT_SCHEMA, TABLE_NAME FROM information_schema.REFERENTIAL_CONSTRAINTS \
+            WHERE DELETE_RULE IN ('CASCADE', 'SET NULL') OR UPDATE_RULE IN ('CASCADE', 'SET NULL')";
+        if let Some(names) = captured(session, &selection, &tables, cascading).await? {
+            let warning = crate::binlog::cascade_warning(&names);
+            self.warn(warning.cause, warning.fix);
+        }
+        Ok(())
+    }
+
+    async fn retention(&mut self, session: &mut Session, settings: &Settings) {
+        if settings.is_managed() {
+            let rows: Vec<Row> =
+                session.query("read its retention", "CALL mysql.rds_show_configuration").await.unwrap_or_default();
+            let hours = rows.iter().find(|row| text(row, 0) == "binlog retention hours").map(|row| text(row, 1));
+            if hours.and_then(|hours| hours.parse::<u64>().ok()).is_none_or(|hours| hours < 24) {
+                let fix = "CALL mysql.rds_set_configuration('binlog retention hours', 168);";
+                self.warn("binlogs may be purged within a day, or as soon as they are closed", fix);
+            }
+        } else if let Ok(seconds @ 1..A_DAY) = settings.get("binlog_expire_logs_seconds").parse() {
+            let message = format!("binlogs are kept for only {seconds} s, so a longer stop would need a new copy");
+            self.warn(message, "SET GLOBAL binlog_expire_logs_seconds = 604800;");
+        }
+    }
+
+    fn filters(&mut self, status: Row) {
+        for (column, option) in [(2, "binlog-do-db"), (3, "binlog-ignore-db")] {
+            let databases = text(&status, column);
+            if !databases.is_empty() {
+                let message = format!("{option}={databases} keeps some changes out of the binlog");
+                self.warn(message, "Make sure that it lets every captured database through.");
+            }
+        }
+    }
+}
+
+fn text(row: &Row, column: usize) -> String {
+    row.get_opt(column).and_then(|value| value.ok()).unwrap_or_default()
+}
+
+/// Those of a query's tables that are captured, as a short list.
+async fn captured(
+    session: &mut Session,
+    selection: &Selection,
+    tables: &[(TableName, u64)],
+    sql: &str,
+) -> Result<Option<String>> {
+    let rows: Vec<(String, String)> = session.query_patiently("inspect its tables", sql).await?;
+    let names = rows.into_iter().map(|(database, table)| TableName { database, table });
+    let is_captured =
+        |name: &TableName| selection.contains(name) && tables.binary_search_by_key(&name, |(table, _)| table).is_ok();
+    let names: Vec<String> = names.filter(is_captured).map(|name| name.to_string()).collect();
+    Ok(match names.len() {
+        0 => None,
+        1..=5 => Some(names.join(", ")),
+        count => Some(format!("{} and {} more", names[..5].join(", "), count - 5)),
+    })
+}

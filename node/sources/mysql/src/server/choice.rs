@@ -1,0 +1,213 @@
+//! Which of a shard's hosts to read, at the start and for as long as the task runs.
+//!
+//! A host is fit if `purged ⊆ position ⊆ executed`. A primary that lacks what was published outranks everything:
+//! following some other host then would hide that the shard's history has forked.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use parking_lot::Mutex;
+use tailrace_change::{Directions, Error, Result};
+use tokio::sync::watch;
+
+use super::{Host, Login, Server};
+use crate::config::Role;
+use crate::history::History;
+
+/// How long silent hosts may delay the choice once a fit one has answered.
+const STRAGGLERS: Duration = Duration::from_millis(300);
+const COPY_AGAIN: &str = "copy the shard again with `tailrace position PIPELINE --shard SHARD --reset copy`";
+
+pub struct HostFinder {
+    login: Arc<Login>,
+    /// What a primary was first seen to lack, and when.
+    lacking: Mutex<Option<(String, Instant)>>,
+    /// The host last left because it had stopped getting the primary's changes.
+    stale: Mutex<Option<Arc<str>>>,
+}
+
+enum Standing {
+    Fit(Server),
+    Behind { role: Role, missing: String, forked: bool },
+    Unfit(Error),
+}
+
+impl HostFinder {
+    pub fn new(login: Arc<Login>) -> Self {
+        Self { login, lacking: Mutex::default(), stale: Mutex::default() }
+    }
+
+    pub async fn find(&self, hosts: &[String], position: Option<&History>) -> Result<Server> {
+        let preferred = self.login.config.prefer;
+        let mut survey = self.survey(hosts, position).await;
+        // The position came from the primary a moment ago, or from a commit that is still finishing.
+        for _ in 0..5 {
+            let wanted = |standing: &Standing| matches!(standing, Standing::Fit(server) if server.facts.settings.role() == preferred);
+            let close = |standing: &Standing| matches!(standing, Standing::Behind { role, .. } if *role == preferred);
+            if survey.iter().any(|(_, standing)| wanted(standing))
+                || !survey.iter().any(|(_, standing)| close(standing))
+            {
+                break;
+            }
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            survey = self.survey(hosts, position).await;
+        }
+        let stale = self.stale.lock().take();
+        self.choose(survey, |address| stale.as_deref() != Some(address))
+    }
+
+    /// Resolves when the host being read is no longer the right one. `sent` is the history sent so far.
+    pub async fn watch(
+        &self,
+        current: &str,
+        directions: watch::Receiver<Directions>,
+        mut sent: watch::Receiver<History>,
+    ) -> Error {
+        let moving =
+            |why: String| Error::passing(format!("leaving {current}: {why}"), "The task reconnects by itself.");
+        let (mut quiet_ticks, mut ticks) = (0u64, 0u64);
+        let mut was_missing_changes = false;
+        let mut settled = true;
+        loop {
+            tokio::time::sleep(Duration::from_secs(2)).await;
+            let hosts = directions.borrow().hosts.clone();
+            if !hosts.iter().any(|host| host == current) {
+                return moving("it is no longer one of the shard's hosts".into());
+            }
+            ticks += 1;
+            let quiet = !sent.has_changed().unwrap_or(true);
+            quiet_ticks = if quiet { quiet_ticks + 1 } else { 0 };
+            was_missing_changes &= quiet;
+            let position = sent.borrow_and_update().clone();
+            // A switchover shows as silence, so that is when to look often.
+            let due = (1..=5).contains(&quiet_ticks) || !settled || ticks % if quiet { 4 } else { 15 } == 0;
+            if hosts.len() < 2 || !due {
+                continue;
+            }
+            let survey = self.survey(&hosts, Some(&position)).await;
+            let fit = |wanted: bool| {
+                survey.iter().filter_map(move |(address, standing)| match standing {
+                    Standing::Fit(server) if (&**address == current) == wanted => Some(server),
+                    _ => None,
+                })
+            };
+            let Some(here) = fit(true).next() else { continue };
+            let preferred = self.login.config.prefer;
+            let role = here.facts.settings.role();
+            let ahead = |other: &&Server| {
+                other.facts.settings.role() == Role::Primary
+                    && !here.executed_like(&position).covers(&other.executed_like(&position))
+            };
+            let missing_changes =
+                fit(false).find(ahead).filter(|_| quiet && position.covers(&here.executed_like(&position)));
+            if let (Some(primary), true) = (missing_changes, was_missing_changes) {
+                *self.stale.lock() = Some(current.into());
+                return moving(format!("it is not getting the changes of {}", primary.host.address));
+            }
+            was_missing_changes = missing_changes.is_some();
+            settled = !was_missing_changes && (role == preferred || preferred == Role::Replica);
+            let as_far = |other: &&Server| {
+                other.facts.settings.role() == preferred
+                    && !(preferred == Role::Replica && quiet && !other.facts.executed.covers(&here.facts.executed))
+            };
+            if let Some(better) = fit(false).find(as_far).filter(|_| role != preferred) {
+                return moving(format!("{} is the preferred kind of host", better.host.address));
+            }
+            if let Err(error) = self.choose(survey, |_| true) {
+                settled = false;
+                if error.lasting {
+                    return error;
+                }
+            }
+        }
+    }
+
+    async fn survey(&self, hosts: &[String], position: Option<&History>) -> Vec<(Arc<str>, Standing)> {
+        let probe = |index: usize| async move {
+            let host = Host { login: self.login.clone(), address: hosts[index].as_str().into() };
+            (index, host.address.clone(), standing(host, position).await.unwrap_or_else(Standing::Unfit))
+        };
+        let mut probes: FuturesUnordered<_> = (0..hosts.len()).map(probe).collect();
+        let mut answers = Vec::new();
+        while let Some(answer) = probes.next().await {
+            let is_fit = matches!(answer.2, Standing::Fit(_));
+            answers.push(answer);
+            if is_fit {
+                let _ = tokio::time::timeout(STRAGGLERS, async {
+                    while let Some(answer) = probes.next().await {
+                        answers.push(answer);
+                    }
+                })
+                .await;
+                break;
+            }
+        }
+        answers.sort_by_key(|(index, ..)| *index);
+        answers.into_iter().map(|(_, address, standing)| (address, standing)).collect()
+    }
+
+    fn choose(&self, survey: Vec<(Arc<str>, Standing)>, is_fresh: impl Fn(&str) -> bool) -> Result<Server> {
+        let (mut fit, mut problems, mut lacking) = (Vec::new(), Vec::new(), None);
+        for (address, standing) in survey {
+            match standing {
+                Standing::Fit(server) => fit.push(server),
+                Standing::Unfit(error) => problems.push(error),
+                Standing::Behind { role: Role::Primary, missing, forked } => lacking = Some((address, missing, forked)),
+                Standing::Behind { missing, .. } => problems.push(Error::passing(
+                    format!("{address} is behind: it lacks {missing}"),
+                    "The task goes on once a host has these transactions.",
+                )),
+            }
+        }
+        let has_primary = fit.iter().any(|server| server.facts.settings.role() == Role::Primary);
+        if let (Some((address, missing, forked)), false) = (lacking, has_primary) {
+            return Err(self.primary_lacks(&address, missing, forked));
+        }
+        self.lacking.lock().take();
+        let preferred = self.login.config.prefer;
+        let rank = |server: &Server| (is_fresh(&server.host.address), server.facts.settings.role() == preferred);
+        let best = fit.into_iter().reduce(|best, next| {
+            let further =
+                !best.facts.executed.covers(&next.facts.executed) && next.facts.executed.covers(&best.facts.executed);
+            if (rank(&next), further) > (rank(&best), false) { next } else { best }
+        });
+        best.ok_or_else(|| Error {
+            lasting: problems.iter().all(|problem| problem.lasting),
+            cause: problems.iter().map(|problem| problem.cause.as_str()).collect::<Vec<_>>().join("; "),
+            fix: problems
+                .iter()
+                .max_by_key(|problem| problem.lasting)
+                .map_or("List the shard's hosts.".into(), |worst| worst.fix.clone()),
+        })
+    }
+
+    /// A new primary may still be applying its relay log, so the task stops only once the gap has stopped closing.
+    fn primary_lacks(&self, address: &str, missing: String, forked: bool) -> Error {
+        let cause = format!("{address} takes writes but lacks transactions that were already published: {missing}");
+        let mut lacking = self.lacking.lock();
+        let since =
+            lacking.take().filter(|(earlier, _)| *earlier == missing).map_or(Instant::now(), |(_, since)| since);
+        *lacking = Some((missing, since));
+        let lasting = since.elapsed() > Duration::from_secs(if forked { 3 } else { 20 });
+        Error { lasting, cause, fix: format!("Restore them on that host and restart the task, or {COPY_AGAIN}.") }
+    }
+}
+
+async fn standing(host: Host, position: Option<&History>) -> Result<Standing> {
+    let mut server = Server::probe(host).await?;
+    let Some(position) = position else { return Ok(Standing::Fit(server)) };
+    let executed = server.executed_like(position);
+    if !executed.covers(position) {
+        let role = server.facts.settings.role();
+        return Ok(Standing::Behind { role, missing: position.beyond(&executed), forked: !position.covers(&executed) });
+    }
+    let purged = server.earliest_like(position).await?;
+    if !position.covers(&purged) {
+        let cause =
+            format!("{} has purged binlogs that were not yet read: {}", server.host.address, purged.beyond(position));
+        return Err(Error::lasting(cause, format!("Keep binlogs for longer, and {COPY_AGAIN}.")));
+    }
+    Ok(Standing::Fit(server))
+}

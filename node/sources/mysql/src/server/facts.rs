@@ -1,0 +1,184 @@
+//! What a host is, how it logs, and what its binlog holds.
+
+use std::collections::HashMap;
+
+use mysql_async::Row;
+use tailrace_change::{Error, Result};
+
+use super::{Host, Session};
+use crate::config::Role;
+use crate::history::{Domains, GtidSet, History, Place};
+
+const VARIABLES: &str = "SHOW GLOBAL VARIABLES WHERE Variable_name IN ('version', 'basedir', 'aurora_version', \
+    'server_uuid', 'read_only', 'innodb_read_only', 'log_bin', 'log_slave_updates', 'log_replica_updates', 'gtid_mode', \
+    'binlog_format', 'binlog_row_image', 'binlog_row_metadata', 'binlog_expire_logs_seconds', 'lower_case_table_names')";
+const FIRST_EVENT: u64 = 4;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Flavor {
+    Mysql,
+    Mariadb,
+}
+
+pub struct Settings(HashMap<String, String>);
+
+impl Settings {
+    pub async fn read(session: &mut Session) -> Result<Self> {
+        Ok(Self(session.query("read its settings", VARIABLES).await?.into_iter().collect()))
+    }
+
+    pub fn get(&self, name: &str) -> &str {
+        self.0.get(name).map_or("", String::as_str)
+    }
+
+    pub fn flavor(&self) -> Flavor {
+        if self.get("version").contains("MariaDB") { Flavor::Mariadb } else { Flavor::Mysql }
+    }
+
+    pub fn role(&self) -> Role {
+        if self.get("read_only") == "OFF" && self.get("innodb_read_only") != "ON" {
+            Role::Primary
+        } else {
+            Role::Replica
+        }
+    }
+
+    /// RDS or Aurora, where settings live in a parameter group.
+    pub fn is_managed(&self) -> bool {
+        self.get("basedir").starts_with("/rdsdbbin") || !self.get("aurora_version").is_empty()
+    }
+
+    pub fn has_gtids(&self) -> bool {
+        self.flavor() == Flavor::Mariadb || self.get("gtid_mode") == "ON"
+    }
+
+    /// Settings under which the binlog would not hold every change in full.
+    pub fn faults(&self) -> Vec<Error> {
+        if self.get("binlog_row_metadata").is_empty() {
+            let cause = format!("version {} cannot put column names in its binlog", self.get("version"));
+            return vec![Error::lasting(cause, "Upgrade to MySQL 8.0 or later, or MariaDB 10.11.")];
+        }
+        let mut needs = vec![
+            ("log_bin", "ON"),
+            ("binlog_format", "ROW"),
+            ("binlog_row_image", "FULL"),
+            ("binlog_row_metadata", "FULL"),
+        ];
+        if self.role() == Role::Replica {
+            needs.push((
+                if self.0.contains_key("log_replica_updates") { "log_replica_updates" } else { "log_slave_updates" },
+                "ON",
+            ));
+        }
+        let wrong = needs.into_iter().filter(|(name, needed)| self.get(name) != *needed);
+        wrong
+            .map(|(name, needed)| {
+                Error::lasting(format!("{name} is {}, not {needed}", self.get(name)), self.fix(name, needed))
+            })
+            .collect()
+    }
+
+    fn fix(&self, name: &str, value: &str) -> String {
+        match (self.is_managed(), name, self.flavor()) {
+            (true, "log_bin", _) => "Turn on automated backups (RDS), or set binlog_format to ROW in the cluster's parameter group and read the writer (Aurora).".into(),
+            (true, ..) => format!("Set {name} to {value} in the parameter group."),
+            (_, "log_bin" | "log_replica_updates" | "log_slave_updates", _) => format!("Add {name} to the server's option file, and restart it."),
+            (.., Flavor::Mysql) => format!("SET PERSIST {name} = '{value}';"),
+            (.., Flavor::Mariadb) => format!("SET GLOBAL {name} = '{value}'; and add it to the server's option file."),
+        }
+    }
+}
+
+pub struct Facts {
+    pub settings: Settings,
+    pub end: Place,
+    /// By GTID where the server has them, otherwise by file.
+    pub executed: History,
+}
+
+/// A host that is fit to be read, with an open connection.
+pub struct Server {
+    pub host: Host,
+    pub session: Session,
+    pub facts: Facts,
+}
+
+impl Server {
+    pub async fn probe(host: Host) -> Result<Self> {
+        let mut session = host.connect().await?;
+        let settings = Settings::read(&mut session).await?;
+        match settings.faults().into_iter().next() {
+            Some(fault) => Err(fault.about(&host.address)),
+            None => Self::with_settings(session, settings).await,
+        }
+    }
+
+    pub async fn with_settings(mut session: Session, settings: Settings) -> Result<Self> {
+        let end = binlog_end(&mut session, settings.flavor()).await?;
+        let executed = match settings.flavor() {
+            Flavor::Mariadb => {
+                History::MariadbGtids(read_parsed(&mut session, "@@GLOBAL.gtid_binlog_pos", Domains::parse).await?)
+            }
+            Flavor::Mysql if settings.has_gtids() => {
+                History::Gtids(read_parsed(&mut session, "@@GLOBAL.gtid_executed", GtidSet::parse).await?)
+            }
+            Flavor::Mysql => History::Binlog { server: settings.get("server_uuid").into(), place: end.clone() },
+        };
+        Ok(Self { host: session.host.clone(), session, facts: Facts { settings, end, executed } })
+    }
+
+    pub fn flavor(&self) -> Flavor {
+        self.facts.settings.flavor()
+    }
+
+    /// A task that began by file goes on by file, even after GTIDs are turned on.
+    pub fn executed_like(&self, history: &History) -> History {
+        match history {
+            History::Binlog { .. } => self.by_file(self.facts.end.clone()),
+            _ => self.facts.executed.clone(),
+        }
+    }
+
+    /// All that is no longer in the binlog.
+    pub async fn earliest(&mut self) -> Result<History> {
+        self.earliest_like(&self.facts.executed.clone()).await
+    }
+
+    pub async fn earliest_like(&mut self, history: &History) -> Result<History> {
+        if let History::Gtids(_) = history {
+            return Ok(History::Gtids(read_parsed(&mut self.session, "@@GLOBAL.gtid_purged", GtidSet::parse).await?));
+        }
+        let doing = "list its binlog files";
+        let first: Row = self.session.first(doing, "SHOW BINARY LOGS").await?;
+        let file: String = first.get_opt(0).and_then(Result::ok).ok_or_else(|| self.session.unexpected(doing))?;
+        if let History::MariadbGtids(_) = history {
+            let call = format!("IFNULL(BINLOG_GTID_POS({}, {FIRST_EVENT}), '')", crate::sql::text_literal(&file));
+            return Ok(History::MariadbGtids(read_parsed(&mut self.session, &call, Domains::parse).await?));
+        }
+        Ok(self.by_file(Place { file: file.into(), offset: FIRST_EVENT }))
+    }
+
+    fn by_file(&self, place: Place) -> History {
+        History::Binlog { server: self.facts.settings.get("server_uuid").into(), place }
+    }
+}
+
+async fn read_parsed<T>(session: &mut Session, expression: &str, parse: fn(&str) -> Option<T>) -> Result<T> {
+    let doing = "read its GTIDs";
+    let text: String = session.first(doing, &format!("SELECT {expression}")).await?;
+    parse(&text).ok_or_else(|| session.unexpected(doing))
+}
+
+pub async fn binlog_status(session: &mut Session, flavor: Flavor) -> Result<Row> {
+    let renamed = flavor == Flavor::Mysql && session.conn.server_version() >= (8, 2, 0);
+    session.first("find its binlog's end", if renamed { "SHOW BINARY LOG STATUS" } else { "SHOW MASTER STATUS" }).await
+}
+
+/// Whatever a query could see before this call lies before the place that it returns.
+pub async fn binlog_end(session: &mut Session, flavor: Flavor) -> Result<Place> {
+    let status = binlog_status(session, flavor).await?;
+    match (status.get_opt::<String, _>(0), status.get_opt(1)) {
+        (Some(Ok(file)), Some(Ok(offset))) => Ok(Place { file: file.into(), offset }),
+        _ => Err(session.unexpected("find its binlog's end")),
+    }
+}

@@ -1,0 +1,217 @@
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::time::Duration;
+
+use mysql_async::prelude::{FromRow, Queryable};
+use mysql_async::{ClientIdentity, Conn, DriverError, IoError, OptsBuilder, Row, SslOpts};
+use tailrace_change::{Error, Result};
+
+use crate::config::{MysqlConfig, TlsMode};
+
+const MOST_DOUBLINGS: u32 = 7;
+
+/// How a task signs in, and what it has learnt about that across its restarts.
+pub struct Login {
+    pub config: Arc<MysqlConfig>,
+    has_worked: AtomicBool,
+    doublings: AtomicU32,
+}
+
+impl Login {
+    pub fn new(config: Arc<MysqlConfig>) -> Arc<Self> {
+        Arc::new(Self { config, has_worked: AtomicBool::new(false), doublings: AtomicU32::new(0) })
+    }
+
+    /// The driver shows only whole events, so a huge one looks like silence. Each timeout with no progress since the
+    /// last doubles the deadline, until the event fits.
+    pub fn read_timeout(&self) -> Duration {
+        self.config.read_timeout * (1 << self.doublings.load(Relaxed).min(MOST_DOUBLINGS))
+    }
+
+    pub fn timed_out(&self) {
+        self.doublings.fetch_add(1, Relaxed);
+    }
+
+    pub fn made_progress(&self) {
+        self.has_worked.store(true, Relaxed);
+        self.doublings.store(0, Relaxed);
+    }
+
+    /// The account as a GRANT names it.
+    pub fn account(&self) -> String {
+        format!("'{}'@'%'", self.config.user.reveal("source.user").unwrap_or_default().replace('\'', "''"))
+    }
+}
+
+#[derive(Clone)]
+pub struct Host {
+    pub login: Arc<Login>,
+    pub address: Arc<str>,
+}
+
+pub fn split_address(address: &str) -> Result<(&str, u16)> {
+    let (host, port) = match address.rsplit_once(':') {
+        Some((host, port)) if !address.ends_with(']') => (host, port.parse().ok().filter(|port| *port > 0)),
+        _ => (address, Some(3306)),
+    };
+    let bracketed = host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
+    let plain = !host.is_empty() && !host.contains(|letter: char| letter.is_whitespace() || ":/@,".contains(letter));
+    // What precedes an `@` may be a password.
+    let shown = address.rsplit('@').next().unwrap_or_default();
+    bracketed
+        .or(plain.then_some(host))
+        .zip(port)
+        .ok_or_else(|| Error::lasting(format!("host {shown:?} is not HOST or HOST:PORT"), "Correct the shard's hosts."))
+}
+
+impl Host {
+    pub async fn connect(&self) -> Result<Session> {
+        let config = &self.login.config;
+        let (host, port) = split_address(&self.address)?;
+        let options = OptsBuilder::default()
+            .ip_or_hostname(host)
+            .tcp_port(port)
+            .user(Some(config.user.reveal("source.user")?))
+            .pass(Some(config.password.reveal("source.password")?))
+            .prefer_socket(false)
+            .tcp_keepalive(Some(Duration::from_secs(30)))
+            .max_allowed_packet(Some(1 << 30))
+            .wait_timeout(Some(28_800))
+            // The driver closes a prepared statement only when it leaves the cache.
+            .stmt_cache_size(1);
+        let connecting = async {
+            match Conn::new(options.clone().ssl_opts(self.tls())).await {
+                Err(mysql_async::Error::Driver(DriverError::NoClientSslFlagFromServer))
+                    if config.tls.mode == TlsMode::Preferred =>
+                {
+                    Conn::new(options).await
+                }
+                connected => connected,
+            }
+        };
+        Ok(Session { conn: self.within(config.read_timeout, "connect", connecting).await?, host: self.clone() })
+    }
+
+    fn tls(&self) -> Option<SslOpts> {
+        let tls = &self.login.config.tls;
+        let identity = tls.cert_file.clone().zip(tls.key_file.clone());
+        let options = SslOpts::default()
+            .with_root_certs(tls.ca_file.iter().map(|path| path.clone().into()).collect())
+            .with_disable_built_in_roots(tls.ca_file.is_some() || tls.mode < TlsMode::VerifyCa)
+            .with_danger_accept_invalid_certs(tls.mode < TlsMode::VerifyCa)
+            .with_danger_skip_domain_validation(tls.mode < TlsMode::VerifyIdentity)
+            .with_client_identity(identity.map(|(cert, key)| ClientIdentity::new(cert.into(), key.into())));
+        (tls.mode != TlsMode::Disabled).then_some(options)
+    }
+
+    /// Runs a call under a deadline. `doing` completes "cannot ...".
+    pub async fn within<T>(
+        &self,
+        limit: Duration,
+        doing: &str,
+        call: impl Future<Output = mysql_async::Result<T>>,
+    ) -> Result<T> {
+        match tokio::time::timeout(limit, call).await {
+            Ok(answer) => answer.map_err(|error| self.explain(doing, &error)),
+            Err(_) => Err(self.silent(doing, limit)),
+        }
+    }
+
+    pub fn silent(&self, doing: &str, limit: Duration) -> Error {
+        let cause = format!("{}: cannot {doing}: no answer in {limit:?}", self.address);
+        Error::passing(cause, "Check the server and the network, or raise source.read_timeout.")
+    }
+
+    pub fn explain(&self, doing: &str, error: &mysql_async::Error) -> Error {
+        use mysql_async::Error::{Driver, Io, Server};
+        let account = self.login.account();
+        let (detail, refusal) = match error {
+            Server(error) => (
+                format!("{} (error {})", error.message, error.code),
+                match error.code {
+                    1045 | 1227 if doing != "connect" => {
+                        Some(format!("GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO {account};"))
+                    }
+                    1045 | 1130 | 1698 | 1820 | 1862 | 3118 => Some(format!(
+                        "Correct source.user and source.password, or: CREATE USER {account} IDENTIFIED BY '...';"
+                    )),
+                    1044 | 1142 | 1143 => Some(format!("Grant SELECT on the captured tables to {account}.")),
+                    3159 => Some("Set source.tls.mode to \"required\".".into()),
+                    _ => None,
+                },
+            ),
+            Io(IoError::Tls(error)) => (error.to_string(), Some("Correct the files in [source.tls].".into())),
+            Io(IoError::Io(error)) => (
+                error.to_string(),
+                (doing == "connect"
+                    && matches!(error.kind(), std::io::ErrorKind::InvalidData | std::io::ErrorKind::NotFound))
+                .then(|| "Correct [source.tls]: its files, and for verify_identity the host's name.".into()),
+            ),
+            Driver(DriverError::NoClientSslFlagFromServer) => (
+                "it does not offer TLS".into(),
+                Some("Give the server a certificate, or lower source.tls.mode.".into()),
+            ),
+            // The driver's message would hold the packet, and so perhaps a row.
+            Driver(DriverError::UnexpectedPacket { .. }) => ("it sent an unexpected packet".into(), None),
+            other => (other.to_string(), None),
+        };
+        // A login that has worked may work again, once a rotated secret or a grant has reached every place.
+        let lasting = refusal.is_some() && !self.login.has_worked.load(Relaxed);
+        let fix = refusal.unwrap_or("Check that the server is up and reachable at this address.".into());
+        Error { lasting, cause: format!("{}: cannot {doing}: {detail}", self.address), fix }
+    }
+}
+
+/// A connection whose every query has a deadline.
+pub struct Session {
+    pub conn: Conn,
+    pub host: Host,
+}
+
+impl Session {
+    pub async fn query<T: FromRow>(&mut self, doing: &str, sql: &str) -> Result<Vec<T>> {
+        self.query_within(self.host.login.config.read_timeout, doing, sql).await
+    }
+
+    /// For queries that a healthy server may take long over.
+    pub async fn query_patiently<T: FromRow>(&mut self, doing: &str, sql: &str) -> Result<Vec<T>> {
+        self.query_within(self.patience(), doing, sql).await
+    }
+
+    pub fn patience(&self) -> Duration {
+        self.host.login.read_timeout() * 12
+    }
+
+    pub async fn run(&mut self, doing: &str, sql: &str) -> Result<()> {
+        self.query::<Row>(doing, sql).await.map(drop)
+    }
+
+    pub async fn first<T: FromRow>(&mut self, doing: &str, sql: &str) -> Result<T> {
+        self.query(doing, sql).await?.into_iter().next().ok_or_else(|| self.unexpected(doing))
+    }
+
+    async fn query_within<T: FromRow>(&mut self, limit: Duration, doing: &str, sql: &str) -> Result<Vec<T>> {
+        let rows: Vec<Row> = self.host.within(limit, doing, self.conn.query(sql)).await?;
+        rows.into_iter().map(|row| T::from_row_opt(row).map_err(|_| self.unexpected(doing))).collect()
+    }
+
+    pub fn unexpected(&self, doing: &str) -> Error {
+        let cause = format!("{}: cannot {doing}: the answer has an unknown form", self.host.address);
+        Error::passing(cause, "Connect straight to MySQL 8.0 or later, or MariaDB 10.11, not through a query proxy.")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_split_into_host_and_port() {
+        assert_eq!(split_address("db").unwrap(), ("db", 3306));
+        assert_eq!(split_address("[::1]:7").unwrap(), ("::1", 7));
+        assert_eq!(split_address("[::1]").unwrap(), ("::1", 3306));
+        for wrong in ["", "db:", "db:99999", "a:1,b:2", "mysql://u:secret@db:3306"] {
+            assert!(!split_address(wrong).unwrap_err().cause.contains("secret"));
+        }
+    }
+}

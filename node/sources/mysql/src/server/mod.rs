@@ -1,0 +1,13 @@
+//! Connections to a shard's hosts: signing in, what each holds, and which one to read.
+
+mod check;
+mod choice;
+mod facts;
+mod grants;
+mod host;
+
+pub use check::check;
+pub use choice::HostFinder;
+pub use facts::{Flavor, Server, binlog_end};
+pub use grants::{list_tables, require_select};
+pub use host::{Host, Login, Session, split_address};

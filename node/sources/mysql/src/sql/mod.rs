@@ -1,0 +1,25 @@
+//! SQL text: reading the little that statements must tell, and writing names and values safely.
+
+mod lexer;
+mod statement;
+
+pub use lexer::Dialect;
+pub use statement::{Effect, Statement};
+use tailrace_change::TableName;
+
+pub fn quote(name: &str) -> String {
+    format!("`{}`", name.replace('`', "``"))
+}
+
+pub fn quote_table(name: &TableName) -> String {
+    format!("{}.{}", quote(&name.database), quote(&name.table))
+}
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// In hexadecimal, which means the same under every `sql_mode`.
+pub fn text_literal(text: &str) -> String {
+    format!("_utf8mb4 x'{}'", hex(text.as_bytes()))
+}

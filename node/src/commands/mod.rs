@@ -1,0 +1,77 @@
+//! The commands that run on this machine; those that talk to a cluster are in `tailrace-admin`.
+
+pub mod check;
+pub mod node;
+pub mod run;
+
+use std::num::NonZeroU16;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use bytesize::ByteSize;
+use tailrace_change::Budget;
+use tailrace_coordinator::{Member, MemberConfig};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::Semaphore;
+
+use crate::pipeline::{self, Document, Pipeline, PipelineCatalog};
+use crate::runner::{Node, Runner};
+
+#[derive(clap::Args)]
+pub struct Resources {
+    /// The most memory for changes in flight, shared by all tasks
+    #[arg(long, default_value = "64 MiB", value_name = "SIZE", value_parser = memory)]
+    memory: usize,
+    /// How many tasks may be connecting to their sources at once
+    #[arg(long, default_value = "64", value_name = "N")]
+    max_connecting: NonZeroU16,
+}
+
+fn memory(text: &str) -> Result<usize, String> {
+    let size: ByteSize = text.parse()?;
+    if size < ByteSize::mb(1) {
+        Err("give at least 1 MB, with its unit, such as 256MiB".into())
+    } else {
+        Ok(size.0 as usize)
+    }
+}
+
+/// `only`: the one pipeline of `run`.
+async fn start(config: MemberConfig, resources: &Resources, only: Option<String>) -> Result<(Member, Runner)> {
+    let (zone, spill_dir) = (config.zone.clone(), config.data_dir.clone());
+    let member = Member::start(config, Arc::new(PipelineCatalog), crate::meters::install()?).await?;
+    tracing::info!("listening on {}", member.address());
+    let connecting = Arc::new(Semaphore::new(resources.max_connecting.get().into()));
+    let node =
+        Node { worker: member.worker(), zone, budget: Budget::new(resources.memory), connecting, spill_dir, only };
+    Ok((member, Runner::new(node)))
+}
+
+/// A pipeline and its text, from a file or a `mysql://` URL.
+fn load(argument: &Path) -> Result<(Pipeline, String)> {
+    let (name, text) = match argument.to_str().filter(|text| text.contains("://")) {
+        Some(url) if url.starts_with("mysql://") => ("the URL".to_owned(), pipeline::from_url(url)?),
+        Some(_) => anyhow::bail!("a URL must start with mysql://"),
+        None => (argument.display().to_string(), pipeline::read_file(argument)?),
+    };
+    let pipeline = Pipeline::parse(&Document(&text)).map_err(anyhow::Error::msg).context(name)?;
+    Ok((pipeline, text))
+}
+
+/// Ctrl-C and SIGTERM.
+struct Signals([Signal; 2]);
+
+impl Signals {
+    fn listen() -> Result<Self> {
+        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]))
+    }
+
+    async fn next(&mut self) {
+        let [interrupt, terminate] = &mut self.0;
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    }
+}

@@ -1,0 +1,66 @@
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+use tailrace_admin::NodeSecurityArgs;
+use tailrace_coordinator::{DEFAULT_ADDRESS, MemberConfig, Timing};
+
+use super::{Resources, Signals};
+use crate::display::Display;
+
+#[derive(clap::Args)]
+pub struct NodeArgs {
+    /// The folder that holds this node's identity and its copy of the cluster's state
+    #[arg(long, value_name = "DIR")]
+    data_dir: PathBuf,
+    /// Where to serve gRPC, /metrics, /healthz and /readyz
+    #[arg(long, value_name = "HOST:PORT", default_value = DEFAULT_ADDRESS)]
+    listen: String,
+    /// The address at which other nodes reach this one, if it is not --listen
+    #[arg(long, value_name = "HOST:PORT")]
+    advertise: Option<String>,
+    /// The failure zone that this node is in
+    #[arg(long, value_name = "NAME", default_value = "default")]
+    zone: String,
+    /// Nodes of the cluster to join; without it, a new data folder founds a cluster
+    #[arg(long, value_name = "HOST:PORT,...", value_delimiter = ',')]
+    join: Vec<String>,
+    /// How long a silent node keeps its tasks
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    lease: Option<Duration>,
+    #[command(flatten)]
+    resources: Resources,
+    #[command(flatten)]
+    security: NodeSecurityArgs,
+}
+
+pub async fn run(args: NodeArgs) -> Result<ExitCode> {
+    Display::start(false);
+    let mut signals = Signals::listen()?;
+    let NodeArgs { data_dir, listen, advertise, zone, join, lease, resources, security } = args;
+    let timing = lease.map_or(Timing::default(), |lease| Timing { lease, ..Timing::default() });
+    let config = MemberConfig { data_dir, listen, advertise, zone, join, security: security.try_into()?, timing };
+    let (member, runner) = tokio::select! {
+        started = super::start(config, &resources, None) => started?,
+        () = signals.next() => return Ok(ExitCode::SUCCESS),
+    };
+    let (outcome, all_stopped) = runner
+        .run(async {
+            tokio::select! {
+                error = member.failed() => return Err(error),
+                () = signals.next() => tracing::info!("handing tasks over; signal again to stop at once"),
+            }
+            tokio::select! {
+                () = member.hand_over() => {}
+                () = signals.next() => {}
+            }
+            Ok(())
+        })
+        .await;
+    // A task that has not settled must not be given away before its lease has run out.
+    if all_stopped {
+        member.shutdown().await;
+    }
+    outcome.map(|()| ExitCode::SUCCESS)
+}

@@ -1,0 +1,133 @@
+use std::io::IsTerminal;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail};
+use tailrace_admin::NodeSecurityArgs;
+use tailrace_change::{Finding, Verdict};
+use tailrace_coordinator::{MemberConfig, TaskState, Timing};
+use tokio::sync::watch;
+
+use super::{Resources, Signals};
+use crate::display::Display;
+use crate::pipeline::{Document, Pipeline, SinkConfig};
+use crate::runner::Overview;
+use crate::task::Status;
+
+/// With `--until-caught-up` a script is waiting, so retries do not go on for ever.
+const GIVE_UP: Duration = Duration::from_secs(120);
+
+#[derive(clap::Args)]
+pub struct RunArgs {
+    /// A pipeline file, or mysql://USER:PASSWORD@HOST:PORT/DATABASE to print that database's changes
+    #[arg(value_name = "FILE|URL")]
+    pipeline: PathBuf,
+    /// Where to keep state [default: a temporary folder, so stdout starts afresh; Kafka holds its own checkpoints]
+    #[arg(long, value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// Exit once the copies are done and all that the source held at the start is checkpointed
+    #[arg(long)]
+    until_caught_up: bool,
+    /// Where to serve /metrics and the admin API [default: a free loopback port]
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:0", hide_default_value = true)]
+    listen: String,
+    #[command(flatten)]
+    resources: Resources,
+    #[command(flatten)]
+    security: NodeSecurityArgs,
+}
+
+pub async fn run(args: RunArgs) -> Result<ExitCode> {
+    let (pipeline, text) = super::load(&args.pipeline)?;
+    let definition = Document(&text).without_secrets().map_err(anyhow::Error::msg)?;
+    let records_fill_terminal = matches!(pipeline.sink, SinkConfig::Stdout) && std::io::stdout().is_terminal();
+    let display = Display::start(!records_fill_terminal);
+    let mut signals = Signals::listen()?;
+
+    let mut temporary = None;
+    let data_dir = match args.data_dir {
+        Some(data_dir) => data_dir,
+        None => temporary.insert(tempfile::TempDir::with_prefix("tailrace-")?).path().to_owned(),
+    };
+    let (listen, security) = (args.listen, args.security.try_into()?);
+    let config = MemberConfig {
+        data_dir,
+        listen,
+        advertise: None,
+        zone: "default".into(),
+        join: Vec::new(),
+        security,
+        timing: Timing::default(),
+    };
+    let (member, runner) = super::start(config, &args.resources, Some(definition.clone())).await?;
+    member.apply_only(&definition).await?;
+
+    let overview = runner.overview();
+    let (outcome, all_stopped) = runner
+        .run(async {
+            tokio::select! {
+                () = signals.next() => Ok(()),
+                error = member.failed() => Err(error),
+                Err(error) = check(&pipeline) => Err(error),
+                outcome = watch_tasks(overview, &display, args.until_caught_up) => outcome,
+            }
+        })
+        .await;
+    display.clear();
+    if all_stopped {
+        member.shutdown().await;
+    }
+    outcome.map(|()| ExitCode::SUCCESS)
+}
+
+/// The same trials as `tailrace check`, beside the tasks, so that a shard that is down holds up no other.
+async fn check(pipeline: &Pipeline) -> Result<()> {
+    let log = |findings: &[Finding]| {
+        for Finding { subject, message, fix, .. } in findings.iter().filter(|finding| finding.verdict != Verdict::Ok) {
+            tracing::warn!("{subject}: {message}. Fix: {}", fix.as_deref().unwrap_or_default());
+        }
+    };
+    let source = async {
+        let findings = super::check::check_source(pipeline).await;
+        log(&findings);
+        Ok(())
+    };
+    let sink = async {
+        let findings = pipeline.sink.check(&pipeline.name).await;
+        match findings.iter().find(|finding| finding.lasting) {
+            Some(Finding { message, fix, .. }) => {
+                bail!("pipeline {}: {message}\nfix: {}", pipeline.name, fix.as_deref().unwrap_or_default())
+            }
+            None => log(&findings),
+        }
+        Ok(())
+    };
+    tokio::try_join!(source, sink).map(drop)
+}
+
+/// Resolves when there is no reason left to run.
+async fn watch_tasks(mut overview: watch::Receiver<Overview>, display: &Display, until_caught_up: bool) -> Result<()> {
+    loop {
+        overview.changed().await?;
+        let overview = overview.borrow_and_update();
+        display.show(&overview);
+        let has_failed =
+            |status: &Status| status.report.state == TaskState::Failed || until_caught_up && status.stuck_for > GIVE_UP;
+        let is_done = |status: &Status| has_failed(status) || until_caught_up && status.reading.caught_up;
+        if overview.tasks.len() < overview.expected.max(1) || !overview.tasks.iter().all(|(_, status)| is_done(status))
+        {
+            continue;
+        }
+        let Some((key, status)) = overview.tasks.iter().find(|(_, status)| has_failed(status)) else {
+            tracing::info!(
+                "caught up, after {} rows",
+                overview.tasks.iter().map(|(_, status)| status.report.rows).sum::<u64>()
+            );
+            return Ok(());
+        };
+        let (problem, fix) =
+            (status.report.problem.as_deref().unwrap_or_default(), status.report.fix.as_deref().unwrap_or_default());
+        return Err(anyhow!("task {key}: {problem}\nfix: {fix}"));
+    }
+}

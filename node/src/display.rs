@@ -1,0 +1,71 @@
+//! What a person sees on stderr: the log and, on a terminal, a line of progress beneath it.
+
+use std::io::{IsTerminal, Write};
+
+use indicatif::{HumanCount, HumanDuration, ProgressBar, ProgressStyle};
+use tailrace_coordinator::TaskState;
+use tracing_subscriber::EnvFilter;
+
+use crate::runner::Overview;
+
+const DEFAULT_FILTER: &str = "info,openraft=off,ractor=off,rdkafka=off,zookeeper_client=off,h2=off,tonic=off";
+
+#[derive(Clone)]
+pub struct Display(ProgressBar);
+
+impl Display {
+    /// Starts the log, which `TAILRACE_LOG` filters.
+    pub fn start(with_progress: bool) -> Self {
+        let display = Self(if with_progress { ProgressBar::no_length() } else { ProgressBar::hidden() });
+        let filter =
+            std::env::var("TAILRACE_LOG").map_or(DEFAULT_FILTER.into(), |more| format!("{DEFAULT_FILTER},{more}"));
+        let writer = display.clone();
+        let log = tracing_subscriber::fmt().with_env_filter(EnvFilter::new(filter)).with_target(false);
+        log.with_ansi(std::io::stderr().is_terminal()).with_writer(move || writer.clone()).init();
+        display
+    }
+
+    pub fn show(&self, overview: &Overview) {
+        if self.0.is_hidden() {
+            return;
+        }
+        let reports = || overview.tasks.iter().map(|(_, status)| &status.report);
+        let mut line = format!(
+            "{}/{} shards running · {} rows · {} rows/s · lag {:.1} s",
+            reports().filter(|report| report.state == TaskState::Running).count(),
+            overview.expected,
+            HumanCount(reports().map(|report| report.rows).sum()),
+            HumanCount(reports().map(|report| report.rows_per_second as u64).sum()),
+            reports().filter_map(|report| report.lag_seconds).fold(0.0, f64::max),
+        );
+        let copies = || reports().filter_map(|report| report.copy.as_ref());
+        let template = if copies().next().is_some() {
+            "copying {bar:20} {percent:>3}% {wide_msg}"
+        } else {
+            "{spinner} {wide_msg}"
+        };
+        if let Some(seconds) = copies().filter_map(|copy| copy.seconds_left).max() {
+            line += &format!(" · {:#} left", HumanDuration(std::time::Duration::from_secs(seconds)));
+        }
+        self.0.set_style(ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_spinner()));
+        self.0.update(|bar| {
+            bar.set_len(copies().map(|copy| copy.rows_estimated).sum());
+            bar.set_pos(copies().map(|copy| copy.rows_done).sum());
+        });
+        self.0.set_message(line);
+    }
+
+    pub fn clear(&self) {
+        self.0.finish_and_clear();
+    }
+}
+
+impl Write for Display {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        self.0.suspend(|| std::io::stderr().write_all(bytes)).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}

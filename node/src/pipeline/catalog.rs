@@ -1,0 +1,35 @@
+use async_trait::async_trait;
+use tailrace_coordinator::{Catalog, ParsedPipeline, Shards};
+
+use super::{Document, Pipeline, ShardList};
+
+/// Reads pipeline files for the coordinator, which knows no source or sink.
+pub struct PipelineCatalog;
+
+#[async_trait]
+impl Catalog for PipelineCatalog {
+    fn parse(&self, definition: &str) -> Result<ParsedPipeline, String> {
+        let document = Document(definition);
+        let pipeline = Pipeline::parse(&document)?;
+        let (shown, exposed) = document.shown()?;
+        let warning = |setting| {
+            format!("{setting} is written out, so the cluster stores it; use \"${{NAME}}\" or \"${{file:/path}}\"")
+        };
+        Ok(ParsedPipeline {
+            fingerprint: document.fingerprint()?,
+            shown,
+            fences: pipeline.sink.fences(),
+            warnings: exposed.into_iter().map(warning).collect(),
+            shards: if let ShardList::Inline(shards) = pipeline.shards { Some(shards) } else { None },
+            name: pipeline.name,
+        })
+    }
+
+    async fn shards(&self, definition: &str) -> Result<Shards, String> {
+        Pipeline::parse(&Document(definition))?.read_shards().await
+    }
+
+    fn parse_position(&self, definition: &str, text: &str) -> Result<String, String> {
+        Pipeline::parse(&Document(definition))?.source.parse_reset(text)
+    }
+}

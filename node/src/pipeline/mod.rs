@@ -1,0 +1,151 @@
+//! Pipeline files, and the sources and sinks that they name.
+
+mod catalog;
+mod document;
+mod from_url;
+mod limits;
+mod wiring;
+
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::Context;
+pub use catalog::PipelineCatalog;
+pub use document::Document;
+pub use from_url::from_url;
+pub use limits::Limits;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use tailrace_coordinator::{MAX_DEFINITION_BYTES, Shards};
+use tailrace_topology::{InlineShards, TopologyConfig};
+pub use wiring::{SinkConfig, SourceConfig};
+
+const LONGEST_NAME: usize = 100;
+
+pub struct Pipeline {
+    pub name: String,
+    pub source: SourceConfig,
+    pub shards: ShardList,
+    pub limits: Limits,
+    pub sink: SinkConfig,
+}
+
+pub enum ShardList {
+    Inline(Shards),
+    Topology(TopologyConfig),
+}
+
+/// The file's top level. Each part is read in a pass of its own, which keeps the lines in its errors.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Outline {
+    name: String,
+    #[serde(rename = "source")]
+    _source: IgnoredAny,
+    #[serde(rename = "sink")]
+    _sink: IgnoredAny,
+    #[serde(default)]
+    limits: Limits,
+}
+
+#[derive(Deserialize)]
+struct ShardKeys {
+    shards: Option<InlineShards>,
+    topology: Option<TopologyConfig>,
+}
+
+impl Pipeline {
+    pub fn parse(document: &Document) -> Result<Self, String> {
+        let Outline { name, limits, .. } = document.whole()?;
+        let is_legal = |letter: char| letter.is_ascii_alphanumeric() || "-_.".contains(letter);
+        if !(1..=LONGEST_NAME).contains(&name.len()) || !name.chars().all(is_legal) {
+            return Err(format!("name {name:?} must be 1 to {LONGEST_NAME} letters, digits, `-`, `_` or `.`"));
+        }
+        let source = SourceConfig::parse(document)?;
+        let shards = match document.source()? {
+            ShardKeys { shards: Some(inline), topology: None } => {
+                let shards = inline.resolve().map_err(|error| format!("{error:#}"))?;
+                source.validate_shards(&shards)?;
+                limits.validate_shards(&shards)?;
+                ShardList::Inline(shards)
+            }
+            ShardKeys { shards: None, topology: Some(topology) } => ShardList::Topology(topology),
+            _ => return Err("give either [source.shards], such as s1 = [\"db:3306\"], or [source.topology]".into()),
+        };
+        Ok(Self { name, source, shards, limits, sink: SinkConfig::parse(document)? })
+    }
+
+    pub async fn read_shards(&self) -> Result<Shards, String> {
+        match &self.shards {
+            ShardList::Inline(shards) => Ok(shards.clone()),
+            ShardList::Topology(topology) => topology.read().await.map_err(|error| format!("{error:#}")),
+        }
+    }
+}
+
+pub fn read_file(path: &Path) -> anyhow::Result<String> {
+    let mut bytes = Vec::new();
+    let read =
+        std::fs::File::open(path).and_then(|file| file.take(MAX_DEFINITION_BYTES as u64 + 1).read_to_end(&mut bytes));
+    read.with_context(|| format!("cannot read {}", path.display()))?;
+    anyhow::ensure!(
+        bytes.len() <= MAX_DEFINITION_BYTES,
+        "{} is larger than 4 MiB; list its shards in a topology",
+        path.display()
+    );
+    String::from_utf8(bytes).ok().with_context(|| format!("{} is not UTF-8 text; save it as UTF-8", path.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FILE: &str = "name = 'shop'\n[source]\ntype = 'mysql'\nuser = 'cdc'\npassword = 'hunter2'\ntables = ['shop.*']\n\
+        [source.shards]\ns1 = ['db']\n[sink]\ntype = 'kafka'\nbrokers = 'k:9092'\n";
+
+    fn refusal(from: &str, to: &str) -> String {
+        let text = FILE.replace(from, to);
+        let refusal = Pipeline::parse(&Document(&text)).err().unwrap();
+        assert!(!refusal.contains("hunter2"), "{refusal}");
+        refusal
+    }
+
+    #[test]
+    fn a_file_saved_on_windows_is_the_same_pipeline() {
+        let saved = format!("\u{feff}{}", FILE.replace('\n', "\r\n"));
+        assert_eq!(Document(&saved).fingerprint(), Document(FILE).fingerprint());
+        assert_eq!(Pipeline::parse(&Document(&saved)).unwrap().name, "shop");
+    }
+
+    #[test]
+    fn a_wrong_word_gets_its_line_and_the_nearest_right_one() {
+        assert_eq!(refusal("password", "pasword"), "line 5: unknown key `pasword`; did you mean `password`?");
+        assert_eq!(refusal("brokers", "broker"), "line 11: unknown key `broker`; did you mean `brokers`?");
+        assert_eq!(refusal("[sink]", "[snk]"), "line 9: unknown key `snk`; did you mean `sink`?");
+        assert_eq!(refusal("'kafka'", "'Kafka'"), "line 10: unknown value `Kafka`; did you mean `kafka`?");
+        assert_eq!(refusal("type = 'kafka'", "typ = 'kafka'"), "line 10: unknown key `typ`; did you mean `type`?");
+    }
+
+    #[test]
+    fn other_faults_name_their_setting() {
+        assert!(refusal("'hunter2'", "hunter2").starts_with("line 5: "));
+        assert!(refusal("['db']", "['db:x']").contains("shard s1"));
+        assert!(refusal("'k:9092'", "'k'\nclient = { 'transactional.id' = 'x' }").contains("transactional.id"));
+        assert!(refusal("'k:9092'", "'k'\n[limits.shards.s2]\nrows_per_second = 1").contains("s2"));
+        assert!(refusal("'k:9092'", "'k'\n[limits]\nrows_per_second = 0").starts_with("line 13: "));
+    }
+
+    #[test]
+    fn only_settings_that_tasks_are_built_from_restart_them() {
+        let same = FILE.replace("s1 = ['db']", "s2 = ['other'] # moved") + "[limits]\nrows_per_second = 5";
+        assert_eq!(Document(&same).fingerprint(), Document(FILE).fingerprint());
+        assert_ne!(Document(&FILE.replace("shop.*", "shop.t")).fingerprint(), Document(FILE).fingerprint());
+    }
+
+    #[test]
+    fn a_written_out_secret_is_neither_shown_nor_kept_by_run() {
+        let (shown, exposed) = Document(FILE).shown().unwrap();
+        assert_eq!(exposed, ["source.password"]);
+        assert!(!shown.contains("hunter2") && !Document(FILE).without_secrets().unwrap().contains("hunter2"));
+    }
+}

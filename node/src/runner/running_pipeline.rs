@@ -1,0 +1,83 @@
+use std::sync::Arc;
+
+use tailrace_change::{Sink, Throttle};
+use tailrace_coordinator::{AssignedPipeline, Assignments, SessionId, TaskKey};
+use tokio::task::JoinHandle;
+
+use super::Node;
+use crate::authority::ClusterAuthority;
+use crate::pipeline::{Document, Pipeline};
+
+/// Every `run` of a pipeline writes under one name, so that it fences the one before, whatever its data folder.
+const RUN_WRITER: &str = "run";
+
+/// What one pipeline's tasks on this node share.
+pub struct RunningPipeline {
+    pub config: Pipeline,
+    pub sink: Arc<dyn Sink>,
+    pub throttle: Arc<Throttle>,
+    session: SessionId,
+    assigned: Arc<AssignedPipeline>,
+    fencing: Option<JoinHandle<()>>,
+}
+
+impl RunningPipeline {
+    pub fn new(node: &Node, session: &SessionId, assigned: &Arc<AssignedPipeline>) -> Result<Self, String> {
+        let config = Pipeline::parse(&Document(&assigned.definition))?;
+        let writer = if node.only.is_some() { RUN_WRITER.to_owned() } else { session.to_string() };
+        let authority = ClusterAuthority {
+            worker: node.worker.clone(),
+            pipeline: config.name.clone(),
+            session: session.clone(),
+            writer,
+        };
+        let sink = config.build_sink(Arc::new(authority));
+        Ok(Self {
+            config,
+            sink,
+            throttle: Arc::default(),
+            session: session.clone(),
+            assigned: assigned.clone(),
+            fencing: None,
+        })
+    }
+
+    pub fn is_current(&self, assignments: &Assignments) -> bool {
+        let assigned = assignments.pipelines.get(&self.config.name);
+        assignments.session.as_ref() == Some(&self.session)
+            && assigned.is_some_and(|assigned| assigned.fingerprint == self.assigned.fingerprint)
+    }
+
+    /// Takes on what can change without a restart.
+    pub fn follow(&mut self, assignments: &Assignments) {
+        let name = self.config.name.clone();
+        let Some(assigned) = assignments.pipelines.get(&name).filter(|_| self.is_current(assignments)) else { return };
+        if assigned.definition != self.assigned.definition {
+            match Pipeline::parse(&Document(&assigned.definition)) {
+                Ok(config) => self.config = config,
+                Err(cause) => tracing::error!("pipeline {name}: this node keeps the earlier limits, since {cause}"),
+            }
+        }
+        self.assigned = assigned.clone();
+        let from_first = assignments.tasks.range(TaskKey { pipeline: name.clone(), shard: String::new() }..);
+        let tasks_here = from_first.take_while(|(key, _)| key.pipeline == name).count();
+        self.throttle.set(self.config.limits.for_node(tasks_here, assigned.shard_count));
+        self.fence_if_needed(assignments);
+    }
+
+    /// A lost node's open transaction holds readers back, even if none of its tasks comes here.
+    pub fn fence_if_needed(&mut self, assignments: &Assignments) {
+        if self.is_current(assignments)
+            && !self.assigned.unfenced.is_empty()
+            && self.fencing.as_ref().is_none_or(JoinHandle::is_finished)
+        {
+            let (sink, name) = (self.sink.clone(), self.config.name.clone());
+            self.fencing = Some(tokio::spawn(async move {
+                if let Err(error) = sink.fence().await {
+                    tracing::warn!("pipeline {name}: a former writer is not yet fenced: {error}. {}", error.fix);
+                    tokio::time::sleep(std::time::Duration::from_secs(10)).await;
+                }
+            }));
+        }
+    }
+}

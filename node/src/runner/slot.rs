@@ -1,0 +1,106 @@
+use std::sync::Arc;
+
+use ractor::{Actor, ActorRef, SpawnErr};
+use tailrace_change::{Directions, TaskContext};
+use tailrace_coordinator::{Assignment, Assignments, SessionId, TaskKey};
+use tokio::sync::watch;
+
+use super::{Node, RunningPipeline};
+use crate::meters::Meters;
+use crate::task::{Control, Health, Reporter, Status, Supervisor, Task};
+
+/// What a task was started with; a change to any of it means a new task.
+#[derive(PartialEq, Eq)]
+pub struct Identity {
+    session: SessionId,
+    epoch: u64,
+    fingerprint: String,
+    restarts: u64,
+    reset: Option<String>,
+}
+
+impl Identity {
+    /// `None` if the task should not run here.
+    pub fn assigned(assignments: &Assignments, key: &TaskKey) -> Option<Self> {
+        let assignment = assignments.tasks.get(key).filter(|assignment| !assignment.stop)?;
+        Some(Self {
+            session: assignments.session.clone()?,
+            epoch: assignment.epoch,
+            fingerprint: assignments.pipelines.get(&key.pipeline)?.fingerprint.clone(),
+            restarts: assignment.restarts,
+            reset: assignment.reset.as_ref().map(|reset| reset.id.clone()),
+        })
+    }
+}
+
+/// The runner's hold on one task.
+pub struct Slot {
+    pub identity: Identity,
+    task: Arc<Task>,
+    /// Until it has been told to stop.
+    supervisor: Option<ActorRef<Control>>,
+    directions: watch::Sender<Directions>,
+    reporter: Reporter,
+    meters: Meters,
+}
+
+impl Slot {
+    /// Returns also a future that yields the key once the task has ended.
+    pub async fn start(
+        node: &Node,
+        pipeline: &RunningPipeline,
+        key: &TaskKey,
+        assignment: &Assignment,
+        identity: Identity,
+    ) -> Result<(Self, impl Future<Output = TaskKey> + use<>), SpawnErr> {
+        let directions = watch::Sender::new(directions(assignment));
+        let context = TaskContext {
+            directions: directions.subscribe(),
+            progress: Arc::default(),
+            memory: node.budget.share(),
+            throttles: [Arc::default(), pipeline.throttle.clone()],
+            connecting: node.connecting.clone(),
+            spill_dir: node.spill_dir.clone(),
+        };
+        context.throttles[0].set(pipeline.config.limits.for_shard(&key.shard));
+        let task = Arc::new(Task {
+            key: key.clone(),
+            epoch: assignment.epoch,
+            reset: assignment.reset.clone(),
+            source: pipeline.config.source.build(),
+            sink: pipeline.sink.clone(),
+            context: Arc::new(context),
+            health: Health::default(),
+        });
+        let (supervisor, ended) = Actor::spawn(None, Supervisor, task.clone()).await?;
+        let (reporter, meters) = (Reporter::new(task.clone()), Meters::new(key, &node.zone));
+        let slot = Self { identity, task: task.clone(), supervisor: Some(supervisor), directions, reporter, meters };
+        Ok((slot, async move {
+            let _ = ended.await;
+            task.key.clone()
+        }))
+    }
+
+    pub fn direct(&self, assignment: &Assignment, pipeline: &RunningPipeline) {
+        self.directions.send_replace(directions(assignment));
+        self.task.context.throttles[0].set(pipeline.config.limits.for_shard(&self.task.key.shard));
+    }
+
+    pub fn stop(&mut self) {
+        if let Some(supervisor) = self.supervisor.take() {
+            // If it cannot be told, it has ended.
+            let _ = supervisor.cast(Control::Stop);
+        }
+    }
+
+    pub fn report(&mut self, node: &Node) -> Status {
+        let status = self.reporter.status();
+        node.worker.report(&self.task.key, self.task.epoch, status.report.clone());
+        self.meters.update(&status, self.task.context.memory.held());
+        status
+    }
+}
+
+fn directions(assignment: &Assignment) -> Directions {
+    Directions { hosts: assignment.shard.hosts.clone(), copies: assignment.copies.clone() }
+}

@@ -1,0 +1,39 @@
+//! One pipeline on one shard: a supervisor over a capture and an apply actor.
+//!
+//! Mailboxes are unbounded, so they carry only control. Batches go from capture to apply through a channel that is
+//! bounded in bytes.
+
+mod actors;
+mod checkpoint;
+mod health;
+mod supervisor;
+
+use std::sync::Arc;
+
+pub use health::{Health, Reporter, Status};
+pub use supervisor::{Control, Supervisor};
+use tailrace_change::{Sink, Source, TaskContext};
+use tailrace_coordinator::{Reset, TaskKey};
+
+/// All that a task's actors share, across its restarts.
+pub struct Task {
+    pub key: TaskKey,
+    pub epoch: u64,
+    pub reset: Option<Reset>,
+    pub source: Arc<dyn Source>,
+    pub sink: Arc<dyn Sink>,
+    pub context: Arc<TaskContext>,
+    pub health: Health,
+}
+
+impl Task {
+    /// Names the task in what is logged under it.
+    fn span(&self) -> tracing::Span {
+        tracing::info_span!("task", pipeline = %self.key.pipeline, shard = %self.key.shard)
+    }
+}
+
+/// Sources write the commands that they advise with placeholders, since they do not know their task's name.
+fn spell_out(fix: &str, key: &TaskKey) -> String {
+    fix.replace(" PIPELINE", &format!(" {}", key.pipeline)).replace(" SHARD", &format!(" {}", key.shard))
+}

@@ -1,0 +1,141 @@
+//! Starts a task's two actors, and decides what follows when either ends: both go, the sink settles, and then the task
+//! stops, fails, or starts again from its checkpoint.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ractor::{Actor, ActorCell, ActorProcessingErr, ActorRef, SupervisionEvent};
+use tailrace_change::{Error, Outlet};
+use tokio::sync::oneshot;
+
+use super::Task;
+use super::actors::{Apply, Capture};
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(50);
+/// Short enough to notice a promoted replica within seconds.
+const LONGEST_BACKOFF: Duration = Duration::from_secs(3);
+/// An attempt that lasted this long starts the backoff anew.
+const STEADY: Duration = Duration::from_secs(15);
+/// How long apply may take over the batches that capture left it.
+const DRAIN: Duration = Duration::from_secs(5);
+
+pub struct Supervisor;
+
+pub enum Control {
+    Start,
+    /// Checkpoint what has been read, and end.
+    Stop,
+}
+
+pub struct State {
+    task: Arc<Task>,
+    capture: Option<ActorCell>,
+    apply: Option<ActorCell>,
+    started: Instant,
+    backoff: Duration,
+    is_stopping: bool,
+}
+
+impl Actor for Supervisor {
+    type Msg = Control;
+    type State = State;
+    type Arguments = Arc<Task>;
+
+    async fn pre_start(&self, myself: ActorRef<Control>, task: Arc<Task>) -> Result<State, ActorProcessingErr> {
+        myself.cast(Control::Start)?;
+        Ok(State {
+            task,
+            capture: None,
+            apply: None,
+            started: Instant::now(),
+            backoff: FIRST_BACKOFF,
+            is_stopping: false,
+        })
+    }
+
+    async fn handle(
+        &self,
+        myself: ActorRef<Control>,
+        control: Control,
+        state: &mut State,
+    ) -> Result<(), ActorProcessingErr> {
+        match control {
+            Control::Start if state.is_stopping => {}
+            Control::Start => state.start(&myself).await?,
+            Control::Stop => {
+                state.is_stopping = true;
+                state.capture.iter().for_each(ActorCell::kill);
+                if state.is_idle() {
+                    myself.stop(None);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn handle_supervisor_evt(
+        &self,
+        myself: ActorRef<Control>,
+        event: SupervisionEvent,
+        state: &mut State,
+    ) -> Result<(), ActorProcessingErr> {
+        let ended = match event {
+            SupervisionEvent::ActorTerminated(ended, ..) => ended,
+            SupervisionEvent::ActorFailed(ended, error) => {
+                let defect = |panic| Error::passing(format!("a defect in Tailrace: {panic}"), "Please report it.");
+                state.task.health.note(error.downcast().map_or_else(defect, |error| *error));
+                ended
+            }
+            _ => return Ok(()),
+        };
+        for child in [&mut state.capture, &mut state.apply] {
+            child.take_if(|child| child.get_id() == ended.get_id());
+        }
+        match (&state.capture, state.apply.clone()) {
+            (Some(capture), _) => capture.kill(),
+            (None, Some(apply)) => drop(ractor::time::kill_after(DRAIN, apply)),
+            (None, None) => state.conclude(&myself).await,
+        }
+        Ok(())
+    }
+}
+
+impl State {
+    fn is_idle(&self) -> bool {
+        self.capture.is_none() && self.apply.is_none()
+    }
+
+    async fn start(&mut self, myself: &ActorRef<Control>) -> Result<(), ActorProcessingErr> {
+        let (outlet, parcels) = Outlet::new(self.task.context.clone());
+        let (position, start) = oneshot::channel();
+        let (capture, _) = Actor::spawn_linked(None, Capture, self.task.clone(), myself.get_cell()).await?;
+        let (apply, _) = Actor::spawn_linked(None, Apply, self.task.clone(), myself.get_cell()).await?;
+        // A child that is already gone has told its supervisor.
+        let _ = (capture.cast((outlet, start)).is_ok(), apply.cast((parcels, position)).is_ok());
+        (self.capture, self.apply, self.started) = (Some(capture.get_cell()), Some(apply.get_cell()), Instant::now());
+        Ok(())
+    }
+
+    async fn conclude(&mut self, myself: &ActorRef<Control>) {
+        let task = &self.task;
+        task.sink.settle().await;
+        task.context.progress.disconnected();
+        if self.is_stopping {
+            return myself.stop(None);
+        }
+        let (error, is_news) = task.health.conclude(task.context.progress.read().signed);
+        let (_named, fix) = (task.span().entered(), super::spell_out(&error.fix, &task.key));
+        if error.lasting {
+            return tracing::error!("stopped: {error}. Fix: {fix}");
+        }
+        if is_news {
+            tracing::warn!("retrying: {error}. {fix}");
+        }
+        if self.started.elapsed() > STEADY {
+            self.backoff = FIRST_BACKOFF;
+        }
+        // Tasks that failed together should not all come back together.
+        myself.send_after(self.backoff.mul_f64(rand::random_range(0.5..1.0)), || Control::Start);
+        self.backoff = (self.backoff * 2).min(LONGEST_BACKOFF);
+    }
+}

@@ -97,7 +97,7 @@ impl Host {
         let identity = tls.cert_file.clone().zip(tls.key_file.clone());
         let options = SslOpts::default()
             .with_root_certs(tls.ca_file.iter().map(|path| path.clone().into()).collect())
-            .with_disable_built_in_roots(tls.ca_file.is_some() || tls.mode < TlsMode::VerifyCa)
+            .with_disable_built_in_roots(tls.ca_file.is_some())
             .with_danger_accept_invalid_certs(tls.mode < TlsMode::VerifyCa)
             .with_danger_skip_domain_validation(tls.mode < TlsMode::VerifyIdentity)
             .with_client_identity(identity.map(|(cert, key)| ClientIdentity::new(cert.into(), key.into())));

@@ -26,7 +26,7 @@ use crate::{
     peers::Peers,
     raft::{self, Identity, Store},
     server::{self, Readiness},
-    worker::{Discovery, Lease, Link},
+    worker::{Discovery, Lease, Link, restrain_elections},
 };
 
 pub const DEFAULT_ADDRESS: &str = "127.0.0.1:7400";
@@ -114,8 +114,13 @@ impl Member {
     /// plane must go on releasing tasks meanwhile.
     pub async fn hand_over(&self) {
         self.running.readiness.leaving.store(true, Ordering::Relaxed);
-        if let Err(error) = self.running.worker.hand_over().await {
-            warn!("stopping without handing over: {error:#}");
+        let mut assignments = self.running.worker.assignments();
+        tokio::select! {
+            handed = self.running.worker.hand_over() => if let Err(error) = handed {
+                warn!("stopping without handing over: {error:#}");
+            },
+            // Without a lease there is nothing to hand over.
+            _ = assignments.wait_for(|assignments| assignments.session.is_none()) => {}
         }
     }
 
@@ -204,6 +209,7 @@ impl Running {
         let failure = Failure::default();
         failure.watch(async { anyhow!("the node's port is no longer served: {:?}", serving.await) });
         failure.watch(storage_failure(raft.clone(), data_dir));
+        tokio::spawn(restrain_elections(raft.clone(), lease.clone(), readiness.leaving.clone()));
         let discovery = Discovery { peers, lease, raft, store, identity, seeds: join, timing: timing.clone() };
         failure.watch(async {
             let Err(error) = discovery.run().await;

@@ -89,10 +89,12 @@ impl Leadership {
         if self.parts.replica.read().session_of(node).is_some_and(|current| current.id == session && !current.leaving) {
             self.propose(Command::Leave { node, session }).await?;
         }
+        self.confirm_quorum().await?;
         let state = self.parts.replica.read();
-        // Just after an election, nodes that are well have not all called yet.
-        let is_early = self.now() < self.parts.timing.patience();
-        let has_taker = state.nodes().iter().any(|(&id, it)| it.takes_tasks() && (is_early || self.is_responsive(id)));
+        // Around an election, nodes that are well are between streams, or have not called yet.
+        let is_early = self.now() < self.parts.timing.lease / 2;
+        let is_well = |id| is_early || self.leases.lock().is_responsive(id, self.now());
+        let has_taker = state.nodes().iter().any(|(&id, node)| node.takes_tasks() && is_well(id));
         let tasks_left = state.task_count_on(node) as u64;
         let is_needed = tasks_left > 0 || (node == self.node && self.is_abdicating(&state));
         Ok(LeaveResponse { done: !(has_taker && is_needed), tasks_left })

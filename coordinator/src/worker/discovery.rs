@@ -40,7 +40,7 @@ impl Discovery {
         loop {
             sleep(ROUND_INTERVAL).await;
             self.save().await?;
-            if self.lease.is_held() && self.lease.since_grant() < self.timing.patience() {
+            if self.lease.is_held() && self.lease.now() < self.lease.granted_at() + self.timing.patience() {
                 warn_at = Instant::now() + FIRST_WARNING;
                 continue;
             }

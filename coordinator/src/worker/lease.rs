@@ -37,8 +37,8 @@ impl Lease {
         Duration::from_micros(self.deadline_micros.load(SeqCst))
     }
 
-    pub(super) fn since_grant(&self) -> Duration {
-        self.now().saturating_sub(Duration::from_micros(self.granted_micros.load(SeqCst)))
+    pub(super) fn granted_at(&self) -> Duration {
+        Duration::from_micros(self.granted_micros.load(SeqCst))
     }
 
     pub(super) fn extend(&self, deadline: Duration) {

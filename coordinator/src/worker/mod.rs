@@ -1,6 +1,7 @@
 //! A node's side of the control plane, as the data plane sees it.
 
 mod discovery;
+mod elections;
 mod lease;
 mod link;
 mod outbox;
@@ -9,6 +10,7 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 pub(crate) use discovery::Discovery;
+pub(crate) use elections::restrain_elections;
 pub(crate) use lease::Lease;
 pub(crate) use link::Link;
 use parking_lot::Mutex;
@@ -28,7 +30,6 @@ use crate::{Assignments, SessionId, TaskKey, TaskReport, peers::Peers, wire};
 
 /// Long enough for an election or two.
 const CALL_PATIENCE: Duration = Duration::from_secs(10);
-const LEAVE_PATIENCE: Duration = Duration::from_secs(4);
 /// A hand-over in which no task is released for this long is given up.
 const LEAVE_STALL: Duration = Duration::from_secs(20);
 /// If the leader does not hear in this time, the lease just runs out.
@@ -124,7 +125,7 @@ impl Worker {
         while let Some(session) = self.session() {
             let request = SessionRequest { caller: self.caller(), session: session.to_string() };
             let answer =
-                self.call(LEAVE_PATIENCE, request, |mut leader, it| async move { leader.leave(it).await }).await?;
+                self.call(CALL_PATIENCE, request, |mut leader, it| async move { leader.leave(it).await }).await?;
             if answer.done {
                 break;
             }

@@ -7,7 +7,7 @@ use tonic::Code;
 use crate::harness::*;
 
 async fn only_the_lost_nodes_tasks_move(is_leader: bool) {
-    let mut cluster = Cluster::of("abc").await;
+    let mut cluster = Cluster::with_long_leases("abc").await;
     cluster.apply("name=p\nshards=9").await;
     let before = cluster.settled(9, 3).await;
     let victim = (cluster.leader().await + usize::from(!is_leader)) % 3;

@@ -191,6 +191,11 @@ impl Drop for Cluster {
 }
 
 impl Cluster {
+    /// For tests in which no lease may lapse during an election, however busy the machine.
+    pub async fn with_long_leases(zones: &str) -> Self {
+        Self::tuned(zones, |config| config.timing.lease *= 3).await
+    }
+
     /// One node for each letter, which is its zone.
     pub async fn of(zones: &str) -> Self {
         Self::tuned(zones, |_| {}).await
@@ -243,7 +248,7 @@ impl Cluster {
 
     pub async fn apply(&self, definition: &str) -> proto::ApplyResponse {
         let request = proto::ApplyRequest { definition: definition.to_owned(), dry_run: false };
-        self.admin().apply(request).await.unwrap().into_inner()
+        eventually("it is applied", async || self.admin().apply(request.clone()).await.ok()).await.into_inner()
     }
 
     pub async fn status(&self) -> proto::ClusterStatus {

@@ -4,6 +4,7 @@
 mod failures;
 mod harness;
 mod membership;
+mod metrics;
 mod pipelines;
 mod placement;
 mod recovery;

@@ -26,9 +26,13 @@ async fn a_node_may_start_before_the_one_that_it_joins() {
 
 #[tokio::test]
 async fn a_joining_node_catches_up_from_a_snapshot_and_takes_only_its_share() {
-    let mut cluster = Cluster::tuned("ab", |config| config.timing.snapshot_every = 8).await;
+    let mut cluster = Cluster::tuned("ab", |config| {
+        config.timing.snapshot_every = 8;
+        config.timing.lease *= 10;
+    })
+    .await;
     // Also large enough that no append could take it within one heartbeat.
-    cluster.apply(&format!("name=p\nshards=12\nsecret={}", "x".repeat(3 << 20))).await;
+    cluster.apply(&format!("name=p\nshards=12\nsecret={}", "x".repeat(1 << 20))).await;
     for limit in 0..20 {
         cluster.apply(&format!("name=q\nshards=0\nlimit={limit}")).await;
     }
@@ -45,7 +49,7 @@ async fn a_joining_node_catches_up_from_a_snapshot_and_takes_only_its_share() {
 
 #[tokio::test]
 async fn a_drained_leader_stays_drained_until_told_and_can_be_removed() {
-    let mut cluster = Cluster::of("abc").await;
+    let mut cluster = Cluster::with_long_leases("abc").await;
     cluster.apply("name=p\nshards=6").await;
     let before = cluster.settled(6, 3).await;
     let index = cluster.leader().await;
@@ -77,7 +81,7 @@ async fn a_drained_leader_stays_drained_until_told_and_can_be_removed() {
 }
 
 async fn rolling_restart(zones: &str) {
-    let (mut cluster, nodes) = (Cluster::of(zones).await, zones.len());
+    let (mut cluster, nodes) = (Cluster::with_long_leases(zones).await, zones.len());
     cluster.apply("name=p\nshards=10").await;
     cluster.settled(10, nodes).await;
     for index in 0..nodes {

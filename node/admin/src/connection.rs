@@ -163,7 +163,7 @@ impl WaitArgs {
         loop {
             match is_reached().await {
                 Ok(true) => return Ok(true),
-                Err(error) if !error.downcast_ref().is_some_and(|it: &Failure| it.code == exit::UNREACHABLE) => {
+                Err(error) if error.downcast_ref().is_none_or(|it: &Failure| it.code != exit::UNREACHABLE) => {
                     return Err(error);
                 }
                 _ if started.elapsed() >= self.timeout => {

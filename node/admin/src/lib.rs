@@ -119,3 +119,14 @@ pub async fn run(command: AdminCommand) -> Result<ExitCode> {
     }
     Ok(ExitCode::from(code))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_flags_are_consistent() {
+        let node = NodeSecurityArgs::augment_args(clap::Command::new("node"));
+        AdminCommand::augment_subcommands(clap::Command::new("tailrace").subcommand(node)).debug_assert();
+    }
+}

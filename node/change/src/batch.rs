@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Civil, Table};
+use crate::{Civil, Note, Table};
 
 /// A range of one of a batch's buffers.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -75,6 +75,8 @@ pub struct Origin {
 #[derive(Debug, Clone, Copy)]
 pub struct Change {
     pub op: Op,
+    /// It was sent before, and comes again only to be counted; see [`Wants`](crate::Wants).
+    pub is_repeat: bool,
     /// Index into [`Batch::tables`].
     pub table: u32,
     /// Index into [`Batch::origins`].
@@ -90,6 +92,8 @@ pub struct Batch {
     pub tables: Vec<Arc<Table>>,
     pub origins: Vec<Origin>,
     pub changes: Vec<Change>,
+    /// In order, each with the index of the change before which it stands.
+    pub notes: Vec<(usize, Note)>,
     pub cells: Vec<Cell>,
     text: String,
     bytes: Vec<u8>,
@@ -99,6 +103,7 @@ pub struct Batch {
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Mark {
     pub changes: usize,
+    pub notes: usize,
     pub size: usize,
 }
 
@@ -109,6 +114,7 @@ impl Batch {
         let room = |used: usize| (used + used / 8).min(MOST);
         Self {
             tables: Vec::new(),
+            notes: Vec::new(),
             origins: Vec::with_capacity(room(self.origins.len())),
             changes: Vec::with_capacity(room(self.changes.len())),
             cells: Vec::with_capacity(room(self.cells.len())),
@@ -126,8 +132,16 @@ impl Batch {
             + self.bytes.len()
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.changes.is_empty() && self.notes.is_empty()
+    }
+
+    pub fn add_note(&mut self, note: Note) {
+        self.notes.push((self.changes.len(), note));
+    }
+
     pub fn mark(&self) -> Mark {
-        Mark { changes: self.changes.len(), size: self.size() }
+        Mark { changes: self.changes.len(), notes: self.notes.len(), size: self.size() }
     }
 
     pub fn add_table(&mut self, table: &Arc<Table>) -> u32 {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use tokio::sync::{Semaphore, mpsc, watch};
 
-use crate::{Batch, Error, Finding, Parcel, Progress, Result, Share, Throttle};
+use crate::{Batch, Error, Finding, Parcel, Progress, Result, Share, Throttle, Wants};
 
 /// One shard's changes. It lives as long as its task, across restarts.
 #[async_trait]
@@ -29,6 +29,7 @@ pub struct Directions {
 /// What the node gives a task.
 pub struct TaskContext {
     pub directions: watch::Receiver<Directions>,
+    pub wants: Wants,
     pub progress: Arc<Progress>,
     pub memory: Arc<Share>,
     /// The shard's own limits, and the pipeline's.
@@ -67,7 +68,7 @@ impl Outlet {
 
     /// `caught_up`: with this batch the copies are done, and all that the source held at the task's start is sent.
     pub async fn send(&self, batch: Batch, position: String, caught_up: bool) -> Result<()> {
-        let (rows, bytes) = (batch.changes.len(), batch.size());
+        let (rows, bytes) = (batch.changes.iter().filter(|change| !change.is_repeat).count(), batch.size());
         for throttle in &self.task.throttles {
             throttle.pass(rows, bytes).await;
         }

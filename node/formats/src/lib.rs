@@ -2,17 +2,30 @@
 
 mod debezium;
 mod json;
+mod read_back;
 mod records;
 
-pub use debezium::Debezium;
+pub use debezium::{Debezium, DebeziumConfig};
+pub use read_back::{Fact, Meaning, Stored};
 pub use records::{Record, Records, Route};
-use tailrace_change::{Batch, Result};
+use tailrace_change::{Batch, Result, TableName, Wants};
 
 /// Makes each task's encoder.
 pub trait Format: Send + Sync {
     fn encoder(&self, shard: &str) -> Box<dyn Encoder>;
+
+    fn wants(&self) -> Wants;
+
+    /// The topic of a table's records.
+    fn topic(&self, table: &TableName) -> String;
+
+    /// `None` for a record that says nothing of a row by itself, or that this format did not write.
+    fn read_back(&self, record: &Stored) -> Option<Meaning>;
 }
 
 pub trait Encoder: Send {
     fn encode(&mut self, batch: &Batch) -> Result<Records>;
+
+    /// The records that delete rows which are gone from the source, given each one's last record.
+    fn encode_vanished(&mut self, table: &TableName, last_records: &[Stored]) -> Result<Records>;
 }

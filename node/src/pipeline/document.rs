@@ -102,6 +102,9 @@ impl Document<'_> {
         for (key, value) in client.into_iter().flatten().filter(|(key, _)| KafkaConfig::is_credential(key)) {
             visit(format!("sink.client.\"{key}\""), value);
         }
+        if let Some(format) = table.get_mut("format") {
+            for_each_salt(format, &mut |salt| visit("a salt in [format]".into(), salt));
+        }
         Ok(table)
     }
 }
@@ -112,4 +115,16 @@ fn sort(table: &mut Table) {
     entries.sort_by_cached_key(|(key, _)| (!["name", "type", "source"].contains(&key.as_str()), key.clone()));
     entries.iter_mut().filter_map(|(_, value)| value.as_table_mut()).for_each(sort);
     table.extend(entries);
+}
+
+fn for_each_salt(value: &mut Value, visit: &mut dyn FnMut(&mut Value)) {
+    match value {
+        Value::Table(table) => {
+            table
+                .iter_mut()
+                .for_each(|(key, value)| if key == "salt" { visit(value) } else { for_each_salt(value, visit) });
+        }
+        Value::Array(items) => items.iter_mut().for_each(|item| for_each_salt(item, visit)),
+        _ => {}
+    }
 }

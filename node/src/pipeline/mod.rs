@@ -8,6 +8,7 @@ mod wiring;
 
 use std::io::Read;
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::Context;
 pub use catalog::PipelineCatalog;
@@ -17,6 +18,7 @@ pub use limits::Limits;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use tailrace_coordinator::{MAX_DEFINITION_BYTES, Shards};
+use tailrace_formats::{Debezium, DebeziumConfig, Format};
 use tailrace_topology::{InlineShards, TopologyConfig};
 pub use wiring::{SinkConfig, SourceConfig};
 
@@ -27,6 +29,7 @@ pub struct Pipeline {
     pub source: SourceConfig,
     pub shards: ShardList,
     pub limits: Limits,
+    pub format: Arc<dyn Format>,
     pub sink: SinkConfig,
 }
 
@@ -46,6 +49,8 @@ struct Outline {
     _sink: IgnoredAny,
     #[serde(default)]
     limits: Limits,
+    #[serde(default)]
+    format: DebeziumConfig,
 }
 
 #[derive(Deserialize)]
@@ -56,7 +61,7 @@ struct ShardKeys {
 
 impl Pipeline {
     pub fn parse(document: &Document) -> Result<Self, String> {
-        let Outline { name, limits, .. } = document.whole()?;
+        let Outline { name, limits, format, .. } = document.whole()?;
         let is_legal = |letter: char| letter.is_ascii_alphanumeric() || "-_.".contains(letter);
         if !(1..=LONGEST_NAME).contains(&name.len()) || !name.chars().all(is_legal) {
             return Err(format!("name {name:?} must be 1 to {LONGEST_NAME} letters, digits, `-`, `_` or `.`"));
@@ -72,7 +77,9 @@ impl Pipeline {
             ShardKeys { shards: None, topology: Some(topology) } => ShardList::Topology(topology),
             _ => return Err("give either [source.shards], such as s1 = [\"db:3306\"], or [source.topology]".into()),
         };
-        Ok(Self { name, source, shards, limits, sink: SinkConfig::parse(document)? })
+        format.validate()?;
+        let format = Arc::new(Debezium::new(&name, source.connector(), format));
+        Ok(Self { name, source, shards, limits, format, sink: SinkConfig::parse(document)? })
     }
 
     pub async fn read_shards(&self) -> Result<Shards, String> {

@@ -6,7 +6,6 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use tailrace_change::{Authority, Finding, Sink, Source};
 use tailrace_coordinator::Shards;
-use tailrace_formats::Debezium;
 use tailrace_sink_kafka::{KafkaConfig, KafkaSink};
 use tailrace_sink_stdout::StdoutSink;
 use tailrace_source_mysql::{MysqlConfig, MysqlSource};
@@ -61,7 +60,7 @@ impl SourceConfig {
         }
     }
 
-    fn connector(&self) -> &'static str {
+    pub fn connector(&self) -> &'static str {
         match self {
             Self::Mysql(_) => "mysql",
         }
@@ -113,7 +112,7 @@ impl SinkConfig {
 
 impl super::Pipeline {
     pub fn build_sink(&self, authority: Arc<dyn Authority>) -> Arc<dyn Sink> {
-        let format = Arc::new(Debezium { name: self.name.clone(), connector: self.source.connector() });
+        let format = self.format.clone();
         match &self.sink {
             SinkConfig::Kafka(config) => Arc::new(KafkaSink::new(&self.name, *config.clone(), format, authority)),
             SinkConfig::Stdout => Arc::new(StdoutSink::new(format, authority)),

@@ -56,6 +56,7 @@ impl Slot {
         let directions = watch::Sender::new(directions(assignment));
         let context = TaskContext {
             directions: directions.subscribe(),
+            wants: pipeline.config.format.wants(),
             progress: Arc::default(),
             memory: node.budget.share(),
             throttles: [Arc::default(), pipeline.throttle.clone()],

@@ -1,5 +1,6 @@
 //! Debezium's envelope, keys and tombstones, as its JSON converter gives them with schemas off.
 
+mod config;
 mod plan;
 mod value;
 
@@ -7,6 +8,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+pub use config::DebeziumConfig;
 use plan::Plan;
 use tailrace_change::{Batch, Change, Op, Result, Row, now_micros};
 
@@ -22,7 +24,25 @@ pub struct Debezium {
     pub connector: &'static str,
 }
 
+impl Debezium {
+    pub fn new(name: &str, connector: &'static str, _config: DebeziumConfig) -> Self {
+        Self { name: name.to_owned(), connector }
+    }
+}
+
 impl Format for Debezium {
+    fn wants(&self) -> tailrace_change::Wants {
+        tailrace_change::Wants::default()
+    }
+
+    fn topic(&self, table: &tailrace_change::TableName) -> String {
+        Plan::new(&self.name, &tailrace_change::Table::new(table.clone(), Vec::new(), Vec::new())).route.topic.clone()
+    }
+
+    fn read_back(&self, _: &crate::Stored) -> Option<crate::Meaning> {
+        None
+    }
+
     fn encoder(&self, shard: &str) -> Box<dyn Encoder> {
         let version = env!("CARGO_PKG_VERSION");
         let opening = format!(r#","source":{{"version":"{version}","connector":"{}","name":"#, self.connector);
@@ -45,6 +65,10 @@ struct TaskEncoder {
 }
 
 impl Encoder for TaskEncoder {
+    fn encode_vanished(&mut self, _: &tailrace_change::TableName, _: &[crate::Stored]) -> Result<Records> {
+        Ok(Records::default())
+    }
+
     fn encode(&mut self, batch: &Batch) -> Result<Records> {
         if self.plans.len() > MOST_PLANS {
             self.plans.clear();

@@ -22,7 +22,7 @@ use events::{Class, Event};
 use held::Held;
 use maps::Maps;
 pub use statements::cascade_warning;
-use tailrace_change::{Batch, Error, Outlet, Result};
+use tailrace_change::{Batch, Error, Note, Outlet, Result};
 use tokio::sync::watch;
 use transaction::Transaction;
 
@@ -61,6 +61,7 @@ pub struct Follower<'a> {
     /// The size in bytes and the count of rows at which the batch is full.
     full: (usize, usize),
     sent_at: Instant,
+    heartbeat_at: Instant,
     moved: bool,
     /// Until it has been reported as reached.
     goal: Option<History>,
@@ -91,6 +92,7 @@ impl<'a> Follower<'a> {
             batch: Batch::default(),
             full: (outlet.batch_bytes(), outlet.batch_rows()),
             sent_at: Instant::now(),
+            heartbeat_at: Instant::now(),
             moved: false,
             goal: Some(goal),
             seen,
@@ -118,13 +120,17 @@ impl<'a> Follower<'a> {
                 break;
             }
         }
+        if self.outlet.task.wants.heartbeat.is_some_and(|interval| self.heartbeat_at.elapsed() >= interval) {
+            self.heartbeat_at = Instant::now();
+            self.batch.add_note(Note::Heartbeat);
+        }
         let quiet_for = self.sent_at.elapsed();
         let is_full = self.batch.size() >= self.full.0 || self.batch.changes.len() >= self.full.1;
         let is_due = quiet_for > if self.moved { QUIET_CHECKPOINT } else { REFRESH };
         if is_full
             || is_due
             || self.has_reached_goal()
-            || quiet_for > Duration::from_millis(100) && !self.batch.changes.is_empty()
+            || quiet_for > Duration::from_millis(100) && !self.batch.is_empty()
         {
             self.flush().await?;
         }
@@ -181,7 +187,7 @@ impl<'a> Follower<'a> {
     }
 
     pub async fn flush_changes(&mut self) -> Result<()> {
-        if self.batch.changes.is_empty() { Ok(()) } else { self.flush().await }
+        if self.batch.is_empty() { Ok(()) } else { self.flush().await }
     }
 
     /// Sends the batch, even if it holds nothing but the position.

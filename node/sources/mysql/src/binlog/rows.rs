@@ -2,11 +2,12 @@
 
 use std::borrow::Cow;
 
-use tailrace_change::{Batch, Change, Op, Origin, Result};
+use tailrace_change::{Batch, Change, Note, Op, Origin, Result};
 
 use super::Follower;
 use super::transaction::Transaction;
 use crate::decode::{Image, Malformed, Parsed, Reader, RowPlan, inflate};
+use crate::history::TransactionId;
 
 const PARTIAL_UPDATE: u8 = 39;
 
@@ -54,22 +55,21 @@ impl<'a> Rows<'a> {
         })
     }
 
-    /// Adds the rows that start at byte `skip` or later. `next` is the first row's change, and is left as the next one's.
-    pub fn decode(&self, plan: &RowPlan, skip: usize, next: &mut Change, batch: &mut Batch) -> Parsed<()> {
+    /// Adds the rows; those that start before byte `sent` are repeats. `next` is the first row's change, and is left as
+    /// the next one's.
+    pub fn decode(&self, plan: &RowPlan, sent: usize, next: &mut Change, batch: &mut Batch) -> Parsed<()> {
         if self.columns != plan.stored_columns() {
             return Err(Malformed("its count of columns is not its table map's"));
         }
         let mut input = Reader(&self.data);
         while !input.is_empty() {
-            let is_new = self.data.len() - input.0.len() >= skip;
+            next.is_repeat = self.data.len() - input.0.len() < sent;
             next.first_cell = batch.cells.len() as u32;
             plan.read(&mut input, Image::Whole, batch)?;
             if self.op == Op::Update {
                 plan.read(&mut input, self.after, batch)?;
             }
-            if is_new {
-                batch.changes.push(*next);
-            }
+            batch.changes.push(*next);
             next.row = next.row.wrapping_add(1);
         }
         Ok(())
@@ -90,21 +90,19 @@ impl Transaction {
         Some(sent)
     }
 
-    /// The first of the changes that stand at `offset`, with its table and origin put in the batch.
+    pub fn add_origin(&mut self, file: &str, offset: u64, batch: &mut Batch) -> u32 {
+        let labels = || (batch.write_text(|out| self.id.write(out)).0, batch.add_text(file));
+        let (id, file) = *self.labels.get_or_insert_with(labels);
+        let transaction = (!matches!(self.id, TransactionId::Anonymous(_))).then_some(id);
+        let Self { micros, server_id, thread, .. } = *self;
+        batch.add_origin(Origin { micros, server_id, transaction, file, offset, thread })
+    }
+
+    /// The first of the changes that stand at `offset`, with its origin put in the batch.
     pub fn first_change(&mut self, op: Op, table: u32, file: &str, offset: u64, batch: &mut Batch) -> Change {
-        let (id, file) =
-            *self.labels.get_or_insert_with(|| (batch.write_text(|out| self.id.write(out)).0, batch.add_text(file)));
-        let has_gtid = !matches!(self.id, crate::history::TransactionId::Anonymous(_));
-        let origin = Origin {
-            micros: self.micros,
-            server_id: self.server_id,
-            transaction: has_gtid.then_some(id),
-            file,
-            offset,
-            thread: self.thread,
-        };
+        let origin = self.add_origin(file, offset, batch);
         let row = if self.numbering.0 == offset { self.numbering.1 } else { 0 };
-        Change { op, table, origin: batch.add_origin(origin), row, first_cell: batch.cells.len() as u32 }
+        Change { op, is_repeat: false, table, origin, row, first_cell: batch.cells.len() as u32 }
     }
 }
 
@@ -122,13 +120,17 @@ impl Follower<'_> {
             let cause = format!("table {name}: a session logged only some columns of its rows");
             return Err(self.stop(&cause, "Keep binlog_row_image at FULL in every session, and"));
         }
-        // Rows that were sent before are read only to be numbered.
-        let mut discarded = Batch::default();
-        let all_sent = sent == rows.data.len();
-        let batch = if all_sent { &mut discarded } else { &mut self.batch };
+        let batch = &mut self.batch;
         let mut next = open.first_change(rows.op, batch.add_table(&plan.table), &self.events.place.file, offset, batch);
-        open.labels.take_if(|_| all_sent);
+        let wants_transactions = self.outlet.task.wants.transactions;
+        if wants_transactions && !std::mem::replace(&mut open.is_announced, true) {
+            batch.add_note(Note::Begin { origin: next.origin, is_repeat: sent > 0 });
+        }
         let decoded = rows.decode(plan, sent, &mut next, batch);
+        if sent > 0 && !wants_transactions {
+            // They were read only to number the others.
+            batch.changes.retain(|change| !change.is_repeat);
+        }
         open.numbering = (offset, next.row);
         decoded.map_err(|why| self.unreadable(&format!("a row of table {name}"), why))
     }

@@ -1,6 +1,6 @@
 //! Query events: the bounds of transactions, and DDL.
 
-use tailrace_change::{Error, Op, Result, Table, TableName};
+use tailrace_change::{Error, Note, Op, Result, SchemaChange, Table, TableName};
 
 use super::events::Event;
 use super::{Follower, Held};
@@ -17,11 +17,18 @@ pub fn cascade_warning(tables: &dyn std::fmt::Display) -> Error {
     )
 }
 
+pub struct Logged {
+    pub statement: Statement,
+    thread: u32,
+    text: String,
+}
+
 impl Follower<'_> {
-    pub(super) async fn read_statement(&self, event: &Event) -> Result<(Statement, u32)> {
+    pub(super) async fn read_statement(&self, event: &Event) -> Result<Logged> {
         let query = event.query().map_err(|why| self.unreadable("a statement", why))?;
+        let thread = query.thread;
         if *query.text == *b"BEGIN" {
-            return Ok((Statement::Begin, query.thread));
+            return Ok(Logged { statement: Statement::Begin, thread, text: String::new() });
         }
         let (dialect, collation) = event.query_context();
         let charset = match collation.filter(|_| !query.text.is_ascii()) {
@@ -29,11 +36,11 @@ impl Follower<'_> {
             None => Charset::Utf8,
         };
         let (text, database) = (charset.to_string(&query.text), Charset::Utf8.to_string(query.database));
-        Ok((Statement::read(&text, &database, dialect, self.fold_names), query.thread))
+        Ok(Logged { statement: Statement::read(&text, &database, dialect, self.fold_names), thread, text })
     }
 
     pub(super) async fn statement(&mut self, event: &Event) -> Result<()> {
-        let (statement, thread) = self.read_statement(event).await?;
+        let Logged { statement, thread, text } = self.read_statement(event).await?;
         let outlet = self.outlet;
         let open = self.transaction()?;
         open.thread = Some(thread);
@@ -65,7 +72,10 @@ impl Follower<'_> {
                     LOG_ROWS,
                 ));
             }
-            Statement::Ddl(effects) => self.ddl(&effects, event.offset),
+            Statement::Ddl(effects) => {
+                self.note_schema(&effects, text, event.offset);
+                self.ddl(&effects, event.offset);
+            }
             Statement::Call(_) | Statement::Other => {}
         }
         if self.transaction()?.has_begun { Ok(()) } else { self.end() }
@@ -86,6 +96,29 @@ impl Follower<'_> {
                 Effect::Cascades(table) if self.maps.selection.contains(table) => self.warn(cascade_warning(table)),
                 _ => {}
             }
+        }
+    }
+
+    fn note_schema(&mut self, effects: &[Effect], statement: String, offset: u64) {
+        let (Some(open), true) = (&mut self.open, self.outlet.task.wants.schema_changes) else { return };
+        let selection = &self.maps.selection;
+        let changes = effects.iter().filter_map(|effect| match effect {
+            Effect::Created(name) => Some((SchemaChange::Create, name.clone())),
+            Effect::Altered(name) | Effect::Renamed { to: name, .. } => Some((SchemaChange::Alter, name.clone())),
+            Effect::Dropped(name) => Some((SchemaChange::Drop, name.clone())),
+            _ => None,
+        });
+        let tables: Vec<_> = changes.filter(|(_, name)| selection.contains(name)).collect();
+        let other = effects.iter().find_map(|effect| match effect {
+            Effect::DroppedDatabase(database) if selection.touches(database) => Some(database),
+            Effect::Truncated(name) | Effect::Renamed { from: name, .. } if selection.contains(name) => {
+                Some(&name.database)
+            }
+            _ => None,
+        });
+        if let Some(database) = tables.first().map(|(_, name)| &name.database).or(other).cloned() {
+            let origin = open.add_origin(&self.events.place.file, offset, &mut self.batch);
+            self.batch.add_note(Note::Schema { origin, database, statement, tables });
         }
     }
 

@@ -1,6 +1,6 @@
 //! A transaction's beginning and its ends.
 
-use tailrace_change::{Mark, Result, Span};
+use tailrace_change::{Mark, Note, Result, Span};
 
 use super::events::{Event, TABLE_MAP};
 use super::{Follower, Held};
@@ -19,6 +19,8 @@ pub struct Transaction {
     /// Where its changes start in the batch, and whether some have left in an earlier one.
     pub start: Mark,
     pub is_partly_sent: bool,
+    /// Its beginning has been noted in a batch, so its end must be.
+    pub is_announced: bool,
     /// Its id and the binlog file's name, once they are in the batch.
     pub labels: Option<(Span, Span)>,
     pub bytes: u64,
@@ -52,6 +54,7 @@ impl Follower<'_> {
             has_begun: opening.begins,
             start: self.batch.mark(),
             is_partly_sent: false,
+            is_announced: false,
             labels: None,
             bytes: 0,
             crc: crc32fast::Hasher::new(),
@@ -87,9 +90,9 @@ impl Follower<'_> {
         let (mark, full) = (self.batch.mark(), self.full);
         let open = self.transaction()?;
         let (size, rows) = (mark.size - open.start.size, mark.changes - open.start.changes);
-        if rows > 0 && (size >= full.0 || rows >= full.1) {
+        if size >= full.0 || rows >= full.1 {
             let (id, micros) = (open.id.to_string(), open.micros);
-            let partial = Partial { bytes: open.bytes, crc32: open.crc.clone().finalize() };
+            let partial = open.resume.unwrap_or(Partial { bytes: open.bytes, crc32: open.crc.clone().finalize() });
             let first = std::mem::take(&mut open.start).changes;
             (open.is_partly_sent, open.labels) = (true, None);
             self.window.note_changes(&self.batch, first);
@@ -128,6 +131,8 @@ impl Follower<'_> {
             );
         }
         let start = open.start;
+        open.is_announced = false;
+        self.batch.notes.truncate(start.notes);
         self.batch.changes.truncate(start.changes);
         self.end()
     }
@@ -136,7 +141,11 @@ impl Follower<'_> {
         if self.transaction()?.resume.is_some() {
             return Err(self.differs_from_sent());
         }
-        let Some(ended) = self.open.take() else { return Ok(()) };
+        let Some(mut ended) = self.open.take() else { return Ok(()) };
+        if ended.is_announced {
+            let origin = ended.add_origin(&self.events.place.file, self.events.place.offset, &mut self.batch);
+            self.batch.add_note(Note::Commit { origin });
+        }
         self.window.note_changes(&self.batch, ended.start.changes);
         if !self.position.partial.is_empty() {
             self.position.partial.remove(&ended.id.to_string());

@@ -64,7 +64,7 @@ impl Follower<'_> {
                         held.push(event.code(), event.offset, event.data())?;
                     }
                 }
-                Class::Query => match self.read_statement(&event).await?.0 {
+                Class::Query => match self.read_statement(&event).await?.statement {
                     Statement::XaStart => reading = Some(Held::new(self.outlet)),
                     Statement::XaEnd(ended) if ended == xid => found = reading.take(),
                     Statement::Savepoint(name) => reading.iter_mut().for_each(|held| held.set_savepoint(&name)),

@@ -73,6 +73,7 @@ impl<'a> Scan<'a> {
             while let Some(row) = self.rows.next().await? {
                 batch.changes.push(Change {
                     op: Op::Read,
+                    is_repeat: false,
                     table,
                     origin,
                     row: 0,

@@ -1,0 +1,39 @@
+//! What a stream says besides rows.
+
+use std::time::Duration;
+
+use crate::TableName;
+
+/// Which notes a sink has a use for. The others are not made, and so cost nothing.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Wants {
+    /// [`Note::Begin`] and [`Note::Commit`]. So that a transaction's changes can be counted, one that was cut short
+    /// comes again from its start, with what was sent before marked as a repeat.
+    pub transactions: bool,
+    pub schema_changes: bool,
+    pub heartbeat: Option<Duration>,
+}
+
+/// An `origin` is an index into [`Batch::origins`](crate::Batch::origins).
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Note {
+    /// Before the first change of a transaction that has any.
+    Begin { origin: u32, is_repeat: bool },
+    /// After its last.
+    Commit { origin: u32 },
+    /// DDL that concerns a captured table or database.
+    Schema { origin: u32, database: String, statement: String, tables: Vec<(SchemaChange, TableName)> },
+    /// The task is alive, and has sent all that it has read.
+    Heartbeat,
+    /// From here on every row of the table will be sent, copied or changed. Always in a batch of its own.
+    Recopying(TableName),
+    /// A key of the table that has not been sent since then no longer exists. Always in a batch of its own.
+    Recopied(TableName),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum SchemaChange {
+    Create,
+    Alter,
+    Drop,
+}

@@ -108,6 +108,10 @@ pub struct Mark {
 }
 
 impl Batch {
+    pub fn of_note(note: Note) -> Self {
+        Self { notes: vec![(0, note)], ..Self::default() }
+    }
+
     /// An empty batch with room for as much as this one holds.
     pub fn empty_like(&self) -> Self {
         const MOST: usize = 1 << 19;

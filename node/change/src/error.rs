@@ -2,6 +2,9 @@ use serde::Serialize;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// The way out where the log cannot be followed, to end a fix with. The node fills in the two names.
+pub const COPY_AGAIN: &str = "copy all of the shard's tables again with `tailrace copy PIPELINE --shard SHARD`";
+
 /// Why a task cannot go on, and what to do about it. Never holds a secret.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{cause}")]

@@ -18,7 +18,7 @@ mod throttle;
 pub use batch::{Batch, Cell, Change, Mark, Op, Origin, Row, Span, Value};
 pub use budget::{Budget, Reservation, Share};
 pub use calendar::{Civil, now_micros};
-pub use error::{Error, Finding, Result, Verdict};
+pub use error::{COPY_AGAIN, Error, Finding, Result, Verdict};
 pub use note::{Note, SchemaChange, Wants};
 pub use progress::{CopyProgress, Progress, Reading, Receipt};
 pub use secret::Secret;

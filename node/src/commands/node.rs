@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use tailrace_admin::NodeSecurityArgs;
-use tailrace_coordinator::{DEFAULT_ADDRESS, MemberConfig, Timing};
+use tailrace_coordinator::{MemberConfig, Timing};
 
 use super::{Resources, Signals};
 use crate::display::Display;
@@ -14,15 +14,15 @@ pub struct NodeArgs {
     /// The folder that holds this node's identity and its copy of the cluster's state
     #[arg(long, value_name = "DIR")]
     data_dir: PathBuf,
-    /// Where to serve gRPC, /metrics, /healthz and /readyz
-    #[arg(long, value_name = "HOST:PORT", default_value = DEFAULT_ADDRESS)]
-    listen: String,
+    /// Where to serve gRPC, /metrics, /healthz and /readyz [default: as at the last start, or 127.0.0.1:7400]
+    #[arg(long, value_name = "HOST:PORT")]
+    listen: Option<String>,
     /// The address at which other nodes reach this one, if it is not --listen
     #[arg(long, value_name = "HOST:PORT")]
     advertise: Option<String>,
-    /// The failure zone that this node is in
-    #[arg(long, value_name = "NAME", default_value = "default")]
-    zone: String,
+    /// The failure zone that this node is in [default: as at the last start, or "default"]
+    #[arg(long, value_name = "NAME")]
+    zone: Option<String>,
     /// Nodes of the cluster to join; without it, a new data folder founds a cluster
     #[arg(long, value_name = "HOST:PORT,...", value_delimiter = ',')]
     join: Vec<String>,
@@ -39,6 +39,7 @@ pub async fn run(args: NodeArgs) -> Result<ExitCode> {
     Display::start(false);
     let mut signals = Signals::listen()?;
     let NodeArgs { data_dir, listen, advertise, zone, join, lease, resources, security } = args;
+    let (listen, zone) = (listen.unwrap_or_default(), zone.unwrap_or_default());
     let timing = lease.map_or(Timing::default(), |lease| Timing { lease, ..Timing::default() });
     let config = MemberConfig { data_dir, listen, advertise, zone, join, security: security.try_into()?, timing };
     let (member, runner) = tokio::select! {

@@ -42,7 +42,12 @@ impl MysqlSource {
         Self { finder: HostFinder::new(Login::new(config.clone())), config, goal: OnceLock::new() }
     }
 
-    async fn starting_position(&self, server: &mut Server, stored: position::Stored) -> Result<Position> {
+    async fn starting_position(
+        &self,
+        server: &mut Server,
+        stored: position::Stored,
+        is_first: bool,
+    ) -> Result<Position> {
         let selection = self.config.selection();
         let start = match stored {
             position::Stored::At(mut position) => {
@@ -55,7 +60,7 @@ impl MysqlSource {
         let mut position = Position::new(history);
         position.copy.select(selection.clone(), false);
         if start == Start::Copy {
-            position.copy.copy_all(selection);
+            position.copy.copy_all(selection, !is_first);
         }
         Ok(position)
     }
@@ -64,11 +69,12 @@ impl MysqlSource {
 #[async_trait]
 impl Source for MysqlSource {
     async fn capture(&self, stored: Option<&str>, outlet: &Outlet) -> Result<Infallible> {
+        let is_first = stored.is_none();
         let stored = stored.map_or(Ok(position::Stored::Start(self.config.start)), position::Stored::parse)?;
         let hosts = outlet.task.directions.borrow().hosts.clone();
         let connecting = outlet.task.connecting.acquire().await;
         let mut server = self.finder.find(&hosts, stored.published().as_ref()).await?;
-        let position = self.starting_position(&mut server, stored).await?;
+        let position = self.starting_position(&mut server, stored, is_first).await?;
         let executed = server.executed_like(&position.history);
         let goal = self.goal.get_or_init(|| executed).clone();
         let (sent, seen) = watch::channel(position.history.clone());

@@ -278,7 +278,7 @@ impl Events {
             // Later in a stream it is retried, and the next connect finds out why.
             mysql_async::Error::Server(refusal) if refusal.code == BINLOG_UNREADABLE => Error {
                 lasting: self.place.file.is_empty(),
-                fix: format!("If no host of the shard can serve this position, {}.", super::SKIP_IT),
+                fix: format!("If no host of the shard can serve this position, {}.", tailrace_change::COPY_AGAIN),
                 ..explained
             },
             _ => explained,

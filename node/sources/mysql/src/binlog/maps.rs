@@ -3,9 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use tailrace_change::{Error, Result, TableName};
+use tailrace_change::{COPY_AGAIN, Error, Result, TableName};
 
-use super::SKIP_IT;
 use crate::decode::{Dictionary, Malformed, Reader, RowPlan, TableMap, read_name};
 use crate::selection::Selection;
 use crate::server::Host;
@@ -45,7 +44,7 @@ impl Maps {
 
     pub async fn note(&mut self, event: &[u8]) -> Result<()> {
         let unreadable = |Malformed(why)| {
-            Error::lasting(format!("cannot read a table map: {why}"), format!("Report it, or {SKIP_IT}."))
+            Error::lasting(format!("cannot read a table map: {why}"), format!("Report it, or {COPY_AGAIN}."))
         };
         let mut input = Reader(event);
         let (id, _flags) = (input.little(6).map_err(unreadable)?, input.take(2).map_err(unreadable)?);
@@ -67,7 +66,7 @@ impl Maps {
 
     async fn compile(&self, name: &TableName, map: &TableMap<'_>) -> Result<RowPlan> {
         if !map.has_names() {
-            let fix = format!("Keep binlog_row_metadata at FULL, and {SKIP_IT}.");
+            let fix = format!("Keep binlog_row_metadata at FULL, and {COPY_AGAIN}.");
             return Err(Error::lasting("its rows were logged without column names", fix));
         }
         let mut charsets = HashMap::new();
@@ -87,7 +86,7 @@ impl Maps {
         map.compile(&charsets, &data_types).map_err(|cause| {
             Error::lasting(
                 cause,
-                format!("Leave the table out, or rebuild it with ALTER TABLE ... FORCE and {SKIP_IT}."),
+                format!("Leave the table out, or rebuild it with ALTER TABLE ... FORCE and {COPY_AGAIN}."),
             )
         })
     }

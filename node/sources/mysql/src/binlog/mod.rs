@@ -22,7 +22,7 @@ use events::{Class, Event};
 use held::Held;
 use maps::Maps;
 pub use statements::cascade_warning;
-use tailrace_change::{Batch, Error, Note, Outlet, Result};
+use tailrace_change::{Batch, COPY_AGAIN, Error, Note, Outlet, Result};
 use tokio::sync::watch;
 use transaction::Transaction;
 
@@ -40,8 +40,6 @@ const LINGER: Duration = Duration::from_millis(5);
 const QUIET_CHECKPOINT: Duration = Duration::from_secs(5);
 /// Even a position that stands still is sent this often, so that it is always near the end of the sink's checkpoints.
 const REFRESH: Duration = Duration::from_secs(300);
-
-pub const SKIP_IT: &str = "copy the shard again with `tailrace position PIPELINE --shard SHARD --reset copy`";
 
 pub struct Follower<'a> {
     /// Just after the batch.
@@ -226,7 +224,7 @@ impl<'a> Follower<'a> {
         let transaction = self.open.as_ref().map_or(String::new(), |open| format!(", transaction {}", open.id));
         Error::lasting(
             format!("{} at {}{transaction}: {cause}", self.host.address, self.events.place),
-            format!("{advice} {SKIP_IT}."),
+            format!("{advice} {COPY_AGAIN}."),
         )
     }
 

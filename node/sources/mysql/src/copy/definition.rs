@@ -8,7 +8,7 @@ use tailrace_change::{Batch, Cell, Civil, Column, Error, Kind, Result, Table, Ta
 
 use super::key::{KeyColumn, Order};
 use crate::decode::{Charset, Dictionary, Reader, compact_json, normalize_decimal};
-use crate::server::Session;
+use crate::server::{Session, is_denied};
 use crate::sql::{quote, quote_table, text_literal};
 
 pub struct Definition {
@@ -42,7 +42,13 @@ impl Definition {
                     "Add it to source.exclude_tables.",
                 ));
             }
-            _ => return Ok(None),
+            Some(_) => return Ok(None),
+            // The server also hides a table that may not be read, and that must not pass for an empty one.
+            None if is_denied(session, name).await? => {
+                let fix = format!("GRANT SELECT ON {} TO {};", quote_table(name), session.host.login.account());
+                return Err(Error::lasting("the account may not read it", fix));
+            }
+            None => return Ok(None),
         }
         // With a grant on only some columns, the others would be missing below.
         session.query_patiently::<Row>("read it", &format!("SELECT * FROM {} LIMIT 0", quote_table(name))).await?;

@@ -24,8 +24,8 @@ use chunk::{Scan, Size};
 use definition::Definition;
 use futures_util::future::join_all;
 pub use state::CopyState;
-use state::KeyRange;
-use tailrace_change::{CopyProgress, Error, Result, TableName};
+use state::{KeyRange, Replacing};
+use tailrace_change::{Batch, CopyProgress, Error, Note, Result, TableName};
 pub use visible::require_process;
 pub use window::Window;
 
@@ -79,6 +79,7 @@ impl Copier {
             self.connect(follower).await?;
         }
         follower.flush_changes().await?;
+        follower.take_requests();
         visible::wait(&mut self.sessions[0], flavor, &follower.position.history).await?;
         self.begin_tables(follower).await?;
 
@@ -131,7 +132,7 @@ impl Copier {
             }
         }
         for name in finished.iter().filter(|name| !void.contains(name)) {
-            self.finish(&mut follower.position.copy, name);
+            self.finish(follower, name).await?;
         }
         self.report(follower).await
     }
@@ -175,7 +176,8 @@ impl Copier {
             match queue.pop_front() {
                 Some(name) => {
                     sweep.after = Some(name.clone());
-                    state.begin(&name);
+                    let replaces = sweep.replaces;
+                    state.begin(&name, replaces);
                 }
                 None => {
                     state.sweeps.remove(0);
@@ -206,6 +208,10 @@ impl Copier {
     async fn plan_table(&mut self, follower: &mut Follower<'_>, index: usize, connections: usize) -> Result<Vec<Job>> {
         let session = &mut self.sessions[0];
         let name = follower.position.copy.tables[index].name.clone();
+        if let Some(replacing @ Replacing::Unannounced) = &mut follower.position.copy.tables[index].replacing {
+            *replacing = Replacing::Announced;
+            follower.send(Batch::of_note(Note::Recopying(name.clone()))).await?;
+        }
         let known = match self.tables.entry(name.clone()) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(unknown) => {
@@ -283,13 +289,15 @@ impl Copier {
         table.ranges.is_empty().then(|| name.clone())
     }
 
-    fn finish(&mut self, state: &mut CopyState, name: &TableName) {
+    async fn finish(&mut self, follower: &mut Follower<'_>, name: &TableName) -> Result<()> {
         self.tables.remove(name);
-        for table in state.tables.extract_if(.., |table| table.name == *name) {
-            tracing::info!("copied table {name}");
-            self.done.tables_done += 1;
-            self.done.rows_done += table.rows;
-        }
+        let Some(table) = follower.position.copy.tables.extract_if(.., |table| table.name == *name).next() else {
+            return Ok(());
+        };
+        tracing::info!("copied table {name}");
+        self.done.tables_done += 1;
+        self.done.rows_done += table.rows;
+        if table.replacing.is_some() { follower.send(Batch::of_note(Note::Recopied(table.name))).await } else { Ok(()) }
     }
 
     async fn report(&mut self, follower: &mut Follower<'_>) -> Result<()> {

@@ -32,6 +32,9 @@ pub struct Sweep {
     except: Option<Selection>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub after: Option<TableName>,
+    /// The sink may hold rows of them that no longer exist.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub replaces: bool,
 }
 
 impl Sweep {
@@ -50,6 +53,17 @@ pub struct TableCopy {
     /// What is left to read.
     pub ranges: Vec<KeyRange>,
     pub rows: u64,
+    /// Only where the copy replaces what the sink holds.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replacing: Option<Replacing>,
+}
+
+/// Whether the sink has been told that every row will be sent again.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Replacing {
+    Unannounced,
+    Announced,
 }
 
 /// An empty `after` is the table's start. A bound may be only the key's first columns.
@@ -68,8 +82,8 @@ impl CopyState {
         self.selection.as_ref().is_some_and(|selection| selection.contains(name))
     }
 
-    pub fn copy_all(&mut self, tables: Selection) {
-        self.sweeps.push(Sweep { tables, except: None, after: None });
+    pub fn copy_all(&mut self, tables: Selection, replaces: bool) {
+        self.sweeps.push(Sweep { tables, except: None, after: None, replaces });
     }
 
     /// Takes on the pipeline's tables as they now are.
@@ -77,23 +91,25 @@ impl CopyState {
         self.tables.retain(|table| selection.contains(&table.name));
         let earlier = self.selection.replace(selection.clone());
         if copy_additions && earlier.as_ref().is_some_and(|earlier| *earlier != selection) {
-            self.sweeps.push(Sweep { tables: selection, except: earlier, after: None });
+            self.sweeps.push(Sweep { tables: selection, except: earlier, after: None, replaces: true });
         }
     }
 
     /// Copies a table from its start.
-    pub fn begin(&mut self, name: &TableName) {
+    pub fn begin(&mut self, name: &TableName, replaces: bool) {
         self.tables.retain(|table| table.name != *name);
-        self.tables.push(TableCopy { name: name.clone(), key: None, ranges: Vec::new(), rows: 0 });
+        let replacing = replaces.then_some(Replacing::Unannounced);
+        self.tables.push(TableCopy { name: name.clone(), key: None, ranges: Vec::new(), rows: 0, replacing });
     }
 
     fn copy_again(&mut self, name: &TableName) {
-        if !self.sweeps.iter().any(|sweep| sweep.awaits(name)) {
-            self.begin(name);
+        match self.sweeps.iter_mut().find(|sweep| sweep.awaits(name)) {
+            Some(sweep) => sweep.replaces = true,
+            None => self.begin(name, true),
         }
     }
 
-    /// True if any was new.
+    /// True if any was new. Each is for one `database.table`.
     pub fn take_requests(&mut self, requests: &BTreeMap<String, String>) -> bool {
         let new: Vec<_> = requests.iter().filter(|(table, id)| self.requests.get(*table) != Some(id)).collect();
         for (table, id) in &new {
@@ -121,7 +137,7 @@ impl CopyState {
                 _ => continue,
             };
             if self.tables.iter().any(|table| table.name == *name) {
-                self.begin(name);
+                self.begin(name, true);
             } else if self.captures(name) && !has_same_rows {
                 if copies { self.copy_again(name) } else { uncopied.push(name.clone()) }
             }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
-use tailrace_change::{Directions, Error, Result};
+use tailrace_change::{COPY_AGAIN, Directions, Error, Result};
 use tokio::sync::watch;
 
 use super::{Host, Login, Server};
@@ -18,7 +18,6 @@ use crate::history::History;
 
 /// How long silent hosts may delay the choice once a fit one has answered.
 const STRAGGLERS: Duration = Duration::from_millis(300);
-const COPY_AGAIN: &str = "copy the shard again with `tailrace position PIPELINE --shard SHARD --reset copy`";
 
 pub struct HostFinder {
     login: Arc<Login>,

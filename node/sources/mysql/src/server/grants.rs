@@ -39,14 +39,7 @@ pub async fn require_select(
         // The server checks the grant before it looks for the table, so any matching name will do.
         let TableName { database, table } = &pattern.parts;
         let sample = TableName::new(database.replace('*', "x"), table.replace('*', "x"));
-        let sql = format!("SELECT * FROM {} LIMIT 0", quote_table(&sample));
-        let asking = async {
-            match session.conn.query_drop(sql).await {
-                Err(mysql_async::Error::Server(error)) => Ok(COMMAND_DENIED.contains(&error.code)),
-                other => other.map(|()| false),
-            }
-        };
-        if !session.host.within(session.host.login.config.read_timeout, "check its grants", asking).await? {
+        if !is_denied(session, &sample).await? {
             continue;
         }
         let scope = match (database.contains('*'), pattern.is_exact()) {
@@ -64,4 +57,15 @@ pub async fn require_select(
         ));
     }
     Ok(warnings)
+}
+
+pub async fn is_denied(session: &mut Session, table: &TableName) -> Result<bool> {
+    let patience = session.patience();
+    let asking = async {
+        match session.conn.query_drop(format!("SELECT * FROM {} LIMIT 0", quote_table(table))).await {
+            Err(mysql_async::Error::Server(error)) => Ok(COMMAND_DENIED.contains(&error.code)),
+            other => other.map(|()| false),
+        }
+    };
+    session.host.within(patience, "check its grants", asking).await
 }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use mysql_async::prelude::{FromRow, Queryable};
 use mysql_async::{ClientIdentity, Conn, DriverError, IoError, OptsBuilder, Row, SslOpts};
+use rustls::CertificateError;
 use tailrace_change::{Error, Result};
 
 use crate::config::{MysqlConfig, TlsMode};
@@ -86,6 +87,15 @@ impl Host {
                 {
                     Conn::new(options).await
                 }
+                // The driver checks the name even when told not to. The chain is verified again with the name
+                // that the certificate gives.
+                Err(error) if config.tls.mode == TlsMode::VerifyCa => match presented_name(&error) {
+                    Some(name) => {
+                        let tls = self.tls().map(|tls| tls.with_danger_tls_hostname_override(Some(name)));
+                        Conn::new(options.ssl_opts(tls)).await
+                    }
+                    None => Err(error),
+                },
                 connected => connected,
             }
         };
@@ -145,7 +155,7 @@ impl Host {
                 error.to_string(),
                 (doing == "connect"
                     && matches!(error.kind(), std::io::ErrorKind::InvalidData | std::io::ErrorKind::NotFound))
-                .then(|| "Correct [source.tls]: its files, and for verify_identity the host's name.".into()),
+                .then(|| "Correct [source.tls]: its files, and for verify_identity the host's name. A verified certificate needs a subjectAltName.".into()),
             ),
             Driver(DriverError::NoClientSslFlagFromServer) => (
                 "it does not offer TLS".into(),
@@ -160,6 +170,20 @@ impl Host {
         let fix = refusal.unwrap_or("Check that the server is up and reachable at this address.".into());
         Error { lasting, cause: format!("{}: cannot {doing}: {detail}", self.address), fix }
     }
+}
+
+/// A name that the server's certificate is for, if it was refused only for being another.
+fn presented_name(error: &mysql_async::Error) -> Option<String> {
+    let mysql_async::Error::Io(IoError::Io(error)) = error else { return None };
+    let rustls::Error::InvalidCertificate(CertificateError::NotValidForNameContext { presented, .. }) =
+        error.get_ref()?.downcast_ref()?
+    else {
+        return None;
+    };
+    // Each is given as `DnsName("a.b")` or `IpAddress(1.2.3.4)`.
+    let (_, name) =
+        presented.iter().find(|name| name.starts_with("DnsName") || name.starts_with("IpAddress"))?.split_once('(')?;
+    Some(name.trim_matches(['"', ')']).replace('*', "any"))
 }
 
 /// A connection whose every query has a deadline.

@@ -9,5 +9,5 @@ mod host;
 pub use check::check;
 pub use choice::HostFinder;
 pub use facts::{Flavor, Server, binlog_end};
-pub use grants::{list_tables, require_select};
+pub use grants::{is_denied, list_tables, require_select};
 pub use host::{Host, Login, Session, split_address};

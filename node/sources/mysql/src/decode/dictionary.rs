@@ -61,7 +61,7 @@ async fn ask_mapping(session: &mut Session, name: &str) -> Result<Mapping> {
     const HIGH: (u8, u8) = (0x80, 0xFF);
     const DIGIT: (u8, u8) = (b'0', b'9');
     let doing = format!("read character set {name}");
-    session.run(&doing, "SET sql_mode = '', max_error_count = 0").await?;
+    session.run(&doing, "SET sql_mode = ''").await?;
     let sql = format!(
         "SELECT MAXLEN FROM information_schema.CHARACTER_SETS WHERE CHARACTER_SET_NAME = {}",
         crate::sql::text_literal(name)

@@ -17,9 +17,11 @@ const A_DAY: u64 = 86_400;
 pub async fn check(login: &Arc<Login>, hosts: &[String]) -> Vec<Finding> {
     let checks = hosts.iter().map(|address| async move {
         let mut report = Report { subject: address.clone(), findings: Vec::new() };
-        if let Err(mut error) = report.host(Host { login: login.clone(), address: address.as_str().into() }).await {
-            error.cause = error.cause.trim_start_matches(&format!("{address}: ")).to_owned();
+        if let Err(error) = report.host(Host { login: login.clone(), address: address.as_str().into() }).await {
             report.findings.push(Finding::fail(address, error));
+        }
+        for finding in &mut report.findings {
+            finding.message = finding.message.trim_start_matches(&format!("{address}: ")).to_owned();
         }
         report.findings
     });

@@ -69,6 +69,32 @@ pub fn base64(out: &mut Vec<u8>, bytes: &[u8]) {
     out.push(b'"');
 }
 
+pub fn base64_url_safe(out: &mut Vec<u8>, bytes: &[u8]) {
+    out.push(b'"');
+    base64_simd::URL_SAFE.encode_append(bytes, out);
+    out.push(b'"');
+}
+
+pub fn hex(out: &mut Vec<u8>, bytes: &[u8]) {
+    out.push(b'"');
+    out.extend(bytes.iter().flat_map(|byte| [byte >> 4, byte & 15].map(|half| b"0123456789abcdef"[usize::from(half)])));
+    out.push(b'"');
+}
+
+/// Writes a comma, unless an object or array has just been opened.
+pub fn separate(out: &mut Vec<u8>) {
+    if !matches!(out.last(), Some(b'{' | b'[')) {
+        out.push(b',');
+    }
+}
+
+/// Starts the next field of an object.
+pub fn name(out: &mut Vec<u8>, name: &str) {
+    separate(out);
+    string(out, name);
+    out.push(b':');
+}
+
 /// Writes the shortest digits in Java's layout: plain from 0.001 to below 10^7, otherwise `1.0E7`.
 pub fn float(out: &mut Vec<u8>, value: impl zmij::Float) {
     let mut buffer = zmij::Buffer::new();

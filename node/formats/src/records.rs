@@ -40,4 +40,12 @@ impl Records {
     pub fn part(&self, range: &Option<Range<usize>>) -> Option<&[u8]> {
         range.clone().map(|range| &self.buffer[range])
     }
+
+    /// Adds what `write` appends to the buffer as a part.
+    #[inline]
+    pub(crate) fn append(&mut self, write: impl FnOnce(&mut Vec<u8>)) -> Range<usize> {
+        let start = self.buffer.len();
+        write(&mut self.buffer);
+        start..self.buffer.len()
+    }
 }

@@ -1,12 +1,275 @@
-use serde::Deserialize;
+//! `[format]` in a pipeline file.
 
-/// `[format]`
-#[derive(Debug, Clone, Default, Deserialize)]
+use std::num::NonZeroUsize;
+use std::time::Duration;
+
+use serde::Deserialize;
+use tailrace_change::Secret;
+
+use super::metadata::AddedField;
+use super::pattern::{ColumnPattern, TablePattern};
+use super::routing::{RouteRule, is_legal_in_topic};
+
+const LONGEST_PREFIX: usize = 100;
+const LONGEST_MASK: usize = 10_000;
+
+#[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields, default)]
-pub struct DebeziumConfig {}
+pub struct DebeziumConfig {
+    #[serde(rename = "type")]
+    _type: Option<FormatType>,
+    pub(super) topic_prefix: Option<String>,
+    pub(super) key_schemas: bool,
+    pub(super) value_schemas: bool,
+    pub(super) decimals: Decimals,
+    pub(super) unsigned_bigints: UnsignedBigints,
+    pub(super) times: Times,
+    pub(super) binary: Binary,
+    pub(super) columns: Option<Vec<ColumnPattern>>,
+    pub(super) exclude_columns: Vec<ColumnPattern>,
+    pub(super) mask: Vec<LengthRule>,
+    pub(super) truncate: Vec<LengthRule>,
+    pub(super) hash: Vec<HashRule>,
+    pub(super) unmasked_keys: bool,
+    pub(super) keys: Vec<KeyRule>,
+    pub(super) shard_key_field: Option<String>,
+    pub(super) skip: Vec<Operation>,
+    pub(super) tombstones: bool,
+    pub(super) routes: Vec<RouteRule>,
+    pub(super) flatten: Option<Flatten>,
+    #[serde(with = "humantime_serde")]
+    pub(super) heartbeat_interval: Option<Duration>,
+    pub(super) transactions: bool,
+    pub(super) schema_changes: bool,
+}
+
+impl Default for DebeziumConfig {
+    fn default() -> Self {
+        Self {
+            _type: None,
+            topic_prefix: None,
+            key_schemas: false,
+            value_schemas: false,
+            decimals: Decimals::Precise,
+            unsigned_bigints: UnsignedBigints::Long,
+            times: Times::Adaptive,
+            binary: Binary::Bytes,
+            columns: None,
+            exclude_columns: Vec::new(),
+            mask: Vec::new(),
+            truncate: Vec::new(),
+            hash: Vec::new(),
+            unmasked_keys: false,
+            keys: Vec::new(),
+            shard_key_field: None,
+            skip: vec![Operation::Truncate],
+            tombstones: true,
+            routes: Vec::new(),
+            flatten: None,
+            heartbeat_interval: None,
+            transactions: false,
+            schema_changes: false,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum FormatType {
+    Debezium,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Decimals {
+    Precise,
+    Double,
+    String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum UnsignedBigints {
+    Long,
+    Precise,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Times {
+    Adaptive,
+    Connect,
+    Microseconds,
+    Nanoseconds,
+    Isostring,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Binary {
+    Bytes,
+    Base64,
+    Base64UrlSafe,
+    Hex,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Operation {
+    Insert,
+    Update,
+    Delete,
+    Truncate,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct LengthRule {
+    pub columns: Vec<ColumnPattern>,
+    pub length: usize,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct HashRule {
+    pub columns: Vec<ColumnPattern>,
+    pub salt: Secret,
+    #[serde(default)]
+    pub algorithm: Algorithm,
+    #[serde(default)]
+    pub input: HashInput,
+    pub length: Option<NonZeroUsize>,
+}
+
+#[derive(Debug, Clone, Copy, Default, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Algorithm {
+    Sha224,
+    #[default]
+    Sha256,
+    Sha384,
+    Sha512,
+}
+
+#[derive(Debug, Clone, Copy, Default, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum HashInput {
+    #[default]
+    Utf8,
+    /// The string as Java serialises it, which Debezium's first kind of hash takes.
+    Java,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct KeyRule {
+    pub tables: Vec<TablePattern>,
+    pub columns: Vec<String>,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Flatten {
+    pub deletes: Deletes,
+    pub fields: Vec<AddedField>,
+    pub field_prefix: String,
+    pub headers: Vec<AddedField>,
+    pub header_prefix: String,
+}
+
+impl Default for Flatten {
+    fn default() -> Self {
+        Self {
+            deletes: Deletes::Tombstone,
+            fields: Vec::new(),
+            field_prefix: "__".into(),
+            headers: Vec::new(),
+            header_prefix: "__".into(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Deletes {
+    Tombstone,
+    Drop,
+    Rewrite,
+    RewriteWithTombstone,
+}
 
 impl DebeziumConfig {
     pub fn validate(&self) -> Result<(), String> {
-        Ok(())
+        if let Some(prefix) = &self.topic_prefix
+            && !((1..=LONGEST_PREFIX).contains(&prefix.len()) && prefix.chars().all(is_legal_in_topic))
+        {
+            return Err(format!("format.topic_prefix must be 1 to {LONGEST_PREFIX} letters, digits, `-`, `_` or `.`"));
+        }
+        if self.heartbeat_interval == Some(Duration::ZERO) {
+            return Err("format.heartbeat_interval must be more than zero; for no heartbeats, leave it out".into());
+        }
+        if self.shard_key_field.as_deref() == Some("") {
+            return Err("format.shard_key_field is empty; give the field a name, or leave the setting out".into());
+        }
+        if self.mask.iter().any(|rule| rule.length > LONGEST_MASK) {
+            return Err(format!("format.mask.length must be at most {LONGEST_MASK}"));
+        }
+        self.validate_lists()?;
+        self.routes.iter().try_for_each(RouteRule::validate)?;
+        let Some(flatten) = &self.flatten else { return Ok(()) };
+        if !self.skip.contains(&Operation::Truncate) {
+            return Err("a flattened record cannot tell of a truncate; add \"truncate\" to format.skip".into());
+        }
+        if flatten.deletes == Deletes::RewriteWithTombstone && !self.tombstones {
+            return Err("format.flatten.deletes asks for tombstones, and format.tombstones is false; change one".into());
+        }
+        match first_repeated(flatten.added_names()) {
+            Some(name) => Err(format!("format.flatten.fields adds {name} twice; rename one, as in \"ts_ms:read_at\"")),
+            None => Ok(()),
+        }
+    }
+
+    fn validate_lists(&self) -> Result<(), String> {
+        let lists = [
+            ("columns", self.columns.as_ref().is_some_and(Vec::is_empty)),
+            ("mask.columns", self.mask.iter().any(|rule| rule.columns.is_empty())),
+            ("truncate.columns", self.truncate.iter().any(|rule| rule.columns.is_empty())),
+            ("hash.columns", self.hash.iter().any(|rule| rule.columns.is_empty())),
+            ("keys.tables", self.keys.iter().any(|rule| rule.tables.is_empty())),
+            ("keys.columns", self.keys.iter().any(|rule| rule.columns.is_empty())),
+        ];
+        if let Some((setting, _)) = lists.iter().find(|(_, is_empty)| *is_empty) {
+            return Err(format!("format.{setting} is empty; list at least one"));
+        }
+        match self.keys.iter().find_map(|rule| first_repeated(rule.columns.iter().map(|name| name.to_lowercase()))) {
+            Some(column) => Err(format!("format.keys.columns lists {column} twice")),
+            None => Ok(()),
+        }
+    }
+}
+
+pub fn first_repeated<T: PartialEq>(items: impl IntoIterator<Item = T>) -> Option<T> {
+    let mut seen = Vec::new();
+    for item in items {
+        if seen.contains(&item) {
+            return Some(item);
+        }
+        seen.push(item);
+    }
+    None
+}
+
+/// The field by which a rewritten record says whether its row was deleted.
+pub const DELETED_FIELD: &str = "__deleted";
+
+impl Flatten {
+    pub fn rewrites(&self) -> bool {
+        matches!(self.deletes, Deletes::Rewrite | Deletes::RewriteWithTombstone)
+    }
+
+    /// The fields of a flattened value that are not columns.
+    pub fn added_names(&self) -> Vec<String> {
+        let deleted = self.rewrites().then(|| DELETED_FIELD.to_owned());
+        deleted.into_iter().chain(self.fields.iter().map(|field| field.name(&self.field_prefix))).collect()
     }
 }

@@ -2,73 +2,192 @@
 
 use std::sync::Arc;
 
-use tailrace_change::{Row, Table};
+use tailrace_change::{Column, Error, Result, Row, Table, TableName};
 
+use super::Settings;
+use super::config::{DELETED_FIELD, DebeziumConfig, first_repeated};
+use super::disguise::Disguise;
+use super::metadata::envelope_schema;
+use super::pattern::{lists_column, lists_table};
+use super::routing::Destination;
+use super::schema::{Schema, Wrapper};
 use super::value::Style;
 use crate::Route;
-use crate::json::{self, put};
+use crate::json;
 
 pub struct Plan {
     pub route: Arc<Route>,
     pub row: Object,
-    pub key: Option<Object>,
-    pub database: Vec<u8>,
-    pub table: Vec<u8>,
+    pub wrapper: Wrapper,
+    pub key: Option<Key>,
 }
 
 impl Plan {
-    pub fn new(prefix: &str, table: &Table) -> Self {
-        let topic = format!("{prefix}.{}", table.name);
-        let legal = |letter: char| letter.is_ascii_alphanumeric() || "._-".contains(letter);
-        let topic = topic.chars().map(|letter| if legal(letter) { letter } else { '_' }).collect();
-        Self {
-            route: Arc::new(Route { topic, table: table.name.clone() }),
-            row: Object::new(table, 0..table.columns.len()),
-            key: (!table.key.is_empty()).then(|| Object::new(table, table.key.iter().copied())),
-            database: json::quoted(&table.name.database),
-            table: json::quoted(&table.name.table),
+    pub fn new(settings: &Settings, shard: &str, table: &Table, destination: Destination) -> Result<Self> {
+        let config = &settings.config;
+        let is_shown = |&index: &usize| {
+            let name = &table.columns[index].name;
+            config.columns.as_ref().is_none_or(|included| lists_column(included, &table.name, name))
+                && !lists_column(&config.exclude_columns, &table.name, name)
+        };
+        let shown = (0..table.columns.len()).filter(is_shown);
+        let row = Object::new(config, table, shown, Disguise::in_row)?;
+        if let Some(flatten) = &config.flatten
+            && let Some(name) = flatten.added_names().iter().find(|name| row.names().any(|column| column == *name))
+        {
+            return Err(Error::lasting(
+                format!("format.flatten adds the field {name}, and a column has that name"),
+                "Give the field another name or prefix, or put the column in format.exclude_columns.",
+            ));
         }
+        Ok(Self {
+            wrapper: Wrapper::new(config.value_schemas, || value_schema(settings, &destination.topic, &row)),
+            key: Key::new(config, shard, table, &destination)?,
+            route: Arc::new(Route { topic: destination.topic, table: table.name.clone() }),
+            row,
+        })
     }
+}
+
+fn value_schema(settings: &Settings, topic: &str, row: &Object) -> Schema {
+    let Some(flatten) = &settings.config.flatten else {
+        let row = Schema::structure(row.schemas()).optional().named(format!("{topic}.Value"));
+        return envelope_schema(settings.connector, row).named(format!("{topic}.Envelope"));
+    };
+    let deleted = flatten.rewrites().then(|| (DELETED_FIELD.to_owned(), Schema::of("string").optional()));
+    let added = (flatten.fields.iter())
+        .map(|field| (field.name(&flatten.field_prefix), field.meta.schema().optional().with_default(None)));
+    Schema::structure(row.schemas().chain(deleted).chain(added)).named(format!("{topic}.Value"))
+}
+
+pub struct Key {
+    columns: Object,
+    /// The fields that name the table or the shard, and the closing brace.
+    closing: Vec<u8>,
+    pub wrapper: Wrapper,
+}
+
+impl Key {
+    fn new(config: &DebeziumConfig, shard: &str, table: &Table, destination: &Destination) -> Result<Option<Self>> {
+        let indexes = key_columns(config, table)?;
+        if indexes.is_empty() {
+            return Ok(None);
+        }
+        let columns = Object::new(config, table, indexes.into_iter(), Disguise::in_key)?;
+        let of_route = destination.key_field.as_ref().map(|(name, value)| (name.as_str(), value.as_str()));
+        let added = Vec::from_iter(of_route.into_iter().chain(config.shard_key_field.as_deref().zip(Some(shard))));
+        if let Some(name) = first_repeated(columns.names().chain(added.iter().map(|field| field.0))) {
+            return Err(Error::lasting(
+                format!("its key would have two fields named {name}"),
+                "Choose another name in format.shard_key_field or format.routes.key_field.",
+            ));
+        }
+        let mut closing = Vec::new();
+        for (name, value) in &added {
+            closing.extend([b",", &json::quoted(name)[..], b":", &json::quoted(value)].concat());
+        }
+        closing.push(b'}');
+        let wrapper = Wrapper::new(config.key_schemas, || {
+            let added = added.iter().map(|(name, _)| (name.to_string(), Schema::of("string")));
+            Schema::structure(columns.schemas().chain(added)).named(format!("{}.Key", destination.topic))
+        });
+        Ok(Some(Self { columns, closing, wrapper }))
+    }
+
+    #[inline]
+    pub fn write(&self, out: &mut Vec<u8>, row: Row) {
+        self.wrapper.write(out, |out| {
+            self.columns.write_unclosed(out, row);
+            out.extend_from_slice(&self.closing);
+        });
+    }
+
+    /// The columns alone, as Debezium's transforms leave headers as they are.
+    pub fn write_in_header(&self, out: &mut Vec<u8>, row: Row) {
+        out.push(b'{');
+        for field in &self.columns.0 {
+            out.extend_from_slice(&field.lead);
+            match &field.disguise {
+                None => field.style.write_in_header(out, row.get(field.column)),
+                Some(disguise) => disguise.write(out, &field.style, row.get(field.column)),
+            }
+        }
+        out.push(b'}');
+    }
+
+    pub fn differs(&self, before: Row, after: Row) -> bool {
+        self.columns.0.iter().any(|field| before.get(field.column) != after.get(field.column))
+    }
+}
+
+fn key_columns(config: &DebeziumConfig, table: &Table) -> Result<Vec<usize>> {
+    let rule = config.keys.iter().find(|rule| lists_table(&rule.tables, &table.name));
+    // A truncate comes with a table's name alone.
+    let Some(rule) = rule.filter(|_| !table.columns.is_empty()) else { return Ok(table.key.clone()) };
+    let find = |name: &String| {
+        let found = table.columns.iter().position(|column| column.name.to_lowercase() == name.to_lowercase());
+        found.ok_or_else(|| {
+            Error::lasting(
+                format!("format.keys names the column {name}, which it does not have"),
+                "Correct the column's name in format.keys, or give this table an entry of its own before that one.",
+            )
+        })
+    };
+    rule.columns.iter().map(find).collect()
 }
 
 /// Some of a row's columns as a JSON object.
 pub struct Object(Vec<Field>);
 
 struct Field {
-    /// `{"name":` or `,"name":`
+    name: String,
+    /// `"name":` or `,"name":`
     lead: Vec<u8>,
     column: usize,
     style: Style,
+    disguise: Option<Box<Disguise>>,
 }
 
+type FindDisguise = fn(&DebeziumConfig, &TableName, &Column) -> Result<Option<Disguise>>;
+
 impl Object {
-    fn new(table: &Table, columns: impl Iterator<Item = usize>) -> Self {
+    fn new(
+        config: &DebeziumConfig,
+        table: &Table,
+        columns: impl Iterator<Item = usize>,
+        disguise: FindDisguise,
+    ) -> Result<Self> {
         let fields = columns.enumerate().map(|(nth, index)| {
             let column = &table.columns[index];
-            let lead = [if nth == 0 { b"{" } else { b"," }, &json::quoted(&column.name)[..], b":"].concat();
-            Field { lead, column: index, style: Style { kind: column.kind.clone(), nullable: column.nullable } }
+            let comma: &[u8] = if nth == 0 { b"" } else { b"," };
+            Ok(Field {
+                name: column.name.clone(),
+                lead: [comma, &json::quoted(&column.name), b":"].concat(),
+                column: index,
+                style: Style::new(column, config),
+                disguise: disguise(config, &table.name, column)?.map(Box::new),
+            })
         });
-        Self(fields.collect())
+        fields.collect::<Result<_>>().map(Self)
     }
 
-    pub fn write(&self, out: &mut Vec<u8>, row: Option<Row>) {
-        let Some(row) = row else { return put(out, "null") };
+    fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(|field| field.name.as_str())
+    }
+
+    fn schemas(&self) -> impl Iterator<Item = (String, Schema)> {
+        self.0.iter().map(|field| (field.name.clone(), Schema::of_column(&field.style, field.disguise.as_deref())))
+    }
+
+    /// Leaves out the closing brace, so that fields can be added.
+    pub fn write_unclosed(&self, out: &mut Vec<u8>, row: Row) {
+        out.push(b'{');
         for field in &self.0 {
             out.extend_from_slice(&field.lead);
-            field.style.write(out, row.get(field.column));
+            match &field.disguise {
+                None => field.style.write(out, row.get(field.column)),
+                Some(disguise) => disguise.write(out, &field.style, row.get(field.column)),
+            }
         }
-        out.push(b'}');
-    }
-
-    pub fn write_in_header(&self, out: &mut Vec<u8>, row: Row) {
-        for field in &self.0 {
-            out.extend_from_slice(&field.lead);
-            field.style.write_in_header(out, row.get(field.column));
-        }
-        out.push(b'}');
-    }
-
-    pub fn differs(&self, before: Row, after: Row) -> bool {
-        self.0.iter().any(|field| before.get(field.column) != after.get(field.column))
     }
 }

@@ -1,19 +1,56 @@
-//! Column values in Debezium's default modes.
+//! Column values, in each of Debezium's modes.
 
 use std::io::Write;
 
 use num_bigint::BigInt;
-use tailrace_change::{Civil, Kind, Value};
+use tailrace_change::{Civil, Column, Kind, Value};
 
+use super::config::{Binary, DebeziumConfig, Decimals, Times, UnsignedBigints};
 use crate::json::{self, put};
 
 /// What a column's values need beyond themselves to be written.
 pub struct Style {
     pub kind: Kind,
     pub nullable: bool,
+    pub decimals: Decimals,
+    pub binary: Binary,
+    pub times: Times,
+    /// A BIGINT UNSIGNED that is written as a decimal.
+    pub is_precise_bigint: bool,
+    pub unit: Unit,
+}
+
+/// How a date or time is written.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Unit {
+    Days,
+    Millis,
+    Micros,
+    Nanos,
+    Iso,
 }
 
 impl Style {
+    pub fn new(column: &Column, config: &DebeziumConfig) -> Self {
+        let unit = match (config.times, &column.kind) {
+            (Times::Isostring, _) => Unit::Iso,
+            (_, Kind::Date) => Unit::Days,
+            (Times::Connect, _) | (Times::Adaptive, Kind::DateTime { precision: 0..=3 }) => Unit::Millis,
+            (Times::Adaptive | Times::Microseconds, _) => Unit::Micros,
+            (Times::Nanoseconds, _) => Unit::Nanos,
+        };
+        Self {
+            kind: column.kind.clone(),
+            nullable: column.nullable,
+            decimals: config.decimals,
+            binary: config.binary,
+            times: config.times,
+            is_precise_bigint: config.unsigned_bigints == UnsignedBigints::Precise
+                && column.kind == Kind::Int { bytes: 8, unsigned: true },
+            unit,
+        }
+    }
+
     #[inline]
     pub fn write(&self, out: &mut Vec<u8>, value: Value) {
         match (value, &self.kind) {
@@ -24,40 +61,81 @@ impl Style {
             (Value::UInt(int), Kind::Bit { bits }) => {
                 json::base64(out, &int.to_le_bytes()[..bits.div_ceil(8).min(8).into()])
             }
+            (Value::UInt(int), _) if self.is_precise_bigint => twos_complement(out, int.into()),
             (Value::UInt(int), _) => json::integer(out, int),
             (Value::Float(float), _) => json::float(out, float),
             (Value::Double(float), _) => json::float(out, float),
-            (Value::Decimal(digits), _) => unscaled(out, digits),
+            (Value::Decimal(digits), _) => match self.decimals {
+                Decimals::Precise => unscaled(out, digits),
+                Decimals::Double => json::float(out, digits.parse().unwrap_or(f64::NAN)),
+                Decimals::String => json::string(out, digits),
+            },
             (Value::Bytes(bytes), Kind::Geometry { point }) => geometry(out, bytes, *point),
             (Value::Bytes(bytes), Kind::Vector) => vector(out, bytes),
-            (Value::Bytes(bytes), _) => json::base64(out, bytes),
-            (Value::Civil(civil), Kind::Date) => self.date(out, civil.epoch_days()),
-            (Value::Civil(civil), Kind::DateTime { precision: 0..=3 }) => {
-                self.date(out, civil.epoch_micros().map(|micros| micros.div_euclid(1000)));
-            }
-            (Value::Civil(civil), _) => self.date(out, civil.epoch_micros()),
+            (Value::Bytes(bytes), _) => match self.binary {
+                Binary::Bytes | Binary::Base64 => json::base64(out, bytes),
+                Binary::Base64UrlSafe => json::base64_url_safe(out, bytes),
+                Binary::Hex => json::hex(out, bytes),
+            },
+            (Value::Civil(civil), _) => self.date(out, civil),
             (Value::Micros(0), Kind::Timestamp { .. }) if self.nullable => put(out, "null"),
             (Value::Micros(0), Kind::Timestamp { .. }) => instant(out, 0, 0),
             (Value::Micros(micros), Kind::Timestamp { precision }) => instant(out, micros, *precision),
-            (Value::Micros(micros), _) => json::integer(out, micros),
+            (Value::Micros(micros), _) => self.time(out, micros),
         }
     }
 
     /// Connect's header converter writes decimals as numbers.
     pub fn write_in_header(&self, out: &mut Vec<u8>, value: Value) {
         match value {
-            Value::Decimal(digits) => put(out, digits),
+            Value::Decimal(digits) if self.decimals == Decimals::Precise => put(out, digits),
+            Value::UInt(int) if self.is_precise_bigint => json::integer(out, int),
             _ => self.write(out, value),
         }
     }
 
     /// What is no real date becomes null, or 1970-01-01 where null is not allowed.
-    fn date(&self, out: &mut Vec<u8>, since_epoch: Option<i64>) {
-        match since_epoch {
-            None if self.nullable => put(out, "null"),
-            _ => json::integer(out, since_epoch.unwrap_or(0)),
+    fn date(&self, out: &mut Vec<u8>, civil: Civil) {
+        let since_epoch = if self.unit == Unit::Days { civil.epoch_days() } else { civil.epoch_micros() };
+        let Some(since_epoch) = since_epoch.or((!self.nullable).then_some(0)) else { return put(out, "null") };
+        match self.unit {
+            Unit::Days | Unit::Micros => json::integer(out, since_epoch),
+            Unit::Millis => json::integer(out, since_epoch.div_euclid(1000)),
+            Unit::Nanos => json::integer(out, i128::from(since_epoch) * 1000),
+            Unit::Iso if self.kind == Kind::Date => {
+                let Civil { year, month, day, .. } = Civil::from_epoch_micros(since_epoch);
+                let _ = write!(out, "\"{year:04}-{month:02}-{day:02}Z\"");
+            }
+            Unit::Iso => instant(out, since_epoch, fraction_digits(since_epoch)),
         }
     }
+
+    fn time(&self, out: &mut Vec<u8>, micros: i64) {
+        match self.unit {
+            Unit::Days | Unit::Micros => json::integer(out, micros),
+            Unit::Millis => json::integer(out, micros / 1000),
+            Unit::Nanos => json::integer(out, i128::from(micros) * 1000),
+            Unit::Iso => {
+                let sign = if micros < 0 { "-" } else { "" };
+                let (seconds, fraction) = (micros.unsigned_abs() / 1_000_000, micros.unsigned_abs() % 1_000_000);
+                let (hour, minute, second) = (seconds / 3600, seconds / 60 % 60, seconds % 60);
+                let _ = write!(out, "\"{sign}{hour:02}:{minute:02}:{second:02}.{fraction:06}");
+                let digits = usize::from(fraction_digits(micros));
+                out.truncate(out.len() - if digits == 0 { 7 } else { 6 - digits });
+                put(out, "Z\"");
+            }
+        }
+    }
+}
+
+/// How many digits of the second's fraction are left without its trailing zeros.
+fn fraction_digits(micros: i64) -> u8 {
+    (0..6).find(|&digits| micros % 10i64.pow(6 - u32::from(digits)) == 0).unwrap_or(6)
+}
+
+fn twos_complement(out: &mut Vec<u8>, int: i128) {
+    let sign_bits = if int < 0 { int.leading_ones() } else { int.leading_zeros() };
+    json::base64(out, &int.to_be_bytes()[(sign_bits as usize - 1) / 8..]);
 }
 
 /// The digits as one integer, in the fewest big-endian two's complement bytes.
@@ -65,11 +143,7 @@ fn unscaled(out: &mut Vec<u8>, decimal: &str) {
     let mut digits = decimal.bytes().filter(u8::is_ascii_digit).map(|digit| digit - b'0');
     let sign: i8 = if decimal.starts_with('-') { -1 } else { 1 };
     match digits.clone().try_fold(0i128, |sum, digit| sum.checked_mul(10)?.checked_add(digit.into())) {
-        Some(magnitude) => {
-            let int = magnitude * i128::from(sign);
-            let sign_bits = if int < 0 { int.leading_ones() } else { int.leading_zeros() };
-            json::base64(out, &int.to_be_bytes()[(sign_bits as usize - 1) / 8..]);
-        }
+        Some(magnitude) => twos_complement(out, magnitude * i128::from(sign)),
         None => {
             let magnitude = digits.by_ref().fold(BigInt::ZERO, |sum, digit| sum * 10u8 + digit);
             json::base64(out, &(magnitude * sign).to_signed_bytes_be());

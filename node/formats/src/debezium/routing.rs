@@ -1,0 +1,138 @@
+//! Which topic a table's records go to, and what tells tables apart in a topic that they share.
+
+use regex::Regex;
+use serde::Deserialize;
+use tailrace_change::TableName;
+
+const SHARD_PLACEHOLDER: &str = "{shard}";
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RouteRule {
+    regex: WholeRegex,
+    topic: Template,
+    #[serde(default = "yes")]
+    unique_keys: bool,
+    key_field: Option<String>,
+    key_regex: Option<WholeRegex>,
+    key_value: Option<Template>,
+}
+
+fn yes() -> bool {
+    true
+}
+
+impl RouteRule {
+    pub fn validate(&self) -> Result<(), String> {
+        let is_legal = |text: &str| text.chars().all(is_legal_in_topic);
+        if self.topic.0.is_empty() || !self.topic.0.iter().all(|(text, _)| is_legal(text)) {
+            return Err("format.routes.topic must be letters, digits, `-`, `_`, `.` and groups such as $1".into());
+        }
+        self.topic.validate("topic", &self.regex)?;
+        if !self.unique_keys && (self.key_field.is_some() || self.key_value.is_some()) {
+            return Err("format.routes: key_field and key_value have no effect with unique_keys = false".into());
+        }
+        if self.key_field.as_deref() == Some("") {
+            return Err("format.routes.key_field is empty; for no such field, set unique_keys = false".into());
+        }
+        match (&self.key_value, &self.key_regex) {
+            (Some(value), regex) => value.validate("key_value", regex.as_ref().unwrap_or(&self.regex)),
+            (None, Some(_)) => Err("format.routes.key_regex needs a key_value, such as \"$1\"".into()),
+            (None, None) => Ok(()),
+        }
+    }
+
+    /// `name` is what the rule matched.
+    fn destination(&self, name: &str, shard: &str) -> Option<Destination> {
+        let topic = sanitise(&self.topic.fill(&self.regex, name, shard)?);
+        let key_regex = self.key_regex.as_ref().unwrap_or(&self.regex);
+        let rewritten = self.key_value.as_ref().and_then(|value| value.fill(key_regex, name, shard));
+        let field = self.key_field.as_deref().unwrap_or("__dbz__physicalTableIdentifier");
+        Some(Destination {
+            topic,
+            exclusive_name: (self.unique_keys && rewritten.is_none()).then(|| name.to_owned()),
+            key_field: self.unique_keys.then(|| (field.to_owned(), rewritten.unwrap_or_else(|| name.to_owned()))),
+        })
+    }
+}
+
+pub struct Destination {
+    pub topic: String,
+    /// The name and value of a field that is added to keys.
+    pub key_field: Option<(String, String)>,
+    /// What keeps this table's keys apart from all others', unless the pipeline file merges them on purpose.
+    pub exclusive_name: Option<String>,
+}
+
+pub fn destination(prefix: &str, rules: &[RouteRule], table: &TableName, shard: &str) -> Destination {
+    let spelled = format!("{prefix}.{table}");
+    let topic = sanitise(&spelled);
+    // Debezium's rules see the topic. The name as it is spelled lets a rule part tables that would share one.
+    let routed = rules.iter().find_map(|rule| rule.destination(&topic, shard).or(rule.destination(&spelled, shard)));
+    routed.unwrap_or_else(|| Destination { exclusive_name: Some(topic.clone()), topic, key_field: None })
+}
+
+pub fn is_legal_in_topic(letter: char) -> bool {
+    letter.is_ascii_alphanumeric() || "._-".contains(letter)
+}
+
+fn sanitise(name: &str) -> String {
+    name.chars().map(|letter| if is_legal_in_topic(letter) { letter } else { '_' }).collect()
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(try_from = "String")]
+struct WholeRegex(Regex);
+
+impl TryFrom<String> for WholeRegex {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        // Alone first, or `a)(b` would pass inside the brackets.
+        Regex::new(&text).and_then(|_| Regex::new(&format!("^(?:{text})$"))).map(Self).map_err(|error| {
+            let error = error.to_string();
+            format!("{text:?} is not a regular expression: {}", error.lines().last().unwrap_or_default())
+        })
+    }
+}
+
+/// Runs of text, each followed by a group. As in Java, `$1_a` is group 1 and then `_a`.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(try_from = "String")]
+struct Template(Vec<(String, Option<usize>)>);
+
+impl TryFrom<String> for Template {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let (mut pieces, mut rest) = (Vec::new(), text.as_str());
+        while let Some((before, after)) = rest.split_once('$') {
+            let Some(group) = after.chars().next().and_then(|digit| digit.to_digit(10)) else {
+                return Err(format!("in {text:?}, a `$` must be followed by a group's number, from 0 to 9"));
+            };
+            pieces.push((before.to_owned(), Some(group as usize)));
+            rest = &after[1..];
+        }
+        pieces.extend((!rest.is_empty()).then(|| (rest.to_owned(), None)));
+        Ok(Self(pieces))
+    }
+}
+
+impl Template {
+    fn validate(&self, setting: &str, regex: &WholeRegex) -> Result<(), String> {
+        match self.0.iter().filter_map(|(_, group)| *group).find(|&group| group >= regex.0.captures_len()) {
+            Some(group) => Err(format!("format.routes.{setting} uses ${group}, and its regex has no such group")),
+            None => Ok(()),
+        }
+    }
+
+    fn fill(&self, regex: &WholeRegex, name: &str, shard: &str) -> Option<String> {
+        let groups = regex.0.captures(name)?;
+        let mut filled = String::new();
+        for (text, group) in &self.0 {
+            filled += &text.replace(SHARD_PLACEHOLDER, shard);
+            filled += group.and_then(|group| groups.get(group)).map_or("", |found| found.as_str());
+        }
+        Some(filled)
+    }
+}

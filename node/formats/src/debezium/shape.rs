@@ -1,0 +1,226 @@
+//! Lays an event out as records: an envelope and its tombstone, or the flattened row.
+
+use std::io::Write;
+use std::ops::Range;
+use std::sync::Arc;
+
+use tailrace_change::{Row, now_micros};
+
+use super::Settings;
+use super::config::{DELETED_FIELD, Deletes};
+use super::metadata::{Meta, Particulars, Provenance, Scalar, SourceText};
+use super::plan::Object;
+use super::schema::Wrapper;
+use crate::json::{self, put};
+use crate::{Record, Records};
+
+/// Names the shard in records that have no `source`.
+pub const SOURCE_HEADER: &str = "__tailrace.source";
+
+#[derive(Clone, Copy)]
+pub enum Image<'a> {
+    Row(&'a Object, Row<'a>),
+    /// Names and JSON texts, as they were read back.
+    Stored(&'a [(String, String)]),
+}
+
+impl Image<'_> {
+    #[inline]
+    fn write_unclosed(self, out: &mut Vec<u8>) {
+        match self {
+            Self::Row(object, row) => object.write_unclosed(out, row),
+            Self::Stored(columns) => {
+                out.push(b'{');
+                for (name, text) in columns {
+                    json::name(out, name);
+                    put(out, text);
+                }
+            }
+        }
+    }
+}
+
+pub struct Event<'a> {
+    pub route: u32,
+    pub key: Option<Range<usize>>,
+    pub before: Option<Image<'a>>,
+    pub after: Option<Image<'a>>,
+    pub wrapper: &'a Wrapper,
+    pub particulars: Particulars<'a>,
+    /// For each half of a change of key: a header with the other half's key.
+    pub other_key: Option<(Arc<str>, Option<Range<usize>>)>,
+}
+
+impl Event<'_> {
+    fn is_delete(&self) -> bool {
+        self.after.is_none() && self.before.is_some()
+    }
+}
+
+pub enum Shape {
+    Envelope(Envelope),
+    Flat(Flat),
+}
+
+impl Shape {
+    pub fn new(settings: &Settings, shard: &str) -> Self {
+        let Some(flatten) = &settings.config.flatten else {
+            let source = SourceText::new(settings, shard);
+            return Self::Envelope(Envelope { tombstones: settings.config.tombstones, source, closing: Vec::new() });
+        };
+        let headers = flatten.headers.iter().map(|field| (field.name(&flatten.header_prefix).into(), field.meta));
+        Self::Flat(Flat {
+            deletes: flatten.deletes,
+            rewrites: flatten.rewrites(),
+            fields: flatten.fields.iter().map(|field| (field.name(&flatten.field_prefix), field.meta)).collect(),
+            headers: headers.collect(),
+            source_header: (SOURCE_HEADER.into(), None),
+            now: 0,
+        })
+    }
+
+    pub fn start_batch(&mut self) {
+        let now = now_micros();
+        match self {
+            Self::Envelope(Envelope { closing, .. }) => {
+                closing.clear();
+                // Writing to a vector cannot fail.
+                let _ = write!(closing, r#"","ts_ms":{},"ts_us":{now},"ts_ns":{now}000}}"#, now / 1000);
+            }
+            Self::Flat(flat) => flat.now = now,
+        }
+    }
+
+    /// Must come before the first event of each provenance.
+    pub fn start_run(&mut self, out: &mut Records, provenance: &Provenance) {
+        match self {
+            Self::Envelope(envelope) => envelope.source.set(provenance),
+            Self::Flat(flat) => flat.source_header.1 = Some(out.append(|out| write_source_header(out, provenance))),
+        }
+    }
+
+    #[inline]
+    pub fn write(&self, out: &mut Records, provenance: &Provenance, event: Event) {
+        match self {
+            Self::Envelope(envelope) => envelope.write(out, event),
+            Self::Flat(flat) => flat.write(out, provenance, event),
+        }
+    }
+}
+
+pub struct Envelope {
+    tombstones: bool,
+    source: SourceText,
+    /// What follows the operation, the same for a whole batch.
+    closing: Vec<u8>,
+}
+
+impl Envelope {
+    #[inline]
+    fn write(&self, out: &mut Records, event: Event) {
+        let value = out.append(|out| event.wrapper.write(out, |out| self.write_value(out, &event)));
+        let has_tombstone = self.tombstones && event.is_delete();
+        let headers = Vec::from_iter(event.other_key);
+        let record = Record { route: event.route, key: event.key, value: Some(value), headers };
+        let tombstone = has_tombstone.then(|| Record { value: None, ..record.clone() });
+        out.records.push(record);
+        out.records.extend(tombstone);
+    }
+
+    #[inline]
+    fn write_value(&self, out: &mut Vec<u8>, event: &Event) {
+        let write_image = |out: &mut Vec<u8>, image: Option<Image>| match image {
+            Some(image) => {
+                image.write_unclosed(out);
+                out.push(b'}');
+            }
+            None => put(out, "null"),
+        };
+        put(out, "{\"before\":");
+        write_image(out, event.before);
+        put(out, ",\"after\":");
+        write_image(out, event.after);
+        put(out, ",\"source\":");
+        self.source.write(out, event.particulars.row);
+        match event.particulars.order {
+            None => put(out, ",\"transaction\":null,\"op\":\""),
+            Some(order) => {
+                put(out, ",\"transaction\":{\"id\":");
+                json::string(out, order.id);
+                put(out, ",\"total_order\":");
+                json::integer(out, order.total);
+                put(out, ",\"data_collection_order\":");
+                json::integer(out, order.in_table);
+                put(out, "},\"op\":\"");
+            }
+        }
+        put(out, event.particulars.op);
+        out.extend_from_slice(&self.closing);
+    }
+}
+
+pub struct Flat {
+    deletes: Deletes,
+    rewrites: bool,
+    fields: Vec<(String, Meta)>,
+    headers: Vec<(Arc<str>, Meta)>,
+    source_header: (Arc<str>, Option<Range<usize>>),
+    now: i64,
+}
+
+impl Flat {
+    fn write(&self, out: &mut Records, provenance: &Provenance, event: Event) {
+        if event.is_delete() && self.deletes == Deletes::Drop {
+            return;
+        }
+        let get = |meta| provenance.get(meta, &event.particulars, self.now);
+        let image = event.after.or(event.before.filter(|_| self.rewrites));
+        let write_value = |out: &mut Vec<u8>, image: Image| {
+            image.write_unclosed(out);
+            if self.rewrites {
+                json::name(out, DELETED_FIELD);
+                put(out, if event.is_delete() { "\"true\"" } else { "\"false\"" });
+            }
+            for (name, meta) in &self.fields {
+                json::name(out, name);
+                get(*meta).write(out);
+            }
+            out.push(b'}');
+        };
+        let value = image.map(|image| out.append(|out| event.wrapper.write(out, |out| write_value(out, image))));
+
+        let mut headers = Vec::with_capacity(self.headers.len() + 2);
+        headers.extend(event.other_key.clone());
+        for (name, meta) in &self.headers {
+            let value = match get(*meta) {
+                Scalar::Null => None,
+                Scalar::Int(int) => Some(out.append(|out| json::integer(out, int))),
+                Scalar::Text(text) => Some(out.append(|out| put(out, text))),
+            };
+            headers.push((name.clone(), value));
+        }
+        headers.push(self.source_header.clone());
+        let has_tombstone = event.is_delete() && self.deletes == Deletes::RewriteWithTombstone;
+        let record = Record { route: event.route, key: event.key, value, headers };
+        let tombstone = has_tombstone.then(|| Record { value: None, ..record.clone() });
+        out.records.push(record);
+        out.records.extend(tombstone);
+    }
+}
+
+/// Its fields are named as in `source`.
+fn write_source_header(out: &mut Vec<u8>, provenance: &Provenance) {
+    let fields = [
+        ("name", Scalar::Text(&provenance.settings.prefix)),
+        ("shard", Scalar::Text(provenance.shard)),
+        ("db", Scalar::Text(provenance.database)),
+        ("table", provenance.table.map_or(Scalar::Null, Scalar::Text)),
+        ("ts_us", Scalar::Int(provenance.place.micros)),
+    ];
+    out.push(b'{');
+    for (name, value) in fields {
+        json::name(out, name);
+        value.write(out);
+    }
+    out.push(b'}');
+}

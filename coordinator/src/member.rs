@@ -9,6 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
+use tailrace_proto::ResetPositionRequest;
 use tokio::{
     net::TcpListener,
     runtime::{Builder, Handle},
@@ -55,6 +56,7 @@ pub struct Member {
 
 struct Running {
     address: SocketAddr,
+    zone: String,
     office: Office,
     worker: Worker,
     readiness: Readiness,
@@ -86,6 +88,10 @@ impl Member {
         node_name(self.running.office.parts.peers.node())
     }
 
+    pub fn zone(&self) -> &str {
+        &self.running.zone
+    }
+
     pub fn worker(&self) -> Worker {
         self.running.worker.clone()
     }
@@ -108,6 +114,27 @@ impl Member {
         };
         let current = timeout(APPLY_PATIENCE * 3, assignments.wait_for(is_current)).await;
         current.map(drop).context("the pipeline is stored, but this node did not get its tasks")
+    }
+
+    /// For a cluster of one: moves each of a pipeline's tasks to this position, and returns when the node knows.
+    pub async fn reset_all(&self, pipeline: &str, position: &str) -> Result<()> {
+        let mut assignments = self.running.worker.assignments();
+        let has_tasks = |assignments: &Arc<Assignments>| {
+            let tasks = assignments.tasks.iter().filter(|(key, it)| key.pipeline == pipeline && !it.stop).count();
+            assignments.pipelines.get(pipeline).is_some_and(|it| it.shard_count == tasks)
+        };
+        let assigned = timeout(APPLY_PATIENCE * 3, assignments.wait_for(has_tasks)).await;
+        let before = assigned.context("the pipeline has no shards to copy")??.clone();
+        for (key, earlier) in before.tasks.iter().filter(|(key, it)| key.pipeline == pipeline && !it.stop) {
+            let (pipeline, shard) = (key.pipeline.clone(), key.shard.clone());
+            let request = ResetPositionRequest { pipeline, shard, position: position.to_owned() };
+            let office = self.running.office.clone();
+            let reset =
+                self.threads.runtime.spawn(async move { office.leadership().await?.reset_position(request).await });
+            reset.await?.map_err(|status| anyhow!("{}", status.message()))?;
+            assignments.wait_for(|now| now.tasks.get(key).is_none_or(|it| it.reset != earlier.reset)).await?;
+        }
+        Ok(())
     }
 
     /// Returns when this node's tasks have been released to others, or at once if none can take them. The data
@@ -217,8 +244,8 @@ impl Running {
         });
         let link = failure.watch(Link { worker: worker.clone(), zone: zone.clone(), timing }.run());
         tokio::spawn(office.clone().run());
-        tokio::spawn(gauges::publish(office.clone(), zone));
-        Ok(Self { address, office, worker, readiness, link, failure })
+        tokio::spawn(gauges::publish(office.clone(), zone.clone()));
+        Ok(Self { address, zone, office, worker, readiness, link, failure })
     }
 }
 

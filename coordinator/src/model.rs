@@ -4,6 +4,8 @@ use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use async_trait::async_trait;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use tailrace_proto::VerifyResponse;
+use tokio::sync::mpsc;
 
 pub const MAX_DEFINITION_BYTES: usize = 4 << 20;
 
@@ -87,6 +89,14 @@ pub trait Catalog: Send + Sync + 'static {
     async fn shards(&self, definition: &str) -> Result<Shards, String>;
     /// Checks what a user typed for a reset, and gives the form that the task will get.
     fn parse_position(&self, definition: &str, text: &str) -> Result<String, String>;
+    /// Compares these shards with the sink, saying on `progress` what it is doing.
+    async fn verify(
+        &self,
+        definition: &str,
+        shards: Shards,
+        tables: Option<String>,
+        progress: mpsc::Sender<VerifyResponse>,
+    ) -> Result<VerifyResponse, String>;
 }
 
 /// One unbroken lease of one node. Short, made of `[a-z0-9-]`, and unique across clusters.

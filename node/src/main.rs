@@ -7,6 +7,7 @@ mod meters;
 mod pipeline;
 mod runner;
 mod task;
+mod verify;
 
 use std::process::ExitCode;
 

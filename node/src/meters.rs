@@ -10,11 +10,12 @@ use tailrace_coordinator::{TaskKey, TaskState};
 
 use crate::task::Status;
 
-const COUNTERS: [(&str, &str); 5] = [
+const COUNTERS: [(&str, &str); 6] = [
     ("tailrace_rows_in_total", "Changes read from the source"),
     ("tailrace_bytes_in_total", "Bytes of the changes read, as decoded"),
     ("tailrace_rows_out_total", "Changes that the sink holds durably"),
     ("tailrace_bytes_out_total", "Bytes of the records that the sink holds, before compression"),
+    ("tailrace_dead_letters_total", "Records too large for their topic, sent to the dead-letter topic as pointers"),
     ("tailrace_task_restarts_total", "Times that the task started again after an error"),
 ];
 const GAUGES: [(&str, &str); 3] = [
@@ -37,7 +38,7 @@ pub fn install() -> anyhow::Result<axum::Router> {
 
 pub struct Meters {
     /// Each with the count that it has been given so far.
-    counters: [(Counter, u64); 5],
+    counters: [(Counter, u64); 6],
     gauges: [Gauge; 3],
 }
 
@@ -51,7 +52,14 @@ impl Meters {
     }
 
     pub fn update(&mut self, Status { report, reading, .. }: &Status, buffered: usize) {
-        let counts = [reading.rows_in, reading.bytes_in, reading.rows_out, reading.bytes_out, report.restarts];
+        let counts = [
+            reading.rows_in,
+            reading.bytes_in,
+            reading.rows_out,
+            reading.bytes_out,
+            reading.dead_letters,
+            report.restarts,
+        ];
         for ((counter, given), count) in self.counters.iter_mut().zip(counts) {
             counter.increment(count - std::mem::replace(given, count));
         }

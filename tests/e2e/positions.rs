@@ -76,7 +76,7 @@ fn a_purged_binlog_stops_only_that_task_with_the_cause_and_the_fix() {
     load.start();
     let (mut tailrace, audit) = (Tailrace::run(&pipeline), Audit::start(kafka, &pipeline));
     let task = failed_task(&mut tailrace, "s2");
-    for phrase in ["purged", &format!("{server}:{missed}"), "--reset"] {
+    for phrase in ["purged", &format!("{server}:{missed}"), "tailrace copy"] {
         assert!(task.contains(phrase), "{phrase:?} is not in {task}");
     }
     audit.wait_for_fresh_changes(&["s1"]);

@@ -27,7 +27,7 @@ impl Office {
         Here: Future<Output = Result<A, Status>>,
         There: Future<Output = Result<Response<A>, Status>>,
     {
-        request.extensions().get::<Role>().copied().unwrap_or(Role::Reader).require(needed)?;
+        role_of(&request).require(needed)?;
         let is_forwarded = request.metadata().contains_key(FORWARDED);
         let (peers, message) = (&self.parts.peers, &request.into_inner());
         let call = |leader| async move {
@@ -46,11 +46,22 @@ impl Office {
     }
 }
 
+fn role_of<Q>(request: &Request<Q>) -> Role {
+    request.extensions().get::<Role>().copied().unwrap_or(Role::Reader)
+}
+
 /// Each method is answered by the one of the same name on [`Leadership`].
 macro_rules! admin_service {
     ($($role:ident: $method:ident($request:ty) -> $response:ty;)*) => {
         #[tonic::async_trait]
         impl Admin for Office {
+            type VerifyStream = super::verify::Responses;
+
+            async fn verify(&self, request: Request<VerifyRequest>) -> Result<Response<Self::VerifyStream>, Status> {
+                role_of(&request).require(Role::Admin)?;
+                self.start_verifying(request.into_inner()).map(Response::new)
+            }
+
             $(async fn $method(&self, request: Request<$request>) -> Result<Response<$response>, Status> {
                 self.route(
                     request,

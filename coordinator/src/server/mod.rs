@@ -4,6 +4,7 @@ mod admin;
 mod coordinator;
 mod peer;
 mod tls;
+mod verify;
 
 use std::{
     sync::{

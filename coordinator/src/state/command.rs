@@ -165,7 +165,11 @@ impl ClusterState {
             Command::Release { releases } => Ok(self.release_all(releases)),
             Command::Restart { tasks } => Ok(self.instruct(&tasks, |assignment| assignment.restarts += 1)),
             Command::Reset { task, reset } => {
-                Ok(self.instruct(&[task], |assignment| assignment.reset = Some(reset.clone())))
+                Ok(self.instruct(&[task], |assignment| {
+                    // The new position would not know that they had been carried out.
+                    assignment.copies.clear();
+                    assignment.reset = Some(reset.clone());
+                }))
             }
             Command::Copy { tasks, table, id } => Ok(self.instruct(&tasks, |assignment| {
                 assignment.copies.insert(table.clone(), id.clone());

@@ -47,6 +47,16 @@ impl Catalog for Toy {
         self.topology.lock().clone()
     }
 
+    async fn verify(
+        &self,
+        _: &str,
+        _: Shards,
+        _: Option<String>,
+        _: tokio::sync::mpsc::Sender<tailrace_proto::VerifyResponse>,
+    ) -> Result<tailrace_proto::VerifyResponse, String> {
+        Err("it has no sink".to_owned())
+    }
+
     fn parse_position(&self, _: &str, text: &str) -> Result<String, String> {
         text.parse::<u64>().map(|number| format!("at {number}")).map_err(|_| "a position is a number".to_owned())
     }

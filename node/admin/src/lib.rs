@@ -7,6 +7,7 @@ mod nodes;
 mod output;
 mod pipelines;
 mod status;
+mod tables;
 mod tasks;
 
 use std::{process::ExitCode, time::Duration};
@@ -46,6 +47,10 @@ pub enum AdminCommand {
     Restart(tasks::RestartArgs),
     /// Show where a pipeline's tasks have got to, or move one elsewhere
     Position(tasks::PositionArgs),
+    /// Copy a table again, and delete from the sink the keys that are gone from it
+    Copy(tables::CopyArgs),
+    /// Compare the source with what the sink holds, while writes go on; exits with 4 if they differ
+    Verify(tables::VerifyArgs),
     /// Move a node's tasks away and give it no more
     Drain(NodeChange),
     /// Let a drained node take tasks again
@@ -103,6 +108,8 @@ pub async fn run(command: AdminCommand) -> Result<ExitCode> {
         AdminCommand::Tasks(args) => tasks::list(args).await,
         AdminCommand::Restart(args) => tasks::restart(args).await,
         AdminCommand::Position(args) => tasks::position(args).await,
+        AdminCommand::Copy(args) => tables::copy(args).await,
+        AdminCommand::Verify(args) => tables::verify(args).await,
         AdminCommand::Nodes(args) => nodes::list(args).await,
         AdminCommand::Drain(args) => nodes::drain(args).await,
         AdminCommand::Undrain(args) => nodes::undrain(args).await,

@@ -24,6 +24,8 @@ pub struct Reading {
     pub bytes_in: u64,
     pub rows_out: u64,
     pub bytes_out: u64,
+    /// Records that went to the dead-letter topic instead.
+    pub dead_letters: u64,
     /// How many receipts have been signed.
     pub signed: u64,
     /// The last position that the sink holds.
@@ -68,7 +70,9 @@ impl Progress {
     }
 
     pub fn warn(&self, warning: Error) {
-        self.0.lock().reading.warning = Some(warning);
+        if self.0.lock().reading.warning.replace(warning.clone()).as_ref() != Some(&warning) {
+            tracing::warn!("{warning}. {}", warning.fix);
+        }
     }
 
     pub fn copying(&self, copy: Option<CopyProgress>) {
@@ -118,7 +122,16 @@ impl Progress {
         state.reading.bytes_in += bytes as u64;
         let heard = state.heard.unwrap_or((Instant::now(), Duration::ZERO));
         state.unsigned.push_back((Instant::now(), heard.1 + heard.0.elapsed()));
-        Receipt { progress: self.clone(), attempt: state.attempt, position, caught_up, rows, bytes: 0, memory }
+        Receipt {
+            progress: self.clone(),
+            attempt: state.attempt,
+            position,
+            caught_up,
+            rows,
+            bytes: 0,
+            dead_letters: 0,
+            memory,
+        }
     }
 }
 
@@ -130,6 +143,7 @@ pub struct Receipt {
     caught_up: bool,
     rows: usize,
     bytes: usize,
+    dead_letters: usize,
     memory: Reservation,
 }
 
@@ -150,9 +164,22 @@ impl Receipt {
         self.memory.resize(0);
     }
 
+    pub fn diverted(&mut self, dead_letters: usize) {
+        self.dead_letters = dead_letters;
+        self.warn(Error::passing(
+            "records too large for their topic went to the dead-letter topic",
+            "Read it to see which.",
+        ));
+    }
+
+    pub fn warn(&self, warning: Error) {
+        self.progress.warn(warning);
+    }
+
     pub fn sign(self) {
         let mut state = self.progress.0.lock();
         state.reading.signed += 1;
+        state.reading.dead_letters += self.dead_letters as u64;
         state.reading.rows_out += self.rows as u64;
         state.reading.bytes_out += self.bytes as u64;
         state.reading.position = Some(self.position);

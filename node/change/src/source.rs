@@ -14,6 +14,9 @@ pub trait Source: Send + Sync {
     /// Sends every change after `position` (JSON of the source's own making), until it fails or is dropped.
     async fn capture(&self, position: Option<&str>, outlet: &Outlet) -> Result<Infallible>;
 
+    /// A position like this checkpointed one, from which a capture also copies every table, or those of a pattern.
+    fn verifying(&self, position: &str, tables: Option<&str>) -> Result<String>;
+
     /// Tries each host as a capture would.
     async fn check(&self, hosts: &[String]) -> Vec<Finding>;
 }

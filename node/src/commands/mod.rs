@@ -39,12 +39,20 @@ fn memory(text: &str) -> Result<usize, String> {
 
 /// `only`: the one pipeline of `run`.
 async fn start(config: MemberConfig, resources: &Resources, only: Option<String>) -> Result<(Member, Runner)> {
-    let (zone, spill_dir) = (config.zone.clone(), config.data_dir.clone());
-    let member = Member::start(config, Arc::new(PipelineCatalog), crate::meters::install()?).await?;
+    let spill_dir = config.data_dir.clone();
+    let member =
+        Member::start(config, Arc::new(PipelineCatalog { spill_dir: spill_dir.clone() }), crate::meters::install()?)
+            .await?;
     tracing::info!("listening on {}", member.address());
     let connecting = Arc::new(Semaphore::new(resources.max_connecting.get().into()));
-    let node =
-        Node { worker: member.worker(), zone, budget: Budget::new(resources.memory), connecting, spill_dir, only };
+    let node = Node {
+        worker: member.worker(),
+        zone: member.zone().to_owned(),
+        budget: Budget::new(resources.memory),
+        connecting,
+        spill_dir,
+        only,
+    };
     Ok((member, Runner::new(node)))
 }
 

@@ -29,6 +29,9 @@ pub struct RunArgs {
     /// Exit once the copies are done and all that the source held at the start is checkpointed
     #[arg(long)]
     until_caught_up: bool,
+    /// Copy every table again and follow the log from now on, whatever the checkpoints say
+    #[arg(long)]
+    copy_again: bool,
     /// Where to serve /metrics and the admin API [default: a free loopback port]
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:0", hide_default_value = true)]
     listen: String,
@@ -62,6 +65,9 @@ pub async fn run(args: RunArgs) -> Result<ExitCode> {
     };
     let (member, runner) = super::start(config, &args.resources, Some(definition.clone())).await?;
     member.apply_only(&definition).await?;
+    if args.copy_again {
+        member.reset_all(&pipeline.name, "copy").await?;
+    }
 
     let overview = runner.overview();
     let (outcome, all_stopped) = runner
@@ -128,6 +134,8 @@ async fn watch_tasks(mut overview: watch::Receiver<Overview>, display: &Display,
         };
         let (problem, fix) =
             (status.report.problem.as_deref().unwrap_or_default(), status.report.fix.as_deref().unwrap_or_default());
-        return Err(anyhow!("task {key}: {problem}\nfix: {fix}"));
+        let here =
+            if fix.contains("`tailrace copy ") { " Since this process ends, run it with --copy-again." } else { "" };
+        return Err(anyhow!("task {key}: {problem}\nfix: {fix}{here}"));
     }
 }

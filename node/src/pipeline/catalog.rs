@@ -1,10 +1,17 @@
+use std::path::PathBuf;
+
 use async_trait::async_trait;
 use tailrace_coordinator::{Catalog, ParsedPipeline, Shards};
+use tailrace_proto::VerifyResponse;
+use tokio::sync::mpsc;
 
 use super::{Document, Pipeline, ShardList};
+use crate::verify::Verification;
 
 /// Reads pipeline files for the coordinator, which knows no source or sink.
-pub struct PipelineCatalog;
+pub struct PipelineCatalog {
+    pub spill_dir: PathBuf,
+}
 
 #[async_trait]
 impl Catalog for PipelineCatalog {
@@ -27,6 +34,18 @@ impl Catalog for PipelineCatalog {
 
     async fn shards(&self, definition: &str) -> Result<Shards, String> {
         Pipeline::parse(&Document(definition))?.read_shards().await
+    }
+
+    async fn verify(
+        &self,
+        definition: &str,
+        shards: Shards,
+        tables: Option<String>,
+        progress: mpsc::Sender<VerifyResponse>,
+    ) -> Result<VerifyResponse, String> {
+        let pipeline = Pipeline::parse(&Document(definition))?;
+        let verification = Verification { pipeline, shards, tables, spill_dir: self.spill_dir.clone(), progress };
+        verification.run().await.map_err(|error| format!("{error}. {}", error.fix))
     }
 
     fn parse_position(&self, definition: &str, text: &str) -> Result<String, String> {

@@ -1,12 +1,13 @@
 //! The one place that names every source and sink.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use tailrace_change::{Authority, Finding, Sink, Source};
 use tailrace_coordinator::Shards;
-use tailrace_sink_kafka::{KafkaConfig, KafkaSink};
+use tailrace_sink_kafka::{KafkaConfig, KafkaContents, KafkaSink};
 use tailrace_sink_stdout::StdoutSink;
 use tailrace_source_mysql::{MysqlConfig, MysqlSource};
 
@@ -51,6 +52,13 @@ impl SourceConfig {
     pub fn build(&self) -> Arc<dyn Source> {
         match self {
             Self::Mysql(config) => Arc::new(MysqlSource::new(config.clone())),
+        }
+    }
+
+    /// One that reads where changes are first logged.
+    pub fn build_for_primary(&self) -> Arc<dyn Source> {
+        match self {
+            Self::Mysql(config) => Arc::new(MysqlSource::for_primary(config)),
         }
     }
 
@@ -111,10 +119,20 @@ impl SinkConfig {
 }
 
 impl super::Pipeline {
-    pub fn build_sink(&self, authority: Arc<dyn Authority>) -> Arc<dyn Sink> {
+    /// `None` if the sink cannot be read back.
+    pub fn contents(&self) -> Option<KafkaContents> {
+        match &self.sink {
+            SinkConfig::Kafka(config) => Some(KafkaContents::new(&self.name, *config.clone())),
+            SinkConfig::Stdout => None,
+        }
+    }
+
+    pub fn build_sink(&self, authority: Arc<dyn Authority>, spill_dir: PathBuf) -> Arc<dyn Sink> {
         let format = self.format.clone();
         match &self.sink {
-            SinkConfig::Kafka(config) => Arc::new(KafkaSink::new(&self.name, *config.clone(), format, authority)),
+            SinkConfig::Kafka(config) => {
+                Arc::new(KafkaSink::new(&self.name, *config.clone(), format, authority, spill_dir))
+            }
             SinkConfig::Stdout => Arc::new(StdoutSink::new(format, authority)),
         }
     }

@@ -10,6 +10,7 @@ mod supervisor;
 
 use std::sync::Arc;
 
+pub use checkpoint::Checkpoints;
 pub use health::{Health, Reporter, Status};
 pub use supervisor::{Control, Supervisor};
 use tailrace_change::{Sink, Source, TaskContext};

@@ -29,6 +29,7 @@ pub struct KafkaConfig {
     _type: serde::de::IgnoredAny,
     pub brokers: String,
     pub checkpoint_topic: Option<String>,
+    pub dead_letter_topic: Option<String>,
     #[serde(default = "default_commit_interval", with = "humantime_serde")]
     pub commit_interval: Duration,
     #[serde(default)]
@@ -76,8 +77,12 @@ impl KafkaConfig {
         if self.commit_interval > Duration::from_secs(10) {
             return Err("sink.commit_interval may be at most \"10s\", or transactions would time out".into());
         }
-        if let Some(topic) = self.checkpoint_topic.as_ref().filter(|topic| !is_topic_name(topic)) {
-            return Err(format!("sink.checkpoint_topic {topic:?} must be 1 to 249 letters, digits, `.`, `_` or `-`"));
+        for (key, topic) in
+            [("checkpoint_topic", &self.checkpoint_topic), ("dead_letter_topic", &self.dead_letter_topic)]
+        {
+            if let Some(topic) = topic.as_ref().filter(|topic| !is_topic_name(topic)) {
+                return Err(format!("sink.{key} {topic:?} must be 1 to 249 letters, digits, `.`, `_` or `-`"));
+            }
         }
         for key in self.client.keys() {
             if RESERVED.contains(&key.strip_prefix("topic.").unwrap_or(key)) {

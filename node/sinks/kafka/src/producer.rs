@@ -93,8 +93,8 @@ impl Producer {
         Ok(())
     }
 
-    pub fn send_checkpoint(&self, shard: &str, checkpoint: &str) -> Result<()> {
-        let record = BaseRecord::to(&self.clients.checkpoint_topic).partition(0).key(shard).payload(checkpoint);
+    pub fn send_checkpoint(&self, key: &str, payload: Option<&str>) -> Result<()> {
+        let record = BaseRecord { payload, ..BaseRecord::to(&self.clients.checkpoint_topic).partition(0).key(key) };
         self.inner.send(record).map_err(|(error, _)| self.explain("write a checkpoint", &error))
     }
 

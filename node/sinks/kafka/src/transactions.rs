@@ -11,18 +11,19 @@ use tokio::sync::{oneshot, watch};
 
 use crate::producer::Producer;
 use crate::topics::Topic;
+use crate::vanished::Entry;
 
 /// A transaction of this size is committed at once, so that its memory returns to the tasks.
 const FULL_TRANSACTION: usize = 12 << 20;
 const IDLE_POLL: Duration = Duration::from_secs(1);
 
 pub struct Delivery {
-    pub shard: Arc<str>,
     pub records: Records,
     /// For each route that has records.
     pub topics: Vec<Option<Arc<Topic>>>,
-    pub checkpoint: String,
-    pub receipt: Receipt,
+    /// For the checkpoint topic.
+    pub entries: Vec<Entry>,
+    pub receipt: Option<Receipt>,
 }
 
 enum Command {
@@ -80,7 +81,7 @@ impl Transactions {
 #[derive(Default)]
 struct Open {
     receipts: Vec<Receipt>,
-    checkpoints: HashMap<Arc<str>, String>,
+    entries: HashMap<String, Option<String>>,
     bytes: usize,
 }
 
@@ -111,7 +112,7 @@ impl Driver {
         }
     }
 
-    fn add(&mut self, Delivery { shard, records, topics, checkpoint, receipt }: Delivery) -> Result<()> {
+    fn add(&mut self, Delivery { records, topics, entries, receipt }: Delivery) -> Result<()> {
         if self.open.is_none() {
             self.producer.begin()?;
         }
@@ -124,8 +125,8 @@ impl Driver {
         }
         let open = self.open.get_or_insert_default();
         open.bytes += records.buffer.len();
-        open.receipts.push(receipt);
-        open.checkpoints.insert(shard, checkpoint);
+        open.receipts.extend(receipt);
+        open.entries.extend(entries);
         // What queued up during a slow commit joins this one, but a steady flow must not put it off for ever.
         if open.bytes >= FULL_TRANSACTION || Instant::now() > self.due + self.interval && open.receipts.len() > 1000 {
             self.commit()?;
@@ -139,8 +140,8 @@ impl Driver {
             return Ok(());
         };
         self.due = Instant::now() + self.interval;
-        for (shard, checkpoint) in &open.checkpoints {
-            self.producer.send_checkpoint(shard, checkpoint)?;
+        for (key, value) in &open.entries {
+            self.producer.send_checkpoint(key, value.as_deref())?;
         }
         self.producer.flush()?;
         if !self.authority.lease_held() {

@@ -27,7 +27,7 @@ use position::Position;
 pub use position::parse_reset;
 pub use selection::Pattern;
 use server::{HostFinder, Login, Server};
-use tailrace_change::{Finding, Outlet, Result, Source};
+use tailrace_change::{Error, Finding, Outlet, Result, Source};
 use tokio::sync::watch;
 
 pub struct MysqlSource {
@@ -40,6 +40,13 @@ pub struct MysqlSource {
 impl MysqlSource {
     pub fn new(config: Arc<MysqlConfig>) -> Self {
         Self { finder: HostFinder::new(Login::new(config.clone())), config, goal: OnceLock::new() }
+    }
+
+    /// One that reads the primary, whatever the pipeline prefers.
+    pub fn for_primary(config: &MysqlConfig) -> Self {
+        let mut config = config.clone();
+        config.prefer = config::Role::Primary;
+        Self::new(config.into())
     }
 
     async fn starting_position(
@@ -100,6 +107,23 @@ impl Source for MysqlSource {
             error = self.finder.watch(&host.address, outlet.task.directions.clone(), seen) => error,
         };
         Err(error)
+    }
+
+    fn verifying(&self, position: &str, tables: Option<&str>) -> Result<String> {
+        let mut position = match position::Stored::parse(position)? {
+            position::Stored::At(position) if !position.copy.is_active() => position,
+            _ => return Err(Error::lasting("its copy is not finished", "Verify once it is.")),
+        };
+        let mut selection = self.config.selection();
+        position.copy.select(selection.clone(), false);
+        if let Some(tables) = tables {
+            selection.include =
+                vec![tables.to_owned().try_into().map_err(|cause| Error::lasting(cause, "Correct it."))?];
+        }
+        position.copy.copy_all(selection, true);
+        // All of a transaction that was sent in part is in flight.
+        position.partial.clear();
+        Ok(position.to_json())
     }
 
     async fn check(&self, hosts: &[String]) -> Vec<Finding> {

@@ -1,0 +1,87 @@
+use std::ops::Bound;
+use std::path::Path;
+
+use redb::{Database, ReadableTable, TableDefinition, WriteTransaction};
+
+use crate::{Error, Result};
+
+const ENTRIES: TableDefinition<&[u8], &[u8]> = TableDefinition::new("entries");
+const CACHE_BYTES: usize = 16 << 20;
+const PAGE_BYTES: usize = 256 << 10;
+
+pub type Entry = (Vec<u8>, Vec<u8>);
+
+/// An ordered map in a nameless file, for work on more keys than memory may hold.
+pub struct Scratch {
+    /// Never committed.
+    transaction: WriteTransaction,
+    _database: Database,
+    /// The last key that [`Self::next_page`] gave.
+    read: Option<Vec<u8>>,
+}
+
+impl Scratch {
+    pub fn new(folder: &Path) -> Result<Self> {
+        on_disk(|| {
+            let file = tempfile::tempfile_in(folder)?;
+            let database = Database::builder()
+                .set_cache_size(CACHE_BYTES)
+                .create_with_backend(redb::backends::FileBackend::new(file))?;
+            Ok(Self { transaction: database.begin_write()?, _database: database, read: None })
+        })
+    }
+
+    /// Sets each key, or with `None` removes it.
+    pub fn write(&mut self, changes: impl IntoIterator<Item = (Vec<u8>, Option<Vec<u8>>)>) -> Result<()> {
+        on_disk(|| {
+            let mut table = self.transaction.open_table(ENTRIES)?;
+            for (key, value) in changes {
+                match value {
+                    Some(value) => table.insert(&*key, &*value)?,
+                    None => table.remove(&*key)?,
+                };
+            }
+            Ok(())
+        })
+    }
+
+    /// The next entries in order of key; none at the end.
+    pub fn next_page(&mut self) -> Result<Vec<Entry>> {
+        on_disk(|| {
+            let table = self.transaction.open_table(ENTRIES)?;
+            let start = self.read.as_deref().map_or(Bound::Unbounded, Bound::Excluded);
+            let (mut page, mut bytes) = (Vec::new(), 0);
+            for entry in table.range((start, Bound::Unbounded))? {
+                let (key, value) = entry?;
+                bytes += key.value().len() + value.value().len();
+                page.push((key.value().to_vec(), value.value().to_vec()));
+                if bytes >= PAGE_BYTES {
+                    break;
+                }
+            }
+            self.read = page.last().map(|(key, _)| key.clone()).or(self.read.take());
+            Ok(page)
+        })
+    }
+}
+
+fn on_disk<T>(work: impl FnOnce() -> Result<T, redb::Error>) -> Result<T> {
+    tokio::task::block_in_place(work).map_err(|error| {
+        Error::passing(format!("cannot use a scratch file in the data folder: {error}"), "Free space on its disk.")
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pages_give_each_remaining_key_once_in_order() {
+        let mut scratch = Scratch::new(&std::env::temp_dir()).unwrap();
+        scratch.write((0..1000u16).rev().map(|key| (key.to_be_bytes().into(), Some(vec![0; 1000])))).unwrap();
+        scratch.write([(vec![0, 0], None)]).unwrap();
+        let pages = std::iter::from_fn(|| Some(scratch.next_page().unwrap()).filter(|page| !page.is_empty()));
+        let keys: Vec<_> = pages.flatten().map(|(key, _)| u16::from_be_bytes([key[0], key[1]])).collect();
+        assert_eq!(keys, Vec::from_iter(1..1000));
+    }
+}

@@ -1,0 +1,82 @@
+//! Records that are too large for their topic.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use tailrace_change::{Error, Result, TableName};
+use tailrace_formats::{Record, Records, Route};
+
+use crate::topics::Topic;
+
+/// A record's framing in a batch of its own, which counts towards a topic's limit.
+const RECORD_OVERHEAD: usize = 128;
+
+/// Stands in the dead-letter topic for a record that was left out, under the same key.
+#[derive(Serialize, Deserialize)]
+pub struct Pointer {
+    pub shard: String,
+    #[serde(flatten)]
+    pub name: TableName,
+    topic: String,
+    bytes: usize,
+    limit: usize,
+    /// Those of the record, where it has them.
+    op: serde_json::Value,
+    source: serde_json::Value,
+}
+
+/// Replaces each with a pointer in `dead_letters`, if given, and returns how many there were.
+pub fn divert(
+    records: &mut Records,
+    topics: &[Option<Arc<Topic>>],
+    shard: &str,
+    dead_letters: Option<&str>,
+) -> Result<usize> {
+    let mut diverted = 0;
+    for index in 0..records.records.len() {
+        let record = &records.records[index];
+        let bytes = record.size() + RECORD_OVERHEAD;
+        let Some(topic) = topics[record.route as usize].as_ref().filter(|topic| bytes > topic.max_bytes) else {
+            continue;
+        };
+        let (name, limit) = (records.routes[record.route as usize].table.clone(), topic.max_bytes);
+        let Some(dead_letters) = dead_letters else {
+            let key = String::from_utf8_lossy(records.part(&record.key).unwrap_or(b"(none)"));
+            return Err(Error::lasting(
+                format!(
+                    "table {name}, key {key}: its record takes {bytes} bytes, and topic {} allows {limit}",
+                    topic.name
+                ),
+                format!(
+                    "Raise the topic's max.message.bytes to {bytes} or more and restart the task, or set sink.dead_letter_topic."
+                ),
+            ));
+        };
+        let value: serde_json::Value =
+            records.part(&record.value).and_then(|value| serde_json::from_slice(value).ok()).unwrap_or_default();
+        let envelope = value.get("schema").and(value.get("payload")).unwrap_or(&value);
+        let is_envelope = envelope.get("before").is_some() && envelope["source"].is_object();
+        let part = |name: &str| if is_envelope { envelope[name].clone() } else { serde_json::Value::Null };
+        let route = Arc::new(Route { topic: dead_letters.to_owned(), table: name.clone() });
+        let pointer = Pointer {
+            shard: shard.to_owned(),
+            name,
+            topic: topic.name.clone(),
+            bytes,
+            limit,
+            op: part("op"),
+            source: part("source"),
+        };
+        let (key, start) = (record.key.clone(), records.buffer.len());
+        records.buffer.extend(serde_json::json!(pointer).to_string().bytes());
+        records.records[index] = Record {
+            route: records.routes.len() as u32,
+            key,
+            value: Some(start..records.buffer.len()),
+            headers: Vec::new(),
+        };
+        records.routes.push(route);
+        diverted += 1;
+    }
+    Ok(diverted)
+}

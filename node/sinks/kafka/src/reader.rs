@@ -1,0 +1,174 @@
+//! Reads what is committed in a topic, up to a known end.
+
+use std::collections::BTreeMap;
+use std::ops::{ControlFlow, Range};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
+use rdkafka::message::{BorrowedMessage, Headers};
+use rdkafka::producer::{BaseProducer, Producer};
+use rdkafka::{Message, Offset, TopicPartitionList};
+use tailrace_change::{Error, Result};
+use tailrace_formats::Stored;
+use tokio::sync::mpsc;
+
+use crate::client::{Clients, Listener, REQUEST_TIMEOUT};
+
+const PAGE_BYTES: usize = 256 << 10;
+
+/// Records with their partitions and offsets.
+pub type Page = Vec<(i32, i64, Stored)>;
+
+pub struct Reader {
+    clients: Arc<Clients>,
+    committed: BaseConsumer<Listener>,
+    /// Sees a topic's true end; a `read_committed` client's end is held back by anyone's open transaction.
+    uncommitted: BaseProducer<Listener>,
+}
+
+impl Reader {
+    pub fn new(clients: &Arc<Clients>) -> Result<Self> {
+        let committed = clients.create(&[
+            // The client insists on a group, but never joins it or stores offsets in it.
+            ("group.id", &format!("tailrace-{}", clients.pipeline)),
+            ("enable.auto.commit", "false"),
+            ("enable.partition.eof", "true"),
+            ("isolation.level", "read_committed"),
+            ("auto.offset.reset", "earliest"),
+            ("fetch.wait.max.ms", "5"),
+            ("fetch.queue.backoff.ms", "5"),
+            ("fetch.error.backoff.ms", "20"),
+            ("queued.max.messages.kbytes", "2048"),
+        ])?;
+        let uncommitted = clients.create(&[("isolation.level", "read_uncommitted")])?;
+        Ok(Self { clients: clients.clone(), committed, uncommitted })
+    }
+
+    /// A partition's offsets as they are now, once every transaction among them has ended.
+    pub fn decided(&self, topic: &str, partition: i32) -> Result<Range<i64>> {
+        self.uncommitted.poll(Duration::ZERO);
+        let written = patiently(|| self.uncommitted.client().fetch_watermarks(topic, partition, REQUEST_TIMEOUT));
+        let (start, end) = written.map_err(|error| self.explain(topic, &error))?;
+        let decided = patiently(|| match self.committed.fetch_watermarks(topic, partition, REQUEST_TIMEOUT)? {
+            (_, decided) if decided < end => Err(KafkaError::MetadataFetch(Code::ConcurrentTransactions)),
+            _ => Ok(start..end),
+        });
+        decided.map_err(|error| self.explain(topic, &error))
+    }
+
+    /// [`Self::decided`] for each partition; none if there is no such topic.
+    pub fn partitions(&self, topic: &str) -> Result<BTreeMap<i32, Range<i64>>> {
+        let metadata = self.committed.fetch_metadata(Some(topic), REQUEST_TIMEOUT);
+        let metadata = metadata.map_err(|error| self.explain(topic, &error))?;
+        let mut partitions = BTreeMap::new();
+        for found in metadata.topics() {
+            if let Some(code) = found.error().map(Code::from).filter(|code| *code != Code::UnknownTopicOrPartition) {
+                return Err(self.explain(topic, &KafkaError::MetadataFetch(code)));
+            }
+            for partition in found.partitions() {
+                partitions.insert(partition.id(), self.decided(topic, partition.id())?);
+            }
+        }
+        Ok(partitions)
+    }
+
+    pub fn read(
+        &self,
+        topic: &str,
+        partition: i32,
+        offsets: Range<i64>,
+        visit: impl FnMut(&BorrowedMessage) -> ControlFlow<()>,
+    ) -> Result<()> {
+        self.try_read(topic, partition, offsets, visit).map_err(|error| self.explain(topic, &error))
+    }
+
+    fn try_read(
+        &self,
+        topic: &str,
+        partition: i32,
+        offsets: Range<i64>,
+        mut visit: impl FnMut(&BorrowedMessage) -> ControlFlow<()>,
+    ) -> KafkaResult<()> {
+        let mut assignment = TopicPartitionList::new();
+        assignment.add_partition_offset(topic, partition, Offset::Offset(offsets.start))?;
+        self.committed.assign(&assignment)?;
+        let mut heard = Instant::now();
+        loop {
+            match self.committed.poll(Duration::from_millis(100)) {
+                Some(Ok(message)) if message.offset() < offsets.end && visit(&message).is_continue() => {
+                    heard = Instant::now();
+                }
+                Some(Ok(_) | Err(KafkaError::PartitionEOF(_))) => return self.committed.unassign(),
+                Some(Err(error)) if error.rdkafka_error_code() != Some(Code::GroupAuthorizationFailed) => {
+                    return Err(error);
+                }
+                _ if heard.elapsed() > REQUEST_TIMEOUT => {
+                    return Err(KafkaError::MessageConsumption(Code::OperationTimedOut));
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn explain(&self, topic: &str, error: &KafkaError) -> Error {
+        let explained = self.clients.explain(&format!("read topic {topic}"), error, self.committed.context());
+        match error.rdkafka_error_code() {
+            Some(Code::TopicAuthorizationFailed) if topic != self.clients.checkpoint_topic => {
+                Error::lasting(explained.cause, format!("Allow Read on topic {topic}."))
+            }
+            _ => explained,
+        }
+    }
+}
+
+/// All of a topic, a partition at a time. Dropping the receiver ends the reading.
+pub fn scan(clients: &Arc<Clients>, topic: &str) -> mpsc::Receiver<Result<Page>> {
+    let (pages, receiver) = mpsc::channel(2);
+    let (clients, topic) = (clients.clone(), topic.to_owned());
+    tokio::task::spawn_blocking(move || {
+        let (mut page, mut bytes) = (Page::new(), 0);
+        let mut visit = |message: &BorrowedMessage| {
+            page.push((message.partition(), message.offset(), stored(message)));
+            bytes += message.key_len() + message.payload_len() + size_of::<Stored>();
+            if bytes >= PAGE_BYTES {
+                bytes = 0;
+                if pages.blocking_send(Ok(std::mem::take(&mut page))).is_err() {
+                    return ControlFlow::Break(());
+                }
+            }
+            ControlFlow::Continue(())
+        };
+        let read = Reader::new(&clients).and_then(|reader| {
+            let mut filled =
+                reader.partitions(&topic)?.into_iter().filter(|(_, range)| !range.is_empty() && !pages.is_closed());
+            filled.try_for_each(|(partition, offsets)| reader.read(&topic, partition, offsets, &mut visit))
+        });
+        let _ = pages.blocking_send(read.map(|()| page));
+    });
+    receiver
+}
+
+fn stored(message: &BorrowedMessage) -> Stored {
+    let headers = message.headers().into_iter().flat_map(Headers::iter);
+    Stored {
+        key: message.key().map(<[u8]>::to_vec),
+        value: message.payload().map(<[u8]>::to_vec),
+        headers: headers.map(|header| (header.key.to_owned(), header.value.map(<[u8]>::to_vec))).collect(),
+    }
+}
+
+/// Waits out a partition that is still finding its leader, or a transaction that is still open.
+fn patiently<T>(mut ask: impl FnMut() -> KafkaResult<T>) -> KafkaResult<T> {
+    let deadline = Instant::now() + REQUEST_TIMEOUT;
+    let is_refusal = |error: &KafkaError| error.rdkafka_error_code() == Some(Code::TopicAuthorizationFailed);
+    loop {
+        match ask() {
+            Err(error) if Instant::now() < deadline && !is_refusal(&error) => {
+                std::thread::sleep(Duration::from_millis(5))
+            }
+            answer => return answer,
+        }
+    }
+}

@@ -1,0 +1,24 @@
+SET NAMES utf8mb4;
+UPDATE kinds SET word = 'changed';
+DELETE FROM kinds WHERE id = 2;
+UPDATE typed_key SET amount = 2.50;
+BEGIN;
+INSERT INTO customers VALUES (3, 'east', 'c@example.com', '555-0103', '4333', 'Hi', x'01', 'three');
+INSERT INTO orders_1 VALUES (1, 10), (2, 20);
+INSERT INTO orders_2 VALUES (1, 30);
+UPDATE orders_1 SET id = 3 WHERE id = 2;
+UPDATE customers SET region = 'west' WHERE id = 1;
+DELETE FROM orders_2;
+COMMIT;
+UPDATE customers SET bio = 'New' WHERE id = 2;
+DELETE FROM customers WHERE id = 3;
+INSERT INTO visits VALUES ('home', 1);
+DELETE FROM visits;
+ALTER TABLE orders_1 ADD COLUMN note VARCHAR(20);
+UPDATE orders_1 SET note = 'new column' WHERE id = 1;
+TRUNCATE TABLE orders_1;
+CREATE TABLE brief (id INT PRIMARY KEY);
+DROP TABLE brief;
+-- Whichever operation is skipped, this table has a record at the end.
+INSERT INTO finish VALUES (1);
+UPDATE finish SET id = 2;

@@ -64,7 +64,7 @@ fn the_printed_statements_mend_wrong_binlog_settings() {
     check(&pipeline).succeeded();
 
     mysql.run("SET GLOBAL gtid_mode = ON_PERMISSIVE");
-    assert!(fix_for(&check(&pipeline), "gtid_mode").contains("gtid_mode"));
+    check(&pipeline).said(&["warn", "cannot fail over", "gtid_mode"]);
 }
 
 #[test]

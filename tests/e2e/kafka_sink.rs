@@ -39,9 +39,9 @@ fn topics_made_beforehand_need_only_the_documented_rights_over_tls_and_scram() {
     let (topic, checkpoints) = (pipeline.topic("t"), pipeline.checkpoint_topic());
     kafka.create_topic(&topic, 1, &[]);
     kafka.create_topic(&checkpoints, 1, &[("cleanup.policy", "compact")]);
-    Tailrace::command(&["check", &pipeline.file()]).failed().said(&["FAIL", "fix:", &checkpoints]);
-
     let ids = format!("tailrace-{}-", pipeline.name());
+    Tailrace::command(&["check", &pipeline.file()]).failed().said(&["FAIL", "fix:", "--transactional-id", &ids]);
+
     kafka.allow(&["Describe", "Write"], &["--topic", &topic]);
     kafka.allow(&["Describe", "Read", "Write"], &["--topic", &checkpoints]);
     kafka.allow(&["Describe", "Write"], &["--transactional-id", &ids, "--resource-pattern-type", "prefixed"]);
@@ -71,7 +71,7 @@ fn a_row_too_large_for_kafka_stops_the_task_and_is_never_skipped() {
     Tailrace::command(&["run", &pipeline.file(), "--until-caught-up"]).failed().said(&[
         ".t",
         "4711",
-        "message.max.bytes",
+        "max.message.bytes",
     ]);
     assert_eq!(briefs(kafka, &pipeline.topic("t")), ["r0"]);
 }

@@ -14,6 +14,8 @@ mod plan;
 mod routing;
 mod schema;
 mod shape;
+#[cfg(test)]
+mod tests;
 mod value;
 
 use std::sync::Arc;

@@ -16,6 +16,7 @@ pub struct Case {
 
 const PLAIN: Case =
     Case { name: "", format: "", source: &[], debezium: "", topics: &[], absent: &[], differences: &[] };
+const WHOLE_VALUE: &str = "";
 const TYPED: &[&str] = &["@.shop.kinds", "@.shop.typed_key"];
 
 /// The binlog does not hold a column's default.
@@ -30,7 +31,14 @@ pub const CASES: &[Case] = &[
         format: "type = 'debezium'\nkey_schemas = true\nvalue_schemas = true\nskip = []",
         debezium: "schemas\nskipped.operations=none",
         topics: &["@.shop.kinds", "@.shop.typed_key", "@.shop.orders_1", "@.shop.visits"],
-        differences: &NO_DEFAULT,
+        differences: &[
+            NO_DEFAULT[0],
+            NO_DEFAULT[1],
+            // Debezium gives a statement no thread, and its time in whole milliseconds.
+            ("@.shop.orders_1", "payload.source.thread"),
+            ("@.shop.orders_1", "payload.source.ts_us"),
+            ("@.shop.orders_1", "payload.source.ts_ns"),
+        ],
         ..PLAIN
     },
     Case {
@@ -40,7 +48,13 @@ pub const CASES: &[Case] = &[
         debezium: "schemas\ndecimal.handling.mode=double\nbigint.unsigned.handling.mode=precise
             time.precision.mode=connect\nbinary.handling.mode=hex",
         topics: TYPED,
-        differences: &NO_DEFAULT,
+        differences: &[
+            NO_DEFAULT[0],
+            NO_DEFAULT[1],
+            // Connect writes its own dates into headers as bare text, which is not JSON.
+            ("@.shop.typed_key", "headers.__debezium.newkey"),
+            ("@.shop.typed_key", "headers.__debezium.oldkey"),
+        ],
         ..PLAIN
     },
     Case {
@@ -143,11 +157,13 @@ pub const CASES: &[Case] = &[
         ..PLAIN
     },
     Case {
-        name: "the shard in the key, flattening as it comes, and skipped inserts",
-        format: "shard_key_field = 'shard'\nskip = ['insert', 'truncate']\n[format.flatten]",
-        debezium: r"flatten
+        name: "the shard in the key, flattening with tombstones, and skipped inserts",
+        format: "value_schemas = true\nkey_schemas = true\nshard_key_field = 'shard'\nskip = ['insert', 'truncate']\n[format.flatten]",
+        debezium: r"schemas
+            flatten
             skipped.operations=c,t
             transforms=shard,flat
+            transforms.flat.delete.tombstone.handling.mode=delete-to-tombstone
             transforms.shard.type=io.debezium.transforms.ByLogicalTableRouter
             transforms.shard.topic.regex=(.*\.shop\..*)
             transforms.shard.topic.replacement=$1
@@ -155,6 +171,15 @@ pub const CASES: &[Case] = &[
             transforms.shard.key.field.regex=.*
             transforms.shard.key.field.replacement=s1",
         topics: &["@.shop.customers", "@.shop.orders_1", "@.shop.visits"],
+        ..PLAIN
+    },
+    Case {
+        name: "flattening with each product's defaults",
+        format: "value_schemas = true\nkey_schemas = true\n[format.flatten]",
+        debezium: "schemas\nflatten",
+        topics: &["@.shop.orders_2"],
+        // Debezium's delete is a value whose payload is null. Tailrace's is a tombstone, which compaction heeds.
+        differences: &[("@.shop.orders_2", WHOLE_VALUE)],
         ..PLAIN
     },
     Case {
@@ -183,8 +208,17 @@ pub const CASES: &[Case] = &[
             heartbeat_interval = '500ms'\ntransactions = true\nschema_changes = true",
         debezium: "schemas\nheartbeat.interval.ms=500\nprovide.transaction.metadata=true\ninclude.schema.changes=true",
         topics: &["@.shop.orders_1", "@.shop.customers", "@.transaction", "@", HEARTBEATS],
-        // Tailrace keeps no history of schemas, from which to describe a table.
-        differences: &[("@", "payload.tableChanges.0.table"), ("@", "schema.fields.tableChanges.items.fields.table")],
+        differences: &[
+            // Tailrace keeps no history of schemas, from which to describe a table.
+            ("@", "payload.tableChanges.0.table"),
+            ("@", "schema.fields.tableChanges.items.fields.table"),
+            // Debezium rewrites a DROP.
+            ("@", "payload.ddl"),
+            // It gives a statement no thread, and its time in whole milliseconds.
+            ("@", "payload.source.thread"),
+            ("@", "payload.source.ts_us"),
+            ("@", "payload.source.ts_ns"),
+        ],
         ..PLAIN
     },
 ];

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use tailrace_change::{Batch, Change, Error, Op, Result, Row, Table, TableName, now_micros};
+use tailrace_change::{Batch, Change, Error, Note, Op, Result, Row, Table, TableName, now_micros};
 
 use super::Settings;
 use super::config::Operation;
@@ -96,7 +96,9 @@ impl Encoder for TaskEncoder {
                 run.iter().for_each(|change| emitter.change(batch, change));
             }
             done = stop;
-            if let Some(note) = note {
+            if let Some(note) = note
+                && !(settings.skips(Operation::Truncate) && is_of_truncate(batch, stop, note))
+            {
                 notes.write(&mut out, settings, shard, batch, note);
             }
         }
@@ -138,6 +140,13 @@ impl Encoder for TaskEncoder {
     }
 }
 
+/// Whether a note is the statement of the truncate that stands at `index`.
+fn is_of_truncate(batch: &Batch, index: usize, note: &Note) -> bool {
+    let (Note::Schema { origin, tables, .. }, Some(next)) = (note, batch.changes.get(index)) else { return false };
+    let offset = |origin: u32| batch.origins[origin as usize].offset;
+    tables.is_empty() && next.op == Op::Truncate && offset(next.origin) == offset(*origin)
+}
+
 /// Writes the changes of one table and origin.
 struct Emitter<'a> {
     out: &'a mut Records,
@@ -159,12 +168,8 @@ impl Emitter<'_> {
             (Op::Insert | Op::Delete | Op::Truncate, ..) => {}
             (Op::Update, ..) if settings.skips(Operation::Update) => {}
             (Op::Update, Some((old, new)), Some(key)) if key.differs(old, new) => {
-                if !settings.skips(Operation::Delete) {
-                    self.event(change, "d", before, None, Some(("__debezium.newkey", new)));
-                }
-                if !settings.skips(Operation::Insert) {
-                    self.event(change, "c", None, after, Some(("__debezium.oldkey", old)));
-                }
+                self.event(change, "d", before, None, Some(("__debezium.newkey", new)));
+                self.event(change, "c", None, after, Some(("__debezium.oldkey", old)));
             }
             (Op::Update, ..) => self.event(change, "u", before, after, None),
         }

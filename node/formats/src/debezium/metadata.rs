@@ -199,7 +199,7 @@ pub struct Particulars<'a> {
 }
 
 impl<'a> Provenance<'a> {
-    /// `now` is the time of encoding.
+    /// The value that a flattened record gets. `now` is the time of encoding.
     pub fn get(&self, meta: Meta, record: &Particulars<'a>, now: i64) -> Scalar<'a> {
         use Scalar::{Int, Null, Text};
         let place = &self.place;
@@ -210,10 +210,11 @@ impl<'a> Provenance<'a> {
             Meta::CommitMillis => Int(place.micros / 1000),
             Meta::CommitMicros => Int(place.micros),
             Meta::CommitNanos => Int(place.micros.saturating_mul(1000)),
-            Meta::Snapshot => Text(if self.is_copy { "true" } else { "false" }),
+            Meta::Snapshot if self.is_copy => Text("true"),
             Meta::Database => Text(self.database),
             Meta::Table => self.table.map_or(Null, Text),
-            Meta::Sequence | Meta::Query => Null,
+            // In Debezium "false" is only the default of `snapshot`, and flattening loses it.
+            Meta::Snapshot | Meta::Sequence | Meta::Query => Null,
             Meta::ServerId => Int(place.server_id.into()),
             Meta::Gtid => place.gtid.map_or(Null, Text),
             Meta::File => Text(place.file),

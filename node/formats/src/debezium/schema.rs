@@ -83,6 +83,7 @@ impl Schema {
             |labels: &[String]| Vec::from_iter(labels.iter().map(|label| label.replace(',', "\\,"))).join(",");
         match &style.kind {
             Kind::Int { .. } if style.is_precise_bigint => decimal(20, 0),
+            Kind::Int { bytes: 1, unsigned: false } => Self::of("int8"),
             Kind::Int { bytes: 1, .. } | Kind::Int { bytes: 2, unsigned: false } => Self::of("int16"),
             Kind::Int { bytes: 2 | 3, .. } | Kind::Int { bytes: 4, unsigned: false } => Self::of("int32"),
             Kind::Int { .. } => Self::of("int64"),

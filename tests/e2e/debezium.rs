@@ -64,9 +64,14 @@ const DIFFERENCES: &[Difference] = &[
     // It pads a TIMESTAMP's fraction when streamed, but not when copied.
     differs("all_types", 2, &["ts1", "ts2", "ts3", "ts4", "ts5", "ts6"], COPIED),
     differs("zero_dates", 2, &["ts6_required"], COPIED),
-    // It copies JSON in the server's spelling and streams it in its own, which garbles some values.
-    differs("all_types", 1, &["doc", "opaque"], STREAMED),
-    differs("all_types", 3, &["doc", "opaque"], STREAMED),
+    // It copies JSON with spaces and streams it without, in a spelling of its own, which garbles some values.
+    differs("all_types", 1, &["doc"], COPIED),
+    differs("all_types", 1, &["opaque"], BOTH),
+    differs("all_types", 3, &["doc", "opaque"], BOTH),
+    // It widens a FLOAT(M,D) to a double, which adds digits that were never stored.
+    differs("all_types", 1, &["f32_fixed"], BOTH),
+    differs("all_types", 2, &["f32_fixed"], BOTH),
+    differs("all_types", 3, &["f32_fixed"], BOTH),
 ];
 
 /// Fields that tell of the reader and not of the change.

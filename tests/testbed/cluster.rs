@@ -39,7 +39,7 @@ pub struct Task {
 }
 
 impl Cluster {
-    /// `size` nodes, each in another zone, and all of them voters.
+    /// `size` nodes, each in another zone, and all of them voters; of two, only one votes.
     pub fn start(size: usize) -> Self {
         Self::start_with(size, &[])
     }
@@ -50,8 +50,9 @@ impl Cluster {
         for zone in &ZONES[..size] {
             cluster.add(zone);
         }
-        wait::until("each node votes", || {
-            cluster.list("nodes").is_ok_and(|nodes| nodes.iter().all(|node| node["voter"] == true))
+        wait::until("the voters are chosen", || {
+            let voters = |nodes: Vec<Value>| nodes.iter().filter(|node| node["voter"] == true).count();
+            cluster.list("nodes").is_ok_and(|nodes| voters(nodes) == if size == 2 { 1 } else { size })
         });
         cluster
     }

@@ -53,6 +53,8 @@ struct State {
     /// Receipts of an earlier attempt no longer count.
     attempt: u64,
     signed_at: Option<Instant>,
+    /// A batch is waiting for a limit, and the source with it.
+    is_throttled: bool,
 }
 
 #[derive(Default)]
@@ -90,6 +92,7 @@ impl Progress {
         state.heard = state.unsigned.front().copied().or(state.heard);
         state.unsigned.clear();
         state.attempt += 1;
+        state.is_throttled = false;
     }
 
     pub fn read(&self) -> Reading {
@@ -97,16 +100,21 @@ impl Progress {
         let oldest = state.unsigned.front();
         let lag = match (oldest, state.heard) {
             (Some((issued, age)), _) => Some(issued.elapsed() + *age),
-            (None, Some((_, age))) if state.reading.host.is_some() => Some(age),
+            (None, Some((_, age))) if state.reading.host.is_some() && !state.is_throttled => Some(age),
             (None, heard) => heard.map(|(at, age)| at.elapsed() + age),
         };
         let waiting_since = oldest.map(|(issued, _)| state.signed_at.map_or(*issued, |signed| signed.max(*issued)));
         Reading {
             lag,
             sink_silence: waiting_since.map_or(Duration::ZERO, |since| since.elapsed()),
-            source_silence: state.heard.map_or(Duration::ZERO, |(at, _)| at.elapsed()),
+            source_silence: state.heard.filter(|_| !state.is_throttled).map_or(Duration::ZERO, |(at, _)| at.elapsed()),
             ..state.reading.clone()
         }
+    }
+
+    /// Until the next receipt is issued.
+    pub(crate) fn throttled(&self) {
+        self.0.lock().is_throttled = true;
     }
 
     pub(crate) fn issue(
@@ -118,6 +126,7 @@ impl Progress {
         memory: Reservation,
     ) -> Receipt {
         let mut state = self.0.lock();
+        state.is_throttled = false;
         state.reading.rows_in += rows as u64;
         state.reading.bytes_in += bytes as u64;
         let heard = state.heard.unwrap_or((Instant::now(), Duration::ZERO));

@@ -72,6 +72,7 @@ impl Outlet {
     /// `caught_up`: with this batch the copies are done, and all that the source held at the task's start is sent.
     pub async fn send(&self, batch: Batch, position: String, caught_up: bool) -> Result<()> {
         let (rows, bytes) = (batch.changes.iter().filter(|change| !change.is_repeat).count(), batch.size());
+        self.task.progress.throttled();
         for throttle in &self.task.throttles {
             throttle.pass(rows, bytes).await;
         }

@@ -41,7 +41,9 @@ impl Health {
         let mut attempts = self.0.lock();
         let error = attempts.noted.take().unwrap_or(Error::passing("an actor ended", "The task restarts by itself."));
         let earlier = attempts.trouble.take().filter(|earlier| earlier.signed == signed);
-        let is_news = earlier.as_ref().is_none_or(|earlier| earlier.error.fix != error.fix);
+        // Times and counts in a cause do not make it another.
+        let wording = |error: &Error| error.cause.replace(|letter: char| !letter.is_alphabetic(), "");
+        let is_news = earlier.as_ref().is_none_or(|earlier| wording(&earlier.error) != wording(&error));
         let since = earlier.map_or(Instant::now(), |earlier| earlier.since);
         attempts.restarts += u64::from(!error.lasting);
         attempts.trouble = Some(Trouble { error: error.clone(), signed, since });
@@ -62,13 +64,15 @@ pub struct Reporter {
     task: Arc<Task>,
     last: (Instant, u64),
     rows_per_second: f64,
+    /// The host that the log last said it was reading, until something went wrong.
+    announced: Option<String>,
     /// When the copy was first seen, and how far it was.
     copy_start: Option<(Instant, u64)>,
 }
 
 impl Reporter {
     pub fn new(task: Arc<Task>) -> Self {
-        Self { task, last: (Instant::now(), 0), rows_per_second: 0.0, copy_start: None }
+        Self { task, last: (Instant::now(), 0), rows_per_second: 0.0, announced: None, copy_start: None }
     }
 
     pub fn status(&mut self) -> Status {
@@ -82,6 +86,13 @@ impl Reporter {
         };
         let stuck_for = trouble.as_ref().map_or(Duration::ZERO, |trouble| trouble.since.elapsed());
         let (state, problem) = judge(&reading, trouble.map(|trouble| trouble.error));
+        self.announced.take_if(|_| state == TaskState::Retrying);
+        if let Some(host) =
+            reading.host.as_ref().filter(|_| state == TaskState::Running && self.announced != reading.host)
+        {
+            self.task.span().in_scope(|| tracing::info!("reading {host}"));
+            self.announced = Some(host.clone());
+        }
         if self.last.0.elapsed() > Duration::from_millis(900) {
             self.rows_per_second = (reading.rows_out - self.last.1) as f64 / self.last.0.elapsed().as_secs_f64();
             self.last = (Instant::now(), reading.rows_out);

@@ -89,7 +89,6 @@ impl Source for MysqlSource {
         let mut follower = Follower::start(server, position, goal, outlet, sent).await?;
         drop(connecting);
         outlet.task.progress.connected(&host.address);
-        tracing::info!("reading {}", host.address);
 
         let follow = async {
             let mut copier = Copier::new(host.clone());

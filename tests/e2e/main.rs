@@ -14,6 +14,7 @@ mod membership;
 mod mending;
 mod node_failures;
 mod positions;
+mod real_databases;
 mod recovery;
 mod run;
 mod scene;

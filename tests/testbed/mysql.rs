@@ -1,4 +1,4 @@
-//! MySQL servers, replicas and SQL sessions. `TAILRACE_MYSQL` chooses the version: 8.0, 8.4 (the default) or 9.
+//! MySQL and MariaDB servers, replicas and SQL sessions. `TAILRACE_MYSQL` chooses the version: 8.0, 8.4 (the default) or 9.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -21,6 +21,13 @@ pub struct MySql {
     folder: PathBuf,
     port: u16,
     options: Vec<String>,
+    flavor: Flavor,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Flavor {
+    Mysql,
+    Mariadb,
 }
 
 impl MySql {
@@ -42,13 +49,37 @@ impl MySql {
 
     /// `options` are for `mysqld`, and override the testbed's.
     pub fn start_with(options: &[&str]) -> Self {
+        Self::start_from(&TEMPLATE, Flavor::Mysql, options)
+    }
+
+    /// For options that must be the same as when the data folder was made.
+    pub fn initialize_with(options: &[&str]) -> Self {
+        Self::start_from(&initialize_mysql(options), Flavor::Mysql, options)
+    }
+
+    /// As [`Self::shared`].
+    pub fn shared_mariadb() -> &'static Self {
+        static SERVER: LazyLock<MySql> = LazyLock::new(|| MySql::start_mariadb(&[]));
+        &SERVER
+    }
+
+    pub fn start_mariadb(options: &[&str]) -> Self {
+        static TEMPLATE: LazyLock<PathBuf> = LazyLock::new(initialize_mariadb);
+        Self::start_from(&TEMPLATE, Flavor::Mariadb, options)
+    }
+
+    pub fn is_mariadb(&self) -> bool {
+        self.flavor == Flavor::Mariadb
+    }
+
+    fn start_from(template: &Path, flavor: Flavor, options: &[&str]) -> Self {
         let folder = machine::scratch("mysql");
         let mut copy = Command::new("cp");
-        copy.arg("-a").arg(&*TEMPLATE).arg(folder.join("data"));
+        copy.arg("-a").arg(template).arg(folder.join("data"));
         Process::complete("cp", copy);
         let port = machine::free_port();
         let options: Vec<String> = options.iter().map(|option| option.to_string()).collect();
-        let mut server = Self { process: launch(&folder, port, &options), folder, port, options };
+        let mut server = Self { process: launch(flavor, &folder, port, &options), folder, port, options, flavor };
         server.wait_until_ready();
         server
     }
@@ -65,7 +96,18 @@ impl MySql {
 
     /// Starts a read-only replica of this server.
     pub fn replica(&self) -> Self {
-        let replica = Self::start_with(&["--read-only=ON", "--relay-log=relay"]);
+        let options = ["--read-only=ON", "--relay-log=relay"];
+        if self.is_mariadb() {
+            let replica = Self::start_mariadb(&options);
+            replica.run(&format!(
+                "CHANGE MASTER TO MASTER_HOST = '127.0.0.1', MASTER_PORT = {}, MASTER_USER = '{USER}',
+                   MASTER_PASSWORD = '{PASSWORD}', MASTER_USE_GTID = slave_pos;
+                 START REPLICA",
+                self.port
+            ));
+            return replica;
+        }
+        let replica = Self::start_with(&options);
         replica.run(&format!(
             "CHANGE REPLICATION SOURCE TO SOURCE_HOST = '127.0.0.1', SOURCE_PORT = {}, SOURCE_USER = '{USER}',
                SOURCE_PASSWORD = '{PASSWORD}', SOURCE_AUTO_POSITION = 1, GET_SOURCE_PUBLIC_KEY = 1;
@@ -77,7 +119,10 @@ impl MySql {
 
     /// Waits until this replica holds all that `primary` holds now.
     pub fn catch_up_with(&self, primary: &Self) {
-        let covered = format!("SELECT GTID_SUBSET('{}', @@gtid_executed)", primary.executed());
+        let covered = match self.flavor {
+            Flavor::Mysql => format!("SELECT GTID_SUBSET('{}', @@gtid_executed)", primary.executed()),
+            Flavor::Mariadb => format!("SELECT MASTER_GTID_WAIT('{}', 0) = 0", primary.executed()),
+        };
         wait::until("the replica has caught up", || self.value(&covered) == "1");
     }
 
@@ -102,7 +147,7 @@ impl MySql {
 
     /// Starts a stopped or killed server on its old port and data.
     pub fn start_again(&mut self) {
-        self.process = launch(&self.folder, self.port, &self.options);
+        self.process = launch(self.flavor, &self.folder, self.port, &self.options);
         self.wait_until_ready();
     }
 
@@ -123,7 +168,13 @@ impl MySql {
     }
 
     pub fn executed(&self) -> String {
-        self.value("SELECT @@gtid_executed").replace('\n', "")
+        let variable = if self.is_mariadb() { "gtid_binlog_pos" } else { "gtid_executed" };
+        self.value(&format!("SELECT @@{variable}")).replace('\n', "")
+    }
+
+    /// The file that is being written.
+    pub fn binlog_file(&self) -> PathBuf {
+        self.folder.join("data").join(&self.session().rows("SHOW BINARY LOGS").pop().unwrap()[0])
     }
 
     /// Drops all of the binlog that has been written so far.
@@ -218,23 +269,57 @@ pub fn version() -> String {
 }
 
 /// A data folder made once and copied for each server, which is several times quicker than initialising each.
-static TEMPLATE: LazyLock<PathBuf> = LazyLock::new(|| {
-    let folder = machine::scratch("template");
-    let accounts = folder.join("accounts.sql");
+static TEMPLATE: LazyLock<PathBuf> = LazyLock::new(|| initialize_mysql(&[]));
+
+/// Writes a script that runs `first` and makes the account.
+fn accounts(folder: &Path, first: &str) -> String {
+    let script = folder.join("accounts.sql");
     machine::write(
-        &accounts,
+        &script,
         format!(
-            "CREATE USER {USER} IDENTIFIED BY '{PASSWORD}';\n\
+            "{first}CREATE USER {USER} IDENTIFIED BY '{PASSWORD}';\n\
              GRANT SELECT, REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO {USER};\n"
         ),
     );
+    script.display().to_string()
+}
+
+fn initialize_mysql(options: &[&str]) -> PathBuf {
+    let folder = machine::scratch("template");
     let mut command = mysqld(&folder);
-    command.arg("--initialize-insecure").arg(format!("--init-file={}", accounts.display()));
+    command.arg("--initialize-insecure").arg(format!("--init-file={}", accounts(&folder, ""))).args(options);
     Process::complete("mysqld --initialize", command);
     // Without this file each copy makes a server UUID of its own.
     std::fs::remove_file(folder.join("data/auto.cnf")).unwrap();
     folder.join("data")
-});
+}
+
+fn initialize_mariadb() -> PathBuf {
+    let folder = machine::scratch("template");
+    let mut command = Command::new("mariadb-install-db");
+    command.args([
+        "--no-defaults",
+        "--auth-root-authentication-method=normal",
+        "--skip-test-db",
+        "--skip-name-resolve",
+    ]);
+    command.arg(format!("--datadir={}", folder.join("data").display()));
+    command.arg(format!("--extra-file={}", accounts(&folder, "FLUSH PRIVILEGES;\n")));
+    command.args(MARIADB_STORAGE).arg(format!("--tmpdir={}", folder.display()));
+    Process::complete("mariadb-install-db", command);
+    folder.join("data")
+}
+
+const MARIADB_STORAGE: [&str; 3] = ["--innodb-log-file-size=16M", "--innodb-use-native-aio=OFF", "--debug-no-sync"];
+
+/// Debian's, which `./dev` installs.
+fn mariadbd(folder: &Path) -> Command {
+    let mut command = Command::new("/usr/sbin/mariadbd");
+    command.args(["--no-defaults", "--user=root"]).args(MARIADB_STORAGE);
+    command.arg(format!("--datadir={}", folder.join("data").display()));
+    command.arg(format!("--tmpdir={}", folder.display()));
+    command
+}
 
 fn mysqld(folder: &Path) -> Command {
     let mut command = Command::new(machine::service(&format!("mysql-{}", version())).join("bin/mysqld"));
@@ -245,14 +330,25 @@ fn mysqld(folder: &Path) -> Command {
     command
 }
 
-fn launch(folder: &Path, port: u16, options: &[String]) -> Process {
-    let mut command = mysqld(folder);
+fn launch(flavor: Flavor, folder: &Path, port: u16, options: &[String]) -> Process {
+    let (mut command, own_options): (_, &[&str]) = match flavor {
+        Flavor::Mysql => (
+            mysqld(folder),
+            &[
+                "--mysqlx=OFF",
+                "--gtid-mode=ON",
+                "--enforce-gtid-consistency=ON",
+                "--collation-server=utf8mb4_0900_ai_ci",
+            ],
+        ),
+        Flavor::Mariadb => (mariadbd(folder), &["--binlog-format=ROW", "--log-slave-updates"]),
+    };
     command
-        .args(["--bind-address=127.0.0.1", "--mysqlx=OFF", "--performance-schema=OFF", "--max-connections=500"])
+        .args(["--bind-address=127.0.0.1", "--performance-schema=OFF", "--max-connections=500"])
         .args([format!("--port={port}"), format!("--server-id={port}")])
         .arg(format!("--socket={}", folder.join("socket").display()))
-        .args(["--log-bin=binlog", "--gtid-mode=ON", "--enforce-gtid-consistency=ON", "--binlog-row-metadata=FULL"])
-        .args(["--character-set-server=utf8mb4", "--collation-server=utf8mb4_0900_ai_ci"])
+        .args(["--log-bin=binlog", "--binlog-row-metadata=FULL", "--character-set-server=utf8mb4"])
+        .args(own_options)
         // Commits reach the kernel but not the disk: safe against kill -9, and quick.
         .args(["--innodb-flush-log-at-trx-commit=2", "--sync-binlog=0", "--innodb-doublewrite=OFF"])
         .args(options)

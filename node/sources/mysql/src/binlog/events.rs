@@ -1,6 +1,7 @@
 //! The stream of binlog events: checksums verified, places tracked, silence timed.
 
 use std::borrow::Cow;
+use std::panic::AssertUnwindSafe;
 
 use futures_util::{FutureExt, StreamExt};
 use mysql_async::binlog::events::{Event as RawEvent, GtidEvent, QueryEvent, StatusVarVal};
@@ -172,6 +173,8 @@ impl Event {
     }
 }
 
+type Arrival = std::thread::Result<Option<mysql_async::Result<RawEvent>>>;
+
 pub struct Events {
     stream: BinlogStream,
     host: Host,
@@ -186,9 +189,9 @@ impl Events {
     pub async fn open(mut session: Session, history: &History) -> Result<Self> {
         let (host, doing) = (session.host.clone(), "read its binlog");
         let period = host.login.config.heartbeat_interval.as_nanos();
-        // The write timeout keeps the server from hanging up while a slow sink holds the reader back.
+        // The write timeout keeps the server from hanging up while a slow sink or a long copy holds the reader back.
         let mut setup = format!(
-            "SET net_write_timeout = 3600, @master_heartbeat_period = {period}, @source_heartbeat_period = {period}, @mariadb_slave_capability = 4"
+            "SET net_write_timeout = 31536000, @master_heartbeat_period = {period}, @source_heartbeat_period = {period}, @mariadb_slave_capability = 4"
         );
         // The server drops a reader when another comes with its id, and real replicas have small ones.
         let request = BinlogStreamRequest::new(rand::random_range(1 << 30..u32::MAX));
@@ -211,31 +214,40 @@ impl Events {
 
     /// The next event, if it has already arrived.
     pub fn ready(&mut self) -> Option<Result<Event>> {
-        self.stream.next().now_or_never().map(|item| self.accept(item))
+        self.next().now_or_never().map(|item| self.accept(item))
     }
 
     pub async fn wait(&mut self) -> Result<Event> {
         let limit = self.host.login.read_timeout();
-        let Ok(item) = tokio::time::timeout(limit, self.stream.next()).await else {
+        let Ok(item) = tokio::time::timeout(limit, self.next()).await else {
             self.host.login.timed_out();
             return Err(self.host.silent("read its binlog", limit));
         };
         self.accept(item)
     }
 
-    fn accept(&mut self, item: Option<mysql_async::Result<RawEvent>>) -> Result<Event> {
+    /// The driver panics if an event is shorter than its header says.
+    fn next(&mut self) -> impl Future<Output = Arrival> {
+        AssertUnwindSafe(self.stream.next()).catch_unwind()
+    }
+
+    fn accept(&mut self, item: Arrival) -> Result<Event> {
+        let item = item.map_err(|_| self.damaged())?;
         let closed = || std::io::Error::from(std::io::ErrorKind::UnexpectedEof).into();
         let raw = item.unwrap_or_else(|| Err(closed())).map_err(|error| self.explain(&error))?;
         if !self.is_intact(&raw) {
-            return Err(Error::passing(
-                format!("{}: the event after {} fails its checksum", self.host.address, self.place),
-                "If this repeats, that binlog is damaged: list another host of the shard in its place.",
-            ));
+            return Err(self.damaged());
         }
         let header = raw.header();
         let step = header.log_pos().wrapping_sub(self.place.offset as u32);
         match (header.event_type_raw(), raw.data().split_first_chunk()) {
-            (ROTATE, Some((offset, file))) => {
+            (ROTATE, Some((offset, mut file))) => {
+                // MariaDB's first event has a checksum, though nothing has yet told the driver so.
+                if let Some((name, last)) = file.split_last_chunk()
+                    && self.checksum(&raw, &raw.data()[..offset.len() + name.len()]) == u32::from_le_bytes(*last)
+                {
+                    file = name;
+                }
                 self.place = Place { file: String::from_utf8_lossy(file).into(), offset: u64::from_le_bytes(*offset) };
             }
             (HEARTBEAT, _) if raw.data() != self.place.file.as_bytes() || step > i32::MAX as u32 => {}
@@ -259,6 +271,11 @@ impl Events {
             return raw.footer().get_checksum_alg().ok().flatten() != Some(algorithm)
                 || raw.calc_checksum(algorithm) == stored;
         }
+        self.checksum(raw, raw.data()) == stored
+    }
+
+    fn checksum(&self, raw: &RawEvent, data: &[u8]) -> u32 {
+        let header = raw.header();
         let mut bytes = [0; HEADER];
         bytes[..4].copy_from_slice(&header.timestamp().to_le_bytes());
         bytes[4] = header.event_type_raw();
@@ -268,8 +285,15 @@ impl Events {
         bytes[17..].copy_from_slice(&header.flags_raw().to_le_bytes());
         let mut crc = self.crc.clone();
         crc.update(&bytes);
-        crc.update(raw.data());
-        crc.finalize() == stored
+        crc.update(data);
+        crc.finalize()
+    }
+
+    fn damaged(&self) -> Error {
+        Error::passing(
+            format!("{}: the event after {} fails its checksum", self.host.address, self.place),
+            "If this repeats, that binlog is damaged: list another host of the shard in its place.",
+        )
     }
 
     fn explain(&self, error: &mysql_async::Error) -> Error {

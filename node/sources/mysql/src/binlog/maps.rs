@@ -56,9 +56,10 @@ impl Maps {
         let mut plan = None;
         if self.selection.contains(&name) {
             let compiled = async {
-                self.compile(&name, &TableMap::parse(body, self.dictionary.flavor).map_err(unreadable)?).await
+                let map = TableMap::parse(body, self.dictionary.flavor).map_err(unreadable)?;
+                if map.is_sequence() { Ok(None) } else { self.compile(&name, &map).await.map(Arc::new).map(Some) }
             };
-            plan = Some(Arc::new(Box::pin(compiled).await.map_err(|error| error.about(format_args!("table {name}")))?));
+            plan = Box::pin(compiled).await.map_err(|error| error.about(format_args!("table {name}")))?;
         }
         self.by_id.insert(id, Entry { body: body.to_vec(), plan });
         Ok(())

@@ -131,7 +131,6 @@ impl Follower<'_> {
     }
 
     pub fn warn(&self, warning: Error) {
-        tracing::warn!("{warning}. {}", warning.fix);
         self.outlet.task.progress.warn(warning);
     }
 }

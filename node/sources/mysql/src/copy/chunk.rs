@@ -8,23 +8,29 @@ use super::definition::Definition;
 use super::key::{Key, Order, condition, midpoint, order_by};
 use super::state::KeyRange;
 use crate::history::Place;
-use crate::server::{Host, Session};
-use crate::sql::quote_table;
+use crate::server::{Flavor, Host, Session};
 
 /// How many chunks a range must hold to be worth a second connection.
 const CHUNKS_IN_A_SPLIT: u64 = 8;
 
-/// Text comes as it is stored, to be converted by the same code as the binlog's.
-const SETUP: &str = "SET time_zone = '+00:00', sql_mode = 'ALLOW_INVALID_DATES', character_set_results = NULL, \
-    autocommit = 1, sql_select_limit = 18446744073709551615, sql_big_selects = 1, net_write_timeout = 3600";
+/// Text comes as it is stored, to be converted by the same code as the binlog's. Where a key is a column's prefix the
+/// server sorts, by default on only 1024 bytes; keys that differ later would come out of order, and be skipped.
+const SETUP: &str = "SET NAMES utf8mb4, time_zone = '+00:00', sql_mode = 'ALLOW_INVALID_DATES', \
+    character_set_results = NULL, autocommit = 1, sql_select_limit = 18446744073709551615, sql_big_selects = 1, \
+    net_write_timeout = 3600, max_sort_length = 65536, sort_buffer_size = GREATEST(@@sort_buffer_size, 8388608)";
 
-pub async fn connect(host: &Host) -> Result<Session> {
+pub async fn connect(host: &Host, flavor: Flavor) -> Result<Session> {
     let mut session = host.connect().await?;
     let doing = "prepare a session for the copy";
     session.run(doing, SETUP).await?;
     session.run(doing, "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED, READ ONLY").await?;
-    // The binlog has a generated invisible key even where the server is told to hide it. Older ones know no such key.
-    let _ = session.run(doing, "SET show_gipk_in_create_table_and_information_schema = ON").await;
+    // A table without a key is read in one query, which a server-wide time limit would end again and again.
+    let time_limit = if flavor == Flavor::Mariadb { "max_statement_time" } else { "max_execution_time" };
+    session.run(doing, &format!("SET {time_limit} = 0")).await?;
+    // The binlog has a generated invisible key even where the server is told to hide it.
+    if flavor == Flavor::Mysql && session.conn.server_version() >= (8, 0, 30) {
+        session.run(doing, "SET show_gipk_in_create_table_and_information_schema = ON").await?;
+    }
     Ok(session)
 }
 
@@ -139,7 +145,7 @@ pub async fn split(
 
 async fn find_key(session: &mut Session, definition: &Definition, clauses: &str) -> Result<Option<Key>> {
     let expressions: Vec<_> = definition.key.iter().map(|column| column.expression()).collect();
-    let sql = format!("SELECT {} FROM {} {clauses}", expressions.join(", "), quote_table(&definition.table.name));
+    let sql = format!("SELECT {} FROM {} {clauses}", expressions.join(", "), definition.from);
     let row: Option<Row> = session.host.within(session.patience(), "read it", session.conn.exec_first(sql, ())).await?;
     Ok(row.map(|row| definition.key.iter().zip(row.unwrap()).map(|(column, value)| column.part(&value)).collect()))
 }

@@ -18,6 +18,7 @@ pub struct Definition {
     pub key_signature: String,
     /// The columns, then the key's expressions where those differ, and the table.
     pub select: String,
+    pub from: String,
     /// Where each key column's value is in a selected row.
     pub key_places: Vec<usize>,
     charsets: Vec<Charset>,
@@ -34,14 +35,9 @@ impl Definition {
         let this_table =
             format!("TABLE_SCHEMA = {} AND TABLE_NAME = {}", text_literal(&name.database), text_literal(&name.table));
         let sql = format!("SELECT TABLE_TYPE FROM information_schema.TABLES WHERE {this_table}");
-        match session.query_patiently::<String>(doing, &sql).await?.first().map(String::as_str) {
-            Some("BASE TABLE") => {}
-            Some("SYSTEM VERSIONED") => {
-                return Err(Error::lasting(
-                    "a system-versioned table cannot be copied",
-                    "Add it to source.exclude_tables.",
-                ));
-            }
+        let is_versioned = match session.query_patiently::<String>(doing, &sql).await?.first().map(String::as_str) {
+            Some("BASE TABLE") => false,
+            Some("SYSTEM VERSIONED") => true,
             Some(_) => return Ok(None),
             // The server also hides a table that may not be read, and that must not pass for an empty one.
             None if is_denied(session, name).await? => {
@@ -49,7 +45,7 @@ impl Definition {
                 return Err(Error::lasting("the account may not read it", fix));
             }
             None => return Ok(None),
-        }
+        };
         // With a grant on only some columns, the others would be missing below.
         session.query_patiently::<Row>("read it", &format!("SELECT * FROM {} LIMIT 0", quote_table(name))).await?;
         let sql = format!(
@@ -57,7 +53,14 @@ impl Definition {
              DATETIME_PRECISION, CHARACTER_SET_NAME, COLLATION_NAME FROM information_schema.COLUMNS WHERE {this_table} \
              ORDER BY ORDINAL_POSITION"
         );
-        let described: Vec<Described> = session.query_patiently(doing, &sql).await?;
+        let mut described: Vec<Described> = session.query_patiently(doing, &sql).await?;
+        let period = format!(
+            "SELECT COLUMN_NAME FROM information_schema.COLUMNS WHERE {this_table} AND GENERATION_EXPRESSION = 'ROW END'"
+        );
+        let hides_period = is_versioned && session.query_patiently::<String>(doing, &period).await?.is_empty();
+        if hides_period {
+            described.extend(["row_start", "row_end"].map(period_column));
+        }
         let indexes: Vec<Row> =
             session.query_patiently(doing, &format!("SHOW INDEX FROM {}", quote_table(name))).await?;
 
@@ -65,8 +68,8 @@ impl Definition {
         for column in &described {
             let kind = kind(column).ok_or_else(|| {
                 Error::lasting(
-                    format!("column {} has the unknown type {}", column.0, column.1),
-                    "Add the table to source.exclude_tables.",
+                    format!("column {} has the type {}, which cannot be copied", column.0, column.2),
+                    "Change the column's type, or add the table to source.exclude_tables.",
                 )
             })?;
             columns.push(Column { name: column.0.clone(), kind, nullable: column.3 == "YES" });
@@ -84,7 +87,10 @@ impl Definition {
                     .zip(Some(text(row, "Collation") == "D"))
             })
             .collect();
-        let parts = parts.unwrap_or_default();
+        let mut parts = parts.unwrap_or_default();
+        if hides_period && !parts.is_empty() {
+            parts.push((described.len() - 1, false));
+        }
         let key: Vec<_> = (parts.iter())
             .map(|&(index, descending)| KeyColumn {
                 name: columns[index].name.clone(),
@@ -104,12 +110,15 @@ impl Definition {
         let mut selected: Vec<String> = columns.iter().map(|column| quote(&column.name)).collect();
         let mut key_places = Vec::new();
         for (column, (index, _)) in key.iter().zip(&parts) {
-            key_places.push(if column.order == Order::Ordinal { selected.len() } else { *index });
-            selected.extend((column.order == Order::Ordinal).then(|| column.expression()));
+            key_places.push(if column.order.is_ordinal() { selected.len() } else { *index });
+            selected.extend(column.order.is_ordinal().then(|| column.expression()));
         }
+        // The binlog holds a versioned table's history as rows like any other.
+        let from = format!("{}{}", quote_table(name), if is_versioned { " FOR SYSTEM_TIME ALL" } else { "" });
         Ok(Some(Self {
             key_signature: signature.collect::<Vec<_>>().join(", "),
-            select: format!("SELECT {} FROM {}", selected.join(", "), quote_table(name)),
+            select: format!("SELECT {} FROM {from}", selected.join(", ")),
+            from,
             table: Table::new(name.clone(), columns, parts.iter().map(|(index, _)| *index).collect()),
             key,
             key_places,
@@ -127,6 +136,12 @@ impl Definition {
     }
 }
 
+/// One that MariaDB adds to a versioned table, and leaves out of its description.
+fn period_column(name: &str) -> Described {
+    let [data_type, column_type, nullable, key_role] = ["timestamp", "timestamp(6)", "NO", ""].map(String::from);
+    (name.into(), data_type, column_type, nullable, key_role, None, None, Some(6), None, None)
+}
+
 fn kind((_, data_type, column_type, _, _, precision, scale, fraction, ..): &Described) -> Option<Kind> {
     let int = |bytes| Kind::Int { bytes, unsigned: column_type.contains("unsigned") };
     Some(match data_type.as_str() {
@@ -139,7 +154,8 @@ fn kind((_, data_type, column_type, _, _, precision, scale, fraction, ..): &Desc
         "double" => Kind::Double,
         "decimal" => Kind::Decimal { precision: (*precision)? as u8, scale: (*scale)? as u8 },
         "bit" => Kind::Bit { bits: (*precision)? as u8 },
-        "year" => Kind::Year,
+        // A query gives only two digits of it, and the binlog four.
+        "year" if column_type != "year(2)" => Kind::Year,
         "date" => Kind::Date,
         "datetime" => Kind::DateTime { precision: (*fraction)? },
         "timestamp" => Kind::Timestamp { precision: (*fraction)? },
@@ -183,7 +199,8 @@ fn labels(column_type: &str) -> Arc<[String]> {
 fn order(kind: &Kind, (.., charset, collation): &Described) -> Order {
     match (kind, charset.clone().zip(collation.clone())) {
         (Kind::Int { .. }, _) => Order::Integer,
-        (Kind::Enum { .. } | Kind::Set { .. } | Kind::Bit { .. } | Kind::Year, _) => Order::Ordinal,
+        (Kind::Enum { labels }, _) => Order::Enum { labels: labels.len() },
+        (Kind::Set { .. } | Kind::Bit { .. } | Kind::Year, _) => Order::Ordinal,
         (Kind::Float | Kind::Double | Kind::Decimal { .. }, _) => Order::Number,
         (Kind::Text, Some((charset, collation))) => Order::Collated { charset, collation },
         (Kind::Bytes | Kind::Geometry { .. }, _) => Order::Binary,

@@ -6,6 +6,9 @@ use serde::{Deserialize, Serialize};
 use super::state::KeyRange;
 use crate::sql::{hex, quote};
 
+/// The most ENUM labels that a condition spells out.
+const MOST_LISTED: usize = 1000;
+
 pub type Key = Vec<KeyPart>;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,8 +24,12 @@ pub enum KeyPart {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Order {
     Integer,
-    /// ENUM, SET and BIT sort by number.
+    /// SET, BIT and YEAR sort by number.
     Ordinal,
+    /// So does ENUM, from 1.
+    Enum {
+        labels: usize,
+    },
     Number,
     Plain,
     Binary,
@@ -30,6 +37,12 @@ pub enum Order {
         charset: String,
         collation: String,
     },
+}
+
+impl Order {
+    pub fn is_ordinal(&self) -> bool {
+        matches!(self, Self::Ordinal | Self::Enum { .. })
+    }
 }
 
 pub struct KeyColumn {
@@ -41,11 +54,7 @@ pub struct KeyColumn {
 impl KeyColumn {
     /// What to select to get its [`KeyPart`].
     pub fn expression(&self) -> String {
-        if self.order == Order::Ordinal {
-            format!("CAST({} AS UNSIGNED)", quote(&self.name))
-        } else {
-            quote(&self.name)
-        }
+        if self.order.is_ordinal() { format!("CAST({} AS UNSIGNED)", quote(&self.name)) } else { quote(&self.name) }
     }
 
     pub fn part(&self, value: &Value) -> KeyPart {
@@ -54,7 +63,7 @@ impl KeyColumn {
             (Value::UInt(int), _) => KeyPart::Number(int.to_string()),
             (Value::Float(float), _) => KeyPart::Number(format!("{:e}", f64::from(*float))),
             (Value::Double(float), _) => KeyPart::Number(format!("{float:e}")),
-            (Value::Bytes(text), Order::Integer | Order::Ordinal | Order::Number) => {
+            (Value::Bytes(text), Order::Integer | Order::Ordinal | Order::Enum { .. } | Order::Number) => {
                 KeyPart::Number(String::from_utf8_lossy(text).into())
             }
             (Value::Bytes(text), Order::Plain) => KeyPart::Plain(String::from_utf8_lossy(text).into()),
@@ -78,9 +87,23 @@ impl KeyColumn {
         }
     }
 
-    fn compared(&self) -> String {
-        // A SET with its 64th member would compare as negative.
-        if self.order == Order::Ordinal { self.expression() } else { quote(&self.name) }
+    fn compare(&self, operator: &str, part: &KeyPart) -> String {
+        let value = self.literal(part);
+        // The server seeks an ENUM only by equality; otherwise each chunk would scan the table from its start. It
+        // cannot be trusted to seek 0, the invalid value.
+        match (&self.order, value.parse::<usize>(), operator) {
+            (Order::Enum { .. }, Ok(1..), "=") => format!("{} = {value}", quote(&self.name)),
+            (Order::Enum { labels: labels @ ..=MOST_LISTED }, Ok(index), ">") => {
+                let later: Vec<_> = (index..*labels).map(|before| (before + 1).to_string()).collect();
+                if later.is_empty() {
+                    "FALSE".into()
+                } else {
+                    format!("{} IN ({})", quote(&self.name), later.join(", "))
+                }
+            }
+            // Uncast, a SET with its 64th member would compare as negative.
+            _ => format!("{} {operator} {value}", self.expression()),
+        }
     }
 }
 
@@ -101,11 +124,10 @@ pub fn condition(key: &[KeyColumn], range: &KeyRange) -> String {
 /// a comparison of tuples.
 fn beyond(key: &[KeyColumn], bound: &Key, backwards: bool) -> String {
     let nested = key.iter().zip(bound).rev().fold(None, |rest, (column, part)| {
-        let (name, value) = (column.compared(), column.literal(part));
         let operator = if column.descending == backwards { ">" } else { "<" };
         Some(match rest {
-            None => format!("{name} {operator}{} {value}", if backwards { "=" } else { "" }),
-            Some(rest) => format!("({name} {operator} {value} OR {name} = {value} AND {rest})"),
+            None => column.compare(&format!("{operator}{}", if backwards { "=" } else { "" }), part),
+            Some(rest) => format!("({} OR {} AND {rest})", column.compare(operator, part), column.compare("=", part)),
         })
     });
     nested.unwrap_or("TRUE".into())

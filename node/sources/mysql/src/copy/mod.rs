@@ -141,7 +141,7 @@ impl Copier {
         let _turn = follower.outlet.task.connecting.acquire().await;
         self.sessions.clear();
         for _ in 0..self.host.login.config.copy.connections.get() {
-            self.sessions.push(chunk::connect(&self.host).await?);
+            self.sessions.push(chunk::connect(&self.host, follower.dictionary.flavor).await?);
         }
         if follower.dictionary.flavor == Flavor::Mysql && matches!(follower.position.history, History::Binlog { .. }) {
             require_process(&mut self.sessions[0]).await?;

@@ -10,6 +10,8 @@ use super::key::Key;
 use crate::selection::{Selection, is_shadow};
 use crate::sql::Effect;
 
+const MOST_GONE: usize = 32;
+
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct CopyState {
     /// The tables captured so far, by which an edit's additions are found.
@@ -22,6 +24,10 @@ pub struct CopyState {
     /// The id of the last request taken for each table.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     requests: BTreeMap<String, String>,
+    /// The last captured tables to be dropped or renamed away, whose rows the sink still holds. A dropped database
+    /// stands here as a table with no name.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    gone: Vec<TableName>,
 }
 
 /// Tables still to be begun.
@@ -122,7 +128,25 @@ impl CopyState {
         !new.is_empty()
     }
 
-    /// Arranges to copy the tables that a statement filled without row events. If the pipeline `copies` nothing by
+    /// Keeps track of the names that are gone. True if the effect puts a new table under one of them.
+    fn reuses_name(&mut self, effect: &Effect) -> bool {
+        let left = match effect {
+            Effect::Dropped(name) | Effect::Renamed { from: name, .. } if self.captures(name) => Some(name.clone()),
+            Effect::DroppedDatabase(name) if self.selection.as_ref().is_some_and(|chosen| chosen.touches(name)) => {
+                Some(TableName::new(name, ""))
+            }
+            _ => None,
+        };
+        if let Some(left) = left.filter(|left| !self.gone.contains(left)) {
+            self.gone.drain(..self.gone.len().saturating_sub(MOST_GONE - 1));
+            self.gone.push(left);
+        }
+        let (Effect::Created(name) | Effect::Renamed { to: name, .. }) = effect else { return false };
+        let was_gone = self.gone.extract_if(.., |gone| gone == name).count() > 0;
+        was_gone || self.gone.contains(&TableName::new(&name.database, ""))
+    }
+
+    /// Arranges to copy the tables that a statement filled or emptied without row events. If the pipeline `copies` nothing by
     /// itself, it returns them instead.
     pub fn follow_ddl(&mut self, effects: &[Effect], copies: bool) -> Vec<TableName> {
         let renamed_away = |name: &TableName| {
@@ -130,7 +154,9 @@ impl CopyState {
         };
         let mut uncopied = Vec::new();
         for effect in effects {
+            let reuses_name = self.reuses_name(effect);
             let (name, has_same_rows) = match effect {
+                Effect::Created(name) if reuses_name => (name, false),
                 // An online schema change swaps in a shadow that holds the same rows.
                 Effect::Renamed { from, to } => (to, is_shadow(from) && renamed_away(to)),
                 Effect::RowsSwapped(name) => (name, false),
@@ -181,6 +207,20 @@ mod tests {
         assert_eq!(state.follow_ddl(&[rename("t", "u")], false), [t("u")]);
         state.follow_ddl(&[rename("t", "u")], true);
         assert_eq!(state.tables[0].name, t("u"));
+    }
+
+    #[test]
+    fn only_a_table_that_takes_an_earlier_ones_name_is_copied_when_it_is_created() {
+        let mut state = finished(&["d.*"]);
+        let mut uncopied = |effect| state.follow_ddl(&[effect], false);
+        assert_eq!(uncopied(Effect::Created(t("t"))), []);
+        assert_eq!(uncopied(Effect::Dropped(t("t"))), []);
+        assert_eq!(uncopied(Effect::Created(t("t"))), [t("t")]);
+        assert_eq!(uncopied(Effect::Created(t("t"))), []);
+        assert_eq!(uncopied(Effect::DroppedDatabase("d".into())), []);
+        assert_eq!(uncopied(Effect::Created(t("u"))), [t("u")]);
+        (0..100).for_each(|number| drop(uncopied(Effect::Dropped(t(&number.to_string())))));
+        assert_eq!(state.gone.len(), MOST_GONE);
     }
 
     #[test]

@@ -44,6 +44,10 @@ impl Address {
             .map(|(_, kind)| kind)
     }
 
+    pub fn width(self) -> usize {
+        if self == Self::Inet4 { 4 } else { 16 }
+    }
+
     /// Writes it as the server prints it. The binlog leaves out trailing zero bytes.
     pub fn write(self, trimmed: &[u8], out: &mut String) {
         let mut bytes = [0; 16];

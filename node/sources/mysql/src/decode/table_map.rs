@@ -170,6 +170,13 @@ impl<'a> TableMap<'a> {
         self.columns.iter().all(|column| column.name.is_some())
     }
 
+    /// MariaDB logs a sequence's state as a row of a table with these columns.
+    pub fn is_sequence(&self) -> bool {
+        const NAMES: &str = "next_not_cached_value minimum_value maximum_value start_value increment cache_size cycle_option cycle_count";
+        let names = NAMES.split(' ').map(|name| Some(name.as_bytes()));
+        self.flavor == Flavor::Mariadb && self.columns.iter().map(|column| column.name).eq(names)
+    }
+
     pub fn collations(&self) -> Vec<usize> {
         self.columns.iter().filter_map(|column| column.collation).collect()
     }
@@ -253,7 +260,7 @@ impl Described<'_> {
                 (Kind::Timestamp { precision: first }, Field::Timestamp { precision: first })
             }
             (TIME, _) if first <= 6 => (Kind::Time { precision: first }, Field::Time { precision: first }),
-            (STRING, Some(address)) if matches!(charset, Some(Charset::Binary)) => {
+            (STRING, Some(address)) if matches!(charset, Some(Charset::Binary)) && length == address.width() => {
                 (Kind::Text, Field::Address(address))
             }
             (STRING, _) => string(length_prefix, length)?,

@@ -115,7 +115,8 @@ impl Reader<'_> {
         effects.push(Effect::Created(table.clone()));
         while let Some(word) = self.next_keyword() {
             match word.as_str() {
-                "SELECT" => return Some(Statement::Writes(vec![table])),
+                "SELECT" | "TABLE" => return Some(Statement::Writes(vec![table])),
+                "VALUES" if self.eat("ROW") => return Some(Statement::Writes(vec![table])),
                 "ON" => self.note_cascade(&table, &mut effects),
                 _ => {}
             }
@@ -138,6 +139,7 @@ impl Reader<'_> {
                     renamed = self.table();
                 }
                 "DROP" | "TRUNCATE" | "EXCHANGE" | "CONVERT" if self.eat("PARTITION") => swapped = true,
+                "ADD" | "DROP" | "WITH" if self.eat("SYSTEM") => swapped |= self.eat("VERSIONING"),
                 "IMPORT" | "DISCARD" if self.eat("TABLESPACE") || self.eat("PARTITION") => swapped = true,
                 "CONVERT" | "WITH" | "TO" if self.eat("TABLE") => (swapped, other) = (true, self.table()),
                 "ON" => self.note_cascade(&table, &mut effects),
@@ -289,6 +291,7 @@ mod tests {
             ),
             ("CREATE TABLE c (p INT REFERENCES t (id) ON DELETE CASCADE)", vec![Created(t("c")), Cascades(t("c"))]),
             ("CREATE UNIQUE INDEX `on` ON t (a)", vec![Altered(t("t"))]),
+            ("ALTER TABLE t DROP SYSTEM VERSIONING", vec![Altered(t("t")), RowsSwapped(t("t"))]),
             ("DROP SCHEMA IF EXISTS e", vec![DroppedDatabase("e".into())]),
         ];
         for (text, effects) in cases {
@@ -301,6 +304,8 @@ mod tests {
         assert_eq!(read("INSERT IGNORE INTO t SELECT * FROM u"), Statement::Writes(vec![t("t")]));
         assert_eq!(read("UPDATE t JOIN u SET v = 1"), Statement::Writes(vec![t("t"), t("u")]));
         assert_eq!(read("CREATE TABLE t AS SELECT 1"), Statement::Writes(vec![t("t")]));
+        assert_eq!(read("CREATE TABLE t TABLE u"), Statement::Writes(vec![t("t")]));
+        assert_eq!(read("CREATE TABLE t AS VALUES ROW(1)"), Statement::Writes(vec![t("t")]));
         let housekeeping = read("DELETE FROM mysql.rds_sysinfo where name = 'innodb_txn_key'");
         assert_eq!(housekeeping, Statement::Writes(vec![TableName::new("mysql", "rds_sysinfo")]));
     }

@@ -1,0 +1,69 @@
+//! On random tables, values and DDL: copy = binlog = SELECT.
+
+use rand::RngExt;
+use rand::rngs::StdRng;
+use testbed::{MySql, machine};
+
+use super::amount;
+use super::columns::{Types, pick};
+use super::stream::{Stream, database, is_of};
+use super::table::Table;
+
+const TABLES: usize = 16;
+const CHANGES: usize = 200;
+
+fn one_database(server: &MySql, types: &Types, rng: &mut StdRng) -> (usize, usize) {
+    let (mut session, pipeline) = database(server, "SET sql_mode = '', time_zone = '+00:00', NAMES utf8mb4");
+    let pipeline = pipeline
+        .set("format", "decimals", "string")
+        .set("source.copy", "chunk_rows", pick(rng, &[1, 2, 3]))
+        .set("source.copy", "connections", pick(rng, &[2, 5, 24]));
+    let streamed = Stream::new(pipeline.clone().start("latest"));
+    streamed.catch_up();
+    if !server.is_mariadb() {
+        session.run(&format!("SET binlog_transaction_compression = {}", rng.random_bool(0.3)));
+    }
+    let mut tables: Vec<Table> = (0..TABLES).map(|_| Table::create(&mut session, types, rng)).collect();
+
+    let woven = Stream::new(pipeline.clone());
+    let mut following = woven.follow();
+    following.printed(1);
+    let mut altered = 0;
+    for _ in 0..CHANGES {
+        let table = &mut tables[rng.random_range(0..TABLES)];
+        if rng.random_bool(0.12) {
+            altered += usize::from(table.change_definition(&mut session, types, rng));
+        } else {
+            table.change_rows(&mut session, rng);
+        }
+    }
+
+    let (woven, streamed, copied) = (woven.finish(following), streamed.catch_up(), Stream::new(pipeline).catch_up());
+    let paths = [("the copy", &copied[..]), ("the binlog", &streamed), ("a copy among writes", &woven)];
+    let mut rows = 0;
+    for table in &tables {
+        let count = table.assert_equals(&mut session, &paths);
+        let sent = copied.iter().filter(|record| is_of(record, &table.name)).count();
+        assert_eq!(sent, count, "the copy of {} repeats rows", table.name);
+        rows += count;
+    }
+    (rows, altered)
+}
+
+fn copy_binlog_and_select_agree(server: &MySql) {
+    let (types, mut rng, databases) = (Types::of(server), machine::seeded(), amount(1, 20));
+    let counts = (0..databases).map(|_| one_database(server, &types, &mut rng));
+    let (rows, altered) = counts.fold((0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1));
+    eprintln!("{} tables, {altered} changes of definition and {rows} rows agree", databases * TABLES);
+    assert!(rows > 0 && altered > 0);
+}
+
+#[test]
+fn copy_binlog_and_select_agree_on_mysql() {
+    copy_binlog_and_select_agree(MySql::shared());
+}
+
+#[test]
+fn copy_binlog_and_select_agree_on_mariadb() {
+    copy_binlog_and_select_agree(MySql::shared_mariadb());
+}

@@ -18,6 +18,7 @@ use crate::sql::Dialect;
 const HEADER: usize = 19;
 const ROTATE: u8 = 4;
 const FORMAT_DESCRIPTION: u8 = 15;
+const LOAD_QUERY: u8 = 18;
 pub const TABLE_MAP: u8 = 19;
 const HEARTBEAT: u8 = 27;
 const ANONYMOUS_GTID: u8 = 34;
@@ -34,7 +35,6 @@ pub enum Class {
     Commit,
     XaPrepare,
     Heartbeat,
-    LoadData,
     Incident,
     Harmless,
     Unknown,
@@ -78,13 +78,12 @@ impl Event {
         const IGNORABLE: u16 = 0x80;
         match self.code() {
             33 | ANONYMOUS_GTID | 42 | MARIADB_GTID => Class::Gtid,
-            2 | COMPRESSED_QUERY => Class::Query,
+            2 | LOAD_QUERY | COMPRESSED_QUERY => Class::Query,
             TABLE_MAP => Class::TableMap,
             23..=25 | 30..=32 | 39 | 166..=171 => Class::Rows,
             16 => Class::Commit,
             38 => Class::XaPrepare,
             HEARTBEAT | 41 => Class::Heartbeat,
-            18 => Class::LoadData,
             26 => Class::Incident,
             // Bookkeeping of files and of group replication, comments, and the context of a statement that follows.
             // A compressed transaction (40) is followed by its events, and has no end if it could not be inflated.
@@ -142,17 +141,26 @@ impl Event {
         let mut input = Reader(self.data());
         let (thread, _duration) = (input.little(4)? as u32, input.take(4)?);
         let (database_length, _error) = (input.byte()?, input.take(2)?);
-        input.prefixed(2)?;
+        self.status_variables(&mut input)?;
         let (database, _nul) = (input.take(database_length.into())?, input.byte()?);
         let text = if self.code() == COMPRESSED_QUERY { inflate(input.0)?.into() } else { input.0.into() };
         Ok(Query { thread, database, text })
+    }
+
+    /// Reads from their length on.
+    fn status_variables<'a>(&self, input: &mut Reader<'a>) -> Parsed<&'a [u8]> {
+        const ABOUT_THE_FILE: usize = 13;
+        let length = input.little(2)? as usize;
+        input.take(if self.code() == LOAD_QUERY { ABOUT_THE_FILE } else { 0 })?;
+        input.take(length)
     }
 
     /// How the session that ran a query quoted, and the collation in which it wrote.
     pub fn query_context(&self) -> (Dialect, Option<usize>) {
         const ANSI_QUOTES: u64 = 1 << 2;
         const NO_BACKSLASH_ESCAPES: u64 = 1 << 20;
-        let variables = Reader(self.data().get(11..).unwrap_or_default()).prefixed(2).unwrap_or_default();
+        let variables =
+            self.status_variables(&mut Reader(self.data().get(11..).unwrap_or_default())).unwrap_or_default();
         let query = QueryEvent::new(variables, &[][..]);
         let (mode, charset) = (
             query.status_vars().get_status_var(StatusVarKey::SqlMode),

@@ -21,6 +21,8 @@ pub use events::Events;
 use events::{Class, Event};
 use held::Held;
 use maps::Maps;
+#[cfg(test)]
+pub use rows::Rows;
 pub use statements::cascade_warning;
 use tailrace_change::{Batch, COPY_AGAIN, Error, Note, Outlet, Result};
 use tokio::sync::watch;
@@ -163,9 +165,6 @@ impl<'a> Follower<'a> {
                 self.take_requests();
             }
             Class::Heartbeat | Class::Harmless => {}
-            Class::LoadData => {
-                return Err(self.stop("a LOAD DATA was logged as a statement, not as rows", statements::LOG_ROWS));
-            }
             Class::Incident => {
                 return Err(self.stop("the server reports changes that it could not log", "Nothing brings them back:"));
             }

@@ -8,7 +8,7 @@ use crate::config::Start;
 use crate::decode::Charset;
 use crate::sql::{Effect, Statement};
 
-pub const LOG_ROWS: &str = "Keep binlog_format at ROW in every session, and";
+const LOG_ROWS: &str = "Keep binlog_format at ROW in every session, and";
 
 pub fn cascade_warning(tables: &dyn std::fmt::Display) -> Error {
     Error::passing(

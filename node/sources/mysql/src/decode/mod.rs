@@ -3,6 +3,8 @@
 mod charset;
 mod decimal;
 mod dictionary;
+#[cfg(test)]
+mod fuzz;
 mod json_diff;
 mod jsonb;
 mod mariadb;

@@ -87,7 +87,11 @@ impl Reader<'_> {
                 Statement::Writes(vec![self.table()?])
             }
             "UPDATE" | "DELETE" => Statement::Writes(self.names_until(&["SET", "WHERE", "ORDER", "LIMIT"])),
-            "WITH" | "LOAD" => Statement::Writes(self.names_until(&[])),
+            "WITH" => Statement::Writes(self.names_until(&[])),
+            "LOAD" => {
+                while self.next_keyword()? != "TABLE" {}
+                Statement::Writes(vec![self.table()?])
+            }
             "SELECT" | "DO" => Statement::Call(self.table()?.database),
             "TRUNCATE" => {
                 self.eat("TABLE");
@@ -306,6 +310,7 @@ mod tests {
         assert_eq!(read("CREATE TABLE t AS SELECT 1"), Statement::Writes(vec![t("t")]));
         assert_eq!(read("CREATE TABLE t TABLE u"), Statement::Writes(vec![t("t")]));
         assert_eq!(read("CREATE TABLE t AS VALUES ROW(1)"), Statement::Writes(vec![t("t")]));
+        assert_eq!(read("LOAD DATA INFILE 'TABLE x' IGNORE INTO TABLE `t` (a)"), Statement::Writes(vec![t("t")]));
         let housekeeping = read("DELETE FROM mysql.rds_sysinfo where name = 'innodb_txn_key'");
         assert_eq!(housekeeping, Statement::Writes(vec![TableName::new("mysql", "rds_sysinfo")]));
     }

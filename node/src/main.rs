@@ -38,7 +38,16 @@ enum Command {
     Admin(AdminCommand),
 }
 
+/// Batches are freed on other threads than made them, and by default a second's worth of those pages is kept.
+#[allow(unsafe_code)]
+fn return_memory_sooner() {
+    const MILLISECONDS: std::ffi::c_long = 50;
+    // SAFETY: it sets an integer, and no other thread exists yet.
+    unsafe { mimalloc::sys::mi_option_set_default(mimalloc::sys::mi_option_purge_delay, MILLISECONDS) }
+}
+
 fn main() -> ExitCode {
+    return_memory_sooner();
     let command = Cli::parse().command;
     // It fails only if a provider is installed already.
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();

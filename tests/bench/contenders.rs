@@ -67,8 +67,12 @@ pub struct Cost {
 
 pub fn compare(options: &Options) {
     eprintln!("Starting the servers");
-    let mysql =
-        MySql::start_with(&[connect::MYSQL_OPTION, "--innodb-buffer-pool-size=1G", "--innodb-redo-log-capacity=1G"]);
+    let mysql = MySql::start_with(&[
+        connect::MYSQL_OPTION,
+        "--innodb-buffer-pool-size=1G",
+        "--innodb-redo-log-capacity=1G",
+        "--innodb-log-writer-threads=OFF",
+    ]);
     let kafka = Kafka::start_at_full_speed();
     let connect = (options.only != Some(Contender::Tailrace)).then(|| Connect::start(&kafka, Jvm::FullSpeed));
     let arena = Arena { mysql, kafka, connect, has_tailrace: options.only != Some(Contender::Debezium) };

@@ -1,9 +1,10 @@
 //! One memory budget for a node's changes in flight.
 //!
 //! Half is divided evenly among the tasks, so a backlog or a stalled sink elsewhere cannot starve one. The other half
-//! goes to whoever asks, so a hot shard among idle ones is not held to its sliver. A task that holds nothing may always
-//! reserve, or a row larger than its share could never pass. It follows that a waiting task holds something, and
-//! only needs waking when that is returned.
+//! goes to whoever asks, so a hot shard among idle ones is not held to its sliver; but no task takes more than a
+//! quarter, which keeps a sink busy and leaves something to borrow. A task that holds nothing may always reserve, or a
+//! row larger than its share could never pass. It follows that a waiting task holds something, and only needs waking
+//! when that is returned.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -37,7 +38,7 @@ pub struct Share {
 impl Share {
     /// What this task can hold whatever the others do.
     pub fn guaranteed(&self) -> usize {
-        self.budget.limit / 2 / self.budget.tasks.load(Relaxed).max(1)
+        self.budget.limit / 2 / self.budget.tasks.load(Relaxed).max(2)
     }
 
     pub fn held(&self) -> usize {
@@ -55,9 +56,9 @@ impl Share {
 
     fn admits(&self, bytes: usize) -> bool {
         let held = self.held();
-        held == 0
-            || held + bytes <= self.guaranteed()
-            || self.budget.held.load(Relaxed) + bytes <= self.budget.limit / 2
+        let limit = self.budget.limit;
+        let may_borrow = held + bytes <= limit / 4 && self.budget.held.load(Relaxed) + bytes <= limit / 2;
+        held == 0 || held + bytes <= self.guaranteed() || may_borrow
     }
 }
 
@@ -106,16 +107,16 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_backlog_borrows_half_and_leaves_the_others_their_shares() {
+    async fn backlogs_borrow_half_and_leave_the_others_their_shares() {
         let budget = Budget::new(1000);
         let shares: Vec<_> = (0..5).map(|_| budget.share()).collect();
         let mut held = Vec::new();
         for share in &shares {
             held.push(fill(share).await);
         }
-        assert_eq!(shares.iter().map(|share| share.held()).collect::<Vec<_>>(), [500, 100, 100, 100, 100]);
+        assert_eq!(shares.iter().map(|share| share.held()).collect::<Vec<_>>(), [250, 250, 100, 100, 100]);
         held.clear();
-        assert_eq!(fill(&shares[4]).await.len(), 50);
+        assert_eq!(fill(&shares[4]).await.len(), 25);
     }
 
     #[tokio::test(start_paused = true)]

@@ -14,7 +14,7 @@ use crate::topics::Topic;
 use crate::vanished::Entry;
 
 /// A transaction of this size is committed at once, so that its memory returns to the tasks.
-const FULL_TRANSACTION: usize = 12 << 20;
+const FULL_TRANSACTION: usize = 8 << 20;
 const IDLE_POLL: Duration = Duration::from_secs(1);
 
 pub struct Delivery {

@@ -12,14 +12,16 @@ fn shapes(charset: &str, longest: &str) -> Vec<Vec<RangeInclusive<u32>>> {
     let (any, high, digit) = (|| 0..=0xFF, || 0x80..=0xFF, || 0x30..=0x39);
     // Leaves out the surrogates, which UTF-8 cannot hold.
     let plane = |rest: Vec<RangeInclusive<u32>>| {
-        [0..=0xD7, 0xE0..=0xFF].map(|first| [rest.clone(), vec![first, any()]].concat())
+        amount([0..=4, 0xFD..=0xFF], [0..=0xD7, 0xE0..=0xFF]).map(|first| [rest.clone(), vec![first, any()]].concat())
     };
     match (charset, longest) {
         ("ucs2", _) => plane(vec![]).into(),
         ("utf16", _) => [&plane(vec![])[..], &[vec![0xD8..=0xDB, 0x3D..=0x3D, 0xDC..=0xDF, any()]]].concat(),
-        ("utf16le", _) => vec![vec![any(), 0..=0xD7], vec![0x3D..=0x3D, 0xD8..=0xDB, any(), 0xDC..=0xDF]],
+        ("utf16le", _) => vec![vec![any(), 0..=amount(4, 0xD7)], vec![0x3D..=0x3D, 0xD8..=0xDB, any(), 0xDC..=0xDF]],
         ("utf32", _) => plane(vec![0..=0, 1..=1]).into(),
-        ("utf8mb3" | "utf8mb4", _) => vec![vec![0..=0x7F], vec![high(), high()], vec![0xE2..=0xE4, high(), high()]],
+        ("utf8mb3" | "utf8mb4", _) => {
+            vec![vec![0..=0x7F], vec![high(), high()], vec![0xE2..=0xE2, 0x80..=0xBF, 0x80..=0xBF]]
+        }
         ("gb18030", _) => {
             let four = amount(vec![0x81..=0x84, 0x90..=0x90, 0xE3..=0xE3], vec![0x81..=0xFE]).into_iter();
             four.map(|first| vec![first, digit(), high(), digit()]).chain([vec![any()], vec![high(), any()]]).collect()

@@ -35,7 +35,7 @@ pub enum Shape {
 
 impl Shape {
     pub fn agrees(self, actual: &Value, expected: &str) -> bool {
-        let unspaced = |text: &str| text.replace([' ', '\n'], "");
+        let unspaced = |text: &str| text.replace(' ', "").replace('\n', "\\n");
         let bits = |float: &Value| format!("{:08X}", (float.as_f64().unwrap() as f32).to_bits().swap_bytes());
         match (self, actual) {
             (Self::Exact, Value::String(text)) => text == expected,

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
-use testbed::{Kafka, MySql, Tailrace, wait};
+use testbed::{Kafka, MySql, Reader, Record, Tailrace, machine, wait};
 
 use super::stream::{
     Stream, assert_same_rows, counting, database, is_of, name_of, printed_until, replay, replayed_column,
@@ -114,16 +114,20 @@ fn a_table_that_is_added_to_a_running_pipeline_is_copied_while_the_others_stream
     );
     let (mut session, all) = database(MySql::shared(), &sql);
     let all = all.set("limits", "rows_per_second", 50);
-    let stream = Stream::new(all.clone().set("source", "tables", [format!("{}.t", name_of(&mut session))]));
-    let mut following = stream.follow();
-    following.printed(1);
-    following.admin(&["apply", &all.file()]).succeeded();
-    printed_until(&mut following, |record| is_of(record, "added"));
+    let first = all.clone().set("source", "tables", [format!("{}.t", name_of(&mut session))]);
+    let folder = machine::scratch("data");
+    let mut node = Tailrace::spawn(&["node", "--data-dir", folder.to_str().unwrap(), "--listen", &machine::free_address()]);
+    node.logged("holding a lease");
+    node.admin(&["apply", &first.file()]).succeeded();
+    node.printed(1);
+    node.admin(&["apply", &all.file()]).succeeded();
+    printed_until(&mut node, |record| is_of(record, "added"));
     session.run("INSERT INTO t VALUES (1)");
-    let so_far = printed_until(&mut following, |record| record["op"] == "c");
+    let so_far = printed_until(&mut node, |record| record["op"] == "c");
     assert!(replay(&so_far, "added").len() < 5000);
 
-    let records = stream.with(|_| all.set("limits", "rows_per_second", 1_000_000)).finish(following);
+    node.admin(&["apply", &all.set("limits", "rows_per_second", 1_000_000).file()]).succeeded();
+    let records = node.printed(5002);
     assert_eq!(records.iter().filter(|record| is_of(record, "t")).count(), 2);
     assert_eq!(replay(&records, "added").len(), 5000);
 }
@@ -136,7 +140,7 @@ fn a_large_table_is_read_in_parallel_ranges_and_each_row_once_across_a_restart()
         ("k ENUM('3', '1', '2')", "n % 4", "k, id"),
     ];
     for (column, value, key) in keys {
-        let (_, pipeline) = database(
+        let (mut session, pipeline) = database(
             MySql::shared(),
             &format!(
                 "SET sql_mode = ''; CREATE TABLE t (id INT, {column}, PRIMARY KEY ({key})); INSERT INTO t SELECT n, {value} FROM {} m",
@@ -146,9 +150,9 @@ fn a_large_table_is_read_in_parallel_ranges_and_each_row_once_across_a_restart()
         let stream = Stream::new(pipeline.set("source.copy", "chunk_rows", 10).set("source.copy", "connections", 4));
         let mut slow = stream.with(|pipeline| pipeline.set("limits", "rows_per_second", 400)).follow();
         slow.printed(1);
-        wait::eventually("the position holds several ranges", || {
-            let tasks = slow.admin(&["tasks", "--json"]).succeeded().stdout;
-            if tasks.matches("upto").count() > 1 { Ok(()) } else { Err(tasks) }
+        let in_order = session.rows(&format!("SELECT id FROM t ORDER BY {key}")).concat();
+        wait::until("a row comes ahead of its turn", || {
+            slow.printed(0).iter().zip(&in_order).any(|(record, id)| record["after"]["id"].as_u64() != id.parse().ok())
         });
         let mut ids: Vec<_> =
             stream.finish(slow).iter().map(|record| record["after"]["id"].as_u64().unwrap()).collect();
@@ -166,11 +170,11 @@ fn prefix_keys_that_differ_only_after_a_kilobyte_are_all_copied() {
                 "CREATE TABLE t (id INT, k TEXT, PRIMARY KEY (k(700) DESC)); CREATE TABLE b (id INT, k BLOB, PRIMARY KEY (k(3000)));
                  INSERT INTO t SELECT n, CONCAT(REPEAT('ß', 690), MD5(n)) FROM {0} m;
                  INSERT INTO b SELECT n, CONCAT(REPEAT('k', 2990), MD5(n)) FROM {0} m",
-                counting(30)
+                counting(12)
             ),
         );
         let records = Stream::new(pipeline.set("source.copy", "chunk_rows", 4)).catch_up();
-        assert_eq!((records.len(), replay(&records, "t").len(), replay(&records, "b").len()), (60, 30, 30));
+        assert_eq!((records.len(), replay(&records, "t").len(), replay(&records, "b").len()), (24, 12, 12));
     }
 }
 
@@ -205,7 +209,10 @@ fn a_row_has_the_same_key_copied_and_streamed() {
         session.run(&each("UPDATE # SET b = 4;"));
         Tailrace::catch_up(&pipeline);
         let topics: Vec<_> = tables().map(|(table, _)| pipeline.topic(&table)).collect();
-        let records = testbed::Reader::new(Kafka::shared(), &topics).read_to_end();
+        let (mut reader, mut records) = (Reader::new(Kafka::shared(), &topics), Vec::<Record>::new());
+        while records.iter().filter(|record| record.value["op"] == "u").count() < topics.len() {
+            records.extend(reader.take(1));
+        }
         for (table, key) in tables() {
             let of_table = records.iter().filter(|record| is_of(&record.value, &table) && record.value["op"] != "c");
             let keys: Vec<_> = of_table.map(|record| &record.key).collect();

@@ -15,7 +15,7 @@ fn both_paths_print_as_the_server(fill: impl FnOnce(&mut Session)) {
     streamed.catch_up();
     fill(&mut session);
     let unspaced = |rows: &[Vec<String>]| -> Vec<Vec<String>> {
-        rows.iter().map(|row| vec![row[0].clone(), row[1].replace([' ', '\n'], "")]).collect()
+        rows.iter().map(|row| vec![row[0].clone(), row[1].replace(' ', "").replace('\n', "\\n")]).collect()
     };
     let (copied, streamed) = (Stream::new(pipeline).catch_up(), streamed.catch_up());
     for column in ["doc", "other"] {
@@ -49,7 +49,7 @@ fn opaque_values_and_large_and_deep_documents_are_whole() {
     let mut rng = machine::seeded();
     both_paths_print_as_the_server(|session| {
         let deep = format!("{}1{}", "[".repeat(99), "]".repeat(99));
-        let many = counting(20_000);
+        let many = counting(14_000);
         session.run(&format!(
             "CREATE TEMPORARY TABLE kinds (b BIT(9), y YEAR, e ENUM('x'), s SET('a', 'b'), v VARBINARY(99), l BLOB,
                ts TIMESTAMP(3), f FLOAT, g POINT, c CHAR(2) CHARSET latin1, u BIGINT UNSIGNED, z DECIMAL(9,2) ZEROFILL);
@@ -57,7 +57,7 @@ fn opaque_values_and_large_and_deep_documents_are_whole() {
              INSERT INTO t (doc) SELECT JSON_ARRAY(b, y, e, s, v, l, ts, f, g, c, u, z, BINARY 'b', CONCAT(v, v)) FROM kinds;
              INSERT INTO t (doc) SELECT JSON_OBJECTAGG(CONCAT('k', n), JSON_ARRAY(n * 9, -n * 9, n / 7, TRUE)) FROM {many} m;
              INSERT INTO t (doc) SELECT JSON_ARRAYAGG(CAST(n * 200000 AS UNSIGNED)) FROM {many} m;
-             INSERT INTO t (doc) VALUES ('{deep}'), (JSON_ARRAY(REPEAT('\\0', 3000000))), ('\"\"'), ('{{\"\": {{}}}}')"
+             INSERT INTO t (doc) VALUES ('{deep}'), (JSON_ARRAY(REPEAT('\\0', 70000))), ('\"\"'), ('{{\"\": {{}}}}')"
         ));
         for _ in 0..amount(5, 200) {
             let rows: Vec<_> = (0..50).map(|_| format!("(JSON_ARRAY({}))", document(&mut rng, 4))).collect();

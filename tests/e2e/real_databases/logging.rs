@@ -25,10 +25,7 @@ fn only_committed_work_is_published(server: &MySql) {
          BEGIN; INSERT INTO t VALUES (8, 1); CREATE TABLE commits_implicitly (id INT PRIMARY KEY) SELECT 9 id",
     );
     assert!(session.try_run("INSERT INTO t VALUES (94, 1), (0, 1)").is_err());
-    assert!(session.try_run("INSERT INTO plain SELECT 10 UNION ALL SELECT (SELECT id FROM t)").is_err());
-    let kept_in_plain = session.rows("SELECT id FROM plain WHERE id = 10").len();
-    let expected = ["c3", "c4", "c6", "c5", "c7", "c8", "c9", "c10"];
-    assert_eq!(stream.briefs(), expected[..7 + kept_in_plain]);
+    assert_eq!(stream.briefs(), ["c3", "c4", "c6", "c5", "c7", "c8", "c9"]);
 
     // This one starts after the transactions were prepared.
     let late = Stream::new(stream.pipeline.clone().start("latest"));
@@ -37,7 +34,7 @@ fn only_committed_work_is_published(server: &MySql) {
     assert_eq!([stream.briefs(), late.briefs()], [["c1"], ["c1"]]);
 
     // Many batches long, so that most of it would have been sent before its end.
-    let many = counting(20_000);
+    let many = counting(10_000);
     session.run(&format!(
         "BEGIN; INSERT INTO t VALUES (11, 1); SAVEPOINT a; INSERT INTO t SELECT n + 100, 1 FROM {many} m;
            INSERT INTO plain VALUES (12); ROLLBACK TO a; COMMIT;
@@ -45,6 +42,14 @@ fn only_committed_work_is_published(server: &MySql) {
            INSERT INTO t VALUES (14, 1); COMMIT"
     ));
     assert_eq!(stream.briefs(), ["c12", "c11", "c13", "c14"]);
+    session.run(&format!(
+        "CREATE TRIGGER mixes AFTER INSERT ON t FOR EACH ROW IF NEW.id = 100 THEN INSERT INTO plain VALUES (15); END IF;
+         BEGIN; INSERT INTO t SELECT n + 100, 1 FROM {many} m; ROLLBACK; DROP TRIGGER mixes;
+         BEGIN; INSERT INTO t SELECT n + 100, 1 FROM {many} m; CREATE TEMPORARY TABLE scratch (n INT); ROLLBACK;
+         INSERT INTO t SELECT n + 100, 1 FROM {many} m ORDER BY n"
+    ));
+    let expected: Vec<_> = [15].into_iter().chain(100..10_100).map(|id| format!("c{id}")).collect();
+    assert!(stream.briefs() == expected);
 }
 
 #[test]

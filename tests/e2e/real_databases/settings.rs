@@ -1,9 +1,9 @@
 //! Servers that are set up otherwise than the testbed's.
 
 use serde_json::json;
-use testbed::{MySql, Tailrace};
+use testbed::{MySql, Tailrace, wait};
 
-use super::stream::{Stream, copied, counting, database, name_of, printed_until};
+use super::stream::{Stream, copied, counting, database, name_of, replay};
 use crate::scene::brief;
 
 #[test]
@@ -72,21 +72,23 @@ fn a_copied_row_never_undoes_a_commit_that_is_logged_but_not_yet_visible(
     let table = format!("{}.t", name_of(&mut session));
     server.run(semi_sync);
     let stream = Stream::new(pipeline);
-    let mut slow = stream.with(|pipeline| pipeline.set("limits", "rows_per_second", 100)).follow();
-    slow.printed(1);
-    let records = std::thread::scope(|scope| {
-        scope.spawn(|| server.run(&format!("UPDATE {table} SET v = 1 WHERE id = 1999")));
+    let following = std::thread::scope(|scope| {
         let _release = OnDrop(|| server.run(release));
-        printed_until(&mut slow, |record| record["op"] == "u");
-        slow.stop();
-        assert_eq!(server.value(&format!("SELECT v FROM {table} WHERE id = 1999")), "0");
-        let mut fast = stream.with(|pipeline| pipeline.set("source", "read_timeout", "250ms")).follow();
-        fast.logged("still not visible");
-        (slow.finish().records(), fast)
+        scope.spawn(|| server.run(&format!("UPDATE {table} SET v = 1 WHERE id = 1999")));
+        let waiting =
+            "SELECT COUNT(*) FROM information_schema.PROCESSLIST WHERE STATE LIKE 'Waiting for semi-sync ACK%'";
+        wait::until("the commit waits", || server.value(waiting) == "1");
+        let mut following = stream.with(|pipeline| pipeline.set("source", "read_timeout", "400ms")).follow();
+        following.logged("still not visible");
+        wait::until("the task takes the same host again", || {
+            following.process.assert_running();
+            following.process.log().split_once("still not visible").unwrap().1.contains("reading 127.0.0.1")
+        });
+        following
     });
-    let records = [records.0, stream.finish(records.1)].concat();
-    let values = records.iter().filter(|record| record["after"]["id"] == 1999).map(|record| &record["after"]["v"]);
-    assert_eq!(values.collect::<Vec<_>>(), [1, 1]);
+    let records = stream.finish(following);
+    assert_eq!(replay(&records, "t")[&1999]["v"], 1);
+    assert!(records.iter().all(|record| record["after"] != json!({"id": 1999, "v": 0})));
 }
 
 struct OnDrop<F: FnMut()>(F);

@@ -3,7 +3,8 @@
 //! A transaction's rows go into the batch as they are read, and the batch is cut inside a transaction only when that
 //! transaction alone fills it. So an ordinary one that ends in ROLLBACK can be taken back, and a huge one needs no more
 //! memory than any other. What may yet be undone in the normal course of things (XA, or what follows a savepoint) is
-//! held back until its outcome is read.
+//! held back until its outcome is read. So is the rest of any large one on MariaDB, which logs a whole transaction and
+//! then ROLLBACK when it returns to a savepoint that was set before its first write.
 
 mod events;
 mod held;

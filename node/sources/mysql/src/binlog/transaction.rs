@@ -6,6 +6,9 @@ use super::events::{Event, TABLE_MAP};
 use super::{Follower, Held};
 use crate::history::{Place, TransactionId};
 use crate::position::Partial;
+use crate::server::Flavor;
+
+const LARGE_EVENT: usize = 4096;
 
 pub struct Transaction {
     pub id: TransactionId,
@@ -29,6 +32,8 @@ pub struct Transaction {
     pub resume: Option<Partial>,
     /// The offset of the last rows, and the number of the next row that has it.
     pub numbering: (u64, u32),
+    /// It may yet end in ROLLBACK, so none of it may be sent: what does not fit the batch is held.
+    pub is_doubtful: bool,
     pub held: Option<Held>,
     pub xid: Option<String>,
 }
@@ -59,6 +64,7 @@ impl Follower<'_> {
             bytes: 0,
             crc: crc32fast::Hasher::new(),
             numbering: (0, 0),
+            is_doubtful: self.dictionary.flavor == Flavor::Mariadb,
             held: opening.is_xa.then(|| Held::new(self.outlet)),
             xid: None,
         });
@@ -74,7 +80,12 @@ impl Follower<'_> {
     }
 
     pub(super) async fn row_event(&mut self, event: &Event) -> Result<()> {
+        let outlet = self.outlet;
         let open = self.transaction()?;
+        if event.data().len() > LARGE_EVENT {
+            // So that a long transaction with no output does not look like silence.
+            outlet.task.progress.heard(Some(open.micros));
+        }
         match &mut open.held {
             _ if open.is_repeat => Ok(()),
             Some(held) => held.push(event.code(), event.offset, event.data()),
@@ -87,10 +98,13 @@ impl Follower<'_> {
             return self.maps.note(data).await;
         }
         self.rows(code, offset, data)?;
-        let (mark, full) = (self.batch.mark(), self.full);
+        let (mark, full, outlet) = (self.batch.mark(), self.full, self.outlet);
         let open = self.transaction()?;
         let (size, rows) = (mark.size - open.start.size, mark.changes - open.start.changes);
-        if size >= full.0 || rows >= full.1 {
+        let fills_batch = size >= full.0 || rows >= full.1;
+        if fills_batch && open.is_doubtful {
+            open.held = Some(Held::new(outlet));
+        } else if fills_batch {
             let (id, micros) = (open.id.to_string(), open.micros);
             let partial = open.resume.unwrap_or(Partial { bytes: open.bytes, crc32: open.crc.clone().finalize() });
             let first = std::mem::take(&mut open.start).changes;
@@ -99,16 +113,13 @@ impl Follower<'_> {
             self.position.partial.insert(id, partial);
             self.outlet.task.progress.heard(Some(micros));
             self.flush().await?;
-        } else if data.len() > 4096 {
-            // So that a long transaction with no output does not look like silence.
-            let micros = open.micros;
-            self.outlet.task.progress.heard(Some(micros));
         }
         Ok(())
     }
 
     /// `offset`: where to say that the rows stand, if not where they were logged.
     pub(super) async fn replay(&mut self, mut held: Held, offset: Option<u64>) -> Result<()> {
+        self.transaction()?.is_doubtful = false;
         while let Some(event) = held.pop()? {
             self.apply(event.code, offset.unwrap_or(event.offset), &event.data).await?;
         }

@@ -26,12 +26,13 @@ pub fn write(binary: &[u8], out: &mut String) -> Parsed<()> {
     Printer { out, limit }.value(*kind, body, 0)
 }
 
-/// The server's text, less the spaces between values and the line breaks that it puts in base64.
+/// The server's text, less the spaces between values. Older servers leave the line breaks in base64 unescaped.
 pub fn compact(text: &str, out: &mut String) {
     let (mut in_string, mut escaped, mut kept_from) = (false, false, 0);
     for (at, byte) in text.bytes().enumerate() {
         if byte == b'\n' || byte == b' ' && !in_string {
             out.push_str(&text[kept_from..at]);
+            out.push_str(if byte == b'\n' { "\\n" } else { "" });
             kept_from = at + 1;
         }
         in_string ^= byte == b'"' && !escaped;
@@ -120,16 +121,33 @@ impl Printer<'_> {
 
     /// The server uses an exponent only beyond fifteen places, and marks a whole number with `.0`.
     fn double(&mut self, value: f64) -> Parsed<()> {
-        let start = self.out.len();
-        let _ = write!(self.out, "{value:e}");
-        let (mantissa, exponent) = self.out[start..].split_once('e').ok_or(DAMAGED)?;
-        let digits = mantissa.bytes().filter(u8::is_ascii_digit).count() as i32;
-        let point = exponent.parse::<i32>().map_err(|_| DAMAGED)? + 1;
-        if point > -15 && (point <= 15 || digits > point) {
-            self.out.truncate(start);
-            let _ = write!(self.out, "{value}{}", if digits > point && value != 0.0 { "" } else { ".0" });
+        const ZEROS: &str = "000000000000000";
+        if !value.is_finite() {
+            return Err(DAMAGED);
         }
+        let mut buffer = [0; 32];
+        let (digits, point) = shortest_digits(value.abs(), &mut buffer).ok_or(DAMAGED)?;
+        let (count, places) = (digits.len() as i32, point.unsigned_abs() as usize);
+        self.out.push_str(if value.is_sign_negative() { "-" } else { "" });
+        let _ = match point {
+            _ if digits.is_empty() => write!(self.out, "0.0"),
+            -14..=0 => write!(self.out, "0.{}{digits}", &ZEROS[..places]),
+            1.. if count > point => write!(self.out, "{}.{}", &digits[..places], &digits[places..]),
+            1..=15 => write!(self.out, "{digits}{}.0", &ZEROS[digits.len()..places]),
+            _ => write!(self.out, "{}{}{}e{}", &digits[..1], if count > 1 { "." } else { "" }, &digits[1..], point - 1),
+        };
         Ok(())
+    }
+
+    /// The server breaks its base64 into lines.
+    fn base64(&mut self, column_type: u8, bytes: &[u8]) -> std::fmt::Result {
+        const BYTES_A_LINE: usize = 57;
+        write!(self.out, "\"base64:type{column_type}:")?;
+        for (index, line) in bytes.chunks(BYTES_A_LINE).enumerate() {
+            self.out.push_str(if index > 0 { "\\n" } else { "" });
+            base64_simd::STANDARD.encode_append(line, self.out);
+        }
+        self.out.write_char('"')
     }
 
     /// A value of a SQL type that JSON lacks.
@@ -160,10 +178,23 @@ impl Printer<'_> {
                     seconds % 60
                 )
             }
-            _ => write!(self.out, "\"base64:type{column_type}:{}\"", base64_simd::STANDARD.encode_to_string(bytes)),
+            _ => self.base64(column_type, bytes),
         };
         Ok(())
     }
+}
+
+/// The fewest digits that identify a number, and how many of them stand before the point. Between two that are as near
+/// the server takes the even one, as zmij does and the standard library does not.
+fn shortest_digits(magnitude: f64, buffer: &mut [u8; 32]) -> Option<(&str, i32)> {
+    let mut printer = zmij::Buffer::new();
+    let text = printer.format_finite(magnitude);
+    let (mantissa, exponent) = text.split_once('e').unwrap_or((text, "0"));
+    let point = mantissa.find('.').unwrap_or(mantissa.len()) as i32 + exponent.parse::<i32>().ok()?;
+    let length =
+        buffer.iter_mut().zip(mantissa.bytes().filter(u8::is_ascii_digit)).map(|(to, digit)| *to = digit).count();
+    let digits = str::from_utf8(&buffer[..length]).ok()?.trim_start_matches('0');
+    Some((digits.trim_end_matches('0'), point - (length - digits.len()) as i32))
 }
 
 /// Bytes after a length of seven bits a byte.
@@ -187,6 +218,13 @@ mod tests {
     fn a_value_that_contains_itself_is_refused() {
         let endless = [2, 2, 0, 10, 0, 2, 0, 0, 2, 0, 0];
         assert_eq!(write(&endless, &mut String::new()), Err(DAMAGED));
+    }
+
+    #[test]
+    fn a_double_halfway_between_two_texts_takes_the_even_one() {
+        let mut out = String::new();
+        write(&[&[11], &(-7636398840799197.0f64 / 4.0).to_le_bytes()[..]].concat(), &mut out).unwrap();
+        assert_eq!(out, "-1909099710199799.2");
     }
 
     #[test]

@@ -94,6 +94,8 @@ pub struct Facts {
     pub end: Place,
     /// By GTID where the server has them, otherwise by file.
     pub executed: History,
+    /// Transactions that may be in the binlog and not yet executed, as while they wait for a semi-synchronous replica.
+    committing: GtidSet,
 }
 
 /// A host that is fit to be read, with an open connection.
@@ -115,26 +117,34 @@ impl Server {
 
     pub async fn with_settings(mut session: Session, settings: Settings) -> Result<Self> {
         let end = binlog_end(&mut session, settings.flavor()).await?;
+        let mut committing = GtidSet::default();
         let executed = match settings.flavor() {
             Flavor::Mariadb => {
                 History::MariadbGtids(read_parsed(&mut session, "@@GLOBAL.gtid_binlog_pos", Domains::parse).await?)
             }
             Flavor::Mysql if settings.has_gtids() => {
+                committing = read_parsed(&mut session, "@@GLOBAL.gtid_owned", parse_owned).await?;
                 History::Gtids(read_parsed(&mut session, "@@GLOBAL.gtid_executed", GtidSet::parse).await?)
             }
             Flavor::Mysql => History::Binlog { server: settings.get("server_uuid").into(), place: end.clone() },
         };
-        Ok(Self { host: session.host.clone(), session, facts: Facts { settings, end, executed } })
+        Ok(Self { host: session.host.clone(), session, facts: Facts { settings, end, executed, committing } })
     }
 
     pub fn flavor(&self) -> Flavor {
         self.facts.settings.flavor()
     }
 
-    /// A task that began by file goes on by file, even after GTIDs are turned on.
+    /// A task that began by file goes on by file, even after GTIDs are turned on. What `history` has read of commits
+    /// that are still under way counts too, or the host would seem to have lost them.
     pub fn executed_like(&self, history: &History) -> History {
-        match history {
-            History::Binlog { .. } => self.by_file(self.facts.end.clone()),
+        match (history, &self.facts.executed) {
+            (History::Binlog { .. }, _) => self.by_file(self.facts.end.clone()),
+            (History::Gtids(read), History::Gtids(executed)) => {
+                let mut logged = self.facts.committing.minus(&self.facts.committing.minus(read));
+                logged.extend(executed);
+                History::Gtids(logged)
+            }
             _ => self.facts.executed.clone(),
         }
     }
@@ -161,6 +171,15 @@ impl Server {
     fn by_file(&self, place: Place) -> History {
         History::Binlog { server: self.facts.settings.get("server_uuid").into(), place }
     }
+}
+
+/// As a GTID set, but with each number followed by `#` and its thread.
+fn parse_owned(text: &str) -> Option<GtidSet> {
+    let mut pieces = text.split('#');
+    let first = pieces.next();
+    let others = pieces.map(|piece| piece.trim_start_matches(|letter: char| letter.is_ascii_digit()));
+    // It only excuses a gap, so a form that is not understood must not keep a task from its host.
+    Some(GtidSet::parse(&first.into_iter().chain(others).collect::<String>()).unwrap_or_default())
 }
 
 async fn read_parsed<T>(session: &mut Session, expression: &str, parse: fn(&str) -> Option<T>) -> Result<T> {

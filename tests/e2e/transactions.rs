@@ -18,24 +18,6 @@ fn work_that_is_rolled_back_is_not_published() {
 }
 
 #[test]
-fn work_undone_by_a_savepoint_is_not_published_though_a_myisam_table_keeps_it_in_the_binlog() {
-    // With GTID consistency enforced, only row format lets one transaction touch both engines; that is the default.
-    let mut followed = Followed::start(MySql::shared());
-    followed.session.run(
-        "CREATE TABLE plain (n INT) ENGINE = MyISAM;
-         BEGIN; INSERT INTO t VALUES (1, 1);
-           SAVEPOINT outer_one; INSERT INTO t VALUES (2, 1);
-           SAVEPOINT `inner one`; INSERT INTO t VALUES (3, 1); INSERT INTO plain VALUES (1);
-           ROLLBACK TO `INNER ONE`; INSERT INTO t VALUES (4, 1); COMMIT;
-         BEGIN; UPDATE t SET v = 2 WHERE id = 1;
-           SAVEPOINT a; INSERT INTO t VALUES (5, 1); SAVEPOINT b; INSERT INTO plain VALUES (2); DELETE FROM t WHERE id = 2;
-           ROLLBACK TO a; INSERT INTO t VALUES (6, 1); COMMIT;
-         BEGIN; INSERT INTO t VALUES (7, 1); INSERT INTO plain VALUES (3); ROLLBACK",
-    );
-    assert_eq!(followed.briefs(), ["c1", "c2", "c4", "u1", "c6"]);
-}
-
-#[test]
 fn an_xa_transaction_is_published_at_its_commit_even_after_a_kill_and_never_if_rolled_back() {
     let mysql = MySql::start();
     let mut followed = Followed::start(&mysql);

@@ -116,7 +116,8 @@ fn a_table_that_is_added_to_a_running_pipeline_is_copied_while_the_others_stream
     let all = all.set("limits", "rows_per_second", 50);
     let first = all.clone().set("source", "tables", [format!("{}.t", name_of(&mut session))]);
     let folder = machine::scratch("data");
-    let mut node = Tailrace::spawn(&["node", "--data-dir", folder.to_str().unwrap(), "--listen", &machine::free_address()]);
+    let mut node =
+        Tailrace::spawn(&["node", "--data-dir", folder.to_str().unwrap(), "--listen", &machine::free_address()]);
     node.logged("holding a lease");
     node.admin(&["apply", &first.file()]).succeeded();
     node.printed(1);
@@ -176,6 +177,26 @@ fn prefix_keys_that_differ_only_after_a_kilobyte_are_all_copied() {
         let records = Stream::new(pipeline.set("source.copy", "chunk_rows", 4)).catch_up();
         assert_eq!((records.len(), replay(&records, "t").len(), replay(&records, "b").len()), (24, 12, 12));
     }
+}
+
+#[test]
+fn keys_in_collations_that_the_server_sorts_otherwise_than_it_compares_are_all_copied() {
+    let letters =
+        "'a', 'A\t', 'a b', 'ch', 'ci', 'd', 'ß', 'ss', 'sz', '中', '文', '日', '本', '一', '龍', '?', '', '\t'";
+    let collations = ["big5_chinese_ci", "gbk_chinese_ci", "latin2_czech_cs", "latin1_german2_ci", "utf8mb4_czech_ci"];
+    let tables = collations.iter().flat_map(|collation| ["k(1)", "k"].map(|key| (collation, key))).enumerate();
+    let rows: Vec<_> = letters.split(", ").enumerate().map(|(id, letter)| format!("({id}, {letter})")).collect();
+    let sql = tables.map(|(number, (collation, key))| {
+        format!(
+            "CREATE TABLE t{number} (id INT, k VARCHAR(9) COLLATE {collation}, PRIMARY KEY ({key}, id));
+             INSERT IGNORE INTO t{number} VALUES {};",
+            rows.join(", ")
+        )
+    });
+    let (_, pipeline) = database(MySql::shared(), &sql.collect::<String>());
+    let records = Stream::new(pipeline.set("source.copy", "chunk_rows", 2)).catch_up();
+    let counts: Vec<_> = (0..10).map(|number| replay(&records, &format!("t{number}")).len()).collect();
+    assert_eq!((counts, records.len()), (vec![rows.len(); 10], rows.len() * 10));
 }
 
 #[test]

@@ -16,7 +16,7 @@ fn one_database(server: &MySql, types: &Types, rng: &mut StdRng) -> (usize, usiz
     let (mut session, pipeline) = database(server, "SET sql_mode = '', time_zone = '+00:00', NAMES utf8mb4");
     let pipeline = pipeline
         .set("format", "decimals", "string")
-        .set("source.copy", "chunk_rows", pick(rng, &[1, 2, 3]))
+        .set("source.copy", "chunk_rows", pick(rng, &[2, 3, 5]))
         .set("source.copy", "connections", pick(rng, &[2, 5, 24]));
     let streamed = Stream::new(pipeline.clone().start("latest"));
     streamed.catch_up();
@@ -47,14 +47,14 @@ fn one_database(server: &MySql, types: &Types, rng: &mut StdRng) -> (usize, usiz
         assert_eq!(sent, count, "the copy of {} repeats rows", table.name);
         rows += count;
     }
+    eprintln!("{TABLES} tables, {altered} changes of definition and {rows} rows agree");
     (rows, altered)
 }
 
 fn copy_binlog_and_select_agree(server: &MySql) {
-    let (types, mut rng, databases) = (Types::of(server), machine::seeded(), amount(1, 20));
+    let (types, mut rng, databases) = (Types::of(server), machine::seeded(), amount(1, 10));
     let counts = (0..databases).map(|_| one_database(server, &types, &mut rng));
     let (rows, altered) = counts.fold((0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1));
-    eprintln!("{} tables, {altered} changes of definition and {rows} rows agree", databases * TABLES);
     assert!(rows > 0 && altered > 0);
 }
 

@@ -80,9 +80,13 @@ fn a_copied_row_never_undoes_a_commit_that_is_logged_but_not_yet_visible(
         wait::until("the commit waits", || server.value(waiting) == "1");
         let mut following = stream.with(|pipeline| pipeline.set("source", "read_timeout", "400ms")).follow();
         following.logged("still not visible");
-        wait::until("the task takes the same host again", || {
+        // The binlog's connection and the copy's two are open together only once the task has accepted the host.
+        let failed_at: u64 = server.value("SELECT CONNECTION_ID()").parse().unwrap();
+        let copying =
+            format!("SELECT COUNT(*) >= 3 FROM information_schema.PROCESSLIST WHERE USER = 'cdc' AND ID > {failed_at}");
+        wait::until("the task reads the same host again", || {
             following.process.assert_running();
-            following.process.log().split_once("still not visible").unwrap().1.contains("reading 127.0.0.1")
+            server.value(&copying) == "1"
         });
         following
     });

@@ -17,7 +17,7 @@ const CHUNKS_IN_A_SPLIT: u64 = 8;
 /// server sorts, by default on only 1024 bytes; keys that differ later would come out of order, and be skipped.
 const SETUP: &str = "SET NAMES utf8mb4, time_zone = '+00:00', sql_mode = 'ALLOW_INVALID_DATES', \
     character_set_results = NULL, autocommit = 1, sql_select_limit = 18446744073709551615, sql_big_selects = 1, \
-    net_write_timeout = 3600, max_sort_length = 65536, sort_buffer_size = 4194304";
+    net_write_timeout = 3600, max_sort_length = 4096";
 
 pub async fn connect(host: &Host, flavor: Flavor) -> Result<Session> {
     let mut session = host.connect().await?;

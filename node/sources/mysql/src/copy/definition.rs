@@ -91,15 +91,21 @@ impl Definition {
         if hides_period && !parts.is_empty() {
             parts.push((described.len() - 1, false));
         }
+        let prefix = |nth: usize| {
+            let part = indexes.get(nth).filter(|part| text(part, "Key_name") == text(&indexes[0], "Key_name"))?;
+            text(part, "Sub_part").parse().ok().map(|length| Order::Prefix { length })
+        };
         let key: Vec<_> = (parts.iter())
-            .map(|&(index, descending)| KeyColumn {
+            .enumerate()
+            .map(|(nth, &(index, descending))| KeyColumn {
                 name: columns[index].name.clone(),
-                order: order(&columns[index].kind, &described[index]),
+                order: prefix(nth).unwrap_or_else(|| order(&columns[index].kind, &described[index])),
                 descending,
             })
             .collect();
-        let signature = parts.iter().map(|&(index, descending)| {
+        let signature = parts.iter().zip(&key).map(|(&(index, descending), column)| {
             let (name, _, column_type, .., collation) = &described[index];
+            let name = if matches!(column.order, Order::Prefix { .. }) { &column.expression() } else { name };
             format!(
                 "{name} {column_type} {}{}",
                 collation.as_deref().unwrap_or_default(),
@@ -110,11 +116,15 @@ impl Definition {
         let mut selected: Vec<String> = columns.iter().map(|column| quote(&column.name)).collect();
         let mut key_places = Vec::new();
         for (column, (index, _)) in key.iter().zip(&parts) {
-            key_places.push(if column.order.is_ordinal() { selected.len() } else { *index });
-            selected.extend(column.order.is_ordinal().then(|| column.expression()));
+            key_places.push(if column.order.is_derived() { selected.len() } else { *index });
+            selected.extend(column.order.is_derived().then(|| column.expression()));
         }
         // The binlog holds a versioned table's history as rows like any other.
-        let from = format!("{}{}", quote_table(name), if is_versioned { " FOR SYSTEM_TIME ALL" } else { "" });
+        let mut from = format!("{}{}", quote_table(name), if is_versioned { " FOR SYSTEM_TIME ALL" } else { "" });
+        // Left to choose, the server may sort instead, and in some collations that is another order than the index's.
+        if !key.is_empty() {
+            from += &format!(" FORCE INDEX ({})", quote(&text(&indexes[0], "Key_name")));
+        }
         Ok(Some(Self {
             key_signature: signature.collect::<Vec<_>>().join(", "),
             select: format!("SELECT {} FROM {from}", selected.join(", ")),

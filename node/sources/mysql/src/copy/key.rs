@@ -33,6 +33,11 @@ pub enum Order {
     Number,
     Plain,
     Binary,
+    /// The index holds only this much of the column, so the server must sort. It sorts some collations otherwise than it
+    /// compares them, which would skip rows; so the order is that of the prefix's bytes.
+    Prefix {
+        length: u32,
+    },
     Collated {
         charset: String,
         collation: String,
@@ -40,8 +45,9 @@ pub enum Order {
 }
 
 impl Order {
-    pub fn is_ordinal(&self) -> bool {
-        matches!(self, Self::Ordinal | Self::Enum { .. })
+    /// Whether the cursor is something other than the column's value.
+    pub fn is_derived(&self) -> bool {
+        matches!(self, Self::Ordinal | Self::Enum { .. } | Self::Prefix { .. })
     }
 }
 
@@ -54,7 +60,12 @@ pub struct KeyColumn {
 impl KeyColumn {
     /// What to select to get its [`KeyPart`].
     pub fn expression(&self) -> String {
-        if self.order.is_ordinal() { format!("CAST({} AS UNSIGNED)", quote(&self.name)) } else { quote(&self.name) }
+        let name = quote(&self.name);
+        match self.order {
+            Order::Ordinal | Order::Enum { .. } => format!("CAST({name} AS UNSIGNED)"),
+            Order::Prefix { length } => format!("CAST(LEFT({name}, {length}) AS BINARY)"),
+            _ => name,
+        }
     }
 
     pub fn part(&self, value: &Value) -> KeyPart {
@@ -107,11 +118,12 @@ impl KeyColumn {
     }
 }
 
-/// The index's own order, or its reverse, so that the server never sorts.
+/// The index's own order, or its reverse, so that the server need not sort.
 pub fn order_by(key: &[KeyColumn], reversed: bool) -> String {
-    let terms = key
-        .iter()
-        .map(|column| format!("{}{}", quote(&column.name), if column.descending != reversed { " DESC" } else { "" }));
+    let terms = key.iter().map(|column| {
+        let term = if matches!(column.order, Order::Prefix { .. }) { column.expression() } else { quote(&column.name) };
+        format!("{term}{}", if column.descending != reversed { " DESC" } else { "" })
+    });
     terms.collect::<Vec<_>>().join(", ")
 }
 

@@ -70,3 +70,20 @@ fn a_pipeline_that_prefers_a_replica_reads_one_and_falls_back_to_the_primary() {
     audit.wait_for_fresh_changes(&["s1"]);
     audit.verify(&mut load);
 }
+
+#[test]
+fn a_lone_replica_that_has_stopped_replicating_is_named() {
+    let primary = MySql::start();
+    let (replica, (_, pipeline)) = (primary.replica(), crate::scene::small_table(&primary));
+    replica.catch_up_with(&primary);
+    let mut tailrace = testbed::Tailrace::run(&pipeline.shard("s1", &[replica.address()]));
+    tailrace.wait_for_metric("tailrace_task_up", &[], |up| up == 1.0);
+    replica.run("STOP REPLICA");
+    tailrace.wait_for_metric("tailrace_lag_seconds", &[], |lag| lag > 1.0);
+    testbed::wait::until("the task says why it is stalled", || {
+        tailrace
+            .admin(&["tasks"])
+            .stdout
+            .contains(&format!("{} is a replica that is not replicating", replica.address()))
+    });
+}

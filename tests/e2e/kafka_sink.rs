@@ -75,3 +75,25 @@ fn a_row_too_large_for_kafka_stops_the_task_and_is_never_skipped() {
     ]);
     assert_eq!(briefs(kafka, &pipeline.topic("t")), ["r0"]);
 }
+
+#[test]
+fn pipelines_that_share_a_checkpoint_topic_keep_their_own_positions() {
+    let (kafka, topic) = (Kafka::shared(), testbed::machine::unique("checkpoints"));
+    let [(mut session, behind), (_, ahead)] = [(); 2].map(|()| {
+        let (session, pipeline) = small_table(MySql::shared());
+        (session, pipeline.to(kafka).set("sink", "checkpoint_topic", topic.as_str()))
+    });
+    Tailrace::catch_up(&behind);
+    session.run("INSERT INTO t VALUES (1, 1)");
+    Tailrace::catch_up(&ahead);
+    Tailrace::catch_up(&behind);
+    assert_eq!(briefs(kafka, &behind.topic("t")), ["r0", "c1"]);
+}
+
+#[test]
+fn a_table_without_a_key_on_a_compacted_topic_stops_its_task() {
+    let (mut session, pipeline) = small_table(MySql::shared());
+    session.run("CREATE TABLE log (n INT); INSERT INTO log VALUES (1)");
+    let pipeline = pipeline.to(Kafka::shared()).set("sink.topics.settings", "cleanup.policy", "compact");
+    Tailrace::command(&["run", &pipeline.file()]).failed().said(&[".log", "no key", "cleanup.policy"]);
+}

@@ -98,7 +98,8 @@ fn a_copy_is_the_way_out_of_a_purged_binlog_and_leaves_other_shards_rows_alone()
     let tables = "CREATE TABLE u (id INT PRIMARY KEY, v INT); INSERT INTO u VALUES (1, 1), (2, 2)";
     session.run(&format!("{tables}; INSERT INTO t VALUES (1, 1)"));
     MySql::shared().create_database(&name).run(tables);
-    let pipeline = pipeline.from(&[&mysql, MySql::shared()]).to(Kafka::shared());
+    let pipeline =
+        pipeline.from(&[&mysql, MySql::shared()]).to(Kafka::shared()).set("format", "shard_key_field", "shard");
     Tailrace::catch_up(&pipeline);
     session.run("DELETE FROM t WHERE id = 1; DELETE FROM u WHERE id = 2; UPDATE u SET v = 5");
     mysql.purge_binlog();
@@ -152,4 +153,23 @@ fn a_row_too_large_can_go_to_a_dead_letter_topic_as_a_pointer() {
     assert_eq!((pointer.key.as_deref(), &pointer.value["op"]), (Some("{\"id\":4}"), &json!("u")));
     assert_eq!((&pointer.value["topic"], &pointer.value["table"]), (&json!(pipeline.topic("t")), &json!("t")));
     assert!(pointer.value["source"]["gtid"].is_string());
+}
+
+#[test]
+fn a_copy_does_not_delete_a_row_that_has_moved_to_another_shard() {
+    let [first, second] = MySql::shared_pair();
+    let (mut session, pipeline) = small_table(first);
+    let mut other = second.create_database(&database(&mut session));
+    other.run("CREATE TABLE t (id INT PRIMARY KEY, v INT)");
+    session.run("INSERT INTO t VALUES (1, 1), (2, 1)");
+    let pipeline = pipeline.from(&[first, second]).to(Kafka::shared());
+    Tailrace::catch_up(&pipeline);
+    session.run("SET sql_log_bin = 0; DELETE FROM t WHERE id > 0");
+    other.run("INSERT INTO t VALUES (1, 2)");
+    Tailrace::catch_up(&pipeline);
+
+    Tailrace::command(&["run", &pipeline.file(), "--copy-again", "--until-caught-up"]).succeeded();
+    let mut briefs = briefs(Kafka::shared(), &pipeline.topic("t"));
+    briefs.retain(|brief| brief.starts_with('d'));
+    assert_eq!(briefs, ["d2"]);
 }

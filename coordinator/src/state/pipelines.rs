@@ -15,7 +15,14 @@ impl ClusterState {
         let version = self.last_epoch + 1;
         if self.pipelines.contains_key(name) {
             let pipeline = self.pipeline_mut(name)?;
+            let restarts_tasks = pipeline.spec.fingerprint != spec.fingerprint && !pipeline.paused;
             (pipeline.spec, pipeline.version) = (spec, version);
+            if restarts_tasks {
+                // They have taken their resets, and a new sink would hold no checkpoint to say so.
+                let reset = self.tasks_of(name).filter(|(_, task)| task.assignment.reset.is_some());
+                let reset: Vec<_> = reset.map(|(key, _)| key.clone()).collect();
+                self.instruct(&reset, |assignment| assignment.reset = None);
+            }
         } else {
             let checkpoints = BTreeMap::new();
             let pipeline = Pipeline { spec, version, shard_count: 0, paused: false, deleting: false, checkpoints };

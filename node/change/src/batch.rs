@@ -183,6 +183,21 @@ impl Batch {
         Span { start: start as u32, end: self.bytes.len() as u32 }
     }
 
+    /// Appends the cells of another batch's row, and returns the index of the first.
+    pub fn add_row(&mut self, row: Row) -> u32 {
+        let first = self.cells.len() as u32;
+        for cell in row.cells {
+            let copy = match *cell {
+                Cell::Decimal(span) => Cell::Decimal(self.add_text(row.batch.text(span))),
+                Cell::Text(span) => Cell::Text(self.add_text(row.batch.text(span))),
+                Cell::Bytes(span) => Cell::Bytes(self.add_bytes(&row.batch.bytes[span.range()], 0)),
+                plain => plain,
+            };
+            self.cells.push(copy);
+        }
+        first
+    }
+
     #[inline]
     pub fn text(&self, span: Span) -> &str {
         &self.text[span.range()]

@@ -12,6 +12,8 @@ pub struct Wants {
     pub transactions: bool,
     pub schema_changes: bool,
     pub heartbeat: Option<Duration>,
+    /// The sink leaves some changes out, so a copy may not count on a change to stand for its row.
+    pub every_row_copied: bool,
 }
 
 /// An `origin` is an index into [`Batch::origins`](crate::Batch::origins).

@@ -35,6 +35,8 @@ pub struct Reading {
     pub caught_up: bool,
     /// The last thing that the operator should know of, though the task goes on.
     pub warning: Option<Error>,
+    /// Why the host being read is itself getting no changes.
+    pub cut_off: Option<Error>,
     /// The age of the oldest change that the sink may lack.
     pub lag: Option<Duration>,
     /// How long the oldest unsigned receipt has waited since the sink last signed one.
@@ -53,6 +55,7 @@ struct State {
     /// Receipts of an earlier attempt no longer count.
     attempt: u64,
     signed_at: Option<Instant>,
+    cut_off_since: Option<Instant>,
     /// A batch is waiting for a limit, and the source with it.
     is_throttled: bool,
 }
@@ -77,6 +80,12 @@ impl Progress {
         }
     }
 
+    pub fn cut_off(&self, cause: Option<Error>) {
+        let mut state = self.0.lock();
+        state.cut_off_since = cause.as_ref().map(|_| state.cut_off_since.unwrap_or_else(Instant::now));
+        state.reading.cut_off = cause;
+    }
+
     pub fn copying(&self, copy: Option<CopyProgress>) {
         self.0.lock().reading.copy = copy;
     }
@@ -88,7 +97,7 @@ impl Progress {
     /// The attempt is over; what the sink had not signed for will be read again.
     pub fn disconnected(&self) {
         let mut state = self.0.lock();
-        state.reading.host = None;
+        (state.reading.host, state.reading.cut_off, state.cut_off_since) = (None, None, None);
         state.heard = state.unsigned.front().copied().or(state.heard);
         state.unsigned.clear();
         state.attempt += 1;
@@ -105,7 +114,7 @@ impl Progress {
         };
         let waiting_since = oldest.map(|(issued, _)| state.signed_at.map_or(*issued, |signed| signed.max(*issued)));
         Reading {
-            lag,
+            lag: lag.max(state.cut_off_since.map(|since| since.elapsed())),
             sink_silence: waiting_since.map_or(Duration::ZERO, |since| since.elapsed()),
             source_silence: state.heard.filter(|_| !state.is_throttled).map_or(Duration::ZERO, |(at, _)| at.elapsed()),
             ..state.reading.clone()

@@ -2,9 +2,10 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
-use tokio::sync::{Semaphore, mpsc, watch};
+use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 
 use crate::{Batch, Error, Finding, Parcel, Progress, Result, Share, Throttle, Wants};
 
@@ -41,6 +42,19 @@ pub struct TaskContext {
     pub connecting: Arc<Semaphore>,
     /// Where what exceeds the memory budget may be kept.
     pub spill_dir: PathBuf,
+}
+
+impl TaskContext {
+    /// The turn ends when the result is dropped, or after a moment, so that silent hosts do not hold up other tasks.
+    pub async fn turn_to_connect(&self) -> impl Send + use<> {
+        let permit = self.connecting.clone().acquire_owned().await;
+        let (turn, ended) = oneshot::channel::<()>();
+        tokio::spawn(async move {
+            let _ = tokio::time::timeout(Duration::from_millis(500), ended).await;
+            drop(permit);
+        });
+        turn
+    }
 }
 
 /// The channel from capture to apply. Sending waits for the limits and for memory, which is what slows the reader.

@@ -143,6 +143,7 @@ fn judge(reading: &Reading, trouble: Option<Error>) -> (TaskState, Option<Error>
             stalled("sink", SINK_STALL, "Check the sink; reading waits for it.")
         }
         None if reading.host.is_none() => (TaskState::Starting, None),
+        None if reading.cut_off.is_some() => (TaskState::Stalled, reading.cut_off.clone()),
         None if reading.source_silence > SOURCE_STALL => {
             stalled("source", SOURCE_STALL, "Look for a slow or blocked query on it.")
         }

@@ -30,7 +30,7 @@ impl<'a> Capture<'a> {
         let directions = watch::Sender::new(Directions { hosts, ..Directions::default() });
         let context = Arc::new(TaskContext {
             directions: directions.subscribe(),
-            wants: Wants::default(),
+            wants: Wants { every_row_copied: pipeline.format.wants().every_row_copied, ..Wants::default() },
             progress: Arc::default(),
             memory: self.budget.share(),
             throttles: [Arc::default(), self.throttle.clone()],

@@ -63,7 +63,8 @@ impl Format for Debezium {
 
     fn wants(&self) -> Wants {
         let DebeziumConfig { transactions, schema_changes, heartbeat_interval, .. } = self.0.config;
-        Wants { transactions, schema_changes, heartbeat: heartbeat_interval }
+        let every_row_copied = self.0.skips(Operation::Update) || self.0.skips(Operation::Insert);
+        Wants { transactions, schema_changes, heartbeat: heartbeat_interval, every_row_copied }
     }
 
     fn topic(&self, table: &TableName) -> String {

@@ -26,8 +26,10 @@ impl Checkpoints {
         Self { clients, reader: Lingering::default() }
     }
 
-    /// The last value of each of these keys that has one. One call at a time.
-    pub async fn read(&self, mut wanted: HashSet<String>) -> Result<HashMap<String, String>> {
+    /// The last value under each of these names, a shard's or a mark's, that has one. One call at a time.
+    pub async fn read(&self, names: HashSet<String>) -> Result<HashMap<String, String>> {
+        let prefix = self.clients.checkpoint_key("");
+        let mut wanted: HashSet<String> = names.iter().map(|name| self.clients.checkpoint_key(name)).collect();
         self.with_reader(move |reader, topic| {
             let Range { start, mut end } = reader.decided(topic, 0)?;
             let (mut found, mut window) = (HashMap::new(), FIRST_WINDOW);
@@ -35,7 +37,7 @@ impl Checkpoints {
                 let from = (end - window).max(start);
                 for (key, value) in read_window(reader, topic, from..end, &wanted)? {
                     wanted.remove(&key);
-                    found.extend(value.map(|value| (key, value)));
+                    found.extend(value.map(|value| (key[prefix.len()..].to_owned(), value)));
                 }
                 (end, window) = (from, window.saturating_mul(8));
             }

@@ -37,11 +37,18 @@ impl Clients {
         })
     }
 
+    /// Pipelines may share a checkpoint topic. No pipeline's or shard's name holds a slash.
+    pub fn checkpoint_key(&self, shard: &str) -> String {
+        format!("{}/{shard}", self.pipeline)
+    }
+
     /// The user's settings override `settings`; those that must stand were refused when the file was read.
     pub fn create<C: FromClientConfigAndContext<Listener>>(&self, settings: &[(&str, &str)]) -> Result<C> {
         let mut config = ClientConfig::new();
         config.set("bootstrap.servers", &self.config.brokers);
         config.set("client.id", format!("tailrace-{}", self.pipeline));
+        // A closed connection shows only in the log, at this level, and a commit must know of it.
+        config.set_log_level(RDKafkaLogLevel::Info);
         let common = [
             ("allow.auto.create.topics", "false"),
             ("enable.metrics.push", "false"),

@@ -51,7 +51,8 @@ impl KafkaSink {
         let clients = Clients::new(pipeline, config);
         let topics = Topics::new(clients.clone());
         let admission = Admission::new(clients.clone(), topics.clone(), authority);
-        Self { shared: Arc::new(Shared { clients, format, topics, spill_dir }), admission }
+        let marks = checkpoints::Checkpoints::new(clients.clone()).into();
+        Self { shared: Arc::new(Shared { clients, format, topics, marks, spill_dir }), admission }
     }
 }
 

@@ -10,14 +10,18 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use tailrace_change::{Error, Result, Scratch, TableName};
 use tailrace_formats::{Fact, Stored};
+use tokio::sync::Semaphore;
 
-use crate::checkpoints::Checkpoints;
 use crate::client::blocking;
 use crate::oversized::Pointer;
 use crate::reader::{Reader, scan};
 use crate::writer::TaskWriter;
 
 const MARK_VERSION: u32 = 1;
+
+/// Each takes clients with their threads, and a search a scratch file too; so only a few of a node's tasks may at once.
+static MARKING: Semaphore = Semaphore::const_new(4);
+static SEARCHING: Semaphore = Semaphore::const_new(2);
 
 #[derive(Serialize, Deserialize)]
 struct Mark {
@@ -31,13 +35,17 @@ struct Mark {
 pub type Entry = (String, Option<String>);
 
 impl TaskWriter {
-    /// No shard's name holds a slash.
-    fn mark_key(&self, table: &TableName) -> String {
+    fn mark_name(&self, table: &TableName) -> String {
         format!("{}/{table}", self.shard)
+    }
+
+    fn mark_key(&self, table: &TableName) -> String {
+        self.shared.clients.checkpoint_key(&self.mark_name(table))
     }
 
     pub async fn mark_copy(&mut self, table: &TableName) -> Result<Entry> {
         self.settle().await?;
+        let _turn = MARKING.acquire().await;
         let (clients, topic) = (self.shared.clients.clone(), self.shared.format.topic(table));
         let mark = blocking(move || {
             let ends = Reader::new(&clients)?.partitions(&topic)?.into_iter().map(|(id, offsets)| (id, offsets.end));
@@ -59,14 +67,15 @@ impl TaskWriter {
 
     async fn delete_vanished(&mut self, table: &TableName) -> Result<()> {
         self.settle().await?;
-        let key = self.mark_key(table);
-        let stored = Checkpoints::new(self.shared.clients.clone()).read([key.clone()].into()).await?.remove(&key);
+        let key = self.mark_name(table);
+        let stored = self.shared.marks.lock().await.read([key.clone()].into()).await?.remove(&key);
         let mark = stored.and_then(|text| serde_json::from_str::<Mark>(&text).ok());
         let mark = mark.filter(|mark| mark.version == MARK_VERSION && mark.topic == self.shared.format.topic(table));
         let mark = mark.ok_or_else(|| Error::lasting("its topic changed during the copy", "Copy the table again."))?;
         if mark.ends.values().all(|end| *end == 0) {
             return Ok(());
         }
+        let _turn = SEARCHING.acquire().await;
         let mut scratch = self.gather(table, &mark).await?;
         let (mut last_sent, mut deleted) = (None, 0);
         loop {
@@ -100,13 +109,13 @@ impl TaskWriter {
         let mut pages = scan(clients, &mark.topic);
         while let Some(page) = pages.recv().await {
             scratch.write(page?.into_iter().filter_map(|(partition, offset, record)| {
-                let meaning = self
-                    .shared
-                    .format
-                    .read_back(&record)
-                    .filter(|it| *it.shard == *self.shard && it.table == *table)?;
+                let meaning = self.shared.format.read_back(&record)?;
                 let key = record.key.as_deref()?;
+                let is_ours = *meaning.shard == *self.shard && meaning.table == *table;
                 Some(match meaning.fact {
+                    // The key has moved to another shard or table, whose row a delete would remove.
+                    Fact::Row(_) if !is_ours => (entry_key(key, BEFORE), None),
+                    _ if !is_ours => return None,
                     _ if mark.ends.get(&partition).is_none_or(|end| offset >= *end) => {
                         (entry_key(key, SENT), Some(Vec::new()))
                     }

@@ -7,7 +7,9 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use tailrace_change::{Error, Note, Parcel, Receipt, Result, Writer};
 use tailrace_formats::{Encoder, Format, Records};
+use tokio::sync::Mutex;
 
+use crate::checkpoints::Checkpoints;
 use crate::client::Clients;
 use crate::oversized;
 use crate::topics::{Topic, Topics};
@@ -19,6 +21,7 @@ pub struct Shared {
     pub clients: Arc<Clients>,
     pub format: Arc<dyn Format>,
     pub topics: Arc<Topics>,
+    pub marks: Mutex<Checkpoints>,
     pub spill_dir: PathBuf,
 }
 
@@ -34,7 +37,7 @@ pub struct TaskWriter {
 #[async_trait]
 impl Writer for TaskWriter {
     async fn write(&mut self, Parcel { batch, mut receipt }: Parcel, checkpoint: String) -> Result<()> {
-        let mut entries = vec![(self.shard.clone(), Some(checkpoint))];
+        let mut entries = vec![(self.shared.clients.checkpoint_key(&self.shard), Some(checkpoint))];
         for (_, note) in &batch.notes {
             match note {
                 Note::Recopying(table) => entries.push(self.mark_copy(table).await?),
@@ -76,6 +79,7 @@ impl TaskWriter {
             receipt.iter_mut().for_each(|receipt| receipt.diverted(diverted));
             topics = self.topics_of(&records).await?;
         }
+        require_keys(&records, &topics)?;
         self.transactions.deliver(Delivery { records, topics, entries, receipt });
         Ok(())
     }
@@ -99,4 +103,19 @@ impl TaskWriter {
         }
         Ok(names.into_iter().map(|name| self.known.get(name?).cloned()).collect())
     }
+}
+
+fn require_keys(records: &Records, topics: &[Option<Arc<Topic>>]) -> Result<()> {
+    for record in records.records.iter().filter(|record| record.key.is_none()) {
+        if let Some(topic) = &topics[record.route as usize]
+            && topic.cleanup_policy.as_ref().is_some_and(|policy| policy.contains("compact"))
+        {
+            let table = &records.routes[record.route as usize].table;
+            return Err(Error::lasting(
+                format!("table {table}: a record has no key, and topic {} is compacted", topic.name),
+                "Give the table a key, here or in [[format.keys]], or set the topic's cleanup.policy to delete.",
+            ));
+        }
+    }
+    Ok(())
 }

@@ -79,13 +79,13 @@ impl Source for MysqlSource {
         let is_first = stored.is_none();
         let stored = stored.map_or(Ok(position::Stored::Start(self.config.start)), position::Stored::parse)?;
         let hosts = outlet.task.directions.borrow().hosts.clone();
-        let connecting = outlet.task.connecting.acquire().await;
+        let connecting = outlet.task.turn_to_connect().await;
         let mut server = self.finder.find(&hosts, stored.published().as_ref()).await?;
         let position = self.starting_position(&mut server, stored, is_first).await?;
         let executed = server.executed_like(&position.history);
         let goal = self.goal.get_or_init(|| executed).clone();
         let (sent, seen) = watch::channel(position.history.clone());
-        let host = server.host.clone();
+        let (host, is_replica) = (server.host.clone(), server.facts.settings.role() == config::Role::Replica);
         let mut follower = Follower::start(server, position, goal, outlet, sent).await?;
         drop(connecting);
         outlet.task.progress.connected(&host.address);
@@ -103,6 +103,7 @@ impl Source for MysqlSource {
         };
         let error = tokio::select! {
             failed = follow => return failed,
+            never = server::watch_replication(&host, &outlet.task.progress, seen.clone()), if is_replica => match never {},
             error = self.finder.watch(&host.address, outlet.task.directions.clone(), seen) => error,
         };
         Err(error)

@@ -63,6 +63,8 @@ pub struct Follower<'a> {
     full: (usize, usize),
     sent_at: Instant,
     heartbeat_at: Instant,
+    /// How many the server has sent.
+    heartbeats: u64,
     moved: bool,
     /// Until it has been reported as reached.
     goal: Option<History>,
@@ -94,12 +96,14 @@ impl<'a> Follower<'a> {
             full: (outlet.batch_bytes(), outlet.batch_rows()),
             sent_at: Instant::now(),
             heartbeat_at: Instant::now(),
+            heartbeats: 0,
             moved: false,
             goal: Some(goal),
             seen,
         };
         // Only once the server has accepted the position is it worth storing.
         let first = follower.events.wait().await?;
+        follower.host.login.has_worked();
         follower.handle(first).await?;
         Ok(follower)
     }
@@ -161,7 +165,11 @@ impl<'a> Follower<'a> {
             Class::Commit => self.commit().await?,
             Class::XaPrepare => self.xa_prepare(&event).await?,
             Class::Heartbeat if self.open.is_none() => {
-                self.host.login.made_progress();
+                // The first ones only say that the server has found its place.
+                self.heartbeats += 1;
+                if self.heartbeats > 3 {
+                    self.host.login.made_progress();
+                }
                 self.outlet.task.progress.heard(None);
                 self.take_requests();
             }
@@ -200,8 +208,10 @@ impl<'a> Follower<'a> {
     pub async fn send(&mut self, batch: Batch) -> Result<()> {
         let caught_up = self.has_reached_goal();
         self.goal.take_if(|_| caught_up);
+        if self.moved || !batch.changes.is_empty() {
+            self.host.login.made_progress();
+        }
         self.outlet.send(batch, self.position.to_json(), caught_up).await?;
-        self.host.login.made_progress();
         self.full = (self.outlet.batch_bytes(), self.outlet.batch_rows());
         (self.sent_at, self.moved) = (Instant::now(), false);
         self.seen.send_if_modified(|seen| {

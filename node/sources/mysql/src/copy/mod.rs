@@ -138,7 +138,7 @@ impl Copier {
     }
 
     async fn connect(&mut self, follower: &mut Follower<'_>) -> Result<()> {
-        let _turn = follower.outlet.task.connecting.acquire().await;
+        let _turn = follower.outlet.task.turn_to_connect().await;
         self.sessions.clear();
         for _ in 0..self.host.login.config.copy.connections.get() {
             self.sessions.push(chunk::connect(&self.host, follower.dictionary.flavor).await?);
@@ -147,6 +147,7 @@ impl Copier {
             require_process(&mut self.sessions[0]).await?;
         }
         follower.window.is_open = true;
+        follower.window.keeps_touched = follower.outlet.task.wants.every_row_copied;
         Ok(())
     }
 

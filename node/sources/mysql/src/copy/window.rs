@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use tailrace_change::{Batch, Row, Table, TableName, Value};
+use tailrace_change::{Batch, Change, Op, Row, Table, TableName, Value};
 use xxhash_rust::xxh3::xxh3_128;
 
 use crate::sql::Effect;
@@ -14,6 +14,8 @@ pub struct Window {
     /// Tables that DDL has named since the copy last looked.
     altered: HashSet<TableName>,
     pub is_open: bool,
+    /// A touched row is copied as the log left it, instead of being left to the log.
+    pub keeps_touched: bool,
 }
 
 /// A chunk's rows. Only their own keys are looked for, so a busy log takes no memory here.
@@ -21,19 +23,28 @@ struct Held {
     batch: Batch,
     /// Each key's digest and its row, made when the log first touches the table.
     untouched: Option<HashMap<u128, usize>>,
+    /// Where touched rows are kept: each one's newest image as a batch of one, or `None` if it is gone.
+    newest: HashMap<u128, Option<Batch>>,
 }
 
 impl Window {
     pub fn hold(&mut self, batches: impl Iterator<Item = Batch>) {
-        self.held = batches.map(|batch| Held { batch, untouched: None }).collect();
+        self.held = batches.map(|batch| Held { batch, untouched: None, newest: HashMap::new() }).collect();
     }
 
     /// The batches in the order given, less the rows whose keys the log touched.
     pub fn release(&mut self) -> Vec<Batch> {
-        let release = |Held { mut batch, untouched }| {
+        let release = |Held { mut batch, untouched, newest }| {
             if let Some(untouched) = untouched {
                 let (kept, mut index): (HashSet<usize>, _) = (untouched.into_values().collect(), 0..);
                 batch.changes.retain(|_| index.next().is_some_and(|index| kept.contains(&index)));
+            }
+            for single in newest.into_values().flatten() {
+                single
+                    .changes
+                    .iter()
+                    .filter_map(|change| single.after(change))
+                    .for_each(|row| add_read(&mut batch, row));
             }
             batch
         };
@@ -64,19 +75,38 @@ impl Window {
     /// Takes note of a batch's changes from `first` on.
     pub fn note_changes(&mut self, log: &Batch, first: usize) {
         let mut scratch = Vec::new();
-        for Held { batch, untouched } in &mut self.held {
+        for Held { batch, untouched, newest } in &mut self.held {
             let Some(copied) = batch.tables.first() else { continue };
             for change in log.changes[first..].iter().filter(|change| log.table(change).name == copied.name) {
                 let untouched = untouched.get_or_insert_with(|| {
                     let rows = batch.changes.iter().filter_map(|change| batch.after(change));
                     rows.enumerate().map(|(index, row)| (digest(row, copied, &mut scratch), index)).collect()
                 });
-                for row in [log.before(change), log.after(change)].into_iter().flatten() {
-                    untouched.remove(&digest(row, log.table(change), &mut scratch));
+                for (row, remains) in [(log.before(change), false), (log.after(change), true)] {
+                    let Some(row) = row else { continue };
+                    let key = digest(row, log.table(change), &mut scratch);
+                    if (untouched.remove(&key).is_some() || newest.contains_key(&key)) && self.keeps_touched {
+                        // After DDL the shapes may differ, but then the whole chunk is void.
+                        let fits = remains && log.table(change).columns.len() == copied.columns.len();
+                        newest.insert(key, fits.then(|| single(copied, row)));
+                    }
                 }
             }
         }
     }
+}
+
+/// A chunk's batch has one table and one origin.
+fn add_read(batch: &mut Batch, row: Row) {
+    let first_cell = batch.add_row(row);
+    batch.changes.push(Change { op: Op::Read, is_repeat: false, table: 0, origin: 0, row: 0, first_cell });
+}
+
+fn single(table: &Arc<Table>, row: Row) -> Batch {
+    let mut batch = Batch::default();
+    batch.add_table(table);
+    add_read(&mut batch, row);
+    batch
 }
 
 /// Of the exact values: a change from `k` to `K` has both as images, so collations do not matter.
@@ -99,4 +129,41 @@ fn digest(row: Row, table: &Arc<Table>, scratch: &mut Vec<u8>) -> u128 {
         scratch.extend(bytes);
     }
     xxh3_128(scratch)
+}
+
+#[cfg(test)]
+mod tests {
+    use tailrace_change::{Cell, Column, Kind};
+
+    use super::*;
+
+    /// Rows of `(id, v)`; an update lists both images.
+    fn batch(changes: &[(Op, &[i64])]) -> Batch {
+        let column = |name: &str| Column { name: name.into(), kind: Kind::Year, nullable: false };
+        let mut batch = Batch::default();
+        batch.add_table(&Table::new(TableName::new("d", "t"), vec![column("id"), column("v")], vec![0]));
+        for &(op, cells) in changes {
+            let first_cell = batch.cells.len() as u32;
+            batch.changes.push(Change { op, is_repeat: false, table: 0, origin: 0, row: 0, first_cell });
+            batch.cells.extend(cells.iter().copied().map(Cell::Int));
+        }
+        batch
+    }
+
+    #[test]
+    fn a_touched_row_is_left_to_the_log_or_else_copied_as_the_log_left_it() {
+        for (keeps_touched, expected) in [(false, &[[1, 10]][..]), (true, &[[1, 10], [2, 22]])] {
+            let mut window = Window { keeps_touched, ..Window::default() };
+            window.hold([batch(&[(Op::Read, &[1, 10]), (Op::Read, &[2, 20]), (Op::Read, &[3, 30])])].into_iter());
+            window.note_changes(&batch(&[(Op::Update, &[2, 20, 2, 21]), (Op::Update, &[3, 30, 3, 31])]), 0);
+            window.note_changes(
+                &batch(&[(Op::Update, &[2, 21, 2, 22]), (Op::Delete, &[3, 31]), (Op::Insert, &[4, 40])]),
+                0,
+            );
+            let released = window.release().remove(0);
+            let rows =
+                released.changes.iter().map(|change| [0, 1].map(|column| released.after(change).unwrap().get(column)));
+            assert_eq!(rows.collect::<Vec<_>>(), expected.iter().map(|row| row.map(Value::Int)).collect::<Vec<_>>());
+        }
+    }
 }

@@ -33,8 +33,12 @@ impl Login {
         self.doublings.fetch_add(1, Relaxed);
     }
 
-    pub fn made_progress(&self) {
+    pub fn has_worked(&self) {
         self.has_worked.store(true, Relaxed);
+    }
+
+    /// Something came that had not come before.
+    pub fn made_progress(&self) {
         self.doublings.store(0, Relaxed);
     }
 

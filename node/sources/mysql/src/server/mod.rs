@@ -5,9 +5,11 @@ mod choice;
 mod facts;
 mod grants;
 mod host;
+mod replica;
 
 pub use check::check;
 pub use choice::HostFinder;
 pub use facts::{Flavor, Server, binlog_end};
 pub use grants::{is_denied, list_tables, require_select};
 pub use host::{Host, Login, Session, split_address};
+pub use replica::watch_replication;

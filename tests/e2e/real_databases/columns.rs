@@ -241,7 +241,9 @@ fn number(rng: &mut StdRng) -> Type {
                     ("DOUBLE(20,5)", Shape::Double),
                 ],
             );
-            Type { shape, ..of(format!("{kind} {sign}"), "CAST(@ AS DOUBLE)", double) }
+            // As plain text, MySQL cuts a double to 22 characters.
+            let every_digit = "JSON_EXTRACT(JSON_ARRAY(CAST(@ AS DOUBLE)), '$[0]')";
+            Type { shape, ..of(format!("{kind} {sign}"), every_digit, double) }
         }
         4 => {
             let bits: u32 = pick(rng, &[1, 2, 7, 8, 9, 24, 33, 63, 64, 64]);

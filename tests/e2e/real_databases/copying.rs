@@ -200,6 +200,24 @@ fn keys_in_collations_that_the_server_sorts_otherwise_than_it_compares_are_all_c
 }
 
 #[test]
+fn keys_that_the_server_cannot_seek_rightly_are_all_copied() {
+    let cases = [
+        (MySql::shared(), "FLOAT(9,3)", "IF(n < 3, n / 7, 1e30)"),
+        (MySql::shared_mariadb(), "FLOAT(9,3)", "IF(n < 3, n / 7, 1e30)"),
+        (MySql::shared_mariadb(), "CHAR(3) COLLATE latin1_nopad_bin", "ELT(1 + n % 4, 'a', 'a\t', '', '\t')"),
+    ];
+    for (server, kind, value) in cases {
+        let sql = format!(
+            "SET sql_mode = ''; CREATE TABLE t (id INT, k {kind}, PRIMARY KEY (k, id DESC));
+             INSERT INTO t SELECT n, {value} FROM {} m",
+            counting(12)
+        );
+        let records = Stream::new(database(server, &sql).1.set("source.copy", "chunk_rows", 2)).catch_up();
+        assert_eq!((records.len(), replay(&records, "t").len()), (12, 12), "{kind}");
+    }
+}
+
+#[test]
 fn a_row_has_the_same_key_copied_and_streamed() {
     let either = [
         ", PRIMARY KEY (c(3), a DESC))",

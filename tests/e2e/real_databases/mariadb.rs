@@ -124,7 +124,8 @@ fn a_system_versioned_table_is_captured_with_its_history_on_both_paths() {
     let versions = |records: &[Value], table: &str| {
         let mut rows = Vec::new();
         for record in records.iter().filter(|record| is_of(record, table)) {
-            rows.retain(|row| *row != record["before"].to_string());
+            let before = record["before"].to_string();
+            rows.retain(|row| *row != before);
             rows.extend(record["after"].is_object().then(|| record["after"].to_string()));
         }
         rows.sort();

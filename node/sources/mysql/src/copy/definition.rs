@@ -206,11 +206,16 @@ fn labels(column_type: &str) -> Arc<[String]> {
     labels.into()
 }
 
-fn order(kind: &Kind, (.., charset, collation): &Described) -> Order {
+fn order(kind: &Kind, (_, data_type, column_type, .., charset, collation): &Described) -> Order {
     match (kind, charset.clone().zip(collation.clone())) {
         (Kind::Int { .. }, _) => Order::Integer,
         (Kind::Enum { labels }, _) => Order::Enum { labels: labels.len() },
         (Kind::Set { .. } | Kind::Bit { .. } | Kind::Year, _) => Order::Ordinal,
+        (Kind::Float | Kind::Double, _) if column_type.contains(',') => Order::Rounded,
+        // MariaDB's index pads such a column, and its comparisons do not.
+        (Kind::Text, Some((_, collation))) if data_type == "char" && collation.contains("nopad") => {
+            Order::Prefix { length: u8::MAX.into() }
+        }
         (Kind::Float | Kind::Double | Kind::Decimal { .. }, _) => Order::Number,
         (Kind::Text, Some((charset, collation))) => Order::Collated { charset, collation },
         (Kind::Bytes | Kind::Geometry { .. }, _) => Order::Binary,

@@ -31,6 +31,8 @@ pub enum Order {
         labels: usize,
     },
     Number,
+    /// FLOAT(M,D) or DOUBLE(M,D). To seek a bound the server fits it to the column, and so misses the largest value.
+    Rounded,
     Plain,
     Binary,
     /// The index holds only this much of the column, so the server must sort. It sorts some collations otherwise than it
@@ -112,6 +114,7 @@ impl KeyColumn {
                     format!("{} IN ({})", quote(&self.name), later.join(", "))
                 }
             }
+            (Order::Rounded, ..) => format!("{} + 0e0 {operator} {value}", quote(&self.name)),
             // Uncast, a SET with its 64th member would compare as negative.
             _ => format!("{} {operator} {value}", self.expression()),
         }

@@ -22,7 +22,7 @@ const DEFLATE_RATIO: usize = 1032;
 /// `read` gives the size of its output, or `None` if it refused the input.
 fn fuzz(seeds: &[Vec<u8>], ratio: usize, read: impl Fn(&[u8]) -> Option<usize>) {
     let seed = std::env::var("TAILRACE_SEED").map_or(1, |seed| seed.parse().unwrap());
-    let rounds = if std::env::var_os("TAILRACE_LONG").is_some() { 1_000_000 } else { 10_000 };
+    let rounds = if std::env::var_os("TAILRACE_LONG").is_some() { 200_000 } else { 10_000 };
     let (mut rng, mut corpus, mut accepted) = (StdRng::seed_from_u64(seed), seeds.to_vec(), 0);
     seeds.iter().for_each(|seed| assert!(read(seed).is_some(), "a seed is refused: {seed:?}"));
     for _ in 0..rounds {

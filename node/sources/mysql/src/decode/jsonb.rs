@@ -74,7 +74,7 @@ impl Printer<'_> {
         let mut input = Reader(body);
         let mut digits = itoa::Buffer::new();
         let text = match kind {
-            0..=3 => return self.container(kind < 2, if kind % 2 == 0 { 2 } else { 4 }, body, depth),
+            0..=3 => return self.container(kind < 2, if kind.is_multiple_of(2) { 2 } else { 4 }, body, depth),
             LITERAL => ["null", "true", "false"].get(usize::from(input.byte()?)).ok_or(DAMAGED)?,
             INT16 => digits.format(i16::from_le_bytes(input.array()?)),
             UINT16 => digits.format(input.little(2)?),

@@ -58,11 +58,11 @@ impl Producer {
             ("delivery.report.only.error", "true"),
         ])?;
         let producer = Self { handles: HashMap::new(), inner, clients: clients.clone() };
-        // The wait is in steps, between which the client's events are served.
+        // The wait is in short steps: each call tries again at once, where the client alone would pause for 500 ms.
         let deadline = Instant::now() + REQUEST_TIMEOUT;
         loop {
             producer.serve_events();
-            match producer.inner.init_transactions(Duration::from_millis(500)) {
+            match producer.inner.init_transactions(Duration::from_millis(20)) {
                 Ok(()) => {
                     clients.has_signed_in.store(true, std::sync::atomic::Ordering::Relaxed);
                     return Ok(producer);

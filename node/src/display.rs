@@ -8,7 +8,7 @@ use tracing_subscriber::EnvFilter;
 
 use crate::runner::Overview;
 
-const DEFAULT_FILTER: &str = "info,openraft=off,ractor=off,rdkafka=off,zookeeper_client=off,h2=off,tonic=off";
+const DEFAULT_FILTER: &str = "info,openraft=off,ractor=off,rdkafka=off,zookeeper_client=off,h2=off,tonic=off,aws=off";
 
 #[derive(Clone)]
 pub struct Display(ProgressBar);

@@ -1,8 +1,10 @@
 //! What it costs to stream a backlog, and to copy the tables.
 
-use testbed::Reader;
+use testbed::mysql::numbers;
+use testbed::{Pipeline, Reader};
 
 use crate::contenders::{Arena, report, warm_and_measured};
+use crate::megabytes;
 use crate::sysbench::{CHANGES_PER_TRANSACTION, DATABASE, Sysbench, Tables};
 
 pub fn stream(arena: &Arena, sysbench: &Sysbench, changes: u64) {
@@ -68,4 +70,21 @@ pub fn copy(arena: &Arena, sysbench: &Sysbench) {
         cost
     });
     report("Copy", "rows", rows, tailrace, debezium);
+}
+
+pub fn growth(arena: &Arena, rows: u64) {
+    let mut session = arena.mysql.create_database("growth");
+    session.run("SET sql_log_bin = 0; CREATE TABLE t (id INT PRIMARY KEY, k INT, c CHAR(120), pad CHAR(60))");
+    session.run(&format!("INSERT INTO t SELECT n, n, SHA2(n, 384), SHA2(n, 224) FROM {} ORDER BY n", numbers(rows)));
+    println!("\nA copy of one table{:>14}", "peak RSS MB");
+    for (name, times) in [("small", 1), ("large", 10)] {
+        for nth in 1..times {
+            session.run(&format!("INSERT INTO t SELECT id + {nth} * {rows}, k, c, pad FROM t WHERE id <= {rows}"));
+        }
+        let pipeline = Pipeline::new(name, "growth").from(&[&arena.mysql]).to(&arena.kafka);
+        let peak = arena.run_tailrace(&pipeline).usage.peak_bytes;
+        let written = Reader::offsets_written(&arena.kafka, &[pipeline.topic("t")])();
+        assert!(written >= rows * times, "only {written} records were written");
+        println!("{:>14} rows{:>14.0}", rows * times, megabytes(peak));
+    }
 }

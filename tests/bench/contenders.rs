@@ -24,7 +24,7 @@ const TUNED: [(&str, &str); 5] = [
 #[derive(Args)]
 pub struct Options {
     /// The parts to run
-    #[arg(value_enum, default_values = ["copy", "backlog", "latency"])]
+    #[arg(value_enum, default_values = ["copy", "backlog", "latency", "growth"])]
     parts: Vec<Part>,
     /// The size of the backlog; the tables hold half as many rows
     #[arg(long, default_value_t = 1_000_000)]
@@ -45,6 +45,8 @@ enum Part {
     Copy,
     Backlog,
     Latency,
+    /// Tailrace's memory in a copy of ten times the rows
+    Growth,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -61,7 +63,7 @@ pub struct Arena {
 }
 
 pub struct Cost {
-    usage: Usage,
+    pub usage: Usage,
     wall: Duration,
 }
 
@@ -90,6 +92,9 @@ pub fn compare(options: &Options) {
     }
     if wants(Part::Latency) {
         latency::compare(&arena, options.seconds);
+    }
+    if wants(Part::Growth) && arena.has_tailrace {
+        backlog::growth(&arena, options.changes / 4);
     }
     if let Some(minutes) = options.keep {
         let file = arena.pipeline("NAME").start("earliest").file();

@@ -1,8 +1,13 @@
 //! Topics, client settings and access rights.
 
-use testbed::{Certificates, Kafka, MySql, Tailrace, kafka};
+use testbed::{Certificates, Kafka, MySql, Pipeline, Reader, Tailrace, kafka};
 
 use crate::scene::{briefs, small_table};
+
+fn over_tls(pipeline: Pipeline, kafka: &Kafka, certificates: &Certificates) -> Pipeline {
+    let pipeline = pipeline.to(kafka).set("sink", "brokers", kafka.secure_address());
+    pipeline.set("sink.client", "ssl.ca.location", certificates.path("ca.pem"))
+}
 
 #[test]
 fn topics_are_created_as_the_pipeline_says_and_one_that_exists_is_left_as_it_is() {
@@ -28,11 +33,8 @@ fn topics_made_beforehand_need_only_the_documented_rights_over_tls_and_scram() {
     let certificates = Certificates::for_host("127.0.0.1");
     let kafka = Kafka::start_secured(&certificates);
     let (mut session, pipeline) = small_table(MySql::shared());
-    let pipeline = pipeline
-        .to(&kafka)
-        .set("sink", "brokers", kafka.secure_address())
+    let pipeline = over_tls(pipeline, &kafka, &certificates)
         .set("sink.client", "security.protocol", "SASL_SSL")
-        .set("sink.client", "ssl.ca.location", certificates.path("ca.pem"))
         .set("sink.client", "sasl.mechanism", "SCRAM-SHA-512")
         .set("sink.client", "sasl.username", kafka::USER)
         .set("sink.client", "sasl.password", "${KAFKA_PASSWORD}");
@@ -96,4 +98,28 @@ fn a_table_without_a_key_on_a_compacted_topic_stops_its_task() {
     session.run("CREATE TABLE log (n INT); INSERT INTO log VALUES (1)");
     let pipeline = pipeline.to(Kafka::shared()).set("sink.topics.settings", "cleanup.policy", "compact");
     Tailrace::command(&["run", &pipeline.file()]).failed().said(&[".log", "no key", "cleanup.policy"]);
+}
+
+#[test]
+fn iam_tokens_sign_in_and_are_renewed_while_records_flow() {
+    let certificates = Certificates::for_host("127.0.0.1");
+    let kafka = Kafka::start_secured(&certificates);
+    let (mut session, pipeline) = small_table(MySql::shared());
+    let pipeline = over_tls(pipeline, &kafka, &certificates).set("sink.msk_iam", "region", "eu-west-1").set(
+        "sink.msk_iam",
+        "token_refresh",
+        "1s",
+    );
+    let (mut tailrace, mut reader) = (Tailrace::run(&pipeline), Reader::new(&kafka, &[pipeline.topic("t")]));
+    reader.take(1);
+    let restarts = tailrace.wait_for_metric("tailrace_task_restarts_total", &[], |_| true);
+
+    // The broker asks again every 5 s, and takes no token that is older than 10 s.
+    let first_token_is_dead = std::time::Instant::now() + std::time::Duration::from_secs(18);
+    for id in (1..).take_while(|_| std::time::Instant::now() < first_token_is_dead) {
+        session.run(&format!("INSERT INTO t VALUES ({id}, 1)"));
+        assert_eq!(reader.take(1)[0].value["after"]["id"], id);
+    }
+    assert_eq!(tailrace.metric("tailrace_task_restarts_total", &[]), Some(restarts));
+    assert!(!tailrace.logged("reading").contains(kafka::AWS_SECRET));
 }

@@ -19,6 +19,10 @@ use crate::wait::{self, block_on};
 pub const USER: &str = "tailrace";
 pub const PASSWORD: &str = "hush-5d1e8b";
 
+/// The made-up AWS keys that every `tailrace` is given, and that a secured broker lets do anything.
+pub const AWS_KEY_ID: &str = "TESTBED";
+pub const AWS_SECRET: &str = "hush-7c20aa";
+
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Kafka {
@@ -45,6 +49,7 @@ impl Kafka {
     }
 
     /// A broker with a second listener, for TLS and SCRAM, where [`USER`] may do only what [`Self::allow`] grants.
+    /// It also takes MSK's IAM tokens.
     pub fn start_secured(certificates: &Certificates) -> Self {
         Self::create(Jvm::QuickStart, Some(certificates))
     }
@@ -79,14 +84,20 @@ impl Kafka {
         if let Some(certificates) = certificates {
             settings += &format!(
                 "authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer
-                 super.users=User:ANONYMOUS
-                 sasl.enabled.mechanisms=SCRAM-SHA-512
+                 super.users=User:ANONYMOUS;User:{AWS_KEY_ID}
+                 sasl.enabled.mechanisms=SCRAM-SHA-512,OAUTHBEARER
+                 listener.name.sasl_ssl.oauthbearer.sasl.jaas.config=\
+                   org.apache.kafka.common.security.oauthbearer.OAuthBearerLoginModule required \
+                   unsecuredLoginStringClaim_sub=\"broker\" secretKey=\"{AWS_SECRET}\";
+                 listener.name.sasl_ssl.oauthbearer.sasl.server.callback.handler.class=IamValidator
+                 listener.name.sasl_ssl.oauthbearer.connections.max.reauth.ms=5000
                  listener.name.sasl_ssl.scram-sha-512.sasl.jaas.config=\
                    org.apache.kafka.common.security.scram.ScramLoginModule required;
                  ssl.keystore.type=PEM
                  ssl.keystore.location={}\n",
                 certificates.path("server.bundle")
             );
+            compile_iam_validator(&folder);
             format.arg("--add-scram").arg(format!("SCRAM-SHA-512=[name={USER},password={PASSWORD}]"));
         }
         machine::write(&folder.join("server.properties"), settings);
@@ -186,9 +197,22 @@ impl Drop for Kafka {
     }
 }
 
+fn compile_iam_validator(folder: &Path) {
+    let source = folder.join("IamValidator.java");
+    machine::write(&source, include_str!("IamValidator.java"));
+    let mut javac = std::process::Command::new(machine::service("java").join("bin/javac"));
+    javac
+        .args(["-Xlint:all,-path", "-Werror", "-proc:none", "-cp"])
+        .arg(machine::service("kafka").join("lib/*"))
+        .arg(source);
+    Process::complete("javac", javac);
+}
+
 fn launch(folder: &Path, jvm: Jvm) -> Process {
     let mut command = machine::java("kafka", jvm);
     command
+        .arg("-cp")
+        .arg(format!("{}:{}", machine::service("kafka").join("lib/*").display(), folder.display()))
         .args(["-Dorg.slf4j.simpleLogger.defaultLogLevel=warn", "kafka.Kafka"])
         .arg(folder.join("server.properties"));
     Process::spawn("Kafka", command, &folder.join("log"))

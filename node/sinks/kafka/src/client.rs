@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use rdkafka::client::Client;
 use rdkafka::config::{FromClientConfigAndContext, RDKafkaLogLevel};
 use rdkafka::consumer::ConsumerContext;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
@@ -13,6 +14,7 @@ use rdkafka::{ClientConfig, ClientContext, Message};
 use tailrace_change::{Error, Result};
 
 use crate::KafkaConfig;
+use crate::iam::Iam;
 
 /// How long a request may take before the task says that Kafka is away and tries again.
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
@@ -24,13 +26,16 @@ pub struct Clients {
     pub checkpoint_topic: String,
     /// Credentials that have worked may work again, once a rotated secret has reached every place.
     pub has_signed_in: AtomicBool,
+    iam: Option<Iam>,
 }
 
 impl Clients {
     pub fn new(pipeline: &str, config: KafkaConfig) -> Arc<Self> {
         let checkpoint_topic = config.checkpoint_topic.clone().unwrap_or(format!("_tailrace-checkpoints-{pipeline}"));
+        let iam = config.msk_iam.clone().map(Iam::new);
         Arc::new(Self {
             pipeline: pipeline.to_owned(),
+            iam,
             config,
             checkpoint_topic,
             has_signed_in: AtomicBool::new(false),
@@ -61,6 +66,9 @@ impl Clients {
         for (key, value) in common.iter().chain(settings) {
             config.set(*key, *value);
         }
+        if self.iam.is_some() {
+            config.set("security.protocol", "SASL_SSL").set("sasl.mechanism", "OAUTHBEARER");
+        }
         for (key, value) in &self.config.client {
             let setting = format!("sink.client.\"{key}\"");
             // librdkafka would take whichever of two names it met last, and they come in no order.
@@ -78,6 +86,11 @@ impl Clients {
         })
     }
 
+    /// To be called before a client is used, and now and then while it is idle.
+    pub fn authorize(&self, client: &Client<Listener>) -> Result<()> {
+        self.iam.as_ref().map_or(Ok(()), |iam| iam.authorize(client))
+    }
+
     /// `doing` completes "cannot ...".
     pub fn explain(&self, doing: &str, error: &KafkaError, listener: &Listener) -> Error {
         let pipeline = &self.pipeline;
@@ -88,6 +101,9 @@ impl Clients {
         }
         let codes = [error.rdkafka_error_code(), heard.map(|(code, _)| code)];
         let advice = codes.into_iter().flatten().find_map(|code| match code {
+            Code::Authentication | Code::SaslAuthenticationFailed if self.iam.is_some() => Some(
+                "Check the node's AWS credentials and sink.msk_iam.region, and allow kafka-cluster:Connect.".to_owned(),
+            ),
             Code::Authentication | Code::SaslAuthenticationFailed => {
                 Some("Correct sasl.mechanism, sasl.username and sasl.password in [sink.client].".to_owned())
             }
@@ -124,6 +140,8 @@ impl Clients {
 pub struct Listener {
     last: Mutex<Option<(Code, String)>>,
     disconnects: AtomicU64,
+    /// When the IAM token that the client holds was made.
+    pub token_made: Mutex<Option<Instant>>,
 }
 
 impl Listener {

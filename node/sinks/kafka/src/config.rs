@@ -4,6 +4,8 @@ use std::time::Duration;
 use serde::Deserialize;
 use tailrace_change::Secret;
 
+use crate::iam::IamConfig;
+
 /// Settings that the guarantees rest on, or that have a key of their own.
 const RESERVED: &[&str] = &[
     "acks",
@@ -36,6 +38,7 @@ pub struct KafkaConfig {
     pub commit_interval: Duration,
     #[serde(default)]
     pub topics: NewTopics,
+    pub msk_iam: Option<IamConfig>,
     #[serde(default)]
     pub client: BTreeMap<String, Secret>,
 }
@@ -86,6 +89,7 @@ impl KafkaConfig {
                 return Err(format!("sink.{key} {topic:?} must be 1 to 249 letters, digits, `.`, `_` or `-`"));
             }
         }
+        self.msk_iam.iter().try_for_each(IamConfig::validate)?;
         for key in self.client.keys() {
             if RESERVED.contains(&key.strip_prefix("topic.").unwrap_or(key)) {
                 return Err(format!("sink.client.\"{key}\" cannot be set in a pipeline; remove it"));

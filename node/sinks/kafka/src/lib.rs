@@ -12,6 +12,7 @@ mod checkpoints;
 mod client;
 mod config;
 mod contents;
+mod iam;
 mod lingering;
 mod oversized;
 mod producer;

@@ -58,6 +58,7 @@ impl Producer {
             ("delivery.report.only.error", "true"),
         ])?;
         let producer = Self { handles: HashMap::new(), inner, clients: clients.clone() };
+        producer.authorize()?;
         // The wait is in short steps: each call tries again at once, where the client alone would pause for 500 ms.
         let deadline = Instant::now() + REQUEST_TIMEOUT;
         loop {
@@ -73,7 +74,12 @@ impl Producer {
         }
     }
 
+    pub fn authorize(&self) -> Result<()> {
+        self.clients.authorize(self.inner.client())
+    }
+
     pub fn begin(&self) -> Result<()> {
+        self.authorize()?;
         self.inner.context().forget();
         self.inner.begin_transaction().map_err(|error| self.explain("begin a transaction", &error))
     }

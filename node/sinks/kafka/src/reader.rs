@@ -46,8 +46,13 @@ impl Reader {
         Ok(Self { clients: clients.clone(), committed, uncommitted })
     }
 
+    fn authorize(&self) -> Result<()> {
+        self.clients.authorize(self.committed.client()).and(self.clients.authorize(self.uncommitted.client()))
+    }
+
     /// A partition's offsets as they are now, once every transaction among them has ended.
     pub fn decided(&self, topic: &str, partition: i32) -> Result<Range<i64>> {
+        self.authorize()?;
         self.uncommitted.poll(Duration::ZERO);
         let written = patiently(|| self.uncommitted.client().fetch_watermarks(topic, partition, REQUEST_TIMEOUT));
         let (start, end) = written.map_err(|error| self.explain(topic, &error))?;
@@ -60,6 +65,7 @@ impl Reader {
 
     /// [`Self::decided`] for each partition; none if there is no such topic.
     pub fn partitions(&self, topic: &str) -> Result<BTreeMap<i32, Range<i64>>> {
+        self.authorize()?;
         let metadata = self.committed.fetch_metadata(Some(topic), REQUEST_TIMEOUT);
         let metadata = metadata.map_err(|error| self.explain(topic, &error))?;
         let mut partitions = BTreeMap::new();
@@ -79,33 +85,25 @@ impl Reader {
         topic: &str,
         partition: i32,
         offsets: Range<i64>,
-        visit: impl FnMut(&BorrowedMessage) -> ControlFlow<()>,
-    ) -> Result<()> {
-        self.try_read(topic, partition, offsets, visit).map_err(|error| self.explain(topic, &error))
-    }
-
-    fn try_read(
-        &self,
-        topic: &str,
-        partition: i32,
-        offsets: Range<i64>,
         mut visit: impl FnMut(&BorrowedMessage) -> ControlFlow<()>,
-    ) -> KafkaResult<()> {
+    ) -> Result<()> {
+        let explain = |error| self.explain(topic, &error);
         let mut assignment = TopicPartitionList::new();
-        assignment.add_partition_offset(topic, partition, Offset::Offset(offsets.start))?;
-        self.committed.assign(&assignment)?;
+        assignment.add_partition_offset(topic, partition, Offset::Offset(offsets.start)).map_err(explain)?;
+        self.committed.assign(&assignment).map_err(explain)?;
         let mut heard = Instant::now();
         loop {
+            self.authorize()?;
             match self.committed.poll(Duration::from_millis(100)) {
                 Some(Ok(message)) if message.offset() < offsets.end && visit(&message).is_continue() => {
                     heard = Instant::now();
                 }
-                Some(Ok(_) | Err(KafkaError::PartitionEOF(_))) => return self.committed.unassign(),
+                Some(Ok(_) | Err(KafkaError::PartitionEOF(_))) => return self.committed.unassign().map_err(explain),
                 Some(Err(error)) if error.rdkafka_error_code() != Some(Code::GroupAuthorizationFailed) => {
-                    return Err(error);
+                    return Err(explain(error));
                 }
                 _ if heard.elapsed() > REQUEST_TIMEOUT => {
-                    return Err(KafkaError::MessageConsumption(Code::OperationTimedOut));
+                    return Err(explain(KafkaError::MessageConsumption(Code::OperationTimedOut)));
                 }
                 _ => {}
             }

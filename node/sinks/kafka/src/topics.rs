@@ -74,7 +74,8 @@ impl Topics {
     }
 
     fn admin(&self) -> Result<Admin> {
-        self.admin.get(|| self.clients.create(&[]))
+        let admin = self.admin.get(|| self.clients.create(&[]))?;
+        self.clients.authorize(admin.inner()).map(|()| admin)
     }
 
     fn replication(&self) -> TopicReplication<'static> {

@@ -137,7 +137,7 @@ impl Driver {
     fn commit(&mut self) -> Result<()> {
         let Some(open) = self.open.take() else {
             self.producer.serve_events();
-            return Ok(());
+            return self.producer.authorize();
         };
         self.due = Instant::now() + self.interval;
         for (key, value) in &open.entries {

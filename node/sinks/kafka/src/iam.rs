@@ -1,0 +1,131 @@
+//! Signing in to Amazon MSK with IAM.
+//!
+//! librdkafka asks for tokens through an event that some of its clients never get to serve. So each client is handed the
+//! current token whenever it is used, and presents that at its next connect or re-authentication.
+#![allow(unsafe_code)]
+
+use std::ffi::CString;
+use std::time::{Duration, Instant};
+
+use aws_types::region::Region;
+use parking_lot::Mutex;
+use rdkafka::bindings as sys;
+use rdkafka::client::Client;
+use rdkafka::error::RDKafkaErrorCode as Code;
+use serde::Deserialize;
+use tailrace_change::{Error, Result};
+use tokio::runtime::Handle;
+
+use crate::client::{Listener, REQUEST_TIMEOUT};
+
+/// MSK refuses a re-authentication under another principal, and the session's name is part of that.
+const SESSION_NAME: &str = "tailrace";
+
+/// `[sink.msk_iam]`
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct IamConfig {
+    region: String,
+    role_arn: Option<String>,
+    #[serde(default = "default_refresh", with = "humantime_serde")]
+    token_refresh: Duration,
+}
+
+/// A token dies with its credentials, and temporary ones may have as little as five minutes left.
+fn default_refresh() -> Duration {
+    Duration::from_secs(120)
+}
+
+impl IamConfig {
+    pub fn validate(&self) -> Result<(), String> {
+        if self.region.is_empty() || !self.region.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '-')
+        {
+            return Err(format!("sink.msk_iam.region {:?} is not a region such as \"eu-west-1\"", self.region));
+        }
+        if !(1..=600).contains(&self.token_refresh.as_secs()) {
+            return Err(
+                "sink.msk_iam.token_refresh must be from \"1s\" to \"10m\", since a token lasts 15 minutes".into()
+            );
+        }
+        Ok(())
+    }
+}
+
+struct Token {
+    text: CString,
+    expires_unix_millis: i64,
+    made: Instant,
+}
+
+pub struct Iam {
+    config: IamConfig,
+    runtime: Handle,
+    token: Mutex<Option<Token>>,
+}
+
+impl Iam {
+    pub fn new(config: IamConfig) -> Self {
+        Self { config, runtime: Handle::current(), token: Mutex::default() }
+    }
+
+    /// Cheap unless the client's token is due.
+    pub fn authorize(&self, client: &Client<Listener>) -> Result<()> {
+        let is_fresh = |made: &Instant| made.elapsed() < self.config.token_refresh;
+        if client.context().token_made.lock().is_some_and(|made| is_fresh(&made)) {
+            return Ok(());
+        }
+        tokio::task::block_in_place(|| {
+            let mut cached = self.token.lock();
+            let token = match cached.take().filter(|token| is_fresh(&token.made)) {
+                Some(token) => token,
+                None => self.runtime.block_on(self.sign())?,
+            };
+            hand_over(client, cached.insert(token))
+        })
+    }
+
+    async fn sign(&self) -> Result<Token> {
+        let region = Region::new(self.config.region.clone());
+        let signing = async {
+            match self.config.role_arn.clone() {
+                Some(role) => {
+                    aws_msk_iam_sasl_signer::generate_auth_token_from_role(region, role, SESSION_NAME.into()).await
+                }
+                None => aws_msk_iam_sasl_signer::generate_auth_token(region).await,
+            }
+        };
+        let signed = tokio::time::timeout(REQUEST_TIMEOUT, signing).await.map_err(no_token)?;
+        let (text, expires_unix_millis) = signed.map_err(no_token)?;
+        Ok(Token { text: CString::new(text).map_err(no_token)?, expires_unix_millis, made: Instant::now() })
+    }
+}
+
+fn hand_over(client: &Client<Listener>, token: &Token) -> Result<()> {
+    let mut message = [0; 256];
+    // SAFETY: the client is alive, both strings end in NUL and are copied, and `message` has the length given.
+    let code = Code::from(unsafe {
+        sys::rd_kafka_oauthbearer_set_token(
+            client.native_ptr(),
+            token.text.as_ptr(),
+            token.expires_unix_millis,
+            c"tailrace".as_ptr(),
+            std::ptr::null_mut(),
+            0,
+            message.as_mut_ptr(),
+            message.len(),
+        )
+    });
+    if code != Code::NoError {
+        let fix = "Leave security.protocol and sasl.mechanism out of [sink.client].";
+        return Err(Error::lasting(format!("sink.msk_iam: the client takes no token: {code}"), fix));
+    }
+    *client.context().token_made.lock() = Some(token.made);
+    Ok(())
+}
+
+fn no_token(cause: impl std::fmt::Display) -> Error {
+    Error::passing(
+        format!("sink.msk_iam: cannot make a token: {cause}"),
+        "Give the node AWS credentials in the environment, a profile or a role, with the right to assume role_arn if set.",
+    )
+}

@@ -1,5 +1,5 @@
 use async_trait::async_trait;
-use tailrace_change::{Authority, Claim, Error, Result};
+use tailrace_change::{Authority, Claim, Error, Result, Safeguard};
 use tailrace_coordinator::{SessionId, TaskKey, Worker};
 
 /// The cluster's answers to one pipeline's sink, for one session of this node.
@@ -28,6 +28,7 @@ impl Authority for ClusterAuthority {
 
     fn lease_held(&self) -> bool {
         self.worker.lease_held() && self.worker.assignments().borrow().session.as_ref() == Some(&self.session)
+            || Safeguard::Leases.is_off()
     }
 
     async fn unfenced(&self) -> Result<Vec<String>> {

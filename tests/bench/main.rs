@@ -6,6 +6,7 @@ mod demo;
 mod failover;
 mod latency;
 mod long;
+mod scale;
 mod sysbench;
 
 use clap::{Parser, Subcommand};
@@ -23,6 +24,8 @@ enum Command {
     Compare(contenders::Options),
     /// How long delivery pauses when a node or a primary is lost, or a node is drained
     Failover,
+    /// 3,000 real tasks on three nodes, through a lost leader, a freeze and a rolling restart
+    Scale(scale::Options),
     /// A huge transaction and a frozen broker, with the node's peak memory
     Long(long::Options),
     /// Three nodes in three zones lose one under load, and each change still arrives once
@@ -33,6 +36,7 @@ fn main() {
     match Arguments::parse().command {
         Command::Compare(options) => contenders::compare(&options),
         Command::Failover => failover::run(),
+        Command::Scale(options) => scale::run(&options),
         Command::Long(options) => long::run(&options),
         Command::Demo => demo::run(),
     }

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use parking_lot::Mutex;
 
-use crate::checker::Checker;
+use crate::checker::{Checker, Fault, Truth};
 use crate::kafka::Kafka;
 use crate::load::Load;
 use crate::pipeline::Pipeline;
@@ -82,7 +82,7 @@ impl Audit {
     /// Waits until each shard has delivered a change that was committed after this call began.
     #[track_caller]
     pub fn wait_for_fresh_changes(&self, shards: &[&str]) {
-        let now = std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64;
+        let now = UNIX_EPOCH.elapsed().unwrap().as_millis() as u64;
         for shard in shards {
             self.wait_until(&format!("{shard} delivers a fresh change"), |audit| {
                 audit.seen.lock().committed_ms.get(*shard).is_some_and(|committed| *committed > now)
@@ -98,36 +98,46 @@ impl Audit {
         moments.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or_default()
     }
 
+    /// The age of the newest change that the slowest of `shards` has delivered.
+    pub fn lag(&self, shards: &[&str]) -> Duration {
+        let seen = self.seen.lock();
+        let oldest = shards.iter().map(|shard| seen.committed_ms.get(*shard).copied().unwrap_or_default()).min();
+        (UNIX_EPOCH + Duration::from_millis(oldest.unwrap_or_default())).elapsed().unwrap_or_default()
+    }
+
     /// Stops the load, waits for all its changes, and requires each exactly once and in order.
     #[track_caller]
     pub fn verify(&self, load: &mut Load) {
         load.stop();
-        let truth = load.truth();
-        wait::eventually(&format!("{} holds each change once", self.topic), || {
-            self.assert_sound();
+        assert_none(&self.topic, &self.faults_once_settled(&load.truth(), wait::PATIENCE));
+    }
+
+    /// Waits for the changes that are still missing, unless a fault has been found that none can mend.
+    #[track_caller]
+    pub fn faults_once_settled(&self, truth: &Truth, patience: Duration) -> Vec<Fault> {
+        let start = Instant::now();
+        wait::eventually_within(patience * 2, &format!("the end of {} is reached", self.topic), || {
+            assert!(!self.reader.is_finished(), "the reader of {} met a malformed record", self.topic);
             let seen = self.seen.lock();
-            if !seen.at_end {
-                return Err("the topic's end has not been reached".into());
-            }
-            match seen.checker.verdict(&truth).as_slice() {
-                [] => Ok(()),
-                faults => Err(format!("{} faults, first {:?}", faults.len(), &faults[..faults.len().min(10)])),
-            }
-        });
+            let faults = seen.checker.verdict(truth);
+            let is_final = faults.is_empty() && seen.at_end
+                || !faults.is_empty() && start.elapsed() > patience
+                || !seen.checker.faults().is_empty() && seen.at_end;
+            if is_final { Ok(faults) } else { Err(format!("{} faults so far", faults.len())) }
+        })
     }
 
     #[track_caller]
     fn assert_sound(&self) {
         assert!(!self.reader.is_finished(), "the reader of {} met a malformed record", self.topic);
         let faults = self.seen.lock().checker.faults().to_vec();
-        assert!(
-            faults.is_empty(),
-            "{}: {} faults, first {:?}",
-            self.topic,
-            faults.len(),
-            &faults[..faults.len().min(10)]
-        );
+        assert_none(&self.topic, &faults);
     }
+}
+
+#[track_caller]
+fn assert_none(topic: &str, faults: &[Fault]) {
+    assert!(faults.is_empty(), "{topic}: {} faults, first {:?}", faults.len(), &faults[..faults.len().min(10)]);
 }
 
 impl Seen {

@@ -29,8 +29,22 @@ pub struct Kafka {
     process: Process,
     folder: PathBuf,
     address: String,
+    /// The addresses of its whole cluster.
+    brokers: String,
     secure_address: Option<String>,
     jvm: Jvm,
+}
+
+#[derive(Clone)]
+struct Ports {
+    address: String,
+    controller: String,
+}
+
+impl Ports {
+    fn free() -> Self {
+        Self { address: machine::free_address(), controller: machine::free_address() }
+    }
 }
 
 impl Kafka {
@@ -54,29 +68,50 @@ impl Kafka {
         Self::create(Jvm::QuickStart, Some(certificates))
     }
 
+    /// Brokers that replicate every topic to each other, and take a write once a majority has it.
+    pub fn start_cluster(size: usize) -> Vec<Self> {
+        let ports: Vec<_> = (0..size).map(|_| Ports::free()).collect();
+        std::thread::scope(|scope| {
+            let ports = &ports;
+            let start = |index| scope.spawn(move || Self::create_member(index, ports, Jvm::QuickStart, None));
+            (0..size).map(start).collect::<Vec<_>>().into_iter().map(|broker| broker.join().unwrap()).collect()
+        })
+    }
+
     fn create(jvm: Jvm, certificates: Option<&Certificates>) -> Self {
+        Self::create_member(0, &[Ports::free()], jvm, certificates)
+    }
+
+    fn create_member(index: usize, cluster: &[Ports], jvm: Jvm, certificates: Option<&Certificates>) -> Self {
         let folder = machine::scratch("kafka");
-        let (address, controller) = (machine::free_address(), machine::free_address());
+        let Ports { address, controller } = cluster[index].clone();
+        let brokers = cluster.iter().map(|ports| &*ports.address).collect::<Vec<_>>().join(",");
+        let voters: Vec<_> =
+            cluster.iter().enumerate().map(|(id, ports)| format!("{id}@{}", ports.controller)).collect();
+        let (voters, size, majority) = (voters.join(","), cluster.len(), cluster.len() / 2 + 1);
         let secure_address = certificates.map(|_| machine::free_address());
         let secure_listener = secure_address.as_ref().map_or(String::new(), |address| format!(",SASL_SSL://{address}"));
         let mut settings = format!(
             "process.roles=broker,controller
-             node.id=1
-             controller.quorum.voters=1@{controller}
+             node.id={index}
+             controller.quorum.voters={voters}
              controller.listener.names=CONTROLLER
              listeners=PLAINTEXT://{address},CONTROLLER://{controller}{secure_listener}
              advertised.listeners=PLAINTEXT://{address}{secure_listener}
              listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SASL_SSL:SASL_SSL
              log.dirs={}/data
              auto.create.topics.enable=false
+             default.replication.factor={size}
+             min.insync.replicas={majority}
              group.initial.rebalance.delay.ms=0
              offsets.topic.num.partitions=1
-             offsets.topic.replication.factor=1
-             transaction.state.log.num.partitions=2
-             transaction.state.log.replication.factor=1
-             transaction.state.log.min.isr=1
+             offsets.topic.replication.factor={size}
+             transaction.state.log.num.partitions={}
+             transaction.state.log.replication.factor={size}
+             transaction.state.log.min.isr={majority}
              log.cleaner.dedupe.buffer.size=8388608\n",
-            folder.display()
+            folder.display(),
+            2 * size
         );
         let mut format = machine::java("kafka", Jvm::QuickStart);
         format.args(["kafka.tools.StorageTool", "format", "-t", "dGFpbHJhY2UtdGVzdGJlZA", "-c"]);
@@ -102,7 +137,7 @@ impl Kafka {
         }
         machine::write(&folder.join("server.properties"), settings);
         Process::complete("Kafka's storage tool", format);
-        let mut broker = Self { process: launch(&folder, jvm), folder, address, secure_address, jvm };
+        let mut broker = Self { process: launch(&folder, jvm), folder, address, brokers, secure_address, jvm };
         broker.wait_until_ready();
         broker
     }
@@ -110,6 +145,10 @@ impl Kafka {
     /// The listener that asks for nothing and allows everything.
     pub fn address(&self) -> &str {
         &self.address
+    }
+
+    pub fn brokers(&self) -> &str {
+        &self.brokers
     }
 
     pub fn secure_address(&self) -> &str {
@@ -173,7 +212,7 @@ impl Kafka {
 
     pub(crate) fn client_config(&self) -> ClientConfig {
         let mut config = ClientConfig::new();
-        config.set("bootstrap.servers", &self.address).set("reconnect.backoff.max.ms", "500");
+        config.set("bootstrap.servers", &self.brokers).set("reconnect.backoff.max.ms", "500");
         config.set_log_level(RDKafkaLogLevel::Emerg);
         config
     }
@@ -183,7 +222,7 @@ impl Kafka {
     }
 
     fn wait_until_ready(&mut self) {
-        let admin = self.admin();
+        let admin: AdminClient<_> = self.client_config().set("bootstrap.servers", &self.address).create().unwrap();
         wait::eventually("Kafka is ready", || {
             self.process.assert_running();
             admin.inner().fetch_metadata(None, Duration::from_secs(1)).map_err(|error| error.to_string())

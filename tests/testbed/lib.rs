@@ -13,6 +13,7 @@ pub mod kafka;
 pub mod load;
 pub mod machine;
 pub mod mysql;
+pub mod owners;
 pub mod pipeline;
 pub mod process;
 pub mod proxy;

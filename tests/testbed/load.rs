@@ -51,6 +51,11 @@ impl Load {
         Self { database, primaries, keys, random: machine::seeded(), running: Arc::default(), writers: Vec::new() }
     }
 
+    pub fn seeded(mut self, seed: u64) -> Self {
+        self.random = StdRng::seed_from_u64(seed);
+        self
+    }
+
     pub fn database(&self) -> &str {
         &self.database
     }
@@ -66,6 +71,11 @@ impl Load {
 
     /// Starts a writer on each shard. A writer outlasts its server's restarts.
     pub fn start(&mut self) {
+        self.start_paced(|_| PAUSE_BETWEEN_TRANSACTIONS);
+    }
+
+    /// `pause` gives each shard's time between transactions.
+    pub fn start_paced(&mut self, pause: impl Fn(usize) -> Duration) {
         assert!(!self.running.swap(true, Ordering::Relaxed), "the load runs already");
         for (shard, primary) in self.primaries.iter().enumerate() {
             let writer = Writer {
@@ -73,6 +83,7 @@ impl Load {
                 primary: primary.clone(),
                 first_key: shard as u64 * KEYS_PER_SHARD + 1,
                 keys: self.keys,
+                pause: pause(shard),
                 random: StdRng::seed_from_u64(self.random.random()),
             };
             let running = self.running.clone();
@@ -83,6 +94,7 @@ impl Load {
     pub fn stop(&mut self) {
         self.running.store(false, Ordering::Relaxed);
         for writer in self.writers.drain(..) {
+            writer.thread().unpark();
             writer.join().expect("a writer does not panic");
         }
     }
@@ -94,7 +106,8 @@ impl Load {
 
     /// Updates every account of a shard, in one transaction.
     pub fn update_all(&self, shard: usize) {
-        self.session(shard).run(
+        self.insist(
+            shard,
             "BEGIN;
              UPDATE ledger SET version = version + 1 WHERE id IN (SELECT id FROM accounts);
              UPDATE accounts SET version = version + 1;
@@ -106,12 +119,14 @@ impl Load {
     /// be streamed. Without this call, all changes must be.
     pub fn mark(&self) {
         for shard in 0..self.primaries.len() {
-            let mut session = self.session(shard);
-            // A writer's transaction may choose this one as the victim of a deadlock.
-            crate::wait::eventually("the ledger is marked", || {
-                session.try_run("UPDATE ledger SET marked = version").map_err(|error| error.to_string())
-            });
+            self.insist(shard, "UPDATE ledger SET marked = version");
         }
+    }
+
+    /// A writer's transaction may choose this one as the victim of a deadlock.
+    fn insist(&self, shard: usize, sql: &str) {
+        let mut session = self.session(shard);
+        crate::wait::eventually("a transaction commits", || session.try_run(sql).map_err(|error| error.to_string()));
     }
 
     /// What the databases hold now.
@@ -150,11 +165,14 @@ struct Writer {
     primary: Arc<Mutex<PathBuf>>,
     first_key: u64,
     keys: u64,
+    pause: Duration,
     random: StdRng,
 }
 
 impl Writer {
     fn write_while(mut self, running: &AtomicBool) {
+        // So that the shards do not all commit in step.
+        thread::park_timeout(self.pause.mul_f64(self.random.random()));
         let mut last_error = String::new();
         while running.load(Ordering::Relaxed) {
             if let Err(error) = self.write_on_one_connection(running) {
@@ -173,7 +191,7 @@ impl Writer {
         session.try_run(&format!("USE {}", self.database))?;
         while running.load(Ordering::Relaxed) && *self.primary.lock() == socket {
             session.try_run(&self.transaction())?;
-            thread::sleep(PAUSE_BETWEEN_TRANSACTIONS);
+            thread::park_timeout(self.pause);
         }
         Ok(())
     }

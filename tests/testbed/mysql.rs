@@ -108,13 +108,19 @@ impl MySql {
             return replica;
         }
         let replica = Self::start_with(&options);
-        replica.run(&format!(
-            "CHANGE REPLICATION SOURCE TO SOURCE_HOST = '127.0.0.1', SOURCE_PORT = {}, SOURCE_USER = '{USER}',
-               SOURCE_PASSWORD = '{PASSWORD}', SOURCE_AUTO_POSITION = 1, GET_SOURCE_PUBLIC_KEY = 1;
-             START REPLICA",
-            self.port
-        ));
+        replica.follow(self);
         replica
+    }
+
+    pub fn follow(&self, primary: &Self) {
+        self.run(&format!(
+            "STOP REPLICA;
+             CHANGE REPLICATION SOURCE TO SOURCE_HOST = '127.0.0.1', SOURCE_PORT = {}, SOURCE_USER = '{USER}',
+               SOURCE_PASSWORD = '{PASSWORD}', SOURCE_AUTO_POSITION = 1, GET_SOURCE_PUBLIC_KEY = 1,
+               SOURCE_CONNECT_RETRY = 1, SOURCE_RETRY_COUNT = 3600;
+             START REPLICA",
+            primary.port
+        ));
     }
 
     /// Waits until this replica holds all that `primary` holds now.

@@ -40,7 +40,7 @@ impl Pipeline {
     }
 
     pub fn to(self, kafka: &Kafka) -> Self {
-        self.set("sink", "type", "kafka").set("sink", "brokers", kafka.address())
+        self.set("sink", "type", "kafka").set("sink", "brokers", kafka.brokers())
     }
 
     pub fn start(self, start: &str) -> Self {

@@ -28,6 +28,8 @@ pub struct Process {
 pub struct Usage {
     pub cpu: Duration,
     pub peak_bytes: u64,
+    pub resident_bytes: u64,
+    pub threads: u64,
 }
 
 impl Process {
@@ -107,10 +109,10 @@ impl Process {
         let mut peak_bytes = 0;
         while self.stat()[0] != "Z" {
             assert!(start.elapsed() < patience, "{} still runs after {patience:?}", self.name);
-            peak_bytes = peak_bytes.max(self.peak_bytes());
+            peak_bytes = peak_bytes.max(self.status("VmHWM:") * 1024);
             thread::sleep(Duration::from_millis(5));
         }
-        let usage = Usage { cpu: self.usage().cpu, peak_bytes };
+        let usage = Usage { peak_bytes, ..self.usage() };
         (self.wait(), usage)
     }
 
@@ -118,13 +120,19 @@ impl Process {
         let stat = self.stat();
         let (user, system): (f64, f64) = (stat[11].parse().unwrap(), stat[12].parse().unwrap());
         let ticks_per_second = sysconf(SysconfVar::CLK_TCK).unwrap().unwrap() as f64;
-        Usage { cpu: Duration::from_secs_f64((user + system) / ticks_per_second), peak_bytes: self.peak_bytes() }
+        Usage {
+            cpu: Duration::from_secs_f64((user + system) / ticks_per_second),
+            peak_bytes: self.status("VmHWM:") * 1024,
+            resident_bytes: self.status("VmRSS:") * 1024,
+            threads: self.status("Threads:"),
+        }
     }
 
-    fn peak_bytes(&self) -> u64 {
+    /// A number from proc_pid_status(5).
+    fn status(&self, name: &str) -> u64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).expect("the process exists");
-        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
-        line.map_or(0, |line| line.trim_end_matches("kB").trim().parse::<u64>().unwrap() * 1024)
+        let line = status.lines().find_map(|line| line.strip_prefix(name));
+        line.map_or(0, |line| line.trim_end_matches("kB").trim().parse().unwrap())
     }
 
     /// The fields of proc_pid_stat(5), from the state on.

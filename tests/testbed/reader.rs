@@ -23,7 +23,7 @@ pub struct Record {
 }
 
 impl Record {
-    fn of(message: &BorrowedMessage) -> Self {
+    pub fn of(message: &BorrowedMessage) -> Self {
         let text = |bytes: &[u8]| String::from_utf8(bytes.to_vec()).expect("UTF-8");
         let headers = message.headers().into_iter().flat_map(|headers| headers.iter());
         Self {

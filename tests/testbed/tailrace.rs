@@ -14,7 +14,9 @@ use crate::{kafka, machine, mysql};
 /// A `tailrace` process. Its output and log carry on across restarts.
 pub struct Tailrace {
     pub process: Process,
-    arguments: Vec<String>,
+    /// For the next start.
+    pub arguments: Vec<String>,
+    environment: Vec<(String, String)>,
     folder: PathBuf,
     /// Where the present process's part of the log starts.
     log_start: usize,
@@ -22,9 +24,14 @@ pub struct Tailrace {
 
 impl Tailrace {
     pub fn spawn(arguments: &[impl AsRef<str>]) -> Self {
+        Self::spawn_with(arguments, &[])
+    }
+
+    pub fn spawn_with(arguments: &[impl AsRef<str>], environment: &[(&str, &str)]) -> Self {
+        let environment: Vec<_> = environment.iter().map(|&(name, value)| (name.into(), value.into())).collect();
         let arguments: Vec<String> = arguments.iter().map(|argument| argument.as_ref().into()).collect();
         let folder = machine::scratch("tailrace");
-        Self { process: launch(&arguments, &folder), arguments, folder, log_start: 0 }
+        Self { process: launch(&arguments, &environment, &folder), arguments, environment, folder, log_start: 0 }
     }
 
     /// `tailrace run`, on a data folder of its own.
@@ -61,7 +68,7 @@ impl Tailrace {
     pub fn start_again(&mut self) {
         assert!(self.process.exit_status().is_some(), "tailrace still runs");
         self.log_start = self.process.log().len();
-        self.process = launch(&self.arguments, &self.folder);
+        self.process = launch(&self.arguments, &self.environment, &self.folder);
     }
 
     pub fn stdout(&self) -> String {
@@ -196,7 +203,7 @@ pub fn binary() -> PathBuf {
     binary
 }
 
-fn launch(arguments: &[String], folder: &std::path::Path) -> Process {
+fn launch(arguments: &[String], environment: &[(String, String)], folder: &std::path::Path) -> Process {
     let mut command = Command::new(binary());
     // A developer's own settings must not point a test at a real cluster.
     for (name, _) in env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("TAILRACE_")) {
@@ -206,6 +213,7 @@ fn launch(arguments: &[String], folder: &std::path::Path) -> Process {
     command.env("MYSQL_PASSWORD", mysql::PASSWORD).env("KAFKA_PASSWORD", kafka::PASSWORD);
     command.env("AWS_ACCESS_KEY_ID", kafka::AWS_KEY_ID).env("AWS_SECRET_ACCESS_KEY", kafka::AWS_SECRET);
     command.env("AWS_EC2_METADATA_DISABLED", "true").env("AWS_ENDPOINT_URL", "http://127.0.0.1:1");
+    command.envs(environment.iter().cloned());
     let name = format!("tailrace {}", arguments.join(" "));
     Process::spawn_split(&name, command, &folder.join("stdout"), &folder.join("log"))
 }

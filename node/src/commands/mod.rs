@@ -39,6 +39,8 @@ fn memory(text: &str) -> Result<usize, String> {
 
 /// `only`: the one pipeline of `run`.
 async fn start(config: MemberConfig, resources: &Resources, only: Option<String>) -> Result<(Member, Runner)> {
+    // Each task holds a socket or more, and the usual soft limit is 1,024.
+    rlimit::increase_nofile_limit(u64::MAX).context("cannot raise the limit on open files")?;
     let spill_dir = config.data_dir.clone();
     let member =
         Member::start(config, Arc::new(PipelineCatalog { spill_dir: spill_dir.clone() }), crate::meters::install()?)

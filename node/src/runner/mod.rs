@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use running_pipeline::RunningPipeline;
 use slot::{Identity, Slot};
-use tailrace_change::Budget;
+use tailrace_change::{Budget, Safeguard};
 use tailrace_coordinator::{Assignments, TaskKey, TaskReport, TaskState, Worker};
 use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
@@ -76,7 +76,12 @@ impl Runner {
         let outcome = loop {
             tokio::select! {
                 outcome = &mut stop => break outcome,
-                Ok(()) = assignments.changed() => self.assignments = assignments.borrow_and_update().clone(),
+                Ok(()) = assignments.changed() => {
+                    let latest = assignments.borrow_and_update().clone();
+                    if latest.session.is_some() || !Safeguard::Leases.is_off() {
+                        self.assignments = latest;
+                    }
+                }
                 Some(Ok(key)) = self.ended.join_next() => self.retire(key),
                 () = tokio::time::sleep_until(report_at) => {
                     report_at = tokio::time::Instant::now() + self.report();
@@ -91,6 +96,7 @@ impl Runner {
         if !stopped {
             tracing::warn!("the sink did not take the last checkpoints; the next start goes on from the ones before");
         }
+        self.slots.values_mut().for_each(Slot::leave);
         (outcome, stopped)
     }
 
@@ -101,6 +107,7 @@ impl Runner {
             // The last report carries the last position.
             if let Some(mut slot) = self.slots.remove(&key) {
                 slot.report(&self.node);
+                slot.leave();
             }
         }
     }
@@ -110,6 +117,10 @@ impl Runner {
         for (key, slot) in &mut self.slots {
             if Identity::assigned(&assignments, key).as_ref() != Some(&slot.identity) {
                 slot.stop();
+            }
+            // Without its lease a task commits nothing, however long it takes to end.
+            if assignments.session.as_ref() != Some(&slot.identity.session) {
+                slot.leave();
             }
         }
         // A pipeline's old and new sink would fence each other, so the new one waits for the old one's tasks to end.

@@ -1,4 +1,5 @@
 use std::sync::Arc;
+use std::time::Instant;
 
 use ractor::{Actor, ActorRef, SpawnErr};
 use tailrace_change::{Directions, TaskContext};
@@ -12,7 +13,7 @@ use crate::task::{Control, Health, Reporter, Status, Supervisor, Task};
 /// What a task was started with; a change to any of it means a new task.
 #[derive(PartialEq, Eq)]
 pub struct Identity {
-    session: SessionId,
+    pub session: SessionId,
     epoch: u64,
     fingerprint: String,
     restarts: u64,
@@ -39,6 +40,8 @@ pub struct Slot {
     task: Arc<Task>,
     /// Until it has been told to stop.
     supervisor: Option<ActorRef<Control>>,
+    stopping_since: Option<Instant>,
+    has_left: bool,
     directions: watch::Sender<Directions>,
     reporter: Reporter,
     meters: Meters,
@@ -74,8 +77,18 @@ impl Slot {
             health: Health::default(),
         });
         let (supervisor, ended) = Actor::spawn(None, Supervisor, task.clone()).await?;
+        task.span().in_scope(|| tracing::info!(epoch = task.epoch, "taking the task"));
         let (reporter, meters) = (Reporter::new(task.clone()), Meters::new(key, &node.zone));
-        let slot = Self { identity, task: task.clone(), supervisor: Some(supervisor), directions, reporter, meters };
+        let slot = Self {
+            identity,
+            task: task.clone(),
+            supervisor: Some(supervisor),
+            stopping_since: None,
+            has_left: false,
+            directions,
+            reporter,
+            meters,
+        };
         Ok((slot, async move {
             let _ = ended.await;
             task.key.clone()
@@ -91,6 +104,15 @@ impl Slot {
         if let Some(supervisor) = self.supervisor.take() {
             // If it cannot be told, it has ended.
             let _ = supervisor.cast(Control::Stop);
+            self.stopping_since = Some(Instant::now());
+        }
+    }
+
+    /// Logs the end of this node's ownership, once. The chaos suite reads this line, and the one for its start.
+    pub fn leave(&mut self) {
+        if !std::mem::replace(&mut self.has_left, true) {
+            let stop_ms = self.stopping_since.map_or(0, |since| since.elapsed().as_millis());
+            self.task.span().in_scope(|| tracing::info!(epoch = self.task.epoch, stop_ms, "leaving the task"));
         }
     }
 

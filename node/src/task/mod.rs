@@ -29,7 +29,7 @@ pub struct Task {
 
 impl Task {
     /// Names the task in what is logged under it.
-    fn span(&self) -> tracing::Span {
+    pub fn span(&self) -> tracing::Span {
         tracing::info_span!("task", pipeline = %self.key.pipeline, shard = %self.key.shard)
     }
 }

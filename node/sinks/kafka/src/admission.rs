@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
-use tailrace_change::{Authority, Claim, Error, Result};
+use tailrace_change::{Authority, Claim, Error, Result, Safeguard};
 use tokio::sync::oneshot;
 
 use crate::checkpoints::Checkpoints;
@@ -69,7 +69,7 @@ impl Admission {
         let _one_at_a_time = self.fencing.lock().await;
         let mut writers = self.authority.unfenced().await?;
         writers.retain(|writer| writer != self.authority.writer());
-        if writers.is_empty() {
+        if writers.is_empty() || Safeguard::Fencing.is_off() {
             return Ok(());
         }
         for some in writers.chunks(8) {

@@ -10,7 +10,7 @@ use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::message::{BorrowedMessage, Headers};
 use rdkafka::producer::{BaseProducer, Producer};
 use rdkafka::{Message, Offset, TopicPartitionList};
-use tailrace_change::{Error, Result};
+use tailrace_change::{Error, Result, Safeguard};
 use tailrace_formats::Stored;
 use tokio::sync::mpsc;
 
@@ -57,7 +57,9 @@ impl Reader {
         let written = patiently(|| self.uncommitted.client().fetch_watermarks(topic, partition, REQUEST_TIMEOUT));
         let (start, end) = written.map_err(|error| self.explain(topic, &error))?;
         let decided = patiently(|| match self.committed.fetch_watermarks(topic, partition, REQUEST_TIMEOUT)? {
-            (_, decided) if decided < end => Err(KafkaError::MetadataFetch(Code::ConcurrentTransactions)),
+            (_, decided) if decided < end && !Safeguard::Fencing.is_off() => {
+                Err(KafkaError::MetadataFetch(Code::ConcurrentTransactions))
+            }
             _ => Ok(start..end),
         });
         decided.map_err(|error| self.explain(topic, &error))

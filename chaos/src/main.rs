@@ -1,0 +1,109 @@
+//! Injects faults into a real cluster under an accountable load, heals them, and judges what was delivered.
+
+mod faults;
+mod journal;
+mod network;
+mod node;
+mod report;
+mod schedule;
+mod shard;
+mod stage;
+mod verdict;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use clap::Parser;
+use schedule::{Scenario, Step};
+use stage::Stage;
+
+const LONGEST: Duration = Duration::from_secs(12 * 3600);
+
+#[derive(Parser)]
+#[command(name = "./dev chaos", about = "Injects faults into a real cluster, and checks what it delivered")]
+struct Arguments {
+    /// Several faults at once, each in turn, or one again and again
+    #[arg(default_value = "mixed", value_parser = Scenario::parser())]
+    scenario: Scenario,
+    /// Repeats the schedule of an earlier run [default: a random one]
+    #[arg(long)]
+    seed: Option<u64>,
+    /// For how long new faults begin, up to 12h [default: 2m, or for `each`, one round]
+    #[arg(long, value_parser = duration)]
+    duration: Option<Duration>,
+    /// Leave the pipelines and the topology alone
+    #[arg(long)]
+    no_edits: bool,
+    /// Switch off a safeguard in the nodes, to see the damage; only debug builds can
+    #[arg(long, value_parser = ["fencing", "leases"])]
+    without: Option<String>,
+    /// The folder for the report and the nodes' logs
+    #[arg(long, value_name = "DIR", default_value = "chaos/reports")]
+    out: PathBuf,
+}
+
+fn duration(text: &str) -> Result<Duration, String> {
+    let duration = humantime::parse_duration(text).map_err(|error| error.to_string())?;
+    if duration <= LONGEST { Ok(duration) } else { Err("a run takes 12h at most".into()) }
+}
+
+fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    let seed = arguments.seed.unwrap_or_else(|| rand::random::<u32>().into());
+    let duration = arguments.duration.unwrap_or(arguments.scenario.usual_duration());
+    let command = arguments.command(seed);
+    println!("{command}\nStarting MySQL, Kafka and the nodes");
+    let stage = Stage::start(seed, arguments.without.as_deref());
+    let lanes = schedule::lanes(arguments.scenario, seed, duration, !arguments.no_edits);
+
+    let is_over = AtomicBool::new(false);
+    let verdict = thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_over.load(Relaxed) {
+                stage.journal.sample(&stage.audits);
+                thread::sleep(Duration::from_secs(1));
+            }
+        });
+        let (stage, end) = (&stage, Instant::now() + duration);
+        // Edits go on for as long as the first lane's faults do.
+        let are_faults_over = AtomicBool::new(false);
+        thread::scope(|scope| {
+            for (index, lane) in lanes.iter().enumerate() {
+                let are_faults_over = &are_faults_over;
+                scope.spawn(move || {
+                    play(stage, lane, || Instant::now() >= end || are_faults_over.load(Relaxed));
+                    are_faults_over.fetch_or(index == 0, Relaxed);
+                });
+            }
+        });
+        let verdict = verdict::reach(stage);
+        is_over.store(true, Relaxed);
+        verdict
+    });
+
+    let folder = arguments.out.join(format!("{}-{seed}", arguments.scenario.name()));
+    let report = report::write(&folder, &command, &stage, &verdict).expect("the report's folder is writable");
+    println!("{verdict}Report: {}", report.display());
+    if verdict.damage.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+fn play(stage: &Stage, lane: &[Step], is_over: impl Fn() -> bool) {
+    for (index, step) in lane.iter().enumerate() {
+        thread::sleep(step.pause);
+        if index > 0 && is_over() || !stage.journal.attempt(|| faults::inject(stage, step)) {
+            return;
+        }
+    }
+}
+
+impl Arguments {
+    fn command(&self, seed: u64) -> String {
+        let duration = self.duration.map(|it| format!(" --duration {}s", it.as_secs())).unwrap_or_default();
+        let without = self.without.as_ref().map(|it| format!(" --without {it}")).unwrap_or_default();
+        let edits = if self.no_edits { " --no-edits" } else { "" };
+        format!("./dev chaos {} --seed {seed}{duration}{edits}{without}", self.scenario.name())
+    }
+}

@@ -1,0 +1,157 @@
+//! The servers, the nodes, the pipelines and the load of a run.
+//!
+//! A fault locks what it harms, in the order of the fields.
+
+use std::path::PathBuf;
+use std::thread;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use testbed::tailrace::Outcome;
+use testbed::{Audit, Kafka, Load, Pipeline, Tailrace, machine, wait};
+
+use crate::journal::Journal;
+use crate::network::{Network, Party};
+use crate::node::Node;
+use crate::shard::Shard;
+
+/// By node. There are three voters, so one node only works. Broker `i` is in the zone of node `i`.
+pub const ZONES: [&str; 4] = ["a", "b", "c", "a"];
+pub const SHARDS: [&str; 3] = ["s1", "s2", "s3"];
+/// The pipeline whose shards are in a file.
+pub const LISTED: usize = 2;
+pub const ROWS: u64 = 3000;
+/// For the cluster to do as it is told while faults go on, or to recover once they have healed.
+pub const PATIENCE: Duration = Duration::from_secs(180);
+
+pub struct Stage {
+    pub nodes: Vec<Mutex<Node>>,
+    pub brokers: Mutex<Vec<Kafka>>,
+    pub shards: Vec<Mutex<Shard>>,
+    pub load: Mutex<Load>,
+    /// As last applied.
+    pub pipelines: Mutex<Vec<Pipeline>>,
+    pub addresses: Vec<String>,
+    pub topology: Topology,
+    pub network: Network,
+    pub audits: Vec<Audit>,
+    pub journal: Journal,
+}
+
+pub struct Topology {
+    path: PathBuf,
+    hosts: Vec<[String; 2]>,
+}
+
+impl Stage {
+    /// Returns once each task delivers.
+    pub fn start(seed: u64, without: Option<&str>) -> Self {
+        let (brokers, shards) = thread::scope(|scope| {
+            let shards: Vec<_> = (0..SHARDS.len()).map(|index| scope.spawn(move || Shard::start(index))).collect();
+            (Kafka::start_cluster(3), shards.into_iter().map(|shard| shard.join().unwrap()).collect::<Vec<_>>())
+        });
+        let primaries: Vec<_> = shards.iter().map(|shard| &shard.hosts[0]).collect();
+        let mut load = Load::create("shop", &primaries, ROWS).seeded(seed);
+        let hosts = shards.iter().map(|shard| shard.hosts.each_ref().map(|host| host.address())).collect();
+        let topology = Topology { path: machine::scratch("topology").join("shards.json"), hosts };
+        topology.write(None, 0);
+        let pipelines = pipelines(&load, &topology, &brokers[0]);
+
+        let addresses: Vec<String> = ZONES.iter().map(|_| machine::free_address()).collect();
+        let network = Network::default();
+        let mut servers: Vec<_> = addresses.iter().enumerate().map(|(node, it)| (Party::Node(node), &**it)).collect();
+        servers.extend(brokers.iter().map(|broker| (Party::Broker, broker.address())));
+        servers.extend(topology.hosts.iter().flatten().map(|host| (Party::Database, &**host)));
+        for (node, (server, address)) in (0..ZONES.len()).flat_map(|node| servers.iter().map(move |it| (node, it))) {
+            network.connect(node, *server, address.rsplit(':').next().unwrap().parse().unwrap());
+        }
+
+        let journal = Journal::start();
+        load.start();
+        let stage = Self {
+            nodes: (0..ZONES.len()).map(|index| Mutex::new(Node::start(index, &addresses, without))).collect(),
+            audits: pipelines.iter().map(|pipeline| Audit::start(&brokers[0], pipeline)).collect(),
+            brokers: Mutex::new(brokers),
+            shards: shards.into_iter().map(Mutex::new).collect(),
+            load: Mutex::new(load),
+            pipelines: Mutex::new(pipelines),
+            addresses,
+            topology,
+            network,
+            journal,
+        };
+        wait::eventually("the cluster has formed", || stage.is_whole());
+        stage.apply_all();
+        stage.audits.iter().for_each(|audit| audit.wait_for_fresh_changes(&SHARDS));
+        stage.load.lock().mark();
+        stage
+    }
+
+    pub fn admin(&self, arguments: &[&str]) -> Outcome {
+        Tailrace::command(&[arguments, &["--cluster", &self.addresses.join(",")]].concat())
+    }
+
+    /// Repeats a command until the cluster takes it.
+    pub fn insist(&self, arguments: &[&str]) {
+        wait::eventually_within(PATIENCE, &format!("`tailrace {}` succeeds", arguments.join(" ")), || {
+            let outcome = self.admin(arguments);
+            if outcome.status.success() { Ok(()) } else { Err(outcome.stderr) }
+        });
+    }
+
+    pub fn apply_all(&self) {
+        let files: Vec<String> = self.pipelines.lock().iter().map(Pipeline::file).collect();
+        files.iter().for_each(|file| self.insist(&["apply", file]));
+    }
+
+    pub fn list(&self, what: &str) -> Result<Vec<Value>, String> {
+        let outcome = self.admin(&[what, "--json"]);
+        if outcome.status.success() { Ok(outcome.json().as_array().unwrap().clone()) } else { Err(outcome.stderr) }
+    }
+
+    pub fn leader(&self) -> Option<usize> {
+        let leader = self.list("nodes").ok()?.into_iter().find(|node| node["leader"] == true)?;
+        self.addresses.iter().position(|address| leader["address"] == *address)
+    }
+
+    /// Whether every node is up, and each zone has a voter.
+    pub fn is_whole(&self) -> Result<(), String> {
+        let nodes = self.list("nodes")?;
+        let has_voter = |zone: &&str| nodes.iter().any(|node| node["zone"] == *zone && node["voter"] == true);
+        let are_up = nodes.len() == ZONES.len() && nodes.iter().all(|node| node["state"] == "up");
+        if are_up && ZONES.iter().all(has_voter) { Ok(()) } else { Err(json!(nodes).to_string()) }
+    }
+}
+
+impl Topology {
+    /// `variant` chooses the order of the hosts, and the zones.
+    pub fn write(&self, absent: Option<usize>, variant: usize) {
+        let present = (0..SHARDS.len()).filter(|shard| Some(*shard) != absent);
+        let shards = present.map(|shard| {
+            let hosts = [0, 1].map(|host| &self.hosts[shard][(host + variant) % 2]);
+            (SHARDS[shard].to_owned(), json!({"hosts": hosts, "zone": ZONES[(shard + variant) % 3]}))
+        });
+        machine::write(&self.path, Value::Object(shards.collect()).to_string());
+    }
+}
+
+/// A new kind of sink joins the suite with a pipeline here, and an audit that reads it.
+fn pipelines(load: &Load, topology: &Topology, kafka: &Kafka) -> Vec<Pipeline> {
+    let start = |name| load.pipeline_named(name).to(kafka).set("sink.topics", "partitions", 2);
+    let inline =
+        |name| SHARDS.iter().zip(&topology.hosts).fold(start(name), |it, (shard, hosts)| it.shard(shard, hosts));
+    vec![
+        inline("billing"),
+        // Its limit draws the copy out, so that the first faults land inside it.
+        inline("search")
+            .set("source", "prefer", "replica")
+            .set("source.copy", "chunk_rows", 20)
+            .set("limits.each_shard", "rows_per_second", 300)
+            .set("sink", "commit_interval", "250ms"),
+        start("stats")
+            .set("source.topology", "type", "file")
+            .set("source.topology", "path", topology.path.to_str().unwrap())
+            .set("sink", "commit_interval", "250ms"),
+    ]
+}

@@ -1,0 +1,215 @@
+//! Finds overlapping owners and needless moves in what nodes log about their tasks.
+//!
+//! Times are seconds since the start. A node's clock may be off by whole days, so only the time of day is read.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::time::SystemTime;
+
+const DAY: f64 = 86_400.0;
+/// How long a thawed node may take to notice that its lease is over. It can commit nothing meanwhile.
+const WAKING: f64 = 2.0;
+/// How old the counts may be on which the leader decided a move.
+const DECIDING: [f64; 5] = [0.001, 0.25, 0.5, 1.0, 3.0];
+
+/// What was done to a cluster, as far as it explains what became of the tasks.
+pub struct History {
+    start: SystemTime,
+    /// By node.
+    zones: Vec<String>,
+    deaths: Vec<(usize, f64)>,
+    freezes: Vec<(usize, Range<f64>)>,
+    excuses: Vec<(Subject, Range<f64>)>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Subject {
+    Node(usize),
+    Pipeline(String),
+}
+
+/// A time for which a node said that it owned a task.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tenure {
+    pub node: usize,
+    pub epoch: u64,
+    pub time: Range<f64>,
+    /// When it began to stop.
+    stopping: f64,
+}
+
+/// By `pipeline/shard`, in the order of their epochs.
+pub type Tenures = BTreeMap<String, Vec<Tenure>>;
+
+impl History {
+    pub fn start(zones: &[&str]) -> Self {
+        let zones = zones.iter().map(|zone| zone.to_string()).collect();
+        Self { start: SystemTime::now(), zones, deaths: Vec::new(), freezes: Vec::new(), excuses: Vec::new() }
+    }
+
+    pub fn now(&self) -> f64 {
+        self.start.elapsed().expect("this machine's own clock does not jump").as_secs_f64()
+    }
+
+    /// The node's process has ended.
+    pub fn died(&mut self, node: usize) {
+        self.deaths.push((node, self.now()));
+    }
+
+    pub fn thawed(&mut self, node: usize, frozen_at: f64) {
+        self.freezes.push((node, frozen_at..self.now() + WAKING));
+    }
+
+    /// The subject's tasks had a reason to move at these times.
+    pub fn excuse(&mut self, subject: Subject, time: Range<f64>) {
+        self.excuses.push((subject, time));
+    }
+
+    /// `logs` are by node.
+    pub fn tenures(&self, logs: &[String]) -> Tenures {
+        let mut tenures = Tenures::new();
+        for (node, log) in logs.iter().enumerate() {
+            for line in log.lines() {
+                let is_taking = line.contains(": taking the task ");
+                if !is_taking && !line.contains(": leaving the task ") {
+                    continue;
+                }
+                let (at, epoch) = (self.time_of(line), field(line, "epoch").parse().expect("an epoch"));
+                let of_task = tenures.entry(format!("{}/{}", field(line, "pipeline"), field(line, "shard")));
+                let of_task = of_task.or_default();
+                if is_taking {
+                    let deaths = self.deaths.iter().filter(|(dead, when)| *dead == node && *when >= at);
+                    let end = deaths.map(|(_, when)| *when).fold(f64::INFINITY, f64::min);
+                    of_task.push(Tenure { node, epoch, time: at..end, stopping: end });
+                } else {
+                    let tenure = of_task.last_mut().filter(|last| (last.node, last.epoch) == (node, epoch));
+                    let tenure = tenure.expect("a node leaves only what it took");
+                    tenure.time.end = at;
+                    tenure.stopping = at - field(line, "stop_ms").parse::<f64>().expect("a duration") / 1000.0;
+                }
+            }
+        }
+        tenures.values_mut().for_each(|of_task| of_task.sort_by_key(|tenure| tenure.epoch));
+        tenures
+    }
+
+    pub fn overlaps(&self, tenures: &Tenures) -> Vec<String> {
+        let mut overlaps = Vec::new();
+        for (task, of_task) in tenures {
+            for (index, first) in of_task.iter().enumerate() {
+                for second in of_task[index + 1..].iter().filter(|second| second.node != first.node) {
+                    let shared = first.time.start.max(second.time.start)..first.time.end.min(second.time.end);
+                    if let Some(at) = self.first_moment_awake(shared, [first.node, second.node]) {
+                        overlaps.push(format!("{task} had nodes {} and {} at {at:.2} s", first.node, second.node));
+                    }
+                }
+            }
+        }
+        overlaps
+    }
+
+    /// Changes of epoch that neither a fault, an edit nor an imbalance explains.
+    pub fn needless_moves(&self, tenures: &Tenures) -> Vec<String> {
+        let mut needless = Vec::new();
+        for (task, of_task) in tenures {
+            for pair in of_task.windows(2).filter(|pair| pair[0].epoch != pair[1].epoch) {
+                let (from, to, at) = (pair[0].node, pair[1].node, pair[0].stopping.min(pair[1].time.start));
+                if !self.is_excused(task, from, at) && (from == to || !self.is_for_balance(tenures, from, to, at)) {
+                    needless.push(format!("{task} went from node {from} to node {to} at {at:.2} s"));
+                }
+            }
+        }
+        needless
+    }
+
+    fn first_moment_awake(&self, time: Range<f64>, nodes: [usize; 2]) -> Option<f64> {
+        let mut at = time.start;
+        while let Some((_, freeze)) = self.freezes.iter().find(|(node, it)| nodes.contains(node) && it.contains(&at)) {
+            at = freeze.end;
+        }
+        (at < time.end).then_some(at)
+    }
+
+    fn is_excused(&self, task: &str, node: usize, at: f64) -> bool {
+        let pipeline = task.split('/').next().unwrap_or_default();
+        let troubled = (0..self.zones.len()).filter(|node| self.has_excuse(&Subject::Node(*node), at));
+        // Two zones in trouble may cost the quorum, and with it every lease.
+        troubled.map(|node| &self.zones[node]).collect::<BTreeSet<_>>().len() > 1
+            || self.has_excuse(&Subject::Node(node), at)
+            || self.has_excuse(&Subject::Pipeline(pipeline.into()), at)
+    }
+
+    fn has_excuse(&self, subject: &Subject, at: f64) -> bool {
+        self.excuses.iter().any(|(excused, time)| excused == subject && time.contains(&at))
+    }
+
+    fn is_for_balance(&self, tenures: &Tenures, from: usize, to: usize, at: f64) -> bool {
+        let count = |node, at| tenures.values().flatten().filter(|it| it.node == node && it.time.contains(&at)).count();
+        DECIDING.iter().map(|earlier| at - earlier).any(|at| {
+            // The task may have set out for a node that then failed.
+            let goals = (0..self.zones.len()).filter(|node| *node == to || !self.has_excuse(&Subject::Node(*node), at));
+            goals.map(|goal| count(goal, at)).min().is_some_and(|fewest| count(from, at) >= fewest + 2)
+        })
+    }
+
+    fn time_of(&self, line: &str) -> f64 {
+        let seconds = |time: SystemTime| time.duration_since(SystemTime::UNIX_EPOCH).unwrap().as_secs_f64();
+        let stamp = humantime::parse_rfc3339(line.split(' ').next().unwrap()).expect("a line starts with its time");
+        (seconds(stamp) - seconds(self.start)).rem_euclid(DAY)
+    }
+}
+
+fn field<'a>(line: &'a str, name: &str) -> &'a str {
+    let mut fields = line.split([' ', '{', '}']).filter_map(|word| word.strip_prefix(name)?.strip_prefix('='));
+    fields.next().unwrap_or_else(|| panic!("no {name} in: {line}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn history() -> History {
+        History { start: SystemTime::UNIX_EPOCH, ..History::start(&["a", "b", "c"]) }
+    }
+
+    /// Each node's log is written as in "+s1:1@0 -s1:1@9", for taking and leaving shard s1 at epoch 1.
+    fn tenures(history: &History, logs: [&str; 3]) -> Tenures {
+        let line = |word: &str| {
+            let [shard, epoch, second] = word[1..].split([':', '@']).collect::<Vec<_>>()[..] else { panic!("{word}") };
+            let verb = if word.starts_with('+') { "taking" } else { "leaving" };
+            format!(
+                "1999-03-07T00:00:{second:0>2}.000000Z  INFO task{{pipeline=p shard={shard}}}: {verb} the task \
+                 epoch={epoch} stop_ms=0\n"
+            )
+        };
+        history.tenures(&logs.map(|log| log.split_whitespace().map(line).collect()))
+    }
+
+    #[test]
+    fn two_owners_overlap_unless_the_first_has_left_died_or_is_frozen() {
+        let overlaps = |history: &History, first| history.overlaps(&tenures(history, [first, "+s1:2@10", ""]));
+        assert_eq!(overlaps(&history(), "+s1:1@0 -s1:1@11"), ["p/s1 had nodes 0 and 1 at 10.00 s"]);
+        assert_eq!(overlaps(&history(), "+s1:1@0").len(), 1);
+        assert!(overlaps(&history(), "+s1:1@0 -s1:1@10").is_empty());
+        assert!(overlaps(&History { deaths: vec![(0, 5.0)], ..history() }, "+s1:1@0").is_empty());
+        let frozen = History { freezes: vec![(0, 5.0..22.0)], ..history() };
+        assert!(overlaps(&frozen, "+s1:1@0 -s1:1@21").is_empty());
+        assert_eq!(overlaps(&frozen, "+s1:1@0 -s1:1@30"), ["p/s1 had nodes 0 and 1 at 22.00 s"]);
+    }
+
+    #[test]
+    fn a_move_is_needless_unless_a_fault_an_edit_or_an_imbalance_explains_it() {
+        let even = ["+s1:1@0 +s2:1@0 -s1:1@10", "+s3:1@0 +s1:2@10", "+s4:1@0"];
+        let needless = |excused: &[Subject], logs| {
+            let history = History { excuses: excused.iter().map(|it| (it.clone(), 5.0..15.0)).collect(), ..history() };
+            history.needless_moves(&tenures(&history, logs))
+        };
+        assert_eq!(needless(&[], even), ["p/s1 went from node 0 to node 1 at 10.00 s"]);
+        assert_eq!(needless(&[Subject::Node(2)], even).len(), 1, "another node's fault is no reason");
+        assert!(needless(&[Subject::Node(0)], even).is_empty());
+        assert!(needless(&[Subject::Node(1), Subject::Node(2)], even).is_empty());
+        assert!(needless(&[Subject::Pipeline("p".into())], even).is_empty());
+        assert!(needless(&[], [even[0], "+s1:2@10", even[2]]).is_empty());
+        assert_eq!(needless(&[], ["+s1:1@0 +s2:1@0 -s1:1@10 +s1:2@11", "", ""]).len(), 1, "it lost its lease");
+    }
+}

@@ -21,7 +21,9 @@ pub const ZONES: [&str; 4] = ["a", "b", "c", "a"];
 pub const SHARDS: [&str; 3] = ["s1", "s2", "s3"];
 /// The pipeline whose shards are in a file.
 pub const LISTED: usize = 2;
-pub const ROWS: u64 = 3000;
+const ROWS: u64 = 1500;
+/// Between a shard's transactions. Two cores must carry thirteen servers, and have time left to restart them.
+const PAUSE: Duration = Duration::from_millis(100);
 /// For the cluster to do as it is told while faults go on, or to recover once they have healed.
 pub const PATIENCE: Duration = Duration::from_secs(180);
 
@@ -68,7 +70,7 @@ impl Stage {
         }
 
         let journal = Journal::start();
-        load.start();
+        load.start_paced(|_| PAUSE);
         let stage = Self {
             nodes: (0..ZONES.len()).map(|index| Mutex::new(Node::start(index, &addresses, without))).collect(),
             audits: pipelines.iter().map(|pipeline| Audit::start(&brokers[0], pipeline)).collect(),
@@ -147,7 +149,7 @@ fn pipelines(load: &Load, topology: &Topology, kafka: &Kafka) -> Vec<Pipeline> {
         inline("search")
             .set("source", "prefer", "replica")
             .set("source.copy", "chunk_rows", 20)
-            .set("limits.each_shard", "rows_per_second", 300)
+            .set("limits.each_shard", "rows_per_second", 100)
             .set("sink", "commit_interval", "250ms"),
         start("stats")
             .set("source.topology", "type", "file")

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rand::RngExt;
 use testbed::machine::{self, dead_address};
-use testbed::{Audit, Kafka, Load, MySql, Proxy, Tailrace, wait};
+use testbed::{Audit, Kafka, Load, MySql, Pipeline, Proxy, Tailrace, wait};
 
 use crate::scene::streaming;
 
@@ -76,6 +76,46 @@ fn a_restart_or_a_crash_of_the_broker_loses_and_repeats_nothing() {
         audit.wait_for_fresh_changes(BOTH);
     }
     audit.verify(&mut load);
+}
+
+#[test]
+fn a_broker_that_has_lost_the_lead_without_knowing_it_is_not_believed_about_the_checkpoint() {
+    let (mysql, kafka) = (MySql::shared(), Kafka::start());
+    let mut session = mysql.create_database("deposed");
+    session.run("CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (1)");
+    // A client asks any broker who leads, so it takes several for one to ask the deposed.
+    let pipeline = |_| Pipeline::new(&machine::unique("p"), "deposed").from(&[mysql]);
+    let pipelines: Vec<_> = (0..6).map(pipeline).map(|it| it.set("sink", "checkpoint_topic", "checkpoints")).collect();
+    let run_all = |kafka: &Kafka| -> Vec<Tailrace> {
+        pipelines
+            .iter()
+            .map(|it| Tailrace::spawn(&["run", &it.clone().to(kafka).file(), "--until-caught-up"]))
+            .collect()
+    };
+    // Their exits are also the test that a process ends cleanly while Kafka's clients are still closing.
+    let finish = |runs: Vec<Tailrace>| runs.into_iter().for_each(|mut run| drop(run.finish().succeeded()));
+    // Kafka's transaction log and the records stay on the broker that stays well.
+    Tailrace::catch_up(&pipeline(0).to(&kafka));
+    pipelines.iter().for_each(|pipeline| kafka.create_topic(&pipeline.topic("t"), 1, &[]));
+    let (deposed, to_controller) = kafka.add_broker();
+    kafka.create_topic_on("checkpoints", &[1, 0]);
+    finish(run_all(&kafka));
+
+    to_controller.set_refusing(true);
+    wait::until("the other broker leads", || kafka.leader("checkpoints") == Some(0));
+    session.run("INSERT INTO t VALUES (2)");
+    finish(run_all(&kafka));
+
+    let runs = run_all(&deposed);
+    wait::until("each task has started, or has declined to", || {
+        runs.iter().all(|run| [": reading ", "retrying"].iter().any(|word| run.process.log().contains(word)))
+    });
+    to_controller.set_refusing(false);
+    finish(runs);
+    for pipeline in &pipelines {
+        let ids: Vec<_> = kafka.read(&pipeline.topic("t")).iter().map(|it| it.value["after"]["id"].clone()).collect();
+        assert_eq!(ids, [1, 2]);
+    }
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Topics, client settings and access rights.
 
+use testbed::machine::unique;
 use testbed::{Certificates, Kafka, MySql, Pipeline, Reader, Tailrace, kafka};
 
 use crate::scene::{briefs, small_table};
@@ -80,7 +81,7 @@ fn a_row_too_large_for_kafka_stops_the_task_and_is_never_skipped() {
 
 #[test]
 fn pipelines_that_share_a_checkpoint_topic_keep_their_own_positions() {
-    let (kafka, topic) = (Kafka::shared(), testbed::machine::unique("checkpoints"));
+    let (kafka, topic) = (Kafka::shared(), unique("checkpoints"));
     let [(mut session, behind), (_, ahead)] = [(); 2].map(|()| {
         let (session, pipeline) = small_table(MySql::shared());
         (session, pipeline.to(kafka).set("sink", "checkpoint_topic", topic.as_str()))

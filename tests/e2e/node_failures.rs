@@ -1,7 +1,8 @@
 //! Nodes die and freeze under load: only their tasks move, and each change still arrives once.
 
 use testbed::cluster::{moved, owned_by};
-use testbed::{Cluster, Fleet, wait};
+use testbed::process::Signal;
+use testbed::{Cluster, Fleet, Load, MySql, wait};
 
 fn survives_a_kill_of(choose: fn(&mut Cluster) -> usize) {
     let mut fleet = Fleet::start();
@@ -79,4 +80,26 @@ fn without_a_quorum_tasks_stop_and_with_it_they_resume() {
     wait::until("the cluster answers", || fleet.cluster.admin(&["resume", fleet.pipelines[0].name()]).status.success());
     fleet.settled();
     fleet.verify();
+}
+
+#[test]
+fn a_node_that_loses_its_lease_while_it_shuts_down_gives_its_tasks_up_then() {
+    let servers = MySql::shared_pair();
+    let mut load = Load::create("leaving", &servers, 10);
+    let mut cluster = Cluster::start(2);
+    // Its checkpoints go to the leader, so with the leader frozen the task cannot finish.
+    cluster.apply(&load.pipeline().from(&servers));
+    load.start();
+    cluster.settled(2);
+    let (leader, follower) = (cluster.leader(), cluster.follower());
+    cluster.nodes[leader].freeze();
+
+    let tailrace = &mut cluster.nodes[follower].tailrace;
+    let printed = tailrace.printed(1).len();
+    tailrace.printed(printed + 1);
+    tailrace.process.signal(Signal::SIGTERM);
+    tailrace.logged("handing tasks over");
+    tailrace.stop();
+    tailrace.logged("leaving the task");
+    tailrace.logged("no last checkpoints, since the lease ran out");
 }

@@ -12,6 +12,7 @@ use rdkafka::config::RDKafkaLogLevel;
 use crate::certificates::Certificates;
 use crate::machine::{self, Jvm};
 use crate::process::{Process, Signal};
+use crate::proxy::Proxy;
 use crate::reader::{Reader, Record};
 use crate::wait::{self, block_on};
 
@@ -31,6 +32,7 @@ pub struct Kafka {
     address: String,
     /// The addresses of its whole cluster.
     brokers: String,
+    controller: String,
     secure_address: Option<String>,
     jvm: Jvm,
 }
@@ -43,7 +45,7 @@ struct Ports {
 
 impl Ports {
     fn free() -> Self {
-        Self { address: machine::free_address(), controller: machine::free_address() }
+        Self { address: machine::free_address(), controller: format!("localhost:{}", machine::free_port()) }
     }
 }
 
@@ -76,6 +78,35 @@ impl Kafka {
             let start = |index| scope.spawn(move || Self::create_member(index, ports, Jvm::QuickStart, None));
             (0..size).map(start).collect::<Vec<_>>().into_iter().map(|broker| broker.join().unwrap()).collect()
         })
+    }
+
+    /// Adds broker 1 to a lone broker 0. It reaches their controller through the proxy.
+    pub fn add_broker(&self) -> (Self, Proxy) {
+        let (folder, address, proxy) = (
+            machine::scratch("kafka"),
+            machine::free_address(),
+            Proxy::at(&self.controller.replace("localhost", "127.0.0.2"), &self.controller),
+        );
+        let settings = format!(
+            "process.roles=broker
+             node.id=1
+             controller.quorum.voters=0@{}
+             controller.listener.names=CONTROLLER
+             listeners=PLAINTEXT://{address}
+             log.dirs={}/data
+             auto.create.topics.enable=false
+             log.cleaner.enable=false\n",
+            self.controller,
+            folder.display()
+        );
+        // The controller tells brokers its own name, so only a name that leads elsewhere keeps them on the proxy.
+        machine::write(&folder.join("hosts"), "127.0.0.2 localhost\n");
+        machine::write(&folder.join("server.properties"), settings);
+        Process::complete("Kafka's storage tool", format_command(&folder));
+        let (process, brokers, controller) = (launch(&folder, self.jvm), address.clone(), proxy.address());
+        let mut broker = Self { process, folder, address, brokers, controller, secure_address: None, jvm: self.jvm };
+        broker.wait_until_ready();
+        (broker, proxy)
     }
 
     fn create(jvm: Jvm, certificates: Option<&Certificates>) -> Self {
@@ -113,9 +144,7 @@ impl Kafka {
             folder.display(),
             2 * size
         );
-        let mut format = machine::java("kafka", Jvm::QuickStart);
-        format.args(["kafka.tools.StorageTool", "format", "-t", "dGFpbHJhY2UtdGVzdGJlZA", "-c"]);
-        format.arg(folder.join("server.properties"));
+        let mut format = format_command(&folder);
         if let Some(certificates) = certificates {
             settings += &format!(
                 "authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer
@@ -137,7 +166,8 @@ impl Kafka {
         }
         machine::write(&folder.join("server.properties"), settings);
         Process::complete("Kafka's storage tool", format);
-        let mut broker = Self { process: launch(&folder, jvm), folder, address, brokers, secure_address, jvm };
+        let mut broker =
+            Self { process: launch(&folder, jvm), folder, address, brokers, controller, secure_address, jvm };
         broker.wait_until_ready();
         broker
     }
@@ -192,6 +222,20 @@ impl Kafka {
         wait::until("the topic exists", || self.partitions(name).is_some());
     }
 
+    /// A topic of one partition on these brokers, led by the first.
+    pub fn create_topic_on(&self, name: &str, brokers: &[i32]) {
+        let assignment = [brokers];
+        let topic = NewTopic::new(name, 1, TopicReplication::Variable(&assignment));
+        block_on(self.admin().create_topics([&topic], &AdminOptions::new())).unwrap().remove(0).unwrap();
+        wait::until("the topic has its leader", || self.leader(name) == Some(brokers[0]));
+    }
+
+    /// Of a topic's first partition.
+    pub fn leader(&self, topic: &str) -> Option<i32> {
+        let metadata = self.admin().inner().fetch_metadata(Some(topic), Duration::from_secs(2)).ok()?;
+        metadata.topics()[0].partitions().first().map(|partition| partition.leader())
+    }
+
     /// How many partitions a topic has, if it exists.
     pub fn partitions(&self, topic: &str) -> Option<usize> {
         let metadata = self.admin().inner().fetch_metadata(Some(topic), TIMEOUT).expect("Kafka answers");
@@ -236,6 +280,13 @@ impl Drop for Kafka {
     }
 }
 
+fn format_command(folder: &Path) -> std::process::Command {
+    let mut format = machine::java("kafka", Jvm::QuickStart);
+    format.args(["kafka.tools.StorageTool", "format", "-t", "dGFpbHJhY2UtdGVzdGJlZA", "-c"]);
+    format.arg(folder.join("server.properties"));
+    format
+}
+
 fn compile_iam_validator(folder: &Path) {
     let source = folder.join("IamValidator.java");
     machine::write(&source, include_str!("IamValidator.java"));
@@ -249,6 +300,8 @@ fn compile_iam_validator(folder: &Path) {
 
 fn launch(folder: &Path, jvm: Jvm) -> Process {
     let mut command = machine::java("kafka", jvm);
+    let hosts = folder.join("hosts");
+    command.args(hosts.exists().then(|| format!("-Djdk.net.hosts.file={}", hosts.display())));
     command
         .arg("-cp")
         .arg(format!("{}:{}", machine::service("kafka").join("lib/*").display(), folder.display()))

@@ -113,9 +113,13 @@ impl History {
         let mut needless = Vec::new();
         for (task, of_task) in tenures {
             for pair in of_task.windows(2).filter(|pair| pair[0].epoch != pair[1].epoch) {
-                let (from, to, at) = (pair[0].node, pair[1].node, pair[0].stopping.min(pair[1].time.start));
-                if !self.is_excused(task, from, at) && (from == to || !self.is_for_balance(tenures, from, to, at)) {
-                    needless.push(format!("{task} went from node {from} to node {to} at {at:.2} s"));
+                let (from, to) = (pair[0].node, pair[1].node);
+                // A task that is slow to stop for one reason may meet another meanwhile.
+                let [stopping, end] = [pair[0].stopping, pair[0].time.end].map(|at| at.min(pair[1].time.start));
+                let has_reason =
+                    |at| self.is_excused(task, from, at) || from != to && self.is_for_balance(tenures, from, to, at);
+                if !has_reason(stopping) && !has_reason(end) {
+                    needless.push(format!("{task} went from node {from} to node {to} at {stopping:.2} s"));
                 }
             }
         }
@@ -144,11 +148,12 @@ impl History {
     }
 
     fn is_for_balance(&self, tenures: &Tenures, from: usize, to: usize, at: f64) -> bool {
-        let count = |node, at| tenures.values().flatten().filter(|it| it.node == node && it.time.contains(&at)).count();
+        let held = |node, at| tenures.values().flatten().filter(move |it| it.node == node && it.time.contains(&at));
         DECIDING.iter().map(|earlier| at - earlier).any(|at| {
             // The task may have set out for a node that then failed.
             let goals = (0..self.zones.len()).filter(|node| *node == to || !self.has_excuse(&Subject::Node(*node), at));
-            goals.map(|goal| count(goal, at)).min().is_some_and(|fewest| count(from, at) >= fewest + 2)
+            let fewest = goals.map(|goal| held(goal, at).filter(|tenure| tenure.stopping > at).count()).min();
+            fewest.is_some_and(|fewest| held(from, at).count() >= fewest + 2)
         })
     }
 

@@ -21,6 +21,7 @@ pub struct Proxy {
 struct State {
     /// How many more bytes may pass from the server to its clients.
     allowance: usize,
+    is_refusing: bool,
     /// By their number.
     connections: BTreeMap<u64, oneshot::Sender<Fate>>,
     /// Sockets that stay open and are never used again.
@@ -34,10 +35,18 @@ enum Fate {
 
 impl Proxy {
     pub fn to(server: &str) -> Self {
-        let state =
-            Arc::new(Mutex::new(State { allowance: usize::MAX, connections: BTreeMap::new(), silenced: vec![] }));
+        Self::at("127.0.0.1:0", server)
+    }
+
+    pub fn at(address: &str, server: &str) -> Self {
+        let state = Arc::new(Mutex::new(State {
+            allowance: usize::MAX,
+            is_refusing: false,
+            connections: BTreeMap::new(),
+            silenced: vec![],
+        }));
         block_on(async {
-            let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+            let listener = TcpListener::bind(address).await.unwrap();
             let address = listener.local_addr().unwrap().to_string();
             let acceptor = tokio::spawn(accept(listener, server.to_string(), state.clone()));
             Self { address, state, acceptor }
@@ -72,6 +81,12 @@ impl Proxy {
         self.end_connections(|| Fate::Cut)
     }
 
+    /// While it refuses, the server cannot be reached through it.
+    pub fn set_refusing(&self, is_refusing: bool) {
+        self.state.lock().is_refusing = is_refusing;
+        self.cut();
+    }
+
     /// Makes the open connections pass nothing more, without closing them, and says how many there were.
     pub fn black_hole(&self) -> usize {
         self.end_connections(|| Fate::Silenced)
@@ -93,6 +108,9 @@ impl Drop for Proxy {
 async fn accept(listener: TcpListener, server: String, state: Arc<Mutex<State>>) {
     for number in 0.. {
         let Ok((mut client, _)) = listener.accept().await else { return };
+        if state.lock().is_refusing {
+            continue;
+        }
         let Ok(mut server) = TcpStream::connect(&server).await else { continue };
         let (sender, fate) = oneshot::channel();
         state.lock().connections.insert(number, sender);

@@ -67,6 +67,7 @@ pub fn full_disk(stage: &Stage, step: &Step) -> String {
     // As a supervisor would.
     node.tailrace.start_again();
     node.tailrace.logged("No space left on device");
+    assert!(!node.tailrace.process.log().contains("empty the folder"), "a full disk is no reason to wipe it");
     assert!(!node.tailrace.process.wait().success(), "a node that cannot write must exit with a failure");
     sleep(step.length);
     node.set_disk_full(false);

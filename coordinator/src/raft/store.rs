@@ -4,6 +4,7 @@
 use std::{
     collections::BTreeMap,
     fs::{self, OpenOptions},
+    io::ErrorKind,
     os::unix::fs::OpenOptionsExt,
     path::Path,
     sync::Arc,
@@ -93,6 +94,9 @@ impl Store {
                 anyhow!(
                     "the data folder {shown} is in use by another tailrace process; stop it, or use another --data-dir"
                 )
+            }
+            DatabaseError::Storage(redb::StorageError::Io(error)) if error.kind() == ErrorKind::StorageFull => {
+                anyhow!("cannot open {}: {error}; make room on its disk", path.display())
             }
             other => {
                 anyhow!("cannot open {}: {other}; if it is damaged, empty the folder and join anew", path.display())

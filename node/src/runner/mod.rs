@@ -91,13 +91,23 @@ impl Runner {
             self.reconcile().await;
             report_at = report_at.min(tokio::time::Instant::now() + REPORT_SOON);
         };
+        (outcome, self.stop_all().await)
+    }
+
+    async fn stop_all(mut self) -> bool {
         self.slots.values_mut().for_each(Slot::stop);
-        let stopped = tokio::time::timeout(LAST_CHECKPOINTS, self.ended.join_all()).await.is_ok();
-        if !stopped {
-            tracing::warn!("the sink did not take the last checkpoints; the next start goes on from the ones before");
-        }
+        let mut assignments = self.node.worker.assignments();
+        let why_not = tokio::select! {
+            biased;
+            _ = self.ended.join_all() => None,
+            _ = assignments.wait_for(|now| now.session != self.assignments.session) => Some("the lease ran out"),
+            () = tokio::time::sleep(LAST_CHECKPOINTS) => Some("the sink is not answering"),
+        };
         self.slots.values_mut().for_each(Slot::leave);
-        (outcome, stopped)
+        if let Some(why) = why_not {
+            tracing::warn!("no last checkpoints, since {why}; the next start goes on from the ones before");
+        }
+        why_not.is_none()
     }
 
     /// Clears away this task and any others that have ended.

@@ -31,6 +31,8 @@ pub struct Clients {
 
 impl Clients {
     pub fn new(pipeline: &str, config: KafkaConfig) -> Arc<Self> {
+        // Otherwise OpenSSL frees its locks at exit, under client threads that are still ending, and they crash.
+        openssl_sys::init();
         let checkpoint_topic = config.checkpoint_topic.clone().unwrap_or(format!("_tailrace-checkpoints-{pipeline}"));
         let iam = config.msk_iam.clone().map(Iam::new);
         Arc::new(Self {
@@ -52,8 +54,8 @@ impl Clients {
         let mut config = ClientConfig::new();
         config.set("bootstrap.servers", &self.config.brokers);
         config.set("client.id", format!("tailrace-{}", self.pipeline));
-        // A closed connection shows only in the log, at this level, and a commit must know of it.
-        config.set_log_level(RDKafkaLogLevel::Info);
+        // A closed connection shows for certain only in the debug log, and a commit must know of it.
+        config.set_log_level(RDKafkaLogLevel::Debug);
         let common = [
             ("allow.auto.create.topics", "false"),
             ("enable.metrics.push", "false"),
@@ -74,6 +76,9 @@ impl Clients {
             // librdkafka would take whichever of two names it met last, and they come in no order.
             let key = if key == "compression.codec" { "compression.type" } else { key };
             config.set(key, value.reveal(&setting)?);
+        }
+        if config.get("transactional.id").is_some() {
+            config.set("debug", config.get("debug").map_or("broker".into(), |others| format!("broker,{others}")));
         }
         config.create_with_context(Listener::default()).map_err(|error| {
             let cause = match error {
@@ -140,11 +145,14 @@ impl Clients {
 pub struct Listener {
     last: Mutex<Option<(Code, String)>>,
     disconnects: AtomicU64,
+    /// The offset of the last record that was reported on, or why it has none.
+    pub delivered: Mutex<Option<Result<i64, Code>>>,
     /// When the IAM token that the client holds was made.
     pub token_made: Mutex<Option<Instant>>,
 }
 
 impl Listener {
+    /// From the transaction coordinator.
     pub fn disconnects(&self) -> u64 {
         self.disconnects.load(Relaxed)
     }
@@ -156,7 +164,7 @@ impl Listener {
 
 impl ClientContext for Listener {
     fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
-        if facility == "FAIL" {
+        if facility == "FAIL" && message.contains("TxnCoordinator") {
             self.disconnects.fetch_add(1, Relaxed);
         }
         tracing::debug!(target: "librdkafka", "{facility}: {message}");
@@ -164,9 +172,6 @@ impl ClientContext for Listener {
 
     fn error(&self, error: KafkaError, reason: &str) {
         let code = error.rdkafka_error_code().unwrap_or(Code::Fail);
-        if matches!(code, Code::BrokerTransportFailure | Code::OperationTimedOut) {
-            self.disconnects.fetch_add(1, Relaxed);
-        }
         if !matches!(code, Code::AllBrokersDown | Code::PartitionEOF) {
             *self.last.lock() = Some((code, reason.to_owned()));
         }
@@ -179,6 +184,10 @@ impl ProducerContext for Listener {
     type DeliveryOpaque = ();
 
     fn delivery(&self, result: &DeliveryResult<'_>, (): ()) {
+        *self.delivered.lock() = Some(match result {
+            Ok(message) => Ok(message.offset()),
+            Err((error, _)) => Err(error.rdkafka_error_code().unwrap_or(Code::Fail)),
+        });
         if let Err((KafkaError::MessageProduction(code), message)) = result
             && !matches!(code, Code::PurgeQueue | Code::PurgeInflight)
         {

@@ -52,7 +52,7 @@ impl KafkaSink {
         let clients = Clients::new(pipeline, config);
         let topics = Topics::new(clients.clone());
         let admission = Admission::new(clients.clone(), topics.clone(), authority);
-        let marks = checkpoints::Checkpoints::new(clients.clone()).into();
+        let marks = checkpoints::Checkpoints::new(clients.clone());
         Self { shared: Arc::new(Shared { clients, format, topics, marks, spill_dir }), admission }
     }
 }

@@ -182,6 +182,7 @@ impl Producer {
     }
 
     pub fn commit(&self) -> Result<()> {
+        self.serve_events();
         let disconnects = self.inner.context().disconnects();
         let started = Instant::now();
         self.inner.commit_transaction(REQUEST_TIMEOUT).map_err(|error| self.explain("commit", &error))?;
@@ -212,5 +213,36 @@ impl Producer {
     fn explain(&self, doing: &str, error: &KafkaError) -> Error {
         self.serve_events();
         self.clients.explain(doing, error, self.inner.context())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rdkafka::mocking::MockCluster;
+    use rdkafka::types::{RDKafkaApiKey as Request, RDKafkaRespErr as Response};
+
+    use super::*;
+
+    /// librdkafka's ordinary log keeps quiet about a disconnect that is like the last one.
+    #[test]
+    fn a_commit_that_was_sent_twice_fails_however_many_disconnects_came_before() {
+        let kafka = MockCluster::new(1).unwrap();
+        let config =
+            serde_json::from_value(serde_json::json!({"type": "kafka", "brokers": kafka.bootstrap_servers()})).unwrap();
+        let clients = Clients::new("p", config);
+        kafka.create_topic(&clients.checkpoint_topic, 1, 1).unwrap();
+        let producer = Producer::start(&clients, "writer", 1 << 20).unwrap();
+        let commit = |disconnect_at: Option<Request>| {
+            if let Some(request) = disconnect_at {
+                kafka.request_errors(request, &[Response::RD_KAFKA_RESP_ERR__TRANSPORT]);
+            }
+            producer.begin().and(producer.send_checkpoint("p/s1", Some("1"))).and(producer.flush()).unwrap();
+            producer.commit().map_err(|error| error.cause)
+        };
+        for _ in 0..3 {
+            assert_eq!(commit(Some(Request::AddPartitionsToTxn)), Ok(()));
+        }
+        assert_eq!(commit(None), Ok(()));
+        assert!(commit(Some(Request::EndTxn)).unwrap_err().contains("be sure of a commit"));
     }
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::message::{BorrowedMessage, Headers};
-use rdkafka::producer::{BaseProducer, Producer};
+use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use rdkafka::{Message, Offset, TopicPartitionList};
 use tailrace_change::{Error, Result, Safeguard};
 use tailrace_formats::Stored;
@@ -20,6 +20,14 @@ const PAGE_BYTES: usize = 256 << 10;
 
 /// Records with their partitions and offsets.
 pub type Page = Vec<(i32, i64, Stored)>;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum End {
+    /// The broker's word that there is no more will do.
+    AsTold,
+    /// A record lies beyond it, and a broker that does not show one is behind.
+    BeforeBarrier,
+}
 
 pub struct Reader {
     clients: Arc<Clients>,
@@ -42,7 +50,7 @@ impl Reader {
             ("fetch.error.backoff.ms", "20"),
             ("queued.max.messages.kbytes", "2048"),
         ])?;
-        let uncommitted = clients.create(&[("isolation.level", "read_uncommitted")])?;
+        let uncommitted = clients.create(&[("isolation.level", "read_uncommitted"), ("linger.ms", "0")])?;
         Ok(Self { clients: clients.clone(), committed, uncommitted })
     }
 
@@ -50,19 +58,43 @@ impl Reader {
         self.clients.authorize(self.committed.client()).and(self.clients.authorize(self.uncommitted.client()))
     }
 
+    /// Writes a tombstone to a topic's first partition, and gives the offsets before it once they are decided.
+    ///
+    /// A broker that has lost the lead without knowing it would tell an old end, but cannot have a write acknowledged.
+    pub fn decided_before_barrier(&self, topic: &str, key: &str) -> Result<Range<i64>> {
+        self.authorize()?;
+        let listener = self.uncommitted.context();
+        let explain = |error| self.clients.explain(&format!("write to topic {topic}"), &error, listener);
+        let barrier = BaseRecord::<_, ()>::to(topic).partition(0).key(key);
+        self.uncommitted.send(barrier).map_err(|(error, _)| explain(error))?;
+        let deadline = Instant::now() + REQUEST_TIMEOUT;
+        let end = loop {
+            self.uncommitted.poll(Duration::from_millis(2));
+            match listener.delivered.lock().take() {
+                None if Instant::now() < deadline => {}
+                outcome => break outcome.unwrap_or(Err(Code::MessageTimedOut)),
+            }
+        };
+        let end = end.map_err(|code| explain(KafkaError::MessageProduction(code)))?;
+        Ok(self.wait_until_decided(topic, 0, end + 1)?..end)
+    }
+
     /// A partition's offsets as they are now, once every transaction among them has ended.
-    pub fn decided(&self, topic: &str, partition: i32) -> Result<Range<i64>> {
+    fn decided(&self, topic: &str, partition: i32) -> Result<Range<i64>> {
         self.authorize()?;
         self.uncommitted.poll(Duration::ZERO);
         let written = patiently(|| self.uncommitted.client().fetch_watermarks(topic, partition, REQUEST_TIMEOUT));
-        let (start, end) = written.map_err(|error| self.explain(topic, &error))?;
-        let decided = patiently(|| match self.committed.fetch_watermarks(topic, partition, REQUEST_TIMEOUT)? {
-            (_, decided) if decided < end && !Safeguard::Fencing.is_off() => {
-                Err(KafkaError::MetadataFetch(Code::ConcurrentTransactions))
-            }
-            _ => Ok(start..end),
+        let (_, end) = written.map_err(|error| self.explain(topic, &error))?;
+        Ok(self.wait_until_decided(topic, partition, end)?..end)
+    }
+
+    /// Returns the partition's first offset.
+    fn wait_until_decided(&self, topic: &str, partition: i32, end: i64) -> Result<i64> {
+        let start = patiently(|| match self.committed.fetch_watermarks(topic, partition, REQUEST_TIMEOUT)? {
+            (start, decided) if decided >= end || Safeguard::Fencing.is_off() => Ok(start),
+            _ => Err(KafkaError::MetadataFetch(Code::ConcurrentTransactions)),
         });
-        decided.map_err(|error| self.explain(topic, &error))
+        start.map_err(|error| self.explain(topic, &error))
     }
 
     /// [`Self::decided`] for each partition; none if there is no such topic.
@@ -87,6 +119,7 @@ impl Reader {
         topic: &str,
         partition: i32,
         offsets: Range<i64>,
+        end: End,
         mut visit: impl FnMut(&BorrowedMessage) -> ControlFlow<()>,
     ) -> Result<()> {
         let explain = |error| self.explain(topic, &error);
@@ -99,6 +132,8 @@ impl Reader {
             match self.committed.poll(Duration::from_millis(100)) {
                 Some(Ok(message)) if message.offset() < offsets.end && visit(&message).is_continue() => {
                     heard = Instant::now();
+                }
+                Some(Err(KafkaError::PartitionEOF(_))) if end == End::BeforeBarrier && !Safeguard::Fencing.is_off() => {
                 }
                 Some(Ok(_) | Err(KafkaError::PartitionEOF(_))) => return self.committed.unassign().map_err(explain),
                 Some(Err(error)) if error.rdkafka_error_code() != Some(Code::GroupAuthorizationFailed) => {
@@ -143,7 +178,7 @@ pub fn scan(clients: &Arc<Clients>, topic: &str) -> mpsc::Receiver<Result<Page>>
         let read = Reader::new(&clients).and_then(|reader| {
             let mut filled =
                 reader.partitions(&topic)?.into_iter().filter(|(_, range)| !range.is_empty() && !pages.is_closed());
-            filled.try_for_each(|(partition, offsets)| reader.read(&topic, partition, offsets, &mut visit))
+            filled.try_for_each(|(partition, offsets)| reader.read(&topic, partition, offsets, End::AsTold, &mut visit))
         });
         let _ = pages.blocking_send(read.map(|()| page));
     });

@@ -68,7 +68,7 @@ impl TaskWriter {
     async fn delete_vanished(&mut self, table: &TableName) -> Result<()> {
         self.settle().await?;
         let key = self.mark_name(table);
-        let stored = self.shared.marks.lock().await.read([key.clone()].into()).await?.remove(&key);
+        let stored = self.shared.marks.read([key.clone()].into()).await?.remove(&key);
         let mark = stored.and_then(|text| serde_json::from_str::<Mark>(&text).ok());
         let mark = mark.filter(|mark| mark.version == MARK_VERSION && mark.topic == self.shared.format.topic(table));
         let mark = mark.ok_or_else(|| Error::lasting("its topic changed during the copy", "Copy the table again."))?;

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use tailrace_change::{Error, Note, Parcel, Receipt, Result, Writer};
 use tailrace_formats::{Encoder, Format, Records};
-use tokio::sync::Mutex;
 
 use crate::checkpoints::Checkpoints;
 use crate::client::Clients;
@@ -21,7 +20,7 @@ pub struct Shared {
     pub clients: Arc<Clients>,
     pub format: Arc<dyn Format>,
     pub topics: Arc<Topics>,
-    pub marks: Mutex<Checkpoints>,
+    pub marks: Checkpoints,
     pub spill_dir: PathBuf,
 }
 

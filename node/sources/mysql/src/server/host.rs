@@ -155,6 +155,9 @@ impl Host {
                 },
             ),
             Io(IoError::Tls(error)) => (error.to_string(), Some("Correct the files in [source.tls].".into())),
+            Io(IoError::Io(error)) if error.kind() == std::io::ErrorKind::UnexpectedEof => {
+                ("the connection was closed".into(), None)
+            }
             Io(IoError::Io(error)) => (
                 error.to_string(),
                 (doing == "connect"

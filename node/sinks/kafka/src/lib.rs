@@ -15,6 +15,7 @@ mod contents;
 mod iam;
 mod lingering;
 mod oversized;
+mod pacing;
 mod producer;
 mod reader;
 mod topics;

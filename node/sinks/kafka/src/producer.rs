@@ -16,6 +16,8 @@ use tailrace_change::{Error, Result};
 use tailrace_formats::{Record, Records};
 
 use crate::client::{Clients, Listener, REQUEST_TIMEOUT};
+use crate::pacing::Pacing;
+use crate::topics::Topic;
 
 /// Kafka aborts a transaction that is open for longer, so this bounds how long a lost writer can hold readers back.
 const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(30);
@@ -26,6 +28,7 @@ pub struct Producer {
     handles: HashMap<String, TopicHandle>,
     inner: BaseProducer<Listener>,
     clients: Arc<Clients>,
+    pacing: Pacing,
 }
 
 struct TopicHandle(NonNull<sys::rd_kafka_topic_t>);
@@ -57,7 +60,8 @@ impl Producer {
             ("queue.buffering.max.kbytes", "2147483647"),
             ("delivery.report.only.error", "true"),
         ])?;
-        let producer = Self { handles: HashMap::new(), inner, clients: clients.clone() };
+        let producer =
+            Self { handles: HashMap::new(), inner, clients: clients.clone(), pacing: Pacing::new(largest_batch / 2) };
         producer.authorize()?;
         // The wait is in short steps: each call tries again at once, where the client alone would pause for 500 ms.
         let deadline = Instant::now() + REQUEST_TIMEOUT;
@@ -85,7 +89,21 @@ impl Producer {
     }
 
     /// Queues records of one topic, in order.
-    pub fn send(&mut self, topic: &str, records: &Records, mut chosen: &[&Record]) -> Result<()> {
+    pub fn send(&mut self, topic: &Topic, records: &Records, mut chosen: &[&Record]) -> Result<()> {
+        let size =
+            |record: &&Record| [&record.key, &record.value].map(|part| records.part(part).map_or(0, <[u8]>::len));
+        loop {
+            let (now, later) = chosen.split_at(self.pacing.admit(topic, chosen.iter().map(|it| size(it).iter().sum())));
+            self.queue(&topic.name, records, now)?;
+            if later.is_empty() {
+                return Ok(());
+            }
+            self.flush()?;
+            chosen = later;
+        }
+    }
+
+    fn queue(&mut self, topic: &str, records: &Records, mut chosen: &[&Record]) -> Result<()> {
         while !chosen.is_empty() {
             // The bulk call takes no headers.
             let plain = chosen.iter().take_while(|record| record.headers.is_empty()).count();
@@ -166,7 +184,8 @@ impl Producer {
     }
 
     /// Waits until every record has been acknowledged or has failed; a failure makes the commit fail.
-    pub fn flush(&self) -> Result<()> {
+    pub fn flush(&mut self) -> Result<()> {
+        self.pacing.flushed();
         let deadline = Instant::now() + TRANSACTION_TIMEOUT;
         loop {
             // SAFETY: the client is alive.
@@ -231,8 +250,8 @@ mod tests {
             serde_json::from_value(serde_json::json!({"type": "kafka", "brokers": kafka.bootstrap_servers()})).unwrap();
         let clients = Clients::new("p", config);
         kafka.create_topic(&clients.checkpoint_topic, 1, 1).unwrap();
-        let producer = Producer::start(&clients, "writer", 1 << 20).unwrap();
-        let commit = |disconnect_at: Option<Request>| {
+        let mut producer = Producer::start(&clients, "writer", 1 << 20).unwrap();
+        let mut commit = |disconnect_at: Option<Request>| {
             if let Some(request) = disconnect_at {
                 kafka.request_errors(request, &[Response::RD_KAFKA_RESP_ERR__TRANSPORT]);
             }

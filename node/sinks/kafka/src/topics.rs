@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use rdkafka::admin::{AdminClient, AdminOptions, ConfigResource, NewTopic, ResourceSpecifier, TopicReplication};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::metadata::MetadataTopic;
 use tailrace_change::{Error, Result};
 
 use crate::client::{Clients, Listener, REQUEST_TIMEOUT, blocking};
@@ -28,6 +29,7 @@ type Admin = Arc<AdminClient<Listener>>;
 
 pub struct Topic {
     pub name: String,
+    pub partitions: usize,
     pub max_bytes: usize,
     /// `None` where its settings may not be read.
     pub cleanup_policy: Option<String>,
@@ -70,7 +72,8 @@ impl Topics {
     /// The topic, if it exists.
     pub async fn find(&self, name: &str) -> Result<Option<Arc<Topic>>> {
         let admin = self.admin()?;
-        Ok(if self.is_ready(&admin, name).await? { self.describe(&admin, &[name]).await?.pop() } else { None })
+        let Some(partitions) = self.partitions(&admin, name).await? else { return Ok(None) };
+        Ok(self.describe(&admin, &[(name, partitions)]).await?.pop())
     }
 
     fn admin(&self) -> Result<Admin> {
@@ -95,15 +98,15 @@ impl Topics {
 
     async fn ensure(&self, wanted: Vec<NewTopic<'_>>) -> Result<Vec<Arc<Topic>>> {
         let admin = self.admin()?;
-        let names: Vec<&str> = wanted.iter().map(|topic| topic.name).collect();
-        let mut missing = Vec::new();
+        let (mut ready, mut missing) = (Vec::new(), Vec::new());
         for topic in wanted {
             if !is_topic_name(topic.name) {
                 let cause = format!("topic {:?} is not 1 to 249 letters, digits, `.`, `_` or `-`", topic.name);
                 return Err(Error::lasting(cause, "Shorten the pipeline's name."));
             }
-            if !self.is_ready(&admin, topic.name).await? {
-                missing.push(topic);
+            match self.partitions(&admin, topic.name).await? {
+                Some(partitions) => ready.push((topic.name, partitions)),
+                None => missing.push(topic),
             }
         }
         if !missing.is_empty() {
@@ -111,7 +114,11 @@ impl Topics {
         }
         let deadline = Instant::now() + REQUEST_TIMEOUT;
         for topic in &missing {
-            while !self.is_ready(&admin, topic.name).await? {
+            loop {
+                if let Some(partitions) = self.partitions(&admin, topic.name).await? {
+                    ready.push((topic.name, partitions));
+                    break;
+                }
                 if Instant::now() > deadline {
                     let error = KafkaError::MetadataFetch(Code::LeaderNotAvailable);
                     return Err(self.explain(&admin, &format!("use the new topic {}", topic.name), &error));
@@ -119,19 +126,21 @@ impl Topics {
                 tokio::time::sleep(Duration::from_millis(10)).await;
             }
         }
-        self.describe(&admin, &names).await
+        self.describe(&admin, &ready).await
     }
 
-    async fn is_ready(&self, admin: &Admin, name: &str) -> Result<bool> {
+    /// `None` until the topic is ready.
+    async fn partitions(&self, admin: &Admin, name: &str) -> Result<Option<usize>> {
         let (client, topic) = (admin.clone(), name.to_owned());
         let answer = blocking(move || {
             let metadata = client.inner().fetch_metadata(Some(&topic), REQUEST_TIMEOUT);
-            Ok(metadata.map(|metadata| metadata.topics().first().and_then(|topic| topic.error()).map(Code::from)))
+            let summary = |topic: &MetadataTopic| (topic.error().map(Code::from), topic.partitions().len());
+            Ok(metadata.map(|metadata| metadata.topics().first().map_or((None, 1), summary)))
         });
         let error = match answer.await? {
-            Ok(None) => return Ok(true),
-            Ok(Some(Code::UnknownTopicOrPartition | Code::LeaderNotAvailable)) => return Ok(false),
-            Ok(Some(code)) => KafkaError::MetadataFetch(code),
+            Ok((None, partitions)) => return Ok(Some(partitions)),
+            Ok((Some(Code::UnknownTopicOrPartition | Code::LeaderNotAvailable), _)) => return Ok(None),
+            Ok((Some(code), _)) => KafkaError::MetadataFetch(code),
             Err(error) => error,
         };
         Err(self.explain(admin, &format!("look up topic {name}"), &error))
@@ -166,17 +175,17 @@ impl Topics {
         Ok(())
     }
 
-    async fn describe(&self, admin: &Admin, names: &[&str]) -> Result<Vec<Arc<Topic>>> {
-        let resources: Vec<_> = names.iter().map(|name| ResourceSpecifier::Topic(name)).collect();
+    async fn describe(&self, admin: &Admin, found: &[(&str, usize)]) -> Result<Vec<Arc<Topic>>> {
+        let resources: Vec<_> = found.iter().map(|(name, _)| ResourceSpecifier::Topic(name)).collect();
         let described = admin.describe_configs(&resources, &options()).await;
         let described = described.map_err(|error| self.explain(admin, "read topics' settings", &error))?;
         let configured = self.clients.config.topics.settings.get("max.message.bytes").map(ToString::to_string);
-        let topics = names.iter().zip(described).map(|(name, resource)| {
+        let topics = found.iter().zip(described).map(|(&(name, partitions), resource)| {
             let setting = |key| resource.as_ref().ok().and_then(|found: &ConfigResource| found.get(key)?.value.clone());
             let max_bytes = setting("max.message.bytes").or(configured.clone()).and_then(|text| text.parse().ok());
             let max_bytes = max_bytes.unwrap_or(DEFAULT_MAX_BYTES);
             self.smallest_limit.fetch_min(max_bytes, Relaxed);
-            Arc::new(Topic { name: name.to_string(), max_bytes, cleanup_policy: setting("cleanup.policy") })
+            Arc::new(Topic { name: name.to_string(), partitions, max_bytes, cleanup_policy: setting("cleanup.policy") })
         });
         Ok(topics.collect())
     }

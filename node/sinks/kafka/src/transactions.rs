@@ -121,7 +121,7 @@ impl Driver {
         let mut by_topic: Vec<&Record> = records.records.iter().collect();
         by_topic.sort_by_key(|record| name(record).map(std::ptr::from_ref));
         for run in by_topic.chunk_by(|a, b| name(a).map(std::ptr::from_ref) == name(b).map(std::ptr::from_ref)) {
-            self.producer.send(&records.routes[run[0].route as usize].topic, &records, run)?;
+            self.producer.send(name(run[0]).expect("each route with records has its topic"), &records, run)?;
         }
         let open = self.open.get_or_insert_default();
         open.bytes += records.buffer.len();

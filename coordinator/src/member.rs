@@ -44,6 +44,8 @@ pub struct MemberConfig {
     pub zone: String,
     /// With none, a new data folder founds a cluster.
     pub join: Vec<String>,
+    /// The first node in `join` founds the cluster, once all the others there say that they have none.
+    pub bootstrap: bool,
     pub security: Security,
     pub timing: Timing,
 }
@@ -191,7 +193,7 @@ impl Running {
         routes: axum::Router,
         host: Handle,
     ) -> Result<Self> {
-        let MemberConfig { data_dir, listen, advertise, zone, join, security, timing } = config;
+        let MemberConfig { data_dir, listen, advertise, zone, join, bootstrap, security, timing } = config;
         ensure!(Timing::LEASES.contains(&timing.lease), "--lease must be from 1s to 10m");
         ensure!(
             zone.len() <= 100 && zone.bytes().all(|byte| byte.is_ascii_graphic()),
@@ -212,6 +214,7 @@ impl Running {
         let address = listener.local_addr()?;
         let advertised = advertised(advertise, &listen, address, !join.is_empty())?;
         store.save_identity(identity.clone()).await?;
+        let may_found = bootstrap && join.first() == Some(&advertised);
         let peers = Arc::new(Peers::new(&identity, advertised, local(address).to_string(), tls));
 
         let (raft, replica) = raft::start(&store, peers.clone(), &timing).await?;
@@ -237,7 +240,8 @@ impl Running {
         failure.watch(async { anyhow!("the node's port is no longer served: {:?}", serving.await) });
         failure.watch(storage_failure(raft.clone(), data_dir));
         tokio::spawn(restrain_elections(raft.clone(), lease.clone(), readiness.leaving.clone()));
-        let discovery = Discovery { peers, lease, raft, store, identity, seeds: join, timing: timing.clone() };
+        let discovery =
+            Discovery { peers, lease, raft, store, identity, seeds: join, may_found, timing: timing.clone() };
         failure.watch(async {
             let Err(error) = discovery.run().await;
             error

@@ -15,6 +15,8 @@ use tonic::{Status, transport::Channel};
 use crate::{ClientTls, NodeId, endpoint, node_name, raft::Identity, wire::MAX_NODE_MESSAGE_BYTES};
 
 const PROTOCOL: u32 = 1;
+/// How a node without a cluster ends its refusals. A node that may found one relies on these words.
+pub(crate) const NOT_JOINED: &str = "has not joined a cluster yet";
 
 /// Ordered as Raft orders leaders, so the greatest heard of is the latest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -79,8 +81,7 @@ impl Peers {
                 "node {me} speaks protocol {PROTOCOL}, not {newer}; upgrade it"
             )));
         }
-        let ours =
-            self.cluster().ok_or_else(|| Status::unavailable(format!("node {me} has not joined a cluster yet")))?;
+        let ours = self.cluster().ok_or_else(|| Status::unavailable(format!("node {me} {NOT_JOINED}")))?;
         if caller.cluster != ours {
             let theirs = &caller.cluster;
             return Err(Status::failed_precondition(format!(

@@ -3,6 +3,7 @@
 //! They are one binary so that they link once and share servers.
 
 mod admin;
+mod bootstrap;
 mod check;
 mod copy;
 mod database_failover;

@@ -12,7 +12,8 @@ use tracing::{info, warn};
 use super::Lease;
 use crate::{
     Timing,
-    peers::Peers,
+    model::unique_id,
+    peers::{NOT_JOINED, Peers},
     raft::{Identity, Raft, Store},
     wire,
 };
@@ -29,6 +30,7 @@ pub(crate) struct Discovery {
     /// As stored.
     pub identity: Identity,
     pub seeds: Vec<String>,
+    pub may_found: bool,
     pub timing: Timing,
 }
 
@@ -62,7 +64,7 @@ impl Discovery {
 
         let mut answers: FuturesUnordered<_> =
             addresses.iter().map(|address| peers.greet(address).map(move |answer| (answer, address))).collect();
-        let mut failures = Vec::new();
+        let (mut failures, mut not_joined) = (Vec::new(), 0);
         while let Some((answer, address)) = answers.next().await {
             match answer {
                 Ok(greeting) => {
@@ -82,8 +84,15 @@ impl Discovery {
                         );
                     }
                 }
-                Err(status) => failures.push(format!("; {address}: {}", wire::describe(&status))),
+                Err(status) => {
+                    not_joined += usize::from(status.message().ends_with(NOT_JOINED));
+                    failures.push(format!("; {address}: {}", wire::describe(&status)));
+                }
             }
+        }
+        // Silence is not enough: this may be a wiped founder whose cluster is down or out of reach.
+        if self.may_found && self.identity.cluster.is_none() && not_joined == addresses.len() {
+            self.found().await?;
         }
         Ok(failures)
     }
@@ -94,6 +103,15 @@ impl Discovery {
         self.peers.enter(cluster);
         info!(cluster, through = address, "joining");
         Ok(())
+    }
+
+    async fn found(&mut self) -> Result<()> {
+        let cluster = unique_id();
+        (self.identity.cluster, self.identity.founder) = (Some(cluster.clone()), true);
+        self.store.save_identity(self.identity.clone()).await.context("cannot write to the data folder")?;
+        self.peers.enter(&cluster);
+        info!(cluster, "founding a cluster, since no node in --join has one");
+        Ok(self.raft.initialize(BTreeSet::from([self.identity.node])).await?)
     }
 
     fn is_only_member(&self) -> bool {

@@ -69,6 +69,7 @@ pub fn config(folder: &TempDir, zone: &str, join: Vec<String>) -> MemberConfig {
         advertise: None,
         zone: zone.to_owned(),
         join,
+        bootstrap: false,
         security: Security::default(),
         timing: Timing {
             topology_poll: Duration::from_millis(50),

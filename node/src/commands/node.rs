@@ -26,6 +26,9 @@ pub struct NodeArgs {
     /// Nodes of the cluster to join; without it, a new data folder founds a cluster
     #[arg(long, value_name = "HOST:PORT,...", value_delimiter = ',')]
     join: Vec<String>,
+    /// Let the first node in --join found the cluster, once all the others there answer that they have none
+    #[arg(long, requires = "join")]
+    bootstrap: bool,
     /// How long a silent node keeps its tasks
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     lease: Option<Duration>,
@@ -38,10 +41,11 @@ pub struct NodeArgs {
 pub async fn run(args: NodeArgs) -> Result<ExitCode> {
     Display::start(false);
     let mut signals = Signals::listen()?;
-    let NodeArgs { data_dir, listen, advertise, zone, join, lease, resources, security } = args;
+    let NodeArgs { data_dir, listen, advertise, zone, join, bootstrap, lease, resources, security } = args;
     let (listen, zone) = (listen.unwrap_or_default(), zone.unwrap_or_default());
     let timing = lease.map_or(Timing::default(), |lease| Timing { lease, ..Timing::default() });
-    let config = MemberConfig { data_dir, listen, advertise, zone, join, security: security.try_into()?, timing };
+    let security = security.try_into()?;
+    let config = MemberConfig { data_dir, listen, advertise, zone, join, bootstrap, security, timing };
     let (member, runner) = tokio::select! {
         started = super::start(config, &resources, None) => started?,
         () = signals.next() => return Ok(ExitCode::SUCCESS),

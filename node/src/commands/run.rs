@@ -60,6 +60,7 @@ pub async fn run(args: RunArgs) -> Result<ExitCode> {
         advertise: None,
         zone: "default".into(),
         join: Vec::new(),
+        bootstrap: false,
         security,
         timing: Timing::default(),
     };

@@ -9,6 +9,7 @@ mod copy;
 mod database_failover;
 mod debezium;
 mod debezium_options;
+mod deployment;
 mod faults;
 mod kafka_sink;
 mod membership;

@@ -1,6 +1,6 @@
 """Installs the real services that tests and benchmarks run against, into a cache folder.
 
-Usage: install.py CACHE SERVICE...   (mysql-8.4, mysql-8.0, mysql-9, kafka, debezium, zookeeper)
+Usage: install.py CACHE SERVICE...   (mysql-8.4, mysql-8.0, mysql-9, kafka, debezium, zookeeper, manifests, prometheus)
 """
 
 import asyncio
@@ -9,6 +9,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -68,6 +69,28 @@ def zookeeper(folder: Path) -> None:
     maven(folder, f"org.apache.zookeeper:zookeeper:{ZOOKEEPER}", *extras)
 
 
+def manifests(folder: Path) -> None:
+    """The tools that read and check compose and Kubernetes files. Neither needs an engine or a cluster."""
+    conda(folder, "docker-compose")
+    subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
+    pip = [folder / "venv/bin/pip", "install", "--quiet", "--disable-pip-version-check"]
+    subprocess.run([*pip, "kubernetes-validate==1.37.*", "PyYAML"], check=True)
+
+
+def prometheus(folder: Path) -> None:
+    """Debian's, as conda-forge's lacks promtool. It is only unpacked, since installing it would start a server."""
+    with tempfile.TemporaryDirectory() as downloads:
+        # With package lists of its own, apt needs no root.
+        own_lists = ["-qq", "-o", f"Dir::State::Lists={downloads}", "-o", f"Dir::Cache={downloads}"]
+        own_lists += ["-o", "APT::Sandbox::User=root"]
+        subprocess.run(["apt-get", *own_lists, "update"], check=True)
+        # Later releases keep promtool in a package of its own.
+        packages = "?exact-name(prometheus)|?exact-name(promtool)"
+        subprocess.run(["apt-get", *own_lists, "download", packages], cwd=downloads, check=True)
+        for package in Path(downloads).glob("*.deb"):
+            subprocess.run(["dpkg-deb", "--extract", package, folder], check=True)
+
+
 RECIPES: dict[str, Callable[[Path], None]] = {
     "java": lambda folder: conda(folder, "openjdk>=21", "maven"),
     "mysql-8.0": lambda folder: conda(folder, "mysql-server=8.0"),
@@ -76,6 +99,8 @@ RECIPES: dict[str, Callable[[Path], None]] = {
     "kafka": kafka,
     "debezium": debezium,
     "zookeeper": zookeeper,
+    "manifests": manifests,
+    "prometheus": prometheus,
 }
 
 

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use tailrace_change::{Batch, Change, Op, Row, Table, TableName, Value};
+use tailrace_change::{Batch, Change, Kind, Op, Row, Table, TableName, Value};
 use xxhash_rust::xxh3::xxh3_128;
 
 use crate::sql::Effect;
@@ -21,6 +21,8 @@ pub struct Window {
 /// A chunk's rows. Only their own keys are looked for, so a busy log takes no memory here.
 struct Held {
     batch: Batch,
+    /// Two keys may read the same, so rows are told apart by all of their values.
+    is_ambiguous: bool,
     /// Each key's digest and its row, made when the log first touches the table.
     untouched: Option<HashMap<u128, usize>>,
     /// Where touched rows are kept: each one's newest image as a batch of one, or `None` if it is gone.
@@ -29,12 +31,16 @@ struct Held {
 
 impl Window {
     pub fn hold(&mut self, batches: impl Iterator<Item = Batch>) {
-        self.held = batches.map(|batch| Held { batch, untouched: None, newest: HashMap::new() }).collect();
+        let hold = |batch: Batch| {
+            let is_ambiguous = batch.tables.first().is_some_and(|table| has_ambiguous_key(table));
+            Held { batch, is_ambiguous, untouched: None, newest: HashMap::new() }
+        };
+        self.held = batches.map(hold).collect();
     }
 
     /// The batches in the order given, less the rows whose keys the log touched.
     pub fn release(&mut self) -> Vec<Batch> {
-        let release = |Held { mut batch, untouched, newest }| {
+        let release = |Held { mut batch, untouched, newest, .. }| {
             if let Some(untouched) = untouched {
                 let (kept, mut index): (HashSet<usize>, _) = (untouched.into_values().collect(), 0..);
                 batch.changes.retain(|_| index.next().is_some_and(|index| kept.contains(&index)));
@@ -75,17 +81,21 @@ impl Window {
     /// Takes note of a batch's changes from `first` on.
     pub fn note_changes(&mut self, log: &Batch, first: usize) {
         let mut scratch = Vec::new();
-        for Held { batch, untouched, newest } in &mut self.held {
+        for Held { batch, is_ambiguous, untouched, newest } in &mut self.held {
             let Some(copied) = batch.tables.first() else { continue };
             for change in log.changes[first..].iter().filter(|change| log.table(change).name == copied.name) {
                 let untouched = untouched.get_or_insert_with(|| {
                     let rows = batch.changes.iter().filter_map(|change| batch.after(change));
-                    rows.enumerate().map(|(index, row)| (digest(row, copied, &mut scratch), index)).collect()
+                    rows.enumerate()
+                        .map(|(index, row)| (digest(row, copied, *is_ambiguous, &mut scratch), index))
+                        .collect()
                 });
+                let mut is_held = false;
                 for (row, remains) in [(log.before(change), false), (log.after(change), true)] {
                     let Some(row) = row else { continue };
-                    let key = digest(row, log.table(change), &mut scratch);
-                    if (untouched.remove(&key).is_some() || newest.contains_key(&key)) && self.keeps_touched {
+                    let key = digest(row, log.table(change), *is_ambiguous, &mut scratch);
+                    is_held = untouched.remove(&key).is_some() || newest.contains_key(&key) || is_held && *is_ambiguous;
+                    if is_held && self.keeps_touched {
                         // After DDL the shapes may differ, but then the whole chunk is void.
                         let fits = remains && log.table(change).columns.len() == copied.columns.len();
                         newest.insert(key, fits.then(|| single(copied, row)));
@@ -109,11 +119,22 @@ fn single(table: &Arc<Table>, row: Row) -> Batch {
     batch
 }
 
+/// An empty label reads like the invalid ENUM value or the empty SET, and a lax server lets labels repeat.
+fn has_ambiguous_key(table: &Table) -> bool {
+    table.key.iter().any(|column| match &table.columns[*column].kind {
+        Kind::Enum { labels } | Kind::Set { labels } => {
+            let mut seen = HashSet::from([""]);
+            !labels.iter().all(|label| seen.insert(label))
+        }
+        _ => false,
+    })
+}
+
 /// Of the exact values: a change from `k` to `K` has both as images, so collations do not matter.
-fn digest(row: Row, table: &Arc<Table>, scratch: &mut Vec<u8>) -> u128 {
+fn digest(row: Row, table: &Arc<Table>, of_whole_row: bool, scratch: &mut Vec<u8>) -> u128 {
     scratch.clear();
-    for column in &table.key {
-        let (number, bytes): (u64, &[u8]) = match row.get(*column) {
+    for column in table.key.iter().copied().chain(0..if of_whole_row { table.columns.len() } else { 0 }) {
+        let (number, bytes): (u64, &[u8]) = match row.get(column) {
             Value::Null => (0, &[]),
             Value::Int(int) | Value::Micros(int) => (int as u64, &[]),
             Value::UInt(int) => (int, &[]),
@@ -164,6 +185,24 @@ mod tests {
             let rows =
                 released.changes.iter().map(|change| [0, 1].map(|column| released.after(change).unwrap().get(column)));
             assert_eq!(rows.collect::<Vec<_>>(), expected.iter().map(|row| row.map(Value::Int)).collect::<Vec<_>>());
+        }
+    }
+
+    #[test]
+    fn a_row_is_not_left_out_for_another_whose_key_reads_the_same() {
+        let twins = |changes| {
+            let (mut batch, kind) = (batch(changes), Kind::Enum { labels: ["".into(), "a".into()].into() });
+            let columns = batch.tables[0].columns.iter().map(|column| Column { kind: kind.clone(), ..column.clone() });
+            batch.tables[0] = Table::new(TableName::new("d", "t"), columns.collect(), vec![0]);
+            batch
+        };
+        for (keeps_touched, expected) in [(false, &[10][..]), (true, &[10, 22])] {
+            let mut window = Window { keeps_touched, ..Window::default() };
+            window.hold([twins(&[(Op::Read, &[0, 10]), (Op::Read, &[0, 20])])].into_iter());
+            window.note_changes(&twins(&[(Op::Update, &[0, 20, 0, 21]), (Op::Update, &[0, 21, 0, 22])]), 0);
+            let released = window.release().remove(0);
+            let values: Vec<_> = released.changes.iter().map(|change| released.after(change).unwrap().get(1)).collect();
+            assert_eq!(values, expected.iter().copied().map(Value::Int).collect::<Vec<_>>());
         }
     }
 }

@@ -5,7 +5,10 @@ use std::{collections::BTreeMap, time::Duration};
 
 use metrics::{counter, describe_counter, describe_gauge, gauge};
 
-use crate::{leader::Office, state::MoveReason};
+use crate::{
+    leader::{Office, Tally},
+    state::MoveReason,
+};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
@@ -13,7 +16,7 @@ pub(crate) async fn publish(office: Office, zone: String) {
     describe();
     let parts = &office.parts;
     let set = |name: &'static str, value: u64| gauge!(name, "zone" => zone.clone()).set(value as f64);
-    let mut pipelines = BTreeMap::new();
+    let (mut pipelines, mut tally) = (BTreeMap::new(), Tally::default());
     let mut moves_seen = [0; MoveReason::ALL.len()];
     loop {
         let raft = parts.raft.metrics().borrow().clone();
@@ -23,11 +26,13 @@ pub(crate) async fn publish(office: Office, zone: String) {
         set("tailrace_raft_last_log_index", raft.last_log_index.unwrap_or(0));
         set("tailrace_raft_applied_index", raft.last_applied.map_or(0, |id| id.index));
         set("tailrace_raft_snapshot_index", raft.snapshot.map_or(0, |id| id.index));
-        set("tailrace_raft_voters", raft.membership_config.voter_ids().count() as u64);
+        // A node that does not follow the log knows the voters only from the leader.
+        let told = Some(parts.peers.voters().borrow().len()).filter(|voters| *voters > 0);
+        set("tailrace_raft_voters", told.unwrap_or(raft.membership_config.voter_ids().count()) as u64);
         set("tailrace_lease_held", parts.lease.is_held().into());
 
-        let counts = leadership.as_ref().map(|leadership| leadership.intended_and_running()).unwrap_or_default();
-        let previous = std::mem::replace(&mut pipelines, counts);
+        tally.update(leadership.clone()).await;
+        let previous = std::mem::replace(&mut pipelines, tally.counts.clone());
         let gone = previous.keys().filter(|name| !pipelines.contains_key(*name)).map(|name| (name, &(0, 0)));
         for (name, (intended, running)) in gone.chain(&pipelines) {
             let labels = [("pipeline", name.clone()), ("zone", zone.clone())];

@@ -4,6 +4,7 @@
 //! functions with no I/O and no clock of their own. The rest carries them out: `leader` on the node that leads,
 //! `worker` on every node, joined by one gRPC stream a node. [`Member`] starts it all.
 
+mod blocking;
 pub mod certs;
 pub mod decide;
 mod gauges;
@@ -13,8 +14,11 @@ mod model;
 mod peers;
 mod raft;
 pub mod recovery;
+mod running;
 mod security;
 mod server;
+#[cfg(test)]
+mod simulation;
 pub mod state;
 mod timing;
 mod wire;
@@ -25,6 +29,7 @@ pub use model::{
     AssignedPipeline, Assignment, Assignments, Catalog, CopyProgress, MAX_DEFINITION_BYTES, NodeId, ParsedPipeline,
     Reset, SessionId, Shard, Shards, TaskKey, TaskReport, TaskState, node_name,
 };
+pub use raft::LogWritten;
 pub use security::{ClientTls, Security, TlsFiles, Token, endpoint};
 pub use timing::Timing;
 pub use wire::describe as describe_status;

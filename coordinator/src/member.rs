@@ -1,10 +1,9 @@
 //! Starts and stops a node's control plane, on threads of its own so that a busy data path cannot starve it.
 
 use std::{
-    collections::BTreeSet,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     path::PathBuf,
-    sync::{Arc, atomic::Ordering},
+    sync::Arc,
     time::Duration,
 };
 
@@ -13,21 +12,19 @@ use tailrace_proto::ResetPositionRequest;
 use tokio::{
     net::TcpListener,
     runtime::{Builder, Handle},
-    sync::{oneshot, watch},
-    task::JoinHandle,
+    sync::oneshot,
     time::timeout,
 };
 use tracing::{info, warn};
 
 use crate::{
-    Assignments, Catalog, ClientTls, Security, Timing, Worker, endpoint, gauges,
-    leader::{Office, Parts},
+    Assignments, Catalog, ClientTls, LogWritten, Security, Timing, Worker, endpoint,
     model::{new_node_id, unique_id},
     node_name,
-    peers::Peers,
-    raft::{self, Identity, Store},
-    server::{self, Readiness},
-    worker::{Discovery, Lease, Link, restrain_elections},
+    peers::{Peers, dial_tcp},
+    raft::{Identity, Store},
+    running::{Running, Setup},
+    server,
 };
 
 pub const DEFAULT_ADDRESS: &str = "127.0.0.1:7400";
@@ -52,18 +49,10 @@ pub struct MemberConfig {
 
 /// A node's control plane. Dropping it stops it as a crash would.
 pub struct Member {
-    running: Running,
-    threads: Threads,
-}
-
-struct Running {
     address: SocketAddr,
     zone: String,
-    office: Office,
-    worker: Worker,
-    readiness: Readiness,
-    link: JoinHandle<()>,
-    failure: Failure,
+    running: Running,
+    threads: Threads,
 }
 
 impl Member {
@@ -71,9 +60,9 @@ impl Member {
     /// and `routes` run on the caller's runtime.
     pub async fn start(config: MemberConfig, catalog: Arc<dyn Catalog>, routes: axum::Router) -> Result<Self> {
         let threads = Threads::start()?;
-        let started = threads.runtime.spawn(Running::start(config, catalog, routes, Handle::current())).await;
+        let started = threads.runtime.spawn(start(config, catalog, routes, Handle::current())).await;
         match started.map_err(anyhow::Error::from).flatten() {
-            Ok(running) => Ok(Self { running, threads }),
+            Ok((address, zone, running)) => Ok(Self { address, zone, running, threads }),
             Err(error) => {
                 threads.stop().await;
                 Err(error)
@@ -82,7 +71,7 @@ impl Member {
     }
 
     pub fn address(&self) -> SocketAddr {
-        self.running.address
+        self.address
     }
 
     /// As `tailrace nodes` shows it.
@@ -91,11 +80,15 @@ impl Member {
     }
 
     pub fn zone(&self) -> &str {
-        &self.running.zone
+        &self.zone
     }
 
     pub fn worker(&self) -> Worker {
         self.running.worker.clone()
+    }
+
+    pub fn log_written(&self) -> LogWritten {
+        self.running.store.log_written()
     }
 
     /// For a cluster of one: makes this its only pipeline, unpaused and with its failed tasks restarted. Once it
@@ -142,115 +135,67 @@ impl Member {
     /// Returns when this node's tasks have been released to others, or at once if none can take them. The data
     /// plane must go on releasing tasks meanwhile.
     pub async fn hand_over(&self) {
-        self.running.readiness.leaving.store(true, Ordering::Relaxed);
-        let mut assignments = self.running.worker.assignments();
-        tokio::select! {
-            handed = self.running.worker.hand_over() => if let Err(error) = handed {
-                warn!("stopping without handing over: {error:#}");
-            },
-            // Without a lease there is nothing to hand over.
-            _ = assignments.wait_for(|assignments| assignments.session.is_none()) => {}
-        }
+        self.running.hand_over().await;
     }
 
     /// Resolves if the node cannot go on: its storage failed, or it was removed or refused.
     pub async fn failed(&self) -> anyhow::Error {
-        let mut failure = self.running.failure.0.subscribe();
-        let cause = failure.wait_for(Option::is_some).await.ok().and_then(|cause| cause.clone());
-        anyhow!(cause.unwrap_or_default())
+        self.running.failure.wait().await
     }
 
     /// Ends the session, so that nobody waits out its lease. The node's tasks must have stopped.
     pub async fn shutdown(mut self) {
-        self.running.link.abort();
-        let _ = (&mut self.running.link).await;
-        let has_failed = self.running.failure.0.borrow().is_some();
-        if !has_failed && let Err(error) = self.running.worker.end_session().await {
-            info!("the lease is left to run out: {error:#}");
-        }
+        self.running.end_session().await;
         self.abort().await;
     }
 
     /// Stops without telling any other node. Returns when the port and the data folder are free.
     pub async fn abort(self) {
-        let Self { running, threads } = self;
+        let Self { running, threads, .. } = self;
         threads.stop().await;
         drop(running);
     }
 }
 
-impl Drop for Running {
-    fn drop(&mut self) {
-        self.link.abort();
-        self.worker.drop_lease();
+/// Returns the address and the zone too, which the data folder may have supplied.
+async fn start(
+    config: MemberConfig,
+    catalog: Arc<dyn Catalog>,
+    routes: axum::Router,
+    host_runtime: Handle,
+) -> Result<(SocketAddr, String, Running)> {
+    let MemberConfig { data_dir, listen, advertise, zone, join, bootstrap, security, timing } = config;
+    ensure!(Timing::LEASES.contains(&timing.lease), "--lease must be from 1s to 10m");
+    ensure!(
+        zone.len() <= 100 && zone.bytes().all(|byte| byte.is_ascii_graphic()),
+        "--zone takes up to 100 printable ASCII characters without spaces"
+    );
+    for address in &join {
+        endpoint(address, None).context("cannot use --join")?;
     }
-}
+    let store = Store::open(&data_dir)?;
+    let identity = identify(store.identity()?, join.is_empty(), zone, listen, advertise);
+    let Identity { zone, listen, advertise, .. } = identity.clone();
+    let socket = resolve(&listen).await?;
+    security.check(socket)?;
+    let tls = security.tls.as_ref().map(|tls| ClientTls::load(&tls.ca, Some((&tls.cert, &tls.key)))).transpose()?;
 
-impl Running {
-    async fn start(
-        config: MemberConfig,
-        catalog: Arc<dyn Catalog>,
-        routes: axum::Router,
-        host: Handle,
-    ) -> Result<Self> {
-        let MemberConfig { data_dir, listen, advertise, zone, join, bootstrap, security, timing } = config;
-        ensure!(Timing::LEASES.contains(&timing.lease), "--lease must be from 1s to 10m");
-        ensure!(
-            zone.len() <= 100 && zone.bytes().all(|byte| byte.is_ascii_graphic()),
-            "--zone takes up to 100 printable ASCII characters without spaces"
-        );
-        for address in &join {
-            endpoint(address, None).context("cannot use --join")?;
-        }
-        let store = Store::open(&data_dir)?;
-        let identity = identify(store.identity()?, join.is_empty(), zone, listen, advertise);
-        let Identity { zone, listen, advertise, .. } = identity.clone();
-        let socket = resolve(&listen).await?;
-        security.check(socket)?;
-        let tls = security.tls.as_ref().map(|tls| ClientTls::load(&tls.ca, Some((&tls.cert, &tls.key)))).transpose()?;
+    let listener = TcpListener::bind(socket).await;
+    let listener = listener.with_context(|| format!("cannot listen on {listen}; choose another --listen"))?;
+    let address = listener.local_addr()?;
+    let advertised = advertised(advertise, &listen, address, !join.is_empty())?;
+    let may_found = bootstrap && join.first() == Some(&advertised);
+    let peers = Arc::new(Peers::new(&identity, advertised, local(address).to_string(), dial_tcp(tls)));
+    let port = server::Port::new(listener, security)?;
 
-        let listener = TcpListener::bind(socket).await;
-        let listener = listener.with_context(|| format!("cannot listen on {listen}; choose another --listen"))?;
-        let address = listener.local_addr()?;
-        let advertised = advertised(advertise, &listen, address, !join.is_empty())?;
-        store.save_identity(identity.clone()).await?;
-        let may_found = bootstrap && join.first() == Some(&advertised);
-        let peers = Arc::new(Peers::new(&identity, advertised, local(address).to_string(), tls));
-
-        let (raft, replica) = raft::start(&store, peers.clone(), &timing).await?;
-        if identity.founder && !raft.is_initialized().await? {
-            raft.initialize(BTreeSet::from([identity.node])).await?;
-        }
-        let lease = Arc::new(Lease::new());
-        let office = Office::new(Parts {
-            raft: raft.clone(),
-            replica,
-            peers: peers.clone(),
-            lease: lease.clone(),
-            timing: timing.clone(),
-            catalog,
-            host_runtime: host,
-        });
-        let readiness = Readiness { lease: lease.clone(), leaving: Arc::default() };
-        let serving = server::prepare(listener, office.clone(), security, readiness.clone(), routes)?;
-        info!(node = node_name(identity.node), %address, zone, "node started");
-
-        let worker = Worker::new(peers.clone(), lease.clone(), Handle::current());
-        let failure = Failure::default();
-        failure.watch(async { anyhow!("the node's port is no longer served: {:?}", serving.await) });
-        failure.watch(storage_failure(raft.clone(), data_dir));
-        tokio::spawn(restrain_elections(raft.clone(), lease.clone(), readiness.leaving.clone()));
-        let discovery =
-            Discovery { peers, lease, raft, store, identity, seeds: join, may_found, timing: timing.clone() };
-        failure.watch(async {
-            let Err(error) = discovery.run().await;
-            error
-        });
-        let link = failure.watch(Link { worker: worker.clone(), zone: zone.clone(), timing }.run());
-        tokio::spawn(office.clone().run());
-        tokio::spawn(gauges::publish(office.clone(), zone.clone()));
-        Ok(Self { address, zone, office, worker, readiness, link, failure })
-    }
+    let node = node_name(identity.node);
+    let running =
+        Running::start(Setup { store, data_dir, identity, peers, join, may_found, timing, catalog, host_runtime })
+            .await?;
+    let serving = port.serve(running.office.clone(), running.readiness.clone(), routes)?;
+    running.failure.watch(async { anyhow!("the node's port is no longer served: {:?}", serving.await) });
+    info!(node, %address, zone, "node started");
+    Ok((address, zone, running))
 }
 
 async fn resolve(listen: &str) -> Result<SocketAddr> {
@@ -282,7 +227,7 @@ fn local(bound: SocketAddr) -> SocketAddr {
     }
 }
 
-fn identify(
+pub(crate) fn identify(
     stored: Option<Identity>,
     may_found: bool,
     zone: String,
@@ -307,28 +252,6 @@ fn identify(
         (identity.listen, identity.advertise) = (listen, advertise);
     }
     identity
-}
-
-async fn storage_failure(raft: raft::Raft, data_dir: PathBuf) -> anyhow::Error {
-    let mut metrics = raft.metrics();
-    let stopped = metrics.wait_for(|metrics| metrics.running_state.is_err()).await;
-    let cause = stopped.ok().and_then(|metrics| metrics.running_state.clone().err());
-    let cause = cause.map_or("it ended unexpectedly".to_owned(), |cause| cause.to_string());
-    anyhow!("Raft has stopped: {cause}; check the disk that holds {}, and start the node again", data_dir.display())
-}
-
-/// The first error that stopped the node.
-#[derive(Default)]
-struct Failure(watch::Sender<Option<String>>);
-
-impl Failure {
-    fn watch(&self, part: impl Future<Output = anyhow::Error> + Send + 'static) -> JoinHandle<()> {
-        let failure = self.0.clone();
-        tokio::spawn(async move {
-            let error = part.await;
-            failure.send_modify(|first| *first = first.take().or(Some(format!("{error:#}"))));
-        })
-    }
 }
 
 /// A runtime that ends, with all its tasks, when this is dropped.

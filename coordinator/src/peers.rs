@@ -8,15 +8,32 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use tailrace_proto::{Caller, Greeting, KnownLeader, coordinator_client::CoordinatorClient, peer_client::PeerClient};
-use tokio::{sync::watch, time::timeout};
-use tonic::{Status, transport::Channel};
+use tailrace_proto::{
+    Addresses, Caller, Greeting, KnownLeader, coordinator_client::CoordinatorClient, peer_client::PeerClient,
+};
+use tokio::{
+    sync::watch,
+    time::{Instant, timeout},
+};
+use tonic::{Status, body::Body, codegen::http};
+use tower::{ServiceExt, util::BoxCloneSyncService};
 
 use crate::{ClientTls, NodeId, endpoint, node_name, raft::Identity, wire::MAX_NODE_MESSAGE_BYTES};
 
 const PROTOCOL: u32 = 1;
 /// How a node without a cluster ends its refusals. A node that may found one relies on these words.
 pub(crate) const NOT_JOINED: &str = "has not joined a cluster yet";
+
+pub(crate) type Channel = BoxCloneSyncService<http::Request<Body>, http::Response<Body>, Status>;
+/// Makes a channel to an address, which connects when it is first used.
+pub(crate) type Dial = Box<dyn Fn(&str) -> Result<Channel, Status> + Send + Sync>;
+
+pub(crate) fn dial_tcp(tls: Option<ClientTls>) -> Dial {
+    Box::new(move |address| {
+        let endpoint = endpoint(address, tls.as_ref()).map_err(|error| Status::unavailable(format!("{error:#}")))?;
+        Ok(Channel::new(endpoint.connect_lazy().map_err(|error| Status::from_error(Box::new(error)))))
+    })
+}
 
 /// Ordered as Raft orders leaders, so the greatest heard of is the latest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,26 +47,33 @@ pub(crate) struct Peers {
     advertised: String,
     /// How this node reaches itself, which the advertised address may not allow.
     local: String,
-    tls: Option<ClientTls>,
+    dial: Dial,
     cluster: OnceLock<String>,
     addresses: watch::Sender<BTreeMap<NodeId, String>>,
+    voters: watch::Sender<Vec<NodeId>>,
     leader: watch::Sender<Option<Leader>>,
     channels: Mutex<HashMap<String, Channel>>,
+    last_heard: Mutex<HashMap<NodeId, Instant>>,
+    /// The term in which this node leads but sends nothing.
+    silent_term: Mutex<Option<u64>>,
 }
 
 impl Peers {
-    pub fn new(identity: &Identity, advertised: String, local: String, tls: Option<ClientTls>) -> Self {
+    pub fn new(identity: &Identity, advertised: String, local: String, dial: Dial) -> Self {
         let mut addresses = identity.addresses.clone();
         addresses.insert(identity.node, advertised.clone());
         Self {
             node: identity.node,
             advertised,
             local,
-            tls,
+            dial,
             cluster: identity.cluster.clone().map(OnceLock::from).unwrap_or_default(),
             addresses: watch::Sender::new(addresses),
+            voters: watch::Sender::default(),
             leader: watch::Sender::new(None),
             channels: Mutex::default(),
+            last_heard: Mutex::default(),
+            silent_term: Mutex::default(),
         }
     }
 
@@ -89,7 +113,24 @@ impl Peers {
             )));
         }
         self.note_address(caller.node, &caller.address);
+        self.note_heard(caller.node);
         Ok(caller.node)
+    }
+
+    pub fn note_heard(&self, node: NodeId) {
+        self.last_heard.lock().insert(node, Instant::now());
+    }
+
+    pub fn was_heard_within(&self, node: NodeId, span: Duration) -> bool {
+        self.last_heard.lock().get(&node).is_some_and(|at| at.elapsed() < span)
+    }
+
+    pub fn set_silent(&self, term: u64, is_silent: bool) {
+        *self.silent_term.lock() = is_silent.then_some(term);
+    }
+
+    pub fn is_silent(&self, term: u64) -> bool {
+        *self.silent_term.lock() == Some(term)
     }
 
     pub fn addresses(&self) -> watch::Receiver<BTreeMap<NodeId, String>> {
@@ -107,8 +148,9 @@ impl Peers {
     }
 
     /// Takes the leader's list, which is the best there is, since every node calls it.
-    pub fn adopt_addresses(&self, mut addresses: BTreeMap<NodeId, String>, leader: NodeId) {
+    pub fn adopt_addresses(&self, Addresses { nodes: mut addresses, voters }: Addresses, leader: NodeId) {
         if leader != self.node {
+            self.note_voters(voters);
             addresses.insert(self.node, self.advertised.clone());
             self.channels
                 .lock()
@@ -119,7 +161,17 @@ impl Peers {
 
     pub fn forget(&self, node: NodeId) {
         self.disconnect(node);
+        self.last_heard.lock().remove(&node);
         self.addresses.send_if_modified(|addresses| addresses.remove(&node).is_some());
+    }
+
+    /// Empty until a leader has said.
+    pub fn voters(&self) -> watch::Receiver<Vec<NodeId>> {
+        self.voters.subscribe()
+    }
+
+    pub fn note_voters(&self, voters: Vec<NodeId>) {
+        self.voters.send_if_modified(|known| std::mem::replace(known, voters) != *known);
     }
 
     pub fn leader(&self) -> watch::Receiver<Option<Leader>> {
@@ -194,9 +246,7 @@ impl Peers {
         if let Some(channel) = channels.get(address) {
             return Ok(channel.clone());
         }
-        let endpoint =
-            endpoint(address, self.tls.as_ref()).map_err(|error| Status::unavailable(format!("{error:#}")))?;
-        Ok(channels.entry(address.to_owned()).or_insert(endpoint.connect_lazy()).clone())
+        Ok(channels.entry(address.to_owned()).or_insert((self.dial)(address)?).clone())
     }
 
     /// Calls the leader until `call` has a lasting answer, or `patience` has run out. A call to a leader that has
@@ -205,7 +255,7 @@ impl Peers {
     where
         F: Future<Output = Result<T, Status>>,
     {
-        let deadline = tokio::time::Instant::now() + patience;
+        let deadline = Instant::now() + patience;
         let mut leaders = self.leader();
         let mut cause = "none has been elected".to_owned();
         loop {
@@ -227,7 +277,7 @@ impl Peers {
                 answer = attempt => if let Some(answer) = answer { return answer },
                 _ = leaders.changed() => {}
             }
-            if tokio::time::Instant::now() >= deadline {
+            if Instant::now() >= deadline {
                 return Err(Status::unavailable(format!(
                     "the cluster has no leader that this node can reach ({cause}); a majority of its voters must be up"
                 )));

@@ -22,6 +22,8 @@ pub struct Timing {
     pub topology_settle: Duration,
     /// Log entries between snapshots.
     pub snapshot_every: u64,
+    /// How many nodes follow the Raft log, the voters among them. The rest only work.
+    pub replicas: usize,
 }
 
 impl Default for Timing {
@@ -37,6 +39,7 @@ impl Default for Timing {
             topology_poll: Duration::from_secs(1),
             topology_settle: Duration::from_secs(3),
             snapshot_every: 1000,
+            replicas: 7,
         }
     }
 }

@@ -5,7 +5,10 @@ use std::error::Error;
 use tailrace_proto as proto;
 use tonic::{Code, Status};
 
-use crate::{Assignment, CopyProgress, Reset, Shard, TaskKey, TaskReport, TaskState, state::Refusal};
+use crate::{
+    Assignment, CopyProgress, Reset, Shard, Shards, TaskKey, TaskReport, TaskState,
+    state::{ClusterState, Refusal},
+};
 
 /// For messages between nodes, which may carry several whole pipeline files. Callers are authenticated first.
 pub(crate) const MAX_NODE_MESSAGE_BYTES: usize = 256 << 20;
@@ -30,6 +33,17 @@ pub(crate) fn decode_assignment(message: proto::Assignment) -> (TaskKey, Assignm
     let (key, epoch) = key_and_epoch(task);
     let reset = reset.map(|proto::Reset { id, position }| Reset { id, position });
     (key, Assignment { epoch, shard: Shard { hosts, zone }, stop, restarts, reset, copies })
+}
+
+pub(crate) fn encode_pipeline(state: &ClusterState, name: &str) -> Result<proto::GetPipelineResponse, Refusal> {
+    let definition = state.pipelines().get(name).ok_or_else(|| Refusal::no_pipeline(name))?.spec.definition.clone();
+    let encode = |(name, Shard { hosts, zone })| (name, proto::ShardHosts { hosts, zone });
+    Ok(proto::GetPipelineResponse { definition, shards: state.shards_of(name).into_iter().map(encode).collect() })
+}
+
+pub(crate) fn decode_pipeline(message: proto::GetPipelineResponse) -> (String, Shards) {
+    let decode = |(name, proto::ShardHosts { hosts, zone })| (name, Shard { hosts, zone });
+    (message.definition, message.shards.into_iter().map(decode).collect())
 }
 
 pub(crate) fn encode_report(key: &TaskKey, epoch: u64, report: &TaskReport, with_position: bool) -> proto::Report {

@@ -4,5 +4,6 @@
 pub mod leases;
 pub mod placement;
 pub mod reconcile;
+pub mod replicas;
 pub mod topology;
 pub mod voters;

@@ -25,7 +25,8 @@ pub struct Reconciler {
 impl Reconciler {
     /// Cheap, unlike deciding.
     pub fn has_work(&self, state: &ClusterState, now: Duration) -> bool {
-        self.solved.is_none_or(|(revision, again)| revision != state.revision() || again.is_some_and(|at| now >= at))
+        self.solved
+            .is_none_or(|(revision, again)| revision != state.placement_revision() || again.is_some_and(|at| now >= at))
     }
 
     /// No planned move starts from or to a node in `held`, since its task would wait there. The commands must be
@@ -38,7 +39,7 @@ impl Reconciler {
         now: Duration,
     ) -> Vec<Command> {
         let misplaced = misplaced(state);
-        self.solved = Some((state.revision(), (!misplaced.is_empty()).then(|| now + timing.drain_interval)));
+        self.solved = Some((state.placement_revision(), (!misplaced.is_empty()).then(|| now + timing.drain_interval)));
 
         let mut under_way = BTreeMap::<Lane, usize>::new();
         for departure in state.tasks().values().filter_map(|task| task.departure).filter(|it| it.to.is_some()) {

@@ -1,9 +1,6 @@
 //! What one stream has been told, so that only differences are sent.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 use tailrace_proto::{AssignedPipeline, AssignmentDelta};
 
@@ -25,28 +22,28 @@ struct ToldPipeline {
 
 impl Told {
     pub fn catch_up(&mut self, state: &ClusterState, node: NodeId) -> Option<AssignmentDelta> {
-        let revision = Some(state.revision_for(node));
-        if std::mem::replace(&mut self.revision, revision) == revision {
+        let since = self.revision.replace(state.revision_for(node));
+        if since == self.revision {
             return None;
         }
         let mut delta = AssignmentDelta::default();
-        self.tasks.retain(|key, told| {
-            let is_owned = state.tasks().get(key).is_some_and(|task| task.owner == Some(node));
-            if !is_owned {
-                delta.tasks_gone.push(wire::owned_task(key, told.epoch));
-            }
-            is_owned
-        });
-        let mut needed = BTreeSet::new();
-        for (key, task) in state.tasks_on(node) {
-            needed.insert(&key.pipeline);
+        for (key, task) in state.tasks_changed_on(node, since) {
             if self.tasks.get(key) != Some(&task.assignment) {
                 delta.tasks.push(wire::encode_assignment(key, &task.assignment));
                 self.tasks.insert(key.clone(), task.assignment.clone());
             }
         }
+        // It now has all that the node owns, so any more have gone.
+        if self.tasks.len() > state.task_count_on(node) {
+            let is_owned = |key: &TaskKey| state.tasks().get(key).is_some_and(|task| task.owner == Some(node));
+            let gone = self.tasks.extract_if(.., |key, _| !is_owned(key));
+            delta.tasks_gone = gone.map(|(key, told)| wire::owned_task(&key, told.epoch)).collect();
+        }
 
-        delta.pipelines_gone = self.pipelines.extract_if(.., |name, _| !needed.contains(name)).map(|it| it.0).collect();
+        let mut needed: Vec<_> = self.tasks.keys().map(|key| &key.pipeline).collect();
+        needed.dedup();
+        delta.pipelines_gone =
+            self.pipelines.extract_if(.., |name, _| needed.binary_search(&name).is_err()).map(|it| it.0).collect();
         for (name, pipeline) in needed.into_iter().filter_map(|name| state.pipelines().get_key_value(name)) {
             let (version, shard_count) = (pipeline.version, pipeline.shard_count);
             let current = ToldPipeline { version, shard_count, unfenced: state.unfenced(name).to_vec() };

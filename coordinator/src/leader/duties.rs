@@ -1,22 +1,15 @@
-//! The leader's two standing duties, ending lapsed sessions and placing tasks, and what it answers to nodes.
+//! The leader's standing duties, such as ending lapsed sessions and placing tasks, and what it answers to nodes.
 
-use std::{
-    collections::BTreeSet,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use tailrace_proto::LeaveResponse;
-use tokio::{
-    task::spawn_blocking,
-    time::{sleep, timeout},
-};
+use tokio::time::{Instant, sleep, timeout};
 use tonic::Status;
 use tracing::{debug, warn};
 
 use super::Leadership;
 use crate::{
-    NodeId, SessionId,
+    NodeId, SessionId, blocking,
     decide::reconcile::Reconciler,
     node_name,
     state::{ClusterState, Command, Node},
@@ -50,6 +43,20 @@ impl Leadership {
         }
     }
 
+    /// openraft 0.9 lets a leader that hears nobody go on sending heartbeats, which keep the others from replacing it.
+    /// Voters that get no grants call it, so it speaks again as soon as it can hear.
+    pub(super) async fn fall_silent_when_deaf(self: Arc<Self>) {
+        let (peers, patience) = (&self.parts.peers, self.parts.timing.election * 2);
+        sleep(patience).await;
+        loop {
+            let membership = self.parts.raft.metrics().borrow().membership_config.clone();
+            let is_heard = |voter: &&NodeId| **voter == self.node || peers.was_heard_within(**voter, patience);
+            let has_majority = |voters: &BTreeSet<NodeId>| voters.iter().filter(is_heard).count() * 2 > voters.len();
+            peers.set_silent(self.term, !membership.membership().get_joint_config().iter().all(has_majority));
+            sleep(TICK).await;
+        }
+    }
+
     pub(super) async fn reconcile(self: Arc<Self>) {
         let mut changes = self.parts.replica.changes();
         let mut reconciler = Reconciler::default();
@@ -57,7 +64,7 @@ impl Leadership {
             changes.mark_unchanged();
             if reconciler.has_work(&self.parts.replica.read(), self.now()) {
                 let leadership = self.clone();
-                let decided = spawn_blocking(move || {
+                let decided = blocking::spawn(move || {
                     let state = leadership.parts.replica.read();
                     let held = leadership.held_nodes(&state);
                     (reconciler.decide(&state, &held, &leadership.parts.timing, leadership.now()), reconciler)
@@ -98,6 +105,16 @@ impl Leadership {
         let tasks_left = state.task_count_on(node) as u64;
         let is_needed = tasks_left > 0 || (node == self.node && self.is_abdicating(&state));
         Ok(LeaveResponse { done: !(has_taker && is_needed), tasks_left })
+    }
+
+    /// Every node that runs the pipeline reports the same sessions, and only the first report needs a log entry.
+    pub async fn mark_fenced(&self, pipeline: String, sessions: Vec<SessionId>) -> Result<(), Status> {
+        let _one_at_a_time = self.marking_fenced.lock().await;
+        let is_news = self.parts.replica.read().unfenced(&pipeline).iter().any(|session| sessions.contains(session));
+        if is_news {
+            self.propose(Command::MarkFenced { pipeline, sessions }).await?;
+        }
+        Ok(())
     }
 
     /// A linearizable read.

@@ -3,32 +3,35 @@
 use std::{
     collections::{BTreeMap, HashMap},
     convert::Infallible,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::SeqCst},
     time::Duration,
 };
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tailrace_proto::{
-    Addresses, Dismissal, Grant, Hello, LeaderMessage, NodeMessage, Renewal, Report, Reports, Survey,
+    Addresses, Dismissal, Grant, LeaderMessage, NodeMessage, Renewal, Report, Reports, Survey,
     leader_message::Kind as Down, node_message::Kind as Up,
 };
 use tokio::{
     sync::{mpsc, watch},
-    time::timeout,
+    time::{sleep, sleep_until, timeout},
 };
 use tonic::{Status, Streaming};
-use tracing::info;
 
-use super::{Leadership, delta::Told};
+use super::{Leadership, delta::Told, opening::Arrival};
 use crate::{
-    NodeId, SessionId, TaskKey, Timing, node_name,
+    NodeId, SessionId, TaskKey,
     state::{Command, Refusal, Release},
     wire,
 };
 
 /// A node that takes longer is shown with the figures that it last gave.
 const SURVEY_PATIENCE: Duration = Duration::from_secs(1);
+/// Changes that come in a burst share a message, so that the leader sends only so many a second to all nodes together.
+const PUSH_PAUSE_PER_NODE: Duration = Duration::from_millis(4);
+const EXTENSION_TIME_PER_NODE: Duration = Duration::from_millis(8);
+const LONGEST_RENEWAL_WAIT: Duration = Duration::from_millis(50);
 
 type Outbound = mpsc::Sender<Result<LeaderMessage, Status>>;
 
@@ -48,7 +51,7 @@ pub(super) struct Link {
 }
 
 /// Why a stream ended.
-enum End {
+pub(super) enum End {
     Broken(Status),
     Dismissed,
 }
@@ -67,15 +70,10 @@ impl Link {
 }
 
 impl Leadership {
-    pub async fn serve_link(
-        self: Arc<Self>,
-        node: NodeId,
-        hello: Hello,
-        inbound: Streaming<NodeMessage>,
-        outbound: Outbound,
-    ) {
+    pub async fn serve_link(self: Arc<Self>, arrival: Arrival, inbound: Streaming<NodeMessage>, outbound: Outbound) {
+        let node = arrival.node;
         let Err(end) = tokio::select! {
-            end = self.converse(node, hello, inbound, outbound.clone()) => end,
+            end = self.converse(arrival, inbound, outbound.clone()) => end,
             () = self.ended.cancelled() => Err(Status::from(Refusal::Deposed).into()),
             () = outbound.closed() => Err(Status::cancelled("the node hung up").into()),
         };
@@ -92,24 +90,30 @@ impl Leadership {
 
     async fn converse(
         &self,
-        node: NodeId,
-        hello: Hello,
-        inbound: Streaming<NodeMessage>,
+        arrival: Arrival,
+        mut inbound: Streaming<NodeMessage>,
         outbound: Outbound,
     ) -> Result<Infallible, End> {
-        let session = match &hello.session {
-            Some(session) => SessionId(session.clone()),
-            None => self.open_session(node, &hello).await?,
+        let (node, carries_on) = (arrival.node, arrival.hello.session.is_some());
+        let (session, renewal) = match &arrival.hello.session {
+            Some(session) => (SessionId(session.clone()), arrival.hello.renewal.unwrap_or_default()),
+            None => self.open_session(arrival, &mut inbound).await?,
         };
         let (reports, last_survey_answered) = Default::default();
         let link = Arc::new(Link { node, session, outbound, reports, last_survey_answered });
 
+        let grant = self.renew(&link, renewal).await?;
+        if carries_on {
+            // After an election every lease is near its end, so all are extended before any node is sent its tasks.
+            link.send(Down::Extension(grant.clone())).await?;
+            let nodes = self.parts.replica.read().nodes().len() as u32;
+            sleep_until(self.began + (EXTENSION_TIME_PER_NODE * nodes).min(Duration::from_secs(1))).await;
+        }
         // The node acts on its assignments once it has the grant, so they go first.
-        let grant = self.renew(&link, hello.renewal.unwrap_or_default()).await?;
         let mut told = Told::default();
         self.push_assignments(&link, &mut told).await?;
-        link.send(grant).await?;
-        self.links.lock().open.insert(node, link.clone());
+        link.send(Down::Grant(grant)).await?;
+        self.list_link(&link);
 
         let (releases, released) = mpsc::unbounded_channel();
         tokio::select! {
@@ -119,27 +123,21 @@ impl Leadership {
         }
     }
 
-    async fn open_session(&self, node: NodeId, hello: &Hello) -> Result<SessionId, End> {
-        let lease = Duration::from_millis(hello.lease_millis);
-        if !Timing::LEASES.contains(&lease) {
-            return Err(Status::invalid_argument(format!("a lease of {lease:?} is out of range")).into());
-        }
-        if self.read(|state| state.was_removed(node)).await? {
-            return Err(End::Dismissed);
-        }
-        let session = SessionId::generate(node);
-        let address = hello.caller.as_ref().map(|caller| caller.address.clone()).unwrap_or_default();
-        info!(node = node_name(node), address, zone = hello.zone, "a node is up");
-        self.propose(Command::OpenSession { node, session: session.clone(), address, zone: hello.zone.clone(), lease })
-            .await?;
-        Ok(session)
-    }
-
-    async fn renew(&self, link: &Link, renewal: Renewal) -> Result<Down, End> {
+    async fn renew(&self, link: &Link, renewal: Renewal) -> Result<Grant, End> {
+        self.parts.peers.note_heard(link.node);
         if !self.read(|state| self.leases.lock().renew(state, link.node, &link.session, self.now())).await? {
             return Err(End::Dismissed);
         }
-        Ok(Down::Grant(Grant { session: link.session.to_string(), sent_micros: renewal.sent_micros }))
+        Ok(Grant { session: link.session.to_string(), sent_micros: renewal.sent_micros })
+    }
+
+    /// Renewals that go on together share one round of heartbeats.
+    async fn wait_for_other_renewals(&self) {
+        let nodes = self.links.lock().open.len() as u128;
+        let slot = (nodes / 2).min(LONGEST_RENEWAL_WAIT.as_millis());
+        if let Some(elapsed) = self.now().as_millis().checked_rem(slot) {
+            sleep(Duration::from_millis((slot - elapsed) as u64)).await;
+        }
     }
 
     async fn receive(
@@ -151,9 +149,10 @@ impl Leadership {
         loop {
             match inbound.message().await?.ok_or(Status::cancelled("the node hung up"))?.kind {
                 Some(Up::Renewal(renewal)) => {
-                    link.send(self.renew(link, renewal).await?).await?;
+                    self.wait_for_other_renewals().await;
+                    link.send(Down::Grant(self.renew(link, renewal).await?)).await?;
                     // The delayed hello of a stream that the node gave up may have taken this one's place.
-                    self.links.lock().open.insert(link.node, link.clone());
+                    self.list_link(link);
                 }
                 Some(Up::Reports(reports)) => self.record_reports(link, reports),
                 Some(Up::Releases(message)) => {
@@ -186,27 +185,33 @@ impl Leadership {
                 reports.insert(key, report);
             }
         }
+        self.reports_revision.fetch_add(1, SeqCst);
         if let Some(survey) = message.survey {
             link.last_survey_answered.send_replace(survey);
         }
     }
 
     async fn push_changes(&self, link: &Link, mut told: Told) -> Result<Infallible, End> {
-        let (mut changes, mut addresses) = (self.parts.replica.changes(), self.parts.peers.addresses());
+        let (replica, peers) = (&self.parts.replica, &self.parts.peers);
+        let (mut changes, mut addresses, mut voters) = (replica.changes(), peers.addresses(), peers.voters());
         addresses.mark_changed();
         loop {
-            self.push_assignments(link, &mut told).await?;
-            tokio::select! {
-                _ = changes.changed() => {}
-                _ = addresses.changed() => {
-                    let nodes = addresses.borrow_and_update().clone();
-                    link.send(Down::Addresses(Addresses { nodes })).await?;
-                }
+            if self.push_assignments(link, &mut told).await? {
+                let nodes = self.links.lock().open.len() as u32;
+                sleep(PUSH_PAUSE_PER_NODE * nodes).await;
             }
+            tokio::select! {
+                _ = changes.changed() => continue,
+                _ = addresses.changed() => {}
+                _ = voters.changed() => {}
+            }
+            let (nodes, voters) = (addresses.borrow_and_update().clone(), voters.borrow_and_update().clone());
+            link.send(Down::Addresses(Addresses { nodes, voters })).await?;
         }
     }
 
-    async fn push_assignments(&self, link: &Link, told: &mut Told) -> Result<(), End> {
+    /// Whether there was anything to send.
+    async fn push_assignments(&self, link: &Link, told: &mut Told) -> Result<bool, End> {
         let delta = {
             let state = self.parts.replica.read();
             if !state.is_live(link.node, &link.session) {
@@ -214,11 +219,18 @@ impl Leadership {
             }
             told.catch_up(&state, link.node)
         };
-        let Some(delta) = delta else { return Ok(()) };
+        let Some(delta) = delta else { return Ok(false) };
         for task in &delta.tasks_gone {
             link.reports.lock().remove(&TaskKey::new(&task.pipeline, &task.shard));
         }
-        Ok(link.send(Down::Assignments(delta)).await?)
+        link.send(Down::Assignments(delta)).await?;
+        Ok(true)
+    }
+
+    fn list_link(&self, link: &Arc<Link>) {
+        if self.links.lock().open.insert(link.node, link.clone()).is_none_or(|other| !Arc::ptr_eq(&other, link)) {
+            self.reports_revision.fetch_add(1, SeqCst);
+        }
     }
 
     pub(super) fn link(&self, node: NodeId) -> Option<Arc<Link>> {

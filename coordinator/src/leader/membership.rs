@@ -13,7 +13,10 @@ use tracing::{debug, info};
 use super::Leadership;
 use crate::{
     NodeId,
-    decide::voters::{self, Candidate, Standing},
+    decide::{
+        replicas,
+        voters::{self, Candidate, Standing},
+    },
     node_name,
     state::{ClusterState, Command, Node},
 };
@@ -39,6 +42,7 @@ impl Leadership {
         let mut absent_since = BTreeMap::new();
         loop {
             let metrics = self.parts.raft.metrics().borrow().clone();
+            self.parts.peers.note_voters(metrics.membership_config.voter_ids().collect());
             let step = {
                 let state = self.parts.replica.read();
                 let mut everyone = metrics.membership_config.nodes().map(|(id, _)| id).chain(state.nodes().keys());
@@ -114,8 +118,8 @@ impl Roster<'_> {
         if let [_, goal] = membership.get_joint_config().as_slice() {
             return Some(Step::SetVoters(goal.clone()));
         }
-        let newcomers = nodes.iter().filter(|(id, node)| !is_member(id) && !self.is_unwanted(**id, node));
-        let newcomers: BTreeSet<_> = newcomers.map(|(id, _)| *id).collect();
+        let learners = self.learners(&voters, is_member);
+        let newcomers: BTreeSet<_> = learners.iter().copied().filter(|id| !is_member(id)).collect();
         if !newcomers.is_empty() {
             return Some(Step::Admit(newcomers));
         }
@@ -137,9 +141,23 @@ impl Roster<'_> {
             }
         }
 
-        let unwanted =
-            nodes.iter().find(|(id, node)| **id != me && !voters.contains(id) && self.is_unwanted(**id, node));
-        unwanted.map(|(id, _)| if is_member(id) { Step::Expel(*id) } else { Step::Forget(*id) })
+        let mut spare = nodes.iter().filter(|(id, _)| **id != me && !voters.contains(id) && !learners.contains(id));
+        spare.find_map(|(id, node)| match is_member(id) {
+            true => Some(Step::Expel(*id)),
+            false => self.is_unwanted(*id, node).then_some(Step::Forget(*id)),
+        })
+    }
+
+    fn learners(&self, voters: &BTreeSet<NodeId>, is_member: impl Fn(&NodeId) -> bool) -> BTreeSet<NodeId> {
+        let wanted = self.state.nodes().iter().filter(|(id, node)| !self.is_unwanted(**id, node));
+        let candidates = wanted.map(|(&id, node)| replicas::Candidate {
+            id,
+            zone: &node.zone,
+            standing: self.standing(id, node),
+            is_voter: voters.contains(&id),
+            is_member: is_member(&id),
+        });
+        replicas::learners(&candidates.collect::<Vec<_>>(), self.leadership.parts.timing.replicas)
     }
 
     fn candidate<'a>(&self, id: NodeId, node: &'a Node, is_voter: bool) -> Option<Candidate<'a>> {
@@ -147,7 +165,11 @@ impl Roster<'_> {
         if node.removing || !(is_voter || (self.is_fit_to_vote(id) && !node.is_leaving())) {
             return None;
         }
-        let standing = if self.absence(id) > self.leadership.parts.timing.voter_grace || self.is_replaced(node) {
+        Some(Candidate { id, zone: &node.zone, standing: self.standing(id, node), is_voter, is_leader })
+    }
+
+    fn standing(&self, id: NodeId, node: &Node) -> Standing {
+        if self.absence(id) > self.leadership.parts.timing.voter_grace || self.is_replaced(node) {
             Standing::Gone
         } else if node.drained {
             Standing::Drained
@@ -155,8 +177,7 @@ impl Roster<'_> {
             Standing::Away
         } else {
             Standing::Up
-        };
-        Some(Candidate { id, zone: &node.zone, standing, is_voter, is_leader })
+        }
     }
 
     fn is_fit_to_vote(&self, id: NodeId) -> bool {

@@ -6,30 +6,36 @@ mod delta;
 mod duties;
 mod link;
 mod membership;
+mod opening;
 mod operations;
 mod status;
+mod tally;
 mod topology;
 mod views;
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, OnceLock},
-    time::{Duration, Instant, SystemTime},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, Ordering::SeqCst},
+    },
+    time::{Duration, SystemTime},
 };
 
 use openraft::ServerState;
 use parking_lot::Mutex;
+pub(crate) use tally::Tally;
 use tokio::{
     runtime::Handle,
     sync::watch,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tonic::Status;
 use tracing::info;
 
 use crate::{
-    Catalog, NodeId, Timing,
+    Catalog, NodeId, Timing, blocking,
     decide::leases::Leases,
     node_name,
     peers::{Leader, Peers},
@@ -94,6 +100,7 @@ impl Office {
     }
 
     async fn serve(self, leadership: Arc<Leadership>) {
+        let _check = AbortOnDropHandle::new(tokio::spawn(leadership.clone().fall_silent_when_deaf()));
         // openraft lets a restarted leader carry on in its term, and then takes a stale state for a current one.
         while leadership.propose(Command::Barrier).await.is_err() {
             sleep(Duration::from_millis(50)).await;
@@ -131,10 +138,15 @@ pub(crate) struct Leadership {
     term: u64,
     began: Instant,
     ended: CancellationToken,
-    /// When the last successful round of heartbeats set out.
-    confirmed: tokio::sync::Mutex<Option<Instant>>,
+    /// The numbers of the last round of heartbeats that set out, and of the last that succeeded.
+    last_round: AtomicU64,
+    confirmed: tokio::sync::Mutex<u64>,
     leases: Mutex<Leases>,
     links: Mutex<link::Links>,
+    /// Rises when the links' reports may have changed.
+    reports_revision: AtomicU64,
+    openings: Mutex<opening::Openings>,
+    marking_fenced: tokio::sync::Mutex<()>,
     /// When this node was first seen to be shutting down.
     leaving_since: Mutex<Option<Instant>>,
     /// The state's totals of moves when this leader took office.
@@ -151,9 +163,13 @@ impl Leadership {
             term,
             began: Instant::now(),
             ended: CancellationToken::new(),
+            last_round: Default::default(),
             confirmed: Default::default(),
             leases: Default::default(),
             links: Default::default(),
+            reports_revision: Default::default(),
+            openings: Default::default(),
+            marking_fenced: Default::default(),
             leaving_since: Default::default(),
             inherited_moves: Default::default(),
             topology_warnings: Default::default(),
@@ -167,15 +183,15 @@ impl Leadership {
     /// Proves that this node still led at some moment after the call, and that its state has all that was committed
     /// before it. Callers that arrive together share a round of heartbeats.
     pub async fn confirm_quorum(&self) -> Result<(), Status> {
-        let asked = Instant::now();
+        let too_early = self.last_round.load(SeqCst);
         let confirm = async {
             let mut confirmed = self.confirmed.lock().await;
-            while confirmed.is_none_or(|at| at <= asked) {
-                let started = Instant::now();
+            while *confirmed <= too_early {
+                let round = self.last_round.fetch_add(1, SeqCst) + 1;
                 match self.parts.raft.ensure_linearizable().await {
                     Ok(Some(read)) if read.leader_id.term == self.term => {
                         self.leases.lock().quorum_confirmed(self.now());
-                        *confirmed = Some(started);
+                        *confirmed = round;
                     }
                     _ => sleep(Duration::from_millis(25)).await,
                 }
@@ -211,7 +227,7 @@ impl Leadership {
         ask: impl FnOnce(&dyn Catalog) -> Result<T, String> + Send + 'static,
     ) -> Result<T, Status> {
         let catalog = self.parts.catalog.clone();
-        let answer = self.parts.host_runtime.spawn_blocking(move || ask(&*catalog)).await;
+        let answer = blocking::spawn_on(&self.parts.host_runtime, move || ask(&*catalog)).await;
         answer.map_err(|_| Status::aborted("the leader failed to read the pipeline"))?.map_err(Status::invalid_argument)
     }
 }

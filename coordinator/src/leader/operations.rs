@@ -5,7 +5,6 @@ use tailrace_proto::{
     BackupRequest, BackupResponse, CopyRequest, NodeRequest, NodeResponse, PipelineRequest, PipelineResponse,
     ResetPositionRequest, RestartTasksRequest, TasksResponse,
 };
-use tokio::task::spawn_blocking;
 use tonic::Status;
 
 use super::{
@@ -13,7 +12,7 @@ use super::{
     views::{Condition, find_node, select},
 };
 use crate::{
-    NodeId, Reset, TaskKey,
+    NodeId, Reset, TaskKey, blocking,
     model::unique_id,
     node_name,
     raft::encode_state,
@@ -87,7 +86,7 @@ impl Leadership {
 
     pub async fn backup(&self, _: BackupRequest) -> Result<BackupResponse, Status> {
         let state = self.read(Clone::clone).await?;
-        let encoded = spawn_blocking(move || encode_state(&state)).await.map_err(|_| Refusal::Deposed)?;
+        let encoded = blocking::spawn(move || encode_state(&state)).await.map_err(|_| Refusal::Deposed)?;
         Ok(BackupResponse { backup: encoded.map_err(|error| Status::aborted(error.to_string()))? })
     }
 

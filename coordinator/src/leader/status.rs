@@ -38,18 +38,6 @@ impl Leadership {
         self.read(|state| self.view_cluster(state)).await
     }
 
-    /// For each pipeline, how many tasks should run and how many do.
-    pub fn intended_and_running(&self) -> BTreeMap<String, (usize, usize)> {
-        let state = self.parts.replica.read();
-        let count = |(name, pipeline): (&String, &Pipeline)| {
-            let running =
-                state.tasks_of(name).filter(|(key, task)| self.condition(&state, key, task) == Condition::Running);
-            let intended = if pipeline.paused || pipeline.deleting { 0 } else { pipeline.shard_count };
-            (name.clone(), (intended, running.count()))
-        };
-        state.pipelines().iter().map(count).collect()
-    }
-
     fn view_cluster(&self, state: &ClusterState) -> ClusterStatus {
         let nodes = self.view_nodes(state);
         let mut status = ClusterStatus {

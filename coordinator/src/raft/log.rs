@@ -91,9 +91,14 @@ impl RaftLogStorage<Types> for Store {
         I: IntoIterator<Item = Entry> + Send,
     {
         let entries: Vec<_> = entries.into_iter().collect();
+        let total = self.written.clone();
         let written = self.write_off_thread(move |tables| {
             for entry in entries {
-                tables.log.insert(entry.log_id.index, serde_json::to_vec(&entry)?.as_slice())?;
+                let encoded = serde_json::to_vec(&entry)?;
+                tables.log.insert(entry.log_id.index, encoded.as_slice())?;
+                let mut total = total.lock();
+                total.entries += 1;
+                total.bytes += encoded.len() as u64;
             }
             Ok(())
         });

@@ -9,7 +9,7 @@ use openraft::{
 };
 use parking_lot::{RwLock, RwLockReadGuard};
 use serde::{Deserialize, Serialize};
-use tokio::{sync::watch, task::spawn_blocking};
+use tokio::sync::watch;
 
 use super::{
     Entry, Identity, StorageResult, Store, Types,
@@ -17,7 +17,7 @@ use super::{
     store::{Meta, key},
 };
 use crate::{
-    NodeId,
+    NodeId, blocking,
     model::unique_id,
     state::{ClusterState, Outcome, Refusal},
 };
@@ -48,6 +48,9 @@ pub(crate) fn decode_state(bytes: &[u8]) -> Result<ClusterState> {
 pub(crate) struct Replica {
     state: RwLock<ClusterState>,
     revision: watch::Sender<u64>,
+    /// The last entry in `state`. Raft's metrics may lag behind it.
+    #[cfg(test)]
+    pub applied: parking_lot::Mutex<Option<LogId<NodeId>>>,
 }
 
 impl Replica {
@@ -80,7 +83,12 @@ impl Machine {
             Some((meta, data)) => (meta, decode_state(&data).context("cannot read the data folder's snapshot")?),
             None => Default::default(),
         };
-        let replica = Arc::new(Replica { state: RwLock::new(state), revision: watch::Sender::new(0) });
+        let replica = Arc::new(Replica {
+            state: RwLock::new(state),
+            revision: watch::Sender::new(0),
+            #[cfg(test)]
+            applied: meta.last_log_id.into(),
+        });
         Ok(Self { store, replica, applied: meta.last_log_id, membership: meta.last_membership })
     }
 
@@ -113,8 +121,14 @@ impl Machine {
         })
     }
 
+    fn set_applied(&mut self, applied: Option<LogId<NodeId>>) {
+        self.applied = applied;
+        #[cfg(test)]
+        self.replica.applied.lock().clone_from(&applied);
+    }
+
     fn apply_entry(&mut self, entry: Entry) -> Outcome {
-        self.applied = Some(entry.log_id);
+        self.set_applied(Some(entry.log_id));
         match entry.payload {
             EntryPayload::Blank => Ok(false),
             EntryPayload::Membership(membership) => {
@@ -159,7 +173,8 @@ impl RaftStateMachine<Types> for Machine {
         });
         let state = state.await.map_err(write_failed)?;
         self.replica.edit(|current| *current = state);
-        (self.applied, self.membership) = (meta.last_log_id, meta.last_membership.clone());
+        self.set_applied(meta.last_log_id);
+        self.membership = meta.last_membership.clone();
         Ok(())
     }
 
@@ -193,5 +208,5 @@ impl RaftSnapshotBuilder<Types> for SnapshotBuilder {
 }
 
 async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    spawn_blocking(work).await?
+    blocking::spawn(work).await?
 }

@@ -1,5 +1,5 @@
-//! openraft, on redb and gRPC. Every node is a member: a few vote, and the rest follow the log as learners, so any
-//! of them can be promoted at once or be the seed of a recovery.
+//! openraft, on redb and gRPC. A few nodes vote, and a few more follow the log as learners. On the rest of a large
+//! cluster Raft is idle, and its copy of the state is empty or old.
 
 mod log;
 mod machine;
@@ -11,6 +11,7 @@ use std::{io::Cursor, sync::Arc};
 pub(crate) use machine::{Machine, Replica, decode_state, encode_state};
 use openraft::{Config, EmptyNode, SnapshotPolicy};
 use serde::{Deserialize, Serialize};
+pub use store::LogWritten;
 pub(crate) use store::{Identity, Store};
 
 use crate::{
@@ -20,7 +21,14 @@ use crate::{
 };
 
 // Addresses are kept out of Raft's membership, so that nodes can find each other anew without a quorum.
-openraft::declare_raft_types!(pub(crate) Types: D = Proposal, R = Outcome, NodeId = NodeId, Node = EmptyNode);
+openraft::declare_raft_types!(
+    pub(crate) Types: D = Proposal, R = Outcome, NodeId = NodeId, Node = EmptyNode, AsyncRuntime = Runtime
+);
+
+#[cfg(not(test))]
+type Runtime = openraft::TokioRuntime;
+#[cfg(test)]
+type Runtime = crate::simulation::RaftRuntime;
 
 pub(crate) type Raft = openraft::Raft<Types>;
 pub(crate) type Entry = openraft::Entry<Types>;

@@ -3,7 +3,7 @@
 use std::{error::Error, sync::Arc, time::Duration};
 
 use openraft::{
-    EmptyNode, LogId, RaftNetwork, RaftNetworkFactory, Vote,
+    AnyError, EmptyNode, LogId, RaftNetwork, RaftNetworkFactory, Vote,
     error::{InstallSnapshotError, RPCError, RaftError, RemoteError, Unreachable},
     network::{Backoff, RPCOption},
     raft::{
@@ -50,6 +50,9 @@ impl RaftNetwork<Types> for Client {
         _: RPCOption,
     ) -> Reply<AppendEntriesResponse<NodeId>> {
         let route = self.route.clone();
+        if route.peers.is_silent(request.vote.leader_id.term) {
+            return Err(Unreachable::new(&AnyError::error("this leader hears no majority")).into());
+        }
         // Heartbeats prove leadership at the time that they are sent, so their answers are never reused.
         let Some(last) = request.entries.last().map(|entry| entry.log_id) else {
             return route.call(Method::Append, request, Vec::new()).await;
@@ -115,6 +118,7 @@ impl Route {
             Method::Snapshot => client.install_snapshot(request).await,
         };
         let payload = response.map_err(|status| Unreachable::new(&status))?.into_inner().payload;
+        peers.note_heard(target);
         let result: Result<T, E> = serde_json::from_slice(&payload).map_err(|error| Unreachable::new(&error))?;
         result.map_err(|error| RemoteError::new(target, error).into())
     }

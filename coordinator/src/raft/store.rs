@@ -12,10 +12,11 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, ensure};
 use openraft::{EmptyNode, SnapshotMeta};
+use parking_lot::Mutex;
 use redb::{Database, DatabaseError, ReadableDatabase, ReadableTable, Table, TableDefinition};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::NodeId;
+use crate::{NodeId, blocking};
 
 const FILE: &str = "cluster.redb";
 /// Covers the tables and the JSON of all that is in them, log entries included.
@@ -53,6 +54,14 @@ pub(crate) struct Identity {
 #[derive(Clone)]
 pub(crate) struct Store {
     pub(super) database: Arc<Database>,
+    pub(super) written: Arc<Mutex<LogWritten>>,
+}
+
+/// What a node has appended to its Raft log since it started.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct LogWritten {
+    pub entries: u64,
+    pub bytes: u64,
 }
 
 /// Both tables, within one durable transaction.
@@ -102,20 +111,24 @@ impl Store {
                 anyhow!("cannot open {}: {other}; if it is damaged, empty the folder and join anew", path.display())
             }
         })?;
+        Self::on(database).with_context(|| format!("cannot use the data folder {shown}"))
+    }
 
-        let store = Self { database: Arc::new(database) };
+    pub fn on(database: Database) -> Result<Self> {
+        let store = Self { database: Arc::new(database), written: Arc::default() };
         store.write(|tables| {
             let Some(format) = tables.values.get(key::FORMAT)?.map(|format| format.value().to_vec()) else {
                 return tables.put(key::FORMAT, &FORMAT);
             };
             let format: u32 = serde_json::from_slice(&format)?;
-            ensure!(
-                format <= FORMAT,
-                "the data folder {shown} has format {format}, and this tailrace reads up to {FORMAT}; upgrade it"
-            );
+            ensure!(format <= FORMAT, "it has format {format}, and this tailrace reads up to {FORMAT}; upgrade it");
             Ok(())
         })?;
         Ok(store)
+    }
+
+    pub fn log_written(&self) -> LogWritten {
+        *self.written.lock()
     }
 
     pub fn identity(&self) -> Result<Option<Identity>> {
@@ -150,7 +163,7 @@ impl Store {
         edit: impl FnOnce(&mut Tables) -> Result<()> + Send + 'static,
     ) -> Result<()> {
         let store = self.clone();
-        tokio::task::spawn_blocking(move || store.write(edit)).await?
+        blocking::spawn(move || store.write(edit)).await?
     }
 }
 
@@ -162,6 +175,6 @@ mod tests {
     fn a_folder_of_a_newer_format_is_refused() {
         let folder = tempfile::tempdir().unwrap();
         Store::open(folder.path()).unwrap().write(|tables| tables.put(key::FORMAT, &(FORMAT + 1))).unwrap();
-        assert!(Store::open(folder.path()).err().unwrap().to_string().contains("upgrade"));
+        assert!(format!("{:#}", Store::open(folder.path()).err().unwrap()).contains("upgrade"));
     }
 }

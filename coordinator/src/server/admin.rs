@@ -3,17 +3,18 @@
 use std::{sync::Arc, time::Duration};
 
 use tailrace_proto::{admin_client::AdminClient, admin_server::Admin, *};
-use tonic::{Request, Response, Status, metadata::MetadataValue, transport::Channel};
+use tonic::{Request, Response, Status, metadata::MetadataValue};
 
 use crate::{
     leader::{Leadership, Office},
+    peers::Channel,
     security::Role,
 };
 
 /// Marks a call that is not to be forwarded again.
 const FORWARDED: &str = "tailrace-forwarded";
 /// Long enough for an election.
-const LEADER_PATIENCE: Duration = Duration::from_secs(4);
+pub(super) const LEADER_PATIENCE: Duration = Duration::from_secs(4);
 
 impl Office {
     async fn route<Q: Clone, A, Here, There>(
@@ -59,7 +60,7 @@ macro_rules! admin_service {
 
             async fn verify(&self, request: Request<VerifyRequest>) -> Result<Response<Self::VerifyStream>, Status> {
                 role_of(&request).require(Role::Admin)?;
-                self.start_verifying(request.into_inner()).map(Response::new)
+                self.start_verifying(request.into_inner()).await.map(Response::new)
             }
 
             $(async fn $method(&self, request: Request<$request>) -> Result<Response<$response>, Status> {

@@ -48,7 +48,8 @@ impl Coordinator for Office {
         };
         let (node, leadership) = self.attend(hello.caller.clone()).await?;
         let (sender, receiver) = mpsc::channel(64);
-        tokio::spawn(leadership.serve_link(node, hello, inbound, sender));
+        let arrival = leadership.note_arrival(node, hello);
+        tokio::spawn(leadership.serve_link(arrival, inbound, sender));
         Ok(Response::new(ReceiverStream::new(receiver)))
     }
 
@@ -71,11 +72,8 @@ impl Coordinator for Office {
 
     async fn mark_fenced(&self, request: Request<MarkFencedRequest>) -> Answer<Recorded> {
         let MarkFencedRequest { caller, pipeline, sessions } = request.into_inner();
-        if sessions.is_empty() {
-            return Ok(Response::new(Recorded {}));
-        }
-        let sessions = sessions.into_iter().map(SessionId).collect();
-        self.record(caller, |_| Command::MarkFenced { pipeline, sessions }).await
+        self.attend(caller).await?.1.mark_fenced(pipeline, sessions.into_iter().map(SessionId).collect()).await?;
+        Ok(Response::new(Recorded {}))
     }
 
     async fn confirm(&self, request: Request<ConfirmRequest>) -> Answer<ConfirmResponse> {
@@ -89,6 +87,12 @@ impl Coordinator for Office {
         let LoadCheckpointRequest { caller, pipeline, shard } = request.into_inner();
         let position = |state: &ClusterState| state.pipelines().get(&pipeline)?.checkpoints.get(&shard).cloned();
         self.look(caller, |state| LoadCheckpointResponse { position: position(state) }).await
+    }
+
+    async fn get_pipeline(&self, request: Request<GetPipelineRequest>) -> Answer<GetPipelineResponse> {
+        let GetPipelineRequest { caller, pipeline } = request.into_inner();
+        let found = self.look(caller, |state| wire::encode_pipeline(state, &pipeline)).await?;
+        Ok(Response::new(found.into_inner()?))
     }
 
     async fn store_checkpoint(&self, request: Request<StoreCheckpointRequest>) -> Answer<Recorded> {

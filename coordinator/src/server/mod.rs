@@ -26,6 +26,7 @@ use axum::{
 use futures_util::{FutureExt, future::BoxFuture};
 use tailrace_proto::{admin_server::AdminServer, coordinator_server::CoordinatorServer, peer_server::PeerServer};
 use tokio::net::TcpListener;
+use tokio_rustls::TlsAcceptor;
 use tonic::{
     service::{Routes, interceptor::InterceptedService},
     transport::{Server, server::TcpIncoming},
@@ -64,35 +65,48 @@ impl Readiness {
     }
 }
 
-/// Returns the future that serves. Anything wrong with the settings is found before that.
-pub(crate) fn prepare(
+/// Made before the node calls any other, so that one with wrong settings never joins.
+pub(crate) struct Port {
     listener: TcpListener,
-    office: Office,
     security: Security,
-    readiness: Readiness,
-    host_routes: Router,
-) -> Result<BoxFuture<'static, Result<(), tonic::transport::Error>>> {
-    let acceptor = security.tls.as_ref().map(tls::acceptor).transpose()?;
-    let http = http_routes(&office, readiness.clone(), host_routes);
-    let grpc = grpc_routes(office, security, readiness)?;
-    // gRPC's fallback would answer any mistyped URL with 200.
-    let routes = Routes::from(grpc.into_axum_router().fallback(StatusCode::NOT_FOUND).merge(http));
-
-    let server = Server::builder()
-        .accept_http1(true)
-        .max_concurrent_streams(4096)
-        .http2_keepalive_interval(Some(Duration::from_secs(10)))
-        // Raft abandons each call that takes longer than a heartbeat, which a thawed node finds all at once.
-        .http2_max_pending_accept_reset_streams(Some(1024))
-        .add_routes(routes);
-    let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
-    Ok(match acceptor {
-        Some(acceptor) => server.serve_with_incoming(tls::handshakes(incoming, acceptor)).boxed(),
-        None => server.serve_with_incoming(incoming).boxed(),
-    })
+    acceptor: Option<TlsAcceptor>,
 }
 
-fn grpc_routes(office: Office, security: Security, readiness: Readiness) -> Result<Routes> {
+impl Port {
+    pub fn new(listener: TcpListener, security: Security) -> Result<Self> {
+        let acceptor = security.tls.as_ref().map(tls::acceptor).transpose()?;
+        Ok(Self { listener, security, acceptor })
+    }
+
+    /// Returns the future that serves.
+    pub fn serve(
+        self,
+        office: Office,
+        readiness: Readiness,
+        host_routes: Router,
+    ) -> Result<BoxFuture<'static, Result<(), tonic::transport::Error>>> {
+        let Self { listener, security, acceptor } = self;
+        let http = http_routes(&office, readiness.clone(), host_routes);
+        let grpc = with_health_and_reflection(own_services(office, security), readiness)?;
+        // gRPC's fallback would answer any mistyped URL with 200.
+        let routes = Routes::from(grpc.into_axum_router().fallback(StatusCode::NOT_FOUND).merge(http));
+
+        let server = Server::builder()
+            .accept_http1(true)
+            .max_concurrent_streams(4096)
+            .http2_keepalive_interval(Some(Duration::from_secs(10)))
+            // Raft abandons each call that takes longer than a heartbeat, which a thawed node finds all at once.
+            .http2_max_pending_accept_reset_streams(Some(1024))
+            .add_routes(routes);
+        let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
+        Ok(match acceptor {
+            Some(acceptor) => server.serve_with_incoming(tls::handshakes(incoming, acceptor)).boxed(),
+            None => server.serve_with_incoming(incoming).boxed(),
+        })
+    }
+}
+
+pub(crate) fn own_services(office: Office, security: Security) -> Routes {
     // Interceptors see only headers, so a stranger is refused before any of its body is read.
     let guard = |least: Role| {
         let security = security.clone();
@@ -106,7 +120,12 @@ fn grpc_routes(office: Office, security: Security, readiness: Readiness) -> Resu
     let admin = AdminServer::new(office.clone()).max_decoding_message_size(MAX_DEFINITION_BYTES + (64 << 10));
     let coordinator = CoordinatorServer::new(office.clone()).max_decoding_message_size(MAX_NODE_MESSAGE_BYTES);
     let peer = PeerServer::new(office).max_decoding_message_size(MAX_NODE_MESSAGE_BYTES);
+    Routes::new(InterceptedService::new(admin, guard(Role::Reader)))
+        .add_service(InterceptedService::new(coordinator, guard(Role::Node)))
+        .add_service(InterceptedService::new(peer, guard(Role::Node)))
+}
 
+fn with_health_and_reflection(routes: Routes, readiness: Readiness) -> Result<Routes> {
     let (reporter, health) = tonic_health::server::health_reporter();
     tokio::spawn(readiness.mirror_to(reporter));
     let reflection = || {
@@ -114,12 +133,7 @@ fn grpc_routes(office: Office, security: Security, readiness: Readiness) -> Resu
             .register_encoded_file_descriptor_set(tailrace_proto::FILE_DESCRIPTOR_SET)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    Ok(Routes::new(InterceptedService::new(admin, guard(Role::Reader)))
-        .add_service(InterceptedService::new(coordinator, guard(Role::Node)))
-        .add_service(InterceptedService::new(peer, guard(Role::Node)))
-        .add_service(health)
-        .add_service(reflection().build_v1()?)
-        .add_service(reflection().build_v1alpha()?))
+    Ok(routes.add_service(health).add_service(reflection().build_v1()?).add_service(reflection().build_v1alpha()?))
 }
 
 fn http_routes(office: &Office, readiness: Readiness, host_routes: Router) -> Router {

@@ -142,6 +142,9 @@ impl ClusterState {
         if !matches!(command, Command::StoreCheckpoint { .. }) {
             self.index.revision += 1;
         }
+        if !matches!(command, Command::StoreCheckpoint { .. } | Command::MarkFenced { .. }) {
+            self.index.placement_changed = self.index.revision;
+        }
         match command {
             Command::Barrier => Ok(false),
             Command::OpenSession { node, session, address, zone, lease } => {

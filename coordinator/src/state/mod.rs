@@ -17,7 +17,7 @@ mod tasks;
 pub(crate) mod tests;
 
 use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
+    collections::{BTreeMap, VecDeque},
     sync::Arc,
     time::Duration,
 };
@@ -48,9 +48,12 @@ pub struct ClusterState {
 /// Derived from the rest, so that serving one node costs only as much as that node's tasks.
 #[derive(Clone, Default)]
 struct Index {
-    owned: BTreeMap<NodeId, BTreeSet<TaskKey>>,
+    /// With the revision at which each task last changed.
+    owned: BTreeMap<NodeId, BTreeMap<TaskKey, u64>>,
     /// Rises with each command that may matter to placement or to a node.
     revision: u64,
+    /// The revision of the last command that may matter to placement.
+    placement_changed: u64,
     /// The revisions at which each node's tasks, and anything that all nodes see, last changed.
     node_changed: BTreeMap<NodeId, u64>,
     all_changed: u64,
@@ -183,11 +186,17 @@ impl ClusterState {
     }
 
     pub fn tasks_on(&self, node: NodeId) -> impl Iterator<Item = (&TaskKey, &Task)> {
-        self.index.owned.get(&node).into_iter().flatten().filter_map(|key| self.tasks.get_key_value(key))
+        self.tasks_changed_on(node, None)
+    }
+
+    /// The node's tasks that have changed since a revision.
+    pub fn tasks_changed_on(&self, node: NodeId, since: Option<u64>) -> impl Iterator<Item = (&TaskKey, &Task)> {
+        let changed = self.index.owned.get(&node).into_iter().flatten().filter(move |(_, at)| Some(**at) > since);
+        changed.filter_map(|(key, _)| self.tasks.get_key_value(key))
     }
 
     pub fn task_count_on(&self, node: NodeId) -> usize {
-        self.index.owned.get(&node).map_or(0, BTreeSet::len)
+        self.index.owned.get(&node).map_or(0, BTreeMap::len)
     }
 
     pub fn should_run(&self, key: &TaskKey, task: &Task) -> bool {
@@ -237,6 +246,11 @@ impl ClusterState {
         self.index.revision
     }
 
+    /// Changes whenever tasks may have to be placed anew.
+    pub fn placement_revision(&self) -> u64 {
+        self.index.placement_changed
+    }
+
     /// Changes whenever the node's assignments may have.
     pub fn revision_for(&self, node: NodeId) -> u64 {
         self.index.node_changed.get(&node).copied().unwrap_or(0).max(self.index.all_changed)
@@ -247,7 +261,7 @@ impl ClusterState {
         self.index = Index::default();
         for (key, task) in &self.tasks {
             if let Some(owner) = task.owner {
-                self.index.owned.entry(owner).or_default().insert(key.clone());
+                self.index.owned.entry(owner).or_default().insert(key.clone(), 0);
             }
         }
     }

@@ -122,13 +122,11 @@ impl ClusterState {
         let before = task.owner;
         edit(task);
         let index = &mut self.index;
-        if before != task.owner {
-            if let Some(node) = before {
-                index.owned.entry(node).or_default().remove(key);
-            }
-            if let Some(node) = task.owner {
-                index.owned.entry(node).or_default().insert(key.clone());
-            }
+        if let Some(node) = before.filter(|_| before != task.owner) {
+            index.owned.entry(node).or_default().remove(key);
+        }
+        if let Some(node) = task.owner {
+            index.owned.entry(node).or_default().insert(key.clone(), index.revision);
         }
         for node in [before, task.owner].into_iter().flatten() {
             index.node_changed.insert(node, index.revision);

@@ -1,12 +1,18 @@
-//! Joining a cluster, and finding it again. A node that gets no grants greets every address that it knows: the
-//! greeting tells them where it is now, and the answer tells it who leads.
+//! Joining a cluster, and finding it again. A node that gets no grants greets others: the greeting tells them where it
+//! is now, and the answer tells it who leads.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, bail};
-use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
-use tokio::time::{Instant, sleep};
-use tonic::Code;
+use futures_util::{StreamExt, stream::FuturesUnordered};
+use rand::seq::IteratorRandom;
+use tailrace_proto::Greeting;
+use tokio::time::{Instant, MissedTickBehavior, interval};
+use tonic::{Code, Status};
 use tracing::{info, warn};
 
 use super::Lease;
@@ -19,6 +25,9 @@ use crate::{
 };
 
 const ROUND_INTERVAL: Duration = Duration::from_millis(250);
+/// In a larger cluster a round greets only a sample, or the connections would number the square of its size.
+const FEW_NODES: usize = 8;
+const SAMPLE: usize = 2;
 const FIRST_WARNING: Duration = Duration::from_secs(3);
 const WARNING_INTERVAL: Duration = Duration::from_secs(15);
 
@@ -38,63 +47,85 @@ impl Discovery {
     /// Returns only an error that must stop the node.
     pub async fn run(mut self) -> Result<std::convert::Infallible> {
         let mut warn_at = Instant::now() + FIRST_WARNING;
-        let mut failures = self.greet_all().await?;
+        let mut rounds = interval(ROUND_INTERVAL);
+        rounds.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        // A round does not wait for the last one's answers, since a leader that has vanished gives none.
+        let (mut answers, mut awaited) = (FuturesUnordered::new(), BTreeSet::new());
+        let mut failures = BTreeMap::new();
         loop {
-            sleep(ROUND_INTERVAL).await;
+            tokio::select! {
+                _ = rounds.tick() => {}
+                Some((answer, address)) = answers.next() => {
+                    let address: String = address;
+                    awaited.remove(&address);
+                    match self.hear(answer, &address).await? {
+                        Some(cause) => failures.insert(address, cause),
+                        None => failures.remove(&address),
+                    };
+                    continue;
+                }
+            }
             self.save().await?;
-            if self.lease.is_held() && self.lease.now() < self.lease.granted_at() + self.timing.patience() {
+            // Silence is not enough: this may be a wiped founder whose cluster is down or out of reach.
+            if self.may_found
+                && self.identity.cluster.is_none()
+                && awaited.is_empty()
+                && self.none_has_joined(&failures)
+            {
+                self.found().await?;
+            }
+            if self.lease.is_being_renewed(self.timing.patience()) {
                 warn_at = Instant::now() + FIRST_WARNING;
+                failures.clear();
                 continue;
             }
             if Instant::now() >= warn_at && !self.lease.is_held() {
                 warn_at = Instant::now() + WARNING_INTERVAL;
                 let goal = if self.identity.cluster.is_some() { "a leader" } else { "a cluster to join" };
-                warn!("waiting for {goal}{}", failures.concat());
+                let causes = failures.iter().take(FEW_NODES).map(|(address, cause)| format!("; {address}: {cause}"));
+                warn!("waiting for {goal}{}", causes.collect::<String>());
             }
-            failures = self.greet_all().await?;
+            for address in self.whom_to_greet().into_iter().filter(|address| awaited.insert(address.clone())) {
+                let peers = self.peers.clone();
+                answers.push(async move { (peers.greet(&address).await, address) });
+            }
         }
     }
 
-    /// Returns what went wrong, as clauses.
-    async fn greet_all(&mut self) -> Result<Vec<String>> {
-        let peers = self.peers.clone();
-        let mut addresses: BTreeSet<_> = self.seeds.iter().cloned().collect();
-        addresses.extend(peers.addresses().borrow().values().cloned());
-        addresses.remove(&peers.caller().address);
+    /// The voters are the first to know the next leader. Others are tried too once that has not helped.
+    fn whom_to_greet(&self) -> BTreeSet<String> {
+        let (known, voters) = (self.peers.addresses().borrow().clone(), self.peers.voters().borrow().clone());
+        let count = if known.len() <= FEW_NODES { FEW_NODES } else { SAMPLE };
+        let of_voters = voters.iter().filter_map(|voter| known.get(voter)).cloned();
+        let mut addresses = BTreeSet::from_iter(of_voters.sample(&mut rand::rng(), count));
+        if voters.is_empty() || !self.lease.is_held() {
+            addresses.extend(self.seeds.iter().cloned());
+            addresses.extend(known.into_values().sample(&mut rand::rng(), count));
+        }
+        addresses.remove(&self.peers.caller().address);
+        addresses
+    }
 
-        let mut answers: FuturesUnordered<_> =
-            addresses.iter().map(|address| peers.greet(address).map(move |answer| (answer, address))).collect();
-        let (mut failures, mut not_joined) = (Vec::new(), 0);
-        while let Some((answer, address)) = answers.next().await {
-            match answer {
-                Ok(greeting) => {
-                    if self.identity.cluster.is_none() {
-                        self.join(&greeting.cluster, address).await?;
-                    }
-                    if peers.cluster() == Some(&greeting.cluster) {
-                        peers.learn(greeting, address);
-                    }
+    /// Returns what went wrong, if it is worth showing.
+    async fn hear(&mut self, answer: Result<Greeting, Status>, address: &str) -> Result<Option<String>> {
+        match answer {
+            Ok(greeting) => {
+                if self.identity.cluster.is_none() {
+                    self.join(&greeting.cluster, address).await?;
                 }
-                // With others in its cluster, the stranger is more likely a founder that was wiped and restarted.
-                Err(status) if status.code() == Code::FailedPrecondition && self.is_only_member() => {
-                    if self.seeds.iter().any(|seed| seed == address) {
-                        bail!(
-                            "cannot join {address}: {}; to join it, start with an empty data folder",
-                            status.message()
-                        );
-                    }
-                }
-                Err(status) => {
-                    not_joined += usize::from(status.message().ends_with(NOT_JOINED));
-                    failures.push(format!("; {address}: {}", wire::describe(&status)));
+                if self.peers.cluster() == Some(&greeting.cluster) {
+                    self.peers.learn(greeting, address);
                 }
             }
+            // With others in its cluster, the stranger is more likely a founder that was wiped and restarted.
+            Err(status) if status.code() == Code::FailedPrecondition && self.is_only_member() => {
+                if self.seeds.iter().any(|seed| seed == address) {
+                    bail!("cannot join {address}: {}; to join it, start with an empty data folder", status.message());
+                }
+            }
+            Err(status) => return Ok(Some(wire::describe(&status))),
         }
-        // Silence is not enough: this may be a wiped founder whose cluster is down or out of reach.
-        if self.may_found && self.identity.cluster.is_none() && not_joined == addresses.len() {
-            self.found().await?;
-        }
-        Ok(failures)
+        Ok(None)
     }
 
     async fn join(&mut self, cluster: &str, address: &str) -> Result<()> {
@@ -103,6 +134,13 @@ impl Discovery {
         self.peers.enter(cluster);
         info!(cluster, through = address, "joining");
         Ok(())
+    }
+
+    /// By the latest answer of every other node that is known.
+    fn none_has_joined(&self, failures: &BTreeMap<String, String>) -> bool {
+        let (known, own) = (self.peers.addresses().borrow().clone(), self.peers.caller().address);
+        let mut others = self.seeds.iter().chain(known.values()).filter(|address| **address != own);
+        others.all(|address| failures.get(address).is_some_and(|cause| cause.ends_with(NOT_JOINED)))
     }
 
     async fn found(&mut self) -> Result<()> {
@@ -115,7 +153,12 @@ impl Discovery {
     }
 
     fn is_only_member(&self) -> bool {
-        self.identity.cluster.is_some() && self.raft.metrics().borrow().membership_config.nodes().count() <= 1
+        let nodes = match self.raft.metrics().borrow().membership_config.nodes().count() {
+            // It does not follow the log.
+            0 => self.peers.addresses().borrow().len(),
+            members => members,
+        };
+        self.identity.cluster.is_some() && nodes <= 1
     }
 
     /// Keeps the addresses on disk, so that a restart needs no --join.

@@ -2,8 +2,10 @@
 
 use std::{
     sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
-    time::{Duration, Instant},
+    time::Duration,
 };
+
+use tokio::time::Instant;
 
 pub(crate) struct Lease {
     origin: Instant,
@@ -11,11 +13,14 @@ pub(crate) struct Lease {
     deadline_micros: AtomicU64,
     granted_micros: AtomicU64,
     alone: AtomicBool,
+    /// Its stream has ended since the last grant.
+    cut_off: AtomicBool,
 }
 
 impl Lease {
     pub fn new() -> Self {
-        Self { origin: Instant::now(), deadline_micros: 0.into(), granted_micros: 0.into(), alone: false.into() }
+        let (deadline_micros, granted_micros, alone, cut_off) = Default::default();
+        Self { origin: Instant::now(), deadline_micros, granted_micros, alone, cut_off }
     }
 
     pub fn now(&self) -> Duration {
@@ -41,7 +46,17 @@ impl Lease {
         Duration::from_micros(self.granted_micros.load(SeqCst))
     }
 
+    /// Whether grants are coming as they should.
+    pub(super) fn is_being_renewed(&self, patience: Duration) -> bool {
+        self.is_held() && !self.cut_off.load(SeqCst) && self.now() < self.granted_at() + patience
+    }
+
+    pub(super) fn note_cut_off(&self) {
+        self.cut_off.store(true, SeqCst);
+    }
+
     pub(super) fn extend(&self, deadline: Duration) {
+        self.cut_off.store(false, SeqCst);
         self.deadline_micros.fetch_max(deadline.as_micros() as u64, SeqCst);
         self.granted_micros.store(self.now().as_micros() as u64, SeqCst);
     }

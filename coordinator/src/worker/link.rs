@@ -66,6 +66,7 @@ impl Link {
                 () = self.lapse() => Some(LAPSED),
                 _ = leaders.changed() => None,
             };
+            self.worker.0.lease.note_cut_off();
             delay = if end.is_some() { RECONNECT_DELAY } else { Duration::ZERO };
             match end {
                 None => {}
@@ -120,7 +121,9 @@ impl Link {
         let mut inbound: Streaming<LeaderMessage> = opened?.into_inner();
 
         let period = self.timing.renew_interval();
-        let mut renewals = interval_at(Instant::now() + period, period);
+        // The leader opens no session until a renewal shows that this node is still waiting for one.
+        let first = if self.worker.session().is_some() { period } else { Duration::ZERO };
+        let mut renewals = interval_at(Instant::now() + first, period);
         renewals.set_missed_tick_behavior(MissedTickBehavior::Delay);
         // The first grant may have to wait for a write to the log, and follows all the node's assignments.
         let mut silent_at = Instant::now() + self.timing.lease;
@@ -133,6 +136,7 @@ impl Link {
                         self.accept(grant, &mut assignments)?;
                         silent_at = Instant::now() + self.timing.patience();
                     }
+                    Some(Down::Extension(grant)) => self.extend(&grant)?,
                     Some(Down::Assignments(delta)) => {
                         apply_delta(&mut assignments, delta);
                         if assignments.session.is_some() {
@@ -140,7 +144,7 @@ impl Link {
                         }
                     }
                     Some(Down::Survey(survey)) => send(Up::Reports(shared.outbox.lock().answer(&survey))),
-                    Some(Down::Addresses(addresses)) => shared.peers.adopt_addresses(addresses.nodes, leader),
+                    Some(Down::Addresses(addresses)) => shared.peers.adopt_addresses(addresses, leader),
                     Some(Down::Dismissal(dismissal)) if dismissal.removed => return Err(End::Removed),
                     Some(Down::Dismissal(_)) => return Err(End::SessionOver("the leader ended its session")),
                     None => {}
@@ -156,19 +160,20 @@ impl Link {
         }
     }
 
-    fn accept(&self, grant: Grant, assignments: &mut Assignments) -> Result<(), End> {
+    fn extend(&self, grant: &Grant) -> Result<(), End> {
         let lease = &self.worker.0.lease;
-        let is_new = self.worker.session().is_none();
         // The data plane may have seen the gap and stopped, so a late grant must not paper over it.
-        if !is_new && !lease.is_held() {
+        if self.worker.session().is_some() && !lease.is_held() {
             return Err(LAPSED);
         }
         lease.extend(holder_deadline(Duration::from_micros(grant.sent_micros), self.timing.lease));
-        if !lease.is_held() {
-            return Err(LAPSED);
-        }
+        if lease.is_held() { Ok(()) } else { Err(LAPSED) }
+    }
+
+    fn accept(&self, grant: Grant, assignments: &mut Assignments) -> Result<(), End> {
+        self.extend(&grant)?;
         if assignments.session.is_none() {
-            if is_new {
+            if self.worker.session().is_none() {
                 info!(session = grant.session, tasks = assignments.tasks.len(), "holding a lease");
             }
             assignments.session = Some(SessionId(grant.session));

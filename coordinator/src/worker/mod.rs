@@ -20,13 +20,17 @@ use tailrace_proto::{
 };
 use tokio::{
     runtime::Handle,
-    sync::{Notify, watch},
+    sync::{Notify, Semaphore, watch},
     time::{Instant, sleep, timeout},
 };
 use tokio_util::task::AbortOnDropHandle;
-use tonic::{Response, Status, transport::Channel};
+use tonic::{Response, Status};
 
-use crate::{Assignments, SessionId, TaskKey, TaskReport, peers::Peers, wire};
+use crate::{
+    Assignments, SessionId, TaskKey, TaskReport,
+    peers::{Channel, Peers},
+    wire,
+};
 
 /// Long enough for an election or two.
 const CALL_PATIENCE: Duration = Duration::from_secs(10);
@@ -34,6 +38,9 @@ const CALL_PATIENCE: Duration = Duration::from_secs(10);
 const LEAVE_STALL: Duration = Duration::from_secs(20);
 /// If the leader does not hear in this time, the lease just runs out.
 const END_PATIENCE: Duration = Duration::from_secs(2);
+/// When a node is lost, every pipeline on every node fences and confirms at once. Those calls wait on their own nodes,
+/// where they are not in the way of renewals.
+const CONCURRENT_CALLS: usize = 4;
 
 /// Talks to the leader over gRPC, in a cluster of one too. Its calls retry through a change of leader.
 #[derive(Clone)]
@@ -47,12 +54,14 @@ struct Shared {
     assignments: watch::Sender<Arc<Assignments>>,
     outbox: Mutex<outbox::Outbox>,
     outbox_filled: Notify,
+    turns: Semaphore,
 }
 
 impl Worker {
     pub(crate) fn new(peers: Arc<Peers>, lease: Arc<Lease>, runtime: Handle) -> Self {
         let (assignments, outbox, outbox_filled) = Default::default();
-        Self(Arc::new(Shared { peers, lease, runtime, assignments, outbox, outbox_filled }))
+        let turns = Semaphore::new(CONCURRENT_CALLS);
+        Self(Arc::new(Shared { peers, lease, runtime, assignments, outbox, outbox_filled, turns }))
     }
 
     /// Empty while the lease is not held. A lease that has lapsed is never resumed: a new session follows it.
@@ -81,6 +90,7 @@ impl Worker {
 
     /// Ended sessions that may still have a writer for this pipeline. Linearizable.
     pub async fn unfenced(&self, pipeline: &str) -> Result<Vec<SessionId>> {
+        let _turn = self.0.turns.acquire().await?;
         let request = ListUnfencedRequest { caller: self.caller(), pipeline: pipeline.to_owned() };
         let answer = self.call(CALL_PATIENCE, request, |mut leader, it| async move { leader.list_unfenced(it).await });
         let answer = answer.await.with_context(|| format!("cannot list the former writers of pipeline {pipeline}"))?;
@@ -88,6 +98,7 @@ impl Worker {
     }
 
     pub async fn fenced(&self, pipeline: &str, sessions: &[SessionId]) -> Result<()> {
+        let _turn = self.0.turns.acquire().await?;
         let sessions = sessions.iter().map(ToString::to_string).collect();
         let request = MarkFencedRequest { caller: self.caller(), pipeline: pipeline.to_owned(), sessions };
         let answer = self.call(CALL_PATIENCE, request, |mut leader, it| async move { leader.mark_fenced(it).await });
@@ -96,6 +107,7 @@ impl Worker {
 
     /// For each task, whether the session is live and owns it at that epoch. Linearizable.
     pub async fn confirm(&self, session: &SessionId, tasks: &[(TaskKey, u64)]) -> Result<Vec<bool>> {
+        let _turn = self.0.turns.acquire().await?;
         let tasks = tasks.iter().map(|(key, epoch)| wire::owned_task(key, *epoch)).collect();
         let request = ConfirmRequest { caller: self.caller(), session: session.to_string(), tasks };
         let answer = self.call(CALL_PATIENCE, request, |mut leader, it| async move { leader.confirm(it).await });

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tailrace_proto::NodeRequest;
+use tailrace_proto::{NodeRequest, VerifyRequest};
 use tempfile::TempDir;
 use tonic::Code;
 
@@ -136,6 +136,20 @@ async fn a_wiped_node_returns_as_a_new_one() {
     cluster.wait_for_nodes(3, 3).await;
     eventually("the old one is forgotten", async || cluster.listed().await.iter().all(|it| it.id != old).then_some(()))
         .await;
+}
+
+#[tokio::test]
+async fn a_node_that_does_not_follow_the_log_runs_tasks_and_verifies() {
+    let cluster = Cluster::tuned("ab", |config| config.timing.replicas = 1).await;
+    cluster.apply("name=p\nshards=4").await;
+    cluster.settled(4, 2).await;
+    let node = &cluster.nodes[1];
+    assert_eq!(node.member().log_written().entries, 0);
+
+    let verify = |pipeline: &str| VerifyRequest { pipeline: pipeline.to_owned(), ..Default::default() };
+    let mut answers = node.admin().verify(verify("p")).await.unwrap().into_inner();
+    assert!(answers.message().await.unwrap_err().message().contains("it has no sink"), "the catalog was asked");
+    assert_eq!(node.admin().verify(verify("q")).await.unwrap_err().code(), Code::NotFound);
 }
 
 #[tokio::test]

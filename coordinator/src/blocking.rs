@@ -1,0 +1,21 @@
+//! Work that would hold up a runtime's thread. It all goes through here, so that the simulation can put it in order.
+
+use tokio::{runtime::Handle, task::JoinHandle};
+
+pub(crate) fn spawn<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
+    spawn_on(&Handle::current(), work)
+}
+
+pub(crate) fn spawn_on<T: Send + 'static>(
+    runtime: &Handle,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> JoinHandle<T> {
+    #[cfg(test)]
+    if let Some(delay) = crate::simulation::blocking_delay() {
+        return runtime.spawn(async move {
+            tokio::time::sleep(delay).await;
+            work()
+        });
+    }
+    runtime.spawn_blocking(work)
+}

@@ -1,0 +1,70 @@
+//! Opening a session, which ends the node's last one. That is safe only if the node no longer holds it; but a hello may
+//! be so late that its sender has given up on it, called again, and is running tasks. So:
+//!
+//! - A hello counts only once a renewal follows it. A node sends none before the leader has answered the call, so it
+//!   was still waiting when the hello arrived, and any later hello of that node arrives later.
+//! - A hello is dropped if one that arrived after it has been acted on.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use tailrace_proto::{Hello, NodeMessage, Renewal, node_message::Kind as Up};
+use tonic::{Status, Streaming};
+use tracing::info;
+
+use super::{Leadership, link::End};
+use crate::{NodeId, SessionId, Timing, node_name, state::Command};
+
+#[derive(Default)]
+pub(super) struct Openings {
+    hellos: u64,
+    /// For each node, the number of the last hello that was acted on.
+    last_used: BTreeMap<NodeId, Arc<tokio::sync::Mutex<u64>>>,
+}
+
+/// A hello, numbered in order of arrival.
+pub(crate) struct Arrival {
+    pub node: NodeId,
+    pub hello: Hello,
+    number: u64,
+}
+
+impl Leadership {
+    /// Must come before the call is answered.
+    pub fn note_arrival(&self, node: NodeId, hello: Hello) -> Arrival {
+        let mut openings = self.openings.lock();
+        openings.hellos += 1;
+        Arrival { node, hello, number: openings.hellos }
+    }
+
+    /// Returns the renewal to grant.
+    pub(super) async fn open_session(
+        &self,
+        Arrival { node, hello, number }: Arrival,
+        inbound: &mut Streaming<NodeMessage>,
+    ) -> Result<(SessionId, Renewal), End> {
+        let lease = Duration::from_millis(hello.lease_millis);
+        if !Timing::LEASES.contains(&lease) {
+            return Err(Status::invalid_argument(format!("a lease of {lease:?} is out of range")).into());
+        }
+        if self.read(|state| state.was_removed(node)).await? {
+            return Err(End::Dismissed);
+        }
+        let renewal = loop {
+            if let Some(Up::Renewal(it)) = inbound.message().await?.ok_or(Status::cancelled("the node hung up"))?.kind {
+                break it;
+            }
+        };
+        let last_used = self.openings.lock().last_used.entry(node).or_default().clone();
+        let mut last_used = last_used.lock().await;
+        if *last_used > number {
+            return Err(Status::cancelled("the node has called again").into());
+        }
+        *last_used = number;
+
+        let (session, zone) = (SessionId::generate(node), hello.zone);
+        let address = hello.caller.map(|caller| caller.address).unwrap_or_default();
+        info!(node = node_name(node), address, zone, "a node is up");
+        self.propose(Command::OpenSession { node, session: session.clone(), address, zone, lease }).await?;
+        Ok((session, renewal))
+    }
+}

@@ -1,0 +1,126 @@
+//! Histories that are spelt out: some to show that the checker can fail, and one for each weakness that seeds found.
+
+use super::{
+    faults::Fault,
+    operator::Order,
+    runner::{check_seeds, simulate},
+    world::World,
+};
+use crate::{
+    Timing,
+    raft::Proposal,
+    state::{Command, MoveReason},
+};
+
+const SEEDS: u64 = 2;
+
+fn cluster(zones: &str) -> (World, usize, usize) {
+    let mut world = World::new(zones, Timing::default());
+    world.found(2 * zones.len());
+    world.run_for(1000);
+    let leader = world.leader().unwrap();
+    (world, leader, (leader + 1) % zones.len())
+}
+
+fn assert_reports<F: Fn() + Sync>(violation: &str, scenario: F) {
+    let outcome = simulate(0, &scenario);
+    let verdict = outcome.trace.lines().last().unwrap();
+    assert!(!outcome.passed && verdict.starts_with(violation), "{}", outcome.trace);
+}
+
+#[test]
+fn a_node_that_ignores_its_deadline_is_reported_as_an_overlap() {
+    assert_reports("overlap", || {
+        let (mut world, _, follower) = cluster("abc");
+        world.hosts[follower].parts().unwrap().lease.set_alone(true);
+        let _cut = world.inflict(Fault::Partition, &[follower]);
+        world.run_for(7000);
+    });
+}
+
+#[test]
+fn a_clock_that_is_slower_than_the_margin_allows_is_reported_as_an_overlap() {
+    assert_reports("overlap", || {
+        let mut world = World::new("abc", Timing::default());
+        world.hosts[1].rate = 0.85;
+        world.found(6);
+        let _frozen = world.inflict(Fault::Freeze, &[1]);
+        world.run_for(7000);
+    });
+}
+
+#[test]
+fn a_move_without_cause_is_reported() {
+    assert_reports("needless move", || {
+        let (mut world, leader, follower) = cluster("abc");
+        let parts = world.hosts[leader].parts().unwrap().clone();
+        let to = world.hosts[follower].parts().unwrap().peers.node();
+        let state = parts.replica.read().clone();
+        let (key, task) = state.tasks_on(parts.peers.node()).next().unwrap();
+        let moves = vec![(key.clone(), task.assignment.epoch, to, MoveReason::Balance)];
+        let term = parts.raft.metrics().borrow().current_term;
+        let proposal = Proposal { term, unix_seconds: 0, command: Command::StartMoves { moves } };
+        world.hosts[leader].runtime().unwrap().spawn(async move { parts.raft.client_write(proposal).await });
+        world.run_for(1000);
+    });
+}
+
+#[test]
+fn a_hello_that_arrives_after_its_successor_ends_no_session() {
+    check_seeds(SEEDS, || {
+        let (mut world, _, node) = cluster("abc");
+        world.crash(node);
+        let slow = world.inflict(Fault::SlowCalls(3000), &[node]);
+        world.start(node);
+        world.run_for(1000);
+        world.heal(slow);
+        // It gives up on its first stream, and the second is quick.
+        world.run_for(1300);
+        assert!(world.hosts[node].holds_lease(world.now));
+
+        world.checker.bystanders.insert(node);
+        let _slow = world.inflict(Fault::SlowTasks(3000), &[node]);
+        world.insist(Order::Drain(node));
+        world.run_for(2000);
+        world.settle();
+    });
+}
+
+#[test]
+fn a_leader_that_hears_nobody_is_replaced_before_leases_run_out() {
+    check_seeds(SEEDS, || {
+        let (mut world, leader, _) = cluster("abc");
+        world.checker.bystanders = (0..3).filter(|index| *index != leader).collect();
+        let deaf = world.inflict(Fault::Deaf, &[leader]);
+        world.run_for(7000);
+        world.heal(deaf);
+        world.settle();
+    });
+}
+
+#[test]
+fn nodes_that_do_not_follow_the_log_find_the_next_leader_in_time() {
+    check_seeds(SEEDS, || {
+        let (mut world, leader, _) = cluster("abcabcabcabc");
+        let metrics = world.hosts.iter().map(|host| host.parts().unwrap().raft.metrics().borrow().clone());
+        let applied: Vec<_> = metrics.map(|metrics| metrics.last_applied).collect();
+        assert_eq!(applied.iter().filter(|it| **it == applied[leader]).count(), world.timing.replicas);
+
+        world.checker.bystanders = (0..12).filter(|index| *index != leader).collect();
+        let _lost = world.inflict(Fault::PowerLoss, &[leader]);
+        world.run_for(5500);
+    });
+}
+
+#[test]
+fn a_writer_that_every_node_fences_takes_one_log_entry() {
+    check_seeds(SEEDS, || {
+        let (mut world, leader, follower) = cluster("abcab");
+        let entries = |world: &World| world.hosts[leader].parts().unwrap().raft.metrics().borrow().last_log_index;
+        let before = entries(&world).unwrap();
+        world.crash(follower);
+        world.start(follower);
+        world.settle();
+        assert_eq!(entries(&world), Some(before + 2), "one opens the session, and one records the fence");
+    });
+}

@@ -1,0 +1,23 @@
+//! Whole clusters of the real control plane on a simulated network, disk and clock: see docs/simulation.md.
+//!
+//! Each node has a tokio runtime of its own, with a paused clock. One thread moves the [`world`]'s time forward, and
+//! runs a node when a message reaches it or its timers are due. So a crash is a dropped runtime, a freeze is one that
+//! is not run, and drift is a clock that is moved at another rate.
+
+mod cases;
+mod checker;
+mod entropy;
+mod faults;
+mod host;
+mod network;
+mod operator;
+mod plane;
+mod raft_runtime;
+mod recovery;
+mod runner;
+mod seeds;
+mod transport;
+mod world;
+
+pub(crate) use host::blocking_delay;
+pub(crate) use raft_runtime::RaftRuntime;

@@ -1,0 +1,152 @@
+//! Histories drawn from a seed.
+
+#![expect(clippy::redundant_closure, reason = "the runner finds a test by the name of its closure")]
+
+use std::time::Duration;
+
+use rand::{random_range, random_ratio, seq::IndexedRandom};
+
+use super::{
+    faults::{Fault, Injury},
+    network::Millis,
+    operator::Order,
+    runner::{check_seeds, simulate},
+    world::World,
+};
+use crate::Timing;
+
+fn pick<T: Clone>(choices: &[T]) -> T {
+    choices.choose(&mut rand::rng()).unwrap().clone()
+}
+
+fn found(layouts: &[&str], replicas: &[usize]) -> World {
+    let timing = Timing {
+        move_batch: pick(&[2, 32]),
+        voter_grace: Duration::from_secs(pick(&[1, 30])),
+        snapshot_every: pick(&[8, 1000]),
+        // Some of even a few nodes only work, as most of a large cluster do.
+        replicas: pick(replicas),
+        ..Timing::default()
+    };
+    let mut world = World::new(pick(layouts), timing);
+    world.found(random_range(4..12));
+    world
+}
+
+/// The leader, any host, or a zone.
+fn victims(world: &World) -> Vec<usize> {
+    let any = random_range(0..world.hosts.len());
+    match random_range(0..5) {
+        0 | 1 => vec![world.leader().unwrap_or(any)],
+        2 | 3 => vec![any],
+        _ => world.hosts.iter().filter(|host| host.zone == world.hosts[any].zone).map(|host| host.index).collect(),
+    }
+}
+
+/// Shorter than an election, about as long as a lease, or well past it.
+fn span() -> Millis {
+    random_range(pick(&[50..1500, 1500..4500, 4500..6000, 6000..9000]))
+}
+
+fn edit(world: &mut World) {
+    let (name, host) = (pick(&["p", "q"]), random_range(0..world.hosts.len()));
+    let order = match random_range(0..10) {
+        0 | 1 => Order::Apply(name, Some(random_range(1..10))),
+        2 => Order::Apply(name, None),
+        3 => Order::Pause(name),
+        4 => Order::Resume(name),
+        5 => Order::Delete("q"),
+        6 | 7 => Order::Drain(host),
+        8 => Order::Undrain(host),
+        _ => return *world.catalog.topology.lock() = random_range(0..8),
+    };
+    order.give_at(&world.hosts[random_range(0..world.hosts.len())]);
+}
+
+/// Takes back the drains, and requires that the cluster takes a new pipeline and comes to rest.
+fn recover(world: &mut World) {
+    let topology = *world.catalog.topology.lock();
+    *world.catalog.topology.lock() = topology.max(1);
+    world.insist(Order::Apply("last", Some(2)));
+    world.run_until(|world| {
+        let leader = world.leader().ok_or("there is no leader")?;
+        let state = world.hosts[leader].parts().unwrap().replica.read().clone();
+        // With every node drained, tasks would rightly have nowhere to run.
+        if state.nodes().values().all(|node| node.drained || node.session.is_none()) {
+            world.insist(Order::Undrain(leader));
+        }
+        super::recovery::check(world)
+    });
+    assert!(
+        world.hosts.iter().flat_map(|it| &it.process).any(|it| it.plane.assignments.pipelines.contains_key("last"))
+    );
+}
+
+/// Faults and edits on top of each other, with or without a quorum left.
+fn storm() {
+    let mut world = found(&["a", "ab", "abc", "abc", "abc", "abc", "abca", "abca", "aabbc"], &[3, 4, 7]);
+    let mut injuries: Vec<(Millis, Injury)> = Vec::new();
+    // A wiped voter is lost until it is replaced, and a cluster does not outlive most of its voters.
+    let mut may_wipe = world.hosts.len() >= 3;
+    let calm_at = world.now + 10_000;
+    while world.now < calm_at || !injuries.is_empty() {
+        if world.now < calm_at && random_ratio(1, 2) {
+            edit(&mut world);
+        }
+        if world.now < calm_at && random_ratio(1, 3) {
+            let (fault, hosts) = (any_fault(&world), victims(&world));
+            if fault != Fault::Wipe || (hosts.len() == 1 && std::mem::take(&mut may_wipe)) {
+                injuries.push((world.now + span(), world.inflict(fault, &hosts)));
+            }
+        }
+        world.run_for(random_range(pick(&[1..50, 50..1000, 50..1500])));
+        let now = world.now;
+        for (_, injury) in injuries.extract_if(.., |(until, _)| *until <= now) {
+            world.heal(injury);
+        }
+    }
+    recover(&mut world);
+}
+
+fn any_fault(world: &World) -> Fault {
+    use Fault::*;
+    let (other, delay) = (random_range(0..world.hosts.len()), pick(&[60, 300, 3000]));
+    let of_hosts = [Crash, PowerLoss, Wipe, Stop, Freeze, Freeze, SlowDisk(delay), SlowTasks(5000)];
+    let of_links = [Partition, Deaf, Mute, Unreachable, CannotCall, CutFrom(other), SlowLinks(delay), SlowCalls(delay)];
+    pick(&pick(&[of_hosts, of_links]))
+}
+
+/// One fault that leaves a quorum, which no other node may notice.
+fn mishap() {
+    use Fault::*;
+    let mut world = found(&["abc", "abc", "abca", "aabbc"], &[4, 7]);
+    world.run_for(random_range(500..1500));
+    let (mut hosts, fault) = (victims(&world), pick(&[Crash, PowerLoss, Wipe, Stop, Freeze, Partition, Deaf, Mute]));
+    if fault == Wipe {
+        hosts.truncate(1);
+    }
+    world.checker.bystanders = (0..world.hosts.len()).filter(|index| !hosts.contains(index)).collect();
+    let injury = world.inflict(fault, &hosts);
+    world.run_for(span());
+    world.heal(injury);
+    recover(&mut world);
+}
+
+#[test]
+fn a_storm_of_faults_breaks_no_invariant_and_ends_in_recovery() {
+    check_seeds(120, || storm());
+}
+
+#[test]
+fn the_loss_of_a_minority_pauses_no_other_node() {
+    check_seeds(80, || mishap());
+}
+
+#[test]
+fn a_seed_gives_the_same_trace_every_time() {
+    let scenario = || storm();
+    let traces = |seeds: std::ops::Range<u64>| seeds.map(|seed| simulate(seed, &scenario).trace).collect::<Vec<_>>();
+    let (first, second) = (traces(0..3), traces(0..3));
+    assert!(first == second, "the traces differ");
+    assert!(first[0] != first[1] && first.iter().all(|trace| trace.contains("digest=")));
+}

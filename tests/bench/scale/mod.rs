@@ -56,7 +56,7 @@ pub fn run(options: &Options) {
     let (cluster, deliveries) = (Cluster::start(3), Deliveries::start(&kafka, &pipelines));
     let mut run = Run { cluster, load, deliveries, history, servers: servers.len(), count };
 
-    println!("{:44}{:>7}{:>8}{:>9}{:>11}{:>14}", "", "cores", "MB", "threads", "MB a task", "threads a task");
+    println!("{:44}{:>7}{:>8}{:>9}{:>11}{:>16}", "", "cores", "MB", "threads", "MB a task", "threads a task");
     let empty = run.cost(Duration::from_secs(5));
     empty.print("three nodes, no task", None);
     let start = Instant::now();
@@ -191,7 +191,7 @@ impl Cost {
     fn print(&self, title: &str, added: Option<(&Self, usize)>) {
         let each = added.map(|(without, tasks)| {
             let memory = (megabytes(self.resident_bytes) - megabytes(without.resident_bytes)) / tasks as f64;
-            format!("{memory:>11.2}{:>14.2}", (self.threads as f64 - without.threads as f64) / tasks as f64)
+            format!("{memory:>11.2}{:>16.2}", (self.threads as f64 - without.threads as f64) / tasks as f64)
         });
         let Self { cores, resident_bytes, threads } = self;
         println!("{title:44}{cores:>7.2}{:>8.0}{threads:>9}{}", megabytes(*resident_bytes), each.unwrap_or_default());

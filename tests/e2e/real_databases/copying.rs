@@ -137,7 +137,7 @@ fn a_table_that_is_added_to_a_running_pipeline_is_copied_while_the_others_stream
 fn a_large_table_is_read_in_parallel_ranges_and_each_row_once_across_a_restart() {
     let keys = [
         ("k BIGINT", "IF(n = 0, 900000000, n)", "k"),
-        ("k VARCHAR(40)", "IF(n % 2, UPPER(MD5(n)), MD5(n))", "k DESC"),
+        ("k VARCHAR(40)", "IF(n % 2, UPPER(LEFT(SHA2(n, 256), 32)), LEFT(SHA2(n, 256), 32))", "k DESC"),
         ("k ENUM('3', '1', '2')", "n % 4", "k, id"),
     ];
     for (column, value, key) in keys {
@@ -169,8 +169,8 @@ fn prefix_keys_that_differ_only_after_a_kilobyte_are_all_copied() {
             server,
             &format!(
                 "CREATE TABLE t (id INT, k TEXT, PRIMARY KEY (k(700) DESC)); CREATE TABLE b (id INT, k BLOB, PRIMARY KEY (k(3000)));
-                 INSERT INTO t SELECT n, CONCAT(REPEAT('ß', 690), MD5(n)) FROM {0} m;
-                 INSERT INTO b SELECT n, CONCAT(REPEAT('k', 2990), MD5(n)) FROM {0} m",
+                 INSERT INTO t SELECT n, CONCAT(REPEAT('ß', 690), LEFT(SHA2(n, 256), 32)) FROM {0} m;
+                 INSERT INTO b SELECT n, CONCAT(REPEAT('k', 2990), LEFT(SHA2(n, 256), 32)) FROM {0} m",
                 counting(12)
             ),
         );

@@ -14,6 +14,7 @@ fn chaos(scenario: &str, seed: &str, options: &[&str]) -> (bool, String, String)
     let output =
         command.args([scenario, "--seed", seed]).args(options).arg("--out").arg(folder.path()).output().unwrap();
     let printed = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    assert!(matches!(output.status.code(), Some(0 | 1)), "it crashed, with {}: {printed}", output.status);
     let report = std::fs::read_to_string(folder.path().join(format!("{scenario}-{seed}/report.html")));
     (output.status.success(), printed.clone(), report.unwrap_or_else(|error| panic!("no report ({error}): {printed}")))
 }

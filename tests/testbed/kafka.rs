@@ -255,6 +255,8 @@ impl Kafka {
     }
 
     pub(crate) fn client_config(&self) -> ClientConfig {
+        // Otherwise OpenSSL frees its locks at exit, under readers that are still closing, and the process crashes.
+        openssl_sys::init();
         let mut config = ClientConfig::new();
         config.set("bootstrap.servers", &self.brokers).set("reconnect.backoff.max.ms", "500");
         config.set_log_level(RDKafkaLogLevel::Emerg);

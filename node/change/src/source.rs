@@ -50,7 +50,7 @@ impl TaskContext {
         let permit = self.connecting.clone().acquire_owned().await;
         let (turn, ended) = oneshot::channel::<()>();
         tokio::spawn(async move {
-            let _ = tokio::time::timeout(Duration::from_millis(500), ended).await;
+            let _ = tokio::time::timeout(Duration::from_secs(2), ended).await;
             drop(permit);
         });
         turn

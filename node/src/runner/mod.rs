@@ -191,6 +191,8 @@ impl Runner {
         let expected = self.assignments.pipelines.values().map(|pipeline| pipeline.shard_count).sum();
         self.overview.send_replace(Overview { expected, tasks });
         self.pipelines.values_mut().for_each(|pipeline| pipeline.fence_if_needed(&self.assignments));
-        if is_starting || is_watched { REPORT_SOON } else { REPORT_EVERY }
+        // A report costs something for each task, so a full node makes them less often.
+        let every = if is_starting || is_watched { REPORT_SOON } else { REPORT_EVERY };
+        every * (1 + self.slots.len() as u32 / 500).min(3)
     }
 }

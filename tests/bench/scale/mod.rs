@@ -15,10 +15,10 @@ use testbed::{Cluster, Kafka, Load, MySql, connect, wait};
 
 use crate::megabytes;
 
-const PATIENCE: Duration = Duration::from_secs(600);
-const WINDOW: Duration = Duration::from_secs(30);
+const PATIENCE: Duration = Duration::from_secs(400);
+const WINDOW: Duration = Duration::from_secs(20);
 /// The clients that a task needs only to start are closed within this time.
-const SETTLING: Duration = Duration::from_secs(40);
+const SETTLING: Duration = Duration::from_secs(15);
 /// Between a shard's transactions, of about four changes each. Every pipeline delivers each of them.
 const PAUSE: Duration = Duration::from_secs(15);
 const HOT_PAUSE: Duration = Duration::from_millis(500);

@@ -7,15 +7,16 @@
 //!    step did so before its session ended, so its successor's step 1 came after its step 2, and fenced it.
 //! 4. Read the checkpoints, once every transaction that may hold one has ended.
 //!
-//! Tasks that arrive together share one pass.
+//! Tasks that arrive together share one pass. Only a few passes run at once against one Kafka cluster: after a failover
+//! hundreds would otherwise time out together, and begin again for ever.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 use tailrace_change::{Authority, Claim, Error, Result, Safeguard};
-use tokio::sync::oneshot;
+use tokio::sync::{Semaphore, oneshot};
 
 use crate::checkpoints::Checkpoints;
 use crate::client::{Clients, blocking};
@@ -25,7 +26,12 @@ use crate::transactions::Transactions;
 
 type Admitted = (Transactions, Option<String>);
 
+const PASSES_AT_ONCE: usize = 8;
+/// By `sink.brokers`, so that a cluster that is down holds up no other.
+static TURNS: Mutex<BTreeMap<String, Arc<Semaphore>>> = Mutex::new(BTreeMap::new());
+
 pub struct Admission {
+    turns: Arc<Semaphore>,
     clients: Arc<Clients>,
     topics: Arc<Topics>,
     checkpoints: Checkpoints,
@@ -38,7 +44,11 @@ pub struct Admission {
 
 impl Admission {
     pub fn new(clients: Arc<Clients>, topics: Arc<Topics>, authority: Arc<dyn Authority>) -> Arc<Self> {
+        let mut turns = TURNS.lock();
+        let turns =
+            turns.entry(clients.config.brokers.clone()).or_insert_with(|| Semaphore::new(PASSES_AT_ONCE).into());
         Arc::new(Self {
+            turns: turns.clone(),
             checkpoints: Checkpoints::new(clients.clone()),
             clients,
             topics,
@@ -65,7 +75,12 @@ impl Admission {
         }
     }
 
-    pub async fn fence(&self) -> Result<()> {
+    pub async fn fence_in_turn(&self) -> Result<()> {
+        let _turn = self.turns.acquire().await;
+        self.fence().await
+    }
+
+    async fn fence(&self) -> Result<()> {
         let _one_at_a_time = self.fencing.lock().await;
         let mut writers = self.authority.unfenced().await?;
         writers.retain(|writer| writer != self.authority.writer());
@@ -82,6 +97,10 @@ impl Admission {
 
     async fn serve_waiting(self: Arc<Self>) {
         let _one_at_a_time = self.passing.lock().await;
+        if self.waiting.lock().is_empty() {
+            return;
+        }
+        let _turn = self.turns.acquire().await;
         let mut waiting = std::mem::take(&mut *self.waiting.lock());
         waiting.retain(|(_, reply)| !reply.is_closed());
         if waiting.is_empty() {

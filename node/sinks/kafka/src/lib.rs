@@ -11,11 +11,13 @@ mod check;
 mod checkpoints;
 mod client;
 mod config;
+mod congestion;
 mod contents;
 mod iam;
 mod lingering;
 mod oversized;
 mod pacing;
+mod polling;
 mod producer;
 mod reader;
 mod topics;
@@ -67,7 +69,7 @@ impl Sink for KafkaSink {
     }
 
     async fn fence(&self) -> Result<()> {
-        self.admission.fence().await
+        self.admission.fence_in_turn().await
     }
 
     async fn settle(&self) {

@@ -20,7 +20,7 @@ impl<T: Send + Sync + 'static> Lingering<T> {
         *slot = Arc::downgrade(&client);
         let kept = Kept(Some(client.clone()));
         tokio::spawn(async move {
-            tokio::time::sleep(Duration::from_secs(30)).await;
+            tokio::time::sleep(Duration::from_secs(5)).await;
             drop(kept);
         });
         Ok(client)

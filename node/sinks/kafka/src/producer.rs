@@ -17,6 +17,7 @@ use tailrace_formats::{Record, Records};
 
 use crate::client::{Clients, Listener, REQUEST_TIMEOUT};
 use crate::pacing::Pacing;
+use crate::polling::Polling;
 use crate::topics::Topic;
 
 /// Kafka aborts a transaction that is open for longer, so this bounds how long a lost writer can hold readers back.
@@ -46,6 +47,7 @@ impl Drop for TopicHandle {
 impl Producer {
     /// Fences every earlier producer of this writer, and waits until its open transaction has ended.
     pub fn start(clients: &Arc<Clients>, writer: &str, largest_batch: usize) -> Result<Self> {
+        let batch_bytes = largest_batch / 2;
         let inner: BaseProducer<Listener> = clients.create(&[
             ("transactional.id", &format!("tailrace-{}-{writer}", clients.pipeline)),
             ("transaction.timeout.ms", &TRANSACTION_TIMEOUT.as_millis().to_string()),
@@ -53,26 +55,27 @@ impl Producer {
             ("compression.type", "lz4"),
             // A commit sends what lingers at once, so this costs no latency.
             ("linger.ms", "100"),
-            ("batch.size", &(largest_batch / 2).to_string()),
+            ("batch.size", &batch_bytes.to_string()),
             // The topics' own limits and the node's budget rule in place of these.
             ("message.max.bytes", "1000000000"),
             ("queue.buffering.max.messages", "0"),
             ("queue.buffering.max.kbytes", "2147483647"),
             ("delivery.report.only.error", "true"),
         ])?;
-        let producer =
-            Self { handles: HashMap::new(), inner, clients: clients.clone(), pacing: Pacing::new(largest_batch / 2) };
+        let chosen = clients.config.client.get("batch.size").and_then(|size| size.reveal("").ok()?.parse().ok());
+        let pacing = Pacing::new(chosen.unwrap_or(batch_bytes));
+        let producer = Self { handles: HashMap::new(), inner, clients: clients.clone(), pacing };
         producer.authorize()?;
         // The wait is in short steps: each call tries again at once, where the client alone would pause for 500 ms.
-        let deadline = Instant::now() + REQUEST_TIMEOUT;
+        let polling = Polling::start();
         loop {
             producer.serve_events();
-            match producer.inner.init_transactions(Duration::from_millis(20)) {
+            match producer.inner.init_transactions(polling.step().max(Duration::from_millis(20))) {
                 Ok(()) => {
                     clients.has_signed_in.store(true, std::sync::atomic::Ordering::Relaxed);
                     return Ok(producer);
                 }
-                Err(KafkaError::Transaction(error)) if error.is_retriable() && Instant::now() < deadline => {}
+                Err(KafkaError::Transaction(error)) if error.is_retriable() && polling.has_time() => {}
                 Err(error) => return Err(producer.explain("start a transactional producer", &error)),
             }
         }
@@ -80,6 +83,11 @@ impl Producer {
 
     pub fn authorize(&self) -> Result<()> {
         self.clients.authorize(self.inner.client())
+    }
+
+    /// How often it must be attended to while nothing is written.
+    pub fn idle_poll(&self) -> Duration {
+        Duration::from_secs(if self.clients.config.msk_iam.is_some() { 1 } else { 10 })
     }
 
     pub fn begin(&self) -> Result<()> {

@@ -15,6 +15,7 @@ use tailrace_formats::Stored;
 use tokio::sync::mpsc;
 
 use crate::client::{Clients, Listener, REQUEST_TIMEOUT};
+use crate::polling::Polling;
 
 const PAGE_BYTES: usize = 256 << 10;
 
@@ -67,11 +68,14 @@ impl Reader {
         let explain = |error| self.clients.explain(&format!("write to topic {topic}"), &error, listener);
         let barrier = BaseRecord::<_, ()>::to(topic).partition(0).key(key);
         self.uncommitted.send(barrier).map_err(|(error, _)| explain(error))?;
-        let deadline = Instant::now() + REQUEST_TIMEOUT;
+        let polling = Polling::start();
         let end = loop {
-            self.uncommitted.poll(Duration::from_millis(2));
-            match listener.delivered.lock().take() {
-                None if Instant::now() < deadline => {}
+            // The wrapper's own wait spins through its last millisecond.
+            std::thread::sleep(polling.step());
+            self.uncommitted.poll(Duration::ZERO);
+            let outcome = listener.delivered.lock().take();
+            match outcome {
+                None if polling.has_time() => {}
                 outcome => break outcome.unwrap_or(Err(Code::MessageTimedOut)),
             }
         };
@@ -196,13 +200,11 @@ fn stored(message: &BorrowedMessage) -> Stored {
 
 /// Waits out a partition that is still finding its leader, or a transaction that is still open.
 fn patiently<T>(mut ask: impl FnMut() -> KafkaResult<T>) -> KafkaResult<T> {
-    let deadline = Instant::now() + REQUEST_TIMEOUT;
+    let polling = Polling::start();
     let is_refusal = |error: &KafkaError| error.rdkafka_error_code() == Some(Code::TopicAuthorizationFailed);
     loop {
         match ask() {
-            Err(error) if Instant::now() < deadline && !is_refusal(&error) => {
-                std::thread::sleep(Duration::from_millis(5))
-            }
+            Err(error) if polling.has_time() && !is_refusal(&error) => std::thread::sleep(polling.step()),
             answer => return answer,
         }
     }

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::time::{Duration, Instant};
 
 use rdkafka::admin::{AdminClient, AdminOptions, ConfigResource, NewTopic, ResourceSpecifier, TopicReplication};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
@@ -13,6 +12,7 @@ use tailrace_change::{Error, Result};
 use crate::client::{Clients, Listener, REQUEST_TIMEOUT, blocking};
 use crate::config::is_topic_name;
 use crate::lingering::Lingering;
+use crate::polling::Polling;
 
 /// Kafka's default, assumed where a topic's settings may not be read.
 const DEFAULT_MAX_BYTES: usize = 1_048_588;
@@ -112,18 +112,18 @@ impl Topics {
         if !missing.is_empty() {
             self.create(&admin, &missing, false).await?;
         }
-        let deadline = Instant::now() + REQUEST_TIMEOUT;
+        let polling = Polling::start();
         for topic in &missing {
             loop {
                 if let Some(partitions) = self.partitions(&admin, topic.name).await? {
                     ready.push((topic.name, partitions));
                     break;
                 }
-                if Instant::now() > deadline {
+                if !polling.has_time() {
                     let error = KafkaError::MetadataFetch(Code::LeaderNotAvailable);
                     return Err(self.explain(&admin, &format!("use the new topic {}", topic.name), &error));
                 }
-                tokio::time::sleep(Duration::from_millis(10)).await;
+                tokio::time::sleep(polling.step()).await;
             }
         }
         self.describe(&admin, &ready).await

@@ -9,13 +9,13 @@ use tailrace_change::{Authority, Error, Receipt, Result, first_failure};
 use tailrace_formats::{Record, Records};
 use tokio::sync::{oneshot, watch};
 
+use crate::congestion::{Congestion, SMALL_BYTES};
 use crate::producer::Producer;
 use crate::topics::Topic;
 use crate::vanished::Entry;
 
 /// A transaction of this size is committed at once, so that its memory returns to the tasks.
 const FULL_TRANSACTION: usize = 8 << 20;
-const IDLE_POLL: Duration = Duration::from_secs(1);
 
 pub struct Delivery {
     pub records: Records,
@@ -31,6 +31,8 @@ enum Command {
     Settle(oneshot::Sender<()>),
 }
 
+type Received = Result<Command, RecvTimeoutError>;
+
 /// A handle to the thread. Its queue needs no bound of its own: each delivery holds a part of the memory budget.
 #[derive(Clone)]
 pub struct Transactions {
@@ -43,7 +45,8 @@ impl Transactions {
         let (commands, queue) = mpsc::channel();
         let (announce, failure) = watch::channel(None);
         let thread = std::thread::Builder::new().name("kafka-commits".into()).spawn(move || {
-            let mut driver = Driver { producer, interval, authority, open: None, due: Instant::now(), settling: None };
+            let (due, congestion) = (Instant::now(), Congestion::new());
+            let mut driver = Driver { producer, interval, authority, open: None, due, settling: None, congestion };
             if let Err(error) = driver.run(&queue) {
                 announce.send_replace(Some(error));
                 driver.producer.try_abort();
@@ -93,13 +96,19 @@ struct Driver {
     /// Counted from the last commit, so that a change after a quiet spell does not wait.
     due: Instant,
     settling: Option<oneshot::Sender<()>>,
+    congestion: Congestion,
 }
 
 impl Driver {
     fn run(&mut self, queue: &mpsc::Receiver<Command>) -> Result<()> {
         loop {
-            let wait = if self.open.is_some() { self.due.saturating_duration_since(Instant::now()) } else { IDLE_POLL };
-            match queue.recv_timeout(wait) {
+            let wait = match self.open {
+                Some(_) => self.due.saturating_duration_since(Instant::now()),
+                None => self.producer.idle_poll(),
+            };
+            let (held, next) = self.rest(queue, queue.recv_timeout(wait));
+            held.into_iter().try_for_each(|delivery| self.add(delivery))?;
+            match next {
                 Ok(Command::Deliver(delivery)) => self.add(delivery)?,
                 Ok(Command::Settle(done)) => {
                     self.settling = Some(done);
@@ -108,6 +117,22 @@ impl Driver {
                 }
                 Err(RecvTimeoutError::Timeout) => self.commit()?,
                 Err(RecvTimeoutError::Disconnected) => return self.commit(),
+            }
+        }
+    }
+
+    /// Holds back small deliveries that would begin a transaction too soon. Returns them, and what came next.
+    fn rest(&self, queue: &mpsc::Receiver<Command>, mut next: Received) -> (Vec<Delivery>, Received) {
+        let (mut held, mut bytes) = (Vec::new(), 0);
+        loop {
+            let left = self.congestion.rest_left();
+            match next {
+                Ok(Command::Deliver(delivery)) if self.open.is_none() && !left.is_zero() && bytes <= SMALL_BYTES => {
+                    bytes += delivery.records.buffer.len();
+                    held.push(delivery);
+                    next = queue.recv_timeout(if bytes <= SMALL_BYTES { left } else { Duration::ZERO });
+                }
+                other => return (held, other),
             }
         }
     }
@@ -139,7 +164,8 @@ impl Driver {
             self.producer.serve_events();
             return self.producer.authorize();
         };
-        self.due = Instant::now() + self.interval;
+        let started = Instant::now();
+        self.due = started + self.interval;
         for (key, value) in &open.entries {
             self.producer.send_checkpoint(key, value.as_deref())?;
         }
@@ -148,6 +174,7 @@ impl Driver {
             return Err(Error::passing("this node's lease has run out", "The task goes on once it is assigned again."));
         }
         self.producer.commit()?;
+        self.congestion.committed(open.bytes, started.elapsed());
         open.receipts.into_iter().for_each(Receipt::sign);
         Ok(())
     }

@@ -65,6 +65,8 @@ pub struct Follower<'a> {
     heartbeat_at: Instant,
     /// How many the server has sent.
     heartbeats: u64,
+    /// The last event was one of them.
+    is_idle: bool,
     moved: bool,
     /// Until it has been reported as reached.
     goal: Option<History>,
@@ -97,6 +99,7 @@ impl<'a> Follower<'a> {
             sent_at: Instant::now(),
             heartbeat_at: Instant::now(),
             heartbeats: 0,
+            is_idle: false,
             moved: false,
             goal: Some(goal),
             seen,
@@ -147,9 +150,11 @@ impl<'a> Follower<'a> {
         if between_transactions && self.sent_at.elapsed() > LINGER {
             self.flush_changes().await?;
         }
-        tokio::time::sleep(GATHER).await;
-        if let Some(event) = self.events.ready() {
-            return event;
+        if !self.is_idle {
+            tokio::time::sleep(GATHER).await;
+            if let Some(event) = self.events.ready() {
+                return event;
+            }
         }
         if between_transactions {
             self.flush_changes().await?;
@@ -158,7 +163,9 @@ impl<'a> Follower<'a> {
     }
 
     async fn handle(&mut self, event: Event) -> Result<()> {
-        match event.class() {
+        let class = event.class();
+        self.is_idle = class == Class::Heartbeat;
+        match class {
             Class::Gtid => self.begin(&event)?,
             Class::TableMap | Class::Rows => self.row_event(&event).await?,
             Class::Query => self.statement(&event).await?,

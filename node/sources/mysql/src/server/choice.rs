@@ -61,7 +61,7 @@ impl HostFinder {
     pub async fn watch(
         &self,
         current: &str,
-        directions: watch::Receiver<Directions>,
+        mut directions: watch::Receiver<Directions>,
         mut sent: watch::Receiver<History>,
     ) -> Error {
         let moving =
@@ -70,6 +70,8 @@ impl HostFinder {
         let mut was_missing_changes = false;
         let mut settled = true;
         loop {
+            // With one host there is nothing to look out for.
+            let _ = directions.wait_for(|now| now.hosts != [current]).await.map(drop);
             tokio::time::sleep(Duration::from_secs(2)).await;
             let hosts = directions.borrow().hosts.clone();
             if !hosts.iter().any(|host| host == current) {

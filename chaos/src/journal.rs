@@ -5,11 +5,11 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use testbed::Audit;
 use testbed::owners::{History, Subject};
 
+use crate::output::Output;
 use crate::schedule::Fault;
-use crate::stage::{SHARDS, ZONES};
+use crate::stage::ZONES;
 
 pub struct Journal {
     pub history: Mutex<History>,
@@ -27,7 +27,7 @@ pub struct Episode {
 
 pub struct Sample {
     pub at: f64,
-    /// By pipeline: the changes delivered so far, and the age of the newest one of its slowest shard.
+    /// By pipeline: the changes delivered so far, and how far behind it is.
     pub pipelines: Vec<(usize, Duration)>,
 }
 
@@ -59,8 +59,8 @@ impl Journal {
         Excuse { journal: self, subject, since: self.now(), afterwards: afterwards.as_secs_f64() }
     }
 
-    pub fn sample(&self, audits: &[Audit]) {
-        let pipelines = audits.iter().map(|audit| (audit.streamed() + audit.copied(), audit.lag(&SHARDS))).collect();
+    pub fn sample(&self, outputs: &[Output]) {
+        let pipelines = outputs.iter().map(Output::progress).collect();
         self.samples.lock().push(Sample { at: self.now(), pipelines });
     }
 

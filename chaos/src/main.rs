@@ -4,6 +4,7 @@ mod faults;
 mod journal;
 mod network;
 mod node;
+mod output;
 mod report;
 mod schedule;
 mod shard;
@@ -63,7 +64,7 @@ fn main() -> ExitCode {
     let verdict = thread::scope(|scope| {
         scope.spawn(|| {
             while !is_over.load(Relaxed) {
-                stage.journal.sample(&stage.audits);
+                stage.journal.sample(&stage.outputs);
                 thread::sleep(Duration::from_secs(1));
             }
         });

@@ -11,7 +11,7 @@ use crate::schedule::Lane;
 use crate::stage::{Stage, ZONES};
 use crate::verdict::Verdict;
 
-const COLOURS: [&str; 4] = ["#0072b2", "#e69f00", "#009e73", "#cc79a7"];
+const COLOURS: [&str; 5] = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#555555"];
 const LANES: [(Lane, &str); 4] =
     [(Lane::Nodes, "nodes"), (Lane::Links, "links"), (Lane::Servers, "servers"), (Lane::Edits, "edits")];
 const MARGIN: f64 = 90.0;
@@ -56,7 +56,7 @@ fn page(command: &str, stage: &Stage, verdict: &Verdict) -> Markup {
                     (owners(&axis, verdict))
                     h2 { "Changes delivered each second" (legend(&pipelines)) }
                     (plot(&axis, &samples, rate))
-                    h2 { "Lag of the slowest shard, in seconds, as a reader sees it" (legend(&pipelines)) }
+                    h2 { "Lag in seconds as a reader sees it: of the slowest shard, or for Iceberg since the last commit" (legend(&pipelines)) }
                     (plot(&axis, &samples, |[_, now], index| now.pipelines[index].1.as_secs_f64()))
                 }
                 h2 { "What was done" }

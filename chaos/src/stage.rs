@@ -8,12 +8,14 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde_json::{Value, json};
+use testbed::lake::{Lake, LakeAudit};
 use testbed::tailrace::Outcome;
 use testbed::{Audit, Kafka, Load, Pipeline, Tailrace, machine, wait};
 
 use crate::journal::Journal;
 use crate::network::{Network, Party};
 use crate::node::Node;
+use crate::output::Output;
 use crate::shard::Shard;
 
 /// By node. There are three voters, so one node only works. Broker `i` is in the zone of node `i`.
@@ -21,6 +23,8 @@ pub const ZONES: [&str; 4] = ["a", "b", "c", "a"];
 pub const SHARDS: [&str; 3] = ["s1", "s2", "s3"];
 /// The pipeline whose shards are in a file.
 pub const LISTED: usize = 2;
+/// The last pipeline, an Iceberg log. Made again it would copy its table a second time, so it is never deleted.
+pub const LOG: usize = 4;
 const ROWS: u64 = 1500;
 /// Between a shard's transactions. Two cores must carry thirteen servers, and have time left to restart them.
 const PAUSE: Duration = Duration::from_millis(100);
@@ -37,7 +41,7 @@ pub struct Stage {
     pub addresses: Vec<String>,
     pub topology: Topology,
     pub network: Network,
-    pub audits: Vec<Audit>,
+    pub outputs: Vec<Output>,
     pub journal: Journal,
 }
 
@@ -58,7 +62,7 @@ impl Stage {
         let hosts = shards.iter().map(|shard| shard.hosts.each_ref().map(|host| host.address())).collect();
         let topology = Topology { path: machine::scratch("topology").join("shards.json"), hosts };
         topology.write(None, 0);
-        let pipelines = pipelines(&load, &topology, &brokers[0]);
+        let (pipelines, outputs) = pipelines(&load, &topology, &brokers[0]).into_iter().unzip();
 
         let addresses: Vec<String> = ZONES.iter().map(|_| machine::free_address()).collect();
         let network = Network::default();
@@ -73,7 +77,7 @@ impl Stage {
         load.start_paced(|_| PAUSE);
         let stage = Self {
             nodes: (0..ZONES.len()).map(|index| Mutex::new(Node::start(index, &addresses, without))).collect(),
-            audits: pipelines.iter().map(|pipeline| Audit::start(&brokers[0], pipeline)).collect(),
+            outputs,
             brokers: Mutex::new(brokers),
             shards: shards.into_iter().map(Mutex::new).collect(),
             load: Mutex::new(load),
@@ -85,7 +89,7 @@ impl Stage {
         };
         wait::eventually("the cluster has formed", || stage.is_whole());
         stage.apply_all();
-        stage.audits.iter().for_each(|audit| audit.wait_for_fresh_changes(&SHARDS));
+        stage.outputs.iter().for_each(Output::wait_for_each_shard);
         stage.load.lock().mark();
         stage
     }
@@ -138,12 +142,20 @@ impl Topology {
     }
 }
 
-/// A new kind of sink joins the suite with a pipeline here, and an audit that reads it.
-fn pipelines(load: &Load, topology: &Topology, kafka: &Kafka) -> Vec<Pipeline> {
+/// A new kind of sink joins the suite with a pipeline here, and an output that reads it.
+fn pipelines(load: &Load, topology: &Topology, kafka: &Kafka) -> Vec<(Pipeline, Output)> {
     let start = |name| load.pipeline_named(name).to(kafka).set("sink.topics", "partitions", 2);
-    let inline =
-        |name| SHARDS.iter().zip(&topology.hosts).fold(start(name), |it, (shard, hosts)| it.shard(shard, hosts));
-    vec![
+    let with_shards =
+        |bare| SHARDS.iter().zip(&topology.hosts).fold(bare, |it: Pipeline, (shard, hosts)| it.shard(shard, hosts));
+    let inline = |name| with_shards(start(name));
+    let to_lake = |(name, mode)| {
+        let lake = Lake::folder();
+        let pipeline = lake.take(with_shards(load.pipeline_named(name)), mode).set("sink", "commit_interval", "2s");
+        // Short, so that expiry and the removal of orphans meet the faults too.
+        let pipeline = pipeline.set("sink.upkeep", "keep_snapshots", "30s").set("sink.upkeep", "orphan_age", "30s");
+        (pipeline, Output::Table(LakeAudit::new(lake.table(load.database(), "accounts"), mode)))
+    };
+    let to_kafka = [
         inline("billing"),
         // Its limit draws the copy out, so that the first faults land inside it.
         inline("search")
@@ -155,5 +167,8 @@ fn pipelines(load: &Load, topology: &Topology, kafka: &Kafka) -> Vec<Pipeline> {
             .set("source.topology", "type", "file")
             .set("source.topology", "path", topology.path.to_str().unwrap())
             .set("sink", "commit_interval", "250ms"),
-    ]
+    ];
+    let audited = to_kafka.map(|pipeline| (Output::Topic(Audit::start(kafka, &pipeline)), pipeline));
+    let to_lakes = [("mirror", "upsert"), ("log", "append")].map(to_lake);
+    audited.into_iter().map(|(output, pipeline)| (pipeline, output)).chain(to_lakes).collect()
 }

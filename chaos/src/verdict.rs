@@ -30,8 +30,8 @@ pub fn reach(stage: &Stage) -> Verdict {
         let mut load = stage.load.lock();
         load.stop();
         let truth = load.truth();
-        for (audit, pipeline) in stage.audits.iter().zip(stage.pipelines.lock().iter()) {
-            for fault in audit.faults_once_settled(&truth, PATIENCE) {
+        for (output, pipeline) in stage.outputs.iter().zip(stage.pipelines.lock().iter()) {
+            for fault in output.faults_once_settled(&truth) {
                 damage.entry(kind(&fault)).or_default().push(format!("{}: {fault:?}", pipeline.name()));
             }
         }
@@ -52,7 +52,7 @@ pub fn reach(stage: &Stage) -> Verdict {
         "{} faults and edits in {:.0} s, {} changes and copied rows checked, {} changes of owner; {}.",
         journal.episodes.lock().len(),
         history.now(),
-        stage.audits.iter().map(|audit| audit.streamed() + audit.copied()).sum::<usize>(),
+        stage.outputs.iter().map(|output| output.progress().0).sum::<usize>(),
         tenures.values().flat_map(|it| it.windows(2)).filter(|pair| pair[0].node != pair[1].node).count(),
         if has_recovered { format!("recovered {recovery:.0} s after the last healed") } else { "no recovery".into() }
     );
@@ -62,7 +62,7 @@ pub fn reach(stage: &Stage) -> Verdict {
 /// Every node is up, the tasks are evenly spread, and each delivers what is being written now.
 fn recover(stage: &Stage) {
     stage.nodes.iter().for_each(|node| node.lock().tailrace.process.assert_running());
-    let (count, healed) = (stage.audits.len() * SHARDS.len(), Instant::now());
+    let (count, healed) = (stage.outputs.len() * SHARDS.len(), Instant::now());
     wait::eventually_within(PATIENCE, "the cluster has recovered", || {
         stage.is_whole()?;
         let (tasks, nodes) = (stage.list("tasks")?, stage.list("nodes")?);
@@ -74,7 +74,7 @@ fn recover(stage: &Stage) {
         if !nodes.iter().all(|node| node["tasks"].as_u64().is_some_and(|tasks| fair.contains(&tasks))) {
             return Err(format!("the tasks are not evenly spread: {}", json!(nodes)));
         }
-        match stage.audits.iter().position(|audit| audit.lag(&SHARDS) >= healed.elapsed()) {
+        match stage.outputs.iter().position(|output| output.progress().1 >= healed.elapsed()) {
             Some(index) => Err(format!("pipeline {} has not caught up", stage.pipelines.lock()[index].name())),
             None => Ok(()),
         }

@@ -137,6 +137,10 @@ pub struct AssignedPipeline {
     pub shard_count: usize,
     /// A prompt to fence. Before producing, ask [`crate::Worker::unfenced`], which is never out of date.
     pub unfenced: Vec<SessionId>,
+    /// This node applies its plans.
+    pub commits: bool,
+    /// It is paused, or being deleted.
+    pub is_halting: bool,
 }
 
 // The definition may spell out a secret.

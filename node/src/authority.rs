@@ -1,5 +1,5 @@
 use async_trait::async_trait;
-use tailrace_change::{Authority, Claim, Error, Result, Safeguard};
+use tailrace_change::{Advance, Authority, Claim, Duty, Error, Pending, PendingPlan, Plans, Result, Safeguard};
 use tailrace_coordinator::{SessionId, TaskKey, Worker};
 
 /// The cluster's answers to one pipeline's sink, for one session of this node.
@@ -53,5 +53,41 @@ impl Authority for ClusterAuthority {
 
     async fn store_checkpoint(&self, claim: &Claim, checkpoint: String) -> Result<()> {
         self.worker.store_checkpoint(&self.key(&claim.shard), claim.epoch, checkpoint).await.map_err(unanswered)
+    }
+}
+
+#[async_trait]
+impl Plans for ClusterAuthority {
+    fn duty(&self) -> Duty {
+        let assigned = self.worker.assignments().borrow().pipelines.get(&self.pipeline).cloned();
+        assigned.map_or(Duty::default(), |assigned| Duty {
+            commits: assigned.commits && self.lease_held(),
+            is_halting: assigned.is_halting,
+            shard_count: assigned.shard_count,
+        })
+    }
+
+    async fn checkpoint(&self, shard: &str) -> Result<Option<String>> {
+        self.load_checkpoint(shard).await
+    }
+
+    async fn submit(&self, advances: Vec<Advance>, plan: Option<String>) -> Result<u64> {
+        let encode =
+            |Advance { claim: Claim { shard, epoch }, from, to }| tailrace_proto::Advance { shard, epoch, from, to };
+        self.worker
+            .submit_plan(&self.pipeline, advances.into_iter().map(encode).collect(), plan)
+            .await
+            .map_err(unanswered)
+    }
+
+    async fn pending(&self, with_plans: bool) -> Result<Pending> {
+        let listed = self.worker.list_plans(&self.pipeline, with_plans).await.map_err(unanswered)?;
+        let plans =
+            listed.plans.into_iter().map(|it| PendingPlan { series: it.series, number: it.number, body: it.body });
+        Ok(Pending { series: listed.series, last: listed.last, applied: listed.applied, plans: plans.collect() })
+    }
+
+    async fn applied(&self, series: &str, through: u64) -> Result<()> {
+        self.worker.drop_plans(&self.pipeline, series, through).await.map_err(unanswered)
     }
 }

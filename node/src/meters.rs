@@ -10,18 +10,20 @@ use tailrace_coordinator::{TaskKey, TaskState};
 
 use crate::task::Status;
 
-const COUNTERS: [(&str, &str); 6] = [
+const COUNTERS: [(&str, &str); 7] = [
     ("tailrace_rows_in_total", "Changes read from the source"),
     ("tailrace_bytes_in_total", "Bytes of the changes read, as decoded"),
     ("tailrace_rows_out_total", "Changes that the sink holds durably"),
     ("tailrace_bytes_out_total", "Bytes of the records that the sink holds, before compression"),
     ("tailrace_dead_letters_total", "Records too large for their topic, sent to the dead-letter topic as pointers"),
     ("tailrace_task_restarts_total", "Times that the task started again after an error"),
+    ("tailrace_rows_left_out_total", "Changes of parked tables, changes with no route, and unreadable records"),
 ];
-const GAUGES: [(&str, &str); 3] = [
+const GAUGES: [(&str, &str); 4] = [
     ("tailrace_task_up", "1 while the task makes progress or is caught up"),
     ("tailrace_lag_seconds", "The age of the oldest change that the sink may lack"),
     ("tailrace_buffered_bytes", "The task's part of the memory budget"),
+    ("tailrace_parked_tables", "Tables whose changes the sink leaves out until they are resumed"),
 ];
 
 /// Returns the route that serves them.
@@ -38,8 +40,8 @@ pub fn install() -> anyhow::Result<axum::Router> {
 
 pub struct Meters {
     /// Each with the count that it has been given so far.
-    counters: [(Counter, u64); 6],
-    gauges: [Gauge; 3],
+    counters: [(Counter, u64); 7],
+    gauges: [Gauge; 4],
 }
 
 impl Meters {
@@ -59,12 +61,17 @@ impl Meters {
             reading.bytes_out,
             reading.dead_letters,
             report.restarts,
+            reading.left_out,
         ];
         for ((counter, given), count) in self.counters.iter_mut().zip(counts) {
             counter.increment(count - std::mem::replace(given, count));
         }
-        let levels =
-            [f64::from(report.state == TaskState::Running), report.lag_seconds.unwrap_or(f64::NAN), buffered as f64];
+        let levels = [
+            f64::from(report.state == TaskState::Running),
+            report.lag_seconds.unwrap_or(f64::NAN),
+            buffered as f64,
+            reading.parked.len() as f64,
+        ];
         self.gauges.iter().zip(levels).for_each(|(gauge, level)| gauge.set(level));
     }
 }

@@ -11,6 +11,7 @@ mod debezium;
 mod debezium_options;
 mod deployment;
 mod faults;
+mod iceberg;
 mod kafka_sink;
 mod membership;
 mod mending;

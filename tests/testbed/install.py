@@ -1,6 +1,6 @@
 """Installs the real services that tests and benchmarks run against, into a cache folder.
 
-Usage: install.py CACHE SERVICE...   (mysql-8.4, mysql-8.0, mysql-9, kafka, debezium, zookeeper, manifests, prometheus)
+Usage: install.py CACHE SERVICE...   (see RECIPES)
 """
 
 import asyncio
@@ -15,6 +15,8 @@ from pathlib import Path
 
 KAFKA = "4.3.1"
 DEBEZIUM = "3.7.1.Final"
+ICEBERG = "1.12.0"
+HADOOP = "3.5.0"
 ZOOKEEPER = "3.9.4"
 SLF4J = "org.slf4j:slf4j-simple:1.7.36"
 # The Connect worker has these; a second copy in a plugin's folder breaks class loading.
@@ -57,11 +59,31 @@ def kafka(folder: Path) -> None:
     maven(folder, *(f"org.apache.kafka:{name}:{KAFKA}" for name in names), SLF4J)
 
 
-def debezium(folder: Path) -> None:
-    maven(folder, f"io.debezium:debezium-connector-mysql:{DEBEZIUM}")
+def connect_plugin(folder: Path, *artifacts: str) -> None:
+    maven(folder, *artifacts)
     for jar in (folder / "lib").iterdir():
         if jar.name.startswith(WORKER_JARS):
             jar.unlink()
+
+
+def iceberg_java(folder: Path) -> None:
+    """The Connect sink, and with it Iceberg's own library."""
+    own = ("kafka-connect", "kafka-connect-transforms", "parquet", "orc", "data")
+    hadoop = (f"org.apache.hadoop:hadoop-client-{name}:{HADOOP}" for name in ("api", "runtime"))
+    connect_plugin(folder, *(f"org.apache.iceberg:iceberg-{name}:{ICEBERG}" for name in own), *hadoop)
+
+
+def python(folder: Path, *requirements: str) -> None:
+    subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
+    pip = [folder / "venv/bin/pip", "install", "--quiet", "--disable-pip-version-check"]
+    subprocess.run([*pip, *requirements], check=True)
+
+
+def lake(folder: Path) -> None:
+    """Two readers of Iceberg, S3 with a REST catalog, and Glue."""
+    conda(folder, "seaweedfs=4.18")
+    duckdb = (f"duckdb{part}==1.5.5" for part in ("", "-extension-iceberg", "-extension-avro"))
+    python(folder, "pyiceberg[pyarrow,pyiceberg-core]==0.12.*", *duckdb, "pytz", "moto[server]==5.*")
 
 
 def zookeeper(folder: Path) -> None:
@@ -72,9 +94,7 @@ def zookeeper(folder: Path) -> None:
 def manifests(folder: Path) -> None:
     """The tools that read and check compose and Kubernetes files. Neither needs an engine or a cluster."""
     conda(folder, "docker-compose")
-    subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
-    pip = [folder / "venv/bin/pip", "install", "--quiet", "--disable-pip-version-check"]
-    subprocess.run([*pip, "kubernetes-validate==1.37.*", "PyYAML"], check=True)
+    python(folder, "kubernetes-validate==1.37.*", "PyYAML")
 
 
 def prometheus(folder: Path) -> None:
@@ -97,7 +117,9 @@ RECIPES: dict[str, Callable[[Path], None]] = {
     "mysql-8.4": lambda folder: conda(folder, "mysql-server=8.4", "mysql-client=8.4"),
     "mysql-9": lambda folder: conda(folder, "mysql-server=9"),
     "kafka": kafka,
-    "debezium": debezium,
+    "debezium": lambda folder: connect_plugin(folder, f"io.debezium:debezium-connector-mysql:{DEBEZIUM}"),
+    "iceberg-java": iceberg_java,
+    "lake": lake,
     "zookeeper": zookeeper,
     "manifests": manifests,
     "prometheus": prometheus,

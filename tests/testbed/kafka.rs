@@ -8,6 +8,7 @@ use rdkafka::ClientConfig;
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, ResourceSpecifier, TopicReplication};
 use rdkafka::client::DefaultClientContext;
 use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 
 use crate::certificates::Certificates;
 use crate::machine::{self, Jvm};
@@ -252,6 +253,13 @@ impl Kafka {
     #[track_caller]
     pub fn read(&self, topic: &str) -> Vec<Record> {
         Reader::new(self, &[topic]).read_to_end()
+    }
+
+    /// Records with no keys.
+    pub fn write(&self, topic: &str, values: &[String]) {
+        let producer: BaseProducer = self.client_config().create().unwrap();
+        values.iter().for_each(|value| producer.send(BaseRecord::<(), _>::to(topic).payload(value)).unwrap());
+        producer.flush(wait::PATIENCE).unwrap();
     }
 
     pub(crate) fn client_config(&self) -> ClientConfig {

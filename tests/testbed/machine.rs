@@ -22,6 +22,15 @@ pub fn service(name: &str) -> PathBuf {
     folder
 }
 
+/// Dummy keys, and no looking for real ones.
+pub const AWS_ENVIRONMENT: [(&str, &str); 5] = [
+    ("AWS_ACCESS_KEY_ID", crate::kafka::AWS_KEY_ID),
+    ("AWS_SECRET_ACCESS_KEY", crate::kafka::AWS_SECRET),
+    ("AWS_REGION", "us-east-1"),
+    ("AWS_EC2_METADATA_DISABLED", "true"),
+    ("NO_PROXY", "*"),
+];
+
 /// A JVM with a service's jars on its class path.
 pub(crate) fn java(jars: &str, tuning: Jvm) -> Command {
     let mut command = Command::new(service("java").join("bin/java"));

@@ -14,6 +14,8 @@ pub struct Pipeline {
     name: String,
     database: String,
     sections: BTreeMap<String, BTreeMap<String, Value>>,
+    /// TOML that follows them.
+    rest: String,
     path: PathBuf,
 }
 
@@ -21,12 +23,22 @@ impl Pipeline {
     /// All the tables of `database` to stdout, from no shard yet.
     pub fn new(name: &str, database: &str) -> Self {
         let path = machine::scratch("pipeline").join(format!("{name}.toml"));
-        Self { name: name.into(), database: database.into(), sections: BTreeMap::new(), path }
+        Self { name: name.into(), database: database.into(), sections: BTreeMap::new(), rest: String::new(), path }
             .set("source", "type", "mysql")
             .set("source", "user", mysql::USER)
             .set("source", "password", "${MYSQL_PASSWORD}")
             .set("source", "tables", [format!("{database}.*")])
             .set("sink", "type", "stdout")
+    }
+
+    /// A Kafka source.
+    pub fn of_topics(name: &str, kafka: &Kafka, pattern: &str) -> Self {
+        let empty = Self { sections: BTreeMap::new(), ..Self::new(name, "") };
+        empty.set("source", "type", "kafka").set("source", "brokers", kafka.brokers()).set(
+            "source",
+            "topics",
+            [pattern],
+        )
     }
 
     /// Reads each server as a shard: `s1`, `s2` and so on.
@@ -53,6 +65,11 @@ impl Pipeline {
         self
     }
 
+    pub fn with(mut self, toml: &str) -> Self {
+        self.rest += &format!("\n{toml}\n");
+        self
+    }
+
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -74,7 +91,7 @@ impl Pipeline {
                 text += &format!("{quote}{key}{quote} = {value}\n");
             }
         }
-        text
+        text + &self.rest
     }
 
     /// Writes the file, and gives its path.

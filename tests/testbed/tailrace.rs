@@ -211,8 +211,7 @@ fn launch(arguments: &[String], environment: &[(String, String)], folder: &std::
     }
     command.args(arguments).current_dir(folder).env("TMPDIR", folder).env("NO_COLOR", "1");
     command.env("MYSQL_PASSWORD", mysql::PASSWORD).env("KAFKA_PASSWORD", kafka::PASSWORD);
-    command.env("AWS_ACCESS_KEY_ID", kafka::AWS_KEY_ID).env("AWS_SECRET_ACCESS_KEY", kafka::AWS_SECRET);
-    command.env("AWS_EC2_METADATA_DISABLED", "true").env("AWS_ENDPOINT_URL", "http://127.0.0.1:1");
+    command.envs(machine::AWS_ENVIRONMENT).env("AWS_ENDPOINT_URL", "http://127.0.0.1:1");
     command.envs(environment.iter().cloned());
     let name = format!("tailrace {}", arguments.join(" "));
     Process::spawn_split(&name, command, &folder.join("stdout"), &folder.join("log"))

@@ -7,16 +7,18 @@ use testbed::owners::Subject;
 
 use super::LEASE;
 use crate::journal::Excuse;
+use crate::output::Output;
 use crate::schedule::Step;
-use crate::stage::{LISTED, SHARDS, Stage};
+use crate::stage::{LISTED, LOG, SHARDS, Stage};
 
 /// No excuse: tasks may restart for this, but not move.
 pub fn edit_pipeline(stage: &Stage, step: &Step) -> String {
-    let index = step.target(stage.audits.len());
+    let index = step.target(stage.outputs.len());
     if step.variant(2) == 0 {
         return change_limit(stage, index, 1000 + step.variant(4000));
     }
-    set(stage, index, "sink", "commit_interval", format!("{}ms", 50 + step.variant(250)).into())
+    let slower = if matches!(stage.outputs[index], Output::Table(_)) { 2000 } else { 0 };
+    set(stage, index, "sink", "commit_interval", format!("{}ms", slower + 50 + step.variant(250)).into())
 }
 
 pub fn change_limit(stage: &Stage, index: usize, rows_per_second: usize) -> String {
@@ -24,7 +26,7 @@ pub fn change_limit(stage: &Stage, index: usize, rows_per_second: usize) -> Stri
 }
 
 pub fn pause(stage: &Stage, step: &Step) -> String {
-    let (name, _excuse) = excuse(stage, step.target(stage.audits.len()));
+    let (name, _excuse) = excuse(stage, step.target(stage.outputs.len()));
     stage.insist(&["pause", &name, "--no-wait"]);
     sleep(step.length / 2);
     stage.insist(&["resume", &name]);
@@ -32,7 +34,7 @@ pub fn pause(stage: &Stage, step: &Step) -> String {
 }
 
 pub fn delete(stage: &Stage, step: &Step) -> String {
-    let (name, _excuse) = excuse(stage, step.target(stage.audits.len()));
+    let (name, _excuse) = excuse(stage, step.target(LOG));
     // It is not repeated, since one that seemed to fail may have been recorded.
     let is_recorded = stage.admin(&["delete", &name, "--no-wait"]).status.success();
     sleep(step.length / 2);

@@ -18,6 +18,8 @@ struct ToldPipeline {
     version: u64,
     shard_count: usize,
     unfenced: Vec<SessionId>,
+    commits: bool,
+    halting: bool,
 }
 
 impl Told {
@@ -46,7 +48,9 @@ impl Told {
             self.pipelines.extract_if(.., |name, _| needed.binary_search(&name).is_err()).map(|it| it.0).collect();
         for (name, pipeline) in needed.into_iter().filter_map(|name| state.pipelines().get_key_value(name)) {
             let (version, shard_count) = (pipeline.version, pipeline.shard_count);
-            let current = ToldPipeline { version, shard_count, unfenced: state.unfenced(name).to_vec() };
+            let commits = self.tasks.contains_key(&TaskKey::new(name, &pipeline.committer));
+            let (unfenced, halting) = (state.unfenced(name).to_vec(), pipeline.paused || pipeline.deleting);
+            let current = ToldPipeline { version, shard_count, unfenced, commits, halting };
             let told = self.pipelines.get(name);
             if told != Some(&current) {
                 delta.pipelines.push(AssignedPipeline {
@@ -55,6 +59,8 @@ impl Told {
                     fingerprint: pipeline.spec.fingerprint.clone(),
                     shard_count: shard_count as u64,
                     unfenced: current.unfenced.iter().map(ToString::to_string).collect(),
+                    commits,
+                    halting,
                 });
                 self.pipelines.insert(name.clone(), current);
             }

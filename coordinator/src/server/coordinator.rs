@@ -10,7 +10,7 @@ use tonic::{Request, Response, Status, Streaming};
 use crate::{
     NodeId, SessionId,
     leader::{Leadership, Office},
-    state::{ClusterState, Command},
+    state::{self, ClusterState, Command},
     wire,
 };
 
@@ -27,6 +27,10 @@ impl Office {
 
     async fn look<T>(&self, caller: Option<Caller>, look: impl FnOnce(&ClusterState) -> T) -> Answer<T> {
         self.attend(caller).await?.1.read(look).await.map(Response::new)
+    }
+
+    fn series(&self, state: &ClusterState, pipeline: &str) -> Result<String, Status> {
+        Ok(state.series(self.parts.peers.cluster().unwrap_or_default(), pipeline)?)
     }
 
     async fn record(&self, caller: Option<Caller>, command: impl FnOnce(NodeId) -> Command) -> Answer<Recorded> {
@@ -87,6 +91,44 @@ impl Coordinator for Office {
         let LoadCheckpointRequest { caller, pipeline, shard } = request.into_inner();
         let position = |state: &ClusterState| state.pipelines().get(&pipeline)?.checkpoints.get(&shard).cloned();
         self.look(caller, |state| LoadCheckpointResponse { position: position(state) }).await
+    }
+
+    async fn submit_plan(&self, request: Request<SubmitPlanRequest>) -> Answer<SubmitPlanResponse> {
+        let SubmitPlanRequest { caller, pipeline, advances, plan } = request.into_inner();
+        let (_, leadership) = self.attend(caller).await?;
+        let series = self.series(&self.parts.replica.read(), &pipeline)?;
+        let advances =
+            advances.into_iter().map(|Advance { shard, epoch, from, to }| state::Advance { shard, epoch, from, to });
+        let plan = plan.map(|body| (series, body.into()));
+        leadership
+            .propose(Command::SubmitPlan { pipeline: pipeline.clone(), advances: advances.collect(), plan })
+            .await?;
+        let last = self.parts.replica.read().pipelines().get(&pipeline).map_or(0, |it| it.plans.last);
+        Ok(Response::new(SubmitPlanResponse { last }))
+    }
+
+    async fn list_plans(&self, request: Request<ListPlansRequest>) -> Answer<ListPlansResponse> {
+        let ListPlansRequest { caller, pipeline, with_plans } = request.into_inner();
+        let list = |state: &ClusterState| {
+            let series = self.series(state, &pipeline)?;
+            let queue = &state.pipelines()[&pipeline].plans;
+            let plans = queue.pending.iter().filter(|_| with_plans);
+            let plans =
+                plans.map(|it| PendingPlan { series: it.series.clone(), number: it.number, body: it.body.to_string() });
+            Ok(ListPlansResponse { series, last: queue.last, applied: queue.applied(), plans: plans.collect() })
+        };
+        self.look(caller, list).await?.into_inner().map(Response::new)
+    }
+
+    async fn drop_plans(&self, request: Request<DropPlansRequest>) -> Answer<Recorded> {
+        let DropPlansRequest { caller, pipeline, series, through } = request.into_inner();
+        let created = |state: &ClusterState| {
+            let is_current = self.series(state, &pipeline).is_ok_and(|current| current == series);
+            is_current.then(|| state.pipelines()[&pipeline].created)
+        };
+        let created = self.look(caller.clone(), created).await?.into_inner();
+        let created = created.ok_or_else(|| Status::failed_precondition("the pipeline has been deleted"))?;
+        self.record(caller, |_| Command::DropPlans { pipeline, created, through }).await
     }
 
     async fn get_pipeline(&self, request: Request<GetPipelineRequest>) -> Answer<GetPipelineResponse> {

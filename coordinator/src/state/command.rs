@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{ClusterState, MoveReason, Spec};
+use super::{Advance, ClusterState, MoveReason, Spec};
 use crate::{NodeId, Reset, SessionId, Shard, Shards, TaskKey};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -93,6 +93,17 @@ pub enum Command {
         epoch: u64,
         position: String,
     },
+    /// The plan comes with its series.
+    SubmitPlan {
+        pipeline: String,
+        advances: Vec<Advance>,
+        plan: Option<(String, Arc<str>)>,
+    },
+    DropPlans {
+        pipeline: String,
+        created: u64,
+        through: u64,
+    },
 }
 
 // Not derived, since a spec may spell out secrets and openraft logs what it handles.
@@ -139,10 +150,12 @@ impl Refusal {
 impl ClusterState {
     pub fn apply(&mut self, command: Command, unix_seconds: u64) -> Outcome {
         self.unix_seconds = unix_seconds;
-        if !matches!(command, Command::StoreCheckpoint { .. }) {
+        let is_progress =
+            matches!(command, Command::StoreCheckpoint { .. } | Command::SubmitPlan { .. } | Command::DropPlans { .. });
+        if !is_progress {
             self.index.revision += 1;
         }
-        if !matches!(command, Command::StoreCheckpoint { .. } | Command::MarkFenced { .. }) {
+        if !is_progress && !matches!(command, Command::MarkFenced { .. }) {
             self.index.placement_changed = self.index.revision;
         }
         match command {
@@ -178,6 +191,8 @@ impl ClusterState {
                 assignment.copies.insert(table.clone(), id.clone());
             })),
             Command::StoreCheckpoint { task, epoch, position } => self.store_checkpoint(task, epoch, position),
+            Command::SubmitPlan { pipeline, advances, plan } => self.submit_plan(&pipeline, advances, plan),
+            Command::DropPlans { pipeline, created, through } => Ok(self.drop_plans(&pipeline, created, through)),
         }
     }
 }

@@ -12,6 +12,7 @@ mod command;
 mod fences;
 mod nodes;
 mod pipelines;
+mod plans;
 mod tasks;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -23,6 +24,7 @@ use std::{
 };
 
 pub use command::{Command, Outcome, Refusal, Release};
+pub use plans::{Advance, Plans};
 use serde::{Deserialize, Serialize};
 
 use crate::{Assignment, NodeId, SessionId, TaskKey};
@@ -113,6 +115,14 @@ pub struct Pipeline {
     pub deleting: bool,
     /// By shard, for sinks that hold none. They outlive their tasks, since a shard may return.
     pub checkpoints: BTreeMap<String, String>,
+    /// Its first version, which tells it from an earlier pipeline of the same name.
+    #[serde(default)]
+    pub created: u64,
+    #[serde(default)]
+    pub plans: Plans,
+    /// The shard whose owner applies them.
+    #[serde(default)]
+    pub committer: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

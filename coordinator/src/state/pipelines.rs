@@ -1,6 +1,6 @@
 //! Commands on pipelines and their shards.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
 use super::{ClusterState, Outcome, Pipeline, Refusal, Spec};
 use crate::{Shard, Shards, TaskKey};
@@ -24,8 +24,18 @@ impl ClusterState {
                 self.instruct(&reset, |assignment| assignment.reset = None);
             }
         } else {
-            let checkpoints = BTreeMap::new();
-            let pipeline = Pipeline { spec, version, shard_count: 0, paused: false, deleting: false, checkpoints };
+            let (shard_count, paused, deleting, checkpoints, plans, committer) = Default::default();
+            let pipeline = Pipeline {
+                spec,
+                version,
+                shard_count,
+                paused,
+                deleting,
+                checkpoints,
+                created: version,
+                plans,
+                committer,
+            };
             self.pipelines.insert(name.to_owned(), pipeline);
             self.fences.pipeline_created(name);
         }
@@ -66,6 +76,7 @@ impl ClusterState {
             self.retire(&TaskKey::new(name, shard));
         }
         self.pipeline_mut(name)?.shard_count = self.tasks_of(name).filter(|(_, task)| !task.retired).count();
+        self.choose_committer(name);
         self.notify_all_nodes();
         Ok(true)
     }

@@ -194,6 +194,8 @@ fn apply_delta(assignments: &mut Assignments, delta: AssignmentDelta) {
             fingerprint: pipeline.fingerprint,
             shard_count: pipeline.shard_count as usize,
             unfenced: pipeline.unfenced.into_iter().map(SessionId).collect(),
+            commits: pipeline.commits,
+            is_halting: pipeline.halting,
         };
         assignments.pipelines.insert(pipeline.name, Arc::new(assigned));
     }

@@ -5,6 +5,7 @@ mod elections;
 mod lease;
 mod link;
 mod outbox;
+mod plans;
 
 use std::{sync::Arc, time::Duration};
 

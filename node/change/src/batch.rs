@@ -70,6 +70,15 @@ pub struct Origin {
     pub file: Span,
     pub offset: u64,
     pub thread: Option<u32>,
+    /// For a change that was read from a topic, which `file` then names.
+    pub relay: Option<Relay>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Relay {
+    pub offset: i64,
+    /// When its record was made.
+    pub micros: i64,
 }
 
 #[derive(Debug, Clone, Copy)]

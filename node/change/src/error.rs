@@ -31,6 +31,12 @@ impl Error {
     }
 }
 
+/// A library's error with those beneath it, which often hold the real cause.
+pub fn causes(error: &dyn std::error::Error) -> String {
+    let beneath = std::iter::successors(error.source(), |error| error.source()).map(ToString::to_string);
+    beneath.fold(error.to_string(), |all, cause| if all.contains(&cause) { all } else { format!("{all}: {cause}") })
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Verdict {

@@ -1,8 +1,9 @@
 //! What a stream says besides rows.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use crate::TableName;
+use crate::{Table, TableName};
 
 /// Which notes a sink has a use for. The others are not made, and so cost nothing.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -14,6 +15,10 @@ pub struct Wants {
     pub heartbeat: Option<Duration>,
     /// The sink leaves some changes out, so a copy may not count on a change to stand for its row.
     pub every_row_copied: bool,
+    /// [`Note::Columns`] and [`Note::Defined`].
+    pub definitions: bool,
+    /// The sink keeps rows, so a table is copied again when DDL may have changed them, and every copy replaces them.
+    pub mirrors: bool,
 }
 
 /// An `origin` is an index into [`Batch::origins`](crate::Batch::origins).
@@ -31,6 +36,24 @@ pub enum Note {
     Recopying(TableName),
     /// A key of the table that has not been sent since then no longer exists. Always in a batch of its own.
     Recopied(TableName),
+    /// What the sink left out of a [`Parked`](crate::Parked) table comes again.
+    Resuming(TableName),
+    /// What one statement did to a table's columns.
+    Columns { table: TableName, edits: Vec<ColumnEdit> },
+    /// A table as it now is, though it may have no rows.
+    Defined(Arc<Table>),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum ColumnEdit {
+    Added(String),
+    Dropped(String),
+    Renamed {
+        from: String,
+        to: String,
+    },
+    /// Another table has taken the name.
+    Replaced,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

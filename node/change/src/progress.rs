@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::{Error, Reservation, now_micros};
+use crate::{Error, Parked, Reservation, now_micros};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct CopyProgress {
@@ -26,6 +26,11 @@ pub struct Reading {
     pub bytes_out: u64,
     /// Records that went to the dead-letter topic instead.
     pub dead_letters: u64,
+    /// Changes that a parked table, or the lack of a route, kept from the sink; and records that could not be read.
+    pub left_out: u64,
+    pub parked: Vec<Parked>,
+    /// Why the sink is not signing, if it knows.
+    pub held_up: Option<Error>,
     /// How many receipts have been signed.
     pub signed: u64,
     /// The last position that the sink holds.
@@ -39,7 +44,7 @@ pub struct Reading {
     pub cut_off: Option<Error>,
     /// The age of the oldest change that the sink may lack.
     pub lag: Option<Duration>,
-    /// How long the oldest unsigned receipt has waited since the sink last signed one.
+    /// How long the oldest unsigned receipt has waited since the sink last signed one, beyond what is usual for it.
     pub sink_silence: Duration,
     /// How long since the source was heard from.
     pub source_silence: Duration,
@@ -55,6 +60,7 @@ struct State {
     /// Receipts of an earlier attempt no longer count.
     attempt: u64,
     signed_at: Option<Instant>,
+    usual_silence: Duration,
     cut_off_since: Option<Instant>,
     /// A batch is waiting for a limit, and the source with it.
     is_throttled: bool,
@@ -86,6 +92,23 @@ impl Progress {
         state.reading.cut_off = cause;
     }
 
+    pub fn park(&self, parked: Vec<Parked>) {
+        self.0.lock().reading.parked = parked;
+    }
+
+    pub fn left_out(&self, changes: usize) {
+        self.0.lock().reading.left_out += changes as u64;
+    }
+
+    pub fn held_up(&self, cause: Option<Error>) {
+        self.0.lock().reading.held_up = cause;
+    }
+
+    /// For a sink that signs only now and then.
+    pub fn allow_silence(&self, usual: Duration) {
+        self.0.lock().usual_silence = usual;
+    }
+
     pub fn copying(&self, copy: Option<CopyProgress>) {
         self.0.lock().reading.copy = copy;
     }
@@ -115,7 +138,7 @@ impl Progress {
         let waiting_since = oldest.map(|(issued, _)| state.signed_at.map_or(*issued, |signed| signed.max(*issued)));
         Reading {
             lag: lag.max(state.cut_off_since.map(|since| since.elapsed())),
-            sink_silence: waiting_since.map_or(Duration::ZERO, |since| since.elapsed()),
+            sink_silence: waiting_since.map_or(Duration::ZERO, |it| it.elapsed().saturating_sub(state.usual_silence)),
             source_silence: state.heard.filter(|_| !state.is_throttled).map_or(Duration::ZERO, |(at, _)| at.elapsed()),
             ..state.reading.clone()
         }
@@ -169,6 +192,11 @@ impl Receipt {
     /// The source's position just after the batch.
     pub fn position(&self) -> &str {
         &self.position
+    }
+
+    /// With this batch the task has sent all that its source held when it started.
+    pub fn catches_up(&self) -> bool {
+        self.caught_up
     }
 
     /// The batch has been replaced by records of this size.

@@ -1,7 +1,9 @@
+use std::sync::Arc;
+
 use async_trait::async_trait;
 use tokio::sync::watch;
 
-use crate::{Batch, Error, Receipt, Result};
+use crate::{Batch, Column, Error, Progress, Receipt, Result, TableName};
 
 pub struct Parcel {
     pub batch: Batch,
@@ -19,7 +21,11 @@ pub struct Claim {
 #[async_trait]
 pub trait Sink: Send + Sync {
     /// Shuts out the shard's former owners, and returns its last checkpoint.
-    async fn open(&self, claim: Claim) -> Result<(Box<dyn Writer>, Option<String>)>;
+    async fn open(&self, claim: Claim, progress: Arc<Progress>) -> Result<(Box<dyn Writer>, Option<String>)>;
+
+    fn hints(&self) -> Option<Arc<dyn Hints>> {
+        None
+    }
 
     /// Shuts out the writers of ended sessions, whose open work may be holding readers back.
     async fn fence(&self) -> Result<()> {
@@ -28,6 +34,12 @@ pub trait Sink: Send + Sync {
 
     /// Returns once all that was written is durable or will never be committed. A task is released only after this.
     async fn settle(&self);
+}
+
+/// The types that a sink already holds, for a source whose records name none.
+#[async_trait]
+pub trait Hints: Send + Sync {
+    async fn columns(&self, table: &TableName) -> Result<Vec<Column>>;
 }
 
 #[async_trait]

@@ -7,7 +7,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 
-use crate::{Batch, Error, Finding, Parcel, Progress, Result, Share, Throttle, Wants};
+use crate::{Batch, Error, Finding, Hints, Parcel, Progress, Result, Share, Throttle, Wants};
 
 /// One shard's changes. It lives as long as its task, across restarts.
 #[async_trait]
@@ -34,6 +34,7 @@ pub struct Directions {
 pub struct TaskContext {
     pub directions: watch::Receiver<Directions>,
     pub wants: Wants,
+    pub hints: Option<Arc<dyn Hints>>,
     pub progress: Arc<Progress>,
     pub memory: Arc<Share>,
     /// The shard's own limits, and the pipeline's.

@@ -84,7 +84,7 @@ pub struct Column {
 }
 
 /// One version of a table's definition.
-#[derive(Debug)]
+#[derive(Debug, PartialEq, Eq)]
 pub struct Table {
     /// Unique in this process, so that plans compiled for the version can be found by it.
     pub version: u64,
@@ -92,11 +92,24 @@ pub struct Table {
     pub columns: Vec<Column>,
     /// Indexes into `columns`, in the key's order; empty if there is no key.
     pub key: Vec<usize>,
+    /// The shard that it is on, if that is not the task's own, as when its changes are read from a topic.
+    pub shard: Option<String>,
+    /// Other tasks carry some of its changes, in no common order.
+    pub is_scattered: bool,
 }
 
 impl Table {
     pub fn new(name: TableName, columns: Vec<Column>, key: Vec<usize>) -> Arc<Self> {
+        Arc::new(Self::unshared(name, columns, key))
+    }
+
+    pub fn unshared(name: TableName, columns: Vec<Column>, key: Vec<usize>) -> Self {
         static NEXT_VERSION: AtomicU64 = AtomicU64::new(0);
-        Arc::new(Self { version: NEXT_VERSION.fetch_add(1, Ordering::Relaxed), name, columns, key })
+        let version = NEXT_VERSION.fetch_add(1, Ordering::Relaxed);
+        Self { version, name, columns, key, shard: None, is_scattered: false }
+    }
+
+    pub fn column_named(&self, name: &str) -> Option<usize> {
+        self.columns.iter().position(|column| column.name.eq_ignore_ascii_case(name))
     }
 }

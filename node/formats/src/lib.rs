@@ -6,7 +6,7 @@ mod read_back;
 mod records;
 
 pub use debezium::{Debezium, DebeziumConfig};
-pub use read_back::{Fact, Meaning, Stored};
+pub use read_back::{Contents, Fact, Meaning, Sighting, Stored};
 pub use records::{Record, Records, Route};
 use tailrace_change::{Batch, Result, TableName, Wants};
 

@@ -53,6 +53,9 @@ pub async fn run(args: CheckArgs) -> Result<ExitCode> {
 }
 
 pub async fn check_source(pipeline: &Pipeline) -> Vec<Finding> {
+    if pipeline.source.finds_own_shards() {
+        return pipeline.source.build("").check(&[]).await;
+    }
     let shards = match pipeline
         .read_shards()
         .await
@@ -67,7 +70,7 @@ pub async fn check_source(pipeline: &Pipeline) -> Vec<Finding> {
         }
     };
     let checks = stream::iter(shards).map(|(name, shard)| async move {
-        let mut findings = pipeline.source.build().check(&shard.hosts).await;
+        let mut findings = pipeline.source.build(&name).check(&shard.hosts).await;
         findings.iter_mut().for_each(|finding| finding.subject = format!("shard {name}, {}", finding.subject));
         findings
     });

@@ -42,9 +42,9 @@ async fn start(config: MemberConfig, resources: &Resources, only: Option<String>
     // Each task holds a socket or more, and the usual soft limit is 1,024.
     rlimit::increase_nofile_limit(u64::MAX).context("cannot raise the limit on open files")?;
     let spill_dir = config.data_dir.clone();
-    let member =
-        Member::start(config, Arc::new(PipelineCatalog { spill_dir: spill_dir.clone() }), crate::meters::install()?)
-            .await?;
+    let catalog = Arc::new(PipelineCatalog { spill_dir: spill_dir.clone(), worker: Default::default() });
+    let member = Member::start(config, catalog.clone(), crate::meters::install()?).await?;
+    catalog.worker.get_or_init(|| member.worker());
     tracing::info!("listening on {}", member.address());
     let connecting = Arc::new(Semaphore::new(resources.max_connecting.get().into()));
     let node = Node {

@@ -23,7 +23,8 @@ pub struct RunArgs {
     /// A pipeline file, or mysql://USER:PASSWORD@HOST:PORT/DATABASE to print that database's changes
     #[arg(value_name = "FILE|URL")]
     pipeline: PathBuf,
-    /// Where to keep state [default: a temporary folder, so stdout starts afresh; Kafka holds its own checkpoints]
+    /// Where to keep state [default: for a local Iceberg warehouse, a folder in it; else a temporary one, so stdout
+    /// starts afresh, while Kafka holds its own checkpoints]
     #[arg(long, value_name = "DIR")]
     data_dir: Option<PathBuf>,
     /// Exit once the copies are done and all that the source held at the start is checkpointed
@@ -49,7 +50,9 @@ pub async fn run(args: RunArgs) -> Result<ExitCode> {
     let mut signals = Signals::listen()?;
 
     let mut temporary = None;
-    let data_dir = match args.data_dir {
+    let usual =
+        || pipeline.sink.data_dir(&pipeline.name).map_err(|cause| anyhow!("pipeline {}: {cause}", pipeline.name));
+    let data_dir = match args.data_dir.map_or_else(usual, |given| Ok(Some(given)))? {
         Some(data_dir) => data_dir,
         None => temporary.insert(tempfile::TempDir::with_prefix("tailrace-")?).path().to_owned(),
     };
@@ -126,7 +129,8 @@ async fn watch_tasks(mut overview: watch::Receiver<Overview>, display: &Display,
         {
             continue;
         }
-        let Some((key, status)) = overview.tasks.iter().find(|(_, status)| has_failed(status)) else {
+        let is_short = |status: &Status| has_failed(status) || !status.reading.parked.is_empty();
+        let Some((key, status)) = overview.tasks.iter().find(|(_, status)| is_short(status)) else {
             tracing::info!(
                 "caught up, after {} rows",
                 overview.tasks.iter().map(|(_, status)| status.report.rows).sum::<u64>()

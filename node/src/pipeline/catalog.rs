@@ -1,16 +1,20 @@
 use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
 
 use async_trait::async_trait;
-use tailrace_coordinator::{Catalog, ParsedPipeline, Shards};
+use tailrace_coordinator::{Catalog, ParsedPipeline, Shards, Worker};
 use tailrace_proto::VerifyResponse;
 use tokio::sync::mpsc;
 
 use super::{Document, Pipeline, ShardList};
+use crate::authority::ClusterAuthority;
 use crate::verify::Verification;
 
 /// Reads pipeline files for the coordinator, which knows no source or sink.
 pub struct PipelineCatalog {
     pub spill_dir: PathBuf,
+    /// Once the node has started.
+    pub worker: OnceLock<Worker>,
 }
 
 #[async_trait]
@@ -44,8 +48,17 @@ impl Catalog for PipelineCatalog {
         progress: mpsc::Sender<VerifyResponse>,
     ) -> Result<VerifyResponse, String> {
         let pipeline = Pipeline::parse(&Document(definition))?;
-        let verification = Verification { pipeline, shards, tables, spill_dir: self.spill_dir.clone(), progress };
-        verification.run().await.map_err(|error| format!("{error}. {}", error.fix))
+        let worker = self.worker.get().cloned().ok_or("this node is still starting")?;
+        // It only reads, so it needs no session.
+        let cluster =
+            ClusterAuthority { worker, pipeline: pipeline.name.clone(), session: "".into(), writer: String::new() };
+        let explain = |error: tailrace_change::Error| format!("{error}. {}", error.fix);
+        let contents = pipeline.contents(Arc::new(cluster), self.spill_dir.clone()).map_err(explain)?;
+        let contents =
+            contents.ok_or("its sink cannot be read back. Only a Kafka or an Iceberg sink can be verified.")?;
+        let verification =
+            Verification { pipeline, contents, shards, tables, spill_dir: self.spill_dir.clone(), progress };
+        verification.run().await.map_err(explain)
     }
 
     fn parse_position(&self, definition: &str, text: &str) -> Result<String, String> {

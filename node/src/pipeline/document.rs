@@ -3,7 +3,6 @@
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tailrace_change::Secret;
-use tailrace_sink_kafka::KafkaConfig;
 use toml::{Table, Value};
 
 pub struct Document<'a>(pub &'a str);
@@ -98,9 +97,12 @@ impl Document<'_> {
         if let Some(password) = table.get_mut("source").and_then(|source| source.get_mut("password")) {
             visit("source.password".into(), password);
         }
-        let client = table.get_mut("sink").and_then(|sink| sink.get_mut("client")?.as_table_mut());
-        for (key, value) in client.into_iter().flatten().filter(|(key, _)| KafkaConfig::is_credential(key)) {
-            visit(format!("sink.client.\"{key}\""), value);
+        for (section, part) in [("source", "client"), ("sink", "client"), ("sink", "catalog")] {
+            let settings = table.get_mut(section).and_then(|section| section.get_mut(part)?.as_table_mut());
+            let is_secret = |key: &str| key == "token" || tailrace_kafka::is_credential(key);
+            for (key, value) in settings.into_iter().flatten().filter(|(key, _)| is_secret(key)) {
+                visit(format!("{section}.{part}.\"{key}\""), value);
+            }
         }
         if let Some(format) = table.get_mut("format") {
             for_each_salt(format, &mut |salt| visit("a salt in [format]".into(), salt));

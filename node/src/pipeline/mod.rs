@@ -36,6 +36,8 @@ pub struct Pipeline {
 pub enum ShardList {
     Inline(Shards),
     Topology(TopologyConfig),
+    /// The source finds them.
+    Own,
 }
 
 /// The file's top level. Each part is read in a pass of its own, which keeps the lines in its errors.
@@ -49,8 +51,7 @@ struct Outline {
     _sink: IgnoredAny,
     #[serde(default)]
     limits: Limits,
-    #[serde(default)]
-    format: DebeziumConfig,
+    format: Option<DebeziumConfig>,
 }
 
 #[derive(Deserialize)]
@@ -66,8 +67,10 @@ impl Pipeline {
         if !(1..=LONGEST_NAME).contains(&name.len()) || !name.chars().all(is_legal) {
             return Err(format!("name {name:?} must be 1 to {LONGEST_NAME} letters, digits, `-`, `_` or `.`"));
         }
-        let source = SourceConfig::parse(document)?;
+        let sink = SinkConfig::parse(document)?;
+        let source = SourceConfig::parse(document, &name, &sink)?;
         let shards = match document.source()? {
+            _ if source.finds_own_shards() => ShardList::Own,
             ShardKeys { shards: Some(inline), topology: None } => {
                 let shards = inline.resolve().map_err(|error| format!("{error:#}"))?;
                 source.validate_shards(&shards)?;
@@ -77,15 +80,23 @@ impl Pipeline {
             ShardKeys { shards: None, topology: Some(topology) } => ShardList::Topology(topology),
             _ => return Err("give either [source.shards], such as s1 = [\"db:3306\"], or [source.topology]".into()),
         };
+        if format.is_some() && matches!(sink, SinkConfig::Iceberg(_)) {
+            return Err("[format] shapes records, and has no effect on an Iceberg sink; remove it".into());
+        }
+        let format = format.unwrap_or_default();
         format.validate()?;
         let format = Arc::new(Debezium::new(&name, source.connector(), format));
-        Ok(Self { name, source, shards, limits, format, sink: SinkConfig::parse(document)? })
+        Ok(Self { name, source, shards, limits, format, sink })
     }
 
     pub async fn read_shards(&self) -> Result<Shards, String> {
         match &self.shards {
             ShardList::Inline(shards) => Ok(shards.clone()),
             ShardList::Topology(topology) => topology.read().await.map_err(|error| format!("{error:#}")),
+            ShardList::Own => match self.source.own_shards().await {
+                Ok(names) => Ok(names.into_iter().map(|name| (name, Default::default())).collect()),
+                Err(error) => Err(format!("{error}. {}", error.fix)),
+            },
         }
     }
 }

@@ -31,7 +31,7 @@ impl RunningPipeline {
             session: session.clone(),
             writer,
         };
-        let sink = config.build_sink(Arc::new(authority), node.spill_dir.clone());
+        let sink = config.build_sink(Arc::new(authority), node.spill_dir.clone()).map_err(|error| error.cause)?;
         Ok(Self {
             config,
             sink,

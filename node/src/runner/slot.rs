@@ -59,7 +59,8 @@ impl Slot {
         let directions = watch::Sender::new(directions(assignment));
         let context = TaskContext {
             directions: directions.subscribe(),
-            wants: pipeline.config.format.wants(),
+            wants: pipeline.config.wants(),
+            hints: pipeline.sink.hints(),
             progress: Arc::default(),
             memory: node.budget.share(),
             throttles: [Arc::default(), pipeline.throttle.clone()],
@@ -71,7 +72,7 @@ impl Slot {
             key: key.clone(),
             epoch: assignment.epoch,
             reset: assignment.reset.clone(),
-            source: pipeline.config.source.build(),
+            source: pipeline.config.source.build(&key.shard),
             sink: pipeline.sink.clone(),
             context: Arc::new(context),
             health: Health::default(),

@@ -70,7 +70,7 @@ async fn apply(
     mut start: oneshot::Sender<Option<String>>,
 ) -> Result<()> {
     let (mut writer, stored) = tokio::select! {
-        opened = task.sink.open(Claim { shard: task.key.shard.clone(), epoch: task.epoch }) => opened?,
+        opened = task.sink.open(Claim { shard: task.key.shard.clone(), epoch: task.epoch }, task.context.progress.clone()) => opened?,
         () = start.closed() => return Ok(()),
     };
     let (checkpoints, position) = Checkpoints::resume(stored.as_deref(), task.reset.as_ref())?;

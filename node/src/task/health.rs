@@ -84,7 +84,8 @@ impl Reporter {
                 attempts.restarts,
             )
         };
-        let stuck_for = trouble.as_ref().map_or(Duration::ZERO, |trouble| trouble.since.elapsed());
+        let held_up_for = reading.held_up.as_ref().map_or(Duration::ZERO, |_| reading.sink_silence);
+        let stuck_for = trouble.as_ref().map_or(held_up_for, |trouble| trouble.since.elapsed());
         let (state, problem) = judge(&reading, trouble.map(|trouble| trouble.error));
         self.announced.take_if(|_| state == TaskState::Retrying);
         if let Some(host) =
@@ -139,6 +140,7 @@ fn judge(reading: &Reading, trouble: Option<Error>) -> (TaskState, Option<Error>
     match trouble {
         Some(error) if error.lasting => (TaskState::Failed, Some(error)),
         Some(error) => (TaskState::Retrying, Some(error)),
+        None if reading.held_up.is_some() => (TaskState::Stalled, reading.held_up.clone()),
         None if reading.sink_silence > SINK_STALL => {
             stalled("sink", SINK_STALL, "Check the sink; reading waits for it.")
         }
@@ -147,6 +149,16 @@ fn judge(reading: &Reading, trouble: Option<Error>) -> (TaskState, Option<Error>
         None if reading.source_silence > SOURCE_STALL => {
             stalled("source", SOURCE_STALL, "Look for a slow or blocked query on it.")
         }
-        None => (TaskState::Running, reading.warning.clone()),
+        None => (TaskState::Running, parked(reading).or(reading.warning.clone())),
     }
+}
+
+fn parked(reading: &Reading) -> Option<Error> {
+    let (first, others) = reading.parked.split_first()?;
+    let mut error = first.error();
+    if !others.is_empty() {
+        let names: Vec<_> = others.iter().take(10).map(|parked| parked.table.to_string()).collect();
+        error.cause += &format!(" ({} more are parked: {})", others.len(), names.join(", "));
+    }
+    Some(error)
 }

@@ -25,12 +25,13 @@ impl<'a> Capture<'a> {
 
     /// Returns the position that it reached.
     pub async fn until_caught_up(&self, source: &dyn Source, shard: &str, position: &str) -> Result<String> {
-        let Verification { pipeline, shards, spill_dir, .. } = self.verification;
+        let Verification { pipeline, contents, shards, spill_dir, .. } = self.verification;
         let hosts = shards.get(shard).map(|shard| shard.hosts.clone()).unwrap_or_default();
         let directions = watch::Sender::new(Directions { hosts, ..Directions::default() });
         let context = Arc::new(TaskContext {
             directions: directions.subscribe(),
-            wants: Wants { every_row_copied: pipeline.format.wants().every_row_copied, ..Wants::default() },
+            wants: Wants { transactions: false, schema_changes: false, heartbeat: None, ..pipeline.wants() },
+            hints: None,
             progress: Arc::default(),
             memory: self.budget.share(),
             throttles: [Arc::default(), self.throttle.clone()],
@@ -39,13 +40,13 @@ impl<'a> Capture<'a> {
         });
         context.throttles[0].set(pipeline.limits.for_shard(shard));
         let (outlet, mut parcels) = Outlet::new(context.clone());
-        let mut encoder = pipeline.format.encoder(shard);
         let gather = async {
             let mut reached = position.to_owned();
             while !context.progress.read().caught_up
                 && let Some(Parcel { batch, receipt }) = parcels.recv().await
             {
-                self.ledger.lock().add_captured(shard, &batch, &encoder.encode(&batch)?)?;
+                let sightings = contents.captured(shard, &batch).await?;
+                self.ledger.lock().add_captured(shard, &batch, sightings)?;
                 reached = receipt.position().to_owned();
                 receipt.sign();
             }

@@ -2,10 +2,9 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
-use std::sync::Arc;
 
 use tailrace_change::{Batch, Note, Op, Result, Scratch, TableName};
-use tailrace_formats::{Fact, Format, Meaning, Records, Stored};
+use tailrace_formats::{Fact, Meaning, Sighting};
 use tailrace_proto::{Difference, TableVerdict, VerifyResponse};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -18,7 +17,6 @@ const SINK: u8 = 1;
 const IN_FLIGHT: u8 = 2;
 
 pub struct Ledger {
-    format: Arc<dyn Format>,
     scratch: Scratch,
     /// One table of one shard, found by its number, which starts its entries' keys.
     parts: Vec<Part>,
@@ -35,21 +33,15 @@ struct Part {
 }
 
 impl Ledger {
-    pub fn new(folder: &Path, format: Arc<dyn Format>) -> Result<Self> {
-        Ok(Self {
-            format,
-            scratch: Scratch::new(folder)?,
-            parts: Vec::new(),
-            numbers: HashMap::new(),
-            columns: HashMap::new(),
-        })
+    pub fn new(folder: &Path) -> Result<Self> {
+        Ok(Self { scratch: Scratch::new(folder)?, parts: Vec::new(), numbers: HashMap::new(), columns: HashMap::new() })
     }
 
     pub fn tables(&self) -> impl Iterator<Item = &TableName> {
         self.parts.iter().map(|part| &part.table)
     }
 
-    pub fn add_captured(&mut self, shard: &str, batch: &Batch, records: &Records) -> Result<()> {
+    pub fn add_captured(&mut self, shard: &str, batch: &Batch, sightings: Vec<Sighting>) -> Result<()> {
         const REPLACED: &str = "it was truncated or replaced meanwhile; verify it again";
         for (_, note) in &batch.notes {
             if let Note::Recopying(table) = note {
@@ -62,28 +54,21 @@ impl Ledger {
         }
         let is_copy = batch.changes.first().is_some_and(|change| change.op == Op::Read);
         let mut entries = Vec::new();
-        for record in &records.records {
-            let part = |range| records.part(range).map(<[u8]>::to_vec);
-            let headers = record.headers.iter().map(|(name, value)| (name.to_string(), part(value))).collect();
-            let stored = Stored { key: part(&record.key), value: part(&record.value), headers };
-            let Some(meaning) = self.format.read_back(&stored).filter(|it| it.fact != Fact::Truncated) else {
-                continue;
-            };
-            if stored.key.is_none() {
+        for Sighting { key, meaning } in sightings.into_iter().filter(|it| it.meaning.fact != Fact::Truncated) {
+            if key.is_none() {
                 self.skip(shard, &meaning.table, "it has no key");
-            } else if let Some(key) = self.entry_key(&meaning, &stored, if is_copy { SOURCE } else { IN_FLIGHT }) {
+            } else if let Some(key) = self.entry_key(&meaning, key, if is_copy { SOURCE } else { IN_FLIGHT }) {
                 entries.push((key, Some(self.digest(&meaning).unwrap_or_default())));
             }
         }
         self.scratch.write(entries)
     }
 
-    pub fn add_stored(&mut self, records: &[Stored]) -> Result<()> {
+    pub fn add_stored(&mut self, sightings: Vec<Sighting>) -> Result<()> {
         let mut entries = Vec::new();
-        for stored in records {
-            let Some(meaning) = self.format.read_back(stored) else { continue };
+        for Sighting { key, meaning } in sightings {
             if meaning.fact != Fact::Truncated {
-                entries.extend(self.entry_key(&meaning, stored, SINK).map(|key| (key, self.digest(&meaning))));
+                entries.extend(self.entry_key(&meaning, key, SINK).map(|key| (key, self.digest(&meaning))));
             } else if let Some(number) = self.numbers.get(&(meaning.shard, meaning.table)) {
                 let truncated = &mut self.parts[*number as usize].truncated_micros;
                 *truncated = meaning.micros.max(*truncated);
@@ -113,10 +98,10 @@ impl Ledger {
 
     /// The part's number, the record's key, a zero, the side. A table can change before its copy begins, so the log's
     /// changes are kept for any table; they become a part only by [`Note::Recopying`].
-    fn entry_key(&self, meaning: &Meaning, stored: &Stored, side: u8) -> Option<Vec<u8>> {
+    fn entry_key(&self, meaning: &Meaning, key: Option<Vec<u8>>, side: u8) -> Option<Vec<u8>> {
         let part = part_digest(&meaning.shard, &meaning.table);
         let is_wanted = side == IN_FLIGHT || self.numbers.contains_key(&(meaning.shard.clone(), meaning.table.clone()));
-        stored.key.as_deref().filter(|_| is_wanted).map(|key| [&part[..], key, &[0, side]].concat())
+        key.as_deref().filter(|_| is_wanted).map(|key| [&part[..], key, &[0, side]].concat())
     }
 
     /// The time, then for each column a hash of its name and one of its value.

@@ -8,7 +8,6 @@
 mod capture;
 mod ledger;
 
-use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -16,6 +15,7 @@ use ledger::Ledger;
 use parking_lot::Mutex;
 use tailrace_change::{Error, Result};
 use tailrace_coordinator::Shards;
+use tailrace_formats::Contents;
 use tailrace_proto::VerifyResponse;
 use tokio::sync::mpsc;
 
@@ -26,6 +26,7 @@ const SHARDS_AT_ONCE: usize = 4;
 
 pub struct Verification {
     pub pipeline: Pipeline,
+    pub contents: Box<dyn Contents>,
     pub shards: Shards,
     /// A pattern of tables, if not all.
     pub tables: Option<String>,
@@ -36,11 +37,8 @@ pub struct Verification {
 impl Verification {
     /// Returns the last response, which holds the result.
     pub async fn run(&self) -> Result<VerifyResponse> {
-        let Some(contents) = self.pipeline.contents() else {
-            return Err(Error::lasting("its sink cannot be read back", "Only a Kafka sink can be verified."));
-        };
-        let checkpoints = contents.checkpoints(self.shards.keys().cloned()).await?;
-        let ledger = Mutex::new(Ledger::new(&self.spill_dir, self.pipeline.format.clone())?);
+        let checkpoints = self.contents.checkpoints(self.shards.keys().cloned().collect()).await?;
+        let ledger = Mutex::new(Ledger::new(&self.spill_dir)?);
         let (ledger, checkpoints) = (&ledger, &checkpoints);
         let capture = &capture::Capture::new(self, ledger);
 
@@ -48,7 +46,7 @@ impl Verification {
             let not_begun =
                 || Error::lasting(format!("shard {shard} has no checkpoint yet"), "Let its task run first.");
             let (_, position) = Checkpoints::resume(checkpoints.get(&shard).map(String::as_str), None)?;
-            let source = self.pipeline.source.build();
+            let source = self.pipeline.source.build(&shard);
             let start = source.verifying(&position.ok_or_else(not_begun)?, self.tables.as_deref());
             self.say(format!("reading shard {shard}"));
             let position =
@@ -57,18 +55,15 @@ impl Verification {
         });
         let positions: Vec<_> = copies.buffer_unordered(SHARDS_AT_ONCE).boxed().try_collect().await?;
 
-        let topics: BTreeSet<String> = ledger.lock().tables().map(|table| self.pipeline.format.topic(table)).collect();
-        for topic in topics {
-            self.say(format!("reading topic {topic}"));
-            let mut pages = contents.records(&topic);
-            while let Some(page) = pages.try_next().await? {
-                ledger.lock().add_stored(&page)?;
-            }
+        let tables = ledger.lock().tables().cloned().collect();
+        for place in self.contents.places(tables).await {
+            self.say(format!("reading {place}"));
+            self.contents.read(&place, &mut |sightings| ledger.lock().add_stored(sightings)).await?;
         }
 
         self.say("reading what has changed meanwhile".into());
         let rests = stream::iter(positions).map(|(shard, position): (String, String)| async move {
-            capture.until_caught_up(&*self.pipeline.source.build_for_primary(), &shard, &position).await.map(drop)
+            capture.until_caught_up(&*self.pipeline.source.build_for_primary(&shard), &shard, &position).await.map(drop)
         });
         rests.buffer_unordered(SHARDS_AT_ONCE).boxed().try_collect::<()>().await?;
         self.say("comparing".into());

@@ -170,7 +170,7 @@ pub struct Place<'a> {
 
 impl<'a> Place<'a> {
     pub fn of(batch: &'a Batch, origin: u32) -> Self {
-        let Origin { micros, server_id, transaction, file, offset, thread } = batch.origins[origin as usize];
+        let Origin { micros, server_id, transaction, file, offset, thread, .. } = batch.origins[origin as usize];
         Self {
             micros,
             server_id,

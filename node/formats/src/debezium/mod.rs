@@ -64,7 +64,7 @@ impl Format for Debezium {
     fn wants(&self) -> Wants {
         let DebeziumConfig { transactions, schema_changes, heartbeat_interval, .. } = self.0.config;
         let every_row_copied = self.0.skips(Operation::Update) || self.0.skips(Operation::Insert);
-        Wants { transactions, schema_changes, heartbeat: heartbeat_interval, every_row_copied }
+        Wants { transactions, schema_changes, heartbeat: heartbeat_interval, every_row_copied, ..Wants::default() }
     }
 
     fn topic(&self, table: &TableName) -> String {

@@ -80,7 +80,7 @@ impl Notes {
                 topic.write(out, database, |out| write_schema_change(out, &provenance, statement, tables));
             }
             // These are for the sink, which knows what it holds.
-            Note::Recopying(_) | Note::Recopied(_) => {}
+            Note::Recopying(_) | Note::Recopied(_) | Note::Resuming(_) | Note::Columns { .. } | Note::Defined(_) => {}
         }
     }
 

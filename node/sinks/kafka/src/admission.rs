@@ -26,7 +26,7 @@ use crate::transactions::Transactions;
 
 type Admitted = (Transactions, Option<String>);
 
-const PASSES_AT_ONCE: usize = 8;
+const PASSES_AT_ONCE: usize = 12;
 /// By `sink.brokers`, so that a cluster that is down holds up no other.
 static TURNS: Mutex<BTreeMap<String, Arc<Semaphore>>> = Mutex::new(BTreeMap::new());
 
@@ -107,7 +107,7 @@ impl Admission {
             return;
         }
         let (claims, replies): (Vec<_>, Vec<_>) = waiting.into_iter().unzip();
-        let outcome = self.pass(&claims).await;
+        let outcome = self.pass(&claims).await.inspect_err(|_| self.topics.forget());
         for (index, (claim, reply)) in claims.iter().zip(replies).enumerate() {
             let _ = reply.send(match &outcome {
                 Ok((transactions, owned, checkpoints)) if owned.get(index) == Some(&true) => {

@@ -13,7 +13,6 @@ mod client;
 mod config;
 mod congestion;
 mod contents;
-mod iam;
 mod lingering;
 mod oversized;
 mod pacing;
@@ -34,7 +33,7 @@ pub use check::check;
 use client::Clients;
 pub use config::KafkaConfig;
 pub use contents::KafkaContents;
-use tailrace_change::{Authority, Claim, Result, Sink, Writer};
+use tailrace_change::{Authority, Claim, Progress, Result, Sink, Writer};
 use tailrace_formats::Format;
 use topics::Topics;
 use writer::{Shared, TaskWriter};
@@ -62,7 +61,7 @@ impl KafkaSink {
 
 #[async_trait]
 impl Sink for KafkaSink {
-    async fn open(&self, claim: Claim) -> Result<(Box<dyn Writer>, Option<String>)> {
+    async fn open(&self, claim: Claim, _: Arc<Progress>) -> Result<(Box<dyn Writer>, Option<String>)> {
         let shard = claim.shard.clone();
         let (transactions, checkpoint) = self.admission.admit(claim).await?;
         Ok((Box::new(TaskWriter::new(self.shared.clone(), shard, transactions)), checkpoint))

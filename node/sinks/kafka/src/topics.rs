@@ -1,9 +1,10 @@
 //! Finds or creates topics, and learns how large a record each takes.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use parking_lot::Mutex;
 use rdkafka::admin::{AdminClient, AdminOptions, ConfigResource, NewTopic, ResourceSpecifier, TopicReplication};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::metadata::MetadataTopic;
@@ -39,11 +40,19 @@ pub struct Topics {
     clients: Arc<Clients>,
     admin: Lingering<AdminClient<Listener>>,
     smallest_limit: AtomicUsize,
+    known: Mutex<HashMap<String, Arc<Topic>>>,
 }
 
 impl Topics {
     pub fn new(clients: Arc<Clients>) -> Arc<Self> {
-        Arc::new(Self { clients, admin: Lingering::default(), smallest_limit: AtomicUsize::new(DEFAULT_MAX_BYTES) })
+        let smallest_limit = AtomicUsize::new(DEFAULT_MAX_BYTES);
+        Arc::new(Self { clients, admin: Lingering::default(), smallest_limit, known: Mutex::default() })
+    }
+
+    /// Whenever a task ends or cannot start, so that its next attempt sees a raised limit or a deleted topic. Tasks that
+    /// only join, as a thousand may after a failover, need ask nothing.
+    pub fn forget(&self) {
+        self.known.lock().clear();
     }
 
     /// The least `max.message.bytes` met so far, which a batch of records must fit too.
@@ -97,6 +106,9 @@ impl Topics {
     }
 
     async fn ensure(&self, wanted: Vec<NewTopic<'_>>) -> Result<Vec<Arc<Topic>>> {
+        if let Some(known) = wanted.iter().map(|topic| self.known.lock().get(topic.name).cloned()).collect() {
+            return Ok(known);
+        }
         let admin = self.admin()?;
         let (mut ready, mut missing) = (Vec::new(), Vec::new());
         for topic in wanted {
@@ -126,7 +138,9 @@ impl Topics {
                 tokio::time::sleep(polling.step()).await;
             }
         }
-        self.describe(&admin, &ready).await
+        let topics = self.describe(&admin, &ready).await?;
+        self.known.lock().extend(topics.iter().map(|topic| (topic.name.clone(), topic.clone())));
+        Ok(topics)
     }
 
     /// `None` until the topic is ready.

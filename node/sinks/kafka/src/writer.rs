@@ -29,7 +29,6 @@ pub struct TaskWriter {
     pub shard: String,
     pub encoder: Box<dyn Encoder>,
     transactions: Transactions,
-    /// Looked up afresh by each attempt, so that a restart sees a raised limit or a deleted topic.
     known: HashMap<String, Arc<Topic>>,
 }
 
@@ -56,6 +55,12 @@ impl Writer for TaskWriter {
 
     async fn broken(&mut self) -> Error {
         self.transactions.failure().await
+    }
+}
+
+impl Drop for TaskWriter {
+    fn drop(&mut self) {
+        self.shared.topics.forget();
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use tailrace_change::{Authority, Claim, Error, Parcel, Receipt, Result, Sink, Writer};
+use tailrace_change::{Authority, Claim, Error, Parcel, Progress, Receipt, Result, Sink, Writer};
 use tailrace_formats::{Encoder, Format, Records};
 use tokio::sync::{Mutex, watch};
 
@@ -41,7 +41,7 @@ impl StdoutSink {
 
 #[async_trait]
 impl Sink for StdoutSink {
-    async fn open(&self, claim: Claim) -> Result<(Box<dyn Writer>, Option<String>)> {
+    async fn open(&self, claim: Claim, _: Arc<Progress>) -> Result<(Box<dyn Writer>, Option<String>)> {
         let checkpoint = self.ledger.authority.load_checkpoint(&claim.shard).await?;
         let encoder = self.format.encoder(&claim.shard);
         let writer = Printer { claim, encoder, ledger: self.ledger.clone(), failure: watch::Sender::new(None) };

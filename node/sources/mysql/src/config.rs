@@ -36,6 +36,9 @@ pub struct MysqlConfig {
     pub(crate) tls: Tls,
     #[serde(default)]
     pub(crate) copy: CopyConfig,
+    /// The sink takes no table without a key.
+    #[serde(skip)]
+    pub needs_keys: bool,
 }
 
 fn seconds<const N: u64>() -> Duration {

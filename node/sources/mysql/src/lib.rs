@@ -53,7 +53,7 @@ impl MysqlSource {
         &self,
         server: &mut Server,
         stored: position::Stored,
-        is_first: bool,
+        replaces: bool,
     ) -> Result<Position> {
         let selection = self.config.selection();
         let start = match stored {
@@ -67,7 +67,7 @@ impl MysqlSource {
         let mut position = Position::new(history);
         position.copy.select(selection.clone(), false);
         if start == Start::Copy {
-            position.copy.copy_all(selection, !is_first);
+            position.copy.copy_all(selection, replaces);
         }
         Ok(position)
     }
@@ -76,12 +76,12 @@ impl MysqlSource {
 #[async_trait]
 impl Source for MysqlSource {
     async fn capture(&self, stored: Option<&str>, outlet: &Outlet) -> Result<Infallible> {
-        let is_first = stored.is_none();
+        let replaces = stored.is_some() || outlet.task.wants.mirrors;
         let stored = stored.map_or(Ok(position::Stored::Start(self.config.start)), position::Stored::parse)?;
         let hosts = outlet.task.directions.borrow().hosts.clone();
         let connecting = outlet.task.turn_to_connect().await;
         let mut server = self.finder.find(&hosts, stored.published().as_ref()).await?;
-        let position = self.starting_position(&mut server, stored, is_first).await?;
+        let position = self.starting_position(&mut server, stored, replaces).await?;
         let executed = server.executed_like(&position.history);
         let goal = self.goal.get_or_init(|| executed).clone();
         let (sent, seen) = watch::channel(position.history.clone());

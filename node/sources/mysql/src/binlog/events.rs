@@ -159,6 +159,7 @@ impl Event {
     pub fn query_context(&self) -> (Dialect, Option<usize>) {
         const ANSI_QUOTES: u64 = 1 << 2;
         const NO_BACKSLASH_ESCAPES: u64 = 1 << 20;
+        const STRICT: u64 = 3 << 21;
         let variables =
             self.status_variables(&mut Reader(self.data().get(11..).unwrap_or_default())).unwrap_or_default();
         let query = QueryEvent::new(variables, &[][..]);
@@ -175,7 +176,11 @@ impl Event {
             _ => None,
         };
         (
-            Dialect { ansi_quotes: mode & ANSI_QUOTES != 0, no_backslash_escapes: mode & NO_BACKSLASH_ESCAPES != 0 },
+            Dialect {
+                ansi_quotes: mode & ANSI_QUOTES != 0,
+                no_backslash_escapes: mode & NO_BACKSLASH_ESCAPES != 0,
+                is_strict: mode & STRICT != 0,
+            },
             collation,
         )
     }

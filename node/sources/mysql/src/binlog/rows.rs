@@ -95,7 +95,7 @@ impl Transaction {
         let (id, file) = *self.labels.get_or_insert_with(labels);
         let transaction = (!matches!(self.id, TransactionId::Anonymous(_))).then_some(id);
         let Self { micros, server_id, thread, .. } = *self;
-        batch.add_origin(Origin { micros, server_id, transaction, file, offset, thread })
+        batch.add_origin(Origin { micros, server_id, transaction, file, offset, thread, relay: None })
     }
 
     /// The first of the changes that stand at `offset`, with its origin put in the batch.

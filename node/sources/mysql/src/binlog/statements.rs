@@ -1,12 +1,13 @@
 //! Query events: the bounds of transactions, and DDL.
 
-use tailrace_change::{Error, Note, Op, Result, SchemaChange, Table, TableName};
+use tailrace_change::{ColumnEdit, Error, Note, Op, Result, SchemaChange, Table, TableName};
 
 use super::events::Event;
 use super::{Follower, Held};
 use crate::config::Start;
 use crate::decode::Charset;
-use crate::sql::{Effect, Statement};
+use crate::selection::is_shadow;
+use crate::sql::{Alteration, Dialect, Effect, Statement};
 
 const LOG_ROWS: &str = "Keep binlog_format at ROW in every session, and";
 
@@ -72,7 +73,9 @@ impl Follower<'_> {
                     LOG_ROWS,
                 ));
             }
-            Statement::Ddl(effects) => {
+            Statement::Ddl(mut effects) => {
+                let rewritten = self.note_columns(&effects, &text, event.query_context().0);
+                effects.extend(rewritten.into_iter().map(Effect::RowsSwapped));
                 self.note_schema(&effects, text, event.offset);
                 self.ddl(&effects, event.offset);
             }
@@ -86,7 +89,7 @@ impl Follower<'_> {
         self.window.note_ddl(effects);
         for uncopied in self.position.copy.follow_ddl(effects, copies) {
             self.warn(Error::passing(
-                format!("table {uncopied} gained or lost rows that are not in the binlog"),
+                format!("table {uncopied} gained, lost or changed rows in a way that is not in the binlog"),
                 format!("To send its rows: tailrace copy PIPELINE {uncopied}"),
             ));
         }
@@ -97,6 +100,28 @@ impl Follower<'_> {
                 _ => {}
             }
         }
+    }
+
+    /// Returns the tables that a mirror must be sent again.
+    fn note_columns(&mut self, effects: &[Effect], statement: &str, dialect: Dialect) -> Vec<TableName> {
+        let (wants, copy, mut rewritten) = (self.outlet.task.wants, &mut self.position.copy, Vec::new());
+        for effect in effects.iter().filter(|_| wants.definitions) {
+            let replaced = |may_change_values| Alteration { edits: vec![ColumnEdit::Replaced], may_change_values };
+            let (table, Alteration { edits, may_change_values }) = match effect {
+                Effect::Altered(table) if copy.captures(table) => (table, Alteration::read(statement, dialect)),
+                // What an online schema change did to its shadow was not followed.
+                Effect::Renamed { from, to } if copy.captures(to) => (to, replaced(is_shadow(from))),
+                Effect::Created(table) if copy.captures(table) && copy.was_gone(table) => (table, replaced(false)),
+                _ => continue,
+            };
+            if wants.mirrors && (copy.reuses_column(table, &edits) || may_change_values) {
+                rewritten.push(table.clone());
+            }
+            if !edits.is_empty() {
+                self.batch.add_note(Note::Columns { table: table.clone(), edits });
+            }
+        }
+        rewritten
     }
 
     fn note_schema(&mut self, effects: &[Effect], statement: String, offset: u64) {

@@ -291,7 +291,10 @@ impl Copier {
     }
 
     async fn finish(&mut self, follower: &mut Follower<'_>, name: &TableName) -> Result<()> {
-        self.tables.remove(name);
+        // Only now has the log shown that the definition is not ahead of it.
+        if let Some(known) = self.tables.remove(name).filter(|_| follower.outlet.task.wants.definitions) {
+            follower.send(Batch::of_note(Note::Defined(known.definition.table.clone()))).await?;
+        }
         let Some(table) = follower.position.copy.tables.extract_if(.., |table| table.name == *name).next() else {
             return Ok(());
         };

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use tailrace_change::TableName;
+use tailrace_change::{ColumnEdit, TableName};
 
 use super::key::Key;
 use crate::selection::{Selection, is_shadow};
@@ -28,6 +28,9 @@ pub struct CopyState {
     /// stands here as a table with no name.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     gone: Vec<TableName>,
+    /// Checksums of the last columns to be dropped or renamed away, whose values a mirror may still hold.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    gone_columns: Vec<u32>,
 }
 
 /// Tables still to be begun.
@@ -142,8 +145,25 @@ impl CopyState {
             self.gone.push(left);
         }
         let (Effect::Created(name) | Effect::Renamed { to: name, .. }) = effect else { return false };
-        let was_gone = self.gone.extract_if(.., |gone| gone == name).count() > 0;
-        was_gone || self.gone.contains(&TableName::new(&name.database, ""))
+        let was_gone = self.was_gone(name);
+        self.gone.retain(|gone| gone != name);
+        was_gone
+    }
+
+    pub fn was_gone(&self, name: &TableName) -> bool {
+        self.gone.contains(name) || self.gone.contains(&TableName::new(&name.database, ""))
+    }
+
+    /// The same for a table's columns.
+    pub fn reuses_column(&mut self, table: &TableName, edits: &[ColumnEdit]) -> bool {
+        let checksum = |column: &str| crc32fast::hash(format!("{table}.{}", column.to_lowercase()).as_bytes());
+        for edit in edits {
+            if let ColumnEdit::Dropped(name) | ColumnEdit::Renamed { from: name, .. } = edit {
+                self.gone_columns.drain(..self.gone_columns.len().saturating_sub(MOST_GONE - 1));
+                self.gone_columns.push(checksum(name));
+            }
+        }
+        edits.iter().any(|edit| matches!(edit, ColumnEdit::Added(name) if self.gone_columns.contains(&checksum(name))))
     }
 
     /// Arranges to copy the tables that a statement filled or emptied without row events. If the pipeline `copies` nothing by

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 use mysql_async::Row;
-use tailrace_change::{Finding, Result, TableName};
+use tailrace_change::{Error, Finding, Result, TableName};
 
 use super::facts::{Settings, binlog_status};
 use super::{Host, Login, Server, Session, list_tables, require_select};
@@ -87,11 +87,18 @@ impl Report {
         self.findings.push(Finding::ok(&self.subject, format!("tables to capture: {}", tables.len())));
         let keyless = "SELECT TABLE_SCHEMA, TABLE_NAME FROM information_schema.COLUMNS WHERE TABLE_SCHEMA NOT IN \
             ('mysql', 'sys', 'information_schema', 'performance_schema') GROUP BY 1, 2 HAVING SUM(COLUMN_KEY = 'PRI') = 0";
-        if let Some(names) = captured(session, &selection, &tables, keyless).await? {
-            self.warn(
+        match captured(session, &selection, &tables, keyless).await? {
+            Some(names) if config.needs_keys => {
+                let fix = "Add a primary key, name unique columns as `key` in [[sink.tables]], or leave it to a pipeline \
+                           with mode = \"append\".";
+                let refusal = Error::lasting(format!("{names}: no key, which mode = \"upsert\" needs"), fix);
+                self.findings.push(Finding::fail(&self.subject, refusal));
+            }
+            Some(names) => self.warn(
                 format!("{names}: no key, so records have none and the copy is at least once"),
                 "Add a primary key.",
-            );
+            ),
+            None => {}
         }
         let cascading = "SELECT DISTINCT CONSTRAINT_SCHEMA, TABLE_NAME FROM information_schema.REFERENTIAL_CONSTRAINTS \
             WHERE DELETE_RULE IN ('CASCADE', 'SET NULL') OR UPDATE_RULE IN ('CASCADE', 'SET NULL')";

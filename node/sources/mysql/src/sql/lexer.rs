@@ -2,11 +2,12 @@
 
 use std::borrow::Cow;
 
-/// The parts of `sql_mode` that change how a statement splits.
+/// The parts of `sql_mode` that change how a statement splits, or what it does to values.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Dialect {
     pub ansi_quotes: bool,
     pub no_backslash_escapes: bool,
+    pub is_strict: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -1,8 +1,10 @@
 //! SQL text: reading the little that statements must tell, and writing names and values safely.
 
+mod alteration;
 mod lexer;
 mod statement;
 
+pub use alteration::Alteration;
 pub use lexer::Dialect;
 pub use statement::{Effect, Statement};
 use tailrace_change::TableName;

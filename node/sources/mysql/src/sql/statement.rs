@@ -324,7 +324,7 @@ mod tests {
 
     #[test]
     fn the_session_decides_what_quotes_mean() {
-        let dialect = Dialect { ansi_quotes: true, no_backslash_escapes: true };
+        let dialect = Dialect { ansi_quotes: true, no_backslash_escapes: true, is_strict: true };
         let read = Statement::read(r#"ALTER TABLE "T" COMMENT '\', RENAME U"#, "d", dialect, true);
         assert_eq!(read, Statement::Ddl(vec![Altered(t("t")), Renamed { from: t("t"), to: t("u") }]));
     }

@@ -16,12 +16,12 @@ use serde::Deserialize;
 use tailrace_change::{Error, Result};
 use tokio::runtime::Handle;
 
-use crate::client::{Listener, REQUEST_TIMEOUT};
+use crate::{Listener, REQUEST_TIMEOUT};
 
 /// MSK refuses a re-authentication under another principal, and the session's name is part of that.
 const SESSION_NAME: &str = "tailrace";
 
-/// `[sink.msk_iam]`
+/// `[sink.msk_iam]`, and the same for a source.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct IamConfig {
@@ -40,12 +40,10 @@ impl IamConfig {
     pub fn validate(&self) -> Result<(), String> {
         if self.region.is_empty() || !self.region.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '-')
         {
-            return Err(format!("sink.msk_iam.region {:?} is not a region such as \"eu-west-1\"", self.region));
+            return Err(format!("msk_iam.region {:?} is not a region such as \"eu-west-1\"", self.region));
         }
         if !(1..=600).contains(&self.token_refresh.as_secs()) {
-            return Err(
-                "sink.msk_iam.token_refresh must be from \"1s\" to \"10m\", since a token lasts 15 minutes".into()
-            );
+            return Err("msk_iam.token_refresh must be from \"1s\" to \"10m\", since a token lasts 15 minutes".into());
         }
         Ok(())
     }
@@ -116,8 +114,8 @@ fn hand_over(client: &Client<Listener>, token: &Token) -> Result<()> {
         )
     });
     if code != Code::NoError {
-        let fix = "Leave security.protocol and sasl.mechanism out of [sink.client].";
-        return Err(Error::lasting(format!("sink.msk_iam: the client takes no token: {code}"), fix));
+        let fix = "Leave security.protocol and sasl.mechanism out of its client settings.";
+        return Err(Error::lasting(format!("msk_iam: the client takes no token: {code}"), fix));
     }
     *client.context().token_made.lock() = Some(token.made);
     Ok(())
@@ -125,7 +123,7 @@ fn hand_over(client: &Client<Listener>, token: &Token) -> Result<()> {
 
 fn no_token(cause: impl std::fmt::Display) -> Error {
     Error::passing(
-        format!("sink.msk_iam: cannot make a token: {cause}"),
+        format!("msk_iam: cannot make a token: {cause}"),
         "Give the node AWS credentials in the environment, a profile or a role, with the right to assume role_arn if set.",
     )
 }

@@ -1,0 +1,39 @@
+//! What a pipeline has delivered, whatever its sink.
+
+use std::time::Duration;
+
+use testbed::Audit;
+use testbed::checker::{Fault, Truth};
+use testbed::lake::LakeAudit;
+
+use crate::stage::{PATIENCE, SHARDS};
+
+pub enum Output {
+    Topic(Audit),
+    /// Followed by its commits during a run, and read whole at the end.
+    Table(LakeAudit),
+}
+
+impl Output {
+    /// The changes and copied rows so far, and how far behind it is.
+    pub fn progress(&self) -> (usize, Duration) {
+        match self {
+            Self::Topic(audit) => (audit.streamed() + audit.copied(), audit.lag(&SHARDS)),
+            Self::Table(audit) => audit.progress(),
+        }
+    }
+
+    pub fn wait_for_each_shard(&self) {
+        match self {
+            Self::Topic(audit) => audit.wait_for_fresh_changes(&SHARDS),
+            Self::Table(audit) => audit.table.wait_for("SELECT DISTINCT _shard FROM t ORDER BY 1", &SHARDS),
+        }
+    }
+
+    pub fn faults_once_settled(&self, truth: &Truth) -> Vec<Fault> {
+        match self {
+            Self::Topic(audit) => audit.faults_once_settled(truth, PATIENCE),
+            Self::Table(audit) => audit.faults_once_settled(truth, PATIENCE),
+        }
+    }
+}

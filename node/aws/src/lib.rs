@@ -1,0 +1,65 @@
+//! AWS's own chain of credentials, with an optional role on top.
+
+use std::time::{Duration, SystemTime};
+
+use aws_config::sts::AssumeRoleProvider;
+use aws_config::{BehaviorVersion, Region};
+pub use aws_credential_types::Credentials;
+use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider};
+use aws_types::SdkConfig;
+use tailrace_change::{Error, Result};
+use tokio::sync::{Mutex, OnceCell};
+
+const RENEW_BEFORE: Duration = Duration::from_secs(300);
+
+/// Nothing is looked up before its first use.
+#[derive(Debug)]
+pub struct Aws {
+    region: Option<String>,
+    role_arn: Option<String>,
+    loaded: OnceCell<SdkConfig>,
+    credentials: Mutex<Option<Credentials>>,
+}
+
+impl Aws {
+    pub fn new(region: Option<String>, role_arn: Option<String>) -> Self {
+        Self { region, role_arn, loaded: OnceCell::new(), credentials: Mutex::default() }
+    }
+
+    pub async fn config(&self) -> &SdkConfig {
+        let load = async || {
+            let mut loader = aws_config::defaults(BehaviorVersion::latest());
+            if let Some(region) = &self.region {
+                loader = loader.region(Region::new(region.clone()));
+            }
+            let base = loader.load().await;
+            let Some(role) = &self.role_arn else { return base };
+            let assumed = AssumeRoleProvider::builder(role).session_name("tailrace").configure(&base).build().await;
+            base.into_builder().credentials_provider(SharedCredentialsProvider::new(assumed)).build()
+        };
+        self.loaded.get_or_init(|| Box::pin(load())).await
+    }
+
+    /// `setting` is where a pipeline file gives it.
+    pub async fn region(&self, setting: &str) -> Result<String> {
+        let region = self.config().await.region().map(ToString::to_string);
+        region.ok_or_else(|| Error::lasting("no AWS region is known", format!("Set {setting}, or AWS_REGION.")))
+    }
+
+    pub async fn credentials(&self) -> Result<Credentials> {
+        let mut cached = self.credentials.lock().await;
+        let is_fresh = |it: &&Credentials| it.expiry().is_none_or(|end| end > SystemTime::now() + RENEW_BEFORE);
+        if let Some(fresh) = cached.as_ref().filter(is_fresh) {
+            return Ok(fresh.clone());
+        }
+        let missing = |cause: String| {
+            let fix = "Give the node credentials in its environment, a profile or a role, with the right to assume \
+                       role_arn if that is set.";
+            Error::passing(format!("no AWS credentials: {cause}"), fix)
+        };
+        let provider = self.config().await.credentials_provider().ok_or_else(|| missing("none are set up".into()))?;
+        let provided =
+            provider.provide_credentials().await.map_err(|error| missing(tailrace_change::causes(&error)))?;
+        Ok(cached.insert(provided).clone())
+    }
+}

@@ -1,0 +1,39 @@
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Batch, Change, Error, TableName};
+
+/// A table whose changes a sink leaves out, while the task's others go on.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Parked {
+    pub table: TableName,
+    cause: String,
+    way_out: String,
+    /// For changes that were relayed: in each topic, the offset of the first that was left out.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub missed_from: BTreeMap<String, i64>,
+}
+
+impl Parked {
+    pub fn new(table: TableName, error: Error) -> Self {
+        Self { table, cause: error.cause, way_out: error.fix, missed_from: BTreeMap::new() }
+    }
+
+    pub fn miss(&mut self, batch: &Batch, change: &Change) {
+        let origin = &batch.origins[change.origin as usize];
+        // A truncate that could not be applied would only park the table again.
+        let skipped = i64::from(change.op == crate::Op::Truncate && self.missed_from.is_empty());
+        if let Some(relay) = origin.relay.filter(|_| !self.missed_from.contains_key(batch.text(origin.file))) {
+            self.missed_from.insert(batch.text(origin.file).to_owned(), relay.offset + skipped);
+        }
+    }
+
+    pub fn error(&self) -> Error {
+        let Self { table, cause, way_out, .. } = self;
+        Error::lasting(
+            format!("table {table} is parked: {cause}"),
+            format!("{way_out}; then resume it with `tailrace copy PIPELINE {table}`."),
+        )
+    }
+}

@@ -1,0 +1,53 @@
+//! The cluster's queue of plans, for a sink whose tasks only prepare what one committer then applies.
+
+use async_trait::async_trait;
+
+use crate::{Claim, Result};
+
+/// A task's step from one checkpoint to the next.
+pub struct Advance {
+    pub claim: Claim,
+    pub from: Option<String>,
+    pub to: String,
+}
+
+pub struct Pending {
+    /// Names the numbering of new plans. It changes when a pipeline is made again, or a cluster is restored.
+    pub series: String,
+    pub last: u64,
+    /// Every plan up to this one has been applied.
+    pub applied: u64,
+    /// Oldest first.
+    pub plans: Vec<PendingPlan>,
+}
+
+pub struct PendingPlan {
+    pub series: String,
+    pub number: u64,
+    pub body: String,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Duty {
+    /// This node is the pipeline's committer, and holds its lease.
+    pub commits: bool,
+    /// The pipeline is paused or being deleted, so it takes no more plans.
+    pub is_halting: bool,
+    pub shard_count: usize,
+}
+
+/// Its reads are linearizable.
+#[async_trait]
+pub trait Plans: Send + Sync {
+    fn duty(&self) -> Duty;
+
+    async fn checkpoint(&self, shard: &str) -> Result<Option<String>>;
+
+    /// Stores the checkpoints and the plan together, if every claim stands and every `from` is what is stored. Returns a
+    /// number that is at least the plan's.
+    async fn submit(&self, advances: Vec<Advance>, plan: Option<String>) -> Result<u64>;
+
+    async fn pending(&self, with_plans: bool) -> Result<Pending>;
+
+    async fn applied(&self, series: &str, through: u64) -> Result<()>;
+}

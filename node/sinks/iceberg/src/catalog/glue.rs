@@ -1,0 +1,124 @@
+//! AWS Glue, which holds a pointer to each table's metadata and replaces it only at a given version.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use iceberg::spec::{PrimitiveType, Type};
+use iceberg::{TableRequirement, TableUpdate};
+use serde_json::{Value, json};
+use tailrace_change::{Error, Result, TableName};
+
+use super::http::Http;
+use super::{Catalog, Loaded, NewTable, Successor, table_location};
+use crate::config::CatalogConfig;
+use crate::store::Store;
+
+pub struct Glue {
+    pub config: CatalogConfig,
+    pub root: String,
+    pub http: Http,
+    pub store: Arc<Store>,
+}
+
+impl Glue {
+    /// `None` for the one exception that is `expected`.
+    async fn call(&self, action: &str, mut request: Value, expected: &str) -> Result<Option<Value>> {
+        if let Some(id) = &self.config.catalog_id {
+            request["CatalogId"] = id.as_str().into();
+        }
+        let region = self.http.aws.region("sink.aws.region").await?;
+        let uri = self.config.uri.clone().unwrap_or(format!("https://glue.{region}.amazonaws.com"));
+        let request = (self.http.client.post(uri).body(request.to_string()))
+            .header("content-type", "application/x-amz-json-1.1")
+            .header("x-amz-target", format!("AWSGlue.{action}"));
+        let (status, answer) = self.http.send(request, Some("glue")).await?;
+        let exception = answer["__type"].as_str().unwrap_or_default();
+        if status.is_success() || exception.ends_with(expected) {
+            return Ok(status.is_success().then_some(answer));
+        }
+        let said = answer["Message"].as_str().or(answer["message"].as_str()).unwrap_or_default();
+        let fix = "Allow glue:GetTable, UpdateTable, CreateTable, GetDatabase and CreateDatabase.";
+        Err(Error::passing(format!("Glue refused {action}: {status} {exception} {said}"), fix))
+    }
+
+    /// Writes the metadata, and gives the entry that points to it, with what else `former` holds.
+    async fn entry(&self, name: &TableName, next: &Successor, version: u64, former: &Value) -> Result<Value> {
+        let home = next.metadata.location();
+        let location = format!("{home}/metadata/{version:05}-{}.metadata.json", uuid::Uuid::new_v4());
+        self.store.write(&location, next.json.clone()).await?;
+        let fields = next.metadata.current_schema().as_struct().fields().iter();
+        let columns: Vec<_> = fields.map(|it| json!({"Name": it.name, "Type": hive_type(&it.field_type)})).collect();
+        let mut entry = json!({
+            "Name": name.table,
+            "TableType": "EXTERNAL_TABLE",
+            "Parameters": former["Parameters"].as_object(),
+            "StorageDescriptor": {"Location": home, "Columns": columns},
+        });
+        for kept in ["Description", "Owner"].into_iter().filter(|kept| former[kept].is_string()) {
+            entry[kept] = former[kept].clone();
+        }
+        if let Some(previous) = former["Parameters"].get("metadata_location") {
+            entry["Parameters"]["previous_metadata_location"] = previous.clone();
+        }
+        entry["Parameters"]["table_type"] = "ICEBERG".into();
+        entry["Parameters"]["metadata_location"] = location.into();
+        Ok(entry)
+    }
+}
+
+#[async_trait]
+impl Catalog for Glue {
+    async fn load(&self, name: &TableName) -> Result<Option<Loaded>> {
+        let request = json!({"DatabaseName": name.database, "Name": name.table});
+        let Some(answer) = self.call("GetTable", request, "EntityNotFoundException").await? else { return Ok(None) };
+        let foreign =
+            || Error::lasting(format!("{name} in Glue is no Iceberg table"), "Route the rows to another name.");
+        let location = answer["Table"]["Parameters"]["metadata_location"].as_str().ok_or_else(foreign)?;
+        Loaded::from_file(name, &self.store.read(location).await?, location.into(), answer["Table"].clone()).map(Some)
+    }
+
+    async fn create(&self, name: &TableName, table: NewTable) -> Result<()> {
+        let database = json!({"Name": name.database});
+        if self.call("GetDatabase", database.clone(), "EntityNotFoundException").await?.is_none() {
+            self.call("CreateDatabase", json!({"DatabaseInput": database}), "AlreadyExistsException").await?;
+        }
+        let first = Successor::first(table, table_location(&self.root, name))?;
+        let entry = self.entry(name, &first, 0, &Value::Null).await?;
+        let request = json!({"DatabaseName": name.database, "TableInput": entry});
+        self.call("CreateTable", request, "AlreadyExistsException").await.map(drop)
+    }
+
+    async fn commit(&self, base: &Loaded, _: Vec<TableRequirement>, updates: Vec<TableUpdate>) -> Result<bool> {
+        let next = base.successor(updates)?;
+        let number = |location: &str| location.rsplit('/').next()?.split('-').next()?.parse::<u64>().ok();
+        let entry = self.entry(&base.name, &next, number(&base.location).map_or(0, |it| it + 1), &base.token).await?;
+        let unversioned = || Error::passing("Glue gave the table no version", "Use AWS's own Glue.");
+        let version = base.token["VersionId"].as_str().ok_or_else(unversioned)?;
+        let request =
+            json!({"DatabaseName": base.name.database, "TableInput": entry, "VersionId": version, "SkipArchive": true});
+        if self.call("UpdateTable", request, "ConcurrentModificationException").await?.is_none() {
+            return Ok(false);
+        }
+        self.store.remove_all(next.outdated).await.map(|()| true)
+    }
+}
+
+/// Only Glue's console shows these; readers take the types from the metadata.
+fn hive_type(kind: &Type) -> String {
+    match kind {
+        Type::Primitive(PrimitiveType::Long) => "bigint".into(),
+        Type::Primitive(PrimitiveType::Timestamptz) => "timestamp".into(),
+        Type::Primitive(PrimitiveType::Time | PrimitiveType::Uuid) => "string".into(),
+        Type::Primitive(PrimitiveType::Fixed(_)) => "binary".into(),
+        Type::Primitive(other) => other.to_string().replace(' ', ""),
+        Type::Struct(fields) => {
+            let fields = fields.fields().iter().map(|field| format!("{}:{}", field.name, hive_type(&field.field_type)));
+            format!("struct<{}>", fields.collect::<Vec<_>>().join(","))
+        }
+        Type::List(list) => format!("array<{}>", hive_type(&list.element_field.field_type)),
+        Type::Map(map) => {
+            format!("map<{},{}>", hive_type(&map.key_field.field_type), hive_type(&map.value_field.field_type))
+        }
+        _ => "string".into(),
+    }
+}

@@ -1,0 +1,160 @@
+//! Where tables are listed, and how a new version of one takes the place of the last.
+
+mod folder;
+mod glue;
+mod http;
+mod rest;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use iceberg::spec::{FormatVersion, Schema, SortOrder, TableMetadata, TableMetadataBuilder, UnboundPartitionSpec};
+use iceberg::{TableRequirement, TableUpdate};
+use serde_json::Value;
+use tailrace_aws::Aws;
+use tailrace_change::{Error, Result, TableName};
+
+use crate::IcebergConfig;
+use crate::config::CatalogType;
+use crate::error::cannot;
+use crate::store::Store;
+
+/// One version of a table.
+pub struct Loaded {
+    pub name: TableName,
+    pub metadata: TableMetadata,
+    /// The branches and tags, which the library keeps to itself.
+    pub refs: HashMap<String, iceberg::spec::SnapshotReference>,
+    location: String,
+    /// What its catalog needs in order to replace it.
+    token: Value,
+}
+
+pub struct NewTable {
+    pub schema: Schema,
+    pub spec: UnboundPartitionSpec,
+    pub properties: HashMap<String, String>,
+}
+
+#[async_trait]
+pub trait Catalog: Send + Sync {
+    async fn load(&self, name: &TableName) -> Result<Option<Loaded>>;
+
+    /// Makes its namespace too. It is no error if someone else was first.
+    async fn create(&self, name: &TableName, table: NewTable) -> Result<()>;
+
+    /// False if the table has changed since `base`. Neither that nor an error proves that nothing was committed.
+    async fn commit(&self, base: &Loaded, requires: Vec<TableRequirement>, updates: Vec<TableUpdate>) -> Result<bool>;
+}
+
+pub fn open(config: &IcebergConfig, aws: Arc<Aws>, store: Arc<Store>) -> Result<Box<dyn Catalog>> {
+    Ok(match config.catalog.clone().filter(|catalog| catalog.kind != CatalogType::Folder) {
+        None => Box::new(folder::Folder { root: root(config)?, store }),
+        Some(catalog) if catalog.kind == CatalogType::Glue => {
+            Box::new(glue::Glue { root: root(config)?, http: http::Http::new(aws)?, config: catalog, store })
+        }
+        Some(catalog) => Box::new(rest::Rest::new(catalog, config.warehouse.clone(), http::Http::new(aws)?)),
+    })
+}
+
+/// The warehouse as a location.
+pub fn root(config: &IcebergConfig) -> Result<String> {
+    let warehouse = config.warehouse.strip_prefix("file://").unwrap_or(&config.warehouse);
+    if warehouse.contains("://") {
+        return Ok(warehouse.trim_end_matches('/').to_owned());
+    }
+    let mut path = std::path::PathBuf::new();
+    for part in std::path::absolute(warehouse).map_err(cannot("find sink.warehouse"))?.components() {
+        match part {
+            std::path::Component::ParentDir => _ = path.pop(),
+            _ => path.push(part),
+        }
+    }
+    Ok(format!("file://{}", path.display()))
+}
+
+/// Readers disagree on escapes in a location, so a name's odd characters are spelt out, as in Iceberg's Avro names.
+fn table_location(root: &str, name: &TableName) -> String {
+    let folder = |name: &str| -> String {
+        let spell = |letter: char| match letter.is_alphanumeric() || "_-$".contains(letter) {
+            true => letter.to_string(),
+            false => format!("_x{:X}", u32::from(letter)),
+        };
+        name.chars().map(spell).collect()
+    };
+    format!("{root}/{}/{}", folder(&name.database), folder(&name.table))
+}
+
+impl Loaded {
+    fn parse(name: &TableName, json: Value, location: String, token: Value) -> Result<Self> {
+        let doing = format!("read the metadata of table {name}");
+        let refs = json.get("refs").filter(|refs| refs.is_object()).cloned().map(serde_json::from_value).transpose();
+        let refs = refs.map_err(cannot(&doing))?.unwrap_or_default();
+        let metadata = serde_json::from_value(json).map_err(cannot(&doing))?;
+        Ok(Self { name: name.clone(), metadata, refs, location, token })
+    }
+
+    fn from_file(name: &TableName, bytes: &[u8], location: String, token: Value) -> Result<Self> {
+        let json = serde_json::from_slice(bytes).map_err(cannot(&format!("read {location}")))?;
+        Self::parse(name, json, location, token)
+    }
+
+    pub fn property(&self, key: &str) -> Option<&str> {
+        self.metadata.properties().get(key).map(String::as_str)
+    }
+
+    pub fn is_same_table(&self) -> TableRequirement {
+        TableRequirement::UuidMatch { uuid: self.metadata.uuid() }
+    }
+
+    /// Never before the table's last change, which readers would refuse, whatever a clock has done.
+    pub fn now_millis(&self) -> i64 {
+        (tailrace_change::now_micros() / 1000).max(self.metadata.last_updated_ms() + 1)
+    }
+
+    pub fn folder(&self, kind: &str) -> String {
+        let chosen = self.property(&format!("write.{kind}.path")).map(|path| path.trim_end_matches('/').to_owned());
+        chosen.unwrap_or_else(|| format!("{}/{kind}", self.metadata.location().trim_end_matches('/')))
+    }
+
+    /// For catalogs that keep only a pointer.
+    fn successor(&self, updates: Vec<TableUpdate>) -> Result<Successor> {
+        let builder = self.metadata.clone().into_builder(Some(self.location.clone()));
+        let built = updates.into_iter().try_fold(builder, |builder, update| update.apply(builder));
+        let built = built.and_then(TableMetadataBuilder::build).map_err(cannot("change the table's metadata"))?;
+        let mut json = serde_json::to_value(&built.metadata).map_err(cannot("write the table's metadata"))?;
+        json["last-updated-ms"] = built.metadata.last_updated_ms().max(self.metadata.last_updated_ms()).into();
+        let removes = self.property("write.metadata.delete-after-commit.enabled") == Some("true");
+        let outdated = built.expired_metadata_logs.into_iter().filter(|_| removes).map(|log| log.metadata_file);
+        Ok(Successor { json: json.to_string().into_bytes(), outdated: outdated.collect(), metadata: built.metadata })
+    }
+}
+
+struct Successor {
+    metadata: TableMetadata,
+    json: Vec<u8>,
+    /// Metadata files to remove once it stands, oldest first.
+    outdated: Vec<String>,
+}
+
+impl Successor {
+    fn first(NewTable { schema, spec, properties }: NewTable, location: String) -> Result<Self> {
+        let unsorted = SortOrder::unsorted_order();
+        let builder = TableMetadataBuilder::new(schema, spec, unsorted, location, FormatVersion::V2, properties);
+        let refused = |error| Error::lasting(format!("cannot make the table: {error}"), "Correct its settings.");
+        let metadata = builder.and_then(TableMetadataBuilder::build).map_err(refused)?.metadata;
+        let json = serde_json::to_vec(&metadata).map_err(cannot("write the table's metadata"))?;
+        Ok(Self { metadata, json, outdated: Vec::new() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_leave_its_folder() {
+        assert_eq!(table_location("s3://b", &TableName::new("..", "é/%20 x")), "s3://b/_x2E_x2E/é_x2F_x2520_x20x");
+    }
+}

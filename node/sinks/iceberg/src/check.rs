@@ -1,0 +1,36 @@
+use tailrace_change::{Finding, Result, TableName};
+
+use crate::IcebergConfig;
+use crate::catalog::root;
+use crate::config::CatalogType;
+use crate::lake::Lake;
+
+/// Tries the catalog and the store, and creates no table.
+pub async fn check(config: IcebergConfig) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    if let Err(error) = try_out(config, &mut findings).await {
+        findings.push(Finding::fail("sink", error));
+    }
+    findings
+}
+
+async fn try_out(config: IcebergConfig, findings: &mut Vec<Finding>) -> Result<()> {
+    let lake = Lake::open(config, std::env::temp_dir())?;
+    if lake.config.catalog_type() != CatalogType::Folder {
+        lake.catalog.load(&TableName::new("tailrace", "check")).await?;
+        findings.push(Finding::ok("sink", "the catalog answers"));
+    }
+    if lake.config.catalog_type() != CatalogType::Rest {
+        let root = root(&lake.config)?;
+        let probe = format!("{root}/.tailrace-check-{}", uuid::Uuid::new_v4());
+        lake.store.write_new(&probe, Vec::new()).await?;
+        let is_overwritten = lake.store.write_new(&probe, Vec::new()).await;
+        lake.store.remove(probe).await?;
+        if is_overwritten? && lake.config.catalog_type() == CatalogType::Folder {
+            let cause = format!("{root} overwrites a file when asked only to create it, so commits could be lost");
+            return Err(tailrace_change::Error::lasting(cause, "Use a REST or Glue catalog with this store."));
+        }
+        findings.push(Finding::ok("sink", format!("{root} can be written")));
+    }
+    Ok(())
+}

@@ -1,0 +1,157 @@
+//! Position deletes: which rows of each data file are dead.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::{Arc, LazyLock};
+
+use arrow_array::cast::AsArray;
+use arrow_array::types::Int64Type;
+use arrow_array::{Int64Array, RecordBatch, StringArray};
+use futures_util::TryStreamExt;
+use iceberg::spec::{DataContentType, DataFile, NestedField, PrimitiveType, Schema, Type};
+use roaring::RoaringBitmap;
+use tailrace_change::{Error, Result};
+
+use super::listing::{Listing, LiveFile, Part};
+use super::snapshot::{Attempt, Edit};
+use super::tiers;
+use crate::error::cannot;
+use crate::files::{Encoding, Spool, describe};
+use crate::store::Store;
+
+/// By data file.
+pub type Dead = BTreeMap<Arc<str>, RoaringBitmap>;
+
+/// In positions.
+const FULL_FILE: u64 = 4_000_000;
+
+static SCHEMA: LazyLock<(Schema, arrow_schema::SchemaRef)> = LazyLock::new(|| {
+    let fields = [(2_147_483_546, "file_path", PrimitiveType::String), (2_147_483_545, "pos", PrimitiveType::Long)];
+    let fields = fields.map(|(id, name, kind)| Arc::new(NestedField::required(id, name, Type::Primitive(kind))));
+    let schema = Schema::builder().with_fields(fields).build().expect("the specification's schema is valid");
+    let arrow = iceberg::arrow::schema_to_arrow_schema(&schema).expect("its types exist in Arrow");
+    (schema, arrow.into())
+});
+
+/// What each delete file holds.
+#[derive(Default)]
+pub struct Deletes(HashMap<Arc<str>, Dead>);
+
+pub fn add_all(to: &mut Dead, from: &Dead) {
+    from.iter().for_each(|(file, rows)| *to.entry(file.clone()).or_default() |= rows);
+}
+
+impl Deletes {
+    /// Returns all that the listing's delete files say.
+    pub async fn update(&mut self, store: &Arc<Store>, listing: &Listing) -> Result<Dead> {
+        let live: HashSet<_> = listing.files(DataContentType::PositionDeletes).map(|file| &file.location).collect();
+        self.0.retain(|location, _| live.contains(location));
+        let mut dead = Dead::new();
+        for file in listing.files(DataContentType::PositionDeletes) {
+            if !self.0.contains_key(&file.location) {
+                self.0.insert(file.location.clone(), read(store, file).await?);
+            }
+            add_all(&mut dead, &self.0[&file.location]);
+        }
+        Ok(dead)
+    }
+
+    /// Completes an edit of data files: files that are wholly dead go, the `newly` dead rows of the rest are written
+    /// down, and delete files that are spent or small go or are merged.
+    pub async fn record(&mut self, attempt: &Attempt<'_>, edit: &mut Edit, already: &Dead, newly: Dead) -> Result<()> {
+        let is_spent = |file: &LiveFile| {
+            let count = |dead: &Dead| dead.get(&file.location).map_or(0, RoaringBitmap::len);
+            newly.contains_key(&file.location) && count(already) + count(&newly) >= file.rows
+        };
+        edit.added.retain(|(file, _)| !is_spent(file));
+        edit.removed.extend(attempt.listing.files(DataContentType::Data).filter(|file| is_spent(file)).cloned());
+        let removed: HashSet<_> = edit.removed.iter().map(|file| file.location.clone()).collect();
+        let live = attempt.listing.files(DataContentType::Data).chain(edit.added.iter().map(|(file, _)| file));
+        let parts: HashMap<_, _> = live
+            .filter(|it| !removed.contains(&it.location))
+            .map(|it| (it.location.clone(), it.part.clone()))
+            .collect();
+
+        let mut to_write = HashMap::<Part, Dead>::new();
+        let keep = |to_write: &mut HashMap<Part, Dead>, dead: &Dead| {
+            for (file, rows, part) in dead.iter().filter_map(|(file, rows)| Some((file, rows, parts.get(file)?))) {
+                *to_write.entry(part.clone()).or_default().entry(file.clone()).or_default() |= rows;
+            }
+        };
+        keep(&mut to_write, &newly);
+        if edit.added.is_empty() && removed.is_empty() && to_write.is_empty() {
+            return Ok(());
+        }
+        for file in self.outworn(attempt, &parts) {
+            self.0.get(&file.location).into_iter().for_each(|dead| keep(&mut to_write, dead));
+            edit.removed.push(file);
+        }
+        for (part, dead) in to_write {
+            let file = write(attempt, &part, &dead).await?;
+            self.0.insert(file.file_path().into(), dead);
+            edit.added.push((LiveFile::new(attempt.table, part.0, &file)?, file));
+        }
+        Ok(())
+    }
+
+    /// The delete files that are mostly about data files which are gone, and the small ones where they are many.
+    fn outworn(&self, attempt: &Attempt, live: &HashMap<Arc<str>, Part>) -> Vec<Arc<LiveFile>> {
+        let compacts = attempt.lake.config.upkeep.compact;
+        let (mut outworn, mut by_part) = (Vec::new(), HashMap::<_, Vec<_>>::new());
+        for file in attempt.listing.files(DataContentType::PositionDeletes) {
+            let held = self.0.get(&file.location).into_iter().flatten();
+            let useful: u64 = held.filter(|(data, _)| live.contains_key(*data)).map(|(_, rows)| rows.len()).sum();
+            match useful == 0 || compacts && useful < file.rows / 2 {
+                true => outworn.push(file.clone()),
+                false => by_part.entry(&file.part).or_default().push(file.clone()),
+            }
+        }
+        for mut files in by_part.into_values().filter(|_| compacts) {
+            outworn.extend(tiers::take_small(&mut files, |file| file.rows, FULL_FILE));
+        }
+        outworn
+    }
+}
+
+async fn read(store: &Arc<Store>, file: &LiveFile) -> Result<Dead> {
+    let mut batches = file.open(store)?.read(SCHEMA.1.clone()).await?;
+    let mut dead = Dead::new();
+    while let Some(batch) = batches.try_next().await? {
+        let (files, positions) = (batch.column(0).as_string::<i32>(), batch.column(1).as_primitive::<Int64Type>());
+        let mut start = 0;
+        while start < batch.num_rows() {
+            let run = (start..batch.num_rows()).take_while(|row| files.value(*row) == files.value(start)).count();
+            let rows = positions.values()[start..start + run].iter().map(|position| u32::try_from(*position));
+            let beyond =
+                |_| Error::passing(format!("{} names a row beyond 2^32", file.location), "Write smaller files.");
+            dead.entry(files.value(start).into())
+                .or_default()
+                .extend(rows.collect::<Result<Vec<_>, _>>().map_err(beyond)?);
+            start += run;
+        }
+    }
+    Ok(dead)
+}
+
+async fn write(attempt: &Attempt<'_>, part: &Part, dead: &Dead) -> Result<DataFile> {
+    const DOING: &str = "write a delete file";
+    let mut encoding = Encoding::of(attempt.table);
+    encoding.has_whole_bounds = true;
+    let mut spool = Spool::new(attempt.lake, SCHEMA.1.clone(), encoding)?;
+    tokio::task::block_in_place(|| {
+        for (file, rows) in dead {
+            let mut rows = rows.iter().map(i64::from);
+            while rows.len() > 0 {
+                let positions = Int64Array::from_iter_values(rows.by_ref().take(8192));
+                let files = StringArray::new_repeated(file, positions.len());
+                let batch = RecordBatch::try_new(SCHEMA.1.clone(), vec![Arc::new(files), Arc::new(positions)]);
+                spool.write(&batch.map_err(cannot(DOING))?)?;
+            }
+        }
+        Ok::<_, Error>(())
+    })?;
+    let location = attempt.names.parquet(&attempt.table.folder("data"), "-deletes");
+    let stored = spool.store(attempt.lake, &location).await?;
+    let mut file = describe(&location, stored.bytes, &stored.footer, &SCHEMA.0);
+    file.content(DataContentType::PositionDeletes).partition_spec_id(part.0).partition(part.1.clone());
+    file.build().map_err(cannot(DOING))
+}

@@ -1,0 +1,173 @@
+//! Finds a key's row in a data file. Data files never change, so an index of one cannot go stale.
+//!
+//! An index is the file's keys as sorted 96-bit hashes, each with its row, in a nameless local file. Memory holds only
+//! the first of each page. The hashes are seeded afresh in each process, and never stored.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::{Arc, LazyLock};
+
+use arrow_array::{ArrayRef, RecordBatch};
+use arrow_row::{RowConverter, SortField};
+use parking_lot::Mutex;
+use roaring::RoaringBitmap;
+use tailrace_change::Result;
+use xxhash_rust::xxh3::xxh3_128_with_seed;
+
+use crate::error::cannot;
+
+const PAGE_ENTRIES: usize = 128;
+const ENTRY_BYTES: usize = size_of::<Entry>();
+const MOST_PAGES_A_READ: usize = 64;
+
+static SEED: LazyLock<u64> = LazyLock::new(rand::random);
+
+/// A key's hash in the high 96 bits, and a row in the low 32.
+pub type Entry = u128;
+pub const ROW_BITS: Entry = u32::MAX as Entry;
+
+/// One for each row, with the row's bits clear.
+pub fn hashes(batch: &RecordBatch, columns: usize) -> Result<Vec<Entry>> {
+    let columns: &[ArrayRef] = &batch.columns()[..columns];
+    let converter =
+        RowConverter::new(columns.iter().map(|column| SortField::new(column.data_type().clone())).collect());
+    let rows = converter.and_then(|converter| converter.convert_columns(columns)).map_err(cannot("compare keys"))?;
+    Ok(rows.iter().map(|row| xxh3_128_with_seed(row.data(), *SEED) & !ROW_BITS).collect())
+}
+
+/// One local file for all of a pipeline's indexes, since a lake has more files than a process may open.
+pub struct Shelf {
+    file: File,
+    space: Mutex<Space>,
+}
+
+#[derive(Default)]
+struct Space {
+    end: u64,
+    /// Lengths by offset.
+    free: BTreeMap<u64, u64>,
+}
+
+impl Space {
+    fn take(&mut self, length: u64) -> u64 {
+        let Some((&offset, &free)) = self.free.iter().find(|(_, free)| **free >= length) else {
+            self.end += length;
+            return self.end - length;
+        };
+        self.free.remove(&offset);
+        self.free.extend((free > length).then_some((offset + length, free - length)));
+        offset
+    }
+
+    fn give_back(&mut self, mut offset: u64, mut length: u64) {
+        length += self.free.remove(&(offset + length)).unwrap_or_default();
+        if let Some((&before, &free)) = self.free.range(..offset).next_back().filter(|(at, free)| *at + *free == offset)
+        {
+            (offset, length) = (before, length + free);
+        }
+        self.free.insert(offset, length);
+    }
+}
+
+impl Shelf {
+    pub fn new(folder: &Path) -> Result<Arc<Self>> {
+        let file = tempfile::tempfile_in(folder).map_err(cannot("make an index in the data folder"))?;
+        Ok(Arc::new(Self { file, space: Mutex::default() }))
+    }
+}
+
+pub struct Index {
+    shelf: Arc<Shelf>,
+    offset: u64,
+    entries: usize,
+    firsts: Vec<Entry>,
+}
+
+impl Index {
+    /// There must be an entry.
+    pub fn new(shelf: &Arc<Shelf>, mut entries: Vec<Entry>) -> Result<Self> {
+        entries.sort_unstable();
+        let offset = shelf.space.lock().take((entries.len() * ENTRY_BYTES) as u64);
+        let firsts = entries.iter().step_by(PAGE_ENTRIES).copied().collect();
+        let index = Self { shelf: shelf.clone(), offset, entries: entries.len(), firsts };
+        let mut at = offset;
+        for chunk in entries.chunks(1 << 14) {
+            let bytes: Vec<_> = chunk.iter().map(|entry| entry.to_ne_bytes()).collect();
+            shelf.file.write_all_at(bytes.as_flattened(), at).map_err(cannot("write an index in the data folder"))?;
+            at += size_of_val(chunk) as u64;
+        }
+        Ok(index)
+    }
+
+    /// Adds the rows that have one of these keys, which are sorted.
+    pub fn find(&self, keys: &[Entry], found: &mut RoaringBitmap) -> io::Result<()> {
+        let mut pages = Vec::new();
+        let mut key = 0;
+        for (page, first) in self.firsts.iter().enumerate() {
+            // A key's rows may reach over into the next page.
+            key += keys[key..].iter().take_while(|key| **key < first & !ROW_BITS).count();
+            let is_within = |key: &Entry| self.firsts.get(page + 1).is_none_or(|next| key <= next);
+            pages.extend(keys.get(key).is_some_and(is_within).then_some((page, key)));
+        }
+        let mut buffer = vec![0; PAGE_ENTRIES * ENTRY_BYTES * MOST_PAGES_A_READ.min(pages.len())];
+        let mut rows = Vec::new();
+        for run in pages.chunk_by(|a, b| a.0 + 1 == b.0).flat_map(|run| run.chunks(MOST_PAGES_A_READ)) {
+            let (start, mut key) = (run[0].0 * PAGE_ENTRIES, run[0].1);
+            let bytes = &mut buffer[..(run.len() * PAGE_ENTRIES).min(self.entries - start) * ENTRY_BYTES];
+            self.shelf.file.read_exact_at(bytes, self.offset + (start * ENTRY_BYTES) as u64)?;
+            for entry in bytes.as_chunks().0.iter().map(|bytes| Entry::from_ne_bytes(*bytes)) {
+                while keys.get(key).is_some_and(|key| *key < entry & !ROW_BITS) {
+                    key += 1;
+                }
+                if keys.get(key) == Some(&(entry & !ROW_BITS)) {
+                    rows.push(entry as u32);
+                }
+            }
+        }
+        rows.sort_unstable();
+        found.extend(rows);
+        Ok(())
+    }
+}
+
+impl Drop for Index {
+    fn drop(&mut self) {
+        self.shelf.space.lock().give_back(self.offset, (self.entries * ENTRY_BYTES) as u64);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::{RngExt, SeedableRng};
+
+    use super::*;
+
+    #[test]
+    fn every_row_of_a_key_is_found_across_pages_and_reused_space() {
+        let (shelf, mut random) = (Shelf::new(&std::env::temp_dir()).unwrap(), rand::rngs::StdRng::seed_from_u64(1));
+        let mut held = Vec::new();
+        for round in 0..60 {
+            let distinct = [3, 200, 100_000][round % 3];
+            let keys: Vec<Entry> =
+                (0..random.random_range(1..12_000)).map(|_| random.random_range(0..distinct) << 32).collect();
+            held.push((Index::new(&shelf, keys.iter().zip(0..).map(|(key, row)| key | row).collect()).unwrap(), keys));
+            if round > 3 {
+                held.swap_remove(random.random_range(0..held.len()));
+            }
+            let (index, keys) = &held[random.random_range(0..held.len())];
+            let mut wanted: Vec<Entry> =
+                (0..random.random_range(0..400)).map(|_| random.random_range(0..distinct) << 32).collect();
+            wanted.sort();
+            wanted.dedup();
+            let mut found = RoaringBitmap::new();
+            index.find(&wanted, &mut found).unwrap();
+            let expected =
+                keys.iter().zip(0..).filter(|(key, _)| wanted.binary_search(key).is_ok()).map(|(_, row)| row);
+            assert_eq!(found, expected.collect());
+        }
+        assert!(shelf.space.lock().end < 12 * 12_000 * ENTRY_BYTES as u64);
+    }
+}

@@ -1,0 +1,230 @@
+//! One table's commits and upkeep. All that it holds between them is a cache.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
+use iceberg::spec::{DataFile, Literal, Struct, Type};
+use tailrace_change::{Error, PendingPlan, Result, TableName};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::compaction::{self, Compacted};
+use super::deletes::Deletes;
+use super::index::Shelf;
+use super::listing::{Listing, LiveFile, partition_type};
+use super::mirror::Mirror;
+use super::snapshot::{Attempt, Edit};
+use super::sweep::{self, Suspects};
+use crate::catalog::Loaded;
+use crate::error::cannot;
+use crate::files::{ParquetFile, describe};
+use crate::lake::Lake;
+use crate::plan::{PlannedFile, TablePlan};
+use crate::write::Station;
+
+const ATTEMPTS: usize = 10;
+/// A compaction this small is waited for, so that a process that runs only briefly does it too.
+const QUICK_BYTES: u64 = 4 << 20;
+
+type Job<T> = AbortOnDropHandle<Result<T>>;
+
+pub struct Keeper {
+    station: Arc<Station>,
+    name: TableName,
+    listing: Listing,
+    deletes: Deletes,
+    mirror: Mirror,
+    compaction: Option<Job<Compacted>>,
+    /// Something has been committed since compaction last found nothing to do.
+    may_compact: bool,
+    /// Of expired snapshots' files, and of orphans.
+    sweeping: Option<Job<Option<Suspects>>>,
+    suspects: Option<Suspects>,
+    swept: Option<Instant>,
+}
+
+/// Holds the number of the last plan that the table has. Unlike a snapshot's summary, it outlasts expiry.
+fn applied_property(series: &str) -> String {
+    format!("tailrace.applied.{series}")
+}
+
+fn contended() -> Error {
+    Error::passing(format!("it changed under each of {ATTEMPTS} commits"), "Have its other writers commit less often.")
+}
+
+fn joined<T>(outcome: Result<Result<T>, tokio::task::JoinError>) -> Result<T> {
+    outcome.map_err(cannot("finish its upkeep"))?
+}
+
+impl Keeper {
+    pub fn new(station: Arc<Station>, name: TableName, shelf: Arc<Shelf>) -> Self {
+        let (listing, deletes, compaction, sweeping, suspects, swept) = Default::default();
+        let mirror = Mirror::new(shelf);
+        Self { station, name, listing, deletes, mirror, compaction, may_compact: true, sweeping, suspects, swept }
+    }
+
+    async fn load(&mut self) -> Result<Option<Loaded>> {
+        let Some(table) = self.station.lake.catalog.load(&self.name).await? else { return Ok(None) };
+        self.listing.update(&self.station.lake.store, &table).await.map(|()| Some(table))
+    }
+
+    /// Each attempt checks what the table has, finds the dead rows and commits, all from one load of it.
+    pub async fn apply(&mut self, plans: &[(&PendingPlan, TablePlan)]) -> Result<()> {
+        let (station, started) = (self.station.clone(), Instant::now());
+        let (lake, names) = (&*station.lake, station.names().await?);
+        for _ in 0..ATTEMPTS {
+            let table = self.load().await?;
+            let is_for = |table: &Loaded, plan: &TablePlan| table.metadata.uuid() == plan.uuid;
+            if plans.iter().any(|(_, plan)| table.as_ref().is_none_or(|table| !is_for(table, plan))) {
+                station.warn_tasks(&Error::passing(
+                    format!("table {} was dropped, and with it go the rows that were on their way there", self.name),
+                    "To fill it again: tailrace copy PIPELINE TABLE",
+                ));
+            }
+            let Some(table) = table else { return Ok(()) };
+            let applied =
+                |series| table.property(&applied_property(series)).and_then(|it| it.parse().ok()).unwrap_or(0);
+            let due: Vec<_> =
+                plans.iter().filter(|(it, plan)| is_for(&table, plan) && it.number > applied(&it.series)).collect();
+            let properties: HashMap<_, _> =
+                due.iter().map(|(it, _)| (applied_property(&it.series), it.number.to_string())).collect();
+            let due: Vec<_> = due.iter().map(|(_, plan)| plan).collect();
+
+            let files: Vec<_> =
+                due.iter().flat_map(|plan| &plan.files).map(|file| entry(lake, &table, file).boxed()).collect();
+            let added: Vec<_> = stream::iter(files).buffered(8).boxed().try_collect().await?;
+            let mut edit = Edit { added: added.into_iter().flatten().collect(), properties, ..Edit::default() };
+            let attempt = Attempt { lake, names, table: &table, listing: &self.listing };
+            if due.iter().any(|plan| !plan.clears.is_empty() || plan.files.iter().any(|it| !it.identity.is_empty())) {
+                let added: Vec<_> = edit.added.iter().map(|(file, _)| file.clone()).collect();
+                let already = self.deletes.update(&lake.store, &self.listing).await?;
+                let mut newly = self.mirror.resolve(&attempt, &due, &added).await?;
+                newly.retain(|file, rows| {
+                    already.get(file).into_iter().for_each(|dead| *rows -= dead);
+                    !rows.is_empty()
+                });
+                self.deletes.record(&attempt, &mut edit, &already, newly).await?;
+            }
+            if edit.added.is_empty() && edit.removed.is_empty() {
+                return Ok(());
+            }
+            if commit(&station, &attempt, edit).await? {
+                let (files, ms) =
+                    (self.listing.manifests.iter().map(|it| it.1.len()).sum::<usize>(), started.elapsed().as_millis());
+                tracing::debug!(table = %self.name, files, ms, "committed");
+                self.may_compact = true;
+                return Ok(());
+            }
+        }
+        Err(contended())
+    }
+
+    pub async fn keep_up(&mut self) -> Result<()> {
+        let upkeep = self.station.lake.config.upkeep.clone();
+        self.finish_compaction(false).await?;
+        if upkeep.compact && self.compaction.is_none() && std::mem::take(&mut self.may_compact) {
+            self.start_compaction().await?;
+        }
+        if let Some(job) = self.sweeping.take_if(|job| job.is_finished()) {
+            self.suspects = joined(job.await)?;
+        }
+        let period = (upkeep.keep_snapshots / 4).clamp(Duration::from_secs(1), upkeep.orphan_age);
+        if self.sweeping.is_none() && self.swept.is_none_or(|swept| swept.elapsed() > period) {
+            self.swept = Some(Instant::now());
+            self.start_sweep().await?;
+        }
+        Ok(())
+    }
+
+    async fn start_compaction(&mut self) -> Result<()> {
+        let Some(table) = self.load().await? else { return Ok(()) };
+        let lake = self.station.lake.clone();
+        let dead = self.deletes.update(&lake.store, &self.listing).await?;
+        let merges = compaction::choose(&self.listing, &dead, lake.config.upkeep.file_size.0);
+        if merges.is_empty() {
+            return Ok(());
+        }
+        let is_quick = merges.iter().map(compaction::Merge::bytes).sum::<u64>() < QUICK_BYTES;
+        let job = compaction::run(lake, self.station.names().await?.clone(), table.into(), merges);
+        self.compaction = Some(AbortOnDropHandle::new(tokio::spawn(job)));
+        self.finish_compaction(is_quick).await
+    }
+
+    async fn finish_compaction(&mut self, waits: bool) -> Result<()> {
+        let Some(job) = &mut self.compaction else { return Ok(()) };
+        let patience = if waits { Duration::from_secs(1) } else { Duration::ZERO };
+        let Ok(outcome) = tokio::time::timeout(patience, job).await else { return Ok(()) };
+        self.compaction = None;
+        let (compacted, station) = (joined(outcome)?, self.station.clone());
+        for _ in 0..ATTEMPTS {
+            let Some(table) = self.load().await? else { return Ok(()) };
+            let dead = self.deletes.update(&station.lake.store, &self.listing).await?;
+            let (mut edit, died) = compacted.edit(&table, &self.listing, &dead)?;
+            self.may_compact = true;
+            if edit.removed.is_empty() {
+                return Ok(());
+            }
+            let attempt =
+                Attempt { lake: &station.lake, names: station.names().await?, table: &table, listing: &self.listing };
+            self.deletes.record(&attempt, &mut edit, &dead, died).await?;
+            if compacted.started.elapsed() > station.lake.config.upkeep.time_to_hand_in() {
+                let cause = "a compaction took so long that its files could be taken for orphans";
+                return Err(Error::passing(cause, "Raise sink.upkeep.orphan_age."));
+            }
+            if commit(&station, &attempt, edit).await? {
+                return Ok(());
+            }
+        }
+        Err(contended())
+    }
+
+    async fn start_sweep(&mut self) -> Result<()> {
+        let (station, name) = (self.station.clone(), self.name.clone());
+        let upkeep = &station.lake.config.upkeep;
+        let gone = match station.lake.catalog.load(&name).await? {
+            Some(table) if upkeep.expire_snapshots && station.plans.duty().commits => {
+                sweep::expire(&station.lake, &table).await?
+            }
+            _ => Vec::new(),
+        };
+        let suspects = self.suspects.take();
+        let seeks_orphans =
+            upkeep.remove_orphans && suspects.as_ref().is_none_or(|it| it.since.elapsed() > upkeep.orphan_age);
+        self.sweeping = Some(AbortOnDropHandle::new(tokio::spawn(async move {
+            let _turn = sweep::RUNNING.acquire().await;
+            if !gone.is_empty() {
+                sweep::delete_expired(&station.lake, &name, gone).await?;
+            }
+            match seeks_orphans {
+                true => {
+                    sweep::remove_orphans(&station.lake, &*station.plans, station.names().await?, &name, suspects).await
+                }
+                false => Ok(suspects),
+            }
+        })));
+        Ok(())
+    }
+}
+
+/// A former committer could commit only what the present one would; it is stopped here all the same.
+async fn commit(station: &Station, attempt: &Attempt<'_>, edit: Edit) -> Result<bool> {
+    if !station.plans.duty().commits {
+        return Err(Error::passing("this node no longer commits for the pipeline", "Another goes on."));
+    }
+    attempt.commit(edit).await
+}
+
+/// `None` for a file of keys.
+async fn entry(lake: &Lake, table: &Loaded, file: &PlannedFile) -> Result<Option<(Arc<LiveFile>, DataFile)>> {
+    let Some(partition) = &file.partition else { return Ok(None) };
+    let kinds = Type::Struct(partition_type(table, partition.spec)?);
+    let values = match Literal::try_from_json(partition.values.clone(), &kinds).map_err(cannot("read a plan"))? {
+        Some(Literal::Struct(values)) => values,
+        _ => Struct::empty(),
+    };
+    let footer = ParquetFile::new(&lake.store, &file.location, file.bytes).footer().await?;
+    let mut entry = describe(&file.location, file.bytes, &footer, table.metadata.current_schema());
+    let entry = entry.partition_spec_id(partition.spec).partition(values).build().map_err(cannot("read a plan"))?;
+    Ok(Some((LiveFile::new(table, partition.spec, &entry)?, entry)))
+}

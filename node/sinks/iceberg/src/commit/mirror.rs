@@ -1,0 +1,201 @@
+//! Works out which rows of a mirror die when plans are applied.
+//!
+//! Plans hold every version of a row that their tasks saw, and the keys of deleted ones. Among plans that are resolved
+//! together the highest sequence of a key wins, and every row of that key that the table had before loses.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use arrow_array::Array;
+use arrow_array::cast::AsArray;
+use arrow_array::types::Int64Type;
+use arrow_schema::SchemaRef;
+use futures_util::TryStreamExt;
+use iceberg::spec::DataContentType;
+use roaring::RoaringBitmap;
+use tailrace_change::{Error, Result};
+use tokio::task::block_in_place;
+
+use super::deletes::Dead;
+use super::index::{Entry, Index, Shelf, hashes};
+use super::listing::LiveFile;
+use super::snapshot::Attempt;
+use crate::error::cannot;
+use crate::files::{ParquetFile, projection};
+use crate::plan::{Clear, PlannedFile, TablePlan};
+use crate::schema::{SEQUENCE, SHARD, SOURCE};
+use crate::write::MOST_ROWS;
+
+pub struct Mirror {
+    shelf: Arc<Shelf>,
+    /// By file, and the fields that were hashed. A large file has several.
+    indexes: HashMap<(Arc<str>, SchemaRef), Vec<Index>>,
+}
+
+/// One version of a key. Their order puts a key's winner last.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Version {
+    key: Entry,
+    sequence: i64,
+    file: u32,
+    row: u32,
+}
+
+impl Mirror {
+    pub fn new(shelf: Arc<Shelf>) -> Self {
+        Self { shelf, indexes: HashMap::new() }
+    }
+
+    /// `added` are the plans' data files. The result may repeat rows that are dead already.
+    pub async fn resolve(
+        &mut self,
+        attempt: &Attempt<'_>,
+        plans: &[&TablePlan],
+        added: &[Arc<LiveFile>],
+    ) -> Result<Dead> {
+        let mut earlier: Vec<_> = attempt.listing.files(DataContentType::Data).cloned().collect();
+        let live: HashSet<_> = earlier.iter().map(|file| &file.location).collect();
+        self.indexes.retain(|(location, _), _| live.contains(location));
+        let added: HashMap<_, _> = added.iter().map(|file| (&*file.location, file)).collect();
+        let mut dead = Dead::new();
+        for files in groups(plans) {
+            let keys = self.settle_among(attempt, &files, &mut dead).await?;
+            let fields = projection(attempt.table, &files[0].identity)?;
+            for file in &earlier {
+                let mut found = RoaringBitmap::new();
+                for index in self.indexes_of(attempt, file, &fields).await? {
+                    block_in_place(|| index.find(&keys, &mut found)).map_err(cannot("read an index"))?;
+                }
+                *dead.entry(file.location.clone()).or_default() |= found;
+            }
+            earlier.extend(files.iter().filter_map(|file| added.get(&*file.location).copied()).cloned());
+        }
+        let clears: Vec<_> = plans.iter().flat_map(|plan| &plan.clears).collect();
+        for file in earlier.iter().filter(|file| clears.iter().any(|clear| may_hold(file, clear))) {
+            *dead.entry(file.location.clone()).or_default() |= cleared(attempt, file, &clears).await?;
+        }
+        Ok(dead)
+    }
+
+    /// Notes the versions that lose to others in these files, and returns the files' keys, sorted.
+    async fn settle_among(
+        &mut self,
+        attempt: &Attempt<'_>,
+        files: &[&PlannedFile],
+        dead: &mut Dead,
+    ) -> Result<Vec<Entry>> {
+        let identity = &files[0].identity;
+        let sequence = attempt.table.metadata.current_schema().field_id_by_name(SEQUENCE).unwrap_or(-1);
+        let wanted = projection(attempt.table, &[identity, &[sequence][..]].concat())?;
+        let mut versions = Vec::with_capacity(files.iter().map(|file| file.rows as usize).sum());
+        for (file, planned) in (0..).zip(files) {
+            let start = versions.len();
+            let mut batches =
+                ParquetFile::new(&attempt.lake.store, &planned.location, planned.bytes).read(wanted.clone()).await?;
+            while let Some(batch) = batches.try_next().await? {
+                let sequences = batch.column(identity.len()).as_primitive_opt::<Int64Type>().ok_or_else(altered)?;
+                for (key, &sequence) in hashes(&batch, identity.len())?.into_iter().zip(sequences.values()) {
+                    versions.push(Version { key, sequence, file, row: (versions.len() - start) as u32 });
+                }
+            }
+            if planned.partition.is_some() && versions.len() > start {
+                let entries = versions[start..].iter().map(|it| it.key | Entry::from(it.row)).collect();
+                let index = block_in_place(|| Index::new(&self.shelf, entries))?;
+                self.indexes
+                    .insert((planned.location.as_str().into(), projection(attempt.table, identity)?), vec![index]);
+            }
+        }
+        block_in_place(|| versions.sort_unstable());
+        let (mut keys, mut losers) = (Vec::new(), vec![Vec::new(); files.len()]);
+        for of_key in versions.chunk_by(|a, b| a.key == b.key) {
+            keys.push(of_key[0].key);
+            of_key[..of_key.len() - 1].iter().for_each(|loser| losers[loser.file as usize].push(loser.row));
+        }
+        for (file, mut rows) in files.iter().zip(losers).filter(|(file, _)| file.partition.is_some()) {
+            rows.sort_unstable();
+            dead.entry(file.location.as_str().into()).or_default().extend(rows);
+        }
+        Ok(keys)
+    }
+
+    async fn indexes_of(&mut self, attempt: &Attempt<'_>, file: &LiveFile, fields: &SchemaRef) -> Result<&[Index]> {
+        let name = (file.location.clone(), fields.clone());
+        if !self.indexes.contains_key(&name) {
+            let mut batches = file.open(&attempt.lake.store)?.read(fields.clone()).await?;
+            let (mut indexes, mut entries, mut rows) = (Vec::new(), Vec::new(), 0..);
+            loop {
+                let batch = batches.try_next().await?;
+                if let Some(batch) = &batch {
+                    let keys = hashes(batch, batch.num_columns())?;
+                    entries
+                        .extend(keys.into_iter().zip(rows.by_ref()).map(|(key, row): (_, u32)| key | Entry::from(row)));
+                }
+                if entries.len() >= MOST_ROWS || batch.is_none() && !entries.is_empty() {
+                    indexes.push(block_in_place(|| Index::new(&self.shelf, std::mem::take(&mut entries)))?);
+                }
+                if batch.is_none() {
+                    break;
+                }
+            }
+            self.indexes.insert(name.clone(), indexes);
+        }
+        Ok(&self.indexes[&name])
+    }
+}
+
+/// Files that can be resolved together: they have one key, and their keys fit in memory. A plan's files hold a key's
+/// versions in no order, so it is cut only where its table's key changed.
+fn groups<'a>(plans: &[&'a TablePlan]) -> Vec<Vec<&'a PlannedFile>> {
+    let mut groups: Vec<Vec<&PlannedFile>> = Vec::new();
+    for plan in plans {
+        let mut own: Vec<Vec<&PlannedFile>> = Vec::new();
+        for file in &plan.files {
+            match own.iter_mut().find(|group| group[0].identity == file.identity) {
+                Some(group) => group.push(file),
+                None => own.push(vec![file]),
+            }
+        }
+        for files in own {
+            let rows = |files: &[&PlannedFile]| files.iter().map(|file| file.rows as usize).sum::<usize>();
+            match groups.last_mut() {
+                Some(last) if last[0].identity == files[0].identity && rows(last) + rows(&files) <= MOST_ROWS => {
+                    last.extend(files)
+                }
+                _ => groups.push(files),
+            }
+        }
+    }
+    groups
+}
+
+fn may_hold(file: &LiveFile, clear: &Clear) -> bool {
+    file.lowest_sequence.is_none_or(|lowest| lowest < clear.before)
+        && file.shards.as_ref().is_none_or(|(least, most)| (least..=most).contains(&&clear.shard))
+}
+
+async fn cleared(attempt: &Attempt<'_>, file: &LiveFile, clears: &[&Clear]) -> Result<RoaringBitmap> {
+    let schema = attempt.table.metadata.current_schema();
+    let ids: Vec<_> = [SEQUENCE, SHARD, SOURCE].into_iter().map_while(|name| schema.field_id_by_name(name)).collect();
+    let mut by_shard = HashMap::<&str, Vec<&Clear>>::new();
+    clears.iter().for_each(|clear| by_shard.entry(&clear.shard).or_default().push(clear));
+    let mut batches = file.open(&attempt.lake.store)?.read(projection(attempt.table, &ids)?).await?;
+    let (mut rows, mut first) = (RoaringBitmap::new(), 0);
+    while let Some(batch) = batches.try_next().await? {
+        let text = |index: usize| batch.columns().get(index).and_then(|column| column.as_string_opt::<i32>());
+        let sequences = batch.columns().first().and_then(|column| column.as_primitive_opt::<Int64Type>());
+        let ((sequences, shards), sources) = (sequences.zip(text(1)).ok_or_else(altered)?, text(2));
+        let is_cleared = |row: &usize| {
+            let source = sources.filter(|it| it.is_valid(*row)).map(|it| it.value(*row));
+            let hits =
+                |clear: &&Clear| sequences.value(*row) < clear.before && source.is_none_or(|it| it == clear.source);
+            shards.is_valid(*row) && by_shard.get(shards.value(*row)).is_some_and(|clears| clears.iter().any(hits))
+        };
+        rows.extend((0..batch.num_rows()).filter(is_cleared).map(|row| (first + row) as u32));
+        first += batch.num_rows();
+    }
+    Ok(rows)
+}
+
+fn altered() -> Error {
+    Error::passing(format!("its column {SHARD} or {SEQUENCE} was changed"), "Change it back, or drop the table.")
+}

@@ -1,0 +1,158 @@
+//! Expires snapshots, and deletes the files that nothing needs any more.
+
+use std::collections::{HashMap, HashSet};
+use std::time::{Duration, Instant};
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use iceberg::spec::{MAIN_BRANCH, SnapshotRef, SnapshotRetention};
+use iceberg::{TableRequirement, TableUpdate};
+use tailrace_change::{Plans, Result, TableName};
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::listing::{manifests_of, read_manifest};
+use crate::catalog::Loaded;
+use crate::lake::{Lake, Names};
+use crate::plan::Plan;
+use crate::store::{Store, split};
+
+/// For all of a node's tables.
+pub static RUNNING: tokio::sync::Semaphore = tokio::sync::Semaphore::const_new(2);
+
+/// A location's digest, the same however its scheme is spelt.
+type Mark = u128;
+
+fn mark(location: &str) -> Mark {
+    xxh3_128(split(location).1.as_bytes())
+}
+
+fn is_collected(table: &Loaded) -> bool {
+    table.property("gc.enabled") != Some("false")
+}
+
+/// The snapshots that are old, and that no branch or tag keeps.
+fn expired(table: &Loaded, keep: Duration) -> Vec<SnapshotRef> {
+    let metadata = &table.metadata;
+    let setting = |key| table.property(key).and_then(|text| text.parse::<i64>().ok());
+    let age = setting("history.expire.max-snapshot-age-ms").unwrap_or(keep.as_millis() as i64);
+    let fewest = setting("history.expire.min-snapshots-to-keep").unwrap_or(1);
+    let is_young = |snapshot: &SnapshotRef, age: i64| snapshot.timestamp_ms() >= table.now_millis().saturating_sub(age);
+    let mut kept: HashSet<_> = metadata.current_snapshot_id().into_iter().collect();
+    for reference in table.refs.values() {
+        let (fewest, age) = match reference.retention {
+            SnapshotRetention::Branch { min_snapshots_to_keep: own_fewest, max_snapshot_age_ms: own_age, .. } => {
+                (own_fewest.map_or(fewest, Into::into).max(1), own_age.unwrap_or(age))
+            }
+            SnapshotRetention::Tag { .. } => (1, -1),
+        };
+        let parent = |snapshot: &&SnapshotRef| metadata.snapshot_by_id(snapshot.parent_snapshot_id()?);
+        let line = std::iter::successors(metadata.snapshot_by_id(reference.snapshot_id), parent)
+            .take(metadata.snapshots().len());
+        // A reader may have begun on a snapshot until its successor came, so one more than the young ones stays.
+        let mut follows_young = false;
+        for (snapshot, count) in line.zip(0..) {
+            if count >= fewest && !follows_young {
+                break;
+            }
+            kept.insert(snapshot.snapshot_id());
+            follows_young = age >= 0 && is_young(snapshot, age);
+        }
+    }
+    metadata.snapshots().filter(|it| !kept.contains(&it.snapshot_id()) && !is_young(it, age)).cloned().collect()
+}
+
+/// Returns the snapshots that are gone, whose files are still to be deleted.
+pub async fn expire(lake: &Lake, table: &Loaded) -> Result<Vec<SnapshotRef>> {
+    let gone = expired(table, lake.config.upkeep.keep_snapshots);
+    if gone.is_empty() || !is_collected(table) {
+        return Ok(Vec::new());
+    }
+    let mut tips: HashMap<_, _> = table.refs.iter().map(|(name, it)| (name.clone(), Some(it.snapshot_id))).collect();
+    tips.insert(MAIN_BRANCH.into(), table.metadata.current_snapshot_id());
+    let unmoved =
+        tips.into_iter().map(|(r#ref, snapshot_id)| TableRequirement::RefSnapshotIdMatch { r#ref, snapshot_id });
+    let removal = TableUpdate::RemoveSnapshots { snapshot_ids: gone.iter().map(|it| it.snapshot_id()).collect() };
+    let is_done = lake.catalog.commit(table, unmoved.chain([table.is_same_table()]).collect(), vec![removal]).await?;
+    Ok(if is_done { gone } else { Vec::new() })
+}
+
+/// Visits each file that these snapshots need, but for the manifests in `skip` and what only they hold.
+async fn walk(
+    store: &Store,
+    snapshots: Vec<SnapshotRef>,
+    skip: &HashSet<Mark>,
+    mut visit: impl FnMut(&str),
+) -> Result<()> {
+    let mut manifests = HashSet::new();
+    for snapshot in snapshots {
+        visit(snapshot.manifest_list());
+        manifests.extend(manifests_of(store, &snapshot).await?.into_iter().map(|manifest| manifest.manifest_path));
+    }
+    manifests.retain(|location| !skip.contains(&mark(location)));
+    let read = |location: String| async move { read_manifest(store, &location).await.map(|it| (location, it)) };
+    let mut manifests = stream::iter(manifests).map(read).buffer_unordered(4).boxed();
+    while let Some((location, manifest)) = manifests.try_next().await? {
+        visit(&location);
+        manifest.entries().iter().filter(|entry| entry.is_alive()).for_each(|entry| visit(entry.file_path()));
+    }
+    Ok(())
+}
+
+async fn needed(store: &Store, table: &Loaded) -> Result<HashSet<Mark>> {
+    let mut needed = HashSet::new();
+    let snapshots = table.metadata.snapshots().cloned().collect();
+    walk(store, snapshots, &HashSet::new(), |location| _ = needed.insert(mark(location))).await?;
+    Ok(needed)
+}
+
+pub async fn delete_expired(lake: &Lake, name: &TableName, gone: Vec<SnapshotRef>) -> Result<()> {
+    // Loaded afresh, so that nothing rests on what the catalog was believed to have done.
+    let Some(table) = lake.catalog.load(name).await? else { return Ok(()) };
+    let (needed, mut unneeded) = (needed(&lake.store, &table).await?, HashSet::new());
+    let homes = [table.metadata.location().to_owned(), table.folder("data"), table.folder("metadata")];
+    let is_home =
+        |location: &str| homes.iter().any(|home| split(location).1.starts_with(&format!("{}/", split(home).1)));
+    walk(&lake.store, gone, &needed, |location| {
+        unneeded.extend((!needed.contains(&mark(location)) && is_home(location)).then(|| location.to_owned()));
+    })
+    .await?;
+    lake.store.remove_all(unneeded.into_iter().collect()).await
+}
+
+/// This pipeline's files that neither the table nor a plan needed when it last looked.
+///
+/// A file is an orphan only if it is still so a whole `orphan_age` later, by which time its writer has handed it in or
+/// given up. That time is the process's own, so no clock of a node or a store can make a file seem old.
+pub struct Suspects {
+    pub since: Instant,
+    marks: HashSet<Mark>,
+}
+
+pub async fn remove_orphans(
+    lake: &Lake,
+    plans: &dyn Plans,
+    names: &Names,
+    name: &TableName,
+    earlier: Option<Suspects>,
+) -> Result<Option<Suspects>> {
+    // In this order, since a file passes from a plan to the table.
+    let pending = plans.pending(true).await?;
+    let Some(table) = lake.catalog.load(name).await?.filter(is_collected) else { return Ok(None) };
+    let mut needed = needed(&lake.store, &table).await?;
+    for plan in &pending.plans {
+        needed.extend(Plan::parse(&plan.body)?.tables.iter().flat_map(|it| &it.files).map(|file| mark(&file.location)));
+    }
+    let (mut marks, mut orphans) = (HashSet::new(), Vec::new());
+    for folder in HashSet::from([table.folder("data"), table.folder("metadata")]) {
+        let ours = lake.store.list(&folder, |file| names.is_ours(file)).await?.into_iter();
+        // Another table's folder may lie within this one.
+        let is_directly_in = |location: &String| location.rsplit_once('/').is_some_and(|(parent, _)| parent == folder);
+        for location in ours.filter(|location| is_directly_in(location) && !needed.contains(&mark(location))) {
+            match earlier.as_ref().is_some_and(|earlier| earlier.marks.contains(&mark(&location))) {
+                true => orphans.push(location),
+                false => _ = marks.insert(mark(&location)),
+            }
+        }
+    }
+    lake.store.remove_all(orphans).await?;
+    Ok(Some(Suspects { since: Instant::now(), marks }))
+}

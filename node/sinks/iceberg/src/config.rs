@@ -1,0 +1,220 @@
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use tailrace_change::{Secret, SettingValue, TableName, Wants};
+use wildmatch::WildMatch;
+
+use crate::routing::{Route, Router};
+use crate::schema::PartitionTerm;
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct IcebergConfig {
+    #[serde(rename = "type")]
+    _type: IgnoredAny,
+    #[serde(default)]
+    pub(crate) warehouse: String,
+    #[serde(default)]
+    pub(crate) mode: Mode,
+    #[serde(default = "default_commit_interval", with = "humantime_serde")]
+    pub commit_interval: Duration,
+    pub(crate) table: Option<String>,
+    #[serde(default)]
+    pub(crate) routes: Vec<Route>,
+    #[serde(default)]
+    partition_by: Vec<PartitionTerm>,
+    #[serde(default)]
+    properties: BTreeMap<String, SettingValue>,
+    #[serde(default)]
+    tables: Vec<TableOptions>,
+    pub(crate) catalog: Option<CatalogConfig>,
+    #[serde(default)]
+    pub(crate) aws: AwsConfig,
+    #[serde(default)]
+    pub(crate) upkeep: Upkeep,
+}
+
+fn default_commit_interval() -> Duration {
+    Duration::from_secs(10)
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    #[default]
+    Upsert,
+    Append,
+}
+
+/// `[[sink.tables]]`
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct TableOptions {
+    name: String,
+    partition_by: Option<Vec<PartitionTerm>>,
+    key: Option<Vec<String>>,
+    #[serde(default)]
+    properties: BTreeMap<String, SettingValue>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum CatalogType {
+    Folder,
+    Rest,
+    Glue,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CatalogConfig {
+    #[serde(rename = "type")]
+    pub kind: CatalogType,
+    pub uri: Option<String>,
+    pub prefix: Option<String>,
+    pub token: Option<Secret>,
+    pub client_id: Option<Secret>,
+    pub client_secret: Option<Secret>,
+    pub oauth2_uri: Option<String>,
+    pub scope: Option<String>,
+    /// The service that requests are signed for, such as `glue` or `s3tables`.
+    pub sigv4: Option<String>,
+    pub catalog_id: Option<String>,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct AwsConfig {
+    pub region: Option<String>,
+    pub role_arn: Option<String>,
+    pub s3_endpoint: Option<String>,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Upkeep {
+    pub compact: bool,
+    pub merge_manifests: bool,
+    pub expire_snapshots: bool,
+    pub remove_orphans: bool,
+    #[serde(with = "humantime_serde")]
+    pub keep_snapshots: Duration,
+    #[serde(with = "humantime_serde")]
+    pub orphan_age: Duration,
+    pub file_size: ByteSize,
+}
+
+impl Default for Upkeep {
+    fn default() -> Self {
+        Self {
+            compact: true,
+            merge_manifests: true,
+            expire_snapshots: true,
+            remove_orphans: true,
+            keep_snapshots: Duration::from_secs(3600),
+            orphan_age: Duration::from_secs(3600),
+            file_size: ByteSize::mib(128),
+        }
+    }
+}
+
+impl Upkeep {
+    /// A file that has not been handed in by then must never be, since it may be taken for an orphan.
+    pub fn time_to_hand_in(&self) -> Duration {
+        self.orphan_age / 2
+    }
+}
+
+impl IcebergConfig {
+    pub fn validate(&self) -> Result<(), String> {
+        let year = Duration::from_secs(365 * 86_400);
+        let scheme = self.warehouse.split_once("://").map(|(scheme, _)| scheme);
+        let problem = match self.catalog_type() {
+            _ if !(100..=3_600_000).contains(&self.commit_interval.as_millis()) => {
+                "sink.commit_interval must be from \"100ms\" to \"1h\""
+            }
+            _ if !(Duration::from_secs(10)..=year).contains(&self.upkeep.orphan_age) => {
+                "sink.upkeep.orphan_age must be from \"10s\" to \"365d\""
+            }
+            _ if self.upkeep.keep_snapshots > year * 100 => "sink.upkeep.keep_snapshots may be at most 100 years",
+            _ if self.upkeep.file_size < ByteSize::kib(64) || self.upkeep.file_size > ByteSize::gib(2) => {
+                "sink.upkeep.file_size must be from \"64KiB\" to \"2GiB\""
+            }
+            CatalogType::Folder | CatalogType::Glue if self.warehouse.trim().is_empty() => {
+                "sink.warehouse is missing; give a folder, or \"s3://BUCKET/PATH\""
+            }
+            CatalogType::Folder | CatalogType::Glue if !matches!(scheme, None | Some("file" | "s3" | "s3a")) => {
+                "sink.warehouse must be a folder, or start with file:// or s3://"
+            }
+            CatalogType::Folder | CatalogType::Glue if self.warehouse.starts_with('~') => {
+                "sink.warehouse starts with `~`, which only a shell expands; give the whole path"
+            }
+            _ => return self.catalog.iter().try_for_each(CatalogConfig::validate).and(Router::new(self).map(drop)),
+        };
+        Err(problem.into())
+    }
+
+    pub fn wants(&self) -> Wants {
+        Wants { definitions: true, mirrors: self.mode == Mode::Upsert, ..Wants::default() }
+    }
+
+    /// The warehouse, if it is a folder on this machine that needs no catalog.
+    pub fn local_folder(&self) -> Option<&str> {
+        let path = self.warehouse.strip_prefix("file://").unwrap_or(&self.warehouse);
+        (self.catalog_type() == CatalogType::Folder && !path.contains("://")).then_some(path)
+    }
+
+    /// Whether a table with no key of its own can be refused without knowing where it goes.
+    pub fn needs_source_keys(&self) -> bool {
+        self.mode == Mode::Upsert && self.tables.iter().all(|table| table.key.is_none())
+    }
+
+    pub(crate) fn catalog_type(&self) -> CatalogType {
+        self.catalog.as_ref().map_or(CatalogType::Folder, |catalog| catalog.kind)
+    }
+
+    fn options(&self, table: &TableName) -> impl DoubleEndedIterator<Item = &TableOptions> {
+        let table = table.to_string();
+        self.tables.iter().filter(move |options| WildMatch::new(&options.name).matches(&table))
+    }
+
+    pub(crate) fn partition_by(&self, table: &TableName) -> &[PartitionTerm] {
+        self.options(table).find_map(|options| options.partition_by.as_deref()).unwrap_or(&self.partition_by)
+    }
+
+    pub(crate) fn key(&self, table: &TableName) -> Option<&[String]> {
+        self.options(table).find_map(|options| options.key.as_deref())
+    }
+
+    pub(crate) fn properties(&self, table: &TableName) -> BTreeMap<String, String> {
+        let own = self.options(table).rev().flat_map(|options| &options.properties);
+        self.properties.iter().chain(own).map(|(key, value)| (key.clone(), value.to_string())).collect()
+    }
+}
+
+impl CatalogConfig {
+    fn validate(&self) -> Result<(), String> {
+        let ways_in = [self.token.is_some(), self.client_secret.is_some(), self.sigv4.is_some()];
+        let is_url = |text: &String| {
+            let url = reqwest::Url::parse(text);
+            url.is_ok_and(|url| url.scheme().starts_with("http") && url.password().is_none())
+        };
+        let problem = match self.kind {
+            _ if !self.uri.iter().chain(&self.oauth2_uri).all(is_url) => {
+                "sink.catalog: a URI must start with http:// or https://, and hold no password"
+            }
+            CatalogType::Rest if self.uri.is_none() => "sink.catalog.uri is missing; give the REST catalog's address",
+            CatalogType::Rest if ways_in.iter().filter(|given| **given).count() > 1 => {
+                "give only one of token, client_secret and sigv4 in [sink.catalog]"
+            }
+            CatalogType::Folder | CatalogType::Glue if ways_in.contains(&true) => {
+                "token, client_secret and sigv4 in [sink.catalog] need type = \"rest\""
+            }
+            _ => return Ok(()),
+        };
+        Err(problem.into())
+    }
+}

@@ -1,0 +1,27 @@
+use tailrace_change::{Error, causes};
+
+/// For a library's error in reading or making Arrow, Parquet or Iceberg's own files. `doing` completes "cannot ...".
+pub fn cannot<E: std::error::Error>(doing: &str) -> impl FnOnce(E) -> Error {
+    move |error| {
+        let fix = "Check that the warehouse is reachable and whole, and that the data folder's disk has room.";
+        Error::passing(format!("cannot {doing}: {}", causes(&error)), fix)
+    }
+}
+
+/// Why a table cannot take a source table's rows. It parks that table, where any other error stops the task.
+pub enum Refusal {
+    Unfit(Error),
+    Failed(Error),
+}
+
+impl Refusal {
+    pub fn unfit(cause: impl Into<String>, way_out: impl Into<String>) -> Self {
+        Self::Unfit(Error::lasting(cause, way_out))
+    }
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}

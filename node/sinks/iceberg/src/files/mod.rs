@@ -1,0 +1,9 @@
+//! Parquet files: writing them, reading them by field id, and describing them for a manifest.
+
+mod reading;
+mod statistics;
+mod writing;
+
+pub use reading::{ParquetFile, projection};
+pub use statistics::describe;
+pub use writing::{Encoding, Spool};

@@ -1,0 +1,131 @@
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow_array::cast::AsArray;
+use arrow_array::{Array, ArrayRef, RecordBatch, RecordBatchOptions, StructArray, new_null_array};
+use arrow_cast::{CastOptions, cast_with_options};
+use arrow_schema::{ArrowError, DataType, Field, Fields, SchemaRef};
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use futures_util::stream::BoxStream;
+use futures_util::{FutureExt, StreamExt};
+use parquet::arrow::arrow_reader::ArrowReaderOptions;
+use parquet::arrow::async_reader::AsyncFileReader;
+use parquet::arrow::{PARQUET_FIELD_ID_META_KEY, ParquetRecordBatchStreamBuilder, ProjectionMask};
+use parquet::errors::{ParquetError, Result as Parquet};
+use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader};
+use tailrace_change::{Error, Result};
+
+use crate::catalog::Loaded;
+use crate::error::cannot;
+use crate::store::Store;
+
+/// Rows are decoded about this many bytes at a time.
+const BATCH_BYTES: i64 = 2 << 20;
+
+#[derive(Clone)]
+pub struct ParquetFile {
+    store: Arc<Store>,
+    location: Arc<str>,
+    bytes: u64,
+}
+
+fn id(field: &Field) -> Option<&String> {
+    field.metadata().get(PARQUET_FIELD_ID_META_KEY)
+}
+
+impl ParquetFile {
+    pub fn new(store: &Arc<Store>, location: &str, bytes: u64) -> Self {
+        Self { store: store.clone(), location: location.into(), bytes }
+    }
+
+    pub async fn footer(mut self) -> Result<Arc<ParquetMetaData>> {
+        let doing = format!("read {}", self.location);
+        self.get_metadata(None).await.map_err(cannot(&doing))
+    }
+
+    /// Its rows in order, as `wanted` has them: fields are found by id, widened, or NULL.
+    pub async fn read(self, wanted: SchemaRef) -> Result<BoxStream<'static, Result<RecordBatch>>> {
+        let doing = format!("read {}", self.location);
+        let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
+        let builder = ParquetRecordBatchStreamBuilder::new_with_options(self, options).await.map_err(cannot(&doing))?;
+        let is_wanted = |field: &Field| wanted.fields().iter().any(|it| id(it) == id(field));
+        let roots =
+            builder.schema().fields().iter().enumerate().filter(|(_, it)| is_wanted(it)).map(|(index, _)| index);
+        let mask = ProjectionMask::roots(builder.parquet_schema(), roots);
+        let widths = builder.metadata().row_groups().iter().map(|it| it.total_byte_size() / it.num_rows().max(1));
+        let rows = (BATCH_BYTES / widths.max().unwrap_or(1).max(1)).clamp(1, 8192) as usize;
+        let batches = builder.with_projection(mask).with_batch_size(rows).build().map_err(cannot(&doing))?;
+        let conformed = batches.map(move |batch| {
+            let batch = batch.map_err(cannot(&doing))?;
+            let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
+            conform(batch.schema().fields(), batch.columns(), wanted.fields(), batch.num_rows())
+                .and_then(|columns| RecordBatch::try_new_with_options(wanted.clone(), columns, &options))
+                .map_err(cannot(&doing))
+        });
+        Ok(conformed.boxed())
+    }
+}
+
+fn conform(fields: &Fields, columns: &[ArrayRef], wanted: &Fields, rows: usize) -> Result<Vec<ArrayRef>, ArrowError> {
+    let column = |wanted: &Arc<Field>| {
+        let Some(index) = fields.iter().position(|field| id(field) == id(wanted)) else {
+            return Ok(new_null_array(wanted.data_type(), rows));
+        };
+        match (columns[index].as_struct_opt(), wanted.data_type()) {
+            (Some(found), DataType::Struct(inner)) => {
+                let children = conform(found.fields(), found.columns(), inner, rows)?;
+                Ok(Arc::new(StructArray::try_new(inner.clone(), children, found.nulls().cloned())?) as ArrayRef)
+            }
+            // A cast would match their fields by place, which evolution may have changed.
+            (_, nested) if nested.is_nested() && nested_ids(nested) != nested_ids(columns[index].data_type()) => {
+                Err(ArrowError::SchemaError(format!("the fields within {} have changed", wanted.name())))
+            }
+            (_, other) => cast_with_options(&columns[index], other, &CastOptions { safe: false, ..Default::default() }),
+        }
+    };
+    wanted.iter().map(column).collect()
+}
+
+fn nested_ids(kind: &DataType) -> Vec<&String> {
+    let children = match kind {
+        DataType::List(child) | DataType::Map(child, _) => std::slice::from_ref(child),
+        DataType::Struct(children) => children,
+        _ => &[],
+    };
+    children.iter().flat_map(|child| id(child).into_iter().chain(nested_ids(child.data_type()))).collect()
+}
+
+impl AsyncFileReader for ParquetFile {
+    fn get_bytes(&mut self, range: Range<u64>) -> BoxFuture<'_, Parquet<Bytes>> {
+        self.get_byte_ranges(vec![range]).map(|read| read.map(|mut parts| parts.pop().unwrap_or_default())).boxed()
+    }
+
+    fn get_byte_ranges(&mut self, ranges: Vec<Range<u64>>) -> BoxFuture<'_, Parquet<Vec<Bytes>>> {
+        let read = async move { self.store.read_ranges(&self.location, &ranges).await };
+        read.map(|read| read.map_err(|error| ParquetError::General(error.cause))).boxed()
+    }
+
+    fn get_metadata<'a>(
+        &'a mut self,
+        _: Option<&'a ArrowReaderOptions>,
+    ) -> BoxFuture<'a, Parquet<Arc<ParquetMetaData>>> {
+        let (reader, bytes) = (ParquetMetaDataReader::new().with_prefetch_hint(Some(64 << 10)), self.bytes);
+        async move { reader.load_and_finish(self, bytes).await.map(Arc::new) }.boxed()
+    }
+}
+
+/// These fields of a table, each allowed to be NULL. A field that has been dropped is as it last was.
+pub fn projection(table: &Loaded, ids: &[i32]) -> Result<SchemaRef> {
+    let mut schemas: Vec<_> = table.metadata.schemas_iter().collect();
+    schemas.sort_by_key(|schema| (schema.schema_id() != table.metadata.current_schema_id(), -schema.schema_id()));
+    let field = |id: &i32| {
+        let field = schemas.iter().find_map(|schema| schema.field_by_id(*id)).ok_or_else(|| {
+            Error::passing(format!("the table has lost field {id}, which Tailrace needs"), "Drop the table.")
+        })?;
+        let kind = iceberg::arrow::type_to_arrow_type(&field.field_type).map_err(cannot("read the table's schema"))?;
+        Ok(Field::new(&field.name, kind, true)
+            .with_metadata([(PARQUET_FIELD_ID_META_KEY.into(), id.to_string())].into()))
+    };
+    Ok(Arc::new(arrow_schema::Schema::new(ids.iter().map(field).collect::<Result<Vec<_>>>()?)))
+}

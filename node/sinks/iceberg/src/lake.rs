@@ -1,0 +1,65 @@
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use tailrace_aws::Aws;
+use tailrace_change::{Column, Error, Hints, Result, TableName};
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::IcebergConfig;
+use crate::catalog::{self, Catalog};
+use crate::routing::{Router, Way};
+use crate::store::Store;
+
+/// One pipeline's way to its tables.
+pub struct Lake {
+    pub config: IcebergConfig,
+    pub router: Router,
+    pub catalog: Box<dyn Catalog>,
+    pub store: Arc<Store>,
+    pub scratch: PathBuf,
+}
+
+impl Lake {
+    pub fn open(config: IcebergConfig, scratch: PathBuf) -> Result<Self> {
+        let aws = Arc::new(Aws::new(config.aws.region.clone(), config.aws.role_arn.clone()));
+        let store = Arc::new(Store::new(aws.clone(), config.aws.s3_endpoint.clone()));
+        let router = Router::new(&config).map_err(|cause| Error::lasting(cause, "Correct the pipeline file."))?;
+        Ok(Self { catalog: catalog::open(&config, aws, store.clone())?, router, store, scratch, config })
+    }
+}
+
+#[async_trait::async_trait]
+impl Hints for Lake {
+    async fn columns(&self, source: &TableName) -> Result<Vec<Column>> {
+        let Some(target) = self.router.ways(source).iter().find_map(Way::fixed) else { return Ok(Vec::new()) };
+        let Some(table) = self.catalog.load(&target).await? else { return Ok(Vec::new()) };
+        let columns = table.metadata.current_schema().as_struct().fields().iter().filter_map(|field| {
+            let kind = crate::schema::suggested(field.field_type.as_primitive_type()?)?;
+            Some(Column { name: field.name.clone(), kind, nullable: !field.required })
+        });
+        Ok(columns.collect())
+    }
+}
+
+/// Names files so that a pipeline can tell its own. They look like Java's, since some catalogs take no others.
+#[derive(Clone)]
+pub struct Names(String);
+
+impl Names {
+    pub fn of(series: &str) -> Self {
+        let digest = format!("{:016x}", xxh3_64(series.as_bytes()));
+        Self(format!("{}-{}", &digest[..8], &digest[8..12]))
+    }
+
+    pub fn unique(&self) -> String {
+        format!("{}{}", self.0, &uuid::Uuid::new_v4().to_string()[self.0.len()..])
+    }
+
+    pub fn parquet(&self, folder: &str, suffix: &str) -> String {
+        format!("{folder}/{}{suffix}.parquet", self.unique())
+    }
+
+    pub fn is_ours(&self, file_name: &str) -> bool {
+        file_name.contains(&self.0)
+    }
+}

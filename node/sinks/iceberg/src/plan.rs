@@ -1,0 +1,62 @@
+//! What a node's tasks hand in for one interval. The cluster stores it until every table has it.
+
+use serde::{Deserialize, Serialize};
+use tailrace_change::{Error, Result, TableName};
+use uuid::Uuid;
+
+const VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+pub struct Plan {
+    version: u32,
+    #[serde(default)]
+    pub tables: Vec<TablePlan>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct TablePlan {
+    pub name: TableName,
+    pub uuid: Uuid,
+    pub files: Vec<PlannedFile>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub clears: Vec<Clear>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct PlannedFile {
+    pub location: String,
+    pub bytes: u64,
+    pub rows: u64,
+    /// `None` for a file that holds only the keys of deleted rows, and never joins the table.
+    pub partition: Option<Partition>,
+    /// In a mirror, the fields that identify a row.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub identity: Vec<i32>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Partition {
+    pub spec: i32,
+    /// In Iceberg's JSON form of a single value.
+    pub values: serde_json::Value,
+}
+
+/// Removes a source table's rows from a mirror, up to a point in its shard's sequence.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Clear {
+    pub shard: String,
+    pub source: String,
+    pub before: i64,
+}
+
+impl Plan {
+    pub fn to_json(tables: Vec<TablePlan>) -> String {
+        serde_json::json!(Self { version: VERSION, tables }).to_string()
+    }
+
+    pub fn parse(json: &str) -> Result<Self> {
+        serde_json::from_str(json).ok().filter(|plan: &Self| plan.version <= VERSION).ok_or_else(|| {
+            Error::passing(format!("a plan has a newer format than {VERSION}"), "Upgrade Tailrace on this node.")
+        })
+    }
+}

@@ -1,0 +1,164 @@
+//! Which Iceberg tables a row goes to.
+
+use regex::Regex;
+use serde::Deserialize;
+use tailrace_change::{Row, Table, TableName, Value};
+
+use crate::IcebergConfig;
+use crate::config::CatalogType;
+
+const VALUE: &str = "{value}";
+
+/// `[[sink.routes]]`
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Route {
+    source: Option<String>,
+    field: Option<String>,
+    matches: Option<String>,
+    table: String,
+}
+
+struct Rule {
+    source: Regex,
+    field: Option<String>,
+    matches: Regex,
+    table: String,
+}
+
+pub struct Router {
+    /// None at all if each table keeps its name.
+    rules: Vec<Rule>,
+    lowers_names: bool,
+}
+
+/// A rule as it applies to one source table.
+pub enum Way {
+    Always(TableName),
+    ByValue { field: String, matches: Regex, database: String, table: String },
+}
+
+impl Router {
+    pub fn new(config: &IcebergConfig) -> Result<Self, String> {
+        if config.table.is_some() && !config.routes.is_empty() {
+            return Err("give either sink.table or [[sink.routes]]; a route with only `table` takes every row".into());
+        }
+        let only = config.table.clone().map(|table| Route { source: None, field: None, matches: None, table });
+        let rules = only.iter().chain(&config.routes).map(Rule::new).collect::<Result<_, _>>()?;
+        Ok(Self { rules, lowers_names: config.catalog_type() == CatalogType::Glue })
+    }
+
+    /// Whether one table may be fed by several of a shard's tables, so that rows must name theirs.
+    pub fn merges(&self) -> bool {
+        !self.rules.is_empty() || self.lowers_names
+    }
+
+    pub fn ways(&self, source: &TableName) -> Vec<Way> {
+        let cased = |name: String| if self.lowers_names { name.to_lowercase() } else { name };
+        if self.rules.is_empty() {
+            return vec![Way::Always(TableName::new(cased(source.database.clone()), cased(source.table.clone())))];
+        }
+        let name = source.to_string();
+        let way = |rule: &Rule| {
+            let groups = rule.source.captures(&name)?;
+            let fill = |template: &str| {
+                let literal = |name: &str| name.replace('$', "$$");
+                let template = template.replace("{database}", &literal(&source.database));
+                let mut filled = String::new();
+                groups.expand(&template.replace("{table}", &literal(&source.table)), &mut filled);
+                cased(filled)
+            };
+            let (database, table) = rule.table.split_once('.').unwrap_or(("", &rule.table));
+            let (database, table) = (fill(database), fill(table));
+            Some(match rule.field.clone() {
+                Some(field) => Way::ByValue { field, matches: rule.matches.clone(), database, table },
+                None => Way::Always(TableName { database, table }),
+            })
+        };
+        self.rules.iter().filter_map(way).collect()
+    }
+}
+
+impl Rule {
+    fn new(route: &Route) -> Result<Self, String> {
+        let Route { source, field, matches, table } = route.clone();
+        let whole = |setting: &str, pattern: Option<String>| {
+            Regex::new(&format!("^(?s:{})$", pattern.as_deref().unwrap_or(".*")))
+                .map_err(|error| format!("the route to {table}: `{setting}` is no regular expression: {error}"))
+        };
+        if field.is_none() && (matches.is_some() || table.contains(VALUE)) {
+            return Err(format!("the route to {table} needs a `field` whose value to look at"));
+        }
+        if table != VALUE && !table.split_once('.').is_some_and(|(left, right)| !left.is_empty() && !right.is_empty()) {
+            return Err(format!("the sink's table {table:?} must be NAMESPACE.TABLE"));
+        }
+        let known =
+            ["{database}", "{table}", VALUE].iter().fold(table.replace("${", ""), |it, name| it.replace(name, ""));
+        if known.contains('{') {
+            return Err(format!("the sink's table {table:?} may use only {{database}}, {{table}}, {VALUE} and ${{1}}"));
+        }
+        Ok(Self { source: whole("source", source)?, matches: whole("matches", matches)?, field, table })
+    }
+}
+
+impl Way {
+    /// The table, if it does not depend on a row's value; though a row may not be sent there.
+    pub fn fixed(&self) -> Option<TableName> {
+        match self {
+            Self::Always(name) => Some(name.clone()),
+            Self::ByValue { database, table, .. } if database.contains(VALUE) || table.contains(VALUE) => None,
+            Self::ByValue { database, table, .. } => Some(TableName::new(database, table)),
+        }
+    }
+
+    pub fn target(&self, source: &Table, row: Row) -> Option<TableName> {
+        let Self::ByValue { field, matches, database, table } = self else { return self.fixed() };
+        let value = match row.get(source.column_named(field)?) {
+            Value::Text(text) | Value::Decimal(text) => text.to_owned(),
+            Value::Int(number) => number.to_string(),
+            Value::UInt(number) => number.to_string(),
+            _ => return None,
+        };
+        matches.is_match(&value).then_some(())?;
+        // As the Connect sink does.
+        let value = value.to_lowercase();
+        let name = match database.as_str() {
+            "" => value.split_once('.').map(|(database, table)| TableName::new(database, table))?,
+            _ => TableName::new(database.replace(VALUE, &value), table.replace(VALUE, &value)),
+        };
+        Some(name).filter(|name| [&name.database, &name.table].iter().all(|part| (1..=200).contains(&part.len())))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn router(routes: serde_json::Value) -> Result<Router, String> {
+        Router::new(&serde_json::from_value(serde_json::json!({"type": "iceberg", "routes": routes})).unwrap())
+    }
+
+    fn targets(router: &Router, database: &str, table: &str) -> Vec<TableName> {
+        router.ways(&TableName::new(database, table)).iter().filter_map(Way::fixed).collect()
+    }
+
+    #[test]
+    fn a_pattern_must_match_the_whole_name_and_names_stay_text() {
+        let router = router(serde_json::json!([{"source": r"(\w+)_\d+\..*", "table": "${1}.{table}"}])).unwrap();
+        assert_eq!(targets(&router, "shop_07", "a.$1"), [TableName::new("shop", "a.$1")]);
+        assert_eq!(targets(&router, "shop_07x", "a"), []);
+    }
+
+    #[test]
+    fn mistakes_are_named() {
+        for (route, expected) in [
+            (serde_json::json!({"table": "orders"}), "NAMESPACE.TABLE"),
+            (serde_json::json!({"table": "a.{tabel}"}), "may use only"),
+            (serde_json::json!({"table": "a.{value}"}), "needs a `field`"),
+            (serde_json::json!({"table": "a.b", "source": "("}), "no regular expression"),
+        ] {
+            let error = router(serde_json::json!([route])).err().unwrap();
+            assert!(error.contains(expected), "{error}");
+        }
+    }
+}

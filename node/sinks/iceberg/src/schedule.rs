@@ -1,0 +1,64 @@
+//! When a node hands in plans, and commits them.
+//!
+//! Nodes hand in at whole multiples of the interval by their clocks, and the committer follows a little later. So a
+//! change waits for one interval, not two. A wrong clock costs only that.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{Mutex, Notify};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::commit::Committer;
+use crate::write::Station;
+
+pub async fn run(station: Arc<Station>, committer: Arc<Mutex<Committer>>) {
+    let interval = station.lake.config.commit_interval;
+    let grace = (interval / 5).min(Duration::from_secs(2));
+    let handed_in = Notify::new();
+    let hand_in = async {
+        loop {
+            let into = Duration::from_micros((tailrace_change::now_micros() as u128 % interval.as_micros()) as u64);
+            // A timer may fire just before the clock's multiple.
+            let wait = if interval - into < interval / 20 { interval * 2 - into } else { interval - into };
+            let _ = timeout(wait, station.hurry.notified()).await;
+            let started = Instant::now();
+            let handing_in = station.clone();
+            let _ = tokio::spawn(async move { handing_in.hand_in().await }).await;
+            if station.open_tasks() < station.plans.duty().shard_count {
+                tokio::time::sleep_until(started + grace).await;
+            }
+            handed_in.notify_one();
+        }
+    };
+    let commit_or_watch = async {
+        loop {
+            let is_due = match station.awaits_commit() && !station.plans.duty().commits {
+                true => timeout(grace, handed_in.notified()).await.is_ok(),
+                false => timeout(interval * 3, handed_in.notified()).await.is_ok(),
+            };
+            let mut committer = committer.lock().await;
+            if station.plans.duty().commits {
+                if is_due || station.awaits_commit() {
+                    commit(&station, &mut committer).await;
+                    committer.keep_up().await;
+                }
+                continue;
+            }
+            committer.resign();
+            station.tell_tasks(None);
+            if station.awaits_commit() {
+                match station.plans.pending(false).await {
+                    Ok(pending) => station.note_applied(pending.applied),
+                    Err(_) => sleep(grace).await,
+                }
+            }
+        }
+    };
+    tokio::join!(hand_in, commit_or_watch);
+}
+
+pub async fn commit(station: &Station, committer: &mut Committer) {
+    let problem = committer.commit().await.err();
+    station.tell_tasks(problem.as_ref());
+}

@@ -1,0 +1,122 @@
+//! The columns of the files that one version of a source table is written to.
+
+use std::sync::Arc;
+
+use arrow_schema::SchemaRef as ArrowSchema;
+use iceberg::arrow::{RecordBatchPartitionSplitter, schema_to_arrow_schema};
+use iceberg::spec::{NestedFieldRef, Schema, StructType};
+use tailrace_change::{Kind, TableName};
+use uuid::Uuid;
+
+use super::Evolution;
+use crate::catalog::Loaded;
+use crate::error::{Refusal, cannot};
+use crate::files::Encoding;
+
+pub const SHARD: &str = "_shard";
+pub const SOURCE: &str = "_source";
+pub const SEQUENCE: &str = "_sequence";
+
+/// Where a field's values come from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Feed {
+    Column(usize),
+    Wkb(usize),
+    Srid(usize),
+    /// A struct that is there when this column is not NULL.
+    PartsOf(usize),
+    /// A struct that is always there.
+    Group,
+    Op,
+    Time,
+    Offset,
+    Source,
+    Target,
+    Shard,
+    Sequence,
+    Nothing,
+}
+
+#[derive(Debug, Clone)]
+pub struct Bound {
+    /// With only the children that are bound.
+    pub field: NestedFieldRef,
+    pub feed: Feed,
+    pub kind: Kind,
+    pub children: Vec<Bound>,
+}
+
+pub struct Layout {
+    pub name: TableName,
+    pub uuid: Uuid,
+    pub folder: String,
+    pub encoding: Encoding,
+    pub rows: Columns,
+    /// For a mirror: the identity of a row, and then its sequence.
+    pub keys: Columns,
+    /// The source's columns that make up the key.
+    pub key: Vec<usize>,
+    /// The field of each of the source's columns.
+    pub ids: Vec<i32>,
+    /// Columns whose fields the table no longer has.
+    pub lost: Vec<String>,
+    pub spec_id: i32,
+    pub partition_type: StructType,
+    pub splitter: Option<RecordBatchPartitionSplitter>,
+}
+
+pub struct Columns {
+    pub bound: Vec<Bound>,
+    pub arrow: ArrowSchema,
+}
+
+impl Columns {
+    fn new(bound: Vec<Bound>) -> iceberg::Result<(Self, Schema)> {
+        let schema = Schema::builder().with_fields(bound.iter().map(|it| it.field.clone())).build()?;
+        Ok((Self { bound, arrow: Arc::new(schema_to_arrow_schema(&schema)?) }, schema))
+    }
+}
+
+impl Layout {
+    pub(super) fn new(table: &Loaded, evolution: Evolution) -> Result<Self, Refusal> {
+        let Evolution { mut bound, key, ids, lost, schema, .. } = evolution;
+        let spec = table.metadata.default_partition_spec();
+        for source in spec.fields().iter().map(|field| field.source_id) {
+            let unbound =
+                schema.as_struct().field_by_id(source).filter(|_| bound.iter().all(|it| it.field.id != source));
+            let nothing = |field| Bound { field, feed: Feed::Nothing, kind: Kind::Text, children: Vec::new() };
+            bound.extend(unbound.cloned().map(nothing));
+        }
+        let fed = |feed: Feed| bound.iter().find(|it| it.feed == feed).cloned();
+        let identity = [Feed::Shard, Feed::Source].into_iter().chain(key.iter().map(|column| Feed::Column(*column)));
+        let keys = identity.chain([Feed::Sequence]).filter_map(fed).collect();
+        let (keys, _) = Columns::new(keys).map_err(cannot("lay out a file"))?;
+        let (rows, projection) = Columns::new(bound).map_err(cannot("lay out a file"))?;
+
+        let unusable = |error: iceberg::Error| {
+            Refusal::unfit(format!("its partitions cannot be worked out: {error}"), "Change its partition spec")
+        };
+        let partition_type = spec.partition_type(&schema).map_err(unusable)?;
+        let splitter = (!spec.fields().is_empty())
+            .then(|| RecordBatchPartitionSplitter::try_new_with_computed_values(projection.into(), spec.clone()));
+        Ok(Self {
+            name: table.name.clone(),
+            uuid: table.metadata.uuid(),
+            folder: table.folder("data"),
+            encoding: Encoding::of(table),
+            rows,
+            keys,
+            key,
+            ids,
+            lost,
+            spec_id: spec.spec_id(),
+            partition_type,
+            splitter: splitter.transpose().map_err(unusable)?,
+        })
+    }
+
+    /// The fields that identify a row.
+    pub fn identity(&self) -> Vec<i32> {
+        self.keys.bound.iter().filter(|it| it.feed != Feed::Sequence).map(|it| it.field.id).collect()
+    }
+}

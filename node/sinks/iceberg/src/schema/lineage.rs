@@ -1,0 +1,62 @@
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+use tailrace_change::ColumnEdit;
+
+/// The net effect of DDL on a table's column names, in lower case. It is checkpointed until rows follow.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Lineage {
+    /// A column's former name, or `None` if it was added.
+    origins: BTreeMap<String, Option<String>>,
+    /// By their former names.
+    pub dropped: BTreeSet<String>,
+    /// Another table has taken its name, so nothing is known but the names.
+    pub is_replaced: bool,
+    /// It was parked, and a field that it had may have been taken away to make room.
+    pub is_resumed: bool,
+}
+
+impl Lineage {
+    /// One statement's edits all refer to the names from before it.
+    pub fn follow(&mut self, edits: &[ColumnEdit]) {
+        let mut arrived = Vec::new();
+        for edit in edits {
+            let mut leave = |name: &str| self.origins.remove(&name.to_lowercase()).unwrap_or(Some(name.to_lowercase()));
+            match edit {
+                ColumnEdit::Added(name) => arrived.push((name.to_lowercase(), None)),
+                ColumnEdit::Renamed { from, to } => arrived.push((to.to_lowercase(), leave(from))),
+                ColumnEdit::Dropped(name) => self.dropped.extend(leave(name)),
+                ColumnEdit::Replaced => *self = Self { is_replaced: true, ..Self::default() },
+            }
+        }
+        self.origins.extend(arrived);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub fn renamed_from(&self, column: &str) -> Option<&str> {
+        self.origins.get(&column.to_lowercase())?.as_deref()
+    }
+
+    pub fn is_new(&self, column: &str) -> bool {
+        self.is_replaced || self.is_resumed || self.origins.get(&column.to_lowercase()) == Some(&None)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn statements_compose_and_one_may_swap_names() {
+        let rename = |from: &str, to: &str| ColumnEdit::Renamed { from: from.into(), to: to.into() };
+        let mut lineage = Lineage::default();
+        lineage.follow(&[rename("a", "B"), rename("b", "a"), ColumnEdit::Added("n".into())]);
+        lineage.follow(&[ColumnEdit::Added("b".into()), rename("b", "c"), ColumnEdit::Dropped("a".into())]);
+        lineage.follow(&[ColumnEdit::Dropped("n".into())]);
+        assert_eq!((lineage.renamed_from("C"), lineage.is_new("b")), (Some("a"), true));
+        assert_eq!(lineage.dropped, ["b".to_owned()].into());
+    }
+}

@@ -1,0 +1,142 @@
+//! How a source table's columns become an Iceberg table's fields, and how that table follows them.
+//!
+//! Shards pass a migration at different times, and a task that restarts passes it again. So the table remembers each
+//! list of columns that it has met, with their fields ([`memory`]); a task that is behind still writes to the right
+//! ones. Only a list that is new, or that follows DDL which nobody has applied yet, changes the schema ([`evolution`]).
+
+mod evolution;
+mod layout;
+mod lineage;
+mod memory;
+mod partitioning;
+mod types;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use evolution::Evolution;
+use iceberg::spec::{FormatVersion, MappedField, NameMapping, NestedFieldRef, Schema, Type};
+use iceberg::{TableRequirement, TableUpdate};
+pub use layout::{Bound, Columns, Feed, Layout, SEQUENCE, SHARD, SOURCE};
+pub use lineage::Lineage;
+pub use partitioning::PartitionTerm;
+use tailrace_change::{Error, Table, TableName};
+pub use types::{may_be_no_date, suggested};
+
+use crate::catalog::{Loaded, NewTable};
+use crate::error::{Refusal, cannot};
+use crate::lake::Lake;
+
+const NAME_MAPPING: &str = "schema.name-mapping.default";
+const ATTEMPTS: usize = 20;
+
+/// A source table on its way into one Iceberg table.
+#[derive(Clone, Copy)]
+pub struct Binding<'a> {
+    pub lake: &'a Lake,
+    pub target: &'a TableName,
+    pub source: &'a Table,
+    /// What DDL has done since its last rows.
+    pub lineage: &'a Lineage,
+    /// No other shard or table feeds the target.
+    pub is_alone: bool,
+}
+
+impl Binding<'_> {
+    /// Creates or changes the table as needed.
+    pub async fn establish(&self) -> Result<Layout, Refusal> {
+        let catalog = &self.lake.catalog;
+        for _ in 0..ATTEMPTS {
+            let Some(table) = catalog.load(self.target).await? else {
+                catalog.create(self.target, self.new_table()?).await?;
+                continue;
+            };
+            let evolution = self.evolve(&table)?;
+            let updates = self.updates(&table, &evolution)?;
+            if updates.is_empty() {
+                return Layout::new(&table, evolution);
+            }
+            let requires = vec![
+                table.is_same_table(),
+                TableRequirement::CurrentSchemaIdMatch { current_schema_id: table.metadata.current_schema_id() },
+                TableRequirement::LastAssignedFieldIdMatch { last_assigned_field_id: table.metadata.last_column_id() },
+            ];
+            catalog.commit(&table, requires, updates).await?;
+        }
+        let cause = format!("the schema of table {} did not settle in {ATTEMPTS} attempts", self.target);
+        Err(Error::passing(cause, "If this lasts, look for another writer that changes it back.").into())
+    }
+
+    /// As the rows would be written, with nothing changed.
+    pub fn imagine(&self, table: &Loaded) -> Result<Layout, Refusal> {
+        Layout::new(table, self.evolve(table)?)
+    }
+
+    fn evolve(&self, table: &Loaded) -> Result<Evolution, Refusal> {
+        if table.metadata.format_version() != FormatVersion::V2 {
+            let cause = format!("it has format {}, and Tailrace writes only v2", table.metadata.format_version());
+            return Err(Refusal::unfit(cause, "Set its format-version to 2, or route the rows to a new table"));
+        }
+        Evolution::of(self, Some(table))
+    }
+
+    fn new_table(&self) -> Result<NewTable, Refusal> {
+        let schema = Evolution::of(self, None)?.schema;
+        let spec = partitioning::spec(self.lake.config.partition_by(self.target), &schema)?;
+        let defaults = [
+            ("write.parquet.compression-codec", "zstd"),
+            ("write.metadata.delete-after-commit.enabled", "true"),
+            ("write.metadata.previous-versions-max", "20"),
+        ];
+        let mut properties: HashMap<_, _> = defaults.map(|(key, value)| (key.into(), value.into())).into();
+        properties.extend(self.properties());
+        Ok(NewTable { schema, spec, properties })
+    }
+
+    fn properties(&self) -> HashMap<String, String> {
+        self.lake.config.properties(self.target).into_iter().filter(|(key, _)| key != "format-version").collect()
+    }
+
+    fn updates(&self, table: &Loaded, evolution: &Evolution) -> Result<Vec<TableUpdate>, Refusal> {
+        let (before, after) = (table.metadata.current_schema(), &evolution.schema);
+        let identifiers = |schema: &Schema| schema.identifier_field_ids().collect::<std::collections::BTreeSet<_>>();
+        let is_changed = before.as_struct() != after.as_struct() || identifiers(before) != identifiers(after);
+        let mut properties = self.properties();
+        properties.insert(memory::PROPERTY.into(), evolution.memory.to_json());
+        if is_changed || table.property(NAME_MAPPING).is_none() {
+            let former: Option<NameMapping> = table.property(NAME_MAPPING).and_then(|it| serde_json::from_str(it).ok());
+            let former: Vec<_> = former.iter().flat_map(NameMapping::fields).collect();
+            let mapping = NameMapping::new(name_mapping(after.as_struct().fields(), &former));
+            properties.insert(NAME_MAPPING.into(), serde_json::to_string(&mapping).map_err(cannot("map names"))?);
+        }
+        properties.retain(|key, value| table.property(key) != Some(value));
+
+        let mut updates = Vec::new();
+        if is_changed {
+            let id = table.metadata.schemas_iter().map(|schema| schema.schema_id()).max().unwrap_or_default() + 1;
+            let schema = after.clone().into_builder().with_schema_id(id).build().map_err(cannot("make a schema"))?;
+            updates.extend([TableUpdate::AddSchema { schema }, TableUpdate::SetCurrentSchema { schema_id: -1 }]);
+        }
+        updates.extend((!properties.is_empty()).then_some(TableUpdate::SetProperties { updates: properties }));
+        Ok(updates)
+    }
+}
+
+/// Each field keeps its former names, unless another has taken them.
+fn name_mapping(fields: &[NestedFieldRef], former: &[&MappedField]) -> Vec<MappedField> {
+    let mut taken: std::collections::HashSet<_> = fields.iter().map(|field| field.name.clone()).collect();
+    let map = |field: &NestedFieldRef| {
+        let known = former.iter().find(|mapped| mapped.field_id() == Some(field.id));
+        let mut names = vec![field.name.clone()];
+        names.extend(known.iter().flat_map(|it| it.names()).filter(|name| taken.insert(name.to_string())).cloned());
+        let children = match &*field.field_type {
+            Type::Struct(inner) => inner.fields().to_vec(),
+            Type::List(list) => vec![list.element_field.clone()],
+            Type::Map(map) => vec![map.key_field.clone(), map.value_field.clone()],
+            _ => Vec::new(),
+        };
+        let former: Vec<_> = known.iter().flat_map(|it| it.fields()).map(Arc::as_ref).collect();
+        MappedField::new(Some(field.id), names, name_mapping(&children, &former))
+    };
+    fields.iter().map(map).collect()
+}

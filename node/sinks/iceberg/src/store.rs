@@ -1,0 +1,168 @@
+//! Files by their Iceberg locations, on local disks or in S3.
+
+use std::collections::HashMap;
+use std::io::{Seek, SeekFrom};
+use std::ops::Range;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use object_store::aws::{AmazonS3Builder, AwsCredential};
+use object_store::buffered::BufWriter;
+use object_store::local::LocalFileSystem;
+use object_store::path::Path;
+use object_store::{CredentialProvider, ObjectStore, ObjectStoreExt, PutMode, RetryConfig};
+use parking_lot::Mutex;
+use tailrace_aws::Aws;
+use tailrace_change::{Error, Result, causes};
+use tokio::io::AsyncWriteExt;
+
+use crate::error::cannot;
+
+pub struct Store {
+    aws: Arc<Aws>,
+    endpoint: Option<String>,
+    local: Arc<dyn ObjectStore>,
+    buckets: Mutex<HashMap<String, Arc<dyn ObjectStore>>>,
+}
+
+/// The bucket, or none for a local file, and the path. Writers spell the same place in several ways.
+pub fn split(location: &str) -> (Option<&str>, &str) {
+    match ["s3://", "s3a://", "s3n://"].iter().find_map(|scheme| location.strip_prefix(scheme)) {
+        Some(rest) => rest.split_once('/').map_or((Some(rest), ""), |(bucket, path)| (Some(bucket), path)),
+        None => (None, location.strip_prefix("file:").unwrap_or(location).trim_start_matches('/')),
+    }
+}
+
+fn failed<E: std::error::Error>(doing: &str, location: &str) -> impl FnOnce(E) -> Error {
+    move |error| {
+        let fix = "Check that the store is up and has room, and that this node may read, write, list and delete there.";
+        Error::passing(format!("cannot {doing} {location}: {}", causes(&error)), fix)
+    }
+}
+
+impl Store {
+    pub fn new(aws: Arc<Aws>, endpoint: Option<String>) -> Self {
+        Self { aws, endpoint, local: Arc::new(LocalFileSystem::new().with_fsync(true)), buckets: Mutex::default() }
+    }
+
+    async fn find(&self, location: &str) -> Result<(Arc<dyn ObjectStore>, Path)> {
+        let (bucket, path) = split(location);
+        if bucket.is_none() && !location.starts_with('/') && !location.starts_with("file:") {
+            return Err(Error::lasting(
+                format!("{location} is neither a local file nor in S3"),
+                "Keep the table there.",
+            ));
+        }
+        let path = Path::parse(path).map_err(failed("use", location))?;
+        let Some(bucket) = bucket else { return Ok((self.local.clone(), path)) };
+        if let Some(known) = self.buckets.lock().get(bucket) {
+            return Ok((known.clone(), path));
+        }
+        let mut builder = AmazonS3Builder::new()
+            .with_bucket_name(bucket)
+            .with_region(self.aws.region("sink.aws.region").await?)
+            .with_retry(RetryConfig { max_retries: 4, ..RetryConfig::default() })
+            .with_credentials(Arc::new(Chain(self.aws.clone())));
+        if let Some(endpoint) = self.endpoint.as_deref().or(self.aws.config().await.endpoint_url()) {
+            builder = builder.with_endpoint(endpoint).with_allow_http(true);
+        }
+        let store: Arc<dyn ObjectStore> = Arc::new(builder.build().map_err(failed("use", location))?);
+        self.buckets.lock().insert(bucket.to_owned(), store.clone());
+        Ok((store, path))
+    }
+
+    pub async fn read_if_there(&self, location: &str) -> Result<Option<Bytes>> {
+        let (store, path) = self.find(location).await?;
+        match async { store.get(&path).await?.bytes().await }.await {
+            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            read => read.map(Some).map_err(failed("read", location)),
+        }
+    }
+
+    pub async fn read(&self, location: &str) -> Result<Bytes> {
+        let gone =
+            || Error::passing(format!("{location} is gone"), "If this lasts, restore it, or make the table anew.");
+        self.read_if_there(location).await?.ok_or_else(gone)
+    }
+
+    pub async fn read_ranges(&self, location: &str, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
+        let (store, path) = self.find(location).await?;
+        store.get_ranges(&path, ranges).await.map_err(failed("read", location))
+    }
+
+    pub async fn exists(&self, location: &str) -> Result<bool> {
+        let (store, path) = self.find(location).await?;
+        match store.head(&path).await {
+            Err(object_store::Error::NotFound { .. }) => Ok(false),
+            found => found.map(|_| true).map_err(failed("look for", location)),
+        }
+    }
+
+    pub async fn write(&self, location: &str, bytes: impl Into<Bytes>) -> Result<()> {
+        let (store, path) = self.find(location).await?;
+        store.put(&path, bytes.into().into()).await.map(drop).map_err(failed("write", location))
+    }
+
+    /// False if the file exists.
+    pub async fn write_new(&self, location: &str, bytes: Vec<u8>) -> Result<bool> {
+        let (store, path) = self.find(location).await?;
+        match store.put_opts(&path, bytes.into(), PutMode::Create.into()).await {
+            Err(object_store::Error::AlreadyExists { .. }) => Ok(false),
+            written => written.map(|_| true).map_err(failed("write", location)),
+        }
+    }
+
+    pub async fn upload(&self, location: &str, mut file: std::fs::File) -> Result<()> {
+        let (store, path) = self.find(location).await?;
+        file.seek(SeekFrom::Start(0)).map_err(cannot("read a scratch file"))?;
+        let mut from = tokio::io::BufReader::with_capacity(1 << 20, tokio::fs::File::from_std(file));
+        let mut to = BufWriter::with_capacity(store, path, 5 << 20).with_max_concurrency(2);
+        let copied = async { tokio::io::copy_buf(&mut from, &mut to).await.and(to.shutdown().await) };
+        copied.await.map_err(failed("write", location))
+    }
+
+    /// Every file under a folder, at any depth.
+    pub async fn list(&self, folder: &str, is_wanted: impl Fn(&str) -> bool) -> Result<Vec<String>> {
+        let (store, path) = self.find(folder).await?;
+        let (mut files, mut found) = (store.list(Some(&path)), Vec::new());
+        while let Some(file) = files.try_next().await.map_err(failed("list", folder))? {
+            if file.location.filename().is_some_and(&is_wanted) {
+                let below = &file.location.as_ref()[path.as_ref().len()..];
+                found.push(format!("{}/{}", folder.trim_end_matches('/'), below.trim_start_matches('/')));
+            }
+        }
+        Ok(found)
+    }
+
+    pub async fn remove(&self, location: String) -> Result<()> {
+        let (store, path) = self.find(&location).await?;
+        match store.delete(&path).await {
+            Err(object_store::Error::NotFound { .. }) => Ok(()),
+            removed => removed.map_err(failed("delete", &location)),
+        }
+    }
+
+    pub async fn remove_all(&self, locations: Vec<String>) -> Result<()> {
+        stream::iter(locations).map(|location| self.remove(location)).buffer_unordered(8).boxed().try_collect().await
+    }
+}
+
+#[derive(Debug)]
+struct Chain(Arc<Aws>);
+
+#[async_trait]
+impl CredentialProvider for Chain {
+    type Credential = AwsCredential;
+
+    async fn get_credential(&self) -> object_store::Result<Arc<AwsCredential>> {
+        let found = self.0.credentials().await;
+        let found = found.map_err(|error| object_store::Error::Generic { store: "S3", source: error.into() })?;
+        Ok(Arc::new(AwsCredential {
+            key_id: found.access_key_id().into(),
+            secret_key: found.secret_access_key().into(),
+            token: found.session_token().map(Into::into),
+        }))
+    }
+}

@@ -1,0 +1,188 @@
+//! Turns changes into Arrow, a column at a time.
+
+use std::fmt::Write;
+use std::sync::Arc;
+
+use arrow_array::builder::StringBuilder;
+use arrow_array::types::{
+    ArrowPrimitiveType, Date32Type, Decimal128Type, Float32Type, Float64Type, Int32Type, Int64Type,
+    TimestampMicrosecondType,
+};
+use arrow_array::{
+    Array, ArrayRef, BooleanArray, LargeBinaryArray, PrimitiveArray, RecordBatch, StructArray, new_null_array,
+};
+use arrow_buffer::NullBuffer;
+use arrow_schema::{ArrowError, DataType, Fields};
+use tailrace_change::{Civil, Kind, Row, Value};
+
+use crate::schema::{Bound, Columns, Feed};
+
+/// One row of a file.
+#[derive(Clone, Copy)]
+pub struct Entry<'a> {
+    /// `None` for a marker in a log.
+    pub row: Option<Row<'a>>,
+    pub op: &'static str,
+    pub sequence: i64,
+    pub micros: i64,
+    pub offset: Option<i64>,
+}
+
+impl<'a> Entry<'a> {
+    fn get(&self, column: usize) -> Value<'a> {
+        self.row.map_or(Value::Null, |row| row.get(column))
+    }
+}
+
+/// What all of the entries share.
+#[derive(Clone, Copy)]
+pub struct Labels<'a> {
+    pub shard: &'a str,
+    pub source: &'a str,
+    pub target: &'a str,
+}
+
+pub fn record_batch(columns: &Columns, entries: &[Entry], labels: Labels) -> Result<RecordBatch, ArrowError> {
+    RecordBatch::try_new(columns.arrow.clone(), arrays(&columns.bound, columns.arrow.fields(), entries, labels)?)
+}
+
+fn arrays(bound: &[Bound], fields: &Fields, entries: &[Entry], labels: Labels) -> Result<Vec<ArrayRef>, ArrowError> {
+    bound.iter().zip(fields).map(|(bound, field)| array(bound, field.data_type(), entries, labels)).collect()
+}
+
+pub fn array(bound: &Bound, target: &DataType, entries: &[Entry], labels: Labels) -> Result<ArrayRef, ArrowError> {
+    let (kind, rows) = (&bound.kind, entries.iter());
+    Ok(match (bound.feed, target) {
+        (Feed::Nothing, _) => new_null_array(target, entries.len()),
+        (Feed::Column(column), _) => convert(rows.map(|entry| entry.get(column)), kind, target),
+        (feed, DataType::Struct(fields)) => {
+            let is_there = |entry: &Entry| !matches!(feed, Feed::PartsOf(column) if entry.get(column) == Value::Null);
+            let nulls = Some(NullBuffer::from_iter(rows.map(is_there))).filter(|nulls| nulls.null_count() > 0);
+            Arc::new(StructArray::try_new(fields.clone(), arrays(&bound.children, fields, entries, labels)?, nulls)?)
+        }
+        (feed, _) => convert(rows.map(|entry| derived(feed, entry, labels)), kind, target),
+    })
+}
+
+fn derived<'a>(feed: Feed, entry: &Entry<'a>, labels: Labels<'a>) -> Value<'a> {
+    let geometry = |column| if let Value::Bytes(bytes) = entry.get(column) { bytes.split_first_chunk() } else { None };
+    match feed {
+        Feed::Wkb(column) => geometry(column).map_or(Value::Null, |(_, wkb)| Value::Bytes(wkb)),
+        Feed::Srid(column) => {
+            geometry(column).map_or(Value::Null, |(id, _)| Value::Int(u32::from_le_bytes(*id).into()))
+        }
+        Feed::Op => Value::Text(entry.op),
+        Feed::Time => Value::Micros(entry.micros),
+        Feed::Offset => entry.offset.map_or(Value::Null, Value::Int),
+        Feed::Source => Value::Text(labels.source),
+        Feed::Target => Value::Text(labels.target),
+        Feed::Shard => Value::Text(labels.shard),
+        Feed::Sequence => Value::Int(entry.sequence),
+        Feed::Column(_) | Feed::PartsOf(_) | Feed::Group | Feed::Nothing => Value::Null,
+    }
+}
+
+/// The schema has made sure that every value of this kind fits the target.
+fn convert<'a>(values: impl ExactSizeIterator<Item = Value<'a>>, kind: &Kind, target: &DataType) -> ArrayRef {
+    match (target, kind) {
+        (DataType::Boolean, _) => Arc::new(BooleanArray::from_iter(values.map(|it| whole(it).map(|bit| bit != 0)))),
+        (DataType::Int32, Kind::Date) => primitives::<Int32Type>(values.map(days), target),
+        (DataType::Int32, _) => primitives::<Int32Type>(values.map(|it| whole(it).map(|it| it as i32)), target),
+        (DataType::Int64, &(Kind::DateTime { precision } | Kind::Timestamp { precision })) => {
+            let unit = if precision <= 3 { 1000 } else { 1 };
+            primitives::<Int64Type>(values.map(|it| instant(it).map(|micros| micros.div_euclid(unit))), target)
+        }
+        (DataType::Int64, _) => primitives::<Int64Type>(values.map(whole), target),
+        (DataType::Float32, _) => primitives::<Float32Type>(values.map(|it| real(it).map(|it| it as f32)), target),
+        (DataType::Float64, _) => primitives::<Float64Type>(values.map(real), target),
+        (&DataType::Decimal128(_, scale), _) => {
+            primitives::<Decimal128Type>(values.map(|it| unscaled(it, scale)), target)
+        }
+        (DataType::Date32, _) => primitives::<Date32Type>(values.map(days), target),
+        (DataType::Timestamp(..), _) => primitives::<TimestampMicrosecondType>(values.map(instant), target),
+        (DataType::Utf8, _) => texts(values, kind),
+        _ => Arc::new(LargeBinaryArray::from_iter(
+            values.map(|value| if let Value::Bytes(bytes) = value { Some(bytes) } else { None }),
+        )),
+    }
+}
+
+fn primitives<T: ArrowPrimitiveType>(values: impl Iterator<Item = Option<T::Native>>, target: &DataType) -> ArrayRef {
+    let mut builder = PrimitiveArray::<T>::builder(values.size_hint().0);
+    values.for_each(|value| builder.append_option(value));
+    Arc::new(builder.finish().with_data_type(target.clone()))
+}
+
+fn whole(value: Value) -> Option<i64> {
+    match value {
+        Value::Int(number) | Value::Micros(number) => Some(number),
+        Value::UInt(number) => Some(number as i64),
+        _ => None,
+    }
+}
+
+fn real(value: Value) -> Option<f64> {
+    match value {
+        Value::Float(number) => Some(number.into()),
+        Value::Double(number) => Some(number),
+        _ => None,
+    }
+}
+
+fn days(value: Value) -> Option<i32> {
+    if let Value::Civil(date) = value { date.epoch_days().map(|days| days as i32) } else { None }
+}
+
+fn instant(value: Value) -> Option<i64> {
+    match value {
+        Value::Civil(time) => time.epoch_micros(),
+        Value::Micros(micros) if micros != 0 => Some(micros),
+        _ => None,
+    }
+}
+
+fn unscaled(value: Value, scale: i8) -> Option<i128> {
+    let (digits, own_scale) = match value {
+        Value::Int(number) => (number.into(), 0),
+        Value::UInt(number) => (number.into(), 0),
+        Value::Decimal(text) => {
+            let digits = text.bytes().filter(u8::is_ascii_digit);
+            let size = digits.fold(0i128, |sum, digit| sum.wrapping_mul(10).wrapping_add((digit - b'0').into()));
+            (if text.starts_with('-') { -size } else { size }, text.split_once('.').map_or(0, |it| it.1.len()))
+        }
+        _ => return None,
+    };
+    Some(digits.wrapping_mul(10i128.wrapping_pow((scale as u32).saturating_sub(own_scale as u32))))
+}
+
+fn texts<'a>(values: impl ExactSizeIterator<Item = Value<'a>>, kind: &Kind) -> ArrayRef {
+    let mut values = values.peekable();
+    let width = if let Some(Value::Text(first)) = values.peek() { first.len().min(256) } else { 16 };
+    let mut builder = StringBuilder::with_capacity(values.len(), values.len() * width);
+    for value in values {
+        match value {
+            Value::Text(text) | Value::Decimal(text) => builder.append_value(text),
+            Value::Civil(time) => append_time(&mut builder, time, kind),
+            Value::Micros(0) => append_time(&mut builder, Civil::default(), kind),
+            Value::Micros(micros) => append_time(&mut builder, Civil::from_epoch_micros(micros), kind),
+            _ => builder.append_null(),
+        }
+    }
+    let mut array = builder.finish();
+    array.shrink_to_fit();
+    Arc::new(array)
+}
+
+/// ISO 8601, as Debezium writes a TIMESTAMP. It keeps even a date that is none.
+fn append_time(builder: &mut StringBuilder, time: Civil, kind: &Kind) {
+    let text = time.to_string();
+    let (date, clock) = text.split_once(' ').unwrap_or_default();
+    let _ = match *kind {
+        Kind::DateTime { precision } | Kind::Timestamp { precision } => {
+            let clock = clock.get(..if precision == 0 { 8 } else { 9 + usize::from(precision) }).unwrap_or(clock);
+            write!(builder, "{date}T{clock}{}", if matches!(kind, Kind::Timestamp { .. }) { "Z" } else { "" })
+        }
+        _ => write!(builder, "{date}"),
+    };
+    builder.append_value("");
+}

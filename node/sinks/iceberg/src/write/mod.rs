@@ -1,0 +1,216 @@
+//! The tasks' side: rows become files, and each interval the node hands them in as a plan.
+//!
+//! A node's tasks share their files, so they share a fate. The cluster takes a plan together with every task's
+//! checkpoint, and only if each task is still owned and goes on from the checkpoint that is stored. If a round fails or
+//! is refused, all of the tasks start again from what is stored; nothing is ever resumed from memory.
+
+pub mod arrays;
+mod bindings;
+mod round;
+pub mod sorting;
+mod state;
+mod writer;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::Instant;
+
+use bindings::Bindings;
+use parking_lot::Mutex;
+pub use round::MOST_ROWS;
+use round::{Piece, Round};
+pub use state::ShardState;
+use tailrace_change::{Advance, Claim, Error, Plans, Progress, Receipt, Result};
+use tokio::sync::{Notify, OnceCell, watch};
+pub use writer::TaskWriter;
+
+use crate::lake::{Lake, Names};
+use crate::plan::Plan;
+
+/// With this many plans handed in and not yet in their tables, reading waits.
+const MOST_AHEAD: usize = 8;
+
+/// One pipeline's writing on one node.
+pub struct Station {
+    pub lake: Arc<Lake>,
+    pub plans: Arc<dyn Plans>,
+    /// Asks for a plan and a commit before the interval is over.
+    pub hurry: Notify,
+    bindings: Bindings,
+    names: OnceCell<Names>,
+    /// Held while a round is handed in, and while a task joins.
+    handing_in: tokio::sync::Mutex<()>,
+    round: tokio::sync::Mutex<Round>,
+    /// Replaced at each failure.
+    failure: Mutex<watch::Sender<Option<Error>>>,
+    tasks: Mutex<BTreeMap<String, Member>>,
+    last_problem: Mutex<Option<String>>,
+    /// Each with the number of the plan that it waits for.
+    unsigned: watch::Sender<VecDeque<(u64, Vec<Receipt>)>>,
+}
+
+struct Member {
+    stored: Option<String>,
+    progress: Arc<Progress>,
+    is_open: bool,
+    has_caught_up: bool,
+}
+
+impl Station {
+    pub fn new(lake: Arc<Lake>, plans: Arc<dyn Plans>) -> Self {
+        let (hurry, bindings, names, handing_in, round, failure, tasks, last_problem, unsigned) = Default::default();
+        Self { lake, plans, hurry, bindings, names, handing_in, round, failure, tasks, last_problem, unsigned }
+    }
+
+    pub async fn names(&self) -> Result<&Names> {
+        self.names.get_or_try_init(|| async { Ok(Names::of(&self.plans.pending(false).await?.series)) }).await
+    }
+
+    pub async fn join(self: &Arc<Self>, claim: Claim, progress: Arc<Progress>) -> Result<(TaskWriter, Option<String>)> {
+        // Spawned, since a round must not be dropped halfway when the task is stopped.
+        let station = self.clone();
+        let _ = tokio::spawn(async move { station.hand_in_for_those_that_left().await }).await;
+        let failure = self.failure.lock().subscribe();
+        let stored = self.plans.checkpoint(&claim.shard).await?;
+        let (state, checkpoint) = ShardState::resume(&self.lake.config, stored.clone())?;
+        progress.park(state.parked());
+        progress.allow_silence(self.lake.config.commit_interval * 3);
+        let member = Member { stored, progress: progress.clone(), is_open: true, has_caught_up: false };
+        self.tasks.lock().insert(claim.shard.clone(), member);
+        Ok((TaskWriter { station: self.clone(), claim, state, progress, failure }, checkpoint))
+    }
+
+    fn leave(&self, shard: &str) {
+        self.tasks.lock().get_mut(shard).into_iter().for_each(|member| member.is_open = false);
+    }
+
+    pub fn open_tasks(&self) -> usize {
+        self.tasks.lock().values().filter(|member| member.is_open).count()
+    }
+
+    pub fn closed_tasks(&self) -> usize {
+        self.tasks.lock().values().filter(|member| !member.is_open).count()
+    }
+
+    pub fn warn_tasks(&self, warning: &Error) {
+        self.tasks.lock().values().find(|member| member.is_open).inspect(|it| it.progress.warn(warning.clone()));
+    }
+
+    pub fn tell_tasks(&self, problem: Option<&Error>) {
+        let cause = problem.map(|problem| problem.cause.clone());
+        if std::mem::replace(&mut *self.last_problem.lock(), cause.clone()) != cause {
+            problem.inspect(|problem| tracing::warn!("a commit will be tried again: {problem}. {}", problem.fix));
+        }
+        self.tasks.lock().values().for_each(|member| member.progress.held_up(problem.cloned()));
+    }
+
+    async fn wait_for_room(&self) {
+        let _ = self.unsigned.subscribe().wait_for(|unsigned| unsigned.len() < MOST_AHEAD).await;
+    }
+
+    /// A task may be stopped at any wait, so the pieces and the checkpoint join with none between them.
+    async fn add(
+        self: &Arc<Self>,
+        claim: &Claim,
+        failure: &watch::Receiver<Option<Error>>,
+        pieces: Vec<Piece>,
+        checkpoint: String,
+        mut receipt: Receipt,
+    ) -> Result<()> {
+        let mut round = self.round.lock().await;
+        if let Some(error) = failure.borrow().clone() {
+            return Err(error);
+        }
+        if let Err(error) = pieces.into_iter().try_for_each(|piece| round.add(&self.lake, piece)) {
+            self.fail(&mut round, error.clone());
+            return Err(error);
+        }
+        if receipt.catches_up() {
+            self.note_caught_up(&claim.shard);
+        }
+        receipt.free_memory();
+        round.reached.insert(claim.shard.clone(), (claim.clone(), checkpoint));
+        round.receipts.push(receipt);
+        if round.is_full() {
+            drop(round);
+            let station = self.clone();
+            let _ = tokio::spawn(async move { station.hand_in_if(Round::is_full).await }).await;
+        }
+        Ok(())
+    }
+
+    /// If that was the pipeline's last task to catch up, nothing more is worth waiting for.
+    fn note_caught_up(&self, shard: &str) {
+        let mut tasks = self.tasks.lock();
+        tasks.get_mut(shard).into_iter().for_each(|member| member.has_caught_up = true);
+        if tasks.values().filter(|member| member.has_caught_up).count() >= self.plans.duty().shard_count {
+            self.hurry.notify_one();
+        }
+    }
+
+    fn fail(&self, round: &mut Round, error: Error) {
+        *round = Round::default();
+        std::mem::take(&mut *self.failure.lock()).send_replace(Some(error));
+    }
+
+    pub async fn hand_in(&self) {
+        self.hand_in_if(|_| self.unsigned.borrow().len() < MOST_AHEAD).await;
+    }
+
+    /// For a task that has ended: its successor must find its checkpoint.
+    pub async fn hand_in_for_those_that_left(&self) {
+        let has_left = |shard: &String| self.tasks.lock().get(shard).is_none_or(|member| !member.is_open);
+        self.hand_in_if(|round| round.reached.keys().any(has_left)).await;
+    }
+
+    async fn hand_in_if(&self, is_due: impl Fn(&Round) -> bool) {
+        let _in_order = self.handing_in.lock().await;
+        let mut round = {
+            let mut current = self.round.lock().await;
+            if current.reached.is_empty() || !is_due(&current) {
+                return;
+            }
+            std::mem::take(&mut *current)
+        };
+        match self.submit(&mut round).await {
+            Ok(number) => self.unsigned.send_modify(|unsigned| unsigned.push_back((number, round.receipts))),
+            Err(error) => self.fail(&mut *self.round.lock().await, error),
+        }
+    }
+
+    async fn submit(&self, round: &mut Round) -> Result<u64> {
+        if self.plans.duty().is_halting {
+            return Err(Error::passing("the pipeline is stopping", "It goes on from its last checkpoints."));
+        }
+        let started = Instant::now();
+        let tables = round.store(&self.lake, self.names().await?).await?;
+        if started.elapsed() > self.lake.config.upkeep.time_to_hand_in() {
+            let cause = "storing the files took so long that they could be taken for orphans";
+            return Err(Error::passing(cause, "Check the store, or raise sink.upkeep.orphan_age."));
+        }
+        let advance = |(shard, (claim, to)): (&String, &(Claim, String))| {
+            let from = self.tasks.lock().get(shard).and_then(|member| member.stored.clone());
+            Advance { claim: claim.clone(), from, to: to.clone() }
+        };
+        let plan = (!tables.is_empty()).then(|| Plan::to_json(tables));
+        let number = self.plans.submit(round.reached.iter().map(advance).collect(), plan).await?;
+        let mut tasks = self.tasks.lock();
+        for (shard, (_, checkpoint)) in std::mem::take(&mut round.reached) {
+            tasks.entry(shard).and_modify(|member| member.stored = Some(checkpoint));
+        }
+        Ok(number)
+    }
+
+    pub fn awaits_commit(&self) -> bool {
+        !self.unsigned.borrow().is_empty()
+    }
+
+    /// Signs for what the tables now hold.
+    pub fn note_applied(&self, applied: u64) {
+        self.unsigned.send_if_modified(|unsigned| {
+            let done = unsigned.iter().take_while(|(number, _)| *number <= applied).count();
+            unsigned.drain(..done).flat_map(|(_, receipts)| receipts).for_each(Receipt::sign);
+            done > 0
+        });
+    }
+}

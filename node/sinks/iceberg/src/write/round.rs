@@ -1,0 +1,161 @@
+//! What a node's tasks have written since it last handed in a plan: one file for each table and partition.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use arrow_array::RecordBatch;
+use arrow_schema::SchemaRef;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use iceberg::spec::{Literal, Struct, Type};
+use tailrace_change::{Claim, Receipt, Result, TableName};
+use uuid::Uuid;
+
+use crate::config::Mode;
+use crate::error::cannot;
+use crate::files::Spool;
+use crate::lake::{Lake, Names};
+use crate::plan::{Clear, Partition, PlannedFile, TablePlan};
+use crate::schema::Layout;
+
+/// Rows wait as Arrow, since an open row group costs much for each column. This is for all of a node's pipelines.
+const MOST_WAITING_BYTES: usize = 32 << 20;
+static WAITING_BYTES: AtomicUsize = AtomicUsize::new(0);
+/// The committer holds a plan's keys in memory, and the cluster its list of files.
+pub const MOST_ROWS: usize = 2_000_000;
+const MOST_FILES: usize = 2000;
+
+pub enum Piece {
+    /// Without a partition, the keys of deleted rows.
+    Rows {
+        layout: Arc<Layout>,
+        partition: Option<Struct>,
+        batch: RecordBatch,
+    },
+    Clear {
+        name: TableName,
+        uuid: Uuid,
+        clear: Clear,
+    },
+}
+
+impl Piece {
+    pub fn bytes(&self) -> usize {
+        if let Self::Rows { batch, .. } = self { batch.get_array_memory_size() } else { 0 }
+    }
+}
+
+#[derive(Default)]
+pub struct Round {
+    /// Each task's latest checkpoint, by shard.
+    pub reached: BTreeMap<String, (Claim, String)>,
+    pub receipts: Vec<Receipt>,
+    files: Vec<OpenFile>,
+    /// The file that takes the next rows of each kind.
+    current: HashMap<FileKind, usize>,
+    clears: Vec<(TableName, Uuid, Clear)>,
+    rows: usize,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct FileKind {
+    table: Uuid,
+    schema: SchemaRef,
+    identity: Vec<i32>,
+    partition: Option<(i32, Struct)>,
+}
+
+struct OpenFile {
+    layout: Arc<Layout>,
+    partition: Option<Struct>,
+    waiting: Vec<RecordBatch>,
+    waiting_bytes: usize,
+    spool: Option<Spool>,
+}
+
+impl Round {
+    pub fn is_full(&self) -> bool {
+        self.rows >= MOST_ROWS || self.files.len() + self.clears.len() >= MOST_FILES
+    }
+
+    pub fn add(&mut self, lake: &Lake, piece: Piece) -> Result<()> {
+        let bytes = piece.bytes();
+        let (layout, partition, batch) = match piece {
+            Piece::Rows { layout, partition, batch } => (layout, partition, batch),
+            Piece::Clear { name, uuid, clear } => return Ok(self.clears.push((name, uuid, clear))),
+        };
+        let kind = FileKind {
+            table: layout.uuid,
+            schema: batch.schema(),
+            identity: layout.identity(),
+            partition: partition.clone().map(|values| (layout.spec_id, values)),
+        };
+        let has_room =
+            |file: &OpenFile| file.spool.as_ref().is_none_or(|it| it.bytes() < lake.config.upkeep.file_size.0);
+        let index =
+            self.current.get(&kind).copied().filter(|index| has_room(&self.files[*index])).unwrap_or_else(|| {
+                self.current.insert(kind, self.files.len());
+                self.files.push(OpenFile { layout, partition, waiting: Vec::new(), waiting_bytes: 0, spool: None });
+                self.files.len() - 1
+            });
+        self.rows += batch.num_rows();
+        self.files[index].waiting.push(batch);
+        self.files[index].waiting_bytes += bytes;
+        let is_over = WAITING_BYTES.fetch_add(bytes, Relaxed) + bytes > MOST_WAITING_BYTES;
+        let fullest = if is_over { self.files.iter_mut().max_by_key(|file| file.waiting_bytes) } else { None };
+        // A quiet pipeline beside a busy one would otherwise write a row group for each batch.
+        fullest.filter(|file| file.waiting_bytes > 64 << 10).map_or(Ok(()), |file| file.spill(lake))
+    }
+
+    pub async fn store(&mut self, lake: &Lake, names: &Names) -> Result<Vec<TablePlan>> {
+        let files = stream::iter(std::mem::take(&mut self.files)).map(|file| file.store(lake, names));
+        let stored: Vec<_> = files.buffered(4).boxed().try_collect().await?;
+        let mut tables = BTreeMap::new();
+        let empty =
+            |name: &TableName, uuid| TablePlan { name: name.clone(), uuid, files: Vec::new(), clears: Vec::new() };
+        for (layout, file) in stored.into_iter().flatten() {
+            tables.entry(layout.uuid).or_insert_with(|| empty(&layout.name, layout.uuid)).files.push(file);
+        }
+        for (name, uuid, clear) in self.clears.drain(..) {
+            tables.entry(uuid).or_insert_with(|| empty(&name, uuid)).clears.push(clear);
+        }
+        Ok(tables.into_values().collect())
+    }
+}
+
+impl OpenFile {
+    fn spill(&mut self, lake: &Lake) -> Result<()> {
+        WAITING_BYTES.fetch_sub(std::mem::take(&mut self.waiting_bytes), Relaxed);
+        tokio::task::block_in_place(|| {
+            for batch in std::mem::take(&mut self.waiting) {
+                let spool =
+                    self.spool.take().map_or_else(|| Spool::new(lake, batch.schema(), self.layout.encoding), Ok)?;
+                self.spool.insert(spool).write(&batch)?;
+            }
+            self.spool.as_mut().map_or(Ok(()), Spool::end_row_group)
+        })
+    }
+
+    async fn store(mut self, lake: &Lake, names: &Names) -> Result<Option<(Arc<Layout>, PlannedFile)>> {
+        self.spill(lake)?;
+        let (Some(spool), layout) = (self.spool.take(), self.layout.clone()) else { return Ok(None) };
+        let location = names.parquet(&layout.folder, if self.partition.is_some() { "" } else { "-keys" });
+        let stored = spool.store(lake, &location).await?;
+        let values = |values| Literal::Struct(values).try_into_json(&Type::Struct(layout.partition_type.clone()));
+        let values = self.partition.take().map(values).transpose().map_err(cannot("note a file's partition"))?;
+        let file = PlannedFile {
+            location,
+            bytes: stored.bytes,
+            rows: stored.footer.file_metadata().num_rows() as u64,
+            partition: values.map(|values| Partition { spec: layout.spec_id, values }),
+            identity: if lake.config.mode == Mode::Upsert { layout.identity() } else { Vec::new() },
+        };
+        Ok(Some((layout, file)))
+    }
+}
+
+impl Drop for OpenFile {
+    fn drop(&mut self) {
+        WAITING_BYTES.fetch_sub(self.waiting_bytes, Relaxed);
+    }
+}

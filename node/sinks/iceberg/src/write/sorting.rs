@@ -1,0 +1,127 @@
+//! Sorts a run of one source table's changes into what each Iceberg table gets.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use arrow_array::{Array, RecordBatch};
+use iceberg::spec::Struct;
+use tailrace_change::{Batch, Change, Op, Row, Table, TableName, Value};
+
+use super::arrays::{Entry, Labels, record_batch};
+use super::round::Piece;
+use crate::config::Mode;
+use crate::error::Refusal;
+use crate::routing::Way;
+use crate::schema::{Feed, Layout};
+
+/// A change, with the first of its two numbers: it may become a delete and an insert.
+pub type Numbered<'a> = (&'a Change, i64);
+
+/// A change as one table sees it. An update that a route takes elsewhere is a delete here and an insert there.
+pub struct Routed<'a> {
+    numbered: Numbered<'a>,
+    pub before: Option<Row<'a>>,
+    pub after: Option<Row<'a>>,
+}
+
+/// Returns also how many changes go nowhere.
+pub fn route<'a>(
+    batch: &'a Batch,
+    source: &Table,
+    ways: &[Way],
+    changes: &[Numbered<'a>],
+) -> (BTreeMap<TableName, Vec<Routed<'a>>>, usize) {
+    let whole = |&numbered: &Numbered<'a>| Routed {
+        numbered,
+        before: batch.before(numbered.0),
+        after: batch.after(numbered.0),
+    };
+    if ways.iter().all(|way| matches!(way, Way::Always(_))) {
+        let targets = ways.iter().filter_map(Way::fixed).map(|target| (target, changes.iter().map(whole).collect()));
+        return (targets.collect(), if ways.is_empty() { changes.len() } else { 0 });
+    }
+    let (mut routed, mut unrouted) = (BTreeMap::<_, Vec<_>>::new(), 0);
+    for Routed { numbered, before, after } in changes.iter().map(whole) {
+        let mut images = BTreeMap::<TableName, [Option<Row>; 2]>::new();
+        for (side, row) in [before, after].into_iter().enumerate() {
+            for target in ways.iter().filter_map(|way| way.target(source, row?)) {
+                images.entry(target).or_default()[side] = row;
+            }
+        }
+        unrouted +=
+            usize::from(images.values().all(|[_, routed]| routed.is_none()) && (after.is_some() || images.is_empty()));
+        for (target, [before, after]) in images {
+            routed.entry(target).or_default().push(Routed { numbered, before, after });
+        }
+    }
+    (routed, unrouted)
+}
+
+/// The rows to write, and for a mirror the rows whose keys to delete.
+pub fn entries<'a>(batch: &'a Batch, routed: &[Routed<'a>], key: &[usize], mode: Mode) -> [Vec<Entry<'a>>; 2] {
+    let [mut rows, mut deleted] = [Vec::with_capacity(routed.len()), Vec::new()];
+    let now = tailrace_change::now_micros() / 1000 * 1000;
+    for &Routed { numbered: (change, sequence), before, after } in routed {
+        let relay = batch.origins[change.origin as usize].relay;
+        let (micros, offset) = relay.map_or((now, None), |relay| (relay.micros, Some(relay.offset)));
+        let entry = |row, op, sequence| Entry { row: Some(row), op, sequence, micros, offset };
+        let keeps_key = before.zip(after).is_some_and(|(old, new)| key.iter().all(|it| old.get(*it) == new.get(*it)));
+        if let Some(old) = before.filter(|_| !keeps_key) {
+            if mode == Mode::Append { &mut rows } else { &mut deleted }.push(entry(old, "D", sequence));
+        }
+        let op = if change.op == Op::Update && keeps_key { "U" } else { "I" };
+        rows.extend(after.map(|new| entry(new, op, sequence + 1)));
+    }
+    [rows, deleted]
+}
+
+pub fn pieces(
+    layout: &Arc<Layout>,
+    [rows, deleted]: &[Vec<Entry>; 2],
+    labels: Labels,
+    mode: Mode,
+) -> Result<Vec<Piece>, Refusal> {
+    let mut pieces = Vec::new();
+    let mut add = |partition, batch| pieces.push(Piece::Rows { layout: layout.clone(), partition, batch });
+    if mode == Mode::Upsert {
+        require_real_dates(layout, rows, labels)?;
+    }
+    if !deleted.is_empty() {
+        add(None, record_batch(&layout.keys, deleted, labels).map_err(unfit)?);
+    }
+    if !rows.is_empty() {
+        let batch = record_batch(&layout.rows, rows, labels).map_err(unfit)?;
+        for (partition, batch) in split(layout, batch)? {
+            add(Some(partition), batch);
+        }
+    }
+    Ok(pieces)
+}
+
+fn split(layout: &Layout, batch: RecordBatch) -> Result<Vec<(Struct, RecordBatch)>, Refusal> {
+    let Some(splitter) = &layout.splitter else { return Ok(vec![(Struct::empty(), batch)]) };
+    let parts = splitter.split(&batch).map_err(|error| Refusal::unfit(error.message(), "Change its partition spec"))?;
+    Ok(parts.into_iter().map(|(key, batch)| (key.data().clone(), batch)).collect())
+}
+
+/// Dates that are none become NULL, and as keys they would overwrite each other.
+fn require_real_dates(layout: &Layout, rows: &[Entry], labels: Labels) -> Result<(), Refusal> {
+    for (bound, field) in layout.keys.bound.iter().zip(layout.keys.arrow.fields()) {
+        let Feed::Column(column) = bound.feed else { continue };
+        if !crate::schema::may_be_no_date(&bound.kind) {
+            continue;
+        }
+        let nulls = rows.iter().filter(|it| it.row.is_some_and(|row| row.get(column) == Value::Null)).count();
+        if super::arrays::array(bound, field.data_type(), rows, labels).map_err(unfit)?.null_count() > nulls {
+            return Err(Refusal::unfit(
+                format!("key column {} holds a date that is none, such as 0000-00-00", field.name()),
+                "Correct those rows, or make the table yourself with that column as a string",
+            ));
+        }
+    }
+    Ok(())
+}
+
+fn unfit(error: arrow_schema::ArrowError) -> Refusal {
+    Refusal::unfit(format!("its rows do not fit: {error}"), "Make that column optional, or a string")
+}

@@ -1,0 +1,87 @@
+//! What the sink keeps for a shard, inside the task's checkpoint.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+use tailrace_change::{Error, Parked, Result, TableName, now_micros};
+
+use crate::IcebergConfig;
+use crate::schema::Lineage;
+
+const VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+pub struct ShardState {
+    version: u32,
+    /// Names the mode and the warehouse. A position says nothing about what another one holds.
+    place: String,
+    /// The last number that was given to a change.
+    pub sequence: i64,
+    /// By source table, for the few that need anything.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub tables: BTreeMap<String, TableState>,
+}
+
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct TableState {
+    #[serde(skip_serializing_if = "Lineage::is_empty")]
+    pub lineage: Lineage,
+    /// The sequence at which a copy began that replaces its rows.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub copying_since: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub parked: Option<Parked>,
+    /// The tables that its rows' values have named.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub targets: BTreeSet<TableName>,
+}
+
+#[derive(Deserialize)]
+struct Checkpoint {
+    iceberg: Option<serde_json::Value>,
+}
+
+impl ShardState {
+    /// Returns also the checkpoint, if it counts.
+    pub fn resume(config: &IcebergConfig, stored: Option<String>) -> Result<(Self, Option<String>)> {
+        let place = format!("{:?} {}", config.mode, config.warehouse.trim_end_matches('/'));
+        let place = format!("{:08x}", xxhash_rust::xxh3::xxh3_64(place.as_bytes()) as u32);
+        let own = stored.as_deref().and_then(|text| serde_json::from_str::<Checkpoint>(text).ok()?.iceberg);
+        let own = own.map(|own| {
+            serde_json::from_value(own).ok().filter(|own: &Self| own.version <= VERSION).ok_or_else(|| {
+                Error::lasting(
+                    format!("the checkpoint has a newer format than {VERSION}"),
+                    "Upgrade Tailrace on this node.",
+                )
+            })
+        });
+        Ok(match own.transpose()? {
+            Some(own) if own.place == place => (own, stored),
+            // Counted from the time in nanoseconds, it is above what an earlier pipeline gave to the same shard.
+            other => {
+                let sequence = (now_micros() * 1000).max(other.map_or(0, |it| it.sequence));
+                (Self { version: VERSION, place, sequence, tables: BTreeMap::new() }, None)
+            }
+        })
+    }
+
+    pub fn next_sequence(&mut self) -> i64 {
+        self.sequence += 1;
+        self.sequence
+    }
+
+    pub fn table(&mut self, source: &TableName) -> &mut TableState {
+        self.tables.entry(source.to_string()).or_default()
+    }
+
+    pub fn parked(&self) -> Vec<Parked> {
+        self.tables.values().filter_map(|table| table.parked.clone()).collect()
+    }
+
+    /// `checkpoint` is a JSON object.
+    pub fn add_to(&mut self, checkpoint: &str) -> String {
+        self.tables.retain(|_, table| *table != TableState::default());
+        format!(r#"{},"iceberg":{}}}"#, checkpoint.strip_suffix('}').unwrap_or(checkpoint), serde_json::json!(self))
+    }
+}

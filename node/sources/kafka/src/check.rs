@@ -1,0 +1,49 @@
+use std::time::{Duration, Instant};
+
+use rdkafka::consumer::Consumer;
+use rdkafka::{Message, Offset, TopicPartitionList};
+use tailrace_change::{Finding, Result};
+
+use crate::KafkaSourceConfig;
+use crate::envelope::Envelope;
+use crate::topics::Topics;
+
+/// How long to wait for a first record of each topic.
+const SAMPLING: Duration = Duration::from_secs(3);
+
+pub fn check(config: &KafkaSourceConfig) -> Result<Vec<Finding>> {
+    let topics = Topics::connect(config)?;
+    let (listed, mut assignment) = (topics.list(config)?, TopicPartitionList::new());
+    let Some(partitions) = listed.values().max() else { return Err(crate::no_topics()) };
+    let mut findings = vec![Finding::ok("source", format!("topics to read: {}; shards: {partitions}", listed.len()))];
+    let explain = |error| topics.explain("read the topics", &error);
+    for (topic, partitions) in &listed {
+        for partition in 0..*partitions as i32 {
+            assignment.add_partition_offset(topic, partition, Offset::Beginning).map_err(explain)?;
+        }
+    }
+    topics.consumer.assign(&assignment).map_err(explain)?;
+    let (started, mut unseen) = (Instant::now(), listed);
+    while !unseen.is_empty() && started.elapsed() < SAMPLING {
+        let Some(Ok(message)) = topics.consumer.poll(Duration::from_millis(100)) else { continue };
+        let Some(value) = message.payload().filter(|_| unseen.remove(message.topic()).is_some()) else { continue };
+        let subject = format!("topic {}", message.topic());
+        match Envelope::parse(value) {
+            Ok(envelope) if envelope.schema.is_some() || envelope.is_remark() => {}
+            Ok(_) => findings.push(Finding::warn(
+                subject,
+                "its records have no schemas, so a column that is in neither the table nor [source.types] is typed by \
+                 its JSON: a decimal stays Base64 text, and a date a number",
+                "Declare such columns in [source.types], or turn schemas on where the records are written.",
+            )),
+            Err(cause) => findings.push(Finding::warn(subject, cause, "Leave the topic out of source.topics.")),
+        }
+        let mut seen = TopicPartitionList::new();
+        assignment
+            .elements_for_topic(message.topic())
+            .iter()
+            .for_each(|it| drop(seen.add_partition(it.topic(), it.partition())));
+        topics.consumer.pause(&seen).map_err(explain)?;
+    }
+    Ok(findings)
+}

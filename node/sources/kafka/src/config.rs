@@ -1,0 +1,73 @@
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use tailrace_change::{Secret, TableName};
+use tailrace_kafka::{Access, Connection, IamConfig};
+use wildmatch::WildMatch;
+
+use crate::types::ColumnType;
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct KafkaSourceConfig {
+    #[serde(rename = "type")]
+    _type: IgnoredAny,
+    #[serde(skip)]
+    pub pipeline: String,
+    pub(crate) brokers: String,
+    pub(crate) topics: Vec<String>,
+    pub(crate) dead_letter_topic: Option<String>,
+    /// For records without schemas: by pattern of table, then by column.
+    #[serde(default)]
+    types: BTreeMap<String, BTreeMap<String, ColumnType>>,
+    /// Debezium's `decimal.handling.mode`, since `"1234"` is both a number and Base64.
+    #[serde(default)]
+    pub(crate) decimals: Decimals,
+    msk_iam: Option<IamConfig>,
+    #[serde(default)]
+    client: BTreeMap<String, Secret>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Decimals {
+    #[default]
+    Precise,
+    String,
+}
+
+impl KafkaSourceConfig {
+    pub fn validate(&self) -> Result<(), String> {
+        if self.topics.is_empty() {
+            return Err("source.topics is empty; name at least one, such as \"shop.shop.*\"".into());
+        }
+        self.access().validate()
+    }
+
+    fn access(&self) -> Access {
+        let Self { brokers, client, msk_iam, .. } = self.clone();
+        Access { section: "source", brokers, client, msk_iam }
+    }
+
+    pub(crate) fn connection(&self) -> Connection {
+        let rights = "Allow Describe and Read on the source's topics, and Write on its dead-letter topic.";
+        Connection::new(&self.pipeline, self.access(), rights.into())
+    }
+
+    /// Topics that start with `_` belong to Kafka and its tools, unless a pattern starts so too.
+    pub(crate) fn reads(&self, topic: &str) -> bool {
+        let matches = |pattern: &String| {
+            WildMatch::new(pattern).matches(topic) && (!topic.starts_with('_') || pattern.starts_with('_'))
+        };
+        self.topics.iter().any(matches) && self.dead_letter_topic.as_deref() != Some(topic)
+    }
+
+    pub(crate) fn declared(&self, table: &TableName, column: &str) -> Option<&ColumnType> {
+        let table = table.to_string();
+        self.types
+            .iter()
+            .filter(|(pattern, _)| WildMatch::new(pattern).matches(&table))
+            .find_map(|(_, it)| it.get(column))
+    }
+}

@@ -1,0 +1,207 @@
+//! Turns one topic's records into changes. What it learns of a table is kept until a record does not match it.
+
+use std::sync::Arc;
+
+use serde_json::Value;
+use tailrace_change::{Batch, Change, Column, Error, Hints, Kind, Op, Origin, Relay, Span, Table, TableName};
+use tokio::runtime::Handle;
+
+use crate::KafkaSourceConfig;
+use crate::envelope::{Envelope, Members};
+use crate::types::{ColumnType, Unit};
+use crate::values;
+
+pub enum Fault {
+    /// Of this one record. It holds none of the record's values.
+    Unreadable(String),
+    Other(Error),
+}
+
+impl<T: Into<String>> From<T> for Fault {
+    fn from(cause: T) -> Self {
+        Self::Unreadable(cause.into())
+    }
+}
+
+pub struct Decoder {
+    pub config: Arc<KafkaSourceConfig>,
+    pub hints: Option<Arc<dyn Hints>>,
+    pub runtime: Handle,
+    pub is_scattered: bool,
+    /// A topic may carry many shards' tables.
+    pub known: std::collections::HashMap<String, Shape>,
+    pub name: String,
+}
+
+pub struct Shape {
+    table: Arc<Table>,
+    schema: Option<String>,
+    /// Each member of a row; those that have only ever been null have no type, and no column.
+    members: Vec<(String, Option<ColumnType>)>,
+    key: Vec<String>,
+}
+
+pub struct Record<'a> {
+    pub key: Option<&'a [u8]>,
+    pub value: &'a [u8],
+    pub topic: Span,
+    pub offset: i64,
+}
+
+impl Decoder {
+    /// Adds the record's change, if it has one and its table `is_wanted`.
+    pub fn decode(
+        &mut self,
+        record: Record,
+        batch: &mut Batch,
+        is_wanted: impl Fn(&TableName) -> bool,
+    ) -> Result<(), Fault> {
+        let envelope = Envelope::parse(record.value)?;
+        if envelope.is_remark() {
+            return Ok(());
+        }
+        let (before, after) = (envelope.before.as_ref(), envelope.after.as_ref());
+        let (op, images) = match (envelope.op.as_ref().map(|op| &*op.0), before, after) {
+            (Some("r"), _, Some(_)) => (Op::Read, [None, after]),
+            (Some("c"), _, Some(_)) => (Op::Insert, [None, after]),
+            (Some("u"), _, Some(_)) => (Op::Update, [before.or(after), after]),
+            (Some("d"), Some(_), _) => (Op::Delete, [before, None]),
+            (Some("t"), ..) => (Op::Truncate, [None, None]),
+            _ => return Err("it has no `op` with the rows for it; flattened records are not read".into()),
+        };
+        let source = envelope.source.as_ref().ok_or("it has no `source`")?;
+        let table = &source.table.as_ref().ok_or("it names no table")?.0;
+        let shard = source.shard.as_ref().or(source.name.as_ref()).map_or("", |shard| &shard.0);
+        let named = |columns, key| {
+            let plain = Table::unshared(TableName::new(&*source.db.0, &**table), columns, key);
+            Arc::new(Table { shard: Some(shard.to_owned()), is_scattered: self.is_scattered, ..plain })
+        };
+
+        let first_cell = batch.cells.len() as u32;
+        let table = match images.iter().flatten().last() {
+            None => named(Vec::new(), Vec::new()),
+            Some(row) => {
+                let key = record.key.map(|key| Members::of_key(key).ok_or("its key is no JSON object")).transpose()?;
+                let schema = envelope.schema.map(|schema| schema.get());
+                self.name.clear();
+                self.name.extend([shard, "\0", &source.db.0, "\0", table]);
+                let known = self.known.get(&self.name);
+                if !known.is_some_and(|shape| shape.matches(schema, key.as_ref(), &images)) {
+                    let bare = named(Vec::new(), Vec::new());
+                    let members = self.learn(&bare.name, schema, row, &images, known)?;
+                    let shape = Shape::new(members, schema, key.as_ref(), named);
+                    self.known.insert(self.name.clone(), shape);
+                }
+                let shape = &self.known[&self.name];
+                for image in images.iter().flatten().filter(|_| is_wanted(&shape.table.name)) {
+                    shape.fill(image, &self.config, schema.is_some(), batch)?;
+                }
+                shape.table.clone()
+            }
+        };
+        if is_wanted(&table.name) {
+            let micros = |millis: Option<i64>| millis.unwrap_or_default().saturating_mul(1000);
+            let relay = Some(Relay { offset: record.offset, micros: micros(envelope.ts_ms) });
+            let origin = Origin { micros: micros(source.ts_ms), file: record.topic, relay, ..Origin::default() };
+            let (table, origin) = (batch.add_table(&table), batch.add_origin(origin));
+            batch.changes.push(Change { op, is_repeat: false, table, origin, row: 0, first_cell });
+        }
+        Ok(())
+    }
+
+    fn learn(
+        &self,
+        table: &TableName,
+        schema: Option<&str>,
+        row: &Members,
+        images: &[Option<&Members>; 2],
+        earlier: Option<&Shape>,
+    ) -> Result<Vec<(String, Option<ColumnType>, bool)>, Fault> {
+        if let Some(schema) = schema {
+            let schema: Value = serde_json::from_str(schema).unwrap_or_default();
+            let mut parts = schema["fields"].as_array().into_iter().flatten();
+            let fields = parts.find(|part| part["field"] == "after").and_then(|after| after["fields"].as_array());
+            let member = |name: &str| {
+                let field = fields?.iter().find(|field| field["field"] == name)?;
+                Some((name.to_owned(), Some(ColumnType::of_schema(field)), field["optional"] != false))
+            };
+            return Ok(row.names().map(member).collect::<Option<_>>().ok_or("its schema lacks one of its columns")?);
+        }
+        let hinted = self.hints.as_ref().map(|hints| self.runtime.block_on(hints.columns(table))).transpose();
+        let hinted = hinted.map_err(Fault::Other)?.unwrap_or_default();
+        let member = |name: &str| {
+            let hint = hinted.iter().find(|column| column.name.eq_ignore_ascii_case(name));
+            let values = images.iter().flatten().flat_map(|image| &image.0).filter(|(it, _)| it.0 == name);
+            let seen =
+                || values.filter_map(|(_, json)| ColumnType::of_value(&serde_json::from_str(json.get()).ok()?)).last();
+            let known = || earlier?.members.iter().find(|(it, _)| it == name)?.1.clone();
+            let kind =
+                match (self.config.declared(table, name), hint.map(|hint| hint.kind.clone()), seen().or_else(known)) {
+                    (Some(declared), ..) => Some(declared.clone()),
+                    // A field that is a string also holds what has no type of its own.
+                    (_, Some(Kind::Text), Some(seen)) if seen.kind == Kind::Json => Some(seen),
+                    (_, hint, seen) => hint.map(Into::into).or(seen),
+                };
+            (name.to_owned(), kind, hint.is_none_or(|hint| hint.nullable))
+        };
+        Ok(row.names().map(member).collect())
+    }
+}
+
+impl Shape {
+    fn new(
+        members: Vec<(String, Option<ColumnType>, bool)>,
+        schema: Option<&str>,
+        key: Option<&Members>,
+        named: impl Fn(Vec<Column>, Vec<usize>) -> Arc<Table>,
+    ) -> Self {
+        let key: Vec<String> = key.iter().flat_map(|key| key.names()).map(Into::into).collect();
+        let column = |(name, kind, nullable): &(String, Option<ColumnType>, bool)| {
+            let nullable = *nullable && (schema.is_some() || !key.contains(name));
+            Some(Column { name: name.clone(), kind: kind.as_ref()?.kind.clone(), nullable })
+        };
+        let columns: Vec<_> = members.iter().filter_map(column).collect();
+        // A router adds the shard to the key, and that is no column.
+        let indexes = key.iter().filter_map(|name| columns.iter().position(|column| column.name == *name)).collect();
+        let members = members.into_iter().map(|(name, kind, _)| (name, kind)).collect();
+        Self { table: named(columns, indexes), schema: schema.map(Into::into), members, key }
+    }
+
+    fn matches(&self, schema: Option<&str>, key: Option<&Members>, images: &[Option<&Members>; 2]) -> bool {
+        let fits = |image: &&Members| {
+            let mut pairs = image.0.iter().zip(&self.members);
+            image.0.len() == self.members.len()
+                && pairs
+                    .all(|((name, json), (known, kind))| name.0 == *known && (kind.is_some() || json.get() == "null"))
+        };
+        self.schema.as_deref() == schema
+            && key.iter().flat_map(|key| key.names()).eq(self.key.iter().map(String::as_str))
+            && images.iter().flatten().all(fits)
+    }
+
+    fn fill(
+        &self,
+        image: &Members,
+        config: &KafkaSourceConfig,
+        has_schema: bool,
+        batch: &mut Batch,
+    ) -> Result<(), Fault> {
+        if !image.names().eq(self.members.iter().map(|(name, _)| name.as_str())) {
+            return Err("its rows before and after have different columns".into());
+        }
+        let decimals = if has_schema { Default::default() } else { config.decimals };
+        for ((_, json), (name, kind)) in image.0.iter().zip(&self.members) {
+            let (Some(kind), table) = (kind, &self.table.name) else { continue };
+            match values::cell(json.get(), kind, decimals, batch) {
+                Some(cell) => batch.cells.push(cell),
+                None if matches!(kind.kind, Kind::DateTime { .. }) && kind.unit == Unit::Unknown => {
+                    let cause = format!("table {table}: nothing says in which unit column {name} counts time");
+                    let fix = "Declare it as timestamp_ms or timestamp_us in [source.types].";
+                    return Err(Fault::Other(Error::lasting(cause, fix)));
+                }
+                None => return Err(format!("table {table}: the value of column {name} is no {:?}", kind.kind).into()),
+            }
+        }
+        Ok(())
+    }
+}

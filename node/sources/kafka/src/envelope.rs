@@ -1,0 +1,106 @@
+//! Debezium's envelope, borrowed from a record's text.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use serde::de::{IgnoredAny, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use serde_json::value::RawValue;
+
+#[derive(Deserialize)]
+pub struct Envelope<'a> {
+    #[serde(borrow)]
+    pub schema: Option<&'a RawValue>,
+    #[serde(borrow)]
+    payload: Option<Box<Envelope<'a>>>,
+    #[serde(borrow)]
+    pub before: Option<Members<'a>>,
+    #[serde(borrow)]
+    pub after: Option<Members<'a>>,
+    #[serde(borrow)]
+    pub source: Option<Source<'a>>,
+    #[serde(borrow)]
+    pub op: Option<Text<'a>>,
+    pub ts_ms: Option<i64>,
+    status: Option<IgnoredAny>,
+    ddl: Option<IgnoredAny>,
+}
+
+#[derive(Deserialize)]
+pub struct Source<'a> {
+    #[serde(borrow)]
+    pub db: Text<'a>,
+    #[serde(borrow)]
+    pub table: Option<Text<'a>>,
+    /// Tailrace names the shard; each of Debezium's connectors has a name of its own.
+    #[serde(borrow)]
+    pub shard: Option<Text<'a>>,
+    #[serde(borrow)]
+    pub name: Option<Text<'a>>,
+    pub ts_ms: Option<i64>,
+}
+
+/// Borrowed unless it has escapes.
+#[derive(Deserialize)]
+pub struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
+
+/// An object's names, each with its value's JSON.
+pub struct Members<'a>(pub Vec<(Text<'a>, &'a RawValue)>);
+
+impl<'a> Envelope<'a> {
+    /// The message would quote the record, so only the place is kept of an error.
+    pub fn parse(value: &'a [u8]) -> Result<Self, String> {
+        let text = str::from_utf8(value).map_err(|_| "it is not UTF-8 text; only JSON is read, not Avro")?;
+        let unreadable = |error: serde_json::Error| format!("it is no Debezium JSON at character {}", error.column());
+        let mut outer: Self = serde_json::from_str(text).map_err(unreadable)?;
+        Ok(match outer.payload.take() {
+            Some(inner) => Self { schema: outer.schema, ..*inner },
+            None => Self { schema: None, ..outer },
+        })
+    }
+
+    /// A transaction's bounds, or DDL.
+    pub fn is_remark(&self) -> bool {
+        self.op.is_none()
+            && (self.status.is_some() && self.ts_ms.is_some() || self.ddl.is_some() && self.source.is_some())
+    }
+}
+
+impl<'a> Members<'a> {
+    /// A record's key, with or without its schema.
+    pub fn of_key(key: &'a [u8]) -> Option<Self> {
+        let outer: Self = serde_json::from_slice(key).ok()?;
+        match &outer.0[..] {
+            [(Text(schema), _), (Text(name), payload)] if schema == "schema" && name == "payload" => {
+                serde_json::from_str(payload.get()).ok()
+            }
+            _ => Some(outer),
+        }
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(|(name, _)| &*name.0)
+    }
+}
+
+impl<'de: 'a, 'a> Deserialize<'de> for Members<'a> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Gather;
+        impl<'de> Visitor<'de> for Gather {
+            type Value = Members<'de>;
+
+            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                f.write_str("an object")
+            }
+
+            fn visit_map<M: MapAccess<'de>>(self, mut map: M) -> Result<Members<'de>, M::Error> {
+                let mut members = Vec::with_capacity(16);
+                while let Some(member) = map.next_entry()? {
+                    members.push(member);
+                }
+                Ok(Members(members))
+            }
+        }
+        deserializer.deserialize_map(Gather)
+    }
+}

@@ -1,0 +1,192 @@
+//! The thread that reads one partition of each topic. It ends when nobody takes its batches.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use rdkafka::consumer::Consumer;
+use rdkafka::error::RDKafkaErrorCode as Code;
+use rdkafka::message::BorrowedMessage;
+use rdkafka::{Message, Offset, TopicPartitionList};
+use tailrace_change::{Batch, Error, Note, Result, Span, TaskContext};
+use tokio::runtime::Handle;
+use tokio::sync::mpsc;
+
+use crate::KafkaSourceConfig;
+use crate::dead_letters::DeadLetters;
+use crate::decoder::{Decoder, Fault, Record};
+use crate::position::Position;
+use crate::topics::Topics;
+
+const LOOK_FOR_TOPICS: Duration = Duration::from_secs(5);
+const LONGEST_WAIT: Duration = Duration::from_millis(100);
+
+/// With the position after it, and whether that reaches the goal.
+pub type Filled = (Batch, String, bool);
+
+pub struct Reading {
+    pub config: Arc<KafkaSourceConfig>,
+    pub partition: i32,
+    pub task: Arc<TaskContext>,
+    pub position: Position,
+    /// Each topic's end when the task first looked.
+    pub goal: Arc<OnceLock<BTreeMap<String, i64>>>,
+    pub batch_limits: (usize, usize),
+    pub filled: mpsc::Sender<Result<Filled>>,
+}
+
+#[derive(Default)]
+struct Work {
+    batch: Batch,
+    /// The topic of the last record, and its name in the batch.
+    label: Option<Span>,
+    decoders: HashMap<String, Decoder>,
+    dead_letters: Option<DeadLetters>,
+    has_caught_up: bool,
+}
+
+impl Reading {
+    pub fn run(mut self) {
+        if let Err(error) = self.read() {
+            let _ = self.filled.blocking_send(Err(error));
+        }
+    }
+
+    fn read(&mut self) -> Result<()> {
+        let (topics, mut work) = (Topics::connect(&self.config)?, Work::default());
+        // Whatever parked a table may have been mended since; if not, it is parked again at the same place.
+        for parked in self.task.progress.read().parked {
+            parked.missed_from.iter().for_each(|(topic, from)| self.position.replay(topic, &parked.table, *from));
+            work.batch.add_note(Note::Resuming(parked.table));
+        }
+        let ends = self.assign_new(&topics, &mut work)?;
+        self.goal.get_or_init(|| ends);
+        self.task.progress.connected(&self.config.brokers);
+        self.send(&mut work);
+        let (mut looked, mut sent) = (Instant::now(), self.position.clone());
+        while !self.filled.is_closed() {
+            let is_dry = self.fill(&topics, &mut work)?;
+            if is_dry {
+                self.pass_markers(&topics)?;
+            }
+            let newest = work.batch.origins.last().map(|origin| origin.micros);
+            self.task.progress.heard(newest.filter(|_| !is_dry));
+            if self.position != sent || !work.batch.is_empty() {
+                sent.clone_from(&self.position);
+                self.send(&mut work);
+            }
+            topics.connection.authorize(topics.consumer.client())?;
+            if looked.elapsed() > LOOK_FOR_TOPICS {
+                self.assign_new(&topics, &mut work)?;
+                looked = Instant::now();
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the new topics' ends.
+    fn assign_new(&mut self, topics: &Topics, work: &mut Work) -> Result<BTreeMap<String, i64>> {
+        let (mut ends, mut assignment) = (BTreeMap::new(), TopicPartitionList::new());
+        let explain = |error| topics.explain("read the topics", &error);
+        for (topic, partitions) in topics.list(&self.config)?.into_iter().filter(|it| it.1 > self.partition as usize) {
+            if let Some(known) = work.decoders.get_mut(&topic) {
+                known.is_scattered = partitions > 1;
+                continue;
+            }
+            let (first, end) = topics.ends(&topic, self.partition)?;
+            let start = if self.position.is_latest { end } else { first };
+            let offset = *self.position.offsets.entry(topic.clone()).or_insert(start);
+            if offset < first {
+                return Err(self.gone(&format!("topic {topic} now starts at offset {first}, not {offset}")));
+            }
+            assignment.add_partition_offset(&topic, self.partition, Offset::Offset(offset)).map_err(explain)?;
+            let (config, hints, (known, name)) = (self.config.clone(), self.task.hints.clone(), Default::default());
+            let decoder =
+                Decoder { config, hints, runtime: Handle::current(), is_scattered: partitions > 1, known, name };
+            work.decoders.insert(topic.clone(), decoder);
+            ends.insert(topic, end);
+        }
+        self.position.is_latest = false;
+        if assignment.count() > 0 {
+            topics.consumer.incremental_assign(&assignment).map_err(explain)?;
+        }
+        Ok(ends)
+    }
+
+    fn gone(&self, detail: &str) -> Error {
+        Error::lasting(
+            format!("records of partition {} that were not yet read are gone: {detail}", self.partition),
+            "Keep records for longer, and go on with `tailrace reset PIPELINE SHARD earliest`.",
+        )
+    }
+
+    /// True if the records ran out before the batch was full.
+    fn fill(&mut self, topics: &Topics, work: &mut Work) -> Result<bool> {
+        for _ in 0..self.batch_limits.1.min(10_000) {
+            let wait = if work.label.is_none() { LONGEST_WAIT } else { Duration::ZERO };
+            match topics.consumer.poll(wait) {
+                None => return Ok(true),
+                Some(Ok(message)) => self.take(topics, &message, work)?,
+                Some(Err(error)) => match error.rdkafka_error_code() {
+                    Some(Code::GroupAuthorizationFailed) => {}
+                    Some(Code::AutoOffsetReset) => return Err(self.gone("a topic was cut short or made again")),
+                    _ => return Err(topics.explain("read the topics", &error)),
+                },
+            }
+            if work.batch.size() >= self.batch_limits.0 {
+                break;
+            }
+        }
+        Ok(false)
+    }
+
+    fn take(&mut self, topics: &Topics, message: &BorrowedMessage, work: &mut Work) -> Result<()> {
+        let (topic, offset) = (message.topic(), message.offset());
+        let label = work.label.filter(|label| work.batch.text(*label) == topic);
+        let label = *work.label.insert(label.unwrap_or_else(|| work.batch.add_text(topic)));
+        if let Some((value, decoder)) = message.payload().zip(work.decoders.get_mut(topic)) {
+            let record = Record { key: message.key(), value, topic: label, offset };
+            let place = || format!("topic {topic}, partition {}, offset {offset}", self.partition);
+            match decoder.decode(record, &mut work.batch, |table| self.position.wants(topic, offset, table)) {
+                Ok(()) => {}
+                Err(Fault::Other(error)) => return Err(error.about(place())),
+                Err(Fault::Unreadable(cause)) => {
+                    let Some(dead_letter_topic) = &self.config.dead_letter_topic else {
+                        let fix =
+                            "Correct [source.types] or source.topics, or set source.dead_letter_topic to go past it.";
+                        return Err(Error::lasting(format!("{}: {cause}", place()), fix));
+                    };
+                    let letters = work.dead_letters.take().map_or_else(|| DeadLetters::new(&topics.connection), Ok)?;
+                    work.dead_letters.insert(letters).send(&topics.connection, dead_letter_topic, message, &cause)?;
+                    self.task.progress.left_out(1);
+                    let warning = format!("unreadable records of topic {topic} went to topic {dead_letter_topic}");
+                    self.task.progress.warn(Error::passing(warning, "Their headers say why."));
+                }
+            }
+        }
+        self.position.advance(topic, offset + 1);
+        Ok(())
+    }
+
+    /// A partition may end in transaction markers, which are never handed out.
+    fn pass_markers(&mut self, topics: &Topics) -> Result<()> {
+        for read in topics.consumer.position().map_err(|error| topics.explain("read the topics", &error))?.elements() {
+            if let Offset::Offset(next) = read.offset() {
+                self.position.advance(read.topic(), next);
+            }
+        }
+        Ok(())
+    }
+
+    fn send(&mut self, work: &mut Work) {
+        let is_reached = |(topic, end): (&String, &i64)| self.position.offsets.get(topic).is_some_and(|at| at >= end);
+        let catches_up = !work.has_caught_up && self.goal.get().is_some_and(|goal| goal.iter().all(is_reached));
+        (work.has_caught_up, work.label) = (work.has_caught_up || catches_up, None);
+        let next = work.batch.empty_like();
+        let _ = self.filled.blocking_send(Ok((
+            std::mem::replace(&mut work.batch, next),
+            self.position.to_json(),
+            catches_up,
+        )));
+    }
+}

@@ -1,0 +1,51 @@
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::error::KafkaError;
+use tailrace_change::{Error, Result};
+use tailrace_kafka::{Connection, Listener, REQUEST_TIMEOUT};
+
+use crate::KafkaSourceConfig;
+
+/// A `read_committed` client that joins no group and stores no offsets.
+pub struct Topics {
+    pub connection: Connection,
+    pub consumer: BaseConsumer<Listener>,
+}
+
+impl Topics {
+    pub fn connect(config: &KafkaSourceConfig) -> Result<Self> {
+        let connection = config.connection();
+        let consumer: BaseConsumer<Listener> = connection.create(&[
+            ("group.id", &format!("tailrace-{}", config.pipeline)),
+            ("enable.auto.commit", "false"),
+            ("isolation.level", "read_committed"),
+            ("auto.offset.reset", "error"),
+            ("fetch.queue.backoff.ms", "5"),
+            ("queued.max.messages.kbytes", "8192"),
+            ("fetch.max.bytes", "4194304"),
+        ])?;
+        connection.authorize(consumer.client())?;
+        Ok(Self { connection, consumer })
+    }
+
+    pub fn explain(&self, doing: &str, error: &KafkaError) -> Error {
+        self.connection.explain(doing, error, self.consumer.context())
+    }
+
+    /// The source's topics, each with its count of partitions.
+    pub fn list(&self, config: &KafkaSourceConfig) -> Result<BTreeMap<String, usize>> {
+        let metadata = self.consumer.fetch_metadata(None, REQUEST_TIMEOUT);
+        let metadata = metadata.map_err(|error| self.explain("list the topics", &error))?;
+        self.connection.has_signed_in.store(true, Relaxed);
+        let wanted = metadata.topics().iter().filter(|topic| config.reads(topic.name()));
+        Ok(wanted.map(|topic| (topic.name().to_owned(), topic.partitions().len())).collect())
+    }
+
+    /// The first offset, and the end of what is committed.
+    pub fn ends(&self, topic: &str, partition: i32) -> Result<(i64, i64)> {
+        let ends = self.consumer.fetch_watermarks(topic, partition, REQUEST_TIMEOUT);
+        ends.map_err(|error| self.explain(&format!("read topic {topic}"), &error))
+    }
+}

@@ -1,0 +1,122 @@
+//! A column's kind, and how its values are written: from Connect's schema, a declaration, a hint, or a value.
+
+use serde::Deserialize;
+use serde_json::Value;
+use tailrace_change::Kind;
+
+const LONG: Kind = Kind::Int { bytes: 8, unsigned: false };
+const INT: Kind = Kind::Int { bytes: 4, unsigned: false };
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct ColumnType {
+    pub kind: Kind,
+    /// Of a time that is written as a number.
+    pub unit: Unit,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Unit {
+    Unknown,
+    Millis,
+    Micros,
+    Nanos,
+}
+
+impl From<Kind> for ColumnType {
+    fn from(kind: Kind) -> Self {
+        Self { kind, unit: Unit::Unknown }
+    }
+}
+
+impl ColumnType {
+    fn timestamp(unit: Unit) -> Self {
+        Self { kind: Kind::DateTime { precision: if unit == Unit::Millis { 3 } else { 6 } }, unit }
+    }
+
+    fn time(unit: Unit) -> Self {
+        Self { kind: Kind::Time { precision: 6 }, unit }
+    }
+
+    /// What has no kind of its own, such as an array, is kept as JSON.
+    pub fn of_schema(field: &Value) -> Self {
+        let parameter = |name: &str| field["parameters"][name].as_str().and_then(|text| text.parse::<u8>().ok());
+        let name = field["name"].as_str().unwrap_or_default();
+        let is_known = name.starts_with("io.debezium.") || name.starts_with("org.apache.kafka.connect.data.");
+        let kind = match (name.rsplit('.').next().filter(|_| is_known), field["type"].as_str().unwrap_or_default()) {
+            (Some("Decimal"), _) => {
+                let scale = parameter("scale").unwrap_or_default();
+                Kind::Decimal {
+                    precision: parameter("connect.decimal.precision").unwrap_or(38).max(scale).max(1),
+                    scale,
+                }
+            }
+            (Some("Date" | "IsoDate"), _) => Kind::Date,
+            (Some("Timestamp"), _) => return Self::timestamp(Unit::Millis),
+            (Some("MicroTimestamp" | "IsoTimestamp"), _) => return Self::timestamp(Unit::Micros),
+            (Some("NanoTimestamp"), _) => return Self::timestamp(Unit::Nanos),
+            (Some("ZonedTimestamp"), _) => Kind::Timestamp { precision: 6 },
+            (Some("Time"), _) => return Self::time(Unit::Millis),
+            (Some("MicroTime"), _) => return Self::time(Unit::Micros),
+            (Some("NanoTime"), _) => return Self::time(Unit::Nanos),
+            (Some("Bits"), _) if parameter("length").is_some_and(|bits| (2..=64).contains(&bits)) => {
+                Kind::Bit { bits: parameter("length").unwrap_or(64) }
+            }
+            (Some(shape @ ("Point" | "Geometry" | "Geography")), "struct") => {
+                Kind::Geometry { point: shape == "Point" }
+            }
+            (_, "int8" | "int16" | "int32") => INT,
+            (_, "int64") => LONG,
+            (_, "float" | "float32") => Kind::Float,
+            (_, "double" | "float64") => Kind::Double,
+            (_, "boolean") => Kind::Bit { bits: 1 },
+            (_, "string") => Kind::Text,
+            (_, "bytes") => Kind::Bytes,
+            _ => Kind::Json,
+        };
+        kind.into()
+    }
+
+    /// `None` for null, which says nothing.
+    pub fn of_value(value: &Value) -> Option<Self> {
+        Some(Self::from(match value {
+            Value::Null => return None,
+            Value::Bool(_) => Kind::Bit { bits: 1 },
+            Value::Number(number) if number.is_i64() => LONG,
+            Value::Number(number) if number.is_u64() => Kind::Int { bytes: 8, unsigned: true },
+            Value::Number(_) => Kind::Double,
+            Value::String(_) => Kind::Text,
+            Value::Array(_) | Value::Object(_) => Kind::Json,
+        }))
+    }
+}
+
+impl TryFrom<String> for ColumnType {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let plain = text.to_lowercase().replace(' ', "");
+        let decimal = || {
+            let (precision, scale) = plain.strip_prefix("decimal(")?.strip_suffix(')')?.split_once(',')?;
+            let (precision, scale) = (precision.parse().ok()?, scale.parse().ok()?);
+            ((1..=65).contains(&precision) && scale <= precision).then_some(Kind::Decimal { precision, scale })
+        };
+        Ok(Self::from(match plain.as_str() {
+            "boolean" => Kind::Bit { bits: 1 },
+            "int" => INT,
+            "long" => LONG,
+            "float" => Kind::Float,
+            "double" => Kind::Double,
+            "date" => Kind::Date,
+            "timestamp_ms" => return Ok(Self::timestamp(Unit::Millis)),
+            "timestamp_us" => return Ok(Self::timestamp(Unit::Micros)),
+            "timestamptz" => Kind::Timestamp { precision: 6 },
+            "string" => Kind::Text,
+            "binary" => Kind::Bytes,
+            _ => decimal().ok_or(format!(
+                "{text:?} is no type; give boolean, int, long, float, double, decimal(P,S), date, timestamp_ms, \
+                 timestamp_us, timestamptz, string or binary"
+            ))?,
+        }))
+    }
+}

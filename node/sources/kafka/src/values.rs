@@ -1,0 +1,127 @@
+//! One JSON value into a batch. A value that its column cannot hold exactly is refused, never rounded.
+
+use std::borrow::Cow;
+use std::fmt::Write;
+
+use num_bigint::BigInt;
+use serde::Deserialize;
+use tailrace_change::{Batch, Cell, Civil, Kind};
+
+use crate::config::Decimals;
+use crate::types::{ColumnType, Unit};
+
+/// From the year 0 to the end of 9999.
+const MICROS: std::ops::Range<i64> = -62_167_219_200_000_000..253_402_300_800_000_000;
+const MICROS_A_DAY: i64 = 86_400_000_000;
+
+#[derive(Deserialize)]
+struct Geometry {
+    wkb: String,
+    srid: Option<u32>,
+}
+
+/// `json` is valid.
+fn text(json: &str) -> Option<Cow<'_, str>> {
+    let inner = json.strip_prefix('"')?.strip_suffix('"')?;
+    if inner.contains('\\') { serde_json::from_str(json).ok().map(Cow::Owned) } else { Some(inner.into()) }
+}
+
+fn base64(text: &str) -> Option<Vec<u8>> {
+    base64_simd::STANDARD.decode_to_vec(text).ok()
+}
+
+pub fn cell(json: &str, column: &ColumnType, decimals: Decimals, batch: &mut Batch) -> Option<Cell> {
+    let micros = || {
+        let number: i128 = json.parse().ok()?;
+        let micros = match column.unit {
+            Unit::Millis => number.checked_mul(1000)?,
+            Unit::Micros => number,
+            Unit::Nanos => (number % 1000 == 0).then_some(number / 1000)?,
+            Unit::Unknown => return None,
+        };
+        i64::try_from(micros).ok()
+    };
+    let civil = |micros: i64| MICROS.contains(&micros).then(|| Cell::Civil(Civil::from_epoch_micros(micros)));
+    Some(match column.kind {
+        _ if json == "null" => Cell::Null,
+        Kind::Int { unsigned: true, .. } => Cell::UInt(json.parse().ok()?),
+        Kind::Int { bytes: 8, .. } => Cell::Int(json.parse().ok()?),
+        Kind::Int { .. } | Kind::Year => Cell::Int(json.parse::<i32>().ok()?.into()),
+        Kind::Text => Cell::Text(batch.add_text(&text(json)?)),
+        Kind::Float => Cell::Float(json.trim_matches('"').parse().ok()?),
+        Kind::Double => Cell::Double(json.trim_matches('"').parse().ok()?),
+        Kind::Bit { bits: 1 } => Cell::UInt(json.parse::<bool>().ok()?.into()),
+        Kind::Bit { bits } => {
+            let bytes = base64(&text(json)?).filter(|bytes| bytes.len() <= 8)?;
+            let number = bytes.iter().rev().fold(0, |sum, byte| sum << 8 | u64::from(*byte));
+            (bits == 64 || number >> bits == 0).then_some(Cell::UInt(number))?
+        }
+        Kind::Decimal { precision, scale } => decimal(json, precision.into(), scale.into(), decimals, batch)?,
+        Kind::Date => {
+            civil(json.parse::<i64>().ok().map_or_else(|| iso(&text(json)?), |days| days.checked_mul(MICROS_A_DAY))?)?
+        }
+        Kind::DateTime { .. } => civil(micros().or_else(|| iso(&text(json)?))?)?,
+        Kind::Timestamp { .. } => Cell::Micros(iso(&text(json)?)?),
+        Kind::Time { .. } => Cell::Micros(micros()?),
+        Kind::Bytes | Kind::Vector => Cell::Bytes(batch.add_bytes(&base64(&text(json)?)?, 0)),
+        Kind::Geometry { .. } => {
+            let Geometry { wkb, srid } = serde_json::from_str(json).ok()?;
+            Cell::Bytes(batch.add_bytes(&[&srid.unwrap_or_default().to_le_bytes()[..], &base64(&wkb)?].concat(), 0))
+        }
+        Kind::Json | Kind::Enum { .. } | Kind::Set { .. } => Cell::Text(batch.add_text(json)),
+    })
+}
+
+fn decimal(json: &str, precision: usize, scale: usize, decimals: Decimals, batch: &mut Batch) -> Option<Cell> {
+    let unscaled = match text(json) {
+        Some(encoded) if decimals == Decimals::Precise => {
+            BigInt::from_signed_bytes_be(&base64(&encoded).filter(|bytes| (1..=64).contains(&bytes.len()))?)
+        }
+        quoted => {
+            let plain =
+                Some(quoted.as_deref().unwrap_or(json)).filter(|plain| plain.len() < 200 && !plain.contains('_'))?;
+            let (whole, fraction) = plain.split_once('.').unwrap_or((plain, ""));
+            let fraction = Some(fraction.trim_end_matches('0')).filter(|it| it.len() <= scale && !whole.is_empty())?;
+            format!("{whole}{fraction:0<scale$}").parse().ok()?
+        }
+    };
+    let digits = Some(unscaled.magnitude().to_string()).filter(|digits| digits.len() <= precision)?;
+    let digits = format!("{digits:0>0$}", scale + 1);
+    let (whole, fraction) = digits.split_at(digits.len() - scale);
+    let (sign, point) = (if unscaled < BigInt::ZERO { "-" } else { "" }, if scale > 0 { "." } else { "" });
+    Some(Cell::Decimal(batch.write_text(|out| write!(out, "{sign}{whole}{point}{fraction}")).0))
+}
+
+/// Microseconds since 1970 for an ISO 8601 date, or an instant.
+fn iso(text: &str) -> Option<i64> {
+    let instant = match text.trim_end_matches('Z') {
+        date if date.len() == 10 => chrono::DateTime::parse_from_rfc3339(&format!("{date}T00:00:00Z")),
+        _ => chrono::DateTime::parse_from_rfc3339(text),
+    };
+    instant.ok().filter(|it| it.timestamp_subsec_nanos() % 1000 == 0).map(|it| it.timestamp_micros())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_decimal_is_exact_or_refused() {
+        for (json, decimals, expected) in [
+            (r#""AIA=""#, Decimals::Precise, Some("1.28")),
+            (r#""/A==""#, Decimals::Precise, Some("-0.04")),
+            (r#""1234""#, Decimals::String, Some("1234.00")),
+            ("-0.500", Decimals::Precise, Some("-0.50")),
+            ("0.125", Decimals::Precise, None),
+            ("123456.5", Decimals::Precise, None),
+            (r#""""#, Decimals::String, None),
+        ] {
+            let mut batch = Batch::default();
+            let Some(Cell::Decimal(span)) = decimal(json, 6, 2, decimals, &mut batch) else {
+                assert_eq!(expected, None, "{json}");
+                continue;
+            };
+            assert_eq!(Some(batch.text(span)), expected);
+        }
+    }
+}

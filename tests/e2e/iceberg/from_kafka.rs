@@ -1,0 +1,126 @@
+use testbed::lake::{Lake, LakeAudit};
+use testbed::machine::{Jvm, unique};
+use testbed::{Connect, Kafka, Load, MySql, Pipeline, Reader, Tailrace, connect, wait};
+
+use super::task_says;
+
+const TYPED: &str = "CREATE TABLE t (id INT PRIMARY KEY, d DECIMAL(18,9), day DATE, at DATETIME, fine DATETIME(6),
+        ts TIMESTAMP(3) NULL, span TIME(4), raw VARBINARY(4), note TEXT, bits BIT(12), f DOUBLE, pt POINT) CHARSET utf8mb4;
+    INSERT INTO t VALUES (1, -0.000000004, '1969-01-02', '2024-02-29 01:02:03', '1970-01-02 00:00:00.000001',
+        '2024-10-27 00:30:00.5', '-100:00:00.0007', x'00FF', 'é \"😀\"', x'0A01', 1e21, ST_GeomFromText('POINT(10 20)', 4326));
+    INSERT INTO t (id) VALUES (2), (3)";
+
+fn record(table: &str, id: u32, value: &str) -> String {
+    format!(
+        r#"{{"after":{{"id":{id},"v":{value}}},"source":{{"name":"s1","db":"d","table":"{table}"}},"op":"c","ts_ms":5}}"#
+    )
+}
+
+#[test]
+fn real_debezium_s_records_with_schemas_give_the_source_s_values() {
+    let (mysql, kafka, lake, name) =
+        (MySql::start_with(&[connect::MYSQL_OPTION]), Kafka::shared(), Lake::folder(), unique("real"));
+    let mut session = mysql.create_database(&name);
+    session.run(&format!("SET NAMES utf8mb4; {TYPED}"));
+    let connect = Connect::start(kafka, Jvm::QuickStart);
+    let converter = "org.apache.kafka.connect.json.JsonConverter";
+    connect.add_debezium(
+        "s1",
+        &mysql,
+        &name,
+        &[("key.converter", converter), ("value.converter", converter), ("topic.creation.default.partitions", "2")],
+    );
+    session.run(
+        "UPDATE t SET id = 9 WHERE id = 1; DELETE FROM t WHERE id = 2; ALTER TABLE t ADD n INT; UPDATE t SET n = id",
+    );
+    let topic = format!("s1.{name}.t");
+    Reader::new(kafka, &[&topic]).take(1);
+    let pipeline = lake.take(Pipeline::of_topics(&name, kafka, &topic), "upsert");
+    assert!(!Tailrace::command(&["check", &pipeline.file()]).succeeded().stdout.contains("warn"));
+    let _tailrace = Tailrace::run(&pipeline);
+    lake.table(&name, "t").wait_until_mirrors(&[&mysql]);
+}
+
+#[test]
+fn without_schemas_types_come_from_the_file_then_the_table_then_the_json() {
+    let (mysql, kafka, lake, name) = (MySql::shared(), Kafka::shared(), Lake::folder(), unique("plain"));
+    let mut session = mysql.create_database(&name);
+    session.run(&format!("SET NAMES utf8mb4; {TYPED}; ALTER TABLE t DROP pt, DROP bits"));
+    let upstream = Pipeline::new(&name, &name).from(&[mysql]).to(kafka);
+    Tailrace::catch_up(&upstream);
+    let pipeline = lake.take(Pipeline::of_topics(&unique("p"), kafka, &upstream.topic("*")), "upsert");
+    let pipeline = pipeline.with("[source.types.'*.t']\nat = 'timestamp_ms'\nfine = 'timestamp_us'");
+    Tailrace::command(&["check", &pipeline.file()]).succeeded().said(&["no schemas", "[source.types]"]);
+    let declared = pipeline.clone().with("d = 'decimal(18, 9)'\nday = 'date'\nts = 'timestamptz'\nraw = 'binary'");
+    Tailrace::command(&["run", &declared.file(), "--until-caught-up"]).succeeded();
+    lake.table(&name, "t").wait_until_mirrors(&[mysql]);
+
+    session.run("UPDATE t SET d = 1.28, day = '2000-01-01', raw = 'ab' WHERE id < 3");
+    Tailrace::catch_up(&upstream);
+    Tailrace::command(&["run", &pipeline.file(), "--until-caught-up"]).succeeded();
+    lake.table(&name, "t").wait_until_mirrors(&[mysql]);
+}
+
+#[test]
+fn partitions_are_shards_and_each_change_lands_once_through_crashes() {
+    let (shards, kafka, lake) = (MySql::shared_pair(), Kafka::shared(), Lake::folder());
+    let mut load = Load::create("relay", &shards, 50);
+    let upstream = load.pipeline().from(&shards).to(kafka).set("sink.topics", "partitions", 3);
+    let (_upstream, _) = crate::scene::streaming(&mut load, &upstream, kafka, &["s1", "s2"]);
+    let mut tailrace =
+        Tailrace::run(&lake.take(Pipeline::of_topics(&unique("p"), kafka, &upstream.topic("accounts")), "append"));
+    let audit = LakeAudit::new(lake.table(load.database(), "accounts"), "append");
+    for _ in 0..3 {
+        let before = audit.progress().0;
+        wait::until("a commit follows", || audit.progress().0 > before);
+        tailrace.process.kill();
+        tailrace.start_again();
+    }
+    task_says(&mut tailrace, "\"p2\"");
+    load.stop();
+    assert_eq!(audit.faults_once_settled(&load.truth(), wait::PATIENCE), []);
+}
+
+#[test]
+fn an_unreadable_record_stops_the_task_or_becomes_a_dead_letter() {
+    let (kafka, lake, topic, dead) = (Kafka::shared(), Lake::folder(), unique("mixed"), unique("dead"));
+    [&topic, &dead].iter().for_each(|name| kafka.create_topic(name, 1, &[]));
+    kafka.write(
+        &topic,
+        &[
+            record("t", 1, "1"),
+            r#"{"secret-value": 1"#.into(),
+            record("t", 2, r#""secret-value""#),
+            record("t", 3, "3"),
+        ],
+    );
+    let pipeline = lake.take(Pipeline::of_topics(&unique("p"), kafka, &topic), "append");
+    let stopped = Tailrace::command(&["run", &pipeline.file(), "--until-caught-up"]).failed();
+    assert!(
+        !stopped
+            .said(&[&format!("topic {topic}, partition 0, offset 1"), "dead_letter_topic"])
+            .stderr
+            .contains("secret-value")
+    );
+
+    Tailrace::command(&["run", &pipeline.set("source", "dead_letter_topic", &*dead).file(), "--until-caught-up"])
+        .succeeded();
+    lake.table("d", "t").wait_for("SELECT id, _cdc.offset FROM t ORDER BY id", &["1 0", "3 3"]);
+    assert_eq!(Reader::offsets_written(kafka, &[dead])(), 2);
+}
+
+#[test]
+fn a_parked_table_is_sent_what_it_missed_and_no_other_is() {
+    let (kafka, lake, topic) = (Kafka::shared(), Lake::folder(), unique("shared"));
+    kafka.create_topic(&topic, 1, &[]);
+    let odd = record("odd", 1, "1").replace(r#""v""#, r#""_shard""#);
+    kafka.write(&topic, &[record("t", 1, "1"), odd, record("t", 2, "2"), record("odd", 2, "2")]);
+    let pipeline = lake.take(Pipeline::of_topics(&unique("p"), kafka, &topic), "append");
+    let wrong = pipeline.clone().with("[[sink.tables]]\nname = 'd.t'\npartition_by = ['missing']");
+    Tailrace::command(&["run", &wrong.file(), "--until-caught-up"]).failed().said(&["is parked"]);
+    kafka.write(&topic, &[record("fine", 1, "1"), record("t", 3, "3")]);
+    Tailrace::command(&["run", &wrong.file(), "--until-caught-up"]).failed();
+    Tailrace::command(&["run", &pipeline.file(), "--until-caught-up"]).failed().said(&["d.odd is parked"]);
+    lake.table("d", "t").wait_for("SELECT id FROM t ORDER BY _sequence", &["1", "2", "3"]);
+    lake.table("d", "fine").wait_for("SELECT id FROM t", &["1"]);
+}

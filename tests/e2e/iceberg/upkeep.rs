@@ -1,0 +1,61 @@
+use std::path::Path;
+
+use testbed::lake::{Lake, LakeAudit};
+use testbed::{Load, MySql, Tailrace, wait};
+
+fn files(folder: &Path) -> Vec<String> {
+    std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
+}
+
+fn count(summary: &serde_json::Value, what: &str) -> usize {
+    summary[what].as_str().unwrap().parse().unwrap()
+}
+
+#[test]
+fn files_and_snapshots_level_off_and_only_our_own_orphans_go() {
+    let mut load = Load::create("lake", &[MySql::shared()], 2000);
+    let [(kept, _keeper), (unkept, _idler)] = [true, false].map(|is_on| {
+        let lake = Lake::folder();
+        let pipeline =
+            lake.take(load.pipeline().from(&[MySql::shared()]), "upsert").set("sink", "commit_interval", "300ms");
+        let pipeline = pipeline.set("sink.upkeep", "keep_snapshots", "3s").set("sink.upkeep", "orphan_age", "10s");
+        let switches = ["compact", "merge_manifests", "expire_snapshots", "remove_orphans"];
+        let pipeline = switches.iter().fold(pipeline, |it, switch| it.set("sink.upkeep", switch, is_on));
+        (LakeAudit::new(lake.table(load.database(), "accounts"), "upsert"), Tailrace::run(&pipeline))
+    });
+    wait::until("both have committed", || kept.progress().0 > 0 && unkept.progress().0 > 0);
+    load.start();
+    let [orphans, foreign] = [true, false].map(|is_ours| {
+        [&kept, &unkept].map(|audit| {
+            let data = audit.table.folder().join("data");
+            let own = files(&data).into_iter().find(|name| name.ends_with(".parquet")).unwrap();
+            let path =
+                data.join(if is_ours { format!("{}-left.parquet", &own[..18]) } else { "theirs.parquet".into() });
+            std::fs::write(&path, "").map(|()| path).unwrap()
+        })
+    });
+    wait::until("the orphan is gone", || !orphans[0].exists());
+    wait::until("there have been many commits", || unkept.table.summaries().len() >= 50);
+    load.stop();
+    assert!(orphans[1].exists() && foreign.iter().all(|path| path.exists()));
+    for audit in [&kept, &unkept] {
+        assert_eq!(audit.faults_once_settled(&load.truth(), wait::PATIENCE), []);
+    }
+
+    assert!(unkept.table.summaries().iter().all(|summary| summary["operation"] != "replace"));
+    let (tidy, untidy) = (kept.table.summaries().pop().unwrap(), unkept.table.summaries().pop().unwrap());
+    assert!(count(&tidy, "total-data-files") <= 16 && count(&tidy, "total-delete-files") <= 16, "{tidy}");
+    assert!(count(&untidy, "total-delete-files") > 30, "{untidy}");
+    wait::eventually("only the last snapshot's files are left", || {
+        let (summaries, data) = (kept.table.summaries(), files(&kept.table.folder().join("data")));
+        let live = count(&summaries[0], "total-data-files") + count(&summaries[0], "total-delete-files");
+        let manifests = files(&kept.table.folder().join("metadata")).iter().filter(|it| it.ends_with(".avro")).count();
+        let is_tidy = summaries.len() == 1 && data.len() == live + 1 && manifests <= 25;
+        if is_tidy {
+            Ok(())
+        } else {
+            Err(format!("{} snapshots, {manifests} manifests, {live} of {data:?}", summaries.len()))
+        }
+    });
+    assert_eq!(kept.faults_once_settled(&load.truth(), wait::PATIENCE), []);
+}

@@ -1,0 +1,172 @@
+//! Iceberg warehouses, and readers of them that are not ours.
+
+mod audit;
+mod servers;
+mod source;
+
+use std::io::{BufRead, BufReader, Write};
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::sync::LazyLock;
+
+pub use audit::LakeAudit;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+pub use servers::{Gate, Glue, Seaweed};
+pub use source::source_rows;
+
+use crate::machine::{self, Jvm};
+use crate::mysql::MySql;
+use crate::pipeline::Pipeline;
+use crate::wait;
+
+/// Each value as text, or as an object for a struct.
+pub type Row = serde_json::Map<String, Value>;
+
+#[derive(Clone)]
+pub struct Lake {
+    pub warehouse: String,
+    /// What pyiceberg needs to reach it; `None` for a folder.
+    catalog: Option<Value>,
+    settings: Vec<(&'static str, &'static str, String)>,
+}
+
+pub struct LakeTable {
+    lake: Lake,
+    database: String,
+    name: String,
+}
+
+fn script(name: &str) -> PathBuf {
+    PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("testbed/lake").join(name)
+}
+
+fn python(program: &str) -> Command {
+    let mut command = Command::new(machine::service("lake").join("venv/bin").join(program));
+    command.envs(machine::AWS_ENVIRONMENT);
+    command
+}
+
+impl Lake {
+    pub fn folder() -> Self {
+        Self { warehouse: machine::scratch("lake").display().to_string(), catalog: None, settings: Vec::new() }
+    }
+
+    /// Sends a pipeline here, with commits that are frequent enough for a test.
+    pub fn take(&self, pipeline: Pipeline, mode: &str) -> Pipeline {
+        let pipeline = pipeline.set("sink", "type", "iceberg").set("sink", "warehouse", &*self.warehouse);
+        let pipeline = pipeline.set("sink", "mode", mode).set("sink", "commit_interval", "500ms");
+        self.settings.iter().fold(pipeline, |it, (section, key, value)| it.set(section, key, &**value))
+    }
+
+    pub fn table(&self, database: &str, name: &str) -> LakeTable {
+        LakeTable { lake: self.clone(), database: database.into(), name: name.into() }
+    }
+}
+
+impl LakeTable {
+    pub fn folder(&self) -> PathBuf {
+        PathBuf::from(&self.lake.warehouse).join(&self.database).join(&self.name)
+    }
+
+    fn ask(&self, mut request: Value) -> Result<Value, String> {
+        static READERS: LazyLock<Mutex<Child>> = LazyLock::new(|| {
+            let mut command = python("python");
+            Mutex::new(command.arg(script("readers.py")).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap())
+        });
+        (request["name"], request["folder"]) = (json!([self.database, self.name]), json!(self.folder()));
+        if let Some(catalog) = &self.lake.catalog {
+            request["catalog"] = catalog.clone();
+        }
+        let (mut readers, mut line) = (READERS.lock(), String::new());
+        writeln!(readers.stdin.as_mut().unwrap(), "{request}").unwrap();
+        BufReader::new(readers.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
+        let mut answer: Value = serde_json::from_str(&line).expect("the readers answer");
+        answer["error"].as_str().map(String::from).map_or_else(|| Ok(answer["answer"].take()), Err)
+    }
+
+    /// By pyiceberg, which prunes files by their statistics and partitions.
+    pub fn scan(&self, filter: &str) -> Result<Vec<Row>, String> {
+        self.ask(json!({"do": "pyiceberg", "filter": filter})).map(|rows| serde_json::from_value(rows).unwrap())
+    }
+
+    /// By DuckDB, with the table as `t`; and how many seconds it took.
+    pub fn timed_query(&self, sql: &str) -> Result<(Vec<Row>, f64), String> {
+        let mut answer = self.ask(json!({"do": "sql", "query": sql}))?;
+        Ok((serde_json::from_value(answer["rows"].take()).unwrap(), answer["seconds"].as_f64().unwrap()))
+    }
+
+    pub fn query(&self, sql: &str) -> Result<Vec<Row>, String> {
+        self.timed_query(sql).map(|(rows, _)| rows)
+    }
+
+    /// Waits until a query gives these rows, each written as its values with a space between them.
+    #[track_caller]
+    pub fn wait_for(&self, sql: &str, expected: &[&str]) {
+        wait::eventually(&format!("`{sql}` gives {expected:?}"), || {
+            let text = |row: &Row| row.values().map(|it| it.as_str().unwrap_or("NULL")).collect::<Vec<_>>().join(" ");
+            let rows: Vec<_> = self.query(sql)?.iter().map(text).collect();
+            if rows == expected { Ok(()) } else { Err(format!("{rows:?}")) }
+        });
+    }
+
+    /// By Iceberg's Java library: these columns, sorted.
+    pub fn read_in_java(&self, columns: &[&str]) -> Vec<Vec<String>> {
+        let mut command = machine::java("iceberg-java", Jvm::QuickStart);
+        let jars = ["iceberg-java", "kafka"].map(|name| machine::service(name).join("lib/*").display().to_string());
+        let output =
+            command.args(["-cp", &jars.join(":")]).arg(script("ReadTable.java")).arg(self.folder()).args(columns);
+        let output = output.output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        let lines = str::from_utf8(&output.stdout).unwrap().lines();
+        let mut rows: Vec<Vec<_>> = lines.map(|line| line.split('\t').map(String::from).collect()).collect();
+        rows.sort();
+        rows
+    }
+
+    #[track_caller]
+    pub fn metadata(&self) -> Value {
+        wait::eventually("the table's metadata is read", || self.ask(json!({"do": "metadata"})))
+    }
+
+    /// Each snapshot's summary, oldest first.
+    pub fn summaries(&self) -> Vec<Value> {
+        let mut snapshots = self.metadata()["snapshots"].as_array().cloned().unwrap_or_default();
+        snapshots.sort_by_key(|snapshot| snapshot["sequence-number"].as_i64());
+        snapshots.iter_mut().map(|snapshot| snapshot["summary"].take()).collect()
+    }
+
+    /// The current schema's fields, as in "2 price: decimal(9, 2)".
+    pub fn fields(&self) -> Vec<String> {
+        let schema = self.schema();
+        let describe = |it: &Value| {
+            format!("{} {}: {}", it["id"], it["name"].as_str().unwrap(), it["type"].as_str().unwrap_or("struct"))
+        };
+        schema["fields"].as_array().unwrap().iter().map(describe).collect()
+    }
+
+    pub fn schema(&self) -> Value {
+        let metadata = self.metadata();
+        let mut schemas = metadata["schemas"].as_array().unwrap().iter();
+        schemas.find(|schema| schema["schema-id"] == metadata["current-schema-id"]).unwrap().clone()
+    }
+
+    /// Runs Python as another writer, through the catalog.
+    pub fn change(&self, code: &str) -> Result<(), String> {
+        self.ask(json!({"do": "script", "code": code})).map(drop)
+    }
+
+    /// Waits until each reader that can reach the table returns exactly what the shards' table of its name holds.
+    #[track_caller]
+    pub fn wait_until_mirrors(&self, shards: &[&MySql]) {
+        let expected = source_rows(shards, &self.database, &self.name);
+        wait::eventually(&format!("table {} equals its source", self.name), || {
+            source::compare(&expected, self.scan("true")?).map_err(|it| format!("pyiceberg: {it}"))?;
+            self.lake.catalog.as_ref().map_or_else(|| self.equals(&expected, "SELECT * FROM t"), |_| Ok(()))
+        });
+    }
+
+    pub fn equals(&self, expected: &[Row], sql: &str) -> Result<(), String> {
+        source::compare(expected, self.query(sql)?).map_err(|it| format!("DuckDB: {it}"))
+    }
+}

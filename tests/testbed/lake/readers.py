@@ -1,0 +1,78 @@
+"""Reads and changes Iceberg tables with pyiceberg and DuckDB: one JSON request a line, one JSON answer a line."""
+
+import datetime
+import decimal
+import importlib
+import json
+import sys
+import time
+import traceback
+from pathlib import Path
+
+import duckdb
+import pyarrow
+from pyiceberg.catalog import load_catalog
+from pyiceberg.table import StaticTable
+
+
+def plain(value):
+    """As MySQL would print it."""
+    if isinstance(value, dict):
+        return {name: plain(inner) for name, inner in value.items()}
+    if isinstance(value, bool):
+        return str(int(value))
+    if isinstance(value, bytes):
+        return value.hex().upper()
+    if isinstance(value, decimal.Decimal):
+        return format(value, "f")
+    if isinstance(value, datetime.datetime):
+        utc = value.astimezone(datetime.UTC) if value.tzinfo else value
+        return utc.replace(tzinfo=None).isoformat(" ", "microseconds")
+    return None if value is None else str(value)
+
+
+def table(request):
+    if "catalog" in request:
+        return load_catalog("lake", **request["catalog"]).load_table(tuple(request["name"]))
+    return StaticTable.from_metadata(request["folder"])
+
+
+def connect_duckdb():
+    connection = duckdb.connect(config={"autoinstall_known_extensions": False, "threads": 2})
+    for name in ("avro", "iceberg"):
+        package = Path(importlib.import_module(f"duckdb_extension_{name}").__file__).parent
+        connection.load_extension(str(next(package.rglob("*.duckdb_extension"))))
+    return connection
+
+
+def pyiceberg(request):
+    return [plain(row) for row in table(request).scan(request.get("filter", "true")).to_arrow().to_pylist()]
+
+
+def sql(request):
+    """DuckDB runs a query in which the table is `t`."""
+    folder = request["folder"].replace("'", "''")
+    started = time.monotonic()
+    DUCKDB.execute(f"CREATE OR REPLACE VIEW t AS SELECT * FROM iceberg_scan('{folder}')")
+    rows = DUCKDB.execute(request["query"]).to_arrow_table()
+    return {"rows": [plain(row) for row in rows.to_pylist()], "seconds": time.monotonic() - started}
+
+
+def metadata(request):
+    return json.loads(table(request).metadata.model_dump_json())
+
+
+def script(request):
+    """Another writer's work, with `catalog`, `name` and `pyarrow` at hand."""
+    scope = {"catalog": load_catalog("lake", **request["catalog"]), "name": tuple(request["name"]), "pyarrow": pyarrow}
+    exec(request["code"], scope)
+
+
+DUCKDB = connect_duckdb()
+for line in sys.stdin:
+    asked = json.loads(line)
+    try:
+        answer = {"answer": globals()[asked["do"]](asked)}
+    except Exception:
+        answer = {"error": traceback.format_exc()[-1500:]}
+    print(json.dumps(answer), flush=True)

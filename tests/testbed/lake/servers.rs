@@ -1,0 +1,131 @@
+//! S3 and catalogs on loopback.
+
+use std::net::TcpStream;
+use std::process::Command;
+use std::sync::LazyLock;
+
+use serde_json::{Value, json};
+
+use super::{Lake, python, script};
+use crate::kafka::{AWS_KEY_ID, AWS_SECRET};
+use crate::process::Process;
+use crate::{machine, wait};
+
+const BUCKET: &str = "lake";
+
+fn listening(name: &str, command: Command, port: u16) -> Process {
+    let mut process = Process::spawn(name, command, &machine::scratch("server").join("log"));
+    wait::until(&format!("{name} listens"), || {
+        process.assert_running();
+        TcpStream::connect(("127.0.0.1", port)).is_ok()
+    });
+    process
+}
+
+fn with_s3(mut catalog: Value, endpoint: &str) -> Option<Value> {
+    let s3 = json!({"s3.endpoint": endpoint, "s3.region": "us-east-1", "s3.access-key-id": AWS_KEY_ID, "s3.secret-access-key": AWS_SECRET});
+    catalog.as_object_mut()?.extend(s3.as_object()?.clone());
+    Some(catalog)
+}
+
+/// S3, and a REST catalog.
+pub struct Seaweed {
+    _process: Process,
+    s3: String,
+    catalog_port: u16,
+}
+
+impl Seaweed {
+    pub fn shared() -> &'static Self {
+        static SHARED: LazyLock<Seaweed> = LazyLock::new(Seaweed::start);
+        &SHARED
+    }
+
+    fn start() -> Self {
+        let weed = || Command::new(machine::service("lake").join("bin/weed"));
+        let [master, master_grpc, s3, catalog_port] = [(); 4].map(|()| machine::free_port());
+        let mut command = weed();
+        command.args([
+            "server",
+            "-ip=127.0.0.1",
+            "-ip.bind=127.0.0.1",
+            "-master.telemetry=false",
+            "-master.peers=none",
+        ]);
+        command
+            .args(["-master.volumeSizeLimitMB=64", "-volume.max=40", "-s3"])
+            .current_dir(machine::scratch("weed"))
+            .arg("-dir=.");
+        let ports = [
+            ("master.port", master),
+            ("master.port.grpc", master_grpc),
+            ("s3.port", s3),
+            ("s3.port.iceberg", catalog_port),
+        ];
+        let others = ["volume.port", "volume.port.grpc", "filer.port", "filer.port.grpc", "s3.port.grpc"];
+        command.args(
+            ports
+                .into_iter()
+                .chain(others.map(|it| (it, machine::free_port())))
+                .map(|(it, port)| format!("-{it}={port}")),
+        );
+        let process = listening("SeaweedFS", command, catalog_port);
+        let mut shell = Command::new("sh");
+        shell.args(["-c", r#"echo "s3tables.bucket -create -name $1 -account 000000000000" | "$0" shell "$2""#]);
+        shell.arg(weed().get_program()).arg(BUCKET).arg(format!("-master=127.0.0.1:{master}.{master_grpc}"));
+        Process::complete("weed shell", shell);
+        Self { _process: process, s3: format!("http://127.0.0.1:{s3}"), catalog_port }
+    }
+
+    pub fn lake(&self) -> Lake {
+        let uri = format!("http://127.0.0.1:{}", self.catalog_port);
+        let settings =
+            [("type", "rest"), ("uri", &uri), ("prefix", BUCKET)].map(|(key, it)| ("sink.catalog", key, it.into()));
+        Lake {
+            warehouse: format!("s3://{BUCKET}/"),
+            catalog: with_s3(json!({"type": "rest", "uri": uri, "prefix": BUCKET}), &self.s3),
+            settings: settings.into_iter().chain([("sink.aws", "s3_endpoint", self.s3.clone())]).collect(),
+        }
+    }
+}
+
+/// Demands credentials before SeaweedFS's catalog, and spoils commits; see `gate.py`.
+pub struct Gate {
+    pub process: Process,
+    pub uri: String,
+}
+
+impl Gate {
+    /// The token, the client's secret or the AWS secret is [`AWS_SECRET`].
+    pub fn start(way_in: &str, faults: &[&str]) -> Self {
+        let (mut command, port) = (python("python"), machine::free_port());
+        command.arg(script("gate.py")).args([port, Seaweed::shared().catalog_port].map(|it| it.to_string()));
+        command.args([way_in, AWS_SECRET]).args(faults);
+        Self { process: listening("the catalog's gate", command, port), uri: format!("http://127.0.0.1:{port}") }
+    }
+}
+
+/// moto's Glue and S3.
+pub struct Glue {
+    _process: Process,
+    pub lake: Lake,
+}
+
+impl Glue {
+    pub fn start() -> Self {
+        let (mut command, port) = (python("moto_server"), machine::free_port());
+        command.args(["-H", "127.0.0.1", "-p", &port.to_string()]);
+        let (process, uri) = (listening("moto", command, port), format!("http://127.0.0.1:{port}"));
+        assert!(wait::http().put(format!("{uri}/{BUCKET}")).send_empty().unwrap().status().is_success());
+        let lake = Lake {
+            warehouse: format!("s3://{BUCKET}/glue"),
+            catalog: with_s3(json!({"type": "glue", "glue.endpoint": uri, "glue.region": "us-east-1"}), &uri),
+            settings: vec![
+                ("sink.catalog", "type", "glue".into()),
+                ("sink.catalog", "uri", uri.clone()),
+                ("sink.aws", "s3_endpoint", uri),
+            ],
+        };
+        Self { _process: process, lake }
+    }
+}

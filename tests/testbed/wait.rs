@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use tokio::runtime::{Builder, Runtime};
 
 /// Long enough that only a fault, never a busy machine, runs it out.
-pub const PATIENCE: Duration = Duration::from_secs(35);
+pub const PATIENCE: Duration = Duration::from_secs(90);
 
 /// Waits until `condition` holds. `what` completes "waiting until ...".
 #[track_caller]

@@ -28,7 +28,9 @@ fn a_rest_catalog_admits_each_kind_of_credential_and_its_refusal_is_explained() 
         let pipeline = scene.pipeline.clone().set("sink.catalog", "uri", &*gate.uri);
         let wrong = pipeline.clone().set("sink.catalog", key, "wrong");
         Tailrace::command(&["check", &wrong.file()]).failed().said(&["401", "[sink.catalog]"]);
-        let outcome = Tailrace::catch_up(&pipeline.set("sink.catalog", key, value));
+        let (file, data_dir) =
+            (pipeline.set("sink.catalog", key, value).file(), machine::scratch("data").display().to_string());
+        let outcome = Tailrace::command(&["run", &file, "--data-dir", &data_dir, "--until-caught-up"]).succeeded();
         assert!(!outcome.stderr.contains(AWS_SECRET));
         scene.mirrors("t");
     }

@@ -10,12 +10,12 @@ use crate::scene::{TYPES_CHANGES, TYPES_TABLES, types_rows};
 fn every_type_arrives_exactly_both_copied_and_streamed() {
     let mut scene = Scene::new(
         "upsert",
-        &format!("{TYPES_TABLES}; DROP TABLE no_key, nullable_unique_key; {}", keyed(&types_rows(0))),
+        &format!("{TYPES_TABLES} DROP TABLE no_key, nullable_unique_key; {}", keyed(&types_rows(0))),
     );
     let tables = ["all_types", "zero_dates", "composite_key", "typed_key", "unique_key", "many_keys"];
     let mut tailrace = Tailrace::run(&scene.pipeline);
     tables.iter().for_each(|table| scene.mirrors(table));
-    scene.session.run(&keyed(&format!("{}; {TYPES_CHANGES}", types_rows(100))));
+    scene.session.run(&keyed(&format!("{}{TYPES_CHANGES}", types_rows(100))));
     tables.iter().for_each(|table| scene.mirrors(table));
     tailrace.admin(&["verify", scene.pipeline.name()]).succeeded();
 

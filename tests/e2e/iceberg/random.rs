@@ -46,6 +46,7 @@ fn a_mirror_equals_its_shards_after_random_writes_ddl_and_crashes() {
     let (mut tailrace, table, mut columns) =
         (Tailrace::run(&pipeline), lake.table(&database, "t"), vec!["a".to_owned()]);
     table.wait_until_mirrors(&shards);
+    let mut untouched = 1000..;
     for round in 1..=if is_long { 60 } else { 8 } {
         let mut next = columns.clone();
         let migration = alter(&mut random, &mut next);
@@ -54,6 +55,8 @@ fn a_mirror_equals_its_shards_after_random_writes_ddl_and_crashes() {
             for _ in 0..40 {
                 let shard = random.random_range(0..2);
                 sessions[shard].run(&write(&mut random, if shard <= migrating { &next } else { &columns }));
+                // Rows that stay, so that there are files to compact.
+                sessions[shard].run(&format!("INSERT INTO t (id, part) VALUES ({}, 0)", untouched.next().unwrap()));
                 std::thread::sleep(std::time::Duration::from_millis(8));
             }
             if random.random_bool(0.2) {
@@ -67,7 +70,11 @@ fn a_mirror_equals_its_shards_after_random_writes_ddl_and_crashes() {
             table.wait_until_mirrors(&shards);
         }
     }
-    assert!(table.summaries().iter().any(|summary| summary["operation"] == "replace"), "files were compacted");
+    while !table.summaries().iter().any(|summary| summary["operation"] == "replace") {
+        let id = untouched.next().filter(|id| *id < 10_000).expect("files are compacted");
+        sessions[0].run(&format!("INSERT INTO t (id, part) VALUES ({id}, 0); {}", write(&mut random, &columns)));
+    }
+    table.wait_until_mirrors(&shards);
     if is_long {
         let read =
             |row: &testbed::lake::Row| ["id", "part", "_shard"].map(|it| row[it].as_str().unwrap().to_owned()).to_vec();

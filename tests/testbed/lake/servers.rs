@@ -69,6 +69,7 @@ impl Seaweed {
                 .chain(others.map(|it| (it, machine::free_port())))
                 .map(|(it, port)| format!("-{it}={port}")),
         );
+        command.envs(machine::AWS_ENVIRONMENT);
         let process = listening("SeaweedFS", command, catalog_port);
         let mut shell = Command::new("sh");
         shell.args(["-c", r#"echo "s3tables.bucket -create -name $1 -account 000000000000" | "$0" shell "$2""#]);

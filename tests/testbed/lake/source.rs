@@ -40,7 +40,7 @@ fn expression(name: &str, kind: &str) -> String {
         "time" => format!(
             "IF({name} LIKE '-%', -1, 1) * ((HOUR({name}) * 3600 + MINUTE({name}) * 60 + SECOND({name})) * 1000000 + MICROSECOND({name}))"
         ),
-        "float" | "double" => format!("CAST({name} AS DOUBLE)"),
+        "float" | "double" => format!("CAST(CAST({name} AS DOUBLE) AS JSON)"),
         "bit" | "year" | "int" => format!("{name} + 0"),
         _ if kind.ends_with("binary") || kind.ends_with("blob") || is_geometry(kind) => format!("HEX({name})"),
         _ => name,

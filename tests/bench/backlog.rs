@@ -4,10 +4,11 @@ use testbed::mysql::numbers;
 use testbed::{Pipeline, Reader};
 
 use crate::contenders::{Arena, report, warm_and_measured};
+use crate::lake::backlog as lake;
 use crate::megabytes;
 use crate::sysbench::{CHANGES_PER_TRANSACTION, DATABASE, Sysbench, Tables};
 
-pub fn stream(arena: &Arena, sysbench: &Sysbench, changes: u64) {
+pub fn stream(arena: &Arena, sysbench: &Sysbench, changes: u64, with_lake: bool) {
     let transactions = changes / CHANGES_PER_TRANSACTION;
     let changes = transactions * CHANGES_PER_TRANSACTION;
     // Each transaction has one delete, and so one tombstone.
@@ -31,6 +32,8 @@ pub fn stream(arena: &Arena, sysbench: &Sysbench, changes: u64) {
         arena.run_tailrace(&pipeline);
     }
 
+    let lakes = (with_lake && arena.has_tailrace).then(|| lake::prepare(arena));
+
     let before = sysbench.tables();
     eprintln!("Writing a backlog of {changes} changes");
     sysbench.write(transactions);
@@ -49,7 +52,11 @@ pub fn stream(arena: &Arena, sysbench: &Sysbench, changes: u64) {
         before.assert_replay_gives(&after, &arena.kafka, &connectors[1], records);
         cost
     });
-    report("Backlog", "changes", changes, tailrace, debezium);
+    report("Backlog", "changes", changes, tailrace.as_ref(), debezium.as_ref());
+    if let Some(lakes) = lakes {
+        let backlog = lake::Backlog { before: &before, after: &after, changes };
+        lake::compare(arena, lakes, &backlog, debezium.as_ref().map(|cost| (&*connectors[1], cost)));
+    }
 }
 
 pub fn copy(arena: &Arena, sysbench: &Sysbench) {
@@ -69,7 +76,7 @@ pub fn copy(arena: &Arena, sysbench: &Sysbench) {
         empty.assert_replay_gives(&tables, &arena.kafka, &connectors[1], rows);
         cost
     });
-    report("Copy", "rows", rows, tailrace, debezium);
+    report("Copy", "rows", rows, tailrace.as_ref(), debezium.as_ref());
 }
 
 pub fn growth(arena: &Arena, rows: u64) {

@@ -10,7 +10,7 @@ use testbed::{Connect, Kafka, MySql, Pipeline, Reader, Tailrace, connect, wait};
 use crate::sysbench::{DATABASE, Sysbench};
 use crate::{backlog, latency, megabytes};
 
-const PATIENCE: Duration = Duration::from_secs(1800);
+pub const PATIENCE: Duration = Duration::from_secs(1800);
 
 /// The fastest settings found for Debezium.
 const TUNED: [(&str, &str); 5] = [
@@ -24,7 +24,7 @@ const TUNED: [(&str, &str); 5] = [
 #[derive(Args)]
 pub struct Options {
     /// The parts to run
-    #[arg(value_enum, default_values = ["copy", "backlog", "latency", "growth"])]
+    #[arg(value_enum, default_values = ["copy", "backlog", "lake", "latency", "growth"])]
     parts: Vec<Part>,
     /// The size of the backlog; the tables hold half as many rows
     #[arg(long, default_value_t = 1_000_000)]
@@ -44,6 +44,8 @@ pub struct Options {
 enum Part {
     Copy,
     Backlog,
+    /// The backlog, to Kafka and then to Iceberg
+    Lake,
     Latency,
     /// Tailrace's memory in a copy of ten times the rows
     Growth,
@@ -64,7 +66,7 @@ pub struct Arena {
 
 pub struct Cost {
     pub usage: Usage,
-    wall: Duration,
+    pub wall: Duration,
 }
 
 pub fn compare(options: &Options) {
@@ -76,15 +78,17 @@ pub fn compare(options: &Options) {
         "--innodb-log-writer-threads=OFF",
     ]);
     let kafka = Kafka::start_at_full_speed();
-    let connect = (options.only != Some(Contender::Tailrace)).then(|| Connect::start(&kafka, Jvm::FullSpeed));
+    let wants = |part| options.parts.contains(&part);
+    let plugins: &[_] = if wants(Part::Lake) { &["debezium", "iceberg-java"] } else { &["debezium"] };
+    let connect =
+        (options.only != Some(Contender::Tailrace)).then(|| Connect::start_with(&kafka, Jvm::FullSpeed, plugins));
     let arena = Arena { mysql, kafka, connect, has_tailrace: options.only != Some(Contender::Debezium) };
 
-    let wants = |part| options.parts.contains(&part);
-    if wants(Part::Copy) || wants(Part::Backlog) {
+    if wants(Part::Copy) || wants(Part::Backlog) || wants(Part::Lake) {
         let sysbench = Sysbench::prepare(&arena.mysql, options.changes / 2);
         // The backlog goes first, so that Debezium's peak memory in it owes nothing to a snapshot.
-        if wants(Part::Backlog) {
-            backlog::stream(&arena, &sysbench, options.changes);
+        if wants(Part::Backlog) || wants(Part::Lake) {
+            backlog::stream(&arena, &sysbench, options.changes, wants(Part::Lake));
         }
         if wants(Part::Copy) {
             backlog::copy(&arena, &sysbench);
@@ -108,10 +112,13 @@ pub fn compare(options: &Options) {
 }
 
 impl Arena {
-    /// The sysbench tables to Kafka, with default settings.
+    /// The sysbench tables, with default settings.
+    pub fn source(&self, name: &str) -> Pipeline {
+        Pipeline::new(name, DATABASE).set("source", "tables", [format!("{DATABASE}.sbtest*")]).from(&[&self.mysql])
+    }
+
     pub fn pipeline(&self, name: &str) -> Pipeline {
-        let pipeline = Pipeline::new(name, DATABASE).set("source", "tables", [format!("{DATABASE}.sbtest*")]);
-        pipeline.from(&[&self.mysql]).to(&self.kafka)
+        self.source(name).to(&self.kafka)
     }
 
     /// The cost of a whole Tailrace process, from its start to its exit.
@@ -149,7 +156,7 @@ pub fn warm_and_measured() -> [String; 2] {
     [unique("warm"), unique("debezium")]
 }
 
-pub fn report(title: &str, unit: &str, count: u64, tailrace: Option<Cost>, debezium: Option<Cost>) {
+pub fn report(title: &str, unit: &str, count: u64, tailrace: Option<&Cost>, debezium: Option<&Cost>) {
     let rate = |cost: &Cost| count as f64 / cost.usage.cpu.as_secs_f64();
     println!("\n{title}: {count} {unit}, outputs checked");
     println!("{:10}{:>26}{:>10}{:>10}{:>14}", "", format!("{unit} per CPU second"), "CPU s", "wall s", "peak RSS MB");

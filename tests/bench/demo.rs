@@ -45,7 +45,7 @@ pub fn run() {
     step("Each change arrived exactly once.");
 }
 
-fn step(text: &str) {
+pub fn step(text: &str) {
     println!("\n== {text}");
 }
 

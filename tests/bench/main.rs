@@ -4,6 +4,7 @@ mod backlog;
 mod contenders;
 mod demo;
 mod failover;
+mod lake;
 mod latency;
 mod long;
 mod scale;
@@ -30,6 +31,10 @@ enum Command {
     Long(long::Options),
     /// Three nodes in three zones lose one under load, and each change still arrives once
     Demo,
+    /// Two shards land in a local Iceberg warehouse, and DuckDB queries it
+    DemoLake,
+    /// An Iceberg mirror through 500 commits, and at 5 and 50 million rows
+    Mirror(lake::growth::Options),
 }
 
 fn main() {
@@ -39,6 +44,8 @@ fn main() {
         Command::Scale(options) => scale::run(&options),
         Command::Long(options) => long::run(&options),
         Command::Demo => demo::run(),
+        Command::DemoLake => lake::demo::run(),
+        Command::Mirror(options) => lake::growth::run(&options),
     }
 }
 

@@ -19,7 +19,7 @@ pub struct Sysbench<'a> {
 }
 
 /// Each row as the JSON that a record holds for it, by table and id, both counted from 0; `null` if there is none.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Tables(Vec<Vec<String>>);
 
 impl<'a> Sysbench<'a> {
@@ -41,8 +41,12 @@ impl<'a> Sysbench<'a> {
         self.run(&["--threads=1", "--time=0", &format!("--events={transactions}"), "--rand-seed=1", "run"]);
     }
 
+    pub fn names() -> impl Iterator<Item = String> {
+        (1..=TABLES).map(|table| format!("sbtest{table}"))
+    }
+
     pub fn topics(pipeline: &str) -> Vec<String> {
-        (1..=TABLES).map(|table| format!("{pipeline}.{DATABASE}.sbtest{table}")).collect()
+        Self::names().map(|table| format!("{pipeline}.{DATABASE}.{table}")).collect()
     }
 
     pub fn tables(&self) -> Tables {
@@ -70,6 +74,17 @@ impl<'a> Sysbench<'a> {
 impl Tables {
     pub fn empty_like(other: &Self) -> Self {
         Self(other.0.iter().map(|rows| vec!["null".into(); rows.len()]).collect())
+    }
+
+    /// Puts in each table's rows, given with `|` between them.
+    pub fn overlay(&mut self, tables: impl Iterator<Item = String>) {
+        for (rows, given) in self.0.iter_mut().zip(tables) {
+            for row in given.split('|') {
+                let id: usize = row[r#"{"id":"#.len()..].split(',').next().unwrap().parse().unwrap();
+                assert!(rows[id - 1] != row, "row {id} came twice, or did not change");
+                row.clone_into(&mut rows[id - 1]);
+            }
+        }
     }
 
     /// Replays a pipeline's records over these tables. Each `before` must be the row as it then stands, so that a

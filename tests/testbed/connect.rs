@@ -19,17 +19,25 @@ pub struct Connect {
 
 impl Connect {
     pub fn start(kafka: &Kafka, jvm: Jvm) -> Self {
+        Self::start_with(kafka, jvm, &["debezium"])
+    }
+
+    pub fn start_with(kafka: &Kafka, jvm: Jvm, services: &[&str]) -> Self {
         let folder = machine::scratch("connect");
         let plugins = folder.join("plugins");
         std::fs::create_dir(&plugins).unwrap();
-        std::os::unix::fs::symlink(machine::service("debezium").join("lib"), plugins.join("debezium")).unwrap();
+        for name in services {
+            std::os::unix::fs::symlink(machine::service(name).join("lib"), plugins.join(name)).unwrap();
+        }
+        // Only Debezium's classes can be found without a slow scan.
+        let discovery = if services == ["debezium"] { "service_load" } else { "hybrid_warn" };
         let (url, group) = (format!("http://{}", machine::free_address()), machine::unique("connect"));
         let settings = format!(
             "bootstrap.servers={}
              group.id={group}
              listeners={url}
              plugin.path={}
-             plugin.discovery=service_load
+             plugin.discovery={discovery}
              key.converter=org.apache.kafka.connect.json.JsonConverter
              key.converter.schemas.enable=false
              value.converter=org.apache.kafka.connect.json.JsonConverter
@@ -83,13 +91,20 @@ impl Connect {
         }
         let streams = |log: String| log.matches("Connected to binlog").count();
         let before = streams(self.process.log());
-        self.change("PUT", &format!("/connectors/{name}/config"), &config);
+        self.add(name, &config);
         wait::until("Debezium has taken its snapshot and follows the binlog", || {
-            // Asking the REST API would add to the CPU time that benchmarks charge to Debezium.
-            let log = self.process.log();
-            assert!(!log.contains("Task threw an uncaught"), "Debezium failed");
-            streams(log) > before
+            self.assert_sound();
+            streams(self.process.log()) > before
         });
+    }
+
+    pub fn add(&self, name: &str, config: &Value) {
+        self.change("PUT", &format!("/connectors/{name}/config"), config);
+    }
+
+    /// Asking the REST API would add to the CPU time that benchmarks charge to the worker.
+    pub fn assert_sound(&self) {
+        assert!(!self.process.log().contains("Task threw an uncaught"), "a connector failed");
     }
 
     /// Stops a connector, which stores its position.

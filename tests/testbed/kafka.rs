@@ -255,10 +255,12 @@ impl Kafka {
         Reader::new(self, &[topic]).read_to_end()
     }
 
-    /// Records with no keys.
+    /// Records with no keys, to the first partition.
     pub fn write(&self, topic: &str, values: &[String]) {
         let producer: BaseProducer = self.client_config().create().unwrap();
-        values.iter().for_each(|value| producer.send(BaseRecord::<(), _>::to(topic).payload(value)).unwrap());
+        values
+            .iter()
+            .for_each(|value| producer.send(BaseRecord::<(), _>::to(topic).partition(0).payload(value)).unwrap());
         producer.flush(wait::PATIENCE).unwrap();
     }
 

@@ -203,3 +203,23 @@ proptest! {
         prop_assert!(counts.last().unwrap() - counts.first().unwrap() <= 1);
     }
 }
+
+#[test]
+fn a_plan_is_taken_once_and_only_from_an_owner_that_goes_on_from_its_checkpoint() {
+    let (mut state, key) = (cluster(1, 1), TaskKey::new("p", "s0"));
+    state.apply(Command::Assign { tasks: vec![(key.clone(), 1)] }, 0).unwrap();
+    let epoch = state.tasks()[&key].assignment.epoch;
+    let mut submit = |epoch, from: Option<&str>, to: &str| {
+        let advances = vec![Advance { shard: "s0".into(), epoch, from: from.map(Into::into), to: to.into() }];
+        state.apply(Command::SubmitPlan { pipeline: "p".into(), advances, plan: Some(("series".into(), to.into())) }, 0)
+    };
+    assert_eq!([submit(epoch, None, "a"), submit(epoch, None, "a")], [Ok(true), Ok(false)]);
+    assert!(submit(epoch, None, "b").is_err() && submit(epoch - 1, Some("a"), "b").is_err());
+    assert_eq!(submit(epoch, Some("a"), "b"), Ok(true));
+
+    let created = state.pipelines()["p"].created;
+    for (created, applied) in [(created + 1, 0), (created, 1)] {
+        state.apply(Command::DropPlans { pipeline: "p".into(), created, through: 1 }, 0).unwrap();
+        assert_eq!((state.pipelines()["p"].plans.applied(), state.pipelines()["p"].plans.last), (applied, 2));
+    }
+}

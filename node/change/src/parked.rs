@@ -22,10 +22,8 @@ impl Parked {
 
     pub fn miss(&mut self, batch: &Batch, change: &Change) {
         let origin = &batch.origins[change.origin as usize];
-        // A truncate that could not be applied would only park the table again.
-        let skipped = i64::from(change.op == crate::Op::Truncate && self.missed_from.is_empty());
         if let Some(relay) = origin.relay.filter(|_| !self.missed_from.contains_key(batch.text(origin.file))) {
-            self.missed_from.insert(batch.text(origin.file).to_owned(), relay.offset + skipped);
+            self.missed_from.insert(batch.text(origin.file).to_owned(), relay.offset);
         }
     }
 

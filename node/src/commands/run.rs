@@ -73,6 +73,7 @@ pub async fn run(args: RunArgs) -> Result<ExitCode> {
         member.reset_all(&pipeline.name, "copy").await?;
     }
 
+    let resuming = if pipeline.source.finds_own_shards() { "run it again" } else { "run it with --copy-again" };
     let overview = runner.overview();
     let (outcome, all_stopped) = runner
         .run(async {
@@ -80,7 +81,7 @@ pub async fn run(args: RunArgs) -> Result<ExitCode> {
                 () = signals.next() => Ok(()),
                 error = member.failed() => Err(error),
                 Err(error) = check(&pipeline) => Err(error),
-                outcome = watch_tasks(overview, &display, args.until_caught_up) => outcome,
+                outcome = watch_tasks(overview, &display, args.until_caught_up, resuming) => outcome,
             }
         })
         .await;
@@ -117,7 +118,12 @@ async fn check(pipeline: &Pipeline) -> Result<()> {
 }
 
 /// Resolves when there is no reason left to run.
-async fn watch_tasks(mut overview: watch::Receiver<Overview>, display: &Display, until_caught_up: bool) -> Result<()> {
+async fn watch_tasks(
+    mut overview: watch::Receiver<Overview>,
+    display: &Display,
+    until_caught_up: bool,
+    resuming: &str,
+) -> Result<()> {
     loop {
         overview.changed().await?;
         let overview = overview.borrow_and_update();
@@ -139,8 +145,11 @@ async fn watch_tasks(mut overview: watch::Receiver<Overview>, display: &Display,
         };
         let (problem, fix) =
             (status.report.problem.as_deref().unwrap_or_default(), status.report.fix.as_deref().unwrap_or_default());
-        let here =
-            if fix.contains("`tailrace copy ") { " Since this process ends, run it with --copy-again." } else { "" };
+        let here = if fix.contains("`tailrace copy ") {
+            format!(" Since this process ends, {resuming}.")
+        } else {
+            String::new()
+        };
         return Err(anyhow!("task {key}: {problem}\nfix: {fix}{here}"));
     }
 }

@@ -94,3 +94,17 @@ table.maintenance.expire_snapshots().by_ids(old).commit()",
     assert_eq!(rewritten, Ok(()));
     step("DELETE FROM t WHERE id = 2; UPDATE t SET v = 4", &["1 0", "1 4"]);
 }
+
+#[test]
+fn rows_of_a_large_file_that_the_store_refused_are_written_again() {
+    let mut scene = Scene::new("append", "CREATE TABLE t (id INT PRIMARY KEY, b BLOB)");
+    scene.pipeline = scene.pipeline.set("sink", "commit_interval", "1h");
+    Tailrace::catch_up(&scene.pipeline);
+    let (data, rows) = (scene.table("t").folder().join("data"), testbed::mysql::numbers(7000));
+    std::fs::write(&data, "in the folder's way").unwrap();
+    scene.session.run(&format!("INSERT INTO t SELECT n, RANDOM_BYTES(1000) FROM {rows}"));
+    let mut tailrace = Tailrace::spawn(&["run", &scene.pipeline.file()]);
+    task_says(&mut tailrace, "cannot write");
+    std::fs::remove_file(data).unwrap();
+    scene.table("t").wait_for("SELECT count(*), count(DISTINCT id) FROM t", &["7000 7000"]);
+}

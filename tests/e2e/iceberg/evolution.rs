@@ -1,6 +1,6 @@
-use testbed::lake::Lake;
+use testbed::lake::{Lake, source_rows};
 use testbed::machine::unique;
-use testbed::{MySql, Pipeline, Tailrace};
+use testbed::{MySql, Pipeline, Tailrace, wait};
 
 use super::{Scene, task_says};
 
@@ -87,4 +87,47 @@ fn a_change_that_iceberg_cannot_hold_parks_one_table_until_it_is_resumed() {
     tailrace.admin(&["copy", scene.pipeline.name(), &format!("{}.p", scene.database)]).succeeded();
     scene.mirrors("p");
     tailrace.wait_for_metric("tailrace_parked_tables", &[], |count| count == 0.0);
+}
+
+#[test]
+fn a_column_that_is_replaced_by_a_backfilled_one_is_right_on_every_shard() {
+    let (shards, database, lake) = (MySql::shared_pair(), unique("lake"), Lake::folder());
+    let mut sessions = shards.map(|shard| shard.create_database(&database));
+    sessions
+        .iter_mut()
+        .for_each(|it| it.run("CREATE TABLE t (id INT PRIMARY KEY, a INT); INSERT INTO t VALUES (1, 1)"));
+    let pipeline = lake.take(Pipeline::new(&unique("p"), &database).from(&shards), "upsert");
+    let (_tailrace, table) = (Tailrace::run(&pipeline), lake.table(&database, "t"));
+    table.wait_until_mirrors(&shards);
+    for shard in [0, 1, 0, 1] {
+        sessions[shard].run(
+            "ALTER TABLE t ADD n INT; UPDATE t SET n = a * 10; ALTER TABLE t DROP a, RENAME COLUMN n TO a;
+             INSERT INTO t SELECT MAX(id) + 1, 5 FROM t",
+        );
+        // The other shard's values went with the field that this one dropped, until it has migrated too.
+        let rows = source_rows(&shards[..=shard], &database, "t");
+        let migrated = format!("SELECT * FROM t WHERE _shard <= 's{}'", shard + 1);
+        wait::eventually("the migrated shards are right", || table.equals(&rows, &migrated));
+    }
+}
+
+#[test]
+fn shards_that_change_their_key_within_one_commit_keep_their_newest_rows() {
+    let (shards, database, lake) = (MySql::shared_pair(), unique("lake"), Lake::folder());
+    let mut sessions = shards.map(|shard| shard.create_database(&database));
+    sessions.iter_mut().for_each(|it| it.run("CREATE TABLE t (a INT NOT NULL, b INT NOT NULL, v INT, UNIQUE (a))"));
+    let pipeline =
+        lake.take(Pipeline::new(&unique("p"), &database).from(&shards), "upsert").set("sink", "commit_interval", "1h");
+    Tailrace::catch_up(&pipeline);
+    let mut tailrace = Tailrace::spawn(&["run", &pipeline.file()]);
+    task_says(&mut tailrace, "\"running\"");
+    let migration = "ALTER TABLE t ADD PRIMARY KEY (b)";
+    sessions[0].run(&format!("{migration}; INSERT INTO t VALUES (1, 1, 1)"));
+    tailrace.wait_for_metric("tailrace_rows_in_total", &[("shard", "s1")], |rows| rows == 1.0);
+    sessions[1].run(&format!(
+        "INSERT INTO t VALUES (1, 1, 1), (2, 2, 2); {migration}; UPDATE t SET v = 9; DELETE FROM t WHERE a = 2"
+    ));
+    tailrace.wait_for_metric("tailrace_rows_in_total", &[("shard", "s2")], |rows| rows == 5.0);
+    tailrace.stop();
+    lake.table(&database, "t").wait_until_mirrors(&shards);
 }

@@ -55,7 +55,7 @@ fn without_schemas_types_come_from_the_file_then_the_table_then_the_json() {
     Tailrace::command(&["run", &declared.file(), "--until-caught-up"]).succeeded();
     lake.table(&name, "t").wait_until_mirrors(&[mysql]);
 
-    session.run("UPDATE t SET d = 1.28, day = '2000-01-01', raw = 'ab' WHERE id < 3");
+    session.run("UPDATE t SET d = 1.28, ts = '1970-01-02', day = '2000-01-01', raw = 'ab' WHERE id < 3");
     Tailrace::catch_up(&upstream);
     Tailrace::command(&["run", &pipeline.file(), "--until-caught-up"]).succeeded();
     lake.table(&name, "t").wait_until_mirrors(&[mysql]);
@@ -123,4 +123,19 @@ fn a_parked_table_is_sent_what_it_missed_and_no_other_is() {
     Tailrace::command(&["run", &pipeline.file(), "--until-caught-up"]).failed().said(&["d.odd is parked"]);
     lake.table("d", "t").wait_for("SELECT id FROM t ORDER BY _sequence", &["1", "2", "3"]);
     lake.table("d", "fine").wait_for("SELECT id FROM t", &["1"]);
+}
+
+#[test]
+fn a_truncate_among_partitions_parks_its_table_until_an_operator_goes_past_it() {
+    let (kafka, lake, topic) = (Kafka::shared(), Lake::folder(), unique("scattered"));
+    kafka.create_topic(&topic, 2, &[]);
+    let pipeline = lake.take(Pipeline::of_topics(&unique("p"), kafka, &topic), "append");
+    kafka.write(&topic, &[record("t", 1, "1"), record("t", 0, "0").replace(r#""c""#, r#""t""#), record("t", 2, "2")]);
+    for _ in 0..2 {
+        Tailrace::command(&["run", &pipeline.file(), "--until-caught-up"]).failed().said(&["it was truncated"]);
+    }
+    let mut tailrace = Tailrace::spawn(&["run", &pipeline.file()]);
+    task_says(&mut tailrace, "it was truncated");
+    tailrace.admin(&["copy", pipeline.name(), "d.t"]).succeeded();
+    lake.table("d", "t").wait_for("SELECT id FROM t ORDER BY id", &["1", "2"]);
 }

@@ -41,3 +41,13 @@ fn a_field_s_value_chooses_the_table_and_a_row_follows_it() {
     tailrace.start_again();
     holds(&scene.lake, [&[], &[], &[]]);
 }
+
+#[test]
+fn a_first_route_parks_a_mirror_and_does_not_double_its_rows() {
+    let mut scene = Scene::new("upsert", "CREATE TABLE t (id INT PRIMARY KEY, v INT); INSERT INTO t VALUES (1, 1)");
+    Tailrace::catch_up(&scene.pipeline);
+    scene.session.run("UPDATE t SET v = 2");
+    let routed = scene.pipeline.clone().set("sink", "table", "{database}.{table}");
+    Tailrace::command(&["run", &routed.file(), "--until-caught-up"]).failed().said(&["is parked", "_source"]);
+    scene.table("t").wait_for("SELECT v FROM t", &["1"]);
+}

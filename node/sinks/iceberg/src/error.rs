@@ -1,3 +1,6 @@
+use std::panic::AssertUnwindSafe;
+
+use futures_util::FutureExt;
 use tailrace_change::{Error, causes};
 
 /// For a library's error in reading or making Arrow, Parquet or Iceberg's own files. `doing` completes "cannot ...".
@@ -6,6 +9,12 @@ pub fn cannot<E: std::error::Error>(doing: &str) -> impl FnOnce(E) -> Error {
         let fix = "Check that the warehouse is reachable and whole, and that the data folder's disk has room.";
         Error::passing(format!("cannot {doing}: {}", causes(&error)), fix)
     }
+}
+
+/// Work that ended halfway must count as failed, however it ended.
+pub async fn surviving_panics<T>(work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+    let outcome = AssertUnwindSafe(work).catch_unwind().await;
+    outcome.unwrap_or_else(|_| Err(Error::passing("a defect in Tailrace, shown in the log", "Please report it.")))
 }
 
 /// Why a table cannot take a source table's rows. It parks that table, where any other error stops the task.

@@ -3,6 +3,7 @@ use std::sync::Arc;
 
 use tailrace_aws::Aws;
 use tailrace_change::{Column, Error, Hints, Result, TableName};
+use uuid::Uuid;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::IcebergConfig;
@@ -26,6 +27,19 @@ impl Lake {
         let router = Router::new(&config).map_err(|cause| Error::lasting(cause, "Correct the pipeline file."))?;
         Ok(Self { catalog: catalog::open(&config, aws, store.clone())?, router, store, scratch, config })
     }
+
+    /// Tells a local warehouse from another at the same path. Without it, a node that lacks the mount would take every
+    /// table for dropped.
+    pub async fn folder_id(&self) -> Result<Option<String>> {
+        if self.config.local_folder().is_none() {
+            return Ok(None);
+        }
+        let file = format!("{}/.tailrace-id", catalog::root(&self.config)?);
+        if !self.store.exists(&file).await? {
+            self.store.write_new(&file, Uuid::new_v4().to_string().into()).await?;
+        }
+        Ok(Some(String::from_utf8_lossy(&self.store.read(&file).await?).into()))
+    }
 }
 
 #[async_trait::async_trait]
@@ -41,25 +55,30 @@ impl Hints for Lake {
     }
 }
 
-/// Names files so that a pipeline can tell its own. They look like Java's, since some catalogs take no others.
+/// Names files so that a pipeline can tell its own of one table, even in a folder that tables share. They look like
+/// Java's, since some catalogs take no others.
 #[derive(Clone)]
-pub struct Names(String);
+pub struct Names {
+    pub series: String,
+}
 
 impl Names {
-    pub fn of(series: &str) -> Self {
-        let digest = format!("{:016x}", xxh3_64(series.as_bytes()));
-        Self(format!("{}-{}", &digest[..8], &digest[8..12]))
+    fn start(&self, table: Uuid) -> String {
+        let digest = format!("{:016x}", xxh3_64(format!("{}{table}", self.series).as_bytes()));
+        format!("{}-{}", &digest[..8], &digest[8..12])
     }
 
-    pub fn unique(&self) -> String {
-        format!("{}{}", self.0, &uuid::Uuid::new_v4().to_string()[self.0.len()..])
+    pub fn unique(&self, table: Uuid) -> String {
+        let start = self.start(table);
+        format!("{start}{}", &Uuid::new_v4().to_string()[start.len()..])
     }
 
-    pub fn parquet(&self, folder: &str, suffix: &str) -> String {
-        format!("{folder}/{}{suffix}.parquet", self.unique())
+    pub fn parquet(&self, table: Uuid, folder: &str, suffix: &str) -> String {
+        format!("{folder}/{}{suffix}.parquet", self.unique(table))
     }
 
-    pub fn is_ours(&self, file_name: &str) -> bool {
-        file_name.contains(&self.0)
+    pub fn is_ours(&self, table: Uuid) -> impl Fn(&str) -> bool + use<> {
+        let start = self.start(table);
+        move |file_name| file_name.contains(&start)
     }
 }

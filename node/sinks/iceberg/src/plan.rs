@@ -9,6 +9,8 @@ const VERSION: u32 = 1;
 #[derive(Serialize, Deserialize)]
 pub struct Plan {
     version: u32,
+    /// For a local warehouse, the one that its writer saw.
+    pub folder: Option<String>,
     #[serde(default)]
     pub tables: Vec<TablePlan>,
 }
@@ -32,6 +34,9 @@ pub struct PlannedFile {
     /// In a mirror, the fields that identify a row.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub identity: Vec<i32>,
+    /// How often its rows' source had changed its key since the plan began.
+    #[serde(default)]
+    pub phase: u32,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -50,8 +55,8 @@ pub struct Clear {
 }
 
 impl Plan {
-    pub fn to_json(tables: Vec<TablePlan>) -> String {
-        serde_json::json!(Self { version: VERSION, tables }).to_string()
+    pub fn to_json(folder: Option<String>, tables: Vec<TablePlan>) -> String {
+        serde_json::json!(Self { version: VERSION, folder, tables }).to_string()
     }
 
     pub fn parse(json: &str) -> Result<Self> {

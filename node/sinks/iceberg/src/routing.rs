@@ -50,7 +50,11 @@ impl Router {
 
     /// Whether one table may be fed by several of a shard's tables, so that rows must name theirs.
     pub fn merges(&self) -> bool {
-        !self.rules.is_empty() || self.lowers_names
+        self.has_rules() || self.lowers_names
+    }
+
+    pub fn has_rules(&self) -> bool {
+        !self.rules.is_empty()
     }
 
     pub fn ways(&self, source: &TableName) -> Vec<Way> {
@@ -97,8 +101,25 @@ impl Rule {
         if known.contains('{') {
             return Err(format!("the sink's table {table:?} may use only {{database}}, {{table}}, {VALUE} and ${{1}}"));
         }
-        Ok(Self { source: whole("source", source)?, matches: whole("matches", matches)?, field, table })
+        let source = whole("source", source)?;
+        if let Some(group) = unknown_group(&source, &table) {
+            return Err(format!(
+                "the route to {table}: `source` has no group {group:?}; write ${{1}}, or $$ for a `$`"
+            ));
+        }
+        Ok(Self { source, matches: whole("matches", matches)?, field, table })
     }
+}
+
+fn unknown_group<'a>(source: &Regex, template: &'a str) -> Option<&'a str> {
+    let references = template.split("$$").flat_map(|part| part.split('$').skip(1));
+    let mut names = references
+        .filter_map(|rest| rest.trim_start_matches('{').split(|it: char| !it.is_alphanumeric() && it != '_').next());
+    names.find(|name| {
+        name.parse().map_or(source.capture_names().all(|known| known != Some(name)), |index: usize| {
+            index >= source.captures_len()
+        })
+    })
 }
 
 impl Way {
@@ -155,6 +176,8 @@ mod tests {
             (serde_json::json!({"table": "orders"}), "NAMESPACE.TABLE"),
             (serde_json::json!({"table": "a.{tabel}"}), "may use only"),
             (serde_json::json!({"table": "a.{value}"}), "needs a `field`"),
+            (serde_json::json!({"table": "a.$1_log", "source": "(.*)"}), "no group \"1_log\""),
+            (serde_json::json!({"table": "a.t${2}", "source": "(.*)"}), "no group \"2\""),
             (serde_json::json!({"table": "a.b", "source": "("}), "no regular expression"),
         ] {
             let error = router(serde_json::json!([route])).err().unwrap();

@@ -10,6 +10,7 @@ use tokio::sync::{Mutex, Notify};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::commit::Committer;
+use crate::error::surviving_panics;
 use crate::write::Station;
 
 pub async fn run(station: Arc<Station>, committer: Arc<Mutex<Committer>>) {
@@ -59,6 +60,6 @@ pub async fn run(station: Arc<Station>, committer: Arc<Mutex<Committer>>) {
 }
 
 pub async fn commit(station: &Station, committer: &mut Committer) {
-    let problem = committer.commit().await.err();
+    let problem = surviving_panics(committer.commit()).await.err();
     station.tell_tasks(problem.as_ref());
 }

@@ -119,8 +119,8 @@ impl Store {
         file.seek(SeekFrom::Start(0)).map_err(cannot("read a scratch file"))?;
         let mut from = tokio::io::BufReader::with_capacity(1 << 20, tokio::fs::File::from_std(file));
         let mut to = BufWriter::with_capacity(store, path, 5 << 20).with_max_concurrency(2);
-        let copied = async { tokio::io::copy_buf(&mut from, &mut to).await.and(to.shutdown().await) };
-        copied.await.map_err(failed("write", location))
+        tokio::io::copy_buf(&mut from, &mut to).await.map_err(failed("write", location))?;
+        to.shutdown().await.map_err(failed("write", location))
     }
 
     /// Every file under a folder, at any depth.

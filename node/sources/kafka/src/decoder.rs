@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use serde_json::Value;
+use serde_json::value::RawValue;
 use tailrace_change::{Batch, Change, Column, Error, Hints, Kind, Op, Origin, Relay, Span, Table, TableName};
 use tokio::runtime::Handle;
 
 use crate::KafkaSourceConfig;
-use crate::envelope::{Envelope, Members};
+use crate::envelope::{Envelope, Members, Text};
 use crate::types::{ColumnType, Unit};
 use crate::values;
 
@@ -54,7 +55,7 @@ impl Decoder {
         &mut self,
         record: Record,
         batch: &mut Batch,
-        is_wanted: impl Fn(&TableName) -> bool,
+        is_wanted: impl Fn(&TableName, bool) -> bool,
     ) -> Result<(), Fault> {
         let envelope = Envelope::parse(record.value)?;
         if envelope.is_remark() {
@@ -89,17 +90,17 @@ impl Decoder {
                 if !known.is_some_and(|shape| shape.matches(schema, key.as_ref(), &images)) {
                     let bare = named(Vec::new(), Vec::new());
                     let members = self.learn(&bare.name, schema, row, &images, known)?;
-                    let shape = Shape::new(members, schema, key.as_ref(), named);
+                    let shape = Shape::new(members, schema, key.as_ref(), shard, named);
                     self.known.insert(self.name.clone(), shape);
                 }
                 let shape = &self.known[&self.name];
-                for image in images.iter().flatten().filter(|_| is_wanted(&shape.table.name)) {
+                for image in images.iter().flatten().filter(|_| is_wanted(&shape.table.name, false)) {
                     shape.fill(image, &self.config, schema.is_some(), batch)?;
                 }
                 shape.table.clone()
             }
         };
-        if is_wanted(&table.name) {
+        if is_wanted(&table.name, op == Op::Truncate && self.is_scattered) {
             let micros = |millis: Option<i64>| millis.unwrap_or_default().saturating_mul(1000);
             let relay = Some(Relay { offset: record.offset, micros: micros(envelope.ts_ms) });
             let origin = Origin { micros: micros(source.ts_ms), file: record.topic, relay, ..Origin::default() };
@@ -132,15 +133,20 @@ impl Decoder {
         let member = |name: &str| {
             let hint = hinted.iter().find(|column| column.name.eq_ignore_ascii_case(name));
             let values = images.iter().flatten().flat_map(|image| &image.0).filter(|(it, _)| it.0 == name);
-            let seen =
-                || values.filter_map(|(_, json)| ColumnType::of_value(&serde_json::from_str(json.get()).ok()?)).last();
+            let is_outgrown = |hint: &ColumnType| values.clone().any(|(_, json)| hint.is_outgrown_by(json.get()));
+            let seen = || {
+                values
+                    .clone()
+                    .filter_map(|(_, json)| ColumnType::of_value(&serde_json::from_str(json.get()).ok()?))
+                    .last()
+            };
             let known = || earlier?.members.iter().find(|(it, _)| it == name)?.1.clone();
             let kind =
                 match (self.config.declared(table, name), hint.map(|hint| hint.kind.clone()), seen().or_else(known)) {
                     (Some(declared), ..) => Some(declared.clone()),
                     // A field that is a string also holds what has no type of its own.
                     (_, Some(Kind::Text), Some(seen)) if seen.kind == Kind::Json => Some(seen),
-                    (_, hint, seen) => hint.map(Into::into).or(seen),
+                    (_, hint, seen) => hint.map(ColumnType::hinted).filter(|hint| !is_outgrown(hint)).or(seen),
                 };
             (name.to_owned(), kind, hint.is_none_or(|hint| hint.nullable))
         };
@@ -153,16 +159,24 @@ impl Shape {
         members: Vec<(String, Option<ColumnType>, bool)>,
         schema: Option<&str>,
         key: Option<&Members>,
+        shard: &str,
         named: impl Fn(Vec<Column>, Vec<usize>) -> Arc<Table>,
     ) -> Self {
+        // A router adds the shard to the key, and that is no column.
+        let is_added =
+            |(name, json): &(Text, &RawValue)| name.0.starts_with("__dbz__") || json.get().trim_matches('"') == shard;
+        let added: Vec<_> =
+            key.iter().flat_map(|key| &key.0).filter(|it| is_added(it)).map(|(name, _)| &*name.0).collect();
         let key: Vec<String> = key.iter().flat_map(|key| key.names()).map(Into::into).collect();
         let column = |(name, kind, nullable): &(String, Option<ColumnType>, bool)| {
             let nullable = *nullable && (schema.is_some() || !key.contains(name));
             Some(Column { name: name.clone(), kind: kind.as_ref()?.kind.clone(), nullable })
         };
         let columns: Vec<_> = members.iter().filter_map(column).collect();
-        // A router adds the shard to the key, and that is no column.
-        let indexes = key.iter().filter_map(|name| columns.iter().position(|column| column.name == *name)).collect();
+        let index = |name: &String| columns.iter().position(|column| column.name == *name);
+        // Part of a key would take different rows for one.
+        let indexes = key.iter().filter(|name| index(name).is_some() || !added.contains(&name.as_str())).map(index);
+        let indexes = indexes.collect::<Option<_>>().unwrap_or_default();
         let members = members.into_iter().map(|(name, kind, _)| (name, kind)).collect();
         Self { table: named(columns, indexes), schema: schema.map(Into::into), members, key }
     }
@@ -171,8 +185,10 @@ impl Shape {
         let fits = |image: &&Members| {
             let mut pairs = image.0.iter().zip(&self.members);
             image.0.len() == self.members.len()
-                && pairs
-                    .all(|((name, json), (known, kind))| name.0 == *known && (kind.is_some() || json.get() == "null"))
+                && pairs.all(|((name, json), (known, kind))| {
+                    name.0 == *known
+                        && (json.get() == "null" || kind.as_ref().is_some_and(|kind| !kind.is_outgrown_by(json.get())))
+                })
         };
         self.schema.as_deref() == schema
             && key.iter().flat_map(|key| key.names()).eq(self.key.iter().map(String::as_str))

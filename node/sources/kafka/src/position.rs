@@ -12,6 +12,9 @@ pub struct Position {
     /// By topic, where records are read a second time for tables that were parked.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub replays: BTreeMap<String, Replay>,
+    /// The id of the last request taken for each table.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub requests: BTreeMap<String, String>,
     /// The topics that exist when it is first used are read from their ends.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_latest: bool,
@@ -22,6 +25,9 @@ pub struct Replay {
     /// Below this offset, only these tables are sent, each from its own.
     pub until: i64,
     pub tables: Vec<(TableName, i64)>,
+    /// Tables whose truncates an operator has dealt with.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub untruncated: Vec<TableName>,
 }
 
 impl Position {
@@ -35,7 +41,7 @@ impl Position {
         serde_json::json!(self).to_string()
     }
 
-    pub fn replay(&mut self, topic: &str, table: &TableName, from: i64) {
+    pub fn replay(&mut self, topic: &str, table: &TableName, from: i64, is_asked: bool) {
         let Some(offset) = self.offsets.get_mut(topic) else { return };
         let replay = self.replays.entry(topic.to_owned()).or_default();
         replay.until = replay.until.max(*offset);
@@ -43,12 +49,15 @@ impl Position {
         replay.tables.iter_mut().for_each(|(_, own)| *own = (*own).max(*offset));
         replay.tables.retain(|(other, _)| other != table);
         replay.tables.push((table.clone(), from));
+        replay.untruncated.extend(is_asked.then(|| table.clone()));
         *offset = from.min(*offset);
     }
 
-    pub fn wants(&self, topic: &str, offset: i64, table: &TableName) -> bool {
-        let replay = self.replays.get(topic).filter(|replay| offset < replay.until);
-        replay.is_none_or(|replay| replay.tables.iter().any(|(wanted, from)| wanted == table && offset >= *from))
+    /// `is_doubtful`: a truncate that cannot be applied.
+    pub fn wants(&self, topic: &str, offset: i64, table: &TableName, is_doubtful: bool) -> bool {
+        let Some(replay) = self.replays.get(topic).filter(|replay| offset < replay.until) else { return true };
+        replay.tables.iter().any(|(wanted, from)| wanted == table && offset >= *from)
+            && !(is_doubtful && replay.untruncated.contains(table))
     }
 
     pub fn advance(&mut self, topic: &str, next: i64) {
@@ -65,7 +74,10 @@ impl Position {
 /// Turns what an operator typed into a position.
 pub fn parse_reset(text: &str) -> Result<String, String> {
     let position = match text.trim() {
-        "earliest" | "copy" => Position::default(),
+        "copy" => {
+            return Err("a topic cannot be copied; reset the position to `earliest` to read all of it again".into());
+        }
+        "earliest" => Position::default(),
         "latest" => Position { is_latest: true, ..Position::default() },
         json => Position::parse(json).map_err(|_| {
             format!(r#"{text:?} is no position; give earliest, latest, or {{"offsets": {{"TOPIC": N}}}}"#)

@@ -54,11 +54,7 @@ impl Reading {
 
     fn read(&mut self) -> Result<()> {
         let (topics, mut work) = (Topics::connect(&self.config)?, Work::default());
-        // Whatever parked a table may have been mended since; if not, it is parked again at the same place.
-        for parked in self.task.progress.read().parked {
-            parked.missed_from.iter().for_each(|(topic, from)| self.position.replay(topic, &parked.table, *from));
-            work.batch.add_note(Note::Resuming(parked.table));
-        }
+        self.resume_parked(&topics, &mut work.batch)?;
         let ends = self.assign_new(&topics, &mut work)?;
         self.goal.get_or_init(|| ends);
         self.task.progress.connected(&self.config.brokers);
@@ -81,6 +77,34 @@ impl Reading {
                 looked = Instant::now();
             }
         }
+        Ok(())
+    }
+
+    /// Whatever parked a table may have been mended since; if not, it is parked again at the same place. Only when an
+    /// operator asks does it go on past a truncate, or past records that are gone.
+    fn resume_parked(&mut self, topics: &Topics, batch: &mut Batch) -> Result<()> {
+        let requests = self.task.directions.borrow().copies.clone();
+        for parked in self.task.progress.read().parked {
+            let name = parked.table.to_string();
+            let is_asked = requests.get(&name).is_some_and(|id| self.position.requests.get(&name) != Some(id));
+            let mut starts = Vec::new();
+            for (topic, from) in &parked.missed_from {
+                starts.push((topic, *from, topics.ends(topic, self.partition)?.0));
+            }
+            if starts.iter().any(|(_, from, first)| from < first) {
+                tracing::warn!(
+                    "table {name}: some of what it missed is no longer in its topic, and resuming it skips that"
+                );
+                if !is_asked {
+                    continue;
+                }
+            }
+            for (topic, from, first) in starts {
+                self.position.replay(topic, &parked.table, from.max(first), is_asked);
+            }
+            batch.add_note(Note::Resuming(parked.table));
+        }
+        self.position.requests = requests;
         Ok(())
     }
 
@@ -116,7 +140,7 @@ impl Reading {
     fn gone(&self, detail: &str) -> Error {
         Error::lasting(
             format!("records of partition {} that were not yet read are gone: {detail}", self.partition),
-            "Keep records for longer, and go on with `tailrace reset PIPELINE SHARD earliest`.",
+            "Keep records for longer, and go on with `tailrace position PIPELINE --shard SHARD --reset earliest`.",
         )
     }
 
@@ -147,7 +171,9 @@ impl Reading {
         if let Some((value, decoder)) = message.payload().zip(work.decoders.get_mut(topic)) {
             let record = Record { key: message.key(), value, topic: label, offset };
             let place = || format!("topic {topic}, partition {}, offset {offset}", self.partition);
-            match decoder.decode(record, &mut work.batch, |table| self.position.wants(topic, offset, table)) {
+            match decoder.decode(record, &mut work.batch, |table, is_doubtful| {
+                self.position.wants(topic, offset, table, is_doubtful)
+            }) {
                 Ok(()) => {}
                 Err(Fault::Other(error)) => return Err(error.about(place())),
                 Err(Fault::Unreadable(cause)) => {

@@ -13,6 +13,8 @@ pub struct ColumnType {
     pub kind: Kind,
     /// Of a time that is written as a number.
     pub unit: Unit,
+    /// It is what the sink holds, which the source may have widened since.
+    is_hint: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -25,17 +27,31 @@ pub enum Unit {
 
 impl From<Kind> for ColumnType {
     fn from(kind: Kind) -> Self {
-        Self { kind, unit: Unit::Unknown }
+        Self { kind, unit: Unit::Unknown, is_hint: false }
     }
 }
 
 impl ColumnType {
+    pub fn hinted(kind: Kind) -> Self {
+        Self { is_hint: true, ..kind.into() }
+    }
+
+    pub fn is_outgrown_by(&self, json: &str) -> bool {
+        match self.kind {
+            INT if self.is_hint => json.parse::<i64>().is_ok_and(|number| i32::try_from(number).is_err()),
+            Kind::Float if self.is_hint => {
+                json.parse::<f64>().is_ok_and(|it| (it as f32).to_string().parse() != Ok(it))
+            }
+            _ => false,
+        }
+    }
+
     fn timestamp(unit: Unit) -> Self {
-        Self { kind: Kind::DateTime { precision: if unit == Unit::Millis { 3 } else { 6 } }, unit }
+        Self { kind: Kind::DateTime { precision: if unit == Unit::Millis { 3 } else { 6 } }, unit, is_hint: false }
     }
 
     fn time(unit: Unit) -> Self {
-        Self { kind: Kind::Time { precision: 6 }, unit }
+        Self { kind: Kind::Time { precision: 6 }, unit, is_hint: false }
     }
 
     /// What has no kind of its own, such as an array, is kept as JSON.

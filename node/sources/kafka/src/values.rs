@@ -61,7 +61,7 @@ pub fn cell(json: &str, column: &ColumnType, decimals: Decimals, batch: &mut Bat
             civil(json.parse::<i64>().ok().map_or_else(|| iso(&text(json)?), |days| days.checked_mul(MICROS_A_DAY))?)?
         }
         Kind::DateTime { .. } => civil(micros().or_else(|| iso(&text(json)?))?)?,
-        Kind::Timestamp { .. } => Cell::Micros(iso(&text(json)?)?),
+        Kind::Timestamp { .. } => civil(iso(&text(json)?)?)?,
         Kind::Time { .. } => Cell::Micros(micros()?),
         Kind::Bytes | Kind::Vector => Cell::Bytes(batch.add_bytes(&base64(&text(json)?)?, 0)),
         Kind::Geometry { .. } => {

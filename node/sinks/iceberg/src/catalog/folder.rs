@@ -27,9 +27,13 @@ impl Folder {
         self.store.write(&self.file(name, "version-hint.text"), version.to_string()).await
     }
 
-    async fn latest(&self, name: &TableName) -> Result<Option<u64>> {
+    async fn hint(&self, name: &TableName) -> Result<Option<u64>> {
         let hint = self.store.read_if_there(&self.file(name, "version-hint.text")).await?;
-        let hint = hint.and_then(|text| str::from_utf8(&text).ok()?.trim().parse::<u64>().ok());
+        Ok(hint.and_then(|text| str::from_utf8(&text).ok()?.trim().parse().ok()))
+    }
+
+    async fn latest(&self, name: &TableName) -> Result<Option<u64>> {
+        let hint = self.hint(name).await?;
         let mut version = match hint {
             Some(hint) if self.store.exists(&self.version(name, hint)).await? => hint,
             _ => {
@@ -69,15 +73,12 @@ impl Catalog for Folder {
         if !self.store.write_new(&location, next.json).await? {
             return Ok(false);
         }
-        // Versions are removed oldest first. If the base is gone, this number may have been free only for that reason.
-        if !self.store.exists(&base.location).await? {
-            if self.latest(&base.name).await? != Some(version) {
-                self.store.remove(location).await?;
-            }
+        // Old versions are removed, so a writer that was frozen may find its number free again.
+        if self.hint(&base.name).await? > Some(version) {
             return Ok(false);
         }
         self.point_to(&base.name, version).await?;
-        for outdated in next.outdated.into_iter().filter(|outdated| *outdated != base.location) {
+        for outdated in next.outdated.into_iter() {
             self.store.remove(outdated).await?;
         }
         Ok(true)

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use iceberg::spec::{FormatVersion, Schema, SortOrder, TableMetadata, TableMetadataBuilder, UnboundPartitionSpec};
 use iceberg::{TableRequirement, TableUpdate};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tailrace_aws::Aws;
 use tailrace_change::{Error, Result, TableName};
 
@@ -120,11 +120,27 @@ impl Loaded {
 
     /// For catalogs that keep only a pointer.
     fn successor(&self, updates: Vec<TableUpdate>) -> Result<Successor> {
-        let builder = self.metadata.clone().into_builder(Some(self.location.clone()));
+        const DOING: &str = "change the table's metadata";
+        let adds_snapshot = updates.iter().any(|update| matches!(update, TableUpdate::AddSnapshot { .. }));
+        let (last_updated, mut base) = (self.metadata.last_updated_ms(), self.metadata.clone());
+        // Without a snapshot the library takes the clock's time, and refuses it if the logs are ahead of that.
+        let is_ahead = !adds_snapshot && last_updated > tailrace_change::now_micros() / 1000;
+        if is_ahead {
+            let mut json = serde_json::to_value(&base).map_err(cannot(DOING))?;
+            (json["snapshot-log"], json["metadata-log"]) = (json!([]), json!([]));
+            base = serde_json::from_value(json).map_err(cannot(DOING))?;
+        }
+        let builder = base.into_builder(Some(self.location.clone()));
         let built = updates.into_iter().try_fold(builder, |builder, update| update.apply(builder));
-        let built = built.and_then(TableMetadataBuilder::build).map_err(cannot("change the table's metadata"))?;
-        let mut json = serde_json::to_value(&built.metadata).map_err(cannot("write the table's metadata"))?;
-        json["last-updated-ms"] = built.metadata.last_updated_ms().max(self.metadata.last_updated_ms()).into();
+        let built = built.and_then(TableMetadataBuilder::build).map_err(cannot(DOING))?;
+        let mut json = serde_json::to_value(&built.metadata).map_err(cannot(DOING))?;
+        json["last-updated-ms"] = built.metadata.last_updated_ms().max(last_updated).into();
+        if is_ahead {
+            let kept =
+                self.metadata.history().iter().filter(|it| built.metadata.snapshot_by_id(it.snapshot_id).is_some());
+            json["snapshot-log"] = json!(kept.collect::<Vec<_>>());
+            json["metadata-log"] = json!([self.metadata.metadata_log(), built.metadata.metadata_log()].concat());
+        }
         let removes = self.property("write.metadata.delete-after-commit.enabled") == Some("true");
         let outdated = built.expired_metadata_logs.into_iter().filter(|_| removes).map(|log| log.metadata_file);
         Ok(Successor { json: json.to_string().into_bytes(), outdated: outdated.collect(), metadata: built.metadata })
@@ -152,6 +168,21 @@ impl Successor {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_table_that_a_fast_clock_last_changed_can_still_be_changed() {
+        let (schema, spec, properties) = (Schema::builder().build().unwrap(), Default::default(), HashMap::new());
+        let first = Successor::first(NewTable { schema, spec, properties }, "file:///t".into()).unwrap();
+        let (mut json, tomorrow): (Value, _) =
+            (serde_json::from_slice(&first.json).unwrap(), first.metadata.last_updated_ms() + 86_400_000);
+        json["last-updated-ms"] = tomorrow.into();
+        json["metadata-log"] = json!([{"metadata-file": "v1", "timestamp-ms": tomorrow}]);
+        let name = TableName::new("d", "t");
+        let table = Loaded::parse(&name, json, "v2".into(), Value::Null).unwrap();
+        let next = table.successor(vec![TableUpdate::SetProperties { updates: [("a".into(), "b".into())].into() }]);
+        let next = Loaded::from_file(&name, &next.unwrap().json, "v3".into(), Value::Null).unwrap();
+        assert_eq!((next.property("a"), next.metadata.metadata_log().len()), (Some("b"), 2));
+    }
 
     #[test]
     fn a_name_cannot_leave_its_folder() {

@@ -104,7 +104,11 @@ impl Catalog for Rest {
     async fn load(&self, name: &TableName) -> Result<Option<Loaded>> {
         match self.call(&["namespaces", &name.database, "tables", &name.table], None).await? {
             // A bare 404 may be a proxy's, and a table that seems gone loses its pending files.
-            (StatusCode::NOT_FOUND, answer) if answer["error"].is_object() => Ok(None),
+            (StatusCode::NOT_FOUND, answer)
+                if answer["error"]["type"].as_str().is_some_and(|it| it.starts_with("NoSuch")) =>
+            {
+                Ok(None)
+            }
             (StatusCode::OK, Value::Object(mut answer)) => {
                 let metadata = answer.remove("metadata").unwrap_or_default();
                 Loaded::parse(name, metadata, String::new(), Value::Null).map(Some)

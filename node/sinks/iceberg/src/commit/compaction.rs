@@ -89,7 +89,7 @@ pub async fn run(lake: Arc<Lake>, names: Names, table: Arc<Loaded>, merges: Vec<
                 tokio::task::block_in_place(|| spool.write(&live.map_err(cannot(DOING))?))?;
             }
         }
-        let location = names.parquet(&table.folder("data"), "");
+        let location = names.parquet(table.metadata.uuid(), &table.folder("data"), "");
         let stored = spool.store(&lake, &location).await?;
         let (spec, values) = merge.0[0].0.part.clone();
         let file =

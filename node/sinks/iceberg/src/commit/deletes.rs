@@ -149,7 +149,7 @@ async fn write(attempt: &Attempt<'_>, part: &Part, dead: &Dead) -> Result<DataFi
         }
         Ok::<_, Error>(())
     })?;
-    let location = attempt.names.parquet(&attempt.table.folder("data"), "-deletes");
+    let location = attempt.names.parquet(attempt.table.metadata.uuid(), &attempt.table.folder("data"), "-deletes");
     let stored = spool.store(attempt.lake, &location).await?;
     let mut file = describe(&location, stored.bytes, &stored.footer, &SCHEMA.0);
     file.content(DataContentType::PositionDeletes).partition_spec_id(part.0).partition(part.1.clone());

@@ -27,6 +27,13 @@ const ATTEMPTS: usize = 10;
 /// A compaction this small is waited for, so that a process that runs only briefly does it too.
 const QUICK_BYTES: u64 = 4 << 20;
 
+#[derive(PartialEq)]
+enum Outcome {
+    Settled,
+    /// From several plans.
+    NoChange,
+}
+
 type Job<T> = AbortOnDropHandle<Result<T>>;
 
 pub struct Keeper {
@@ -69,8 +76,18 @@ impl Keeper {
         self.listing.update(&self.station.lake.store, &table).await.map(|()| Some(table))
     }
 
-    /// Each attempt checks what the table has, finds the dead rows and commits, all from one load of it.
     pub async fn apply(&mut self, plans: &[(&PendingPlan, TablePlan)]) -> Result<()> {
+        // Plans that cancel out would leave the branch where it is, and a late commit of the first could still land.
+        if self.apply_together(plans).await? == Outcome::NoChange {
+            for plan in plans.chunks(1) {
+                self.apply_together(plan).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Each attempt checks what the table has, finds the dead rows and commits, all from one load of it.
+    async fn apply_together(&mut self, plans: &[(&PendingPlan, TablePlan)]) -> Result<Outcome> {
         let (station, started) = (self.station.clone(), Instant::now());
         let (lake, names) = (&*station.lake, station.names().await?);
         for _ in 0..ATTEMPTS {
@@ -82,7 +99,7 @@ impl Keeper {
                     "To fill it again: tailrace copy PIPELINE TABLE",
                 ));
             }
-            let Some(table) = table else { return Ok(()) };
+            let Some(table) = table else { return Ok(Outcome::Settled) };
             let applied =
                 |series| table.property(&applied_property(series)).and_then(|it| it.parse().ok()).unwrap_or(0);
             let due: Vec<_> =
@@ -107,14 +124,14 @@ impl Keeper {
                 self.deletes.record(&attempt, &mut edit, &already, newly).await?;
             }
             if edit.added.is_empty() && edit.removed.is_empty() {
-                return Ok(());
+                return Ok(if due.len() > 1 { Outcome::NoChange } else { Outcome::Settled });
             }
             if commit(&station, &attempt, edit).await? {
                 let (files, ms) =
                     (self.listing.manifests.iter().map(|it| it.1.len()).sum::<usize>(), started.elapsed().as_millis());
                 tracing::debug!(table = %self.name, files, ms, "committed");
                 self.may_compact = true;
-                return Ok(());
+                return Ok(Outcome::Settled);
             }
         }
         Err(contended())

@@ -3,7 +3,7 @@
 //! Plans hold every version of a row that their tasks saw, and the keys of deleted ones. Among plans that are resolved
 //! together the highest sequence of a key wins, and every row of that key that the table had before loses.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use arrow_array::Array;
@@ -148,14 +148,9 @@ impl Mirror {
 fn groups<'a>(plans: &[&'a TablePlan]) -> Vec<Vec<&'a PlannedFile>> {
     let mut groups: Vec<Vec<&PlannedFile>> = Vec::new();
     for plan in plans {
-        let mut own: Vec<Vec<&PlannedFile>> = Vec::new();
-        for file in &plan.files {
-            match own.iter_mut().find(|group| group[0].identity == file.identity) {
-                Some(group) => group.push(file),
-                None => own.push(vec![file]),
-            }
-        }
-        for files in own {
+        let mut own = BTreeMap::<_, Vec<_>>::new();
+        plan.files.iter().for_each(|file| own.entry((file.phase, &file.identity)).or_default().push(file));
+        for files in own.into_values() {
             let rows = |files: &[&PlannedFile]| files.iter().map(|file| file.rows as usize).sum::<usize>();
             match groups.last_mut() {
                 Some(last) if last[0].identity == files[0].identity && rows(last) + rows(&files) <= MOST_ROWS => {

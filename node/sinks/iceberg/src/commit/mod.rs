@@ -21,6 +21,7 @@ use index::Shelf;
 use keeper::Keeper;
 use tailrace_change::{Error, Result, TableName};
 
+use crate::error::surviving_panics;
 use crate::plan::Plan;
 use crate::write::Station;
 
@@ -42,12 +43,19 @@ impl Committer {
         *self = Self::new(self.station.clone());
     }
 
-    /// Applies every plan that waits. A table that fails holds up no other, but its plans stay.
+    /// Applies every plan that waits. If a table fails the others are still committed, but the plans stay.
     pub async fn commit(&mut self) -> Result<()> {
         let pending = self.station.plans.pending(true).await?;
         let mut by_table = BTreeMap::<_, Vec<_>>::new();
+        let folder = if pending.plans.is_empty() { None } else { self.station.lake.folder_id().await? };
         for plan in &pending.plans {
-            for table in Plan::parse(&plan.body)?.tables {
+            let parsed = Plan::parse(&plan.body)?;
+            if parsed.folder.zip(folder.as_ref()).is_some_and(|(theirs, ours)| theirs != *ours) {
+                let fix =
+                    "Mount one shared folder on every node. If it was emptied, delete the pipeline and apply it again.";
+                return Err(Error::passing("a node wrote to another warehouse than this node finds at that path", fix));
+            }
+            for table in parsed.tables {
                 by_table.entry(table.name.clone()).or_default().push((plan, table));
             }
         }
@@ -81,7 +89,7 @@ impl Committer {
             let warn = move |error: Error| {
                 tracing::warn!("upkeep of table {name} will be tried again: {error}. {}", error.fix)
             };
-            jobs.push(keeper.keep_up().map(move |outcome| outcome.unwrap_or_else(warn)).boxed());
+            jobs.push(surviving_panics(keeper.keep_up()).map(move |outcome| outcome.unwrap_or_else(warn)).boxed());
         }
         stream::iter(jobs).buffer_unordered(TABLES_AT_ONCE).boxed().collect::<()>().await;
     }

@@ -53,7 +53,7 @@ impl Attempt<'_> {
     /// stand.
     pub async fn commit(&self, edit: Edit) -> Result<bool> {
         let metadata = &self.table.metadata;
-        let (id, name) = (rand::random_range(1..i64::MAX), self.names.unique());
+        let (id, name) = (rand::random_range(1..i64::MAX), self.names.unique(metadata.uuid()));
         let mut draft = Draft { attempt: self, id, name, memory: FileIO::new_with_memory(), manifests: Vec::new() };
         let summary = self.summary(&edit);
         draft.add(edit.added).await?;

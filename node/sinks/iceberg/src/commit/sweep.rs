@@ -30,12 +30,22 @@ fn is_collected(table: &Loaded) -> bool {
 }
 
 /// The snapshots that are old, and that no branch or tag keeps.
-fn expired(table: &Loaded, keep: Duration) -> Vec<SnapshotRef> {
+fn expired(table: &Loaded, keep: Duration, interval: Duration) -> Vec<SnapshotRef> {
     let metadata = &table.metadata;
     let setting = |key| table.property(key).and_then(|text| text.parse::<i64>().ok());
     let age = setting("history.expire.max-snapshot-age-ms").unwrap_or(keep.as_millis() as i64);
     let fewest = setting("history.expire.min-snapshots-to-keep").unwrap_or(1);
-    let is_young = |snapshot: &SnapshotRef, age: i64| snapshot.timestamp_ms() >= table.now_millis().saturating_sub(age);
+    let now = tailrace_change::now_micros() / 1000;
+    let is_young = |snapshot: &SnapshotRef, age: i64| {
+        // After a commit by a fast clock the table's time stands still, so the commits since are counted instead.
+        let commits = metadata.last_sequence_number() - snapshot.sequence_number();
+        let counted = commits.saturating_mul(interval.as_millis() as i64 / 2);
+        if snapshot.timestamp_ms() > now + 60_000 {
+            counted <= age
+        } else {
+            snapshot.timestamp_ms() >= now.saturating_sub(age)
+        }
+    };
     let mut kept: HashSet<_> = metadata.current_snapshot_id().into_iter().collect();
     for reference in table.refs.values() {
         let (fewest, age) = match reference.retention {
@@ -62,7 +72,7 @@ fn expired(table: &Loaded, keep: Duration) -> Vec<SnapshotRef> {
 
 /// Returns the snapshots that are gone, whose files are still to be deleted.
 pub async fn expire(lake: &Lake, table: &Loaded) -> Result<Vec<SnapshotRef>> {
-    let gone = expired(table, lake.config.upkeep.keep_snapshots);
+    let gone = expired(table, lake.config.upkeep.keep_snapshots, lake.config.commit_interval);
     if gone.is_empty() || !is_collected(table) {
         return Ok(Vec::new());
     }
@@ -143,7 +153,7 @@ pub async fn remove_orphans(
     }
     let (mut marks, mut orphans) = (HashSet::new(), Vec::new());
     for folder in HashSet::from([table.folder("data"), table.folder("metadata")]) {
-        let ours = lake.store.list(&folder, |file| names.is_ours(file)).await?.into_iter();
+        let ours = lake.store.list(&folder, names.is_ours(table.metadata.uuid())).await?.into_iter();
         // Another table's folder may lie within this one.
         let is_directly_in = |location: &String| location.rsplit_once('/').is_some_and(|(parent, _)| parent == folder);
         for location in ours.filter(|location| is_directly_in(location) && !needed.contains(&mark(location))) {

@@ -90,7 +90,8 @@ impl Evolution {
         let is_applied = memory.has_applied(source, lineage);
         let remembered = memory.fields(source).filter(|ids| lineage.is_empty() || is_applied && draft.has_all(ids));
         let chosen = remembered.map_or_else(|| draft.choose_fields(), |ids| ids.iter().copied().map(Some).collect());
-        if !is_applied || binding.is_alone {
+        // A routed table may be fed by unrelated ones, which still have the column.
+        if (!is_applied || binding.is_alone) && !lake.router.has_rules() {
             draft.drop_fields(&chosen, &memory);
         }
         draft.rename_fields(&chosen);
@@ -265,12 +266,17 @@ impl Draft<'_> {
         let field = &mut fields[index];
         field.required &= wanted.is_never_null;
         let (target, existing) = (self.binding.target, field.field_type.to_string());
+        let way_out = match self.binding.source.shard {
+            // A topic is replayed only from here on.
+            Some(_) => format!("Rename that column of {target}, where its earlier values will stay"),
+            None => format!("Rename or drop that column of {target}, or drop the table"),
+        };
         let unfit = || {
             let needed =
                 if wanted.children.is_empty() { types::natural(&wanted.kind).to_string() } else { "struct".into() };
             Refusal::unfit(
                 format!("column {} needs {needed}, and Iceberg cannot make that of {existing}", wanted.name),
-                format!("Rename or drop that column of {target}, or drop the table"),
+                way_out.clone(),
             )
         };
         let mut children = Vec::new();

@@ -24,6 +24,7 @@ use tailrace_change::{Error, Table, TableName};
 pub use types::{may_be_no_date, suggested};
 
 use crate::catalog::{Loaded, NewTable};
+use crate::config::Mode;
 use crate::error::{Refusal, cannot};
 use crate::lake::Lake;
 
@@ -76,6 +77,14 @@ impl Binding<'_> {
         if table.metadata.format_version() != FormatVersion::V2 {
             let cause = format!("it has format {}, and Tailrace writes only v2", table.metadata.format_version());
             return Err(Refusal::unfit(cause, "Set its format-version to 2, or route the rows to a new table"));
+        }
+        let has = |name| table.metadata.current_schema().field_by_name(name).is_some();
+        if self.lake.config.mode == Mode::Upsert && has(SHARD) && has(SOURCE) != self.lake.router.merges() {
+            let cause = format!(
+                "a mirror's key has {SOURCE} only where there are routes, and that has changed for {}",
+                self.target
+            );
+            return Err(Refusal::unfit(cause, "Drop that table, or put the routes back as they were"));
         }
         Evolution::of(self, Some(table))
     }

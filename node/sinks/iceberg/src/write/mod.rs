@@ -24,6 +24,7 @@ use tailrace_change::{Advance, Claim, Error, Plans, Progress, Receipt, Result};
 use tokio::sync::{Notify, OnceCell, watch};
 pub use writer::TaskWriter;
 
+use crate::error::surviving_panics;
 use crate::lake::{Lake, Names};
 use crate::plan::Plan;
 
@@ -63,7 +64,7 @@ impl Station {
     }
 
     pub async fn names(&self) -> Result<&Names> {
-        self.names.get_or_try_init(|| async { Ok(Names::of(&self.plans.pending(false).await?.series)) }).await
+        self.names.get_or_try_init(|| async { Ok(Names { series: self.plans.pending(false).await?.series }) }).await
     }
 
     pub async fn join(self: &Arc<Self>, claim: Claim, progress: Arc<Progress>) -> Result<(TaskWriter, Option<String>)> {
@@ -121,7 +122,8 @@ impl Station {
         if let Some(error) = failure.borrow().clone() {
             return Err(error);
         }
-        if let Err(error) = pieces.into_iter().try_for_each(|piece| round.add(&self.lake, piece)) {
+        let adding = async { pieces.into_iter().try_for_each(|piece| round.add(&self.lake, piece)) };
+        if let Err(error) = surviving_panics(adding).await {
             self.fail(&mut round, error.clone());
             return Err(error);
         }
@@ -172,7 +174,7 @@ impl Station {
             }
             std::mem::take(&mut *current)
         };
-        match self.submit(&mut round).await {
+        match surviving_panics(self.submit(&mut round)).await {
             Ok(number) => self.unsigned.send_modify(|unsigned| unsigned.push_back((number, round.receipts))),
             Err(error) => self.fail(&mut *self.round.lock().await, error),
         }
@@ -192,7 +194,7 @@ impl Station {
             let from = self.tasks.lock().get(shard).and_then(|member| member.stored.clone());
             Advance { claim: claim.clone(), from, to: to.clone() }
         };
-        let plan = (!tables.is_empty()).then(|| Plan::to_json(tables));
+        let plan = if tables.is_empty() { None } else { Some(Plan::to_json(self.lake.folder_id().await?, tables)) };
         let number = self.plans.submit(round.reached.iter().map(advance).collect(), plan).await?;
         let mut tasks = self.tasks.lock();
         for (shard, (_, checkpoint)) in std::mem::take(&mut round.reached) {

@@ -29,6 +29,8 @@ pub enum Piece {
     /// Without a partition, the keys of deleted rows.
     Rows {
         layout: Arc<Layout>,
+        /// A digest of the shard and the source table.
+        feed: u64,
         partition: Option<Struct>,
         batch: RecordBatch,
     },
@@ -53,6 +55,8 @@ pub struct Round {
     files: Vec<OpenFile>,
     /// The file that takes the next rows of each kind.
     current: HashMap<FileKind, usize>,
+    /// For each table and feed: the fields of its key, and how often they have changed.
+    keys: HashMap<(Uuid, u64), (Vec<i32>, u32)>,
     clears: Vec<(TableName, Uuid, Clear)>,
     rows: usize,
 }
@@ -62,12 +66,14 @@ struct FileKind {
     table: Uuid,
     schema: SchemaRef,
     identity: Vec<i32>,
+    phase: u32,
     partition: Option<(i32, Struct)>,
 }
 
 struct OpenFile {
     layout: Arc<Layout>,
     partition: Option<Struct>,
+    phase: u32,
     waiting: Vec<RecordBatch>,
     waiting_bytes: usize,
     spool: Option<Spool>,
@@ -80,14 +86,19 @@ impl Round {
 
     pub fn add(&mut self, lake: &Lake, piece: Piece) -> Result<()> {
         let bytes = piece.bytes();
-        let (layout, partition, batch) = match piece {
-            Piece::Rows { layout, partition, batch } => (layout, partition, batch),
+        let (layout, feed, partition, batch) = match piece {
+            Piece::Rows { layout, feed, partition, batch } => (layout, feed, partition, batch),
             Piece::Clear { name, uuid, clear } => return Ok(self.clears.push((name, uuid, clear))),
         };
+        let identity = if lake.config.mode == Mode::Upsert { layout.identity() } else { Vec::new() };
+        let (last, phase) = self.keys.entry((layout.uuid, feed)).or_insert_with(|| (identity.clone(), 0));
+        *phase += u32::from(std::mem::replace(last, identity.clone()) != identity);
+        let phase = *phase;
         let kind = FileKind {
+            phase,
             table: layout.uuid,
             schema: batch.schema(),
-            identity: layout.identity(),
+            identity,
             partition: partition.clone().map(|values| (layout.spec_id, values)),
         };
         let has_room =
@@ -95,7 +106,14 @@ impl Round {
         let index =
             self.current.get(&kind).copied().filter(|index| has_room(&self.files[*index])).unwrap_or_else(|| {
                 self.current.insert(kind, self.files.len());
-                self.files.push(OpenFile { layout, partition, waiting: Vec::new(), waiting_bytes: 0, spool: None });
+                self.files.push(OpenFile {
+                    layout,
+                    partition,
+                    phase,
+                    waiting: Vec::new(),
+                    waiting_bytes: 0,
+                    spool: None,
+                });
                 self.files.len() - 1
             });
         self.rows += batch.num_rows();
@@ -139,12 +157,13 @@ impl OpenFile {
     async fn store(mut self, lake: &Lake, names: &Names) -> Result<Option<(Arc<Layout>, PlannedFile)>> {
         self.spill(lake)?;
         let (Some(spool), layout) = (self.spool.take(), self.layout.clone()) else { return Ok(None) };
-        let location = names.parquet(&layout.folder, if self.partition.is_some() { "" } else { "-keys" });
+        let location = names.parquet(layout.uuid, &layout.folder, if self.partition.is_some() { "" } else { "-keys" });
         let stored = spool.store(lake, &location).await?;
         let values = |values| Literal::Struct(values).try_into_json(&Type::Struct(layout.partition_type.clone()));
         let values = self.partition.take().map(values).transpose().map_err(cannot("note a file's partition"))?;
         let file = PlannedFile {
             location,
+            phase: self.phase,
             bytes: stored.bytes,
             rows: stored.footer.file_metadata().num_rows() as u64,
             partition: values.map(|values| Partition { spec: layout.spec_id, values }),

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use arrow_array::{Array, RecordBatch};
 use iceberg::spec::Struct;
 use tailrace_change::{Batch, Change, Op, Row, Table, TableName, Value};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::arrays::{Entry, Labels, record_batch};
 use super::round::Piece;
@@ -81,8 +82,9 @@ pub fn pieces(
     labels: Labels,
     mode: Mode,
 ) -> Result<Vec<Piece>, Refusal> {
-    let mut pieces = Vec::new();
-    let mut add = |partition, batch| pieces.push(Piece::Rows { layout: layout.clone(), partition, batch });
+    let (mut pieces, feed) =
+        (Vec::new(), xxh3_64(labels.shard.as_bytes()).rotate_left(1) ^ xxh3_64(labels.source.as_bytes()));
+    let mut add = |partition, batch| pieces.push(Piece::Rows { layout: layout.clone(), feed, partition, batch });
     if mode == Mode::Upsert {
         require_real_dates(layout, rows, labels)?;
     }

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use tailrace_change::{Error, Parked, Result, TableName, now_micros};
 
 use crate::IcebergConfig;
+use crate::config::{CatalogType, Mode};
 use crate::schema::Lineage;
 
 const VERSION: u32 = 1;
@@ -13,7 +14,7 @@ const VERSION: u32 = 1;
 #[derive(Serialize, Deserialize)]
 pub struct ShardState {
     version: u32,
-    /// Names the mode and the warehouse. A position says nothing about what another one holds.
+    /// Names the mode, the catalog and the warehouse. A position says nothing about what another one holds.
     place: String,
     /// The last number that was given to a change.
     pub sequence: i64,
@@ -45,7 +46,13 @@ struct Checkpoint {
 impl ShardState {
     /// Returns also the checkpoint, if it counts.
     pub fn resume(config: &IcebergConfig, stored: Option<String>) -> Result<(Self, Option<String>)> {
-        let place = format!("{:?} {}", config.mode, config.warehouse.trim_end_matches('/'));
+        let is_name = config.catalog_type() == CatalogType::Rest;
+        let warehouse = if is_name { config.warehouse.clone() } else { crate::catalog::root(config)? };
+        let (bucket, path) = crate::store::split(warehouse.trim_end_matches('/'));
+        let catalog = config.catalog.iter().flat_map(|it| it.uri.iter().chain(&it.prefix).chain(&it.catalog_id));
+        let catalog: String = catalog.map(|part| part.trim_end_matches('/')).collect();
+        let kinds = [config.mode == Mode::Upsert, is_name, config.catalog_type() == CatalogType::Glue].map(u8::from);
+        let place = serde_json::json!([kinds, catalog, bucket, path]).to_string();
         let place = format!("{:08x}", xxhash_rust::xxh3::xxh3_64(place.as_bytes()) as u32);
         let own = stored.as_deref().and_then(|text| serde_json::from_str::<Checkpoint>(text).ok()?.iceberg);
         let own = own.map(|own| {
@@ -60,6 +67,11 @@ impl ShardState {
             Some(own) if own.place == place => (own, stored),
             // Counted from the time in nanoseconds, it is above what an earlier pipeline gave to the same shard.
             other => {
+                if stored.is_some() {
+                    tracing::warn!(
+                        "its checkpoint is for another sink, mode, catalog or warehouse, so the task starts afresh"
+                    );
+                }
                 let sequence = (now_micros() * 1000).max(other.map_or(0, |it| it.sequence));
                 (Self { version: VERSION, place, sequence, tables: BTreeMap::new() }, None)
             }

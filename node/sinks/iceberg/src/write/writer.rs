@@ -105,19 +105,32 @@ impl TaskWriter {
             by_table.entry(change.table).or_default().push((change, self.state.sequence + 1));
             self.state.sequence += 2;
         }
+        let mut made = Vec::new();
         for (table, changes) in by_table {
-            let source = &batch.tables[table as usize];
+            let (source, mut own) = (&batch.tables[table as usize], Vec::new());
             if self.state.table(&source.name).parked.is_none() {
                 let outcome = match changes.last() {
-                    Some(&(last, sequence)) if last.op == Op::Truncate => self.truncate(source, sequence, pieces).await,
-                    _ => self.convert(batch, source, &changes).await.map(|converted| pieces.extend(converted)),
+                    Some(&(last, sequence)) if last.op == Op::Truncate => {
+                        self.truncate(source, sequence, &mut own).await
+                    }
+                    _ => self.convert(batch, source, &changes).await.map(|converted| own = converted),
                 };
                 self.park_if_unfit(&source.name, outcome)?;
             }
-            if let Some(parked) = &mut self.state.table(&source.name).parked {
-                changes.iter().for_each(|(change, _)| parked.miss(batch, change));
-                self.progress.left_out(changes.len());
+            made.push((source, own, changes));
+        }
+        // A parked table is replayed from one offset, and its versions may be interleaved. So none of them is kept.
+        let mut missed = Vec::new();
+        for (source, own, changes) in made {
+            match self.state.table(&source.name).parked.is_some() && (own.is_empty() || source.shard.is_some()) {
+                true => missed.extend(changes),
+                false => pieces.extend(own),
             }
+        }
+        missed.sort_by_key(|(_, sequence)| *sequence);
+        self.progress.left_out(missed.len());
+        for (change, _) in missed {
+            self.state.table(&batch.table(change).name).parked.iter_mut().for_each(|parked| parked.miss(batch, change));
         }
         Ok(())
     }

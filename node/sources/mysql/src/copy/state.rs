@@ -163,7 +163,12 @@ impl CopyState {
                 self.gone_columns.push(checksum(name));
             }
         }
-        edits.iter().any(|edit| matches!(edit, ColumnEdit::Added(name) if self.gone_columns.contains(&checksum(name))))
+        edits.iter().any(|edit| match edit {
+            ColumnEdit::Added(name) | ColumnEdit::Renamed { to: name, .. } => {
+                self.gone_columns.contains(&checksum(name))
+            }
+            _ => false,
+        })
     }
 
     /// Arranges to copy the tables that a statement filled or emptied without row events. If the pipeline `copies` nothing by

@@ -1,0 +1,5 @@
+//! The Iceberg sink: what a change costs beside Debezium and the Connect sink, and what size and time do to a mirror.
+
+pub mod backlog;
+pub mod demo;
+pub mod growth;

@@ -14,6 +14,8 @@ use crate::verdict::Verdict;
 const COLOURS: [&str; 5] = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#555555"];
 const LANES: [(Lane, &str); 4] =
     [(Lane::Nodes, "nodes"), (Lane::Links, "links"), (Lane::Servers, "servers"), (Lane::Edits, "edits")];
+/// A lane's faults take turns in this many rows, so that their names do not run into each other.
+const TURNS: usize = 3;
 const MARGIN: f64 = 90.0;
 const ROW: f64 = 20.0;
 const PLOT: f64 = 120.0;
@@ -73,9 +75,10 @@ fn page(command: &str, stage: &Stage, verdict: &Verdict) -> Markup {
 
 fn faults(axis: &Axis, episodes: &[Episode]) -> Markup {
     let rows = html! {
-        @for (row, (lane, name)) in LANES.iter().enumerate() {
-            (label(row, name))
-            @for Episode { fault, detail, time } in episodes.iter().filter(|episode| episode.fault.lane() == *lane) {
+        @for (index, (lane, name)) in LANES.iter().enumerate() {
+            (label(index * TURNS, name))
+            @for (turn, Episode { fault, detail, time }) in episodes.iter().filter(|it| it.fault.lane() == *lane).enumerate() {
+                @let row = index * TURNS + turn % TURNS;
                 (axis.bar(row, time, "#f3c9c4", &format!("{}: {detail}", fault.name())))
                 text x=(tenth(axis.x(time.start) + 2.0)) y=(row as f64 * ROW + 13.0) pointer-events="none" {
                     (fault.name())
@@ -83,7 +86,7 @@ fn faults(axis: &Axis, episodes: &[Episode]) -> Markup {
             }
         }
     };
-    axis.chart(LANES.len() as f64 * ROW, rows)
+    axis.chart((LANES.len() * TURNS) as f64 * ROW, rows)
 }
 
 fn owners(axis: &Axis, verdict: &Verdict) -> Markup {

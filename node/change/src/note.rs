@@ -19,6 +19,8 @@ pub struct Wants {
     pub definitions: bool,
     /// The sink keeps rows, so a table is copied again when DDL may have changed them, and every copy replaces them.
     pub mirrors: bool,
+    /// How long a change may wait so that batches are few and large, for a sink that commits only now and then.
+    pub patience: Option<Duration>,
 }
 
 /// An `origin` is an index into [`Batch::origins`](crate::Batch::origins).

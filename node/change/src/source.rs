@@ -73,7 +73,8 @@ impl Outlet {
 
     /// The size in bytes at which a batch should be sent.
     pub fn batch_bytes(&self) -> usize {
-        let by_memory = (self.task.memory.guaranteed() / 8).clamp(16 << 10, 256 << 10);
+        let largest = if self.task.wants.patience.is_some() { 2 << 20 } else { 256 << 10 };
+        let by_memory = (self.task.memory.guaranteed() / 8).clamp(16 << 10, largest);
         let rates = self.task.throttles.iter().filter_map(|throttle| throttle.rates().bytes_per_second);
         rates.map(tenth).fold(by_memory, usize::min)
     }

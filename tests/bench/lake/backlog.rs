@@ -105,6 +105,14 @@ fn run_sink(arena: &Arena, connect: &Connect, name: &str, debezium: &str, backlo
     let (wall, after) = (began.elapsed(), connect.usage());
     connect.stop(name);
     backlog.check_log(&lake, "_cdc.offset");
+    // Tailrace must be able to go on in the sink's own tables.
+    let first = Pipeline::of_topics("after", &arena.kafka, &Sysbench::topics(debezium)[0]);
+    let (table, rows) = (&audits[0].table, audits[0].progress().0);
+    arena.run_tailrace(&with_defaults(&lake, first, "append"));
+    table.wait_for(
+        "SELECT count(*), count(DISTINCT (id, k, c, _cdc.op, _cdc.ts, _cdc.offset)) FROM t",
+        &[&format!("{} {rows}", rows * 2)],
+    );
     Cost { usage: Usage { cpu: after.cpu - before.cpu, ..after }, wall }
 }
 

@@ -1,7 +1,10 @@
 use std::path::Path;
 
 use testbed::lake::{Lake, LakeAudit};
+use testbed::mysql::numbers;
 use testbed::{Load, MySql, Tailrace, wait};
+
+use super::Scene;
 
 fn files(folder: &Path) -> Vec<String> {
     std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
@@ -58,4 +61,29 @@ fn files_and_snapshots_level_off_and_only_our_own_orphans_go() {
         }
     });
     assert_eq!(kept.faults_once_settled(&load.truth(), wait::PATIENCE), []);
+}
+
+#[test]
+fn rows_that_die_while_their_file_is_compacted_stay_dead() {
+    let rows = format!("INSERT INTO t SELECT n, 0, RANDOM_BYTES(2000) FROM {}", numbers(10_000));
+    let mut scene = Scene::new("upsert", &format!("CREATE TABLE t (id INT PRIMARY KEY, v INT, b BLOB); {rows}"));
+    // A compaction of this size goes on beside the commits.
+    let pipeline =
+        scene.pipeline.clone().set("sink", "commit_interval", "100ms").set("sink.upkeep", "file_size", "64MiB");
+    let (_tailrace, table) = (Tailrace::run(&pipeline), scene.table("t"));
+    table.wait_for("SELECT count(*) FROM t", &["10000"]);
+    let mut round = 0;
+    wait::until("a compaction has had to delete rows of its own file", || {
+        round += 1;
+        scene.session.run("UPDATE t SET v = v + 1 WHERE id % 10 < 3");
+        for step in 0..40 {
+            scene.session.run(&format!("DELETE FROM t WHERE id = {}", (round * 40 + step) * 7919 % 10_000));
+            std::thread::sleep(std::time::Duration::from_millis(20));
+        }
+        let carried =
+            |it: &serde_json::Value| it["operation"] == "replace" && it.get("added-position-deletes").is_some();
+        table.summaries().iter().any(|it| carried(it) && count(it, "added-records") > 3000)
+    });
+    let sums = "SELECT count(*), sum(id), sum(id * v) FROM t";
+    table.wait_for(sums, &[&scene.session.rows(sums)[0].join(" ")]);
 }

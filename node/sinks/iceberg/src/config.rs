@@ -158,7 +158,8 @@ impl IcebergConfig {
     }
 
     pub fn wants(&self) -> Wants {
-        Wants { definitions: true, mirrors: self.mode == Mode::Upsert, ..Wants::default() }
+        let patience = Some((self.commit_interval / 20).min(Duration::from_millis(500)));
+        Wants { patience, definitions: true, mirrors: self.mode == Mode::Upsert, ..Wants::default() }
     }
 
     /// The warehouse, if it is a folder on this machine that needs no catalog.

@@ -9,6 +9,9 @@ const VERSION: u32 = 1;
 #[derive(Serialize, Deserialize)]
 pub struct Plan {
     version: u32,
+    /// It was handed in before its interval was over, for its size.
+    #[serde(default)]
+    pub is_full: bool,
     /// For a local warehouse, the one that its writer saw.
     pub folder: Option<String>,
     #[serde(default)]
@@ -55,8 +58,8 @@ pub struct Clear {
 }
 
 impl Plan {
-    pub fn to_json(folder: Option<String>, tables: Vec<TablePlan>) -> String {
-        serde_json::json!(Self { version: VERSION, folder, tables }).to_string()
+    pub fn to_json(is_full: bool, folder: Option<String>, tables: Vec<TablePlan>) -> String {
+        serde_json::json!(Self { version: VERSION, is_full, folder, tables }).to_string()
     }
 
     pub fn parse(json: &str) -> Result<Self> {

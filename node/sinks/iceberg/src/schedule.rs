@@ -11,7 +11,10 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::commit::Committer;
 use crate::error::surviving_panics;
-use crate::write::Station;
+use crate::plan::Plan;
+use crate::write::{MOST_AHEAD, Station};
+
+const LOOK_FOR_BACKLOG: Duration = Duration::from_secs(12);
 
 pub async fn run(station: Arc<Station>, committer: Arc<Mutex<Committer>>) {
     let interval = station.lake.config.commit_interval;
@@ -34,13 +37,12 @@ pub async fn run(station: Arc<Station>, committer: Arc<Mutex<Committer>>) {
     };
     let commit_or_watch = async {
         loop {
-            let is_due = match station.awaits_commit() && !station.plans.duty().commits {
-                true => timeout(grace, handed_in.notified()).await.is_ok(),
-                false => timeout(interval * 3, handed_in.notified()).await.is_ok(),
-            };
+            let is_watching = station.awaits_commit() && !station.plans.duty().commits;
+            let is_due =
+                timeout(if is_watching { grace } else { LOOK_FOR_BACKLOG }, handed_in.notified()).await.is_ok();
             let mut committer = committer.lock().await;
             if station.plans.duty().commits {
-                if is_due || station.awaits_commit() {
+                if is_due || has_backlog(&station).await {
                     commit(&station, &mut committer).await;
                     committer.keep_up().await;
                 }
@@ -57,6 +59,12 @@ pub async fn run(station: Arc<Station>, committer: Arc<Mutex<Committer>>) {
         }
     };
     tokio::join!(hand_in, commit_or_watch);
+}
+
+/// A node may hand in only so much, so a long interval would otherwise hold back a copy.
+async fn has_backlog(station: &Station) -> bool {
+    let plans = station.plans.pending(true).await.map(|pending| pending.plans).unwrap_or_default();
+    plans.iter().filter(|plan| Plan::parse(&plan.body).is_ok_and(|plan| plan.is_full)).count() >= MOST_AHEAD / 2
 }
 
 pub async fn commit(station: &Station, committer: &mut Committer) {

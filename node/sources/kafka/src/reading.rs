@@ -19,6 +19,8 @@ use crate::position::Position;
 use crate::topics::Topics;
 
 const LOOK_FOR_TOPICS: Duration = Duration::from_secs(5);
+/// For the next fetch, before a batch that is not full is sent.
+const GATHER: Duration = Duration::from_millis(20);
 const LONGEST_WAIT: Duration = Duration::from_millis(100);
 
 /// With the position after it, and whether that reaches the goal.
@@ -146,9 +148,11 @@ impl Reading {
 
     /// True if the records ran out before the batch was full.
     fn fill(&mut self, topics: &Topics, work: &mut Work) -> Result<bool> {
+        let started = Instant::now();
         for _ in 0..self.batch_limits.1.min(10_000) {
-            let wait = if work.label.is_none() { LONGEST_WAIT } else { Duration::ZERO };
-            match topics.consumer.poll(wait) {
+            let wait = if work.label.is_none() { LONGEST_WAIT } else { GATHER };
+            let is_early = || started.elapsed() < LONGEST_WAIT;
+            match topics.consumer.poll(Duration::ZERO).or_else(|| is_early().then(|| topics.consumer.poll(wait))?) {
                 None => return Ok(true),
                 Some(Ok(message)) => self.take(topics, &message, work)?,
                 Some(Err(error)) => match error.rdkafka_error_code() {

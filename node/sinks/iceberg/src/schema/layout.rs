@@ -68,12 +68,15 @@ pub struct Layout {
 pub struct Columns {
     pub bound: Vec<Bound>,
     pub arrow: ArrowSchema,
+    /// Equal for equal fields, and cheaper to compare.
+    pub digest: u128,
 }
 
 impl Columns {
     fn new(bound: Vec<Bound>) -> iceberg::Result<(Self, Schema)> {
         let schema = Schema::builder().with_fields(bound.iter().map(|it| it.field.clone())).build()?;
-        Ok((Self { bound, arrow: Arc::new(schema_to_arrow_schema(&schema)?) }, schema))
+        let digest = xxhash_rust::xxh3::xxh3_128(serde_json::json!(schema.as_struct()).to_string().as_bytes());
+        Ok((Self { bound, digest, arrow: Arc::new(schema_to_arrow_schema(&schema)?) }, schema))
     }
 }
 

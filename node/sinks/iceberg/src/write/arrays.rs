@@ -29,6 +29,7 @@ pub struct Entry<'a> {
 }
 
 impl<'a> Entry<'a> {
+    #[inline(always)]
     fn get(&self, column: usize) -> Value<'a> {
         self.row.map_or(Value::Null, |row| row.get(column))
     }

@@ -29,7 +29,7 @@ use crate::lake::{Lake, Names};
 use crate::plan::Plan;
 
 /// With this many plans handed in and not yet in their tables, reading waits.
-const MOST_AHEAD: usize = 8;
+pub const MOST_AHEAD: usize = 8;
 
 /// One pipeline's writing on one node.
 pub struct Station {
@@ -184,7 +184,7 @@ impl Station {
         if self.plans.duty().is_halting {
             return Err(Error::passing("the pipeline is stopping", "It goes on from its last checkpoints."));
         }
-        let started = Instant::now();
+        let (started, is_full) = (Instant::now(), round.is_full());
         let tables = round.store(&self.lake, self.names().await?).await?;
         if started.elapsed() > self.lake.config.upkeep.time_to_hand_in() {
             let cause = "storing the files took so long that they could be taken for orphans";
@@ -194,7 +194,8 @@ impl Station {
             let from = self.tasks.lock().get(shard).and_then(|member| member.stored.clone());
             Advance { claim: claim.clone(), from, to: to.clone() }
         };
-        let plan = if tables.is_empty() { None } else { Some(Plan::to_json(self.lake.folder_id().await?, tables)) };
+        let plan =
+            if tables.is_empty() { None } else { Some(Plan::to_json(is_full, self.lake.folder_id().await?, tables)) };
         let number = self.plans.submit(round.reached.iter().map(advance).collect(), plan).await?;
         let mut tasks = self.tasks.lock();
         for (shard, (_, checkpoint)) in std::mem::take(&mut round.reached) {

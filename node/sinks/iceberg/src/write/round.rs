@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use arrow_array::RecordBatch;
-use arrow_schema::SchemaRef;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use iceberg::spec::{Literal, Struct, Type};
 use tailrace_change::{Claim, Receipt, Result, TableName};
@@ -64,7 +63,7 @@ pub struct Round {
 #[derive(PartialEq, Eq, Hash)]
 struct FileKind {
     table: Uuid,
-    schema: SchemaRef,
+    columns: u128,
     identity: Vec<i32>,
     phase: u32,
     partition: Option<(i32, Struct)>,
@@ -97,7 +96,7 @@ impl Round {
         let kind = FileKind {
             phase,
             table: layout.uuid,
-            schema: batch.schema(),
+            columns: if partition.is_some() { layout.rows.digest } else { layout.keys.digest },
             identity,
             partition: partition.clone().map(|values| (layout.spec_id, values)),
         };

@@ -37,6 +37,7 @@ use crate::server::{Host, Server};
 
 /// How long to let the socket fill when it runs dry, so that a busy log is read in few, large pieces.
 const GATHER: Duration = Duration::from_millis(1);
+const PATIENT_GATHER: Duration = Duration::from_millis(20);
 /// The longest that a change waits for others to share its batch.
 const LINGER: Duration = Duration::from_millis(5);
 /// How often a position that moved without output is sent.
@@ -138,7 +139,8 @@ impl<'a> Follower<'a> {
         if is_full
             || is_due
             || self.has_reached_goal()
-            || quiet_for > Duration::from_millis(100) && !self.batch.is_empty()
+            || quiet_for > self.outlet.task.wants.patience.unwrap_or(Duration::from_millis(100))
+                && !self.batch.is_empty()
         {
             self.flush().await?;
         }
@@ -147,11 +149,12 @@ impl<'a> Follower<'a> {
 
     async fn wait_for_event(&mut self) -> Result<Event> {
         let between_transactions = self.open.is_none();
-        if between_transactions && self.sent_at.elapsed() > LINGER {
+        let patience = self.outlet.task.wants.patience;
+        if between_transactions && self.sent_at.elapsed() > patience.unwrap_or(LINGER) {
             self.flush_changes().await?;
         }
         if !self.is_idle {
-            tokio::time::sleep(GATHER).await;
+            tokio::time::sleep(patience.map_or(GATHER, |patience| patience.min(PATIENT_GATHER))).await;
             if let Some(event) = self.events.ready() {
                 return event;
             }

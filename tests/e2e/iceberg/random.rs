@@ -12,9 +12,9 @@ fn write(random: &mut StdRng, columns: &[String]) -> String {
         (random.random_range(0..60), random.random_range(-999..999), columns.choose(random).unwrap());
     match random.random_range(0..100) {
         0 => "TRUNCATE t".into(),
-        ..15 => format!("DELETE FROM t WHERE id BETWEEN {id} AND {id} + 2"),
-        ..25 => format!("UPDATE IGNORE t SET id = {} WHERE id = {id}", random.random_range(0..60)),
-        ..50 => format!("UPDATE t SET {column} = {value} + id, part = (part + 1) % 3 WHERE id % 7 = {id} % 7"),
+        1..15 => format!("DELETE FROM t WHERE id BETWEEN {id} AND {id} + 2"),
+        15..25 => format!("UPDATE IGNORE t SET id = {} WHERE id = {id}", random.random_range(0..60)),
+        25..50 => format!("UPDATE t SET {column} = {value} + id, part = (part + 1) % 3 WHERE id % 7 = {id} % 7"),
         _ => format!("REPLACE INTO t (id, part, {column}) VALUES ({id}, {id} % 3, {value})"),
     }
 }

@@ -65,7 +65,7 @@ def metadata(request):
 def script(request):
     """Another writer's work, with `catalog`, `name` and `pyarrow` at hand."""
     scope = {"catalog": load_catalog("lake", **request["catalog"]), "name": tuple(request["name"]), "pyarrow": pyarrow}
-    exec(request["code"], scope)
+    exec(request["code"], scope)  # noqa: S102 (the code is a test's own)
 
 
 DUCKDB = connect_duckdb()
@@ -73,6 +73,6 @@ for line in sys.stdin:
     asked = json.loads(line)
     try:
         answer = {"answer": globals()[asked["do"]](asked)}
-    except Exception:
+    except Exception:  # noqa: BLE001 (the test is told)
         answer = {"error": traceback.format_exc()[-1500:]}
     print(json.dumps(answer), flush=True)

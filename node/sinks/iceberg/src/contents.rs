@@ -31,9 +31,12 @@ use crate::write::sorting::route;
 pub struct IcebergContents {
     lake: Lake,
     plans: Arc<dyn Plans>,
-    /// By Iceberg table, then by shard and source table.
-    feeds: Mutex<BTreeMap<TableName, HashMap<(String, String), Arc<Fed>>>>,
+    /// By Iceberg table.
+    feeds: Mutex<BTreeMap<TableName, Feeds>>,
 }
+
+/// By shard and source table.
+type Feeds = HashMap<(String, String), Arc<Fed>>;
 
 struct Fed {
     source: Arc<Table>,
@@ -172,7 +175,7 @@ impl Contents for IcebergContents {
 
 impl IcebergContents {
     /// A table's live rows, in order of key and then of sequence.
-    async fn fold(&self, target: &TableName, feeds: &HashMap<(String, String), Arc<Fed>>) -> Result<Scratch> {
+    async fn fold(&self, target: &TableName, feeds: &Feeds) -> Result<Scratch> {
         let mut scratch = Scratch::new(&self.lake.scratch)?;
         let Some(table) = self.lake.catalog.load(target).await? else { return Ok(scratch) };
         let mut listing = Listing::default();
@@ -212,7 +215,7 @@ impl IcebergContents {
     fn stored(
         &self,
         target: &TableName,
-        feeds: &HashMap<(String, String), Arc<Fed>>,
+        feeds: &Feeds,
         batch: &RecordBatch,
         texts: &Texts,
         row: usize,

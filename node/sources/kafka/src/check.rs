@@ -42,7 +42,7 @@ pub fn check(config: &KafkaSourceConfig) -> Result<Vec<Finding>> {
         assignment
             .elements_for_topic(message.topic())
             .iter()
-            .for_each(|it| drop(seen.add_partition(it.topic(), it.partition())));
+            .for_each(|it| _ = seen.add_partition(it.topic(), it.partition()));
         topics.consumer.pause(&seen).map_err(explain)?;
     }
     Ok(findings)

@@ -138,7 +138,7 @@ impl Decoder {
                 values
                     .clone()
                     .filter_map(|(_, json)| ColumnType::of_value(&serde_json::from_str(json.get()).ok()?))
-                    .last()
+                    .next_back()
             };
             let known = || earlier?.members.iter().find(|(it, _)| it == name)?.1.clone();
             let kind =

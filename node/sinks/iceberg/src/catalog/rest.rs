@@ -91,7 +91,7 @@ impl Rest {
             let prefix = answer["overrides"]["prefix"].as_str().or(self.config.prefix.as_deref());
             self.url(prefix.or(answer["defaults"]["prefix"].as_str()).unwrap_or_default())
         };
-        let mut url = self.base.get_or_try_init(|| discover()).await?.clone();
+        let mut url = self.base.get_or_try_init(discover).await?.clone();
         if let Ok(mut segments) = url.path_segments_mut() {
             segments.pop_if_empty().extend(path);
         }

@@ -73,7 +73,10 @@ impl Committer {
         let outcomes: Vec<_> = stream::iter(commits).buffer_unordered(TABLES_AT_ONCE).boxed().collect().await;
         outcomes.into_iter().collect::<Result<()>>()?;
 
-        let Some(last) = pending.plans.last() else { return Ok(self.station.note_applied(pending.applied)) };
+        let Some(last) = pending.plans.last() else {
+            self.station.note_applied(pending.applied);
+            return Ok(());
+        };
         self.station.plans.applied(&pending.series, last.number).await?;
         let files = by_table.values().flatten().flat_map(|(_, plan)| &plan.files);
         let keys = files.filter(|file| file.partition.is_none()).map(|file| file.location.clone());

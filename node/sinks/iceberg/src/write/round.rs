@@ -87,7 +87,10 @@ impl Round {
         let bytes = piece.bytes();
         let (layout, feed, partition, batch) = match piece {
             Piece::Rows { layout, feed, partition, batch } => (layout, feed, partition, batch),
-            Piece::Clear { name, uuid, clear } => return Ok(self.clears.push((name, uuid, clear))),
+            Piece::Clear { name, uuid, clear } => {
+                self.clears.push((name, uuid, clear));
+                return Ok(());
+            }
         };
         let identity = if lake.config.mode == Mode::Upsert { layout.identity() } else { Vec::new() };
         let (last, phase) = self.keys.entry((layout.uuid, feed)).or_insert_with(|| (identity.clone(), 0));

@@ -65,7 +65,8 @@ fn files_and_snapshots_level_off_and_only_our_own_orphans_go() {
 
 #[test]
 fn rows_that_die_while_their_file_is_compacted_stay_dead() {
-    let rows = format!("INSERT INTO t SELECT n, 0, RANDOM_BYTES(2000) FROM {}", numbers(10_000));
+    let rows =
+        format!("INSERT INTO t SELECT n, 0, CONCAT(RANDOM_BYTES(1000), RANDOM_BYTES(1000)) FROM {}", numbers(10_000));
     let mut scene = Scene::new("upsert", &format!("CREATE TABLE t (id INT PRIMARY KEY, v INT, b BLOB); {rows}"));
     // A compaction of this size goes on beside the commits.
     let pipeline =

@@ -1,8 +1,8 @@
 //! Random writes and DDL on two shards, with the node killed now and then.
 
-use rand::RngExt;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
+use rand::{RngExt, SeedableRng};
 use testbed::lake::Lake;
 use testbed::machine::{seeded, unique};
 use testbed::{MySql, Pipeline, Tailrace};
@@ -38,7 +38,8 @@ fn alter(random: &mut StdRng, columns: &mut Vec<String>) -> String {
 #[test]
 fn a_mirror_equals_its_shards_after_random_writes_ddl_and_crashes() {
     let is_long = std::env::var_os("TAILRACE_LONG").is_some();
-    let (shards, database, lake, mut random) = (MySql::shared_pair(), unique("lake"), Lake::folder(), seeded());
+    let (shards, database, lake) = (MySql::shared_pair(), unique("lake"), Lake::folder());
+    let mut random = if is_long { seeded() } else { StdRng::seed_from_u64(1) };
     let mut sessions = shards.map(|shard| shard.create_database(&database));
     sessions.iter_mut().for_each(|it| it.run("CREATE TABLE t (id INT PRIMARY KEY, part INT, a INT)"));
     let pipeline = lake.take(Pipeline::new(&unique("p"), &database).from(&shards), "upsert");

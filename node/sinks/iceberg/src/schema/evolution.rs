@@ -88,10 +88,12 @@ impl Evolution {
         let mut memory = table.map(Memory::of).transpose()?.unwrap_or_default();
 
         let is_applied = memory.has_applied(source, lineage);
-        let remembered = memory.fields(source).filter(|ids| lineage.is_empty() || is_applied && draft.has_all(ids));
-        let chosen = remembered.map_or_else(|| draft.choose_fields(), |ids| ids.iter().copied().map(Some).collect());
         // A routed table may be fed by unrelated ones, which still have the column.
-        if (!is_applied || binding.is_alone) && !lake.router.has_rules() {
+        let may_drop = (!is_applied || binding.is_alone) && !lake.router.has_rules();
+        let remembered = memory.fields(source).filter(|ids| lineage.is_empty() || is_applied && draft.has_all(ids));
+        let chosen =
+            remembered.map_or_else(|| draft.choose_fields(may_drop), |ids| ids.iter().copied().map(Some).collect());
+        if may_drop {
             draft.drop_fields(&chosen, &memory);
         }
         draft.rename_fields(&chosen);
@@ -178,7 +180,7 @@ impl Draft<'_> {
     }
 
     /// Each column's field, where it has one. Renamed columns choose first, since others may now have their names.
-    fn choose_fields(&self) -> Vec<Option<i32>> {
+    fn choose_fields(&self, may_drop: bool) -> Vec<Option<i32>> {
         let Binding { source, lineage, is_alone, .. } = *self.binding;
         let (mut chosen, mut taken) = (vec![None; source.columns.len()], HashSet::new());
         let mut choose = |find: &dyn Fn(&Column) -> Option<i32>| {
@@ -188,7 +190,13 @@ impl Draft<'_> {
         };
         choose(&|column| {
             let from = lineage.renamed_from(&column.name)?;
-            let done = named(&self.fields, &column.name).filter(|field| !is_alone && self.was_named(field, from));
+            // A field that keeps the new name takes the values, since readers will look for them there.
+            let stays = |field: &NestedField| {
+                let is_dropped = may_drop && lineage.dropped.contains(&field.name.to_lowercase());
+                !is_dropped && !lineage.renames(&field.name)
+            };
+            let done =
+                named(&self.fields, &column.name).filter(|it| stays(it) || !is_alone && self.was_named(it, from));
             done.or_else(|| named(&self.fields, from)).map(|field| field.id)
         });
         choose(&|column| {

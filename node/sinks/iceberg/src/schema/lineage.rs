@@ -40,6 +40,10 @@ impl Lineage {
         self.origins.get(&column.to_lowercase())?.as_deref()
     }
 
+    pub fn renames(&self, former: &str) -> bool {
+        self.origins.values().flatten().any(|origin| *origin == former.to_lowercase())
+    }
+
     pub fn is_new(&self, column: &str) -> bool {
         self.is_replaced || self.is_resumed || self.origins.get(&column.to_lowercase()) == Some(&None)
     }

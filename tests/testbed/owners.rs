@@ -116,8 +116,14 @@ impl History {
                 let (from, to) = (pair[0].node, pair[1].node);
                 // A task that is slow to stop for one reason may meet another meanwhile.
                 let [stopping, end] = [pair[0].stopping, pair[0].time.end].map(|at| at.min(pair[1].time.start));
-                let has_reason =
-                    |at| self.is_excused(task, from, at) || from != to && self.is_for_balance(tenures, from, to, at);
+                let has_reason = |at| {
+                    // The task may have set out for a node that then failed; only that explains its coming back.
+                    let is_goal = |node: usize, decided: f64| match from == to {
+                        true => node != from && self.has_trouble_within(node, stopping..pair[1].time.start),
+                        false => node == to || !self.has_excuse(&Subject::Node(node), decided),
+                    };
+                    self.is_excused(task, from, at) || self.is_for_balance(tenures, from, is_goal, at)
+                };
                 if !has_reason(stopping) && !has_reason(end) {
                     needless.push(format!("{task} went from node {from} to node {to} at {stopping:.2} s"));
                 }
@@ -147,11 +153,15 @@ impl History {
         self.excuses.iter().any(|(excused, time)| excused == subject && time.contains(&at))
     }
 
-    fn is_for_balance(&self, tenures: &Tenures, from: usize, to: usize, at: f64) -> bool {
+    fn has_trouble_within(&self, node: usize, time: Range<f64>) -> bool {
+        let mut troubles = self.excuses.iter().filter(|(excused, _)| *excused == Subject::Node(node));
+        troubles.any(|(_, trouble)| trouble.start <= time.end && time.start <= trouble.end)
+    }
+
+    fn is_for_balance(&self, tenures: &Tenures, from: usize, is_goal: impl Fn(usize, f64) -> bool, at: f64) -> bool {
         let held = |node, at| tenures.values().flatten().filter(move |it| it.node == node && it.time.contains(&at));
         DECIDING.iter().map(|earlier| at - earlier).any(|at| {
-            // The task may have set out for a node that then failed.
-            let goals = (0..self.zones.len()).filter(|node| *node == to || !self.has_excuse(&Subject::Node(*node), at));
+            let goals = (0..self.zones.len()).filter(|node| is_goal(*node, at));
             let fewest = goals.map(|goal| held(goal, at).filter(|tenure| tenure.stopping > at).count()).min();
             fewest.is_some_and(|fewest| held(from, at).count() >= fewest + 2)
         })
@@ -216,5 +226,8 @@ mod tests {
         assert!(needless(&[Subject::Pipeline("p".into())], even).is_empty());
         assert!(needless(&[], [even[0], "+s1:2@10", even[2]]).is_empty());
         assert_eq!(needless(&[], ["+s1:1@0 +s2:1@0 -s1:1@10 +s1:2@11", "", ""]).len(), 1, "it lost its lease");
+        let returned = ["+s1:1@0 +s2:1@0 -s1:1@10 +s1:2@11", "", "+s4:1@0"];
+        assert!(needless(&[Subject::Node(1)], returned).is_empty(), "the node that it set out for failed");
+        assert_eq!(needless(&[Subject::Node(2)], returned).len(), 1, "it had no reason to set out for that one");
     }
 }

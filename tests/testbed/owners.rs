@@ -163,7 +163,7 @@ impl History {
         DECIDING.iter().map(|earlier| at - earlier).any(|at| {
             let goals = (0..self.zones.len()).filter(|node| is_goal(*node, at));
             let fewest = goals.map(|goal| held(goal, at).filter(|tenure| tenure.stopping > at).count()).min();
-            fewest.is_some_and(|fewest| held(from, at).count() >= fewest + 2)
+            fewest.is_some_and(|fewest| held(from, at).count() + yet_to_start(tenures, from, at) >= fewest + 2)
         })
     }
 
@@ -172,6 +172,17 @@ impl History {
         let stamp = humantime::parse_rfc3339(line.split(' ').next().unwrap()).expect("a line starts with its time");
         (seconds(stamp) - seconds(self.start)).rem_euclid(DAY)
     }
+}
+
+/// Tasks that the leader counts as the node's though it has not started them. All tasks draw their epochs from one
+/// counter, so an epoch had been given out once any node had taken a task at it or at a later one.
+fn yet_to_start(tenures: &Tenures, node: usize, at: f64) -> usize {
+    let given = tenures.values().flatten().filter(|it| it.time.start <= at).map(|it| it.epoch).max();
+    let latest = tenures.values().filter_map(|of_task| {
+        let epoch = of_task.iter().rfind(|it| Some(it.epoch) <= given)?.epoch;
+        of_task.iter().find(|it| it.epoch == epoch)
+    });
+    latest.filter(|it| it.node == node && it.time.start > at).count()
 }
 
 fn field<'a>(line: &'a str, name: &str) -> &'a str {
@@ -229,5 +240,7 @@ mod tests {
         let returned = ["+s1:1@0 +s2:1@0 -s1:1@10 +s1:2@11", "", "+s4:1@0"];
         assert!(needless(&[Subject::Node(1)], returned).is_empty(), "the node that it set out for failed");
         assert_eq!(needless(&[Subject::Node(2)], returned).len(), 1, "it had no reason to set out for that one");
+        assert!(needless(&[], ["+s1:1@0 +s2:1@0 -s1:1@10 +s5:1@12", even[1], even[2]]).is_empty(), "s5 starts late");
+        assert_eq!(needless(&[], ["+s1:1@0 +s2:1@0 -s1:1@10 +s5:3@12", even[1], even[2]]).len(), 1, "s5 came later");
     }
 }

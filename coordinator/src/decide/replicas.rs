@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use super::voters::Standing;
+use super::voters::{Standing, rank};
 use crate::NodeId;
 
 #[derive(Clone, Debug)]
@@ -21,11 +21,8 @@ pub fn learners(candidates: &[Candidate], replicas: usize) -> BTreeSet<NodeId> {
     let mut chosen: Vec<_> = candidates.iter().filter(|it| it.is_voter && it.standing <= Standing::Away).collect();
     while chosen.len() < replicas {
         let rest = candidates.iter().filter(|it| !it.is_voter && chosen.iter().all(|other| other.id != it.id));
-        let best = rest.min_by_key(|it| {
-            // A restart should not cost another node a copy of the whole state.
-            let standing = if it.is_member && it.standing == Standing::Away { Standing::Up } else { it.standing };
-            (standing, chosen.iter().filter(|other| other.zone == it.zone).count(), !it.is_member, it.id)
-        });
+        let in_zone = |zone| chosen.iter().filter(|other| other.zone == zone).count();
+        let best = rest.min_by_key(|it| (rank(it.standing, it.is_member, in_zone(it.zone)), it.id));
         let Some(best) = best else { break };
         chosen.push(best);
     }

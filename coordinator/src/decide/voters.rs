@@ -24,6 +24,13 @@ pub enum Standing {
     Gone,
 }
 
+/// A node's claim to a place as voter or learner, least first. One that holds a place keeps it through a restart, which
+/// would otherwise cost another node a copy of the whole state.
+pub(super) fn rank(standing: Standing, holds_place: bool, chosen_in_zone: usize) -> impl Ord {
+    let standing = if holds_place && standing == Standing::Away { Standing::Up } else { standing };
+    (standing, chosen_in_zone, !holds_place)
+}
+
 /// Empty only if `candidates` is.
 pub fn choose(candidates: &[Candidate]) -> BTreeSet<NodeId> {
     let present = candidates.iter().filter(|candidate| candidate.standing != Standing::Gone).count();
@@ -43,10 +50,8 @@ fn pick<'a>(candidates: &'a [Candidate<'a>], count: usize) -> Vec<&'a Candidate<
     let mut chosen: Vec<&Candidate> = Vec::new();
     for _ in 0..count {
         let rest = candidates.iter().filter(|it| chosen.iter().all(|other| other.id != it.id));
-        let best = rest.min_by_key(|it| {
-            let standing = if it.is_voter && it.standing == Standing::Away { Standing::Up } else { it.standing };
-            (standing, count_in(&chosen, it.zone), !it.is_voter, !it.is_leader, it.id)
-        });
+        let best =
+            rest.min_by_key(|it| (rank(it.standing, it.is_voter, count_in(&chosen, it.zone)), !it.is_leader, it.id));
         chosen.extend(best);
     }
     chosen

@@ -5,8 +5,9 @@ use prost::Message;
 const FILES: [&str; 3] = ["tailrace/v1/admin.proto", "tailrace/v1/coordinator.proto", "tailrace/v1/peer.proto"];
 
 /// The messages that admin commands print with `--json`, so that both contracts use the same names.
-const PRINTED: [&str; 13] = [
+const PRINTED: [&str; 14] = [
     "ApplyResponse",
+    "Bottleneck",
     "ClusterStatus",
     "CopyProgress",
     "Difference",

@@ -22,6 +22,7 @@ pub enum Party {
     Node(usize),
     Database,
     Broker,
+    Stream,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -4,12 +4,15 @@ use std::time::Duration;
 
 use testbed::Audit;
 use testbed::checker::{Fault, Truth};
+use testbed::kinesis::StreamAudit;
 use testbed::lake::LakeAudit;
 
 use crate::stage::{PATIENCE, SHARDS};
 
 pub enum Output {
     Topic(Audit),
+    /// Judged once the repeats are dropped, as the manual says to.
+    Stream(StreamAudit),
     /// Followed by its commits during a run, and read whole at the end.
     Table(LakeAudit),
 }
@@ -19,6 +22,7 @@ impl Output {
     pub fn progress(&self) -> (usize, Duration) {
         match self {
             Self::Topic(audit) => (audit.streamed() + audit.copied(), audit.lag(&SHARDS)),
+            Self::Stream(audit) => audit.progress(&SHARDS),
             Self::Table(audit) => audit.progress(),
         }
     }
@@ -26,6 +30,7 @@ impl Output {
     pub fn wait_for_each_shard(&self) {
         match self {
             Self::Topic(audit) => audit.wait_for_fresh_changes(&SHARDS),
+            Self::Stream(audit) => audit.wait_for_fresh_changes(&SHARDS),
             Self::Table(audit) => audit.table.wait_for("SELECT DISTINCT _shard FROM t ORDER BY 1", &SHARDS),
         }
     }
@@ -33,6 +38,7 @@ impl Output {
     pub fn faults_once_settled(&self, truth: &Truth) -> Vec<Fault> {
         match self {
             Self::Topic(audit) => audit.faults_once_settled(truth, PATIENCE),
+            Self::Stream(audit) => audit.faults_once_settled(truth, PATIENCE),
             Self::Table(audit) => audit.faults_once_settled(truth, PATIENCE),
         }
     }

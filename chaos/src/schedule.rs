@@ -57,6 +57,10 @@ pub enum Fault {
     BrokerLoss,
     /// Kafka answers no node, at times for longer than a transaction may last
     StalledSink,
+    /// One shard of the Kinesis stream throttles every record, or all do
+    ThrottledStream,
+    /// A shard of the Kinesis stream is split, or two are merged
+    Reshard,
     /// A pipeline's limits or its sink's settings change
     EditPipeline,
     /// A pipeline is paused, and resumed
@@ -88,7 +92,9 @@ impl Fault {
             | ZombieCommit => Lane::Nodes,
             Partition | OneWayPartition | CutFromCoordinator | SlowLinks | BlackHole | Reset | LostCommitReply
             | LateCommit => Lane::Links,
-            MysqlFailover | MysqlRestart | LargeTransaction | BrokerLoss | StalledSink => Lane::Servers,
+            MysqlFailover | MysqlRestart | LargeTransaction | BrokerLoss | StalledSink | ThrottledStream | Reshard => {
+                Lane::Servers
+            }
             EditPipeline | Pause | Delete | EditTopology => Lane::Edits,
         }
     }

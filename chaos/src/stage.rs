@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde_json::{Value, json};
+use testbed::kinesis::{Conditions, Kinesis, Stream, StreamAudit};
 use testbed::lake::{Lake, LakeAudit};
 use testbed::tailrace::Outcome;
 use testbed::{Audit, Kafka, Load, Pipeline, Tailrace, machine, wait};
@@ -23,7 +24,7 @@ pub const ZONES: [&str; 4] = ["a", "b", "c", "a"];
 pub const SHARDS: [&str; 3] = ["s1", "s2", "s3"];
 /// The pipeline whose shards are in a file.
 pub const LISTED: usize = 2;
-/// The last pipeline, an Iceberg log. Made again it would copy its table a second time, so it is never deleted.
+/// An Iceberg log. Made again, it or the stream after it would copy its table a second time, so they are never deleted.
 pub const LOG: usize = 4;
 const ROWS: u64 = 1500;
 /// Between a shard's transactions. Two cores must carry thirteen servers, and have time left to restart them.
@@ -35,6 +36,7 @@ pub struct Stage {
     pub nodes: Vec<Mutex<Node>>,
     pub brokers: Mutex<Vec<Kafka>>,
     pub shards: Vec<Mutex<Shard>>,
+    pub stream: Mutex<Stream>,
     pub load: Mutex<Load>,
     /// As last applied.
     pub pipelines: Mutex<Vec<Pipeline>>,
@@ -62,12 +64,15 @@ impl Stage {
         let hosts = shards.iter().map(|shard| shard.hosts.each_ref().map(|host| host.address())).collect();
         let topology = Topology { path: machine::scratch("topology").join("shards.json"), hosts };
         topology.write(None, 0);
-        let (pipelines, outputs) = pipelines(&load, &topology, &brokers[0]).into_iter().unzip();
+        let stream = Kinesis::shared().stream(2);
+        stream.gate.set(|conditions| *conditions = Conditions::rough());
+        let (pipelines, outputs) = pipelines(&load, &topology, &brokers[0], &stream).into_iter().unzip();
 
         let addresses: Vec<String> = ZONES.iter().map(|_| machine::free_address()).collect();
         let network = Network::default();
         let mut servers: Vec<_> = addresses.iter().enumerate().map(|(node, it)| (Party::Node(node), &**it)).collect();
         servers.extend(brokers.iter().map(|broker| (Party::Broker, broker.address())));
+        servers.push((Party::Stream, &stream.gate.endpoint));
         servers.extend(topology.hosts.iter().flatten().map(|host| (Party::Database, &**host)));
         for (node, (server, address)) in (0..ZONES.len()).flat_map(|node| servers.iter().map(move |it| (node, it))) {
             network.connect(node, *server, address.rsplit(':').next().unwrap().parse().unwrap());
@@ -80,6 +85,7 @@ impl Stage {
             outputs,
             brokers: Mutex::new(brokers),
             shards: shards.into_iter().map(Mutex::new).collect(),
+            stream: Mutex::new(stream),
             load: Mutex::new(load),
             pipelines: Mutex::new(pipelines),
             addresses,
@@ -143,7 +149,7 @@ impl Topology {
 }
 
 /// A new kind of sink joins the suite with a pipeline here, and an output that reads it.
-fn pipelines(load: &Load, topology: &Topology, kafka: &Kafka) -> Vec<(Pipeline, Output)> {
+fn pipelines(load: &Load, topology: &Topology, kafka: &Kafka, stream: &Stream) -> Vec<(Pipeline, Output)> {
     let start = |name| load.pipeline_named(name).to(kafka).set("sink.topics", "partitions", 2);
     let with_shards =
         |bare| SHARDS.iter().zip(&topology.hosts).fold(bare, |it: Pipeline, (shard, hosts)| it.shard(shard, hosts));
@@ -170,5 +176,8 @@ fn pipelines(load: &Load, topology: &Topology, kafka: &Kafka) -> Vec<(Pipeline, 
     ];
     let audited = to_kafka.map(|pipeline| (Output::Topic(Audit::start(kafka, &pipeline)), pipeline));
     let to_lakes = [("mirror", "upsert"), ("log", "append")].map(to_lake);
-    audited.into_iter().map(|(output, pipeline)| (pipeline, output)).chain(to_lakes).collect()
+    let feed = stream.take(with_shards(load.pipeline_named("feed"))).set("format", "include_transaction_details", true);
+    let feed = feed.set("source.copy", "chunk_rows", 50).set("limits.each_shard", "rows_per_second", 150);
+    let to_stream = (feed, Output::Stream(StreamAudit::start(stream)));
+    audited.into_iter().map(|(output, pipeline)| (pipeline, output)).chain(to_lakes).chain([to_stream]).collect()
 }

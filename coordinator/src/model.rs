@@ -197,6 +197,7 @@ pub struct TaskReport {
     /// The last checkpoint, as JSON text.
     pub position: Option<String>,
     pub copy: Option<CopyProgress>,
+    pub bottleneck: Option<tailrace_proto::Bottleneck>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -64,6 +64,7 @@ pub(crate) fn encode_report(key: &TaskKey, epoch: u64, report: &TaskReport, with
         rows: report.rows,
         rows_per_second: report.rows_per_second,
         restarts: report.restarts,
+        bottleneck: report.bottleneck.clone(),
         position: report.position.as_ref().filter(|_| with_position).cloned(),
         copy: report.copy.map(|CopyProgress { tables_done, tables, rows_done, rows_estimated, seconds_left }| {
             proto::CopyProgress { tables_done, tables, rows_done, rows_estimated, seconds_left }

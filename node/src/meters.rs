@@ -15,15 +15,17 @@ const COUNTERS: [(&str, &str); 7] = [
     ("tailrace_bytes_in_total", "Bytes of the changes read, as decoded"),
     ("tailrace_rows_out_total", "Changes that the sink holds durably"),
     ("tailrace_bytes_out_total", "Bytes of the records that the sink holds, before compression"),
-    ("tailrace_dead_letters_total", "Records too large for their topic, sent to the dead-letter topic as pointers"),
+    ("tailrace_dead_letters_total", "Records too large for the sink, for which pointers were sent"),
     ("tailrace_task_restarts_total", "Times that the task started again after an error"),
     ("tailrace_rows_left_out_total", "Changes of parked tables, changes with no route, and unreadable records"),
 ];
-const GAUGES: [(&str, &str); 4] = [
+const GAUGES: [(&str, &str); 6] = [
     ("tailrace_task_up", "1 while the task makes progress or is caught up"),
     ("tailrace_lag_seconds", "The age of the oldest change that the sink may lack"),
     ("tailrace_buffered_bytes", "The task's part of the memory budget"),
     ("tailrace_parked_tables", "Tables whose changes the sink leaves out until they are resumed"),
+    ("tailrace_incoming_changes", "Changes that have been read and are not yet checkpointed"),
+    ("tailrace_source_lag_seconds", "The age of the last change read, when it was read"),
 ];
 
 /// Returns the route that serves them.
@@ -41,7 +43,7 @@ pub fn install() -> anyhow::Result<axum::Router> {
 pub struct Meters {
     /// Each with the count that it has been given so far.
     counters: [(Counter, u64); 7],
-    gauges: [Gauge; 4],
+    gauges: [Gauge; 6],
 }
 
 impl Meters {
@@ -71,6 +73,8 @@ impl Meters {
             report.lag_seconds.unwrap_or(f64::NAN),
             buffered as f64,
             reading.parked.len() as f64,
+            reading.unsigned_rows as f64,
+            reading.source_lag.map_or(f64::NAN, |lag| lag.as_secs_f64()),
         ];
         self.gauges.iter().zip(levels).for_each(|(gauge, level)| gauge.set(level));
     }

@@ -4,6 +4,7 @@ mod backlog;
 mod contenders;
 mod demo;
 mod failover;
+mod kinesis;
 mod lake;
 mod latency;
 mod long;
@@ -35,6 +36,8 @@ enum Command {
     DemoLake,
     /// An Iceberg mirror through 500 commits, and at 5 and 50 million rows
     Mirror(lake::growth::Options),
+    /// DMS's example on Kinesis, and throughput against round trip and key skew
+    Kinesis(kinesis::Options),
 }
 
 fn main() {
@@ -43,6 +46,7 @@ fn main() {
         Command::Failover => failover::run(),
         Command::Scale(options) => scale::run(&options),
         Command::Long(options) => long::run(&options),
+        Command::Kinesis(options) => kinesis::run(&options),
         Command::Demo => demo::run(),
         Command::DemoLake => lake::demo::run(),
         Command::Mirror(options) => lake::growth::run(&options),

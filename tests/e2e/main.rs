@@ -13,6 +13,7 @@ mod deployment;
 mod faults;
 mod iceberg;
 mod kafka_sink;
+mod kinesis;
 mod membership;
 mod mending;
 mod node_failures;

@@ -86,6 +86,17 @@ def lake(folder: Path) -> None:
     python(folder, "pyiceberg[pyarrow,pyiceberg-core]==0.12.*", *duckdb, "pytz", "moto[server]==5.*")
 
 
+def kinesis(folder: Path) -> None:
+    """kinesalite, and AWS's Python client to read it with."""
+    conda(folder, "nodejs=22")
+    env = dict(os.environ, PATH=f"{folder / 'bin'}:{os.environ['PATH']}")
+    # A machine's own npm knows its mirrors and certificates, so it goes first.
+    npm = shutil.which("npm")
+    install = ["install", "--silent", "--ignore-scripts", "--prefix", folder / "server", "kinesalite@3.3.3"]
+    subprocess.run([npm or folder / "bin/npm", *install], env=None if npm else env, check=True)
+    python(folder, "boto3==1.*")
+
+
 def zookeeper(folder: Path) -> None:
     extras = ("io.dropwizard.metrics:metrics-core:4.1.12.1", "org.xerial.snappy:snappy-java:1.1.10.5")
     maven(folder, f"org.apache.zookeeper:zookeeper:{ZOOKEEPER}", *extras)
@@ -119,6 +130,7 @@ RECIPES: dict[str, Callable[[Path], None]] = {
     "kafka": kafka,
     "debezium": lambda folder: connect_plugin(folder, f"io.debezium:debezium-connector-mysql:{DEBEZIUM}"),
     "iceberg-java": iceberg_java,
+    "kinesis": kinesis,
     "lake": lake,
     "zookeeper": zookeeper,
     "manifests": manifests,

@@ -10,6 +10,7 @@ pub mod cluster;
 pub mod connect;
 pub mod fleet;
 pub mod kafka;
+pub mod kinesis;
 pub mod lake;
 pub mod load;
 pub mod machine;

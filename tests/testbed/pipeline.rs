@@ -74,6 +74,10 @@ impl Pipeline {
         &self.name
     }
 
+    pub fn database(&self) -> &str {
+        &self.database
+    }
+
     pub fn topic(&self, table: &str) -> String {
         format!("{}.{}.{table}", self.name, self.database)
     }

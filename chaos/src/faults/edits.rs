@@ -14,7 +14,7 @@ use crate::stage::{LISTED, LOG, SHARDS, Stage};
 /// No excuse: tasks may restart for this, but not move.
 pub fn edit_pipeline(stage: &Stage, step: &Step) -> String {
     let index = step.target(stage.outputs.len());
-    if step.variant(2) == 0 {
+    if step.variant(2) == 0 || matches!(stage.outputs[index], Output::Stream(_)) {
         return change_limit(stage, index, 1000 + step.variant(4000));
     }
     let slower = if matches!(stage.outputs[index], Output::Table(_)) { 2000 } else { 0 };

@@ -1,4 +1,4 @@
-//! Faults of the links from one node to the others, to MySQL and to Kafka.
+//! Faults of the links from one node to the others, to MySQL, and to Kafka and Kinesis.
 
 use std::thread::sleep;
 use std::time::Duration;
@@ -16,7 +16,7 @@ enum Reach {
     Nodes,
     NextNode,
     Databases,
-    Brokers,
+    Sinks,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -26,14 +26,14 @@ enum Direction {
     In,
 }
 
-const KINDS: [Reach; 4] = [Reach::Everything, Reach::Nodes, Reach::Databases, Reach::Brokers];
+const KINDS: [Reach; 4] = [Reach::Everything, Reach::Nodes, Reach::Databases, Reach::Sinks];
 
 pub fn partition(stage: &Stage, step: &Step) -> String {
     harm(stage, step, Effect::Hold, [Reach::Everything, Reach::NextNode][step.variant(2)], Direction::Both)
 }
 
 pub fn one_way_partition(stage: &Stage, step: &Step) -> String {
-    let reach = [Reach::Everything, Reach::Nodes, Reach::Brokers][step.variant(3)];
+    let reach = [Reach::Everything, Reach::Nodes, Reach::Sinks][step.variant(3)];
     harm(stage, step, Effect::Hold, reach, [Direction::Out, Direction::In][step.variant(2)])
 }
 
@@ -55,7 +55,7 @@ pub fn reset(stage: &Stage, step: &Step) -> String {
 }
 
 pub fn lost_commit_reply(stage: &Stage, step: &Step) -> String {
-    harm(stage, step, Effect::LoseCommitReply, Reach::Brokers, Direction::Out)
+    harm(stage, step, Effect::LoseCommitReply, Reach::Sinks, Direction::Out)
 }
 
 /// Only the first commits are held, so that the node's retries and later transactions overtake them.
@@ -73,11 +73,13 @@ fn harm(stage: &Stage, step: &Step, effect: Effect, reach: Reach, direction: Dir
     let next = (node + 1) % ZONES.len();
     let nodes = (0..ZONES.len()).filter(|other| *other != node).map(Party::Node);
     let (others, name, troubled): (Vec<_>, _, &[usize]) = match reach {
-        Reach::Everything => (nodes.chain([Party::Database, Party::Broker]).collect(), "everything".into(), &[node]),
+        Reach::Everything => {
+            (nodes.chain([Party::Database, Party::Broker, Party::Stream]).collect(), "everything".into(), &[node])
+        }
         Reach::Nodes => (nodes.collect(), "the other nodes".into(), &[node]),
         Reach::NextNode => (vec![Party::Node(next)], format!("node {next}"), &[node, next]),
         Reach::Databases => (vec![Party::Database], "MySQL".into(), &[]),
-        Reach::Brokers => (vec![Party::Broker], "Kafka".into(), &[]),
+        Reach::Sinks => (vec![Party::Broker, Party::Stream], "Kafka and Kinesis".into(), &[]),
     };
     let outward = others.iter().filter(|_| direction != Direction::In).map(|other| (Party::Node(node), *other));
     let inward = others.iter().filter(|_| direction != Direction::Out).map(|other| (*other, Party::Node(node)));

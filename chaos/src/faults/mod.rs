@@ -38,6 +38,8 @@ pub fn inject(stage: &Stage, step: &Step) {
         Fault::LargeTransaction => servers::large_transaction,
         Fault::BrokerLoss => servers::broker_loss,
         Fault::StalledSink => servers::stalled_sink,
+        Fault::ThrottledStream => servers::throttled_stream,
+        Fault::Reshard => servers::reshard,
         Fault::EditPipeline => edits::edit_pipeline,
         Fault::Pause => edits::pause,
         Fault::Delete => edits::delete,

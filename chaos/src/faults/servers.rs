@@ -1,4 +1,4 @@
-//! Faults of MySQL and Kafka. None is a reason for a task to move.
+//! Faults of MySQL, Kafka and Kinesis. None is a reason for a task to move.
 
 use std::thread::sleep;
 
@@ -59,4 +59,25 @@ pub fn stalled_sink(stage: &Stage, step: &Step) -> String {
     sleep(step.length);
     brokers.iter_mut().for_each(Kafka::thaw);
     "every broker is frozen".into()
+}
+
+pub fn throttled_stream(stage: &Stage, step: &Step) -> String {
+    let stream = stage.stream.lock();
+    let mut shards = stream.open_shards();
+    if step.variant(2) == 0 {
+        shards = vec![shards.swap_remove(step.target(shards.len()))];
+    }
+    stream.gate.set(|conditions| conditions.blocked = shards.clone());
+    sleep(step.length);
+    stream.gate.set(|conditions| conditions.blocked.clear());
+    shards.join(", ")
+}
+
+pub fn reshard(stage: &Stage, step: &Step) -> String {
+    let stream = stage.stream.lock();
+    match stream.open_shards().len() {
+        count @ ..3 => stream.split(step.target(count)),
+        count => stream.merge(step.target(count - 1)),
+    }
+    format!("to {} shards", stream.open_shards().len())
 }

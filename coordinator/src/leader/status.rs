@@ -69,6 +69,7 @@ impl Leadership {
             }
             status.max_lag_seconds = greater(status.max_lag_seconds, pipeline.max_lag_seconds);
             status.rows_per_second += pipeline.rows_per_second;
+            status.bottlenecks.extend(pipeline.bottleneck.map(|it| (pipeline.name.clone(), it)));
             status.warnings.extend(pipeline.warnings.iter().map(|it| format!("pipeline {}: {it}", pipeline.name)));
         }
 
@@ -110,6 +111,9 @@ impl Leadership {
             has_owner |= task.owner.is_some();
             let task = self.view_task(state, key, task);
             view.tasks += 1;
+            if task.bottleneck.is_some() && (view.bottleneck.is_none() || task.lag_seconds >= view.max_lag_seconds) {
+                view.bottleneck = task.bottleneck;
+            }
             view.max_lag_seconds = greater(view.max_lag_seconds, task.lag_seconds);
             view.rows_per_second += task.rows_per_second;
             *view.task_states.entry(task.state).or_default() += 1;

@@ -164,6 +164,7 @@ impl Leadership {
             problem: report.problem,
             fix: report.fix,
             copy: report.copy,
+            bottleneck: report.bottleneck,
             move_reason: task.departure.map(|it| it.reason).or(task.last_move).map(|reason| reason.name().to_owned()),
         }
     }

@@ -5,6 +5,7 @@ mod files;
 mod node_security;
 mod nodes;
 mod output;
+mod pipeline_file;
 mod pipelines;
 mod status;
 mod tables;
@@ -16,6 +17,7 @@ use anyhow::Result;
 use clap::{Args, Subcommand};
 use connection::{ClusterArgs, Failure};
 pub use node_security::NodeSecurityArgs;
+pub use pipeline_file::read_pipeline_file;
 
 /// Exit codes beyond 0, 1 (refused or failed) and 2 (wrong usage).
 mod exit {

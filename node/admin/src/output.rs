@@ -8,6 +8,7 @@ use std::{
 use anyhow::Result;
 use comfy_table::{Table, presets::NOTHING};
 use serde::Serialize;
+use tailrace_proto::Bottleneck;
 
 /// Prints the value as JSON, or else the text for people.
 pub(crate) fn print<T: Serialize>(json: bool, value: &T, text: impl FnOnce(&T) -> String) -> Result<()> {
@@ -72,6 +73,11 @@ pub(crate) fn seconds(seconds: f64) -> String {
 
 pub(crate) fn warnings(warnings: &[String]) -> String {
     warnings.iter().map(|warning| format!("warning: {warning}\n")).collect()
+}
+
+pub(crate) fn bottleneck(pipeline: &str, bottleneck: &Bottleneck) -> String {
+    let subject = format!("{pipeline} is limited by {}", bottleneck.kind.replace('_', " "));
+    problem(&subject, Some(&bottleneck.cause), Some(&bottleneck.fix))
 }
 
 pub(crate) fn problem(subject: &str, problem: Option<&str>, fix: Option<&str>) -> String {

@@ -1,14 +1,9 @@
 //! `apply`, `pipelines`, `pause`, `resume` and `delete`
 
-use std::{
-    fs::File,
-    io::Read,
-    path::{Path, PathBuf},
-};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::Result;
 use clap::Args;
-use tailrace_coordinator::MAX_DEFINITION_BYTES;
 use tailrace_proto::{
     ApplyRequest, ApplyResponse, ListPipelinesRequest, Pipeline, PipelineRequest, admin_client::AdminClient,
 };
@@ -48,19 +43,12 @@ pub struct ResumeArgs {
 }
 
 pub(crate) async fn apply(args: ApplyArgs) -> Result<()> {
-    let definition = read_definition(&args.file).with_context(|| format!("cannot read {}", args.file.display()))?;
+    let definition = crate::read_pipeline_file(&args.file)?;
     let request = ApplyRequest { definition, dry_run: args.dry_run };
     let response = args.cluster.connect()?.call(AdminClient::apply, request).await.map_err(|error| {
         if error.is::<Failure>() { error } else { error.context(format!("cannot apply {}", args.file.display())) }
     })?;
     print(args.cluster.json, &response, render_plan)
-}
-
-fn read_definition(path: &Path) -> Result<String> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(MAX_DEFINITION_BYTES as u64 + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() <= MAX_DEFINITION_BYTES, "it is larger than 4 MiB; list its shards in a topology");
-    String::from_utf8(bytes).map_err(|_| anyhow!("it is not UTF-8 text"))
 }
 
 fn render_plan(plan: &ApplyResponse) -> String {
@@ -100,7 +88,8 @@ pub(crate) async fn list(args: ListArgs) -> Result<()> {
             [it.name.clone(), it.state.clone(), tally(&it.task_states), lag, rate]
         });
         let mut text = table(["PIPELINE", "STATE", "TASKS", "MAX LAG", "ROWS/S"], rows);
-        for Pipeline { name, warnings, definition, .. } in pipelines {
+        for Pipeline { name, warnings, definition, bottleneck, .. } in pipelines {
+            text.extend(bottleneck.iter().map(|it| output::bottleneck(name, it)));
             text.extend(warnings.iter().map(|warning| format!("warning: pipeline {name}: {warning}\n")));
             text.extend(definition.iter().flat_map(|definition| ["\n", definition]));
         }

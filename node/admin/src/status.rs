@@ -30,7 +30,7 @@ fn render(status: &ClusterStatus) -> String {
     let lag = or_dash(status.max_lag_seconds.map(seconds));
     text += &format!("Flow       {:.0} rows/s, greatest lag {lag}\n", status.rows_per_second);
 
-    if !status.problems.is_empty() || !status.warnings.is_empty() {
+    if !status.problems.is_empty() || !status.warnings.is_empty() || !status.bottlenecks.is_empty() {
         text += "\n";
     }
     for it in &status.problems {
@@ -40,6 +40,7 @@ fn render(status: &ClusterStatus) -> String {
         };
         text += &output::problem(&subject, it.problem.as_deref(), it.fix.as_deref());
     }
+    text.extend(status.bottlenecks.iter().map(|(pipeline, it)| output::bottleneck(pipeline, it)));
     let (shown, rest) = status.warnings.split_at(status.warnings.len().min(WARNINGS_SHOWN));
     text += &output::warnings(shown);
     if !rest.is_empty() {

@@ -70,6 +70,10 @@ pub struct Origin {
     pub file: Span,
     pub offset: u64,
     pub thread: Option<u32>,
+    /// Rises with each transaction, alike on all hosts of a shard. A copied row has that of the last one that it shows.
+    pub rank: u64,
+    /// With [`Change::row`] added, wrapping, it is the change's number in its transaction, from 1. A copy has 0.
+    pub first_number: u32,
     /// For a change that was read from a topic, which `file` then names.
     pub relay: Option<Relay>,
 }

@@ -74,6 +74,10 @@ pub struct Reservation {
 }
 
 impl Reservation {
+    pub(crate) fn leaves_no_room(&self) -> bool {
+        !self.share.admits(self.bytes)
+    }
+
     /// Never waits: the memory is in use already, and later reservations pay for it.
     pub fn resize(&mut self, bytes: usize) {
         let growth = bytes.wrapping_sub(self.bytes);

@@ -17,8 +17,12 @@ pub struct Wants {
     pub every_row_copied: bool,
     /// [`Note::Columns`] and [`Note::Defined`].
     pub definitions: bool,
+    /// [`Note::Table`] and [`Note::Defined`].
+    pub table_events: bool,
     /// The sink keeps rows, so a table is copied again when DDL may have changed them, and every copy replaces them.
     pub mirrors: bool,
+    /// Records can be read before their checkpoint is stored, so the place where a task starts must be stored first.
+    pub stored_start: bool,
     /// How long a change may wait so that batches are few and large, for a sink that commits only now and then.
     pub patience: Option<Duration>,
 }
@@ -44,6 +48,18 @@ pub enum Note {
     Columns { table: TableName, edits: Vec<ColumnEdit> },
     /// A table as it now is, though it may have no rows.
     Defined(Arc<Table>),
+    /// What one statement did to a table. A dropped database stands here as a table with no name.
+    Table { origin: u32, table: TableName, events: Vec<TableEvent> },
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum TableEvent {
+    Created,
+    Dropped,
+    RenamedTo(TableName),
+    Column(ColumnEdit),
+    /// A column was declared anew, perhaps with another type.
+    Redeclared(String),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

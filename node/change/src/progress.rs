@@ -16,6 +16,15 @@ pub struct CopyProgress {
     pub rows_estimated: u64,
 }
 
+/// What keeps a task from going faster, for a sink that can tell.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Bottleneck {
+    /// A word for scripts, such as `hot_key`.
+    pub kind: &'static str,
+    pub cause: String,
+    pub fix: String,
+}
+
 #[derive(Debug, Clone, Default)]
 pub struct Reading {
     /// The host being read; `None` between connections.
@@ -31,6 +40,9 @@ pub struct Reading {
     pub parked: Vec<Parked>,
     /// Why the sink is not signing, if it knows.
     pub held_up: Option<Error>,
+    pub bottleneck: Option<Bottleneck>,
+    /// Changes that have been read, and not yet signed for.
+    pub unsigned_rows: u64,
     /// How many receipts have been signed.
     pub signed: u64,
     /// The last position that the sink holds.
@@ -44,6 +56,8 @@ pub struct Reading {
     pub cut_off: Option<Error>,
     /// The age of the oldest change that the sink may lack.
     pub lag: Option<Duration>,
+    /// The age of the last change read, when it was read.
+    pub source_lag: Option<Duration>,
     /// How long the oldest unsigned receipt has waited since the sink last signed one, beyond what is usual for it.
     pub sink_silence: Duration,
     /// How long since the source was heard from.
@@ -104,6 +118,15 @@ impl Progress {
         self.0.lock().reading.held_up = cause;
     }
 
+    pub fn limited_by(&self, bottleneck: Bottleneck) {
+        self.0.lock().reading.bottleneck = Some(bottleneck);
+    }
+
+    /// The sink has delivered something, though it may not yet sign.
+    pub fn sink_advanced(&self) {
+        self.0.lock().signed_at = Some(Instant::now());
+    }
+
     /// For a sink that signs only now and then.
     pub fn allow_silence(&self, usual: Duration) {
         self.0.lock().usual_silence = usual;
@@ -123,8 +146,16 @@ impl Progress {
         (state.reading.host, state.reading.cut_off, state.cut_off_since) = (None, None, None);
         state.heard = state.unsigned.front().copied().or(state.heard);
         state.unsigned.clear();
+        state.reading.unsigned_rows = 0;
         state.attempt += 1;
         state.is_throttled = false;
+    }
+
+    /// Returns once the sink has signed for all that it was sent.
+    pub async fn all_signed(&self) {
+        while !self.0.lock().unsigned.is_empty() {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
     }
 
     pub fn read(&self) -> Reading {
@@ -138,6 +169,7 @@ impl Progress {
         let waiting_since = oldest.map(|(issued, _)| state.signed_at.map_or(*issued, |signed| signed.max(*issued)));
         Reading {
             lag: lag.max(state.cut_off_since.map(|since| since.elapsed())),
+            source_lag: state.heard.map(|(_, age)| age),
             sink_silence: waiting_since.map_or(Duration::ZERO, |it| it.elapsed().saturating_sub(state.usual_silence)),
             source_silence: state.heard.filter(|_| !state.is_throttled).map_or(Duration::ZERO, |(at, _)| at.elapsed()),
             ..state.reading.clone()
@@ -160,6 +192,7 @@ impl Progress {
         let mut state = self.0.lock();
         state.is_throttled = false;
         state.reading.rows_in += rows as u64;
+        state.reading.unsigned_rows += rows as u64;
         state.reading.bytes_in += bytes as u64;
         let heard = state.heard.unwrap_or((Instant::now(), Duration::ZERO));
         state.unsigned.push_back((Instant::now(), heard.1 + heard.0.elapsed()));
@@ -205,17 +238,25 @@ impl Receipt {
         self.memory.resize(bytes);
     }
 
+    /// Some of the records have left the process, and this much remains.
+    pub fn holds(&mut self, bytes: usize) {
+        self.memory.resize(bytes);
+    }
+
+    /// Whether the source would have to wait with another batch like this one.
+    pub fn leaves_no_room(&self) -> bool {
+        self.memory.leaves_no_room()
+    }
+
     /// The records have left the process, though their checkpoint is still to come.
     pub fn free_memory(&mut self) {
         self.memory.resize(0);
     }
 
-    pub fn diverted(&mut self, dead_letters: usize) {
+    /// Pointers stand for this many records, which were too large.
+    pub fn diverted(&mut self, dead_letters: usize, warning: Error) {
         self.dead_letters = dead_letters;
-        self.warn(Error::passing(
-            "records too large for their topic went to the dead-letter topic",
-            "Read it to see which.",
-        ));
+        self.warn(warning);
     }
 
     pub fn warn(&self, warning: Error) {
@@ -233,6 +274,7 @@ impl Receipt {
         state.signed_at = Some(Instant::now());
         if state.attempt == self.attempt {
             state.unsigned.pop_front();
+            state.reading.unsigned_rows -= self.rows as u64;
         }
     }
 }

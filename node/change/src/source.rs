@@ -7,7 +7,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 
-use crate::{Batch, Error, Finding, Hints, Parcel, Progress, Result, Share, Throttle, Wants};
+use crate::{Batch, Error, Finding, Hints, Parcel, Progress, Result, Share, Table, Throttle, Wants};
 
 /// One shard's changes. It lives as long as its task, across restarts.
 #[async_trait]
@@ -20,6 +20,11 @@ pub trait Source: Send + Sync {
 
     /// Tries each host as a capture would.
     async fn check(&self, hosts: &[String]) -> Vec<Finding>;
+
+    /// The tables that it would capture now, where those can be known beforehand.
+    async fn tables(&self, _hosts: &[String]) -> Result<Vec<Arc<Table>>> {
+        Ok(Vec::new())
+    }
 }
 
 /// What an operator can change while a task runs.

@@ -92,6 +92,8 @@ pub struct Table {
     pub columns: Vec<Column>,
     /// Indexes into `columns`, in the key's order; empty if there is no key.
     pub key: Vec<usize>,
+    /// Those of the text and binary columns that may hold more than 64 KiB, if the source knows.
+    pub large: Vec<usize>,
     /// The shard that it is on, if that is not the task's own, as when its changes are read from a topic.
     pub shard: Option<String>,
     /// Other tasks carry some of its changes, in no common order.
@@ -106,7 +108,7 @@ impl Table {
     pub fn unshared(name: TableName, columns: Vec<Column>, key: Vec<usize>) -> Self {
         static NEXT_VERSION: AtomicU64 = AtomicU64::new(0);
         let version = NEXT_VERSION.fetch_add(1, Ordering::Relaxed);
-        Self { version, name, columns, key, shard: None, is_scattered: false }
+        Self { version, name, columns, key, large: Vec::new(), shard: None, is_scattered: false }
     }
 
     pub fn column_named(&self, name: &str) -> Option<usize> {

@@ -1,14 +1,19 @@
 //! Record encodings. An [`Encoder`] turns a batch of changes into [`Records`] for any sink that carries bytes.
 
 mod debezium;
+mod dms;
 mod json;
+mod keying;
+mod position;
 mod read_back;
 mod records;
 
 pub use debezium::{Debezium, DebeziumConfig};
+pub use dms::{Dms, DmsConfig, TableMappings};
+pub use keying::Keying;
 pub use read_back::{Contents, Fact, Meaning, Sighting, Stored};
 pub use records::{Record, Records, Route};
-use tailrace_change::{Batch, Result, TableName, Wants};
+use tailrace_change::{Batch, Result, Table, TableName, Wants};
 
 /// Makes each task's encoder.
 pub trait Format: Send + Sync {
@@ -18,6 +23,12 @@ pub trait Format: Send + Sync {
 
     /// The topic of a table's records.
     fn topic(&self, table: &TableName) -> String;
+
+    /// Fails if the settings do not fit the table.
+    fn keying(&self, table: &Table) -> Result<Keying>;
+
+    /// Whether its records give a table's rows back.
+    fn reads_back(&self) -> bool;
 
     /// `None` for a record that says nothing of a row by itself, or that this format did not write.
     fn read_back(&self, record: &Stored) -> Option<Meaning>;

@@ -1,6 +1,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use serde_json::{Map, Value};
 use tailrace_change::TableName;
 
 /// Where a table's records go.
@@ -34,11 +35,24 @@ pub struct Records {
     pub routes: Vec<Arc<Route>>,
     pub records: Vec<Record>,
     pub buffer: Vec<u8>,
+    /// In order, the records that concern a whole table, and so keep their place among those of all keys.
+    pub barriers: Vec<usize>,
 }
 
 impl Records {
     pub fn part(&self, range: &Option<Range<usize>>) -> Option<&[u8]> {
         range.clone().map(|range| &self.buffer[range])
+    }
+
+    /// The fields that tell which change a record is of, for the pointer that stands in for it.
+    pub fn origin_of(&self, record: &Record) -> Map<String, Value> {
+        let value: Value = self.part(&record.value).and_then(|it| serde_json::from_slice(it).ok()).unwrap_or_default();
+        let envelope = value.get("schema").and(value.get("payload")).unwrap_or(&value);
+        let is_envelope = envelope.get("before").is_some() && envelope["source"].is_object();
+        let names: &[&str] =
+            if value["metadata"]["record-type"].is_string() { &["metadata"] } else { &["op", "source"] };
+        let part = |name: &str| if is_envelope || name == "metadata" { envelope[name].clone() } else { Value::Null };
+        names.iter().map(|name| (name.to_string(), part(name))).collect()
     }
 
     /// Adds what `write` appends to the buffer as a part.

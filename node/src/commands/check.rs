@@ -6,7 +6,7 @@ use anyhow::Result;
 use futures_util::{StreamExt, stream};
 use tailrace_change::{Error, Finding, Verdict};
 
-use crate::pipeline::Pipeline;
+use crate::pipeline::{Pipeline, SinkConfig};
 
 const SHARDS_AT_ONCE: usize = 32;
 
@@ -23,7 +23,7 @@ pub struct CheckArgs {
 pub async fn run(args: CheckArgs) -> Result<ExitCode> {
     let findings = match super::load(&args.pipeline) {
         Ok((pipeline, _)) => {
-            let (source, sink) = tokio::join!(check_source(&pipeline), pipeline.sink.check(&pipeline.name));
+            let (source, sink) = tokio::join!(check_source(&pipeline), check_output(&pipeline));
             [vec![Finding::ok("file", format!("pipeline {} is well formed", pipeline.name))], source, sink].concat()
         }
         Err(error) => vec![Finding::fail(
@@ -50,6 +50,27 @@ pub async fn run(args: CheckArgs) -> Result<ExitCode> {
     } else {
         ExitCode::SUCCESS
     })
+}
+
+/// The format against the tables of one shard, then the sink.
+async fn check_output(pipeline: &Pipeline) -> Vec<Finding> {
+    let (mut findings, mut keyings) = (Vec::new(), Vec::new());
+    let needs_tables = matches!(pipeline.sink, SinkConfig::Kinesis(_)) || !pipeline.format.reads_back();
+    if needs_tables && let Some((name, shard)) = pipeline.read_shards().await.unwrap_or_default().pop_first() {
+        match pipeline.source.build(&name).tables(&shard.hosts).await {
+            Ok(tables) => {
+                for table in tables {
+                    match pipeline.format.keying(&table) {
+                        Ok(keying) => keyings.push((table.name.clone(), keying)),
+                        Err(error) => findings.push(Finding::fail(format!("table {}", table.name), error)),
+                    }
+                }
+            }
+            Err(error) => findings.push(Finding::warn("format", format!("no table was looked at: {error}"), error.fix)),
+        }
+    }
+    findings.extend(keyings.iter().filter_map(|(table, keying)| keying.finding(table)));
+    [findings, pipeline.sink.check(&pipeline.name, &keyings).await].concat()
 }
 
 pub async fn check_source(pipeline: &Pipeline) -> Vec<Finding> {

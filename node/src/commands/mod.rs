@@ -63,7 +63,7 @@ fn load(argument: &Path) -> Result<(Pipeline, String)> {
     let (name, text) = match argument.to_str().filter(|text| text.contains("://")) {
         Some(url) if url.starts_with("mysql://") => ("the URL".to_owned(), pipeline::from_url(url)?),
         Some(_) => anyhow::bail!("a URL must start with mysql://"),
-        None => (argument.display().to_string(), pipeline::read_file(argument)?),
+        None => (argument.display().to_string(), tailrace_admin::read_pipeline_file(argument)?),
     };
     let pipeline = Pipeline::parse(&Document(&text)).map_err(anyhow::Error::msg).context(name)?;
     Ok((pipeline, text))

@@ -24,7 +24,7 @@ pub struct RunArgs {
     #[arg(value_name = "FILE|URL")]
     pipeline: PathBuf,
     /// Where to keep state [default: for a local Iceberg warehouse, a folder in it; else a temporary one, so stdout
-    /// starts afresh, while Kafka holds its own checkpoints]
+    /// and Kinesis start afresh, while Kafka holds its own checkpoints]
     #[arg(long, value_name = "DIR")]
     data_dir: Option<PathBuf>,
     /// Exit once the copies are done and all that the source held at the start is checkpointed
@@ -56,6 +56,9 @@ pub async fn run(args: RunArgs) -> Result<ExitCode> {
         Some(data_dir) => data_dir,
         None => temporary.insert(tempfile::TempDir::with_prefix("tailrace-")?).path().to_owned(),
     };
+    if temporary.is_some() && matches!(pipeline.sink, SinkConfig::Kinesis(_)) {
+        tracing::warn!("without --data-dir no checkpoint is kept, and the next run starts afresh");
+    }
     let (listen, security) = (args.listen, args.security.try_into()?);
     let config = MemberConfig {
         data_dir,
@@ -105,7 +108,7 @@ async fn check(pipeline: &Pipeline) -> Result<()> {
         Ok(())
     };
     let sink = async {
-        let findings = pipeline.sink.check(&pipeline.name).await;
+        let findings = pipeline.sink.check(&pipeline.name, &[]).await;
         match findings.iter().find(|finding| finding.lasting) {
             Some(Finding { message, fix, .. }) => {
                 bail!("pipeline {}: {message}\nfix: {}", pipeline.name, fix.as_deref().unwrap_or_default())

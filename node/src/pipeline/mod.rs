@@ -2,23 +2,21 @@
 
 mod catalog;
 mod document;
+mod format;
 mod from_url;
 mod limits;
 mod wiring;
 
-use std::io::Read;
-use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::Context;
 pub use catalog::PipelineCatalog;
 pub use document::Document;
 pub use from_url::from_url;
 pub use limits::Limits;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use tailrace_coordinator::{MAX_DEFINITION_BYTES, Shards};
-use tailrace_formats::{Debezium, DebeziumConfig, Format};
+use tailrace_coordinator::Shards;
+use tailrace_formats::Format;
 use tailrace_topology::{InlineShards, TopologyConfig};
 pub use wiring::{SinkConfig, SourceConfig};
 
@@ -51,7 +49,9 @@ struct Outline {
     _sink: IgnoredAny,
     #[serde(default)]
     limits: Limits,
-    format: Option<DebeziumConfig>,
+    #[serde(rename = "format")]
+    _format: Option<IgnoredAny>,
+    table_mappings: Option<format::MappingsSection>,
 }
 
 #[derive(Deserialize)]
@@ -62,13 +62,14 @@ struct ShardKeys {
 
 impl Pipeline {
     pub fn parse(document: &Document) -> Result<Self, String> {
-        let Outline { name, limits, format, .. } = document.whole()?;
+        let Outline { name, limits, table_mappings, .. } = document.whole()?;
         let is_legal = |letter: char| letter.is_ascii_alphanumeric() || "-_.".contains(letter);
         if !(1..=LONGEST_NAME).contains(&name.len()) || !name.chars().all(is_legal) {
             return Err(format!("name {name:?} must be 1 to {LONGEST_NAME} letters, digits, `-`, `_` or `.`"));
         }
         let sink = SinkConfig::parse(document)?;
-        let source = SourceConfig::parse(document, &name, &sink)?;
+        let mappings = table_mappings.map(format::MappingsSection::parse).transpose()?;
+        let source = SourceConfig::parse(document, &name, &sink, mappings.as_ref())?;
         let shards = match document.source()? {
             _ if source.finds_own_shards() => ShardList::Own,
             ShardKeys { shards: Some(inline), topology: None } => {
@@ -80,12 +81,7 @@ impl Pipeline {
             ShardKeys { shards: None, topology: Some(topology) } => ShardList::Topology(topology),
             _ => return Err("give either [source.shards], such as s1 = [\"db:3306\"], or [source.topology]".into()),
         };
-        if format.is_some() && matches!(sink, SinkConfig::Iceberg(_)) {
-            return Err("[format] shapes records, and has no effect on an Iceberg sink; remove it".into());
-        }
-        let format = format.unwrap_or_default();
-        format.validate()?;
-        let format = Arc::new(Debezium::new(&name, source.connector(), format));
+        let format = format::parse(document, &name, &source, &sink, mappings)?;
         Ok(Self { name, source, shards, limits, format, sink })
     }
 
@@ -99,19 +95,6 @@ impl Pipeline {
             },
         }
     }
-}
-
-pub fn read_file(path: &Path) -> anyhow::Result<String> {
-    let mut bytes = Vec::new();
-    let read =
-        std::fs::File::open(path).and_then(|file| file.take(MAX_DEFINITION_BYTES as u64 + 1).read_to_end(&mut bytes));
-    read.with_context(|| format!("cannot read {}", path.display()))?;
-    anyhow::ensure!(
-        bytes.len() <= MAX_DEFINITION_BYTES,
-        "{} is larger than 4 MiB; list its shards in a topology",
-        path.display()
-    );
-    String::from_utf8(bytes).ok().with_context(|| format!("{} is not UTF-8 text; save it as UTF-8", path.display()))
 }
 
 #[cfg(test)]

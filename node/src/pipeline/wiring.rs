@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use tailrace_change::{Finding, Result, Sink, Source, Wants};
+use tailrace_change::{Finding, Result, Sink, Source, TableName, Wants};
 use tailrace_coordinator::Shards;
-use tailrace_formats::Contents;
+use tailrace_formats::{Contents, Keying, TableMappings};
 use tailrace_sink_iceberg::{IcebergConfig, IcebergContents, IcebergSink};
 use tailrace_sink_kafka::{KafkaConfig, KafkaContents, KafkaSink};
+use tailrace_sink_kinesis::{KinesisConfig, KinesisSink};
 use tailrace_sink_stdout::StdoutSink;
 use tailrace_source_kafka::{KafkaSource, KafkaSourceConfig};
 use tailrace_source_mysql::{MysqlConfig, MysqlSource};
@@ -19,9 +20,9 @@ use crate::authority::ClusterAuthority;
 
 /// Where `type` is missing, the commonest type's reader says so, or finds it misspelt.
 #[derive(Deserialize)]
-struct Typed<T> {
+pub struct Typed<T> {
     #[serde(rename = "type")]
-    kind: Option<T>,
+    pub kind: Option<T>,
 }
 
 #[derive(Deserialize)]
@@ -37,13 +38,29 @@ pub enum SourceConfig {
 }
 
 impl SourceConfig {
-    pub fn parse(document: &Document, pipeline: &str, sink: &SinkConfig) -> Result<Self, String> {
+    pub fn parse(
+        document: &Document,
+        pipeline: &str,
+        sink: &SinkConfig,
+        mappings: Option<&TableMappings>,
+    ) -> Result<Self, String> {
         match document.source::<Typed<_>>()?.kind {
             Some(SourceType::Mysql) | None => {
                 let mut config: MysqlConfig = document.source()?;
                 config.needs_keys = matches!(sink, SinkConfig::Iceberg(sink) if sink.needs_source_keys());
+                if let Some(mappings) = mappings {
+                    if !config.tables.is_empty() {
+                        return Err("[table_mappings] chooses the tables; remove source.tables".into());
+                    }
+                    config.tables.extend(mappings.included().map(Into::into));
+                    config.exclude_tables.extend(mappings.excluded().map(Into::into));
+                }
+                if let SinkConfig::Kinesis(sink) = sink {
+                    sink.tables_at_once().into_iter().for_each(|most| config.copy_at_most(most));
+                }
                 config.validate().map(|()| Self::Mysql(config.into()))
             }
+            Some(SourceType::Kafka) if mappings.is_some() => Err("[table_mappings] needs a MySQL source".into()),
             Some(SourceType::Kafka) if !matches!(sink, SinkConfig::Iceberg(_)) => {
                 Err("a Kafka source can feed only a sink of type \"iceberg\"".into())
             }
@@ -110,6 +127,7 @@ impl SourceConfig {
 #[serde(rename_all = "lowercase")]
 enum SinkType {
     Kafka,
+    Kinesis,
     Iceberg,
     Stdout,
 }
@@ -123,6 +141,7 @@ struct OnlyType {
 
 pub enum SinkConfig {
     Kafka(Box<KafkaConfig>),
+    Kinesis(Box<KinesisConfig>),
     Iceberg(Box<IcebergConfig>),
     Stdout,
 }
@@ -133,6 +152,10 @@ impl SinkConfig {
             Some(SinkType::Kafka) | None => {
                 let config: KafkaConfig = document.sink()?;
                 config.validate().map(|()| Self::Kafka(config.into()))
+            }
+            Some(SinkType::Kinesis) => {
+                let config: KinesisConfig = document.sink()?;
+                config.validate().map(|()| Self::Kinesis(config.into()))
             }
             Some(SinkType::Iceberg) => {
                 let config: IcebergConfig = document.sink()?;
@@ -154,9 +177,11 @@ impl SinkConfig {
         Ok(Some(PathBuf::from(config.local_folder().ok_or(needed)?).join(format!(".tailrace-{pipeline}"))))
     }
 
-    pub async fn check(&self, pipeline: &str) -> Vec<Finding> {
+    /// `keyings`: how the tables' records are keyed, as far as that is known.
+    pub async fn check(&self, pipeline: &str, keyings: &[(TableName, Keying)]) -> Vec<Finding> {
         match self {
             Self::Kafka(config) => tailrace_sink_kafka::check(pipeline, *config.clone()).await,
+            Self::Kinesis(config) => tailrace_sink_kinesis::check(config, keyings).await,
             Self::Iceberg(config) => tailrace_sink_iceberg::check(*config.clone()).await,
             Self::Stdout => vec![Finding::ok("sink", "records go to stdout")],
         }
@@ -167,18 +192,19 @@ impl super::Pipeline {
     pub fn wants(&self) -> Wants {
         match &self.sink {
             SinkConfig::Iceberg(config) => config.wants(),
-            SinkConfig::Kafka(_) | SinkConfig::Stdout => self.format.wants(),
+            SinkConfig::Kafka(_) => self.format.wants(),
+            SinkConfig::Kinesis(_) | SinkConfig::Stdout => Wants { stored_start: true, ..self.format.wants() },
         }
     }
 
     /// `None` if the sink cannot be read back.
     pub fn contents(&self, cluster: Arc<ClusterAuthority>, spill_dir: PathBuf) -> Result<Option<Box<dyn Contents>>> {
         Ok(match &self.sink {
-            SinkConfig::Kafka(config) => {
+            SinkConfig::Kafka(config) if self.format.reads_back() => {
                 Some(Box::new(KafkaContents::new(&self.name, *config.clone(), self.format.clone())))
             }
             SinkConfig::Iceberg(config) => Some(Box::new(IcebergContents::new(*config.clone(), cluster, spill_dir)?)),
-            SinkConfig::Stdout => None,
+            SinkConfig::Kafka(_) | SinkConfig::Kinesis(_) | SinkConfig::Stdout => None,
         })
     }
 
@@ -187,6 +213,7 @@ impl super::Pipeline {
         Ok(match &self.sink {
             SinkConfig::Kafka(config) => Arc::new(KafkaSink::new(name, *config.clone(), format, cluster, spill_dir)),
             SinkConfig::Iceberg(config) => Arc::new(IcebergSink::new(name, *config.clone(), cluster, spill_dir)?),
+            SinkConfig::Kinesis(config) => Arc::new(KinesisSink::new(name, config, format, cluster)),
             SinkConfig::Stdout => Arc::new(StdoutSink::new(format, cluster)),
         })
     }

@@ -109,6 +109,11 @@ impl Reporter {
             restarts,
             position: reading.position.as_deref().map(str::to_owned),
             copy: self.copy(&reading),
+            bottleneck: (reading.bottleneck.clone()).map(|it| tailrace_proto::Bottleneck {
+                kind: it.kind.into(),
+                cause: it.cause,
+                fix: it.fix,
+            }),
         };
         Status { report, reading, stuck_for }
     }

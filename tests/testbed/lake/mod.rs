@@ -12,6 +12,7 @@ use std::sync::LazyLock;
 pub use audit::LakeAudit;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
+pub(crate) use servers::listening;
 pub use servers::{Gate, Glue, Seaweed};
 pub use source::source_rows;
 

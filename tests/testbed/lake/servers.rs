@@ -13,7 +13,7 @@ use crate::{machine, wait};
 
 const BUCKET: &str = "lake";
 
-fn listening(name: &str, command: Command, port: u16) -> Process {
+pub(crate) fn listening(name: &str, command: Command, port: u16) -> Process {
     let mut process = Process::spawn(name, command, &machine::scratch("server").join("log"));
     wait::until(&format!("{name} listens"), || {
         process.assert_running();
@@ -109,6 +109,8 @@ impl Gate {
 /// moto's Glue and S3.
 pub struct Glue {
     _process: Process,
+    /// It answers for STS too.
+    pub uri: String,
     pub lake: Lake,
 }
 
@@ -124,9 +126,9 @@ impl Glue {
             settings: vec![
                 ("sink.catalog", "type", "glue".into()),
                 ("sink.catalog", "uri", uri.clone()),
-                ("sink.aws", "s3_endpoint", uri),
+                ("sink.aws", "s3_endpoint", uri.clone()),
             ],
         };
-        Self { _process: process, lake }
+        Self { _process: process, uri, lake }
     }
 }

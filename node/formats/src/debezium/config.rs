@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::Deserialize;
 use tailrace_change::Secret;
 
-use super::metadata::AddedField;
+use super::metadata::{AddedField, Meta};
 use super::pattern::{ColumnPattern, TablePattern};
 use super::routing::{RouteRule, is_legal_in_topic};
 
@@ -263,6 +263,20 @@ pub fn first_repeated<T: PartialEq>(items: impl IntoIterator<Item = T>) -> Optio
 pub const DELETED_FIELD: &str = "__deleted";
 
 impl Flatten {
+    pub(super) fn validate_for_values_alone(&self) -> Result<(), String> {
+        let has = |meta| self.fields.iter().any(|field| field.meta == meta);
+        let problem = if !self.headers.is_empty() {
+            "this sink's records have no headers; move format.flatten.headers to format.flatten.fields"
+        } else if !self.rewrites() && self.deletes != Deletes::Drop {
+            "this sink has no tombstones, so deletes would be lost; set format.flatten.deletes = \"rewrite\""
+        } else if !has(Meta::Shard) || !has(Meta::Sequence) {
+            "readers could not drop repeats; add \"source.shard\" and \"source.sequence\" to format.flatten.fields"
+        } else {
+            return Ok(());
+        };
+        Err(problem.into())
+    }
+
     pub fn rewrites(&self) -> bool {
         matches!(self.deletes, Deletes::Rewrite | Deletes::RewriteWithTombstone)
     }

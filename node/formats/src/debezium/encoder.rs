@@ -14,7 +14,7 @@ use super::plan::Plan;
 use super::schema::Wrapper;
 use super::shape::{Event, Image, Shape};
 use crate::json::put;
-use crate::{Encoder, Fact, Meaning, Records, Route, Stored};
+use crate::{Encoder, Fact, Meaning, Records, Route, Stored, position};
 
 /// Plans of dropped tables and old versions are let go when this many have gathered.
 const MOST_PLANS: usize = 20_000;
@@ -28,12 +28,23 @@ pub struct TaskEncoder {
     owners: HashMap<String, TableName>,
     shape: Shape,
     notes: Notes,
+    /// That of the change being written, if records carry one.
+    position: Option<String>,
 }
 
 impl TaskEncoder {
     pub fn new(settings: Arc<Settings>, shard: &str) -> Self {
         let (shape, notes) = (Shape::new(&settings, shard), Notes::new(&settings, shard));
-        Self { settings, shard: shard.to_owned(), plans: HashMap::new(), owners: HashMap::new(), shape, notes }
+        let position = settings.has_positions.then(String::new);
+        Self {
+            settings,
+            shard: shard.to_owned(),
+            plans: HashMap::new(),
+            owners: HashMap::new(),
+            shape,
+            notes,
+            position,
+        }
     }
 
     fn plan(&mut self, table: &Table) -> Result<Arc<Plan>> {
@@ -80,8 +91,9 @@ impl Encoder for TaskEncoder {
             routes: plans.iter().map(|plan| plan.route.clone()).collect(),
             records: Vec::with_capacity(batch.changes.len() * 5 / 4),
             buffer: Vec::with_capacity(batch.size() + batch.changes.len() * record_bytes),
+            barriers: Vec::new(),
         };
-        let Self { settings, shard, shape, notes, .. } = self;
+        let Self { settings, shard, shape, notes, position, .. } = self;
         shape.start_batch();
         let mut done = 0;
         let stops = batch.notes.iter().map(|(index, note)| (*index, Some(note)));
@@ -92,7 +104,7 @@ impl Encoder for TaskEncoder {
                 let (is_copy, place) = (run[0].op == Op::Read, Place::of(batch, run[0].origin));
                 let provenance = Provenance { settings, shard, database, table: Some(table), is_copy, place };
                 shape.start_run(&mut out, &provenance);
-                let mut emitter = Emitter { out: &mut out, shape, notes, plan, provenance };
+                let mut emitter = Emitter { out: &mut out, shape, notes, plan, provenance, position };
                 run.iter().for_each(|change| emitter.change(batch, change));
             }
             done = stop;
@@ -131,7 +143,7 @@ impl Encoder for TaskEncoder {
                 before: Some(Image::Stored(&columns)),
                 after: None,
                 wrapper: &schema.map_or_else(Wrapper::default, |schema| Wrapper::around(|out| put(out, schema))),
-                particulars: Particulars { op: "d", row: 0, order: None },
+                particulars: Particulars { op: "d", row: 0, order: None, position: None },
                 other_key: None,
             };
             shape.write(&mut out, &provenance, event);
@@ -154,17 +166,24 @@ struct Emitter<'a> {
     notes: &'a mut Notes,
     plan: &'a Plan,
     provenance: Provenance<'a>,
+    position: &'a mut Option<String>,
 }
 
 impl Emitter<'_> {
     fn change(&mut self, batch: &Batch, change: &Change) {
         let settings = self.provenance.settings;
         let (before, after) = (batch.before(change), batch.after(change));
+        if let Some(position) = self.position {
+            position::set(position, batch, change.origin, change.row);
+        }
         match (change.op, before.zip(after), &self.plan.key) {
             (Op::Read, ..) => self.event(change, "r", None, after, None),
             (Op::Insert, ..) if !settings.skips(Operation::Insert) => self.event(change, "c", None, after, None),
             (Op::Delete, ..) if !settings.skips(Operation::Delete) => self.event(change, "d", before, None, None),
-            (Op::Truncate, ..) if !settings.skips(Operation::Truncate) => self.event(change, "t", None, None, None),
+            (Op::Truncate, ..) if !settings.skips(Operation::Truncate) => {
+                self.out.barriers.push(self.out.records.len());
+                self.event(change, "t", None, None, None);
+            }
             (Op::Insert | Op::Delete | Op::Truncate, ..) => {}
             (Op::Update, ..) if settings.skips(Operation::Update) => {}
             (Op::Update, Some((old, new)), Some(key)) if key.differs(old, new) => {
@@ -195,7 +214,7 @@ impl Emitter<'_> {
             before: before.map(|row| Image::Row(&plan.row, row)),
             after: after.map(|row| Image::Row(&plan.row, row)),
             wrapper: &plan.wrapper,
-            particulars: Particulars { op, row: change.row, order },
+            particulars: Particulars { op, row: change.row, order, position: self.position.as_deref() },
             other_key: (key.zip(other_key))
                 .map(|(key, (name, row))| (name.into(), Some(out.append(|out| key.write_in_header(out, row))))),
         };

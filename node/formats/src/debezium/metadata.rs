@@ -196,6 +196,8 @@ pub struct Particulars<'a> {
     pub op: &'static str,
     pub row: u32,
     pub order: Option<Order<'a>>,
+    /// Only for a sink that may repeat records.
+    pub position: Option<&'a str>,
 }
 
 impl<'a> Provenance<'a> {
@@ -214,7 +216,8 @@ impl<'a> Provenance<'a> {
             Meta::Database => Text(self.database),
             Meta::Table => self.table.map_or(Null, Text),
             // In Debezium "false" is only the default of `snapshot`, and flattening loses it.
-            Meta::Snapshot | Meta::Sequence | Meta::Query => Null,
+            Meta::Snapshot | Meta::Query => Null,
+            Meta::Sequence => record.position.map_or(Null, Text),
             Meta::ServerId => Int(place.server_id.into()),
             Meta::Gtid => place.gtid.map_or(Null, Text),
             Meta::File => Text(place.file),
@@ -240,6 +243,8 @@ pub struct SourceText {
     opening: Vec<u8>,
     shard: Vec<u8>,
     up_to_row: Vec<u8>,
+    /// Where in that the `null` of `sequence` starts.
+    sequence_at: usize,
     after_row: Vec<u8>,
 }
 
@@ -259,7 +264,9 @@ impl SourceText {
         json::integer(out, place.micros / 1000);
         put(out, if is_copy { r#","snapshot":"true","db":"# } else { r#","snapshot":"false","db":"# });
         json::string(out, database);
-        put(out, ",\"sequence\":null,\"ts_us\":");
+        put(out, ",\"sequence\":");
+        self.sequence_at = out.len();
+        put(out, "null,\"ts_us\":");
         json::integer(out, place.micros);
         put(out, ",\"ts_ns\":");
         json::integer(out, place.micros.saturating_mul(1000));
@@ -285,8 +292,15 @@ impl SourceText {
     }
 
     #[inline]
-    pub fn write(&self, out: &mut Vec<u8>, row: u32) {
-        out.extend_from_slice(&self.up_to_row);
+    pub fn write(&self, out: &mut Vec<u8>, row: u32, position: Option<&str>) {
+        match position {
+            None => out.extend_from_slice(&self.up_to_row),
+            Some(position) => {
+                out.extend_from_slice(&self.up_to_row[..self.sequence_at]);
+                json::string(out, position);
+                out.extend_from_slice(&self.up_to_row[self.sequence_at + "null".len()..]);
+            }
+        }
         json::integer(out, row);
         out.extend_from_slice(&self.after_row);
     }

@@ -24,9 +24,10 @@ pub use config::DebeziumConfig;
 use config::Operation;
 use encoder::TaskEncoder;
 use routing::Destination;
-use tailrace_change::{TableName, Wants};
+pub(crate) use routing::sanitise;
+use tailrace_change::{Result, Table, TableName, Wants};
 
-use crate::{Encoder, Format, Meaning, Stored};
+use crate::{Encoder, Format, Keying, Meaning, Stored};
 
 pub struct Debezium(Arc<Settings>);
 
@@ -35,13 +36,21 @@ struct Settings {
     prefix: String,
     connector: &'static str,
     config: DebeziumConfig,
+    has_positions: bool,
 }
 
 impl Debezium {
     /// `name` is the pipeline's.
     pub fn new(name: &str, connector: &'static str, config: DebeziumConfig) -> Self {
         let prefix = config.topic_prefix.as_deref().unwrap_or(name).to_owned();
-        Self(Arc::new(Settings { prefix, connector, config }))
+        Self(Arc::new(Settings { prefix, connector, config, has_positions: false }))
+    }
+
+    /// For a sink that carries values alone, and may repeat them: each gets a position, as `source.sequence`.
+    pub fn with_positions(name: &str, connector: &'static str, config: DebeziumConfig) -> Result<Self, String> {
+        config.flatten.iter().try_for_each(|flatten| flatten.validate_for_values_alone())?;
+        let prefix = config.topic_prefix.as_deref().unwrap_or(name).to_owned();
+        Ok(Self(Arc::new(Settings { prefix, connector, config, has_positions: true })))
     }
 }
 
@@ -70,6 +79,19 @@ impl Format for Debezium {
     fn topic(&self, table: &TableName) -> String {
         // The shard can show only in keys.
         self.0.destination(table, "").topic
+    }
+
+    fn keying(&self, table: &Table) -> Result<Keying> {
+        let key = plan::key_columns(&self.0.config, table)?;
+        Ok(if key.is_empty() {
+            Keying::shared("the table's name, as it has no key")
+        } else {
+            Keying::of_columns(table, &key)
+        })
+    }
+
+    fn reads_back(&self) -> bool {
+        true
     }
 
     fn read_back(&self, record: &Stored) -> Option<Meaning> {

@@ -29,7 +29,7 @@ struct Transaction {
 
 impl Notes {
     pub fn new(settings: &Settings, shard: &str) -> Self {
-        let Settings { prefix, config, connector } = settings;
+        let Settings { prefix, config, connector, .. } = settings;
         let topic = |name: String, key_field, (key_schema, value_schema): (String, Schema)| Topic {
             route: Arc::new(Route { table: TableName::new("", &name), topic: name }),
             key_field,
@@ -80,7 +80,12 @@ impl Notes {
                 topic.write(out, database, |out| write_schema_change(out, &provenance, statement, tables));
             }
             // These are for the sink, which knows what it holds.
-            Note::Recopying(_) | Note::Recopied(_) | Note::Resuming(_) | Note::Columns { .. } | Note::Defined(_) => {}
+            Note::Recopying(_)
+            | Note::Recopied(_)
+            | Note::Resuming(_)
+            | Note::Columns { .. }
+            | Note::Defined(_)
+            | Note::Table { .. } => {}
         }
     }
 
@@ -112,7 +117,7 @@ fn write_schema_change(out: &mut Vec<u8>, from: &Provenance, statement: &str, ta
     let mut source = SourceText::new(from.settings, from.shard);
     source.set(from);
     put(out, "{\"source\":");
-    source.write(out, 0);
+    source.write(out, 0, None);
     put(out, ",\"ts_ms\":");
     json::integer(out, now_micros() / 1000);
     put(out, ",\"databaseName\":");

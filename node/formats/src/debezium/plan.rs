@@ -120,7 +120,7 @@ impl Key {
     }
 }
 
-fn key_columns(config: &DebeziumConfig, table: &Table) -> Result<Vec<usize>> {
+pub fn key_columns(config: &DebeziumConfig, table: &Table) -> Result<Vec<usize>> {
     let rule = config.keys.iter().find(|rule| lists_table(&rule.tables, &table.name));
     // A truncate comes with a table's name alone.
     let Some(rule) = rule.filter(|_| !table.columns.is_empty()) else { return Ok(table.key.clone()) };

@@ -76,7 +76,7 @@ pub fn is_legal_in_topic(letter: char) -> bool {
     letter.is_ascii_alphanumeric() || "._-".contains(letter)
 }
 
-fn sanitise(name: &str) -> String {
+pub fn sanitise(name: &str) -> String {
     name.chars().map(|letter| if is_legal_in_topic(letter) { letter } else { '_' }).collect()
 }
 

@@ -141,7 +141,7 @@ impl Envelope {
         put(out, ",\"after\":");
         write_image(out, event.after);
         put(out, ",\"source\":");
-        self.source.write(out, event.particulars.row);
+        self.source.write(out, event.particulars.row, event.particulars.position);
         match event.particulars.order {
             None => put(out, ",\"transaction\":null,\"op\":\""),
             Some(order) => {

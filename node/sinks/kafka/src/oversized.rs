@@ -20,9 +20,8 @@ pub struct Pointer {
     topic: String,
     bytes: usize,
     limit: usize,
-    /// Those of the record, where it has them.
-    op: serde_json::Value,
-    source: serde_json::Value,
+    #[serde(flatten)]
+    origin: serde_json::Map<String, serde_json::Value>,
 }
 
 /// Replaces each with a pointer in `dead_letters`, if given, and returns how many there were.
@@ -52,11 +51,6 @@ pub fn divert(
                 ),
             ));
         };
-        let value: serde_json::Value =
-            records.part(&record.value).and_then(|value| serde_json::from_slice(value).ok()).unwrap_or_default();
-        let envelope = value.get("schema").and(value.get("payload")).unwrap_or(&value);
-        let is_envelope = envelope.get("before").is_some() && envelope["source"].is_object();
-        let part = |name: &str| if is_envelope { envelope[name].clone() } else { serde_json::Value::Null };
         let route = Arc::new(Route { topic: dead_letters.to_owned(), table: name.clone() });
         let pointer = Pointer {
             shard: shard.to_owned(),
@@ -64,8 +58,7 @@ pub fn divert(
             topic: topic.name.clone(),
             bytes,
             limit,
-            op: part("op"),
-            source: part("source"),
+            origin: records.origin_of(record),
         };
         let (key, start) = (record.key.clone(), records.buffer.len());
         records.buffer.extend(serde_json::json!(pointer).to_string().bytes());

@@ -75,6 +75,9 @@ impl TaskWriter {
         if mark.ends.values().all(|end| *end == 0) {
             return Ok(());
         }
+        if !self.shared.format.reads_back() {
+            return Err(Error::lasting("its records cannot be read back", "Delete them in the consumers."));
+        }
         let _turn = SEARCHING.acquire().await;
         let mut scratch = self.gather(table, &mark).await?;
         let (mut last_sent, mut deleted) = (None, 0);

@@ -80,7 +80,8 @@ impl TaskWriter {
         let dead_letters = self.shared.clients.config.dead_letter_topic.as_deref();
         let diverted = oversized::divert(&mut records, &topics, &self.shard, dead_letters)?;
         if diverted > 0 {
-            receipt.iter_mut().for_each(|receipt| receipt.diverted(diverted));
+            let cause = "records too large for their topic went to the dead-letter topic";
+            receipt.iter_mut().for_each(|it| it.diverted(diverted, Error::passing(cause, "Read it to see which.")));
             topics = self.topics_of(&records).await?;
         }
         require_keys(&records, &topics)?;

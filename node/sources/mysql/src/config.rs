@@ -21,6 +21,7 @@ pub struct MysqlConfig {
     pub user: Secret,
     #[serde(default)]
     pub password: Secret,
+    #[serde(default)]
     pub tables: Vec<Pattern>,
     #[serde(default)]
     pub exclude_tables: Vec<Pattern>,
@@ -101,7 +102,7 @@ impl Default for CopyConfig {
 impl MysqlConfig {
     pub fn validate(&self) -> Result<(), String> {
         let problem = if self.tables.is_empty() {
-            "source.tables is empty; name at least one, such as \"shop.*\""
+            "source.tables is missing or empty; name at least one, such as \"shop.*\""
         } else if self.heartbeat_interval < Duration::from_millis(10) {
             "source.heartbeat_interval must be at least \"10ms\""
         } else if self.read_timeout > Duration::from_secs(3600) {
@@ -116,6 +117,10 @@ impl MysqlConfig {
             return Ok(());
         };
         Err(problem.into())
+    }
+
+    pub fn copy_at_most(&mut self, tables_at_once: NonZeroU8) {
+        self.copy.connections = self.copy.connections.min(tables_at_once);
     }
 
     /// Refuses a host that is not `HOST` or `HOST:PORT`.

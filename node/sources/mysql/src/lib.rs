@@ -27,7 +27,7 @@ use position::Position;
 pub use position::parse_reset;
 pub use selection::Pattern;
 use server::{HostFinder, Login, Server};
-use tailrace_change::{Error, Finding, Outlet, Result, Source};
+use tailrace_change::{Error, Finding, Outlet, Result, Source, Table};
 use tokio::sync::watch;
 
 pub struct MysqlSource {
@@ -78,6 +78,7 @@ impl Source for MysqlSource {
     async fn capture(&self, stored: Option<&str>, outlet: &Outlet) -> Result<Infallible> {
         let replaces = stored.is_some() || outlet.task.wants.mirrors;
         let stored = stored.map_or(Ok(position::Stored::Start(self.config.start)), position::Stored::parse)?;
+        let is_start = matches!(stored, position::Stored::Start(_));
         let hosts = outlet.task.directions.borrow().hosts.clone();
         let connecting = outlet.task.turn_to_connect().await;
         let mut server = self.finder.find(&hosts, stored.published().as_ref()).await?;
@@ -89,6 +90,11 @@ impl Source for MysqlSource {
         let mut follower = Follower::start(server, position, goal, outlet, sent).await?;
         drop(connecting);
         outlet.task.progress.connected(&host.address);
+        if is_start && outlet.task.wants.stored_start {
+            // Or a second start would choose a later place, and miss the delete of a row that the first had sent.
+            follower.flush().await?;
+            outlet.task.progress.all_signed().await;
+        }
 
         let follow = async {
             let mut copier = Copier::new(host.clone());
@@ -128,5 +134,9 @@ impl Source for MysqlSource {
 
     async fn check(&self, hosts: &[String]) -> Vec<Finding> {
         server::check(&Login::new(self.config.clone()), hosts).await
+    }
+
+    async fn tables(&self, hosts: &[String]) -> Result<Vec<Arc<Table>>> {
+        copy::describe(self.finder.find(hosts, None).await?).await
     }
 }

@@ -1,7 +1,7 @@
 //! Which tables a pipeline captures.
 
 use serde::{Deserialize, Serialize};
-use tailrace_change::TableName;
+use tailrace_change::{LikeTables, TableName};
 use wildmatch::WildMatchPattern;
 
 const SYSTEM_DATABASES: [&str; 4] = ["information_schema", "mysql", "performance_schema", "sys"];
@@ -11,13 +11,46 @@ const SHADOW_SUFFIXES: [&str; 5] = ["_gho", "_ghc", "_del", "_new", "_old"];
 /// `*` is the only wildcard; no name holds a NUL.
 type Glob = WildMatchPattern<'*', '\0'>;
 
-/// `database.table`, where `*` is any run of characters and backticks may enclose either part.
+/// `database.table`, where `*` is any run of characters and backticks may enclose either part; or a rule of DMS's.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
+#[serde(try_from = "Stored", into = "Stored")]
 pub struct Pattern {
     text: String,
+    /// With `*` for what may vary.
     pub(crate) parts: TableName,
-    globs: [Glob; 2],
+    matcher: Matcher,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+enum Matcher {
+    Globs([Glob; 2]),
+    Like(LikeTables),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(untagged, expecting = "a pattern is a string such as \"shop.*\"")]
+enum Stored {
+    Globs(String),
+    Like(LikeTables),
+}
+
+impl TryFrom<Stored> for Pattern {
+    type Error = String;
+
+    fn try_from(stored: Stored) -> Result<Self, String> {
+        match stored {
+            Stored::Globs(text) => text.try_into(),
+            Stored::Like(tables) => Ok(tables.into()),
+        }
+    }
+}
+
+impl From<LikeTables> for Pattern {
+    fn from(tables: LikeTables) -> Self {
+        let LikeTables { database, table, .. } = &tables;
+        let (text, parts) = (format!("{database}.{table}"), TableName::new(database.outline(), table.outline()));
+        Self { text, parts, matcher: Matcher::Like(tables) }
+    }
 }
 
 impl TryFrom<String> for Pattern {
@@ -40,23 +73,40 @@ impl TryFrom<String> for Pattern {
             ));
         }
         let parts = TableName::new(database, quoted.unwrap_or(table));
-        Ok(Self { globs: [Glob::new(&parts.database), Glob::new(&parts.table)], parts, text })
+        Ok(Self { matcher: Matcher::Globs([Glob::new(&parts.database), Glob::new(&parts.table)]), parts, text })
     }
 }
 
-impl From<Pattern> for String {
+impl From<Pattern> for Stored {
     fn from(pattern: Pattern) -> Self {
-        pattern.text
+        match pattern.matcher {
+            Matcher::Globs(_) => Self::Globs(pattern.text),
+            Matcher::Like(tables) => Self::Like(tables),
+        }
     }
 }
 
 impl Pattern {
     pub fn matches(&self, name: &TableName) -> bool {
-        self.globs[0].matches(&name.database) && self.globs[1].matches(&name.table)
+        self.touches(&name.database)
+            && match &self.matcher {
+                Matcher::Globs([_, table]) => table.matches(&name.table),
+                Matcher::Like(tables) => tables.table.matches(&name.table),
+            }
+    }
+
+    fn touches(&self, database: &str) -> bool {
+        match &self.matcher {
+            Matcher::Globs([glob, _]) => glob.matches(database),
+            Matcher::Like(tables) => tables.database.matches(database),
+        }
     }
 
     pub(crate) fn is_exact(&self) -> bool {
-        !self.text.contains('*')
+        match &self.matcher {
+            Matcher::Globs(_) => !self.text.contains('*'),
+            Matcher::Like(tables) => !tables.database.has_wildcard() && !tables.table.has_wildcard(),
+        }
     }
 }
 
@@ -84,7 +134,16 @@ impl Selection {
 
     /// Whether a table of this database could be captured.
     pub fn touches(&self, database: &str) -> bool {
-        !SYSTEM_DATABASES.contains(&database) && self.include.iter().any(|pattern| pattern.globs[0].matches(database))
+        !SYSTEM_DATABASES.contains(&database) && self.include.iter().any(|pattern| pattern.touches(database))
+    }
+
+    /// Tables with a higher one are copied first.
+    pub fn load_order(&self, name: &TableName) -> u32 {
+        let order = |pattern: &Pattern| match &pattern.matcher {
+            Matcher::Like(tables) if pattern.matches(name) => tables.load_order,
+            _ => 0,
+        };
+        self.include.iter().map(order).max().unwrap_or(0)
     }
 }
 

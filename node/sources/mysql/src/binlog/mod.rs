@@ -214,6 +214,13 @@ impl<'a> Follower<'a> {
         self.send(batch).await
     }
 
+    /// Sends rows that are as the log has left them by now.
+    pub async fn send_copied(&mut self, mut batch: Batch) -> Result<()> {
+        let rank = self.position.history.rank();
+        batch.origins.iter_mut().for_each(|origin| origin.rank = rank);
+        self.send(batch).await
+    }
+
     /// Sends a batch that brings the sink to the current position.
     pub async fn send(&mut self, batch: Batch) -> Result<()> {
         let caught_up = self.has_reached_goal();

@@ -94,14 +94,29 @@ impl Transaction {
         let labels = || (batch.write_text(|out| self.id.write(out)).0, batch.add_text(file));
         let (id, file) = *self.labels.get_or_insert_with(labels);
         let transaction = (!matches!(self.id, TransactionId::Anonymous(_))).then_some(id);
-        let Self { micros, server_id, thread, .. } = *self;
-        batch.add_origin(Origin { micros, server_id, transaction, file, offset, thread, relay: None })
+        let Self { micros, server_id, thread, rank, .. } = *self;
+        let first_number = self.changes.wrapping_add(1).wrapping_sub(self.next_row(offset));
+        batch.add_origin(Origin {
+            micros,
+            server_id,
+            transaction,
+            file,
+            offset,
+            thread,
+            rank,
+            first_number,
+            relay: None,
+        })
+    }
+
+    fn next_row(&self, offset: u64) -> u32 {
+        if self.numbering.0 == offset { self.numbering.1 } else { 0 }
     }
 
     /// The first of the changes that stand at `offset`, with its origin put in the batch.
     pub fn first_change(&mut self, op: Op, table: u32, file: &str, offset: u64, batch: &mut Batch) -> Change {
         let origin = self.add_origin(file, offset, batch);
-        let row = if self.numbering.0 == offset { self.numbering.1 } else { 0 };
+        let row = self.next_row(offset);
         Change { op, is_repeat: false, table, origin, row, first_cell: batch.cells.len() as u32 }
     }
 }
@@ -131,6 +146,7 @@ impl Follower<'_> {
             // They were read only to number the others.
             batch.changes.retain(|change| !change.is_repeat);
         }
+        open.changes = open.changes.wrapping_add(next.row.wrapping_sub(open.next_row(offset)));
         open.numbering = (offset, next.row);
         decoded.map_err(|why| self.unreadable(&format!("a row of table {name}"), why))
     }

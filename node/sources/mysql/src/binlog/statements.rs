@@ -1,6 +1,6 @@
 //! Query events: the bounds of transactions, and DDL.
 
-use tailrace_change::{ColumnEdit, Error, Note, Op, Result, SchemaChange, Table, TableName};
+use tailrace_change::{ColumnEdit, Error, Note, Op, Result, SchemaChange, Table, TableEvent, TableName};
 
 use super::events::Event;
 use super::{Follower, Held};
@@ -76,6 +76,7 @@ impl Follower<'_> {
             Statement::Ddl(mut effects) => {
                 let rewritten = self.note_columns(&effects, &text, event.query_context().0);
                 effects.extend(rewritten.into_iter().map(Effect::RowsSwapped));
+                self.note_tables(&effects, &text, event);
                 self.note_schema(&effects, text, event.offset);
                 self.ddl(&effects, event.offset);
             }
@@ -106,8 +107,12 @@ impl Follower<'_> {
     fn note_columns(&mut self, effects: &[Effect], statement: &str, dialect: Dialect) -> Vec<TableName> {
         let (wants, copy, mut rewritten) = (self.outlet.task.wants, &mut self.position.copy, Vec::new());
         for effect in effects.iter().filter(|_| wants.definitions) {
-            let replaced = |may_change_values| Alteration { edits: vec![ColumnEdit::Replaced], may_change_values };
-            let (table, Alteration { edits, may_change_values }) = match effect {
+            let replaced = |may_change_values| Alteration {
+                edits: vec![ColumnEdit::Replaced],
+                may_change_values,
+                ..Alteration::default()
+            };
+            let (table, Alteration { edits, may_change_values, .. }) = match effect {
                 Effect::Altered(table) if copy.captures(table) => (table, Alteration::read(statement, dialect)),
                 // What an online schema change did to its shadow was not followed.
                 Effect::Renamed { from, to } if copy.captures(to) => (to, replaced(is_shadow(from))),
@@ -122,6 +127,38 @@ impl Follower<'_> {
             }
         }
         rewritten
+    }
+
+    fn note_tables(&mut self, effects: &[Effect], statement: &str, event: &Event) {
+        let (Some(open), true) = (&mut self.open, self.outlet.task.wants.table_events) else { return };
+        let selection = &self.maps.selection;
+        for effect in effects {
+            let (table, events) = match effect {
+                Effect::Created(table) => (table.clone(), vec![TableEvent::Created]),
+                Effect::Dropped(table) => (table.clone(), vec![TableEvent::Dropped]),
+                Effect::DroppedDatabase(database) => (TableName::new(database, ""), vec![TableEvent::Dropped]),
+                // An online schema change swaps in its shadow, and the table goes on with other columns.
+                Effect::Renamed { from, to } if is_shadow(from) => {
+                    (to.clone(), vec![TableEvent::Column(ColumnEdit::Replaced)])
+                }
+                Effect::Renamed { to, .. } if is_shadow(to) => continue,
+                Effect::Renamed { from, to } if selection.contains(from) => {
+                    (from.clone(), vec![TableEvent::RenamedTo(to.clone())])
+                }
+                Effect::Renamed { to, .. } => (to.clone(), vec![TableEvent::Created]),
+                Effect::Altered(table) => {
+                    let Alteration { edits, redeclared, .. } = Alteration::read(statement, event.query_context().0);
+                    let redeclared = redeclared.into_iter().map(TableEvent::Redeclared);
+                    (table.clone(), edits.into_iter().map(TableEvent::Column).chain(redeclared).collect())
+                }
+                _ => continue,
+            };
+            if selection.contains(&table) || table.table.is_empty() && selection.touches(&table.database) {
+                let origin = open.add_origin(&self.events.place.file, event.offset, &mut self.batch);
+                open.changes += events.len() as u32;
+                self.batch.add_note(Note::Table { origin, table, events });
+            }
+        }
     }
 
     fn note_schema(&mut self, effects: &[Effect], statement: String, offset: u64) {

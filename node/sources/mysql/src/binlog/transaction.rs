@@ -12,6 +12,9 @@ const LARGE_EVENT: usize = 4096;
 
 pub struct Transaction {
     pub id: TransactionId,
+    pub rank: u64,
+    /// How many of its changes have been read.
+    pub changes: u32,
     pub micros: i64,
     pub server_id: u32,
     pub thread: Option<u32>,
@@ -53,6 +56,8 @@ impl Follower<'_> {
             is_repeat: self.position.history.holds(&opening.id, &Place { file: file.clone(), offset: event.offset }),
             resume: if partial.is_empty() { None } else { partial.get(&opening.id.to_string()).copied() },
             id: opening.id,
+            rank: self.position.history.rank().saturating_add(1),
+            changes: 0,
             micros: opening.micros,
             server_id: event.server_id(),
             thread: None,

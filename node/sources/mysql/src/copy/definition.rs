@@ -125,11 +125,14 @@ impl Definition {
         if !key.is_empty() {
             from += &format!(" FORCE INDEX ({})", quote(&text(&indexes[0], "Key_name")));
         }
+        let is_large =
+            |index: &usize| ["mediumtext", "longtext", "mediumblob", "longblob"].contains(&&*described[*index].1);
+        let table = Table::unshared(name.clone(), columns, parts.iter().map(|(index, _)| *index).collect());
         Ok(Some(Self {
             key_signature: signature.collect::<Vec<_>>().join(", "),
             select: format!("SELECT {} FROM {from}", selected.join(", ")),
             from,
-            table: Table::new(name.clone(), columns, parts.iter().map(|(index, _)| *index).collect()),
+            table: Arc::new(Table { large: (0..described.len()).filter(is_large).collect(), ..table }),
             key,
             key_places,
             charsets,

@@ -25,13 +25,14 @@ use definition::Definition;
 use futures_util::future::join_all;
 pub use state::CopyState;
 use state::{KeyRange, Replacing};
-use tailrace_change::{Batch, CopyProgress, Error, Note, Result, TableName};
+use tailrace_change::{Batch, CopyProgress, Error, Note, Result, Table, TableName};
 pub use visible::require_process;
 pub use window::Window;
 
 use crate::binlog::Follower;
+use crate::decode::Dictionary;
 use crate::history::History;
-use crate::server::{Flavor, Host, Session, binlog_end, list_tables, require_select};
+use crate::server::{Flavor, Host, Server, Session, binlog_end, list_tables, require_select};
 
 /// Until a chunk has shown how wide a table's rows are.
 const FIRST_CHUNK_ROWS: usize = 256;
@@ -128,7 +129,7 @@ impl Copier {
         for (batch, (job, next, rows, bytes)) in follower.window.release().into_iter().zip(cursors) {
             if !void.contains(&job.definition.table.name) {
                 finished.extend(self.move_cursor(&mut follower.position.copy, job, next, rows, bytes));
-                follower.send(batch).await?;
+                follower.send_copied(batch).await?;
             }
         }
         for name in finished.iter().filter(|name| !void.contains(name)) {
@@ -160,14 +161,7 @@ impl Copier {
                 follower.warn(warning);
             }
             let sweep = follower.position.copy.sweeps.first();
-            self.queue = Some(
-                listed
-                    .iter()
-                    .map(|(name, _)| name)
-                    .filter(|name| sweep.is_some_and(|sweep| sweep.awaits(name)))
-                    .cloned()
-                    .collect(),
-            );
+            self.queue = Some(sweep.map_or(Vec::new(), |it| it.awaited(listed.iter().map(|(name, _)| name))).into());
             self.estimates = listed.into_iter().collect();
         }
         let state = &mut follower.position.copy;
@@ -232,7 +226,7 @@ impl Copier {
                 let (batch, last) = scan.next(Size { rows: most_rows, bytes }).await?;
                 self.done.rows_done += batch.changes.len() as u64;
                 follower.outlet.task.progress.heard(None);
-                follower.send(batch).await?;
+                follower.send_copied(batch).await?;
                 if last.is_none() {
                     return Ok(Vec::new());
                 }
@@ -292,7 +286,8 @@ impl Copier {
 
     async fn finish(&mut self, follower: &mut Follower<'_>, name: &TableName) -> Result<()> {
         // Only now has the log shown that the definition is not ahead of it.
-        if let Some(known) = self.tables.remove(name).filter(|_| follower.outlet.task.wants.definitions) {
+        let wants = follower.outlet.task.wants;
+        if let Some(known) = self.tables.remove(name).filter(|_| wants.definitions || wants.table_events) {
             follower.send(Batch::of_note(Note::Defined(known.definition.table.clone()))).await?;
         }
         let Some(table) = follower.position.copy.tables.extract_if(.., |table| table.name == *name).next() else {
@@ -324,6 +319,16 @@ impl Copier {
         }));
         Ok(())
     }
+}
+
+/// The selected tables as the server describes them now.
+pub async fn describe(mut server: Server) -> Result<Vec<Arc<Table>>> {
+    let (dictionary, mut tables) = (Dictionary::of(&mut server).await?, Vec::new());
+    for (name, _) in list_tables(&mut server.session, &server.host.login.config.selection()).await? {
+        let read = Definition::read(&mut server.session, &dictionary, &name).await;
+        tables.extend(read.map_err(|error| error.about(format_args!("table {name}")))?.map(|it| it.table));
+    }
+    Ok(tables)
 }
 
 /// A dropped database stands in the set as a table with no name.

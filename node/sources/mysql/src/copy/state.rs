@@ -1,6 +1,7 @@
-//! How far the copy has come. It is part of every position, so it stays small: tables are taken in order of name, and
+//! How far the copy has come. It is part of every position, so it stays small: tables are taken in a fixed order, and
 //! only those under way are listed.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
@@ -50,7 +51,18 @@ impl Sweep {
     pub fn awaits(&self, name: &TableName) -> bool {
         self.tables.contains(name)
             && !self.except.as_ref().is_some_and(|except| except.contains(name))
-            && self.after.as_ref() < Some(name)
+            && self.after.as_ref().is_none_or(|after| self.turn(after) < self.turn(name))
+    }
+
+    /// Those that it has still to begin, in their order.
+    pub fn awaited<'a>(&self, names: impl Iterator<Item = &'a TableName>) -> Vec<TableName> {
+        let mut awaited: Vec<_> = names.filter(|name| self.awaits(name)).collect();
+        awaited.sort_by_cached_key(|name| self.turn(name));
+        awaited.into_iter().cloned().collect()
+    }
+
+    fn turn<'a>(&self, name: &'a TableName) -> (Reverse<u32>, &'a TableName) {
+        (Reverse(self.tables.load_order(name)), name)
     }
 }
 
@@ -246,6 +258,14 @@ mod tests {
         assert_eq!(uncopied(Effect::Created(t("u"))), [t("u")]);
         (0..100).for_each(|number| drop(uncopied(Effect::Dropped(t(&number.to_string())))));
         assert_eq!(state.gone.len(), MOST_GONE);
+    }
+
+    #[test]
+    fn a_stored_sweep_goes_on_in_load_order() {
+        let sweep = r#"{"tables":{"include":[{"database":"d","table":"%","load_order":0},{"database":"d","table":"[y-z]","load_order":2}]},"after":{"database":"d","table":"y"}}"#;
+        let opened: Sweep = serde_json::from_str(sweep).unwrap();
+        assert_eq!(opened.awaited([t("a"), t("y"), t("z")].iter()), [t("z"), t("a")]);
+        assert_eq!(serde_json::json!(opened).to_string(), sweep);
     }
 
     #[test]

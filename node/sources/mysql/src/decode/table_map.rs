@@ -215,7 +215,9 @@ impl<'a> TableMap<'a> {
         };
         while self.flavor == Flavor::Mariadb && columns.len() > 1 && columns.pop_if(is_hash).is_some() {}
         let key = if self.key.iter().all(|index| *index < columns.len()) { self.key.clone() } else { Vec::new() };
-        Ok(RowPlan::new(Table::new(self.name.clone(), columns, key), fields))
+        let is_large = |it: &Described| matches!(it.code, BLOB | COMPRESSED_BLOB) && it.meta[0] > 2;
+        let large = (0..columns.len()).filter(|index| is_large(&self.columns[*index])).collect();
+        Ok(RowPlan::new(Arc::new(Table { large, ..Table::unshared(self.name.clone(), columns, key) }), fields))
     }
 }
 

@@ -37,6 +37,10 @@ impl Domains {
         Some(domains)
     }
 
+    pub fn count(&self) -> u64 {
+        self.0.values().fold(0, |sum, gtid| sum.saturating_add(gtid.sequence))
+    }
+
     pub fn add(&mut self, gtid: DomainGtid) {
         self.0.insert(gtid.domain, gtid);
     }

@@ -37,6 +37,10 @@ impl GtidSet {
         Some(set)
     }
 
+    pub fn count(&self) -> u64 {
+        self.0.values().flatten().fold(0, |sum, (first, last)| sum.saturating_add(last - first + 1))
+    }
+
     pub fn add(&mut self, series: &Series, first: u64, last: u64) {
         let Some(ranges) = self.0.get_mut(series) else {
             self.0.insert(series.clone(), vec![(first, last)]);

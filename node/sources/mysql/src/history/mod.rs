@@ -20,8 +20,11 @@ pub struct Place {
 impl Place {
     /// Files are numbered, and the numbers outgrow their padding.
     pub fn has_reached(&self, other: &Self) -> bool {
-        let number = |place: &Self| place.file.rsplit('.').next().and_then(|digits| digits.parse::<u64>().ok());
-        if self.file == other.file { self.offset >= other.offset } else { number(self) > number(other) }
+        if self.file == other.file { self.offset >= other.offset } else { self.file_number() > other.file_number() }
+    }
+
+    fn file_number(&self) -> Option<u64> {
+        self.file.rsplit('.').next()?.parse().ok()
     }
 }
 
@@ -89,6 +92,15 @@ impl History {
         };
         let gtids = || GtidSet::parse(text).map(Self::Gtids).or_else(|| Domains::parse(text).map(Self::MariadbGtids));
         if text.is_empty() { None } else { gtids().or_else(place) }
+    }
+
+    /// Rises with each transaction: their count, or without GTIDs the place as one number.
+    pub fn rank(&self) -> u64 {
+        match self {
+            Self::Gtids(set) => set.count(),
+            Self::MariadbGtids(domains) => domains.count(),
+            Self::Binlog { place, .. } => place.file_number().unwrap_or(0) << 32 | place.offset.min(u32::MAX.into()),
+        }
     }
 
     /// Whether transactions with such ids can be recorded in it.

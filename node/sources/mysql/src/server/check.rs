@@ -82,7 +82,7 @@ impl Report {
         }
         for pattern in selection.include.iter().filter(|pattern| !tables.iter().any(|(name, _)| pattern.matches(name)))
         {
-            self.warn(format!("no table matches {pattern} yet"), "Check its spelling and case in source.tables.");
+            self.warn(format!("no table matches {pattern} yet"), "Check its spelling and case.");
         }
         self.findings.push(Finding::ok(&self.subject, format!("tables to capture: {}", tables.len())));
         let keyless = "SELECT TABLE_SCHEMA, TABLE_NAME FROM information_schema.COLUMNS WHERE TABLE_SCHEMA NOT IN \

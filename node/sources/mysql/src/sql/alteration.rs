@@ -15,6 +15,8 @@ const EXACT_TYPES: &[&str] =
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Alteration {
     pub edits: Vec<ColumnEdit>,
+    /// Columns that keep their name and are declared anew.
+    pub redeclared: Vec<String>,
     /// In doubt, it is true.
     pub may_change_values: bool,
 }
@@ -93,9 +95,9 @@ impl Alteration {
             let renames = is(tokens.split_off_first()?, &["CHANGE"]);
             eat(tokens, &["COLUMN"]);
             let from = name(tokens)?;
-            if renames {
-                self.rename(from, name(tokens)?);
-            }
+            let to = if renames { name(tokens)? } else { from.clone() };
+            self.redeclared.extend((from == to).then(|| to.clone()));
+            self.rename(from, to);
             let is_exact = is_strict && tokens.first().is_some_and(|kind| is(kind, EXACT_TYPES));
             self.may_change_values |=
                 !is_exact || tokens.iter().any(|it| is(it, &["AS", "AUTO_INCREMENT", "CHARSET", "CHARACTER"]));

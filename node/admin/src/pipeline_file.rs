@@ -1,0 +1,35 @@
+//! Reads a pipeline file, with the file that it names put in, since the nodes cannot read that.
+
+use std::{collections::BTreeMap, fs::File, io::Read, path::Path};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::Deserialize;
+use tailrace_coordinator::MAX_DEFINITION_BYTES;
+use toml::Spanned;
+
+#[derive(Deserialize)]
+struct References {
+    table_mappings: BTreeMap<Spanned<String>, Spanned<String>>,
+}
+
+pub fn read_pipeline_file(path: &Path) -> Result<String> {
+    let mut text = read_text(path, "; list its shards in a topology")?;
+    // Whatever is wrong with the file is left to its real reader.
+    let mappings = toml::from_str(&text).map_or(BTreeMap::new(), |it: References| it.table_mappings);
+    if let Some((key, name)) =
+        mappings.first_key_value().filter(|(key, _)| key.as_ref() == "file" && mappings.len() == 1)
+    {
+        let json = read_text(&path.with_file_name(name.as_ref()), "").context("table_mappings.file")?;
+        // On one line, so that the lines which errors name stay those of the file.
+        text.replace_range(key.span().start..name.span().end, &format!("json = {}", serde_json::json!(json)));
+    }
+    Ok(text)
+}
+
+fn read_text(path: &Path, if_too_large: &str) -> Result<String> {
+    let (mut bytes, name) = (Vec::new(), path.display());
+    let read = File::open(path).and_then(|file| file.take(MAX_DEFINITION_BYTES as u64 + 1).read_to_end(&mut bytes));
+    read.with_context(|| format!("cannot read {name}"))?;
+    ensure!(bytes.len() <= MAX_DEFINITION_BYTES, "{name} is larger than 4 MiB{if_too_large}");
+    String::from_utf8(bytes).map_err(|_| anyhow!("{name} is not UTF-8 text; save it as UTF-8"))
+}

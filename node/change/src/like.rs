@@ -1,0 +1,121 @@
+use regex::Regex;
+use serde::{Deserialize, Serialize};
+
+const LONGEST: usize = 1000;
+
+/// A name with DMS's wildcards: `%` for any run, `_` for one character, and `[ab]` or `[a-d]` for one of a set.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Like {
+    text: String,
+    regex: Regex,
+    outline: String,
+}
+
+impl Like {
+    /// One that matches only this name.
+    pub fn exactly(name: &str) -> Result<Self, String> {
+        name.replace('[', "[[]").replace('%', "[%]").replace('_', "[_]").try_into()
+    }
+
+    pub fn matches(&self, name: &str) -> bool {
+        self.regex.is_match(name)
+    }
+
+    /// Its plain text, with `*` for each `%` or set. A `_` stays, since it is mostly meant as itself.
+    pub fn outline(&self) -> &str {
+        &self.outline
+    }
+
+    pub fn has_wildcard(&self) -> bool {
+        self.outline.contains('*') || self.text.replace("[_]", "").contains('_')
+    }
+}
+
+impl TryFrom<String> for Like {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        if text.is_empty() || text.len() > LONGEST {
+            return Err(format!("a name must have 1 to {LONGEST} bytes; for any name write \"%\""));
+        }
+        let escaped = |letter: char| format!("\\x{{{:x}}}", u32::from(letter));
+        let (mut source, mut outline, mut rest) = (String::new(), String::new(), text.chars());
+        while let Some(letter) = rest.next() {
+            let (pattern, shown) = match letter {
+                '%' => (".*".to_owned(), '*'),
+                '_' => (".".to_owned(), '_'),
+                '[' => {
+                    let closed = rest.as_str().split_once(']').filter(|(set, _)| !set.is_empty());
+                    let (set, after) = closed
+                        .ok_or_else(|| format!("in {text:?}, a `[` opens no set; for the character write `[[]`"))?;
+                    let members: Vec<char> = set.chars().collect();
+                    let spell = |(index, &member): (usize, &char)| match member {
+                        '-' if index > 0 && index + 1 < members.len() => "-".to_owned(),
+                        '^' if index == 0 && members.len() > 1 => "^".to_owned(),
+                        _ => escaped(member),
+                    };
+                    rest = after.chars();
+                    let spelled: String = members.iter().enumerate().map(spell).collect();
+                    (format!("[{spelled}]"), if let [only] = members[..] { only } else { '*' })
+                }
+                _ => (escaped(letter), letter),
+            };
+            source += &pattern;
+            outline.push(shown);
+        }
+        let regex = Regex::new(&format!("(?s)^{source}$")).map_err(|_| format!("in {text:?}, a set is not valid"))?;
+        Ok(Self { text, regex, outline })
+    }
+}
+
+impl From<Like> for String {
+    fn from(like: Like) -> Self {
+        like.text
+    }
+}
+
+impl PartialEq for Like {
+    fn eq(&self, other: &Self) -> bool {
+        self.text == other.text
+    }
+}
+
+impl std::fmt::Display for Like {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+/// Tables that DMS's selection rules name.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct LikeTables {
+    pub database: Like,
+    pub table: Like,
+    /// Those with a higher one are copied first.
+    #[serde(default)]
+    pub load_order: u32,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn wildcards_match_as_in_dms() {
+        for (pattern, matching, others) in [
+            ("order_s", &["order_s", "orderés"][..], &["orders", "Order_s"][..]),
+            ("order[_]s", &["order_s"], &["orderxs"]),
+            ("%.a*", &[".a*", "x\n.a*"], &["xa*", ".aa"]),
+            ("t[a-cx]", &["tb", "tx"], &["td", "t-"]),
+            ("t[^a]", &["tb"], &["ta"]),
+        ] {
+            let like = Like::try_from(pattern.to_owned()).unwrap();
+            assert!(matching.iter().all(|name| like.matches(name)), "{pattern}");
+            assert!(!others.iter().any(|name| like.matches(name)), "{pattern}");
+        }
+        let exact = Like::exactly("a_[%]").unwrap();
+        assert!(exact.matches("a_[%]") && !exact.matches("ab[%]") && !exact.has_wildcard());
+        assert!(["", "a[", "a[]", "[z-a]"].iter().all(|text| Like::try_from(text.to_string()).is_err()));
+    }
+}

@@ -1,0 +1,88 @@
+//! `[format]` with `type = "dms"`. Each setting may also be spelled as in DMS.
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use tailrace_change::{Kind, Table};
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct DmsConfig {
+    #[serde(rename = "type")]
+    _type: IgnoredAny,
+    #[serde(alias = "Topic")]
+    pub(super) topic: Option<String>,
+    #[serde(alias = "MessageFormat")]
+    pub(super) message_format: MessageFormat,
+    #[serde(alias = "IncludeTransactionDetails")]
+    pub(super) include_transaction_details: bool,
+    #[serde(alias = "IncludePartitionValue")]
+    pub(super) include_partition_value: bool,
+    #[serde(alias = "PartitionIncludeSchemaTable")]
+    pub(super) partition_include_schema_table: bool,
+    #[serde(alias = "IncludeTableAlterOperations")]
+    pub(super) include_table_alter_operations: bool,
+    #[serde(alias = "IncludeControlDetails")]
+    pub(super) include_control_details: bool,
+    #[serde(alias = "IncludeNullAndEmpty")]
+    pub(super) include_null_and_empty: bool,
+    #[serde(alias = "NoHexPrefix")]
+    pub(super) no_hex_prefix: bool,
+    /// Without it DMS rounds long integers. Here they are always exact.
+    #[serde(rename = "use_large_integer_value", alias = "UseLargeIntegerValue")]
+    _use_large_integer_value: bool,
+    pub(super) before_image: Option<BeforeImage>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum MessageFormat {
+    #[default]
+    #[serde(alias = "JSON")]
+    Json,
+    /// Each record ends with a line break.
+    #[serde(alias = "JSON_UNFORMATTED")]
+    JsonUnformatted,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct BeforeImage {
+    #[serde(alias = "FieldName")]
+    pub field_name: String,
+    #[serde(default, alias = "ColumnFilter")]
+    pub column_filter: ColumnFilter,
+}
+
+#[derive(Debug, Clone, Copy, Default, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ColumnFilter {
+    #[default]
+    PkOnly,
+    NonLob,
+    All,
+}
+
+impl ColumnFilter {
+    /// From MySQL, DMS gives no LOB's before image even with `all`.
+    pub fn takes(self, table: &Table, column: usize) -> bool {
+        match self {
+            Self::PkOnly => table.key.contains(&column),
+            Self::NonLob | Self::All => !is_lob(table, column),
+        }
+    }
+}
+
+pub fn is_lob(table: &Table, column: usize) -> bool {
+    table.large.contains(&column) || matches!(table.columns[column].kind, Kind::Json | Kind::Geometry { .. })
+}
+
+impl DmsConfig {
+    pub(super) fn validate(&self) -> Result<(), String> {
+        match self.before_image.as_ref().map(|image| image.field_name.as_str()) {
+            Some("" | "data" | "metadata") => {
+                Err("format.before_image.field_name must be a new field's name, such as \"before-image\"".into())
+            }
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! The records that AWS DMS writes to Kinesis and Kafka.
+//!
+//! The settings and the [`mappings`] are compiled into a [`plan`] for each version of a table. The [`encoder`] writes
+//! data records by it, and [`control`] records for what happens to tables. A record's key is its partition key.
+
+mod config;
+mod control;
+mod encoder;
+mod filter;
+mod mappings;
+mod partition;
+mod plan;
+mod template;
+#[cfg(test)]
+mod tests;
+mod value;
+
+use std::sync::Arc;
+
+pub use config::DmsConfig;
+use encoder::TaskEncoder;
+pub use mappings::TableMappings;
+use plan::Plan;
+use tailrace_change::{Result, Table, TableName, Wants};
+
+use crate::debezium::sanitise;
+use crate::{Encoder, Format, Keying, Meaning, Stored};
+
+pub struct Dms(Arc<Settings>);
+
+struct Settings {
+    /// It stands for DMS's task id.
+    pipeline: String,
+    config: DmsConfig,
+    mappings: TableMappings,
+}
+
+impl Dms {
+    pub fn new(pipeline: &str, config: DmsConfig, mappings: TableMappings) -> Result<Self, String> {
+        config.validate()?;
+        if let Some(rule) = mappings.first_before_image().filter(|_| config.before_image.is_some()) {
+            return Err(format!(
+                "table_mappings: {rule} adds before images, and so does [format.before_image]; keep one"
+            ));
+        }
+        if let Some(topic) = config
+            .topic
+            .iter()
+            .chain(mappings.topics())
+            .find(|it| !(1..250).contains(&it.len()) || sanitise(it) != **it)
+        {
+            return Err(format!("topic {topic:?} must be 1 to 249 letters, digits, `.`, `_` or `-`"));
+        }
+        Ok(Self(Arc::new(Settings { pipeline: pipeline.to_owned(), config, mappings })))
+    }
+}
+
+impl Settings {
+    fn topic(&self, table: &TableName) -> String {
+        let mapped = self.mappings.object_mapping(table).and_then(|mapping| mapping.kafka_target_topic.as_ref());
+        let named = mapped.or(self.config.topic.as_ref()).cloned();
+        named.unwrap_or_else(|| sanitise(&format!("{}.{}", self.pipeline, self.mappings.target_name(table))))
+    }
+}
+
+impl Format for Dms {
+    fn encoder(&self, shard: &str) -> Box<dyn Encoder> {
+        Box::new(TaskEncoder::new(self.0.clone(), shard))
+    }
+
+    fn wants(&self) -> Wants {
+        Wants { table_events: true, ..Wants::default() }
+    }
+
+    fn topic(&self, table: &TableName) -> String {
+        self.0.topic(table)
+    }
+
+    fn keying(&self, table: &Table) -> Result<Keying> {
+        Plan::new(&self.0, table).map(|plan| plan.partition.keying(table))
+    }
+
+    /// A record's key need not be its row's, and its names need not be the source's.
+    fn reads_back(&self) -> bool {
+        false
+    }
+
+    fn read_back(&self, _: &Stored) -> Option<Meaning> {
+        None
+    }
+}

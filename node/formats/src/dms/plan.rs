@@ -1,0 +1,177 @@
+//! All that is fixed for one version of a table.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use tailrace_change::{Error, Result, Row, Table, TableName};
+
+use super::Settings;
+use super::filter::RowFilter;
+use super::mappings::{KeyType, ObjectMapping};
+use super::partition::{Partition, Rule};
+use super::template::{Document, Template};
+use super::value::{Source, is_null_or_empty};
+use crate::Route;
+use crate::json::{self, put};
+
+const DOCUMENT: &str = "_doc";
+
+pub struct Plan {
+    pub route: Arc<Route>,
+    /// The `schema-name` and `table-name` fields.
+    pub names: Vec<u8>,
+    pub filter: RowFilter,
+    pub partition: Partition,
+    pub columns: Vec<Field>,
+    is_document: bool,
+    attributes: Vec<(String, Document)>,
+    /// Old values beside the new ones.
+    before_columns: Vec<Field>,
+    /// Old values in a field of their own.
+    before_image: Option<(String, Vec<Field>)>,
+    keeps_empty: bool,
+}
+
+pub struct Field {
+    pub name: String,
+    /// `"name":`
+    lead: Vec<u8>,
+    pub source: Source,
+}
+
+impl Field {
+    fn new(name: String, source: Source) -> Self {
+        Self { lead: [json::quoted(&name), vec![b':']].concat(), name, source }
+    }
+}
+
+pub fn names(TableName { database, table }: &TableName) -> Vec<u8> {
+    [&b",\"schema-name\":"[..], &json::quoted(database), b",\"table-name\":", &json::quoted(table)].concat()
+}
+
+impl Plan {
+    pub fn new(settings: &Settings, table: &Table) -> Result<Self> {
+        let Settings { config, mappings, .. } = settings;
+        let (label, mapping) = mappings.named_object_mapping(&table.name).map(|it| (&*it.label, &it.rule)).unzip();
+        let parameters = mapping.map(|mapping| mapping.parameters.clone()).unwrap_or_default();
+        let source = |column| Source::new(table, column, config.no_hex_prefix);
+        let renamed: Vec<_> = table.columns.iter().map(|it| mappings.target_column(&table.name, &it.name)).collect();
+        let index_of = |name: &str| {
+            let has_name = |target: &Option<String>| target.as_ref().is_some_and(|it| it.eq_ignore_ascii_case(name));
+            table.column_named(name).or_else(|| renamed.iter().position(has_name))
+        };
+        let find = |name: &str| {
+            let cause = || format!("{} uses {name}, and there is no such column", label.unwrap_or_default());
+            index_of(name)
+                .map(source)
+                .ok_or_else(|| Error::lasting(cause(), "Correct the rule, or its object-locator."))
+        };
+
+        let excluded: Vec<_> = parameters.exclude_columns.iter().filter_map(|name| index_of(name)).collect();
+        let shown = || {
+            let kept = renamed.iter().enumerate().filter_map(|(index, name)| Some((index, name.clone()?)));
+            kept.filter(|(index, _)| !excluded.contains(index))
+        };
+        let before_column = |(index, name): (usize, String)| {
+            let rule = mappings.before_image_columns(&table.name, &table.columns[index].name)?;
+            let name = format!("{}{name}{}", rule.column_prefix, rule.column_suffix);
+            rule.column_filter.takes(table, index).then(|| Field::new(name, source(index)))
+        };
+        let field = |(index, name)| Field::new(name, source(index));
+        let attributes = parameters.attributes.iter().map(|it| Ok((it.name.clone(), Document::new(&it.value, &find)?)));
+        let attributes: Vec<_> = attributes.collect::<Result<_>>()?;
+
+        let target = mappings.target_name(&table.name);
+        let rule = match parameters.key {
+            KeyType::PrimaryKey => Rule::PrimaryKey,
+            KeyType::SchemaTable => Rule::SchemaTable,
+            KeyType::TransactionId => Rule::TransactionId,
+            KeyType::Constant(text) => Rule::Constant(text),
+            KeyType::Attribute(name) => Rule::Attribute(match attributes.iter().find(|(known, _)| *known == name) {
+                Some((_, Document::Text(template))) => template.clone(),
+                Some(_) => {
+                    let cause = format!("{}: the partition key {name} is no string", label.unwrap_or_default());
+                    return Err(Error::lasting(cause, "Name a column, or an attribute whose value is a string."));
+                }
+                None => Template(vec![(String::new(), Some(find(&name)?))]),
+            }),
+        };
+        let prefix = if config.partition_include_schema_table { format!("{target}.") } else { String::new() };
+        let key_part = |(nth, column): (usize, &usize)| {
+            (if nth == 0 { prefix.clone() } else { ".".into() }, Some(source(*column)))
+        };
+        let primary_key =
+            (!table.key.is_empty()).then(|| Template(table.key.iter().enumerate().map(key_part).collect()));
+
+        let is_document = mapping.is_some_and(ObjectMapping::is_document);
+        let is_replaced = |name: &String| !is_document && attributes.iter().any(|(attribute, _)| attribute == name);
+        let plan = Self {
+            route: Arc::new(Route { topic: settings.topic(&table.name), table: table.name.clone() }),
+            names: names(&target),
+            filter: RowFilter::new(mappings, table)?,
+            partition: Partition { rule, table: target.to_string(), primary_key },
+            columns: shown().filter(|(_, name)| !is_replaced(name)).map(field).collect(),
+            before_columns: shown().filter_map(before_column).collect(),
+            before_image: config.before_image.as_ref().map(|image| {
+                let taken = shown().filter(|(index, _)| image.column_filter.takes(table, *index));
+                (image.field_name.clone(), taken.map(field).collect())
+            }),
+            keeps_empty: config.include_null_and_empty,
+            is_document,
+            attributes,
+        };
+        plan.require_distinct_names().map(|()| plan)
+    }
+
+    fn require_distinct_names(&self) -> Result<()> {
+        let columns = self.columns.iter().chain(&self.before_columns).map(|field| (self.is_document, &*field.name));
+        let attributes = self.attributes.iter().map(|(name, _)| (false, &**name));
+        let mut seen = HashSet::new();
+        match columns
+            .chain(attributes)
+            .chain(self.is_document.then_some((false, DOCUMENT)))
+            .find(|it| !seen.insert(*it))
+        {
+            Some((_, name)) => {
+                Err(Error::lasting(format!("two fields get the name {name}"), "Correct [table_mappings]."))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// The `data` field, and the before image if the row has an `old` one.
+    #[inline]
+    pub fn write_data(&self, out: &mut Vec<u8>, row: Row, old: Option<Row>, scratch: &mut Vec<u8>) {
+        put(out, "\"data\":{");
+        if self.is_document {
+            json::name(out, DOCUMENT);
+            out.push(b'{');
+        }
+        self.write_fields(out, &self.columns, row);
+        old.into_iter().for_each(|old| self.write_fields(out, &self.before_columns, old));
+        out.extend(self.is_document.then_some(b'}'));
+        for (name, document) in &self.attributes {
+            json::name(out, name);
+            document.write(out, row, scratch);
+        }
+        out.push(b'}');
+        if let (Some((name, fields)), Some(old)) = (&self.before_image, old) {
+            json::name(out, name);
+            out.push(b'{');
+            self.write_fields(out, fields, old);
+            out.push(b'}');
+        }
+    }
+
+    #[inline]
+    fn write_fields(&self, out: &mut Vec<u8>, fields: &[Field], row: Row) {
+        for Field { lead, source, .. } in fields {
+            let value = source.get(row);
+            if self.keeps_empty || !is_null_or_empty(value) {
+                json::separate(out);
+                out.extend_from_slice(lead);
+                source.write_json(out, value);
+            }
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! Text and JSON with `${column}` in it.
+
+use serde_json::Value;
+use tailrace_change::{Result, Row};
+
+use super::value::Source;
+use crate::json::{self, put};
+
+pub type FindColumn<'a> = &'a dyn Fn(&str) -> Result<Source>;
+
+/// Runs of text, each followed by a column.
+#[derive(Clone, Default)]
+pub struct Template(pub Vec<(String, Option<Source>)>);
+
+impl Template {
+    pub fn new(mut text: &str, find: FindColumn) -> Result<Self> {
+        let mut pieces = Vec::new();
+        while let Some((before, (name, after))) =
+            text.split_once("${").and_then(|(it, rest)| Some((it, rest.split_once('}')?)))
+        {
+            pieces.push((before.to_owned(), Some(find(name)?)));
+            text = after;
+        }
+        pieces.push((text.to_owned(), None));
+        Ok(Self(pieces))
+    }
+
+    pub fn columns(&self) -> Vec<usize> {
+        self.0.iter().filter_map(|(_, source)| Some(source.as_ref()?.column)).collect()
+    }
+
+    pub fn fill(&self, out: &mut Vec<u8>, row: Row) {
+        for (text, source) in &self.0 {
+            put(out, text);
+            source.iter().for_each(|source| source.write_text(out, source.get(row)));
+        }
+    }
+}
+
+/// A JSON value whose strings are templates.
+pub enum Document {
+    Fixed(String),
+    Text(Template),
+    Array(Vec<Document>),
+    Object(Vec<(String, Document)>),
+}
+
+impl Document {
+    pub fn new(value: &Value, find: FindColumn) -> Result<Self> {
+        let field = |(name, value): (&String, &Value)| Ok((name.clone(), Self::new(value, find)?));
+        Ok(match value {
+            Value::String(text) => Self::Text(Template::new(text, find)?),
+            Value::Array(items) => Self::Array(items.iter().map(|item| Self::new(item, find)).collect::<Result<_>>()?),
+            Value::Object(fields) => Self::Object(fields.iter().map(field).collect::<Result<_>>()?),
+            fixed => Self::Fixed(fixed.to_string()),
+        })
+    }
+
+    pub fn write(&self, out: &mut Vec<u8>, row: Row, scratch: &mut Vec<u8>) {
+        match self {
+            Self::Fixed(text) => put(out, text),
+            Self::Text(template) => {
+                scratch.clear();
+                template.fill(scratch, row);
+                json::string(out, &String::from_utf8_lossy(scratch));
+            }
+            Self::Array(items) => {
+                out.push(b'[');
+                for item in items {
+                    json::separate(out);
+                    item.write(out, row, scratch);
+                }
+                out.push(b']');
+            }
+            Self::Object(fields) => {
+                out.push(b'{');
+                for (name, value) in fields {
+                    json::name(out, name);
+                    value.write(out, row, scratch);
+                }
+                out.push(b'}');
+            }
+        }
+    }
+}

@@ -1,0 +1,60 @@
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use tailrace_change::{Error, Finding, Result, TableName};
+use tailrace_formats::Keying;
+
+use crate::KinesisConfig;
+use crate::config::Caps;
+use crate::pace::RECORDS_A_SECOND;
+use crate::stream::Stream;
+
+const TABLES_NAMED: usize = 5;
+
+/// Looks at the stream without writing to it.
+pub async fn check(config: &KinesisConfig, keyings: &[(TableName, Keying)]) -> Vec<Finding> {
+    findings(config, keyings).await.unwrap_or_else(|error| {
+        // A node waits for its stream to be created, and a person at a terminal should not.
+        let lasting = error.lasting || error.cause.contains("ResourceNotFoundException");
+        vec![Finding::fail("sink", Error { lasting, ..error })]
+    })
+}
+
+async fn findings(config: &KinesisConfig, keyings: &[(TableName, Keying)]) -> Result<Vec<Finding>> {
+    let stream = Stream::new(config.clone());
+    let layout = stream.layout().await?;
+    let start = Instant::now();
+    stream.describe().await?;
+    let (round_trip, shards) = (start.elapsed(), layout.shards.len());
+    let (milliseconds, calls_a_second) = (round_trip.as_millis(), 1.0 / round_trip.as_secs_f64());
+    let message = format!(
+        "stream {} is {milliseconds} ms away; with {shards} shards it takes {} records or {shards} MiB a second, of up to {} KiB each",
+        config.stream,
+        shards as f64 * RECORDS_A_SECOND,
+        layout.largest_record >> 10,
+    );
+    let mut findings = vec![Finding::ok("sink", message)];
+
+    let mut coarse = BTreeMap::<&str, Vec<String>>::new();
+    for (table, key) in keyings.iter().filter_map(|(table, keying)| Some((table, keying.shared.as_ref()?))) {
+        coarse.entry(key).or_default().push(table.to_string());
+    }
+    for (key, mut tables) in coarse {
+        let more = tables.split_off(tables.len().min(TABLES_NAMED)).len();
+        tables.extend((more > 0).then(|| format!("{more} more")));
+        let ceiling = calls_a_second.min(RECORDS_A_SECOND);
+        let message = format!(
+            "{}: the partition key is {key}; to keep its order, each key carries at most {ceiling:.0} records a second",
+            tables.join(", ")
+        );
+        findings.push(Finding::warn("sink", message, "If that is too few, use a primary key as the partition key."));
+    }
+    for (work, caps) in [("copy", config.caps(true)), ("changes", config.caps(false))] {
+        let ceiling = (caps.calls * caps.records_in_call) as f64 * calls_a_second;
+        if caps != Caps::NONE && ceiling < shards as f64 * RECORDS_A_SECOND {
+            let message = format!("DMS's settings cap the {work} at {ceiling:.0} records a second on each node");
+            findings.push(Finding::warn("sink", message, "Remove the parallel_* settings; none is needed."));
+        }
+    }
+    Ok(findings)
+}

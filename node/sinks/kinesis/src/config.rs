@@ -1,0 +1,111 @@
+use std::num::NonZeroU8;
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+/// In DMS's settings 0 stands for "not set".
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct KinesisConfig {
+    #[serde(rename = "type")]
+    _type: IgnoredAny,
+    /// A name or an ARN.
+    pub(crate) stream: String,
+    pub(crate) region: Option<String>,
+    pub(crate) endpoint: Option<String>,
+    pub(crate) role_arn: Option<String>,
+    #[serde(default)]
+    pub(crate) oversized: Oversized,
+    #[serde(default, alias = "MaxFullLoadSubTasks")]
+    max_full_load_sub_tasks: u8,
+    #[serde(default, alias = "ParallelLoadThreads")]
+    parallel_load_threads: u16,
+    #[serde(default, alias = "ParallelLoadQueuesPerThread")]
+    parallel_load_queues_per_thread: u16,
+    #[serde(default, alias = "ParallelLoadBufferSize")]
+    parallel_load_buffer_size: u16,
+    #[serde(default, alias = "ParallelApplyThreads")]
+    parallel_apply_threads: u16,
+    #[serde(default, alias = "ParallelApplyQueuesPerThread")]
+    parallel_apply_queues_per_thread: u16,
+    #[serde(default, alias = "ParallelApplyBufferSize")]
+    parallel_apply_buffer_size: u16,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Oversized {
+    #[default]
+    Stop,
+    Pointer,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Caps {
+    /// Under way at once.
+    pub calls: usize,
+    pub records_in_call: usize,
+    /// Of one task, unacknowledged.
+    pub records_waiting: u64,
+}
+
+impl Caps {
+    pub const NONE: Self = Self { calls: 64, records_in_call: 500, records_waiting: u64::MAX };
+
+    /// Each of DMS's threads makes one call at a time, with a record from each of its queues.
+    fn of_dms(threads: u16, queues: u16, buffer: u16) -> Self {
+        let capped = |cap: u16, most: usize| if cap == 0 { most } else { most.min(cap.into()) };
+        let (calls, records_in_call) = (capped(threads, Self::NONE.calls), capped(queues, Self::NONE.records_in_call));
+        let records_waiting = if buffer == 0 { u64::MAX } else { (calls * records_in_call) as u64 * u64::from(buffer) };
+        Self { calls, records_in_call, records_waiting }
+    }
+}
+
+impl KinesisConfig {
+    pub fn validate(&self) -> Result<(), String> {
+        let is_legal = |letter: char| letter.is_ascii_alphanumeric() || "_.-".contains(letter);
+        let name = self.arn().map_or(Some(&*self.stream), |[.., resource]| resource.strip_prefix("stream/"));
+        if !name.is_some_and(|name| (1..=128).contains(&name.len()) && name.chars().all(is_legal)) {
+            return Err(format!(
+                "sink.stream {:?} must be a stream's ARN, or 1 to 128 letters, digits, `_`, `.` or `-`",
+                self.stream
+            ));
+        }
+        if let (Some([_, _, _, named, ..]), Some(region)) = (self.arn(), &self.region)
+            && named != region
+        {
+            return Err(format!(
+                "sink.region is {region:?}, and the ARN in sink.stream says {named:?}; remove sink.region"
+            ));
+        }
+        let is_web = |text: &String| url::Url::parse(text).is_ok_and(|url| matches!(url.scheme(), "http" | "https"));
+        if !self.endpoint.iter().all(is_web) {
+            return Err("sink.endpoint must be a URL that starts with https:// or http://".into());
+        }
+        Ok(())
+    }
+
+    pub fn tables_at_once(&self) -> Option<NonZeroU8> {
+        NonZeroU8::new(self.max_full_load_sub_tasks)
+    }
+
+    pub(crate) fn arn(&self) -> Option<[&str; 6]> {
+        let parts: [&str; 6] = self.stream.split(':').collect::<Vec<_>>().try_into().ok()?;
+        (parts[0] == "arn" && parts[2] == "kinesis").then_some(parts)
+    }
+
+    pub(crate) fn caps(&self, is_copy: bool) -> Caps {
+        match is_copy {
+            true => Caps::of_dms(
+                self.parallel_load_threads,
+                self.parallel_load_queues_per_thread,
+                self.parallel_load_buffer_size,
+            ),
+            false => Caps::of_dms(
+                self.parallel_apply_threads,
+                self.parallel_apply_queues_per_thread,
+                self.parallel_apply_buffer_size,
+            ),
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! Puts records into a Kinesis stream, at least once and in each partition key's order.
+//!
+//! A task's [`writer`] encodes its batches and hands the records to the [`dispatcher`], of which a node has one for each
+//! pipeline. There they wait in [`queues`] until their key is free and their shard's [`pace`] allows. A task's
+//! [`account`] checkpoints the batches whose records have all been acknowledged, up to the first that has not.
+
+mod account;
+mod bottleneck;
+mod check;
+mod config;
+mod dispatcher;
+mod meters;
+mod pace;
+mod queues;
+mod stream;
+mod writer;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use account::Account;
+use async_trait::async_trait;
+pub use check::check;
+pub use config::KinesisConfig;
+use dispatcher::{Command, Dispatcher};
+use stream::Stream;
+use tailrace_change::{Authority, Claim, Ledger, Progress, Result, Sink, Writer};
+use tailrace_formats::Format;
+use tokio::sync::{mpsc, oneshot};
+use writer::TaskWriter;
+
+const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(1);
+
+pub struct KinesisSink {
+    stream: Arc<Stream>,
+    format: Arc<dyn Format>,
+    authority: Arc<dyn Authority>,
+    ledger: Arc<Ledger>,
+    dispatcher: mpsc::UnboundedSender<Command>,
+    attempts: AtomicU64,
+}
+
+impl KinesisSink {
+    pub fn new(pipeline: &str, config: &KinesisConfig, format: Arc<dyn Format>, authority: Arc<dyn Authority>) -> Self {
+        let stream = Arc::new(Stream::new(config.clone()));
+        let ledger = Ledger::new(authority.clone(), CHECKPOINT_INTERVAL);
+        let dispatcher = Dispatcher::spawn(pipeline, stream.clone(), authority.clone());
+        Self { stream, format, authority, ledger, dispatcher, attempts: AtomicU64::new(0) }
+    }
+}
+
+#[async_trait]
+impl Sink for KinesisSink {
+    async fn open(&self, claim: Claim, progress: Arc<Progress>) -> Result<(Box<dyn Writer>, Option<String>)> {
+        let layout = self.stream.layout().await?;
+        let checkpoint = self.authority.load_checkpoint(&claim.shard).await?;
+        progress.allow_silence(CHECKPOINT_INTERVAL);
+        let (encoder, shard) = (self.format.encoder(&claim.shard), claim.shard.clone());
+        let (account, news) = Account::new(claim, progress, self.ledger.clone());
+        let writer = TaskWriter {
+            attempt: self.attempts.fetch_add(1, Relaxed),
+            shard,
+            encoder,
+            stream: self.stream.clone(),
+            largest_record: layout.largest_record,
+            dispatcher: self.dispatcher.clone(),
+            news,
+            handed_over: 0,
+        };
+        writer.tell(Command::Open(writer.attempt, Box::new(account), layout))?;
+        Ok((Box::new(writer), checkpoint))
+    }
+
+    async fn settle(&self) {
+        let (settled, waiting) = oneshot::channel();
+        let _ = self.dispatcher.send(Command::Settle(settled));
+        let _ = waiting.await;
+        self.ledger.store().await;
+    }
+}

@@ -1,0 +1,181 @@
+//! How fast this node may send to one shard.
+//!
+//! It starts at the shard's whole limit. Throttling means that others write there too, so it cuts its share, and then
+//! grows it again, slowly at first. Writers that all do so come to share the limit, without knowing of each other.
+
+use std::time::{Duration, Instant};
+
+pub const RECORDS_A_SECOND: f64 = 1000.0;
+pub const BYTES_A_SECOND: f64 = 1_048_576.0;
+/// Credit comes in portions, so that calls are few and full: eight shards' portions make one.
+pub const TICK: Duration = Duration::from_micros(62_500);
+
+/// In seconds at the present rate. A shard forgives about one second's excess.
+const MOST_CREDIT: f64 = 0.25;
+/// Or a large record at a small share would silence the shard for minutes.
+const MOST_DEBT: f64 = 10.0;
+const LEAST_SHARE: f64 = 0.005;
+/// How many answers, or how long, before their throttled part means anything.
+const SAMPLE: (usize, Duration) = (20, Duration::from_secs(1));
+
+#[derive(Debug, Clone)]
+pub struct Pace {
+    share: f64,
+    /// For records and for bytes, in seconds at the shard's whole limit.
+    credit: [f64; 2],
+    refilled_at: Instant,
+    cut_at: Instant,
+    /// Since when, how many answers, and how many of those were throttled.
+    sample: (Instant, usize, usize),
+    /// The share before the present run of cuts.
+    before_cuts: Option<f64>,
+    /// The throttled part that sending less does not cure.
+    background: f64,
+}
+
+pub fn cost(bytes: usize) -> [f64; 2] {
+    [1.0 / RECORDS_A_SECOND, bytes as f64 / BYTES_A_SECOND]
+}
+
+impl Pace {
+    pub fn new(now: Instant) -> Self {
+        let sample = (now, 0, 0);
+        Self {
+            share: 1.0,
+            credit: [MOST_CREDIT; 2],
+            refilled_at: now,
+            cut_at: now,
+            sample,
+            before_cuts: None,
+            background: 0.0,
+        }
+    }
+
+    pub fn share(&self) -> f64 {
+        self.share
+    }
+
+    pub fn refill(&mut self, now: Instant) {
+        let elapsed = now.duration_since(std::mem::replace(&mut self.refilled_at, now)).as_secs_f64();
+        let calm = now.duration_since(self.cut_at).as_secs_f64().min(10.0);
+        self.share = (self.share + elapsed * (0.04 * self.share + 0.0015) * (1.0 + calm)).min(1.0);
+        self.credit = self.credit.map(|credit| (credit + elapsed * self.share).min(MOST_CREDIT * self.share));
+    }
+
+    /// What is urgent may use the next portion early.
+    pub fn allows(&self, is_urgent: bool) -> bool {
+        let least = if is_urgent { -TICK.as_secs_f64() * self.share } else { 0.0 };
+        self.credit.iter().all(|credit| *credit > least)
+    }
+
+    pub fn spend(&mut self, bytes: usize) {
+        for (credit, cost) in self.credit.iter_mut().zip(cost(bytes)) {
+            *credit = (*credit - cost).max(-MOST_DEBT * self.share);
+        }
+    }
+
+    /// Takes in what became of the records of one call.
+    pub fn answered(&mut self, sent_at: Instant, now: Instant, records: usize, throttled: usize) {
+        // A call from before the last cut cannot show whether that was enough.
+        if sent_at < self.cut_at {
+            return;
+        }
+        let (since, records, throttled) = (self.sample.0, self.sample.1 + records, self.sample.2 + throttled);
+        if records < SAMPLE.0 && now.duration_since(since) < SAMPLE.1 {
+            self.sample = (since, records, throttled);
+            return;
+        }
+        self.sample = (now, 0, 0);
+        let part = throttled as f64 / records as f64;
+        if part > self.background {
+            self.cut(now, part);
+        } else if throttled > 0 {
+            // So that it is put to the test again.
+            self.background *= 0.998;
+        } else {
+            self.background *= 0.9;
+            self.before_cuts.take_if(|_| now.duration_since(self.cut_at) > SAMPLE.1);
+        }
+    }
+
+    fn cut(&mut self, now: Instant, throttled_part: f64) {
+        // If under half was throttled, then halving the rate cures it, unless the rate is not the cause.
+        let before = self.before_cuts.take().unwrap_or(self.share);
+        if throttled_part < 0.5 && self.share < before / 2.5 {
+            (self.share, self.background) = (before, (throttled_part * 1.5 + 0.1).min(0.6));
+            return;
+        }
+        self.before_cuts = (throttled_part < 0.5).then_some(before);
+        self.share = (self.share * (1.0 - 1.5 * throttled_part).max(0.5)).max(LEAST_SHARE);
+        (self.credit, self.cut_at) = (self.credit.map(|credit| credit.min(0.0)), now);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use rand::rngs::StdRng;
+    use rand::{RngExt, SeedableRng};
+
+    use super::*;
+
+    /// Writers with a backlog share a shard for two minutes of made-up time. Gives the part of its limit that was used,
+    /// and the part of the records that was throttled, both after the first ten seconds.
+    fn contend(writers: usize, round_trip: u32, background: f64) -> (f64, f64) {
+        let (start, mut random) = (Instant::now(), StdRng::seed_from_u64(1));
+        let (mut paces, mut under_way) = (vec![Pace::new(start); writers], VecDeque::new());
+        let (mut room, mut sent, mut taken) = (RECORDS_A_SECOND, 0, 0);
+        for millisecond in 0..120_000 {
+            let now = start + Duration::from_millis(millisecond.into());
+            room = (room + 1.0).min(RECORDS_A_SECOND);
+            while let Some((_, writer, sent_at, records, throttled)) =
+                under_way.pop_front_if(|it: &mut (u32, usize, _, _, _)| it.0 <= millisecond)
+            {
+                paces[writer].answered(sent_at, now, records, throttled);
+            }
+            for (writer, pace) in paces
+                .iter_mut()
+                .enumerate()
+                .filter(|(writer, _)| (millisecond as usize + writer * 17).is_multiple_of(63))
+            {
+                pace.refill(now);
+                let records = std::iter::from_fn(|| pace.allows(false).then(|| pace.spend(100))).count();
+                let accepted = (0..records).filter(|_| !random.random_bool(background)).count().min(room as usize);
+                room -= accepted as f64;
+                under_way.extend((records > 0).then_some((
+                    millisecond + round_trip,
+                    writer,
+                    now,
+                    records,
+                    records - accepted,
+                )));
+                if millisecond >= 10_000 {
+                    (sent, taken) = (sent + records, taken + accepted);
+                }
+            }
+        }
+        (taken as f64 / 110_000.0, 1.0 - taken as f64 / sent as f64)
+    }
+
+    #[test]
+    fn writers_that_share_a_shard_fill_it_and_are_seldom_throttled() {
+        for (writers, round_trip) in [(1, 20), (2, 20), (3, 100), (10, 20), (10, 300)] {
+            let (used, throttled) = contend(writers, round_trip, 0.0);
+            assert!(
+                used > 0.9 && throttled < 0.05,
+                "{writers} writers, {round_trip} ms: {used} used, {throttled} throttled"
+            );
+        }
+        let (used, throttled) = contend(50, 20, 0.0);
+        assert!(used > 0.9 && throttled < 0.15, "{used} used, {throttled} throttled");
+    }
+
+    #[test]
+    fn throttling_that_the_rate_does_not_cause_does_not_choke_it() {
+        for (background, least) in [(0.01, 0.2), (0.1, 0.7), (0.3, 0.4)] {
+            let (used, _) = contend(1, 20, background);
+            assert!(used > least, "{background} throttled: {used} used");
+        }
+    }
+}

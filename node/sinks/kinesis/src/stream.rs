@@ -1,0 +1,199 @@
+//! The three calls that are made to Kinesis, and what their errors mean.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use aws_sdk_kinesis::Client;
+use aws_sdk_kinesis::config::retry::RetryConfig;
+use aws_sdk_kinesis::config::timeout::TimeoutConfig;
+use aws_sdk_kinesis::error::{ProvideErrorMetadata, SdkError};
+use aws_sdk_kinesis::primitives::Blob;
+use aws_sdk_kinesis::types::{PutRecordsRequestEntry, RecordDistributionStrategy, ShardFilter, ShardFilterType};
+use tailrace_aws::Aws;
+use tailrace_change::{Error, Result, causes};
+use tokio::sync::{Mutex, OnceCell};
+
+use crate::KinesisConfig;
+use crate::queues::Item;
+
+const PATIENCE: Duration = Duration::from_secs(10);
+/// Tasks that start together share one look at the stream, of which an account gets only 20 a second.
+const FRESH: Duration = Duration::from_secs(2);
+const USUAL_LARGEST_KIB: usize = 1024;
+
+pub struct Stream {
+    pub config: KinesisConfig,
+    client: OnceCell<Client>,
+    last_look: Mutex<Option<(Instant, Result<Arc<Layout>>)>>,
+}
+
+pub struct Layout {
+    /// The open ones, each with its first hash key, in order of that. The first starts at 0.
+    pub shards: Vec<(u128, String)>,
+    /// With its partition key.
+    pub largest_record: usize,
+    pub seen_at: Instant,
+}
+
+pub enum Answer {
+    /// By this shard.
+    Taken(String),
+    Throttled,
+    Failed,
+}
+
+pub enum CallError {
+    /// Too much was asked of the stream or of the link to it.
+    Overload(Error),
+    Passing(Error),
+    /// The same call would be refused again.
+    Refused(Error),
+}
+
+impl Stream {
+    pub fn new(config: KinesisConfig) -> Self {
+        Self { config, client: OnceCell::new(), last_look: Mutex::default() }
+    }
+
+    async fn client(&self) -> Result<&Client> {
+        let connect = async || {
+            let region =
+                self.config.region.clone().or(self.config.arn().map(|[_, _, _, region, ..]| region.to_owned()));
+            let aws = Aws::new(region, self.config.role_arn.clone());
+            aws.region("sink.region").await?;
+            // The SDK's own retries would send again what was taken, and hide the throttling that sets the pace.
+            let mut config = aws_sdk_kinesis::config::Builder::from(aws.config().await)
+                .retry_config(RetryConfig::disabled())
+                .timeout_config(TimeoutConfig::builder().operation_timeout(PATIENCE).build());
+            if let Some(endpoint) = &self.config.endpoint {
+                config = config.endpoint_url(endpoint);
+            }
+            Ok(Client::from_conf(config.build()))
+        };
+        self.client.get_or_try_init(connect).await
+    }
+
+    /// One of the two is given.
+    fn name_and_arn(&self) -> (Option<String>, Option<String>) {
+        let stream = Some(self.config.stream.clone());
+        if self.config.arn().is_some() { (None, stream) } else { (stream, None) }
+    }
+
+    pub async fn layout(&self) -> Result<Arc<Layout>> {
+        let mut last_look = self.last_look.lock().await;
+        if let Some((_, layout)) = last_look.as_ref().filter(|(at, _)| at.elapsed() < FRESH) {
+            return layout.clone();
+        }
+        let layout = Box::pin(self.look()).await.map(Arc::new);
+        last_look.insert((Instant::now(), layout)).1.clone()
+    }
+
+    async fn look(&self) -> Result<Layout> {
+        let (largest_record, seen_at) = (self.describe().await?, Instant::now());
+        let (client, (name, arn)) = (self.client().await?, self.name_and_arn());
+        let open = ShardFilter::builder().r#type(ShardFilterType::AtLatest).build().ok();
+        let mut request = client.list_shards().set_stream_name(name).set_stream_arn(arn.clone()).set_shard_filter(open);
+        let mut shards = Vec::new();
+        loop {
+            let page = request.send().await.map_err(|error| self.explain("ListShards", &error).into_error())?;
+            let is_closed =
+                |range: &aws_sdk_kinesis::types::SequenceNumberRange| range.ending_sequence_number.is_some();
+            for shard in page.shards().iter().filter(|shard| !shard.sequence_number_range().is_some_and(is_closed)) {
+                let start = shard.hash_key_range().and_then(|range| range.starting_hash_key.parse().ok());
+                shards.extend(start.map(|start: u128| (start, shard.shard_id.clone())));
+            }
+            let Some(token) = page.next_token else { break };
+            request = client.list_shards().next_token(token).set_stream_arn(arn.clone());
+        }
+        shards.sort();
+        if shards.first().is_none_or(|(start, _)| *start != 0) {
+            return Err(self.about(Error::passing("its shards are not all open", "Wait until the stream is active.")));
+        }
+        Ok(Layout { shards, largest_record, seen_at })
+    }
+
+    /// Returns the size of the largest record that it takes.
+    pub async fn describe(&self) -> Result<usize> {
+        let (name, arn) = self.name_and_arn();
+        let request = self.client().await?.describe_stream_summary().set_stream_name(name).set_stream_arn(arn);
+        let described =
+            request.send().await.map_err(|error| self.explain("DescribeStreamSummary", &error).into_error())?;
+        let summary = described.stream_description_summary;
+        if summary.as_ref().is_some_and(|it| it.record_distribution_strategy == Some(RecordDistributionStrategy::Auto))
+        {
+            let fix = "Set its record distribution strategy to USER_PARTITION_KEY.";
+            return Err(self.about(Error::lasting("it ignores partition keys, so no order could be kept", fix)));
+        }
+        let largest = summary.and_then(|summary| usize::try_from(summary.max_record_size_in_kib?).ok());
+        Ok(largest.unwrap_or(USUAL_LARGEST_KIB) << 10)
+    }
+
+    /// One answer for each item.
+    pub async fn put(&self, items: &[Item]) -> Result<Vec<Answer>, CallError> {
+        let entry = |item: &Item| {
+            let data = Blob::from_maybe_shared(item.data.clone());
+            PutRecordsRequestEntry::builder().partition_key(&item.key).data(data).build()
+        };
+        let odd = |cause: String| CallError::Passing(self.about(Error::passing(cause, "Check sink.endpoint.")));
+        let entries = items.iter().map(entry).collect::<Result<Vec<_>, _>>().map_err(|error| odd(error.to_string()))?;
+        let (client, (name, arn)) = (self.client().await.map_err(CallError::Refused)?, self.name_and_arn());
+        let request = client.put_records().set_stream_name(name).set_stream_arn(arn).set_records(Some(entries));
+        let answers = request.send().await.map_err(|error| self.explain("PutRecords", &error))?.records;
+        if answers.len() != items.len() {
+            return Err(odd(format!("PutRecords gave {} answers for {} records", answers.len(), items.len())));
+        }
+        let read = |answer: aws_sdk_kinesis::types::PutRecordsResultEntry| match (answer.error_code, answer.shard_id) {
+            (None, Some(shard)) => Answer::Taken(shard),
+            (Some(code), _) if is_throttling(&code) => Answer::Throttled,
+            _ => Answer::Failed,
+        };
+        Ok(answers.into_iter().map(read).collect())
+    }
+
+    fn explain<E: ProvideErrorMetadata + std::error::Error + 'static>(
+        &self,
+        call: &str,
+        error: &SdkError<E>,
+    ) -> CallError {
+        let code = error.code().unwrap_or_default();
+        let said = |message| format!("{code}: {message}");
+        let cause =
+            error.code().map_or_else(|| causes(error), |_| said(error.message().unwrap_or("no reason is given")));
+        let with = |fix: &str| self.about(Error::passing(format!("{call} failed: {cause}"), fix));
+        let is_refusal = !code.is_empty() && error.raw_response().is_some_and(|it| it.status().is_client_error());
+        match code {
+            _ if is_throttling(code) => CallError::Overload(with("If it lasts, raise the quota that it names.")),
+            _ if matches!(error, SdkError::TimeoutError(_)) => CallError::Overload(with("Check the link to Kinesis.")),
+            _ if !is_refusal => CallError::Passing(with("Check the link to Kinesis, and the node's AWS credentials.")),
+            "ResourceNotFoundException" => {
+                CallError::Refused(with("Create the stream, or correct sink.stream or sink.region."))
+            }
+            "AccessDeniedException" => CallError::Refused(with(&format!("Allow kinesis:{call} on the stream."))),
+            _ if code.starts_with("KMS") => {
+                CallError::Refused(with("Enable the stream's key, and allow kms:GenerateDataKey on it."))
+            }
+            _ => CallError::Refused(with("Check the node's AWS credentials and clock, and sink.role_arn.")),
+        }
+    }
+
+    pub fn about(&self, error: Error) -> Error {
+        error.about(format_args!("stream {}", self.config.stream))
+    }
+}
+
+fn is_throttling(code: &str) -> bool {
+    [
+        "ProvisionedThroughputExceededException",
+        "KMSThrottlingException",
+        "ThrottlingException",
+        "LimitExceededException",
+    ]
+    .contains(&code)
+}
+
+impl CallError {
+    pub fn into_error(self) -> Error {
+        let (Self::Overload(error) | Self::Passing(error) | Self::Refused(error)) = self;
+        error
+    }
+}

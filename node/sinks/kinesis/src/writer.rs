@@ -1,0 +1,129 @@
+//! One task's way to the dispatcher.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use serde_json::json;
+use tailrace_change::{Error, Note, Op, Parcel, Result, Writer, first_failure};
+use tailrace_formats::{Encoder, Record, Records};
+use tokio::sync::mpsc;
+
+use crate::account::{News, Part};
+use crate::config::Oversized;
+use crate::dispatcher::Command;
+use crate::queues::{Item, hash};
+use crate::stream::Stream;
+
+/// In characters.
+const LONGEST_KEY: usize = 256;
+
+pub struct TaskWriter {
+    pub attempt: u64,
+    pub shard: String,
+    pub encoder: Box<dyn Encoder>,
+    pub stream: Arc<Stream>,
+    pub largest_record: usize,
+    /// Its mailbox needs no bound, since each batch holds its memory until it is acknowledged.
+    pub dispatcher: mpsc::UnboundedSender<Command>,
+    pub news: News,
+    pub handed_over: u64,
+}
+
+#[async_trait]
+impl Writer for TaskWriter {
+    async fn write(&mut self, Parcel { batch, mut receipt }: Parcel, checkpoint: String) -> Result<()> {
+        let records = self.encoder.encode(&batch)?;
+        let last =
+            batch.changes.last().map(|change| (change.op == Op::Read, batch.origins[change.origin as usize].micros));
+        let (is_copy, committed_micros) = (last.is_some_and(|(is_copy, _)| is_copy), last.map(|(_, micros)| micros));
+        if let Some((_, Note::Recopied(table))) = batch.notes.first() {
+            let cause = format!("table {table} was copied again, and rows that are gone from it got no delete");
+            receipt.warn(Error::passing(cause, "If any are gone, delete them in the consumers."));
+        }
+        drop(batch);
+        receipt.encoded(records.buffer.len());
+
+        let part = |items| Part { items, end: None, is_copy, committed_micros };
+        let (mut items, mut pointers) = (Vec::with_capacity(records.records.len()), 0);
+        // Kinesis has no tombstones.
+        for (index, record) in records.records.iter().enumerate().filter(|(_, record)| record.value.is_some()) {
+            let mut item = self.item(&records, record);
+            if item.size() > self.largest_record {
+                (item.data, pointers) = (self.pointer(&records, record, &item)?, pointers + 1);
+            }
+            if records.barriers.binary_search(&index).is_err() {
+                items.push(item);
+                continue;
+            }
+            for items in [std::mem::take(&mut items), vec![item]] {
+                self.hand_over(part(items), 0).await?;
+            }
+        }
+        drop(records);
+        if pointers > 0 {
+            let cause = "pointers were sent for records too large for the stream";
+            receipt.diverted(pointers, Error::passing(cause, "Read them to see which."));
+        }
+        let may_wait = self.stream.config.caps(is_copy).records_waiting;
+        self.hand_over(Part { end: Some((checkpoint, receipt)), ..part(items) }, may_wait).await
+    }
+
+    async fn broken(&mut self) -> Error {
+        first_failure(self.news.failure.clone()).await
+    }
+}
+
+impl Drop for TaskWriter {
+    fn drop(&mut self) {
+        let _ = self.tell(Command::Close(self.attempt));
+    }
+}
+
+impl TaskWriter {
+    pub fn tell(&self, command: Command) -> Result<()> {
+        self.dispatcher
+            .send(command)
+            .or(Err(Error::lasting("a defect in Tailrace: the sink has ended", "Please report it.")))
+    }
+
+    /// Returns once no more than `may_wait` of the task's records are unacknowledged.
+    async fn hand_over(&mut self, part: Part, may_wait: u64) -> Result<()> {
+        self.handed_over += part.items.len() as u64;
+        self.tell(Command::Add(self.attempt, Box::new(part)))?;
+        let (needed, failure) = (self.handed_over.saturating_sub(may_wait), self.news.failure.clone());
+        tokio::select! {
+            biased;
+            error = first_failure(failure) => Err(error),
+            true = async { self.news.acknowledged.wait_for(|count| *count >= needed).await.is_ok() } => Ok(()),
+        }
+    }
+
+    /// The record gets a buffer of its own, or one that must wait would keep its whole batch in memory.
+    fn item(&self, records: &Records, record: &Record) -> Item {
+        let route = records.routes[record.route as usize].clone();
+        let key = records
+            .part(&record.key)
+            .map_or_else(|| route.table.to_string(), |key| String::from_utf8_lossy(key).into());
+        let is_long = key.len() > LONGEST_KEY && key.chars().count() > LONGEST_KEY;
+        let key = if is_long { format!("{:032x}", hash(key.as_bytes())) } else { key };
+        Item::new(self.attempt, route, key, Bytes::copy_from_slice(records.part(&record.value).unwrap_or_default()))
+    }
+
+    fn pointer(&self, records: &Records, record: &Record, item: &Item) -> Result<Bytes> {
+        let (name, bytes, limit) = (&item.route.table, item.size(), self.largest_record);
+        if self.stream.config.oversized == Oversized::Stop {
+            return Err(Error::lasting(
+                format!(
+                    "table {name}, key {}: its record takes {bytes} bytes, and stream {} allows {limit}",
+                    item.key, self.stream.config.stream
+                ),
+                "Raise the stream's maximum record size, up to 10 MiB, and restart the task; or set sink.oversized = \"pointer\".",
+            ));
+        }
+        let own = json!({"shard": self.shard, "database": name.database, "table": name.table, "bytes": bytes, "limit": limit});
+        let mut pointer = records.origin_of(record);
+        pointer.insert("oversized".into(), own);
+        Ok(format!("{}\n", json!(pointer)).into())
+    }
+}

@@ -1,0 +1,80 @@
+//! `[format]` and `[table_mappings]`: which encoding a pipeline's records get.
+
+use std::sync::Arc;
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use tailrace_formats::{Debezium, DebeziumConfig, Dms, DmsConfig, Format, TableMappings};
+
+use super::wiring::Typed;
+use super::{Document, SinkConfig, SourceConfig};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct MappingsSection {
+    /// The commands put the file's text in its place.
+    file: Option<String>,
+    json: Option<String>,
+}
+
+impl MappingsSection {
+    pub fn parse(self) -> Result<TableMappings, String> {
+        match self {
+            Self { file: None, json: Some(json) } => json.parse().map_err(|cause| format!("table_mappings: {cause}")),
+            Self { file: Some(_), json: None } => {
+                Err("the nodes cannot read table_mappings.file; send its text as table_mappings.json".into())
+            }
+            _ => Err("[table_mappings] takes either `file` or `json`".into()),
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum FormatType {
+    Debezium,
+    Dms,
+}
+
+#[derive(Deserialize)]
+struct FormatPart<T> {
+    format: Option<T>,
+}
+
+fn section<T: DeserializeOwned>(document: &Document) -> Result<Option<T>, String> {
+    document.whole().map(|FormatPart { format }| format)
+}
+
+pub fn parse(
+    document: &Document,
+    name: &str,
+    source: &SourceConfig,
+    sink: &SinkConfig,
+    mappings: Option<TableMappings>,
+) -> Result<Arc<dyn Format>, String> {
+    let typed = section::<Typed<FormatType>>(document)?;
+    if typed.is_some() && matches!(sink, SinkConfig::Iceberg(_)) {
+        return Err("[format] shapes records, and has no effect on an Iceberg sink; remove it".into());
+    }
+    let is_kinesis = matches!(sink, SinkConfig::Kinesis(_));
+    match typed.and_then(|typed| typed.kind).unwrap_or(if is_kinesis { FormatType::Dms } else { FormatType::Debezium })
+    {
+        FormatType::Dms => {
+            let config: DmsConfig = section(document)?.unwrap_or_default();
+            Ok(Arc::new(Dms::new(name, config, mappings.unwrap_or_default())?))
+        }
+        FormatType::Debezium => {
+            if let Some(rule) = mappings.as_ref().and_then(TableMappings::first_that_shapes_records) {
+                return Err(format!(
+                    "table_mappings: {rule} does more than choose tables, which needs format.type = \"dms\""
+                ));
+            }
+            let config: DebeziumConfig = section(document)?.unwrap_or_default();
+            config.validate()?;
+            Ok(Arc::new(match is_kinesis {
+                true => Debezium::with_positions(name, source.connector(), config)?,
+                false => Debezium::new(name, source.connector(), config),
+            }))
+        }
+    }
+}

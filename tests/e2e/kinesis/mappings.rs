@@ -1,0 +1,100 @@
+//! DMS's table mappings, from a file as its console saves it.
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+use testbed::machine::{self, unique};
+use testbed::{Cluster, MySql, Pipeline, Tailrace, wait};
+
+use super::{Scene, operation};
+
+fn selection(action: &str, database: &str, table: &str) -> Value {
+    json!({
+        "rule-type": "selection", "rule-id": "1", "rule-name": "1", "rule-action": action,
+        "object-locator": {"schema-name": database, "table-name": table},
+        "filters": [], "parallel-load": null, "isAutoSegmentationChecked": false,
+    })
+}
+
+/// Writes the pipeline with these mappings beside it in place of its `tables`, and gives its path.
+fn with_mappings(pipeline: &Pipeline, mappings: impl AsRef<[u8]>) -> String {
+    let file =
+        pipeline.clone().set("source", "tables", json!([])).set("table_mappings", "file", "my rules.json").file();
+    machine::write(&Path::new(&file).with_file_name("my rules.json"), mappings);
+    file
+}
+
+/// The same, with a rule that selects all of the pipeline's database.
+pub fn with_rules(pipeline: &Pipeline, rules: &[Value]) -> String {
+    let rules = [&[selection("include", pipeline.database(), "%")], rules].concat();
+    with_mappings(pipeline, json!({"rules": rules}).to_string())
+}
+
+#[test]
+fn selection_rules_choose_order_and_filter_both_the_copy_and_the_changes() {
+    let database = unique("maps");
+    let mut session = MySql::shared().create_database(&database);
+    let tables = ["a1", "ax", "a_", "b_c", "bxc", "z%", "zz"];
+    for table in tables {
+        session.run(&format!("CREATE TABLE `{table}` (id INT PRIMARY KEY); INSERT INTO `{table}` VALUES (1), (20)"));
+    }
+    let (mut first, mut filtered) = (selection("explicit", &database, "z%"), selection("include", &database, "b[_]c"));
+    (first["load-order"], filtered["load-order"]) = ("7".into(), 3.into());
+    filtered["filters"] = json!([{"filter-type": "source", "column-name": "id", "filter-conditions": [{"filter-operator": "gte", "value": "3"}]}]);
+    let rules =
+        json!({"rules": [selection("include", &database, "a_"), selection("exclude", "%", "a[0-9]"), filtered, first]});
+    let pipeline = Pipeline::new("p", &database).from(&[MySql::shared()]).set("format", "type", "dms").set(
+        "source.copy",
+        "connections",
+        1,
+    );
+    let saved_on_windows = format!("\u{feff}{}", format!("{rules:#}").replace('\n', "\r\n"));
+    let mut tailrace = Tailrace::spawn(&["run", &with_mappings(&pipeline, saved_on_windows)]);
+    tailrace.printed(11);
+    tables.iter().for_each(|table| session.run(&format!("DELETE FROM `{table}`")));
+    let brief = |it: &Value| {
+        Some(format!("{} {} {}", operation(it), it["metadata"]["table-name"].as_str()?, it.get("data")?["id"]))
+    };
+    let expected = "load z% 1, load z% 20, load b_c 20, load a_ 1, load a_ 20, load ax 1, load ax 20, \
+        delete ax 1, delete ax 20, delete a_ 1, delete a_ 20, delete b_c 20, delete z% 1, delete z% 20";
+    assert_eq!(tailrace.printed(18).iter().filter_map(brief).collect::<Vec<_>>().join(", "), expected);
+}
+
+#[test]
+fn apply_sends_the_mappings_file_to_a_cluster() {
+    let (scene, mut cluster) = (Scene::new(1, 1), Cluster::start(1));
+    let locator = json!({"schema-name": "%", "table-name": "t", "column-name": "v"});
+    let rules = [
+        json!({"rule-type": "transformation", "rule-target": "column", "rule-action": "rename", "object-locator": locator, "value": "it's \"w\"", "old-value": null}),
+        json!({
+            "rule-type": "object-mapping", "rule-action": "map-record-to-document", "target-table-name": "Things",
+            "object-locator": {"schema-name": "%", "table-name": "t"},
+            "mapping-parameters": {"partition-key": {"value": "one"}},
+        }),
+    ];
+    cluster.admin(&["apply", &with_rules(&scene.pipeline, &rules)]).succeeded();
+    wait::until("the row is sent", || scene.stream.gate.tally().taken() == 2);
+    let record = &scene.stream.read()[1];
+    assert_eq!((&*record.key, &record.value["data"]), ("one", &json!({"_doc": {"id": 1, "it's \"w\"": 0}})));
+    assert_eq!(record.value["metadata"]["table-name"], "Things");
+}
+
+#[test]
+fn mappings_that_cannot_be_followed_are_refused_with_the_rules_name() {
+    let scene = Scene::new(1, 1);
+    let check = |file: String| Tailrace::command(&["check", &file]).failed();
+    let column = |action: &str, more: (&str, &str)| {
+        let locator = json!({"schema-name": "%", "table-name": "%", "column-name": "v"});
+        json!({"rule-type": "transformation", "rule-id": 4, "rule-name": "odd", "rule-target": "column", "rule-action": action, "object-locator": locator, more.0: more.1})
+    };
+    check(with_rules(&scene.pipeline, &[column("add-column", ("expression", "1"))]))
+        .said(&["rule 4 (odd)", "`add-column` is not supported"]);
+    check(with_rules(&scene.pipeline, &[column("rename", ("value", "id"))])).said(&[".t: two fields get the name id"]);
+    let debezium = scene.pipeline.clone().set("format", "type", "debezium");
+    check(with_rules(&debezium, &[column("rename", ("value", "w"))])).said(&["rule 4 (odd)", "format.type = \"dms\""]);
+    Tailrace::command(&["check", &with_rules(&debezium, &[])]).succeeded().said(&["tables to capture: 1"]);
+    check(with_mappings(&scene.pipeline, "{\"rules\": [\n{},]}")).said(&["table_mappings", "line 2"]);
+    check(with_mappings(&scene.pipeline, b"\xff\xfe{\0}\0")).said(&["my rules.json is not UTF-8"]);
+    check(scene.pipeline.clone().set("table_mappings", "file", "absent.json").file())
+        .said(&["table_mappings.file", "absent.json"]);
+}

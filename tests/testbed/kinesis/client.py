@@ -1,0 +1,73 @@
+"""AWS's own client, as a reader of streams.
+
+client.py read ENDPOINT STREAM [follow]   prints a JSON line for each record; when following, also `null` at each end
+client.py model                           prints what the service's model says of PutRecords
+"""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import boto3
+import botocore.session
+
+MANUAL = Path(__file__).parents[3] / "docs/kinesis.md"
+
+
+def row_and_position(record):
+    """None for a record that is of no row."""
+    if "data" in record:
+        about = record["metadata"]
+        return (about["source-shard"], about["table-name"], record["data"].get("id")), about["source-position"]
+    if "after" in record:
+        about, image = record["source"], record["after"] or record["before"] or {}
+        return (about["shard"], about["table"], image.get("id")), about["sequence"]
+    return None
+
+
+def read(endpoint, stream, follows):
+    manual, rows = {}, {}
+    exec(MANUAL.read_text().split("```python\n")[1].split("```")[0], manual)
+    client = boto3.client("kinesis", endpoint_url=endpoint, region_name="us-east-1")
+    last, finished = {}, set()
+    while True:
+        for shard in client.list_shards(StreamName=stream)["Shards"]:
+            name, parents = shard["ShardId"], {shard.get("ParentShardId"), shard.get("AdjacentParentShardId")}
+            if name in finished or not parents - {None} <= finished:
+                continue
+            start = {"ShardIteratorType": "TRIM_HORIZON"}
+            if name in last:
+                start = {"ShardIteratorType": "AFTER_SEQUENCE_NUMBER", "StartingSequenceNumber": last[name]}
+            iterator = client.get_shard_iterator(StreamName=stream, ShardId=name, **start)["ShardIterator"]
+            while iterator:
+                page = client.get_records(ShardIterator=iterator, Limit=2000)
+                for record in page["Records"]:
+                    value, last[name] = json.loads(record["Data"]), record["SequenceNumber"]
+                    placed = row_and_position(value)
+                    is_new = placed is None or manual["is_new"](rows, *placed)
+                    print(json.dumps({"shard": name, "key": record["PartitionKey"], "value": value, "is_new": is_new}))
+                iterator = page["Records"] and page.get("NextShardIterator")
+            if "EndingSequenceNumber" in shard["SequenceNumberRange"]:
+                finished.add(name)
+        if not follows:
+            return
+        print("null", flush=True)
+        time.sleep(0.5)
+
+
+def model():
+    service = botocore.session.get_session().get_service_model("kinesis")
+    call = service.operation_model("PutRecords")
+    records = call.input_shape.members["Records"]
+    return {
+        "records": records.metadata["max"],
+        "key": records.member.members["PartitionKey"].metadata["max"],
+        "errors": [error.name for error in call.error_shapes],
+    }
+
+
+if sys.argv[1] == "model":
+    print(json.dumps(model()))
+else:
+    read(sys.argv[2], sys.argv[3], sys.argv[4:] == ["follow"])

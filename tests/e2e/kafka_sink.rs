@@ -1,5 +1,8 @@
 //! Topics, client settings and access rights.
 
+mod tap;
+
+use tap::{DESCRIBE_CONFIGS, Tap};
 use testbed::machine::unique;
 use testbed::{Certificates, Kafka, MySql, Pipeline, Reader, Tailrace, kafka};
 
@@ -27,6 +30,23 @@ fn topics_are_created_as_the_pipeline_says_and_one_that_exists_is_left_as_it_is(
         assert_eq!(briefs(kafka, &topic), [row]);
     }
     assert_eq!(kafka.topic_setting(&pipeline.checkpoint_topic(), "cleanup.policy"), "compact");
+}
+
+#[test]
+fn a_topic_that_one_task_has_looked_up_is_not_asked_about_for_the_next() {
+    let (kafka, shards, database) = (Kafka::shared(), MySql::shared_pair(), unique("known"));
+    let mut sessions = shards.map(|shard| shard.create_database(&database));
+    sessions.iter_mut().for_each(|it| it.run("CREATE TABLE t (id INT PRIMARY KEY)"));
+    let tap = Tap::before(kafka);
+    let pipeline = Pipeline::new(&unique("p"), &database).from(&shards).to(kafka).set("sink", "brokers", &*tap.address);
+    let (_tailrace, mut reader) = (Tailrace::run(&pipeline), Reader::new(kafka, &[pipeline.topic("t")]));
+    let [after_first, after_second] = [0, 1].map(|shard| {
+        sessions[shard].run(&format!("INSERT INTO t VALUES ({shard})"));
+        assert_eq!(reader.take(1)[0].value["after"]["id"], shard);
+        tap.count(DESCRIBE_CONFIGS)
+    });
+    assert!(after_first > 0);
+    assert_eq!(after_second, after_first);
 }
 
 #[test]

@@ -150,3 +150,95 @@ impl Admission {
 fn not_owner() -> Error {
     Error::passing("the task is no longer assigned to this node", "Its new owner goes on with it.")
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+    use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+    use std::time::Duration;
+
+    use serde_json::json;
+    use tokio::task::JoinSet;
+
+    use super::*;
+
+    /// Keeps each pass at its first question, until the gate is closed.
+    struct SlowCluster {
+        passes: AtomicUsize,
+        gate: Semaphore,
+    }
+
+    #[async_trait::async_trait]
+    impl Authority for SlowCluster {
+        fn writer(&self) -> &str {
+            "writer"
+        }
+
+        fn lease_held(&self) -> bool {
+            true
+        }
+
+        async fn unfenced(&self) -> Result<Vec<String>> {
+            self.passes.fetch_add(1, Relaxed);
+            let _ = self.gate.acquire().await;
+            Ok(Vec::new())
+        }
+
+        async fn fenced(&self, _: &[String]) -> Result<()> {
+            unreachable!()
+        }
+
+        async fn confirm(&self, _: &[Claim]) -> Result<Vec<bool>> {
+            unreachable!()
+        }
+
+        async fn load_checkpoint(&self, _: &str) -> Result<Option<String>> {
+            unreachable!()
+        }
+
+        async fn store_checkpoint(&self, _: &Claim, _: String) -> Result<()> {
+            unreachable!()
+        }
+    }
+
+    /// No client can be made with its settings, so a pass ends as soon as the cluster answers.
+    fn pipeline(brokers: &TcpListener, cluster: &Arc<SlowCluster>) -> Arc<Admission> {
+        let config = json!({"type": "kafka", "brokers": brokers.local_addr().unwrap(), "client": {"linger.ms": "no"}});
+        let clients = Clients::new("p", serde_json::from_value(config).unwrap());
+        Admission::new(clients.clone(), Topics::new(clients), cluster.clone())
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn of_thousands_of_tasks_only_a_few_pipelines_are_admitted_at_once_for_each_kafka() {
+        let cluster = Arc::new(SlowCluster { passes: AtomicUsize::new(0), gate: Semaphore::new(0) });
+        let [crowded, other] = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+        let mut calls = JoinSet::new();
+        let mut start_tasks = |admission: Arc<Admission>| {
+            for shard in 0..30 {
+                let (admission, claim) = (admission.clone(), Claim { shard: shard.to_string(), epoch: 1 });
+                calls.spawn(async move { admission.admit(claim).await.map(drop) });
+            }
+        };
+        let passes_once_all_wait = async || {
+            // The paused clock moves only when nothing else can.
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            cluster.passes.load(Relaxed)
+        };
+
+        (0..100).for_each(|_| start_tasks(pipeline(&crowded, &cluster)));
+        assert_eq!(passes_once_all_wait().await, PASSES_AT_ONCE);
+        let idle = pipeline(&crowded, &cluster);
+        let fencing = tokio::spawn(async move { idle.fence_in_turn().await });
+        assert_eq!(passes_once_all_wait().await, PASSES_AT_ONCE, "fencing waits for a turn too");
+        start_tasks(pipeline(&other, &cluster));
+        assert_eq!(passes_once_all_wait().await, PASSES_AT_ONCE + 1, "another Kafka has turns of its own");
+
+        // All get their answer only if a pass that fails gives up its turn.
+        cluster.gate.close();
+        fencing.await.unwrap().unwrap();
+        for answer in calls.join_all().await {
+            let cause = answer.unwrap_err().cause;
+            assert!(cause.starts_with("sink.client:"), "{cause}");
+        }
+    }
+}

@@ -21,3 +21,19 @@ impl Polling {
         self.0.elapsed() < REQUEST_TIMEOUT
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_whole_wait_takes_a_few_dozen_steps() {
+        let (mut waited, mut steps) = (Duration::ZERO, 0);
+        while waited < REQUEST_TIMEOUT {
+            waited += Polling(Instant::now() - waited).step();
+            steps += 1;
+        }
+        assert!((20..50).contains(&steps), "{steps} steps");
+        assert!(!Polling(Instant::now() - waited).has_time());
+    }
+}

@@ -209,3 +209,19 @@ fn patiently<T>(mut ask: impl FnMut() -> KafkaResult<T>) -> KafkaResult<T> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_broker_that_is_not_ready_is_asked_ever_less_often() {
+        let (ready, mut questions) = (Instant::now() + Duration::from_millis(500), 0);
+        let answer = patiently(|| {
+            questions += 1;
+            if Instant::now() < ready { Err(KafkaError::MetadataFetch(Code::LeaderNotAvailable)) } else { Ok(()) }
+        });
+        // A slow machine only asks less.
+        assert!(answer.is_ok() && questions < 25, "{questions} questions");
+    }
+}

@@ -139,3 +139,36 @@ fn a_truncate_among_partitions_parks_its_table_until_an_operator_goes_past_it() 
     tailrace.admin(&["copy", pipeline.name(), "d.t"]).succeeded();
     lake.table("d", "t").wait_for("SELECT id FROM t ORDER BY id", &["1", "2"]);
 }
+
+/// Tables are made with the `narrow` type, and then get a value beyond it: as a task's first record, later on, or never.
+fn widens(narrow: &str, wide: &str, small: &str, large: &str) {
+    let (kafka, lake, topic) = (Kafka::shared(), Lake::folder(), unique("widened"));
+    kafka.create_topic(&topic, 1, &[]);
+    let pipeline = lake.take(Pipeline::of_topics(&unique("p"), kafka, &topic), "append");
+    kafka.write(&topic, &["first", "later", "never"].map(|table| record(table, 1, small)));
+    Tailrace::catch_up(&pipeline.clone().with(&format!("[source.types.'d.*']\nv = '{narrow}'")));
+
+    let records =
+        [("first", 2, large), ("first", 3, small), ("later", 2, small), ("later", 3, large), ("never", 2, small)];
+    kafka.write(&topic, &records.map(|(table, id, value)| record(table, id, value)));
+    Tailrace::catch_up(&pipeline);
+    for (name, kind, values) in [
+        ("first", wide, &[small, large, small][..]),
+        ("later", wide, &[small, small, large]),
+        ("never", narrow, &[small, small]),
+    ] {
+        let table = lake.table("d", name);
+        assert_eq!(table.fields()[1], format!("2 v: {kind}"), "table {name}");
+        table.wait_for("SELECT v FROM t ORDER BY id", values);
+    }
+}
+
+#[test]
+fn without_schemas_a_table_s_int_widens_for_a_value_beyond_it() {
+    widens("int", "long", "2147483647", "2147483648");
+}
+
+#[test]
+fn without_schemas_a_table_s_float_widens_for_a_value_that_it_would_round() {
+    widens("float", "double", "0.5", "0.123456789012");
+}

@@ -87,6 +87,26 @@ fn shards_share_a_table_and_a_commit_but_no_key_and_no_truncate() {
 }
 
 #[test]
+fn a_truncate_is_not_repeated_after_a_crash_and_rows_leave_with_their_partition() {
+    let mut scene = Scene::new(
+        "upsert",
+        "CREATE TABLE t (id INT PRIMARY KEY) PARTITION BY RANGE (id)
+           (PARTITION low VALUES LESS THAN (25), PARTITION high VALUES LESS THAN MAXVALUE);
+         CREATE TABLE spare (id INT PRIMARY KEY); INSERT INTO spare VALUES (40)",
+    );
+    let mut tailrace = Tailrace::run(&scene.pipeline);
+    for sql in ["INSERT INTO t VALUES (10)", "TRUNCATE t", "INSERT INTO t VALUES (20)"] {
+        scene.step(sql);
+        tailrace.process.kill();
+        tailrace.start_again();
+    }
+    scene.step("INSERT INTO t VALUES (30)");
+    scene.step("ALTER TABLE t EXCHANGE PARTITION high WITH TABLE spare");
+    scene.mirrors("spare");
+    scene.step("ALTER TABLE t DROP PARTITION low");
+}
+
+#[test]
 fn verify_finds_what_the_log_did_not_say_and_a_second_copy_mends_it() {
     let mut scene =
         Scene::new("upsert", "CREATE TABLE t (id INT PRIMARY KEY, v INT); INSERT INTO t VALUES (1, 1), (2, 2), (3, 3)");

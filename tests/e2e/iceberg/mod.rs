@@ -3,6 +3,7 @@
 mod catalogs;
 mod evolution;
 mod from_kafka;
+mod late_commits;
 mod log;
 mod mirror;
 mod random;

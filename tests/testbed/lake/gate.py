@@ -1,6 +1,8 @@
 """Stands before a REST catalog: demands credentials, and spoils commits in turn.
 
 Usage: gate.py PORT CATALOG_PORT token|oauth2|sigv4 SECRET [FAULT...]
+
+After PUT /hold, commits time out and are kept, until PUT /open. PUT /deliver then sends them on, late.
 """
 
 import http.client
@@ -18,6 +20,8 @@ from botocore.credentials import Credentials
 PORT, CATALOG_PORT, WAY_IN, SECRET, *FAULTS = sys.argv[1:]
 TURNS = itertools.cycle(FAULTS or ["none"])
 ISSUED = []
+HOLDING = threading.Event()
+HELD = []
 
 
 def forward(method, path, body):
@@ -53,6 +57,10 @@ class Gate(BaseHTTPRequestHandler):
             return self.reply(200, json.dumps({"access_token": ISSUED[-1], "expires_in": 2}).encode())
         if not self.is_admitted(body):
             return self.reply(401, b'{"error": {"message": "not admitted"}}')
+        if HOLDING.is_set() and b"add-snapshot" in body:
+            HELD.append((self.command, self.path, body))
+            print("held", file=sys.stderr, flush=True)
+            return self.reply(504, b"")
         fault = next(TURNS) if b"add-snapshot" in body else "none"
         if fault == "applied-late":
             threading.Timer(0.3, forward, (self.command, self.path, body)).start()
@@ -65,6 +73,14 @@ class Gate(BaseHTTPRequestHandler):
         print(fault, file=sys.stderr, flush=True)
 
     do_GET = do_POST
+
+    def do_PUT(self):
+        orders = {
+            "/hold": HOLDING.set,
+            "/open": HOLDING.clear,
+            "/deliver": lambda: [forward(*commit)[0] for commit in HELD],
+        }
+        self.reply(200, json.dumps(orders[self.path]()).encode())
 
     def log_message(self, *_):
         pass

@@ -104,6 +104,29 @@ impl Gate {
         command.args([way_in, AWS_SECRET]).args(faults);
         Self { process: listening("the catalog's gate", command, port), uri: format!("http://127.0.0.1:{port}") }
     }
+
+    /// From now on a commit times out, and is kept.
+    pub fn hold(&self) {
+        self.order("hold");
+    }
+
+    pub fn is_holding_one(&self) -> bool {
+        self.process.log().lines().any(|line| line == "held")
+    }
+
+    /// New commits pass again.
+    pub fn open(&self) {
+        self.order("open");
+    }
+
+    /// Sends on the commits that were kept, and says how many of them the catalog took.
+    pub fn deliver(&self) -> usize {
+        self.order("deliver").as_array().unwrap().iter().filter(|status| **status == 200).count()
+    }
+
+    fn order(&self, what: &str) -> Value {
+        wait::http().put(format!("{}/{what}", self.uri)).send_empty().unwrap().body_mut().read_json().unwrap()
+    }
 }
 
 /// moto's Glue and S3.

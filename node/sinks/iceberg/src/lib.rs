@@ -17,6 +17,8 @@ mod routing;
 mod schedule;
 mod schema;
 mod store;
+#[cfg(test)]
+mod testing;
 mod write;
 
 use std::path::PathBuf;

@@ -166,3 +166,43 @@ pub async fn remove_orphans(
     lake.store.remove_all(orphans).await?;
     Ok(Some(Suspects { since: Instant::now(), marks }))
 }
+
+#[cfg(test)]
+mod tests {
+    use iceberg::spec::Schema;
+
+    use super::*;
+    use crate::catalog::NewTable;
+
+    #[tokio::test]
+    async fn in_a_shared_folder_only_this_pipeline_s_orphans_of_this_table_go() {
+        let (station, warehouse) = crate::testing::station("10s");
+        let (lake, shared) = (&station.lake, format!("{}/shared", warehouse.path().display()));
+        let create = async |name: &TableName| {
+            let properties = ["write.data.path", "write.metadata.path"].map(|key| (key.into(), shared.clone())).into();
+            let table = NewTable { schema: Schema::builder().build().unwrap(), spec: Default::default(), properties };
+            lake.catalog.create(name, table).await.unwrap();
+            lake.catalog.load(name).await.unwrap().unwrap().metadata.uuid()
+        };
+        let name = TableName::new("d", "t");
+        let (table, neighbour) = (create(&name).await, create(&TableName::new("d", "neighbour")).await);
+        let (ours, theirs) = (station.names().await.unwrap(), &Names { series: "theirs".into() });
+        let files = |names: &Names, table| {
+            [names.parquet(table, &shared, "-deletes"), format!("{shared}/snap-1-0-{}.avro", names.unique(table))]
+        };
+        let mut others = [files(ours, neighbour), files(theirs, table), files(theirs, neighbour)].concat();
+        others.push(format!("{shared}/{}.parquet", uuid::Uuid::new_v4()));
+        others.sort();
+        for file in others.iter().chain(&files(ours, table)) {
+            lake.store.write(file, "").await.unwrap();
+        }
+        let left = async || lake.store.list(&shared, |_| true).await.unwrap();
+
+        let suspects = remove_orphans(lake, &*station.plans, ours, &name, None).await.unwrap();
+        assert_eq!(left().await.len(), others.len() + 2, "none goes at first sight");
+        remove_orphans(lake, &*station.plans, ours, &name, suspects).await.unwrap();
+        let mut left = left().await;
+        left.sort();
+        assert_eq!(left, others);
+    }
+}

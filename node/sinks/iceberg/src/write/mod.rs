@@ -217,3 +217,50 @@ impl Station {
         });
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use tailrace_change::TableName;
+    use uuid::Uuid;
+
+    use super::*;
+    use crate::commit::Committer;
+    use crate::plan::Clear;
+
+    /// Clears fill a round as rows do, and cost far less.
+    async fn hand_in(station: &Station, is_enough: impl Fn(&Round) -> bool) {
+        let mut round = station.round.lock().await;
+        round.reached.insert("s1".into(), (Claim { shard: "s1".into(), epoch: 1 }, "{}".into()));
+        loop {
+            let clear = Clear { shard: "s1".into(), source: "d.t".into(), before: 1 };
+            round
+                .add(&station.lake, Piece::Clear { name: TableName::new("d", "t"), uuid: Uuid::nil(), clear })
+                .unwrap();
+            if is_enough(&round) {
+                break;
+            }
+        }
+        drop(round);
+        station.hand_in().await;
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_backlog_of_full_plans_is_committed_before_reading_must_wait_and_small_plans_are_not() {
+        let (station, _warehouse) = crate::testing::station("1h");
+        tokio::spawn(crate::schedule::run(station.clone(), Arc::new(Committer::new(station.clone()).into())));
+        // The clock is paused. A first interval is never shorter than its twentieth, three minutes.
+        let waiting_a_minute_later = async || {
+            tokio::time::sleep(Duration::from_secs(60)).await;
+            (station.plans.pending(true).await.unwrap().plans.len(), station.unsigned.borrow().len())
+        };
+        for _ in 1..MOST_AHEAD / 2 {
+            hand_in(&station, Round::is_full).await;
+        }
+        hand_in(&station, |_| true).await;
+        assert_eq!(waiting_a_minute_later().await, (MOST_AHEAD / 2, MOST_AHEAD / 2));
+        hand_in(&station, Round::is_full).await;
+        assert_eq!(waiting_a_minute_later().await, (0, 0));
+    }
+}

@@ -1,0 +1,55 @@
+//! For unit tests: a station on a temporary warehouse, whose cluster is a list in memory.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use tailrace_change::{Advance, Duty, Pending, PendingPlan, Plans, Result};
+use tempfile::TempDir;
+
+use crate::lake::Lake;
+use crate::write::Station;
+
+const SERIES: &str = "ours";
+
+pub fn station(commit_interval: &str) -> (Arc<Station>, TempDir) {
+    let folder = TempDir::new().unwrap();
+    let config = serde_json::json!({"type": "iceberg", "warehouse": folder.path(), "commit_interval": commit_interval});
+    let lake = Lake::open(serde_json::from_value(config).unwrap(), folder.path().into()).unwrap();
+    (Arc::new(Station::new(lake.into(), Arc::new(Ledger::default()))), folder)
+}
+
+#[derive(Default)]
+struct Ledger {
+    plans: Mutex<Vec<String>>,
+    applied: Mutex<u64>,
+}
+
+#[async_trait]
+impl Plans for Ledger {
+    fn duty(&self) -> Duty {
+        Duty { commits: true, is_halting: false, shard_count: 1 }
+    }
+
+    async fn checkpoint(&self, _: &str) -> Result<Option<String>> {
+        Ok(None)
+    }
+
+    async fn submit(&self, _: Vec<Advance>, plan: Option<String>) -> Result<u64> {
+        let mut plans = self.plans.lock();
+        plans.extend(plan);
+        Ok(plans.len() as u64)
+    }
+
+    async fn pending(&self, _: bool) -> Result<Pending> {
+        let (all, applied) = (self.plans.lock().clone(), *self.applied.lock());
+        let last = all.len() as u64;
+        let plans = (1..).zip(all).map(|(number, body)| PendingPlan { series: SERIES.into(), number, body });
+        Ok(Pending { series: SERIES.into(), last, applied, plans: plans.skip(applied as usize).collect() })
+    }
+
+    async fn applied(&self, _: &str, through: u64) -> Result<()> {
+        *self.applied.lock() = through;
+        Ok(())
+    }
+}

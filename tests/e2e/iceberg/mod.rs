@@ -8,6 +8,7 @@ mod log;
 mod mirror;
 mod random;
 mod routing;
+mod unmounted;
 mod upkeep;
 
 use testbed::lake::{Lake, LakeTable};

@@ -11,6 +11,8 @@ use crate::catalog::{self, Catalog};
 use crate::routing::{Router, Way};
 use crate::store::Store;
 
+const ID_FILE: &str = ".tailrace-id";
+
 /// One pipeline's way to its tables.
 pub struct Lake {
     pub config: IcebergConfig,
@@ -34,11 +36,26 @@ impl Lake {
         if self.config.local_folder().is_none() {
             return Ok(None);
         }
-        let file = format!("{}/.tailrace-id", catalog::root(&self.config)?);
+        let file = format!("{}/{ID_FILE}", catalog::root(&self.config)?);
         if !self.store.exists(&file).await? {
             self.store.write_new(&file, Uuid::new_v4().to_string().into()).await?;
         }
-        Ok(Some(String::from_utf8_lossy(&self.store.read(&file).await?).into()))
+        // A user may have written it, in any editor.
+        let id = self.store.read(&file).await?;
+        Ok(Some(String::from_utf8_lossy(&id).trim_start_matches('\u{feff}').trim().into()))
+    }
+
+    /// A checkpoint speaks of the rows in one folder, so going on from it in another would leave gaps in both.
+    pub fn require_folder(&self, expected: Option<&str>, found: Option<&str>) -> Result<()> {
+        let Some(expected) = expected.filter(|id| found != Some(id)) else { return Ok(()) };
+        Err(Error::passing(
+            format!("sink.warehouse {} is not the folder that this task has been writing to", self.config.warehouse),
+            format!(
+                "Mount that folder on this node. To go on in this one, write {expected} to its file {ID_FILE}, and copy \
+                 the tables that it lacks again. To start afresh, delete the pipeline and apply it again, or delete the \
+                 data folder of `tailrace run`."
+            ),
+        ))
     }
 }
 

@@ -52,6 +52,8 @@ pub struct Station {
 
 struct Member {
     stored: Option<String>,
+    /// The id of the local warehouse that its checkpoints name.
+    folder: Option<String>,
     progress: Arc<Progress>,
     is_open: bool,
     has_caught_up: bool,
@@ -73,10 +75,13 @@ impl Station {
         let _ = tokio::spawn(async move { station.hand_in_for_those_that_left().await }).await;
         let failure = self.failure.lock().subscribe();
         let stored = self.plans.checkpoint(&claim.shard).await?;
-        let (state, checkpoint) = ShardState::resume(&self.lake.config, stored.clone())?;
+        let (mut state, checkpoint) = ShardState::resume(&self.lake.config, stored.clone())?;
+        let folder = self.lake.folder_id().await?;
+        self.lake.require_folder(state.folder.as_deref(), folder.as_deref())?;
+        state.folder = folder.clone();
         progress.park(state.parked());
         progress.allow_silence(self.lake.config.commit_interval * 3);
-        let member = Member { stored, progress: progress.clone(), is_open: true, has_caught_up: false };
+        let member = Member { stored, folder, progress: progress.clone(), is_open: true, has_caught_up: false };
         self.tasks.lock().insert(claim.shard.clone(), member);
         Ok((TaskWriter { station: self.clone(), claim, state, progress, failure }, checkpoint))
     }
@@ -190,12 +195,17 @@ impl Station {
             let cause = "storing the files took so long that they could be taken for orphans";
             return Err(Error::passing(cause, "Check the store, or raise sink.upkeep.orphan_age."));
         }
+        // Also for a round with no files: it may have passed over a truncate of a table that seemed gone.
+        let folder = self.lake.folder_id().await?;
+        for shard in round.reached.keys() {
+            let expected = self.tasks.lock().get(shard).and_then(|member| member.folder.clone());
+            self.lake.require_folder(expected.as_deref(), folder.as_deref())?;
+        }
         let advance = |(shard, (claim, to)): (&String, &(Claim, String))| {
             let from = self.tasks.lock().get(shard).and_then(|member| member.stored.clone());
             Advance { claim: claim.clone(), from, to: to.clone() }
         };
-        let plan =
-            if tables.is_empty() { None } else { Some(Plan::to_json(is_full, self.lake.folder_id().await?, tables)) };
+        let plan = (!tables.is_empty()).then(|| Plan::to_json(is_full, folder, tables));
         let number = self.plans.submit(round.reached.iter().map(advance).collect(), plan).await?;
         let mut tasks = self.tasks.lock();
         for (shard, (_, checkpoint)) in std::mem::take(&mut round.reached) {

@@ -16,6 +16,9 @@ pub struct ShardState {
     version: u32,
     /// Names the mode, the catalog and the warehouse. A position says nothing about what another one holds.
     place: String,
+    /// The id of a local warehouse.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub folder: Option<String>,
     /// The last number that was given to a change.
     pub sequence: i64,
     /// By source table, for the few that need anything.
@@ -73,7 +76,7 @@ impl ShardState {
                     );
                 }
                 let sequence = (now_micros() * 1000).max(other.map_or(0, |it| it.sequence));
-                (Self { version: VERSION, place, sequence, tables: BTreeMap::new() }, None)
+                (Self { version: VERSION, place, folder: None, sequence, tables: BTreeMap::new() }, None)
             }
         })
     }
@@ -95,5 +98,20 @@ impl ShardState {
     pub fn add_to(&mut self, checkpoint: &str) -> String {
         self.tables.retain(|_, table| *table != TableState::default());
         format!(r#"{},"iceberg":{}}}"#, checkpoint.strip_suffix('}').unwrap_or(checkpoint), serde_json::json!(self))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_released_checkpoint_that_names_no_folder_counts_in_any() {
+        let config = serde_json::from_str(r#"{"type": "iceberg", "warehouse": "/data/lake"}"#).unwrap();
+        let released = r#"{"iceberg":{"place":"9fb7dd82","sequence":7,"version":1}}"#;
+        let (state, checkpoint) = ShardState::resume(&config, Some(released.into())).unwrap();
+        assert_eq!((state.sequence, checkpoint.as_deref()), (7, Some(released)));
+        let lake = crate::lake::Lake::open(config, Default::default()).unwrap();
+        lake.require_folder(state.folder.as_deref(), Some("any")).unwrap();
     }
 }

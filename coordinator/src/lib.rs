@@ -6,7 +6,9 @@
 
 mod blocking;
 pub mod certs;
+mod dashboard;
 pub mod decide;
+mod flow;
 mod gauges;
 mod leader;
 mod member;

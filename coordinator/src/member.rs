@@ -192,7 +192,7 @@ async fn start(
     let running =
         Running::start(Setup { store, data_dir, identity, peers, join, may_found, timing, catalog, host_runtime })
             .await?;
-    let serving = port.serve(running.office.clone(), running.readiness.clone(), routes)?;
+    let serving = port.serve(running.office.clone(), running.worker.clone(), running.readiness.clone(), routes)?;
     running.failure.watch(async { anyhow!("the node's port is no longer served: {:?}", serving.await) });
     info!(node, %address, zone, "node started");
     Ok((address, zone, running))

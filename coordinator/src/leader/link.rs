@@ -10,7 +10,7 @@ use std::{
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tailrace_proto::{
-    Addresses, Dismissal, Grant, LeaderMessage, NodeMessage, Renewal, Report, Reports, Survey,
+    Addresses, Dismissal, Flow, Grant, LeaderMessage, NodeMessage, Renewal, Report, Reports, Survey,
     leader_message::Kind as Down, node_message::Kind as Up,
 };
 use tokio::{
@@ -21,7 +21,7 @@ use tonic::{Status, Streaming};
 
 use super::{Leadership, delta::Told, opening::Arrival};
 use crate::{
-    NodeId, SessionId, TaskKey,
+    NodeId, SessionId, TaskKey, flow,
     state::{Command, Refusal, Release},
     wire,
 };
@@ -48,6 +48,7 @@ pub(super) struct Link {
     /// The latest of each task that the node owns.
     pub reports: Mutex<HashMap<TaskKey, Report>>,
     last_survey_answered: watch::Sender<u64>,
+    flow: Mutex<Flow>,
 }
 
 /// Why a stream ended.
@@ -99,8 +100,8 @@ impl Leadership {
             Some(session) => (SessionId(session.clone()), arrival.hello.renewal.unwrap_or_default()),
             None => self.open_session(arrival, &mut inbound).await?,
         };
-        let (reports, last_survey_answered) = Default::default();
-        let link = Arc::new(Link { node, session, outbound, reports, last_survey_answered });
+        let (reports, last_survey_answered, flow) = Default::default();
+        let link = Arc::new(Link { node, session, outbound, reports, last_survey_answered, flow });
 
         let grant = self.renew(&link, renewal).await?;
         if carries_on {
@@ -128,7 +129,13 @@ impl Leadership {
         if !self.read(|state| self.leases.lock().renew(state, link.node, &link.session, self.now())).await? {
             return Err(End::Dismissed);
         }
-        Ok(Grant { session: link.session.to_string(), sent_micros: renewal.sent_micros })
+        *link.flow.lock() = renewal.flow.unwrap_or_default();
+        Ok(Grant { session: link.session.to_string(), sent_micros: renewal.sent_micros, flow: self.flow() })
+    }
+
+    fn flow(&self) -> Option<Flow> {
+        let has_heard_all = self.now() > self.parts.timing.patience();
+        has_heard_all.then(|| flow::total(self.links.lock().open.values().map(|link| *link.flow.lock())))
     }
 
     /// Renewals that go on together share one round of heartbeats.

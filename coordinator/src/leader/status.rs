@@ -12,6 +12,7 @@ use tonic::Status;
 
 use super::{Leadership, views::Condition};
 use crate::{
+    flow::greater,
     node_name,
     state::{ClusterState, Pipeline, Refusal},
 };
@@ -135,10 +136,6 @@ impl Leadership {
         warnings.extend(self.topology_warnings.lock().get(&pipeline.version).cloned());
         proto::Pipeline { state: summary.to_owned(), running, warnings, ..view }
     }
-}
-
-fn greater(a: Option<f64>, b: Option<f64>) -> Option<f64> {
-    a.into_iter().chain(b).reduce(f64::max)
 }
 
 fn voter_warning(nodes: &[proto::Node]) -> Option<String> {

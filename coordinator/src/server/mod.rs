@@ -34,7 +34,8 @@ use tonic::{
 use tonic_health::{ServingStatus, server::HealthReporter};
 
 use crate::{
-    MAX_DEFINITION_BYTES, Security, leader::Office, security::Role, wire::MAX_NODE_MESSAGE_BYTES, worker::Lease,
+    MAX_DEFINITION_BYTES, Security, Worker, dashboard, leader::Office, security::Role, wire::MAX_NODE_MESSAGE_BYTES,
+    worker::Lease,
 };
 
 /// Whether the node can run tasks: it holds a lease and is not shutting down.
@@ -82,11 +83,13 @@ impl Port {
     pub fn serve(
         self,
         office: Office,
+        worker: Worker,
         readiness: Readiness,
         host_routes: Router,
     ) -> Result<BoxFuture<'static, Result<(), tonic::transport::Error>>> {
         let Self { listener, security, acceptor } = self;
         let http = http_routes(&office, readiness.clone(), host_routes);
+        let http = http.merge(dashboard::routes(office.clone(), worker, security.clone()));
         let grpc = with_health_and_reflection(own_services(office, security), readiness)?;
         // gRPC's fallback would answer any mistyped URL with 200.
         let routes = Routes::from(grpc.into_axum_router().fallback(StatusCode::NOT_FOUND).merge(http));

@@ -97,7 +97,8 @@ impl Link {
     }
 
     fn renewal(&self) -> Renewal {
-        Renewal { sent_micros: self.worker.0.lease.now().as_micros() as u64 }
+        let flow = Some(self.worker.0.outbox.lock().flow());
+        Renewal { sent_micros: self.worker.0.lease.now().as_micros() as u64, flow }
     }
 
     async fn converse(&self, leader: NodeId) -> Result<std::convert::Infallible, End> {
@@ -172,6 +173,9 @@ impl Link {
 
     fn accept(&self, grant: Grant, assignments: &mut Assignments) -> Result<(), End> {
         self.extend(&grant)?;
+        if let Some(flow) = grant.flow {
+            self.worker.0.history.lock().record(self.worker.0.lease.now(), flow);
+        }
         if assignments.session.is_none() {
             if self.worker.session().is_none() {
                 info!(session = grant.session, tasks = assignments.tasks.len(), "holding a lease");

@@ -29,6 +29,7 @@ use tonic::{Response, Status};
 
 use crate::{
     Assignments, SessionId, TaskKey, TaskReport,
+    flow::{History, Sample},
     peers::{Channel, Peers},
     wire,
 };
@@ -56,13 +57,14 @@ struct Shared {
     outbox: Mutex<outbox::Outbox>,
     outbox_filled: Notify,
     turns: Semaphore,
+    history: Mutex<History>,
 }
 
 impl Worker {
     pub(crate) fn new(peers: Arc<Peers>, lease: Arc<Lease>, runtime: Handle) -> Self {
-        let (assignments, outbox, outbox_filled) = Default::default();
+        let (assignments, outbox, outbox_filled, history) = Default::default();
         let turns = Semaphore::new(CONCURRENT_CALLS);
-        Self(Arc::new(Shared { peers, lease, runtime, assignments, outbox, outbox_filled, turns }))
+        Self(Arc::new(Shared { peers, lease, runtime, assignments, outbox, outbox_filled, turns, history }))
     }
 
     /// Empty while the lease is not held. A lease that has lapsed is never resumed: a new session follows it.
@@ -73,6 +75,11 @@ impl Worker {
     /// By the monotonic clock, so it is right even before a thawed process has run anything else.
     pub fn lease_held(&self) -> bool {
         self.0.lease.is_held()
+    }
+
+    /// The whole cluster's flow, oldest first.
+    pub(crate) fn history(&self) -> Vec<Sample> {
+        self.0.history.lock().samples(self.0.lease.now())
     }
 
     /// Cheap: only a change of health is sent. The figures wait until the leader asks.

@@ -5,9 +5,9 @@ use std::{
     sync::Arc,
 };
 
-use tailrace_proto::{Release, Releases, Reports, Survey};
+use tailrace_proto::{Flow, Release, Releases, Reports, Survey};
 
-use crate::{Assignments, TaskKey, TaskReport, wire};
+use crate::{Assignments, TaskKey, TaskReport, flow, wire};
 
 #[derive(Default)]
 pub(super) struct Outbox {
@@ -81,6 +81,11 @@ impl Outbox {
             releases.push(Release { task: Some(wire::owned_task(key, release.epoch)), position });
         }
         (!releases.is_empty()).then_some(Releases { releases })
+    }
+
+    pub fn flow(&self) -> Flow {
+        let of_task = |it: &TaskReport| Flow { rows_per_second: it.rows_per_second, max_lag_seconds: it.lag_seconds };
+        flow::total(self.reports.values().map(|(_, report)| of_task(report)))
     }
 
     pub fn answer(&self, survey: &Survey) -> Reports {

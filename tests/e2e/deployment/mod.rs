@@ -1,8 +1,11 @@
-//! The files in `docker/`, without a container engine: checked by their own tools, and run as plain processes.
+//! Running it: the dashboard, upgrades, and the files in `docker/` and `packaging/`. With no container engine, those
+//! are checked by their own tools, and run as plain processes.
 
 mod admin;
+mod browser;
 mod compose;
 mod container;
+mod dashboard;
 mod image;
 mod kubernetes;
 mod monitoring;

@@ -1,0 +1,78 @@
+//! Figures and states, as people read them.
+
+use maud::{Markup, html};
+
+pub(super) const ABSENT: &str = "–";
+
+/// As in `12,345`.
+pub(super) fn whole(number: u64) -> String {
+    match number {
+        ..1000 => number.to_string(),
+        _ => format!("{},{:03}", whole(number / 1000), number % 1000),
+    }
+}
+
+pub(super) fn count(number: usize, noun: &str) -> String {
+    format!("{} {noun}{}", whole(number as u64), if number == 1 { "" } else { "s" })
+}
+
+/// As in `1.2M`.
+pub(super) fn rounded(number: f64) -> String {
+    match number {
+        ..9999.5 => whole(number.round() as u64),
+        ..999_500.0 => format!("{:.0}k", number / 1e3),
+        ..999_950_000.0 => format!("{:.1}M", number / 1e6),
+        _ => format!("{:.1}G", number / 1e9),
+    }
+}
+
+pub(super) fn duration(seconds: f64) -> String {
+    let pair = |large: u64, unit: &str, small: u64, small_unit: &str| match small {
+        0 => format!("{large} {unit}"),
+        _ => format!("{large} {unit} {small} {small_unit}"),
+    };
+    match seconds as u64 {
+        0 if seconds == 0.0 => "0 s".to_owned(),
+        0 => format!("{:.0} ms", seconds * 1e3),
+        1..10 => format!("{} s", (seconds * 10.0).round() / 10.0),
+        all @ 10..60 => format!("{all} s"),
+        all @ 60..3600 => pair(all / 60, "min", all % 60, "s"),
+        all @ 3600..86_400 => pair(all / 3600, "h", all / 60 % 60, "min"),
+        all => pair(all / 86_400, "d", all / 3600 % 24, "h"),
+    }
+}
+
+pub(super) fn lag(seconds: Option<f64>) -> String {
+    seconds.map_or(ABSENT.to_owned(), duration)
+}
+
+/// How a state of a task, a pipeline or a node is coloured.
+pub(super) fn tone(state: &str) -> &'static str {
+    match state {
+        "running" | "up" => "good",
+        "failed" | "lost" | "unreachable" => "bad",
+        "stalled" | "retrying" | "unassigned" | "unknown" | "degraded" | "empty" => "warn",
+        _ => "quiet",
+    }
+}
+
+pub(super) fn badge(state: &str) -> Markup {
+    html! { span.badge.(tone(state)) { (state) } }
+}
+
+/// A message, with the commands in it set as code. Other backticks, as in SQL, stay.
+pub(super) fn prose(text: &str) -> Markup {
+    let mut parts = text.split("`tailrace ");
+    html! {
+        (parts.next().unwrap_or_default())
+        @for part in parts {
+            @let (command, rest) = part.split_once('`').unwrap_or((part, ""));
+            code { "tailrace " (command) } (rest)
+        }
+    }
+}
+
+/// Says how many were left out of a list.
+pub(super) fn rest(all: usize, shown: usize, advice: &str) -> Markup {
+    html! { @if all > shown { p.note { "And " (whole((all - shown) as u64)) " more. " (prose(advice)) } } }
+}

@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, time::Duration};
 use metrics::{counter, describe_counter, describe_gauge, gauge};
 
 use crate::{
-    leader::{Office, Tally},
+    leader::{Condition, Counts, Office, Tally},
     state::MoveReason,
 };
 
@@ -33,11 +33,10 @@ pub(crate) async fn publish(office: Office, zone: String) {
 
         tally.update(leadership.clone()).await;
         let previous = std::mem::replace(&mut pipelines, tally.counts.clone());
-        let gone = previous.keys().filter(|name| !pipelines.contains_key(*name)).map(|name| (name, &(0, 0)));
-        for (name, (intended, running)) in gone.chain(&pipelines) {
-            let labels = [("pipeline", name.clone()), ("zone", zone.clone())];
-            gauge!("tailrace_tasks_intended", &labels).set(*intended as f64);
-            gauge!("tailrace_tasks_running", &labels).set(*running as f64);
+        let none = Counts::default();
+        let gone = previous.keys().filter(|name| !pipelines.contains_key(*name)).map(|name| (name, &none));
+        for (name, counts) in gone.chain(&pipelines) {
+            publish_counts(name, &zone, counts);
         }
 
         {
@@ -60,6 +59,16 @@ pub(crate) async fn publish(office: Office, zone: String) {
     }
 }
 
+fn publish_counts(pipeline: &str, zone: &str, Counts { intended, by_condition }: &Counts) {
+    let labels = [("pipeline", pipeline.to_owned()), ("zone", zone.to_owned())];
+    gauge!("tailrace_tasks_intended", &labels).set(*intended as f64);
+    gauge!("tailrace_tasks_running", &labels).set(by_condition[Condition::Running as usize] as f64);
+    for (state, tasks) in Condition::NAMES.into_iter().zip(by_condition) {
+        gauge!("tailrace_tasks", "pipeline" => pipeline.to_owned(), "state" => state, "zone" => zone.to_owned())
+            .set(*tasks as f64);
+    }
+}
+
 fn describe() {
     describe_gauge!("tailrace_raft_is_leader", "1 on the node that leads.");
     describe_gauge!("tailrace_raft_term", "The Raft term, which rises with each election.");
@@ -70,6 +79,7 @@ fn describe() {
     describe_gauge!("tailrace_lease_held", "1 while this node may run tasks.");
     describe_gauge!("tailrace_tasks_intended", "Tasks that should be running. From the leader.");
     describe_gauge!("tailrace_tasks_running", "Tasks that are making progress or caught up. From the leader.");
+    describe_gauge!("tailrace_tasks", "Tasks in each state. From the leader.");
     describe_gauge!("tailrace_nodes_up", "Nodes with a session. From the leader.");
     describe_gauge!("tailrace_nodes_lost", "Nodes whose lease ran out. From the leader.");
     describe_counter!("tailrace_task_moves_total", "Tasks that changed node while this node led.");

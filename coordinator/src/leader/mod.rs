@@ -24,7 +24,7 @@ use std::{
 
 use openraft::ServerState;
 use parking_lot::Mutex;
-pub(crate) use tally::Tally;
+pub(crate) use tally::{Counts, Tally};
 use tokio::{
     runtime::Handle,
     sync::watch,
@@ -33,6 +33,7 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tonic::Status;
 use tracing::info;
+pub(crate) use views::Condition;
 
 use crate::{
     Catalog, NodeId, Timing, blocking,

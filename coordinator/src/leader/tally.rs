@@ -1,4 +1,4 @@
-//! How many of each pipeline's tasks run, for the metrics. Counting visits every task, so it is done only after a change.
+//! How many of each pipeline's tasks are in each state, for the metrics. Counting visits every task, so it is done only after a change.
 
 use std::{
     collections::BTreeMap,
@@ -10,9 +10,16 @@ use crate::{NodeId, blocking};
 
 #[derive(Default)]
 pub(crate) struct Tally {
-    /// For each pipeline, how many tasks should run and how many do.
-    pub counts: BTreeMap<String, (usize, usize)>,
+    /// By pipeline.
+    pub counts: BTreeMap<String, Counts>,
     basis: Option<Basis>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Counts {
+    pub intended: usize,
+    /// In the order of [`Condition`].
+    pub by_condition: [usize; Condition::NAMES.len()],
 }
 
 /// All that the counts depend on.
@@ -47,18 +54,19 @@ impl Leadership {
         }
     }
 
-    fn count(&self) -> BTreeMap<String, (usize, usize)> {
+    fn count(&self) -> BTreeMap<String, Counts> {
         let names: Vec<_> = self.parts.replica.read().pipelines().keys().cloned().collect();
         let count = |name: String| {
             // Locked for one pipeline at a time, since a write that waits holds up every renewal behind it.
             let state = self.parts.replica.read();
             let pipeline = state.pipelines().get(&name)?;
 
-            let running = state
-                .tasks_of(&name)
-                .filter(|(key, task)| self.condition(&state, key, task) == Condition::Running)
-                .count();
-            Some((name, (if pipeline.paused || pipeline.deleting { 0 } else { pipeline.shard_count }, running)))
+            let intended = if pipeline.paused || pipeline.deleting { 0 } else { pipeline.shard_count };
+            let mut counts = Counts { intended, ..Counts::default() };
+            for (key, task) in state.tasks_of(&name) {
+                counts.by_condition[self.condition(&state, key, task) as usize] += 1;
+            }
+            Some((name, counts))
         };
         names.into_iter().filter_map(count).collect()
     }

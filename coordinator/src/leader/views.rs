@@ -16,7 +16,7 @@ use crate::{
 
 /// A task's state as shown.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Condition {
+pub(crate) enum Condition {
     Running,
     Starting,
     Stalled,
@@ -30,7 +30,7 @@ pub(super) enum Condition {
 }
 
 impl Condition {
-    const NAMES: [&str; 10] = [
+    pub const NAMES: [&str; 10] = [
         "running",
         "starting",
         "stalled",

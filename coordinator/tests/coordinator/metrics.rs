@@ -18,6 +18,7 @@ async fn the_leader_counts_intended_and_running_tasks_and_moves() {
         r#"tailrace_raft_is_leader{zone="y"} 0"#,
         r#"tailrace_tasks_intended{pipeline="p",zone="x"} 4"#,
         r#"tailrace_tasks_running{pipeline="p",zone="x"} 3"#,
+        r#"tailrace_tasks{pipeline="p",state="failed",zone="x"} 1"#,
         r#"tailrace_task_moves_total{reason="drain",zone="x"} 2"#,
         r#"tailrace_task_moves_total{reason="drain",zone="y"} 0"#,
     ] {

@@ -50,7 +50,7 @@ fn start_shard(service: &Value) -> MySql {
 struct Project {
     services: BTreeMap<String, Value>,
     network: Network,
-    _shards: [MySql; 3],
+    shards: [MySql; 3],
 }
 
 impl Project {
@@ -69,7 +69,7 @@ impl Project {
                 network.insert(format!("{name}:{port}"), machine::free_address());
             }
         }
-        Self { services, network, _shards: shards }
+        Self { services, network, shards }
     }
 
     fn container(&self, name: &str) -> Container {
@@ -122,8 +122,8 @@ fn compose_accepts_its_file_which_publishes_only_on_loopback_and_names_only_what
 }
 
 #[test]
-fn the_compose_services_form_a_cluster_that_delivers_drains_and_fills_the_dashboard() {
-    let project = Project::start();
+fn the_compose_services_form_a_cluster_that_delivers_drains_fills_the_dashboard_and_raises_alerts() {
+    let mut project = Project::start();
     let nodes = ZONES.map(|zone| project.container(&format!("node-{zone}")));
     assert!(!project.is_healthy(&nodes[0]));
     let mut processes = nodes.each_ref().map(Container::start);
@@ -156,5 +156,16 @@ fn the_compose_services_form_a_cluster_that_delivers_drains_and_fills_the_dashbo
     assert_eq!(admin.settled(ZONES, SHARDS.len()), cluster);
     admin.admin(&["verify", "shop"]).succeeded();
 
+    let prometheus = prometheus.translate("http://prometheus:9090");
+    project.shards[0].kill();
+    project.shards[1].run("SET GLOBAL binlog_row_metadata = MINIMAL");
+    for alert in ["TailraceTasksStalled", "TailraceTasksFailed", "TailraceTasksNotRunning"] {
+        monitoring::wait_for_alert(&prometheus, alert);
+    }
+    monitoring::assert_rules_have_data(&prometheus);
     monitoring::assert_dashboards_have_data(&project.container("grafana"), "shop");
+    for (process, alert) in processes.iter_mut().zip(["TailraceNodeDown", "TailraceNoQuorum"]) {
+        process.kill();
+        monitoring::wait_for_alert(&prometheus, alert);
+    }
 }

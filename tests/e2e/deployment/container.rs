@@ -72,7 +72,7 @@ impl Container {
         let name = &self.name;
         if let Some(scheme) = ["file:", "http://"].into_iter().find(|scheme| word.starts_with(scheme)) {
             format!("{scheme}{}", self.translate_word(&word[scheme.len()..]))
-        } else if word.starts_with('/') {
+        } else if word.starts_with('/') && word != "/" {
             let mount = self.mounts.iter().rev().find(|(target, _)| Path::new(word).starts_with(target));
             let (target, folder) = mount.unwrap_or_else(|| panic!("{name} has nothing mounted at {word}"));
             format!("{}{}", folder.display(), &word[target.len()..])

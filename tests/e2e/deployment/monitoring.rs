@@ -1,4 +1,4 @@
-//! Grafana's provisioning and dashboard, against a Prometheus that scrapes a real cluster.
+//! Grafana's provisioning and dashboard, and the alert rules, against a Prometheus that scrapes a real cluster.
 
 use std::path::{Path, PathBuf};
 
@@ -6,7 +6,7 @@ use serde_json::Value;
 use testbed::wait;
 
 use super::container::Container;
-use super::tools::{curl, items, read, text, yaml};
+use super::tools::{curl, installed, items, output, read, repository, text, yaml};
 
 /// Follows Grafana's provisioning to its data source and dashboards, and requires data from each of their queries.
 pub fn assert_dashboards_have_data(grafana: &Container, pipeline: &str) {
@@ -41,6 +41,50 @@ pub fn assert_dashboards_have_data(grafana: &Container, pipeline: &str) {
             let (metric, label) = arguments.and_then(|it| it.split_once(", ")).expect("label_values(METRIC, LABEL)");
             wait_for_data(&prometheus, &format!("{metric}{{{label}!=''}}"));
         }
+    }
+}
+
+/// Requires that each rule has run without an error, and that its metrics give data to hold against its threshold.
+pub fn assert_rules_have_data(prometheus: &str) {
+    let rules = wait::eventually("each rule has run", || {
+        let answer = curl(&[&format!("{prometheus}/api/v1/rules")])?;
+        let rules = serde_json::from_str::<Value>(&answer).unwrap()["data"]["groups"][0]["rules"].take();
+        if items(&rules).iter().all(|rule| rule["health"] == "ok") { Ok(rules) } else { Err(answer) }
+    });
+    assert_eq!(items(&rules).len(), self::rules().len());
+    for rule in items(&rules) {
+        let threshold = text(&rule["query"]).rsplit_once(" > ").filter(|(_, limit)| limit.parse::<f64>().is_ok());
+        match threshold {
+            _ if rule["type"] == "recording" => drop(wait_for_data(prometheus, text(&rule["name"]))),
+            Some((measure, _)) => drop(wait_for_data(prometheus, measure)),
+            // The caller brings these about.
+            None => assert!(rule["name"] == "TailraceNodeDown" || rule["name"] == "TailraceNoQuorum", "{rule}"),
+        }
+    }
+}
+
+/// Waits until the alert's condition holds. It fires only minutes later.
+pub fn wait_for_alert(prometheus: &str, name: &str) {
+    wait_for_data(prometheus, &format!("ALERTS{{alertname='{name}'}}"));
+}
+
+fn rules() -> Vec<Value> {
+    items(&yaml(&repository("docker/prometheus/alerts.yml"))[0]["groups"][0]["rules"]).to_vec()
+}
+
+#[test]
+fn each_alert_fires_when_it_should_and_links_to_its_entry_in_the_runbook() {
+    let cases = repository("tests/e2e/deployment/alerts_test.yml");
+    output(installed("prometheus", "usr/bin/promtool").args(["test", "rules"]).arg(&cases)).unwrap();
+
+    let (runbook, cases, rules) = (read(repository("docs/runbook.md")), read(cases), rules());
+    let alerts: Vec<_> = rules.iter().filter(|rule| rule["alert"].is_string()).collect();
+    let entries: Vec<_> = runbook.lines().filter_map(|line| line.strip_prefix("## ")).collect();
+    assert_eq!(alerts.iter().map(|rule| text(&rule["alert"])).collect::<Vec<_>>(), entries);
+    for (rule, entry) in alerts.into_iter().zip(entries) {
+        let link = format!("docs/runbook.md#{}", entry.to_lowercase());
+        assert_eq!(rule["annotations"]["runbook_url"], link);
+        assert!(cases.contains(&link), "no case makes {entry} fire");
     }
 }
 

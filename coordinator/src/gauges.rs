@@ -6,13 +6,14 @@ use std::{collections::BTreeMap, time::Duration};
 use metrics::{counter, describe_counter, describe_gauge, gauge};
 
 use crate::{
+    Worker,
     leader::{Condition, Counts, Office, Tally},
     state::MoveReason,
 };
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
-pub(crate) async fn publish(office: Office, zone: String) {
+pub(crate) async fn publish(office: Office, worker: Worker, zone: String) {
     describe();
     let parts = &office.parts;
     let set = |name: &'static str, value: u64| gauge!(name, "zone" => zone.clone()).set(value as f64);
@@ -30,6 +31,8 @@ pub(crate) async fn publish(office: Office, zone: String) {
         let told = Some(parts.peers.voters().borrow().len()).filter(|voters| *voters > 0);
         set("tailrace_raft_voters", told.unwrap_or(raft.membership_config.voter_ids().count()) as u64);
         set("tailrace_lease_held", parts.lease.is_held().into());
+        set("tailrace_stored_format", worker.format().into());
+        gauge!("tailrace_build_info", "version" => parts.version.name.clone(), "zone" => zone.clone()).set(1);
 
         tally.update(leadership.clone()).await;
         let previous = std::mem::replace(&mut pipelines, tally.counts.clone());
@@ -77,6 +80,8 @@ fn describe() {
     describe_gauge!("tailrace_raft_snapshot_index", "The last entry in this node's snapshot.");
     describe_gauge!("tailrace_raft_voters", "How many nodes vote.");
     describe_gauge!("tailrace_lease_held", "1 while this node may run tasks.");
+    describe_gauge!("tailrace_stored_format", "The format in which this node writes what others may read.");
+    describe_gauge!("tailrace_build_info", "1, with this node's version as a label.");
     describe_gauge!("tailrace_tasks_intended", "Tasks that should be running. From the leader.");
     describe_gauge!("tailrace_tasks_running", "Tasks that are making progress or caught up. From the leader.");
     describe_gauge!("tailrace_tasks", "Tasks in each state. From the leader.");

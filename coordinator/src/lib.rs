@@ -23,6 +23,7 @@ mod server;
 mod simulation;
 pub mod state;
 mod timing;
+mod version;
 mod wire;
 mod worker;
 
@@ -34,5 +35,6 @@ pub use model::{
 pub use raft::LogWritten;
 pub use security::{ClientTls, Security, TlsFiles, Token, endpoint};
 pub use timing::Timing;
+pub use version::Version;
 pub use wire::describe as describe_status;
 pub use worker::Worker;

@@ -18,7 +18,7 @@ use tokio::{
 use tracing::{info, warn};
 
 use crate::{
-    Assignments, Catalog, ClientTls, LogWritten, Security, Timing, Worker, endpoint,
+    Assignments, Catalog, ClientTls, LogWritten, Security, Timing, Version, Worker, endpoint,
     model::{new_node_id, unique_id},
     node_name,
     peers::{Peers, dial_tcp},
@@ -59,8 +59,18 @@ impl Member {
     /// Returns once the port is served, which may be long before the node has joined or holds a lease. The catalog
     /// and `routes` run on the caller's runtime.
     pub async fn start(config: MemberConfig, catalog: Arc<dyn Catalog>, routes: axum::Router) -> Result<Self> {
+        Self::start_as(Version::current(), config, catalog, routes).await
+    }
+
+    /// Poses as another release, to rehearse an upgrade.
+    pub async fn start_as(
+        version: Version,
+        config: MemberConfig,
+        catalog: Arc<dyn Catalog>,
+        routes: axum::Router,
+    ) -> Result<Self> {
         let threads = Threads::start()?;
-        let started = threads.runtime.spawn(start(config, catalog, routes, Handle::current())).await;
+        let started = threads.runtime.spawn(start(version, config, catalog, routes, Handle::current())).await;
         match started.map_err(anyhow::Error::from).flatten() {
             Ok((address, zone, running)) => Ok(Self { address, zone, running, threads }),
             Err(error) => {
@@ -159,6 +169,7 @@ impl Member {
 
 /// Returns the address and the zone too, which the data folder may have supplied.
 async fn start(
+    version: Version,
     config: MemberConfig,
     catalog: Arc<dyn Catalog>,
     routes: axum::Router,
@@ -173,7 +184,7 @@ async fn start(
     for address in &join {
         endpoint(address, None).context("cannot use --join")?;
     }
-    let store = Store::open(&data_dir)?;
+    let store = Store::open(&data_dir, version.format)?;
     let identity = identify(store.identity()?, join.is_empty(), zone, listen, advertise);
     let Identity { zone, listen, advertise, .. } = identity.clone();
     let socket = resolve(&listen).await?;
@@ -189,12 +200,12 @@ async fn start(
     let port = server::Port::new(listener, security)?;
 
     let node = node_name(identity.node);
-    let running =
-        Running::start(Setup { store, data_dir, identity, peers, join, may_found, timing, catalog, host_runtime })
-            .await?;
+    let release = version.name.clone();
+    let setup = Setup { store, data_dir, identity, peers, join, may_found, timing, version, catalog, host_runtime };
+    let running = Running::start(setup).await?;
     let serving = port.serve(running.office.clone(), running.worker.clone(), running.readiness.clone(), routes)?;
     running.failure.watch(async { anyhow!("the node's port is no longer served: {:?}", serving.await) });
-    info!(node, %address, zone, "node started");
+    info!(node, %address, zone, version = release, "node started");
     Ok((address, zone, running))
 }
 

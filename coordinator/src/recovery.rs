@@ -11,6 +11,7 @@ use crate::{
     node_name,
     raft::{Identity, Machine, Store, decode_state},
     state::ClusterState,
+    version::FORMAT,
 };
 
 /// What the new cluster starts with.
@@ -28,7 +29,7 @@ pub struct Recovered {
 pub fn recover(data_dir: &Path, dry_run: bool) -> Result<Recovered> {
     let folder = data_dir.display();
     ensure!(Store::exists_in(data_dir), "{folder} is not the data folder of a node; give the --data-dir of a survivor");
-    let store = Store::open(data_dir)?;
+    let store = Store::open(data_dir, FORMAT)?;
     let state = Machine::latest_state(&store)?;
     ensure!(
         !state.nodes().is_empty() || !state.pipelines().is_empty(),
@@ -39,8 +40,8 @@ pub fn recover(data_dir: &Path, dry_run: bool) -> Result<Recovered> {
 
 /// Makes a new cluster from a backup, in a folder that no node has used.
 pub fn restore(data_dir: &Path, backup: &[u8]) -> Result<Recovered> {
-    let state = decode_state(backup).context("cannot read the backup")?;
-    let store = Store::open(data_dir)?;
+    let state = decode_state(backup, FORMAT).context("cannot read the backup")?;
+    let store = Store::open(data_dir, FORMAT)?;
     ensure!(store.identity()?.is_none(), "{} belongs to a node already; restore into a new folder", data_dir.display());
     found(&store, state)
 }

@@ -11,7 +11,7 @@ use tokio::{runtime::Handle, sync::watch, task::JoinHandle};
 use tracing::{info, warn};
 
 use crate::{
-    Catalog, Timing, Worker, gauges,
+    Catalog, Timing, Version, Worker, gauges,
     leader::{Office, Parts},
     peers::Peers,
     raft::{self, Identity, Store},
@@ -28,6 +28,7 @@ pub(crate) struct Setup {
     pub join: Vec<String>,
     pub may_found: bool,
     pub timing: Timing,
+    pub version: Version,
     pub catalog: Arc<dyn Catalog>,
     pub host_runtime: Handle,
 }
@@ -44,7 +45,7 @@ pub(crate) struct Running {
 impl Running {
     /// The caller is left to serve `office` to other nodes.
     pub async fn start(setup: Setup) -> Result<Self> {
-        let Setup { store, data_dir, identity, peers, join, may_found, timing, catalog, host_runtime } = setup;
+        let Setup { store, data_dir, identity, peers, join, may_found, timing, version, catalog, host_runtime } = setup;
         store.save_identity(identity.clone()).await?;
         let (raft, replica) = raft::start(&store, peers.clone(), &timing).await?;
         if identity.founder && !raft.is_initialized().await? {
@@ -57,6 +58,7 @@ impl Running {
             peers: peers.clone(),
             lease: lease.clone(),
             timing: timing.clone(),
+            version: version.clone(),
             catalog,
             host_runtime,
         });
@@ -81,9 +83,9 @@ impl Running {
             let Err(error) = discovery.run().await;
             error
         });
-        let link = failure.watch(Link { worker: worker.clone(), zone: zone.clone(), timing }.run());
+        let link = failure.watch(Link { worker: worker.clone(), zone: zone.clone(), timing, version }.run());
         tokio::spawn(office.clone().run());
-        tokio::spawn(gauges::publish(office.clone(), zone));
+        tokio::spawn(gauges::publish(office.clone(), worker.clone(), zone));
         Ok(Self { office, worker, readiness, failure, store, link })
     }
 

@@ -58,7 +58,7 @@ fn node(node: &Node, load: Load, most: u64) -> Markup {
                 span {
                     (words::count(node.tasks as usize, "task")) ", " (words::rounded(load.rows_per_second)) " rows/s"
                 }
-                span { (node.id) }
+                span { (node.id) @if let Some(version) = &node.version { ", v" (version) } }
             }
         }
     }

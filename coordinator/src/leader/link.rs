@@ -21,8 +21,9 @@ use tonic::{Status, Streaming};
 
 use super::{Leadership, delta::Told, opening::Arrival};
 use crate::{
-    NodeId, SessionId, TaskKey, flow,
+    NodeId, SessionId, TaskKey, Version, flow,
     state::{Command, Refusal, Release},
+    version::FIRST_FORMAT,
     wire,
 };
 
@@ -44,6 +45,7 @@ pub(super) struct Links {
 pub(super) struct Link {
     node: NodeId,
     session: SessionId,
+    pub version: Version,
     outbound: Outbound,
     /// The latest of each task that the node owns.
     pub reports: Mutex<HashMap<TaskKey, Report>>,
@@ -55,6 +57,8 @@ pub(super) struct Link {
 pub(super) enum End {
     Broken(Status),
     Dismissed,
+    /// The node does not read this format, which is in use.
+    Outdated(u32),
 }
 
 impl From<Status> for End {
@@ -83,7 +87,11 @@ impl Leadership {
             End::Broken(status) => Err(status),
             End::Dismissed => {
                 let removed = self.parts.replica.read().was_removed(node);
-                Ok(LeaderMessage { kind: Some(Down::Dismissal(Dismissal { removed })) })
+                Ok(LeaderMessage { kind: Some(Down::Dismissal(Dismissal { removed, unreadable_format: None })) })
+            }
+            End::Outdated(format) => {
+                let dismissal = Dismissal { removed: false, unreadable_format: Some(format) };
+                Ok(LeaderMessage { kind: Some(Down::Dismissal(dismissal)) })
             }
         };
         let _ = outbound.try_send(last);
@@ -96,12 +104,15 @@ impl Leadership {
         outbound: Outbound,
     ) -> Result<Infallible, End> {
         let (node, carries_on) = (arrival.node, arrival.hello.session.is_some());
+        let version =
+            Version { name: arrival.hello.version.clone(), format: arrival.hello.newest_format.max(FIRST_FORMAT) };
+        self.format_for(&version)?;
         let (session, renewal) = match &arrival.hello.session {
             Some(session) => (SessionId(session.clone()), arrival.hello.renewal.unwrap_or_default()),
             None => self.open_session(arrival, &mut inbound).await?,
         };
         let (reports, last_survey_answered, flow) = Default::default();
-        let link = Arc::new(Link { node, session, outbound, reports, last_survey_answered, flow });
+        let link = Arc::new(Link { node, session, version, outbound, reports, last_survey_answered, flow });
 
         let grant = self.renew(&link, renewal).await?;
         if carries_on {
@@ -126,11 +137,18 @@ impl Leadership {
 
     async fn renew(&self, link: &Link, renewal: Renewal) -> Result<Grant, End> {
         self.parts.peers.note_heard(link.node);
+        let format = self.format_for(&link.version)?;
         if !self.read(|state| self.leases.lock().renew(state, link.node, &link.session, self.now())).await? {
             return Err(End::Dismissed);
         }
         *link.flow.lock() = renewal.flow.unwrap_or_default();
-        Ok(Grant { session: link.session.to_string(), sent_micros: renewal.sent_micros, flow: self.flow() })
+        Ok(Grant { session: link.session.to_string(), sent_micros: renewal.sent_micros, flow: self.flow(), format })
+    }
+
+    /// The format in use, if a node of this version reads it.
+    fn format_for(&self, version: &Version) -> Result<u32, End> {
+        let format = self.parts.replica.read().format();
+        if format <= version.format { Ok(format) } else { Err(End::Outdated(format)) }
     }
 
     fn flow(&self) -> Option<Flow> {

@@ -11,6 +11,7 @@ mod operations;
 mod status;
 mod tally;
 mod topology;
+mod upgrade;
 mod views;
 
 use std::{
@@ -36,7 +37,7 @@ use tracing::info;
 pub(crate) use views::Condition;
 
 use crate::{
-    Catalog, NodeId, Timing, blocking,
+    Catalog, NodeId, Timing, Version, blocking,
     decide::leases::Leases,
     node_name,
     peers::{Leader, Peers},
@@ -56,6 +57,7 @@ pub(crate) struct Parts {
     pub peers: Arc<Peers>,
     pub lease: Arc<Lease>,
     pub timing: Timing,
+    pub version: Version,
     pub catalog: Arc<dyn Catalog>,
     /// The data plane's. Code that is not ours runs there, where it cannot delay a renewal.
     pub host_runtime: Handle,
@@ -115,6 +117,7 @@ impl Office {
             leadership.clone().reconcile(),
             leadership.manage_membership(),
             leadership.clone().follow_topologies(),
+            leadership.raise_format(),
         );
     }
 

@@ -10,7 +10,7 @@ use tailrace_proto::{
 };
 use tonic::Status;
 
-use super::{Leadership, views::Condition};
+use super::{Leadership, upgrade, views::Condition};
 use crate::{
     flow::greater,
     node_name,
@@ -47,6 +47,7 @@ impl Leadership {
             healthy: true,
             voters: nodes.iter().filter(|node| node.voter).count() as u32,
             problems: self.problems(state),
+            format: state.format(),
             ..ClusterStatus::default()
         };
         for node in &nodes {
@@ -60,6 +61,7 @@ impl Leadership {
             }
         }
         status.warnings.extend(voter_warning(&nodes));
+        status.warnings.extend(upgrade::warnings(&nodes, state.format()));
 
         status.healthy &= self.topology_warnings.lock().is_empty();
         for pipeline in self.view_pipelines(state) {

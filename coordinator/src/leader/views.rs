@@ -101,6 +101,8 @@ impl Leadership {
             voter: voters.contains(&id),
             state: self.node_state(state, id, node).to_owned(),
             tasks: state.task_count_on(id) as u64,
+            version: self.link(id).map(|link| link.version.name.clone()).filter(|name| !name.is_empty()),
+            newest_format: self.link(id).map(|link| link.version.format),
         };
         let mut nodes: Vec<_> = state.nodes().iter().map(view).collect();
         nodes.sort_by(|a, b| (&a.zone, &a.address).cmp(&(&b.zone, &b.address)));

@@ -7,16 +7,16 @@ use std::{
 
 use anyhow::Result;
 use openraft::{
-    AnyError, LogId, LogState, RaftLogReader, StorageError, StorageIOError, Vote,
+    AnyError, EntryPayload, LogId, LogState, RaftLogReader, StorageError, StorageIOError, Vote,
     storage::{LogFlushed, RaftLogStorage},
 };
 use redb::{ReadableDatabase, ReadableTable};
 
 use super::{
-    Entry, StorageResult, Types,
+    Entry, Proposal, StorageResult, Types,
     store::{LOG, Store, key},
 };
-use crate::NodeId;
+use crate::{NodeId, state::Command};
 
 /// One replication message stops growing at this size.
 const BATCH_BYTES: usize = 512 << 10;
@@ -94,6 +94,9 @@ impl RaftLogStorage<Types> for Store {
         let total = self.written.clone();
         let written = self.write_off_thread(move |tables| {
             for entry in entries {
+                if let EntryPayload::Normal(Proposal { command: Command::RaiseFormat { format }, .. }) = entry.payload {
+                    tables.raise_format(format)?;
+                }
                 let encoded = serde_json::to_vec(&entry)?;
                 tables.log.insert(entry.log_id.index, encoded.as_slice())?;
                 let mut total = total.lock();

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, io::Cursor, sync::Arc};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use openraft::{
     CommittedLeaderId, EmptyNode, EntryPayload, LogId, LogIdOptionExt, Membership, RaftSnapshotBuilder, Snapshot,
     StoredMembership, Vote, storage::RaftStateMachine,
@@ -20,11 +20,10 @@ use crate::{
     NodeId, blocking,
     model::unique_id,
     state::{ClusterState, Outcome, Refusal},
+    version::ensure_readable,
 };
 
-/// Of snapshots and backups, which are the same thing.
-const STATE_FORMAT: u32 = 1;
-
+/// A snapshot, or a backup.
 #[derive(Serialize, Deserialize)]
 struct Versioned<T> {
     format: u32,
@@ -32,14 +31,15 @@ struct Versioned<T> {
 }
 
 pub(crate) fn encode_state(state: &ClusterState) -> Result<Vec<u8>> {
-    Ok(serde_json::to_vec(&Versioned { format: STATE_FORMAT, state })?)
+    Ok(serde_json::to_vec(&Versioned { format: state.format(), state })?)
 }
 
-pub(crate) fn decode_state(bytes: &[u8]) -> Result<ClusterState> {
+pub(crate) fn decode_state(bytes: &[u8], readable: u32) -> Result<ClusterState> {
     const DAMAGED: &str = "it is damaged, or is not the state of a tailrace cluster";
     let Versioned::<serde::de::IgnoredAny> { format, .. } = serde_json::from_slice(bytes).context(DAMAGED)?;
-    ensure!(format <= STATE_FORMAT, "it has format {format}, and this tailrace reads up to {STATE_FORMAT}; upgrade it");
+    ensure_readable(format, readable)?;
     let Versioned::<ClusterState> { mut state, .. } = serde_json::from_slice(bytes).context(DAMAGED)?;
+    state.raise_format(format);
     state.rebuild_index();
     Ok(state)
 }
@@ -80,7 +80,9 @@ pub(crate) struct Machine {
 impl Machine {
     pub fn open(store: Store) -> Result<Self> {
         let (meta, state) = match store.snapshot()? {
-            Some((meta, data)) => (meta, decode_state(&data).context("cannot read the data folder's snapshot")?),
+            Some((meta, data)) => {
+                (meta, decode_state(&data, store.readable).context("cannot read the data folder's snapshot")?)
+            }
             None => Default::default(),
         };
         let replica = Arc::new(Replica {
@@ -117,6 +119,7 @@ impl Machine {
             tables.put(key::IDENTITY, identity)?;
             tables.put(key::VOTE, &Vote::new(1, identity.node))?;
             tables.put(key::PURGED, &first)?;
+            tables.raise_format(state.format())?;
             tables.put_snapshot(&meta, &encode_state(state)?)
         })
     }
@@ -167,8 +170,12 @@ impl RaftStateMachine<Types> for Machine {
     async fn install_snapshot(&mut self, meta: &Meta, snapshot: Box<Cursor<Vec<u8>>>) -> StorageResult<()> {
         let (store, stored_meta) = (self.store.clone(), meta.clone());
         let state = off_thread(move || {
-            let state = decode_state(snapshot.get_ref()).context("cannot read the leader's snapshot")?;
-            store.write(|tables| tables.put_snapshot(&stored_meta, snapshot.get_ref()))?;
+            let state =
+                decode_state(snapshot.get_ref(), store.readable).context("cannot read the leader's snapshot")?;
+            store.write(|tables| {
+                tables.raise_format(state.format())?;
+                tables.put_snapshot(&stored_meta, snapshot.get_ref())
+            })?;
             Ok(state)
         });
         let state = state.await.map_err(write_failed)?;

@@ -74,7 +74,7 @@ mod tests {
     impl StoreBuilder<Types, Store, Machine, TempDir> for OnDisk {
         async fn build(&self) -> StorageResult<(TempDir, Store, Machine)> {
             let folder = TempDir::new().unwrap();
-            let store = Store::open(folder.path()).unwrap();
+            let store = Store::open(folder.path(), crate::version::FORMAT).unwrap();
             Ok((folder, store.clone(), Machine::open(store).unwrap()))
         }
     }

@@ -10,22 +10,24 @@ use std::{
     sync::Arc,
 };
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use openraft::{EmptyNode, SnapshotMeta};
 use parking_lot::Mutex;
 use redb::{Database, DatabaseError, ReadableDatabase, ReadableTable, Table, TableDefinition};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::{NodeId, blocking};
+use crate::{
+    NodeId, blocking,
+    version::{FIRST_FORMAT, ensure_readable},
+};
 
 const FILE: &str = "cluster.redb";
-/// Covers the tables and the JSON of all that is in them, log entries included.
-const FORMAT: u32 = 1;
 
 pub(super) const LOG: TableDefinition<u64, &[u8]> = TableDefinition::new("log");
 const VALUES: TableDefinition<&str, &[u8]> = TableDefinition::new("values");
 
 pub(super) mod key {
+    /// The newest of anything in the tables, log entries included.
     pub const FORMAT: &str = "format";
     pub const IDENTITY: &str = "identity";
     pub const VOTE: &str = "vote";
@@ -55,6 +57,8 @@ pub(crate) struct Identity {
 pub(crate) struct Store {
     pub(super) database: Arc<Database>,
     pub(super) written: Arc<Mutex<LogWritten>>,
+    /// The newest format that this process reads.
+    pub(super) readable: u32,
 }
 
 /// What a node has appended to its Raft log since it started.
@@ -76,6 +80,15 @@ impl Tables<'_> {
         Ok(())
     }
 
+    /// Must share a transaction with the first write that needs the format.
+    pub fn raise_format(&mut self, format: u32) -> Result<()> {
+        if self.format()? < Some(format) { self.put(key::FORMAT, &format) } else { Ok(()) }
+    }
+
+    fn format(&self) -> Result<Option<u32>> {
+        Ok(self.values.get(key::FORMAT)?.map(|format| serde_json::from_slice(format.value())).transpose()?)
+    }
+
     pub fn put_snapshot(&mut self, meta: &Meta, data: &[u8]) -> Result<()> {
         self.values.insert(key::SNAPSHOT, data)?;
         self.put(key::SNAPSHOT_META, meta)
@@ -91,7 +104,7 @@ impl Store {
         folder.join(FILE).exists()
     }
 
-    pub fn open(folder: &Path) -> Result<Self> {
+    pub fn open(folder: &Path, readable: u32) -> Result<Self> {
         let (path, shown) = (folder.join(FILE), folder.display());
         // Made ahead of redb to keep it private: pipelines may spell out secrets.
         fs::create_dir_all(folder)
@@ -111,18 +124,14 @@ impl Store {
                 anyhow!("cannot open {}: {other}; if it is damaged, empty the folder and join anew", path.display())
             }
         })?;
-        Self::on(database).with_context(|| format!("cannot use the data folder {shown}"))
+        Self::on(database, readable).with_context(|| format!("cannot use the data folder {shown}"))
     }
 
-    pub fn on(database: Database) -> Result<Self> {
-        let store = Self { database: Arc::new(database), written: Arc::default() };
-        store.write(|tables| {
-            let Some(format) = tables.values.get(key::FORMAT)?.map(|format| format.value().to_vec()) else {
-                return tables.put(key::FORMAT, &FORMAT);
-            };
-            let format: u32 = serde_json::from_slice(&format)?;
-            ensure!(format <= FORMAT, "it has format {format}, and this tailrace reads up to {FORMAT}; upgrade it");
-            Ok(())
+    pub fn on(database: Database, readable: u32) -> Result<Self> {
+        let store = Self { database: Arc::new(database), written: Arc::default(), readable };
+        store.write(|tables| match tables.format()? {
+            Some(format) => ensure_readable(format, readable),
+            None => tables.raise_format(FIRST_FORMAT),
         })?;
         Ok(store)
     }
@@ -174,7 +183,7 @@ mod tests {
     #[test]
     fn a_folder_of_a_newer_format_is_refused() {
         let folder = tempfile::tempdir().unwrap();
-        Store::open(folder.path()).unwrap().write(|tables| tables.put(key::FORMAT, &(FORMAT + 1))).unwrap();
-        assert!(format!("{:#}", Store::open(folder.path()).err().unwrap()).contains("upgrade"));
+        Store::open(folder.path(), 2).unwrap().write(|tables| tables.raise_format(2)).unwrap();
+        assert!(format!("{:#}", Store::open(folder.path(), 1).err().unwrap()).contains("upgrade"));
     }
 }

@@ -89,7 +89,9 @@ impl Host {
         let runtime = builder.enable_time().start_paused(true).on_thread_park(move || idle.notify_waiters());
         let runtime = runtime.build().unwrap();
 
-        let store = Store::on(Database::builder().create_with_backend(self.disk.clone()).unwrap()).unwrap();
+        let store =
+            Store::on(Database::builder().create_with_backend(self.disk.clone()).unwrap(), crate::version::FORMAT)
+                .unwrap();
         let (index, address) = (self.index, address(self.index));
         let identity = identify(store.identity().unwrap(), join.is_empty(), self.zone.clone(), address.clone(), None);
         let peers = Arc::new(Peers::new(&identity, address.clone(), address, transport.dial_from(index)));
@@ -102,6 +104,7 @@ impl Host {
             join,
             may_found: false,
             timing,
+            version: crate::Version::current(),
             catalog,
             host_runtime,
         };

@@ -104,6 +104,10 @@ pub enum Command {
         created: u64,
         through: u64,
     },
+
+    RaiseFormat {
+        format: u32,
+    },
 }
 
 // Not derived, since a spec may spell out secrets and openraft logs what it handles.
@@ -193,6 +197,7 @@ impl ClusterState {
             Command::StoreCheckpoint { task, epoch, position } => self.store_checkpoint(task, epoch, position),
             Command::SubmitPlan { pipeline, advances, plan } => self.submit_plan(&pipeline, advances, plan),
             Command::DropPlans { pipeline, created, through } => Ok(self.drop_plans(&pipeline, created, through)),
+            Command::RaiseFormat { format } => Ok(self.raise_format(format)),
         }
     }
 }

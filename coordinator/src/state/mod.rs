@@ -27,7 +27,7 @@ pub use command::{Command, Outcome, Refusal, Release};
 pub use plans::{Advance, Plans};
 use serde::{Deserialize, Serialize};
 
-use crate::{Assignment, NodeId, SessionId, TaskKey};
+use crate::{Assignment, NodeId, SessionId, TaskKey, version::FIRST_FORMAT};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct ClusterState {
@@ -43,6 +43,9 @@ pub struct ClusterState {
     move_totals: BTreeMap<MoveReason, u64>,
     /// The leader's wall clock at the last command. Only ever shown.
     unix_seconds: u64,
+    /// Stored around the state, where any release can find it. 0 until it is first raised.
+    #[serde(skip)]
+    format: u32,
     #[serde(skip)]
     index: Index,
 }
@@ -236,6 +239,17 @@ impl ClusterState {
     /// Ended sessions that may still have a writer for the pipeline.
     pub fn unfenced(&self, pipeline: &str) -> &[SessionId] {
         self.fences.unfenced(pipeline)
+    }
+
+    /// The stored format in use.
+    pub fn format(&self) -> u32 {
+        self.format.max(FIRST_FORMAT)
+    }
+
+    pub(crate) fn raise_format(&mut self, format: u32) -> bool {
+        let is_newer = format > self.format();
+        self.format = self.format.max(format);
+        is_newer
     }
 
     pub fn last_epoch(&self) -> u64 {

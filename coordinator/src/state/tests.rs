@@ -90,8 +90,15 @@ fn a_list_that_nobody_fences_stops_growing() {
 
 #[test]
 fn a_state_of_a_newer_format_is_refused() {
-    let error = decode_state(br#"{"format": 2, "state": "anything"}"#).err().unwrap();
+    let error = decode_state(br#"{"format": 2, "state": "anything"}"#, 1).err().unwrap();
     assert!(error.to_string().contains("upgrade"), "{error}");
+}
+
+#[test]
+fn each_command_of_format_1_is_read_and_written_as_it_was() {
+    for line in include_str!("format-1-commands.jsonl").lines() {
+        assert_eq!(serde_json::to_string(&serde_json::from_str::<Command>(line).unwrap()).unwrap(), line);
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -168,7 +175,7 @@ fn check_step(before: &ClusterState, after: &ClusterState, is_release: bool) {
         let is_kept = before.owns(&after.session_of(owner).unwrap().id, key, task.assignment.epoch);
         assert!(is_kept || task.assignment.epoch > before.last_epoch, "{key} has a new owner and an old epoch");
     }
-    let reloaded = decode_state(&encode_state(after).unwrap()).unwrap();
+    let reloaded = decode_state(&encode_state(after).unwrap(), after.format()).unwrap();
     for &node in after.nodes().keys() {
         assert!(after.tasks_on(node).eq(reloaded.tasks_on(node)), "the index is wrong");
         let is_unchanged = after.tasks_on(node).eq(before.tasks_on(node));

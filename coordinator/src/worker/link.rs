@@ -1,10 +1,13 @@
 //! The node's end of its stream to the leader: renewals and health go up, grants and assignments come down.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use anyhow::anyhow;
 use tailrace_proto::{
-    AssignmentDelta, Grant, Hello, LeaderMessage, NodeMessage, Renewal, leader_message::Kind as Down,
+    AssignmentDelta, Dismissal, Grant, Hello, LeaderMessage, NodeMessage, Renewal, leader_message::Kind as Down,
     node_message::Kind as Up,
 };
 use tokio::{
@@ -17,7 +20,7 @@ use tracing::{debug, info, warn};
 
 use super::Worker;
 use crate::{
-    AssignedPipeline, Assignments, NodeId, SessionId, Timing, decide::leases::holder_deadline, node_name, wire,
+    AssignedPipeline, Assignments, NodeId, SessionId, Timing, Version, decide::leases::holder_deadline, node_name, wire,
 };
 
 const RECONNECT_DELAY: Duration = Duration::from_millis(100);
@@ -26,6 +29,7 @@ pub(crate) struct Link {
     pub worker: Worker,
     pub zone: String,
     pub timing: Timing,
+    pub version: Version,
 }
 
 /// Why a stream ended.
@@ -34,6 +38,8 @@ enum End {
     Silent,
     SessionOver(&'static str),
     Removed,
+    /// The cluster uses this format.
+    Outdated(u32),
 }
 
 impl From<Status> for End {
@@ -45,7 +51,7 @@ impl From<Status> for End {
 const LAPSED: End = End::SessionOver("the lease ran out before a leader renewed it");
 
 impl Link {
-    /// Returns only if the node has been removed.
+    /// Returns only if the node has been removed, or its release is too old.
     pub async fn run(self) -> anyhow::Error {
         let peers = &self.worker.0.peers;
         let mut leaders = peers.leader();
@@ -75,6 +81,13 @@ impl Link {
                 Some(End::SessionOver(cause)) => {
                     warn!("stopping this node's tasks: {cause}");
                     self.worker.drop_lease();
+                }
+                Some(End::Outdated(format)) => {
+                    self.worker.drop_lease();
+                    let Version { name, format: readable } = &self.version;
+                    return anyhow!(
+                        "the cluster stores format {format}, and this tailrace ({name}) reads up to {readable}; upgrade it"
+                    );
                 }
                 Some(End::Removed) => {
                     self.worker.drop_lease();
@@ -112,6 +125,8 @@ impl Link {
             lease_millis: self.timing.lease.as_millis() as u64,
             session: self.worker.session().map(|session| session.0),
             renewal: Some(self.renewal()),
+            version: self.version.name.clone(),
+            newest_format: self.version.format,
         }));
         shared.outbox.lock().mark_all_unsent();
         shared.outbox_filled.notify_one();
@@ -146,7 +161,10 @@ impl Link {
                     }
                     Some(Down::Survey(survey)) => send(Up::Reports(shared.outbox.lock().answer(&survey))),
                     Some(Down::Addresses(addresses)) => shared.peers.adopt_addresses(addresses, leader),
-                    Some(Down::Dismissal(dismissal)) if dismissal.removed => return Err(End::Removed),
+                    Some(Down::Dismissal(Dismissal { removed: true, .. })) => return Err(End::Removed),
+                    Some(Down::Dismissal(Dismissal { unreadable_format: Some(format), .. })) => {
+                        return Err(End::Outdated(format));
+                    }
                     Some(Down::Dismissal(_)) => return Err(End::SessionOver("the leader ended its session")),
                     None => {}
                 },
@@ -173,6 +191,7 @@ impl Link {
 
     fn accept(&self, grant: Grant, assignments: &mut Assignments) -> Result<(), End> {
         self.extend(&grant)?;
+        self.worker.0.format.fetch_max(grant.format, Relaxed);
         if let Some(flow) = grant.flow {
             self.worker.0.history.lock().record(self.worker.0.lease.now(), flow);
         }

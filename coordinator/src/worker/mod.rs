@@ -7,7 +7,13 @@ mod link;
 mod outbox;
 mod plans;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use anyhow::{Context, Result, anyhow};
 pub(crate) use discovery::Discovery;
@@ -31,6 +37,7 @@ use crate::{
     Assignments, SessionId, TaskKey, TaskReport,
     flow::{History, Sample},
     peers::{Channel, Peers},
+    version::FIRST_FORMAT,
     wire,
 };
 
@@ -58,13 +65,14 @@ struct Shared {
     outbox_filled: Notify,
     turns: Semaphore,
     history: Mutex<History>,
+    format: AtomicU32,
 }
 
 impl Worker {
     pub(crate) fn new(peers: Arc<Peers>, lease: Arc<Lease>, runtime: Handle) -> Self {
         let (assignments, outbox, outbox_filled, history) = Default::default();
-        let turns = Semaphore::new(CONCURRENT_CALLS);
-        Self(Arc::new(Shared { peers, lease, runtime, assignments, outbox, outbox_filled, turns, history }))
+        let (turns, format) = (Semaphore::new(CONCURRENT_CALLS), FIRST_FORMAT.into());
+        Self(Arc::new(Shared { peers, lease, runtime, assignments, outbox, outbox_filled, turns, history, format }))
     }
 
     /// Empty while the lease is not held. A lease that has lapsed is never resumed: a new session follows it.
@@ -75,6 +83,11 @@ impl Worker {
     /// By the monotonic clock, so it is right even before a thawed process has run anything else.
     pub fn lease_held(&self) -> bool {
         self.0.lease.is_held()
+    }
+
+    /// The stored format in use, as last granted. Nothing may be written in a newer one, for any node may read it next.
+    pub fn format(&self) -> u32 {
+        self.0.format.load(Relaxed)
     }
 
     /// The whole cluster's flow, oldest first.

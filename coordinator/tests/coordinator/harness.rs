@@ -111,6 +111,8 @@ pub struct Node {
     pub address: String,
     pub config: MemberConfig,
     pub folder: TempDir,
+    /// For its next start.
+    pub version: Version,
     running: Option<(Member, AbortOnDropHandle<()>)>,
 }
 
@@ -227,7 +229,14 @@ impl Cluster {
         let folder = TempDir::new().unwrap();
         let mut config = config(&folder, zone, self.up().map(|node| node.address.clone()).collect());
         (self.tune)(&mut config);
-        self.nodes.push(Node { id: String::new(), address: String::new(), config, folder, running: None });
+        self.nodes.push(Node {
+            id: String::new(),
+            address: String::new(),
+            config,
+            folder,
+            version: Version::current(),
+            running: None,
+        });
         self.start(self.nodes.len() - 1).await;
         self.nodes.len() - 1
     }
@@ -236,7 +245,9 @@ impl Cluster {
     pub async fn start(&mut self, index: usize) {
         let node = &mut self.nodes[index];
         // Another test's outgoing connection may hold the port for a moment.
-        let start = async || Member::start(node.config.clone(), self.catalog.clone(), Router::new()).await.ok();
+        let start = async || {
+            Member::start_as(node.version.clone(), node.config.clone(), self.catalog.clone(), Router::new()).await.ok()
+        };
         let member = eventually("the node starts", start).await;
         (node.id, node.address) = (member.id(), member.address().to_string());
         node.config.listen = node.address.clone();

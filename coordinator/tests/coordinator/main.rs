@@ -9,3 +9,4 @@ mod pipelines;
 mod placement;
 mod recovery;
 mod security;
+mod upgrades;

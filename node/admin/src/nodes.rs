@@ -7,7 +7,7 @@ use tailrace_proto::{ListNodesRequest, Node, NodeRequest, admin_client::AdminCli
 use crate::{
     NodeChange,
     connection::{Cluster, ClusterArgs},
-    output::{print, table},
+    output::{or_dash, print, table},
 };
 
 #[derive(Debug, Args)]
@@ -21,15 +21,16 @@ pub struct UndrainArgs {
 pub(crate) async fn list(args: ClusterArgs) -> Result<()> {
     let nodes = args.connect()?.call(AdminClient::list_nodes, ListNodesRequest {}).await?.nodes;
     print(args.json, &nodes, |nodes| {
-        let rows = nodes.iter().cloned().map(|Node { id, address, zone, leader, voter, state, tasks }| {
-            let role = match (leader, voter) {
-                (true, _) => "leader",
-                (false, true) => "voter",
-                (false, false) => "worker",
-            };
-            [id, address, zone, role.to_owned(), state, tasks.to_string()]
-        });
-        table(["ID", "ADDRESS", "ZONE", "ROLE", "STATE", "TASKS"], rows)
+        let rows =
+            nodes.iter().cloned().map(|Node { id, address, zone, leader, voter, state, tasks, version, .. }| {
+                let role = match (leader, voter) {
+                    (true, _) => "leader",
+                    (false, true) => "voter",
+                    (false, false) => "worker",
+                };
+                [id, address, zone, role.to_owned(), state, tasks.to_string(), or_dash(version)]
+            });
+        table(["ID", "ADDRESS", "ZONE", "ROLE", "STATE", "TASKS", "VERSION"], rows)
     })
 }
 

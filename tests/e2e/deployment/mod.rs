@@ -9,4 +9,5 @@ mod dashboard;
 mod image;
 mod kubernetes;
 mod monitoring;
+mod stored;
 mod tools;

@@ -1,0 +1,49 @@
+//! Takes a new stored format into use once every node reads it.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use tailrace_proto::Node;
+use tokio::time::sleep;
+use tracing::info;
+
+use super::Leadership;
+use crate::state::Command;
+
+const TICK: Duration = Duration::from_millis(500);
+
+impl Leadership {
+    /// A node that goes back to an older release just as the entry is written loses its lease at its next renewal.
+    pub(super) async fn raise_format(&self) {
+        while self.parts.replica.read().format() < self.parts.version.format {
+            if let Some(format) = self.common_new_format()
+                && let Ok(true) = self.propose(Command::RaiseFormat { format }).await
+            {
+                info!("every node reads stored format {format}, which is now in use; older releases cannot join");
+            }
+            sleep(TICK).await;
+        }
+    }
+
+    /// A node that is down may come back with any release, so it holds the others back.
+    fn common_new_format(&self) -> Option<u32> {
+        let state = self.parts.replica.read();
+        let formats = state.nodes().keys().map(|node| self.link(*node).map(|link| link.version.format));
+        let common = formats.min()??.min(self.parts.version.format);
+        (common > state.format()).then_some(common)
+    }
+}
+
+pub(super) fn warnings(nodes: &[Node], format: u32) -> Vec<String> {
+    let mut warnings = Vec::new();
+    let versions: BTreeSet<_> = nodes.iter().filter_map(|node| node.version.as_deref()).collect();
+    if versions.len() > 1 {
+        let versions = Vec::from_iter(versions).join(", ");
+        warnings.push(format!("the nodes run different versions ({versions}); `tailrace nodes` shows which"));
+    }
+    let newest = nodes.iter().filter_map(|node| node.newest_format).max().filter(|newest| *newest > format);
+    let behind = nodes.iter().find(|node| node.newest_format < newest);
+    if let Some((newest, Node { id, .. })) = newest.zip(behind) {
+        warnings.push(format!("stored format {newest} waits for node {id}; start it upgraded, or remove it"));
+    }
+    warnings
+}

@@ -135,6 +135,7 @@ RECIPES: dict[str, Callable[[Path], None]] = {
     "zookeeper": zookeeper,
     "manifests": manifests,
     "prometheus": prometheus,
+    "linters": lambda folder: conda(folder, "buf=1", "cargo-deny=0.19"),
 }
 
 

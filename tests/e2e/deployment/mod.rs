@@ -9,5 +9,6 @@ mod dashboard;
 mod image;
 mod kubernetes;
 mod monitoring;
+mod service;
 mod stored;
 mod tools;

@@ -9,9 +9,10 @@ mod runner;
 mod task;
 mod verify;
 
+use std::io::Write;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use tailrace_admin::AdminCommand;
 
 /// It also takes the place of librdkafka's `malloc`, which allocates for every record.
@@ -32,10 +33,26 @@ enum Command {
     Run(commands::run::RunArgs),
     /// Try a pipeline's file, hosts, grants, binlog settings and sink, and say how to fix what fails
     Check(commands::check::CheckArgs),
+    /// Look at a MySQL server, and print a commented pipeline file for it
+    Init(commands::init::InitArgs),
+    /// Print the pipeline file that takes the place of Debezium connectors, an Iceberg sink connector or DMS tasks
+    Import(commands::import::ImportArgs),
+    /// Print a paused pipeline's position as Kafka Connect's offsets API takes it
+    Export(commands::export::ExportArgs),
     /// Run a node of a cluster
     Node(commands::node::NodeArgs),
     #[command(flatten)]
     Admin(AdminCommand),
+    /// Print a shell's script for completing commands and flags
+    Completions { shell: clap_complete::Shell },
+}
+
+fn completions(shell: clap_complete::Shell) -> anyhow::Result<ExitCode> {
+    // The generator panics if a write fails.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "tailrace", &mut script);
+    std::io::stdout().write_all(&script)?;
+    Ok(ExitCode::SUCCESS)
 }
 
 /// Batches are freed on other threads than made them, and by default a second's worth of those pages is kept.
@@ -48,7 +65,8 @@ fn return_memory_sooner() {
 
 fn main() -> ExitCode {
     return_memory_sooner();
-    let command = Cli::parse().command;
+    let arguments = commands::examples::add_to(Cli::command()).get_matches();
+    let command = Cli::from_arg_matches(&arguments).unwrap_or_else(|error| error.exit()).command;
     // It fails only if a provider is installed already.
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     let outcome = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
@@ -56,8 +74,12 @@ fn main() -> ExitCode {
             match command {
                 Command::Run(args) => commands::run::run(args).await,
                 Command::Check(args) => commands::check::run(args).await,
+                Command::Init(args) => commands::init::run(args).await,
+                Command::Import(args) => commands::import::run(args).await,
+                Command::Export(args) => commands::export::run(args).await,
                 Command::Node(args) => commands::node::run(args).await,
                 Command::Admin(command) => tailrace_admin::run(command).await,
+                Command::Completions { shell } => completions(shell),
             }
         });
         // A call to a dead broker, or a write to a full pipe, must not keep the process alive.
@@ -65,7 +87,7 @@ fn main() -> ExitCode {
         outcome
     });
     outcome.unwrap_or_else(|error| {
-        eprintln!("error: {error:#}");
+        commands::log::last_words(&error);
         ExitCode::FAILURE
     })
 }

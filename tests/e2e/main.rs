@@ -25,6 +25,7 @@ mod scene;
 mod schema_changes;
 mod security;
 mod source_tls;
+mod switching;
 mod topology;
 mod transactions;
 mod values;

@@ -1,5 +1,7 @@
 //! A Kafka Connect worker with Debezium's MySQL connector, to compare against.
 
+use std::path::PathBuf;
+
 use serde_json::{Value, json};
 
 use crate::kafka::Kafka;
@@ -14,6 +16,7 @@ pub const MYSQL_OPTION: &str = "--default-time-zone=+00:00";
 pub struct Connect {
     process: Process,
     url: String,
+    worker_file: PathBuf,
     brokers: String,
 }
 
@@ -31,6 +34,8 @@ impl Connect {
         }
         // Only Debezium's classes can be found without a slow scan.
         let discovery = if services == ["debezium"] { "service_load" } else { "hybrid_warn" };
+        // The Iceberg sink looks at its control topic only when it is polled, which is at least this often.
+        let flush_ms = if services == ["iceberg-java"] { 500 } else { 60_000 };
         let (url, group) = (format!("http://{}", machine::free_address()), machine::unique("connect"));
         let settings = format!(
             "bootstrap.servers={}
@@ -47,17 +52,19 @@ impl Connect {
              offset.storage.topic={group}-offsets
              offset.storage.replication.factor=1
              offset.storage.partitions=1
+             offset.flush.interval.ms={flush_ms}
              status.storage.topic={group}-statuses
              status.storage.replication.factor=1
              status.storage.partitions=1\n",
             kafka.address(),
             plugins.display()
         );
-        machine::write(&folder.join("worker.properties"), settings);
+        let worker_file = folder.join("worker.properties");
+        machine::write(&worker_file, settings);
         let mut command = machine::java("kafka", jvm);
-        command.arg("org.apache.kafka.connect.cli.ConnectDistributed").arg(folder.join("worker.properties"));
+        command.arg("org.apache.kafka.connect.cli.ConnectDistributed").arg(&worker_file);
         let process = Process::spawn("Kafka Connect", command, &folder.join("log"));
-        let mut worker = Self { process, url, brokers: kafka.address().into() };
+        let mut worker = Self { process, url, worker_file, brokers: kafka.address().into() };
         wait::eventually("Kafka Connect is ready", || {
             worker.process.assert_running();
             worker.call("GET", "/health", &Value::Null)
@@ -120,6 +127,19 @@ impl Connect {
         self.change("PUT", &format!("/connectors/{name}/resume"), &Value::Null);
     }
 
+    pub fn url(&self) -> &str {
+        &self.url
+    }
+
+    pub fn worker_file(&self) -> &str {
+        self.worker_file.to_str().unwrap()
+    }
+
+    #[track_caller]
+    pub fn get(&self, path: &str) -> Value {
+        wait::eventually(&format!("Kafka Connect answers GET {path}"), || self.call("GET", path, &Value::Null))
+    }
+
     pub fn usage(&self) -> Usage {
         self.process.usage()
     }
@@ -129,7 +149,7 @@ impl Connect {
     }
 
     /// A worker refuses changes while it rebalances.
-    fn change(&self, method: &str, path: &str, body: &Value) {
+    pub fn change(&self, method: &str, path: &str, body: &Value) {
         wait::eventually(&format!("Kafka Connect accepts {method} {path}"), || self.call(method, path, body));
     }
 

@@ -5,6 +5,7 @@ mod files;
 mod node_security;
 mod nodes;
 mod output;
+mod paused;
 mod pipeline_file;
 mod pipelines;
 mod status;
@@ -15,8 +16,10 @@ use std::{process::ExitCode, time::Duration};
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
-use connection::{ClusterArgs, Failure};
+pub use connection::ClusterArgs;
+use connection::Failure;
 pub use node_security::NodeSecurityArgs;
+pub use paused::{Paused, paused};
 pub use pipeline_file::read_pipeline_file;
 
 /// Exit codes beyond 0, 1 (refused or failed) and 2 (wrong usage).
@@ -121,6 +124,11 @@ pub async fn run(command: AdminCommand) -> Result<ExitCode> {
         AdminCommand::Recover(args) => files::recover(args),
         AdminCommand::Certs(args) => files::certs(args),
     };
+    conclude(done)
+}
+
+/// The exit code of a command that has talked to a cluster, as [`run`] gives it.
+pub fn conclude(done: Result<()>) -> Result<ExitCode> {
     let Err(error) = done else { return Ok(ExitCode::SUCCESS) };
     let Failure { code, message } = error.downcast()?;
     if code != exit::UNHEALTHY {

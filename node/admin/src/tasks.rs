@@ -60,7 +60,8 @@ pub struct PositionArgs {
     /// Only this shard's task
     #[arg(long)]
     shard: Option<String>,
-    /// Carry on from here instead: a GTID set, "latest", "earliest" or "copy". Changes may be skipped or repeated
+    /// Carry on from here instead: a GTID set, FILE:OFFSET, a time, a DMS checkpoint, Debezium's offset, "latest",
+    /// "earliest" or "copy". Changes may be skipped or repeated
     #[arg(long, requires = "shard", value_name = "POSITION")]
     reset: Option<String>,
     #[command(flatten)]

@@ -1,6 +1,11 @@
 //! The commands that run on this machine; those that talk to a cluster are in `tailrace-admin`.
 
 pub mod check;
+pub mod examples;
+pub mod export;
+pub mod import;
+pub mod init;
+pub mod log;
 pub mod node;
 pub mod run;
 

@@ -6,8 +6,8 @@ use anyhow::Result;
 use tailrace_admin::NodeSecurityArgs;
 use tailrace_coordinator::{MemberConfig, Timing};
 
+use super::log::LogArgs;
 use super::{Resources, Signals};
-use crate::display::Display;
 
 #[derive(clap::Args)]
 pub struct NodeArgs {
@@ -35,13 +35,15 @@ pub struct NodeArgs {
     #[command(flatten)]
     resources: Resources,
     #[command(flatten)]
+    log: LogArgs,
+    #[command(flatten)]
     security: NodeSecurityArgs,
 }
 
 pub async fn run(args: NodeArgs) -> Result<ExitCode> {
-    Display::start(false);
+    args.log.start(false);
     let mut signals = Signals::listen()?;
-    let NodeArgs { data_dir, listen, advertise, zone, join, bootstrap, lease, resources, security } = args;
+    let NodeArgs { data_dir, listen, advertise, zone, join, bootstrap, lease, resources, security, log: _ } = args;
     let (listen, zone) = (listen.unwrap_or_default(), zone.unwrap_or_default());
     let timing = lease.map_or(Timing::default(), |lease| Timing { lease, ..Timing::default() });
     let security = security.try_into()?;

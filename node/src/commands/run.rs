@@ -9,6 +9,7 @@ use tailrace_change::{Finding, Verdict};
 use tailrace_coordinator::{MemberConfig, TaskState, Timing};
 use tokio::sync::watch;
 
+use super::log::LogArgs;
 use super::{Resources, Signals};
 use crate::display::Display;
 use crate::pipeline::{Document, Pipeline, SinkConfig};
@@ -39,14 +40,17 @@ pub struct RunArgs {
     #[command(flatten)]
     resources: Resources,
     #[command(flatten)]
+    log: LogArgs,
+    #[command(flatten)]
     security: NodeSecurityArgs,
 }
 
 pub async fn run(args: RunArgs) -> Result<ExitCode> {
-    let (pipeline, text) = super::load(&args.pipeline)?;
+    let loaded = super::load(&args.pipeline);
+    let prints_records = loaded.as_ref().is_ok_and(|(pipeline, _)| matches!(pipeline.sink, SinkConfig::Stdout));
+    let display = args.log.start(!(prints_records && std::io::stdout().is_terminal()));
+    let (pipeline, text) = loaded?;
     let definition = Document(&text).without_secrets().map_err(anyhow::Error::msg)?;
-    let records_fill_terminal = matches!(pipeline.sink, SinkConfig::Stdout) && std::io::stdout().is_terminal();
-    let display = Display::start(!records_fill_terminal);
     let mut signals = Signals::listen()?;
 
     let mut temporary = None;
@@ -84,11 +88,11 @@ pub async fn run(args: RunArgs) -> Result<ExitCode> {
                 () = signals.next() => Ok(()),
                 error = member.failed() => Err(error),
                 Err(error) = check(&pipeline) => Err(error),
-                outcome = watch_tasks(overview, &display, args.until_caught_up, resuming) => outcome,
+                outcome = watch_tasks(overview, display.as_ref(), args.until_caught_up, resuming) => outcome,
             }
         })
         .await;
-    display.clear();
+    display.iter().for_each(Display::clear);
     if all_stopped {
         member.shutdown().await;
     }
@@ -123,14 +127,14 @@ async fn check(pipeline: &Pipeline) -> Result<()> {
 /// Resolves when there is no reason left to run.
 async fn watch_tasks(
     mut overview: watch::Receiver<Overview>,
-    display: &Display,
+    display: Option<&Display>,
     until_caught_up: bool,
     resuming: &str,
 ) -> Result<()> {
     loop {
         overview.changed().await?;
         let overview = overview.borrow_and_update();
-        display.show(&overview);
+        display.iter().for_each(|display| display.show(&overview));
         let has_failed =
             |status: &Status| status.report.state == TaskState::Failed || until_caught_up && status.stuck_for > GIVE_UP;
         let is_done = |status: &Status| has_failed(status) || until_caught_up && status.reading.caught_up;

@@ -6,6 +6,7 @@ use tailrace_change::{Secret, TableName};
 use tailrace_kafka::{Access, Connection, IamConfig};
 use wildmatch::WildMatch;
 
+use crate::position::Position;
 use crate::types::ColumnType;
 
 #[derive(Debug, Clone, Deserialize)]
@@ -17,6 +18,9 @@ pub struct KafkaSourceConfig {
     pub pipeline: String,
     pub(crate) brokers: String,
     pub(crate) topics: Vec<String>,
+    /// With no checkpoint: by topic, then by partition, the first offset to read.
+    #[serde(default)]
+    start_at: BTreeMap<String, BTreeMap<String, i64>>,
     pub(crate) dead_letter_topic: Option<String>,
     /// For records without schemas: by pattern of table, then by column.
     #[serde(default)]
@@ -42,7 +46,23 @@ impl KafkaSourceConfig {
         if self.topics.is_empty() {
             return Err("source.topics is empty; name at least one, such as \"shop.shop.*\"".into());
         }
+        for (topic, offsets) in &self.start_at {
+            if !self.reads(topic) {
+                return Err(format!("source.start_at: topic {topic:?} is not one of source.topics"));
+            }
+            let is_number = |text: &str| text.parse().is_ok_and(|number: u32| number.to_string() == text);
+            if !offsets.iter().all(|(partition, offset)| is_number(partition) && *offset >= 0) {
+                return Err(format!("source.start_at: give topic {topic:?} as {{ PARTITION = OFFSET }}, each from 0"));
+            }
+        }
         self.access().validate()
+    }
+
+    pub(crate) fn start(&self, partition: i32) -> Position {
+        let partition = partition.to_string();
+        let offsets =
+            self.start_at.iter().filter_map(|(topic, offsets)| Some((topic.clone(), *offsets.get(&partition)?)));
+        Position { offsets: offsets.collect(), ..Position::default() }
     }
 
     fn access(&self) -> Access {

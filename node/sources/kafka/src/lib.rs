@@ -20,7 +20,7 @@ use async_trait::async_trait;
 pub use config::KafkaSourceConfig;
 use parking_lot::Mutex;
 use position::Position;
-pub use position::parse_reset;
+pub use position::{connect_offsets, parse_reset};
 use reading::Reading;
 use tailrace_change::{Error, Finding, Outlet, Result, Source};
 use tailrace_kafka::blocking;
@@ -35,8 +35,12 @@ pub struct KafkaSource {
 
 impl KafkaSource {
     pub fn new(config: Arc<KafkaSourceConfig>, shard: &str) -> Self {
-        Self { config, partition: shard.trim_start_matches('p').parse().unwrap_or_default(), goal: Arc::default() }
+        Self { config, partition: partition_of(shard), goal: Arc::default() }
     }
+}
+
+fn partition_of(shard: &str) -> i32 {
+    shard.trim_start_matches('p').parse().unwrap_or_default()
 }
 
 fn no_topics() -> Error {
@@ -67,7 +71,7 @@ impl Source for KafkaSource {
             config: self.config.clone(),
             partition: self.partition,
             task: outlet.task.clone(),
-            position: position.map(Position::parse).transpose()?.unwrap_or_default(),
+            position: position.map(Position::parse).transpose()?.unwrap_or_else(|| self.config.start(self.partition)),
             goal: self.goal.clone(),
             batch_limits: (outlet.batch_bytes(), outlet.batch_rows()),
             filled,

@@ -71,6 +71,19 @@ impl Position {
     }
 }
 
+/// A shard's checkpointed position, as the entries that Kafka Connect takes for a sink connector.
+pub fn connect_offsets(shard: &str, position: &str) -> Result<Vec<serde_json::Value>, String> {
+    let position = Position::parse(position).map_err(|error| error.cause)?;
+    if position.is_latest || !position.replays.is_empty() {
+        return Err("it is still taking up a reset, or replaying records for a parked table".into());
+    }
+    let entry = |(topic, offset)| {
+        let partition = serde_json::json!({ "kafka_topic": topic, "kafka_partition": crate::partition_of(shard) });
+        serde_json::json!({ "partition": partition, "offset": { "kafka_offset": offset } })
+    };
+    Ok(position.offsets.into_iter().map(entry).collect())
+}
+
 /// Turns what an operator typed into a position.
 pub fn parse_reset(text: &str) -> Result<String, String> {
     let position = match text.trim() {

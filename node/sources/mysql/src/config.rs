@@ -14,8 +14,7 @@ pub struct MysqlConfig {
     #[serde(rename = "type")]
     _type: IgnoredAny,
     /// Where the shards are is the node's business.
-    #[serde(rename = "shards")]
-    _shards: Option<IgnoredAny>,
+    shards: Option<serde_json::Value>,
     #[serde(rename = "topology")]
     _topology: Option<IgnoredAny>,
     pub user: Secret,
@@ -27,6 +26,8 @@ pub struct MysqlConfig {
     pub exclude_tables: Vec<Pattern>,
     #[serde(default)]
     pub(crate) start: Start,
+    #[serde(default)]
+    pub(crate) start_at: crate::start::StartAt,
     #[serde(default)]
     pub(crate) prefer: Role,
     #[serde(default = "seconds::<1>", with = "humantime_serde")]
@@ -114,7 +115,7 @@ impl MysqlConfig {
         } else if self.tls.ca_file.is_some() && self.tls.mode < TlsMode::VerifyCa {
             "source.tls.ca_file would not be used; set source.tls.mode to \"verify_ca\" or \"verify_identity\""
         } else {
-            return Ok(());
+            return self.start_at.validate(self.shards.as_ref());
         };
         Err(problem.into())
     }

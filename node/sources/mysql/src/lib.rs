@@ -13,6 +13,7 @@ mod position;
 mod selection;
 mod server;
 mod sql;
+mod start;
 
 use std::convert::Infallible;
 use std::sync::{Arc, OnceLock};
@@ -27,6 +28,8 @@ use position::Position;
 pub use position::parse_reset;
 pub use selection::Pattern;
 use server::{HostFinder, Login, Server};
+pub use server::{SurveyedTable, survey};
+pub use start::connect_offset;
 use tailrace_change::{Error, Finding, Outlet, Result, Source, Table};
 use tokio::sync::watch;
 
@@ -77,10 +80,10 @@ impl MysqlSource {
 impl Source for MysqlSource {
     async fn capture(&self, stored: Option<&str>, outlet: &Outlet) -> Result<Infallible> {
         let replaces = stored.is_some() || outlet.task.wants.mirrors;
-        let stored = stored.map_or(Ok(position::Stored::Start(self.config.start)), position::Stored::parse)?;
-        let is_start = matches!(stored, position::Stored::Start(_));
         let hosts = outlet.task.directions.borrow().hosts.clone();
         let connecting = outlet.task.turn_to_connect().await;
+        let stored = start::beginning(&self.config, &self.finder, &hosts, stored).await?;
+        let is_start = matches!(stored, position::Stored::Start(_));
         let mut server = self.finder.find(&hosts, stored.published().as_ref()).await?;
         let position = self.starting_position(&mut server, stored, replaces).await?;
         let executed = server.executed_like(&position.history);

@@ -8,6 +8,7 @@ use tailrace_change::{Error, Result};
 use crate::config::Start;
 use crate::copy::CopyState;
 use crate::history::History;
+use crate::start::Landmark;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Position {
@@ -30,6 +31,17 @@ pub struct Position {
 pub struct Partial {
     pub bytes: u64,
     pub crc32: u32,
+    /// The same point as Debezium would name it, if it can.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub skip: Option<Skip>,
+}
+
+/// How many of a transaction's events are done, counting its BEGIN, and how many rows of the next.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Skip {
+    pub event: u64,
+    pub row: u32,
 }
 
 impl Position {
@@ -69,11 +81,14 @@ impl Stored {
 /// Turns what an operator typed into a position.
 pub fn parse_reset(text: &str) -> Result<String, String> {
     let text = text.trim();
+    if let Some(landmark) = Landmark::parse(text)? {
+        return Ok(serde_json::json!(landmark).to_string());
+    }
     let json = match text {
         "copy" | "latest" | "earliest" => format!("\"{text}\""),
         _ if text.starts_with('{') => text.to_owned(),
         _ => Position::new(History::parse(text).ok_or_else(|| {
-            format!("{text:?} is no position; give copy, latest, earliest, a GTID set, or FILE:OFFSET")
+            format!("{text:?} is no position; give copy, latest, earliest, a GTID set, FILE:OFFSET, a time, a DMS checkpoint or Debezium's offset")
         })?)
         .to_json(),
     };

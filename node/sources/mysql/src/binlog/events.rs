@@ -17,11 +17,12 @@ use crate::sql::Dialect;
 
 const HEADER: usize = 19;
 const ROTATE: u8 = 4;
-const FORMAT_DESCRIPTION: u8 = 15;
+pub const FORMAT_DESCRIPTION: u8 = 15;
 const LOAD_QUERY: u8 = 18;
 pub const TABLE_MAP: u8 = 19;
 const HEARTBEAT: u8 = 27;
 const ANONYMOUS_GTID: u8 = 34;
+pub const PAYLOAD: u8 = 40;
 const MARIADB_GTID: u8 = 162;
 const COMPRESSED_QUERY: u8 = 165;
 const BINLOG_UNREADABLE: u16 = 1236;
@@ -74,6 +75,10 @@ impl Event {
         self.raw.header().server_id()
     }
 
+    pub fn seconds(&self) -> u32 {
+        self.raw.header().timestamp()
+    }
+
     pub fn class(&self) -> Class {
         const IGNORABLE: u16 = 0x80;
         match self.code() {
@@ -86,7 +91,7 @@ impl Event {
             HEARTBEAT | 41 => Class::Heartbeat,
             26 => Class::Incident,
             // Bookkeeping of files and of group replication, comments, and the context of a statement that follows.
-            // A compressed transaction (40) is followed by its events, and has no end if it could not be inflated.
+            // A compressed transaction is followed by its events, and has no end if it could not be inflated.
             3
             | ROTATE
             | 5
@@ -99,7 +104,7 @@ impl Event {
             | 28
             | 29
             | 35..=37
-            | 40
+            | PAYLOAD
             | 160
             | 161
             | 163
@@ -110,7 +115,7 @@ impl Event {
     }
 
     pub fn opening(&self, file: &std::sync::Arc<str>) -> Parsed<Opening> {
-        let whole_seconds = i64::from(self.raw.header().timestamp()) * 1_000_000;
+        let whole_seconds = i64::from(self.seconds()) * 1_000_000;
         if self.code() == MARIADB_GTID {
             const STANDALONE: u8 = 1;
             const PREPARED_XA: u8 = 64;

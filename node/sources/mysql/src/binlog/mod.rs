@@ -8,9 +8,11 @@
 
 mod events;
 mod held;
+mod locate;
 mod maps;
 mod rows;
 mod statements;
+mod takeover;
 mod transaction;
 mod xa;
 
@@ -21,6 +23,7 @@ use std::time::{Duration, Instant};
 pub use events::Events;
 use events::{Class, Event};
 use held::Held;
+pub use locate::locate;
 use maps::Maps;
 #[cfg(test)]
 pub use rows::Rows;
@@ -191,8 +194,9 @@ impl<'a> Follower<'a> {
                 return Err(self.stop(&format!("event type {} is unknown", event.code()), "Upgrade Tailrace, or:"));
             }
         }
-        if self.open.is_none() {
-            self.moved |= self.position.history.pass(&self.events.place);
+        match &mut self.open {
+            Some(open) => open.events = open.events.map(|done| done + u64::from(!self.is_idle)),
+            None => self.moved |= self.position.history.pass(&self.events.place),
         }
         Ok(())
     }

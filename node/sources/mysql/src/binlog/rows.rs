@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use tailrace_change::{Batch, Change, Note, Op, Origin, Result};
 
 use super::Follower;
+use super::maps::Maps;
 use super::transaction::Transaction;
 use crate::decode::{Image, Malformed, Parsed, Reader, RowPlan, inflate};
 use crate::history::TransactionId;
@@ -55,6 +56,24 @@ impl<'a> Rows<'a> {
         })
     }
 
+    /// The data of the first `count` rows, or of all. Where the table is not captured, it makes no difference.
+    pub(super) fn first(&self, count: Option<u32>, maps: &Maps) -> Parsed<&[u8]> {
+        let (Some(count), Some(plan)) = (count, maps.plan(self.table_id)?) else { return Ok(&self.data) };
+        let (mut input, mut scratch) = (Reader(&self.data), Batch::default());
+        for _ in 0..count {
+            if input.is_empty() {
+                break;
+            }
+            self.read_row(plan, &mut input, &mut scratch)?;
+        }
+        Ok(&self.data[..self.data.len() - input.0.len()])
+    }
+
+    fn read_row(&self, plan: &RowPlan, input: &mut Reader, batch: &mut Batch) -> Parsed<()> {
+        plan.read(input, Image::Whole, batch)?;
+        if self.op == Op::Update { plan.read(input, self.after, batch) } else { Ok(()) }
+    }
+
     /// Adds the rows; those that start before byte `sent` are repeats. `next` is the first row's change, and is left as
     /// the next one's.
     pub fn decode(&self, plan: &RowPlan, sent: usize, next: &mut Change, batch: &mut Batch) -> Parsed<()> {
@@ -65,10 +84,7 @@ impl<'a> Rows<'a> {
         while !input.is_empty() {
             next.is_repeat = self.data.len() - input.0.len() < sent;
             next.first_cell = batch.cells.len() as u32;
-            plan.read(&mut input, Image::Whole, batch)?;
-            if self.op == Op::Update {
-                plan.read(&mut input, self.after, batch)?;
-            }
+            self.read_row(plan, &mut input, batch)?;
             batch.changes.push(*next);
             next.row = next.row.wrapping_add(1);
         }

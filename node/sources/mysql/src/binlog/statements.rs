@@ -46,7 +46,7 @@ impl Follower<'_> {
         let open = self.transaction()?;
         open.thread = Some(thread);
         match statement {
-            Statement::Begin => open.has_begun = true,
+            Statement::Begin => (open.has_begun, open.events) = (true, Some(0)),
             Statement::XaStart => (open.has_begun, open.held) = (true, Some(Held::new(outlet))),
             Statement::Commit => return self.commit().await,
             Statement::Rollback => return self.roll_back(),

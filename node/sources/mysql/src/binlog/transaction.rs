@@ -5,7 +5,7 @@ use tailrace_change::{Mark, Note, Result, Span};
 use super::events::{Event, TABLE_MAP};
 use super::{Follower, Held};
 use crate::history::{Place, TransactionId};
-use crate::position::Partial;
+use crate::position::{Partial, Skip};
 use crate::server::Flavor;
 
 const LARGE_EVENT: usize = 4096;
@@ -29,6 +29,8 @@ pub struct Transaction {
     pub is_announced: bool,
     /// Its id and the binlog file's name, once they are in the batch.
     pub labels: Option<(Span, Span)>,
+    /// How many events are done, counting BEGIN; `None` unless rows are sent as they are read.
+    pub events: Option<u64>,
     pub bytes: u64,
     pub crc: crc32fast::Hasher,
     /// What an earlier connection sent, until this one has read as far.
@@ -66,6 +68,7 @@ impl Follower<'_> {
             is_partly_sent: false,
             is_announced: false,
             labels: None,
+            events: None,
             bytes: 0,
             crc: crc32fast::Hasher::new(),
             numbering: (0, 0),
@@ -111,7 +114,9 @@ impl Follower<'_> {
             open.held = Some(Held::new(outlet));
         } else if fills_batch {
             let (id, micros) = (open.id.to_string(), open.micros);
-            let partial = open.resume.unwrap_or(Partial { bytes: open.bytes, crc32: open.crc.clone().finalize() });
+            let skip = open.events.map(|done| Skip { event: done + 1, row: 0 });
+            let partial =
+                open.resume.unwrap_or(Partial { bytes: open.bytes, crc32: open.crc.clone().finalize(), skip });
             let first = std::mem::take(&mut open.start).changes;
             (open.is_partly_sent, open.labels) = (true, None);
             self.window.note_changes(&self.batch, first);
@@ -124,7 +129,8 @@ impl Follower<'_> {
 
     /// `offset`: where to say that the rows stand, if not where they were logged.
     pub(super) async fn replay(&mut self, mut held: Held, offset: Option<u64>) -> Result<()> {
-        self.transaction()?.is_doubtful = false;
+        let open = self.transaction()?;
+        (open.is_doubtful, open.events) = (false, None);
         while let Some(event) = held.pop()? {
             self.apply(event.code, offset.unwrap_or(event.offset), &event.data).await?;
         }

@@ -13,6 +13,8 @@ use crate::config::{Role, Start};
 use crate::selection::Selection;
 
 const A_DAY: u64 = 86_400;
+pub const KEYLESS: &str = "SELECT TABLE_SCHEMA, TABLE_NAME FROM information_schema.COLUMNS WHERE TABLE_SCHEMA NOT IN \
+    ('mysql', 'sys', 'information_schema', 'performance_schema') GROUP BY 1, 2 HAVING SUM(COLUMN_KEY = 'PRI') = 0";
 
 pub async fn check(login: &Arc<Login>, hosts: &[String]) -> Vec<Finding> {
     let checks = hosts.iter().map(|address| async move {
@@ -85,9 +87,7 @@ impl Report {
             self.warn(format!("no table matches {pattern} yet"), "Check its spelling and case.");
         }
         self.findings.push(Finding::ok(&self.subject, format!("tables to capture: {}", tables.len())));
-        let keyless = "SELECT TABLE_SCHEMA, TABLE_NAME FROM information_schema.COLUMNS WHERE TABLE_SCHEMA NOT IN \
-            ('mysql', 'sys', 'information_schema', 'performance_schema') GROUP BY 1, 2 HAVING SUM(COLUMN_KEY = 'PRI') = 0";
-        match captured(session, &selection, &tables, keyless).await? {
+        match captured(session, &selection, &tables, KEYLESS).await? {
             Some(names) if config.needs_keys => {
                 let fix = "Add a primary key, name unique columns as `key` in [[sink.tables]], or leave it to a pipeline \
                            with mode = \"append\".";

@@ -12,7 +12,7 @@ use crate::history::{Domains, GtidSet, History, Place};
 const VARIABLES: &str = "SHOW GLOBAL VARIABLES WHERE Variable_name IN ('version', 'basedir', 'aurora_version', \
     'server_uuid', 'read_only', 'innodb_read_only', 'log_bin', 'log_slave_updates', 'log_replica_updates', 'gtid_mode', \
     'binlog_format', 'binlog_row_image', 'binlog_row_metadata', 'binlog_expire_logs_seconds', 'lower_case_table_names')";
-const FIRST_EVENT: u64 = 4;
+pub const FIRST_EVENT: u64 = 4;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Flavor {
@@ -162,13 +162,36 @@ impl Server {
         let first: Row = self.session.first(doing, "SHOW BINARY LOGS").await?;
         let file: String = first.get_opt(0).and_then(Result::ok).ok_or_else(|| self.session.unexpected(doing))?;
         if let History::MariadbGtids(_) = history {
-            let call = format!("IFNULL(BINLOG_GTID_POS({}, {FIRST_EVENT}), '')", crate::sql::text_literal(&file));
-            return Ok(History::MariadbGtids(read_parsed(&mut self.session, &call, Domains::parse).await?));
+            return self.domains_before(&file).await;
         }
         Ok(self.by_file(Place { file: file.into(), offset: FIRST_EVENT }))
     }
 
-    fn by_file(&self, place: Place) -> History {
+    /// The transactions that precede one of its binlog files, if it has GTIDs.
+    pub async fn gtids_before(&mut self, file: &str) -> Result<Option<History>> {
+        match self.facts.executed {
+            History::Binlog { .. } => Ok(None),
+            History::MariadbGtids(_) => self.domains_before(file).await.map(Some),
+            History::Gtids(_) => {
+                // This statement takes only a plain string.
+                let (doing, file) = ("read the start of a binlog file", mysql_async::Value::from(file).as_sql(false));
+                let events: Vec<Row> =
+                    self.session.query(doing, &format!("SHOW BINLOG EVENTS IN {file} LIMIT 2")).await?;
+                let text = |event: &Row, column| event.get_opt::<String, &str>(column)?.ok();
+                let previous =
+                    events.iter().find(|event| text(event, "Event_type").as_deref() == Some("Previous_gtids"));
+                let set = previous.and_then(|event| GtidSet::parse(&text(event, "Info")?));
+                set.map(|set| Some(History::Gtids(set))).ok_or_else(|| self.session.unexpected(doing))
+            }
+        }
+    }
+
+    async fn domains_before(&mut self, file: &str) -> Result<History> {
+        let call = format!("IFNULL(BINLOG_GTID_POS({}, {FIRST_EVENT}), '')", crate::sql::text_literal(file));
+        read_parsed(&mut self.session, &call, Domains::parse).await.map(History::MariadbGtids)
+    }
+
+    pub fn by_file(&self, place: Place) -> History {
         History::Binlog { server: self.facts.settings.get("server_uuid").into(), place }
     }
 }

@@ -6,10 +6,12 @@ mod facts;
 mod grants;
 mod host;
 mod replica;
+mod survey;
 
 pub use check::check;
 pub use choice::HostFinder;
-pub use facts::{Flavor, Server, binlog_end};
+pub use facts::{FIRST_EVENT, Flavor, Server, binlog_end};
 pub use grants::{is_denied, list_tables, require_select};
 pub use host::{Host, Login, Session, split_address};
 pub use replica::watch_replication;
+pub use survey::{SurveyedTable, survey};

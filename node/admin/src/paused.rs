@@ -1,0 +1,27 @@
+//! What `export` needs of a cluster.
+
+use anyhow::{Context, Result, ensure};
+use tailrace_proto::{ListPipelinesRequest, TaskSelector, admin_client::AdminClient};
+
+use crate::connection::ClusterArgs;
+
+pub struct Paused {
+    /// With its secrets hidden.
+    pub definition: String,
+    /// Each shard's last checkpoint.
+    pub positions: Vec<(String, Option<String>)>,
+}
+
+/// Refuses a pipeline that may still move on from its positions.
+pub async fn paused(args: &ClusterArgs, name: &str) -> Result<Paused> {
+    let cluster = args.connect()?;
+    let listed =
+        cluster.call(AdminClient::list_pipelines, ListPipelinesRequest { pipeline: Some(name.into()) }).await?;
+    let pipeline = listed.pipelines.into_iter().next().with_context(|| format!("there is no pipeline {name}"))?;
+    ensure!(pipeline.state == "paused", "pipeline {name} is {}; first run `tailrace pause {name}`", pipeline.state);
+    let listed = cluster.call(AdminClient::list_positions, TaskSelector { pipeline: name.into(), shard: None }).await?;
+    Ok(Paused {
+        definition: pipeline.definition.unwrap_or_default(),
+        positions: listed.positions.into_iter().map(|it| (it.shard, it.position)).collect(),
+    })
+}

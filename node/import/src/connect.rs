@@ -1,0 +1,104 @@
+//! What all connectors share: Kafka Connect's own settings, its worker's, and its offsets.
+
+use serde_json::Value;
+
+use crate::input::Job;
+use crate::report::Verdict;
+use crate::translation::{Translation, flag, list};
+use crate::{Handover, Options};
+
+/// `keys` are where the connector may name them, in the order in which they count.
+pub fn brokers(translation: &mut Translation, options: &Options, keys: &[&str], path: &str) {
+    let key = translation.spelling(keys);
+    match options.brokers.clone().or_else(|| translation.take(&key, path)) {
+        Some(brokers) => {
+            // Java takes a listener's protocol before each address.
+            let addresses: Vec<_> =
+                list(&brokers).iter().filter_map(|it| it.rsplit("://").next().map(String::from)).collect();
+            translation.set(path, addresses.join(","));
+        }
+        None => {
+            translation.refuse("worker:bootstrap.servers", "it is unknown; add the worker's file, or give --brokers")
+        }
+    }
+    translation.not_needed(&[(&keys.join(" "), "the brokers are named elsewhere")]);
+}
+
+/// Whether the records' `key` or `value` has a schema, if the converter is known. A connector that names no converter
+/// has the worker's, with the worker's settings.
+pub fn converter(translation: &mut Translation, part: &str, path: &str) -> Option<bool> {
+    let own = format!("{part}.converter");
+    let key = translation.spelling(&[&own, &format!("worker:{own}")]);
+    if translation.get(&own).is_none() {
+        translation.not_needed(&[(&format!("{own}.*"), "Connect ignores it, since the connector names no converter")]);
+    }
+    let class = translation.take(&key, path)?;
+    if !class.ends_with("connect.json.JsonConverter") && class != "JsonConverter" {
+        translation.refuse(&key, "Tailrace's records are JSON, as org.apache.kafka.connect.json.JsonConverter's are");
+    }
+    let has_schemas = translation.parsed(&format!("{key}.schemas.enable"), path, flag).unwrap_or(true);
+    translation.fixed(&format!("{key}.decimal.format"), "BASE64");
+    translation.not_needed(&[
+        (&format!("{key}.replace.null.with.default"), "a NULL always stays null"),
+        (&format!("{key}.schemas.cache.size"), "Tailrace sizes its own caches"),
+    ]);
+    Some(has_schemas)
+}
+
+/// Each transform's simple class name, and the start of its settings.
+pub fn transforms(translation: &mut Translation) -> Vec<(String, String)> {
+    let aliases = translation.take("transforms", "its transforms, one by one").map_or(Vec::new(), |all| list(&all));
+    let prefixes: Vec<_> = aliases.iter().map(|alias| format!("transforms.{alias}.")).collect();
+    for (key, _) in translation.under("transforms.") {
+        if !prefixes.iter().any(|prefix| key.starts_with(prefix)) {
+            translation.record(&key, Verdict::NotNeeded, "Connect ignores it, since `transforms` does not list it");
+        }
+    }
+    let class = |prefix: String| {
+        let class = translation.require(&format!("{prefix}type"), "its settings, one by one")?;
+        Some((class.rsplit('.').next()?.to_owned(), prefix))
+    };
+    prefixes.into_iter().filter_map(class).collect()
+}
+
+pub fn refuse_transform(translation: &mut Translation, class: &str, prefix: &str) {
+    let why = format!("Tailrace has no {class}; to do without it, --set transforms to the others");
+    translation.refuse(&format!("{prefix}type"), why);
+    translation.not_needed(&[(&format!("{prefix}*"), "its transform is refused")]);
+}
+
+/// The entries to go on from, if there are any to take.
+pub fn offsets<'a>(translation: &mut Translation, job: &'a Job, options: &Options) -> &'a [Value] {
+    if options.handover != Handover::TakeOver {
+        return &[];
+    }
+    if job.is_running {
+        let why = "the connector is not stopped. Stop it (PUT /connectors/NAME/stop), or give --beside or --no-offsets";
+        translation.refuse("offsets", why);
+    }
+    let offsets = job.offsets.as_deref().unwrap_or_default();
+    if offsets.is_empty() {
+        translation.notes.push(format!("There are no offsets of {}, so it starts as a new connector would.", job.name));
+    }
+    offsets
+}
+
+pub fn remaining(translation: &mut Translation) {
+    translation.take("name", "name");
+    translation.take(crate::input::CLASS, "source.type and sink.type");
+    translation.not_needed(&[
+        ("tasks.max tasks.max.enforce", "each shard has one task"),
+        ("errors.*", "a task retries what may pass, and stops rather than skip a change"),
+        ("config.action.reload config.providers*", "secrets are read at each connect"),
+        ("header.converter*", "headers are written as Connect's default converter writes them"),
+        ("exactly.once.support transaction.boundary* offsets.storage.topic", "Tailrace keeps its own checkpoints"),
+        ("admin.override.*", "one client does all"),
+    ]);
+    translation.refuse_all(&[("predicates* transforms.*.predicate transforms.*.negate", "Tailrace has no predicates")]);
+}
+
+/// Last of all, since the settings of a worker's clients must have been looked at.
+pub fn worker(translation: &mut Translation, client: &str) {
+    translation.refuse_all(&[(&format!("worker:{client}.*"), "Tailrace has nothing like it")]);
+    translation.not_needed(&[("worker:*", "it is the worker's own")]);
+}

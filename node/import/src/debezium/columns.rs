@@ -1,0 +1,65 @@
+//! Which columns records hold, how they are disguised, and which make the key.
+
+use toml::toml;
+
+use crate::globs;
+use crate::translation::{Translation, choice, list, number};
+
+fn columns(list: &str) -> Result<Vec<String>, String> {
+    globs::dotted(list, 3)
+}
+
+pub fn translate(translation: &mut Translation) {
+    let (included, excluded) =
+        (["column.include.list", "column.whitelist"], ["column.exclude.list", "column.blacklist"]);
+    translation.carry(&translation.spelling(&included), "format.columns", columns);
+    translation.carry(&translation.spelling(&excluded), "format.exclude_columns", columns);
+    for (prefix, path) in [("column.mask.with.", "format.mask"), ("column.truncate.to.", "format.truncate")] {
+        for (key, rest) in translation.under(prefix) {
+            let Some(Ok(length)) = rest.strip_suffix(".chars").map(number) else { continue };
+            if let Some(columns) = translation.parsed(&key, path, columns) {
+                translation.push(path, toml! { columns = columns length = length });
+            }
+        }
+    }
+    hashes(translation);
+    if ["format.mask", "format.hash"].iter().any(|path| translation.value(path).is_some()) {
+        // Or keys would change, and with them partitions.
+        translation.set("format.unmasked_keys", true);
+    }
+    translation.carry("message.key.columns", "format.keys", |entries| {
+        entries.split(';').filter(|entry| !entry.trim().is_empty()).map(key_rule).collect::<Result<Vec<_>, _>>()
+    });
+}
+
+fn hashes(translation: &mut Translation) {
+    let algorithms = [("SHA-224", "sha224"), ("SHA-256", "sha256"), ("SHA-384", "sha384"), ("SHA-512", "sha512")];
+    let mut salts = Vec::new();
+    for (key, rest) in translation.under("column.mask.hash.") {
+        let (input, rest) = rest.strip_prefix("v2.").map_or(("java", rest.as_str()), |rest| ("utf8", rest));
+        let Some((algorithm, salt)) = rest.split_once(".with.salt.") else { continue };
+        let rule = |list: &str| Ok((columns(list)?, choice(&algorithms)(algorithm)?));
+        let Some((columns, algorithm)) = translation.parsed(&key, "format.hash", rule) else { continue };
+        let known = salts.iter().position(|known| known == salt).unwrap_or(salts.len());
+        salts.extend((known == salts.len()).then(|| salt.to_owned()));
+        let variable = format!("HASH_SALT_{}", known + 1);
+        translation
+            .notes
+            .push(format!("Set {variable} on every node: it stands for the salt of {}.", columns.join(", ")));
+        translation
+            .notes
+            .push("Debezium cuts a digest to its column's length; give that as `length` to match it.".into());
+        translation.secrets.insert(variable.clone(), (key.clone(), salt.to_owned()));
+        let salt = format!("${{{variable}}}");
+        translation.push("format.hash", toml! { columns = columns salt = salt algorithm = algorithm input = input });
+    }
+}
+
+fn key_rule(entry: &str) -> Result<toml::Table, String> {
+    let (tables, columns) = entry.split_once(':').ok_or(format!("{entry} is not of the form TABLE:COLUMN,COLUMN"))?;
+    let (tables, columns) = (globs::dotted(tables, 2)?, list(columns));
+    match columns.iter().find(|column| column.contains(['.', '*', '(', '[', '|', '\\'])) {
+        Some(column) => Err(format!("a key's columns must be named, and {column} is a regular expression")),
+        None => Ok(toml! { tables = tables columns = columns }),
+    }
+}

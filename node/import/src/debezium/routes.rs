@@ -1,0 +1,179 @@
+//! Keeps topics and keys as they were when several connectors, each with a prefix of its own, become one pipeline.
+//!
+//! The pipeline takes the first connector's prefix and routes. Whether those do for the others is tried on sample
+//! names of each one's tables. Where keys told the connectors apart, the shards are named so that `{shard}` does.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+
+use regex::Regex;
+use toml::{Table, Value, toml};
+
+use crate::translation::Translation;
+use crate::{Handover, Options, fleet};
+
+pub const PREFIX: &str = "format.topic_prefix";
+pub const ROUTES: &str = "format.routes";
+
+#[derive(Clone)]
+struct Naming {
+    prefix: String,
+    routes: Vec<Table>,
+    compiled: RefCell<HashMap<String, Option<Regex>>>,
+}
+
+/// Where a table's records go.
+#[derive(PartialEq)]
+struct Destination {
+    topic: String,
+    /// The name and value of the field that keys gain.
+    key: Option<(Option<Value>, String)>,
+}
+
+impl Naming {
+    fn of(translation: &Translation) -> Self {
+        let routes = translation.value(ROUTES).and_then(Value::as_array).into_iter().flatten();
+        Self {
+            prefix: translation.value(PREFIX).and_then(Value::as_str).unwrap_or_default().to_owned(),
+            routes: routes.filter_map(|route| route.as_table().cloned()).collect(),
+            compiled: RefCell::default(),
+        }
+    }
+
+    /// `regex` and `template` are keys of the route.
+    fn replace(&self, route: &Table, regex: &str, template: &str, name: &str) -> Option<String> {
+        let (regex, mut compiled) = (format!("^(?:{})$", route.get(regex)?.as_str()?), self.compiled.borrow_mut());
+        let groups =
+            compiled.entry(regex).or_insert_with_key(|regex| Regex::new(regex).ok()).as_ref()?.captures(name)?;
+        // In Java, `$1_a` is group 1 and then `_a`.
+        let braced = |template: String, group| template.replace(&format!("${group}"), &format!("${{{group}}}"));
+        let mut replaced = String::new();
+        groups.expand(&(0..10).fold(route.get(template)?.as_str()?.to_owned(), braced), &mut replaced);
+        Some(replaced)
+    }
+
+    /// The first route that matches, and what it makes of the topic.
+    fn route(&self, topic: &str) -> Option<(usize, String)> {
+        self.routes
+            .iter()
+            .enumerate()
+            .find_map(|(index, route)| Some((index, self.replace(route, "regex", "topic", topic)?)))
+    }
+
+    fn destination(&self, table: &str, shard: &str) -> Destination {
+        let original = format!("{}.{table}", self.prefix);
+        let Some((index, topic)) = self.route(&original) else { return Destination { topic: original, key: None } };
+        let route = &self.routes[index];
+        let value =
+            self.replace(route, "key_regex", "key_value", &original).unwrap_or(original).replace("{shard}", shard);
+        Destination {
+            topic,
+            key: (!route.contains_key("unique_keys")).then(|| (route.get("key_field").cloned(), value)),
+        }
+    }
+
+    /// Connect hands one router's topic to the next.
+    fn chains(&self, table: &str) -> bool {
+        self.route(&format!("{}.{table}", self.prefix)).is_some_and(|(index, topic)| {
+            self.routes[index + 1..].iter().any(|later| self.replace(later, "regex", "topic", &topic).is_some())
+        })
+    }
+
+    fn with_key(&self, regex: &str, value: &str) -> Self {
+        let mut changed = self.clone();
+        for route in changed.routes.iter_mut().filter(|route| !route.contains_key("unique_keys")) {
+            route.extend([("key_regex".to_owned(), regex.into()), ("key_value".to_owned(), value.into())]);
+        }
+        changed
+    }
+
+    fn store(&self, translation: &mut Translation) {
+        translation.set(PREFIX, self.prefix.as_str());
+        if !self.routes.is_empty() {
+            translation.set(ROUTES, self.routes.clone());
+        }
+    }
+}
+
+/// Names of the tables that it captures, with each `*` filled in two ways.
+fn samples(translation: &Translation) -> Vec<String> {
+    let fill = |pattern: String| ["0", "1"].map(|name| pattern.replace('`', "").replace('*', name));
+    crate::globs::distinct(fleet::tables(translation).into_iter().flat_map(fill).collect())
+}
+
+pub fn share_topics(translations: &mut [Translation], options: &Options) {
+    for translation in translations.iter_mut() {
+        let naming = Naming::of(translation);
+        if let Some(table) = samples(translation).iter().find(|table| naming.routes.len() > 1 && naming.chains(table)) {
+            translation
+                .refuse("transforms", format!("two routers in turn would move {table}, and only one route does"));
+        }
+    }
+    let first = Naming::of(&translations[0]);
+    match &options.topic_prefix {
+        Some(prefix) => translations.iter_mut().for_each(|translation| translation.set(PREFIX, prefix.as_str())),
+        None if translations.iter().any(|translation| Naming::of(translation).prefix != first.prefix) => {
+            unify(translations, &first);
+        }
+        None => {}
+    }
+    if let Handover::Beside(label) = &options.handover {
+        translations.iter_mut().for_each(|translation| set_apart(translation, label));
+    }
+}
+
+fn unify(translations: &mut [Translation], first: &Naming) {
+    let olds: Vec<Vec<_>> = translations
+        .iter()
+        .map(|translation| {
+            let naming = Naming::of(translation);
+            samples(translation).into_iter().map(|table| (naming.destination(&table, ""), table)).collect()
+        })
+        .collect();
+    let prefixes: Vec<_> = translations.iter().map(|translation| Naming::of(translation).prefix).collect();
+    let key_value = |old: &Vec<(Destination, _)>| old.iter().find_map(|(it, _)| Some(it.key.as_ref()?.1.clone()));
+    let key_values: Vec<_> = olds.iter().map(|old| key_value(old).unwrap_or_default()).collect();
+    // Each is a way to write the routes, and the shards' names that it needs.
+    let candidates = [
+        (first.clone(), &prefixes),
+        (first.with_key(&format!(r"{}\.(.*)", regex::escape(&first.prefix)), "{shard}.$1"), &prefixes),
+        (first.with_key(".*", "{shard}"), &key_values),
+    ];
+    let fits = |(naming, shards): &&(Naming, &Vec<String>)| {
+        olds.iter()
+            .zip(*shards)
+            .all(|(old, shard)| old.iter().all(|(was, table)| naming.destination(table, shard) == *was))
+    };
+    let chosen = candidates.iter().find(fits);
+    for (index, translation) in translations.iter_mut().enumerate() {
+        if chosen.is_none() && prefixes[index] != first.prefix {
+            let why = "shards share their topics, and no routes keep each connector's topics and keys as they are. \
+                       Import each apart, or give --topic-prefix to move all to new topics";
+            translation.refuse("topic.prefix", why);
+        }
+        let (naming, shards) = chosen.unwrap_or(&candidates[0]);
+        naming.store(translation);
+        translation.shard.iter_mut().for_each(|shard| shard.name.clone_from(&shards[index]));
+    }
+    translations[0].notes.push(format!(
+        "Every shard has the prefix {}: in source.name, and in the topics of heartbeats, transactions and schema changes.",
+        first.prefix
+    ));
+}
+
+/// The prefix stays, so that keys and values can be compared with the connector's.
+fn set_apart(translation: &mut Translation, label: &str) {
+    let mut naming = Naming::of(translation);
+    naming.routes.push(toml! { regex = ".*" topic = "$0" unique_keys = false });
+    for topic in naming.routes.iter_mut().filter_map(|route| route.get_mut("topic")) {
+        *topic = format!("{label}.{}", topic.as_str().unwrap_or_default()).into();
+    }
+    naming.store(translation);
+    if let Some(Value::Table(format)) = translation.file.get_mut("format") {
+        format.retain(|key, _| !["heartbeat_interval", "transactions", "schema_changes"].contains(&key));
+    }
+    translation.notes.push(format!(
+        "It starts at the latest change, and puts `{label}.` before each topic. Heartbeats, transactions and schema \
+         changes are off, since their topics cannot be moved."
+    ));
+}

@@ -1,0 +1,119 @@
+//! The server, the tables, and where to start.
+
+use serde_json::Value;
+
+use crate::input::Job;
+use crate::translation::{Shard, Translation, address, choice, number};
+use crate::{Handover, Options, connect, fleet, globs};
+
+const STARTS: &[(&str, &str)] = &[
+    ("initial", "copy"),
+    ("when_needed", "copy"),
+    ("no_data", "latest"),
+    ("schema_only", "latest"),
+    ("recovery", "latest"),
+    ("schema_only_recovery", "latest"),
+    ("never", "earliest"),
+];
+
+pub fn translate(translation: &mut Translation, job: &Job, options: &Options) {
+    translation.set("source.type", "mysql");
+    match translation.get("database.user").map(String::from) {
+        Some(user) => translation.user("database.user", &user, "source.user", "MYSQL_USER"),
+        None => drop(translation.require("database.user", "source.user")),
+    }
+    if let Some(password) = translation.get("database.password").map(String::from) {
+        translation.secret("database.password", &password, "source.password", "MYSQL_PASSWORD");
+    }
+    tables(translation);
+    translation.carry("snapshot.mode", "source.start", choice(STARTS));
+    if translation.get("snapshot.mode") == Some("when_needed") {
+        translation
+            .notes
+            .push("After a purge of unread binlogs a task stops, and `tailrace copy` starts the copy.".into());
+    }
+    if let Handover::Beside(_) = options.handover {
+        translation.set("source.start", "latest");
+    }
+    let modes = ["disabled", "preferred", "required", "verify_ca", "verify_identity"].map(|mode| (mode, mode));
+    translation.carry("database.ssl.mode", "source.tls.mode", choice(&modes));
+
+    let port = translation.parsed("database.port", "source.shards", number).unwrap_or(3306);
+    let start_at = start_at(translation, job, options);
+    let host = translation.require("database.hostname", "source.shards");
+    translation.shard =
+        host.map(|host| Shard { name: fleet::legal_name(&job.name), host: address(&host, port), start_at });
+}
+
+fn tables(translation: &mut Translation) {
+    let mut patterns = |keys: [&str; 2], path, parts| {
+        let key = translation.spelling(&keys);
+        (translation.parsed(&key, path, |list| globs::dotted(list, parts)), key)
+    };
+    let (databases, databases_key) = patterns(["database.include.list", "database.whitelist"], "source.tables", 1);
+    let (tables, tables_key) = patterns(["table.include.list", "table.whitelist"], "source.tables", 2);
+    let (other_databases, _) = patterns(["database.exclude.list", "database.blacklist"], "source.exclude_tables", 1);
+    let (other_tables, _) = patterns(["table.exclude.list", "table.blacklist"], "source.exclude_tables", 2);
+
+    let (databases, mut included) = (databases.unwrap_or(vec!["*".into()]), Vec::new());
+    for pattern in tables.unwrap_or(vec!["*.*".into()]) {
+        let (database, table) = pattern.split_once('.').unwrap_or_default();
+        for allowed in &databases {
+            match globs::overlap(allowed, database) {
+                Ok(both) => included.extend(both.map(|database| spelled(&format!("{database}.{table}")))),
+                Err(why) => translation.refuse(&databases_key, why),
+            }
+        }
+    }
+    if included.is_empty() {
+        translation.refuse(&tables_key, format!("none of its tables is in a database of {databases_key}"));
+    }
+    translation.set("source.tables", globs::distinct(included));
+    let whole_databases = other_databases.into_iter().flatten().map(|database| format!("{database}.*"));
+    for pattern in whole_databases.chain(other_tables.into_iter().flatten()) {
+        translation.push("source.exclude_tables", spelled(&pattern));
+    }
+    translation.notes.push("Case counts in the patterns of tables, as it does not in Debezium.".into());
+}
+
+fn spelled(pattern: &str) -> String {
+    if pattern.contains([',', '%', '\\']) { format!("`{}`", pattern.replace('.', "`.`")) } else { pattern.to_owned() }
+}
+
+fn start_at(translation: &mut Translation, job: &Job, options: &Options) -> Option<toml::Value> {
+    let prefix = translation.get(&translation.spelling(&["topic.prefix", "database.server.name"]))?.to_owned();
+    let entries = connect::offsets(translation, job, options);
+    let own: Vec<_> = entries.iter().filter(|entry| entry["partition"]["server"] == *prefix).collect();
+    let offset = match own[..] {
+        _ if entries.is_empty() => return None,
+        [entry] => &entry["offset"],
+        _ => {
+            translation
+                .refuse("offsets", format!("there are {} for the server {prefix}, where one is needed", own.len()));
+            return None;
+        }
+    };
+    let is_true = |value: &Value| *value == true || *value == "true";
+    let snapshot = &offset["snapshot"];
+    if (is_true(snapshot) || *snapshot == "INITIAL" || *snapshot == "BLOCKING")
+        && !is_true(&offset["snapshot_completed"])
+    {
+        translation.refuse("offsets", "the connector stopped during a snapshot; let it finish, or give --no-offsets");
+    }
+    if let Some(tables) = offset["incremental_snapshot_collections"].as_str() {
+        translation
+            .notes
+            .push(format!("{} left an incremental snapshot unfinished; `tailrace copy` {tables}", job.name));
+    }
+    let mut start = toml::Table::new();
+    for field in ["file", "pos", "gtids", "event", "row"] {
+        let whole = offset[field].as_i64();
+        let value = whole.map(toml::Value::from).or_else(|| offset[field].as_str().map(toml::Value::from));
+        start.extend(value.map(|value| (field.to_owned(), value)));
+    }
+    if !start.contains_key("file") || !start.contains_key("pos") {
+        translation.refuse("offsets", "it has no file and pos, so it is not a MySQL connector's");
+    }
+    translation.record("offsets", crate::Verdict::Translated, "source.start_at");
+    Some(start.into())
+}

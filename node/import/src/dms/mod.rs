@@ -1,0 +1,81 @@
+//! A DMS task from MySQL to Kinesis or Kafka.
+
+mod documents;
+mod source;
+mod target;
+
+pub use documents::Documents;
+
+use crate::Options;
+use crate::input::Job;
+use crate::translation::{Translation, choice, flag, text};
+
+const NOT_NEEDED: &[(&str, &str)] = &[
+    (
+        "*Arn *.EndpointIdentifier *.EndpointType *.EngineDisplayName *.Status *.KmsKeyId *.IsReadOnly *.ExternalId Tags \
+         *.Tags Status StopReason LastFailureMessage ReplicationTask*Date ReplicationTaskStats.* ResourceIdentifier",
+        "it describes DMS's own resources",
+    ),
+    (
+        "TargetMetadata.Parallel* FullLoadSettings.MaxFullLoadSubTasks",
+        "Tailrace sends as fast as the target takes records, and a cap would only slow it down",
+    ),
+    ("TargetMetadata.*Lob*", "large values are always sent whole"),
+    (
+        "FullLoadSettings.* TargetMetadata.BatchApplyEnabled TargetMetadata.LoadMaxFileSize ChangeProcessingTuning.* \
+         StreamBufferSettings.*",
+        "Tailrace sizes its own batches, and prepares no tables",
+    ),
+    ("ControlTablesSettings.* TargetMetadata.TaskRecoveryTableEnabled", "there are no control tables"),
+    ("Logging.* TTSettings.*", "Tailrace has a log and metrics of its own"),
+    (
+        "ErrorBehavior.* FailTaskWhenCleanTaskResourceFailed",
+        "a task retries what may pass, and stops rather than skip a change",
+    ),
+    ("ValidationSettings.*", "DMS does not validate streams"),
+];
+
+const FIXED: &[(&str, &str)] = &[
+    ("TargetMetadata.SupportLobs", "true"),
+    ("FullLoadSettings.StopTaskCachedChangesApplied", "false"),
+    ("FullLoadSettings.StopTaskCachedChangesNotApplied", "false"),
+    ("ChangeProcessingDdlHandlingPolicy.HandleSourceTableDropped", "true"),
+    ("ChangeProcessingDdlHandlingPolicy.HandleSourceTableTruncated", "true"),
+    ("ChangeProcessingDdlHandlingPolicy.HandleSourceTableAltered", "true"),
+    ("LoopbackPreventionSettings.EnableLoopbackPrevention", "false"),
+];
+
+pub fn translate(translation: &mut Translation, job: &Job, options: &Options) {
+    translation.take("ReplicationTaskIdentifier", "name");
+    source::translate(translation, job, options);
+    table_mappings(translation);
+    translation.set("format.type", "dms");
+    target::translate(translation, options);
+    before_image(translation);
+    FIXED.iter().for_each(|(key, only)| translation.fixed(key, only));
+    translation.refuse_all(&[("CdcStopPosition", "a pipeline runs until it is paused")]);
+    translation.not_needed(NOT_NEEDED);
+}
+
+/// They are DMS's own language in a pipeline too. Their `${column}` is no reference to a secret.
+fn table_mappings(translation: &mut Translation) {
+    let Some(mappings) = translation.get("TableMappings").map(String::from) else {
+        return translation.refuse("TableMappings", "it is missing; add the file with the task's rules");
+    };
+    match serde_json::from_str::<serde_json::Value>(&mappings) {
+        Ok(rules) => translation.set("table_mappings.json", format!("{rules:#}\n")),
+        Err(error) => translation.refuse("TableMappings", format!("it is not valid JSON: {error}")),
+    }
+    translation.record("TableMappings", crate::Verdict::Translated, "table_mappings.json");
+}
+
+fn before_image(translation: &mut Translation) {
+    if translation.parsed("BeforeImageSettings.EnableBeforeImage", "format.before_image", flag) != Some(true) {
+        return translation.not_needed(&[("BeforeImageSettings.*", "before images are off")]);
+    }
+    let (name, path) = ("BeforeImageSettings.FieldName", "format.before_image.field_name");
+    translation.require(name, path);
+    translation.carry(name, path, text);
+    let filters = ["pk-only", "non-lob", "all"].map(|filter| (filter, filter));
+    translation.carry("BeforeImageSettings.ColumnFilter", "format.before_image.column_filter", choice(&filters));
+}

@@ -1,0 +1,109 @@
+//! Makes one pipeline of several translations, which may differ only in their hosts, positions and tables.
+
+use std::collections::BTreeMap;
+
+use toml::{Table, Value};
+
+use crate::report::Verdict;
+use crate::translation::{Shard, Translation};
+use crate::{Handover, Options, globs};
+
+const TABLES: &str = "source.tables";
+
+/// What cannot be shared is refused in the translation that differs from the first.
+pub fn merge(translations: &mut [Translation], options: &Options) -> Table {
+    let name = options.name.clone().unwrap_or_else(|| match &options.handover {
+        Handover::Beside(label) => format!("{}-{label}", common_name(translations)),
+        _ => common_name(translations),
+    });
+    share_tables(translations);
+    let Some((first, others)) = translations.split_first_mut() else { return Table::new() };
+    others.iter_mut().for_each(|other| refuse_differences(first, other));
+
+    let mut file = Table::from_iter([("name".to_owned(), name.into())]);
+    for section in ["source", "table_mappings", "format", "sink"] {
+        file.extend(first.file.get(section).map(|value| (section.to_owned(), value.clone())));
+    }
+    let (shards, start_at) = shards(translations);
+    if let Some(Value::Table(source)) = file.get_mut("source") {
+        let parts = [("shards", shards), ("start_at", start_at)].into_iter().filter(|(_, part)| !part.is_empty());
+        source.extend(parts.map(|(key, part)| (key.to_owned(), part.into())));
+    }
+    file
+}
+
+/// As a pipeline or a shard may be named.
+pub fn legal_name(name: &str) -> String {
+    let is_legal = |letter: char| letter.is_ascii_alphanumeric() || "-_.".contains(letter);
+    name.chars().map(|letter| if is_legal(letter) { letter } else { '-' }).take(80).collect()
+}
+
+/// `shop` for `shop-s1` and `shop-s2`.
+fn common_name(translations: &[Translation]) -> String {
+    let first = legal_name(&translations[0].name);
+    let ends = first.match_indices(['-', '_', '.']).map(|(at, _)| at).chain([first.len()]);
+    let is_shared =
+        |end: &usize| *end > 0 && translations.iter().all(|it| legal_name(&it.name).starts_with(&first[..*end]));
+    first[..ends.rev().find(is_shared).unwrap_or(first.len())].to_owned()
+}
+
+pub fn tables(translation: &Translation) -> Vec<String> {
+    let patterns = translation.value(TABLES).and_then(Value::as_array).into_iter().flatten();
+    patterns.filter_map(|pattern| pattern.as_str().map(String::from)).collect()
+}
+
+/// Shards often hold databases of different names.
+fn share_tables(translations: &mut [Translation]) {
+    let all = globs::distinct(translations.iter().flat_map(tables).collect());
+    if translations.iter().any(|translation| translation.value(TABLES).is_some() && tables(translation) != all) {
+        translations[0]
+            .notes
+            .push("The connectors' tables differ; every shard now captures all that it has of them.".into());
+        translations.iter_mut().for_each(|translation| translation.set(TABLES, all.clone()));
+    }
+}
+
+fn refuse_differences(first: &Translation, other: &mut Translation) {
+    let why = format!("it is not as in {}, and shards share it; make them agree, or import each apart", first.name);
+    let mut paths = Vec::new();
+    differences(&first.file, &other.file, "", &mut paths);
+    for path in paths {
+        let became = |it: &&(Verdict, String)| it.0 == Verdict::Translated && it.1.replace('"', "") == path;
+        let setting = other.outcomes.iter().chain(&first.outcomes).find(|(_, outcome)| became(outcome));
+        other.refuse(&setting.map_or(path.clone(), |(key, _)| key.clone()), &why);
+    }
+    for (variable, (key, value)) in other.secrets.clone() {
+        if first.secrets.get(&variable).is_some_and(|(_, ours)| *ours != value) {
+            other.refuse(&key, &why);
+        }
+    }
+}
+
+fn differences(ours: &Table, theirs: &Table, above: &str, paths: &mut Vec<String>) {
+    for key in ours.keys().chain(theirs.keys().filter(|key| !ours.contains_key(*key))) {
+        match (ours.get(key), theirs.get(key)) {
+            (Some(Value::Table(ours)), Some(Value::Table(theirs))) => {
+                differences(ours, theirs, &format!("{above}{key}."), paths)
+            }
+            (ours, theirs) if ours != theirs => paths.push(format!("{above}{key}")),
+            _ => {}
+        }
+    }
+}
+
+/// `[source.shards]` and `[source.start_at]`.
+fn shards(translations: &mut [Translation]) -> (Table, Table) {
+    let (mut shards, mut starts, mut readers) = (Table::new(), Table::new(), BTreeMap::new());
+    for translation in translations {
+        let Some(Shard { name, host, start_at }) = translation.shard.take() else { continue };
+        if let Some(other) = readers.insert(host.clone(), translation.name.clone()) {
+            translation
+                .refuse("host", format!("{other} reads {host} too, and a server is one shard; import each apart"));
+        }
+        if shards.insert(name.clone(), vec![host.clone()].into()).is_some() {
+            translation.refuse("name", format!("another shard is also named {name}; import each apart"));
+        }
+        starts.extend(start_at.map(|start_at| (host, start_at)));
+    }
+    (shards, starts)
+}

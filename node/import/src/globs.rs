@@ -1,0 +1,137 @@
+//! Regular expressions as patterns whose only wildcard is `*`. One that no list of patterns equals is refused, since a
+//! wider pattern would publish what was meant to stay out.
+
+use regex_syntax::hir::{Class, Hir, HirKind, Repetition};
+use wildmatch::WildMatch;
+
+const MOST_PATTERNS: usize = 4096;
+
+/// A lone `.` is taken for a dot, which is what people mean by it.
+pub fn globs(regex: &str) -> Result<Vec<String>, String> {
+    let parsed = regex_syntax::parse(regex.trim_start_matches("(?i)")).ok();
+    let mut globs = parsed.as_ref().and_then(expand).ok_or_else(|| {
+        format!(
+            "no list of names with * equals {regex}; with --set, list the names, or write .* for the part that varies"
+        )
+    })?;
+    for glob in &mut globs {
+        while glob.contains("**") {
+            *glob = glob.replace("**", "*");
+        }
+    }
+    Ok(globs)
+}
+
+/// One of Debezium's lists, as patterns of `parts` names with dots between them.
+pub fn dotted(list: &str, parts: usize) -> Result<Vec<String>, String> {
+    let mut patterns = Vec::new();
+    let regexes = list.replace("\\,", "\0");
+    for regex in regexes.split(',').map(|regex| regex.trim().replace('\0', ",")).filter(|regex| !regex.is_empty()) {
+        let spread: Vec<_> = globs(&regex)?.iter().flat_map(|glob| spread(glob, parts)).collect();
+        if spread.is_empty() {
+            let form = ["DATABASE", "TABLE", "COLUMN"][..parts].join(".");
+            return Err(format!("{regex} matches no name of the form {form}"));
+        }
+        patterns.extend(spread);
+    }
+    Ok(distinct(patterns))
+}
+
+pub fn distinct(mut patterns: Vec<String>) -> Vec<String> {
+    let mut seen = std::collections::BTreeSet::new();
+    patterns.retain(|pattern| seen.insert(pattern.clone()));
+    patterns
+}
+
+/// In a regular expression `.*` runs across dots, so with too few of them any star may hold the others.
+fn spread(glob: &str, parts: usize) -> Vec<String> {
+    match glob.split('.').count() {
+        count if count > parts || glob.split('.').any(str::is_empty) => Vec::new(),
+        count if count == parts => vec![glob.to_owned()],
+        _ => {
+            let wider = glob.match_indices('*').map(|(at, _)| format!("{}*.{}", &glob[..at], &glob[at..]));
+            wider.flat_map(|glob| spread(&glob, parts)).collect()
+        }
+    }
+}
+
+fn expand(hir: &Hir) -> Option<Vec<String>> {
+    let expanded = match hir.kind() {
+        HirKind::Empty | HirKind::Look(_) => vec![String::new()],
+        HirKind::Literal(bytes) => vec![str::from_utf8(&bytes.0).ok().filter(|text| !text.contains('*'))?.to_owned()],
+        HirKind::Class(_) if is_any_but(hir, '\n') => vec![".".into()],
+        HirKind::Class(Class::Unicode(class)) => {
+            // Java's \d holds only ASCII digits.
+            let digits = regex_syntax::parse(r"\d").is_ok_and(|digits| digits == *hir);
+            let letters = class.iter().flat_map(|range| range.start()..=range.end());
+            letters.take(if digits { 10 } else { MOST_PATTERNS + 1 }).map(String::from).collect()
+        }
+        HirKind::Class(Class::Bytes(_)) => return None,
+        HirKind::Capture(group) => expand(&group.sub)?,
+        HirKind::Repetition(Repetition { min: 0 | 1, max: None, sub, .. }) => {
+            (is_any_but(sub, '\n') || is_any_but(sub, '.')).then(|| vec!["*".into()])?
+        }
+        HirKind::Repetition(Repetition { min, max, sub, .. }) => {
+            let (once, max) = (expand(sub)?, max.filter(|max| *max <= 64)?);
+            let times = |count| std::iter::repeat_n(&once, count as usize).try_fold(vec![String::new()], product);
+            (*min..=max).map(times).collect::<Option<Vec<_>>>()?.concat()
+        }
+        HirKind::Concat(parts) => parts.iter().try_fold(vec![String::new()], |all, it| product(all, &expand(it)?))?,
+        HirKind::Alternation(options) => options.iter().map(expand).collect::<Option<Vec<_>>>()?.concat(),
+    };
+    (expanded.len() <= MOST_PATTERNS).then_some(expanded)
+}
+
+fn product(starts: Vec<String>, ends: &Vec<String>) -> Option<Vec<String>> {
+    let joined = starts.iter().flat_map(|start| ends.iter().map(move |end| format!("{start}{end}")));
+    (starts.len() * ends.len() <= MOST_PATTERNS).then(|| joined.collect())
+}
+
+fn is_any_but(hir: &Hir, letter: char) -> bool {
+    *hir == Hir::dot(regex_syntax::hir::Dot::AnyCharExcept(letter))
+}
+
+/// The pattern of the names that both match, if there are any.
+pub fn overlap(one: &str, other: &str) -> Result<Option<String>, String> {
+    let holds = |wide: &str, narrow: &str| WildMatch::new_case_insensitive(wide).matches(narrow);
+    let start = |glob: &str| glob.split('*').next().unwrap_or_default().to_lowercase();
+    if holds(one, other) {
+        Ok(Some(other.to_owned()))
+    } else if holds(other, one) {
+        Ok(Some(one.to_owned()))
+    } else if !one.contains('*') || !other.contains('*') {
+        Ok(None)
+    } else if start(one).starts_with(&start(other)) || start(other).starts_with(&start(one)) {
+        Err(format!("no one pattern says which databases match both {one} and {other}; with --set, name them"))
+    } else {
+        Ok(None)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lists_become_patterns_of_the_same_names() {
+        for (list, parts, expected) in [
+            (r"shop.orders, shop\.order_.*", 2, "shop.orders shop.order_*"),
+            (r"^shop\.(a|b[12])$,(?i)x.items?", 2, "shop.a shop.b1 shop.b2 x.item x.items"),
+            (r"shop..+,[^.]+\.audit", 2, "shop.* *.audit"),
+            (r"shop.*", 2, "shop*.*"),
+            (r".*\.password", 3, "*.*.password"),
+            (r".*_tmp.*", 2, "*.*_tmp* *_tmp*.*"),
+            (r"s[01]{1\,2}", 1, "s0 s1 s00 s01 s10 s11"),
+        ] {
+            assert_eq!(dotted(list, parts).unwrap().join(" "), expected, "{list}");
+        }
+        assert_eq!(dotted(r"shop_\d{2}\.t", 2).unwrap().len(), 100);
+    }
+
+    #[test]
+    fn what_patterns_cannot_say_is_refused() {
+        for regex in [r"shop_\d+\.t", r"shop\.(?!tmp).*", r"shop\.\w", "orders", r"a\.b\.c", r"a\.\*", "(", r"\d{60}"] {
+            assert!(dotted(regex, 2).unwrap_err().contains(regex), "{regex}");
+        }
+    }
+}

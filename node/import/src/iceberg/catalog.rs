@@ -1,0 +1,76 @@
+//! `iceberg.catalog.*`
+
+use crate::translation::{Translation, choice, flag, text};
+
+const TYPES: &[(&str, &str)] = &[
+    ("rest", "rest"),
+    ("glue", "glue"),
+    ("hadoop", "folder"),
+    ("org.apache.iceberg.rest.RESTCatalog", "rest"),
+    ("org.apache.iceberg.aws.glue.GlueCatalog", "glue"),
+    ("org.apache.iceberg.hadoop.HadoopCatalog", "folder"),
+];
+
+const PLAIN: &[(&str, &str)] = &[
+    ("warehouse", "sink.warehouse"),
+    ("uri", "sink.catalog.uri"),
+    ("glue.endpoint", "sink.catalog.uri"),
+    ("prefix", "sink.catalog.prefix"),
+    ("oauth2-server-uri", "sink.catalog.oauth2_uri"),
+    ("scope", "sink.catalog.scope"),
+    ("glue.id", "sink.catalog.catalog_id"),
+    ("rest.signing-region", "sink.aws.region"),
+    ("client.assume-role.region", "sink.aws.region"),
+    ("client.region", "sink.aws.region"),
+    ("client.assume-role.arn", "sink.aws.role_arn"),
+    ("s3.endpoint", "sink.aws.s3_endpoint"),
+];
+
+fn key(name: &str) -> String {
+    format!("iceberg.catalog.{name}")
+}
+
+pub fn translate(translation: &mut Translation) {
+    let kind = translation.spelling(&[&key("type"), &key("catalog-impl")]);
+    if translation.get(&kind).is_none() {
+        translation.refuse(&kind, "without it the catalog is Hive's, and Tailrace has only rest, glue and hadoop");
+    }
+    translation.carry(&kind, "sink.catalog.type", choice(TYPES));
+    PLAIN.iter().for_each(|(name, path)| translation.carry(&key(name), path, text));
+
+    if let Some(token) = translation.get(&key("token")).map(String::from) {
+        translation.secret(&key("token"), &token, "sink.catalog.token", "CATALOG_TOKEN");
+    }
+    if let Some(credential) = translation.get(&key("credential")).map(String::from) {
+        let (setting, id) = (key("credential"), "sink.catalog.client_id");
+        let mut secret = credential.as_str();
+        if credential.contains("${") {
+            // What it refers to holds both.
+            secret = "";
+            translation.secret(&setting, "", id, "CATALOG_CLIENT_ID");
+        } else if let Some((name, rest)) = credential.split_once(':') {
+            secret = rest;
+            translation.user(&setting, name, id, "CATALOG_CLIENT_ID");
+        }
+        translation.secret(&setting, secret, "sink.catalog.client_secret", "CATALOG_CLIENT_SECRET");
+    }
+    let sigv4 = "sink.catalog.sigv4";
+    if translation.parsed(&key("rest.sigv4-enabled"), sigv4, flag) == Some(true) {
+        translation.set(sigv4, "execute-api");
+        translation.carry(&key("rest.signing-name"), sigv4, text);
+    }
+
+    let keys = "iceberg.catalog.*.access-key-id iceberg.catalog.*.secret-access-key iceberg.catalog.*.session-token";
+    if translation.under("iceberg.catalog.").iter().any(|(_, name)| name.ends_with("access-key-id")) {
+        translation
+            .notes
+            .push("Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY on every node, or give it a role.".into());
+    }
+    translation.not_needed(&[
+        (keys, "AWS's usual chain of credentials applies"),
+        ("iceberg.catalog", "a catalog needs no name"),
+        ("iceberg.catalog.io-impl iceberg.catalog.client.factory", "the warehouse's address says how to reach it"),
+        ("iceberg.catalog.s3.path-style-access", "an endpoint of your own is always addressed by path"),
+        ("iceberg.catalog.s3.staging-dir iceberg.catalog.http-client.*", "Tailrace tunes its own client"),
+    ]);
+}

@@ -1,0 +1,133 @@
+//! Which tables records go to, and how new ones are made.
+
+use toml::{Table, toml};
+
+use crate::report::Verdict;
+use crate::translation::{Translation, flag, list, text};
+use crate::{Handover, Options, connect};
+
+const ROUTES: &str = "sink.routes";
+const FIELD: &str = "iceberg.tables.route-field";
+const AS_IN_SOURCE: &str = "{database}.{table}";
+
+pub fn translate(translation: &mut Translation, options: &Options) {
+    let target = target(translation);
+    let is_dynamic = translation.parsed("iceberg.tables.dynamic-enabled", ROUTES, flag) == Some(true);
+    let mut routes = if is_dynamic { dynamic(translation, target) } else { listed(translation, &target) };
+    let mut mark = String::new();
+    if let Handover::Beside(label) = &options.handover {
+        mark = format!("{label}_");
+        if routes.iter().any(|route| route["table"].as_str() == Some("{value}")) {
+            translation
+                .refuse(FIELD, "its values name the tables, so --beside cannot move them; use another warehouse");
+        }
+        translation
+            .notes
+            .push(format!("It reads the topics from their start, into namespaces that start with {mark}."));
+    }
+    for route in &mut routes {
+        route["table"] = format!("{mark}{}", route["table"].as_str().unwrap_or_default()).into();
+    }
+    match &routes[..] {
+        [only] if only.len() == 1 && only["table"].as_str() == Some(AS_IN_SOURCE) => {}
+        [only] if only.len() == 1 => translation.set("sink.table", only["table"].clone()),
+        _ => translation.set(ROUTES, routes),
+    }
+    creation(translation, &mark);
+}
+
+/// What the transform puts in `_cdc.target`.
+fn target(translation: &mut Translation) -> String {
+    let mut target = None;
+    for (class, prefix) in connect::transforms(translation) {
+        if class == "DebeziumTransform" {
+            let pattern = translation.take(&format!("{prefix}cdc.target.pattern"), "sink.table");
+            target = Some(pattern.map_or(AS_IN_SOURCE.into(), |pattern| pattern.replace("{db}", "{database}")));
+        } else {
+            connect::refuse_transform(translation, &class, &prefix);
+        }
+    }
+    target.unwrap_or_else(|| {
+        translation
+            .refuse("transforms", "Tailrace reads Debezium's records as DebeziumTransform does, and it has none");
+        AS_IN_SOURCE.into()
+    })
+}
+
+fn column(translation: &mut Translation, field: String) -> String {
+    if field.contains('.') {
+        translation.refuse(FIELD, "a route can look at a column, at _cdc.source, or at the usual _cdc.target");
+    }
+    field
+}
+
+fn dynamic(translation: &mut Translation, target: String) -> Vec<Table> {
+    let Some(field) = translation.require(FIELD, ROUTES) else { return Vec::new() };
+    let table = match field.as_str() {
+        "_cdc.target" => target.to_lowercase(),
+        "_cdc.source" => AS_IN_SOURCE.into(),
+        _ => {
+            let field = column(translation, field);
+            return vec![toml! { field = field table = "{value}" }];
+        }
+    };
+    let note = "The sink put tables' names in lower case, and Tailrace does so only in Glue; route any with capitals.";
+    translation.notes.push(note.into());
+    vec![toml! { table = table }]
+}
+
+fn listed(translation: &mut Translation, target: &str) -> Vec<Table> {
+    let tables = translation.require("iceberg.tables", ROUTES).map_or(Vec::new(), |tables| list(&tables));
+    let Some(field) = translation.take(FIELD, ROUTES) else {
+        translation.not_needed(&[("iceberg.table.*.route-regex", "the sink ignores it without a route-field")]);
+        return tables.into_iter().map(|table| toml! { table = table }).collect();
+    };
+    let names_source = field == "_cdc.source" || field == "_cdc.target" && target == AS_IN_SOURCE;
+    let field = (!names_source).then(|| column(translation, field));
+    let route = |table: String| {
+        let regex = translation.require(&format!("iceberg.table.{table}.route-regex"), ROUTES)?;
+        Some(match field.clone() {
+            Some(field) => toml! { field = field matches = regex table = table },
+            None => toml! { source = regex table = table },
+        })
+    };
+    tables.into_iter().filter_map(route).collect()
+}
+
+fn creation(translation: &mut Translation, mark: &str) {
+    translation.carry("iceberg.tables.default-partition-by", "sink.partition_by", terms);
+    translation.fixed("iceberg.tables.default-commit-branch", "main");
+    for (key, rest) in translation.under("iceberg.table.") {
+        match rest.rsplit_once('.') {
+            Some((table, "partition-by")) => {
+                let Some(terms) = translation.parsed(&key, "sink.tables", terms) else { continue };
+                let name = format!("{mark}{table}");
+                translation.push("sink.tables", toml! { name = name partition_by = terms });
+            }
+            Some((_, "commit-branch")) => translation.fixed(&key, "main"),
+            _ => {}
+        }
+    }
+    for prefix in ["iceberg.tables.auto-create-props.", "iceberg.tables.write-props."] {
+        for (key, property) in translation.under(prefix) {
+            match property.as_str() {
+                "format-version" => translation.fixed(&key, "2"),
+                "write.format.default" => translation.fixed(&key, "parquet"),
+                "write.target-file-size-bytes" => {
+                    translation.record(&key, Verdict::NotNeeded, "see sink.upkeep.file_size")
+                }
+                _ => translation.carry(&key, &format!("sink.properties/{property}"), text),
+            }
+        }
+    }
+}
+
+/// A comma within brackets, as in `bucket(id, 16)`, parts nothing.
+fn terms(text: &str) -> Result<Vec<String>, String> {
+    let mut depth = 0;
+    let is_separator = |letter| {
+        depth += i32::from(letter == '(') - i32::from(letter == ')');
+        letter == ',' && depth == 0
+    };
+    Ok(text.split(is_separator).map(|term| term.trim().to_owned()).filter(|term| !term.is_empty()).collect())
+}

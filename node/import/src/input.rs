@@ -1,0 +1,164 @@
+//! What users have: connectors, their offsets, a worker's settings and DMS's documents, each told by its content.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use java_properties::PropertiesIter;
+use serde_json::Value;
+
+use crate::dms::Documents;
+
+pub const LARGEST_INPUT: usize = 64 << 20;
+pub const CLASS: &str = "connector.class";
+
+pub type Settings = BTreeMap<String, String>;
+
+/// A connector or a DMS task.
+#[derive(Debug, Default)]
+pub struct Job {
+    pub name: String,
+    pub settings: Settings,
+    pub is_dms: bool,
+    /// Those of the Connect worker that runs it.
+    pub worker: Settings,
+    /// As its Connect cluster says.
+    pub is_running: bool,
+    /// The entries of Connect's offsets API, if it was asked.
+    pub offsets: Option<Vec<Value>>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Debezium,
+    Iceberg,
+    Dms,
+    Other,
+}
+
+impl Job {
+    pub fn kind(&self) -> Kind {
+        match self.settings.get(CLASS).and_then(|class| class.rsplit('.').next()) {
+            _ if self.is_dms => Kind::Dms,
+            Some("MySqlConnector" | "MySql") => Kind::Debezium,
+            Some("IcebergSinkConnector" | "IcebergSink") => Kind::Iceberg,
+            _ => Kind::Other,
+        }
+    }
+
+    pub fn described(&self) -> String {
+        format!("connector {} ({})", self.name, self.settings.get(CLASS).map_or("", String::as_str))
+    }
+
+    fn owns(&self, entry: &Value) -> bool {
+        let prefix = ["topic.prefix", "database.server.name"].iter().find_map(|key| self.settings.get(*key));
+        match self.kind() {
+            Kind::Iceberg => entry["partition"]["kafka_topic"].is_string(),
+            _ => prefix.is_some_and(|prefix| entry["partition"]["server"] == **prefix),
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Inputs {
+    pub(crate) connectors: Vec<Job>,
+    offsets: Vec<Value>,
+    worker: Option<Settings>,
+    dms: Documents,
+}
+
+impl Inputs {
+    pub fn add_file(&mut self, path: &Path) -> Result<()> {
+        let mut add = || {
+            let mut bytes = Vec::new();
+            std::fs::File::open(path)?.take(LARGEST_INPUT as u64 + 1).read_to_end(&mut bytes)?;
+            ensure!(bytes.len() <= LARGEST_INPUT, "it is larger than 64 MiB");
+            // It heeds a byte order mark, such as PowerShell's `>` writes.
+            let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+            ensure!(!is_malformed, "it is not UTF-8 text; save it as UTF-8");
+            self.add_text(&path.file_stem().unwrap_or_default().to_string_lossy(), &text)
+        };
+        add().with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    /// `name` is for a connector that gives none.
+    pub fn add_text(&mut self, name: &str, text: &str) -> Result<()> {
+        if text.trim_start().starts_with(['{', '[']) {
+            let mut documents = serde_json::Deserializer::from_str(text).into_iter();
+            return documents.try_for_each(|json| self.add_json(name, &json.context("it is not valid JSON")?));
+        }
+        let mut settings = Settings::new();
+        PropertiesIter::new_with_encoding(text.as_bytes(), encoding_rs::UTF_8)
+            .read_into(|key, value| drop(settings.insert(key, value.trim().to_owned())))
+            // Its own message may quote a password.
+            .map_err(|error| anyhow!("line {} is not a Java property", error.line_number().unwrap_or_default()))?;
+        if settings.contains_key(CLASS) {
+            self.add_connector(name, settings);
+        } else if settings.contains_key("bootstrap.servers") {
+            ensure!(self.worker.replace(settings).is_none(), "it is a second worker's settings; give one");
+        } else {
+            bail!("it is neither JSON, nor properties with connector.class or a worker's bootstrap.servers");
+        }
+        Ok(())
+    }
+
+    fn add_json(&mut self, name: &str, json: &Value) -> Result<()> {
+        if let Some(items) = json.as_array() {
+            items.iter().try_for_each(|item| self.add_json(name, item))?;
+        } else if json.get(CLASS).is_some() {
+            self.add_connector(name, flatten(json));
+        } else if json["config"].get(CLASS).is_some() {
+            self.add_connector(
+                json["name"].as_str().filter(|own| !own.is_empty()).unwrap_or(name),
+                flatten(&json["config"]),
+            );
+        } else if let Some(entries) = json["offsets"].as_array() {
+            ensure!(!entries.is_empty(), "it holds no offset; leave it out to start afresh");
+            self.offsets.extend(entries.iter().cloned());
+        } else if let Some(listed) = json.as_object().filter(|all| all.values().any(|it| it["info"].is_object())) {
+            listed.iter().try_for_each(|(name, expanded)| self.add_json(name, &expanded["info"]))?;
+        } else if !self.dms.add(json)? {
+            bail!("it holds no connector (with connector.class), no offsets, and no task or endpoint of DMS");
+        }
+        Ok(())
+    }
+
+    pub(crate) fn add_connector(&mut self, name: &str, settings: Settings) {
+        let name = settings.get("name").filter(|own| !own.is_empty()).map_or(name, String::as_str).trim().to_owned();
+        self.connectors.push(Job { name, settings, ..Job::default() });
+    }
+
+    pub(crate) fn jobs(self) -> Result<Vec<Job>> {
+        let mut jobs = self.connectors;
+        for entry in self.offsets {
+            let mut owners = jobs.iter_mut().filter(|job| job.owns(&entry));
+            match (owners.next(), owners.next()) {
+                (Some(owner), None) => owner.offsets.get_or_insert_default().push(entry),
+                (None, _) => bail!("the offset of {} belongs to none of the connectors", entry["partition"]),
+                _ => bail!("the offset of {} fits several connectors; import from Connect's URL", entry["partition"]),
+            }
+        }
+        jobs.iter_mut().for_each(|job| job.worker = self.worker.clone().unwrap_or_default());
+        jobs.extend(self.dms.jobs()?);
+        jobs.sort_by(|a, b| a.name.cmp(&b.name));
+        if let Some(pair) = jobs.windows(2).find(|pair| pair[0].name == pair[1].name) {
+            bail!("{} is given twice; give each once, under a name of its own", pair[0].name);
+        }
+        Ok(jobs)
+    }
+}
+
+/// An object's values as text, under the dotted paths of their keys.
+pub fn flatten(json: &Value) -> Settings {
+    let mut settings = Settings::new();
+    for (key, value) in json.as_object().into_iter().flatten() {
+        match value {
+            Value::Object(_) => settings.extend(flatten(value).into_iter().map(|it| (format!("{key}.{}", it.0), it.1))),
+            Value::String(text) => drop(settings.insert(key.clone(), text.trim().to_owned())),
+            Value::Null => drop(settings.insert(key.clone(), String::new())),
+            other => drop(settings.insert(key.clone(), other.to_string())),
+        }
+    }
+    settings
+}

@@ -1,0 +1,100 @@
+//! The result of an import, with what became of each setting.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+
+use serde::Serialize;
+
+use crate::translation::Translation;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Translated,
+    NotNeeded,
+    Refused,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Outcome {
+    pub setting: String,
+    pub verdict: Verdict,
+    /// What it became, or why not.
+    pub detail: String,
+    /// The connectors or tasks of which this holds.
+    pub of: Vec<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Imported {
+    /// The file's text, unless a setting was refused.
+    pub pipeline: Option<String>,
+    pub settings: Vec<Outcome>,
+    /// What is left to do or to know.
+    pub notes: Vec<String>,
+    #[serde(skip)]
+    jobs: usize,
+}
+
+impl Imported {
+    pub(crate) fn new(file: &toml::Table, translations: &[Translation], mut notes: Vec<String>) -> Self {
+        let mut grouped = BTreeMap::<_, Vec<String>>::new();
+        for translation in translations {
+            for (setting, (verdict, detail)) in &translation.outcomes {
+                let of = grouped.entry((*verdict, without_salt(setting), detail.clone())).or_default();
+                of.extend((of.last() != Some(&translation.name)).then(|| translation.name.clone()));
+            }
+        }
+        let settings: Vec<_> = grouped
+            .into_iter()
+            .map(|((verdict, setting, detail), of)| Outcome { setting, verdict, detail, of })
+            .collect();
+        let mut seen = std::collections::BTreeSet::new();
+        notes.retain(|note| seen.insert(note.clone()));
+
+        let origin = some_of(translations.iter().map(|translation| translation.name.as_str()));
+        let comments = [format!("Imported from {origin}.")].into_iter().chain(notes.iter().cloned());
+        let header: String = comments.map(|line| format!("# {}\n", one_line(&line))).collect();
+        let is_whole = settings.iter().all(|outcome| outcome.verdict != Verdict::Refused);
+        Self { pipeline: is_whole.then(|| format!("{header}\n{file}")), settings, notes, jobs: translations.len() }
+    }
+
+    /// For people, with what needs attention last.
+    pub fn account(&self) -> String {
+        let mut text = String::new();
+        for Outcome { setting, verdict, detail, of } in &self.settings {
+            let (label, link) = match verdict {
+                Verdict::Translated => ("translated", " ->"),
+                Verdict::NotNeeded => ("not needed", ":"),
+                Verdict::Refused => ("REFUSED   ", ":"),
+            };
+            let whose = if of.len() < self.jobs {
+                format!(" of {}", some_of(of.iter().map(String::as_str)))
+            } else {
+                String::new()
+            };
+            let _ = writeln!(text, "{label} {}", one_line(&format!("{setting}{whose}{link} {detail}")));
+        }
+        for note in self.notes.iter().filter(|_| self.pipeline.is_some()) {
+            let _ = writeln!(text, "note: {}", one_line(note));
+        }
+        text
+    }
+}
+
+/// Debezium puts a hash's salt in the name of its setting.
+fn without_salt(setting: &str) -> String {
+    setting.split_once(".with.salt.").map_or(setting.to_owned(), |(start, _)| format!("{start}.with.salt.*"))
+}
+
+/// Names must neither end a comment nor steer a terminal.
+fn one_line(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}
+
+pub fn some_of<'a>(names: impl ExactSizeIterator<Item = &'a str>) -> String {
+    const SHOWN: usize = 5;
+    let more = names.len().saturating_sub(SHOWN);
+    let shown = names.take(SHOWN).collect::<Vec<_>>().join(", ");
+    if more > 0 { format!("{shown} and {more} more") } else { shown }
+}

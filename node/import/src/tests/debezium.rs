@@ -1,0 +1,171 @@
+use serde_json::{Value, json};
+
+use super::*;
+
+const CONNECTOR: &str = include_str!("samples/debezium.json");
+
+fn config() -> serde_json::Map<String, Value> {
+    serde_json::from_str::<Value>(CONNECTOR).unwrap()["config"].as_object().unwrap().clone()
+}
+
+fn offsets(offset: Value) -> String {
+    json!({"offsets": [{"partition": {"server": "shop_s1"}, "offset": offset}]}).to_string()
+}
+
+fn second() -> String {
+    CONNECTOR.replace("s1", "s2").replace("db1", "db2")
+}
+
+#[test]
+fn a_connector_with_its_worker_and_its_offsets_becomes_a_pipeline() {
+    let offsets = offsets(json!({"file": "b.000002", "pos": 9, "event": 2, "row": 1, "ts_sec": 5, "server_id": 1}));
+    assert_toml(
+        &pipeline(&[CONNECTOR, WORKER, &offsets], &Options::default()),
+        r#"name = "shop-s1"
+        [source]
+        type = "mysql"
+        user = "cdc"
+        password = "${MYSQL_PASSWORD}"
+        tables = ["shop.orders", "shop.customer*"]
+        start = "latest"
+        shards = { shop-s1 = ["db1:3307"] }
+        start_at = { "db1:3307" = { file = "b.000002", pos = 9, event = 2, row = 1 } }
+        [format]
+        topic_prefix = "shop_s1"
+        key_schemas = false
+        value_schemas = true
+        decimals = "string"
+        schema_changes = true
+        heartbeat_interval = "5000ms"
+        exclude_columns = ["*.*.password"]
+        hash = [{ columns = ["shop.customers.email"], salt = "${HASH_SALT_1}", algorithm = "sha256", input = "utf8" }]
+        unmasked_keys = true
+        keys = [{ tables = ["shop.orders"], columns = ["customer", "id"] }]
+        routes = [{ regex = '[^.]+\.shop\.(.*)', topic = "all.$1" }]
+        flatten = { deletes = "rewrite", fields = ["op", "source.ts_ms"], field_prefix = "" }
+        [sink]
+        type = "kafka"
+        brokers = "k1:9093,k2:9093"
+        topics = { partitions = 12, settings = { "cleanup.policy" = "compact" } }
+        [sink.client]
+        "security.protocol" = "SASL_SSL"
+        "sasl.mechanism" = "SCRAM-SHA-512"
+        "sasl.username" = "connect"
+        "sasl.password" = "${KAFKA_PASSWORD}""#,
+    );
+}
+
+#[test]
+fn every_setting_is_accounted_for() {
+    let imported = import(&[CONNECTOR, WORKER], &Options::default());
+    for key in config().keys().map(|key| key.replace("hush-2", "*")).chain(["worker:group.id".into()]) {
+        assert_eq!(imported.settings.iter().filter(|outcome| outcome.setting == key).count(), 1, "{key}");
+    }
+}
+
+#[test]
+fn each_form_of_a_connector_gives_the_same_pipeline() {
+    let line = |(key, value): (&String, &Value)| {
+        format!("  {key} = {} \r\n", value.as_str().map_or(value.to_string(), |text| text.replace('\\', "\\\\")))
+    };
+    let properties = format!("! saved\r\nname:shop-s1\r\n{}", config().iter().map(line).collect::<String>());
+    let listing = format!(r#"{{"shop-s1": {{"status": {{}}, "info": {CONNECTOR}}}}}"#);
+    for form in [properties, listing, format!("[{CONNECTOR}]")] {
+        assert_eq!(
+            pipeline(&[&form, WORKER], &Options::default()),
+            pipeline(&[CONNECTOR, WORKER], &Options::default())
+        );
+    }
+}
+
+#[test]
+fn what_would_change_the_records_is_refused_by_name() {
+    for (key, value) in [
+        ("value.converter", "io.confluent.connect.avro.AvroConverter"),
+        ("snapshot.mode", "always"),
+        ("time.precision.mode", "structured"),
+        ("table.include.list", r"shop\.orders_\d+"),
+        ("table.include.list", "other.orders"),
+        ("database.hostname", "${file:/secrets:host}"),
+        ("database.port", "many"),
+        ("include.query", "true"),
+        ("tombstones.on.delte", "false"),
+        ("transforms.flat.type", "org.apache.kafka.connect.transforms.ValueToKey"),
+        ("transforms.flat.predicate", "p"),
+        ("producer.override.partitioner.class", "a.B"),
+        ("producer.override.ssl.truststore.password", "hush"),
+    ] {
+        assert_eq!(refused(&[CONNECTOR, WORKER], &with(&[(key, value)])), key);
+    }
+    assert_eq!(refused(&[CONNECTOR], &Options::default()), "key.converter worker:bootstrap.servers");
+    let unfinished = offsets(json!({"file": "b.000002", "pos": 9, "snapshot": "INITIAL", "snapshot_completed": false}));
+    assert_eq!(refused(&[CONNECTOR, WORKER, &unfinished], &Options::default()), "offsets");
+    let unset = Options { unset: vec!["include.q*".into()], ..Options::default() };
+    assert_eq!(refused(&[&CONNECTOR.replace("tasks.max", "include.query"), WORKER], &unset), "");
+}
+
+#[test]
+fn a_reference_to_a_secret_stays_one_where_a_node_can_follow_it() {
+    for (theirs, ours) in [
+        ("${env:DB_PASS}", "${DB_PASS}"),
+        ("${dir:/run/secrets:db}", "${file:/run/secrets/db}"),
+        ("${file:/secrets.properties:db}", "${MYSQL_PASSWORD}"),
+        ("hush${env:X}", "${MYSQL_PASSWORD}"),
+    ] {
+        let file = pipeline(&[CONNECTOR, WORKER], &with(&[("database.password", theirs)]));
+        assert_eq!(file["source"]["password"].as_str(), Some(ours));
+    }
+}
+
+#[test]
+fn connectors_become_shards_that_keep_their_topics_and_keys() {
+    let connectors = [CONNECTOR, &second(), WORKER];
+    let file = pipeline(&connectors, &Options::default());
+    assert_eq!(file["name"].as_str(), Some("shop"));
+    assert_toml(&file["source"]["shards"], "shop_s1 = ['db1:3307']\nshop_s2 = ['db2:3307']");
+    let route = "regex = '[^.]+\\.shop\\.(.*)'\ntopic = 'all.$1'";
+    assert_toml(
+        &file["format"]["routes"][0],
+        &format!("{route}\nkey_regex = 'shop_s1\\.(.*)'\nkey_value = '{{shard}}.$1'"),
+    );
+
+    let by_number =
+        [("transforms.route.key.field.regex", r"shop_s(\d+)\..*"), ("transforms.route.key.field.replacement", "n$1")];
+    let file = pipeline(&connectors, &with(&by_number));
+    assert_toml(&file["source"]["shards"], "n1 = ['db1:3307']\nn2 = ['db2:3307']");
+    assert_toml(&file["format"]["routes"][0], &format!("{route}\nkey_regex = '.*'\nkey_value = '{{shard}}'"));
+}
+
+#[test]
+fn connectors_that_cannot_be_shards_of_one_pipeline_are_refused() {
+    let refused = |second: &str, options: &Options| refused(&[CONNECTOR, second, WORKER], options);
+    assert_eq!(refused(&second().replace("\"string\"", "\"double\""), &Options::default()), "decimal.handling.mode");
+    assert_eq!(refused(&second().replace("hush-1", "hush-9"), &Options::default()), "database.password");
+    assert_eq!(refused(&second().replace("db2", "db1"), &Options::default()), "host");
+    let unrouted = with(&[("transforms.route.topic.regex", r".*\.(orders)")]);
+    assert_eq!(refused(&second(), &unrouted), "topic.prefix");
+    assert_eq!(refused(&second(), &Options { topic_prefix: Some("new".into()), ..unrouted }), "");
+}
+
+#[test]
+fn beside_the_connector_nothing_goes_to_its_topics() {
+    let file = pipeline(&[CONNECTOR, WORKER, &offsets(json!({"file": "b.000002", "pos": 9}))], &beside());
+    assert_eq!(file["name"].as_str(), Some("shop-s1-trial"));
+    let topics: Vec<_> = file["format"]["routes"].as_array().unwrap().iter().map(|it| it["topic"].as_str()).collect();
+    assert_eq!(topics, [Some("trial.all.$1"), Some("trial.$0")]);
+    assert_eq!(
+        [
+            file["format"].get("heartbeat_interval"),
+            file["format"].get("schema_changes"),
+            file["source"].get("start_at")
+        ],
+        [None; 3]
+    );
+}
+
+#[test]
+fn a_name_stays_text() {
+    let file = pipeline(&[&CONNECTOR.replace("shop-s1", r#"a\n[limits]\"b"#), WORKER], &Options::default());
+    assert_eq!(file.keys().collect::<Vec<_>>(), ["name", "source", "format", "sink"]);
+    assert_eq!(file["name"].as_str(), Some("a--limits--b"));
+}

@@ -1,0 +1,52 @@
+use super::*;
+
+const SINK: &str = include_str!("samples/iceberg.json");
+const OFFSETS: &str = r#"{"offsets": [
+    {"partition": {"kafka_topic": "shop.shop.orders", "kafka_partition": 1}, "offset": {"kafka_offset": 7}},
+    {"partition": {"kafka_topic": "former", "kafka_partition": 0}, "offset": {"kafka_offset": 3}}]}"#;
+
+#[test]
+fn a_sink_becomes_a_log_that_starts_at_its_offsets() {
+    assert_toml(
+        &pipeline(&[SINK, WORKER, OFFSETS], &Options::default()),
+        r#"name = "lake"
+        [source]
+        type = "kafka"
+        brokers = "k1:9093,k2:9093"
+        topics = ["shop.shop.orders", "shop.shop.customer*"]
+        start_at = { "shop.shop.orders" = { 1 = 7 } }
+        [sink]
+        type = "iceberg"
+        mode = "append"
+        commit_interval = "60000ms"
+        warehouse = "main"
+        catalog = { type = "rest", uri = "https://catalog.example.com", client_id = "connect", client_secret = "${CATALOG_CLIENT_SECRET}" }
+        aws = { region = "eu-west-1" }
+        routes = [{ source = 'shop\.orders', table = "lake.orders" }, { source = 'shop\.customer.*', table = "lake.people" }]
+        tables = [{ name = "lake.orders", partition_by = ["day(created)", "bucket(id, 16)"] }]
+        properties = { "write.parquet.compression-codec" = "snappy" }
+        upkeep = { expire_snapshots = false }"#,
+    );
+}
+
+#[test]
+fn beside_the_sink_it_writes_to_other_namespaces() {
+    let file = pipeline(&[SINK, WORKER, OFFSETS], &beside());
+    assert_eq!(file["sink"]["routes"][1]["table"].as_str(), Some("trial_lake.people"));
+    assert_eq!(file["sink"]["tables"][0]["name"].as_str(), Some("trial_lake.orders"));
+    assert_eq!(file["source"].get("start_at"), None);
+}
+
+#[test]
+fn what_tailrace_cannot_do_is_refused_by_name() {
+    for (key, value) in [
+        ("iceberg.catalog.type", "hive"),
+        ("iceberg.tables.default-commit-branch", "audit"),
+        ("iceberg.tables.route-field", "_cdc.op"),
+        ("iceberg.tables.upsert-mode-enabled", "true"),
+        ("iceberg.tables.write-props.write.format.default", "orc"),
+        ("transforms", ""),
+    ] {
+        assert_eq!(refused(&[SINK, WORKER], &with(&[(key, value)])), key);
+    }
+}

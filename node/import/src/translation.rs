@@ -1,0 +1,228 @@
+//! One connector's or task's settings on their way into a pipeline file, with an account of each.
+
+use std::collections::BTreeMap;
+
+use toml::{Table, Value};
+use wildmatch::WildMatch;
+
+use crate::Options;
+use crate::input::{Job, Settings};
+use crate::report::Verdict;
+
+pub struct Translation {
+    pub name: String,
+    pub settings: Settings,
+    pub outcomes: BTreeMap<String, (Verdict, String)>,
+    /// The pipeline, without what belongs to this one's shard alone.
+    pub file: Table,
+    pub shard: Option<Shard>,
+    /// What each variable stands for, by which shards are seen to need different secrets.
+    pub secrets: BTreeMap<String, (String, String)>,
+    pub notes: Vec<String>,
+}
+
+pub struct Shard {
+    pub name: String,
+    pub host: String,
+    pub start_at: Option<Value>,
+}
+
+impl Translation {
+    pub fn new(job: &Job, options: &Options) -> Self {
+        let mut settings = job.settings.clone();
+        settings.extend(job.worker.iter().map(|(key, value)| (format!("worker:{key}"), value.clone())));
+        let is_unset = |key: &String, _: &mut String| options.unset.iter().any(|it| WildMatch::new(it).matches(key));
+        let left_out = settings.extract_if(.., is_unset);
+        let outcomes = left_out.map(|(key, _)| (key, (Verdict::NotNeeded, "left out by --unset".into()))).collect();
+        settings.extend(options.set.iter().cloned());
+        let (name, file) = (job.name.clone(), Table::new());
+        Self { name, settings, outcomes, file, shard: None, secrets: BTreeMap::new(), notes: Vec::new() }
+    }
+
+    /// An empty value counts as none.
+    pub fn get(&self, key: &str) -> Option<&str> {
+        self.settings.get(key).map(String::as_str).filter(|value| !value.is_empty())
+    }
+
+    /// The first of several spellings that is there, or else the first of all.
+    pub fn spelling(&self, keys: &[&str]) -> String {
+        keys.iter().find(|key| self.get(key).is_some()).unwrap_or(&keys[0]).to_string()
+    }
+
+    /// The settings that start so and have not been dealt with, each with the rest of its name.
+    pub fn under(&self, prefix: &str) -> Vec<(String, String)> {
+        let open = self.settings.keys().filter(|key| !self.outcomes.contains_key(*key) && self.get(key).is_some());
+        open.filter_map(|key| Some((key.clone(), key.strip_prefix(prefix)?.to_owned()))).collect()
+    }
+
+    pub fn record(&mut self, key: &str, verdict: Verdict, detail: impl Into<String>) {
+        let is_refused = self.outcomes.get(key).is_some_and(|(earlier, _)| *earlier == Verdict::Refused);
+        if !is_refused {
+            self.outcomes.insert(key.to_owned(), (verdict, detail.into()));
+        }
+    }
+
+    pub fn refuse(&mut self, key: &str, why: impl Into<String>) {
+        self.record(key, Verdict::Refused, why);
+    }
+
+    /// Its value, noted as having become `path`.
+    pub fn take(&mut self, key: &str, path: &str) -> Option<String> {
+        let value = self.get(key)?.to_owned();
+        if provider(&value).is_some() {
+            self.refuse(key, "only the Connect worker can look its value up; give it with --set");
+            return None;
+        }
+        self.record(key, Verdict::Translated, plain(path));
+        Some(value)
+    }
+
+    pub fn require(&mut self, key: &str, path: &str) -> Option<String> {
+        if self.get(key).is_none() {
+            self.refuse(key, "it is missing; give it with --set");
+        }
+        self.take(key, path)
+    }
+
+    /// As [`Self::take`], for a value that `parse` may refuse.
+    pub fn parsed<T>(&mut self, key: &str, path: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
+        parse(&self.take(key, path)?).map_err(|why| self.refuse(key, why)).ok()
+    }
+
+    /// Sets `path` to what `parse` makes of the setting.
+    pub fn carry<T: Into<Value>>(&mut self, key: &str, path: &str, parse: impl FnOnce(&str) -> Result<T, String>) {
+        if let Some(value) = self.parsed(key, path, parse) {
+            self.set(path, value);
+        }
+    }
+
+    /// Sets `path` to a reference: the setting's own if a node can follow it, or else to `variable`.
+    pub fn secret(&mut self, key: &str, value: &str, path: &str, variable: &str) {
+        let whole = provider(value).filter(|(name, rest)| value.len() == name.len() + rest.len() + "${:}".len());
+        let reference = match whole.map(|(name, rest)| (name, rest.rsplit_once(':'), rest)) {
+            Some(("env", None, name)) => format!("${{{name}}}"),
+            Some(("dir" | "directory", Some((folder, file)), _)) => format!("${{file:{folder}/{file}}}"),
+            _ => {
+                self.notes.push(format!("Set {variable} on every node: it stands for {}.", plain(path)));
+                self.secrets.insert(variable.to_owned(), (key.to_owned(), value.to_owned()));
+                format!("${{{variable}}}")
+            }
+        };
+        self.record(key, Verdict::Translated, plain(path));
+        self.set(path, reference);
+    }
+
+    /// A user's name is no secret, but may come from the same place as one.
+    pub fn user(&mut self, key: &str, value: &str, path: &str, variable: &str) {
+        if provider(value).is_some() {
+            return self.secret(key, value, path, variable);
+        }
+        self.record(key, Verdict::Translated, plain(path));
+        self.set(path, value.replace("${", "$${"));
+    }
+
+    /// Each entry is patterns of settings, with spaces between them, and the reason.
+    pub fn not_needed(&mut self, entries: &[(&str, &str)]) {
+        self.judge(Verdict::NotNeeded, entries);
+    }
+
+    pub fn refuse_all(&mut self, entries: &[(&str, &str)]) {
+        self.judge(Verdict::Refused, entries);
+    }
+
+    fn judge(&mut self, verdict: Verdict, entries: &[(&str, &str)]) {
+        for (patterns, why) in entries {
+            let patterns: Vec<_> = patterns.split_whitespace().map(WildMatch::new).collect();
+            for (key, _) in self.under("").iter().filter(|(key, _)| patterns.iter().any(|it| it.matches(key))) {
+                self.record(key, verdict, *why);
+            }
+        }
+    }
+
+    /// For a setting of which Tailrace has only one value.
+    pub fn fixed(&mut self, key: &str, only: &str) {
+        match self.get(key) {
+            Some(value) if value.eq_ignore_ascii_case(only) => self.record(key, Verdict::NotNeeded, "it is always so"),
+            Some(_) => self.refuse(key, format!("Tailrace always works as with {only}")),
+            None => {}
+        }
+    }
+
+    pub fn refuse_the_rest(&mut self) {
+        self.refuse_all(&[("*", "Tailrace has nothing like it, or it is misspelt")]);
+        for key in self.settings.keys() {
+            self.outcomes.entry(key.clone()).or_insert((Verdict::NotNeeded, "it is empty".into()));
+        }
+    }
+
+    pub fn set(&mut self, path: &str, value: impl Into<Value>) {
+        *self.entry(path) = value.into();
+    }
+
+    pub fn push(&mut self, path: &str, item: impl Into<Value>) {
+        match self.entry(path) {
+            Value::Array(items) => items.push(item.into()),
+            vacant => *vacant = vec![item.into()].into(),
+        }
+    }
+
+    pub fn value(&self, path: &str) -> Option<&Value> {
+        let mut keys = keys(path);
+        let first = self.file.get(keys.next()?);
+        keys.fold(first, |value, key| value?.get(key))
+    }
+
+    fn entry(&mut self, path: &str) -> &mut Value {
+        let mut keys = keys(path);
+        let first = self.file.entry(keys.next().unwrap_or_default()).or_insert(Table::new().into());
+        keys.fold(first, |value, key| match value {
+            Value::Table(table) => table.entry(key).or_insert(Table::new().into()),
+            other => other,
+        })
+    }
+}
+
+/// Dots part a path's keys, but what follows a `/` is one key: `sink.client/sasl.password`.
+fn keys(path: &str) -> impl Iterator<Item = &str> {
+    let (dotted, last) = path.split_once('/').map_or((path, None), |(dotted, last)| (dotted, Some(last)));
+    dotted.split('.').chain(last)
+}
+
+/// A path as a pipeline file spells it.
+pub fn plain(path: &str) -> String {
+    path.split_once('/').map_or(path.to_owned(), |(dotted, last)| format!("{dotted}.\"{last}\""))
+}
+
+/// The name and the argument of a reference to one of Connect's config providers, as in `${file:/path:key}`.
+fn provider(value: &str) -> Option<(&str, &str)> {
+    value.split_once("${")?.1.split_once('}')?.0.split_once(':')
+}
+
+pub fn text(value: &str) -> Result<String, String> {
+    Ok(value.to_owned())
+}
+
+pub fn flag(value: &str) -> Result<bool, String> {
+    value.to_lowercase().parse().map_err(|_| "it must be true or false".into())
+}
+
+pub fn number(value: &str) -> Result<i64, String> {
+    value.parse().map_err(|_| "it must be a whole number".into())
+}
+
+pub fn list(value: &str) -> Vec<String> {
+    value.split(',').map(str::trim).filter(|item| !item.is_empty()).map(String::from).collect()
+}
+
+/// Translates one of several words, in any case.
+pub fn choice<'a>(choices: &'a [(&str, &str)]) -> impl Fn(&str) -> Result<String, String> + 'a {
+    |value| {
+        let chosen = choices.iter().find(|(theirs, _)| theirs.eq_ignore_ascii_case(value));
+        let known = || choices.iter().map(|(theirs, _)| *theirs).collect::<Vec<_>>().join(", ");
+        chosen.map(|(_, ours)| ours.to_string()).ok_or_else(|| format!("Tailrace has no {value}, only {}", known()))
+    }
+}
+
+pub fn address(host: &str, port: i64) -> String {
+    if host.contains(':') && !host.starts_with('[') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+}

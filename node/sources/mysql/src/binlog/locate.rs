@@ -1,0 +1,130 @@
+//! Turns a landmark into a position, by reading the binlog around it on connections of its own.
+
+use mysql_async::Row;
+use tailrace_change::{COPY_AGAIN, Error, Result, now_micros};
+
+use super::events::{Class, Event, Events, FORMAT_DESCRIPTION, Opening, PAYLOAD};
+use super::takeover::take_over;
+use crate::decode::Malformed;
+use crate::history::{History, Place};
+use crate::position::Position;
+use crate::server::{FIRST_EVENT, Host, Server};
+use crate::start::Landmark;
+
+pub async fn locate(mut server: Server, landmark: &Landmark) -> Result<Position> {
+    match landmark {
+        Landmark::Place(place) => before_place(&mut server, place).await.map(Position::new),
+        Landmark::Time(micros) => before_time(&mut server, *micros).await.map(Position::new),
+        Landmark::Debezium(offset) => {
+            let history = match offset.history() {
+                Some(history) => history,
+                None => before_place(&mut server, &offset.place()).await?,
+            };
+            take_over(server, history, offset).await
+        }
+    }
+}
+
+/// The events up to where the binlog ended when it was opened.
+pub struct Scan {
+    pub events: Events,
+    host: Host,
+    end: Place,
+}
+
+impl Scan {
+    pub async fn open(host: &Host, after: &History) -> Result<Self> {
+        let Server { host, session, facts } = Server::probe(host.clone()).await?;
+        Ok(Self { events: Events::open(session, after).await?, host, end: facts.end })
+    }
+
+    pub async fn next(&mut self) -> Result<Option<Event>> {
+        if self.events.place.has_reached(&self.end) { Ok(None) } else { self.events.wait().await.map(Some) }
+    }
+
+    pub fn opening(&self, event: &Event) -> Result<Opening> {
+        event.opening(&self.events.place.file).map_err(|why| self.unreadable(why))
+    }
+
+    pub fn unreadable(&self, Malformed(why): Malformed) -> Error {
+        let cause = format!("{} at {}: cannot read an event: {why}", self.host.address, self.events.place);
+        Error::lasting(cause, format!("Start on another host of the shard, or {COPY_AGAIN}."))
+    }
+}
+
+/// Each binlog file, with its size.
+async fn files(server: &mut Server) -> Result<Vec<Place>> {
+    let doing = "list its binlog files";
+    let rows: Vec<Row> = server.session.query(doing, "SHOW BINARY LOGS").await?;
+    let end =
+        |row: &Row| Some(Place { file: row.get_opt::<String, _>(0)?.ok()?.into(), offset: row.get_opt(1)?.ok()? });
+    rows.iter().map(|row| end(row).ok_or_else(|| server.session.unexpected(doing))).collect()
+}
+
+async fn before_place(server: &mut Server, place: &Place) -> Result<History> {
+    if !files(server).await?.iter().any(|end| end.file == place.file && end.offset >= place.offset) {
+        let cause = format!("{}: its binlog has no {place} to start at", server.host.address);
+        return Err(Error::lasting(cause, "Give a file and an offset of this host; SHOW BINARY LOGS lists them."));
+    }
+    walk(server, &place.file, |_, end| place.has_reached(end)).await
+}
+
+async fn before_time(server: &mut Server, micros: i64) -> Result<History> {
+    if micros > now_micros() {
+        return Err(Error::lasting("the time to start at has not yet come", "Correct it, and mind its zone."));
+    }
+    // A file's last transactions may share a second with the start of the next.
+    let files = files(server).await?;
+    let (mut older, mut newer) = (0, files.len());
+    while older < newer {
+        let middle = older.midpoint(newer);
+        if i64::from(began(server, &files[middle].file).await?) < micros.div_euclid(1_000_000) {
+            older = middle + 1;
+        } else {
+            newer = middle;
+        }
+    }
+    let first_ever = || files.first().filter(|first| first.file.ends_with(".000001"));
+    let Some(start) = files[..older].last().or_else(first_ever) else {
+        let cause = format!("{} has purged the binlogs of the time to start at", server.host.address);
+        return Err(Error::lasting(cause, format!("Start later or at \"earliest\", or {COPY_AGAIN}.")));
+    };
+    walk(server, &start.file, |opening, _| opening.micros < micros).await
+}
+
+/// When a file was begun, in seconds.
+async fn began(server: &Server, file: &str) -> Result<u32> {
+    let mut scan = Scan::open(&server.host, &server.by_file(Place { file: file.into(), offset: FIRST_EVENT })).await?;
+    loop {
+        let event = scan.events.wait().await?;
+        if event.code() == FORMAT_DESCRIPTION {
+            return Ok(event.seconds());
+        }
+    }
+}
+
+/// All before `file`, and from there each transaction until one `is_before` no longer, as told by its opening and its
+/// end. The result goes by GTID where the log has them, so that the task can fail over.
+async fn walk(server: &mut Server, file: &str, is_before: impl Fn(&Opening, &Place) -> bool) -> Result<History> {
+    let mut by_gtid = server.gtids_before(file).await?;
+    let mut by_file = server.by_file(Place { file: file.into(), offset: FIRST_EVENT });
+    let mut scan = Scan::open(&server.host, &by_file).await?;
+    let (mut open, mut end) = (None::<Opening>, Place::default());
+    loop {
+        let event = scan.next().await?;
+        if let Some(ended) = open.take_if(|_| event.as_ref().is_none_or(|event| event.class() == Class::Gtid)) {
+            by_gtid.take_if(|history| !history.can_hold(&ended.id));
+            if !is_before(&ended, &end) {
+                break;
+            }
+            by_gtid.iter_mut().chain([&mut by_file]).for_each(|history| history.add(&ended.id, &end));
+        }
+        let Some(event) = event else { break };
+        match event.class() {
+            Class::Gtid => open = Some(scan.opening(&event)?),
+            Class::Harmless | Class::Heartbeat if event.code() != PAYLOAD => {}
+            _ => end.clone_from(&scan.events.place),
+        }
+    }
+    Ok(by_gtid.unwrap_or(by_file))
+}

@@ -1,0 +1,102 @@
+//! Goes on where Debezium stopped, which is nearly always inside a transaction: a record's offset counts the events
+//! since its BEGIN, and the rows done of the next. Those are read here and counted as a [`Partial`] counts them.
+
+use tailrace_change::{Error, Result};
+
+use super::events::{Class, Event};
+use super::locate::Scan;
+use super::maps::Maps;
+use super::rows::Rows;
+use crate::decode::Dictionary;
+use crate::history::{History, Place, TransactionId};
+use crate::position::{Partial, Position, Skip};
+use crate::server::Server;
+use crate::start::ConnectOffset;
+
+/// `history`: the transactions before the one that the offset may be inside.
+pub async fn take_over(mut server: Server, history: History, offset: &ConnectOffset) -> Result<Position> {
+    let (place, address) = (offset.place(), server.host.address.clone());
+    let misfit = || {
+        let cause = format!("{address} does not have the transaction at {place} in which Debezium stopped");
+        Error::lasting(cause, "Name the host that the connector read, or remove `event` and `row` to send it whole.")
+    };
+    let mut scan = Scan::open(&server.host, &history).await?;
+    let mut position = Position::new(history);
+    let gtid = loop {
+        match scan.next().await? {
+            Some(event) if event.class() == Class::Gtid => break event,
+            Some(_) => {}
+            None if offset.skip.row > 0 => return Err(misfit()),
+            None => return Ok(position),
+        }
+    };
+    let (opening, start) = (scan.opening(&gtid)?, Place { file: scan.events.place.file.clone(), offset: gtid.offset });
+    let first = if opening.begins { gtid } else { first_statement(&mut scan).await? };
+    let begins = opening.begins || says(&first, "BEGIN");
+    // `tailrace export` gives no file, or the transaction's very start.
+    let is_inside =
+        place.file.is_empty() || place.file == start.file && (start.offset..=first.offset).contains(&place.offset);
+
+    if opening.is_xa || says(&first, "XA ") {
+        // Debezium counts nothing in these, and sends their rows before their outcome is known.
+        tracing::warn!("{address}: rows that Debezium has sent of XA transaction {} are sent again", opening.id);
+    } else if begins && is_inside {
+        let maps = Maps::new(server.host.clone(), Dictionary::of(&mut server).await?);
+        if !skip_into(&mut scan, maps, &opening.id, offset.skip, &mut position).await? {
+            return Err(misfit());
+        }
+    } else if !begins && scan.events.place == place {
+        // After DDL, `gtids` lags until the next transaction.
+        position.history.add(&opening.id, &place);
+    } else if offset.skip.row > 0 {
+        return Err(misfit());
+    }
+    Ok(position)
+}
+
+async fn first_statement(scan: &mut Scan) -> Result<Event> {
+    loop {
+        let event = scan.events.wait().await?;
+        if !matches!(event.class(), Class::Harmless | Class::Heartbeat) {
+            return Ok(event);
+        }
+    }
+}
+
+fn says(event: &Event, start: &str) -> bool {
+    event.class() == Class::Query && event.query().is_ok_and(|query| query.text.starts_with(start.as_bytes()))
+}
+
+/// Notes in `position` what `skip` covers of the transaction whose BEGIN was just read. False if it is shorter.
+async fn skip_into(
+    scan: &mut Scan,
+    mut maps: Maps,
+    id: &TransactionId,
+    skip: Skip,
+    position: &mut Position,
+) -> Result<bool> {
+    let (mut bytes, mut crc) = (0, crc32fast::Hasher::new());
+    for index in 1..=skip.event {
+        let (event, is_last) = (scan.events.wait().await?, index == skip.event);
+        match event.class() {
+            Class::TableMap => maps.note(event.data()).await?,
+            Class::Rows => {
+                let rows = Rows::parse(event.code(), event.data()).map_err(|why| scan.unreadable(why))?;
+                let sent = rows.first(is_last.then_some(skip.row), &maps).map_err(|why| scan.unreadable(why))?;
+                crc.update(sent);
+                bytes += sent.len() as u64;
+            }
+            _ if is_last && skip.row > 0 => return Ok(false),
+            class if class == Class::Commit || says(&event, "COMMIT") => {
+                position.history.add(id, &scan.events.place);
+                return Ok(is_last);
+            }
+            Class::Gtid => return Ok(false),
+            _ => {}
+        }
+    }
+    if bytes > 0 {
+        position.partial.insert(id.to_string(), Partial { bytes, crc32: crc.finalize(), skip: Some(skip) });
+    }
+    Ok(true)
+}

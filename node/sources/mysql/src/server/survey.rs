@@ -1,0 +1,27 @@
+//! What a server holds, for someone who is about to write a pipeline.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use tailrace_change::{Result, TableName};
+
+use super::check::KEYLESS;
+use super::{Host, Login, list_tables};
+use crate::config::MysqlConfig;
+
+pub struct SurveyedTable {
+    pub name: TableName,
+    /// The server's guess.
+    pub rows: u64,
+    pub has_key: bool,
+}
+
+/// The tables that `config` chooses and the account can see, in order of name.
+pub async fn survey(config: Arc<MysqlConfig>, address: &str) -> Result<Vec<SurveyedTable>> {
+    let selection = config.selection();
+    let mut session = Host { login: Login::new(config), address: address.into() }.connect().await?;
+    let keyless: Vec<(String, String)> = session.query_patiently("inspect its tables", KEYLESS).await?;
+    let keyless: BTreeSet<_> = keyless.into_iter().map(|(database, table)| TableName { database, table }).collect();
+    let tables = list_tables(&mut session, &selection).await?.into_iter();
+    Ok(tables.map(|(name, rows)| SurveyedTable { has_key: !keyless.contains(&name), name, rows }).collect())
+}

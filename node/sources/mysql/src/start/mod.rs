@@ -1,0 +1,108 @@
+//! Where a task starts when an operator or another tool names the place.
+
+mod landmark;
+mod offset;
+
+use std::collections::BTreeMap;
+
+pub use landmark::Landmark;
+pub use offset::{ConnectOffset, connect_offset};
+use serde::Deserialize;
+use serde_json::Value;
+use tailrace_change::Result;
+
+use crate::binlog::locate;
+use crate::config::MysqlConfig;
+use crate::position::{Stored, parse_reset};
+use crate::server::{HostFinder, split_address};
+
+/// `[source.start_at]`. It goes by host, since files and offsets mean nothing on another.
+#[derive(Debug, Clone, Default, Deserialize)]
+pub struct StartAt(BTreeMap<String, Given>);
+
+/// A position as it is stored.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(try_from = "Value")]
+struct Given(String);
+
+impl TryFrom<Value> for Given {
+    type Error = String;
+
+    fn try_from(value: Value) -> Result<Self, String> {
+        // This is how a time arrives that was written without quotes.
+        let text = value.get("$__toml_private_datetime").unwrap_or(&value);
+        parse_reset(&text.as_str().map_or_else(|| text.to_string(), str::to_owned)).map(Self)
+    }
+}
+
+fn is_same_host(one: &str, other: &str) -> bool {
+    split_address(one.trim()).is_ok_and(|one| split_address(other.trim()).is_ok_and(|other| one == other))
+}
+
+fn lists(shard: &Value, host: &str) -> bool {
+    match shard {
+        Value::String(listed) => is_same_host(listed, host),
+        Value::Array(hosts) => hosts.iter().any(|listed| lists(listed, host)),
+        _ => shard.get("hosts").is_some_and(|hosts| lists(hosts, host)),
+    }
+}
+
+impl StartAt {
+    /// `shards`: `[source.shards]`, if there is one. A misspelt host would leave its shard to start elsewhere.
+    pub fn validate(&self, shards: Option<&Value>) -> Result<(), String> {
+        let mut taken = BTreeMap::new();
+        for host in self.0.keys() {
+            split_address(host).map_err(|error| format!("source.start_at: {error}"))?;
+            let Some(shards) = shards.and_then(Value::as_object) else { continue };
+            let Some((shard, _)) = shards.iter().find(|(_, shard)| lists(shard, host)) else {
+                return Err(format!(
+                    "source.start_at: {host:?} is no host of [source.shards]; give \"HOST:PORT\" = ..."
+                ));
+            };
+            if let Some(other) = taken.insert(shard, host) {
+                return Err(format!("source.start_at has both {other} and {host} of shard {shard}; keep one"));
+            }
+        }
+        Ok(())
+    }
+
+    fn of<'a>(&self, hosts: &'a [String]) -> Option<(&'a String, &str)> {
+        let given = |host| self.0.iter().find(|(named, _)| is_same_host(named, host));
+        hosts.iter().find_map(|host| given(host).map(|(_, Given(json))| (host, json.as_str())))
+    }
+}
+
+/// The checkpoint, or else what the pipeline says, with any landmark looked up in the binlog.
+pub async fn beginning(
+    config: &MysqlConfig,
+    finder: &HostFinder,
+    hosts: &[String],
+    checkpoint: Option<&str>,
+) -> Result<Stored> {
+    let (hosts, json) = match checkpoint.map(|json| (hosts, json)) {
+        Some(stored) => stored,
+        None => match config.start_at.of(hosts) {
+            Some((host, json)) => (std::slice::from_ref(host), json),
+            None => return Ok(Stored::Start(config.start)),
+        },
+    };
+    let Some(landmark) = Landmark::from_json(json) else { return Stored::parse(json) };
+    let server = finder.find(hosts, landmark.needs().as_ref()).await?;
+    Ok(Stored::At(Box::new(Box::pin(locate(server, &landmark)).await?)))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn each_entry_must_name_a_host_of_its_own_shard() {
+        let shards = json!({"s1": ["a", "b:3307"], "s2": {"hosts": ["c:3306"]}});
+        let validate = |entries| serde_json::from_value::<StartAt>(entries).unwrap().validate(Some(&shards));
+        assert_eq!(validate(json!({"a:3306": "latest", "c": "b.000001:4"})), Ok(()));
+        assert!(validate(json!({"s1": "latest"})).unwrap_err().contains("\"s1\" is no host"));
+        assert!(validate(json!({"a": "latest", "b:3307": "latest"})).unwrap_err().contains("keep one"));
+    }
+}

@@ -1,0 +1,52 @@
+use std::io::Write;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde_json::{Value, json};
+use tailrace_admin::{ClusterArgs, Paused};
+
+#[derive(clap::Args)]
+pub struct ExportArgs {
+    /// A paused pipeline
+    pipeline: String,
+    /// The shard to give back, if a MySQL source has several: each is one connector's
+    #[arg(long)]
+    shard: Option<String>,
+    /// The connector's topic.prefix [default: the pipeline's, if it has one shard]
+    #[arg(long, value_name = "PREFIX")]
+    topic_prefix: Option<String>,
+    #[command(flatten)]
+    cluster: ClusterArgs,
+}
+
+pub async fn run(args: ExportArgs) -> Result<ExitCode> {
+    tailrace_admin::conclude(export(args).await)
+}
+
+async fn export(args: ExportArgs) -> Result<()> {
+    let name = &args.pipeline;
+    let Paused { definition, mut positions } = tailrace_admin::paused(&args.cluster, name).await?;
+    let definition: toml::Table = definition.parse().context("cannot read the pipeline's definition")?;
+    let setting = |section: &str, key: &str| definition.get(section)?.get(key)?.as_str();
+    let shards = positions.len();
+    positions.retain(|(shard, _)| args.shard.as_ref().is_none_or(|chosen| chosen == shard));
+    ensure!(!positions.is_empty(), "pipeline {name} has no such shard; `tailrace tasks {name}` lists them");
+
+    let mut offsets = Vec::new();
+    for (shard, position) in &positions {
+        let not_yet = |cause| anyhow!("task {name}/{shard}: {cause}. Resume the pipeline, and pause it again later");
+        let position = position.as_deref().ok_or_else(|| not_yet("it has no checkpoint".into()))?;
+        if setting("source", "type") == Some("kafka") {
+            offsets.extend(tailrace_source_kafka::connect_offsets(shard, position).map_err(not_yet)?);
+            continue;
+        }
+        // Under any other prefix than its own, the connector would not see the offset, and say nothing.
+        let usual = (shards == 1).then(|| setting("format", "topic_prefix").unwrap_or(name));
+        let prefix = args.topic_prefix.as_deref().or(usual).filter(|_| positions.len() == 1).with_context(|| {
+            format!("pipeline {name} has {shards} shards; give --shard, and its connector's --topic-prefix")
+        })?;
+        let offset: Value = tailrace_source_mysql::connect_offset(position).map_err(not_yet)?;
+        offsets.push(json!({ "partition": { "server": prefix }, "offset": offset }));
+    }
+    Ok(writeln!(std::io::stdout(), "{:#}", json!({ "offsets": offsets }))?)
+}

@@ -1,0 +1,80 @@
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+use tailrace_import::{Handover, Inputs, Options, Verdict};
+
+use crate::pipeline::{Document, Pipeline};
+
+#[derive(clap::Args)]
+pub struct ImportArgs {
+    /// Connectors as JSON or .properties, with their offsets and their worker's .properties; the URL of Kafka Connect
+    /// or of one connector; or the JSON of DMS tasks and endpoints
+    #[arg(required = true, value_name = "FILE|URL")]
+    inputs: Vec<PathBuf>,
+    /// Take only the connectors or tasks of this name, in which * is any run of characters
+    #[arg(long, value_name = "NAME")]
+    only: Vec<String>,
+    /// The pipeline's name [default: the connector's or the task's]
+    #[arg(long)]
+    name: Option<String>,
+    /// Kafka's brokers [default: the worker's, or else those that the connector names]
+    #[arg(long, value_name = "HOST:PORT,...")]
+    brokers: Option<String>,
+    /// Import as if each had this setting
+    #[arg(long, value_name = "KEY=VALUE", value_parser = setting)]
+    set: Vec<(String, String)>,
+    /// Import as if none had this setting, in which * is any run of characters
+    #[arg(long, value_name = "KEY")]
+    unset: Vec<String>,
+    /// Write to topics of this prefix, in place of each Debezium connector's own
+    #[arg(long, value_name = "PREFIX")]
+    topic_prefix: Option<String>,
+    /// Make a pipeline that can run beside the old one, on topics, tables or a stream marked with this label
+    #[arg(long, value_name = "LABEL", value_parser = label)]
+    beside: Option<String>,
+    /// Start as a new connector or task would, not where the old one stopped
+    #[arg(long, conflicts_with = "beside")]
+    no_offsets: bool,
+    /// Print the pipeline and the account of each setting as one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+fn setting(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.trim().into(), value.trim().into())).ok_or("give KEY=VALUE")
+}
+
+fn label(text: &str) -> Result<String, &'static str> {
+    let is_legal = (1..=16).contains(&text.len()) && text.chars().all(|it| matches!(it, 'a'..='z' | '0'..='9'));
+    if is_legal { Ok(text.into()) } else { Err("give up to 16 small letters and digits, such as trial") }
+}
+
+pub async fn run(args: ImportArgs) -> Result<ExitCode> {
+    let ImportArgs { inputs: given, only, name, brokers, set, unset, topic_prefix, beside, no_offsets, json } = args;
+    let handover = beside.map_or(if no_offsets { Handover::Afresh } else { Handover::TakeOver }, Handover::Beside);
+    let mut inputs = Inputs::default();
+    for input in &given {
+        match input.to_str().filter(|text| text.contains("://")) {
+            Some(url) => inputs.add_connect(url, handover == Handover::TakeOver).await?,
+            None => inputs.add_file(input)?,
+        }
+    }
+    let options = Options { name, only, set, unset, brokers, topic_prefix, handover };
+    let imported = tailrace_import::import(inputs, &options)?;
+    if json {
+        writeln!(std::io::stdout(), "{:#}", serde_json::json!(imported))?;
+    } else {
+        write!(std::io::stderr(), "{}", imported.account())?;
+        write!(std::io::stdout(), "{}", imported.pipeline.as_deref().unwrap_or_default())?;
+    }
+    let Some(text) = &imported.pipeline else {
+        let refused = imported.settings.iter().filter(|outcome| outcome.verdict == Verdict::Refused).count();
+        bail!("settings refused: {refused}. Change each with --set KEY=VALUE, or do without it by --unset KEY");
+    };
+    if let Err(cause) = Pipeline::parse(&Document(text)) {
+        bail!("the pipeline was printed, but needs correcting: {cause}");
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,44 @@
+//! The choice between the log for people, which is [`Display`]'s, and one for machines.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use tracing_subscriber::EnvFilter;
+
+use crate::display::Display;
+
+const DEFAULT_FILTER: &str = "info,openraft=off,ractor=off,rdkafka=off,zookeeper_client=off,h2=off,tonic=off,aws=off";
+
+static IS_JSON: AtomicBool = AtomicBool::new(false);
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum LogFormat {
+    Text,
+    /// One object a line, with timestamp, level and message
+    Json,
+}
+
+#[derive(clap::Args)]
+pub struct LogArgs {
+    /// The form of the log on stderr, which TAILRACE_LOG filters
+    #[arg(long, env = "TAILRACE_LOG_FORMAT", default_value = "text", value_name = "FORMAT")]
+    log_format: LogFormat,
+}
+
+impl LogArgs {
+    /// A JSON log has no line of progress.
+    pub fn start(&self, with_progress: bool) -> Option<Display> {
+        if let LogFormat::Text = self.log_format {
+            return Some(Display::start(with_progress));
+        }
+        let filter = EnvFilter::new(format!("{DEFAULT_FILTER},{}", std::env::var("TAILRACE_LOG").unwrap_or_default()));
+        let log = tracing_subscriber::fmt().json().flatten_event(true).with_span_list(false).with_target(false);
+        log.with_env_filter(filter).with_writer(std::io::stderr).init();
+        IS_JSON.store(true, Relaxed);
+        None
+    }
+}
+
+/// Says why the process ends, in the log's form.
+pub fn last_words(error: &anyhow::Error) {
+    if IS_JSON.load(Relaxed) { tracing::error!("{error:#}") } else { eprintln!("error: {error:#}") }
+}

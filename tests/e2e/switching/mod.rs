@@ -1,0 +1,26 @@
+//! Coming to Tailrace from other tools or from nothing, and going back.
+
+mod debezium;
+mod first_steps;
+mod iceberg_sink;
+mod starts;
+
+use testbed::tailrace::Outcome;
+use testbed::{Tailrace, machine};
+
+fn saved(name: &str, text: &str) -> String {
+    let path = machine::scratch("switching").join(name);
+    machine::write(&path, text);
+    path.display().to_string()
+}
+
+/// Runs a command that prints a pipeline, and gives the file that it is saved in.
+#[track_caller]
+fn pipeline_from(arguments: &[&str]) -> String {
+    saved("pipeline.toml", &Tailrace::command(arguments).succeeded().stdout)
+}
+
+#[track_caller]
+fn catch_up(file: &str) -> Outcome {
+    Tailrace::command(&["run", file, "--until-caught-up"]).succeeded()
+}

@@ -75,7 +75,7 @@ spec:
       containers:
         - name: tailrace
           # Yours, built from docker/Dockerfile.
-          image: registry.example/tailrace:0.1.0
+          image: registry.example/tailrace:0.2.0
           args:
             - node
             - --data-dir=/var/lib/tailrace

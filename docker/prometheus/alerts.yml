@@ -16,12 +16,14 @@ groups:
       - record: tailrace:lag_seconds
         expr: max by (job, pipeline) (tailrace_lag_seconds >= 0)
 
-      # A task that is paused, or cannot connect after a move, has no lag to report. So this notes since when some
-      # task of a pipeline has not been running. The range carries it over an election.
+      # A task that is paused, or cannot connect after a move, has no lag to report. So while some task of a
+      # pipeline is not running, this keeps the time up to which it had read. The ranges carry it over an election.
       - record: tailrace:stopped_since_seconds
         expr: |
           max by (job, pipeline) (
-            tailrace:stopped_since_seconds or 0 * sum by (job, pipeline) (tailrace:tasks) + time()
+            tailrace:stopped_since_seconds
+            or time() - max_over_time(tailrace:lag_seconds[5m])
+            or 0 * sum by (job, pipeline) (tailrace:tasks) + time()
           )
           and sum by (job, pipeline) (max_over_time(tailrace:tasks{state!="running"}[2m])) > 0
 
@@ -72,6 +74,14 @@ groups:
         annotations:
           summary: Pipeline {{ $labels.pipeline }} waits for an operator in {{ $value }} of its tasks.
           runbook_url: docs/runbook.md#tailracetasksfailed
+
+      - alert: TailraceTablesParked
+        expr: sum by (job, pipeline) (tailrace_parked_tables) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Pipeline {{ $labels.pipeline }} leaves a table out of Iceberg.
+          runbook_url: docs/runbook.md#tailracetablesparked
 
       - alert: TailraceLagHigh
         expr: tailrace:lag_seconds > 300

@@ -3,6 +3,8 @@
 mod authority;
 mod commands;
 mod display;
+#[cfg(test)]
+mod manual;
 mod meters;
 mod pipeline;
 mod runner;
@@ -45,13 +47,19 @@ enum Command {
     Admin(AdminCommand),
     /// Print a shell's script for completing commands and flags
     Completions { shell: clap_complete::Shell },
+    /// Print the JSON Schema of pipeline files, for an editor
+    Schema,
 }
 
 fn completions(shell: clap_complete::Shell) -> anyhow::Result<ExitCode> {
     // The generator panics if a write fails.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "tailrace", &mut script);
-    std::io::stdout().write_all(&script)?;
+    print(&script)
+}
+
+fn print(text: &[u8]) -> anyhow::Result<ExitCode> {
+    std::io::stdout().write_all(text)?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -80,6 +88,7 @@ fn main() -> ExitCode {
                 Command::Node(args) => commands::node::run(args).await,
                 Command::Admin(command) => tailrace_admin::run(command).await,
                 Command::Completions { shell } => completions(shell),
+                Command::Schema => print(format!("{:#}\n", pipeline::json_schema()).as_bytes()),
             }
         });
         // A call to a dead broker, or a write to a full pipe, must not keep the process alive.

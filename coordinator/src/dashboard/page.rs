@@ -96,7 +96,7 @@ impl Page {
         let up = view.nodes.iter().filter(|node| matches!(node.state.as_str(), "up" | "draining" | "drained")).count();
         html! {
             div.tiles { (tiles(&all)) (tile("Nodes up", out_of(up, view.nodes.len()))) }
-            (tasks::problems(&all, &view.status.warnings))
+            (tasks::problems(&all, &[&view.status.warnings[..], &bottlenecks(view, |_| true)].concat()))
             (chart::charts(&self.history))
             @if view.pipelines.is_empty() {
                 section { p { (words::prose("There is no pipeline yet. Add one with `tailrace apply FILE`.")) } }
@@ -112,6 +112,8 @@ impl Page {
     fn selection(&self, view: &View) -> Markup {
         let chosen: Vec<_> = view.tasks.iter().filter(|task| self.query.selects(task)).collect();
         let pipeline = view.pipelines.iter().find(|pipeline| pipeline.name == self.query.pipeline);
+        let mut warnings = pipeline.map(|pipeline| pipeline.warnings.clone()).unwrap_or_default();
+        warnings.extend(bottlenecks(view, |name| name == self.query.pipeline));
         html! {
             h1 {
                 a href="?" { "Cluster" }
@@ -121,7 +123,7 @@ impl Page {
                 }
             }
             @if !chosen.is_empty() { div.tiles { (tiles(&chosen)) } }
-            (tasks::problems(&chosen, pipeline.map_or(&[], |pipeline| &pipeline.warnings)))
+            (tasks::problems(&chosen, &warnings))
             @if chosen.is_empty() {
                 section { p { "No task matches." } }
             } @else {
@@ -131,6 +133,14 @@ impl Page {
             }
         }
     }
+}
+
+/// What holds pipelines back, other than their sources' own pace.
+fn bottlenecks(view: &View, is_shown: impl Fn(&str) -> bool) -> Vec<String> {
+    let limited = view.status.bottlenecks.iter().filter(|(name, limit)| is_shown(name) && limit.kind != "source");
+    let mut lines: Vec<_> = limited.map(|(name, it)| format!("pipeline {name}: {}. {}", it.cause, it.fix)).collect();
+    lines.sort();
+    lines
 }
 
 fn no_leader(cause: &str) -> Markup {

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use tailrace_proto::{CopyProgress, Flow, Task};
+use tailrace_proto::{Bottleneck, CopyProgress, Flow, Task};
 
 use super::{Page, Query, view::View, words};
 use crate::flow::Sample;
@@ -57,6 +57,16 @@ fn problems_that_are_alike_are_shown_once_and_failures_first() {
     assert_eq!(problems.matches("no host answers").count(), 1);
     assert!(problems.contains("49 more") && problems.contains("Run <code>tailrace copy p</code>."));
     assert!(problems.find("of `t` is purged").unwrap() < problems.find("no host answers").unwrap());
+}
+
+#[test]
+fn what_holds_a_pipeline_back_is_shown_unless_it_is_the_source() {
+    let mut view = View { tasks: fleet(2, 1), ..View::default() };
+    let limit = |kind: &str| Bottleneck { kind: kind.into(), cause: format!("it is {kind}"), fix: "Split.".into() };
+    view.status.bottlenecks.extend([("p00000".into(), limit("source")), ("p00001".into(), limit("hot_shard"))]);
+    let page = Page { node: String::new(), query: Query::default(), view: Ok(view.into()), history: Vec::new() };
+    let page = page.draw().into_string();
+    assert!(section(&page, "problems").contains("p00001: it is hot_shard. Split.") && !page.contains("it is source"));
 }
 
 #[test]

@@ -35,7 +35,9 @@ impl Leadership {
 
 pub(super) fn warnings(nodes: &[Node], format: u32) -> Vec<String> {
     let mut warnings = Vec::new();
-    let versions: BTreeSet<_> = nodes.iter().filter_map(|node| node.version.as_deref()).collect();
+    // The first release does not tell its version.
+    let up = nodes.iter().filter(|node| node.newest_format.is_some());
+    let versions: BTreeSet<_> = up.map(|node| node.version.as_deref().unwrap_or("0.1.0")).collect();
     if versions.len() > 1 {
         let versions = Vec::from_iter(versions).join(", ");
         warnings.push(format!("the nodes run different versions ({versions}); `tailrace nodes` shows which"));
@@ -46,4 +48,17 @@ pub(super) fn warnings(nodes: &[Node], format: u32) -> Vec<String> {
         warnings.push(format!("stored format {newest} waits for node {id}; start it upgraded, or remove it"));
     }
     warnings
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_node_that_tells_no_version_is_of_the_first_release_unless_it_is_down() {
+        let new = Node { version: Some("0.2.0".into()), newest_format: Some(1), ..Node::default() };
+        let old = Node { newest_format: Some(1), ..Node::default() };
+        assert!(warnings(&[new.clone(), old], 1)[0].contains("(0.1.0, 0.2.0)"));
+        assert!(warnings(&[new, Node::default()], 1).is_empty());
+    }
 }

@@ -80,7 +80,8 @@ impl Leadership {
             let positions = tasks.into_iter().map(|(key, task)| {
                 let reported = self.with_report(key, task, |report| report.position.clone()).flatten();
                 let TaskKey { pipeline, shard } = key.clone();
-                proto::Position { pipeline, shard, position: reported.or_else(|| task.last_position.clone()) }
+                let position = reported.or_else(|| task.last_position.clone());
+                proto::Position { pipeline, shard, position, is_final: state.is_at_last_position(key, task) }
             });
             Ok(ListPositionsResponse { positions: positions.collect() })
         })

@@ -138,8 +138,11 @@ pub struct Task {
     /// A change of node that has begun.
     pub departure: Option<Departure>,
     pub last_move: Option<MoveReason>,
-    /// As of its last release. Only ever shown.
+    /// As of its last release. No task starts from it.
     pub last_position: Option<String>,
+    /// It has neither run nor been reset since it gave that.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub rests_at_last_position: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

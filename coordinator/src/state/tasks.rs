@@ -36,7 +36,10 @@ impl ClusterState {
         let mut changed = false;
         for Release { task: key, epoch, position } in releases {
             if self.owner_at(&key, epoch).is_some() {
-                self.edit_task(&key, |task| task.last_position = position.or(task.last_position.take()));
+                self.edit_task(&key, |task| {
+                    task.rests_at_last_position = position.is_some();
+                    task.last_position = position.or(task.last_position.take());
+                });
                 self.vacate(&key);
                 changed = true;
             }
@@ -44,10 +47,22 @@ impl ClusterState {
         changed
     }
 
+    /// Whether the sink's checkpoint is the task's `last_position`. A plan may be stored before its task hears of that.
+    pub fn is_at_last_position(&self, key: &TaskKey, task: &Task) -> bool {
+        let stored = self.pipelines.get(&key.pipeline).filter(|it| !it.spec.fences).map(|it| &it.checkpoints);
+        let stored = stored.and_then(|checkpoints| checkpoints.get(&key.shard));
+        task.rests_at_last_position
+            && stored.zip(task.last_position.as_ref()).is_none_or(|(stored, position)| stored.contains(position))
+    }
+
     pub(super) fn instruct(&mut self, keys: &[TaskKey], edit: impl Fn(&mut Assignment)) -> bool {
         let mut changed = false;
         for key in keys {
-            changed |= self.edit_task(key, |task| edit(Arc::make_mut(&mut task.assignment)));
+            changed |= self.edit_task(key, |task| {
+                let reset = task.assignment.reset.clone();
+                edit(Arc::make_mut(&mut task.assignment));
+                task.rests_at_last_position &= task.assignment.reset == reset;
+            });
         }
         changed
     }
@@ -91,7 +106,7 @@ impl ClusterState {
         let epoch = self.last_epoch;
         let mut departure = None;
         self.edit_task(key, |task| {
-            task.owner = Some(node);
+            (task.owner, task.rests_at_last_position) = (Some(node), false);
             Arc::make_mut(&mut task.assignment).epoch = epoch;
             departure = task.departure.take().filter(|departure| departure.from != node);
             task.last_move = departure.map(|departure| departure.reason).or(task.last_move);

@@ -8,7 +8,7 @@ use crate::connection::ClusterArgs;
 pub struct Paused {
     /// With its secrets hidden.
     pub definition: String,
-    /// Each shard's last checkpoint.
+    /// Each shard's checkpoint, where it is known for certain.
     pub positions: Vec<(String, Option<String>)>,
 }
 
@@ -22,6 +22,6 @@ pub async fn paused(args: &ClusterArgs, name: &str) -> Result<Paused> {
     let listed = cluster.call(AdminClient::list_positions, TaskSelector { pipeline: name.into(), shard: None }).await?;
     Ok(Paused {
         definition: pipeline.definition.unwrap_or_default(),
-        positions: listed.positions.into_iter().map(|it| (it.shard, it.position)).collect(),
+        positions: listed.positions.into_iter().map(|it| (it.shard, it.position.filter(|_| it.is_final))).collect(),
     })
 }

@@ -155,7 +155,7 @@ pub(crate) async fn position(args: PositionArgs) -> Result<()> {
 
     let positions =
         cluster.connect()?.call(AdminClient::list_positions, TaskSelector { pipeline, shard }).await?.positions;
-    let as_json = |Position { pipeline, shard, position }: &Position| {
+    let as_json = |Position { pipeline, shard, position, .. }: &Position| {
         let position = position.as_deref().map(|text| serde_json::from_str(text).unwrap_or(Value::from(text)));
         json!({ "pipeline": pipeline, "shard": shard, "position": position })
     };

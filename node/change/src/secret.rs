@@ -1,5 +1,6 @@
 use std::fmt;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
 
 use crate::{Error, Result};
@@ -7,7 +8,8 @@ use crate::{Error, Result};
 static KEPT: parking_lot::Mutex<Vec<Secret>> = parking_lot::Mutex::new(Vec::new());
 
 /// A setting that may refer to `${NAME}` in the environment or to `${file:/path}`, and is read at each use.
-#[derive(Clone, Default, PartialEq, Eq)]
+#[derive(Clone, Default, PartialEq, Eq, JsonSchema)]
+#[schemars(with = "crate::SettingValue")]
 pub struct Secret(String);
 
 impl Secret {

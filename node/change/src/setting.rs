@@ -1,7 +1,8 @@
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 /// A setting that is passed on as text, however it was typed.
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "expected text, a number or a boolean; a key with dots needs quotes")]
 pub enum SettingValue {
     Text(String),

@@ -52,7 +52,10 @@ impl Records {
         let names: &[&str] =
             if value["metadata"]["record-type"].is_string() { &["metadata"] } else { &["op", "source"] };
         let part = |name: &str| if is_envelope || name == "metadata" { envelope[name].clone() } else { Value::Null };
-        names.iter().map(|name| (name.to_string(), part(name))).collect()
+        let is_position = |name: &str| name.ends_with("source_shard") || name.ends_with("source_sequence");
+        let flattened = envelope.as_object().into_iter().flatten().filter(|(name, _)| is_position(name));
+        let flattened = flattened.map(|(name, value)| (name.clone(), value.clone()));
+        names.iter().map(|name| (name.to_string(), part(name))).chain(flattened).collect()
     }
 
     /// Adds what `write` appends to the buffer as a part.

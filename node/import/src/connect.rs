@@ -78,7 +78,8 @@ pub fn offsets<'a>(translation: &mut Translation, job: &'a Job, options: &Option
     }
     let offsets = job.offsets.as_deref().unwrap_or_default();
     if offsets.is_empty() {
-        translation.notes.push(format!("There are no offsets of {}, so it starts as a new connector would.", job.name));
+        let name = &job.name;
+        translation.notes.push(format!("There are no offsets of {name}, so it does NOT go on where that stopped."));
     }
     offsets
 }

@@ -117,7 +117,12 @@ impl Inputs {
             ensure!(!entries.is_empty(), "it holds no offset; leave it out to start afresh");
             self.offsets.extend(entries.iter().cloned());
         } else if let Some(listed) = json.as_object().filter(|all| all.values().any(|it| it["info"].is_object())) {
-            listed.iter().try_for_each(|(name, expanded)| self.add_json(name, &expanded["info"]))?;
+            for (name, expanded) in listed {
+                let (known, status) = (self.connectors.len(), &expanded["status"]);
+                self.add_json(name, &expanded["info"])?;
+                let is_running = status["connector"].is_object() && is_running(status);
+                self.connectors[known..].iter_mut().for_each(|job| job.is_running = is_running);
+            }
         } else if !self.dms.add(json)? {
             bail!("it holds no connector (with connector.class), no offsets, and no task or endpoint of DMS");
         }
@@ -147,6 +152,10 @@ impl Inputs {
         }
         Ok(jobs)
     }
+}
+
+pub fn is_running(status: &Value) -> bool {
+    status["connector"]["state"] != "STOPPED" || status["tasks"].as_array().is_some_and(|tasks| !tasks.is_empty())
 }
 
 /// An object's values as text, under the dotted paths of their keys.

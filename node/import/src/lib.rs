@@ -65,12 +65,23 @@ pub fn import(inputs: Inputs, options: &Options) -> Result<Imported> {
         translation.refuse_the_rest();
         translations.push(translation);
     }
+    refuse_forgotten_offsets(&mut translations);
     if kind == Kind::Debezium {
         debezium::share_topics(&mut translations, options);
     }
     let file = fleet::merge(&mut translations, options);
     notes.extend(translations.iter().flat_map(|translation| translation.notes.clone()));
     Ok(Imported::new(&file, &translations, notes))
+}
+
+/// Where others go on from their offsets, one that starts afresh is likelier a missing file than a wish.
+fn refuse_forgotten_offsets(translations: &mut [Translation]) {
+    let starts_afresh = |it: &Translation| it.shard.as_ref().is_some_and(|shard| shard.start_at.is_none());
+    if !translations.iter().all(starts_afresh) {
+        for translation in translations.iter_mut().filter(|it| starts_afresh(it)) {
+            translation.refuse("offsets", "it has none, and the others do; add them, or import it apart");
+        }
+    }
 }
 
 /// At least one job, all of a kind; and a note for each that is of no kind that can be imported.

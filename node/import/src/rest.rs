@@ -43,9 +43,7 @@ impl Connect {
             if chosen.is_some_and(|chosen| !self.url(&[&name]).path().ends_with(&format!("/{chosen}"))) {
                 continue;
             }
-            let status = &expanded["status"];
-            let has_tasks = status["tasks"].as_array().is_some_and(|tasks| !tasks.is_empty());
-            let is_running = status["connector"]["state"] != "STOPPED" || has_tasks;
+            let is_running = crate::input::is_running(&expanded["status"]);
             let mut job = Job { name, settings: flatten(&expanded["info"]["config"]), is_running, ..Job::default() };
             if with_offsets && !is_running && job.kind() != Kind::Other {
                 let answer = self.get(self.url(&[&job.name, "offsets"])).await;

@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use rdkafka::bindings as sys;
 use rdkafka::client::Client;
 use rdkafka::error::RDKafkaErrorCode as Code;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use tailrace_change::{Error, Result};
 use tokio::runtime::Handle;
@@ -22,12 +23,13 @@ use crate::{Listener, REQUEST_TIMEOUT};
 const SESSION_NAME: &str = "tailrace";
 
 /// `[sink.msk_iam]`, and the same for a source.
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct IamConfig {
     region: String,
     role_arn: Option<String>,
     #[serde(default = "default_refresh", with = "humantime_serde")]
+    #[schemars(with = "String")]
     token_refresh: Duration,
 }
 

@@ -68,6 +68,7 @@ const EXAMPLES: &[(&str, &[[&str; 2]])] = &[
             ["For fish", "completions fish > ~/.config/fish/completions/tailrace.fish"],
         ],
     ),
+    ("schema", &[["For files that start with `#:schema ./pipeline.schema.json`", "schema > pipeline.schema.json"]]),
     ("apply", &[["See what an edit would change", "apply shop.toml --dry-run"]]),
     ("status", &[["Ask any of two nodes", "status --cluster node1:7400,node2:7400"]]),
     ("pipelines", &[["Show one, with its definition", "pipelines shop"]]),
@@ -111,16 +112,8 @@ pub fn add_to(cli: clap::Command) -> clap::Command {
 
 #[cfg(test)]
 mod tests {
-    use clap::Parser;
-
-    use super::*;
-
     #[test]
     fn every_example_is_a_command_that_parses() {
-        for [_, line] in EXAMPLES.iter().flat_map(|(_, examples)| *examples) {
-            let words = line.split(' ').take_while(|word| *word != ">").map(|word| word.trim_matches('\''));
-            let parsed = crate::Cli::try_parse_from(["tailrace"].into_iter().chain(words));
-            assert!(parsed.is_ok(), "{line}: {}", parsed.err().unwrap());
-        }
+        super::EXAMPLES.iter().flat_map(|(_, examples)| *examples).for_each(|[_, line]| crate::manual::parse(line));
     }
 }

@@ -35,7 +35,7 @@ async fn export(args: ExportArgs) -> Result<()> {
     let mut offsets = Vec::new();
     for (shard, position) in &positions {
         let not_yet = |cause| anyhow!("task {name}/{shard}: {cause}. Resume the pipeline, and pause it again later");
-        let position = position.as_deref().ok_or_else(|| not_yet("it has no checkpoint".into()))?;
+        let position = position.as_deref().ok_or_else(|| not_yet("it did not stop at a checkpoint".into()))?;
         if setting("source", "type") == Some("kafka") {
             offsets.extend(tailrace_source_kafka::connect_offsets(shard, position).map_err(not_yet)?);
             continue;

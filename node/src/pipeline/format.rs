@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tailrace_formats::{Debezium, DebeziumConfig, Dms, DmsConfig, Format, TableMappings};
@@ -9,7 +10,7 @@ use tailrace_formats::{Debezium, DebeziumConfig, Dms, DmsConfig, Format, TableMa
 use super::wiring::Typed;
 use super::{Document, SinkConfig, SourceConfig};
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct MappingsSection {
     /// The commands put the file's text in its place.

@@ -2,11 +2,12 @@ use std::collections::BTreeMap;
 use std::num::NonZeroU64;
 
 use bytesize::ByteSize;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use tailrace_change::Rates;
 use tailrace_coordinator::Shards;
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Limits {
     rows_per_second: Option<NonZeroU64>,
@@ -15,14 +16,15 @@ pub struct Limits {
     shards: BTreeMap<String, Limit>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Limit {
     rows_per_second: Option<NonZeroU64>,
     bytes_per_second: Option<ByteRate>,
 }
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
+#[schemars(with = "tailrace_change::SettingValue")]
 #[serde(try_from = "ByteSize")]
 struct ByteRate(u64);
 

@@ -5,6 +5,7 @@ mod document;
 mod format;
 mod from_url;
 mod limits;
+mod schema;
 mod wiring;
 
 use std::sync::Arc;
@@ -13,6 +14,7 @@ pub use catalog::PipelineCatalog;
 pub use document::Document;
 pub use from_url::from_url;
 pub use limits::Limits;
+pub use schema::json_schema;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use tailrace_coordinator::Shards;

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use tailrace_change::{Finding, Result, Sink, Source, TableName, Wants};
@@ -132,10 +133,11 @@ enum SinkType {
     Stdout,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct OnlyType {
+pub struct StdoutConfig {
     #[serde(rename = "type")]
+    #[schemars(with = "String", extend("const" = "stdout"))]
     _type: IgnoredAny,
 }
 
@@ -161,7 +163,7 @@ impl SinkConfig {
                 let config: IcebergConfig = document.sink()?;
                 config.validate().map(|()| Self::Iceberg(config.into()))
             }
-            Some(SinkType::Stdout) => document.sink().map(|OnlyType { .. }| Self::Stdout),
+            Some(SinkType::Stdout) => document.sink().map(|StdoutConfig { .. }| Self::Stdout),
         }
     }
 

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, fmt, net::Ipv6Addr};
 
 use anyhow::{Result, ensure};
+use schemars::JsonSchema;
 use serde::{
     Deserialize, Deserializer, Serialize,
     de::{
@@ -13,17 +14,17 @@ use serde::{
 use tailrace_coordinator::{Shard, Shards};
 
 /// `[source.shards]`, or the content of a topology file.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct InlineShards(BTreeMap<String, Entry>);
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, JsonSchema)]
 #[serde(untagged)]
 enum Entry {
     Hosts(Vec<String>),
     Table(Table),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Table {
     hosts: Vec<String>,

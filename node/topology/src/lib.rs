@@ -13,6 +13,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 pub use inline::InlineShards;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tailrace_coordinator::Shards;
 pub use zookeeper::ZooKeeperConfig;
@@ -20,7 +21,7 @@ pub use zookeeper::ZooKeeperConfig;
 const FILE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// `[source.topology]`
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "type", rename_all = "lowercase", deny_unknown_fields)]
 pub enum TopologyConfig {
     File { path: PathBuf },

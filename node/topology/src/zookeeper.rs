@@ -15,6 +15,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, de};
 use serde_json::Value;
 use tailrace_coordinator::Shards;
@@ -28,10 +29,11 @@ const READS_IN_FLIGHT: usize = 256;
 /// A session that nobody has read through for this long is closed.
 const IDLE: Duration = Duration::from_secs(60);
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ZooKeeperConfig {
     #[serde(deserialize_with = "servers")]
+    #[schemars(extend("type" = ["string", "array"]))]
     servers: String,
     #[serde(deserialize_with = "absolute_path")]
     path: String,
@@ -50,10 +52,11 @@ pub struct ZooKeeperConfig {
         deserialize_with = "read_timeout",
         serialize_with = "humantime_serde::serialize"
     )]
+    #[schemars(with = "String")]
     timeout: Duration,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum Layout {
     #[default]

@@ -124,7 +124,9 @@ impl Backlog {
         self.check(&stream);
 
         let tally = stream.gate.tally();
-        let start = tally.calls[self.servers].0 + Duration::from_secs(1);
+        // Where a hot key sets the pace, the other keys run ahead of it, so all of the run must count.
+        let is_key_bound = Point { round_trip_ms, hot: self.hot, measured: 0.0 }.ceiling() < LIMIT;
+        let start = tally.calls[self.servers].0 + Duration::from_secs(u64::from(!is_key_bound));
         let counted: Vec<_> = tally.calls.iter().filter(|(at, ..)| *at > start).collect();
         let taken: usize = counted[1..].iter().map(|(_, taken, _)| taken).sum();
         let measured = taken as f64 / (counted[counted.len() - 1].0 - counted[0].0).as_secs_f64();

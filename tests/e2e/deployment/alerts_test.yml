@@ -122,3 +122,25 @@ tests:
       - {alertname: TailraceRetentionRunningOut, eval_time: 13h}
       - {alertname: TailraceRetentionRunningOut, eval_time: 19h, exp_alerts: *running_out}
       - {alertname: TailraceRetentionRunningOut, eval_time: 20h10m}
+
+  - name: a pipeline that is paused while it is behind stays behind
+    interval: 1m
+    input_series:
+      - {series: 'tailrace_tasks{job="tailrace", pipeline="p", state="paused"}', values: 0x59 2x400}
+      - {series: 'tailrace_lag_seconds{job="tailrace", pipeline="p", shard="s1"}', values: 46800x59 stale}
+    alert_rule_test:
+      - {alertname: TailraceRetentionRunningOut, eval_time: 6h, exp_alerts: *running_out}
+
+  - name: a table is parked while its task runs
+    interval: 1m
+    input_series:
+      - {series: 'tailrace_parked_tables{job="tailrace", pipeline="p", shard="s1"}', values: 0 1x9}
+    alert_rule_test:
+      - {alertname: TailraceTablesParked, eval_time: 5m}
+      - alertname: TailraceTablesParked
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {job: tailrace, pipeline: p, severity: warning}
+            exp_annotations:
+              summary: Pipeline p leaves a table out of Iceberg.
+              runbook_url: docs/runbook.md#tailracetablesparked

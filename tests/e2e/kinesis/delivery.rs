@@ -104,6 +104,36 @@ fn a_row_that_is_deleted_after_a_crash_in_the_first_moment_gets_its_delete() {
 }
 
 #[test]
+fn a_table_without_a_key_is_copied_in_full_calls_and_its_changes_follow_in_order() {
+    let mut scene = Scene::new(1, 1);
+    scene.session.run(&format!("DROP TABLE t; CREATE TABLE t (v INT); INSERT INTO t SELECT n FROM {}", numbers(300)));
+    let mut tailrace = scene.run(300);
+    assert!(scene.stream.gate.tally().largest_call > 100);
+    scene.session.run("INSERT INTO t VALUES (301), (302)");
+    tailrace.wait_for_metric("tailrace_rows_out_total", &[], |sent| sent == 302.0);
+    let briefs = scene.briefs();
+    assert_eq!(briefs[300..], ["insert null 301", "insert null 302"]);
+}
+
+#[test]
+fn a_truncate_that_a_crash_repeats_is_told_from_a_new_one() {
+    let mut scene = Scene::new(1, 1);
+    let mut tailrace = scene.run(1);
+    scene.stream.gate.set(|conditions| conditions.failing_keys = vec!["3".into()]);
+    tailrace.stop();
+    scene.session.run("TRUNCATE t; INSERT INTO t VALUES (2, 0), (3, 0)");
+    tailrace.start_again();
+    wait::until("the truncate and row 2 are sent", || scene.stream.gate.tally().taken() == 4);
+    tailrace.process.kill();
+    scene.stream.gate.set(|conditions| conditions.failing_keys.clear());
+    tailrace.start_again();
+    scene.session.run("TRUNCATE t");
+    wait::until("all is sent again, and the second truncate", || scene.stream.gate.tally().taken() == 8);
+    let truncates = scene.stream.read().into_iter().filter(|record| operation(&record.value) == "truncate-table");
+    assert_eq!(truncates.map(|record| record.is_new).collect::<Vec<_>>(), [true, false, true]);
+}
+
+#[test]
 fn a_change_has_the_same_position_on_a_replica() {
     let primary = MySql::start();
     let replica = primary.replica();

@@ -134,3 +134,29 @@ fn a_truncate_that_debezium_has_sent_is_not_sent_again_though_its_gtids_lag() {
     assert_eq!(sent_from(&pipeline, &mysql, &format!("'{gtids}'")), "tnull c1");
     assert_eq!(sent_from(&pipeline, &mysql, &format!("{{ file = '{file}', pos = {after}, gtids = '{gtids}' }}")), "c1");
 }
+
+#[test]
+fn a_time_before_the_binlog_of_a_restored_server_is_refused() {
+    let mysql = MySql::start();
+    let (mut session, pipeline) = small_table(&mysql);
+    let (executed, is_old) = (mysql.executed(), session.rows("SELECT VERSION()")[0][0].starts_with("8.0"));
+    session.run(if is_old { "RESET MASTER" } else { "RESET BINARY LOGS AND GTIDS" });
+    session.run(&format!("SET GLOBAL gtid_purged = '{executed}'"));
+    refused(&pipeline, &mysql, "2020-01-01T00:00:00Z", "purged the binlogs of the time");
+}
+
+#[test]
+fn a_reset_to_a_place_is_refused_for_a_shard_of_several_hosts_and_spoils_an_export() {
+    let mysql = MySql::shared();
+    let (_, pipeline) = small_table(mysql);
+    let same_host = mysql.address().replace("127.0.0.1", "localhost");
+    let (pipeline, (file, offset)) = (pipeline.shard("s1", &[mysql.address(), same_host]), end(mysql));
+    let (mut cluster, name) = (testbed::Cluster::start(1), pipeline.name());
+    cluster.apply(&pipeline.clone().to(Kafka::shared()));
+    cluster.nodes[0].tailrace.wait_for_metric("tailrace_rows_out_total", &[], |sent| sent > 0.0);
+    cluster.admin(&["pause", name]).succeeded();
+    cluster.admin(&["position", name, "--shard", "s1", "--reset", &format!("{file}:{offset}")]).succeeded();
+    assert!(cluster.admin(&["export", name]).stderr.contains("did not stop at a checkpoint"));
+    cluster.admin(&["resume", name]);
+    cluster.nodes[0].tailrace.logged("does not say which of the shard's hosts");
+}

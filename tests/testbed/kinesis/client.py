@@ -15,14 +15,15 @@ import botocore.session
 MANUAL = Path(__file__).parents[3] / "docs/kinesis.md"
 
 
-def row_and_position(record):
-    """None for a record that is of no row."""
-    if "data" in record:
-        about = record["metadata"]
-        return (about["source-shard"], about["table-name"], record["data"].get("id")), about["source-position"]
+def identify(record, key):
+    """The manual's arguments, or None for a record without a position."""
+    if "metadata" in record:
+        about, row = record["metadata"], record.get("data", {})
+        table = about["source-shard"], about["schema-name"], about["table-name"]
+        return table, key, row.get("id"), about["source-position"]
     if "after" in record:
-        about, image = record["source"], record["after"] or record["before"] or {}
-        return (about["shard"], about["table"], image.get("id")), about["sequence"]
+        about, row = record["source"], record["after"] or record["before"] or {}
+        return (about["shard"], about["db"], about["table"]), key, row.get("id"), about["sequence"]
     return None
 
 
@@ -44,7 +45,7 @@ def read(endpoint, stream, follows):
                 page = client.get_records(ShardIterator=iterator, Limit=2000)
                 for record in page["Records"]:
                     value, last[name] = json.loads(record["Data"]), record["SequenceNumber"]
-                    placed = row_and_position(value)
+                    placed = identify(value, record["PartitionKey"])
                     is_new = placed is None or manual["is_new"](rows, *placed)
                     print(json.dumps({"shard": name, "key": record["PartitionKey"], "value": value, "is_new": is_new}))
                 iterator = page["Records"] and page.get("NextShardIterator")

@@ -3,6 +3,7 @@
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 use tailrace_change::Secret;
 
@@ -13,7 +14,7 @@ use super::routing::{RouteRule, is_legal_in_topic};
 const LONGEST_PREFIX: usize = 100;
 const LONGEST_MASK: usize = 10_000;
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct DebeziumConfig {
     #[serde(rename = "type")]
@@ -38,6 +39,7 @@ pub struct DebeziumConfig {
     pub(super) routes: Vec<RouteRule>,
     pub(super) flatten: Option<Flatten>,
     #[serde(with = "humantime_serde")]
+    #[schemars(with = "String")]
     pub(super) heartbeat_interval: Option<Duration>,
     pub(super) transactions: bool,
     pub(super) schema_changes: bool,
@@ -73,13 +75,13 @@ impl Default for DebeziumConfig {
     }
 }
 
-#[derive(Debug, Clone, Copy, Deserialize)]
+#[derive(Debug, Clone, Copy, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 enum FormatType {
     Debezium,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Decimals {
     Precise,
@@ -87,14 +89,14 @@ pub enum Decimals {
     String,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum UnsignedBigints {
     Long,
     Precise,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Times {
     Adaptive,
@@ -104,7 +106,7 @@ pub enum Times {
     Isostring,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Binary {
     Bytes,
@@ -113,7 +115,7 @@ pub enum Binary {
     Hex,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Operation {
     Insert,
@@ -122,14 +124,14 @@ pub enum Operation {
     Truncate,
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct LengthRule {
     pub columns: Vec<ColumnPattern>,
     pub length: usize,
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct HashRule {
     pub columns: Vec<ColumnPattern>,
@@ -141,7 +143,7 @@ pub struct HashRule {
     pub length: Option<NonZeroUsize>,
 }
 
-#[derive(Debug, Clone, Copy, Default, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Algorithm {
     Sha224,
@@ -151,7 +153,7 @@ pub enum Algorithm {
     Sha512,
 }
 
-#[derive(Debug, Clone, Copy, Default, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum HashInput {
     #[default]
@@ -160,14 +162,14 @@ pub enum HashInput {
     Java,
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct KeyRule {
     pub tables: Vec<TablePattern>,
     pub columns: Vec<String>,
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Flatten {
     pub deletes: Deletes,
@@ -189,7 +191,7 @@ impl Default for Flatten {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Deletes {
     Tombstone,

@@ -1,5 +1,6 @@
 //! The fields of an envelope besides its rows: their names, schemas and values.
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 use tailrace_change::{Batch, Origin};
 
@@ -98,8 +99,9 @@ pub fn envelope_schema(connector: &str, row: Schema) -> Schema {
 }
 
 /// A field of the envelope that a flattened record keeps: `table`, `source.ts_ms` or `source.ts_ms:new_name`.
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String")]
 pub struct AddedField {
     pub meta: Meta,
     name: String,

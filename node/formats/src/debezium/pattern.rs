@@ -1,5 +1,6 @@
 //! Patterns for tables and columns. Case is ignored, as in Debezium: a mask must not miss `Email` for `email`.
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 use tailrace_change::TableName;
 use wildmatch::WildMatchPattern;
@@ -22,8 +23,9 @@ fn parse(text: &str, form: &str) -> Result<Glob, String> {
     Ok(Glob::new(&text.to_lowercase()))
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String")]
 pub struct TablePattern(Glob);
 
 impl TryFrom<String> for TablePattern {
@@ -38,8 +40,9 @@ pub fn lists_table(patterns: &[TablePattern], table: &TableName) -> bool {
     patterns.iter().any(|pattern| pattern.0.matches(&table.to_string().to_lowercase()))
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String")]
 pub struct ColumnPattern(Glob);
 
 impl TryFrom<String> for ColumnPattern {

@@ -1,12 +1,13 @@
 //! Which topic a table's records go to, and what tells tables apart in a topic that they share.
 
 use regex::Regex;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use tailrace_change::TableName;
 
 const SHARD_PLACEHOLDER: &str = "{shard}";
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RouteRule {
     regex: WholeRegex,
@@ -80,8 +81,9 @@ pub fn sanitise(name: &str) -> String {
     name.chars().map(|letter| if is_legal_in_topic(letter) { letter } else { '_' }).collect()
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String")]
 struct WholeRegex(Regex);
 
 impl TryFrom<String> for WholeRegex {
@@ -97,8 +99,9 @@ impl TryFrom<String> for WholeRegex {
 }
 
 /// Runs of text, each followed by a group. As in Java, `$1_a` is group 1 and then `_a`.
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String")]
 struct Template(Vec<(String, Option<usize>)>);
 
 impl TryFrom<String> for Template {

@@ -1,13 +1,16 @@
 //! `[format]` with `type = "dms"`. Each setting may also be spelled as in DMS.
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use tailrace_change::{Kind, Table};
 
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
+#[schemars(extend("patternProperties" = {"^[A-Z]": {}}))]
 #[serde(deny_unknown_fields, default)]
 pub struct DmsConfig {
     #[serde(rename = "type")]
+    #[schemars(with = "String", extend("const" = "dms"))]
     _type: IgnoredAny,
     #[serde(alias = "Topic")]
     pub(super) topic: Option<String>,
@@ -33,7 +36,7 @@ pub struct DmsConfig {
     pub(super) before_image: Option<BeforeImage>,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum MessageFormat {
     #[default]
@@ -44,7 +47,8 @@ pub enum MessageFormat {
     JsonUnformatted,
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
+#[schemars(extend("patternProperties" = {"^(FieldName|ColumnFilter)$": {}}, "required" = []))]
 #[serde(deny_unknown_fields)]
 pub struct BeforeImage {
     #[serde(alias = "FieldName")]
@@ -53,7 +57,7 @@ pub struct BeforeImage {
     pub column_filter: ColumnFilter,
 }
 
-#[derive(Debug, Clone, Copy, Default, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum ColumnFilter {
     #[default]

@@ -27,9 +27,7 @@ pub fn translate(translation: &mut Translation) {
         // Or keys would change, and with them partitions.
         translation.set("format.unmasked_keys", true);
     }
-    translation.carry("message.key.columns", "format.keys", |entries| {
-        entries.split(';').filter(|entry| !entry.trim().is_empty()).map(key_rule).collect::<Result<Vec<_>, _>>()
-    });
+    translation.carry("message.key.columns", "format.keys", key_rules);
 }
 
 fn hashes(translation: &mut Translation) {
@@ -55,11 +53,21 @@ fn hashes(translation: &mut Translation) {
     }
 }
 
-fn key_rule(entry: &str) -> Result<toml::Table, String> {
-    let (tables, columns) = entry.split_once(':').ok_or(format!("{entry} is not of the form TABLE:COLUMN,COLUMN"))?;
-    let (tables, columns) = (globs::dotted(tables, 2)?, list(columns));
-    match columns.iter().find(|column| column.contains(['.', '*', '(', '[', '|', '\\'])) {
-        Some(column) => Err(format!("a key's columns must be named, and {column} is a regular expression")),
-        None => Ok(toml! { tables = tables columns = columns }),
+fn key_rules(entries: &str) -> Result<Vec<toml::Table>, String> {
+    let (mut rules, mut taken) = (Vec::new(), Vec::<String>::new());
+    for entry in entries.split(';').filter(|entry| !entry.trim().is_empty()) {
+        let parts = entry.split_once(':').ok_or(format!("{entry} is not of the form TABLE:COLUMN,COLUMN"))?;
+        let (tables, columns) = (globs::dotted(parts.0, 2)?, list(parts.1));
+        if let Some(column) = columns.iter().find(|column| column.contains(['.', '*', '(', '[', '|', '\\'])) {
+            return Err(format!("a key's columns must be named, and {column} is a regular expression"));
+        }
+        // Debezium joins the columns of all entries that match, and a pipeline takes the first.
+        let mut pairs = tables.iter().flat_map(|table| taken.iter().map(move |earlier| (table, earlier)));
+        if let Some((one, other)) = pairs.find(|(one, other)| globs::overlap(one, other) != Ok(None)) {
+            return Err(format!("a table may match both {other} and {one}; give each table one entry"));
+        }
+        taken.extend(tables.clone());
+        rules.push(toml! { tables = tables columns = columns });
     }
+    Ok(rules)
 }

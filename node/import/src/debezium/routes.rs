@@ -109,9 +109,10 @@ pub fn share_topics(translations: &mut [Translation], options: &Options) {
                 .refuse("transforms", format!("two routers in turn would move {table}, and only one route does"));
         }
     }
+    translations.iter_mut().for_each(note_other_topics);
     let first = Naming::of(&translations[0]);
     match &options.topic_prefix {
-        Some(prefix) => translations.iter_mut().for_each(|translation| translation.set(PREFIX, prefix.as_str())),
+        Some(prefix) => translations.iter_mut().for_each(|translation| move_to(translation, prefix)),
         None if translations.iter().any(|translation| Naming::of(translation).prefix != first.prefix) => {
             unify(translations, &first);
         }
@@ -120,6 +121,31 @@ pub fn share_topics(translations: &mut [Translation], options: &Options) {
     if let Handover::Beside(label) = &options.handover {
         translations.iter_mut().for_each(|translation| set_apart(translation, label));
     }
+}
+
+/// Connect's routers move every record, and a route only those of tables.
+fn note_other_topics(translation: &mut Translation) {
+    let naming = Naming::of(translation);
+    for (setting, topic) in [
+        ("format.schema_changes", naming.prefix.clone()),
+        ("format.transactions", format!("{}.transaction", naming.prefix)),
+        ("format.heartbeat_interval", format!("__debezium-heartbeat.{}", naming.prefix)),
+    ] {
+        let is_on = translation.value(setting).is_some_and(|value| value.as_bool() != Some(false));
+        if let Some((_, routed)) = naming.route(&topic).filter(|(_, routed)| is_on && *routed != topic) {
+            translation.notes.push(format!("Readers of {routed} must move to {topic}, which no route renames."));
+        }
+    }
+}
+
+fn move_to(translation: &mut Translation, prefix: &str) {
+    if translation.value(ROUTES).is_some() {
+        let why = "--topic-prefix would change what its routers match, and the keys that they make; leave one out";
+        translation.refuse("transforms", why);
+    }
+    translation.set(PREFIX, prefix);
+    let note = "For a copy into the new topics, give --no-offsets. If shards share ids, set format.shard_key_field.";
+    translation.notes.push(note.into());
 }
 
 fn unify(translations: &mut [Translation], first: &Naming) {
@@ -169,6 +195,9 @@ fn set_apart(translation: &mut Translation, label: &str) {
         *topic = format!("{label}.{}", topic.as_str().unwrap_or_default()).into();
     }
     naming.store(translation);
+    if ["format.key_schemas", "format.value_schemas"].iter().any(|path| translation.value(path) == Some(&true.into())) {
+        translation.notes.push("Schemas are named after the trial's topics, so compare only payloads.".into());
+    }
     if let Some(Value::Table(format)) = translation.file.get_mut("format") {
         format.retain(|key, _| !["heartbeat_interval", "transactions", "schema_changes"].contains(&key));
     }

@@ -35,7 +35,13 @@ fn logical_router(translation: &mut Translation, prefix: &str, key_field: Option
         translation.not_needed(&[(&format!("{prefix}key.field.*"), "keys get no field")]);
     } else {
         route.extend(key_field.map(|name| ("key_field".to_owned(), name.into())));
-        for (ours, theirs) in [("key_field", "name"), ("key_regex", "regex"), ("key_value", "replacement")] {
+        let mut settings = vec![("key_field", "name"), ("key_regex", "regex"), ("key_value", "replacement")];
+        if translation.get(&format!("{prefix}key.field.regex")).is_none() {
+            settings.pop();
+            translation
+                .not_needed(&[(&format!("{prefix}key.field.replacement"), "Debezium ignores it without a regex")]);
+        }
+        for (ours, theirs) in settings {
             let value = translation.take(&format!("{prefix}key.field.{theirs}"), ROUTES);
             route.extend(value.map(|value| (ours.to_owned(), value.into())));
         }

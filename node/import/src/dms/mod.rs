@@ -5,6 +5,7 @@ mod source;
 mod target;
 
 pub use documents::Documents;
+use serde_json::{Value, json};
 
 use crate::Options;
 use crate::input::Job;
@@ -35,6 +36,9 @@ const NOT_NEEDED: &[(&str, &str)] = &[
     ("ValidationSettings.*", "DMS does not validate streams"),
 ];
 
+const KEYED_BY_TABLE: &str = "The task keyed changes by their table, and so do the mappings, so that readers keep their \
+    order. On Kinesis that allows a table one record for each round trip; `primary-key` lifts the limit.";
+
 const FIXED: &[(&str, &str)] = &[
     ("TargetMetadata.SupportLobs", "true"),
     ("FullLoadSettings.StopTaskCachedChangesApplied", "false"),
@@ -62,11 +66,34 @@ fn table_mappings(translation: &mut Translation) {
     let Some(mappings) = translation.get("TableMappings").map(String::from) else {
         return translation.refuse("TableMappings", "it is missing; add the file with the task's rules");
     };
-    match serde_json::from_str::<serde_json::Value>(&mappings) {
-        Ok(rules) => translation.set("table_mappings.json", format!("{rules:#}\n")),
+    match serde_json::from_str::<Value>(&mappings) {
+        Ok(mut rules) => {
+            if matches!(translation.get("TargetMetadata.ParallelApplyThreads"), None | Some("0")) {
+                key_by_table(&mut rules);
+                translation.notes.push(KEYED_BY_TABLE.into());
+            }
+            translation.set("table_mappings.json", format!("{rules:#}\n"));
+        }
         Err(error) => translation.refuse("TableMappings", format!("it is not valid JSON: {error}")),
     }
     translation.record("TableMappings", crate::Verdict::Translated, "table_mappings.json");
+}
+
+/// Without parallel apply, DMS keys a change by its table unless a rule says otherwise.
+fn key_by_table(mappings: &mut Value) {
+    let Some(rules) = mappings.get_mut("rules").and_then(Value::as_array_mut) else { return };
+    rules.push(json!({
+        "rule-type": "object-mapping", "rule-id": "0", "rule-name": "keyed-by-table",
+        "rule-action": "map-record-to-record", "object-locator": {"schema-name": "%", "table-name": "%"},
+    }));
+    for rule in rules.iter_mut().filter(|rule| rule["rule-type"] == "object-mapping") {
+        let parameters = rule.as_object_mut().map(|rule| rule.entry("mapping-parameters").or_insert(json!({})));
+        if let Some(Value::Object(parameters)) = parameters
+            && !parameters.keys().any(|key| key.starts_with("partition-key"))
+        {
+            parameters.insert("partition-key-type".into(), "schema-table".into());
+        }
+    }
 }
 
 fn before_image(translation: &mut Translation) {

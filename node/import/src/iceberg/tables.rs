@@ -26,7 +26,12 @@ pub fn translate(translation: &mut Translation, options: &Options) {
             .push(format!("It reads the topics from their start, into namespaces that start with {mark}."));
     }
     for route in &mut routes {
-        route["table"] = format!("{mark}{}", route["table"].as_str().unwrap_or_default()).into();
+        let table = format!("{mark}{}", route["table"].as_str().unwrap_or_default());
+        if table.matches('.').count() > 1 {
+            let key = if is_dynamic { FIELD } else { "iceberg.tables" };
+            translation.refuse(key, format!("{table} is in a nested namespace, and Tailrace has only one level"));
+        }
+        route["table"] = table.into();
     }
     match &routes[..] {
         [only] if only.len() == 1 && only["table"].as_str() == Some(AS_IN_SOURCE) => {}

@@ -89,6 +89,7 @@ fn what_would_change_the_records_is_refused_by_name() {
         ("database.hostname", "${file:/secrets:host}"),
         ("database.port", "many"),
         ("include.query", "true"),
+        ("message.key.columns", r"shop\..*:tenant;shop.orders:id"),
         ("tombstones.on.delte", "false"),
         ("transforms.flat.type", "org.apache.kafka.connect.transforms.ValueToKey"),
         ("transforms.flat.predicate", "p"),
@@ -144,7 +145,25 @@ fn connectors_that_cannot_be_shards_of_one_pipeline_are_refused() {
     assert_eq!(refused(&second().replace("db2", "db1"), &Options::default()), "host");
     let unrouted = with(&[("transforms.route.topic.regex", r".*\.(orders)")]);
     assert_eq!(refused(&second(), &unrouted), "topic.prefix");
-    assert_eq!(refused(&second(), &Options { topic_prefix: Some("new".into()), ..unrouted }), "");
+    let moved = |options| Options { topic_prefix: Some("new".into()), ..options };
+    assert_eq!(refused(&second(), &moved(unrouted)), "transforms transforms");
+    assert_eq!(refused(&second(), &moved(with(&[("transforms", "flat")]))), "");
+}
+
+#[test]
+fn a_takeover_needs_every_connector_stopped_and_its_offsets() {
+    let offsets = offsets(json!({"file": "b.000002", "pos": 9}));
+    assert_eq!(refused(&[CONNECTOR, &second(), WORKER, &offsets], &Options::default()), "offsets");
+    let listing = format!(r#"{{"a": {{"status": {{"connector": {{"state": "RUNNING"}}}}, "info": {CONNECTOR}}}}}"#);
+    assert_eq!(refused(&[&listing, WORKER, &offsets], &Options::default()), "offsets");
+}
+
+#[test]
+fn a_router_is_followed_only_where_debezium_follows_it_and_what_it_moves_besides_is_noted() {
+    let options = with(&[("transforms.route.topic.regex", "(.*)"), ("transforms.route.key.field.replacement", "x")]);
+    assert_toml(&pipeline(&[CONNECTOR, WORKER], &options)["format"]["routes"][0], "regex = '(.*)'\ntopic = 'all.$1'");
+    let notes = import(&[CONNECTOR, WORKER], &options).notes;
+    assert!(notes.iter().any(|note| note.contains("Readers of all.shop_s1 must move to shop_s1")), "{notes:?}");
 }
 
 #[test]

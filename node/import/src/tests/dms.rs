@@ -59,6 +59,14 @@ fn a_task_to_kafka_keeps_its_one_topic() {
 }
 
 #[test]
+fn a_task_without_parallel_apply_stays_keyed_by_table() {
+    let file = pipeline(&[TASKS, ENDPOINTS], &with(&[("TargetMetadata.ParallelApplyThreads", "0")]));
+    let mappings: Value = serde_json::from_str(file["table_mappings"]["json"].as_str().unwrap()).unwrap();
+    let keys = [1, 2].map(|rule| &mappings["rules"][rule]["mapping-parameters"]["partition-key-type"]);
+    assert_eq!(keys, ["schema-table"; 2]);
+}
+
+#[test]
 fn a_time_to_start_at_is_in_utc() {
     let options = with(&[("RecoveryCheckpoint", ""), ("CdcStartPosition", "2026-01-31T09:30:00")]);
     assert_toml(&pipeline(&[TASKS, ENDPOINTS], &options)["source"]["start_at"], "'db1:3306' = '2026-01-31T09:30:00Z'");

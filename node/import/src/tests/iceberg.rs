@@ -49,4 +49,5 @@ fn what_tailrace_cannot_do_is_refused_by_name() {
     ] {
         assert_eq!(refused(&[SINK, WORKER], &with(&[(key, value)])), key);
     }
+    assert_eq!(refused(&[&SINK.replace("lake.people", "lake.raw.people"), WORKER], &with(&[])), "iceberg.tables");
 }

@@ -2,6 +2,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use tailrace_change::{Secret, SettingValue, TableName, Wants};
@@ -10,16 +11,18 @@ use wildmatch::WildMatch;
 use crate::routing::{Route, Router};
 use crate::schema::PartitionTerm;
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct IcebergConfig {
     #[serde(rename = "type")]
+    #[schemars(with = "String", extend("const" = "iceberg"))]
     _type: IgnoredAny,
     #[serde(default)]
     pub(crate) warehouse: String,
     #[serde(default)]
     pub(crate) mode: Mode,
     #[serde(default = "default_commit_interval", with = "humantime_serde")]
+    #[schemars(with = "String")]
     pub commit_interval: Duration,
     pub(crate) table: Option<String>,
     #[serde(default)]
@@ -41,7 +44,7 @@ fn default_commit_interval() -> Duration {
     Duration::from_secs(10)
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Mode {
     #[default]
@@ -50,7 +53,7 @@ pub enum Mode {
 }
 
 /// `[[sink.tables]]`
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct TableOptions {
     name: String,
@@ -60,7 +63,7 @@ struct TableOptions {
     properties: BTreeMap<String, SettingValue>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum CatalogType {
     Folder,
@@ -68,7 +71,7 @@ pub enum CatalogType {
     Glue,
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CatalogConfig {
     #[serde(rename = "type")]
@@ -85,7 +88,7 @@ pub struct CatalogConfig {
     pub catalog_id: Option<String>,
 }
 
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct AwsConfig {
     pub region: Option<String>,
@@ -93,7 +96,7 @@ pub struct AwsConfig {
     pub s3_endpoint: Option<String>,
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Upkeep {
     pub compact: bool,
@@ -101,9 +104,12 @@ pub struct Upkeep {
     pub expire_snapshots: bool,
     pub remove_orphans: bool,
     #[serde(with = "humantime_serde")]
+    #[schemars(with = "String")]
     pub keep_snapshots: Duration,
     #[serde(with = "humantime_serde")]
+    #[schemars(with = "String")]
     pub orphan_age: Duration,
+    #[schemars(with = "SettingValue")]
     pub file_size: ByteSize,
 }
 

@@ -68,3 +68,15 @@ impl Plan {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_released_plan_of_a_mirror_opens_whole() {
+        let released = r#"{"version":1,"is_full":true,"folder":"f","tables":[{"name":{"database":"a","table":"t"},"uuid":"3e11fa47-71ca-11e1-9e33-c80aa9429562","files":[{"location":"x","bytes":9,"rows":2,"partition":{"spec":0,"values":[7]},"identity":[1,4],"phase":1},{"location":"y","bytes":5,"rows":1,"partition":null,"identity":[1,4],"phase":0}],"clears":[{"shard":"s1","source":"a.t","before":8}]}]}"#;
+        let Plan { is_full, folder, tables, .. } = Plan::parse(released).unwrap();
+        assert_eq!(Plan::to_json(is_full, folder, tables), released);
+    }
+}

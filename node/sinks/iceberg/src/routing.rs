@@ -1,6 +1,7 @@
 //! Which Iceberg tables a row goes to.
 
 use regex::Regex;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use tailrace_change::{Row, Table, TableName, Value};
 
@@ -10,7 +11,7 @@ use crate::config::CatalogType;
 const VALUE: &str = "{value}";
 
 /// `[[sink.routes]]`
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Route {
     source: Option<String>,

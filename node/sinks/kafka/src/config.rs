@@ -1,19 +1,22 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 use tailrace_change::{Secret, SettingValue};
 use tailrace_kafka::{Access, IamConfig};
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct KafkaConfig {
     #[serde(rename = "type")]
+    #[schemars(with = "String", extend("const" = "kafka"))]
     _type: serde::de::IgnoredAny,
     pub brokers: String,
     pub checkpoint_topic: Option<String>,
     pub dead_letter_topic: Option<String>,
     #[serde(default = "default_commit_interval", with = "humantime_serde")]
+    #[schemars(with = "String")]
     pub commit_interval: Duration,
     #[serde(default)]
     pub topics: NewTopics,
@@ -22,7 +25,7 @@ pub struct KafkaConfig {
     pub client: BTreeMap<String, Secret>,
 }
 
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewTopics {
     pub partitions: Option<std::num::NonZeroU16>,

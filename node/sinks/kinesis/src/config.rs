@@ -1,13 +1,16 @@
 use std::num::NonZeroU8;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 /// In DMS's settings 0 stands for "not set".
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
+#[schemars(extend("patternProperties" = {"^(MaxFullLoad|Parallel)": {}}))]
 #[serde(deny_unknown_fields)]
 pub struct KinesisConfig {
     #[serde(rename = "type")]
+    #[schemars(with = "String", extend("const" = "kinesis"))]
     _type: IgnoredAny,
     /// A name or an ARN.
     pub(crate) stream: String,
@@ -32,7 +35,7 @@ pub struct KinesisConfig {
     parallel_apply_buffer_size: u16,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Oversized {
     #[default]

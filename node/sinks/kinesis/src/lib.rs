@@ -67,6 +67,7 @@ impl Sink for KinesisSink {
             dispatcher: self.dispatcher.clone(),
             news,
             handed_over: 0,
+            is_unordered: false,
         };
         writer.tell(Command::Open(writer.attempt, Box::new(account), layout))?;
         Ok((Box::new(writer), checkpoint))

@@ -29,6 +29,8 @@ pub struct Item {
     pub data: Bytes,
     /// What Kinesis makes of the key.
     point: u128,
+    /// 0, or a number of its own if it needs no order among its key's records.
+    pub strand: u64,
     arrival: u64,
     /// It has waited for its key already, and others may wait for it.
     is_urgent: bool,
@@ -36,7 +38,17 @@ pub struct Item {
 
 impl Item {
     pub fn new(attempt: u64, route: Arc<Route>, key: String, data: Bytes) -> Self {
-        Self { attempt, part: 0, route, point: hash(key.as_bytes()), key, data, arrival: 0, is_urgent: false }
+        Self {
+            attempt,
+            part: 0,
+            route,
+            point: hash(key.as_bytes()),
+            strand: 0,
+            key,
+            data,
+            arrival: 0,
+            is_urgent: false,
+        }
     }
 
     pub fn size(&self) -> usize {
@@ -48,8 +60,8 @@ impl Item {
     }
 
     /// Tasks have no order among them, so each has its own queues.
-    fn queue(&self) -> (u64, u128) {
-        (self.attempt, self.point)
+    fn queue(&self) -> (u64, u128, u64) {
+        (self.attempt, self.point, self.strand)
     }
 }
 
@@ -82,7 +94,7 @@ pub struct Queues {
     /// In order of their hash keys. There are some before any record comes.
     pub lanes: Vec<Lane>,
     /// For each key with a record in a lane or a call, those that follow it.
-    followers: HashMap<(u64, u128), VecDeque<Item>>,
+    followers: HashMap<(u64, u128, u64), VecDeque<Item>>,
     arrivals: u64,
     next_lane: usize,
 }
@@ -169,7 +181,7 @@ impl Queues {
 
     /// Forgets the records of attempts that are over. Their tasks read them again.
     pub fn discard(&mut self, is_over: impl Fn(u64) -> bool) {
-        self.followers.retain(|(attempt, _), _| !is_over(*attempt));
+        self.followers.retain(|(attempt, ..), _| !is_over(*attempt));
         self.lanes.iter_mut().for_each(|lane| lane.ready.retain(|_, item| !is_over(item.attempt)));
     }
 

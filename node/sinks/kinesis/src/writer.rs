@@ -5,7 +5,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use bytes::Bytes;
 use serde_json::json;
-use tailrace_change::{Error, Note, Op, Parcel, Result, Writer, first_failure};
+use tailrace_change::{Change, Error, Note, Op, Parcel, Result, Writer, first_failure};
 use tailrace_formats::{Encoder, Record, Records};
 use tokio::sync::mpsc;
 
@@ -28,6 +28,8 @@ pub struct TaskWriter {
     pub dispatcher: mpsc::UnboundedSender<Command>,
     pub news: News,
     pub handed_over: u64,
+    /// The last records were copied rows of a table without a key.
+    pub is_unordered: bool,
 }
 
 #[async_trait]
@@ -41,14 +43,22 @@ impl Writer for TaskWriter {
             let cause = format!("table {table} was copied again, and rows that are gone from it got no delete");
             receipt.warn(Error::passing(cause, "If any are gone, delete them in the consumers."));
         }
+        let is_loose = |change: &Change| change.op == Op::Read && batch.table(change).key.is_empty();
+        let is_unordered =
+            if batch.changes.is_empty() { self.is_unordered } else { batch.changes.iter().all(is_loose) };
         drop(batch);
         receipt.encoded(records.buffer.len());
 
         let part = |items| Part { items, end: None, is_copy, committed_micros };
+        // Such rows share a partition key with the table's changes, which they must neither pass nor be passed by.
+        if std::mem::replace(&mut self.is_unordered, is_unordered) != is_unordered {
+            self.hand_over(part(Vec::new()), 0).await?;
+        }
         let (mut items, mut pointers) = (Vec::with_capacity(records.records.len()), 0);
         // Kinesis has no tombstones.
         for (index, record) in records.records.iter().enumerate().filter(|(_, record)| record.value.is_some()) {
             let mut item = self.item(&records, record);
+            item.strand = if is_unordered { self.handed_over + items.len() as u64 + 1 } else { 0 };
             if item.size() > self.largest_record {
                 (item.data, pointers) = (self.pointer(&records, record, &item)?, pointers + 1);
             }

@@ -1,5 +1,6 @@
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use tailrace_change::{Secret, TableName};
@@ -9,10 +10,11 @@ use wildmatch::WildMatch;
 use crate::position::Position;
 use crate::types::ColumnType;
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct KafkaSourceConfig {
     #[serde(rename = "type")]
+    #[schemars(with = "String", extend("const" = "kafka"))]
     _type: IgnoredAny,
     #[serde(skip)]
     pub pipeline: String,
@@ -33,7 +35,7 @@ pub struct KafkaSourceConfig {
     client: BTreeMap<String, Secret>,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Decimals {
     #[default]

@@ -1,5 +1,6 @@
 //! A column's kind, and how its values are written: from Connect's schema, a declaration, a hint, or a value.
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 use tailrace_change::Kind;
@@ -7,8 +8,9 @@ use tailrace_change::Kind;
 const LONG: Kind = Kind::Int { bytes: 8, unsigned: false };
 const INT: Kind = Kind::Int { bytes: 4, unsigned: false };
 
-#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String")]
 pub struct ColumnType {
     pub kind: Kind,
     /// Of a time that is written as a number.

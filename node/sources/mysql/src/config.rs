@@ -2,37 +2,45 @@ use std::num::{NonZeroU8, NonZeroU32};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use tailrace_change::Secret;
 
 use crate::selection::{Pattern, Selection};
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct MysqlConfig {
     #[serde(rename = "type")]
+    #[schemars(with = "String", extend("const" = "mysql"))]
     _type: IgnoredAny,
     /// Where the shards are is the node's business.
     shards: Option<serde_json::Value>,
     #[serde(rename = "topology")]
+    #[schemars(skip)]
     _topology: Option<IgnoredAny>,
     pub user: Secret,
     #[serde(default)]
     pub password: Secret,
     #[serde(default)]
+    #[schemars(with = "Vec<String>")]
     pub tables: Vec<Pattern>,
     #[serde(default)]
+    #[schemars(with = "Vec<String>")]
     pub exclude_tables: Vec<Pattern>,
     #[serde(default)]
     pub(crate) start: Start,
     #[serde(default)]
+    #[schemars(with = "serde_json::Map<String, serde_json::Value>")]
     pub(crate) start_at: crate::start::StartAt,
     #[serde(default)]
     pub(crate) prefer: Role,
     #[serde(default = "seconds::<1>", with = "humantime_serde")]
+    #[schemars(with = "String")]
     pub(crate) heartbeat_interval: Duration,
     #[serde(default = "seconds::<5>", with = "humantime_serde")]
+    #[schemars(with = "String")]
     pub(crate) read_timeout: Duration,
     #[serde(default)]
     pub(crate) tls: Tls,
@@ -47,7 +55,7 @@ fn seconds<const N: u64>() -> Duration {
     Duration::from_secs(N)
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Start {
     #[default]
@@ -56,7 +64,7 @@ pub enum Start {
     Earliest,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
     #[default]
@@ -64,7 +72,7 @@ pub enum Role {
     Replica,
 }
 
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Tls {
     pub mode: TlsMode,
@@ -73,7 +81,7 @@ pub struct Tls {
     pub key_file: Option<PathBuf>,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum TlsMode {
     Disabled,
@@ -84,7 +92,7 @@ pub enum TlsMode {
     VerifyIdentity,
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct CopyConfig {
     pub chunk_rows: NonZeroU32,

@@ -82,7 +82,7 @@ impl Stored {
 pub fn parse_reset(text: &str) -> Result<String, String> {
     let text = text.trim();
     if let Some(landmark) = Landmark::parse(text)? {
-        return Ok(serde_json::json!(landmark).to_string());
+        return Ok(landmark.to_json());
     }
     let json = match text {
         "copy" | "latest" | "earliest" => format!("\"{text}\""),

@@ -1,11 +1,13 @@
 use iceberg::spec::{Schema, Transform, UnboundPartitionSpec};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::error::Refusal;
 
 /// As the Connect sink writes them: `region`, `day(created)`, `bucket(id, 16)`.
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String")]
 pub struct PartitionTerm {
     column: String,
     transform: Transform,

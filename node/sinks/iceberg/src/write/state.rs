@@ -106,6 +106,12 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_released_state_of_tables_opens_whole() {
+        let released = r#"{"version":1,"place":"9fb7dd82","sequence":7,"tables":{"a.t":{"lineage":{"origins":{"b":"a","c":null},"dropped":["d"],"is_replaced":true,"is_resumed":true},"copying_since":5,"parked":{"table":{"database":"a","table":"t"},"cause":"c","way_out":"w","missed_from":{"topic":3}},"targets":[{"database":"r","table":"eu"}]}}}"#;
+        assert_eq!(serde_json::to_string(&serde_json::from_str::<ShardState>(released).unwrap()).unwrap(), released);
+    }
+
+    #[test]
     fn a_released_checkpoint_that_names_no_folder_counts_in_any() {
         let config = serde_json::from_str(r#"{"type": "iceberg", "warehouse": "/data/lake"}"#).unwrap();
         let released = r#"{"iceberg":{"place":"9fb7dd82","sequence":7,"version":1}}"#;

@@ -84,8 +84,13 @@ async fn before_time(server: &mut Server, micros: i64) -> Result<History> {
             newer = middle;
         }
     }
-    let first_ever = || files.first().filter(|first| first.file.ends_with(".000001"));
-    let Some(start) = files[..older].last().or_else(first_ever) else {
+    let mut start = files[..older].last();
+    // A clone's binlog also begins with that number, but not with the shard's first transaction.
+    if let Some(first) = files.first().filter(|first| start.is_none() && first.file.ends_with(".000001")) {
+        let purged = server.earliest().await?;
+        start = (matches!(purged, History::Binlog { .. }) || purged.rank() == 0).then_some(first);
+    }
+    let Some(start) = start else {
         let cause = format!("{} has purged the binlogs of the time to start at", server.host.address);
         return Err(Error::lasting(cause, format!("Start later or at \"earliest\", or {COPY_AGAIN}.")));
     };

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::ConnectOffset;
 use crate::history::{History, Place};
+use crate::position::Position;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -26,7 +27,10 @@ impl Landmark {
         if let Ok(time) = DateTime::parse_from_rfc3339(text) {
             return Ok(Some(Self::Time(time.timestamp_micros())));
         }
-        if text.get(..10).is_some_and(|day| NaiveDate::parse_from_str(day, "%Y-%m-%d").is_ok() && &day[7..8] == "-") {
+        if text
+            .get(..10)
+            .is_some_and(|day| NaiveDate::parse_from_str(day, "%Y-%m-%d").is_ok() && day.as_bytes()[7] == b'-')
+        {
             return Err(format!("{text:?} needs seconds and a zone, as in 2026-01-31T09:30:00Z or ...+01:00"));
         }
         if serde_json::from_str(text).is_ok_and(|json: serde_json::Value| json.get("file").is_some()) {
@@ -35,8 +39,21 @@ impl Landmark {
         Ok(place(text).filter(|_| !text.starts_with('{')).map(Self::Place))
     }
 
+    /// A place is stored as a position that names no server, which every release reads.
+    pub fn to_json(&self) -> String {
+        match (self, self.needs()) {
+            (Self::Place(_), Some(history)) => Position::new(history).to_json(),
+            _ => serde_json::json!(self).to_string(),
+        }
+    }
+
     pub fn from_json(json: &str) -> Option<Self> {
-        serde_json::from_str(json).ok()
+        match serde_json::from_str(json) {
+            Ok(Position { history: History::Binlog { place, .. }, .. }) => {
+                Some(Self::Place(place)).filter(|landmark| landmark.to_json() == json)
+            }
+            _ => serde_json::from_str(json).ok(),
+        }
     }
 
     /// What a host must have executed, and still hold the sequel of.
@@ -69,6 +86,14 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_place_is_stored_in_its_released_form_and_a_checkpoint_is_no_landmark() {
+        let released = r#"{"binlog":{"server":"","file":"log.000012","offset":157},"copy":{}}"#;
+        assert_eq!(crate::parse_reset("log.000012:157").unwrap(), released);
+        assert_eq!(Ok(Landmark::from_json(released)), Landmark::parse("log.000012:157"));
+        assert_eq!(Landmark::from_json(&released.replace(r#""""#, r#""u""#)), None);
+    }
+
+    #[test]
     fn each_kind_is_told_from_the_others() {
         let place = |offset| Ok(Some(Landmark::Place(Place { file: "log.000012".into(), offset })));
         assert_eq!(Landmark::parse("log.000012:157"), place(157));
@@ -77,7 +102,9 @@ mod tests {
             place(700)
         );
         assert_eq!(Landmark::parse("1970-01-01T01:00:01.5+01:00"), Ok(Some(Landmark::Time(1_500_000))));
-        for other in ["0-1-7", "1-10-123456", "3e11fa47-71ca-11e1-9e33-c80aa9429562:1-5", r#"{"gtids":""}"#] {
+        for other in
+            ["0-1-7", "2026-1-\u{a0}1", "1-10-123456", "3e11fa47-71ca-11e1-9e33-c80aa9429562:1-5", r#"{"gtids":""}"#]
+        {
             assert_eq!(Landmark::parse(other), Ok(None), "{other}");
         }
         for wrong in ["2026-01-31", "2026-01-31 09:30:00", "checkpoint:V1#1#000004AF/B00000D0#0", r#"{"file":"a.1"}"#] {

@@ -9,10 +9,11 @@ pub use landmark::Landmark;
 pub use offset::{ConnectOffset, connect_offset};
 use serde::Deserialize;
 use serde_json::Value;
-use tailrace_change::Result;
+use tailrace_change::{Error, Result};
 
 use crate::binlog::locate;
 use crate::config::MysqlConfig;
+use crate::history::History;
 use crate::position::{Stored, parse_reset};
 use crate::server::{HostFinder, split_address};
 
@@ -87,6 +88,12 @@ pub async fn beginning(
         },
     };
     let Some(landmark) = Landmark::from_json(json) else { return Stored::parse(json) };
+    if let (Some(History::Binlog { place, .. }), [_, _, ..]) = (landmark.needs(), hosts) {
+        return Err(Error::lasting(
+            format!("the position {place} does not say which of the shard's hosts it is of"),
+            "Reset it to a GTID set or a time, or list only that host until the task has started.",
+        ));
+    }
     let server = finder.find(hosts, landmark.needs().as_ref()).await?;
     Ok(Stored::At(Box::new(Box::pin(locate(server, &landmark)).await?)))
 }

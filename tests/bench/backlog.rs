@@ -5,8 +5,8 @@ use testbed::{Pipeline, Reader};
 
 use crate::contenders::{Arena, report, warm_and_measured};
 use crate::lake::backlog as lake;
-use crate::megabytes;
 use crate::sysbench::{CHANGES_PER_TRANSACTION, DATABASE, Sysbench, Tables};
+use crate::{limits, megabytes};
 
 pub fn stream(arena: &Arena, sysbench: &Sysbench, changes: u64, with_lake: bool) {
     let transactions = changes / CHANGES_PER_TRANSACTION;
@@ -34,6 +34,8 @@ pub fn stream(arena: &Arena, sysbench: &Sysbench, changes: u64, with_lake: bool)
 
     let lakes = (with_lake && arena.has_tailrace).then(|| lake::prepare(arena));
 
+    let printer = arena.has_tailrace.then(|| limits::prepare(arena));
+
     let before = sysbench.tables();
     eprintln!("Writing a backlog of {changes} changes");
     sysbench.write(transactions);
@@ -53,6 +55,9 @@ pub fn stream(arena: &Arena, sysbench: &Sysbench, changes: u64, with_lake: bool)
         cost
     });
     report("Backlog", "changes", changes, tailrace.as_ref(), debezium.as_ref());
+    if let Some(printer) = printer {
+        limits::compare(arena, printer, [&before, &after], changes);
+    }
     if let Some(lakes) = lakes {
         let backlog = lake::Backlog { before: &before, after: &after, changes };
         lake::compare(arena, lakes, &backlog, debezium.as_ref().map(|cost| (&*connectors[1], cost)));

@@ -8,12 +8,13 @@ use testbed::process::Usage;
 use testbed::{Connect, Kafka, MySql, Pipeline, Reader, Tailrace, connect, wait};
 
 use crate::sysbench::{DATABASE, Sysbench};
+use crate::workloads::{self, Workload};
 use crate::{backlog, latency, megabytes};
 
 pub const PATIENCE: Duration = Duration::from_secs(1800);
 
 /// The fastest settings found for Debezium.
-const TUNED: [(&str, &str); 5] = [
+pub const TUNED: [(&str, &str); 5] = [
     ("extended.headers.enabled", "false"),
     ("producer.override.linger.ms", "100"),
     ("producer.override.batch.size", "131072"),
@@ -24,11 +25,14 @@ const TUNED: [(&str, &str); 5] = [
 #[derive(Args)]
 pub struct Options {
     /// The parts to run
-    #[arg(value_enum, default_values = ["copy", "backlog", "lake", "latency", "growth"])]
+    #[arg(value_enum, default_values = ["copy", "backlog", "lake", "latency", "growth", "workloads"])]
     parts: Vec<Part>,
     /// The size of the backlog; the tables hold half as many rows
     #[arg(long, default_value_t = 1_000_000)]
     changes: u64,
+    /// The workloads to run [default: all]
+    #[arg(long, value_enum, value_delimiter = ',')]
+    workloads: Vec<Workload>,
     /// Leave the other one out
     #[arg(long, value_enum)]
     only: Option<Contender>,
@@ -49,6 +53,8 @@ enum Part {
     Latency,
     /// Tailrace's memory in a copy of ten times the rows
     Growth,
+    /// Backlogs of other shapes than sysbench's
+    Workloads,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -100,6 +106,10 @@ pub fn compare(options: &Options) {
     if wants(Part::Growth) && arena.has_tailrace {
         backlog::growth(&arena, options.changes / 4);
     }
+    if wants(Part::Workloads) && options.only.is_none() {
+        let chosen = if options.workloads.is_empty() { Workload::value_variants() } else { &options.workloads };
+        workloads::compare(&arena, chosen, options.changes);
+    }
     if let Some(minutes) = options.keep {
         let file = arena.pipeline("NAME").start("earliest").file();
         println!(
@@ -138,7 +148,13 @@ impl Arena {
 
     /// The Connect worker's cost from `start` until the connector has written `records`.
     pub fn run_debezium(&self, connect: &Connect, name: &str, records: u64, start: impl FnOnce()) -> Cost {
-        let mut written = Reader::offsets_written(&self.kafka, &Sysbench::topics(name));
+        let cost = self.measure_debezium(connect, &Sysbench::topics(name), records, start);
+        connect.stop(name);
+        cost
+    }
+
+    pub fn measure_debezium(&self, connect: &Connect, topics: &[String], records: u64, start: impl FnOnce()) -> Cost {
+        let mut written = Reader::offsets_written(&self.kafka, topics);
         let (began, before) = (Instant::now(), connect.usage());
         start();
         wait::eventually_within(PATIENCE, "Debezium has written everything", || {
@@ -146,7 +162,6 @@ impl Arena {
             if written >= records { Ok(()) } else { Err(format!("{written} of {records} records")) }
         });
         let (wall, after) = (began.elapsed(), connect.usage());
-        connect.stop(name);
         Cost { usage: Usage { cpu: after.cpu - before.cpu, ..after }, wall }
     }
 }

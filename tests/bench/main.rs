@@ -7,9 +7,11 @@ mod failover;
 mod kinesis;
 mod lake;
 mod latency;
+mod limits;
 mod long;
 mod scale;
 mod sysbench;
+mod workloads;
 
 use clap::{Parser, Subcommand};
 

@@ -87,6 +87,22 @@ impl Tables {
         }
     }
 
+    /// As [`Self::assert_replay_gives`], for one value a line.
+    pub fn assert_lines_give(&self, expected: &Self, lines: &str, changes: u64) {
+        let number = |text: &str| text[..text.find([',', '"']).unwrap()].parse::<usize>().unwrap();
+        let (mut tables, mut count) = (self.clone(), 0);
+        for line in lines.lines() {
+            let (before, after) = images(line);
+            let table = number(line[before.len() + after.len()..].split_once(r#""table":"sbtest"#).unwrap().1);
+            let id = number(&if after == "null" { before } else { after }[r#"{"id":"#.len()..]);
+            let row = &mut tables.0[table - 1][id - 1];
+            assert!(before == row, "line {count}: before is {before}, not {row}");
+            after.clone_into(row);
+            count += 1;
+        }
+        assert!(count == changes && tables == *expected, "replaying {count} lines does not give the tables");
+    }
+
     /// Replays a pipeline's records over these tables. Each `before` must be the row as it then stands, so that a
     /// lost, repeated or reordered change shows; there must be exactly `records`; and the result must be `expected`.
     pub fn assert_replay_gives(&self, expected: &Self, kafka: &Kafka, pipeline: &str, records: u64) {

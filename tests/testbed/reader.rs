@@ -106,7 +106,8 @@ impl Reader {
     /// For a reader of one topic: the records up to its end.
     #[track_caller]
     pub fn read_to_end(&mut self) -> Vec<Record> {
-        let (start, mut records) = (Instant::now(), Vec::new());
+        // An end that it reached before may have moved on.
+        let (start, mut records) = (Instant::now(), Vec::from_iter(self.poll()));
         while !self.is_at_end() {
             assert!(start.elapsed() < PATIENCE, "the end was not reached; missing topics: {:?}", self.awaited);
             records.extend(self.poll());

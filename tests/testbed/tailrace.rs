@@ -72,7 +72,11 @@ impl Tailrace {
     }
 
     pub fn stdout(&self) -> String {
-        String::from_utf8_lossy(&fs::read(self.folder.join("stdout")).unwrap()).into_owned()
+        String::from_utf8_lossy(&fs::read(self.stdout_file()).unwrap()).into_owned()
+    }
+
+    pub fn stdout_file(&self) -> PathBuf {
+        self.folder.join("stdout")
     }
 
     /// Waits until at least `count` records have been printed, and gives all of them.

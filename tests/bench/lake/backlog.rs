@@ -8,8 +8,8 @@ use testbed::process::Usage;
 use testbed::{Connect, Pipeline, wait};
 
 use crate::contenders::{Arena, Cost, PATIENCE, warm_and_measured};
-use crate::megabytes;
 use crate::sysbench::{DATABASE, Sysbench, Tables};
+use crate::{limits, megabytes};
 
 /// Pipelines that stand just before the backlog.
 pub struct Waiting([(Lake, Pipeline); 2]);
@@ -55,6 +55,8 @@ pub fn compare(arena: &Arena, Waiting([log, mirror]): Waiting, backlog: &Backlog
     };
     let own = |name: &str, cost: &Cost| show(name, cost.usage.cpu.as_secs_f64(), &cost.usage);
     let (append, upsert) = (own("Tailrace, MySQL to a log", &append), own("Tailrace, MySQL to a mirror", &upsert));
+    let writing = limits::parquet(&log.0.warehouse, backlog.changes);
+    println!("{:44}{:>24.0}{writing:>10.2}", "Parquet's writer, given Arrow", backlog.changes as f64 / writing);
     println!("A mirror costs {:.1} times a log.", upsert / append);
     let Some(((connector, debezium), connect)) = debezium.zip(arena.connect.as_ref()) else { return };
 

@@ -1,6 +1,7 @@
 //! Coming to Tailrace from other tools or from nothing, and going back.
 
 mod debezium;
+mod dms;
 mod first_steps;
 mod iceberg_sink;
 mod starts;

@@ -146,7 +146,7 @@ fn connectors_that_cannot_be_shards_of_one_pipeline_are_refused() {
     let unrouted = with(&[("transforms.route.topic.regex", r".*\.(orders)")]);
     assert_eq!(refused(&second(), &unrouted), "topic.prefix");
     let moved = |options| Options { topic_prefix: Some("new".into()), ..options };
-    assert_eq!(refused(&second(), &moved(unrouted)), "transforms transforms");
+    assert_eq!(refused(&second(), &moved(unrouted)), "transforms");
     assert_eq!(refused(&second(), &moved(with(&[("transforms", "flat")]))), "");
 }
 

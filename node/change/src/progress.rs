@@ -146,7 +146,7 @@ impl Progress {
         (state.reading.host, state.reading.cut_off, state.cut_off_since) = (None, None, None);
         state.heard = state.unsigned.front().copied().or(state.heard);
         state.unsigned.clear();
-        state.reading.unsigned_rows = 0;
+        (state.reading.unsigned_rows, state.reading.bottleneck) = (0, None);
         state.attempt += 1;
         state.is_throttled = false;
     }

@@ -7,6 +7,9 @@ use crate::report::Verdict;
 use crate::translation::{Translation, flag, list};
 use crate::{Handover, Options};
 
+pub const NOT_STOPPED: &str =
+    "the connector is not stopped. Stop it (PUT /connectors/NAME/stop), or give --beside or --no-offsets";
+
 /// `keys` are where the connector may name them, in the order in which they count.
 pub fn brokers(translation: &mut Translation, options: &Options, keys: &[&str], path: &str) {
     let key = translation.spelling(keys);
@@ -73,8 +76,7 @@ pub fn offsets<'a>(translation: &mut Translation, job: &'a Job, options: &Option
         return &[];
     }
     if job.is_running {
-        let why = "the connector is not stopped. Stop it (PUT /connectors/NAME/stop), or give --beside or --no-offsets";
-        translation.refuse("offsets", why);
+        translation.refuse("offsets", NOT_STOPPED);
     }
     let offsets = job.offsets.as_deref().unwrap_or_default();
     if offsets.is_empty() {

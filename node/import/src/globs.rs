@@ -73,7 +73,10 @@ fn expand(hir: &Hir) -> Option<Vec<String>> {
         }
         HirKind::Repetition(Repetition { min, max, sub, .. }) => {
             let (once, max) = (expand(sub)?, max.filter(|max| *max <= 64)?);
-            let times = |count| std::iter::repeat_n(&once, count as usize).try_fold(vec![String::new()], product);
+            let times = |count| {
+                std::iter::repeat_n(&once, count as usize)
+                    .try_fold(vec![String::new()], |starts, ends| product(starts, ends))
+            };
             (*min..=max).map(times).collect::<Option<Vec<_>>>()?.concat()
         }
         HirKind::Concat(parts) => parts.iter().try_fold(vec![String::new()], |all, it| product(all, &expand(it)?))?,
@@ -82,7 +85,7 @@ fn expand(hir: &Hir) -> Option<Vec<String>> {
     (expanded.len() <= MOST_PATTERNS).then_some(expanded)
 }
 
-fn product(starts: Vec<String>, ends: &Vec<String>) -> Option<Vec<String>> {
+fn product(starts: Vec<String>, ends: &[String]) -> Option<Vec<String>> {
     let joined = starts.iter().flat_map(|start| ends.iter().map(move |end| format!("{start}{end}")));
     (starts.len() * ends.len() <= MOST_PATTERNS).then(|| joined.collect())
 }

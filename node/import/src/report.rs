@@ -37,6 +37,10 @@ pub struct Imported {
 }
 
 impl Imported {
+    pub fn found_a_connector_running(&self) -> bool {
+        self.settings.iter().any(|outcome| outcome.detail == crate::connect::NOT_STOPPED)
+    }
+
     pub(crate) fn new(file: &toml::Table, translations: &[Translation], mut notes: Vec<String>) -> Self {
         let mut grouped = BTreeMap::<_, Vec<String>>::new();
         for translation in translations {

@@ -1,11 +1,15 @@
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use tailrace_import::{Handover, Inputs, Options, Verdict};
+use tailrace_import::{Handover, Imported, Inputs, Options, Verdict};
 
 use crate::pipeline::{Document, Pipeline};
+
+/// Connect answers a request to stop before its tasks have stopped.
+const TIME_TO_STOP: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub struct ImportArgs {
@@ -54,15 +58,13 @@ fn label(text: &str) -> Result<String, &'static str> {
 pub async fn run(args: ImportArgs) -> Result<ExitCode> {
     let ImportArgs { inputs: given, only, name, brokers, set, unset, topic_prefix, beside, no_offsets, json } = args;
     let handover = beside.map_or(if no_offsets { Handover::Afresh } else { Handover::TakeOver }, Handover::Beside);
-    let mut inputs = Inputs::default();
-    for input in &given {
-        match input.to_str().filter(|text| text.contains("://")) {
-            Some(url) => inputs.add_connect(url, handover == Handover::TakeOver).await?,
-            None => inputs.add_file(input)?,
-        }
-    }
     let options = Options { name, only, set, unset, brokers, topic_prefix, handover };
-    let imported = tailrace_import::import(inputs, &options)?;
+    let (start, is_live) = (Instant::now(), given.iter().any(|input| as_url(input).is_some()));
+    let mut imported = import(&given, &options).await?;
+    while is_live && imported.found_a_connector_running() && start.elapsed() < TIME_TO_STOP {
+        tokio::time::sleep(Duration::from_millis(500)).await;
+        imported = import(&given, &options).await?;
+    }
     if json {
         writeln!(std::io::stdout(), "{:#}", serde_json::json!(imported))?;
     } else {
@@ -77,4 +79,19 @@ pub async fn run(args: ImportArgs) -> Result<ExitCode> {
         bail!("the pipeline was printed, but needs correcting: {cause}");
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn as_url(input: &Path) -> Option<&str> {
+    input.to_str().filter(|text| text.contains("://"))
+}
+
+async fn import(given: &[PathBuf], options: &Options) -> Result<Imported> {
+    let mut inputs = Inputs::default();
+    for input in given {
+        match as_url(input) {
+            Some(url) => inputs.add_connect(url, options.handover == Handover::TakeOver).await?,
+            None => inputs.add_file(input)?,
+        }
+    }
+    tailrace_import::import(inputs, options)
 }

@@ -16,7 +16,7 @@ const PASSWORD: &str = "MYSQL_PASSWORD";
 pub struct InitArgs {
     /// mysql://USER:PASSWORD@HOST:PORT, with /DATABASE for only that one. The password may be in MYSQL_PASSWORD instead
     url: String,
-    /// The pipeline's name [default: the database's, if there is one]
+    /// The pipeline's name [default: the database's, if there is one; with `-lake` for a warehouse]
     #[arg(long)]
     name: Option<String>,
     /// Write to Kafka at these brokers, in place of stdout
@@ -90,6 +90,8 @@ fn file(args: &InitArgs, source: &Value, tables: &[SurveyedTable]) -> String {
     }
     let only = databases.keys().next().filter(|_| databases.len() == 1);
     let usual = only.map_or("mysql".into(), |name| name.replace(|it: char| !it.is_ascii_alphanumeric(), "_"));
+    // Or applying it would replace the same database's pipeline to Kafka.
+    let usual = if args.warehouse.is_some() { usual + "-lake" } else { usual };
     let name = Value::from(args.name.clone().unwrap_or(usual));
     let password = match source["password"].as_str() {
         Some("") => String::new(),

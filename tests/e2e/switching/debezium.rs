@@ -91,11 +91,12 @@ impl<'a> Scene<'a> {
 
     fn take_over(&mut self) -> Tailrace {
         self.hold_inside_a_transaction();
-        self.connect.stop(&self.name);
+        // As the guide has it, with no wait between the two.
+        self.connect.change("PUT", &format!("/connectors/{}/stop", self.name), &Value::Null);
+        let imported = Tailrace::command(&self.import(&[])).succeeded();
         let offsets = self.connect.get(&format!("/connectors/{}/offsets", self.name));
         assert!(offsets["offsets"][0]["offset"]["event"].as_u64() > Some(20), "it is not inside the update: {offsets}");
         self.proxy.allow_all();
-        let imported = Tailrace::command(&self.import(&[])).succeeded();
         assert!(!format!("{imported}").contains(mysql::PASSWORD), "{imported}");
         let tailrace = Tailrace::spawn(&["run", &saved("taken.toml", &imported.stdout)]);
         self.topic.wait_for_fresh_change(true);

@@ -23,7 +23,8 @@ fn init_writes_a_file_that_runs_whatever_the_names() {
     assert_eq!(sent, ["r1", "r2", "r3"]);
 
     let without_password = format!("mysql://{}@{}/shop", mysql::USER, mysql.address());
-    catch_up(&pipeline_from(&["init", &without_password, "--warehouse", &lake.warehouse]));
+    catch_up(&pipeline_from(&["init", &without_password, "--warehouse", &lake.warehouse]))
+        .said(&["pipeline=shop-lake"]);
     lake.table("shop", "t").wait_for("SELECT id FROM t", &["1"]);
 
     Tailrace::command(&["init", &mysql.url("shpo")]).failed().said(&["sees no table"]);

@@ -27,7 +27,7 @@ pub struct Delivery {
 }
 
 enum Command {
-    Deliver(Delivery),
+    Deliver(Box<Delivery>),
     Settle(oneshot::Sender<()>),
 }
 
@@ -62,7 +62,7 @@ impl Transactions {
 
     /// If the thread has ended, the delivery is dropped unsigned and [`Self::failure`] says why.
     pub fn deliver(&self, delivery: Delivery) {
-        let _ = self.commands.send(Command::Deliver(delivery));
+        let _ = self.commands.send(Command::Deliver(delivery.into()));
     }
 
     /// Returns once all earlier deliveries are committed, or the producer is gone.
@@ -109,7 +109,7 @@ impl Driver {
             let (held, next) = self.rest(queue, queue.recv_timeout(wait));
             held.into_iter().try_for_each(|delivery| self.add(delivery))?;
             match next {
-                Ok(Command::Deliver(delivery)) => self.add(delivery)?,
+                Ok(Command::Deliver(delivery)) => self.add(*delivery)?,
                 Ok(Command::Settle(done)) => {
                     self.settling = Some(done);
                     self.commit()?;
@@ -129,7 +129,7 @@ impl Driver {
             match next {
                 Ok(Command::Deliver(delivery)) if self.open.is_none() && !left.is_zero() && bytes <= SMALL_BYTES => {
                     bytes += delivery.records.buffer.len();
-                    held.push(delivery);
+                    held.push(*delivery);
                     next = queue.recv_timeout(if bytes <= SMALL_BYTES { left } else { Duration::ZERO });
                 }
                 other => return (held, other),

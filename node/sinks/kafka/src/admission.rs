@@ -12,11 +12,12 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 use tailrace_change::{Authority, Claim, Error, Result, Safeguard};
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
 
 use crate::checkpoints::Checkpoints;
 use crate::client::{Clients, blocking};
@@ -27,6 +28,7 @@ use crate::transactions::Transactions;
 type Admitted = (Transactions, Option<String>);
 
 const PASSES_AT_ONCE: usize = 12;
+const SHUFFLE: Duration = Duration::from_millis(500);
 /// By `sink.brokers`, so that a cluster that is down holds up no other.
 static TURNS: Mutex<BTreeMap<String, Arc<Semaphore>>> = Mutex::new(BTreeMap::new());
 
@@ -76,8 +78,16 @@ impl Admission {
     }
 
     pub async fn fence_in_turn(&self) -> Result<()> {
-        let _turn = self.turns.acquire().await;
+        let _turn = self.turn().await;
         self.fence().await
+    }
+
+    /// Nodes that queued their pipelines in the same order would each fence every writer, at the same moment.
+    async fn turn(&self) -> Option<SemaphorePermit<'_>> {
+        if self.turns.available_permits() == 0 {
+            tokio::time::sleep(SHUFFLE.mul_f64(rand::random())).await;
+        }
+        self.turns.acquire().await.ok()
     }
 
     async fn fence(&self) -> Result<()> {
@@ -100,7 +110,7 @@ impl Admission {
         if self.waiting.lock().is_empty() {
             return;
         }
-        let _turn = self.turns.acquire().await;
+        let _turn = self.turn().await;
         let mut waiting = std::mem::take(&mut *self.waiting.lock());
         waiting.retain(|(_, reply)| !reply.is_closed());
         if waiting.is_empty() {

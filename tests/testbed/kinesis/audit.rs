@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::io::{BufRead, BufReader};
-use std::process::Stdio;
+use std::process::{Child, Stdio};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant, SystemTime};
@@ -20,6 +20,16 @@ use crate::wait;
 pub struct StreamAudit {
     seen: Arc<Mutex<Seen>>,
     reader: JoinHandle<()>,
+    // After `seen`, so that a line which its end cuts short is not read.
+    _python: Killed,
+}
+
+struct Killed(Child);
+
+impl Drop for Killed {
+    fn drop(&mut self) {
+        let _ = (self.0.kill(), self.0.wait());
+    }
 }
 
 #[derive(Default)]
@@ -37,18 +47,16 @@ struct Seen {
 
 impl StreamAudit {
     pub fn start(stream: &Stream) -> Self {
-        // It writes twice a second, and so ends soon after its pipe has closed.
         let mut python = stream.reader().arg("follow").stdout(Stdio::piped()).spawn().expect("Python starts");
         let seen = Arc::new(Mutex::new(Seen::default()));
-        let weak = Arc::downgrade(&seen);
+        let (weak, output) = (Arc::downgrade(&seen), python.stdout.take().unwrap());
         let reader = thread::spawn(move || {
-            for line in BufReader::new(python.stdout.take().unwrap()).lines() {
+            for line in BufReader::new(output).lines() {
                 let Some(seen) = weak.upgrade() else { break };
                 seen.lock().note(serde_json::from_str(&line.unwrap()).unwrap());
             }
-            let _ = (python.kill(), python.wait());
         });
-        Self { seen, reader }
+        Self { seen, reader, _python: Killed(python) }
     }
 
     /// The changes and copied rows so far, and the age of the newest change of the slowest shard.

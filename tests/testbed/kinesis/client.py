@@ -29,7 +29,8 @@ def identify(record, key):
 
 def read(endpoint, stream, follows):
     manual, rows = {}, {}
-    exec(MANUAL.read_text().split("```python\n")[1].split("```")[0], manual)
+    # The manual's own code is what is under test.
+    exec(MANUAL.read_text().split("```python\n")[1].split("```")[0], manual)  # noqa: S102
     client = boto3.client("kinesis", endpoint_url=endpoint, region_name="us-east-1")
     last, finished = {}, set()
     while True:

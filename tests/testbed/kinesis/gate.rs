@@ -76,7 +76,7 @@ pub struct Tally {
     pub broken_calls: usize,
     pub largest_call: usize,
     pub most_calls_at_once: usize,
-    pub calls_with_a_key_twice: usize,
+    pub keys_twice_in_a_call: BTreeSet<String>,
     pub access_keys: BTreeSet<String>,
 }
 
@@ -276,8 +276,9 @@ impl Shared {
         tally.failed_records += records.len() - order.len() - throttled;
         tally.broken_calls += usize::from(fate != Fate::Answered);
         tally.largest_call = tally.largest_call.max(records.len());
-        let keys: HashSet<_> = records.iter().map(|record| &record.partition_key).collect();
-        tally.calls_with_a_key_twice += usize::from(keys.len() < records.len());
+        let mut seen = HashSet::new();
+        let keys = records.iter().map(|record| &record.partition_key);
+        tally.keys_twice_in_a_call.extend(keys.filter(|key| !seen.insert(*key)).cloned());
         Ok((fate, errors, order))
     }
 

@@ -5,6 +5,7 @@ mod log;
 mod machine;
 mod network;
 mod store;
+mod votes;
 
 use std::{io::Cursor, sync::Arc};
 
@@ -13,6 +14,7 @@ use openraft::{Config, EmptyNode, SnapshotPolicy};
 use serde::{Deserialize, Serialize};
 pub use store::LogWritten;
 pub(crate) use store::{Identity, Store};
+pub(crate) use votes::vote;
 
 use crate::{
     NodeId, Timing,

@@ -5,7 +5,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use tailrace_proto::{Caller, Greeting, RaftRequest, RaftResponse, peer_server::Peer};
 use tonic::{Request, Response, Status};
 
-use crate::{leader::Office, node_name};
+use crate::{leader::Office, node_name, raft};
 
 type Answer<T> = Result<Response<T>, Status>;
 
@@ -48,7 +48,7 @@ impl Peer for Office {
     }
 
     async fn vote(&self, request: Request<RaftRequest>) -> Answer<RaftResponse> {
-        encode(self.parts.raft.vote(decode(&self.accept(request)?)?).await)
+        encode(raft::vote(&self.parts.raft, self.parts.peers.node(), decode(&self.accept(request)?)?).await)
     }
 
     async fn install_snapshot(&self, request: Request<RaftRequest>) -> Answer<RaftResponse> {

@@ -124,3 +124,29 @@ fn a_writer_that_every_node_fences_takes_one_log_entry() {
         assert_eq!(entries(&world), Some(before + 2), "one opens the session, and one records the fence");
     });
 }
+
+#[test]
+fn a_sole_voter_that_is_cut_off_while_it_passes_its_vote_on_still_elects_its_heir() {
+    check_seeds(SEEDS, || {
+        let (mut world, leader, heir) = cluster("ab");
+        let voter_sets = |world: &World, index: usize| {
+            let metrics = world.hosts[index].parts().unwrap().raft.metrics().borrow().clone();
+            metrics.membership_config.membership().get_joint_config().len()
+        };
+        Order::Drain(leader).give_at(&world.hosts[leader]);
+        while voter_sets(&world, heir) == 1 {
+            assert!(world.now < 10_000, "the voters do not change");
+            world.run_for(1);
+        }
+        let mute = world.inflict(Fault::Mute, &[leader]);
+        world.run_for(3000);
+        assert_eq!(
+            [leader, heir].map(|index| voter_sets(&world, index)),
+            [1, 2],
+            "only the leader has the change's end"
+        );
+        // By now the heir has stood, so it takes no more entries from the old leader.
+        world.heal_with(mute, true);
+        world.settle();
+    });
+}

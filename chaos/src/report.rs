@@ -11,7 +11,7 @@ use crate::schedule::Lane;
 use crate::stage::{Stage, ZONES};
 use crate::verdict::Verdict;
 
-const COLOURS: [&str; 5] = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#555555"];
+const COLOURS: [&str; 6] = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#555555", "#d55e00"];
 const LANES: [(Lane, &str); 4] =
     [(Lane::Nodes, "nodes"), (Lane::Links, "links"), (Lane::Servers, "servers"), (Lane::Edits, "edits")];
 /// A lane's faults take turns in this many rows, so that their names do not run into each other.
@@ -110,7 +110,7 @@ fn plot(axis: &Axis, samples: &[Sample], value: impl Fn([&Sample; 2], usize) -> 
     let content = html! {
         text x="0" y="10" { (top) }
         text x="0" y=(PLOT) { "0" }
-        @for (line, colour) in lines.iter().zip(COLOURS) {
+        @for (line, colour) in lines.iter().zip(COLOURS.iter().cycle()) {
             polyline points=(line.iter().map(point).collect::<String>()) fill="none" stroke=(colour) {}
         }
     };
@@ -118,7 +118,7 @@ fn plot(axis: &Axis, samples: &[Sample], value: impl Fn([&Sample; 2], usize) -> 
 }
 
 fn legend(names: &[String]) -> Markup {
-    html! { @for (name, colour) in names.iter().zip(COLOURS) { b style={"color:" (colour)} { "■ " (name) } } }
+    html! { @for (name, colour) in names.iter().zip(COLOURS.iter().cycle()) { b style={"color:" (colour)} { "■ " (name) } } }
 }
 
 fn label(row: usize, name: &str) -> Markup {

@@ -161,7 +161,7 @@ pub struct Assignment {
     pub stop: bool,
     /// Rises each time an operator asks for a restart.
     pub restarts: u64,
-    /// Stays for the task's life; its id in the checkpoint makes it take effect once.
+    /// Stays until an edit restarts the task; its id in the checkpoint makes it take effect once.
     pub reset: Option<Reset>,
     /// The id of the latest request to copy each table.
     pub copies: BTreeMap<String, String>,
@@ -194,7 +194,7 @@ pub struct TaskReport {
     pub rows: u64,
     pub rows_per_second: f64,
     pub restarts: u64,
-    /// The last checkpoint, as JSON text.
+    /// The source's position in the last checkpoint, as JSON text.
     pub position: Option<String>,
     pub copy: Option<CopyProgress>,
     pub bottleneck: Option<tailrace_proto::Bottleneck>,

@@ -8,19 +8,15 @@ use tracing_subscriber::EnvFilter;
 
 use crate::runner::Overview;
 
-const DEFAULT_FILTER: &str = "info,openraft=off,ractor=off,rdkafka=off,zookeeper_client=off,h2=off,tonic=off,aws=off";
-
 #[derive(Clone)]
 pub struct Display(ProgressBar);
 
 impl Display {
-    /// Starts the log, which `TAILRACE_LOG` filters.
-    pub fn start(with_progress: bool) -> Self {
+    /// Starts the log.
+    pub fn start(filter: EnvFilter, with_progress: bool) -> Self {
         let display = Self(if with_progress { ProgressBar::no_length() } else { ProgressBar::hidden() });
-        let filter =
-            std::env::var("TAILRACE_LOG").map_or(DEFAULT_FILTER.into(), |more| format!("{DEFAULT_FILTER},{more}"));
         let writer = display.clone();
-        let log = tracing_subscriber::fmt().with_env_filter(EnvFilter::new(filter)).with_target(false);
+        let log = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
         log.with_ansi(std::io::stderr().is_terminal()).with_writer(move || writer.clone()).init();
         display
     }

@@ -54,7 +54,9 @@ pub fn stream(arena: &Arena, sysbench: &Sysbench, changes: u64, with_lake: bool)
         before.assert_replay_gives(&after, &arena.kafka, &connectors[1], records);
         cost
     });
-    report("Backlog", "changes", changes, tailrace.as_ref(), debezium.as_ref());
+    if let Some(ratio) = report("Backlog", "changes", changes, tailrace.as_ref(), debezium.as_ref()) {
+        arena.ratios.add("sysbench's binlog to Kafka", ratio, 8.0);
+    }
     if let Some(printer) = printer {
         limits::compare(arena, printer, [&before, &after], changes);
     }
@@ -81,7 +83,9 @@ pub fn copy(arena: &Arena, sysbench: &Sysbench) {
         empty.assert_replay_gives(&tables, &arena.kafka, &connectors[1], rows);
         cost
     });
-    report("Copy", "rows", rows, tailrace.as_ref(), debezium.as_ref());
+    if let Some(ratio) = report("Copy", "rows", rows, tailrace.as_ref(), debezium.as_ref()) {
+        arena.ratios.add("sysbench's tables copied to Kafka", ratio, 6.0);
+    }
 }
 
 pub fn growth(arena: &Arena, rows: u64) {

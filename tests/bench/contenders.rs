@@ -1,5 +1,6 @@
 //! Runs Tailrace and Debezium side by side on the same MySQL and Kafka, and reports what each cost.
 
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use clap::{Args, ValueEnum};
@@ -7,6 +8,7 @@ use testbed::machine::{Jvm, unique};
 use testbed::process::Usage;
 use testbed::{Connect, Kafka, MySql, Pipeline, Reader, Tailrace, connect, wait};
 
+use crate::ratios::Ratios;
 use crate::sysbench::{DATABASE, Sysbench};
 use crate::workloads::{self, Workload};
 use crate::{backlog, latency, megabytes};
@@ -42,6 +44,9 @@ pub struct Options {
     /// Keep the servers and the backlog for so many minutes afterwards, for profiling
     #[arg(long, value_name = "MINUTES")]
     keep: Option<u64>,
+    /// Draw the ratios to the peers in this SVG file
+    #[arg(long, value_name = "FILE")]
+    chart: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -68,11 +73,19 @@ pub struct Arena {
     pub kafka: Kafka,
     pub connect: Option<Connect>,
     pub has_tailrace: bool,
+    pub ratios: Ratios,
 }
 
 pub struct Cost {
     pub usage: Usage,
     pub wall: Duration,
+}
+
+impl Cost {
+    /// How many were busy, on average.
+    pub fn cores(&self) -> f64 {
+        self.usage.cpu.div_duration_f64(self.wall)
+    }
 }
 
 pub fn compare(options: &Options) {
@@ -88,7 +101,8 @@ pub fn compare(options: &Options) {
     let plugins: &[_] = if wants(Part::Lake) { &["debezium", "iceberg-java"] } else { &["debezium"] };
     let connect =
         (options.only != Some(Contender::Tailrace)).then(|| Connect::start_with(&kafka, Jvm::FullSpeed, plugins));
-    let arena = Arena { mysql, kafka, connect, has_tailrace: options.only != Some(Contender::Debezium) };
+    let has_tailrace = options.only != Some(Contender::Debezium);
+    let arena = Arena { mysql, kafka, connect, has_tailrace, ratios: Ratios::default() };
 
     if wants(Part::Copy) || wants(Part::Backlog) || wants(Part::Lake) {
         let sysbench = Sysbench::prepare(&arena.mysql, options.changes / 2);
@@ -110,6 +124,7 @@ pub fn compare(options: &Options) {
         let chosen = if options.workloads.is_empty() { Workload::value_variants() } else { &options.workloads };
         workloads::compare(&arena, chosen, options.changes);
     }
+    options.chart.iter().for_each(|path| arena.ratios.draw(path));
     if let Some(minutes) = options.keep {
         let file = arena.pipeline("NAME").start("earliest").file();
         println!(
@@ -171,7 +186,8 @@ pub fn warm_and_measured() -> [String; 2] {
     [unique("warm"), unique("debezium")]
 }
 
-pub fn report(title: &str, unit: &str, count: u64, tailrace: Option<&Cost>, debezium: Option<&Cost>) {
+/// Returns the ratio, if both ran.
+pub fn report(title: &str, unit: &str, count: u64, tailrace: Option<&Cost>, debezium: Option<&Cost>) -> Option<f64> {
     let rate = |cost: &Cost| count as f64 / cost.usage.cpu.as_secs_f64();
     println!("\n{title}: {count} {unit}, outputs checked");
     println!("{:10}{:>26}{:>10}{:>10}{:>14}", "", format!("{unit} per CPU second"), "CPU s", "wall s", "peak RSS MB");
@@ -181,11 +197,8 @@ pub fn report(title: &str, unit: &str, count: u64, tailrace: Option<&Cost>, debe
             println!("{name:10}{:>26.0}{cpu:>10.2}{wall:>10.2}{:>14.0}", rate(cost), megabytes(cost.usage.peak_bytes));
         }
     }
-    if let (Some(ours), Some(theirs)) = (&tailrace, &debezium) {
-        let memory = theirs.usage.peak_bytes as f64 / ours.usage.peak_bytes as f64;
-        println!(
-            "Tailrace does {:.1} times as much per CPU second, in 1/{memory:.1} of the memory.",
-            rate(ours) / rate(theirs)
-        );
-    }
+    let (ours, theirs) = tailrace.zip(debezium)?;
+    let (ratio, memory) = (rate(ours) / rate(theirs), theirs.usage.peak_bytes as f64 / ours.usage.peak_bytes as f64);
+    println!("Tailrace does {ratio:.1} times as much per CPU second, in 1/{memory:.1} of the memory.");
+    Some(ratio)
 }

@@ -9,6 +9,7 @@ mod lake;
 mod latency;
 mod limits;
 mod long;
+mod ratios;
 mod scale;
 mod sysbench;
 mod workloads;

@@ -67,6 +67,17 @@ struct Shape {
 }
 
 impl Workload {
+    fn name(self) -> &'static str {
+        match self {
+            Self::OneRow => "One-row transactions",
+            Self::Wide => "100 columns",
+            Self::Large => "Large JSON and text",
+            Self::Tables => "2,000 tables",
+            Self::Shards => "30 shards",
+            Self::Filtered => "A log 99% filtered",
+        }
+    }
+
     fn shape(self) -> Shape {
         let plain = Shape { columns: PLAIN.to_vec(), tables: 1, shards: 1, rows: 10, captured: 1, part: 0.5 };
         match self {
@@ -115,19 +126,16 @@ impl Shape {
 
 pub fn compare(arena: &Arena, workloads: &[Workload], backlog: u64) {
     let connect = arena.connect.as_ref().expect("Debezium is the check of these workloads");
-    println!(
-        "\n{:12}{:>10}{:>30}{:>8}{:>22}",
-        "", "changes", "per CPU second: ours, theirs", "ratio", "peak MB: ours, theirs"
-    );
+    println!("\n{:26}   changes  per CPU second: ours, theirs   ratio  peak MB: ours, theirs  our cores", "");
     for workload in workloads {
         let (changes, costs) = measure(arena, connect, &workload.shape(), backlog);
         let [ours, theirs] = costs.each_ref().map(|cost| changes as f64 / cost.usage.cpu.as_secs_f64());
-        let [our_peak, their_peak] = costs.map(|cost| megabytes(cost.usage.peak_bytes));
-        let name = format!("{workload:?}");
+        let [our_peak, their_peak] = costs.each_ref().map(|cost| megabytes(cost.usage.peak_bytes));
+        let (name, ratio, cores) = (workload.name(), ours / theirs, costs[0].cores());
         println!(
-            "{name:12}{changes:>10}{ours:>20.0}{theirs:>10.0}{:>8.1}{our_peak:>14.0}{their_peak:>8.0}",
-            ours / theirs
+            "{name:26}{changes:>10}{ours:>20.0}{theirs:>10.0}{ratio:>8.1}{our_peak:>15.0}{their_peak:>8.0}{cores:>11.2}"
         );
+        arena.ratios.add(&format!("{name} to Kafka"), ratio, 4.0);
     }
 }
 

@@ -6,10 +6,6 @@ use testbed::{Kafka, MySql, Pipeline, Tailrace, mysql};
 
 use crate::scene::small_table;
 
-fn check(pipeline: &Pipeline) -> Outcome {
-    Tailrace::command(&["check", &pipeline.file()])
-}
-
 /// Requires exit code 1 and a `FAIL` line that names `subject`, and gives the fix beneath it.
 #[track_caller]
 fn fix_for(outcome: &Outcome, subject: &str) -> String {
@@ -31,10 +27,18 @@ fn statement<'a>(fix: &'a str, verb: &str) -> &'a str {
 fn a_sound_pipeline_passes_and_checking_it_creates_nothing() {
     let kafka = Kafka::shared();
     let pipeline = small_table(MySql::shared()).1.to(kafka);
-    let outcome = check(&pipeline).succeeded().said(&["ok", &MySql::shared().address()]);
+    let outcome = Tailrace::check(&pipeline).succeeded().said(&["ok", &MySql::shared().address()]);
     assert!(!outcome.stdout.contains("FAIL"), "{outcome}");
     Tailrace::command(&["check", &pipeline.file(), "--json"]).succeeded().json();
     assert_eq!(kafka.partitions(&pipeline.topic("t")), None);
+}
+
+#[test]
+fn flattened_deletes_that_stdout_would_not_show_are_warned_of() {
+    let with = |deletes| small_table(MySql::shared()).1.set("format.flatten", "deletes", deletes);
+    Tailrace::check(&with("tombstone")).succeeded().said(&["warn format", "deletes = \"rewrite\""]);
+    let outcome = Tailrace::check(&with("rewrite")).succeeded();
+    assert!(!outcome.stdout.contains("warn format"), "{outcome}");
 }
 
 #[test]
@@ -44,8 +48,8 @@ fn the_printed_grant_mends_missing_privileges() {
     session.run(&format!("CREATE USER {user} IDENTIFIED BY '{}'; GRANT SELECT ON * TO {user}", mysql::PASSWORD));
     let pipeline = pipeline.set("source", "user", user);
 
-    mysql.run(statement(&fix_for(&check(&pipeline), "REPLICATION"), "GRANT"));
-    check(&pipeline).succeeded();
+    mysql.run(statement(&fix_for(&Tailrace::check(&pipeline), "REPLICATION"), "GRANT"));
+    Tailrace::check(&pipeline).succeeded();
 }
 
 #[test]
@@ -55,22 +59,22 @@ fn the_printed_statements_mend_wrong_binlog_settings() {
     mysql.run(
         "SET GLOBAL binlog_row_metadata = MINIMAL, GLOBAL binlog_row_image = NOBLOB, GLOBAL binlog_format = MIXED",
     );
-    Tailrace::command(&["run", &pipeline.file(), "--until-caught-up"]).failed().said(&["binlog_"]);
+    Tailrace::try_catch_up(&pipeline).failed().said(&["binlog_"]);
 
-    let outcome = check(&pipeline);
+    let outcome = Tailrace::check(&pipeline);
     for setting in ["binlog_row_metadata", "binlog_row_image", "binlog_format"] {
         mysql.run(statement(&fix_for(&outcome, setting), "SET "));
     }
-    check(&pipeline).succeeded();
+    Tailrace::check(&pipeline).succeeded();
 
     mysql.run("SET GLOBAL gtid_mode = ON_PERMISSIVE");
-    check(&pipeline).said(&["warn", "cannot fail over", "gtid_mode"]);
+    Tailrace::check(&pipeline).said(&["warn", "cannot fail over", "gtid_mode"]);
 }
 
 #[test]
 fn a_dead_host_is_named_and_the_others_are_still_tried() {
     let dead = dead_address();
-    let outcome = check(&small_table(MySql::shared()).1.shard("a_dead_one", std::slice::from_ref(&dead)));
+    let outcome = Tailrace::check(&small_table(MySql::shared()).1.shard("a_dead_one", std::slice::from_ref(&dead)));
     fix_for(&outcome, &dead);
     let live = MySql::shared().address();
     assert!(outcome.stdout.lines().any(|line| line.trim().starts_with("ok") && line.contains(&live)), "{outcome}");
@@ -78,14 +82,14 @@ fn a_dead_host_is_named_and_the_others_are_still_tried() {
 
 #[test]
 fn a_wrong_password_fails_without_being_shown() {
-    let outcome = check(&small_table(MySql::shared()).1.set("source", "password", "not-the-one"));
+    let outcome = Tailrace::check(&small_table(MySql::shared()).1.set("source", "password", "not-the-one"));
     assert!(fix_for(&outcome, &MySql::shared().address()).contains("password"));
     assert!(!outcome.to_string().contains("not-the-one"));
 }
 
 #[test]
 fn a_variable_that_is_not_set_is_named() {
-    check(&small_table(MySql::shared()).1.set("source", "password", "${NOBODY_SET_THIS}"))
+    Tailrace::check(&small_table(MySql::shared()).1.set("source", "password", "${NOBODY_SET_THIS}"))
         .failed()
         .said(&["NOBODY_SET_THIS"]);
 }
@@ -94,14 +98,14 @@ fn a_variable_that_is_not_set_is_named() {
 fn a_dead_broker_is_named() {
     let dead = dead_address();
     let pipeline = small_table(MySql::shared()).1.set("sink", "type", "kafka").set("sink", "brokers", &*dead);
-    fix_for(&check(&pipeline), &dead);
+    fix_for(&Tailrace::check(&pipeline), &dead);
 }
 
 #[test]
 fn a_cascading_foreign_key_gets_a_warning() {
     let (mut session, pipeline) = small_table(MySql::shared());
     session.run("CREATE TABLE child (id INT PRIMARY KEY, p INT, FOREIGN KEY (p) REFERENCES t (id) ON DELETE CASCADE)");
-    let outcome = check(&pipeline).succeeded();
+    let outcome = Tailrace::check(&pipeline).succeeded();
     assert!(outcome.stdout.lines().any(|line| line.trim().starts_with("warn") && line.contains("child")), "{outcome}");
 }
 

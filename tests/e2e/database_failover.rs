@@ -35,7 +35,7 @@ fn a_promoted_replica_that_lacks_published_transactions_stops_the_task_which_nam
     let (mut primary, kafka) = (MySql::start(), Kafka::shared());
     let replica = primary.replica();
     let (mut session, pipeline) = small_table(&primary);
-    let database = session.rows("SELECT DATABASE()").remove(0).remove(0);
+    let database = session.database();
     // The second shard keeps the process alive to be asked.
     let pipeline = pipeline.shard("s1", &[primary.address(), replica.address()]).to(kafka);
     let pipeline = pipeline.shard("s2", &[MySql::shared().address()]);

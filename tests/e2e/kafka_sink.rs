@@ -63,12 +63,12 @@ fn topics_made_beforehand_need_only_the_documented_rights_over_tls_and_scram() {
     kafka.create_topic(&topic, 1, &[]);
     kafka.create_topic(&checkpoints, 1, &[("cleanup.policy", "compact")]);
     let ids = format!("tailrace-{}-", pipeline.name());
-    Tailrace::command(&["check", &pipeline.file()]).failed().said(&["FAIL", "fix:", "--transactional-id", &ids]);
+    Tailrace::check(&pipeline).failed().said(&["FAIL", "fix:", "--transactional-id", &ids]);
 
     kafka.allow(&["Describe", "Write"], &["--topic", &topic]);
     kafka.allow(&["Describe", "Read", "Write"], &["--topic", &checkpoints]);
     kafka.allow(&["Describe", "Write"], &["--transactional-id", &ids, "--resource-pattern-type", "prefixed"]);
-    Tailrace::command(&["check", &pipeline.file()]).succeeded();
+    Tailrace::check(&pipeline).succeeded();
     Tailrace::catch_up(&pipeline);
     session.run("INSERT INTO t VALUES (1, 1)");
     let second_run = Tailrace::catch_up(&pipeline);
@@ -91,11 +91,7 @@ fn a_row_too_large_for_kafka_stops_the_task_and_is_never_skipped() {
     Tailrace::catch_up(&pipeline);
     session.run("INSERT INTO t VALUES (4711, 1, REPEAT('x', 3000000)); INSERT INTO t VALUES (2, 1, '')");
 
-    Tailrace::command(&["run", &pipeline.file(), "--until-caught-up"]).failed().said(&[
-        ".t",
-        "4711",
-        "max.message.bytes",
-    ]);
+    Tailrace::try_catch_up(&pipeline).failed().said(&[".t", "4711", "max.message.bytes"]);
     assert_eq!(briefs(kafka, &pipeline.topic("t")), ["r0"]);
 }
 
@@ -142,5 +138,5 @@ fn iam_tokens_sign_in_and_are_renewed_while_records_flow() {
         assert_eq!(reader.take(1)[0].value["after"]["id"], id);
     }
     assert_eq!(tailrace.metric("tailrace_task_restarts_total", &[]), Some(restarts));
-    assert!(!tailrace.logged("reading").contains(kafka::AWS_SECRET));
+    assert!(!tailrace.process.log().contains(kafka::AWS_SECRET));
 }

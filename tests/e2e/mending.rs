@@ -32,10 +32,6 @@ fn wait_until_mirrored(pipeline: &Pipeline, table: &str, session: &mut Session) 
     });
 }
 
-fn database(session: &mut Session) -> String {
-    session.rows("SELECT DATABASE()").remove(0).remove(0)
-}
-
 fn verdicts(tailrace: &mut Tailrace, pipeline: &Pipeline, exit_code: i32) -> Value {
     // It refuses until the end of a copy is checkpointed.
     let outcome = wait::eventually("verify has a result", || {
@@ -65,7 +61,7 @@ fn verify_names_the_keys_that_differ_and_a_copy_mends_them() {
     let expected = [difference(2, "extra", &[]), difference(3, "different", &["v"]), difference(77, "missing", &[])];
     assert_eq!(found[1]["differences"], json!(expected));
 
-    tailrace.admin(&["copy", pipeline.name(), &format!("{}.t", database(&mut session))]).succeeded();
+    tailrace.admin(&["copy", pipeline.name(), &format!("{}.t", session.database())]).succeeded();
     wait_until_mirrored(&pipeline, "t", &mut session);
     let found = verdicts(&mut tailrace, &pipeline, 0);
     assert_eq!(found[1]["equal"].to_string(), session.rows("SELECT COUNT(*) FROM t")[0][0]);
@@ -94,7 +90,7 @@ fn verify_raises_no_false_alarm_while_shards_are_written() {
 fn a_copy_is_the_way_out_of_a_purged_binlog_and_leaves_other_shards_rows_alone() {
     let mysql = MySql::start();
     let (mut session, pipeline) = small_table(&mysql);
-    let name = database(&mut session);
+    let name = session.database();
     let tables = "CREATE TABLE u (id INT PRIMARY KEY, v INT); INSERT INTO u VALUES (1, 1), (2, 2)";
     session.run(&format!("{tables}; INSERT INTO t VALUES (1, 1)"));
     MySql::shared().create_database(&name).run(tables);
@@ -146,7 +142,7 @@ fn a_row_too_large_can_go_to_a_dead_letter_topic_as_a_pointer() {
     session.run("INSERT INTO t VALUES (5, 1, '')");
 
     let mut tailrace = Tailrace::run(&pipeline);
-    tailrace.wait_for_metric("tailrace_rows_out_total", &[], |rows| rows == 3.0);
+    tailrace.wait_for_rows(3);
     assert_eq!(tailrace.metric("tailrace_dead_letters_total", &[]), Some(1.0));
     assert_eq!(briefs(kafka, &pipeline.topic("t")), ["r0", "c4", "c5"]);
     let [pointer] = &kafka.read(&dead_letters)[..] else { panic!("there is not exactly one pointer") };
@@ -159,7 +155,7 @@ fn a_row_too_large_can_go_to_a_dead_letter_topic_as_a_pointer() {
 fn a_copy_does_not_delete_a_row_that_has_moved_to_another_shard() {
     let [first, second] = MySql::shared_pair();
     let (mut session, pipeline) = small_table(first);
-    let mut other = second.create_database(&database(&mut session));
+    let mut other = second.create_database(&session.database());
     other.run("CREATE TABLE t (id INT PRIMARY KEY, v INT)");
     session.run("INSERT INTO t VALUES (1, 1), (2, 1)");
     let pipeline = pipeline.from(&[first, second]).to(Kafka::shared());

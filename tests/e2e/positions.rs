@@ -83,5 +83,5 @@ fn a_purged_binlog_stops_only_that_task_with_the_cause_and_the_fix() {
     assert_eq!(audit.streamed_from("s2"), 0, "the task went on across the gap");
 
     tailrace.stop();
-    Tailrace::command(&["run", &pipeline.file(), "--until-caught-up"]).failed().said(&["s2", "purged"]);
+    Tailrace::try_catch_up(&pipeline).failed().said(&["s2", "purged"]);
 }

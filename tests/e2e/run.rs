@@ -92,7 +92,7 @@ fn a_password_reaches_neither_the_log_nor_the_data_folder_however_it_is_given() 
         let folder = machine::scratch("data");
         let arguments = ["run", &pipeline.file(), "--until-caught-up", "--data-dir", folder.to_str().unwrap()];
         let run = Tailrace::command(&arguments).succeeded();
-        let check = Tailrace::command(&["check", &pipeline.file()]).succeeded();
+        let check = Tailrace::check(&pipeline).succeeded();
         assert_eq!(briefs(Kafka::shared(), &pipeline.topic("t")), ["r0"]);
 
         let stored = contents(&folder);

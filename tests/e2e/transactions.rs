@@ -21,7 +21,7 @@ fn work_that_is_rolled_back_is_not_published() {
 fn an_xa_transaction_is_published_at_its_commit_even_after_a_kill_and_never_if_rolled_back() {
     let mysql = MySql::start();
     let mut followed = Followed::start(&mysql);
-    let database = followed.session.rows("SELECT DATABASE()").remove(0).remove(0);
+    let database = followed.session.database();
     let prepare = |xid: &str, id: u32| {
         mysql
             .run(&format!("XA START {xid}; INSERT INTO {database}.t VALUES ({id}, 1); XA END {xid}; XA PREPARE {xid}"));
@@ -46,7 +46,7 @@ fn an_xa_transaction_is_published_at_its_commit_even_after_a_kill_and_never_if_r
 fn transactions_are_published_in_the_order_of_their_commits() {
     let mysql = MySql::shared();
     let mut followed = Followed::start(mysql);
-    let database = followed.session.rows("SELECT DATABASE()").remove(0).remove(0);
+    let database = followed.session.database();
     let mut slow = mysql.session();
     slow.run(&format!("BEGIN; INSERT INTO {database}.t VALUES (1, 1)"));
     followed.session.run("INSERT INTO t VALUES (2, 1)");

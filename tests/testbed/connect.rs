@@ -105,6 +105,26 @@ impl Connect {
         });
     }
 
+    /// Iceberg's sink for Debezium's topics, which makes its tables in a local warehouse.
+    pub fn add_iceberg_sink(&self, name: &str, kafka: &Kafka, warehouse: &str, settings: &[(&str, &str)]) {
+        let control = format!("{name}-control");
+        kafka.create_topic(&control, 1, &[]);
+        let mut config = json!({
+            "connector.class": "org.apache.iceberg.connect.IcebergSinkConnector",
+            "transforms": "cdc",
+            "transforms.cdc.type": "org.apache.iceberg.connect.transforms.DebeziumTransform",
+            "iceberg.tables.dynamic-enabled": "true",
+            "iceberg.tables.route-field": "_cdc.target",
+            "iceberg.tables.auto-create-enabled": "true",
+            "iceberg.catalog.type": "hadoop",
+            "iceberg.catalog.warehouse": format!("file://{warehouse}"),
+            "iceberg.control.topic": control,
+            "iceberg.kafka.bootstrap.servers": kafka.address(),
+        });
+        settings.iter().for_each(|(key, value)| config[key] = json!(value));
+        self.add(name, &config);
+    }
+
     pub fn add(&self, name: &str, config: &Value) {
         self.change("PUT", &format!("/connectors/{name}/config"), config);
     }

@@ -48,7 +48,17 @@ impl Tailrace {
     /// `tailrace run --until-caught-up`, which must succeed.
     #[track_caller]
     pub fn catch_up(pipeline: &Pipeline) -> Outcome {
-        Self::command(&["run", &pipeline.file(), "--until-caught-up"]).succeeded()
+        Self::try_catch_up(pipeline).succeeded()
+    }
+
+    #[track_caller]
+    pub fn try_catch_up(pipeline: &Pipeline) -> Outcome {
+        Self::command(&["run", &pipeline.file(), "--until-caught-up"])
+    }
+
+    #[track_caller]
+    pub fn check(pipeline: &Pipeline) -> Outcome {
+        Self::command(&["check", &pipeline.file()])
     }
 
     #[track_caller]
@@ -139,6 +149,12 @@ impl Tailrace {
             let value = self.metric(name, labels);
             value.filter(|value| wanted(*value)).ok_or(format!("it is {value:?}"))
         })
+    }
+
+    /// Waits until the sink holds exactly so many changes from this process.
+    #[track_caller]
+    pub fn wait_for_rows(&mut self, count: u32) {
+        self.wait_for_metric("tailrace_rows_out_total", &[], |sent| sent == f64::from(count));
     }
 }
 

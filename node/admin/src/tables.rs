@@ -43,8 +43,9 @@ pub(crate) async fn copy(CopyArgs { pipeline, table, shard, cluster: args }: Cop
     let request = ListTasksRequest { pipeline: Some(pipeline.clone()), shard: shard.clone(), ..Default::default() };
     let tasks = cluster.call(AdminClient::list_tasks, request).await?.tasks;
     // A task that cannot follow its log has missed changes of every table, so one table's copy would not be enough.
-    let has_gap =
-        |task: &Task| task.state == "failed" && task.fix.as_ref().is_some_and(|fix| fix.contains("`tailrace copy "));
+    let has_gap = |task: &Task| {
+        task.state == "failed" && task.fix.as_ref().is_some_and(|fix| tailrace_change::asks_to_copy_again(fix))
+    };
     let (whole, one): (Vec<_>, Vec<_>) = tasks.into_iter().partition(|task| table.is_none() || has_gap(task));
     let [whole, one] = [whole, one].map(|tasks| tasks.into_iter().map(|task| task.shard).collect::<Vec<_>>());
     if let Some(table) = table.clone() {

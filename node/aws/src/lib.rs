@@ -15,6 +15,8 @@ const RENEW_BEFORE: Duration = Duration::from_secs(300);
 /// Nothing is looked up before its first use.
 #[derive(Debug)]
 pub struct Aws {
+    /// The part of a pipeline file that gives these.
+    section: &'static str,
     region: Option<String>,
     role_arn: Option<String>,
     loaded: OnceCell<SdkConfig>,
@@ -22,8 +24,8 @@ pub struct Aws {
 }
 
 impl Aws {
-    pub fn new(region: Option<String>, role_arn: Option<String>) -> Self {
-        Self { region, role_arn, loaded: OnceCell::new(), credentials: Mutex::default() }
+    pub fn new(section: &'static str, region: Option<String>, role_arn: Option<String>) -> Self {
+        Self { section, region, role_arn, loaded: OnceCell::new(), credentials: Mutex::default() }
     }
 
     pub async fn config(&self) -> &SdkConfig {
@@ -40,10 +42,11 @@ impl Aws {
         self.loaded.get_or_init(|| Box::pin(load())).await
     }
 
-    /// `setting` is where a pipeline file gives it.
-    pub async fn region(&self, setting: &str) -> Result<String> {
+    pub async fn region(&self) -> Result<String> {
         let region = self.config().await.region().map(ToString::to_string);
-        region.ok_or_else(|| Error::lasting("no AWS region is known", format!("Set {setting}, or AWS_REGION.")))
+        region.ok_or_else(|| {
+            Error::lasting("no AWS region is known", format!("Set {}.region, or AWS_REGION.", self.section))
+        })
     }
 
     pub async fn credentials(&self) -> Result<Credentials> {

@@ -110,6 +110,8 @@ pub struct Batch {
     pub cells: Vec<Cell>,
     text: String,
     bytes: Vec<u8>,
+    /// The bytes of the values that share an earlier one's span. They count, since they are written out again.
+    shared: usize,
 }
 
 /// A point in a batch's filling, to which it can be cut back.
@@ -137,6 +139,7 @@ impl Batch {
             cells: Vec::with_capacity(room(self.cells.len())),
             text: String::with_capacity(room(self.text.len())),
             bytes: Vec::with_capacity(room(self.bytes.len())),
+            shared: 0,
         }
     }
 
@@ -147,6 +150,7 @@ impl Batch {
             + size_of_val(&*self.cells)
             + self.text.len()
             + self.bytes.len()
+            + self.shared
     }
 
     pub fn is_empty(&self) -> bool {
@@ -194,6 +198,16 @@ impl Batch {
         self.bytes.extend_from_slice(bytes);
         self.bytes.resize(start + bytes.len().max(width), 0);
         Span { start: start as u32, end: self.bytes.len() as u32 }
+    }
+
+    /// The cell at this index, to be stored once more without its text or bytes.
+    #[inline]
+    pub fn share(&mut self, index: usize) -> Cell {
+        let cell = self.cells[index];
+        if let Cell::Decimal(span) | Cell::Text(span) | Cell::Bytes(span) = cell {
+            self.shared += span.range().len();
+        }
+        cell
     }
 
     /// Appends the cells of another batch's row, and returns the index of the first.
@@ -249,6 +263,23 @@ pub struct Row<'a> {
 }
 
 impl<'a> Row<'a> {
+    /// Whether a value is known at a glance to be that of another image of the same change, bit for bit.
+    #[inline]
+    pub fn repeats(&self, other: &Self, column: usize) -> bool {
+        match (&self.cells[column], &other.cells[column]) {
+            (Cell::Null, Cell::Null) => true,
+            (Cell::Int(ours), Cell::Int(theirs)) | (Cell::Micros(ours), Cell::Micros(theirs)) => ours == theirs,
+            (Cell::UInt(ours), Cell::UInt(theirs)) => ours == theirs,
+            (Cell::Float(ours), Cell::Float(theirs)) => ours.to_bits() == theirs.to_bits(),
+            (Cell::Double(ours), Cell::Double(theirs)) => ours.to_bits() == theirs.to_bits(),
+            (Cell::Civil(ours), Cell::Civil(theirs)) => ours == theirs,
+            (Cell::Decimal(ours), Cell::Decimal(theirs))
+            | (Cell::Text(ours), Cell::Text(theirs))
+            | (Cell::Bytes(ours), Cell::Bytes(theirs)) => ours == theirs,
+            _ => false,
+        }
+    }
+
     #[inline]
     pub fn get(&self, column: usize) -> Value<'a> {
         match self.cells[column] {

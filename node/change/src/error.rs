@@ -5,6 +5,12 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// The way out where the log cannot be followed, to end a fix with. The node fills in the two names.
 pub const COPY_AGAIN: &str = "copy all of the shard's tables again with `tailrace copy PIPELINE --shard SHARD`";
 
+/// Whether a task's fix says that it has missed changes of every table. It goes by the words of [`COPY_AGAIN`], since a
+/// fix reaches the admin commands as text.
+pub fn asks_to_copy_again(fix: &str) -> bool {
+    COPY_AGAIN.split('`').next().is_some_and(|words| fix.contains(words))
+}
+
 /// Why a task cannot go on, and what to do about it. Never holds a secret.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{cause}")]

@@ -45,8 +45,8 @@ impl Scratch {
         })
     }
 
-    /// The next entries in order of key; none at the end.
-    pub fn next_page(&mut self) -> Result<Vec<Entry>> {
+    /// The next entries in order of key.
+    pub fn next_page(&mut self) -> Result<Option<Vec<Entry>>> {
         on_disk(|| {
             let table = self.transaction.open_table(ENTRIES)?;
             let start = self.read.as_deref().map_or(Bound::Unbounded, Bound::Excluded);
@@ -60,7 +60,7 @@ impl Scratch {
                 }
             }
             self.read = page.last().map(|(key, _)| key.clone()).or(self.read.take());
-            Ok(page)
+            Ok(Some(page).filter(|page| !page.is_empty()))
         })
     }
 }
@@ -80,7 +80,7 @@ mod tests {
         let mut scratch = Scratch::new(&std::env::temp_dir()).unwrap();
         scratch.write((0..1000u16).rev().map(|key| (key.to_be_bytes().into(), Some(vec![0; 1000])))).unwrap();
         scratch.write([(vec![0, 0], None)]).unwrap();
-        let pages = std::iter::from_fn(|| Some(scratch.next_page().unwrap()).filter(|page| !page.is_empty()));
+        let pages = std::iter::from_fn(|| scratch.next_page().unwrap());
         let keys: Vec<_> = pages.flatten().map(|(key, _)| u16::from_be_bytes([key[0], key[1]])).collect();
         assert_eq!(keys, Vec::from_iter(1..1000));
     }

@@ -65,6 +65,11 @@ pub trait Authority: Send + Sync {
 
     fn lease_held(&self) -> bool;
 
+    fn require_lease(&self) -> Result<()> {
+        let lapsed = || Error::passing("this node's lease has run out", "The task goes on where it is placed next.");
+        self.lease_held().then_some(()).ok_or_else(lapsed)
+    }
+
     /// The writers of ended sessions, by a linearizable read.
     async fn unfenced(&self) -> Result<Vec<String>>;
 

@@ -1,3 +1,6 @@
+//! The contract of a source. The model assumes of it that tables have two-part names, that columns' names differ in more
+//! than case, and that an update comes with its whole row, before and after.
+
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::path::PathBuf;
@@ -13,6 +16,7 @@ use crate::{Batch, Error, Finding, Hints, Parcel, Progress, Result, Share, Table
 #[async_trait]
 pub trait Source: Send + Sync {
     /// Sends every change after `position` (JSON of the source's own making), until it fails or is dropped.
+    /// `verify` runs a second capture beside the task's own, and signs its receipts without storing anything.
     async fn capture(&self, position: Option<&str>, outlet: &Outlet) -> Result<Infallible>;
 
     /// A position like this checkpointed one, from which a capture also copies every table, or those of a pattern.
@@ -51,6 +55,20 @@ pub struct TaskContext {
 }
 
 impl TaskContext {
+    /// The size in bytes at which a batch should be sent.
+    pub fn batch_bytes(&self) -> usize {
+        let largest = if self.wants.patience.is_some() { 2 << 20 } else { 256 << 10 };
+        let by_memory = (self.memory.guaranteed() / 8).clamp(16 << 10, largest);
+        let rates = self.throttles.iter().filter_map(|throttle| throttle.rates().bytes_per_second);
+        rates.map(tenth).fold(by_memory, usize::min)
+    }
+
+    /// The count of rows at which a batch should be sent, so that a limit is met smoothly.
+    pub fn batch_rows(&self) -> usize {
+        let rates = self.throttles.iter().filter_map(|throttle| throttle.rates().rows_per_second);
+        rates.map(tenth).min().unwrap_or(usize::MAX)
+    }
+
     /// The turn ends when the result is dropped, or after a moment, so that silent hosts do not hold up other tasks.
     pub async fn turn_to_connect(&self) -> impl Send + use<> {
         let permit = self.connecting.clone().acquire_owned().await;
@@ -74,20 +92,6 @@ impl Outlet {
         // A batch grows when it is encoded, so few may wait at the price of their raw size.
         let (parcels, receiver) = mpsc::channel(2);
         (Self { task, parcels }, receiver)
-    }
-
-    /// The size in bytes at which a batch should be sent.
-    pub fn batch_bytes(&self) -> usize {
-        let largest = if self.task.wants.patience.is_some() { 2 << 20 } else { 256 << 10 };
-        let by_memory = (self.task.memory.guaranteed() / 8).clamp(16 << 10, largest);
-        let rates = self.task.throttles.iter().filter_map(|throttle| throttle.rates().bytes_per_second);
-        rates.map(tenth).fold(by_memory, usize::min)
-    }
-
-    /// The count of rows at which a batch should be sent, so that a limit is met smoothly.
-    pub fn batch_rows(&self) -> usize {
-        let rates = self.task.throttles.iter().filter_map(|throttle| throttle.rates().rows_per_second);
-        rates.map(tenth).min().unwrap_or(usize::MAX)
     }
 
     /// `caught_up`: with this batch the copies are done, and all that the source held at the task's start is sent.

@@ -22,31 +22,67 @@ fn needs_escape(byte: u8) -> bool {
     (byte.wrapping_add(0x10) < 0x30) | (byte == b'"') | (byte == b'\\')
 }
 
-/// How many bytes at the start need no escape.
+const BLOCK: usize = 16;
+
+/// No early exit, so that it is vectorised.
 #[inline]
-fn plain_prefix(bytes: &[u8]) -> usize {
-    // No early exit inside a block, so that its test is vectorised.
-    let is_plain = |block: &&[u8; 16]| !block.iter().fold(false, |found, &byte| found | needs_escape(byte));
-    let skipped = bytes.as_chunks::<16>().0.iter().take_while(is_plain).count() * 16;
-    skipped + bytes[skipped..].iter().take_while(|&&byte| !needs_escape(byte)).count()
+fn is_plain(bytes: &[u8]) -> bool {
+    !bytes.iter().fold(false, |found, &byte| found | needs_escape(byte))
 }
 
-pub fn string(out: &mut Vec<u8>, mut text: &str) {
+#[inline]
+pub fn string(out: &mut Vec<u8>, text: &str) {
+    let bytes = text.as_bytes();
+    let is_all_plain = match bytes.last_chunk::<BLOCK>() {
+        Some(last) => bytes.as_chunks::<BLOCK>().0.iter().all(|block| is_plain(block)) && is_plain(last),
+        None => is_plain(bytes),
+    };
     out.push(b'"');
-    loop {
-        let (plain, rest) = text.split_at(plain_prefix(text.as_bytes()));
-        put(out, plain);
-        let mut characters = rest.chars();
-        let Some(special) = characters.next() else { break };
-        escape(out, special);
-        text = characters.as_str();
+    if is_all_plain {
+        out.extend_from_slice(bytes)
+    } else {
+        escaped(out, text)
     }
     out.push(b'"');
 }
 
+fn escaped(out: &mut Vec<u8>, text: &str) {
+    let (bytes, mut at) = (text.as_bytes(), 0);
+    // A whole block is copied in one instruction, and cut back to the first byte that needs an escape.
+    while let Some(block) = bytes[at..].first_chunk::<BLOCK>() {
+        out.extend_from_slice(block);
+        let marks = u128::from_le_bytes(std::array::from_fn(|nth| u8::from(needs_escape(block[nth])).wrapping_neg()));
+        let plain = marks.trailing_zeros() as usize / 8;
+        at += plain;
+        if plain < BLOCK {
+            out.truncate(out.len() - (BLOCK - plain));
+            at += escape_at(out, text, at);
+        }
+    }
+    while let Some(&byte) = bytes.get(at) {
+        if needs_escape(byte) {
+            at += escape_at(out, text, at);
+        } else {
+            out.push(byte);
+            at += 1;
+        }
+    }
+}
+
+/// Returns the length of the character that starts there.
+#[inline]
+fn escape_at(out: &mut Vec<u8>, text: &str, at: usize) -> usize {
+    if let byte @ (b'"' | b'\\') = text.as_bytes()[at] {
+        out.extend_from_slice(&[b'\\', byte]);
+        return 1;
+    }
+    let special = text[at..].chars().next().unwrap_or_default();
+    escape(out, special);
+    special.len_utf8()
+}
+
 fn escape(out: &mut Vec<u8>, special: char) {
     let short = match special {
-        '"' | '\\' => special as u8,
         '\u{8}' => b'b',
         '\t' => b't',
         '\n' => b'n',
@@ -96,9 +132,10 @@ pub fn name(out: &mut Vec<u8>, name: &str) {
 }
 
 /// Writes the shortest digits in Java's layout: plain from 0.001 to below 10^7, otherwise `1.0E7`.
-pub fn float(out: &mut Vec<u8>, value: impl zmij::Float) {
+pub fn float(out: &mut Vec<u8>, value: impl zmij::Float + Into<f64>) {
     let mut buffer = zmij::Buffer::new();
     let text = match buffer.format(value) {
+        text if (1e-3..1e7).contains(&value.into().abs()) || value.into() == 0.0 => return put(out, text),
         "NaN" => return put(out, "\"NaN\""),
         "inf" => return put(out, "\"Infinity\""),
         "-inf" => return put(out, "\"-Infinity\""),
@@ -110,9 +147,6 @@ pub fn float(out: &mut Vec<u8>, value: impl zmij::Float) {
     let all_digits = || whole.bytes().chain(fraction.bytes());
     let leading_zeros = all_digits().take_while(|&digit| digit == b'0').count();
     let power = exponent.parse::<i32>().unwrap_or(0) + whole.len() as i32 - leading_zeros as i32 - 1;
-    if (-3..7).contains(&power) || leading_zeros == whole.len() + fraction.len() {
-        return put(out, text);
-    }
     put(out, &text[..text.len() - magnitude.len()]);
     let first = out.len();
     out.extend(all_digits().skip(leading_zeros));
@@ -129,7 +163,7 @@ mod tests {
 
     use super::*;
 
-    fn java(value: impl zmij::Float) -> String {
+    fn java(value: impl zmij::Float + Into<f64>) -> String {
         let mut out = Vec::new();
         float(&mut out, value);
         String::from_utf8(out).unwrap()
@@ -141,7 +175,7 @@ mod tests {
         let texts =
             ["0.0", "-0.0", "1.0", "0.001", "1.0E-4", "9999999.0", "1.0E7", "-9.99999999999E7", "1.5E300", "3.0E21"];
         assert_eq!(doubles.map(java), texts);
-        assert_eq!([1.1, f32::MIN, 1.2e-5].map(java), ["1.1", "-3.4028235E38", "1.2E-5"]);
+        assert_eq!([1.1, f32::MIN, 1.2e-5, 0.001].map(java), ["1.1", "-3.4028235E38", "1.2E-5", "0.001"]);
     }
 
     #[test]
@@ -153,7 +187,7 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
-        fn another_reader_gets_the_same_string(text in "(?s)([a-z]{0,40}.){0,8}") {
+        fn another_reader_gets_the_same_string(text in r#"(?s)([a-zé]{0,40}(.|["\\\n😀])){0,8}[a-z]{0,20}"#) {
             prop_assert_eq!(serde_json::from_slice::<String>(&quoted(&text)).unwrap(), text);
         }
 

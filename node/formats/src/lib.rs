@@ -7,13 +7,15 @@ mod keying;
 mod position;
 mod read_back;
 mod records;
+mod topic;
 
 pub use debezium::{Debezium, DebeziumConfig};
 pub use dms::{Dms, DmsConfig, TableMappings};
 pub use keying::Keying;
 pub use read_back::{Contents, Fact, Meaning, Sighting, Stored};
 pub use records::{Record, Records, Route};
-use tailrace_change::{Batch, Result, Table, TableName, Wants};
+use tailrace_change::{Batch, Error, Result, Table, TableName, Wants};
+pub use topic::require_topic_name;
 
 /// Makes each task's encoder.
 pub trait Format: Send + Sync {
@@ -26,6 +28,11 @@ pub trait Format: Send + Sync {
 
     /// Fails if the settings do not fit the table.
     fn keying(&self, table: &Table) -> Result<Keying>;
+
+    /// What a sink that carries only values would lose, if anything.
+    fn loss_in_values_alone(&self) -> Option<Error> {
+        None
+    }
 
     /// Whether its records give a table's rows back.
     fn reads_back(&self) -> bool;

@@ -1,17 +1,20 @@
 //! librdkafka clients: their settings, and their failures in the operator's terms.
 
 mod iam;
+mod polling;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+pub use polling::Polling;
 use rdkafka::client::Client;
 use rdkafka::config::{FromClientConfigAndContext, RDKafkaLogLevel};
 use rdkafka::consumer::ConsumerContext;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
-use rdkafka::producer::{DeliveryResult, ProducerContext};
+use rdkafka::message::ToBytes;
+use rdkafka::producer::{BaseProducer, BaseRecord, DeliveryResult, Producer, ProducerContext};
 use rdkafka::{ClientConfig, ClientContext, Message};
 use tailrace_change::{Error, Result, Secret};
 
@@ -193,9 +196,9 @@ pub struct Listener {
     last: Mutex<Option<(Code, String)>>,
     disconnects: AtomicU64,
     /// The offset of the last record that was reported on, or why it has none.
-    pub delivered: Mutex<Option<Result<i64, Code>>>,
+    delivered: Mutex<Option<Result<i64, Code>>>,
     /// When the IAM token that the client holds was made.
-    pub token_made: Mutex<Option<Instant>>,
+    token_made: Mutex<Option<Instant>>,
 }
 
 impl Listener {
@@ -239,6 +242,25 @@ impl ProducerContext for Listener {
             && !matches!(code, Code::PurgeQueue | Code::PurgeInflight)
         {
             *self.last.lock() = Some((*code, format!("topic {}: {code}", message.topic())));
+        }
+    }
+}
+
+/// Sends the only record that the producer has under way, and gives its offset once it is stored.
+pub fn send_and_wait<K, P>(producer: &BaseProducer<Listener>, record: BaseRecord<K, P>) -> Result<i64, KafkaError>
+where
+    K: ToBytes + ?Sized,
+    P: ToBytes + ?Sized,
+{
+    producer.send(record).map_err(|(error, _)| error)?;
+    let polling = Polling::start();
+    loop {
+        // The wrapper's own wait spins through its last millisecond.
+        std::thread::sleep(polling.step());
+        producer.poll(Duration::ZERO);
+        let outcome = producer.context().delivered.lock().take();
+        if outcome.is_some() || !polling.has_time() {
+            return outcome.unwrap_or(Err(Code::MessageTimedOut)).map_err(KafkaError::MessageProduction);
         }
     }
 }

@@ -69,12 +69,15 @@ async fn check_output(pipeline: &Pipeline) -> Vec<Finding> {
             Err(error) => findings.push(Finding::warn("format", format!("no table was looked at: {error}"), error.fix)),
         }
     }
+    if let (SinkConfig::Stdout, Some(loss)) = (&pipeline.sink, pipeline.format.loss_in_values_alone()) {
+        findings.push(Finding::warn("format", loss.cause, loss.fix));
+    }
     findings.extend(keyings.iter().filter_map(|(table, keying)| keying.finding(table)));
     [findings, pipeline.sink.check(&pipeline.name, &keyings).await].concat()
 }
 
 pub async fn check_source(pipeline: &Pipeline) -> Vec<Finding> {
-    if pipeline.source.finds_own_shards() {
+    if pipeline.source.kind.finds_own_shards {
         return pipeline.source.build("").check(&[]).await;
     }
     let shards = match pipeline

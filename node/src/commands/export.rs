@@ -2,8 +2,10 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use serde_json::{Value, json};
+use serde_json::json;
 use tailrace_admin::{ClusterArgs, Paused};
+
+use crate::pipeline::{Document, Entry};
 
 #[derive(clap::Args)]
 pub struct ExportArgs {
@@ -26,6 +28,7 @@ pub async fn run(args: ExportArgs) -> Result<ExitCode> {
 async fn export(args: ExportArgs) -> Result<()> {
     let name = &args.pipeline;
     let Paused { definition, mut positions } = tailrace_admin::paused(&args.cluster, name).await?;
+    let source = Entry::named_in(&Document(&definition)).map_err(anyhow::Error::msg)?;
     let definition: toml::Table = definition.parse().context("cannot read the pipeline's definition")?;
     let setting = |section: &str, key: &str| definition.get(section)?.get(key)?.as_str();
     let shards = positions.len();
@@ -36,17 +39,13 @@ async fn export(args: ExportArgs) -> Result<()> {
     for (shard, position) in &positions {
         let not_yet = |cause| anyhow!("task {name}/{shard}: {cause}. Resume the pipeline, and pause it again later");
         let position = position.as_deref().ok_or_else(|| not_yet("it did not stop at a checkpoint".into()))?;
-        if setting("source", "type") == Some("kafka") {
-            offsets.extend(tailrace_source_kafka::connect_offsets(shard, position).map_err(not_yet)?);
-            continue;
-        }
         // Under any other prefix than its own, the connector would not see the offset, and say nothing.
         let usual = (shards == 1).then(|| setting("format", "topic_prefix").unwrap_or(name));
-        let prefix = args.topic_prefix.as_deref().or(usual).filter(|_| positions.len() == 1).with_context(|| {
+        let prefix = args.topic_prefix.as_deref().or(usual).filter(|_| positions.len() == 1);
+        let prefix = prefix.or(source.finds_own_shards.then_some("")).with_context(|| {
             format!("pipeline {name} has {shards} shards; give --shard, and its connector's --topic-prefix")
         })?;
-        let offset: Value = tailrace_source_mysql::connect_offset(position).map_err(not_yet)?;
-        offsets.push(json!({ "partition": { "server": prefix }, "offset": offset }));
+        offsets.extend((source.connect_offsets)(shard, position, prefix).map_err(not_yet)?);
     }
     Ok(writeln!(std::io::stdout(), "{:#}", json!({ "offsets": offsets }))?)
 }

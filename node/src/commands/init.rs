@@ -5,10 +5,10 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use indicatif::HumanCount;
 use tailrace_change::{Finding, TableName, Verdict};
-use tailrace_source_mysql::SurveyedTable;
+use tailrace_source_mysql::{MysqlConfig, SurveyedTable};
 use toml::{Table, Value};
 
-use crate::pipeline::{self, Document, Pipeline, SourceConfig};
+use crate::pipeline::{self, Document, Pipeline};
 
 const PASSWORD: &str = "MYSQL_PASSWORD";
 
@@ -30,9 +30,10 @@ pub struct InitArgs {
 pub async fn run(args: InitArgs) -> Result<ExitCode> {
     let source = source(&args.url)?;
     let host = source["shards"]["main"][0].as_str().unwrap_or_default();
-    let trial = toml::toml! { name = "init" source = (source.clone()) sink = { type = "stdout" } };
-    let SourceConfig::Mysql(config) = parse(&trial.to_string())?.source else { bail!("give a mysql:// URL") };
-    let tables = tailrace_source_mysql::survey(config, host).await.map_err(|it| anyhow!("{it}\nfix: {}", it.fix))?;
+    let trial = toml::toml! { source = (source.clone()) };
+    let config: MysqlConfig = Document(&trial.to_string()).source().map_err(anyhow::Error::msg)?;
+    let tables =
+        tailrace_source_mysql::survey(config.into(), host).await.map_err(|it| anyhow!("{it}\nfix: {}", it.fix))?;
     ensure!(!tables.is_empty(), "{host}: the account sees no table there; check the database's name, and grant SELECT");
 
     let file = file(&args, &source, &tables);

@@ -80,7 +80,7 @@ pub async fn run(args: RunArgs) -> Result<ExitCode> {
         member.reset_all(&pipeline.name, "copy").await?;
     }
 
-    let resuming = if pipeline.source.finds_own_shards() { "run it again" } else { "run it with --copy-again" };
+    let resuming = if pipeline.source.kind.finds_own_shards { "run it again" } else { "run it with --copy-again" };
     let overview = runner.overview();
     let (outcome, all_stopped) = runner
         .run(async {

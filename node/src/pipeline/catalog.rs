@@ -62,6 +62,6 @@ impl Catalog for PipelineCatalog {
     }
 
     fn parse_position(&self, definition: &str, text: &str) -> Result<String, String> {
-        Pipeline::parse(&Document(definition))?.source.parse_reset(text)
+        Pipeline::parse(&Document(definition))?.source.connector.parse_reset(text)
     }
 }

@@ -7,6 +7,13 @@ use toml::{Table, Value};
 
 pub struct Document<'a>(pub &'a str);
 
+/// Where `type` is missing, the commonest type's reader says so, or finds it misspelt.
+#[derive(Deserialize)]
+pub struct Typed<T> {
+    #[serde(rename = "type")]
+    pub kind: Option<T>,
+}
+
 #[derive(Deserialize)]
 struct SourcePart<T> {
     source: T,
@@ -94,10 +101,11 @@ impl Document<'_> {
                 *value = replace(setting, secret).into();
             }
         };
-        if let Some(password) = table.get_mut("source").and_then(|source| source.get_mut("password")) {
-            visit("source.password".into(), password);
+        let source = table.get_mut("source").and_then(Value::as_table_mut).into_iter().flatten();
+        for (key, value) in source.filter(|(key, _)| tailrace_kafka::is_credential(key)) {
+            visit(format!("source.{key}"), value);
         }
-        for (section, part) in [("source", "client"), ("sink", "client"), ("sink", "catalog")] {
+        for (section, part) in [("source", "tls"), ("source", "client"), ("sink", "client"), ("sink", "catalog")] {
             let settings = table.get_mut(section).and_then(|section| section.get_mut(part)?.as_table_mut());
             let is_secret = |key: &str| key == "token" || tailrace_kafka::is_credential(key);
             for (key, value) in settings.into_iter().flatten().filter(|(key, _)| is_secret(key)) {

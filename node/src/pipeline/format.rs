@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tailrace_formats::{Debezium, DebeziumConfig, Dms, DmsConfig, Format, TableMappings};
 
-use super::wiring::Typed;
+use super::document::Typed;
 use super::{Document, SinkConfig, SourceConfig};
 
 #[derive(Deserialize, JsonSchema)]
@@ -73,8 +73,8 @@ pub fn parse(
             let config: DebeziumConfig = section(document)?.unwrap_or_default();
             config.validate()?;
             Ok(Arc::new(match is_kinesis {
-                true => Debezium::with_positions(name, source.connector(), config)?,
-                false => Debezium::new(name, source.connector(), config),
+                true => Debezium::with_positions(name, source.kind.name, config)?,
+                false => Debezium::new(name, source.kind.name, config),
             }))
         }
     }

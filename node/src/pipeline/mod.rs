@@ -6,6 +6,7 @@ mod format;
 mod from_url;
 mod limits;
 mod schema;
+mod source;
 mod wiring;
 
 use std::sync::Arc;
@@ -17,10 +18,11 @@ pub use limits::Limits;
 pub use schema::json_schema;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
+pub use source::{Entry, SourceConfig};
 use tailrace_coordinator::Shards;
 use tailrace_formats::Format;
 use tailrace_topology::{InlineShards, TopologyConfig};
-pub use wiring::{SinkConfig, SourceConfig};
+pub use wiring::SinkConfig;
 
 const LONGEST_NAME: usize = 100;
 
@@ -71,12 +73,11 @@ impl Pipeline {
         }
         let sink = SinkConfig::parse(document)?;
         let mappings = table_mappings.map(format::MappingsSection::parse).transpose()?;
-        let source = SourceConfig::parse(document, &name, &sink, mappings.as_ref())?;
+        let source = SourceConfig::parse(document, sink.demands(&name, mappings.as_ref()))?;
         let shards = match document.source()? {
-            _ if source.finds_own_shards() => ShardList::Own,
+            _ if source.kind.finds_own_shards => ShardList::Own,
             ShardKeys { shards: Some(inline), topology: None } => {
                 let shards = inline.resolve().map_err(|error| format!("{error:#}"))?;
-                source.validate_shards(&shards)?;
                 limits.validate_shards(&shards)?;
                 ShardList::Inline(shards)
             }
@@ -91,7 +92,7 @@ impl Pipeline {
         match &self.shards {
             ShardList::Inline(shards) => Ok(shards.clone()),
             ShardList::Topology(topology) => topology.read().await.map_err(|error| format!("{error:#}")),
-            ShardList::Own => match self.source.own_shards().await {
+            ShardList::Own => match self.source.connector.clone().shards().await {
                 Ok(names) => Ok(names.into_iter().map(|name| (name, Default::default())).collect()),
                 Err(error) => Err(format!("{error}. {}", error.fix)),
             },
@@ -126,6 +127,7 @@ mod tests {
         assert_eq!(refusal("brokers", "broker"), "line 11: unknown key `broker`; did you mean `brokers`?");
         assert_eq!(refusal("[sink]", "[snk]"), "line 9: unknown key `snk`; did you mean `sink`?");
         assert_eq!(refusal("'kafka'", "'Kafka'"), "line 10: unknown value `Kafka`; did you mean `kafka`?");
+        assert_eq!(refusal("'mysql'", "'MySQL'"), "line 3: unknown value `MySQL`; did you mean `mysql`?");
         assert_eq!(refusal("type = 'kafka'", "typ = 'kafka'"), "line 10: unknown key `typ`; did you mean `type`?");
     }
 

@@ -8,15 +8,13 @@ use tailrace_formats::{DebeziumConfig, DmsConfig};
 use tailrace_sink_iceberg::IcebergConfig;
 use tailrace_sink_kafka::KafkaConfig;
 use tailrace_sink_kinesis::KinesisConfig;
-use tailrace_source_kafka::KafkaSourceConfig;
-use tailrace_source_mysql::MysqlConfig;
 use tailrace_topology::{InlineShards, TopologyConfig};
 
 use super::format::MappingsSection;
-use super::wiring::StdoutConfig;
+use super::wiring::{SOURCES, StdoutConfig};
 use super::{LONGEST_NAME, Limits};
 
-fn of<T: JsonSchema>() -> Value {
+pub fn of<T: JsonSchema>() -> Value {
     let settings = SchemaSettings::draft07().with(|settings| {
         settings.inline_subschemas = true;
         settings.meta_schema = None;
@@ -31,9 +29,14 @@ fn of<T: JsonSchema>() -> Value {
 }
 
 pub fn json_schema() -> Value {
-    let mut mysql = of::<MysqlConfig>();
-    mysql["properties"]["shards"] = of::<InlineShards>();
-    mysql["properties"]["topology"] = of::<TopologyConfig>();
+    let sources = SOURCES.iter().map(|entry| {
+        let mut source = (entry.schema)();
+        if !entry.finds_own_shards {
+            source["properties"]["shards"] = of::<InlineShards>();
+            source["properties"]["topology"] = of::<TopologyConfig>();
+        }
+        source
+    });
     let sinks = [of::<KafkaConfig>(), of::<KinesisConfig>(), of::<IcebergConfig>(), of::<StdoutConfig>()];
     json!({
         "$schema": "http://json-schema.org/draft-07/schema#",
@@ -43,7 +46,7 @@ pub fn json_schema() -> Value {
         "additionalProperties": false,
         "properties": {
             "name": {"type": "string", "pattern": format!("^[A-Za-z0-9._-]{{1,{LONGEST_NAME}}}$")},
-            "source": {"anyOf": [mysql, of::<KafkaSourceConfig>()]},
+            "source": {"anyOf": Vec::from_iter(sources)},
             "sink": {"anyOf": sinks},
             "format": {"anyOf": [of::<DebeziumConfig>(), of::<DmsConfig>()]},
             "table_mappings": of::<MappingsSection>(),

@@ -1,4 +1,4 @@
-//! The one place that names every source and sink.
+//! Every type of source and sink.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -6,123 +6,21 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use tailrace_change::{Finding, Result, Sink, Source, TableName, Wants};
-use tailrace_coordinator::Shards;
+use tailrace_change::{Demands, Finding, Result, Sink, TableName, Wants};
 use tailrace_formats::{Contents, Keying, TableMappings};
 use tailrace_sink_iceberg::{IcebergConfig, IcebergContents, IcebergSink};
 use tailrace_sink_kafka::{KafkaConfig, KafkaContents, KafkaSink};
 use tailrace_sink_kinesis::{KinesisConfig, KinesisSink};
 use tailrace_sink_stdout::StdoutSink;
-use tailrace_source_kafka::{KafkaSource, KafkaSourceConfig};
-use tailrace_source_mysql::{MysqlConfig, MysqlSource};
+use tailrace_source_kafka::KafkaSourceConfig;
+use tailrace_source_mysql::MysqlConfig;
 
 use super::Document;
+use super::document::Typed;
+use super::source::Entry;
 use crate::authority::ClusterAuthority;
 
-/// Where `type` is missing, the commonest type's reader says so, or finds it misspelt.
-#[derive(Deserialize)]
-pub struct Typed<T> {
-    #[serde(rename = "type")]
-    pub kind: Option<T>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum SourceType {
-    Mysql,
-    Kafka,
-}
-
-pub enum SourceConfig {
-    Mysql(Arc<MysqlConfig>),
-    Kafka(Arc<KafkaSourceConfig>),
-}
-
-impl SourceConfig {
-    pub fn parse(
-        document: &Document,
-        pipeline: &str,
-        sink: &SinkConfig,
-        mappings: Option<&TableMappings>,
-    ) -> Result<Self, String> {
-        match document.source::<Typed<_>>()?.kind {
-            Some(SourceType::Mysql) | None => {
-                let mut config: MysqlConfig = document.source()?;
-                config.needs_keys = matches!(sink, SinkConfig::Iceberg(sink) if sink.needs_source_keys());
-                if let Some(mappings) = mappings {
-                    if !config.tables.is_empty() {
-                        return Err("[table_mappings] chooses the tables; remove source.tables".into());
-                    }
-                    config.tables.extend(mappings.included().map(Into::into));
-                    config.exclude_tables.extend(mappings.excluded().map(Into::into));
-                }
-                if let SinkConfig::Kinesis(sink) = sink {
-                    sink.tables_at_once().into_iter().for_each(|most| config.copy_at_most(most));
-                }
-                config.validate().map(|()| Self::Mysql(config.into()))
-            }
-            Some(SourceType::Kafka) if mappings.is_some() => Err("[table_mappings] needs a MySQL source".into()),
-            Some(SourceType::Kafka) if !matches!(sink, SinkConfig::Iceberg(_)) => {
-                Err("a Kafka source can feed only a sink of type \"iceberg\"".into())
-            }
-            Some(SourceType::Kafka) => {
-                let mut config: KafkaSourceConfig = document.source()?;
-                config.pipeline = pipeline.to_owned();
-                config.validate().map(|()| Self::Kafka(config.into()))
-            }
-        }
-    }
-
-    pub fn finds_own_shards(&self) -> bool {
-        matches!(self, Self::Kafka(_))
-    }
-
-    pub async fn own_shards(&self) -> Result<Vec<String>> {
-        match self {
-            Self::Mysql(_) => Ok(Vec::new()),
-            Self::Kafka(config) => tailrace_source_kafka::shards(config).await,
-        }
-    }
-
-    pub fn validate_shards(&self, shards: &Shards) -> Result<(), String> {
-        let validate = match self {
-            Self::Mysql(_) => MysqlConfig::validate_host,
-            Self::Kafka(_) => return Ok(()),
-        };
-        let mut hosts = shards.iter().flat_map(|(name, shard)| shard.hosts.iter().map(move |host| (name, host)));
-        hosts.try_for_each(|(name, host)| validate(host).map_err(|cause| format!("shard {name}: {cause}")))
-    }
-
-    /// One task's source.
-    pub fn build(&self, shard: &str) -> Arc<dyn Source> {
-        match self {
-            Self::Mysql(config) => Arc::new(MysqlSource::new(config.clone())),
-            Self::Kafka(config) => Arc::new(KafkaSource::new(config.clone(), shard)),
-        }
-    }
-
-    /// One that reads where changes are first logged.
-    pub fn build_for_primary(&self, shard: &str) -> Arc<dyn Source> {
-        match self {
-            Self::Mysql(config) => Arc::new(MysqlSource::for_primary(config)),
-            Self::Kafka(_) => self.build(shard),
-        }
-    }
-
-    pub fn parse_reset(&self, text: &str) -> Result<String, String> {
-        match self {
-            Self::Mysql(_) => tailrace_source_mysql::parse_reset(text),
-            Self::Kafka(_) => tailrace_source_kafka::parse_reset(text),
-        }
-    }
-
-    pub fn connector(&self) -> &'static str {
-        match self {
-            Self::Mysql(_) => "mysql",
-            Self::Kafka(_) => "kafka",
-        }
-    }
-}
+pub const SOURCES: &[Entry] = &[Entry::of::<MysqlConfig>(), Entry::of::<KafkaSourceConfig>()];
 
 #[derive(Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -164,6 +62,16 @@ impl SinkConfig {
                 config.validate().map(|()| Self::Iceberg(config.into()))
             }
             Some(SinkType::Stdout) => document.sink().map(|StdoutConfig { .. }| Self::Stdout),
+        }
+    }
+
+    pub fn demands<'a>(&self, pipeline: &'a str, mappings: Option<&TableMappings>) -> Demands<'a> {
+        Demands {
+            pipeline,
+            needs_keys: matches!(self, Self::Iceberg(config) if config.needs_source_keys()),
+            takes_relayed: matches!(self, Self::Iceberg(_)),
+            tables_at_once: if let Self::Kinesis(config) = self { config.tables_at_once() } else { None },
+            mapped: mappings.map(|mappings| [mappings.included().collect(), mappings.excluded().collect()]),
         }
     }
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use running_pipeline::RunningPipeline;
 use slot::{Identity, Slot};
-use tailrace_change::{Budget, Safeguard};
+use tailrace_change::{Budget, Error, Safeguard};
 use tailrace_coordinator::{Assignments, TaskKey, TaskReport, TaskState, Worker};
 use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
@@ -161,7 +161,11 @@ impl Runner {
                             self.slots.insert(key.clone(), slot);
                             self.ended.spawn(ended);
                         }
-                        Err(error) => self.report_failure(key, assignment.epoch, &error.to_string()),
+                        Err(error) => self.report_failure(
+                            key,
+                            assignment.epoch,
+                            &Error::passing(error.to_string(), "Restart the node."),
+                        ),
                     }
                 }
                 _ => unreadable
@@ -172,10 +176,10 @@ impl Runner {
         }
     }
 
-    fn report_failure(&self, key: &TaskKey, epoch: u64, cause: &str) {
-        let problem = format!("this node cannot run the pipeline: {cause}");
+    fn report_failure(&self, key: &TaskKey, epoch: u64, error: &Error) {
+        let problem = format!("this node cannot run the pipeline: {error}");
         tracing::error!("{key}: {problem}");
-        let fix = Some("Run the same release of Tailrace on every node.".to_owned());
+        let fix = Some(error.fix.clone());
         self.node.worker.report(
             key,
             epoch,

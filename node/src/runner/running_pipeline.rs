@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use tailrace_change::{Sink, Throttle};
+use tailrace_change::{Error, Result, Sink, Throttle};
 use tailrace_coordinator::{AssignedPipeline, Assignments, SessionId, TaskKey};
 use tokio::task::JoinHandle;
 
@@ -22,8 +22,9 @@ pub struct RunningPipeline {
 }
 
 impl RunningPipeline {
-    pub fn new(node: &Node, session: &SessionId, assigned: &Arc<AssignedPipeline>) -> Result<Self, String> {
-        let config = Pipeline::parse(&Document(&assigned.definition))?;
+    pub fn new(node: &Node, session: &SessionId, assigned: &Arc<AssignedPipeline>) -> Result<Self> {
+        let unreadable = |cause| Error::lasting(cause, "Run the same release of Tailrace on every node.");
+        let config = Pipeline::parse(&Document(&assigned.definition)).map_err(unreadable)?;
         let writer = if node.only.is_some() { RUN_WRITER.to_owned() } else { session.to_string() };
         let authority = ClusterAuthority {
             worker: node.worker.clone(),
@@ -31,7 +32,7 @@ impl RunningPipeline {
             session: session.clone(),
             writer,
         };
-        let sink = config.build_sink(Arc::new(authority), node.spill_dir.clone()).map_err(|error| error.cause)?;
+        let sink = config.build_sink(Arc::new(authority), node.spill_dir.clone())?;
         Ok(Self {
             config,
             sink,

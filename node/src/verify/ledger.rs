@@ -135,11 +135,7 @@ impl Ledger {
             }
         };
         let mut group = Group::default();
-        loop {
-            let page = self.scratch.next_page()?;
-            if page.is_empty() {
-                break;
-            }
+        while let Some(page) = self.scratch.next_page()? {
             for (mut key, digest) in page {
                 let (side, _zero) = (key.pop().unwrap_or(IN_FLIGHT), key.pop());
                 if key != group.key {

@@ -63,7 +63,10 @@ impl Verification {
 
         self.say("reading what has changed meanwhile".into());
         let rests = stream::iter(positions).map(|(shard, position): (String, String)| async move {
-            capture.until_caught_up(&*self.pipeline.source.build_for_primary(&shard), &shard, &position).await.map(drop)
+            capture
+                .until_caught_up(&*self.pipeline.source.connector.clone().primary(&shard), &shard, &position)
+                .await
+                .map(drop)
         });
         rests.buffer_unordered(SHARDS_AT_ONCE).boxed().try_collect::<()>().await?;
         self.say("comparing".into());

@@ -2,7 +2,6 @@
 
 use std::time::Instant;
 
-use serde_json::json;
 use testbed::lake::{Lake, LakeAudit, LakeTable};
 use testbed::process::Usage;
 use testbed::{Connect, Pipeline, wait};
@@ -68,6 +67,8 @@ pub fn compare(arena: &Arena, Waiting([log, mirror]): Waiting, backlog: &Backlog
     let [_, sink] = warm_and_measured().map(|name| run_sink(arena, connect, &name, connector, backlog));
     let (relayed, alone) = (own("Tailrace, Kafka to a log", &relayed), own("The Connect sink, Kafka to a log", &sink));
     let both = show("Debezium and the Connect sink", alone + debezium.usage.cpu.as_secs_f64(), &sink.usage);
+    arena.ratios.add("sysbench's binlog to Iceberg", both / append, 20.0);
+    arena.ratios.add("Debezium's topics to Iceberg", alone / relayed, 5.0);
     println!(
         "Tailrace does {:.1} times as much from MySQL, and {:.1} times from Kafka.",
         both / append,
@@ -76,28 +77,15 @@ pub fn compare(arena: &Arena, Waiting([log, mirror]): Waiting, backlog: &Backlog
 }
 
 fn run_sink(arena: &Arena, connect: &Connect, name: &str, debezium: &str, backlog: &Backlog) -> Cost {
-    let (lake, control) = (Lake::folder(), format!("{name}-control"));
-    arena.kafka.create_topic(&control, 1, &[]);
+    let (lake, topics) = (Lake::folder(), Sysbench::topics(debezium).join(","));
+    let settings = [
+        ("topics", &*topics),
+        ("iceberg.control.commit.interval-ms", "10000"),
+        ("iceberg.control.commit.timeout-ms", "5000"),
+        ("consumer.override.max.poll.records", "10000"),
+    ];
     let (began, before) = (Instant::now(), connect.usage());
-    connect.add(
-        name,
-        &json!({
-            "connector.class": "org.apache.iceberg.connect.IcebergSinkConnector",
-            "topics": Sysbench::topics(debezium).join(","),
-            "transforms": "debezium",
-            "transforms.debezium.type": "org.apache.iceberg.connect.transforms.DebeziumTransform",
-            "iceberg.tables.dynamic-enabled": "true",
-            "iceberg.tables.route-field": "_cdc.target",
-            "iceberg.tables.auto-create-enabled": "true",
-            "iceberg.catalog.type": "hadoop",
-            "iceberg.catalog.warehouse": format!("file://{}", lake.warehouse),
-            "iceberg.control.topic": control,
-            "iceberg.control.commit.interval-ms": "10000",
-            "iceberg.control.commit.timeout-ms": "5000",
-            "iceberg.kafka.bootstrap.servers": arena.kafka.address(),
-            "consumer.override.max.poll.records": "10000",
-        }),
-    );
+    connect.add_iceberg_sink(name, &arena.kafka, &lake.warehouse, &settings);
     let audits: Vec<_> = tables(&lake).into_iter().map(|table| LakeAudit::new(table, "append")).collect();
     wait::eventually_within(PATIENCE, "the sink has committed everything", || {
         connect.assert_sound();

@@ -138,7 +138,7 @@ fn data_folders_backups_checkpoints_and_plans_of_every_format_open() {
         let mut newer = record["value"].clone();
         newer["version"] = 1000.into();
         write_keyed(&pipeline.checkpoint_topic(), text(&record["key"]), &newer.to_string());
-        Tailrace::command(&["run", &pipeline.file(), "--until-caught-up"]).failed().said(&["format 1000", "upgrade"]);
+        Tailrace::try_catch_up(&pipeline).failed().said(&["format 1000", "upgrade"]);
     }
 }
 

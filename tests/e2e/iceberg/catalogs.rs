@@ -10,7 +10,7 @@ const TABLE: &str = "CREATE TABLE t (id INT PRIMARY KEY, v INT); INSERT INTO t V
 fn glue_and_s3_hold_a_mirror() {
     let glue = Glue::start();
     let mut scene = Scene::in_lake(glue.lake.clone(), "upsert", TABLE);
-    Tailrace::command(&["check", &scene.pipeline.file()]).succeeded();
+    Tailrace::check(&scene.pipeline).succeeded();
     Tailrace::command(&["run", &scene.pipeline.file()]).failed().said(&["--data-dir"]);
     let _tailrace = Tailrace::run(&scene.pipeline);
     scene.mirrors("t");
@@ -27,7 +27,7 @@ fn a_rest_catalog_admits_each_kind_of_credential_and_its_refusal_is_explained() 
         let (gate, scene) = (Gate::start(way_in, &[]), Scene::in_lake(Seaweed::shared().lake(), "upsert", TABLE));
         let pipeline = scene.pipeline.clone().set("sink.catalog", "uri", &*gate.uri);
         let wrong = pipeline.clone().set("sink.catalog", key, "wrong");
-        Tailrace::command(&["check", &wrong.file()]).failed().said(&["401", "[sink.catalog]"]);
+        Tailrace::check(&wrong).failed().said(&["401", "[sink.catalog]"]);
         let (file, data_dir) =
             (pipeline.set("sink.catalog", key, value).file(), machine::scratch("data").display().to_string());
         let outcome = Tailrace::command(&["run", &file, "--data-dir", &data_dir, "--until-caught-up"]).succeeded();

@@ -60,7 +60,7 @@ fn a_shard_that_is_behind_in_a_migration_writes_to_the_right_fields() {
         (1, "INSERT INTO t VALUES (4, 40, 41)"),
     ] {
         sessions[shard].run(sql);
-        Tailrace::command(&["run", &pipeline.file(), "--until-caught-up"]).succeeded();
+        Tailrace::catch_up(&pipeline);
     }
     let expected = ["1 10 NULL", "1 10 NULL", "2 20 21", "3 30 NULL", "4 40 41"];
     lake.table(&database, "t").wait_for("SELECT id, b, a FROM t ORDER BY id", &expected);

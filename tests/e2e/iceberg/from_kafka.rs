@@ -36,7 +36,7 @@ fn real_debezium_s_records_with_schemas_give_the_source_s_values() {
     let topic = format!("s1.{name}.t");
     Reader::new(kafka, &[&topic]).take(1);
     let pipeline = lake.take(Pipeline::of_topics(&name, kafka, &topic), "upsert");
-    assert!(!Tailrace::command(&["check", &pipeline.file()]).succeeded().stdout.contains("warn"));
+    assert!(!Tailrace::check(&pipeline).succeeded().stdout.contains("warn"));
     let _tailrace = Tailrace::run(&pipeline);
     lake.table(&name, "t").wait_until_mirrors(&[&mysql]);
 }
@@ -50,14 +50,14 @@ fn without_schemas_types_come_from_the_file_then_the_table_then_the_json() {
     Tailrace::catch_up(&upstream);
     let pipeline = lake.take(Pipeline::of_topics(&unique("p"), kafka, &upstream.topic("*")), "upsert");
     let pipeline = pipeline.with("[source.types.'*.t']\nat = 'timestamp_ms'\nfine = 'timestamp_us'");
-    Tailrace::command(&["check", &pipeline.file()]).succeeded().said(&["no schemas", "[source.types]"]);
+    Tailrace::check(&pipeline).succeeded().said(&["no schemas", "[source.types]"]);
     let declared = pipeline.clone().with("d = 'decimal(18, 9)'\nday = 'date'\nts = 'timestamptz'\nraw = 'binary'");
-    Tailrace::command(&["run", &declared.file(), "--until-caught-up"]).succeeded();
+    Tailrace::catch_up(&declared);
     lake.table(&name, "t").wait_until_mirrors(&[mysql]);
 
     session.run("UPDATE t SET d = 1.28, ts = '1970-01-02', day = '2000-01-01', raw = 'ab' WHERE id < 3");
     Tailrace::catch_up(&upstream);
-    Tailrace::command(&["run", &pipeline.file(), "--until-caught-up"]).succeeded();
+    Tailrace::catch_up(&pipeline);
     lake.table(&name, "t").wait_until_mirrors(&[mysql]);
 }
 
@@ -95,7 +95,7 @@ fn an_unreadable_record_stops_the_task_or_becomes_a_dead_letter() {
         ],
     );
     let pipeline = lake.take(Pipeline::of_topics(&unique("p"), kafka, &topic), "append");
-    let stopped = Tailrace::command(&["run", &pipeline.file(), "--until-caught-up"]).failed();
+    let stopped = Tailrace::try_catch_up(&pipeline).failed();
     assert!(
         !stopped
             .said(&[&format!("topic {topic}, partition 0, offset 1"), "dead_letter_topic"])
@@ -117,10 +117,10 @@ fn a_parked_table_is_sent_what_it_missed_and_no_other_is() {
     kafka.write(&topic, &[record("t", 1, "1"), odd, record("t", 2, "2"), record("odd", 2, "2")]);
     let pipeline = lake.take(Pipeline::of_topics(&unique("p"), kafka, &topic), "append");
     let wrong = pipeline.clone().with("[[sink.tables]]\nname = 'd.t'\npartition_by = ['missing']");
-    Tailrace::command(&["run", &wrong.file(), "--until-caught-up"]).failed().said(&["is parked"]);
+    Tailrace::try_catch_up(&wrong).failed().said(&["is parked"]);
     kafka.write(&topic, &[record("fine", 1, "1"), record("t", 3, "3")]);
-    Tailrace::command(&["run", &wrong.file(), "--until-caught-up"]).failed();
-    Tailrace::command(&["run", &pipeline.file(), "--until-caught-up"]).failed().said(&["d.odd is parked"]);
+    Tailrace::try_catch_up(&wrong).failed();
+    Tailrace::try_catch_up(&pipeline).failed().said(&["d.odd is parked"]);
     lake.table("d", "t").wait_for("SELECT id FROM t ORDER BY _sequence", &["1", "2", "3"]);
     lake.table("d", "fine").wait_for("SELECT id FROM t", &["1"]);
 }
@@ -132,7 +132,7 @@ fn a_truncate_among_partitions_parks_its_table_until_an_operator_goes_past_it() 
     let pipeline = lake.take(Pipeline::of_topics(&unique("p"), kafka, &topic), "append");
     kafka.write(&topic, &[record("t", 1, "1"), record("t", 0, "0").replace(r#""c""#, r#""t""#), record("t", 2, "2")]);
     for _ in 0..2 {
-        Tailrace::command(&["run", &pipeline.file(), "--until-caught-up"]).failed().said(&["it was truncated"]);
+        Tailrace::try_catch_up(&pipeline).failed().said(&["it was truncated"]);
     }
     let mut tailrace = Tailrace::spawn(&["run", &pipeline.file()]);
     task_says(&mut tailrace, "it was truncated");

@@ -73,8 +73,7 @@ fn shards_share_a_table_and_a_commit_but_no_key_and_no_truncate() {
     }
     let pipeline =
         lake.take(Pipeline::new(&unique("p"), &database).from(&shards), "upsert").set("sink", "commit_interval", "1h");
-    let (table, catch_up) =
-        (lake.table(&database, "t"), || Tailrace::command(&["run", &pipeline.file(), "--until-caught-up"]));
+    let (table, catch_up) = (lake.table(&database, "t"), || Tailrace::try_catch_up(&pipeline));
     catch_up().succeeded();
     table.wait_for("SELECT _shard, v FROM t ORDER BY 1", &["s1 1", "s2 2"]);
     catch_up().succeeded();
@@ -130,8 +129,8 @@ fn a_table_without_a_key_is_refused_until_one_is_named() {
         "upsert",
         "CREATE TABLE t (a INT, v INT); CREATE TABLE u (id INT PRIMARY KEY); INSERT INTO t VALUES (1, 1)",
     );
-    Tailrace::command(&["check", &scene.pipeline.file()]).failed().said(&[".t: no key", "mode = \"append\""]);
-    let refusal = Tailrace::command(&["run", &scene.pipeline.file(), "--until-caught-up"]);
+    Tailrace::check(&scene.pipeline).failed().said(&[".t: no key", "mode = \"append\""]);
+    let refusal = Tailrace::try_catch_up(&scene.pipeline);
     refusal.failed().said(&[".t is parked: it has no key", "[[sink.tables]]"]);
     assert_eq!(scene.table("u").scan("true").unwrap().len(), 0, "the other goes on, though it is empty");
 

@@ -48,6 +48,6 @@ fn a_first_route_parks_a_mirror_and_does_not_double_its_rows() {
     Tailrace::catch_up(&scene.pipeline);
     scene.session.run("UPDATE t SET v = 2");
     let routed = scene.pipeline.clone().set("sink", "table", "{database}.{table}");
-    Tailrace::command(&["run", &routed.file(), "--until-caught-up"]).failed().said(&["is parked", "_source"]);
+    Tailrace::try_catch_up(&routed).failed().said(&["is parked", "_source"]);
     scene.table("t").wait_for("SELECT v FROM t", &["1"]);
 }

@@ -50,6 +50,6 @@ fn every_error_in_the_services_model_is_shown_and_outlived() {
         comes_to_say(&mut tailrace, "tasks --json", &[&format!("PutRecords failed: {error}")]);
     }
     scene.stream.gate.set(|conditions| conditions.refusal = None);
-    tailrace.wait_for_metric("tailrace_rows_out_total", &[], |sent| sent == 3.0);
+    tailrace.wait_for_rows(3);
     assert_eq!(scene.briefs(), ["load 1 0", "update 1 1", "update 1 2"]);
 }

@@ -63,7 +63,7 @@ fn a_record_that_fails_holds_back_its_key_and_the_checkpoint_and_nothing_else() 
     tailrace.process.kill();
     scene.stream.gate.set(|conditions| conditions.failing_keys.clear());
     tailrace.start_again();
-    tailrace.wait_for_metric("tailrace_rows_out_total", &[], |sent| sent == 7.0);
+    tailrace.wait_for_rows(7);
     assert_eq!(scene.briefs()[8..], ["update 2 1", "update 2 2"]);
 }
 
@@ -85,7 +85,7 @@ fn a_throttled_shard_holds_up_no_other_and_its_records_never_expire() {
     assert_eq!(tailrace.metric("tailrace_kinesis_throttled_records_total", &[("stream_shard", &shards[1])]), Some(0.0));
 
     scene.stream.gate.set(|conditions| conditions.blocked.clear());
-    tailrace.wait_for_metric("tailrace_rows_out_total", &[], |sent| sent == 401.0);
+    tailrace.wait_for_rows(401);
     let all = inserted(&scene);
     assert_eq!((all.len(), all.iter().filter(|record| record.shard == shards[1]).count()), (400, early));
 }
@@ -100,7 +100,7 @@ fn a_row_that_is_deleted_after_a_crash_in_the_first_moment_gets_its_delete() {
     scene.session.run("DELETE FROM t WHERE id = 1");
     scene.stream.gate.set(|conditions| conditions.failing_keys.clear());
     tailrace.start_again();
-    tailrace.wait_for_metric("tailrace_rows_out_total", &[], |sent| sent == 2.0);
+    tailrace.wait_for_rows(2);
     let mut briefs = scene.briefs();
     briefs.sort();
     assert_eq!(briefs, ["delete 1 0", "load 1 0", "load 2 0"]);
@@ -113,7 +113,7 @@ fn a_table_without_a_key_is_copied_in_full_calls_and_its_changes_follow_in_order
     let mut tailrace = scene.run(300);
     assert!(scene.stream.gate.tally().largest_call > 100);
     scene.session.run("INSERT INTO t VALUES (301), (302)");
-    tailrace.wait_for_metric("tailrace_rows_out_total", &[], |sent| sent == 302.0);
+    tailrace.wait_for_rows(302);
     let briefs = scene.briefs();
     assert_eq!(briefs[300..], ["insert null 301", "insert null 302"]);
 }
@@ -191,5 +191,5 @@ fn the_streams_own_limit_on_a_record_counts_and_a_long_key_is_hashed() {
     assert_eq!(lengths, [32, 256]);
 
     scene.stream.gate.set(|conditions| conditions.summary = Some(json!({"MaxRecordSizeInKiB": 1})));
-    Tailrace::command(&["run", &scene.pipeline.file(), "--until-caught-up"]).failed().said(&["allows 1024"]);
+    Tailrace::try_catch_up(&scene.pipeline).failed().said(&["allows 1024"]);
 }

@@ -20,7 +20,7 @@ fn status_names_the_source_a_hot_key_and_too_few_shards() {
     scene.session.run(&"UPDATE t SET v = v + 1;".repeat(300));
     comes_to_say(&mut tailrace, "status", &["limited by hot key", ".t wait behind the partition key \"1\""]);
     scene.stream.gate.set(|conditions| conditions.round_trip = Duration::ZERO);
-    tailrace.wait_for_metric("tailrace_rows_out_total", &[], |sent| sent == 301.0);
+    tailrace.wait_for_rows(301);
 
     // By their commit times, 4 MB come in each second, for a minute. One shard takes 1 MB.
     scene.session.run("ALTER TABLE t ADD pad TEXT");
@@ -58,7 +58,7 @@ fn dms_settings_are_caps_and_without_them_calls_are_full() {
     let capped =
         scene.pipeline.clone().set("sink", "ParallelLoadThreads", 2).set("sink", "parallel_load_queues_per_thread", 4);
     let capped = capped.set("sink", "ParallelLoadBufferSize", 50).set("sink", "MaxFullLoadSubTasks", 1);
-    Tailrace::command(&["check", &capped.file()]).succeeded().said(&["DMS's settings cap the copy at"]);
+    Tailrace::check(&capped).succeeded().said(&["DMS's settings cap the copy at"]);
     let mut tailrace = Tailrace::run(&capped);
     comes_to_say(&mut tailrace, "status", &["limited by settings"]);
     wait::until("calls have been made", || scene.stream.gate.tally().taken() > 100);

@@ -27,7 +27,7 @@ fn a_stream_gets_dms_records_by_default_with_the_primary_key_as_partition_key() 
     let mut scene = Scene::new(1, 1);
     let mut tailrace = scene.run(1);
     scene.session.run("UPDATE t SET v = NULL; TRUNCATE t; INSERT INTO t VALUES (2, 5); DELETE FROM t");
-    tailrace.wait_for_metric("tailrace_rows_out_total", &[], |sent| sent == 5.0);
+    tailrace.wait_for_rows(5);
     let records = scene.stream.read();
     let control =
         format!("{}.{}.t", scene.pipeline.name(), records[0].value["metadata"]["schema-name"].as_str().unwrap());
@@ -141,9 +141,9 @@ fn kafka_takes_dms_records_and_verify_says_that_it_cannot_read_them() {
         .set("format", "type", "dms")
         .set("format", "topic", &*topic);
     let mut tailrace = Tailrace::run(&pipeline);
-    tailrace.wait_for_metric("tailrace_rows_out_total", &[], |sent| sent == 1.0);
+    tailrace.wait_for_rows(1);
     session.run("DELETE FROM t");
-    tailrace.wait_for_metric("tailrace_rows_out_total", &[], |sent| sent == 2.0);
+    tailrace.wait_for_rows(2);
     let seen: Vec<_> = kafka.read(&topic)[1..].iter().map(|it| json!([it.key, operation(&it.value)])).collect();
     assert_eq!(json!(seen), json!([["0", "load"], ["0", "delete"]]));
     tailrace.admin(&["verify", pipeline.name()]).failed().said(&["cannot be read back"]);
@@ -153,9 +153,9 @@ fn kafka_takes_dms_records_and_verify_says_that_it_cannot_read_them() {
 fn flattened_debezium_records_need_their_position_and_their_deletes_on_a_stream() {
     let scene = Scene::new(1, 1);
     let flat = scene.pipeline.clone().set("format", "type", "debezium").set("format.flatten", "deletes", "tombstone");
-    Tailrace::command(&["check", &flat.file()]).failed().said(&["no tombstones", "rewrite"]);
+    Tailrace::check(&flat).failed().said(&["no tombstones", "rewrite"]);
     let flat = flat.set("format.flatten", "deletes", "rewrite");
-    Tailrace::command(&["check", &flat.file()]).failed().said(&["source.sequence"]);
+    Tailrace::check(&flat).failed().said(&["source.sequence"]);
     Tailrace::catch_up(&flat.set("format.flatten", "fields", ["source.shard", "source.sequence"]));
     let record = &scene.stream.read()[0];
     assert_eq!(

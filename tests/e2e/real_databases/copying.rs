@@ -5,9 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 use testbed::{Kafka, MySql, Reader, Record, Tailrace, machine, wait};
 
-use super::stream::{
-    Stream, assert_same_rows, counting, database, is_of, name_of, printed_until, replay, replayed_column,
-};
+use super::stream::{Stream, assert_same_rows, counting, database, is_of, printed_until, replay, replayed_column};
 
 const ROWS: u32 = 400;
 const GHOST: &str = "CREATE TABLE _#_gho LIKE #; ALTER TABLE _#_gho ADD n INT FIRST;
@@ -95,7 +93,7 @@ fn shards_on_different_schema_versions_each_give_their_own_columns() {
     let (old, new) = (MySql::shared(), MySql::shared_mariadb());
     let (mut on_old, pipeline) =
         database(old, "CREATE TABLE t (id INT PRIMARY KEY, v INT); INSERT INTO t VALUES (1, 1)");
-    let mut on_new = new.create_database(&name_of(&mut on_old));
+    let mut on_new = new.create_database(&on_old.database());
     on_new.run("CREATE TABLE t (n TEXT, id INT PRIMARY KEY); INSERT INTO t VALUES ('a', 2)");
     let stream = Stream::new(pipeline.from(&[old, new]));
     let mut records = stream.catch_up();
@@ -114,7 +112,7 @@ fn a_table_that_is_added_to_a_running_pipeline_is_copied_while_the_others_stream
     );
     let (mut session, all) = database(MySql::shared(), &sql);
     let all = all.set("limits", "rows_per_second", 50);
-    let first = all.clone().set("source", "tables", [format!("{}.t", name_of(&mut session))]);
+    let first = all.clone().set("source", "tables", [format!("{}.t", session.database())]);
     let folder = machine::scratch("data");
     let mut node =
         Tailrace::spawn(&["node", "--data-dir", folder.to_str().unwrap(), "--listen", &machine::free_address()]);

@@ -5,12 +5,12 @@ use std::os::unix::fs::FileExt;
 use serde_json::json;
 use testbed::MySql;
 
-use super::stream::{Stream, copied, counting, database, name_of};
+use super::stream::{Stream, copied, counting, database};
 use crate::scene::brief;
 
 fn only_committed_work_is_published(server: &MySql) {
     let (mut session, stream) = copied(server);
-    let table = format!("{}.t", name_of(&mut session));
+    let table = format!("{}.t", session.database());
     let prepare =
         |xid: &str, work: &str| server.run(&format!("XA START {xid}; {work}; XA END {xid}; XA PREPARE {xid}"));
     prepare("'kept', 'branch', 7", &format!("INSERT INTO {table} VALUES (1, 1)"));

@@ -3,14 +3,14 @@
 use serde_json::{Value, json};
 use testbed::{MySql, Tailrace};
 
-use super::stream::{Stream, copied, database, is_of, name_of, printed_until, replay};
+use super::stream::{Stream, copied, database, is_of, printed_until, replay};
 use crate::scene::brief;
 
 #[test]
 fn each_domain_of_gtids_is_resumed_across_rotation_and_purge_and_a_gap_stops_the_task() {
     let server = MySql::start_mariadb(&[]);
     let (mut session, stream) = copied(&server);
-    Tailrace::command(&["check", &stream.pipeline.file()]).succeeded().said(&["MariaDB"]);
+    Tailrace::check(&stream.pipeline).succeeded().said(&["MariaDB"]);
     session.run("INSERT INTO t VALUES (1, 1); FLUSH BINARY LOGS; SET gtid_domain_id = 7; INSERT INTO t VALUES (2, 1)");
     let records = stream.catch_up();
     assert_eq!(records.iter().map(brief).collect::<Vec<_>>(), ["c1", "c2"]);
@@ -32,7 +32,7 @@ fn a_promoted_replica_takes_over_and_one_that_lacks_published_transactions_stops
     let mut primary = MySql::start_mariadb(&[]);
     let (mut heir, laggard) = (primary.replica(), primary.replica());
     let (mut session, stream) = copied(&primary);
-    let table = format!("{}.t", name_of(&mut session));
+    let table = format!("{}.t", session.database());
     laggard.catch_up_with(&primary);
     laggard.run("STOP REPLICA");
     let stream = stream.with(|pipeline| pipeline.shard("s1", &[laggard.address(), heir.address(), primary.address()]));

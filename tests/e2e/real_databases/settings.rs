@@ -3,19 +3,19 @@
 use serde_json::json;
 use testbed::{MySql, Tailrace, wait};
 
-use super::stream::{Stream, copied, counting, database, name_of, replay};
+use super::stream::{Stream, copied, counting, database, replay};
 use crate::scene::brief;
 
 #[test]
 fn without_gtids_one_host_is_followed_by_file_and_position() {
     let mut server = MySql::start_with(&["--gtid-mode=OFF", "--enforce-gtid-consistency=OFF"]);
     let (_, pipeline) = database(&server, "DO 1");
-    Tailrace::command(&["check", &pipeline.file()]).failed().said(&["GRANT PROCESS"]);
+    Tailrace::check(&pipeline).failed().said(&["GRANT PROCESS"]);
     server.run("GRANT PROCESS ON *.* TO cdc");
-    Tailrace::command(&["check", &pipeline.file()]).succeeded().said(&["cannot fail over"]);
+    Tailrace::check(&pipeline).succeeded().said(&["cannot fail over"]);
 
     let (mut session, stream) = copied(&server);
-    let table = format!("{}.t", name_of(&mut session));
+    let table = format!("{}.t", session.database());
     session.run(
         "INSERT INTO t VALUES (1, 1); FLUSH BINARY LOGS; SET binlog_transaction_compression = ON; INSERT INTO t VALUES (2, 1);
          SET GLOBAL binlog_checksum = NONE; INSERT INTO t VALUES (3, 1)",
@@ -69,7 +69,7 @@ fn a_copied_row_never_undoes_a_commit_that_is_logged_but_not_yet_visible(
     let rows =
         format!("CREATE TABLE t (id INT PRIMARY KEY, v INT); INSERT INTO t SELECT n, 0 FROM {} m", counting(2000));
     let (mut session, pipeline) = database(server, &rows);
-    let table = format!("{}.t", name_of(&mut session));
+    let table = format!("{}.t", session.database());
     server.run(semi_sync);
     let stream = Stream::new(pipeline);
     let following = std::thread::scope(|scope| {

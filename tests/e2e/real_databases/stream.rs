@@ -26,11 +26,6 @@ pub fn database(server: &MySql, sql: &str) -> (Session, Pipeline) {
     (session, pipeline.set("source", "heartbeat_interval", "50ms").set("format", "skip", [""; 0]))
 }
 
-#[track_caller]
-pub fn name_of(session: &mut Session) -> String {
-    session.rows("SELECT DATABASE()").remove(0).remove(0)
-}
-
 /// A table `t (id, v)` with the row 0, which has been copied.
 #[track_caller]
 pub fn copied(server: &MySql) -> (Session, Stream) {

@@ -1,6 +1,5 @@
 //! One Iceberg table, written by the Connect sink and then by Tailrace.
 
-use serde_json::json;
 use testbed::lake::Lake;
 use testbed::machine::{Jvm, unique};
 use testbed::{Connect, Kafka, MySql, Tailrace};
@@ -19,30 +18,17 @@ fn a_log_goes_on_where_the_connect_sink_stopped_and_its_offsets_go_back() {
     session.run("INSERT INTO t VALUES (1, 1), (2, 2), (3, 3), (4, 4)");
     Tailrace::catch_up(&upstream);
 
-    let (connect, control) = (Connect::start_with(kafka, Jvm::QuickStart, &["iceberg-java"]), unique("control"));
-    kafka.create_topic(&control, 1, &[]);
-    connect.add(
-        &name,
-        &json!({
-            "connector.class": "org.apache.iceberg.connect.IcebergSinkConnector",
-            "topics": upstream.topic("t"),
-            "key.converter": "org.apache.kafka.connect.json.JsonConverter",
-            "value.converter": "org.apache.kafka.connect.json.JsonConverter",
-            "transforms": "cdc",
-            "transforms.cdc.type": "org.apache.iceberg.connect.transforms.DebeziumTransform",
-            "transforms.cdc.cdc.target.pattern": "lake.{table}",
-            "iceberg.tables.dynamic-enabled": "true",
-            "iceberg.tables.route-field": "_cdc.target",
-            "iceberg.tables.auto-create-enabled": "true",
-            "iceberg.catalog.type": "hadoop",
-            "iceberg.catalog.warehouse": format!("file://{}", lake.warehouse),
-            "iceberg.control.topic": control,
-            "iceberg.control.commit.interval-ms": "1000",
-            "iceberg.control.commit.timeout-ms": "1000",
-            "iceberg.kafka.bootstrap.servers": kafka.address(),
-            "iceberg.kafka.auto.offset.reset": "earliest",
-        }),
-    );
+    let (connect, topic) = (Connect::start_with(kafka, Jvm::QuickStart, &["iceberg-java"]), upstream.topic("t"));
+    let settings = [
+        ("topics", &*topic),
+        ("key.converter", "org.apache.kafka.connect.json.JsonConverter"),
+        ("value.converter", "org.apache.kafka.connect.json.JsonConverter"),
+        ("transforms.cdc.cdc.target.pattern", "lake.{table}"),
+        ("iceberg.control.commit.interval-ms", "1000"),
+        ("iceberg.control.commit.timeout-ms", "1000"),
+        ("iceberg.kafka.auto.offset.reset", "earliest"),
+    ];
+    connect.add_iceberg_sink(&name, kafka, &lake.warehouse, &settings);
     let table = lake.table("lake", "t");
     table.wait_for(IDS, &["0 1 2 3 4"]);
     connect.stop(&name);

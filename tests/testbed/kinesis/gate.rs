@@ -73,7 +73,6 @@ pub struct Tally {
     pub calls: Vec<(Instant, usize, usize)>,
     pub taken_bytes: usize,
     pub failed_records: usize,
-    pub broken_calls: usize,
     pub largest_call: usize,
     pub most_calls_at_once: usize,
     pub keys_twice_in_a_call: BTreeSet<String>,
@@ -253,7 +252,6 @@ impl Shared {
             return Err((StatusCode::BAD_REQUEST, "ValidationException".into()));
         }
         if let Some(code) = self.conditions.refusal.clone() {
-            self.tally.broken_calls += 1;
             return Err((
                 if code.starts_with("Internal") { StatusCode::INTERNAL_SERVER_ERROR } else { StatusCode::BAD_REQUEST },
                 code,
@@ -274,7 +272,6 @@ impl Shared {
         let (tally, throttled) = (&mut self.tally, errors.iter().filter(|error| **error == Some(THROTTLED)).count());
         tally.calls.push((Instant::now(), order.len(), throttled));
         tally.failed_records += records.len() - order.len() - throttled;
-        tally.broken_calls += usize::from(fate != Fate::Answered);
         tally.largest_call = tally.largest_call.max(records.len());
         let mut seen = HashSet::new();
         let keys = records.iter().map(|record| &record.partition_key);

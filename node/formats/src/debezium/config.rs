@@ -9,7 +9,8 @@ use tailrace_change::Secret;
 
 use super::metadata::{AddedField, Meta};
 use super::pattern::{ColumnPattern, TablePattern};
-use super::routing::{RouteRule, is_legal_in_topic};
+use super::routing::RouteRule;
+use crate::topic::is_legal_in_topic;
 
 const LONGEST_PREFIX: usize = 100;
 const LONGEST_MASK: usize = 10_000;

@@ -162,7 +162,7 @@ fn is_of_truncate(batch: &Batch, index: usize, note: &Note) -> bool {
 /// Writes the changes of one table and origin.
 struct Emitter<'a> {
     out: &'a mut Records,
-    shape: &'a Shape,
+    shape: &'a mut Shape,
     notes: &'a mut Notes,
     plan: &'a Plan,
     provenance: Provenance<'a>,

@@ -24,8 +24,7 @@ pub use config::DebeziumConfig;
 use config::Operation;
 use encoder::TaskEncoder;
 use routing::Destination;
-pub(crate) use routing::sanitise;
-use tailrace_change::{Result, Table, TableName, Wants};
+use tailrace_change::{Error, Result, Table, TableName, Wants};
 
 use crate::{Encoder, Format, Keying, Meaning, Stored};
 
@@ -87,6 +86,14 @@ impl Format for Debezium {
             Keying::shared("the table's name, as it has no key")
         } else {
             Keying::of_columns(table, &key)
+        })
+    }
+
+    fn loss_in_values_alone(&self) -> Option<Error> {
+        let flatten = self.0.config.flatten.as_ref()?;
+        (flatten.deletes == config::Deletes::Tombstone).then(|| {
+            let cause = "a flattened delete is only a tombstone, which has no value, so deletes will not show";
+            Error::lasting(cause, "Set format.flatten.deletes = \"rewrite\".")
         })
     }
 

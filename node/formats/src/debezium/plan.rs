@@ -182,12 +182,40 @@ impl Object {
     /// Leaves out the closing brace, so that fields can be added.
     pub fn write_unclosed(&self, out: &mut Vec<u8>, row: Row) {
         out.push(b'{');
+        self.0.iter().for_each(|field| field.write(out, row));
+    }
+
+    /// Writes an update's two images, with `between` between them. The text of the values that stay is copied from the
+    /// first. `starts` is scratch.
+    pub fn write_pair(&self, out: &mut Vec<u8>, [before, after]: [Row; 2], between: &str, starts: &mut Vec<usize>) {
+        out.push(b'{');
+        starts.clear();
         for field in &self.0 {
-            out.extend_from_slice(&field.lead);
-            match &field.disguise {
-                None => field.style.write(out, row.get(field.column)),
-                Some(disguise) => disguise.write(out, &field.style, row.get(field.column)),
-            }
+            starts.push(out.len());
+            field.write(out, before);
+        }
+        starts.push(out.len());
+        out.push(b'}');
+        json::put(out, between);
+        out.push(b'{');
+        let mut first_kept = 0;
+        for (nth, field) in self.0.iter().enumerate().filter(|(_, field)| !after.repeats(&before, field.column)) {
+            out.extend_from_within(starts[first_kept]..starts[nth]);
+            field.write(out, after);
+            first_kept = nth + 1;
+        }
+        out.extend_from_within(starts[first_kept]..starts[self.0.len()]);
+        out.push(b'}');
+    }
+}
+
+impl Field {
+    #[inline]
+    fn write(&self, out: &mut Vec<u8>, row: Row) {
+        out.extend_from_slice(&self.lead);
+        match &self.disguise {
+            None => self.style.write(out, row.get(self.column)),
+            Some(disguise) => disguise.write(out, &self.style, row.get(self.column)),
         }
     }
 }

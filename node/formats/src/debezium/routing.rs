@@ -5,6 +5,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use tailrace_change::TableName;
 
+use crate::topic::{is_legal_in_topic, sanitise};
+
 const SHARD_PLACEHOLDER: &str = "{shard}";
 
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
@@ -71,14 +73,6 @@ pub fn destination(prefix: &str, rules: &[RouteRule], table: &TableName, shard: 
     // Debezium's rules see the topic. The name as it is spelled lets a rule part tables that would share one.
     let routed = rules.iter().find_map(|rule| rule.destination(&topic, shard).or(rule.destination(&spelled, shard)));
     routed.unwrap_or_else(|| Destination { exclusive_name: Some(topic.clone()), topic, key_field: None })
-}
-
-pub fn is_legal_in_topic(letter: char) -> bool {
-    letter.is_ascii_alphanumeric() || "._-".contains(letter)
-}
-
-pub fn sanitise(name: &str) -> String {
-    name.chars().map(|letter| if is_legal_in_topic(letter) { letter } else { '_' }).collect()
 }
 
 #[derive(Debug, Clone, Deserialize, JsonSchema)]

@@ -66,7 +66,12 @@ impl Shape {
     pub fn new(settings: &Settings, shard: &str) -> Self {
         let Some(flatten) = &settings.config.flatten else {
             let source = SourceText::new(settings, shard);
-            return Self::Envelope(Envelope { tombstones: settings.config.tombstones, source, closing: Vec::new() });
+            return Self::Envelope(Envelope {
+                tombstones: settings.config.tombstones,
+                source,
+                closing: Vec::new(),
+                starts: Vec::new(),
+            });
         };
         let headers = flatten.headers.iter().map(|field| (field.name(&flatten.header_prefix).into(), field.meta));
         Self::Flat(Flat {
@@ -100,7 +105,7 @@ impl Shape {
     }
 
     #[inline]
-    pub fn write(&self, out: &mut Records, provenance: &Provenance, event: Event) {
+    pub fn write(&mut self, out: &mut Records, provenance: &Provenance, event: Event) {
         match self {
             Self::Envelope(envelope) => envelope.write(out, event),
             Self::Flat(flat) => flat.write(out, provenance, event),
@@ -113,11 +118,13 @@ pub struct Envelope {
     source: SourceText,
     /// What follows the operation, the same for a whole batch.
     closing: Vec<u8>,
+    /// Scratch for [`Object::write_pair`].
+    starts: Vec<usize>,
 }
 
 impl Envelope {
     #[inline]
-    fn write(&self, out: &mut Records, event: Event) {
+    fn write(&mut self, out: &mut Records, event: Event) {
         let value = out.append(|out| event.wrapper.write(out, |out| self.write_value(out, &event)));
         let has_tombstone = self.tombstones && event.is_delete();
         let headers = Vec::from_iter(event.other_key);
@@ -128,7 +135,7 @@ impl Envelope {
     }
 
     #[inline]
-    fn write_value(&self, out: &mut Vec<u8>, event: &Event) {
+    fn write_value(&mut self, out: &mut Vec<u8>, event: &Event) {
         let write_image = |out: &mut Vec<u8>, image: Option<Image>| match image {
             Some(image) => {
                 image.write_unclosed(out);
@@ -137,9 +144,14 @@ impl Envelope {
             None => put(out, "null"),
         };
         put(out, "{\"before\":");
-        write_image(out, event.before);
-        put(out, ",\"after\":");
-        write_image(out, event.after);
+        const BETWEEN: &str = ",\"after\":";
+        if let (Some(Image::Row(object, before)), Some(Image::Row(_, after))) = (event.before, event.after) {
+            object.write_pair(out, [before, after], BETWEEN, &mut self.starts);
+        } else {
+            write_image(out, event.before);
+            put(out, BETWEEN);
+            write_image(out, event.after);
+        }
         put(out, ",\"source\":");
         self.source.write(out, event.particulars.row, event.particulars.position);
         match event.particulars.order {

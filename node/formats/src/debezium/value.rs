@@ -142,6 +142,10 @@ fn twos_complement(out: &mut Vec<u8>, int: i128) {
 fn unscaled(out: &mut Vec<u8>, decimal: &str) {
     let mut digits = decimal.bytes().filter(u8::is_ascii_digit).map(|digit| digit - b'0');
     let sign: i8 = if decimal.starts_with('-') { -1 } else { 1 };
+    if decimal.len() <= 18 {
+        let magnitude = digits.fold(0i64, |sum, digit| sum * 10 + i64::from(digit));
+        return twos_complement(out, (magnitude * i64::from(sign)).into());
+    }
     match digits.clone().try_fold(0i128, |sum, digit| sum.checked_mul(10)?.checked_add(digit.into())) {
         Some(magnitude) => twos_complement(out, magnitude * i128::from(sign)),
         None => {
@@ -152,11 +156,21 @@ fn unscaled(out: &mut Vec<u8>, decimal: &str) {
 }
 
 fn instant(out: &mut Vec<u8>, micros: i64, precision: u8) {
-    let start = out.len();
-    // Writing to a vector cannot fail.
-    let _ = write!(out, "\"{}", Civil::from_epoch_micros(micros));
-    out[start + 11] = b'T';
-    out.truncate(start + if precision == 0 { 20 } else { 21 + usize::from(precision) });
+    let Civil { year, month, day, hour, minute, second, micros } = Civil::from_epoch_micros(micros);
+    let mut text = *b"0000-00-00T00:00:00.000000";
+    let whole = [(2, year / 100 % 100), (4, year % 100)].map(|(end, pair)| (end, pair as u8));
+    let fraction =
+        [(22, micros / 10_000), (24, micros / 100 % 100), (26, micros % 100)].map(|(end, pair)| (end, pair as u8));
+    for (end, pair) in
+        whole.into_iter().chain([(7, month), (10, day), (13, hour), (16, minute), (19, second)]).chain(fraction)
+    {
+        text[end - 2..end].copy_from_slice(&[b'0' + pair / 10, b'0' + pair % 10]);
+    }
+    out.push(b'"');
+    if year > 9999 {
+        json::integer(out, year / 10_000);
+    }
+    out.extend_from_slice(&text[..if precision == 0 { 19 } else { 20 + usize::from(precision.min(6)) }]);
     put(out, "Z\"");
 }
 

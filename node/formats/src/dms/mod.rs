@@ -23,7 +23,7 @@ pub use mappings::TableMappings;
 use plan::Plan;
 use tailrace_change::{Result, Table, TableName, Wants};
 
-use crate::debezium::sanitise;
+use crate::topic::{require_topic_name, sanitise};
 use crate::{Encoder, Format, Keying, Meaning, Stored};
 
 pub struct Dms(Arc<Settings>);
@@ -43,14 +43,7 @@ impl Dms {
                 "table_mappings: {rule} adds before images, and so does [format.before_image]; keep one"
             ));
         }
-        if let Some(topic) = config
-            .topic
-            .iter()
-            .chain(mappings.topics())
-            .find(|it| !(1..250).contains(&it.len()) || sanitise(it) != **it)
-        {
-            return Err(format!("topic {topic:?} must be 1 to 249 letters, digits, `.`, `_` or `-`"));
-        }
+        config.topic.iter().chain(mappings.topics()).try_for_each(|topic| require_topic_name("topic", topic))?;
         Ok(Self(Arc::new(Settings { pipeline: pipeline.to_owned(), config, mappings })))
     }
 }

@@ -152,11 +152,7 @@ impl Contents for IcebergContents {
         for (target, feeds) in all.iter().filter(|(target, _)| format!("table {target}") == place) {
             let mut folding = self.fold(target, feeds).await?;
             let mut last_key = Vec::new();
-            loop {
-                let page = folding.next_page()?;
-                if page.is_empty() {
-                    break;
-                }
+            while let Some(page) = folding.next_page()? {
                 let parse = |(mut order, json): (Vec<u8>, Vec<u8>)| {
                     let mut sighting: Sighting =
                         serde_json::from_slice(&json).map_err(cannot("read a scratch file"))?;
@@ -220,7 +216,7 @@ impl IcebergContents {
         texts: &Texts,
         row: usize,
     ) -> Option<(Vec<u8>, Sighting)> {
-        let cdc = batch.column_by_name("_cdc").and_then(|column| column.as_struct_opt());
+        let cdc = batch.column_by_name(crate::schema::CDC).and_then(|column| column.as_struct_opt());
         let text = |name: &str, within: &str| {
             let column = batch.column_by_name(name).or_else(|| cdc?.column_by_name(within))?.as_string_opt::<i32>()?;
             column.is_valid(row).then(|| column.value(row).to_owned())

@@ -24,7 +24,7 @@ pub struct Lake {
 
 impl Lake {
     pub fn open(config: IcebergConfig, scratch: PathBuf) -> Result<Self> {
-        let aws = Arc::new(Aws::new(config.aws.region.clone(), config.aws.role_arn.clone()));
+        let aws = Arc::new(Aws::new("sink.aws", config.aws.region.clone(), config.aws.role_arn.clone()));
         let store = Arc::new(Store::new(aws.clone(), config.aws.s3_endpoint.clone()));
         let router = Router::new(&config).map_err(|cause| Error::lasting(cause, "Correct the pipeline file."))?;
         Ok(Self { catalog: catalog::open(&config, aws, store.clone())?, router, store, scratch, config })

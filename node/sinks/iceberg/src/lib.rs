@@ -68,7 +68,7 @@ impl Sink for IcebergSink {
         // Otherwise what was handed in would wait until the pipeline runs again.
         let duty = self.station.plans.duty();
         if duty.commits
-            && (duty.is_halting || duty.shard_count <= self.station.closed_tasks() && self.station.awaits_commit())
+            && (duty.is_halting || duty.shard_count <= self.station.tasks.closed() && self.station.awaits_commit())
         {
             schedule::commit(&self.station, &mut *self.committer.lock().await).await;
         }

@@ -29,7 +29,7 @@ pub async fn run(station: Arc<Station>, committer: Arc<Mutex<Committer>>) {
             let started = Instant::now();
             let handing_in = station.clone();
             let _ = tokio::spawn(async move { handing_in.hand_in().await }).await;
-            if station.open_tasks() < station.plans.duty().shard_count {
+            if station.tasks.open() < station.plans.duty().shard_count {
                 tokio::time::sleep_until(started + grace).await;
             }
             handed_in.notify_one();
@@ -49,7 +49,7 @@ pub async fn run(station: Arc<Station>, committer: Arc<Mutex<Committer>>) {
                 continue;
             }
             committer.resign();
-            station.tell_tasks(None);
+            station.tasks.tell(None);
             if station.awaits_commit() {
                 match station.plans.pending(false).await {
                     Ok(pending) => station.note_applied(pending.applied),
@@ -69,5 +69,5 @@ async fn has_backlog(station: &Station) -> bool {
 
 pub async fn commit(station: &Station, committer: &mut Committer) {
     let problem = surviving_panics(committer.commit()).await.err();
-    station.tell_tasks(problem.as_ref());
+    station.tasks.tell(problem.as_ref());
 }

@@ -62,7 +62,7 @@ impl Store {
         }
         let mut builder = AmazonS3Builder::new()
             .with_bucket_name(bucket)
-            .with_region(self.aws.region("sink.aws.region").await?)
+            .with_region(self.aws.region().await?)
             .with_retry(RetryConfig { max_retries: 4, ..RetryConfig::default() })
             .with_credentials(Arc::new(Chain(self.aws.clone())));
         if let Some(endpoint) = self.endpoint.as_deref().or(self.aws.config().await.endpoint_url()) {

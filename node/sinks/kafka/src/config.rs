@@ -46,9 +46,7 @@ impl KafkaConfig {
         for (key, topic) in
             [("checkpoint_topic", &self.checkpoint_topic), ("dead_letter_topic", &self.dead_letter_topic)]
         {
-            if let Some(topic) = topic.as_ref().filter(|topic| !is_topic_name(topic)) {
-                return Err(format!("sink.{key} {topic:?} must be 1 to 249 letters, digits, `.`, `_` or `-`"));
-            }
+            topic.iter().try_for_each(|topic| tailrace_formats::require_topic_name(&format!("sink.{key}"), topic))?;
         }
         self.access().validate()
     }
@@ -57,9 +55,4 @@ impl KafkaConfig {
         let Self { brokers, client, msk_iam, .. } = self.clone();
         Access { section: "sink", brokers, client, msk_iam }
     }
-}
-
-pub fn is_topic_name(name: &str) -> bool {
-    (1..=249).contains(&name.len())
-        && name.chars().all(|letter| letter.is_ascii_alphanumeric() || "._-".contains(letter))
 }

@@ -16,7 +16,6 @@ mod contents;
 mod lingering;
 mod oversized;
 mod pacing;
-mod polling;
 mod producer;
 mod reader;
 mod topics;

@@ -14,10 +14,10 @@ use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer as _};
 use tailrace_change::{Error, Result};
 use tailrace_formats::{Record, Records};
+use tailrace_kafka::Polling;
 
 use crate::client::{Clients, Listener, REQUEST_TIMEOUT};
 use crate::pacing::Pacing;
-use crate::polling::Polling;
 use crate::topics::Topic;
 
 /// Kafka aborts a transaction that is open for longer, so this bounds how long a lost writer can hold readers back.
@@ -28,6 +28,8 @@ pub struct Producer {
     // Before `inner`, since a topic's handle must be dropped before its client.
     handles: HashMap<String, TopicHandle>,
     inner: BaseProducer<Listener>,
+    /// The buffers that queued records point into. After `inner`, which may read them until it is gone.
+    lent: Vec<Arc<Records>>,
     clients: Arc<Clients>,
     pacing: Pacing,
 }
@@ -64,7 +66,7 @@ impl Producer {
         ])?;
         let chosen = clients.config.client.get("batch.size").and_then(|size| size.reveal("").ok()?.parse().ok());
         let pacing = Pacing::new(chosen.unwrap_or(batch_bytes));
-        let producer = Self { handles: HashMap::new(), inner, clients: clients.clone(), pacing };
+        let producer = Self { handles: HashMap::new(), inner, lent: Vec::new(), clients: clients.clone(), pacing };
         producer.authorize()?;
         // The wait is in short steps: each call tries again at once, where the client alone would pause for 500 ms.
         let polling = Polling::start();
@@ -97,7 +99,7 @@ impl Producer {
     }
 
     /// Queues records of one topic, in order.
-    pub fn send(&mut self, topic: &Topic, records: &Records, mut chosen: &[&Record]) -> Result<()> {
+    pub fn send(&mut self, topic: &Topic, records: &Arc<Records>, mut chosen: &[&Record]) -> Result<()> {
         let size =
             |record: &&Record| [&record.key, &record.value].map(|part| records.part(part).map_or(0, <[u8]>::len));
         loop {
@@ -111,7 +113,7 @@ impl Producer {
         }
     }
 
-    fn queue(&mut self, topic: &str, records: &Records, mut chosen: &[&Record]) -> Result<()> {
+    fn queue(&mut self, topic: &str, records: &Arc<Records>, mut chosen: &[&Record]) -> Result<()> {
         while !chosen.is_empty() {
             // The bulk call takes no headers.
             let plain = chosen.iter().take_while(|record| record.headers.is_empty()).count();
@@ -139,8 +141,11 @@ impl Producer {
             .map_err(|(error, _)| error)
     }
 
-    fn send_in_bulk(&mut self, topic: &str, records: &Records, chosen: &[&Record]) -> KafkaResult<()> {
+    fn send_in_bulk(&mut self, topic: &str, records: &Arc<Records>, chosen: &[&Record]) -> KafkaResult<()> {
         let handle = self.handle(topic)?;
+        if !self.lent.last().is_some_and(|last| Arc::ptr_eq(last, records)) {
+            self.lent.push(records.clone());
+        }
         let raw =
             |part: Option<&[u8]>| part.map_or((ptr::null_mut(), 0), |part| (part.as_ptr() as *mut c_void, part.len()));
         let mut messages: Vec<_> = (chosen.iter())
@@ -161,16 +166,10 @@ impl Producer {
             })
             .collect();
         let count = messages.len() as c_int;
-        // SAFETY: the handle is alive, and the messages point into `records`, which the call only reads and copies.
-        let queued = unsafe {
-            sys::rd_kafka_produce_batch(
-                handle.as_ptr(),
-                ANY_PARTITION,
-                sys::RD_KAFKA_MSG_F_COPY,
-                messages.as_mut_ptr(),
-                count,
-            )
-        };
+        // SAFETY: the handle is alive. The keys are copied, and the values only read: their buffer stays in `lent`,
+        // unchanged, until a flush finds that the client holds no record, or the client has been destroyed.
+        let queued =
+            unsafe { sys::rd_kafka_produce_batch(handle.as_ptr(), ANY_PARTITION, 0, messages.as_mut_ptr(), count) };
         if queued == count {
             return Ok(());
         }
@@ -201,7 +200,10 @@ impl Producer {
             // Failed records count as outstanding until their reports are served.
             self.serve_events();
             match code {
-                Code::NoError => return Ok(()),
+                Code::NoError => {
+                    self.lent.clear();
+                    return Ok(());
+                }
                 Code::OperationTimedOut if Instant::now() < deadline => {}
                 _ => return Err(self.explain("deliver records", &KafkaError::Flush(code))),
             }

@@ -12,10 +12,10 @@ use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use rdkafka::{Message, Offset, TopicPartitionList};
 use tailrace_change::{Error, Result, Safeguard};
 use tailrace_formats::Stored;
+use tailrace_kafka::Polling;
 use tokio::sync::mpsc;
 
 use crate::client::{Clients, Listener, REQUEST_TIMEOUT};
-use crate::polling::Polling;
 
 const PAGE_BYTES: usize = 256 << 10;
 
@@ -67,19 +67,7 @@ impl Reader {
         let listener = self.uncommitted.context();
         let explain = |error| self.clients.explain(&format!("write to topic {topic}"), &error, listener);
         let barrier = BaseRecord::<_, ()>::to(topic).partition(0).key(key);
-        self.uncommitted.send(barrier).map_err(|(error, _)| explain(error))?;
-        let polling = Polling::start();
-        let end = loop {
-            // The wrapper's own wait spins through its last millisecond.
-            std::thread::sleep(polling.step());
-            self.uncommitted.poll(Duration::ZERO);
-            let outcome = listener.delivered.lock().take();
-            match outcome {
-                None if polling.has_time() => {}
-                outcome => break outcome.unwrap_or(Err(Code::MessageTimedOut)),
-            }
-        };
-        let end = end.map_err(|code| explain(KafkaError::MessageProduction(code)))?;
+        let end = tailrace_kafka::send_and_wait(&self.uncommitted, barrier).map_err(explain)?;
         Ok(self.wait_until_decided(topic, 0, end + 1)?..end)
     }
 

@@ -9,11 +9,11 @@ use rdkafka::admin::{AdminClient, AdminOptions, ConfigResource, NewTopic, Resour
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::metadata::MetadataTopic;
 use tailrace_change::{Error, Result};
+use tailrace_formats::require_topic_name;
+use tailrace_kafka::Polling;
 
 use crate::client::{Clients, Listener, REQUEST_TIMEOUT, blocking};
-use crate::config::is_topic_name;
 use crate::lingering::Lingering;
-use crate::polling::Polling;
 
 /// Kafka's default, assumed where a topic's settings may not be read.
 const DEFAULT_MAX_BYTES: usize = 1_048_588;
@@ -112,10 +112,8 @@ impl Topics {
         let admin = self.admin()?;
         let (mut ready, mut missing) = (Vec::new(), Vec::new());
         for topic in wanted {
-            if !is_topic_name(topic.name) {
-                let cause = format!("topic {:?} is not 1 to 249 letters, digits, `.`, `_` or `-`", topic.name);
-                return Err(Error::lasting(cause, "Shorten the pipeline's name."));
-            }
+            require_topic_name("topic", topic.name)
+                .map_err(|cause| Error::lasting(cause, "Shorten the pipeline's name."))?;
             match self.partitions(&admin, topic.name).await? {
                 Some(partitions) => ready.push((topic.name, partitions)),
                 None => missing.push(topic),

@@ -141,6 +141,7 @@ impl Driver {
         if self.open.is_none() {
             self.producer.begin()?;
         }
+        let records = Arc::new(records);
         let name = |record: &Record| topics[record.route as usize].as_deref();
         // Two routes may share a topic, and its records must stay in order; so they are grouped by topic.
         let mut by_topic: Vec<&Record> = records.records.iter().collect();
@@ -170,9 +171,7 @@ impl Driver {
             self.producer.send_checkpoint(key, value.as_deref())?;
         }
         self.producer.flush()?;
-        if !self.authority.lease_held() {
-            return Err(Error::passing("this node's lease has run out", "The task goes on once it is assigned again."));
-        }
+        self.authority.require_lease()?;
         self.producer.commit()?;
         self.congestion.committed(open.bytes, started.elapsed());
         open.receipts.into_iter().for_each(Receipt::sign);

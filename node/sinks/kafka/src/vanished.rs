@@ -82,11 +82,10 @@ impl TaskWriter {
         let mut scratch = self.gather(table, &mark).await?;
         let (mut last_sent, mut deleted) = (None, 0);
         loop {
-            let page = scratch.next_page()?;
-            if page.is_empty() {
+            let Some(page) = scratch.next_page()? else {
                 tracing::info!("table {table}: deleted {deleted} keys that are gone from the source");
                 return Ok(());
-            }
+            };
             let mut vanished: Vec<Stored> = Vec::new();
             for (mut entry_key, record) in page {
                 if entry_key.pop() == Some(SENT) {

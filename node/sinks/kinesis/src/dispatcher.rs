@@ -167,9 +167,7 @@ impl Dispatcher {
     fn send(&mut self, now: Instant) {
         while now >= self.resume_at && self.calls.len() < self.caps.calls && self.queues.may_send() {
             // Kinesis cannot fence, so this is all that keeps a former owner from going on.
-            if !self.authority.lease_held() {
-                let error =
-                    Error::passing("this node's lease has run out", "The task goes on where it is placed next.");
+            if let Err(error) = self.authority.require_lease() {
                 self.accounts.values_mut().for_each(|account| account.fail(&error));
                 return self.discard();
             }

@@ -59,8 +59,8 @@ impl Stream {
         let connect = async || {
             let region =
                 self.config.region.clone().or(self.config.arn().map(|[_, _, _, region, ..]| region.to_owned()));
-            let aws = Aws::new(region, self.config.role_arn.clone());
-            aws.region("sink.region").await?;
+            let aws = Aws::new("sink", region, self.config.role_arn.clone());
+            aws.region().await?;
             // The SDK's own retries would send again what was taken, and hide the throttling that sets the pace.
             let mut config = aws_sdk_kinesis::config::Builder::from(aws.config().await)
                 .retry_config(RetryConfig::disabled())

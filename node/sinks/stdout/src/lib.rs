@@ -1,6 +1,6 @@
 //! Prints one record's value a line, at least once. Its checkpoints are kept by the cluster.
 
-use std::io::Write;
+use std::io::{BufWriter, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -63,12 +63,16 @@ impl Writer for Printer {
 }
 
 fn print(records: &Records) -> std::io::Result<()> {
-    let mut lines = Vec::with_capacity(records.buffer.len());
+    // Small enough to stay in the processor's cache until the kernel has copied it.
+    let mut lines = BufWriter::with_capacity(128 << 10, std::io::stdout().lock());
     for value in records.records.iter().filter_map(|record| records.part(&record.value)) {
-        lines.extend_from_slice(value.trim_ascii_end());
-        lines.push(b'\n');
+        let line = value.trim_ascii_end();
+        // A line is never split between two writes, unless it is longer than the buffer.
+        if lines.buffer().len() + line.len() >= lines.capacity() {
+            lines.flush()?;
+        }
+        lines.write_all(line)?;
+        lines.write_all(b"\n")?;
     }
-    let mut stdout = std::io::stdout().lock();
-    stdout.write_all(&lines)?;
-    stdout.flush()
+    lines.flush()
 }

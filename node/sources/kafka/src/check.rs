@@ -28,7 +28,16 @@ pub fn check(config: &KafkaSourceConfig) -> Result<Vec<Finding>> {
         let Some(Ok(message)) = topics.consumer.poll(Duration::from_millis(100)) else { continue };
         let Some(value) = message.payload().filter(|_| unseen.remove(message.topic()).is_some()) else { continue };
         let subject = format!("topic {}", message.topic());
-        match Envelope::parse(value) {
+        let parsed = Envelope::parse(value);
+        if parsed.as_ref().is_ok_and(|it| it.source.as_ref().is_some_and(|source| source.schema.is_some())) {
+            findings.push(Finding::warn(
+                &subject,
+                "its table is in a database's schema, which Tailrace leaves out of the name, so tables of one name in \
+                 two schemas would be merged",
+                "Give each schema's topics a pipeline and a namespace of their own.",
+            ));
+        }
+        match parsed {
             Ok(envelope) if envelope.schema.is_some() || envelope.is_remark() => {}
             Ok(_) => findings.push(Finding::warn(
                 subject,

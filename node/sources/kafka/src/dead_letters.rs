@@ -1,11 +1,8 @@
-use std::time::Instant;
-
 use rdkafka::Message;
-use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::message::{BorrowedMessage, Header, OwnedHeaders};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use tailrace_change::{Error, Result};
-use tailrace_kafka::{Connection, Listener, REQUEST_TIMEOUT};
+use tailrace_kafka::{Connection, Listener, send_and_wait};
 
 /// Takes unreadable records as they are, at least once.
 pub struct DeadLetters(BaseProducer<Listener>);
@@ -29,16 +26,6 @@ impl DeadLetters {
         });
         let record =
             BaseRecord { key: message.key(), payload: message.payload(), ..BaseRecord::to(topic).headers(headers) };
-        self.0.send(record).map_err(|(error, _)| failed(error))?;
-        let started = Instant::now();
-        let code = loop {
-            self.0.poll(std::time::Duration::from_millis(5));
-            match self.0.context().delivered.lock().take() {
-                None if started.elapsed() < REQUEST_TIMEOUT => {}
-                Some(Ok(_)) => return Ok(()),
-                refused => break refused.and_then(Result::err).unwrap_or(Code::MessageTimedOut),
-            }
-        };
-        Err(failed(KafkaError::MessageProduction(code)))
+        send_and_wait(&self.0, record).map(drop).map_err(failed)
     }
 }

@@ -30,6 +30,8 @@ pub struct Envelope<'a> {
 pub struct Source<'a> {
     #[serde(borrow)]
     pub db: Text<'a>,
+    /// Between the database and the table, for connectors other than MySQL's.
+    pub schema: Option<IgnoredAny>,
     #[serde(borrow)]
     pub table: Option<Text<'a>>,
     /// Tailrace names the shard; each of Debezium's connectors has a name of its own.

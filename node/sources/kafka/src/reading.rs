@@ -33,7 +33,6 @@ pub struct Reading {
     pub position: Position,
     /// Each topic's end when the task first looked.
     pub goal: Arc<OnceLock<BTreeMap<String, i64>>>,
-    pub batch_limits: (usize, usize),
     pub filled: mpsc::Sender<Result<Filled>>,
 }
 
@@ -148,8 +147,8 @@ impl Reading {
 
     /// True if the records ran out before the batch was full.
     fn fill(&mut self, topics: &Topics, work: &mut Work) -> Result<bool> {
-        let started = Instant::now();
-        for _ in 0..self.batch_limits.1.min(10_000) {
+        let (started, most_bytes) = (Instant::now(), self.task.batch_bytes());
+        for _ in 0..self.task.batch_rows().min(10_000) {
             let wait = if work.label.is_none() { LONGEST_WAIT } else { GATHER };
             let is_early = || started.elapsed() < LONGEST_WAIT;
             match topics.consumer.poll(Duration::ZERO).or_else(|| is_early().then(|| topics.consumer.poll(wait))?) {
@@ -161,7 +160,7 @@ impl Reading {
                     _ => return Err(topics.explain("read the topics", &error)),
                 },
             }
-            if work.batch.size() >= self.batch_limits.0 {
+            if work.batch.size() >= most_bytes {
                 break;
             }
         }

@@ -5,9 +5,9 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
-use tailrace_change::Secret;
+use tailrace_change::{Pattern, Secret};
 
-use crate::selection::{Pattern, Selection};
+use crate::selection::Selection;
 
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -109,7 +109,7 @@ impl Default for CopyConfig {
 }
 
 impl MysqlConfig {
-    pub fn validate(&self) -> Result<(), String> {
+    pub(crate) fn validate(&self) -> Result<(), String> {
         let problem = if self.tables.is_empty() {
             "source.tables is missing or empty; name at least one, such as \"shop.*\""
         } else if self.heartbeat_interval < Duration::from_millis(10) {
@@ -126,15 +126,6 @@ impl MysqlConfig {
             return self.start_at.validate(self.shards.as_ref());
         };
         Err(problem.into())
-    }
-
-    pub fn copy_at_most(&mut self, tables_at_once: NonZeroU8) {
-        self.copy.connections = self.copy.connections.min(tables_at_once);
-    }
-
-    /// Refuses a host that is not `HOST` or `HOST:PORT`.
-    pub fn validate_host(address: &str) -> Result<(), String> {
-        crate::server::split_address(address).map(drop).map_err(|error| error.cause)
     }
 
     pub(crate) fn selection(&self) -> Selection {

@@ -6,6 +6,7 @@
 
 mod binlog;
 mod config;
+mod connector;
 mod copy;
 mod decode;
 mod history;
@@ -25,15 +26,12 @@ use config::Start;
 use copy::Copier;
 use history::History;
 use position::Position;
-pub use position::parse_reset;
-pub use selection::Pattern;
 use server::{HostFinder, Login, Server};
 pub use server::{SurveyedTable, survey};
-pub use start::connect_offset;
 use tailrace_change::{Error, Finding, Outlet, Result, Source, Table};
 use tokio::sync::watch;
 
-pub struct MysqlSource {
+struct MysqlSource {
     config: Arc<MysqlConfig>,
     finder: HostFinder,
     /// What the shard held when this task first reached it.
@@ -41,15 +39,8 @@ pub struct MysqlSource {
 }
 
 impl MysqlSource {
-    pub fn new(config: Arc<MysqlConfig>) -> Self {
+    fn new(config: Arc<MysqlConfig>) -> Self {
         Self { finder: HostFinder::new(Login::new(config.clone())), config, goal: OnceLock::new() }
-    }
-
-    /// One that reads the primary, whatever the pipeline prefers.
-    pub fn for_primary(config: &MysqlConfig) -> Self {
-        let mut config = config.clone();
-        config.prefer = config::Role::Primary;
-        Self::new(config.into())
     }
 
     async fn starting_position(

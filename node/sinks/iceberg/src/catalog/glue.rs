@@ -26,7 +26,7 @@ impl Glue {
         if let Some(id) = &self.config.catalog_id {
             request["CatalogId"] = id.as_str().into();
         }
-        let region = self.http.aws.region("sink.aws.region").await?;
+        let region = self.http.aws.region().await?;
         let uri = self.config.uri.clone().unwrap_or(format!("https://glue.{region}.amazonaws.com"));
         let request = (self.http.client.post(uri).body(request.to_string()))
             .header("content-type", "application/x-amz-json-1.1")

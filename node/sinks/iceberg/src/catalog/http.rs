@@ -41,7 +41,7 @@ impl Http {
 
     async fn sign(&self, request: &mut Request, service: &str) -> Result<()> {
         const DOING: &str = "sign a request";
-        let (identity, region) = (self.aws.credentials().await?.into(), self.aws.region("sink.aws.region").await?);
+        let (identity, region) = (self.aws.credentials().await?.into(), self.aws.region().await?);
         let mut settings = SigningSettings::default();
         settings.payload_checksum_kind = PayloadChecksumKind::XAmzSha256;
         let params = SigningParams::builder().identity(&identity).region(&region).name(service);

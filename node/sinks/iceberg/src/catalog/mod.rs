@@ -3,33 +3,24 @@
 mod folder;
 mod glue;
 mod http;
+mod metadata;
 mod rest;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use iceberg::spec::{FormatVersion, Schema, SortOrder, TableMetadata, TableMetadataBuilder, UnboundPartitionSpec};
+use iceberg::spec::{Schema, UnboundPartitionSpec};
 use iceberg::{TableRequirement, TableUpdate};
-use serde_json::{Value, json};
+pub use metadata::Loaded;
+use metadata::Successor;
 use tailrace_aws::Aws;
-use tailrace_change::{Error, Result, TableName};
+use tailrace_change::{Result, TableName};
 
 use crate::IcebergConfig;
 use crate::config::CatalogType;
 use crate::error::cannot;
 use crate::store::Store;
-
-/// One version of a table.
-pub struct Loaded {
-    pub name: TableName,
-    pub metadata: TableMetadata,
-    /// The branches and tags, which the library keeps to itself.
-    pub refs: HashMap<String, iceberg::spec::SnapshotReference>,
-    location: String,
-    /// What its catalog needs in order to replace it.
-    token: Value,
-}
 
 pub struct NewTable {
     pub schema: Schema,
@@ -86,103 +77,9 @@ fn table_location(root: &str, name: &TableName) -> String {
     format!("{root}/{}/{}", folder(&name.database), folder(&name.table))
 }
 
-impl Loaded {
-    fn parse(name: &TableName, json: Value, location: String, token: Value) -> Result<Self> {
-        let doing = format!("read the metadata of table {name}");
-        let refs = json.get("refs").filter(|refs| refs.is_object()).cloned().map(serde_json::from_value).transpose();
-        let refs = refs.map_err(cannot(&doing))?.unwrap_or_default();
-        let metadata = serde_json::from_value(json).map_err(cannot(&doing))?;
-        Ok(Self { name: name.clone(), metadata, refs, location, token })
-    }
-
-    fn from_file(name: &TableName, bytes: &[u8], location: String, token: Value) -> Result<Self> {
-        let json = serde_json::from_slice(bytes).map_err(cannot(&format!("read {location}")))?;
-        Self::parse(name, json, location, token)
-    }
-
-    pub fn property(&self, key: &str) -> Option<&str> {
-        self.metadata.properties().get(key).map(String::as_str)
-    }
-
-    pub fn is_same_table(&self) -> TableRequirement {
-        TableRequirement::UuidMatch { uuid: self.metadata.uuid() }
-    }
-
-    /// Never before the table's last change, which readers would refuse, whatever a clock has done.
-    pub fn now_millis(&self) -> i64 {
-        (tailrace_change::now_micros() / 1000).max(self.metadata.last_updated_ms() + 1)
-    }
-
-    pub fn folder(&self, kind: &str) -> String {
-        let chosen = self.property(&format!("write.{kind}.path")).map(|path| path.trim_end_matches('/').to_owned());
-        chosen.unwrap_or_else(|| format!("{}/{kind}", self.metadata.location().trim_end_matches('/')))
-    }
-
-    /// For catalogs that keep only a pointer.
-    fn successor(&self, updates: Vec<TableUpdate>) -> Result<Successor> {
-        const DOING: &str = "change the table's metadata";
-        let adds_snapshot = updates.iter().any(|update| matches!(update, TableUpdate::AddSnapshot { .. }));
-        let (last_updated, mut base) = (self.metadata.last_updated_ms(), self.metadata.clone());
-        // Without a snapshot the library takes the clock's time, and refuses it if the logs are ahead of that.
-        let is_ahead = !adds_snapshot && last_updated > tailrace_change::now_micros() / 1000;
-        if is_ahead {
-            let mut json = serde_json::to_value(&base).map_err(cannot(DOING))?;
-            (json["snapshot-log"], json["metadata-log"]) = (json!([]), json!([]));
-            base = serde_json::from_value(json).map_err(cannot(DOING))?;
-        }
-        let builder = base.into_builder(Some(self.location.clone()));
-        let built = updates.into_iter().try_fold(builder, |builder, update| update.apply(builder));
-        let built = built.and_then(TableMetadataBuilder::build).map_err(cannot(DOING))?;
-        let mut json = serde_json::to_value(&built.metadata).map_err(cannot(DOING))?;
-        json["last-updated-ms"] = built.metadata.last_updated_ms().max(last_updated).into();
-        if is_ahead {
-            let kept =
-                self.metadata.history().iter().filter(|it| built.metadata.snapshot_by_id(it.snapshot_id).is_some());
-            json["snapshot-log"] = json!(kept.collect::<Vec<_>>());
-            json["metadata-log"] = json!([self.metadata.metadata_log(), built.metadata.metadata_log()].concat());
-        }
-        let removes = self.property("write.metadata.delete-after-commit.enabled") == Some("true");
-        let outdated = built.expired_metadata_logs.into_iter().filter(|_| removes).map(|log| log.metadata_file);
-        Ok(Successor { json: json.to_string().into_bytes(), outdated: outdated.collect(), metadata: built.metadata })
-    }
-}
-
-struct Successor {
-    metadata: TableMetadata,
-    json: Vec<u8>,
-    /// Metadata files to remove once it stands, oldest first.
-    outdated: Vec<String>,
-}
-
-impl Successor {
-    fn first(NewTable { schema, spec, properties }: NewTable, location: String) -> Result<Self> {
-        let unsorted = SortOrder::unsorted_order();
-        let builder = TableMetadataBuilder::new(schema, spec, unsorted, location, FormatVersion::V2, properties);
-        let refused = |error| Error::lasting(format!("cannot make the table: {error}"), "Correct its settings.");
-        let metadata = builder.and_then(TableMetadataBuilder::build).map_err(refused)?.metadata;
-        let json = serde_json::to_vec(&metadata).map_err(cannot("write the table's metadata"))?;
-        Ok(Self { metadata, json, outdated: Vec::new() })
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_table_that_a_fast_clock_last_changed_can_still_be_changed() {
-        let (schema, spec, properties) = (Schema::builder().build().unwrap(), Default::default(), HashMap::new());
-        let first = Successor::first(NewTable { schema, spec, properties }, "file:///t".into()).unwrap();
-        let (mut json, tomorrow): (Value, _) =
-            (serde_json::from_slice(&first.json).unwrap(), first.metadata.last_updated_ms() + 86_400_000);
-        json["last-updated-ms"] = tomorrow.into();
-        json["metadata-log"] = json!([{"metadata-file": "v1", "timestamp-ms": tomorrow}]);
-        let name = TableName::new("d", "t");
-        let table = Loaded::parse(&name, json, "v2".into(), Value::Null).unwrap();
-        let next = table.successor(vec![TableUpdate::SetProperties { updates: [("a".into(), "b".into())].into() }]);
-        let next = Loaded::from_file(&name, &next.unwrap().json, "v3".into(), Value::Null).unwrap();
-        assert_eq!((next.property("a"), next.metadata.metadata_log().len()), (Some("b"), 2));
-    }
 
     #[test]
     fn a_name_cannot_leave_its_folder() {

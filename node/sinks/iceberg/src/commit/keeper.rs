@@ -94,7 +94,7 @@ impl Keeper {
             let table = self.load().await?;
             let is_for = |table: &Loaded, plan: &TablePlan| table.metadata.uuid() == plan.uuid;
             if plans.iter().any(|(_, plan)| table.as_ref().is_none_or(|table| !is_for(table, plan))) {
-                station.warn_tasks(&Error::passing(
+                station.tasks.warn(&Error::passing(
                     format!("table {} was dropped, and with it go the rows that were on their way there", self.name),
                     "To fill it again: tailrace copy PIPELINE TABLE",
                 ));

@@ -7,13 +7,11 @@ use iceberg::spec::{NestedField, PrimitiveType, Schema, StructType, Type};
 use tailrace_change::{Column, Kind};
 
 use super::memory::Memory;
-use super::{Binding, Bound, Feed, SEQUENCE, SHARD, SOURCE, types};
+use super::wanted::{Wanted, key, own_fields};
+use super::{Binding, Bound, CDC, Feed, SEQUENCE, SHARD, SOURCE, types};
 use crate::catalog::Loaded;
 use crate::config::Mode;
 use crate::error::Refusal;
-
-const CDC: &str = "_cdc";
-const LONG: Kind = Kind::Int { bytes: 8, unsigned: false };
 
 pub struct Evolution {
     pub schema: Schema,
@@ -22,34 +20,6 @@ pub struct Evolution {
     pub key: Vec<usize>,
     pub ids: Vec<i32>,
     pub lost: Vec<String>,
-}
-
-struct Wanted {
-    name: String,
-    feed: Feed,
-    kind: Kind,
-    is_never_null: bool,
-    children: Vec<Wanted>,
-}
-
-impl Wanted {
-    fn new(name: &str, feed: Feed, kind: Kind) -> Self {
-        Self { name: name.into(), feed, kind, is_never_null: !matches!(feed, Feed::Offset), children: Vec::new() }
-    }
-
-    fn group(name: &str, children: Vec<Self>) -> Self {
-        Self { children, ..Self::new(name, Feed::Group, Kind::Text) }
-    }
-
-    fn column(index: usize, column: &Column, is_key: bool) -> Self {
-        let is_never_null = !column.nullable && (is_key || !types::may_be_no_date(&column.kind));
-        let plain = Self { is_never_null, ..Self::new(&column.name, Feed::Column(index), column.kind.clone()) };
-        let Kind::Geometry { .. } = column.kind else { return plain };
-        let part = |name, feed, kind| Self { is_never_null: false, ..Self::new(name, feed, kind) };
-        let srid = Kind::Int { bytes: 4, unsigned: true };
-        let children = vec![part("wkb", Feed::Wkb(index), Kind::Bytes), part("srid", Feed::Srid(index), srid)];
-        Self { feed: Feed::PartsOf(index), children, ..plain }
-    }
 }
 
 /// The schema while it changes.
@@ -124,45 +94,6 @@ impl Evolution {
         let schema = schema.map_err(|error| Refusal::unfit(error.message(), "Rename the column"))?;
         Ok(Self { schema, memory, bound, key, ids, lost })
     }
-}
-
-fn key(Binding { lake, source, target, .. }: &Binding) -> Result<Vec<usize>, Refusal> {
-    const WAY_OUT: &str = "Give it a primary key, name unique columns as `key` in [[sink.tables]], or leave it to a \
-                           pipeline with mode = \"append\"";
-    let column = |name: &String| {
-        source.column_named(name).ok_or_else(|| Refusal::unfit(format!("it has no column {name} for its key"), WAY_OUT))
-    };
-    let key = match lake.config.key(target) {
-        // A marker in a log.
-        _ if source.columns.is_empty() => return Ok(Vec::new()),
-        Some(names) => names.iter().map(column).collect::<Result<_, _>>()?,
-        None => source.key.clone(),
-    };
-    if key.is_empty() && lake.config.mode == Mode::Upsert {
-        return Err(Refusal::unfit("it has no key, which mode = \"upsert\" needs", WAY_OUT));
-    }
-    Ok(key)
-}
-
-fn own_fields(Binding { lake, source, .. }: &Binding, key: &[usize]) -> Vec<Wanted> {
-    let text = |name, feed| Wanted::new(name, feed, Kind::Text);
-    let mut own = Vec::new();
-    if lake.config.mode == Mode::Append {
-        let mut cdc = vec![
-            text("op", Feed::Op),
-            Wanted::new("ts", Feed::Time, Kind::Timestamp { precision: 3 }),
-            Wanted::new("offset", Feed::Offset, LONG),
-            text("source", Feed::Source),
-            text("target", Feed::Target),
-        ];
-        let columns: Vec<_> = key.iter().map(|index| Wanted::column(*index, &source.columns[*index], false)).collect();
-        cdc.extend((!columns.is_empty()).then(|| Wanted::group("key", columns)));
-        own.push(Wanted::group(CDC, cdc));
-    }
-    own.push(text(SHARD, Feed::Shard));
-    own.extend((lake.config.mode == Mode::Upsert && lake.router.merges()).then(|| text(SOURCE, Feed::Source)));
-    own.push(Wanted::new(SEQUENCE, Feed::Sequence, LONG));
-    own
 }
 
 fn relax_unbound(fields: &mut [NestedField], bound: &[Bound]) {

@@ -13,6 +13,7 @@ use crate::catalog::Loaded;
 use crate::error::{Refusal, cannot};
 use crate::files::Encoding;
 
+pub const CDC: &str = "_cdc";
 pub const SHARD: &str = "_shard";
 pub const SOURCE: &str = "_source";
 pub const SEQUENCE: &str = "_sequence";

@@ -10,6 +10,7 @@ mod lineage;
 mod memory;
 mod partitioning;
 mod types;
+mod wanted;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -17,7 +18,7 @@ use std::sync::Arc;
 use evolution::Evolution;
 use iceberg::spec::{FormatVersion, MappedField, NameMapping, NestedFieldRef, Schema, Type};
 use iceberg::{TableRequirement, TableUpdate};
-pub use layout::{Bound, Columns, Feed, Layout, SEQUENCE, SHARD, SOURCE};
+pub use layout::{Bound, CDC, Columns, Feed, Layout, SEQUENCE, SHARD, SOURCE};
 pub use lineage::Lineage;
 pub use partitioning::PartitionTerm;
 use tailrace_change::{Error, Table, TableName};

@@ -6,17 +6,19 @@
 
 pub mod arrays;
 mod bindings;
+mod roster;
 mod round;
 pub mod sorting;
 mod state;
 mod writer;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
 use bindings::Bindings;
 use parking_lot::Mutex;
+use roster::Roster;
 pub use round::MOST_ROWS;
 use round::{Piece, Round};
 pub use state::ShardState;
@@ -37,6 +39,7 @@ pub struct Station {
     pub plans: Arc<dyn Plans>,
     /// Asks for a plan and a commit before the interval is over.
     pub hurry: Notify,
+    pub tasks: Roster,
     bindings: Bindings,
     names: OnceCell<Names>,
     /// Held while a round is handed in, and while a task joins.
@@ -44,25 +47,14 @@ pub struct Station {
     round: tokio::sync::Mutex<Round>,
     /// Replaced at each failure.
     failure: Mutex<watch::Sender<Option<Error>>>,
-    tasks: Mutex<BTreeMap<String, Member>>,
-    last_problem: Mutex<Option<String>>,
     /// Each with the number of the plan that it waits for.
     unsigned: watch::Sender<VecDeque<(u64, Vec<Receipt>)>>,
 }
 
-struct Member {
-    stored: Option<String>,
-    /// The id of the local warehouse that its checkpoints name.
-    folder: Option<String>,
-    progress: Arc<Progress>,
-    is_open: bool,
-    has_caught_up: bool,
-}
-
 impl Station {
     pub fn new(lake: Arc<Lake>, plans: Arc<dyn Plans>) -> Self {
-        let (hurry, bindings, names, handing_in, round, failure, tasks, last_problem, unsigned) = Default::default();
-        Self { lake, plans, hurry, bindings, names, handing_in, round, failure, tasks, last_problem, unsigned }
+        let (hurry, bindings, names, handing_in, round, failure, tasks, unsigned) = Default::default();
+        Self { lake, plans, hurry, bindings, names, handing_in, round, failure, tasks, unsigned }
     }
 
     pub async fn names(&self) -> Result<&Names> {
@@ -81,33 +73,8 @@ impl Station {
         state.folder = folder.clone();
         progress.park(state.parked());
         progress.allow_silence(self.lake.config.commit_interval * 3);
-        let member = Member { stored, folder, progress: progress.clone(), is_open: true, has_caught_up: false };
-        self.tasks.lock().insert(claim.shard.clone(), member);
+        self.tasks.enter(&claim.shard, stored, folder, progress.clone());
         Ok((TaskWriter { station: self.clone(), claim, state, progress, failure }, checkpoint))
-    }
-
-    fn leave(&self, shard: &str) {
-        self.tasks.lock().get_mut(shard).into_iter().for_each(|member| member.is_open = false);
-    }
-
-    pub fn open_tasks(&self) -> usize {
-        self.tasks.lock().values().filter(|member| member.is_open).count()
-    }
-
-    pub fn closed_tasks(&self) -> usize {
-        self.tasks.lock().values().filter(|member| !member.is_open).count()
-    }
-
-    pub fn warn_tasks(&self, warning: &Error) {
-        self.tasks.lock().values().find(|member| member.is_open).inspect(|it| it.progress.warn(warning.clone()));
-    }
-
-    pub fn tell_tasks(&self, problem: Option<&Error>) {
-        let cause = problem.map(|problem| problem.cause.clone());
-        if std::mem::replace(&mut *self.last_problem.lock(), cause.clone()) != cause {
-            problem.inspect(|problem| tracing::warn!("a commit will be tried again: {problem}. {}", problem.fix));
-        }
-        self.tasks.lock().values().for_each(|member| member.progress.held_up(problem.cloned()));
     }
 
     async fn wait_for_room(&self) {
@@ -132,8 +99,9 @@ impl Station {
             self.fail(&mut round, error.clone());
             return Err(error);
         }
-        if receipt.catches_up() {
-            self.note_caught_up(&claim.shard);
+        // After the pipeline's last task has caught up, nothing more is worth waiting for.
+        if receipt.catches_up() && self.tasks.note_caught_up(&claim.shard) >= self.plans.duty().shard_count {
+            self.hurry.notify_one();
         }
         receipt.free_memory();
         round.reached.insert(claim.shard.clone(), (claim.clone(), checkpoint));
@@ -144,15 +112,6 @@ impl Station {
             let _ = tokio::spawn(async move { station.hand_in_if(Round::is_full).await }).await;
         }
         Ok(())
-    }
-
-    /// If that was the pipeline's last task to catch up, nothing more is worth waiting for.
-    fn note_caught_up(&self, shard: &str) {
-        let mut tasks = self.tasks.lock();
-        tasks.get_mut(shard).into_iter().for_each(|member| member.has_caught_up = true);
-        if tasks.values().filter(|member| member.has_caught_up).count() >= self.plans.duty().shard_count {
-            self.hurry.notify_one();
-        }
     }
 
     fn fail(&self, round: &mut Round, error: Error) {
@@ -166,8 +125,7 @@ impl Station {
 
     /// For a task that has ended: its successor must find its checkpoint.
     pub async fn hand_in_for_those_that_left(&self) {
-        let has_left = |shard: &String| self.tasks.lock().get(shard).is_none_or(|member| !member.is_open);
-        self.hand_in_if(|round| round.reached.keys().any(has_left)).await;
+        self.hand_in_if(|round| round.reached.keys().any(|shard| self.tasks.has_left(shard))).await;
     }
 
     async fn hand_in_if(&self, is_due: impl Fn(&Round) -> bool) {
@@ -198,18 +156,17 @@ impl Station {
         // Also for a round with no files: it may have passed over a truncate of a table that seemed gone.
         let folder = self.lake.folder_id().await?;
         for shard in round.reached.keys() {
-            let expected = self.tasks.lock().get(shard).and_then(|member| member.folder.clone());
-            self.lake.require_folder(expected.as_deref(), folder.as_deref())?;
+            self.lake.require_folder(self.tasks.folder(shard).as_deref(), folder.as_deref())?;
         }
-        let advance = |(shard, (claim, to)): (&String, &(Claim, String))| {
-            let from = self.tasks.lock().get(shard).and_then(|member| member.stored.clone());
-            Advance { claim: claim.clone(), from, to: to.clone() }
+        let advance = |(shard, (claim, to)): (&String, &(Claim, String))| Advance {
+            claim: claim.clone(),
+            from: self.tasks.stored(shard),
+            to: to.clone(),
         };
         let plan = (!tables.is_empty()).then(|| Plan::to_json(is_full, folder, tables));
         let number = self.plans.submit(round.reached.iter().map(advance).collect(), plan).await?;
-        let mut tasks = self.tasks.lock();
         for (shard, (_, checkpoint)) in std::mem::take(&mut round.reached) {
-            tasks.entry(shard).and_modify(|member| member.stored = Some(checkpoint));
+            self.tasks.note_stored(shard, checkpoint);
         }
         Ok(number)
     }

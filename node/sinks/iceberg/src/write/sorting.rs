@@ -127,3 +127,40 @@ fn require_real_dates(layout: &Layout, rows: &[Entry], labels: Labels) -> Result
 fn unfit(error: arrow_schema::ArrowError) -> Refusal {
     Refusal::unfit(format!("its rows do not fit: {error}"), "Make that column optional, or a string")
 }
+
+#[cfg(test)]
+mod tests {
+    use tailrace_change::{Cell, Column, Kind, Origin};
+
+    use super::*;
+    use crate::schema::{Binding, Lineage};
+
+    #[tokio::test]
+    async fn rows_become_arrow_with_no_allocation_for_each() {
+        const ROWS: i64 = 10_000;
+        let kinds = [Kind::Int { bytes: 8, unsigned: false }, Kind::Text, Kind::Timestamp { precision: 6 }];
+        let column = |(kind, name): (Kind, &str)| Column { name: name.into(), kind, nullable: false };
+        let columns = kinds.into_iter().zip(["id", "name", "at"]).map(column).collect();
+        let source = Table::new(TableName::new("d", "t"), columns, vec![0]);
+        let mut batch = Batch::default();
+        let (table, origin) = (batch.add_table(&source), batch.add_origin(Origin::default()));
+        for id in 0..ROWS {
+            let (name, first_cell) = (batch.add_text("name"), batch.cells.len() as u32);
+            batch.cells.extend([Cell::Int(id), Cell::Text(name), Cell::Micros(1)]);
+            batch.changes.push(Change { op: Op::Insert, is_repeat: false, table, origin, row: 0, first_cell });
+        }
+        let (station, _warehouse) = crate::testing::station("1h");
+        let (lake, target, lineage) = (&station.lake, &source.name, &Lineage::default());
+        let layout = Binding { lake, target, source: &source, lineage, is_alone: true }.establish().await;
+        let (layout, mode) = (Arc::new(layout.ok().unwrap()), lake.config.mode);
+        let (changes, labels) =
+            (Vec::from_iter(batch.changes.iter().zip(1..)), Labels { shard: "s", source: "a", target: "b" });
+        let counted = allocation_counter::measure(|| {
+            let (routed, _) = route(&batch, &source, &lake.router.ways(target), &changes);
+            let made =
+                pieces(&layout, &entries(&batch, &routed[target], &layout.key, mode), labels, mode).ok().unwrap();
+            assert!(matches!(&made[..], [Piece::Rows { batch, .. }] if batch.num_rows() == ROWS as usize));
+        });
+        assert!(counted.count_total < 300, "{} allocations", counted.count_total);
+    }
+}

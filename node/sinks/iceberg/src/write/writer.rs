@@ -57,7 +57,7 @@ impl Writer for TaskWriter {
 
 impl Drop for TaskWriter {
     fn drop(&mut self) {
-        self.station.leave(&self.claim.shard);
+        self.station.tasks.leave(&self.claim.shard);
     }
 }
 

@@ -22,7 +22,7 @@ pub struct Held {
 impl Held {
     pub fn new(outlet: &Outlet) -> Self {
         Self {
-            file: SpooledTempFile::new_in(outlet.batch_bytes(), &outlet.task.spill_dir),
+            file: SpooledTempFile::new_in(outlet.task.batch_bytes(), &outlet.task.spill_dir),
             length: 0,
             read: 0,
             savepoints: HashMap::new(),

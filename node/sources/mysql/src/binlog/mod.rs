@@ -99,7 +99,7 @@ impl<'a> Follower<'a> {
             open: None,
             prepared: HashMap::new(),
             batch: Batch::default(),
-            full: (outlet.batch_bytes(), outlet.batch_rows()),
+            full: (outlet.task.batch_bytes(), outlet.task.batch_rows()),
             sent_at: Instant::now(),
             heartbeat_at: Instant::now(),
             heartbeats: 0,
@@ -233,7 +233,7 @@ impl<'a> Follower<'a> {
             self.host.login.made_progress();
         }
         self.outlet.send(batch, self.position.to_json(), caught_up).await?;
-        self.full = (self.outlet.batch_bytes(), self.outlet.batch_rows());
+        self.full = (self.outlet.task.batch_bytes(), self.outlet.task.batch_rows());
         (self.sent_at, self.moved) = (Instant::now(), false);
         self.seen.send_if_modified(|seen| {
             *seen != self.position.history && {

@@ -1,6 +1,7 @@
 //! Rows events, turned into changes.
 
 use std::borrow::Cow;
+use std::cell::RefCell;
 
 use tailrace_change::{Batch, Change, Note, Op, Origin, Result};
 
@@ -70,8 +71,11 @@ impl<'a> Rows<'a> {
     }
 
     fn read_row(&self, plan: &RowPlan, input: &mut Reader, batch: &mut Batch) -> Parsed<()> {
-        plan.read(input, Image::Whole, batch)?;
-        if self.op == Op::Update { plan.read(input, self.after, batch) } else { Ok(()) }
+        thread_local!(static WIDTHS: RefCell<Vec<u32>> = const { RefCell::new(Vec::new()) });
+        match self.op {
+            Op::Update => WIDTHS.with_borrow_mut(|widths| plan.read_update(input, self.after, widths, batch)),
+            _ => plan.read(input, batch),
+        }
     }
 
     /// Adds the rows; those that start before byte `sent` are repeats. `next` is the first row's change, and is left as

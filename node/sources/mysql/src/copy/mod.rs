@@ -217,8 +217,8 @@ impl Copier {
             }
         };
         let definition = known.definition.clone();
-        let bytes = follower.outlet.batch_bytes() * 4;
-        let most_rows = (self.host.login.config.copy.chunk_rows.get() as usize).min(follower.outlet.batch_rows());
+        let bytes = follower.outlet.task.batch_bytes() * 4;
+        let most_rows = (self.host.login.config.copy.chunk_rows.get() as usize).min(follower.outlet.task.batch_rows());
         if definition.key.is_empty() {
             let place = follower.place().clone();
             let mut scan = Scan::start(session, &definition, "", &place).await?;

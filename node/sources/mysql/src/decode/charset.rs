@@ -83,7 +83,7 @@ impl Charset {
     pub fn decode(&self, bytes: &[u8], out: &mut String) {
         match self {
             Self::Mapped(mapping) if !(mapping.keeps_ascii && bytes.is_ascii()) => mapping.decode(bytes, out),
-            Self::Binary | Self::Utf8 | Self::Mapped(_) => match str::from_utf8(bytes) {
+            Self::Binary | Self::Utf8 | Self::Mapped(_) => match simdutf8::basic::from_utf8(bytes) {
                 Ok(text) => out.push_str(text),
                 Err(_) => out.push_str(&String::from_utf8_lossy(bytes)),
             },

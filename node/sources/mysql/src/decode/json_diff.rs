@@ -95,7 +95,7 @@ impl Edit<'_> {
         let mut out = String::from("{");
         for (index, (key, value)) in members.iter().enumerate() {
             out.push_str(if index > 0 { "," } else { "" });
-            jsonb::write_string(key, &mut out);
+            out += &serde_json::Value::from(&**key).to_string();
             out.push(':');
             out.push_str(value);
         }

@@ -1,13 +1,15 @@
 //! JSON columns as text. The binlog has them in a binary form and a query as the server prints them; both become the
 //! server's text without its spaces.
 
-use std::fmt::Write;
+use std::cell::RefCell;
+use std::io::Write;
 
-use super::{Malformed, Parsed, Reader, decimal, temporal};
+use super::{Charset, Malformed, Parsed, Reader, decimal, temporal};
 
 const DAMAGED: Malformed = Malformed("a JSON value is damaged");
 /// The server allows 100.
 const DEEPEST: u32 = 150;
+const KEPT_SCRATCH: usize = 256 << 10;
 
 const LITERAL: u8 = 4;
 const INT16: u8 = 5;
@@ -22,8 +24,16 @@ pub fn write(binary: &[u8], out: &mut String) -> Parsed<()> {
         return Ok(());
     };
     // Offsets may point anywhere, so damage could otherwise repeat a part without end.
-    let limit = out.len() + 12 * binary.len() + 512;
-    Printer { out, limit }.value(*kind, body, 0)
+    let limit = 12 * binary.len() + 512;
+    // Printed as bytes, since checking the whole as UTF-8 costs far less than checking each string.
+    thread_local!(static SCRATCH: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
+    SCRATCH.with_borrow_mut(|scratch| {
+        let printed = Printer { out: scratch, limit }.value(*kind, body, 0);
+        Charset::Utf8.decode(scratch, out);
+        scratch.clear();
+        scratch.shrink_to(KEPT_SCRATCH);
+        printed
+    })
 }
 
 /// The server's text, less the spaces between values. Older servers leave the line breaks in base64 unescaped.
@@ -41,28 +51,8 @@ pub fn compact(text: &str, out: &mut String) {
     out.push_str(&text[kept_from..]);
 }
 
-pub fn write_string(mut text: &str, out: &mut String) {
-    out.push('"');
-    while let Some(at) = text.bytes().position(|byte| byte < b' ' || byte == b'"' || byte == b'\\') {
-        out.push_str(&text[..at]);
-        match text.as_bytes()[at] {
-            b'"' => out.push_str("\\\""),
-            b'\\' => out.push_str("\\\\"),
-            8 => out.push_str("\\b"),
-            b'\t' => out.push_str("\\t"),
-            b'\n' => out.push_str("\\n"),
-            12 => out.push_str("\\f"),
-            b'\r' => out.push_str("\\r"),
-            control => drop(write!(out, "\\u{control:04x}")),
-        }
-        text = &text[at + 1..];
-    }
-    out.push_str(text);
-    out.push('"');
-}
-
 struct Printer<'a> {
-    out: &'a mut String,
+    out: &'a mut Vec<u8>,
     limit: usize,
 }
 
@@ -87,7 +77,7 @@ impl Printer<'_> {
             15 => return self.opaque(input.byte()?, sized(&mut input)?),
             _ => return Err(DAMAGED),
         };
-        self.out.push_str(text);
+        self.out.extend_from_slice(text.as_bytes());
         Ok(())
     }
 
@@ -98,25 +88,33 @@ impl Printer<'_> {
         entries.take(width)?;
         let mut keys = Reader(entries.take(if is_object { count * (width + 2) } else { 0 })?);
         let at = |offset: u64| body.get(offset as usize..).ok_or(DAMAGED);
-        self.out.push(if is_object { '{' } else { '[' });
+        self.out.push(if is_object { b'{' } else { b'[' });
         for index in 0..count {
             if index > 0 {
-                self.out.push(',');
+                self.out.push(b',');
             }
             if is_object {
                 self.string(Reader(at(keys.little(width)?)?).take(keys.little(2)? as usize)?);
-                self.out.push(':');
+                self.out.push(b':');
             }
             let (kind, entry) = (entries.byte()?, entries.take(width)?);
             let inline = matches!(kind, LITERAL | INT16 | UINT16) || width == 4 && matches!(kind, INT32 | UINT32);
             self.value(kind, if inline { entry } else { at(Reader(entry).little(width)?)? }, depth + 1)?;
         }
-        self.out.push(if is_object { '}' } else { ']' });
+        self.out.push(if is_object { b'}' } else { b']' });
         Ok(())
     }
 
+    #[inline]
     fn string(&mut self, bytes: &[u8]) {
-        write_string(&str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Into::into), self.out);
+        if bytes.iter().fold(false, |found, &byte| found | (byte < b' ') | (byte == b'"') | (byte == b'\\')) {
+            // It escapes as the server does, and writing to a vector cannot fail.
+            let _ = serde_json::to_writer(&mut *self.out, &String::from_utf8_lossy(bytes));
+        } else {
+            self.out.push(b'"');
+            self.out.extend_from_slice(bytes);
+            self.out.push(b'"');
+        }
     }
 
     /// The server uses an exponent only beyond fifteen places, and marks a whole number with `.0`.
@@ -128,7 +126,7 @@ impl Printer<'_> {
         let mut buffer = [0; 32];
         let (digits, point) = shortest_digits(value.abs(), &mut buffer).ok_or(DAMAGED)?;
         let (count, places) = (digits.len() as i32, point.unsigned_abs() as usize);
-        self.out.push_str(if value.is_sign_negative() { "-" } else { "" });
+        self.out.extend(value.is_sign_negative().then_some(b'-'));
         let _ = match point {
             _ if digits.is_empty() => write!(self.out, "0.0"),
             -14..=0 => write!(self.out, "0.{}{digits}", &ZEROS[..places]),
@@ -140,14 +138,14 @@ impl Printer<'_> {
     }
 
     /// The server breaks its base64 into lines.
-    fn base64(&mut self, column_type: u8, bytes: &[u8]) -> std::fmt::Result {
+    fn base64(&mut self, column_type: u8, bytes: &[u8]) -> std::io::Result<()> {
         const BYTES_A_LINE: usize = 57;
         write!(self.out, "\"base64:type{column_type}:")?;
         for (index, line) in bytes.chunks(BYTES_A_LINE).enumerate() {
-            self.out.push_str(if index > 0 { "\\n" } else { "" });
+            self.out.extend_from_slice(if index > 0 { b"\\n" } else { b"" });
             base64_simd::STANDARD.encode_append(line, self.out);
         }
-        self.out.write_char('"')
+        self.out.write_all(b"\"")
     }
 
     /// A value of a SQL type that JSON lacks.
@@ -156,7 +154,7 @@ impl Printer<'_> {
         let _ = match column_type {
             246 => {
                 let [precision, scale] = input.array()?;
-                return decimal::read(&mut input, precision, scale, self.out);
+                return decimal::read(&mut input, precision, scale, |text| self.out.extend_from_slice(text.as_bytes()));
             }
             253 => {
                 self.string(bytes);

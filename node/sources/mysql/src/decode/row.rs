@@ -55,32 +55,71 @@ impl RowPlan {
     }
 
     /// Appends one image's cells.
-    pub fn read(&self, input: &mut Reader, image: Image, batch: &mut Batch) -> Parsed<()> {
-        let width = self.table.columns.len();
-        let start = batch.cells.len();
-        let has_edits = image == Image::Edited && input.packed()? & 1 == 1;
+    pub fn read(&self, input: &mut Reader, batch: &mut Batch) -> Parsed<()> {
+        self.read_whole(input, batch, |_| {})
+    }
+
+    /// Appends the cells of an update's two images. Most values stay as they were, and are decoded only once.
+    /// `widths` is scratch.
+    pub fn read_update(
+        &self,
+        input: &mut Reader,
+        after: Image,
+        widths: &mut Vec<u32>,
+        batch: &mut Batch,
+    ) -> Parsed<()> {
+        let (first_before, mut before) = (batch.cells.len(), input.clone());
+        widths.clear();
+        self.read_whole(input, batch, |width| widths.push(width as u32))?;
+        before.take(self.fields.len().div_ceil(8))?;
+
+        let (start, shown) = (batch.cells.len(), self.table.columns.len());
+        let has_edits = after == Image::Edited && input.packed()? & 1 == 1;
         let edited = if has_edits { input.take(self.json_columns.div_ceil(8))? } else { &[] };
         let nulls = input.take(self.fields.len().div_ceil(8))?;
         let mut json_columns = 0..;
-        for (index, field) in self.fields.iter().enumerate() {
+        for (index, (field, width)) in self.fields.iter().zip(&*widths).enumerate() {
+            let stored_before = before.take(*width as usize)?;
             let is_edit = has_edits
                 && matches!(field, Field::Json { .. })
                 && json_columns.next().is_some_and(|nth| bit(edited, nth));
             let cell = if bit(nulls, index) {
                 Cell::Null
             } else if is_edit {
-                let before = start.checked_sub(width).and_then(|first| batch.cells.get(first + index));
-                let Some(Cell::Text(before)) = before else {
+                let Some(Cell::Text(before)) = batch.cells[first_before..start].get(index) else {
                     return Err(Malformed("a partial JSON update has no old value"));
                 };
                 let after = json_diff::apply(batch.text(*before).to_owned(), input.prefixed(4)?)?;
                 Cell::Text(batch.add_text(&after))
+            } else if field.has_span() && *width > 0 && index < shown && input.0.starts_with(stored_before) {
+                // A value's length is fixed or comes first, so no other value starts with its bytes.
+                input.take(stored_before.len())?;
+                batch.share(first_before + index)
             } else {
                 field.read(input, batch)?
             };
             batch.cells.push(cell);
         }
-        batch.cells.truncate(start + width);
+        self.end_image(start, batch)
+    }
+
+    /// `note` gets the count of bytes that each value took.
+    #[inline]
+    fn read_whole(&self, input: &mut Reader, batch: &mut Batch, mut note: impl FnMut(usize)) -> Parsed<()> {
+        let start = batch.cells.len();
+        let nulls = input.take(self.fields.len().div_ceil(8))?;
+        for (index, field) in self.fields.iter().enumerate() {
+            let left = input.0.len();
+            let cell = if bit(nulls, index) { Cell::Null } else { field.read(input, batch)? };
+            batch.cells.push(cell);
+            note(left - input.0.len());
+        }
+        self.end_image(start, batch)
+    }
+
+    #[inline]
+    fn end_image(&self, start: usize, batch: &mut Batch) -> Parsed<()> {
+        batch.cells.truncate(start + self.table.columns.len());
         if batch.size() > LARGEST_BATCH { Err(Malformed("a row takes more than 4 GiB")) } else { Ok(()) }
     }
 }
@@ -97,7 +136,17 @@ fn text(batch: &mut Batch, write: impl FnOnce(&mut String) -> Parsed<()>) -> Par
 }
 
 impl Field {
+    /// Whether its values are kept in a batch's text or bytes.
     #[inline]
+    fn has_span(&self) -> bool {
+        use Field::*;
+        matches!(
+            self,
+            Decimal { .. } | Text { .. } | Bytes { .. } | Enum { .. } | Set { .. } | Json { .. } | Address(_)
+        )
+    }
+
+    #[inline(always)]
     fn read(&self, input: &mut Reader, batch: &mut Batch) -> Parsed<Cell> {
         Ok(match self {
             Self::Int { bytes, unsigned: true } => Cell::UInt(input.little(*bytes)?),
@@ -107,9 +156,9 @@ impl Field {
             }
             Self::Float => Cell::Float(f32::from_le_bytes(input.array()?)),
             Self::Double => Cell::Double(f64::from_le_bytes(input.array()?)),
-            Self::Decimal { precision, scale } => {
-                Cell::Decimal(text(batch, |out| decimal::read(input, *precision, *scale, out))?)
-            }
+            Self::Decimal { precision, scale } => Cell::Decimal(text(batch, |out| {
+                decimal::read(input, *precision, *scale, |digits| out.push_str(digits))
+            })?),
             Self::Bit { bytes } => Cell::UInt(input.big(*bytes)?),
             Self::Year => {
                 Cell::Int(Some(input.byte()?).filter(|year| *year != 0).map_or(0, |year| 1900 + i64::from(year)))

@@ -88,7 +88,7 @@ mod tests {
     #[test]
     fn a_place_is_stored_in_its_released_form_and_a_checkpoint_is_no_landmark() {
         let released = r#"{"binlog":{"server":"","file":"log.000012","offset":157},"copy":{}}"#;
-        assert_eq!(crate::parse_reset("log.000012:157").unwrap(), released);
+        assert_eq!(crate::position::parse_reset("log.000012:157").unwrap(), released);
         assert_eq!(Ok(Landmark::from_json(released)), Landmark::parse("log.000012:157"));
         assert_eq!(Landmark::from_json(&released.replace(r#""""#, r#""u""#)), None);
     }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::client::REQUEST_TIMEOUT;
+use crate::REQUEST_TIMEOUT;
 
 /// Short steps at first, so that a quick answer is seen at once; then longer ones, so that hundreds of clients that
 /// wait for a slow broker do not slow it further.

@@ -1,16 +1,20 @@
 //! MySQL and MariaDB servers, replicas and SQL sessions. `TAILRACE_MYSQL` chooses the version: 8.0, 8.4 (the default) or 9.
 
+mod launch;
+mod session;
+
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
-use mysql_async::prelude::Queryable;
-use mysql_async::{Conn, OptsBuilder, Row};
+pub use launch::version;
+use launch::{TEMPLATE, initialize_mariadb, initialize_mysql, launch};
+pub use session::{Session, numbers};
 
 use crate::certificates::Certificates;
 use crate::machine;
 use crate::process::Process;
-use crate::wait::{self, block_on};
+use crate::wait;
 
 /// An account on every server, with only the grants that the documentation asks for.
 pub const USER: &str = "cdc";
@@ -230,135 +234,4 @@ impl Drop for MySql {
     fn drop(&mut self) {
         let _ = std::fs::remove_dir_all(self.folder.join("data"));
     }
-}
-
-pub struct Session(Conn);
-
-impl Session {
-    pub(crate) fn open(socket: &Path) -> mysql_async::Result<Self> {
-        let options = OptsBuilder::default().socket(socket.to_str()).user(Some("root"));
-        block_on(Conn::new(options)).map(Self)
-    }
-
-    /// Runs one statement or several.
-    #[track_caller]
-    pub fn run(&mut self, sql: &str) {
-        if let Err(error) = self.try_run(sql) {
-            panic!("{error}, in: {sql:.500}");
-        }
-    }
-
-    pub fn try_run(&mut self, sql: &str) -> mysql_async::Result<()> {
-        block_on(self.0.query_drop(sql))
-    }
-
-    /// The result as text, with `NULL` spelt out.
-    #[track_caller]
-    pub fn rows(&mut self, sql: &str) -> Vec<Vec<String>> {
-        let rows: Vec<Row> = block_on(self.0.query(sql)).unwrap_or_else(|error| panic!("{error}, in: {sql:.500}"));
-        let text = |value| mysql_async::from_value::<Option<String>>(value).unwrap_or_else(|| "NULL".into());
-        rows.into_iter().map(|row| row.unwrap().into_iter().map(text).collect()).collect()
-    }
-}
-
-/// A derived table `numbers` whose column `n` counts from 1 to `count`.
-pub fn numbers(count: u64) -> String {
-    let digit = "(VALUES ROW(0), ROW(1), ROW(2), ROW(3), ROW(4), ROW(5), ROW(6), ROW(7), ROW(8), ROW(9))";
-    let places = 0..count.saturating_sub(1).max(1).ilog10() + 1;
-    let sum: Vec<String> = places.clone().map(|place| format!("{} * d{place}.column_0", 10u64.pow(place))).collect();
-    let tables: Vec<String> = places.map(|place| format!("{digit} d{place}")).collect();
-    format!("(SELECT 1 + {} AS n FROM {} HAVING n <= {count}) numbers", sum.join(" + "), tables.join(", "))
-}
-
-pub fn version() -> String {
-    std::env::var("TAILRACE_MYSQL").unwrap_or_else(|_| "8.4".into())
-}
-
-/// A data folder made once and copied for each server, which is several times quicker than initialising each.
-static TEMPLATE: LazyLock<PathBuf> = LazyLock::new(|| initialize_mysql(&[]));
-
-/// Writes a script that runs `first` and makes the account.
-fn accounts(folder: &Path, first: &str) -> String {
-    let script = folder.join("accounts.sql");
-    machine::write(
-        &script,
-        format!(
-            "{first}CREATE USER {USER} IDENTIFIED BY '{PASSWORD}';\n\
-             GRANT SELECT, REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO {USER};\n"
-        ),
-    );
-    script.display().to_string()
-}
-
-fn initialize_mysql(options: &[&str]) -> PathBuf {
-    let folder = machine::scratch("template");
-    let mut command = mysqld(&folder);
-    command.arg("--initialize-insecure").arg(format!("--init-file={}", accounts(&folder, ""))).args(options);
-    Process::complete("mysqld --initialize", command);
-    // Without this file each copy makes a server UUID of its own.
-    std::fs::remove_file(folder.join("data/auto.cnf")).unwrap();
-    folder.join("data")
-}
-
-fn initialize_mariadb() -> PathBuf {
-    let folder = machine::scratch("template");
-    let mut command = Command::new("mariadb-install-db");
-    command.args([
-        "--no-defaults",
-        "--auth-root-authentication-method=normal",
-        "--skip-test-db",
-        "--skip-name-resolve",
-    ]);
-    command.arg(format!("--datadir={}", folder.join("data").display()));
-    command.arg(format!("--extra-file={}", accounts(&folder, "FLUSH PRIVILEGES;\n")));
-    command.args(MARIADB_STORAGE).arg(format!("--tmpdir={}", folder.display()));
-    Process::complete("mariadb-install-db", command);
-    folder.join("data")
-}
-
-const MARIADB_STORAGE: [&str; 3] = ["--innodb-log-file-size=16M", "--innodb-use-native-aio=OFF", "--debug-no-sync"];
-
-/// Debian's, which `./dev` installs.
-fn mariadbd(folder: &Path) -> Command {
-    let mut command = Command::new("/usr/sbin/mariadbd");
-    command.args(["--no-defaults", "--user=root"]).args(MARIADB_STORAGE);
-    command.arg(format!("--datadir={}", folder.join("data").display()));
-    command.arg(format!("--tmpdir={}", folder.display()));
-    command
-}
-
-fn mysqld(folder: &Path) -> Command {
-    let mut command = Command::new(machine::service(&format!("mysql-{}", version())).join("bin/mysqld"));
-    // `--user` only lets root run the server; it is ignored for anyone else.
-    command.args(["--no-defaults", "--user=root", "--innodb-redo-log-capacity=32M", "--innodb-use-native-aio=OFF"]);
-    command.arg(format!("--datadir={}", folder.join("data").display()));
-    command.arg(format!("--tmpdir={}", folder.display()));
-    command
-}
-
-fn launch(flavor: Flavor, folder: &Path, port: u16, options: &[String]) -> Process {
-    let (mut command, own_options): (_, &[&str]) = match flavor {
-        Flavor::Mysql => (
-            mysqld(folder),
-            &[
-                "--mysqlx=OFF",
-                "--gtid-mode=ON",
-                "--enforce-gtid-consistency=ON",
-                "--collation-server=utf8mb4_0900_ai_ci",
-            ],
-        ),
-        Flavor::Mariadb => (mariadbd(folder), &["--binlog-format=ROW", "--log-slave-updates"]),
-    };
-    command
-        .args(["--bind-address=127.0.0.1", "--performance-schema=OFF", "--max-connections=500"])
-        .args([format!("--port={port}"), format!("--server-id={port}")])
-        .arg(format!("--socket={}", folder.join("socket").display()))
-        .args(["--log-bin=binlog", "--binlog-row-metadata=FULL", "--character-set-server=utf8mb4"])
-        .args(own_options)
-        // Commits reach the kernel but not the disk: safe against kill -9, and quick.
-        .args(["--innodb-flush-log-at-trx-commit=2", "--sync-binlog=0", "--innodb-doublewrite=OFF"])
-        .args(options)
-        // Berlin's rules, so that a value that depends on the server's zone shows.
-        .env("TZ", "CET-1CEST,M3.5.0,M10.5.0/3");
-    Process::spawn("MySQL", command, &folder.join("log"))
 }

@@ -1,0 +1,61 @@
+//! How a type of source plugs in. Its crate implements [`SourceType`] for its `[source]` settings, and the node lists it.
+
+use std::num::NonZeroU8;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use schemars::JsonSchema;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::{LikeTables, Result, Source};
+
+/// What the rest of a pipeline asks of its source.
+pub struct Demands<'a> {
+    pub pipeline: &'a str,
+    /// The sink takes no table without a key.
+    pub needs_keys: bool,
+    /// The sink takes changes that were read from a topic.
+    pub takes_relayed: bool,
+    pub tables_at_once: Option<NonZeroU8>,
+    /// The tables that `[table_mappings]` includes, and those that it excludes.
+    pub mapped: Option<[Vec<LikeTables>; 2]>,
+}
+
+/// A secret is hidden from readers if its key names a password, a secret or a passphrase, and stands in `[source]`,
+/// `[source.tls]` or `[source.client]`.
+pub trait SourceType: Connector + DeserializeOwned + JsonSchema {
+    /// The value of `source.type`, and of Debezium's `source.connector`.
+    const TYPE: &'static str;
+    /// Otherwise the node reads them from `source.shards` or `source.topology`, which the settings must let pass.
+    const FINDS_OWN_SHARDS: bool = false;
+
+    /// Refuses what cannot work.
+    fn prepare(self, demands: Demands) -> Result<Self, String>;
+
+    /// A checkpointed position, as entries for Kafka Connect's offsets API. `prefix` is the connector's `topic.prefix`,
+    /// where each shard is one connector's.
+    fn connect_offsets(_shard: &str, _position: &str, _prefix: &str) -> Result<Vec<Value>, String> {
+        Err(format!("a {} source has no position that Kafka Connect could take", Self::TYPE))
+    }
+}
+
+/// A pipeline's source, with its settings.
+#[async_trait]
+pub trait Connector: Send + Sync + 'static {
+    /// One task's.
+    fn source(self: Arc<Self>, shard: &str) -> Arc<dyn Source>;
+
+    /// One that reads where changes are first logged.
+    fn primary(self: Arc<Self>, shard: &str) -> Arc<dyn Source> {
+        self.source(shard)
+    }
+
+    /// See [`SourceType::FINDS_OWN_SHARDS`].
+    async fn shards(self: Arc<Self>) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+
+    /// The position that an operator's text stands for.
+    fn parse_reset(&self, text: &str) -> Result<String, String>;
+}

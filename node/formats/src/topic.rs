@@ -1,0 +1,17 @@
+//! Kafka's rule for the names of topics.
+
+pub fn is_legal_in_topic(letter: char) -> bool {
+    letter.is_ascii_alphanumeric() || "._-".contains(letter)
+}
+
+pub fn sanitise(name: &str) -> String {
+    name.chars().map(|letter| if is_legal_in_topic(letter) { letter } else { '_' }).collect()
+}
+
+/// `what` begins the message.
+pub fn require_topic_name(what: &str, name: &str) -> Result<(), String> {
+    match (1..=249).contains(&name.len()) && name.chars().all(is_legal_in_topic) {
+        true => Ok(()),
+        false => Err(format!("{what} {name:?} must be 1 to 249 letters, digits, `.`, `_` or `-`")),
+    }
+}

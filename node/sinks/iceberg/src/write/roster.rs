@@ -1,0 +1,76 @@
+//! The tasks that write through a station, and where the cluster has each of them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tailrace_change::{Error, Progress};
+
+#[derive(Default)]
+pub struct Roster {
+    members: Mutex<BTreeMap<String, Member>>,
+    last_problem: Mutex<Option<String>>,
+}
+
+struct Member {
+    stored: Option<String>,
+    /// The id of the local warehouse that its checkpoints name.
+    folder: Option<String>,
+    progress: Arc<Progress>,
+    is_open: bool,
+    has_caught_up: bool,
+}
+
+impl Roster {
+    pub fn enter(&self, shard: &str, stored: Option<String>, folder: Option<String>, progress: Arc<Progress>) {
+        let member = Member { stored, folder, progress, is_open: true, has_caught_up: false };
+        self.members.lock().insert(shard.to_owned(), member);
+    }
+
+    pub fn leave(&self, shard: &str) {
+        self.members.lock().get_mut(shard).into_iter().for_each(|member| member.is_open = false);
+    }
+
+    pub fn has_left(&self, shard: &str) -> bool {
+        self.members.lock().get(shard).is_none_or(|member| !member.is_open)
+    }
+
+    pub fn open(&self) -> usize {
+        self.members.lock().values().filter(|member| member.is_open).count()
+    }
+
+    pub fn closed(&self) -> usize {
+        self.members.lock().values().filter(|member| !member.is_open).count()
+    }
+
+    pub fn folder(&self, shard: &str) -> Option<String> {
+        self.members.lock().get(shard)?.folder.clone()
+    }
+
+    pub fn stored(&self, shard: &str) -> Option<String> {
+        self.members.lock().get(shard)?.stored.clone()
+    }
+
+    pub fn note_stored(&self, shard: String, checkpoint: String) {
+        self.members.lock().entry(shard).and_modify(|member| member.stored = Some(checkpoint));
+    }
+
+    /// Returns how many have caught up by now.
+    pub fn note_caught_up(&self, shard: &str) -> usize {
+        let mut members = self.members.lock();
+        members.get_mut(shard).into_iter().for_each(|member| member.has_caught_up = true);
+        members.values().filter(|member| member.has_caught_up).count()
+    }
+
+    pub fn warn(&self, warning: &Error) {
+        self.members.lock().values().find(|member| member.is_open).inspect(|it| it.progress.warn(warning.clone()));
+    }
+
+    pub fn tell(&self, problem: Option<&Error>) {
+        let cause = problem.map(|problem| problem.cause.clone());
+        if std::mem::replace(&mut *self.last_problem.lock(), cause.clone()) != cause {
+            problem.inspect(|problem| tracing::warn!("a commit will be tried again: {problem}. {}", problem.fix));
+        }
+        self.members.lock().values().for_each(|member| member.progress.held_up(problem.cloned()));
+    }
+}

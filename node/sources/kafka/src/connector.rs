@@ -1,0 +1,59 @@
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use serde_json::Value;
+use tailrace_change::{Connector, Demands, Result, Source, SourceType};
+use tailrace_kafka::blocking;
+
+use crate::topics::Topics;
+use crate::{KafkaSource, KafkaSourceConfig, no_topics, partition_of, position};
+
+impl SourceType for KafkaSourceConfig {
+    const TYPE: &'static str = "kafka";
+    const FINDS_OWN_SHARDS: bool = true;
+
+    fn prepare(mut self, demands: Demands) -> Result<Self, String> {
+        if demands.mapped.is_some() {
+            return Err("[table_mappings] needs a MySQL source".into());
+        }
+        if !demands.takes_relayed {
+            return Err("a Kafka source can feed only a sink of type \"iceberg\"".into());
+        }
+        self.pipeline = demands.pipeline.to_owned();
+        self.validate().map(|()| self)
+    }
+
+    fn connect_offsets(shard: &str, position: &str, _: &str) -> Result<Vec<Value>, String> {
+        position::connect_offsets(shard, position)
+    }
+}
+
+#[async_trait]
+impl Connector for KafkaSourceConfig {
+    fn source(self: Arc<Self>, shard: &str) -> Arc<dyn Source> {
+        Arc::new(KafkaSource { config: self, partition: partition_of(shard), goal: Arc::default() })
+    }
+
+    /// The leader asks every second, and a client is dear, so an answer is kept for a while.
+    async fn shards(self: Arc<Self>) -> Result<Vec<String>> {
+        static ANSWERS: Mutex<BTreeMap<String, (Instant, usize)>> = Mutex::new(BTreeMap::new());
+        let question = format!("{} {:?}", self.brokers, self.topics);
+        ANSWERS.lock().retain(|_, (given, _)| given.elapsed() < Duration::from_secs(15));
+        let kept = ANSWERS.lock().get(&question).map(|(_, count)| *count);
+        let count = match kept {
+            Some(count) => count,
+            None => {
+                blocking(move || Topics::connect(&self)?.list(&self)?.into_values().max().ok_or_else(no_topics)).await?
+            }
+        };
+        ANSWERS.lock().entry(question).or_insert((Instant::now(), count));
+        Ok((0..count).map(|partition| format!("p{partition}")).collect())
+    }
+
+    fn parse_reset(&self, text: &str) -> Result<String, String> {
+        position::parse_reset(text)
+    }
+}

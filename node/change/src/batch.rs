@@ -161,6 +161,7 @@ impl Batch {
         self.notes.push((self.changes.len(), note));
     }
 
+    #[inline]
     pub fn mark(&self) -> Mark {
         Mark { changes: self.changes.len(), notes: self.notes.len(), size: self.size() }
     }
@@ -173,6 +174,7 @@ impl Batch {
         }) as u32
     }
 
+    #[inline]
     pub fn add_origin(&mut self, origin: Origin) -> u32 {
         self.origins.push(origin);
         self.origins.len() as u32 - 1
@@ -280,7 +282,7 @@ impl<'a> Row<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, column: usize) -> Value<'a> {
         match self.cells[column] {
             Cell::Null => Value::Null,

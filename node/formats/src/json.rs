@@ -46,42 +46,62 @@ pub fn string(out: &mut Vec<u8>, text: &str) {
     out.push(b'"');
 }
 
-fn escaped(out: &mut Vec<u8>, text: &str) {
-    let (bytes, mut at) = (text.as_bytes(), 0);
-    // A whole block is copied in one instruction, and cut back to the first byte that needs an escape.
-    while let Some(block) = bytes[at..].first_chunk::<BLOCK>() {
-        out.extend_from_slice(block);
-        let marks = u128::from_le_bytes(std::array::from_fn(|nth| u8::from(needs_escape(block[nth])).wrapping_neg()));
-        let plain = marks.trailing_zeros() as usize / 8;
-        at += plain;
-        if plain < BLOCK {
-            out.truncate(out.len() - (BLOCK - plain));
-            at += escape_at(out, text, at);
-        }
-    }
-    while let Some(&byte) = bytes.get(at) {
-        if needs_escape(byte) {
-            at += escape_at(out, text, at);
-        } else {
-            out.push(byte);
-            at += 1;
-        }
-    }
-}
+/// How many bytes are searched for escapes at once.
+const STRIDE: usize = 64;
 
-/// Returns the length of the character that starts there.
+/// A bit for each byte that needs an escape.
 #[inline]
-fn escape_at(out: &mut Vec<u8>, text: &str, at: usize) -> usize {
-    if let byte @ (b'"' | b'\\') = text.as_bytes()[at] {
-        out.extend_from_slice(&[b'\\', byte]);
-        return 1;
-    }
-    let special = text[at..].chars().next().unwrap_or_default();
-    escape(out, special);
-    special.len_utf8()
+fn marks(stride: &[u8]) -> u64 {
+    let flags: [u8; STRIDE] = std::array::from_fn(|nth| needs_escape(stride[nth]).into());
+    // The product gathers eight bytes' lowest bits in its highest byte.
+    let gather = |flags: &[u8; 8]| u64::from_le_bytes(*flags).wrapping_mul(0x0102_0408_1020_4080) >> 56;
+    flags.as_chunks().0.iter().rev().fold(0, |marks, flags| marks << 8 | gather(flags))
 }
 
-fn escape(out: &mut Vec<u8>, special: char) {
+fn escaped(out: &mut Vec<u8>, text: &str) {
+    // Each plain run is copied as a whole stride, which takes a few instructions, and its excess is then overwritten.
+    let mut piece = [0; (LONGEST_ESCAPE + 2) * STRIDE];
+    let (bytes, mut at) = (text.as_bytes(), 0);
+    let mut padded = [b' '; 3 * STRIDE];
+    while at < bytes.len() {
+        let (rest, end) = (&bytes[at..], (bytes.len() - at).min(STRIDE));
+        let window = rest.first_chunk::<{ 2 * STRIDE }>().map_or_else(
+            || {
+                padded[..rest.len()].copy_from_slice(rest);
+                padded[rest.len()..][..STRIDE].fill(b' ');
+                &padded[..2 * STRIDE]
+            },
+            |window| &window[..],
+        );
+        let (mut marks, mut read, mut written) = (marks(&window[..STRIDE]), 0, 0);
+        while marks != 0 {
+            let mark = marks.trailing_zeros() as usize;
+            marks &= marks - 1;
+            piece[written..][..STRIDE].copy_from_slice(&window[read..][..STRIDE]);
+            (written, read) = (written + mark - read, mark);
+            if matches!(window[mark], b'"' | b'\\') {
+                piece[written] = b'\\';
+                written += 1;
+            } else {
+                let special = text[at + mark..].chars().next().unwrap_or_default();
+                written += escape(special, &mut piece[written..]);
+                read += special.len_utf8();
+            }
+        }
+        if read < end {
+            piece[written..][..STRIDE].copy_from_slice(&window[read..][..STRIDE]);
+            (written, read) = (written + end - read, end);
+        }
+        out.extend_from_slice(&piece[..written]);
+        at += read;
+    }
+}
+
+/// For each byte of a text: `\u001F`.
+const LONGEST_ESCAPE: usize = 6;
+
+/// Returns how many bytes it wrote.
+fn escape(special: char, out: &mut [u8]) -> usize {
     let short = match special {
         '\u{8}' => b'b',
         '\t' => b't',
@@ -89,14 +109,17 @@ fn escape(out: &mut Vec<u8>, special: char) {
         '\u{c}' => b'f',
         '\r' => b'r',
         _ => {
-            for unit in special.encode_utf16(&mut [0; 2]) {
-                put(out, "\\u");
-                out.extend([12, 8, 4, 0].map(|shift| b"0123456789ABCDEF"[usize::from(*unit >> shift & 15)]));
+            let mut units = [0; 2];
+            let units = special.encode_utf16(&mut units);
+            for (unit, out) in units.iter().zip(out.as_chunks_mut().0) {
+                let digit = |shift: u16| b"0123456789ABCDEF"[usize::from(*unit >> shift & 15)];
+                *out = [b'\\', b'u', digit(12), digit(8), digit(4), digit(0)];
             }
-            return;
+            return units.len() * LONGEST_ESCAPE;
         }
     };
-    out.extend([b'\\', short]);
+    out[..2].copy_from_slice(&[b'\\', short]);
+    2
 }
 
 pub fn base64(out: &mut Vec<u8>, bytes: &[u8]) {
@@ -181,6 +204,16 @@ mod tests {
     #[test]
     fn strings_are_escaped_as_java_does() {
         assert_eq!(quoted("é/\"\\\n\u{1f}\u{7f}😀"), "\"é/\\\"\\\\\\n\\u001F\u{7f}\\uD83D\\uDE00\"".as_bytes());
+    }
+
+    #[test]
+    fn the_longest_escapes_fit_wherever_a_stride_ends() {
+        for count in 0..3 * STRIDE {
+            for (last, its_escape) in [("😀", "\\uD83D\\uDE00"), ("\"", "\\\""), ("é", "é")] {
+                let expected = format!("\"{}{its_escape}a\"", "\\u0001".repeat(count));
+                assert_eq!(quoted(&format!("{}{last}a", "\u{1}".repeat(count))), expected.as_bytes());
+            }
+        }
     }
 
     proptest! {

@@ -67,6 +67,8 @@ pub struct Follower<'a> {
     full: (usize, usize),
     sent_at: Instant,
     heartbeat_at: Instant,
+    /// The commit time that progress was last told, unless there has been a wait since.
+    told_micros: Option<i64>,
     /// How many the server has sent.
     heartbeats: u64,
     /// The last event was one of them.
@@ -102,6 +104,7 @@ impl<'a> Follower<'a> {
             full: (outlet.task.batch_bytes(), outlet.task.batch_rows()),
             sent_at: Instant::now(),
             heartbeat_at: Instant::now(),
+            told_micros: None,
             heartbeats: 0,
             is_idle: false,
             moved: false,
@@ -111,7 +114,7 @@ impl<'a> Follower<'a> {
         // Only once the server has accepted the position is it worth storing.
         let first = follower.events.wait().await?;
         follower.host.login.has_worked();
-        follower.handle(first).await?;
+        follower.handle(&first).await?;
         Ok(follower)
     }
 
@@ -123,11 +126,14 @@ impl<'a> Follower<'a> {
     /// Reads one transaction, or one event between transactions.
     pub async fn advance(&mut self) -> Result<()> {
         loop {
-            let event = match self.events.ready() {
-                Some(event) => event?,
-                None => self.wait_for_event().await?,
-            };
-            self.handle(event).await?;
+            match &self.events.ready() {
+                Some(Ok(event)) => self.handle(event).await?,
+                Some(Err(error)) => return Err(error.clone()),
+                None => {
+                    let event = self.wait_for_event().await?;
+                    self.handle(&event).await?;
+                }
+            }
             if self.open.is_none() {
                 break;
             }
@@ -151,6 +157,14 @@ impl<'a> Follower<'a> {
     }
 
     async fn wait_for_event(&mut self) -> Result<Event> {
+        self.told_micros = None;
+        // The socket also seems dry once this task has used up its turn on the thread.
+        if !tokio::task::coop::has_budget_remaining() {
+            tokio::task::yield_now().await;
+            if let Some(event) = self.events.ready() {
+                return event;
+            }
+        }
         let between_transactions = self.open.is_none();
         let patience = self.outlet.task.wants.patience;
         if between_transactions && self.sent_at.elapsed() > patience.unwrap_or(LINGER) {
@@ -168,15 +182,15 @@ impl<'a> Follower<'a> {
         self.events.wait().await
     }
 
-    async fn handle(&mut self, event: Event) -> Result<()> {
+    async fn handle(&mut self, event: &Event) -> Result<()> {
         let class = event.class();
         self.is_idle = class == Class::Heartbeat;
         match class {
-            Class::Gtid => self.begin(&event)?,
-            Class::TableMap | Class::Rows => self.row_event(&event).await?,
-            Class::Query => self.statement(&event).await?,
+            Class::Gtid => self.begin(event)?,
+            Class::TableMap | Class::Rows => self.row_event(event).await?,
+            Class::Query => self.statement(event).await?,
             Class::Commit => self.commit().await?,
-            Class::XaPrepare => self.xa_prepare(&event).await?,
+            Class::XaPrepare => self.xa_prepare(event).await?,
             Class::Heartbeat if self.open.is_none() => {
                 // The first ones only say that the server has found its place.
                 self.heartbeats += 1;
@@ -234,7 +248,7 @@ impl<'a> Follower<'a> {
         }
         self.outlet.send(batch, self.position.to_json(), caught_up).await?;
         self.full = (self.outlet.task.batch_bytes(), self.outlet.task.batch_rows());
-        (self.sent_at, self.moved) = (Instant::now(), false);
+        (self.sent_at, self.moved, self.told_micros) = (Instant::now(), false, None);
         self.seen.send_if_modified(|seen| {
             *seen != self.position.history && {
                 seen.clone_from(&self.position.history);

@@ -9,6 +9,8 @@ use crate::position::{Partial, Skip};
 use crate::server::Flavor;
 
 const LARGE_EVENT: usize = 4096;
+/// Spares a backlog of small transactions from reading two clocks for each.
+const LAG_PRECISION_MICROS: u64 = 10_000;
 
 pub struct Transaction {
     pub id: TransactionId,
@@ -174,7 +176,10 @@ impl Follower<'_> {
         }
         self.position.history.add(&ended.id, &self.events.place);
         self.moved = true;
-        self.outlet.task.progress.heard(Some(ended.micros));
+        if self.told_micros.is_none_or(|told| told.abs_diff(ended.micros) > LAG_PRECISION_MICROS) {
+            self.told_micros = Some(ended.micros);
+            self.outlet.task.progress.heard(self.told_micros);
+        }
         Ok(())
     }
 

@@ -57,6 +57,7 @@ struct Printer<'a> {
 }
 
 impl Printer<'_> {
+    #[inline(always)]
     fn value(&mut self, kind: u8, body: &[u8], depth: u32) -> Parsed<()> {
         if depth > DEEPEST || self.out.len() > self.limit {
             return Err(DAMAGED);
@@ -64,7 +65,8 @@ impl Printer<'_> {
         let mut input = Reader(body);
         let mut digits = itoa::Buffer::new();
         let text = match kind {
-            0..=3 => return self.container(kind < 2, if kind.is_multiple_of(2) { 2 } else { 4 }, body, depth),
+            0 | 2 => return self.container::<2>(kind == 0, body, depth),
+            1 | 3 => return self.container::<4>(kind == 1, body, depth),
             LITERAL => ["null", "true", "false"].get(usize::from(input.byte()?)).ok_or(DAMAGED)?,
             INT16 => digits.format(i16::from_le_bytes(input.array()?)),
             UINT16 => digits.format(input.little(2)?),
@@ -81,12 +83,12 @@ impl Printer<'_> {
         Ok(())
     }
 
-    /// `width` is that of its counts and offsets.
-    fn container(&mut self, is_object: bool, width: usize, body: &[u8], depth: u32) -> Parsed<()> {
+    /// `WIDTH` is that of its counts and offsets.
+    fn container<const WIDTH: usize>(&mut self, is_object: bool, body: &[u8], depth: u32) -> Parsed<()> {
         let mut entries = Reader(body);
-        let count = entries.little(width)? as usize;
-        entries.take(width)?;
-        let mut keys = Reader(entries.take(if is_object { count * (width + 2) } else { 0 })?);
+        let count = entries.little(WIDTH)? as usize;
+        entries.take(WIDTH)?;
+        let mut keys = Reader(entries.take(if is_object { count * (WIDTH + 2) } else { 0 })?);
         let at = |offset: u64| body.get(offset as usize..).ok_or(DAMAGED);
         self.out.push(if is_object { b'{' } else { b'[' });
         for index in 0..count {
@@ -94,12 +96,12 @@ impl Printer<'_> {
                 self.out.push(b',');
             }
             if is_object {
-                self.string(Reader(at(keys.little(width)?)?).take(keys.little(2)? as usize)?);
+                self.string(Reader(at(keys.little(WIDTH)?)?).take(keys.little(2)? as usize)?);
                 self.out.push(b':');
             }
-            let (kind, entry) = (entries.byte()?, entries.take(width)?);
-            let inline = matches!(kind, LITERAL | INT16 | UINT16) || width == 4 && matches!(kind, INT32 | UINT32);
-            self.value(kind, if inline { entry } else { at(Reader(entry).little(width)?)? }, depth + 1)?;
+            let (kind, entry) = (entries.byte()?, entries.take(WIDTH)?);
+            let inline = matches!(kind, LITERAL | INT16 | UINT16) || WIDTH == 4 && matches!(kind, INT32 | UINT32);
+            self.value(kind, if inline { entry } else { at(Reader(entry).little(WIDTH)?)? }, depth + 1)?;
         }
         self.out.push(if is_object { b'}' } else { b']' });
         Ok(())
@@ -196,6 +198,7 @@ fn shortest_digits(magnitude: f64, buffer: &mut [u8; 32]) -> Option<(&str, i32)>
 }
 
 /// Bytes after a length of seven bits a byte.
+#[inline]
 fn sized<'a>(input: &mut Reader<'a>) -> Parsed<&'a [u8]> {
     let mut length = 0;
     for shift in (0..35).step_by(7) {

@@ -30,12 +30,24 @@ impl<'a> Reader<'a> {
     /// A little-endian integer of up to eight bytes.
     #[inline]
     pub fn little(&mut self, bytes: usize) -> Parsed<u64> {
-        Ok(self.take(bytes)?.iter().rev().fold(0, |sum, byte| sum << 8 | u64::from(*byte)))
+        Ok(match (self.word(bytes), self.take(bytes)?) {
+            (Some(word), _) => u64::from_le_bytes(word) & u64::MAX >> (64 - 8 * bytes),
+            (None, taken) => taken.iter().rev().fold(0, |sum, byte| sum << 8 | u64::from(*byte)),
+        })
     }
 
     #[inline]
     pub fn big(&mut self, bytes: usize) -> Parsed<u64> {
-        Ok(self.take(bytes)?.iter().fold(0, |sum, byte| sum << 8 | u64::from(*byte)))
+        Ok(match (self.word(bytes), self.take(bytes)?) {
+            (Some(word), _) => u64::from_be_bytes(word) >> (64 - 8 * bytes),
+            (None, taken) => taken.iter().fold(0, |sum, byte| sum << 8 | u64::from(*byte)),
+        })
+    }
+
+    /// The next eight bytes, where they hold an integer of this width: one load is cheaper than a loop.
+    #[inline]
+    fn word(&self, bytes: usize) -> Option<[u8; 8]> {
+        self.0.first_chunk().copied().filter(|_| (1..=8).contains(&bytes))
     }
 
     /// The protocol's length-encoded integer.

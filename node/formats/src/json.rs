@@ -52,7 +52,8 @@ const STRIDE: usize = 64;
 /// A bit for each byte that needs an escape.
 #[inline]
 fn marks(stride: &[u8]) -> u64 {
-    let flags: [u8; STRIDE] = std::array::from_fn(|nth| needs_escape(stride[nth]).into());
+    let mut flags = [0; STRIDE];
+    flags.iter_mut().zip(stride).for_each(|(flag, byte)| *flag = needs_escape(*byte).into());
     // The product gathers eight bytes' lowest bits in its highest byte.
     let gather = |flags: &[u8; 8]| u64::from_le_bytes(*flags).wrapping_mul(0x0102_0408_1020_4080) >> 56;
     flags.as_chunks().0.iter().rev().fold(0, |marks, flags| marks << 8 | gather(flags))

@@ -75,8 +75,8 @@ impl Printer<'_> {
             9 => digits.format(i64::from_le_bytes(input.array()?)),
             10 => digits.format(input.little(8)?),
             11 => return self.double(f64::from_le_bytes(input.array()?)),
-            12 => return sized(&mut input).map(|text| self.string(text)),
-            15 => return self.opaque(input.byte()?, sized(&mut input)?),
+            12 => return length(&mut input).and_then(|length| self.first_as_string(input, length)),
+            15 => return self.opaque(input.byte()?, length(&mut input).and_then(|length| input.take(length))?),
             _ => return Err(DAMAGED),
         };
         self.out.extend_from_slice(text.as_bytes());
@@ -96,7 +96,7 @@ impl Printer<'_> {
                 self.out.push(b',');
             }
             if is_object {
-                self.string(Reader(at(keys.little(WIDTH)?)?).take(keys.little(2)? as usize)?);
+                self.first_as_string(Reader(at(keys.little(WIDTH)?)?), keys.little(2)? as usize)?;
                 self.out.push(b':');
             }
             let (kind, entry) = (entries.byte()?, entries.take(WIDTH)?);
@@ -107,9 +107,34 @@ impl Printer<'_> {
         Ok(())
     }
 
-    #[inline]
+    /// Most keys and many strings are short, and are checked and copied as one block with whatever follows them.
+    #[inline(always)]
+    fn first_as_string(&mut self, mut input: Reader, length: usize) -> Parsed<()> {
+        let marks = |block: &[u8; 16]| {
+            let mut flags = [0; 16];
+            flags.iter_mut().zip(block).for_each(|(flag, byte)| *flag = needs_escape(*byte).into());
+            u128::from_le_bytes(flags)
+        };
+        match input.0.first_chunk() {
+            Some(block) if marks(block).trailing_zeros() as usize / 8 >= length => {
+                let end = self.out.len() + 1 + length;
+                self.out.push(b'"');
+                self.out.extend_from_slice(block);
+                self.out.truncate(end);
+                self.out.push(b'"');
+            }
+            _ => self.string(input.take(length)?),
+        }
+        Ok(())
+    }
+
     fn string(&mut self, bytes: &[u8]) {
-        if bytes.iter().fold(false, |found, &byte| found | (byte < b' ') | (byte == b'"') | (byte == b'\\')) {
+        let is_plain = |bytes: &[u8]| !bytes.iter().fold(false, |found, &byte| found | needs_escape(byte));
+        let is_all_plain = match bytes.last_chunk::<16>() {
+            Some(last) => bytes.as_chunks::<16>().0.iter().all(|block| is_plain(block)) && is_plain(last),
+            None => is_plain(bytes),
+        };
+        if !is_all_plain {
             // It escapes as the server does, and writing to a vector cannot fail.
             let _ = serde_json::to_writer(&mut *self.out, &String::from_utf8_lossy(bytes));
         } else {
@@ -197,15 +222,20 @@ fn shortest_digits(magnitude: f64, buffer: &mut [u8; 32]) -> Option<(&str, i32)>
     Some((digits.trim_end_matches('0'), point - (length - digits.len()) as i32))
 }
 
-/// Bytes after a length of seven bits a byte.
 #[inline]
-fn sized<'a>(input: &mut Reader<'a>) -> Parsed<&'a [u8]> {
+fn needs_escape(byte: u8) -> bool {
+    (byte < b' ') | (byte == b'"') | (byte == b'\\')
+}
+
+/// Seven bits a byte.
+#[inline]
+fn length(input: &mut Reader) -> Parsed<usize> {
     let mut length = 0;
     for shift in (0..35).step_by(7) {
         let byte = input.byte()?;
         length |= usize::from(byte & 0x7F) << shift;
         if byte < 0x80 {
-            return input.take(length);
+            return Ok(length);
         }
     }
     Err(DAMAGED)
@@ -219,6 +249,16 @@ mod tests {
     fn a_value_that_contains_itself_is_refused() {
         let endless = [2, 2, 0, 10, 0, 2, 0, 0, 2, 0, 0];
         assert_eq!(write(&endless, &mut String::new()), Err(DAMAGED));
+    }
+
+    #[test]
+    fn a_string_ends_at_its_length_whatever_follows_it() {
+        for (length, quote_at) in (0..40).flat_map(|length| (0..40).map(move |at| (length, at))) {
+            let (mut stored, mut out) = ([b'a'; 40], String::new());
+            stored[quote_at] = b'"';
+            write(&[&[12, length as u8], &stored[..]].concat(), &mut out).unwrap();
+            assert_eq!(serde_json::from_str::<String>(&out).unwrap().as_bytes(), &stored[..length]);
+        }
     }
 
     #[test]

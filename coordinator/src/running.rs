@@ -68,7 +68,13 @@ impl Running {
 
         let failure = Failure::default();
         failure.watch(storage_failure(raft.clone(), data_dir));
-        tokio::spawn(restrain_elections(raft.clone(), lease.clone(), readiness.leaving.clone()));
+        tokio::spawn(restrain_elections(
+            raft.clone(),
+            peers.clone(),
+            lease.clone(),
+            readiness.leaving.clone(),
+            timing.clone(),
+        ));
         let discovery = Discovery {
             peers,
             lease,

@@ -99,6 +99,21 @@ fn a_leader_that_hears_nobody_is_replaced_before_leases_run_out() {
 }
 
 #[test]
+fn a_follower_that_hears_nobody_unseats_no_leader() {
+    check_seeds(SEEDS, || {
+        let (mut world, leader, follower) = cluster("abc");
+        let term = |world: &World| world.hosts[leader].parts().unwrap().raft.metrics().borrow().current_term;
+        let before = term(&world);
+        world.checker.bystanders = (0..3).filter(|index| *index != follower).collect();
+        let deaf = world.inflict(Fault::Deaf, &[follower]);
+        world.run_for(7000);
+        assert_eq!(term(&world), before);
+        world.heal(deaf);
+        world.settle();
+    });
+}
+
+#[test]
 fn nodes_that_do_not_follow_the_log_find_the_next_leader_in_time() {
     check_seeds(SEEDS, || {
         let (mut world, leader, _) = cluster("abcabcabcabc");

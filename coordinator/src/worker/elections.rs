@@ -1,8 +1,10 @@
 //! Keeps a voter from unseating a leader that is well. openraft 0.9 has no pre-vote, so a voter that thaws, or that
 //! the leader cannot call, would stand at once. A grant proves that a leader has a quorum; while they keep coming,
-//! this node does not stand.
+//! this node does not stand. Nor does it while most voters do not answer it: one that is heard but hears nobody would
+//! be given their votes again and again, and so keep them from electing another.
 
 use std::{
+    collections::BTreeSet,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -10,8 +12,11 @@ use std::{
     time::Duration,
 };
 
+use futures_util::{StreamExt, stream::FuturesUnordered};
+use tokio::time::{sleep, timeout};
+
 use super::Lease;
-use crate::raft::Raft;
+use crate::{Timing, peers::Peers, raft::Raft};
 
 const TICK: Duration = Duration::from_millis(100);
 /// Longer than the time between renewals, and shorter than an election timeout. Counted in ticks, so that time
@@ -20,13 +25,37 @@ const SILENT_TICKS: u32 = 8;
 /// A node that is shutting down would only have to pass the office on again, so it stands as a last resort.
 const SILENT_TICKS_WHEN_LEAVING: u32 = 25;
 
-pub(crate) async fn restrain_elections(raft: Raft, lease: Arc<Lease>, leaving: Arc<AtomicBool>) {
+pub(crate) async fn restrain_elections(
+    raft: Raft,
+    peers: Arc<Peers>,
+    lease: Arc<Lease>,
+    leaving: Arc<AtomicBool>,
+    timing: Timing,
+) {
     let (mut last_grant, mut silent_ticks) = (lease.granted_at(), SILENT_TICKS);
     loop {
-        tokio::time::sleep(TICK).await;
+        sleep(TICK).await;
         let is_renewed = std::mem::replace(&mut last_grant, lease.granted_at()) != last_grant;
         silent_ticks = if is_renewed { 0 } else { silent_ticks.saturating_add(1) };
         let enough = if leaving.load(Ordering::Relaxed) { SILENT_TICKS_WHEN_LEAVING } else { SILENT_TICKS };
-        raft.runtime_config().elect(silent_ticks >= enough);
+        let may_stand =
+            silent_ticks >= enough && timeout(timing.election, hears_a_quorum(&raft, &peers)).await == Ok(true);
+        raft.runtime_config().elect(may_stand);
     }
+}
+
+async fn hears_a_quorum(raft: &Raft, peers: &Peers) -> bool {
+    let stored = raft.metrics().borrow().membership_config.clone();
+    let (membership, own) = (stored.membership(), peers.node());
+    if membership.voter_ids().all(|voter| voter != own) {
+        return false;
+    }
+    let greet = |voter| async move { peers.greet(&peers.address_of(voter)?).await.ok().map(|_| voter) };
+    let mut answers: FuturesUnordered<_> = membership.voter_ids().filter(|voter| *voter != own).map(greet).collect();
+    let mut heard = BTreeSet::from([own]);
+    while membership.get_joint_config().iter().any(|voters| voters.intersection(&heard).count() * 2 <= voters.len()) {
+        let Some(answer) = answers.next().await else { return false };
+        heard.extend(answer);
+    }
+    true
 }

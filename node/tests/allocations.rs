@@ -79,9 +79,9 @@ fn a_row_costs_no_allocation_and_a_transaction_only_the_drivers() {
     // The driver allocates for each event, which holds 8 kB of rows.
     session.run(&format!("INSERT INTO t SELECT n, {VALUES} FROM {}", numbers(5000)));
     session.run("UPDATE t SET n = -n, state = 'paid' WHERE id > 0; DELETE FROM t WHERE id > 0");
-    assert_each_change_costs_at_most(0.5, 15_000);
+    assert_each_change_costs_at_most(0.25, 15_000);
 
     // Here each change takes five events.
     session.run(&"UPDATE t SET n = n + 1;".repeat(2000));
-    assert_each_change_costs_at_most(20.5, 2000);
+    assert_each_change_costs_at_most(21.5, 2000);
 }

@@ -11,7 +11,7 @@ fn assert_delivers(pipeline: &Pipeline) {
 
 #[track_caller]
 fn assert_refused(pipeline: &Pipeline, reason: &str) {
-    Tailrace::check(&pipeline).failed().said(&["FAIL", reason]);
+    Tailrace::check(pipeline).failed().said(&["FAIL", reason]);
 }
 
 fn with_mode(pipeline: &Pipeline, mode: &str) -> Pipeline {

@@ -37,11 +37,10 @@ impl Ratios {
         for (Bar { name, ratio, target }, top) in bars.iter().zip((TOP..).step_by(LINE)) {
             let (text, end, mark) = (top + 13, x(*ratio), x(*target));
             svg += &format!(
-                "<text x='{}' y='{text}' text-anchor='end'>{name}</text><path d='M{LEFT} {top}H{end}v18H{LEFT}' fill='#0b6bcb'/>\
-                 <path d='M{mark} {}v24' stroke='#c2570c' stroke-width='2'/><text x='{}' y='{text}'>{ratio:.1}</text>\n",
+                "<text x='{}' y='{text}' text-anchor='end'>{name}: {ratio:.1}</text><path d='M{LEFT} {top}H{end}v18H{LEFT}' fill='#0b6bcb'/>\
+                 <path d='M{mark} {}v24' stroke='#c2570c' stroke-width='2'/>\n",
                 LEFT - 8.0,
-                top - 3,
-                end.max(mark) + 8.0
+                top - 3
             );
         }
         svg += &format!(

@@ -86,16 +86,28 @@ impl Leadership {
                     info!(node = node_name(node), "a node is no longer part of the cluster");
                 }
             }
-            Step::Abdicate(target) => {
-                let request = RaftRequest { caller: Some(peers.caller()), target, ..RaftRequest::default() };
-                let election = self.parts.timing.election;
-                timeout(election, peers.peer_client(target)?.campaign(request)).await??;
-                // If it wins, this term ends during the wait.
-                sleep(election).await;
-            }
+            Step::Abdicate(heir) => self.abdicate(heir).await?,
         }
         Ok(())
     }
+
+    /// An heir that lacks one entry would end this term and yet lose the election, so the log is held still for it.
+    async fn abdicate(&self, heir: NodeId) -> anyhow::Result<()> {
+        let (peers, election) = (&self.parts.peers, self.parts.timing.election);
+        let _still = timeout(election, self.proposing.write()).await?;
+        let is_level = |metrics: &Metrics| matched(metrics, heir) == metrics.last_log_index;
+        self.parts.raft.wait(Some(election)).metrics(is_level, "the heir has the whole log").await?;
+        let request = RaftRequest { caller: Some(peers.caller()), target: heir, ..RaftRequest::default() };
+        timeout(election, peers.peer_client(heir)?.campaign(request)).await??;
+        // If it wins, this term ends during the wait.
+        sleep(election).await;
+        Ok(())
+    }
+}
+
+/// The index up to which a follower is known to have the log.
+fn matched(metrics: &Metrics, follower: NodeId) -> Option<u64> {
+    Some(metrics.replication.as_ref()?.get(&follower)?.as_ref()?.index)
 }
 
 /// One look at the nodes, from which the next step follows.
@@ -136,7 +148,7 @@ impl Roster<'_> {
         if own.is_leaving() || !voters.contains(&me) {
             let is_staying = |id: &NodeId| nodes.get(id).is_some_and(|node| !node.is_leaving() && !node.removing);
             let heirs = voters.iter().copied().filter(|id| *id != me && is_staying(id) && self.is_fit_to_vote(*id));
-            if let Some(heir) = heirs.max_by_key(|id| self.matched(*id)) {
+            if let Some(heir) = heirs.max_by_key(|id| matched(self.metrics, *id)) {
                 return Some(Step::Abdicate(heir));
             }
         }
@@ -181,12 +193,8 @@ impl Roster<'_> {
     }
 
     fn is_fit_to_vote(&self, id: NodeId) -> bool {
-        let is_caught_up = self.matched(id).map(|index| index + PROMOTION_LAG) >= self.metrics.last_log_index;
+        let is_caught_up = matched(self.metrics, id).map(|index| index + PROMOTION_LAG) >= self.metrics.last_log_index;
         self.leadership.is_responsive(id) && (is_caught_up || id == self.leadership.node)
-    }
-
-    fn matched(&self, id: NodeId) -> Option<u64> {
-        Some(self.metrics.replication.as_ref()?.get(&id)?.as_ref()?.index)
     }
 
     fn absence(&self, id: NodeId) -> Duration {

@@ -145,6 +145,8 @@ pub(crate) struct Leadership {
     /// The numbers of the last round of heartbeats that set out, and of the last that succeeded.
     last_round: AtomicU64,
     confirmed: tokio::sync::Mutex<u64>,
+    /// Shared by the proposals under way. Whoever holds it alone keeps the log from growing.
+    proposing: tokio::sync::RwLock<()>,
     leases: Mutex<Leases>,
     links: Mutex<link::Links>,
     /// Rises when the links' reports may have changed.
@@ -169,6 +171,7 @@ impl Leadership {
             ended: CancellationToken::new(),
             last_round: Default::default(),
             confirmed: Default::default(),
+            proposing: Default::default(),
             leases: Default::default(),
             links: Default::default(),
             reports_revision: Default::default(),
@@ -207,7 +210,10 @@ impl Leadership {
     /// Whether the command changed anything. After `Unavailable` it may yet take effect.
     pub async fn propose(&self, command: Command) -> Result<bool, Status> {
         let unix_seconds = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs());
-        let write = self.parts.raft.client_write(Proposal { term: self.term, unix_seconds, command });
+        let write = async {
+            let _proposing = self.proposing.read().await;
+            self.parts.raft.client_write(Proposal { term: self.term, unix_seconds, command }).await
+        };
         let written = self.within(COMMIT_PATIENCE, write).await?.map_err(|_| Refusal::Deposed)?;
         Ok(written.data?)
     }

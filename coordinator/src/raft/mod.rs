@@ -4,6 +4,7 @@
 mod log;
 mod machine;
 mod network;
+mod pre_vote;
 mod store;
 mod votes;
 
@@ -11,6 +12,7 @@ use std::{io::Cursor, sync::Arc};
 
 pub(crate) use machine::{Machine, Replica, decode_state, encode_state};
 use openraft::{Config, EmptyNode, SnapshotPolicy};
+pub(crate) use pre_vote::could_win;
 use serde::{Deserialize, Serialize};
 pub use store::LogWritten;
 pub(crate) use store::{Identity, Store};

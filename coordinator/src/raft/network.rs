@@ -81,13 +81,24 @@ impl RaftNetwork<Types> for Client {
     }
 
     async fn vote(&mut self, request: VoteRequest<NodeId>, _: RPCOption) -> Reply<VoteResponse<NodeId>> {
-        self.route.clone().call(Method::Vote, request, Vec::new()).await
+        let own_log = request.last_log_id;
+        let answer = ask_for_vote(self.route.peers.clone(), self.route.target, request).await?;
+        // Told of a longer log, openraft delays its next election, however long after this node has caught up.
+        Ok(VoteResponse { last_log_id: answer.last_log_id.min(own_log), ..answer })
     }
 
     // Well within an election timeout, so that a restarted voter hears from the leader before it stands.
     fn backoff(&self) -> Backoff {
         Backoff::new(std::iter::repeat(Duration::from_millis(200)))
     }
+}
+
+pub(super) async fn ask_for_vote(
+    peers: Arc<Peers>,
+    target: NodeId,
+    request: VoteRequest<NodeId>,
+) -> Reply<VoteResponse<NodeId>> {
+    Route { peers, target }.call(Method::Vote, request, Vec::new()).await
 }
 
 enum Method {

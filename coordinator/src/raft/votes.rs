@@ -23,8 +23,9 @@ pub(crate) async fn vote(
         let (first, second) = (state.membership_state.committed(), state.membership_state.effective());
         first.voter_ids().any(|id| id == node) && second.voter_ids().all(|id| id != node) && offered >= *first.log_id()
     });
-    if is_waived.await? {
-        request.last_log_id = offered.max(raft.data_metrics().borrow().last_log);
+    if !is_waived.await? {
+        return raft.vote(request).await;
     }
-    raft.vote(request).await
+    request.last_log_id = offered.max(raft.data_metrics().borrow().last_log);
+    Ok(VoteResponse { last_log_id: offered, ..raft.vote(request).await? })
 }

@@ -132,6 +132,42 @@ fn mishap() {
     recover(&mut world);
 }
 
+/// Each node restarts in turn, and then the leader is lost. The log grows throughout, so voters' logs often differ.
+fn busy_restart() {
+    let mut world = found(&["abc", "abca"], &[7]);
+    let (count, delay) = (world.hosts.len(), pick(&[5, 20, 60]));
+    world.hosts.iter_mut().for_each(|host| host.disk_delay = delay);
+    let all_but = |victim| (0..count).filter(|index| *index != victim).collect();
+    let keep_busy_until = |world: &mut World, is_done: &dyn Fn(&mut World) -> bool| {
+        let deadline = world.now + 30_000;
+        while !is_done(world) {
+            assert!(world.now < deadline, "no recovery: a restart does not end");
+            let through = pick(&Vec::from_iter(world.checker.bystanders.iter().copied()));
+            pick(&[Order::Pause("p"), Order::Resume("p")]).give_at(&world.hosts[through]);
+            world.run_for(random_range(10..150));
+        }
+    };
+    for index in 0..count {
+        world.checker.bystanders = all_but(index);
+        let stop = world.inflict(Fault::Stop, &[index]);
+        keep_busy_until(&mut world, &|world| world.hosts[index].process.is_none());
+        world.heal(stop);
+        keep_busy_until(&mut world, &|world| {
+            let now = world.now;
+            world.hosts[index].holds_lease(now)
+        });
+    }
+    let leader = world.leader().unwrap();
+    world.checker.bystanders = all_but(leader);
+    let (_lost, end) = (world.inflict(pick(&[Fault::Crash, Fault::Partition]), &[leader]), world.now + 5500);
+    keep_busy_until(&mut world, &|world| world.now > end);
+}
+
+#[test]
+fn a_rolling_restart_under_edits_and_then_the_loss_of_the_leader_pause_no_other_node() {
+    check_seeds(20, || busy_restart());
+}
+
 #[test]
 fn a_storm_of_faults_breaks_no_invariant_and_ends_in_recovery() {
     check_seeds(120, || storm());

@@ -1,10 +1,9 @@
 //! Keeps a voter from unseating a leader that is well. openraft 0.9 has no pre-vote, so a voter that thaws, or that
 //! the leader cannot call, would stand at once. A grant proves that a leader has a quorum; while they keep coming,
-//! this node does not stand. Nor does it while most voters do not answer it: one that is heard but hears nobody would
-//! be given their votes again and again, and so keep them from electing another.
+//! this node does not stand. Nor does it unless it could win: one that is heard but hears nobody, or whose log is short,
+//! would stand again and again, and so keep the others from electing a leader.
 
 use std::{
-    collections::BTreeSet,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -12,11 +11,14 @@ use std::{
     time::Duration,
 };
 
-use futures_util::{StreamExt, stream::FuturesUnordered};
 use tokio::time::{sleep, timeout};
 
 use super::Lease;
-use crate::{Timing, peers::Peers, raft::Raft};
+use crate::{
+    Timing,
+    peers::Peers,
+    raft::{Raft, could_win},
+};
 
 const TICK: Duration = Duration::from_millis(100);
 /// Longer than the time between renewals, and shorter than an election timeout. Counted in ticks, so that time
@@ -38,24 +40,7 @@ pub(crate) async fn restrain_elections(
         let is_renewed = std::mem::replace(&mut last_grant, lease.granted_at()) != last_grant;
         silent_ticks = if is_renewed { 0 } else { silent_ticks.saturating_add(1) };
         let enough = if leaving.load(Ordering::Relaxed) { SILENT_TICKS_WHEN_LEAVING } else { SILENT_TICKS };
-        let may_stand =
-            silent_ticks >= enough && timeout(timing.election, hears_a_quorum(&raft, &peers)).await == Ok(true);
+        let may_stand = silent_ticks >= enough && timeout(timing.election, could_win(&raft, &peers)).await == Ok(true);
         raft.runtime_config().elect(may_stand);
     }
-}
-
-async fn hears_a_quorum(raft: &Raft, peers: &Peers) -> bool {
-    let stored = raft.metrics().borrow().membership_config.clone();
-    let (membership, own) = (stored.membership(), peers.node());
-    if membership.voter_ids().all(|voter| voter != own) {
-        return false;
-    }
-    let greet = |voter| async move { peers.greet(&peers.address_of(voter)?).await.ok().map(|_| voter) };
-    let mut answers: FuturesUnordered<_> = membership.voter_ids().filter(|voter| *voter != own).map(greet).collect();
-    let mut heard = BTreeSet::from([own]);
-    while membership.get_joint_config().iter().any(|voters| voters.intersection(&heard).count() * 2 <= voters.len()) {
-        let Some(answer) = answers.next().await else { return false };
-        heard.extend(answer);
-    }
-    true
 }

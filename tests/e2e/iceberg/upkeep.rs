@@ -74,16 +74,15 @@ fn rows_that_die_while_their_file_is_compacted_stay_dead() {
     let (_tailrace, table) = (Tailrace::run(&pipeline), scene.table("t"));
     table.wait_for("SELECT count(*) FROM t", &["10000"]);
     let mut round = 0;
-    wait::until("a compaction has had to delete rows of its own file", || {
+    wait::eventually("a compaction has had to delete rows of its own file", || {
         round += 1;
-        scene.session.run("UPDATE t SET v = v + 1 WHERE id % 10 < 3");
+        // Other rows each time, so that every round wears out the files of the last and starts a compaction.
+        scene.session.run(&format!("UPDATE t SET v = v + 1 WHERE RAND({round}) < 0.3"));
         for step in 0..40 {
             scene.session.run(&format!("DELETE FROM t WHERE id = {}", (round * 40 + step) * 7919 % 10_000));
             std::thread::sleep(std::time::Duration::from_millis(20));
         }
-        let carried =
-            |it: &serde_json::Value| it["operation"] == "replace" && it.get("added-position-deletes").is_some();
-        table.summaries().iter().any(|it| carried(it) && count(it, "added-records") > 3000)
+        if table.dead_in_compacted_files()? > 0 { Ok(()) } else { Err(format!("none in {round} rounds")) }
     });
     let sums = "SELECT count(*), sum(id), sum(id * v) FROM t";
     table.wait_for(sums, &[&scene.session.rows(sums)[0].join(" ")]);

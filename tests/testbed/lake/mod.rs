@@ -130,6 +130,11 @@ impl LakeTable {
         wait::eventually("the table's metadata is read", || self.ask(json!({"do": "metadata"})))
     }
 
+    /// How many rows died while their file was compacted, and so were deleted by the commit that added them.
+    pub fn dead_in_compacted_files(&self) -> Result<u64, String> {
+        self.ask(json!({"do": "dead_in_compacted_files"})).map(|count| count.as_u64().unwrap())
+    }
+
     /// Each snapshot's summary, oldest first.
     pub fn summaries(&self) -> Vec<Value> {
         let mut snapshots = self.metadata()["snapshots"].as_array().cloned().unwrap_or_default();

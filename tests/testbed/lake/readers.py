@@ -11,7 +11,9 @@ from pathlib import Path
 
 import duckdb
 import pyarrow
+import pyarrow.parquet
 from pyiceberg.catalog import load_catalog
+from pyiceberg.manifest import DataFileContent
 from pyiceberg.table import StaticTable
 
 
@@ -60,6 +62,21 @@ def sql(request):
 
 def metadata(request):
     return json.loads(table(request).metadata.model_dump_json())
+
+
+def dead_in_compacted_files(request):
+    """Counts the rows that a compaction wrote and, in the same commit, deleted."""
+    lake, count = table(request), 0
+    for snapshot in (it for it in lake.snapshots() if it.summary.operation.value == "replace"):
+        manifests = [it for it in snapshot.manifests(lake.io) if it.added_snapshot_id == snapshot.snapshot_id]
+        entries = [entry for manifest in manifests for entry in manifest.fetch_manifest_entry(lake.io)]
+        added = {
+            it.data_file.file_path: it.data_file.content for it in entries if it.snapshot_id == snapshot.snapshot_id
+        }
+        for path in (path for path, content in added.items() if content == DataFileContent.POSITION_DELETES):
+            with lake.io.new_input(path).open() as deletes:
+                count += sum(file in added for file in pyarrow.parquet.read_table(deletes)["file_path"].to_pylist())
+    return count
 
 
 def script(request):

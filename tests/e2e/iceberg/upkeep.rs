@@ -87,3 +87,23 @@ fn rows_that_die_while_their_file_is_compacted_stay_dead() {
     let sums = "SELECT count(*), sum(id), sum(id * v) FROM t";
     table.wait_for(sums, &[&scene.session.rows(sums)[0].join(" ")]);
 }
+
+#[test]
+fn manifests_from_before_and_after_a_column_was_widened_merge() {
+    let mut scene = Scene::new("upsert", "CREATE TABLE t (id INT PRIMARY KEY, part INT, v INT)");
+    let pipeline = scene.pipeline.clone().set("sink", "partition_by", ["part"]).set("sink.upkeep", "compact", false);
+    let (_tailrace, table) = (Tailrace::run(&pipeline), scene.table("t"));
+    // The narrow manifest is the smallest, and so leads the merge.
+    scene.step("INSERT INTO t VALUES (0, 0, -7)");
+    scene.session.run("ALTER TABLE t MODIFY v BIGINT");
+    for id in 1..=8 {
+        scene.step(&format!("INSERT INTO t VALUES ({id}, 0, {id} << 40), (-{id}, 1, {id})"));
+    }
+    let manifests =
+        format!("SELECT count(DISTINCT manifest_path) < 8 FROM iceberg_metadata('{}')", table.folder().display());
+    table.wait_for(&manifests, &["1"]);
+    // The reader skips files by their bounds.
+    for (filter, id) in [("v < 0", "0"), ("v == 1099511627776", "1")] {
+        assert_eq!(Vec::from_iter(table.scan(filter).unwrap().iter().map(|row| row["id"].clone())), [id]);
+    }
+}

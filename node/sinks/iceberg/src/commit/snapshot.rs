@@ -11,7 +11,7 @@ use iceberg::spec::{
 use iceberg::{TableRequirement, TableUpdate};
 use tailrace_change::{Error, Result};
 
-use super::listing::{Listing, LiveFile, read_manifest};
+use super::listing::{Listing, LiveFile, partition_type, read_manifest};
 use super::tiers;
 use crate::catalog::Loaded;
 use crate::error::cannot;
@@ -184,14 +184,17 @@ impl Draft<'_> {
     }
 
     async fn rewrite(&mut self, manifests: Vec<&ManifestFile>, removed: &HashSet<&str>) -> Result<()> {
-        let mut writers: Vec<(_, ManifestWriter)> = Vec::new();
+        let (table, mut writers) = (self.attempt.table, Vec::<(SchemaRef, ManifestWriter)>::new());
         for listed in manifests {
             let (entries, about) = read_manifest(&self.attempt.lake.store, &listed.manifest_path).await?.into_parts();
-            // Entries keep the partition types that they were written with.
+            // Bounds are read by their manifest's schema, and only the current one is wide enough for them all. But entries
+            // keep the partition types that they were written with.
             let kinds = about.partition_spec().partition_type(about.schema()).map_err(cannot(DOING))?;
-            let index = writers.iter().position(|(known, _)| *known == kinds).unwrap_or(writers.len());
+            let fits = kinds == partition_type(table, listed.partition_spec_id)?;
+            let schema = if fits { table.metadata.current_schema() } else { about.schema() };
+            let index = writers.iter().position(|(known, _)| known == schema).unwrap_or(writers.len());
             if index == writers.len() {
-                writers.push((kinds, self.writer(listed.partition_spec_id, about.schema().clone(), listed.content)?));
+                writers.push((schema.clone(), self.writer(listed.partition_spec_id, schema.clone(), listed.content)?));
             }
             for entry in entries.into_iter().filter(|entry| entry.is_alive()).map(Arc::unwrap_or_clone) {
                 let sequence = entry.sequence_number.unwrap_or(listed.sequence_number);

@@ -181,20 +181,34 @@ fn prefix_keys_that_differ_only_after_a_kilobyte_are_all_copied() {
 fn keys_in_collations_that_the_server_sorts_otherwise_than_it_compares_are_all_copied() {
     let letters =
         "'a', 'A\t', 'a b', 'ch', 'ci', 'd', 'ß', 'ss', 'sz', '中', '文', '日', '本', '一', '龍', '?', '', '\t'";
-    let collations = ["big5_chinese_ci", "gbk_chinese_ci", "latin2_czech_cs", "latin1_german2_ci", "utf8mb4_czech_ci"];
-    let tables = collations.iter().flat_map(|collation| ["k(1)", "k"].map(|key| (collation, key))).enumerate();
-    let rows: Vec<_> = letters.split(", ").enumerate().map(|(id, letter)| format!("({id}, {letter})")).collect();
-    let sql = tables.map(|(number, (collation, key))| {
+    let collations = [
+        "big5_chinese_ci",
+        "gbk_chinese_ci",
+        "latin2_czech_cs",
+        "latin1_german2_ci",
+        "latin7_estonian_cs",
+        "utf8mb4_czech_ci",
+    ];
+    // A prefix makes the server sort, and by the key's other columns too.
+    let keys = ["k(1), id", "k, id", "p(1), k DESC, id", "k, p(1), id"];
+    let tables: Vec<_> = collations.iter().flat_map(|collation| keys.map(|key| (collation, key))).collect();
+    let rows: Vec<_> = letters.split(", ").enumerate().map(|(id, letter)| format!("({id}, 'p', {letter})")).collect();
+    let sql = tables.iter().enumerate().map(|(number, (collation, key))| {
         format!(
-            "CREATE TABLE t{number} (id INT, k VARCHAR(9) COLLATE {collation}, PRIMARY KEY ({key}, id));
+            "CREATE TABLE t{number} (id INT, p TEXT, k VARCHAR(9) COLLATE {collation}, PRIMARY KEY ({key}));
              INSERT IGNORE INTO t{number} VALUES {};",
             rows.join(", ")
         )
     });
-    let (_, pipeline) = database(MySql::shared(), &sql.collect::<String>());
-    let records = Stream::new(pipeline.set("source.copy", "chunk_rows", 2)).catch_up();
-    let counts: Vec<_> = (0..10).map(|number| replay(&records, &format!("t{number}")).len()).collect();
-    assert_eq!((counts, records.len()), (vec![rows.len(); 10], rows.len() * 10));
+    let sql: String = sql.collect();
+    for server in [MySql::shared(), MySql::shared_mariadb()] {
+        let records = Stream::new(database(server, &sql).1.set("source.copy", "chunk_rows", 2)).catch_up();
+        for (number, table) in tables.iter().enumerate() {
+            let name = format!("t{number}");
+            let sent = records.iter().filter(|record| is_of(record, &name)).count();
+            assert_eq!((sent, replay(&records, &name).len()), (rows.len(), rows.len()), "{table:?}");
+        }
+    }
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use mysql_async::{Row, Value};
 use tailrace_change::{Batch, Cell, Civil, Column, Error, Kind, Result, Table, TableName};
 
-use super::key::{KeyColumn, Order};
+use super::key::{KeyColumn, Order, sort_text_by_bytes};
 use crate::decode::{Charset, Dictionary, Reader, compact_json, normalize_decimal};
 use crate::server::{Session, is_denied};
 use crate::sql::{quote, quote_table, text_literal};
@@ -95,7 +95,7 @@ impl Definition {
             let part = indexes.get(nth).filter(|part| text(part, "Key_name") == text(&indexes[0], "Key_name"))?;
             text(part, "Sub_part").parse().ok().map(|length| Order::Prefix { length })
         };
-        let key: Vec<_> = (parts.iter())
+        let mut key: Vec<_> = (parts.iter())
             .enumerate()
             .map(|(nth, &(index, descending))| KeyColumn {
                 name: columns[index].name.clone(),
@@ -103,6 +103,7 @@ impl Definition {
                 descending,
             })
             .collect();
+        sort_text_by_bytes(&mut key);
         let signature = parts.iter().zip(&key).map(|(&(index, descending), column)| {
             let (name, _, column_type, .., collation) = &described[index];
             let name = if matches!(column.order, Order::Prefix { .. }) { &column.expression() } else { name };

@@ -8,6 +8,8 @@ use crate::sql::{hex, quote};
 
 /// The most ENUM labels that a condition spells out.
 const MOST_LISTED: usize = 1000;
+/// No index holds more of a column than this.
+const LONGEST_KEY: u32 = 3072;
 
 pub type Key = Vec<KeyPart>;
 
@@ -118,6 +120,14 @@ impl KeyColumn {
             // Uncast, a SET with its 64th member would compare as negative.
             _ => format!("{} {operator} {value}", self.expression()),
         }
+    }
+}
+
+/// With one [`Order::Prefix`] in a key the server sorts by all its columns, so none may go by a collation.
+pub fn sort_text_by_bytes(key: &mut [KeyColumn]) {
+    if key.iter().any(|column| matches!(column.order, Order::Prefix { .. })) {
+        let collated = key.iter_mut().filter(|column| matches!(column.order, Order::Collated { .. }));
+        collated.for_each(|column| column.order = Order::Prefix { length: LONGEST_KEY });
     }
 }
 

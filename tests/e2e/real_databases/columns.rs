@@ -162,6 +162,11 @@ impl Types {
         }
     }
 
+    /// In a key it makes the server sort, and leaves the order to the other columns.
+    pub fn constant_prefix() -> Type {
+        Type { in_key: Some("(1)"), ..of("TINYTEXT", "@", |_| "'p'".into()) }
+    }
+
     fn collation(&self, rng: &mut StdRng) -> String {
         let usual = self.collations.iter().find(|set| set[0].starts_with("utf8mb4")).filter(|_| rng.random_bool(0.2));
         format!("COLLATE {}", usual.or(self.collations.choose(rng)).unwrap().choose(rng).unwrap())

@@ -230,6 +230,20 @@ fn keys_that_the_server_cannot_seek_rightly_are_all_copied() {
 }
 
 #[test]
+fn keys_with_a_prefix_and_a_full_set_are_all_copied() {
+    let members = Vec::from_iter((1..=64).map(|member| format!("'m{member}'"))).join(", ");
+    let sql = format!(
+        "CREATE TABLE t (id INT, p TEXT, k SET({members}), PRIMARY KEY (p(1), k));
+         INSERT INTO t SELECT n, 'p', CONCAT('m', n + 1, IF(n % 2, ',m64', '')) FROM {} m",
+        counting(12)
+    );
+    for server in [MySql::shared(), MySql::shared_mariadb()] {
+        let records = Stream::new(database(server, &sql).1.set("source.copy", "chunk_rows", 2)).catch_up();
+        assert_eq!((records.len(), replay(&records, "t").len()), (12, 12));
+    }
+}
+
+#[test]
 fn a_row_has_the_same_key_copied_and_streamed() {
     let either = [
         ", PRIMARY KEY (c(3), a DESC))",

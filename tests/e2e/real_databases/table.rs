@@ -47,6 +47,9 @@ impl Table {
         let (key_length, others) = (pick(rng, &[0, 1, 1, 1, 1, 2, 2, 3]), rng.random_range(1..10));
         let mut columns: Vec<_> =
             (0..key_length + others).map(|index| Column::new(types, rng, index < key_length)).collect();
+        if key_length > 1 && rng.random_bool(0.3) {
+            columns[0].kind = Types::constant_prefix();
+        }
         let mut part = |column: &Column| {
             format!("`{}`{} {}", column.name, column.kind.in_key.unwrap(), pick(rng, &["", "", "DESC"]))
         };

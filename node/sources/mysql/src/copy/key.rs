@@ -123,18 +123,24 @@ impl KeyColumn {
     }
 }
 
-/// With one [`Order::Prefix`] in a key the server sorts by all its columns, so none may go by a collation.
+/// With one prefix in a key, the server cannot follow the index and sorts by all the key's columns.
+fn needs_sorting(key: &[KeyColumn]) -> bool {
+    key.iter().any(|column| matches!(column.order, Order::Prefix { .. }))
+}
+
+/// Where the server sorts, no column may go by a collation.
 pub fn sort_text_by_bytes(key: &mut [KeyColumn]) {
-    if key.iter().any(|column| matches!(column.order, Order::Prefix { .. })) {
+    if needs_sorting(key) {
         let collated = key.iter_mut().filter(|column| matches!(column.order, Order::Collated { .. }));
         collated.for_each(|column| column.order = Order::Prefix { length: LONGEST_KEY });
     }
 }
 
-/// The index's own order, or its reverse, so that the server need not sort.
+/// The index's own order, or its reverse, so that the server need not sort. If it must, then by just what is compared: it
+/// sorts a SET with its 64th member first.
 pub fn order_by(key: &[KeyColumn], reversed: bool) -> String {
     let terms = key.iter().map(|column| {
-        let term = if matches!(column.order, Order::Prefix { .. }) { column.expression() } else { quote(&column.name) };
+        let term = if needs_sorting(key) { column.expression() } else { quote(&column.name) };
         format!("{term}{}", if column.descending != reversed { " DESC" } else { "" })
     });
     terms.collect::<Vec<_>>().join(", ")

@@ -244,6 +244,22 @@ fn keys_with_a_prefix_and_a_full_set_are_all_copied() {
 }
 
 #[test]
+fn keys_within_the_last_label_of_a_leading_enum_are_each_copied_once() {
+    // The index tells these values apart, and a sort does not.
+    for key in ["e, k, id", "e DESC, k, id", "e, f DESC, k, id"] {
+        let sql = format!(
+            "CREATE TABLE t (id INT, e ENUM('x', 'y'), f ENUM('x', 'y'), k VARCHAR(6) COLLATE geostd8_nopad_bin,
+                 v INT, PRIMARY KEY ({key}));
+             INSERT INTO t SELECT n, 'y', 'y', REPEAT('\\0', n % 3), n FROM {} m",
+            counting(12)
+        );
+        let pipeline = database(MySql::shared_mariadb(), &sql).1.set("source.copy", "chunk_rows", 2);
+        let records = Stream::new(pipeline).catch_up();
+        assert_eq!((records.len(), replay(&records, "t").len()), (12, 12), "{key}");
+    }
+}
+
+#[test]
 fn a_row_has_the_same_key_copied_and_streamed() {
     let either = [
         ", PRIMARY KEY (c(3), a DESC))",

@@ -5,7 +5,7 @@ use mysql_async::{BinaryProtocol, QueryResult, Row};
 use tailrace_change::{Batch, Change, Error, Op, Origin, Result, now_micros};
 
 use super::definition::Definition;
-use super::key::{Key, Order, condition, midpoint, order_by};
+use super::key::{Key, Order, in_order, midpoint, order_by};
 use super::state::KeyRange;
 use crate::history::Place;
 use crate::server::{Flavor, Host, Session};
@@ -114,7 +114,7 @@ pub async fn read(
     place: &Place,
 ) -> Result<Chunk> {
     let key = &definition.key;
-    let clauses = format!("WHERE {} ORDER BY {} LIMIT {}", condition(key, range), order_by(key, false), size.rows);
+    let clauses = format!("{} LIMIT {}", in_order(key, range), size.rows);
     let mut scan = Scan::start(session, definition, &clauses, place).await?;
     let (batch, last) = scan.next(size).await?;
     scan.finish().await?;
@@ -139,7 +139,7 @@ pub async fn split(
     if key[0].order == Order::Integer && (key.len() == 1 || midpoint(range, least).is_some()) {
         return Ok(midpoint(range, least));
     }
-    let clauses = format!("WHERE {} ORDER BY {} LIMIT 1 OFFSET {least}", condition(key, range), order_by(key, false));
+    let clauses = format!("{} LIMIT 1 OFFSET {least}", in_order(key, range));
     Ok(find_key(session, definition, &clauses).await?.filter(|bound| *bound != range.upto))
 }
 

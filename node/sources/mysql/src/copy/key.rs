@@ -10,6 +10,7 @@ use crate::sql::{hex, quote};
 const MOST_LISTED: usize = 1000;
 /// No index holds more of a column than this.
 const LONGEST_KEY: u32 = 3072;
+const NO_ROW: &str = "FALSE";
 
 pub type Key = Vec<KeyPart>;
 
@@ -111,7 +112,7 @@ impl KeyColumn {
             (Order::Enum { labels: labels @ ..=MOST_LISTED }, Ok(index), ">") => {
                 let later: Vec<_> = (index..*labels).map(|before| (before + 1).to_string()).collect();
                 if later.is_empty() {
-                    "FALSE".into()
+                    NO_ROW.into()
                 } else {
                     format!("{} IN ({})", quote(&self.name), later.join(", "))
                 }
@@ -146,7 +147,19 @@ pub fn order_by(key: &[KeyColumn], reversed: bool) -> String {
     terms.collect::<Vec<_>>().join(", ")
 }
 
-pub fn condition(key: &[KeyColumn], range: &KeyRange) -> String {
+/// The clauses that select a range's rows in the key's order.
+pub fn in_order(key: &[KeyColumn], range: &KeyRange) -> String {
+    // A range that lies within a leading ENUM's last label fixes that column. Asked to order by it all the same, the
+    // server would sort instead of following the index.
+    let fixed = key.iter().take(key.len().saturating_sub(1)).enumerate().map_while(|(nth, column)| {
+        let part = (if column.descending { &range.upto } else { &range.after }).get(nth)?;
+        (column.compare(">", part) == NO_ROW).then(|| format!("{} AND ", column.compare("=", part)))
+    });
+    let fixed: Vec<_> = fixed.collect();
+    format!("WHERE {}{} ORDER BY {}", fixed.concat(), condition(key, range), order_by(&key[fixed.len()..], false))
+}
+
+fn condition(key: &[KeyColumn], range: &KeyRange) -> String {
     let upto = beyond(key, &range.upto, true);
     if range.after.is_empty() { upto } else { format!("{} AND {upto}", beyond(key, &range.after, false)) }
 }

@@ -9,13 +9,13 @@ static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
 /// Whether it passed, what it printed, and its report.
 fn chaos(scenario: &str, seed: &str, options: &[&str]) -> (bool, String, String) {
     let _alone = ONE_AT_A_TIME.lock();
-    let folder = tempfile::tempdir().unwrap();
+    // Kept, since only the nodes' logs explain a failure.
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap().keep();
     let mut command = Command::new(env!("CARGO_BIN_EXE_tailrace-chaos"));
-    let output =
-        command.args([scenario, "--seed", seed]).args(options).arg("--out").arg(folder.path()).output().unwrap();
+    let output = command.args([scenario, "--seed", seed]).args(options).arg("--out").arg(&folder).output().unwrap();
     let printed = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
     assert!(matches!(output.status.code(), Some(0 | 1)), "it crashed, with {}: {printed}", output.status);
-    let report = std::fs::read_to_string(folder.path().join(format!("{scenario}-{seed}/report.html")));
+    let report = std::fs::read_to_string(folder.join(format!("{scenario}-{seed}/report.html")));
     (output.status.success(), printed.clone(), report.unwrap_or_else(|error| panic!("no report ({error}): {printed}")))
 }
 

@@ -128,8 +128,10 @@ impl Leadership {
         self.list_link(&link);
 
         let (releases, released) = mpsc::unbounded_channel();
+        let (renewals, newest_renewal) = watch::channel(renewal);
         tokio::select! {
-            end = self.receive(&link, inbound, releases) => end,
+            end = self.receive(&link, inbound, &renewals, releases) => end,
+            end = self.grant_renewals(&link, newest_renewal) => end,
             end = self.record_releases(released) => end,
             end = self.push_changes(&link, told) => end,
         }
@@ -167,18 +169,14 @@ impl Leadership {
 
     async fn receive(
         &self,
-        link: &Arc<Link>,
+        link: &Link,
         mut inbound: Streaming<NodeMessage>,
+        renewals: &watch::Sender<Renewal>,
         releases: mpsc::UnboundedSender<Release>,
     ) -> Result<Infallible, End> {
         loop {
             match inbound.message().await?.ok_or(Status::cancelled("the node hung up"))?.kind {
-                Some(Up::Renewal(renewal)) => {
-                    self.wait_for_other_renewals().await;
-                    link.send(Down::Grant(self.renew(link, renewal).await?)).await?;
-                    // The delayed hello of a stream that the node gave up may have taken this one's place.
-                    self.list_link(link);
-                }
+                Some(Up::Renewal(renewal)) => drop(renewals.send_replace(renewal)),
                 Some(Up::Reports(reports)) => self.record_reports(link, reports),
                 Some(Up::Releases(message)) => {
                     for release in message.releases {
@@ -189,6 +187,18 @@ impl Leadership {
                 Some(Up::Hello(_)) | None => {}
             }
         }
+    }
+
+    /// Only the newest: behind a slow quorum, a queue of renewals would grow until each grant came too late to count.
+    async fn grant_renewals(&self, link: &Arc<Link>, mut newest: watch::Receiver<Renewal>) -> Result<Infallible, End> {
+        while newest.changed().await.is_ok() {
+            self.wait_for_other_renewals().await;
+            let renewal = *newest.borrow_and_update();
+            link.send(Down::Grant(self.renew(link, renewal).await?)).await?;
+            // The delayed hello of a stream that the node gave up may have taken this one's place.
+            self.list_link(link);
+        }
+        Err(Status::cancelled("the node hung up").into())
     }
 
     /// Apart from `receive`, so that renewals do not wait for the log. Those that arrive during a write share the next.

@@ -5,6 +5,7 @@ mod log;
 mod machine;
 mod network;
 mod pre_vote;
+mod runtime;
 mod store;
 mod votes;
 
@@ -13,6 +14,7 @@ use std::{io::Cursor, sync::Arc};
 pub(crate) use machine::{Machine, Replica, decode_state, encode_state};
 use openraft::{Config, EmptyNode, SnapshotPolicy};
 pub(crate) use pre_vote::could_win;
+use runtime::Runtime;
 use serde::{Deserialize, Serialize};
 pub use store::LogWritten;
 pub(crate) use store::{Identity, Store};
@@ -28,11 +30,6 @@ use crate::{
 openraft::declare_raft_types!(
     pub(crate) Types: D = Proposal, R = Outcome, NodeId = NodeId, Node = EmptyNode, AsyncRuntime = Runtime
 );
-
-#[cfg(not(test))]
-type Runtime = openraft::TokioRuntime;
-#[cfg(test)]
-type Runtime = crate::simulation::RaftRuntime;
 
 pub(crate) type Raft = openraft::Raft<Types>;
 pub(crate) type Entry = openraft::Entry<Types>;

@@ -35,8 +35,8 @@ pub(super) struct Client {
     append: Option<Append>,
 }
 
-/// An append under way. openraft gives each only one heartbeat interval, in which a large entry or a slow disk would
-/// never succeed; so the call outlives that timeout, and the retry waits for it instead of starting over.
+/// An append under way. openraft gives each a fixed time, in which a large entry or a slow disk might never
+/// succeed; so the call outlives that timeout, and the retry waits for it instead of starting over.
 struct Append {
     after: (Vote<NodeId>, Option<LogId<NodeId>>),
     last: LogId<NodeId>,

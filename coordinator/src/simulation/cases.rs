@@ -113,6 +113,25 @@ fn a_follower_that_hears_nobody_unseats_no_leader() {
     });
 }
 
+fn a_slow_leader_costs_nobody_a_lease(fault: Fault) {
+    let (mut world, leader, _) = cluster("abca");
+    world.checker.bystanders = (0..4).collect();
+    let slow = world.inflict(fault, &[leader]);
+    world.run_for(40_000);
+    world.heal(slow);
+    world.settle();
+}
+
+#[test]
+fn heartbeats_that_take_longer_than_their_interval_still_renew_leases() {
+    check_seeds(SEEDS, || a_slow_leader_costs_nobody_a_lease(Fault::SlowCalls(300)));
+}
+
+#[test]
+fn round_trips_that_vary_as_on_a_busy_machine_still_renew_leases() {
+    check_seeds(SEEDS, || a_slow_leader_costs_nobody_a_lease(Fault::SlowLinks(300)));
+}
+
 #[test]
 fn nodes_that_do_not_follow_the_log_find_the_next_leader_in_time() {
     check_seeds(SEEDS, || {

@@ -12,7 +12,6 @@ mod host;
 mod network;
 mod operator;
 mod plane;
-mod raft_runtime;
 mod recovery;
 mod runner;
 mod seeds;
@@ -20,4 +19,3 @@ mod transport;
 mod world;
 
 pub(crate) use host::blocking_delay;
-pub(crate) use raft_runtime::RaftRuntime;

@@ -1,4 +1,4 @@
-//! openraft's tokio runtime, but for its random numbers, which it would take from the kernel past [`super::entropy`].
+//! openraft's tokio runtime, with more patience for calls, and with random numbers that the simulation can seed.
 
 use std::time::Duration;
 
@@ -10,10 +10,14 @@ use tokio::{
     time::{Instant, Sleep, Timeout, error::Elapsed},
 };
 
-#[derive(Debug, Default, PartialEq, Eq)]
-pub struct RaftRuntime;
+/// openraft gives a call one heartbeat interval, and has no setting for it. On a busy machine all take longer, so no
+/// quorum would be confirmed and every lease would lapse. A late answer proves as much as a prompt one.
+const SHORTEST_TIMEOUT: Duration = Duration::from_secs(1);
 
-impl AsyncRuntime for RaftRuntime {
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Runtime;
+
+impl AsyncRuntime for Runtime {
     type JoinError = JoinError;
     type JoinHandle<T: OptionalSend + 'static> = JoinHandle<T>;
     type Sleep = Sleep;
@@ -42,7 +46,7 @@ impl AsyncRuntime for RaftRuntime {
     }
 
     fn timeout<R, F: Future<Output = R> + OptionalSend>(duration: Duration, future: F) -> Timeout<F> {
-        Tokio::timeout(duration, future)
+        Tokio::timeout(duration.max(SHORTEST_TIMEOUT), future)
     }
 
     fn timeout_at<R, F: Future<Output = R> + OptionalSend>(deadline: Instant, future: F) -> Timeout<F> {

@@ -62,7 +62,8 @@ impl Loaded {
         let is_ahead = !adds_snapshot && last_updated > tailrace_change::now_micros() / 1000;
         if is_ahead {
             let mut json = serde_json::to_value(&base).map_err(cannot(DOING))?;
-            (json["snapshot-log"], json["metadata-log"]) = (json!([]), json!([]));
+            let undated = base.history().iter().map(|it| json!({"snapshot-id": it.snapshot_id, "timestamp-ms": 0}));
+            (json["snapshot-log"], json["metadata-log"]) = (undated.collect(), json!([]));
             base = serde_json::from_value(json).map_err(cannot(DOING))?;
         }
         let builder = base.into_builder(Some(self.location.clone()));
@@ -71,9 +72,9 @@ impl Loaded {
         let mut json = serde_json::to_value(&built.metadata).map_err(cannot(DOING))?;
         json["last-updated-ms"] = built.metadata.last_updated_ms().max(last_updated).into();
         if is_ahead {
-            let kept =
-                self.metadata.history().iter().filter(|it| built.metadata.snapshot_by_id(it.snapshot_id).is_some());
-            json["snapshot-log"] = json!(kept.collect::<Vec<_>>());
+            // Expiry cuts the log only at its start.
+            let history = self.metadata.history();
+            json["snapshot-log"] = json!(history[history.len().saturating_sub(built.metadata.history().len())..]);
             json["metadata-log"] = json!([self.metadata.metadata_log(), built.metadata.metadata_log()].concat());
         }
         let removes = self.property("write.metadata.delete-after-commit.enabled") == Some("true");
@@ -106,18 +107,39 @@ mod tests {
 
     use super::*;
 
-    #[test]
-    fn a_table_that_a_fast_clock_last_changed_can_still_be_changed() {
+    /// The table has snapshots 1 to 3, which are dated tomorrow.
+    fn after_a_fast_clock(update: TableUpdate) -> Loaded {
         let (schema, spec, properties) = (Schema::builder().build().unwrap(), Default::default(), HashMap::new());
         let first = Successor::first(NewTable { schema, spec, properties }, "file:///t".into()).unwrap();
         let (mut json, tomorrow): (Value, _) =
             (serde_json::from_slice(&first.json).unwrap(), first.metadata.last_updated_ms() + 86_400_000);
+        let snapshot = |id| {
+            let summary = json!({"operation": "append"});
+            json!({"snapshot-id": id, "sequence-number": id, "timestamp-ms": tomorrow, "manifest-list": "list", "summary": summary})
+        };
+        json["snapshots"] = json!([1, 2, 3].map(snapshot));
+        json["snapshot-log"] = json!([1, 2, 3].map(|id| json!({"snapshot-id": id, "timestamp-ms": tomorrow})));
+        json["refs"] = json!({"main": {"snapshot-id": 3, "type": "branch"}});
+        (json["current-snapshot-id"], json["last-sequence-number"]) = (3.into(), 3.into());
         json["last-updated-ms"] = tomorrow.into();
         json["metadata-log"] = json!([{"metadata-file": "v1", "timestamp-ms": tomorrow}]);
         let name = TableName::new("d", "t");
-        let table = Loaded::parse(&name, json, "v2".into(), Value::Null).unwrap();
-        let next = table.successor(vec![TableUpdate::SetProperties { updates: [("a".into(), "b".into())].into() }]);
-        let next = Loaded::from_file(&name, &next.unwrap().json, "v3".into(), Value::Null).unwrap();
-        assert_eq!((next.property("a"), next.metadata.metadata_log().len()), (Some("b"), 2));
+        let next = Loaded::parse(&name, json, "v2".into(), Value::Null).unwrap().successor(vec![update]);
+        Loaded::from_file(&name, &next.unwrap().json, "v3".into(), Value::Null).unwrap()
+    }
+
+    #[test]
+    fn a_table_that_a_fast_clock_last_changed_can_still_be_changed() {
+        let next = after_a_fast_clock(TableUpdate::SetProperties { updates: [("a".into(), "b".into())].into() });
+        assert_eq!(next.property("a"), Some("b"));
+        assert_eq!((next.metadata.metadata_log().len(), next.metadata.history().len()), (2, 3));
+    }
+
+    #[test]
+    fn snapshots_that_a_fast_clock_made_can_be_expired() {
+        let next = after_a_fast_clock(TableUpdate::RemoveSnapshots { snapshot_ids: vec![1] }).metadata;
+        let history: Vec<_> = next.history().iter().map(|it| (it.snapshot_id, it.timestamp_ms)).collect();
+        assert_eq!(history, [2, 3].map(|id| (id, next.last_updated_ms())));
+        assert_eq!(next.snapshots().len(), 2);
     }
 }

@@ -163,7 +163,8 @@ impl History {
         DECIDING.iter().map(|earlier| at - earlier).any(|at| {
             let goals = (0..self.zones.len()).filter(|node| is_goal(*node, at));
             let fewest = goals.map(|goal| held(goal, at).filter(|tenure| tenure.stopping > at).count()).min();
-            fewest.is_some_and(|fewest| held(from, at).count() + yet_to_start(tenures, from, at) >= fewest + 2)
+            let coming = yet_to_start(tenures, from, at) + on_their_way(tenures, from, at);
+            fewest.is_some_and(|fewest| held(from, at).count() + coming >= fewest + 2)
         })
     }
 
@@ -183,6 +184,13 @@ fn yet_to_start(tenures: &Tenures, node: usize, at: f64) -> usize {
         of_task.iter().find(|it| it.epoch == epoch)
     });
     latest.filter(|it| it.node == node && it.time.start > at).count()
+}
+
+/// Tasks that are stopping on other nodes and go to this one next. The leader counts them where they are bound.
+fn on_their_way(tenures: &Tenures, node: usize, at: f64) -> usize {
+    let moves = tenures.values().flat_map(|of_task| of_task.windows(2));
+    let is_stopping = |tenure: &Tenure| (tenure.stopping..tenure.time.end).contains(&at);
+    moves.filter(|pair| pair[0].node != node && pair[1].node == node && is_stopping(&pair[0])).count()
 }
 
 fn field<'a>(line: &'a str, name: &str) -> &'a str {
@@ -242,5 +250,20 @@ mod tests {
         assert_eq!(needless(&[Subject::Node(2)], returned).len(), 1, "it had no reason to set out for that one");
         assert!(needless(&[], ["+s1:1@0 +s2:1@0 -s1:1@10 +s5:1@12", even[1], even[2]]).is_empty(), "s5 starts late");
         assert_eq!(needless(&[], ["+s1:1@0 +s2:1@0 -s1:1@10 +s5:3@12", even[1], even[2]]).len(), 1, "s5 came later");
+    }
+
+    #[test]
+    fn a_task_that_is_slow_to_stop_counts_for_the_node_that_it_is_bound_for() {
+        let needless = |stopping, logs| {
+            let history = History { excuses: vec![(Subject::Node(2), 0.0..20.0)], ..history() };
+            let mut tenures = tenures(&history, logs);
+            tenures.get_mut("p/s5").unwrap()[0].stopping = stopping;
+            history.needless_moves(&tenures).len()
+        };
+        let (giver, slow) = ("+s1:1@0 +s2:1@0 -s1:1@10", "+s4:1@0 +s5:1@0 -s5:1@12");
+        let bound_for_giver = [&*format!("{giver} +s5:3@12"), "+s3:1@0 +s1:2@10", slow];
+        assert_eq!(needless(5.0, bound_for_giver), 0);
+        assert_eq!(needless(11.0, bound_for_giver), 1, "it set out after the move");
+        assert_eq!(needless(5.0, [giver, "+s3:1@0 +s1:2@10 +s5:3@12", slow]), 1, "it is bound for another");
     }
 }

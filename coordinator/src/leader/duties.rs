@@ -44,9 +44,10 @@ impl Leadership {
     }
 
     /// openraft 0.9 lets a leader that hears nobody go on sending heartbeats, which keep the others from replacing it.
-    /// Voters that get no grants call it, so it speaks again as soon as it can hear.
+    /// Voters that get no grants call it, so it speaks again as soon as it can hear. The wait is short, since it and
+    /// the election must both fit into what is left of the others' leases.
     pub(super) async fn fall_silent_when_deaf(self: Arc<Self>) {
-        let (peers, patience) = (&self.parts.peers, self.parts.timing.election * 2);
+        let (peers, patience) = (&self.parts.peers, self.parts.timing.election);
         sleep(patience).await;
         loop {
             let membership = self.parts.raft.metrics().borrow().membership_config.clone();

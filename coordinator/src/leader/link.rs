@@ -176,7 +176,10 @@ impl Leadership {
     ) -> Result<Infallible, End> {
         loop {
             match inbound.message().await?.ok_or(Status::cancelled("the node hung up"))?.kind {
-                Some(Up::Renewal(renewal)) => drop(renewals.send_replace(renewal)),
+                Some(Up::Renewal(renewal)) => {
+                    self.parts.peers.note_heard(link.node);
+                    renewals.send_replace(renewal);
+                }
                 Some(Up::Reports(reports)) => self.record_reports(link, reports),
                 Some(Up::Releases(message)) => {
                     for release in message.releases {

@@ -99,6 +99,22 @@ fn a_leader_that_hears_nobody_is_replaced_before_leases_run_out() {
 }
 
 #[test]
+fn a_leader_that_hears_nobody_is_replaced_in_time_on_a_busy_machine_too() {
+    check_seeds(10, || {
+        let (mut world, leader, follower) = cluster("abc");
+        world.checker.bystanders = (0..3).filter(|index| *index != leader).collect();
+        let _slow = world.inflict(Fault::SlowLinks(150), &[follower]);
+        world.hosts.iter_mut().for_each(|host| host.disk_delay = 100);
+        world.run_for(rand::random_range(1000..1500));
+        let _deaf = world.inflict(Fault::Deaf, &[leader]);
+        world.run_for(1000);
+        let parts = world.hosts[leader].parts().unwrap();
+        assert!(parts.peers.is_silent(parts.raft.metrics().borrow().current_term), "it still sends heartbeats");
+        world.run_for(6000);
+    });
+}
+
+#[test]
 fn a_follower_that_hears_nobody_unseats_no_leader() {
     check_seeds(SEEDS, || {
         let (mut world, leader, follower) = cluster("abc");

@@ -16,7 +16,7 @@ use crate::{
     peers::Peers,
     raft::{self, Identity, Store},
     server::Readiness,
-    worker::{Discovery, Lease, Link, restrain_elections},
+    worker::{Discovery, Lease, Link, stand_for_elections},
 };
 
 pub(crate) struct Setup {
@@ -68,7 +68,7 @@ impl Running {
 
         let failure = Failure::default();
         failure.watch(storage_failure(raft.clone(), data_dir));
-        tokio::spawn(restrain_elections(
+        tokio::spawn(stand_for_elections(
             raft.clone(),
             peers.clone(),
             lease.clone(),

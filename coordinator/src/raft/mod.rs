@@ -50,6 +50,8 @@ pub(crate) async fn start(store: &Store, peers: Arc<Peers>, timing: &Timing) -> 
         heartbeat_interval: election * 3 / 14,
         election_timeout_min: election * 5 / 7,
         election_timeout_max: election,
+        // The worker decides when to stand.
+        enable_elect: false,
         install_snapshot_timeout: 30_000,
         snapshot_max_chunk_size: 1 << 20,
         snapshot_policy: SnapshotPolicy::LogsSinceLast(timing.snapshot_every),

@@ -81,10 +81,7 @@ impl RaftNetwork<Types> for Client {
     }
 
     async fn vote(&mut self, request: VoteRequest<NodeId>, _: RPCOption) -> Reply<VoteResponse<NodeId>> {
-        let own_log = request.last_log_id;
-        let answer = ask_for_vote(self.route.peers.clone(), self.route.target, request).await?;
-        // Told of a longer log, openraft delays its next election, however long after this node has caught up.
-        Ok(VoteResponse { last_log_id: answer.last_log_id.min(own_log), ..answer })
+        ask_for_vote(self.route.peers.clone(), self.route.target, request).await
     }
 
     // Well within an election timeout, so that a restarted voter hears from the leader before it stands.

@@ -17,7 +17,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 pub(crate) use discovery::Discovery;
-pub(crate) use elections::restrain_elections;
+pub(crate) use elections::stand_for_elections;
 pub(crate) use lease::Lease;
 pub(crate) use link::Link;
 use parking_lot::Mutex;

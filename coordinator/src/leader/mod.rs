@@ -48,6 +48,8 @@ use crate::{
 
 const QUORUM_PATIENCE: Duration = Duration::from_secs(2);
 const COMMIT_PATIENCE: Duration = Duration::from_secs(10);
+/// openraft 0.9 writes each proposal to disk by itself, and sends no heartbeat until it has written all that wait.
+const PROPOSALS_AT_ONCE: u32 = 8;
 
 /// The parts of a node that outlast its terms.
 #[derive(Clone)]
@@ -171,7 +173,7 @@ impl Leadership {
             ended: CancellationToken::new(),
             last_round: Default::default(),
             confirmed: Default::default(),
-            proposing: Default::default(),
+            proposing: tokio::sync::RwLock::with_max_readers((), PROPOSALS_AT_ONCE),
             leases: Default::default(),
             links: Default::default(),
             reports_revision: Default::default(),

@@ -115,6 +115,36 @@ fn a_leader_that_hears_nobody_is_replaced_in_time_on_a_busy_machine_too() {
 }
 
 #[test]
+fn an_election_that_is_slow_to_finish_is_not_undone_by_the_next() {
+    check_seeds(20, || {
+        let (mut world, leader, follower) = cluster("abc");
+        world.checker.bystanders = (0..3).filter(|index| *index != leader).collect();
+        let _slow = world.inflict(Fault::SlowLinks(150), &[follower]);
+        world.hosts.iter_mut().for_each(|host| host.disk_delay = 300);
+        world.run_for(rand::random_range(1000..1500));
+        let _lost = world.inflict(Fault::PowerLoss, &[leader]);
+        world.run_for(6000);
+    });
+}
+
+#[test]
+fn a_burst_of_writes_to_a_slow_disk_unseats_no_leader() {
+    check_seeds(SEEDS, || {
+        let (mut world, leader, follower) = cluster("abc");
+        let metrics = |world: &World| world.hosts[leader].parts().unwrap().raft.metrics().borrow().clone();
+        let before = metrics(&world);
+        world.checker.bystanders = (0..3).collect();
+        world.hosts.iter_mut().for_each(|host| host.disk_delay = 60);
+        for _ in 0..150 {
+            Order::Resume("p").give_at(&world.hosts[follower]);
+        }
+        world.run_for(8000);
+        assert_eq!(metrics(&world).current_term, before.current_term);
+        assert!(metrics(&world).last_log_index >= before.last_log_index.map(|index| index + 150));
+    });
+}
+
+#[test]
 fn a_follower_that_hears_nobody_unseats_no_leader() {
     check_seeds(SEEDS, || {
         let (mut world, leader, follower) = cluster("abc");

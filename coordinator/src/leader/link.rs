@@ -67,10 +67,14 @@ impl From<Status> for End {
     }
 }
 
+pub(super) fn hung_up() -> Status {
+    Status::cancelled("the node hung up")
+}
+
 impl Link {
     async fn send(&self, kind: Down) -> Result<(), Status> {
         let sent = self.outbound.send(Ok(LeaderMessage { kind: Some(kind) })).await;
-        sent.map_err(|_| Status::cancelled("the node hung up"))
+        sent.map_err(|_| hung_up())
     }
 }
 
@@ -80,7 +84,7 @@ impl Leadership {
         let Err(end) = tokio::select! {
             end = self.converse(arrival, inbound, outbound.clone()) => end,
             () = self.ended.cancelled() => Err(Status::from(Refusal::Deposed).into()),
-            () = outbound.closed() => Err(Status::cancelled("the node hung up").into()),
+            () = outbound.closed() => Err(hung_up().into()),
         };
         self.links.lock().open.retain(|_, link| !link.outbound.same_channel(&outbound));
         let last = match end {
@@ -138,7 +142,6 @@ impl Leadership {
     }
 
     async fn renew(&self, link: &Link, renewal: Renewal) -> Result<Grant, End> {
-        self.parts.peers.note_heard(link.node);
         let format = self.format_for(&link.version)?;
         if !self.read(|state| self.leases.lock().renew(state, link.node, &link.session, self.now())).await? {
             return Err(End::Dismissed);
@@ -175,7 +178,7 @@ impl Leadership {
         releases: mpsc::UnboundedSender<Release>,
     ) -> Result<Infallible, End> {
         loop {
-            match inbound.message().await?.ok_or(Status::cancelled("the node hung up"))?.kind {
+            match inbound.message().await?.ok_or_else(hung_up)?.kind {
                 Some(Up::Renewal(renewal)) => {
                     self.parts.peers.note_heard(link.node);
                     renewals.send_replace(renewal);
@@ -201,7 +204,7 @@ impl Leadership {
             // The delayed hello of a stream that the node gave up may have taken this one's place.
             self.list_link(link);
         }
-        Err(Status::cancelled("the node hung up").into())
+        Err(hung_up().into())
     }
 
     /// Apart from `receive`, so that renewals do not wait for the log. Those that arrive during a write share the next.
@@ -210,7 +213,7 @@ impl Leadership {
         while released.recv_many(&mut releases, 1024).await > 0 {
             self.propose(Command::Release { releases: std::mem::take(&mut releases) }).await?;
         }
-        Err(Status::cancelled("the node hung up").into())
+        Err(hung_up().into())
     }
 
     fn record_reports(&self, link: &Link, message: Reports) {

@@ -11,7 +11,10 @@ use tailrace_proto::{Hello, NodeMessage, Renewal, node_message::Kind as Up};
 use tonic::{Status, Streaming};
 use tracing::info;
 
-use super::{Leadership, link::End};
+use super::{
+    Leadership,
+    link::{End, hung_up},
+};
 use crate::{NodeId, SessionId, Timing, node_name, state::Command};
 
 #[derive(Default)]
@@ -50,7 +53,7 @@ impl Leadership {
             return Err(End::Dismissed);
         }
         let renewal = loop {
-            if let Some(Up::Renewal(it)) = inbound.message().await?.ok_or(Status::cancelled("the node hung up"))?.kind {
+            if let Some(Up::Renewal(it)) = inbound.message().await?.ok_or_else(hung_up)?.kind {
                 break it;
             }
         };

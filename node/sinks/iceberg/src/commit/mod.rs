@@ -87,10 +87,12 @@ impl Committer {
     }
 
     pub async fn keep_up(&mut self) {
-        let mut jobs = Vec::new();
+        let (mut jobs, plans) = (Vec::new(), &self.station.plans);
         for (name, keeper) in &mut self.keepers {
-            let warn = move |error: Error| {
-                tracing::warn!("upkeep of table {name} will be tried again: {error}. {}", error.fix)
+            // A former committer that wakes finds files gone that its successor expired; that is no fault of the table's.
+            let warn = move |error: Error| match plans.duty().commits {
+                true => tracing::warn!("upkeep of table {name} will be tried again: {error}. {}", error.fix),
+                false => tracing::info!("upkeep of table {name} is left to the next committer: {error}"),
             };
             jobs.push(surviving_panics(keeper.keep_up()).map(move |outcome| outcome.unwrap_or_else(warn)).boxed());
         }

@@ -169,10 +169,38 @@ pub async fn remove_orphans(
 
 #[cfg(test)]
 mod tests {
-    use iceberg::spec::Schema;
+    use iceberg::spec::{DataContentType, DataFileBuilder, DataFileFormat, Schema};
 
     use super::*;
     use crate::catalog::NewTable;
+    use crate::commit::listing::{Listing, LiveFile};
+    use crate::commit::snapshot::{Attempt, Edit};
+
+    /// As a former committer does, when it wakes amid a sweep and its successor has expired what it was reading.
+    #[tokio::test]
+    async fn a_sweep_that_finds_a_manifest_gone_removes_nothing() {
+        let (station, _warehouse) = crate::testing::station("10s");
+        let (lake, names, name) = (&*station.lake, station.names().await.unwrap(), TableName::new("d", "t"));
+        let (schema, spec, properties) = (Schema::builder().build().unwrap(), Default::default(), HashMap::new());
+        lake.catalog.create(&name, NewTable { schema, spec, properties }).await.unwrap();
+        let table = &lake.catalog.load(&name).await.unwrap().unwrap();
+        let rows = names.parquet(table.metadata.uuid(), &table.folder("data"), "");
+        lake.store.write(&rows, "").await.unwrap();
+        let suspects = remove_orphans(lake, &*station.plans, names, &name, None).await.unwrap();
+
+        let mut entry = DataFileBuilder::default();
+        entry.content(DataContentType::Data).file_format(DataFileFormat::Parquet).file_path(rows.clone());
+        let entry = entry.record_count(1).file_size_in_bytes(0).build().unwrap();
+        let edit = Edit { added: vec![(LiveFile::new(table, 0, &entry).unwrap(), entry)], ..Edit::default() };
+        assert!(Attempt { lake, names, table, listing: &Listing::default() }.commit(edit).await.unwrap());
+        let table = lake.catalog.load(&name).await.unwrap().unwrap();
+        let manifests = manifests_of(&lake.store, table.metadata.current_snapshot().unwrap()).await.unwrap();
+        lake.store.remove_all(vec![manifests[0].manifest_path.clone()]).await.unwrap();
+
+        let outcome = remove_orphans(lake, &*station.plans, names, &name, suspects).await;
+        assert_eq!(lake.store.list(&table.folder("data"), |_| true).await.unwrap(), [rows]);
+        assert!(outcome.is_err_and(|error| error.to_string().ends_with(".avro is gone")));
+    }
 
     #[tokio::test]
     async fn in_a_shared_folder_only_this_pipeline_s_orphans_of_this_table_go() {

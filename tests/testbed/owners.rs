@@ -163,8 +163,7 @@ impl History {
         DECIDING.iter().map(|earlier| at - earlier).any(|at| {
             let goals = (0..self.zones.len()).filter(|node| is_goal(*node, at));
             let fewest = goals.map(|goal| held(goal, at).filter(|tenure| tenure.stopping > at).count()).min();
-            let coming = yet_to_start(tenures, from, at) + on_their_way(tenures, from, at);
-            fewest.is_some_and(|fewest| held(from, at).count() + coming >= fewest + 2)
+            fewest.is_some_and(|fewest| held(from, at).count() + coming(tenures, from, at) >= fewest + 2)
         })
     }
 
@@ -175,22 +174,21 @@ impl History {
     }
 }
 
-/// Tasks that the leader counts as the node's though it has not started them. All tasks draw their epochs from one
-/// counter, so an epoch had been given out once any node had taken a task at it or at a later one.
-fn yet_to_start(tenures: &Tenures, node: usize, at: f64) -> usize {
+/// Tasks that the leader counts as the node's though it does not hold them: those that it has yet to start, and those
+/// that are stopping on other nodes and go to it next.
+fn coming(tenures: &Tenures, node: usize, at: f64) -> usize {
+    // All tasks draw their epochs from one counter, so an epoch had been given out once any node had taken a task at it
+    // or at a later one.
     let given = tenures.values().flatten().filter(|it| it.time.start <= at).map(|it| it.epoch).max();
-    let latest = tenures.values().filter_map(|of_task| {
-        let epoch = of_task.iter().rfind(|it| Some(it.epoch) <= given)?.epoch;
-        of_task.iter().find(|it| it.epoch == epoch)
-    });
-    latest.filter(|it| it.node == node && it.time.start > at).count()
-}
-
-/// Tasks that are stopping on other nodes and go to this one next. The leader counts them where they are bound.
-fn on_their_way(tenures: &Tenures, node: usize, at: f64) -> usize {
-    let moves = tenures.values().flat_map(|of_task| of_task.windows(2));
-    let is_stopping = |tenure: &Tenure| (tenure.stopping..tenure.time.end).contains(&at);
-    moves.filter(|pair| pair[0].node != node && pair[1].node == node && is_stopping(&pair[0])).count()
+    let is_yet_to_start = |of_task: &[Tenure]| {
+        let epoch = of_task.iter().rfind(|it| Some(it.epoch) <= given).map(|it| it.epoch);
+        of_task.iter().find(|it| Some(it.epoch) == epoch).is_some_and(|it| it.node == node && it.time.start > at)
+    };
+    let is_on_its_way = |pair: &[Tenure]| {
+        let is_stopping = (pair[0].stopping..pair[0].time.end).contains(&at);
+        is_stopping && pair[0].node != node && pair[1].node == node && pair[1].time.start > at
+    };
+    tenures.values().filter(|of_task| is_yet_to_start(of_task) || of_task.windows(2).any(is_on_its_way)).count()
 }
 
 fn field<'a>(line: &'a str, name: &str) -> &'a str {
@@ -265,5 +263,12 @@ mod tests {
         assert_eq!(needless(5.0, bound_for_giver), 0);
         assert_eq!(needless(11.0, bound_for_giver), 1, "it set out after the move");
         assert_eq!(needless(5.0, [giver, "+s3:1@0 +s1:2@10 +s5:3@12", slow]), 1, "it is bound for another");
+    }
+
+    #[test]
+    fn a_task_whose_owner_froze_while_stopping_it_is_counted_once() {
+        let mut tenures = tenures(&history(), ["+s1:2@12", "+s1:1@0 -s1:1@20", "+s2:3@9"]);
+        tenures.get_mut("p/s1").unwrap()[0].stopping = 5.0;
+        assert_eq!([4.0, 6.0, 10.0, 15.0].map(|at| coming(&tenures, 0, at)), [0, 1, 1, 0]);
     }
 }

@@ -6,8 +6,7 @@ use std::time::Duration;
 pub struct Timing {
     /// How long a node may run its tasks after asking for a renewal. Each node has its own.
     pub lease: Duration,
-    /// The longest election timeout. openraft's followers first wait out a leader lease of the same length, so a
-    /// dead leader is replaced in about twice this.
+    /// How long a voter stays true to a leader that it no longer hears. It stands after nearly twice this.
     pub election: Duration,
     /// How many tasks move at once: for balance in all, and for each node that drains.
     pub move_batch: usize,

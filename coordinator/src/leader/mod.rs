@@ -148,7 +148,7 @@ pub(crate) struct Leadership {
     last_round: AtomicU64,
     confirmed: tokio::sync::Mutex<u64>,
     /// Shared by the proposals under way. Whoever holds it alone keeps the log from growing.
-    proposing: tokio::sync::RwLock<()>,
+    proposing: Arc<tokio::sync::RwLock<()>>,
     leases: Mutex<Leases>,
     links: Mutex<link::Links>,
     /// Rises when the links' reports may have changed.
@@ -173,7 +173,7 @@ impl Leadership {
             ended: CancellationToken::new(),
             last_round: Default::default(),
             confirmed: Default::default(),
-            proposing: tokio::sync::RwLock::with_max_readers((), PROPOSALS_AT_ONCE),
+            proposing: tokio::sync::RwLock::with_max_readers((), PROPOSALS_AT_ONCE).into(),
             leases: Default::default(),
             links: Default::default(),
             reports_revision: Default::default(),
@@ -213,10 +213,16 @@ impl Leadership {
     pub async fn propose(&self, command: Command) -> Result<bool, Status> {
         let unix_seconds = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs());
         let write = async {
-            let _proposing = self.proposing.read().await;
-            self.parts.raft.client_write(Proposal { term: self.term, unix_seconds, command }).await
+            let turn = self.proposing.clone().read_owned().await;
+            let (raft, proposal) = (self.parts.raft.clone(), Proposal { term: self.term, unix_seconds, command });
+            // A caller that gives up cannot take its proposal back, so the turn lasts until Raft has done with it.
+            let written = tokio::spawn(self.ended.clone().run_until_cancelled_owned(async move {
+                let _turn = turn;
+                raft.client_write(proposal).await.ok()
+            }));
+            written.await.ok()??
         };
-        let written = self.within(COMMIT_PATIENCE, write).await?.map_err(|_| Refusal::Deposed)?;
+        let written = self.within(COMMIT_PATIENCE, write).await?.ok_or(Refusal::Deposed)?;
         Ok(written.data?)
     }
 

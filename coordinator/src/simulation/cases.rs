@@ -130,15 +130,17 @@ fn an_election_that_is_slow_to_finish_is_not_undone_by_the_next() {
 #[test]
 fn a_burst_of_writes_to_a_slow_disk_unseats_no_leader() {
     check_seeds(SEEDS, || {
-        let (mut world, leader, follower) = cluster("abc");
-        let metrics = |world: &World| world.hosts[leader].parts().unwrap().raft.metrics().borrow().clone();
+        let (mut world, _, follower) = cluster("abc");
+        let metrics = |world: &World| world.hosts[follower].parts().unwrap().raft.metrics().borrow().clone();
         let before = metrics(&world);
         world.checker.bystanders = (0..3).collect();
         world.hosts.iter_mut().for_each(|host| host.disk_delay = 60);
-        for _ in 0..150 {
+        // So many that some give up while they wait their turn.
+        for _ in 0..600 {
             Order::Resume("p").give_at(&world.hosts[follower]);
+            world.run_for(2);
         }
-        world.run_for(8000);
+        world.run_for(16_000);
         assert_eq!(metrics(&world).current_term, before.current_term);
         assert!(metrics(&world).last_log_index >= before.last_log_index.map(|index| index + 150));
     });

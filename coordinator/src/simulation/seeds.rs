@@ -134,7 +134,7 @@ fn mishap() {
 
 /// Each node restarts in turn, and then the leader is lost. The log grows throughout, so voters' logs often differ.
 fn busy_restart() {
-    let mut world = found(&["abc", "abca"], &[7]);
+    let mut world = found(&["abc", "abca", "aabbc"], &[7]);
     let (count, delay) = (world.hosts.len(), pick(&[5, 20, 60]));
     world.hosts.iter_mut().for_each(|host| host.disk_delay = delay);
     let all_but = |victim| (0..count).filter(|index| *index != victim).collect();

@@ -24,8 +24,8 @@ use crate::{
 };
 
 const TICK: Duration = Duration::from_millis(100);
-/// Longer than the time between renewals, and shorter than an election timeout. Counted in ticks, so that time
-/// spent frozen is not.
+/// Longer than the time between renewals, and shorter than the wait to stand. Counted in ticks, so that time spent
+/// frozen is not.
 const SILENT_TICKS: u32 = 8;
 /// A node that is shutting down would only have to pass the office on again, so it stands as a last resort.
 const SILENT_TICKS_WHEN_LEAVING: u32 = 25;
@@ -79,8 +79,8 @@ impl Lull {
         lull.await.ok()?
     }
 
-    /// How long it must last before the voter stands. After a heartbeat the others refuse their votes for one election
-    /// timeout. After a vote the wait is as long: an election takes several writes to disk in a row, and on a busy
+    /// How long it must last before the voter stands. After a heartbeat the others refuse their votes for `election`.
+    /// After a vote the wait is as long: an election takes several writes to disk in a row, and on a busy
     /// machine a voter that stood sooner would undo it just as it was won.
     fn wait(&self, election: Duration) -> Duration {
         if self.is_unopposed { Duration::ZERO } else { election + rand::random_range(election * 5 / 7..=election) }

@@ -70,22 +70,24 @@ impl History {
         let mut tenures = Tenures::new();
         for (node, log) in logs.iter().enumerate() {
             for line in log.lines() {
-                let is_taking = line.contains(": taking the task ");
-                if !is_taking && !line.contains(": leaving the task ") {
-                    continue;
-                }
+                let Some((lead, _)) = line.split_once(" the task epoch=") else { continue };
+                let verb = lead.rsplit(' ').next().unwrap_or_default();
                 let (at, epoch) = (self.time_of(line), field(line, "epoch").parse().expect("an epoch"));
                 let of_task = tenures.entry(format!("{}/{}", field(line, "pipeline"), field(line, "shard")));
                 let of_task = of_task.or_default();
-                if is_taking {
+                if verb == "taking" {
                     let deaths = self.deaths.iter().filter(|(dead, when)| *dead == node && *when >= at);
                     let end = deaths.map(|(_, when)| *when).fold(f64::INFINITY, f64::min);
                     of_task.push(Tenure { node, epoch, time: at..end, stopping: end });
                 } else {
                     let tenure = of_task.last_mut().filter(|last| (last.node, last.epoch) == (node, epoch));
-                    let tenure = tenure.expect("a node leaves only what it took");
-                    tenure.time.end = at;
-                    tenure.stopping = at - field(line, "stop_ms").parse::<f64>().expect("a duration") / 1000.0;
+                    let tenure = tenure.expect("a node stops only what it took");
+                    tenure.stopping = tenure.stopping.min(at);
+                    match verb {
+                        "stopping" => {}
+                        "leaving" => tenure.time.end = at,
+                        _ => panic!("an unknown change of ownership: {line}"),
+                    }
                 }
             }
         }
@@ -204,14 +206,18 @@ mod tests {
         History { start: SystemTime::UNIX_EPOCH, ..History::start(&["a", "b", "c"]) }
     }
 
-    /// Each node's log is written as in "+s1:1@0 -s1:1@9", for taking and leaving shard s1 at epoch 1.
+    /// Each node's log is written as in "+s1:1@0 ~s1:1@8 -s1:1@9", for taking, stopping and leaving s1 at epoch 1.
     fn tenures(history: &History, logs: [&str; 3]) -> Tenures {
         let line = |word: &str| {
             let [shard, epoch, second] = word[1..].split([':', '@']).collect::<Vec<_>>()[..] else { panic!("{word}") };
-            let verb = if word.starts_with('+') { "taking" } else { "leaving" };
+            let verb = match &word[..1] {
+                "+" => "taking",
+                "~" => "stopping",
+                _ => "leaving",
+            };
             format!(
                 "1999-03-07T00:00:{second:0>2}.000000Z  INFO task{{pipeline=p shard={shard}}}: {verb} the task \
-                 epoch={epoch} stop_ms=0\n"
+                 epoch={epoch}\n"
             )
         };
         history.tenures(&logs.map(|log| log.split_whitespace().map(line).collect()))
@@ -252,23 +258,30 @@ mod tests {
 
     #[test]
     fn a_task_that_is_slow_to_stop_counts_for_the_node_that_it_is_bound_for() {
-        let needless = |stopping, logs| {
+        let needless = |stopping: u8, [giver, taker]: [&str; 2]| {
             let history = History { excuses: vec![(Subject::Node(2), 0.0..20.0)], ..history() };
-            let mut tenures = tenures(&history, logs);
-            tenures.get_mut("p/s5").unwrap()[0].stopping = stopping;
-            history.needless_moves(&tenures).len()
+            let slow = format!("+s4:1@0 +s5:1@0 ~s5:1@{stopping} -s5:1@12");
+            history.needless_moves(&tenures(&history, [giver, taker, &slow])).len()
         };
-        let (giver, slow) = ("+s1:1@0 +s2:1@0 -s1:1@10", "+s4:1@0 +s5:1@0 -s5:1@12");
-        let bound_for_giver = [&*format!("{giver} +s5:3@12"), "+s3:1@0 +s1:2@10", slow];
-        assert_eq!(needless(5.0, bound_for_giver), 0);
-        assert_eq!(needless(11.0, bound_for_giver), 1, "it set out after the move");
-        assert_eq!(needless(5.0, [giver, "+s3:1@0 +s1:2@10 +s5:3@12", slow]), 1, "it is bound for another");
+        let giver = "+s1:1@0 +s2:1@0 -s1:1@10";
+        let bound_for_giver = [&*format!("{giver} +s5:3@12"), "+s3:1@0 +s1:2@10"];
+        assert_eq!(needless(5, bound_for_giver), 0);
+        assert_eq!(needless(11, bound_for_giver), 1, "it set out after the move");
+        assert_eq!(needless(5, [giver, "+s3:1@0 +s1:2@10 +s5:3@12"]), 1, "it is bound for another");
+    }
+
+    #[test]
+    fn a_node_that_dies_while_stopping_a_task_had_room_for_another() {
+        let history = History { deaths: vec![(1, 11.0)], ..history() };
+        let needless =
+            |taker| history.needless_moves(&tenures(&history, ["+s1:1@0 +s2:1@0 -s1:1@10", taker, "+s4:1@0"]));
+        assert!(needless("+s3:1@0 ~s3:1@9 +s1:2@10").is_empty());
+        assert_eq!(needless("+s3:1@0 +s1:2@10").len(), 1);
     }
 
     #[test]
     fn a_task_whose_owner_froze_while_stopping_it_is_counted_once() {
-        let mut tenures = tenures(&history(), ["+s1:2@12", "+s1:1@0 -s1:1@20", "+s2:3@9"]);
-        tenures.get_mut("p/s1").unwrap()[0].stopping = 5.0;
+        let tenures = tenures(&history(), ["+s1:2@12", "+s1:1@0 ~s1:1@5 -s1:1@20", "+s2:3@9"]);
         assert_eq!([4.0, 6.0, 10.0, 15.0].map(|at| coming(&tenures, 0, at)), [0, 1, 1, 0]);
     }
 }

@@ -106,10 +106,11 @@ impl Slot {
             // If it cannot be told, it has ended.
             let _ = supervisor.cast(Control::Stop);
             self.stopping_since = Some(Instant::now());
+            self.task.span().in_scope(|| tracing::info!(epoch = self.task.epoch, "stopping the task"));
         }
     }
 
-    /// Logs the end of this node's ownership, once. The chaos suite reads this line, and the one for its start.
+    /// Logs the end of this node's ownership, once. The chaos suite reads this line, and the two before it.
     pub fn leave(&mut self) {
         if !std::mem::replace(&mut self.has_left, true) {
             let stop_ms = self.stopping_since.map_or(0, |since| since.elapsed().as_millis());

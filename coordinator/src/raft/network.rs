@@ -26,13 +26,15 @@ impl RaftNetworkFactory<Types> for Network {
     type Network = Client;
 
     async fn new_client(&mut self, target: NodeId, _: &EmptyNode) -> Client {
-        Client { route: Route { peers: self.0.clone(), target }, append: None }
+        Client { route: Route { peers: self.0.clone(), target }, append: None, is_behind: false }
     }
 }
 
 pub(super) struct Client {
     route: Route,
     append: Option<Append>,
+    /// The follower has been found to lack an entry of an earlier term.
+    is_behind: bool,
 }
 
 /// An append under way. openraft gives each a fixed time, in which a large entry or a slow disk might never
@@ -57,6 +59,15 @@ impl RaftNetwork<Types> for Client {
         let Some(last) = request.entries.last().map(|entry| entry.log_id) else {
             return route.call(Method::Append, request, Vec::new()).await;
         };
+        // openraft has a new leader send up to half its log again, which may be megabytes, before it can take office.
+        // A follower that holds the last of these entries holds them all.
+        if last.leader_id != request.vote.leader_id && !self.is_behind {
+            let question = AppendEntriesRequest::<Types> { prev_log_id: Some(last), entries: Vec::new(), ..request };
+            match route.clone().call(Method::Append, question, Vec::new()).await? {
+                AppendEntriesResponse::Conflict => self.is_behind = true,
+                answer => return Ok(answer),
+            }
+        }
         let after = (request.vote, request.prev_log_id);
         self.append.take_if(|append| append.after != after || append.last > last);
         let append = self.append.get_or_insert_with(|| {

@@ -7,7 +7,7 @@ use super::{
     world::World,
 };
 use crate::{
-    Timing,
+    TaskKey, Timing,
     raft::Proposal,
     state::{Command, MoveReason},
 };
@@ -143,6 +143,39 @@ fn a_burst_of_writes_to_a_slow_disk_unseats_no_leader() {
         world.run_for(16_000);
         assert_eq!(metrics(&world).current_term, before.current_term);
         assert!(metrics(&world).last_log_index >= before.last_log_index.map(|index| index + 150));
+    });
+}
+
+#[test]
+fn a_new_leader_sends_old_entries_only_to_a_follower_that_lacks_them() {
+    const ENTRIES: usize = 60;
+    const ENTRY_BYTES: usize = 100_000;
+    check_seeds(SEEDS, || {
+        let (mut world, leader, absent) = cluster("abcab");
+        world.crash(absent);
+        let raft = world.hosts[leader].parts().unwrap().raft.clone();
+        let term = raft.metrics().borrow().current_term;
+        for _ in 0..ENTRIES {
+            let (task, position) = (TaskKey::new("gone", "s0"), "x".repeat(ENTRY_BYTES));
+            let command = Command::StoreCheckpoint { task, epoch: 1, position };
+            let (raft, proposal) = (raft.clone(), Proposal { term, unix_seconds: 0, command });
+            world.hosts[leader].runtime().unwrap().spawn(async move { raft.client_write(proposal).await });
+            world.run_for(20);
+        }
+        let entries_sent_since = |world: &World, before| (world.network().bytes() - before) / ENTRY_BYTES;
+
+        world.crash(leader);
+        world.run_until(|world| world.leader().map(drop).ok_or("nobody leads".to_owned()));
+        let before = world.network().bytes();
+        world.run_for(1000);
+        // Those that share a message with the new leader's first entry go again, to each of the three.
+        assert!(entries_sent_since(&world, before) < 20, "{}", entries_sent_since(&world, before));
+
+        let before = world.network().bytes();
+        world.start(absent);
+        world.start(leader);
+        world.settle();
+        assert!(entries_sent_since(&world, before) >= ENTRIES);
     });
 }
 

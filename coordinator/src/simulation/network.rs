@@ -49,6 +49,7 @@ struct Packet {
 struct Wires {
     now: Millis,
     sent: u64,
+    bytes: usize,
     /// By when they are due, and then in the order sent.
     under_way: BTreeMap<(Millis, u64), Packet>,
     stalled: Vec<(u64, Packet)>,
@@ -130,6 +131,11 @@ impl Network {
         (wires.sent, wires.digest.finish())
     }
 
+    /// Of all requests and replies so far.
+    pub fn bytes(&self) -> usize {
+        self.0.lock().bytes
+    }
+
     pub fn pipe<T: Send + 'static>(&self, path: Path) -> (Pipe<T>, mpsc::UnboundedReceiver<Option<T>>) {
         let (inbox, received) = mpsc::unbounded_channel();
         let (last_sent, last_due, is_broken) = (AtomicU64::new(Millis::MAX), AtomicU64::new(0), Arc::default());
@@ -152,6 +158,10 @@ pub struct Pipe<T: Send + 'static> {
 impl<T: Send + 'static> Pipe<T> {
     pub fn send(&self, item: T) {
         self.deliver(Some(item));
+    }
+
+    pub fn count(&self, bytes: usize) {
+        self.network.0.lock().bytes += bytes;
     }
 
     fn deliver(&self, item: Option<T>) {

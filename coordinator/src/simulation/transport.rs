@@ -104,6 +104,7 @@ async fn answer(routes: Routes, head: http::request::Parts, mut requested: Inbox
 async fn send_body(mut body: Body, pipe: &Pipe<Part>) {
     while let Some(frame) = body.frame().await {
         let Ok(frame) = frame else { return };
+        pipe.count(frame.data_ref().map_or(0, Bytes::len));
         pipe.send(Part::Frame(frame));
     }
     pipe.send(Part::End);

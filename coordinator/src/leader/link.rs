@@ -15,6 +15,7 @@ use tailrace_proto::{
 };
 use tokio::{
     sync::{mpsc, watch},
+    task::yield_now,
     time::{sleep, sleep_until, timeout},
 };
 use tonic::{Status, Streaming};
@@ -123,11 +124,17 @@ impl Leadership {
             // After an election every lease is near its end, so all are extended before any node is sent its tasks.
             link.send(Down::Extension(grant.clone())).await?;
             let nodes = self.parts.replica.read().nodes().len() as u32;
-            sleep_until(self.began + (EXTENSION_TIME_PER_NODE * nodes).min(Duration::from_secs(1))).await;
+            let took_office = *self.took_office.get().unwrap_or(&self.began);
+            sleep_until(took_office + (EXTENSION_TIME_PER_NODE * nodes).min(Duration::from_secs(1))).await;
         }
         // The node acts on its assignments once it has the grant, so they go first.
         let mut told = Told::default();
-        self.push_assignments(&link, &mut told).await?;
+        {
+            // The stream's queue has room, so a node that does not read keeps nobody waiting.
+            let _turn = self.briefing.lock().await;
+            self.push_assignments(&link, &mut told).await?;
+            yield_now().await;
+        }
         link.send(Down::Grant(grant)).await?;
         self.list_link(&link);
 

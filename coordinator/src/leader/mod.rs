@@ -113,6 +113,7 @@ impl Office {
         info!(node = node_name(leadership.node), term = leadership.term, "leading the cluster");
         let totals = MoveReason::ALL.map(|reason| (reason, self.parts.replica.read().move_total(reason)));
         leadership.inherited_moves.get_or_init(|| totals.into());
+        leadership.took_office.get_or_init(Instant::now);
         self.current.send_replace(Some(leadership.clone()));
         tokio::join!(
             leadership.expire_leases(),
@@ -143,6 +144,8 @@ pub(crate) struct Leadership {
     node: NodeId,
     term: u64,
     began: Instant,
+    /// When its first entry was committed, and it began to answer nodes.
+    took_office: OnceLock<Instant>,
     ended: CancellationToken,
     /// The numbers of the last round of heartbeats that set out, and of the last that succeeded.
     last_round: AtomicU64,
@@ -154,6 +157,9 @@ pub(crate) struct Leadership {
     /// Rises when the links' reports may have changed.
     reports_revision: AtomicU64,
     openings: Mutex<opening::Openings>,
+    /// Held while a new stream's assignments are gathered. All at once, after an election, they would fill the control
+    /// plane's threads for so long that no heartbeat went out.
+    briefing: tokio::sync::Mutex<()>,
     marking_fenced: tokio::sync::Mutex<()>,
     /// When this node was first seen to be shutting down.
     leaving_since: Mutex<Option<Instant>>,
@@ -170,6 +176,7 @@ impl Leadership {
             parts,
             term,
             began: Instant::now(),
+            took_office: Default::default(),
             ended: CancellationToken::new(),
             last_round: Default::default(),
             confirmed: Default::default(),
@@ -178,6 +185,7 @@ impl Leadership {
             links: Default::default(),
             reports_revision: Default::default(),
             openings: Default::default(),
+            briefing: Default::default(),
             marking_fenced: Default::default(),
             leaving_since: Default::default(),
             inherited_moves: Default::default(),

@@ -1,6 +1,6 @@
 //! Checks the topics of many pipelines through one reader, and notes what each task has delivered.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -20,6 +20,8 @@ struct Seen {
     checkers: HashMap<String, Checker>,
     /// When the last change of each `pipeline/shard` was committed.
     committed: HashMap<String, SystemTime>,
+    /// The tasks that have delivered a copied row.
+    copied: HashSet<String>,
     streamed: u64,
 }
 
@@ -41,6 +43,14 @@ impl Deliveries {
 
     pub fn streamed(&self) -> u64 {
         self.0.lock().streamed
+    }
+
+    /// A task counts as running before it has copied its table.
+    pub fn wait_for_copies(&self, tasks: usize) {
+        wait::eventually_within(PATIENCE, "each task has copied its table", || {
+            let copied = self.0.lock().copied.len();
+            if copied == tasks { Ok(()) } else { Err(format!("{copied} have")) }
+        });
     }
 
     /// Waits until each task has delivered a change that was committed after a moment, and gives the time since then.
@@ -66,10 +76,13 @@ impl Deliveries {
 impl Seen {
     fn note(&mut self, pipeline: &str, record: &Record) {
         self.checkers.get_mut(pipeline).expect("one of the pipelines").observe(record);
-        if record.value["op"].as_str().is_some_and(|op| op != "r") {
-            let source = &record.value["source"];
+        let (Some(op), source) = (record.value["op"].as_str(), &record.value["source"]) else { return };
+        let task = format!("{pipeline}/{}", source["shard"].as_str().expect("a shard"));
+        if op == "r" {
+            self.copied.insert(task);
+        } else {
             let committed = UNIX_EPOCH + Duration::from_millis(source["ts_ms"].as_u64().expect("a commit time"));
-            self.committed.insert(format!("{pipeline}/{}", source["shard"].as_str().expect("a shard")), committed);
+            self.committed.insert(task, committed);
             self.streamed += 1;
         }
     }

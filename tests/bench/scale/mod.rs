@@ -62,7 +62,8 @@ pub fn run(options: &Options) {
     let start = Instant::now();
     pipelines.iter().for_each(|pipeline| drop(run.cluster.apply(pipeline)));
     let tasks = run.settled();
-    println!("{count} tasks run {:.0} s after the first apply", start.elapsed().as_secs_f64());
+    run.deliveries.wait_for_copies(count);
+    println!("{count} tasks have copied their table {:.0} s after the first apply", start.elapsed().as_secs_f64());
     sleep(SETTLING);
     run.cost(WINDOW).print(&format!("{count} idle tasks"), Some((&empty, count)));
 

@@ -97,7 +97,9 @@ impl Slot {
     }
 
     pub fn direct(&self, assignment: &Assignment, pipeline: &RunningPipeline) {
-        self.directions.send_replace(directions(assignment));
+        // This runs for every task whenever any assignment changes, so it must not wake them all.
+        let latest = directions(assignment);
+        self.directions.send_if_modified(|known| std::mem::replace(known, latest) != *known);
         self.task.context.throttles[0].set(pipeline.config.limits.for_shard(&self.task.key.shard));
     }
 

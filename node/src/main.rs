@@ -1,7 +1,7 @@
 //! The `tailrace` binary: the command line, and the wiring of sources and sinks to the cluster.
 
-mod authority;
 mod commands;
+mod coordinator;
 mod display;
 #[cfg(test)]
 mod manual;

@@ -4,8 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::json;
-use tailrace_change::{Budget, Connector, Directions, Outlet, Parcel, TaskContext, Wants};
-use tailrace_formats::{Debezium, Dms, Format};
+use tailrace_connector::Format;
+use tailrace_connector::{
+    BatchSender, MemoryPool, PendingBatch, Requirements, SourceConnector, TaskContext, TaskSettings,
+};
+use tailrace_format_debezium::Debezium;
+use tailrace_format_dms::Dms;
 use tailrace_source_mysql::MysqlConfig;
 use testbed::mysql::{MySql, PASSWORD, USER, numbers};
 use tokio::sync::{Semaphore, watch};
@@ -19,25 +23,25 @@ const VALUES: &str = r#"n, n / 7, n / 3e0, CONCAT('Zoë "', n, '" 🙂'), RANDOM
 fn spent(server: &MySql, format: &dyn Format) -> (u64, u64) {
     let settings = json!({"type": "mysql", "user": USER, "password": PASSWORD, "tables": ["d.*"], "start": "earliest"});
     let source = Arc::new(serde_json::from_value::<MysqlConfig>(settings).unwrap()).source("s1");
-    let directions = watch::Sender::new(Directions { hosts: vec![server.address()], ..Directions::default() });
-    let (outlet, mut parcels) = Outlet::new(Arc::new(TaskContext {
-        directions: directions.subscribe(),
+    let task_settings = watch::Sender::new(TaskSettings { hosts: vec![server.address()], ..TaskSettings::default() });
+    let (sender, mut batches) = BatchSender::new(Arc::new(TaskContext {
+        task_settings: task_settings.subscribe(),
         // So that batches are cut by their size alone.
-        wants: Wants { patience: Some(Duration::from_secs(3600)), ..format.wants() },
+        requirements: Requirements { patience: Some(Duration::from_secs(3600)), ..format.requirements() },
         follows_cascades: true,
-        hints: None,
+        schema_provider: None,
         progress: Arc::default(),
-        memory: Budget::new(64 << 20).share(),
+        memory: MemoryPool::new(64 << 20).share(),
         throttles: Default::default(),
         connecting: Arc::new(Semaphore::new(1)),
         spill_dir: std::env::temp_dir(),
     }));
     let (mut encoder, mut changes) = (format.encoder("s1"), 0);
     let encode = async {
-        while let Some(Parcel { batch, receipt }) = parcels.recv().await {
+        while let Some(PendingBatch { batch, ack }) = batches.recv().await {
             assert!(encoder.encode(&batch).unwrap().records.len() >= batch.changes.len());
             changes += batch.changes.len() as u64;
-            if receipt.catches_up() {
+            if ack.catches_up() {
                 return;
             }
         }
@@ -46,7 +50,7 @@ fn spent(server: &MySql, format: &dyn Format) -> (u64, u64) {
     let counted = allocation_counter::measure(|| {
         runtime.block_on(async {
             tokio::select! {
-                Err(error) = source.capture(None, &outlet) => panic!("{error}"),
+                Err(error) = source.capture(None, &sender) => panic!("{error}"),
                 () = encode => {}
             }
         })

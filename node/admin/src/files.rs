@@ -94,7 +94,7 @@ fn replace_privately(path: &Path, bytes: &[u8]) -> Result<()> {
 const LARGEST_BACKUP_MEBIBYTES: usize = 1024;
 
 pub(crate) fn restore(args: RestoreArgs) -> Result<()> {
-    let backup = tailrace_change::read_bytes(&args.file, LARGEST_BACKUP_MEBIBYTES);
+    let backup = tailrace_settings::read_bytes(&args.file, LARGEST_BACKUP_MEBIBYTES);
     let backup = backup.with_context(|| format!("cannot read {}", args.file.display()))?;
     print(args.json, &recovery::restore(&args.data_dir, &backup)?, |it| render_recovered(it, &args.data_dir))
 }

@@ -27,7 +27,7 @@ pub fn read_pipeline_file(path: &Path) -> Result<String> {
 }
 
 fn read_text(path: &Path, if_too_large: &str) -> Result<String> {
-    tailrace_change::read_text(path, MAX_DEFINITION_BYTES >> 20).map_err(|error| {
+    tailrace_settings::read_text(path, MAX_DEFINITION_BYTES >> 20).map_err(|error| {
         let advice = if error.kind() == ErrorKind::FileTooLarge { if_too_large } else { "" };
         anyhow!("cannot read {}: {error}{advice}", path.display())
     })

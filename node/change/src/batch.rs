@@ -1,151 +1,102 @@
-//! Changes in bulk. Values lie in a few flat buffers, so filling and reading a batch allocates nothing for each row.
+//! A batch keeps its values in a few flat buffers, so filling and reading it allocates nothing for each row.
 
 use std::sync::Arc;
 
-use crate::{Civil, Note, Table};
-
-/// A range of one of a batch's buffers.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Span {
-    start: u32,
-    end: u32,
-}
-
-impl Span {
-    #[inline]
-    fn range(self) -> std::ops::Range<usize> {
-        self.start as usize..self.end as usize
-    }
-
-    /// At most this many of its bytes.
-    #[inline]
-    pub fn first(self, bytes: usize) -> Self {
-        Self { end: self.start + self.range().len().min(bytes) as u32, ..self }
-    }
-}
-
-/// A value as it is stored in a batch.
-#[derive(Debug, Clone, Copy)]
-pub enum Cell {
-    Null,
-    Int(i64),
-    UInt(u64),
-    Float(f32),
-    Double(f64),
-    Decimal(Span),
-    Text(Span),
-    Bytes(Span),
-    Civil(Civil),
-    Micros(i64),
-}
-
-/// A value with nothing lost, the same whether it was copied or streamed.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Value<'a> {
-    Null,
-    Int(i64),
-    UInt(u64),
-    Float(f32),
-    Double(f64),
-    /// Plain digits, with no leading zeros and exactly the column's scale: `-0.50`.
-    Decimal(&'a str),
-    Text(&'a str),
-    Bytes(&'a [u8]),
-    Civil(Civil),
-    Micros(i64),
-}
+use crate::{Cell, ControlEvent, SourceInfo, Span, TableSchema, Value};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Op {
-    /// A row as the copy found it.
+    /// The copy or a repair has found this row.
     Read,
     Insert,
     Update,
     Delete,
-    /// Every row is gone. Has no image.
+    /// Every row is gone. The change has no image.
     Truncate,
 }
 
-/// Where in the source's log a run of changes stands.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Origin {
-    /// When it was committed, or read by the copy.
-    pub micros: i64,
-    pub server_id: u32,
-    pub transaction: Option<Span>,
-    pub file: Span,
-    pub offset: u64,
-    pub thread: Option<u32>,
-    /// Rises with each transaction, alike on all hosts of a shard. A copied row has that of the last one that it shows.
-    pub rank: u64,
-    /// With [`Change::row`] added, wrapping, it is the change's number in its transaction, from 1. A copy has 0.
-    pub first_number: u32,
-    /// For a change that was read from a topic, which `file` then names.
-    pub relay: Option<Relay>,
-}
-
-#[derive(Debug, Clone, Copy)]
-pub struct Relay {
-    pub offset: i64,
-    /// When its record was made.
-    pub micros: i64,
+/// It says how much of the old row an update or a delete brings.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum BeforeImage {
+    Full,
+    /// The image has a cell for each column, and those outside the table's key are [`Cell::Unchanged`].
+    KeyOnly,
+    /// The change has no such image, so an update has kept its key. A delete always has one.
+    Absent,
 }
 
 #[derive(Debug, Clone, Copy)]
 pub struct Change {
     pub op: Op,
-    /// It was sent before, and comes again only to be counted; see [`Wants`](crate::Wants).
+    pub before: BeforeImage,
+    /// The after image holds a [`Cell::Unchanged`]. Its key is always whole.
+    pub is_partial: bool,
+    /// The change was sent before, and comes again only so that its transaction's changes can be counted.
     pub is_repeat: bool,
-    /// Index into [`Batch::tables`].
+    /// This is an index into [`Batch::tables`].
     pub table: u32,
-    /// Index into [`Batch::origins`].
+    /// This is an index into [`Batch::origins`].
     pub origin: u32,
-    /// Its number among the changes of that origin.
+    /// The changes of one origin are numbered from 0.
     pub row: u32,
-    /// Its images follow each other from here: before, then after.
+    /// The images follow each other from this index into [`Batch::cells`]: before, then after.
     pub first_cell: u32,
+}
+
+impl Change {
+    /// Makes the first change of its origin, with whole images.
+    #[inline]
+    pub fn new(op: Op, table: u32, origin: u32, first_cell: u32) -> Self {
+        let before = match op {
+            Op::Update | Op::Delete => BeforeImage::Full,
+            Op::Read | Op::Insert | Op::Truncate => BeforeImage::Absent,
+        };
+        Self { op, before, is_partial: false, is_repeat: false, table, origin, row: 0, first_cell }
+    }
 }
 
 #[derive(Debug, Default)]
 pub struct Batch {
-    pub tables: Vec<Arc<Table>>,
-    pub origins: Vec<Origin>,
+    pub tables: Vec<Arc<TableSchema>>,
+    pub origins: Vec<SourceInfo>,
     pub changes: Vec<Change>,
-    /// In order, each with the index of the change before which it stands.
-    pub notes: Vec<(usize, Note)>,
+    /// They are in order, and each comes with the index of the change before which it stands.
+    pub events: Vec<(usize, ControlEvent)>,
     pub cells: Vec<Cell>,
-    /// See [`Numbering`](crate::Numbering). It is 0 for a task that has never left its log.
+    /// The task last left its log at this time, so transaction ids may repeat earlier ones. It is 0 if it never has.
     pub jumped_at: i64,
+    source_values: Vec<Cell>,
     text: String,
     bytes: Vec<u8>,
-    /// The bytes of the values that share an earlier one's span. They count, since they are written out again.
+    /// Values that share an earlier one's span have this many bytes. They count, since they are written out again.
     shared: usize,
 }
 
-/// A point in a batch's filling, to which it can be cut back.
+/// It records how full a batch was at one point.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Mark {
+pub struct BatchMark {
     pub changes: usize,
-    pub notes: usize,
+    pub events: usize,
     pub size: usize,
 }
 
 impl Batch {
-    pub fn of_note(note: Note) -> Self {
-        Self { notes: vec![(0, note)], ..Self::default() }
+    pub fn of_event(event: impl Into<ControlEvent>) -> Self {
+        Self { events: vec![(0, event.into())], ..Self::default() }
     }
 
-    /// An empty batch with room for as much as this one holds.
+    /// Returns an empty batch with room for as much as this one holds.
     pub fn empty_like(&self) -> Self {
         const MOST: usize = 1 << 19;
         let room = |used: usize| (used + used / 8).min(MOST);
         Self {
             tables: Vec::new(),
-            notes: Vec::new(),
+            events: Vec::new(),
             jumped_at: 0,
             origins: Vec::with_capacity(room(self.origins.len())),
             changes: Vec::with_capacity(room(self.changes.len())),
             cells: Vec::with_capacity(room(self.cells.len())),
+            source_values: Vec::with_capacity(room(self.source_values.len())),
             text: String::with_capacity(room(self.text.len())),
             bytes: Vec::with_capacity(room(self.bytes.len())),
             shared: 0,
@@ -157,29 +108,32 @@ impl Batch {
         size_of_val(&*self.origins)
             + size_of_val(&*self.changes)
             + size_of_val(&*self.cells)
+            + size_of_val(&*self.source_values)
             + self.text.len()
             + self.bytes.len()
             + self.shared
     }
 
     pub fn is_empty(&self) -> bool {
-        self.changes.is_empty() && self.notes.is_empty()
+        self.changes.is_empty() && self.events.is_empty()
     }
 
-    pub fn add_note(&mut self, note: Note) {
-        self.notes.push((self.changes.len(), note));
+    pub fn add_event(&mut self, event: impl Into<ControlEvent>) {
+        self.events.push((self.changes.len(), event.into()));
     }
 
     #[inline]
-    pub fn mark(&self) -> Mark {
-        Mark { changes: self.changes.len(), notes: self.notes.len(), size: self.size() }
+    pub fn mark(&self) -> BatchMark {
+        BatchMark { changes: self.changes.len(), events: self.events.len(), size: self.size() }
     }
 
-    /// Removes changes, and keeps each note at its place among the others.
+    /// Removes changes, and keeps each event at its place among the others.
     pub fn retain_changes(&mut self, mut keep: impl FnMut(&Change) -> bool) {
-        let (mut notes, mut index, mut kept) = (self.notes.iter_mut().peekable(), 0, 0);
+        let mut events = self.events.iter_mut().peekable();
+        let mut index = 0;
+        let mut kept = 0;
         self.changes.retain(|change| {
-            while let Some((at, _)) = notes.next_if(|(at, _)| *at <= index) {
+            while let Some((at, _)) = events.next_if(|(at, _)| *at <= index) {
                 *at = kept;
             }
             let is_kept = keep(change);
@@ -187,19 +141,56 @@ impl Batch {
             kept += usize::from(is_kept);
             is_kept
         });
-        notes.for_each(|(at, _)| *at = kept);
+        events.for_each(|(at, _)| *at = kept);
     }
 
-    pub fn add_table(&mut self, table: &Arc<Table>) -> u32 {
-        let known = self.tables.iter().rposition(|known| Arc::ptr_eq(known, table));
-        known.unwrap_or_else(|| {
-            self.tables.push(table.clone());
-            self.tables.len() - 1
-        }) as u32
+    pub fn add_table(&mut self, table: &Arc<TableSchema>) -> u32 {
+        if let Some(known) = self.tables.iter().rposition(|known| Arc::ptr_eq(known, table)) {
+            return known as u32;
+        }
+        self.tables.push(table.clone());
+        self.tables.len() as u32 - 1
+    }
+
+    /// Stores the values of a source's [declared fields](crate::SourceField), for [`SourceInfo::values`]. They are in
+    /// the order of the fields that take one, and those at the end may be missing.
+    #[inline]
+    pub fn add_source_values(&mut self, values: &[Cell]) -> Span {
+        let start = self.source_values.len();
+        self.source_values.extend_from_slice(values);
+        Span::new(start, self.source_values.len())
+    }
+
+    /// A value that the source did not give is NULL.
+    #[inline]
+    pub fn source_value(&self, origin: &SourceInfo, index: usize) -> Value<'_> {
+        match self.source_values[origin.values.range()].get(index) {
+            Some(cell) => self.value(*cell),
+            None => Value::Null,
+        }
+    }
+
+    /// Appends a cell that holds this value.
+    pub fn add_value(&mut self, value: Value) {
+        let cell = match value {
+            Value::Null => Cell::Null,
+            Value::Unchanged => Cell::Unchanged,
+            Value::Int(int) => Cell::Int(int),
+            Value::UInt(int) => Cell::UInt(int),
+            Value::Float(float) => Cell::Float(float),
+            Value::Double(float) => Cell::Double(float),
+            Value::Decimal(digits) => Cell::Decimal(self.add_text(digits)),
+            Value::Text(text) => Cell::Text(self.add_text(text)),
+            Value::Bytes(bytes) => Cell::Bytes(self.add_bytes(bytes, 0)),
+            Value::LocalDateTime(date_time) => Cell::LocalDateTime(date_time),
+            Value::Micros(micros) => Cell::Micros(micros),
+            Value::ZeroTimestamp => Cell::ZeroTimestamp,
+        };
+        self.cells.push(cell);
     }
 
     #[inline]
-    pub fn add_origin(&mut self, origin: Origin) -> u32 {
+    pub fn add_origin(&mut self, origin: SourceInfo) -> u32 {
         self.origins.push(origin);
         self.origins.len() as u32 - 1
     }
@@ -212,9 +203,9 @@ impl Batch {
     /// Stores what `write` appends.
     #[inline]
     pub fn write_text<T>(&mut self, write: impl FnOnce(&mut String) -> T) -> (Span, T) {
-        let start = self.text.len() as u32;
+        let start = self.text.len();
         let outcome = write(&mut self.text);
-        (Span { start, end: self.text.len() as u32 }, outcome)
+        (Span::new(start, self.text.len()), outcome)
     }
 
     /// Stores `bytes`, padded with zeros to at least `width`.
@@ -223,10 +214,10 @@ impl Batch {
         let start = self.bytes.len();
         self.bytes.extend_from_slice(bytes);
         self.bytes.resize(start + bytes.len().max(width), 0);
-        Span { start: start as u32, end: self.bytes.len() as u32 }
+        Span::new(start, self.bytes.len())
     }
 
-    /// The cell at this index, to be stored once more without its text or bytes.
+    /// Returns the cell at this index, to be stored once more without its text or bytes.
     #[inline]
     pub fn share(&mut self, index: usize) -> Cell {
         let cell = self.cells[index];
@@ -240,23 +231,17 @@ impl Batch {
     pub fn add_row(&mut self, row: Row) -> u32 {
         let first = self.cells.len() as u32;
         for cell in row.cells {
-            let copy = match *cell {
-                Cell::Decimal(span) => Cell::Decimal(self.add_text(row.batch.text(span))),
-                Cell::Text(span) => Cell::Text(self.add_text(row.batch.text(span))),
-                Cell::Bytes(span) => Cell::Bytes(self.add_bytes(&row.batch.bytes[span.range()], 0)),
-                plain => plain,
-            };
-            self.cells.push(copy);
+            self.add_value(row.batch.value(*cell));
         }
         first
     }
 
     /// Copies changes of one table with only the columns that `table` has. It is `None` if they lack one.
-    pub fn narrowed_to(&self, table: &Arc<Table>, changes: &[Change]) -> Option<Self> {
+    pub fn narrowed_to(&self, table: &Arc<TableSchema>, changes: &[Change]) -> Option<Self> {
         let wide = self.table(changes.first()?);
         let find = |column: &crate::Column| wide.columns.iter().position(|known| known.name == column.name);
         let columns: Vec<usize> = table.columns.iter().map(find).collect::<Option<_>>()?;
-        let mut narrow = Self { tables: vec![table.clone()], origins: vec![Origin::default()], ..Self::default() };
+        let mut narrow = Self { tables: vec![table.clone()], origins: vec![SourceInfo::default()], ..Self::default() };
         for change in changes {
             let first_cell = narrow.cells.len() as u32;
             for row in [self.before(change), self.after(change)].into_iter().flatten() {
@@ -274,12 +259,19 @@ impl Batch {
     }
 
     #[inline]
-    pub fn table(&self, change: &Change) -> &Arc<Table> {
+    pub fn table(&self, change: &Change) -> &Arc<TableSchema> {
         &self.tables[change.table as usize]
     }
 
     #[inline]
     pub fn before(&self, change: &Change) -> Option<Row<'_>> {
+        (change.before != BeforeImage::Absent).then(|| self.image(change, 0))
+    }
+
+    /// Returns an image that holds the key which the row had before an update or a delete.
+    #[inline]
+    pub fn old_key(&self, change: &Change) -> Option<Row<'_>> {
+        // An update without a before image has kept its key, and its after image comes first.
         matches!(change.op, Op::Update | Op::Delete).then(|| self.image(change, 0))
     }
 
@@ -287,7 +279,7 @@ impl Batch {
     pub fn after(&self, change: &Change) -> Option<Row<'_>> {
         match change.op {
             Op::Read | Op::Insert => Some(self.image(change, 0)),
-            Op::Update => Some(self.image(change, 1)),
+            Op::Update => Some(self.image(change, usize::from(change.before != BeforeImage::Absent))),
             Op::Delete | Op::Truncate => None,
         }
     }
@@ -295,7 +287,26 @@ impl Batch {
     #[inline]
     fn image(&self, change: &Change, nth: usize) -> Row<'_> {
         let width = self.table(change).columns.len();
-        Row { batch: self, cells: &self.cells[change.first_cell as usize + nth * width..][..width] }
+        let start = change.first_cell as usize + nth * width;
+        Row { batch: self, cells: &self.cells[start..start + width] }
+    }
+
+    #[inline(always)]
+    fn value(&self, cell: Cell) -> Value<'_> {
+        match cell {
+            Cell::Null => Value::Null,
+            Cell::Unchanged => Value::Unchanged,
+            Cell::Int(int) => Value::Int(int),
+            Cell::UInt(int) => Value::UInt(int),
+            Cell::Float(float) => Value::Float(float),
+            Cell::Double(float) => Value::Double(float),
+            Cell::Decimal(span) => Value::Decimal(self.text(span)),
+            Cell::Text(span) => Value::Text(self.text(span)),
+            Cell::Bytes(span) => Value::Bytes(&self.bytes[span.range()]),
+            Cell::LocalDateTime(date_time) => Value::LocalDateTime(date_time),
+            Cell::Micros(micros) => Value::Micros(micros),
+            Cell::ZeroTimestamp => Value::ZeroTimestamp,
+        }
     }
 }
 
@@ -306,16 +317,16 @@ pub struct Row<'a> {
 }
 
 impl<'a> Row<'a> {
-    /// Whether a value is known at a glance to be that of another image of the same change, bit for bit.
+    /// Says whether a value is known at a glance to be that of another image of the same change, bit for bit.
     #[inline]
     pub fn repeats(&self, other: &Self, column: usize) -> bool {
         match (&self.cells[column], &other.cells[column]) {
-            (Cell::Null, Cell::Null) => true,
+            (Cell::Null, Cell::Null) | (Cell::ZeroTimestamp, Cell::ZeroTimestamp) => true,
             (Cell::Int(ours), Cell::Int(theirs)) | (Cell::Micros(ours), Cell::Micros(theirs)) => ours == theirs,
             (Cell::UInt(ours), Cell::UInt(theirs)) => ours == theirs,
             (Cell::Float(ours), Cell::Float(theirs)) => ours.to_bits() == theirs.to_bits(),
             (Cell::Double(ours), Cell::Double(theirs)) => ours.to_bits() == theirs.to_bits(),
-            (Cell::Civil(ours), Cell::Civil(theirs)) => ours == theirs,
+            (Cell::LocalDateTime(ours), Cell::LocalDateTime(theirs)) => ours == theirs,
             (Cell::Decimal(ours), Cell::Decimal(theirs))
             | (Cell::Text(ours), Cell::Text(theirs))
             | (Cell::Bytes(ours), Cell::Bytes(theirs)) => ours == theirs,
@@ -325,17 +336,38 @@ impl<'a> Row<'a> {
 
     #[inline(always)]
     pub fn get(&self, column: usize) -> Value<'a> {
-        match self.cells[column] {
-            Cell::Null => Value::Null,
-            Cell::Int(int) => Value::Int(int),
-            Cell::UInt(int) => Value::UInt(int),
-            Cell::Float(float) => Value::Float(float),
-            Cell::Double(float) => Value::Double(float),
-            Cell::Decimal(span) => Value::Decimal(self.batch.text(span)),
-            Cell::Text(span) => Value::Text(self.batch.text(span)),
-            Cell::Bytes(span) => Value::Bytes(&self.batch.bytes[span.range()]),
-            Cell::Civil(civil) => Value::Civil(civil),
-            Cell::Micros(micros) => Value::Micros(micros),
-        }
+        self.batch.value(self.cells[column])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Column, DataType, TableName};
+
+    fn update(before: BeforeImage, values: &[Value]) -> (Batch, Change) {
+        let column = |name: &str| Column { name: name.into(), kind: DataType::Text, nullable: true };
+        let schema = TableSchema::new(TableName::new("shop", "notes"), vec![column("id"), column("body")], vec![0]);
+        let mut batch = Batch::default();
+        let table = batch.add_table(&schema);
+        values.iter().for_each(|value| batch.add_value(*value));
+        (batch, Change { before, ..Change::new(Op::Update, table, 0, 0) })
+    }
+
+    #[test]
+    fn an_update_without_a_before_image_has_its_old_key_in_the_after_image() {
+        let (batch, change) = update(BeforeImage::Absent, &[Value::Text("a"), Value::Unchanged]);
+        assert!(batch.before(&change).is_none());
+        assert_eq!(batch.old_key(&change).unwrap().get(0), Value::Text("a"));
+        assert_eq!(batch.after(&change).unwrap().get(1), Value::Unchanged);
+    }
+
+    #[test]
+    fn a_before_image_of_only_the_key_shows_a_change_of_key() {
+        let values = [Value::Text("a"), Value::Unchanged, Value::Text("b"), Value::Null];
+        let (batch, change) = update(BeforeImage::KeyOnly, &values);
+        assert_eq!(batch.old_key(&change).unwrap().get(0), Value::Text("a"));
+        assert_eq!(batch.after(&change).unwrap().get(0), Value::Text("b"));
+        assert_eq!(batch.after(&change).unwrap().get(1), Value::Null);
     }
 }

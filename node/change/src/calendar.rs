@@ -8,7 +8,7 @@ const DAYS_IN_400_YEARS: i64 = 146_097;
 /// A date and time with no zone, as the source stored it. Unlike a date library's, it may be no real date
 /// (`0000-00-00`, `2019-07-00`).
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub struct Civil {
+pub struct LocalDateTime {
     pub year: u16,
     pub month: u8,
     pub day: u8,
@@ -18,7 +18,7 @@ pub struct Civil {
     pub micros: u32,
 }
 
-impl Civil {
+impl LocalDateTime {
     /// Days since 1970, if this is a real date.
     pub fn epoch_days(&self) -> Option<i64> {
         let (year, month, day) = (i64::from(self.year), i64::from(self.month), i64::from(self.day));
@@ -64,7 +64,7 @@ impl Civil {
 }
 
 /// `YYYY-MM-DD hh:mm:ss.ffffff`
-impl std::fmt::Display for Civil {
+impl std::fmt::Display for LocalDateTime {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let Self { year, month, day, hour, minute, second, micros } = self;
         write!(f, "{year:04}-{month:02}-{day:02} {hour:02}:{minute:02}:{second:02}.{micros:06}")
@@ -86,8 +86,8 @@ pub fn rfc3339(micros: i64) -> String {
 mod tests {
     use super::*;
 
-    fn date(year: u16, month: u8, day: u8) -> Civil {
-        Civil { year, month, day, ..Civil::default() }
+    fn date(year: u16, month: u8, day: u8) -> LocalDateTime {
+        LocalDateTime { year, month, day, ..LocalDateTime::default() }
     }
 
     #[test]
@@ -109,7 +109,7 @@ mod tests {
     fn instants_survive_a_round_trip() {
         for day in (-719_528..2_932_896).step_by(97) {
             let micros = day * MICROS_A_DAY + 45_296_000_007;
-            assert_eq!(Civil::from_epoch_micros(micros).epoch_micros(), Some(micros));
+            assert_eq!(LocalDateTime::from_epoch_micros(micros).epoch_micros(), Some(micros));
         }
     }
 }

@@ -72,12 +72,12 @@ impl State {
 
 /// Why a table stays diverged, and what the operator can do.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Obstacle {
+pub struct Divergence {
     pub cause: String,
     pub fix: String,
 }
 
-impl From<Error> for Obstacle {
+impl From<Error> for Divergence {
     fn from(error: Error) -> Self {
         Self { cause: error.cause, fix: error.fix }
     }
@@ -97,7 +97,7 @@ pub struct TableState {
     pub columns: BTreeSet<String>,
     /// A diverged table has none if only `repair = "manual"` holds it back.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub obstacle: Option<Obstacle>,
+    pub obstacle: Option<Divergence>,
     /// The table's changes are left out.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_parked: bool,
@@ -247,7 +247,7 @@ impl TableStates {
     /// The sink lacks something of the table, and its later changes are still delivered. The fix must name the command
     /// that mends it.
     pub fn diverge(&mut self, table: &TableName, why: Error) {
-        let obstacle = Some(Obstacle::from(why));
+        let obstacle = Some(Divergence::from(why));
         if self.get(table).is_none_or(|known| !known.is_parked && (known.obstacle != obstacle || known.is_retried)) {
             let state = self.enter(table, State::Diverged);
             state.causes.insert(Cause::Gap);

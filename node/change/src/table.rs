@@ -9,6 +9,7 @@ use crate::Error;
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct TableName {
+    /// This is whatever holds tables in the source: a database, a schema or a namespace.
     pub database: String,
     pub table: String,
 }
@@ -16,6 +17,20 @@ pub struct TableName {
 impl TableName {
     pub fn new(database: impl Into<String>, table: impl Into<String>) -> Self {
         Self { database: database.into(), table: table.into() }
+    }
+
+    /// Returns the name that stands for all tables of a database, as when it is dropped and they are not known.
+    pub fn whole_database(database: impl Into<String>) -> Self {
+        Self::new(database, "")
+    }
+
+    pub fn is_whole_database(&self) -> bool {
+        self.table.is_empty()
+    }
+
+    /// Says whether this is the other name, or stands for all of its database.
+    pub fn covers(&self, other: &Self) -> bool {
+        self.database == other.database && (self.is_whole_database() || self.table == other.table)
     }
 }
 
@@ -27,7 +42,7 @@ impl fmt::Display for TableName {
 
 /// A column's type. Each names the [`Value`](crate::Value) that its cells hold.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Kind {
+pub enum DataType {
     /// `Int`, or `UInt` if unsigned.
     Int {
         bytes: u8,
@@ -45,9 +60,9 @@ pub enum Kind {
     },
     /// `Int`.
     Year,
-    /// `Civil`.
+    /// `LocalDateTime`.
     Date,
-    /// `Civil`.
+    /// `LocalDateTime`.
     DateTime {
         precision: u8,
     },
@@ -55,7 +70,7 @@ pub enum Kind {
     Time {
         precision: u8,
     },
-    /// `Micros` since 1970 in UTC; 0 is the zero date.
+    /// Its cells are `Micros` since 1970 in UTC, or `ZeroTimestamp`.
     Timestamp {
         precision: u8,
     },
@@ -79,7 +94,7 @@ pub enum Kind {
     Vector,
 }
 
-impl Kind {
+impl DataType {
     pub fn is_text(&self) -> bool {
         matches!(self, Self::Text | Self::Enum { .. } | Self::Set { .. } | Self::Json)
     }
@@ -88,7 +103,7 @@ impl Kind {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Column {
     pub name: String,
-    pub kind: Kind,
+    pub kind: DataType,
     pub nullable: bool,
 }
 
@@ -134,7 +149,7 @@ pub struct TableColumns {
 
 /// One version of a table's definition.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Table {
+pub struct TableSchema {
     /// Unique in this process, so that plans compiled for the version can be found by it.
     pub version: u64,
     pub name: TableName,
@@ -153,10 +168,10 @@ pub struct Table {
     pub untyped: Vec<String>,
     pub aliases: Aliases,
     /// Those of the columns whose values a rule has replaced.
-    pub disguised: Vec<usize>,
+    pub masked: Vec<usize>,
 }
 
-impl Table {
+impl TableSchema {
     pub fn new(name: TableName, columns: Vec<Column>, key: Vec<usize>) -> Arc<Self> {
         Arc::new(Self::unshared(name, columns, key))
     }
@@ -164,8 +179,8 @@ impl Table {
     pub fn unshared(name: TableName, columns: Vec<Column>, key: Vec<usize>) -> Self {
         static NEXT_VERSION: AtomicU64 = AtomicU64::new(0);
         let version = NEXT_VERSION.fetch_add(1, Ordering::Relaxed);
-        let (large, shard, is_scattered, refusal, untyped, aliases, disguised) = Default::default();
-        Self { version, name, columns, key, large, shard, is_scattered, refusal, untyped, aliases, disguised }
+        let (large, shard, is_scattered, refusal, untyped, aliases, masked) = Default::default();
+        Self { version, name, columns, key, large, shard, is_scattered, refusal, untyped, aliases, masked }
     }
 
     /// An equal table, for which plans are compiled anew.
@@ -177,7 +192,7 @@ impl Table {
             refusal: self.refusal.clone(),
             untyped: self.untyped.clone(),
             aliases: self.aliases.clone(),
-            disguised: self.disguised.clone(),
+            masked: self.masked.clone(),
             ..Self::unshared(self.name.clone(), self.columns.clone(), self.key.clone())
         }
     }
@@ -187,7 +202,9 @@ impl Table {
         self.columns.iter().map(|column| &column.name).eq(other.columns.iter().map(|column| &column.name))
     }
 
+    /// Users may type a name in any case, but the exact one wins where a source tells cases apart.
     pub fn column_named(&self, name: &str) -> Option<usize> {
-        self.columns.iter().position(|column| column.name.eq_ignore_ascii_case(name))
+        let exact = self.columns.iter().position(|column| column.name == name);
+        exact.or_else(|| self.columns.iter().position(|column| column.name.eq_ignore_ascii_case(name)))
     }
 }

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use tailrace_change::Secret;
+use tailrace_settings::Secret;
 
 use crate::ColumnPattern;
 

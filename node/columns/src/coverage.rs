@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use tailrace_change::{Error, TableColumns, TableName};
+use tailrace_change::{Error, ErrorKind, TableColumns, TableName};
 
 use crate::memory::{Known, Memory};
 use crate::rules::table_names;
@@ -75,7 +75,8 @@ pub(crate) fn matches(rule: &Rule, table: &TableName, known: &Known, columns: &[
 
 pub(crate) fn unmatched(setting: &str, pattern: &str, table: Option<&TableName>) -> Error {
     let place = table.map_or("any captured table".into(), |table| format!("table {table}"));
-    Error::lasting(
+    Error::new(
+        ErrorKind::Config,
         format!("{setting} names {pattern}, which matches no column of {place}"),
         format!(
             "Correct the pattern. If the column is yet to come, is on other shards only, or has gone and may still be in \

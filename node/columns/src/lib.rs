@@ -22,7 +22,7 @@ pub use config::{HashRule, LengthRule, RulesConfig};
 pub use coverage::Coverage;
 pub use hash::Hasher;
 pub use pattern::{ColumnPattern, Matcher, TablePattern};
-pub use rewrite::{Output, first_units};
+pub use rewrite::{Output, SinkKeys, first_units};
 pub use rules::{Action, Rule, Rules, Treatment};
 pub use screen::{Policy, Screen};
 pub use shared::SharedAliases;

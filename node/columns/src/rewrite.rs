@@ -2,13 +2,27 @@
 
 use std::sync::Arc;
 
-use tailrace_change::{Batch, Cell, Change, Column, Kind, Op, Result, Span, Table};
+use tailrace_change::{Batch, Cell, Change, Column, DataType, Op, Result, Span, TableSchema};
 
 use crate::hash::MOST_DIGITS;
 use crate::{Rules, Treatment};
 
 /// Returns the columns by which a sink keys or routes a table's rows.
-type KeyColumns = Box<dyn Fn(&Table) -> Vec<usize> + Send + Sync>;
+type KeyColumns = Box<dyn Fn(&TableSchema) -> Vec<usize> + Send + Sync>;
+
+/// It describes the keys of a sink that takes rows.
+pub struct SinkKeys {
+    pub columns: KeyColumns,
+    /// An error gives this advice on how the sink can be given another key.
+    pub other_way: &'static str,
+}
+
+impl SinkKeys {
+    /// The sink keys each row as its source does.
+    pub fn of_source() -> Self {
+        Self { columns: Box::new(|table| table.key.clone()), other_way: "give the table another key" }
+    }
+}
 
 /// How much of the rules is left to what follows the screen.
 pub enum Output {
@@ -16,8 +30,8 @@ pub enum Output {
     Encoded,
     /// The format leaves columns out, since it may filter rows by them first.
     Filtered,
-    /// The sink gets only what may be shown. `other_way` says how it can be given another key.
-    Stored { key_columns: KeyColumns, other_way: &'static str },
+    /// The sink gets only what may be shown.
+    Stored(SinkKeys),
 }
 
 /// The columns that stay, each with its place in the source's row.
@@ -29,11 +43,11 @@ pub struct Rewrite {
 
 impl Rewrite {
     /// Returns `None` if the rows stay as they are.
-    pub fn plan(rules: &Rules, output: &Output, table: &Table) -> Result<Option<Self>> {
+    pub fn plan(rules: &Rules, output: &Output, table: &TableSchema) -> Result<Option<Self>> {
         let (sink_key, other_way) = match output {
             Output::Encoded => return Ok(None),
             Output::Filtered => (Vec::new(), ""),
-            Output::Stored { key_columns, other_way } => (key_columns(table), *other_way),
+            Output::Stored(keys) => ((keys.columns)(table), keys.other_way),
         };
         let mut rewrite = Self { columns: Vec::new(), width: table.columns.len(), longest_mask: 0 };
         for column in 0..table.columns.len() {
@@ -58,23 +72,23 @@ impl Rewrite {
     }
 
     /// The table that the rewritten rows belong to.
-    pub fn table(&self, source: &Table, output: &Output) -> Arc<Table> {
+    pub fn table(&self, source: &TableSchema, output: &Output) -> Arc<TableSchema> {
         let column = |(index, treatment): &(usize, Option<Treatment>)| {
             let Column { name, kind, nullable } = source.columns[*index].clone();
             // The labels of an ENUM are among its values, and what is left of JSON is no JSON.
-            Column { name, kind: if treatment.is_some() && kind.is_text() { Kind::Text } else { kind }, nullable }
+            Column { name, kind: if treatment.is_some() && kind.is_text() { DataType::Text } else { kind }, nullable }
         };
         let place = |index: &usize| self.columns.iter().position(|(own, _)| own == index);
         let tells_rows_apart = |place: &usize| {
             matches!(output, Output::Filtered) || matches!(self.columns[*place].1, None | Some(Treatment::Hash(_)))
         };
         let key: Option<Vec<_>> = source.key.iter().map(|index| place(index).filter(tells_rows_apart)).collect();
-        let disguised = Vec::from_iter((0..self.columns.len()).filter(|place| self.columns[*place].1.is_some()));
-        Arc::new(Table {
+        let masked = Vec::from_iter((0..self.columns.len()).filter(|place| self.columns[*place].1.is_some()));
+        Arc::new(TableSchema {
             columns: self.columns.iter().map(column).collect(),
             key: key.unwrap_or_default(),
-            large: source.large.iter().filter_map(place).filter(|place| !disguised.contains(place)).collect(),
-            disguised,
+            large: source.large.iter().filter_map(place).filter(|place| !masked.contains(place)).collect(),
+            masked,
             ..source.new_version()
         })
     }
@@ -102,7 +116,7 @@ impl Rewrite {
 }
 
 /// The format may still make partition keys of such a column, and a repair may still find rows by it.
-fn in_source_key(rules: &Rules, output: &Output, table: &Table, column: usize) -> Result<Option<Treatment>> {
+fn in_source_key(rules: &Rules, output: &Output, table: &TableSchema, column: usize) -> Result<Option<Treatment>> {
     let is_filtered = matches!(output, Output::Filtered);
     Ok(match (rules.in_row(table, column)?, rules.in_key(table, column, "")) {
         (Some(Treatment::Hash(_)), Ok(Some(whole))) => Some(Treatment::Hash(whole)),

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use tailrace_change::{Aliases, Error, Kind, Result, Secret, Table, TableName};
+use tailrace_change::{Aliases, DataType, Error, ErrorKind, Result, TableName, TableSchema};
+
+use tailrace_settings::Secret;
 
 use crate::working_tables::with_originals;
 use crate::{ColumnPattern, HashRule, Hasher, Matcher, RulesConfig};
@@ -190,14 +192,14 @@ impl Rules {
     }
 
     /// Fails if the rule does not fit the column's type.
-    pub fn in_row(&self, table: &Table, column: usize) -> Result<Option<Treatment>> {
+    pub fn in_row(&self, table: &TableSchema, column: usize) -> Result<Option<Treatment>> {
         let applying = self.applying(&table.name, &table.aliases, &table.columns[column].name);
         applying.first().map_or(Ok(None), |rule| self.treatment(rule, table, column))
     }
 
     /// A key must still tell rows apart, and must not give away what the row hides. Only a whole hash does both.
     /// `other_way` ends the list of what the operator can do about any other rule.
-    pub fn in_key(&self, table: &Table, column: usize, other_way: &str) -> Result<Option<Hasher>> {
+    pub fn in_key(&self, table: &TableSchema, column: usize, other_way: &str) -> Result<Option<Hasher>> {
         let name = &table.columns[column].name;
         let applying = self.applying(&table.name, &table.aliases, name);
         let hashing = applying.iter().find(|rule| matches!(rule.action, Action::Hash(_)));
@@ -207,14 +209,15 @@ impl Rules {
             // A bound on the size of all columns singles none out as secret.
             Some(Treatment::Truncate(_)) if applying.iter().all(|rule| rule.pattern.text().ends_with(".*")) => Ok(None),
             Some(Treatment::Hash(hasher)) => Ok(Some(hasher.whole())),
-            Some(_) => Err(Error::lasting(
+            Some(_) => Err(Error::new(
+                ErrorKind::Config,
                 format!("{}, which is part of the key", rule.about(name)),
                 format!("Change {} to show it, use format.hash for it if it holds text, or {other_way}.", rule.setting),
             )),
         }
     }
 
-    fn treatment(&self, rule: &Rule, table: &Table, column: usize) -> Result<Option<Treatment>> {
+    fn treatment(&self, rule: &Rule, table: &TableSchema, column: usize) -> Result<Option<Treatment>> {
         let column = &table.columns[column];
         let is_text = column.kind.is_text();
         let is_own =
@@ -223,13 +226,14 @@ impl Rules {
             Action::Include { .. } | Action::Exclude => Treatment::Exclude,
             Action::Mask(length) if is_text => Treatment::Mask(*length),
             Action::Hash(hash) if is_text => Treatment::Hash(Hasher::new(hash)?),
-            Action::Truncate(length) if is_text || column.kind == Kind::Bytes => Treatment::Truncate(*length),
+            Action::Truncate(length) if is_text || column.kind == DataType::Bytes => Treatment::Truncate(*length),
             // Such a pattern bounds the size of whatever has a length.
             Action::Truncate(_) if !rule.pattern.spells_column() => return Ok(None),
             // The operator has not chosen this rule for this column, so there is no setting to correct.
             _ if !is_own => Treatment::Exclude,
             _ => {
-                return Err(Error::lasting(
+                return Err(Error::new(
+                    ErrorKind::Config,
                     format!("{}, which does not hold text", rule.about(&column.name)),
                     format!("Put it in format.exclude_columns, or narrow the pattern in {}.", rule.setting),
                 ));
@@ -238,7 +242,7 @@ impl Rules {
     }
 
     /// Whether the values of the table's own key must stay on the node.
-    pub fn hides_key(&self, table: &Table) -> bool {
+    pub fn hides_key(&self, table: &TableSchema) -> bool {
         table.key.iter().any(|column| !matches!(self.in_key(table, *column, ""), Ok(None)))
     }
 }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 use tailrace_change::{
-    Batch, Cell, Change, Checkpointer, Column, ColumnEdit, Descent, Kind, Note, Op, Origin, Table, TableColumns,
-    TableName,
+    Batch, Cell, Change, Column, ColumnEdit, ControlEvent, DataType, Lineage, Op, SourceInfo, TableColumns, TableName,
+    TableSchema,
 };
 
 use super::*;
@@ -15,9 +15,9 @@ fn name(table: &str) -> TableName {
 }
 
 /// Its first column is its key, and each holds text.
-fn table(table: &str, columns: &str) -> Arc<Table> {
-    let column = |name: &str| Column { name: name.into(), kind: Kind::Text, nullable: true };
-    Table::new(name(table), columns.split(' ').map(column).collect(), vec![0])
+fn table(table: &str, columns: &str) -> Arc<TableSchema> {
+    let column = |name: &str| Column { name: name.into(), kind: DataType::Text, nullable: true };
+    TableSchema::new(name(table), columns.split(' ').map(column).collect(), vec![0])
 }
 
 fn listed(table: &str, columns: &str) -> TableColumns {
@@ -26,12 +26,12 @@ fn listed(table: &str, columns: &str) -> TableColumns {
 }
 
 /// Each value is its column's name in capitals.
-fn updates(table: &Arc<Table>, count: usize) -> Batch {
+fn updates(table: &Arc<TableSchema>, count: usize) -> Batch {
     let mut batch = Batch::default();
-    let (index, origin) = (batch.add_table(table), batch.add_origin(Origin::default()));
+    let (index, origin) = (batch.add_table(table), batch.add_origin(SourceInfo::default()));
     for _ in 0..count {
         let first_cell = batch.cells.len() as u32;
-        batch.changes.push(Change { op: Op::Update, is_repeat: false, table: index, origin, row: 0, first_cell });
+        batch.changes.push(Change::new(Op::Update, index, origin, first_cell));
         for column in table.columns.iter().chain(&table.columns) {
             let text = batch.add_text(&column.name.to_uppercase());
             batch.cells.push(Cell::Text(text));
@@ -42,51 +42,51 @@ fn updates(table: &Arc<Table>, count: usize) -> Batch {
 
 fn policy(settings: Value, is_only_shard: bool) -> Arc<Policy> {
     let rules = Arc::new(Rules::new(serde_json::from_value(settings).unwrap(), Vec::new()));
-    let output = Output::Stored { key_columns: Box::new(|table| table.key.clone()), other_way: "choose another" };
+    let output = Output::Stored(SinkKeys::of_source());
     Arc::new(Policy { rules, output, is_only_shard, aliases: Arc::default() })
 }
 
 struct Task {
     screen: Screen,
-    checkpointer: Checkpointer,
+    stored: Option<Value>,
 }
 
 impl Task {
     fn start(settings: Value, tables: &[TableColumns]) -> Self {
-        let mut task = Self { screen: Screen::new(policy(json!({}), true)), checkpointer: Checkpointer::default() };
+        let mut task = Self { screen: Screen::new(policy(json!({}), true)), stored: None };
         task.restart(settings, tables);
         task
     }
 
     fn restart(&mut self, settings: Value, tables: &[TableColumns]) {
-        self.screen = Screen::resume(policy(settings, true), self.checkpointer.memory().columns.as_ref()).unwrap();
+        self.screen = Screen::resume(policy(settings, true), self.stored.as_ref()).unwrap();
         self.screen.require_coverage(tables).unwrap();
         self.screen.survey(tables);
-        self.screen.store(&mut self.checkpointer);
+        self.stored = self.screen.take_memory().or(self.stored.take());
     }
 
-    fn follow(&mut self, descent: Descent) {
-        self.screen.apply(&mut Batch::of_note(Note::Descent(descent)));
-        self.screen.store(&mut self.checkpointer);
+    fn follow(&mut self, descent: Lineage) {
+        self.screen.apply(&mut Batch::of_event(ControlEvent::Lineage(descent)));
+        self.stored = self.screen.take_memory().or(self.stored.take());
     }
 
     fn rename(&mut self, table: &str, pairs: &[(&str, &str)]) {
         let edits = pairs.iter().map(|(from, to)| ColumnEdit::Renamed { from: from.to_string(), to: to.to_string() });
-        self.follow(Descent::Columns { table: name(table), edits: edits.collect() });
+        self.follow(Lineage::Columns { table: name(table), edits: edits.collect() });
     }
 
     fn rename_table(&mut self, from: &str, to: &str) {
-        self.follow(Descent::Rows { from: name(from), to: name(to) });
-        self.follow(Descent::Vacated(name(from)));
+        self.follow(Lineage::Rows { from: name(from), to: name(to) });
+        self.follow(Lineage::Vacated(name(from)));
     }
 
     /// The values that the sink gets of a row, or why it gets none.
     fn row(&mut self, table_name: &str, columns: &str) -> String {
         let mut batch = updates(&table(table_name, columns), 1);
         self.screen.apply(&mut batch);
-        self.screen.store(&mut self.checkpointer);
+        self.stored = self.screen.take_memory().or(self.stored.take());
         let Some(change) = batch.changes.first() else {
-            let [(_, Note::Refused { why, .. })] = &batch.notes[..] else { panic!("{:?}", batch.notes) };
+            let [(_, ControlEvent::Refused { why, .. })] = &batch.events[..] else { panic!("{:?}", batch.events) };
             return why.cause.clone();
         };
         let (before, after) = (batch.before(change).unwrap(), batch.after(change).unwrap());
@@ -174,13 +174,13 @@ fn a_new_shard_takes_over_the_former_names_of_the_columns_that_it_has() {
     let settings = || json!({ "exclude_columns": ["*.t.ssn"] });
     let mut old = Task::start(settings(), &[listed("t", "id ssn")]);
     old.rename("t", &[("ssn", "tax_id")]);
-    old.follow(Descent::Rows { from: name("t"), to: name("u") });
+    old.follow(Lineage::Rows { from: name("t"), to: name("u") });
     let new_shard = |tables: &[TableColumns]| {
         let policy = policy(settings(), true);
         policy.aliases.note_recorded(&old.screen.policy.aliases.unrecorded());
         let mut screen = Screen::new(policy);
         screen.inherit(tables);
-        screen.require_coverage(tables).map(|()| Task { screen, checkpointer: Checkpointer::default() })
+        screen.require_coverage(tables).map(|()| Task { screen, stored: None })
     };
     let mut task = new_shard(&[listed("t", "id tax_id"), listed("u", "id tax_id")]).unwrap();
     assert_eq!([task.row("t", "id tax_id"), task.row("u", "id tax_id")], ["ID", "ID"]);
@@ -193,10 +193,10 @@ fn a_rule_that_spells_its_table_guards_it_with_nothing_stored_for_each_database(
     let of_tenant = |number| TableColumns { name: TableName::new(format!("d{number}"), "t"), ..listed("t", "id ssn") };
     let tables = Vec::from_iter((0..1000).map(of_tenant).chain([listed("t", "id ssn")]));
     let mut task = Task::start(settings(), &tables);
-    assert!(json!(task.checkpointer.memory()).to_string().len() < 100);
+    assert!(json!({ "columns": task.stored }).to_string().len() < 100);
     task.restart(settings(), &[listed("t", "id tax_id")]);
     assert!(task.row("t", "id tax_id").contains("*.t.ssn, which matches no column of table d.t"));
-    task.follow(Descent::Columns { table: name("t"), edits: vec![ColumnEdit::Dropped("ssn".into())] });
+    task.follow(Lineage::Columns { table: name("t"), edits: vec![ColumnEdit::Dropped("ssn".into())] });
     assert_eq!(task.row("t", "id new"), "ID NEW");
 }
 
@@ -218,7 +218,7 @@ fn rows_that_wait_in_the_log_are_not_held_to_columns_that_came_later() {
 #[test]
 fn a_computed_column_is_hidden_once_its_table_takes_the_place_of_another() {
     let mut task = Task::start(json!({ "exclude_columns": ["d.t.ssn"] }), &[listed("t", "id ssn")]);
-    task.follow(Descent::Computed { table: name("tmp"), column: "last4".into(), inputs: vec!["ssn".into()] });
+    task.follow(Lineage::Computed { table: name("tmp"), column: "last4".into(), inputs: vec!["ssn".into()] });
     task.rename_table("t", "old");
     task.rename_table("tmp", "t");
     assert_eq!(task.row("t", "id ssn last4"), "ID");
@@ -228,7 +228,7 @@ fn a_computed_column_is_hidden_once_its_table_takes_the_place_of_another() {
 fn a_dropped_column_stops_nothing_and_stays_hidden_when_it_returns() {
     let settings = || json!({ "exclude_columns": ["d.t.ssn"] });
     let mut task = Task::start(settings(), &[listed("t", "id ssn")]);
-    task.follow(Descent::Columns { table: name("t"), edits: vec![ColumnEdit::Dropped("ssn".into())] });
+    task.follow(Lineage::Columns { table: name("t"), edits: vec![ColumnEdit::Dropped("ssn".into())] });
     task.restart(settings(), &[listed("t", "id new")]);
     assert_eq!([task.row("t", "id new"), task.row("t", "id new ssn")], ["ID NEW", "ID NEW"]);
 }

@@ -78,7 +78,7 @@ pub struct Inputs {
 impl Inputs {
     pub fn add_file(&mut self, path: &Path) -> Result<()> {
         let mut add = || {
-            let text = tailrace_change::read_text(path, MOST_MEBIBYTES)?;
+            let text = tailrace_settings::read_text(path, MOST_MEBIBYTES)?;
             self.add_text(&path.file_stem().unwrap_or_default().to_string_lossy(), &text)
         };
         add().with_context(|| format!("cannot read {}", path.display()))

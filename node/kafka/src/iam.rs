@@ -84,7 +84,7 @@ impl Iam {
             let mut cached = self.token.lock();
             let token = match cached.take().filter(|token| is_fresh(&token.made)) {
                 Some(token) => token,
-                None => self.runtime.block_on(self.sign())?,
+                None => self.runtime.block_on(self.complete())?,
             };
             hand_over(client, cached.insert(token))
         })

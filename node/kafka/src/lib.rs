@@ -17,7 +17,8 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::message::ToBytes;
 use rdkafka::producer::{BaseProducer, BaseRecord, DeliveryResult, Producer, ProducerContext};
 use rdkafka::{ClientConfig, ClientContext, Message};
-use tailrace_change::{Error, Result, Secret};
+use tailrace_change::{Error, Result};
+use tailrace_settings::Secret;
 
 use crate::iam::Iam;
 pub use crate::iam::IamConfig;
@@ -154,7 +155,7 @@ impl Connection {
 
     /// To be called before a client is used, and now and then while it is idle.
     pub fn authorize(&self, client: &Client<Listener>) -> Result<()> {
-        self.iam.as_ref().map_or(Ok(()), |iam| iam.authorize(client).map_err(|it| it.about(self.access.section)))
+        self.iam.as_ref().map_or(Ok(()), |iam| iam.authorize(client).map_err(|it| it.context(self.access.section)))
     }
 
     /// `doing` completes "cannot ...".
@@ -294,7 +295,7 @@ where
 
 /// Runs a blocking librdkafka call off the async threads.
 pub async fn blocking<T: Send + 'static>(call: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    let call = || tailrace_change::supervision::contained_blocking(call);
+    let call = || tailrace_supervision::contained_blocking(call);
     tokio::task::spawn_blocking(call).await.unwrap_or_else(|error| {
         Err(Error::passing(format!("a call to Kafka was cut short: {error}"), "The task restarts by itself."))
     })

@@ -3,7 +3,9 @@
 use std::path::Path;
 
 use bytes::{Buf, BufMut};
-use tailrace_change::{Batch, Change, Locator, Result, SinkView, disk_failed};
+use tailrace_change::{Batch, Change, Result};
+use tailrace_connector::{Locator, SinkView};
+use tailrace_spill::disk_failed;
 use tokio::task::block_in_place;
 
 use crate::digest::{Detail, key_hash, read_detail, row_digest};

@@ -1,7 +1,7 @@
 //! The few bytes that stand for a row on disk.
 
 use bytes::{Buf, BufMut};
-use tailrace_change::{Image, Locator};
+use tailrace_connector::{Image, Locator};
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
 /// The hash of a row's values, in the order of its part's fields.

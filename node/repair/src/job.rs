@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Buf, BufMut};
-use tailrace_change::{
-    Cause, Error, Extent, Locator, Obstacle, Part, Reservation, Result, ScanEnd, Table, disk_failed,
-};
+use tailrace_change::{Cause, Divergence, Error, Result, ScanEnd, TableSchema};
+use tailrace_connector::{Locator, Reservation, ScanExtent, ShardTable};
+use tailrace_spill::disk_failed;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::compare::{Difference, SourceRows};
@@ -51,7 +51,7 @@ pub struct Digests {
 pub enum Request {
     /// The stage notes touched keys from now on, and answers once the sink holds all that came before.
     Track {
-        table: Arc<Table>,
+        table: Arc<TableSchema>,
         part: PartView,
         signed: oneshot::Sender<()>,
     },
@@ -59,7 +59,7 @@ pub enum Request {
     /// The stage answers only if it has noted every touched key so far.
     Check(oneshot::Sender<()>),
     Scan {
-        extent: Extent,
+        extent: ScanExtent,
         rows: Rows,
         ended: oneshot::Sender<(ScanEnd, Rows)>,
     },
@@ -112,7 +112,7 @@ impl Job {
     pub async fn run(self) {
         let (mut retry, mut recheck, mut failures) = (FIRST_RETRY, FIRST_RECHECK, 0);
         loop {
-            let attempt = tailrace_change::supervision::catching(self.attempt()).await;
+            let attempt = tailrace_supervision::catching(self.attempt()).await;
             let attempt = attempt.unwrap_or_else(|| Err(Interruption::Failed(stopped())));
             self.request(Request::StopTracking);
             let outcome = match attempt {
@@ -143,8 +143,8 @@ impl Job {
             tracing::warn!("cannot repair table {table}: {error}. {}", error.fix);
         }
         let fix = format!("{} The repair is tried again, and at once by `tailrace copy PIPELINE {table}`.", error.fix);
-        let obstacle = Obstacle { cause: format!("its repair fails: {error}"), fix };
-        (error.lasting || failures >= MOST_FAILURES).then_some(Outcome::HeldBackForNow(obstacle))
+        let obstacle = Divergence { cause: format!("its repair fails: {error}"), fix };
+        (error.is_fatal() || failures >= MOST_FAILURES).then_some(Outcome::HeldBackForNow(obstacle))
     }
 
     fn request(&self, request: Request) {
@@ -158,7 +158,7 @@ impl Job {
         answer.await.map_err(|_| Interruption::Void)
     }
 
-    async fn scan(&self, extent: Extent, rows: Rows) -> Step<(Arc<Table>, Rows)> {
+    async fn scan(&self, extent: ScanExtent, rows: Rows) -> Step<(Arc<TableSchema>, Rows)> {
         match self.ask(|ended| Request::Scan { extent, rows, ended }).await? {
             (ScanEnd::Done(table), rows) => Ok((table, rows)),
             (ScanEnd::NoSuchTable, _) => Err(Interruption::NoSuchTable),
@@ -168,16 +168,16 @@ impl Job {
     }
 
     /// A scan that must find the table as it was.
-    async fn scan_same(&self, table: &Table, extent: Extent, rows: Rows) -> Step<Rows> {
+    async fn scan_same(&self, table: &TableSchema, extent: ScanExtent, rows: Rows) -> Step<Rows> {
         let (found, rows) = self.scan(extent, rows).await?;
         if (&found.columns, &found.key) == (&table.columns, &table.key) { Ok(rows) } else { Err(Interruption::Void) }
     }
 
     async fn attempt(&self) -> Step<Outcome> {
-        let table = match self.scan(Extent::Definition, Rows::Ignore).await {
+        let table = match self.scan(ScanExtent::Definition, Rows::Ignore).await {
             // A copy of a dropped table is how the operator has its rows deleted.
             Err(Interruption::NoSuchTable) if self.case.is_asked_for() => {
-                Table::new(self.case.table.clone(), Vec::new(), Vec::new())
+                TableSchema::new(self.case.table.clone(), Vec::new(), Vec::new())
             }
             scanned => scanned?.0,
         };
@@ -186,7 +186,7 @@ impl Job {
             return self.copy_again(&key, "it cannot be read back or be told of them").await;
         };
         let Member { part, ready, mut index } =
-            passes.join(Part { shard: self.setup.shard.clone(), table: table.clone() }).await?;
+            passes.join(ShardTable { shard: self.setup.shard.clone(), table: table.clone() }).await?;
         let projection = part.view.projection(part.number)?.clone();
         if let Some(gap) = &projection.gap {
             drop((ready, index));
@@ -203,7 +203,8 @@ impl Job {
         let digests =
             Digests { rows: SourceRows::new(folder, Detail::None), ranges: OrderedWriter::new(folder)?, chunks: 0 };
         let rows = Rows::Digest(digests.into());
-        let rows = if table.columns.is_empty() { rows } else { self.scan_same(&table, Extent::Whole, rows).await? };
+        let rows =
+            if table.columns.is_empty() { rows } else { self.scan_same(&table, ScanExtent::Whole, rows).await? };
         let Rows::Digest(digests) = rows else { return Err(Interruption::Void) };
         let built = index.wait_for(Option::is_some).await.ok().and_then(|built| built.clone());
         drop(index);
@@ -234,7 +235,7 @@ impl Job {
             if truncates {
                 self.request(Request::Truncate);
             }
-            self.scan(Extent::Whole, Rows::Send { keys: None, sent: 0 }).await?;
+            self.scan(ScanExtent::Whole, Rows::Send { keys: None, sent: 0 }).await?;
         }
         Ok(outcome)
     }
@@ -274,7 +275,7 @@ impl Job {
     /// Reads again only the ranges that hold a row to send, so that each is sent as it is by then.
     async fn send_reads(
         &self,
-        table: &Table,
+        table: &TableSchema,
         mut reads: Sorted,
         mut ranges: OrderedFile,
         corrections: &Corrections,
@@ -300,7 +301,7 @@ impl Job {
                 return Ok(total);
             }
             let rows = Rows::Send { keys: Some(keys), sent: 0 };
-            if let Rows::Send { sent, .. } = self.scan_same(table, Extent::Ranges(chosen), rows).await? {
+            if let Rows::Send { sent, .. } = self.scan_same(table, ScanExtent::Ranges(chosen), rows).await? {
                 total += sent;
             }
         }

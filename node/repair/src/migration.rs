@@ -1,7 +1,8 @@
 //! Format 1 kept the names of dropped tables and columns inside a MySQL position. They move into the table states.
 
 use serde::Deserialize;
-use tailrace_change::{Checkpointer, TableName};
+use tailrace_change::TableName;
+use tailrace_connector::Checkpointer;
 
 #[derive(Deserialize)]
 struct Position {

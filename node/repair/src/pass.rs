@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tailrace_change::{Error, Part, Result, SinkReader, SinkView};
+use tailrace_change::{Error, Result};
+use tailrace_connector::{ShardTable, SinkReader, SinkView};
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 use tokio::time::Instant;
 use tracing::Instrument;
@@ -36,7 +37,7 @@ pub struct Passes {
 
 #[derive(Default)]
 struct Place {
-    waiting: Vec<(Part, oneshot::Sender<Result<Member>>)>,
+    waiting: Vec<(ShardTable, oneshot::Sender<Result<Member>>)>,
     is_served: bool,
     /// How many passes have followed each other closely.
     streak: u32,
@@ -68,7 +69,7 @@ impl Passes {
         Arc::new(Self { pipeline: pipeline.to_owned(), reader, folder, places: Mutex::default() })
     }
 
-    pub(crate) async fn join(self: &Arc<Self>, part: Part) -> Result<Member> {
+    pub(crate) async fn join(self: &Arc<Self>, part: ShardTable) -> Result<Member> {
         let (name, (reply, member)) = (self.reader.place(&part.table.name), oneshot::channel());
         {
             let mut places = self.places.lock();
@@ -79,7 +80,7 @@ impl Passes {
                 let span = tracing::info_span!(parent: None, "sink", pipeline = %self.pipeline);
                 let passes = self.clone();
                 let serve = move || passes.clone().serve(name.clone());
-                tokio::spawn(tailrace_change::supervision::restarting(serve).instrument(span));
+                tokio::spawn(tailrace_supervision::restarting(serve).instrument(span));
             }
         }
         member.await.unwrap_or_else(|_| Err(stopped()))
@@ -116,7 +117,7 @@ impl Passes {
     async fn pass(
         &self,
         name: &str,
-        waiting: Vec<(Part, oneshot::Sender<Result<Member>>)>,
+        waiting: Vec<(ShardTable, oneshot::Sender<Result<Member>>)>,
         turn: impl Send,
     ) -> Option<Duration> {
         let (parts, replies): (Vec<_>, Vec<_>) = waiting.into_iter().unzip();

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use tailrace_change::{Cause, Obstacle, TableName, Wants};
+use tailrace_change::{Cause, Divergence, TableName};
+use tailrace_connector::Requirements;
 
 use crate::compare::Difference;
 
@@ -25,7 +26,7 @@ pub struct Case {
     pub table: TableName,
     pub causes: BTreeSet<Cause>,
     pub mode: RepairMode,
-    pub wants: Wants,
+    pub requirements: Requirements,
     /// The pipeline began without a copy, so the sink is not meant to have every row.
     pub is_partial: bool,
 }
@@ -61,9 +62,9 @@ pub enum Outcome {
     Equal,
     /// Only `repair = "manual"` stands in the way.
     AwaitsOperator,
-    HeldBack(Obstacle),
+    HeldBack(Divergence),
     /// The obstacle may go away by itself.
-    HeldBackForNow(Obstacle),
+    HeldBackForNow(Divergence),
     Dropped,
 }
 
@@ -110,7 +111,7 @@ impl Case {
     pub fn is_worth_reading(&self) -> bool {
         let may_be_equal = |cause: &Cause| {
             matches!(cause, Cause::Recreated | Cause::Restored | Cause::Repeated)
-                || *cause == Cause::Truncated && self.wants.truncates
+                || *cause == Cause::Truncated && self.requirements.announces_truncates
         };
         self.may_send() || self.causes.iter().all(may_be_equal)
     }
@@ -119,8 +120,8 @@ impl Case {
         format!("`tailrace copy PIPELINE {} --shard SHARD`", self.table)
     }
 
-    fn obstacle(&self, cause: impl Into<String>, advice: &str) -> Obstacle {
-        Obstacle { cause: cause.into(), fix: format!("{advice} {}.", self.copy_command()) }
+    fn obstacle(&self, cause: impl Into<String>, advice: &str) -> Divergence {
+        Divergence { cause: cause.into(), fix: format!("{advice} {}.", self.copy_command()) }
     }
 
     fn needs_rows_added(&self) -> Outcome {
@@ -133,7 +134,7 @@ impl Case {
     }
 
     fn cannot_count_rows(&self, why: &str) -> Outcome {
-        Outcome::HeldBack(Obstacle {
+        Outcome::HeldBack(Divergence {
             cause: format!("it has no key, and {why}"),
             fix: format!(
                 "Remove any repeats in the consumers, then run `tailrace accept PIPELINE {} --shard SHARD`.",
@@ -162,7 +163,7 @@ impl Case {
             Outcome::HeldBack(self.obstacle(cause, advice))
         });
         if self.is_asked_for() {
-            let sends = !self.wants.events_only;
+            let sends = !self.requirements.events_only;
             let outcome = collisions.filter(|_| sends).unwrap_or(Outcome::Equal);
             return Corrections { sends_missing: sends && is_keyed, sends_different: sends, deletes: true, outcome };
         }
@@ -207,7 +208,7 @@ impl Case {
     /// `why` says why the sink cannot be read back.
     pub fn second_copy(&self, is_keyed: bool, why: &str) -> SecondCopy {
         let nothing = |outcome| SecondCopy { truncates: false, copies: false, outcome };
-        let is_told = |cause: &Cause| *cause == Cause::Truncated && self.wants.truncates;
+        let is_told = |cause: &Cause| *cause == Cause::Truncated && self.requirements.announces_truncates;
         let has_lost_rows = self.causes.iter().any(|cause| removes_rows(*cause) && !is_told(cause));
         // A copy takes the place of earlier causes, but for those that remove rows. So new values came after it began.
         let has_changed_rows =
@@ -220,7 +221,7 @@ impl Case {
         if !self.may_send() {
             return nothing(Outcome::AwaitsOperator);
         }
-        let truncates = self.wants.truncates && (has_lost_rows || !is_keyed);
+        let truncates = self.requirements.announces_truncates && (has_lost_rows || !is_keyed);
         if !self.is_asked_for() && (truncates || needs_rows) {
             if self.is_partial {
                 return nothing(self.needs_rows_added());
@@ -229,7 +230,7 @@ impl Case {
             }
         }
         let outcome = match has_lost_rows && !truncates {
-            true => Outcome::HeldBack(Obstacle {
+            true => Outcome::HeldBack(Divergence {
                 cause: format!("rows may be gone that the sink still has, and {why}"),
                 fix: format!(
                     "Remove them in the consumers, then run `tailrace accept PIPELINE {} --shard SHARD`.",
@@ -251,7 +252,7 @@ mod tests {
             table: TableName::new("d", "t"),
             causes: causes.iter().copied().collect(),
             mode: RepairMode::Auto,
-            wants: Wants::default(),
+            requirements: Requirements::default(),
             is_partial: false,
         }
     }
@@ -298,7 +299,10 @@ mod tests {
 
     #[test]
     fn a_copy_that_may_have_repeated_rows_is_never_answered_with_another() {
-        let repeated = Case { wants: Wants { truncates: true, ..Wants::default() }, ..case(&[Cause::Repeated]) };
+        let repeated = Case {
+            requirements: Requirements { truncates: true, ..Requirements::default() },
+            ..case(&[Cause::Repeated])
+        };
         for is_keyed in [false, true] {
             let SecondCopy { truncates, copies, outcome } = repeated.second_copy(is_keyed, "it is a stream");
             assert_eq!((truncates, copies, outcome == Outcome::Equal), (false, false, is_keyed));
@@ -312,7 +316,10 @@ mod tests {
             let SecondCopy { truncates, copies, outcome } = case.second_copy(true, "it is a stream");
             (truncates, copies, outcome == Outcome::Equal)
         };
-        let telling = |cause| Case { wants: Wants { truncates: true, ..Wants::default() }, ..case(&[cause]) };
+        let telling = |cause| Case {
+            requirements: Requirements { truncates: true, ..Requirements::default() },
+            ..case(&[cause])
+        };
         assert_eq!(plan(case(&[Cause::NewValues])), (false, true, true));
         assert_eq!(plan(case(&[Cause::Truncated])), (false, false, false));
         assert_eq!(plan(case(&[Cause::Replaced])), (false, true, false));

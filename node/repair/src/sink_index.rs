@@ -6,7 +6,8 @@ use std::path::Path;
 
 use bytes::{Buf, BufMut};
 use parking_lot::{Mutex, MutexGuard};
-use tailrace_change::{Effect, Keeps, Locator, Owner, Result, SinkView, StoredRow, TableName};
+use tailrace_change::{Result, TableName};
+use tailrace_connector::{DuplicateRule, Effect, Locator, Owner, SinkView, StoredRow};
 use tokio::task::block_in_place;
 
 use crate::digest::{Detail, get_locator, key_hash, put_locator, row_digest};
@@ -161,7 +162,7 @@ struct Group {
     copies: i64,
 }
 
-fn fold(mut records: Sorted, keeps: Keeps, cleared: &[i64], output: &mut Output) -> Result<()> {
+fn fold(mut records: Sorted, keeps: DuplicateRule, cleared: &[i64], output: &mut Output) -> Result<()> {
     let (mut group, mut record) = (Group::default(), Record::default());
     while let Some((key, value)) = records.current() {
         record.read(key, value);
@@ -179,21 +180,21 @@ fn fold(mut records: Sorted, keeps: Keeps, cleared: &[i64], output: &mut Output)
 
 impl Group {
     /// It leaves in `record` whichever of the two lost.
-    fn add(&mut self, record: &mut Record, keeps: Keeps, output: &mut Output) -> Result<()> {
+    fn add(&mut self, record: &mut Record, keeps: DuplicateRule, output: &mut Output) -> Result<()> {
         self.copies += if record.is_put { 1 } else { -1 };
         if record.is_put && !self.writers.contains(&record.part) {
             self.writers.push(record.part);
         }
         let (new, old) = (record.locator, self.winner.locator);
         let wins = match record.is_keyed {
-            true => keeps == Keeps::LastInSegment && new.segment == old.segment || new.version >= old.version,
+            true => keeps == DuplicateRule::LastInSegment && new.segment == old.segment || new.version >= old.version,
             false => record.is_put,
         };
         let has_loser = std::mem::replace(&mut self.is_open, true);
         if wins || !has_loser {
             std::mem::swap(record, &mut self.winner);
         }
-        if has_loser && keeps == Keeps::Every && record.is_keyed && record.is_put {
+        if has_loser && keeps == DuplicateRule::Every && record.is_keyed && record.is_put {
             output.push(record.part, record, Standing::Surplus, 1)?;
         }
         Ok(())

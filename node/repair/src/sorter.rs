@@ -7,7 +7,8 @@ use std::io::BufWriter;
 use std::path::{Path, PathBuf};
 
 use grenad::{MergeFunction, Merger, MergerIter, Reader, ReaderCursor};
-use tailrace_change::{Result, disk_failed};
+use tailrace_change::Result;
+use tailrace_spill::disk_failed;
 use tokio::task::block_in_place;
 
 /// The library's own sorter takes at least 10 MB, and a node runs several at once.

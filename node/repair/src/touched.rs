@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tailrace_change::{Batch, Change, Result, Scratch, SinkView, Table};
+use tailrace_change::{Batch, Change, Result, TableSchema};
+use tailrace_connector::SinkView;
+use tailrace_spill::SpillMap;
 
 use crate::digest::key_hash;
 
@@ -19,7 +21,7 @@ pub struct Touched {
 #[derive(Default)]
 struct Keys {
     recent: HashSet<(u32, u128)>,
-    earlier: Option<Scratch>,
+    earlier: Option<SpillMap>,
 }
 
 fn disk_key((part, hash): (u32, u128)) -> Vec<u8> {
@@ -37,7 +39,7 @@ impl Touched {
         &self,
         view: &dyn SinkView,
         part: usize,
-        known: &Arc<Table>,
+        known: &Arc<TableSchema>,
         batch: &Batch,
         changes: &[Change],
     ) -> Result<bool> {
@@ -58,7 +60,7 @@ impl Touched {
         if recent.len() > MOST_IN_MEMORY {
             let earlier = match earlier {
                 Some(earlier) => earlier,
-                None => earlier.insert(Scratch::new(&self.folder)?),
+                None => earlier.insert(SpillMap::new(&self.folder)?),
             };
             let mut sorted: Vec<_> = recent.iter().copied().collect();
             sorted.sort_unstable();

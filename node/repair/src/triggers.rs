@@ -1,6 +1,8 @@
 //! Turns what a source reports into table states. It does no I/O.
 
-use tailrace_change::{Batch, Cause, Checkpointer, ColumnEdit, Note, Op, State, TableName, Wants};
+use tailrace_change::{Batch, Cause, ColumnEdit, ControlEvent, Op, State, TableName};
+
+use tailrace_connector::{Checkpointer, Requirements};
 
 use crate::policy::removes_rows;
 
@@ -11,7 +13,7 @@ const MOST_FORMER_COLUMNS: usize = 2000;
 const ANY_COLUMN: u32 = 0;
 
 pub struct Triggers {
-    pub wants: Wants,
+    pub requirements: Requirements,
     pub is_readable: bool,
 }
 
@@ -23,7 +25,7 @@ impl Triggers {
         let changes = if has_truncates { &batch.changes[..] } else { &[] };
         let mut truncates = changes.iter().enumerate().filter(|(_, change)| change.op == Op::Truncate).peekable();
         let mut added = Vec::new();
-        for (index, (at, note)) in batch.notes.iter().enumerate() {
+        for (index, (at, note)) in batch.events.iter().enumerate() {
             while let Some((_, change)) = truncates.next_if(|(place, _)| place < at) {
                 self.truncated(checkpointer, &batch.table(change).name);
             }
@@ -34,7 +36,7 @@ impl Triggers {
     }
 
     pub fn trigger(&self, checkpointer: &mut Checkpointer, table: &TableName, cause: Cause, columns: &[String]) {
-        if !self.wants.events_only {
+        if !self.requirements.events_only {
             let state = checkpointer.tables.repair(table, cause);
             state.columns.extend(columns.iter().map(|column| column.to_lowercase()));
         }
@@ -42,11 +44,11 @@ impl Triggers {
 
     /// A truncate record is the only way to remove rows from a sink that cannot be read back.
     fn removes_by_truncate(&self) -> bool {
-        !self.is_readable && self.wants.truncates && !self.wants.events_only
+        !self.is_readable && self.requirements.announces_truncates && !self.requirements.events_only
     }
 
     fn truncated(&self, checkpointer: &mut Checkpointer, table: &TableName) {
-        if !self.wants.clears && !self.removes_by_truncate() {
+        if !self.requirements.applies_truncates && !self.removes_by_truncate() {
             self.trigger(checkpointer, table, Cause::Truncated, &[]);
         } else if !checkpointer.tables.is_parked(table) {
             checkpointer.tables.clear(table);
@@ -54,43 +56,43 @@ impl Triggers {
     }
 
     /// Returns a table that the sink must be told to empty just before the note.
-    fn note<'a>(&self, checkpointer: &mut Checkpointer, note: &'a Note) -> Option<&'a TableName> {
+    fn note<'a>(&self, checkpointer: &mut Checkpointer, note: &'a ControlEvent) -> Option<&'a TableName> {
         match note {
             // The repair that follows such a copy deletes the repeats.
-            Note::Unlogged { table, cause: Cause::Repeated, .. }
+            ControlEvent::Unlogged { table, cause: Cause::Repeated, .. }
                 if self.is_readable
                     && checkpointer.tables.get(table).is_some_and(|state| state.causes.contains(&Cause::Copied)) => {}
-            Note::Unlogged { table, cause, columns } => self.trigger(checkpointer, table, *cause, columns),
-            Note::Columns { table, edits } if !self.wants.events_only => {
+            ControlEvent::Unlogged { table, cause, columns } => self.trigger(checkpointer, table, *cause, columns),
+            ControlEvent::Columns { table, edits } if !self.requirements.events_only => {
                 let reused = reused_columns(checkpointer, table, edits);
                 if !reused.is_empty() {
                     self.trigger(checkpointer, table, Cause::NewValues, &reused);
                 }
             }
-            Note::Dropped(table) if !self.wants.events_only => dropped(checkpointer, table),
-            Note::Created(table) if take_dropped(checkpointer, table) => {
+            ControlEvent::Dropped(table) if !self.requirements.events_only => dropped(checkpointer, table),
+            ControlEvent::Created(table) if take_dropped(checkpointer, table) => {
                 if self.removes_by_truncate() {
                     return Some(table);
                 }
                 self.trigger(checkpointer, table, Cause::Recreated, &[]);
             }
-            Note::Refused { table, why } => checkpointer.tables.park(table, why.clone()),
-            Note::Diverged { table, why } => checkpointer.tables.diverge(table, why.clone()),
+            ControlEvent::Refused { table, why } => checkpointer.tables.park(table, why.clone()),
+            ControlEvent::Diverged { table, why } => checkpointer.tables.diverge(table, why.clone()),
             // A sink that can be read back shows after the copy which rows are gone.
-            Note::Requested(table) if !self.is_readable && !self.wants.clears => {
+            ControlEvent::CopyRequested(table) if !self.is_readable && !self.requirements.applies_truncates => {
                 self.trigger(checkpointer, table, Cause::Gap, &[]);
             }
-            Note::Recopying(table) => {
+            ControlEvent::CopyStarted(table) => {
                 let mut causes = checkpointer.tables.clear(table).map(|state| state.causes).unwrap_or_default();
                 causes.retain(|cause| removes_rows(*cause));
                 if self.removes_by_truncate() {
                     checkpointer.tables.repair(table, Cause::Copied);
                     return (!causes.is_empty()).then_some(table);
-                } else if !self.wants.clears {
+                } else if !self.requirements.applies_truncates {
                     checkpointer.tables.repair(table, Cause::Copied).causes.extend(causes);
                 }
             }
-            Note::Recopied(table) if !self.wants.clears => {
+            ControlEvent::CopyFinished(table) if !self.requirements.applies_truncates => {
                 // A trigger during the copy has made this a repair that the operator did not ask for.
                 let state = checkpointer.tables.get(table);
                 if state.map_or(self.is_readable, |state| state.causes.contains(&Cause::Copied)) {
@@ -171,27 +173,28 @@ mod tests {
         TableName::new("d", format!("t{number}"))
     }
 
-    fn follow(checkpointer: &mut Checkpointer, note: Note) {
-        Triggers { wants: Wants::default(), is_readable: true }.follow(&Batch::of_note(note), checkpointer);
+    fn follow(checkpointer: &mut Checkpointer, note: ControlEvent) {
+        Triggers { requirements: Requirements::default(), is_readable: true }
+            .follow(&Batch::of_event(note), checkpointer);
     }
 
     #[test]
     fn no_dropped_table_is_forgotten_however_many_there_are() {
         let mut checkpointer = Checkpointer::default();
-        follow(&mut checkpointer, Note::Created(t(0)));
+        follow(&mut checkpointer, ControlEvent::Created(t(0)));
         assert!(checkpointer.tables.is_empty());
-        (0..2000).for_each(|number| follow(&mut checkpointer, Note::Dropped(t(number))));
+        (0..2000).for_each(|number| follow(&mut checkpointer, ControlEvent::Dropped(t(number))));
         assert_eq!(checkpointer.tables.iter().count(), MOST_DROPPED);
-        (0..2000).for_each(|number| follow(&mut checkpointer, Note::Created(t(number))));
+        (0..2000).for_each(|number| follow(&mut checkpointer, ControlEvent::Created(t(number))));
         assert_eq!(checkpointer.tables.iter().filter(|state| state.state == State::Repairing).count(), 2000);
     }
 
     #[test]
     fn a_swap_during_a_copy_is_not_taken_for_what_the_operator_asked() {
         let mut checkpointer = Checkpointer::default();
-        follow(&mut checkpointer, Note::Recopying(t(0)));
-        follow(&mut checkpointer, Note::Unlogged { table: t(0), cause: Cause::Replaced, columns: Vec::new() });
-        follow(&mut checkpointer, Note::Recopied(t(0)));
+        follow(&mut checkpointer, ControlEvent::CopyStarted(t(0)));
+        follow(&mut checkpointer, ControlEvent::Unlogged { table: t(0), cause: Cause::Replaced, columns: Vec::new() });
+        follow(&mut checkpointer, ControlEvent::CopyFinished(t(0)));
         assert_eq!(checkpointer.tables.get(&t(0)).unwrap().causes, [Cause::Replaced].into());
     }
 

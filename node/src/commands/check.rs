@@ -8,8 +8,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 use futures_util::{StreamExt, stream};
-use tailrace_change::{Error, Finding, Table, Verdict};
+use tailrace_change::{Error, TableSchema};
 use tailrace_columns::{Coverage, Screen};
+use tailrace_connector::{Finding, Verdict};
 use tailrace_coordinator::Shard;
 use tokio::time::{Instant, timeout, timeout_at};
 
@@ -153,7 +154,7 @@ async fn check_rules(pipeline: &Pipeline, scope: Scope<'_>) -> Vec<Finding> {
 }
 
 /// One shard's tables as the sink would get them. One that the rules do not fit has a refusal.
-async fn screened_tables(pipeline: &Pipeline, name: &str, shard: &Shard) -> Result<Vec<Arc<Table>>, Error> {
+async fn screened_tables(pipeline: &Pipeline, name: &str, shard: &Shard) -> Result<Vec<Arc<TableSchema>>, Error> {
     let source = pipeline.source.build(name);
     let mut tables = source.tables(&shard.hosts).await?;
     // The source's own check reports a table that it refuses.

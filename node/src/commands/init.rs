@@ -4,7 +4,8 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use indicatif::HumanCount;
-use tailrace_change::{Finding, TableName, Verdict};
+use tailrace_change::TableName;
+use tailrace_connector::{Finding, Verdict};
 use tailrace_source_mysql::{MysqlConfig, SurveyedTable};
 use toml::{Table, Value};
 

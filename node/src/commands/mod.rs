@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
-use tailrace_change::Budget;
+use tailrace_connector::MemoryPool;
 use tailrace_coordinator::{Member, MemberConfig};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::Semaphore;
@@ -46,7 +46,7 @@ fn memory(text: &str) -> Result<usize, String> {
 async fn start(config: MemberConfig, resources: &Resources, only: Option<String>) -> Result<(Member, Runner)> {
     // Each task holds a socket or more, and the usual soft limit is 1,024.
     rlimit::increase_nofile_limit(u64::MAX).context("cannot raise the limit on open files")?;
-    tailrace_change::supervision::start(&config.data_dir);
+    tailrace_supervision::start(&config.data_dir);
     let spill_dir = config.data_dir.clone();
     let catalog = Arc::new(PipelineCatalog { spill_dir: spill_dir.clone(), worker: Default::default() });
     let member = Member::start(config, catalog.clone(), crate::meters::install()?).await?;
@@ -56,7 +56,7 @@ async fn start(config: MemberConfig, resources: &Resources, only: Option<String>
     let node = Node {
         worker: member.worker(),
         zone: member.zone().to_owned(),
-        budget: Budget::new(resources.memory),
+        budget: MemoryPool::new(resources.memory),
         connecting,
         spill_dir,
         only,

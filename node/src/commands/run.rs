@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 use tailrace_admin::{NodeSecurityArgs, exit};
-use tailrace_change::{Finding, Verdict};
+use tailrace_connector::{Finding, Verdict};
 use tailrace_coordinator::{MemberConfig, TaskState, Timing};
 use tokio::sync::watch;
 
@@ -141,7 +141,7 @@ async fn check(pipeline: &Pipeline) -> Result<()> {
     };
     let sink = async {
         let findings = pipeline.sink.check(&pipeline.name, &[]).await;
-        match findings.iter().find(|finding| finding.lasting) {
+        match findings.iter().find(|finding| finding.is_fatal()) {
             Some(Finding { message, fix, .. }) => {
                 bail!("pipeline {}: {message}\nfix: {}", pipeline.name, fix.as_deref().unwrap_or_default())
             }

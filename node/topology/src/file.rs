@@ -12,7 +12,7 @@ const MOST_MEBIBYTES: usize = 16;
 pub(crate) fn read(path: &Path) -> Result<Shards> {
     // Opening a pipe would block for ever.
     ensure!(fs::metadata(path)?.is_file(), "it is not a regular file");
-    let text = tailrace_change::read_text(path, MOST_MEBIBYTES)?;
+    let text = tailrace_settings::read_text(path, MOST_MEBIBYTES)?;
 
     // Errors give a place and not the parsers' words, which quote the file: a wrong path may lead to secrets.
     let malformed = |line: usize| {

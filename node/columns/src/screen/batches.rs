@@ -4,7 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tailrace_change::{
-    Batch, Checkpointer, ColumnEdit, Descent, Error, Note, Progress, ScanEnd, Span, Table, TableName,
+    Batch, ColumnEdit, ControlEvent, Error, Lineage, ScanEnd, SchemaChange, Span, Statement, StatementEffect,
+    TableName, TableSchema,
 };
 
 use super::{Screen, Version};
@@ -16,7 +17,7 @@ const LEFT_OUT: u32 = u32::MAX;
 /// One batch on its way through.
 struct Pass {
     /// The source's tables.
-    tables: Vec<Arc<Table>>,
+    tables: Vec<Arc<TableSchema>>,
     /// What each has become, once a change has needed it.
     fitted: Vec<Option<Fitted>>,
     refusals: Vec<(TableName, Error)>,
@@ -38,33 +39,22 @@ impl Pass {
 }
 
 impl Screen {
-    /// Screens a task's batch. What that teaches the screen is stored with the batch's checkpoint.
-    pub fn pass(&mut self, batch: &mut Batch, checkpointer: &mut Checkpointer, progress: &Progress) {
-        let count = batch.changes.len();
-        self.apply(batch);
-        if batch.changes.len() < count {
-            progress.left_out(count - batch.changes.len());
-        }
-        self.warnings.drain(..).for_each(|warning| progress.warn(warning));
-        self.store(checkpointer);
-    }
-
-    /// The changes of a table that has to stop are replaced by a [`Note::Refused`].
+    /// The changes of a table that has to stop are replaced by a [`ControlEvent::Refused`].
     pub fn apply(&mut self, batch: &mut Batch) {
         let tables = std::mem::take(&mut batch.tables);
         let mut pass = Pass { fitted: tables.iter().map(|_| None).collect(), tables, refusals: Vec::new() };
         let mut done = 0;
-        for (at, note) in std::mem::take(&mut batch.notes) {
+        for (at, note) in std::mem::take(&mut batch.events) {
             self.apply_to_changes(&mut pass, batch, done..at);
             done = at;
-            self.apply_to_note(&mut pass, note, |note| batch.notes.push((at, note)));
+            self.apply_to_note(&mut pass, note, |note| batch.events.push((at, note)));
         }
         self.apply_to_changes(&mut pass, batch, done..batch.changes.len());
         if !pass.refusals.is_empty() {
             batch.retain_changes(|change| change.table != LEFT_OUT);
         }
         for (table, why) in pass.refusals {
-            batch.add_note(Note::Refused { table: table.clone(), why });
+            batch.add_event(ControlEvent::Refused { table: table.clone(), why });
             self.refused.insert(table);
         }
     }
@@ -99,53 +89,66 @@ impl Screen {
     }
 
     /// `keep` takes what goes on in the note's place.
-    fn apply_to_note(&mut self, pass: &mut Pass, note: Note, mut keep: impl FnMut(Note)) {
+    fn apply_to_note(&mut self, pass: &mut Pass, note: ControlEvent, mut keep: impl FnMut(ControlEvent)) {
         match note {
-            Note::Descent(descent) => {
+            ControlEvent::Lineage(descent) => {
                 self.follow(&descent);
                 pass.fitted.fill_with(|| None);
             }
             // The drops of a tool's migration show only here, and say that the values have gone too.
-            Note::Columns { table, edits } => {
+            ControlEvent::SchemaChange(SchemaChange::Columns { table, edits }) => {
                 let drops = Vec::from_iter(edits.iter().filter(|it| matches!(it, ColumnEdit::Dropped(_))).cloned());
                 self.is_changed |= self.memory.alter(&self.policy.rules, &table, &drops);
-                keep(Note::Columns { table, edits });
+                keep(SchemaChange::Columns { table, edits }.into());
             }
-            Note::Schema { origin, database, statement, without_values, tables } => {
-                let has_rules = |table: &TableName| self.policy.rules.concern(table, &self.memory.of(table).aliases);
-                let may_tell = tables.iter().any(|(_, table)| has_rules(table));
-                let statement = if may_tell { without_values.clone() } else { statement };
-                keep(Note::Schema { origin, database, statement, without_values, tables });
+            ControlEvent::Statement(mut statement) => {
+                if self.may_show_hidden_values(&statement) {
+                    statement.text.clone_from(&statement.without_values);
+                }
+                keep(ControlEvent::Statement(statement));
             }
-            Note::Defined(table) => self.define(pass, &table).into_iter().for_each(|it| keep(Note::Defined(it))),
-            Note::ScanEnded { scan, end: ScanEnd::Done(table) } => {
-                let table = self.define(pass, &table);
-                keep(Note::ScanEnded { scan, end: table.clone().map_or(ScanEnd::Void, ScanEnd::Done) });
-                // A repair follows an edit of the rules, and may have no row to show the sink which columns are left.
-                if let (Some(table), Output::Stored { .. }) = (table, &self.policy.output) {
-                    keep(Note::Defined(table));
+            ControlEvent::SchemaChange(SchemaChange::Defined(table)) => {
+                if let Some(table) = self.define(pass, &table) {
+                    keep(SchemaChange::Defined(table).into());
                 }
             }
-            Note::Recopying(table) => {
+            ControlEvent::ScanEnded { scan, end: ScanEnd::Done(table) } => {
+                let table = self.define(pass, &table);
+                keep(ControlEvent::ScanEnded { scan, end: table.clone().map_or(ScanEnd::Void, ScanEnd::Done) });
+                // A repair follows an edit of the rules, and may have no row to show the sink which columns are left.
+                if let (Some(table), Output::Stored { .. }) = (table, &self.policy.output) {
+                    keep(SchemaChange::Defined(table).into());
+                }
+            }
+            ControlEvent::CopyStarted(table) => {
                 self.refused.remove(&table);
-                keep(Note::Recopying(table));
+                keep(ControlEvent::CopyStarted(table));
             }
             // Its rows were left out, and the sink must not take them for gone.
-            Note::Recopied(table) if self.refused.contains(&table) => {}
+            ControlEvent::CopyFinished(table) if self.refused.contains(&table) => {}
             other => keep(other),
         }
     }
 
-    fn define(&mut self, pass: &mut Pass, table: &Arc<Table>) -> Option<Arc<Table>> {
+    fn may_show_hidden_values(&self, statement: &Statement) -> bool {
+        let has_rules = |table: &TableName| self.policy.rules.concern(table, &self.memory.of(table).aliases);
+        statement.effects.iter().any(|(table, effect)| match effect {
+            StatementEffect::RenamedTo { name, is_captured } => *is_captured && has_rules(name),
+            StatementEffect::Truncated | StatementEffect::SwappedOut => false,
+            _ => !table.is_whole_database() && has_rules(table),
+        })
+    }
+
+    fn define(&mut self, pass: &mut Pass, table: &Arc<TableSchema>) -> Option<Arc<TableSchema>> {
         let version = self.version(table);
         version.refusal.iter().for_each(|why| pass.refuse(&table.name, why));
         version.refusal.is_none().then(|| version.table.clone())
     }
 
-    fn follow(&mut self, descent: &Descent) {
+    fn follow(&mut self, descent: &Lineage) {
         let rules = &self.policy.rules;
         let (table, is_changed) = match descent {
-            Descent::Rows { from, to } => {
+            Lineage::Rows { from, to } => {
                 for witnesses in [&mut self.latest, &mut self.surveyed] {
                     if let Some(columns) = witnesses.get(from).cloned() {
                         witnesses.entry(to.clone()).or_insert(columns);
@@ -153,9 +156,9 @@ impl Screen {
                 }
                 (to, self.memory.inherit(rules, from, to))
             }
-            Descent::Columns { table, edits } => (table, self.memory.alter(rules, table, edits)),
-            Descent::Computed { table, column, inputs } => (table, self.memory.compute(rules, table, column, inputs)),
-            Descent::Vacated(table) => (table, self.memory.vacate(table)),
+            Lineage::Columns { table, edits } => (table, self.memory.alter(rules, table, edits)),
+            Lineage::Computed { table, column, inputs } => (table, self.memory.compute(rules, table, column, inputs)),
+            Lineage::Vacated(table) => (table, self.memory.vacate(table)),
         };
         if is_changed {
             self.is_changed = true;

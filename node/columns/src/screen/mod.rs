@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 use sha2::{Digest, Sha256};
-use tailrace_change::{Checkpointer, Error, Result, Source, Table, TableColumns, TableName, TaskContext};
+use tailrace_change::{Error, ErrorKind, Result, TableColumns, TableName, TableSchema};
 use versions::{Columns, Version};
 
 use crate::memory::Memory;
@@ -52,39 +52,23 @@ impl Screen {
     pub fn resume(policy: Arc<Policy>, stored: Option<&Value>) -> Result<Self> {
         let memory = stored.cloned().map(serde_json::from_value).transpose().map_err(|error| {
             let cause = format!("the checkpoint's record of hidden columns cannot be read: {error}");
-            Error::lasting(cause, "Upgrade Tailrace on this node.")
+            Error::of(ErrorKind::NewerFormat, cause)
         })?;
         Ok(Self { memory: memory.unwrap_or_default(), ..Self::new(policy) })
     }
 
-    /// Returns `None` for a pipeline without rules. It fails if new rules do not match the source's columns.
-    pub async fn start(
-        policy: &Arc<Policy>,
-        source: &dyn Source,
-        task: &TaskContext,
-        checkpointer: &mut Checkpointer,
-    ) -> Result<Option<Self>> {
-        // The memory is left as it is, for the case that the rules come back.
-        if policy.rules.is_empty() {
-            return Ok(None);
-        }
-        // A salt that this node cannot read is no fault of a table.
-        policy.rules.salts().try_for_each(|salt| salt.reveal("format.hash.salt").map(drop))?;
-        let mut screen = Self::resume(policy.clone(), checkpointer.memory().columns.as_ref())?;
-        let hosts = task.directions.borrow().hosts.clone();
-        let turn = task.turn_to_connect().await;
-        let tables = source.columns(&hosts).await?;
-        drop(turn);
+    /// Begins an attempt. `tables` are the source's, if it can list them. It fails if new rules do not match them.
+    pub fn start(policy: Arc<Policy>, stored: Option<&Value>, tables: Option<&[TableColumns]>) -> Result<Self> {
+        let mut screen = Self::resume(policy, stored)?;
         if let Some(tables) = tables {
-            if checkpointer.memory().columns.is_none() {
-                screen.inherit(&tables);
+            if stored.is_none() {
+                screen.inherit(tables);
             }
-            screen.require_coverage(&tables)?;
-            screen.survey(&tables);
+            screen.require_coverage(tables)?;
+            screen.survey(tables);
         }
-        policy.aliases.add(&screen.memory);
-        screen.store(checkpointer);
-        Ok(Some(screen))
+        screen.policy.aliases.add(&screen.memory);
+        Ok(screen)
     }
 
     /// Takes over what the pipeline's other shards have learnt.
@@ -134,21 +118,27 @@ impl Screen {
     }
 
     /// The table as the sink gets it. One that has to stop has a refusal, and no columns.
-    pub fn table(&mut self, table: &Arc<Table>) -> Arc<Table> {
+    pub fn table(&mut self, table: &Arc<TableSchema>) -> Arc<TableSchema> {
         self.version(table).table.clone()
     }
 
     /// Whether a rule hides a column of the table's key, or hashes one that a custom key may hold.
-    pub fn may_hide_keys(&self, table: &Table) -> bool {
-        let table = Table { aliases: self.memory.of(&table.name).aliases, ..table.new_version() };
+    pub fn may_hide_keys(&self, table: &TableSchema) -> bool {
+        let table = TableSchema { aliases: self.memory.of(&table.name).aliases, ..table.new_version() };
         let is_hashed = |column| matches!(self.policy.rules.in_key(&table, column, ""), Ok(Some(_)));
         self.policy.rules.hides_key(&table) || (0..table.columns.len()).any(is_hashed)
     }
 
-    pub(crate) fn store(&mut self, checkpointer: &mut Checkpointer) {
-        if std::mem::take(&mut self.is_changed) {
-            self.policy.aliases.add(&self.memory);
-            checkpointer.memory_mut().columns = Some(serde_json::json!(self.memory.stored(&self.policy.rules)));
+    /// Returns what the checkpoint is to hold from now on, if that has changed since the last call.
+    pub fn take_memory(&mut self) -> Option<Value> {
+        if !std::mem::take(&mut self.is_changed) {
+            return None;
         }
+        self.policy.aliases.add(&self.memory);
+        Some(serde_json::json!(self.memory.stored(&self.policy.rules)))
+    }
+
+    pub fn take_warnings(&mut self) -> Vec<Error> {
+        std::mem::take(&mut self.warnings)
     }
 }

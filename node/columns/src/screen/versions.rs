@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use tailrace_change::{Aliases, Error, Result, Table, TableName};
+use tailrace_change::{Aliases, Error, ErrorKind, Result, TableName, TableSchema};
 
 use super::Screen;
 use crate::coverage::{is_demanded, matches, must_match, unmatched};
@@ -18,7 +18,7 @@ use crate::{Rule, Rules};
 const MOST_VERSIONS: usize = 20_000;
 
 pub struct Version {
-    pub table: Arc<Table>,
+    pub table: Arc<TableSchema>,
     pub rewrite: Option<Rewrite>,
     /// Why the table has to stop.
     pub refusal: Option<Error>,
@@ -57,7 +57,7 @@ impl Columns {
 }
 
 impl Screen {
-    pub(super) fn version(&mut self, table: &Arc<Table>) -> Arc<Version> {
+    pub(super) fn version(&mut self, table: &Arc<TableSchema>) -> Arc<Version> {
         if let Some(version) = self.versions.get(&table.version) {
             return version.clone();
         }
@@ -65,9 +65,9 @@ impl Screen {
             self.versions.clear();
         }
         let version = Arc::new(self.fit(table).unwrap_or_else(|why| {
-            let bare = Table::unshared(table.name.clone(), Vec::new(), Vec::new());
+            let bare = TableSchema::unshared(table.name.clone(), Vec::new(), Vec::new());
             let (shard, is_scattered, refusal) = (table.shard.clone(), table.is_scattered, Some(why));
-            let table = Arc::new(Table { shard, is_scattered, refusal: refusal.clone(), ..bare });
+            let table = Arc::new(TableSchema { shard, is_scattered, refusal: refusal.clone(), ..bare });
             Version { table, rewrite: None, refusal }
         }));
         self.versions.insert(table.version, version.clone());
@@ -79,7 +79,7 @@ impl Screen {
         self.versions.retain(|_, version| version.table.name != *table);
     }
 
-    fn fit(&mut self, source: &Arc<Table>) -> Result<Version> {
+    fn fit(&mut self, source: &Arc<TableSchema>) -> Result<Version> {
         let mut table = source.clone();
         // A truncate comes with a table's name alone.
         if source.columns.is_empty() {
@@ -89,7 +89,7 @@ impl Screen {
         self.account_for(&source.name, &Vec::from_iter(names.cloned()))?;
         let aliases = self.memory.of(&source.name).aliases;
         if !aliases.is_empty() {
-            table = Arc::new(Table { aliases, ..source.new_version() });
+            table = Arc::new(TableSchema { aliases, ..source.new_version() });
             self.warn_of_inherited(&table);
         }
         let rewrite = Rewrite::plan(&self.policy.rules, &self.policy.output, &table)?;
@@ -154,13 +154,14 @@ impl Screen {
         self.surveyed.insert(table.clone(), columns);
     }
 
-    fn warn_of_inherited(&mut self, table: &Table) {
+    fn warn_of_inherited(&mut self, table: &TableSchema) {
         let (rules, name) = (&self.policy.rules, &table.name);
         for column in table.columns.iter().map(|column| &column.name) {
             let applying = rules.applying(name, &table.aliases, column);
             if let Some(rule) = applying.first().filter(|_| !rules.hides(name, &Aliases::default(), column)) {
                 let setting = &rule.setting;
-                self.warnings.push(Error::passing(
+                self.warnings.push(Error::new(
+                    ErrorKind::Config,
                     format!("{setting} also applies to {name}.{column}, whose values come from a column that it hides"),
                     format!("Name the column in {setting}, or in format.revealed_columns to show it."),
                 ));
@@ -171,7 +172,8 @@ impl Screen {
 
 fn vanished(rule: Option<&Rule>, table: &TableName, column: &str) -> Error {
     let (setting, whole_name) = (rule.map_or("a rule", |rule| &rule.setting), format!("{table}.{column}"));
-    Error::lasting(
+    Error::new(
+        ErrorKind::Config,
         format!("{setting} hides column {column}, which these rows lack, so another of their columns may be that one"),
         format!(
             "If it has another name, add that to {setting}. Then add {whole_name:?} to format.optional_columns. If it is \

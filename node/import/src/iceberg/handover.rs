@@ -1,6 +1,6 @@
 //! What it takes to ask Kafka whether the sink has committed all the rows before its offsets.
 
-use tailrace_change::Secret;
+use tailrace_settings::Secret;
 use toml::Value;
 
 use crate::translation::Translation;
@@ -18,7 +18,7 @@ impl SinkHandover {
         let client = source.get_mut("client").and_then(Value::as_table_mut);
         for (_, setting) in client.into_iter().flat_map(|client| client.iter_mut()) {
             if let Some(secret) = setting.as_str().and_then(|reference| spelled_out(translation, reference)) {
-                *setting = Secret::escape(secret).into();
+                *setting = Template::escape(secret).into();
             }
         }
         let usual_group = || format!("connect-{}", translation.name);

@@ -3,8 +3,10 @@
 use std::sync::Arc;
 
 use tailrace_change::{
-    Batch, Cause, Change, Error, Note, Op, Origin, Parcel, Result, ScanEnd, Table, TableName, now_micros,
+    Batch, Cause, Change, ControlEvent, Error, Op, Result, ScanEnd, SourceInfo, TableName, TableSchema, now_micros,
 };
+
+use tailrace_connector::PendingBatch;
 
 use super::Stage;
 use crate::digest::key_hash;
@@ -12,27 +14,27 @@ use crate::job::Rows;
 use crate::pass::PartView;
 
 impl Stage {
-    pub(super) async fn pass_on(&mut self, Parcel { mut batch, mut receipt }: Parcel) -> Result<()> {
-        self.is_catching_up |= receipt.take_caught_up();
-        self.position = Some(receipt.position().into());
+    pub(super) async fn pass_on(&mut self, PendingBatch { mut batch, mut ack }: PendingBatch) -> Result<()> {
+        self.is_catching_up |= ack.take_caught_up();
+        self.position = Some(ack.position().into());
         self.rank = batch.origins.last().map_or(self.rank, |origin| origin.rank);
         let count = batch.changes.len();
         if let Some(screen) = &mut self.screen {
             screen.pass(&mut batch, &mut self.checkpointer, &self.setup.task.progress);
         }
-        match batch.notes.first() {
-            Some((_, Note::Scanned { scan, range })) => {
+        match batch.events.first() {
+            Some((_, ControlEvent::Scanned { scan, range })) => {
                 let (scan, range) = (*scan, range.clone());
                 self.take_scanned(scan, &range, &mut batch).await;
             }
-            Some((_, Note::ScanEnded { scan, end })) => self.end_scan(*scan, end.clone()),
-            Some((_, Note::Cascaded)) => self.check_cascaded(&mut batch),
+            Some((_, ControlEvent::ScanEnded { scan, end })) => self.end_scan(*scan, end.clone()),
+            Some((_, ControlEvent::Cascaded)) => self.check_cascaded(&mut batch),
             _ => {}
         }
-        let is_scan = matches!(batch.notes.first(), Some((_, Note::Scanned { .. })));
+        let is_scan = matches!(batch.events.first(), Some((_, ControlEvent::Scanned { .. })));
         let truncates = self.triggers.follow(&batch, &mut self.checkpointer);
         self.leave_out_parked(&mut batch);
-        receipt.withhold(count - batch.changes.len());
+        ack.withhold(count - batch.changes.len());
         if !is_scan && !self.jobs.is_empty() {
             self.reconcile();
             self.track(&batch).await;
@@ -40,7 +42,7 @@ impl Stage {
         for (note, table) in truncates.into_iter().rev() {
             insert_truncate(&mut batch, note, table, self.rank);
         }
-        self.write(Parcel { batch, receipt }).await
+        self.write(PendingBatch { batch, ack }).await
     }
 
     fn leave_out_parked(&self, batch: &mut Batch) {
@@ -88,7 +90,7 @@ impl Stage {
             return batch.retain_changes(|_| false);
         };
         let is_same =
-            |(known, _): &(Arc<Table>, PartView)| batch.tables.iter().all(|table| table.has_columns_of(known));
+            |(known, _): &(Arc<TableSchema>, PartView)| batch.tables.iter().all(|table| table.has_columns_of(known));
         let outcome = match job.tracking.as_ref().is_none_or(is_same) {
             true => use_rows(&mut awaited.rows, job.tracking.as_ref().map(|(_, part)| part), range, batch).await,
             false => Err(ScanEnd::Void),
@@ -127,7 +129,7 @@ async fn use_rows(rows: &mut Rows, part: Option<&PartView>, range: &str, batch: 
             digests.chunks += 1;
             digests.ranges.push(&chunk.to_be_bytes(), range.as_bytes()).map_err(ScanEnd::Failed)?;
             digests.rows.add(&**view, *number, chunk, batch, &batch.changes).await.map_err(ScanEnd::Failed)?;
-            *batch = Batch::of_note(batch.notes.remove(0).1);
+            *batch = Batch::of_event(batch.events.remove(0).1);
         }
         _ => return Err(ScanEnd::Void),
     }
@@ -136,10 +138,10 @@ async fn use_rows(rows: &mut Rows, part: Option<&PartView>, range: &str, batch: 
 
 /// Puts a truncate just before the note with this index, or at the end.
 pub(super) fn insert_truncate(batch: &mut Batch, note: usize, table: TableName, rank: u64) {
-    let at = batch.notes.get(note).map_or(batch.changes.len(), |(at, _)| *at);
-    let table = batch.add_table(&Table::new(table, Vec::new(), Vec::new()));
-    let origin = batch.add_origin(Origin { micros: now_micros(), rank, ..Origin::default() });
+    let at = batch.events.get(note).map_or(batch.changes.len(), |(at, _)| *at);
+    let table = batch.add_table(&TableSchema::new(table, Vec::new(), Vec::new()));
+    let origin = batch.add_origin(SourceInfo { micros: now_micros(), rank, ..SourceInfo::default() });
     let first_cell = batch.cells.len() as u32;
     batch.changes.insert(at, Change { op: Op::Truncate, is_repeat: false, table, origin, row: 0, first_cell });
-    batch.notes.iter_mut().skip(note).for_each(|(at, _)| *at += 1);
+    batch.events.iter_mut().skip(note).for_each(|(at, _)| *at += 1);
 }

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use tailrace_change::{Batch, Note, Receipt, Result, ScanEnd, Scans, State, Table, TableName, TableState};
+use tailrace_change::{Batch, ControlEvent, Result, ScanEnd, State, TableName, TableSchema, TableState};
+
+use tailrace_connector::{Ack, Scans};
 use tokio::sync::oneshot;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
@@ -20,7 +22,7 @@ pub struct Running {
     /// It has found the table diverged for now, and will only try again later.
     pub has_concluded: bool,
     /// The table as the job knows it, and where its touched keys are noted.
-    pub tracking: Option<(Arc<Table>, PartView)>,
+    pub tracking: Option<(Arc<TableSchema>, PartView)>,
     /// Why the keys are no longer all noted, until the job has heard of it.
     interruption: Option<ScanEnd>,
     pub scan: Option<AwaitedScan>,
@@ -66,7 +68,7 @@ impl Stage {
             table: state.name.clone(),
             causes: state.causes.clone(),
             mode: self.setup.mode,
-            wants: self.setup.task.wants,
+            requirements: self.setup.task.requirements,
             is_partial: !self.setup.source.copies_at_start(),
         }
     }
@@ -144,7 +146,7 @@ impl Stage {
         match request {
             Request::Track { table, part, signed } => {
                 job.tracking = Some((table, part));
-                self.write_own(Batch::default(), 0, None, |receipt| receipt.notify_when_signed(signed)).await?;
+                self.write_own(Batch::default(), 0, None, |ack| ack.notify_when_durable(signed)).await?;
             }
             Request::StopTracking => (job.tracking, job.interruption) = (None, None),
             Request::Scan { extent, rows, ended } => {
@@ -168,7 +170,7 @@ impl Stage {
                     }
                 }
                 let count = untouched.len();
-                let batch = Batch::of_note(Note::Stale { table: table.clone(), rows: untouched });
+                let batch = Batch::of_event(ControlEvent::Stale { table: table.clone(), rows: untouched });
                 self.write_own(batch, count, Some(memory), |_| {}).await?;
                 let _ = sent.send(count as u64);
             }
@@ -186,7 +188,7 @@ impl Stage {
                     self.writer.note_repaired(&name).await?;
                 }
                 self.settle(&name, outcome);
-                self.write_own(Batch::default(), 0, None, Receipt::hasten).await?;
+                self.write_own(Batch::default(), 0, None, Ack::expedite).await?;
             }
         }
         Ok(())

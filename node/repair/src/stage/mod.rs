@@ -8,11 +8,11 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use jobs::Running;
-use tailrace_change::{
-    Batch, Cause, Checkpointer, Directions, Note, Parcel, Receipt, Reservation, Result, Resumed, Scans, Source, Table,
-    TableName, TableState, TaskContext, Writer,
-};
+use tailrace_change::{Batch, Cause, ControlEvent, Result, TableName, TableSchema, TableState};
 use tailrace_columns::{Policy, Screen};
+use tailrace_connector::{
+    Ack, Checkpointer, PendingBatch, Reservation, Resumed, Scans, SinkWriter, Source, TaskContext, TaskSettings,
+};
 use tokio::sync::{mpsc, watch};
 
 use crate::job::Request;
@@ -33,8 +33,8 @@ pub struct Setup {
 
 impl Setup {
     /// All of a node's tasks ask at once after an upgrade or a restore, so they take turns.
-    async fn tables(&self) -> Result<Vec<Arc<Table>>> {
-        let hosts = self.task.directions.borrow().hosts.clone();
+    async fn tables(&self) -> Result<Vec<Arc<TableSchema>>> {
+        let hosts = self.task.task_settings.borrow().hosts.clone();
         let _turn = self.task.turn_to_connect().await;
         self.source.tables(&hosts).await
     }
@@ -43,13 +43,13 @@ impl Setup {
 /// One attempt of a task. Its repairs end with it, and the next attempt begins them again from the stored states.
 pub struct Stage {
     setup: Arc<Setup>,
-    writer: Box<dyn Writer>,
+    writer: Box<dyn SinkWriter>,
     checkpointer: Checkpointer,
     /// A pipeline that hides no column has none.
     screen: Option<Screen>,
     triggers: Triggers,
     scans: Arc<Scans>,
-    directions: watch::Receiver<Directions>,
+    task_settings: watch::Receiver<TaskSettings>,
     jobs: HashMap<TableName, Running>,
     jobs_started: u64,
     /// The revision of the states that the jobs were last made to match.
@@ -68,12 +68,12 @@ pub struct Stage {
 impl Stage {
     pub async fn start(
         setup: Arc<Setup>,
-        mut writer: Box<dyn Writer>,
+        mut writer: Box<dyn SinkWriter>,
         resumed: Resumed,
         scans: Arc<Scans>,
     ) -> Result<Self> {
         let Resumed { mut checkpointer, position, has_jumped } = resumed;
-        let triggers = Triggers { wants: setup.task.wants, is_readable: setup.passes.is_some() };
+        let triggers = Triggers { requirements: setup.task.requirements, is_readable: setup.passes.is_some() };
         if let Some(position) = &position {
             crate::migration::adopt_dropped_names(position, &mut checkpointer);
         }
@@ -93,7 +93,7 @@ impl Stage {
         let has_new_keys = earlier.is_some() && layout.is_some() && layout != earlier;
         checkpointer.memory_mut().keys = layout;
         let causes = [(has_jumped, Cause::Gap), (has_new_keys, Cause::NewKeys)];
-        if (has_jumped || has_new_keys) && !setup.task.wants.events_only {
+        if (has_jumped || has_new_keys) && !setup.task.requirements.events_only {
             let tables = setup.tables().await?;
             for table in &tables {
                 for (_, cause) in causes.into_iter().filter(|(applies, _)| *applies) {
@@ -115,8 +115,8 @@ impl Stage {
         let screen = Screen::start(&setup.columns, &*setup.source, &setup.task, &mut checkpointer).await?;
         let rank = position.as_deref().map_or(0, |position| setup.source.rank(position));
         let (requester, requests) = mpsc::unbounded_channel();
-        let mut directions = setup.task.directions.clone();
-        directions.mark_changed();
+        let mut task_settings = setup.task.task_settings.clone();
+        task_settings.mark_changed();
         Ok(Self {
             setup,
             writer,
@@ -124,7 +124,7 @@ impl Stage {
             screen,
             triggers,
             scans,
-            directions,
+            task_settings,
             jobs: HashMap::new(),
             jobs_started: 0,
             reconciled: None,
@@ -137,32 +137,32 @@ impl Stage {
     }
 
     /// Writes what capture sends until it is gone.
-    pub async fn run(mut self, parcels: &mut mpsc::Receiver<Parcel>) -> Result<()> {
+    pub async fn run(mut self, batches: &mut mpsc::Receiver<PendingBatch>) -> Result<()> {
         self.reconcile();
         loop {
             // A checkpoint needs a position, so until there is one the stage writes nothing of its own.
             let has_position = self.position.is_some();
             tokio::select! {
                 biased;
-                error = self.writer.broken() => return Err(error),
+                error = self.writer.failed() => return Err(error),
                 Some((job, request)) = self.requests.recv() => self.serve(job, request).await?,
-                Ok(()) = self.directions.changed(), if has_position => self.take_accepts().await?,
-                parcel = parcels.recv() => match parcel {
-                    Some(parcel) => self.pass_on(parcel).await?,
+                Ok(()) = self.task_settings.changed(), if has_position => self.take_accepts().await?,
+                pending = batches.recv() => match pending {
+                    Some(pending) => self.pass_on(pending).await?,
                     None => return Ok(()),
                 },
             }
             if self.is_catching_up && self.jobs.values().all(|job| job.has_concluded) {
                 self.is_catching_up = false;
-                self.write_own(Batch::default(), 0, None, Receipt::set_caught_up).await?;
+                self.write_own(Batch::default(), 0, None, Ack::set_caught_up).await?;
             }
         }
     }
 
-    async fn write(&mut self, mut parcel: Parcel) -> Result<()> {
-        self.checkpointer.provenance().numbering.apply_to(&mut parcel.batch);
+    async fn write(&mut self, mut pending: PendingBatch) -> Result<()> {
+        self.checkpointer.provenance().numbering.apply_to(&mut pending.batch);
         self.reconcile();
-        self.writer.write(parcel, &mut self.checkpointer).await?;
+        self.writer.write(pending, &mut self.checkpointer).await?;
         // The writer may have changed states too.
         self.reconcile();
         Ok(())
@@ -173,18 +173,18 @@ impl Stage {
         batch: Batch,
         rows: usize,
         memory: Option<Reservation>,
-        prepare: impl FnOnce(&mut Receipt),
+        prepare: impl FnOnce(&mut Ack),
     ) -> Result<()> {
         let Some(position) = self.position.clone() else { return Ok(()) };
         let task = &self.setup.task;
         let memory = memory.unwrap_or_else(|| task.memory.reserve_nothing());
-        let mut receipt = task.progress.issue(rows, 0, position, false, memory);
-        prepare(&mut receipt);
-        self.write(Parcel { batch, receipt }).await
+        let mut ack = task.progress.issue(rows, 0, position, false, memory);
+        prepare(&mut ack);
+        self.write(PendingBatch { batch, ack }).await
     }
 
     async fn take_accepts(&mut self) -> Result<()> {
-        let accepts = self.directions.borrow_and_update().accepts.clone();
+        let accepts = self.task_settings.borrow_and_update().accepts.clone();
         let taken = &self.checkpointer.memory().accepted;
         if accepts == *taken {
             return Ok(());
@@ -204,9 +204,9 @@ impl Stage {
         for table in tables {
             tracing::info!("table {table}: the operator has accepted its difference");
             self.checkpointer.tables.clear(&table);
-            batch.add_note(Note::Resuming(table));
+            batch.add_event(ControlEvent::Resuming(table));
         }
         self.checkpointer.memory_mut().accepted = accepts;
-        self.write_own(batch, 0, None, Receipt::hasten).await
+        self.write_own(batch, 0, None, Ack::expedite).await
     }
 }

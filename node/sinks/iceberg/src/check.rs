@@ -1,4 +1,5 @@
-use tailrace_change::{Finding, Result, TableName};
+use tailrace_change::{Result, TableName};
+use tailrace_connector::Finding;
 
 use crate::IcebergConfig;
 use crate::catalog::root;

@@ -5,7 +5,9 @@ use bytesize::ByteSize;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use tailrace_change::{Secret, SettingValue, TableName, Wants};
+use tailrace_change::TableName;
+use tailrace_connector::Requirements;
+use tailrace_settings::{Secret, SettingValue};
 use wildmatch::WildMatch;
 
 use crate::routing::{Route, Router};
@@ -166,9 +168,15 @@ impl IcebergConfig {
         Err(problem.into())
     }
 
-    pub fn wants(&self) -> Wants {
+    pub fn requirements(&self) -> Requirements {
         let patience = Some((self.commit_interval / 20).min(Duration::from_millis(500)));
-        Wants { patience, definitions: true, clears: true, mirrors: self.mode == Mode::Upsert, ..Wants::default() }
+        Requirements {
+            patience,
+            definitions: true,
+            clears: true,
+            mirrors: self.mode == Mode::Upsert,
+            ..Requirements::default()
+        }
     }
 
     /// How long one table may fail before the others go on without it.

@@ -1,5 +1,5 @@
-use tailrace_change::supervision::catching;
 use tailrace_change::{Error, TableName, causes};
+use tailrace_supervision::catching;
 
 /// For a library's error in reading or making Arrow, Parquet or Iceberg's own files. `doing` completes "cannot ...".
 pub fn cannot<E: std::error::Error>(doing: &str) -> impl FnOnce(E) -> Error {

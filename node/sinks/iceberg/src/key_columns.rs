@@ -1,6 +1,6 @@
 //! The columns that decide where a row is stored, and so must not be left out or masked.
 
-use tailrace_change::{Table, TableName};
+use tailrace_change::{TableName, TableSchema};
 
 use crate::IcebergConfig;
 use crate::routing::{Router, Way};
@@ -16,7 +16,7 @@ impl KeyColumns {
     }
 
     /// Returns the columns of each target's key, and those that routes look at.
-    pub fn of(&self, source: &Table) -> Vec<usize> {
+    pub fn of(&self, source: &TableSchema) -> Vec<usize> {
         let mut columns = Vec::new();
         for way in self.router.ways(&source.name) {
             let (target, is_fixed) = match &way {

@@ -2,7 +2,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use tailrace_aws::Aws;
-use tailrace_change::{Column, Error, Hints, Result, TableName};
+use tailrace_change::{Column, Error, Result, TableName};
+use tailrace_connector::SchemaProvider;
 use uuid::Uuid;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -95,7 +96,7 @@ impl Lake {
 }
 
 #[async_trait::async_trait]
-impl Hints for Lake {
+impl SchemaProvider for Lake {
     async fn columns(&self, source: &TableName) -> Result<Vec<Column>> {
         let Some(target) = self.router.ways(source).iter().find_map(Way::fixed) else { return Ok(Vec::new()) };
         let Some(table) = self.catalog.load(&target).await? else { return Ok(Vec::new()) };

@@ -36,7 +36,8 @@ pub use config::IcebergConfig;
 pub use key_columns::KeyColumns;
 use lake::Lake;
 pub use reader::IcebergContents;
-use tailrace_change::{Claim, Hints, Plans, Progress, Result, Sink, Writer};
+use tailrace_change::Result;
+use tailrace_connector::{CommitQueue, FencingToken, Progress, SchemaProvider, Sink, SinkWriter};
 use tokio::sync::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
@@ -49,7 +50,7 @@ pub struct IcebergSink {
 }
 
 impl IcebergSink {
-    pub fn new(pipeline: &str, config: IcebergConfig, plans: Arc<dyn Plans>, scratch: PathBuf) -> Result<Self> {
+    pub fn new(pipeline: &str, config: IcebergConfig, plans: Arc<dyn CommitQueue>, scratch: PathBuf) -> Result<Self> {
         let station = Arc::new(Station::new(pipeline, Lake::open(config, scratch)?.into(), plans));
         let committer = Arc::new(Mutex::new(Committer::new(station.clone())));
         let schedule =
@@ -60,7 +61,11 @@ impl IcebergSink {
 
 #[async_trait]
 impl Sink for IcebergSink {
-    async fn open(&self, claim: Claim, progress: Arc<Progress>) -> Result<(Box<dyn Writer>, Option<String>)> {
+    async fn open(
+        &self,
+        claim: FencingToken,
+        progress: Arc<Progress>,
+    ) -> Result<(Box<dyn SinkWriter>, Option<String>)> {
         let (writer, checkpoint) = self.station.join(claim, progress).await?;
         Ok((Box::new(writer), checkpoint))
     }
@@ -69,7 +74,7 @@ impl Sink for IcebergSink {
         Ok(format!("iceberg:{}", write::ShardState::place(&self.station.lake.config)?))
     }
 
-    fn hints(&self) -> Option<Arc<dyn Hints>> {
+    fn schema_provider(&self) -> Option<Arc<dyn SchemaProvider>> {
         Some(self.station.lake.clone())
     }
 

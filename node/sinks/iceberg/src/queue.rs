@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use tailrace_change::{Pending, Result, TableName};
+use tailrace_connector::PendingPlans;
+
+use tailrace_change::{Result, TableName};
 use uuid::Uuid;
 
 use crate::plan::{Plan, Target, Work, WorkList};
@@ -20,7 +22,7 @@ pub struct Queue {
 }
 
 impl Queue {
-    pub fn of(pending: &Pending) -> Result<Self> {
+    pub fn of(pending: &PendingPlans) -> Result<Self> {
         let (mut queue, mut fresh) = (Self::default(), Vec::new());
         for listed in &pending.plans {
             let plan = Plan::parse(&listed.body)?;
@@ -52,7 +54,7 @@ impl Queue {
 
 #[cfg(test)]
 mod tests {
-    use tailrace_change::PendingPlan;
+    use tailrace_connector::PendingPlan;
 
     use super::*;
     use crate::plan::TablePlan;
@@ -70,7 +72,7 @@ mod tests {
             number,
             body: body.clone(),
         });
-        let pending = Pending { series: "s".into(), last: 4, applied: 1, plans: plans.into(), shards: Vec::new() };
+        let pending = PendingPlans { series: "s".into(), last: 4, applied: 1, plans: plans.into(), shards: Vec::new() };
         let numbers: Vec<_> = Queue::of(&pending).unwrap().work.iter().map(|work| work.number).collect();
         assert_eq!(numbers, [1, 2, 3]);
     }

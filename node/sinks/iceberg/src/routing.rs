@@ -3,7 +3,7 @@
 use regex::Regex;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use tailrace_change::{Row, Table, TableName, Value};
+use tailrace_change::{Row, TableName, TableSchema, Value};
 
 use crate::IcebergConfig;
 use crate::config::CatalogType;
@@ -143,7 +143,7 @@ impl Way {
         }
     }
 
-    pub fn target(&self, source: &Table, row: Row) -> Option<TableName> {
+    pub fn target(&self, source: &TableSchema, row: Row) -> Option<TableName> {
         let Self::ByValue { field, matches, database, table } = self else { return self.fixed() };
         let value = match row.get(source.column_named(field)?) {
             Value::Text(text) | Value::Decimal(text) => text.to_owned(),

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
-use tailrace_change::{Advance, Duty, Pending, PendingPlan, Plans, Result};
+use tailrace_change::Result;
+use tailrace_connector::{CheckpointAdvance, CommitQueue, CommitterRole, PendingPlan, PendingPlans};
 use tempfile::TempDir;
 
 use crate::lake::Lake;
@@ -28,12 +29,12 @@ struct Ledger {
 }
 
 #[async_trait]
-impl Plans for Ledger {
-    fn duty(&self) -> Duty {
-        Duty { commits: true, is_halting: false, shard_count: 1 }
+impl CommitQueue for Ledger {
+    fn duty(&self) -> CommitterRole {
+        CommitterRole { commits: true, is_halting: false, shard_count: 1 }
     }
 
-    fn identity(&self) -> tailrace_change::WriterIdentity {
+    fn identity(&self) -> tailrace_connector::WriterIdentity {
         Default::default()
     }
 
@@ -45,18 +46,18 @@ impl Plans for Ledger {
         Ok(self.checkpoints.lock().get(shard).cloned())
     }
 
-    async fn submit(&self, advances: Vec<Advance>, plan: Option<String>) -> Result<u64> {
+    async fn submit(&self, advances: Vec<CheckpointAdvance>, plan: Option<String>) -> Result<u64> {
         self.checkpoints.lock().extend(advances.into_iter().map(|advance| (advance.claim.shard, advance.to)));
         let mut plans = self.plans.lock();
         plans.extend(plan);
         Ok(plans.len() as u64)
     }
 
-    async fn pending(&self, _: bool) -> Result<Pending> {
+    async fn pending(&self, _: bool) -> Result<PendingPlans> {
         let (all, applied) = (self.plans.lock().clone(), *self.applied.lock());
         let last = all.len() as u64;
         let plans = (1..).zip(all).map(|(number, body)| PendingPlan { series: SERIES.into(), number, body });
-        Ok(Pending {
+        Ok(PendingPlans {
             series: SERIES.into(),
             last,
             applied,

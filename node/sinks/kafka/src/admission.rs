@@ -17,7 +17,8 @@ use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
-use tailrace_change::{Authority, Claim, Error, Result, Safeguard};
+use tailrace_change::{Error, Result};
+use tailrace_connector::{CoordinatorClient, FencingToken, Safeguard};
 use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
 
 use crate::checkpoints::{Checkpoints, Found};
@@ -55,25 +56,25 @@ pub struct Admission {
     topics: Arc<Topics>,
     pub checkpoints: Checkpoints,
     takeover: Takeover,
-    authority: Arc<dyn Authority>,
-    waiting: Mutex<Vec<(Claim, oneshot::Sender<Result<Admitted>>)>>,
+    coordinator: Arc<dyn CoordinatorClient>,
+    waiting: Mutex<Vec<(FencingToken, oneshot::Sender<Result<Admitted>>)>>,
     current: Mutex<Option<Transactions>>,
     passing: tokio::sync::Mutex<()>,
     fencing: tokio::sync::Mutex<()>,
 }
 
 impl Admission {
-    pub fn new(clients: Arc<Clients>, topics: Arc<Topics>, authority: Arc<dyn Authority>) -> Arc<Self> {
+    pub fn new(clients: Arc<Clients>, topics: Arc<Topics>, coordinator: Arc<dyn CoordinatorClient>) -> Arc<Self> {
         let mut turns = TURNS.lock();
         let turns =
             turns.entry(clients.config.brokers.clone()).or_insert_with(|| Semaphore::new(PASSES_AT_ONCE).into());
         Arc::new(Self {
             turns: turns.clone(),
             checkpoints: Checkpoints::new(clients.clone()),
-            takeover: Takeover::new(authority.identity(), authority.writer()),
+            takeover: Takeover::new(coordinator.identity(), coordinator.writer()),
             clients,
             topics,
-            authority,
+            coordinator,
             waiting: Mutex::default(),
             current: Mutex::default(),
             passing: Default::default(),
@@ -81,7 +82,7 @@ impl Admission {
         })
     }
 
-    pub async fn admit(self: &Arc<Self>, claim: Claim) -> Result<Admitted> {
+    pub async fn admit(self: &Arc<Self>, claim: FencingToken) -> Result<Admitted> {
         let (reply, admitted) = oneshot::channel();
         self.waiting.lock().push((claim, reply));
         // Spawned, so that a task that is stopped does not cut short the pass of others.
@@ -116,13 +117,13 @@ impl Admission {
 
     async fn fence(&self) -> Result<()> {
         let _one_at_a_time = self.fencing.lock().await;
-        let mut writers = self.authority.unfenced().await?;
-        writers.retain(|writer| writer != self.authority.writer());
+        let mut writers = self.coordinator.unfenced().await?;
+        writers.retain(|writer| writer != self.coordinator.writer());
         if writers.is_empty() || Safeguard::Fencing.is_off() {
             return Ok(());
         }
         self.fence_writers(&writers).await?;
-        self.authority.fenced(&writers).await
+        self.coordinator.fenced(&writers).await
     }
 
     async fn fence_writers(&self, writers: &[String]) -> Result<()> {
@@ -156,7 +157,7 @@ impl Admission {
     }
 
     /// Gives an outcome for each claim.
-    async fn pass(&self, claims: &[Claim]) -> Result<Vec<Result<Admitted>>> {
+    async fn pass(&self, claims: &[FencingToken]) -> Result<Vec<Result<Admitted>>> {
         // Steps 1 and 2 touch different ids, so they may overlap; both are over before step 3.
         let (fenced, transactions, topic) =
             tokio::join!(self.fence(), self.transactions(), self.topics.for_checkpoints());
@@ -165,11 +166,11 @@ impl Admission {
             Vec::from_iter(topic.require_fit_for_checkpoints()?.into_iter().chain(topic.durability_warning()));
         transactions.watched.add(&topic.name, &topic.id);
 
-        let is_owned = self.authority.confirm(claims).await?;
+        let is_owned = self.coordinator.confirm(claims).await?;
         let owned: Vec<_> = claims.iter().zip(&is_owned).filter(|(_, it)| **it).map(|(claim, _)| claim).collect();
         let (found, mut decisions) = self.read_as_only_writer(&owned).await?;
         let stored_layout = found.layout()?;
-        let admit = |claim: &Claim| {
+        let admit = |claim: &FencingToken| {
             let decision = decisions.remove(&(claim.shard.clone(), claim.epoch)).ok_or_else(not_owner)?;
             self.takeover.ownership.note(claim, decision.is_ok());
             Ok(Admitted {
@@ -185,7 +186,7 @@ impl Admission {
     }
 
     /// Step 4. It decides for each claim, by shard and epoch.
-    async fn read_as_only_writer(&self, claims: &[&Claim]) -> Result<(Found, Decisions)> {
+    async fn read_as_only_writer(&self, claims: &[&FencingToken]) -> Result<(Found, Decisions)> {
         let shards: HashSet<_> = claims.iter().map(|claim| claim.shard.clone()).collect();
         let (mut announcement, mut fenced) = (self.takeover.first_announcement(), HashMap::new());
         for _ in 0..MOST_READS {
@@ -219,10 +220,11 @@ impl Admission {
         if let Some(current) = self.current.lock().clone().filter(|current| !current.has_failed()) {
             return Ok(current);
         }
-        let producer = self.start_producer(self.authority.writer()).await?;
+        let producer = self.start_producer(self.coordinator.writer()).await?;
         let (cluster_id, producer) = blocking(move || Ok((producer.cluster_id()?, producer))).await?;
         let interval = self.clients.config.commit_interval;
-        let started = Transactions::start(producer, cluster_id, interval, self.authority.clone(), self.topics.clone())?;
+        let started =
+            Transactions::start(producer, cluster_id, interval, self.coordinator.clone(), self.topics.clone())?;
         Ok(self.current.lock().insert(started).clone())
     }
 
@@ -254,12 +256,12 @@ mod tests {
     }
 
     #[async_trait::async_trait]
-    impl Authority for SlowCluster {
+    impl CoordinatorClient for SlowCluster {
         fn writer(&self) -> &str {
             "writer"
         }
 
-        fn identity(&self) -> tailrace_change::WriterIdentity {
+        fn identity(&self) -> tailrace_connector::WriterIdentity {
             Default::default()
         }
 
@@ -281,7 +283,7 @@ mod tests {
             unreachable!()
         }
 
-        async fn confirm(&self, _: &[Claim]) -> Result<Vec<bool>> {
+        async fn confirm(&self, _: &[FencingToken]) -> Result<Vec<bool>> {
             unreachable!()
         }
 
@@ -289,7 +291,7 @@ mod tests {
             unreachable!()
         }
 
-        async fn store_checkpoint(&self, _: &Claim, _: String) -> Result<()> {
+        async fn store_checkpoint(&self, _: &FencingToken, _: String) -> Result<()> {
             unreachable!()
         }
     }
@@ -308,7 +310,7 @@ mod tests {
         let mut calls = JoinSet::new();
         let mut start_tasks = |admission: Arc<Admission>| {
             for shard in 0..30 {
-                let (admission, claim) = (admission.clone(), Claim { shard: shard.to_string(), epoch: 1 });
+                let (admission, claim) = (admission.clone(), FencingToken { shard: shard.to_string(), epoch: 1 });
                 calls.spawn(async move { admission.admit(claim).await.map(drop) });
             }
         };

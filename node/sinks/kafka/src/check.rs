@@ -1,8 +1,9 @@
 use std::collections::BTreeMap;
 
 use futures_util::future::join_all;
-use tailrace_change::{Error, Finding, TableName};
-use tailrace_formats::{Keying, Route};
+use tailrace_change::{Error, TableName};
+use tailrace_connector::Finding;
+use tailrace_connector::format::{Keying, Route};
 
 use crate::KafkaConfig;
 use crate::checkpoints::Checkpoints;
@@ -29,7 +30,7 @@ pub async fn check(pipeline: &str, config: KafkaConfig, keyings: &[(TableName, K
     let trial = format!("{pipeline}.tailrace.check");
     let creating = match topics.ask_to_create(&trial, Content::Records { is_keyless: false }, true).await {
         Ok(()) => Finding::ok("sink", "topics can be created"),
-        Err(Fault::Other(error)) if error.lasting => Finding::fail("sink", error),
+        Err(Fault::Other(error)) if error.is_fatal() => Finding::fail("sink", error),
         Err(Fault::Other(error) | Fault::Refused(error) | Fault::Collides(error)) => {
             Finding::warn("sink", format!("only existing topics can be used: {error}"), error.fix)
         }

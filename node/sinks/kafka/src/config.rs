@@ -3,8 +3,8 @@ use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use tailrace_change::{Secret, SettingValue};
 use tailrace_kafka::{Access, IamConfig};
+use tailrace_settings::{Secret, SettingValue};
 
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -46,7 +46,9 @@ impl KafkaConfig {
         for (key, topic) in
             [("checkpoint_topic", &self.checkpoint_topic), ("dead_letter_topic", &self.dead_letter_topic)]
         {
-            topic.iter().try_for_each(|topic| tailrace_formats::require_topic_name(&format!("sink.{key}"), topic))?;
+            topic
+                .iter()
+                .try_for_each(|topic| tailrace_connector::format::require_topic_name(&format!("sink.{key}"), topic))?;
         }
         self.access().validate()
     }

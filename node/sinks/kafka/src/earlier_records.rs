@@ -9,8 +9,9 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use serde_json::Value;
-use tailrace_change::{Error, Result, Source, TableName, Written};
-use tailrace_formats::Stored;
+use tailrace_change::{Error, Result, TableName};
+use tailrace_connector::format::Stored;
+use tailrace_connector::{ExistingRecords, Source};
 
 use crate::fault::Fault;
 use crate::reader::{End, Purpose, Reader, stored};
@@ -44,7 +45,7 @@ impl EarlierRecords {
         self.shards.lock().insert(shard.to_owned());
     }
 
-    pub async fn find(&self, source: &dyn Source, hosts: &[String]) -> Result<Written> {
+    pub async fn find(&self, source: &dyn Source, hosts: &[String]) -> Result<ExistingRecords> {
         let (format, prefix) = (&self.shared.format, format!("{}.", self.shared.clients.pipeline));
         let mut candidates = self.named_after_tables().await?;
         candidates.retain(|used| used.topic.starts_with(&prefix) || source.selects(&used.table));
@@ -57,7 +58,7 @@ impl EarlierRecords {
             by_topic.entry(topic).or_default().insert(format.name_in_records(&table));
         }
 
-        let mut written = Written::No;
+        let mut written = ExistingRecords::No;
         for (topic, tables) in by_topic.into_iter().take(MOST_TOPICS_SAMPLED) {
             let marks = (!topic.starts_with(&prefix)).then(|| Marks {
                 name: format.source_name().map(String::from),
@@ -67,10 +68,10 @@ impl EarlierRecords {
             let name = topic.clone();
             let sampled = self.reader.with(move |reader| ends_in_own_records(reader, &name, marks.as_ref())).await;
             match Fault::sort(sampled)? {
-                Ok(true) => return Ok(Written::Yes),
+                Ok(true) => return Ok(ExistingRecords::Yes),
                 Ok(false) => {}
                 // A topic that is empty is not read.
-                Err(_) => written = Written::Unknown(self.unreadable(&topic)),
+                Err(_) => written = ExistingRecords::Unknown(self.unreadable(&topic)),
             }
         }
         Ok(written)

@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tailrace_change::{Error, Result};
-use tailrace_formats::{DEFAULT_SHARD_FIELD, Format, ShardKey};
+use tailrace_connector::Format;
+use tailrace_connector::format::{DEFAULT_SHARD_FIELD, ShardKey};
 
 pub const LAYOUT_HEADER: &str = "__tailrace.layout";
 

@@ -48,8 +48,9 @@ pub use layout::second_shard_refusal;
 use losses::Losses;
 use naming::Naming;
 pub use read_back::KafkaReader;
-use tailrace_change::{Authority, Claim, Error, Progress, Result, Sink, Source, Writer, Written};
-use tailrace_formats::Format;
+use tailrace_change::{Error, Result};
+use tailrace_connector::Format;
+use tailrace_connector::{CoordinatorClient, ExistingRecords, FencingToken, Progress, Sink, SinkWriter, Source};
 use topics::Topics;
 use writer::{Shared, TaskWriter};
 
@@ -70,13 +71,13 @@ impl KafkaSink {
         pipeline: &str,
         config: KafkaConfig,
         format: Arc<dyn Format>,
-        authority: Arc<dyn Authority>,
+        coordinator: Arc<dyn CoordinatorClient>,
         has_one_shard: bool,
     ) -> Self {
         let clients = Clients::new(pipeline, config);
         let topics = Topics::new(clients.clone());
-        let is_run = authority.identity().is_run;
-        let admission = Admission::new(clients.clone(), topics.clone(), authority);
+        let is_run = coordinator.identity().is_run;
+        let admission = Admission::new(clients.clone(), topics.clone(), coordinator);
         let naming = Naming::new(clients.clone(), topics.clone());
         let losses = Losses::new(topics.clone(), format.clone());
         let shared = Arc::new(Shared { clients, format, topics, naming, losses });
@@ -88,7 +89,11 @@ impl KafkaSink {
 
 #[async_trait]
 impl Sink for KafkaSink {
-    async fn open(&self, claim: Claim, progress: Arc<Progress>) -> Result<(Box<dyn Writer>, Option<String>)> {
+    async fn open(
+        &self,
+        claim: FencingToken,
+        progress: Arc<Progress>,
+    ) -> Result<(Box<dyn SinkWriter>, Option<String>)> {
         let shard = claim.shard.clone();
         self.earlier_records.add_shard(&shard);
         let Admitted { transactions, checkpoint, stored_layout, used_topics, signature, warnings } =
@@ -107,21 +112,23 @@ impl Sink for KafkaSink {
         Ok(format!("kafka:{}", self.admission.cluster_id().ok_or_else(unknown)?))
     }
 
-    async fn has_written(&self, source: &dyn Source, hosts: &[String]) -> Result<Written> {
+    async fn has_written(&self, source: &dyn Source, hosts: &[String]) -> Result<ExistingRecords> {
         let _one_at_a_time = self.sampling.lock().await;
         if self.is_intact.load(Relaxed) {
-            return Ok(Written::No);
+            return Ok(ExistingRecords::No);
         }
         let mut written = match self.earlier_records.find(source, hosts).await? {
             // A cluster has its own record of where it has run.
-            Written::Unknown(_) if !self.is_run => Written::No,
+            ExistingRecords::Unknown(_) if !self.is_run => ExistingRecords::No,
             written => written,
         };
         // Another node may have committed the pipeline's first records meanwhile, and a checkpoint with them.
-        if written != Written::No && self.admission.checkpoints.read(HashSet::new(), None).await?.layout()?.is_some() {
-            written = Written::No;
+        if written != ExistingRecords::No
+            && self.admission.checkpoints.read(HashSet::new(), None).await?.layout()?.is_some()
+        {
+            written = ExistingRecords::No;
         }
-        self.is_intact.fetch_or(written == Written::No, Relaxed);
+        self.is_intact.fetch_or(written == ExistingRecords::No, Relaxed);
         Ok(written)
     }
 

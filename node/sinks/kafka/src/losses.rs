@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use rdkafka::error::RDKafkaErrorCode as Code;
 use tailrace_change::{Result, State, TableName, TableStatus};
-use tailrace_formats::Format;
+use tailrace_connector::Format;
 use tailrace_kafka::Polling;
 
 use crate::creation::Existence;

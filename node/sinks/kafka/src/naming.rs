@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tailrace_change::{Error, TableName};
-use tailrace_formats::{OwnTopic, Route};
+use tailrace_connector::format::{OwnTopic, Route};
 
 use crate::client::Clients;
 use crate::creation::Content;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 use tailrace_change::{Error, Result, TableName, TableStates};
-use tailrace_formats::{Record, Records, Route};
+use tailrace_connector::format::{Record, Records, Route};
 
 use crate::topics::Topic;
 

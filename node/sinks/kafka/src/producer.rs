@@ -13,7 +13,7 @@ use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer as _};
 use tailrace_change::{Error, Result};
-use tailrace_formats::{Record, Records};
+use tailrace_connector::format::{Record, Records};
 use tailrace_kafka::Polling;
 
 use crate::client::{Clients, Listener, REQUEST_TIMEOUT};

@@ -10,8 +10,9 @@ use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::message::{BorrowedMessage, Headers};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use rdkafka::{Message, Offset, TopicPartitionList};
-use tailrace_change::{Error, Result, Safeguard};
-use tailrace_formats::{SOURCE_HEADER, Stored};
+use tailrace_change::{Error, Result};
+use tailrace_connector::Safeguard;
+use tailrace_connector::format::{SOURCE_HEADER, Stored};
 use tailrace_kafka::Polling;
 
 use crate::client::{Clients, Listener, REQUEST_TIMEOUT};

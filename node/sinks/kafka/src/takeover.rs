@@ -11,7 +11,8 @@
 use std::collections::{HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
-use tailrace_change::{Claim, Holder, Ownership, Result, WriterIdentity};
+use tailrace_change::Result;
+use tailrace_connector::{FencingToken, Ownership, PipelineOwner, WriterIdentity};
 
 pub const WRITER_HEADER: &str = "__tailrace.writer";
 
@@ -19,7 +20,7 @@ pub const WRITER_HEADER: &str = "__tailrace.writer";
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Signature {
     #[serde(flatten)]
-    holder: Holder,
+    holder: PipelineOwner,
     /// The end of its transactional id.
     writer: String,
 }
@@ -56,7 +57,7 @@ impl<'a> History<'a> {
         self.announcements.iter().filter(move |(offset, _)| *offset > since)
     }
 
-    fn holder(self) -> Option<&'a Holder> {
+    fn holder(self) -> Option<&'a PipelineOwner> {
         let takeover = self.later_announcements().filter(|(_, it)| it.takes_over).max_by_key(|(offset, _)| *offset);
         let signature = takeover.map(|(_, it)| &it.signature).or(self.last_writer().map(|(_, signature)| signature));
         signature.map(|signature| &signature.holder)
@@ -83,7 +84,7 @@ impl Takeover {
     }
 
     /// How the task is to sign its checkpoints, and whether that is a takeover.
-    pub fn decide(&self, claim: &Claim, history: History) -> Result<Announcement> {
+    pub fn decide(&self, claim: &FencingToken, history: History) -> Result<Announcement> {
         let present = history.holder();
         Ok(Announcement {
             signature: Signature { holder: self.ownership.succeed(claim, present)?, writer: self.writer.clone() },
@@ -117,7 +118,7 @@ mod tests {
 
     #[test]
     fn a_takeover_counts_before_its_first_checkpoint() {
-        let (old, claim) = (node("old", "o1"), Claim { shard: "s".into(), epoch: 1 });
+        let (old, claim) = (node("old", "o1"), FencingToken { shard: "s".into(), epoch: 1 });
         let last = old.first_announcement();
         let takeover = node("new", "n1").decide(&claim, after(&last)).unwrap();
         let takeover: Announcement = serde_json::from_str(&serde_json::json!(takeover).to_string()).unwrap();

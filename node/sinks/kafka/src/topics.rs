@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use rdkafka::admin::{AdminClient, AdminOptions, ConfigResource, ResourceSpecifier};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use tailrace_change::{Error, Result};
-use tailrace_formats::require_topic_name;
+use tailrace_connector::format::require_topic_name;
 use tailrace_kafka::{Descriptions, Polling, TopicDescription, describe_topics};
 use tokio::sync::OnceCell;
 

@@ -5,8 +5,10 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use tailrace_change::{Authority, Error, Receipt, Result, first_failure};
-use tailrace_formats::{Record, Records};
+use tailrace_connector::{Ack, CoordinatorClient, first_failure};
+
+use tailrace_change::{Error, Result};
+use tailrace_connector::format::{Record, Records};
 use tokio::sync::{oneshot, watch};
 
 use crate::congestion::{Congestion, SMALL_BYTES};
@@ -29,7 +31,7 @@ pub struct Delivery {
     pub checkpoint: Checkpoint,
     /// The keys and texts of those pages of the task's [topics](crate::used_topics) that are due.
     pub pages: Vec<(String, String)>,
-    pub receipt: Receipt,
+    pub ack: Ack,
 }
 
 pub struct Checkpoint {
@@ -62,7 +64,7 @@ impl Transactions {
         producer: Producer,
         cluster_id: String,
         interval: Duration,
-        authority: Arc<dyn Authority>,
+        coordinator: Arc<dyn CoordinatorClient>,
         topics: Arc<Topics>,
     ) -> Result<Self> {
         let watched = producer.watched();
@@ -70,7 +72,7 @@ impl Transactions {
         let (announce, failure) = watch::channel(None);
         let thread = std::thread::Builder::new().name("kafka-commits".into()).spawn(move || {
             let (due, congestion) = (Instant::now(), Congestion::new());
-            let mut driver = Driver { producer, interval, authority, open: None, due, settling: None, congestion };
+            let mut driver = Driver { producer, interval, coordinator, open: None, due, settling: None, congestion };
             if let Err(error) = driver.run(&queue) {
                 topics.note_write_refusals(driver.producer.refusals());
                 announce.send_replace(Some(error));
@@ -108,7 +110,7 @@ impl Transactions {
 
 #[derive(Default)]
 struct Open {
-    receipts: Vec<Receipt>,
+    acks: Vec<Ack>,
     checkpoints: HashMap<String, Checkpoint>,
     pages: HashMap<String, String>,
     bytes: usize,
@@ -117,7 +119,7 @@ struct Open {
 struct Driver {
     producer: Producer,
     interval: Duration,
-    authority: Arc<dyn Authority>,
+    coordinator: Arc<dyn CoordinatorClient>,
     open: Option<Open>,
     /// Counted from the last commit, so that a change after a quiet spell does not wait.
     due: Instant,
@@ -164,7 +166,7 @@ impl Driver {
         }
     }
 
-    fn add(&mut self, Delivery { records, topics, key, checkpoint, pages, receipt }: Delivery) -> Result<()> {
+    fn add(&mut self, Delivery { records, topics, key, checkpoint, pages, ack }: Delivery) -> Result<()> {
         if self.open.is_none() {
             self.producer.begin()?;
         }
@@ -178,11 +180,11 @@ impl Driver {
         }
         let open = self.open.get_or_insert_default();
         open.bytes += records.buffer.len();
-        open.receipts.push(receipt);
+        open.acks.push(ack);
         open.checkpoints.insert(key, checkpoint);
         open.pages.extend(pages);
         // What queued up during a slow commit joins this one, but a steady flow must not put it off for ever.
-        if open.bytes >= FULL_TRANSACTION || Instant::now() > self.due + self.interval && open.receipts.len() > 1000 {
+        if open.bytes >= FULL_TRANSACTION || Instant::now() > self.due + self.interval && open.acks.len() > 1000 {
             self.commit()?;
         }
         Ok(())
@@ -204,10 +206,10 @@ impl Driver {
             self.producer.send_checkpoint(key, text, &headers)?;
         }
         self.producer.flush()?;
-        self.authority.require_lease()?;
+        self.coordinator.require_lease()?;
         self.producer.commit()?;
         self.congestion.committed(open.bytes, started.elapsed());
-        open.receipts.into_iter().for_each(Receipt::sign);
+        open.acks.into_iter().for_each(Ack::complete);
         Ok(())
     }
 }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures_util::future::join_all;
-use tailrace_change::{
-    Batch, Checkpointer, Error, Note, Parcel, Progress, Result, State, TableName, TableStates, Writer,
-};
-use tailrace_formats::{Encoder, Format, Record, Records, Route};
+use tailrace_change::{Batch, ControlEvent, Error, Result, State, TableName, TableStates};
+use tailrace_connector::Format;
+use tailrace_connector::format::{Encoder, Record, Records, Route};
+use tailrace_connector::{Checkpointer, PendingBatch, Progress, SinkWriter};
 
 use crate::client::Clients;
 use crate::fault::Fault;
@@ -57,9 +57,13 @@ pub struct TaskWriter {
 }
 
 #[async_trait]
-impl Writer for TaskWriter {
+impl SinkWriter for TaskWriter {
     /// Whatever could abort the shared transaction is ruled out here, where it affects only one table or task.
-    async fn write(&mut self, Parcel { batch, mut receipt }: Parcel, checkpointer: &mut Checkpointer) -> Result<()> {
+    async fn write(
+        &mut self,
+        PendingBatch { batch, mut ack }: PendingBatch,
+        checkpointer: &mut Checkpointer,
+    ) -> Result<()> {
         self.give_up_accepted(&batch);
         let is_retrial = self.forget_resumed(&batch);
         let mut records = self.encoder.encode(&batch)?;
@@ -70,9 +74,9 @@ impl Writer for TaskWriter {
         if dead_letters.is_none() {
             oversized::refuse(&mut records, &topics)?;
         }
-        records.park_refused(&batch, &mut checkpointer.tables, &mut receipt, &self.progress);
+        records.park_refused(&batch, &mut checkpointer.tables, &mut ack, &self.progress);
         drop(batch);
-        receipt.encoded(records.buffer.len());
+        ack.encoded(records.buffer.len());
         self.note_used(&records, &topics)?;
         self.forget_dropped(&checkpointer.tables);
 
@@ -81,12 +85,12 @@ impl Writer for TaskWriter {
             dead_letters.map_or(0, |name| oversized::divert(&mut records, &topics, &self.shard, name, states));
         if diverted > 0 {
             let cause = "records too large for their topic went to the dead-letter topic";
-            receipt.diverted(diverted, Error::passing(cause, "Read it to see which."));
+            ack.diverted(diverted, Error::passing(cause, "Read it to see which."));
             topics = self.topics_of(&mut records).await?;
             self.require_keys(&mut records, &topics)?;
         }
         let checkpoint = Checkpoint {
-            text: checkpointer.seal(&mut receipt),
+            text: checkpointer.seal(&mut ack),
             layout: self.layout_header.clone(),
             writer: self.writer_header.clone(),
             page_count: self.used.page_count(),
@@ -94,7 +98,7 @@ impl Writer for TaskWriter {
         let key = shared.clients.checkpoint_key(&self.shard);
         let keyed = |(number, text)| (shared.clients.checkpoint_key(&page_key(&self.shard, number)), text);
         let pages = self.used.take_due().into_iter().map(keyed).collect();
-        self.transactions.deliver(Delivery { records, topics, key, checkpoint, pages, receipt });
+        self.transactions.deliver(Delivery { records, topics, key, checkpoint, pages, ack });
         if is_retrial {
             // If the topic is refused again, this note must not come again, or the table would never be parked.
             self.transactions.settle().await;
@@ -144,7 +148,7 @@ impl Writer for TaskWriter {
         [self.used.tables(), self.lost.clone()].concat()
     }
 
-    async fn broken(&mut self) -> Error {
+    async fn failed(&mut self) -> Error {
         self.transactions.failure().await
     }
 }
@@ -208,8 +212,8 @@ impl TaskWriter {
 
     /// The operator agrees that a table's missing topic is gone.
     fn give_up_accepted(&mut self, batch: &Batch) {
-        for (_, note) in &batch.notes {
-            if let Note::Resuming(accepted) = note
+        for (_, note) in &batch.events {
+            if let ControlEvent::Resuming(accepted) = note
                 && self.missing.iter().any(|used| used.table == *accepted)
             {
                 self.keep_only(&|table| table != accepted);
@@ -230,8 +234,8 @@ impl TaskWriter {
     /// The operator may have mended the topic of a table that is resumed. Returns whether a write to one had failed.
     fn forget_resumed(&mut self, batch: &Batch) -> bool {
         let mut had_failed = false;
-        for (_, note) in &batch.notes {
-            if let Note::Recopying(table) | Note::Resuming(table) = note {
+        for (_, note) in &batch.events {
+            if let ControlEvent::CopyStarted(table) | ControlEvent::Resuming(table) = note {
                 let route = self.shared.format.route(table);
                 for name in [&route.topic, route.id()] {
                     self.handles.remove(name);

@@ -4,7 +4,9 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tailrace_change::{Claim, Error, Failure, Ledger, Progress, Receipt};
+use tailrace_connector::{Ack, CheckpointBatcher, FailureSender, FencingToken, Progress};
+
+use tailrace_change::Error;
 use tokio::sync::watch;
 
 use crate::queues::Item;
@@ -16,7 +18,7 @@ const RATE_SPAN: Duration = Duration::from_secs(10);
 pub struct Part {
     pub items: Vec<Item>,
     /// The batch's last part has them.
-    pub end: Option<(String, Receipt)>,
+    pub end: Option<(String, Ack)>,
     pub is_copy: bool,
     /// When its last change was committed.
     pub committed_micros: Option<i64>,
@@ -36,14 +38,14 @@ pub struct News {
 }
 
 pub struct Account {
-    claim: Claim,
+    claim: FencingToken,
     pub progress: Arc<Progress>,
-    ledger: Arc<Ledger>,
+    checkpoint_batcher: Arc<CheckpointBatcher>,
     open: VecDeque<Open>,
     /// The number of the first of those.
     first_part: u64,
     acknowledged: watch::Sender<u64>,
-    failure: Failure,
+    failure: FailureSender,
     /// Its records that are in calls.
     pub under_way: usize,
     /// Its writer is gone, and what it left may be sent until then.
@@ -57,13 +59,17 @@ pub struct Account {
 }
 
 impl Account {
-    pub fn new(claim: Claim, progress: Arc<Progress>, ledger: Arc<Ledger>) -> (Self, News) {
-        let (acknowledged, failure) = (watch::Sender::new(0), Failure::new(None));
+    pub fn new(
+        claim: FencingToken,
+        progress: Arc<Progress>,
+        checkpoint_batcher: Arc<CheckpointBatcher>,
+    ) -> (Self, News) {
+        let (acknowledged, failure) = (watch::Sender::new(0), FailureSender::new(None));
         let news = News { acknowledged: acknowledged.subscribe(), failure: failure.subscribe() };
         let account = Self {
             claim,
             progress,
-            ledger,
+            checkpoint_batcher,
             open: VecDeque::new(),
             first_part: 0,
             acknowledged,
@@ -85,9 +91,9 @@ impl Account {
         // A finished part behind an unfinished one still holds its position, twice.
         let own = size_of::<Open>() + part.end.as_ref().map_or(0, |(checkpoint, _)| checkpoint.len() * 2);
         let memory = own + items.iter().map(Item::memory).sum::<usize>();
-        if let Some((_, receipt)) = &mut part.end {
-            receipt.holds(memory);
-            self.short_of_memory_at = receipt.leaves_no_room().then_some(now).or(self.short_of_memory_at);
+        if let Some((_, ack)) = &mut part.end {
+            ack.holds(memory);
+            self.short_of_memory_at = ack.leaves_no_room().then_some(now).or(self.short_of_memory_at);
         }
         if self.open.is_empty() {
             self.advanced_at = now;
@@ -101,7 +107,7 @@ impl Account {
         let Some(open) = self.open.get_mut(item.part.wrapping_sub(self.first_part) as usize) else { return };
         open.unacknowledged -= 1;
         open.memory -= item.memory();
-        open.part.end.iter_mut().for_each(|(_, receipt)| receipt.holds(open.memory));
+        open.part.end.iter_mut().for_each(|(_, ack)| ack.holds(open.memory));
         self.acknowledged.send_modify(|count| *count += 1);
         if std::mem::replace(&mut self.advanced_at, now) != now {
             self.progress.sink_advanced();
@@ -118,8 +124,8 @@ impl Account {
                 self.marks.retain(|(at, _)| now.duration_since(*at) < RATE_SPAN);
                 self.marks.extend(part.committed_micros.map(|micros| (now, micros)));
             }
-            if let Some((checkpoint, receipt)) = part.end {
-                self.ledger.enter(&self.claim, checkpoint, receipt, &self.failure);
+            if let Some((checkpoint, ack)) = part.end {
+                self.checkpoint_batcher.enter(&self.claim, checkpoint, ack, &self.failure);
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tailrace_change::Bottleneck;
+use tailrace_connector::Bottleneck;
 
 use crate::queues::Queues;
 

@@ -1,8 +1,10 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use tailrace_change::{Error, Finding, Result, TableName};
-use tailrace_formats::Keying;
+use tailrace_change::{Error, Result, TableName};
+
+use tailrace_connector::Finding;
+use tailrace_connector::format::Keying;
 
 use crate::KinesisConfig;
 use crate::config::Caps;
@@ -16,7 +18,7 @@ const TABLES_NAMED: usize = 5;
 pub async fn check(pipeline: &str, config: &KinesisConfig, keyings: &[(TableName, Keying)]) -> Vec<Finding> {
     findings(pipeline, config, keyings).await.unwrap_or_else(|error| {
         // A node waits for its stream to be created, and a person at a terminal should not.
-        let lasting = error.lasting || error.cause.contains("ResourceNotFoundException");
+        let lasting = error.is_fatal() || error.cause.contains("ResourceNotFoundException");
         vec![Finding::fail("sink", Error { lasting, ..error })]
     })
 }

@@ -6,7 +6,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tailrace_change::{Authority, Error, Result};
+use tailrace_connector::CoordinatorClient;
+
+use tailrace_change::{Error, Result};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 
@@ -44,7 +46,7 @@ struct Call {
 
 pub struct Dispatcher {
     stream: Arc<Stream>,
-    authority: Arc<dyn Authority>,
+    coordinator: Arc<dyn CoordinatorClient>,
     queues: Queues,
     /// By attempt.
     accounts: HashMap<u64, Account>,
@@ -66,12 +68,16 @@ pub struct Dispatcher {
 }
 
 impl Dispatcher {
-    pub fn spawn(pipeline: &str, stream: Arc<Stream>, authority: Arc<dyn Authority>) -> mpsc::UnboundedSender<Command> {
+    pub fn spawn(
+        pipeline: &str,
+        stream: Arc<Stream>,
+        coordinator: Arc<dyn CoordinatorClient>,
+    ) -> mpsc::UnboundedSender<Command> {
         let ((commands, mailbox), now) = (mpsc::unbounded_channel(), Instant::now());
         let dispatcher = Self {
             caps: stream.config.caps(false),
             stream,
-            authority,
+            coordinator,
             queues: Queues::default(),
             accounts: HashMap::new(),
             settling: Vec::new(),
@@ -157,7 +163,7 @@ impl Dispatcher {
             return;
         }
         if self.stream_identity.replace(layout.identity.clone()).is_some_and(|known| known != layout.identity) {
-            let error = self.stream.about(Error::passing("it was made again", "The task starts afresh in it."));
+            let error = self.stream.context(Error::passing("it was made again", "The task starts afresh in it."));
             self.accounts.values_mut().for_each(|account| account.fail(&error));
             self.discard();
         }
@@ -174,7 +180,7 @@ impl Dispatcher {
     fn send(&mut self, now: Instant) {
         while now >= self.resume_at && self.calls.len() < self.caps.calls && self.queues.may_send() {
             // Kinesis cannot fence, so this is all that keeps a former owner from going on.
-            if let Err(error) = self.authority.require_lease() {
+            if let Err(error) = self.coordinator.require_lease() {
                 self.accounts.values_mut().for_each(|account| account.fail(&error));
                 return self.discard();
             }
@@ -296,7 +302,7 @@ impl Dispatcher {
             });
             account.progress.held_up((account.silence(now) > STALL).then(|| match &self.failures {
                 Some((_, error)) => error.clone(),
-                None => self.stream.about(Error::passing(
+                None => self.stream.context(Error::passing(
                     "it throttles, fails or does not answer for all of this task's records",
                     "Look at its shards' throttles and at the link to it. The records are kept, and sent again.",
                 )),

@@ -27,8 +27,9 @@ pub use config::KinesisConfig;
 use dispatcher::{Command, Dispatcher};
 use stream::Stream;
 use tag::Tag;
-use tailrace_change::{Authority, Claim, Ledger, Progress, Result, Sink, Writer};
-use tailrace_formats::Format;
+use tailrace_change::Result;
+use tailrace_connector::Format;
+use tailrace_connector::{CheckpointBatcher, CoordinatorClient, FencingToken, Progress, Sink, SinkWriter};
 use tokio::sync::{mpsc, oneshot};
 use writer::TaskWriter;
 
@@ -38,31 +39,40 @@ pub struct KinesisSink {
     stream: Arc<Stream>,
     tag: Arc<Tag>,
     format: Arc<dyn Format>,
-    authority: Arc<dyn Authority>,
-    ledger: Arc<Ledger>,
+    coordinator: Arc<dyn CoordinatorClient>,
+    checkpoint_batcher: Arc<CheckpointBatcher>,
     dispatcher: mpsc::UnboundedSender<Command>,
     attempts: AtomicU64,
 }
 
 impl KinesisSink {
-    pub fn new(pipeline: &str, config: &KinesisConfig, format: Arc<dyn Format>, authority: Arc<dyn Authority>) -> Self {
+    pub fn new(
+        pipeline: &str,
+        config: &KinesisConfig,
+        format: Arc<dyn Format>,
+        coordinator: Arc<dyn CoordinatorClient>,
+    ) -> Self {
         let stream = Arc::new(Stream::new(config.clone()));
-        let ledger = Ledger::new(authority.clone(), CHECKPOINT_INTERVAL);
-        let dispatcher = Dispatcher::spawn(pipeline, stream.clone(), authority.clone());
-        let tag = Tag::spawn(pipeline, stream.clone(), authority.identity());
-        Self { stream, tag, format, authority, ledger, dispatcher, attempts: AtomicU64::new(0) }
+        let checkpoint_batcher = CheckpointBatcher::new(coordinator.clone(), CHECKPOINT_INTERVAL);
+        let dispatcher = Dispatcher::spawn(pipeline, stream.clone(), coordinator.clone());
+        let tag = Tag::spawn(pipeline, stream.clone(), coordinator.identity());
+        Self { stream, tag, format, coordinator, checkpoint_batcher, dispatcher, attempts: AtomicU64::new(0) }
     }
 }
 
 #[async_trait]
 impl Sink for KinesisSink {
-    async fn open(&self, claim: Claim, progress: Arc<Progress>) -> Result<(Box<dyn Writer>, Option<String>)> {
+    async fn open(
+        &self,
+        claim: FencingToken,
+        progress: Arc<Progress>,
+    ) -> Result<(Box<dyn SinkWriter>, Option<String>)> {
         let layout = self.stream.layout().await?;
         self.tag.claim(&claim).await?.into_iter().for_each(|warning| progress.warn(warning));
-        let checkpoint = self.authority.load_checkpoint(&claim.shard).await?;
+        let checkpoint = self.coordinator.load_checkpoint(&claim.shard).await?;
         progress.allow_silence(CHECKPOINT_INTERVAL);
         let (encoder, shard) = (self.format.encoder(&claim.shard), claim.shard.clone());
-        let (account, news) = Account::new(claim, progress.clone(), self.ledger.clone());
+        let (account, news) = Account::new(claim, progress.clone(), self.checkpoint_batcher.clone());
         let writer = TaskWriter {
             attempt: self.attempts.fetch_add(1, Relaxed),
             shard,
@@ -92,6 +102,6 @@ impl Sink for KinesisSink {
         let (settled, waiting) = oneshot::channel();
         let _ = self.dispatcher.send(Command::Settle(settled));
         let _ = waiting.await;
-        self.ledger.store().await;
+        self.checkpoint_batcher.store().await;
     }
 }

@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use md5::{Digest, Md5};
-use tailrace_formats::Route;
+use tailrace_connector::format::Route;
 
 use crate::pace::{self, Pace};
 

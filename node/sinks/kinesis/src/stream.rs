@@ -110,7 +110,7 @@ impl Stream {
         }
         shards.sort();
         if shards.first().is_none_or(|(start, _)| *start != 0) {
-            return Err(self.about(Error::passing("its shards are not all open", "Wait until the stream is active.")));
+            return Err(self.context(Error::passing("its shards are not all open", "Wait until the stream is active.")));
         }
         Ok(Layout { identity, shards, largest_record, seen_at })
     }
@@ -123,11 +123,11 @@ impl Stream {
             request.send().await.map_err(|error| self.explain("DescribeStreamSummary", &error).into_error())?;
         // The SDK makes up empty values for what an answer lacks, which would pass for another stream.
         let summary = described.stream_description_summary.filter(|summary| !summary.stream_arn.is_empty());
-        let unnamed = || self.about(Error::passing("DescribeStreamSummary gave no ARN", "Check sink.endpoint."));
+        let unnamed = || self.context(Error::passing("DescribeStreamSummary gave no ARN", "Check sink.endpoint."));
         let summary = summary.ok_or_else(unnamed)?;
         if summary.record_distribution_strategy == Some(RecordDistributionStrategy::Auto) {
             let fix = "Set its record distribution strategy to USER_PARTITION_KEY.";
-            return Err(self.about(Error::lasting("it ignores partition keys, so no order could be kept", fix)));
+            return Err(self.context(Error::lasting("it ignores partition keys, so no order could be kept", fix)));
         }
         let largest = summary.max_record_size_in_kib.and_then(|size| usize::try_from(size).ok());
         let identity = format!("{}@{}", summary.stream_arn, summary.stream_creation_timestamp.secs());
@@ -165,7 +165,7 @@ impl Stream {
             let data = Blob::from_maybe_shared(item.data.clone());
             PutRecordsRequestEntry::builder().partition_key(&item.key).data(data).build()
         };
-        let odd = |cause: String| CallError::Passing(self.about(Error::passing(cause, "Check sink.endpoint.")));
+        let odd = |cause: String| CallError::Passing(self.context(Error::passing(cause, "Check sink.endpoint.")));
         let entries = items.iter().map(entry).collect::<Result<Vec<_>, _>>().map_err(|error| odd(error.to_string()))?;
         let (client, (name, arn)) = (self.client().await.map_err(CallError::Refused)?, self.name_and_arn());
         let request = client.put_records().set_stream_name(name).set_stream_arn(arn).set_records(Some(entries));
@@ -190,7 +190,7 @@ impl Stream {
         let said = |message| format!("{code}: {message}");
         let cause =
             error.code().map_or_else(|| causes(error), |_| said(error.message().unwrap_or("no reason is given")));
-        let with = |fix: &str| self.about(Error::passing(format!("{call} failed: {cause}"), fix));
+        let with = |fix: &str| self.context(Error::passing(format!("{call} failed: {cause}"), fix));
         let is_refusal = !code.is_empty() && error.raw_response().is_some_and(|it| it.status().is_client_error());
         match code {
             _ if is_throttling(code) => CallError::Overload(with("If it lasts, raise the quota that it names.")),
@@ -208,7 +208,7 @@ impl Stream {
     }
 
     pub fn about(&self, error: Error) -> Error {
-        error.about(format_args!("stream {}", self.config.stream))
+        error.context(format_args!("stream {}", self.config.stream))
     }
 }
 

@@ -8,7 +8,9 @@ use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use tailrace_change::{Claim, Error, Holder, Ownership, Result, WriterIdentity, now_micros};
+use tailrace_connector::{FencingToken, Ownership, PipelineOwner, WriterIdentity};
+
+use tailrace_change::{Error, Result, now_micros};
 use tokio::sync::{Mutex, watch};
 
 use crate::stream::{CallError, Stream};
@@ -23,7 +25,7 @@ const SINCE: &str = "since=";
 
 #[derive(Debug, Clone, PartialEq)]
 struct Value {
-    holder: Holder,
+    holder: PipelineOwner,
     /// It is in microseconds since 1970, and the pipeline's first writer has none.
     taken_over_at: Option<i64>,
 }
@@ -65,7 +67,7 @@ impl Tag {
     }
 
     /// Makes the pipeline this cluster's, or refuses the task. It gives a warning if the tag may not be used.
-    pub async fn claim(&self, claim: &Claim) -> Result<Option<Error>> {
+    pub async fn claim(&self, claim: &FencingToken) -> Result<Option<Error>> {
         let mut last_look = self.last_look.lock().await;
         let present = match self.look(&mut last_look).await {
             Ok(present) => present,
@@ -148,7 +150,7 @@ fn read(value: &str) -> Option<Value> {
     let (is_run, cluster) = (words.next()? == "run", words.next()?);
     let taken_over_at = words.next_if(|word| word.starts_with(SINCE)).and_then(|word| word[SINCE.len()..].parse().ok());
     let identity = WriterIdentity { cluster, is_run, ..Default::default() };
-    Some(Value { holder: Holder { identity, displaced: words.collect() }, taken_over_at })
+    Some(Value { holder: PipelineOwner { identity, displaced: words.collect() }, taken_over_at })
 }
 
 #[cfg(test)]

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use bytes::Bytes;
 use serde_json::json;
-use tailrace_change::{Change, Checkpointer, Error, Op, Parcel, Progress, Result, TableName, Writer, first_failure};
-use tailrace_formats::{Encoder, Record, Records};
+use tailrace_change::{Change, Error, Op, Result, TableName};
+use tailrace_connector::format::{Encoder, Record, Records};
+use tailrace_connector::{Checkpointer, PendingBatch, Progress, SinkWriter, first_failure};
 use tokio::sync::{mpsc, watch};
 
 use crate::account::{News, Part};
@@ -35,12 +36,16 @@ pub struct TaskWriter {
 }
 
 #[async_trait]
-impl Writer for TaskWriter {
-    async fn write(&mut self, Parcel { batch, mut receipt }: Parcel, checkpointer: &mut Checkpointer) -> Result<()> {
+impl SinkWriter for TaskWriter {
+    async fn write(
+        &mut self,
+        PendingBatch { batch, mut ack }: PendingBatch,
+        checkpointer: &mut Checkpointer,
+    ) -> Result<()> {
         self.encoder.note_resent_tables(&batch, &checkpointer.tables);
         let mut records = self.encoder.encode(&batch)?;
         self.refuse_oversized(&mut records);
-        records.park_refused(&batch, &mut checkpointer.tables, &mut receipt, &self.progress);
+        records.park_refused(&batch, &mut checkpointer.tables, &mut ack, &self.progress);
         let last =
             batch.changes.last().map(|change| (change.op == Op::Read, batch.origins[change.origin as usize].micros));
         let (is_copy, committed_micros) = (last.is_some_and(|(is_copy, _)| is_copy), last.map(|(_, micros)| micros));
@@ -48,7 +53,7 @@ impl Writer for TaskWriter {
         let is_unordered =
             if batch.changes.is_empty() { self.is_unordered } else { batch.changes.iter().all(is_loose) };
         drop(batch);
-        receipt.encoded(records.buffer.len());
+        ack.encoded(records.buffer.len());
 
         let part = |items| Part { items, end: None, is_copy, committed_micros };
         // Such rows share a partition key with the table's changes, which they must neither pass nor be passed by.
@@ -77,19 +82,19 @@ impl Writer for TaskWriter {
         drop(records);
         if pointers > 0 {
             let cause = "pointers were sent for records too large for the stream";
-            receipt.diverted(pointers, Error::passing(cause, "Read them to see which."));
+            ack.diverted(pointers, Error::passing(cause, "Read them to see which."));
         }
-        let checkpoint = checkpointer.seal(&mut receipt);
+        let checkpoint = checkpointer.seal(&mut ack);
         let may_wait = self.stream.config.caps(is_copy).records_waiting;
-        self.hand_over(Part { end: Some((checkpoint, receipt)), ..part(items) }, may_wait).await
+        self.hand_over(Part { end: Some((checkpoint, ack)), ..part(items) }, may_wait).await
     }
 
-    async fn broken(&mut self) -> Error {
+    async fn failed(&mut self) -> Error {
         tokio::select! {
             error = first_failure(self.news.failure.clone()) => error,
             Ok(()) = self.displacement.changed() => {
                 let cause = "its tag names another writer of the pipeline";
-                self.stream.about(Error::passing(cause, "The task starts again, and finds out."))
+                self.stream.context(Error::passing(cause, "The task starts again, and finds out."))
             }
         }
     }
@@ -173,7 +178,7 @@ impl TaskWriter {
     fn pointer(&self, records: &Records, record: &Record, item: &Item) -> Result<Bytes> {
         let (name, bytes, limit) = (&item.route.table, item.size(), self.largest_record);
         if self.stream.config.oversized != Oversized::Pointer {
-            return Err(self.too_large(item).about(format_args!("table {name}")));
+            return Err(self.too_large(item).context(format_args!("table {name}")));
         }
         let own = json!({"shard": self.shard, "database": name.database, "table": name.table, "bytes": bytes, "limit": limit});
         let mut pointer = records.origin_of(record);

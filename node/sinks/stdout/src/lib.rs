@@ -5,29 +5,48 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use tailrace_change::{Authority, Checkpointer, Claim, Error, Failure, Ledger, Parcel, Progress, Result, Sink, Writer};
-use tailrace_formats::{Encoder, Format, Records};
+use tailrace_change::{Error, Result};
+use tailrace_connector::Format;
+use tailrace_connector::format::{Encoder, Records};
+use tailrace_connector::{
+    CheckpointBatcher, Checkpointer, CoordinatorClient, FailureSender, FencingToken, PendingBatch, Progress, Sink,
+    SinkWriter,
+};
 
 const CHECKPOINT_INTERVAL: Duration = Duration::from_millis(200);
 
 pub struct StdoutSink {
     format: Arc<dyn Format>,
-    authority: Arc<dyn Authority>,
-    ledger: Arc<Ledger>,
+    coordinator: Arc<dyn CoordinatorClient>,
+    checkpoint_batcher: Arc<CheckpointBatcher>,
 }
 
 impl StdoutSink {
-    pub fn new(format: Arc<dyn Format>, authority: Arc<dyn Authority>) -> Self {
-        Self { format, ledger: Ledger::new(authority.clone(), CHECKPOINT_INTERVAL), authority }
+    pub fn new(format: Arc<dyn Format>, coordinator: Arc<dyn CoordinatorClient>) -> Self {
+        Self {
+            format,
+            checkpoint_batcher: CheckpointBatcher::new(coordinator.clone(), CHECKPOINT_INTERVAL),
+            coordinator,
+        }
     }
 }
 
 #[async_trait]
 impl Sink for StdoutSink {
-    async fn open(&self, claim: Claim, progress: Arc<Progress>) -> Result<(Box<dyn Writer>, Option<String>)> {
-        let checkpoint = self.authority.load_checkpoint(&claim.shard).await?;
+    async fn open(
+        &self,
+        claim: FencingToken,
+        progress: Arc<Progress>,
+    ) -> Result<(Box<dyn SinkWriter>, Option<String>)> {
+        let checkpoint = self.coordinator.load_checkpoint(&claim.shard).await?;
         let encoder = self.format.encoder(&claim.shard);
-        let writer = Printer { claim, encoder, progress, ledger: self.ledger.clone(), failure: Failure::new(None) };
+        let writer = Printer {
+            claim,
+            encoder,
+            progress,
+            checkpoint_batcher: self.checkpoint_batcher.clone(),
+            failure: FailureSender::new(None),
+        };
         Ok((Box::new(writer), checkpoint))
     }
 
@@ -36,37 +55,41 @@ impl Sink for StdoutSink {
     }
 
     async fn settle(&self) {
-        self.ledger.store().await;
+        self.checkpoint_batcher.store().await;
     }
 }
 
 struct Printer {
-    claim: Claim,
+    claim: FencingToken,
     encoder: Box<dyn Encoder>,
     progress: Arc<Progress>,
-    ledger: Arc<Ledger>,
-    failure: Failure,
+    checkpoint_batcher: Arc<CheckpointBatcher>,
+    failure: FailureSender,
 }
 
 #[async_trait]
-impl Writer for Printer {
-    async fn write(&mut self, Parcel { batch, mut receipt }: Parcel, checkpointer: &mut Checkpointer) -> Result<()> {
+impl SinkWriter for Printer {
+    async fn write(
+        &mut self,
+        PendingBatch { batch, mut ack }: PendingBatch,
+        checkpointer: &mut Checkpointer,
+    ) -> Result<()> {
         self.encoder.note_resent_tables(&batch, &checkpointer.tables);
         let mut records = self.encoder.encode(&batch)?;
-        records.park_refused(&batch, &mut checkpointer.tables, &mut receipt, &self.progress);
-        let checkpoint = checkpointer.seal(&mut receipt);
+        records.park_refused(&batch, &mut checkpointer.tables, &mut ack, &self.progress);
+        let checkpoint = checkpointer.seal(&mut ack);
         drop(batch);
-        receipt.encoded(records.buffer.len());
+        ack.encoded(records.buffer.len());
         let printed = tokio::task::spawn_blocking(move || print(&records)).await.map_err(std::io::Error::other);
         printed.flatten().map_err(|error| {
             Error::lasting(format!("cannot write to stdout: {error}"), "Keep the reader of the output running.")
         })?;
-        self.ledger.enter(&self.claim, checkpoint, receipt, &self.failure);
+        self.checkpoint_batcher.enter(&self.claim, checkpoint, ack, &self.failure);
         Ok(())
     }
 
-    async fn broken(&mut self) -> Error {
-        tailrace_change::first_failure(self.failure.subscribe()).await
+    async fn failed(&mut self) -> Error {
+        tailrace_connector::first_failure(self.failure.subscribe()).await
     }
 }
 

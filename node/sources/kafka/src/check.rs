@@ -2,7 +2,8 @@ use std::time::{Duration, Instant};
 
 use rdkafka::consumer::Consumer;
 use rdkafka::{Message, Offset, TopicPartitionList};
-use tailrace_change::{Finding, Result};
+use tailrace_change::Result;
+use tailrace_connector::Finding;
 
 use crate::KafkaSourceConfig;
 use crate::decoder::TYPES_FIX;

@@ -3,8 +3,9 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use tailrace_change::{Secret, TableName};
+use tailrace_change::TableName;
 use tailrace_kafka::{Access, Connection, IamConfig};
+use tailrace_settings::Secret;
 use wildmatch::WildMatch;
 
 use crate::placeholder::Placeholder;
@@ -20,7 +21,7 @@ pub struct KafkaSourceConfig {
     #[serde(skip)]
     pub pipeline: String,
     #[serde(skip)]
-    pub(crate) omitted: tailrace_change::Omitted,
+    pub(crate) omitted: tailrace_connector::UnusedColumns,
     pub(crate) brokers: String,
     pub(crate) topics: Vec<String>,
     /// With no checkpoint: by topic, then by partition, the first offset to read.

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use serde_json::Value;
-use tailrace_change::{Connector, Demands, Result, Source, SourceType};
+use tailrace_change::{Demands, Result};
+use tailrace_connector::{Source, SourceConnector, SourceType};
 use tailrace_kafka::blocking;
 
 use crate::topics::Topics;
@@ -33,7 +34,7 @@ impl SourceType for KafkaSourceConfig {
 }
 
 #[async_trait]
-impl Connector for KafkaSourceConfig {
+impl SourceConnector for KafkaSourceConfig {
     fn source(self: Arc<Self>, shard: &str) -> Arc<dyn Source> {
         Arc::new(KafkaSource { config: self, partition: partition_of(shard), goal: Arc::default() })
     }

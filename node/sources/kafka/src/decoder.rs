@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use serde_json::Value;
 use serde_json::value::RawValue;
-use tailrace_change::{Batch, Change, Column, Error, Hints, Kind, Op, Origin, Relay, Span, Table, TableName};
+use tailrace_change::{
+    Batch, Change, Column, DataType, Error, Op, SourceInfo, Span, TableName, TableSchema, UpstreamOffset,
+};
+use tailrace_connector::SchemaProvider;
 use tokio::runtime::Handle;
 
 use crate::KafkaSourceConfig;
@@ -33,7 +36,7 @@ impl<T: Into<String>> From<T> for Fault {
 
 pub struct Decoder {
     pub config: Arc<KafkaSourceConfig>,
-    pub hints: Option<Arc<dyn Hints>>,
+    pub schema_provider: Option<Arc<dyn SchemaProvider>>,
     pub runtime: Handle,
     pub is_scattered: bool,
     /// A topic may carry many shards' tables.
@@ -42,7 +45,7 @@ pub struct Decoder {
 }
 
 pub struct Shape {
-    table: Arc<Table>,
+    table: Arc<TableSchema>,
     schema: Option<String>,
     /// Each member of a row; those that have only ever been null have no type, and no column.
     members: Vec<(String, Option<ColumnType>)>,
@@ -101,8 +104,8 @@ impl Decoder {
         }
         let shard = source.shard_or_name();
         let named = |columns, key, refusal| {
-            let plain = Table::unshared(TableName::new(source.namespace(), &**table), columns, key);
-            Arc::new(Table { shard: Some(source.shard()), is_scattered: self.is_scattered, refusal, ..plain })
+            let plain = TableSchema::unshared(TableName::new(source.namespace(), &**table), columns, key);
+            Arc::new(TableSchema { shard: Some(source.shard()), is_scattered: self.is_scattered, refusal, ..plain })
         };
 
         let first_cell = batch.cells.len() as u32;
@@ -132,8 +135,9 @@ impl Decoder {
         };
         if is_wanted(&table.name, op == Op::Truncate && self.is_scattered) {
             let micros = |millis: Option<i64>| millis.unwrap_or_default().saturating_mul(1000);
-            let relay = Some(Relay { offset: record.offset, micros: micros(envelope.ts_ms) });
-            let origin = Origin { micros: micros(source.ts_ms), file: record.topic, relay, ..Origin::default() };
+            let relay = Some(UpstreamOffset { offset: record.offset, micros: micros(envelope.ts_ms) });
+            let origin =
+                SourceInfo { micros: micros(source.ts_ms), file: record.topic, relay, ..SourceInfo::default() };
             let (table, origin) = (batch.add_table(&table), batch.add_origin(origin));
             batch.changes.push(Change { op, is_repeat: false, table, origin, row: 0, first_cell });
         }
@@ -144,8 +148,10 @@ impl Decoder {
     /// lack the earlier rows, and leave the first to go stale.
     fn refuse_second_table(&self, source: &Source, name: &TableName) -> Result<(), Error> {
         let former = TableName::new(&*source.db.0, &name.table);
-        let Some(hints) = self.hints.as_ref().filter(|_| former != *name) else { return Ok(()) };
-        let exists = |table: &TableName| self.runtime.block_on(hints.columns(table)).map(|columns| !columns.is_empty());
+        let Some(schema_provider) = self.schema_provider.as_ref().filter(|_| former != *name) else { return Ok(()) };
+        let exists = |table: &TableName| {
+            self.runtime.block_on(schema_provider.columns(table)).map(|columns| !columns.is_empty())
+        };
         if !exists(&former)? || exists(name)? {
             return Ok(());
         }
@@ -188,7 +194,11 @@ impl Decoder {
             };
             return Ok(row.names().map(member).collect::<Option<_>>().ok_or("its schema lacks one of its columns")?);
         }
-        let hinted = self.hints.as_ref().map(|hints| self.runtime.block_on(hints.columns(table))).transpose();
+        let hinted = self
+            .schema_provider
+            .as_ref()
+            .map(|schema_provider| self.runtime.block_on(schema_provider.columns(table)))
+            .transpose();
         let hinted = hinted.map_err(Fault::Other)?.unwrap_or_default();
         let member = |name: &str| {
             let hint = hinted.iter().find(|column| column.name.eq_ignore_ascii_case(name));
@@ -205,7 +215,7 @@ impl Decoder {
                 match (self.config.declared(table, name), hint.map(|hint| hint.kind.clone()), seen().or_else(known)) {
                     (Some(declared), ..) => Some(declared.clone()),
                     // A field that is a string also holds what has no type of its own.
-                    (_, Some(Kind::Text), Some(seen)) if seen.kind == Kind::Json => Some(seen),
+                    (_, Some(DataType::Text), Some(seen)) if seen.kind == DataType::Json => Some(seen),
                     (_, hint, seen) => hint.map(ColumnType::hinted).filter(|hint| !is_outgrown(hint)).or(seen),
                 };
             let is_guessed = hint.is_none()
@@ -219,7 +229,7 @@ impl Decoder {
 
 /// A whole number may be a date or a time, and a string a decimal or bytes in Base64.
 fn refuse_guesses(members: &[Member]) -> Option<Error> {
-    let is_ambiguous = |kind: &ColumnType| !matches!(kind.kind, Kind::Bit { .. } | Kind::Double);
+    let is_ambiguous = |kind: &ColumnType| !matches!(kind.kind, DataType::Bit { .. } | DataType::Double);
     let guessed = members.iter().filter(|member| member.is_guessed && member.kind.as_ref().is_some_and(is_ambiguous));
     let names: Vec<_> = guessed.map(|member| &*member.name).collect();
     (!names.is_empty()).then(|| {
@@ -240,7 +250,7 @@ impl Shape {
         schema: Option<&str>,
         key: Option<&Members>,
         shard: &str,
-        named: impl FnOnce(Vec<Column>, Vec<usize>) -> Arc<Table>,
+        named: impl FnOnce(Vec<Column>, Vec<usize>) -> Arc<TableSchema>,
     ) -> Self {
         // A router adds the shard to the key, and that is no column.
         let is_added = |(name, json): &(Text, &RawValue)| {
@@ -259,7 +269,7 @@ impl Shape {
         let indexes = key.iter().filter(|name| index(name).is_some() || !added.contains(&name.as_str())).map(index);
         let indexes = indexes.collect::<Option<_>>().unwrap_or_default();
         let untyped = members.iter().filter(|member| member.kind.is_none()).map(|it| it.name.clone()).collect();
-        let table = Arc::new(Table { untyped, ..named(columns, indexes).new_version() });
+        let table = Arc::new(TableSchema { untyped, ..named(columns, indexes).new_version() });
         let members = members.into_iter().map(|member| (member.name, member.kind)).collect();
         Self { table, schema: schema.map(Into::into), members, key }
     }
@@ -293,7 +303,7 @@ impl Shape {
             let (Some(kind), table) = (kind, &self.table.name) else { continue };
             match values::cell(json.get(), kind, decimals, batch) {
                 Some(cell) => batch.cells.push(cell),
-                None if matches!(kind.kind, Kind::DateTime { .. }) && kind.unit == Unit::Unknown => {
+                None if matches!(kind.kind, DataType::DateTime { .. }) && kind.unit == Unit::Unknown => {
                     let cause = format!("table {table}: nothing says in which unit column {name} counts time");
                     let fix = "Declare it as timestamp_ms or timestamp_us in [source.types].";
                     return Err(Fault::Other(Error::lasting(cause, fix)));

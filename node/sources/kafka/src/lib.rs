@@ -26,7 +26,8 @@ pub use config::KafkaSourceConfig;
 pub use control_topic::confirm_handover;
 use position::Position;
 use reading::Reading;
-use tailrace_change::{Error, Finding, Outlet, Result, Source, TableColumns};
+use tailrace_change::{Error, Result, TableColumns};
+use tailrace_connector::{BatchSender, Finding, Source};
 use tailrace_kafka::blocking;
 use tokio::sync::mpsc;
 
@@ -46,29 +47,29 @@ fn no_topics() -> Error {
 
 #[async_trait]
 impl Source for KafkaSource {
-    async fn capture(&self, position: Option<&str>, outlet: &Outlet) -> Result<Infallible> {
+    async fn capture(&self, position: Option<&str>, sender: &BatchSender) -> Result<Infallible> {
         let (filled, mut batches) = mpsc::channel(1);
         let reading = Reading {
             config: self.config.clone(),
             partition: self.partition,
-            task: outlet.task.clone(),
+            task: sender.task.clone(),
             position: position.map(Position::parse).transpose()?.unwrap_or_else(|| self.config.start(self.partition)),
             goal: self.goal.clone(),
             filled,
         };
-        let mut directions = outlet.task.directions.clone();
-        let requests = directions.borrow().copies.clone();
-        tokio::task::spawn_blocking(|| tailrace_change::supervision::contained_blocking(|| reading.run()));
+        let mut task_settings = sender.task.task_settings.clone();
+        let requests = task_settings.borrow().copies.clone();
+        tokio::task::spawn_blocking(|| tailrace_supervision::contained_blocking(|| reading.run()));
         let forward = async {
             while let Some(filled) = batches.recv().await {
                 let (batch, position, catches_up) = filled?;
-                outlet.send(batch, position, catches_up).await?;
+                sender.send(batch, position, catches_up).await?;
             }
             Err(Error::passing("the reader of the topics has ended", "The task restarts by itself."))
         };
         tokio::select! {
             ended = forward => ended,
-            true = async { directions.wait_for(|now| now.copies != requests).await.is_ok() } => {
+            true = async { task_settings.wait_for(|now| now.copies != requests).await.is_ok() } => {
                 Err(Error::passing("it starts again, to resume its parked tables", "Nothing needs doing."))
             }
         }

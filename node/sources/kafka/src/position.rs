@@ -80,7 +80,7 @@ impl Position {
     }
 
     /// `is_doubtful`: a truncate that cannot be applied.
-    pub fn wants(&self, topic: &str, offset: i64, table: &TableName, is_doubtful: bool) -> bool {
+    pub fn requirements(&self, topic: &str, offset: i64, table: &TableName, is_doubtful: bool) -> bool {
         let Some(replay) = self.replays.get(topic).filter(|replay| offset < replay.until) else { return true };
         replay.tables.iter().any(|(wanted, from)| wanted == table && offset >= *from)
             && !(is_doubtful && replay.untruncated.contains(table))

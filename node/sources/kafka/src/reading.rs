@@ -8,7 +8,8 @@ use rdkafka::consumer::Consumer;
 use rdkafka::error::RDKafkaErrorCode as Code;
 use rdkafka::message::BorrowedMessage;
 use rdkafka::{Message, Offset, TopicPartitionList};
-use tailrace_change::{Batch, Error, Note, Result, Span, TaskContext};
+use tailrace_change::{Batch, ControlEvent, Error, Result, Span};
+use tailrace_connector::TaskContext;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 
@@ -90,7 +91,7 @@ impl Reading {
     /// Whatever parked a table may have been mended since; if not, it is parked again at the same place. Only when an
     /// operator asks does it go on past a truncate, or past records that are gone.
     fn resume_parked(&mut self, topics: &Topics, batch: &mut Batch) -> Result<()> {
-        let requests = self.task.directions.borrow().copies.clone();
+        let requests = self.task.task_settings.borrow().copies.clone();
         for parked in self.task.progress.read().parked {
             let name = parked.table.to_string();
             let is_asked = requests.get(&name).is_some_and(|id| self.position.requests.get(&name) != Some(id));
@@ -109,7 +110,7 @@ impl Reading {
             for (topic, from, first) in starts {
                 self.position.replay(topic, &parked.table, from.max(first));
             }
-            batch.add_note(Note::Resuming(parked.table));
+            batch.add_event(ControlEvent::Resuming(parked.table));
         }
         self.position.take_requests(requests);
         Ok(())
@@ -154,9 +155,16 @@ impl Reading {
                 return Err(self.gone(&format!("topic {topic} now starts at offset {first}, not {offset}")));
             }
             assignment.add_partition_offset(&topic, self.partition, Offset::Offset(offset)).map_err(explain)?;
-            let (config, hints, (known, name)) = (self.config.clone(), self.task.hints.clone(), Default::default());
-            let decoder =
-                Decoder { config, hints, runtime: Handle::current(), is_scattered: partitions > 1, known, name };
+            let (config, schema_provider, (known, name)) =
+                (self.config.clone(), self.task.schema_provider.clone(), Default::default());
+            let decoder = Decoder {
+                config,
+                schema_provider,
+                runtime: Handle::current(),
+                is_scattered: partitions > 1,
+                known,
+                name,
+            };
             work.decoders.insert(topic.clone(), decoder);
             ends.insert(topic, end);
         }
@@ -191,7 +199,7 @@ impl Reading {
                         "Have the topic's writer copy the table again, and then run `tailrace accept PIPELINE {table}`."
                     ),
                 );
-                work.batch.add_note(Note::Diverged { table: table.clone(), why });
+                work.batch.add_event(ControlEvent::Diverged { table: table.clone(), why });
             }
             if self.position.offsets.get(&topic).is_some_and(|next| *next >= end) {
                 self.position.topics.insert(topic, now);
@@ -238,28 +246,28 @@ impl Reading {
             let record = Record { key: message.key(), value, topic: label, offset };
             let place = || format!("topic {topic}, partition {}, offset {offset}", self.partition);
             match decoder.decode(record, &mut work.batch, |table, is_doubtful| {
-                self.position.wants(topic, offset, table, is_doubtful)
+                self.position.requirements(topic, offset, table, is_doubtful)
             }) {
                 Ok(()) => {}
-                Err(Fault::Other(error)) => return Err(error.about(place())),
+                Err(Fault::Other(error)) => return Err(error.context(place())),
                 Err(Fault::Unreadable(cause)) => {
                     let Some(dead_letter_topic) = &self.config.dead_letter_topic else {
                         let fix =
                             "Correct [source.types] or source.topics, or set source.dead_letter_topic to go past it.";
                         return Err(Error::lasting(format!("{}: {cause}", place()), fix));
                     };
-                    let letters = work
-                        .dead_letters
-                        .take()
-                        .map_or_else(|| DeadLetters::new(&topics.connection, self.task.wants.hides), Ok)?;
+                    let letters = work.dead_letters.take().map_or_else(
+                        || DeadLetters::new(&topics.connection, self.task.requirements.hides_columns),
+                        Ok,
+                    )?;
                     work.dead_letters.insert(letters).send(&topics.connection, dead_letter_topic, message, &cause)?;
                     self.task.progress.left_out(1);
                     let warning = format!("unreadable records of topic {topic} went to topic {dead_letter_topic}");
                     self.task.progress.warn_of_event(Error::passing(&warning, "Their headers say why."));
                     let table = Decoder::table_named_in(value);
-                    if let Some(table) = table.filter(|table| self.position.wants(topic, offset, table, false)) {
+                    if let Some(table) = table.filter(|table| self.position.requirements(topic, offset, table, false)) {
                         let fix = format!("Have those rows sent again, and run `tailrace accept PIPELINE {table}`.");
-                        work.batch.add_note(Note::Diverged { table, why: Error::lasting(warning, fix) });
+                        work.batch.add_event(ControlEvent::Diverged { table, why: Error::lasting(warning, fix) });
                     }
                 }
             }
@@ -282,7 +290,7 @@ impl Reading {
         let is_reached = |(topic, end): (&String, &i64)| self.position.offsets.get(topic).is_some_and(|at| at >= end);
         let catches_up = !work.has_caught_up && self.goal.get().is_some_and(|goal| goal.iter().all(is_reached));
         (work.has_caught_up, work.label) = (work.has_caught_up || catches_up, None);
-        let (next, format) = (work.batch.empty_like(), self.task.directions.borrow().format);
+        let (next, format) = (work.batch.empty_like(), self.task.task_settings.borrow().format);
         let _ = self.filled.blocking_send(Ok((
             std::mem::replace(&mut work.batch, next),
             self.position.to_stored(format),

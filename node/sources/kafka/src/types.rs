@@ -3,16 +3,16 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
-use tailrace_change::Kind;
+use tailrace_change::DataType;
 
-const LONG: Kind = Kind::Int { bytes: 8, unsigned: false };
-const INT: Kind = Kind::Int { bytes: 4, unsigned: false };
+const LONG: DataType = DataType::Int { bytes: 8, unsigned: false };
+const INT: DataType = DataType::Int { bytes: 4, unsigned: false };
 
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
 #[schemars(with = "String")]
 pub struct ColumnType {
-    pub kind: Kind,
+    pub kind: DataType,
     /// Of a time that is written as a number.
     pub unit: Unit,
     /// It is what the sink holds, which the source may have widened since.
@@ -27,21 +27,21 @@ pub enum Unit {
     Nanos,
 }
 
-impl From<Kind> for ColumnType {
-    fn from(kind: Kind) -> Self {
+impl From<DataType> for ColumnType {
+    fn from(kind: DataType) -> Self {
         Self { kind, unit: Unit::Unknown, is_hint: false }
     }
 }
 
 impl ColumnType {
-    pub fn hinted(kind: Kind) -> Self {
+    pub fn hinted(kind: DataType) -> Self {
         Self { is_hint: true, ..kind.into() }
     }
 
     pub fn is_outgrown_by(&self, json: &str) -> bool {
         match self.kind {
             INT if self.is_hint => json.parse::<i64>().is_ok_and(|number| i32::try_from(number).is_err()),
-            Kind::Float if self.is_hint => {
+            DataType::Float if self.is_hint => {
                 json.parse::<f64>().is_ok_and(|it| (it as f32).to_string().parse() != Ok(it))
             }
             _ => false,
@@ -49,11 +49,11 @@ impl ColumnType {
     }
 
     fn timestamp(unit: Unit) -> Self {
-        Self { kind: Kind::DateTime { precision: if unit == Unit::Millis { 3 } else { 6 } }, unit, is_hint: false }
+        Self { kind: DataType::DateTime { precision: if unit == Unit::Millis { 3 } else { 6 } }, unit, is_hint: false }
     }
 
     fn time(unit: Unit) -> Self {
-        Self { kind: Kind::Time { precision: 6 }, unit, is_hint: false }
+        Self { kind: DataType::Time { precision: 6 }, unit, is_hint: false }
     }
 
     /// What has no kind of its own, such as an array, is kept as JSON.
@@ -64,33 +64,33 @@ impl ColumnType {
         let kind = match (name.rsplit('.').next().filter(|_| is_known), field["type"].as_str().unwrap_or_default()) {
             (Some("Decimal"), _) => {
                 let scale = parameter("scale").unwrap_or_default();
-                Kind::Decimal {
+                DataType::Decimal {
                     precision: parameter("connect.decimal.precision").unwrap_or(38).max(scale).max(1),
                     scale,
                 }
             }
-            (Some("Date" | "IsoDate"), _) => Kind::Date,
+            (Some("Date" | "IsoDate"), _) => DataType::Date,
             (Some("Timestamp"), _) => return Self::timestamp(Unit::Millis),
             (Some("MicroTimestamp" | "IsoTimestamp"), _) => return Self::timestamp(Unit::Micros),
             (Some("NanoTimestamp"), _) => return Self::timestamp(Unit::Nanos),
-            (Some("ZonedTimestamp"), _) => Kind::Timestamp { precision: 6 },
+            (Some("ZonedTimestamp"), _) => DataType::Timestamp { precision: 6 },
             (Some("Time"), _) => return Self::time(Unit::Millis),
             (Some("MicroTime"), _) => return Self::time(Unit::Micros),
             (Some("NanoTime"), _) => return Self::time(Unit::Nanos),
             (Some("Bits"), _) if parameter("length").is_some_and(|bits| (2..=64).contains(&bits)) => {
-                Kind::Bit { bits: parameter("length").unwrap_or(64) }
+                DataType::Bit { bits: parameter("length").unwrap_or(64) }
             }
             (Some(shape @ ("Point" | "Geometry" | "Geography")), "struct") => {
-                Kind::Geometry { point: shape == "Point" }
+                DataType::Geometry { point: shape == "Point" }
             }
             (_, "int8" | "int16" | "int32") => INT,
             (_, "int64") => LONG,
-            (_, "float" | "float32") => Kind::Float,
-            (_, "double" | "float64") => Kind::Double,
-            (_, "boolean") => Kind::Bit { bits: 1 },
-            (_, "string") => Kind::Text,
-            (_, "bytes") => Kind::Bytes,
-            _ => Kind::Json,
+            (_, "float" | "float32") => DataType::Float,
+            (_, "double" | "float64") => DataType::Double,
+            (_, "boolean") => DataType::Bit { bits: 1 },
+            (_, "string") => DataType::Text,
+            (_, "bytes") => DataType::Bytes,
+            _ => DataType::Json,
         };
         kind.into()
     }
@@ -99,12 +99,12 @@ impl ColumnType {
     pub fn of_value(value: &Value) -> Option<Self> {
         Some(Self::from(match value {
             Value::Null => return None,
-            Value::Bool(_) => Kind::Bit { bits: 1 },
+            Value::Bool(_) => DataType::Bit { bits: 1 },
             Value::Number(number) if number.is_i64() => LONG,
-            Value::Number(number) if number.is_u64() => Kind::Int { bytes: 8, unsigned: true },
-            Value::Number(_) => Kind::Double,
-            Value::String(_) => Kind::Text,
-            Value::Array(_) | Value::Object(_) => Kind::Json,
+            Value::Number(number) if number.is_u64() => DataType::Int { bytes: 8, unsigned: true },
+            Value::Number(_) => DataType::Double,
+            Value::String(_) => DataType::Text,
+            Value::Array(_) | Value::Object(_) => DataType::Json,
         }))
     }
 }
@@ -117,20 +117,20 @@ impl TryFrom<String> for ColumnType {
         let decimal = || {
             let (precision, scale) = plain.strip_prefix("decimal(")?.strip_suffix(')')?.split_once(',')?;
             let (precision, scale) = (precision.parse().ok()?, scale.parse().ok()?);
-            ((1..=65).contains(&precision) && scale <= precision).then_some(Kind::Decimal { precision, scale })
+            ((1..=65).contains(&precision) && scale <= precision).then_some(DataType::Decimal { precision, scale })
         };
         Ok(Self::from(match plain.as_str() {
-            "boolean" => Kind::Bit { bits: 1 },
+            "boolean" => DataType::Bit { bits: 1 },
             "int" => INT,
             "long" => LONG,
-            "float" => Kind::Float,
-            "double" => Kind::Double,
-            "date" => Kind::Date,
+            "float" => DataType::Float,
+            "double" => DataType::Double,
+            "date" => DataType::Date,
             "timestamp_ms" => return Ok(Self::timestamp(Unit::Millis)),
             "timestamp_us" => return Ok(Self::timestamp(Unit::Micros)),
-            "timestamptz" => Kind::Timestamp { precision: 6 },
-            "string" => Kind::Text,
-            "binary" => Kind::Bytes,
+            "timestamptz" => DataType::Timestamp { precision: 6 },
+            "string" => DataType::Text,
+            "binary" => DataType::Bytes,
             _ => decimal().ok_or(format!(
                 "{text:?} is no type; give boolean, int, long, float, double, decimal(P,S), date, timestamp_ms, \
                  timestamp_us, timestamptz, string or binary"

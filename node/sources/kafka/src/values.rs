@@ -5,7 +5,7 @@ use std::fmt::Write;
 
 use num_bigint::BigInt;
 use serde::Deserialize;
-use tailrace_change::{Batch, Cell, Civil, Kind};
+use tailrace_change::{Batch, Cell, DataType, LocalDateTime};
 
 use crate::config::Decimals;
 use crate::types::{ColumnType, Unit};
@@ -41,34 +41,35 @@ pub fn cell(json: &str, column: &ColumnType, decimals: Decimals, batch: &mut Bat
         };
         i64::try_from(micros).ok()
     };
-    let civil = |micros: i64| MICROS.contains(&micros).then(|| Cell::Civil(Civil::from_epoch_micros(micros)));
+    let date_time =
+        |micros: i64| MICROS.contains(&micros).then(|| Cell::LocalDateTime(LocalDateTime::from_epoch_micros(micros)));
     Some(match column.kind {
         _ if json == "null" => Cell::Null,
-        Kind::Int { unsigned: true, .. } => Cell::UInt(json.parse().ok()?),
-        Kind::Int { bytes: 8, .. } => Cell::Int(json.parse().ok()?),
-        Kind::Int { .. } | Kind::Year => Cell::Int(json.parse::<i32>().ok()?.into()),
-        Kind::Text => Cell::Text(batch.add_text(&text(json)?)),
-        Kind::Float => Cell::Float(json.trim_matches('"').parse().ok()?),
-        Kind::Double => Cell::Double(json.trim_matches('"').parse().ok()?),
-        Kind::Bit { bits: 1 } => Cell::UInt(json.parse::<bool>().ok()?.into()),
-        Kind::Bit { bits } => {
+        DataType::Int { unsigned: true, .. } => Cell::UInt(json.parse().ok()?),
+        DataType::Int { bytes: 8, .. } => Cell::Int(json.parse().ok()?),
+        DataType::Int { .. } | DataType::Year => Cell::Int(json.parse::<i32>().ok()?.into()),
+        DataType::Text => Cell::Text(batch.add_text(&text(json)?)),
+        DataType::Float => Cell::Float(json.trim_matches('"').parse().ok()?),
+        DataType::Double => Cell::Double(json.trim_matches('"').parse().ok()?),
+        DataType::Bit { bits: 1 } => Cell::UInt(json.parse::<bool>().ok()?.into()),
+        DataType::Bit { bits } => {
             let bytes = base64(&text(json)?).filter(|bytes| bytes.len() <= 8)?;
             let number = bytes.iter().rev().fold(0, |sum, byte| sum << 8 | u64::from(*byte));
             (bits == 64 || number >> bits == 0).then_some(Cell::UInt(number))?
         }
-        Kind::Decimal { precision, scale } => decimal(json, precision.into(), scale.into(), decimals, batch)?,
-        Kind::Date => {
-            civil(json.parse::<i64>().ok().map_or_else(|| iso(&text(json)?), |days| days.checked_mul(MICROS_A_DAY))?)?
-        }
-        Kind::DateTime { .. } => civil(micros().or_else(|| iso(&text(json)?))?)?,
-        Kind::Timestamp { .. } => civil(iso(&text(json)?)?)?,
-        Kind::Time { .. } => Cell::Micros(micros()?),
-        Kind::Bytes | Kind::Vector => Cell::Bytes(batch.add_bytes(&base64(&text(json)?)?, 0)),
-        Kind::Geometry { .. } => {
+        DataType::Decimal { precision, scale } => decimal(json, precision.into(), scale.into(), decimals, batch)?,
+        DataType::Date => date_time(
+            json.parse::<i64>().ok().map_or_else(|| iso(&text(json)?), |days| days.checked_mul(MICROS_A_DAY))?,
+        )?,
+        DataType::DateTime { .. } => date_time(micros().or_else(|| iso(&text(json)?))?)?,
+        DataType::Timestamp { .. } => date_time(iso(&text(json)?)?)?,
+        DataType::Time { .. } => Cell::Micros(micros()?),
+        DataType::Bytes | DataType::Vector => Cell::Bytes(batch.add_bytes(&base64(&text(json)?)?, 0)),
+        DataType::Geometry { .. } => {
             let Geometry { wkb, srid } = serde_json::from_str(json).ok()?;
             Cell::Bytes(batch.add_bytes(&[&srid.unwrap_or_default().to_le_bytes()[..], &base64(&wkb)?].concat(), 0))
         }
-        Kind::Json | Kind::Enum { .. } | Kind::Set { .. } => Cell::Text(batch.add_text(json)),
+        DataType::Json | DataType::Enum { .. } | DataType::Set { .. } => Cell::Text(batch.add_text(json)),
     })
 }
 

@@ -5,7 +5,9 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
-use tailrace_change::{HiddenKeys, Omitted, Pattern, Secret, TableName};
+use tailrace_change::TableName;
+use tailrace_connector::{HiddenKeys, UnusedColumns};
+use tailrace_settings::{Pattern, Secret};
 
 use crate::selection::Selection;
 
@@ -52,7 +54,7 @@ pub struct MysqlConfig {
     #[serde(skip)]
     pub needs_keys: bool,
     #[serde(skip)]
-    pub(crate) omitted: Omitted,
+    pub(crate) omitted: UnusedColumns,
     #[serde(skip)]
     pub(crate) hidden_keys: Option<HiddenKeys>,
 }

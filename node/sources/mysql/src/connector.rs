@@ -1,7 +1,8 @@
 use std::sync::Arc;
 
 use serde_json::{Value, json};
-use tailrace_change::{Connector, Demands, Source, SourceType};
+use tailrace_change::Demands;
+use tailrace_connector::{Source, SourceConnector, SourceType};
 
 use crate::config::{MysqlConfig, Role};
 use crate::{MysqlSource, position, start};
@@ -31,7 +32,7 @@ impl SourceType for MysqlConfig {
     }
 }
 
-impl Connector for MysqlConfig {
+impl SourceConnector for MysqlConfig {
     fn source(self: Arc<Self>, _: &str) -> Arc<dyn Source> {
         Arc::new(MysqlSource::new(self))
     }

@@ -37,7 +37,9 @@ use schema::Listing;
 use serde_json::Value;
 use server::{HostFinder, Login, Server};
 pub use server::{SurveyedTable, survey};
-use tailrace_change::{Error, Finding, Outlet, Pattern, Result, Source, Table, TableColumns, TableName};
+use tailrace_change::{Error, Result, TableColumns, TableName, TableSchema};
+use tailrace_connector::{BatchSender, Finding, Source};
+use tailrace_settings::Pattern;
 use tokio::sync::watch;
 
 struct MysqlSource {
@@ -88,12 +90,12 @@ impl MysqlSource {
 
 #[async_trait]
 impl Source for MysqlSource {
-    async fn capture(&self, stored: Option<&str>, outlet: &Outlet) -> Result<Infallible> {
-        let replaces = stored.is_some() || outlet.task.wants.mirrors;
+    async fn capture(&self, stored: Option<&str>, sender: &BatchSender) -> Result<Infallible> {
+        let replaces = stored.is_some() || sender.task.requirements.mirrors;
         let checkpointed = stored;
-        let hosts = outlet.task.directions.borrow().hosts.clone();
-        let connecting = outlet.task.turn_to_connect().await;
-        let stored = start::beginning(&self.config, &self.finder, &hosts, stored, &outlet.task.spill_dir).await?;
+        let hosts = sender.task.task_settings.borrow().hosts.clone();
+        let connecting = sender.task.turn_to_connect().await;
+        let stored = start::beginning(&self.config, &self.finder, &hosts, stored, &sender.task.spill_dir).await?;
         let is_start = matches!(stored, position::Stored::Start(_));
         let mut server = self.finder.find(&hosts, stored.published().as_ref()).await?;
         let (flavor, selection) = (server.flavor(), server.selection());
@@ -104,15 +106,15 @@ impl Source for MysqlSource {
         let (sent, seen) = watch::channel(position.history.clone());
         let (host, identity) = (server.host.clone(), server.facts.settings.identity().to_owned());
         let mut cascades = self.cascades.lock().await;
-        cascades.resume(&outlet.task, checkpointed, &position.cascades);
-        let mut follower = Follower::start(server, position, goal, outlet, &mut cascades, sent).await?;
+        cascades.resume(&sender.task, checkpointed, &position.cascades);
+        let mut follower = Follower::start(server, position, goal, sender, &mut cascades, sent).await?;
         follower.await_listing(listing);
         drop(connecting);
-        outlet.task.progress.connected(&host.address);
-        if is_start && outlet.task.wants.stored_start {
+        sender.task.progress.connected(&host.address);
+        if is_start && sender.task.requirements.stored_start {
             // Or a second start would choose a later place, and miss the delete of a row that the first had sent.
             follower.flush().await?;
-            outlet.task.progress.all_signed().await;
+            sender.task.progress.all_durable().await;
         }
 
         let follow = async {
@@ -123,8 +125,8 @@ impl Source for MysqlSource {
         };
         let error = tokio::select! {
             failed = follow => return failed,
-            error = server::watch_host(&host, &identity, &outlet.task.progress, seen.clone()) => error,
-            error = self.finder.watch(&host.address, outlet.task.directions.clone(), seen) => error,
+            error = server::watch_host(&host, &identity, &sender.task.progress, seen.clone()) => error,
+            error = self.finder.watch(&host.address, sender.task.task_settings.clone(), seen) => error,
         };
         Err(error)
     }
@@ -226,7 +228,7 @@ impl Source for MysqlSource {
         schema::list_columns(&mut self.finder.find(hosts, None).await?).await.map(Some)
     }
 
-    async fn tables(&self, hosts: &[String]) -> Result<Vec<Arc<Table>>> {
+    async fn tables(&self, hosts: &[String]) -> Result<Vec<Arc<TableSchema>>> {
         copy::describe(self.finder.find(hosts, None).await?).await
     }
 }

@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
-use tailrace_change::{Pattern, TableName};
+use tailrace_change::TableName;
+use tailrace_settings::Pattern;
 
 const SYSTEM_DATABASES: [&str; 4] = ["information_schema", "mysql", "performance_schema", "sys"];
 /// Of the working tables of gh-ost and pt-online-schema-change, whose names also start with `_`.

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use iceberg::TableUpdate;
 use iceberg::spec::{DataFile, Literal, Struct, Type};
-use tailrace_change::supervision::contained;
 use tailrace_change::{Error, Result, TableName};
+use tailrace_supervision::contained;
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 

@@ -24,7 +24,8 @@ use futures_util::{FutureExt, StreamExt, stream};
 use index::Shelf;
 pub use keeper::APPLIED;
 use keeper::Keeper;
-use tailrace_change::{Error, Parked, Result, TableName};
+use tailrace_change::{Error, Result, TableName};
+use tailrace_connector::ParkedTable;
 
 use crate::error::surviving_panics;
 use crate::plan::{Plan, Target, Work, WorkList};
@@ -81,7 +82,7 @@ impl Committer {
         if !waiting.is_empty() {
             self.hold(&queue, &waiting, &failed, Plan::new(folder), last.number).await?;
         }
-        let held = |(name, error): (&TableName, &Error)| Parked::retried(name.clone(), error.clone());
+        let held = |(name, error): (&TableName, &Error)| ParkedTable::retried(name.clone(), error.clone());
         self.station.tasks.hold(failed.iter().map(held).collect());
 
         self.station.plans.applied(&pending.series, last.number).await?;
@@ -129,9 +130,9 @@ impl Committer {
         let is_reachable = failed.is_empty() || lake.is_reachable().await;
         for (name, error) in failed {
             let has_lasted = self.failing.get(name).is_some_and(|since| since.elapsed() >= lake.config.patience());
-            let is_settled = error.lasting || has_lasted || queue.holds(name);
+            let is_settled = error.is_fatal() || has_lasted || queue.holds(name);
             if !is_reachable || !is_settled {
-                return Err(error.clone().about(format_args!("table {name}")));
+                return Err(error.clone().context(format_args!("table {name}")));
             }
         }
         Ok(())
@@ -171,7 +172,7 @@ impl Committer {
         for target in waiting {
             let carried = held::carry(lake, names, queue, *target, &mut plan).await;
             let (name, why) = (target.0, failed.get(target.0).map_or("it was replaced", |error| &error.cause));
-            carried.map_err(|obstacle| obstacle.about(format_args!("table {name}: {why}")))?;
+            carried.map_err(|obstacle| obstacle.context(format_args!("table {name}: {why}")))?;
         }
         self.station.hand_in_held(plan, last).await?;
         for (name, error) in failed.iter().filter(|(name, _)| !queue.holds(name)) {
@@ -198,7 +199,7 @@ impl Committer {
 #[cfg(test)]
 mod tests {
     use iceberg::spec::Schema;
-    use tailrace_change::{Advance, Claim};
+    use tailrace_connector::{CheckpointAdvance, FencingToken};
     use uuid::Uuid;
 
     use super::*;
@@ -210,7 +211,7 @@ mod tests {
     async fn work_for_a_replaced_table_waits_until_no_checkpoint_counts_on_that_table() {
         let (station, _warehouse) = crate::testing::station("10s");
         let (name, replaced, claim) =
-            (TableName::new("d", "t"), Uuid::new_v4(), Claim { shard: "s1".into(), epoch: 1 });
+            (TableName::new("d", "t"), Uuid::new_v4(), FencingToken { shard: "s1".into(), epoch: 1 });
         let (schema, spec, properties) = (Schema::builder().build().unwrap(), Default::default(), [].into());
         station.lake.catalog.create(&name, NewTable { schema, spec, properties }).await.unwrap();
         let count_on = async |uuid, plan| {
@@ -218,7 +219,7 @@ mod tests {
             state.target_ids.set(&name, &name, TableId::of(uuid));
             let to = state.add_to(r#"{"version":1}"#);
             station.tasks.enter(&claim, Some(to.clone()), None, Default::default());
-            station.plans.submit(vec![Advance { claim: claim.clone(), from: None, to }], plan).await.unwrap();
+            station.plans.submit(vec![CheckpointAdvance { claim: claim.clone(), from: None, to }], plan).await.unwrap();
         };
         let waiting_after_a_commit = async || {
             Committer::new(station.clone()).commit().await.unwrap();

@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use iceberg::spec::{MAIN_BRANCH, SnapshotRef, SnapshotRetention};
 use iceberg::{TableRequirement, TableUpdate};
-use tailrace_change::{Plans, Result, TableName};
+use tailrace_change::{Result, TableName};
+use tailrace_connector::CommitQueue;
 use uuid::Uuid;
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -153,7 +154,7 @@ pub struct Suspects {
 
 pub async fn remove_orphans(
     lake: &Lake,
-    plans: &dyn Plans,
+    plans: &dyn CommitQueue,
     names: &Names,
     name: &TableName,
     earlier: Option<Suspects>,

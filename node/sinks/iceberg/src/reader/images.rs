@@ -9,7 +9,8 @@ use arrow_array::types::{
 use arrow_array::{Array, ArrayRef, ArrowPrimitiveType, StringArray};
 use arrow_cast::display::{ArrayFormatter, FormatOptions};
 use arrow_schema::DataType;
-use tailrace_change::{Error, NULL_HASH, Result};
+use tailrace_change::{Error, Result};
+use tailrace_connector::NULL_HASH;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::survey::Shape;
@@ -128,7 +129,7 @@ mod tests {
     use std::sync::Arc;
 
     use arrow_array::{Int32Array, Int64Array};
-    use tailrace_change::{Kind, Table, TableName};
+    use tailrace_change::{DataType, TableName, TableSchema};
 
     use super::*;
 
@@ -136,8 +137,8 @@ mod tests {
     fn a_widened_value_keeps_its_image_and_no_row_allocates() {
         const ROWS: usize = 10_000;
         let column = |name: &str, kind| tailrace_change::Column { name: name.into(), kind, nullable: false };
-        let columns = vec![column("id", Kind::Int { bytes: 4, unsigned: false }), column("name", Kind::Text)];
-        let source = Table::new(TableName::new("d", "t"), columns, vec![0, 1]);
+        let columns = vec![column("id", DataType::Int { bytes: 4, unsigned: false }), column("name", DataType::Text)];
+        let source = TableSchema::new(TableName::new("d", "t"), columns, vec![0, 1]);
         let shape = Shape { source, columns: Vec::new(), key: vec![0, 1] };
         let names: ArrayRef = Arc::new(StringArray::new_repeated("a, \"b", ROWS));
         let narrow = [Arc::new(Int32Array::from_iter_values(0..ROWS as i32)) as ArrayRef, names.clone()];

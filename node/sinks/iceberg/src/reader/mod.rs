@@ -11,7 +11,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use tailrace_change::{Error, Part, Plans, Result, SinkReader, SinkView, Table, TableName};
+use tailrace_change::{Error, Result, TableName, TableSchema};
+use tailrace_connector::{CommitQueue, ShardTable, SinkReader, SinkView};
 use view::View;
 
 use crate::IcebergConfig;
@@ -20,11 +21,11 @@ use crate::routing::Way;
 
 pub struct IcebergContents {
     lake: Arc<Lake>,
-    plans: Arc<dyn Plans>,
+    plans: Arc<dyn CommitQueue>,
 }
 
 impl IcebergContents {
-    pub fn new(config: IcebergConfig, plans: Arc<dyn Plans>, scratch: PathBuf) -> Result<Self> {
+    pub fn new(config: IcebergConfig, plans: Arc<dyn CommitQueue>, scratch: PathBuf) -> Result<Self> {
         Ok(Self { lake: Arc::new(Lake::open(config, scratch)?), plans })
     }
 }
@@ -55,7 +56,7 @@ impl SinkReader for IcebergContents {
         if names.is_empty() { table.to_string() } else { Vec::from_iter(names).join(", ") }
     }
 
-    fn deletes_by_source_key(&self, table: &Table) -> bool {
+    fn deletes_by_source_key(&self, table: &TableSchema) -> bool {
         let is_within_key = |name: &String| table.column_named(name).is_some_and(|index| table.key.contains(&index));
         self.lake.router.ways(&table.name).iter().all(|way| match way {
             Way::Always(target) => self.lake.config.key(target).is_none_or(|key| key.iter().all(is_within_key)),
@@ -63,7 +64,7 @@ impl SinkReader for IcebergContents {
         })
     }
 
-    async fn view(&self, parts: Vec<Part>) -> Result<Arc<dyn SinkView>> {
+    async fn view(&self, parts: Vec<ShardTable>) -> Result<Arc<dyn SinkView>> {
         Ok(Arc::new(View::new(self.lake.clone(), self.plans.clone(), parts).await))
     }
 }

@@ -9,7 +9,8 @@ use arrow_array::types::Int64Type;
 use arrow_array::{Array, RecordBatch};
 use arrow_schema::SchemaRef;
 use roaring::RoaringBitmap;
-use tailrace_change::{Effect, Error, Image, Locator, Owner, Part, Result, StoredRow, TableName};
+use tailrace_change::{Error, Result, TableName};
+use tailrace_connector::{Effect, Image, Locator, Owner, ShardTable, StoredRow};
 
 use super::images::Images;
 use super::survey::Shape;
@@ -51,7 +52,7 @@ impl Scan {
         lake: &Lake,
         table: &Loaded,
         place: u32,
-        parts: Vec<(usize, &Part, Arc<Shape>)>,
+        parts: Vec<(usize, &ShardTable, Arc<Shape>)>,
     ) -> Result<Option<Self>> {
         let schema = table.metadata.current_schema();
         let Some((shard, sequence)) = schema.field_id_by_name(SHARD).zip(schema.field_id_by_name(SEQUENCE)) else {

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use arrow_schema::DataType;
-use tailrace_change::{Part, Result, Table, TableName};
+use tailrace_change::{Result, TableName, TableSchema};
+use tailrace_connector::ShardTable;
 
 use crate::catalog::Loaded;
 use crate::error::{Refusal, cannot};
@@ -12,7 +13,7 @@ use crate::schema::{Binding, Bound, Evolution, Lineage, Mapping, Mappings};
 
 /// A source table's columns as they would be written.
 pub struct Shape {
-    pub source: Arc<Table>,
+    pub source: Arc<TableSchema>,
     /// A field that the table lacks has an id that no file has.
     pub columns: Vec<(Bound, DataType)>,
     pub key: Vec<usize>,
@@ -34,7 +35,7 @@ impl Survey {
         Ok(Self { name: name.clone(), table: table.map(Arc::new), mappings, shapes: Vec::new() })
     }
 
-    pub fn shape(&mut self, lake: &Lake, Part { shard, table: source }: &Part) -> Result<Arc<Shape>> {
+    pub fn shape(&mut self, lake: &Lake, ShardTable { shard, table: source }: &ShardTable) -> Result<Arc<Shape>> {
         let previous = self.mappings.get(shard, &source.name.to_string());
         let is_alike = |(mapping, shape): &&(Option<Mapping>, Arc<Shape>)| {
             mapping.as_ref() == previous && shape.source.columns == source.columns && shape.source.key == source.key

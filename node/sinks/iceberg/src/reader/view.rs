@@ -7,9 +7,8 @@ use async_trait::async_trait;
 use futures_util::TryStreamExt;
 use iceberg::spec::DataContentType;
 use parking_lot::Mutex;
-use tailrace_change::{
-    Batch, Change, Error, Image, Keeps, Locator, Part, Plans, Projection, Result, SinkView, StoredRow, TableName,
-};
+use tailrace_change::{Batch, Change, Error, Result, TableName};
+use tailrace_connector::{CommitQueue, DuplicateRule, Image, Locator, Projection, ShardTable, SinkView, StoredRow};
 use uuid::Uuid;
 
 use super::images::Images;
@@ -31,8 +30,8 @@ use crate::write::{ShardState, Split};
 
 pub struct View {
     lake: Arc<Lake>,
-    plans: Arc<dyn Plans>,
-    parts: Vec<Part>,
+    plans: Arc<dyn CommitQueue>,
+    parts: Vec<ShardTable>,
     projections: Vec<Result<Projection>>,
     /// The tables as they were when each was first needed.
     surveys: tokio::sync::Mutex<BTreeMap<TableName, Survey>>,
@@ -42,7 +41,7 @@ pub struct View {
 }
 
 impl View {
-    pub async fn new(lake: Arc<Lake>, plans: Arc<dyn Plans>, parts: Vec<Part>) -> Self {
+    pub async fn new(lake: Arc<Lake>, plans: Arc<dyn CommitQueue>, parts: Vec<ShardTable>) -> Self {
         let (projections, surveys, places, segments) = Default::default();
         let mut view = Self { lake, plans, parts, projections, surveys, places, segments };
         for index in 0..view.parts.len() {
@@ -52,7 +51,7 @@ impl View {
         view
     }
 
-    async fn find_projection(&self, part: &Part) -> Result<Projection> {
+    async fn find_projection(&self, part: &ShardTable) -> Result<Projection> {
         let (mut key, mut caveat) = (None, None);
         for target in self.fixed_targets(part) {
             let shape = self.shape(part, &target).await?;
@@ -72,12 +71,12 @@ impl View {
         (self.lake.config.mode == Mode::Upsert).then(|| Split::cause(&column.name, field.id, target))
     }
 
-    fn fixed_targets(&self, part: &Part) -> BTreeSet<TableName> {
+    fn fixed_targets(&self, part: &ShardTable) -> BTreeSet<TableName> {
         self.lake.router.ways(&part.table.name).iter().filter_map(Way::fixed).collect()
     }
 
     /// The tables that the rows' values have named are listed in the shard's checkpoint.
-    async fn targets(&self, part: &Part) -> Result<BTreeSet<TableName>> {
+    async fn targets(&self, part: &ShardTable) -> Result<BTreeSet<TableName>> {
         let mut targets = self.fixed_targets(part);
         if self.lake.router.ways(&part.table.name).iter().any(|way| way.fixed().is_none()) {
             let (mut state, _) = ShardState::resume(&self.lake.config, self.plans.checkpoint(&part.shard).await?)?;
@@ -87,7 +86,7 @@ impl View {
     }
 
     /// A table that has had rows of these parts is not taken for empty because the catalog does not show it.
-    async fn survey(&self, target: &TableName, parts: &[&Part]) -> Result<Survey> {
+    async fn survey(&self, target: &TableName, parts: &[&ShardTable]) -> Result<Survey> {
         let survey = Survey::of(&self.lake, target).await?;
         if survey.table.is_some() {
             return Ok(survey);
@@ -101,7 +100,7 @@ impl View {
         Ok(survey)
     }
 
-    async fn shape(&self, part: &Part, target: &TableName) -> Result<Arc<Shape>> {
+    async fn shape(&self, part: &ShardTable, target: &TableName) -> Result<Arc<Shape>> {
         let mut surveys = self.surveys.lock().await;
         let mut survey = match surveys.remove(target) {
             Some(survey) => survey,
@@ -180,10 +179,10 @@ impl View {
 
 #[async_trait]
 impl SinkView for View {
-    fn keeps(&self) -> Keeps {
+    fn keeps(&self) -> DuplicateRule {
         match self.lake.config.mode {
-            Mode::Upsert => Keeps::Every,
-            Mode::Append => Keeps::HighestVersion,
+            Mode::Upsert => DuplicateRule::Every,
+            Mode::Append => DuplicateRule::HighestVersion,
         }
     }
 
@@ -231,7 +230,7 @@ impl SinkView for View {
         let held = Queue::of(&self.plans.pending(true).await?)?.held;
         for (target, parts) in by_target {
             let outcome = self.read_table(&target, &parts, &held, visit).await;
-            outcome.map_err(|error| error.about(format_args!("Iceberg table {target}")))?;
+            outcome.map_err(|error| error.context(format_args!("Iceberg table {target}")))?;
         }
         Ok(())
     }

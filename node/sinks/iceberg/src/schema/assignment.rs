@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use iceberg::spec::{NestedField, PrimitiveType, Type};
-use tailrace_change::Kind;
+use tailrace_change::DataType;
 
 use super::legacy::Legacy;
 use super::mappings::{self, Mappings};
@@ -85,7 +85,7 @@ impl<'a> Assignment<'a> {
         schemas.any(|schema| schema.field_by_id(field.id).is_some_and(|former| is_named(former, name)))
     }
 
-    fn kind(&self, index: usize) -> &'a Kind {
+    fn kind(&self, index: usize) -> &'a DataType {
         &self.binding.source.columns[index].kind
     }
 
@@ -151,7 +151,7 @@ impl<'a> Assignment<'a> {
                 && (!is_exact || types::is_same_family(existing, &types::natural(kind)))
         };
         match kind {
-            Kind::Geometry { .. } => field.field_type.is_struct(),
+            DataType::Geometry { .. } => field.field_type.is_struct(),
             _ => field.field_type.as_primitive_type().is_some_and(holds),
         }
     }
@@ -300,7 +300,7 @@ impl<'a> Assignment<'a> {
         self.last_id += 1;
         let slot = &self.slots[index];
         let kind = match self.kind(index) {
-            Kind::Geometry { .. } => Type::Struct(iceberg::spec::StructType::new(Vec::new())),
+            DataType::Geometry { .. } => Type::Struct(iceberg::spec::StructType::new(Vec::new())),
             kind => Type::Primitive(types::natural(kind)),
         };
         let former = self.fields.iter().position(|field| Some(field.id) == slot.former);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use iceberg::spec::{NestedField, Schema, StructType, Type};
-use tailrace_change::{Cause, Column, Kind};
+use tailrace_change::{Cause, Column, DataType};
 
 use super::assignment::Assignment;
 use super::mappings::Mapped;
@@ -165,7 +165,7 @@ impl Draft<'_> {
     /// For a new mirror. Iceberg takes no float and nothing optional as an identifier.
     fn require_identity(&mut self, bound: &[Bound], key: &[usize]) -> Vec<i32> {
         let is_fit = |column: &Column| {
-            !column.nullable && !matches!(column.kind, Kind::Float | Kind::Double | Kind::Geometry { .. })
+            !column.nullable && !matches!(column.kind, DataType::Float | DataType::Double | DataType::Geometry { .. })
         };
         let identity = Self::identity(bound, key);
         if !key.iter().all(|index| is_fit(&self.binding.source.columns[*index])) {

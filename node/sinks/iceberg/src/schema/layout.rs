@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow_schema::SchemaRef as ArrowSchema;
 use iceberg::arrow::{RecordBatchPartitionSplitter, schema_to_arrow_schema};
 use iceberg::spec::{NestedFieldRef, Schema, StructType};
-use tailrace_change::{Cause, Kind, TableName};
+use tailrace_change::{Cause, DataType, TableName};
 use uuid::Uuid;
 
 use super::names::is_secondary;
@@ -44,7 +44,7 @@ pub struct Bound {
     /// With only the children that are bound.
     pub field: NestedFieldRef,
     pub feed: Feed,
-    pub kind: Kind,
+    pub kind: DataType,
     pub children: Vec<Bound>,
 }
 
@@ -92,7 +92,7 @@ impl Layout {
         for source in spec.fields().iter().map(|field| field.source_id) {
             let unbound =
                 schema.as_struct().field_by_id(source).filter(|_| bound.iter().all(|it| it.field.id != source));
-            let nothing = |field| Bound { field, feed: Feed::Nothing, kind: Kind::Text, children: Vec::new() };
+            let nothing = |field| Bound { field, feed: Feed::Nothing, kind: DataType::Text, children: Vec::new() };
             bound.extend(unbound.cloned().map(nothing));
         }
         let fed = |feed: Feed| bound.iter().find(|it| it.feed == feed).cloned();
@@ -130,7 +130,7 @@ impl Layout {
         let bind = |name: &str, feed| {
             let lost = || Refusal::unfit(format!("table {} has no column {name}", table.name), "Drop that table");
             let field = table.metadata.current_schema().field_by_name(name).ok_or_else(lost)?;
-            Ok::<_, Refusal>(Bound { field: field.clone(), feed, kind: Kind::Text, children: Vec::new() })
+            Ok::<_, Refusal>(Bound { field: field.clone(), feed, kind: DataType::Text, children: Vec::new() })
         };
         let bound = vec![bind(SHARD, Feed::Shard)?, bind(SEQUENCE, Feed::Sequence)?];
         let identity = bound.iter().map(|it| it.field.id).collect();

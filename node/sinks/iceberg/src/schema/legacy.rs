@@ -2,7 +2,7 @@
 //! shards that have no mapping yet.
 
 use serde::Deserialize;
-use tailrace_change::{Result, Table};
+use tailrace_change::{Result, TableSchema};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::mappings::unreadable;
@@ -23,7 +23,7 @@ impl Legacy {
         table.property(PROPERTY).map(serde_json::from_str).transpose().map_err(|_| unreadable(table, PROPERTY))
     }
 
-    pub fn fields(&self, source: &Table) -> Option<&[i32]> {
+    pub fn fields(&self, source: &TableSchema) -> Option<&[i32]> {
         let columns = source.columns.iter().map(|column| format!("{} {}", column.name, types::natural(&column.kind)));
         let shape = format!("{:016x}", xxh3_64(serde_json::Value::from_iter(columns).to_string().as_bytes()));
         self.shapes.iter().find(|(known, ids)| *known == shape && ids.len() == source.columns.len()).map(|it| &*it.1)

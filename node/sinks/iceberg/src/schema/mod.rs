@@ -26,7 +26,7 @@ pub use legacy::Legacy;
 pub use lineage::Lineage;
 pub use mappings::{Group, Mapping, Mappings};
 pub use partitioning::PartitionTerm;
-use tailrace_change::{Error, Table, TableName};
+use tailrace_change::{Error, TableName, TableSchema};
 pub use types::{may_be_no_date, suggested};
 
 use crate::catalog::{Loaded, NewTable};
@@ -42,7 +42,7 @@ const ATTEMPTS: usize = 20;
 pub struct Binding<'a> {
     pub lake: &'a Lake,
     pub target: &'a TableName,
-    pub source: &'a Table,
+    pub source: &'a TableSchema,
     /// What DDL has done since its last rows.
     pub lineage: &'a Lineage,
     /// How the shard has stored it so far, if that is known.

@@ -1,40 +1,42 @@
 //! Iceberg's type for each kind of column. No value is rounded on the way.
 
 use iceberg::spec::PrimitiveType as Iceberg;
-use tailrace_change::Kind;
+use tailrace_change::DataType;
 
 const MOST_DIGITS: u32 = 38;
 const UNSIGNED_LONG: Iceberg = Iceberg::Decimal { precision: 20, scale: 0 };
 
 /// For a new field.
-pub fn natural(kind: &Kind) -> Iceberg {
+pub fn natural(kind: &DataType) -> Iceberg {
     match *kind {
-        Kind::Int { bytes: ..4, .. } | Kind::Int { bytes: 4, unsigned: false } | Kind::Year => Iceberg::Int,
-        Kind::Int { bytes: 8, unsigned: true } | Kind::Bit { bits: 64 } => UNSIGNED_LONG,
-        Kind::Bit { bits: 1 } => Iceberg::Boolean,
+        DataType::Int { bytes: ..4, .. } | DataType::Int { bytes: 4, unsigned: false } | DataType::Year => Iceberg::Int,
+        DataType::Int { bytes: 8, unsigned: true } | DataType::Bit { bits: 64 } => UNSIGNED_LONG,
+        DataType::Bit { bits: 1 } => Iceberg::Boolean,
         // A TIME is a signed duration of up to 838 hours, which Iceberg's time of day cannot hold.
-        Kind::Int { .. } | Kind::Bit { .. } | Kind::Time { .. } => Iceberg::Long,
-        Kind::Float => Iceberg::Float,
-        Kind::Double => Iceberg::Double,
-        Kind::Decimal { precision, scale } if u32::from(precision) <= MOST_DIGITS => {
+        DataType::Int { .. } | DataType::Bit { .. } | DataType::Time { .. } => Iceberg::Long,
+        DataType::Float => Iceberg::Float,
+        DataType::Double => Iceberg::Double,
+        DataType::Decimal { precision, scale } if u32::from(precision) <= MOST_DIGITS => {
             Iceberg::Decimal { precision: precision.into(), scale: scale.into() }
         }
-        Kind::Date => Iceberg::Date,
-        Kind::DateTime { .. } => Iceberg::Timestamp,
-        Kind::Timestamp { .. } => Iceberg::Timestamptz,
-        Kind::Decimal { .. } | Kind::Text | Kind::Enum { .. } | Kind::Set { .. } | Kind::Json => Iceberg::String,
-        Kind::Bytes | Kind::Vector | Kind::Geometry { .. } => Iceberg::Binary,
+        DataType::Date => Iceberg::Date,
+        DataType::DateTime { .. } => Iceberg::Timestamp,
+        DataType::Timestamp { .. } => Iceberg::Timestamptz,
+        DataType::Decimal { .. } | DataType::Text | DataType::Enum { .. } | DataType::Set { .. } | DataType::Json => {
+            Iceberg::String
+        }
+        DataType::Bytes | DataType::Vector | DataType::Geometry { .. } => Iceberg::Binary,
     }
 }
 
 /// The type that an existing field must have to hold a column: its own, or a wider one that Iceberg allows.
-pub fn fit(kind: &Kind, existing: &Iceberg) -> Option<Iceberg> {
+pub fn fit(kind: &DataType, existing: &Iceberg) -> Option<Iceberg> {
     use Iceberg::{Decimal, Double, Float, Int, Long};
     let needed = natural(kind);
     let whole_digits = match (kind, &needed) {
-        (Kind::Time { .. }, _) => None,
+        (DataType::Time { .. }, _) => None,
         // An integer is not shown with a fraction.
-        (Kind::Int { .. }, _) if !matches!(existing, Decimal { scale: 0, .. }) => None,
+        (DataType::Int { .. }, _) if !matches!(existing, Decimal { scale: 0, .. }) => None,
         (_, Int) => Some((10, 0)),
         (_, Long) => Some((19, 0)),
         (_, Decimal { precision, scale }) => Some((precision.saturating_sub(*scale), *scale)),
@@ -42,7 +44,7 @@ pub fn fit(kind: &Kind, existing: &Iceberg) -> Option<Iceberg> {
     };
     match (kind, &needed, existing) {
         _ if needed == *existing => Some(needed),
-        (Kind::Time { .. }, ..) => None,
+        (DataType::Time { .. }, ..) => None,
         (_, Int, Long) | (_, Float, Double) => Some(existing.clone()),
         (_, Long, Int) | (_, Double, Float) => Some(needed),
         (_, _, &Decimal { precision, scale }) => {
@@ -50,10 +52,14 @@ pub fn fit(kind: &Kind, existing: &Iceberg) -> Option<Iceberg> {
             Some(Decimal { precision: precision.max(whole + scale), scale }).filter(|_| whole + scale <= MOST_DIGITS)
         }
         // As the Connect sink stores Debezium's own temporal types.
-        (Kind::Date, _, Int) | (Kind::DateTime { .. } | Kind::Timestamp { .. }, _, Long) => Some(existing.clone()),
-        (Kind::Date | Kind::DateTime { .. } | Kind::Timestamp { .. } | Kind::Decimal { .. }, _, Iceberg::String) => {
-            Some(Iceberg::String)
+        (DataType::Date, _, Int) | (DataType::DateTime { .. } | DataType::Timestamp { .. }, _, Long) => {
+            Some(existing.clone())
         }
+        (
+            DataType::Date | DataType::DateTime { .. } | DataType::Timestamp { .. } | DataType::Decimal { .. },
+            _,
+            Iceberg::String,
+        ) => Some(Iceberg::String),
         _ => None,
     }
 }
@@ -69,26 +75,26 @@ pub fn is_same_family(left: &Iceberg, right: &Iceberg) -> bool {
 }
 
 /// The kind of column that a field suggests.
-pub fn suggested(field: &Iceberg) -> Option<Kind> {
+pub fn suggested(field: &Iceberg) -> Option<DataType> {
     Some(match *field {
-        Iceberg::Boolean => Kind::Bit { bits: 1 },
-        Iceberg::Int => Kind::Int { bytes: 4, unsigned: false },
-        Iceberg::Long => Kind::Int { bytes: 8, unsigned: false },
-        Iceberg::Float => Kind::Float,
-        Iceberg::Double => Kind::Double,
-        Iceberg::Decimal { precision, scale } => Kind::Decimal { precision: precision as u8, scale: scale as u8 },
-        Iceberg::Date => Kind::Date,
-        Iceberg::Timestamp => Kind::DateTime { precision: 6 },
-        Iceberg::Timestamptz => Kind::Timestamp { precision: 6 },
-        Iceberg::String => Kind::Text,
-        Iceberg::Binary => Kind::Bytes,
+        Iceberg::Boolean => DataType::Bit { bits: 1 },
+        Iceberg::Int => DataType::Int { bytes: 4, unsigned: false },
+        Iceberg::Long => DataType::Int { bytes: 8, unsigned: false },
+        Iceberg::Float => DataType::Float,
+        Iceberg::Double => DataType::Double,
+        Iceberg::Decimal { precision, scale } => DataType::Decimal { precision: precision as u8, scale: scale as u8 },
+        Iceberg::Date => DataType::Date,
+        Iceberg::Timestamp => DataType::DateTime { precision: 6 },
+        Iceberg::Timestamptz => DataType::Timestamp { precision: 6 },
+        Iceberg::String => DataType::Text,
+        Iceberg::Binary => DataType::Bytes,
         _ => return None,
     })
 }
 
 /// Whether a value that is not NULL may have to be written as one: a date such as `0000-00-00`.
-pub fn may_be_no_date(kind: &Kind) -> bool {
-    matches!(kind, Kind::Date | Kind::DateTime { .. } | Kind::Timestamp { .. })
+pub fn may_be_no_date(kind: &DataType) -> bool {
+    matches!(kind, DataType::Date | DataType::DateTime { .. } | DataType::Timestamp { .. })
 }
 
 #[cfg(test)]
@@ -97,20 +103,20 @@ mod tests {
 
     #[test]
     fn a_field_widens_only_as_iceberg_allows_and_never_narrows() {
-        let column = |precision, scale| Kind::Decimal { precision, scale };
+        let column = |precision, scale| DataType::Decimal { precision, scale };
         let field = |precision, scale| Iceberg::Decimal { precision, scale };
-        let long = Kind::Int { bytes: 8, unsigned: false };
+        let long = DataType::Int { bytes: 8, unsigned: false };
         for (kind, existing, expected) in [
             (long.clone(), Iceberg::Int, Some(Iceberg::Long)),
-            (Kind::Int { bytes: 2, unsigned: true }, Iceberg::Long, Some(Iceberg::Long)),
-            (Kind::Int { bytes: 8, unsigned: true }, Iceberg::Long, None),
+            (DataType::Int { bytes: 2, unsigned: true }, Iceberg::Long, Some(Iceberg::Long)),
+            (DataType::Int { bytes: 8, unsigned: true }, Iceberg::Long, None),
             (long, Iceberg::Double, None),
             (column(14, 2), field(9, 2), Some(field(14, 2))),
             (column(9, 1), field(9, 2), Some(field(10, 2))),
             (column(38, 1), field(9, 2), None),
             (column(14, 5), field(14, 2), None),
             (column(50, 5), field(14, 5), None),
-            (Kind::Text, Iceberg::Int, None),
+            (DataType::Text, Iceberg::Int, None),
         ] {
             assert_eq!(fit(&kind, &existing), expected, "{kind:?} into {existing}");
         }

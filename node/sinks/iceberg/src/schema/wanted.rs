@@ -1,37 +1,37 @@
 //! The fields that a source table needs: one for each column, and Tailrace's own.
 
-use tailrace_change::{Column, Kind};
+use tailrace_change::{Column, DataType};
 
 use super::{Binding, CDC, Feed, SEQUENCE, SHARD, SOURCE, types};
 use crate::config::Mode;
 use crate::error::Refusal;
 
-const LONG: Kind = Kind::Int { bytes: 8, unsigned: false };
+const LONG: DataType = DataType::Int { bytes: 8, unsigned: false };
 
 pub struct Wanted {
     pub name: String,
     pub feed: Feed,
-    pub kind: Kind,
+    pub kind: DataType,
     pub is_never_null: bool,
     pub children: Vec<Wanted>,
 }
 
 impl Wanted {
-    fn new(name: &str, feed: Feed, kind: Kind) -> Self {
+    fn new(name: &str, feed: Feed, kind: DataType) -> Self {
         Self { name: name.into(), feed, kind, is_never_null: !matches!(feed, Feed::Offset), children: Vec::new() }
     }
 
     fn group(name: &str, children: Vec<Self>) -> Self {
-        Self { children, ..Self::new(name, Feed::Group, Kind::Text) }
+        Self { children, ..Self::new(name, Feed::Group, DataType::Text) }
     }
 
     pub fn column(index: usize, column: &Column, name: &str, is_key: bool) -> Self {
         let is_never_null = !column.nullable && (is_key || !types::may_be_no_date(&column.kind));
         let plain = Self { is_never_null, ..Self::new(name, Feed::Column(index), column.kind.clone()) };
-        let Kind::Geometry { .. } = column.kind else { return plain };
+        let DataType::Geometry { .. } = column.kind else { return plain };
         let part = |name, feed, kind| Self { is_never_null: false, ..Self::new(name, feed, kind) };
-        let srid = Kind::Int { bytes: 4, unsigned: true };
-        let children = vec![part("wkb", Feed::Wkb(index), Kind::Bytes), part("srid", Feed::Srid(index), srid)];
+        let srid = DataType::Int { bytes: 4, unsigned: true };
+        let children = vec![part("wkb", Feed::Wkb(index), DataType::Bytes), part("srid", Feed::Srid(index), srid)];
         Self { feed: Feed::PartsOf(index), children, ..plain }
     }
 }
@@ -56,12 +56,12 @@ pub fn key(Binding { lake, source, target, .. }: &Binding) -> Result<Vec<usize>,
 
 /// `names` are what the source's columns are called within a log's key.
 pub fn own_fields(Binding { lake, source, .. }: &Binding, key: &[usize], names: &[String]) -> Vec<Wanted> {
-    let text = |name, feed| Wanted::new(name, feed, Kind::Text);
+    let text = |name, feed| Wanted::new(name, feed, DataType::Text);
     let mut own = Vec::new();
     if lake.config.mode == Mode::Append {
         let mut cdc = vec![
             text("op", Feed::Op),
-            Wanted::new("ts", Feed::Time, Kind::Timestamp { precision: 3 }),
+            Wanted::new("ts", Feed::Time, DataType::Timestamp { precision: 3 }),
             Wanted::new("offset", Feed::Offset, LONG),
             text("source", Feed::Source),
             text("target", Feed::Target),

@@ -13,7 +13,7 @@ use arrow_array::{
 };
 use arrow_buffer::NullBuffer;
 use arrow_schema::{ArrowError, DataType, Fields};
-use tailrace_change::{Civil, Kind, Row, Value};
+use tailrace_change::{DataType, LocalDateTime, Row, Value};
 
 use crate::schema::{Bound, Columns, Feed};
 
@@ -84,12 +84,12 @@ fn derived<'a>(feed: Feed, entry: &Entry<'a>, labels: Labels<'a>) -> Value<'a> {
 }
 
 /// The schema has made sure that every value of this kind fits the target.
-fn convert<'a>(values: impl ExactSizeIterator<Item = Value<'a>>, kind: &Kind, target: &DataType) -> ArrayRef {
+fn convert<'a>(values: impl ExactSizeIterator<Item = Value<'a>>, kind: &DataType, target: &DataType) -> ArrayRef {
     match (target, kind) {
         (DataType::Boolean, _) => Arc::new(BooleanArray::from_iter(values.map(|it| whole(it).map(|bit| bit != 0)))),
-        (DataType::Int32, Kind::Date) => primitives::<Int32Type>(values.map(days), target),
+        (DataType::Int32, DataType::Date) => primitives::<Int32Type>(values.map(days), target),
         (DataType::Int32, _) => primitives::<Int32Type>(values.map(|it| whole(it).map(|it| it as i32)), target),
-        (DataType::Int64, &(Kind::DateTime { precision } | Kind::Timestamp { precision })) => {
+        (DataType::Int64, &(DataType::DateTime { precision } | DataType::Timestamp { precision })) => {
             let unit = if precision <= 3 { 1000 } else { 1 };
             primitives::<Int64Type>(values.map(|it| instant(it).map(|micros| micros.div_euclid(unit))), target)
         }
@@ -131,12 +131,12 @@ fn real(value: Value) -> Option<f64> {
 }
 
 fn days(value: Value) -> Option<i32> {
-    if let Value::Civil(date) = value { date.epoch_days().map(|days| days as i32) } else { None }
+    if let Value::LocalDateTime(date) = value { date.epoch_days().map(|days| days as i32) } else { None }
 }
 
 fn instant(value: Value) -> Option<i64> {
     match value {
-        Value::Civil(time) => time.epoch_micros(),
+        Value::LocalDateTime(time) => time.epoch_micros(),
         Value::Micros(micros) if micros != 0 => Some(micros),
         _ => None,
     }
@@ -156,16 +156,16 @@ fn unscaled(value: Value, scale: i8) -> Option<i128> {
     Some(digits.wrapping_mul(10i128.wrapping_pow((scale as u32).saturating_sub(own_scale as u32))))
 }
 
-fn texts<'a>(values: impl ExactSizeIterator<Item = Value<'a>>, kind: &Kind) -> ArrayRef {
+fn texts<'a>(values: impl ExactSizeIterator<Item = Value<'a>>, kind: &DataType) -> ArrayRef {
     let mut values = values.peekable();
     let width = if let Some(Value::Text(first)) = values.peek() { first.len().min(256) } else { 16 };
     let mut builder = StringBuilder::with_capacity(values.len(), values.len() * width);
     for value in values {
         match value {
             Value::Text(text) | Value::Decimal(text) => builder.append_value(text),
-            Value::Civil(time) => append_time(&mut builder, time, kind),
-            Value::Micros(0) => append_time(&mut builder, Civil::default(), kind),
-            Value::Micros(micros) => append_time(&mut builder, Civil::from_epoch_micros(micros), kind),
+            Value::LocalDateTime(time) => append_time(&mut builder, time, kind),
+            Value::Micros(0) => append_time(&mut builder, LocalDateTime::default(), kind),
+            Value::Micros(micros) => append_time(&mut builder, LocalDateTime::from_epoch_micros(micros), kind),
             _ => builder.append_null(),
         }
     }
@@ -175,13 +175,13 @@ fn texts<'a>(values: impl ExactSizeIterator<Item = Value<'a>>, kind: &Kind) -> A
 }
 
 /// ISO 8601, as Debezium writes a TIMESTAMP. It keeps even a date that is none.
-fn append_time(builder: &mut StringBuilder, time: Civil, kind: &Kind) {
+fn append_time(builder: &mut StringBuilder, time: LocalDateTime, kind: &DataType) {
     let text = time.to_string();
     let (date, clock) = text.split_once(' ').unwrap_or_default();
     let _ = match *kind {
-        Kind::DateTime { precision } | Kind::Timestamp { precision } => {
+        DataType::DateTime { precision } | DataType::Timestamp { precision } => {
             let clock = clock.get(..if precision == 0 { 8 } else { 9 + usize::from(precision) }).unwrap_or(clock);
-            write!(builder, "{date}T{clock}{}", if matches!(kind, Kind::Timestamp { .. }) { "Z" } else { "" })
+            write!(builder, "{date}T{clock}{}", if matches!(kind, DataType::Timestamp { .. }) { "Z" } else { "" })
         }
         _ => write!(builder, "{date}"),
     };

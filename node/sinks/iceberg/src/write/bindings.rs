@@ -61,7 +61,7 @@ impl Bindings {
         }
         let layout = match (Box::pin(binding.establish()).await, known.iter_mut().find(|it| it.serves(binding))) {
             // Rows can be written while the catalog fails, and the committer then holds them for the table.
-            (Err(Refusal::Failed(error)), Some(outdated)) if !error.lasting => {
+            (Err(Refusal::Failed(error)), Some(outdated)) if !error.is_fatal() => {
                 outdated.since = Instant::now();
                 return Ok(outdated.layout.clone());
             }

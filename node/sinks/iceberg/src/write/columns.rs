@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tailrace_change::{Error, Table, TableName};
+use tailrace_change::{Error, TableName, TableSchema};
 
 use super::round::Piece;
 use super::{Split, TaskWriter};
@@ -14,7 +14,7 @@ use crate::schema::{Binding, Layout, Lineage};
 
 impl TaskWriter {
     /// Brings every table that the source feeds up to date, after which its DDL can be forgotten.
-    pub(super) async fn bind_all(&mut self, source: &Table, ways: &[Way]) -> Result<(), Refusal> {
+    pub(super) async fn bind_all(&mut self, source: &TableSchema, ways: &[Way]) -> Result<(), Refusal> {
         let lineage = self.state.table(&source.name).lineage.clone();
         let mut layouts = Vec::new();
         for target in self.targets(&source.name, ways) {
@@ -27,7 +27,7 @@ impl TaskWriter {
 
     pub(super) async fn bind(
         &mut self,
-        source: &Table,
+        source: &TableSchema,
         target: &TableName,
         lineage: &Lineage,
         keeps_required: bool,
@@ -47,12 +47,12 @@ impl TaskWriter {
     }
 
     /// Whether no other shard or table can feed the source's targets.
-    fn is_alone(&self, source: &Table) -> bool {
+    fn is_alone(&self, source: &TableSchema) -> bool {
         self.station.plans.duty().shard_count == 1 && !self.station.lake.router.merges() && source.shard.is_none()
     }
 
     /// The shard's rows are stored by this layout's mapping from now on.
-    pub(super) fn adopt(&mut self, source: &Table, layout: &Layout, follows_ddl: bool) {
+    pub(super) fn adopt(&mut self, source: &TableSchema, layout: &Layout, follows_ddl: bool) {
         if !is_mapped(source) {
             return;
         }
@@ -73,7 +73,7 @@ impl TaskWriter {
         self.reports.push(Piece::Mapped { name, shard, source: source.name.to_string(), mapping });
     }
 
-    fn note_splits(&self, source: &Table, layout: &Layout) {
+    fn note_splits(&self, source: &TableSchema, layout: &Layout) {
         let split = |(column, field): &(String, i32)| Split {
             source: source.name.clone(),
             target: layout.name.clone(),
@@ -84,7 +84,7 @@ impl TaskWriter {
         self.splits.edit(|splits| splits.extend(layout.secondary_fields.iter().map(split)));
     }
 
-    fn warn_of_secondary_fields(&self, source: &Table, layout: &Layout) {
+    fn warn_of_secondary_fields(&self, source: &TableSchema, layout: &Layout) {
         for (column, bound) in layout.mapping.columns.iter().zip(&layout.rows.bound) {
             if is_secondary(&bound.field, &column.name) {
                 let (name, table, field, target) = (&column.name, &source.name, &bound.field.name, &layout.name);
@@ -100,6 +100,6 @@ impl TaskWriter {
 }
 
 /// A log's marker has no columns, and records from a topic show no DDL, so their fields are found by name.
-fn is_mapped(source: &Table) -> bool {
+fn is_mapped(source: &TableSchema) -> bool {
     !source.columns.is_empty() && source.shard.is_none()
 }

@@ -34,7 +34,8 @@ use round::{Piece, Round};
 pub use splits::Split;
 use splits::SplitWatch;
 pub use state::ShardState;
-use tailrace_change::{Advance, Claim, Error, Plans, Progress, Receipt, Result};
+use tailrace_change::{Error, Result};
+use tailrace_connector::{Ack, CheckpointAdvance, CommitQueue, FencingToken, Progress};
 #[cfg(test)]
 pub use target_ids::TableId;
 use tokio::sync::{Notify, OnceCell, watch};
@@ -53,7 +54,7 @@ pub const MOST_AHEAD: usize = 8;
 /// One pipeline's writing on one node.
 pub struct Station {
     pub lake: Arc<Lake>,
-    pub plans: Arc<dyn Plans>,
+    pub plans: Arc<dyn CommitQueue>,
     /// Asks for a plan and a commit before the interval is over.
     pub hurry: Notify,
     pub tasks: Roster,
@@ -73,11 +74,11 @@ pub struct Station {
     /// Replaced at each failure.
     failure: Mutex<watch::Sender<Option<Error>>>,
     /// Each with the number of the plan that it waits for.
-    unsigned: watch::Sender<VecDeque<(u64, Vec<Receipt>)>>,
+    unsigned: watch::Sender<VecDeque<(u64, Vec<Ack>)>>,
 }
 
 impl Station {
-    pub fn new(pipeline: &str, lake: Arc<Lake>, plans: Arc<dyn Plans>) -> Self {
+    pub fn new(pipeline: &str, lake: Arc<Lake>, plans: Arc<dyn CommitQueue>) -> Self {
         let (hurry, bindings, names, handing_in, round, failure, tasks, unsigned) = Default::default();
         let (refusals, splits, listed) = Default::default();
         Self {
@@ -116,7 +117,11 @@ impl Station {
         Ok(queue)
     }
 
-    pub async fn join(self: &Arc<Self>, claim: Claim, progress: Arc<Progress>) -> Result<(TaskWriter, Option<String>)> {
+    pub async fn join(
+        self: &Arc<Self>,
+        claim: FencingToken,
+        progress: Arc<Progress>,
+    ) -> Result<(TaskWriter, Option<String>)> {
         // Spawned, since a round must not be dropped halfway when the task is stopped.
         let station = self.clone();
         let _ = tokio::spawn(async move { station.hand_in_for_those_that_left().await }).await;
@@ -147,11 +152,11 @@ impl Station {
     /// A task may be stopped at any wait, so the pieces and the checkpoint join with none between them.
     async fn add(
         self: &Arc<Self>,
-        claim: &Claim,
+        claim: &FencingToken,
         failure: &watch::Receiver<Option<Error>>,
         pieces: Vec<Piece>,
         checkpoint: String,
-        mut receipt: Receipt,
+        mut ack: Ack,
     ) -> Result<()> {
         let mut round = self.round.lock().await;
         if let Some(error) = failure.borrow().clone() {
@@ -163,14 +168,14 @@ impl Station {
             return Err(error);
         }
         // After the pipeline's last task has caught up, nothing more is worth waiting for.
-        let is_last = receipt.catches_up() && self.tasks.note_caught_up(&claim.shard) >= self.plans.duty().shard_count;
-        round.is_awaited |= receipt.is_awaited();
-        if is_last || receipt.is_awaited() {
+        let is_last = ack.catches_up() && self.tasks.note_caught_up(&claim.shard) >= self.plans.duty().shard_count;
+        round.is_awaited |= ack.is_awaited();
+        if is_last || ack.is_awaited() {
             self.hurry.notify_one();
         }
-        receipt.free_memory();
+        ack.free_memory();
         round.reached.insert(claim.shard.clone(), (claim.clone(), checkpoint));
-        round.receipts.push(receipt);
+        round.acks.push(ack);
         if round.is_full() {
             drop(round);
             let station = self.clone();
@@ -203,7 +208,7 @@ impl Station {
             std::mem::take(&mut *current)
         };
         match surviving_panics(self.submit(&mut round)).await {
-            Ok(number) => self.unsigned.send_modify(|unsigned| unsigned.push_back((number, round.receipts))),
+            Ok(number) => self.unsigned.send_modify(|unsigned| unsigned.push_back((number, round.acks))),
             Err(error) => self.fail(&mut *self.round.lock().await, error),
         }
     }
@@ -228,7 +233,7 @@ impl Station {
         for shard in round.reached.keys() {
             self.lake.require_folder(self.tasks.folder(shard).as_deref(), folder.as_deref())?;
         }
-        let advance = |(shard, (claim, to)): (&String, &(Claim, String))| Advance {
+        let advance = |(shard, (claim, to)): (&String, &(FencingToken, String))| CheckpointAdvance {
             claim: claim.clone(),
             from: self.tasks.stored(shard),
             to: to.clone(),
@@ -249,7 +254,9 @@ impl Station {
         let no_task = || Error::passing("no task of the pipeline runs on this node", "The commit is tried again.");
         let (claim, from) = self.tasks.any_stored().ok_or_else(no_task)?;
         let (shard, to) = (claim.shard.clone(), state::restated(&from, last));
-        self.plans.submit(vec![Advance { claim, from: Some(from), to: to.clone() }], Some(plan.into_json())).await?;
+        self.plans
+            .submit(vec![CheckpointAdvance { claim, from: Some(from), to: to.clone() }], Some(plan.into_json()))
+            .await?;
         self.tasks.note_stored(shard, to);
         Ok(())
     }
@@ -266,7 +273,7 @@ impl Station {
         }
         let has_signed = self.unsigned.send_if_modified(|unsigned| {
             let done = unsigned.iter().take_while(|(number, _)| *number <= applied).count();
-            unsigned.drain(..done).flat_map(|(_, receipts)| receipts).for_each(Receipt::sign);
+            unsigned.drain(..done).flat_map(|(_, acks)| acks).for_each(Ack::complete);
             done > 0
         });
         // A round that found no room when it hurried has some now.
@@ -290,7 +297,7 @@ mod tests {
     /// Clears fill a round as rows do, and cost far less.
     async fn hand_in(station: &Station, is_enough: impl Fn(&Round) -> bool) {
         let mut round = station.round.lock().await;
-        round.reached.insert("s1".into(), (Claim { shard: "s1".into(), epoch: 1 }, "{}".into()));
+        round.reached.insert("s1".into(), (FencingToken { shard: "s1".into(), epoch: 1 }, "{}".into()));
         loop {
             let clear = Clear { shard: "s1".into(), source: "d.t".into(), before: 1 };
             round

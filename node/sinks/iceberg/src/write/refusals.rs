@@ -43,7 +43,7 @@ impl Station {
             return Err(Refusal::Failed(error));
         }
         let since = *self.refusals.unbound.lock().entry(target.clone()).or_insert_with(Instant::now);
-        Err(match error.lasting {
+        Err(match error.is_fatal() {
             true => Refusal::Unfit(error),
             false if since.elapsed() >= self.lake.config.patience() => Refusal::Denied(error),
             false => Refusal::Failed(error),

@@ -4,19 +4,20 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tailrace_change::{Claim, Error, Parked, Progress};
+use tailrace_change::Error;
+use tailrace_connector::{FencingToken, ParkedTable, Progress};
 
 #[derive(Default)]
 pub struct Roster {
     members: Mutex<BTreeMap<String, Member>>,
     last_problem: Mutex<Option<String>>,
     /// The tables whose commits this node holds back.
-    held: Mutex<Vec<Parked>>,
+    held: Mutex<Vec<ParkedTable>>,
 }
 
 struct Member {
-    claim: Claim,
-    parked: Vec<Parked>,
+    claim: FencingToken,
+    parked: Vec<ParkedTable>,
     stored: Option<String>,
     /// The id of the local warehouse that its checkpoints name.
     folder: Option<String>,
@@ -26,27 +27,27 @@ struct Member {
 }
 
 impl Member {
-    fn report(&self, held: &[Parked]) {
+    fn report(&self, held: &[ParkedTable]) {
         let others = held.iter().filter(|held| self.parked.iter().all(|own| own.table != held.table));
         self.progress.park(self.parked.iter().chain(others).cloned().collect());
     }
 }
 
 impl Roster {
-    pub fn enter(&self, claim: &Claim, stored: Option<String>, folder: Option<String>, progress: Arc<Progress>) {
+    pub fn enter(&self, claim: &FencingToken, stored: Option<String>, folder: Option<String>, progress: Arc<Progress>) {
         let (claim, parked) = (claim.clone(), Vec::new());
         let member = Member { claim, parked, stored, folder, progress, is_open: true, has_caught_up: false };
         self.members.lock().insert(member.claim.shard.clone(), member);
     }
 
-    pub fn park(&self, shard: &str, parked: Vec<Parked>) {
+    pub fn park(&self, shard: &str, parked: Vec<ParkedTable>) {
         if let Some(member) = self.members.lock().get_mut(shard) {
             member.parked = parked;
             member.report(&self.held.lock());
         }
     }
 
-    pub fn hold(&self, held: Vec<Parked>) {
+    pub fn hold(&self, held: Vec<ParkedTable>) {
         let members = self.members.lock();
         if std::mem::replace(&mut *self.held.lock(), held.clone()) != held {
             members.values().for_each(|member| member.report(&held));
@@ -54,7 +55,7 @@ impl Roster {
     }
 
     /// Returns a task that is running, with its stored checkpoint.
-    pub fn any_stored(&self) -> Option<(Claim, String)> {
+    pub fn any_stored(&self) -> Option<(FencingToken, String)> {
         let members = self.members.lock();
         members.values().filter(|member| member.is_open).find_map(|it| Some((it.claim.clone(), it.stored.clone()?)))
     }

@@ -7,7 +7,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use arrow_array::RecordBatch;
 use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
 use iceberg::spec::{Literal, Struct, Type};
-use tailrace_change::{Claim, Error, Receipt, Result, TableName};
+use tailrace_change::{Error, Result, TableName};
+use tailrace_connector::{Ack, FencingToken};
 use uuid::Uuid;
 
 use crate::config::Mode;
@@ -56,8 +57,8 @@ impl Piece {
 #[derive(Default)]
 pub struct Round {
     /// Each task's latest checkpoint, by shard.
-    pub reached: BTreeMap<String, (Claim, String)>,
-    pub receipts: Vec<Receipt>,
+    pub reached: BTreeMap<String, (FencingToken, String)>,
+    pub acks: Vec<Ack>,
     files: Vec<OpenFile>,
     /// The file that takes the next rows of each kind.
     current: HashMap<FileKind, usize>,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow_array::{Array, RecordBatch};
 use iceberg::spec::Struct;
-use tailrace_change::{Batch, Change, Op, Row, Table, TableName, Value};
+use tailrace_change::{Batch, Change, Op, Row, TableName, TableSchema, Value};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::arrays::{Entry, Labels, record_batch};
@@ -28,7 +28,7 @@ pub struct Routed<'a> {
 /// Returns also how many changes go nowhere.
 pub fn route<'a>(
     batch: &'a Batch,
-    source: &Table,
+    source: &TableSchema,
     ways: &[Way],
     changes: &[Numbered<'a>],
 ) -> (BTreeMap<TableName, Vec<Routed<'a>>>, usize) {
@@ -132,7 +132,7 @@ pub fn unfit(error: arrow_schema::ArrowError) -> Refusal {
 
 #[cfg(test)]
 mod tests {
-    use tailrace_change::{Cell, Column, Kind, Origin};
+    use tailrace_change::{Cell, Column, DataType, SourceInfo};
 
     use super::*;
     use crate::schema::{Binding, Lineage};
@@ -140,12 +140,12 @@ mod tests {
     #[tokio::test]
     async fn rows_become_arrow_with_no_allocation_for_each() {
         const ROWS: i64 = 10_000;
-        let kinds = [Kind::Int { bytes: 8, unsigned: false }, Kind::Text, Kind::Timestamp { precision: 6 }];
-        let column = |(kind, name): (Kind, &str)| Column { name: name.into(), kind, nullable: false };
+        let kinds = [DataType::Int { bytes: 8, unsigned: false }, DataType::Text, DataType::Timestamp { precision: 6 }];
+        let column = |(kind, name): (DataType, &str)| Column { name: name.into(), kind, nullable: false };
         let columns = kinds.into_iter().zip(["id", "name", "at"]).map(column).collect();
-        let source = Table::new(TableName::new("d", "t"), columns, vec![0]);
+        let source = TableSchema::new(TableName::new("d", "t"), columns, vec![0]);
         let mut batch = Batch::default();
-        let (table, origin) = (batch.add_table(&source), batch.add_origin(Origin::default()));
+        let (table, origin) = (batch.add_table(&source), batch.add_origin(SourceInfo::default()));
         for id in 0..ROWS {
             let (name, first_cell) = (batch.add_text("name"), batch.cells.len() as u32);
             batch.cells.extend([Cell::Int(id), Cell::Text(name), Cell::Micros(1)]);

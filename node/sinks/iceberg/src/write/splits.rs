@@ -8,7 +8,8 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tailrace_change::{Progress, State, TableName, TableStatus};
+use tailrace_change::{State, TableName, TableStatus};
+use tailrace_connector::Progress;
 
 use crate::catalog::Loaded;
 use crate::lake::Lake;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow_array::{ArrayRef, RecordBatch, StructArray, new_null_array};
 use arrow_schema::{ArrowError, DataType, Fields};
-use tailrace_change::{Result, Table, now_micros};
+use tailrace_change::{Result, TableSchema, now_micros};
 
 use super::TaskWriter;
 use super::arrays::{Entry, Labels, array, record_batch};
@@ -23,7 +23,7 @@ const FEED: u64 = 0;
 impl TaskWriter {
     pub(super) async fn delete_stale(
         &mut self,
-        source: &Table,
+        source: &TableSchema,
         rows: &[Vec<u8>],
         pieces: &mut Vec<Piece>,
     ) -> Result<(), Refusal> {
@@ -65,7 +65,7 @@ fn for_mirror(layout: Layout, deletions: &[Deletion], labels: Labels) -> Result<
 /// Each row is written once more as a `D`, with one of these sequences.
 fn for_log(
     table: &Loaded,
-    source: &Table,
+    source: &TableSchema,
     layout: &Arc<Layout>,
     deletions: &[Deletion],
     sequences: Vec<i64>,
@@ -79,7 +79,7 @@ fn for_log(
     let mut columns: Vec<_> = layout.mapping.columns.iter().map(of_column).collect();
     // The stored row may be older than the rule that disguises a column.
     for (index, column) in columns.iter_mut().enumerate() {
-        column.take_if(|_| source.disguised.contains(&index) && !layout.key.contains(&index));
+        column.take_if(|_| source.masked.contains(&index) && !layout.key.contains(&index));
     }
     let rows = Rows { columns, entries: entries(sequences.into_iter()), labels };
     let arrays = rows.arrays(&layout.rows.bound, layout.rows.arrow.fields()).map_err(unfit)?;

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
-use tailrace_change::{Error, Parked, Result, TableName, now_micros};
+use tailrace_change::{Error, Result, TableName, now_micros};
+use tailrace_connector::ParkedTable;
 
 use super::Split;
 use super::target_ids::TargetIds;
@@ -41,7 +42,7 @@ pub struct TableState {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub copying_since: Option<i64>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub parked: Option<Parked>,
+    pub parked: Option<ParkedTable>,
     /// The tables that its rows' values have named.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub targets: BTreeSet<TableName>,
@@ -108,7 +109,7 @@ impl ShardState {
         self.tables.entry(source.to_string()).or_default()
     }
 
-    pub fn parked(&self) -> Vec<Parked> {
+    pub fn parked(&self) -> Vec<ParkedTable> {
         self.tables.values().filter_map(|table| table.parked.clone()).collect()
     }
 

@@ -6,7 +6,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use tailrace_change::{Batch, Cause, Checkpointer, Error, Note, Parked, Result, Table, TableName};
+use tailrace_change::{Batch, Cause, ControlEvent, Error, Result, TableName, TableSchema};
+
+use tailrace_connector::{Checkpointer, ParkedTable};
 use tokio::sync::watch;
 use uuid::Uuid;
 
@@ -26,7 +28,7 @@ pub struct Targets {
     news: watch::Receiver<()>,
     is_reviewed: bool,
     /// The statuses of the source tables whose targets the catalog does not show.
-    absent: Vec<Parked>,
+    absent: Vec<ParkedTable>,
     /// These source tables lack rows in these targets, and their states do not say so yet.
     lacking: Vec<(TableName, TableName)>,
     /// The operator's `accept`s as of the last batch.
@@ -63,10 +65,10 @@ impl TaskWriter {
         if is_accept || self.watched.accepted.is_none() {
             self.watched.accepted = Some(accepted.clone());
         }
-        for (_, note) in &batch.notes {
+        for (_, note) in &batch.events {
             match note {
-                Note::Resuming(table) if is_accept => self.give_up(table).await,
-                Note::Dropped(gone) => self.state.target_ids.keep_sources(&|source| !went_with(gone, source)),
+                ControlEvent::Resuming(table) if is_accept => self.give_up(table).await,
+                ControlEvent::Dropped(gone) => self.state.target_ids.keep_sources(&|source| !went_with(gone, source)),
                 _ => {}
             }
         }
@@ -106,7 +108,7 @@ impl TaskWriter {
     }
 
     /// The source's rows are about to be written with this layout.
-    pub(super) async fn note_target(&mut self, source: &Table, layout: &Layout) -> Result<(), Refusal> {
+    pub(super) async fn note_target(&mut self, source: &TableSchema, layout: &Layout) -> Result<(), Refusal> {
         let (target, id) = (&layout.name, TableId::of(layout.uuid));
         let known = self.state.target_ids.get(&source.name, target);
         if known == Some(id) {
@@ -270,7 +272,8 @@ impl TaskWriter {
         let mut written = self.written();
         written.retain(|it| self.station.watch.last(&it.target).absent_since.is_some());
         written.dedup_by(|a, b| a.source == b.source);
-        self.watched.absent = written.into_iter().map(|it| Parked::retried(it.source, absent(&it.target))).collect();
+        self.watched.absent =
+            written.into_iter().map(|it| ParkedTable::retried(it.source, absent(&it.target))).collect();
     }
 
     fn report_parked(&self) {

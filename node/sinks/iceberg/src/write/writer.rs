@@ -5,10 +5,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use async_trait::async_trait;
-use tailrace_change::{
-    Batch, Cause, Checkpointer, Claim, Error, Note, Op, Parcel, Parked, Progress, Result, Table, TableName, Writer,
-    first_failure, now_micros,
-};
+use tailrace_change::{Batch, Cause, ControlEvent, Error, Op, Result, TableName, TableSchema, now_micros};
+use tailrace_connector::{Checkpointer, FencingToken, ParkedTable, PendingBatch, Progress, SinkWriter, first_failure};
 use tokio::sync::watch;
 
 use super::arrays::{Entry, Labels};
@@ -30,7 +28,7 @@ const MOST_TARGETS: usize = 1000;
 
 pub struct TaskWriter {
     pub(super) station: Arc<Station>,
-    pub(super) claim: Claim,
+    pub(super) claim: FencingToken,
     pub(super) state: ShardState,
     pub(super) mappings: ShardMappings,
     pub(super) progress: Arc<Progress>,
@@ -41,21 +39,25 @@ pub struct TaskWriter {
     /// What the batch at hand has done besides writing rows.
     pub(super) reports: Vec<Piece>,
     pub(super) repairs: Vec<(TableName, Cause)>,
-    /// The batch at hand has passed [`Note::Cascaded`].
+    /// The batch at hand has passed [`ControlEvent::Cascaded`].
     is_cascaded: bool,
     /// When it last tried the tables that the catalog or the store had refused.
     retried: Option<Instant>,
 }
 
 #[async_trait]
-impl Writer for TaskWriter {
-    async fn write(&mut self, Parcel { batch, mut receipt }: Parcel, checkpointer: &mut Checkpointer) -> Result<()> {
+impl SinkWriter for TaskWriter {
+    async fn write(
+        &mut self,
+        PendingBatch { batch, mut ack }: PendingBatch,
+        checkpointer: &mut Checkpointer,
+    ) -> Result<()> {
         self.station.wait_for_room().await;
         self.check_targets(&batch, checkpointer).await?;
         self.retry_denied().await;
         self.is_cascaded = false;
         let (mut pieces, mut start) = (Vec::new(), 0);
-        for (at, note) in &batch.notes {
+        for (at, note) in &batch.events {
             self.take_changes(&batch, start..*at, &mut pieces).await?;
             self.take_note(note, &mut pieces).await?;
             start = *at;
@@ -70,11 +72,11 @@ impl Writer for TaskWriter {
         for (table, cause) in self.repairs.drain(..) {
             checkpointer.tables.repair(&table, cause);
         }
-        receipt.encoded(pieces.iter().map(Piece::bytes).sum());
+        ack.encoded(pieces.iter().map(Piece::bytes).sum());
         self.record_losses(checkpointer);
         self.state.splits = self.splits.list();
-        let checkpoint = self.state.add_to(&checkpointer.seal(&mut receipt));
-        self.station.add(&self.claim, &self.failure, pieces, checkpoint, receipt).await
+        let checkpoint = self.state.add_to(&checkpointer.seal(&mut ack));
+        self.station.add(&self.claim, &self.failure, pieces, checkpoint, ack).await
     }
 
     fn keep_only(&mut self, is_captured: &dyn Fn(&TableName) -> bool) {
@@ -99,7 +101,7 @@ impl Writer for TaskWriter {
         self.state.target_ids.sources()
     }
 
-    async fn broken(&mut self) -> Error {
+    async fn failed(&mut self) -> Error {
         let failure = first_failure(self.failure.clone());
         tokio::select! {
             error = failure => error,
@@ -117,7 +119,7 @@ impl Drop for TaskWriter {
 impl TaskWriter {
     pub(super) fn new(
         station: Arc<Station>,
-        claim: Claim,
+        claim: FencingToken,
         state: ShardState,
         mappings: ShardMappings,
         progress: Arc<Progress>,
@@ -142,34 +144,35 @@ impl TaskWriter {
         }
     }
 
-    async fn take_note(&mut self, note: &Note, pieces: &mut Vec<Piece>) -> Result<()> {
+    async fn take_note(&mut self, note: &ControlEvent, pieces: &mut Vec<Piece>) -> Result<()> {
         match note {
-            Note::Columns { table, edits } => self.state.table(table).lineage.follow(edits),
-            Note::Defined(table) if self.state.table(&table.name).parked.is_none() => {
+            ControlEvent::Columns { table, edits } => self.state.table(table).lineage.follow(edits),
+            ControlEvent::Defined(table) if self.state.table(&table.name).parked.is_none() => {
                 let outcome = self.bind_all(table, &self.station.lake.router.ways(&table.name)).await;
                 self.park_if_unfit(&table.name, outcome)?;
             }
-            Note::Recopying(table) => {
+            ControlEvent::CopyStarted(table) => {
                 self.resume(table);
                 self.state.target_ids.allow_any(table);
                 self.state.table(table).copying_since = Some(self.state.next_sequence());
             }
-            Note::Resuming(table) => {
+            ControlEvent::Resuming(table) => {
                 self.resume(table);
                 self.splits.edit(|splits| splits.retain(|split| split.source != *table));
             }
-            Note::Recopied(table) => {
+            ControlEvent::CopyFinished(table) => {
                 if let Some(since) = self.state.table(table).copying_since.take() {
-                    let outcome = self.clear(&Table::new(table.clone(), Vec::new(), Vec::new()), since, pieces).await;
+                    let outcome =
+                        self.clear(&TableSchema::new(table.clone(), Vec::new(), Vec::new()), since, pieces).await;
                     self.park_if_unfit(table, outcome)?;
                 }
             }
-            Note::Stale { table, rows } if self.state.table(&table.name).parked.is_none() => {
+            ControlEvent::Stale { table, rows } if self.state.table(&table.name).parked.is_none() => {
                 let outcome = self.delete_stale(table, rows, pieces).await;
                 self.park_if_unfit(&table.name, outcome)?;
             }
-            Note::Dropped(gone) => self.splits.set_dormant(true, |table| went_with(gone, table)),
-            Note::Cascaded => self.is_cascaded = true,
+            ControlEvent::Dropped(gone) => self.splits.set_dormant(true, |table| went_with(gone, table)),
+            ControlEvent::Cascaded => self.is_cascaded = true,
             _ => {}
         }
         Ok(())
@@ -190,7 +193,7 @@ impl TaskWriter {
             return;
         }
         self.retried = Some(Instant::now());
-        'tables: for parked in self.state.parked().into_iter().filter(Parked::resumes_itself) {
+        'tables: for parked in self.state.parked().into_iter().filter(ParkedTable::resumes_itself) {
             let ways = self.station.lake.router.ways(&parked.table);
             for target in self.targets(&parked.table, &ways) {
                 if !self.station.admits_again(&target).await {
@@ -248,15 +251,17 @@ impl TaskWriter {
     fn park_if_unfit(&mut self, table: &TableName, outcome: Result<(), Refusal>) -> Result<()> {
         let parked = match outcome {
             Ok(()) => return Ok(()),
-            Err(Refusal::Failed(error)) => return Err(error.about(format_args!("table {table}"))),
+            Err(Refusal::Failed(error)) => return Err(error.context(format_args!("table {table}"))),
             // A repair sends rows as they are now, so only a replay can make up for the changes that a log has missed.
             Err(refusal) if self.station.lake.config.mode == Mode::Append && !self.state.target_ids.is_relayed => {
                 let mut error = refusal.into_error();
                 error.fix += " To go on without that table, add it to source.exclude_tables.";
-                return Err(error.about(format_args!("the log cannot take the changes of {table}, and discards none")));
+                return Err(
+                    error.context(format_args!("the log cannot take the changes of {table}, and discards none"))
+                );
             }
-            Err(Refusal::Unfit(error)) => Parked::new(table.clone(), error),
-            Err(Refusal::Denied(error)) => Parked::retried(table.clone(), error),
+            Err(Refusal::Unfit(error)) => ParkedTable::new(table.clone(), error),
+            Err(Refusal::Denied(error)) => ParkedTable::retried(table.clone(), error),
         };
         tracing::error!("{}. Fix: {}", parked.error(), parked.error().fix);
         self.state.table(table).parked = Some(parked);
@@ -266,7 +271,7 @@ impl TaskWriter {
     async fn convert(
         &mut self,
         batch: &Batch,
-        source: &Table,
+        source: &TableSchema,
         changes: &[Numbered<'_>],
     ) -> Result<Vec<Piece>, Refusal> {
         let (mode, ways) = (self.station.lake.config.mode, self.station.lake.router.ways(&source.name));
@@ -307,7 +312,7 @@ impl TaskWriter {
         Ok(pieces)
     }
 
-    fn shard_of<'a>(&'a self, source: &'a Table) -> &'a str {
+    fn shard_of<'a>(&'a self, source: &'a TableSchema) -> &'a str {
         source.shard.as_deref().unwrap_or(&self.claim.shard)
     }
 
@@ -326,7 +331,7 @@ impl TaskWriter {
         Ok(table)
     }
 
-    async fn truncate(&mut self, source: &Table, sequence: i64, pieces: &mut Vec<Piece>) -> Result<(), Refusal> {
+    async fn truncate(&mut self, source: &TableSchema, sequence: i64, pieces: &mut Vec<Piece>) -> Result<(), Refusal> {
         if source.is_scattered {
             let cause = "it was truncated, and its topic's partitions keep no common order to say which rows that hit";
             return Err(Refusal::unfit(cause, "Delete those rows yourself"));
@@ -335,7 +340,7 @@ impl TaskWriter {
     }
 
     /// A mirror loses the source's rows from before this point; a log gets a marker there.
-    async fn clear(&mut self, source: &Table, before: i64, pieces: &mut Vec<Piece>) -> Result<(), Refusal> {
+    async fn clear(&mut self, source: &TableSchema, before: i64, pieces: &mut Vec<Piece>) -> Result<(), Refusal> {
         if self.state.table(&source.name).parked.is_some() {
             return Ok(());
         }

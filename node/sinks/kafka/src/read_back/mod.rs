@@ -7,8 +7,10 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, OnceLock};
 
 use async_trait::async_trait;
-use tailrace_change::{Part, Result, SinkReader, SinkView, Table, TableName};
-use tailrace_formats::{Format, ReadBack, ShardKey};
+use tailrace_change::{Result, TableName, TableSchema};
+use tailrace_connector::Format;
+use tailrace_connector::format::{ReadBack, ShardKey};
+use tailrace_connector::{ShardTable, SinkReader, SinkView};
 use view::View;
 
 use crate::KafkaConfig;
@@ -59,11 +61,11 @@ impl SinkReader for KafkaReader {
         format!("topic {}", self.format.route(table).topic)
     }
 
-    fn deletes_by_source_key(&self, table: &Table) -> bool {
+    fn deletes_by_source_key(&self, table: &TableSchema) -> bool {
         self.read_back.deletes_by_source_key(table)
     }
 
-    async fn view(&self, parts: Vec<Part>) -> Result<Arc<dyn SinkView>> {
+    async fn view(&self, parts: Vec<ShardTable>) -> Result<Arc<dyn SinkView>> {
         let choice = self.format.shard_key();
         if *choice == ShardKey::Unchosen && self.stored_layout.get().is_none() {
             self.read_checkpoints(HashSet::new()).await?;

@@ -1,7 +1,9 @@
 //! Parsed records on their way from the thread that reads a topic.
 
-use tailrace_change::{Effect, Image, Locator, Owner, Result, StoredRow};
-use tailrace_formats::{Author, Said};
+use tailrace_connector::{Effect, Image, Locator, Owner, StoredRow};
+
+use tailrace_change::Result;
+use tailrace_connector::format::{Author, DecodedRow};
 
 const FULL_BYTES: usize = 256 << 10;
 
@@ -23,7 +25,7 @@ struct Entry {
 
 impl Page {
     #[inline]
-    pub fn add(&mut self, said: &Said, locator: Locator, bytes: u32) {
+    pub fn add(&mut self, said: &DecodedRow, locator: Locator, bytes: u32) {
         self.keys.extend_from_slice(said.key);
         self.values.extend_from_slice(said.values);
         let (author, effect) = (said.author.clone(), said.effect);

@@ -7,8 +7,9 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use rdkafka::Message;
-use tailrace_change::{Batch, Change, Error, Image, Keeps, Locator, Part, Projection, Result, SinkView, StoredRow};
-use tailrace_formats::{Parser, Projector, ReadBack, Route};
+use tailrace_change::{Batch, Change, Error, Result};
+use tailrace_connector::format::{Parser, Projector, ReadBack, Route};
+use tailrace_connector::{DuplicateRule, Image, Locator, Projection, ShardTable, SinkView, StoredRow};
 use tokio::sync::mpsc;
 
 use super::page::Page;
@@ -33,7 +34,7 @@ pub struct View {
 }
 
 struct Projected {
-    part: Part,
+    part: ShardTable,
     projector: Projector,
     projection: Projection,
     place: usize,
@@ -56,7 +57,7 @@ impl View {
     pub async fn open(
         clients: Arc<Clients>,
         read_back: ReadBack,
-        parts: Vec<Part>,
+        parts: Vec<ShardTable>,
         only_shard: Option<String>,
     ) -> Result<Self> {
         let mut view = Self {
@@ -137,8 +138,8 @@ impl View {
 
 #[async_trait]
 impl SinkView for View {
-    fn keeps(&self) -> Keeps {
-        Keeps::LastInSegment
+    fn keeps(&self) -> DuplicateRule {
+        DuplicateRule::LastInSegment
     }
 
     fn projection(&self, part: usize) -> Result<&Projection> {

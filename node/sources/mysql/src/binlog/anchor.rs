@@ -146,7 +146,7 @@ impl Follower<'_> {
             Some(known) if known.file == file => return Ok(()),
             Some(known) if is_first => {
                 let mut server = Server::probe(self.host.clone()).await?;
-                if known.is_reset(&mut server, &self.position.history, &self.outlet.task.spill_dir).await? {
+                if known.is_reset(&mut server, &self.position.history, &self.sender.task.spill_dir).await? {
                     return Err(Error::lasting(
                         format!(
                             "{}: its binlog was reset, and holds other transactions than were read",

@@ -3,7 +3,9 @@
 use std::collections::HashMap;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 
-use tailrace_change::{Error, Outlet, Result};
+use tailrace_change::{Error, Result};
+
+use tailrace_connector::BatchSender;
 use tempfile::SpooledTempFile;
 
 pub struct HeldEvent {
@@ -20,9 +22,9 @@ pub struct Held {
 }
 
 impl Held {
-    pub fn new(outlet: &Outlet) -> Self {
+    pub fn new(sender: &BatchSender) -> Self {
         Self {
-            file: SpooledTempFile::new_in(outlet.task.batch_bytes(), &outlet.task.spill_dir),
+            file: SpooledTempFile::new_in(sender.task.batch_bytes(), &sender.task.spill_dir),
             length: 0,
             read: 0,
             savepoints: HashMap::new(),

@@ -85,7 +85,7 @@ impl Maps {
         let is_captured = self.selection.contains(&name);
         let (mut plan, mut refusal) = (None, None);
         if is_captured || is_watched(&name) {
-            let about = |error: Error| error.about(format_args!("table {name}"));
+            let about = |error: Error| error.context(format_args!("table {name}"));
             let map = TableMap::parse(body, self.dictionary.flavor).map_err(unreadable).map_err(about)?;
             if !map.has_names() {
                 let fix = format!("Keep binlog_row_metadata at FULL, and {COPY_AGAIN}.");
@@ -94,7 +94,7 @@ impl Maps {
             match Box::pin(self.compile(&name, &map)).await {
                 _ if map.is_sequence() => {}
                 Ok(compiled) => plan = Some(Arc::new(compiled)),
-                Err(error) if error.lasting && is_captured => refusal = Some((name, error)),
+                Err(error) if error.is_fatal() && is_captured => refusal = Some((name, error)),
                 Err(error) => return Err(about(error)),
             }
         }

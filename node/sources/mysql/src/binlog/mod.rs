@@ -32,7 +32,8 @@ pub use locate::locate;
 use maps::Maps;
 #[cfg(test)]
 pub use rows::Rows;
-use tailrace_change::{Batch, COPY_AGAIN, Cause, Error, Note, Outlet, Result, TableName};
+use tailrace_change::{Batch, COPY_AGAIN, Cause, ControlEvent, Error, Result, TableName};
+use tailrace_connector::BatchSender;
 use tokio::sync::watch;
 use transaction::Transaction;
 
@@ -61,7 +62,7 @@ pub struct Follower<'a> {
     pub position: Position,
     /// While the copy holds rows back, what the log has changed meanwhile.
     pub window: Window,
-    pub outlet: &'a Outlet,
+    pub sender: &'a BatchSender,
     pub dictionary: Arc<Dictionary>,
     pub cascades: &'a mut Cascades,
     /// If the log is quiet, [`Self::advance`] returns at this time.
@@ -108,13 +109,13 @@ impl<'a> Follower<'a> {
         mut server: Server,
         position: Position,
         goal: History,
-        outlet: &'a Outlet,
+        sender: &'a BatchSender,
         cascades: &'a mut Cascades,
         seen: watch::Sender<History>,
     ) -> Result<Self> {
         let dictionary = Dictionary::of(&mut server).await?;
         let selection = position.selection(&server.host.login.config);
-        cascades.read_family(&mut server.session, dictionary.flavor, &selection, &outlet.task).await?;
+        cascades.read_family(&mut server.session, dictionary.flavor, &selection, &sender.task).await?;
         let mut follower = Self {
             cascades,
             wake_at: None,
@@ -128,15 +129,15 @@ impl<'a> Follower<'a> {
             lookout: Lookout::default(),
             fold_names: server.facts.settings.get("lower_case_table_names") != "0",
             host: server.host,
-            events: Events::open(server.session, &position.history, &outlet.task.spill_dir).await?,
+            events: Events::open(server.session, &position.history, &sender.task.spill_dir).await?,
             position,
             window: Window::default(),
-            outlet,
+            sender,
             dictionary,
             open: None,
             prepared: HashMap::new(),
             batch: Batch::default(),
-            full: (outlet.task.batch_bytes(), outlet.task.batch_rows()),
+            full: (sender.task.batch_bytes(), sender.task.batch_rows()),
             sent_at: Instant::now(),
             heartbeat_at: Instant::now(),
             told_micros: None,
@@ -182,9 +183,9 @@ impl<'a> Follower<'a> {
                 break;
             }
         }
-        if self.outlet.task.wants.heartbeat.is_some_and(|interval| self.heartbeat_at.elapsed() >= interval) {
+        if self.sender.task.requirements.heartbeat.is_some_and(|interval| self.heartbeat_at.elapsed() >= interval) {
             self.heartbeat_at = Instant::now();
-            self.batch.add_note(Note::Heartbeat);
+            self.batch.add_event(ControlEvent::Heartbeat);
         }
         let quiet_for = self.sent_at.elapsed();
         let is_full = self.batch.size() >= self.full.0 || self.batch.changes.len() >= self.full.1;
@@ -192,7 +193,7 @@ impl<'a> Follower<'a> {
         if is_full
             || is_due
             || self.has_reached_goal()
-            || quiet_for > self.outlet.task.wants.patience.unwrap_or(Duration::from_millis(100)) && self.has_news()
+            || quiet_for > self.sender.task.requirements.linger.unwrap_or(Duration::from_millis(100)) && self.has_news()
         {
             self.flush().await?;
         }
@@ -209,7 +210,7 @@ impl<'a> Follower<'a> {
             }
         }
         let between_transactions = self.open.is_none();
-        let patience = self.outlet.task.wants.patience;
+        let patience = self.sender.task.requirements.linger;
         if between_transactions && self.sent_at.elapsed() > patience.unwrap_or(LINGER) {
             self.flush_changes().await?;
         }
@@ -227,7 +228,7 @@ impl<'a> Follower<'a> {
         tokio::select! {
             biased;
             event = self.events.wait() => event.map(Some),
-            () = self.outlet.scans.asked() => Ok(None),
+            () = self.sender.scans.asked() => Ok(None),
             () = async { tokio::time::sleep_until(wake_at.unwrap_or_else(Instant::now).into()).await }, if wake_at.is_some() => Ok(None),
         }
     }
@@ -271,13 +272,13 @@ impl<'a> Follower<'a> {
     }
 
     pub fn take_requests(&mut self) {
-        let directions = self.outlet.task.directions.borrow();
-        self.moved |= self.position.copy.take_requests(&directions.copies);
+        let task_settings = self.sender.task.task_settings.borrow();
+        self.moved |= self.position.copy.take_requests(&task_settings.copies);
     }
 
     pub fn note_log_end(&mut self) {
         self.log_micros = None;
-        self.outlet.task.progress.heard(None);
+        self.sender.task.progress.heard(None);
     }
 
     /// How far the log has been read, if not to its end.
@@ -289,7 +290,7 @@ impl<'a> Follower<'a> {
     fn follow_ddl(&mut self, effects: &[Effect], statement: &str) {
         self.window.note_ddl(effects);
         self.cascades.note_ddl(effects, statement, &self.events.place, &self.maps.selection);
-        for effect in effects.iter().filter(|_| self.outlet.task.wants.definitions) {
+        for effect in effects.iter().filter(|_| self.sender.task.requirements.definitions) {
             if let Effect::Created(name) | Effect::Altered(name) | Effect::Renamed { to: name, .. } = effect
                 && self.maps.selection.contains(name)
             {
@@ -304,7 +305,7 @@ impl<'a> Follower<'a> {
             self.cascades.apply(&self.host).await?;
             let mut session = self.host.connect().await?;
             let (flavor, selection) = (self.dictionary.flavor, &self.maps.selection);
-            self.cascades.read_family(&mut session, flavor, selection, &self.outlet.task).await?;
+            self.cascades.read_family(&mut session, flavor, selection, &self.sender.task).await?;
             self.maps.forget();
         }
         Ok(())
@@ -327,11 +328,11 @@ impl<'a> Follower<'a> {
         if self.cascades.has_news() {
             Box::pin(self.cascades.apply(&self.host)).await?;
             for table in self.cascades.take_changed().into_iter().filter(|name| self.maps.selection.contains(name)) {
-                self.batch.add_note(Note::Unlogged { table, cause: Cause::Cascaded, columns: Vec::new() });
+                self.batch.add_event(ControlEvent::Unlogged { table, cause: Cause::Cascaded, columns: Vec::new() });
             }
             for (table, why) in self.cascades.take_diverged() {
                 if self.maps.selection.contains(&table) {
-                    self.batch.add_note(Note::Diverged { table, why });
+                    self.batch.add_event(ControlEvent::Diverged { table, why });
                 }
             }
             if self.cascades.has_work() {
@@ -361,8 +362,8 @@ impl<'a> Follower<'a> {
         self.position.cascades = self.cascades.unsent();
         let position = self.position.to_json();
         self.cascades.note_sent(&position);
-        self.outlet.send(batch, position, caught_up).await?;
-        self.full = (self.outlet.task.batch_bytes(), self.outlet.task.batch_rows());
+        self.sender.send(batch, position, caught_up).await?;
+        self.full = (self.sender.task.batch_bytes(), self.sender.task.batch_rows());
         (self.sent_at, self.moved, self.told_micros) = (Instant::now(), false, None);
         self.seen.send_if_modified(|seen| {
             *seen != self.position.history && {

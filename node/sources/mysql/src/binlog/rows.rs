@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::cell::RefCell;
 
-use tailrace_change::{Batch, Change, Note, Op, Origin, Result};
+use tailrace_change::{Batch, Change, ControlEvent, Op, Result, SourceInfo};
 
 use super::Follower;
 use super::maps::Maps;
@@ -120,7 +120,7 @@ impl Transaction {
         let transaction = (!matches!(self.id, TransactionId::Anonymous(_))).then_some(id);
         let Self { micros, server_id, thread, rank, .. } = *self;
         let first_number = self.changes.wrapping_add(1).wrapping_sub(self.next_row(offset));
-        batch.add_origin(Origin {
+        batch.add_origin(SourceInfo {
             micros,
             server_id,
             transaction,
@@ -178,9 +178,9 @@ impl Follower<'_> {
         }
         let batch = &mut self.batch;
         let mut next = open.first_change(rows.op, batch.add_table(&plan.table), &self.events.place.file, offset, batch);
-        let wants_transactions = self.outlet.task.wants.transactions;
+        let wants_transactions = self.sender.task.requirements.transactions;
         if wants_transactions && !std::mem::replace(&mut open.is_announced, true) {
-            batch.add_note(Note::Begin { origin: next.origin, is_repeat: sent > 0 });
+            batch.add_event(ControlEvent::Begin { origin: next.origin, is_repeat: sent > 0 });
         }
         let first = batch.changes.len();
         let decoded = rows.decode(plan, sent, &mut next, batch);

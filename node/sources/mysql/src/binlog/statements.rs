@@ -1,6 +1,6 @@
 //! Query events: the bounds of transactions, and DDL.
 
-use tailrace_change::{Note, Op, Result, SchemaChange, Table, TableName};
+use tailrace_change::{ControlEvent, Op, Result, SchemaChange, TableName, TableSchema};
 
 use super::events::Event;
 use super::{Follower, Held};
@@ -37,16 +37,16 @@ impl Follower<'_> {
 
     pub(super) async fn statement(&mut self, event: &Event) -> Result<()> {
         let Logged { statement, thread, text, database } = self.read_statement(event).await?;
-        let outlet = self.outlet;
+        let sender = self.sender;
         let open = self.transaction()?;
         open.thread = Some(thread);
         match statement {
             Statement::Begin => (open.has_begun, open.events) = (true, Some(0)),
-            Statement::XaStart => (open.has_begun, open.held) = (true, Some(Held::new(outlet))),
+            Statement::XaStart => (open.has_begun, open.held) = (true, Some(Held::new(sender))),
             Statement::Commit => return self.commit().await,
             Statement::Rollback => return self.roll_back(),
             _ if open.is_repeat || open.is_tentative => {}
-            Statement::Savepoint(name) => open.held.get_or_insert_with(|| Held::new(outlet)).set_savepoint(&name),
+            Statement::Savepoint(name) => open.held.get_or_insert_with(|| Held::new(sender)).set_savepoint(&name),
             Statement::RollbackTo(name) => {
                 if !open.held.as_mut().is_some_and(|held| held.roll_back_to(&name)) {
                     return Err(self.stop("ROLLBACK TO names a savepoint that was not logged", "To go on,"));
@@ -91,11 +91,11 @@ impl Follower<'_> {
         self.track(|tracker| tracker.follow(&ddl));
         selection.lookalikes.extend(self.maps.selection.lookalikes.iter().cloned());
         self.follow_ddl(effects, text);
-        if let (Some(open), true) = (&mut self.open, self.outlet.task.wants.table_events) {
+        if let (Some(open), true) = (&mut self.open, self.sender.task.requirements.table_events) {
             for (table, events) in table_events(&ddl, &selection) {
                 let origin = open.add_origin(&self.events.place.file, event.offset, &mut self.batch);
                 open.changes += events.len() as u32;
-                self.batch.add_note(Note::Table { origin, table, events });
+                self.batch.add_event(ControlEvent::Table { origin, table, events });
             }
         }
         self.note_schema(&ddl, &selection, event.offset);
@@ -110,7 +110,7 @@ impl Follower<'_> {
 
     fn note_schema(&mut self, ddl: &Ddl, selection: &Selection, offset: u64) {
         let effects = ddl.effects;
-        let (Some(open), true) = (&mut self.open, self.outlet.task.wants.schema_changes) else { return };
+        let (Some(open), true) = (&mut self.open, self.sender.task.requirements.schema_changes) else { return };
         let changes = effects.iter().filter_map(|effect| match effect {
             Effect::Created(name) => Some((SchemaChange::Create, name.clone())),
             Effect::Altered(name) | Effect::Renamed { to: name, .. } => Some((SchemaChange::Alter, name.clone())),
@@ -128,12 +128,12 @@ impl Follower<'_> {
         if let Some(database) = tables.first().map(|(_, name)| &name.database).or(other).cloned() {
             let origin = open.add_origin(&self.events.place.file, offset, &mut self.batch);
             let (statement, without_values) = (ddl.text.to_owned(), without_values(ddl.text, ddl.dialect));
-            self.batch.add_note(Note::Schema { origin, database, statement, without_values, tables });
+            self.batch.add_event(ControlEvent::Schema { origin, database, statement, without_values, tables });
         }
     }
 
     fn truncate(&mut self, name: &TableName, offset: u64) {
-        let table = self.batch.add_table(&Table::new(name.clone(), Vec::new(), Vec::new()));
+        let table = self.batch.add_table(&TableSchema::new(name.clone(), Vec::new(), Vec::new()));
         if let Some(open) = &mut self.open {
             let change = open.first_change(Op::Truncate, table, &self.events.place.file, offset, &mut self.batch);
             self.batch.changes.push(change);

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use tailrace_change::{Note, Result};
+use tailrace_change::{ControlEvent, Result};
 
 use super::Follower;
 use crate::config::Start;
@@ -20,8 +20,8 @@ impl Follower<'_> {
     }
 
     pub(super) fn tracker(&mut self) -> Tracker<'_> {
-        let wants = self.outlet.task.wants;
-        Tracker::new(&mut self.catalog, &mut self.position.schema, &mut self.maps.selection, wants)
+        let requirements = self.sender.task.requirements;
+        Tracker::new(&mut self.catalog, &mut self.position.schema, &mut self.maps.selection, requirements)
     }
 
     pub(super) fn track(&mut self, step: impl FnOnce(&mut Tracker)) {
@@ -35,10 +35,10 @@ impl Follower<'_> {
         step(&mut tracker);
         let Tracker { notes, wants_listing, .. } = tracker;
         for note in notes {
-            if let Note::Descent(descent) = &note {
+            if let ControlEvent::Lineage(descent) = &note {
                 self.renamed.extend(descent.receiver().cloned());
             }
-            self.batch.add_note(note);
+            self.batch.add_event(note);
         }
         if wants_listing {
             self.listing_due.get_or_insert_with(|| Instant::now() + LISTING_DELAY);

@@ -1,6 +1,6 @@
 //! A transaction's beginning and its ends.
 
-use tailrace_change::{Mark, Note, Result, Span};
+use tailrace_change::{BatchMark, ControlEvent, Result, Span};
 
 use super::events::{Event, TABLE_MAP};
 use super::{Follower, Held};
@@ -27,7 +27,7 @@ pub struct Transaction {
     /// Its statement has yet to take effect, or has failed.
     pub is_tentative: bool,
     /// Where its changes start in the batch, and whether some have left in an earlier one.
-    pub start: Mark,
+    pub start: BatchMark,
     pub is_partly_sent: bool,
     /// Its beginning has been noted in a batch, so its end must be.
     pub is_announced: bool,
@@ -78,7 +78,7 @@ impl Follower<'_> {
             crc: crc32fast::Hasher::new(),
             numbering: (0, 0),
             is_doubtful: self.dictionary.flavor == Flavor::Mariadb,
-            held: opening.is_xa.then(|| Held::new(self.outlet)),
+            held: opening.is_xa.then(|| Held::new(self.sender)),
             xid: None,
         });
         self.maps.trim();
@@ -93,11 +93,11 @@ impl Follower<'_> {
     }
 
     pub(super) async fn row_event(&mut self, event: &Event) -> Result<()> {
-        let outlet = self.outlet;
+        let sender = self.sender;
         let open = self.transaction()?;
         if event.data().len() > LARGE_EVENT {
             // So that a long transaction with no output does not look like silence.
-            outlet.task.progress.heard(Some(open.micros));
+            sender.task.progress.heard(Some(open.micros));
         }
         match &mut open.held {
             _ if open.is_repeat => Ok(()),
@@ -114,12 +114,12 @@ impl Follower<'_> {
         if self.cascades.is_queue_full() {
             Box::pin(self.cascades.apply(&self.host)).await?;
         }
-        let (mark, full, outlet) = (self.batch.mark(), self.full, self.outlet);
+        let (mark, full, sender) = (self.batch.mark(), self.full, self.sender);
         let open = self.transaction()?;
         let (size, rows) = (mark.size - open.start.size, mark.changes - open.start.changes);
         let fills_batch = size >= full.0 || rows >= full.1;
         if fills_batch && open.is_doubtful {
-            open.held = Some(Held::new(outlet));
+            open.held = Some(Held::new(sender));
         } else if fills_batch {
             let (id, micros) = (open.id.to_string(), open.micros);
             let skip = open.events.map(|done| Skip { event: done + 1, row: 0 });
@@ -129,7 +129,7 @@ impl Follower<'_> {
             (open.is_partly_sent, open.labels) = (true, None);
             self.window.note_changes(&self.batch, first);
             self.position.partial.insert(id, partial);
-            self.outlet.task.progress.heard(Some(micros));
+            self.sender.task.progress.heard(Some(micros));
             self.flush().await?;
         }
         Ok(())
@@ -142,9 +142,9 @@ impl Follower<'_> {
         }
         let cascades = &*self.cascades;
         if let Some((table, why)) = self.maps.note_watching(data, &|name| cascades.watches(name)).await? {
-            let note = Note::Refused { table, why };
-            if self.batch.notes.last().is_none_or(|(_, last)| *last != note) {
-                self.batch.add_note(note);
+            let note = ControlEvent::Refused { table, why };
+            if self.batch.events.last().is_none_or(|(_, last)| *last != note) {
+                self.batch.add_event(note);
             }
         }
         Ok(())
@@ -178,7 +178,7 @@ impl Follower<'_> {
         let start = open.start;
         open.is_announced = false;
         self.cascades.note_rollback();
-        self.batch.notes.truncate(start.notes);
+        self.batch.events.truncate(start.notes);
         self.batch.changes.truncate(start.changes);
         self.end()
     }
@@ -190,7 +190,7 @@ impl Follower<'_> {
         let Some(mut ended) = self.open.take() else { return Ok(()) };
         if ended.is_announced {
             let origin = ended.add_origin(&self.events.place.file, self.events.place.offset, &mut self.batch);
-            self.batch.add_note(Note::Commit { origin });
+            self.batch.add_event(ControlEvent::Commit { origin });
         }
         self.window.note_changes(&self.batch, ended.start.changes);
         if !self.position.partial.is_empty() {
@@ -204,7 +204,7 @@ impl Follower<'_> {
         self.log_micros = Some(ended.micros);
         if self.told_micros.is_none_or(|told| told.abs_diff(ended.micros) > LAG_PRECISION_MICROS) {
             self.told_micros = Some(ended.micros);
-            self.outlet.task.progress.heard(self.told_micros);
+            self.sender.task.progress.heard(self.told_micros);
         }
         Ok(())
     }

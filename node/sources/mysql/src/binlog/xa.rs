@@ -46,7 +46,7 @@ impl Follower<'_> {
         let mut server = Server::probe(self.host.clone()).await?;
         let earliest = server.earliest_like(&self.position.history).await?;
         let noted = self.position.prepared.get(xid).filter(|before| before.covers(&earliest));
-        let mut events = Events::open(server.session, noted.unwrap_or(&earliest), &self.outlet.task.spill_dir).await?;
+        let mut events = Events::open(server.session, noted.unwrap_or(&earliest), &self.sender.task.spill_dir).await?;
         let (mut reading, mut found) = (None::<Held>, None);
         loop {
             let event = events.wait().await?;
@@ -57,7 +57,7 @@ impl Follower<'_> {
                     if opening.id == commit {
                         break;
                     }
-                    reading = opening.is_xa.then(|| Held::new(self.outlet));
+                    reading = opening.is_xa.then(|| Held::new(self.sender));
                 }
                 Class::TableMap | Class::Rows => {
                     if let Some(held) = &mut reading {
@@ -65,7 +65,7 @@ impl Follower<'_> {
                     }
                 }
                 Class::Query => match self.read_statement(&event).await?.statement {
-                    Statement::XaStart => reading = Some(Held::new(self.outlet)),
+                    Statement::XaStart => reading = Some(Held::new(self.sender)),
                     Statement::XaEnd(ended) if ended == xid => found = reading.take(),
                     Statement::Savepoint(name) => reading.iter_mut().for_each(|held| held.set_savepoint(&name)),
                     Statement::RollbackTo(name) => drop(reading.take_if(|held| !held.roll_back_to(&name))),

@@ -1,6 +1,8 @@
 //! Keeps the foreign keys in step with the log's DDL.
 
-use tailrace_change::{Result, TableName, TaskContext};
+use tailrace_change::{Result, TableName};
+
+use tailrace_connector::TaskContext;
 
 use super::family::{ColumnId, Family};
 use super::index::{Coverage, Indexed};
@@ -19,7 +21,7 @@ impl Cascades {
         selection: &Selection,
         task: &TaskContext,
     ) -> Result<()> {
-        if task.wants.events_only {
+        if task.requirements.events_only {
             self.read_at = Some(Place::default());
             return Ok(());
         }

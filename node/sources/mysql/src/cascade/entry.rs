@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use bytes::{Buf, BufMut};
 use mysql_async::Row as QueryRow;
-use tailrace_change::{Batch, Cell, Civil, Kind, Result, Row, Table, Value};
+use tailrace_change::{Batch, Cell, DataType, LocalDateTime, Result, Row, TableSchema, Value};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use super::family::{Collation, ColumnId, Member};
@@ -40,7 +40,7 @@ pub struct Layout(Vec<(usize, ColumnId, bool)>);
 
 impl Layout {
     /// It is `None` if a column is missing, as when the family was read after a rename that the log has yet to reach.
-    pub fn of(table: &Table, member: &Member) -> Option<Self> {
+    pub fn of(table: &TableSchema, member: &Member) -> Option<Self> {
         let ids: Vec<_> = table.columns.iter().map(|column| ColumnId::of(&column.name)).collect();
         // Rows without a key are told apart only by these columns, which is enough to know that a parent has children.
         let mut kept: Vec<_> = table.key.iter().map(|index| (*index, ids[*index], true)).collect();
@@ -79,7 +79,7 @@ fn encode(value: Value) -> Vec<u8> {
         Value::Text(text) => tagged(TEXT, text.as_bytes()),
         Value::Bytes(bytes) => tagged(BYTES, bytes),
         Value::Micros(micros) => tagged(MICROS, &micros.to_le_bytes()),
-        Value::Civil(at) => {
+        Value::LocalDateTime(at) => {
             let time = [at.month, at.day, at.hour, at.minute, at.second];
             tagged(CIVIL, &[&at.year.to_le_bytes()[..], &time, &at.micros.to_le_bytes()].concat())
         }
@@ -100,20 +100,22 @@ impl Field {
     }
 
     /// It is `None` for a value that a query cannot be trusted to find again.
-    pub fn decode(&self, kind: &Kind) -> Option<Value<'_>> {
+    pub fn decode(&self, kind: &DataType) -> Option<Value<'_>> {
         let mut rest = &self.value[1..];
         Some(match (self.value[0], kind) {
-            (INTEGER, Kind::Int { unsigned: true, .. } | Kind::Bit { .. }) => Value::UInt(rest.get_u64_le()),
-            (INTEGER, Kind::Int { .. } | Kind::Year) => Value::Int(rest.get_i64_le()),
-            (DECIMAL, Kind::Decimal { .. }) => Value::Decimal(str::from_utf8(rest).ok()?),
-            (TEXT, Kind::Text) => Value::Text(self.text().filter(|text| !text.contains('\u{FFFD}'))?),
-            (TEXT, Kind::Enum { .. }) => Value::Text(self.text().filter(|text| !text.is_empty())?),
-            (BYTES, Kind::Bytes) => Value::Bytes(rest),
-            (MICROS, Kind::Timestamp { .. }) => Value::Micros(Some(rest.get_i64_le()).filter(|micros| *micros != 0)?),
-            (CIVIL, Kind::Date | Kind::DateTime { .. }) => {
+            (INTEGER, DataType::Int { unsigned: true, .. } | DataType::Bit { .. }) => Value::UInt(rest.get_u64_le()),
+            (INTEGER, DataType::Int { .. } | DataType::Year) => Value::Int(rest.get_i64_le()),
+            (DECIMAL, DataType::Decimal { .. }) => Value::Decimal(str::from_utf8(rest).ok()?),
+            (TEXT, DataType::Text) => Value::Text(self.text().filter(|text| !text.contains('\u{FFFD}'))?),
+            (TEXT, DataType::Enum { .. }) => Value::Text(self.text().filter(|text| !text.is_empty())?),
+            (BYTES, DataType::Bytes) => Value::Bytes(rest),
+            (MICROS, DataType::Timestamp { .. }) => {
+                Value::Micros(Some(rest.get_i64_le()).filter(|micros| *micros != 0)?)
+            }
+            (CIVIL, DataType::Date | DataType::DateTime { .. }) => {
                 let (year, [month, day, hour, minute, second]) = (rest.get_u16_le(), [(); 5].map(|()| rest.get_u8()));
-                let civil = Civil { year, month, day, hour, minute, second, micros: rest.get_u32_le() };
-                civil.epoch_days().map(|_| Value::Civil(civil))?
+                let date_time = LocalDateTime { year, month, day, hour, minute, second, micros: rest.get_u32_le() };
+                date_time.epoch_days().map(|_| Value::LocalDateTime(date_time))?
             }
             _ => return None,
         })
@@ -128,8 +130,8 @@ pub fn literal(value: Value) -> String {
         Value::Decimal(digits) => digits.to_owned(),
         Value::Text(text) => text_literal(text),
         Value::Bytes(bytes) => format!("x'{}'", hex(bytes)),
-        Value::Civil(civil) => format!("'{civil}'"),
-        Value::Micros(micros) => format!("'{}'", Civil::from_epoch_micros(micros)),
+        Value::LocalDateTime(date_time) => format!("'{date_time}'"),
+        Value::Micros(micros) => format!("'{}'", LocalDateTime::from_epoch_micros(micros)),
         Value::Null | Value::Float(_) | Value::Double(_) => "NULL".into(),
     }
 }
@@ -144,7 +146,7 @@ pub fn cell(value: Value, batch: &mut Batch) -> Cell {
         Value::Decimal(text) => Cell::Decimal(batch.add_text(text)),
         Value::Text(text) => Cell::Text(batch.add_text(text)),
         Value::Bytes(bytes) => Cell::Bytes(batch.add_bytes(bytes, 0)),
-        Value::Civil(civil) => Cell::Civil(civil),
+        Value::LocalDateTime(date_time) => Cell::LocalDateTime(date_time),
         Value::Micros(micros) => Cell::Micros(micros),
     }
 }

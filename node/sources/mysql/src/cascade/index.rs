@@ -3,7 +3,8 @@
 use std::collections::{BTreeSet, HashMap};
 
 use bytes::BufMut;
-use tailrace_change::{ScratchMap, ScratchResult, TableName};
+use tailrace_change::TableName;
+use tailrace_spill::{SpillEntries, SpillResult};
 
 use super::entry::Entry;
 use super::family::{Action, ColumnId, Family, ForeignKey};
@@ -62,7 +63,7 @@ pub struct Doubts {
 }
 
 pub struct Index<'a, 'm> {
-    pub map: &'a mut ScratchMap<'m>,
+    pub map: &'a mut SpillEntries<'m>,
     pub family: &'a Family,
     pub tables: &'a mut HashMap<TableName, Indexed>,
     pub doubts: &'a mut Doubts,
@@ -111,7 +112,7 @@ impl Index<'_, '_> {
         }
     }
 
-    pub fn put(&mut self, table: &TableName, entry: &Entry) -> ScratchResult<()> {
+    pub fn put(&mut self, table: &TableName, entry: &Entry) -> SpillResult<()> {
         let Some(id) = self.id(table) else { return Ok(()) };
         let hash = entry.key_hash();
         self.remove(table, hash)?;
@@ -123,7 +124,7 @@ impl Index<'_, '_> {
         Ok(())
     }
 
-    pub fn remove(&mut self, table: &TableName, hash: u128) -> ScratchResult<Option<Entry>> {
+    pub fn remove(&mut self, table: &TableName, hash: u128) -> SpillResult<Option<Entry>> {
         let Some(id) = self.id(table) else { return Ok(None) };
         let Some(entry) = self.map.remove(&disk_key(ROW, id, hash))?.map(|bytes| Entry::from_bytes(&bytes)) else {
             return Ok(None);
@@ -142,7 +143,7 @@ impl Index<'_, '_> {
         before: Option<&Entry>,
         after: Option<&Entry>,
         cascades: bool,
-    ) -> ScratchResult<()> {
+    ) -> SpillResult<()> {
         // The log sends the whole row, so it need not be read again.
         for entry in before.into_iter().chain(after) {
             self.settle(table, entry.key_hash())?;
@@ -164,7 +165,7 @@ impl Index<'_, '_> {
         self.tables.get(table).and_then(|indexed| indexed.key.as_ref()).is_none_or(|key| !key.is_empty())
     }
 
-    fn cascade_from(&mut self, table: &TableName, old: &Entry, new: Option<&Entry>, depth: usize) -> ScratchResult<()> {
+    fn cascade_from(&mut self, table: &TableName, old: &Entry, new: Option<&Entry>, depth: usize) -> SpillResult<()> {
         let family = self.family;
         for &index in family.members.get(table).map_or(&[][..], |member| &member.downward) {
             let key = &family.keys[index];
@@ -201,7 +202,7 @@ impl Index<'_, '_> {
     }
 
     /// Does to the entries what the server did to the rows, and notes their keys as pending.
-    fn cascade(&mut self, index: usize, old: &Entry, new: Option<&Entry>, depth: usize) -> ScratchResult<()> {
+    fn cascade(&mut self, index: usize, old: &Entry, new: Option<&Entry>, depth: usize) -> SpillResult<()> {
         let key = &self.family.keys[index];
         let (Some(id), Some(weight)) = (self.id(&key.child), old.weight(&key.referenced)) else { return Ok(()) };
         let (prefix, mut last) = (reference_prefix(id, key, weight), None);
@@ -227,7 +228,7 @@ impl Index<'_, '_> {
         child: Entry,
         parent: Option<&Entry>,
         depth: usize,
-    ) -> ScratchResult<()> {
+    ) -> SpillResult<()> {
         let action = key.action(parent.is_none());
         let changed = (parent.is_some() || action == Action::SetNull).then(|| {
             let mut changed = child.clone();
@@ -249,7 +250,7 @@ impl Index<'_, '_> {
     }
 
     /// A pending key's value is whether a look-up has taken it, and then its entry.
-    fn mark_pending(&mut self, table: &TableName, entry: &Entry) -> ScratchResult<()> {
+    fn mark_pending(&mut self, table: &TableName, entry: &Entry) -> SpillResult<()> {
         let is_captured = self.family.members.get(table).is_some_and(|member| member.is_captured);
         let Some(id) = self.id(table).filter(|_| is_captured) else { return Ok(()) };
         if !self.has_key(table) {
@@ -264,14 +265,14 @@ impl Index<'_, '_> {
     }
 
     /// The key need not be read again.
-    pub fn settle(&mut self, table: &TableName, hash: u128) -> ScratchResult<()> {
+    pub fn settle(&mut self, table: &TableName, hash: u128) -> SpillResult<()> {
         let Some(indexed) = self.tables.get_mut(table).filter(|indexed| indexed.pending > 0) else { return Ok(()) };
         indexed.pending -= u64::from(self.map.remove(&disk_key(PENDING, indexed.id, hash))?.is_some());
         Ok(())
     }
 
     /// Returns some pending entries, and notes that a look-up has taken them.
-    pub fn take_pending(&mut self, table: &TableName, most: usize) -> ScratchResult<Vec<Entry>> {
+    pub fn take_pending(&mut self, table: &TableName, most: usize) -> SpillResult<Vec<Entry>> {
         let Some(id) = self.id(table) else { return Ok(Vec::new()) };
         let mut entries = Vec::new();
         for (key, mut value) in self.map.starting_with(&prefix(PENDING, id), None, most)? {
@@ -283,7 +284,7 @@ impl Index<'_, '_> {
     }
 
     /// It is `None` if the key is not pending, and false if a cascade has reached it again since it was taken.
-    pub fn is_taken(&self, table: &TableName, hash: u128) -> ScratchResult<Option<bool>> {
+    pub fn is_taken(&self, table: &TableName, hash: u128) -> SpillResult<Option<bool>> {
         let Some(id) = self.id(table) else { return Ok(None) };
         Ok(self.map.get(&disk_key(PENDING, id, hash))?.map(|value| value[0] == 1))
     }

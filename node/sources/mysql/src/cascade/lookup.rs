@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use tailrace_change::{Batch, Cell, Change, Column, Note, Op, Result, Table, Value};
+use tailrace_change::{Batch, Cell, Change, Column, ControlEvent, Op, Result, TableSchema, Value};
 
 use super::Cascades;
 use super::entry::{Entry, cell, literal};
@@ -15,14 +15,14 @@ const KEYS_AT_ONCE: usize = 1000;
 
 /// Some pending keys of one table.
 pub struct Lookup {
-    pub table: Arc<Table>,
+    pub table: Arc<TableSchema>,
     entries: Vec<Entry>,
     /// The clause that selects their rows.
     pub condition: String,
 }
 
 /// The values of an entry's key, in the key's order.
-fn key_values<'a>(table: &Table, entry: &'a Entry) -> Option<Vec<Value<'a>>> {
+fn key_values<'a>(table: &TableSchema, entry: &'a Entry) -> Option<Vec<Value<'a>>> {
     let value = |index: &usize| {
         let column = &table.columns[*index];
         entry.get(ColumnId::of(&column.name)).filter(|field| field.is_key)?.decode(&column.kind)
@@ -33,7 +33,7 @@ fn key_values<'a>(table: &Table, entry: &'a Entry) -> Option<Vec<Value<'a>>> {
 impl Cascades {
     /// Returns `None` if the keys cannot be looked up, and the table is then repaired. With `is_unicode` false, a key's
     /// text may not survive the way back to its character set.
-    pub fn begin_lookup(&mut self, table: &Arc<Table>, is_unicode: bool, most: usize) -> Result<Option<Lookup>> {
+    pub fn begin_lookup(&mut self, table: &Arc<TableSchema>, is_unicode: bool, most: usize) -> Result<Option<Lookup>> {
         let entries = self.edit(|index| index.take_pending(&table.name, most.min(KEYS_AT_ONCE)))?;
         let is_safe = |value: &Value| is_unicode || !matches!(value, Value::Text(text) if !text.is_ascii());
         let keys = entries.iter().map(|entry| key_values(table, entry).filter(|key| key.iter().all(is_safe)));
@@ -91,12 +91,12 @@ impl Cascades {
         self.add_deletes(&mut found, &lookup.table, &gone);
         found.changes.extend(reads);
         if !found.changes.is_empty() {
-            found.notes.push((0, Note::Cascaded));
+            found.notes.push((0, ControlEvent::Cascaded));
         }
         Ok(found)
     }
 
-    fn add_deletes(&mut self, batch: &mut Batch, table: &Table, gone: &[&Entry]) {
+    fn add_deletes(&mut self, batch: &mut Batch, table: &TableSchema, gone: &[&Entry]) {
         if gone.is_empty() {
             return;
         }
@@ -120,14 +120,15 @@ impl Cascades {
     }
 
     /// The version of a table in which all but the key may be NULL. It is kept, since sinks compile a plan for each.
-    fn keys_only(&mut self, table: &Table) -> Arc<Table> {
+    fn keys_only(&mut self, table: &TableSchema) -> Arc<TableSchema> {
         let loosen = |(index, column): (usize, &Column)| Column {
             nullable: column.nullable || !table.key.contains(&index),
             ..column.clone()
         };
         let columns: Vec<_> = table.columns.iter().enumerate().map(loosen).collect();
         let known = self.keys_only.get(&table.name).filter(|known| known.columns == columns && known.key == table.key);
-        let version = known.cloned().unwrap_or_else(|| Table::new(table.name.clone(), columns, table.key.clone()));
+        let version =
+            known.cloned().unwrap_or_else(|| TableSchema::new(table.name.clone(), columns, table.key.clone()));
         self.keys_only.insert(table.name.clone(), version.clone());
         version
     }

@@ -29,7 +29,9 @@ pub use hidden::missing_grants;
 use index::{Coverage, Doubts, Index, Indexed};
 pub use lookup::Lookup;
 pub use refill::Refill;
-use tailrace_change::{Batch, Change, Error, Op, Result, Scratch, ScratchResult, Table, TableName, TaskContext};
+use tailrace_change::{Batch, Change, Error, Op, Result, TableName, TableSchema};
+use tailrace_connector::TaskContext;
+use tailrace_spill::{SpillMap, SpillResult};
 
 use crate::history::Place;
 use crate::server::{Host, Session};
@@ -41,7 +43,7 @@ const LONGEST_IDLE: Duration = Duration::from_secs(30);
 /// Something that the log has shown, in its order.
 enum Step {
     Row {
-        table: Arc<Table>,
+        table: Arc<TableSchema>,
         before: Option<Entry>,
         after: Option<Entry>,
         cascades: bool,
@@ -64,11 +66,11 @@ pub struct Cascades {
     /// Tables made since the family was read.
     created: BTreeSet<TableName>,
     layouts: HashMap<u64, Option<Arc<Layout>>>,
-    keys_only: HashMap<TableName, Arc<Table>>,
+    keys_only: HashMap<TableName, Arc<TableSchema>>,
     queue: Vec<Step>,
     /// Without it, cascades are only reported.
     folder: Option<PathBuf>,
-    scratch: Option<Scratch>,
+    scratch: Option<SpillMap>,
     tables: HashMap<TableName, Indexed>,
     /// While it is false no table awaits a look-up, which spares each transaction a look at them all.
     has_lookups: bool,
@@ -141,7 +143,7 @@ impl Cascades {
         self.queue.extend(self.family.members.keys().cloned().map(Step::Forget));
     }
 
-    fn layout(&mut self, table: &Table) -> Option<Arc<Layout>> {
+    fn layout(&mut self, table: &TableSchema) -> Option<Arc<Layout>> {
         const MOST_LAYOUTS: usize = 10_000;
         if self.layouts.len() > MOST_LAYOUTS {
             self.layouts.clear();
@@ -230,18 +232,18 @@ impl Cascades {
         }
     }
 
-    fn learn_key(&mut self, table: &Table) {
+    fn learn_key(&mut self, table: &TableSchema) {
         if let Some(indexed) = self.tables.get_mut(&table.name) {
             let ids = || table.key.iter().map(|index| ColumnId::of(&table.columns[*index].name)).collect();
             indexed.key.get_or_insert_with(ids);
         }
     }
 
-    fn edit<T>(&mut self, work: impl FnOnce(&mut Index) -> ScratchResult<T>) -> Result<T> {
+    fn edit<T>(&mut self, work: impl FnOnce(&mut Index) -> SpillResult<T>) -> Result<T> {
         self.sent_at = None;
         let scratch = match &mut self.scratch {
             Some(scratch) => scratch,
-            none => none.insert(Scratch::new(self.folder.as_deref().unwrap_or(".".as_ref()))?),
+            none => none.insert(SpillMap::new(self.folder.as_deref().unwrap_or(".".as_ref()))?),
         };
         let mut doubts = Doubts::default();
         let (family, tables) = (&self.family, &mut self.tables);

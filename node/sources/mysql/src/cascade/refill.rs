@@ -6,7 +6,7 @@
 
 use std::collections::HashSet;
 
-use tailrace_change::{Batch, Result, Table, TableName};
+use tailrace_change::{Batch, Result, TableName, TableSchema};
 
 use super::Cascades;
 use super::entry::{Entry, Field, literal};
@@ -72,7 +72,7 @@ impl Cascades {
     }
 
     /// Returns `None` if no query can be trusted to find the rows, and the table is then read anew.
-    pub fn begin_refill(&mut self, table: &Table) -> Option<Refill> {
+    pub fn begin_refill(&mut self, table: &TableSchema) -> Option<Refill> {
         let indexed = self.tables.get(&table.name)?;
         let values = &indexed.unindexed[..indexed.unindexed.len().min(VALUES_AT_ONCE)];
         let (id, count) = (indexed.id, values.len());
@@ -87,7 +87,7 @@ impl Cascades {
         Some(Refill { table: table.name.clone(), condition: format!("WHERE {}", alternatives.join(" OR ")), id, count })
     }
 
-    fn term(&self, table: &Table, field: &Field) -> Option<String> {
+    fn term(&self, table: &TableSchema, field: &Field) -> Option<String> {
         let column = table.columns.iter().find(|column| ColumnId::of(&column.name) == field.column)?;
         if field.is_null() {
             return Some(format!("{} IS NULL", quote(&column.name)));

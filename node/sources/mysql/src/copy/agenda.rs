@@ -5,7 +5,8 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
-use tailrace_change::{Error, Extent, Progress, Scan, TableName};
+use tailrace_change::{Error, TableName};
+use tailrace_connector::{Progress, Scan, ScanExtent};
 
 use super::state::{CopyState, KeyRange, TableCopy};
 use crate::cascade::Cascades;
@@ -32,14 +33,14 @@ pub struct NamedRange {
 
 pub struct Read {
     pub purpose: Purpose,
-    pub extent: Extent,
+    pub extent: ScanExtent,
     pub progress: TableCopy,
 }
 
 impl Read {
-    fn new(purpose: Purpose, name: TableName, extent: Extent) -> Self {
+    fn new(purpose: Purpose, name: TableName, extent: ScanExtent) -> Self {
         let mut progress = TableCopy::new(name, None);
-        if let Extent::Ranges(ranges) = &extent {
+        if let ScanExtent::Ranges(ranges) = &extent {
             for NamedRange { key, range } in ranges.iter().filter_map(|range| serde_json::from_str(range).ok()) {
                 progress.key = key;
                 progress.ranges.push(range);
@@ -83,7 +84,7 @@ impl Agenda {
         }
         for name in cascades.unfilled().iter().filter(|name| needs_fill(name)) {
             if self.find(Purpose::Fill, name).is_none() {
-                self.reads.push(Read::new(Purpose::Fill, name.clone(), Extent::Whole));
+                self.reads.push(Read::new(Purpose::Fill, name.clone(), ScanExtent::Whole));
             }
         }
     }
@@ -117,8 +118,8 @@ impl Agenda {
         let rest = self.rest(name);
         rest.failures += 1;
         rest.until = Instant::now() + LONGEST_REST.min(FIRST_REST * 2u32.pow(rest.failures.min(8) - 1));
-        if rest.warning.is_none() && (rest.failures > 1 || error.lasting) {
-            let warning = error.about(format_args!("table {name} cannot be read for now, and the others go on"));
+        if rest.warning.is_none() && (rest.failures > 1 || error.is_fatal()) {
+            let warning = error.context(format_args!("table {name} cannot be read for now, and the others go on"));
             rest.warning = Some(warning.cause.clone());
             progress.warn(warning);
         }

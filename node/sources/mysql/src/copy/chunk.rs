@@ -2,7 +2,7 @@
 
 use mysql_async::prelude::Queryable;
 use mysql_async::{BinaryProtocol, QueryResult, Row};
-use tailrace_change::{Batch, Change, Error, Op, Origin, Result, now_micros};
+use tailrace_change::{Batch, Change, Error, Op, Result, SourceInfo, now_micros};
 
 use super::definition::Definition;
 use super::key::{Key, Order, in_order, midpoint, order_by};
@@ -73,8 +73,12 @@ impl<'a> Scan<'a> {
     pub async fn next(&mut self, size: Size) -> Result<(Batch, Option<Row>)> {
         let mut batch = Batch::default();
         let file = batch.add_text(&self.place.file);
-        let origin =
-            batch.add_origin(Origin { micros: now_micros(), file, offset: self.place.offset, ..Origin::default() });
+        let origin = batch.add_origin(SourceInfo {
+            micros: now_micros(),
+            file,
+            offset: self.place.offset,
+            ..SourceInfo::default()
+        });
         let table = batch.add_table(&self.definition.table);
         let reading = async {
             while let Some(row) = self.rows.next().await? {

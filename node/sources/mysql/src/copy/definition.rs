@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use mysql_async::{Row, Value};
-use tailrace_change::{Batch, Cell, Civil, Column, Error, Kind, Result, Table, TableName};
+use tailrace_change::{Batch, Cell, Column, DataType, Error, LocalDateTime, Result, TableName, TableSchema};
 
 use super::key::{KeyColumn, Order, sort_text_by_bytes};
 use crate::decode::{Charset, Dictionary, Reader, compact_json, normalize_decimal};
@@ -12,7 +12,7 @@ use crate::server::{Session, is_denied, sees_all_columns};
 use crate::sql::{quote, quote_table, text_literal};
 
 pub struct Definition {
-    pub table: Arc<Table>,
+    pub table: Arc<TableSchema>,
     pub key: Vec<KeyColumn>,
     /// Changes whenever the key's order might.
     pub key_signature: String,
@@ -81,7 +81,7 @@ impl Definition {
             let is_null = is_unreadable || kind.is_none();
             selected.push(if is_null { "NULL".into() } else { quote(&column.0) });
             let nullable = is_null || column.3 == "YES";
-            columns.push(Column { name: column.0.clone(), kind: kind.unwrap_or(Kind::Bytes), nullable });
+            columns.push(Column { name: column.0.clone(), kind: kind.unwrap_or(DataType::Bytes), nullable });
             charsets.push(dictionary.by_name(&session.host, column.8.as_deref().unwrap_or("binary")).await?);
         }
 
@@ -141,12 +141,12 @@ impl Definition {
         }
         let is_large =
             |index: &usize| ["mediumtext", "longtext", "mediumblob", "longblob"].contains(&&*described[*index].1);
-        let table = Table::unshared(name.clone(), columns, parts.iter().map(|(index, _)| *index).collect());
+        let table = TableSchema::unshared(name.clone(), columns, parts.iter().map(|(index, _)| *index).collect());
         Ok(Some(Self {
             key_signature: signature.collect::<Vec<_>>().join(", "),
             select: format!("SELECT {} FROM {from}", selected.join(", ")),
             from,
-            table: Arc::new(Table { large: (0..described.len()).filter(is_large).collect(), ..table }),
+            table: Arc::new(TableSchema { large: (0..described.len()).filter(is_large).collect(), ..table }),
             key,
             key_places,
             charsets,
@@ -191,33 +191,35 @@ fn period_column(name: &str) -> Described {
     (name.into(), data_type, column_type, nullable, key_role, None, None, Some(6), None, None)
 }
 
-fn kind((_, data_type, column_type, _, _, precision, scale, fraction, ..): &Described) -> Option<Kind> {
-    let int = |bytes| Kind::Int { bytes, unsigned: column_type.contains("unsigned") };
+fn kind((_, data_type, column_type, _, _, precision, scale, fraction, ..): &Described) -> Option<DataType> {
+    let int = |bytes| DataType::Int { bytes, unsigned: column_type.contains("unsigned") };
     Some(match data_type.as_str() {
         "tinyint" => int(1),
         "smallint" => int(2),
         "mediumint" => int(3),
         "int" => int(4),
         "bigint" => int(8),
-        "float" => Kind::Float,
-        "double" => Kind::Double,
-        "decimal" => Kind::Decimal { precision: (*precision)? as u8, scale: (*scale)? as u8 },
-        "bit" => Kind::Bit { bits: (*precision)? as u8 },
+        "float" => DataType::Float,
+        "double" => DataType::Double,
+        "decimal" => DataType::Decimal { precision: (*precision)? as u8, scale: (*scale)? as u8 },
+        "bit" => DataType::Bit { bits: (*precision)? as u8 },
         // A query gives only two digits of it, and the binlog four.
-        "year" if column_type != "year(2)" => Kind::Year,
-        "date" => Kind::Date,
-        "datetime" => Kind::DateTime { precision: (*fraction)? },
-        "timestamp" => Kind::Timestamp { precision: (*fraction)? },
-        "time" => Kind::Time { precision: (*fraction)? },
-        "char" | "varchar" | "tinytext" | "text" | "mediumtext" | "longtext" | "uuid" | "inet4" | "inet6" => Kind::Text,
-        "binary" | "varbinary" | "tinyblob" | "blob" | "mediumblob" | "longblob" => Kind::Bytes,
-        "enum" => Kind::Enum { labels: labels(column_type) },
-        "set" => Kind::Set { labels: labels(column_type) },
-        "json" => Kind::Json,
-        "point" => Kind::Geometry { point: true },
+        "year" if column_type != "year(2)" => DataType::Year,
+        "date" => DataType::Date,
+        "datetime" => DataType::DateTime { precision: (*fraction)? },
+        "timestamp" => DataType::Timestamp { precision: (*fraction)? },
+        "time" => DataType::Time { precision: (*fraction)? },
+        "char" | "varchar" | "tinytext" | "text" | "mediumtext" | "longtext" | "uuid" | "inet4" | "inet6" => {
+            DataType::Text
+        }
+        "binary" | "varbinary" | "tinyblob" | "blob" | "mediumblob" | "longblob" => DataType::Bytes,
+        "enum" => DataType::Enum { labels: labels(column_type) },
+        "set" => DataType::Set { labels: labels(column_type) },
+        "json" => DataType::Json,
+        "point" => DataType::Geometry { point: true },
         "geometry" | "linestring" | "polygon" | "multipoint" | "multilinestring" | "multipolygon"
-        | "geomcollection" | "geometrycollection" => Kind::Geometry { point: false },
-        "vector" => Kind::Vector,
+        | "geomcollection" | "geometrycollection" => DataType::Geometry { point: false },
+        "vector" => DataType::Vector,
         _ => return None,
     })
 }
@@ -245,54 +247,54 @@ fn labels(column_type: &str) -> Arc<[String]> {
     labels.into()
 }
 
-fn order(kind: &Kind, (_, data_type, column_type, .., charset, collation): &Described) -> Order {
+fn order(kind: &DataType, (_, data_type, column_type, .., charset, collation): &Described) -> Order {
     match (kind, charset.clone().zip(collation.clone())) {
-        (Kind::Int { .. }, _) => Order::Integer,
-        (Kind::Enum { labels }, _) => Order::Enum { labels: labels.len() },
-        (Kind::Set { .. } | Kind::Bit { .. } | Kind::Year, _) => Order::Ordinal,
-        (Kind::Float | Kind::Double, _) if column_type.contains(',') => Order::Rounded,
+        (DataType::Int { .. }, _) => Order::Integer,
+        (DataType::Enum { labels }, _) => Order::Enum { labels: labels.len() },
+        (DataType::Set { .. } | DataType::Bit { .. } | DataType::Year, _) => Order::Ordinal,
+        (DataType::Float | DataType::Double, _) if column_type.contains(',') => Order::Rounded,
         // MariaDB's index pads such a column, and its comparisons do not.
-        (Kind::Text, Some((_, collation))) if data_type == "char" && collation.contains("nopad") => {
+        (DataType::Text, Some((_, collation))) if data_type == "char" && collation.contains("nopad") => {
             Order::Prefix { length: u8::MAX.into() }
         }
-        (Kind::Float | Kind::Double | Kind::Decimal { .. }, _) => Order::Number,
-        (Kind::Text, Some((charset, collation))) => Order::Collated { charset, collation },
-        (Kind::Bytes | Kind::Geometry { .. }, _) => Order::Binary,
+        (DataType::Float | DataType::Double | DataType::Decimal { .. }, _) => Order::Number,
+        (DataType::Text, Some((charset, collation))) => Order::Collated { charset, collation },
+        (DataType::Bytes | DataType::Geometry { .. }, _) => Order::Binary,
         _ => Order::Plain,
     }
 }
 
 #[inline]
-fn cell(kind: &Kind, charset: &Charset, value: &Value, batch: &mut Batch) -> Option<Cell> {
+fn cell(kind: &DataType, charset: &Charset, value: &Value, batch: &mut Batch) -> Option<Cell> {
     Some(match (value, kind) {
         (Value::NULL, _) => Cell::Null,
-        (Value::Int(int), Kind::Int { unsigned: true, .. }) => Cell::UInt(*int as u64),
-        (Value::UInt(int), Kind::Int { .. }) => Cell::UInt(*int),
-        (Value::Int(int), Kind::Int { .. } | Kind::Year) => Cell::Int(*int),
-        (Value::Float(float), Kind::Float) => Cell::Float(*float),
-        (Value::Double(float), Kind::Double) => Cell::Double(*float),
-        (Value::Bytes(bytes), Kind::Text | Kind::Enum { .. } | Kind::Set { .. }) => {
+        (Value::Int(int), DataType::Int { unsigned: true, .. }) => Cell::UInt(*int as u64),
+        (Value::UInt(int), DataType::Int { .. }) => Cell::UInt(*int),
+        (Value::Int(int), DataType::Int { .. } | DataType::Year) => Cell::Int(*int),
+        (Value::Float(float), DataType::Float) => Cell::Float(*float),
+        (Value::Double(float), DataType::Double) => Cell::Double(*float),
+        (Value::Bytes(bytes), DataType::Text | DataType::Enum { .. } | DataType::Set { .. }) => {
             Cell::Text(batch.write_text(|out| charset.decode(bytes, out)).0)
         }
-        (Value::Bytes(bytes), Kind::Bytes | Kind::Geometry { .. } | Kind::Vector) => {
+        (Value::Bytes(bytes), DataType::Bytes | DataType::Geometry { .. } | DataType::Vector) => {
             Cell::Bytes(batch.add_bytes(bytes, 0))
         }
-        (Value::Bytes(text), Kind::Decimal { .. }) => {
+        (Value::Bytes(text), DataType::Decimal { .. }) => {
             Cell::Decimal(batch.write_text(|out| normalize_decimal(text, out)).0)
         }
-        (Value::Bytes(text), Kind::Json) => {
+        (Value::Bytes(text), DataType::Json) => {
             Cell::Text(batch.write_text(|out| compact_json(&String::from_utf8_lossy(text), out)).0)
         }
-        (Value::Bytes(bytes), Kind::Bit { .. }) => Cell::UInt(Reader(bytes).big(bytes.len()).ok()?),
+        (Value::Bytes(bytes), DataType::Bit { .. }) => Cell::UInt(Reader(bytes).big(bytes.len()).ok()?),
         (&Value::Date(year, month, day, hour, minute, second, micros), _) => {
-            let civil = Civil { year, month, day, hour, minute, second, micros };
+            let date_time = LocalDateTime { year, month, day, hour, minute, second, micros };
             match kind {
-                Kind::Timestamp { .. } => Cell::Micros(civil.epoch_micros().unwrap_or(0)),
-                Kind::Date | Kind::DateTime { .. } => Cell::Civil(civil),
+                DataType::Timestamp { .. } => Cell::Micros(date_time.epoch_micros().unwrap_or(0)),
+                DataType::Date | DataType::DateTime { .. } => Cell::LocalDateTime(date_time),
                 _ => return None,
             }
         }
-        (&Value::Time(negative, days, hours, minutes, seconds, micros), Kind::Time { .. }) => {
+        (&Value::Time(negative, days, hours, minutes, seconds, micros), DataType::Time { .. }) => {
             let seconds =
                 ((i64::from(days) * 24 + i64::from(hours)) * 60 + i64::from(minutes)) * 60 + i64::from(seconds);
             Cell::Micros(seconds.checked_mul(1_000_000)?.checked_add(micros.into())? * if negative { -1 } else { 1 })

@@ -30,7 +30,8 @@ use agenda::{Agenda, Purpose};
 pub use definition::Definition;
 use scout::Scout;
 pub use state::CopyState;
-use tailrace_change::{Batch, CopyProgress, Extent, Note, Result, ScanEnd, Table, TableName};
+use tailrace_change::{Batch, ControlEvent, Result, ScanEnd, TableName, TableSchema};
+use tailrace_connector::{CopyProgress, ScanExtent};
 pub use visible::require_process;
 pub use window::Window;
 
@@ -103,7 +104,7 @@ impl Copier {
     /// Runs a round if one is due, and otherwise reads on in the log.
     pub async fn step(&mut self, follower: &mut Follower<'_>) -> Result<()> {
         let copy = &follower.position.copy;
-        let has_new_scans = follower.outlet.scans.revision() != self.scans_seen;
+        let has_new_scans = follower.sender.scans.revision() != self.scans_seen;
         let has_work = copy.is_active()
             || !copy.undefined.is_empty()
             || !self.agenda.reads.is_empty()
@@ -122,8 +123,8 @@ impl Copier {
         follower.refresh_foreign_keys().await?;
         follower.flush_changes().await?;
         follower.take_requests();
-        self.scans_seen = follower.outlet.scans.revision();
-        self.agenda.update(follower.outlet.scans.wanted(), &follower.position.copy, follower.cascades);
+        self.scans_seen = follower.sender.scans.revision();
+        self.agenda.update(follower.sender.scans.wanted(), &follower.position.copy, follower.cascades);
         self.end_unselected_scans(follower).await?;
         self.forget_altered(follower).await?;
 
@@ -178,7 +179,7 @@ impl Copier {
     }
 
     async fn connect(&mut self, follower: &mut Follower<'_>) -> Result<()> {
-        let _turn = follower.outlet.task.turn_to_connect().await;
+        let _turn = follower.sender.task.turn_to_connect().await;
         self.sessions.clear();
         for _ in 0..self.host.login.config.copy.connections.get() {
             self.sessions.push(chunk::connect(&self.host, follower.dictionary.flavor).await?);
@@ -187,7 +188,7 @@ impl Copier {
             require_process(&mut self.sessions[0]).await?;
         }
         follower.window.is_open = true;
-        follower.window.keeps_touched = follower.outlet.task.wants.every_row_copied;
+        follower.window.keeps_touched = follower.sender.task.requirements.every_row_copied;
         Ok(())
     }
 
@@ -200,7 +201,7 @@ impl Copier {
         self.tables.retain(|name, _| !is_among(name, &altered));
         self.queue = None;
         let is_void =
-            |read: &mut agenda::Read| read.extent != Extent::Definition && is_among(&read.progress.name, &altered);
+            |read: &mut agenda::Read| read.extent != ScanExtent::Definition && is_among(&read.progress.name, &altered);
         for read in self.agenda.reads.extract_if(.., is_void).collect::<Vec<_>>() {
             end_scan(follower, read.purpose, ScanEnd::Void).await?;
         }
@@ -243,7 +244,7 @@ impl Copier {
     }
 
     fn report(&mut self, follower: &mut Follower<'_>) {
-        let (state, progress) = (&follower.position.copy, &follower.outlet.task.progress);
+        let (state, progress) = (&follower.position.copy, &follower.sender.task.progress);
         if !state.is_active() {
             if self.reported.take().is_some() {
                 progress.copying(None);
@@ -272,22 +273,25 @@ impl Copier {
 
 async fn end_scan(follower: &mut Follower<'_>, purpose: Purpose, end: ScanEnd) -> Result<()> {
     match purpose {
-        Purpose::Scan(scan) => follower.send(Batch::of_note(Note::ScanEnded { scan, end })).await,
+        Purpose::Scan(scan) => follower.send(Batch::of_event(ControlEvent::ScanEnded { scan, end })).await,
         Purpose::Copy | Purpose::Fill => Ok(()),
     }
 }
 
 /// The selected tables as the server describes them now. One that cannot be copied has a refusal, and no columns. One that cannot be described is left out, and its copy says why.
-pub async fn describe(mut server: Server) -> Result<Vec<Arc<Table>>> {
+pub async fn describe(mut server: Server) -> Result<Vec<Arc<TableSchema>>> {
     let (dictionary, mut tables) = (Dictionary::of(&mut server).await?, Vec::new());
     let selection = present_selection(&mut server.session, &server.facts.settings).await?;
     for (name, _) in list_tables(&mut server.session, &selection).await? {
         match Definition::read(&mut server.session, &dictionary, &name).await {
             Ok(definition) => tables.extend(definition.map(|it| it.table)),
-            Err(error) if error.lasting => {
-                tables.push(Arc::new(Table { refusal: Some(error), ..Table::unshared(name, Vec::new(), Vec::new()) }));
+            Err(error) if error.is_fatal() => {
+                tables.push(Arc::new(TableSchema {
+                    refusal: Some(error),
+                    ..TableSchema::unshared(name, Vec::new(), Vec::new())
+                }));
             }
-            Err(error) => return Err(error.about(format_args!("table {name}"))),
+            Err(error) => return Err(error.context(format_args!("table {name}"))),
         }
     }
     Ok(tables)

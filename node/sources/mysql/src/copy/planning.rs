@@ -3,7 +3,9 @@
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use tailrace_change::{Batch, Error, Extent, Note, Result, TableName, now_micros};
+use tailrace_change::{Batch, ControlEvent, Error, Result, TableName, now_micros};
+
+use tailrace_connector::ScanExtent;
 
 use super::agenda::Purpose;
 use super::chunk::{self, Scan, Size};
@@ -109,7 +111,7 @@ impl Copier {
                 plan.lookups.extend(found);
             }
             let reads = self.agenda.runnable(&follower.position.copy, follower.cascades, follower.place());
-            let definitions = reads.filter(|read| read.extent == Extent::Definition).take(DEFINITIONS_AT_ONCE);
+            let definitions = reads.filter(|read| read.extent == ScanExtent::Definition).take(DEFINITIONS_AT_ONCE);
             for (purpose, name) in definitions.map(|it| (it.purpose, it.progress.name.clone())).collect::<Vec<_>>() {
                 self.define(follower, &name).await.map_err(|error| (Doing::Reading(purpose), name.clone(), error))?;
                 plan.finished.push((purpose, name));
@@ -132,7 +134,8 @@ impl Copier {
         let (state, place, connections) = (&follower.position.copy, follower.place(), self.sessions.len());
         let copies = state.tables.iter().filter(|table| !self.agenda.is_resting(&table.name, place));
         let copies: Vec<_> = copies.take(connections).map(|table| (Purpose::Copy, table.name.clone())).collect();
-        let others = self.agenda.runnable(state, follower.cascades, place).filter(|it| it.extent != Extent::Definition);
+        let others =
+            self.agenda.runnable(state, follower.cascades, place).filter(|it| it.extent != ScanExtent::Definition);
         let mut others: Vec<_> = others.map(|read| (read.purpose, read.progress.name.clone())).collect();
         if others.is_empty() || self.scout.is_some() || !copies.is_empty() && self.rounds.is_multiple_of(2) {
             return copies;
@@ -160,7 +163,7 @@ impl Copier {
     }
 
     fn largest_chunk(&self, follower: &Follower<'_>) -> Size {
-        let task = &follower.outlet.task;
+        let task = &follower.sender.task;
         let rows = (self.host.login.config.copy.chunk_rows.get() as usize).min(task.batch_rows());
         Size { rows, bytes: task.batch_bytes() * 4 }
     }
@@ -216,9 +219,9 @@ impl Copier {
             *replacing = Replacing::Announced;
             follower.cascades.note_copy(name);
             if follower.position.copy.requests().contains_key(&name.to_string()) {
-                follower.send(Batch::of_note(Note::Requested(name.clone()))).await?;
+                follower.send(Batch::of_event(ControlEvent::CopyRequested(name.clone()))).await?;
             }
-            follower.send(Batch::of_note(Note::Recopying(name.clone()))).await?;
+            follower.send(Batch::of_event(ControlEvent::CopyStarted(name.clone()))).await?;
         }
         let Some(definition) = self.define(follower, name).await? else { return Ok(Vec::new()) };
         let is_renamed = follower.renamed.contains(name);
@@ -285,8 +288,8 @@ impl Copier {
         let name = &definition.table.name;
         let mut scan = Scan::start(&mut self.sessions[0], definition, "", &place).await?;
         // These rows do not wait for the log, which alone can say that a hidden column has got another name.
-        if follower.outlet.task.wants.hides {
-            let ahead = Scout::start(self.host.clone(), follower.position.clone(), &follower.outlet.task);
+        if follower.sender.task.requirements.hides_columns {
+            let ahead = Scout::start(self.host.clone(), follower.position.clone(), &follower.sender.task);
             ahead.require_unaltered(&self.host, follower.dictionary.flavor, name).await?;
         }
         let mut is_first = true;
@@ -307,7 +310,7 @@ impl Copier {
                 table.rows += batch.changes.len() as u64;
             }
             // The log waits meanwhile, so the other tables fall behind by as much.
-            follower.outlet.task.progress.heard(Some(held_since));
+            follower.sender.task.progress.heard(Some(held_since));
             super::round::deliver(follower, purpose, fill, batch, String::new()).await?;
             if last.is_none() {
                 return Ok(());

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
-use tailrace_change::{Batch, Cause, Error, Note, Result, ScanEnd, TableName};
+use tailrace_change::{Batch, Cause, ControlEvent, Error, Result, ScanEnd, TableName};
 
 use super::agenda::{NamedRange, Purpose};
 use super::key::Key;
@@ -80,9 +80,9 @@ impl Copier {
         }
         for name in plan.defined.iter().filter(|name| !is_among(name, &altered)) {
             follower.position.copy.undefined.remove(name);
-            self.agenda.end_rest(name, &follower.outlet.task.progress);
-            let table = self.tables.get(name).map(|known| Note::Defined(known.definition.table.clone()));
-            follower.send(table.map_or_else(Batch::default, Batch::of_note)).await?;
+            self.agenda.end_rest(name, &follower.sender.task.progress);
+            let table = self.tables.get(name).map(|known| ControlEvent::Defined(known.definition.table.clone()));
+            follower.send(table.map_or_else(Batch::default, Batch::of_event)).await?;
         }
         for (purpose, name) in plan.finished.iter().filter(|(purpose, name)| !is_void(*purpose, name)) {
             self.finish(follower, *purpose, name, &end).await?;
@@ -129,13 +129,13 @@ impl Copier {
         let state = &follower.position.copy;
         let is_copying = state.tables.iter().any(|table| !self.agenda.is_resting(&table.name, follower.place()));
         // A sink that leaves changes out needs even the rows that the log touches, which a scout does not keep.
-        let may_scout = is_copying && !must_complete && !follower.outlet.task.wants.every_row_copied;
+        let may_scout = is_copying && !must_complete && !follower.sender.task.requirements.every_row_copied;
         let deadline = Instant::now() + LONGEST_CATCH_UP;
         follower.window.hold(batches.into_iter());
         while !follower.place().has_reached(end) {
             if may_scout && follower.position.partial.is_empty() && Instant::now() > deadline {
                 follower.window.release();
-                self.scout = Some(Scout::start(self.host.clone(), follower.position.clone(), &follower.outlet.task));
+                self.scout = Some(Scout::start(self.host.clone(), follower.position.clone(), &follower.sender.task));
                 return Ok(None);
             }
             follower.advance().await?;
@@ -182,14 +182,14 @@ impl Copier {
     }
 
     async fn take_lookup(&mut self, follower: &mut Follower<'_>, found: Found, batch: Batch) -> Result<()> {
-        self.agenda.end_rest(found.query.table(), &follower.outlet.task.progress);
+        self.agenda.end_rest(found.query.table(), &follower.sender.task.progress);
         match found.query {
             Query::Keys(lookup) => {
                 let changes = follower.cascades.end_lookup(&self.host, lookup, batch, found.is_whole).await?;
                 follower.send_copied(changes).await
             }
             Query::Refill(refill) => {
-                follower.outlet.task.admit(batch.changes.len(), batch.size()).await;
+                follower.sender.task.admit(batch.changes.len(), batch.size()).await;
                 follower.cascades.end_refill(&self.host, refill, &batch, found.is_whole).await
             }
         }
@@ -203,7 +203,7 @@ impl Copier {
         batch: Batch,
     ) -> Result<Option<(Purpose, TableName)>> {
         let (purpose, name) = (job.purpose, &job.definition.table.name);
-        self.agenda.end_rest(name, &follower.outlet.task.progress);
+        self.agenda.end_rest(name, &follower.sender.task.progress);
         if let (Some(known), Some(row_bytes)) = (self.tables.get_mut(name), bytes.checked_div(rows)) {
             known.row_bytes = Some(row_bytes);
         }
@@ -258,22 +258,24 @@ impl Copier {
             }
         }
         self.tables.remove(name);
-        self.agenda.end_rest(name, &follower.outlet.task.progress);
+        self.agenda.end_rest(name, &follower.sender.task.progress);
         fill.into_iter().for_each(|fill| follower.cascades.end_fill(name, fill));
-        let wants = follower.outlet.task.wants;
+        let requirements = follower.sender.task.requirements;
         // A sink that gets every record at least once may have any row twice anyway.
         let is_keyless = table.as_ref().is_some_and(|table| table.key.is_empty());
-        if follower.position.copy.repeating.remove(name) && is_keyless && !wants.stored_start {
-            let doubt = Note::Unlogged { table: name.clone(), cause: Cause::Repeated, columns: Vec::new() };
-            follower.send(Batch::of_note(doubt)).await?;
+        if follower.position.copy.repeating.remove(name) && is_keyless && !requirements.stored_start {
+            let doubt = ControlEvent::Unlogged { table: name.clone(), cause: Cause::Repeated, columns: Vec::new() };
+            follower.send(Batch::of_event(doubt)).await?;
         }
-        if let Some(table) = table.filter(|_| wants.definitions || wants.table_events) {
-            follower.send(Batch::of_note(Note::Defined(table))).await?;
+        if let Some(table) = table.filter(|_| requirements.definitions || requirements.table_events) {
+            follower.send(Batch::of_event(ControlEvent::Defined(table))).await?;
         }
         tracing::info!("copied table {name}");
         self.done.tables_done += 1;
         self.done.rows_done += follower.position.copy.tables.remove(index).rows;
-        follower.send(if replaces { Batch::of_note(Note::Recopied(name.clone())) } else { Batch::default() }).await
+        follower
+            .send(if replaces { Batch::of_event(ControlEvent::CopyFinished(name.clone())) } else { Batch::default() })
+            .await
     }
 
     /// The server answers, so the trouble is this table's own, and the others go on.
@@ -283,16 +285,16 @@ impl Copier {
                 self.agenda.remove(purpose, &name);
                 return end_scan(follower, purpose, ScanEnd::Failed(error)).await;
             }
-            Doing::Reading(Purpose::Copy) if error.lasting => {
+            Doing::Reading(Purpose::Copy) if error.is_fatal() => {
                 follower.position.copy.tables.retain(|table| table.name != name);
-                return follower.send(Batch::of_note(Note::Refused { table: name, why: error })).await;
+                return follower.send(Batch::of_event(ControlEvent::Refused { table: name, why: error })).await;
             }
             // The table's next rows will show its columns.
-            Doing::Defining if error.lasting => drop(follower.position.copy.undefined.remove(&name)),
-            Doing::Reading(Purpose::Fill) | Doing::LookingUp if error.lasting => follower.cascades.give_up(&name),
+            Doing::Defining if error.is_fatal() => drop(follower.position.copy.undefined.remove(&name)),
+            Doing::Reading(Purpose::Fill) | Doing::LookingUp if error.is_fatal() => follower.cascades.give_up(&name),
             _ => {}
         }
-        let failures = self.agenda.rest_after_failure(&name, error, &follower.outlet.task.progress);
+        let failures = self.agenda.rest_after_failure(&name, error, &follower.sender.task.progress);
         if matches!(doing, Doing::LookingUp) && failures >= MOST_FAILED_LOOKUPS {
             follower.cascades.give_up(&name);
         }
@@ -313,10 +315,10 @@ pub async fn deliver(
     }
     match purpose {
         Purpose::Copy => {}
-        Purpose::Scan(scan) => batch.notes.push((0, Note::Scanned { scan, range })),
+        Purpose::Scan(scan) => batch.events.push((0, ControlEvent::Scanned { scan, range })),
         Purpose::Fill => {
             // The limits bound what is read from the source, whoever it is for.
-            follower.outlet.task.admit(batch.changes.len(), batch.size()).await;
+            follower.sender.task.admit(batch.changes.len(), batch.size()).await;
             return Ok(());
         }
     }

@@ -8,9 +8,11 @@ use std::collections::{BTreeSet, HashMap};
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use tailrace_change::{
-    Batch, Budget, Directions, Error, Outlet, Parcel, Result, Scratch, TableName, TaskContext, Wants,
-};
+use tailrace_change::{Batch, Error, Result, TableName};
+
+use tailrace_connector::{BatchSender, MemoryPool, PendingBatch, Requirements, TaskContext, TaskSettings};
+
+use tailrace_spill::SpillMap;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinSet;
 use xxhash_rust::xxh3::xxh3_64;
@@ -49,18 +51,18 @@ pub struct Scout {
 impl Scout {
     pub fn start(host: Host, position: Position, context: &TaskContext) -> Self {
         let context = TaskContext {
-            directions: watch::channel(Directions::default()).1,
-            wants: Wants { events_only: true, ..Wants::default() },
+            task_settings: watch::channel(TaskSettings::default()).1,
+            requirements: Requirements { events_only: true, ..Requirements::default() },
             follows_cascades: false,
-            hints: None,
+            schema_provider: None,
             progress: Arc::default(),
-            memory: Budget::new(MEMORY).share(),
+            memory: MemoryPool::new(MEMORY).share(),
             throttles: Default::default(),
             connecting: context.connecting.clone(),
             spill_dir: context.spill_dir.clone(),
         };
         let (mut task, (questions, asked)) = (JoinSet::new(), mpsc::channel(1));
-        task.spawn(tailrace_change::supervision::contained(read_ahead(host, position, context, asked)));
+        task.spawn(tailrace_supervision::contained(read_ahead(host, position, context, asked)));
         Self { questions, task }
     }
 
@@ -103,13 +105,13 @@ async fn read_ahead(
     context: TaskContext,
     mut questions: mpsc::Receiver<Question>,
 ) -> Result<Infallible> {
-    let mut ranks = Scratch::new(&context.spill_dir)?;
-    let (outlet, mut parcels) = Outlet::new(Arc::new(context));
+    let mut ranks = SpillMap::new(&context.spill_dir)?;
+    let (sender, mut batches) = BatchSender::new(Arc::new(context));
     let (goal, mut cascades) = (position.history.clone(), Cascades::default());
     let position = Position { cascades: BTreeSet::new(), ..position };
     let seen = watch::Sender::new(goal.clone());
     let mut follower =
-        Follower::start(Server::probe(host).await?, position, goal, &outlet, &mut cascades, seen).await?;
+        Follower::start(Server::probe(host).await?, position, goal, &sender, &mut cascades, seen).await?;
     follower.window.is_open = true;
     let mut altered = HashMap::new();
     loop {
@@ -125,12 +127,12 @@ async fn read_ahead(
         loop {
             tokio::select! {
                 read = &mut reading => break read?,
-                Some(parcel) = parcels.recv() => note(&mut ranks, parcel)?,
+                Some(pending) = batches.recv() => note(&mut ranks, pending)?,
             }
         }
         drop(reading);
-        while let Ok(parcel) = parcels.try_recv() {
-            note(&mut ranks, parcel)?;
+        while let Ok(pending) = batches.try_recv() {
+            note(&mut ranks, pending)?;
         }
         for chunk in &mut chunks {
             let keys: Vec<_> = keys(chunk).map(|(key, _)| key).collect();
@@ -145,9 +147,9 @@ async fn read_ahead(
 }
 
 /// Notes for each key the rank of the last transaction that changed it.
-fn note(ranks: &mut Scratch, Parcel { batch, receipt }: Parcel) -> Result<()> {
+fn note(ranks: &mut SpillMap, PendingBatch { batch, ack }: PendingBatch) -> Result<()> {
     ranks.write(keys(&batch).map(|(key, rank)| (key, Some(rank.to_be_bytes().to_vec()))))?;
-    receipt.sign();
+    ack.complete();
     Ok(())
 }
 

@@ -8,7 +8,8 @@ use aws_lc_rs::aead::{AES_256_GCM, Aad, NONCE_LEN, Nonce, RandomizedNonceKey};
 use aws_lc_rs::digest::{SHA256, digest};
 use base64_simd::STANDARD;
 use serde::Serializer;
-use tailrace_change::{HiddenKeys, Result, Table};
+use tailrace_change::{Result, TableSchema};
+use tailrace_connector::HiddenKeys;
 
 use super::state::TableCopy;
 
@@ -53,7 +54,12 @@ impl Seal {
 impl TableCopy {
     /// Takes up a sealed cursor, and has the cursor sealed from now on if the table's key is hidden, or may be so
     /// since it `is_renamed`.
-    pub(super) fn guard_cursor(&mut self, hidden: Option<&HiddenKeys>, table: &Table, is_renamed: bool) -> Result<()> {
+    pub(super) fn guard_cursor(
+        &mut self,
+        hidden: Option<&HiddenKeys>,
+        table: &TableSchema,
+        is_renamed: bool,
+    ) -> Result<()> {
         let Some(hidden) = hidden.filter(|_| self.seal.is_none()) else { return Ok(()) };
         let is_hidden = is_renamed || (hidden.covers)(table);
         if is_hidden || self.sealed.is_some() {
@@ -79,7 +85,9 @@ pub fn serialize<S: Serializer>(tables: &[TableCopy], serializer: S) -> Result<S
 mod tests {
     use std::sync::Arc;
 
-    use tailrace_change::{Secret, TableName};
+    use tailrace_settings::Secret;
+
+    use tailrace_change::TableName;
 
     use super::*;
     use crate::copy::CopyState;
@@ -92,7 +100,7 @@ mod tests {
             covers: Arc::new(|table| table.name.table == "t"),
             secret: secret.map(Secret::new),
         };
-        let table = Table::new(TableName::new("d", "t"), Vec::new(), Vec::new());
+        let table = TableSchema::new(TableName::new("d", "t"), Vec::new(), Vec::new());
         let ranges = vec![KeyRange { after: Vec::new(), upto: vec![KeyPart::Plain("private-key".into())] }];
         for (first, second, goes_on) in
             [(Some("a"), Some("a"), true), (Some("a"), Some("b"), false), (None, None, false)]
@@ -108,7 +116,7 @@ mod tests {
             assert_eq!((resumed.key.is_some(), resumed.ranges == ranges), (goes_on, goes_on));
         }
 
-        let other = Table::new(TableName::new("d", "u"), Vec::new(), Vec::new());
+        let other = TableSchema::new(TableName::new("d", "u"), Vec::new(), Vec::new());
         for is_renamed in [false, true] {
             let mut state = CopyState::default();
             state.begin(&other.name, false);

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use tailrace_change::{Batch, Change, Kind, Op, Row, Table, TableName, Value};
+use tailrace_change::{Batch, Change, DataType, Op, Row, TableName, TableSchema, Value};
 use xxhash_rust::xxh3::xxh3_128;
 
 use crate::sql::Effect;
@@ -104,9 +104,9 @@ fn add_read(batch: &mut Batch, row: Row) {
 }
 
 /// An empty label reads like the invalid ENUM value or the empty SET, and a lax server lets labels repeat.
-pub fn has_ambiguous_key(table: &Table) -> bool {
+pub fn has_ambiguous_key(table: &TableSchema) -> bool {
     table.key.iter().any(|column| match &table.columns[*column].kind {
-        Kind::Enum { labels } | Kind::Set { labels } => {
+        DataType::Enum { labels } | DataType::Set { labels } => {
             let mut seen = HashSet::from([""]);
             !labels.iter().all(|label| seen.insert(label))
         }
@@ -115,7 +115,7 @@ pub fn has_ambiguous_key(table: &Table) -> bool {
 }
 
 /// Of the exact values: a change from `k` to `K` has both as images, so collations do not matter.
-pub fn digest(row: Row, table: &Arc<Table>, of_whole_row: bool, scratch: &mut Vec<u8>) -> u128 {
+pub fn digest(row: Row, table: &Arc<TableSchema>, of_whole_row: bool, scratch: &mut Vec<u8>) -> u128 {
     scratch.clear();
     for column in table.key.iter().copied().chain(0..if of_whole_row { table.columns.len() } else { 0 }) {
         let (number, bytes): (u64, &[u8]) = match row.get(column) {
@@ -126,7 +126,7 @@ pub fn digest(row: Row, table: &Arc<Table>, of_whole_row: bool, scratch: &mut Ve
             Value::Double(float) => (float.to_bits(), &[]),
             Value::Decimal(text) | Value::Text(text) => (text.len() as u64, text.as_bytes()),
             Value::Bytes(bytes) => (bytes.len() as u64, bytes),
-            Value::Civil(at) => {
+            Value::LocalDateTime(at) => {
                 (u64::from(at.year) << 32 | u64::from(at.micros), &[at.month, at.day, at.hour, at.minute, at.second])
             }
         };
@@ -138,15 +138,15 @@ pub fn digest(row: Row, table: &Arc<Table>, of_whole_row: bool, scratch: &mut Ve
 
 #[cfg(test)]
 mod tests {
-    use tailrace_change::{Cell, Column, Kind};
+    use tailrace_change::{Cell, Column, DataType};
 
     use super::*;
 
     /// Rows of `(id, v)`; an update lists both images.
     fn batch(changes: &[(Op, &[i64])]) -> Batch {
-        let column = |name: &str| Column { name: name.into(), kind: Kind::Year, nullable: false };
+        let column = |name: &str| Column { name: name.into(), kind: DataType::Year, nullable: false };
         let mut batch = Batch::default();
-        batch.add_table(&Table::new(TableName::new("d", "t"), vec![column("id"), column("v")], vec![0]));
+        batch.add_table(&TableSchema::new(TableName::new("d", "t"), vec![column("id"), column("v")], vec![0]));
         for &(op, cells) in changes {
             let first_cell = batch.cells.len() as u32;
             batch.changes.push(Change { op, is_repeat: false, table: 0, origin: 0, row: 0, first_cell });
@@ -175,9 +175,9 @@ mod tests {
     #[test]
     fn a_row_is_not_left_out_for_another_whose_key_reads_the_same() {
         let twins = |changes| {
-            let (mut batch, kind) = (batch(changes), Kind::Enum { labels: ["".into(), "a".into()].into() });
+            let (mut batch, kind) = (batch(changes), DataType::Enum { labels: ["".into(), "a".into()].into() });
             let columns = batch.tables[0].columns.iter().map(|column| Column { kind: kind.clone(), ..column.clone() });
-            batch.tables[0] = Table::new(TableName::new("d", "t"), columns.collect(), vec![0]);
+            batch.tables[0] = TableSchema::new(TableName::new("d", "t"), columns.collect(), vec![0]);
             batch
         };
         for (keeps_touched, expected) in [(false, &[10][..]), (true, &[10, 22])] {

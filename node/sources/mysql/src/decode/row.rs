@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tailrace_change::{Batch, Cell, Table};
+use tailrace_change::{Batch, Cell, TableSchema};
 
 use super::mariadb::{Address, inflate};
 use super::{Charset, Malformed, Parsed, Reader, decimal, json_diff, jsonb, temporal};
@@ -32,7 +32,7 @@ pub enum Field {
 }
 
 pub struct RowPlan {
-    pub table: Arc<Table>,
+    pub table: Arc<TableSchema>,
     /// The table's columns, then any that are internal to the server.
     fields: Vec<Field>,
     json_columns: usize,
@@ -46,7 +46,7 @@ pub enum Image {
 }
 
 impl RowPlan {
-    pub fn new(table: Arc<Table>, fields: Vec<Field>) -> Self {
+    pub fn new(table: Arc<TableSchema>, fields: Vec<Field>) -> Self {
         Self { table, json_columns: fields.iter().filter(|field| matches!(field, Field::Json { .. })).count(), fields }
     }
 
@@ -163,8 +163,8 @@ impl Field {
             Self::Year => {
                 Cell::Int(Some(input.byte()?).filter(|year| *year != 0).map_or(0, |year| 1900 + i64::from(year)))
             }
-            Self::Date => Cell::Civil(temporal::date(input)?),
-            Self::DateTime { precision } => Cell::Civil(temporal::datetime(input, *precision)?),
+            Self::Date => Cell::LocalDateTime(temporal::date(input)?),
+            Self::DateTime { precision } => Cell::LocalDateTime(temporal::datetime(input, *precision)?),
             Self::Timestamp { precision } => Cell::Micros(temporal::timestamp(input, *precision)?),
             Self::Time { precision } => Cell::Micros(temporal::time(input, *precision)?),
             Self::Text { prefix, charset, compressed } => {

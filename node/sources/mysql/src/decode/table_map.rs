@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use tailrace_change::{Column, Kind, Table, TableName};
+use tailrace_change::{Column, DataType, TableName, TableSchema};
 
 use super::mariadb::Address;
 use super::row::{Field, RowPlan};
@@ -219,14 +219,17 @@ impl<'a> TableMap<'a> {
         let key = if self.key.iter().all(|index| *index < columns.len()) { self.key.clone() } else { Vec::new() };
         let is_large = |it: &Described| matches!(it.code, BLOB | COMPRESSED_BLOB) && it.meta[0] > 2;
         let large = (0..columns.len()).filter(|index| is_large(&self.columns[*index])).collect();
-        Ok(RowPlan::new(Arc::new(Table { large, ..Table::unshared(self.name.clone(), columns, key) }), fields))
+        Ok(RowPlan::new(
+            Arc::new(TableSchema { large, ..TableSchema::unshared(self.name.clone(), columns, key) }),
+            fields,
+        ))
     }
 }
 
 impl TableMap<'_> {
     /// The shape of the table that this map was compiled to. A table without a key has none, since the map does not show
     /// which index might become one.
-    pub fn shape(&self, table: &Table, dictionary: &Dictionary) -> Option<Shape> {
+    pub fn shape(&self, table: &TableSchema, dictionary: &Dictionary) -> Option<Shape> {
         let field = |(described, column): (&Described, &Column)| {
             let charset = described.collation.and_then(|id| dictionary.charset_name(id));
             let kind = described.column_type(&column.kind, charset).unwrap_or(ColumnType::Unknown);
@@ -250,7 +253,7 @@ impl TableMap<'_> {
 }
 
 impl Described<'_> {
-    fn column_type(&self, kind: &Kind, charset: Option<&str>) -> Option<ColumnType> {
+    fn column_type(&self, kind: &DataType, charset: Option<&str>) -> Option<ColumnType> {
         let (unsigned, length) = (self.unsigned, u64::from(u16::from_le_bytes(self.meta)));
         let capacity = (1 << (8 * self.meta[0].min(4))) - 1;
         let characters = || match charset? {
@@ -260,41 +263,41 @@ impl Described<'_> {
             _ => None,
         };
         Some(match (kind, self.code) {
-            (&Kind::Int { bytes, unsigned }, _) => ColumnType::Int { bytes, unsigned },
-            (&Kind::Decimal { precision, scale }, _) => {
+            (&DataType::Int { bytes, unsigned }, _) => ColumnType::Int { bytes, unsigned },
+            (&DataType::Decimal { precision, scale }, _) => {
                 ColumnType::Decimal { precision: precision.into(), scale: scale.into(), unsigned }
             }
-            (Kind::Text, STRING) => ColumnType::Char { characters: characters()? },
-            (Kind::Text, VARCHAR) => ColumnType::VarChar { characters: characters()? },
-            (Kind::Text, BLOB) => ColumnType::Text { bytes: capacity },
-            (Kind::Bytes, STRING) => ColumnType::Binary { bytes: length },
-            (Kind::Bytes, VARCHAR) => ColumnType::Bytes { bytes: length },
-            (Kind::Bytes, BLOB) => ColumnType::Bytes { bytes: capacity },
-            (Kind::Enum { labels }, _) => ColumnType::Enum(labels.to_vec()),
-            (Kind::Set { labels }, _) => ColumnType::Set(labels.to_vec()),
-            (&Kind::Timestamp { precision }, _) => ColumnType::Timestamp { precision: precision.into() },
-            (&Kind::DateTime { precision }, _) => ColumnType::named("datetime", &[precision.into()]),
-            (&Kind::Time { precision }, _) => ColumnType::named("time", &[precision.into()]),
-            (Kind::Date, _) => ColumnType::named("date", &[]),
-            (Kind::Json, _) => ColumnType::named("json", &[]),
+            (DataType::Text, STRING) => ColumnType::Char { characters: characters()? },
+            (DataType::Text, VARCHAR) => ColumnType::VarChar { characters: characters()? },
+            (DataType::Text, BLOB) => ColumnType::Text { bytes: capacity },
+            (DataType::Bytes, STRING) => ColumnType::Binary { bytes: length },
+            (DataType::Bytes, VARCHAR) => ColumnType::Bytes { bytes: length },
+            (DataType::Bytes, BLOB) => ColumnType::Bytes { bytes: capacity },
+            (DataType::Enum { labels }, _) => ColumnType::Enum(labels.to_vec()),
+            (DataType::Set { labels }, _) => ColumnType::Set(labels.to_vec()),
+            (&DataType::Timestamp { precision }, _) => ColumnType::Timestamp { precision: precision.into() },
+            (&DataType::DateTime { precision }, _) => ColumnType::named("datetime", &[precision.into()]),
+            (&DataType::Time { precision }, _) => ColumnType::named("time", &[precision.into()]),
+            (DataType::Date, _) => ColumnType::named("date", &[]),
+            (DataType::Json, _) => ColumnType::named("json", &[]),
             _ => return None,
         })
     }
 
-    fn compile(&self, charset: Option<&Charset>, address: Option<Address>) -> Option<(Kind, Field)> {
+    fn compile(&self, charset: Option<&Charset>, address: Option<Address>) -> Option<(DataType, Field)> {
         let [first, second] = self.meta;
         let width = usize::from(first);
         let length = usize::from(u16::from_le_bytes(self.meta));
         let unsigned = self.unsigned;
-        let int = |bytes: u8| (Kind::Int { bytes, unsigned }, Field::Int { bytes: bytes.into(), unsigned });
+        let int = |bytes: u8| (DataType::Int { bytes, unsigned }, Field::Int { bytes: bytes.into(), unsigned });
         let labels = || {
             charset.map(|charset| self.labels.iter().map(|label| charset.to_string(label)).collect::<Arc<[String]>>())
         };
         let string = |prefix: usize, pad_to: usize| {
             let compressed = matches!(self.code, COMPRESSED_BLOB | COMPRESSED_VARCHAR);
             Some(match charset? {
-                Charset::Binary => (Kind::Bytes, Field::Bytes { prefix, pad_to, compressed }),
-                charset => (Kind::Text, Field::Text { prefix, charset: charset.clone(), compressed }),
+                Charset::Binary => (DataType::Bytes, Field::Bytes { prefix, pad_to, compressed }),
+                charset => (DataType::Text, Field::Text { prefix, charset: charset.clone(), compressed }),
             })
         };
         let bytes = Field::Bytes { prefix: width, pad_to: 0, compressed: false };
@@ -305,37 +308,38 @@ impl Described<'_> {
             (INT24, _) => int(3),
             (LONG, _) => int(4),
             (LONGLONG, _) => int(8),
-            (FLOAT, _) => (Kind::Float, Field::Float),
-            (DOUBLE, _) => (Kind::Double, Field::Double),
-            (DECIMAL, _) if first > 0 => {
-                (Kind::Decimal { precision: first, scale: second }, Field::Decimal { precision: first, scale: second })
-            }
+            (FLOAT, _) => (DataType::Float, Field::Float),
+            (DOUBLE, _) => (DataType::Double, Field::Double),
+            (DECIMAL, _) if first > 0 => (
+                DataType::Decimal { precision: first, scale: second },
+                Field::Decimal { precision: first, scale: second },
+            ),
             (BIT, _) if first < 8 && second <= 8 => {
                 let bits = second * 8 + first;
-                (Kind::Bit { bits }, Field::Bit { bytes: bits.div_ceil(8).into() })
+                (DataType::Bit { bits }, Field::Bit { bytes: bits.div_ceil(8).into() })
             }
-            (YEAR, _) => (Kind::Year, Field::Year),
-            (DATE, _) => (Kind::Date, Field::Date),
-            (DATETIME, _) if first <= 6 => (Kind::DateTime { precision: first }, Field::DateTime { precision: first }),
+            (YEAR, _) => (DataType::Year, Field::Year),
+            (DATE, _) => (DataType::Date, Field::Date),
+            (DATETIME, _) if first <= 6 => {
+                (DataType::DateTime { precision: first }, Field::DateTime { precision: first })
+            }
             (TIMESTAMP, _) if first <= 6 => {
-                (Kind::Timestamp { precision: first }, Field::Timestamp { precision: first })
+                (DataType::Timestamp { precision: first }, Field::Timestamp { precision: first })
             }
-            (TIME, _) if first <= 6 => (Kind::Time { precision: first }, Field::Time { precision: first }),
+            (TIME, _) if first <= 6 => (DataType::Time { precision: first }, Field::Time { precision: first }),
             (STRING, Some(address)) if matches!(charset, Some(Charset::Binary)) && length == address.width() => {
-                (Kind::Text, Field::Address(address))
+                (DataType::Text, Field::Address(address))
             }
             (STRING, _) => string(length_prefix, length)?,
             (VARCHAR | COMPRESSED_VARCHAR, _) => string(length_prefix, 0)?,
             (BLOB | COMPRESSED_BLOB, _) => string(width, 0)?,
-            (ENUM, _) => {
-                labels().map(|labels| (Kind::Enum { labels: labels.clone() }, Field::Enum { bytes: width, labels }))?
-            }
-            (SET, _) => {
-                labels().map(|labels| (Kind::Set { labels: labels.clone() }, Field::Set { bytes: width, labels }))?
-            }
-            (JSON, _) => (Kind::Json, Field::Json { prefix: width }),
-            (GEOMETRY, _) => (Kind::Geometry { point: self.geometry == POINT }, bytes),
-            (VECTOR, _) => (Kind::Vector, bytes),
+            (ENUM, _) => labels()
+                .map(|labels| (DataType::Enum { labels: labels.clone() }, Field::Enum { bytes: width, labels }))?,
+            (SET, _) => labels()
+                .map(|labels| (DataType::Set { labels: labels.clone() }, Field::Set { bytes: width, labels }))?,
+            (JSON, _) => (DataType::Json, Field::Json { prefix: width }),
+            (GEOMETRY, _) => (DataType::Geometry { point: self.geometry == POINT }, bytes),
+            (VECTOR, _) => (DataType::Vector, bytes),
             _ => return None,
         })
     }

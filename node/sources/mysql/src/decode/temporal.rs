@@ -1,6 +1,6 @@
 //! Dates and times, whose fields are packed into bits, with a fraction of one byte for every two digits.
 
-use tailrace_change::Civil;
+use tailrace_change::LocalDateTime;
 
 use super::{Parsed, Reader};
 
@@ -18,14 +18,19 @@ fn fraction(input: &mut Reader, precision: u8) -> Parsed<u64> {
     Ok(input.big(fraction_bytes(precision))? * micros_per_unit(precision))
 }
 
-pub fn date(input: &mut Reader) -> Parsed<Civil> {
+pub fn date(input: &mut Reader) -> Parsed<LocalDateTime> {
     let bits = input.little(3)?;
-    Ok(Civil { year: (bits >> 9) as u16, month: (bits >> 5 & 15) as u8, day: (bits & 31) as u8, ..Civil::default() })
+    Ok(LocalDateTime {
+        year: (bits >> 9) as u16,
+        month: (bits >> 5 & 15) as u8,
+        day: (bits & 31) as u8,
+        ..LocalDateTime::default()
+    })
 }
 
-pub fn datetime(input: &mut Reader, precision: u8) -> Parsed<Civil> {
+pub fn datetime(input: &mut Reader, precision: u8) -> Parsed<LocalDateTime> {
     let fields = input.big(5)? & ((1 << 39) - 1);
-    Ok(civil(fields, fraction(input, precision)?))
+    Ok(date_time(fields, fraction(input, precision)?))
 }
 
 pub fn timestamp(input: &mut Reader, precision: u8) -> Parsed<i64> {
@@ -41,17 +46,17 @@ pub fn time(input: &mut Reader, precision: u8) -> Parsed<i64> {
 }
 
 /// The 64-bit form in which JSON holds a date, with or without a time.
-pub fn unpack_civil(packed: i64) -> Civil {
-    civil(packed.unsigned_abs() >> FRACTION_BITS, packed.unsigned_abs() % (1 << FRACTION_BITS))
+pub fn unpack_civil(packed: i64) -> LocalDateTime {
+    date_time(packed.unsigned_abs() >> FRACTION_BITS, packed.unsigned_abs() % (1 << FRACTION_BITS))
 }
 
 pub fn unpack_time(packed: i64) -> i64 {
     packed.signum() * duration(packed.unsigned_abs() >> FRACTION_BITS, packed.unsigned_abs() % (1 << FRACTION_BITS))
 }
 
-fn civil(fields: u64, micros: u64) -> Civil {
+fn date_time(fields: u64, micros: u64) -> LocalDateTime {
     let months = fields >> 22;
-    Civil {
+    LocalDateTime {
         year: (months / 13) as u16,
         month: (months % 13) as u8,
         day: (fields >> 17 & 31) as u8,

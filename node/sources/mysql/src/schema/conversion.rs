@@ -43,7 +43,7 @@ fn keeps_type(old: &Field, new: &Field, given: &Circumstances) -> bool {
     let is_u64 = |kind: &ColumnType| *kind == Int { bytes: 8, unsigned: true };
     match (&old.kind, &new.kind) {
         (Unknown, _) => false,
-        (from, to) if given.tells_unsigned_bigints && is_u64(from) != is_u64(to) => false,
+        (from, to) if given.exact_unsigned_bigints && is_u64(from) != is_u64(to) => false,
         (Int { bytes, unsigned }, Int { bytes: room, unsigned: is_unsigned }) => {
             is_strict || unsigned == is_unsigned && room >= bytes || *unsigned && room > bytes
         }

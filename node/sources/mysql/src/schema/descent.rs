@@ -1,15 +1,15 @@
 //! Says where DDL puts values under other names, so that the rules that hide them can follow. It looks at every table,
 //! since rows may pass through one that is not captured.
 
-use tailrace_change::{ColumnEdit, Descent, TableName};
+use tailrace_change::{ColumnEdit, Lineage, TableName};
 
 use super::Ddl;
 use super::migration::TRIGGER_PREFIX;
 use crate::selection::named_after;
 use crate::sql::{Clause, Creation, Effect, Trigger, read_alteration};
 
-pub fn of_statement(ddl: &Ddl) -> Vec<Descent> {
-    let rows = |from: &TableName, to: &TableName| Descent::Rows { from: from.clone(), to: to.clone() };
+pub fn of_statement(ddl: &Ddl) -> Vec<Lineage> {
+    let rows = |from: &TableName, to: &TableName| Lineage::Rows { from: from.clone(), to: to.clone() };
     let mut descents = Vec::new();
     for effect in ddl.effects {
         match effect {
@@ -22,12 +22,12 @@ pub fn of_statement(ddl: &Ddl) -> Vec<Descent> {
             Effect::Altered(table) => {
                 let clauses = read_alteration(ddl.text, ddl.dialect);
                 let edits = Vec::from_iter(clauses.iter().filter_map(edit));
-                descents.extend((!edits.is_empty()).then(|| Descent::Columns { table: table.clone(), edits }));
+                descents.extend((!edits.is_empty()).then(|| Lineage::Columns { table: table.clone(), edits }));
                 descents.extend(computed(table, &clauses));
             }
-            Effect::Renamed { from, to } => descents.extend([rows(from, to), Descent::Vacated(from.clone())]),
-            Effect::Dropped(table) => descents.push(Descent::Vacated(table.clone())),
-            Effect::DroppedDatabase(database) => descents.push(Descent::Vacated(TableName::new(database, ""))),
+            Effect::Renamed { from, to } => descents.extend([rows(from, to), Lineage::Vacated(from.clone())]),
+            Effect::Dropped(table) => descents.push(Lineage::Vacated(table.clone())),
+            Effect::DroppedDatabase(database) => descents.push(Lineage::Vacated(TableName::new(database, ""))),
             Effect::RowsSwapped(_) | Effect::Truncated(_) => {}
         }
     }
@@ -49,13 +49,13 @@ fn edit(clause: &Clause) -> Option<ColumnEdit> {
     }
 }
 
-fn computed(table: &TableName, clauses: &[Clause]) -> Vec<Descent> {
+fn computed(table: &TableName, clauses: &[Clause]) -> Vec<Lineage> {
     let declared = clauses.iter().filter_map(|clause| match clause {
         Clause::Add { column, .. } | Clause::Redeclare { column, .. } if !column.inputs.is_empty() => {
-            Some(Descent::Computed { table: table.clone(), column: column.name.clone(), inputs: column.inputs.clone() })
+            Some(Lineage::Computed { table: table.clone(), column: column.name.clone(), inputs: column.inputs.clone() })
         }
         Clause::ComputeDefault { column, inputs } => {
-            Some(Descent::Computed { table: table.clone(), column: column.clone(), inputs: inputs.clone() })
+            Some(Lineage::Computed { table: table.clone(), column: column.clone(), inputs: inputs.clone() })
         }
         _ => None,
     });
@@ -64,7 +64,7 @@ fn computed(table: &TableName, clauses: &[Clause]) -> Vec<Descent> {
 
 /// Whatever pt-online-schema-change was told to call its shadow, its triggers name that before any row is put there:
 /// `REPLACE INTO shadow (columns) VALUES (NEW.column, ...)`.
-pub fn of_trigger(trigger: &Trigger) -> Vec<Descent> {
+pub fn of_trigger(trigger: &Trigger) -> Vec<Lineage> {
     let Trigger::Created { name, table, body_names } = trigger else { return Vec::new() };
     let is_word = |name: &TableName, word: &str| name.table.eq_ignore_ascii_case(word);
     let into = body_names.windows(2).position(|pair| is_word(&pair[0], "REPLACE") && is_word(&pair[1], "INTO"));
@@ -78,7 +78,7 @@ pub fn of_trigger(trigger: &Trigger) -> Vec<Descent> {
     let edits =
         renamed.map(|(value, column)| ColumnEdit::Renamed { from: value.table.clone(), to: column.table.clone() });
     vec![
-        Descent::Rows { from: table.clone(), to: shadow.clone() },
-        Descent::Columns { table: shadow.clone(), edits: edits.collect() },
+        Lineage::Rows { from: table.clone(), to: shadow.clone() },
+        Lineage::Columns { table: shadow.clone(), edits: edits.collect() },
     ]
 }

@@ -13,7 +13,7 @@ pub struct Circumstances<'a> {
     pub dialect: Dialect,
     /// The sink follows a renamed column by itself.
     pub follows_renames: bool,
-    pub tells_unsigned_bigints: bool,
+    pub exact_unsigned_bigints: bool,
     /// The statement runs on an empty shadow, which a tool then fills by `INSERT IGNORE`. That cuts a value to fit, and
     /// leaves out a row that breaks a constraint.
     pub is_shadow: bool,

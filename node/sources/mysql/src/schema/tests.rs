@@ -1,6 +1,8 @@
 //! Statements, and the notes that they give.
 
-use tailrace_change::{Cause, ColumnEdit, Note, TableName, Wants};
+use tailrace_change::{Cause, ColumnEdit, ControlEvent, TableName};
+
+use tailrace_connector::Requirements;
 
 use super::*;
 use crate::history::Place;
@@ -26,7 +28,7 @@ struct Shard {
     memory: Memory,
     selection: Selection,
     dialect: Dialect,
-    wants: Wants,
+    requirements: Requirements,
 }
 
 impl Shard {
@@ -37,7 +39,7 @@ impl Shard {
             memory: Memory::default(),
             selection: selection(&["d.*"], &[]),
             dialect: Dialect { is_strict: true, has_plain_timestamps: true, ..Dialect::default() },
-            wants: Wants::default(),
+            requirements: Requirements::default(),
         };
         shard.list(&[]);
         shard.run(statements);
@@ -45,7 +47,7 @@ impl Shard {
     }
 
     fn tracker(&mut self) -> Tracker<'_> {
-        Tracker::new(&mut self.catalog, &mut self.memory, &mut self.selection, self.wants)
+        Tracker::new(&mut self.catalog, &mut self.memory, &mut self.selection, self.requirements)
     }
 
     fn list(&mut self, tables: &[&str]) -> String {
@@ -93,22 +95,22 @@ impl Shard {
 }
 
 /// A note about any table but `t` starts with its name.
-fn briefs(notes: &[Note]) -> String {
+fn briefs(notes: &[ControlEvent]) -> String {
     let edit = |edit: &ColumnEdit| match edit {
         ColumnEdit::Added(name) => format!("+{name}"),
         ColumnEdit::Dropped(name) => format!("-{name}"),
         ColumnEdit::Renamed { from, to } => format!("{from}>{to}"),
         ColumnEdit::Replaced => "!".into(),
     };
-    let brief = |note: &Note| {
+    let brief = |note: &ControlEvent| {
         let (table, text) = match note {
-            Note::Created(table) => (table, "created".into()),
-            Note::Dropped(table) => (table, "dropped".into()),
-            Note::Columns { table, edits } => (table, edits.iter().map(edit).collect::<Vec<_>>().join(" ")),
-            Note::Unlogged { table, cause: Cause::NewValues, columns } => {
+            ControlEvent::Created(table) => (table, "created".into()),
+            ControlEvent::Dropped(table) => (table, "dropped".into()),
+            ControlEvent::Columns { table, edits } => (table, edits.iter().map(edit).collect::<Vec<_>>().join(" ")),
+            ControlEvent::Unlogged { table, cause: Cause::NewValues, columns } => {
                 (table, format!("values({})", columns.join(",")))
             }
-            Note::Unlogged { table, cause, .. } => (table, format!("{cause:?}")),
+            ControlEvent::Unlogged { table, cause, .. } => (table, format!("{cause:?}")),
             other => panic!("{other:?}"),
         };
         if table.table == "t" { text } else { format!("{}:{text}", table.table) }
@@ -219,7 +221,8 @@ fn a_lax_session_cuts_values_to_fit() {
 
 #[test]
 fn a_sink_that_keeps_a_schema_follows_renames_itself() {
-    let mirrored = || Shard { wants: Wants { definitions: true, ..Wants::default() }, ..Shard::with(TABLE) };
+    let mirrored =
+        || Shard { requirements: Requirements { definitions: true, ..Requirements::default() }, ..Shard::with(TABLE) };
     assert_alterations(
         mirrored,
         &[("RENAME COLUMN id TO k, CHANGE v w BIGINT", "id>k v>w"), ("CHANGE d w INT", "d>w values(w)")],

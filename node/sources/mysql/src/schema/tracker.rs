@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use tailrace_change::{Cause, ColumnEdit, Note, TableName, Wants};
+use tailrace_change::{Cause, ColumnEdit, ControlEvent, TableName};
+
+use tailrace_connector::Requirements;
 
 use super::impact::{Circumstances, Impact};
 use super::migration::{MOST_MIGRATIONS, Migration};
@@ -27,20 +29,25 @@ pub struct Tracker<'a> {
     catalog: &'a mut Catalog,
     memory: &'a mut Memory,
     selection: &'a mut Selection,
-    wants: Wants,
-    pub notes: Vec<Note>,
+    requirements: Requirements,
+    pub notes: Vec<ControlEvent>,
     /// A new listing would settle what the statement has left open.
     pub wants_listing: bool,
 }
 
 impl<'a> Tracker<'a> {
-    pub fn new(catalog: &'a mut Catalog, memory: &'a mut Memory, selection: &'a mut Selection, wants: Wants) -> Self {
-        Self { catalog, memory, selection, wants, notes: Vec::new(), wants_listing: false }
+    pub fn new(
+        catalog: &'a mut Catalog,
+        memory: &'a mut Memory,
+        selection: &'a mut Selection,
+        requirements: Requirements,
+    ) -> Self {
+        Self { catalog, memory, selection, requirements, notes: Vec::new(), wants_listing: false }
     }
 
     pub fn follow(&mut self, ddl: &Ddl) {
-        if self.wants.hides {
-            self.notes.extend(descent::of_statement(ddl).into_iter().map(Note::Descent));
+        if self.requirements.hides_columns {
+            self.notes.extend(descent::of_statement(ddl).into_iter().map(ControlEvent::Lineage));
         }
         let mut renames = Vec::new();
         for effect in ddl.effects {
@@ -59,8 +66,8 @@ impl<'a> Tracker<'a> {
     }
 
     pub fn follow_trigger(&mut self, trigger: &Trigger) {
-        if self.wants.hides {
-            self.notes.extend(descent::of_trigger(trigger).into_iter().map(Note::Descent));
+        if self.requirements.hides_columns {
+            self.notes.extend(descent::of_trigger(trigger).into_iter().map(ControlEvent::Lineage));
         }
         for migration in &mut self.memory.migrations {
             match trigger {
@@ -159,7 +166,7 @@ impl<'a> Tracker<'a> {
         }
     }
 
-    fn note(&mut self, table: &TableName, note: impl FnOnce(TableName) -> Note) {
+    fn note(&mut self, table: &TableName, note: impl FnOnce(TableName) -> ControlEvent) {
         if self.selection.contains(table) {
             self.notes.push(note(table.clone()));
         }
@@ -167,14 +174,14 @@ impl<'a> Tracker<'a> {
 
     fn note_edits(&mut self, table: &TableName, edits: Vec<ColumnEdit>) {
         if !edits.is_empty() {
-            self.note(table, |table| Note::Columns { table, edits });
+            self.note(table, |table| ControlEvent::Columns { table, edits });
         }
     }
 
     fn note_causes(&mut self, table: &TableName, causes: &BTreeSet<Cause>, columns: &BTreeSet<String>) {
         for &cause in causes {
             let columns = columns.iter().filter(|_| cause == Cause::NewValues).cloned().collect();
-            self.note(table, |table| Note::Unlogged { table, cause, columns });
+            self.note(table, |table| ControlEvent::Unlogged { table, cause, columns });
         }
     }
 
@@ -189,8 +196,8 @@ impl<'a> Tracker<'a> {
         let outline = self.memory.outline.as_ref();
         let given = Circumstances {
             dialect,
-            follows_renames: self.wants.definitions,
-            tells_unsigned_bigints: self.wants.tells_unsigned_bigints,
+            follows_renames: self.requirements.definitions,
+            exact_unsigned_bigints: self.requirements.exact_unsigned_bigints,
             is_shadow: migration.is_some(),
             may_be_key: &|column| outline.is_none_or(|outline| outline.may_be_key(&table, column)),
             may_lack_primary: outline.is_none_or(|outline| outline.may_lack_primary(&table)),
@@ -228,7 +235,7 @@ impl<'a> Tracker<'a> {
             self.outline(name, shape.as_deref());
             self.catalog.learn(name, None);
         }
-        self.note(name, Note::Created);
+        self.note(name, ControlEvent::Created);
         if creation.has_foreign_rows {
             self.note_replaced(name);
         }
@@ -272,7 +279,7 @@ impl<'a> Tracker<'a> {
     fn end_migrations(&mut self, has_ended: impl Fn(&Migration) -> bool) {
         let ended: Vec<_> = self.memory.migrations.extract_if(.., |migration| has_ended(migration)).collect();
         for migration in ended.iter().filter(|migration| migration.is_cutting_over) {
-            self.note(&migration.target(), Note::Dropped);
+            self.note(&migration.target(), ControlEvent::Dropped);
         }
     }
 
@@ -331,7 +338,7 @@ impl<'a> Tracker<'a> {
         self.end_migrations(|it| it.is_for(name) && !(it.is_proven() && may_cut_over(it)));
         match self.memory.migrations.iter_mut().find(|migration| migration.is_for(name)) {
             Some(migration) => (migration.is_cutting_over, self.wants_listing) = (true, true),
-            None => self.note(name, Note::Dropped),
+            None => self.note(name, ControlEvent::Dropped),
         }
         if self.selection.concerns(name) {
             self.catalog.remove(name);
@@ -349,9 +356,9 @@ impl<'a> Tracker<'a> {
         let whole = TableName::new(database, "");
         if self.catalog.is_complete() {
             let tables: Vec<_> = self.catalog.names().filter(|name| name.database == database).cloned().collect();
-            tables.iter().for_each(|name| self.note(name, Note::Dropped));
+            tables.iter().for_each(|name| self.note(name, ControlEvent::Dropped));
         } else {
-            self.notes.push(Note::Dropped(whole.clone()));
+            self.notes.push(ControlEvent::Dropped(whole.clone()));
         }
         self.catalog.remove(&whole);
         self.selection.lookalikes.retain(|name| name.database != database);
@@ -410,7 +417,7 @@ fn declared_shape(clauses: &[Clause], dialect: Dialect) -> Option<Arc<Shape>> {
     let given = Circumstances {
         dialect,
         follows_renames: false,
-        tells_unsigned_bigints: false,
+        exact_unsigned_bigints: false,
         is_shadow: false,
         may_be_key: &|_| false,
         may_lack_primary: true,

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 use mysql_async::Row;
-use tailrace_change::{Error, Finding, Result, TableName};
+use tailrace_change::{Error, Result, TableName};
+use tailrace_connector::Finding;
 
 use super::facts::Settings;
 use super::grants::tables_with_column_grants;
@@ -153,7 +154,7 @@ impl Report {
         let dictionary = Dictionary::of(server).await?;
         for name in names.iter().filter(|name| selection.contains(name)) {
             if let Err(error) = Definition::read(&mut server.session, &dictionary, name).await {
-                self.findings.push(Finding::fail(&self.subject, error.about(format_args!("table {name}"))));
+                self.findings.push(Finding::fail(&self.subject, error.context(format_args!("table {name}"))));
             }
         }
         Ok(())

@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
-use tailrace_change::{COPY_AGAIN, Directions, Error, Result};
+use tailrace_change::{COPY_AGAIN, Error, Result};
+use tailrace_connector::TaskSettings;
 use tokio::sync::watch;
 
 use super::{Host, Login, Server};
@@ -61,7 +62,7 @@ impl HostFinder {
     pub async fn watch(
         &self,
         current: &str,
-        mut directions: watch::Receiver<Directions>,
+        mut task_settings: watch::Receiver<TaskSettings>,
         mut sent: watch::Receiver<History>,
     ) -> Error {
         let moving =
@@ -71,9 +72,9 @@ impl HostFinder {
         let mut settled = true;
         loop {
             // With one host there is no other to choose.
-            let _ = directions.wait_for(|now| now.hosts != [current]).await.map(drop);
+            let _ = task_settings.wait_for(|now| now.hosts != [current]).await.map(drop);
             tokio::time::sleep(Duration::from_secs(2)).await;
-            let hosts = directions.borrow().hosts.clone();
+            let hosts = task_settings.borrow().hosts.clone();
             if !hosts.iter().any(|host| host == current) {
                 return moving("it is no longer one of the shard's hosts".into());
             }
@@ -118,7 +119,7 @@ impl HostFinder {
             }
             if let Err(error) = self.choose(survey, |_| true) {
                 settled = false;
-                if error.lasting {
+                if error.is_fatal() {
                     return error;
                 }
             }

@@ -135,7 +135,7 @@ impl Server {
         let mut session = host.connect().await?;
         let settings = Settings::read(&mut session).await?;
         match settings.faults().into_iter().next() {
-            Some(fault) => Err(fault.about(&host.address)),
+            Some(fault) => Err(fault.context(&host.address)),
             None => Self::with_settings(session, settings).await,
         }
     }

@@ -3,7 +3,8 @@
 
 use mysql_async::Row;
 use mysql_async::prelude::Queryable;
-use tailrace_change::{Error, Pattern, Result, Table, TableName};
+use tailrace_change::{Error, Result, TableName, TableSchema};
+use tailrace_settings::Pattern;
 
 use super::{Host, Session};
 use crate::selection::Selection;
@@ -120,7 +121,7 @@ pub async fn tables_with_column_grants(session: &mut Session) -> Result<Vec<Tabl
 }
 
 /// Fails if a copy could not have read these columns of a table, as far as the sink has a use for them.
-pub async fn require_columns(host: &Host, table: &Table) -> Result<()> {
+pub async fn require_columns(host: &Host, table: &TableSchema) -> Result<()> {
     let needed = table.columns.iter().filter(|column| !host.login.config.omits(&table.name, &column.name));
     let needed: Vec<_> = needed.map(|column| quote(&column.name)).collect();
     let mut session = host.connect().await?;

@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use mysql_async::Row;
 use mysql_async::prelude::Queryable;
-use tailrace_change::{Error, Progress, Result};
+use tailrace_change::{Error, Result};
+use tailrace_connector::Progress;
 use tokio::sync::watch;
 
 use super::{Flavor, Host, Server, Session};

@@ -67,7 +67,7 @@ async fn private_key(path: &Path) -> io::Result<PrivateKeyDer<'static>> {
 
 async fn read(path: &Path) -> io::Result<Vec<u8>> {
     let path = path.to_owned();
-    tokio::task::spawn_blocking(move || tailrace_change::read_bytes(&path, 4)).await?
+    tokio::task::spawn_blocking(move || tailrace_settings::read_bytes(&path, 4)).await?
 }
 
 fn invalid(error: impl ToString) -> io::Error {

@@ -88,7 +88,7 @@ impl StartAt {
     pub fn require_usable(&self, hosts: &[String]) -> Result<()> {
         let Some((host, given)) = self.entry(hosts) else { return Ok(()) };
         preview::refuse_single_gtid(&given.text, None)
-            .map_err(|refusal| refusal.about(format_args!("source.start_at of {host}")))
+            .map_err(|refusal| refusal.context(format_args!("source.start_at of {host}")))
     }
 
     fn entry<'a>(&self, hosts: &'a [String]) -> Option<(&'a String, &Given)> {

@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use reqwest::{RequestBuilder, StatusCode, Url};
 use serde_json::Value;
-use tailrace_change::{Error, Result, Secret, TableName};
+use tailrace_change::{Error, Result, TableName};
+use tailrace_settings::Secret;
 use tokio::sync::{Mutex, OnceCell};
 
 use crate::catalog::http::{Effect, Http};

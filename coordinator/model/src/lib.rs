@@ -1,0 +1,1 @@
+//! The coordinator shares these types with nodes and commands.

@@ -1,0 +1,1 @@
+//! The cases that every source and sink must pass.

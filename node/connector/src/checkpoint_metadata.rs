@@ -1,0 +1,109 @@
+//! What a checkpoint names beside its position, so that each start can tell whether it still holds.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use tailrace_change::{Batch, now_micros};
+
+use crate::WriterIdentity;
+
+/// It is more than a source can have sent beyond its last checkpoint.
+const UNCHECKPOINTED_RANKS: u64 = 1 << 32;
+
+/// A checkpoint of release 0.2.0 names nothing, and so adopts what it finds.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CheckpointMetadata {
+    /// From [`Sink::identity`](crate::Sink::identity).
+    pub sink: Option<String>,
+    pub writer: Option<WriterIdentity>,
+    /// By scope, which stands for the tables that the settings may concern.
+    pub settings: Option<BTreeMap<String, SettingChecksums>>,
+    /// See [`Source::returning_tables`](crate::Source::returning_tables).
+    #[serde(skip_serializing_if = "Value::is_null")]
+    pub former_tables: Value,
+    /// The checksum of the shard's `start_at` when the task began or was last reset.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub start_at: Option<u32>,
+    #[serde(skip_serializing_if = "Numbering::is_first")]
+    pub numbering: Numbering,
+}
+
+/// The settings under which the sink's rows were written, by what an edit of them changes.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SettingChecksums {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rows: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub keys: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub values: Option<u32>,
+}
+
+/// Keeps the positions in records rising when a source's own numbers may go back, since readers drop repeats by them.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Numbering {
+    /// It is added to each rank.
+    base: u64,
+    /// When the task last left its log, in microseconds since 1970. Another log may reuse the ids of transactions.
+    jumped_at: i64,
+}
+
+impl Numbering {
+    fn is_first(&self) -> bool {
+        *self == Self::default()
+    }
+
+    /// Puts all later ranks above those given so far. `rank` is the source's at the checkpoint, and the clock stands in
+    /// for a checkpoint that is lost or old.
+    pub fn rise_above(&mut self, rank: u64) {
+        let known = self.base.saturating_add(rank).saturating_add(UNCHECKPOINTED_RANKS);
+        self.base = known.max(now_micros().unsigned_abs());
+    }
+
+    /// Whether the ranks are above those that anyone had given at this time, in microseconds since 1970.
+    pub fn has_risen_since(&self, time: i64) -> bool {
+        self.base >= time.unsigned_abs()
+    }
+
+    /// Does what [`Self::rise_above`] does, and makes every later transaction a new one to readers.
+    pub fn jump_from(&mut self, rank: u64) {
+        self.rise_above(rank);
+        self.jumped_at = now_micros().max(self.jumped_at.saturating_add(1));
+    }
+
+    pub fn apply_to(self, batch: &mut Batch) {
+        if !self.is_first() {
+            batch.jumped_at = self.jumped_at;
+            batch.origins.iter_mut().for_each(|origin| origin.rank = origin.rank.saturating_add(self.base));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use tailrace_change::SourceInfo;
+
+    fn numbered(numbering: Numbering, rank: u64) -> u64 {
+        let mut batch = Batch::default();
+        batch.add_origin(SourceInfo { rank, ..SourceInfo::default() });
+        numbering.apply_to(&mut batch);
+        batch.origins[0].rank
+    }
+
+    #[test]
+    fn a_rank_never_goes_back_however_far_the_source_has_counted() {
+        let mut numbering = Numbering::default();
+        assert_eq!(numbered(numbering, 7), 7);
+        for reached in [7, 1 << 60, 7] {
+            let before = numbered(numbering, reached + 1000);
+            numbering.jump_from(reached);
+            assert!(numbered(numbering, 0) > before);
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! What lets a reader drop repeats: `RANK/NUMBER/GTID`, the same whichever host a change was read from.
+
+use std::collections::HashSet;
+use std::fmt::Write;
+
+use tailrace_change::{Batch, Change, Op, TableName, now_micros};
+
+#[derive(Default)]
+pub struct Sequence {
+    /// That of the record being written.
+    pub text: String,
+    /// The tables whose rows are sent a second time.
+    resent: HashSet<TableName>,
+    /// The rest of the batch comes of cascades.
+    pub is_cascading: bool,
+    /// It rises with each row that is sent again, and keeps up with the clock, so no other attempt has used it.
+    last_micros: i64,
+}
+
+impl Sequence {
+    pub fn start_batch(&mut self) {
+        self.is_cascading = false;
+        self.last_micros = now_micros().max(self.last_micros);
+    }
+
+    pub fn note_resent(&mut self, table: &TableName) {
+        if !self.resent.contains(table) {
+            self.resent.insert(table.clone());
+        }
+    }
+
+    /// A row that is sent again may have the rank of its last record, though it differs from that or follows a
+    /// truncate. So it stands as the only change of a transaction that no reader has seen. Readers take every copied row of
+    /// a table without a key as new.
+    #[inline]
+    pub fn set_for(&mut self, batch: &Batch, change: &Change) {
+        let table = batch.table(change);
+        let is_resent = || change.op == Op::Read && !table.key.is_empty() && self.resent.contains(&table.name);
+        if !self.is_cascading && !is_resent() {
+            return self.set(batch, change.origin, change.row);
+        }
+        self.last_micros += 1;
+        self.text.clear();
+        // Writing to a string cannot fail.
+        let _ = write!(self.text, "{}/1/repair-{}", batch.origins[change.origin as usize].rank, self.last_micros);
+    }
+
+    /// `row` counts from the origin's first change. A copied row has the number 0.
+    pub fn set(&mut self, batch: &Batch, origin: u32, row: u32) {
+        let (position, origin) = (&mut self.text, &batch.origins[origin as usize]);
+        let number = origin.first_number.wrapping_add(row);
+        position.clear();
+        for part in [origin.rank, number.into()] {
+            position.push_str(itoa::Buffer::new().format(part));
+            position.push('/');
+        }
+        // Without GTIDs there is one host, and the rank is the transaction's place in its binlog.
+        match origin.transaction {
+            Some(gtid) if batch.jumped_at == 0 => position.push_str(batch.text(gtid)),
+            Some(gtid) => position.extend([batch.text(gtid), "@", itoa::Buffer::new().format(batch.jumped_at)]),
+            None if number > 0 => position.push_str(itoa::Buffer::new().format(origin.rank)),
+            None => {}
+        }
+    }
+}

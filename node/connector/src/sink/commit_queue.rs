@@ -1,0 +1,62 @@
+//! The cluster's queue of plans, for a sink whose tasks only prepare what one committer then applies.
+
+use async_trait::async_trait;
+
+use crate::{FencingToken, WriterIdentity};
+
+use tailrace_change::Result;
+
+/// A task's step from one checkpoint to the next.
+pub struct CheckpointAdvance {
+    pub claim: FencingToken,
+    pub from: Option<String>,
+    pub to: String,
+}
+
+pub struct PendingPlans {
+    /// Names the numbering of new plans. It changes when a pipeline is made again, or a cluster is restored.
+    pub series: String,
+    pub last: u64,
+    /// Every plan up to this one has been applied.
+    pub applied: u64,
+    /// The pipeline's present shards. The list comes only with the plans, and is empty if an older release leads.
+    pub shards: Vec<String>,
+    /// Oldest first.
+    pub plans: Vec<PendingPlan>,
+}
+
+pub struct PendingPlan {
+    pub series: String,
+    pub number: u64,
+    pub body: String,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct CommitterRole {
+    /// This node is the pipeline's committer, and holds its lease.
+    pub commits: bool,
+    /// The pipeline is paused or being deleted, so it takes no more plans.
+    pub is_halting: bool,
+    pub shard_count: usize,
+}
+
+/// Its reads are linearizable.
+#[async_trait]
+pub trait CommitQueue: Send + Sync {
+    fn duty(&self) -> CommitterRole;
+
+    fn identity(&self) -> WriterIdentity;
+
+    /// Whether the cluster has recorded that the shard has a checkpoint.
+    fn has_run(&self, shard: &str) -> bool;
+
+    async fn checkpoint(&self, shard: &str) -> Result<Option<String>>;
+
+    /// Stores the checkpoints and the plan together, if every claim stands and every `from` is what is stored. Returns a
+    /// number that is at least the plan's.
+    async fn submit(&self, advances: Vec<CheckpointAdvance>, plan: Option<String>) -> Result<u64>;
+
+    async fn pending(&self, with_plans: bool) -> Result<PendingPlans>;
+
+    async fn applied(&self, series: &str, through: u64) -> Result<()>;
+}

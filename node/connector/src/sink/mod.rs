@@ -1,0 +1,192 @@
+//! The contract of a sink, and the cluster's services to it.
+
+mod checkpoint_batcher;
+mod commit_queue;
+mod ownership;
+mod parked;
+mod reader;
+
+use std::fmt;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+pub use checkpoint_batcher::{CheckpointBatcher, FailureSender};
+pub use commit_queue::{CheckpointAdvance, CommitQueue, CommitterRole, PendingPlan, PendingPlans};
+pub use ownership::{Ownership, PipelineOwner};
+pub use parked::ParkedTable;
+pub use reader::{
+    DuplicateRule, Effect, Image, Locator, NULL_HASH, Owner, Projection, ShardTable, SinkReader, SinkView, StoredRow,
+};
+use serde::{Deserialize, Serialize};
+use tailrace_change::{Batch, Column, Error, ErrorKind, Result, TableName};
+use tokio::sync::watch;
+
+use crate::{Ack, Checkpointer, Progress, Source};
+
+pub struct PendingBatch {
+    pub batch: Batch,
+    pub ack: Ack,
+}
+
+/// A task's title to its shard.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct FencingToken {
+    pub shard: String,
+    pub epoch: u64,
+}
+
+/// The cluster, or the `run`, that writes a pipeline.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WriterIdentity {
+    /// The id in its data folders. A restore makes a new one, and so does each `run` with a temporary folder.
+    pub cluster: String,
+    #[serde(default)]
+    pub is_run: bool,
+    /// How many restores and recoveries lie behind it.
+    #[serde(default)]
+    pub restores: u64,
+}
+
+impl fmt::Display for WriterIdentity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", if self.is_run { "`tailrace run`" } else { "cluster" }, self.cluster)
+    }
+}
+
+/// Whether a sink holds records of a pipeline.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum ExistingRecords {
+    No,
+    Yes,
+    /// It holds records that may not be read, and so may be anyone's.
+    Unknown(Error),
+}
+
+/// One pipeline's destination on one node, shared by its tasks there.
+#[async_trait]
+pub trait Sink: Send + Sync {
+    /// Shuts out the shard's former owners, and returns its last checkpoint.
+    async fn open(&self, claim: FencingToken, progress: Arc<Progress>)
+    -> Result<(Box<dyn SinkWriter>, Option<String>)>;
+
+    /// Names what it writes to, whatever the address. It is asked after each `open`, and a checkpoint that names
+    /// another sink does not count.
+    async fn identity(&self) -> Result<String>;
+
+    /// Says where it keeps its checkpoints, as in "topic T", unless the cluster keeps them.
+    fn checkpoint_store(&self) -> Option<String> {
+        None
+    }
+
+    /// Whether it holds records of the pipeline, though it has no checkpoint of any shard. It is asked of a shard that
+    /// would otherwise be taken for new.
+    async fn has_written(&self, _source: &dyn Source, _hosts: &[String]) -> Result<ExistingRecords> {
+        Ok(ExistingRecords::No)
+    }
+
+    /// When this writer took the pipeline over from one whose checkpoints it cannot read, in microseconds since 1970.
+    /// It is asked after each `open`.
+    fn taken_over_at(&self) -> Option<i64> {
+        None
+    }
+
+    fn schema_provider(&self) -> Option<Arc<dyn SchemaProvider>> {
+        None
+    }
+
+    /// Shuts out the writers of ended sessions, whose open work may be holding readers back.
+    async fn fence(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Returns once all that was written is durable or will never be committed. A task is released only after this.
+    async fn drain(&self);
+}
+
+/// The types that a sink already holds, for a source whose records name none.
+#[async_trait]
+pub trait SchemaProvider: Send + Sync {
+    async fn columns(&self, table: &TableName) -> Result<Vec<Column>>;
+}
+
+#[async_trait]
+pub trait SinkWriter: Send {
+    /// Accepts a batch. It is durable, together with its checkpoint, when its receipt is signed. A writer that leaves
+    /// anything out says so in the checkpointer's table states before it seals the checkpoint.
+    async fn write(&mut self, pending: PendingBatch, checkpointer: &mut Checkpointer) -> Result<()>;
+
+    /// Names the layout of the keys that it writes. When that changes, every table is repaired.
+    fn key_layout(&self) -> Option<String> {
+        None
+    }
+
+    /// The tables whose rows the sink has lost since the checkpoint. It is asked once, before the first batch.
+    fn lost_tables(&mut self) -> Vec<TableName> {
+        Vec::new()
+    }
+
+    /// Resolves if accepted batches were lost, so that the task must start again from its checkpoint.
+    async fn failed(&mut self) -> Error {
+        std::future::pending().await
+    }
+
+    /// Tells a writer that keeps something for each table which tables the pipeline still captures.
+    fn keep_only(&mut self, _is_captured: &dyn Fn(&TableName) -> bool) {}
+
+    /// Whether the checkpoint says nothing of the sink's tables, so that the writer must [`Self::adopt_tables`].
+    fn is_new_to_tables(&self) -> bool {
+        false
+    }
+
+    /// Returns those of the captured tables whose rows it cannot vouch for, such as an earlier pipeline's.
+    async fn adopt_tables(&mut self, _captured: Vec<TableName>) -> Result<Vec<TableName>> {
+        Ok(Vec::new())
+    }
+
+    /// A repair of the table has ended. It may have sent nothing, and the writer must still notice a later loss.
+    async fn note_repaired(&mut self, _table: &TableName) -> Result<()> {
+        Ok(())
+    }
+
+    /// The tables whose rows it knows the sink to hold.
+    fn written_tables(&self) -> Vec<TableName> {
+        Vec::new()
+    }
+}
+
+/// [`SinkWriter::failed`] for a sink that announces its failure on a channel.
+pub async fn first_failure(mut failure: watch::Receiver<Option<Error>>) -> Error {
+    let announced = failure.wait_for(Option::is_some).await.ok().and_then(|error| error.clone());
+    announced.unwrap_or_else(|| Error::of(ErrorKind::Interrupted, "the sink has stopped"))
+}
+
+/// What a sink may ask of the cluster, for one pipeline and one session of this node.
+#[async_trait]
+pub trait CoordinatorClient: Send + Sync {
+    /// Names this node's writer; no two live nodes share it.
+    fn writer(&self) -> &str;
+
+    fn identity(&self) -> WriterIdentity;
+
+    /// Whether the cluster has recorded that the shard has a checkpoint.
+    fn has_run(&self, shard: &str) -> bool;
+
+    fn lease_held(&self) -> bool;
+
+    fn require_lease(&self) -> Result<()> {
+        if self.lease_held() { Ok(()) } else { Err(Error::of(ErrorKind::LeaseLost, "this node's lease has run out")) }
+    }
+
+    /// The writers of ended sessions, by a linearizable read.
+    async fn unfenced(&self) -> Result<Vec<String>>;
+
+    async fn fenced(&self, writers: &[String]) -> Result<()>;
+
+    /// Whether each claim still stands, by a linearizable read.
+    async fn confirm(&self, claims: &[FencingToken]) -> Result<Vec<bool>>;
+
+    /// For sinks that cannot hold their own checkpoints.
+    async fn load_checkpoint(&self, shard: &str) -> Result<Option<String>>;
+
+    async fn store_checkpoint(&self, claim: &FencingToken, checkpoint: String) -> Result<()>;
+}

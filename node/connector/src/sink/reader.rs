@@ -1,0 +1,136 @@
+//! How repair and `verify` read a sink back. Both sides of a comparison are put in the sink's terms: a row is its key
+//! and a hash of each field, after every rule that shapes it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use tailrace_change::{Batch, Change, Error, Result, TableName, TableSchema};
+
+/// What stands for NULL, and for a field that a stored row lacks.
+pub const NULL_HASH: u64 = 0;
+
+/// One table of one shard, as its source defines it now.
+#[derive(Debug, Clone)]
+pub struct ShardTable {
+    pub shard: String,
+    pub table: Arc<TableSchema>,
+}
+
+/// Reads what a pipeline has committed, without disturbing its writers.
+#[async_trait]
+pub trait SinkReader: Send + Sync {
+    /// Returns the shards' checkpoints, once the sink shows all that they stand for.
+    async fn checkpoints(&self, shards: Vec<String>) -> Result<HashMap<String, String>>;
+
+    /// Parts that get the same name here are read together. It is a topic, or a table of the sink.
+    fn place(&self, table: &TableName) -> String;
+
+    /// Whether a row can be deleted by an image that holds only the columns of its source's key.
+    fn deletes_by_source_key(&self, table: &TableSchema) -> bool;
+
+    /// Prepares to compare these parts. It reads no rows yet.
+    async fn view(&self, parts: Vec<ShardTable>) -> Result<Arc<dyn SinkView>>;
+}
+
+/// A sink's rows of some parts, which are named by their index.
+#[async_trait]
+pub trait SinkView: Send + Sync {
+    fn keeps(&self) -> DuplicateRule;
+
+    /// Fails if the settings or the sink do not fit the part's table.
+    fn projection(&self, part: usize) -> Result<&Projection>;
+
+    /// Visits what the sink would hold for each image of these changes, before and after, with the change's index in
+    /// `changes`. Their table has the part's columns. A row that goes to several places is visited for each.
+    async fn project(
+        &self,
+        part: usize,
+        batch: &Batch,
+        changes: &[Change],
+        visit: &mut (dyn for<'a> FnMut(usize, Image<'a>) + Send),
+    ) -> Result<()>;
+
+    /// Visits all that the parts' places hold, whoever wrote it, and reads each place once. It shows at least what had
+    /// been signed for when the call began.
+    async fn read(&self, visit: &mut (dyn for<'a> FnMut(StoredRow<'a>) -> Result<()> + Send)) -> Result<()>;
+
+    /// For each of these rows, which [`Self::read`] has visited, returns what the sink's writer needs to delete it; see
+    /// [`ControlEvent::Stale`](tailrace_change::ControlEvent::Stale). The locators are sorted. `None` stands for a row that has gone meanwhile.
+    async fn deletions(&self, part: usize, rows: &[Locator]) -> Result<Vec<Option<Vec<u8>>>>;
+}
+
+/// Which of several stored rows with one key a reader of the sink takes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum DuplicateRule {
+    /// The last of a segment counts, as in a partition of a topic. Among segments, the highest version does.
+    LastInSegment,
+    HighestVersion,
+    /// Each is visible, so all but the highest version are extra.
+    Every,
+}
+
+/// How a sink stores one part.
+#[derive(Debug, Clone)]
+pub struct Projection {
+    /// The columns that reach the sink, in the order of [`Image::values`].
+    pub fields: Vec<String>,
+    /// The columns of the key. With none, the rows are compared as a multiset.
+    pub key: Vec<String>,
+    /// Why reading may not give all that a consumer holds, as when a topic may not be read or has lost records.
+    pub gap: Option<Error>,
+    /// Why a reader does not see the source's table, even if all of its rows are stored rightly.
+    pub caveat: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Image<'a> {
+    /// It tells apart the view's topics or tables. Equal keys in one place are the same row to a reader.
+    pub place: u32,
+    /// Text that a user can read. It is empty if the table has no key.
+    pub key: &'a [u8],
+    /// A hash of each of the part's fields. It may be empty for a row of no part, and for the delete of a key.
+    pub values: &'a [u64],
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Effect {
+    /// The row exists. An update of a table without a key is a `Remove` and a `Put`.
+    Put,
+    Remove,
+    /// The part's rows of lower versions are gone. The image is ignored.
+    Clear,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum Owner<'a> {
+    ShardTable(usize),
+    /// This pipeline wrote the row for another shard or table.
+    Other {
+        shard: &'a str,
+        table: &'a TableName,
+    },
+    /// The record does not say, as a tombstone does not, or it is another writer's.
+    Unknown,
+}
+
+/// Where a stored row is, in the sink's own terms.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Locator {
+    /// A partition or a file, numbered within the view.
+    pub segment: u32,
+    pub offset: u64,
+    /// A time or a sequence number, which rises with the changes of a part.
+    pub version: i64,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct StoredRow<'a> {
+    pub owner: Owner<'a>,
+    pub effect: Effect,
+    pub image: Image<'a>,
+    pub locator: Locator,
+    /// About how large its deletion is.
+    pub bytes: u32,
+}

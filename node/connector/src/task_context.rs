@@ -1,0 +1,106 @@
+//! The node gives these to a task's source.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tailrace_change::{Batch, Error, ErrorKind, Result};
+use tokio::sync::{Semaphore, mpsc, oneshot, watch};
+
+use crate::{MemoryQuota, PendingBatch, Progress, Requirements, Reservation, Scans, SchemaProvider, Throttle};
+
+/// What an operator can change while a task runs.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct TaskSettings {
+    pub hosts: Vec<String>,
+    /// Tables to copy again, each with an id by which the request is carried out only once.
+    pub copies: BTreeMap<String, String>,
+    /// Tables whose difference the operator lives with, each with such an id.
+    pub accepts: BTreeMap<String, String>,
+    /// The stored format that the cluster has in use.
+    pub format: u32,
+}
+
+/// What the node gives a task.
+pub struct TaskContext {
+    pub task_settings: watch::Receiver<TaskSettings>,
+    pub requirements: Arc<Requirements>,
+    /// The capture of `verify` is not the owner. It must leave alone whatever the server keeps for the task.
+    pub is_owner: bool,
+    /// Repair is automatic, so the source should send what cascades change.
+    pub follows_cascades: bool,
+    pub schema_provider: Option<Arc<dyn SchemaProvider>>,
+    pub progress: Arc<Progress>,
+    pub memory: Arc<MemoryQuota>,
+    /// The shard's own limits, and the pipeline's.
+    pub throttles: [Arc<Throttle>; 2],
+    /// Held while connecting, so that a node's tasks do not all storm their servers at once.
+    pub connecting: Arc<Semaphore>,
+    /// Where what exceeds the memory budget may be kept.
+    pub spill_dir: PathBuf,
+}
+
+impl TaskContext {
+    /// The size in bytes at which a batch should be sent.
+    pub fn batch_bytes(&self) -> usize {
+        let largest = if self.requirements.linger.is_some() { 2 << 20 } else { 256 << 10 };
+        let by_memory = (self.memory.guaranteed() / 8).clamp(16 << 10, largest);
+        let rates = self.throttles.iter().filter_map(|throttle| throttle.rates().bytes_per_second);
+        rates.map(tenth).fold(by_memory, usize::min)
+    }
+
+    /// The count of rows at which a batch should be sent, so that a limit is met smoothly.
+    pub fn batch_rows(&self) -> usize {
+        let rates = self.throttles.iter().filter_map(|throttle| throttle.rates().rows_per_second);
+        rates.map(tenth).min().unwrap_or(usize::MAX)
+    }
+
+    /// Waits for the limits, and then for memory.
+    pub async fn admit(&self, rows: usize, bytes: usize) -> Reservation {
+        for throttle in &self.throttles {
+            throttle.pass(rows, bytes).await;
+        }
+        self.memory.reserve(bytes).await
+    }
+
+    /// The turn ends when the result is dropped, or after a moment, so that silent hosts do not hold up other tasks.
+    pub async fn turn_to_connect(&self) -> impl Send + use<> {
+        let permit = self.connecting.clone().acquire_owned().await;
+        let (turn, ended) = oneshot::channel::<()>();
+        tokio::spawn(async move {
+            let _ = tokio::time::timeout(Duration::from_secs(2), ended).await;
+            drop(permit);
+        });
+        turn
+    }
+}
+
+/// The channel from capture to apply. Sending waits for the limits and for memory, which is what slows the reader.
+pub struct BatchSender {
+    pub task: Arc<TaskContext>,
+    pub scans: Arc<Scans>,
+    batches: mpsc::Sender<PendingBatch>,
+}
+
+impl BatchSender {
+    pub fn new(task: Arc<TaskContext>) -> (Self, mpsc::Receiver<PendingBatch>) {
+        // A batch grows when it is encoded, so few may wait at the price of their raw size.
+        let (batches, receiver) = mpsc::channel(2);
+        (Self { task, scans: Arc::default(), batches }, receiver)
+    }
+
+    /// `caught_up`: with this batch the copies are done, and all that the source held at the task's start is sent.
+    pub async fn send(&self, batch: Batch, position: String, caught_up: bool) -> Result<()> {
+        let (rows, bytes) = (batch.changes.iter().filter(|change| !change.is_repeat).count(), batch.size());
+        self.task.progress.throttled();
+        let memory = self.task.admit(rows, bytes).await;
+        let ack = self.task.progress.issue(rows, bytes, position.into(), caught_up, memory);
+        let sent = self.batches.send(PendingBatch { batch, ack }).await;
+        sent.map_err(|_| Error::of(ErrorKind::Interrupted, "the sink has stopped"))
+    }
+}
+
+fn tenth(rate: f64) -> usize {
+    (rate / 10.0).ceil() as usize
+}

@@ -1,0 +1,1 @@
+//! Copies tables beside a running log.

@@ -1,0 +1,205 @@
+//! Debezium's records, as its JSON converter and its common transforms give them.
+//!
+//! The settings are compiled into a [`plan`] for each version of a table. The [`encoder`] turns changes into events,
+//! and a [`shape`] lays each out as records. [`read_back`] compares stored records with rows.
+
+mod config;
+mod deletion;
+mod disguise;
+mod encoder;
+mod metadata;
+mod notes;
+mod outline;
+mod parse;
+mod plan;
+mod read_back;
+mod routing;
+mod schema;
+mod shape;
+#[cfg(test)]
+mod tests;
+mod value;
+
+use std::sync::Arc;
+
+pub use config::DebeziumConfig;
+use config::Operation;
+use encoder::TaskEncoder;
+pub use parse::{Author, DecodedRow, Parser};
+use plan::Plan;
+pub use read_back::{Projector, ReadBack};
+use routing::Destination;
+use serde_json::json;
+use tailrace_change::{Aliases, Error, Result, TableName, TableSchema};
+use tailrace_columns::{Matcher, Rules};
+use tailrace_connector::Requirements;
+
+use crate::{Encoder, Format, Keying, Route, ShardKey, TableMappings, layout};
+
+pub struct Debezium(Arc<Settings>);
+
+#[derive(Clone)]
+struct Settings {
+    /// Debezium's `topic.prefix`.
+    prefix: String,
+    connector: &'static str,
+    config: DebeziumConfig,
+    rules: Arc<Rules>,
+    has_positions: bool,
+}
+
+impl Debezium {
+    /// `name` is the pipeline's.
+    pub fn new(name: &str, connector: &'static str, config: DebeziumConfig) -> Self {
+        let prefix = config.topic_prefix.as_deref().unwrap_or(name).to_owned();
+        let connector = config.connector.map_or(connector, |named| named.as_str());
+        let rules = Arc::new(Rules::new(config.rules(), Vec::new()));
+        Self(Arc::new(Settings { prefix, connector, config, rules, has_positions: false }))
+    }
+
+    /// For a sink that carries values alone, and may repeat them: each gets a position, as `source.sequence`.
+    pub fn with_positions(name: &str, connector: &'static str, config: DebeziumConfig) -> Result<Self, String> {
+        config.flatten.iter().try_for_each(|flatten| flatten.validate_for_values_alone())?;
+        let settings = Arc::unwrap_or_clone(Self::new(name, connector, config).0);
+        Ok(Self(Arc::new(Settings { has_positions: true, ..settings })))
+    }
+
+    /// The same format, which also leaves out the columns that these rules do.
+    pub fn with_mappings(self, mappings: &TableMappings) -> Self {
+        let rules = Arc::new(Rules::new(self.0.config.rules(), mappings.column_rules()));
+        Self(Arc::new(Settings { rules, ..Arc::unwrap_or_clone(self.0) }))
+    }
+}
+
+impl Settings {
+    fn destination(&self, table: &TableName, shard: &str) -> Destination {
+        routing::destination(&self.prefix, &self.config.routes, table, shard)
+    }
+
+    fn route(&self, table: &TableName) -> Route {
+        // The shard can show only in keys.
+        self.destination(table, "").route(table)
+    }
+
+    fn plan(&self, shard: &str, table: &TableSchema) -> Result<Plan> {
+        Plan::new(self, shard, table, self.destination(&table.name, shard))
+    }
+
+    #[inline]
+    fn skips(&self, operation: Operation) -> bool {
+        self.config.skip.contains(&operation)
+    }
+}
+
+impl Format for Debezium {
+    fn encoder(&self, shard: &str) -> Box<dyn Encoder> {
+        Box::new(TaskEncoder::new(self.0.clone(), shard))
+    }
+
+    fn requirements(&self) -> Requirements {
+        let DebeziumConfig { transactions, schema_changes, heartbeat_interval, .. } = self.0.config;
+        let every_row_copied = self.0.skips(Operation::Update) || self.0.skips(Operation::Insert);
+        let drops_deletes = self.0.config.flatten.as_ref().is_some_and(|it| it.deletes == config::Deletes::Drop);
+        Requirements {
+            transactions,
+            schema_changes,
+            heartbeat: heartbeat_interval,
+            every_row_copied,
+            exact_unsigned_bigints: self.0.config.unsigned_bigints == config::UnsignedBigints::Precise,
+            truncates: !self.0.skips(Operation::Truncate),
+            events_only: every_row_copied || self.0.skips(Operation::Delete) || drops_deletes,
+            ..Requirements::default()
+        }
+    }
+
+    fn route(&self, table: &TableName) -> Route {
+        self.0.route(table)
+    }
+
+    fn has_routes(&self) -> bool {
+        !self.0.config.routes.is_empty()
+    }
+
+    fn source_name(&self) -> Option<&str> {
+        Some(&self.0.prefix)
+    }
+
+    fn shard_key(&self) -> &ShardKey {
+        &self.0.config.shard_key_field
+    }
+
+    fn with_shard_field(&self, field: &str) -> Option<Arc<dyn Format>> {
+        if *self.shard_key() != ShardKey::Unchosen {
+            return None;
+        }
+        let mut settings = Settings::clone(&self.0);
+        settings.config.shard_key_field = ShardKey::Field(field.into());
+        Some(Arc::new(Self(settings.into())))
+    }
+
+    fn key_layout(&self) -> Result<String> {
+        let Settings { prefix, config, .. } = &*self.0;
+        let keys = config.keys.iter().map(|rule| {
+            let tables = Vec::from_iter(rule.tables.iter().map(|pattern| pattern.text()));
+            json!([tables, rule.columns])
+        });
+        let hashes = config.hash.iter().filter(|_| !config.unmasked_keys).map(|rule| {
+            let columns = Vec::from_iter(rule.columns.iter().map(|pattern| pattern.text()));
+            Ok(json!([columns, rule.algorithm, rule.input, rule.salt.reveal("format.hash.salt")?]))
+        });
+        Ok(layout::name(&json!({
+            "prefix": prefix,
+            "shard_field": config.shard_key_field.field(),
+            "schemas": config.key_schemas,
+            "modes": [config.decimals, config.unsigned_bigints, config.times, config.binary],
+            "keys": Vec::from_iter(keys),
+            "hashes": hashes.collect::<Result<Vec<_>>>()?,
+            "routes": Vec::from_iter(config.routes.iter().map(|rule| rule.layout())),
+        })))
+    }
+
+    fn rules(&self) -> &Arc<Rules> {
+        &self.0.rules
+    }
+
+    fn applies_masks(&self) -> bool {
+        true
+    }
+
+    fn unmasks_keys(&self) -> bool {
+        self.0.config.unmasked_keys
+    }
+
+    fn keying(&self, table: &TableSchema) -> Result<Keying> {
+        let route = Some(self.0.plan("", table)?.route);
+        let key = plan::key_columns(&self.0.config, table)?;
+        let keying = match key.is_empty() {
+            true => Keying::shared("the table's name, as it has no key"),
+            false => Keying::of_columns(table, &key),
+        };
+        // A change of key is a delete and an insert, which need no order where a sink keeps rows by their keys.
+        Ok(Keying { route, is_unsteady: keying.is_unsteady && self.0.has_positions, ..keying })
+    }
+
+    fn omits(&self, table: &TableName, column: &str) -> bool {
+        let Settings { config, rules, .. } = &*self.0;
+        if column.is_empty() {
+            return rules.may_leave_out_columns(table);
+        }
+        let mut custom_key = config.key_rule(table).into_iter().flat_map(|rule| &rule.columns);
+        rules.excludes(table, &Aliases::default(), column)
+            && !custom_key.any(|name| name.to_lowercase() == column.to_lowercase())
+    }
+
+    fn loss_in_values_alone(&self) -> Option<Error> {
+        let flatten = self.0.config.flatten.as_ref()?;
+        (flatten.deletes == config::Deletes::Tombstone).then(|| {
+            let cause = "a flattened delete is only a tombstone, which has no value, so deletes will not show";
+            Error::lasting(cause, "Set format.flatten.deletes = \"rewrite\".")
+        })
+    }
+
+    fn read_back(&self) -> Option<ReadBack> {
+        Some(ReadBack(self.0.clone()))
+    }
+}

@@ -1,0 +1,196 @@
+//! The heartbeat, transaction and schema-change topics.
+
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+use tailrace_change::{Batch, ControlEvent, SchemaChange, TableName, now_micros};
+
+use super::Settings;
+use super::metadata::{Order, Place, Provenance, SourceText, source_schema};
+use super::schema::{Schema, Wrapper};
+use crate::json::{self, put};
+use crate::{Record, Records, Route, SOURCE_HEADER};
+
+/// Each topic is here only if the pipeline asks for it.
+pub struct Notes {
+    heartbeats: Option<Topic>,
+    transactions: Option<Topic>,
+    schema_changes: Option<Topic>,
+    open: Option<Transaction>,
+}
+
+struct Transaction {
+    id: String,
+    events: i64,
+    /// In the order of their first events.
+    tables: Vec<(TableName, i64)>,
+}
+
+impl Notes {
+    pub fn new(settings: &Settings, shard: &str) -> Self {
+        let Settings { prefix, config, connector, .. } = settings;
+        let topic = |name: String, key_field, (key_schema, value_schema): (String, Schema)| Topic {
+            route: Arc::new(Route::to(name.clone(), TableName::new("", name))),
+            key_field,
+            key: Wrapper::new(config.key_schemas, || {
+                Schema::structure([(key_field, Schema::of("string"))]).named(key_schema).version(1)
+            }),
+            value: Wrapper::new(config.value_schemas, || value_schema.version(1)),
+            header: json!({ "name": prefix, "shard": shard }).to_string(),
+        };
+        Self {
+            heartbeats: (config.heartbeat_interval)
+                .map(|_| topic(format!("__debezium-heartbeat.{prefix}"), "serverName", heartbeat_schemas())),
+            transactions: (config.transactions)
+                .then(|| topic(format!("{prefix}.transaction"), "id", transaction_schemas())),
+            schema_changes: (config.schema_changes)
+                .then(|| topic(prefix.clone(), "databaseName", schema_change_schemas(connector))),
+            open: None,
+        }
+    }
+
+    /// Counts an event of the open transaction, if there is one.
+    #[inline]
+    pub fn count(&mut self, table: &TableName) -> Option<Order<'_>> {
+        let open = self.open.as_mut()?;
+        let index = open.tables.iter().rposition(|(known, _)| known == table).unwrap_or_else(|| {
+            open.tables.push((table.clone(), 0));
+            open.tables.len() - 1
+        });
+        open.events += 1;
+        open.tables[index].1 += 1;
+        Some(Order { id: &open.id, total: open.events, in_table: open.tables[index].1 })
+    }
+
+    pub fn write(&mut self, out: &mut Records, settings: &Settings, shard: &str, batch: &Batch, note: &ControlEvent) {
+        match note {
+            ControlEvent::Begin { origin, is_repeat } => self.begin(out, Place::of(batch, *origin), *is_repeat),
+            ControlEvent::Commit { origin } => self.commit(out, Place::of(batch, *origin)),
+            ControlEvent::Heartbeat => {
+                if let Some(topic) = &self.heartbeats {
+                    topic.write_json(out, &settings.prefix, &json!({ "ts_ms": now_micros() / 1000 }));
+                }
+            }
+            ControlEvent::Schema { origin, database, statement, tables, .. } => {
+                let Some(topic) = &self.schema_changes else { return };
+                let names = Vec::from_iter(tables.iter().map(|(_, name)| name.table.as_str())).join(",");
+                let (table, place) = ((!tables.is_empty()).then_some(names.as_str()), Place::of(batch, *origin));
+                let provenance = Provenance { settings, shard, database, table, is_copy: false, place };
+                topic.write(out, database, |out| write_schema_change(out, &provenance, statement, tables));
+            }
+            // The others are for repair, or for a sink that knows what it holds.
+            _ => {}
+        }
+    }
+
+    fn begin(&mut self, out: &mut Records, place: Place, is_repeat: bool) {
+        let Some(topic) = &self.transactions else { return };
+        let id = place.gtid.map_or_else(|| format!("file={},pos={}", place.file, place.offset), str::to_owned);
+        if !is_repeat {
+            topic.write_json(out, &id, &boundary("BEGIN", &id, None, None, place));
+        }
+        self.open = Some(Transaction { id, events: 0, tables: Vec::new() });
+    }
+
+    fn commit(&mut self, out: &mut Records, place: Place) {
+        let (Some(topic), Some(Transaction { id, events, tables })) = (&self.transactions, self.open.take()) else {
+            return;
+        };
+        let counts =
+            tables.iter().map(|(name, count)| json!({ "data_collection": name.to_string(), "event_count": count }));
+        let counts = (events > 0).then(|| counts.collect());
+        topic.write_json(out, &id, &boundary("END", &id, Some(events), counts, place));
+    }
+}
+
+fn boundary(status: &str, id: &str, events: Option<i64>, tables: Option<Vec<Value>>, place: Place) -> Value {
+    json!({ "status": status, "id": id, "event_count": events, "data_collections": tables, "ts_ms": place.micros / 1000 })
+}
+
+fn write_schema_change(out: &mut Vec<u8>, from: &Provenance, statement: &str, tables: &[(SchemaChange, TableName)]) {
+    let mut source = SourceText::new(from.settings, from.shard);
+    source.set(from);
+    put(out, "{\"source\":");
+    source.write(out, 0, None);
+    put(out, ",\"ts_ms\":");
+    json::integer(out, now_micros() / 1000);
+    put(out, ",\"databaseName\":");
+    json::string(out, from.database);
+    put(out, ",\"schemaName\":null,\"ddl\":");
+    json::string(out, statement);
+    put(out, ",\"tableChanges\":[");
+    for (change, TableName { database, table }) in tables {
+        let kind = match change {
+            SchemaChange::Create => "CREATE",
+            SchemaChange::Alter => "ALTER",
+            SchemaChange::Drop => "DROP",
+        };
+        json::separate(out);
+        put(out, &json!({ "type": kind, "id": format!("\"{database}\".\"{table}\"") }).to_string());
+    }
+    put(out, "]}");
+}
+
+struct Topic {
+    route: Arc<Route>,
+    key_field: &'static str,
+    key: Wrapper,
+    value: Wrapper,
+    header: String,
+}
+
+impl Topic {
+    fn write_json(&self, out: &mut Records, key: &str, value: &Value) {
+        self.write(out, key, |out| put(out, &value.to_string()));
+    }
+
+    fn write(&self, out: &mut Records, key: &str, write_value: impl FnOnce(&mut Vec<u8>)) {
+        let route = out.routes.iter().rposition(|route| Arc::ptr_eq(route, &self.route)).unwrap_or_else(|| {
+            out.routes.push(self.route.clone());
+            out.routes.len() - 1
+        });
+        let write_key = |out: &mut Vec<u8>| {
+            out.push(b'{');
+            json::name(out, self.key_field);
+            json::string(out, key);
+            out.push(b'}');
+        };
+        let key = out.append(|out| self.key.write(out, write_key));
+        let value = out.append(|out| self.value.write(out, write_value));
+        let headers = vec![(SOURCE_HEADER.into(), Some(out.append(|out| put(out, &self.header))))];
+        out.records.push(Record { route: route as u32, key: Some(key), value: Some(value), headers });
+    }
+}
+
+/// The name of the key's schema, and the value's schema; and so for the other topics.
+fn heartbeat_schemas() -> (String, Schema) {
+    let value = Schema::structure([("ts_ms", Schema::of("int64"))]);
+    ("io.debezium.connector.common.ServerNameKey".into(), value.named("io.debezium.connector.common.Heartbeat"))
+}
+
+fn transaction_schemas() -> (String, Schema) {
+    let count = Schema::structure([("data_collection", Schema::of("string")), ("event_count", Schema::of("int64"))]);
+    let value = Schema::structure([
+        ("status", Schema::of("string")),
+        ("id", Schema::of("string")),
+        ("event_count", Schema::of("int64").optional()),
+        ("data_collections", Schema::array(count.optional().named("event.collection").version(1)).optional()),
+        ("ts_ms", Schema::of("int64")),
+    ]);
+    let name = "io.debezium.connector.common.TransactionMetadata";
+    (format!("{name}Key"), value.named(format!("{name}Value")))
+}
+
+fn schema_change_schemas(connector: &str) -> (String, Schema) {
+    let change = Schema::structure([("type", Schema::of("string")), ("id", Schema::of("string"))]);
+    let value = Schema::structure([
+        ("source", source_schema(connector)),
+        ("ts_ms", Schema::of("int64")),
+        ("databaseName", Schema::of("string").optional()),
+        ("schemaName", Schema::of("string").optional()),
+        ("ddl", Schema::of("string").optional()),
+        ("tableChanges", Schema::array(change.named("io.debezium.connector.schema.Change").version(1))),
+    ]);
+    let name = format!("io.debezium.connector.{connector}.SchemaChange");
+    (format!("{name}Key"), value.named(format!("{name}Value")))
+}

@@ -1,0 +1,206 @@
+//! Says whose rows a topic's records hold, and what they hold, with no allocation for a record.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use tailrace_connector::{Effect, NULL_HASH, ShardTable};
+
+use tailrace_change::TableName;
+
+use super::Settings;
+use super::deletion::Deletion;
+use super::outline::{Field, Op, Outline, Outliner, Source};
+use super::read_back::{KeyText, Projector, hash};
+use crate::Stored;
+use crate::json;
+
+/// What is known of authors is forgotten when this many have gathered.
+const MOST_AUTHORS: usize = 50_000;
+
+/// Whose a record is.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Author {
+    ShardTable(usize),
+    /// This pipeline wrote it for another shard or table.
+    Other(Arc<(String, TableName)>),
+    Unknown,
+}
+
+/// One thing that a record says about a row.
+#[derive(Debug)]
+pub struct DecodedRow<'a> {
+    pub author: &'a Author,
+    pub effect: Effect,
+    pub key: &'a [u8],
+    pub values: &'a [u64],
+    /// When the source committed the change, or the copy read the row.
+    pub micros: Option<i64>,
+}
+
+pub struct Parser {
+    outline: Outliner,
+    authors: Authors,
+    /// By the parts' indexes.
+    fields: HashMap<usize, Fields>,
+    key_text: KeyText,
+    hashes: Vec<u64>,
+}
+
+impl Parser {
+    pub(super) fn new(
+        settings: &Settings,
+        parts: &[(usize, &ShardTable, &Projector)],
+        only_shard: Option<&str>,
+    ) -> Self {
+        let flatten = settings.config.flatten.as_ref();
+        let added = flatten.iter().flat_map(|it| it.added_names()).map(|name| json::quoted(&name)).collect();
+        let name = |part: &ShardTable| (part.shard.clone(), part.table.name.clone());
+        // Debezium's own flattened records name no table, so they can be placed only in a topic that has just one.
+        let unnamed = match parts {
+            [(index, _, projector)] if only_shard.is_some() && flatten.is_some() && projector.route().own.is_some() => {
+                Author::Part(*index)
+            }
+            _ => Author::Unknown,
+        };
+        let authors = Authors {
+            prefix: settings.prefix.clone(),
+            only_shard: only_shard.map(String::from),
+            parts: parts.iter().map(|(index, part, _)| (name(part), *index)).collect(),
+            unnamed,
+            known: HashMap::new(),
+            last: (Vec::new(), Author::Unknown),
+            names: Vec::new(),
+        };
+        Self {
+            outline: Outliner::new(added),
+            authors,
+            fields: parts.iter().map(|(index, _, projector)| (*index, Fields::of(projector))).collect(),
+            key_text: KeyText::default(),
+            hashes: Vec::new(),
+        }
+    }
+
+    /// A record with a key says one thing, whatever it holds. One without says nothing unless it is a part's.
+    pub fn parse(&mut self, record: Stored, mut visit: impl FnMut(DecodedRow)) {
+        let key = self.key_text.of(record.key.unwrap_or_default());
+        let outline = self.outline.read(record);
+        let author = outline.as_ref().map_or(&Author::Unknown, |outline| self.authors.find(outline));
+        let micros = outline.as_ref().and_then(|it| std::str::from_utf8(it.source?.micros).ok()?.parse().ok());
+        let part = if let Author::Part(index) = author { self.fields.get(index) } else { None };
+        let mut say = |effect, row: Option<&[Field]>| {
+            self.hashes.clear();
+            if let (Some(fields), Some(outline), Some(row)) = (part, &outline, row) {
+                fields.hash(outline.text, row, &mut self.hashes);
+            }
+            visit(DecodedRow { author, effect, key, values: &self.hashes, micros });
+        };
+        let unreadable = if record.value.is_some() { Op::Put } else { Op::Delete };
+        let Outliner { before, after, .. } = &self.outline;
+        match (outline.as_ref().map_or(unreadable, |outline| outline.op), record.key, part) {
+            (Op::Delete, Some(_), _) => say(Effect::Remove, None),
+            (_, Some(_), _) => say(Effect::Put, Some(after)),
+            (_, None, None) => {}
+            (Op::Put, None, Some(_)) => say(Effect::Put, Some(after)),
+            (Op::Update, None, Some(_)) => {
+                say(Effect::Remove, Some(before));
+                say(Effect::Put, Some(after));
+            }
+            (Op::Delete, None, Some(_)) if record.value.is_some() => say(Effect::Remove, Some(before)),
+            (Op::Truncate, None, Some(fields)) if fields.is_keyless => say(Effect::Clear, None),
+            (Op::Delete | Op::Truncate, None, Some(_)) => {}
+        }
+    }
+
+    /// What a [`Note::Stale`](tailrace_change::ControlEvent::Stale) holds for the record's row, if it has one.
+    pub fn deletion(&mut self, record: Stored) -> Option<Vec<u8>> {
+        let outline = self.outline.read(record).filter(|outline| matches!(outline.op, Op::Put | Op::Update))?;
+        let mut row = vec![b'{'];
+        for field in &self.outline.after {
+            json::separate(&mut row);
+            row.extend_from_slice(&outline.text[field.name.clone()]);
+            row.push(b':');
+            row.extend_from_slice(&outline.text[field.value.clone()]);
+        }
+        Some(Deletion { key: record.key, schema: outline.schema, row: &row }.to_bytes())
+    }
+}
+
+/// A part's fields, by their quoted names.
+struct Fields {
+    names: Vec<Vec<u8>>,
+    indexes: HashMap<Vec<u8>, usize>,
+    is_keyless: bool,
+}
+
+impl Fields {
+    fn of(projector: &Projector) -> Self {
+        let names: Vec<_> = projector.plan.row.names().map(json::quoted).collect();
+        Self { indexes: names.iter().cloned().zip(0..).collect(), names, is_keyless: projector.plan.key.is_none() }
+    }
+
+    #[inline]
+    fn hash(&self, text: &[u8], row: &[Field], hashes: &mut Vec<u64>) {
+        hashes.resize(self.names.len(), NULL_HASH);
+        let mut expected = 0;
+        for field in row {
+            let name = &text[field.name.clone()];
+            let is_expected = self.names.get(expected).is_some_and(|known| known == name);
+            let Some(index) = is_expected.then_some(expected).or_else(|| self.indexes.get(name).copied()) else {
+                continue;
+            };
+            hashes[index] = hash(&text[field.value.clone()]);
+            expected = index + 1;
+        }
+    }
+}
+
+struct Authors {
+    prefix: String,
+    only_shard: Option<String>,
+    parts: HashMap<(String, TableName), usize>,
+    unnamed: Author,
+    /// By the texts of a source's names.
+    known: HashMap<Vec<u8>, Author>,
+    last: (Vec<u8>, Author),
+    names: Vec<u8>,
+}
+
+impl Authors {
+    #[inline]
+    fn find(&mut self, outline: &Outline) -> &Author {
+        let Some(source) = &outline.source else { return &self.unnamed };
+        self.names.clear();
+        for text in [source.name, source.shard, source.database, source.table] {
+            self.names.extend_from_slice(text);
+            self.names.push(b',');
+        }
+        if self.names != self.last.0 {
+            self.last.1 = self.known.get(&self.names).cloned().unwrap_or_else(|| self.learn(source));
+            self.last.0.clone_from(&self.names);
+        }
+        &self.last.1
+    }
+
+    fn learn(&mut self, source: &Source) -> Author {
+        if self.known.len() >= MOST_AUTHORS {
+            self.known.clear();
+        }
+        let author = self.identify(source).unwrap_or(Author::Unknown);
+        self.known.insert(self.names.clone(), author.clone());
+        author
+    }
+
+    fn identify(&self, source: &Source) -> Option<Author> {
+        let text = |json: &[u8]| serde_json::from_slice::<String>(json).ok();
+        let (prefix, table) = (text(source.name)?, TableName::new(text(source.database)?, text(source.table)?));
+        // Another pipeline may write to the same topic, with shards of the same names.
+        let is_ours = prefix == self.prefix;
+        let name = match (text(source.shard), &self.only_shard) {
+            (Some(shard), _) => (is_ours.then_some(shard)?, table),
+            // Debezium names no shard. Where there was a connector for each, `import` names it after their prefixes.
+            (None, Some(shard)) => (is_ours.then(|| shard.clone())?, table),
+            (None, None) => return self.parts.get(&(prefix, table)).copied().map(Author::Part),
+        };
+        Some(self.parts.get(&name).map_or_else(|| Author::Other(name.clone().into()), |index| Author::Part(*index)))
+    }
+}

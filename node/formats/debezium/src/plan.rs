@@ -1,0 +1,230 @@
+//! All of a table's records that does not change from row to row, worked out once for each version of the table.
+
+use std::sync::Arc;
+
+use tailrace_change::{Error, Result, Row, TableSchema};
+
+use super::Settings;
+use super::config::{DELETED_FIELD, DebeziumConfig, first_repeated};
+use super::disguise::Disguise;
+use super::metadata::envelope_schema;
+use super::routing::Destination;
+use super::schema::{Schema, Wrapper};
+use super::value::Style;
+use crate::Route;
+use crate::json;
+
+pub struct Plan {
+    pub route: Arc<Route>,
+    pub row: Object,
+    pub wrapper: Wrapper,
+    pub key: Option<Key>,
+}
+
+impl Plan {
+    pub fn new(settings: &Settings, shard: &str, table: &TableSchema, destination: Destination) -> Result<Self> {
+        let config = &settings.config;
+        let row = Object::new(config, table, Disguise::in_row(settings, table)?);
+        if let Some(flatten) = &config.flatten
+            && let Some(name) = flatten.added_names().iter().find(|name| row.names().any(|column| column == *name))
+        {
+            return Err(Error::lasting(
+                format!("format.flatten adds the field {name}, and a column has that name"),
+                "Give the field another name or prefix, or put the column in format.exclude_columns.",
+            ));
+        }
+        let key = Key::new(settings, shard, table, &destination)?;
+        let is_keyless = key.is_none() && !table.columns.is_empty();
+        Ok(Self {
+            wrapper: Wrapper::new(config.value_schemas, || value_schema(settings, &destination.topic, &row)),
+            route: Arc::new(Route { is_keyless, ..destination.route(&table.name) }),
+            key,
+            row,
+        })
+    }
+}
+
+fn value_schema(settings: &Settings, topic: &str, row: &Object) -> Schema {
+    let Some(flatten) = &settings.config.flatten else {
+        let row = Schema::structure(row.schemas()).optional().named(format!("{topic}.Value"));
+        return envelope_schema(settings.connector, row).named(format!("{topic}.Envelope"));
+    };
+    let deleted = flatten.rewrites().then(|| (DELETED_FIELD.to_owned(), Schema::of("string").optional()));
+    let added = (flatten.fields.iter())
+        .map(|field| (field.name(&flatten.field_prefix), field.meta.schema().optional().with_default(None)));
+    Schema::structure(row.schemas().chain(deleted).chain(added)).named(format!("{topic}.Value"))
+}
+
+pub struct Key {
+    columns: Object,
+    /// The fields that name the table or the shard, and the closing brace.
+    closing: Vec<u8>,
+    pub wrapper: Wrapper,
+}
+
+impl Key {
+    fn new(settings: &Settings, shard: &str, table: &TableSchema, destination: &Destination) -> Result<Option<Self>> {
+        let config = &settings.config;
+        let indexes = key_columns(config, table)?;
+        if indexes.is_empty() {
+            return Ok(None);
+        }
+        let masked = indexes.into_iter().map(|column| Disguise::in_key(settings, table, column));
+        let columns = Object::new(config, table, masked.collect::<Result<_>>()?);
+        let of_route = destination.key_field.as_ref().map(|(name, value)| (name.as_str(), value.as_str()));
+        let added = Vec::from_iter(of_route.into_iter().chain(config.shard_key_field.field().zip(Some(shard))));
+        if let Some(name) = first_repeated(columns.names().chain(added.iter().map(|field| field.0))) {
+            return Err(Error::lasting(
+                format!("its key would have two fields named {name}"),
+                "Choose another name in format.shard_key_field or format.routes.key_field.",
+            ));
+        }
+        let mut closing = Vec::new();
+        for (name, value) in &added {
+            closing.extend([b",", &json::quoted(name)[..], b":", &json::quoted(value)].concat());
+        }
+        closing.push(b'}');
+        let wrapper = Wrapper::new(config.key_schemas, || {
+            let added = added.iter().map(|(name, _)| (name.to_string(), Schema::of("string")));
+            Schema::structure(columns.schemas().chain(added)).named(format!("{}.Key", destination.topic))
+        });
+        Ok(Some(Self { columns, closing, wrapper }))
+    }
+
+    #[inline]
+    pub fn write(&self, out: &mut Vec<u8>, row: Row) {
+        self.wrapper.write(out, |out| {
+            self.columns.write_unclosed(out, row);
+            out.extend_from_slice(&self.closing);
+        });
+    }
+
+    /// The columns alone, as Debezium's transforms leave headers as they are.
+    pub fn write_in_header(&self, out: &mut Vec<u8>, row: Row) {
+        out.push(b'{');
+        for field in &self.columns.0 {
+            out.extend_from_slice(&field.lead);
+            match &field.disguise {
+                None => field.style.write_in_header(out, row.get(field.column)),
+                Some(disguise) => disguise.write(out, &field.style, row.get(field.column)),
+            }
+        }
+        out.push(b'}');
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.columns.names()
+    }
+
+    pub fn differs(&self, before: Row, after: Row) -> bool {
+        self.columns.0.iter().any(|field| before.get(field.column) != after.get(field.column))
+    }
+}
+
+pub fn key_columns(config: &DebeziumConfig, table: &TableSchema) -> Result<Vec<usize>> {
+    let rule = config.key_rule(&table.name);
+    // A truncate comes with a table's name alone.
+    let Some(rule) = rule.filter(|_| !table.columns.is_empty()) else { return Ok(table.key.clone()) };
+    let find = |name: &String| {
+        let found = table.columns.iter().position(|column| column.name.to_lowercase() == name.to_lowercase());
+        found.ok_or_else(|| {
+            Error::lasting(
+                format!("format.keys names the column {name}, which it does not have"),
+                "Correct the column's name in format.keys, or give this table an entry of its own before that one.",
+            )
+        })
+    };
+    rule.columns.iter().map(find).collect()
+}
+
+/// Some of a row's columns as a JSON object.
+pub struct Object(Vec<Field>);
+
+struct Field {
+    name: String,
+    /// `"name":` or `,"name":`
+    lead: Vec<u8>,
+    column: usize,
+    style: Style,
+    disguise: Option<Box<Disguise>>,
+}
+
+impl Object {
+    fn new(config: &DebeziumConfig, table: &TableSchema, columns: Vec<(usize, Option<Disguise>)>) -> Self {
+        let fields = columns.into_iter().enumerate().map(|(nth, (index, disguise))| {
+            let column = &table.columns[index];
+            let comma: &[u8] = if nth == 0 { b"" } else { b"," };
+            Field {
+                name: column.name.clone(),
+                lead: [comma, &json::quoted(&column.name), b":"].concat(),
+                column: index,
+                style: Style::new(column, config),
+                disguise: disguise.map(Box::new),
+            }
+        });
+        Self(fields.collect())
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(|field| field.name.as_str())
+    }
+
+    fn schemas(&self) -> impl Iterator<Item = (String, Schema)> {
+        self.0.iter().map(|field| (field.name.clone(), Schema::of_column(&field.style, field.disguise.as_deref())))
+    }
+
+    /// Leaves out the closing brace, so that fields can be added.
+    pub fn write_unclosed(&self, out: &mut Vec<u8>, row: Row) {
+        out.push(b'{');
+        self.0.iter().for_each(|field| field.write(out, row));
+    }
+
+    /// Visits the text of each value, which it writes into `scratch`.
+    #[inline]
+    pub fn visit_values(&self, row: Row, scratch: &mut Vec<u8>, mut visit: impl FnMut(&[u8])) {
+        for field in &self.0 {
+            scratch.clear();
+            field.write_value(scratch, row);
+            visit(scratch);
+        }
+    }
+
+    /// Writes an update's two images, with `between` between them. The text of the values that stay is copied from the
+    /// first. `starts` is scratch.
+    pub fn write_pair(&self, out: &mut Vec<u8>, [before, after]: [Row; 2], between: &str, starts: &mut Vec<usize>) {
+        out.push(b'{');
+        starts.clear();
+        for field in &self.0 {
+            starts.push(out.len());
+            field.write(out, before);
+        }
+        starts.push(out.len());
+        out.push(b'}');
+        json::put(out, between);
+        out.push(b'{');
+        let mut first_kept = 0;
+        for (nth, field) in self.0.iter().enumerate().filter(|(_, field)| !after.repeats(&before, field.column)) {
+            out.extend_from_within(starts[first_kept]..starts[nth]);
+            field.write(out, after);
+            first_kept = nth + 1;
+        }
+        out.extend_from_within(starts[first_kept]..starts[self.0.len()]);
+        out.push(b'}');
+    }
+}
+
+impl Field {
+    #[inline]
+    fn write(&self, out: &mut Vec<u8>, row: Row) {
+        out.extend_from_slice(&self.lead);
+        self.write_value(out, row);
+    }
+
+    #[inline(always)]
+    fn write_value(&self, out: &mut Vec<u8>, row: Row) {
+        match &self.disguise {
+            None => self.style.write(out, row.get(self.column)),
+            Some(disguise) => disguise.write(out, &self.style, row.get(self.column)),
+        }
+    }
+}

@@ -1,0 +1,214 @@
+//! Kafka Connect's schemas, spelled as its JSON converter does, since they are part of a key's bytes.
+
+use tailrace_change::DataType;
+
+use super::config::{Binary, Decimals, Times};
+use super::disguise::Disguise;
+use super::value::{Style, Unit};
+use crate::json::{self, put};
+
+#[derive(Clone, Default)]
+pub struct Schema {
+    kind: &'static str,
+    /// A struct's named fields; or an array's `items`, or a map's `keys` and `values`.
+    parts: Vec<(String, Schema)>,
+    optional: bool,
+    name: Option<String>,
+    version: Option<u8>,
+    doc: Option<&'static str>,
+    parameters: Vec<(&'static str, String)>,
+    default: Option<&'static str>,
+}
+
+impl Schema {
+    pub fn of(kind: &'static str) -> Self {
+        Self { kind, ..Self::default() }
+    }
+
+    pub fn structure<N: Into<String>>(fields: impl IntoIterator<Item = (N, Self)>) -> Self {
+        Self { parts: fields.into_iter().map(|(name, field)| (name.into(), field)).collect(), ..Self::of("struct") }
+    }
+
+    pub fn array(items: Self) -> Self {
+        Self { kind: "array", ..Self::structure([("items", items)]) }
+    }
+
+    pub fn optional(self) -> Self {
+        Self { optional: true, ..self }
+    }
+
+    pub fn named(self, name: impl Into<String>) -> Self {
+        Self { name: Some(name.into()), ..self }
+    }
+
+    pub fn version(self, version: u8) -> Self {
+        Self { version: Some(version), ..self }
+    }
+
+    pub fn with_default(self, default: Option<&'static str>) -> Self {
+        Self { default, ..self }
+    }
+
+    pub fn parameter(mut self, name: &'static str, value: impl ToString) -> Self {
+        self.parameters.push((name, value.to_string()));
+        self
+    }
+
+    /// One of Debezium's own types.
+    pub fn logical(kind: &'static str, name: &str) -> Self {
+        Self::of(kind).named(format!("io.debezium.{name}")).version(1)
+    }
+
+    fn connects(kind: &'static str, name: &str) -> Self {
+        Self::of(kind).named(format!("org.apache.kafka.connect.data.{name}")).version(1)
+    }
+
+    pub fn of_column(style: &Style, disguise: Option<&Disguise>) -> Self {
+        let mut schema = match disguise {
+            Some(Disguise::Mask(_) | Disguise::Hash(_)) => Self::of("string").parameter("masked", true),
+            // The labels are among the values.
+            Some(Disguise::Truncate(length)) if matches!(style.kind, DataType::Enum { .. } | DataType::Set { .. }) => {
+                Self::of("string").parameter("truncateLength", length)
+            }
+            Some(Disguise::Truncate(length)) => Self::of_values(style).parameter("truncateLength", length),
+            None => Self::of_values(style),
+        };
+        schema.optional |= style.nullable;
+        schema
+    }
+
+    fn of_values(style: &Style) -> Self {
+        let decimal = |precision: u8, scale: u8| {
+            Self::connects("bytes", "Decimal")
+                .parameter("scale", scale)
+                .parameter("connect.decimal.precision", precision)
+        };
+        let allowed =
+            |labels: &[String]| Vec::from_iter(labels.iter().map(|label| label.replace(',', "\\,"))).join(",");
+        match &style.kind {
+            DataType::Int { .. } if style.is_precise_bigint => decimal(20, 0),
+            DataType::Int { bytes: 1, unsigned: false } => Self::of("int8"),
+            DataType::Int { bytes: 1, .. } | DataType::Int { bytes: 2, unsigned: false } => Self::of("int16"),
+            DataType::Int { bytes: 2 | 3, .. } | DataType::Int { bytes: 4, unsigned: false } => Self::of("int32"),
+            DataType::Int { .. } => Self::of("int64"),
+            DataType::Float => Self::of("float"),
+            DataType::Double => Self::of("double"),
+            DataType::Decimal { precision, scale } => match style.decimals {
+                Decimals::Precise => decimal(*precision, *scale),
+                Decimals::Double => Self::of("double"),
+                Decimals::String => Self::of("string"),
+            },
+            DataType::Bit { bits: 1 } => Self::of("boolean"),
+            DataType::Bit { bits } => Self::logical("bytes", "data.Bits").parameter("length", bits),
+            DataType::Year => Self::logical("int32", "time.Year"),
+            DataType::Date => Self::of_time(style, "Date", "int32"),
+            DataType::Time { .. } => Self::of_time(style, "Time", "int32"),
+            DataType::DateTime { .. } => Self::of_time(style, "Timestamp", "int64"),
+            DataType::Timestamp { .. } => Self::logical("string", "time.ZonedTimestamp"),
+            DataType::Bytes if style.binary == Binary::Bytes => Self::of("bytes"),
+            DataType::Text | DataType::Bytes => Self::of("string"),
+            DataType::Enum { labels } => Self::logical("string", "data.Enum").parameter("allowed", allowed(labels)),
+            DataType::Set { labels } => Self::logical("string", "data.EnumSet").parameter("allowed", allowed(labels)),
+            DataType::Json => Self::logical("string", "data.Json"),
+            DataType::Geometry { point } => Self::of_geometry(*point),
+            DataType::Vector => Self::array(Self::of("float")).named("io.debezium.data.FloatVector").version(1),
+        }
+    }
+
+    /// `coarse_kind` is the type that holds it in days or milliseconds.
+    fn of_time(style: &Style, name: &str, coarse_kind: &'static str) -> Self {
+        match style.unit {
+            _ if style.times == Times::Connect => Self::connects(coarse_kind, name),
+            Unit::Days | Unit::Millis => Self::logical(coarse_kind, &format!("time.{name}")),
+            Unit::Micros => Self::logical("int64", &format!("time.Micro{name}")),
+            Unit::Nanos => Self::logical("int64", &format!("time.Nano{name}")),
+            Unit::Iso => Self::logical("string", &format!("time.Iso{name}")),
+        }
+    }
+
+    fn of_geometry(point: bool) -> Self {
+        let (wkb, srid, double) = (Self::of("bytes"), Self::of("int32").optional(), Self::of("double"));
+        if point {
+            let fields = [("x", double.clone()), ("y", double), ("wkb", wkb.optional()), ("srid", srid)];
+            let schema = Self::structure(fields).named("io.debezium.data.geometry.Point").version(1);
+            return Self { doc: Some("Geometry (POINT)"), ..schema };
+        }
+        let map =
+            Self { kind: "map", ..Self::structure([("keys", Self::of("string")), ("values", Self::of("string"))]) };
+        let schema = Self::structure([("wkb", wkb), ("srid", srid), ("extensions", map.optional())]);
+        Self { doc: Some("Geometry"), ..schema.named("io.debezium.data.geometry.Geometry").version(2).optional() }
+    }
+
+    fn write(&self, out: &mut Vec<u8>, field: Option<&str>) {
+        put(out, "{\"type\":");
+        json::string(out, self.kind);
+        if self.kind == "struct" {
+            put(out, ",\"fields\":[");
+            for (name, part) in &self.parts {
+                json::separate(out);
+                part.write(out, Some(name));
+            }
+            out.push(b']');
+        } else {
+            for (name, part) in &self.parts {
+                json::name(out, name);
+                part.write(out, None);
+            }
+        }
+        put(out, if self.optional { ",\"optional\":true" } else { ",\"optional\":false" });
+        write_text(out, "name", self.name.as_deref());
+        if let Some(version) = self.version {
+            json::name(out, "version");
+            json::integer(out, version);
+        }
+        write_text(out, "doc", self.doc);
+        if !self.parameters.is_empty() {
+            put(out, ",\"parameters\":{");
+            self.parameters.iter().for_each(|(name, value)| write_text(out, name, Some(value)));
+            out.push(b'}');
+        }
+        write_text(out, "default", self.default);
+        write_text(out, "field", field);
+        out.push(b'}');
+    }
+}
+
+fn write_text(out: &mut Vec<u8>, name: &str, text: Option<&str>) {
+    if let Some(text) = text {
+        json::name(out, name);
+        json::string(out, text);
+    }
+}
+
+/// The text around a key or value: nothing, or `{"schema":…,"payload":` and `}`.
+#[derive(Default)]
+pub struct Wrapper(Vec<u8>);
+
+impl Wrapper {
+    pub fn new(has_schema: bool, schema: impl FnOnce() -> Schema) -> Self {
+        if has_schema { Self::around(|out| schema().write(out, None)) } else { Self::default() }
+    }
+
+    pub fn around(write_schema: impl FnOnce(&mut Vec<u8>)) -> Self {
+        let mut lead = b"{\"schema\":".to_vec();
+        write_schema(&mut lead);
+        put(&mut lead, ",\"payload\":");
+        Self(lead)
+    }
+
+    pub fn size(&self) -> usize {
+        self.0.len()
+    }
+
+    #[inline]
+    pub fn write(&self, out: &mut Vec<u8>, write_payload: impl FnOnce(&mut Vec<u8>)) {
+        let has_schema = !self.0.is_empty();
+        if has_schema {
+            out.extend_from_slice(&self.0);
+        }
+        write_payload(out);
+        if has_schema {
+            out.push(b'}');
+        }
+    }
+}

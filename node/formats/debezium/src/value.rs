@@ -1,0 +1,229 @@
+//! Column values, in each of Debezium's modes.
+
+use std::io::Write;
+
+use num_bigint::BigInt;
+use tailrace_change::{Column, DataType, LocalDateTime, Value};
+
+use super::config::{Binary, DebeziumConfig, Decimals, Times, UnsignedBigints};
+use crate::json::{self, put};
+
+/// What a column's values need beyond themselves to be written.
+pub struct Style {
+    pub kind: DataType,
+    pub nullable: bool,
+    pub decimals: Decimals,
+    pub binary: Binary,
+    pub times: Times,
+    /// A BIGINT UNSIGNED that is written as a decimal.
+    pub is_precise_bigint: bool,
+    pub unit: Unit,
+}
+
+/// How a date or time is written.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Unit {
+    Days,
+    Millis,
+    Micros,
+    Nanos,
+    Iso,
+}
+
+impl Style {
+    pub fn new(column: &Column, config: &DebeziumConfig) -> Self {
+        let unit = match (config.times, &column.kind) {
+            (Times::Isostring, _) => Unit::Iso,
+            (_, DataType::Date) => Unit::Days,
+            (Times::Connect, _) | (Times::Adaptive, DataType::DateTime { precision: 0..=3 }) => Unit::Millis,
+            (Times::Adaptive | Times::Microseconds, _) => Unit::Micros,
+            (Times::Nanoseconds, _) => Unit::Nanos,
+        };
+        Self {
+            kind: column.kind.clone(),
+            nullable: column.nullable,
+            decimals: config.decimals,
+            binary: config.binary,
+            times: config.times,
+            is_precise_bigint: config.unsigned_bigints == UnsignedBigints::Precise
+                && column.kind == DataType::Int { bytes: 8, unsigned: true },
+            unit,
+        }
+    }
+
+    #[inline]
+    pub fn write(&self, out: &mut Vec<u8>, value: Value) {
+        match (value, &self.kind) {
+            (Value::Null, _) => put(out, "null"),
+            (Value::Int(int), _) => json::integer(out, int),
+            (Value::Text(text), _) => json::string(out, text),
+            (Value::UInt(bit), DataType::Bit { bits: 1 }) => put(out, if bit == 0 { "false" } else { "true" }),
+            (Value::UInt(int), DataType::Bit { bits }) => {
+                json::base64(out, &int.to_le_bytes()[..bits.div_ceil(8).min(8).into()])
+            }
+            (Value::UInt(int), _) if self.is_precise_bigint => twos_complement(out, int.into()),
+            (Value::UInt(int), _) => json::integer(out, int),
+            (Value::Float(float), _) => json::float(out, float),
+            (Value::Double(float), _) => json::float(out, float),
+            (Value::Decimal(digits), _) => match self.decimals {
+                Decimals::Precise => unscaled(out, digits),
+                Decimals::Double => json::float(out, digits.parse().unwrap_or(f64::NAN)),
+                Decimals::String => json::string(out, digits),
+            },
+            (Value::Bytes(bytes), DataType::Geometry { point }) => geometry(out, bytes, *point),
+            (Value::Bytes(bytes), DataType::Vector) => vector(out, bytes),
+            (Value::Bytes(bytes), _) => match self.binary {
+                Binary::Bytes | Binary::Base64 => json::base64(out, bytes),
+                Binary::Base64UrlSafe => json::base64_url_safe(out, bytes),
+                Binary::Hex => json::hex(out, bytes),
+            },
+            (Value::LocalDateTime(date_time), _) => self.date(out, date_time),
+            (Value::Micros(0), DataType::Timestamp { .. }) if self.nullable => put(out, "null"),
+            (Value::Micros(0), DataType::Timestamp { .. }) => instant(out, 0, 0),
+            (Value::Micros(micros), DataType::Timestamp { precision }) => instant(out, micros, *precision),
+            (Value::Micros(micros), _) => self.time(out, micros),
+        }
+    }
+
+    /// Connect's header converter writes decimals as numbers.
+    pub fn write_in_header(&self, out: &mut Vec<u8>, value: Value) {
+        match value {
+            Value::Decimal(digits) if self.decimals == Decimals::Precise => put(out, digits),
+            Value::UInt(int) if self.is_precise_bigint => json::integer(out, int),
+            _ => self.write(out, value),
+        }
+    }
+
+    /// What is no real date becomes null, or 1970-01-01 where null is not allowed.
+    fn date(&self, out: &mut Vec<u8>, date_time: LocalDateTime) {
+        let since_epoch = if self.unit == Unit::Days { date_time.epoch_days() } else { date_time.epoch_micros() };
+        let Some(since_epoch) = since_epoch.or((!self.nullable).then_some(0)) else { return put(out, "null") };
+        match self.unit {
+            Unit::Days | Unit::Micros => json::integer(out, since_epoch),
+            Unit::Millis => json::integer(out, since_epoch.div_euclid(1000)),
+            Unit::Nanos => json::integer(out, i128::from(since_epoch) * 1000),
+            Unit::Iso if self.kind == DataType::Date => {
+                let LocalDateTime { year, month, day, .. } = LocalDateTime::from_epoch_micros(since_epoch);
+                let _ = write!(out, "\"{year:04}-{month:02}-{day:02}Z\"");
+            }
+            Unit::Iso => instant(out, since_epoch, fraction_digits(since_epoch)),
+        }
+    }
+
+    fn time(&self, out: &mut Vec<u8>, micros: i64) {
+        match self.unit {
+            Unit::Days | Unit::Micros => json::integer(out, micros),
+            Unit::Millis => json::integer(out, micros / 1000),
+            Unit::Nanos => json::integer(out, i128::from(micros) * 1000),
+            Unit::Iso => {
+                let sign = if micros < 0 { "-" } else { "" };
+                let (seconds, fraction) = (micros.unsigned_abs() / 1_000_000, micros.unsigned_abs() % 1_000_000);
+                let (hour, minute, second) = (seconds / 3600, seconds / 60 % 60, seconds % 60);
+                let _ = write!(out, "\"{sign}{hour:02}:{minute:02}:{second:02}.{fraction:06}");
+                let digits = usize::from(fraction_digits(micros));
+                out.truncate(out.len() - if digits == 0 { 7 } else { 6 - digits });
+                put(out, "Z\"");
+            }
+        }
+    }
+}
+
+/// How many digits of the second's fraction are left without its trailing zeros.
+fn fraction_digits(micros: i64) -> u8 {
+    (0..6).find(|&digits| micros % 10i64.pow(6 - u32::from(digits)) == 0).unwrap_or(6)
+}
+
+fn twos_complement(out: &mut Vec<u8>, int: i128) {
+    let sign_bits = if int < 0 { int.leading_ones() } else { int.leading_zeros() };
+    json::base64(out, &int.to_be_bytes()[(sign_bits as usize - 1) / 8..]);
+}
+
+/// The digits as one integer, in the fewest big-endian two's complement bytes.
+fn unscaled(out: &mut Vec<u8>, decimal: &str) {
+    let mut digits = decimal.bytes().filter(u8::is_ascii_digit).map(|digit| digit - b'0');
+    let sign: i8 = if decimal.starts_with('-') { -1 } else { 1 };
+    if decimal.len() <= 18 {
+        let magnitude = digits.fold(0i64, |sum, digit| sum * 10 + i64::from(digit));
+        return twos_complement(out, (magnitude * i64::from(sign)).into());
+    }
+    match digits.clone().try_fold(0i128, |sum, digit| sum.checked_mul(10)?.checked_add(digit.into())) {
+        Some(magnitude) => twos_complement(out, magnitude * i128::from(sign)),
+        None => {
+            let magnitude = digits.by_ref().fold(BigInt::ZERO, |sum, digit| sum * 10u8 + digit);
+            json::base64(out, &(magnitude * sign).to_signed_bytes_be());
+        }
+    }
+}
+
+fn instant(out: &mut Vec<u8>, micros: i64, precision: u8) {
+    let LocalDateTime { year, month, day, hour, minute, second, micros } = LocalDateTime::from_epoch_micros(micros);
+    let mut text = *b"0000-00-00T00:00:00.000000";
+    let whole = [(2, year / 100 % 100), (4, year % 100)].map(|(end, pair)| (end, pair as u8));
+    let fraction =
+        [(22, micros / 10_000), (24, micros / 100 % 100), (26, micros % 100)].map(|(end, pair)| (end, pair as u8));
+    for (end, pair) in
+        whole.into_iter().chain([(7, month), (10, day), (13, hour), (16, minute), (19, second)]).chain(fraction)
+    {
+        text[end - 2..end].copy_from_slice(&[b'0' + pair / 10, b'0' + pair % 10]);
+    }
+    out.push(b'"');
+    if year > 9999 {
+        json::integer(out, year / 10_000);
+    }
+    out.extend_from_slice(&text[..if precision == 0 { 19 } else { 20 + usize::from(precision.min(6)) }]);
+    put(out, "Z\"");
+}
+
+fn geometry(out: &mut Vec<u8>, bytes: &[u8], point: bool) {
+    // A NOT NULL column added to old rows holds no bytes at all.
+    let Some((srid, wkb)) = bytes.split_first_chunk::<4>() else { return put(out, "null") };
+    out.push(b'{');
+    if let (true, Some(([x, y], _))) = (point, wkb.get(5..).map(<[u8]>::as_chunks::<8>)) {
+        for (name, coordinate) in [("\"x\":", x), ("\"y\":", y)] {
+            put(out, name);
+            json::float(out, f64::from_le_bytes(*coordinate));
+            out.push(b',');
+        }
+    }
+    put(out, "\"wkb\":");
+    json::base64(out, wkb);
+    put(out, ",\"srid\":");
+    match u32::from_le_bytes(*srid) {
+        0 => put(out, "null"),
+        srid => json::integer(out, srid),
+    }
+    put(out, if point { "}" } else { ",\"extensions\":null}" });
+}
+
+fn vector(out: &mut Vec<u8>, bytes: &[u8]) {
+    out.push(b'[');
+    for (index, float) in bytes.as_chunks::<4>().0.iter().enumerate() {
+        if index > 0 {
+            out.push(b',');
+        }
+        json::float(out, f32::from_le_bytes(*float));
+    }
+    out.push(b']');
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn decimals_are_twos_complement_in_the_fewest_bytes() {
+        let cases = [
+            ("0.00", "AA=="),
+            ("0.000000128", "AIA="),
+            ("-1.28", "gA=="),
+            ("-1.29", "/38="),
+            ("-0.000000004", "/A=="),
+            (&format!("-{}.99999", "9".repeat(60)), "/wzp2OOAPG91dBC5sca6EIXayfYAAAAAAAAAAQ=="),
+        ];
+        for (decimal, expected) in cases {
+            let mut out = Vec::new();
+            unscaled(&mut out, decimal);
+            assert_eq!(out, json::quoted(expected), "{decimal}");
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! The records that AWS DMS writes to Kinesis and Kafka.
+//!
+//! The settings and the [`mappings`] are compiled into a [`plan`] for each version of a table. The [`encoder`] writes
+//! data records by it, and [`control`] records for what happens to tables. A record's key is its partition key.
+
+mod config;
+mod control;
+mod encoder;
+mod filter;
+mod mappings;
+mod partition;
+mod plan;
+mod template;
+#[cfg(test)]
+mod tests;
+mod value;
+
+use std::sync::Arc;
+
+pub use config::DmsConfig;
+use encoder::TaskEncoder;
+pub use mappings::TableMappings;
+use plan::Plan;
+use serde_json::json;
+use tailrace_change::{Aliases, Result, TableName, TableSchema};
+use tailrace_columns::{Matcher, Rules};
+use tailrace_connector::Requirements;
+
+use crate::topic::{require_topic_name, sanitise};
+use crate::{Encoder, Format, Keying, OwnTopic, Route, layout};
+
+/// Its records give no rows back: a record's key need not be its row's, and its names need not be the source's.
+pub struct Dms(Arc<Settings>);
+
+struct Settings {
+    /// It stands for DMS's task id.
+    pipeline: String,
+    config: DmsConfig,
+    mappings: TableMappings,
+    rules: Arc<Rules>,
+}
+
+impl Dms {
+    pub fn new(pipeline: &str, config: DmsConfig, mappings: TableMappings) -> Result<Self, String> {
+        config.validate()?;
+        if let Some(rule) = mappings.first_before_image().filter(|_| config.before_image.is_some()) {
+            return Err(format!(
+                "table_mappings: {rule} adds before images, and so does [format.before_image]; keep one"
+            ));
+        }
+        config.topic.iter().chain(mappings.topics()).try_for_each(|topic| require_topic_name("topic", topic))?;
+        let rules = Arc::new(Rules::new(config.rules(), mappings.column_rules()));
+        Ok(Self(Arc::new(Settings { pipeline: pipeline.to_owned(), config, mappings, rules })))
+    }
+}
+
+impl Settings {
+    fn route(&self, table: &TableName) -> Route {
+        let mapped = self.mappings.object_mapping(table).and_then(|mapping| mapping.kafka_target_topic.as_ref());
+        if let Some(named) = mapped.or(self.config.topic.as_ref()) {
+            return Route::to(named.clone(), table.clone());
+        }
+        let target = self.mappings.target_name(table);
+        let topic = sanitise(&format!("{}.{target}", self.pipeline));
+        Route { own: Some(OwnTopic::new(&topic, target)), ..Route::to(topic, table.clone()) }
+    }
+}
+
+impl Format for Dms {
+    fn encoder(&self, shard: &str) -> Box<dyn Encoder> {
+        Box::new(TaskEncoder::new(self.0.clone(), shard))
+    }
+
+    fn requirements(&self) -> Requirements {
+        Requirements { table_events: true, truncates: true, ..Requirements::default() }
+    }
+
+    fn route(&self, table: &TableName) -> Route {
+        self.0.route(table)
+    }
+
+    fn has_routes(&self) -> bool {
+        self.0.config.topic.is_some() || self.0.mappings.topics().next().is_some()
+    }
+
+    fn name_in_records(&self, table: &TableName) -> TableName {
+        self.0.mappings.target_name(table)
+    }
+
+    fn key_layout(&self) -> Result<String> {
+        let Settings { config, mappings, .. } = &*self.0;
+        let mut said = json!({
+            "topic": config.topic,
+            "prefixed": config.partition_include_schema_table,
+            "no_hex_prefix": config.no_hex_prefix,
+            "rules": mappings.layout(),
+        });
+        let hashes = config.hash.iter().map(|rule| {
+            let columns = Vec::from_iter(rule.columns.iter().map(|pattern| pattern.text()));
+            Ok(json!([columns, rule.algorithm, rule.input, rule.salt.reveal("format.hash.salt")?]))
+        });
+        if !config.hash.is_empty() {
+            said["hashes"] = hashes.collect::<Result<_>>()?;
+        }
+        Ok(layout::name(&said))
+    }
+
+    fn rules(&self) -> &Arc<Rules> {
+        &self.0.rules
+    }
+
+    fn applies_masks(&self) -> bool {
+        false
+    }
+
+    fn unmasks_keys(&self) -> bool {
+        self.0.config.unmasked_keys
+    }
+
+    fn keying(&self, table: &TableSchema) -> Result<Keying> {
+        let plan = Plan::new(&self.0, table)?;
+        Ok(Keying { route: Some(plan.route.clone()), ..plan.partition.keying(table) })
+    }
+
+    fn omits(&self, table: &TableName, column: &str) -> bool {
+        let Settings { mappings, rules, .. } = &*self.0;
+        if column.is_empty() {
+            return rules.may_leave_out_columns(table);
+        }
+        rules.excludes(table, &Aliases::default(), column) && !mappings.uses(table, column)
+    }
+}

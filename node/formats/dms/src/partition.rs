@@ -1,0 +1,70 @@
+//! A data record's partition key.
+
+use tailrace_change::{Row, TableSchema};
+
+use super::template::Template;
+use crate::Keying;
+use crate::json::{self, put};
+
+pub struct Partition {
+    pub rule: Rule,
+    /// `schema.table`, which also stands in for a key that would be empty.
+    pub table: String,
+    /// The primary key's values, if there is one.
+    pub primary_key: Option<Template>,
+}
+
+pub enum Rule {
+    PrimaryKey,
+    SchemaTable,
+    TransactionId,
+    Constant(String),
+    Attribute(Template),
+}
+
+pub const SCHEMA_TABLE: &str = "schema-table";
+
+impl Partition {
+    /// Returns the key's type. A copied row has no transaction.
+    #[inline]
+    pub fn write(&self, out: &mut Vec<u8>, row: Row, transaction: Option<u64>) -> &'static str {
+        let start = out.len();
+        let kind = match (&self.rule, transaction, &self.primary_key) {
+            (Rule::TransactionId, Some(id), _) => {
+                json::integer(out, id);
+                "transaction-id"
+            }
+            (Rule::PrimaryKey | Rule::TransactionId, _, Some(template)) => {
+                template.fill(out, row);
+                "primary-key"
+            }
+            (Rule::Attribute(template), ..) => {
+                template.fill(out, row);
+                "attribute-name"
+            }
+            (Rule::Constant(text), ..) => {
+                put(out, text);
+                "constant"
+            }
+            _ => SCHEMA_TABLE,
+        };
+        if out.len() > start {
+            return kind;
+        }
+        put(out, &self.table);
+        SCHEMA_TABLE
+    }
+
+    pub fn keying(&self, table: &TableSchema) -> Keying {
+        match &self.rule {
+            Rule::PrimaryKey if table.key.is_empty() => Keying::shared("the table's name, as it has no key"),
+            Rule::PrimaryKey => Keying::of_columns(table, &table.key),
+            Rule::SchemaTable => Keying::shared("the table's name"),
+            Rule::TransactionId => Keying { is_unsteady: true, ..Keying::shared("the transaction") },
+            Rule::Attribute(template) if !template.columns().is_empty() => {
+                Keying::of_columns(table, &template.columns())
+            }
+            Rule::Constant(_) | Rule::Attribute(_) => Keying::shared("a constant"),
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! Column values as DMS writes them.
+
+use std::io::Write;
+
+use tailrace_change::{DataType, LocalDateTime, Row, TableSchema, Value};
+
+use crate::json::{self, put};
+
+/// One column, with what its values need to be written.
+#[derive(Clone)]
+pub struct Source {
+    pub column: usize,
+    kind: DataType,
+    hex_prefix: &'static str,
+}
+
+impl Source {
+    pub fn new(table: &TableSchema, column: usize, no_hex_prefix: bool) -> Self {
+        Self { column, kind: table.columns[column].kind.clone(), hex_prefix: if no_hex_prefix { "" } else { "0x" } }
+    }
+
+    /// What is no real date is null.
+    #[inline]
+    pub fn get<'a>(&self, row: Row<'a>) -> Value<'a> {
+        match (row.get(self.column), &self.kind) {
+            (Value::LocalDateTime(date_time), _) if date_time.epoch_days().is_none() => Value::Null,
+            (Value::Micros(0), DataType::Timestamp { .. }) => Value::Null,
+            (value, _) => value,
+        }
+    }
+
+    #[inline]
+    pub fn write_json(&self, out: &mut Vec<u8>, value: Value) {
+        match (value, &self.kind) {
+            (Value::Null, _) => put(out, "null"),
+            (Value::Text(text), _) => json::string(out, text),
+            (Value::Bytes(_) | Value::LocalDateTime(_) | Value::Micros(_), _) | (_, DataType::Bit { bits: 2.. }) => {
+                out.push(b'"');
+                self.write_text(out, value);
+                out.push(b'"');
+            }
+            _ => self.write_text(out, value),
+        }
+    }
+
+    /// As in a partition key or a template. It is always UTF-8.
+    pub fn write_text(&self, out: &mut Vec<u8>, value: Value) {
+        match (value, &self.kind) {
+            (Value::Null, _) | (Value::Bytes([]), _) => {}
+            (Value::Int(int), _) => json::integer(out, int),
+            (Value::UInt(bit), DataType::Bit { bits: 1 }) => put(out, if bit == 0 { "false" } else { "true" }),
+            (Value::UInt(int), DataType::Bit { bits }) => {
+                self.hex(out, &int.to_be_bytes()[8 - usize::from(bits.div_ceil(8).min(8))..])
+            }
+            (Value::UInt(int), _) => json::integer(out, int),
+            (Value::Float(float), _) => put(out, zmij::Buffer::new().format(float)),
+            (Value::Double(float), _) => put(out, zmij::Buffer::new().format(float)),
+            (Value::Decimal(text) | Value::Text(text), _) => put(out, text),
+            (Value::Bytes(bytes), _) => self.hex(out, bytes),
+            (Value::LocalDateTime(LocalDateTime { year, month, day, .. }), DataType::Date) => {
+                drop(write!(out, "{year:04}-{month:02}-{day:02}"))
+            }
+            (Value::LocalDateTime(date_time), _) => instant(out, date_time, date_time.micros != 0),
+            (Value::Micros(micros), DataType::Time { precision }) => time(out, micros, *precision),
+            (Value::Micros(micros), _) => {
+                instant(out, LocalDateTime::from_epoch_micros(micros), micros % 1_000_000 != 0)
+            }
+        }
+    }
+
+    fn hex(&self, out: &mut Vec<u8>, bytes: &[u8]) {
+        put(out, self.hex_prefix);
+        out.extend(
+            bytes.iter().flat_map(|byte| [byte >> 4, byte & 15].map(|half| b"0123456789ABCDEF"[usize::from(half)])),
+        );
+    }
+}
+
+pub fn is_null_or_empty(value: Value) -> bool {
+    matches!(value, Value::Null | Value::Text("") | Value::Bytes([]))
+}
+
+pub fn instant(out: &mut Vec<u8>, date_time: LocalDateTime, with_fraction: bool) {
+    let LocalDateTime { year, month, day, hour, minute, second, micros } = date_time;
+    // Writing to a vector cannot fail.
+    let _ = write!(out, "{year:04}-{month:02}-{day:02}T{hour:02}:{minute:02}:{second:02}");
+    let _ = if with_fraction { write!(out, ".{micros:06}Z") } else { write!(out, "Z") };
+}
+
+fn time(out: &mut Vec<u8>, micros: i64, precision: u8) {
+    let (seconds, fraction) = (micros.unsigned_abs() / 1_000_000, micros.unsigned_abs() % 1_000_000);
+    let (sign, hour, minute, second) =
+        (if micros < 0 { "-" } else { "" }, seconds / 3600, seconds / 60 % 60, seconds % 60);
+    let _ = write!(out, "{sign}{hour:02}:{minute:02}:{second:02}.{fraction:06}");
+    out.truncate(out.len() - if precision == 0 { 7 } else { 6 - usize::from(precision.min(6)) });
+}

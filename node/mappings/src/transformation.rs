@@ -1,0 +1,142 @@
+//! Rules that rename and remove.
+
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use super::{Locator, read};
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(try_from = "Written")]
+pub struct Transformation {
+    pub target: Target,
+    pub locator: Locator,
+    pub action: Action,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Target {
+    Schema,
+    Table,
+    Column,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "kebab-case")]
+struct Written {
+    rule_target: Target,
+    object_locator: Locator,
+    #[serde(flatten)]
+    action: Map<String, Value>,
+}
+
+#[derive(Debug, Clone)]
+pub enum Action {
+    Rename(String),
+    RemoveColumn,
+    IncludeColumn,
+    Lowercase,
+    Uppercase,
+    /// Adding replaces nothing, and removing replaces with nothing.
+    ReplacePrefix {
+        old: String,
+        new: String,
+    },
+    ReplaceSuffix {
+        old: String,
+        new: String,
+    },
+    AddBeforeImage(BeforeImageColumns),
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "rule-action", deny_unknown_fields, rename_all = "kebab-case", rename_all_fields = "kebab-case")]
+enum WrittenAction {
+    Rename { value: String },
+    RemoveColumn {},
+    IncludeColumn {},
+    ConvertLowercase {},
+    ConvertUppercase {},
+    AddPrefix { value: String },
+    RemovePrefix { value: String },
+    ReplacePrefix { value: String, old_value: String },
+    AddSuffix { value: String },
+    RemoveSuffix { value: String },
+    ReplaceSuffix { value: String, old_value: String },
+    AddBeforeImageColumns { before_image_def: BeforeImageColumns },
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+pub struct BeforeImageColumns {
+    #[serde(default = "usual_prefix")]
+    pub column_prefix: String,
+    #[serde(default)]
+    pub column_suffix: String,
+    #[serde(default)]
+    pub column_filter: ColumnFilter,
+}
+
+fn usual_prefix() -> String {
+    "BI_".into()
+}
+
+impl TryFrom<Written> for Transformation {
+    type Error = String;
+
+    fn try_from(Written { rule_target: target, object_locator: mut locator, action }: Written) -> Result<Self, String> {
+        use WrittenAction as W;
+        let none = String::new;
+        let action = match read(action)? {
+            W::Rename { value } if value.is_empty() => return Err("the new name is empty".into()),
+            W::Rename { value } => Action::Rename(value),
+            W::RemoveColumn {} => Action::RemoveColumn,
+            W::IncludeColumn {} => Action::IncludeColumn,
+            W::ConvertLowercase {} => Action::Lowercase,
+            W::ConvertUppercase {} => Action::Uppercase,
+            W::AddPrefix { value } => Action::ReplacePrefix { old: none(), new: value },
+            W::RemovePrefix { value } => Action::ReplacePrefix { old: value, new: none() },
+            W::ReplacePrefix { value, old_value } => Action::ReplacePrefix { old: old_value, new: value },
+            W::AddSuffix { value } => Action::ReplaceSuffix { old: none(), new: value },
+            W::RemoveSuffix { value } => Action::ReplaceSuffix { old: value, new: none() },
+            W::ReplaceSuffix { value, old_value } => Action::ReplaceSuffix { old: old_value, new: value },
+            W::AddBeforeImageColumns { before_image_def } => Action::AddBeforeImage(before_image_def),
+        };
+        let is_for_columns = matches!(action, Action::RemoveColumn | Action::IncludeColumn | Action::AddBeforeImage(_));
+        if is_for_columns && target != Target::Column {
+            return Err("its rule-action needs \"rule-target\": \"column\"".into());
+        }
+        if target == Target::Column && locator.column_name.is_none() && !matches!(action, Action::AddBeforeImage(_)) {
+            return Err("its object-locator needs a column-name".into());
+        }
+        locator.table_name.take_if(|_| target == Target::Schema);
+        Ok(Self { target, locator, action })
+    }
+}
+
+impl Action {
+    pub fn rename(&self, name: String) -> String {
+        match self {
+            Self::Rename(new) => new.clone(),
+            Self::Lowercase => name.to_lowercase(),
+            Self::Uppercase => name.to_uppercase(),
+            Self::ReplacePrefix { old, new } => {
+                name.strip_prefix(old).map(|rest| format!("{new}{rest}")).unwrap_or(name)
+            }
+            Self::ReplaceSuffix { old, new } => {
+                name.strip_suffix(old).map(|rest| format!("{rest}{new}")).unwrap_or(name)
+            }
+            Self::RemoveColumn | Self::IncludeColumn | Self::AddBeforeImage(_) => name,
+        }
+    }
+}
+
+/// It says which columns a before image holds.
+#[derive(Debug, Clone, Copy, Default, Deserialize, schemars::JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum ColumnFilter {
+    #[default]
+    PkOnly,
+    NonLob,
+    All,
+}

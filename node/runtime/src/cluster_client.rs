@@ -1,0 +1,128 @@
+use async_trait::async_trait;
+use tailrace_change::{Error, Result};
+use tailrace_connector::{
+    CheckpointAdvance, CommitQueue, CommitterRole, CoordinatorClient, FencingToken, PendingPlan, PendingPlans,
+    Safeguard, WriterIdentity,
+};
+use tailrace_coordinator::{SessionId, TaskKey, Worker};
+
+/// Every `run` of a pipeline writes under one name, so that it fences the one before, whatever its data folder.
+pub const RUN_WRITER: &str = "run";
+
+/// The cluster's answers to one pipeline's sink, for one session of this node.
+pub struct ClusterClient {
+    pub worker: Worker,
+    pub pipeline: String,
+    pub session: SessionId,
+    pub writer: String,
+}
+
+impl ClusterClient {
+    fn key(&self, shard: &str) -> TaskKey {
+        TaskKey { pipeline: self.pipeline.clone(), shard: shard.to_owned() }
+    }
+}
+
+fn unanswered(error: anyhow::Error) -> Error {
+    Error::passing(format!("the cluster's leader did not agree or answer: {error:#}"), "See `tailrace status`.")
+}
+
+#[async_trait]
+impl CoordinatorClient for ClusterClient {
+    fn writer(&self) -> &str {
+        &self.writer
+    }
+
+    fn identity(&self) -> WriterIdentity {
+        let (cluster, restores) = (self.worker.cluster().unwrap_or_default().to_owned(), self.worker.restores());
+        WriterIdentity { cluster, is_run: self.writer == RUN_WRITER, restores }
+    }
+
+    fn has_run(&self, shard: &str) -> bool {
+        let assignments = self.worker.assignments();
+        assignments.borrow().tasks.get(&self.key(shard)).is_some_and(|task| task.past.sink.is_some())
+    }
+
+    fn lease_held(&self) -> bool {
+        self.worker.lease_held() && self.worker.assignments().borrow().session.as_ref() == Some(&self.session)
+            || Safeguard::Leases.is_off()
+    }
+
+    async fn unfenced(&self) -> Result<Vec<String>> {
+        let sessions = self.worker.unfenced(&self.pipeline).await.map_err(unanswered)?;
+        Ok(sessions.iter().map(ToString::to_string).collect())
+    }
+
+    async fn fenced(&self, writers: &[String]) -> Result<()> {
+        let mut sessions = self.worker.unfenced(&self.pipeline).await.map_err(unanswered)?;
+        sessions.retain(|session| writers.contains(&session.to_string()));
+        self.worker.fenced(&self.pipeline, &sessions).await.map_err(unanswered)
+    }
+
+    async fn confirm(&self, claims: &[FencingToken]) -> Result<Vec<bool>> {
+        let tasks: Vec<_> = claims.iter().map(|claim| (self.key(&claim.shard), claim.epoch)).collect();
+        self.worker.confirm(&self.session, &tasks).await.map_err(unanswered)
+    }
+
+    async fn load_checkpoint(&self, shard: &str) -> Result<Option<String>> {
+        self.worker.load_checkpoint(&self.key(shard)).await.map_err(unanswered)
+    }
+
+    async fn store_checkpoint(&self, claim: &FencingToken, checkpoint: String) -> Result<()> {
+        self.worker.store_checkpoint(&self.key(&claim.shard), claim.epoch, checkpoint).await.map_err(unanswered)
+    }
+}
+
+#[async_trait]
+impl CommitQueue for ClusterClient {
+    fn duty(&self) -> CommitterRole {
+        let assigned = self.worker.assignments().borrow().pipelines.get(&self.pipeline).cloned();
+        assigned.map_or(CommitterRole::default(), |assigned| CommitterRole {
+            commits: assigned.commits && self.lease_held(),
+            is_halting: assigned.is_halting,
+            shard_count: assigned.shard_count,
+        })
+    }
+
+    fn identity(&self) -> WriterIdentity {
+        CoordinatorClient::identity(self)
+    }
+
+    fn has_run(&self, shard: &str) -> bool {
+        CoordinatorClient::has_run(self, shard)
+    }
+
+    async fn checkpoint(&self, shard: &str) -> Result<Option<String>> {
+        self.load_checkpoint(shard).await
+    }
+
+    async fn submit(&self, advances: Vec<CheckpointAdvance>, plan: Option<String>) -> Result<u64> {
+        let encode = |CheckpointAdvance { claim: FencingToken { shard, epoch }, from, to }| tailrace_proto::Advance {
+            shard,
+            epoch,
+            from,
+            to,
+        };
+        self.worker
+            .submit_plan(&self.pipeline, advances.into_iter().map(encode).collect(), plan)
+            .await
+            .map_err(unanswered)
+    }
+
+    async fn pending(&self, with_plans: bool) -> Result<PendingPlans> {
+        let listed = self.worker.list_plans(&self.pipeline, with_plans).await.map_err(unanswered)?;
+        let plans =
+            listed.plans.into_iter().map(|it| PendingPlan { series: it.series, number: it.number, body: it.body });
+        Ok(PendingPlans {
+            series: listed.series,
+            last: listed.last,
+            applied: listed.applied,
+            plans: plans.collect(),
+            shards: listed.shards,
+        })
+    }
+
+    async fn applied(&self, series: &str, through: u64) -> Result<()> {
+        self.worker.drop_plans(&self.pipeline, series, through).await.map_err(unanswered)
+    }
+}

@@ -1,0 +1,1 @@
+//! Runs a node's tasks.

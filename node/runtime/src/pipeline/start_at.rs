@@ -1,0 +1,83 @@
+//! A checkpoint holds over `start_at`. Whoever gives a new one to a shard that has run is told so.
+
+use std::collections::BTreeMap;
+
+use tailrace_connector::{CheckpointMetadata, Checkpointer, CommitQueue, Finding, SinkReader, Source};
+
+use tailrace_change::{Error, Result};
+
+use super::Pipeline;
+use super::row_settings::checksum;
+use crate::task::shell_word;
+
+/// One shard's entry.
+pub struct StartAt {
+    position: Option<String>,
+    /// Why no task would begin there.
+    refusal: Option<Error>,
+}
+
+impl StartAt {
+    pub const UNUSED: &str = "the shard has a checkpoint, which holds, so its source.start_at is not used";
+
+    pub fn of(source: &dyn Source, hosts: &[String]) -> Self {
+        Self { position: source.start_at(hosts), refusal: source.check_start_at(hosts).err() }
+    }
+
+    pub fn checksum(&self) -> Option<u32> {
+        self.position.as_deref().map(checksum)
+    }
+
+    /// The warning, if the task with this checkpoint did not begin at the entry.
+    pub fn ignored_by(&self, checkpoint: &CheckpointMetadata) -> Option<Error> {
+        let position = self.position.as_ref().filter(|_| self.checksum() != checkpoint.start_at)?;
+        if let Some(refusal) = &self.refusal {
+            return Some(Error::passing(
+                Self::UNUSED,
+                format!("Remove the entry. It is no place to go to: {refusal}."),
+            ));
+        }
+        Some(Error::passing(
+            Self::UNUSED,
+            format!(
+                "Remove the entry, or go there with `tailrace position PIPELINE --shard SHARD --reset {}`.",
+                shell_word(position)
+            ),
+        ))
+    }
+}
+
+/// Finds the shards that would go on from a checkpoint, though `start_at` names another place, and those that have
+/// none and would refuse their entry.
+pub async fn check(
+    pipeline: &Pipeline,
+    reader: Option<&dyn SinkReader>,
+    cluster: &dyn CommitQueue,
+) -> Result<Vec<Finding>> {
+    let mut entries = BTreeMap::new();
+    for (name, shard) in pipeline.read_shards().await.unwrap_or_default() {
+        let entry = StartAt::of(&*pipeline.source.build(&name), &shard.hosts);
+        entries.extend(entry.position.is_some().then_some((name, entry)));
+    }
+    let mut checkpoints = BTreeMap::new();
+    match reader {
+        Some(reader) if !entries.is_empty() => {
+            checkpoints.extend(reader.checkpoints(entries.keys().cloned().collect()).await?);
+        }
+        _ => {
+            for shard in entries.keys() {
+                checkpoints.extend(cluster.checkpoint(shard).await?.map(|checkpoint| (shard.clone(), checkpoint)));
+            }
+        }
+    }
+    let finding = |(shard, entry): (&String, &StartAt)| {
+        let Some(checkpoint) = checkpoints.get(shard) else {
+            return entry.refusal.clone().map(|refusal| Finding::fail(format!("shard {shard}"), refusal));
+        };
+        let resumed = Checkpointer::resume(Some(checkpoint), None).ok()?;
+        let Error { cause, fix, .. } = entry.ignored_by(resumed.checkpointer.provenance())?;
+        let key = tailrace_coordinator::TaskKey::new(&pipeline.name, shard);
+        Some(Finding::warn(format!("shard {shard}"), cause, crate::task::spell_out(&fix, &key)))
+    };
+    Ok(entries.iter().filter_map(finding).collect())
+}

@@ -1,0 +1,163 @@
+//! Reads shards for the comparison instead of a sink, within the pipeline's limits.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
+
+use tailrace_change::{Batch, Cause, ControlEvent, Op, Result, TableName};
+
+use tailrace_connector::{
+    BatchSender, MemoryPool, PendingBatch, Requirements, ShardTable, SinkView, Source, TaskContext, TaskSettings,
+    Throttle,
+};
+use tailrace_repair::{Detail, SourceRows, Touched};
+use tokio::sync::{Mutex, Semaphore, watch};
+
+use super::hiding::Screens;
+use super::{PartName, SHARDS_AT_ONCE, Verification};
+
+const MEMORY: usize = 16 << 20;
+const CHANGED: &str = "DDL changed it meanwhile; verify it again";
+
+/// What the captures have found.
+pub struct Captured {
+    pub rows: SourceRows,
+    /// The tables that cannot be compared, and why.
+    pub skipped: BTreeMap<PartName, String>,
+    /// The tables that were read to their end.
+    pub copied: HashSet<PartName>,
+    /// A cascade may have changed these tables meanwhile, so a difference in them proves nothing.
+    pub cascaded: HashSet<PartName>,
+}
+
+pub struct Capture<'a> {
+    verification: &'a Verification,
+    parts: &'a [ShardTable],
+    numbers: HashMap<PartName, usize>,
+    view: &'a dyn SinkView,
+    pub touched: Touched,
+    captured: Mutex<Captured>,
+    screens: Mutex<Screens>,
+    budget: Arc<MemoryPool>,
+    throttle: Arc<Throttle>,
+}
+
+impl Captured {
+    fn new(verification: &Verification) -> Self {
+        let rows = SourceRows::new(&verification.spill_dir, Detail::KeysAndColumns);
+        Self { rows, skipped: BTreeMap::new(), copied: HashSet::new(), cascaded: HashSet::new() }
+    }
+}
+
+impl<'a> Capture<'a> {
+    pub fn new(
+        verification: &'a Verification,
+        parts: &'a [ShardTable],
+        view: &'a dyn SinkView,
+        screens: Screens,
+    ) -> Self {
+        let throttle = Arc::<Throttle>::default();
+        throttle.set(verification.pipeline.limits.for_node(1, 1));
+        let names = parts.iter().map(|part| (part.shard.clone(), part.table.name.clone()));
+        Self {
+            verification,
+            parts,
+            numbers: names.zip(0..).collect(),
+            view,
+            touched: Touched::new(verification.spill_dir.clone()),
+            captured: Mutex::new(Captured::new(verification)),
+            screens: Mutex::new(screens),
+            budget: MemoryPool::new(MEMORY),
+            throttle,
+        }
+    }
+
+    pub async fn finish(&self) -> Captured {
+        std::mem::replace(&mut *self.captured.lock().await, Captured::new(self.verification))
+    }
+
+    /// Returns the position that it reached.
+    pub async fn until_caught_up(&self, source: &dyn Source, shard: &str, position: &str) -> Result<String> {
+        let Verification { pipeline, shards, spill_dir, .. } = self.verification;
+        let hosts = shards.get(shard).map(|shard| shard.hosts.clone()).unwrap_or_default();
+        let task_settings = watch::Sender::new(TaskSettings { hosts, ..TaskSettings::default() });
+        let context = Arc::new(TaskContext {
+            task_settings: task_settings.subscribe(),
+            requirements: Requirements {
+                patience: pipeline.requirements().linger,
+                hides: pipeline.requirements().hides,
+                ..Requirements::default()
+            },
+            follows_cascades: false,
+            schema_provider: None,
+            progress: Arc::default(),
+            memory: self.budget.share(),
+            throttles: [Arc::default(), self.throttle.clone()],
+            connecting: Arc::new(Semaphore::new(SHARDS_AT_ONCE)),
+            spill_dir: spill_dir.clone(),
+        });
+        context.throttles[0].set(pipeline.limits.for_shard(shard));
+        let (sender, mut batches) = BatchSender::new(context.clone());
+        let gather = async {
+            let mut reached = position.to_owned();
+            while !context.progress.read().caught_up
+                && let Some(PendingBatch { mut batch, ack }) = batches.recv().await
+            {
+                if let Some(screen) = self.screens.lock().await.get_mut(shard) {
+                    screen.apply(&mut batch);
+                }
+                self.take(shard, &batch).await?;
+                reached = ack.position().to_owned();
+                ack.complete();
+            }
+            Ok(reached)
+        };
+        let outcome = tokio::select! {
+            Err(error) = source.capture(Some(position), &sender) => Err(error),
+            reached = gather => reached,
+        };
+        outcome.map_err(|error| error.context(format_args!("shard {shard}")))
+    }
+
+    async fn take(&self, shard: &str, batch: &Batch) -> Result<()> {
+        let captured = &mut *self.captured.lock().await;
+        let name_of = |table: &TableName| (shard.to_owned(), table.clone());
+        let mut skip = |table: &TableName, why: &str| {
+            if self.numbers.contains_key(&name_of(table)) {
+                captured.skipped.entry(name_of(table)).or_insert_with(|| why.to_owned());
+            }
+        };
+        let mut refused = Vec::new();
+        for (_, note) in &batch.events {
+            match note {
+                ControlEvent::Unlogged { table, cause: Cause::Cascaded, .. } => {
+                    drop(captured.cascaded.insert(name_of(table)))
+                }
+                // That is about the comparison's own read, whose touched rows count as in flight.
+                ControlEvent::Unlogged { cause: Cause::Repeated, .. } => {}
+                ControlEvent::Unlogged { table, .. } | ControlEvent::Dropped(table) => skip(table, CHANGED),
+                ControlEvent::CopyFinished(table) => drop(captured.copied.insert(name_of(table))),
+                ControlEvent::Refused { table, why } => refused.push((name_of(table), format!("{why}. {}", why.fix))),
+                _ => {}
+            }
+        }
+        for changes in batch.changes.chunk_by(|a, b| a.table == b.table) {
+            let table = batch.table(&changes[0]);
+            let Some(&number) = self.numbers.get(&name_of(&table.name)) else { continue };
+            let known = &self.parts[number].table;
+            let fits = match self.view.projection(number) {
+                Err(error) => Err(error),
+                Ok(_) if changes[0].op != Op::Read => self.touched.note(self.view, number, known, batch, changes).await,
+                Ok(_) if !table.has_columns_of(known) => Ok(false),
+                Ok(_) => captured.rows.add(self.view, number, 0, batch, changes).await.map(|()| true),
+            };
+            match fits {
+                Ok(true) => {}
+                Ok(false) => skip(&table.name, CHANGED),
+                Err(error) if error.is_fatal() => skip(&table.name, &format!("{error}. {}", error.fix)),
+                Err(error) => return Err(error),
+            }
+        }
+        captured.skipped.extend(refused);
+        Ok(())
+    }
+}

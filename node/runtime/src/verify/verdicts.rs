@@ -1,0 +1,111 @@
+//! Counts and names what the comparison finds in each table.
+
+use std::collections::{BTreeMap, HashSet};
+
+use tailrace_connector::{ShardTable, SinkView};
+
+use tailrace_change::{Result, TableName};
+use tailrace_proto::TableVerdict;
+use tailrace_repair::{Difference, Finding, SinkIndex, Touched};
+
+use super::PartName;
+use super::capture::Captured;
+
+/// For each table; the rest are only counted.
+const MOST_NAMED: usize = 100;
+
+/// `departed` numbers the tables of shards that have left the pipeline.
+pub fn compare(
+    parts: &[ShardTable],
+    departed: BTreeMap<PartName, usize>,
+    view: &dyn SinkView,
+    Captured { rows, mut skipped, copied, cascaded }: Captured,
+    touched: &Touched,
+    index: &SinkIndex,
+) -> Result<Vec<TableVerdict>> {
+    let mut names: Vec<PartName> = parts.iter().map(|part| (part.shard.clone(), part.table.name.clone())).collect();
+    for (number, name) in names.iter().enumerate() {
+        let why = match view.projection(number) {
+            Err(error) => format!("{error}. {}", error.fix),
+            Ok(_) if !copied.contains(name) => "it was not there to be read; verify it again".into(),
+            Ok(_) => continue,
+        };
+        skipped.entry(name.clone()).or_insert(why);
+    }
+    let listed: HashSet<_> = names.iter().collect();
+    for name in copied.iter().filter(|name| !listed.contains(name)) {
+        skipped.entry(name.clone()).or_insert("it was made meanwhile; verify it again".into());
+    }
+    let mut departed: Vec<_> = departed.into_iter().collect();
+    departed.sort_by_key(|(_, number)| *number);
+    names.extend(departed.into_iter().map(|(name, _)| name));
+
+    let mut verdicts = BTreeMap::<TableName, TableVerdict>::new();
+    let mut doubted = HashSet::new();
+    for (_, table) in names.iter().chain(skipped.keys()) {
+        verdicts
+            .entry(table.clone())
+            .or_insert_with(|| TableVerdict { table: table.to_string(), ..Default::default() });
+    }
+    let compared = (0..names.len()).filter(|number| !skipped.contains_key(&names[*number]));
+    rows.compare(index, compared, &mut |number, finding| {
+        let name = &names[number];
+        let Some(verdict) = verdicts.get_mut(&name.1) else { return Ok(()) };
+        if number >= parts.len() {
+            count(verdict, &name.0, &finding, "departed", &[]);
+        } else if touched.contains(number, finding.hash)? {
+            verdict.in_flight += finding.rows;
+        } else if finding.difference != Difference::None && cascaded.contains(name) {
+            verdict.in_flight += finding.rows;
+            doubted.insert(name.clone());
+        } else {
+            count(verdict, &name.0, &finding, kind(finding.difference), &view.projection(number)?.fields);
+        }
+        Ok(())
+    })?;
+
+    let why = "some rows differ, and a cascade may have changed them meanwhile; verify it again";
+    skipped.extend(doubted.into_iter().map(|name| (name, why.to_owned())));
+    for (number, name) in names.iter().enumerate().take(parts.len()) {
+        if let Some(caveat) = view.projection(number).ok().and_then(|projection| projection.caveat.clone()) {
+            skipped.entry(name.clone()).or_insert(caveat);
+        }
+    }
+    for ((shard, table), why) in skipped {
+        verdicts.entry(table).and_modify(|verdict| verdict.skipped.push(format!("shard {shard}: {why}")));
+    }
+    for verdict in verdicts.values_mut() {
+        verdict.differences.sort_by(|a, b| (&a.shard, a.key.len(), &a.key).cmp(&(&b.shard, b.key.len(), &b.key)));
+    }
+    Ok(verdicts.into_values().collect())
+}
+
+fn kind(difference: Difference) -> &'static str {
+    match difference {
+        Difference::None => "equal",
+        Difference::Missing => "missing",
+        Difference::Extra => "extra",
+        Difference::Different => "different",
+        Difference::Surplus | Difference::NotUnique => "duplicate",
+        Difference::Overwritten => "overwritten",
+    }
+}
+
+fn count(verdict: &mut TableVerdict, shard: &str, finding: &Finding, kind: &str, fields: &[String]) {
+    *match finding.difference {
+        Difference::None => return verdict.equal += finding.rows,
+        Difference::Missing | Difference::NotUnique | Difference::Overwritten => &mut verdict.missing,
+        Difference::Extra | Difference::Surplus => &mut verdict.extra,
+        Difference::Different => &mut verdict.different,
+    } += finding.rows;
+    if verdict.differences.len() < MOST_NAMED {
+        let is_different = finding.difference == Difference::Different;
+        let columns = finding.fields().filter(|_| is_different).filter_map(|index| fields.get(index).cloned());
+        let key = match finding.key() {
+            [] => "(a row without a key)".into(),
+            key => String::from_utf8_lossy(key).into_owned(),
+        };
+        let (shard, kind) = (shard.to_owned(), kind.to_owned());
+        verdict.differences.push(tailrace_proto::Difference { shard, key, kind, columns: columns.collect() });
+    }
+}

@@ -1,0 +1,21 @@
+//! The parts of which settings are made: a pipeline file as a [`Document`], [`Secret`]s, and [`Pattern`]s of tables.
+
+mod document;
+mod like;
+mod pattern;
+mod redaction;
+mod schema;
+mod secret;
+mod template;
+mod user_file;
+mod value;
+
+pub use document::Document;
+pub use like::{Like, LikeTables};
+pub use pattern::Pattern;
+pub use redaction::replace_secrets;
+pub use schema::schema_of;
+pub use secret::Secret;
+pub use template::Template;
+pub use user_file::{read_bytes, read_text};
+pub use value::{SettingValue, TypeKey};

@@ -4,7 +4,7 @@ use aws_types::service_config::ServiceConfigKey;
 
 use crate::Aws;
 
-/// The domains of the partitions other than the usual one, by how their regions begin.
+/// A region with one of these prefixes lies in a partition that has its own domain.
 const DOMAINS: [(&str, &str); 6] = [
     ("cn-", "amazonaws.com.cn"),
     ("eusc-", "amazonaws.eu"),
@@ -29,8 +29,11 @@ impl Service {
     }
 
     fn endpoint(self, region: &str, uses_fips: bool) -> String {
-        let domain = DOMAINS.iter().find(|(start, _)| region.starts_with(start)).map_or("amazonaws.com", |it| it.1);
-        format!("https://{}{}.{region}.{domain}", self.id().to_lowercase(), if uses_fips { "-fips" } else { "" })
+        let partition = DOMAINS.iter().find(|(prefix, _)| region.starts_with(prefix));
+        let domain = partition.map_or("amazonaws.com", |(_, domain)| domain);
+        let service = self.id().to_lowercase();
+        let fips = if uses_fips { "-fips" } else { "" };
+        format!("https://{service}{fips}.{region}.{domain}")
     }
 }
 

@@ -1,4 +1,4 @@
-//! AWS's own chain of credentials, with an optional role on top.
+//! This crate finds credentials by AWS's own chain, and can assume a role with them.
 
 mod endpoint;
 
@@ -10,7 +10,7 @@ pub use aws_credential_types::Credentials;
 use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider};
 use aws_types::SdkConfig;
 pub use endpoint::Service;
-use tailrace_change::{Error, Result};
+use tailrace_change::{Error, ErrorKind, Result};
 use tokio::sync::{Mutex, OnceCell};
 
 const RENEW_BEFORE: Duration = Duration::from_secs(300);
@@ -18,7 +18,7 @@ const RENEW_BEFORE: Duration = Duration::from_secs(300);
 /// Nothing is looked up before its first use.
 #[derive(Debug)]
 pub struct Aws {
-    /// The part of a pipeline file that gives these.
+    /// Errors name this section of the pipeline file, which holds the region and the role.
     section: &'static str,
     region: Option<String>,
     role_arn: Option<String>,
@@ -48,7 +48,11 @@ impl Aws {
     pub async fn region(&self) -> Result<String> {
         let region = self.config().await.region().map(ToString::to_string);
         region.ok_or_else(|| {
-            Error::lasting("no AWS region is known", format!("Set {}.region, or AWS_REGION.", self.section))
+            Error::new(
+                ErrorKind::Config,
+                "no AWS region is known",
+                format!("Set {}.region, or AWS_REGION.", self.section),
+            )
         })
     }
 
@@ -61,7 +65,7 @@ impl Aws {
         let missing = |cause: String| {
             let fix = "Give the node credentials in its environment, a profile or a role, with the right to assume \
                        role_arn if that is set.";
-            Error::passing(format!("no AWS credentials: {cause}"), fix)
+            Error::new(ErrorKind::Blocked, format!("no AWS credentials: {cause}"), fix)
         };
         let provider = self.config().await.credentials_provider().ok_or_else(|| missing("none are set up".into()))?;
         let provided =

@@ -1,6 +1,6 @@
 //! What it takes to ask Kafka whether the sink has committed all the rows before its offsets.
 
-use tailrace_settings::Secret;
+use tailrace_settings::Template;
 use toml::Value;
 
 use crate::translation::Translation;

@@ -1,4 +1,4 @@
-//! What was done and seen during a run. Times are seconds since its start.
+//! This module records what was done and seen during a run. Times are seconds since its start.
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -15,7 +15,8 @@ pub struct Journal {
     pub history: Mutex<History>,
     pub episodes: Mutex<Vec<Episode>>,
     pub samples: Mutex<Vec<Sample>>,
-    /// What went wrong outside the checker's sight, such as a node that exited or a cluster that did not recover.
+    /// This field holds what went wrong outside the checker's sight, such as a node that exited or a cluster that did
+    /// not recover.
     pub mishaps: Mutex<Vec<String>>,
 }
 

@@ -1,4 +1,4 @@
-//! A second database that goes through DDL, cascades, truncates, swaps and reloads, and its two pipelines.
+//! A second database goes through DDL, cascades, truncates, swaps and reloads, and has two pipelines.
 //!
 //! Repairs send rows that no change explains, so these pipelines are judged by their tables, not by each record.
 

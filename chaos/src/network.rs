@@ -1,4 +1,4 @@
-//! Every connection that a node makes, relayed under the rules of the moment.
+//! This module has every connection that a node makes, relayed under the rules of the moment.
 //!
 //! Servers listen on 127.0.0.1. A node's shim sends its connections to the same port at an address of the node's own,
 //! where a proxy listens; so the proxy knows both ends, and no server or pipeline needs a special setting.
@@ -40,7 +40,7 @@ pub enum Effect {
     DelayCommit,
 }
 
-/// What happens to bytes that go from one party to another, whichever of them made the connection.
+/// This is what happens to bytes that go from one party to another, whichever of them made the connection.
 pub struct Rule {
     effect: Effect,
     routes: Vec<(Party, Party)>,
@@ -103,7 +103,7 @@ impl Network {
 }
 
 impl Imposed {
-    /// How often the rule has caught something.
+    /// This function returns how often the rule has caught something.
     pub fn hits(&self) -> usize {
         self.rule.hits.load(Relaxed)
     }
@@ -120,7 +120,7 @@ impl Drop for Imposed {
     }
 }
 
-/// One direction of a connection.
+/// This is one direction of a connection.
 struct Flow {
     network: Network,
     route: (Party, Party),

@@ -1,4 +1,4 @@
-//! A `tailrace node` on a machine of its own, as far as the shim can make it seem so.
+//! This module has a `tailrace node` on a machine of its own, as far as the shim can make it seem so.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;

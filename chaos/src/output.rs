@@ -1,4 +1,4 @@
-//! What a pipeline has delivered, whatever its sink.
+//! This module says what a pipeline has delivered, whatever its sink.
 
 use std::time::Duration;
 
@@ -11,14 +11,14 @@ use crate::stage::{PATIENCE, SHARDS};
 
 pub enum Output {
     Topic(Audit),
-    /// Judged once the repeats are dropped, as the manual says to.
+    /// A stream is judged once the repeats are dropped, as the manual says to.
     Stream(StreamAudit),
-    /// Followed by its commits during a run, and read whole at the end.
+    /// A table is followed by its commits during a run, and read whole at the end.
     Table(LakeAudit),
 }
 
 impl Output {
-    /// The changes and copied rows so far, and how far behind it is.
+    /// This function returns the changes and copied rows so far, and how far behind it is.
     pub fn progress(&self) -> (usize, Duration) {
         match self {
             Self::Topic(audit) => (audit.streamed() + audit.copied(), audit.lag(&SHARDS)),

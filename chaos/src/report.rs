@@ -1,4 +1,4 @@
-//! One HTML page for a run: faults, owners, throughput and lag on one time axis, under the verdict.
+//! This module draws one HTML page for a run: faults, owners, throughput and lag on one time axis, under the verdict.
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -152,7 +152,7 @@ impl Axis {
         MARGIN + at.min(self.end) * self.pixels_per_second
     }
 
-    /// See-through, so that an overlap shows.
+    /// Bars are see-through, so that an overlap shows.
     fn bar(&self, row: usize, time: &Range<f64>, colour: &str, title: &str) -> Markup {
         let (x, width) = (self.x(time.start), (self.x(time.end) - self.x(time.start)).max(1.0));
         html! {

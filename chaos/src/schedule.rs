@@ -1,4 +1,4 @@
-//! Which faults come, in what order, on what and for how long: all a function of the seed.
+//! The seed decides which faults come, in what order, on what and for how long.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -156,7 +156,7 @@ impl Scenario {
 
 #[derive(Debug, PartialEq)]
 pub struct Step {
-    /// After the lane's last step has healed.
+    /// The pause begins once the lane's last step has healed.
     pub pause: Duration,
     pub fault: Fault,
     pub length: Duration,

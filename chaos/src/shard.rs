@@ -1,4 +1,4 @@
-//! A primary and a replica, with the tool that fails over between them.
+//! This module has a primary and a replica, with the tool that fails over between them.
 
 use testbed::{Load, MySql};
 

@@ -20,18 +20,19 @@ use crate::node::Node;
 use crate::output::Output;
 use crate::shard::Shard;
 
-/// By node. There are three voters, so one node only works. Broker `i` is in the zone of node `i`.
+/// Each node has a zone. There are three voters, so one node only works. Broker `i` is in the zone of node `i`.
 pub const ZONES: [&str; 4] = ["a", "b", "c", "a"];
 pub const SHARDS: [&str; 3] = ["s1", "s2", "s3"];
-/// The pipeline whose shards are in a file.
+/// This pipeline's shards are in a file.
 pub const LISTED: usize = 2;
-/// An Iceberg log. Made again, it or the stream after it would copy its table a second time, so they are never deleted.
+/// This pipeline writes an Iceberg log. Made again, it or the stream after it would copy its table a second time, so
+/// they are never deleted.
 pub const LOG: usize = 4;
 const ROWS: u64 = 1500;
 /// For the cluster to do as it is told while faults go on, or to recover once they have healed.
 pub const PATIENCE: Duration = Duration::from_secs(180);
 
-/// How busy the writers keep the cluster.
+/// This type holds how busy the writers keep the cluster.
 #[derive(Clone, Copy)]
 pub struct Pace {
     /// Between a shard's transactions.
@@ -51,7 +52,7 @@ pub struct Stage {
     pub shards: Vec<Mutex<Shard>>,
     pub stream: Mutex<Stream>,
     pub load: Mutex<Load>,
-    /// As last applied.
+    /// The pipelines are as they were last applied.
     pub pipelines: Mutex<Vec<Pipeline>>,
     pub life: Option<OrdinaryLife>,
     pub addresses: Vec<String>,
@@ -156,7 +157,7 @@ impl Stage {
         self.addresses.iter().position(|address| leader["address"] == *address)
     }
 
-    /// Whether every node is up, and each zone has a voter.
+    /// This function says whether every node is up, and each zone has a voter.
     pub fn is_whole(&self) -> Result<(), String> {
         let nodes = self.list("nodes")?;
         let has_voter = |zone: &&str| nodes.iter().any(|node| node["zone"] == *zone && node["voter"] == true);

@@ -15,7 +15,7 @@ pub struct Verdict {
     /// Instances, by kind.
     pub damage: BTreeMap<&'static str, Vec<String>>,
     pub tenures: Tenures,
-    /// By node.
+    /// Each node has a log.
     pub logs: Vec<String>,
     pub summary: String,
 }

@@ -1,4 +1,4 @@
-//! What it costs to stream a backlog, and to copy the tables.
+//! This benchmark measures what it costs to stream a backlog, and to copy the tables.
 
 use testbed::mysql::numbers;
 use testbed::{Pipeline, Reader};

@@ -15,7 +15,7 @@ use crate::{backlog, latency, megabytes};
 
 pub const PATIENCE: Duration = Duration::from_secs(1800);
 
-/// The fastest settings found for Debezium.
+/// These are the fastest settings found for Debezium.
 pub const TUNED: [(&str, &str); 5] = [
     ("extended.headers.enabled", "false"),
     ("producer.override.linger.ms", "100"),
@@ -82,7 +82,7 @@ pub struct Cost {
 }
 
 impl Cost {
-    /// The cost of a whole Tailrace process, from its start to its exit.
+    /// This function returns the cost of a whole Tailrace process, from its start to its exit.
     pub fn of_catching_up(binary: PathBuf, pipeline: &Pipeline) -> Self {
         let start = Instant::now();
         let mut tailrace = Tailrace::spawn_binary(binary, &["run", &pipeline.file(), "--until-caught-up"], &[]);
@@ -91,7 +91,7 @@ impl Cost {
         Self { usage, wall: start.elapsed() }
     }
 
-    /// How many were busy, on average.
+    /// This function says how many were busy, on average.
     pub fn cores(&self) -> f64 {
         self.usage.cpu.div_duration_f64(self.wall)
     }
@@ -146,7 +146,7 @@ pub fn compare(options: &Options) {
 }
 
 impl Arena {
-    /// The sysbench tables, with default settings.
+    /// This pipeline reads the sysbench tables, with default settings.
     pub fn source(&self, name: &str) -> Pipeline {
         Pipeline::new(name, DATABASE).set("source", "tables", [format!("{DATABASE}.sbtest*")]).from(&[&self.mysql])
     }

@@ -1,4 +1,5 @@
-//! How long delivery pauses when something fails or is taken away, with default settings and under load.
+//! This benchmark measures how long delivery pauses when something fails or is taken away, with default settings and
+//! under load.
 //!
 //! A pause is the longest gap between two changes of a task, as a `read_committed` reader sees them.
 

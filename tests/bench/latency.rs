@@ -1,4 +1,4 @@
-//! The time from a commit to a `read_committed` reader, at a steady rate.
+//! This benchmark measures the time from a commit to a `read_committed` reader, at a steady rate.
 
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -13,7 +13,7 @@ use crate::contenders::Arena;
 use crate::sysbench::id_of;
 
 pub const RATE: u64 = 1000;
-/// Left out of the figures.
+/// The figures leave these seconds out.
 const WARM_UP_SECONDS: u64 = 5;
 
 pub fn compare(arena: &Arena, seconds: u64) {
@@ -81,7 +81,7 @@ pub fn write_steadily(
     thread::spawn(move || (1..=count).map(write).collect())
 }
 
-/// The 50th, the 99th and the 100th.
+/// This function returns the 50th, the 99th and the 100th.
 pub fn percentiles(mut delays: Vec<Duration>) -> [Duration; 3] {
     delays.sort();
     [50, 99, 100].map(|percent| delays[(delays.len() * percent).div_ceil(100) - 1])

@@ -1,4 +1,4 @@
-//! The backlog to stdout, and what the libraries on each path cost alone.
+//! This benchmark streams the backlog to stdout, and measures what the libraries on each path cost alone.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -21,7 +21,7 @@ fn measure(command: Command) -> (f64, String) {
     (usage.cpu.as_secs_f64(), process.log())
 }
 
-/// A pipeline that stands just before the backlog, which starts a file of the binlog.
+/// This is a pipeline that stands just before the backlog, which starts a file of the binlog.
 pub struct Waiting {
     arguments: [String; 5],
     binlog: String,
@@ -67,7 +67,7 @@ pub fn compare(arena: &Arena, waiting: Waiting, [before, after]: [&Tables; 2], c
     println!("Stdout has {:.2} of the raw speed.", raw / printed);
 }
 
-/// The seconds that one thread takes to write a warehouse's rows as Parquet, given them as Arrow.
+/// This function returns the seconds that one thread takes to write a warehouse's rows as Parquet, given them as Arrow.
 pub fn parquet(warehouse: &str, rows: u64) -> f64 {
     let mut write = limits_binary();
     write.arg("parquet").args(data_files(Path::new(warehouse)));

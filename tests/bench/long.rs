@@ -1,4 +1,4 @@
-//! A transaction far larger than the node's memory, read while Kafka is frozen for a time.
+//! This benchmark runs a transaction far larger than the node's memory, read while Kafka is frozen for a time.
 
 use std::time::{Duration, Instant};
 

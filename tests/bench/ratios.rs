@@ -1,4 +1,4 @@
-//! How many times its peer's work Tailrace did in a CPU second, gathered over a run and drawn as bars.
+//! A chart shows how many times its peer's work Tailrace did in a CPU second.
 
 use std::cell::RefCell;
 use std::path::Path;

@@ -1,4 +1,4 @@
-//! The sysbench `oltp_write_only` workload, and the check of a pipeline's output for it.
+//! This module has the sysbench `oltp_write_only` workload, and the check of a pipeline's output for it.
 
 use std::process::Command;
 use std::time::Instant;
@@ -18,7 +18,8 @@ pub struct Sysbench<'a> {
     rows_per_table: u64,
 }
 
-/// Each row as the JSON that a record holds for it, by table and id, both counted from 0; `null` if there is none.
+/// This type holds each row as the JSON that a record holds for it, by table and id, both counted from 0; `null` if
+/// there is none.
 #[derive(Clone, PartialEq)]
 pub struct Tables(Vec<Vec<String>>);
 
@@ -36,7 +37,7 @@ impl<'a> Sysbench<'a> {
         self.rows_per_table * TABLES
     }
 
-    /// On one thread, so that every statement changes exactly one row.
+    /// One thread writes, so that every statement changes exactly one row.
     pub fn write(&self, transactions: u64) {
         self.run(&["--threads=1", "--time=0", &format!("--events={transactions}"), "--rand-seed=1", "run"]);
     }
@@ -87,7 +88,7 @@ impl Tables {
         }
     }
 
-    /// As [`Self::assert_replay_gives`], for one value a line.
+    /// This does what [`Self::assert_replay_gives`] does, for one value a line.
     pub fn assert_lines_give(&self, expected: &Self, lines: &str, changes: u64) {
         let number = |text: &str| text[..text.find([',', '"']).unwrap()].parse::<usize>().unwrap();
         let (mut tables, mut count) = (self.clone(), 0);
@@ -129,13 +130,13 @@ impl Tables {
     }
 }
 
-/// The number in a key of the form `{"id":7}`.
+/// This function returns the number in a key of the form `{"id":7}`.
 pub fn id_of(key: &[u8]) -> u64 {
     let digits = key.strip_prefix(br#"{"id":"#).and_then(|rest| rest.strip_suffix(b"}")).expect("a key of one id");
     str::from_utf8(digits).unwrap().parse().unwrap()
 }
 
-/// The text of `before` and `after`, which must hold no nested object and no brace.
+/// This function returns the text of `before` and `after`, which must hold no nested object and no brace.
 ///
 /// This driver is built without optimisation, where parsing a million records as JSON would take minutes.
 pub fn images(value: &str) -> (&str, &str) {

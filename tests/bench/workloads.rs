@@ -52,7 +52,7 @@ const LARGE: [(&str, &str); 3] = [
     ("TEXT", r#"REPEAT(CONCAT('Grüße aus "Köln", здравствуй 🙂\n', HEX(RANDOM_BYTES(30))), 55)"#),
 ];
 
-/// What a workload is made of.
+/// This type holds what a workload is made of.
 struct Shape {
     /// Besides `id`, each with its type and a value for row `n`. The first is a number.
     columns: Vec<(&'static str, &'static str)>,
@@ -139,7 +139,7 @@ pub fn compare(arena: &Arena, workloads: &[Workload], backlog: u64) {
     }
 }
 
-/// The count of changes in the binlogs, and what Tailrace and Debezium spent on them.
+/// This function returns the count of changes in the binlogs, and what Tailrace and Debezium spent on them.
 fn measure(arena: &Arena, connect: &Connect, shape: &Shape, backlog: u64) -> (u64, [Cost; 2]) {
     let start = |_| MySql::start_with(&["--innodb-buffer-pool-size=32M", connect::MYSQL_OPTION]);
     let (others, database): (Vec<_>, _) = ((1..shape.shards).map(start).collect(), unique("w"));

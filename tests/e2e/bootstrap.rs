@@ -1,4 +1,4 @@
-//! `--bootstrap`: every node has the same `--join` at every start, and there is never a second cluster.
+//! With `--bootstrap` every node has the same `--join` at every start, and there is never a second cluster.
 
 use std::path::PathBuf;
 

@@ -16,7 +16,7 @@ fn fix_for(outcome: &Outcome, subject: &str) -> String {
     fix.unwrap_or_else(|| panic!("no fix for {subject}: {outcome}")).trim().into()
 }
 
-/// The SQL statement in a fix, from `verb` to its semicolon or the end.
+/// This function returns the SQL statement in a fix, from `verb` to its semicolon or the end.
 #[track_caller]
 fn statement<'a>(fix: &'a str, verb: &str) -> &'a str {
     let start = fix.find(verb).unwrap_or_else(|| panic!("no {verb} in: {fix}"));

@@ -1,4 +1,4 @@
-//! Copying tables.
+//! These tests cover the copy of tables.
 
 use std::collections::BTreeMap;
 

@@ -8,7 +8,7 @@ use testbed::{Connect, Kafka, MySql, Pipeline, Reader, Record, Tailrace, connect
 
 use crate::scene::{TYPES_CHANGES, TYPES_TABLES, types_rows};
 
-/// Each table, and how many records it yields.
+/// These are each table, and how many records it yields.
 const TABLES: [(&str, usize); 8] = [
     ("all_types", 23),
     ("zero_dates", 6),
@@ -20,11 +20,12 @@ const TABLES: [(&str, usize); 8] = [
     ("many_keys", 160),
 ];
 
-/// A value on which the two disagree, because Debezium is wrong or gives another on its other path. The `values` tests
-/// hold Tailrace to the right one. A difference that is not listed fails the test, and so does one that is gone.
+/// This is a value on which the two disagree, because Debezium is wrong or gives another on its other path. The
+/// `values` tests hold Tailrace to the right one. A difference that is not listed fails the test, and so does one that
+/// is gone.
 struct Difference {
     table: &'static str,
-    /// Counted from `@base`.
+    /// Rows are counted from `@base`.
     row: u64,
     columns: &'static [&'static str],
     paths: &'static [Path],
@@ -119,7 +120,7 @@ fn in_order(mut records: Vec<Record>) -> Vec<Record> {
 
 #[derive(Default)]
 struct Comparison {
-    /// Table, row, column and path.
+    /// Each entry names a table, a row, a column and a path.
     differences_seen: BTreeSet<(String, u64, String, Path)>,
     surprises: BTreeSet<String>,
 }

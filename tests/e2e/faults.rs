@@ -1,4 +1,4 @@
-//! Exactly once and in order, while processes die and connections break.
+//! Changes arrive exactly once and in order, while processes die and connections break.
 
 use std::time::Duration;
 
@@ -143,7 +143,7 @@ fn kafka_stalled_beyond_the_transaction_timeout_holds_the_reader_back_and_then_g
 
 #[test]
 fn a_large_transaction_arrives_whole_though_its_connection_is_cut_twice_and_the_process_killed() {
-    // About 130 bytes of binlog each, after 50 for the ledger.
+    // Each row takes about 130 bytes of binlog, after 50 for the ledger.
     const ROWS: usize = 20_000;
     let (mysql, kafka) = (MySql::start(), Kafka::shared());
     let proxy = Proxy::to(&mysql.address());

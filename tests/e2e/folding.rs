@@ -6,7 +6,7 @@ use serde_json::Value;
 use testbed::mysql::Session;
 use testbed::{Kafka, Pipeline, Tailrace, wait};
 
-/// The last row of each key, as the text of these columns.
+/// This function returns the last row of each key, as the text of these columns.
 pub fn folded(pipeline: &Pipeline, table: &str, columns: &str) -> Vec<Vec<String>> {
     let mut rows = BTreeMap::new();
     for record in Kafka::shared().read(&pipeline.topic(table)) {
@@ -45,7 +45,7 @@ pub fn wait_until_equal(pipeline: &Pipeline, session: &mut Session, table: &str,
     wait::eventually("the topic equals the table", || difference(pipeline, session, table, columns));
 }
 
-/// The tables of the first task that are not streaming, by their name without the database.
+/// This function returns the tables of the first task that are not streaming, by their name without the database.
 pub fn states(tailrace: &mut Tailrace) -> BTreeMap<String, Value> {
     let tasks = tailrace.admin(&["tasks", "--json"]).succeeded().json();
     let tables = tasks[0]["tables"].as_array().cloned().unwrap_or_default();

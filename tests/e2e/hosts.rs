@@ -1,4 +1,4 @@
-//! A host that goes quiet for another reason than that nothing is written.
+//! These tests cover a host that goes quiet for another reason than that nothing is written.
 
 use testbed::machine::unique;
 use testbed::mysql::PASSWORD;

@@ -9,7 +9,7 @@ use testbed::{Cluster, Kafka, MySql, Pipeline, Tailrace, wait};
 
 use crate::scene::briefs;
 
-/// Two shards that each have the id 1, with their number as `v`; and a pipeline of neither.
+/// This function makes two shards that each have the id 1, with their number as `v`; and a pipeline of neither.
 fn shards_with_the_same_id() -> ([Session; 2], Pipeline) {
     let database = unique("ids");
     let mut sessions = MySql::shared_pair().map(|server| server.create_database(&database));

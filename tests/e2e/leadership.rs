@@ -9,7 +9,7 @@ use testbed::{Cluster, MySql, machine, wait};
 
 use crate::scene::small_table;
 
-/// One node for each letter, which is its zone, and so many tasks on each.
+/// The cluster has one node for each letter, which is its zone, and so many tasks on each.
 fn cluster(zones: &str, tasks_each: usize) -> Cluster {
     let mut cluster = Cluster::start(3);
     for zone in zones.chars().skip(3) {

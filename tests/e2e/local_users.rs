@@ -1,4 +1,4 @@
-//! A node on loopback without TLS, and the other users of its machine.
+//! These tests cover a node on loopback without TLS, and the other users of its machine.
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};

@@ -1,4 +1,4 @@
-//! Planned changes under load: nodes join, drain, leave and restart.
+//! Nodes join, drain, leave and restart under load.
 
 use std::collections::BTreeSet;
 

@@ -128,7 +128,7 @@ fn run_copies_again_when_told_to_and_a_copy_cut_short_still_deletes() {
     let pipeline = slow.set("limits", "rows_per_second", 100_000);
     Tailrace::catch_up(&pipeline);
     wait_until_mirrored(&pipeline, "t", &mut session);
-    // Each row once more, as a read or as a delete.
+    // Each row comes once more, as a read or as a delete.
     assert_eq!(briefs(Kafka::shared(), &pipeline.topic("t")).len(), copied * 2);
 }
 
@@ -140,7 +140,7 @@ fn a_row_too_large_can_go_to_a_dead_letter_topic_as_a_pointer() {
     let pipeline = pipeline.to(kafka).set("sink", "dead_letter_topic", dead_letters.as_str());
     session.run("ALTER TABLE t ADD body MEDIUMBLOB");
     Tailrace::catch_up(&pipeline);
-    // Under the limit by itself, and over it as two images in base64.
+    // The row is under the limit by itself, and over it as two images in base64.
     session.run("INSERT INTO t VALUES (4, 1, REPEAT('x', 450 << 10)); UPDATE t SET v = 2 WHERE id = 4");
     session.run("INSERT INTO t VALUES (5, 1, '')");
 

@@ -1,4 +1,4 @@
-//! A random mix of all that happens to a database, on two shards with the same ids, to Kafka and to a mirror.
+//! A random mix of all that happens to a database runs on two shards with the same ids, to Kafka and to a mirror.
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -24,7 +24,7 @@ struct Scene<'a> {
     runs: [Run<'a>; 2],
 }
 
-/// A pipeline under `tailrace run`, which keeps its data folder.
+/// This is a pipeline under `tailrace run`, which keeps its data folder.
 struct Run<'a> {
     pipeline: Pipeline,
     replica: Replica<'a>,
@@ -177,7 +177,7 @@ impl<'a> Run<'a> {
         self.tailrace.admin(&["tasks", "--json"]).stdout
     }
 
-    /// The shard, name and state of each table that is not streaming, once both tasks run.
+    /// This function returns the shard, name and state of each table that is not streaming, once both tasks run.
     fn states(&mut self) -> Result<Vec<[String; 3]>, String> {
         let printed = self.tasks();
         let tasks: Vec<serde_json::Value> = serde_json::from_str(&printed).map_err(|_| printed.clone())?;

@@ -1,4 +1,4 @@
-//! `tailrace run` as a command: its forms, its ends, its data folder and its metrics.
+//! These tests cover `tailrace run` as a command: its forms, its ends, its data folder and its metrics.
 
 use std::fs;
 use std::path::Path;
@@ -103,7 +103,7 @@ fn a_password_reaches_neither_the_log_nor_the_data_folder_however_it_is_given() 
     }
 }
 
-/// All the files under `path`, as one text.
+/// This function returns all the files under `path`, as one text.
 fn contents(path: &Path) -> String {
     match fs::read_dir(path) {
         Ok(entries) => entries.map(|entry| contents(&entry.unwrap().path())).collect(),

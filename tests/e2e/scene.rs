@@ -1,4 +1,4 @@
-//! The set-ups that many tests begin with.
+//! This module has the set-ups that many tests begin with.
 
 use serde_json::Value;
 use testbed::machine::unique;
@@ -12,7 +12,7 @@ pub fn types_rows(base: u32) -> String {
     format!("SET @base = {base}; {}", include_str!("sql/types_rows.sql"))
 }
 
-/// A new database with a table `t (id, v)` that holds the row 0, and a pipeline of it to stdout.
+/// This function makes a new database with a table `t (id, v)` that holds the row 0, and a pipeline of it to stdout.
 pub fn small_table(mysql: &MySql) -> (Session, Pipeline) {
     let database = unique("small");
     let mut session = mysql.create_database(&database);
@@ -42,7 +42,7 @@ pub fn failed_task(tailrace: &mut Tailrace, shard: &str) -> String {
     })
 }
 
-/// [`small_table`], copied already and followed into Kafka.
+/// This is a [`small_table`] that has been copied, and is followed into Kafka.
 pub struct Followed {
     pub session: Session,
     pub tailrace: Tailrace,
@@ -60,7 +60,8 @@ impl Followed {
         Self { session, tailrace, reader, sentinel: 0 }
     }
 
-    /// The changes published since the last call. A row with a negative id is inserted to mark their end.
+    /// This function returns the changes published since the last call. A row with a negative id is inserted to mark
+    /// their end.
     #[track_caller]
     pub fn changes(&mut self) -> Vec<Value> {
         self.sentinel -= 1;
@@ -81,7 +82,7 @@ impl Followed {
     }
 }
 
-/// `tailrace run` under load, with each of `shards` delivering.
+/// This function starts `tailrace run` under load, with each of `shards` delivering.
 pub fn streaming(load: &mut Load, pipeline: &Pipeline, kafka: &Kafka, shards: &[&str]) -> (Tailrace, Audit) {
     load.start();
     let (tailrace, audit) = (Tailrace::run(pipeline), Audit::start(kafka, pipeline));

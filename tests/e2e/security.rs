@@ -1,4 +1,4 @@
-//! Mutual TLS between nodes, and certificates, tokens and roles for admin calls.
+//! These tests cover mutual TLS between nodes, and certificates, tokens and roles for admin calls.
 
 use testbed::{Cluster, Kafka, MySql, Reader, Tailrace, machine};
 

@@ -44,7 +44,7 @@ fn a_filter_that_leaves_captured_tables_out_is_refused_by_name() {
     }
 }
 
-/// An account that may read the binlog, and what `grants` give it, with `#` for its name.
+/// This function makes an account that may read the binlog, and what `grants` give it, with `#` for its name.
 pub fn account(session: &mut Session, grants: &str) -> String {
     let user = unique("some");
     session.run(&format!(

@@ -10,7 +10,7 @@ use testbed::{MySql, Tailrace};
 use crate::scene::{brief, small_table};
 use crate::source_faults::account;
 
-/// What passed over one connection, in both directions.
+/// This type holds what passed over one connection, in both directions.
 type Traffic = Arc<Mutex<Vec<u8>>>;
 
 fn relay(mut from: TcpStream, mut to: TcpStream, traffic: Traffic) {

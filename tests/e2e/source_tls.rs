@@ -1,4 +1,4 @@
-//! TLS to MySQL.
+//! These tests cover TLS to MySQL.
 
 use testbed::{Certificates, MySql, Pipeline, Tailrace, mysql};
 

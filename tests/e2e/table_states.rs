@@ -8,7 +8,7 @@ use testbed::{Cluster, Kafka, MySql, Pipeline, Tailrace, wait};
 
 use crate::scene::{briefs, small_table};
 
-/// A pipeline to Kafka in which a truncate makes a table diverge.
+/// This function makes a pipeline to Kafka in which a truncate makes a table diverge.
 fn manual() -> (Session, Pipeline) {
     let (session, pipeline) = small_table(MySql::shared());
     (session, pipeline.to(Kafka::shared()).set("", "repair", "manual"))

@@ -77,7 +77,7 @@ const ONLY_MARIADB: &[Case] = &[
     ),
 ];
 
-/// The rows that a compacting reader keeps. A field that a record lacks counts as NULL.
+/// This function returns the rows that a compacting reader keeps. A field that a record lacks counts as NULL.
 fn fold(kafka: &Kafka, topic: &str) -> BTreeSet<String> {
     let latest: BTreeMap<_, _> = kafka.read(topic).into_iter().map(|it| (format!("{:?}", it.key), it.value)).collect();
     latest.values().filter(|value| value["after"].is_object()).map(|value| without_nulls(&value["after"])).collect()
@@ -98,7 +98,7 @@ fn copied(pipeline: &Pipeline) -> BTreeMap<String, BTreeSet<String>> {
     tables
 }
 
-/// The tables that are not streaming, as in "t diverged".
+/// This function returns the tables that are not streaming, as in "t diverged".
 fn states(tailrace: &mut Tailrace) -> BTreeSet<String> {
     let tasks = tailrace.admin(&["tasks", "--json"]).json();
     let brief = |it: &Value| {
@@ -169,7 +169,7 @@ fn ddl_is_a_trigger_just_where_it_changes_rows_on_mariadb() {
     );
 }
 
-/// What gh-ost runs on table `t` before its cut-over.
+/// This function runs what gh-ost runs on table `t` before its cut-over.
 fn start_ghost(session: &mut Session, alter: &str) {
     session.run(&format!(
         "drop /* gh-ost */ table if exists `_t_ghc`;
@@ -188,7 +188,8 @@ const GHOST_ATOMIC: &str =
 const GHOST_TWO_STEPS: &str = "alter /* gh-ost */ table `t` rename `_t_20260131093000_del`;
     alter /* gh-ost */ table `_t_gho` rename `t`; drop /* gh-ost */ table if exists `_t_ghc`";
 
-/// What pt-online-schema-change runs on table `t` before its swap, when an earlier run has left a `_t_new`.
+/// This function runs what pt-online-schema-change runs on table `t` before its swap, when an earlier run has left a
+/// `_t_new`.
 fn start_percona(session: &mut Session, alter: &str) {
     let (database, definition) = (session.database(), session.rows("SHOW CREATE TABLE t").remove(0).remove(1));
     let (table, shadow) = (format!("`{database}`.`t`"), format!("`{database}`.`__t_new`"));

@@ -24,9 +24,9 @@ pub struct Audit {
 struct Seen {
     checker: Checker,
     copied: usize,
-    /// When each streamed change came, by shard.
+    /// This field says when each streamed change came, by shard.
     arrivals: BTreeMap<String, Vec<Instant>>,
-    /// When the last of them was committed, by shard.
+    /// This field says when the last of them was committed, by shard.
     committed_ms: BTreeMap<String, u64>,
     latest: Option<Record>,
     at_end: bool,
@@ -51,12 +51,12 @@ impl Audit {
         Self { topic, seen, reader }
     }
 
-    /// How many copied rows have come.
+    /// This function returns how many copied rows have come.
     pub fn copied(&self) -> usize {
         self.seen.lock().copied
     }
 
-    /// How many streamed changes have come.
+    /// This function returns how many streamed changes have come.
     pub fn streamed(&self) -> usize {
         self.seen.lock().arrivals.values().map(Vec::len).sum()
     }
@@ -65,7 +65,7 @@ impl Audit {
         self.seen.lock().arrivals.get(shard).map_or(0, Vec::len)
     }
 
-    /// The last streamed change.
+    /// This function returns the last streamed change.
     pub fn latest(&self) -> Option<Record> {
         self.seen.lock().latest.clone()
     }
@@ -90,7 +90,7 @@ impl Audit {
         }
     }
 
-    /// The longest time without a change from `shard`, between `since` and now.
+    /// This function returns the longest time without a change from `shard`, between `since` and now.
     pub fn longest_pause(&self, shard: &str, since: Instant) -> Duration {
         let seen = self.seen.lock();
         let arrivals = seen.arrivals.get(shard).into_iter().flatten().copied().filter(|arrival| *arrival > since);
@@ -98,7 +98,7 @@ impl Audit {
         moments.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or_default()
     }
 
-    /// The age of the newest change that the slowest of `shards` has delivered.
+    /// This function returns the age of the newest change that the slowest of `shards` has delivered.
     pub fn lag(&self, shards: &[&str]) -> Duration {
         let seen = self.seen.lock();
         let oldest = shards.iter().map(|shard| seen.committed_ms.get(*shard).copied().unwrap_or_default()).min();

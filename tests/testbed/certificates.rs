@@ -1,4 +1,4 @@
-//! A throwaway authority with a server and a client certificate, as PEM files.
+//! This module has a throwaway authority with a server and a client certificate, as PEM files.
 
 use std::path::PathBuf;
 

@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use crate::reader::Record;
 
-/// By key.
+/// Each key has an entry.
 pub type Truth = BTreeMap<u64, Expected>;
 
 #[derive(Clone, Debug)]
@@ -22,7 +22,7 @@ pub struct Expected {
     /// Changes up to this version may be folded into the copy.
     pub marked: u64,
     pub version: u64,
-    /// `None` if the table has no such row.
+    /// The note is `None` if the table has no such row.
     pub note: Option<String>,
 }
 
@@ -47,7 +47,7 @@ struct History {
     shard: String,
     streamed: Vec<u64>,
     copied: Option<u64>,
-    /// The highest version so far, or 0.
+    /// This is the highest version so far, or 0.
     version: u64,
     note: Option<String>,
     awaits_tombstone: bool,
@@ -112,7 +112,7 @@ impl Checker {
         &self.faults
     }
 
-    /// All the faults, if no more records are to come.
+    /// This function returns all the faults, if no more records are to come.
     pub fn verdict(&self, truth: &Truth) -> Vec<Fault> {
         let mut faults = self.faults.clone();
         let nothing = History::default();

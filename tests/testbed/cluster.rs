@@ -15,9 +15,9 @@ pub const ZONES: [&str; 3] = ["a", "b", "c"];
 #[derive(Default)]
 pub struct Cluster {
     pub nodes: Vec<Node>,
-    /// Given to each node and each admin command.
+    /// Each node and each admin command gets these options.
     options: Vec<String>,
-    /// What new nodes run, if not the build under test.
+    /// New nodes run this binary, if not the build under test.
     binary: Option<PathBuf>,
 }
 
@@ -30,19 +30,19 @@ pub struct Node {
     frozen: bool,
 }
 
-/// By `pipeline/shard`.
+/// The keys are `pipeline/shard`.
 pub type Tasks = BTreeMap<String, Task>;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Task {
-    /// Empty if it has no owner.
+    /// The name is empty if the task has no owner.
     pub node: String,
     pub state: String,
     pub epoch: u64,
 }
 
 impl Cluster {
-    /// `size` nodes, each in another zone, and all of them voters; of two, only one votes.
+    /// This function starts `size` nodes, each in another zone, and all of them voters; of two, only one votes.
     pub fn start(size: usize) -> Self {
         Self::start_with(size, &[])
     }
@@ -191,7 +191,7 @@ impl Task {
     }
 }
 
-/// The tasks that changed owner or epoch, or came or went.
+/// This function returns the tasks that changed owner or epoch, or came or went.
 pub fn moved(before: &Tasks, after: &Tasks) -> Vec<String> {
     let owner = |tasks: &Tasks, name: &str| tasks.get(name).map(|task| (task.node.clone(), task.epoch));
     let names = before.keys().chain(after.keys().filter(|name| !before.contains_key(*name)));

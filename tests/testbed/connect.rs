@@ -1,4 +1,4 @@
-//! A Kafka Connect worker with Debezium's MySQL connector, to compare against.
+//! This module has a Kafka Connect worker with Debezium's MySQL connector, to compare against.
 
 use std::path::PathBuf;
 
@@ -106,7 +106,7 @@ impl Connect {
         });
     }
 
-    /// Iceberg's sink for Debezium's topics, which makes its tables in a local warehouse.
+    /// This function adds Iceberg's sink for Debezium's topics, which makes its tables in a local warehouse.
     pub fn add_iceberg_sink(&self, name: &str, kafka: &Kafka, warehouse: &str, settings: &[(&str, &str)]) {
         let control = format!("{name}-control");
         kafka.create_topic(&control, 1, &[]);

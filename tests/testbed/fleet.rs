@@ -1,4 +1,4 @@
-//! Three nodes in three zones that run three pipelines of two shards, under an audited load.
+//! Three nodes in three zones run three pipelines of two shards, under an audited load.
 
 use std::time::{Duration, Instant};
 
@@ -16,7 +16,7 @@ pub struct Fleet {
 }
 
 impl Fleet {
-    /// On the shared servers.
+    /// The fleet uses the shared servers.
     pub fn start() -> Self {
         let (servers, kafka) = (MySql::shared_pair(), Kafka::shared());
         let mut load = Load::create("shop", &servers, 100);
@@ -49,7 +49,8 @@ impl Fleet {
         }
     }
 
-    /// The longest that a task, named `pipeline/shard`, has gone without delivering since a moment.
+    /// This function returns the longest that a task, named `pipeline/shard`, has gone without delivering since a
+    /// moment.
     pub fn longest_pause(&self, task: &str, since: Instant) -> Duration {
         let (name, shard) = task.split_once('/').expect("a task's name");
         let index = self.pipelines.iter().position(|pipeline| pipeline.name() == name).expect("one of the pipelines");

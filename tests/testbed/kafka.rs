@@ -1,4 +1,4 @@
-//! A Kafka broker, with the administration that tests need.
+//! This module has a Kafka broker, with the administration that tests need.
 
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
@@ -17,11 +17,11 @@ use crate::proxy::Proxy;
 use crate::reader::{Reader, Record};
 use crate::wait::{self, block_on};
 
-/// The SCRAM-SHA-512 account of a secured broker.
+/// This is the SCRAM-SHA-512 account of a secured broker.
 pub const USER: &str = "tailrace";
 pub const PASSWORD: &str = "hush-5d1e8b";
 
-/// The made-up AWS keys that every `tailrace` is given, and that a secured broker lets do anything.
+/// These are the made-up AWS keys that every `tailrace` is given, and that a secured broker lets do anything.
 pub const AWS_KEY_ID: &str = "TESTBED";
 pub const AWS_SECRET: &str = "hush-7c20aa";
 
@@ -61,7 +61,7 @@ impl Ports {
 }
 
 impl Kafka {
-    /// A broker for tests that neither restart nor freeze it.
+    /// This function returns a broker for tests that neither restart nor freeze it.
     pub fn shared() -> &'static Self {
         static BROKER: LazyLock<Kafka> = LazyLock::new(Kafka::start);
         &BROKER
@@ -71,7 +71,8 @@ impl Kafka {
         Self::create(Jvm::QuickStart, None)
     }
 
-    /// A broker with the topics and ids of a stopped one, whose [data folder](Self::data_folder) it takes over.
+    /// This function starts a broker with the topics and ids of a stopped one, whose [data folder](Self::data_folder)
+    /// it takes over.
     pub fn start_on(data_folder: &Path) -> Self {
         Self::create_member(0, &[Ports::free()], Jvm::QuickStart, Kind::Restored(data_folder))
     }
@@ -80,8 +81,8 @@ impl Kafka {
         Self::create(Jvm::FullSpeed, None)
     }
 
-    /// A broker with a second listener, for TLS and SCRAM, where [`USER`] may do only what [`Self::allow`] grants.
-    /// It also takes MSK's IAM tokens.
+    /// This function starts a broker with a second listener, for TLS and SCRAM, where [`USER`] may do only what
+    /// [`Self::allow`] grants. It also takes MSK's IAM tokens.
     pub fn start_secured(certificates: &Certificates) -> Self {
         Self::create(Jvm::QuickStart, Some(certificates))
     }
@@ -212,7 +213,7 @@ impl Kafka {
         broker
     }
 
-    /// The listener that asks for nothing and allows everything.
+    /// This function returns the listener that asks for nothing and allows everything.
     pub fn address(&self) -> &str {
         &self.address
     }
@@ -272,12 +273,13 @@ impl Kafka {
         wait::until("the topic is gone", || self.partitions(name).is_none());
     }
 
-    /// For a topic that a task may make again before it is seen to be gone. Returns whether it was there.
+    /// A task may make the topic again before it is seen to be gone, so this does not wait. The result says whether it
+    /// was there.
     pub fn start_deleting_topic(&self, name: &str) -> bool {
         block_on(self.admin().delete_topics(&[name], &AdminOptions::new())).unwrap().remove(0).is_ok()
     }
 
-    /// A compacted topic of one partition on these brokers, led by the first.
+    /// This function makes a compacted topic of one partition on these brokers, led by the first.
     pub fn create_topic_on(&self, name: &str, brokers: &[i32]) {
         let assignment = [brokers];
         let topic = NewTopic::new(name, 1, TopicReplication::Variable(&assignment)).set("cleanup.policy", "compact");
@@ -290,13 +292,13 @@ impl Kafka {
         block_on(self.admin().create_partitions([&partitions], &AdminOptions::new())).unwrap().remove(0).unwrap();
     }
 
-    /// Of a topic's first partition.
+    /// This function returns the leader of a topic's first partition.
     pub fn leader(&self, topic: &str) -> Option<i32> {
         let metadata = self.admin().inner().fetch_metadata(Some(topic), Duration::from_secs(2)).ok()?;
         metadata.topics()[0].partitions().first().map(|partition| partition.leader())
     }
 
-    /// How many partitions a topic has, if it exists.
+    /// This function returns how many partitions a topic has, if it exists.
     pub fn partitions(&self, topic: &str) -> Option<usize> {
         let metadata = self.admin().inner().fetch_metadata(Some(topic), TIMEOUT).expect("Kafka answers");
         Some(metadata.topics()[0].partitions().len()).filter(|count| *count > 0)
@@ -338,12 +340,12 @@ impl Kafka {
         segments.map(|segment| segment.metadata().unwrap().len()).sum()
     }
 
-    /// All that the broker has read: requests, and the records that it sent to consumers.
+    /// This function returns all that the broker has read: requests, and the records that it sent to consumers.
     pub fn bytes_read(&self) -> u64 {
         self.process.bytes_read()
     }
 
-    /// All the committed records of a topic, which must exist.
+    /// This function returns all the committed records of a topic, which must exist.
     #[track_caller]
     pub fn read(&self, topic: &str) -> Vec<Record> {
         Reader::new(self, &[topic]).read_to_end()
@@ -358,7 +360,7 @@ impl Kafka {
         producer.flush(wait::PATIENCE).unwrap();
     }
 
-    /// One record, to the first partition.
+    /// The record goes to the first partition.
     pub fn write_keyed(&self, topic: &str, key: &str, value: &str) {
         let producer: BaseProducer = self.client_config().create().unwrap();
         producer.send(BaseRecord::to(topic).partition(0).key(key).payload(value)).unwrap();

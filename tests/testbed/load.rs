@@ -1,4 +1,4 @@
-//! A workload whose every change can be accounted for.
+//! This module has a workload whose every change can be accounted for.
 //!
 //! Each shard has a table `accounts`, which is captured, and a table `ledger`, which is not. Every insert, update and
 //! delete of an account raises that key's version in the ledger by one, in the same transaction. So the database itself
@@ -60,7 +60,7 @@ impl Load {
         &self.database
     }
 
-    /// A pipeline of the accounts, with a new name, and with no shards yet.
+    /// This function returns a pipeline of the accounts, with a new name, and with no shards yet.
     pub fn pipeline(&self) -> Pipeline {
         self.pipeline_named(&machine::unique("p"))
     }
@@ -129,7 +129,7 @@ impl Load {
         crate::wait::eventually("a transaction commits", || session.try_run(sql).map_err(|error| error.to_string()));
     }
 
-    /// What the databases hold now.
+    /// This function returns what the databases hold now.
     pub fn truth(&self) -> Truth {
         let mut truth = Truth::new();
         for shard in 0..self.primaries.len() {
@@ -171,7 +171,7 @@ struct Writer {
 
 impl Writer {
     fn write_while(mut self, running: &AtomicBool) {
-        // So that the shards do not all commit in step.
+        // The shards must not all commit in step.
         thread::park_timeout(self.pause.mul_f64(self.random.random()));
         let mut last_error = String::new();
         while running.load(Ordering::Relaxed) {

@@ -1,4 +1,4 @@
-//! What tests take from the machine: installed services, scratch folders, ports, names and seeds.
+//! This module has what tests take from the machine: installed services, scratch folders, ports, names and seeds.
 
 use std::env;
 use std::net::TcpListener;
@@ -14,7 +14,7 @@ use rand::SeedableRng;
 use rand::rngs::StdRng;
 use tokio::net::TcpSocket;
 
-/// The folder of a service that `install.py` has installed.
+/// This function returns the folder of a service that `install.py` has installed.
 pub fn service(name: &str) -> PathBuf {
     let home = || env::home_dir().expect("a home folder").join(".cache/tailrace");
     let folder = env::var_os("TAILRACE_CACHE").map_or_else(home, PathBuf::from).join("services").join(name);
@@ -22,7 +22,7 @@ pub fn service(name: &str) -> PathBuf {
     folder
 }
 
-/// Dummy keys, and no looking for real ones.
+/// These are dummy keys, and no looking for real ones.
 pub const AWS_ENVIRONMENT: [(&str, &str); 5] = [
     ("AWS_ACCESS_KEY_ID", crate::kafka::AWS_KEY_ID),
     ("AWS_SECRET_ACCESS_KEY", crate::kafka::AWS_SECRET),
@@ -46,17 +46,18 @@ pub(crate) fn java(jars: &str, tuning: Jvm) -> Command {
 pub enum Jvm {
     /// Spends little on compiling: for tests.
     QuickStart,
-    /// As in production: for benchmarks.
+    /// Benchmarks run their servers as in production.
     FullSpeed,
 }
 
-/// `stem` with a number that no other caller in this process gets. Fit for a database, a pipeline or a file.
+/// This function adds to `stem` a number that no other caller in this process gets. The result can name a database, a
+/// pipeline or a file.
 pub fn unique(stem: &str) -> String {
     static NEXT: AtomicU32 = AtomicU32::new(1);
     format!("{stem}{}", NEXT.fetch_add(1, Ordering::Relaxed))
 }
 
-/// A new empty folder, removed when this process ends, however it ends.
+/// This function returns a new empty folder, removed when this process ends, however it ends.
 pub fn scratch(stem: &str) -> PathBuf {
     static ROOT: LazyLock<(PathBuf, Child)> = LazyLock::new(|| {
         let root = tempfile::Builder::new().prefix("tailrace-testbed-").tempdir().expect("a temporary folder").keep();
@@ -82,7 +83,7 @@ pub fn write(path: &Path, content: impl AsRef<[u8]>) {
     std::fs::write(&draft, content).and_then(|()| std::fs::rename(&draft, path)).expect("a scratch file is writable");
 }
 
-/// A loopback port that stays ours while its server restarts.
+/// This function returns a loopback port that stays ours while its server restarts.
 ///
 /// It lies below the range that the kernel hands to clients, and an abstract socket of its name, held until this
 /// process ends, keeps other testbeds off it.
@@ -104,7 +105,7 @@ pub fn free_address() -> String {
     format!("127.0.0.1:{}", free_port())
 }
 
-/// An address that refuses connections: this process binds it and never listens.
+/// This function returns an address that refuses connections: this process binds it and never listens.
 pub fn dead_address() -> String {
     let socket = TcpSocket::new_v4().unwrap();
     socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
@@ -113,13 +114,13 @@ pub fn dead_address() -> String {
     address
 }
 
-/// A generator whose seed is printed, and is taken from `TAILRACE_SEED` if that is set.
+/// This function returns a generator whose seed is printed, and is taken from `TAILRACE_SEED` if that is set.
 pub fn seeded() -> StdRng {
     eprintln!("{}", seed_setting());
     StdRng::seed_from_u64(*SEED)
 }
 
-/// What repeats this run's random choices.
+/// This function returns what repeats this run's random choices.
 pub fn seed_setting() -> String {
     format!("TAILRACE_SEED={}", *SEED)
 }

@@ -12,15 +12,15 @@ use std::ops::Range;
 use std::time::SystemTime;
 
 const DAY: f64 = 86_400.0;
-/// How long a thawed node may take to notice that its lease is over. It can commit nothing meanwhile.
+/// This is how long a thawed node may take to notice that its lease is over. It can commit nothing meanwhile.
 const WAKING: f64 = 2.0;
-/// How old the counts may be on which the leader decided a move.
+/// This is how old the counts may be on which the leader decided a move.
 const DECIDING: [f64; 5] = [0.001, 0.25, 0.5, 1.0, 3.0];
 
-/// What was done to a cluster, as far as it explains what became of the tasks.
+/// This type holds what was done to a cluster, as far as it explains what became of the tasks.
 pub struct History {
     start: SystemTime,
-    /// By node.
+    /// Each node has a zone.
     zones: Vec<String>,
     deaths: Vec<(usize, f64)>,
     freezes: Vec<(usize, Range<f64>)>,
@@ -33,17 +33,17 @@ pub enum Subject {
     Pipeline(String),
 }
 
-/// A time for which a node said that it owned a task.
+/// This is a time for which a node said that it owned a task.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Tenure {
     pub node: usize,
     pub epoch: u64,
     pub time: Range<f64>,
-    /// When it began to stop.
+    /// This field says when it began to stop.
     stopping: f64,
 }
 
-/// By `pipeline/shard`, in the order of their epochs.
+/// The keys are `pipeline/shard`, and each task's tenures are in the order of their epochs.
 pub type Tenures = BTreeMap<String, Vec<Tenure>>;
 
 impl History {
@@ -115,7 +115,7 @@ impl History {
         overlaps
     }
 
-    /// The changes of epoch that break the rule.
+    /// This function returns the changes of epoch that break the rule.
     pub fn needless_moves(&self, tenures: &Tenures) -> Vec<String> {
         let mut needless = Vec::new();
         for (task, of_task) in tenures {

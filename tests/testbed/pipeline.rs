@@ -14,13 +14,13 @@ pub struct Pipeline {
     name: String,
     database: String,
     sections: BTreeMap<String, BTreeMap<String, Value>>,
-    /// TOML that follows them.
+    /// This TOML follows the keys.
     rest: String,
     path: PathBuf,
 }
 
 impl Pipeline {
-    /// All the tables of `database` to stdout, from no shard yet.
+    /// The pipeline sends all the tables of `database` to stdout, and has no shard yet.
     pub fn new(name: &str, database: &str) -> Self {
         let path = machine::scratch("pipeline").join(format!("{name}.toml"));
         Self { name: name.into(), database: database.into(), sections: BTreeMap::new(), rest: String::new(), path }
@@ -31,7 +31,7 @@ impl Pipeline {
             .set("sink", "type", "stdout")
     }
 
-    /// A Kafka source.
+    /// The pipeline has a Kafka source.
     pub fn of_topics(name: &str, kafka: &Kafka, pattern: &str) -> Self {
         let empty = Self { sections: BTreeMap::new(), ..Self::new(name, "") };
         empty.set("source", "type", "kafka").set("source", "brokers", kafka.brokers()).set(

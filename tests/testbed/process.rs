@@ -1,4 +1,4 @@
-//! A child process that logs to a file and cannot outlive this one.
+//! This is a child process that logs to a file and cannot outlive this one.
 
 use std::fs::{self, File};
 use std::io;
@@ -42,11 +42,11 @@ pub struct Process {
     name: String,
     child: Child,
     log: PathBuf,
-    /// How many lines of the log a panic shows.
+    /// This field says how many lines of the log a panic shows.
     shown: usize,
 }
 
-/// What a process has cost so far.
+/// This type holds what a process has cost so far.
 #[derive(Clone, Copy, Debug)]
 pub struct Usage {
     pub cpu: Duration,
@@ -104,7 +104,7 @@ impl Process {
         nix::sys::signal::kill(Pid::from_raw(self.pid() as i32), signal).expect("a child can be signalled");
     }
 
-    /// `kill -9`, of a process that must still be running.
+    /// This is `kill -9`. The process must still be running.
     #[track_caller]
     pub fn kill(&mut self) {
         self.signal(Signal::SIGKILL);
@@ -152,13 +152,13 @@ impl Process {
         }
     }
 
-    /// The bytes that it has taken from files and sockets by `read` and `sendfile`.
+    /// This function returns the bytes that it has taken from files and sockets by `read` and `sendfile`.
     pub fn bytes_read(&self) -> u64 {
         let counters = fs::read_to_string(format!("/proc/{}/io", self.pid())).expect("the kernel counts I/O");
         counters.lines().find_map(|line| line.strip_prefix("rchar: ")?.parse().ok()).expect("a count")
     }
 
-    /// A number from proc_pid_status(5).
+    /// This function returns a number from proc_pid_status(5).
     fn status(&self, name: &str) -> u64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).expect("the process exists");
         let line = status.lines().find_map(|line| line.strip_prefix(name));

@@ -1,4 +1,4 @@
-//! A TCP proxy in front of a testbed server, which can hold back, cut or silence its connections.
+//! This module has a TCP proxy in front of a testbed server, which can hold back, cut or silence its connections.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -18,13 +18,13 @@ pub struct Proxy {
 }
 
 struct State {
-    /// Where new connections go.
+    /// This field says where new connections go.
     server: String,
-    /// How many more bytes may pass from the server to its clients.
+    /// This field says how many more bytes may pass from the server to its clients.
     allowance: usize,
     allowance_changed: Arc<Notify>,
     is_refusing: bool,
-    /// By their number.
+    /// The keys are the connections' numbers.
     connections: BTreeMap<u64, oneshot::Sender<Fate>>,
     /// Sockets that stay open and are never used again.
     silenced: Vec<TcpStream>,

@@ -1,4 +1,4 @@
-//! A `read_committed` reader of topics that need not exist yet.
+//! This module has a `read_committed` reader of topics that need not exist yet.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -17,7 +17,7 @@ pub struct Record {
     pub partition: i32,
     /// The key's exact text.
     pub key: Option<String>,
-    /// `Null` for a tombstone.
+    /// A tombstone's value is `Null`.
     pub value: Value,
     pub headers: BTreeMap<String, String>,
 }
@@ -69,7 +69,7 @@ impl Reader {
         }
     }
 
-    /// A reader of the records that a topic, which must exist, gets from now on.
+    /// This function returns a reader of the records that a topic, which must exist, gets from now on.
     pub fn from_now(kafka: &Kafka, topic: &str) -> Self {
         let mut reader = Self::new(kafka, &[] as &[&str]);
         let mut ends = TopicPartitionList::new();
@@ -82,7 +82,7 @@ impl Reader {
         reader
     }
 
-    /// The next message, unparsed, if one comes within a moment.
+    /// This function returns the next message, unparsed, if one comes within a moment.
     pub fn poll_raw(&mut self) -> Option<BorrowedMessage<'_>> {
         if let Some(starts) = self.starts.take() {
             self.consumer.incremental_assign(&starts).unwrap();
@@ -117,12 +117,12 @@ impl Reader {
         records
     }
 
-    /// Whether a reader of one topic has reached the end of each partition.
+    /// This function says whether a reader of one topic has reached the end of each partition.
     pub fn is_at_end(&self) -> bool {
         self.awaited.is_empty() && self.at_end.len() == self.assigned.len()
     }
 
-    /// For a reader of one topic: the records up to its end.
+    /// A reader of one topic returns the records up to its end.
     #[track_caller]
     pub fn read_to_end(&mut self) -> Vec<Record> {
         // An end that it reached before may have moved on.

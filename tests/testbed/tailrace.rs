@@ -1,4 +1,4 @@
-//! The product: the `tailrace` binary beside this executable, or the one that `TAILRACE_BIN` names.
+//! The product is the `tailrace` binary beside this executable, or the one that `TAILRACE_BIN` names.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
@@ -11,7 +11,7 @@ use crate::process::Process;
 use crate::wait::{self, http};
 use crate::{kafka, machine, mysql};
 
-/// A `tailrace` process. Its output and log carry on across restarts.
+/// This is a `tailrace` process. Its output and log carry on across restarts.
 pub struct Tailrace {
     pub process: Process,
     /// The arguments and the binary are those of the next start.
@@ -19,7 +19,7 @@ pub struct Tailrace {
     pub binary: PathBuf,
     environment: Vec<(String, String)>,
     folder: PathBuf,
-    /// Where the present process's part of the log starts.
+    /// This field says where the present process's part of the log starts.
     log_start: usize,
 }
 
@@ -41,7 +41,7 @@ impl Tailrace {
         Self { process, arguments, binary, environment, folder, log_start: 0 }
     }
 
-    /// `tailrace run`, on a data folder of its own.
+    /// This function starts `tailrace run`, on a data folder of its own.
     pub fn run(pipeline: &Pipeline) -> Self {
         Self::spawn(&["run", &pipeline.file(), "--data-dir", machine::scratch("data").to_str().unwrap()])
     }
@@ -52,7 +52,7 @@ impl Tailrace {
         Self::spawn(arguments).finish()
     }
 
-    /// `tailrace run --until-caught-up`, which must succeed.
+    /// This function runs `tailrace run --until-caught-up`, which must succeed.
     #[track_caller]
     pub fn catch_up(pipeline: &Pipeline) -> Outcome {
         Self::try_catch_up(pipeline).succeeded()
@@ -169,7 +169,7 @@ impl Tailrace {
     }
 }
 
-/// How a command ended.
+/// An outcome says how a command ended.
 pub struct Outcome {
     pub status: ExitStatus,
     pub stdout: String,
@@ -206,7 +206,7 @@ impl Outcome {
         serde_json::from_str(&self.stdout).unwrap_or_else(|error| panic!("not JSON ({error}): {self}"))
     }
 
-    /// The records that the stdout sink printed.
+    /// This function returns the records that the stdout sink printed.
     pub fn records(&self) -> Vec<Value> {
         json_lines(&self.stdout)
     }
@@ -224,7 +224,7 @@ fn json_lines(text: &str) -> Vec<Value> {
     lines.map(|line| serde_json::from_str(line).unwrap_or_else(|error| panic!("{error}, in: {line}"))).collect()
 }
 
-/// A new folder for `--data-dir`.
+/// This function returns a new folder for `--data-dir`.
 pub fn data_dir() -> String {
     machine::scratch("data").display().to_string()
 }

@@ -1,4 +1,4 @@
-//! Waiting for conditions, and the little asynchronous and HTTP plumbing that blocking tests need.
+//! This module has waiting for conditions, and the little asynchronous and HTTP plumbing that blocking tests need.
 
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
@@ -40,7 +40,7 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> T {
     RUNTIME.block_on(future)
 }
 
-/// An HTTP client that ignores the machine's proxy settings and leaves statuses to the caller.
+/// This function returns an HTTP client that ignores the machine's proxy settings and leaves statuses to the caller.
 pub(crate) fn http() -> ureq::Agent {
     let timeout = Some(Duration::from_secs(30));
     ureq::Agent::config_builder().proxy(None).http_status_as_error(false).timeout_global(timeout).build().into()

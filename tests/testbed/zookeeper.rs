@@ -1,4 +1,4 @@
-//! A ZooKeeper server.
+//! This module starts a ZooKeeper server.
 
 use std::net::TcpStream;
 use std::path::{Path, PathBuf};

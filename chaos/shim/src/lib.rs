@@ -1,4 +1,4 @@
-//! What would otherwise need root: this library is preloaded into a node, and stands in for four calls of libc.
+//! This library is preloaded into a node, and stands in for four calls of libc. Its faults would otherwise need root.
 //!
 //! `CHAOS_MACHINE` names a file of three native 64-bit integers, which the suite changes while the node runs.
 //! Nothing here allocates, since an allocator may ask for the time.

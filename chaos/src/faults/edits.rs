@@ -1,4 +1,4 @@
-//! What an operator does to pipelines and their topology.
+//! This module does what an operator does to pipelines and their topology.
 
 use std::thread::sleep;
 
@@ -11,7 +11,7 @@ use crate::output::Output;
 use crate::schedule::Step;
 use crate::stage::{LISTED, LOG, SHARDS, Stage};
 
-/// No excuse: tasks may restart for this, but not move.
+/// Tasks may restart for this, but they may not move.
 pub fn edit_pipeline(stage: &Stage, step: &Step) -> String {
     let index = step.target(stage.outputs.len());
     if step.variant(2) == 0 || matches!(stage.outputs[index], Output::Stream(_)) {

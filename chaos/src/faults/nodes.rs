@@ -45,7 +45,7 @@ pub fn zone_loss(stage: &Stage, step: &Step) -> String {
     format!("zone {zone}")
 }
 
-/// No excuse: no task may move for this.
+/// No task may move for this.
 pub fn clock_jump(stage: &Stage, step: &Step) -> String {
     let (node, days) = (stage.nodes[step.target(ZONES.len())].lock(), [-400, -1, 1, 400][step.variant(4)]);
     node.set_clock_offset(days);
@@ -64,7 +64,7 @@ pub fn full_disk(stage: &Stage, step: &Step) -> String {
     });
     stage.journal.history.lock().died(node.index);
     node.tailrace.logged("No space left on device");
-    // As a supervisor would.
+    // A supervisor would start it again.
     node.tailrace.start_again();
     node.tailrace.logged("No space left on device");
     assert!(!node.tailrace.process.log().contains("empty the folder"), "a full disk is no reason to wipe it");

@@ -1,4 +1,4 @@
-//! The verdict of a round: each table equals its source, or its state says that it does not.
+//! A round passes if each table equals its source, or its state says that it does not.
 
 use std::time::Duration;
 
@@ -7,7 +7,7 @@ use testbed::wait;
 
 use super::site::{SHARDS, Site, TABLES};
 
-/// A table of one task.
+/// This is a table of one task.
 #[derive(PartialEq)]
 struct Part {
     pipeline: String,

@@ -1,4 +1,4 @@
-//! The scenario `operator`: what people and outside services do to a healthy cluster.
+//! The scenario `operator` does what people and outside services do to a healthy cluster.
 //!
 //! Resets and repairs send rows that no change explains, so a run is judged by its tables and not by each record. A
 //! later repair would hide an earlier loss, so the tables are compared after every few actions.
@@ -27,14 +27,14 @@ const MOST_ACTIONS_IN_A_ROUND: usize = 3;
 pub struct Run {
     site: Site,
     journal: Journal,
-    /// What was done, with its time.
+    /// This field holds what was done, with its time.
     story: Vec<String>,
     actions: usize,
     rounds: usize,
     diverged: usize,
 }
 
-/// `plants_difference`: the run ends with a change that no sink can see, to show that the verdict can fail.
+/// With `plants_difference`, the run ends with a change that no sink can see, to show that the verdict can fail.
 pub fn play(seed: u64, duration: Duration, plants_difference: bool) -> Run {
     let site = Site::start(seed);
     let mut run = Run { site, journal: Journal::start(), story: Vec::new(), actions: 0, rounds: 0, diverged: 0 };

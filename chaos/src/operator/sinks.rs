@@ -34,7 +34,7 @@ impl Sink {
         SHARDS.into_iter().filter_map(of_shard).collect()
     }
 
-    /// Deletes the topic or the Iceberg table. False if it has not come back since the last time.
+    /// Deletes the topic or the Iceberg table. The result is false if it has not come back since the last time.
     pub fn delete(&self, pipeline: &Pipeline, table: &str) -> bool {
         match self {
             Self::Topics => Kafka::shared().start_deleting_topic(&pipeline.topic(table)),

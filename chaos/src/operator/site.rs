@@ -22,7 +22,7 @@ pub struct Site {
     pub cluster: Cluster,
     pub shards: [&'static MySql; 2],
     pub load: Load,
-    /// Each pipeline as it was last applied, with its sink.
+    /// This field holds each pipeline as it was last applied, with its sink.
     pub pipelines: [(Pipeline, Sink); 3],
     /// It stands before the mirror's catalog.
     pub proxy: LyingProxy,
@@ -67,7 +67,7 @@ impl Site {
         self.pipelines[index].0.name().to_owned()
     }
 
-    /// As `DATABASE.TABLE`.
+    /// The name has the form `DATABASE.TABLE`.
     pub fn qualified(&self, table: &str) -> String {
         format!("{}.{table}", self.load.database())
     }

@@ -4,7 +4,7 @@ use super::Point;
 
 const PANEL: (f64, f64) = (330.0, 220.0);
 const TOP: f64 = 50.0;
-/// Name, colour, dashes, and value.
+/// A series has a name, a colour, dashes and a value.
 type Series = (&'static str, &'static str, &'static str, fn(&Point) -> f64);
 const SERIES: [Series; 3] = [
     ("Limit, with order kept", "#888888", "2 3", Point::ceiling),

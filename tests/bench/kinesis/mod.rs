@@ -18,7 +18,7 @@ const SHARDS: usize = 8;
 const LIMIT: f64 = SHARDS as f64 * LIMITS.shard[0];
 /// With its other columns, its metadata and its key, a record then has about 1,000 bytes.
 const PADDING: usize = 665;
-/// DMS's tuned example: 8 threads with 4 queues each.
+/// DMS's tuned example has 8 threads with 4 queues each.
 const DMS_RECORDS_UNDER_WAY: f64 = 32.0;
 const PATIENCE: Duration = Duration::from_secs(300);
 
@@ -34,13 +34,13 @@ pub struct Options {
 
 pub struct Point {
     pub round_trip_ms: u64,
-    /// The part of all changes that one row gets.
+    /// One row gets this part of all changes.
     pub hot: f64,
     pub measured: f64,
 }
 
 impl Point {
-    /// What order allows at best.
+    /// This function returns what order allows at best.
     pub fn ceiling(&self) -> f64 {
         LIMIT.min(1000.0 / self.round_trip_ms as f64 / self.hot)
     }

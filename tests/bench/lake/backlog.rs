@@ -1,4 +1,4 @@
-//! What it costs to land the sysbench backlog, from MySQL and from Debezium's topics.
+//! This benchmark measures what it costs to land the sysbench backlog, from MySQL and from Debezium's topics.
 
 use std::time::Instant;
 
@@ -13,7 +13,7 @@ use crate::{limits, megabytes};
 /// Pipelines that stand just before the backlog.
 pub struct Waiting([(Lake, Pipeline); 2]);
 
-/// The tables before and after the backlog, and its size.
+/// These are the tables before and after the backlog, and its size.
 pub struct Backlog<'a> {
     pub before: &'a Tables,
     pub after: &'a Tables,
@@ -106,7 +106,7 @@ fn run_sink(arena: &Arena, connect: &Connect, name: &str, debezium: &str, backlo
     Cost { usage: Usage { cpu: after.cpu - before.cpu, ..after }, wall }
 }
 
-/// As [`Tables`] holds them, with `|` between.
+/// The rows are in the form of [`Tables`], with `|` between their values.
 fn rows(table: &LakeTable, from: &str) -> String {
     let row = r#"concat('{"id":', id, ',"k":', k, ',"c":"', c, '","pad":"', pad, '"}')"#;
     let rows = table.query(&format!("SELECT string_agg({row}, '|') AS rows FROM {from}")).unwrap();

@@ -1,4 +1,4 @@
-//! What a mirror's commits cost as it grows, and what many commits do to its readers.
+//! This benchmark measures what a mirror's commits cost as it grows, and what many commits do to its readers.
 
 use std::time::Duration;
 

@@ -1,4 +1,5 @@
-//! The Iceberg sink: what a change costs beside Debezium and the Connect sink, and what size and time do to a mirror.
+//! These benchmarks show what a change costs in Iceberg beside Debezium and the Connect sink, and what size and time do
+//! to a mirror.
 
 pub mod backlog;
 pub mod demo;

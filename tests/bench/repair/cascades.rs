@@ -1,4 +1,5 @@
-//! The time from the delete of a parent until a `read_committed` reader has the delete of its child.
+//! This benchmark measures the time from the delete of a parent until a `read_committed` reader has the delete of its
+//! child.
 
 use std::time::{Duration, Instant};
 

@@ -1,4 +1,4 @@
-//! A repair that finds ten differences in a large table, beside a copy of that table.
+//! This benchmark runs a repair that finds ten differences in a large table, beside a copy of that table.
 
 use std::collections::BTreeSet;
 
@@ -8,7 +8,7 @@ use super::{fill, note, report};
 use crate::contenders::Cost;
 use crate::megabytes;
 
-/// The default of `--memory`.
+/// This is the default of `--memory`.
 const BUDGET: u64 = 64 << 20;
 
 pub fn measure(mysql: &MySql, kafka: &Kafka, rows: u64) {

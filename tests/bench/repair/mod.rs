@@ -1,4 +1,4 @@
-//! What it costs to keep a sink equal to its source, against the targets for it.
+//! This benchmark measures what it costs to keep a sink equal to its source, against the targets for it.
 
 mod cascades;
 mod differences;
@@ -13,7 +13,7 @@ use testbed::{Kafka, MySql, Tailrace, wait};
 
 use crate::contenders::PATIENCE;
 
-/// What a node logs as a shard's repair of a table begins, and as it ends.
+/// A node logs these words as a shard's repair of a table begins, and as it ends.
 const REPAIR_BEGINS: &str = "repairing table ";
 const REPAIR_ENDS: &str = "repaired table ";
 
@@ -111,7 +111,7 @@ fn report(what: &str, measured: String, target: &str, is_met: bool) {
     println!("  {what:34}{measured:>14}   {}: {target}", if is_met { "met" } else { "MISSED" });
 }
 
-/// For a figure that has no target.
+/// This function prints a figure that has no target.
 fn note(what: &str, measured: String) {
     println!("  {what:34}{measured:>14}");
 }

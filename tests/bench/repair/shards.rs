@@ -1,4 +1,4 @@
-//! One `ADD COLUMN` with a default, rolled over many shards that share a topic.
+//! This benchmark runs one `ADD COLUMN` with a default, rolled over many shards that share a topic.
 //!
 //! The shards are proxies of one server. They hold its binlog back, and let the statement through one after another.
 
@@ -16,7 +16,7 @@ use crate::{contenders, megabytes};
 
 const ROWS_PER_SHARD: u64 = 100;
 const BETWEEN_SHARDS: Duration = Duration::from_millis(30);
-/// What a node logs each time that it reads a sink.
+/// A node logs these words each time that it reads a sink.
 const SINK_IS_READ: &str = " for the repair of ";
 
 pub fn measure(mysql: &MySql, kafka: &Kafka, count: u32) {

@@ -1,4 +1,4 @@
-//! The CPU time that two builds take for one backlog, with no repair under way.
+//! This benchmark measures the CPU time that two builds take for one backlog, with no repair under way.
 
 use std::path::PathBuf;
 

@@ -1,4 +1,4 @@
-//! What one more connector costs a Kafka Connect worker.
+//! This benchmark measures what one more connector costs a Kafka Connect worker.
 
 use std::time::Duration;
 

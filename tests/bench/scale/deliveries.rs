@@ -16,11 +16,11 @@ pub struct Deliveries(Arc<Mutex<Seen>>);
 
 #[derive(Default)]
 struct Seen {
-    /// By pipeline.
+    /// Each pipeline has a checker.
     checkers: HashMap<String, Checker>,
-    /// When the last change of each `pipeline/shard` was committed.
+    /// The last change of each `pipeline/shard` was committed at this time.
     committed: HashMap<String, SystemTime>,
-    /// The tasks that have delivered a copied row.
+    /// These are the tasks that have delivered a copied row.
     copied: HashSet<String>,
     streamed: u64,
 }

@@ -169,7 +169,7 @@ impl Run {
     }
 }
 
-/// Of some processes together.
+/// This is the cost of some processes together.
 struct Cost {
     cores: f64,
     resident_bytes: u64,

@@ -9,7 +9,7 @@ use crate::folding::{assert_equal, folded, wait_for_state};
 use crate::iceberg::fold_query;
 use crate::scene::{brief, briefs, small_table};
 
-/// The ids of DMS's rows and its truncates, in order.
+/// This function returns the ids of DMS's rows and its truncates, in order.
 fn outline<'a>(records: impl Iterator<Item = &'a Value>) -> String {
     let words = records.filter_map(|record| match record["metadata"]["operation"].as_str() {
         Some("truncate-table") => Some("truncate".to_owned()),

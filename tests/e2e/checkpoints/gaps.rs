@@ -11,7 +11,7 @@ use crate::folding::{states, wait_for_state};
 use crate::iceberg::fold_query;
 use crate::scene::small_table;
 
-/// The records that a reader takes, each as its id or as "truncate", with its position.
+/// This function returns the records that a reader takes, each as its id or as "truncate", with its position.
 fn taken_from(stream: &Stream) -> Vec<(String, String)> {
     let brief = |record: Value| {
         let position = record["metadata"]["source-position"].as_str()?.to_owned();

@@ -9,7 +9,7 @@ use serde_json::Value;
 use testbed::tailrace::{Outcome, data_dir};
 use testbed::{Cluster, Pipeline, Tailrace, machine, wait};
 
-/// A data folder for one `run` after another.
+/// This is a data folder for one `run` after another.
 struct Runs(String);
 
 impl Runs {

@@ -1,16 +1,17 @@
-//! Each set of options as both products spell it, and where their records are known to differ.
+//! Each case spells a set of options for both products, and says where their records are known to differ.
 
 pub struct Case {
     pub name: &'static str,
-    /// What follows `[format]`. Here and in the other fields, `@` stands for the topic prefix.
+    /// This text follows `[format]`. Here and in the other fields, `@` stands for the topic prefix.
     pub format: &'static str,
     pub source: &'static [(&'static str, &'static [&'static str])],
-    /// A `key=value` a line.
+    /// Each line is one `key=value`.
     pub debezium: &'static str,
     pub topics: &'static [&'static str],
     /// Topics that neither may create.
     pub absent: &'static [&'static str],
-    /// A topic and a field's path. A difference that is not listed fails the test, and so does one that is gone.
+    /// Each entry names a topic and a field's path. A difference that is not listed fails the test, and so does one
+    /// that is gone.
     pub differences: &'static [(&'static str, &'static str)],
 }
 

@@ -20,7 +20,7 @@ pub fn payload(record: &Record) -> &Value {
     record.value.get("payload").unwrap_or(&record.value)
 }
 
-/// The shard that one of Tailrace's records names.
+/// This function returns the shard that one of Tailrace's records names.
 pub fn shard(record: &Record) -> Value {
     match record.headers.get(SOURCE_HEADER) {
         Some(header) => serde_json::from_str::<Value>(header).unwrap()["shard"].clone(),

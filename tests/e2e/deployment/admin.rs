@@ -1,4 +1,4 @@
-//! What an operator sees of a deployed cluster.
+//! These tests cover what an operator sees of a deployed cluster.
 
 use serde_json::Value;
 use testbed::tailrace::Outcome;

@@ -54,7 +54,7 @@ impl Browser {
         self.ask("url", json!({"url": url})).unwrap();
     }
 
-    /// The value of a JavaScript expression. A page that is refreshing is asked again.
+    /// This function returns the value of a JavaScript expression. A page that is refreshing is asked again.
     #[track_caller]
     pub fn evaluate(&self, expression: &str) -> Value {
         let script = json!({"script": format!("return {expression}"), "args": []});
@@ -96,7 +96,7 @@ impl Browser {
         });
     }
 
-    /// `light` or `dark`.
+    /// The scheme is `light` or `dark`.
     #[track_caller]
     pub fn prefer(&self, scheme: &str) {
         let features = json!({"features": [{"name": "prefers-color-scheme", "value": scheme}]});

@@ -1,4 +1,4 @@
-//! `docker/compose.yaml`. The testbed's broker stands in for its Kafka, and Grafana is not run.
+//! These tests run `docker/compose.yaml`. The testbed's broker stands in for its Kafka, and Grafana is not run.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;

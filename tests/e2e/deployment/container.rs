@@ -12,7 +12,7 @@ use testbed::{machine, wait};
 
 use super::tools::read;
 
-/// The loopback address that stands for each `host:port`.
+/// A loopback address stands for each `host:port`.
 pub type Network = BTreeMap<String, String>;
 
 #[derive(Clone)]
@@ -20,12 +20,12 @@ pub struct Container {
     pub name: String,
     pub command: Vec<String>,
     pub environment: BTreeMap<String, String>,
-    /// Where each path in the container is on this machine.
+    /// This field says where each path in the container is on this machine.
     pub mounts: BTreeMap<String, PathBuf>,
     network: Network,
 }
 
-/// The port that a command serves to other containers.
+/// This function returns the port that a command serves to other containers.
 pub fn served_port(command: &[String]) -> Option<&str> {
     command.iter().find_map(|argument| Some(argument.split_once("=0.0.0.0:")?.1))
 }

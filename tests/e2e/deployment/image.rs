@@ -1,4 +1,4 @@
-//! The Dockerfile, as far as it can be checked without building it.
+//! These tests cover the Dockerfile, as far as it can be checked without building it.
 
 use std::process::Command;
 
@@ -6,7 +6,7 @@ use testbed::tailrace;
 
 use super::tools::{output, read, repository};
 
-/// The argument of the last instruction of a kind.
+/// This function returns the argument of the last instruction of a kind.
 pub fn instruction(name: &str) -> String {
     let file = read(repository("docker/Dockerfile")).replace("\\\n", " ");
     let argument = file.lines().rev().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));

@@ -118,7 +118,7 @@ fn variable(entry: &Value, pod: &str, zone: &str) -> (String, String) {
     (text(&entry["name"]).into(), value.into())
 }
 
-/// A folder with the files that the manual's command puts in the secret.
+/// This function returns a folder with the files that the manual's command puts in the secret.
 fn make_secret(name: &str, desk: &Path) -> PathBuf {
     let (manual, start) = (read(repository("docs/deploying.md")), format!("kubectl create secret generic {name} "));
     let options = manual.lines().find_map(|line| line.strip_prefix(&start)).expect("the manual makes each secret");
@@ -144,7 +144,7 @@ fn the_manifest_fits_the_schemas_of_kubernetes() {
     assert!(validate(&misspelt, "1.37").unwrap_err().contains("readyProbe"));
 }
 
-/// What the schemas allow, and plain processes cannot show.
+/// This test checks what the schemas allow and plain processes cannot show.
 #[test]
 fn the_manifests_parts_agree_and_let_a_quorum_form_and_last() {
     let [set, service, budget] = resources();

@@ -1,5 +1,5 @@
-//! Running it: the dashboard, upgrades, and the files in `docker/` and `packaging/`. With no container engine, those
-//! are checked by their own tools, and run as plain processes.
+//! These tests cover the dashboard, upgrades, and the files in `docker/` and `packaging/`. With no container engine,
+//! those are checked by their own tools, and run as plain processes.
 
 mod admin;
 mod browser;

@@ -1,4 +1,5 @@
-//! Grafana's provisioning and dashboard, and the alert rules, against a Prometheus that scrapes a real cluster.
+//! These tests cover grafana's provisioning and dashboard, and the alert rules, against a Prometheus that scrapes a
+//! real cluster.
 
 use std::path::{Path, PathBuf};
 

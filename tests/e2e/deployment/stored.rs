@@ -19,11 +19,11 @@ use crate::scene::{brief, briefs};
 const FIXTURES: &str = "tests/e2e/deployment/stored";
 /// Iceberg's files and the sink's checkpoints name their warehouse, so it is always here.
 const WAREHOUSE: &str = "/tmp/tailrace-stored-lake";
-/// In place of the servers' addresses, which mean nothing on another day.
+/// This is in place of the servers' addresses, which mean nothing on another day.
 const NOWHERE: &str = "127.0.0.1:1";
 const FOR_EVER: (&str, &str) = ("retention.ms", "-1");
 
-/// The same history in MySQL and in a topic, and the pipelines that read them.
+/// These are the same history in MySQL and in a topic, and the pipelines that read them.
 struct Sources {
     mysql: MySql,
     kafka: Kafka,

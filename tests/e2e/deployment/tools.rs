@@ -16,12 +16,12 @@ pub fn read(path: impl AsRef<Path>) -> String {
     std::fs::read_to_string(path).unwrap_or_else(|error| panic!("cannot read {}: {error}", path.display()))
 }
 
-/// A program of a service that `install.py` has installed.
+/// This function returns a program of a service that `install.py` has installed.
 pub fn installed(service: &str, program: &str) -> Command {
     Command::new(machine::service(service).join(program))
 }
 
-/// What a command prints if it succeeds, or else all that it said.
+/// This function returns what a command prints if it succeeds, or else all that it said.
 #[track_caller]
 pub fn output(command: &mut Command) -> Result<String, String> {
     let output = command.output().unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
@@ -42,7 +42,7 @@ pub fn curl(arguments: &[&str]) -> Result<String, String> {
     output(Command::new("curl").args(options).args(arguments))
 }
 
-/// None if the field is absent.
+/// An absent field has no items.
 pub fn items(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], Vec::as_slice)
 }

@@ -12,10 +12,10 @@ use testbed::tailrace::Outcome;
 use testbed::{Kafka, MySql, Pipeline};
 
 const SECRET: &str = "SECRET";
-/// As a copy's cursor would spell it.
+/// A copy's cursor would spell the secret like this.
 const SECRET_IN_HEX: &str = "534543524554";
 
-/// A new database, and a pipeline of it to stdout. In `format`, `@` stands for the database.
+/// This function makes a new database, and a pipeline of it to stdout. In `format`, `@` stands for the database.
 fn scene(sql: &str, format: &str) -> (Session, Pipeline) {
     let database = unique("hidden");
     let mut session = MySql::shared().create_database(&database);
@@ -65,7 +65,7 @@ fn assert_no_secret_in_kafka(pipeline: &Pipeline) {
     }
 }
 
-/// The last row with this id that was printed for a table.
+/// This function returns the last row with this id that was printed for a table.
 #[track_caller]
 fn printed_row(outcome: &Outcome, table: &str, id: i64) -> Value {
     let is_it = |record: &Value| record["source"]["table"] == table && record["after"]["id"] == id;

@@ -1,4 +1,4 @@
-//! All that a Kafka or Kinesis pipeline writes beside its rows.
+//! These tests cover all that a Kafka or Kinesis pipeline writes beside its rows.
 
 use serde_json::json;
 use testbed::kinesis::Kinesis;

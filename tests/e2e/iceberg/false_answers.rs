@@ -1,4 +1,4 @@
-//! A catalog or a store that answers falsely for a while.
+//! These tests cover a catalog or a store that answers falsely for a while.
 
 use serde_json::json;
 use testbed::lake::{Glue, LakeTable, Lie, LyingProxy, Seaweed};
@@ -8,7 +8,7 @@ use super::{Scene, task_says};
 
 const TABLE: &str = "CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (0)";
 
-/// A log, whose rows come and go, so that no repair could make up for a lost change.
+/// This is a log, whose rows come and go, so that no repair could make up for a lost change.
 struct Log {
     scene: Scene,
     table: LakeTable,

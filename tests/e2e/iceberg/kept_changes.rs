@@ -16,7 +16,7 @@ fn pass_through(id: u32) -> String {
     format!("INSERT INTO log VALUES ({id}); DELETE FROM log WHERE id = {id}; INSERT INTO t VALUES ({id})")
 }
 
-/// A link to itself can be neither read nor entered, even by root. Returns what undoes it.
+/// A link to itself can be neither read nor entered, even by root. The result undoes it.
 fn obstruct(path: &Path) -> impl FnOnce() + use<> {
     let (path, aside) = (path.to_owned(), machine::scratch("aside").join("aside"));
     fs::rename(&path, &aside).unwrap();

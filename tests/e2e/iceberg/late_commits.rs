@@ -1,4 +1,4 @@
-//! A commit that is still on its way to the catalog when its node dies.
+//! These tests cover a commit that is still on its way to the catalog when its node dies.
 
 use testbed::kafka::AWS_SECRET;
 use testbed::lake::{Gate, Seaweed};

@@ -1,4 +1,4 @@
-//! An Iceberg table that is dropped or replaced behind the pipeline's back.
+//! These tests cover an Iceberg table that is dropped or replaced behind the pipeline's back.
 
 use testbed::lake::{Lake, Seaweed};
 use testbed::{Tailrace, wait};

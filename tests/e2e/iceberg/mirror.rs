@@ -41,7 +41,7 @@ fn every_type_arrives_exactly_both_copied_and_streamed() {
     }
 }
 
-/// Without the statements on tables that have no key.
+/// This function removes the statements on tables that have no key.
 fn keyed(script: &str) -> String {
     let is_keyed = |it: &&str| !it.contains("no_key") && !it.contains("nullable_unique_key") && !it.trim().is_empty();
     script.split(";\n").filter(is_keyed).map(|it| it.trim_start_matches([';', ' '])).collect::<Vec<_>>().join(";\n")

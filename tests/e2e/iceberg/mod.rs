@@ -1,4 +1,4 @@
-//! The Iceberg sink and the Kafka source, read back by pyiceberg and DuckDB.
+//! These tests cover the Iceberg sink and the Kafka source. pyiceberg and DuckDB read the tables back.
 
 mod catalogs;
 mod evolution;
@@ -62,7 +62,7 @@ impl Scene {
     }
 }
 
-/// Two shards with the same new database, and a pipeline of both.
+/// This type holds two shards with the same new database, and a pipeline of both.
 struct Fleet {
     shards: [&'static MySql; 2],
     sessions: [Session; 2],
@@ -91,7 +91,7 @@ impl Fleet {
         Tailrace::catch_up(&self.pipeline);
     }
 
-    /// The same, for statements after which a table must be diverged.
+    /// This does the same for statements after which a table must be diverged.
     #[track_caller]
     fn step_to_diverged(&mut self, shard: usize, sql: &str) {
         self.sessions[shard].run(sql);
@@ -117,7 +117,7 @@ fn changes(log: &LakeTable) -> Result<Vec<String>, String> {
     Ok(rows.iter().map(|row| format!("{} {}", text(&row["_cdc"]["op"]), text(&row["id"]))).collect())
 }
 
-/// The query that docs/iceberg.md gives for folding a log, on table `t` with the key `id`.
+/// This function returns the query that docs/iceberg.md gives for folding a log, on table `t` with the key `id`.
 pub fn fold_query() -> String {
     let manual = include_str!("../../../docs/iceberg.md");
     let query = manual.split("```sql\n").nth(1).unwrap().split("```").next().unwrap();

@@ -1,4 +1,4 @@
-//! One table that the catalog or the store refuses, beside one that works.
+//! These tests cover one table that the catalog or the store refuses, beside one that works.
 
 use std::fs;
 

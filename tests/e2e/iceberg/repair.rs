@@ -1,4 +1,4 @@
-//! What only a repair or a cascade can bring to a table.
+//! These tests cover what only a repair or a cascade can bring to a table.
 
 use testbed::lake::Lake;
 use testbed::machine::unique;

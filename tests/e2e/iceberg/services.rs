@@ -1,4 +1,4 @@
-//! What particular catalogs, stores and other writers demand.
+//! These tests cover what particular catalogs, stores and other writers demand.
 
 use std::fs;
 use std::process::Command;

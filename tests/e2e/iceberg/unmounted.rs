@@ -1,4 +1,4 @@
-//! A node that finds another folder at the warehouse's path, as when a mount is missing.
+//! These tests cover a node that finds another folder at the warehouse's path, as when a mount is missing.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -11,7 +11,7 @@ use super::{Scene, task_says};
 const TABLE: &str = "CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (1)";
 const REFUSAL: &str = "is not the folder that this task has been writing to";
 
-/// The warehouse becomes a link, so that it can lead elsewhere in one step. Returns where it leads now.
+/// The warehouse becomes a link, so that it can lead elsewhere in one step. The result is where it leads now.
 fn mounted(scene: &Scene) -> PathBuf {
     let disk = machine::scratch("disk");
     fs::remove_dir(&scene.lake.warehouse).unwrap();

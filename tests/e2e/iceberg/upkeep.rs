@@ -76,7 +76,7 @@ fn rows_that_die_while_their_file_is_compacted_stay_dead() {
     let mut round = 0;
     wait::eventually("a compaction has had to delete rows of its own file", || {
         round += 1;
-        // Other rows each time, so that every round wears out the files of the last and starts a compaction.
+        // Other rows change each time, so that every round wears out the files of the last and starts a compaction.
         scene.session.run(&format!("UPDATE t SET v = v + 1 WHERE RAND({round}) < 0.3"));
         for step in 0..40 {
             scene.session.run(&format!("DELETE FROM t WHERE id = {}", (round * 40 + step) * 7919 % 10_000));

@@ -1,4 +1,4 @@
-//! One pipeline in the hands of a `run` and of clusters.
+//! These tests cover one pipeline in the hands of a `run` and of clusters.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! Finding the stream, signing in, and what the service may answer.
+//! These tests cover finding the stream, signing in, and what the service may answer.
 
 use serde_json::json;
 use testbed::Tailrace;

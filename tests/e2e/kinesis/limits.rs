@@ -1,4 +1,4 @@
-//! What bounds a pipeline, and whether `status` and `check` say so.
+//! These tests cover what bounds a pipeline, and whether `status` and `check` say so.
 
 use std::collections::HashSet;
 use std::time::Duration;

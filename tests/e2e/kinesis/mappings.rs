@@ -24,7 +24,7 @@ pub fn with_mappings(pipeline: &Pipeline, mappings: impl AsRef<[u8]>) -> String 
     file
 }
 
-/// The same, with a rule that selects all of the pipeline's database.
+/// This does the same, with a rule that selects all of the pipeline's database.
 pub fn with_rules(pipeline: &Pipeline, rules: &[Value]) -> String {
     let rules = [&[selection("include", pipeline.database(), "%")], rules].concat();
     with_mappings(pipeline, json!({"rules": rules}).to_string())

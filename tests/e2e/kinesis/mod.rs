@@ -1,4 +1,4 @@
-//! The Kinesis sink, on kinesalite behind the testbed's gate; and DMS's records, on every sink.
+//! These tests cover the Kinesis sink, on kinesalite behind the testbed's gate, and DMS's records on every sink.
 
 mod access;
 mod delivery;
@@ -13,7 +13,7 @@ use testbed::machine::unique;
 use testbed::mysql::{Session, numbers};
 use testbed::{MySql, Pipeline, Tailrace, wait};
 
-/// A new database with a table `t (id, v)` of `rows` rows, and a pipeline of it to a new stream.
+/// This type holds a new database with a table `t (id, v)` of `rows` rows, and a pipeline of it to a new stream.
 struct Scene {
     session: Session,
     stream: Stream,
@@ -39,7 +39,7 @@ impl Scene {
         tailrace
     }
 
-    /// The data records, as in "update 7 1", without their repeats.
+    /// This function returns the data records, as in "update 7 1", without their repeats.
     fn briefs(&self) -> Vec<String> {
         let new = self.stream.read().into_iter().filter(|record| record.is_new && record.value["data"].is_object());
         new.map(|it| format!("{} {} {}", operation(&it.value), it.value["data"]["id"], it.value["data"]["v"])).collect()

@@ -1,4 +1,4 @@
-//! DMS's records and their options.
+//! These tests cover DMS's records and their options.
 
 use serde_json::{Value, json};
 use testbed::machine::unique;
@@ -7,7 +7,7 @@ use testbed::{Kafka, MySql, Pipeline, Tailrace};
 use super::{Scene, operation};
 use crate::scene::small_table;
 
-/// What the pipeline prints of the changes that `sql` makes in a new database, and that database.
+/// This function makes a database, and returns it with what the pipeline prints of the changes that `sql` makes.
 fn printed(sql: &str, settings: &str) -> (Vec<Value>, String) {
     let database = unique("dms");
     MySql::shared().create_database(&database).run(sql);

@@ -13,16 +13,16 @@ type Values = Box<dyn Fn(&mut StdRng) -> String>;
 
 pub struct Type {
     pub definition: String,
-    /// A literal or an expression.
+    /// Each value is a literal or an expression.
     pub value: Values,
-    /// Of the column `@`.
+    /// In this expression `@` stands for the column.
     pub expected: String,
     pub shape: Shape,
-    /// What follows the column's name in a key, if it can be in one.
+    /// This text follows the column's name in a key, if it can be in one.
     pub in_key: Option<&'static str>,
 }
 
-/// How a record's value is compared with the server's text.
+/// A shape says how a record's value is compared with the server's text.
 #[derive(Clone, Copy)]
 pub enum Shape {
     Exact,
@@ -85,7 +85,7 @@ fn digits(rng: &mut StdRng, most: u32) -> String {
     (0..count).map(|_| pick(rng, &['0', '0', '1', '4', '7', '9', '9'])).collect()
 }
 
-/// Of any size, with the ends of each range made likely by the server's clipping.
+/// The integer has any size. The server's clipping makes the ends of each range likely.
 fn integer(rng: &mut StdRng) -> String {
     format!("{}{}", pick(rng, &["", "", "-"]), rng.random::<u64>() >> pick(rng, &[0, 1, 32, 40, 48, 56, 61, 63]))
 }
@@ -110,7 +110,7 @@ fn moment(rng: &mut StdRng, years: std::ops::Range<u32>) -> String {
     )
 }
 
-/// An expression for a MySQL document, which may hold values of SQL's types.
+/// This function returns an expression for a MySQL document, which may hold values of SQL's types.
 pub fn document(rng: &mut StdRng, depth: u32) -> String {
     let count = rng.random_range(0..5);
     match rng.random_range(if depth == 0 { 3 } else { 0 }..13) {

@@ -1,4 +1,4 @@
-//! Schema changes during and after a copy, parallel ranges, and odd keys.
+//! These tests cover schema changes during and after a copy, parallel ranges, and odd keys.
 
 use std::collections::BTreeSet;
 

@@ -1,4 +1,4 @@
-//! What only MariaDB has.
+//! These tests cover what only MariaDB has.
 
 use serde_json::{Value, json};
 use testbed::{MySql, Tailrace};

@@ -1,4 +1,4 @@
-//! The source on odd values, odd keys, odd settings and changing schemas, on MySQL and on MariaDB.
+//! These tests cover the source on odd values, odd keys, odd settings and changing schemas, on MySQL and on MariaDB.
 //!
 //! With `TAILRACE_LONG` set, the random and the exhaustive tests do many times more.
 
@@ -13,7 +13,7 @@ mod settings;
 mod stream;
 mod table;
 
-/// How much to do: `quick`, or in the long mode `long`.
+/// A test does `quick`, or in the long mode `long`.
 fn amount<T>(quick: T, long: T) -> T {
     if std::env::var_os("TAILRACE_LONG").is_some() { long } else { quick }
 }

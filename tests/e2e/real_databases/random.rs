@@ -1,4 +1,4 @@
-//! On random tables, values and DDL: copy = binlog = SELECT.
+//! On random tables, values and DDL, the copy, the binlog and a `SELECT` agree.
 
 use rand::RngExt;
 use rand::rngs::StdRng;

@@ -1,4 +1,4 @@
-//! A pipeline to stdout that goes on from its checkpoint each time it is run.
+//! This module has a pipeline to stdout that goes on from its checkpoint each time it is run.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -16,7 +16,7 @@ pub struct Stream {
     folder: PathBuf,
 }
 
-/// A new database that `sql` fills, and a pipeline of it.
+/// This function makes a new database that `sql` fills, and a pipeline of it.
 #[track_caller]
 pub fn database(server: &MySql, sql: &str) -> (Session, Pipeline) {
     let name = unique("real");
@@ -26,7 +26,7 @@ pub fn database(server: &MySql, sql: &str) -> (Session, Pipeline) {
     (session, pipeline.set("source", "heartbeat_interval", "50ms").set("format", "skip", [""; 0]))
 }
 
-/// A table `t (id, v)` with the row 0, which has been copied.
+/// This function makes a table `t (id, v)` with the row 0, which has been copied.
 #[track_caller]
 pub fn copied(server: &MySql) -> (Session, Stream) {
     let (session, pipeline) =
@@ -36,7 +36,7 @@ pub fn copied(server: &MySql) -> (Session, Stream) {
     (session, stream)
 }
 
-/// A derived table whose column `n` counts from 0, in SQL that both kinds of server take.
+/// This function returns a derived table whose column `n` counts from 0, in SQL that both kinds of server take.
 pub fn counting(count: u32) -> String {
     if count <= 256 {
         return format!("({})", (0..count).map(|n| format!("SELECT {n} n")).collect::<Vec<_>>().join(" UNION ALL "));
@@ -50,7 +50,7 @@ impl Stream {
         Self { pipeline, folder: machine::scratch("data") }
     }
 
-    /// The same checkpoint under other settings.
+    /// This function goes on from the same checkpoint under other settings.
     pub fn with(&self, edit: impl FnOnce(Pipeline) -> Pipeline) -> Self {
         Self { pipeline: edit(self.pipeline.clone()), folder: self.folder.clone() }
     }
@@ -96,7 +96,7 @@ pub fn is_of(record: &Value, table: &str) -> bool {
     record["source"]["table"] == table
 }
 
-/// What a reader holds of a table once it has applied the records in order, by the column `id`.
+/// This function returns what a reader holds of a table once it has applied the records in order, by the column `id`.
 pub fn replay(records: &[Value], table: &str) -> BTreeMap<i64, Value> {
     let mut rows = BTreeMap::new();
     for record in records.iter().filter(|record| is_of(record, table)) {
@@ -113,13 +113,14 @@ pub fn replay(records: &[Value], table: &str) -> BTreeMap<i64, Value> {
     rows
 }
 
-/// One column of [`replay`], as text, in the form of [`Session::rows`] for `SELECT id, column ... ORDER BY id`.
+/// This function returns one column of [`replay`], as text, in the form of [`Session::rows`] for `SELECT id, column ...
+/// ORDER BY id`.
 pub fn replayed_column(records: &[Value], table: &str, column: &str) -> Vec<Vec<String>> {
     let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
     replay(records, table).iter().map(|(id, row)| vec![id.to_string(), text(&row[column])]).collect()
 }
 
-/// Unlike `assert_eq`, shows only the first difference.
+/// Unlike `assert_eq`, this shows only the first difference.
 #[track_caller]
 pub fn assert_same_rows(actual: &[Vec<String>], expected: &[Vec<String>], what: &str) {
     for (actual, expected) in actual.iter().zip(expected) {

@@ -1,4 +1,4 @@
-//! A random table on a server, and random changes to its rows and its definition.
+//! This module has a random table on a server, and random changes to its rows and its definition.
 
 use rand::RngExt;
 use rand::rngs::StdRng;
@@ -97,7 +97,8 @@ impl Table {
         }
     }
 
-    /// False if the server refused. DDL logs no rows, so each is then written, which a reader needs to see the change.
+    /// The result is false if the server refused. DDL logs no rows, so each is then written, which a reader needs to
+    /// see the change.
     pub fn change_definition(&mut self, session: &mut Session, types: &Types, rng: &mut StdRng) -> bool {
         let (index, mut new) = (rng.random_range(0..self.columns.len()), Column::new(types, rng, false));
         let (old, place) = (&self.columns[index], pick(rng, &["", "FIRST", "AFTER touched"]));

@@ -1,4 +1,4 @@
-//! One topic, written under load by Debezium, then by Tailrace, then by Debezium again.
+//! Under load, Debezium writes one topic, then Tailrace does, and then Debezium again.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,8 @@ use super::{catch_up, pipeline_from, saved};
 use crate::scene::briefs;
 
 const ROWS: u64 = 6000;
-/// Of the binlog of an update of every account: past the ledger's rows and a batch of accounts, and short of the end.
+/// So many bytes of an update of every account lie past the ledger's rows and a batch of accounts, and short of the
+/// end.
 const PART_OF_THE_UPDATE: usize = 750_000;
 
 struct Scene<'a> {
@@ -91,7 +92,7 @@ impl<'a> Scene<'a> {
 
     fn take_over(&mut self) -> Tailrace {
         self.hold_inside_a_transaction();
-        // As the guide has it, with no wait between the two.
+        // The steps are those of the guide, with no wait between the two.
         self.connect.change("PUT", &format!("/connectors/{}/stop", self.name), &Value::Null);
         let imported = Tailrace::command(&self.import(&[])).succeeded();
         let offsets = self.connect.get(&format!("/connectors/{}/offsets", self.name));
@@ -118,7 +119,7 @@ impl<'a> Scene<'a> {
         self.topic.wait_for_fresh_change(false);
     }
 
-    /// Each change once and in order, each key in one partition, and no row copied twice.
+    /// Each change comes once and in order, each key stays in one partition, and no row is copied twice.
     fn verify(&mut self) {
         self.load.stop();
         let (truth, mut checker, mut partitions) = (self.load.truth(), Checker::default(), BTreeMap::new());

@@ -1,4 +1,4 @@
-//! `init`, the log as JSON, and a secret that changes.
+//! These tests cover `init`, the log as JSON, and a secret that changes.
 
 use serde_json::Value;
 use testbed::lake::Lake;

@@ -1,4 +1,4 @@
-//! One Iceberg table, written by the Connect sink and then by Tailrace.
+//! The Connect sink writes one Iceberg table, and then Tailrace does.
 
 use testbed::lake::Lake;
 use testbed::machine::{Jvm, unique};

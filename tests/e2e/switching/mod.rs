@@ -1,4 +1,4 @@
-//! Coming to Tailrace from other tools or from nothing, and going back.
+//! Users come to Tailrace from other tools or from nothing, and go back.
 
 mod debezium;
 mod dms;

@@ -1,4 +1,4 @@
-//! `[source.start_at]`: a MySQL source that starts where an operator or another tool says.
+//! These tests cover `[source.start_at]`: a MySQL source that starts where an operator or another tool says.
 
 use testbed::mysql::Session;
 use testbed::{Kafka, MySql, Pipeline, Tailrace, wait};
@@ -27,7 +27,7 @@ fn refused(pipeline: &Pipeline, mysql: &MySql, position: &str, phrase: &str) {
     Tailrace::command(&["run", &file, "--until-caught-up"]).failed().said(&[phrase]);
 }
 
-/// The start of a second that is later than all commits so far, and no later than any to come.
+/// This function returns the start of a second that is later than all commits so far, and no later than any to come.
 fn next_second(session: &mut Session) -> String {
     let mut now = || session.rows("SELECT DATE_FORMAT(UTC_TIMESTAMP(), '%Y-%m-%dT%TZ')").remove(0).remove(0);
     let first = now();
@@ -101,7 +101,7 @@ fn debezium_s_offset_is_followed_to_the_row() {
             "SET binlog_transaction_compression = {compression};
              BEGIN; INSERT INTO t VALUES (1, 1), (2, 2); UPDATE t SET v = 9; COMMIT; INSERT INTO t VALUES (3, 3)"
         ));
-        // GTID, then BEGIN (0), a table map, inserts (2), a table map, updates (4) and the commit (5).
+        // The events are the GTID, BEGIN (0), a table map, inserts (2), a table map, updates (4) and the commit (5).
         let begin = session.rows(&format!("SHOW BINLOG EVENTS IN '{file}' FROM {start} LIMIT 2"))[1][1].clone();
         let offset = |more: &str| format!("{{ file = '{file}', pos = {begin}, {more} }}");
         for (skip, expected) in [

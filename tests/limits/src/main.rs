@@ -26,7 +26,7 @@ async fn main() -> Result<()> {
 }
 
 async fn read_binlog(url: &str, file: &str) -> Result<()> {
-    // Over TLS, as Tailrace reads by default.
+    // The reader uses TLS, as Tailrace does by default.
     let tls = SslOpts::default().with_danger_accept_invalid_certs(true).with_danger_skip_domain_validation(true);
     let connection = Conn::new(OptsBuilder::from_opts(Opts::from_url(url)?).prefer_socket(false).ssl_opts(tls)).await?;
     let request = BinlogStreamRequest::new(1 << 29).with_filename(file.as_bytes()).with_non_blocking();

@@ -39,9 +39,9 @@ struct Seen {
     repeats: usize,
     /// By key: the last version, and whether the row has been copied.
     rows: HashMap<u64, (u64, bool)>,
-    /// When the newest change was committed, by shard.
+    /// This field says when the newest change was committed, by shard.
     committed: BTreeMap<String, SystemTime>,
-    /// How often the reader has come to the stream's end.
+    /// This field says how often the reader has come to the stream's end.
     ends: usize,
 }
 
@@ -59,7 +59,7 @@ impl StreamAudit {
         Self { seen, reader, _python: Killed(python) }
     }
 
-    /// The changes and copied rows so far, and the age of the newest change of the slowest shard.
+    /// This function returns the changes and copied rows so far, and the age of the newest change of the slowest shard.
     pub fn progress(&self, shards: &[&str]) -> (usize, Duration) {
         let seen = self.seen.lock();
         let oldest =
@@ -129,7 +129,7 @@ impl Seen {
     }
 }
 
-/// `None` for a control record.
+/// A control record gives `None`.
 fn as_debezium(value: Value) -> Option<Value> {
     let Some(about) = value.get("metadata") else { return Some(value) };
     let data = value.get("data")?;

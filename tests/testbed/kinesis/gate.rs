@@ -1,4 +1,5 @@
-//! A proxy before one stream. It does what kinesalite leaves out: distance, each shard's limits, and failures.
+//! This module has a proxy before one stream. It does what kinesalite leaves out: distance, each shard's limits, and
+//! failures.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
@@ -23,7 +24,7 @@ use crate::{machine, wait};
 pub struct Limits {
     pub records_in_call: usize,
     pub key_characters: usize,
-    /// For each shard: records and bytes a second. It saves up no more than one second's worth.
+    /// Each shard takes so many records and bytes a second. It saves up no more than one second's worth.
     pub shard: [f64; 2],
 }
 
@@ -37,7 +38,7 @@ pub struct Conditions {
     pub round_trip: Duration,
     /// Shards that throttle every record.
     pub blocked: Vec<String>,
-    /// Partition keys whose records fail.
+    /// These are partition keys whose records fail.
     pub failing_keys: Vec<String>,
     pub throttled_records: f64,
     pub failed_records: f64,
@@ -46,7 +47,7 @@ pub struct Conditions {
     pub lost_replies: f64,
     /// The connection breaks, and the records are stored long after their retry.
     pub late_calls: f64,
-    /// The error that every PutRecords gets.
+    /// This field holds the error that every PutRecords gets.
     pub refusal: Option<String>,
     /// Fields that newer streams have in their summary.
     pub summary: Option<Value>,

@@ -62,7 +62,7 @@ pub struct Stream {
     server: String,
 }
 
-/// A record as the reader found it.
+/// This is a record as the reader found it.
 #[derive(Clone, Debug, Deserialize)]
 pub struct Delivered {
     pub shard: String,
@@ -78,7 +78,7 @@ impl Stream {
         pipeline.set("sink", "region", "us-east-1").set("sink", "endpoint", &*self.gate.endpoint)
     }
 
-    /// All that it holds, each shard's records in order and after those of its parents.
+    /// This function returns all that it holds, each shard's records in order and after those of its parents.
     pub fn read(&self) -> Vec<Delivered> {
         let output = self.reader().output().expect("Python starts");
         assert!(output.status.success(), "the reader failed: {}", String::from_utf8_lossy(&output.stderr));
@@ -91,7 +91,7 @@ impl Stream {
         command
     }
 
-    /// In order of their hash keys.
+    /// The shards are in the order of their hash keys.
     pub fn open_shards(&self) -> Vec<String> {
         self.ranges().into_iter().map(|(_, shard)| shard).collect()
     }
@@ -105,7 +105,7 @@ impl Stream {
         );
     }
 
-    /// With the next one.
+    /// The shard is merged with the next one.
     pub fn merge(&self, index: usize) {
         let shards = self.open_shards();
         self.change("MergeShards", json!({"ShardToMerge": shards[index], "AdjacentShardToMerge": shards[index + 1]}));
@@ -161,7 +161,7 @@ impl Stream {
     }
 }
 
-/// What AWS's model of the service says of PutRecords.
+/// This function returns what AWS's model of the service says of PutRecords.
 pub fn service_model() -> Value {
     serde_json::from_slice(&python().arg("model").output().expect("Python starts").stdout)
         .expect("the model is printed")

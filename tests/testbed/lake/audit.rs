@@ -13,7 +13,7 @@ use crate::reader::Record;
 pub struct LakeAudit {
     pub table: LakeTable,
     is_log: bool,
-    /// The last snapshot seen, when it was first seen, and the rows added up to it.
+    /// This field holds the last snapshot seen, when it was first seen, and the rows added up to it.
     seen: Mutex<(i64, Instant, usize)>,
 }
 
@@ -26,7 +26,8 @@ impl LakeAudit {
         Self { table, is_log: mode == "append", seen: Mutex::new((0, Instant::now(), 0)) }
     }
 
-    /// The rows that commits have added, and the time since one last did. It reads only the folder's metadata.
+    /// This function returns the rows that commits have added, and the time since one last did. It reads only the
+    /// folder's metadata.
     pub fn progress(&self) -> (usize, Duration) {
         let read = |file: &str| std::fs::read_to_string(self.table.folder().join("metadata").join(file)).ok();
         let metadata = read("version-hint.text").and_then(|version| read(&format!("v{version}.metadata.json")));

@@ -23,13 +23,13 @@ use crate::mysql::MySql;
 use crate::pipeline::Pipeline;
 use crate::wait;
 
-/// Each value as text, or as an object for a struct.
+/// Each value is text, or an object for a struct.
 pub type Row = serde_json::Map<String, Value>;
 
 #[derive(Clone)]
 pub struct Lake {
     pub warehouse: String,
-    /// What pyiceberg needs to reach it; `None` for a folder.
+    /// pyiceberg needs these settings to reach the catalog. A folder has none.
     catalog: Option<Value>,
     settings: Vec<(&'static str, &'static str, String)>,
 }
@@ -93,7 +93,7 @@ impl LakeTable {
         self.ask(json!({"do": "pyiceberg", "filter": filter})).map(|rows| serde_json::from_value(rows).unwrap())
     }
 
-    /// By DuckDB, with the table as `t`; and how many seconds it took.
+    /// DuckDB runs the query with the table as `t`. The result also says how many seconds it took.
     pub fn timed_query(&self, sql: &str) -> Result<(Vec<Row>, f64), String> {
         let mut answer = self.ask(json!({"do": "sql", "query": sql}))?;
         Ok((serde_json::from_value(answer["rows"].take()).unwrap(), answer["seconds"].as_f64().unwrap()))
@@ -113,7 +113,7 @@ impl LakeTable {
         });
     }
 
-    /// By Iceberg's Java library: these columns, sorted.
+    /// Iceberg's Java library reads these columns. The rows are sorted.
     pub fn read_in_java(&self, columns: &[&str]) -> Vec<Vec<String>> {
         let mut command = machine::java("iceberg-java", Jvm::QuickStart);
         let jars = ["iceberg-java", "kafka"].map(|name| machine::service(name).join("lib/*").display().to_string());
@@ -132,7 +132,8 @@ impl LakeTable {
         wait::eventually("the table's metadata is read", || self.ask(json!({"do": "metadata"})))
     }
 
-    /// How many rows died while their file was compacted, and so were deleted by the commit that added them.
+    /// This function returns how many rows died while their file was compacted, and so were deleted by the commit that
+    /// added them.
     pub fn dead_in_compacted_files(&self) -> Result<u64, String> {
         self.ask(json!({"do": "dead_in_compacted_files"})).map(|count| count.as_u64().unwrap())
     }

@@ -1,4 +1,4 @@
-//! A proxy that gives false answers for a catalog or a store; see `proxy.py`.
+//! This module has a proxy that gives false answers for a catalog or a store; see `proxy.py`.
 
 use serde_json::{Value, json};
 
@@ -25,7 +25,7 @@ pub enum Lie {
 }
 
 impl Lie {
-    /// A sample of each kind that a REST catalog, or a proxy before it, may tell.
+    /// These are a sample of each kind that a REST catalog, or a proxy before it, may tell.
     pub const OF_REST: [Self; 13] = [
         Self::NotFound(Some("NoSuchTableException")),
         Self::NotFound(Some("NoSuchNamespaceException")),
@@ -91,7 +91,7 @@ impl LyingProxy {
         self.answer(Value::Null);
     }
 
-    /// How often the present lie has been told.
+    /// This function returns how often the present lie has been told.
     pub fn lies_told(&self) -> u64 {
         self.order("count", Value::Null).as_u64().unwrap()
     }
@@ -113,7 +113,7 @@ impl Lake {
         self.proxy("uri")
     }
 
-    /// The same for S3.
+    /// This does the same for S3.
     pub fn proxy_store(&mut self) -> LyingProxy {
         self.proxy("s3_endpoint")
     }

@@ -1,4 +1,4 @@
-//! S3 and catalogs on loopback.
+//! This module has S3 and catalogs on loopback.
 
 use std::net::TcpStream;
 use std::process::Command;
@@ -28,7 +28,7 @@ fn with_s3(mut catalog: Value, endpoint: &str) -> Option<Value> {
     Some(catalog)
 }
 
-/// S3, and a REST catalog.
+/// SeaweedFS serves S3 and a REST catalog.
 pub struct Seaweed {
     _process: Process,
     s3: String,
@@ -138,7 +138,7 @@ impl Gate {
     }
 }
 
-/// moto's Glue and S3.
+/// moto serves Glue and S3.
 pub struct Glue {
     _process: Process,
     /// It answers for STS too.

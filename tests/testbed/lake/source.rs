@@ -1,4 +1,4 @@
-//! What a mirror should hold, in MySQL's own words.
+//! This module says what a mirror should hold, in MySQL's own words.
 
 use serde_json::{Value, json};
 

@@ -18,7 +18,7 @@ fn free_name(table: &Table, random: &mut StdRng) -> Option<&'static str> {
     free.choose(random).copied()
 }
 
-/// The index of a column that is not generated.
+/// This function returns the index of a column that is not generated.
 fn pick(table: &Table, random: &mut StdRng, suits: impl Fn(&Column) -> bool) -> Option<usize> {
     let is_suitable = |index: &usize| table.columns[*index].generated.is_none() && suits(&table.columns[*index]);
     let suitable: Vec<_> = (0..table.columns.len()).filter(is_suitable).collect();

@@ -54,7 +54,7 @@ impl Type {
         WIDENINGS.iter().find(|(narrow, _)| *narrow == self.sql).map(|&(_, sql)| Self { sql, ..self })
     }
 
-    /// Another type of one of `classes`, if the server can convert this one to it.
+    /// This function returns another type of one of `classes`, if the server can convert this one to it.
     pub fn converted(self, classes: &[Class], random: &mut StdRng) -> Option<Self> {
         let other = Self::random(classes, random);
         let is_possible = match (self.class, other.class) {
@@ -83,7 +83,7 @@ pub struct Column {
     pub name: &'static str,
     pub kind: Type,
     pub is_required: bool,
-    /// `STORED` or `VIRTUAL`.
+    /// A generated column is `STORED` or `VIRTUAL`.
     pub generated: Option<&'static str>,
 }
 
@@ -96,7 +96,7 @@ impl Column {
         format!("{} {}{}", self.name, self.kind.sql, if self.is_required { " NOT NULL" } else { "" })
     }
 
-    /// An expression that gives each `id` a value.
+    /// This function returns an expression that gives each `id` a value.
     pub fn value(&self, id: &str, random: &mut StdRng) -> String {
         let mixed = format!("({id} * {} + {})", random.random_range(1..100), random.random_range(0..100));
         let value = match self.kind.class {

@@ -12,7 +12,7 @@ use crate::lake::{Lake, LakeTable, Row, source_rows};
 use crate::mysql::MySql;
 use crate::pipeline::{Pipeline, shard_name};
 
-/// Where a pipeline with the default format keeps its tables.
+/// A pipeline with the default format keeps its tables here.
 #[derive(Clone, Copy)]
 pub enum Replica<'a> {
     /// They are folded by the bytes of their keys, as compaction does.
@@ -84,7 +84,8 @@ impl Column {
         self.kind.ends_with("int") || self.kind == "decimal" || self.kind == "double"
     }
 
-    /// The SQL for what a record holds, as the manual describes it. A decimal must not be negative.
+    /// This function returns the SQL for what a record holds, as the manual describes it. A decimal must not be
+    /// negative.
     fn in_record(&self) -> String {
         let name = &self.name;
         match &*self.kind {

@@ -14,7 +14,7 @@ const LOSSY: [u16; 6] = [1138, 1264, 1265, 1292, 1366, 1406];
 pub struct History(Arc<Mutex<Vec<Entry>>>);
 
 struct Entry {
-    /// The table or tables that it concerns. A check concerns all.
+    /// This field holds the table or tables that it concerns. A check concerns all.
     subject: Option<String>,
     text: String,
     is_write: bool,
@@ -63,7 +63,7 @@ impl Console {
         }
     }
 
-    /// The statement that makes a table like `table`, as a dump holds it.
+    /// This function returns the statement that makes a table like `table`, as a dump holds it.
     pub fn definition(&mut self, table: &str, new_name: &str) -> String {
         let definition = self.session.rows(&format!("SHOW CREATE TABLE {table}")).remove(0).remove(1);
         definition.replacen(&format!("`{table}`"), &format!("`{new_name}`"), 1)

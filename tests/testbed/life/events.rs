@@ -1,4 +1,4 @@
-//! All that can happen to the database, besides its writes.
+//! This module has all that can happen to the database, besides its writes.
 
 use super::alter::{self, Alteration};
 use super::family::{self, Family};

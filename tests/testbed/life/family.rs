@@ -60,10 +60,10 @@ pub fn captured() -> impl Iterator<Item = &'static str> {
     TABLES.into_iter().map(|(name, _)| name).filter(|name| *name != UNCAPTURED)
 }
 
-/// The tables of one shard.
+/// These are the tables of one shard.
 #[derive(Default)]
 pub struct Family {
-    /// How many sets of related rows have been added.
+    /// This field says how many sets of related rows have been added.
     batches: u32,
 }
 

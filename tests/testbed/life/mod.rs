@@ -1,4 +1,4 @@
-//! The ordinary life of a sharded database, as a function of a seed: writes, DDL, cascades, truncates, swaps and
+//! The ordinary life of a sharded database is a function of a seed: writes, DDL, cascades, truncates, swaps and
 //! reloads. The shards use the same ids, and take each migration at different times.
 
 mod alter;
@@ -30,9 +30,9 @@ use crate::pipeline::Pipeline;
 /// A repair mends whatever was missed before it. With many tables few meet two events between checks.
 const TABLES: [&str; 10] =
     ["books", "carts", "devices", "films", "invoices", "jobs", "offers", "posts", "rooms", "tickets"];
-/// The most tables that are made later and exist at one time.
+/// This is the most tables that are made later and exist at one time.
 const NEWCOMERS: usize = 2;
-/// The subject of the statements that concern every table.
+/// This is the subject of the statements that concern every table.
 const DATABASE: &str = "the database";
 
 pub struct Life {
@@ -40,7 +40,7 @@ pub struct Life {
     random: StdRng,
     /// The table that has waited longest for an event comes first.
     tables: VecDeque<ShardedTable>,
-    /// By shard.
+    /// Each shard has a family.
     families: Vec<Family>,
     /// The events are dealt like cards, so that one round of them holds every kind.
     deck: Vec<(&'static str, Event)>,
@@ -49,7 +49,7 @@ pub struct Life {
 }
 
 struct ShardedTable {
-    /// The table as it will be once every shard has migrated.
+    /// This is the table as it will be once every shard has migrated.
     latest: Table,
     shards: Vec<Progress>,
 }
@@ -103,13 +103,13 @@ impl Life {
         &self.database
     }
 
-    /// A pipeline with no shards yet. It leaves out one table that cascades pass through.
+    /// This function returns a pipeline with no shards yet. It leaves out one table that cascades pass through.
     pub fn pipeline(&self, name: &str) -> Pipeline {
         let left_out = format!("{}.{}", self.database, family::UNCAPTURED);
         Pipeline::new(name, &self.database).set("source", "exclude_tables", [left_out])
     }
 
-    /// The tables that the pipeline captures, once the migrations are finished.
+    /// This function returns the tables that the pipeline captures, once the migrations are finished.
     pub fn tables(&self) -> Vec<String> {
         let fixed = family::captured().chain(["numbers"]).map(String::from);
         self.tables.iter().map(|table| table.latest.name.clone()).chain(fixed).collect()

@@ -1,4 +1,5 @@
-//! What removes or replaces the rows of one shard's table with no row event, and leaves its columns as they are.
+//! This module does what removes or replaces the rows of one shard's table with no row event, and leaves its columns as
+//! they are.
 
 use rand::RngExt;
 use rand::rngs::StdRng;

@@ -1,4 +1,4 @@
-//! What the generator knows of a table, and the statements that write its rows.
+//! This module has what the generator knows of a table, and the statements that write its rows.
 //!
 //! Besides its changing columns a table has an id, a `region` that follows from the id, and `hits`. So every key that
 //! holds the id is unique.
@@ -51,7 +51,7 @@ impl Table {
         }
     }
 
-    /// Of a table that has not been altered.
+    /// The table must not have been altered.
     pub fn definition(&self) -> String {
         let columns: Vec<_> = self.columns.iter().map(Column::definition).collect();
         format!(
@@ -75,7 +75,7 @@ impl Table {
         self.columns.iter().filter(|column| column.generated.is_none())
     }
 
-    /// The columns that an insert can name.
+    /// This function returns the columns that an insert can name.
     pub fn writable(&self) -> Vec<&'static str> {
         [self.id, "region", "hits"].into_iter().chain(self.plain_columns().map(|column| column.name)).collect()
     }
@@ -86,7 +86,7 @@ impl Table {
         format!("INSERT {}", self.rows_into(target, &format!("n % {step} > 0 AND n < {last}"), random))
     }
 
-    /// What follows `INSERT` or `REPLACE`. `condition` chooses the ids, as `n`.
+    /// This function returns what follows `INSERT` or `REPLACE`. `condition` chooses the ids, as `n`.
     pub fn rows_into(&self, target: &str, condition: &str, random: &mut StdRng) -> String {
         let values: Vec<_> = self.plain_columns().map(|column| column.value("n", random)).collect();
         let (columns, values) = (self.writable().join(", "), values.join(", "));

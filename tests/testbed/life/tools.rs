@@ -12,7 +12,7 @@ pub enum Tool {
     PtOsc,
 }
 
-/// The rows that are updated after the tool has copied them.
+/// These are the rows that are updated after the tool has copied them.
 const BUSY_IDS: &str = "BETWEEN 4 AND 6";
 
 impl Tool {

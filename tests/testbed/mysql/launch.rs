@@ -12,7 +12,7 @@ pub fn version() -> String {
     std::env::var("TAILRACE_MYSQL").unwrap_or_else(|_| "8.4".into())
 }
 
-/// A data folder made once and copied for each server, which is several times quicker than initialising each.
+/// This data folder is made once and copied for each server, which is several times quicker than initialising each.
 pub(super) static TEMPLATE: LazyLock<PathBuf> = LazyLock::new(|| initialize_mysql(&[]));
 
 /// Writes a script that runs `first` and makes the account.
@@ -56,7 +56,7 @@ pub(super) fn initialize_mariadb() -> PathBuf {
 
 const MARIADB_STORAGE: [&str; 3] = ["--innodb-log-file-size=16M", "--innodb-use-native-aio=OFF", "--debug-no-sync"];
 
-/// Debian's, which `./dev` installs.
+/// The server is Debian's, which `./dev` installs.
 fn mariadbd(folder: &Path) -> Command {
     let mut command = Command::new("/usr/sbin/mariadbd");
     command.args(["--no-defaults", "--user=root"]).args(MARIADB_STORAGE);

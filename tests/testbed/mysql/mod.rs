@@ -16,7 +16,7 @@ use crate::machine;
 use crate::process::Process;
 use crate::wait;
 
-/// An account on every server, with only the grants that the documentation asks for.
+/// This is an account on every server, with only the grants that the documentation asks for.
 pub const USER: &str = "cdc";
 pub const PASSWORD: &str = "hush-7f3a9c";
 
@@ -35,13 +35,14 @@ enum Flavor {
 }
 
 impl MySql {
-    /// A server for tests that neither restart nor reconfigure it, and keep to databases of their own.
+    /// This function returns a server for tests that neither restart nor reconfigure it, and keep to databases of their
+    /// own.
     pub fn shared() -> &'static Self {
         static SERVER: LazyLock<MySql> = LazyLock::new(MySql::start);
         &SERVER
     }
 
-    /// Such a server that logs no cascades, which MySQL does from 9.6 on.
+    /// This function returns such a server that logs no cascades, which MySQL does from 9.6 on.
     pub fn shared_hiding_cascades() -> &'static Self {
         static SERVER: LazyLock<MySql> = LazyLock::new(|| MySql::start_with(&["--innodb-native-foreign-keys=ON"]));
         if version() == "9" { &SERVER } else { Self::shared() }
@@ -62,12 +63,12 @@ impl MySql {
         Self::start_from(&TEMPLATE, Flavor::Mysql, options)
     }
 
-    /// For options that must be the same as when the data folder was made.
+    /// Some options must be the same as when the data folder was made.
     pub fn initialize_with(options: &[&str]) -> Self {
         Self::start_from(&initialize_mysql(options), Flavor::Mysql, options)
     }
 
-    /// As [`Self::shared`].
+    /// The rules of [`Self::shared`] apply.
     pub fn shared_mariadb() -> &'static Self {
         static SERVER: LazyLock<MySql> = LazyLock::new(|| MySql::start_mariadb(&[]));
         &SERVER
@@ -94,7 +95,7 @@ impl MySql {
         server
     }
 
-    /// A server that refuses TCP connections without TLS.
+    /// This function starts a server that refuses TCP connections without TLS.
     pub fn start_with_tls(certificates: &Certificates) -> Self {
         Self::start_with(&[
             &format!("--ssl-ca={}", certificates.path("ca.pem")),
@@ -188,7 +189,7 @@ impl MySql {
         self.value(&format!("SELECT @@{variable}")).replace('\n', "")
     }
 
-    /// The file that is being written.
+    /// This function returns the file that is being written.
     pub fn binlog_file(&self) -> PathBuf {
         self.folder.join("data").join(&self.session().rows("SHOW BINARY LOGS").pop().unwrap()[0])
     }
@@ -204,7 +205,7 @@ impl MySql {
         });
     }
 
-    /// A session as root.
+    /// This function returns a session as root.
     #[track_caller]
     pub fn session(&self) -> Session {
         Session::open(&self.socket()).expect("MySQL takes a connection")

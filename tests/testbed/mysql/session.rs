@@ -25,12 +25,12 @@ impl Session {
         block_on(self.0.query_drop(sql))
     }
 
-    /// The one that is in use.
+    /// This function returns the database that is in use.
     pub fn database(&mut self) -> String {
         self.rows("SELECT DATABASE()").remove(0).remove(0)
     }
 
-    /// The result as text, with `NULL` spelt out.
+    /// This function returns the result as text, with `NULL` spelt out.
     #[track_caller]
     pub fn rows(&mut self, sql: &str) -> Vec<Vec<String>> {
         let rows: Vec<Row> = block_on(self.0.query(sql)).unwrap_or_else(|error| panic!("{error}, in: {sql:.500}"));

@@ -32,8 +32,9 @@ mod worker;
 pub use local_user::{channel_to_trusted_user, is_loopback};
 pub use member::{DEFAULT_ADDRESS, Member, MemberConfig};
 pub use model::{
-    AssignedPipeline, Assignment, Assignments, Catalog, Checkpointed, CopyProgress, MAX_DEFINITION_BYTES, NodeId,
-    ParsedPipeline, Past, Reset, SessionId, Shard, Shards, TaskKey, TaskReport, TaskState, node_name,
+    AssignedPipeline, Assignment, Assignments, CheckpointRecord, CopyProgress, MAX_DEFINITION_BYTES, NodeId,
+    ParsedPipeline, PipelineParser, Reset, SessionId, Shard, Shards, SinkHistory, TaskKey, TaskReport, TaskState,
+    node_name,
 };
 pub use raft::LogWritten;
 pub use security::{ClientTls, Security, TlsFiles, Token, endpoint};

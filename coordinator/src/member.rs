@@ -18,7 +18,7 @@ use tokio::{
 use tracing::{info, warn};
 
 use crate::{
-    Assignments, Catalog, ClientTls, LogWritten, Security, Timing, Version, Worker, endpoint,
+    Assignments, ClientTls, LogWritten, PipelineParser, Security, Timing, Version, Worker, endpoint,
     model::{new_node_id, unique_id},
     node_name,
     peers::{Peers, dial_tcp},
@@ -58,7 +58,7 @@ pub struct Member {
 impl Member {
     /// Returns once the port is served, which may be long before the node has joined or holds a lease. The catalog
     /// and `routes` run on the caller's runtime.
-    pub async fn start(config: MemberConfig, catalog: Arc<dyn Catalog>, routes: axum::Router) -> Result<Self> {
+    pub async fn start(config: MemberConfig, catalog: Arc<dyn PipelineParser>, routes: axum::Router) -> Result<Self> {
         Self::start_as(Version::current(), config, catalog, routes).await
     }
 
@@ -66,7 +66,7 @@ impl Member {
     pub async fn start_as(
         version: Version,
         config: MemberConfig,
-        catalog: Arc<dyn Catalog>,
+        catalog: Arc<dyn PipelineParser>,
         routes: axum::Router,
     ) -> Result<Self> {
         let threads = Threads::start()?;
@@ -171,7 +171,7 @@ impl Member {
 async fn start(
     version: Version,
     config: MemberConfig,
-    catalog: Arc<dyn Catalog>,
+    catalog: Arc<dyn PipelineParser>,
     routes: axum::Router,
     host_runtime: Handle,
 ) -> Result<(SocketAddr, String, Running)> {

@@ -8,6 +8,7 @@ use std::{
 
 use async_trait::async_trait;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+pub use tailrace_cluster_model::{Shard, Shards};
 use tailrace_proto::{Finding, Notices, VerifyResponse};
 use tokio::sync::mpsc;
 
@@ -62,15 +63,6 @@ impl<'de> Deserialize<'de> for TaskKey {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Shard {
-    pub hosts: Vec<String>,
-    /// Where the shard's tasks should run.
-    pub zone: Option<String>,
-}
-
-pub type Shards = BTreeMap<String, Shard>;
-
 #[derive(Clone, Debug)]
 pub struct ParsedPipeline {
     pub name: String,
@@ -87,7 +79,7 @@ pub struct ParsedPipeline {
 
 /// All that the coordinator knows of what a pipeline file means. Errors are shown to users as they are.
 #[async_trait]
-pub trait Catalog: Send + Sync + 'static {
+pub trait PipelineParser: Send + Sync + 'static {
     fn parse(&self, definition: &str) -> Result<ParsedPipeline, String>;
     /// Refuses a definition that is sound by itself, but may not follow the earlier one.
     fn check_edit(&self, _definition: &str, _earlier: &str) -> Result<(), String> {
@@ -115,6 +107,11 @@ pub trait Catalog: Send + Sync + 'static {
         _text: &str,
     ) -> Result<Vec<String>, String> {
         Ok(Vec::new())
+    }
+    /// Frees what the source keeps for a shard whose task has stopped and is deleted for good. The leader may call it
+    /// more than once for a task, and drops the call if it takes more than a few seconds.
+    async fn retire(&self, _definition: &str, _shard: (&str, &Shard)) -> Result<(), String> {
+        Ok(())
     }
     /// Compares these shards with the sink, saying on `progress` what it is doing. `all_shards` names every shard
     /// of the pipeline, chosen or not.
@@ -170,7 +167,7 @@ pub struct AssignedPipeline {
     pub commits: bool,
     /// It is paused, or being deleted.
     pub is_halting: bool,
-    /// All that its tasks have recorded as [`Checkpointed::former_names`].
+    /// All that its tasks have recorded as [`CheckpointRecord::former_names`].
     pub former_names: BTreeSet<String>,
 }
 
@@ -200,13 +197,13 @@ pub struct Assignment {
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub accepts: BTreeMap<String, String>,
     #[serde(default, skip_serializing_if = "is_default")]
-    pub past: Past,
+    pub past: SinkHistory,
 }
 
 /// Where a task has written, by which a lost checkpoint is told from a first start.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Past {
+pub struct SinkHistory {
     /// The task has a checkpoint for this sink.
     #[serde(skip_serializing_if = "is_default")]
     pub sink: Option<String>,
@@ -221,7 +218,7 @@ pub struct Past {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reset {
     pub id: String,
-    /// From [`Catalog::parse_position`].
+    /// From [`PipelineParser::parse_position`].
     pub position: String,
     /// It rises with each reset in a cluster and those restored from it. One of format 1 has 0.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -236,7 +233,7 @@ pub struct Reset {
 
 /// What a task's durable checkpoint shows.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Checkpointed {
+pub struct CheckpointRecord {
     pub sink: String,
     /// The ids of the requests that it has used up.
     pub reset: Option<String>,
@@ -265,6 +262,8 @@ pub struct TaskReport {
     pub state: TaskState,
     pub problem: Option<String>,
     pub fix: Option<String>,
+    /// The data plane names the kind of the error behind `problem`, so that no reader has to search the text.
+    pub error_kind: Option<String>,
     pub host: Option<String>,
     pub lag_seconds: Option<f64>,
     pub rows: u64,

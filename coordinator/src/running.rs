@@ -13,7 +13,7 @@ use tokio::{runtime::Handle, sync::watch, task::JoinHandle};
 use tracing::{info, warn};
 
 use crate::{
-    Catalog, Timing, Version, Worker, gauges,
+    PipelineParser, Timing, Version, Worker, gauges,
     leader::{Office, Parts},
     peers::Peers,
     raft::{self, Identity, Store},
@@ -31,7 +31,7 @@ pub(crate) struct Setup {
     pub may_found: bool,
     pub timing: Timing,
     pub version: Version,
-    pub catalog: Arc<dyn Catalog>,
+    pub catalog: Arc<dyn PipelineParser>,
     pub host_runtime: Handle,
 }
 

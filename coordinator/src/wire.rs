@@ -6,7 +6,7 @@ use tailrace_proto as proto;
 use tonic::{Code, Status};
 
 use crate::{
-    Assignment, CopyProgress, Past, Reset, Shard, Shards, TaskKey, TaskReport, TaskState,
+    Assignment, CopyProgress, Reset, Shard, Shards, SinkHistory, TaskKey, TaskReport, TaskState,
     state::{ClusterState, Refusal},
 };
 
@@ -47,7 +47,7 @@ pub(crate) fn decode_assignment(message: proto::Assignment) -> (TaskKey, Assignm
         is_restored: restored,
     });
     let proto::Past { sink, earlier_sinks, restored } = past.unwrap_or_default();
-    let past = Past { sink, earlier_sinks, is_restored: restored };
+    let past = SinkHistory { sink, earlier_sinks, is_restored: restored };
     (key, Assignment { epoch, shard: Shard { hosts, zone }, stop, restarts, reset, copies, accepts, past })
 }
 
@@ -76,6 +76,7 @@ pub(crate) fn encode_report(key: &TaskKey, epoch: u64, report: &TaskReport, with
         state: state.into(),
         problem: report.problem.clone(),
         fix: report.fix.clone(),
+        error_kind: report.error_kind.clone(),
         host: report.host.clone(),
         lag_seconds: report.lag_seconds,
         rows: report.rows,

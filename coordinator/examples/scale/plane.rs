@@ -136,7 +136,7 @@ async fn admit(
 pub struct Toy;
 
 #[async_trait]
-impl Catalog for Toy {
+impl PipelineParser for Toy {
     fn parse(&self, definition: &str) -> Result<ParsedPipeline, String> {
         let (name, count) = definition.split_once(' ').ok_or("it has no shards")?;
         let shard = |n| {

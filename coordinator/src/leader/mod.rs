@@ -40,7 +40,7 @@ use tracing::info;
 pub(crate) use views::Condition;
 
 use crate::{
-    Catalog, NodeId, Timing, Version, blocking,
+    NodeId, PipelineParser, Timing, Version, blocking,
     decide::leases::Leases,
     node_name,
     peers::{Leader, Peers},
@@ -64,7 +64,7 @@ pub(crate) struct Parts {
     pub lease: Arc<Lease>,
     pub timing: Timing,
     pub version: Version,
-    pub catalog: Arc<dyn Catalog>,
+    pub catalog: Arc<dyn PipelineParser>,
     /// The data plane's. Code that is not ours runs there, where it cannot delay a renewal.
     pub host_runtime: Handle,
 }
@@ -273,7 +273,7 @@ impl Leadership {
     /// Calls the catalog off the control plane's threads.
     async fn consult<T: Send + 'static>(
         &self,
-        ask: impl FnOnce(&dyn Catalog) -> Result<T, String> + Send + 'static,
+        ask: impl FnOnce(&dyn PipelineParser) -> Result<T, String> + Send + 'static,
     ) -> Result<T, Status> {
         let catalog = self.parts.catalog.clone();
         let answer = blocking::spawn_on(&self.parts.host_runtime, move || ask(&*catalog)).await;

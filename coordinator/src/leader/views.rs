@@ -168,6 +168,7 @@ impl Leadership {
             restarts: report.restarts,
             problem: report.problem,
             fix: report.fix,
+            error_kind: report.error_kind,
             copy: report.copy,
             tables: notices.tables,
             table_counts: notices.table_counts,

@@ -8,7 +8,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::{
-    Checkpointed, NodeId, SessionId,
+    CheckpointRecord, NodeId, SessionId,
     leader::{Leadership, Office},
     state::{self, ClusterState, Command},
     version::PROGRESS_FORMAT,
@@ -147,7 +147,7 @@ impl Coordinator for Office {
         }
         let decode = |tailrace_proto::Checkpointed { task, sink, reset, copies, former_names }| {
             let (key, epoch) = wire::key_and_epoch(task);
-            (key, epoch, Checkpointed { sink, reset, copies, former_names: former_names.into_iter().collect() })
+            (key, epoch, CheckpointRecord { sink, reset, copies, former_names: former_names.into_iter().collect() })
         };
         self.record(caller, |_| Command::RecordProgress { tasks: tasks.into_iter().map(decode).collect() }).await
     }

@@ -10,7 +10,7 @@ use tonic::Status;
 use tracing::info;
 
 use super::{host::Host, transport::address};
-use crate::{Catalog, ParsedPipeline, Shard, Shards, peers::Channel};
+use crate::{ParsedPipeline, PipelineParser, Shard, Shards, peers::Channel};
 
 #[derive(Clone, Debug)]
 pub enum Order {
@@ -65,7 +65,7 @@ fn shards(count: usize) -> Shards {
 }
 
 #[async_trait]
-impl Catalog for Toy {
+impl PipelineParser for Toy {
     fn parse(&self, definition: &str) -> Result<ParsedPipeline, String> {
         let (name, count) = definition.split_once(' ').ok_or("it has no shards")?;
         Ok(ParsedPipeline {

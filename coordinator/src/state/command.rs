@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use tailrace_proto::Notices;
 
 use super::{Advance, ClusterState, MoveReason, Spec};
-use crate::{Checkpointed, NodeId, Reset, SessionId, Shard, Shards, TaskKey};
+use crate::{CheckpointRecord, NodeId, Reset, SessionId, Shard, Shards, TaskKey};
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -100,7 +100,7 @@ pub enum Command {
     },
     /// Each task comes with the epoch at which it is owned. Since format 2.
     RecordProgress {
-        tasks: Vec<(TaskKey, u64, Checkpointed)>,
+        tasks: Vec<(TaskKey, u64, CheckpointRecord)>,
     },
     StoreCheckpoint {
         task: TaskKey,

@@ -31,7 +31,7 @@ pub use plans::{Advance, Plans};
 use serde::{Deserialize, Serialize};
 use tailrace_proto::Notices;
 
-use crate::{Assignment, NodeId, Past, SessionId, TaskKey, version::FIRST_FORMAT};
+use crate::{Assignment, NodeId, SessionId, SinkHistory, TaskKey, version::FIRST_FORMAT};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct ClusterState {
@@ -42,7 +42,7 @@ pub struct ClusterState {
     tasks: BTreeMap<TaskKey, Task>,
     /// The past of the tasks that are gone, since a shard or a pipeline may return to its sink.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    former_tasks: BTreeMap<TaskKey, Past>,
+    former_tasks: BTreeMap<TaskKey, SinkHistory>,
     fences: fences::Fences,
     /// One counter for all tasks, so that no epoch recurs when a pipeline is deleted and made again.
     last_epoch: u64,
@@ -133,7 +133,7 @@ pub struct Pipeline {
     /// The shard whose owner applies them.
     #[serde(default)]
     pub committer: String,
-    /// See [`crate::Checkpointed::former_names`].
+    /// See [`crate::CheckpointRecord::former_names`].
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub former_names: BTreeSet<String>,
 }

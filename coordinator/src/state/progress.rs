@@ -5,12 +5,12 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use super::{ClusterState, Task};
-use crate::{Assignment, Checkpointed, Past, Reset, TaskKey, version::PROGRESS_FORMAT};
+use crate::{Assignment, CheckpointRecord, Reset, SinkHistory, TaskKey, version::PROGRESS_FORMAT};
 
 const MAX_EARLIER_SINKS: usize = 16;
 const MAX_FORMER_TASKS: usize = 200_000;
 
-impl Past {
+impl SinkHistory {
     fn leave_sink(&mut self) {
         self.earlier_sinks.extend(self.sink.take());
         if self.earlier_sinks.len() > MAX_EARLIER_SINKS {
@@ -20,7 +20,7 @@ impl Past {
 }
 
 impl Assignment {
-    fn follow(&mut self, Checkpointed { sink, reset, copies, .. }: Checkpointed) {
+    fn follow(&mut self, CheckpointRecord { sink, reset, copies, .. }: CheckpointRecord) {
         self.reset.take_if(|pending| Some(&pending.id) == reset.as_ref());
         self.copies.retain(|table, id| copies.get(table) != Some(id));
         self.past.leave_sink();
@@ -51,7 +51,7 @@ impl ClusterState {
         })
     }
 
-    pub(super) fn record_progress(&mut self, tasks: Vec<(TaskKey, u64, Checkpointed)>) -> bool {
+    pub(super) fn record_progress(&mut self, tasks: Vec<(TaskKey, u64, CheckpointRecord)>) -> bool {
         let mut changed = false;
         for (key, epoch, mut checkpointed) in tasks {
             // A name is as true from a former owner, and only ever hides more.
@@ -98,7 +98,7 @@ impl ClusterState {
 
     pub(super) fn remove_task(&mut self, key: &TaskKey) {
         let past = self.tasks.remove(key).map(|task| task.assignment.past.clone());
-        let Some(past) = past.filter(|past| *past != Past::default()) else { return };
+        let Some(past) = past.filter(|past| *past != SinkHistory::default()) else { return };
         if self.former_tasks.len() >= MAX_FORMER_TASKS {
             self.former_tasks.pop_first();
         }
@@ -140,7 +140,7 @@ mod tests {
 
     fn record(state: &mut ClusterState, key: &TaskKey, sink: &str, id: &str) {
         let copies = [("d.t".to_owned(), id.to_owned())].into();
-        let checkpointed = Checkpointed { sink: sink.into(), reset: Some(id.into()), copies, ..Default::default() };
+        let checkpointed = CheckpointRecord { sink: sink.into(), reset: Some(id.into()), copies, ..Default::default() };
         let epoch = state.tasks()[key].assignment.epoch;
         state.apply(Command::RecordProgress { tasks: vec![(key.clone(), epoch, checkpointed)] }, 0).unwrap();
     }
@@ -170,13 +170,13 @@ mod tests {
         ["a", "b", "a", "a"].into_iter().for_each(|sink| record(&mut state, &key, sink, ""));
         state.remove_task(&key);
         state.add_task(&key);
-        let past = Past { sink: Some("a".into()), earlier_sinks: vec!["b".into()], is_restored: false };
+        let past = SinkHistory { sink: Some("a".into()), earlier_sinks: vec!["b".into()], is_restored: false };
         assert_eq!(state.tasks()[&key].assignment.past, past);
 
         state.remove_task(&key);
         state.give_up_checkpoints("p");
         state.add_task(&key);
-        let past = Past { sink: None, earlier_sinks: vec!["b".into(), "a".into()], is_restored: false };
+        let past = SinkHistory { sink: None, earlier_sinks: vec!["b".into(), "a".into()], is_restored: false };
         assert_eq!(state.tasks()[&key].assignment.past, past);
     }
 }

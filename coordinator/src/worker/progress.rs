@@ -8,7 +8,7 @@ use tailrace_proto::RecordProgressRequest;
 use tokio::sync::oneshot::{self, error::TryRecvError};
 
 use super::{CALL_PATIENCE, Worker};
-use crate::{Checkpointed, TaskKey, state::RECOVERY_EPOCH_GAP, version::PROGRESS_FORMAT, wire};
+use crate::{CheckpointRecord, TaskKey, state::RECOVERY_EPOCH_GAP, version::PROGRESS_FORMAT, wire};
 
 const TASKS_IN_CALL: usize = 250;
 
@@ -37,8 +37,8 @@ impl Worker {
     }
 
     /// It has no effect at a stale epoch.
-    pub async fn record_progress(&self, task: &TaskKey, epoch: u64, checkpointed: Checkpointed) -> Result<()> {
-        let (queue, Checkpointed { sink, reset, copies, former_names }) = (&self.0.progress, checkpointed);
+    pub async fn record_progress(&self, task: &TaskKey, epoch: u64, checkpointed: CheckpointRecord) -> Result<()> {
+        let (queue, CheckpointRecord { sink, reset, copies, former_names }) = (&self.0.progress, checkpointed);
         let (owned, former_names) = (Some(wire::owned_task(task, epoch)), former_names.into_iter().collect());
         let entry = tailrace_proto::Checkpointed { task: owned, sink, reset, copies, former_names };
         let (recorded, mut answer) = oneshot::channel();

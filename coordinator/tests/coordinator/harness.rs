@@ -30,7 +30,7 @@ pub fn shards(count: usize) -> Shards {
 }
 
 #[async_trait]
-impl Catalog for Toy {
+impl PipelineParser for Toy {
     fn parse(&self, definition: &str) -> Result<ParsedPipeline, String> {
         let value = |key| definition.lines().find_map(|line| line.strip_prefix(key));
         Ok(ParsedPipeline {

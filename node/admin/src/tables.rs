@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
 use clap::Args;
+use tailrace_change::{ErrorKind, Recovery};
 use tailrace_proto::{
     AcceptRequest, AcceptResponse, CopyRequest, GetStatusRequest, ListTasksRequest, ResetPositionRequest, Task,
     admin_client::AdminClient,
@@ -49,9 +50,6 @@ pub(crate) async fn copy(CopyArgs { pipeline, table, shard, cluster: args }: Cop
     let request = ListTasksRequest { pipeline: Some(pipeline.clone()), shard: shard.clone(), ..Default::default() };
     let tasks = cluster.call(AdminClient::list_tasks, request).await?.tasks;
     // A task that cannot follow its log has missed changes of every table, so one table's copy would not be enough.
-    let has_gap = |task: &Task| {
-        task.state == "failed" && task.fix.as_ref().is_some_and(|fix| tailrace_change::asks_to_copy_again(fix))
-    };
     let (whole, one): (Vec<_>, Vec<_>) = tasks.into_iter().partition(|task| table.is_none() || has_gap(task));
     if !whole.iter().all(has_gap) {
         ensure!(
@@ -79,6 +77,21 @@ pub(crate) async fn copy(CopyArgs { pipeline, table, shard, cluster: args }: Cop
     })
 }
 
+fn has_gap(task: &Task) -> bool {
+    if task.state != "failed" {
+        return false;
+    }
+    match &task.error_kind {
+        Some(name) => ErrorKind::from_name(name).is_some_and(|kind| kind.recovery() == Recovery::StopUntilCopied),
+        None => task.fix.as_deref().is_some_and(is_gap_advice_of_release_0_2),
+    }
+}
+
+/// Release 0.2 sends no kind, as a task's node or as the leader, so only its advice shows a gap.
+fn is_gap_advice_of_release_0_2(fix: &str) -> bool {
+    fix.contains("copy all of the shard's tables again with ")
+}
+
 pub(crate) async fn accept(AcceptArgs { pipeline, table, shard, wait, cluster: args }: AcceptArgs) -> Result<()> {
     let cluster = args.connect()?;
     let listing = ListTasksRequest { pipeline: Some(pipeline.clone()), shard: shard.clone(), ..Default::default() };
@@ -102,4 +115,31 @@ pub(crate) async fn accept(AcceptArgs { pipeline, table, shard, wait, cluster: a
         let rest = if is_cleared { "" } else { " Each task clears the state as soon as it runs." };
         format!("Accepted {table} as the sink holds it, on {}.{rest}", some_of(shards))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const GAP_ADVICE: &str =
+        "Keep binlogs for longer, and copy all of the shard's tables again with `tailrace copy p`.";
+
+    fn task(state: &str, kind: Option<&str>, fix: &str) -> Task {
+        Task { state: state.into(), error_kind: kind.map(Into::into), fix: Some(fix.into()), ..Task::default() }
+    }
+
+    #[test]
+    fn the_kind_of_a_failure_tells_a_gap_whatever_the_advice_says() {
+        assert!(has_gap(&task("failed", Some("log_gap"), "Start anew.")));
+        assert!(has_gap(&task("failed", Some("checkpoint_lost"), "Start anew.")));
+        assert!(!has_gap(&task("failed", Some("config"), GAP_ADVICE)));
+        assert!(!has_gap(&task("failed", Some("of_a_later_release"), GAP_ADVICE)));
+        assert!(!has_gap(&task("starting", Some("log_gap"), GAP_ADVICE)));
+    }
+
+    #[test]
+    fn the_advice_tells_a_gap_where_a_node_sends_no_kind() {
+        assert!(has_gap(&task("failed", None, GAP_ADVICE)));
+        assert!(!has_gap(&task("failed", None, "Correct it.")));
+    }
 }

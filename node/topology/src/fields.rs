@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
-use tailrace_coordinator::Shard;
+use tailrace_cluster_model::Shard;
 
 use crate::{ZooKeeperConfig, inline::checked};
 

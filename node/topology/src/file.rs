@@ -3,7 +3,7 @@
 use std::{fs, path::Path};
 
 use anyhow::{Result, anyhow, ensure};
-use tailrace_coordinator::Shards;
+use tailrace_cluster_model::Shards;
 
 use crate::InlineShards;
 

@@ -11,7 +11,7 @@ use serde::{
         value::{MapAccessDeserializer, SeqAccessDeserializer},
     },
 };
-use tailrace_coordinator::{Shard, Shards};
+use tailrace_cluster_model::{Shard, Shards};
 
 /// `[source.shards]`, or the content of a topology file.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, JsonSchema)]

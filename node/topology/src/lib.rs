@@ -15,7 +15,7 @@ use anyhow::{Context, Result, anyhow};
 pub use inline::InlineShards;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use tailrace_coordinator::Shards;
+use tailrace_cluster_model::Shards;
 pub use zookeeper::ZooKeeperConfig;
 
 const FILE_TIMEOUT: Duration = Duration::from_secs(5);

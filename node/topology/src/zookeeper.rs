@@ -18,7 +18,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, de};
 use serde_json::Value;
-use tailrace_coordinator::Shards;
+use tailrace_cluster_model::Shards;
 use tokio::time::{Instant, timeout, timeout_at};
 use zookeeper_client::{AddWatchMode, Client, Error, PersistentWatcher};
 

@@ -9,7 +9,7 @@ use tailrace_change::TableName;
 use tailrace_connector::{HiddenKeys, UnusedColumns};
 use tailrace_settings::{Pattern, Secret};
 
-use crate::selection::Selection;
+use crate::table_filter::TableFilter;
 
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -147,12 +147,12 @@ impl MysqlConfig {
     }
 
     /// `folds_names` says that the server keeps all names in lower case.
-    pub(crate) fn selection(&self, folds_names: bool) -> Selection {
+    pub(crate) fn table_filter(&self, folds_names: bool) -> TableFilter {
         let cased = |patterns: &[Pattern]| match (self.ignore_case, folds_names) {
             (true, _) => patterns.iter().cloned().map(Pattern::ignoring_case).collect(),
             (false, true) => patterns.iter().cloned().map(Pattern::in_lower_case).collect(),
             (false, false) => patterns.to_vec(),
         };
-        Selection::new(cased(&self.tables), cased(&self.exclude_tables))
+        TableFilter::new(cased(&self.tables), cased(&self.exclude_tables))
     }
 }

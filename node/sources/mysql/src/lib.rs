@@ -2,7 +2,7 @@
 //!
 //! [`server`] finds the host to read. [`binlog`] turns its events into committed changes, with [`decode`] for the rows
 //! and [`sql`] for the few things that only statements say. [`copy`] weaves the tables' rows into that stream.
-//! [`schema`] says where DDL changes rows. [`history`] and [`position`] say how far all this has come.
+//! [`schema`] says where DDL changes rows. [`executed_set`] and [`position`] say how far all this has come.
 
 mod binlog;
 mod cascade;
@@ -10,14 +10,14 @@ mod config;
 mod connector;
 mod copy;
 mod decode;
-mod former_selections;
-mod history;
+mod executed_set;
+mod former_filters;
 mod position;
 mod schema;
-mod selection;
 mod server;
 mod sql;
 mod start;
+mod table_filter;
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -25,15 +25,15 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use async_trait::async_trait;
-use binlog::Follower;
+use binlog::BinlogReader;
 use cascade::Cascades;
 pub use config::MysqlConfig;
 use config::Start;
 use copy::Copier;
-use former_selections::FormerSelections;
-use history::History;
+use executed_set::ExecutedSet;
+use former_filters::FormerFilters;
 use position::Position;
-use schema::Listing;
+use schema::SchemaSnapshot;
 use serde_json::Value;
 use server::{HostFinder, Login, Server};
 pub use server::{SurveyedTable, survey};
@@ -46,7 +46,7 @@ struct MysqlSource {
     config: Arc<MysqlConfig>,
     finder: HostFinder,
     /// What the shard held when this task first reached it.
-    goal: OnceLock<History>,
+    goal: OnceLock<ExecutedSet>,
     cascades: tokio::sync::Mutex<Cascades>,
 }
 
@@ -64,7 +64,7 @@ impl MysqlSource {
         &self,
         server: &mut Server,
         stored: position::Stored,
-        listing: &Listing,
+        snapshot: &SchemaSnapshot,
         replaces: bool,
     ) -> Result<Position> {
         let (mut position, start) = match stored {
@@ -72,17 +72,17 @@ impl MysqlSource {
             position::Stored::Start(Start::Earliest) => {
                 (Position::new(server.earliest().await?), Some(Start::Earliest))
             }
-            position::Stored::Start(start) => (Position::new(server.facts.executed.clone()), Some(start)),
+            position::Stored::Start(start) => (Position::new(server.info.executed.clone()), Some(start)),
         };
-        position.folds_names = server.facts.settings.folds_names();
+        position.folds_names = server.info.settings.folds_names();
         // A task that has run before judges such names only once its log has caught up, since the log may show a tool.
-        if position.anchor.is_none() {
-            let found = position.schema.listed_lookalikes(&server.selection(), listing);
+        if position.fingerprint.is_none() {
+            let found = position.schema.listed_lookalikes(&server.table_filter(), snapshot);
             position.schema.lookalikes.extend(found);
         }
-        position.copy.select(position.selection(&self.config), start.is_none() && self.config.start == Start::Copy);
+        position.copy.select(position.table_filter(&self.config), start.is_none() && self.config.start == Start::Copy);
         if start == Some(Start::Copy) {
-            position.copy.copy_all(position.selection(&self.config), replaces);
+            position.copy.copy_all(position.table_filter(&self.config), replaces);
         }
         Ok(position)
     }
@@ -98,29 +98,29 @@ impl Source for MysqlSource {
         let stored = start::beginning(&self.config, &self.finder, &hosts, stored, &sender.task.spill_dir).await?;
         let is_start = matches!(stored, position::Stored::Start(_));
         let mut server = self.finder.find(&hosts, stored.published().as_ref()).await?;
-        let (flavor, selection) = (server.flavor(), server.selection());
-        let listing = Listing::read(&mut server.session, flavor, &selection).await?;
-        let position = self.starting_position(&mut server, stored, &listing, replaces).await?;
-        let executed = server.executed_like(&position.history);
+        let (flavor, table_filter) = (server.flavor(), server.table_filter());
+        let snapshot = SchemaSnapshot::read(&mut server.session, flavor, &table_filter).await?;
+        let position = self.starting_position(&mut server, stored, &snapshot, replaces).await?;
+        let executed = server.executed_like(&position.executed_set);
         let goal = self.goal.get_or_init(|| executed).clone();
-        let (sent, seen) = watch::channel(position.history.clone());
-        let (host, identity) = (server.host.clone(), server.facts.settings.identity().to_owned());
+        let (sent, seen) = watch::channel(position.executed_set.clone());
+        let (host, identity) = (server.host.clone(), server.info.settings.identity().to_owned());
         let mut cascades = self.cascades.lock().await;
         cascades.resume(&sender.task, checkpointed, &position.cascades);
-        let mut follower = Follower::start(server, position, goal, sender, &mut cascades, sent).await?;
-        follower.await_listing(listing);
+        let mut reader = BinlogReader::start(server, position, goal, sender, &mut cascades, sent).await?;
+        reader.await_snapshot(snapshot);
         drop(connecting);
         sender.task.progress.connected(&host.address);
         if is_start && sender.task.requirements.stored_start {
             // Or a second start would choose a later place, and miss the delete of a row that the first had sent.
-            follower.flush().await?;
+            reader.flush().await?;
             sender.task.progress.all_durable().await;
         }
 
         let follow = async {
             let mut copier = Copier::new(host.clone());
             loop {
-                copier.step(&mut follower).await?;
+                copier.step(&mut reader).await?;
             }
         };
         let error = tokio::select! {
@@ -136,13 +136,13 @@ impl Source for MysqlSource {
             position::Stored::At(position) if !position.copy.is_active() => position,
             _ => return Err(Error::lasting("its copy is not finished", "Verify once it is.")),
         };
-        let mut selection = position.selection(&self.config);
-        position.copy.select(selection.clone(), false);
+        let mut table_filter = position.table_filter(&self.config);
+        position.copy.select(table_filter.clone(), false);
         if let Some(tables) = tables {
             let pattern = Pattern::try_from(tables.to_owned()).map_err(|cause| Error::lasting(cause, "Correct it."))?;
-            selection.include = vec![if position.folds_names { pattern.in_lower_case() } else { pattern }];
+            table_filter.include = vec![if position.folds_names { pattern.in_lower_case() } else { pattern }];
         }
-        position.copy.copy_all(selection, true);
+        position.copy.copy_all(table_filter, true);
         // All of a transaction that was sent in part is in flight.
         position.partial.clear();
         Ok(position.to_json())
@@ -151,8 +151,8 @@ impl Source for MysqlSource {
     fn selects(&self, table: &TableName) -> bool {
         // No server has yet said whether it folds names.
         [false, true].into_iter().any(|folds_names| {
-            let selection = self.config.selection(folds_names);
-            if table.table.is_empty() { selection.touches(&table.database) } else { selection.matches(table) }
+            let table_filter = self.config.table_filter(folds_names);
+            if table.table.is_empty() { table_filter.touches(&table.database) } else { table_filter.matches(table) }
         })
     }
 
@@ -175,10 +175,10 @@ impl Source for MysqlSource {
     fn copying_again(&self, position: Option<&str>) -> Option<String> {
         let Some(position) = position else { return position::parse_reset("copy").ok() };
         let mut position = start::checkpointed(position)?;
-        position.copy.select(position.selection(&self.config), false);
-        position.copy.sweeps.clear();
+        position.copy.select(position.table_filter(&self.config), false);
+        position.copy.queues.clear();
         position.copy.tables.clear();
-        position.copy.copy_all(position.selection(&self.config), true);
+        position.copy.copy_all(position.table_filter(&self.config), true);
         Some(position.to_json())
     }
 
@@ -187,13 +187,13 @@ impl Source for MysqlSource {
     }
 
     fn rank(&self, position: &str) -> u64 {
-        start::checkpointed(position).map_or(0, |position| position.history.rank())
+        start::checkpointed(position).map_or(0, |position| position.executed_set.rank())
     }
 
     async fn returning_tables(&self, position: &str, memory: &mut Value, hosts: &[String]) -> Result<Vec<TableName>> {
-        let last = start::checkpointed(position).and_then(|position| position.selection_before_edit(&self.config));
+        let last = start::checkpointed(position).and_then(|position| position.filter_before_edit(&self.config));
         let Some(last) = last else { return Ok(Vec::new()) };
-        let mut former: FormerSelections = serde_json::from_value(memory.clone()).unwrap_or_default();
+        let mut former: FormerFilters = serde_json::from_value(memory.clone()).unwrap_or_default();
         let tables = if former.is_empty() { Vec::new() } else { self.tables(hosts).await? };
         let names = tables.iter().map(|table| &table.name);
         let returning = names.filter(|name| !last.matches(name) && former.matches(name)).cloned().collect();
@@ -203,7 +203,7 @@ impl Source for MysqlSource {
     }
 
     fn has_new_selection(&self, position: &str) -> bool {
-        start::checkpointed(position).is_some_and(|position| position.selection_before_edit(&self.config).is_some())
+        start::checkpointed(position).is_some_and(|position| position.filter_before_edit(&self.config).is_some())
     }
 
     fn lists_tables(&self) -> bool {

@@ -5,35 +5,35 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use tailrace_change::{Error, Result, TableName};
 
-use crate::binlog::Anchor;
+use crate::binlog::LogFingerprint;
 use crate::config::{MysqlConfig, Start};
 use crate::copy::CopyState;
-use crate::history::History;
-use crate::schema::Memory;
-use crate::selection::Selection;
-use crate::start::Landmark;
+use crate::executed_set::ExecutedSet;
+use crate::schema::SchemaState;
+use crate::start::StartPoint;
+use crate::table_filter::TableFilter;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Position {
     /// The transactions that have been sent whole.
     #[serde(flatten)]
-    pub history: History,
+    pub executed_set: ExecutedSet,
     /// Those sent in part, by id. There can be several, since another host may log them in another order.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub partial: BTreeMap<String, Partial>,
     /// XA transactions that await their outcome, each with the history from which to read it again.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub prepared: BTreeMap<String, History>,
+    pub prepared: BTreeMap<String, ExecutedSet>,
     #[serde(default)]
     pub copy: CopyState,
     /// Cascades have changed rows of these tables that have yet to be read again.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub cascades: BTreeSet<TableName>,
-    #[serde(default, skip_serializing_if = "Memory::is_empty")]
-    pub schema: Memory,
+    #[serde(default, skip_serializing_if = "SchemaState::is_empty")]
+    pub schema: SchemaState,
     /// It tells the log that was read from one that has been reset since.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub anchor: Option<Anchor>,
+    #[serde(default, skip_serializing_if = "Option::is_none", rename = "anchor")]
+    pub fingerprint: Option<LogFingerprint>,
     /// The server keeps its names in lower case, so the patterns are read in lower case too.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub folds_names: bool,
@@ -59,28 +59,28 @@ pub struct Skip {
 }
 
 impl Position {
-    pub fn new(history: History) -> Self {
+    pub fn new(executed_set: ExecutedSet) -> Self {
         Self {
-            history,
+            executed_set,
             partial: BTreeMap::new(),
             prepared: BTreeMap::new(),
             copy: CopyState::default(),
             cascades: BTreeSet::new(),
-            schema: Memory::default(),
-            anchor: None,
+            schema: SchemaState::default(),
+            fingerprint: None,
             folds_names: false,
         }
     }
 
     /// The tables that are captured at this point.
-    pub fn selection(&self, config: &MysqlConfig) -> Selection {
-        Selection { lookalikes: self.schema.lookalikes.clone(), ..config.selection(self.folds_names) }
+    pub fn table_filter(&self, config: &MysqlConfig) -> TableFilter {
+        TableFilter { lookalikes: self.schema.lookalikes.clone(), ..config.table_filter(self.folds_names) }
     }
 
     /// The patterns that this position was reached with, if the pipeline now has others.
-    pub fn selection_before_edit(&self, config: &MysqlConfig) -> Option<Selection> {
-        let earlier = self.copy.selection().map(|it| Selection::new(it.include.clone(), it.exclude.clone()));
-        earlier.filter(|earlier| *earlier != config.selection(self.folds_names))
+    pub fn filter_before_edit(&self, config: &MysqlConfig) -> Option<TableFilter> {
+        let earlier = self.copy.table_filter().map(|it| TableFilter::new(it.include.clone(), it.exclude.clone()));
+        earlier.filter(|earlier| *earlier != config.table_filter(self.folds_names))
     }
 
     pub fn to_json(&self) -> String {
@@ -104,9 +104,9 @@ impl Stored {
     }
 
     /// The transactions that a host must have: those of which anything was sent.
-    pub fn published(&self) -> Option<History> {
+    pub fn published(&self) -> Option<ExecutedSet> {
         let Self::At(position) = self else { return None };
-        let mut published = position.history.clone();
+        let mut published = position.executed_set.clone();
         position.partial.keys().for_each(|id| published.add_named(id));
         Some(published)
     }
@@ -115,13 +115,13 @@ impl Stored {
 /// Turns what an operator typed into a position.
 pub fn parse_reset(text: &str) -> Result<String, String> {
     let text = text.trim();
-    if let Some(landmark) = Landmark::parse(text)? {
-        return Ok(landmark.to_json());
+    if let Some(start_point) = StartPoint::parse(text)? {
+        return Ok(start_point.to_json());
     }
     let json = match text {
         "copy" | "latest" | "earliest" => format!("\"{text}\""),
         _ if text.starts_with('{') => text.to_owned(),
-        _ => Position::new(History::parse(text).ok_or_else(|| {
+        _ => Position::new(ExecutedSet::parse(text).ok_or_else(|| {
             format!("{text:?} is no position; give copy, latest, earliest, a GTID set, FILE:OFFSET, a time, a DMS checkpoint or Debezium's offset")
         })?)
         .to_json(),

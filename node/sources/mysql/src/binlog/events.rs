@@ -12,7 +12,7 @@ use uuid::Uuid;
 
 use super::stream::{Arrival, Failure, Stream};
 use crate::decode::{Malformed, Parsed, Reader, inflate};
-use crate::history::{DomainGtid, History, Place, TransactionId};
+use crate::executed_set::{BinlogPosition, DomainGtid, ExecutedSet, TransactionId};
 use crate::server::{Host, Session, dump};
 use crate::sql::Dialect;
 
@@ -140,7 +140,7 @@ impl Event {
         }
         let gtid: GtidEvent = self.raw.read_event().map_err(|_| Malformed("its GTID is damaged"))?;
         let id = match self.code() {
-            ANONYMOUS_GTID => TransactionId::Anonymous(Place { file: file.clone(), offset: self.offset }),
+            ANONYMOUS_GTID => TransactionId::Anonymous(BinlogPosition { file: file.clone(), offset: self.offset }),
             _ => TransactionId::Gtid(
                 (Uuid::from_bytes(gtid.sid()), gtid.tag().map_or(String::new(), |tag| tag.to_string())),
                 gtid.gno(),
@@ -213,14 +213,14 @@ pub struct Events {
     stream: Stream,
     host: Host,
     /// Where the last event ends. Offsets on the wire wrap at 4 GiB; this one does not.
-    pub place: Place,
+    pub log_position: BinlogPosition,
     last_start: u64,
     crc: crc32fast::Hasher,
 }
 
 impl Events {
-    /// Asks for all that `history` does not hold. Large compressed transactions wait in `spill_dir`.
-    pub async fn open(session: Session, history: &History, spill_dir: &Path) -> Result<Self> {
+    /// Asks for all that `executed_set` does not hold. Large compressed transactions wait in `spill_dir`.
+    pub async fn open(session: Session, executed_set: &ExecutedSet, spill_dir: &Path) -> Result<Self> {
         let host = session.host.clone();
         let period = host.login.config.heartbeat_interval.as_nanos();
         // The write timeout keeps the server from hanging up while a slow sink or a long copy holds the reader back.
@@ -230,19 +230,19 @@ impl Events {
         );
         // The server drops a reader when another comes with its id, and real replicas have small ones.
         let request = BinlogRequest::new(rand::random_range(1 << 30..u32::MAX));
-        let request = match history {
-            History::Gtids(set) => request.with_use_gtid(true).with_sids(set.to_sids()),
-            History::MariadbGtids(domains) => {
+        let request = match executed_set {
+            ExecutedSet::Gtids(set) => request.with_use_gtid(true).with_sids(set.to_sids()),
+            ExecutedSet::MariadbGtids(domains) => {
                 setup += &format!(", @slave_connect_state = '{domains}', @slave_gtid_strict_mode = 1");
                 request
             }
             // An offset that does not fit the request is reached by skipping from the file's start.
-            History::Binlog { place, .. } => request
-                .with_filename(place.file.as_bytes())
-                .with_pos(if place.offset > u32::MAX.into() { 4 } else { place.offset }),
+            ExecutedSet::Binlog { log_position, .. } => request
+                .with_filename(log_position.file.as_bytes())
+                .with_pos(if log_position.offset > u32::MAX.into() { 4 } else { log_position.offset }),
         };
         let stream = Stream::new(Box::pin(dump(session, &setup, request)).await?, spill_dir.to_owned());
-        Ok(Self { stream, host, place: Place::default(), last_start: 0, crc: crc32fast::Hasher::new() })
+        Ok(Self { stream, host, log_position: BinlogPosition::default(), last_start: 0, crc: crc32fast::Hasher::new() })
     }
 
     /// The next event, if it has already arrived.
@@ -261,7 +261,7 @@ impl Events {
             return Err(self.damaged());
         }
         let header = raw.header();
-        let step = header.log_pos().wrapping_sub(self.place.offset as u32);
+        let step = header.log_pos().wrapping_sub(self.log_position.offset as u32);
         match (header.event_type_raw(), raw.data().split_first_chunk()) {
             (ROTATE, Some((offset, mut file))) => {
                 // MariaDB's first event has a checksum, though nothing has yet told the driver so.
@@ -270,14 +270,15 @@ impl Events {
                 {
                     file = name;
                 }
-                self.place = Place { file: String::from_utf8_lossy(file).into(), offset: u64::from_le_bytes(*offset) };
+                self.log_position =
+                    BinlogPosition { file: String::from_utf8_lossy(file).into(), offset: u64::from_le_bytes(*offset) };
             }
-            (HEARTBEAT, _) if raw.data() != self.place.file.as_bytes() || step > i32::MAX as u32 => {}
+            (HEARTBEAT, _) if raw.data() != self.log_position.file.as_bytes() || step > i32::MAX as u32 => {}
             // Events that the server makes up, and those inside a compressed transaction, have no place.
             _ if header.log_pos() == 0 => {}
             _ => {
-                self.place.offset += u64::from(step);
-                self.last_start = self.place.offset.saturating_sub(size.into());
+                self.log_position.offset += u64::from(step);
+                self.last_start = self.log_position.offset.saturating_sub(size.into());
             }
         }
         Ok(Event { raw, offset: self.last_start })
@@ -329,7 +330,7 @@ impl Events {
 
     fn damaged(&self) -> Error {
         Error::passing(
-            format!("{}: the event after {} fails its checksum", self.host.address, self.place),
+            format!("{}: the event after {} fails its checksum", self.host.address, self.log_position),
             "If this repeats, that binlog is damaged: list another host of the shard in its place.",
         )
     }
@@ -339,7 +340,7 @@ impl Events {
         match error {
             // Later in a stream it is retried, and the next connect finds out why.
             mysql_async::Error::Server(refusal) if refusal.code == BINLOG_UNREADABLE => Error {
-                lasting: self.place.file.is_empty(),
+                lasting: self.log_position.file.is_empty(),
                 fix: format!("If no host of the shard can serve this position, {}.", tailrace_change::COPY_AGAIN),
                 ..explained
             },

@@ -8,23 +8,23 @@ use tailrace_change::{COPY_AGAIN, Error, Result, now_micros};
 use super::events::{Class, Event, Events, FORMAT_DESCRIPTION, Opening, PAYLOAD};
 use super::takeover::take_over;
 use crate::decode::Malformed;
-use crate::history::{History, Place};
+use crate::executed_set::{BinlogPosition, ExecutedSet};
 use crate::position::Position;
 use crate::server::{FIRST_EVENT, Host, Server};
-use crate::start::Landmark;
+use crate::start::StartPoint;
 
-pub async fn locate(mut server: Server, landmark: &Landmark, spill_dir: &Path) -> Result<Position> {
-    match landmark {
-        Landmark::Place(place) | Landmark::OnHost { place, .. } => {
-            before_place(&mut server, place, spill_dir).await.map(Position::new)
+pub async fn locate(mut server: Server, start_point: &StartPoint, spill_dir: &Path) -> Result<Position> {
+    match start_point {
+        StartPoint::At(log_position) | StartPoint::OnHost { log_position, .. } => {
+            before_place(&mut server, log_position, spill_dir).await.map(Position::new)
         }
-        Landmark::Time(micros) => before_time(&mut server, *micros, spill_dir).await.map(Position::new),
-        Landmark::Debezium(offset) => {
-            let history = match offset.history() {
-                Some(history) => history,
-                None => before_place(&mut server, &offset.place(), spill_dir).await?,
+        StartPoint::Time(micros) => before_time(&mut server, *micros, spill_dir).await.map(Position::new),
+        StartPoint::Debezium(offset) => {
+            let executed_set = match offset.executed_set() {
+                Some(executed_set) => executed_set,
+                None => before_place(&mut server, &offset.log_position(), spill_dir).await?,
             };
-            take_over(server, history, offset, spill_dir).await
+            take_over(server, executed_set, offset, spill_dir).await
         }
     }
 }
@@ -33,47 +33,48 @@ pub async fn locate(mut server: Server, landmark: &Landmark, spill_dir: &Path) -
 pub struct Scan {
     pub events: Events,
     host: Host,
-    end: Place,
+    end: BinlogPosition,
 }
 
 impl Scan {
-    pub async fn open(host: &Host, after: &History, spill_dir: &Path) -> Result<Self> {
-        let Server { host, session, facts } = Server::probe(host.clone()).await?;
-        Ok(Self { events: Events::open(session, after, spill_dir).await?, host, end: facts.end })
+    pub async fn open(host: &Host, after: &ExecutedSet, spill_dir: &Path) -> Result<Self> {
+        let Server { host, session, info } = Server::probe(host.clone()).await?;
+        Ok(Self { events: Events::open(session, after, spill_dir).await?, host, end: info.end })
     }
 
     pub async fn next(&mut self) -> Result<Option<Event>> {
-        if self.events.place.has_reached(&self.end) { Ok(None) } else { self.events.wait().await.map(Some) }
+        if self.events.log_position.has_reached(&self.end) { Ok(None) } else { self.events.wait().await.map(Some) }
     }
 
     pub fn opening(&self, event: &Event) -> Result<Opening> {
-        event.opening(&self.events.place.file).map_err(|why| self.unreadable(why))
+        event.opening(&self.events.log_position.file).map_err(|why| self.unreadable(why))
     }
 
     pub fn unreadable(&self, Malformed(why): Malformed) -> Error {
-        let cause = format!("{} at {}: cannot read an event: {why}", self.host.address, self.events.place);
+        let cause = format!("{} at {}: cannot read an event: {why}", self.host.address, self.events.log_position);
         Error::lasting(cause, format!("Start on another host of the shard, or {COPY_AGAIN}."))
     }
 }
 
 /// Each binlog file, with its size.
-pub async fn files(server: &mut Server) -> Result<Vec<Place>> {
+pub async fn files(server: &mut Server) -> Result<Vec<BinlogPosition>> {
     let doing = "list its binlog files";
     let rows: Vec<Row> = server.session.query(doing, "SHOW BINARY LOGS").await?;
-    let end =
-        |row: &Row| Some(Place { file: row.get_opt::<String, _>(0)?.ok()?.into(), offset: row.get_opt(1)?.ok()? });
+    let end = |row: &Row| {
+        Some(BinlogPosition { file: row.get_opt::<String, _>(0)?.ok()?.into(), offset: row.get_opt(1)?.ok()? })
+    };
     rows.iter().map(|row| end(row).ok_or_else(|| server.session.unexpected(doing))).collect()
 }
 
-async fn before_place(server: &mut Server, place: &Place, spill_dir: &Path) -> Result<History> {
-    if !files(server).await?.iter().any(|end| end.file == place.file && end.offset >= place.offset) {
-        let cause = format!("{}: its binlog has no {place} to start at", server.host.address);
+async fn before_place(server: &mut Server, log_position: &BinlogPosition, spill_dir: &Path) -> Result<ExecutedSet> {
+    if !files(server).await?.iter().any(|end| end.file == log_position.file && end.offset >= log_position.offset) {
+        let cause = format!("{}: its binlog has no {log_position} to start at", server.host.address);
         return Err(Error::lasting(cause, "Give a file and an offset of this host; SHOW BINARY LOGS lists them."));
     }
-    walk(server, &place.file, spill_dir, |_, end| place.has_reached(end)).await
+    walk(server, &log_position.file, spill_dir, |_, end| log_position.has_reached(end)).await
 }
 
-async fn before_time(server: &mut Server, micros: i64, spill_dir: &Path) -> Result<History> {
+async fn before_time(server: &mut Server, micros: i64, spill_dir: &Path) -> Result<ExecutedSet> {
     if micros > now_micros() {
         return Err(Error::lasting("the time to start at has not yet come", "Correct it, and mind its zone."));
     }
@@ -92,7 +93,7 @@ async fn before_time(server: &mut Server, micros: i64, spill_dir: &Path) -> Resu
     // A clone's binlog also begins with that number, but not with the shard's first transaction.
     if let Some(first) = files.first().filter(|first| start.is_none() && first.file.ends_with(".000001")) {
         let purged = server.earliest().await?;
-        start = (matches!(purged, History::Binlog { .. }) || purged.rank() == 0).then_some(first);
+        start = (matches!(purged, ExecutedSet::Binlog { .. }) || purged.rank() == 0).then_some(first);
     }
     let Some(start) = start else {
         let cause = format!("{} has purged the binlogs of the time to start at", server.host.address);
@@ -103,7 +104,7 @@ async fn before_time(server: &mut Server, micros: i64, spill_dir: &Path) -> Resu
 
 /// When a file was begun, in seconds.
 pub async fn began(server: &Server, file: &str, spill_dir: &Path) -> Result<u32> {
-    let start = server.by_file(Place { file: file.into(), offset: FIRST_EVENT });
+    let start = server.by_file(BinlogPosition { file: file.into(), offset: FIRST_EVENT });
     let mut scan = Scan::open(&server.host, &start, spill_dir).await?;
     loop {
         let event = scan.events.wait().await?;
@@ -119,26 +120,26 @@ async fn walk(
     server: &mut Server,
     file: &str,
     spill_dir: &Path,
-    is_before: impl Fn(&Opening, &Place) -> bool,
-) -> Result<History> {
+    is_before: impl Fn(&Opening, &BinlogPosition) -> bool,
+) -> Result<ExecutedSet> {
     let mut by_gtid = server.gtids_before(file).await?;
-    let mut by_file = server.by_file(Place { file: file.into(), offset: FIRST_EVENT });
+    let mut by_file = server.by_file(BinlogPosition { file: file.into(), offset: FIRST_EVENT });
     let mut scan = Scan::open(&server.host, &by_file, spill_dir).await?;
-    let (mut open, mut end) = (None::<Opening>, Place::default());
+    let (mut open, mut end) = (None::<Opening>, BinlogPosition::default());
     loop {
         let event = scan.next().await?;
         if let Some(ended) = open.take_if(|_| event.as_ref().is_none_or(|event| event.class() == Class::Gtid)) {
-            by_gtid.take_if(|history| !history.can_hold(&ended.id));
+            by_gtid.take_if(|executed_set| !executed_set.can_hold(&ended.id));
             if !is_before(&ended, &end) {
                 break;
             }
-            by_gtid.iter_mut().chain([&mut by_file]).for_each(|history| history.add(&ended.id, &end));
+            by_gtid.iter_mut().chain([&mut by_file]).for_each(|executed_set| executed_set.add(&ended.id, &end));
         }
         let Some(event) = event else { break };
         match event.class() {
             Class::Gtid => open = Some(scan.opening(&event)?),
             Class::Harmless | Class::Heartbeat if event.code() != PAYLOAD => {}
-            _ => end.clone_from(&scan.events.place),
+            _ => end.clone_from(&scan.events.log_position),
         }
     }
     Ok(by_gtid.unwrap_or(by_file))

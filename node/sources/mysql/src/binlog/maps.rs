@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use tailrace_change::{COPY_AGAIN, Error, Result, TableName};
 
-use crate::decode::{Dictionary, Malformed, Reader, RowPlan, TableMap, read_name};
-use crate::schema::Shape;
-use crate::selection::Selection;
+use crate::decode::{CharsetRegistry, Malformed, Reader, RowPlan, TableMap, read_name};
+use crate::schema::TableStructure;
 use crate::server::{Host, require_columns};
 use crate::sql::text_literal;
+use crate::table_filter::TableFilter;
 
 /// A server hands out new ids as tables leave its cache, so old ones are let go when this many have gathered.
 const MOST_MAPS: usize = 10_000;
@@ -24,19 +24,19 @@ struct Entry {
 }
 
 pub struct Maps {
-    pub selection: Selection,
+    pub table_filter: TableFilter,
     /// The account may be unable to read a table that the log shows, which the copy has then left out.
     pub checks_grants: bool,
     /// The tables that have been compiled since the catalog was last told.
-    pub learnt: Vec<(TableName, Option<Shape>)>,
+    pub learnt: Vec<(TableName, Option<TableStructure>)>,
     host: Host,
-    dictionary: Arc<Dictionary>,
+    charsets: Arc<CharsetRegistry>,
     by_id: HashMap<u64, Entry>,
 }
 
 impl Maps {
-    pub fn new(host: Host, dictionary: Arc<Dictionary>, selection: Selection) -> Self {
-        Self { selection, checks_grants: false, learnt: Vec::new(), host, dictionary, by_id: HashMap::new() }
+    pub fn new(host: Host, charsets: Arc<CharsetRegistry>, table_filter: TableFilter) -> Self {
+        Self { table_filter, checks_grants: false, learnt: Vec::new(), host, charsets, by_id: HashMap::new() }
     }
 
     /// The plan of a captured table.
@@ -82,11 +82,11 @@ impl Maps {
             return Ok(entry.refusal.clone());
         }
         let name = read_name(&mut input).map_err(unreadable)?;
-        let is_captured = self.selection.contains(&name);
+        let is_captured = self.table_filter.contains(&name);
         let (mut plan, mut refusal) = (None, None);
         if is_captured || is_watched(&name) {
             let about = |error: Error| error.context(format_args!("table {name}"));
-            let map = TableMap::parse(body, self.dictionary.flavor).map_err(unreadable).map_err(about)?;
+            let map = TableMap::parse(body, self.charsets.flavor).map_err(unreadable).map_err(about)?;
             if !map.has_names() {
                 let fix = format!("Keep binlog_row_metadata at FULL, and {COPY_AGAIN}.");
                 return Err(about(Error::lasting("its rows were logged without column names", fix)));
@@ -105,7 +105,7 @@ impl Maps {
     async fn compile(&mut self, name: &TableName, map: &TableMap<'_>) -> Result<RowPlan> {
         let mut charsets = HashMap::new();
         for id in map.collations() {
-            charsets.insert(id, self.dictionary.by_collation(&self.host, id).await?);
+            charsets.insert(id, self.charsets.by_collation(&self.host, id).await?);
         }
         let mut data_types = HashMap::new();
         if map.may_hide_addresses() {
@@ -119,8 +119,8 @@ impl Maps {
         }
         let fix = "Leave the table out, or rebuild it with ALTER TABLE ... FORCE.";
         let plan = map.compile(&charsets, &data_types).map_err(|cause| Error::lasting(cause, fix))?;
-        if self.selection.contains(name) && !map.is_sequence() {
-            self.learnt.push((name.clone(), map.shape(&plan.table, &self.dictionary)));
+        if self.table_filter.contains(name) && !map.is_sequence() {
+            self.learnt.push((name.clone(), map.structure(&plan.table, &self.charsets)));
             if self.checks_grants {
                 require_columns(&self.host, &plan.table).await?;
             }

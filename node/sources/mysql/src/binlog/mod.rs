@@ -6,9 +6,9 @@
 //! held back until its outcome is read. So is the rest of any large one on MariaDB, which logs a whole transaction and
 //! then ROLLBACK when it returns to a savepoint that was set before its first write.
 
-mod anchor;
+mod buffer;
 mod events;
-mod held;
+mod fingerprint;
 mod locate;
 mod maps;
 mod rows;
@@ -23,11 +23,11 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub use anchor::Anchor;
-use anchor::Lookout;
+use buffer::TransactionBuffer;
 pub use events::Events;
 use events::{Class, Event, FORMAT_DESCRIPTION};
-use held::Held;
+pub use fingerprint::LogFingerprint;
+use fingerprint::Lookout;
 pub use locate::locate;
 use maps::Maps;
 #[cfg(test)]
@@ -39,13 +39,13 @@ use transaction::Transaction;
 
 use crate::cascade::Cascades;
 use crate::copy::Window;
-use crate::decode::{Dictionary, Malformed};
-use crate::history::{History, Place};
+use crate::decode::{CharsetRegistry, Malformed};
+use crate::executed_set::{BinlogPosition, ExecutedSet};
 use crate::position::Position;
 use crate::schema::Catalog;
-use crate::selection::Selection;
 use crate::server::{Host, Server};
 use crate::sql::Effect;
+use crate::table_filter::TableFilter;
 
 /// How long to let the socket fill when it runs dry, so that a busy log is read in few, large pieces.
 const GATHER: Duration = Duration::from_millis(1);
@@ -57,13 +57,13 @@ const QUIET_CHECKPOINT: Duration = Duration::from_secs(5);
 /// Even a position that stands still is sent this often, so that it is always near the end of the sink's checkpoints.
 const REFRESH: Duration = Duration::from_secs(300);
 
-pub struct Follower<'a> {
+pub struct BinlogReader<'a> {
     /// Just after the batch.
     pub position: Position,
     /// While the copy holds rows back, what the log has changed meanwhile.
     pub window: Window,
     pub sender: &'a BatchSender,
-    pub dictionary: Arc<Dictionary>,
+    pub charsets: Arc<CharsetRegistry>,
     pub cascades: &'a mut Cascades,
     /// If the log is quiet, [`Self::advance`] returns at this time.
     pub wake_at: Option<Instant>,
@@ -74,7 +74,7 @@ pub struct Follower<'a> {
     maps: Maps,
     catalog: Catalog,
     /// When to list the tables again.
-    listing_due: Option<Instant>,
+    snapshot_due: Option<Instant>,
     /// The awaited listing will bring tables into the selection, so the task has not caught up before it has.
     holds_goal: bool,
     /// The name of the host in its own GTIDs.
@@ -83,7 +83,7 @@ pub struct Follower<'a> {
     fold_names: bool,
     open: Option<Transaction>,
     /// The rows of those XA transactions in `position.prepared` that this connection has read.
-    prepared: HashMap<String, Held>,
+    prepared: HashMap<String, TransactionBuffer>,
     batch: Batch,
     /// The size in bytes and the count of rows at which the batch is full.
     full: (usize, usize),
@@ -99,41 +99,41 @@ pub struct Follower<'a> {
     is_idle: bool,
     moved: bool,
     /// Until it has been reported as reached.
-    goal: Option<History>,
+    goal: Option<ExecutedSet>,
     /// For whoever looks out for a better host.
-    seen: watch::Sender<History>,
+    seen: watch::Sender<ExecutedSet>,
 }
 
-impl<'a> Follower<'a> {
+impl<'a> BinlogReader<'a> {
     pub async fn start(
         mut server: Server,
         position: Position,
-        goal: History,
+        goal: ExecutedSet,
         sender: &'a BatchSender,
         cascades: &'a mut Cascades,
-        seen: watch::Sender<History>,
+        seen: watch::Sender<ExecutedSet>,
     ) -> Result<Self> {
-        let dictionary = Dictionary::of(&mut server).await?;
-        let selection = position.selection(&server.host.login.config);
-        cascades.read_family(&mut server.session, dictionary.flavor, &selection, &sender.task).await?;
-        let mut follower = Self {
+        let charsets = CharsetRegistry::of(&mut server).await?;
+        let table_filter = position.table_filter(&server.host.login.config);
+        cascades.read_family(&mut server.session, charsets.flavor, &table_filter, &sender.task).await?;
+        let mut reader = Self {
             cascades,
             wake_at: None,
             renamed: HashSet::new(),
             log_micros: None,
-            maps: Maps::new(server.host.clone(), dictionary.clone(), selection),
+            maps: Maps::new(server.host.clone(), charsets.clone(), table_filter),
             catalog: Catalog::default(),
-            listing_due: None,
+            snapshot_due: None,
             holds_goal: false,
-            identity: server.facts.settings.identity().into(),
+            identity: server.info.settings.identity().into(),
             lookout: Lookout::default(),
-            fold_names: server.facts.settings.get("lower_case_table_names") != "0",
+            fold_names: server.info.settings.get("lower_case_table_names") != "0",
             host: server.host,
-            events: Events::open(server.session, &position.history, &sender.task.spill_dir).await?,
+            events: Events::open(server.session, &position.executed_set, &sender.task.spill_dir).await?,
             position,
             window: Window::default(),
             sender,
-            dictionary,
+            charsets,
             open: None,
             prepared: HashMap::new(),
             batch: Batch::default(),
@@ -148,23 +148,23 @@ impl<'a> Follower<'a> {
             seen,
         };
         // Only once the server has accepted the position is it worth storing.
-        let mut event = follower.events.wait().await?;
-        follower.host.login.has_worked();
+        let mut event = reader.events.wait().await?;
+        reader.host.login.has_worked();
         while event.code() != FORMAT_DESCRIPTION {
-            event = follower.events.wait().await?;
+            event = reader.events.wait().await?;
         }
-        Box::pin(follower.anchor(&event, true)).await?;
-        follower.handle(&event).await?;
-        Ok(follower)
+        Box::pin(reader.fingerprint(&event, true)).await?;
+        reader.handle(&event).await?;
+        Ok(reader)
     }
 
-    pub fn selection(&self) -> &Selection {
-        &self.maps.selection
+    pub fn table_filter(&self) -> &TableFilter {
+        &self.maps.table_filter
     }
 
     /// Where the last event read ends.
-    pub fn place(&self) -> &Place {
-        &self.events.place
+    pub fn log_position(&self) -> &BinlogPosition {
+        &self.events.log_position
     }
 
     /// Reads one transaction, or one event between transactions. It returns early if there is a table to read.
@@ -248,11 +248,11 @@ impl<'a> Follower<'a> {
                 if self.heartbeats > 3 {
                     self.host.login.made_progress();
                 }
-                self.note_log_end();
+                self.record_log_end();
                 self.take_requests();
                 Box::pin(self.look_out()).await?;
             }
-            Class::Harmless if event.code() == FORMAT_DESCRIPTION => Box::pin(self.anchor(event, false)).await?,
+            Class::Harmless if event.code() == FORMAT_DESCRIPTION => Box::pin(self.fingerprint(event, false)).await?,
             Class::Heartbeat | Class::Harmless => {}
             Class::Incident => {
                 return Err(self.stop("the server reports changes that it could not log", "Nothing brings them back:"));
@@ -263,7 +263,7 @@ impl<'a> Follower<'a> {
         }
         match &mut self.open {
             Some(open) => open.events = open.events.map(|done| done + u64::from(!self.is_idle)),
-            None => self.moved |= self.position.history.pass(&self.events.place),
+            None => self.moved |= self.position.executed_set.pass(&self.events.log_position),
         }
         if self.open.is_none() && self.is_catalog_behind() {
             self.keep_catalog().await?;
@@ -276,7 +276,7 @@ impl<'a> Follower<'a> {
         self.moved |= self.position.copy.take_requests(&task_settings.copies);
     }
 
-    pub fn note_log_end(&mut self) {
+    pub fn record_log_end(&mut self) {
         self.log_micros = None;
         self.sender.task.progress.heard(None);
     }
@@ -289,10 +289,10 @@ impl<'a> Follower<'a> {
     /// Tells the copy and the cascades of a statement.
     fn follow_ddl(&mut self, effects: &[Effect], statement: &str) {
         self.window.note_ddl(effects);
-        self.cascades.note_ddl(effects, statement, &self.events.place, &self.maps.selection);
+        self.cascades.note_ddl(effects, statement, &self.events.log_position, &self.maps.table_filter);
         for effect in effects.iter().filter(|_| self.sender.task.requirements.definitions) {
             if let Effect::Created(name) | Effect::Altered(name) | Effect::Renamed { to: name, .. } = effect
-                && self.maps.selection.contains(name)
+                && self.maps.table_filter.contains(name)
             {
                 self.position.copy.undefined.insert(name.clone());
             }
@@ -304,8 +304,8 @@ impl<'a> Follower<'a> {
         if self.cascades.is_stale() {
             self.cascades.apply(&self.host).await?;
             let mut session = self.host.connect().await?;
-            let (flavor, selection) = (self.dictionary.flavor, &self.maps.selection);
-            self.cascades.read_family(&mut session, flavor, selection, &self.sender.task).await?;
+            let (flavor, table_filter) = (self.charsets.flavor, &self.maps.table_filter);
+            self.cascades.read_family(&mut session, flavor, table_filter, &self.sender.task).await?;
             self.maps.forget();
         }
         Ok(())
@@ -327,11 +327,11 @@ impl<'a> Follower<'a> {
     pub async fn flush(&mut self) -> Result<()> {
         if self.cascades.has_news() {
             Box::pin(self.cascades.apply(&self.host)).await?;
-            for table in self.cascades.take_changed().into_iter().filter(|name| self.maps.selection.contains(name)) {
+            for table in self.cascades.take_changed().into_iter().filter(|name| self.maps.table_filter.contains(name)) {
                 self.batch.add_event(ControlEvent::Unlogged { table, cause: Cause::Cascaded, columns: Vec::new() });
             }
             for (table, why) in self.cascades.take_diverged() {
-                if self.maps.selection.contains(&table) {
+                if self.maps.table_filter.contains(&table) {
                     self.batch.add_event(ControlEvent::Diverged { table, why });
                 }
             }
@@ -347,7 +347,7 @@ impl<'a> Follower<'a> {
 
     /// Sends rows that are as the log has left them by now.
     pub async fn send_copied(&mut self, mut batch: Batch) -> Result<()> {
-        let rank = self.position.history.rank();
+        let rank = self.position.executed_set.rank();
         batch.origins.iter_mut().for_each(|origin| origin.rank = rank);
         self.send(batch).await
     }
@@ -366,8 +366,8 @@ impl<'a> Follower<'a> {
         self.full = (self.sender.task.batch_bytes(), self.sender.task.batch_rows());
         (self.sent_at, self.moved, self.told_micros) = (Instant::now(), false, None);
         self.seen.send_if_modified(|seen| {
-            *seen != self.position.history && {
-                seen.clone_from(&self.position.history);
+            *seen != self.position.executed_set && {
+                seen.clone_from(&self.position.executed_set);
                 true
             }
         });
@@ -378,7 +378,7 @@ impl<'a> Follower<'a> {
         self.goal.as_ref().is_some_and(|goal| {
             let copy = &self.position.copy;
             let is_reading = copy.is_active() || !copy.undefined.is_empty() || self.cascades.has_work();
-            self.open.is_none() && !is_reading && !self.holds_goal && self.position.history.covers(goal)
+            self.open.is_none() && !is_reading && !self.holds_goal && self.position.executed_set.covers(goal)
         })
     }
 
@@ -386,7 +386,7 @@ impl<'a> Follower<'a> {
     fn stop(&self, cause: &str, advice: &str) -> Error {
         let transaction = self.open.as_ref().map_or(String::new(), |open| format!(", transaction {}", open.id));
         Error::lasting(
-            format!("{} at {}{transaction}: {cause}", self.host.address, self.events.place),
+            format!("{} at {}{transaction}: {cause}", self.host.address, self.events.log_position),
             format!("{advice} {COPY_AGAIN}."),
         )
     }

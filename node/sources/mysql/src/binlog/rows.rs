@@ -5,11 +5,11 @@ use std::cell::RefCell;
 
 use tailrace_change::{Batch, Change, ControlEvent, Op, Result, SourceInfo};
 
-use super::Follower;
+use super::BinlogReader;
 use super::maps::Maps;
 use super::transaction::Transaction;
 use crate::decode::{Image, Malformed, Parsed, Reader, RowPlan, inflate};
-use crate::history::TransactionId;
+use crate::executed_set::TransactionId;
 
 const PARTIAL_UPDATE: u8 = 39;
 const NO_FOREIGN_KEY_CHECKS: u64 = 2;
@@ -145,7 +145,7 @@ impl Transaction {
     }
 }
 
-impl Follower<'_> {
+impl BinlogReader<'_> {
     pub(super) fn rows(&mut self, code: u8, offset: u64, event: &[u8]) -> Result<()> {
         let rows = Rows::parse(code, event).map_err(|why| self.unreadable("a rows event", why))?;
         let Some(sent) = self.transaction()?.count(&rows.data) else { return Err(self.differs_from_sent()) };
@@ -174,10 +174,11 @@ impl Follower<'_> {
             return Err(self.stop(&cause, "Keep binlog_row_image at FULL in every session, and"));
         }
         if plan.table.key.is_empty() {
-            self.position.copy.note_keyless_write(name, &self.events.place);
+            self.position.copy.note_keyless_write(name, &self.events.log_position);
         }
         let batch = &mut self.batch;
-        let mut next = open.first_change(rows.op, batch.add_table(&plan.table), &self.events.place.file, offset, batch);
+        let mut next =
+            open.first_change(rows.op, batch.add_table(&plan.table), &self.events.log_position.file, offset, batch);
         let wants_transactions = self.sender.task.requirements.transactions;
         if wants_transactions && !std::mem::replace(&mut open.is_announced, true) {
             batch.add_event(ControlEvent::Begin { origin: next.origin, is_repeat: sent > 0 });

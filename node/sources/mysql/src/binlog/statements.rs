@@ -3,12 +3,12 @@
 use tailrace_change::{ControlEvent, Op, Result, SchemaChange, TableName, TableSchema};
 
 use super::events::Event;
-use super::{Follower, Held};
+use super::{BinlogReader, TransactionBuffer};
 use crate::decode::Charset;
-use crate::history::Place;
+use crate::executed_set::BinlogPosition;
 use crate::schema::{Ddl, table_events};
-use crate::selection::Selection;
 use crate::sql::{Effect, Statement, without_values};
+use crate::table_filter::TableFilter;
 
 const LOG_ROWS: &str = "Keep binlog_format at ROW in every session, and";
 
@@ -19,7 +19,7 @@ pub struct Logged {
     database: String,
 }
 
-impl Follower<'_> {
+impl BinlogReader<'_> {
     pub(super) async fn read_statement(&self, event: &Event) -> Result<Logged> {
         let query = event.query().map_err(|why| self.unreadable("a statement", why))?;
         let thread = query.thread;
@@ -28,7 +28,7 @@ impl Follower<'_> {
         }
         let (dialect, collation) = event.query_context();
         let charset = match collation.filter(|_| !query.text.is_ascii()) {
-            Some(id) => Box::pin(self.dictionary.by_collation(&self.host, id)).await?,
+            Some(id) => Box::pin(self.charsets.by_collation(&self.host, id)).await?,
             None => Charset::Utf8,
         };
         let (text, database) = (charset.to_string(&query.text), Charset::Utf8.to_string(query.database));
@@ -42,11 +42,13 @@ impl Follower<'_> {
         open.thread = Some(thread);
         match statement {
             Statement::Begin => (open.has_begun, open.events) = (true, Some(0)),
-            Statement::XaStart => (open.has_begun, open.held) = (true, Some(Held::new(sender))),
+            Statement::XaStart => (open.has_begun, open.held) = (true, Some(TransactionBuffer::new(sender))),
             Statement::Commit => return self.commit().await,
             Statement::Rollback => return self.roll_back(),
             _ if open.is_repeat || open.is_tentative => {}
-            Statement::Savepoint(name) => open.held.get_or_insert_with(|| Held::new(sender)).set_savepoint(&name),
+            Statement::Savepoint(name) => {
+                open.held.get_or_insert_with(|| TransactionBuffer::new(sender)).set_savepoint(&name)
+            }
             Statement::RollbackTo(name) => {
                 if !open.held.as_mut().is_some_and(|held| held.roll_back_to(&name)) {
                     return Err(self.stop("ROLLBACK TO names a savepoint that was not logged", "To go on,"));
@@ -56,13 +58,13 @@ impl Follower<'_> {
             Statement::XaCommit(xid) => Box::pin(self.xa_commit(&xid, event.offset)).await?,
             Statement::XaRollback(xid) => self.xa_forget(&xid),
             Statement::Writes(tables) => {
-                if let Some(table) = tables.iter().find(|table| self.maps.selection.contains(table)) {
+                if let Some(table) = tables.iter().find(|table| self.maps.table_filter.contains(table)) {
                     return Err(
                         self.stop(&format!("table {table}: a change was logged as a statement, not as rows"), LOG_ROWS)
                     );
                 }
             }
-            Statement::Call(database) if self.maps.selection.touches(&database) => {
+            Statement::Call(database) if self.maps.table_filter.touches(&database) => {
                 return Err(self.stop(
                     &format!("a stored function of {database} was logged as a statement, not as rows"),
                     LOG_ROWS,
@@ -81,34 +83,34 @@ impl Follower<'_> {
     }
 
     fn ddl(&mut self, effects: &[Effect], text: &str, database: &str, event: &Event) {
-        self.catch_up(&Place { file: self.events.place.file.clone(), offset: event.offset });
+        self.catch_up(&BinlogPosition { file: self.events.log_position.file.clone(), offset: event.offset });
         let dialect = event.query_context().0;
         let creates = effects.iter().any(|effect| matches!(effect, Effect::Created(_)));
         let model = creates.then(|| Statement::model(text, database, dialect, self.fold_names)).flatten();
         let ddl = Ddl { effects, text, dialect, model };
         // The statement may itself bring a table into the selection, or take one out.
-        let mut selection = self.maps.selection.clone();
+        let mut table_filter = self.maps.table_filter.clone();
         self.track(|tracker| tracker.follow(&ddl));
-        selection.lookalikes.extend(self.maps.selection.lookalikes.iter().cloned());
+        table_filter.lookalikes.extend(self.maps.table_filter.lookalikes.iter().cloned());
         self.follow_ddl(effects, text);
         if let (Some(open), true) = (&mut self.open, self.sender.task.requirements.table_events) {
-            for (table, events) in table_events(&ddl, &selection) {
-                let origin = open.add_origin(&self.events.place.file, event.offset, &mut self.batch);
+            for (table, events) in table_events(&ddl, &table_filter) {
+                let origin = open.add_origin(&self.events.log_position.file, event.offset, &mut self.batch);
                 open.changes += events.len() as u32;
                 self.batch.add_event(ControlEvent::Table { origin, table, events });
             }
         }
-        self.note_schema(&ddl, &selection, event.offset);
+        self.note_schema(&ddl, &table_filter, event.offset);
         for effect in effects {
             if let Effect::Truncated(table) = effect
-                && selection.contains(table)
+                && table_filter.contains(table)
             {
                 self.truncate(table, event.offset);
             }
         }
     }
 
-    fn note_schema(&mut self, ddl: &Ddl, selection: &Selection, offset: u64) {
+    fn note_schema(&mut self, ddl: &Ddl, table_filter: &TableFilter, offset: u64) {
         let effects = ddl.effects;
         let (Some(open), true) = (&mut self.open, self.sender.task.requirements.schema_changes) else { return };
         let changes = effects.iter().filter_map(|effect| match effect {
@@ -117,16 +119,16 @@ impl Follower<'_> {
             Effect::Dropped(name) => Some((SchemaChange::Drop, name.clone())),
             _ => None,
         });
-        let tables: Vec<_> = changes.filter(|(_, name)| selection.contains(name)).collect();
+        let tables: Vec<_> = changes.filter(|(_, name)| table_filter.contains(name)).collect();
         let other = effects.iter().find_map(|effect| match effect {
-            Effect::DroppedDatabase(database) if selection.touches(database) => Some(database),
-            Effect::Truncated(name) | Effect::Renamed { from: name, .. } if selection.contains(name) => {
+            Effect::DroppedDatabase(database) if table_filter.touches(database) => Some(database),
+            Effect::Truncated(name) | Effect::Renamed { from: name, .. } if table_filter.contains(name) => {
                 Some(&name.database)
             }
             _ => None,
         });
         if let Some(database) = tables.first().map(|(_, name)| &name.database).or(other).cloned() {
-            let origin = open.add_origin(&self.events.place.file, offset, &mut self.batch);
+            let origin = open.add_origin(&self.events.log_position.file, offset, &mut self.batch);
             let (statement, without_values) = (ddl.text.to_owned(), without_values(ddl.text, ddl.dialect));
             self.batch.add_event(ControlEvent::Schema { origin, database, statement, without_values, tables });
         }
@@ -135,7 +137,8 @@ impl Follower<'_> {
     fn truncate(&mut self, name: &TableName, offset: u64) {
         let table = self.batch.add_table(&TableSchema::new(name.clone(), Vec::new(), Vec::new()));
         if let Some(open) = &mut self.open {
-            let change = open.first_change(Op::Truncate, table, &self.events.place.file, offset, &mut self.batch);
+            let change =
+                open.first_change(Op::Truncate, table, &self.events.log_position.file, offset, &mut self.batch);
             self.batch.changes.push(change);
         }
     }

@@ -9,26 +9,26 @@ use super::events::{Class, Event};
 use super::locate::Scan;
 use super::maps::Maps;
 use super::rows::Rows;
-use crate::decode::Dictionary;
-use crate::history::{History, Place, TransactionId};
+use crate::decode::CharsetRegistry;
+use crate::executed_set::{BinlogPosition, ExecutedSet, TransactionId};
 use crate::position::{Partial, Position, Skip};
 use crate::server::Server;
 use crate::start::ConnectOffset;
 
-/// `history`: the transactions before the one that the offset may be inside.
+/// `executed_set`: the transactions before the one that the offset may be inside.
 pub async fn take_over(
     mut server: Server,
-    history: History,
+    executed_set: ExecutedSet,
     offset: &ConnectOffset,
     spill_dir: &Path,
 ) -> Result<Position> {
-    let (place, address) = (offset.place(), server.host.address.clone());
+    let (log_position, address) = (offset.log_position(), server.host.address.clone());
     let misfit = || {
-        let cause = format!("{address} does not have the transaction at {place} in which Debezium stopped");
+        let cause = format!("{address} does not have the transaction at {log_position} in which Debezium stopped");
         Error::lasting(cause, "Name the host that the connector read, or remove `event` and `row` to send it whole.")
     };
-    let mut scan = Scan::open(&server.host, &history, spill_dir).await?;
-    let mut position = Position::new(history);
+    let mut scan = Scan::open(&server.host, &executed_set, spill_dir).await?;
+    let mut position = Position::new(executed_set);
     let gtid = loop {
         match scan.next().await? {
             Some(event) if event.class() == Class::Gtid => break event,
@@ -37,25 +37,26 @@ pub async fn take_over(
             None => return Ok(position),
         }
     };
-    let (opening, start) = (scan.opening(&gtid)?, Place { file: scan.events.place.file.clone(), offset: gtid.offset });
+    let (opening, start) =
+        (scan.opening(&gtid)?, BinlogPosition { file: scan.events.log_position.file.clone(), offset: gtid.offset });
     let first = if opening.begins { gtid } else { first_statement(&mut scan).await? };
     let begins = opening.begins || says(&first, "BEGIN");
     // `tailrace export` gives no file, or the transaction's very start.
-    let is_inside =
-        place.file.is_empty() || place.file == start.file && (start.offset..=first.offset).contains(&place.offset);
+    let is_inside = log_position.file.is_empty()
+        || log_position.file == start.file && (start.offset..=first.offset).contains(&log_position.offset);
 
     if opening.is_xa || says(&first, "XA ") {
         // Debezium counts nothing in these, and sends their rows before their outcome is known.
         tracing::warn!("{address}: rows that Debezium has sent of XA transaction {} are sent again", opening.id);
     } else if begins && is_inside {
-        let selection = server.selection();
-        let maps = Maps::new(server.host.clone(), Dictionary::of(&mut server).await?, selection);
+        let table_filter = server.table_filter();
+        let maps = Maps::new(server.host.clone(), CharsetRegistry::of(&mut server).await?, table_filter);
         if !skip_into(&mut scan, maps, &opening.id, offset.skip, &mut position).await? {
             return Err(misfit());
         }
-    } else if !begins && scan.events.place == place {
+    } else if !begins && scan.events.log_position == log_position {
         // After DDL, `gtids` lags until the next transaction.
-        position.history.add(&opening.id, &place);
+        position.executed_set.add(&opening.id, &log_position);
     } else if offset.skip.row > 0 {
         return Err(misfit());
     }
@@ -96,7 +97,7 @@ async fn skip_into(
             }
             _ if is_last && skip.row > 0 => return Ok(false),
             class if class == Class::Commit || says(&event, "COMMIT") => {
-                position.history.add(id, &scan.events.place);
+                position.executed_set.add(id, &scan.events.log_position);
                 return Ok(is_last);
             }
             Class::Gtid => return Ok(false),

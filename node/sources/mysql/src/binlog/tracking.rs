@@ -4,24 +4,24 @@ use std::time::{Duration, Instant};
 
 use tailrace_change::{ControlEvent, Result};
 
-use super::Follower;
+use super::BinlogReader;
 use crate::config::Start;
-use crate::history::Place;
-use crate::schema::{Listing, Tracker};
+use crate::executed_set::BinlogPosition;
+use crate::schema::{SchemaSnapshot, Tracker};
 
 /// It lets a run of DDL end first, and a table that has made way for another be told from one that is gone.
 const LISTING_DELAY: Duration = Duration::from_secs(10);
 
-impl Follower<'_> {
-    pub fn await_listing(&mut self, listing: Listing) {
-        self.holds_goal = !self.position.schema.listed_lookalikes(&self.maps.selection, &listing).is_empty();
-        self.maps.checks_grants = self.host.login.config.start == Start::Copy && !listing.is_complete;
-        self.catalog.await_listing(listing);
+impl BinlogReader<'_> {
+    pub fn await_snapshot(&mut self, snapshot: SchemaSnapshot) {
+        self.holds_goal = !self.position.schema.listed_lookalikes(&self.maps.table_filter, &snapshot).is_empty();
+        self.maps.checks_grants = self.host.login.config.start == Start::Copy && !snapshot.is_complete;
+        self.catalog.await_snapshot(snapshot);
     }
 
     pub(super) fn tracker(&mut self) -> Tracker<'_> {
         let requirements = self.sender.task.requirements;
-        Tracker::new(&mut self.catalog, &mut self.position.schema, &mut self.maps.selection, requirements)
+        Tracker::new(&mut self.catalog, &mut self.position.schema, &mut self.maps.table_filter, requirements)
     }
 
     pub(super) fn track(&mut self, step: impl FnOnce(&mut Tracker)) {
@@ -30,28 +30,28 @@ impl Follower<'_> {
 
     /// `copies`: a table that comes into the selection has rows that the log has not brought.
     fn track_and_copy(&mut self, step: impl FnOnce(&mut Tracker), copies: bool) {
-        let lookalikes = self.maps.selection.lookalikes.clone();
+        let lookalikes = self.maps.table_filter.lookalikes.clone();
         let mut tracker = self.tracker();
         step(&mut tracker);
         let Tracker { notes, wants_listing, .. } = tracker;
         for note in notes {
-            if let ControlEvent::Lineage(descent) = &note {
-                self.renamed.extend(descent.receiver().cloned());
+            if let ControlEvent::Lineage(lineage) = &note {
+                self.renamed.extend(lineage.receiver().cloned());
             }
             self.batch.add_event(note);
         }
         if wants_listing {
-            self.listing_due.get_or_insert_with(|| Instant::now() + LISTING_DELAY);
+            self.snapshot_due.get_or_insert_with(|| Instant::now() + LISTING_DELAY);
         }
-        if lookalikes != self.maps.selection.lookalikes {
-            let has_gained = !self.maps.selection.lookalikes.is_subset(&lookalikes);
-            self.position.copy.select(self.maps.selection.clone(), copies && has_gained);
+        if lookalikes != self.maps.table_filter.lookalikes {
+            let has_gained = !self.maps.table_filter.lookalikes.is_subset(&lookalikes);
+            self.position.copy.select(self.maps.table_filter.clone(), copies && has_gained);
             self.maps.forget();
         }
     }
 
-    pub(super) fn catch_up(&mut self, reached: &Place) {
-        if self.catalog.awaited().is_some_and(|listing| reached.has_reached(&listing.end)) {
+    pub(super) fn catch_up(&mut self, reached: &BinlogPosition) {
+        if self.catalog.awaited().is_some_and(|snapshot| reached.has_reached(&snapshot.end)) {
             let known = self.position.schema.clone();
             self.track_and_copy(|tracker| tracker.catch_up(reached), self.host.login.config.start == Start::Copy);
             self.moved |= known != self.position.schema;
@@ -61,26 +61,26 @@ impl Follower<'_> {
 
     #[inline]
     pub(super) fn is_catalog_behind(&self) -> bool {
-        !self.maps.learnt.is_empty() || self.listing_due.is_some() || self.catalog.awaited().is_some()
+        !self.maps.learnt.is_empty() || self.snapshot_due.is_some() || self.catalog.awaited().is_some()
     }
 
     /// It is called between transactions.
     pub(super) async fn keep_catalog(&mut self) -> Result<()> {
-        for (name, shape) in std::mem::take(&mut self.maps.learnt) {
-            self.tracker().learn(&name, shape);
+        for (name, structure) in std::mem::take(&mut self.maps.learnt) {
+            self.tracker().learn(&name, structure);
         }
-        let is_due = self.catalog.awaited().is_none() && self.listing_due.is_some_and(|due| due <= Instant::now());
+        let is_due = self.catalog.awaited().is_none() && self.snapshot_due.is_some_and(|due| due <= Instant::now());
         if is_due {
-            self.listing_due = None;
-            let listing = async {
+            self.snapshot_due = None;
+            let snapshot = async {
                 let mut session = self.host.connect().await?;
-                Listing::read(&mut session, self.dictionary.flavor, &self.maps.selection).await
+                SchemaSnapshot::read(&mut session, self.charsets.flavor, &self.maps.table_filter).await
             };
-            let listing = Box::pin(listing).await?;
-            self.await_listing(listing);
+            let snapshot = Box::pin(snapshot).await?;
+            self.await_snapshot(snapshot);
         }
         if self.catalog.awaited().is_some() {
-            self.catch_up(&self.events.place.clone());
+            self.catch_up(&self.events.log_position.clone());
         }
         Ok(())
     }

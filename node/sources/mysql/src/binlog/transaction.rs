@@ -3,8 +3,8 @@
 use tailrace_change::{BatchMark, ControlEvent, Result, Span};
 
 use super::events::{Event, TABLE_MAP};
-use super::{Follower, Held};
-use crate::history::{Place, TransactionId};
+use super::{BinlogReader, TransactionBuffer};
+use crate::executed_set::{BinlogPosition, TransactionId};
 use crate::position::{Partial, Skip};
 use crate::server::Flavor;
 
@@ -43,27 +43,30 @@ pub struct Transaction {
     pub numbering: (u64, u32),
     /// It may yet end in ROLLBACK, so none of it may be sent: what does not fit the batch is held.
     pub is_doubtful: bool,
-    pub held: Option<Held>,
+    pub held: Option<TransactionBuffer>,
     pub xid: Option<String>,
 }
 
-impl Follower<'_> {
+impl BinlogReader<'_> {
     pub(super) fn begin(&mut self, event: &Event) -> Result<()> {
         if self.open.is_some() {
             return Err(self.stop("the transaction has no end", "The binlog is damaged: read another host, or"));
         }
-        let file = &self.events.place.file;
+        let file = &self.events.log_position.file;
         let opening = event.opening(file).map_err(|why| self.unreadable("a GTID event", why))?;
-        if !self.position.history.can_hold(&opening.id) {
+        if !self.position.executed_set.can_hold(&opening.id) {
             return Err(self.stop("a transaction has no GTID", "Keep gtid_mode ON, and"));
         }
         let partial = &self.position.partial;
         self.open = Some(Transaction {
-            is_repeat: self.position.history.holds(&opening.id, &Place { file: file.clone(), offset: event.offset }),
+            is_repeat: self
+                .position
+                .executed_set
+                .holds(&opening.id, &BinlogPosition { file: file.clone(), offset: event.offset }),
             resume: if partial.is_empty() { None } else { partial.get(&opening.id.to_string()).copied() },
             is_tentative: opening.is_tentative,
             id: opening.id,
-            rank: self.position.history.rank().saturating_add(1),
+            rank: self.position.executed_set.rank().saturating_add(1),
             changes: 0,
             micros: opening.micros,
             server_id: event.server_id(),
@@ -77,8 +80,8 @@ impl Follower<'_> {
             bytes: 0,
             crc: crc32fast::Hasher::new(),
             numbering: (0, 0),
-            is_doubtful: self.dictionary.flavor == Flavor::Mariadb,
-            held: opening.is_xa.then(|| Held::new(self.sender)),
+            is_doubtful: self.charsets.flavor == Flavor::Mariadb,
+            held: opening.is_xa.then(|| TransactionBuffer::new(self.sender)),
             xid: None,
         });
         self.maps.trim();
@@ -119,7 +122,7 @@ impl Follower<'_> {
         let (size, rows) = (mark.size - open.start.size, mark.changes - open.start.changes);
         let fills_batch = size >= full.0 || rows >= full.1;
         if fills_batch && open.is_doubtful {
-            open.held = Some(Held::new(sender));
+            open.held = Some(TransactionBuffer::new(sender));
         } else if fills_batch {
             let (id, micros) = (open.id.to_string(), open.micros);
             let skip = open.events.map(|done| Skip { event: done + 1, row: 0 });
@@ -151,7 +154,7 @@ impl Follower<'_> {
     }
 
     /// `offset`: where to say that the rows stand, if not where they were logged.
-    pub(super) async fn replay(&mut self, mut held: Held, offset: Option<u64>) -> Result<()> {
+    pub(super) async fn replay(&mut self, mut held: TransactionBuffer, offset: Option<u64>) -> Result<()> {
         let open = self.transaction()?;
         (open.is_doubtful, open.events) = (false, None);
         while let Some(event) = held.pop()? {
@@ -189,16 +192,17 @@ impl Follower<'_> {
         }
         let Some(mut ended) = self.open.take() else { return Ok(()) };
         if ended.is_announced {
-            let origin = ended.add_origin(&self.events.place.file, self.events.place.offset, &mut self.batch);
+            let origin =
+                ended.add_origin(&self.events.log_position.file, self.events.log_position.offset, &mut self.batch);
             self.batch.add_event(ControlEvent::Commit { origin });
         }
         self.window.note_changes(&self.batch, ended.start.changes);
         if !self.position.partial.is_empty() {
             self.position.partial.remove(&ended.id.to_string());
         }
-        self.position.history.add(&ended.id, &self.events.place);
-        if let Some(anchor) = &mut self.position.anchor {
-            anchor.note_commit(&ended.id, ended.micros);
+        self.position.executed_set.add(&ended.id, &self.events.log_position);
+        if let Some(fingerprint) = &mut self.position.fingerprint {
+            fingerprint.note_commit(&ended.id, ended.micros);
         }
         self.moved = true;
         self.log_micros = Some(ended.micros);

@@ -3,11 +3,11 @@
 use tailrace_change::Result;
 
 use super::events::{Class, Event, Events};
-use super::{Follower, Held};
+use super::{BinlogReader, TransactionBuffer};
 use crate::server::Server;
 use crate::sql::Statement;
 
-impl Follower<'_> {
+impl BinlogReader<'_> {
     pub(super) async fn xa_prepare(&mut self, event: &Event) -> Result<()> {
         let is_one_phase_commit = event.data().first() == Some(&1);
         if is_one_phase_commit {
@@ -15,7 +15,7 @@ impl Follower<'_> {
         }
         let open = self.transaction()?;
         if let (Some(xid), Some(held)) = (open.xid.take(), open.held.take()) {
-            self.position.prepared.insert(xid.clone(), self.position.history.clone());
+            self.position.prepared.insert(xid.clone(), self.position.executed_set.clone());
             self.prepared.insert(xid, held);
         } else if !open.is_repeat {
             return Err(self
@@ -41,23 +41,23 @@ impl Follower<'_> {
 
     /// For one that was prepared before this connection: from where the position says, or, if it was even before the
     /// task's start, from the oldest binlog. An id may be used again, so the last before the commit is the one.
-    async fn read_prepared_again(&mut self, xid: &str) -> Result<Held> {
+    async fn read_prepared_again(&mut self, xid: &str) -> Result<TransactionBuffer> {
         let commit = self.transaction()?.id.clone();
         let mut server = Server::probe(self.host.clone()).await?;
-        let earliest = server.earliest_like(&self.position.history).await?;
+        let earliest = server.earliest_like(&self.position.executed_set).await?;
         let noted = self.position.prepared.get(xid).filter(|before| before.covers(&earliest));
         let mut events = Events::open(server.session, noted.unwrap_or(&earliest), &self.sender.task.spill_dir).await?;
-        let (mut reading, mut found) = (None::<Held>, None);
+        let (mut reading, mut found) = (None::<TransactionBuffer>, None);
         loop {
             let event = events.wait().await?;
             match event.class() {
                 Class::Gtid => {
                     let opening =
-                        event.opening(&events.place.file).map_err(|why| self.unreadable("a GTID event", why))?;
+                        event.opening(&events.log_position.file).map_err(|why| self.unreadable("a GTID event", why))?;
                     if opening.id == commit {
                         break;
                     }
-                    reading = opening.is_xa.then(|| Held::new(self.sender));
+                    reading = opening.is_xa.then(|| TransactionBuffer::new(self.sender));
                 }
                 Class::TableMap | Class::Rows => {
                     if let Some(held) = &mut reading {
@@ -65,7 +65,7 @@ impl Follower<'_> {
                     }
                 }
                 Class::Query => match self.read_statement(&event).await?.statement {
-                    Statement::XaStart => reading = Some(Held::new(self.sender)),
+                    Statement::XaStart => reading = Some(TransactionBuffer::new(self.sender)),
                     Statement::XaEnd(ended) if ended == xid => found = reading.take(),
                     Statement::Savepoint(name) => reading.iter_mut().for_each(|held| held.set_savepoint(&name)),
                     Statement::RollbackTo(name) => drop(reading.take_if(|held| !held.roll_back_to(&name))),

@@ -7,10 +7,10 @@ use tailrace_connector::TaskContext;
 use super::family::{ColumnId, Family};
 use super::index::{Coverage, Indexed};
 use super::{Cascades, Step};
-use crate::history::Place;
-use crate::selection::{Selection, named_after};
+use crate::executed_set::BinlogPosition;
 use crate::server::{Flavor, Session, binlog_end};
 use crate::sql::Effect;
+use crate::table_filter::{TableFilter, named_after};
 
 impl Cascades {
     /// Reads the foreign keys anew. The queue must have been applied.
@@ -18,16 +18,16 @@ impl Cascades {
         &mut self,
         session: &mut Session,
         flavor: Flavor,
-        selection: &Selection,
+        table_filter: &TableFilter,
         task: &TaskContext,
     ) -> Result<()> {
         if task.requirements.events_only {
-            self.read_at = Some(Place::default());
+            self.read_at = Some(BinlogPosition::default());
             return Ok(());
         }
         // DDL before this place is sure to be reflected, and DDL after it makes the family be read again.
         let end = binlog_end(session, flavor).await?;
-        let family = Family::read(session, selection).await?;
+        let family = Family::read(session, table_filter).await?;
         let earlier = std::mem::replace(&mut self.family, family);
         for name in self.tables.keys().cloned().collect::<Vec<_>>() {
             if !self.keeps_entries(&name, &earlier) {
@@ -62,8 +62,14 @@ impl Cascades {
         has_same_keys && new.columns.iter().all(is_kept)
     }
 
-    /// `place` is where the statement ends.
-    pub fn note_ddl(&mut self, effects: &[Effect], statement: &str, place: &Place, selection: &Selection) {
+    /// `log_position` is where the statement ends.
+    pub fn note_ddl(
+        &mut self,
+        effects: &[Effect],
+        statement: &str,
+        log_position: &BinlogPosition,
+        table_filter: &TableFilter,
+    ) {
         let words = statement.to_ascii_uppercase();
         let says = |phrase: [&str; 2]| {
             let words = || words.split(|letter: char| !letter.is_ascii_alphabetic()).filter(|word| !word.is_empty());
@@ -71,7 +77,7 @@ impl Cascades {
         };
         let drops_key = says(["DROP", "FOREIGN"]) || says(["DROP", "CONSTRAINT"]);
         // The family already shows what this statement did, so it was wrong for the log before it.
-        let is_ahead = self.read_at.as_ref().is_some_and(|end| end.has_reached(place));
+        let is_ahead = self.read_at.as_ref().is_some_and(|end| end.has_reached(log_position));
         let mut is_concerned = false;
         for effect in effects {
             let names = match effect {
@@ -82,7 +88,7 @@ impl Cascades {
             };
             for name in names.into_iter().cloned().collect::<Vec<_>>() {
                 let is_member = self.watches(&name);
-                let is_near = is_member || selection.touches(&name.database);
+                let is_near = is_member || table_filter.touches(&name.database);
                 is_concerned |=
                     is_member || is_near && (words.contains("REFERENCES") || matches!(effect, Effect::Renamed { .. }));
                 self.created.remove(&name);

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use tailrace_change::{Error, Result, TableName};
 
-use crate::selection::Selection;
 use crate::server::{Session, is_denied, is_undescribed, list_databases};
 use crate::sql::{quote, quote_table, text_literal};
+use crate::table_filter::TableFilter;
 
 const DOING: &str = "read its foreign keys";
 
@@ -93,8 +93,8 @@ pub struct Family {
 type KeyColumn = (String, String, String, String, String, String);
 
 impl Family {
-    pub async fn read(session: &mut Session, selection: &Selection) -> Result<Self> {
-        let mut unread = databases(session, selection).await?;
+    pub async fn read(session: &mut Session, table_filter: &TableFilter) -> Result<Self> {
+        let mut unread = databases(session, table_filter).await?;
         let (mut read, mut all, mut keys) = (BTreeSet::new(), Vec::new(), Vec::<ForeignKey>::new());
         while !unread.is_empty() {
             for database in std::mem::take(&mut unread) {
@@ -104,7 +104,9 @@ impl Family {
             loop {
                 let parents: BTreeSet<_> = keys.iter().map(|key| key.parent.clone()).collect();
                 let count = keys.len();
-                keys.extend(all.extract_if(.., |key| selection.contains(&key.child) || parents.contains(&key.child)));
+                keys.extend(
+                    all.extract_if(.., |key| table_filter.contains(&key.child) || parents.contains(&key.child)),
+                );
                 if keys.len() == count {
                     break;
                 }
@@ -114,7 +116,7 @@ impl Family {
         if keys.is_empty() || logs_cascades(session).await? {
             return Ok(Default::default());
         }
-        let mut family = Self::of(keys, selection);
+        let mut family = Self::of(keys, table_filter);
         family.read_collations(session).await?;
         family.find_hidden_parents(session).await?;
         Ok(family)
@@ -152,7 +154,7 @@ impl Family {
         descendants
     }
 
-    fn of(keys: Vec<ForeignKey>, selection: &Selection) -> Self {
+    fn of(keys: Vec<ForeignKey>, table_filter: &TableFilter) -> Self {
         let mut members = HashMap::<TableName, Member>::new();
         for (index, key) in keys.iter().enumerate() {
             let child = members.entry(key.child.clone()).or_default();
@@ -162,7 +164,7 @@ impl Family {
             parent.downward.push(index);
             parent.columns.extend(key.referenced.iter().map(|column| (*column, None)));
         }
-        members.iter_mut().for_each(|(name, member)| member.is_captured = selection.contains(name));
+        members.iter_mut().for_each(|(name, member)| member.is_captured = table_filter.contains(name));
         Self { keys, members, hidden_parents: Vec::new() }
     }
 
@@ -224,12 +226,14 @@ impl Family {
     }
 }
 
-async fn databases(session: &mut Session, selection: &Selection) -> Result<BTreeSet<String>> {
+async fn databases(session: &mut Session, table_filter: &TableFilter) -> Result<BTreeSet<String>> {
     // A server with thousands of databases takes long to list them, and this runs whenever a task starts.
-    if let Some(named) = selection.include.iter().map(|pattern| pattern.exact_database().map(str::to_owned)).collect() {
+    if let Some(named) =
+        table_filter.include.iter().map(|pattern| pattern.exact_database().map(str::to_owned)).collect()
+    {
         return Ok(named);
     }
-    Ok(list_databases(session).await?.into_iter().filter(|database| selection.touches(database)).collect())
+    Ok(list_databases(session).await?.into_iter().filter(|database| table_filter.touches(database)).collect())
 }
 
 /// From 9.6 on, MySQL carries out foreign keys above the engine and logs their rows.

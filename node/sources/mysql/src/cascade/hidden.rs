@@ -9,12 +9,12 @@ use tailrace_change::{Error, Op, Result, TableName};
 
 use super::Cascades;
 use super::family::Family;
-use crate::selection::Selection;
 use crate::server::Session;
+use crate::table_filter::TableFilter;
 
 /// Returns an error with its grant for each such parent.
-pub async fn missing_grants(session: &mut Session, selection: &Selection) -> Result<Vec<Error>> {
-    let family = Family::read(session, selection).await?;
+pub async fn missing_grants(session: &mut Session, table_filter: &TableFilter) -> Result<Vec<Error>> {
+    let family = Family::read(session, table_filter).await?;
     Ok(family.hidden_parents.into_iter().map(|parent| parent.why).collect())
 }
 

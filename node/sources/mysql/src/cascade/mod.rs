@@ -33,7 +33,7 @@ use tailrace_change::{Batch, Change, Error, Op, Result, TableName, TableSchema};
 use tailrace_connector::TaskContext;
 use tailrace_spill::{SpillMap, SpillResult};
 
-use crate::history::Place;
+use crate::executed_set::BinlogPosition;
 use crate::server::{Host, Session};
 
 /// This many logged changes wait in memory, so that their text is weighed in few queries.
@@ -61,7 +61,7 @@ enum Step {
 pub struct Cascades {
     family: Family,
     /// Where the binlog ended when the family was read. It is `None` once the log has passed DDL after that.
-    read_at: Option<Place>,
+    read_at: Option<BinlogPosition>,
     has_read_family: bool,
     /// Tables made since the family was read.
     created: BTreeSet<TableName>,

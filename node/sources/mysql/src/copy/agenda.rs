@@ -10,7 +10,7 @@ use tailrace_connector::{Progress, Scan, ScanExtent};
 
 use super::state::{CopyState, KeyRange, TableCopy};
 use crate::cascade::Cascades;
-use crate::history::Place;
+use crate::executed_set::BinlogPosition;
 
 const FIRST_REST: Duration = Duration::from_millis(500);
 const LONGEST_REST: Duration = Duration::from_secs(10);
@@ -53,7 +53,7 @@ impl Read {
 struct Rest {
     until: Instant,
     /// The log must also have reached this place.
-    place: Option<Place>,
+    log_position: Option<BinlogPosition>,
     failures: u32,
     /// The cause of the warning that stands for the table.
     warning: Option<String>,
@@ -98,18 +98,24 @@ impl Agenda {
     }
 
     /// The reads that may go on now. A scan waits for its table's copy, and for the fills that precede its repair.
-    pub fn runnable(&self, copy: &CopyState, cascades: &Cascades, place: &Place) -> impl Iterator<Item = &Read> {
+    pub fn runnable(
+        &self,
+        copy: &CopyState,
+        cascades: &Cascades,
+        log_position: &BinlogPosition,
+    ) -> impl Iterator<Item = &Read> {
         self.reads.iter().filter(move |read| {
             let name = &read.progress.name;
             match read.purpose {
-                Purpose::Fill => !self.is_resting(name, place),
+                Purpose::Fill => !self.is_resting(name, log_position),
                 _ => !copy.awaits(name) && !cascades.holds_back_scan(name),
             }
         })
     }
 
-    pub fn is_resting(&self, name: &TableName, place: &Place) -> bool {
-        let is_ahead = |rest: &Rest| rest.place.as_ref().is_some_and(|awaited| !place.has_reached(awaited));
+    pub fn is_resting(&self, name: &TableName, log_position: &BinlogPosition) -> bool {
+        let is_ahead =
+            |rest: &Rest| rest.log_position.as_ref().is_some_and(|awaited| !log_position.has_reached(awaited));
         self.rests.get(name).is_some_and(|rest| Instant::now() < rest.until || is_ahead(rest))
     }
 
@@ -126,12 +132,12 @@ impl Agenda {
         rest.failures
     }
 
-    pub fn rest_until(&mut self, name: &TableName, place: Place) {
-        self.rest(name).place = Some(place);
+    pub fn rest_until(&mut self, name: &TableName, log_position: BinlogPosition) {
+        self.rest(name).log_position = Some(log_position);
     }
 
     fn rest(&mut self, name: &TableName) -> &mut Rest {
-        let fresh = || Rest { until: Instant::now(), place: None, failures: 0, warning: None };
+        let fresh = || Rest { until: Instant::now(), log_position: None, failures: 0, warning: None };
         self.rests.entry(name.clone()).or_insert_with(fresh)
     }
 

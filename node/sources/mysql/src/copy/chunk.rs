@@ -7,7 +7,7 @@ use tailrace_change::{Batch, Change, Error, Op, Result, SourceInfo, now_micros};
 use super::definition::Definition;
 use super::key::{Key, Order, in_order, midpoint, order_by};
 use super::state::KeyRange;
-use crate::history::Place;
+use crate::executed_set::BinlogPosition;
 use crate::server::{Flavor, Host, Session};
 
 /// How many chunks a range must hold to be worth a second connection.
@@ -51,7 +51,7 @@ pub struct Chunk {
 pub struct Scan<'a> {
     rows: QueryResult<'a, 'static, BinaryProtocol>,
     definition: &'a Definition,
-    place: &'a Place,
+    log_position: &'a BinlogPosition,
     host: Host,
     patience: std::time::Duration,
 }
@@ -61,22 +61,22 @@ impl<'a> Scan<'a> {
         session: &'a mut Session,
         definition: &'a Definition,
         clauses: &str,
-        place: &'a Place,
+        log_position: &'a BinlogPosition,
     ) -> Result<Self> {
         let (host, patience) = (session.host.clone(), session.patience());
         // Prepared, since only the binary protocol gives every digit of a FLOAT.
         let query = session.conn.exec_iter(format!("{} {clauses}", definition.select), ());
-        Ok(Self { rows: host.within(patience, "read it", query).await?, definition, place, host, patience })
+        Ok(Self { rows: host.within(patience, "read it", query).await?, definition, log_position, host, patience })
     }
 
     /// The next rows and, unless the query has ended, the last of them.
     pub async fn next(&mut self, size: Size) -> Result<(Batch, Option<Row>)> {
         let mut batch = Batch::default();
-        let file = batch.add_text(&self.place.file);
+        let file = batch.add_text(&self.log_position.file);
         let origin = batch.add_origin(SourceInfo {
             micros: now_micros(),
             file,
-            offset: self.place.offset,
+            offset: self.log_position.offset,
             ..SourceInfo::default()
         });
         let table = batch.add_table(&self.definition.table);
@@ -116,15 +116,16 @@ pub async fn read(
     definition: &Definition,
     range: &KeyRange,
     size: Size,
-    place: &Place,
+    log_position: &BinlogPosition,
 ) -> Result<Chunk> {
     let key = &definition.key;
     let clauses = format!("{} LIMIT {}", in_order(key, range), size.rows);
-    let mut scan = Scan::start(session, definition, &clauses, place).await?;
+    let mut scan = Scan::start(session, definition, &clauses, log_position).await?;
     let (batch, last) = scan.next(size).await?;
     scan.finish().await?;
-    let next = last
-        .map(|row| key.iter().zip(&definition.key_places).map(|(column, place)| column.part(&row[*place])).collect());
+    let next = last.map(|row| {
+        key.iter().zip(&definition.key_places).map(|(column, log_position)| column.part(&row[*log_position])).collect()
+    });
     Ok(Chunk { batch, next })
 }
 

@@ -7,7 +7,7 @@ use mysql_async::{Row, Value};
 use tailrace_change::{Batch, Cell, Column, DataType, Error, LocalDateTime, Result, TableName, TableSchema};
 
 use super::key::{KeyColumn, Order, sort_text_by_bytes};
-use crate::decode::{Charset, Dictionary, Reader, compact_json, normalize_decimal};
+use crate::decode::{Charset, CharsetRegistry, Reader, compact_json, normalize_decimal};
 use crate::server::{Session, is_denied, sees_all_columns};
 use crate::sql::{quote, quote_table, text_literal};
 
@@ -30,7 +30,7 @@ type Described =
 
 impl Definition {
     /// `None` if there is no such table.
-    pub async fn read(session: &mut Session, dictionary: &Dictionary, name: &TableName) -> Result<Option<Self>> {
+    pub async fn read(session: &mut Session, registry: &CharsetRegistry, name: &TableName) -> Result<Option<Self>> {
         let doing = "read its definition";
         let this_table =
             format!("TABLE_SCHEMA = {} AND TABLE_NAME = {}", text_literal(&name.database), text_literal(&name.table));
@@ -82,7 +82,7 @@ impl Definition {
             selected.push(if is_null { "NULL".into() } else { quote(&column.0) });
             let nullable = is_null || column.3 == "YES";
             columns.push(Column { name: column.0.clone(), kind: kind.unwrap_or(DataType::Bytes), nullable });
-            charsets.push(dictionary.by_name(&session.host, column.8.as_deref().unwrap_or("binary")).await?);
+            charsets.push(registry.by_name(&session.host, column.8.as_deref().unwrap_or("binary")).await?);
         }
 
         // The server lists the primary key first, or the unique index that stands in for it.

@@ -35,10 +35,10 @@ use tailrace_connector::{CopyProgress, ScanExtent};
 pub use visible::require_process;
 pub use window::Window;
 
-use crate::binlog::Follower;
-use crate::decode::Dictionary;
-use crate::history::{History, Place};
-use crate::schema::present_selection;
+use crate::binlog::BinlogReader;
+use crate::decode::CharsetRegistry;
+use crate::executed_set::{BinlogPosition, ExecutedSet};
+use crate::schema::current_table_filter;
 use crate::server::{Flavor, Host, Server, Session, list_tables, require_select};
 
 /// Look-ups wait this long for each other, so that a busy parent costs few queries.
@@ -79,7 +79,7 @@ struct Known {
     /// The read whose rows fill the index of cascades, and the fill's id.
     fill: Option<(Purpose, u32)>,
     /// The copy has read all rows ahead of the log, and ends once the log has reached this place.
-    read_at: Option<Place>,
+    read_at: Option<BinlogPosition>,
 }
 
 impl Copier {
@@ -102,99 +102,105 @@ impl Copier {
     }
 
     /// Runs a round if one is due, and otherwise reads on in the log.
-    pub async fn step(&mut self, follower: &mut Follower<'_>) -> Result<()> {
-        let copy = &follower.position.copy;
-        let has_new_scans = follower.sender.scans.revision() != self.scans_seen;
+    pub async fn step(&mut self, reader: &mut BinlogReader<'_>) -> Result<()> {
+        let copy = &reader.position.copy;
+        let has_new_scans = reader.sender.scans.revision() != self.scans_seen;
         let has_work = copy.is_active()
             || !copy.undefined.is_empty()
             || !self.agenda.reads.is_empty()
             || !self.sessions.is_empty()
-            || follower.cascades.has_work();
+            || reader.cascades.has_work();
         // A round starts from a point between transactions, so one that was cut short is finished first.
         let is_due = has_new_scans || has_work && self.paused_until.is_none_or(|until| Instant::now() >= until);
-        if is_due && follower.position.partial.is_empty() {
-            return Box::pin(self.work(follower)).await;
+        if is_due && reader.position.partial.is_empty() {
+            return Box::pin(self.work(reader)).await;
         }
-        follower.wake_at = self.paused_until.filter(|until| has_work && Instant::now() < *until);
-        follower.advance().await
+        reader.wake_at = self.paused_until.filter(|until| has_work && Instant::now() < *until);
+        reader.advance().await
     }
 
-    async fn work(&mut self, follower: &mut Follower<'_>) -> Result<()> {
-        follower.refresh_foreign_keys().await?;
-        follower.flush_changes().await?;
-        follower.take_requests();
-        self.scans_seen = follower.sender.scans.revision();
-        self.agenda.update(follower.sender.scans.wanted(), &follower.position.copy, follower.cascades);
-        self.end_unselected_scans(follower).await?;
-        self.forget_altered(follower).await?;
+    async fn work(&mut self, reader: &mut BinlogReader<'_>) -> Result<()> {
+        reader.refresh_foreign_keys().await?;
+        reader.flush_changes().await?;
+        reader.take_requests();
+        self.scans_seen = reader.sender.scans.revision();
+        self.agenda.update(reader.sender.scans.wanted(), &reader.position.copy, reader.cascades);
+        self.end_unselected_scans(reader).await?;
+        self.forget_altered(reader).await?;
 
         let (has_tables, has_lookups) =
-            (self.has_tables_to_read(follower), self.pending_lookups(follower).next().is_some());
+            (self.has_tables_to_read(reader), self.pending_lookups(reader).next().is_some());
         if has_tables || has_lookups {
             if self.sessions.is_empty() {
-                self.connect(follower).await?;
+                self.connect(reader).await?;
             }
-            let is_copy = follower.position.copy.is_active();
-            self.round(follower).await?;
+            let is_copy = reader.position.copy.is_active();
+            self.round(reader).await?;
             self.connected_until = (!is_copy).then(|| Instant::now() + LINGER);
         }
         let gap = if has_lookups { LOOKUP_GAP } else { IDLE_GAP };
         self.paused_until = (!has_tables).then(|| Instant::now() + gap);
-        self.report(follower);
-        if !follower.position.copy.is_active() {
-            follower.position.copy.repeating.clear();
+        self.report(reader);
+        if !reader.position.copy.is_active() {
+            reader.position.copy.repeating.clear();
         }
-        let is_done = !follower.position.copy.is_active() && self.agenda.reads.is_empty();
+        let is_done = !reader.position.copy.is_active() && self.agenda.reads.is_empty();
         if is_done && self.connected_until.is_none_or(|until| Instant::now() >= until) {
             self.sessions.clear();
             self.tables.clear();
             (self.scout, self.paused_until) = (None, None);
-            follower.window.is_open = false;
+            reader.window.is_open = false;
         }
-        follower.flush_if_caught_up().await
+        reader.flush_if_caught_up().await
     }
 
     /// A repair may ask for a table that is left out only because this server folds names.
-    async fn end_unselected_scans(&mut self, follower: &mut Follower<'_>) -> Result<()> {
-        let selection = follower.selection();
+    async fn end_unselected_scans(&mut self, reader: &mut BinlogReader<'_>) -> Result<()> {
+        let table_filter = reader.table_filter();
         let is_unselected =
-            |read: &mut agenda::Read| read.purpose != Purpose::Fill && !selection.matches(&read.progress.name);
+            |read: &mut agenda::Read| read.purpose != Purpose::Fill && !table_filter.matches(&read.progress.name);
         let unselected: Vec<_> = self.agenda.reads.extract_if(.., is_unselected).collect();
         for read in unselected {
-            end_scan(follower, read.purpose, ScanEnd::NoSuchTable).await?;
+            end_scan(reader, read.purpose, ScanEnd::NoSuchTable).await?;
         }
         Ok(())
     }
 
-    fn has_tables_to_read(&self, follower: &Follower<'_>) -> bool {
-        let (copy, place) = (&follower.position.copy, follower.place());
-        let may_begin = !copy.sweeps.is_empty() && copy.tables.len() < MOST_RESTING;
+    fn has_tables_to_read(&self, reader: &BinlogReader<'_>) -> bool {
+        let (copy, log_position) = (&reader.position.copy, reader.log_position());
+        let may_begin = !copy.queues.is_empty() && copy.tables.len() < MOST_RESTING;
         may_begin
-            || copy.tables.iter().map(|it| &it.name).chain(&copy.undefined).any(|it| !self.agenda.is_resting(it, place))
-            || self.agenda.runnable(copy, follower.cascades, place).next().is_some()
+            || copy
+                .tables
+                .iter()
+                .map(|it| &it.name)
+                .chain(&copy.undefined)
+                .any(|it| !self.agenda.is_resting(it, log_position))
+            || self.agenda.runnable(copy, reader.cascades, log_position).next().is_some()
     }
 
-    fn pending_lookups<'a>(&'a self, follower: &'a Follower<'_>) -> impl Iterator<Item = &'a TableName> {
-        follower.cascades.awaiting_lookup().filter(|name| !self.agenda.is_resting(name, follower.place()))
+    fn pending_lookups<'a>(&'a self, reader: &'a BinlogReader<'_>) -> impl Iterator<Item = &'a TableName> {
+        reader.cascades.awaiting_lookup().filter(|name| !self.agenda.is_resting(name, reader.log_position()))
     }
 
-    async fn connect(&mut self, follower: &mut Follower<'_>) -> Result<()> {
-        let _turn = follower.sender.task.turn_to_connect().await;
+    async fn connect(&mut self, reader: &mut BinlogReader<'_>) -> Result<()> {
+        let _turn = reader.sender.task.turn_to_connect().await;
         self.sessions.clear();
         for _ in 0..self.host.login.config.copy.connections.get() {
-            self.sessions.push(chunk::connect(&self.host, follower.dictionary.flavor).await?);
+            self.sessions.push(chunk::connect(&self.host, reader.charsets.flavor).await?);
         }
-        if follower.dictionary.flavor == Flavor::Mysql && matches!(follower.position.history, History::Binlog { .. }) {
+        if reader.charsets.flavor == Flavor::Mysql && matches!(reader.position.executed_set, ExecutedSet::Binlog { .. })
+        {
             require_process(&mut self.sessions[0]).await?;
         }
-        follower.window.is_open = true;
-        follower.window.keeps_touched = follower.sender.task.requirements.every_row_copied;
+        reader.window.is_open = true;
+        reader.window.keeps_touched = reader.sender.task.requirements.every_row_copied;
         Ok(())
     }
 
     /// Forgets the definitions of the tables that DDL has named, and ends their scans. Returns those tables.
-    async fn forget_altered(&mut self, follower: &mut Follower<'_>) -> Result<HashSet<TableName>> {
-        let altered = follower.window.take_altered();
+    async fn forget_altered(&mut self, reader: &mut BinlogReader<'_>) -> Result<HashSet<TableName>> {
+        let altered = reader.window.take_altered();
         if altered.is_empty() {
             return Ok(altered);
         }
@@ -203,48 +209,48 @@ impl Copier {
         let is_void =
             |read: &mut agenda::Read| read.extent != ScanExtent::Definition && is_among(&read.progress.name, &altered);
         for read in self.agenda.reads.extract_if(.., is_void).collect::<Vec<_>>() {
-            end_scan(follower, read.purpose, ScanEnd::Void).await?;
+            end_scan(reader, read.purpose, ScanEnd::Void).await?;
         }
         Ok(altered)
     }
 
     /// Takes tables from the sweeps until each connection could have one.
-    async fn begin_tables(&mut self, follower: &mut Follower<'_>) -> Result<()> {
-        if self.queue.is_none() && follower.position.copy.is_active() {
-            let selection = follower.selection().clone();
-            let listed = list_tables(&mut self.sessions[0], &selection).await?;
-            require_select(&mut self.sessions[0], &selection, &listed).await?;
-            let sweep = follower.position.copy.sweeps.first();
-            if sweep.is_some_and(|sweep| sweep.after.is_none()) {
-                follower.cascades.fill_uncaptured();
+    async fn begin_tables(&mut self, reader: &mut BinlogReader<'_>) -> Result<()> {
+        if self.queue.is_none() && reader.position.copy.is_active() {
+            let table_filter = reader.table_filter().clone();
+            let listed = list_tables(&mut self.sessions[0], &table_filter).await?;
+            require_select(&mut self.sessions[0], &table_filter, &listed).await?;
+            let stored = reader.position.copy.queues.first();
+            if stored.is_some_and(|stored| stored.after.is_none()) {
+                reader.cascades.fill_uncaptured();
             }
-            self.queue = Some(sweep.map_or(Vec::new(), |it| it.awaited(listed.iter().map(|(name, _)| name))).into());
+            self.queue = Some(stored.map_or(Vec::new(), |it| it.awaited(listed.iter().map(|(name, _)| name))).into());
             self.estimates = listed.into_iter().collect();
         }
-        let place = follower.place().clone();
-        let state = &mut follower.position.copy;
+        let log_position = reader.log_position().clone();
+        let state = &mut reader.position.copy;
         loop {
-            let awake = state.tables.iter().filter(|table| !self.agenda.is_resting(&table.name, &place)).count();
+            let awake = state.tables.iter().filter(|table| !self.agenda.is_resting(&table.name, &log_position)).count();
             let has_room = awake < self.sessions.len() && state.tables.len() - awake < MOST_RESTING;
-            let (Some(queue), Some(sweep), true) = (&mut self.queue, state.sweeps.first_mut(), has_room) else {
+            let (Some(queue), Some(stored), true) = (&mut self.queue, state.queues.first_mut(), has_room) else {
                 return Ok(());
             };
             match queue.pop_front() {
                 Some(name) => {
-                    sweep.after = Some(name.clone());
-                    let replaces = sweep.replaces;
+                    stored.after = Some(name.clone());
+                    let replaces = stored.replaces;
                     state.begin(&name, replaces);
                 }
                 None => {
-                    state.sweeps.remove(0);
-                    self.queue.take_if(|_| !state.sweeps.is_empty());
+                    state.queues.remove(0);
+                    self.queue.take_if(|_| !state.queues.is_empty());
                 }
             }
         }
     }
 
-    fn report(&mut self, follower: &mut Follower<'_>) {
-        let (state, progress) = (&follower.position.copy, &follower.sender.task.progress);
+    fn report(&mut self, reader: &mut BinlogReader<'_>) {
+        let (state, progress) = (&reader.position.copy, &reader.sender.task.progress);
         if !state.is_active() {
             if self.reported.take().is_some() {
                 progress.copying(None);
@@ -271,19 +277,19 @@ impl Copier {
     }
 }
 
-async fn end_scan(follower: &mut Follower<'_>, purpose: Purpose, end: ScanEnd) -> Result<()> {
+async fn end_scan(reader: &mut BinlogReader<'_>, purpose: Purpose, end: ScanEnd) -> Result<()> {
     match purpose {
-        Purpose::Scan(scan) => follower.send(Batch::of_event(ControlEvent::ScanEnded { scan, end })).await,
+        Purpose::Scan(scan) => reader.send(Batch::of_event(ControlEvent::ScanEnded { scan, end })).await,
         Purpose::Copy | Purpose::Fill => Ok(()),
     }
 }
 
 /// The selected tables as the server describes them now. One that cannot be copied has a refusal, and no columns. One that cannot be described is left out, and its copy says why.
 pub async fn describe(mut server: Server) -> Result<Vec<Arc<TableSchema>>> {
-    let (dictionary, mut tables) = (Dictionary::of(&mut server).await?, Vec::new());
-    let selection = present_selection(&mut server.session, &server.facts.settings).await?;
-    for (name, _) in list_tables(&mut server.session, &selection).await? {
-        match Definition::read(&mut server.session, &dictionary, &name).await {
+    let (charsets, mut tables) = (CharsetRegistry::of(&mut server).await?, Vec::new());
+    let table_filter = current_table_filter(&mut server.session, &server.info.settings).await?;
+    for (name, _) in list_tables(&mut server.session, &table_filter).await? {
+        match Definition::read(&mut server.session, &charsets, &name).await {
             Ok(definition) => tables.extend(definition.map(|it| it.table)),
             Err(error) if error.is_fatal() => {
                 tables.push(Arc::new(TableSchema {

@@ -12,8 +12,8 @@ use super::planning::{Doing, Found, Job, Plan, Query};
 use super::scout::Scout;
 use super::state::KeyRange;
 use super::{Copier, chunk, end_scan, is_among, visible};
-use crate::binlog::Follower;
-use crate::history::Place;
+use crate::binlog::BinlogReader;
+use crate::executed_set::BinlogPosition;
 use crate::server::binlog_end;
 
 /// A copy waits this long for the log to reach its end, and then goes on without that.
@@ -30,38 +30,38 @@ struct Cursor {
 }
 
 impl Copier {
-    pub(super) async fn round(&mut self, follower: &mut Follower<'_>) -> Result<()> {
-        let (flavor, began) = (follower.dictionary.flavor, Instant::now());
+    pub(super) async fn round(&mut self, reader: &mut BinlogReader<'_>) -> Result<()> {
+        let (flavor, began) = (reader.charsets.flavor, Instant::now());
         self.rounds += 1;
-        self.scout.take_if(|_| !follower.position.copy.is_active());
-        follower.cascades.begin_round();
-        visible::wait(&mut self.sessions[0], flavor, &follower.position.history).await?;
-        self.begin_tables(follower).await?;
+        self.scout.take_if(|_| !reader.position.copy.is_active());
+        reader.cascades.begin_round();
+        visible::wait(&mut self.sessions[0], flavor, &reader.position.executed_set).await?;
+        self.begin_tables(reader).await?;
 
         // A query fails if DDL has changed its table, which only the log can show; so errors wait for it too.
-        let mut plan = self.plan(follower).await;
-        let (cursors, mut batches) = self.read_chunks(follower.place(), &mut plan).await;
+        let mut plan = self.plan(reader).await;
+        let (cursors, mut batches) = self.read_chunks(reader.log_position(), &mut plan).await;
         if !plan.failures.is_empty() {
             // A failed query may have left its connection in the middle of an answer.
-            self.connect(follower).await?;
+            self.connect(reader).await?;
         }
         let end = binlog_end(&mut self.sessions[0], flavor).await?;
-        let planned = follower.position.copy.tables.clone();
+        let planned = reader.position.copy.tables.clone();
 
         let (lookups, found): (Vec<_>, Vec<_>) = std::mem::take(&mut plan.lookups).into_iter().unzip();
         batches.extend(found);
         let checked = match &mut self.scout {
             Some(scout) => {
-                let answer = scout.filter(batches, follower.position.history.rank(), end.clone()).await?;
-                follower.position.copy.repeating.extend(answer.repeating);
-                Some((answer.chunks, self.wait_for_ddl(follower, answer.altered.into_iter())))
+                let answer = scout.filter(batches, reader.position.executed_set.rank(), end.clone()).await?;
+                reader.position.copy.repeating.extend(answer.repeating);
+                Some((answer.chunks, self.wait_for_ddl(reader, answer.altered.into_iter())))
             }
-            None => self.catch_up(follower, batches, &end, plan.has_sent).await?,
+            None => self.catch_up(reader, batches, &end, plan.has_sent).await?,
         };
         let Some((mut batches, altered)) = checked else { return Ok(()) };
 
         // A copy that was asked for meanwhile has begun its table again.
-        let restarted = planned.iter().filter(|table| !follower.position.copy.tables.contains(table));
+        let restarted = planned.iter().filter(|table| !reader.position.copy.tables.contains(table));
         let restarted: HashSet<_> = restarted.map(|table| &table.name).collect();
         let is_void = |purpose, name: &TableName| {
             is_among(name, &altered) || purpose == Purpose::Copy && restarted.contains(name)
@@ -69,37 +69,38 @@ impl Copier {
         let found = batches.split_off(cursors.len());
         for (cursor, batch) in cursors.into_iter().zip(batches) {
             if !is_void(cursor.job.purpose, &cursor.job.definition.table.name) {
-                plan.finished.extend(self.take_chunk(follower, cursor, batch).await?);
+                plan.finished.extend(self.take_chunk(reader, cursor, batch).await?);
             }
         }
         // A look-up comes after the chunks, since it may show a later state of their rows.
         for (found, batch) in lookups.into_iter().zip(found) {
             if !is_among(found.query.table(), &altered) {
-                self.take_lookup(follower, found, batch).await?;
+                self.take_lookup(reader, found, batch).await?;
             }
         }
         for name in plan.defined.iter().filter(|name| !is_among(name, &altered)) {
-            follower.position.copy.undefined.remove(name);
-            self.agenda.end_rest(name, &follower.sender.task.progress);
+            reader.position.copy.undefined.remove(name);
+            self.agenda.end_rest(name, &reader.sender.task.progress);
             let table = self.tables.get(name).map(|known| ControlEvent::Defined(known.definition.table.clone()));
-            follower.send(table.map_or_else(Batch::default, Batch::of_event)).await?;
+            reader.send(table.map_or_else(Batch::default, Batch::of_event)).await?;
         }
         for (purpose, name) in plan.finished.iter().filter(|(purpose, name)| !is_void(*purpose, name)) {
-            self.finish(follower, *purpose, name, &end).await?;
+            self.finish(reader, *purpose, name, &end).await?;
         }
         for (doing, name, error) in plan.failures.into_iter().filter(|(_, name, _)| !is_among(name, &altered)) {
-            self.fail(follower, doing, name, error).await?;
+            self.fail(reader, doing, name, error).await?;
         }
         if self.scout.is_some() {
-            self.give_the_log_its_share(follower, &end, began.elapsed()).await?;
+            self.give_the_log_its_share(reader, &end, began.elapsed()).await?;
         }
         Ok(())
     }
 
-    async fn read_chunks(&mut self, place: &Place, plan: &mut Plan) -> (Vec<Cursor>, Vec<Batch>) {
+    async fn read_chunks(&mut self, log_position: &BinlogPosition, plan: &mut Plan) -> (Vec<Cursor>, Vec<Batch>) {
         let jobs = std::mem::take(&mut plan.jobs);
         let reads = self.sessions.iter_mut().zip(&jobs);
-        let reads = reads.map(|(session, job)| chunk::read(session, &job.definition, &job.range, job.size, place));
+        let reads =
+            reads.map(|(session, job)| chunk::read(session, &job.definition, &job.range, job.size, log_position));
         let chunks = join_all(reads).await;
         let (mut cursors, mut batches) = (Vec::new(), Vec::new());
         for (job, chunk) in jobs.into_iter().zip(chunks) {
@@ -121,42 +122,44 @@ impl Copier {
     /// `None` if the log is so far behind that the round is given up for a scout.
     async fn catch_up(
         &mut self,
-        follower: &mut Follower<'_>,
+        reader: &mut BinlogReader<'_>,
         batches: Vec<Batch>,
-        end: &Place,
+        end: &BinlogPosition,
         must_complete: bool,
     ) -> Result<Option<(Vec<Batch>, HashSet<TableName>)>> {
-        let state = &follower.position.copy;
-        let is_copying = state.tables.iter().any(|table| !self.agenda.is_resting(&table.name, follower.place()));
+        let state = &reader.position.copy;
+        let is_copying = state.tables.iter().any(|table| !self.agenda.is_resting(&table.name, reader.log_position()));
         // A sink that leaves changes out needs even the rows that the log touches, which a scout does not keep.
-        let may_scout = is_copying && !must_complete && !follower.sender.task.requirements.every_row_copied;
+        let may_scout = is_copying && !must_complete && !reader.sender.task.requirements.every_row_copied;
         let deadline = Instant::now() + LONGEST_CATCH_UP;
-        follower.window.hold(batches.into_iter());
-        while !follower.place().has_reached(end) {
-            if may_scout && follower.position.partial.is_empty() && Instant::now() > deadline {
-                follower.window.release();
-                self.scout = Some(Scout::start(self.host.clone(), follower.position.clone(), &follower.sender.task));
+        reader.window.hold(batches.into_iter());
+        while !reader.log_position().has_reached(end) {
+            if may_scout && reader.position.partial.is_empty() && Instant::now() > deadline {
+                reader.window.release();
+                self.scout = Some(Scout::start(self.host.clone(), reader.position.clone(), &reader.sender.task));
                 return Ok(None);
             }
-            follower.advance().await?;
+            reader.advance().await?;
         }
-        follower.flush_changes().await?;
-        follower.note_log_end();
-        let altered = self.forget_altered(follower).await?;
-        Ok(Some((follower.window.release(), altered)))
+        reader.flush_changes().await?;
+        reader.record_log_end();
+        let altered = self.forget_altered(reader).await?;
+        Ok(Some((reader.window.release(), altered)))
     }
 
     /// A table that DDL has named ahead of the task's position rests until the log has passed that statement.
     fn wait_for_ddl(
         &mut self,
-        follower: &Follower<'_>,
-        altered: impl Iterator<Item = (TableName, Place)>,
+        reader: &BinlogReader<'_>,
+        altered: impl Iterator<Item = (TableName, BinlogPosition)>,
     ) -> HashSet<TableName> {
         let mut ahead = HashSet::new();
-        for (altered, place) in altered.filter(|(_, place)| !follower.place().has_reached(place)) {
+        for (altered, log_position) in
+            altered.filter(|(_, log_position)| !reader.log_position().has_reached(log_position))
+        {
             let altered = HashSet::from([altered]);
-            for table in follower.position.copy.tables.iter().filter(|table| is_among(&table.name, &altered)) {
-                self.agenda.rest_until(&table.name, place.clone());
+            for table in reader.position.copy.tables.iter().filter(|table| is_among(&table.name, &altered)) {
+                self.agenda.rest_until(&table.name, log_position.clone());
                 self.tables.remove(&table.name);
             }
             ahead.extend(altered);
@@ -166,13 +169,13 @@ impl Copier {
 
     async fn give_the_log_its_share(
         &mut self,
-        follower: &mut Follower<'_>,
-        end: &Place,
+        reader: &mut BinlogReader<'_>,
+        end: &BinlogPosition,
         share: Duration,
     ) -> Result<()> {
         let deadline = Instant::now() + share;
-        while !follower.place().has_reached(end) {
-            follower.advance().await?;
+        while !reader.log_position().has_reached(end) {
+            reader.advance().await?;
             if Instant::now() > deadline {
                 return Ok(());
             }
@@ -181,16 +184,16 @@ impl Copier {
         Ok(())
     }
 
-    async fn take_lookup(&mut self, follower: &mut Follower<'_>, found: Found, batch: Batch) -> Result<()> {
-        self.agenda.end_rest(found.query.table(), &follower.sender.task.progress);
+    async fn take_lookup(&mut self, reader: &mut BinlogReader<'_>, found: Found, batch: Batch) -> Result<()> {
+        self.agenda.end_rest(found.query.table(), &reader.sender.task.progress);
         match found.query {
             Query::Keys(lookup) => {
-                let changes = follower.cascades.end_lookup(&self.host, lookup, batch, found.is_whole).await?;
-                follower.send_copied(changes).await
+                let changes = reader.cascades.end_lookup(&self.host, lookup, batch, found.is_whole).await?;
+                reader.send_copied(changes).await
             }
             Query::Refill(refill) => {
-                follower.sender.task.admit(batch.changes.len(), batch.size()).await;
-                follower.cascades.end_refill(&self.host, refill, &batch, found.is_whole).await
+                reader.sender.task.admit(batch.changes.len(), batch.size()).await;
+                reader.cascades.end_refill(&self.host, refill, &batch, found.is_whole).await
             }
         }
     }
@@ -198,16 +201,16 @@ impl Copier {
     /// Returns the read if that was its last chunk.
     async fn take_chunk(
         &mut self,
-        follower: &mut Follower<'_>,
+        reader: &mut BinlogReader<'_>,
         Cursor { job, next, rows, bytes }: Cursor,
         batch: Batch,
     ) -> Result<Option<(Purpose, TableName)>> {
         let (purpose, name) = (job.purpose, &job.definition.table.name);
-        self.agenda.end_rest(name, &follower.sender.task.progress);
+        self.agenda.end_rest(name, &reader.sender.task.progress);
         if let (Some(known), Some(row_bytes)) = (self.tables.get_mut(name), bytes.checked_div(rows)) {
             known.row_bytes = Some(row_bytes);
         }
-        let Some(table) = Self::progress(&mut self.agenda, follower, purpose, name) else { return Ok(None) };
+        let Some(table) = Self::progress(&mut self.agenda, reader, purpose, name) else { return Ok(None) };
         let Some(index) = table.ranges.iter().position(|range| *range == job.range) else { return Ok(None) };
         let range = KeyRange { upto: next.clone().unwrap_or(job.range.upto), after: job.range.after };
         let range = serde_json::json!(NamedRange { key: table.key.clone(), range }).to_string();
@@ -217,16 +220,16 @@ impl Copier {
             None => drop(table.ranges.remove(index)),
         }
         let is_last = table.ranges.is_empty();
-        deliver(follower, purpose, self.fill_of(purpose, name), batch, range).await?;
+        deliver(reader, purpose, self.fill_of(purpose, name), batch, range).await?;
         Ok(is_last.then(|| (purpose, name.clone())))
     }
 
     async fn finish(
         &mut self,
-        follower: &mut Follower<'_>,
+        reader: &mut BinlogReader<'_>,
         purpose: Purpose,
         name: &TableName,
-        end: &Place,
+        end: &BinlogPosition,
     ) -> Result<()> {
         let fill = self.fill_of(purpose, name);
         // Only now has the log shown that the definition is not ahead of it.
@@ -236,67 +239,67 @@ impl Copier {
             match fill {
                 Some(fill) => {
                     tracing::info!("indexed table {name} for its cascades");
-                    follower.cascades.end_fill(name, fill);
+                    reader.cascades.end_fill(name, fill);
                 }
-                None if purpose == Purpose::Fill => follower.cascades.give_up(name),
+                None if purpose == Purpose::Fill => reader.cascades.give_up(name),
                 None => {}
             }
-            return end_scan(follower, purpose, table.map_or(ScanEnd::NoSuchTable, ScanEnd::Done)).await;
+            return end_scan(reader, purpose, table.map_or(ScanEnd::NoSuchTable, ScanEnd::Done)).await;
         }
-        let Some(index) = follower.position.copy.tables.iter().position(|table| table.name == *name) else {
+        let Some(index) = reader.position.copy.tables.iter().position(|table| table.name == *name) else {
             return Ok(());
         };
-        let replaces = follower.position.copy.tables[index].replacing.is_some();
+        let replaces = reader.position.copy.tables[index].replacing.is_some();
         // Rows that a scout has left to the log must have come before the copy counts as whole.
         if let Some(known) =
             self.tables.get_mut(name).filter(|it| (replaces || fill.is_some()) && !it.definition.key.is_empty())
         {
             let read_at = known.read_at.get_or_insert_with(|| end.clone());
-            if !follower.place().has_reached(read_at) {
+            if !reader.log_position().has_reached(read_at) {
                 self.agenda.rest_until(name, read_at.clone());
                 return Ok(());
             }
         }
         self.tables.remove(name);
-        self.agenda.end_rest(name, &follower.sender.task.progress);
-        fill.into_iter().for_each(|fill| follower.cascades.end_fill(name, fill));
-        let requirements = follower.sender.task.requirements;
+        self.agenda.end_rest(name, &reader.sender.task.progress);
+        fill.into_iter().for_each(|fill| reader.cascades.end_fill(name, fill));
+        let requirements = reader.sender.task.requirements;
         // A sink that gets every record at least once may have any row twice anyway.
         let is_keyless = table.as_ref().is_some_and(|table| table.key.is_empty());
-        if follower.position.copy.repeating.remove(name) && is_keyless && !requirements.stored_start {
+        if reader.position.copy.repeating.remove(name) && is_keyless && !requirements.stored_start {
             let doubt = ControlEvent::Unlogged { table: name.clone(), cause: Cause::Repeated, columns: Vec::new() };
-            follower.send(Batch::of_event(doubt)).await?;
+            reader.send(Batch::of_event(doubt)).await?;
         }
         if let Some(table) = table.filter(|_| requirements.definitions || requirements.table_events) {
-            follower.send(Batch::of_event(ControlEvent::Defined(table))).await?;
+            reader.send(Batch::of_event(ControlEvent::Defined(table))).await?;
         }
         tracing::info!("copied table {name}");
         self.done.tables_done += 1;
-        self.done.rows_done += follower.position.copy.tables.remove(index).rows;
-        follower
+        self.done.rows_done += reader.position.copy.tables.remove(index).rows;
+        reader
             .send(if replaces { Batch::of_event(ControlEvent::CopyFinished(name.clone())) } else { Batch::default() })
             .await
     }
 
     /// The server answers, so the trouble is this table's own, and the others go on.
-    async fn fail(&mut self, follower: &mut Follower<'_>, doing: Doing, name: TableName, error: Error) -> Result<()> {
+    async fn fail(&mut self, reader: &mut BinlogReader<'_>, doing: Doing, name: TableName, error: Error) -> Result<()> {
         match doing {
             Doing::Reading(purpose @ Purpose::Scan(_)) => {
                 self.agenda.remove(purpose, &name);
-                return end_scan(follower, purpose, ScanEnd::Failed(error)).await;
+                return end_scan(reader, purpose, ScanEnd::Failed(error)).await;
             }
             Doing::Reading(Purpose::Copy) if error.is_fatal() => {
-                follower.position.copy.tables.retain(|table| table.name != name);
-                return follower.send(Batch::of_event(ControlEvent::Refused { table: name, why: error })).await;
+                reader.position.copy.tables.retain(|table| table.name != name);
+                return reader.send(Batch::of_event(ControlEvent::Refused { table: name, why: error })).await;
             }
             // The table's next rows will show its columns.
-            Doing::Defining if error.is_fatal() => drop(follower.position.copy.undefined.remove(&name)),
-            Doing::Reading(Purpose::Fill) | Doing::LookingUp if error.is_fatal() => follower.cascades.give_up(&name),
+            Doing::Defining if error.is_fatal() => drop(reader.position.copy.undefined.remove(&name)),
+            Doing::Reading(Purpose::Fill) | Doing::LookingUp if error.is_fatal() => reader.cascades.give_up(&name),
             _ => {}
         }
-        let failures = self.agenda.rest_after_failure(&name, error, &follower.sender.task.progress);
+        let failures = self.agenda.rest_after_failure(&name, error, &reader.sender.task.progress);
         if matches!(doing, Doing::LookingUp) && failures >= MOST_FAILED_LOOKUPS {
-            follower.cascades.give_up(&name);
+            reader.cascades.give_up(&name);
         }
         Ok(())
     }
@@ -304,23 +307,23 @@ impl Copier {
 
 /// Hands a chunk's rows to whoever they were read for.
 pub async fn deliver(
-    follower: &mut Follower<'_>,
+    reader: &mut BinlogReader<'_>,
     purpose: Purpose,
     fill: Option<u32>,
     mut batch: Batch,
     range: String,
 ) -> Result<()> {
     if let Some(fill) = fill {
-        follower.cascades.fill(&follower.host, fill, &batch).await?;
+        reader.cascades.fill(&reader.host, fill, &batch).await?;
     }
     match purpose {
         Purpose::Copy => {}
         Purpose::Scan(scan) => batch.events.push((0, ControlEvent::Scanned { scan, range })),
         Purpose::Fill => {
             // The limits bound what is read from the source, whoever it is for.
-            follower.sender.task.admit(batch.changes.len(), batch.size()).await;
+            reader.sender.task.admit(batch.changes.len(), batch.size()).await;
             return Ok(());
         }
     }
-    follower.send_copied(batch).await
+    reader.send_copied(batch).await
 }

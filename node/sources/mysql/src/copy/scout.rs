@@ -18,9 +18,9 @@ use tokio::task::JoinSet;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::window::{digest, has_ambiguous_key};
-use crate::binlog::Follower;
+use crate::binlog::BinlogReader;
 use crate::cascade::Cascades;
-use crate::history::Place;
+use crate::executed_set::BinlogPosition;
 use crate::position::Position;
 use crate::server::{Flavor, Host, Server, binlog_end};
 
@@ -30,7 +30,7 @@ struct Question {
     chunks: Vec<Batch>,
     /// The rank of the last transaction that the task has sent.
     rank: u64,
-    end: Place,
+    end: BinlogPosition,
     answer: oneshot::Sender<Answer>,
 }
 
@@ -38,7 +38,7 @@ pub struct Answer {
     /// The chunks, less the rows that the log will send.
     pub chunks: Vec<Batch>,
     /// The tables that DDL has named, each with a place after the last such statement.
-    pub altered: HashMap<TableName, Place>,
+    pub altered: HashMap<TableName, BinlogPosition>,
     /// The tables without a key that the log changes before their copy.
     pub repeating: BTreeSet<TableName>,
 }
@@ -66,7 +66,7 @@ impl Scout {
         Self { questions, task }
     }
 
-    pub async fn filter(&mut self, chunks: Vec<Batch>, rank: u64, end: Place) -> Result<Answer> {
+    pub async fn filter(&mut self, chunks: Vec<Batch>, rank: u64, end: BinlogPosition) -> Result<Answer> {
         let (answer, answered) = oneshot::channel();
         if self.questions.send(Question { chunks, rank, end, answer }).await.is_ok()
             && let Ok(answer) = answered.await
@@ -107,21 +107,22 @@ async fn read_ahead(
 ) -> Result<Infallible> {
     let mut ranks = SpillMap::new(&context.spill_dir)?;
     let (sender, mut batches) = BatchSender::new(Arc::new(context));
-    let (goal, mut cascades) = (position.history.clone(), Cascades::default());
+    let (goal, mut cascades) = (position.executed_set.clone(), Cascades::default());
     let position = Position { cascades: BTreeSet::new(), ..position };
     let seen = watch::Sender::new(goal.clone());
-    let mut follower =
-        Follower::start(Server::probe(host).await?, position, goal, &sender, &mut cascades, seen).await?;
-    follower.window.is_open = true;
+    let mut reader =
+        BinlogReader::start(Server::probe(host).await?, position, goal, &sender, &mut cascades, seen).await?;
+    reader.window.is_open = true;
     let mut altered = HashMap::new();
     loop {
         let Question { mut chunks, rank, end, answer } = questions.recv().await.ok_or_else(stopped)?;
         let reading = async {
-            while !follower.place().has_reached(&end) {
-                follower.advance().await?;
-                altered.extend(follower.window.take_altered().into_iter().map(|name| (name, follower.place().clone())));
+            while !reader.log_position().has_reached(&end) {
+                reader.advance().await?;
+                altered
+                    .extend(reader.window.take_altered().into_iter().map(|name| (name, reader.log_position().clone())));
             }
-            follower.flush_changes().await
+            reader.flush_changes().await
         };
         let mut reading = Box::pin(reading);
         loop {
@@ -140,7 +141,7 @@ async fn read_ahead(
             let mut is_sent = last.into_iter().map(|last| last.is_none_or(|last| *last <= rank.to_be_bytes()[..]));
             chunk.changes.retain(|_| is_sent.next() == Some(true));
         }
-        let repeating = std::mem::take(&mut follower.position.copy.repeating);
+        let repeating = std::mem::take(&mut reader.position.copy.repeating);
         // The task has ended if nobody listens.
         let _ = answer.send(Answer { chunks, altered: altered.clone(), repeating });
     }

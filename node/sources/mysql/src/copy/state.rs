@@ -9,16 +9,16 @@ use tailrace_change::TableName;
 
 use super::key::Key;
 use super::sealing::{self, Seal};
-use crate::history::Place;
-use crate::selection::Selection;
+use crate::executed_set::BinlogPosition;
+use crate::table_filter::TableFilter;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct CopyState {
     /// The tables captured so far, by which an edit's additions are found.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    selection: Option<Selection>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub sweeps: Vec<Sweep>,
+    #[serde(default, skip_serializing_if = "Option::is_none", rename = "selection")]
+    table_filter: Option<TableFilter>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty", rename = "sweeps")]
+    pub queues: Vec<CopyQueue>,
     #[serde(default, skip_serializing_if = "Vec::is_empty", serialize_with = "sealing::serialize")]
     pub tables: Vec<TableCopy>,
     /// The id of the last request taken for each table.
@@ -34,10 +34,10 @@ pub struct CopyState {
 
 /// Tables still to be begun.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Sweep {
-    pub tables: Selection,
+pub struct CopyQueue {
+    pub tables: TableFilter,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    except: Option<Selection>,
+    except: Option<TableFilter>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub after: Option<TableName>,
     /// The sink may hold rows of them that no longer exist.
@@ -45,7 +45,7 @@ pub struct Sweep {
     pub replaces: bool,
 }
 
-impl Sweep {
+impl CopyQueue {
     pub fn awaits(&self, name: &TableName) -> bool {
         self.tables.contains(name)
             && !self.except.as_ref().is_some_and(|except| except.contains(name))
@@ -83,7 +83,7 @@ pub struct TableCopy {
     pub seal: Option<Seal>,
     /// The query that reads a table without a key shows no change that was logged after this place.
     #[serde(skip)]
-    pub snapshot_end: Option<Place>,
+    pub snapshot_end: Option<BinlogPosition>,
 }
 
 impl TableCopy {
@@ -109,11 +109,11 @@ pub struct KeyRange {
 
 impl CopyState {
     pub fn is_active(&self) -> bool {
-        !self.sweeps.is_empty() || !self.tables.is_empty()
+        !self.queues.is_empty() || !self.tables.is_empty()
     }
 
-    pub fn selection(&self) -> Option<&Selection> {
-        self.selection.as_ref()
+    pub fn table_filter(&self) -> Option<&TableFilter> {
+        self.table_filter.as_ref()
     }
 
     pub fn requests(&self) -> &BTreeMap<String, String> {
@@ -121,20 +121,20 @@ impl CopyState {
     }
 
     pub fn captures(&self, name: &TableName) -> bool {
-        self.selection.as_ref().is_some_and(|selection| selection.contains(name))
+        self.table_filter.as_ref().is_some_and(|table_filter| table_filter.contains(name))
     }
 
-    pub fn copy_all(&mut self, tables: Selection, replaces: bool) {
-        self.sweeps.push(Sweep { tables, except: None, after: None, replaces });
+    pub fn copy_all(&mut self, tables: TableFilter, replaces: bool) {
+        self.queues.push(CopyQueue { tables, except: None, after: None, replaces });
     }
 
     /// Takes on the pipeline's tables as they now are.
-    pub fn select(&mut self, selection: Selection, copy_additions: bool) {
-        self.tables.retain(|table| selection.contains(&table.name));
-        self.undefined.retain(|name| selection.contains(name));
-        let earlier = self.selection.replace(selection.clone());
-        if copy_additions && earlier.as_ref().is_some_and(|earlier| *earlier != selection) {
-            self.sweeps.push(Sweep { tables: selection, except: earlier, after: None, replaces: true });
+    pub fn select(&mut self, table_filter: TableFilter, copy_additions: bool) {
+        self.tables.retain(|table| table_filter.contains(&table.name));
+        self.undefined.retain(|name| table_filter.contains(name));
+        let earlier = self.table_filter.replace(table_filter.clone());
+        if copy_additions && earlier.as_ref().is_some_and(|earlier| *earlier != table_filter) {
+            self.queues.push(CopyQueue { tables: table_filter, except: earlier, after: None, replaces: true });
         }
     }
 
@@ -146,8 +146,8 @@ impl CopyState {
     }
 
     fn copy_again(&mut self, name: &TableName) {
-        match self.sweeps.iter_mut().find(|sweep| sweep.awaits(name)) {
-            Some(sweep) => sweep.replaces = true,
+        match self.queues.iter_mut().find(|queue| queue.awaits(name)) {
+            Some(queue) => queue.replaces = true,
             None => self.begin(name, true),
         }
     }
@@ -165,27 +165,27 @@ impl CopyState {
         !new.is_empty()
     }
 
-    /// The log has changed a table without a key, in the event that ends at `place`. Its copy may show that change too.
-    pub fn note_keyless_write(&mut self, name: &TableName, place: &Place) {
+    /// The log has changed a table without a key, in the event that ends at `log_position`. Its copy may show that change too.
+    pub fn note_keyless_write(&mut self, name: &TableName, log_position: &BinlogPosition) {
         if self.repeating.contains(name) || !self.awaits(name) {
             return;
         }
         let snapshot_end = self.tables.iter().find(|table| table.name == *name).and_then(|it| it.snapshot_end.as_ref());
-        if snapshot_end.is_none_or(|end| end.has_reached(place)) {
+        if snapshot_end.is_none_or(|end| end.has_reached(log_position)) {
             self.repeating.insert(name.clone());
         }
     }
 
     /// Whether the table is being copied, or waits for its copy.
     pub fn awaits(&self, name: &TableName) -> bool {
-        self.tables.iter().any(|table| table.name == *name) || self.sweeps.iter().any(|sweep| sweep.awaits(name))
+        self.tables.iter().any(|table| table.name == *name) || self.queues.iter().any(|queue| queue.awaits(name))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::selection::tests::selection;
+    use crate::table_filter::tests::table_filter;
 
     fn t(table: &str) -> TableName {
         TableName::new("d", table)
@@ -193,7 +193,7 @@ mod tests {
 
     fn finished(include: &[&str]) -> CopyState {
         let mut state = CopyState::default();
-        state.select(selection(include, &[]), true);
+        state.select(table_filter(include, &[]), true);
         assert!(!state.is_active());
         state
     }
@@ -201,16 +201,16 @@ mod tests {
     #[test]
     fn an_edit_copies_only_the_tables_that_it_adds() {
         let mut state = finished(&["d.a"]);
-        state.select(selection(&["d.*"], &[]), true);
-        assert_eq!([t("a"), t("b")].map(|name| state.sweeps[0].awaits(&name)), [false, true]);
+        state.select(table_filter(&["d.*"], &[]), true);
+        assert_eq!([t("a"), t("b")].map(|name| state.queues[0].awaits(&name)), [false, true]);
     }
 
     #[test]
     fn a_stored_sweep_goes_on_in_load_order() {
-        let sweep = r#"{"tables":{"include":[{"database":"d","table":"%","load_order":0},{"database":"d","table":"[y-z]","load_order":2}]},"after":{"database":"d","table":"y"}}"#;
-        let opened: Sweep = serde_json::from_str(sweep).unwrap();
+        let queue = r#"{"tables":{"include":[{"database":"d","table":"%","load_order":0},{"database":"d","table":"[y-z]","load_order":2}]},"after":{"database":"d","table":"y"}}"#;
+        let opened: CopyQueue = serde_json::from_str(queue).unwrap();
         assert_eq!(opened.awaited([t("a"), t("y"), t("z")].iter()), [t("z"), t("a")]);
-        assert_eq!(serde_json::json!(opened).to_string(), sweep);
+        assert_eq!(serde_json::json!(opened).to_string(), queue);
     }
 
     #[test]

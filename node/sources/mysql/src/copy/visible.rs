@@ -6,21 +6,21 @@ use std::time::{Duration, Instant};
 use mysql_async::Row;
 use tailrace_change::{Error, Result};
 
-use crate::history::{GtidSet, History, Place};
+use crate::executed_set::{BinlogPosition, ExecutedSet, GtidSet};
 use crate::server::{Flavor, Session, binlog_end};
 
 const DOING: &str = "see what it has committed";
 const COMMITTING: &str = "SELECT ID FROM information_schema.PROCESSLIST \
     WHERE STATE = 'waiting for handler commit' OR STATE LIKE 'Waiting for semi-sync ACK%' OR STATE = 'Waiting for preceding transaction to commit'";
 
-pub async fn wait(session: &mut Session, flavor: Flavor, sent: &History) -> Result<()> {
+pub async fn wait(session: &mut Session, flavor: Flavor, sent: &ExecutedSet) -> Result<()> {
     let deadline = Instant::now() + session.patience();
-    let end = if flavor == Flavor::Mariadb { binlog_end(session, flavor).await? } else { Place::default() };
+    let end = if flavor == Flavor::Mariadb { binlog_end(session, flavor).await? } else { BinlogPosition::default() };
     let mut committing: Option<Vec<u64>> = None;
     for attempt in 0.. {
         let is_visible = match (flavor, sent) {
             (Flavor::Mariadb, _) => mariadb_visible(session).await?.has_reached(&end),
-            (_, History::Gtids(sent)) => {
+            (_, ExecutedSet::Gtids(sent)) => {
                 let executed: String = session.first(DOING, "SELECT @@GLOBAL.gtid_executed").await?;
                 GtidSet::parse(&executed).ok_or_else(|| session.unexpected(DOING))?.covers(sent)
             }
@@ -43,10 +43,12 @@ pub async fn wait(session: &mut Session, flavor: Flavor, sent: &History) -> Resu
     Err(Error::passing(cause, "Look for a commit that waits for a semi-synchronous replica."))
 }
 
-async fn mariadb_visible(session: &mut Session) -> Result<Place> {
+async fn mariadb_visible(session: &mut Session) -> Result<BinlogPosition> {
     let status: Vec<(String, String)> = session.query(DOING, "SHOW STATUS LIKE 'binlog\\_snapshot\\_%'").await?;
     match &status[..] {
-        [(_, file), (_, offset)] => offset.parse().ok().map(|offset| Place { file: file.as_str().into(), offset }),
+        [(_, file), (_, offset)] => {
+            offset.parse().ok().map(|offset| BinlogPosition { file: file.as_str().into(), offset })
+        }
         _ => None,
     }
     .ok_or_else(|| session.unexpected(DOING))

@@ -10,7 +10,7 @@ use crate::sql::Effect;
 
 #[derive(Default)]
 pub struct Window {
-    held: Vec<Held>,
+    held: Vec<HeldChunk>,
     /// Tables that DDL has named since the copy last looked.
     altered: HashSet<TableName>,
     pub is_open: bool,
@@ -19,7 +19,7 @@ pub struct Window {
 }
 
 /// A chunk's rows. Only their own keys are looked for, so a busy log takes no memory here.
-struct Held {
+struct HeldChunk {
     batch: Batch,
     /// Two keys may read the same, so rows are told apart by all of their values.
     is_ambiguous: bool,
@@ -33,14 +33,14 @@ impl Window {
     pub fn hold(&mut self, batches: impl Iterator<Item = Batch>) {
         let hold = |batch: Batch| {
             let is_ambiguous = batch.tables.first().is_some_and(|table| has_ambiguous_key(table));
-            Held { batch, is_ambiguous, untouched: None, newest: HashMap::new() }
+            HeldChunk { batch, is_ambiguous, untouched: None, newest: HashMap::new() }
         };
         self.held = batches.map(hold).collect();
     }
 
     /// The batches in the order given, less the rows whose keys the log touched.
     pub fn release(&mut self) -> Vec<Batch> {
-        let release = |Held { mut batch, untouched, newest, .. }| {
+        let release = |HeldChunk { mut batch, untouched, newest, .. }| {
             if let Some(untouched) = untouched {
                 let (kept, mut index): (HashSet<usize>, _) = (untouched.into_values().collect(), 0..);
                 batch.changes.retain(|_| index.next().is_some_and(|index| kept.contains(&index)));
@@ -73,7 +73,7 @@ impl Window {
     /// Takes note of a batch's changes from `first` on.
     pub fn note_changes(&mut self, log: &Batch, first: usize) {
         let mut scratch = Vec::new();
-        for Held { batch, is_ambiguous, untouched, newest } in &mut self.held {
+        for HeldChunk { batch, is_ambiguous, untouched, newest } in &mut self.held {
             let Some(copied) = batch.tables.first() else { continue };
             for change in log.changes[first..].iter().filter(|change| log.table(change).name == copied.name) {
                 let untouched = untouched.get_or_insert_with(|| {

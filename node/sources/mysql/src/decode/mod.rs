@@ -1,8 +1,8 @@
 //! MySQL's binary forms, read into the change model. No input, however damaged, may panic or swell here.
 
 mod charset;
+mod charset_registry;
 mod decimal;
-mod dictionary;
 #[cfg(test)]
 mod fuzz;
 mod json_diff;
@@ -14,8 +14,8 @@ mod table_map;
 mod temporal;
 
 pub use charset::Charset;
+pub use charset_registry::CharsetRegistry;
 pub use decimal::normalize as normalize_decimal;
-pub use dictionary::Dictionary;
 pub use jsonb::compact as compact_json;
 pub use mariadb::inflate;
 pub use reader::{Malformed, Parsed, Reader};

@@ -7,8 +7,8 @@ use tailrace_change::{Column, DataType, TableName, TableSchema};
 
 use super::mariadb::Address;
 use super::row::{Field, RowPlan};
-use super::{Charset, Dictionary, Malformed, Parsed, Reader};
-use crate::schema::{Field as ShapeField, Shape, Unique};
+use super::{Charset, CharsetRegistry, Malformed, Parsed, Reader};
+use crate::schema::{Field as ShapeField, TableStructure, Unique};
 use crate::server::Flavor;
 use crate::sql::ColumnType;
 
@@ -229,9 +229,9 @@ impl<'a> TableMap<'a> {
 impl TableMap<'_> {
     /// The shape of the table that this map was compiled to. A table without a key has none, since the map does not show
     /// which index might become one.
-    pub fn shape(&self, table: &TableSchema, dictionary: &Dictionary) -> Option<Shape> {
+    pub fn structure(&self, table: &TableSchema, charsets: &CharsetRegistry) -> Option<TableStructure> {
         let field = |(described, column): (&Described, &Column)| {
-            let charset = described.collation.and_then(|id| dictionary.charset_name(id));
+            let charset = described.collation.and_then(|id| charsets.charset_name(id));
             let kind = described.column_type(&column.kind, charset).unwrap_or(ColumnType::Unknown);
             ShapeField {
                 name: column.name.clone(),
@@ -243,7 +243,7 @@ impl TableMap<'_> {
             }
         };
         let key: Vec<_> = table.key.iter().map(|index| table.columns[*index].name.to_lowercase()).collect();
-        (!key.is_empty()).then(|| Shape {
+        (!key.is_empty()).then(|| TableStructure {
             fields: self.columns.iter().zip(&table.columns).map(field).collect(),
             uniques: vec![Unique { name: None, columns: key, is_key: true }],
             collation: None,

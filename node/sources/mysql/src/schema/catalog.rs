@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use tailrace_change::TableName;
 
-use super::listing::{Listing, Tables};
-use super::outline::Outline;
-use super::shape::Shape;
-use crate::history::Place;
+use super::bloom::SchemaBloom;
+use super::snapshot::{SchemaSnapshot, Tables};
+use super::structure::TableStructure;
+use crate::executed_set::BinlogPosition;
 
 #[derive(Default)]
 pub struct Catalog {
@@ -24,39 +24,39 @@ pub struct Catalog {
 }
 
 struct Awaited {
-    listing: Listing,
+    snapshot: SchemaSnapshot,
     /// The listing may show these before or after their DDL. A dropped database is a table with no name.
     outdated: BTreeSet<TableName>,
 }
 
 impl Catalog {
-    pub fn await_listing(&mut self, listing: Listing) {
-        self.awaited = Some(Awaited { listing, outdated: BTreeSet::new() });
+    pub fn await_snapshot(&mut self, snapshot: SchemaSnapshot) {
+        self.awaited = Some(Awaited { snapshot, outdated: BTreeSet::new() });
     }
 
-    pub fn awaited(&self) -> Option<&Listing> {
-        self.awaited.as_ref().map(|awaited| &awaited.listing)
+    pub fn awaited(&self) -> Option<&SchemaSnapshot> {
+        self.awaited.as_ref().map(|awaited| &awaited.snapshot)
     }
 
     /// Takes the listing on if the log has been read as far. Returns whether it did.
-    pub fn catch_up(&mut self, reached: &Place) -> bool {
-        let Some(Awaited { listing, outdated }) = self.awaited.take_if(|it| reached.has_reached(&it.listing.end))
+    pub fn catch_up(&mut self, reached: &BinlogPosition) -> bool {
+        let Some(Awaited { snapshot, outdated }) = self.awaited.take_if(|it| reached.has_reached(&it.snapshot.end))
         else {
             return false;
         };
         let is_current =
             |name: &TableName| !outdated.contains(name) && !outdated.contains(&TableName::new(&name.database, ""));
-        if listing.is_complete {
-            self.tables.retain(|name, _| !is_current(name) || listing.tables.contains_key(name));
+        if snapshot.is_complete {
+            self.tables.retain(|name, _| !is_current(name) || snapshot.tables.contains_key(name));
             self.gone.clear();
         }
-        for (name, shape) in listing.tables.into_iter().filter(|(name, _)| is_current(name)) {
+        for (name, structure) in snapshot.tables.into_iter().filter(|(name, _)| is_current(name)) {
             let known = self.tables.entry(name).or_default();
-            *known = shape.or(known.take());
+            *known = structure.or(known.take());
         }
         self.views.retain(|name| !is_current(name));
-        self.views.extend(listing.views.into_iter().filter(is_current));
-        self.is_complete = listing.is_complete;
+        self.views.extend(snapshot.views.into_iter().filter(is_current));
+        self.is_complete = snapshot.is_complete;
         true
     }
 
@@ -74,14 +74,14 @@ impl Catalog {
         self.tables.keys()
     }
 
-    pub fn shape(&self, name: &TableName) -> Option<Arc<Shape>> {
+    pub fn structure(&self, name: &TableName) -> Option<Arc<TableStructure>> {
         self.tables.get(name)?.clone()
     }
 
-    pub fn outline(&self) -> Option<Outline> {
-        let mut outline = Outline::with_room_for(self.tables.len())?;
-        self.tables.iter().for_each(|(name, shape)| outline.add(name, shape.as_deref()));
-        Some(outline)
+    pub fn bloom(&self) -> Option<SchemaBloom> {
+        let mut bloom = SchemaBloom::with_room_for(self.tables.len())?;
+        self.tables.iter().for_each(|(name, structure)| bloom.add(name, structure.as_deref()));
+        Some(bloom)
     }
 
     pub fn add_view(&mut self, name: &TableName) {
@@ -91,7 +91,7 @@ impl Catalog {
 
     /// Follows a rename if it is a view's, and returns whether it is.
     pub fn rename_view(&mut self, from: &TableName, to: &TableName) -> bool {
-        let is_listed = self.awaited().is_some_and(|listing| listing.views.contains(to));
+        let is_listed = self.awaited().is_some_and(|snapshot| snapshot.views.contains(to));
         let is_view = self.views.remove(from) || is_listed && self.exists(from) != Some(true);
         if is_view {
             self.add_view(to);
@@ -100,15 +100,15 @@ impl Catalog {
     }
 
     /// Notes what a table map shows, which outdates no listing.
-    pub fn learn(&mut self, name: &TableName, shape: Option<Arc<Shape>>) {
+    pub fn learn(&mut self, name: &TableName, structure: Option<Arc<TableStructure>>) {
         self.gone.remove(name);
         self.views.remove(name);
-        self.tables.insert(name.clone(), shape);
+        self.tables.insert(name.clone(), structure);
     }
 
-    pub fn put(&mut self, name: &TableName, shape: Option<Arc<Shape>>) {
+    pub fn put(&mut self, name: &TableName, structure: Option<Arc<TableStructure>>) {
         self.outdate(name);
-        self.learn(name, shape);
+        self.learn(name, structure);
     }
 
     /// A table with no name stands for all of its database.

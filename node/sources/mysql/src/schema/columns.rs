@@ -4,16 +4,16 @@ use std::collections::BTreeMap;
 
 use tailrace_change::{Result, TableColumns, TableName};
 
-use super::present_selection;
+use super::current_table_filter;
 use crate::server::{Server, list_tables, sees_all_columns, tables_with_column_grants};
 use crate::sql::{quote, text_literal};
 
 pub async fn list_columns(server: &mut Server) -> Result<Vec<TableColumns>> {
     let session = &mut server.session;
-    let selection = present_selection(session, &server.facts.settings).await?;
+    let table_filter = current_table_filter(session, &server.info.settings).await?;
     // For each table, its columns with the expressions that give their values.
     let mut tables: BTreeMap<TableName, Vec<(String, String)>> =
-        list_tables(session, &selection).await?.into_iter().map(|(name, _)| (name, Vec::new())).collect();
+        list_tables(session, &table_filter).await?.into_iter().map(|(name, _)| (name, Vec::new())).collect();
     let mut databases = Vec::from_iter(tables.keys().map(|name| name.database.clone()));
     databases.dedup();
     for database in databases {

@@ -1,7 +1,7 @@
 //! Whether a column that is declared anew provably keeps every value, and each value the form that it has in a record.
 
 use super::impact::Circumstances;
-use super::shape::Field;
+use super::structure::Field;
 use crate::sql::ColumnType::{self, *};
 
 /// The most bytes that a character takes in any character set.

@@ -3,11 +3,11 @@
 use tailrace_change::{ColumnEdit, TableEvent, TableName};
 
 use super::Ddl;
-use crate::selection::{Selection, named_after};
 use crate::sql::{Clause, Effect, read_alteration};
+use crate::table_filter::{TableFilter, named_after};
 
-pub fn table_events(ddl: &Ddl, selection: &Selection) -> Vec<(TableName, Vec<TableEvent>)> {
-    let is_working = |name: &TableName| !named_after(name).is_empty() && !selection.contains(name);
+pub fn table_events(ddl: &Ddl, table_filter: &TableFilter) -> Vec<(TableName, Vec<TableEvent>)> {
+    let is_working = |name: &TableName| !named_after(name).is_empty() && !table_filter.contains(name);
     let events = ddl.effects.iter().filter_map(|effect| {
         Some(match effect {
             Effect::Created(table) => (table.clone(), vec![TableEvent::Created]),
@@ -18,7 +18,7 @@ pub fn table_events(ddl: &Ddl, selection: &Selection) -> Vec<(TableName, Vec<Tab
                 (to.clone(), vec![TableEvent::Column(ColumnEdit::Replaced)])
             }
             Effect::Renamed { to, .. } if is_working(to) => return None,
-            Effect::Renamed { from, to } if selection.contains(from) => {
+            Effect::Renamed { from, to } if table_filter.contains(from) => {
                 (from.clone(), vec![TableEvent::RenamedTo(to.clone())])
             }
             Effect::Renamed { to, .. } => (to.clone(), vec![TableEvent::Created]),
@@ -27,7 +27,7 @@ pub fn table_events(ddl: &Ddl, selection: &Selection) -> Vec<(TableName, Vec<Tab
         })
     });
     let is_told = |table: &TableName| {
-        if table.table.is_empty() { selection.touches(&table.database) } else { selection.contains(table) }
+        if table.table.is_empty() { table_filter.touches(&table.database) } else { table_filter.contains(table) }
     };
     events.filter(|(table, _)| is_told(table)).collect()
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use tailrace_change::{Cause, ColumnEdit};
 
 use super::conversion::{charset, keeps_values};
-use super::shape::{Field, Shape, Unique};
+use super::structure::{Field, TableStructure, Unique};
 use crate::sql::{Clause, ColumnType, Declaration, Dialect, Index, PRIMARY};
 
 #[derive(Clone, Copy)]
@@ -35,18 +35,18 @@ pub struct Impact {
     /// Those that have new values, by their new names.
     pub columns: BTreeSet<String>,
     /// The table afterwards, if it is known.
-    pub shape: Option<Shape>,
+    pub structure: Option<TableStructure>,
 }
 
 impl Impact {
-    pub fn of(clauses: &[Clause], before: Option<&Shape>, given: &Circumstances) -> Self {
-        let names_unknown_column = |shape: &&Shape| {
+    pub fn of(clauses: &[Clause], before: Option<&TableStructure>, given: &Circumstances) -> Self {
+        let names_unknown_column = |structure: &&TableStructure| {
             clauses.iter().any(|clause| match clause {
-                Clause::Redeclare { from, .. } | Clause::Rename { from, .. } => shape.place(from).is_none(),
+                Clause::Redeclare { from, .. } | Clause::Rename { from, .. } => structure.column_index(from).is_none(),
                 _ => false,
             })
         };
-        let before = before.filter(|shape| !names_unknown_column(shape));
+        let before = before.filter(|structure| !names_unknown_column(structure));
         let mut analysis = Analysis {
             given,
             before,
@@ -59,16 +59,16 @@ impl Impact {
         let Analysis { mut impact, after, .. } = analysis;
         let is_lost = after.lacks_indexes && impact.causes.contains(&Cause::NewKeys);
         let is_known = before.is_some() && !is_lost && !clauses.contains(&Clause::Replace);
-        impact.shape = is_known.then_some(after);
+        impact.structure = is_known.then_some(after);
         impact
     }
 }
 
 struct Analysis<'a> {
     given: &'a Circumstances<'a>,
-    before: Option<&'a Shape>,
+    before: Option<&'a TableStructure>,
     /// Its fields keep their places until all clauses are read, since each clause names them as they were.
-    after: Shape,
+    after: TableStructure,
     /// The new name of each column that was renamed, and none for one that was dropped; all in lower case.
     moved: BTreeMap<String, Option<String>>,
     added_uniques: Vec<Index>,
@@ -134,19 +134,20 @@ impl Analysis<'_> {
     fn may_be_key(&self, column: &str) -> bool {
         let column = column.to_lowercase();
         match self.before {
-            Some(shape) => shape.keys().iter().any(|key| key.columns.contains(&column)),
+            Some(structure) => structure.keys().iter().any(|key| key.columns.contains(&column)),
             None => (self.given.may_be_key)(&column),
         }
     }
 
     fn may_be_unique(&self, column: &str) -> bool {
         let is_in = |unique: &Unique| unique.columns.iter().any(|it| it.is_empty() || *it == column.to_lowercase());
-        self.before.is_none_or(|shape| shape.lacks_indexes || shape.uniques.iter().any(is_in))
+        self.before.is_none_or(|structure| structure.lacks_indexes || structure.uniques.iter().any(is_in))
     }
 
     /// The column that was `from` may hold other values now, and so may those that are generated from it.
     fn convert_values(&mut self, from: &str, to: &str) {
-        let generated = self.before.into_iter().flat_map(|shape| &shape.fields).filter(|field| field.is_generated);
+        let generated =
+            self.before.into_iter().flat_map(|structure| &structure.fields).filter(|field| field.is_generated);
         for (from, to) in generated.map(|field| (&*field.name, &*field.name)).chain([(from, to)]) {
             self.new_values(to);
             if self.may_be_key(from) {
@@ -177,20 +178,20 @@ impl Analysis<'_> {
     }
 
     fn old_field(&self, name: &str) -> Option<(usize, Field)> {
-        let place = self.before?.place(name)?;
-        Some((place, self.before?.fields[place].clone()))
+        let column_index = self.before?.column_index(name)?;
+        Some((column_index, self.before?.fields[column_index].clone()))
     }
 
     fn redeclare(&mut self, from: &str, column: &Declaration) {
         let new = self.field(column);
         match self.old_field(from) {
-            Some((place, old)) => {
+            Some((column_index, old)) => {
                 if !keeps_values(&old, &new, self.given) {
                     self.convert_values(from, &new.name);
                 } else if old.collation != new.collation && self.may_be_unique(from) {
                     self.may_refuse_rows();
                 }
-                self.after.fields[place] = new;
+                self.after.fields[column_index] = new;
             }
             None => self.convert_values(from, &new.name),
         }
@@ -200,8 +201,8 @@ impl Analysis<'_> {
     fn rename(&mut self, from: &str, to: &str) {
         let mut from = from.to_owned();
         // A statement may spell a column in any case, and the spelling that it declares becomes the name.
-        if let Some((place, old)) = self.old_field(&from) {
-            self.after.fields[place].name = to.into();
+        if let Some((column_index, old)) = self.old_field(&from) {
+            self.after.fields[column_index].name = to.into();
             from = old.name;
         }
         if from == to {
@@ -224,7 +225,7 @@ impl Analysis<'_> {
         }
         // What is left of a unique index on several columns is harder to satisfy.
         let is_narrowed = |unique: &Unique| unique.columns.len() > 1 && unique.columns.contains(&name.to_lowercase());
-        if self.before.is_none_or(|shape| shape.lacks_indexes) || self.after.uniques.iter().any(is_narrowed) {
+        if self.before.is_none_or(|structure| structure.lacks_indexes) || self.after.uniques.iter().any(is_narrowed) {
             self.may_refuse_rows();
         }
         self.moved.insert(name.to_lowercase(), None);
@@ -236,7 +237,7 @@ impl Analysis<'_> {
     }
 
     fn remove_dropped_columns(&mut self) {
-        let mut former = self.before.iter().flat_map(|shape| &shape.fields);
+        let mut former = self.before.iter().flat_map(|structure| &structure.fields);
         let is_kept = |old: &Field| self.moved.get(&old.name.to_lowercase()) != Some(&None);
         self.after.fields.retain(|_| former.next().is_some_and(is_kept));
         let mut uniques = std::mem::take(&mut self.after.uniques);
@@ -248,7 +249,7 @@ impl Analysis<'_> {
     }
 
     fn add(&mut self, column: &Declaration, if_missing: bool) {
-        if if_missing && self.after.place(&column.name).is_some() {
+        if if_missing && self.after.column_index(&column.name).is_some() {
             return;
         }
         let is_filled = column.has_default || column.is_computed || !column.is_nullable;
@@ -269,8 +270,8 @@ impl Analysis<'_> {
         if self.before.is_none() && !(is_lossless && self.given.is_strict()) {
             return self.cause(Cause::Replaced);
         }
-        for place in 0..self.after.fields.len() {
-            let old = self.after.fields[place].clone();
+        for column_index in 0..self.after.fields.len() {
+            let old = self.after.fields[column_index].clone();
             if !old.kind.has_charset() {
                 continue;
             }
@@ -285,7 +286,7 @@ impl Analysis<'_> {
             } else if old.collation.as_deref() != Some(collation) && self.may_be_unique(&former) {
                 self.may_refuse_rows();
             }
-            let field = &mut self.after.fields[place];
+            let field = &mut self.after.fields[column_index];
             field.collation = Some(collation.into());
             match field.kind {
                 _ if garbles_labels || collation == "binary" => field.kind = ColumnType::Unknown,

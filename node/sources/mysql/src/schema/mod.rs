@@ -2,45 +2,45 @@
 //! does not know costs only a needless comparison.
 //!
 //! [`Tracker`] turns statements into notes. It measures an `ALTER` ([`impact`]) against the [`catalog`], and keeps in
-//! the position ([`Memory`]) what a restart must not lose.
+//! the position ([`SchemaState`]) what a restart must not lose.
 
+mod bloom;
 mod catalog;
 mod columns;
 mod conversion;
-mod descent;
 mod events;
 mod impact;
-mod listing;
+mod lineage;
 mod migration;
-mod outline;
-mod shape;
+mod snapshot;
+mod structure;
 #[cfg(test)]
 mod tests;
 mod tracker;
 
 use std::collections::BTreeSet;
 
+use bloom::SchemaBloom;
 pub use catalog::Catalog;
 pub use columns::list_columns;
 pub use events::table_events;
-pub use listing::{Listing, present_selection};
 use migration::Migration;
-use outline::Outline;
 use serde::{Deserialize, Serialize};
-pub use shape::{Field, Shape, Unique};
+pub use snapshot::{SchemaSnapshot, current_table_filter};
+pub use structure::{Field, TableStructure, Unique};
 use tailrace_change::TableName;
 pub use tracker::{Ddl, Tracker};
 
-use crate::selection::Selection;
+use crate::table_filter::TableFilter;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Memory {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    outline: Option<Outline>,
+pub struct SchemaState {
+    #[serde(skip_serializing_if = "Option::is_none", rename = "outline")]
+    bloom: Option<SchemaBloom>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     migrations: Vec<Migration>,
-    /// See [`Selection::lookalikes`].
+    /// See [`TableFilter::lookalikes`].
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub lookalikes: BTreeSet<TableName>,
     /// Working tables that a tool was told to name after something else than their table.
@@ -48,20 +48,25 @@ pub struct Memory {
     aliased: BTreeSet<TableName>,
 }
 
-impl Memory {
+impl SchemaState {
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
     }
 
     /// Those of all tables that only look like working tables, and are not yet captured.
-    fn new_lookalikes<'a>(&self, selection: &Selection, names: impl Iterator<Item = &'a TableName>) -> Vec<TableName> {
+    fn new_lookalikes<'a>(
+        &self,
+        table_filter: &TableFilter,
+        names: impl Iterator<Item = &'a TableName>,
+    ) -> Vec<TableName> {
         let names: BTreeSet<_> = names.collect();
-        let is_new = |name: &&&TableName| !self.claims(name) && selection.is_lookalike(name, |it| names.contains(it));
+        let is_new =
+            |name: &&&TableName| !self.claims(name) && table_filter.is_lookalike(name, |it| names.contains(it));
         names.iter().filter(is_new).map(|name| (*name).clone()).collect()
     }
 
-    pub fn listed_lookalikes(&self, selection: &Selection, listing: &Listing) -> Vec<TableName> {
-        self.new_lookalikes(selection, listing.tables.keys().filter(|_| listing.is_complete))
+    pub fn listed_lookalikes(&self, table_filter: &TableFilter, snapshot: &SchemaSnapshot) -> Vec<TableName> {
+        self.new_lookalikes(table_filter, snapshot.tables.keys().filter(|_| snapshot.is_complete))
     }
 
     /// Whether a tool is known to be using this table, or to have used it.

@@ -5,9 +5,9 @@ use tailrace_change::{Cause, ColumnEdit, ControlEvent, TableName};
 use tailrace_connector::Requirements;
 
 use super::*;
-use crate::history::Place;
-use crate::selection::tests::selection;
+use crate::executed_set::BinlogPosition;
 use crate::sql::{Dialect, Statement};
+use crate::table_filter::tests::table_filter;
 
 const TABLE: &str = "CREATE TABLE t (id INT NOT NULL AUTO_INCREMENT, v INT, n INT NOT NULL, d DECIMAL(12,2), \
     s VARCHAR(9), c CHAR(3), x TEXT, b BINARY(4), e ENUM('a','b'), m SET('a','b'), at DATETIME, ts TIMESTAMP NULL, \
@@ -25,8 +25,8 @@ const PERCONA_SWAP: &str = "RENAME TABLE d.t TO d._t_old, d.__t_new TO d.t; DROP
 
 struct Shard {
     catalog: Catalog,
-    memory: Memory,
-    selection: Selection,
+    memory: SchemaState,
+    table_filter: TableFilter,
     dialect: Dialect,
     requirements: Requirements,
 }
@@ -36,8 +36,8 @@ impl Shard {
     fn with(statements: &str) -> Self {
         let mut shard = Self {
             catalog: Catalog::default(),
-            memory: Memory::default(),
-            selection: selection(&["d.*"], &[]),
+            memory: SchemaState::default(),
+            table_filter: table_filter(&["d.*"], &[]),
             dialect: Dialect { is_strict: true, has_plain_timestamps: true, ..Dialect::default() },
             requirements: Requirements::default(),
         };
@@ -47,14 +47,19 @@ impl Shard {
     }
 
     fn tracker(&mut self) -> Tracker<'_> {
-        Tracker::new(&mut self.catalog, &mut self.memory, &mut self.selection, self.requirements)
+        Tracker::new(&mut self.catalog, &mut self.memory, &mut self.table_filter, self.requirements)
     }
 
     fn list(&mut self, tables: &[&str]) -> String {
         let tables = tables.iter().map(|table| (TableName::new("d", *table), None)).collect();
-        self.catalog.await_listing(Listing { tables, views: [].into(), is_complete: true, end: Place::default() });
+        self.catalog.await_snapshot(SchemaSnapshot {
+            tables,
+            views: [].into(),
+            is_complete: true,
+            end: BinlogPosition::default(),
+        });
         let mut tracker = self.tracker();
-        tracker.catch_up(&Place::default());
+        tracker.catch_up(&BinlogPosition::default());
         briefs(&tracker.notes)
     }
 
@@ -62,8 +67,8 @@ impl Shard {
     fn restart(&mut self) {
         self.memory = serde_json::from_value(serde_json::json!(self.memory)).unwrap();
         self.catalog = Catalog::default();
-        let end = Place { offset: 1, ..Place::default() };
-        self.catalog.await_listing(Listing { tables: [].into(), views: [].into(), is_complete: true, end });
+        let end = BinlogPosition { offset: 1, ..BinlogPosition::default() };
+        self.catalog.await_snapshot(SchemaSnapshot { tables: [].into(), views: [].into(), is_complete: true, end });
     }
 
     fn run(&mut self, statements: &str) -> String {
@@ -272,7 +277,7 @@ fn behind_its_log_a_task_knows_only_which_tables_exist_and_their_keys() {
     );
     assert_eq!(behind().run("DROP TABLE IF EXISTS n, t"), "dropped");
     assert_eq!(behind().run("DROP DATABASE d"), ":dropped");
-    let mut upgraded = Shard { memory: Memory::default(), ..behind() };
+    let mut upgraded = Shard { memory: SchemaState::default(), ..behind() };
     assert_eq!(upgraded.run("ALTER TABLE t DROP v; DROP TABLE IF EXISTS n"), "-v NewKeys n:dropped");
 }
 

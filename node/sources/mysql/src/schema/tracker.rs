@@ -9,10 +9,10 @@ use tailrace_connector::Requirements;
 
 use super::impact::{Circumstances, Impact};
 use super::migration::{MOST_MIGRATIONS, Migration};
-use super::{Catalog, Memory, Shape, descent};
-use crate::history::Place;
-use crate::selection::{Selection, named_after};
+use super::{Catalog, SchemaState, TableStructure, lineage};
+use crate::executed_set::BinlogPosition;
 use crate::sql::{Clause, Creation, Dialect, Effect, PRIMARY, Trigger, read_alteration};
+use crate::table_filter::{TableFilter, named_after};
 
 const GHOST_MARK: &str = "/* gh-ost */";
 
@@ -27,8 +27,8 @@ pub struct Ddl<'a> {
 /// It lives for one statement.
 pub struct Tracker<'a> {
     catalog: &'a mut Catalog,
-    memory: &'a mut Memory,
-    selection: &'a mut Selection,
+    memory: &'a mut SchemaState,
+    table_filter: &'a mut TableFilter,
     requirements: Requirements,
     pub notes: Vec<ControlEvent>,
     /// A new listing would settle what the statement has left open.
@@ -38,16 +38,16 @@ pub struct Tracker<'a> {
 impl<'a> Tracker<'a> {
     pub fn new(
         catalog: &'a mut Catalog,
-        memory: &'a mut Memory,
-        selection: &'a mut Selection,
+        memory: &'a mut SchemaState,
+        table_filter: &'a mut TableFilter,
         requirements: Requirements,
     ) -> Self {
-        Self { catalog, memory, selection, requirements, notes: Vec::new(), wants_listing: false }
+        Self { catalog, memory, table_filter, requirements, notes: Vec::new(), wants_listing: false }
     }
 
     pub fn follow(&mut self, ddl: &Ddl) {
         if self.requirements.hides_columns {
-            self.notes.extend(descent::of_statement(ddl).into_iter().map(ControlEvent::Lineage));
+            self.notes.extend(lineage::of_statement(ddl).into_iter().map(ControlEvent::Lineage));
         }
         let mut renames = Vec::new();
         for effect in ddl.effects {
@@ -67,7 +67,7 @@ impl<'a> Tracker<'a> {
 
     pub fn follow_trigger(&mut self, trigger: &Trigger) {
         if self.requirements.hides_columns {
-            self.notes.extend(descent::of_trigger(trigger).into_iter().map(ControlEvent::Lineage));
+            self.notes.extend(lineage::of_trigger(trigger).into_iter().map(ControlEvent::Lineage));
         }
         for migration in &mut self.memory.migrations {
             match trigger {
@@ -84,7 +84,7 @@ impl<'a> Tracker<'a> {
     }
 
     pub fn follow_view(&mut self, name: &TableName) {
-        if self.selection.touches(&name.database) {
+        if self.table_filter.touches(&name.database) {
             self.catalog.add_view(name);
         }
     }
@@ -92,61 +92,63 @@ impl<'a> Tracker<'a> {
     /// The effects of a statement that is not understood, and has these names in it.
     pub fn effects_of_unknown(&self, names: Vec<TableName>) -> Vec<Effect> {
         let is_table = |name: &TableName| {
-            let is_listed = || self.catalog.awaited().is_some_and(|listing| listing.tables.contains_key(name));
+            let is_listed = || self.catalog.awaited().is_some_and(|snapshot| snapshot.tables.contains_key(name));
             self.catalog.exists(name).unwrap_or_else(is_listed)
         };
         BTreeSet::from_iter(names).into_iter().filter(is_table).map(Effect::RowsSwapped).collect()
     }
 
     /// Notes what a table map shows of a table.
-    pub fn learn(&mut self, name: &TableName, mut shape: Option<Shape>) {
-        if self.catalog.shape(name).is_some() {
+    pub fn learn(&mut self, name: &TableName, mut structure: Option<TableStructure>) {
+        if self.catalog.structure(name).is_some() {
             return;
         }
-        let has_primary = self.memory.outline.as_ref().is_some_and(|outline| !outline.may_lack_primary(name));
-        if let Some(key) = shape.iter_mut().flat_map(|shape| &mut shape.uniques).next().filter(|_| has_primary) {
+        let has_primary = self.memory.bloom.as_ref().is_some_and(|bloom| !bloom.may_lack_primary(name));
+        if let Some(key) =
+            structure.iter_mut().flat_map(|structure| &mut structure.uniques).next().filter(|_| has_primary)
+        {
             key.name = Some(PRIMARY.into());
         }
-        self.outline(name, shape.as_ref());
-        self.catalog.learn(name, shape.map(Shape::shared));
+        self.bloom(name, structure.as_ref());
+        self.catalog.learn(name, structure.map(TableStructure::shared));
     }
 
     /// Takes the awaited listing on if the log has been read as far.
-    pub fn catch_up(&mut self, reached: &Place) {
+    pub fn catch_up(&mut self, reached: &BinlogPosition) {
         if !self.catalog.catch_up(reached) {
             return;
         }
         // A cut-over takes moments, so one that a listing finds unfinished has failed.
         self.end_migrations(|migration| migration.is_cutting_over);
-        self.memory.outline = None;
+        self.memory.bloom = None;
         if self.catalog.is_complete() {
             let exists = |name: &TableName| self.catalog.exists(name) == Some(true);
             self.memory.migrations.retain(|migration| migration.table.is_empty() || exists(&migration.shadow));
             self.memory.aliased.retain(exists);
-            self.selection.lookalikes.retain(exists);
-            let found = self.memory.new_lookalikes(self.selection, self.catalog.names());
-            self.selection.lookalikes.extend(found);
+            self.table_filter.lookalikes.retain(exists);
+            let found = self.memory.new_lookalikes(self.table_filter, self.catalog.names());
+            self.table_filter.lookalikes.extend(found);
         }
         self.settle();
     }
 
     fn settle(&mut self) {
-        self.memory.lookalikes.clone_from(&self.selection.lookalikes);
+        self.memory.lookalikes.clone_from(&self.table_filter.lookalikes);
         if self.catalog.is_complete() {
-            self.memory.outline = self.catalog.outline();
+            self.memory.bloom = self.catalog.bloom();
         }
     }
 
-    fn outline(&mut self, name: &TableName, shape: Option<&Shape>) {
-        if let Some(outline) = &mut self.memory.outline {
-            outline.add(name, shape);
+    fn bloom(&mut self, name: &TableName, structure: Option<&TableStructure>) {
+        if let Some(bloom) = &mut self.memory.bloom {
+            bloom.add(name, structure);
         }
     }
 
     fn exists(&self, name: &TableName) -> Option<bool> {
-        let is_ruled_out = self.memory.outline.as_ref().is_some_and(|outline| !outline.may_exist(name));
+        let is_ruled_out = self.memory.bloom.as_ref().is_some_and(|bloom| !bloom.may_exist(name));
         let known = self.catalog.exists(name).or(is_ruled_out.then_some(false));
-        known.filter(|_| self.selection.concerns(name))
+        known.filter(|_| self.table_filter.concerns(name))
     }
 
     fn may_exist(&self, name: &TableName) -> bool {
@@ -158,16 +160,16 @@ impl<'a> Tracker<'a> {
         !self.may_exist(name) && ddl.text.to_uppercase().contains("IF EXISTS")
     }
 
-    fn put(&mut self, name: &TableName, shape: Option<Arc<Shape>>) {
-        if self.selection.concerns(name) {
-            self.wants_listing |= shape.is_none();
-            self.outline(name, shape.as_deref());
-            self.catalog.put(name, shape);
+    fn put(&mut self, name: &TableName, structure: Option<Arc<TableStructure>>) {
+        if self.table_filter.concerns(name) {
+            self.wants_listing |= structure.is_none();
+            self.bloom(name, structure.as_deref());
+            self.catalog.put(name, structure);
         }
     }
 
     fn note(&mut self, table: &TableName, note: impl FnOnce(TableName) -> ControlEvent) {
-        if self.selection.contains(table) {
+        if self.table_filter.contains(table) {
             self.notes.push(note(table.clone()));
         }
     }
@@ -193,16 +195,16 @@ impl<'a> Tracker<'a> {
         // A shadow starts as its table, so the outline's word on that table holds for it.
         let migration = self.memory.migrations.iter().find(|migration| migration.shadow == *name);
         let table = migration.map_or(name.clone(), Migration::target);
-        let outline = self.memory.outline.as_ref();
+        let bloom = self.memory.bloom.as_ref();
         let given = Circumstances {
             dialect,
             follows_renames: self.requirements.definitions,
             exact_unsigned_bigints: self.requirements.exact_unsigned_bigints,
             is_shadow: migration.is_some(),
-            may_be_key: &|column| outline.is_none_or(|outline| outline.may_be_key(&table, column)),
-            may_lack_primary: outline.is_none_or(|outline| outline.may_lack_primary(&table)),
+            may_be_key: &|column| bloom.is_none_or(|bloom| bloom.may_be_key(&table, column)),
+            may_lack_primary: bloom.is_none_or(|bloom| bloom.may_lack_primary(&table)),
         };
-        Impact::of(clauses, self.catalog.shape(name).as_deref(), &given)
+        Impact::of(clauses, self.catalog.structure(name).as_deref(), &given)
     }
 
     fn create(&mut self, name: &TableName, ddl: &Ddl) {
@@ -216,7 +218,7 @@ impl<'a> Tracker<'a> {
         let is_ghosts = ddl.text.contains(GHOST_MARK);
         let mut model = ddl.model.clone();
         if let Some(shadow) = Migration::shadow_of_changelog(name) {
-            if self.selection.concerns(name) {
+            if self.table_filter.concerns(name) {
                 self.migration(&shadow).has_changelog = true;
             }
         } else if let Some(table) = self.migrated_table(name, ddl).filter(|_| existed.is_some()) {
@@ -224,15 +226,15 @@ impl<'a> Tracker<'a> {
             model = Some(table);
         }
         self.admit(name, is_ghosts);
-        let shape = match model {
-            Some(model) => self.catalog.shape(&model),
+        let structure = match model {
+            Some(model) => self.catalog.structure(&model),
             None => creation.clauses.and_then(|clauses| declared_shape(&clauses, ddl.dialect)),
         };
         if existed.is_some() {
-            self.put(name, shape);
-        } else if self.selection.concerns(name) {
+            self.put(name, structure);
+        } else if self.table_filter.concerns(name) {
             // The awaited listing will say what the table is like.
-            self.outline(name, shape.as_deref());
+            self.bloom(name, structure.as_deref());
             self.catalog.learn(name, None);
         }
         self.note(name, ControlEvent::Created);
@@ -248,7 +250,7 @@ impl<'a> Tracker<'a> {
         let is_shadow = !["_ghk", "_del", "_old"].iter().any(|suffix| shadow.table.ends_with(suffix));
         owners.retain(|owner| is_shadow && self.may_exist(owner));
         let mut candidates = model.filter(|_| is_shadow).into_iter().chain(owners);
-        candidates.find(|table| self.selection.contains(table))
+        candidates.find(|table| self.table_filter.contains(table))
     }
 
     /// Captures a table that has just come under a working table's name, unless it may be one.
@@ -257,10 +259,10 @@ impl<'a> Tracker<'a> {
             let has_table = named_after(name).iter().any(|table| self.exists(table) == Some(true));
             self.memory
                 .aliased
-                .extend((!has_table && self.selection.is_lookalike(name, |_| false)).then(|| name.clone()));
-        } else if self.selection.is_lookalike(name, |other| self.may_exist(other)) {
+                .extend((!has_table && self.table_filter.is_lookalike(name, |_| false)).then(|| name.clone()));
+        } else if self.table_filter.is_lookalike(name, |other| self.may_exist(other)) {
             self.memory.migrations.retain(|migration| migration.shadow != *name);
-            self.selection.lookalikes.insert(name.clone());
+            self.table_filter.lookalikes.insert(name.clone());
         }
     }
 
@@ -289,7 +291,7 @@ impl<'a> Tracker<'a> {
     }
 
     fn alter(&mut self, name: &TableName, ddl: &Ddl) {
-        if !self.selection.concerns(name) || self.is_missed(name, ddl) {
+        if !self.table_filter.concerns(name) || self.is_missed(name, ddl) {
             return;
         }
         let clauses = read_alteration(ddl.text, ddl.dialect);
@@ -305,13 +307,13 @@ impl<'a> Tracker<'a> {
         }
         let renames = impact.edits.iter().any(|edit| matches!(edit, ColumnEdit::Renamed { .. }));
         let keeps_key = !renames && impact.causes.iter().all(|cause| *cause == Cause::NewValues);
-        match impact.shape.take() {
+        match impact.structure.take() {
             // The outline's word on the key still holds.
             None if keeps_key && self.may_exist(name) => {
                 self.wants_listing = true;
                 self.catalog.put(name, None);
             }
-            shape => self.put(name, shape.map(Shape::shared)),
+            structure => self.put(name, structure.map(TableStructure::shared)),
         }
         self.note_edits(name, impact.edits);
         self.note_causes(name, &impact.causes, &impact.columns);
@@ -340,16 +342,16 @@ impl<'a> Tracker<'a> {
             Some(migration) => (migration.is_cutting_over, self.wants_listing) = (true, true),
             None => self.note(name, ControlEvent::Dropped),
         }
-        if self.selection.concerns(name) {
+        if self.table_filter.concerns(name) {
             self.catalog.remove(name);
             self.wants_listing |= self.catalog.names().any(|other| named_after(other).contains(name));
         }
-        self.selection.lookalikes.remove(name);
+        self.table_filter.lookalikes.remove(name);
         self.memory.aliased.remove(name);
     }
 
     fn drop_database(&mut self, database: &str) {
-        if !self.selection.touches(database) {
+        if !self.table_filter.touches(database) {
             return;
         }
         self.end_migrations(|migration| migration.shadow.database == database);
@@ -361,7 +363,7 @@ impl<'a> Tracker<'a> {
             self.notes.push(ControlEvent::Dropped(whole.clone()));
         }
         self.catalog.remove(&whole);
-        self.selection.lookalikes.retain(|name| name.database != database);
+        self.table_filter.lookalikes.retain(|name| name.database != database);
         self.memory.aliased.retain(|name| name.database != database);
     }
 
@@ -373,7 +375,7 @@ impl<'a> Tracker<'a> {
             origins.insert(to, origin);
         }
         origins.retain(|to, from| to != from && !self.is_missed(from, ddl) && !self.catalog.rename_view(from, to));
-        let shapes: Vec<_> = origins.values().map(|from| self.catalog.shape(from)).collect();
+        let structures: Vec<_> = origins.values().map(|from| self.catalog.structure(from)).collect();
         let swaps: Vec<_> = origins.iter().map(|(to, from)| self.take_migration(from, to)).collect();
         for from in origins.values() {
             if origins.contains_key(from) {
@@ -383,8 +385,8 @@ impl<'a> Tracker<'a> {
                 self.vacate(from, |_| true);
             }
         }
-        for (to, shape) in origins.keys().zip(shapes) {
-            self.put(to, shape);
+        for (to, structure) in origins.keys().zip(structures) {
+            self.put(to, structure);
         }
         for ((to, from), swap) in origins.into_iter().zip(swaps) {
             // A table that makes way under its working name is captured only once it is clear that none takes its place.
@@ -413,7 +415,7 @@ impl<'a> Tracker<'a> {
     }
 }
 
-fn declared_shape(clauses: &[Clause], dialect: Dialect) -> Option<Arc<Shape>> {
+fn declared_shape(clauses: &[Clause], dialect: Dialect) -> Option<Arc<TableStructure>> {
     let given = Circumstances {
         dialect,
         follows_renames: false,
@@ -422,5 +424,5 @@ fn declared_shape(clauses: &[Clause], dialect: Dialect) -> Option<Arc<Shape>> {
         may_be_key: &|_| false,
         may_lack_primary: true,
     };
-    Impact::of(clauses, Some(&Shape::default()), &given).shape.map(Shape::shared)
+    Impact::of(clauses, Some(&TableStructure::default()), &given).structure.map(TableStructure::shared)
 }

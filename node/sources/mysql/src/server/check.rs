@@ -8,16 +8,16 @@ use mysql_async::Row;
 use tailrace_change::{Error, Result, TableName};
 use tailrace_connector::Finding;
 
-use super::facts::Settings;
 use super::grants::tables_with_column_grants;
+use super::info::Settings;
 use super::replica::{replication_status, status_refusal};
 use super::{Host, Login, Server, Session, list_tables, require_select};
 use crate::binlog::Events;
 use crate::config::{Role, Start};
 use crate::copy::Definition;
-use crate::decode::Dictionary;
-use crate::schema::present_selection;
-use crate::selection::Selection;
+use crate::decode::CharsetRegistry;
+use crate::schema::current_table_filter;
+use crate::table_filter::TableFilter;
 
 const A_DAY: u64 = 86_400;
 pub const KEYLESS: &str = "SELECT TABLE_SCHEMA, TABLE_NAME FROM information_schema.COLUMNS WHERE TABLE_SCHEMA NOT IN \
@@ -74,7 +74,7 @@ impl Report {
         }
         let mut server = Server::with_settings(session, settings).await?;
         server.require_unfiltered().await?;
-        if let Some(setting) = server.facts.binlog_filter.setting() {
+        if let Some(setting) = server.info.binlog_filter.setting() {
             self.warn(
                 format!("{setting} keeps DDL out of the binlog if its session's default database is not let through"),
                 "Remove the filter, or `USE` a table's database before DDL on it.",
@@ -87,7 +87,7 @@ impl Report {
         }
         self.uncopyable_tables(&mut server).await?;
         // Only the first event is read, so nothing is kept in the folder.
-        let mut events = Events::open(server.session, &server.facts.executed, &std::env::temp_dir()).await?;
+        let mut events = Events::open(server.session, &server.info.executed, &std::env::temp_dir()).await?;
         events.wait().await?;
         if faults.is_empty() {
             self.findings.push(Finding::ok(&self.subject, "its binlog holds full rows and can be read"));
@@ -97,23 +97,24 @@ impl Report {
 
     async fn tables(&mut self, session: &mut Session, settings: &Settings) -> Result<()> {
         let config = session.host.login.config.clone();
-        let selection = present_selection(session, settings).await?;
-        let tables = list_tables(session, &selection).await?;
+        let table_filter = current_table_filter(session, settings).await?;
+        let tables = list_tables(session, &table_filter).await?;
         if config.start == Start::Copy {
-            require_select(session, &selection, &tables).await?;
+            require_select(session, &table_filter, &tables).await?;
             if !settings.has_gtids() {
                 crate::copy::require_process(session).await?;
             }
         }
-        for pattern in selection.include.iter().filter(|pattern| !tables.iter().any(|(name, _)| pattern.matches(name)))
+        for pattern in
+            table_filter.include.iter().filter(|pattern| !tables.iter().any(|(name, _)| pattern.matches(name)))
         {
             self.warn(format!("no table matches {pattern} yet"), "Check its spelling and case.");
         }
         self.findings.push(Finding::ok(&self.subject, format!("tables to capture: {}", tables.len())));
-        for missing in crate::cascade::missing_grants(session, &selection).await? {
+        for missing in crate::cascade::missing_grants(session, &table_filter).await? {
             self.warn(format!("{}, and the tables below it will be diverged", missing.cause), missing.fix);
         }
-        match captured(session, &selection, &tables, KEYLESS).await? {
+        match captured(session, &table_filter, &tables, KEYLESS).await? {
             Some(names) if config.needs_keys => {
                 let fix = "Add a primary key, name unique columns as `key` in [[sink.tables]], or leave it to a pipeline \
                            with mode = \"append\".";
@@ -146,14 +147,14 @@ impl Report {
 
     /// Describes only the tables that may be unfit, since describing all would take long.
     async fn uncopyable_tables(&mut self, server: &mut Server) -> Result<()> {
-        let selection = server.selection();
+        let table_filter = server.table_filter();
         let unusual: Vec<(String, String)> =
             server.session.query_patiently("inspect its tables", UNUSUAL_TYPES).await?;
         let mut names = BTreeSet::from_iter(tables_with_column_grants(&mut server.session).await?);
         names.extend(unusual.into_iter().map(|(database, table)| TableName { database, table }));
-        let dictionary = Dictionary::of(server).await?;
-        for name in names.iter().filter(|name| selection.contains(name)) {
-            if let Err(error) = Definition::read(&mut server.session, &dictionary, name).await {
+        let charsets = CharsetRegistry::of(server).await?;
+        for name in names.iter().filter(|name| table_filter.contains(name)) {
+            if let Err(error) = Definition::read(&mut server.session, &charsets, name).await {
                 self.findings.push(Finding::fail(&self.subject, error.context(format_args!("table {name}"))));
             }
         }
@@ -168,14 +169,15 @@ fn text(row: &Row, column: usize) -> String {
 /// Those of a query's tables that are captured, as a short list.
 async fn captured(
     session: &mut Session,
-    selection: &Selection,
+    table_filter: &TableFilter,
     tables: &[(TableName, u64)],
     sql: &str,
 ) -> Result<Option<String>> {
     let rows: Vec<(String, String)> = session.query_patiently("inspect its tables", sql).await?;
     let names = rows.into_iter().map(|(database, table)| TableName { database, table });
-    let is_captured =
-        |name: &TableName| selection.contains(name) && tables.binary_search_by_key(&name, |(table, _)| table).is_ok();
+    let is_captured = |name: &TableName| {
+        table_filter.contains(name) && tables.binary_search_by_key(&name, |(table, _)| table).is_ok()
+    };
     let names: Vec<String> = names.filter(is_captured).map(|name| name.to_string()).collect();
     Ok(match names.len() {
         0 => None,

@@ -15,7 +15,7 @@ use tokio::sync::watch;
 
 use super::{Host, Login, Server};
 use crate::config::Role;
-use crate::history::History;
+use crate::executed_set::ExecutedSet;
 
 /// How long silent hosts may delay the choice once a fit one has answered.
 const STRAGGLERS: Duration = Duration::from_millis(300);
@@ -39,12 +39,12 @@ impl HostFinder {
         Self { login, lacking: Mutex::default(), stale: Mutex::default() }
     }
 
-    pub async fn find(&self, hosts: &[String], position: Option<&History>) -> Result<Server> {
+    pub async fn find(&self, hosts: &[String], position: Option<&ExecutedSet>) -> Result<Server> {
         let preferred = self.login.config.prefer;
         let mut survey = self.survey(hosts, position).await;
         // The position came from the primary a moment ago, or from a commit that is still finishing.
         for _ in 0..5 {
-            let wanted = |standing: &Standing| matches!(standing, Standing::Fit(server) if server.facts.settings.role() == preferred);
+            let wanted = |standing: &Standing| matches!(standing, Standing::Fit(server) if server.info.settings.role() == preferred);
             let close = |standing: &Standing| matches!(standing, Standing::Behind { role, .. } if *role == preferred);
             if survey.iter().any(|(_, standing)| wanted(standing))
                 || !survey.iter().any(|(_, standing)| close(standing))
@@ -63,7 +63,7 @@ impl HostFinder {
         &self,
         current: &str,
         mut task_settings: watch::Receiver<TaskSettings>,
-        mut sent: watch::Receiver<History>,
+        mut sent: watch::Receiver<ExecutedSet>,
     ) -> Error {
         let moving =
             |why: String| Error::passing(format!("leaving {current}: {why}"), "The task reconnects by itself.");
@@ -97,9 +97,9 @@ impl HostFinder {
             };
             let Some(here) = fit(true).next() else { continue };
             let preferred = self.login.config.prefer;
-            let role = here.facts.settings.role();
+            let role = here.info.settings.role();
             let ahead = |other: &&Server| {
-                other.facts.settings.role() == Role::Primary
+                other.info.settings.role() == Role::Primary
                     && !here.executed_like(&position).covers(&other.executed_like(&position))
             };
             let missing_changes =
@@ -111,8 +111,8 @@ impl HostFinder {
             was_missing_changes = missing_changes.is_some();
             settled = !was_missing_changes && (role == preferred || preferred == Role::Replica);
             let as_far = |other: &&Server| {
-                other.facts.settings.role() == preferred
-                    && !(preferred == Role::Replica && quiet && !other.facts.executed.covers(&here.facts.executed))
+                other.info.settings.role() == preferred
+                    && !(preferred == Role::Replica && quiet && !other.info.executed.covers(&here.info.executed))
             };
             if let Some(better) = fit(false).find(as_far).filter(|_| role != preferred) {
                 return moving(format!("{} is the preferred kind of host", better.host.address));
@@ -126,7 +126,7 @@ impl HostFinder {
         }
     }
 
-    async fn survey(&self, hosts: &[String], position: Option<&History>) -> Vec<(Arc<str>, Standing)> {
+    async fn survey(&self, hosts: &[String], position: Option<&ExecutedSet>) -> Vec<(Arc<str>, Standing)> {
         let probe = |index: usize| async move {
             let host = Host { login: self.login.clone(), address: hosts[index].as_str().into() };
             (index, host.address.clone(), standing(host, position).await.unwrap_or_else(Standing::Unfit))
@@ -163,16 +163,16 @@ impl HostFinder {
                 )),
             }
         }
-        let has_primary = fit.iter().any(|server| server.facts.settings.role() == Role::Primary);
+        let has_primary = fit.iter().any(|server| server.info.settings.role() == Role::Primary);
         if let (Some((address, missing, forked)), false) = (lacking, has_primary) {
             return Err(self.primary_lacks(&address, missing, forked));
         }
         self.lacking.lock().take();
         let preferred = self.login.config.prefer;
-        let rank = |server: &Server| (is_fresh(&server.host.address), server.facts.settings.role() == preferred);
+        let rank = |server: &Server| (is_fresh(&server.host.address), server.info.settings.role() == preferred);
         let best = fit.into_iter().reduce(|best, next| {
             let further =
-                !best.facts.executed.covers(&next.facts.executed) && next.facts.executed.covers(&best.facts.executed);
+                !best.info.executed.covers(&next.info.executed) && next.info.executed.covers(&best.info.executed);
             if (rank(&next), further) > (rank(&best), false) { next } else { best }
         });
         best.ok_or_else(|| Error {
@@ -200,13 +200,13 @@ impl HostFinder {
     }
 }
 
-async fn standing(host: Host, position: Option<&History>) -> Result<Standing> {
+async fn standing(host: Host, position: Option<&ExecutedSet>) -> Result<Standing> {
     let mut server = Server::probe(host).await?;
     server.require_unfiltered().await?;
     let Some(position) = position else { return Ok(Standing::Fit(server.into())) };
     let executed = server.executed_like(position);
     if !executed.covers(position) {
-        let role = server.facts.settings.role();
+        let role = server.info.settings.role();
         return Ok(Standing::Behind { role, missing: position.beyond(&executed), forked: !position.covers(&executed) });
     }
     let purged = server.earliest_like(position).await?;

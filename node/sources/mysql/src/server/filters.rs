@@ -75,20 +75,20 @@ impl Server {
     pub async fn require_unfiltered(&mut self) -> Result<()> {
         let channels = self.replica_filters().await;
         let is_filtered = |filter: &Filter| filter.setting().is_some();
-        if !is_filtered(&self.facts.binlog_filter) && !channels.iter().any(is_filtered) {
+        if !is_filtered(&self.info.binlog_filter) && !channels.iter().any(is_filtered) {
             return Ok(());
         }
-        let selection = self.selection();
+        let table_filter = self.table_filter();
         self.session.prepare_to_inspect().await?;
-        let listed = list_tables(&mut self.session, &selection).await?;
+        let listed = list_tables(&mut self.session, &table_filter).await?;
         // What a filter leaves out may not even exist on a replica, so the patterns' plain names count too.
-        let plain = selection.include.iter().map(|pattern| &pattern.parts).filter(|it| !it.database.contains('*'));
+        let plain = table_filter.include.iter().map(|pattern| &pattern.parts).filter(|it| !it.database.contains('*'));
         let named = plain.map(|it| if it.table.contains('*') { TableName::new(&it.database, "") } else { it.clone() });
-        let named = named.filter(|name| name.table.is_empty() || selection.contains(name));
-        let folds_names = self.facts.settings.get("lower_case_table_names") != "0";
+        let named = named.filter(|name| name.table.is_empty() || table_filter.contains(name));
+        let folds_names = self.info.settings.get("lower_case_table_names") != "0";
         for name in listed.into_iter().map(|(name, _)| name).chain(named) {
             let by_channel: Option<Vec<_>> = channels.iter().map(|it| it.excluder(&name, folds_names)).collect();
-            let option = self.facts.binlog_filter.excluder(&name, folds_names).or_else(|| by_channel?.pop());
+            let option = self.info.binlog_filter.excluder(&name, folds_names).or_else(|| by_channel?.pop());
             if let Some(option) = option {
                 let name = if name.table.is_empty() { TableName::new(name.database, "*") } else { name };
                 return Err(Error::lasting(
@@ -102,7 +102,7 @@ impl Server {
 
     /// There is one for each source of a replica.
     async fn replica_filters(&mut self) -> Vec<Filter> {
-        let settings = &self.facts.settings;
+        let settings = &self.info.settings;
         let filter = |lists| Filter { prefix: "replicate", lists };
         match (settings.role(), settings.flavor()) {
             (Role::Primary, _) => Vec::new(),

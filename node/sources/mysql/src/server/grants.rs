@@ -7,8 +7,8 @@ use tailrace_change::{Error, Result, TableName, TableSchema};
 use tailrace_settings::Pattern;
 
 use super::{Host, Session};
-use crate::selection::Selection;
 use crate::sql::{Clause, Creation, Dialect, quote, quote_table};
+use crate::table_filter::TableFilter;
 
 const COMMAND_DENIED: [u16; 3] = [1044, 1142, 1143];
 /// It stands for a wildcard in a name that nothing has.
@@ -19,10 +19,10 @@ pub async fn list_databases(session: &mut Session) -> Result<Vec<String>> {
 }
 
 /// The selected tables in order of name, each with the server's guess at its count of rows.
-pub async fn list_tables(session: &mut Session, selection: &Selection) -> Result<Vec<(TableName, u64)>> {
+pub async fn list_tables(session: &mut Session, table_filter: &TableFilter) -> Result<Vec<(TableName, u64)>> {
     let databases: Vec<String> = list_databases(session).await?;
     let mut tables = Vec::new();
-    for database in databases.iter().filter(|database| selection.touches(database)) {
+    for database in databases.iter().filter(|database| table_filter.touches(database)) {
         let sql = format!(
             "SELECT TABLE_NAME, TABLE_ROWS FROM information_schema.TABLES \
              WHERE TABLE_SCHEMA = {} AND TABLE_TYPE IN ('BASE TABLE', 'SYSTEM VERSIONED')",
@@ -31,16 +31,16 @@ pub async fn list_tables(session: &mut Session, selection: &Selection) -> Result
         let found: Vec<(String, Option<u64>)> = session.query_patiently("list tables", &sql).await?;
         tables.extend(found.into_iter().map(|(table, rows)| (TableName::new(database, table), rows.unwrap_or(0))));
     }
-    tables.retain(|(name, _)| selection.contains(name));
+    tables.retain(|(name, _)| table_filter.contains(name));
     tables.sort();
     Ok(tables)
 }
 
 /// The patterns that may match a table of which the account cannot read all.
-pub async fn hidden_patterns<'a>(session: &mut Session, selection: &'a Selection) -> Result<Vec<&'a Pattern>> {
+pub async fn hidden_patterns<'a>(session: &mut Session, table_filter: &'a TableFilter) -> Result<Vec<&'a Pattern>> {
     let mut hidden = Vec::new();
-    for pattern in &selection.include {
-        for database in databases_to_try(session, selection, pattern).await? {
+    for pattern in &table_filter.include {
+        for database in databases_to_try(session, table_filter, pattern).await? {
             // The server checks the grant before it looks for the table, so a table that does not exist will do.
             let lacks_database = is_denied(session, &TableName::new(database, UNUSED_NAME)).await?;
             if lacks_database && (has_wildcard(pattern) || is_denied(session, &pattern.parts).await?) {
@@ -53,7 +53,7 @@ pub async fn hidden_patterns<'a>(session: &mut Session, selection: &'a Selection
 }
 
 /// Returns databases that stand for all that a pattern can match.
-async fn databases_to_try(session: &mut Session, selection: &Selection, pattern: &Pattern) -> Result<Vec<String>> {
+async fn databases_to_try(session: &mut Session, table_filter: &TableFilter, pattern: &Pattern) -> Result<Vec<String>> {
     let mut databases = vec![pattern.parts.database.replace('*', UNUSED_NAME)];
     if pattern.ignores_case() && !pattern.parts.database.contains('*') {
         // A grant is on the name as the server spells it.
@@ -62,14 +62,14 @@ async fn databases_to_try(session: &mut Session, selection: &Selection, pattern:
     } else if pattern.parts.database.contains('*') {
         // A partial revoke takes single databases out of a global grant.
         let all: Vec<String> = list_databases(session).await?;
-        databases.extend(all.into_iter().filter(|it| selection.touches(it) && pattern.touches(it)));
+        databases.extend(all.into_iter().filter(|it| table_filter.touches(it) && pattern.touches(it)));
     }
     Ok(databases)
 }
 
 /// Whether the server lists every table that a pattern matches, even one that the account may not read.
-async fn lists_all(session: &mut Session, selection: &Selection, pattern: &Pattern) -> Result<bool> {
-    for database in databases_to_try(session, selection, pattern).await? {
+async fn lists_all(session: &mut Session, table_filter: &TableFilter, pattern: &Pattern) -> Result<bool> {
+    for database in databases_to_try(session, table_filter, pattern).await? {
         if is_undescribed(session, &TableName::new(database, UNUSED_NAME)).await? {
             return Ok(false);
         }
@@ -83,8 +83,12 @@ fn has_wildcard(pattern: &Pattern) -> bool {
 
 /// Fails if a copy could leave tables out. An account that is given single columns cannot be given their whole database.
 /// It need only see every table's name, and a table that it may not read is then parked.
-pub async fn require_select(session: &mut Session, selection: &Selection, visible: &[(TableName, u64)]) -> Result<()> {
-    for pattern in hidden_patterns(session, selection).await? {
+pub async fn require_select(
+    session: &mut Session,
+    table_filter: &TableFilter,
+    visible: &[(TableName, u64)],
+) -> Result<()> {
+    for pattern in hidden_patterns(session, table_filter).await? {
         let scope = match (pattern.parts.database.contains('*'), has_wildcard(pattern)) {
             (true, _) => "*.*".to_owned(),
             (false, false) => quote_table(&pattern.parts),
@@ -101,7 +105,7 @@ pub async fn require_select(session: &mut Session, selection: &Selection, visibl
             format!("the account may read only some of {pattern}, and the server hides any others from the copy");
         let has_column_grants = tables_with_column_grants(session).await?.iter().any(|name| pattern.matches(name));
         let grant = match has_column_grants {
-            true if lists_all(session, selection, pattern).await? => continue,
+            true if lists_all(session, table_filter, pattern).await? => continue,
             true => format!("GRANT REFERENCES ON {scope} TO {};", session.host.login.account()),
             false => grant,
         };

@@ -3,10 +3,10 @@
 mod check;
 mod choice;
 mod dump;
-mod facts;
 mod filters;
 mod grants;
 mod host;
+mod info;
 pub mod packets;
 mod replica;
 mod survey;
@@ -15,11 +15,11 @@ mod tls;
 pub use check::check;
 pub use choice::HostFinder;
 pub use dump::dump;
-pub use facts::{FIRST_EVENT, Flavor, Server, Settings, binlog_end};
 pub use grants::{
     hidden_patterns, is_denied, is_undescribed, list_databases, list_tables, require_columns, require_select,
     sees_all_columns, tables_with_column_grants,
 };
 pub use host::{Host, Login, Session, split_address};
+pub use info::{FIRST_EVENT, Flavor, Server, Settings, binlog_end};
 pub use replica::watch_host;
 pub use survey::{SurveyedTable, survey};

@@ -14,7 +14,7 @@ use tokio::sync::watch;
 
 use super::{Flavor, Host, Server, Session};
 use crate::config::Role;
-use crate::history::History;
+use crate::executed_set::ExecutedSet;
 
 /// A position that moves without output is sent every 5 s, so a shorter silence means nothing.
 const QUIET: Duration = Duration::from_secs(8);
@@ -66,7 +66,7 @@ async fn why_cut_off(server: &mut Server, progress: &Progress) -> Option<Error> 
         let fix = "See SHOW REPLICA STATUS on it, and list the primary among the shard's hosts.";
         return Some(Error::passing(format!("{address} is a replica that is not replicating"), fix));
     }
-    (channels.is_empty() && !server.facts.settings.is_group_member()).then(|| {
+    (channels.is_empty() && !server.info.settings.is_group_member()).then(|| {
         let fix = "After a switchover, let this name lead to the new primary, or list that among the shard's hosts.";
         Error::passing(format!("{address} is read-only and replicates from nowhere"), fix)
     })
@@ -74,7 +74,12 @@ async fn why_cut_off(server: &mut Server, progress: &Progress) -> Option<Error> 
 
 /// Keeps the task's progress informed while its host is quiet. It resolves if the host's name has passed to a server
 /// with newer changes than the one with this `identity` has sent.
-pub async fn watch_host(host: &Host, identity: &str, progress: &Progress, mut sent: watch::Receiver<History>) -> Error {
+pub async fn watch_host(
+    host: &Host,
+    identity: &str,
+    progress: &Progress,
+    mut sent: watch::Receiver<ExecutedSet>,
+) -> Error {
     let (mut quiet_spells, mut is_doubted) = (0u32, false);
     loop {
         if tokio::time::timeout(QUIET, sent.changed()).await.is_ok() {
@@ -90,8 +95,8 @@ pub async fn watch_host(host: &Host, identity: &str, progress: &Progress, mut se
         }
         // If the host does not answer, the stream will show it.
         let Ok(mut server) = Server::probe(host.clone()).await else { continue };
-        let (is_same, position) = (server.facts.settings.identity() == identity, sent.borrow().clone());
-        let is_read_only = server.facts.settings.role() == Role::Replica;
+        let (is_same, position) = (server.info.settings.identity() == identity, sent.borrow().clone());
+        let is_read_only = server.info.settings.role() == Role::Replica;
         if !is_same && !position.covers(&server.executed_like(&position)) {
             let cause = format!("{} now leads to another server, which has newer changes", host.address);
             return Error::passing(cause, "The task reconnects by itself.");

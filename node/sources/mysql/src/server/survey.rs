@@ -6,10 +6,10 @@ use std::sync::Arc;
 use tailrace_change::{Result, TableName};
 
 use super::check::KEYLESS;
-use super::facts::Settings;
+use super::info::Settings;
 use super::{Host, Login, list_tables};
 use crate::config::MysqlConfig;
-use crate::schema::present_selection;
+use crate::schema::current_table_filter;
 
 pub struct SurveyedTable {
     pub name: TableName,
@@ -22,9 +22,9 @@ pub struct SurveyedTable {
 pub async fn survey(config: Arc<MysqlConfig>, address: &str) -> Result<Vec<SurveyedTable>> {
     let mut session = Host { login: Login::new(config), address: address.into() }.connect().await?;
     let settings = Settings::read(&mut session).await?;
-    let selection = present_selection(&mut session, &settings).await?;
+    let table_filter = current_table_filter(&mut session, &settings).await?;
     let keyless: Vec<(String, String)> = session.query_patiently("inspect its tables", KEYLESS).await?;
     let keyless: BTreeSet<_> = keyless.into_iter().map(|(database, table)| TableName { database, table }).collect();
-    let tables = list_tables(&mut session, &selection).await?.into_iter();
+    let tables = list_tables(&mut session, &table_filter).await?.into_iter();
     Ok(tables.map(|(name, rows)| SurveyedTable { has_key: !keyless.contains(&name), name, rows }).collect())
 }

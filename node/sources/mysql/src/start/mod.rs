@@ -1,22 +1,22 @@
 //! Where a task starts when an operator or another tool names the place.
 
-mod landmark;
 mod offset;
 mod preview;
+mod start_point;
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
-pub use landmark::Landmark;
 pub use offset::{ConnectOffset, connect_offset};
 pub use preview::preview_reset;
 use serde::Deserialize;
 use serde_json::Value;
+pub use start_point::StartPoint;
 use tailrace_change::{Error, Result};
 
 use crate::binlog::locate;
 use crate::config::MysqlConfig;
-use crate::history::History;
+use crate::executed_set::ExecutedSet;
 use crate::position::{Position, Stored, parse_reset};
 use crate::server::{HostFinder, split_address};
 
@@ -99,7 +99,7 @@ impl StartAt {
 
 /// The position, if it is one that a task has reached, and not an order to start somewhere.
 pub fn checkpointed(json: &str) -> Option<Position> {
-    serde_json::from_str(json).ok().filter(|_| Landmark::from_json(json).is_none())
+    serde_json::from_str(json).ok().filter(|_| StartPoint::from_json(json).is_none())
 }
 
 /// The checkpoint, or else what the pipeline says, with any landmark looked up in the binlog.
@@ -120,19 +120,19 @@ pub async fn beginning(
             None => return Ok(Stored::Start(config.start)),
         },
     };
-    let Some(landmark) = Landmark::from_json(json) else { return Stored::parse(json) };
-    let hosts = match &landmark {
-        Landmark::OnHost { host, .. } => std::slice::from_ref(listed(hosts, host)?),
+    let Some(start_point) = StartPoint::from_json(json) else { return Stored::parse(json) };
+    let hosts = match &start_point {
+        StartPoint::OnHost { host, .. } => std::slice::from_ref(listed(hosts, host)?),
         _ => hosts,
     };
-    if let (Some(History::Binlog { place, .. }), [first, _, ..]) = (landmark.needs(), hosts) {
+    if let (Some(ExecutedSet::Binlog { log_position, .. }), [first, _, ..]) = (start_point.needs(), hosts) {
         return Err(Error::lasting(
-            format!("the position {place} does not say which of the shard's hosts it is of"),
-            format!("Put the host before it, as in {first}/{place}."),
+            format!("the position {log_position} does not say which of the shard's hosts it is of"),
+            format!("Put the host before it, as in {first}/{log_position}."),
         ));
     }
-    let server = finder.find(hosts, landmark.needs().as_ref()).await?;
-    Ok(Stored::At(Box::new(Box::pin(locate(server, &landmark, spill_dir)).await?)))
+    let server = finder.find(hosts, start_point.needs().as_ref()).await?;
+    Ok(Stored::At(Box::new(Box::pin(locate(server, &start_point, spill_dir)).await?)))
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::history::{History, Place};
+use crate::executed_set::{BinlogPosition, ExecutedSet};
 use crate::position::{Skip, Stored};
 
 /// Inside a transaction, `pos` is that of its BEGIN and `gtids` leaves it out.
@@ -21,19 +21,20 @@ impl ConnectOffset {
     pub fn parse(json: &str) -> Result<Self, String> {
         let wrong = |cause: String| format!("cannot read Debezium's offset: {cause}");
         let offset: Self = serde_json::from_str(json).map_err(|error| wrong(error.to_string()))?;
-        match (offset.history(), &offset.gtids) {
+        match (offset.executed_set(), &offset.gtids) {
             (None, Some(gtids)) if !gtids.trim().is_empty() => Err(wrong(format!("{gtids:?} is not a GTID set"))),
             (None, _) if offset.file.is_empty() => Err(wrong("it has neither gtids nor a file".into())),
             _ => Ok(offset),
         }
     }
 
-    pub fn history(&self) -> Option<History> {
-        History::parse(self.gtids.as_deref()?.trim()).filter(|history| !matches!(history, History::Binlog { .. }))
+    pub fn executed_set(&self) -> Option<ExecutedSet> {
+        ExecutedSet::parse(self.gtids.as_deref()?.trim())
+            .filter(|executed_set| !matches!(executed_set, ExecutedSet::Binlog { .. }))
     }
 
-    pub fn place(&self) -> Place {
-        Place { file: self.file.as_str().into(), offset: self.pos }
+    pub fn log_position(&self) -> BinlogPosition {
+        BinlogPosition { file: self.file.as_str().into(), offset: self.pos }
     }
 }
 
@@ -55,10 +56,11 @@ pub fn connect_offset(position: &str) -> Result<serde_json::Value, String> {
         _ => return Err("it is inside a transaction, at a point that Debezium cannot name".into()),
     };
     let offset = ConnectOffset { skip, ..ConnectOffset::default() };
-    Ok(serde_json::json!(match position.history {
-        History::Gtids(set) => ConnectOffset { gtids: Some(set.to_string()), ..offset },
-        History::MariadbGtids(domains) => ConnectOffset { gtids: Some(domains.to_string()), ..offset },
-        History::Binlog { place, .. } => ConnectOffset { file: place.file.to_string(), pos: place.offset, ..offset },
+    Ok(serde_json::json!(match position.executed_set {
+        ExecutedSet::Gtids(set) => ConnectOffset { gtids: Some(set.to_string()), ..offset },
+        ExecutedSet::MariadbGtids(domains) => ConnectOffset { gtids: Some(domains.to_string()), ..offset },
+        ExecutedSet::Binlog { log_position, .. } =>
+            ConnectOffset { file: log_position.file.to_string(), pos: log_position.offset, ..offset },
     }))
 }
 

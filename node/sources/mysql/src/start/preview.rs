@@ -6,7 +6,7 @@ use tailrace_change::{Error, Result};
 
 use super::{beginning, checkpointed};
 use crate::config::{MysqlConfig, Start};
-use crate::history::History;
+use crate::executed_set::ExecutedSet;
 use crate::position::{Stored, parse_reset};
 use crate::server::HostFinder;
 
@@ -18,13 +18,13 @@ pub async fn preview_reset(
     text: &str,
     spill_dir: &Path,
 ) -> Result<Vec<String>> {
-    let current = current.and_then(checkpointed).map(|position| position.history);
+    let current = current.and_then(checkpointed).map(|position| position.executed_set);
     refuse_single_gtid(text.trim(), current.as_ref())?;
     let json = parse_reset(text).map_err(|cause| Error::lasting(cause, "Correct it."))?;
     let target = match beginning(config, finder, hosts, Some(&json), spill_dir).await? {
-        Stored::At(position) => position.history,
+        Stored::At(position) => position.executed_set,
         Stored::Start(Start::Earliest) => finder.find(hosts, None).await?.earliest().await?,
-        Stored::Start(Start::Copy | Start::Latest) => finder.find(hosts, None).await?.facts.executed,
+        Stored::Start(Start::Copy | Start::Latest) => finder.find(hosts, None).await?.info.executed,
     };
     Ok(match current {
         Some(current) => compare(&current, &target),
@@ -33,10 +33,10 @@ pub async fn preview_reset(
 }
 
 /// `UUID:N` reads as "after transaction N", but as a set it lacks all the others.
-pub fn refuse_single_gtid(text: &str, current: Option<&History>) -> Result<()> {
-    let Some(History::Gtids(typed)) = History::parse(text) else { return Ok(()) };
+pub fn refuse_single_gtid(text: &str, current: Option<&ExecutedSet>) -> Result<()> {
+    let Some(ExecutedSet::Gtids(typed)) = ExecutedSet::parse(text) else { return Ok(()) };
     let Some(mut meant) = typed.with_predecessors_of_singles() else { return Ok(()) };
-    if let Some(History::Gtids(current)) = current {
+    if let Some(ExecutedSet::Gtids(current)) = current {
         meant.complete_from(current);
     }
     Err(Error::lasting(
@@ -47,15 +47,15 @@ pub fn refuse_single_gtid(text: &str, current: Option<&History>) -> Result<()> {
     ))
 }
 
-fn up_to(history: &History) -> String {
-    match history {
-        History::Gtids(set) => format!("of {set}"),
-        History::MariadbGtids(domains) => format!("up to {domains}"),
-        History::Binlog { place, .. } => format!("up to {place}"),
+fn up_to(executed_set: &ExecutedSet) -> String {
+    match executed_set {
+        ExecutedSet::Gtids(set) => format!("of {set}"),
+        ExecutedSet::MariadbGtids(domains) => format!("up to {domains}"),
+        ExecutedSet::Binlog { log_position, .. } => format!("up to {log_position}"),
     }
 }
 
-fn compare(current: &History, target: &History) -> Vec<String> {
+fn compare(current: &ExecutedSet, target: &ExecutedSet) -> Vec<String> {
     let mut effects = Vec::new();
     if !current.covers(target) {
         effects.push(format!("It skips the transactions {}, which have not been sent.", target.beyond(current)));
@@ -78,7 +78,7 @@ mod tests {
 
     #[test]
     fn a_single_gtid_is_refused_with_the_set_that_was_meant() {
-        let current = History::parse(&format!("{A}:1-9,{B}:1-4"));
+        let current = ExecutedSet::parse(&format!("{A}:1-9,{B}:1-4"));
         let refusal = refuse_single_gtid(&format!("{A}:7"), current.as_ref()).unwrap_err();
         assert!(refusal.cause.ends_with(&format!("would send {A}:1-6,{B}:1-4 again")), "{refusal}");
         assert!(refusal.fix.contains(&format!("give {A}:1-7,{B}:1-4.")), "{}", refusal.fix);

@@ -3,30 +3,30 @@
 use serde::{Deserialize, Serialize};
 use tailrace_change::TableName;
 
-use crate::selection::Selection;
+use crate::table_filter::TableFilter;
 
 /// Past this many, they are merged into one that may hold more tables than they did.
 const MOST: usize = 8;
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct FormerSelections(Vec<Selection>);
+pub struct FormerFilters(Vec<TableFilter>);
 
-impl FormerSelections {
+impl FormerFilters {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
     pub fn matches(&self, name: &TableName) -> bool {
-        self.0.iter().any(|selection| selection.matches(name))
+        self.0.iter().any(|table_filter| table_filter.matches(name))
     }
 
-    pub fn add(&mut self, selection: Selection) {
-        if !self.0.contains(&selection) {
-            self.0.push(selection);
+    pub fn add(&mut self, table_filter: TableFilter) {
+        if !self.0.contains(&table_filter) {
+            self.0.push(table_filter);
         }
         if self.0.len() > MOST {
-            let mut merged = Selection::default();
-            for pattern in self.0.drain(..).flat_map(|selection| selection.include) {
+            let mut merged = TableFilter::default();
+            for pattern in self.0.drain(..).flat_map(|table_filter| table_filter.include) {
                 if !merged.include.contains(&pattern) {
                     merged.include.push(pattern);
                 }

@@ -8,8 +8,8 @@ use tailrace_change::{Error, Result};
 use super::filters::Filter;
 use super::{Host, Session};
 use crate::config::Role;
-use crate::history::{Domains, GtidSet, History, Place};
-use crate::selection::Selection;
+use crate::executed_set::{BinlogPosition, Domains, ExecutedSet, GtidSet};
+use crate::table_filter::TableFilter;
 
 const VARIABLES: &str = "SHOW GLOBAL VARIABLES WHERE Variable_name IN ('version', 'basedir', 'aurora_version', \
     'server_uuid', 'server_id', 'read_only', 'innodb_read_only', 'log_bin', 'log_slave_updates', 'log_replica_updates', 'gtid_mode', \
@@ -113,12 +113,12 @@ impl Settings {
     }
 }
 
-pub struct Facts {
+pub struct ServerInfo {
     pub settings: Settings,
-    pub end: Place,
+    pub end: BinlogPosition,
     pub(super) binlog_filter: Filter,
     /// By GTID where the server has them, otherwise by file.
-    pub executed: History,
+    pub executed: ExecutedSet,
     /// Transactions that may be in the binlog and not yet executed, as while they wait for a semi-synchronous replica.
     committing: GtidSet,
 }
@@ -127,7 +127,7 @@ pub struct Facts {
 pub struct Server {
     pub host: Host,
     pub session: Session,
-    pub facts: Facts,
+    pub info: ServerInfo,
 }
 
 impl Server {
@@ -146,68 +146,72 @@ impl Server {
         let mut committing = GtidSet::default();
         let executed = match settings.flavor() {
             Flavor::Mariadb => {
-                History::MariadbGtids(read_parsed(&mut session, "@@GLOBAL.gtid_binlog_pos", Domains::parse).await?)
+                ExecutedSet::MariadbGtids(read_parsed(&mut session, "@@GLOBAL.gtid_binlog_pos", Domains::parse).await?)
             }
             Flavor::Mysql if settings.has_gtids() => {
                 committing = read_parsed(&mut session, "@@GLOBAL.gtid_owned", parse_owned).await?;
-                History::Gtids(read_parsed(&mut session, "@@GLOBAL.gtid_executed", GtidSet::parse).await?)
+                ExecutedSet::Gtids(read_parsed(&mut session, "@@GLOBAL.gtid_executed", GtidSet::parse).await?)
             }
-            Flavor::Mysql => History::Binlog { server: settings.get("server_uuid").into(), place: end.clone() },
+            Flavor::Mysql => {
+                ExecutedSet::Binlog { server: settings.get("server_uuid").into(), log_position: end.clone() }
+            }
         };
         Ok(Self {
             host: session.host.clone(),
             session,
-            facts: Facts { settings, end, binlog_filter, executed, committing },
+            info: ServerInfo { settings, end, binlog_filter, executed, committing },
         })
     }
 
     pub fn flavor(&self) -> Flavor {
-        self.facts.settings.flavor()
+        self.info.settings.flavor()
     }
 
     /// Returns the pipeline's patterns as they apply to this server's names.
-    pub fn selection(&self) -> Selection {
-        self.host.login.config.selection(self.facts.settings.folds_names())
+    pub fn table_filter(&self) -> TableFilter {
+        self.host.login.config.table_filter(self.info.settings.folds_names())
     }
 
-    /// A task that began by file goes on by file, even after GTIDs are turned on. What `history` has read of commits
+    /// A task that began by file goes on by file, even after GTIDs are turned on. What `executed_set` has read of commits
     /// that are still under way counts too, or the host would seem to have lost them.
-    pub fn executed_like(&self, history: &History) -> History {
-        match (history, &self.facts.executed) {
-            (History::Binlog { .. }, _) => self.by_file(self.facts.end.clone()),
-            (History::Gtids(read), History::Gtids(executed)) => {
-                let mut logged = self.facts.committing.minus(&self.facts.committing.minus(read));
+    pub fn executed_like(&self, executed_set: &ExecutedSet) -> ExecutedSet {
+        match (executed_set, &self.info.executed) {
+            (ExecutedSet::Binlog { .. }, _) => self.by_file(self.info.end.clone()),
+            (ExecutedSet::Gtids(read), ExecutedSet::Gtids(executed)) => {
+                let mut logged = self.info.committing.minus(&self.info.committing.minus(read));
                 logged.extend(executed);
-                History::Gtids(logged)
+                ExecutedSet::Gtids(logged)
             }
-            _ => self.facts.executed.clone(),
+            _ => self.info.executed.clone(),
         }
     }
 
     /// All that is no longer in the binlog.
-    pub async fn earliest(&mut self) -> Result<History> {
-        self.earliest_like(&self.facts.executed.clone()).await
+    pub async fn earliest(&mut self) -> Result<ExecutedSet> {
+        self.earliest_like(&self.info.executed.clone()).await
     }
 
-    pub async fn earliest_like(&mut self, history: &History) -> Result<History> {
-        if let History::Gtids(_) = history {
-            return Ok(History::Gtids(read_parsed(&mut self.session, "@@GLOBAL.gtid_purged", GtidSet::parse).await?));
+    pub async fn earliest_like(&mut self, executed_set: &ExecutedSet) -> Result<ExecutedSet> {
+        if let ExecutedSet::Gtids(_) = executed_set {
+            return Ok(ExecutedSet::Gtids(
+                read_parsed(&mut self.session, "@@GLOBAL.gtid_purged", GtidSet::parse).await?,
+            ));
         }
         let doing = "list its binlog files";
         let first: Row = self.session.first(doing, "SHOW BINARY LOGS").await?;
         let file: String = first.get_opt(0).and_then(Result::ok).ok_or_else(|| self.session.unexpected(doing))?;
-        if let History::MariadbGtids(_) = history {
+        if let ExecutedSet::MariadbGtids(_) = executed_set {
             return self.domains_before(&file).await;
         }
-        Ok(self.by_file(Place { file: file.into(), offset: FIRST_EVENT }))
+        Ok(self.by_file(BinlogPosition { file: file.into(), offset: FIRST_EVENT }))
     }
 
     /// The transactions that precede one of its binlog files, if it has GTIDs.
-    pub async fn gtids_before(&mut self, file: &str) -> Result<Option<History>> {
-        match self.facts.executed {
-            History::Binlog { .. } => Ok(None),
-            History::MariadbGtids(_) => self.domains_before(file).await.map(Some),
-            History::Gtids(_) => {
+    pub async fn gtids_before(&mut self, file: &str) -> Result<Option<ExecutedSet>> {
+        match self.info.executed {
+            ExecutedSet::Binlog { .. } => Ok(None),
+            ExecutedSet::MariadbGtids(_) => self.domains_before(file).await.map(Some),
+            ExecutedSet::Gtids(_) => {
                 // This statement takes only a plain string.
                 let (doing, file) = ("read the start of a binlog file", mysql_async::Value::from(file).as_sql(false));
                 let events: Vec<Row> =
@@ -216,18 +220,18 @@ impl Server {
                 let previous =
                     events.iter().find(|event| text(event, "Event_type").as_deref() == Some("Previous_gtids"));
                 let set = previous.and_then(|event| GtidSet::parse(&text(event, "Info")?));
-                set.map(|set| Some(History::Gtids(set))).ok_or_else(|| self.session.unexpected(doing))
+                set.map(|set| Some(ExecutedSet::Gtids(set))).ok_or_else(|| self.session.unexpected(doing))
             }
         }
     }
 
-    async fn domains_before(&mut self, file: &str) -> Result<History> {
+    async fn domains_before(&mut self, file: &str) -> Result<ExecutedSet> {
         let call = format!("IFNULL(BINLOG_GTID_POS({}, {FIRST_EVENT}), '')", crate::sql::text_literal(file));
-        read_parsed(&mut self.session, &call, Domains::parse).await.map(History::MariadbGtids)
+        read_parsed(&mut self.session, &call, Domains::parse).await.map(ExecutedSet::MariadbGtids)
     }
 
-    pub fn by_file(&self, place: Place) -> History {
-        History::Binlog { server: self.facts.settings.get("server_uuid").into(), place }
+    pub fn by_file(&self, log_position: BinlogPosition) -> ExecutedSet {
+        ExecutedSet::Binlog { server: self.info.settings.get("server_uuid").into(), log_position }
     }
 }
 
@@ -252,14 +256,14 @@ async fn binlog_status(session: &mut Session, flavor: Flavor) -> Result<Row> {
 }
 
 /// Whatever a query could see before this call lies before the place that it returns.
-pub async fn binlog_end(session: &mut Session, flavor: Flavor) -> Result<Place> {
+pub async fn binlog_end(session: &mut Session, flavor: Flavor) -> Result<BinlogPosition> {
     let status = binlog_status(session, flavor).await?;
     end_of(&status, session)
 }
 
-fn end_of(status: &Row, session: &Session) -> Result<Place> {
+fn end_of(status: &Row, session: &Session) -> Result<BinlogPosition> {
     match (status.get_opt::<String, _>(0), status.get_opt(1)) {
-        (Some(Ok(file)), Some(Ok(offset))) => Ok(Place { file: file.into(), offset }),
+        (Some(Ok(file)), Some(Ok(offset))) => Ok(BinlogPosition { file: file.into(), offset }),
         _ => Err(session.unexpected("find its binlog's end")),
     }
 }

@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 use tailrace_change::{COPY_AGAIN, Error, Result};
 use uuid::Uuid;
 
-use super::Follower;
+use super::BinlogReader;
 use super::events::{Class, Event};
 use super::locate::{Scan, began, files};
-use crate::history::{GtidSet, History, TransactionId};
+use crate::executed_set::{ExecutedSet, GtidSet, TransactionId};
 use crate::server::Server;
 
 /// The members of a replication group each give a transaction a time of their own.
@@ -22,7 +22,7 @@ const RAREST_LOOK: Duration = Duration::from_secs(120);
 const LONGEST_LOOK: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Anchor {
+pub struct LogFingerprint {
     #[serde(flatten)]
     file: LogFile,
     /// MySQL gives a transaction the same commit time on every host.
@@ -66,7 +66,7 @@ impl TryFrom<String> for Commit {
     }
 }
 
-impl Anchor {
+impl LogFingerprint {
     pub fn note_commit(&mut self, id: &TransactionId, micros: i64) {
         if let TransactionId::Gtid((server, tag), number) = id
             && tag.is_empty()
@@ -75,9 +75,9 @@ impl Anchor {
         }
     }
 
-    async fn is_reset(&self, server: &mut Server, history: &History, spill_dir: &Path) -> Result<bool> {
-        let purged = server.earliest_like(history).await?;
-        let identity = server.facts.settings.identity().to_owned();
+    async fn is_reset(&self, server: &mut Server, executed_set: &ExecutedSet, spill_dir: &Path) -> Result<bool> {
+        let purged = server.earliest_like(executed_set).await?;
+        let identity = server.info.settings.identity().to_owned();
         if self.file.server == identity {
             let is_listed = files(server).await?.iter().any(|end| end.file == self.file.file);
             if is_listed && began(server, &self.file.file, spill_dir).await? == self.file.began {
@@ -85,9 +85,9 @@ impl Anchor {
             }
             // The file that held these is gone, though they were not purged. A replica that was set up anew gets others'
             // transactions again, but a server numbers its own from the start.
-            let has_renumbered = match (history, &purged) {
-                (History::Gtids(read), History::Gtids(purged)) => read.minus(purged).has_server(&identity),
-                (History::MariadbGtids(read), History::MariadbGtids(purged)) => {
+            let has_renumbered = match (executed_set, &purged) {
+                (ExecutedSet::Gtids(read), ExecutedSet::Gtids(purged)) => read.minus(purged).has_server(&identity),
+                (ExecutedSet::MariadbGtids(read), ExecutedSet::MariadbGtids(purged)) => {
                     read.minus(purged).has_server(&identity)
                 }
                 _ => is_listed,
@@ -97,7 +97,7 @@ impl Anchor {
             }
         }
         match (self.last, &purged) {
-            (Some(last), History::Gtids(purged)) => last.differs_on(server, purged, spill_dir).await,
+            (Some(last), ExecutedSet::Gtids(purged)) => last.differs_on(server, purged, spill_dir).await,
             _ => Ok(false),
         }
     }
@@ -108,13 +108,13 @@ impl Commit {
     async fn differs_on(self, server: &Server, purged: &GtidSet, spill_dir: &Path) -> Result<bool> {
         let (series, mut this) = ((self.server, String::new()), GtidSet::default());
         this.add(&series, self.number, self.number);
-        let History::Gtids(executed) = &server.facts.executed else { return Ok(false) };
+        let ExecutedSet::Gtids(executed) = &server.info.executed else { return Ok(false) };
         if purged.covers(&this) || !executed.covers(&this) {
             return Ok(false);
         }
-        let skew = if this.has_server(server.facts.settings.identity()) { 0 } else { GROUP_SKEW_MICROS };
+        let skew = if this.has_server(server.info.settings.identity()) { 0 } else { GROUP_SKEW_MICROS };
         let id = TransactionId::Gtid(series, self.number);
-        let mut scan = Scan::open(&server.host, &History::Gtids(executed.minus(&this)), spill_dir).await?;
+        let mut scan = Scan::open(&server.host, &ExecutedSet::Gtids(executed.minus(&this)), spill_dir).await?;
         while let Some(event) = scan.next().await? {
             let opening = (event.class() == Class::Gtid).then(|| scan.opening(&event)).transpose()?;
             if let Some(opening) = opening.filter(|opening| opening.id == id) {
@@ -137,16 +137,19 @@ impl Default for Lookout {
     }
 }
 
-impl Follower<'_> {
+impl BinlogReader<'_> {
     /// Takes the event that opens each binlog file. `is_first`: nothing has yet shown that this log is the known one.
-    pub(super) async fn anchor(&mut self, event: &Event, is_first: bool) -> Result<()> {
-        let file =
-            LogFile { server: self.identity.clone(), file: self.events.place.file.clone(), began: event.seconds() };
-        match &self.position.anchor {
+    pub(super) async fn fingerprint(&mut self, event: &Event, is_first: bool) -> Result<()> {
+        let file = LogFile {
+            server: self.identity.clone(),
+            file: self.events.log_position.file.clone(),
+            began: event.seconds(),
+        };
+        match &self.position.fingerprint {
             Some(known) if known.file == file => return Ok(()),
             Some(known) if is_first => {
                 let mut server = Server::probe(self.host.clone()).await?;
-                if known.is_reset(&mut server, &self.position.history, &self.sender.task.spill_dir).await? {
+                if known.is_reset(&mut server, &self.position.executed_set, &self.sender.task.spill_dir).await? {
                     return Err(Error::lasting(
                         format!(
                             "{}: its binlog was reset, and holds other transactions than were read",
@@ -158,8 +161,8 @@ impl Follower<'_> {
             }
             _ => {}
         }
-        let last = self.position.anchor.as_ref().and_then(|anchor| anchor.last);
-        self.position.anchor = Some(Anchor { file, last });
+        let last = self.position.fingerprint.as_ref().and_then(|fingerprint| fingerprint.last);
+        self.position.fingerprint = Some(LogFingerprint { file, last });
         self.moved = true;
         Ok(())
     }
@@ -175,11 +178,14 @@ impl Follower<'_> {
         let Ok(Ok(mut server)) = tokio::time::timeout(LONGEST_LOOK, Server::probe(self.host.clone())).await else {
             return Ok(());
         };
-        let is_same_server = server.facts.settings.identity() == self.identity;
+        let is_same_server = server.info.settings.identity() == self.identity;
         let cause = match server.require_unfiltered().await {
             Err(refusal) if refusal.lasting && is_same_server => refusal.cause,
-            _ if is_same_server && !server.facts.end.has_reached(&self.events.place) => {
-                format!("{}: its binlog now ends before {}, which was read", self.host.address, self.events.place)
+            _ if is_same_server && !server.info.end.has_reached(&self.events.log_position) => {
+                format!(
+                    "{}: its binlog now ends before {}, which was read",
+                    self.host.address, self.events.log_position
+                )
             }
             _ => return Ok(()),
         };

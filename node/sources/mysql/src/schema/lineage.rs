@@ -5,37 +5,37 @@ use tailrace_change::{ColumnEdit, Lineage, TableName};
 
 use super::Ddl;
 use super::migration::TRIGGER_PREFIX;
-use crate::selection::named_after;
 use crate::sql::{Clause, Creation, Effect, Trigger, read_alteration};
+use crate::table_filter::named_after;
 
 pub fn of_statement(ddl: &Ddl) -> Vec<Lineage> {
     let rows = |from: &TableName, to: &TableName| Lineage::Rows { from: from.clone(), to: to.clone() };
-    let mut descents = Vec::new();
+    let mut lineages = Vec::new();
     for effect in ddl.effects {
         match effect {
             Effect::Created(table) => {
                 let has_rows = !table.table.ends_with("_ghc");
                 let owners = named_after(table).into_iter().filter(|_| has_rows);
-                descents.extend(ddl.model.clone().into_iter().chain(owners).map(|from| rows(&from, table)));
-                descents.extend(computed(table, &Creation::read(ddl.text, ddl.dialect).clauses.unwrap_or_default()));
+                lineages.extend(ddl.model.clone().into_iter().chain(owners).map(|from| rows(&from, table)));
+                lineages.extend(computed(table, &Creation::read(ddl.text, ddl.dialect).clauses.unwrap_or_default()));
             }
             Effect::Altered(table) => {
                 let clauses = read_alteration(ddl.text, ddl.dialect);
                 let edits = Vec::from_iter(clauses.iter().filter_map(edit));
-                descents.extend((!edits.is_empty()).then(|| Lineage::Columns { table: table.clone(), edits }));
-                descents.extend(computed(table, &clauses));
+                lineages.extend((!edits.is_empty()).then(|| Lineage::Columns { table: table.clone(), edits }));
+                lineages.extend(computed(table, &clauses));
             }
-            Effect::Renamed { from, to } => descents.extend([rows(from, to), Lineage::Vacated(from.clone())]),
-            Effect::Dropped(table) => descents.push(Lineage::Vacated(table.clone())),
-            Effect::DroppedDatabase(database) => descents.push(Lineage::Vacated(TableName::new(database, ""))),
+            Effect::Renamed { from, to } => lineages.extend([rows(from, to), Lineage::Vacated(from.clone())]),
+            Effect::Dropped(table) => lineages.push(Lineage::Vacated(table.clone())),
+            Effect::DroppedDatabase(database) => lineages.push(Lineage::Vacated(TableName::new(database, ""))),
             Effect::RowsSwapped(_) | Effect::Truncated(_) => {}
         }
     }
     // A partition's rows have come from another table, or gone to one.
     if let [Effect::Altered(table), Effect::RowsSwapped(other) | Effect::Dropped(other)] = ddl.effects {
-        descents.splice(..0, [rows(table, other), rows(other, table)]);
+        lineages.splice(..0, [rows(table, other), rows(other, table)]);
     }
-    descents
+    lineages
 }
 
 fn edit(clause: &Clause) -> Option<ColumnEdit> {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use tailrace_change::TableName;
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::shape::Shape;
+use super::structure::TableStructure;
 
 const BYTES_A_TABLE: usize = 6;
 const LEAST_BYTES: usize = 24;
@@ -16,7 +16,7 @@ const MOST_TABLES: usize = 500;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
-pub struct Outline(Vec<u8>);
+pub struct SchemaBloom(Vec<u8>);
 
 enum Fact<'a> {
     Exists,
@@ -25,14 +25,14 @@ enum Fact<'a> {
     Irregular,
 }
 
-impl Outline {
+impl SchemaBloom {
     pub fn with_room_for(tables: usize) -> Option<Self> {
         (tables <= MOST_TABLES).then(|| Self(vec![0; (tables * BYTES_A_TABLE).clamp(LEAST_BYTES, MOST_BYTES)]))
     }
 
-    pub fn add(&mut self, table: &TableName, shape: Option<&Shape>) {
+    pub fn add(&mut self, table: &TableName, structure: Option<&TableStructure>) {
         self.insert(table, Fact::Exists);
-        match shape.and_then(|shape| shape.uniques.iter().find(|unique| unique.is_primary())) {
+        match structure.and_then(|structure| structure.uniques.iter().find(|unique| unique.is_primary())) {
             Some(key) => key.columns.iter().for_each(|column| self.insert(table, Fact::KeyColumn(column))),
             None => self.insert(table, Fact::Irregular),
         }
@@ -73,7 +73,7 @@ impl Outline {
     }
 }
 
-impl TryFrom<String> for Outline {
+impl TryFrom<String> for SchemaBloom {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
@@ -81,8 +81,8 @@ impl TryFrom<String> for Outline {
     }
 }
 
-impl From<Outline> for String {
-    fn from(outline: Outline) -> Self {
-        STANDARD.encode_to_string(outline.0)
+impl From<SchemaBloom> for String {
+    fn from(bloom: SchemaBloom) -> Self {
+        STANDARD.encode_to_string(bloom.0)
     }
 }

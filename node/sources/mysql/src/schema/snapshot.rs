@@ -5,43 +5,43 @@ use std::sync::Arc;
 
 use tailrace_change::{Result, TableName};
 
-use super::Memory;
-use super::shape::{Field, Shape, Unique};
-use crate::history::Place;
-use crate::selection::Selection;
+use super::SchemaState;
+use super::structure::{Field, TableStructure, Unique};
+use crate::executed_set::BinlogPosition;
 use crate::server::{Flavor, Session, Settings, binlog_end, hidden_patterns, list_databases};
 use crate::sql::{ColumnType, text_literal};
+use crate::table_filter::TableFilter;
 
 /// Beyond this many tables, shapes would cost each start too much. They then come only from the log.
-const MOST_SHAPES: usize = 2000;
+const MAX_STRUCTURES: usize = 2000;
 const DOING: &str = "list its tables";
 
-pub type Tables = BTreeMap<TableName, Option<Arc<Shape>>>;
+pub type Tables = BTreeMap<TableName, Option<Arc<TableStructure>>>;
 
 /// Table, name, type, nullable, key role, extra, collation.
 type ColumnRow = (String, String, String, String, String, String, Option<String>);
 
-pub struct Listing {
+pub struct SchemaSnapshot {
     /// Those that concern the selection.
     pub tables: Tables,
     pub views: BTreeSet<TableName>,
     /// The account can see every table that a pattern may match.
     pub is_complete: bool,
     /// It shows no DDL that is logged after this place.
-    pub end: Place,
+    pub end: BinlogPosition,
 }
 
-impl Listing {
-    pub async fn read(session: &mut Session, flavor: Flavor, selection: &Selection) -> Result<Self> {
+impl SchemaSnapshot {
+    pub async fn read(session: &mut Session, flavor: Flavor, table_filter: &TableFilter) -> Result<Self> {
         // The binlog has a generated invisible key even where the server is told to hide it.
         if flavor == Flavor::Mysql && session.conn.server_version() >= (8, 0, 30) {
             session.run(DOING, "SET show_gipk_in_create_table_and_information_schema = ON").await?;
         }
         session.prepare_to_inspect().await?;
-        let is_complete = hidden_patterns(session, selection).await?.is_empty();
+        let is_complete = hidden_patterns(session, table_filter).await?.is_empty();
         let databases: Vec<String> = list_databases(session).await?;
         let (mut tables, mut views) = (Tables::new(), BTreeSet::new());
-        for database in databases.iter().filter(|database| selection.touches(database)) {
+        for database in databases.iter().filter(|database| table_filter.touches(database)) {
             let sql = format!(
                 "SELECT TABLE_NAME, TABLE_TYPE, TABLE_COLLATION FROM information_schema.TABLES WHERE TABLE_SCHEMA = {}",
                 text_literal(database)
@@ -50,18 +50,20 @@ impl Listing {
             for (table, kind, collation) in session.query_patiently::<(String, String, _)>(DOING, &sql).await? {
                 let name = TableName::new(database, &table);
                 match kind.as_str() {
-                    "BASE TABLE" | "SYSTEM VERSIONED" if selection.concerns(&name) => found.push((table, collation)),
+                    "BASE TABLE" | "SYSTEM VERSIONED" if table_filter.concerns(&name) => found.push((table, collation)),
                     "VIEW" | "SEQUENCE" => views.extend([name]),
                     _ => {}
                 }
             }
-            let has_room = !found.is_empty() && tables.len() + found.len() <= MOST_SHAPES;
-            let mut shapes = if has_room { read_shapes(session, database, &found).await? } else { BTreeMap::new() };
+            let has_room = !found.is_empty() && tables.len() + found.len() <= MAX_STRUCTURES;
+            let mut structures =
+                if has_room { read_structures(session, database, &found).await? } else { BTreeMap::new() };
             for (table, _) in found {
                 // An account with grants on only some columns is shown only some of the indexes.
-                let shape = shapes.remove(&table).filter(|shape| is_complete || shape.has_primary());
-                let shape = shape.map(|shape| Shape { lacks_indexes: !is_complete, ..shape }.shared());
-                tables.insert(TableName::new(database, table), shape);
+                let structure = structures.remove(&table).filter(|structure| is_complete || structure.has_primary());
+                let structure =
+                    structure.map(|structure| TableStructure { lacks_indexes: !is_complete, ..structure }.shared());
+                tables.insert(TableName::new(database, table), structure);
             }
         }
         Ok(Self { tables, views, is_complete, end: binlog_end(session, flavor).await? })
@@ -69,21 +71,22 @@ impl Listing {
 }
 
 /// The tables that a task would capture if it started now.
-pub async fn present_selection(session: &mut Session, settings: &Settings) -> Result<Selection> {
-    let mut selection = session.host.login.config.selection(settings.folds_names());
-    let listing = Listing::read(session, settings.flavor(), &selection).await?;
-    let found = Memory::default().listed_lookalikes(&selection, &listing);
-    selection.lookalikes.extend(found);
-    Ok(selection)
+pub async fn current_table_filter(session: &mut Session, settings: &Settings) -> Result<TableFilter> {
+    let mut table_filter = session.host.login.config.table_filter(settings.folds_names());
+    let snapshot = SchemaSnapshot::read(session, settings.flavor(), &table_filter).await?;
+    let found = SchemaState::default().listed_lookalikes(&table_filter, &snapshot);
+    table_filter.lookalikes.extend(found);
+    Ok(table_filter)
 }
 
-async fn read_shapes(
+async fn read_structures(
     session: &mut Session,
     database: &str,
     tables: &[(String, Option<String>)],
-) -> Result<BTreeMap<String, Shape>> {
-    let empty = |collation: &Option<String>| Shape { collation: collation.clone(), ..Shape::default() };
-    let mut shapes: BTreeMap<_, _> =
+) -> Result<BTreeMap<String, TableStructure>> {
+    let empty =
+        |collation: &Option<String>| TableStructure { collation: collation.clone(), ..TableStructure::default() };
+    let mut structures: BTreeMap<_, _> =
         tables.iter().map(|(table, collation)| (table.clone(), empty(collation))).collect();
     let names: Vec<_> = tables.iter().map(|(table, _)| text_literal(table)).collect();
     let these = format!("TABLE_SCHEMA = {} AND TABLE_NAME IN ({})", text_literal(database), names.join(", "));
@@ -93,11 +96,11 @@ async fn read_shapes(
          WHERE {these} AND NON_UNIQUE = 0 ORDER BY SEQ_IN_INDEX, INDEX_NAME"
     );
     for (table, index, column) in session.query_patiently::<(String, String, Option<String>)>(DOING, &sql).await? {
-        let Some(shape) = shapes.get_mut(&table) else { continue };
+        let Some(structure) = structures.get_mut(&table) else { continue };
         let (name, column) = (Some(index.to_lowercase()), column.unwrap_or_default().to_lowercase());
-        match shape.uniques.iter_mut().find(|unique| unique.name == name) {
+        match structure.uniques.iter_mut().find(|unique| unique.name == name) {
             Some(unique) => unique.columns.push(column),
-            None => shape.uniques.push(Unique { name, columns: vec![column], is_key: false }),
+            None => structure.uniques.push(Unique { name, columns: vec![column], is_key: false }),
         }
     }
 
@@ -108,9 +111,9 @@ async fn read_shapes(
     let mut keys = BTreeMap::<String, Vec<String>>::new();
     for row in session.query_patiently::<ColumnRow>(DOING, &sql).await? {
         let (table, name, kind, nullable, key_role, extra, collation) = row;
-        let Some(shape) = shapes.get_mut(&table) else { continue };
+        let Some(structure) = structures.get_mut(&table) else { continue };
         keys.entry(table).or_default().extend((key_role == "PRI").then(|| name.to_lowercase()));
-        shape.fields.push(Field {
+        structure.fields.push(Field {
             name,
             kind: ColumnType::parse(&kind),
             collation,
@@ -119,18 +122,18 @@ async fn read_shapes(
             is_generated: extra.contains(" GENERATED"),
         });
     }
-    for (table, shape) in &mut shapes {
+    for (table, structure) in &mut structures {
         let key = keys.remove(table).unwrap_or_default();
         let is_key =
             |it: &&mut Unique| it.columns.len() == key.len() && key.iter().all(|part| it.columns.contains(part));
-        if let [only] = &mut shape.uniques.iter_mut().filter(is_key).collect::<Vec<_>>()[..] {
+        if let [only] = &mut structure.uniques.iter_mut().filter(is_key).collect::<Vec<_>>()[..] {
             only.is_key = true;
         }
         // The server passes over a table that it cannot open just now.
-        if shape.uniques.is_empty() && !key.is_empty() {
-            shape.fields.clear();
+        if structure.uniques.is_empty() && !key.is_empty() {
+            structure.fields.clear();
         }
     }
-    shapes.retain(|_, shape| !shape.fields.is_empty());
-    Ok(shapes)
+    structures.retain(|_, structure| !structure.fields.is_empty());
+    Ok(structures)
 }

@@ -8,20 +8,20 @@ use tailrace_change::{Error, Result};
 use tailrace_connector::BatchSender;
 use tempfile::SpooledTempFile;
 
-pub struct HeldEvent {
+pub struct BufferedEvent {
     pub code: u8,
     pub offset: u64,
     pub data: Vec<u8>,
 }
 
-pub struct Held {
+pub struct TransactionBuffer {
     file: SpooledTempFile,
     length: u64,
     read: u64,
     savepoints: HashMap<String, u64>,
 }
 
-impl Held {
+impl TransactionBuffer {
     pub fn new(sender: &BatchSender) -> Self {
         Self {
             file: SpooledTempFile::new_in(sender.task.batch_bytes(), &sender.task.spill_dir),
@@ -49,11 +49,11 @@ impl Held {
     }
 
     /// The events in order, once each.
-    pub fn pop(&mut self) -> Result<Option<HeldEvent>> {
+    pub fn pop(&mut self) -> Result<Option<BufferedEvent>> {
         (self.read < self.length).then(|| self.read_event().map_err(spill_failed)).transpose()
     }
 
-    fn read_event(&mut self) -> io::Result<HeldEvent> {
+    fn read_event(&mut self) -> io::Result<BufferedEvent> {
         let mut header = [0; 13];
         self.file.seek(SeekFrom::Start(self.read))?;
         self.file.read_exact(&mut header)?;
@@ -61,7 +61,7 @@ impl Held {
         let mut data = vec![0; u32::from_le_bytes([a, b, c, d]) as usize];
         self.file.read_exact(&mut data)?;
         self.read += (header.len() + data.len()) as u64;
-        Ok(HeldEvent { code, offset: u64::from_le_bytes(offset), data })
+        Ok(BufferedEvent { code, offset: u64::from_le_bytes(offset), data })
     }
 }
 

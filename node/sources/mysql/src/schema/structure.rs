@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use crate::sql::{ColumnType, PRIMARY};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
-pub struct Shape {
+pub struct TableStructure {
     pub fields: Vec<Field>,
     pub uniques: Vec<Unique>,
     /// The table's default, if it is known.
@@ -43,8 +43,8 @@ impl Unique {
     }
 }
 
-impl Shape {
-    pub fn place(&self, column: &str) -> Option<usize> {
+impl TableStructure {
+    pub fn column_index(&self, column: &str) -> Option<usize> {
         let column = column.to_lowercase();
         self.fields.iter().position(|field| field.name.to_lowercase() == column)
     }
@@ -55,7 +55,9 @@ impl Shape {
 
     /// The index that is the table's key or, where that is not known, all that may be.
     pub fn keys(&self) -> Vec<&Unique> {
-        let is_filled = |column: &String| self.place(column).is_some_and(|place| !self.fields[place].is_nullable);
+        let is_filled = |column: &String| {
+            self.column_index(column).is_some_and(|column_index| !self.fields[column_index].is_nullable)
+        };
         let fit = self.uniques.iter().filter(|unique| unique.columns.iter().all(is_filled));
         let primary = self.uniques.iter().find(|unique| unique.is_primary());
         primary.or(fit.clone().find(|unique| unique.is_key)).map_or_else(|| fit.collect(), |key| vec![key])
@@ -63,18 +65,18 @@ impl Shape {
 
     /// Shards mostly have the same tables, so a node holds each shape once.
     pub fn shared(self) -> Arc<Self> {
-        static SHAPES: LazyLock<Mutex<HashSet<Arc<Shape>>>> = LazyLock::new(Mutex::default);
-        let mut shapes = SHAPES.lock();
-        if let Some(known) = shapes.get(&self) {
+        static SHAPES: LazyLock<Mutex<HashSet<Arc<TableStructure>>>> = LazyLock::new(Mutex::default);
+        let mut structures = SHAPES.lock();
+        if let Some(known) = structures.get(&self) {
             return known.clone();
         }
-        if shapes.len() == shapes.capacity() {
-            shapes.retain(|shape| Arc::strong_count(shape) > 1);
-            let in_use = shapes.len();
-            shapes.reserve(in_use);
+        if structures.len() == structures.capacity() {
+            structures.retain(|structure| Arc::strong_count(structure) > 1);
+            let in_use = structures.len();
+            structures.reserve(in_use);
         }
-        let shape = Arc::new(self);
-        shapes.insert(shape.clone());
-        shape
+        let structure = Arc::new(self);
+        structures.insert(structure.clone());
+        structure
     }
 }

@@ -12,17 +12,17 @@ use super::charset::Mapping;
 use crate::server::{Flavor, Host, Server, Session};
 use crate::sql::quote;
 
-static BY_VERSION: Mutex<BTreeMap<String, Arc<Dictionary>>> = Mutex::new(BTreeMap::new());
+static BY_VERSION: Mutex<BTreeMap<String, Arc<CharsetRegistry>>> = Mutex::new(BTreeMap::new());
 
-pub struct Dictionary {
+pub struct CharsetRegistry {
     pub flavor: Flavor,
     charset_names: HashMap<usize, String>,
     mapped: Mutex<HashMap<String, Charset>>,
 }
 
-impl Dictionary {
+impl CharsetRegistry {
     pub async fn of(server: &mut Server) -> Result<Arc<Self>> {
-        let version = server.facts.settings.get("version").to_owned();
+        let version = server.info.settings.get("version").to_owned();
         if let Some(known) = BY_VERSION.lock().get(&version) {
             return Ok(known.clone());
         }
@@ -31,9 +31,9 @@ impl Dictionary {
         let view = if has_shared_collations { "COLLATION_CHARACTER_SET_APPLICABILITY" } else { "COLLATIONS" };
         let sql = format!("SELECT ID, CHARACTER_SET_NAME FROM information_schema.{view}");
         let charset_names = server.session.query("list its collations", &sql).await?.into_iter().collect();
-        let dictionary = Arc::new(Self { flavor, charset_names, mapped: Mutex::default() });
-        BY_VERSION.lock().insert(version, dictionary.clone());
-        Ok(dictionary)
+        let charsets = Arc::new(Self { flavor, charset_names, mapped: Mutex::default() });
+        BY_VERSION.lock().insert(version, charsets.clone());
+        Ok(charsets)
     }
 
     pub fn charset_name(&self, collation: usize) -> Option<&str> {
@@ -71,13 +71,14 @@ async fn ask_mapping(session: &mut Session, name: &str) -> Result<Mapping> {
         crate::sql::text_literal(name)
     );
     let longest: u8 = session.first(&doing, &sql).await?;
-    let mut shapes = vec![&[ANY][..]];
-    shapes.extend((longest >= 2).then_some(&[HIGH, ANY][..]));
-    shapes.extend((longest == 3).then_some(&[(0x8F, 0x8F), HIGH, HIGH][..]));
-    shapes.extend((longest == 4).then_some(&[(0x81, 0x84), DIGIT, HIGH, DIGIT][..]));
+    let mut structures = vec![&[ANY][..]];
+    structures.extend((longest >= 2).then_some(&[HIGH, ANY][..]));
+    structures.extend((longest == 3).then_some(&[(0x8F, 0x8F), HIGH, HIGH][..]));
+    structures.extend((longest == 4).then_some(&[(0x81, 0x84), DIGIT, HIGH, DIGIT][..]));
     let mut characters = Vec::new();
-    for shape in shapes {
-        let rows: Vec<(Vec<u8>, Option<Vec<u8>>)> = session.query_patiently(&doing, &conversions(name, shape)).await?;
+    for structure in structures {
+        let rows: Vec<(Vec<u8>, Option<Vec<u8>>)> =
+            session.query_patiently(&doing, &conversions(name, structure)).await?;
         let character = |utf8: Vec<u8>| str::from_utf8(&utf8).ok()?.chars().next();
         characters.extend(rows.into_iter().filter_map(|(bytes, utf8)| Some((bytes, character(utf8?)?))));
     }
@@ -85,18 +86,18 @@ async fn ask_mapping(session: &mut Session, name: &str) -> Result<Mapping> {
 }
 
 /// Selects every sequence with its bytes in these ranges that is one character, and that character in UTF-8.
-fn conversions(charset: &str, shape: &[(u8, u8)]) -> String {
+fn conversions(charset: &str, structure: &[(u8, u8)]) -> String {
     let numbers = |(first, last): (u8, u8)| {
         (first..=last).map(|n| format!("SELECT {n} n")).collect::<Vec<_>>().join(" UNION ALL ")
     };
     let tables: Vec<_> =
-        shape.iter().enumerate().map(|(index, range)| format!("({}) b{index}", numbers(*range))).collect();
-    let bytes: Vec<_> = (0..shape.len()).map(|index| format!("b{index}.n")).collect();
+        structure.iter().enumerate().map(|(index, range)| format!("({}) b{index}", numbers(*range))).collect();
+    let bytes: Vec<_> = (0..structure.len()).map(|index| format!("b{index}.n")).collect();
     let bytes = format!("CHAR({})", bytes.join(", "));
     let text = format!("CONVERT({bytes} USING {})", quote(charset));
     format!(
         "SELECT {bytes}, CAST(CONVERT({text} USING utf8mb4) AS BINARY) FROM {} WHERE CHAR_LENGTH({text}) = 1 AND LENGTH({text}) = {}",
         tables.join(", "),
-        shape.len()
+        structure.len()
     )
 }

@@ -12,12 +12,12 @@ use serde::{Deserialize, Serialize};
 
 /// A place in one host's binlog.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Place {
+pub struct BinlogPosition {
     pub file: Arc<str>,
     pub offset: u64,
 }
 
-impl Place {
+impl BinlogPosition {
     /// Files are numbered, and the numbers outgrow their padding.
     pub fn has_reached(&self, other: &Self) -> bool {
         if self.file == other.file { self.offset >= other.offset } else { self.file_number() > other.file_number() }
@@ -28,7 +28,7 @@ impl Place {
     }
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for BinlogPosition {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.file, self.offset)
     }
@@ -39,7 +39,7 @@ pub enum TransactionId {
     Gtid(Series, u64),
     Domain(DomainGtid),
     /// It has no GTID, and starts here.
-    Anonymous(Place),
+    Anonymous(BinlogPosition),
 }
 
 impl TransactionId {
@@ -55,7 +55,7 @@ impl TransactionId {
             }
             // Writing to a string cannot fail.
             Self::Domain(gtid) => drop(write!(out, "{gtid}")),
-            Self::Anonymous(place) => drop(write!(out, "{place}")),
+            Self::Anonymous(log_position) => drop(write!(out, "{log_position}")),
         }
     }
 }
@@ -70,28 +70,28 @@ impl fmt::Display for TransactionId {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum History {
+pub enum ExecutedSet {
     Gtids(GtidSet),
     MariadbGtids(Domains),
     /// With GTIDs off: all before a place in the binlog of the server with this UUID, or of any if it is empty.
     Binlog {
         server: String,
         #[serde(flatten)]
-        place: Place,
+        log_position: BinlogPosition,
     },
 }
 
-impl History {
+impl ExecutedSet {
     pub fn parse(text: &str) -> Option<Self> {
-        let place = || {
+        let log_position = || {
             let (file, offset) = text.rsplit_once(':').filter(|(file, _)| file.contains('.'))?;
             Some(Self::Binlog {
                 server: String::new(),
-                place: Place { file: file.into(), offset: offset.parse().ok()? },
+                log_position: BinlogPosition { file: file.into(), offset: offset.parse().ok()? },
             })
         };
         let gtids = || GtidSet::parse(text).map(Self::Gtids).or_else(|| Domains::parse(text).map(Self::MariadbGtids));
-        if text.is_empty() { None } else { gtids().or_else(place) }
+        if text.is_empty() { None } else { gtids().or_else(log_position) }
     }
 
     /// Rises with each transaction: their count, or without GTIDs the place as one number.
@@ -99,7 +99,9 @@ impl History {
         match self {
             Self::Gtids(set) => set.count(),
             Self::MariadbGtids(domains) => domains.count(),
-            Self::Binlog { place, .. } => place.file_number().unwrap_or(0) << 32 | place.offset.min(u32::MAX.into()),
+            Self::Binlog { log_position, .. } => {
+                log_position.file_number().unwrap_or(0) << 32 | log_position.offset.min(u32::MAX.into())
+            }
         }
     }
 
@@ -114,15 +116,15 @@ impl History {
     }
 
     /// Whether it holds the transaction that starts at `start`. MariaDB never sends one twice.
-    pub fn holds(&self, id: &TransactionId, start: &Place) -> bool {
+    pub fn holds(&self, id: &TransactionId, start: &BinlogPosition) -> bool {
         match (self, id) {
             (Self::Gtids(set), TransactionId::Gtid(series, number)) => set.contains(series, *number, *number),
-            (Self::Binlog { place, .. }, _) => !start.has_reached(place),
+            (Self::Binlog { log_position, .. }, _) => !start.has_reached(log_position),
             _ => false,
         }
     }
 
-    pub fn add(&mut self, id: &TransactionId, end: &Place) {
+    pub fn add(&mut self, id: &TransactionId, end: &BinlogPosition) {
         match (&mut *self, id) {
             (Self::Gtids(set), TransactionId::Gtid(series, number)) => set.add(series, *number, *number),
             (Self::MariadbGtids(domains), TransactionId::Domain(gtid)) => domains.add(*gtid),
@@ -140,9 +142,9 @@ impl History {
     }
 
     /// Notes a place between transactions, so that a position by file does not pin old files. True if it moved.
-    pub fn pass(&mut self, reached: &Place) -> bool {
+    pub fn pass(&mut self, reached: &BinlogPosition) -> bool {
         match self {
-            Self::Binlog { place, .. } if !place.has_reached(reached) => place.clone_from(reached),
+            Self::Binlog { log_position, .. } if !log_position.has_reached(reached) => log_position.clone_from(reached),
             _ => return false,
         }
         true
@@ -152,8 +154,9 @@ impl History {
         match (self, other) {
             (Self::Gtids(ours), Self::Gtids(theirs)) => ours.covers(theirs),
             (Self::MariadbGtids(ours), Self::MariadbGtids(theirs)) => theirs.minus(ours).is_empty(),
-            (Self::Binlog { server, place }, Self::Binlog { server: their_server, place: theirs }) => {
-                (server == their_server || server.is_empty() || their_server.is_empty()) && place.has_reached(theirs)
+            (Self::Binlog { server, log_position }, Self::Binlog { server: their_server, log_position: theirs }) => {
+                (server == their_server || server.is_empty() || their_server.is_empty())
+                    && log_position.has_reached(theirs)
             }
             _ => false,
         }
@@ -166,7 +169,7 @@ impl History {
             (Self::MariadbGtids(ours), Self::MariadbGtids(theirs)) => format!("up to {}", ours.minus(theirs)),
             (Self::Gtids(ours), _) => ours.to_string(),
             (Self::MariadbGtids(ours), _) => format!("up to {ours}"),
-            (Self::Binlog { server, place }, _) => format!("up to {place} of server {server}"),
+            (Self::Binlog { server, log_position }, _) => format!("up to {log_position} of server {server}"),
         }
     }
 }

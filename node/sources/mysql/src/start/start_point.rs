@@ -4,30 +4,33 @@ use chrono::{DateTime, NaiveDate};
 use serde::{Deserialize, Serialize};
 
 use super::ConnectOffset;
-use crate::history::{History, Place};
+use crate::executed_set::{BinlogPosition, ExecutedSet};
 use crate::position::Position;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Landmark {
+pub enum StartPoint {
     /// The transaction that this lies in, or else the next.
-    Place(Place),
+    #[serde(rename = "place")]
+    At(BinlogPosition),
     /// The same, in the binlog of one of a shard's several hosts.
     OnHost {
         host: String,
-        place: Place,
+        #[serde(rename = "place")]
+        log_position: BinlogPosition,
     },
     /// The first transaction that was committed at or after this many microseconds since 1970.
     Time(i64),
     Debezium(ConnectOffset),
 }
 
-impl Landmark {
+impl StartPoint {
     /// `None` if the text is of another kind.
     pub fn parse(text: &str) -> Result<Option<Self>, String> {
         if let Some(checkpoint) = text.strip_prefix("checkpoint:") {
-            let place = earliest_place(checkpoint).ok_or(format!("{text:?} is no DMS checkpoint of a MySQL source"))?;
-            return Ok(Some(Self::Place(place)));
+            let log_position =
+                earliest_place(checkpoint).ok_or(format!("{text:?} is no DMS checkpoint of a MySQL source"))?;
+            return Ok(Some(Self::At(log_position)));
         }
         if let Ok(time) = DateTime::parse_from_rfc3339(text) {
             return Ok(Some(Self::Time(time.timestamp_micros())));
@@ -45,50 +48,52 @@ impl Landmark {
             return Ok(None);
         }
         Ok(match text.split_once('/') {
-            Some((host, rest)) => place(rest).map(|place| Self::OnHost { host: host.to_owned(), place }),
-            None => place(text).map(Self::Place),
+            Some((host, rest)) => {
+                log_position(rest).map(|log_position| Self::OnHost { host: host.to_owned(), log_position })
+            }
+            None => log_position(text).map(Self::At),
         })
     }
 
     /// A place is stored as a position that names no server, which every release reads.
     pub fn to_json(&self) -> String {
         match (self, self.needs()) {
-            (Self::Place(_), Some(history)) => Position::new(history).to_json(),
+            (Self::At(_), Some(executed_set)) => Position::new(executed_set).to_json(),
             _ => serde_json::json!(self).to_string(),
         }
     }
 
     pub fn from_json(json: &str) -> Option<Self> {
         match serde_json::from_str(json) {
-            Ok(Position { history: History::Binlog { place, .. }, .. }) => {
-                Some(Self::Place(place)).filter(|landmark| landmark.to_json() == json)
+            Ok(Position { executed_set: ExecutedSet::Binlog { log_position, .. }, .. }) => {
+                Some(Self::At(log_position)).filter(|start_point| start_point.to_json() == json)
             }
             _ => serde_json::from_str(json).ok(),
         }
     }
 
     /// What a host must have executed, and still hold the sequel of.
-    pub fn needs(&self) -> Option<History> {
-        let by_file = |place: Place| History::Binlog { server: String::new(), place };
+    pub fn needs(&self) -> Option<ExecutedSet> {
+        let by_file = |log_position: BinlogPosition| ExecutedSet::Binlog { server: String::new(), log_position };
         match self {
-            Self::Place(place) | Self::OnHost { place, .. } => Some(by_file(place.clone())),
+            Self::At(log_position) | Self::OnHost { log_position, .. } => Some(by_file(log_position.clone())),
             Self::Time(_) => None,
-            Self::Debezium(offset) => offset.history().or_else(|| Some(by_file(offset.place()))),
+            Self::Debezium(offset) => offset.executed_set().or_else(|| Some(by_file(offset.log_position()))),
         }
     }
 }
 
-fn place(text: &str) -> Option<Place> {
-    match History::parse(text)? {
-        History::Binlog { place, .. } => Some(place),
+fn log_position(text: &str) -> Option<BinlogPosition> {
+    match ExecutedSet::parse(text)? {
+        ExecutedSet::Binlog { log_position, .. } => Some(log_position),
         _ => None,
     }
 }
 
 /// A checkpoint names several places, and AWS does not say what each means. The earliest leaves no gap.
-fn earliest_place(checkpoint: &str) -> Option<Place> {
+fn earliest_place(checkpoint: &str) -> Option<BinlogPosition> {
     let parts: Vec<&str> = checkpoint.split(['#', ':']).collect();
-    let places = parts.windows(2).filter_map(|pair| place(&pair.join(":")));
+    let places = parts.windows(2).filter_map(|pair| log_position(&pair.join(":")));
     places.reduce(|earliest, next| if earliest.has_reached(&next) { next } else { earliest })
 }
 
@@ -100,26 +105,26 @@ mod tests {
     fn a_place_is_stored_in_its_released_form_and_a_checkpoint_is_no_landmark() {
         let released = r#"{"binlog":{"server":"","file":"log.000012","offset":157},"copy":{}}"#;
         assert_eq!(crate::position::parse_reset("log.000012:157").unwrap(), released);
-        assert_eq!(Ok(Landmark::from_json(released)), Landmark::parse("log.000012:157"));
-        assert_eq!(Landmark::from_json(&released.replace(r#""""#, r#""u""#)), None);
+        assert_eq!(Ok(StartPoint::from_json(released)), StartPoint::parse("log.000012:157"));
+        assert_eq!(StartPoint::from_json(&released.replace(r#""""#, r#""u""#)), None);
     }
 
     #[test]
     fn each_kind_is_told_from_the_others() {
-        let place = |offset| Ok(Some(Landmark::Place(Place { file: "log.000012".into(), offset })));
-        assert_eq!(Landmark::parse("log.000012:157"), place(157));
+        let log_position = |offset| Ok(Some(StartPoint::At(BinlogPosition { file: "log.000012".into(), offset })));
+        assert_eq!(StartPoint::parse("log.000012:157"), log_position(157));
         assert_eq!(
-            Landmark::parse("checkpoint:V1#4#log.000012:900:-1:931:51539608:log.000012:700#0#0#*#0#8"),
-            place(700)
+            StartPoint::parse("checkpoint:V1#4#log.000012:900:-1:931:51539608:log.000012:700#0#0#*#0#8"),
+            log_position(700)
         );
-        assert_eq!(Landmark::parse("1970-01-01T01:00:01.5+01:00"), Ok(Some(Landmark::Time(1_500_000))));
+        assert_eq!(StartPoint::parse("1970-01-01T01:00:01.5+01:00"), Ok(Some(StartPoint::Time(1_500_000))));
         for other in
             ["0-1-7", "2026-1-\u{a0}1", "1-10-123456", "3e11fa47-71ca-11e1-9e33-c80aa9429562:1-5", r#"{"gtids":""}"#]
         {
-            assert_eq!(Landmark::parse(other), Ok(None), "{other}");
+            assert_eq!(StartPoint::parse(other), Ok(None), "{other}");
         }
         for wrong in ["2026-01-31", "2026-01-31 09:30:00", "checkpoint:V1#1#000004AF/B00000D0#0", r#"{"file":"a.1"}"#] {
-            assert!(Landmark::parse(wrong).is_err(), "{wrong}");
+            assert!(StartPoint::parse(wrong).is_err(), "{wrong}");
         }
     }
 }

@@ -14,7 +14,7 @@ const CUT_SUFFIXES: [&str; 6] = ["_ne", "_ol", "_n", "_o", "_", ""];
 const LONGEST_NAME: usize = 64;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Selection {
+pub struct TableFilter {
     pub include: Vec<Pattern>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub exclude: Vec<Pattern>,
@@ -23,7 +23,7 @@ pub struct Selection {
     pub lookalikes: BTreeSet<TableName>,
 }
 
-impl Selection {
+impl TableFilter {
     pub fn new(include: Vec<Pattern>, exclude: Vec<Pattern>) -> Self {
         Self { include, exclude, lookalikes: BTreeSet::new() }
     }
@@ -98,14 +98,14 @@ pub fn named_after(name: &TableName) -> Vec<TableName> {
 pub mod tests {
     use super::*;
 
-    pub fn selection(include: &[&str], exclude: &[&str]) -> Selection {
+    pub fn table_filter(include: &[&str], exclude: &[&str]) -> TableFilter {
         let parse = |texts: &[&str]| texts.iter().map(|text| text.to_string().try_into().unwrap()).collect();
-        Selection::new(parse(include), parse(exclude))
+        TableFilter::new(parse(include), parse(exclude))
     }
 
     #[test]
     fn patterns_choose_tables() {
-        let chosen = selection(&["shop_*.*", "`a.b`.`c,d`", "*.audit", "shop_1._kept_old"], &["*.tmp_*"]);
+        let chosen = table_filter(&["shop_*.*", "`a.b`.`c,d`", "*.audit", "shop_1._kept_old"], &["*.tmp_*"]);
         let contains = |database, table| chosen.contains(&TableName::new(database, table));
         assert!(contains("shop_1", "orders") && contains("a.b", "c,d") && contains("x", "audit"));
         assert!(!contains("shop_1", "tmp_1") && !contains("shop", "orders") && !contains("mysql", "audit"));
@@ -114,7 +114,7 @@ pub mod tests {
 
     #[test]
     fn a_working_name_is_a_lookalike_only_without_its_table() {
-        let chosen = selection(&["d.*"], &["d.secret"]);
+        let chosen = table_filter(&["d.*"], &["d.secret"]);
         let long = "l".repeat(61);
         let is_lookalike = |table: &str| {
             chosen.is_lookalike(&TableName::new("d", table), |it| ["t", "_x_ghc", &long].contains(&&*it.table))

@@ -1,4 +1,4 @@
-//! Signing in to Amazon MSK with IAM.
+//! Signs in to Amazon MSK with IAM.
 //!
 //! librdkafka asks for tokens through an event that some of its clients never get to serve. So each client is handed the
 //! current token whenever it is used, and presents that at its next connect or re-authentication.
@@ -20,15 +20,15 @@ use rdkafka::client::Client;
 use rdkafka::error::RDKafkaErrorCode as Code;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use tailrace_change::{Error, Result};
+use tailrace_change::{Error, ErrorKind, Result};
 use tokio::runtime::Handle;
 
-use crate::{Listener, REQUEST_TIMEOUT};
+use crate::{KafkaContext, REQUEST_TIMEOUT};
 
 /// MSK refuses a re-authentication under another principal, and the session's name is part of that.
 const SESSION_NAME: &str = "tailrace";
 
-/// `[sink.msk_iam]`, and the same for a source.
+/// This struct reads `[sink.msk_iam]` or `[source.msk_iam]`.
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct IamConfig {
@@ -39,7 +39,7 @@ pub struct IamConfig {
     token_refresh: Duration,
 }
 
-/// A token dies with its credentials, and temporary ones may have as little as five minutes left.
+/// A token expires with its credentials, and temporary ones may have as little as five minutes left.
 fn default_refresh() -> Duration {
     Duration::from_secs(120)
 }
@@ -74,8 +74,8 @@ impl Iam {
         Self { config, runtime: Handle::current(), token: Mutex::default() }
     }
 
-    /// Cheap unless the client's token is due.
-    pub fn authorize(&self, client: &Client<Listener>) -> Result<()> {
+    /// Gives the client a fresh token. The call is cheap unless the client's token is due.
+    pub fn authorize(&self, client: &Client<KafkaContext>) -> Result<()> {
         let is_fresh = |made: &Instant| made.elapsed() < self.config.token_refresh;
         if client.context().token_made.lock().is_some_and(|made| is_fresh(&made)) {
             return Ok(());
@@ -84,9 +84,9 @@ impl Iam {
             let mut cached = self.token.lock();
             let token = match cached.take().filter(|token| is_fresh(&token.made)) {
                 Some(token) => token,
-                None => self.runtime.block_on(self.complete())?,
+                None => self.runtime.block_on(self.sign())?,
             };
-            hand_over(client, cached.insert(token))
+            set_token(client, cached.insert(token))
         })
     }
 
@@ -110,7 +110,8 @@ impl Iam {
     }
 }
 
-/// The environment's web identity, as on EKS, unless it names its session. The SDK would put the time into the name.
+/// Returns the environment's web identity, as on EKS, unless that names its session. The SDK would put the time into
+/// the name.
 fn unnamed_web_identity(variable: impl Fn(&str) -> Option<String>) -> Option<StaticConfiguration> {
     if variable("AWS_ROLE_SESSION_NAME").is_some() {
         return None;
@@ -122,7 +123,7 @@ fn unnamed_web_identity(variable: impl Fn(&str) -> Option<String>) -> Option<Sta
     })
 }
 
-/// The SDK's chain in its own order. It never looks past a web identity that is set.
+/// Builds the SDK's chain of providers in its own order. The SDK never looks past a web identity that is set.
 fn usual_chain_with(identity: StaticConfiguration, region: Region) -> SharedCredentialsProvider {
     let config = ProviderConfig::without_region().with_region(Some(region));
     let profile = ProfileFileCredentialsProvider::builder().configure(&config).build();
@@ -131,7 +132,7 @@ fn usual_chain_with(identity: StaticConfiguration, region: Region) -> SharedCred
     SharedCredentialsProvider::new(chain.or_else("Profile", profile).or_else("WebIdentityToken", web))
 }
 
-fn hand_over(client: &Client<Listener>, token: &Token) -> Result<()> {
+fn set_token(client: &Client<KafkaContext>, token: &Token) -> Result<()> {
     let mut message = [0; 256];
     // SAFETY: the client is alive, both strings end in NUL and are copied, and `message` has the length given.
     let code = Code::from(unsafe {
@@ -148,14 +149,15 @@ fn hand_over(client: &Client<Listener>, token: &Token) -> Result<()> {
     });
     if code != Code::NoError {
         let fix = "Leave security.protocol and sasl.mechanism out of its client settings.";
-        return Err(Error::lasting(format!("msk_iam: the client takes no token: {code}"), fix));
+        return Err(Error::new(ErrorKind::Config, format!("msk_iam: the client takes no token: {code}"), fix));
     }
     *client.context().token_made.lock() = Some(token.made);
     Ok(())
 }
 
 fn no_token(cause: impl std::fmt::Display) -> Error {
-    Error::passing(
+    Error::new(
+        ErrorKind::Blocked,
         format!("msk_iam: cannot make a token: {cause}"),
         "Give the node AWS credentials in the environment, a profile or a role, with the right to assume role_arn if set.",
     )

@@ -1,11 +1,11 @@
-//! Waiting for what librdkafka cannot announce.
+//! Paces the wait for what librdkafka cannot announce.
 
 use std::time::{Duration, Instant};
 
 use crate::REQUEST_TIMEOUT;
 
-/// Short steps at first, so that a quick answer is seen at once; then longer ones, so that hundreds of clients that
-/// wait for a slow broker do not slow it further.
+/// The first steps are short, so that a quick answer is seen at once. Later ones are longer, so that hundreds of
+/// clients that wait for a slow broker do not slow it further.
 pub struct Polling(Instant);
 
 impl Polling {

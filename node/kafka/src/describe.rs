@@ -11,7 +11,7 @@ use rdkafka::bindings::rd_kafka_AclOperation_t as Operation;
 use rdkafka::client::Client;
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 
-use crate::{Listener, REQUEST_TIMEOUT};
+use crate::{KafkaContext, REQUEST_TIMEOUT};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct TopicDescription {
@@ -19,44 +19,48 @@ pub struct TopicDescription {
     pub id: Option<String>,
     pub partitions: usize,
     pub replicas: usize,
-    /// It is false only if the broker says that a write would be refused.
+    /// This is false only if the broker says that a write would be refused.
     pub may_write: bool,
 }
 
-/// By name. A broker that is behind may answer `UnknownTopicOrPartition` for a topic that exists.
+/// The keys are the topics' names. A broker that is behind may answer `UnknownTopicOrPartition` for a topic that exists.
 pub type Descriptions = HashMap<String, Result<TopicDescription, Code>>;
 
 /// Blocks until the answer comes. Any kind of client will do.
 pub fn describe_topics<'a>(
-    client: &Client<Listener>,
+    client: &Client<KafkaContext>,
     names: impl IntoIterator<Item = &'a str>,
 ) -> KafkaResult<Descriptions> {
-    // SAFETY: the inquiry ends in this function, while the client is borrowed.
-    let inquiry = unsafe { Inquiry::start(client, names) }?;
-    inquiry.answer(REQUEST_TIMEOUT * 2).unwrap_or(Err(KafkaError::MetadataFetch(Code::OperationTimedOut)))
+    // SAFETY: the request ends in this function, while the client is borrowed.
+    let request = unsafe { DescribeRequest::start(client, names) }?;
+    request.answer(REQUEST_TIMEOUT * 2).unwrap_or(Err(KafkaError::MetadataFetch(Code::OperationTimedOut)))
 }
 
-/// A question whose answer is still to come.
-pub struct Inquiry(NonNull<sys::rd_kafka_queue_t>);
+/// The request has been sent, and its answer is still to come.
+pub struct DescribeRequest(NonNull<sys::rd_kafka_queue_t>);
 
 // SAFETY: librdkafka's queues may be used and destroyed from any thread.
-unsafe impl Send for Inquiry {}
+unsafe impl Send for DescribeRequest {}
 
-impl Drop for Inquiry {
+impl Drop for DescribeRequest {
     fn drop(&mut self) {
         // SAFETY: the queue came from `rd_kafka_queue_new`, is dropped once, and its client is still alive.
         unsafe { sys::rd_kafka_queue_destroy(self.0.as_ptr()) }
     }
 }
 
-impl Inquiry {
+impl DescribeRequest {
     /// # Safety
     ///
-    /// The inquiry must be dropped before the client.
-    pub unsafe fn start<'a>(client: &Client<Listener>, names: impl IntoIterator<Item = &'a str>) -> KafkaResult<Self> {
+    /// The request must be dropped before the client.
+    pub unsafe fn start<'a>(
+        client: &Client<KafkaContext>,
+        names: impl IntoIterator<Item = &'a str>,
+    ) -> KafkaResult<Self> {
         let names = names.into_iter().map(CString::new).collect::<Result<BTreeSet<_>, _>>()?;
         let mut pointers: Vec<*const c_char> = names.iter().map(|name| name.as_ptr()).collect();
-        let (client, mut message) = (client.native_ptr(), [0; 256]);
+        let client = client.native_ptr();
+        let mut message = [0; 256];
         // SAFETY: the client is alive, and the request copies the names and the options, which are then destroyed once.
         // `message` has the length given. Neither option can be refused for this kind of request.
         unsafe {
@@ -74,7 +78,7 @@ impl Inquiry {
         }
     }
 
-    /// It gives the answer once, and `None` if that has not come within `wait`.
+    /// Returns the answer once, or `None` if it has not come within `wait`.
     pub fn answer(&self, wait: Duration) -> Option<KafkaResult<Descriptions>> {
         // SAFETY: the queue is alive. All that the event holds is copied before it is destroyed, once.
         unsafe {
@@ -118,7 +122,8 @@ unsafe fn read(topic: *const sys::rd_kafka_TopicDescription_t) -> (String, Resul
             return (name, Err(sys::rd_kafka_error_code(error).into()));
         }
         let id = sys::rd_kafka_TopicDescription_topic_id(topic);
-        let (high, low) = (sys::rd_kafka_Uuid_most_significant_bits(id), sys::rd_kafka_Uuid_least_significant_bits(id));
+        let high = sys::rd_kafka_Uuid_most_significant_bits(id);
+        let low = sys::rd_kafka_Uuid_least_significant_bits(id);
         let partitions = listed(|count| sys::rd_kafka_TopicDescription_partitions(topic, count).cast_const());
         let mut replicas = 0;
         if let Some(first) = partitions.first() {

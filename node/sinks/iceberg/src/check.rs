@@ -1,4 +1,4 @@
-use tailrace_change::{Result, TableName};
+use tailrace_change::{Error, ErrorKind, Result, TableName};
 use tailrace_connector::Finding;
 
 use crate::IcebergConfig;
@@ -30,7 +30,7 @@ async fn try_out(config: IcebergConfig, findings: &mut Vec<Finding>) -> Result<(
         let is_unsafe = overwrites(&lake, &root).await? && overwrites(&lake, &root).await?;
         if is_unsafe && lake.config.catalog_type() == CatalogType::Folder {
             let cause = format!("{root} overwrites a file when asked only to create it, so commits could be lost");
-            return Err(tailrace_change::Error::lasting(cause, "Use a REST or Glue catalog with this store."));
+            return Err(Error::new(ErrorKind::Config, cause, "Use a REST or Glue catalog with this store."));
         }
         findings.push(Finding::ok("sink", format!("{root} can be written")));
     }

@@ -4,10 +4,8 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use tailrace_change::TableName;
-use tailrace_connector::Requirements;
-use tailrace_settings::{Secret, SettingValue};
+use tailrace_settings::{Secret, SettingValue, Template, TypeKey};
 use wildmatch::WildMatch;
 
 use crate::routing::{Route, Router};
@@ -17,15 +15,14 @@ use crate::schema::PartitionTerm;
 #[serde(deny_unknown_fields)]
 pub struct IcebergConfig {
     #[serde(rename = "type")]
-    #[schemars(with = "String", extend("const" = "iceberg"))]
-    _type: IgnoredAny,
+    _type: TypeKey,
     #[serde(default)]
     pub(crate) warehouse: String,
     #[serde(default)]
     pub(crate) mode: Mode,
     #[serde(default = "default_commit_interval", with = "humantime_serde")]
     #[schemars(with = "String")]
-    pub commit_interval: Duration,
+    pub(crate) commit_interval: Duration,
     pub(crate) table: Option<String>,
     #[serde(default)]
     pub(crate) routes: Vec<Route>,
@@ -81,7 +78,7 @@ pub struct CatalogConfig {
     pub uri: Option<String>,
     pub prefix: Option<String>,
     pub token: Option<Secret>,
-    pub client_id: Option<Secret>,
+    pub client_id: Option<Template>,
     pub client_secret: Option<Secret>,
     pub oauth2_uri: Option<String>,
     pub scope: Option<String>,
@@ -140,7 +137,7 @@ impl Upkeep {
 }
 
 impl IcebergConfig {
-    pub fn validate(&self) -> Result<(), String> {
+    pub(crate) fn check_values(&self) -> Result<(), String> {
         let year = Duration::from_secs(365 * 86_400);
         let scheme = self.warehouse.split_once("://").map(|(scheme, _)| scheme);
         let problem = match self.catalog_type() {
@@ -168,30 +165,19 @@ impl IcebergConfig {
         Err(problem.into())
     }
 
-    pub fn requirements(&self) -> Requirements {
-        let patience = Some((self.commit_interval / 20).min(Duration::from_millis(500)));
-        Requirements {
-            patience,
-            definitions: true,
-            clears: true,
-            mirrors: self.mode == Mode::Upsert,
-            ..Requirements::default()
-        }
-    }
-
     /// How long one table may fail before the others go on without it.
     pub(crate) fn patience(&self) -> Duration {
         (self.commit_interval * 3).clamp(Duration::from_secs(3), Duration::from_secs(30))
     }
 
     /// The warehouse, if it is a folder on this machine that needs no catalog.
-    pub fn local_folder(&self) -> Option<&str> {
+    pub(crate) fn local_folder(&self) -> Option<&str> {
         let path = self.warehouse.strip_prefix("file://").unwrap_or(&self.warehouse);
         (self.catalog_type() == CatalogType::Folder && !path.contains("://")).then_some(path)
     }
 
     /// Whether a table with no key of its own can be refused without knowing where it goes.
-    pub fn needs_source_keys(&self) -> bool {
+    pub(crate) fn needs_source_keys(&self) -> bool {
         self.mode == Mode::Upsert && self.tables.iter().all(|table| table.key.is_none())
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow_row::{RowConverter, SortField};
 use arrow_schema::SchemaRef;
 use iceberg::spec::{NestedFieldRef, Type};
-use tailrace_change::{Error, Result, TableName};
+use tailrace_change::{Error, ErrorKind, Result, TableName};
 use uuid::Uuid;
 
 use crate::catalog::Loaded;
@@ -62,7 +62,7 @@ impl<'a> Deletion<'a> {
                 Place { database, table, uuid: Uuid::from_bytes(*uuid), schema_id: i32::from_le_bytes(*schema_id) };
             Some(Self { place, sequence: i64::from_le_bytes(*sequence), row })
         };
-        parse().ok_or_else(|| Error::passing("a repair's deletion is damaged", "Please report it."))
+        parse().ok_or_else(|| Error::of(ErrorKind::Internal, "a repair's deletion is damaged"))
     }
 }
 
@@ -76,7 +76,13 @@ pub struct Values {
 impl Values {
     pub fn of(table: &Loaded, schema_id: i32) -> Result<Self> {
         const DOING: &str = "delete rows from a log";
-        let gone = || Error::passing(format!("table {} has lost schema {schema_id}", table.name), "It is tried again.");
+        let gone = || {
+            Error::new(
+                ErrorKind::Interrupted,
+                format!("table {} has lost schema {schema_id}", table.name),
+                "It is tried again.",
+            )
+        };
         let schema = table.metadata.schema_by_id(schema_id).ok_or_else(gone)?;
         let may_be_column = |field: &&NestedFieldRef| match &*field.field_type {
             _ if [CDC, SHARD, SEQUENCE].contains(&&*field.name) => false,

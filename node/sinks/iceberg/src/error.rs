@@ -1,16 +1,17 @@
-use tailrace_change::{Error, TableName, causes};
+use tailrace_change::{Error, ErrorKind, TableName, causes};
 use tailrace_supervision::catching;
 
 /// For a library's error in reading or making Arrow, Parquet or Iceberg's own files. `doing` completes "cannot ...".
 pub fn cannot<E: std::error::Error>(doing: &str) -> impl FnOnce(E) -> Error {
     move |error| {
         let fix = "Check that the warehouse is reachable and whole, and that the data folder's disk has room.";
-        Error::passing(format!("cannot {doing}: {}", causes(&error)), fix)
+        Error::new(ErrorKind::Unavailable, format!("cannot {doing}: {}", causes(&error)), fix)
     }
 }
 
 pub fn absent(table: &TableName) -> Error {
-    Error::passing(
+    Error::new(
+        ErrorKind::Blocked,
         format!("the catalog does not show Iceberg table {table}"),
         "If it was dropped, fill a new one with `tailrace copy PIPELINE TABLE`, or give it up with `tailrace accept`. \
          Otherwise check the catalog, and what Tailrace may see there.",
@@ -18,13 +19,17 @@ pub fn absent(table: &TableName) -> Error {
 }
 
 pub fn replaced(target: &TableName) -> Error {
-    Error::passing(format!("Iceberg table {target} has been replaced"), "The task starts again, and repairs it.")
+    Error::new(
+        ErrorKind::Interrupted,
+        format!("Iceberg table {target} has been replaced"),
+        "The task starts again, and repairs it.",
+    )
 }
 
 /// Work that ended halfway must count as failed, however it ended.
 pub async fn surviving_panics<T>(work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
     let outcome = catching(work).await;
-    outcome.unwrap_or_else(|| Err(Error::passing("a defect in Tailrace, shown in the log", "Please report it.")))
+    outcome.unwrap_or_else(|| Err(Error::of(ErrorKind::Internal, "a defect in Tailrace, shown in the log")))
 }
 
 /// Why a table cannot take a source table's rows. Only `Failed` stops the task; the others park that table.
@@ -37,7 +42,7 @@ pub enum Refusal {
 
 impl Refusal {
     pub fn unfit(cause: impl Into<String>, way_out: impl Into<String>) -> Self {
-        Self::Unfit(Error::lasting(cause, way_out))
+        Self::Unfit(Error::new(ErrorKind::Unsupported, cause, way_out))
     }
 
     pub fn into_error(self) -> Error {

@@ -5,7 +5,7 @@
 //! has been displaced and stops. So the later writer wins, and no clock decides which that is.
 
 use parking_lot::Mutex;
-use tailrace_change::{Error, Result};
+use tailrace_change::{Error, ErrorKind, Result};
 
 use crate::catalog::Loaded;
 use crate::commit::APPLIED;
@@ -39,7 +39,8 @@ impl Fence {
         match self.writers(table).split_last() {
             Some((present, former)) if *present == ours => self.add_predecessors(former, ours),
             Some((present, former)) if former.contains(&ours) => {
-                *self.displaced.lock() = Some(Error::lasting(
+                *self.displaced.lock() = Some(Error::new(
+                    ErrorKind::Displaced,
                     format!(
                         "another cluster or `tailrace run` ({present}) has taken over this pipeline in Iceberg table {}",
                         table.name

@@ -2,7 +2,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use tailrace_aws::Aws;
-use tailrace_change::{Column, Error, Result, TableName};
+use tailrace_change::{Column, Error, ErrorKind, Result, TableName};
 use tailrace_connector::SchemaProvider;
 use uuid::Uuid;
 use xxhash_rust::xxh3::xxh3_64;
@@ -30,7 +30,8 @@ impl Lake {
     pub fn open(config: IcebergConfig, scratch: PathBuf) -> Result<Self> {
         let aws = Arc::new(Aws::new("sink.aws", config.aws.region.clone(), config.aws.role_arn.clone()));
         let store = Arc::new(Store::new(aws.clone(), config.aws.s3_endpoint.clone()));
-        let router = Router::new(&config).map_err(|cause| Error::lasting(cause, "Correct the pipeline file."))?;
+        let router =
+            Router::new(&config).map_err(|cause| Error::new(ErrorKind::Config, cause, "Correct the pipeline file."))?;
         Ok(Self { catalog: catalog::open(&config, aws, store.clone())?, router, store, scratch, config })
     }
 
@@ -84,7 +85,8 @@ impl Lake {
     /// A checkpoint speaks of the rows in one folder, so going on from it in another would leave gaps in both.
     pub fn require_folder(&self, expected: Option<&str>, found: Option<&str>) -> Result<()> {
         let Some(expected) = expected.filter(|id| found != Some(id)) else { return Ok(()) };
-        Err(Error::passing(
+        Err(Error::new(
+            ErrorKind::Blocked,
             format!("sink.warehouse {} is not the folder that this task has been writing to", self.config.warehouse),
             format!(
                 "Mount that folder on this node. To go on in this one, write {expected} to its file {ID_FILE}, and copy \

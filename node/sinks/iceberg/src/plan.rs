@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use tailrace_change::{Error, Result, TableName};
+use tailrace_change::{Error, ErrorKind, Result, TableName};
 use uuid::Uuid;
 
 use crate::schema::Group;
@@ -131,7 +131,11 @@ impl Plan {
 
     pub fn parse(json: &str) -> Result<Self> {
         serde_json::from_str(json).ok().filter(|plan: &Self| plan.version <= VERSION).ok_or_else(|| {
-            Error::passing(format!("a plan has a newer format than {VERSION}"), "Upgrade Tailrace on this node.")
+            Error::new(
+                ErrorKind::Blocked,
+                format!("a plan has a newer format than {VERSION}"),
+                "Upgrade Tailrace on this node.",
+            )
         })
     }
 }

@@ -7,7 +7,7 @@ use iceberg::spec::{NestedField, PrimitiveType, Type};
 use iceberg::{TableRequirement, TableUpdate};
 use serde_json::{Value, json};
 use tailrace_aws::Service;
-use tailrace_change::{Error, Result, TableName};
+use tailrace_change::{Error, ErrorKind, Result, TableName};
 
 use super::http::{Effect, Http};
 use super::{Catalog, Loaded, NewTable, Successor, table_location};
@@ -42,13 +42,19 @@ impl Glue {
         }
         let said = answer["Message"].as_str().or(answer["message"].as_str()).unwrap_or_default();
         let fix = "Allow glue:GetTable, UpdateTable, CreateTable, GetDatabase and CreateDatabase.";
-        Err(Error::passing(format!("Glue refused {action}: {status} {exception} {said}"), fix))
+        Err(Error::new(ErrorKind::Blocked, format!("Glue refused {action}: {status} {exception} {said}"), fix))
     }
 
     async fn get_table(&self, name: &TableName) -> Result<Option<Value>> {
         let request = json!({"DatabaseName": name.database, "Name": name.table});
         let Some(answer) = self.call("GetTable", request, "EntityNotFoundException").await? else { return Ok(None) };
-        let odd = || Error::passing(format!("Glue's answer holds no table {name}"), "Check any proxy before Glue.");
+        let odd = || {
+            Error::new(
+                ErrorKind::Unavailable,
+                format!("Glue's answer holds no table {name}"),
+                "Check any proxy before Glue.",
+            )
+        };
         answer.get("Table").filter(|table| table.is_object()).cloned().ok_or_else(odd).map(Some)
     }
 
@@ -84,8 +90,13 @@ impl Glue {
 impl Catalog for Glue {
     async fn load(&self, name: &TableName) -> Result<Option<Loaded>> {
         let Some(entry) = self.get_table(name).await? else { return Ok(None) };
-        let foreign =
-            || Error::lasting(format!("{name} in Glue is no Iceberg table"), "Route the rows to another name.");
+        let foreign = || {
+            Error::new(
+                ErrorKind::Config,
+                format!("{name} in Glue is no Iceberg table"),
+                "Route the rows to another name.",
+            )
+        };
         let location = entry["Parameters"]["metadata_location"].as_str().ok_or_else(foreign)?;
         Loaded::from_file(name, &self.store.read(location).await?, location.into(), entry.clone()).map(Some)
     }
@@ -105,7 +116,7 @@ impl Catalog for Glue {
         let next = base.successor(updates)?;
         let number = |location: &str| location.rsplit('/').next()?.split('-').next()?.parse::<u64>().ok();
         let entry = self.entry(&base.name, &next, number(&base.location).map_or(0, |it| it + 1), &base.token).await?;
-        let unversioned = || Error::passing("Glue gave the table no version", "Use AWS's own Glue.");
+        let unversioned = || Error::new(ErrorKind::Blocked, "Glue gave the table no version", "Use AWS's own Glue.");
         let version = base.token["VersionId"].as_str().ok_or_else(unversioned)?;
         let request =
             json!({"DatabaseName": base.name.database, "TableInput": entry, "VersionId": version, "SkipArchive": true});

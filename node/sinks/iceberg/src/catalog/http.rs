@@ -9,7 +9,7 @@ use reqwest::header::{HeaderMap, LOCATION, RETRY_AFTER};
 use reqwest::{Request, RequestBuilder, StatusCode};
 use serde_json::Value;
 use tailrace_aws::Aws;
-use tailrace_change::{Error, Result, causes};
+use tailrace_change::{Error, ErrorKind, Result, causes};
 
 use crate::error::cannot;
 
@@ -54,7 +54,8 @@ impl Answer {
         let location = self.headers.get(LOCATION).and_then(|it| it.to_str().ok()).unwrap_or("no address");
         // A sign-in page's query may hold a secret.
         let address = location.split('?').next().unwrap_or_default();
-        Error::passing(
+        Error::new(
+            ErrorKind::Blocked,
             format!("the catalog answers {}, and points to {address}", self.status),
             "Tailrace follows no redirect. If the catalog has moved, give its new address in sink.catalog.uri.",
         )
@@ -63,7 +64,7 @@ impl Answer {
 
 fn unreachable(error: reqwest::Error) -> Error {
     let fix = "Check that the catalog is up and reachable at sink.catalog.uri.";
-    Error::passing(format!("cannot reach the catalog: {}", causes(&error)), fix)
+    Error::new(ErrorKind::Unavailable, format!("cannot reach the catalog: {}", causes(&error)), fix)
 }
 
 impl Http {

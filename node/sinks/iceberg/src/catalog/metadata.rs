@@ -8,7 +8,7 @@ use flate2::write::GzEncoder;
 use iceberg::spec::{FormatVersion, NestedFieldRef, SortOrder, TableMetadata, TableMetadataBuilder};
 use iceberg::{TableRequirement, TableUpdate};
 use serde_json::{Value, json};
-use tailrace_change::{Error, Result, TableName};
+use tailrace_change::{Error, ErrorKind, Result, TableName};
 
 use super::NewTable;
 use crate::config::Mode;
@@ -35,7 +35,8 @@ pub struct Loaded {
 }
 
 fn other_format(name: &TableName, version: u64) -> Error {
-    Error::lasting(
+    Error::new(
+        ErrorKind::Unsupported,
         format!(
             "Iceberg table {name} has format {version}, and Tailrace writes format 2, or adds to a log of format 3"
         ),
@@ -194,7 +195,8 @@ impl Successor {
     pub(super) fn first(NewTable { schema, spec, properties }: NewTable, location: String) -> Result<Self> {
         let unsorted = SortOrder::unsorted_order();
         let builder = TableMetadataBuilder::new(schema, spec, unsorted, location, FormatVersion::V2, properties);
-        let refused = |error| Error::lasting(format!("cannot make the table: {error}"), "Correct its settings.");
+        let refused =
+            |error| Error::new(ErrorKind::Config, format!("cannot make the table: {error}"), "Correct its settings.");
         let metadata = builder.and_then(TableMetadataBuilder::build).map_err(refused)?.metadata;
         let json = serde_json::to_vec(&metadata).map_err(cannot("write the table's metadata"))?;
         Ok(Self { metadata, json, outdated: Vec::new() })

@@ -9,7 +9,7 @@ use arrow_array::{Int64Array, RecordBatch, StringArray};
 use futures_util::TryStreamExt;
 use iceberg::spec::{DataContentType, DataFile, NestedField, PrimitiveType, Schema, Type};
 use roaring::RoaringBitmap;
-use tailrace_change::{Error, Result};
+use tailrace_change::{Error, ErrorKind, Result};
 
 use super::listing::{Listing, LiveFile, Part};
 use super::snapshot::{Attempt, Edit};
@@ -121,8 +121,13 @@ async fn read(store: &Arc<Store>, file: &LiveFile) -> Result<Dead> {
         while start < batch.num_rows() {
             let run = (start..batch.num_rows()).take_while(|row| files.value(*row) == files.value(start)).count();
             let rows = positions.values()[start..start + run].iter().map(|position| u32::try_from(*position));
-            let beyond =
-                |_| Error::passing(format!("{} names a row beyond 2^32", file.location), "Write smaller files.");
+            let beyond = |_| {
+                Error::new(
+                    ErrorKind::Blocked,
+                    format!("{} names a row beyond 2^32", file.location),
+                    "Write smaller files.",
+                )
+            };
             dead.entry(files.value(start).into())
                 .or_default()
                 .extend(rows.collect::<Result<Vec<_>, _>>().map_err(beyond)?);

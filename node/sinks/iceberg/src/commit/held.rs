@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
-use tailrace_change::{Error, Result};
+use tailrace_change::{Error, ErrorKind, Result};
 use uuid::Uuid;
 
 use crate::catalog::Loaded;
@@ -25,7 +25,11 @@ pub async fn carry(lake: &Lake, names: &Names, queue: &Queue, table: Target<'_>,
     let mut work: Vec<_> = queue.work.iter().filter(|work| work.target() == table).cloned().collect();
     if work.iter().map(|it| it.table.files.len() + it.table.clears.len()).sum::<usize>() > MOST_FILES_IN_QUEUE {
         if lists.len() >= MOST_LISTS {
-            return Err(Error::passing("no more of its files can wait", "Mend what keeps it from taking commits."));
+            return Err(Error::new(
+                ErrorKind::Blocked,
+                "no more of its files can wait",
+                "Mend what keeps it from taking commits.",
+            ));
         }
         let rows: Vec<_> = work.iter_mut().filter(|work| work.has_rows()).map(Work::take_rows).collect();
         lists.push(store_list(lake, names, table, &rows).await?);
@@ -51,7 +55,8 @@ pub async fn is_counted_on(station: &Station, shards: &[String], table: Uuid) ->
 async fn store_list(lake: &Lake, names: &Names, (name, uuid): Target<'_>, work: &[Work]) -> Result<WorkList> {
     let newest = work.iter().flat_map(|work| &work.table.files).next_back();
     let beside = newest.and_then(|file| Some(file.location.rsplit_once('/')?.0.to_owned()));
-    let nowhere = || Error::passing("its waiting work has no folder", "Mend what keeps it from taking commits.");
+    let nowhere =
+        || Error::new(ErrorKind::Blocked, "its waiting work has no folder", "Mend what keeps it from taking commits.");
     let folder = beside.or_else(|| lake.holding_folder()).ok_or_else(nowhere)?;
     // Some catalogs' stores take only the suffixes of data files in this folder.
     let location = names.parquet(uuid, &folder, "-waiting-list");

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use iceberg::TableUpdate;
 use iceberg::spec::{DataFile, Literal, Struct, Type};
-use tailrace_change::{Error, Result, TableName};
+use tailrace_change::{Error, ErrorKind, Result, TableName};
 use tailrace_supervision::contained;
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
@@ -77,7 +77,11 @@ fn applied(table: &Loaded, series: &str) -> u64 {
 }
 
 fn contended() -> Error {
-    Error::passing(format!("it changed under each of {ATTEMPTS} commits"), "Have its other writers commit less often.")
+    Error::new(
+        ErrorKind::Unavailable,
+        format!("it changed under each of {ATTEMPTS} commits"),
+        "Have its other writers commit less often.",
+    )
 }
 
 fn joined<T>(outcome: Result<Result<T>, tokio::task::JoinError>) -> Result<T> {
@@ -123,7 +127,11 @@ impl Keeper {
     async fn load_for_work(&mut self) -> Result<Loaded> {
         let table = self.load().await?.ok_or_else(|| absent(&self.name))?;
         if *self.offered_to.get_or_insert(table.metadata.uuid()) != table.metadata.uuid() {
-            return Err(Error::passing("it was replaced during a commit", "The commit is tried again."));
+            return Err(Error::new(
+                ErrorKind::Interrupted,
+                "it was replaced during a commit",
+                "The commit is tried again.",
+            ));
         }
         Ok(table)
     }
@@ -306,7 +314,7 @@ impl Keeper {
             self.deletes.record(&attempt, &mut edit, &dead, died).await?;
             if compacted.started.elapsed() > station.lake.config.upkeep.time_to_hand_in() {
                 let cause = "a compaction took so long that its files could be taken for orphans";
-                return Err(Error::passing(cause, "Raise sink.upkeep.orphan_age."));
+                return Err(Error::new(ErrorKind::Unavailable, cause, "Raise sink.upkeep.orphan_age."));
             }
             if commit(&station, &attempt, edit).await? {
                 return Ok(());
@@ -349,7 +357,8 @@ impl Keeper {
 
 /// A former committer could commit only what the present one would; it is stopped here all the same.
 fn require_duty(station: &Station) -> Result<()> {
-    let resigned = || Error::passing("this node no longer commits for the pipeline", "Another goes on.");
+    let resigned =
+        || Error::new(ErrorKind::LeaseLost, "this node no longer commits for the pipeline", "Another goes on.");
     station.plans.duty().commits.then_some(()).ok_or_else(resigned)
 }
 

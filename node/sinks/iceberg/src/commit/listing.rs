@@ -8,7 +8,7 @@ use iceberg::spec::{
     DataContentType, DataFile, DataFileFormat, FormatVersion, Literal, Manifest, ManifestFile, ManifestList,
     PrimitiveLiteral, PrimitiveType, Snapshot, Struct, StructType, Type,
 };
-use tailrace_change::{Error, Result};
+use tailrace_change::{Error, ErrorKind, Result};
 
 use crate::catalog::Loaded;
 use crate::error::cannot;
@@ -60,14 +60,19 @@ impl LiveFile {
 
     pub fn open(&self, store: &Arc<Store>) -> Result<ParquetFile> {
         if !self.is_parquet {
-            return Err(Error::passing(format!("{} is no Parquet file", self.location), "Rewrite it as one."));
+            return Err(Error::new(
+                ErrorKind::Blocked,
+                format!("{} is no Parquet file", self.location),
+                "Rewrite it as one.",
+            ));
         }
         Ok(ParquetFile::new(store, &self.location, self.bytes))
     }
 }
 
 pub fn partition_type(table: &Loaded, spec: i32) -> Result<StructType> {
-    let unknown = || Error::passing(format!("the table has no partition spec {spec}"), "Restore its metadata.");
+    let unknown =
+        || Error::new(ErrorKind::Blocked, format!("the table has no partition spec {spec}"), "Restore its metadata.");
     let spec = table.metadata.partition_spec_by_id(spec).ok_or_else(unknown)?;
     spec.partition_type(table.metadata.current_schema()).map_err(cannot("read a partition spec"))
 }

@@ -13,7 +13,7 @@ use arrow_schema::SchemaRef;
 use futures_util::TryStreamExt;
 use iceberg::spec::DataContentType;
 use roaring::RoaringBitmap;
-use tailrace_change::{Error, Result};
+use tailrace_change::{Error, ErrorKind, Result};
 use tokio::task::block_in_place;
 
 use super::deletes::Dead;
@@ -194,5 +194,9 @@ async fn cleared(attempt: &Attempt<'_>, file: &LiveFile, clears: &[&Clear]) -> R
 }
 
 fn altered() -> Error {
-    Error::passing(format!("its column {SHARD} or {SEQUENCE} was changed"), "Change it back, or drop the table.")
+    Error::new(
+        ErrorKind::Blocked,
+        format!("its column {SHARD} or {SEQUENCE} was changed"),
+        "Change it back, or drop the table.",
+    )
 }

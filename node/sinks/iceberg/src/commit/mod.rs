@@ -24,7 +24,7 @@ use futures_util::{FutureExt, StreamExt, stream};
 use index::Shelf;
 pub use keeper::APPLIED;
 use keeper::Keeper;
-use tailrace_change::{Error, Result, TableName};
+use tailrace_change::{Error, ErrorKind, Result, TableName};
 use tailrace_connector::ParkedTable;
 
 use crate::error::surviving_panics;
@@ -68,7 +68,11 @@ impl Committer {
         if folder.as_ref().is_some_and(|ours| queue.folders.iter().any(|theirs| theirs != ours)) {
             let fix =
                 "Mount one shared folder on every node. If it was emptied, delete the pipeline and apply it again.";
-            return Err(Error::passing("a node wrote to another warehouse than this node finds at that path", fix));
+            return Err(Error::new(
+                ErrorKind::Blocked,
+                "a node wrote to another warehouse than this node finds at that path",
+                fix,
+            ));
         }
         let failed = self.apply(&queue, &Arc::new(Shards::new(&pending.shards))).await?;
         self.failing.retain(|name, _| failed.contains_key(name));

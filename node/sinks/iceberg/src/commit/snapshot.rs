@@ -9,7 +9,7 @@ use iceberg::spec::{
     ManifestWriterBuilder, Operation, SchemaRef, Snapshot, SnapshotReference, SnapshotRetention, Summary,
 };
 use iceberg::{TableRequirement, TableUpdate};
-use tailrace_change::{Error, Result};
+use tailrace_change::{Error, ErrorKind, Result};
 
 use super::listing::{Listing, LiveFile, partition_type, read_manifest};
 use super::tiers;
@@ -131,7 +131,9 @@ impl Attempt<'_> {
 impl Draft<'_> {
     fn writer(&self, spec: i32, schema: SchemaRef, content: ManifestContentType) -> Result<ManifestWriter> {
         let table = self.attempt.table;
-        let unknown = || Error::passing(format!("the table has no partition spec {spec}"), "Restore its metadata.");
+        let unknown = || {
+            Error::new(ErrorKind::Blocked, format!("the table has no partition spec {spec}"), "Restore its metadata.")
+        };
         let spec = (**table.metadata.partition_spec_by_id(spec).ok_or_else(unknown)?).clone();
         let output = self.memory.new_output("manifest").map_err(cannot(DOING))?;
         let builder = ManifestWriterBuilder::new(output, Some(self.id), schema, spec);

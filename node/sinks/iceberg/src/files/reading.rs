@@ -15,7 +15,7 @@ use parquet::arrow::async_reader::AsyncFileReader;
 use parquet::arrow::{PARQUET_FIELD_ID_META_KEY, ParquetRecordBatchStreamBuilder, ProjectionMask};
 use parquet::errors::{ParquetError, Result as Parquet};
 use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader};
-use tailrace_change::{Error, Result};
+use tailrace_change::{Error, ErrorKind, Result};
 
 use crate::catalog::Loaded;
 use crate::error::cannot;
@@ -133,7 +133,13 @@ impl AsyncFileReader for ParquetFile {
 /// These fields of a table, each allowed to be NULL. A field that has been dropped is as it last was.
 pub fn projection(table: &Loaded, ids: &[i32]) -> Result<SchemaRef> {
     let field = |id: &i32| {
-        let lost = || Error::passing(format!("the table has lost field {id}, which Tailrace needs"), "Drop the table.");
+        let lost = || {
+            Error::new(
+                ErrorKind::Blocked,
+                format!("the table has lost field {id}, which Tailrace needs"),
+                "Drop the table.",
+            )
+        };
         table.last_form_of(*id).map(Arc::as_ref).ok_or_else(lost)
     };
     optional_fields(&ids.iter().map(field).collect::<Result<Vec<_>>>()?)

@@ -8,8 +8,8 @@ use arrow_array::types::{
 };
 use arrow_array::{Array, ArrayRef, ArrowPrimitiveType, StringArray};
 use arrow_cast::display::{ArrayFormatter, FormatOptions};
-use arrow_schema::DataType;
-use tailrace_change::{Error, Result};
+use arrow_schema::DataType as ArrowType;
+use tailrace_change::{Error, ErrorKind, Result};
 use tailrace_connector::NULL_HASH;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -101,17 +101,17 @@ fn real<T: ArrowPrimitiveType<Native: Into<f64>>>(array: &dyn Array) -> Vec<u64>
 /// A value keeps its hash when its field is widened.
 fn hashes(array: &dyn Array) -> Result<Vec<u64>> {
     Ok(match array.data_type() {
-        DataType::Boolean => each(array.as_boolean().iter(), |bit| hash(&[bit.into()])),
-        DataType::Int32 => whole::<Int32Type>(array),
-        DataType::Int64 => whole::<Int64Type>(array),
-        DataType::Date32 => whole::<Date32Type>(array),
-        DataType::Timestamp(arrow_schema::TimeUnit::Microsecond, _) => whole::<TimestampMicrosecondType>(array),
-        DataType::Decimal128(..) => whole::<Decimal128Type>(array),
-        DataType::Float32 => real::<Float32Type>(array),
-        DataType::Float64 => real::<Float64Type>(array),
-        DataType::Utf8 => each(array.as_string::<i32>().iter(), |text| hash(text.as_bytes())),
-        DataType::LargeBinary => each(array.as_binary::<i64>().iter(), hash),
-        DataType::Struct(_) => {
+        ArrowType::Boolean => each(array.as_boolean().iter(), |bit| hash(&[bit.into()])),
+        ArrowType::Int32 => whole::<Int32Type>(array),
+        ArrowType::Int64 => whole::<Int64Type>(array),
+        ArrowType::Date32 => whole::<Date32Type>(array),
+        ArrowType::Timestamp(arrow_schema::TimeUnit::Microsecond, _) => whole::<TimestampMicrosecondType>(array),
+        ArrowType::Decimal128(..) => whole::<Decimal128Type>(array),
+        ArrowType::Float32 => real::<Float32Type>(array),
+        ArrowType::Float64 => real::<Float64Type>(array),
+        ArrowType::Utf8 => each(array.as_string::<i32>().iter(), |text| hash(text.as_bytes())),
+        ArrowType::LargeBinary => each(array.as_binary::<i64>().iter(), hash),
+        ArrowType::Struct(_) => {
             let mut sums = vec![NULL_HASH; array.len()];
             for part in ["wkb", "srid"].into_iter().filter_map(|name| array.as_struct().column_by_name(name)) {
                 sums.iter_mut().zip(hashes(part)?).for_each(|(sum, part)| *sum = sum.wrapping_add(part));
@@ -120,7 +120,13 @@ fn hashes(array: &dyn Array) -> Result<Vec<u64>> {
                 hash(&sum.to_le_bytes())
             })
         }
-        other => return Err(Error::lasting(format!("values of type {other} cannot be compared"), "Drop that column.")),
+        other => {
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                format!("values of type {other} cannot be compared"),
+                "Drop that column.",
+            ));
+        }
     })
 }
 

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use tailrace_change::{Error, Result, TableName, TableSchema};
+use tailrace_change::{Error, ErrorKind, Result, TableName, TableSchema};
 use tailrace_connector::{CommitQueue, ShardTable, SinkReader, SinkView};
 use view::View;
 
@@ -44,7 +44,11 @@ impl SinkReader for IcebergContents {
             }
             tokio::time::sleep((interval / 20).max(Duration::from_millis(200))).await;
         }
-        Err(Error::passing("its commits are behind", "See `tailrace status`, and verify once they are not."))
+        Err(Error::new(
+            ErrorKind::Unavailable,
+            "its commits are behind",
+            "See `tailrace status`, and verify once they are not.",
+        ))
     }
 
     fn place(&self, table: &TableName) -> String {

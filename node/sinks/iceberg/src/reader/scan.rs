@@ -9,7 +9,7 @@ use arrow_array::types::Int64Type;
 use arrow_array::{Array, RecordBatch};
 use arrow_schema::SchemaRef;
 use roaring::RoaringBitmap;
-use tailrace_change::{Error, Result, TableName};
+use tailrace_change::{Error, ErrorKind, Result, TableName};
 use tailrace_connector::{Effect, Image, Locator, Owner, ShardTable, StoredRow};
 
 use super::images::Images;
@@ -86,7 +86,9 @@ impl Scan {
         visit: &mut Visit,
     ) -> Result<()> {
         let (fields, own) = batch.columns().split_at(self.fields);
-        let altered = || Error::lasting(format!("its column {SHARD} or {SEQUENCE} was changed"), "Change it back.");
+        let altered = || {
+            Error::new(ErrorKind::Corrupt, format!("its column {SHARD} or {SEQUENCE} was changed"), "Change it back.")
+        };
         let shards = own[0].as_string_opt::<i32>().ok_or_else(altered)?;
         let sequences = own[1].as_primitive_opt::<Int64Type>().ok_or_else(altered)?;
         let sources = own.get(2).and_then(source_names);
@@ -114,7 +116,7 @@ impl Scan {
                 let _ = write!(images.key, ", {SEQUENCE}={}", locator.version);
             }
             let owner = match member {
-                Some(member) => Owner::Part(member.part),
+                Some(member) => Owner::ShardTable(member.part),
                 None => Owner::Other { shard, table: others.entry(source).or_insert_with(|| table_name(source)) },
             };
             let effect = match ops.map(|ops| ops.value(row)) {

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use futures_util::TryStreamExt;
 use iceberg::spec::DataContentType;
 use parking_lot::Mutex;
-use tailrace_change::{Batch, Change, Error, Result, TableName};
+use tailrace_change::{Batch, Change, Error, ErrorKind, Result, TableName};
 use tailrace_connector::{CommitQueue, DuplicateRule, Image, Locator, Projection, ShardTable, SinkView, StoredRow};
 use uuid::Uuid;
 
@@ -128,7 +128,7 @@ impl View {
         let (lake, mut survey) = (&*self.lake, self.survey(target, &feeding).await?);
         let Some(table) = survey.table.clone() else { return Ok(()) };
         if held.contains(&table.metadata.uuid()) {
-            return Err(Error::passing("its commits are held back", "See `tailrace status`."));
+            return Err(Error::new(ErrorKind::Blocked, "its commits are held back", "See `tailrace status`."));
         }
         let member = |index: &usize| Ok((*index, &self.parts[*index], survey.shape(lake, &self.parts[*index])?));
         let members = parts.iter().map(member).collect::<Result<_>>()?;
@@ -136,7 +136,7 @@ impl View {
         let mut listing = Listing::default();
         listing.update(&lake.store, &table).await?;
         if listing.files(DataContentType::EqualityDeletes).next().is_some() {
-            return Err(Error::lasting("it has equality deletes", "Compact it with their writer."));
+            return Err(Error::new(ErrorKind::Unsupported, "it has equality deletes", "Compact it with their writer."));
         }
         let dead = Deletes::default().update(&lake.store, &listing).await?;
         let files: Vec<_> = listing.files(DataContentType::Data).cloned().collect();

@@ -65,6 +65,8 @@ pub struct Layout {
     pub secondary_fields: Vec<(String, i32)>,
     /// What a shard needs when it takes on this mapping.
     pub repair: Option<Cause>,
+    /// A row's partition is computed from these columns of the source.
+    pub partition_columns: Vec<usize>,
     pub spec_id: i32,
     pub partition_type: StructType,
     pub splitter: Option<RecordBatchPartitionSplitter>,
@@ -95,6 +97,7 @@ impl Layout {
             let nothing = |field| Bound { field, feed: Feed::Nothing, kind: DataType::Text, children: Vec::new() };
             bound.extend(unbound.cloned().map(nothing));
         }
+        let partition_columns = spec.fields().iter().filter_map(|field| column_of(&bound, field.source_id)).collect();
         let fed = |feed: Feed| bound.iter().find(|it| it.feed == feed).cloned();
         let identity = [Feed::Shard, Feed::Source].into_iter().chain(key.iter().map(|column| Feed::Column(*column)));
         let keys = identity.chain([Feed::Sequence]).filter_map(fed).collect();
@@ -119,6 +122,7 @@ impl Layout {
             secondary_fields: secondary_fields(&mapping, &schema),
             mapping: Arc::new(mapping),
             repair,
+            partition_columns,
             spec_id: spec.spec_id(),
             partition_type,
             splitter: splitter.transpose().map_err(unusable)?,
@@ -150,4 +154,12 @@ fn secondary_fields(mapping: &Mapping, schema: &Schema) -> Vec<(String, i32)> {
         found.extend(column.filter(|_| !is_own_name).map(|column| (column.name.clone(), field.id)));
     }
     found
+}
+
+/// Returns the source's column that fills the field with this id, at any depth.
+fn column_of(bound: &[Bound], id: i32) -> Option<usize> {
+    bound.iter().find_map(|it| match it.feed {
+        Feed::Column(column) | Feed::Wkb(column) | Feed::Srid(column) if it.field.id == id => Some(column),
+        _ => column_of(&it.children, id),
+    })
 }

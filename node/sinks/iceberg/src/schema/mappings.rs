@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use iceberg::spec::PrimitiveType;
 use serde::{Deserialize, Serialize};
-use tailrace_change::{Error, Result};
+use tailrace_change::{Error, ErrorKind, Result};
 use uuid::Uuid;
 
 use crate::catalog::Loaded;
@@ -62,7 +62,8 @@ impl Default for Mappings {
 }
 
 pub fn unreadable(table: &Loaded, property: &str) -> Error {
-    Error::lasting(
+    Error::new(
+        ErrorKind::NewerFormat,
         format!("the property {property} of table {} is damaged, or of a newer format", table.name),
         "Upgrade Tailrace on this node, or remove the property.",
     )

@@ -26,7 +26,7 @@ pub use legacy::Legacy;
 pub use lineage::Lineage;
 pub use mappings::{Group, Mapping, Mappings};
 pub use partitioning::PartitionTerm;
-use tailrace_change::{Error, TableName, TableSchema};
+use tailrace_change::{Error, ErrorKind, TableName, TableSchema};
 pub use types::{may_be_no_date, suggested};
 
 use crate::catalog::{Loaded, NewTable};
@@ -67,7 +67,8 @@ impl Binding<'_> {
             catalog.commit(&table, is_schema_unchanged(&table), updates).await?;
         }
         let cause = format!("the schema of table {} did not settle in {ATTEMPTS} attempts", self.target);
-        Err(Error::passing(cause, "If this lasts, look for another writer that changes it back.").into())
+        Err(Error::new(ErrorKind::Blocked, cause, "If this lasts, look for another writer that changes it back.")
+            .into())
     }
 
     /// A table that the catalog hides cannot be created either, so this never takes it for one with no history.

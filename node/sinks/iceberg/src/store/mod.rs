@@ -17,7 +17,7 @@ use object_store::{ObjectStore, ObjectStoreExt, PutMode};
 use s3::S3;
 pub use s3::http_client;
 use tailrace_aws::Aws;
-use tailrace_change::{Error, Result, causes};
+use tailrace_change::{Error, ErrorKind, Result, causes};
 use tokio::io::AsyncWriteExt;
 
 use crate::error::cannot;
@@ -38,7 +38,7 @@ pub fn split(location: &str) -> (Option<&str>, &str) {
 fn failed<E: std::error::Error>(doing: &str, location: &str) -> impl FnOnce(E) -> Error {
     move |error| {
         let fix = "Check that the store is up and has room, and that this node may read, write, list and delete there.";
-        Error::passing(format!("cannot {doing} {location}: {}", causes(&error)), fix)
+        Error::new(ErrorKind::Unavailable, format!("cannot {doing} {location}: {}", causes(&error)), fix)
     }
 }
 
@@ -57,7 +57,8 @@ impl Store {
     async fn find(&self, location: &str) -> Result<(Arc<dyn ObjectStore>, Path)> {
         let (bucket, path) = split(location);
         if bucket.is_none() && !location.starts_with('/') && !location.starts_with("file:") {
-            return Err(Error::lasting(
+            return Err(Error::new(
+                ErrorKind::Config,
                 format!("{location} is neither a local file nor in S3"),
                 "Keep the table there.",
             ));
@@ -78,8 +79,13 @@ impl Store {
     }
 
     pub async fn read(&self, location: &str) -> Result<Bytes> {
-        let gone =
-            || Error::passing(format!("{location} is gone"), "If this lasts, restore it, or make the table anew.");
+        let gone = || {
+            Error::new(
+                ErrorKind::Blocked,
+                format!("{location} is gone"),
+                "If this lasts, restore it, or make the table anew.",
+            )
+        };
         self.read_if_there(location).await?.ok_or_else(gone)
     }
 

@@ -10,7 +10,7 @@ use object_store::client::{HttpClient, HttpConnector};
 use object_store::{ClientOptions, CredentialProvider, ObjectStore, RetryConfig};
 use parking_lot::Mutex;
 use tailrace_aws::{Aws, Service};
-use tailrace_change::{Error, Result};
+use tailrace_change::{Error, ErrorKind, Result};
 use tokio::sync::OnceCell;
 
 use super::failed;
@@ -97,9 +97,11 @@ impl S3 {
                 self.regions.lock().insert(bucket.to_owned(), region.to_owned());
                 Ok(Some(region.to_owned()))
             }
-            (None, status) if matches!(status.as_u16(), 429 | 500 | 502..=504) => {
-                Err(Error::passing(format!("cannot reach bucket {bucket}: {status}"), "Check that the store is up."))
-            }
+            (None, status) if matches!(status.as_u16(), 429 | 500 | 502..=504) => Err(Error::new(
+                ErrorKind::Unavailable,
+                format!("cannot reach bucket {bucket}: {status}"),
+                "Check that the store is up.",
+            )),
             (None, _) => Ok(None),
         }
     }

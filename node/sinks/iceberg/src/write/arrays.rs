@@ -12,7 +12,7 @@ use arrow_array::{
     Array, ArrayRef, BooleanArray, LargeBinaryArray, PrimitiveArray, RecordBatch, StructArray, new_null_array,
 };
 use arrow_buffer::NullBuffer;
-use arrow_schema::{ArrowError, DataType, Fields};
+use arrow_schema::{ArrowError, DataType as ArrowType, Fields};
 use tailrace_change::{DataType, LocalDateTime, Row, Value};
 
 use crate::schema::{Bound, Columns, Feed};
@@ -51,13 +51,16 @@ fn arrays(bound: &[Bound], fields: &Fields, entries: &[Entry], labels: Labels) -
     bound.iter().zip(fields).map(|(bound, field)| array(bound, field.data_type(), entries, labels)).collect()
 }
 
-pub fn array(bound: &Bound, target: &DataType, entries: &[Entry], labels: Labels) -> Result<ArrayRef, ArrowError> {
+pub fn array(bound: &Bound, target: &ArrowType, entries: &[Entry], labels: Labels) -> Result<ArrayRef, ArrowError> {
     let (kind, rows) = (&bound.kind, entries.iter());
     Ok(match (bound.feed, target) {
         (Feed::Nothing, _) => new_null_array(target, entries.len()),
         (Feed::Column(column), _) => convert(rows.map(|entry| entry.get(column)), kind, target),
-        (feed, DataType::Struct(fields)) => {
-            let is_there = |entry: &Entry| !matches!(feed, Feed::PartsOf(column) if entry.get(column) == Value::Null);
+        (feed, ArrowType::Struct(fields)) => {
+            let is_there = |entry: &Entry| match feed {
+                Feed::PartsOf(column) => !matches!(entry.get(column), Value::Null | Value::Unchanged),
+                _ => true,
+            };
             let nulls = Some(NullBuffer::from_iter(rows.map(is_there))).filter(|nulls| nulls.null_count() > 0);
             Arc::new(StructArray::try_new(fields.clone(), arrays(&bound.children, fields, entries, labels)?, nulls)?)
         }
@@ -73,6 +76,8 @@ fn derived<'a>(feed: Feed, entry: &Entry<'a>, labels: Labels<'a>) -> Value<'a> {
             geometry(column).map_or(Value::Null, |(id, _)| Value::Int(u32::from_le_bytes(*id).into()))
         }
         Feed::Op => Value::Text(entry.op),
+        // A relayed record that names no time has 0 there.
+        Feed::Time if entry.micros == 0 => Value::ZeroTimestamp,
         Feed::Time => Value::Micros(entry.micros),
         Feed::Offset => entry.offset.map_or(Value::Null, Value::Int),
         Feed::Source => Value::Text(labels.source),
@@ -84,31 +89,31 @@ fn derived<'a>(feed: Feed, entry: &Entry<'a>, labels: Labels<'a>) -> Value<'a> {
 }
 
 /// The schema has made sure that every value of this kind fits the target.
-fn convert<'a>(values: impl ExactSizeIterator<Item = Value<'a>>, kind: &DataType, target: &DataType) -> ArrayRef {
+fn convert<'a>(values: impl ExactSizeIterator<Item = Value<'a>>, kind: &DataType, target: &ArrowType) -> ArrayRef {
     match (target, kind) {
-        (DataType::Boolean, _) => Arc::new(BooleanArray::from_iter(values.map(|it| whole(it).map(|bit| bit != 0)))),
-        (DataType::Int32, DataType::Date) => primitives::<Int32Type>(values.map(days), target),
-        (DataType::Int32, _) => primitives::<Int32Type>(values.map(|it| whole(it).map(|it| it as i32)), target),
-        (DataType::Int64, &(DataType::DateTime { precision } | DataType::Timestamp { precision })) => {
+        (ArrowType::Boolean, _) => Arc::new(BooleanArray::from_iter(values.map(|it| whole(it).map(|bit| bit != 0)))),
+        (ArrowType::Int32, DataType::Date) => primitives::<Int32Type>(values.map(days), target),
+        (ArrowType::Int32, _) => primitives::<Int32Type>(values.map(|it| whole(it).map(|it| it as i32)), target),
+        (ArrowType::Int64, &(DataType::DateTime { precision } | DataType::Timestamp { precision })) => {
             let unit = if precision <= 3 { 1000 } else { 1 };
             primitives::<Int64Type>(values.map(|it| instant(it).map(|micros| micros.div_euclid(unit))), target)
         }
-        (DataType::Int64, _) => primitives::<Int64Type>(values.map(whole), target),
-        (DataType::Float32, _) => primitives::<Float32Type>(values.map(|it| real(it).map(|it| it as f32)), target),
-        (DataType::Float64, _) => primitives::<Float64Type>(values.map(real), target),
-        (&DataType::Decimal128(_, scale), _) => {
+        (ArrowType::Int64, _) => primitives::<Int64Type>(values.map(whole), target),
+        (ArrowType::Float32, _) => primitives::<Float32Type>(values.map(|it| real(it).map(|it| it as f32)), target),
+        (ArrowType::Float64, _) => primitives::<Float64Type>(values.map(real), target),
+        (&ArrowType::Decimal128(_, scale), _) => {
             primitives::<Decimal128Type>(values.map(|it| unscaled(it, scale)), target)
         }
-        (DataType::Date32, _) => primitives::<Date32Type>(values.map(days), target),
-        (DataType::Timestamp(..), _) => primitives::<TimestampMicrosecondType>(values.map(instant), target),
-        (DataType::Utf8, _) => texts(values, kind),
+        (ArrowType::Date32, _) => primitives::<Date32Type>(values.map(days), target),
+        (ArrowType::Timestamp(..), _) => primitives::<TimestampMicrosecondType>(values.map(instant), target),
+        (ArrowType::Utf8, _) => texts(values, kind),
         _ => Arc::new(LargeBinaryArray::from_iter(
             values.map(|value| if let Value::Bytes(bytes) = value { Some(bytes) } else { None }),
         )),
     }
 }
 
-fn primitives<T: ArrowPrimitiveType>(values: impl Iterator<Item = Option<T::Native>>, target: &DataType) -> ArrayRef {
+fn primitives<T: ArrowPrimitiveType>(values: impl Iterator<Item = Option<T::Native>>, target: &ArrowType) -> ArrayRef {
     let mut builder = PrimitiveArray::<T>::builder(values.size_hint().0);
     values.for_each(|value| builder.append_option(value));
     Arc::new(builder.finish().with_data_type(target.clone()))
@@ -137,7 +142,7 @@ fn days(value: Value) -> Option<i32> {
 fn instant(value: Value) -> Option<i64> {
     match value {
         Value::LocalDateTime(time) => time.epoch_micros(),
-        Value::Micros(micros) if micros != 0 => Some(micros),
+        Value::Micros(micros) => Some(micros),
         _ => None,
     }
 }
@@ -164,7 +169,7 @@ fn texts<'a>(values: impl ExactSizeIterator<Item = Value<'a>>, kind: &DataType) 
         match value {
             Value::Text(text) | Value::Decimal(text) => builder.append_value(text),
             Value::LocalDateTime(time) => append_time(&mut builder, time, kind),
-            Value::Micros(0) => append_time(&mut builder, LocalDateTime::default(), kind),
+            Value::ZeroTimestamp => append_time(&mut builder, LocalDateTime::default(), kind),
             Value::Micros(micros) => append_time(&mut builder, LocalDateTime::from_epoch_micros(micros), kind),
             _ => builder.append_null(),
         }
@@ -186,4 +191,25 @@ fn append_time(builder: &mut StringBuilder, time: LocalDateTime, kind: &DataType
         _ => write!(builder, "{date}"),
     };
     builder.append_value("");
+}
+
+#[cfg(test)]
+mod tests {
+    use arrow_array::cast::AsArray;
+    use arrow_schema::TimeUnit;
+
+    use super::*;
+
+    #[test]
+    fn the_zero_timestamp_is_no_instant_and_the_start_of_1970_is_one() {
+        let values = [Value::ZeroTimestamp, Value::Micros(0)];
+        let kind = DataType::Timestamp { precision: 0 };
+        let instants = convert(values.into_iter(), &kind, &ArrowType::Timestamp(TimeUnit::Microsecond, None));
+        assert_eq!(Vec::from_iter(instants.as_primitive::<TimestampMicrosecondType>()), [None, Some(0)]);
+        let texts = convert(values.into_iter(), &kind, &ArrowType::Utf8);
+        assert_eq!(
+            Vec::from_iter(texts.as_string::<i32>()),
+            [Some("0000-00-00T00:00:00Z"), Some("1970-01-01T00:00:00Z")]
+        );
+    }
 }

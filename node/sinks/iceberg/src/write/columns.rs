@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tailrace_change::{Error, TableName, TableSchema};
+use tailrace_change::{Error, ErrorKind, TableName, TableSchema};
 
 use super::round::Piece;
 use super::{Split, TaskWriter};
@@ -88,7 +88,8 @@ impl TaskWriter {
         for (column, bound) in layout.mapping.columns.iter().zip(&layout.rows.bound) {
             if is_secondary(&bound.field, &column.name) {
                 let (name, table, field, target) = (&column.name, &source.name, &bound.field.name, &layout.name);
-                self.progress.warn_of_event(Error::passing(
+                self.progress.warn_of_event(Error::new(
+                    ErrorKind::Blocked,
                     format!(
                         "column {name} of {table} lands in field {field} of {target}, since another field has its name"
                     ),

@@ -8,6 +8,7 @@ pub mod arrays;
 mod bindings;
 mod columns;
 mod mappings;
+mod partial_images;
 mod refusals;
 mod roster;
 mod round;
@@ -34,7 +35,7 @@ use round::{Piece, Round};
 pub use splits::Split;
 use splits::SplitWatch;
 pub use state::ShardState;
-use tailrace_change::{Error, Result};
+use tailrace_change::{Error, ErrorKind, Result};
 use tailrace_connector::{Ack, CheckpointAdvance, CommitQueue, FencingToken, Progress};
 #[cfg(test)]
 pub use target_ids::TableId;
@@ -215,7 +216,11 @@ impl Station {
 
     async fn submit(&self, round: &mut Round) -> Result<u64> {
         if self.plans.duty().is_halting {
-            return Err(Error::passing("the pipeline is stopping", "It goes on from its last checkpoints."));
+            return Err(Error::new(
+                ErrorKind::Interrupted,
+                "the pipeline is stopping",
+                "It goes on from its last checkpoints.",
+            ));
         }
         let (started, is_full) = (Instant::now(), round.is_full());
         let stored = round.store(&self.lake, self.names().await?).await;
@@ -226,7 +231,7 @@ impl Station {
         tables.iter().filter(|table| !table.files.is_empty()).for_each(|table| self.refusals.note_stored(&table.name));
         if started.elapsed() > self.lake.config.upkeep.time_to_hand_in() {
             let cause = "storing the files took so long that they could be taken for orphans";
-            return Err(Error::passing(cause, "Check the store, or raise sink.upkeep.orphan_age."));
+            return Err(Error::new(ErrorKind::Unavailable, cause, "Check the store, or raise sink.upkeep.orphan_age."));
         }
         // Also for a round with no files: it may have passed over a truncate of a table that seemed gone.
         let folder = self.lake.folder_id().await?;
@@ -251,7 +256,13 @@ impl Station {
     /// Puts the committer's own plan at the end of the queue, of which it has seen all up to `last`.
     pub async fn hand_in_held(&self, plan: Plan, last: u64) -> Result<()> {
         let _in_order = self.handing_in.lock().await;
-        let no_task = || Error::passing("no task of the pipeline runs on this node", "The commit is tried again.");
+        let no_task = || {
+            Error::new(
+                ErrorKind::Interrupted,
+                "no task of the pipeline runs on this node",
+                "The commit is tried again.",
+            )
+        };
         let (claim, from) = self.tasks.any_stored().ok_or_else(no_task)?;
         let (shard, to) = (claim.shard.clone(), state::restated(&from, last));
         self.plans

@@ -34,7 +34,8 @@ pub fn route<'a>(
 ) -> (BTreeMap<TableName, Vec<Routed<'a>>>, usize) {
     let whole = |&numbered: &Numbered<'a>| Routed {
         numbered,
-        before: batch.before(numbered.0),
+        // An update without a before image is taken to have kept its key and its route.
+        before: batch.old_key(numbered.0),
         after: batch.after(numbered.0),
     };
     if ways.iter().all(|way| matches!(way, Way::Always(_))) {
@@ -63,12 +64,13 @@ pub fn entries<'a>(batch: &'a Batch, routed: &[Routed<'a>], key: &[usize], mode:
     let [mut rows, mut deleted] = [Vec::with_capacity(routed.len()), Vec::new()];
     let now = tailrace_change::now_micros() / 1000 * 1000;
     for &Routed { numbered: (change, sequence), before, after } in routed {
-        let relay = batch.origins[change.origin as usize].relay;
-        let (micros, offset) = relay.map_or((now, None), |relay| (relay.micros, Some(relay.offset)));
+        let upstream = batch.origins[change.origin as usize].upstream;
+        let micros = upstream.map_or(now, |upstream| upstream.micros);
+        let offset = upstream.map(|upstream| upstream.offset);
         let entry = |row, op, sequence| Entry { row: Some(row), op, sequence, micros, offset };
         let keeps_key = before.zip(after).is_some_and(|(old, new)| key.iter().all(|it| old.get(*it) == new.get(*it)));
         // Without a key, only the old row tells a reader of the log which row has changed.
-        let needs_old = !keeps_key || key.is_empty() && relay.is_none();
+        let needs_old = !keeps_key || (key.is_empty() && upstream.is_none());
         if let Some(old) = before.filter(|_| needs_old) {
             if mode == Mode::Append { &mut rows } else { &mut deleted }.push(entry(old, "D", sequence));
         }
@@ -149,7 +151,7 @@ mod tests {
         for id in 0..ROWS {
             let (name, first_cell) = (batch.add_text("name"), batch.cells.len() as u32);
             batch.cells.extend([Cell::Int(id), Cell::Text(name), Cell::Micros(1)]);
-            batch.changes.push(Change { op: Op::Insert, is_repeat: false, table, origin, row: 0, first_cell });
+            batch.changes.push(Change::new(Op::Insert, table, origin, first_cell));
         }
         let (station, _warehouse) = crate::testing::station("1h");
         let (lake, target, lineage) = (&station.lake, &source.name, &Lineage::default());

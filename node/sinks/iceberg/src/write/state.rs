@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
-use tailrace_change::{Error, Result, TableName, now_micros};
+use tailrace_change::{Error, ErrorKind, Result, TableName, now_micros};
 use tailrace_connector::ParkedTable;
 
 use super::Split;
@@ -72,7 +72,8 @@ impl ShardState {
         let own = stored.as_deref().and_then(|text| serde_json::from_str::<Checkpoint>(text).ok()?.iceberg);
         let own = own.map(|own| {
             serde_json::from_value(own).ok().filter(|own: &Self| own.version <= VERSION).ok_or_else(|| {
-                Error::lasting(
+                Error::new(
+                    ErrorKind::NewerFormat,
                     format!("the checkpoint has a newer format than {VERSION}"),
                     "Upgrade Tailrace on this node.",
                 )

@@ -6,8 +6,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use tailrace_change::{Batch, Cause, ControlEvent, Error, Result, TableName, TableSchema};
-
+use tailrace_change::{Batch, Cause, ControlEvent, Error, ErrorKind, Result, SchemaChange, TableName, TableSchema};
 use tailrace_connector::{Checkpointer, ParkedTable};
 use tokio::sync::watch;
 use uuid::Uuid;
@@ -41,11 +40,6 @@ impl Targets {
     }
 }
 
-/// Whether a drop has taken the table. A dropped database comes as a table with no name.
-pub(super) fn went_with(dropped: &TableName, table: &TableName) -> bool {
-    table == dropped || dropped.table.is_empty() && table.database == dropped.database
-}
-
 struct Written {
     source: TableName,
     target: TableName,
@@ -55,7 +49,7 @@ struct Written {
 impl TaskWriter {
     /// Comes before each batch.
     pub(super) async fn check_targets(&mut self, batch: &Batch, checkpointer: &Checkpointer) -> Result<()> {
-        self.state.target_ids.is_relayed |= batch.origins.iter().any(|origin| origin.relay.is_some());
+        self.state.target_ids.is_relayed |= batch.origins.iter().any(|origin| origin.upstream.is_some());
         if !self.watched.is_reviewed {
             self.review().await;
             self.watched.is_reviewed = true;
@@ -68,7 +62,9 @@ impl TaskWriter {
         for (_, note) in &batch.events {
             match note {
                 ControlEvent::Resuming(table) if is_accept => self.give_up(table).await,
-                ControlEvent::Dropped(gone) => self.state.target_ids.keep_sources(&|source| !went_with(gone, source)),
+                ControlEvent::SchemaChange(SchemaChange::Dropped(gone)) => {
+                    self.state.target_ids.keep_sources(&|source| !gone.covers(source))
+                }
                 _ => {}
             }
         }
@@ -84,7 +80,7 @@ impl TaskWriter {
             }
             let cause = format!("Iceberg table {target} lacks rows that were delivered earlier");
             let fix = format!("Have its producer send the table again, and run `tailrace accept PIPELINE {source}`.");
-            checkpointer.tables.diverge(&source, Error::lasting(cause, fix));
+            checkpointer.tables.diverge(&source, Error::new(ErrorKind::Corrupt, cause, fix));
         }
         if !self.watched.absent.is_empty() {
             self.find_absent();
@@ -261,7 +257,8 @@ impl TaskWriter {
         self.station.bindings.forget(target);
         self.watched.lacking.push((source.clone(), target.clone()));
         if self.station.lake.config.mode == Mode::Append {
-            self.progress.warn_of_event(Error::passing(
+            self.progress.warn_of_event(Error::new(
+                ErrorKind::Blocked,
                 format!("the log {target} was dropped or replaced, and the new one lacks its history"),
                 "If the old table can be restored, its rows can be inserted into the new one.",
             ));

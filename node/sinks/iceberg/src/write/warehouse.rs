@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use tailrace_change::{Error, Result};
+use tailrace_change::{Error, ErrorKind, Result};
 
 use super::{ShardState, Station};
 
@@ -50,7 +50,8 @@ impl Station {
         let started = Instant::now();
         while !self.plans.duty().commits && !self.lake.has_folder_id().await? {
             if started.elapsed() > WAIT_FOR_ID {
-                return Err(Error::passing(
+                return Err(Error::new(
+                    ErrorKind::Blocked,
                     format!("sink.warehouse {} is not the folder that the committer has", self.lake.config.warehouse),
                     "Mount one shared folder on every node.",
                 ));

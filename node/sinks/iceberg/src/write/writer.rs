@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use async_trait::async_trait;
-use tailrace_change::{Batch, Cause, ControlEvent, Error, Op, Result, TableName, TableSchema, now_micros};
+use tailrace_change::{
+    Batch, Cause, ControlEvent, Error, ErrorKind, Op, Result, SchemaChange, TableName, TableSchema, now_micros,
+};
 use tailrace_connector::{Checkpointer, FencingToken, ParkedTable, PendingBatch, Progress, SinkWriter, first_failure};
 use tokio::sync::watch;
 
@@ -14,8 +16,8 @@ use super::mappings::ShardMappings;
 use super::round::Piece;
 use super::sorting::{self, Numbered};
 use super::splits::Splits;
-use super::targets::{Targets, went_with};
-use super::{ShardState, Station};
+use super::targets::Targets;
+use super::{ShardState, Station, partial_images};
 use crate::catalog::Loaded;
 use crate::config::Mode;
 use crate::error::Refusal;
@@ -146,8 +148,12 @@ impl TaskWriter {
 
     async fn take_note(&mut self, note: &ControlEvent, pieces: &mut Vec<Piece>) -> Result<()> {
         match note {
-            ControlEvent::Columns { table, edits } => self.state.table(table).lineage.follow(edits),
-            ControlEvent::Defined(table) if self.state.table(&table.name).parked.is_none() => {
+            ControlEvent::SchemaChange(SchemaChange::Columns { table, edits }) => {
+                self.state.table(table).lineage.follow(edits)
+            }
+            ControlEvent::SchemaChange(SchemaChange::Defined(table))
+                if self.state.table(&table.name).parked.is_none() =>
+            {
                 let outcome = self.bind_all(table, &self.station.lake.router.ways(&table.name)).await;
                 self.park_if_unfit(&table.name, outcome)?;
             }
@@ -171,7 +177,9 @@ impl TaskWriter {
                 let outcome = self.delete_stale(table, rows, pieces).await;
                 self.park_if_unfit(&table.name, outcome)?;
             }
-            ControlEvent::Dropped(gone) => self.splits.set_dormant(true, |table| went_with(gone, table)),
+            ControlEvent::SchemaChange(SchemaChange::Dropped(gone)) => {
+                self.splits.set_dormant(true, |table| gone.covers(table))
+            }
             ControlEvent::Cascaded => self.is_cascaded = true,
             _ => {}
         }
@@ -283,6 +291,10 @@ impl TaskWriter {
         }
         let has_only_keys =
             self.is_cascaded && mode == Mode::Upsert && changes.iter().all(|(change, _)| change.op == Op::Delete);
+        let lacks_values = changes.iter().any(|(change, _)| partial_images::lacks_values(change));
+        if lacks_values {
+            partial_images::require_routable(batch, source, &ways, changes)?;
+        }
         let (routed, unrouted) = sorting::route(batch, source, &ways, changes);
         let (mut pieces, name) = (Vec::new(), source.name.to_string());
         for (target, routed) in routed {
@@ -297,17 +309,22 @@ impl TaskWriter {
             let layout = self.bind(source, &target, &Lineage::default(), has_only_keys).await?;
             self.adopt(source, &layout, false);
             let labels = Labels { shard: self.shard_of(source), source: &name, target: &target.to_string() };
-            pieces.extend(sorting::pieces(
-                &layout,
-                &sorting::entries(batch, &routed, &layout.key, mode),
-                labels,
-                mode,
-            )?);
+            let entries = sorting::entries(batch, &routed, &layout.key, mode);
+            if lacks_values {
+                let [rows, _] = &entries;
+                partial_images::require_identifiable(batch, source, &layout, &routed)?;
+                partial_images::require_partitionable(source, &layout, rows)?;
+            }
+            pieces.extend(sorting::pieces(&layout, &entries, labels, mode)?);
         }
         if unrouted > 0 {
             self.progress.left_out(unrouted);
             let fix = "Add a route for them, or leave the table out of the source.";
-            self.progress.warn(Error::passing(format!("changes of {name} match no route, and are left out"), fix));
+            self.progress.warn(Error::new(
+                ErrorKind::Blocked,
+                format!("changes of {name} match no route, and are left out"),
+                fix,
+            ));
         }
         Ok(pieces)
     }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use reqwest::{RequestBuilder, StatusCode, Url};
 use serde_json::Value;
-use tailrace_change::{Error, Result, TableName};
+use tailrace_change::{Error, ErrorKind, Result, TableName};
 use tailrace_settings::Secret;
 use tokio::sync::{Mutex, OnceCell};
 
@@ -28,7 +28,7 @@ pub fn refused(doing: &str, status: StatusCode, answer: &Value) -> Error {
         401 | 403 => "Check the token, client_secret or sigv4 in [sink.catalog], and what it is allowed.",
         _ => "Check sink.catalog.uri and sink.warehouse, and the catalog's own log.",
     };
-    Error::passing(format!("the catalog would not {doing}: {status} {}", said.unwrap_or_default()), fix)
+    Error::new(ErrorKind::Blocked, format!("the catalog would not {doing}: {status} {}", said.unwrap_or_default()), fix)
 }
 
 pub fn table_path(name: &TableName) -> [&str; 4] {
@@ -100,7 +100,10 @@ impl Client {
         if let Some((token, _)) = cached.as_ref().filter(|(_, due)| Instant::now() < *due) {
             return Ok(Some(token.clone()));
         }
-        let id = reveal(&self.config.client_id, "client_id").transpose()?.unwrap_or_default();
+        let id = match &self.config.client_id {
+            Some(id) => id.reveal("sink.catalog.client_id")?,
+            None => String::new(),
+        };
         let scope = self.config.scope.as_deref().unwrap_or("catalog");
         let form =
             [("grant_type", "client_credentials"), ("client_id", &id), ("client_secret", &secret), ("scope", scope)];

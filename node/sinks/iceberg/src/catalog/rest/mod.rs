@@ -13,7 +13,7 @@ use iceberg::{TableRequirement, TableUpdate};
 use parking_lot::Mutex;
 use reqwest::StatusCode;
 use serde_json::{Value, json};
-use tailrace_change::{Error, Result, TableName};
+use tailrace_change::{Error, ErrorKind, Result, TableName};
 
 use super::{Catalog, Loaded, NewTable, table_location};
 use crate::error::cannot;
@@ -152,7 +152,8 @@ impl Catalog for Rest {
         }
         match self.load(name).await? {
             Some(table) if shows_it(&table) => Ok(true),
-            _ if status.is_success() => Err(Error::passing(
+            _ if status.is_success() => Err(Error::new(
+                ErrorKind::Unavailable,
                 format!("the catalog answered {status} to a commit, and table {name} does not show it"),
                 "It is tried again. If this lasts, check the catalog's own log, and any proxy before it.",
             )),

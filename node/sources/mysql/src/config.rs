@@ -7,7 +7,7 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use tailrace_change::TableName;
 use tailrace_connector::{HiddenKeys, UnusedColumns};
-use tailrace_settings::{Pattern, Secret};
+use tailrace_settings::{Pattern, Secret, Template, TypeKey};
 
 use crate::table_filter::TableFilter;
 
@@ -15,22 +15,21 @@ use crate::table_filter::TableFilter;
 #[serde(deny_unknown_fields)]
 pub struct MysqlConfig {
     #[serde(rename = "type")]
-    #[schemars(with = "String", extend("const" = "mysql"))]
-    _type: IgnoredAny,
+    _type: TypeKey,
     /// Where the shards are is the node's business.
     shards: Option<serde_json::Value>,
     #[serde(rename = "topology")]
     #[schemars(skip)]
     _topology: Option<IgnoredAny>,
-    pub user: Secret,
+    pub(crate) user: Template,
     #[serde(default)]
-    pub password: Secret,
-    #[serde(default)]
-    #[schemars(with = "Vec<String>")]
-    pub tables: Vec<Pattern>,
+    pub(crate) password: Secret,
     #[serde(default)]
     #[schemars(with = "Vec<String>")]
-    pub exclude_tables: Vec<Pattern>,
+    pub(crate) tables: Vec<Pattern>,
+    #[serde(default)]
+    #[schemars(with = "Vec<String>")]
+    pub(crate) exclude_tables: Vec<Pattern>,
     #[serde(default)]
     ignore_case: bool,
     #[serde(default)]
@@ -52,9 +51,9 @@ pub struct MysqlConfig {
     pub(crate) copy: CopyConfig,
     /// The sink takes no table without a key.
     #[serde(skip)]
-    pub needs_keys: bool,
+    pub(crate) needs_keys: bool,
     #[serde(skip)]
-    pub(crate) omitted: UnusedColumns,
+    pub(crate) unused_columns: UnusedColumns,
     #[serde(skip)]
     pub(crate) hidden_keys: Option<HiddenKeys>,
 }
@@ -138,7 +137,7 @@ impl MysqlConfig {
 
     /// Whether the sink has no use for a column.
     pub(crate) fn omits(&self, table: &TableName, column: &str) -> bool {
-        self.omitted.covers(table, column)
+        self.unused_columns.covers(table, column)
     }
 
     /// Whether a rule may leave out any column of a table.

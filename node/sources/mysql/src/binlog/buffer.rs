@@ -3,8 +3,7 @@
 use std::collections::HashMap;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 
-use tailrace_change::{Error, Result};
-
+use tailrace_change::{Error, ErrorKind, Result};
 use tailrace_connector::BatchSender;
 use tempfile::SpooledTempFile;
 
@@ -66,7 +65,8 @@ impl TransactionBuffer {
 }
 
 fn spill_failed(error: io::Error) -> Error {
-    Error::passing(
+    Error::new(
+        ErrorKind::Unavailable,
         format!("cannot keep an undecided transaction in the data folder: {error}"),
         "Free space on its disk.",
     )

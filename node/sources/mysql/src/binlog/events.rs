@@ -7,7 +7,7 @@ use futures_util::FutureExt;
 use mysql_async::binlog::events::{Event as RawEvent, GtidEvent, QueryEvent, StatusVarVal};
 use mysql_async::binlog::{BinlogChecksumAlg, StatusVarKey};
 use mysql_common::packets::binlog_request::BinlogRequest;
-use tailrace_change::{Error, Result};
+use tailrace_change::{Error, ErrorKind, Result};
 use uuid::Uuid;
 
 use super::stream::{Arrival, Failure, Stream};
@@ -321,7 +321,8 @@ impl Events {
                 self.host.login.timed_out();
                 silent
             }
-            Failure::Spill(error) => Error::passing(
+            Failure::Spill(error) => Error::new(
+                ErrorKind::Unavailable,
                 format!("cannot keep a compressed transaction on disk: {error}"),
                 "Free space for the data folder.",
             ),
@@ -329,7 +330,8 @@ impl Events {
     }
 
     fn damaged(&self) -> Error {
-        Error::passing(
+        Error::new(
+            ErrorKind::Unavailable,
             format!("{}: the event after {} fails its checksum", self.host.address, self.log_position),
             "If this repeats, that binlog is damaged: list another host of the shard in its place.",
         )
@@ -337,14 +339,13 @@ impl Events {
 
     fn explain(&self, error: &mysql_async::Error) -> Error {
         let explained = self.host.explain("read its binlog", error);
-        match error {
-            // Later in a stream it is retried, and the next connect finds out why.
-            mysql_async::Error::Server(refusal) if refusal.code == BINLOG_UNREADABLE => Error {
-                lasting: self.log_position.file.is_empty(),
-                fix: format!("If no host of the shard can serve this position, {}.", tailrace_change::COPY_AGAIN),
-                ..explained
-            },
-            _ => explained,
+        if !matches!(error, mysql_async::Error::Server(refusal) if refusal.code == BINLOG_UNREADABLE) {
+            return explained;
         }
+        let opening = "If no host of the shard can serve this position,";
+        let gap = Error::with_opening(ErrorKind::LogGap, explained.cause, opening);
+        // Once the stream has begun, the task retries, and the next connection finds the cause.
+        let has_begun = !self.log_position.file.is_empty();
+        if has_begun { Error { kind: ErrorKind::Unavailable, ..gap } } else { gap }
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
-use tailrace_change::{COPY_AGAIN, Error, Result};
+use tailrace_change::{Error, ErrorKind, Result};
 use uuid::Uuid;
 
 use super::BinlogReader;
@@ -150,12 +150,12 @@ impl BinlogReader<'_> {
             Some(known) if is_first => {
                 let mut server = Server::probe(self.host.clone()).await?;
                 if known.is_reset(&mut server, &self.position.executed_set, &self.sender.task.spill_dir).await? {
-                    return Err(Error::lasting(
-                        format!(
-                            "{}: its binlog was reset, and holds other transactions than were read",
-                            self.host.address
-                        ),
-                        format!("The position means nothing there now, so {COPY_AGAIN}."),
+                    let address = &self.host.address;
+                    let cause = format!("{address}: its binlog was reset, and holds other transactions than were read");
+                    return Err(Error::with_opening(
+                        ErrorKind::LogGap,
+                        cause,
+                        "The position means nothing there now, so",
                     ));
                 }
             }
@@ -180,7 +180,7 @@ impl BinlogReader<'_> {
         };
         let is_same_server = server.info.settings.identity() == self.identity;
         let cause = match server.require_unfiltered().await {
-            Err(refusal) if refusal.lasting && is_same_server => refusal.cause,
+            Err(refusal) if refusal.is_fatal() && is_same_server => refusal.cause,
             _ if is_same_server && !server.info.end.has_reached(&self.events.log_position) => {
                 format!(
                     "{}: its binlog now ends before {}, which was read",
@@ -189,6 +189,6 @@ impl BinlogReader<'_> {
             }
             _ => return Ok(()),
         };
-        Err(Error::passing(cause, "The task reconnects by itself."))
+        Err(Error::new(ErrorKind::Interrupted, cause, "The task reconnects by itself."))
     }
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use mysql_async::Row;
-use tailrace_change::{COPY_AGAIN, Error, Result, now_micros};
+use tailrace_change::{Error, ErrorKind, Result, now_micros};
 
 use super::events::{Class, Event, Events, FORMAT_DESCRIPTION, Opening, PAYLOAD};
 use super::takeover::take_over;
@@ -52,7 +52,7 @@ impl Scan {
 
     pub fn unreadable(&self, Malformed(why): Malformed) -> Error {
         let cause = format!("{} at {}: cannot read an event: {why}", self.host.address, self.events.log_position);
-        Error::lasting(cause, format!("Start on another host of the shard, or {COPY_AGAIN}."))
+        Error::with_opening(ErrorKind::LogGap, cause, "Start on another host of the shard, or")
     }
 }
 
@@ -69,14 +69,22 @@ pub async fn files(server: &mut Server) -> Result<Vec<BinlogPosition>> {
 async fn before_place(server: &mut Server, log_position: &BinlogPosition, spill_dir: &Path) -> Result<ExecutedSet> {
     if !files(server).await?.iter().any(|end| end.file == log_position.file && end.offset >= log_position.offset) {
         let cause = format!("{}: its binlog has no {log_position} to start at", server.host.address);
-        return Err(Error::lasting(cause, "Give a file and an offset of this host; SHOW BINARY LOGS lists them."));
+        return Err(Error::new(
+            ErrorKind::Config,
+            cause,
+            "Give a file and an offset of this host; SHOW BINARY LOGS lists them.",
+        ));
     }
     walk(server, &log_position.file, spill_dir, |_, end| log_position.has_reached(end)).await
 }
 
 async fn before_time(server: &mut Server, micros: i64, spill_dir: &Path) -> Result<ExecutedSet> {
     if micros > now_micros() {
-        return Err(Error::lasting("the time to start at has not yet come", "Correct it, and mind its zone."));
+        return Err(Error::new(
+            ErrorKind::Config,
+            "the time to start at has not yet come",
+            "Correct it, and mind its zone.",
+        ));
     }
     // A file's last transactions may share a second with the start of the next.
     let files = files(server).await?;
@@ -97,7 +105,7 @@ async fn before_time(server: &mut Server, micros: i64, spill_dir: &Path) -> Resu
     }
     let Some(start) = start else {
         let cause = format!("{} has purged the binlogs of the time to start at", server.host.address);
-        return Err(Error::lasting(cause, format!("Start later or at \"earliest\", or {COPY_AGAIN}.")));
+        return Err(Error::with_opening(ErrorKind::LogGap, cause, "Start later or at \"earliest\", or"));
     };
     walk(server, &start.file, spill_dir, |opening, _| opening.micros < micros).await
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use tailrace_change::{COPY_AGAIN, Error, Result, TableName};
+use tailrace_change::{Error, ErrorKind, Result, TableName};
 
 use crate::decode::{CharsetRegistry, Malformed, Reader, RowPlan, TableMap, read_name};
 use crate::schema::TableStructure;
@@ -73,7 +73,7 @@ impl Maps {
         is_watched: &(dyn Fn(&TableName) -> bool + Sync),
     ) -> Result<Option<(TableName, Error)>> {
         let unreadable = |Malformed(why)| {
-            Error::lasting(format!("cannot read a table map: {why}"), format!("Report it, or {COPY_AGAIN}."))
+            Error::with_opening(ErrorKind::LogGap, format!("cannot read a table map: {why}"), "Report it, or")
         };
         let mut input = Reader(event);
         let (id, _flags) = (input.little(6).map_err(unreadable)?, input.take(2).map_err(unreadable)?);
@@ -88,8 +88,9 @@ impl Maps {
             let about = |error: Error| error.context(format_args!("table {name}"));
             let map = TableMap::parse(body, self.charsets.flavor).map_err(unreadable).map_err(about)?;
             if !map.has_names() {
-                let fix = format!("Keep binlog_row_metadata at FULL, and {COPY_AGAIN}.");
-                return Err(about(Error::lasting("its rows were logged without column names", fix)));
+                let cause = "its rows were logged without column names";
+                let error = Error::with_opening(ErrorKind::LogGap, cause, "Keep binlog_row_metadata at FULL, and");
+                return Err(about(error));
             }
             match Box::pin(self.compile(&name, &map)).await {
                 _ if map.is_sequence() => {}
@@ -118,7 +119,8 @@ impl Maps {
             );
         }
         let fix = "Leave the table out, or rebuild it with ALTER TABLE ... FORCE.";
-        let plan = map.compile(&charsets, &data_types).map_err(|cause| Error::lasting(cause, fix))?;
+        let plan =
+            map.compile(&charsets, &data_types).map_err(|cause| Error::new(ErrorKind::Unsupported, cause, fix))?;
         if self.table_filter.contains(name) && !map.is_sequence() {
             self.learnt.push((name.clone(), map.structure(&plan.table, &self.charsets)));
             if self.checks_grants {

@@ -32,8 +32,8 @@ pub use locate::locate;
 use maps::Maps;
 #[cfg(test)]
 pub use rows::Rows;
-use tailrace_change::{Batch, COPY_AGAIN, Cause, ControlEvent, Error, Result, TableName};
-use tailrace_connector::BatchSender;
+use tailrace_change::{Batch, Cause, ControlEvent, Error, ErrorKind, Result, TableName};
+use tailrace_connector::{BatchSender, Definitions};
 use tokio::sync::watch;
 use transaction::Transaction;
 
@@ -290,7 +290,10 @@ impl<'a> BinlogReader<'a> {
     fn follow_ddl(&mut self, effects: &[Effect], statement: &str) {
         self.window.note_ddl(effects);
         self.cascades.note_ddl(effects, statement, &self.events.log_position, &self.maps.table_filter);
-        for effect in effects.iter().filter(|_| self.sender.task.requirements.definitions) {
+        if self.sender.task.requirements.definitions != Definitions::AfterEveryChange {
+            return;
+        }
+        for effect in effects {
             if let Effect::Created(name) | Effect::Altered(name) | Effect::Renamed { to: name, .. } = effect
                 && self.maps.table_filter.contains(name)
             {
@@ -385,10 +388,8 @@ impl<'a> BinlogReader<'a> {
     /// The log cannot be followed past this point. `advice` leads up to the way out.
     fn stop(&self, cause: &str, advice: &str) -> Error {
         let transaction = self.open.as_ref().map_or(String::new(), |open| format!(", transaction {}", open.id));
-        Error::lasting(
-            format!("{} at {}{transaction}: {cause}", self.host.address, self.events.log_position),
-            format!("{advice} {COPY_AGAIN}."),
-        )
+        let cause = format!("{} at {}{transaction}: {cause}", self.host.address, self.events.log_position);
+        Error::with_opening(ErrorKind::LogGap, cause, advice)
     }
 
     fn unreadable(&self, what: &str, Malformed(why): Malformed) -> Error {

@@ -8,6 +8,7 @@ use tailrace_change::{Batch, Change, ControlEvent, Op, Result, SourceInfo};
 use super::BinlogReader;
 use super::maps::Maps;
 use super::transaction::Transaction;
+use crate::connector::add_source_values;
 use crate::decode::{Image, Malformed, Parsed, Reader, RowPlan, inflate};
 use crate::executed_set::TransactionId;
 
@@ -118,18 +119,14 @@ impl Transaction {
         let labels = || (batch.write_text(|out| self.id.write(out)).0, batch.add_text(file));
         let (id, file) = *self.labels.get_or_insert_with(labels);
         let transaction = (!matches!(self.id, TransactionId::Anonymous(_))).then_some(id);
-        let Self { micros, server_id, thread, rank, .. } = *self;
-        let first_number = self.changes.wrapping_add(1).wrapping_sub(self.next_row(offset));
+        let values = add_source_values(batch, self.server_id, file, offset, self.thread);
         batch.add_origin(SourceInfo {
-            micros,
-            server_id,
+            commit_micros: Some(self.micros),
             transaction,
-            file,
-            offset,
-            thread,
-            rank,
-            first_number,
-            relay: None,
+            rank: self.rank,
+            first_number: self.changes.wrapping_add(1).wrapping_sub(self.next_row(offset)),
+            values,
+            upstream: None,
         })
     }
 
@@ -141,7 +138,7 @@ impl Transaction {
     pub fn first_change(&mut self, op: Op, table: u32, file: &str, offset: u64, batch: &mut Batch) -> Change {
         let origin = self.add_origin(file, offset, batch);
         let row = self.next_row(offset);
-        Change { op, is_repeat: false, table, origin, row, first_cell: batch.cells.len() as u32 }
+        Change { row, ..Change::new(op, table, origin, batch.cells.len() as u32) }
     }
 }
 
@@ -164,7 +161,7 @@ impl BinlogReader<'_> {
         } else if !is_captured {
             let mut batch = Batch::default();
             let table = batch.add_table(&plan.table);
-            let mut next = Change { op: rows.op, is_repeat: false, table, origin: 0, row: 0, first_cell: 0 };
+            let mut next = Change::new(rows.op, table, 0, 0);
             let decoded = rows.decode(plan, sent, &mut next, &mut batch);
             self.cascades.note_rows(&batch, &batch.changes, rows.cascades);
             return decoded.map_err(|why| self.unreadable(&format!("a row of table {name}"), why));

@@ -1,12 +1,12 @@
 //! Query events: the bounds of transactions, and DDL.
 
-use tailrace_change::{ControlEvent, Op, Result, SchemaChange, TableName, TableSchema};
+use tailrace_change::{ControlEvent, Op, Result, TableName, TableSchema};
 
 use super::events::Event;
 use super::{BinlogReader, TransactionBuffer};
 use crate::decode::Charset;
 use crate::executed_set::BinlogPosition;
-use crate::schema::{Ddl, table_events};
+use crate::schema::{Ddl, statement_effects};
 use crate::sql::{Effect, Statement, without_values};
 use crate::table_filter::TableFilter;
 
@@ -93,14 +93,9 @@ impl BinlogReader<'_> {
         self.track(|tracker| tracker.follow(&ddl));
         table_filter.lookalikes.extend(self.maps.table_filter.lookalikes.iter().cloned());
         self.follow_ddl(effects, text);
-        if let (Some(open), true) = (&mut self.open, self.sender.task.requirements.table_events) {
-            for (table, events) in table_events(&ddl, &table_filter) {
-                let origin = open.add_origin(&self.events.log_position.file, event.offset, &mut self.batch);
-                open.changes += events.len() as u32;
-                self.batch.add_event(ControlEvent::Table { origin, table, events });
-            }
+        if self.sender.task.requirements.statements {
+            self.add_statement(&ddl, &table_filter, event.offset);
         }
-        self.note_schema(&ddl, &table_filter, event.offset);
         for effect in effects {
             if let Effect::Truncated(table) = effect
                 && table_filter.contains(table)
@@ -110,28 +105,23 @@ impl BinlogReader<'_> {
         }
     }
 
-    fn note_schema(&mut self, ddl: &Ddl, table_filter: &TableFilter, offset: u64) {
-        let effects = ddl.effects;
-        let (Some(open), true) = (&mut self.open, self.sender.task.requirements.schema_changes) else { return };
-        let changes = effects.iter().filter_map(|effect| match effect {
-            Effect::Created(name) => Some((SchemaChange::Create, name.clone())),
-            Effect::Altered(name) | Effect::Renamed { to: name, .. } => Some((SchemaChange::Alter, name.clone())),
-            Effect::Dropped(name) => Some((SchemaChange::Drop, name.clone())),
-            _ => None,
-        });
-        let tables: Vec<_> = changes.filter(|(_, name)| table_filter.contains(name)).collect();
-        let other = effects.iter().find_map(|effect| match effect {
-            Effect::DroppedDatabase(database) if table_filter.touches(database) => Some(database),
-            Effect::Truncated(name) | Effect::Renamed { from: name, .. } if table_filter.contains(name) => {
-                Some(&name.database)
-            }
-            _ => None,
-        });
-        if let Some(database) = tables.first().map(|(_, name)| &name.database).or(other).cloned() {
-            let origin = open.add_origin(&self.events.log_position.file, offset, &mut self.batch);
-            let (statement, without_values) = (ddl.text.to_owned(), without_values(ddl.text, ddl.dialect));
-            self.batch.add_event(ControlEvent::Schema { origin, database, statement, without_values, tables });
+    /// Passes a statement on to the format, if it concerns a captured table or database.
+    fn add_statement(&mut self, ddl: &Ddl, table_filter: &TableFilter, offset: u64) {
+        let Some(open) = &mut self.open else { return };
+        let effects = statement_effects(ddl, table_filter);
+        if effects.is_empty() {
+            return;
         }
+        // The origin takes the number of the first step, so the steps are counted after it is made.
+        let origin = open.add_origin(&self.events.log_position.file, offset, &mut self.batch);
+        open.changes += effects.iter().map(|(_, effect)| effect.steps()).sum::<u32>();
+        let statement = tailrace_change::Statement {
+            origin,
+            text: ddl.text.to_owned(),
+            without_values: without_values(ddl.text, ddl.dialect),
+            effects,
+        };
+        self.batch.add_event(ControlEvent::Statement(Box::new(statement)));
     }
 
     fn truncate(&mut self, name: &TableName, offset: u64) {

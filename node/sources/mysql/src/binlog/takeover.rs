@@ -3,7 +3,7 @@
 
 use std::path::Path;
 
-use tailrace_change::{Error, Result};
+use tailrace_change::{Error, ErrorKind, Result};
 
 use super::events::{Class, Event};
 use super::locate::Scan;
@@ -25,7 +25,11 @@ pub async fn take_over(
     let (log_position, address) = (offset.log_position(), server.host.address.clone());
     let misfit = || {
         let cause = format!("{address} does not have the transaction at {log_position} in which Debezium stopped");
-        Error::lasting(cause, "Name the host that the connector read, or remove `event` and `row` to send it whole.")
+        Error::new(
+            ErrorKind::Config,
+            cause,
+            "Name the host that the connector read, or remove `event` and `row` to send it whole.",
+        )
     };
     let mut scan = Scan::open(&server.host, &executed_set, spill_dir).await?;
     let mut position = Position::new(executed_set);

@@ -20,7 +20,7 @@ impl BinlogReader<'_> {
     }
 
     pub(super) fn tracker(&mut self) -> Tracker<'_> {
-        let requirements = self.sender.task.requirements;
+        let requirements = &self.sender.task.requirements;
         Tracker::new(&mut self.catalog, &mut self.position.schema, &mut self.maps.table_filter, requirements)
     }
 

@@ -181,7 +181,7 @@ impl BinlogReader<'_> {
         let start = open.start;
         open.is_announced = false;
         self.cascades.note_rollback();
-        self.batch.events.truncate(start.notes);
+        self.batch.events.truncate(start.events);
         self.batch.changes.truncate(start.changes);
         self.end()
     }

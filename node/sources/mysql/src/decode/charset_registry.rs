@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tailrace_change::{Error, Result};
+use tailrace_change::{Error, ErrorKind, Result};
 
 use super::Charset;
 use super::charset::Mapping;
@@ -42,7 +42,8 @@ impl CharsetRegistry {
 
     pub async fn by_collation(&self, host: &Host, id: usize) -> Result<Charset> {
         let name = self.charset_names.get(&id).ok_or_else(|| {
-            Error::lasting(
+            Error::new(
+                ErrorKind::Config,
                 format!("{} does not know collation {id}", host.address),
                 "Install that collation, and restart this node.",
             )

@@ -193,7 +193,7 @@ fn rows_events() -> Vec<Vec<u8>> {
 
 fn read_rows(plan: &RowPlan, event: &[u8], batch: &mut Batch) -> Parsed<()> {
     let (code, event) = event.split_first().unwrap_or((&30, &[]));
-    let mut next = Change { op: Op::Insert, is_repeat: false, table: 0, origin: 0, row: 0, first_cell: 0 };
+    let mut next = Change::new(Op::Insert, 0, 0, 0);
     Rows::parse(*code, event)?.decode(plan, 0, &mut next, batch)
 }
 

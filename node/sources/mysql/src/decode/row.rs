@@ -165,7 +165,7 @@ impl Field {
             }
             Self::Date => Cell::LocalDateTime(temporal::date(input)?),
             Self::DateTime { precision } => Cell::LocalDateTime(temporal::datetime(input, *precision)?),
-            Self::Timestamp { precision } => Cell::Micros(temporal::timestamp(input, *precision)?),
+            Self::Timestamp { precision } => temporal::timestamp(input, *precision)?,
             Self::Time { precision } => Cell::Micros(temporal::time(input, *precision)?),
             Self::Text { prefix, charset, compressed } => {
                 let stored = input.prefixed(*prefix)?;

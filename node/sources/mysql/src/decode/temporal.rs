@@ -1,6 +1,6 @@
 //! Dates and times, whose fields are packed into bits, with a fraction of one byte for every two digits.
 
-use tailrace_change::LocalDateTime;
+use tailrace_change::{Cell, LocalDateTime};
 
 use super::{Parsed, Reader};
 
@@ -33,8 +33,10 @@ pub fn datetime(input: &mut Reader, precision: u8) -> Parsed<LocalDateTime> {
     Ok(date_time(fields, fraction(input, precision)?))
 }
 
-pub fn timestamp(input: &mut Reader, precision: u8) -> Parsed<i64> {
-    Ok((input.big(4)? * 1_000_000 + fraction(input, precision)?) as i64)
+/// A `TIMESTAMP` cannot hold the first instant of 1970, so the server stores `0000-00-00` as 0.
+pub fn timestamp(input: &mut Reader, precision: u8) -> Parsed<Cell> {
+    let micros = input.big(4)? * 1_000_000 + fraction(input, precision)?;
+    Ok(if micros == 0 { Cell::ZeroTimestamp } else { Cell::Micros(micros as i64) })
 }
 
 /// The fields and the fraction form one signed number, offset by half its range.
@@ -69,4 +71,15 @@ fn date_time(fields: u64, micros: u64) -> LocalDateTime {
 
 fn duration(fields: u64, micros: u64) -> i64 {
     (((fields >> 12 & 1023) * 3600 + (fields >> 6 & 63) * 60 + (fields & 63)) * 1_000_000 + micros) as i64
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_timestamp_of_zero_is_the_zero_date() {
+        assert!(matches!(timestamp(&mut Reader(&[0; 5]), 2), Ok(Cell::ZeroTimestamp)));
+        assert!(matches!(timestamp(&mut Reader(&[0, 0, 0, 1, 50]), 2), Ok(Cell::Micros(1_500_000))));
+    }
 }

@@ -44,8 +44,9 @@ impl Catalog {
         else {
             return false;
         };
-        let is_current =
-            |name: &TableName| !outdated.contains(name) && !outdated.contains(&TableName::new(&name.database, ""));
+        let is_current = |name: &TableName| {
+            !outdated.contains(name) && !outdated.contains(&TableName::whole_database(&name.database))
+        };
         if snapshot.is_complete {
             self.tables.retain(|name, _| !is_current(name) || snapshot.tables.contains_key(name));
             self.gone.clear();
@@ -66,7 +67,7 @@ impl Catalog {
 
     /// It returns `None` if the log has not shown it.
     pub fn exists(&self, name: &TableName) -> Option<bool> {
-        let is_gone = self.gone.contains(name) || self.gone.contains(&TableName::new(&name.database, ""));
+        let is_gone = self.gone.contains(name) || self.gone.contains(&TableName::whole_database(&name.database));
         if self.tables.contains_key(name) { Some(true) } else { (self.is_complete || is_gone).then_some(false) }
     }
 
@@ -115,7 +116,7 @@ impl Catalog {
     pub fn remove(&mut self, name: &TableName) {
         self.outdate(name);
         self.tables.remove(name);
-        if name.table.is_empty() {
+        if name.is_whole_database() {
             self.tables.retain(|table, _| table.database != name.database);
         }
         // The set would grow without end for an account that cannot see all tables.

@@ -27,7 +27,7 @@ pub fn of_statement(ddl: &Ddl) -> Vec<Lineage> {
             }
             Effect::Renamed { from, to } => lineages.extend([rows(from, to), Lineage::Vacated(from.clone())]),
             Effect::Dropped(table) => lineages.push(Lineage::Vacated(table.clone())),
-            Effect::DroppedDatabase(database) => lineages.push(Lineage::Vacated(TableName::new(database, ""))),
+            Effect::DroppedDatabase(database) => lineages.push(Lineage::Vacated(TableName::whole_database(database))),
             Effect::RowsSwapped(_) | Effect::Truncated(_) => {}
         }
     }

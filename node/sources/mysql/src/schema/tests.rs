@@ -1,8 +1,7 @@
 //! Statements, and the notes that they give.
 
-use tailrace_change::{Cause, ColumnEdit, ControlEvent, TableName};
-
-use tailrace_connector::Requirements;
+use tailrace_change::{Cause, ColumnEdit, ControlEvent, SchemaChange, TableName};
+use tailrace_connector::{Definitions, Requirements};
 
 use super::*;
 use crate::executed_set::BinlogPosition;
@@ -47,7 +46,7 @@ impl Shard {
     }
 
     fn tracker(&mut self) -> Tracker<'_> {
-        Tracker::new(&mut self.catalog, &mut self.memory, &mut self.table_filter, self.requirements)
+        Tracker::new(&mut self.catalog, &mut self.memory, &mut self.table_filter, &self.requirements)
     }
 
     fn list(&mut self, tables: &[&str]) -> String {
@@ -109,9 +108,11 @@ fn briefs(notes: &[ControlEvent]) -> String {
     };
     let brief = |note: &ControlEvent| {
         let (table, text) = match note {
-            ControlEvent::Created(table) => (table, "created".into()),
-            ControlEvent::Dropped(table) => (table, "dropped".into()),
-            ControlEvent::Columns { table, edits } => (table, edits.iter().map(edit).collect::<Vec<_>>().join(" ")),
+            ControlEvent::SchemaChange(SchemaChange::Created(table)) => (table, "created".into()),
+            ControlEvent::SchemaChange(SchemaChange::Dropped(table)) => (table, "dropped".into()),
+            ControlEvent::SchemaChange(SchemaChange::Columns { table, edits }) => {
+                (table, edits.iter().map(edit).collect::<Vec<_>>().join(" "))
+            }
             ControlEvent::Unlogged { table, cause: Cause::NewValues, columns } => {
                 (table, format!("values({})", columns.join(",")))
             }
@@ -226,8 +227,10 @@ fn a_lax_session_cuts_values_to_fit() {
 
 #[test]
 fn a_sink_that_keeps_a_schema_follows_renames_itself() {
-    let mirrored =
-        || Shard { requirements: Requirements { definitions: true, ..Requirements::default() }, ..Shard::with(TABLE) };
+    let mirrored = || Shard {
+        requirements: Requirements { definitions: Definitions::AfterEveryChange, ..Requirements::default() },
+        ..Shard::with(TABLE)
+    };
     assert_alterations(
         mirrored,
         &[("RENAME COLUMN id TO k, CHANGE v w BIGINT", "id>k v>w"), ("CHANGE d w INT", "d>w values(w)")],

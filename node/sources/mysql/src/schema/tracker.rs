@@ -3,9 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use tailrace_change::{Cause, ColumnEdit, ControlEvent, TableName};
-
-use tailrace_connector::Requirements;
+use tailrace_change::{Cause, ColumnEdit, ControlEvent, SchemaChange, TableName};
+use tailrace_connector::{Definitions, Requirements};
 
 use super::impact::{Circumstances, Impact};
 use super::migration::{MOST_MIGRATIONS, Migration};
@@ -29,7 +28,7 @@ pub struct Tracker<'a> {
     catalog: &'a mut Catalog,
     memory: &'a mut SchemaState,
     table_filter: &'a mut TableFilter,
-    requirements: Requirements,
+    requirements: &'a Requirements,
     pub notes: Vec<ControlEvent>,
     /// A new listing would settle what the statement has left open.
     pub wants_listing: bool,
@@ -40,7 +39,7 @@ impl<'a> Tracker<'a> {
         catalog: &'a mut Catalog,
         memory: &'a mut SchemaState,
         table_filter: &'a mut TableFilter,
-        requirements: Requirements,
+        requirements: &'a Requirements,
     ) -> Self {
         Self { catalog, memory, table_filter, requirements, notes: Vec::new(), wants_listing: false }
     }
@@ -168,15 +167,15 @@ impl<'a> Tracker<'a> {
         }
     }
 
-    fn note(&mut self, table: &TableName, note: impl FnOnce(TableName) -> ControlEvent) {
+    fn note<E: Into<ControlEvent>>(&mut self, table: &TableName, note: impl FnOnce(TableName) -> E) {
         if self.table_filter.contains(table) {
-            self.notes.push(note(table.clone()));
+            self.notes.push(note(table.clone()).into());
         }
     }
 
     fn note_edits(&mut self, table: &TableName, edits: Vec<ColumnEdit>) {
         if !edits.is_empty() {
-            self.note(table, |table| ControlEvent::Columns { table, edits });
+            self.note(table, |table| SchemaChange::Columns { table, edits });
         }
     }
 
@@ -198,7 +197,7 @@ impl<'a> Tracker<'a> {
         let bloom = self.memory.bloom.as_ref();
         let given = Circumstances {
             dialect,
-            follows_renames: self.requirements.definitions,
+            follows_renames: self.requirements.definitions == Definitions::AfterEveryChange,
             exact_unsigned_bigints: self.requirements.exact_unsigned_bigints,
             is_shadow: migration.is_some(),
             may_be_key: &|column| bloom.is_none_or(|bloom| bloom.may_be_key(&table, column)),
@@ -237,7 +236,7 @@ impl<'a> Tracker<'a> {
             self.bloom(name, structure.as_deref());
             self.catalog.learn(name, None);
         }
-        self.note(name, ControlEvent::Created);
+        self.note(name, SchemaChange::Created);
         if creation.has_foreign_rows {
             self.note_replaced(name);
         }
@@ -281,7 +280,7 @@ impl<'a> Tracker<'a> {
     fn end_migrations(&mut self, has_ended: impl Fn(&Migration) -> bool) {
         let ended: Vec<_> = self.memory.migrations.extract_if(.., |migration| has_ended(migration)).collect();
         for migration in ended.iter().filter(|migration| migration.is_cutting_over) {
-            self.note(&migration.target(), ControlEvent::Dropped);
+            self.note(&migration.target(), SchemaChange::Dropped);
         }
     }
 
@@ -340,7 +339,7 @@ impl<'a> Tracker<'a> {
         self.end_migrations(|it| it.is_for(name) && !(it.is_proven() && may_cut_over(it)));
         match self.memory.migrations.iter_mut().find(|migration| migration.is_for(name)) {
             Some(migration) => (migration.is_cutting_over, self.wants_listing) = (true, true),
-            None => self.note(name, ControlEvent::Dropped),
+            None => self.note(name, SchemaChange::Dropped),
         }
         if self.table_filter.concerns(name) {
             self.catalog.remove(name);
@@ -355,12 +354,12 @@ impl<'a> Tracker<'a> {
             return;
         }
         self.end_migrations(|migration| migration.shadow.database == database);
-        let whole = TableName::new(database, "");
+        let whole = TableName::whole_database(database);
         if self.catalog.is_complete() {
             let tables: Vec<_> = self.catalog.names().filter(|name| name.database == database).cloned().collect();
-            tables.iter().for_each(|name| self.note(name, ControlEvent::Dropped));
+            tables.iter().for_each(|name| self.note(name, SchemaChange::Dropped));
         } else {
-            self.notes.push(ControlEvent::Dropped(whole.clone()));
+            self.notes.push(SchemaChange::Dropped(whole.clone()).into());
         }
         self.catalog.remove(&whole);
         self.table_filter.lookalikes.retain(|name| name.database != database);

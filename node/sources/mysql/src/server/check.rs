@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 use mysql_async::Row;
-use tailrace_change::{Error, Result, TableName};
+use tailrace_change::{Error, ErrorKind, Result, TableName};
 use tailrace_connector::Finding;
 
 use super::grants::tables_with_column_grants;
@@ -118,7 +118,8 @@ impl Report {
             Some(names) if config.needs_keys => {
                 let fix = "Add a primary key, name unique columns as `key` in [[sink.tables]], or leave it to a pipeline \
                            with mode = \"append\".";
-                let refusal = Error::lasting(format!("{names}: no key, which mode = \"upsert\" needs"), fix);
+                let refusal =
+                    Error::new(ErrorKind::Unsupported, format!("{names}: no key, which mode = \"upsert\" needs"), fix);
                 self.findings.push(Finding::fail(&self.subject, refusal));
             }
             Some(names) => self.warn(

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
-use tailrace_change::{COPY_AGAIN, Error, Result};
+use tailrace_change::{Error, ErrorKind, Result};
 use tailrace_connector::TaskSettings;
 use tokio::sync::watch;
 
@@ -65,8 +65,9 @@ impl HostFinder {
         mut task_settings: watch::Receiver<TaskSettings>,
         mut sent: watch::Receiver<ExecutedSet>,
     ) -> Error {
-        let moving =
-            |why: String| Error::passing(format!("leaving {current}: {why}"), "The task reconnects by itself.");
+        let moving = |why: String| {
+            Error::new(ErrorKind::Interrupted, format!("leaving {current}: {why}"), "The task reconnects by itself.")
+        };
         let (mut quiet_ticks, mut ticks) = (0u64, 0u64);
         let mut was_missing_changes = false;
         let mut settled = true;
@@ -157,7 +158,8 @@ impl HostFinder {
                 Standing::Fit(server) => fit.push(*server),
                 Standing::Unfit(error) => problems.push(error),
                 Standing::Behind { role: Role::Primary, missing, forked } => lacking = Some((address, missing, forked)),
-                Standing::Behind { missing, .. } => problems.push(Error::passing(
+                Standing::Behind { missing, .. } => problems.push(Error::new(
+                    ErrorKind::Unavailable,
                     format!("{address} is behind: it lacks {missing}"),
                     "The task goes on once a host has these transactions.",
                 )),
@@ -175,14 +177,7 @@ impl HostFinder {
                 !best.info.executed.covers(&next.info.executed) && next.info.executed.covers(&best.info.executed);
             if (rank(&next), further) > (rank(&best), false) { next } else { best }
         });
-        best.ok_or_else(|| Error {
-            lasting: problems.iter().all(|problem| problem.lasting),
-            cause: problems.iter().map(|problem| problem.cause.as_str()).collect::<Vec<_>>().join("; "),
-            fix: problems
-                .iter()
-                .max_by_key(|problem| problem.lasting)
-                .map_or("List the shard's hosts.".into(), |worst| worst.fix.clone()),
-        })
+        best.ok_or_else(|| no_fit_host(&problems))
     }
 
     /// A new primary may still be applying its relay log, so the task stops only once the gap has stopped closing.
@@ -192,12 +187,21 @@ impl HostFinder {
         let since =
             lacking.take().filter(|(earlier, _)| *earlier == missing).map_or(Instant::now(), |(_, since)| since);
         *lacking = Some((missing, since));
-        let lasting = since.elapsed() > Duration::from_secs(if forked { 3 } else { 20 });
-        let fix = format!(
-            "Restore them on that host and restart the task; or, as after a reset of its binlog, {COPY_AGAIN}."
-        );
-        Error { lasting, cause, fix }
+        let opening = "Restore them on that host and restart the task; or, as after a reset of its binlog,";
+        let gap = Error::with_opening(ErrorKind::LogGap, cause, opening);
+        let grace = Duration::from_secs(if forked { 3 } else { 20 });
+        if since.elapsed() > grace { gap } else { Error { kind: ErrorKind::Unavailable, ..gap } }
     }
+}
+
+/// Joins the hosts' problems. The task retries as long as any host may recover, and the fix is that of the worst problem.
+fn no_fit_host(problems: &[Error]) -> Error {
+    let cause = problems.iter().map(|problem| problem.cause.as_str()).collect::<Vec<_>>().join("; ");
+    let Some(worst) = problems.iter().max_by_key(|problem| problem.is_fatal()) else {
+        return Error::new(ErrorKind::Config, cause, "List the shard's hosts.");
+    };
+    let retryable = problems.iter().find(|problem| !problem.is_fatal());
+    Error::new(retryable.unwrap_or(worst).kind, cause, worst.fix.clone())
 }
 
 async fn standing(host: Host, position: Option<&ExecutedSet>) -> Result<Standing> {
@@ -213,7 +217,21 @@ async fn standing(host: Host, position: Option<&ExecutedSet>) -> Result<Standing
     if !position.covers(&purged) {
         let cause =
             format!("{} has purged binlogs that were not yet read: {}", server.host.address, purged.beyond(position));
-        return Err(Error::lasting(cause, format!("Keep binlogs for longer, and {COPY_AGAIN}.")));
+        return Err(Error::with_opening(ErrorKind::LogGap, cause, "Keep binlogs for longer, and"));
     }
     Ok(Standing::Fit(server.into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_gap_in_one_hosts_log_stops_the_task_only_if_no_other_host_may_recover() {
+        let gap = Error::of(ErrorKind::LogGap, "a has purged it");
+        let down = Error::of(ErrorKind::Unavailable, "b is down");
+        let both = no_fit_host(&[gap.clone(), down]);
+        assert_eq!(both, Error::new(ErrorKind::Unavailable, "a has purged it; b is down", gap.fix.clone()));
+        assert_eq!(no_fit_host(std::slice::from_ref(&gap)), gap);
+    }
 }

@@ -10,9 +10,10 @@ use mysql_common::packets::binlog_request::BinlogRequest;
 use mysql_common::packets::{
     AuthPlugin, AuthSwitchRequest, ComRegisterSlave, HandshakePacket, HandshakeResponse, SslRequest,
 };
-use tailrace_change::Error;
+use tailrace_change::{Error, ErrorKind};
 use tokio::net::TcpStream;
 
+use super::host::CONNECT;
 use super::packets::{END, OK, Packets, Socket, serialized, unexpected};
 use super::{Host, Session, split_address, tls};
 use crate::config::{Tls, TlsMode};
@@ -38,7 +39,7 @@ pub async fn dump(mut session: Session, setup: &str, request: BinlogRequest<'_>)
         }
     }
     let cause = format!("{} leads to another server than it did a moment ago", host.address);
-    Err(Error::passing(cause, "If this repeats, list each server by an address of its own."))
+    Err(Error::new(ErrorKind::Unavailable, cause, "If this repeats, list each server by an address of its own."))
 }
 
 /// Each value is shorter than 251 bytes, so its length takes one.
@@ -59,7 +60,7 @@ async fn connect(host: &Host) -> tailrace_change::Result<Packets> {
     let config = &host.login.config;
     let (name, port) = split_address(&host.address)?;
     let (user, password) = (config.user.reveal("source.user")?, config.password.reveal("source.password")?);
-    host.within(config.read_timeout, "connect", sign_in(name, port, &config.tls, &user, &password)).await
+    host.within(config.read_timeout, CONNECT, sign_in(name, port, &config.tls, &user, &password)).await
 }
 
 async fn sign_in(name: &str, port: u16, tls: &Tls, user: &str, password: &str) -> Result<Packets> {

@@ -1,7 +1,7 @@
 //! Settings that keep changes out of a host's binlog: its own filters, and a replica's.
 
 use mysql_async::Row;
-use tailrace_change::{Error, Result, TableName};
+use tailrace_change::{Error, ErrorKind, Result, TableName};
 
 use super::replica::replication_status;
 use super::{Flavor, Server, list_tables};
@@ -43,7 +43,7 @@ impl Filter {
         let rule = match () {
             () if is_set(0) && !has(0, &name.database) => 0,
             () if !is_set(0) && has(1, &name.database) => 1,
-            () if name.table.is_empty() || has(2, &table) => return None,
+            () if name.is_whole_database() || has(2, &table) => return None,
             () if has(3, &table) => 3,
             () if is_matched(4) => return None,
             () if is_matched(5) => 5,
@@ -83,15 +83,17 @@ impl Server {
         let listed = list_tables(&mut self.session, &table_filter).await?;
         // What a filter leaves out may not even exist on a replica, so the patterns' plain names count too.
         let plain = table_filter.include.iter().map(|pattern| &pattern.parts).filter(|it| !it.database.contains('*'));
-        let named = plain.map(|it| if it.table.contains('*') { TableName::new(&it.database, "") } else { it.clone() });
-        let named = named.filter(|name| name.table.is_empty() || table_filter.contains(name));
+        let named =
+            plain.map(|it| if it.table.contains('*') { TableName::whole_database(&it.database) } else { it.clone() });
+        let named = named.filter(|name| name.is_whole_database() || table_filter.contains(name));
         let folds_names = self.info.settings.get("lower_case_table_names") != "0";
         for name in listed.into_iter().map(|(name, _)| name).chain(named) {
             let by_channel: Option<Vec<_>> = channels.iter().map(|it| it.excluder(&name, folds_names)).collect();
             let option = self.info.binlog_filter.excluder(&name, folds_names).or_else(|| by_channel?.pop());
             if let Some(option) = option {
-                let name = if name.table.is_empty() { TableName::new(name.database, "*") } else { name };
-                return Err(Error::lasting(
+                let name = if name.is_whole_database() { TableName::new(name.database, "*") } else { name };
+                return Err(Error::new(
+                    ErrorKind::Config,
                     format!("{}: {option} keeps the changes of {name} out of its binlog", self.host.address),
                     "Change that option, read a host that lacks it, or leave those tables out of the pipeline.",
                 ));

@@ -3,7 +3,7 @@
 
 use mysql_async::Row;
 use mysql_async::prelude::Queryable;
-use tailrace_change::{Error, Result, TableName, TableSchema};
+use tailrace_change::{Error, ErrorKind, Result, TableName, TableSchema};
 use tailrace_settings::Pattern;
 
 use super::{Host, Session};
@@ -97,7 +97,11 @@ pub async fn require_select(
         let (address, grant) =
             (session.host.address.clone(), format!("GRANT SELECT ON {scope} TO {};", session.host.login.account()));
         if !visible.iter().any(|(name, _)| pattern.matches(name)) {
-            return Err(Error::lasting(format!("{address}: the account may not read {pattern}"), grant));
+            return Err(Error::new(
+                ErrorKind::PermissionDenied,
+                format!("{address}: the account may not read {pattern}"),
+                grant,
+            ));
         } else if !has_wildcard(pattern) {
             continue;
         }
@@ -109,7 +113,8 @@ pub async fn require_select(
             true => format!("GRANT REFERENCES ON {scope} TO {};", session.host.login.account()),
             false => grant,
         };
-        return Err(Error::lasting(
+        return Err(Error::new(
+            ErrorKind::PermissionDenied,
             format!("{address}: {cause}"),
             format!("{grant} or name each table in source.tables."),
         ));
@@ -135,7 +140,11 @@ pub async fn require_columns(host: &Host, table: &TableSchema) -> Result<()> {
     }
     let columns = if needed.len() < table.columns.len() { format!(" ({})", needed.join(", ")) } else { String::new() };
     let fix = format!("GRANT SELECT{columns} ON {} TO {};", quote_table(&table.name), host.login.account());
-    Err(Error::lasting("the account may not read all that the pipeline takes of it, so it cannot be copied", fix))
+    Err(Error::new(
+        ErrorKind::PermissionDenied,
+        "the account may not read all that the pipeline takes of it, so it cannot be copied",
+        fix,
+    ))
 }
 
 /// Whether these are all of a table's columns. Only an account with some grant on the whole table can tell, since the

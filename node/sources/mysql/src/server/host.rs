@@ -5,11 +5,13 @@ use std::time::Duration;
 use mysql_async::prelude::{FromRow, Queryable};
 use mysql_async::{ClientIdentity, Conn, DriverError, IoError, OptsBuilder, Row, SslOpts};
 use rustls::CertificateError;
-use tailrace_change::{Error, Result};
+use tailrace_change::{Error, ErrorKind, Result};
 
 use crate::config::{MysqlConfig, TlsMode};
 
 const MOST_DOUBLINGS: u32 = 7;
+/// This is the `doing` of a sign-in, during which some errors have another cause.
+pub const CONNECT: &str = "connect";
 
 /// How a task signs in, and what it has learnt about that across its restarts.
 pub struct Login {
@@ -63,10 +65,9 @@ pub fn split_address(address: &str) -> Result<(&str, u16)> {
     let plain = !host.is_empty() && !host.contains(|letter: char| letter.is_whitespace() || ":/@,".contains(letter));
     // What precedes an `@` may be a password.
     let shown = address.rsplit('@').next().unwrap_or_default();
-    bracketed
-        .or(plain.then_some(host))
-        .zip(port)
-        .ok_or_else(|| Error::lasting(format!("host {shown:?} is not HOST or HOST:PORT"), "Correct the shard's hosts."))
+    bracketed.or(plain.then_some(host)).zip(port).ok_or_else(|| {
+        Error::new(ErrorKind::Config, format!("host {shown:?} is not HOST or HOST:PORT"), "Correct the shard's hosts.")
+    })
 }
 
 impl Host {
@@ -103,7 +104,7 @@ impl Host {
                 connected => connected,
             }
         };
-        Ok(Session { conn: self.within(config.read_timeout, "connect", connecting).await?, host: self.clone() })
+        Ok(Session { conn: self.within(config.read_timeout, CONNECT, connecting).await?, host: self.clone() })
     }
 
     fn tls(&self) -> Option<SslOpts> {
@@ -133,49 +134,69 @@ impl Host {
 
     pub fn silent(&self, doing: &str, limit: Duration) -> Error {
         let cause = format!("{}: cannot {doing}: no answer in {limit:?}", self.address);
-        Error::passing(cause, "Check the server and the network, or raise source.read_timeout.")
+        Error::new(ErrorKind::Unavailable, cause, "Check the server and the network, or raise source.read_timeout.")
     }
 
+    /// Turns the driver's error into one of ours. `doing` completes "cannot ...".
     pub fn explain(&self, doing: &str, error: &mysql_async::Error) -> Error {
-        use mysql_async::Error::{Driver, Io, Server};
-        let account = self.login.account();
-        let (detail, refusal) = match error {
-            Server(error) => (
-                format!("{} (error {})", error.message, error.code),
-                match error.code {
-                    1045 | 1227 if doing != "connect" => {
-                        Some(format!("GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO {account};"))
-                    }
-                    1045 | 1130 | 1698 | 1820 | 1862 | 3118 => Some(format!(
-                        "Correct source.user and source.password, or: CREATE USER {account} IDENTIFIED BY '...';"
-                    )),
-                    1044 | 1142 | 1143 => Some(format!("Grant SELECT on the captured tables to {account}.")),
-                    3159 => Some("Set source.tls.mode to \"required\".".into()),
-                    _ => None,
-                },
-            ),
-            Io(IoError::Tls(error)) => (error.to_string(), Some("Correct the files in [source.tls].".into())),
-            Io(IoError::Io(error)) if error.kind() == std::io::ErrorKind::UnexpectedEof => {
-                ("the connection was closed".into(), None)
+        let cause = format!("{}: cannot {doing}: {}", self.address, describe(error));
+        match self.refusal(doing == CONNECT, error) {
+            // A login that has worked may work again, once a rotated secret or a grant has reached every server.
+            Some((_, fix)) if self.login.has_worked.load(Relaxed) => Error::new(ErrorKind::Blocked, cause, fix),
+            Some((kind, fix)) => Error::new(kind, cause, fix),
+            None => {
+                Error::new(ErrorKind::Unavailable, cause, "Check that the server is up and reachable at this address.")
             }
-            Io(IoError::Io(error)) => (
-                error.to_string(),
-                (doing == "connect"
-                    && matches!(error.kind(), std::io::ErrorKind::InvalidData | std::io::ErrorKind::NotFound))
-                .then(|| "Correct [source.tls]: its files, and for verify_identity the host's name. A verified certificate needs a subjectAltName.".into()),
-            ),
-            Driver(DriverError::NoClientSslFlagFromServer) => (
-                "it does not offer TLS".into(),
-                Some("Give the server a certificate, or lower source.tls.mode.".into()),
-            ),
-            // The driver's message would hold the packet, and so perhaps a row.
-            Driver(DriverError::UnexpectedPacket { .. }) => ("it sent an unexpected packet".into(), None),
-            other => (other.to_string(), None),
-        };
-        // A login that has worked may work again, once a rotated secret or a grant has reached every place.
-        let lasting = refusal.is_some() && !self.login.has_worked.load(Relaxed);
-        let fix = refusal.unwrap_or("Check that the server is up and reachable at this address.".into());
-        Error { lasting, cause: format!("{}: cannot {doing}: {detail}", self.address), fix }
+        }
+    }
+
+    /// Returns the kind and the fix of an error that only an operator can cure.
+    fn refusal(&self, is_connecting: bool, error: &mysql_async::Error) -> Option<(ErrorKind, String)> {
+        use ErrorKind::{Config, PermissionDenied};
+        use mysql_async::Error::{Driver, Io, Server};
+        use std::io::ErrorKind::{InvalidData, NotFound};
+
+        let account = self.login.account();
+        Some(match error {
+            Server(error) => match error.code {
+                1045 | 1227 if !is_connecting => {
+                    (PermissionDenied, format!("GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO {account};"))
+                }
+                1045 | 1130 | 1698 | 1820 | 1862 | 3118 => (
+                    PermissionDenied,
+                    format!("Correct source.user and source.password, or: CREATE USER {account} IDENTIFIED BY '...';"),
+                ),
+                1044 | 1142 | 1143 => (PermissionDenied, format!("Grant SELECT on the captured tables to {account}.")),
+                3159 => (Config, "Set source.tls.mode to \"required\".".into()),
+                _ => return None,
+            },
+            Io(IoError::Tls(_)) => (Config, "Correct the files in [source.tls].".into()),
+            Io(IoError::Io(error)) if is_connecting && matches!(error.kind(), InvalidData | NotFound) => {
+                let fix = "Correct [source.tls]: its files, and for verify_identity the host's name. \
+                           A verified certificate needs a subjectAltName.";
+                (Config, fix.into())
+            }
+            Driver(DriverError::NoClientSslFlagFromServer) => {
+                (Config, "Give the server a certificate, or lower source.tls.mode.".into())
+            }
+            _ => return None,
+        })
+    }
+}
+
+fn describe(error: &mysql_async::Error) -> String {
+    use mysql_async::Error::{Driver, Io, Server};
+    match error {
+        Server(error) => format!("{} (error {})", error.message, error.code),
+        Io(IoError::Tls(error)) => error.to_string(),
+        Io(IoError::Io(error)) if error.kind() == std::io::ErrorKind::UnexpectedEof => {
+            "the connection was closed".into()
+        }
+        Io(IoError::Io(error)) => error.to_string(),
+        Driver(DriverError::NoClientSslFlagFromServer) => "it does not offer TLS".into(),
+        // The driver's message would hold the packet, and so perhaps a row.
+        Driver(DriverError::UnexpectedPacket { .. }) => "it sent an unexpected packet".into(),
+        other => other.to_string(),
     }
 }
 
@@ -237,7 +258,11 @@ impl Session {
 
     pub fn unexpected(&self, doing: &str) -> Error {
         let cause = format!("{}: cannot {doing}: the answer has an unknown form", self.host.address);
-        Error::passing(cause, "Connect straight to MySQL 8.0 or later, or MariaDB 10.11, not through a query proxy.")
+        Error::new(
+            ErrorKind::Unavailable,
+            cause,
+            "Connect straight to MySQL 8.0 or later, or MariaDB 10.11, not through a query proxy.",
+        )
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use mysql_async::Row;
-use tailrace_change::{Error, Result};
+use tailrace_change::{Error, ErrorKind, Result};
 
 use super::filters::Filter;
 use super::{Host, Session};
@@ -75,12 +75,16 @@ impl Settings {
     pub fn faults(&self) -> Vec<Error> {
         if self.get("binlog_row_metadata").is_empty() {
             let cause = format!("version {} cannot put column names in its binlog", self.get("version"));
-            return vec![Error::lasting(cause, "Upgrade to MySQL 8.0 or later, or MariaDB 10.11.")];
+            return vec![Error::new(ErrorKind::Config, cause, "Upgrade to MySQL 8.0 or later, or MariaDB 10.11.")];
         }
         if self.get("log_bin") != "ON" && self.get("innodb_read_only") == "ON" {
             // After a failover, a cached name may lead to one of Aurora's readers for a while.
             let fix = "If this lasts, list the writer among the shard's hosts.";
-            return vec![Error::passing("it is a reader, and only the writer serves a binlog", fix)];
+            return vec![Error::new(
+                ErrorKind::Unavailable,
+                "it is a reader, and only the writer serves a binlog",
+                fix,
+            )];
         }
         let mut needs = vec![
             ("log_bin", "ON"),
@@ -97,7 +101,11 @@ impl Settings {
         let wrong = needs.into_iter().filter(|(name, needed)| self.get(name) != *needed);
         wrong
             .map(|(name, needed)| {
-                Error::lasting(format!("{name} is {}, not {needed}", self.get(name)), self.fix(name, needed))
+                Error::new(
+                    ErrorKind::Config,
+                    format!("{name} is {}, not {needed}", self.get(name)),
+                    self.fix(name, needed),
+                )
             })
             .collect()
     }
@@ -274,13 +282,13 @@ mod tests {
 
     #[test]
     fn a_host_without_a_binlog_is_tried_again_only_if_it_is_a_reader() {
-        let is_lasting = |innodb_read_only| {
+        let is_fatal = |innodb_read_only| {
             let variables =
                 [("binlog_row_metadata", "FULL"), ("log_bin", "OFF"), ("innodb_read_only", innodb_read_only)];
             let faults = Settings(variables.map(|(name, value)| (name.into(), value.into())).into()).faults();
             assert!(!faults.is_empty());
-            faults.iter().any(|fault| fault.lasting)
+            faults.iter().any(Error::is_fatal)
         };
-        assert_eq!(["ON", "OFF"].map(is_lasting), [false, true]);
+        assert_eq!(["ON", "OFF"].map(is_fatal), [false, true]);
     }
 }

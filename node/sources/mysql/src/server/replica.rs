@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use mysql_async::Row;
 use mysql_async::prelude::Queryable;
-use tailrace_change::{Error, Result};
+use tailrace_change::{Error, ErrorKind, Result};
 use tailrace_connector::Progress;
 use tokio::sync::watch;
 
@@ -40,7 +40,8 @@ pub async fn replication_status(session: &mut Session, flavor: Flavor) -> Result
 
 pub fn status_refusal(host: &Host, flavor: Flavor) -> Error {
     let privilege = if flavor == Flavor::Mariadb { "REPLICA MONITOR" } else { "REPLICATION CLIENT" };
-    Error::passing(
+    Error::new(
+        ErrorKind::Blocked,
         format!("{}: the account may not read its replication status, so a stopped replica looks idle", host.address),
         format!("GRANT {privilege} ON *.* TO {};", host.login.account()),
     )
@@ -64,11 +65,15 @@ async fn why_cut_off(server: &mut Server, progress: &Progress) -> Option<Error> 
     let address = &server.host.address;
     if channels.iter().any(is_stopped) {
         let fix = "See SHOW REPLICA STATUS on it, and list the primary among the shard's hosts.";
-        return Some(Error::passing(format!("{address} is a replica that is not replicating"), fix));
+        return Some(Error::new(
+            ErrorKind::Unavailable,
+            format!("{address} is a replica that is not replicating"),
+            fix,
+        ));
     }
     (channels.is_empty() && !server.info.settings.is_group_member()).then(|| {
         let fix = "After a switchover, let this name lead to the new primary, or list that among the shard's hosts.";
-        Error::passing(format!("{address} is read-only and replicates from nowhere"), fix)
+        Error::new(ErrorKind::Unavailable, format!("{address} is read-only and replicates from nowhere"), fix)
     })
 }
 
@@ -99,7 +104,7 @@ pub async fn watch_host(
         let is_read_only = server.info.settings.role() == Role::Replica;
         if !is_same && !position.covers(&server.executed_like(&position)) {
             let cause = format!("{} now leads to another server, which has newer changes", host.address);
-            return Error::passing(cause, "The task reconnects by itself.");
+            return Error::new(ErrorKind::Interrupted, cause, "The task reconnects by itself.");
         }
         is_doubted = is_read_only || !is_same;
         progress.cut_off(if is_read_only { why_cut_off(&mut server, progress).await } else { None });

@@ -12,7 +12,7 @@ pub use preview::preview_reset;
 use serde::Deserialize;
 use serde_json::Value;
 pub use start_point::StartPoint;
-use tailrace_change::{Error, Result};
+use tailrace_change::{Error, ErrorKind, Result};
 
 use crate::binlog::locate;
 use crate::config::MysqlConfig;
@@ -49,7 +49,11 @@ fn is_same_host(one: &str, other: &str) -> bool {
 
 fn listed<'a>(hosts: &'a [String], host: &str) -> Result<&'a String> {
     hosts.iter().find(|listed| is_same_host(listed, host)).ok_or_else(|| {
-        Error::lasting(format!("{host} is no host of the shard"), format!("Name one of {}.", hosts.join(", ")))
+        Error::new(
+            ErrorKind::Config,
+            format!("{host} is no host of the shard"),
+            format!("Name one of {}.", hosts.join(", ")),
+        )
     })
 }
 
@@ -126,7 +130,8 @@ pub async fn beginning(
         _ => hosts,
     };
     if let (Some(ExecutedSet::Binlog { log_position, .. }), [first, _, ..]) = (start_point.needs(), hosts) {
-        return Err(Error::lasting(
+        return Err(Error::new(
+            ErrorKind::Config,
             format!("the position {log_position} does not say which of the shard's hosts it is of"),
             format!("Put the host before it, as in {first}/{log_position}."),
         ));

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use tailrace_change::{Error, Result};
+use tailrace_change::{Error, ErrorKind, Result};
 
 use super::{beginning, checkpointed};
 use crate::config::{MysqlConfig, Start};
@@ -20,7 +20,7 @@ pub async fn preview_reset(
 ) -> Result<Vec<String>> {
     let current = current.and_then(checkpointed).map(|position| position.executed_set);
     refuse_single_gtid(text.trim(), current.as_ref())?;
-    let json = parse_reset(text).map_err(|cause| Error::lasting(cause, "Correct it."))?;
+    let json = parse_reset(text).map_err(|cause| Error::of(ErrorKind::Config, cause))?;
     let target = match beginning(config, finder, hosts, Some(&json), spill_dir).await? {
         Stored::At(position) => position.executed_set,
         Stored::Start(Start::Earliest) => finder.find(hosts, None).await?.earliest().await?,
@@ -39,7 +39,8 @@ pub fn refuse_single_gtid(text: &str, current: Option<&ExecutedSet>) -> Result<(
     if let Some(ExecutedSet::Gtids(current)) = current {
         meant.complete_from(current);
     }
-    Err(Error::lasting(
+    Err(Error::new(
+        ErrorKind::Config,
         format!("a GTID set lists all that is done, so {typed} would send {} again", meant.minus(&typed)),
         format!(
             r#"To go on after that transaction, give {meant}. If you mean it as it is, give '{{"gtids":"{typed}"}}'."#

@@ -1,16 +1,15 @@
-//! What a task has done, written by its source and sink and read for reports and metrics.
+//! A task's source and sink record their progress here, and the node reads it for reports and metrics.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-
+use tailrace_change::{Error, TableName, TableStatus, now_micros};
 use tokio::sync::oneshot;
 
 use crate::warnings::{self, Warnings};
-use crate::{ParkedTable, Reservation, WarningList};
-use tailrace_change::{Error, TableName, TableStatus, now_micros};
+use crate::{ParkedTable, Reservation, Source, WarningList};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct CopyProgress {
@@ -20,10 +19,10 @@ pub struct CopyProgress {
     pub rows_estimated: u64,
 }
 
-/// What keeps a task from going faster, for a sink that can tell.
+/// A sink may name what keeps a task from going faster.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Bottleneck {
-    /// A word for scripts, such as `hot_key`.
+    /// Scripts read this word, such as `hot_key`.
     pub kind: &'static str,
     pub cause: String,
     pub fix: String,
@@ -31,74 +30,80 @@ pub struct Bottleneck {
 
 #[derive(Debug, Clone, Default)]
 pub struct TaskStats {
-    /// The host being read; `None` between connections.
+    /// The source reads this host. It has none between connections.
     pub host: Option<String>,
     pub rows_in: u64,
     pub bytes_in: u64,
     pub rows_out: u64,
     pub bytes_out: u64,
-    /// Records that went to the dead-letter topic instead.
+    /// This many records went to the dead-letter topic instead.
     pub dead_letters: u64,
-    /// Changes that a parked table, or the lack of a route, kept from the sink; and records that could not be read.
+    /// This counts the changes of parked tables, the changes with no route, and the records that could not be read.
     pub left_out: u64,
     pub parked: Vec<ParkedTable>,
-    /// The tables that the sink knows to differ for now, though it takes their changes.
+    /// The sink knows these tables to differ for now, though it takes their changes.
     pub diverged_in_sink: Arc<[TableStatus]>,
     /// The checkpoint has been read, so the table states and the warnings are known.
     pub has_resumed: bool,
-    /// The table states of the last checkpoint that the sink holds.
+    /// The last durable checkpoint holds these table states.
     pub tables: Arc<[TableStatus]>,
-    /// The tables that are being copied, or that wait for their copy.
+    /// These tables are being copied, or wait for their copy.
     pub copying: Arc<[TableName]>,
-    /// Why the sink is not signing, if it knows.
+    /// The sink completes no `Ack` for this reason, if it knows one.
     pub held_up: Option<Error>,
     pub bottleneck: Option<Bottleneck>,
-    /// Changes that have been read, and not yet signed for.
+    /// This many changes have been read, and are not yet durable.
     pub pending_rows: u64,
-    /// How many receipts have been signed.
-    pub signed: u64,
-    /// The last position that the sink holds.
+    pub completed_acks: u64,
+    /// The sink holds all changes up to this position.
     pub position: Option<Arc<str>>,
     pub copy: Option<CopyProgress>,
     /// The copies are done and all that the source held at the start is checkpointed.
     pub caught_up: bool,
-    /// What the operator should know of, though the task goes on.
+    /// The operator should know of these, though the task goes on.
     pub warnings: Arc<WarningList>,
-    /// Why the host being read is itself getting no changes.
+    /// The host that is being read gets no changes itself, for this reason.
     pub cut_off: Option<Error>,
-    /// The age of the oldest change that the sink may lack.
+    /// The oldest change that the sink may lack has this age.
     pub lag: Option<Duration>,
-    /// The age of the last change read, when it was read.
+    /// The last change had this age when it was read.
     pub source_lag: Option<Duration>,
-    /// How long the oldest unsigned receipt has waited since the sink last signed one, beyond what is usual for it.
+    /// The oldest open `Ack` has waited this much longer than usual since the sink last made progress.
     pub sink_silence: Duration,
-    /// How long since the source was heard from.
+    /// The source has been silent for this long.
     pub source_silence: Duration,
 }
 
 #[derive(Default)]
 struct State {
-    reading: TaskStats,
+    stats: TaskStats,
     warnings: Warnings,
-    /// When the source was last heard from, and how old its news was then.
+    /// The source last reported at this time, and its changes had this age then.
     heard: Option<(Instant, Duration)>,
-    /// For each unsigned receipt: when it was issued, and how old its changes were then.
-    unsigned: VecDeque<(Instant, Duration)>,
-    /// Receipts of an earlier attempt no longer count.
+    /// Each open `Ack` was issued at such a time, and its changes had such an age then.
+    open_acks: VecDeque<(Instant, Duration)>,
+    /// An `Ack` of an earlier attempt does not count as open.
     attempt: u64,
-    signed_at: Option<Instant>,
+    sink_advanced_at: Option<Instant>,
     usual_silence: Duration,
     cut_off_since: Option<Instant>,
     /// A batch is waiting for a limit, and the source with it.
     is_throttled: bool,
+    /// This source hears of each durable position. The link is weak, since a source may hold the progress.
+    source: Option<Weak<dyn Source>>,
 }
 
 #[derive(Default)]
 pub struct Progress(Mutex<State>);
 
 impl Progress {
+    /// Has each completed [`Ack`] [acknowledge](Source::acknowledge) its position. Only a task's owner may ask for this.
+    pub fn acknowledge_to(&self, source: &Arc<dyn Source>) {
+        self.0.lock().source = Some(Arc::downgrade(source));
+    }
+
     pub fn connected(&self, host: &str) {
-        self.0.lock().reading.host = Some(host.to_owned());
+        self.0.lock().stats.host = Some(host.to_owned());
     }
 
     /// The source has read up to changes committed at this time, or, with `None`, to the end of its log.
@@ -142,68 +147,71 @@ impl Progress {
     pub fn cut_off(&self, cause: Option<Error>) {
         let mut state = self.0.lock();
         state.cut_off_since = cause.as_ref().map(|_| state.cut_off_since.unwrap_or_else(Instant::now));
-        state.reading.cut_off = cause;
+        state.stats.cut_off = cause;
     }
 
     pub fn park(&self, parked: Vec<ParkedTable>) {
-        self.0.lock().reading.parked = parked;
+        self.0.lock().stats.parked = parked;
     }
 
     pub fn diverge_in_sink(&self, tables: Arc<[TableStatus]>) {
-        self.0.lock().reading.diverged_in_sink = tables;
+        self.0.lock().stats.diverged_in_sink = tables;
     }
 
     pub fn left_out(&self, changes: usize) {
-        self.0.lock().reading.left_out += changes as u64;
+        self.0.lock().stats.left_out += changes as u64;
     }
 
     pub fn held_up(&self, cause: Option<Error>) {
-        self.0.lock().reading.held_up = cause;
+        self.0.lock().stats.held_up = cause;
     }
 
     pub fn limited_by(&self, bottleneck: Bottleneck) {
-        self.0.lock().reading.bottleneck = Some(bottleneck);
+        self.0.lock().stats.bottleneck = Some(bottleneck);
     }
 
-    /// The sink has delivered something, though it may not yet sign.
+    /// The sink has delivered something, though it may not yet complete an `Ack`.
     pub fn sink_advanced(&self) {
-        self.0.lock().signed_at = Some(Instant::now());
+        self.0.lock().sink_advanced_at = Some(Instant::now());
     }
 
-    /// For a sink that signs only now and then.
+    /// A sink that commits only now and then says how long it is usually silent.
     pub fn allow_silence(&self, usual: Duration) {
         self.0.lock().usual_silence = usual;
     }
 
     pub fn copying(&self, copy: Option<CopyProgress>) {
-        self.0.lock().reading.copy = copy;
+        self.0.lock().stats.copy = copy;
     }
 
     pub fn copying_tables(&self, tables: Arc<[TableName]>) {
-        self.0.lock().reading.copying = tables;
+        self.0.lock().stats.copying = tables;
     }
 
     pub fn resumed_from(&self, position: Option<Arc<str>>, tables: Arc<[TableStatus]>) {
-        let reading = &mut self.0.lock().reading;
-        reading.position = position;
-        reading.tables = tables;
-        reading.has_resumed = true;
+        let stats = &mut self.0.lock().stats;
+        stats.position = position;
+        stats.tables = tables;
+        stats.has_resumed = true;
     }
 
-    /// The attempt is over; what the sink had not signed for will be read again.
+    /// The attempt is over; what is not durable will be read again.
     pub fn disconnected(&self) {
         let mut state = self.0.lock();
-        (state.reading.host, state.reading.cut_off, state.cut_off_since) = (None, None, None);
-        state.heard = state.unsigned.front().copied().or(state.heard);
-        state.unsigned.clear();
-        (state.reading.pending_rows, state.reading.bottleneck) = (0, None);
+        state.stats.host = None;
+        state.stats.cut_off = None;
+        state.cut_off_since = None;
+        state.heard = state.open_acks.front().copied().or(state.heard);
+        state.open_acks.clear();
+        state.stats.pending_rows = 0;
+        state.stats.bottleneck = None;
         state.attempt += 1;
         state.is_throttled = false;
     }
 
-    /// Returns once the sink has signed for all that it was sent.
+    /// Returns once the sink has completed every `Ack` of this attempt.
     pub async fn all_durable(&self) {
-        while !self.0.lock().unsigned.is_empty() {
+        while !self.0.lock().open_acks.is_empty() {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
     }
@@ -211,24 +219,28 @@ impl Progress {
     pub fn read(&self) -> TaskStats {
         let mut state = self.0.lock();
         let warnings = state.warnings.current(now_micros);
-        let oldest = state.unsigned.front();
+        let oldest = state.open_acks.front();
         let lag = match (oldest, state.heard) {
             (Some((issued, age)), _) => Some(issued.elapsed() + *age),
-            (None, Some((_, age))) if state.reading.host.is_some() && !state.is_throttled => Some(age),
+            (None, Some((_, age))) if state.stats.host.is_some() && !state.is_throttled => Some(age),
             (None, heard) => heard.map(|(at, age)| at.elapsed() + age),
         };
-        let waiting_since = oldest.map(|(issued, _)| state.signed_at.map_or(*issued, |signed| signed.max(*issued)));
+        let waiting_since = oldest.map(|(issued, _)| state.sink_advanced_at.map_or(*issued, |at| at.max(*issued)));
+        let source_silence = match state.heard {
+            Some((at, _)) if !state.is_throttled => at.elapsed(),
+            _ => Duration::ZERO,
+        };
         TaskStats {
             lag: lag.max(state.cut_off_since.map(|since| since.elapsed())),
             source_lag: state.heard.map(|(_, age)| age),
             sink_silence: waiting_since.map_or(Duration::ZERO, |it| it.elapsed().saturating_sub(state.usual_silence)),
-            source_silence: state.heard.filter(|_| !state.is_throttled).map_or(Duration::ZERO, |(at, _)| at.elapsed()),
+            source_silence,
             warnings,
-            ..state.reading.clone()
+            ..state.stats.clone()
         }
     }
 
-    /// Until the next receipt is issued.
+    /// The source counts as throttled until the next `Ack` is issued.
     pub(crate) fn throttled(&self) {
         self.0.lock().is_throttled = true;
     }
@@ -243,11 +255,11 @@ impl Progress {
     ) -> Ack {
         let mut state = self.0.lock();
         state.is_throttled = false;
-        state.reading.rows_in += rows as u64;
-        state.reading.pending_rows += rows as u64;
-        state.reading.bytes_in += bytes as u64;
-        let heard = state.heard.unwrap_or((Instant::now(), Duration::ZERO));
-        state.unsigned.push_back((Instant::now(), heard.1 + heard.0.elapsed()));
+        state.stats.rows_in += rows as u64;
+        state.stats.pending_rows += rows as u64;
+        state.stats.bytes_in += bytes as u64;
+        let (heard_at, age) = state.heard.unwrap_or((Instant::now(), Duration::ZERO));
+        state.open_acks.push_back((Instant::now(), age + heard_at.elapsed()));
         Ack {
             progress: self.clone(),
             attempt: state.attempt,
@@ -259,11 +271,12 @@ impl Progress {
             memory,
             tables: None,
             waiters: Vec::new(),
+            tells_source: true,
         }
     }
 }
 
-/// Travels with a batch and holds its memory. The sink signs it, in order, once the batch is durable.
+/// An `Ack` travels with a batch and holds its memory. The sink completes it, in order, once the batch is durable.
 pub struct Ack {
     progress: Arc<Progress>,
     attempt: u64,
@@ -275,6 +288,7 @@ pub struct Ack {
     memory: Reservation,
     tables: Option<Arc<[TableStatus]>>,
     waiters: Vec<oneshot::Sender<()>>,
+    tells_source: bool,
 }
 
 impl Ack {
@@ -288,6 +302,11 @@ impl Ack {
 
     pub fn notify_when_durable(&mut self, waiter: oneshot::Sender<()>) {
         self.waiters.push(waiter);
+    }
+
+    /// The source has not sent this batch, so it is not told when the batch is durable.
+    pub fn skip_source(&mut self) {
+        self.tells_source = false;
     }
 
     /// The batch changes a table's state, which an operator is waiting to see.
@@ -315,11 +334,11 @@ impl Ack {
         self.rows -= rows;
         let mut state = self.progress.0.lock();
         if state.attempt == self.attempt {
-            state.reading.pending_rows -= rows as u64;
+            state.stats.pending_rows -= rows as u64;
         }
     }
 
-    /// The source's position just after the batch.
+    /// Returns the source's position just after the batch.
     pub fn position(&self) -> &str {
         &self.position
     }
@@ -340,7 +359,7 @@ impl Ack {
         self.memory.resize(bytes);
     }
 
-    /// Whether the source would have to wait with another batch like this one.
+    /// Says whether the source would have to wait with another batch like this one.
     pub fn leaves_no_room(&self) -> bool {
         self.memory.leaves_no_room()
     }
@@ -362,23 +381,77 @@ impl Ack {
 
     pub fn complete(self) {
         let mut state = self.progress.0.lock();
-        state.reading.signed += 1;
-        state.reading.dead_letters += self.dead_letters as u64;
-        state.reading.rows_out += self.rows as u64;
-        state.reading.bytes_out += self.bytes as u64;
-        state.reading.position = Some(self.position);
-        state.reading.caught_up |= self.caught_up;
-        state.signed_at = Some(Instant::now());
+        state.stats.completed_acks += 1;
+        state.stats.dead_letters += self.dead_letters as u64;
+        state.stats.rows_out += self.rows as u64;
+        state.stats.bytes_out += self.bytes as u64;
+        state.stats.position = Some(self.position.clone());
+        state.stats.caught_up |= self.caught_up;
+        state.sink_advanced_at = Some(Instant::now());
         if let Some(tables) = self.tables {
-            state.reading.tables = tables;
+            state.stats.tables = tables;
         }
         for waiter in self.waiters {
             // A repair that has been given up no longer listens.
             let _ = waiter.send(());
         }
-        if state.attempt == self.attempt {
-            state.unsigned.pop_front();
-            state.reading.pending_rows -= self.rows as u64;
+        if state.attempt != self.attempt {
+            return;
         }
+        state.open_acks.pop_front();
+        state.stats.pending_rows -= self.rows as u64;
+        let source = state.source.as_ref().and_then(Weak::upgrade);
+        // The source may use the progress itself, so it is told without the lock.
+        drop(state);
+        if self.tells_source
+            && let Some(source) = source
+        {
+            source.acknowledge(&self.position);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::convert::Infallible;
+
+    use super::*;
+    use crate::{BatchSender, Finding, MemoryPool};
+
+    #[derive(Default)]
+    struct Acknowledged(Mutex<Vec<String>>);
+
+    #[async_trait::async_trait]
+    impl Source for Acknowledged {
+        async fn capture(&self, _: Option<&str>, _: &BatchSender) -> tailrace_change::Result<Infallible> {
+            std::future::pending().await
+        }
+
+        fn acknowledge(&self, position: &str) {
+            self.0.lock().push(position.to_owned());
+        }
+
+        async fn check(&self, _: &[String]) -> Vec<Finding> {
+            Vec::new()
+        }
+    }
+
+    #[test]
+    fn a_source_hears_only_of_its_own_batches_that_became_durable_in_this_attempt() {
+        let source = Arc::<Acknowledged>::default();
+        let progress = Arc::<Progress>::default();
+        progress.acknowledge_to(&(source.clone() as Arc<dyn Source>));
+        let memory = MemoryPool::new(1000).share();
+        let issue = |position: &str| progress.issue(1, 0, position.into(), false, memory.reserve_nothing());
+
+        let [mut of_stage, durable, lost, late] = ["reset", "1", "2", "3"].map(issue);
+        of_stage.skip_source();
+        of_stage.complete();
+        assert!(source.0.lock().is_empty());
+        durable.complete();
+        drop(lost);
+        progress.disconnected();
+        late.complete();
+        assert_eq!(*source.0.lock(), ["1"]);
     }
 }

@@ -9,7 +9,7 @@ use tailrace_spill::disk_failed;
 use tokio::task::block_in_place;
 
 use crate::digest::{Detail, key_hash, read_detail, row_digest};
-use crate::sink_index::{Held, SinkIndex, Standing};
+use crate::sink_index::{IndexEntry, RowStatus, SinkIndex};
 use crate::sorter::{Sorted, Sorter};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -27,23 +27,25 @@ pub enum Difference {
     Overwritten,
 }
 
-/// What the comparison found for one key.
-pub struct Finding<'a> {
+/// The comparison yields one of these for each key and kind of difference.
+pub struct KeyComparison<'a> {
     pub difference: Difference,
     /// It exceeds 1 only for a table without a key.
     pub rows: u64,
     pub hash: u128,
-    /// The number that the source's row was added with.
+    /// The source's row was added with this number.
     pub(crate) chunk: u32,
-    /// Where the sink's row is, and about how large.
+    /// The sink's row is at this place, and has about this many bytes.
     pub(crate) stored: (Locator, u32),
     details: [&'a [u8]; 2],
 }
 
-impl Finding<'_> {
+impl KeyComparison<'_> {
     /// It is empty without [`Detail::KeysAndColumns`].
     pub fn key(&self) -> &[u8] {
-        read_detail(self.details.iter().find(|detail| !detail.is_empty()).unwrap_or(&&[][..])).0
+        let [of_source, of_sink] = self.details;
+        let detail = if of_source.is_empty() { of_sink } else { of_source };
+        read_detail(detail).0
     }
 
     /// Returns the indexes of the fields that differ.
@@ -73,7 +75,8 @@ impl SourceRows {
         batch: &Batch,
         changes: &[Change],
     ) -> Result<()> {
-        let (mut entry, mut outcome) = (Vec::new(), Ok(()));
+        let mut entry = Vec::new();
+        let mut outcome = Ok(());
         view.project(part, batch, changes, &mut |_, image| {
             self.count += 1;
             entry.clear();
@@ -98,21 +101,21 @@ impl SourceRows {
         self,
         index: &SinkIndex,
         parts: impl Iterator<Item = usize>,
-        visit: &mut dyn FnMut(usize, Finding) -> Result<()>,
+        visit: &mut dyn FnMut(usize, KeyComparison) -> Result<()>,
     ) -> Result<()> {
         block_in_place(|| {
             let mut source = self.sorter.finish()?;
             for part in parts {
-                compare_part(&mut source, index, part as u32, &mut |finding| visit(part, finding))?;
+                compare_part(&mut source, index, part as u32, &mut |comparison| visit(part, comparison))?;
             }
             Ok(())
         })
     }
 }
 
-/// The source's rows with one hash.
+/// A group sums up the source's rows with one hash.
 #[derive(Default)]
-struct Rows {
+struct SourceGroup {
     count: u64,
     is_keyed: bool,
     digest: u64,
@@ -120,13 +123,15 @@ struct Rows {
     detail: Vec<u8>,
 }
 
-impl Rows {
+impl SourceGroup {
     fn take(&mut self, source: &mut Sorted, part: u32, hash: u128) -> Result<()> {
         self.count = 0;
         self.detail.clear();
         while let Some((_, mut value)) = source.current().filter(|(key, _)| hash_of(key, part) == Some(hash)) {
             self.count += 1;
-            (self.is_keyed, self.digest, self.chunk) = (value.get_u8() == 1, value.get_u64(), value.get_u32());
+            self.is_keyed = value.get_u8() == 1;
+            self.digest = value.get_u64();
+            self.chunk = value.get_u32();
             value.clone_into(&mut self.detail);
             source.advance()?;
         }
@@ -142,7 +147,7 @@ fn compare_part(
     source: &mut Sorted,
     index: &SinkIndex,
     part: u32,
-    visit: &mut dyn FnMut(Finding) -> Result<()>,
+    visit: &mut dyn FnMut(KeyComparison) -> Result<()>,
 ) -> Result<()> {
     while source.current().is_some_and(|(mut key, _)| key.get_u32() < part) {
         source.advance()?;
@@ -150,14 +155,14 @@ fn compare_part(
     let mut sink = index.lock();
     sink.reset();
     let mut stored = sink.move_on_key_greater_than_or_equal_to(part.to_be_bytes()).map_err(disk_failed)?;
-    let mut rows = Rows::default();
+    let mut rows = SourceGroup::default();
     loop {
         let next = [source.current(), stored].map(|entry| entry.and_then(|(key, _)| hash_of(key, part)));
         let Some(hash) = next.into_iter().flatten().min() else { return Ok(()) };
         rows.take(source, part, hash)?;
-        let mut report = |difference, count: u64, held: Option<Held>| match count {
+        let mut report = |difference, count: u64, held: Option<IndexEntry>| match count {
             0 => Ok(()),
-            _ => visit(Finding {
+            _ => visit(KeyComparison {
                 difference,
                 rows: count,
                 hash,
@@ -172,11 +177,11 @@ fn compare_part(
             unmatched = 1;
         }
         while let Some((_, value)) = stored.filter(|(key, _)| hash_of(key, part) == Some(hash)) {
-            let held = Held::read(value);
-            match held.standing {
-                Standing::Surplus => report(Difference::Surplus, 1, Some(held))?,
-                Standing::Overwritten => report(Difference::Overwritten, std::mem::take(&mut unmatched), Some(held))?,
-                Standing::Live => {
+            let held = IndexEntry::read(value);
+            match held.status {
+                RowStatus::Surplus => report(Difference::Surplus, 1, Some(held))?,
+                RowStatus::Overwritten => report(Difference::Overwritten, std::mem::take(&mut unmatched), Some(held))?,
+                RowStatus::Live => {
                     let matched = unmatched.min(held.copies);
                     let difference = if held.digest == rows.digest { Difference::None } else { Difference::Different };
                     report(difference, matched, Some(held))?;

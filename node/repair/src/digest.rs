@@ -1,10 +1,10 @@
-//! The few bytes that stand for a row on disk.
+//! A few bytes stand for each row on disk.
 
 use bytes::{Buf, BufMut};
 use tailrace_connector::{Image, Locator};
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
-/// The hash of a row's values, in the order of its part's fields.
+/// Hashes a row's values, in the order of its part's fields.
 pub fn row_digest(values: &[u64]) -> u64 {
     values.iter().fold(0x243F_6A88_85A3_08D3, |digest, value| {
         let product = u128::from(digest ^ value) * 0x9E37_79B9_7F4A_7C15;
@@ -12,7 +12,7 @@ pub fn row_digest(values: &[u64]) -> u64 {
     })
 }
 
-/// The hash by which a row is found. A row without a key is found by all of its values, within its own part.
+/// Returns the hash by which a row is found. A row without a key is found by all of its values, within its own part.
 pub fn key_hash(part: usize, image: &Image) -> u128 {
     if !image.key.is_empty() {
         return xxh3_128_with_seed(image.key, image.place.into());
@@ -21,7 +21,7 @@ pub fn key_hash(part: usize, image: &Image) -> u128 {
     xxh3_128_with_seed(&row_digest(image.values).to_le_bytes(), seed)
 }
 
-/// Whether entries keep what it takes to name a difference. A repair needs none of it.
+/// Entries may keep what it takes to name a difference. `verify` needs that, and a repair does not.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Detail {
     None,

@@ -1,4 +1,4 @@
-//! The repair of one table of one task. Whatever must keep its place in the stream, it asks of the stage.
+//! A job repairs one table of one task. It asks the stage for whatever must keep its place in the stream.
 
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
@@ -8,21 +8,20 @@ use bytes::{Buf, BufMut};
 use tailrace_change::{Cause, Divergence, Error, Result, ScanEnd, TableSchema};
 use tailrace_connector::{Locator, Reservation, ScanExtent, ShardTable};
 use tailrace_spill::disk_failed;
+use tailrace_supervision::{Backoff, catching};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::compare::{Difference, SourceRows};
 use crate::digest::{Detail, get_locator, put_locator};
-use crate::pass::{Member, PartView, SCANS, stopped};
-use crate::policy::{Case, Corrections, Counts, Outcome, SecondCopy};
+use crate::policy::{Corrections, Counts, Outcome, RepairCase, SecondCopy};
+use crate::shared_read::{PartView, Participant, SCANS, interrupted};
 use crate::sink_index::SinkIndex;
 use crate::sorter::{OrderedFile, OrderedWriter, Sorted, Sorter};
-use crate::stage::Setup;
+use crate::stage::StageSetup;
 
-const FIRST_RETRY: Duration = Duration::from_millis(100);
-const LONGEST_RETRY: Duration = Duration::from_secs(30);
-/// After a repair was held back for now, as during a reload.
-const FIRST_RECHECK: Duration = Duration::from_secs(5);
-const LONGEST_RECHECK: Duration = Duration::from_secs(600);
+const RETRY: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(30));
+/// A repair that was held back for now, as during a reload, is tried again after these pauses.
+const RECHECK: Backoff = Backoff::new(Duration::from_secs(5), Duration::from_secs(600));
 /// After this many failures in a row the table is diverged, and the repair is still tried again.
 const MOST_FAILURES: u32 = 10;
 /// One scan reads again at most this many ranges, or about as many as hold this many keys to send.
@@ -30,11 +29,11 @@ const RANGES_AT_ONCE: usize = 64;
 const KEYS_AT_ONCE: usize = 50_000;
 const DELETES_AT_ONCE: usize = 5000;
 
-/// What the stage does with the rows of a scan.
-pub enum Rows {
+/// A job tells the stage with this what to do with the rows of a scan.
+pub enum ScanConsumer {
     Ignore,
     Digest(Box<Digests>),
-    /// It sends the rows with these keys, or with `None` all, and counts them.
+    /// The stage sends and counts the rows with these keys, or with `None` all. It removes each key that it meets.
     Send {
         keys: Option<HashSet<u128>>,
         sent: u64,
@@ -43,25 +42,25 @@ pub enum Rows {
 
 pub struct Digests {
     pub rows: SourceRows,
-    /// The range of each chunk, by its number.
+    /// This file holds the range of each chunk under its number.
     pub ranges: OrderedWriter,
     pub chunks: u32,
 }
 
 pub enum Request {
-    /// The stage notes touched keys from now on, and answers once the sink holds all that came before.
+    /// The stage records touched keys from now on, and answers once the sink holds all that came before.
     Track {
         table: Arc<TableSchema>,
         part: PartView,
-        signed: oneshot::Sender<()>,
+        durable: oneshot::Sender<()>,
     },
     StopTracking,
-    /// The stage answers only if it has noted every touched key so far.
+    /// The stage answers only if it has recorded every touched key so far.
     Check(oneshot::Sender<()>),
     Scan {
         extent: ScanExtent,
-        rows: Rows,
-        ended: oneshot::Sender<(ScanEnd, Rows)>,
+        rows: ScanConsumer,
+        ended: oneshot::Sender<(ScanEnd, ScanConsumer)>,
     },
     /// The answer is how many of the rows were still untouched.
     Delete {
@@ -75,17 +74,17 @@ pub enum Request {
 
 pub struct Job {
     pub id: u64,
-    pub case: Case,
-    /// The columns that DDL may have changed, in lower case.
+    pub case: RepairCase,
+    /// DDL may have changed these columns. The names are in lower case.
     pub columns: BTreeSet<String>,
-    pub setup: Arc<Setup>,
+    pub setup: Arc<StageSetup>,
     /// It needs no bound, since a job waits for the answer to each request that holds anything.
     pub requests: mpsc::UnboundedSender<(u64, Request)>,
 }
 
-/// Why an attempt ended early.
+/// An attempt ends early for one of these reasons.
 enum Interruption {
-    /// DDL came between, which is no failure.
+    /// DDL or a partial change came between, which is no failure.
     Void,
     NoSuchTable,
     Failed(Error),
@@ -99,21 +98,23 @@ impl From<Error> for Interruption {
 
 type Step<T> = Result<T, Interruption>;
 
-/// The differences of one comparison, on disk.
+/// A comparison leaves its differences on disk.
 struct Differences {
     counts: Counts,
-    /// The rows to send, by chunk and hash. The value says whether the row is missing.
+    /// The rows to send are sorted by chunk and hash. The value says whether the row is missing.
     reads: Sorted,
-    /// The rows to delete, by locator.
+    /// The rows to delete are sorted by locator.
     deletes: Sorted,
 }
 
 impl Job {
     pub async fn run(self) {
-        let (mut retry, mut recheck, mut failures) = (FIRST_RETRY, FIRST_RECHECK, 0);
+        let mut retry = RETRY;
+        let mut recheck = RECHECK;
+        let mut failures = 0;
         loop {
-            let attempt = tailrace_supervision::catching(self.attempt()).await;
-            let attempt = attempt.unwrap_or_else(|| Err(Interruption::Failed(stopped())));
+            let attempt = catching(self.attempt()).await;
+            let attempt = attempt.unwrap_or_else(|| Err(Interruption::Failed(interrupted())));
             self.request(Request::StopTracking);
             let outcome = match attempt {
                 Ok(outcome) => Some(outcome),
@@ -121,23 +122,22 @@ impl Job {
                 Err(Interruption::NoSuchTable) => Some(Outcome::Dropped),
                 Err(Interruption::Failed(error)) => {
                     failures += 1;
-                    self.judge_failure(error, failures)
+                    self.outcome_of_failure(error, failures)
                 }
             };
-            let (pause, longest) = match outcome {
-                None => (&mut retry, LONGEST_RETRY),
+            let pause = match outcome {
+                None => retry.next_pause(),
                 Some(outcome @ Outcome::HeldBackForNow(_)) => {
                     self.request(Request::Conclude(outcome));
-                    (&mut recheck, LONGEST_RECHECK)
+                    recheck.next_pause()
                 }
                 Some(outcome) => return self.request(Request::Conclude(outcome)),
             };
-            tokio::time::sleep(*pause).await;
-            *pause = longest.min(*pause * 2);
+            tokio::time::sleep(pause).await;
         }
     }
 
-    fn judge_failure(&self, error: Error, failures: u32) -> Option<Outcome> {
+    fn outcome_of_failure(&self, error: Error, failures: u32) -> Option<Outcome> {
         let table = &self.case.table;
         if failures == 1 {
             tracing::warn!("cannot repair table {table}: {error}. {}", error.fix);
@@ -158,7 +158,7 @@ impl Job {
         answer.await.map_err(|_| Interruption::Void)
     }
 
-    async fn scan(&self, extent: ScanExtent, rows: Rows) -> Step<(Arc<TableSchema>, Rows)> {
+    async fn scan(&self, extent: ScanExtent, rows: ScanConsumer) -> Step<(Arc<TableSchema>, ScanConsumer)> {
         match self.ask(|ended| Request::Scan { extent, rows, ended }).await? {
             (ScanEnd::Done(table), rows) => Ok((table, rows)),
             (ScanEnd::NoSuchTable, _) => Err(Interruption::NoSuchTable),
@@ -167,59 +167,74 @@ impl Job {
         }
     }
 
-    /// A scan that must find the table as it was.
-    async fn scan_same(&self, table: &TableSchema, extent: ScanExtent, rows: Rows) -> Step<Rows> {
+    /// Runs a scan that must find the table defined as it was.
+    async fn scan_same(&self, table: &TableSchema, extent: ScanExtent, rows: ScanConsumer) -> Step<ScanConsumer> {
         let (found, rows) = self.scan(extent, rows).await?;
         if (&found.columns, &found.key) == (&table.columns, &table.key) { Ok(rows) } else { Err(Interruption::Void) }
     }
 
     async fn attempt(&self) -> Step<Outcome> {
-        let table = match self.scan(ScanExtent::Definition, Rows::Ignore).await {
+        let table = match self.scan(ScanExtent::Definition, ScanConsumer::Ignore).await {
             // A copy of a dropped table is how the operator has its rows deleted.
             Err(Interruption::NoSuchTable) if self.case.is_asked_for() => {
                 TableSchema::new(self.case.table.clone(), Vec::new(), Vec::new())
             }
             scanned => scanned?.0,
         };
-        let Some(passes) = &self.setup.passes else {
+        let Some(shared_reads) = &self.setup.shared_reads else {
             let key: Vec<_> = table.key.iter().map(|column| table.columns[*column].name.clone()).collect();
             return self.copy_again(&key, "it cannot be read back or be told of them").await;
         };
-        let Member { part, ready, mut index } =
-            passes.join(ShardTable { shard: self.setup.shard.clone(), table: table.clone() }).await?;
+        let Participant { part, ready, mut index } =
+            shared_reads.join(ShardTable { shard: self.setup.shard.clone(), table: table.clone() }).await?;
         let projection = part.view.projection(part.number)?.clone();
         if let Some(gap) = &projection.gap {
             drop((ready, index));
             return self.copy_again(&projection.key, &gap.cause).await;
         }
-        self.ask(|signed| Request::Track { table: table.clone(), part: part.clone(), signed }).await?;
-        ready.send(()).map_err(|_| stopped())?;
+        self.ask(|durable| Request::Track { table: table.clone(), part: part.clone(), durable }).await?;
+        ready.send(()).map_err(|_| interrupted())?;
         drop(ready);
 
         let _turn = SCANS.acquire().await;
         let name = &table.name;
         tracing::info!("repairing table {name}");
-        let folder = &self.setup.task.spill_dir;
-        let digests =
-            Digests { rows: SourceRows::new(folder, Detail::None), ranges: OrderedWriter::new(folder)?, chunks: 0 };
-        let rows = Rows::Digest(digests.into());
-        let rows =
-            if table.columns.is_empty() { rows } else { self.scan_same(&table, ScanExtent::Whole, rows).await? };
-        let Rows::Digest(digests) = rows else { return Err(Interruption::Void) };
+        let digests = self.digest_source(&table).await?;
         let built = index.wait_for(Option::is_some).await.ok().and_then(|built| built.clone());
         drop(index);
-        let differences = self.compare(digests.rows, &*built.ok_or_else(stopped)??, &part)?;
+        let sink_index = built.ok_or_else(interrupted)??;
+        let differences = self.compare(digests.rows, &sink_index, &part)?;
+        drop(sink_index);
         self.ask(Request::Check).await?;
 
         let corrections = self.case_for(&projection.key).corrections(!projection.key.is_empty(), differences.counts);
-        let reads = self.send_reads(&table, differences.reads, digests.ranges.finish()?, &corrections).await?;
+        let ranges = digests.ranges.finish()?;
+        let reads = self.send_reads(&table, &part, differences.reads, ranges, &corrections).await?;
         let deletes = if corrections.deletes { self.send_deletes(differences.deletes, &part).await? } else { 0 };
+        if part.touched.may_hide_difference(part.number) {
+            tracing::info!("comparing table {name} again, since a row that differed was changed only in part");
+            return Err(Interruption::Void);
+        }
         tracing::info!("repaired table {name}: sent {reads} rows and {deletes} deletes");
         Ok(corrections.outcome)
     }
 
+    async fn digest_source(&self, table: &TableSchema) -> Step<Box<Digests>> {
+        let folder = &self.setup.task.spill_dir;
+        let rows = SourceRows::new(folder, Detail::None);
+        let digests = Box::new(Digests { rows, ranges: OrderedWriter::new(folder)?, chunks: 0 });
+        let is_dropped = table.columns.is_empty();
+        if is_dropped {
+            return Ok(digests);
+        }
+        match self.scan_same(table, ScanExtent::Whole, ScanConsumer::Digest(digests)).await? {
+            ScanConsumer::Digest(digests) => Ok(digests),
+            ScanConsumer::Ignore | ScanConsumer::Send { .. } => Err(Interruption::Void),
+        }
+    }
+
     /// New values in a key's columns are new keys.
-    fn case_for(&self, key: &[String]) -> Case {
+    fn case_for(&self, key: &[String]) -> RepairCase {
         let mut case = self.case.clone();
         if key.iter().any(|column| self.columns.contains(&column.to_lowercase())) {
             case.causes.insert(Cause::NewKeys);
@@ -235,35 +250,37 @@ impl Job {
             if truncates {
                 self.request(Request::Truncate);
             }
-            self.scan(ScanExtent::Whole, Rows::Send { keys: None, sent: 0 }).await?;
+            self.scan(ScanExtent::Whole, ScanConsumer::Send { keys: None, sent: 0 }).await?;
         }
         Ok(outcome)
     }
 
     fn compare(&self, rows: SourceRows, index: &SinkIndex, part: &PartView) -> Result<Differences> {
         let folder = &self.setup.task.spill_dir;
-        let (mut reads, mut deletes) = (Sorter::new(folder), Sorter::new(folder));
-        let (mut counts, mut key, mut value) = (Counts::default(), Vec::new(), Vec::new());
-        rows.compare(index, [part.number].into_iter(), &mut |_, finding| {
-            let difference = finding.difference;
-            if difference != Difference::None && part.touched.contains(part.number, finding.hash)? {
-                counts.touched += if difference == Difference::Missing { 0 } else { finding.rows };
+        let mut reads = Sorter::new(folder);
+        let mut deletes = Sorter::new(folder);
+        let mut counts = Counts::default();
+        let (mut key, mut value) = (Vec::new(), Vec::new());
+        rows.compare(index, [part.number].into_iter(), &mut |_, comparison| {
+            let difference = comparison.difference;
+            if difference != Difference::None && part.touched.excuses(part.number, comparison.hash)? {
+                counts.touched += if difference == Difference::Missing { 0 } else { comparison.rows };
                 return Ok(());
             }
-            counts.add(difference, finding.rows);
+            counts.add(difference, comparison.rows);
             key.clear();
             match difference {
                 Difference::Missing | Difference::Different => {
-                    key.put_u32(finding.chunk);
-                    key.put_u128(finding.hash);
+                    key.put_u32(comparison.chunk);
+                    key.put_u128(comparison.hash);
                     reads.insert(&key, &[(difference == Difference::Missing).into()])
                 }
                 Difference::Extra | Difference::Surplus => {
-                    put_locator(&mut key, finding.stored.0);
-                    key.put_u128(finding.hash);
+                    put_locator(&mut key, comparison.stored.0);
+                    key.put_u128(comparison.hash);
                     value.clear();
-                    value.put_u32(finding.stored.1);
-                    value.put_u64(finding.rows);
+                    value.put_u32(comparison.stored.1);
+                    value.put_u64(comparison.rows);
                     deletes.insert(&key, &value)
                 }
                 Difference::None | Difference::NotUnique | Difference::Overwritten => Ok(()),
@@ -276,13 +293,16 @@ impl Job {
     async fn send_reads(
         &self,
         table: &TableSchema,
+        part: &PartView,
         mut reads: Sorted,
         mut ranges: OrderedFile,
         corrections: &Corrections,
     ) -> Step<u64> {
         let mut total = 0;
         loop {
-            let (mut keys, mut chosen, mut last_chunk) = (HashSet::new(), Vec::new(), None);
+            let mut keys = HashSet::new();
+            let mut chosen = Vec::new();
+            let mut last_chunk = None;
             while let Some((mut key, is_missing)) = reads.current() {
                 let (chunk, hash) = (key.get_u32(), key.get_u128());
                 let is_wanted = if is_missing == [1] { corrections.sends_missing } else { corrections.sends_different };
@@ -294,24 +314,33 @@ impl Job {
                     chosen.extend(found.map(|(_, range)| String::from_utf8_lossy(range).into_owned()));
                     last_chunk = Some(chunk);
                 }
-                keys.extend(is_wanted.then_some(hash));
+                if is_wanted {
+                    keys.insert(hash);
+                }
                 reads.advance()?;
             }
             if chosen.is_empty() {
                 return Ok(total);
             }
-            let rows = Rows::Send { keys: Some(keys), sent: 0 };
-            if let Rows::Send { sent, .. } = self.scan_same(table, ScanExtent::Ranges(chosen), rows).await? {
+            let rows = ScanConsumer::Send { keys: Some(keys), sent: 0 };
+            if let ScanConsumer::Send { keys, sent } = self.scan_same(table, ScanExtent::Ranges(chosen), rows).await? {
                 total += sent;
+                // A scan leaves out the rows that the log changes meanwhile, and such a change may have been partial.
+                for unsent in keys.into_iter().flatten() {
+                    part.touched.excuses(part.number, unsent)?;
+                }
             }
         }
     }
 
     async fn send_deletes(&self, mut deletes: Sorted, part: &PartView) -> Step<u64> {
-        let (task, mut total) = (&self.setup.task, 0);
+        let task = &self.setup.task;
+        let mut total = 0;
         while deletes.current().is_some() {
             let most_rows = DELETES_AT_ONCE.min(task.batch_rows());
-            let (mut locators, mut found, mut bytes) = (Vec::<Locator>::new(), Vec::new(), 0);
+            let mut locators = Vec::<Locator>::new();
+            let mut found = Vec::new();
+            let mut bytes = 0;
             while let Some((mut key, mut value)) = deletes.current()
                 && locators.len() < most_rows
                 && bytes < task.batch_bytes() * 4

@@ -1,32 +1,33 @@
 //! Keeps each table in a sink equal to its source, or says that it is not. It knows no source and no sink.
 //!
-//! A [`Stage`] stands between a task's capture and its writer. It turns the source's notes into table states, which are
+//! A [`Stage`] stands between a task's capture and its writer. It turns the source's events into table states, which are
 //! stored with the checkpoint, and runs a [`job`] for each table that needs a repair. A job reads the source by scans,
-//! reads the sink through a [`pass`] that shards share, [`compare`]s them on disk, and sends the differences as far as
+//! reads the sink with other shards in a [`shared_read`], [`compare`]s them on disk, and sends the differences as far as
 //! the [`policy`] allows.
 //!
-//! A repair is correct beside a running stream for this reason. From one point in the stream on, the stage notes every
+//! A repair is correct beside a running stream for this reason. From one point in the stream on, the stage records every
 //! key that the log touches. The sink is read only once it holds all up to that point, and the source is read later
 //! too. A key that is still untouched has therefore had one value on each side all along, so a difference in it is
 //! real. The stage checks that the key is untouched at the moment that it sends the correction, and a touched key has
-//! been sent whole by the log.
+//! been sent whole by the log. A partial change does not send its row whole, so a job that has passed over a difference
+//! in such a key compares again.
 
 mod compare;
 mod digest;
 mod job;
 mod migration;
-mod pass;
 mod policy;
+mod shared_read;
 mod sink_index;
 mod sorter;
 mod stage;
 mod touched;
 mod triggers;
 
-pub use compare::{Difference, Finding, SourceRows};
+pub use compare::{Difference, KeyComparison, SourceRows};
 pub use digest::Detail;
-pub use pass::Passes;
 pub use policy::RepairMode;
+pub use shared_read::SharedReads;
 pub use sink_index::SinkIndex;
-pub use stage::{Setup, Stage};
-pub use touched::Touched;
+pub use stage::{Stage, StageSetup};
+pub use touched::TouchedKeys;

@@ -1,4 +1,4 @@
-//! Format 1 kept the names of dropped tables and columns inside a MySQL position. They move into the table states.
+//! Format 1 kept the names of dropped tables and columns inside the source's position. They move into the table states.
 
 use serde::Deserialize;
 use tailrace_change::TableName;
@@ -18,7 +18,9 @@ struct Names {
 
 pub fn adopt_dropped_names(position: &str, checkpointer: &mut Checkpointer) {
     let Ok(Position { copy: names }) = serde_json::from_str(position) else { return };
-    names.gone.iter().for_each(|table| crate::triggers::dropped(checkpointer, table));
+    for table in &names.gone {
+        crate::triggers::dropped(checkpointer, table);
+    }
     if !names.gone_columns.is_empty() {
         checkpointer.memory_mut().former_columns.extend(names.gone_columns);
     }

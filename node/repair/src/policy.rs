@@ -1,6 +1,7 @@
 //! Decides what a repair may send. It does no I/O.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -20,18 +21,18 @@ pub enum RepairMode {
     Manual,
 }
 
-/// What is known of a table before any of it is read.
+/// The policy knows this much of a table before any of it is read.
 #[derive(Debug, Clone)]
-pub struct Case {
+pub struct RepairCase {
     pub table: TableName,
     pub causes: BTreeSet<Cause>,
     pub mode: RepairMode,
-    pub requirements: Requirements,
+    pub requirements: Arc<Requirements>,
     /// The pipeline began without a copy, so the sink is not meant to have every row.
-    pub is_partial: bool,
+    pub started_without_copy: bool,
 }
 
-/// The rows that a comparison found, less those whose keys the log has touched.
+/// A comparison counts its rows here. Differences in keys that the log has touched count only as `touched`.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Counts {
     pub equal: u64,
@@ -46,14 +47,15 @@ pub struct Counts {
 
 impl Counts {
     pub fn add(&mut self, difference: Difference, rows: u64) {
-        *match difference {
+        let count = match difference {
             Difference::None => &mut self.equal,
             Difference::Missing => &mut self.missing,
             Difference::Extra | Difference::Surplus => &mut self.extra,
             Difference::Different => &mut self.different,
             Difference::NotUnique => &mut self.not_unique,
             Difference::Overwritten => &mut self.overwritten,
-        } += rows;
+        };
+        *count += rows;
     }
 }
 
@@ -68,7 +70,7 @@ pub enum Outcome {
     Dropped,
 }
 
-/// What to send after a comparison, and the table's state once that is done.
+/// The policy says what to send after a comparison, and which state the table has once that is done.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Corrections {
     pub sends_missing: bool,
@@ -77,7 +79,7 @@ pub struct Corrections {
     pub outcome: Outcome,
 }
 
-/// The same for a sink that cannot be read back.
+/// A sink that cannot be read back gets this in place of [`Corrections`].
 #[derive(Debug, PartialEq, Eq)]
 pub struct SecondCopy {
     pub truncates: bool,
@@ -85,12 +87,12 @@ pub struct SecondCopy {
     pub outcome: Outcome,
 }
 
-/// Whether the cause can leave rows in the sink that the source no longer has.
+/// Says whether the cause can leave rows in the sink that the source no longer has.
 pub fn removes_rows(cause: Cause) -> bool {
     !matches!(cause, Cause::NewValues | Cause::Restored | Cause::Copied | Cause::Repeated)
 }
 
-impl Case {
+impl RepairCase {
     fn has(&self, causes: &[Cause]) -> bool {
         causes.iter().any(|cause| self.causes.contains(cause))
     }
@@ -145,7 +147,7 @@ impl Case {
 
     pub fn corrections(&self, is_keyed: bool, counts: Counts) -> Corrections {
         let mut corrections = self.corrections_of_untouched(is_keyed, counts);
-        // Without a key, that the log has sent a row does not settle how many like it the sink should have.
+        // Without a key, a row that the log has sent does not say how many like it the sink should have.
         if !is_keyed && counts.touched > 0 && corrections.outcome == Outcome::Equal {
             let cause = "it has no key, and rows that the sink may have too often were written during the comparison";
             corrections.outcome = Outcome::HeldBackForNow(self.obstacle(cause, "It is compared again, or run"));
@@ -164,10 +166,13 @@ impl Case {
         });
         if self.is_asked_for() {
             let sends = !self.requirements.events_only;
-            let outcome = collisions.filter(|_| sends).unwrap_or(Outcome::Equal);
+            let outcome = match collisions {
+                Some(held_back) if sends => held_back,
+                _ => Outcome::Equal,
+            };
             return Corrections { sends_missing: sends && is_keyed, sends_different: sends, deletes: true, outcome };
         }
-        let lacks_rows = missing > 0 && (!self.is_partial || self.has(&[Cause::Replaced, Cause::Gap]));
+        let lacks_rows = missing > 0 && (!self.started_without_copy || self.has(&[Cause::Replaced, Cause::Gap]));
         if !lacks_rows && extra + different + not_unique == 0 {
             return nothing(collisions.unwrap_or(Outcome::Equal));
         }
@@ -186,7 +191,7 @@ impl Case {
         let may_have_new_keys = self.has(&[Cause::NewKeys])
             || is_altered
             || self.has(&[Cause::Replaced, Cause::Gap]) && equal + different == 0;
-        if self.is_partial && may_have_new_keys && missing > 0 && extra > 0 {
+        if self.started_without_copy && may_have_new_keys && missing > 0 && extra > 0 {
             // Deleting the old keys alone would take rows away that the source still has.
             return nothing(self.needs_rows_added());
         }
@@ -198,11 +203,11 @@ impl Case {
                 format!("a repair would delete {extra} of its {held} rows, and the source may be what is wrong");
             return nothing(Outcome::HeldBackForNow(self.obstacle(cause, "If the source is right, run")));
         }
-        let outcome = match self.is_partial && lacks_rows {
+        let outcome = match self.started_without_copy && lacks_rows {
             true => self.needs_rows_added(),
             false => collisions.unwrap_or(Outcome::Equal),
         };
-        Corrections { sends_missing: !self.is_partial, sends_different: true, deletes: true, outcome }
+        Corrections { sends_missing: !self.started_without_copy, sends_different: true, deletes: true, outcome }
     }
 
     /// `why` says why the sink cannot be read back.
@@ -223,7 +228,7 @@ impl Case {
         }
         let truncates = self.requirements.announces_truncates && (has_lost_rows || !is_keyed);
         if !self.is_asked_for() && (truncates || needs_rows) {
-            if self.is_partial {
+            if self.started_without_copy {
                 return nothing(self.needs_rows_added());
             } else if !is_keyed {
                 return nothing(self.has_no_key());
@@ -247,13 +252,13 @@ impl Case {
 mod tests {
     use super::*;
 
-    fn case(causes: &[Cause]) -> Case {
-        Case {
+    fn case(causes: &[Cause]) -> RepairCase {
+        RepairCase {
             table: TableName::new("d", "t"),
             causes: causes.iter().copied().collect(),
             mode: RepairMode::Auto,
-            requirements: Requirements::default(),
-            is_partial: false,
+            requirements: Arc::default(),
+            started_without_copy: false,
         }
     }
 
@@ -261,7 +266,7 @@ mod tests {
         Counts { equal, missing, extra, ..Counts::default() }
     }
 
-    fn deletes(case: &Case, counts: Counts) -> bool {
+    fn deletes(case: &RepairCase, counts: Counts) -> bool {
         case.corrections(true, counts).deletes
     }
 
@@ -282,9 +287,9 @@ mod tests {
 
     #[test]
     fn a_pipeline_without_a_copy_gets_no_new_rows_and_loses_none_to_a_new_key() {
-        let partial = |cause| Case { is_partial: true, ..case(&[cause]) };
-        let mended = partial(Cause::PartitionRemoved).corrections(true, counts(1, 5, 2));
-        assert!(mended.deletes && !mended.sends_missing && mended.outcome == Outcome::Equal);
+        let partial = |cause| RepairCase { started_without_copy: true, ..case(&[cause]) };
+        let repaired = partial(Cause::PartitionRemoved).corrections(true, counts(1, 5, 2));
+        assert!(repaired.deletes && !repaired.sends_missing && repaired.outcome == Outcome::Equal);
         let gap = partial(Cause::Gap).corrections(true, counts(1, 5, 2));
         assert!(gap.deletes && !gap.sends_missing && matches!(gap.outcome, Outcome::HeldBack(_)));
         assert!(!deletes(&partial(Cause::NewKeys), counts(0, 5, 2)));
@@ -299,8 +304,8 @@ mod tests {
 
     #[test]
     fn a_copy_that_may_have_repeated_rows_is_never_answered_with_another() {
-        let repeated = Case {
-            requirements: Requirements { truncates: true, ..Requirements::default() },
+        let repeated = RepairCase {
+            requirements: Arc::new(Requirements { announces_truncates: true, ..Requirements::default() }),
             ..case(&[Cause::Repeated])
         };
         for is_keyed in [false, true] {
@@ -312,12 +317,12 @@ mod tests {
 
     #[test]
     fn a_sink_that_cannot_be_read_is_told_what_it_can_be() {
-        let plan = |case: Case| {
+        let plan = |case: RepairCase| {
             let SecondCopy { truncates, copies, outcome } = case.second_copy(true, "it is a stream");
             (truncates, copies, outcome == Outcome::Equal)
         };
-        let telling = |cause| Case {
-            requirements: Requirements { truncates: true, ..Requirements::default() },
+        let telling = |cause| RepairCase {
+            requirements: Arc::new(Requirements { announces_truncates: true, ..Requirements::default() }),
             ..case(&[cause])
         };
         assert_eq!(plan(case(&[Cause::NewValues])), (false, true, true));

@@ -1,4 +1,4 @@
-//! What a reader of the sink would hold for each part, on disk and in order of the keys' hashes.
+//! The index holds what a reader of the sink would hold for each part, on disk and in order of the keys' hashes.
 //!
 //! Records are folded by key across all parts, since shards and tables may share keys, and then sorted by part.
 
@@ -15,9 +15,9 @@ use crate::sorter::{OrderedFile, OrderedWriter, Sorted, Sorter};
 
 const NO_PART: u32 = u32::MAX;
 
-/// How a stored row stands among those with its key.
+/// A stored row has this status among those with its key.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Standing {
+pub enum RowStatus {
     Live,
     /// A newer row has the same key, and readers see both.
     Surplus,
@@ -25,10 +25,10 @@ pub enum Standing {
     Overwritten,
 }
 
-/// One entry of the index, apart from its part and its hash.
+/// This is the value of an entry, whose key holds its part and its hash.
 #[derive(Clone, Copy)]
-pub struct Held<'a> {
-    pub standing: Standing,
+pub struct IndexEntry<'a> {
+    pub status: RowStatus,
     /// Only a row without a key can be there more than once.
     pub copies: u64,
     pub digest: u64,
@@ -37,19 +37,21 @@ pub struct Held<'a> {
     pub detail: &'a [u8],
 }
 
-impl<'a> Held<'a> {
+impl<'a> IndexEntry<'a> {
     pub fn read(mut value: &'a [u8]) -> Self {
-        let standing = [Standing::Live, Standing::Surplus, Standing::Overwritten][usize::from(value.get_u8())];
-        let (copies, digest) = (value.get_u64(), value.get_u64());
-        let (locator, bytes) = (get_locator(&mut value), value.get_u32());
-        Self { standing, copies, digest, locator, bytes, detail: value }
+        let status = [RowStatus::Live, RowStatus::Surplus, RowStatus::Overwritten][usize::from(value.get_u8())];
+        let copies = value.get_u64();
+        let digest = value.get_u64();
+        let locator = get_locator(&mut value);
+        let bytes = value.get_u32();
+        Self { status, copies, digest, locator, bytes, detail: value }
     }
 }
 
 pub struct SinkIndex(Mutex<OrderedFile>);
 
 /// Gives rows of other shards and tables a part number of their own, beyond the view's, if they are to be counted.
-pub type Strays<'a> = &'a mut (dyn FnMut(&str, &TableName) -> Option<usize> + Send);
+pub type OtherOwners<'a> = &'a mut (dyn FnMut(&str, &TableName) -> Option<usize> + Send);
 
 impl SinkIndex {
     pub async fn build(
@@ -57,9 +59,9 @@ impl SinkIndex {
         parts: usize,
         folder: &Path,
         detail: Detail,
-        strays: Strays<'_>,
+        other_owners: OtherOwners<'_>,
     ) -> Result<Self> {
-        let mut gathering = Gathering {
+        let mut builder = IndexBuilder {
             records: Sorter::new(folder),
             cleared: vec![i64::MIN; parts],
             detail,
@@ -67,8 +69,8 @@ impl SinkIndex {
             key: Vec::new(),
             value: Vec::new(),
         };
-        view.read(&mut |row| gathering.add(&row, strays)).await?;
-        let Gathering { records, cleared, owners, .. } = gathering;
+        view.read(&mut |row| builder.add(&row, other_owners)).await?;
+        let IndexBuilder { records, cleared, owners, .. } = builder;
         block_in_place(|| {
             let by_part = (owners > 1).then(|| Sorter::new(folder));
             let mut output = Output { file: OrderedWriter::new(folder)?, by_part, count: 0, entry: Vec::new() };
@@ -83,22 +85,22 @@ impl SinkIndex {
     }
 }
 
-struct Gathering {
+struct IndexBuilder {
     records: Sorter,
     /// Each part's rows below this version are gone.
     cleared: Vec<i64>,
     detail: Detail,
-    /// How many part numbers are in use.
+    /// This many part numbers are in use.
     owners: usize,
     key: Vec<u8>,
     value: Vec<u8>,
 }
 
-impl Gathering {
-    fn add(&mut self, row: &StoredRow, strays: Strays) -> Result<()> {
+impl IndexBuilder {
+    fn add(&mut self, row: &StoredRow, other_owners: OtherOwners) -> Result<()> {
         let part = match row.owner {
-            Owner::Part(part) => Some(part),
-            Owner::Other { shard, table } => strays(shard, table),
+            Owner::ShardTable(part) => Some(part),
+            Owner::Other { shard, table } => other_owners(shard, table),
             Owner::Unknown => None,
         };
         if row.effect == Effect::Clear {
@@ -144,21 +146,25 @@ struct Record {
 
 impl Record {
     fn read(&mut self, mut key: &[u8], mut value: &[u8]) {
-        (self.hash, self.locator, self.is_put) = (key.get_u128(), get_locator(&mut key), key.get_u8() == 1);
-        (self.part, self.is_keyed) = (value.get_u32(), value.get_u8() == 1);
-        (self.digest, self.bytes) = (value.get_u64(), value.get_u32());
+        self.hash = key.get_u128();
+        self.locator = get_locator(&mut key);
+        self.is_put = key.get_u8() == 1;
+        self.part = value.get_u32();
+        self.is_keyed = value.get_u8() == 1;
+        self.digest = value.get_u64();
+        self.bytes = value.get_u32();
         value.clone_into(&mut self.detail);
     }
 }
 
-/// The records of one key, as far as they have been read.
+/// A group folds the records of one key as they are read.
 #[derive(Default)]
 struct Group {
     is_open: bool,
     winner: Record,
-    /// The parts that have put a row under the key.
+    /// These parts have put a row under the key.
     writers: Vec<u32>,
-    /// For a row without a key, its puts less its removes.
+    /// A row without a key is there as often as it was put, less its removes.
     copies: i64,
 }
 
@@ -195,7 +201,7 @@ impl Group {
             std::mem::swap(record, &mut self.winner);
         }
         if has_loser && keeps == DuplicateRule::Every && record.is_keyed && record.is_put {
-            output.push(record.part, record, Standing::Surplus, 1)?;
+            output.push(record.part, record, RowStatus::Surplus, 1)?;
         }
         Ok(())
     }
@@ -205,12 +211,13 @@ impl Group {
         let copies = if winner.is_keyed { 1 } else { self.copies };
         if self.is_open && winner.is_put && copies > 0 {
             for &part in &self.writers {
-                let standing = if part == winner.part { Standing::Live } else { Standing::Overwritten };
-                output.push(part, winner, standing, copies as u64)?;
+                let status = if part == winner.part { RowStatus::Live } else { RowStatus::Overwritten };
+                output.push(part, winner, status, copies as u64)?;
             }
         }
         self.writers.clear();
-        (self.is_open, self.copies) = (false, 0);
+        self.is_open = false;
+        self.copies = 0;
         Ok(())
     }
 }
@@ -224,7 +231,7 @@ struct Output {
 }
 
 impl Output {
-    fn push(&mut self, part: u32, record: &Record, standing: Standing, copies: u64) -> Result<()> {
+    fn push(&mut self, part: u32, record: &Record, status: RowStatus, copies: u64) -> Result<()> {
         if part == NO_PART {
             return Ok(());
         }
@@ -235,7 +242,7 @@ impl Output {
         entry.put_u128(record.hash);
         entry.put_u64(self.count);
         let key_length = entry.len();
-        entry.put_u8(standing as u8);
+        entry.put_u8(status as u8);
         entry.put_u64(copies);
         entry.put_u64(record.digest);
         put_locator(entry, record.locator);

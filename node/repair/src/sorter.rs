@@ -28,10 +28,10 @@ impl MergeFunction for KeepLast {
     }
 }
 
-/// Where an entry lies in the buffer.
-struct Slot {
-    /// The key's first bytes settle nearly every comparison, with no look into the buffer.
-    opening: u64,
+/// An entry lies at these offsets in the buffer.
+struct BufferedEntry {
+    /// The key's first bytes decide nearly every comparison, with no look into the buffer.
+    key_prefix: u64,
     start: u32,
     key_end: u32,
     end: u32,
@@ -40,8 +40,8 @@ struct Slot {
 pub struct Sorter {
     folder: PathBuf,
     buffer: Vec<u8>,
-    slots: Vec<Slot>,
-    /// The sorted runs on disk, by how often their entries have been merged.
+    slots: Vec<BufferedEntry>,
+    /// The sorted runs on disk are grouped by how often their entries have been merged.
     levels: Vec<Vec<OrderedFile>>,
     buffer_bytes: usize,
 }
@@ -57,21 +57,22 @@ impl Sorter {
         if self.buffer.len() + size_of_val(&self.slots[..]) >= self.buffer_bytes {
             block_in_place(|| self.spill())?;
         }
-        let (mut opening, length) = ([0; 8], key.len().min(8));
-        opening[..length].copy_from_slice(&key[..length]);
+        let mut key_prefix = [0; 8];
+        let length = key.len().min(8);
+        key_prefix[..length].copy_from_slice(&key[..length]);
         let start = self.buffer.len() as u32;
         self.buffer.extend_from_slice(key);
         self.buffer.extend_from_slice(value);
         let (key_end, end) = (start + key.len() as u32, self.buffer.len() as u32);
-        self.slots.push(Slot { opening: u64::from_be_bytes(opening), start, key_end, end });
+        self.slots.push(BufferedEntry { key_prefix: u64::from_be_bytes(key_prefix), start, key_end, end });
         Ok(())
     }
 
     fn spill(&mut self) -> Result<()> {
         let Self { buffer, slots, .. } = self;
-        let key = |slot: &Slot| &buffer[slot.start as usize..slot.key_end as usize];
-        slots.sort_unstable_by(|a, b| a.opening.cmp(&b.opening).then_with(|| key(a).cmp(key(b))));
-        slots.dedup_by(|a, b| a.opening == b.opening && key(a) == key(b));
+        let key = |slot: &BufferedEntry| &buffer[slot.start as usize..slot.key_end as usize];
+        slots.sort_unstable_by(|a, b| a.key_prefix.cmp(&b.key_prefix).then_with(|| key(a).cmp(key(b))));
+        slots.dedup_by(|a, b| a.key_prefix == b.key_prefix && key(a) == key(b));
         let mut run = OrderedWriter::new(&self.folder)?;
         for slot in slots.drain(..) {
             run.push(key(&slot), &buffer[slot.key_end as usize..slot.end as usize])?;
@@ -86,7 +87,8 @@ impl Sorter {
         if self.levels[level].len() < FAN_IN {
             return Ok(());
         }
-        let (mut entries, mut merged) = (merge(self.levels[level].drain(..))?, OrderedWriter::new(&self.folder)?);
+        let mut entries = merge(self.levels[level].drain(..))?;
+        let mut merged = OrderedWriter::new(&self.folder)?;
         while let Some((key, value)) = entries.next().map_err(disk_failed)? {
             merged.push(key, value)?;
         }
@@ -111,7 +113,7 @@ fn merge(runs: impl Iterator<Item = OrderedFile>) -> Result<MergerIter<File, Kee
     merger.build().into_stream_merger_iter().map_err(disk_failed)
 }
 
-/// A cursor over sorted entries.
+/// This cursor moves over the entries in order of key.
 pub struct Sorted {
     entries: MergerIter<File, KeepLast>,
     key: Vec<u8>,

@@ -1,7 +1,8 @@
 //! Turns what a source reports into table states. It does no I/O.
 
-use tailrace_change::{Batch, Cause, ColumnEdit, ControlEvent, Op, State, TableName};
+use std::sync::Arc;
 
+use tailrace_change::{Batch, Cause, ColumnEdit, ControlEvent, Error, ErrorKind, Op, SchemaChange, State, TableName};
 use tailrace_connector::{Checkpointer, Requirements};
 
 use crate::policy::removes_rows;
@@ -13,25 +14,32 @@ const MOST_FORMER_COLUMNS: usize = 2000;
 const ANY_COLUMN: u32 = 0;
 
 pub struct Triggers {
-    pub requirements: Requirements,
+    pub requirements: Arc<Requirements>,
     pub is_readable: bool,
 }
 
 impl Triggers {
-    /// Follows a batch's notes and truncates in order. Returns the truncates to add, by the index of their note.
+    /// Follows a batch's events and truncates in order. Returns the truncates to add, by the index of their event.
     pub fn follow(&self, batch: &Batch, checkpointer: &mut Checkpointer) -> Vec<(usize, TableName)> {
         // A truncate comes with a table's name alone, so most batches need no look at their changes.
         let has_truncates = batch.tables.iter().any(|table| table.columns.is_empty());
         let changes = if has_truncates { &batch.changes[..] } else { &[] };
         let mut truncates = changes.iter().enumerate().filter(|(_, change)| change.op == Op::Truncate).peekable();
         let mut added = Vec::new();
-        for (index, (at, note)) in batch.events.iter().enumerate() {
+        for (index, (at, event)) in batch.events.iter().enumerate() {
             while let Some((_, change)) = truncates.next_if(|(place, _)| place < at) {
                 self.truncated(checkpointer, &batch.table(change).name);
             }
-            added.extend(self.note(checkpointer, note).map(|table| (index, table.clone())));
+            if let Some(table) = self.follow_event(checkpointer, event) {
+                added.push((index, table.clone()));
+            }
         }
-        truncates.for_each(|(_, change)| self.truncated(checkpointer, &batch.table(change).name));
+        for (_, change) in truncates {
+            self.truncated(checkpointer, &batch.table(change).name);
+        }
+        if !self.requirements.merges_partial_rows {
+            park_partial_tables(batch, checkpointer);
+        }
         added
     }
 
@@ -55,22 +63,24 @@ impl Triggers {
         }
     }
 
-    /// Returns a table that the sink must be told to empty just before the note.
-    fn note<'a>(&self, checkpointer: &mut Checkpointer, note: &'a ControlEvent) -> Option<&'a TableName> {
-        match note {
+    /// Returns a table that the sink must be told to empty just before the event.
+    fn follow_event<'a>(&self, checkpointer: &mut Checkpointer, event: &'a ControlEvent) -> Option<&'a TableName> {
+        match event {
             // The repair that follows such a copy deletes the repeats.
             ControlEvent::Unlogged { table, cause: Cause::Repeated, .. }
                 if self.is_readable
                     && checkpointer.tables.get(table).is_some_and(|state| state.causes.contains(&Cause::Copied)) => {}
             ControlEvent::Unlogged { table, cause, columns } => self.trigger(checkpointer, table, *cause, columns),
-            ControlEvent::Columns { table, edits } if !self.requirements.events_only => {
+            ControlEvent::SchemaChange(SchemaChange::Columns { table, edits }) if !self.requirements.events_only => {
                 let reused = reused_columns(checkpointer, table, edits);
                 if !reused.is_empty() {
                     self.trigger(checkpointer, table, Cause::NewValues, &reused);
                 }
             }
-            ControlEvent::Dropped(table) if !self.requirements.events_only => dropped(checkpointer, table),
-            ControlEvent::Created(table) if take_dropped(checkpointer, table) => {
+            ControlEvent::SchemaChange(SchemaChange::Dropped(table)) if !self.requirements.events_only => {
+                dropped(checkpointer, table)
+            }
+            ControlEvent::SchemaChange(SchemaChange::Created(table)) if take_dropped(checkpointer, table) => {
                 if self.removes_by_truncate() {
                     return Some(table);
                 }
@@ -105,9 +115,21 @@ impl Triggers {
     }
 }
 
+/// A sink that cannot merge a partial row would store it without the values that the source has left out.
+fn park_partial_tables(batch: &Batch, checkpointer: &mut Checkpointer) {
+    for change in batch.changes.iter().filter(|change| change.is_partial) {
+        let table = &batch.table(change).name;
+        if !checkpointer.tables.is_parked(table) {
+            let cause = "the source has sent a row without its unchanged values, and this sink needs whole rows";
+            let fix = "Have the source log whole rows of the table.";
+            checkpointer.tables.park(table, Error::new(ErrorKind::Unsupported, cause, fix));
+        }
+    }
+}
+
 pub fn dropped(checkpointer: &mut Checkpointer, table: &TableName) {
     let mut forgotten = Vec::new();
-    if table.table.is_empty() {
+    if table.is_whole_database() {
         let tables = checkpointer.tables.iter().filter(|state| state.name.database == table.database);
         forgotten.extend(tables.map(|state| state.name.clone()));
         checkpointer.memory_mut().dropped_databases.insert(table.database.clone());
@@ -127,7 +149,7 @@ pub fn dropped(checkpointer: &mut Checkpointer, table: &TableName) {
 
 /// Returns whether the sink may hold the rows of an earlier table of this name.
 fn take_dropped(checkpointer: &mut Checkpointer, table: &TableName) -> bool {
-    checkpointer.tables.clear(&TableName::new(&table.database, ""));
+    checkpointer.tables.clear(&TableName::whole_database(&table.database));
     // `CREATE TABLE IF NOT EXISTS` may be reported for a table that is there, whose state must stay.
     let was_dropped = checkpointer.tables.get(table).is_some_and(|state| state.state == State::Dropped);
     if was_dropped {
@@ -141,15 +163,14 @@ pub fn reused_columns(checkpointer: &mut Checkpointer, table: &TableName, edits:
     let checksum = |column: &str| crc32fast::hash(format!("{table}.{}", column.to_lowercase()).as_bytes());
     let former = &mut checkpointer.memory_mut().former_columns;
     for edit in edits {
-        match edit {
-            ColumnEdit::Dropped(name) => former.insert(checksum(name)),
-            ColumnEdit::Renamed { from, to } => {
-                from.to_lowercase() != to.to_lowercase() && former.insert(checksum(from))
-            }
+        let vacated: &str = match edit {
+            ColumnEdit::Dropped(name) => name,
+            ColumnEdit::Renamed { from, to } if from.to_lowercase() != to.to_lowercase() => from,
             // The columns of the table that was replaced are not known, so the empty name stands for them all.
-            ColumnEdit::Replaced => former.insert(checksum("")),
-            ColumnEdit::Added(_) => false,
+            ColumnEdit::Replaced => "",
+            ColumnEdit::Renamed { .. } | ColumnEdit::Added(_) => continue,
         };
+        former.insert(checksum(vacated));
     }
     if former.len() > MOST_FORMER_COLUMNS {
         *former = [ANY_COLUMN].into();
@@ -167,25 +188,44 @@ pub fn reused_columns(checkpointer: &mut Checkpointer, table: &TableName, edits:
 
 #[cfg(test)]
 mod tests {
+    use tailrace_change::{Change, Column, DataType, TableSchema};
+
     use super::*;
 
     fn t(number: usize) -> TableName {
         TableName::new("d", format!("t{number}"))
     }
 
-    fn follow(checkpointer: &mut Checkpointer, note: ControlEvent) {
-        Triggers { requirements: Requirements::default(), is_readable: true }
-            .follow(&Batch::of_event(note), checkpointer);
+    fn follow(checkpointer: &mut Checkpointer, event: impl Into<ControlEvent>) {
+        let triggers = Triggers { requirements: Arc::default(), is_readable: true };
+        triggers.follow(&Batch::of_event(event), checkpointer);
+    }
+
+    #[test]
+    fn a_partial_row_parks_only_its_table_and_only_if_the_sink_cannot_merge_it() {
+        let mut batch = Batch::default();
+        for (number, is_partial) in [false, true].into_iter().enumerate() {
+            let column = Column { name: "id".into(), kind: DataType::Text, nullable: false };
+            let table = batch.add_table(&TableSchema::new(t(number), vec![column], vec![0]));
+            batch.changes.push(Change { is_partial, ..Change::new(Op::Update, table, 0, 0) });
+        }
+        for merges_partial_rows in [false, true] {
+            let requirements = Arc::new(Requirements { merges_partial_rows, ..Requirements::default() });
+            let mut checkpointer = Checkpointer::default();
+            Triggers { requirements, is_readable: true }.follow(&batch, &mut checkpointer);
+            assert!(!checkpointer.tables.is_parked(&t(0)));
+            assert_eq!(checkpointer.tables.is_parked(&t(1)), !merges_partial_rows);
+        }
     }
 
     #[test]
     fn no_dropped_table_is_forgotten_however_many_there_are() {
         let mut checkpointer = Checkpointer::default();
-        follow(&mut checkpointer, ControlEvent::Created(t(0)));
+        follow(&mut checkpointer, SchemaChange::Created(t(0)));
         assert!(checkpointer.tables.is_empty());
-        (0..2000).for_each(|number| follow(&mut checkpointer, ControlEvent::Dropped(t(number))));
+        (0..2000).for_each(|number| follow(&mut checkpointer, SchemaChange::Dropped(t(number))));
         assert_eq!(checkpointer.tables.iter().count(), MOST_DROPPED);
-        (0..2000).for_each(|number| follow(&mut checkpointer, ControlEvent::Created(t(number))));
+        (0..2000).for_each(|number| follow(&mut checkpointer, SchemaChange::Created(t(number))));
         assert_eq!(checkpointer.tables.iter().filter(|state| state.state == State::Repairing).count(), 2000);
     }
 

@@ -1,17 +1,16 @@
-//! What the stage does to the source's batches.
+//! The stage passes the source's batches on to the writer, and learns from them on the way.
 
 use std::sync::Arc;
 
 use tailrace_change::{
     Batch, Cause, Change, ControlEvent, Error, Op, Result, ScanEnd, SourceInfo, TableName, TableSchema, now_micros,
 };
-
 use tailrace_connector::PendingBatch;
 
 use super::Stage;
 use crate::digest::key_hash;
-use crate::job::Rows;
-use crate::pass::PartView;
+use crate::job::ScanConsumer;
+use crate::shared_read::PartView;
 
 impl Stage {
     pub(super) async fn pass_on(&mut self, PendingBatch { mut batch, mut ack }: PendingBatch) -> Result<()> {
@@ -20,7 +19,7 @@ impl Stage {
         self.rank = batch.origins.last().map_or(self.rank, |origin| origin.rank);
         let count = batch.changes.len();
         if let Some(screen) = &mut self.screen {
-            screen.pass(&mut batch, &mut self.checkpointer, &self.setup.task.progress);
+            super::hiding::apply(screen, &mut batch, &mut self.checkpointer, &self.setup.task.progress);
         }
         match batch.events.first() {
             Some((_, ControlEvent::Scanned { scan, range })) => {
@@ -39,8 +38,8 @@ impl Stage {
             self.reconcile();
             self.track(&batch).await;
         }
-        for (note, table) in truncates.into_iter().rev() {
-            insert_truncate(&mut batch, note, table, self.rank);
+        for (event, table) in truncates.into_iter().rev() {
+            insert_truncate(&mut batch, event, table, self.rank);
         }
         self.write(PendingBatch { batch, ack }).await
     }
@@ -58,15 +57,16 @@ impl Stage {
 
     /// A cascade's delete holds only the source's key. A sink that needs more finds the row by a repair.
     fn check_cascaded(&mut self, batch: &mut Batch) {
-        let Some(passes) = &self.setup.passes else { return };
-        let is_unfit: Vec<_> = batch.tables.iter().map(|table| !passes.reader.deletes_by_source_key(table)).collect();
+        let Some(shared_reads) = &self.setup.shared_reads else { return };
+        let is_unfit: Vec<_> =
+            batch.tables.iter().map(|table| !shared_reads.reader.deletes_by_source_key(table)).collect();
         for (table, _) in batch.tables.iter().zip(&is_unfit).filter(|(_, is_unfit)| **is_unfit) {
             self.triggers.trigger(&mut self.checkpointer, &table.name, Cause::Cascaded, &[]);
         }
         batch.retain_changes(|change| !is_unfit[change.table as usize]);
     }
 
-    /// Notes the keys that the batch touches in tables under repair.
+    /// Records the keys that the batch touches in tables under repair.
     async fn track(&mut self, batch: &Batch) {
         for (index, table) in batch.tables.iter().enumerate() {
             let Some(job) = self.jobs.get_mut(&table.name) else { continue };
@@ -75,7 +75,7 @@ impl Stage {
             if changes.is_empty() {
                 continue;
             }
-            match touched.note(&**view, *number, known, batch, &changes).await {
+            match touched.record(&**view, *number, known, batch, &changes).await {
                 Ok(true) => {}
                 Ok(false) => job.interrupt(ScanEnd::Void),
                 Err(error) => job.interrupt(ScanEnd::Failed(error)),
@@ -85,17 +85,16 @@ impl Stage {
 
     /// Leaves in the batch only the rows that go to the sink.
     async fn take_scanned(&mut self, scan: u64, range: &str, batch: &mut Batch) {
-        let job = self.jobs.values_mut().find(|job| job.scan.as_ref().is_some_and(|it| it.ticket.id == scan));
-        let Some((job, mut awaited)) = job.and_then(|job| job.scan.take().map(|awaited| (job, awaited))) else {
+        let Some(job) = self.jobs.values_mut().find(|job| job.awaits(scan)) else {
             return batch.retain_changes(|_| false);
         };
+        let Some(awaited) = &mut job.scan else { return };
         let is_same =
             |(known, _): &(Arc<TableSchema>, PartView)| batch.tables.iter().all(|table| table.has_columns_of(known));
         let outcome = match job.tracking.as_ref().is_none_or(is_same) {
             true => use_rows(&mut awaited.rows, job.tracking.as_ref().map(|(_, part)| part), range, batch).await,
             false => Err(ScanEnd::Void),
         };
-        job.scan = Some(awaited);
         if let Err(end) = outcome {
             batch.retain_changes(|_| false);
             job.interrupt(end);
@@ -103,16 +102,22 @@ impl Stage {
     }
 }
 
-async fn use_rows(rows: &mut Rows, part: Option<&PartView>, range: &str, batch: &mut Batch) -> Result<(), ScanEnd> {
+async fn use_rows(
+    rows: &mut ScanConsumer,
+    part: Option<&PartView>,
+    range: &str,
+    batch: &mut Batch,
+) -> Result<(), ScanEnd> {
     match (rows, part) {
-        (Rows::Send { keys: None, sent }, _) => *sent += batch.changes.len() as u64,
-        (Rows::Send { keys: Some(keys), sent }, Some(PartView { view, number, touched })) => {
-            let (mut is_sent, mut failure) = (vec![false; batch.changes.len()], None::<Error>);
+        (ScanConsumer::Send { keys: None, sent }, _) => *sent += batch.changes.len() as u64,
+        (ScanConsumer::Send { keys: Some(keys), sent }, Some(PartView { view, number, touched })) => {
+            let mut is_sent = vec![false; batch.changes.len()];
+            let mut failure = None::<Error>;
             let projected = view
                 .project(*number, batch, &batch.changes, &mut |index, image| {
                     let hash = key_hash(*number, &image);
                     if keys.remove(&hash) {
-                        match touched.contains(*number, hash) {
+                        match touched.excuses(*number, hash) {
                             Ok(is_touched) => is_sent[index] |= !is_touched,
                             Err(error) => failure = Some(error),
                         }
@@ -124,7 +129,7 @@ async fn use_rows(rows: &mut Rows, part: Option<&PartView>, range: &str, batch: 
             batch.retain_changes(|_| is_sent.next() == Some(true));
             *sent += batch.changes.len() as u64;
         }
-        (Rows::Digest(digests), Some(PartView { view, number, .. })) => {
+        (ScanConsumer::Digest(digests), Some(PartView { view, number, .. })) => {
             let chunk = digests.chunks;
             digests.chunks += 1;
             digests.ranges.push(&chunk.to_be_bytes(), range.as_bytes()).map_err(ScanEnd::Failed)?;
@@ -136,12 +141,14 @@ async fn use_rows(rows: &mut Rows, part: Option<&PartView>, range: &str, batch: 
     Ok(())
 }
 
-/// Puts a truncate just before the note with this index, or at the end.
-pub(super) fn insert_truncate(batch: &mut Batch, note: usize, table: TableName, rank: u64) {
-    let at = batch.events.get(note).map_or(batch.changes.len(), |(at, _)| *at);
+/// Puts a truncate just before the event with this index, or at the end.
+pub(super) fn insert_truncate(batch: &mut Batch, event: usize, table: TableName, rank: u64) {
+    let at = batch.events.get(event).map_or(batch.changes.len(), |(at, _)| *at);
     let table = batch.add_table(&TableSchema::new(table, Vec::new(), Vec::new()));
-    let origin = batch.add_origin(SourceInfo { micros: now_micros(), rank, ..SourceInfo::default() });
+    let origin = batch.add_origin(SourceInfo { commit_micros: Some(now_micros()), rank, ..SourceInfo::default() });
     let first_cell = batch.cells.len() as u32;
-    batch.changes.insert(at, Change { op: Op::Truncate, is_repeat: false, table, origin, row: 0, first_cell });
-    batch.events.iter_mut().skip(note).for_each(|(at, _)| *at += 1);
+    batch.changes.insert(at, Change::new(Op::Truncate, table, origin, first_cell));
+    for (later, _) in batch.events.iter_mut().skip(event) {
+        *later += 1;
+    }
 }

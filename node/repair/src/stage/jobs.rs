@@ -3,51 +3,54 @@
 use std::sync::Arc;
 
 use tailrace_change::{Batch, ControlEvent, Result, ScanEnd, State, TableName, TableSchema, TableState};
-
-use tailrace_connector::{Ack, Scans};
+use tailrace_connector::{Ack, Scans, StartMode};
 use tokio::sync::oneshot;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use super::Stage;
 use super::batches::insert_truncate;
-use crate::job::{Job, Request, Rows};
-use crate::pass::PartView;
-use crate::policy::{Case, Outcome};
+use crate::job::{Job, Request, ScanConsumer};
+use crate::policy::{Outcome, RepairCase};
+use crate::shared_read::PartView;
 
-pub struct Running {
+pub struct JobHandle {
     id: u64,
-    /// The state's last trigger when the job began. Another trigger makes it begin again.
+    /// This was the state's last trigger when the job began. Another trigger makes it begin again.
     trigger: u64,
-    /// It has found the table diverged for now, and will only try again later.
+    /// The job has found the table diverged for now, and will only try again later.
     pub has_concluded: bool,
-    /// The table as the job knows it, and where its touched keys are noted.
+    /// The job knows the table in this form, and its touched keys are recorded in this view.
     pub tracking: Option<(Arc<TableSchema>, PartView)>,
-    /// Why the keys are no longer all noted, until the job has heard of it.
+    /// The keys are not all recorded for this reason. It is kept until the job has heard of it.
     interruption: Option<ScanEnd>,
     pub scan: Option<AwaitedScan>,
     _task: AbortOnDropHandle<()>,
 }
 
 pub struct AwaitedScan {
-    pub ticket: Ticket,
-    pub rows: Rows,
-    ended: oneshot::Sender<(ScanEnd, Rows)>,
+    pub guard: ScanGuard,
+    pub rows: ScanConsumer,
+    ended: oneshot::Sender<(ScanEnd, ScanConsumer)>,
 }
 
 /// The source gives up the scan when this is dropped.
-pub struct Ticket {
+pub struct ScanGuard {
     pub id: u64,
     scans: Arc<Scans>,
 }
 
-impl Drop for Ticket {
+impl Drop for ScanGuard {
     fn drop(&mut self) {
         self.scans.withdraw(self.id);
     }
 }
 
-impl Running {
+impl JobHandle {
+    pub fn awaits(&self, scan: u64) -> bool {
+        self.scan.as_ref().is_some_and(|awaited| awaited.guard.id == scan)
+    }
+
     /// The job's comparison proves nothing any more, so it must send nothing further.
     pub fn interrupt(&mut self, end: ScanEnd) {
         self.tracking = None;
@@ -63,13 +66,13 @@ impl Running {
 }
 
 impl Stage {
-    fn case(&self, state: &TableState) -> Case {
-        Case {
+    fn case(&self, state: &TableState) -> RepairCase {
+        RepairCase {
             table: state.name.clone(),
             causes: state.causes.clone(),
             mode: self.setup.mode,
-            requirements: self.setup.task.requirements,
-            is_partial: !self.setup.source.copies_at_start(),
+            requirements: self.setup.task.requirements.clone(),
+            started_without_copy: self.setup.source.start_mode() != StartMode::Copy,
         }
     }
 
@@ -94,17 +97,17 @@ impl Stage {
             if case.is_worth_reading() {
                 self.start_job(case, state);
             } else {
-                self.settle(&state.name, Outcome::AwaitsOperator);
+                self.apply_outcome(&state.name, Outcome::AwaitsOperator);
             }
         }
         self.reconciled = Some(self.checkpointer.tables.revision());
     }
 
-    fn start_job(&mut self, case: Case, state: TableState) {
+    fn start_job(&mut self, case: RepairCase, state: TableState) {
         self.jobs_started += 1;
-        let (id, setup, requests) = (self.jobs_started, self.setup.clone(), self.requester.clone());
-        let job = Job { id, case, columns: state.columns, setup, requests };
-        let running = Running {
+        let id = self.jobs_started;
+        let job = Job { id, case, columns: state.columns, setup: self.setup.clone(), requests: self.requester.clone() };
+        let running = JobHandle {
             id,
             trigger: state.trigger,
             has_concluded: false,
@@ -116,7 +119,7 @@ impl Stage {
         self.jobs.insert(state.name, running);
     }
 
-    fn settle(&mut self, table: &TableName, outcome: Outcome) {
+    fn apply_outcome(&mut self, table: &TableName, outcome: Outcome) {
         let states = &mut self.checkpointer.tables;
         let (obstacle, is_retried) = match outcome {
             Outcome::Dropped => return crate::triggers::dropped(&mut self.checkpointer, table),
@@ -133,8 +136,7 @@ impl Stage {
     }
 
     pub(super) fn end_scan(&mut self, scan: u64, end: ScanEnd) {
-        let job = self.jobs.values_mut().find(|job| job.scan.as_ref().is_some_and(|it| it.ticket.id == scan));
-        if let Some(job) = job {
+        if let Some(job) = self.jobs.values_mut().find(|job| job.awaits(scan)) {
             job.end_scan(end);
         }
     }
@@ -144,14 +146,17 @@ impl Stage {
         let Some((name, job)) = self.jobs.iter_mut().find(|(_, job)| job.id == id) else { return Ok(()) };
         let name = name.clone();
         match request {
-            Request::Track { table, part, signed } => {
+            Request::Track { table, part, durable } => {
                 job.tracking = Some((table, part));
-                self.write_own(Batch::default(), 0, None, |ack| ack.notify_when_durable(signed)).await?;
+                self.write_own(Batch::default(), 0, None, |ack| ack.notify_when_durable(durable)).await?;
             }
-            Request::StopTracking => (job.tracking, job.interruption) = (None, None),
+            Request::StopTracking => {
+                job.tracking = None;
+                job.interruption = None;
+            }
             Request::Scan { extent, rows, ended } => {
-                let ticket = Ticket { id: self.scans.ask(name, extent), scans: self.scans.clone() };
-                job.scan = Some(AwaitedScan { ticket, rows, ended });
+                let guard = ScanGuard { id: self.scans.ask(name, extent), scans: self.scans.clone() };
+                job.scan = Some(AwaitedScan { guard, rows, ended });
                 if let Some(end) = job.interruption.clone() {
                     job.end_scan(end);
                 }
@@ -165,7 +170,7 @@ impl Stage {
                 let Some((table, PartView { number, touched, .. })) = &job.tracking else { return Ok(()) };
                 let mut untouched = Vec::with_capacity(rows.len());
                 for (hash, row) in rows {
-                    if !touched.contains(*number, hash)? {
+                    if !touched.excuses(*number, hash)? {
                         untouched.push(row);
                     }
                 }
@@ -187,7 +192,7 @@ impl Stage {
                 if outcome != Outcome::Dropped {
                     self.writer.note_repaired(&name).await?;
                 }
-                self.settle(&name, outcome);
+                self.apply_outcome(&name, outcome);
                 self.write_own(Batch::default(), 0, None, Ack::expedite).await?;
             }
         }

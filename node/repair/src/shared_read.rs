@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tailrace_change::{Error, Result};
+use tailrace_change::{Error, ErrorKind, Result};
 use tailrace_connector::{ShardTable, SinkReader, SinkView};
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 use tokio::time::Instant;
@@ -14,41 +14,43 @@ use tracing::Instrument;
 
 use crate::digest::Detail;
 use crate::sink_index::SinkIndex;
-use crate::touched::Touched;
+use crate::touched::TouchedKeys;
 
-/// Shards that get a statement at the same moment have this long to join one pass.
+/// Shards that get a statement at the same moment have this long to join one read.
 const GATHER: Duration = Duration::from_millis(100);
 const LONGEST_GAP: Duration = Duration::from_secs(600);
 /// A place that has had no repair for this long, beyond its gap, starts again with no gap.
 const QUIET: Duration = Duration::from_secs(30);
+const PAUSE_AFTER_PANIC: Duration = Duration::from_secs(1);
 
 /// These bound the repairs of all of a node's pipelines, and with them their memory.
-static PASSES: Semaphore = Semaphore::const_new(32);
+static OPEN_VIEWS: Semaphore = Semaphore::const_new(32);
 static READS: Semaphore = Semaphore::const_new(2);
 pub(crate) static SCANS: Semaphore = Semaphore::const_new(4);
 
-/// One pipeline's reads of its sink on this node.
-pub struct Passes {
+/// A pipeline's tasks on one node read their sink through this.
+pub struct SharedReads {
     pipeline: String,
     pub(crate) reader: Arc<dyn SinkReader>,
     folder: PathBuf,
     places: Mutex<HashMap<String, Place>>,
 }
 
+/// Repairs wait here for the next read of one topic or table.
 #[derive(Default)]
 struct Place {
-    waiting: Vec<(ShardTable, oneshot::Sender<Result<Member>>)>,
+    waiting: Vec<(ShardTable, oneshot::Sender<Result<Participant>>)>,
     is_served: bool,
-    /// How many passes have followed each other closely.
+    /// This many reads have followed each other closely.
     streak: u32,
-    /// When the last pass ended, and how long the next must wait from then.
+    /// The last read ended at this time, and the next must wait this long from then.
     last: Option<(Instant, Duration)>,
 }
 
-/// One shard's share in a pass.
-pub(crate) struct Member {
+/// A shard's repair takes part in a shared read with this.
+pub(crate) struct Participant {
     pub part: PartView,
-    /// The sink is read once every member has sent on this or dropped it, and only if one has sent.
+    /// The sink is read once every participant has sent on this or dropped it, and only if one has sent.
     pub ready: mpsc::UnboundedSender<()>,
     pub index: watch::Receiver<Option<Result<Arc<SinkIndex>>>>,
 }
@@ -57,49 +59,57 @@ pub(crate) struct Member {
 pub(crate) struct PartView {
     pub view: Arc<dyn SinkView>,
     pub number: usize,
-    pub touched: Arc<Touched>,
+    pub touched: Arc<TouchedKeys>,
 }
 
-pub(crate) fn stopped() -> Error {
-    Error::passing("the repair was interrupted", "It is tried again.")
+pub(crate) fn interrupted() -> Error {
+    Error::new(ErrorKind::Interrupted, "the repair was interrupted", "It is tried again.")
 }
 
-impl Passes {
+impl SharedReads {
     pub fn new(pipeline: &str, reader: Arc<dyn SinkReader>, folder: PathBuf) -> Arc<Self> {
         Arc::new(Self { pipeline: pipeline.to_owned(), reader, folder, places: Mutex::default() })
     }
 
-    pub(crate) async fn join(self: &Arc<Self>, part: ShardTable) -> Result<Member> {
-        let (name, (reply, member)) = (self.reader.place(&part.table.name), oneshot::channel());
-        {
+    pub(crate) async fn join(self: &Arc<Self>, part: ShardTable) -> Result<Participant> {
+        let name = self.reader.place(&part.table.name);
+        let (reply, participant) = oneshot::channel();
+        let was_served = {
             let mut places = self.places.lock();
             places.retain(|_, it| it.is_served || it.last.is_some_and(|(ended, gap)| ended.elapsed() < gap + QUIET));
             let place = places.entry(name.clone()).or_default();
             place.waiting.push((part, reply));
-            if !std::mem::replace(&mut place.is_served, true) {
-                let span = tracing::info_span!(parent: None, "sink", pipeline = %self.pipeline);
-                let passes = self.clone();
-                let serve = move || passes.clone().serve(name.clone());
-                tokio::spawn(tailrace_supervision::restarting(serve).instrument(span));
-            }
+            std::mem::replace(&mut place.is_served, true)
+        };
+        if !was_served {
+            let span = tracing::info_span!(parent: None, "sink", pipeline = %self.pipeline);
+            tokio::spawn(self.clone().serve_despite_panics(name).instrument(span));
         }
-        member.await.unwrap_or_else(|_| Err(stopped()))
+        participant.await.unwrap_or_else(|_| Err(interrupted()))
+    }
+
+    /// A panic drops the replies of one read, so its repairs try again. Those that wait for the next must be served.
+    async fn serve_despite_panics(self: Arc<Self>, name: String) {
+        while tailrace_supervision::catching(self.serve(&name)).await.is_none() {
+            tokio::time::sleep(PAUSE_AFTER_PANIC).await;
+        }
     }
 
     fn with_place<T>(&self, name: &str, work: impl FnOnce(&mut Place) -> T) -> T {
         work(self.places.lock().entry(name.to_owned()).or_default())
     }
 
-    async fn serve(self: Arc<Self>, name: String) {
+    /// Reads the place again and again, until no repair waits for it.
+    async fn serve(&self, name: &str) {
         loop {
-            let due = self.with_place(&name, |place| place.last.map(|(ended, gap)| ended + gap));
+            let due = self.with_place(name, |place| place.last.map(|(ended, gap)| ended + gap));
             tokio::time::sleep_until((Instant::now() + GATHER).max(due.unwrap_or_else(Instant::now))).await;
-            let _pass = PASSES.acquire().await;
+            let _open_view = OPEN_VIEWS.acquire().await;
             let turn = READS.acquire().await;
-            let mut waiting = self.with_place(&name, |place| std::mem::take(&mut place.waiting));
+            let mut waiting = self.with_place(name, |place| std::mem::take(&mut place.waiting));
             waiting.retain(|(_, reply)| !reply.is_closed());
-            let took = if waiting.is_empty() { None } else { self.pass(&name, waiting, turn).await };
-            let goes_on = self.with_place(&name, |place| {
+            let took = if waiting.is_empty() { None } else { self.read(name, waiting, turn).await };
+            let goes_on = self.with_place(name, |place| {
                 if let Some(took) = took {
                     place.streak += 1;
                     place.last = Some((Instant::now(), gap(place.streak, took)));
@@ -114,26 +124,28 @@ impl Passes {
     }
 
     /// Returns how long it read, if it did.
-    async fn pass(
+    async fn read(
         &self,
         name: &str,
-        waiting: Vec<(ShardTable, oneshot::Sender<Result<Member>>)>,
+        waiting: Vec<(ShardTable, oneshot::Sender<Result<Participant>>)>,
         turn: impl Send,
     ) -> Option<Duration> {
         let (parts, replies): (Vec<_>, Vec<_>) = waiting.into_iter().unzip();
         let count = parts.len();
         let view = self.reader.view(parts).await;
-        // The members now wait for a commit, which the passes over other places should share.
+        // The participants wait for a commit next, which the reads of other places should share.
         drop(turn);
-        let touched = Arc::new(Touched::new(self.folder.clone()));
-        let ((ready, mut readiness), (announce, index)) = (mpsc::unbounded_channel(), watch::channel(None));
+        let touched = Arc::new(TouchedKeys::new(self.reader.clone(), self.folder.clone()));
+        let (ready, mut readiness) = mpsc::unbounded_channel();
+        let (announce, index) = watch::channel(None);
         for (number, reply) in replies.into_iter().enumerate() {
             let part = view.clone().map(|view| PartView { view, number, touched: touched.clone() });
             // A repair that has been given up no longer listens.
-            let _ = reply.send(part.map(|part| Member { part, ready: ready.clone(), index: index.clone() }));
+            let _ = reply.send(part.map(|part| Participant { part, ready: ready.clone(), index: index.clone() }));
         }
         drop((ready, index, touched));
-        let (view, mut members) = (view.ok()?, 0);
+        let view = view.ok()?;
+        let mut members = 0;
         while readiness.recv().await.is_some() {
             members += 1;
         }
@@ -142,9 +154,10 @@ impl Passes {
         }
         let _turn = READS.acquire().await;
         tracing::info!("reading {name} for the repair of {members} shards");
-        let (began, mut no_strays) = (Instant::now(), |_: &str, _: &_| None);
+        let began = Instant::now();
+        let mut no_other_owners = |_: &str, _: &_| None;
         tokio::select! {
-            built = SinkIndex::build(&*view, count, &self.folder, Detail::None, &mut no_strays) => {
+            built = SinkIndex::build(&*view, count, &self.folder, Detail::None, &mut no_other_owners) => {
                 announce.send_replace(Some(built.map(Arc::new)));
             }
             () = announce.closed() => {}

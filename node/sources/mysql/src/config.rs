@@ -16,7 +16,7 @@ use crate::table_filter::TableFilter;
 pub struct MysqlConfig {
     #[serde(rename = "type")]
     _type: TypeKey,
-    /// Where the shards are is the node's business.
+    /// The node reads the shards. They are kept here only to validate `start_at`.
     shards: Option<serde_json::Value>,
     #[serde(rename = "topology")]
     #[schemars(skip)]
@@ -135,12 +135,12 @@ impl MysqlConfig {
         Err(problem.into())
     }
 
-    /// Whether the sink has no use for a column.
+    /// Says whether the sink has no use for a column.
     pub(crate) fn omits(&self, table: &TableName, column: &str) -> bool {
         self.unused_columns.covers(table, column)
     }
 
-    /// Whether a rule may leave out any column of a table.
+    /// Says whether a rule may leave out any column of a table.
     pub(crate) fn omits_any(&self, table: &TableName) -> bool {
         self.omits(table, "")
     }

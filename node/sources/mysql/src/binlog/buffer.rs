@@ -1,4 +1,5 @@
-//! Table maps and rows that await their transaction's outcome: in memory while they are small, then on disk.
+//! Table maps and rows wait here for their transaction's outcome. They stay in memory while they are small, and then go
+//! to disk.
 
 use std::collections::HashMap;
 use std::io::{self, Read, Seek, SeekFrom, Write};
@@ -34,7 +35,7 @@ impl TransactionBuffer {
         self.savepoints.insert(name.to_owned(), self.length);
     }
 
-    /// False if there is no such savepoint.
+    /// Returns false if there is no such savepoint.
     pub fn roll_back_to(&mut self, name: &str) -> bool {
         self.savepoints.get(name).map(|length| self.length = *length).is_some()
     }
@@ -47,7 +48,7 @@ impl TransactionBuffer {
         Ok(())
     }
 
-    /// The events in order, once each.
+    /// Returns the next event, in the order in which they were pushed.
     pub fn pop(&mut self) -> Result<Option<BufferedEvent>> {
         (self.read < self.length).then(|| self.read_event().map_err(spill_failed)).transpose()
     }

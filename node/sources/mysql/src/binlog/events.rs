@@ -1,4 +1,4 @@
-//! The stream of binlog events: checksums verified, places tracked, silence timed.
+//! The event reader verifies each event's checksum, tracks the binlog position, and notices a silent server.
 
 use std::borrow::Cow;
 use std::path::Path;
@@ -44,11 +44,11 @@ pub enum Class {
 
 pub struct Event {
     raw: RawEvent,
-    /// Where it starts; for an event in a compressed transaction, where that starts.
+    /// The event starts here. An event in a compressed transaction has the offset of that transaction.
     pub offset: u64,
 }
 
-/// What a GTID event says.
+/// A GTID event opens each transaction and describes it.
 pub struct Opening {
     pub id: TransactionId,
     pub micros: i64,
@@ -93,8 +93,8 @@ impl Event {
             38 => Class::XaPrepare,
             HEARTBEAT | 41 => Class::Heartbeat,
             26 => Class::Incident,
-            // Bookkeeping of files and of group replication, comments, and the context of a statement that follows.
-            // A compressed transaction is followed by its events.
+            // These are the bookkeeping of files and of group replication, comments, and the context of a statement
+            // that follows. A compressed transaction is followed by its events.
             3
             | ROTATE
             | 5
@@ -161,7 +161,7 @@ impl Event {
         Ok(Query { thread, database, text })
     }
 
-    /// Reads from their length on.
+    /// Reads the variables, starting at their length.
     fn status_variables<'a>(&self, input: &mut Reader<'a>) -> Parsed<&'a [u8]> {
         const ABOUT_THE_FILE: usize = 13;
         let length = input.little(2)? as usize;
@@ -169,7 +169,7 @@ impl Event {
         input.take(length)
     }
 
-    /// How the session that ran a query quoted, and the collation in which it wrote.
+    /// Returns the dialect of the session that ran a query, and the collation in which it wrote.
     pub fn query_context(&self) -> (Dialect, Option<usize>) {
         const ANSI_QUOTES: u64 = 1 << 2;
         const NO_BACKSLASH_ESCAPES: u64 = 1 << 20;
@@ -212,7 +212,7 @@ impl Event {
 pub struct Events {
     stream: Stream,
     host: Host,
-    /// Where the last event ends. Offsets on the wire wrap at 4 GiB; this one does not.
+    /// The last event ends here. Offsets on the wire wrap at 4 GiB; this one does not.
     pub log_position: BinlogPosition,
     last_start: u64,
     crc: crc32fast::Hasher,
@@ -245,7 +245,7 @@ impl Events {
         Ok(Self { stream, host, log_position: BinlogPosition::default(), last_start: 0, crc: crc32fast::Hasher::new() })
     }
 
-    /// The next event, if it has already arrived.
+    /// Returns the next event, if it has already arrived.
     pub fn ready(&mut self) -> Option<Result<Event>> {
         self.stream.next(None).now_or_never().map(|item| self.accept(item))
     }
@@ -274,7 +274,7 @@ impl Events {
                     BinlogPosition { file: String::from_utf8_lossy(file).into(), offset: u64::from_le_bytes(*offset) };
             }
             (HEARTBEAT, _) if raw.data() != self.log_position.file.as_bytes() || step > i32::MAX as u32 => {}
-            // Events that the server makes up, and those inside a compressed transaction, have no place.
+            // Events that the server makes up, and those inside a compressed transaction, have no position.
             _ if header.log_pos() == 0 => {}
             _ => {
                 self.log_position.offset += u64::from(step);

@@ -1,5 +1,5 @@
-//! Tells a binlog that was reset from the one that was read. After a reset a server gives the same GTIDs, file names and
-//! offsets to other transactions, so the position alone would pass over them.
+//! A fingerprint tells a binlog that was reset from the one that was read. After a reset a server gives the same GTIDs,
+//! file names and offsets to other transactions, so the position alone would pass over them.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -30,12 +30,12 @@ pub struct LogFingerprint {
     last: Option<Commit>,
 }
 
-/// The file that is being read.
+/// This file is being read.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 struct LogFile {
     server: String,
     file: Arc<str>,
-    /// It counts seconds since 1970.
+    /// The file was begun at this time, in seconds since 1970.
     began: u32,
 }
 
@@ -104,7 +104,7 @@ impl LogFingerprint {
 }
 
 impl Commit {
-    /// Whether a host has another transaction under this one's GTID.
+    /// Says whether a host has another transaction under this one's GTID.
     async fn differs_on(self, server: &Server, purged: &GtidSet, spill_dir: &Path) -> Result<bool> {
         let (series, mut this) = ((self.server, String::new()), GtidSet::default());
         this.add(&series, self.number, self.number);
@@ -125,7 +125,7 @@ impl Commit {
     }
 }
 
-/// When an idle task next asks whether it is still being sent all changes.
+/// An idle task asks its host, ever less often, whether it is still being sent all changes.
 pub struct Lookout {
     interval: Duration,
     due: Instant,
@@ -138,7 +138,8 @@ impl Default for Lookout {
 }
 
 impl BinlogReader<'_> {
-    /// Takes the event that opens each binlog file. `is_first`: nothing has yet shown that this log is the known one.
+    /// Takes the event that opens each binlog file. `is_first` says that nothing has yet shown that this log is the
+    /// known one.
     pub(super) async fn fingerprint(&mut self, event: &Event, is_first: bool) -> Result<()> {
         let file = LogFile {
             server: self.identity.clone(),

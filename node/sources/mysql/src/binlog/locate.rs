@@ -1,4 +1,4 @@
-//! Turns a landmark into a position, by reading the binlog around it on connections of its own.
+//! Turns a start point into a position, by reading the binlog around it on connections of its own.
 
 use std::path::Path;
 
@@ -29,7 +29,7 @@ pub async fn locate(mut server: Server, start_point: &StartPoint, spill_dir: &Pa
     }
 }
 
-/// The events up to where the binlog ended when it was opened.
+/// A scan reads the events up to where the binlog ended when it was opened.
 pub struct Scan {
     pub events: Events,
     host: Host,
@@ -56,7 +56,7 @@ impl Scan {
     }
 }
 
-/// Each binlog file, with its size.
+/// Returns each binlog file, with its size.
 pub async fn files(server: &mut Server) -> Result<Vec<BinlogPosition>> {
     let doing = "list its binlog files";
     let rows: Vec<Row> = server.session.query(doing, "SHOW BINARY LOGS").await?;
@@ -110,7 +110,7 @@ async fn before_time(server: &mut Server, micros: i64, spill_dir: &Path) -> Resu
     walk(server, &start.file, spill_dir, |opening, _| opening.micros < micros).await
 }
 
-/// When a file was begun, in seconds.
+/// Returns the time at which a file was begun, in seconds.
 pub async fn began(server: &Server, file: &str, spill_dir: &Path) -> Result<u32> {
     let start = server.by_file(BinlogPosition { file: file.into(), offset: FIRST_EVENT });
     let mut scan = Scan::open(&server.host, &start, spill_dir).await?;
@@ -122,8 +122,8 @@ pub async fn began(server: &Server, file: &str, spill_dir: &Path) -> Result<u32>
     }
 }
 
-/// All before `file`, and from there each transaction until one `is_before` no longer, as told by its opening and its
-/// end. The result goes by GTID where the log has them, so that the task can fail over.
+/// Returns the transactions before `file`, and those from there on for as long as `is_before` holds for their header
+/// and end. The result goes by GTID where the log has them, so that the task can fail over.
 async fn walk(
     server: &mut Server,
     file: &str,

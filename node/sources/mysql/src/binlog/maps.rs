@@ -1,4 +1,5 @@
-//! The plan for each table id. A map comes before every statement's rows, and is nearly always the same as the last.
+//! The reader keeps a row plan for each table id. A map comes before every statement's rows, and is nearly always the
+//! same as the last.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -16,10 +17,10 @@ const MOST_MAPS: usize = 10_000;
 
 struct Entry {
     body: Vec<u8>,
-    /// `None` if the table's rows are not read.
+    /// There is no plan if the table's rows are not read.
     plan: Option<Arc<RowPlan>>,
     is_captured: bool,
-    /// Why a captured table's rows cannot be read.
+    /// This says why a captured table's rows cannot be read.
     refusal: Option<(TableName, Error)>,
 }
 
@@ -27,7 +28,7 @@ pub struct Maps {
     pub table_filter: TableFilter,
     /// The account may be unable to read a table that the log shows, which the copy has then left out.
     pub checks_grants: bool,
-    /// The tables that have been compiled since the catalog was last told.
+    /// These tables have been compiled since the catalog was last told.
     pub learnt: Vec<(TableName, Option<TableStructure>)>,
     host: Host,
     charsets: Arc<CharsetRegistry>,
@@ -39,12 +40,12 @@ impl Maps {
         Self { table_filter, checks_grants: false, learnt: Vec::new(), host, charsets, by_id: HashMap::new() }
     }
 
-    /// The plan of a captured table.
+    /// Returns the plan of a captured table.
     pub fn plan(&self, table_id: u64) -> Result<Option<&Arc<RowPlan>>, Malformed> {
         self.any_plan(table_id).map(|found| found.filter(|(_, is_captured)| *is_captured).map(|(plan, _)| plan))
     }
 
-    /// Returns also whether the table is captured. Otherwise it is read only for its cascades.
+    /// Returns the plan, and whether its table is captured. A table that is not is read only for its cascades.
     pub fn any_plan(&self, table_id: u64) -> Result<Option<(&Arc<RowPlan>, bool)>, Malformed> {
         let entry = self.by_id.get(&table_id).ok_or(Malformed("no table map came before it"))?;
         Ok(entry.plan.as_ref().map(|plan| (plan, entry.is_captured)))
@@ -55,7 +56,7 @@ impl Maps {
         self.by_id.clear();
     }
 
-    /// Only between transactions.
+    /// The reader calls this only between transactions, since an open one still needs its maps.
     pub fn trim(&mut self) {
         if self.by_id.len() > MOST_MAPS {
             self.by_id.clear();

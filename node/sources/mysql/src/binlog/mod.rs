@@ -1,9 +1,9 @@
-//! Follows the binlog and sends committed changes in commit order.
+//! The binlog reader follows the log and sends committed changes in commit order.
 //!
 //! A transaction's rows go into the batch as they are read, and the batch is cut inside a transaction only when that
 //! transaction alone fills it. So an ordinary one that ends in ROLLBACK can be taken back, and a huge one needs no more
 //! memory than any other. What may yet be undone in the normal course of things (XA, or what follows a savepoint) is
-//! held back until its outcome is read. So is the rest of any large one on MariaDB, which logs a whole transaction and
+//! buffered until its outcome is read. So is the rest of any large one on MariaDB, which logs a whole transaction and
 //! then ROLLBACK when it returns to a savepoint that was set before its first write.
 
 mod buffer;
@@ -47,20 +47,20 @@ use crate::server::{Host, Server};
 use crate::sql::Effect;
 use crate::table_filter::TableFilter;
 
-/// How long to let the socket fill when it runs dry, so that a busy log is read in few, large pieces.
+/// A socket that has run dry may fill for this long, so that a busy log is read in few, large pieces.
 const GATHER: Duration = Duration::from_millis(1);
 const PATIENT_GATHER: Duration = Duration::from_millis(20);
-/// The longest that a change waits for others to share its batch.
+/// A change waits at most this long for others to share its batch.
 const LINGER: Duration = Duration::from_millis(5);
-/// How often a position that moved without output is sent.
+/// A position that moved without output is sent this often.
 const QUIET_CHECKPOINT: Duration = Duration::from_secs(5);
 /// Even a position that stands still is sent this often, so that it is always near the end of the sink's checkpoints.
 const REFRESH: Duration = Duration::from_secs(300);
 
 pub struct BinlogReader<'a> {
-    /// Just after the batch.
+    /// The position lies just after the batch.
     pub position: Position,
-    /// While the copy holds rows back, what the log has changed meanwhile.
+    /// While the copy holds rows back, the window records what the log changes.
     pub window: Window,
     pub sender: &'a BatchSender,
     pub charsets: Arc<CharsetRegistry>,
@@ -73,34 +73,34 @@ pub struct BinlogReader<'a> {
     events: Events,
     maps: Maps,
     catalog: Catalog,
-    /// When to list the tables again.
+    /// The next schema snapshot is taken at this time.
     snapshot_due: Option<Instant>,
-    /// The awaited listing will bring tables into the selection, so the task has not caught up before it has.
+    /// The awaited snapshot will bring tables into the filter, so the task has not caught up before it is applied.
     holds_goal: bool,
-    /// The name of the host in its own GTIDs.
+    /// The host has this name in its own GTIDs.
     identity: String,
     lookout: Lookout,
     fold_names: bool,
     open: Option<Transaction>,
-    /// The rows of those XA transactions in `position.prepared` that this connection has read.
+    /// These are the rows of those XA transactions in `position.prepared` that this connection has read.
     prepared: HashMap<String, TransactionBuffer>,
     batch: Batch,
-    /// The size in bytes and the count of rows at which the batch is full.
+    /// The batch is full at this size in bytes, or at this count of rows.
     full: (usize, usize),
     sent_at: Instant,
     heartbeat_at: Instant,
-    /// The commit time that progress was last told, unless there has been a wait since.
+    /// Progress was last told this commit time. A wait clears it.
     told_micros: Option<i64>,
-    /// The commit time of the last transaction, unless the log has since been read to its end.
+    /// The last transaction was committed at this time. Reaching the end of the log clears it.
     log_micros: Option<i64>,
-    /// How many the server has sent.
+    /// The server has sent this many heartbeats.
     heartbeats: u64,
-    /// The last event was one of them.
+    /// The last event was a heartbeat.
     is_idle: bool,
     moved: bool,
-    /// Until it has been reported as reached.
+    /// The task has caught up once it has read these transactions. The goal is cleared when that is reported.
     goal: Option<ExecutedSet>,
-    /// For whoever looks out for a better host.
+    /// The tasks that watch the hosts learn through this what has been sent.
     seen: watch::Sender<ExecutedSet>,
 }
 
@@ -162,7 +162,7 @@ impl<'a> BinlogReader<'a> {
         &self.maps.table_filter
     }
 
-    /// Where the last event read ends.
+    /// Returns the position at which the last event ends.
     pub fn log_position(&self) -> &BinlogPosition {
         &self.events.log_position
     }
@@ -243,7 +243,7 @@ impl<'a> BinlogReader<'a> {
             Class::Commit => self.commit().await?,
             Class::XaPrepare => self.xa_prepare(event).await?,
             Class::Heartbeat if self.open.is_none() => {
-                // The first ones only say that the server has found its place.
+                // The first heartbeats only say that the server has found the position.
                 self.heartbeats += 1;
                 if self.heartbeats > 3 {
                     self.host.login.made_progress();
@@ -281,7 +281,7 @@ impl<'a> BinlogReader<'a> {
         self.sender.task.progress.heard(None);
     }
 
-    /// How far the log has been read, if not to its end.
+    /// Returns the commit time that the reader has reached, unless it is at the end of the log.
     pub fn log_time(&self) -> Option<i64> {
         self.log_micros
     }
@@ -385,7 +385,8 @@ impl<'a> BinlogReader<'a> {
         })
     }
 
-    /// The log cannot be followed past this point. `advice` leads up to the way out.
+    /// Makes the error for a log that cannot be followed past this point. `advice` opens the fix, which ends with a new
+    /// copy.
     fn stop(&self, cause: &str, advice: &str) -> Error {
         let transaction = self.open.as_ref().map_or(String::new(), |open| format!(", transaction {}", open.id));
         let cause = format!("{} at {}{transaction}: {cause}", self.host.address, self.events.log_position);

@@ -1,4 +1,4 @@
-//! Rows events, turned into changes.
+//! Rows events become changes here.
 
 use std::borrow::Cow;
 use std::cell::RefCell;
@@ -20,7 +20,7 @@ pub struct Rows<'a> {
     op: Op,
     after: Image,
     columns: usize,
-    /// Whether every image has every column.
+    /// Every image has every column.
     is_full: bool,
     /// Its session had foreign keys turned on.
     cascades: bool,
@@ -62,7 +62,7 @@ impl<'a> Rows<'a> {
         })
     }
 
-    /// The data of the first `count` rows, or of all. Where the table is not captured, it makes no difference.
+    /// Returns the data of the first `count` rows, or of all. Where the table is not captured, it makes no difference.
     pub(super) fn first(&self, count: Option<u32>, maps: &Maps) -> Parsed<&[u8]> {
         let (Some(count), Some(plan)) = (count, maps.plan(self.table_id)?) else { return Ok(&self.data) };
         let (mut input, mut scratch) = (Reader(&self.data), Batch::default());
@@ -102,7 +102,8 @@ impl<'a> Rows<'a> {
 }
 
 impl Transaction {
-    /// Counts an event's row data, and returns how much of it was sent before; `None` if that was other data.
+    /// Counts an event's row data, and returns how much of it was sent before. It returns `None` if other data was
+    /// sent.
     fn count(&mut self, data: &[u8]) -> Option<usize> {
         let sent =
             self.resume.map_or(0, |resume| resume.bytes.saturating_sub(self.bytes).min(data.len() as u64) as usize);
@@ -134,7 +135,7 @@ impl Transaction {
         if self.numbering.0 == offset { self.numbering.1 } else { 0 }
     }
 
-    /// The first of the changes that stand at `offset`, with its origin put in the batch.
+    /// Makes the first of the changes that stand at `offset`, and puts its origin in the batch.
     pub fn first_change(&mut self, op: Op, table: u32, file: &str, offset: u64, batch: &mut Batch) -> Change {
         let origin = self.add_origin(file, offset, batch);
         let row = self.next_row(offset);
@@ -186,7 +187,7 @@ impl BinlogReader<'_> {
             self.cascades.note_rows(batch, &batch.changes[first..], rows.cascades);
         }
         if sent > 0 && !wants_transactions {
-            // They were read only to number the others.
+            // The repeats were read only to number the others.
             batch.changes.retain(|change| !change.is_repeat);
         }
         open.changes = open.changes.wrapping_add(next.row.wrapping_sub(open.next_row(offset)));

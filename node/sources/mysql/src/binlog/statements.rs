@@ -1,4 +1,4 @@
-//! Query events: the bounds of transactions, and DDL.
+//! Query events carry the bounds of transactions, and DDL.
 
 use tailrace_change::{ControlEvent, Op, Result, TableName, TableSchema};
 
@@ -88,7 +88,7 @@ impl BinlogReader<'_> {
         let creates = effects.iter().any(|effect| matches!(effect, Effect::Created(_)));
         let model = creates.then(|| Statement::model(text, database, dialect, self.fold_names)).flatten();
         let ddl = Ddl { effects, text, dialect, model };
-        // The statement may itself bring a table into the selection, or take one out.
+        // The statement may itself bring a table into the filter, or take one out.
         let mut table_filter = self.maps.table_filter.clone();
         self.track(|tracker| tracker.follow(&ddl));
         table_filter.lookalikes.extend(self.maps.table_filter.lookalikes.iter().cloned());

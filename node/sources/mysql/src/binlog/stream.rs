@@ -15,7 +15,7 @@ use super::events::{FORMAT_DESCRIPTION, HEADER, PAYLOAD};
 use crate::server::packets::{END, ERROR, OK, Packets, server_error, unexpected};
 
 const CHECKSUM: usize = 4;
-/// The CRC-32 of any bytes that end in their own CRC-32.
+/// Any bytes that end in their own CRC-32 have this CRC-32.
 const INTACT: u32 = 0x2144_df1c;
 /// A compressed transaction above this size goes to disk, and no larger buffer is kept between events.
 const KEPT_IN_MEMORY: usize = 256 << 10;
@@ -23,7 +23,7 @@ const KEPT_IN_MEMORY: usize = 256 << 10;
 pub struct Arrival {
     /// A compressed transaction comes without its data, and is followed by its events.
     pub raw: RawEvent,
-    /// What it takes in the binlog.
+    /// The event takes this many bytes in the binlog.
     pub size: u32,
 }
 
@@ -40,7 +40,7 @@ pub struct Stream {
     format: FormatDescriptionEvent<'static>,
     /// The events within a compressed transaction have no checksums.
     plain_format: FormatDescriptionEvent<'static>,
-    /// What has arrived of the next event.
+    /// This much of the next event has arrived.
     partial: Vec<u8>,
     arriving: Option<Compressed>,
     inflating: Option<Box<dyn Read + Send + Sync>>,
@@ -67,7 +67,7 @@ impl Stream {
         }
     }
 
-    /// `patience` is how long the server may send nothing at all. It may be cancelled.
+    /// Returns the next event. The server may be silent for at most `timeout`. The call may be cancelled.
     pub async fn next(&mut self, patience: Option<Duration>) -> Result<Arrival, Failure> {
         if self.inflating.is_some() {
             // Nothing else would make a long transaction give up its thread.
@@ -163,7 +163,7 @@ impl Compressed {
     }
 }
 
-/// The header of the compressed transaction with which this packet starts.
+/// Returns the header of the compressed transaction with which this packet starts.
 fn compressed_header(packet: &[u8]) -> Option<[u8; HEADER]> {
     packet.strip_prefix(&[OK])?.first_chunk().copied().filter(|header| header[4] == PAYLOAD)
 }
@@ -256,7 +256,7 @@ mod tests {
         [&[event.len() as u8 + 1, 0, 0, 0, OK], &event[..]].concat()
     }
 
-    /// The codes of the events that come of these bytes, and whether damage ended them.
+    /// Returns the codes of the events that come of these bytes, and whether damage ended them.
     async fn read(bytes: Vec<u8>) -> (Vec<u8>, bool) {
         let (ours, mut theirs) = tokio::io::duplex(7);
         tokio::spawn(async move { theirs.write_all(&bytes).await });

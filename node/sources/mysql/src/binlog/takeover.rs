@@ -1,5 +1,5 @@
-//! Goes on where Debezium stopped, which is nearly always inside a transaction: a record's offset counts the events
-//! since its BEGIN, and the rows done of the next. Those are read here and counted as a [`Partial`] counts them.
+//! A task can go on where Debezium stopped, which is nearly always inside a transaction: a record's offset counts the
+//! events since its BEGIN, and the rows done of the next. Those are read here and counted as a [`Partial`] counts them.
 
 use std::path::Path;
 
@@ -15,7 +15,7 @@ use crate::position::{Partial, Position, Skip};
 use crate::server::Server;
 use crate::start::ConnectOffset;
 
-/// `executed_set`: the transactions before the one that the offset may be inside.
+/// `executed_set` holds the transactions before the one that the offset may be inside.
 pub async fn take_over(
     mut server: Server,
     executed_set: ExecutedSet,
@@ -80,7 +80,8 @@ fn says(event: &Event, start: &str) -> bool {
     event.class() == Class::Query && event.query().is_ok_and(|query| query.text.starts_with(start.as_bytes()))
 }
 
-/// Notes in `position` what `skip` covers of the transaction whose BEGIN was just read. False if it is shorter.
+/// Records in `position` what `skip` covers of the transaction whose BEGIN was just read. It returns false if the
+/// transaction is shorter.
 async fn skip_into(
     scan: &mut Scan,
     mut maps: Maps,

@@ -1,4 +1,4 @@
-//! Keeps the catalog in step with the log, and the selection with the catalog.
+//! Keeps the catalog in step with the log, and the table filter with the catalog.
 
 use std::time::{Duration, Instant};
 
@@ -9,7 +9,8 @@ use crate::config::Start;
 use crate::executed_set::BinlogPosition;
 use crate::schema::{SchemaSnapshot, Tracker};
 
-/// It lets a run of DDL end first, and a table that has made way for another be told from one that is gone.
+/// A snapshot waits this long, so that a run of DDL ends first, and a table that has made way for another can be told
+/// from one that is gone.
 const LISTING_DELAY: Duration = Duration::from_secs(10);
 
 impl BinlogReader<'_> {
@@ -28,7 +29,7 @@ impl BinlogReader<'_> {
         self.track_and_copy(step, false);
     }
 
-    /// `copies`: a table that comes into the selection has rows that the log has not brought.
+    /// `copies` says that a table which comes into the filter has rows that the log has not brought.
     fn track_and_copy(&mut self, step: impl FnOnce(&mut Tracker), copies: bool) {
         let lookalikes = self.maps.table_filter.lookalikes.clone();
         let mut tracker = self.tracker();
@@ -64,7 +65,7 @@ impl BinlogReader<'_> {
         !self.maps.learnt.is_empty() || self.snapshot_due.is_some() || self.catalog.awaited().is_some()
     }
 
-    /// It is called between transactions.
+    /// The reader calls this between transactions.
     pub(super) async fn keep_catalog(&mut self) -> Result<()> {
         for (name, structure) in std::mem::take(&mut self.maps.learnt) {
             self.tracker().learn(&name, structure);

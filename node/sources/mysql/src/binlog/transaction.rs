@@ -1,4 +1,4 @@
-//! A transaction's beginning and its ends.
+//! The reader opens a transaction at its GTID event, and then commits it or rolls it back.
 
 use tailrace_change::{BatchMark, ControlEvent, Result, Span};
 
@@ -9,39 +9,40 @@ use crate::position::{Partial, Skip};
 use crate::server::Flavor;
 
 const LARGE_EVENT: usize = 4096;
-/// Spares a backlog of small transactions from reading two clocks for each.
+/// Progress hears of a commit time only when it has moved this far, so that small transactions need not each read two
+/// clocks.
 const LAG_PRECISION_MICROS: u64 = 10_000;
 
 pub struct Transaction {
     pub id: TransactionId,
     pub rank: u64,
-    /// How many of its changes have been read.
+    /// So many of its changes have been read.
     pub changes: u32,
     pub micros: i64,
     pub server_id: u32,
     pub thread: Option<u32>,
-    /// Without BEGIN, its one statement also ends it.
+    /// A transaction without BEGIN ends with its one statement.
     pub has_begun: bool,
-    /// The position holds it already.
+    /// The position holds the transaction already.
     pub is_repeat: bool,
     /// Its statement has yet to take effect, or has failed.
     pub is_tentative: bool,
-    /// Where its changes start in the batch, and whether some have left in an earlier one.
+    /// Its changes start here in the batch.
     pub start: BatchMark,
     pub is_partly_sent: bool,
-    /// Its beginning has been noted in a batch, so its end must be.
+    /// A batch holds its `Begin`, so a `Commit` must follow.
     pub is_announced: bool,
-    /// Its id and the binlog file's name, once they are in the batch.
+    /// These spans hold its id and the binlog file's name, once the batch has them.
     pub labels: Option<(Span, Span)>,
-    /// How many events are done, counting BEGIN; `None` unless rows are sent as they are read.
+    /// So many events are done, counting BEGIN. They are counted only while rows are sent as they are read.
     pub events: Option<u64>,
     pub bytes: u64,
     pub crc: crc32fast::Hasher,
-    /// What an earlier connection sent, until this one has read as far.
+    /// An earlier connection sent this much. It is cleared once this connection has read as far.
     pub resume: Option<Partial>,
-    /// The offset of the last rows, and the number of the next row that has it.
+    /// The last rows stood at this offset, and the next row at the same offset gets this number.
     pub numbering: (u64, u32),
-    /// It may yet end in ROLLBACK, so none of it may be sent: what does not fit the batch is held.
+    /// The transaction may yet end in ROLLBACK, so none of it may be sent. What does not fit the batch is buffered.
     pub is_doubtful: bool,
     pub held: Option<TransactionBuffer>,
     pub xid: Option<String>,
@@ -99,7 +100,7 @@ impl BinlogReader<'_> {
         let sender = self.sender;
         let open = self.transaction()?;
         if event.data().len() > LARGE_EVENT {
-            // So that a long transaction with no output does not look like silence.
+            // Otherwise a long transaction with no output would look like silence.
             sender.task.progress.heard(Some(open.micros));
         }
         match &mut open.held {
@@ -153,7 +154,7 @@ impl BinlogReader<'_> {
         Ok(())
     }
 
-    /// `offset`: where to say that the rows stand, if not where they were logged.
+    /// Applies the buffered events. With an `offset`, their rows are reported there and not where they were logged.
     pub(super) async fn replay(&mut self, mut held: TransactionBuffer, offset: Option<u64>) -> Result<()> {
         let open = self.transaction()?;
         (open.is_doubtful, open.events) = (false, None);

@@ -1,4 +1,4 @@
-//! XA transactions, whose rows are logged when they are prepared and count from when they are committed.
+//! An XA transaction's rows are logged when it is prepared, and count from when it is committed.
 
 use tailrace_change::Result;
 
@@ -39,8 +39,9 @@ impl BinlogReader<'_> {
         self.position.prepared.remove(xid);
     }
 
-    /// For one that was prepared before this connection: from where the position says, or, if it was even before the
-    /// task's start, from the oldest binlog. An id may be used again, so the last before the commit is the one.
+    /// Reads the rows of a transaction that was prepared before this connection. The search starts where the position
+    /// says, or in the oldest binlog if it was prepared before the task's start. An id may be used again, so the last
+    /// use before the commit counts.
     async fn read_prepared_again(&mut self, xid: &str) -> Result<TransactionBuffer> {
         let commit = self.transaction()?.id.clone();
         let mut server = Server::probe(self.host.clone()).await?;

@@ -1,4 +1,4 @@
-//! Text in any of the server's character sets, as UTF-8.
+//! Text in any of the server's character sets becomes UTF-8 here.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -12,10 +12,10 @@ pub enum Charset {
     Mapped(Arc<Mapping>),
 }
 
-/// A legacy character set, as the server itself converts it.
+/// A mapping converts a legacy character set as the server itself does.
 pub struct Mapping {
     single: [char; 256],
-    /// By the bytes as a big-endian number; a first byte is never 0, so lengths cannot clash.
+    /// The key is the bytes as a big-endian number. A first byte is never 0, so lengths cannot clash.
     multiple: HashMap<u32, char>,
     longest: usize,
     keeps_ascii: bool,
@@ -66,7 +66,7 @@ fn number(bytes: &[u8]) -> u32 {
 }
 
 impl Charset {
-    /// Those that need no mapping.
+    /// Returns the character set if it needs no mapping.
     pub fn unicode(name: &str) -> Option<Self> {
         Some(match name {
             "binary" => Self::Binary,

@@ -1,5 +1,6 @@
-//! A server's collations and character sets. Conversion tables are asked of the server, since libraries' differ from
-//! MySQL's in hundreds of places; the answers are shared by all tasks that read the same version.
+//! The registry knows a server's collations and character sets. Conversion tables are asked of the server, since
+//! libraries' differ from MySQL's in hundreds of places; the answers are shared by all tasks that read the same
+//! version.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;

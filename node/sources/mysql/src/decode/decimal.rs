@@ -1,13 +1,13 @@
-//! DECIMAL: groups of nine digits in four big-endian bytes, with the sign in the first bit.
+//! A DECIMAL is stored as groups of nine digits in four big-endian bytes, with the sign in the first bit.
 
 use super::{Malformed, Parsed, Reader};
 
 const BYTES_FOR_DIGITS: [usize; 10] = [0, 1, 1, 2, 2, 3, 3, 4, 4, 4];
 const TOO_LONG: Malformed = Malformed("a decimal has too many digits");
-/// A sign, a zero before the point, the point, and the server's most digits, with room to spare.
+/// This leaves room for a sign, a zero before the point, the point, and the most digits that the server allows.
 const LONGEST: usize = 96;
 
-/// Gives its text to `take`.
+/// Reads a decimal, and gives its text to `take`.
 pub fn read(input: &mut Reader, precision: u8, scale: u8, take: impl FnOnce(&str)) -> Parsed<()> {
     let whole = usize::from(precision.checked_sub(scale).ok_or(Malformed("a decimal's scale exceeds its precision"))?);
     let scale = usize::from(scale);
@@ -32,7 +32,7 @@ pub fn read(input: &mut Reader, precision: u8, scale: u8, take: impl FnOnce(&str
 struct Groups<'a, 'b> {
     input: &'a mut Reader<'b>,
     is_negative: bool,
-    /// The bit to flip in the next group's first byte.
+    /// This bit is flipped in the next group's first byte.
     sign: u64,
     is_zero: bool,
 }
@@ -52,7 +52,7 @@ impl Groups<'_, '_> {
     }
 }
 
-/// The server's text for a decimal, less what ZEROFILL adds.
+/// Writes the server's text for a decimal, less what ZEROFILL adds.
 pub fn normalize(text: &[u8], out: &mut String) {
     let magnitude = text.strip_prefix(b"-").unwrap_or(text);
     if magnitude.len() < text.len() && magnitude.iter().any(|digit| matches!(digit, b'1'..=b'9')) {

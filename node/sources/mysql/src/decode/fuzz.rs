@@ -1,4 +1,4 @@
-//! Seeded mutation fuzzing of the readers: from valid inputs, no change may cause a panic or output out of proportion.
+//! These tests mutate valid inputs from a seed. No mutation may cause a panic or output out of proportion.
 //! `TAILRACE_LONG` makes it long, and `TAILRACE_SEED` takes it down other paths.
 
 use std::collections::HashMap;
@@ -16,7 +16,7 @@ use crate::binlog::Rows;
 use crate::server::Flavor;
 use crate::sql::{Creation, Dialect, Statement, read_alteration};
 
-/// The most that deflate can expand.
+/// Deflate expands its input by at most this factor.
 const DEFLATE_RATIO: usize = 1032;
 
 /// `read` gives the size of its output, or `None` if it refused the input.
@@ -83,7 +83,7 @@ fn deflated(bytes: &[u8]) -> Vec<u8> {
     encoder.finish().unwrap()
 }
 
-/// A JSON array, or with `keys` an object, whose offsets are `width` bytes wide.
+/// Returns a JSON array, or with `keys` an object, whose offsets are `width` bytes wide.
 fn container(width: usize, keys: &[u8], values: &[Vec<u8>]) -> Vec<u8> {
     let number = |number: usize| number.to_le_bytes()[..width].to_vec();
     let start = 2 * width + keys.len() * (width + 2) + values.len() * (width + 1);
@@ -99,7 +99,7 @@ fn container(width: usize, keys: &[u8], values: &[Vec<u8>]) -> Vec<u8> {
     [vec![kind], number(values.len()), number(start + heap.len()), entries, heap].concat()
 }
 
-/// `{"a": [every kind of scalar], "b": {"c": 7}}`
+/// Returns `{"a": [every kind of scalar], "b": {"c": 7}}`
 fn document(width: usize) -> Vec<u8> {
     let eight = 1.5f64.to_le_bytes();
     let mut scalars = vec![vec![4, 1], vec![5, 7, 0], b"\x0c\x03a\"\n".to_vec(), vec![15, 246, 4, 4, 2, 0x82, 50]];
@@ -114,7 +114,7 @@ fn edits() -> Vec<u8> {
         .concat()
 }
 
-/// Each column's type, its metadata in a table map, and a value.
+/// Returns each column's type, its metadata in a table map, and a value.
 fn columns() -> Vec<(u8, &'static [u8], Vec<u8>)> {
     vec![
         (1, &[], vec![1]),
@@ -175,7 +175,7 @@ fn compile(map: &[u8], flavor: Flavor) -> Option<RowPlan> {
     TableMap::parse(map, flavor).ok()?.compile(&charsets.collect(), &data_types).ok()
 }
 
-/// An insert, an update, a partial update and a compressed insert, each after its event's type.
+/// Returns an insert, an update, a partial update and a compressed insert, each after its event's type.
 fn rows_events() -> Vec<Vec<u8>> {
     let values: Vec<Vec<u8>> = columns().into_iter().map(|column| column.2).collect();
     let row = [vec![0; 4], values.concat()].concat();

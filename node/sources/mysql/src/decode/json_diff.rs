@@ -11,7 +11,7 @@ const MISFIT: Malformed = Malformed("a partial JSON update does not fit the old 
 const REPLACE: u8 = 0;
 const INSERT: u8 = 1;
 const REMOVE: u8 = 2;
-/// Deeper than the server lets a document be.
+/// This is deeper than the server lets a document be.
 const LONGEST_PATH: u32 = 150;
 
 pub fn apply(mut document: String, edits: &[u8]) -> Parsed<String> {
@@ -89,7 +89,7 @@ impl Edit<'_> {
                 members.insert(key, &edited);
             }
         }
-        // The server's order of keys.
+        // The server orders keys by length, and then by their bytes.
         let mut members: Vec<_> = members.into_iter().collect();
         members.sort_by(|(a, _), (b, _)| (a.len(), a).cmp(&(b.len(), b)));
         let mut out = String::from("{");

@@ -1,5 +1,5 @@
-//! JSON columns as text. The binlog has them in a binary form and a query as the server prints them; both become the
-//! server's text without its spaces.
+//! JSON columns are passed on as text. The binlog has them in a binary form and a query as the server prints them; both
+//! become the server's text without its spaces.
 
 use std::cell::RefCell;
 use std::io::Write;
@@ -18,14 +18,14 @@ const INT32: u8 = 7;
 const UINT32: u8 = 8;
 
 pub fn write(binary: &[u8], out: &mut String) -> Parsed<()> {
-    // What a NOT NULL column holds in rows that are older than it.
+    // A NOT NULL column holds no bytes in rows that are older than it.
     let Some((kind, body)) = binary.split_first() else {
         out.push_str("null");
         return Ok(());
     };
     // Offsets may point anywhere, so damage could otherwise repeat a part without end.
     let limit = 12 * binary.len() + 512;
-    // Printed as bytes, since checking the whole as UTF-8 costs far less than checking each string.
+    // The value is printed as bytes, since checking the whole as UTF-8 costs far less than checking each string.
     thread_local!(static SCRATCH: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
     SCRATCH.with_borrow_mut(|scratch| {
         let printed = Printer { out: scratch, limit }.value(*kind, body, 0);
@@ -36,7 +36,7 @@ pub fn write(binary: &[u8], out: &mut String) -> Parsed<()> {
     })
 }
 
-/// The server's text, less the spaces between values. Older servers leave the line breaks in base64 unescaped.
+/// Writes the server's text, less the spaces between values. Older servers leave the line breaks in base64 unescaped.
 pub fn compact(text: &str, out: &mut String) {
     let (mut in_string, mut escaped, mut kept_from) = (false, false, 0);
     for (at, byte) in text.bytes().enumerate() {
@@ -135,7 +135,7 @@ impl Printer<'_> {
             None => is_plain(bytes),
         };
         if !is_all_plain {
-            // It escapes as the server does, and writing to a vector cannot fail.
+            // serde_json escapes as the server does, and writing to a vector cannot fail.
             let _ = serde_json::to_writer(&mut *self.out, &String::from_utf8_lossy(bytes));
         } else {
             self.out.push(b'"');
@@ -175,7 +175,7 @@ impl Printer<'_> {
         self.out.write_all(b"\"")
     }
 
-    /// A value of a SQL type that JSON lacks.
+    /// Prints a value of a SQL type that JSON lacks.
     fn opaque(&mut self, column_type: u8, bytes: &[u8]) -> Parsed<()> {
         let mut input = Reader(bytes);
         let _ = match column_type {
@@ -209,8 +209,8 @@ impl Printer<'_> {
     }
 }
 
-/// The fewest digits that identify a number, and how many of them stand before the point. Between two that are as near
-/// the server takes the even one, as zmij does and the standard library does not.
+/// Returns the fewest digits that identify a number, and how many of them stand before the point. Between two that are
+/// as near the server takes the even one, as zmij does and the standard library does not.
 fn shortest_digits(magnitude: f64, buffer: &mut [u8; 32]) -> Option<(&str, i32)> {
     let mut printer = zmij::Buffer::new();
     let text = printer.format_finite(magnitude);
@@ -227,7 +227,7 @@ fn needs_escape(byte: u8) -> bool {
     (byte < b' ') | (byte == b'"') | (byte == b'\\')
 }
 
-/// Seven bits a byte.
+/// Reads a length that has seven bits in each byte.
 #[inline]
 fn length(input: &mut Reader) -> Parsed<usize> {
     let mut length = 0;

@@ -1,4 +1,4 @@
-//! What only MariaDB stores: compressed events and columns, and types that its binlog shows as plain bytes.
+//! Only MariaDB has compressed events and columns, and types that its binlog shows as plain bytes.
 
 use std::fmt::Write;
 use std::io::Read;
@@ -12,7 +12,7 @@ const DAMAGED: Malformed = Malformed("compressed data is damaged");
 /// No packet, and so no value, is larger.
 const LARGEST: u64 = 1 << 30;
 
-/// A header byte, the inflated length, then zlib; or a zero byte and the data as it is.
+/// The input is a header byte, the inflated length and zlib data, or else a zero byte and the data as it is.
 pub fn inflate(compressed: &[u8]) -> Parsed<Vec<u8>> {
     const NO_ZLIB_WRAPPER: u8 = 8;
     let (header, mut input) = match compressed {

@@ -1,4 +1,4 @@
-//! MySQL's binary forms, read into the change model. No input, however damaged, may panic or swell here.
+//! This module reads MySQL's binary forms into the change model. No input, however damaged, may panic or swell here.
 
 mod charset;
 mod charset_registry;

@@ -1,4 +1,4 @@
-/// What is wrong with some bytes.
+/// The text says what is wrong with some bytes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Malformed(pub &'static str);
 
@@ -27,7 +27,7 @@ impl<'a> Reader<'a> {
         self.0.split_off_first().copied().ok_or(SHORT)
     }
 
-    /// A little-endian integer of up to eight bytes.
+    /// Reads a little-endian integer of up to eight bytes.
     #[inline]
     pub fn little(&mut self, bytes: usize) -> Parsed<u64> {
         Ok(match (self.word(bytes), self.take(bytes)?) {
@@ -44,13 +44,13 @@ impl<'a> Reader<'a> {
         })
     }
 
-    /// The next eight bytes, where they hold an integer of this width: one load is cheaper than a loop.
+    /// Returns the next eight bytes, where they hold an integer of this width. One load is cheaper than a loop.
     #[inline]
     fn word(&self, bytes: usize) -> Option<[u8; 8]> {
         self.0.first_chunk().copied().filter(|_| (1..=8).contains(&bytes))
     }
 
-    /// The protocol's length-encoded integer.
+    /// Reads the protocol's length-encoded integer.
     #[inline]
     pub fn packed(&mut self) -> Parsed<usize> {
         let value = match self.byte()? {
@@ -67,7 +67,7 @@ impl<'a> Reader<'a> {
         self.take(length)
     }
 
-    /// Bytes after a little-endian length of this width.
+    /// Reads the bytes after a little-endian length of this width.
     #[inline]
     pub fn prefixed(&mut self, width: usize) -> Parsed<&'a [u8]> {
         let length = self.little(width)?;

@@ -1,4 +1,4 @@
-//! Row images, read straight into a batch by a plan that is compiled once for each version of a table.
+//! Row images are read straight into a batch by a plan that is compiled once for each version of a table.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use super::{Charset, Malformed, Parsed, Reader, decimal, json_diff, jsonb, tempo
 const LARGEST_BATCH: usize = u32::MAX as usize;
 const NO_LABEL: Malformed = Malformed("an ENUM or SET value has no label");
 
-/// How one column is stored. `prefix` is the width of a value's length.
+/// A field says how one column is stored. `prefix` is the width of a value's length.
 pub enum Field {
     Int { bytes: usize, unsigned: bool },
     Float,
@@ -33,7 +33,7 @@ pub enum Field {
 
 pub struct RowPlan {
     pub table: Arc<TableSchema>,
-    /// The table's columns, then any that are internal to the server.
+    /// The table's columns come first, and then any that are internal to the server.
     fields: Vec<Field>,
     json_columns: usize,
 }
@@ -103,7 +103,7 @@ impl RowPlan {
         self.end_image(start, batch)
     }
 
-    /// `note` gets the count of bytes that each value took.
+    /// `on_width` gets the count of bytes that each value took.
     #[inline]
     fn read_whole(&self, input: &mut Reader, batch: &mut Batch, mut note: impl FnMut(usize)) -> Parsed<()> {
         let start = batch.cells.len();
@@ -136,7 +136,7 @@ fn text(batch: &mut Batch, write: impl FnOnce(&mut String) -> Parsed<()>) -> Par
 }
 
 impl Field {
-    /// Whether its values are kept in a batch's text or bytes.
+    /// Says whether its values are kept in a batch's text or bytes.
     #[inline]
     fn has_span(&self) -> bool {
         use Field::*;

@@ -1,4 +1,4 @@
-//! Table map events, which describe the rows that follow. With full metadata they are all the schema that is needed.
+//! Table map events describe the rows that follow. With full metadata they are all the schema that is needed.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -191,7 +191,7 @@ impl<'a> TableMap<'a> {
         self.flavor == Flavor::Mariadb && self.columns.iter().any(looks_like)
     }
 
-    /// `data_types`: the server's name for the type of each column that may hide an address.
+    /// `data_types` has the server's name for the type of each column that may hide an address.
     pub fn compile(
         &self,
         charsets: &HashMap<usize, Charset>,
@@ -227,8 +227,8 @@ impl<'a> TableMap<'a> {
 }
 
 impl TableMap<'_> {
-    /// The shape of the table that this map was compiled to. A table without a key has none, since the map does not show
-    /// which index might become one.
+    /// Returns the structure of the table that this map was compiled to. A table without a key has none, since the map
+    /// does not show which index might become one.
     pub fn structure(&self, table: &TableSchema, charsets: &CharsetRegistry) -> Option<TableStructure> {
         let field = |(described, column): (&Described, &Column)| {
             let charset = described.collation.and_then(|id| charsets.charset_name(id));

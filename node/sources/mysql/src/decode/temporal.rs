@@ -1,4 +1,4 @@
-//! Dates and times, whose fields are packed into bits, with a fraction of one byte for every two digits.
+//! The fields of dates and times are packed into bits, with a fraction of one byte for every two digits.
 
 use tailrace_change::{Cell, LocalDateTime};
 
@@ -47,7 +47,7 @@ pub fn time(input: &mut Reader, precision: u8) -> Parsed<i64> {
     Ok(signed.signum() * duration(magnitude >> bits, (magnitude & ((1 << bits) - 1)) * micros_per_unit(precision)))
 }
 
-/// The 64-bit form in which JSON holds a date, with or without a time.
+/// Reads the 64-bit form in which JSON holds a date, with or without a time.
 pub fn unpack_civil(packed: i64) -> LocalDateTime {
     date_time(packed.unsigned_abs() >> FRACTION_BITS, packed.unsigned_abs() % (1 << FRACTION_BITS))
 }

@@ -1,4 +1,4 @@
-//! MariaDB's GTID positions: the last transaction of each replication domain.
+//! A GTID position of MariaDB is the last transaction of each replication domain.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -49,7 +49,7 @@ impl Domains {
         self.0.extend(other.0);
     }
 
-    /// The last transactions of those domains in which `other` has not come as far.
+    /// Returns the last transactions of those domains in which `other` has not come as far.
     pub fn minus(&self, other: &Self) -> Self {
         let reached = |ours: &DomainGtid| {
             other.0.get(&ours.domain).is_some_and(|theirs| theirs.sequence > ours.sequence || theirs == ours)

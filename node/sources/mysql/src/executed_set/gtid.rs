@@ -1,4 +1,4 @@
-//! MySQL's GTID sets, with holes and tags.
+//! MySQL's GTID sets may have holes and tags.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -7,10 +7,10 @@ use mysql_async::{GnoInterval, Sid};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-/// A server's UUID and a tag, which is empty for plain GTIDs.
+/// A series is a server's UUID and a tag, which is empty for plain GTIDs.
 pub type Series = (Uuid, String);
 
-/// For each series, ordered ranges `(first, last)` that neither overlap nor touch.
+/// Each series has ordered ranges `(first, last)` that neither overlap nor touch.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct GtidSet(BTreeMap<Series, Vec<(u64, u64)>>);
@@ -95,7 +95,7 @@ impl GtidSet {
         rest
     }
 
-    /// If a series is one transaction other than its first, the set that has those before it too.
+    /// Returns the set with the earlier transactions too, if a series is one transaction other than its first.
     pub fn with_predecessors_of_singles(&self) -> Option<Self> {
         let mut filled = self.clone();
         for (series, ranges) in &self.0 {

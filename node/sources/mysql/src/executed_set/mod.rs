@@ -1,4 +1,4 @@
-//! Which transactions of a shard are meant, in each of the three ways that servers name them.
+//! An executed set names transactions of a shard, in one of the three ways that servers have.
 
 mod domains;
 mod gtid;
@@ -10,7 +10,7 @@ pub use domains::{DomainGtid, Domains};
 pub use gtid::{GtidSet, Series};
 use serde::{Deserialize, Serialize};
 
-/// A place in one host's binlog.
+/// A binlog position is valid only on one host.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BinlogPosition {
     pub file: Arc<str>,
@@ -38,12 +38,12 @@ impl fmt::Display for BinlogPosition {
 pub enum TransactionId {
     Gtid(Series, u64),
     Domain(DomainGtid),
-    /// It has no GTID, and starts here.
+    /// The transaction has no GTID, and starts here.
     Anonymous(BinlogPosition),
 }
 
 impl TransactionId {
-    /// As `Display`, without the cost of the formatting machinery for each transaction.
+    /// Writes what `Display` does, without the cost of the formatting machinery for each transaction.
     pub fn write(&self, out: &mut String) {
         match self {
             Self::Gtid((uuid, tag), number) => {
@@ -73,7 +73,8 @@ impl fmt::Display for TransactionId {
 pub enum ExecutedSet {
     Gtids(GtidSet),
     MariadbGtids(Domains),
-    /// With GTIDs off: all before a place in the binlog of the server with this UUID, or of any if it is empty.
+    /// With GTIDs off, the set is all before a position in the binlog of the server with this UUID. An empty UUID means
+    /// any server.
     Binlog {
         server: String,
         #[serde(flatten)]
@@ -94,7 +95,7 @@ impl ExecutedSet {
         if text.is_empty() { None } else { gtids().or_else(log_position) }
     }
 
-    /// Rises with each transaction: their count, or without GTIDs the place as one number.
+    /// The rank rises with each transaction. It is their count, or without GTIDs the position as one number.
     pub fn rank(&self) -> u64 {
         match self {
             Self::Gtids(set) => set.count(),
@@ -105,7 +106,7 @@ impl ExecutedSet {
         }
     }
 
-    /// Whether transactions with such ids can be recorded in it.
+    /// Says whether transactions with such ids can be recorded in it.
     pub fn can_hold(&self, id: &TransactionId) -> bool {
         matches!(
             (self, id),
@@ -115,7 +116,7 @@ impl ExecutedSet {
         )
     }
 
-    /// Whether it holds the transaction that starts at `start`. MariaDB never sends one twice.
+    /// Says whether it holds the transaction that starts at `start`. MariaDB never sends one twice.
     pub fn holds(&self, id: &TransactionId, start: &BinlogPosition) -> bool {
         match (self, id) {
             (Self::Gtids(set), TransactionId::Gtid(series, number)) => set.contains(series, *number, *number),
@@ -141,7 +142,8 @@ impl ExecutedSet {
         }
     }
 
-    /// Notes a place between transactions, so that a position by file does not pin old files. True if it moved.
+    /// Records a point between transactions, so that a position by file does not pin old files. It returns whether the
+    /// set moved.
     pub fn pass(&mut self, reached: &BinlogPosition) -> bool {
         match self {
             Self::Binlog { log_position, .. } if !log_position.has_reached(reached) => log_position.clone_from(reached),
@@ -162,7 +164,7 @@ impl ExecutedSet {
         }
     }
 
-    /// What it holds that `other` does not, for a message.
+    /// Describes what it holds that `other` does not, for a message.
     pub fn beyond(&self, other: &Self) -> String {
         match (self, other) {
             (Self::Gtids(ours), Self::Gtids(theirs)) => ours.minus(theirs).to_string(),

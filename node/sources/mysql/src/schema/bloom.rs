@@ -1,4 +1,4 @@
-//! A Bloom filter of the tables and their key columns. It is small enough for every position, and lets a task that
+//! A Bloom filter holds the tables and their key columns. It is small enough for every position, and lets a task that
 //! starts behind its log rule out that a dropped table existed, or that a dropped column was part of a key.
 
 use base64_simd::STANDARD;
@@ -11,7 +11,7 @@ use super::structure::TableStructure;
 const BYTES_A_TABLE: usize = 6;
 const LEAST_BYTES: usize = 24;
 const MOST_BYTES: usize = 510;
-/// With more than this, a filter of the largest size would rule out little.
+/// With more tables than this, a filter of the largest size would rule out little.
 const MOST_TABLES: usize = 500;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,5 +1,5 @@
-//! The tables as they were at the point that the log has reached. It is built from DDL and from table maps, and from a
-//! listing once the log has caught up with that.
+//! The catalog has the tables as they were at the point that the log has reached. It is built from DDL and from table
+//! maps, and from a snapshot once the log has caught up with that.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ pub struct Catalog {
     tables: Tables,
     /// No table exists but these.
     is_complete: bool,
-    /// Until it is complete, the tables that are known to be gone.
+    /// These tables are known to be gone. Only an incomplete catalog needs them.
     gone: BTreeSet<TableName>,
     /// The statement that renames a table also renames these.
     views: BTreeSet<TableName>,
@@ -25,7 +25,7 @@ pub struct Catalog {
 
 struct Awaited {
     snapshot: SchemaSnapshot,
-    /// The listing may show these before or after their DDL. A dropped database is a table with no name.
+    /// The snapshot may show these before or after their DDL. A name may stand for a whole database.
     outdated: BTreeSet<TableName>,
 }
 
@@ -38,7 +38,7 @@ impl Catalog {
         self.awaited.as_ref().map(|awaited| &awaited.snapshot)
     }
 
-    /// Takes the listing on if the log has been read as far. Returns whether it did.
+    /// Applies the awaited snapshot if the log has been read as far. Returns whether it did.
     pub fn catch_up(&mut self, reached: &BinlogPosition) -> bool {
         let Some(Awaited { snapshot, outdated }) = self.awaited.take_if(|it| reached.has_reached(&it.snapshot.end))
         else {
@@ -65,7 +65,7 @@ impl Catalog {
         self.is_complete
     }
 
-    /// It returns `None` if the log has not shown it.
+    /// Returns `None` if the log has not shown whether the table exists.
     pub fn exists(&self, name: &TableName) -> Option<bool> {
         let is_gone = self.gone.contains(name) || self.gone.contains(&TableName::whole_database(&name.database));
         if self.tables.contains_key(name) { Some(true) } else { (self.is_complete || is_gone).then_some(false) }
@@ -100,7 +100,7 @@ impl Catalog {
         is_view
     }
 
-    /// Notes what a table map shows, which outdates no listing.
+    /// Records what a table map shows, which outdates no snapshot.
     pub fn learn(&mut self, name: &TableName, structure: Option<Arc<TableStructure>>) {
         self.gone.remove(name);
         self.views.remove(name);
@@ -112,7 +112,7 @@ impl Catalog {
         self.learn(name, structure);
     }
 
-    /// A table with no name stands for all of its database.
+    /// The name may stand for a whole database.
     pub fn remove(&mut self, name: &TableName) {
         self.outdate(name);
         self.tables.remove(name);

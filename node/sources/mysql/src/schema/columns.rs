@@ -1,4 +1,5 @@
-//! The names of the captured tables' columns, for the rules that hide some. It takes one query for each database.
+//! The rules that hide columns need the names of the captured tables' columns. Listing them takes one query for each
+//! database.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +12,7 @@ use crate::sql::{quote, text_literal};
 pub async fn list_columns(server: &mut Server) -> Result<Vec<TableColumns>> {
     let session = &mut server.session;
     let table_filter = current_table_filter(session, &server.info.settings).await?;
-    // For each table, its columns with the expressions that give their values.
+    // Each table has its columns here, with the expressions that give their values.
     let mut tables: BTreeMap<TableName, Vec<(String, String)>> =
         list_tables(session, &table_filter).await?.into_iter().map(|(name, _)| (name, Vec::new())).collect();
     let mut databases = Vec::from_iter(tables.keys().map(|name| name.database.clone()));

@@ -1,10 +1,11 @@
-//! Whether a column that is declared anew provably keeps every value, and each value the form that it has in a record.
+//! A column that is declared anew needs no repair if it provably keeps every value, and each value keeps the form that
+//! it has in a record.
 
 use super::impact::Circumstances;
 use super::structure::Field;
 use crate::sql::ColumnType::{self, *};
 
-/// The most bytes that a character takes in any character set.
+/// A character takes at most this many bytes in any character set.
 const WIDEST_CHARACTER: u64 = 4;
 
 pub fn keeps_values(old: &Field, new: &Field, given: &Circumstances) -> bool {

@@ -1,4 +1,4 @@
-//! What an `ALTER` does to the rows that a table already has. In doubt, it changes them.
+//! The impact of an `ALTER` is what it does to the rows that a table already has. In doubt, it counts as changing them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -17,7 +17,7 @@ pub struct Circumstances<'a> {
     /// The statement runs on an empty shadow, which a tool then fills by `INSERT IGNORE`. That cuts a value to fit, and
     /// leaves out a row that breaks a constraint.
     pub is_shadow: bool,
-    /// These two stand in for a shape that is not known.
+    /// These two stand in for a structure that is not known.
     pub may_be_key: &'a dyn Fn(&str) -> bool,
     pub may_lack_primary: bool,
 }
@@ -32,9 +32,9 @@ impl Circumstances<'_> {
 pub struct Impact {
     pub edits: Vec<ColumnEdit>,
     pub causes: BTreeSet<Cause>,
-    /// Those that have new values, by their new names.
+    /// These columns, by their new names, have new values.
     pub columns: BTreeSet<String>,
-    /// The table afterwards, if it is known.
+    /// This is the table afterwards, if it is known.
     pub structure: Option<TableStructure>,
 }
 
@@ -69,7 +69,7 @@ struct Analysis<'a> {
     before: Option<&'a TableStructure>,
     /// Its fields keep their places until all clauses are read, since each clause names them as they were.
     after: TableStructure,
-    /// The new name of each column that was renamed, and none for one that was dropped; all in lower case.
+    /// Each renamed column maps to its new name, and each dropped one to none. All names are in lower case.
     moved: BTreeMap<String, Option<String>>,
     added_uniques: Vec<Index>,
     impact: Impact,

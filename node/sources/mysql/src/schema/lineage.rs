@@ -1,5 +1,5 @@
-//! Says where DDL puts values under other names, so that the rules that hide them can follow. It looks at every table,
-//! since rows may pass through one that is not captured.
+//! Lineage says where DDL puts values under other names, so that the rules that hide them can follow. It looks at every
+//! table, since rows may pass through one that is not captured.
 
 use tailrace_change::{ColumnEdit, Lineage, TableName};
 

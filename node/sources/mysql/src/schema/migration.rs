@@ -1,4 +1,5 @@
-//! Online schema changes under way. A swap counts as the `ALTER` on the shadow table only if the log shows the tool at work.
+//! A migration is an online schema change under way. A swap counts as the `ALTER` on the shadow table only if the log
+//! shows the tool at work.
 //!
 //! gh-ost makes a changelog table and then its shadow, and drops the changelog after the swap. pt-online-schema-change
 //! makes and alters its shadow, and then puts three triggers on the table, which it drops after the swap.
@@ -10,7 +11,7 @@ use tailrace_change::{Cause, ColumnEdit, TableName};
 
 use super::impact::Impact;
 
-/// These bound the position. A migration that is forgotten ends as a swap by hand does.
+/// These limits bound the position. A migration that is forgotten ends as a swap by hand does.
 pub const MOST_MIGRATIONS: usize = 16;
 const MOST_COLUMNS: usize = 64;
 pub const TRIGGER_PREFIX: &str = "pt_osc_";
@@ -19,13 +20,13 @@ const TRIGGER_SUFFIXES: [&str; 3] = ["_ins", "_upd", "_del"];
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Migration {
     pub shadow: TableName,
-    /// The table of the same database that the shadow was made for. It is empty until the shadow is made.
+    /// The shadow was made for this table of the same database. It is empty until the shadow is made.
     pub table: String,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_changelog: bool,
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     triggers: BTreeSet<String>,
-    /// Each statement's edits, as a column's old name and its new one.
+    /// Each statement's edits are stored as a column's old name and its new one.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     edits: Vec<Vec<(Option<String>, Option<String>)>>,
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
@@ -51,7 +52,7 @@ impl Migration {
         }
     }
 
-    /// The shadow that belongs to gh-ost's changelog table of this name.
+    /// Returns the shadow that belongs to gh-ost's changelog table of this name.
     pub fn shadow_of_changelog(name: &TableName) -> Option<TableName> {
         let stem = name.table.strip_suffix("_ghc").filter(|stem| stem.starts_with('_'))?;
         Some(TableName::new(&name.database, format!("{stem}_gho")))

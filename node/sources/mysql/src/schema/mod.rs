@@ -1,8 +1,8 @@
-//! Follows DDL, and says where it changes a table's rows or keys with no row event. No row is decoded by it, so what it
-//! does not know costs only a needless comparison.
+//! This module follows DDL, and says where it changes a table's rows or keys with no row event. No row is decoded by
+//! it, so what it does not know costs only a needless comparison.
 //!
-//! [`Tracker`] turns statements into notes. It measures an `ALTER` ([`impact`]) against the [`catalog`], and keeps in
-//! the position ([`SchemaState`]) what a restart must not lose.
+//! [`Tracker`] turns statements into control events. It measures an `ALTER` ([`impact`]) against the [`catalog`], and
+//! keeps in the position ([`SchemaState`]) what a restart must not lose.
 
 mod bloom;
 mod catalog;
@@ -40,10 +40,10 @@ pub struct SchemaState {
     bloom: Option<SchemaBloom>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     migrations: Vec<Migration>,
-    /// See [`TableFilter::lookalikes`].
+    /// The position stores [`TableFilter::lookalikes`] here.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub lookalikes: BTreeSet<TableName>,
-    /// Working tables that a tool was told to name after something else than their table.
+    /// A tool was told to name these working tables after something other than their table.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     aliased: BTreeSet<TableName>,
 }
@@ -53,7 +53,7 @@ impl SchemaState {
         *self == Self::default()
     }
 
-    /// Those of all tables that only look like working tables, and are not yet captured.
+    /// Returns those of all tables that only look like working tables, and are not yet captured.
     fn new_lookalikes<'a>(
         &self,
         table_filter: &TableFilter,
@@ -69,7 +69,7 @@ impl SchemaState {
         self.new_lookalikes(table_filter, snapshot.tables.keys().filter(|_| snapshot.is_complete))
     }
 
-    /// Whether a tool is known to be using this table, or to have used it.
+    /// Says whether a tool is known to be using this table, or to have used it.
     fn claims(&self, name: &TableName) -> bool {
         self.aliased.contains(name) || self.migrations.iter().any(|migration| migration.shadow == *name)
     }

@@ -1,4 +1,4 @@
-//! The tables as the server describes them now, which may be ahead of the log.
+//! A snapshot has the tables as the server describes them now, which may be ahead of the log.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -12,22 +12,22 @@ use crate::server::{Flavor, Session, Settings, binlog_end, hidden_patterns, list
 use crate::sql::{ColumnType, text_literal};
 use crate::table_filter::TableFilter;
 
-/// Beyond this many tables, shapes would cost each start too much. They then come only from the log.
+/// Beyond this many tables, reading their structures would cost each start too much. They then come only from the log.
 const MAX_STRUCTURES: usize = 2000;
 const DOING: &str = "list its tables";
 
 pub type Tables = BTreeMap<TableName, Option<Arc<TableStructure>>>;
 
-/// Table, name, type, nullable, key role, extra, collation.
+/// A row holds table, name, type, nullable, key role, extra, collation.
 type ColumnRow = (String, String, String, String, String, String, Option<String>);
 
 pub struct SchemaSnapshot {
-    /// Those that concern the selection.
+    /// These tables concern the table filter.
     pub tables: Tables,
     pub views: BTreeSet<TableName>,
     /// The account can see every table that a pattern may match.
     pub is_complete: bool,
-    /// It shows no DDL that is logged after this place.
+    /// The snapshot shows no DDL that is logged after this position.
     pub end: BinlogPosition,
 }
 
@@ -70,7 +70,7 @@ impl SchemaSnapshot {
     }
 }
 
-/// The tables that a task would capture if it started now.
+/// Returns the filter that a task would have if it started now.
 pub async fn current_table_filter(session: &mut Session, settings: &Settings) -> Result<TableFilter> {
     let mut table_filter = session.host.login.config.table_filter(settings.folds_names());
     let snapshot = SchemaSnapshot::read(session, settings.flavor(), &table_filter).await?;

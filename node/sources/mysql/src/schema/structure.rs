@@ -1,4 +1,4 @@
-//! What DDL must be measured against: a table's column types and its unique indexes.
+//! DDL is measured against a table's column types and its unique indexes.
 
 use std::collections::HashSet;
 use std::sync::{Arc, LazyLock};
@@ -11,7 +11,7 @@ use crate::sql::{ColumnType, PRIMARY};
 pub struct TableStructure {
     pub fields: Vec<Field>,
     pub uniques: Vec<Unique>,
-    /// The table's default, if it is known.
+    /// This is the table's default, if it is known.
     pub collation: Option<String>,
     /// Of its unique indexes, only the key is known.
     pub lacks_indexes: bool,
@@ -21,7 +21,7 @@ pub struct TableStructure {
 pub struct Field {
     pub name: String,
     pub kind: ColumnType,
-    /// A collation's name, or only its character set's. There is none for an unknown default.
+    /// This is a collation's name, or only its character set's. There is none for an unknown default.
     pub collation: Option<String>,
     pub is_nullable: bool,
     pub auto_increments: bool,
@@ -31,7 +31,7 @@ pub struct Field {
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Unique {
     pub name: Option<String>,
-    /// They are in lower case.
+    /// The names are in lower case.
     pub columns: Vec<String>,
     /// The server is known to use it as the table's key.
     pub is_key: bool,
@@ -53,7 +53,7 @@ impl TableStructure {
         self.uniques.iter().any(Unique::is_primary)
     }
 
-    /// The index that is the table's key or, where that is not known, all that may be.
+    /// Returns the index that is the table's key or, where that is not known, all that may be.
     pub fn keys(&self) -> Vec<&Unique> {
         let is_filled = |column: &String| {
             self.column_index(column).is_some_and(|column_index| !self.fields[column_index].is_nullable)
@@ -63,7 +63,7 @@ impl TableStructure {
         primary.or(fit.clone().find(|unique| unique.is_key)).map_or_else(|| fit.collect(), |key| vec![key])
     }
 
-    /// Shards mostly have the same tables, so a node holds each shape once.
+    /// Shards mostly have the same tables, so a node holds each structure once.
     pub fn shared(self) -> Arc<Self> {
         static SHAPES: LazyLock<Mutex<HashSet<Arc<TableStructure>>>> = LazyLock::new(Mutex::default);
         let mut structures = SHAPES.lock();

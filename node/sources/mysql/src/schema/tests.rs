@@ -1,4 +1,4 @@
-//! Statements, and the notes that they give.
+//! These tests run statements through the tracker, and compare the events that they give.
 
 use tailrace_change::{Cause, ColumnEdit, ControlEvent, SchemaChange, TableName};
 use tailrace_connector::{Definitions, Requirements};
@@ -31,7 +31,7 @@ struct Shard {
 }
 
 impl Shard {
-    /// The log has caught up with an empty listing, and then brought these statements.
+    /// The log has caught up with an empty snapshot, and then brought these statements.
     fn with(statements: &str) -> Self {
         let mut shard = Self {
             catalog: Catalog::default(),
@@ -62,7 +62,7 @@ impl Shard {
         briefs(&tracker.notes)
     }
 
-    /// Only the position is kept, and the log has yet to reach the new listing.
+    /// Only the position is kept, and the log has yet to reach the new snapshot.
     fn restart(&mut self) {
         self.memory = serde_json::from_value(serde_json::json!(self.memory)).unwrap();
         self.catalog = Catalog::default();
@@ -98,7 +98,7 @@ impl Shard {
     }
 }
 
-/// A note about any table but `t` starts with its name.
+/// An event about any table but `t` starts with its name.
 fn briefs(notes: &[ControlEvent]) -> String {
     let edit = |edit: &ColumnEdit| match edit {
         ColumnEdit::Added(name) => format!("+{name}"),

@@ -1,4 +1,4 @@
-//! Turns DDL into notes about the captured tables.
+//! The tracker turns DDL into control events about the captured tables.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -19,18 +19,18 @@ pub struct Ddl<'a> {
     pub effects: &'a [Effect],
     pub text: &'a str,
     pub dialect: Dialect,
-    /// The table that a new one is made like.
+    /// The new table is made like this one.
     pub model: Option<TableName>,
 }
 
-/// It lives for one statement.
+/// A tracker lives for one statement.
 pub struct Tracker<'a> {
     catalog: &'a mut Catalog,
     memory: &'a mut SchemaState,
     table_filter: &'a mut TableFilter,
     requirements: &'a Requirements,
     pub notes: Vec<ControlEvent>,
-    /// A new listing would settle what the statement has left open.
+    /// A new snapshot would answer what the statement has left open.
     pub wants_listing: bool,
 }
 
@@ -88,7 +88,7 @@ impl<'a> Tracker<'a> {
         }
     }
 
-    /// The effects of a statement that is not understood, and has these names in it.
+    /// Returns the effects of a statement that is not understood, and has these names in it.
     pub fn effects_of_unknown(&self, names: Vec<TableName>) -> Vec<Effect> {
         let is_table = |name: &TableName| {
             let is_listed = || self.catalog.awaited().is_some_and(|snapshot| snapshot.tables.contains_key(name));
@@ -97,7 +97,7 @@ impl<'a> Tracker<'a> {
         BTreeSet::from_iter(names).into_iter().filter(is_table).map(Effect::RowsSwapped).collect()
     }
 
-    /// Notes what a table map shows of a table.
+    /// Records what a table map shows of a table.
     pub fn learn(&mut self, name: &TableName, mut structure: Option<TableStructure>) {
         if self.catalog.structure(name).is_some() {
             return;
@@ -112,12 +112,12 @@ impl<'a> Tracker<'a> {
         self.catalog.learn(name, structure.map(TableStructure::shared));
     }
 
-    /// Takes the awaited listing on if the log has been read as far.
+    /// Applies the awaited snapshot if the log has been read as far.
     pub fn catch_up(&mut self, reached: &BinlogPosition) {
         if !self.catalog.catch_up(reached) {
             return;
         }
-        // A cut-over takes moments, so one that a listing finds unfinished has failed.
+        // A cut-over takes moments, so one that a snapshot finds unfinished has failed.
         self.end_migrations(|migration| migration.is_cutting_over);
         self.memory.bloom = None;
         if self.catalog.is_complete() {
@@ -154,7 +154,8 @@ impl<'a> Tracker<'a> {
         self.exists(name) != Some(false)
     }
 
-    /// Whether a statement with `IF EXISTS` has found no such table. Without it, the statement proves that there is one.
+    /// Says whether a statement with `IF EXISTS` has found no such table. Without it, the statement proves that there
+    /// is one.
     fn is_missed(&self, name: &TableName, ddl: &Ddl) -> bool {
         !self.may_exist(name) && ddl.text.to_uppercase().contains("IF EXISTS")
     }
@@ -191,7 +192,7 @@ impl<'a> Tracker<'a> {
     }
 
     fn impact(&self, clauses: &[Clause], name: &TableName, dialect: Dialect) -> Impact {
-        // A shadow starts as its table, so the outline's word on that table holds for it.
+        // A shadow starts as its table, so what the Bloom filter says of that table holds for it.
         let migration = self.memory.migrations.iter().find(|migration| migration.shadow == *name);
         let table = migration.map_or(name.clone(), Migration::target);
         let bloom = self.memory.bloom.as_ref();
@@ -232,7 +233,7 @@ impl<'a> Tracker<'a> {
         if existed.is_some() {
             self.put(name, structure);
         } else if self.table_filter.concerns(name) {
-            // The awaited listing will say what the table is like.
+            // The awaited snapshot will say what the table is like.
             self.bloom(name, structure.as_deref());
             self.catalog.learn(name, None);
         }
@@ -242,7 +243,7 @@ impl<'a> Tracker<'a> {
         }
     }
 
-    /// The captured table for which a new table may be a tool's shadow.
+    /// Returns the captured table for which a new table may be a tool's shadow.
     fn migrated_table(&self, shadow: &TableName, ddl: &Ddl) -> Option<TableName> {
         let mut owners = named_after(shadow);
         let model = ddl.model.clone().filter(|model| model.database == shadow.database && !owners.is_empty());
@@ -307,7 +308,7 @@ impl<'a> Tracker<'a> {
         let renames = impact.edits.iter().any(|edit| matches!(edit, ColumnEdit::Renamed { .. }));
         let keeps_key = !renames && impact.causes.iter().all(|cause| *cause == Cause::NewValues);
         match impact.structure.take() {
-            // The outline's word on the key still holds.
+            // What the Bloom filter says of the key still holds.
             None if keeps_key && self.may_exist(name) => {
                 self.wants_listing = true;
                 self.catalog.put(name, None);
@@ -366,7 +367,7 @@ impl<'a> Tracker<'a> {
         self.memory.aliased.retain(|name| name.database != database);
     }
 
-    /// Only a statement's net effect counts, so a name that it uses in passing is never noted.
+    /// Only a statement's net effect counts, so a name that it uses in passing gets no event.
     fn rename(&mut self, renames: &[(&TableName, &TableName)], ddl: &Ddl) {
         let mut origins: BTreeMap<&TableName, &TableName> = BTreeMap::new();
         for (from, to) in renames {

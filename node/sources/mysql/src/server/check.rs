@@ -1,4 +1,4 @@
-//! `tailrace check` for one shard.
+//! `tailrace check` runs these checks on each host of a shard.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -167,7 +167,7 @@ fn text(row: &Row, column: usize) -> String {
     row.get_opt(column).and_then(|value| value.ok()).unwrap_or_default()
 }
 
-/// Those of a query's tables that are captured, as a short list.
+/// Returns those of a query's tables that are captured, as a short list.
 async fn captured(
     session: &mut Session,
     table_filter: &TableFilter,

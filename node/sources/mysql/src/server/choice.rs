@@ -1,4 +1,4 @@
-//! Which of a shard's hosts to read, at the start and for as long as the task runs.
+//! The finder chooses which of a shard's hosts to read, at the start and for as long as the task runs.
 //!
 //! A host is fit if `purged ⊆ position ⊆ executed`. A primary that lacks what was published outranks everything:
 //! following some other host then would hide that the shard's history has forked.
@@ -17,14 +17,14 @@ use super::{Host, Login, Server};
 use crate::config::Role;
 use crate::executed_set::ExecutedSet;
 
-/// How long silent hosts may delay the choice once a fit one has answered.
+/// Once a fit host has answered, silent ones may delay the choice for this long.
 const STRAGGLERS: Duration = Duration::from_millis(300);
 
 pub struct HostFinder {
     login: Arc<Login>,
-    /// What a primary was first seen to lack, and when.
+    /// A primary was first seen to lack these transactions at this time.
     lacking: Mutex<Option<(String, Instant)>>,
-    /// The host last left because it had stopped getting the primary's changes.
+    /// The task last left this host because it had stopped getting the primary's changes.
     stale: Mutex<Option<Arc<str>>>,
 }
 
@@ -58,7 +58,7 @@ impl HostFinder {
         self.choose(survey, |address| stale.as_deref() != Some(address))
     }
 
-    /// Resolves when the host being read is no longer the right one. `sent` is the history sent so far.
+    /// Resolves when the host being read is no longer the right one. `sent` holds the transactions sent so far.
     pub async fn watch(
         &self,
         current: &str,

@@ -1,4 +1,4 @@
-//! Opens the connection that carries the binlog.
+//! The binlog comes over a connection of its own.
 //!
 //! The driver reads each event whole and inflates a compressed transaction in memory, and it does not give its socket
 //! away. So this connection is made without it, to the server that one of the driver's has just signed in to.

@@ -1,4 +1,4 @@
-//! Settings that keep changes out of a host's binlog: its own filters, and a replica's.
+//! A host's own filters, and a replica's, can keep changes out of its binlog.
 
 use mysql_async::Row;
 use tailrace_change::{Error, ErrorKind, Result, TableName};
@@ -10,7 +10,7 @@ use crate::config::Role;
 const RULES: [&str; 6] = ["Do_DB", "Ignore_DB", "Do_Table", "Ignore_Table", "Wild_Do_Table", "Wild_Ignore_Table"];
 
 pub struct Filter {
-    /// It is `binlog` or `replicate`, as in the options' names.
+    /// The prefix is `binlog` or `replicate`, as in the options' names.
     prefix: &'static str,
     /// Each of [`RULES`] has a list with commas.
     lists: [String; 6],
@@ -21,7 +21,7 @@ impl Filter {
         Self { prefix: "binlog", lists: RULES.map(|rule| text(status, &format!("Binlog_{rule}"))) }
     }
 
-    /// Its first option, as an option file gives it. There is none if it lets everything through.
+    /// Returns its first option, as an option file gives it. There is none if it lets everything through.
     pub fn setting(&self) -> Option<String> {
         self.lists.iter().position(|list| !list.is_empty()).map(|rule| self.option(rule))
     }
@@ -30,7 +30,8 @@ impl Filter {
         format!("{}-{}={}", self.prefix, RULES[rule].to_lowercase().replace('_', "-"), self.lists[rule])
     }
 
-    /// The option that leaves a table out, by the server's order of rules. A table with no name stands for a database.
+    /// Returns the option that leaves a table out, by the server's order of rules. The name may stand for a whole
+    /// database.
     fn excluder(&self, name: &TableName, folds_names: bool) -> Option<String> {
         let is_set = |rule: usize| !self.lists[rule].is_empty();
         let has = |rule: usize, wanted: &str| {
@@ -57,7 +58,7 @@ fn text(row: &Row, column: &str) -> String {
     row.get_opt(column).and_then(|value| value.ok()).unwrap_or_default()
 }
 
-/// SQL's `LIKE`.
+/// Matches as SQL's `LIKE` does.
 fn is_like(pattern: &[char], text: &[char]) -> bool {
     match (pattern, text) {
         ([], _) => text.is_empty(),
@@ -102,13 +103,13 @@ impl Server {
         Ok(())
     }
 
-    /// There is one for each source of a replica.
+    /// Returns one filter for each source of a replica.
     async fn replica_filters(&mut self) -> Vec<Filter> {
         let settings = &self.info.settings;
         let filter = |lists| Filter { prefix: "replicate", lists };
         match (settings.role(), settings.flavor()) {
             (Role::Primary, _) => Vec::new(),
-            // Its status needs a further grant.
+            // MariaDB's replication status needs a further grant.
             (_, Flavor::Mariadb) => {
                 vec![filter(RULES.map(|rule| settings.get(&format!("replicate_{}", rule.to_lowercase())).into()))]
             }

@@ -1,5 +1,5 @@
-//! Which captured tables the account can see. The server hides those it may not read, so a missing grant would
-//! otherwise look like an empty database.
+//! These checks find out which captured tables the account can see. The server hides those it may not read, so a
+//! missing grant would otherwise look like an empty database.
 
 use mysql_async::Row;
 use mysql_async::prelude::Queryable;
@@ -11,14 +11,14 @@ use crate::sql::{Clause, Creation, Dialect, quote, quote_table};
 use crate::table_filter::TableFilter;
 
 const COMMAND_DENIED: [u16; 3] = [1044, 1142, 1143];
-/// It stands for a wildcard in a name that nothing has.
+/// This text stands for a wildcard in a name that nothing has.
 const UNUSED_NAME: &str = "zq7";
 
 pub async fn list_databases(session: &mut Session) -> Result<Vec<String>> {
     session.query_patiently("list databases", "SELECT SCHEMA_NAME FROM information_schema.SCHEMATA").await
 }
 
-/// The selected tables in order of name, each with the server's guess at its count of rows.
+/// Returns the selected tables in order of name, each with the server's guess at its count of rows.
 pub async fn list_tables(session: &mut Session, table_filter: &TableFilter) -> Result<Vec<(TableName, u64)>> {
     let databases: Vec<String> = list_databases(session).await?;
     let mut tables = Vec::new();
@@ -36,7 +36,7 @@ pub async fn list_tables(session: &mut Session, table_filter: &TableFilter) -> R
     Ok(tables)
 }
 
-/// The patterns that may match a table of which the account cannot read all.
+/// Returns the patterns that may match a table of which the account cannot read all.
 pub async fn hidden_patterns<'a>(session: &mut Session, table_filter: &'a TableFilter) -> Result<Vec<&'a Pattern>> {
     let mut hidden = Vec::new();
     for pattern in &table_filter.include {
@@ -67,7 +67,7 @@ async fn databases_to_try(session: &mut Session, table_filter: &TableFilter, pat
     Ok(databases)
 }
 
-/// Whether the server lists every table that a pattern matches, even one that the account may not read.
+/// Says whether the server lists every table that a pattern matches, even one that the account may not read.
 async fn lists_all(session: &mut Session, table_filter: &TableFilter, pattern: &Pattern) -> Result<bool> {
     for database in databases_to_try(session, table_filter, pattern).await? {
         if is_undescribed(session, &TableName::new(database, UNUSED_NAME)).await? {
@@ -147,8 +147,8 @@ pub async fn require_columns(host: &Host, table: &TableSchema) -> Result<()> {
     ))
 }
 
-/// Whether these are all of a table's columns. Only an account with some grant on the whole table can tell, since the
-/// server hides a column on which it has none.
+/// Says whether these are all of a table's columns. Only an account with some grant on the whole table can tell, since
+/// the server hides a column on which it has none.
 pub async fn sees_all_columns(session: &mut Session, table: &TableName, seen: &[String]) -> Result<bool> {
     let patience = session.patience();
     let asking = async {
@@ -170,7 +170,7 @@ pub async fn is_denied(session: &mut Session, table: &TableName) -> Result<bool>
     denies(session, "*", table).await
 }
 
-/// Whether the account has no grant at all on a whole table, so that the server hides its definition.
+/// Says whether the account has no grant at all on a whole table, so that the server hides its definition.
 pub async fn is_undescribed(session: &mut Session, table: &TableName) -> Result<bool> {
     refuses(session, &format!("SHOW CREATE TABLE {}", quote_table(table))).await
 }

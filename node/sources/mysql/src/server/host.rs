@@ -13,7 +13,7 @@ const MOST_DOUBLINGS: u32 = 7;
 /// This is the `doing` of a sign-in, during which some errors have another cause.
 pub const CONNECT: &str = "connect";
 
-/// How a task signs in, and what it has learnt about that across its restarts.
+/// A login holds how a task signs in, and what it has learnt about that across its restarts.
 pub struct Login {
     pub config: Arc<MysqlConfig>,
     has_worked: AtomicBool,
@@ -39,12 +39,12 @@ impl Login {
         self.has_worked.store(true, Relaxed);
     }
 
-    /// Something came that had not come before.
+    /// The reader calls this when something has come that had not come before.
     pub fn made_progress(&self) {
         self.doublings.store(0, Relaxed);
     }
 
-    /// The account as a GRANT names it.
+    /// Returns the account as a GRANT names it.
     pub fn account(&self) -> String {
         format!("'{}'@'%'", self.config.user.reveal("source.user").unwrap_or_default().replace('\'', "''"))
     }
@@ -200,7 +200,7 @@ fn describe(error: &mysql_async::Error) -> String {
     }
 }
 
-/// A name that the server's certificate is for, if it was refused only for being another.
+/// Returns a name that the server's certificate is for, if it was refused only for being another.
 fn presented_name(error: &mysql_async::Error) -> Option<String> {
     let mysql_async::Error::Io(IoError::Io(error)) = error else { return None };
     let rustls::Error::InvalidCertificate(CertificateError::NotValidForNameContext { presented, .. }) =
@@ -208,13 +208,13 @@ fn presented_name(error: &mysql_async::Error) -> Option<String> {
     else {
         return None;
     };
-    // Each is given as `DnsName("a.b")` or `IpAddress(1.2.3.4)`.
+    // rustls gives each name only as text, such as `DnsName("a.b")` or `IpAddress(1.2.3.4)`.
     let (_, name) =
         presented.iter().find(|name| name.starts_with("DnsName") || name.starts_with("IpAddress"))?.split_once('(')?;
     Some(name.trim_matches(['"', ')']).replace('*', "any"))
 }
 
-/// A connection whose every query has a deadline.
+/// A session is a connection whose every query has a deadline.
 pub struct Session {
     pub conn: Conn,
     pub host: Host,
@@ -225,7 +225,7 @@ impl Session {
         self.query_within(self.host.login.config.read_timeout, doing, sql).await
     }
 
-    /// For queries that a healthy server may take long over.
+    /// Runs a query that a healthy server may take long over.
     pub async fn query_patiently<T: FromRow>(&mut self, doing: &str, sql: &str) -> Result<Vec<T>> {
         self.query_within(self.patience(), doing, sql).await
     }

@@ -1,4 +1,4 @@
-//! What a host is, how it logs, and what its binlog holds.
+//! A probe finds out what a host is, how it logs, and what its binlog holds.
 
 use std::collections::HashMap;
 
@@ -47,7 +47,7 @@ impl Settings {
         }
     }
 
-    /// Whether it keeps the names of databases and tables in lower case.
+    /// Says whether the server keeps the names of databases and tables in lower case.
     pub fn folds_names(&self) -> bool {
         self.get("lower_case_table_names") == "1"
     }
@@ -57,12 +57,12 @@ impl Settings {
         !self.get("group_replication_group_name").is_empty() || self.get("wsrep_on") == "ON"
     }
 
-    /// What the server's own GTIDs are named after.
+    /// Returns the id that the server's own GTIDs are named after.
     pub fn identity(&self) -> &str {
         self.get(if self.flavor() == Flavor::Mariadb { "server_id" } else { "server_uuid" })
     }
 
-    /// RDS or Aurora, where settings live in a parameter group.
+    /// Says whether this is RDS or Aurora, where settings live in a parameter group.
     pub fn is_managed(&self) -> bool {
         self.get("basedir").starts_with("/rdsdbbin") || !self.get("aurora_version").is_empty()
     }
@@ -71,7 +71,7 @@ impl Settings {
         self.flavor() == Flavor::Mariadb || self.get("gtid_mode") == "ON"
     }
 
-    /// Settings under which the binlog would not hold every change in full.
+    /// Returns an error for each setting under which the binlog would not hold every change in full.
     pub fn faults(&self) -> Vec<Error> {
         if self.get("binlog_row_metadata").is_empty() {
             let cause = format!("version {} cannot put column names in its binlog", self.get("version"));
@@ -125,13 +125,13 @@ pub struct ServerInfo {
     pub settings: Settings,
     pub end: BinlogPosition,
     pub(super) binlog_filter: Filter,
-    /// By GTID where the server has them, otherwise by file.
+    /// The set goes by GTID where the server has them, otherwise by file.
     pub executed: ExecutedSet,
-    /// Transactions that may be in the binlog and not yet executed, as while they wait for a semi-synchronous replica.
+    /// These transactions may be in the binlog and not yet executed, as while they wait for a semi-synchronous replica.
     committing: GtidSet,
 }
 
-/// A host that is fit to be read, with an open connection.
+/// A server is a host that is fit to be read, with an open connection.
 pub struct Server {
     pub host: Host,
     pub session: Session,
@@ -194,7 +194,7 @@ impl Server {
         }
     }
 
-    /// All that is no longer in the binlog.
+    /// Returns the transactions that are no longer in the binlog.
     pub async fn earliest(&mut self) -> Result<ExecutedSet> {
         self.earliest_like(&self.info.executed.clone()).await
     }
@@ -214,7 +214,7 @@ impl Server {
         Ok(self.by_file(BinlogPosition { file: file.into(), offset: FIRST_EVENT }))
     }
 
-    /// The transactions that precede one of its binlog files, if it has GTIDs.
+    /// Returns the transactions that precede one of its binlog files, if it has GTIDs.
     pub async fn gtids_before(&mut self, file: &str) -> Result<Option<ExecutedSet>> {
         match self.info.executed {
             ExecutedSet::Binlog { .. } => Ok(None),
@@ -243,12 +243,12 @@ impl Server {
     }
 }
 
-/// As a GTID set, but with each number followed by `#` and its thread.
+/// Reads `gtid_owned`, which is a GTID set with each number followed by `#` and its thread.
 fn parse_owned(text: &str) -> Option<GtidSet> {
     let mut pieces = text.split('#');
     let first = pieces.next();
     let others = pieces.map(|piece| piece.trim_start_matches(|letter: char| letter.is_ascii_digit()));
-    // It only excuses a gap, so a form that is not understood must not keep a task from its host.
+    // The set only excuses a gap, so a form that is not understood must not keep a task from its host.
     Some(GtidSet::parse(&first.into_iter().chain(others).collect::<String>()).unwrap_or_default())
 }
 
@@ -263,7 +263,7 @@ async fn binlog_status(session: &mut Session, flavor: Flavor) -> Result<Row> {
     session.first("find its binlog's end", if renamed { "SHOW BINARY LOG STATUS" } else { "SHOW MASTER STATUS" }).await
 }
 
-/// Whatever a query could see before this call lies before the place that it returns.
+/// Whatever a query could see before this call lies before the position that it returns.
 pub async fn binlog_end(session: &mut Session, flavor: Flavor) -> Result<BinlogPosition> {
     let status = binlog_status(session, flavor).await?;
     end_of(&status, session)

@@ -1,4 +1,4 @@
-//! Connections to a shard's hosts: signing in, what each holds, and which one to read.
+//! This module connects to a shard's hosts, finds out what each holds, and chooses the one to read.
 
 mod check;
 mod choice;

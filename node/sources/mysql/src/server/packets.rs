@@ -1,4 +1,5 @@
-//! MySQL's framing. A packet is given out in pieces as it arrives, so that a huge one need not be held whole.
+//! This module reads and writes MySQL's frames. A packet is given out in pieces as it arrives, so that a huge one need
+//! not be held whole.
 
 use std::io;
 
@@ -26,7 +27,7 @@ pub struct Packets<S = Box<dyn Socket>> {
     /// So much of the buffer has been given out.
     taken: usize,
     frame: Option<Frame>,
-    /// The number of the next packet that is written.
+    /// The next packet that is written gets this number.
     sequence: u8,
 }
 
@@ -54,7 +55,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Packets<S> {
         Self { sequence, ..Self::new(socket) }
     }
 
-    /// The next piece, if any of it has arrived.
+    /// Returns the next piece, if any of it has arrived.
     pub fn piece(&mut self) -> Option<Piece<'_>> {
         if self.frame.is_none() {
             let [low, middle, high, sequence] = *self.buffer[self.taken..].first_chunk()?;

@@ -1,7 +1,7 @@
 //! A host that gets no more changes sends heartbeats like an idle one, so it has to be asked.
 //!
 //! Its replication may have stopped. Or it may have been retired, as by a blue/green switchover, which leaves it
-//! running and read-only and gives its name to another server. Each look makes a new connection, and so resolves the
+//! running and read-only and gives its name to another server. Each probe makes a new connection, and so resolves the
 //! name again.
 
 use std::time::Duration;
@@ -22,7 +22,7 @@ const QUIET: Duration = Duration::from_secs(8);
 const RAREST_LOOK: u32 = 8;
 const ACCESS_DENIED: u16 = 1227;
 
-/// It has a row for each source that the host replicates from. It is `None` if the account may not ask.
+/// Returns a row for each source that the host replicates from, or `None` if the account may not ask.
 pub async fn replication_status(session: &mut Session, flavor: Flavor) -> Result<Option<Vec<Row>>> {
     let sql = match flavor {
         Flavor::Mariadb => "SHOW ALL REPLICAS STATUS",
@@ -53,7 +53,7 @@ fn is_stopped(channel: &Row) -> bool {
     states.any(|state| state != "Yes")
 }
 
-/// Why a read-only host is getting no changes, if it says so.
+/// Returns why a read-only host is getting no changes, if it says so.
 async fn why_cut_off(server: &mut Server, progress: &Progress) -> Option<Error> {
     let flavor = server.flavor();
     let refusal = status_refusal(&server.host, flavor);

@@ -1,4 +1,4 @@
-//! What a server holds, for someone who is about to write a pipeline.
+//! A survey shows what a server holds to someone who is about to write a pipeline.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -13,12 +13,12 @@ use crate::schema::current_table_filter;
 
 pub struct SurveyedTable {
     pub name: TableName,
-    /// The server's guess.
+    /// The count is the server's estimate.
     pub rows: u64,
     pub has_key: bool,
 }
 
-/// The tables that `config` chooses and the account can see, in order of name.
+/// Returns the tables that `config` chooses and the account can see, in order of name.
 pub async fn survey(config: Arc<MysqlConfig>, address: &str) -> Result<Vec<SurveyedTable>> {
     let mut session = Host { login: Login::new(config), address: address.into() }.connect().await?;
     let settings = Settings::read(&mut session).await?;

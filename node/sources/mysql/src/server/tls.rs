@@ -1,4 +1,4 @@
-//! TLS for the binlog's connection, by the same modes as the driver's.
+//! The binlog's connection uses TLS by the same modes as the driver's.
 
 use std::io;
 use std::path::Path;

@@ -1,10 +1,11 @@
-//! The clauses of `ALTER TABLE`, and the same parts of `CREATE TABLE`. Only what is known to be harmless is passed over.
+//! This module reads the clauses of `ALTER TABLE`, and the same parts of `CREATE TABLE`. Only what is known to be
+//! harmless is passed over.
 
 use super::column::{Declaration, inputs_of};
 use super::cursor::Cursor;
 use super::lexer::{Dialect, Lexer, Token};
 
-/// The primary key's name as an index. Like all names of indexes here, it is in lower case.
+/// The primary key has this name as an index. Like all names of indexes here, it is in lower case.
 pub const PRIMARY: &str = "primary";
 /// These engines keep the rows that they are given, and have no others.
 const PLAIN_ENGINES: &[&str] = &["aria", "innodb", "myisam", "rocksdb", "tokudb"];
@@ -102,7 +103,7 @@ pub enum Clause {
         from: String,
         to: String,
     },
-    /// A check, a foreign key or a set of partitions that every row must fit.
+    /// The clause adds a check, a foreign key or a set of partitions that every row must fit.
     Constrain,
     DefaultCollation(String),
     Convert(String),
@@ -121,10 +122,11 @@ pub fn read_alteration(text: &str, dialect: Dialect) -> Vec<Clause> {
     reader.clauses
 }
 
-/// What `CREATE TABLE` says beside the table's name.
+/// This holds what `CREATE TABLE` says beside the table's name.
 pub struct Creation {
     pub if_missing: bool,
-    /// They make the table out of one with no columns. There are none if it is made like another, or not understood.
+    /// The clauses make the table out of one with no columns. There are none if it is made like another, or not
+    /// understood.
     pub clauses: Option<Vec<Clause>>,
     pub has_foreign_rows: bool,
 }

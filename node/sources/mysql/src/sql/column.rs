@@ -1,9 +1,9 @@
-//! A column's declaration, as far as it decides which values the column holds.
+//! A column's declaration is read as far as it decides which values the column holds.
 
 use super::cursor::Cursor;
 use super::lexer::{Dialect, Lexer, Token};
 
-/// The words that end a default value.
+/// These words end a default value.
 const ATTRIBUTES: &[&str] = &[
     "AFTER",
     "AS",
@@ -49,7 +49,7 @@ pub enum ColumnType {
     Binary {
         bytes: u64,
     },
-    /// A `VARBINARY` or a `BLOB`.
+    /// This is a `VARBINARY` or a `BLOB`.
     Bytes {
         bytes: u64,
     },
@@ -58,7 +58,7 @@ pub enum ColumnType {
     Timestamp {
         precision: u64,
     },
-    /// Any other type, by its usual name and its numbers.
+    /// Any other type goes by its usual name and its numbers.
     Named {
         name: String,
         numbers: Vec<u64>,
@@ -146,19 +146,19 @@ impl ColumnType {
 pub struct Declaration {
     pub name: String,
     pub kind: ColumnType,
-    /// A collation's name, or only its character set's.
+    /// This is a collation's name, or only its character set's.
     pub collation: Option<String>,
     pub is_nullable: bool,
-    /// It has a default other than NULL.
+    /// The column has a default other than NULL.
     pub has_default: bool,
     pub auto_increments: bool,
-    /// It is generated, or has an attribute that is not understood.
+    /// The column is generated, or has an attribute that is not understood.
     pub is_computed: bool,
-    /// The names in the expression that generates it or gives its default.
+    /// These names stand in the expression that generates the column or gives its default.
     pub inputs: Vec<String>,
     pub is_primary: bool,
     pub is_unique: bool,
-    /// It has a check or a foreign key.
+    /// The column has a check or a foreign key.
     pub is_constrained: bool,
 }
 
@@ -232,7 +232,7 @@ fn skip_value<'a>(tokens: &mut Cursor<'a>) -> Cursor<'a> {
     Cursor(&start[..start.len() - tokens.0.len()])
 }
 
-/// The names in an expression that may be those of columns.
+/// Returns the names in an expression that may be those of columns.
 pub(super) fn inputs_of(mut expression: Cursor) -> Vec<String> {
     const CONSTANTS: &[&str] = &["CURRENT_DATE", "CURRENT_TIME", "CURRENT_TIMESTAMP", "FALSE", "NULL", "TRUE"];
     let mut inputs = Vec::new();

@@ -1,4 +1,4 @@
-//! Reads a statement's tokens, part by part.
+//! A cursor reads a statement's tokens, part by part.
 
 use super::lexer::Token;
 
@@ -10,7 +10,7 @@ impl<'a> Cursor<'a> {
         self.0.is_empty()
     }
 
-    /// Whether the next token is one of these words.
+    /// Says whether the next token is one of these words.
     pub fn is_at(self, words: &[&str]) -> bool {
         matches!(self.0.first(), Some(Token::Word(word)) if words.iter().any(|known| word.eq_ignore_ascii_case(known)))
     }
@@ -91,7 +91,7 @@ impl<'a> Cursor<'a> {
         Self(&start[..start.len() - self.0.len()])
     }
 
-    /// The parts between the commas that stand outside brackets.
+    /// Returns the parts between the commas that stand outside brackets.
     pub fn list(mut self) -> impl Iterator<Item = Self> {
         std::iter::from_fn(move || {
             let is_done = self.is_empty();
@@ -101,7 +101,7 @@ impl<'a> Cursor<'a> {
         })
     }
 
-    /// Whether a phrase stands anywhere in it, inside brackets too.
+    /// Says whether a phrase stands anywhere in it, inside brackets too.
     pub fn has(self, phrase: &str) -> bool {
         (0..self.0.len()).any(|start| Self(&self.0[start..]).starts_with(phrase))
     }

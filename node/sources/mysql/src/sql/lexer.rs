@@ -1,8 +1,8 @@
-//! Splits a statement as the server would. Unlike a parser, it has nothing to reject.
+//! The lexer splits a statement as the server would. Unlike a parser, it has nothing to reject.
 
 use std::borrow::Cow;
 
-/// A session's settings that change how a statement splits, or what it does to values.
+/// These settings of a session change how a statement splits, or what it does to values.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Dialect {
     pub ansi_quotes: bool,
@@ -16,10 +16,10 @@ pub struct Dialect {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Token<'a> {
-    /// A keyword, a bare name or a number.
+    /// A word is a keyword, a bare name or a number.
     Word(&'a str),
     QuotedName(Cow<'a, str>),
-    /// What lies between its quotes, as it was written.
+    /// The token holds what lies between the quotes, as it was written.
     Text(&'a str),
     Symbol(char),
 }

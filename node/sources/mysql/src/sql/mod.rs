@@ -1,4 +1,4 @@
-//! SQL text: reading the little that statements must tell, and writing names and values safely.
+//! This module reads the little that logged statements must tell, and writes names and values into SQL safely.
 
 mod alteration;
 mod column;
@@ -26,7 +26,7 @@ pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-/// In hexadecimal, which means the same under every `sql_mode`.
+/// Writes the text in hexadecimal, which means the same under every `sql_mode`.
 pub fn text_literal(text: &str) -> String {
     format!("_utf8mb4 x'{}'", hex(text.as_bytes()))
 }

@@ -1,4 +1,5 @@
-//! DDL without the values in it. A default, a label, a check or a partition's bound may be a hidden column's value.
+//! Redaction takes the values out of DDL. A default, a label, a check or a partition's bound may be a hidden column's
+//! value.
 
 use super::lexer::{Dialect, Lexer, Token};
 use super::quote;

@@ -1,5 +1,5 @@
-//! What a logged statement means for the stream. Rows are decoded from table maps, so only a statement's first words
-//! and the names in it matter, and one that is not understood can garble nothing.
+//! This module finds out what a logged statement means for the stream. Rows are decoded from table maps, so only a
+//! statement's first words and the names in it matter, and one that is not understood can garble nothing.
 
 use std::iter::Peekable;
 
@@ -7,7 +7,7 @@ use tailrace_change::TableName;
 
 use super::lexer::{Dialect, Lexer, Token};
 
-/// Bounds the memory for a statement's names; far more than a server accepts in a join.
+/// This limit bounds the memory for a statement's names. It is far more than a server accepts in a join.
 const MOST_NAMES: usize = 100_000;
 /// Statements that start with one of these change no table's rows or keys.
 const HARMLESS_VERBS: &[&str] =
@@ -46,14 +46,14 @@ pub enum Statement {
     XaEnd(String),
     XaCommit(String),
     XaRollback(String),
-    /// Rows changed by a statement instead of as row events: the names that may be its tables.
+    /// A statement changed rows and was logged without row events. These names may be its tables.
     Writes(Vec<TableName>),
-    /// A stored function in this database changed rows, logged the same way.
+    /// A stored function in this database changed rows, and was logged the same way.
     Call(String),
     Ddl(Vec<Effect>),
     Trigger(Trigger),
     CreatedView(TableName),
-    /// It is not understood, and may have done anything to the tables that have these names.
+    /// The statement is not understood, and may have done anything to the tables that have these names.
     Unknown(Vec<TableName>),
     Other,
 }
@@ -81,7 +81,7 @@ pub enum Effect {
 }
 
 impl Effect {
-    /// The tables that it names.
+    /// Returns the tables that it names.
     pub fn tables(&self) -> Vec<&TableName> {
         match self {
             Self::Renamed { from, to } => vec![from, to],
@@ -96,7 +96,7 @@ impl Effect {
 }
 
 impl Statement {
-    /// `database` is the session's. `fold_names`: the server stores table names in lower case.
+    /// `database` is the session's. `fold_names` says that the server stores table names in lower case.
     pub fn read(text: &str, database: &str, dialect: Dialect, fold_names: bool) -> Self {
         // The server writes these itself, always in one form.
         let xid = |prefix| text.strip_prefix(prefix).map(|xid: &str| xid.trim().to_ascii_lowercase());
@@ -107,7 +107,7 @@ impl Statement {
         })
     }
 
-    /// The table after `LIKE` in a `CREATE TABLE`.
+    /// Returns the table after `LIKE` in a `CREATE TABLE`.
     pub fn model(text: &str, database: &str, dialect: Dialect, fold_names: bool) -> Option<TableName> {
         let mut reader = Reader { tokens: Lexer::new(text, dialect).peekable(), database, fold_names };
         while reader.next_keyword()? != "TABLE" {}

@@ -1,4 +1,4 @@
-//! Where a task starts when an operator or another tool names the place.
+//! An operator or another tool can name the point at which a task starts.
 
 mod offset;
 mod preview;
@@ -20,7 +20,7 @@ use crate::executed_set::ExecutedSet;
 use crate::position::{Position, Stored, parse_reset};
 use crate::server::{HostFinder, split_address};
 
-/// `[source.start_at]`. It goes by host, since files and offsets mean nothing on another.
+/// `[source.start_at]` goes by host, since files and offsets mean nothing on another.
 #[derive(Debug, Clone, Default, Deserialize)]
 pub struct StartAt(BTreeMap<String, Given>);
 
@@ -28,7 +28,7 @@ pub struct StartAt(BTreeMap<String, Given>);
 #[serde(try_from = "Value")]
 struct Given {
     text: String,
-    /// The position as it is stored.
+    /// This is the position as it is stored.
     json: String,
 }
 
@@ -66,7 +66,7 @@ fn lists(shard: &Value, host: &str) -> bool {
 }
 
 impl StartAt {
-    /// `shards`: `[source.shards]`, if there is one. A misspelt host would leave its shard to start elsewhere.
+    /// `shards` is `[source.shards]`, if there is one. A misspelt host would leave its shard to start elsewhere.
     pub fn validate(&self, shards: Option<&Value>) -> Result<(), String> {
         let mut taken = BTreeMap::new();
         for host in self.0.keys() {
@@ -101,12 +101,12 @@ impl StartAt {
     }
 }
 
-/// The position, if it is one that a task has reached, and not an order to start somewhere.
+/// Returns the position, if it is one that a task has reached, and not an order to start somewhere.
 pub fn checkpointed(json: &str) -> Option<Position> {
     serde_json::from_str(json).ok().filter(|_| StartPoint::from_json(json).is_none())
 }
 
-/// The checkpoint, or else what the pipeline says, with any landmark looked up in the binlog.
+/// Returns the checkpoint, or else what the pipeline says, with any start point looked up in the binlog.
 pub async fn beginning(
     config: &MysqlConfig,
     finder: &HostFinder,

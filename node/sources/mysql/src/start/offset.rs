@@ -1,4 +1,4 @@
-//! A position as Debezium's MySQL connector stores it in Kafka Connect.
+//! Debezium's MySQL connector stores its position in Kafka Connect in this form.
 
 use serde::{Deserialize, Serialize};
 
@@ -38,7 +38,7 @@ impl ConnectOffset {
     }
 }
 
-/// The offset from which Debezium sends exactly what follows this checkpointed position.
+/// Returns the offset from which Debezium sends exactly what follows this checkpointed position.
 pub fn connect_offset(position: &str) -> Result<serde_json::Value, String> {
     let Ok(Stored::At(position)) = Stored::parse(position) else {
         return Err("it has not yet started from the position that it was reset to".into());

@@ -1,4 +1,4 @@
-//! The ways to name a point in a binlog that only the binlog can turn into a position.
+//! A start point names a point in a binlog in a way that only the binlog can turn into a position.
 
 use chrono::{DateTime, NaiveDate};
 use serde::{Deserialize, Serialize};
@@ -10,22 +10,22 @@ use crate::position::Position;
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum StartPoint {
-    /// The transaction that this lies in, or else the next.
+    /// The task starts with the transaction that this lies in, or else with the next.
     #[serde(rename = "place")]
     At(BinlogPosition),
-    /// The same, in the binlog of one of a shard's several hosts.
+    /// This means the same, in the binlog of one of a shard's several hosts.
     OnHost {
         host: String,
         #[serde(rename = "place")]
         log_position: BinlogPosition,
     },
-    /// The first transaction that was committed at or after this many microseconds since 1970.
+    /// The task starts with the first transaction that was committed at or after this many microseconds since 1970.
     Time(i64),
     Debezium(ConnectOffset),
 }
 
 impl StartPoint {
-    /// `None` if the text is of another kind.
+    /// Returns `None` if the text is of another kind.
     pub fn parse(text: &str) -> Result<Option<Self>, String> {
         if let Some(checkpoint) = text.strip_prefix("checkpoint:") {
             let log_position =
@@ -55,7 +55,7 @@ impl StartPoint {
         })
     }
 
-    /// A place is stored as a position that names no server, which every release reads.
+    /// A binlog position is stored as a position that names no server, which every release reads.
     pub fn to_json(&self) -> String {
         match (self, self.needs()) {
             (Self::At(_), Some(executed_set)) => Position::new(executed_set).to_json(),
@@ -72,7 +72,7 @@ impl StartPoint {
         }
     }
 
-    /// What a host must have executed, and still hold the sequel of.
+    /// Returns the transactions that a host must have executed. Its binlog must still hold all that follows them.
     pub fn needs(&self) -> Option<ExecutedSet> {
         let by_file = |log_position: BinlogPosition| ExecutedSet::Binlog { server: String::new(), log_position };
         match self {
@@ -90,7 +90,7 @@ fn log_position(text: &str) -> Option<BinlogPosition> {
     }
 }
 
-/// A checkpoint names several places, and AWS does not say what each means. The earliest leaves no gap.
+/// A checkpoint names several positions, and AWS does not say what each means. The earliest leaves no gap.
 fn earliest_place(checkpoint: &str) -> Option<BinlogPosition> {
     let parts: Vec<&str> = checkpoint.split(['#', ':']).collect();
     let places = parts.windows(2).filter_map(|pair| log_position(&pair.join(":")));

@@ -24,6 +24,41 @@ pub struct RulesConfig {
     pub revealed_columns: Vec<ColumnPattern>,
 }
 
+/// Declares a format's settings with the keys of [`RulesConfig`] between two groups of its own, and a method `rules`
+/// that returns those keys. `#[serde(flatten)]` cannot do this, since it loses the errors for unknown keys and their
+/// lines.
+#[macro_export]
+macro_rules! config_with_rules {
+    ($(#[$attribute:meta])* pub struct $name:ident { $($before:tt)* } + RulesConfig + { $($after:tt)* }) => {
+        $(#[$attribute])*
+        pub struct $name {
+            $($before)*
+            columns: Option<Vec<$crate::ColumnPattern>>,
+            exclude_columns: Vec<$crate::ColumnPattern>,
+            mask: Vec<$crate::LengthRule>,
+            truncate: Vec<$crate::LengthRule>,
+            pub(crate) hash: Vec<$crate::HashRule>,
+            optional_columns: Vec<String>,
+            revealed_columns: Vec<$crate::ColumnPattern>,
+            $($after)*
+        }
+
+        impl $name {
+            pub(crate) fn rules(&self) -> $crate::RulesConfig {
+                $crate::RulesConfig {
+                    columns: self.columns.clone(),
+                    exclude_columns: self.exclude_columns.clone(),
+                    mask: self.mask.clone(),
+                    truncate: self.truncate.clone(),
+                    hash: self.hash.clone(),
+                    optional_columns: self.optional_columns.clone(),
+                    revealed_columns: self.revealed_columns.clone(),
+                }
+            }
+        }
+    };
+}
+
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct LengthRule {

@@ -176,15 +176,17 @@ impl Memory {
         })
     }
 
-    /// A table with no name stands for all of its database. What is known of it is kept, since it may be made again.
+    /// Marks a table, or all of a database, as gone. What is known of it is kept, since it may be made again.
     pub fn vacate(&mut self, table: &TableName) -> bool {
-        let is_meant = |name: &TableName| name == table || table.table.is_empty() && name.database == table.database;
-        let gone = self.tables.iter().filter(|(name, known)| known.is_gone && !is_meant(name));
+        let gone = self.tables.iter().filter(|(name, known)| known.is_gone && !table.covers(name));
         let forgotten = Vec::from_iter(gone.rev().skip(MOST_GONE).map(|(name, _)| name.clone()));
         self.tables.retain(|name, _| !forgotten.contains(name));
         let mut is_changed = false;
-        for (_, known) in self.tables.iter_mut().filter(|(name, _)| is_meant(name)) {
-            (known.is_gone, is_changed) = (true, true);
+        for (name, known) in &mut self.tables {
+            if table.covers(name) {
+                known.is_gone = true;
+                is_changed = true;
+            }
         }
         is_changed
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tailrace_change::{Batch, Cell, Change, Column, DataType, Op, Result, Span, TableSchema};
+use tailrace_change::{Batch, BeforeImage, Cell, Column, DataType, Op, Result, Span, TableSchema};
 
 use crate::hash::MOST_DIGITS;
 use crate::{Rules, Treatment};
@@ -98,10 +98,16 @@ impl Rewrite {
         batch.write_text(|out| out.extend(std::iter::repeat_n('*', self.longest_mask))).0
     }
 
-    /// A row only gets narrower, so no cell is overwritten before it has been read.
+    /// Rewrites the images of the change with this index. A row only gets narrower, so no cell is overwritten before it
+    /// has been read.
     #[inline]
-    pub fn apply(&self, batch: &mut Batch, change: Change, asterisks: Span) {
-        let images = if change.op == Op::Update { 2 } else { 1 };
+    pub fn apply(&self, batch: &mut Batch, index: usize, asterisks: Span) {
+        let change = batch.changes[index];
+        let images = match change.op {
+            Op::Update if change.before != BeforeImage::Absent => 2,
+            Op::Read | Op::Insert | Op::Update | Op::Delete => 1,
+            Op::Truncate => 0,
+        };
         let first = change.first_cell as usize;
         let mut next = first;
         for image in 0..images {
@@ -111,6 +117,11 @@ impl Rewrite {
                 batch.cells[next] = cell;
                 next += 1;
             }
+        }
+        if change.is_partial {
+            // The rules may have left out every column whose value the source did not send.
+            let mut after = batch.cells[first..next].iter().rev().take(self.columns.len());
+            batch.changes[index].is_partial = after.any(|cell| matches!(cell, Cell::Unchanged));
         }
     }
 }
@@ -129,6 +140,8 @@ fn in_source_key(rules: &Rules, output: &Output, table: &TableSchema, column: us
 #[inline]
 fn disguise(treatment: &Treatment, cell: Cell, batch: &mut Batch, asterisks: Span) -> Cell {
     match (treatment, cell) {
+        // The sink keeps the value that it has, which the rule has hidden already.
+        (_, Cell::Unchanged) => Cell::Unchanged,
         (Treatment::Mask(length), _) => Cell::Text(asterisks.first(*length)),
         (Treatment::Hash(hasher), Cell::Text(span)) => {
             let mut digits = [0; MOST_DIGITS];

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use tailrace_change::{Aliases, DataType, Error, ErrorKind, Result, TableName, TableSchema};
-
 use tailrace_settings::Secret;
 
 use crate::working_tables::with_originals;

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 use tailrace_change::{
-    Batch, Cell, Change, Column, ColumnEdit, ControlEvent, DataType, Lineage, Op, SourceInfo, TableColumns, TableName,
-    TableSchema,
+    Batch, BeforeImage, Cell, Change, Column, ColumnEdit, ControlEvent, DataType, Lineage, Op, SourceInfo,
+    TableColumns, TableName, TableSchema,
 };
 
 use super::*;
@@ -118,6 +118,52 @@ fn rows_are_rewritten_with_no_allocation_for_each() {
     let mut batch = updates(&table, 10_000);
     let counted = allocation_counter::measure(|| task.screen.apply(&mut batch));
     assert!(counted.count_total < 10, "{} allocations", counted.count_total);
+}
+
+/// Passes two such updates through every kind of rule. In an image, `~` stands for an unchanged value.
+fn rewritten(before: BeforeImage, images: &[&str]) -> Vec<String> {
+    const COLUMNS: &str = "id ssn card bc note";
+    let mut batch = Batch::default();
+    let (index, origin) = (batch.add_table(&table("t", COLUMNS)), batch.add_origin(SourceInfo::default()));
+    for _ in 0..2 {
+        let is_partial = images[images.len() - 1].contains('~');
+        let update = Change::new(Op::Update, index, origin, batch.cells.len() as u32);
+        batch.changes.push(Change { before, is_partial, ..update });
+        for word in images.iter().flat_map(|image| image.split(' ')) {
+            let cell = if word == "~" { Cell::Unchanged } else { Cell::Text(batch.add_text(word)) };
+            batch.cells.push(cell);
+        }
+    }
+    Task::start(every_kind(), &[listed("t", COLUMNS)]).screen.apply(&mut batch);
+    let describe = |change: &Change| {
+        let mut words = Vec::new();
+        for row in [batch.before(change), batch.after(change)].into_iter().flatten() {
+            words.extend((0..4).map(|column| match row.get(column) {
+                tailrace_change::Value::Text(text) => text,
+                tailrace_change::Value::Unchanged => "~",
+                other => panic!("{other:?}"),
+            }));
+        }
+        words.push(if change.is_partial { "partial" } else { "whole" });
+        words.join(" ")
+    };
+    batch.changes.iter().map(describe).collect()
+}
+
+#[test]
+fn no_rule_replaces_an_unchanged_value() {
+    let changes = rewritten(BeforeImage::KeyOnly, &["1 ~ ~ ~ ~", "2 ~ ~ ~ ~"]);
+    assert_eq!(changes, ["1 ~ ~ ~ 2 ~ ~ ~ partial"; 2]);
+}
+
+#[test]
+fn an_update_without_a_before_image_has_one_image_rewritten() {
+    assert_eq!(rewritten(BeforeImage::Absent, &["1 SSN CARD BC NOTE"]), ["1 *** 7689 NO whole"; 2]);
+}
+
+#[test]
+fn an_update_is_whole_once_its_unchanged_columns_are_left_out() {
+    assert_eq!(rewritten(BeforeImage::Absent, &["1 ~ CARD BC NOTE"]), ["1 *** 7689 NO whole"; 2]);
 }
 
 #[test]

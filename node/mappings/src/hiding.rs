@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use tailrace_settings::Like;
-
 use tailrace_change::TableName;
 use tailrace_columns::{Action, Matcher, Rule};
+use tailrace_settings::Like;
 
 use super::transformation::Action as Transforming;
 use super::{Locator, TableMappings};

@@ -136,7 +136,17 @@ impl TableMappings {
         rules.filter(move |rule| (rule.action == SelectionAction::Exclude) == excluded).map(|rule| rule.tables.clone())
     }
 
-    pub fn first_that_shapes_records(&self) -> Option<&str> {
+    /// Fails if a rule filters rows or shapes records, which only DMS's format can do.
+    pub fn require_only_choices(&self) -> Result<(), String> {
+        match self.first_that_shapes_records() {
+            Some(rule) => Err(format!(
+                "table_mappings: {rule} does more than choose tables and columns, which needs format.type = \"dms\""
+            )),
+            None => Ok(()),
+        }
+    }
+
+    fn first_that_shapes_records(&self) -> Option<&str> {
         let filtering = self.selections.iter().filter(|named| !named.rule.filters.is_empty()).map(|it| &*it.label);
         let does_more =
             |named: &&Named<Transformation>| !matches!(named.rule.action, Action::RemoveColumn | Action::IncludeColumn);

@@ -61,15 +61,14 @@ impl Screen {
 
     fn apply_to_changes(&mut self, pass: &mut Pass, batch: &mut Batch, range: Range<usize>) {
         for index in range {
-            let change = batch.changes[index];
-            let source = change.table as usize;
+            let source = batch.changes[index].table as usize;
             if pass.fitted[source].is_none() {
                 pass.fitted[source] = Some(self.fit_into(pass, batch, source));
             }
             let Some(Fitted { version, table, asterisks }) = &pass.fitted[source] else { continue };
             batch.changes[index].table = *table;
             if let Some(rewrite) = &version.rewrite {
-                rewrite.apply(batch, change, *asterisks);
+                rewrite.apply(batch, index, *asterisks);
             }
         }
     }

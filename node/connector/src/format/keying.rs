@@ -1,10 +1,9 @@
 use std::sync::Arc;
 
-use crate::Finding;
-
 use tailrace_change::{TableName, TableSchema};
 
 use super::Route;
+use crate::Finding;
 
 /// How a table's records are keyed, and so which of them keep their order.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]

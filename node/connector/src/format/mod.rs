@@ -1,7 +1,9 @@
 //! The contract of a format. Its [`Encoder`] turns a batch of changes into [`Records`] for any sink that carries bytes.
 
+mod declared_field;
 mod key_layout;
 mod keying;
+mod missing_values;
 mod read_back;
 mod record_encoder;
 mod records;
@@ -12,8 +14,10 @@ mod topic;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+pub use declared_field::DeclaredField;
 pub use key_layout::{DEFAULT_SHARD_FIELD, ShardKey, key_layout_name};
 pub use keying::Keying;
+pub use missing_values::{has_only_old_key, old_value_refusal, partial_row_refusal};
 pub use read_back::{Author, DecodedRow, Projector, ReadBack, RecordParser, SOURCE_HEADER, StoredRecord};
 pub use record_encoder::RecordEncoder;
 pub use records::{Record, Records};

@@ -66,11 +66,90 @@ impl RecordEncoder {
                 continue;
             }
             match self.encoder.prepare(table).await {
-                Ok(()) => drop(self.prepared.insert(table.name.clone(), table.version)),
+                Ok(()) => {
+                    self.prepared.insert(table.name.clone(), table.version);
+                }
                 Err(error) if error.is_fatal() => refused.push((table.name.clone(), error)),
                 Err(error) => return Err(error),
             }
         }
         Ok(refused)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use async_trait::async_trait;
+    use parking_lot::Mutex;
+    use tailrace_change::{ErrorKind, TableSchema};
+
+    use super::*;
+
+    /// This encoder logs its calls, and fails to prepare a table that is named after a kind of error.
+    struct LoggingEncoder(Arc<Mutex<Vec<String>>>);
+
+    #[async_trait]
+    impl Encoder for LoggingEncoder {
+        async fn prepare(&mut self, table: &Arc<TableSchema>) -> Result<()> {
+            tokio::task::yield_now().await;
+            self.0.lock().push(format!("prepare {}", table.name.table));
+            match ErrorKind::from_name(&table.name.table) {
+                Some(kind) => Err(Error::of(kind, "the registry says no")),
+                None => Ok(()),
+            }
+        }
+
+        fn encode(&mut self, _: &Batch) -> Result<Records> {
+            self.0.lock().push("encode".into());
+            Ok(Records::default())
+        }
+
+        fn note_resent(&mut self, _: &TableName) {}
+
+        fn origin_of(&self, _: &Records, _: &Record) -> Map<String, Value> {
+            Map::new()
+        }
+    }
+
+    fn logging_encoder() -> (RecordEncoder, Arc<Mutex<Vec<String>>>) {
+        let calls = Arc::new(Mutex::new(Vec::new()));
+        let encoder = Box::new(LoggingEncoder(calls.clone()));
+        (RecordEncoder { encoder, progress: Arc::default(), prepared: HashMap::new() }, calls)
+    }
+
+    /// Each call makes new versions of the tables.
+    fn batch_of(tables: &[&str]) -> Batch {
+        let mut batch = Batch::default();
+        for table in tables {
+            batch.add_table(&TableSchema::new(TableName::new("shop", *table), Vec::new(), Vec::new()));
+        }
+        batch
+    }
+
+    #[tokio::test]
+    async fn each_version_of_a_table_is_prepared_once_before_it_is_encoded() {
+        let (mut encoder, calls) = logging_encoder();
+        let (first, second) = (batch_of(&["orders"]), batch_of(&["orders"]));
+        for batch in [&first, &first, &second] {
+            encoder.encode_all(batch, &TableStates::default()).await.unwrap();
+        }
+        assert_eq!(*calls.lock(), ["prepare orders", "encode", "encode", "prepare orders", "encode"]);
+    }
+
+    #[tokio::test]
+    async fn a_fatal_error_in_preparing_refuses_only_its_table() {
+        let (mut encoder, calls) = logging_encoder();
+        let records = encoder.encode_all(&batch_of(&["rejected", "orders"]), &TableStates::default()).await.unwrap();
+        let refused = Vec::from_iter(records.refused.iter().map(|(table, why)| (table.table.as_str(), why.kind)));
+        assert_eq!(refused, [("rejected", ErrorKind::Rejected)]);
+        assert_eq!(*calls.lock(), ["prepare rejected", "prepare orders", "encode"]);
+    }
+
+    #[tokio::test]
+    async fn a_retryable_error_in_preparing_fails_the_batch_before_it_is_encoded() {
+        let (mut encoder, calls) = logging_encoder();
+        let error = encoder.encode_all(&batch_of(&["unavailable"]), &TableStates::default()).await.unwrap_err();
+        assert_eq!(error.kind, ErrorKind::Unavailable);
+        assert_eq!(*calls.lock(), ["prepare unavailable"]);
     }
 }

@@ -3,9 +3,8 @@ use std::sync::Arc;
 
 use tailrace_change::{Batch, Error, TableName, TableStates};
 
-use crate::{Ack, Progress};
-
 use super::Route;
+use crate::{Ack, Progress};
 
 /// A record's parts, as ranges of [`Records::buffer`].
 #[derive(Debug, Clone)]

@@ -4,88 +4,65 @@ use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use tailrace_change::TableName;
-use tailrace_columns::{ColumnPattern, HashRule, LengthRule, RulesConfig, TablePattern};
+use tailrace_change::{Op, TableName};
+use tailrace_columns::{TablePattern, config_with_rules};
+use tailrace_connector::format::{ShardKey, is_legal_in_topic};
+use tailrace_settings::TypeKey;
 
-use super::metadata::{AddedField, Meta};
-use super::routing::RouteRule;
-use crate::ShardKey;
-use crate::topic::is_legal_in_topic;
+use crate::metadata::{AddedField, AddedFields, Meta};
+use crate::routing::RouteRule;
 
 const LONGEST_PREFIX: usize = 100;
 
-#[derive(Debug, Clone, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields, default)]
-pub struct DebeziumConfig {
-    #[serde(rename = "type")]
-    _type: Option<FormatType>,
-    pub(super) topic_prefix: Option<String>,
-    /// Which of Debezium's connectors the records and their schemas name.
-    pub(super) connector: Option<ConnectorName>,
-    pub(super) key_schemas: bool,
-    pub(super) value_schemas: bool,
-    pub(super) decimals: Decimals,
-    pub(super) unsigned_bigints: UnsignedBigints,
-    pub(super) times: Times,
-    pub(super) binary: Binary,
-    columns: Option<Vec<ColumnPattern>>,
-    exclude_columns: Vec<ColumnPattern>,
-    mask: Vec<LengthRule>,
-    truncate: Vec<LengthRule>,
-    pub(super) hash: Vec<HashRule>,
-    optional_columns: Vec<String>,
-    revealed_columns: Vec<ColumnPattern>,
-    pub(super) unmasked_keys: bool,
-    pub(super) keys: Vec<KeyRule>,
-    pub(super) shard_key_field: ShardKey,
-    pub(super) skip: Vec<Operation>,
-    pub(super) tombstones: bool,
-    pub(super) routes: Vec<RouteRule>,
-    pub(super) flatten: Option<Flatten>,
-    #[serde(with = "humantime_serde")]
-    #[schemars(with = "String")]
-    pub(super) heartbeat_interval: Option<Duration>,
-    pub(super) transactions: bool,
-    pub(super) schema_changes: bool,
+config_with_rules! {
+    #[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
+    #[serde(deny_unknown_fields, default)]
+    pub struct DebeziumConfig {
+        #[serde(rename = "type")]
+        _type: TypeKey,
+        pub(crate) topic_prefix: Option<String>,
+        /// Which of Debezium's connectors the records and their schemas name.
+        pub(crate) connector: Option<ConnectorName>,
+        pub(crate) key_schemas: bool,
+        pub(crate) value_schemas: bool,
+        pub(crate) decimals: Decimals,
+        pub(crate) unsigned_bigints: UnsignedBigints,
+        pub(crate) times: Times,
+        pub(crate) binary: Binary,
+    } + RulesConfig + {
+        pub(crate) unmasked_keys: bool,
+        pub(crate) keys: Vec<KeyRule>,
+        pub(crate) shard_key_field: ShardKey,
+        pub(crate) skip: SkippedOperations,
+        pub(crate) tombstones: OnByDefault,
+        pub(crate) routes: Vec<RouteRule>,
+        pub(crate) flatten: Option<Flatten>,
+        #[serde(with = "humantime_serde")]
+        #[schemars(with = "String")]
+        pub(crate) heartbeat_interval: Option<Duration>,
+        pub(crate) transactions: bool,
+        pub(crate) schema_changes: bool,
+    }
 }
 
-impl Default for DebeziumConfig {
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
+#[serde(transparent)]
+pub struct SkippedOperations(pub Vec<Operation>);
+
+impl Default for SkippedOperations {
     fn default() -> Self {
-        Self {
-            _type: None,
-            topic_prefix: None,
-            connector: None,
-            key_schemas: false,
-            value_schemas: false,
-            decimals: Decimals::Precise,
-            unsigned_bigints: UnsignedBigints::Long,
-            times: Times::Adaptive,
-            binary: Binary::Bytes,
-            columns: None,
-            exclude_columns: Vec::new(),
-            mask: Vec::new(),
-            truncate: Vec::new(),
-            hash: Vec::new(),
-            optional_columns: Vec::new(),
-            revealed_columns: Vec::new(),
-            unmasked_keys: false,
-            keys: Vec::new(),
-            shard_key_field: ShardKey::Unchosen,
-            skip: vec![Operation::Truncate],
-            tombstones: true,
-            routes: Vec::new(),
-            flatten: None,
-            heartbeat_interval: None,
-            transactions: false,
-            schema_changes: false,
-        }
+        Self(vec![Operation::Truncate])
     }
 }
 
 #[derive(Debug, Clone, Copy, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-enum FormatType {
-    Debezium,
+#[serde(transparent)]
+pub struct OnByDefault(pub bool);
+
+impl Default for OnByDefault {
+    fn default() -> Self {
+        Self(true)
+    }
 }
 
 #[derive(Debug, Clone, Copy, Deserialize, JsonSchema)]
@@ -96,7 +73,7 @@ pub enum ConnectorName {
 }
 
 impl ConnectorName {
-    pub(super) fn as_str(self) -> &'static str {
+    pub(crate) fn as_str(self) -> &'static str {
         match self {
             Self::Mysql => "mysql",
             Self::Mariadb => "mariadb",
@@ -104,24 +81,27 @@ impl ConnectorName {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Decimals {
+    #[default]
     Precise,
     Double,
     String,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum UnsignedBigints {
+    #[default]
     Long,
     Precise,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Times {
+    #[default]
     Adaptive,
     Connect,
     Microseconds,
@@ -129,9 +109,10 @@ pub enum Times {
     Isostring,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Binary {
+    #[default]
     Bytes,
     Base64,
     Base64UrlSafe,
@@ -145,6 +126,20 @@ pub enum Operation {
     Update,
     Delete,
     Truncate,
+}
+
+impl Operation {
+    /// A copied row has no operation, since no setting skips it.
+    #[inline]
+    pub fn of(op: Op) -> Option<Self> {
+        match op {
+            Op::Read => None,
+            Op::Insert => Some(Self::Insert),
+            Op::Update => Some(Self::Update),
+            Op::Delete => Some(Self::Delete),
+            Op::Truncate => Some(Self::Truncate),
+        }
+    }
 }
 
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
@@ -186,7 +181,7 @@ pub enum Deletes {
 }
 
 impl DebeziumConfig {
-    pub fn validate(&self) -> Result<(), String> {
+    pub(crate) fn validate(&self) -> Result<(), String> {
         if let Some(prefix) = &self.topic_prefix
             && !((1..=LONGEST_PREFIX).contains(&prefix.len()) && prefix.chars().all(is_legal_in_topic))
         {
@@ -202,10 +197,10 @@ impl DebeziumConfig {
         self.validate_lists()?;
         self.routes.iter().try_for_each(RouteRule::validate)?;
         let Some(flatten) = &self.flatten else { return Ok(()) };
-        if !self.skip.contains(&Operation::Truncate) {
+        if !self.skip.0.contains(&Operation::Truncate) {
             return Err("a flattened record cannot tell of a truncate; add \"truncate\" to format.skip".into());
         }
-        if flatten.deletes == Deletes::RewriteWithTombstone && !self.tombstones {
+        if flatten.deletes == Deletes::RewriteWithTombstone && !self.tombstones.0 {
             return Err("format.flatten.deletes asks for tombstones, and format.tombstones is false; change one".into());
         }
         match first_repeated(flatten.added_names()) {
@@ -214,13 +209,7 @@ impl DebeziumConfig {
         }
     }
 
-    pub(super) fn rules(&self) -> RulesConfig {
-        let Self { columns, exclude_columns, mask, truncate, hash, optional_columns, revealed_columns, .. } =
-            self.clone();
-        RulesConfig { columns, exclude_columns, mask, truncate, hash, optional_columns, revealed_columns }
-    }
-
-    pub(super) fn key_rule(&self, table: &TableName) -> Option<&KeyRule> {
+    pub(crate) fn key_rule(&self, table: &TableName) -> Option<&KeyRule> {
         self.keys.iter().find(|rule| rule.tables.iter().any(|pattern| pattern.matches(table)))
     }
 
@@ -254,8 +243,8 @@ pub fn first_repeated<T: PartialEq>(items: impl IntoIterator<Item = T>) -> Optio
 pub const DELETED_FIELD: &str = "__deleted";
 
 impl Flatten {
-    pub(super) fn validate_for_values_alone(&self) -> Result<(), String> {
-        let has = |meta| self.fields.iter().any(|field| field.meta == meta);
+    pub(crate) fn validate_for_values_alone(&self, added: &AddedFields) -> Result<(), String> {
+        let has = |wanted| added.fields.iter().any(|(_, meta)| *meta == wanted);
         let problem = if !self.headers.is_empty() {
             "this sink's records have no headers; move format.flatten.headers to format.flatten.fields"
         } else if !self.rewrites() && self.deletes != Deletes::Drop {

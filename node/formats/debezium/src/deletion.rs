@@ -5,9 +5,7 @@ use std::collections::HashSet;
 use serde_json::Value;
 use tailrace_change::TableSchema;
 use tailrace_columns::Rules;
-
-use crate::json;
-use crate::scanner::Scanner;
+use tailrace_format_json::{self as json, Scanner};
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Deletion<'a> {

@@ -2,11 +2,11 @@
 
 use tailrace_change::{Result, TableSchema, Value};
 use tailrace_columns::{Hasher, Treatment, first_units};
+use tailrace_format_json as json;
 
-use super::Settings;
-use super::config::Binary;
-use super::value::Style;
-use crate::json;
+use crate::Settings;
+use crate::config::Binary;
+use crate::value::Style;
 
 pub enum Disguise {
     /// The JSON text that stands for every value, NULL too.
@@ -43,6 +43,7 @@ impl Disguise {
 
     pub fn write(&self, out: &mut Vec<u8>, style: &Style, value: Value) {
         match (self, value) {
+            (_, Value::Unchanged) => json::put(out, "null"),
             (Self::Mask(mask), _) => out.extend_from_slice(mask),
             (Self::Hash(hasher), Value::Text(text)) => json::string(out, hasher.hash(text, &mut [0; _])),
             (Self::Hash(_), _) => json::put(out, "null"),

@@ -3,18 +3,21 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use tailrace_change::{Batch, Change, ControlEvent, Error, Op, Result, Row, TableName, TableSchema, now_micros};
+use serde_json::{Map, Value};
+use tailrace_change::{
+    Batch, Change, ControlEvent, Error, ErrorKind, Op, Result, Row, SourceInfo, Statement, StatementEffect, TableName,
+    TableSchema,
+};
+use tailrace_connector::format::{Encoder, Record, Records, Sequence, has_only_old_key, partial_row_refusal};
 
-use super::Settings;
-use super::config::Operation;
-use super::deletion::{Deletion, Scrubber};
-use super::metadata::{Particulars, Place, Provenance};
-use super::notes::Notes;
-use super::plan::Plan;
-use super::schema::Wrapper;
-use super::shape::{Event, Image, Shape};
-use crate::position::Position;
-use crate::{Encoder, Records};
+use crate::Settings;
+use crate::config::Operation;
+use crate::deletion::{Deletion, Scrubber};
+use crate::notes::{Notes, table_changes};
+use crate::plan::Plan;
+use crate::schema::Wrapper;
+use crate::shape::{Event, Image, Shape};
+use crate::source_block::{Origin, RecordFields, SourceBlock};
 
 /// Plans of dropped tables and old versions are let go when this many have gathered.
 const MOST_PLANS: usize = 20_000;
@@ -29,13 +32,13 @@ pub struct TaskEncoder {
     shape: Shape,
     notes: Notes,
     /// It is set if records carry one.
-    position: Option<Position>,
+    sequence: Option<Sequence>,
 }
 
 impl TaskEncoder {
     pub fn new(settings: Arc<Settings>, shard: &str) -> Self {
         let (shape, notes) = (Shape::new(&settings, shard), Notes::new(&settings, shard));
-        let position = settings.has_positions.then(Position::default);
+        let sequence = settings.has_sequences.then(Sequence::default);
         Self {
             settings,
             shard: shard.to_owned(),
@@ -43,7 +46,7 @@ impl TaskEncoder {
             owners: HashMap::new(),
             shape,
             notes,
-            position,
+            sequence,
         }
     }
 
@@ -56,7 +59,8 @@ impl TaskEncoder {
         if let Some(name) = &destination.exclusive_name {
             let owner = self.owners.entry(name.clone()).or_insert_with(|| table.name.clone());
             if *owner != table.name {
-                return Err(Error::lasting(
+                return Err(Error::new(
+                    ErrorKind::Config,
                     format!("tables {owner} and {} both get the name {name}, so their keys would be mixed", table.name),
                     "Give one of them a topic of its own in format.routes, or exclude it.",
                 ));
@@ -75,6 +79,104 @@ impl TaskEncoder {
         let versions = self.plans.iter().filter(|(_, plan)| plan.route.table == table.name);
         versions.max_by_key(|(version, _)| **version).map(|(_, plan)| plan)
     }
+
+    /// Returns no records yet, but room for them, and a route for each of the batch's tables.
+    fn empty_records(&self, batch: &Batch, plans: &[Result<Arc<Plan>>]) -> Records {
+        let schema_bytes =
+            |plan: &Arc<Plan>| plan.wrapper.size() + plan.key.as_ref().map_or(0, |key| key.wrapper.size());
+        let record_bytes = ENVELOPE_BYTES + plans.iter().flatten().map(schema_bytes).min().unwrap_or(0);
+        let route = |(plan, table): (&Result<Arc<Plan>>, &Arc<TableSchema>)| match plan {
+            Ok(plan) => plan.route.clone(),
+            Err(_) => Arc::new(self.settings.route(&table.name)),
+        };
+        Records {
+            routes: plans.iter().zip(&batch.tables).map(route).collect(),
+            records: Vec::with_capacity(batch.changes.len() * 5 / 4),
+            buffer: Vec::with_capacity(batch.size() + batch.changes.len() * record_bytes),
+            ..Records::default()
+        }
+    }
+
+    /// Writes changes of one table and origin. Fails if one of them lacks a value that its record needs.
+    fn write_run(&mut self, out: &mut Records, batch: &Batch, plan: &Plan, run: &[Change]) -> Result<()> {
+        let Self { settings, shard, shape, notes, sequence, .. } = self;
+        let TableName { database, table } = &plan.route.table;
+        let is_copy = run[0].op == Op::Read;
+        let origin = Origin::of(batch, run[0].origin);
+        let source = SourceBlock { settings, shard, database, table: Some(table), is_copy, origin };
+        shape.start_run(out, &source);
+        let mut emitter = Emitter { out, shape, notes, plan, source, sequence };
+        for change in run {
+            emitter.change(batch, change)?;
+        }
+        Ok(())
+    }
+
+    /// Writes the event that stands before the change with this index.
+    fn write_event(&mut self, out: &mut Records, batch: &Batch, index: usize, event: &ControlEvent) -> Result<()> {
+        match event {
+            ControlEvent::Cascaded => {
+                if let Some(sequence) = &mut self.sequence {
+                    sequence.is_cascading = true;
+                }
+            }
+            ControlEvent::Stale { table, rows } => self.delete_stale(out, batch, table, rows)?,
+            ControlEvent::Statement(statement) if self.is_of_skipped_truncate(batch, index, statement) => {}
+            _ => self.notes.write(out, &self.settings, &self.shard, batch, event),
+        }
+        Ok(())
+    }
+
+    /// Says whether the statement does nothing but make the truncate at `index`, and the settings skip truncates.
+    fn is_of_skipped_truncate(&self, batch: &Batch, index: usize, statement: &Statement) -> bool {
+        let Some(next) = batch.changes.get(index) else { return false };
+        let truncates = statement.effects.iter().any(|(_, effect)| *effect == StatementEffect::Truncated);
+        self.settings.skips(Operation::Truncate)
+            && truncates
+            && table_changes(statement).is_empty()
+            && next.op == Op::Truncate
+            && Origin::of(batch, next.origin).has_position_of(&Origin::of(batch, statement.origin), &self.settings)
+    }
+
+    /// Each row is deleted under the key that it is stored with, whatever key the present settings would give it.
+    fn delete_stale(&mut self, out: &mut Records, batch: &Batch, schema: &TableSchema, rows: &[Vec<u8>]) -> Result<()> {
+        let Self { settings, shard, shape, .. } = self;
+        if settings.skips(Operation::Delete) {
+            return Ok(());
+        }
+        let name = &schema.name;
+        let mut scrubber = Scrubber::new(&settings.rules, schema);
+        let route = out.routes.len() as u32;
+        out.routes.push(Arc::new(settings.route(name)));
+        // No event of the log stands behind these deletes.
+        let no_info = SourceInfo::default();
+        let origin = Origin::new(batch, &no_info);
+        let TableName { database, table } = name;
+        let source = SourceBlock { settings, shard, database, table: Some(table), is_copy: false, origin };
+        shape.start_run(out, &source);
+        let damaged = || {
+            let cause = format!("table {name}: a repair's scratch file is damaged");
+            Error::new(ErrorKind::Unavailable, cause, "Check the disk.")
+        };
+        for row in rows {
+            let Deletion { key, schema, row } = Deletion::from_bytes(row).ok_or_else(damaged)?;
+            let (schema, row) = match &mut scrubber {
+                Some(scrubber) => scrubber.scrub(schema, row).ok_or_else(damaged)?,
+                None => (schema, row),
+            };
+            let event = Event {
+                route,
+                key: key.map(|key| out.append(|out| out.extend_from_slice(key))),
+                before: Some(Image::Stored(row)),
+                after: None,
+                wrapper: &schema.map_or_else(Wrapper::default, |it| Wrapper::around(|out| out.extend_from_slice(it))),
+                fields: RecordFields { op: "d", row: 0, order: None, sequence: None },
+                other_key: None,
+            };
+            shape.write(out, &source, event);
+        }
+        Ok(())
+    }
 }
 
 impl Encoder for TaskEncoder {
@@ -86,145 +188,90 @@ impl Encoder for TaskEncoder {
         let plans: Vec<_> = batch.tables.iter().map(|table| self.plan(table)).collect();
         if plans.iter().any(Result::is_err) {
             // A salt that this node cannot read is no fault of a table.
-            self.settings.config.hash.iter().try_for_each(|rule| rule.salt.reveal("format.hash.salt").map(drop))?;
+            for rule in &self.settings.config.hash {
+                rule.salt.reveal("format.hash.salt")?;
+            }
         }
-        let schema_bytes =
-            |plan: &Arc<Plan>| plan.wrapper.size() + plan.key.as_ref().map_or(0, |key| key.wrapper.size());
-        let record_bytes = ENVELOPE_BYTES + plans.iter().flatten().map(schema_bytes).min().unwrap_or(0);
-        let route = |(plan, table): (&Result<Arc<Plan>>, &Arc<TableSchema>)| match plan {
-            Ok(plan) => plan.route.clone(),
-            Err(_) => Arc::new(self.settings.route(&table.name)),
-        };
-        let mut out = Records {
-            routes: plans.iter().zip(&batch.tables).map(route).collect(),
-            records: Vec::with_capacity(batch.changes.len() * 5 / 4),
-            buffer: Vec::with_capacity(batch.size() + batch.changes.len() * record_bytes),
-            ..Records::default()
-        };
-        let Self { settings, shard, shape, notes, position, .. } = self;
-        shape.start_batch();
-        position.iter_mut().for_each(Position::start_batch);
+        let mut out = self.empty_records(batch, &plans);
+        self.shape.start_batch();
+        if let Some(sequence) = &mut self.sequence {
+            sequence.start_batch();
+        }
         let mut done = 0;
-        let stops = batch.events.iter().map(|(index, note)| (*index, Some(note)));
-        for (stop, note) in stops.chain([(batch.changes.len(), None)]) {
+        let stops = batch.events.iter().map(|(index, event)| (*index, Some(event)));
+        for (stop, event) in stops.chain([(batch.changes.len(), None)]) {
             for run in batch.changes[done..stop].chunk_by(|a, b| (a.origin, a.table) == (b.origin, b.table)) {
-                let plan = match &plans[run[0].table as usize] {
-                    Ok(plan) => plan,
-                    Err(why) => {
-                        out.refuse(&batch.table(&run[0]).name, why);
-                        continue;
+                let table = &batch.table(&run[0]).name;
+                match &plans[run[0].table as usize] {
+                    Ok(plan) => {
+                        if let Err(why) = self.write_run(&mut out, batch, plan, run) {
+                            out.refuse(table, &why);
+                        }
                     }
-                };
-                let TableName { database, table } = &plan.route.table;
-                let (is_copy, place) = (run[0].op == Op::Read, Place::of(batch, run[0].origin));
-                let provenance = Provenance { settings, shard, database, table: Some(table), is_copy, place };
-                shape.start_run(&mut out, &provenance);
-                let mut emitter = Emitter { out: &mut out, shape, notes, plan, provenance, position };
-                run.iter().for_each(|change| emitter.change(batch, change));
+                    Err(why) => out.refuse(table, why),
+                }
             }
             done = stop;
-            match note {
-                Some(ControlEvent::Cascaded) => position.iter_mut().for_each(|position| position.is_cascading = true),
-                Some(ControlEvent::Stale { table, rows }) => {
-                    delete_stale(&mut out, settings, shard, shape, table, rows)?
-                }
-                Some(note) if !(settings.skips(Operation::Truncate) && is_of_truncate(batch, stop, note)) => {
-                    notes.write(&mut out, settings, shard, batch, note);
-                }
-                _ => {}
+            if let Some(event) = event {
+                self.write_event(&mut out, batch, stop, event)?;
             }
         }
         Ok(out)
     }
 
     fn note_resent(&mut self, table: &TableName) {
-        self.position.iter_mut().for_each(|position| position.note_resent(table));
+        if let Some(sequence) = &mut self.sequence {
+            sequence.note_resent(table);
+        }
+    }
+
+    fn origin_of(&self, records: &Records, record: &Record) -> Map<String, Value> {
+        tailrace_format_json::origin_of(records, record)
     }
 }
 
-/// Each row is deleted under the key that it is stored with, whatever key the settings would give it now.
-fn delete_stale(
-    out: &mut Records,
-    settings: &Settings,
-    shard: &str,
-    shape: &mut Shape,
-    source: &TableSchema,
-    rows: &[Vec<u8>],
-) -> Result<()> {
-    if settings.skips(Operation::Delete) {
-        return Ok(());
-    }
-    let (name, route) = (&source.name, out.routes.len() as u32);
-    let mut scrubber = Scrubber::new(&settings.rules, source);
-    out.routes.push(Arc::new(settings.route(name)));
-    // No event of the log stands behind these deletes.
-    let place = Place { micros: now_micros(), ..Place::default() };
-    let TableName { database, table } = name;
-    let provenance = Provenance { settings, shard, database, table: Some(table), is_copy: false, place };
-    shape.start_run(out, &provenance);
-    for row in rows {
-        let damaged = || Error::passing(format!("table {name}: a repair's scratch file is damaged"), "Check the disk.");
-        let Deletion { key, schema, row } = Deletion::from_bytes(row).ok_or_else(damaged)?;
-        let (schema, row) = match &mut scrubber {
-            Some(scrubber) => scrubber.scrub(schema, row).ok_or_else(damaged)?,
-            None => (schema, row),
-        };
-        let event = Event {
-            route,
-            key: key.map(|key| out.append(|out| out.extend_from_slice(key))),
-            before: Some(Image::Stored(row)),
-            after: None,
-            wrapper: &schema.map_or_else(Wrapper::default, |it| Wrapper::around(|out| out.extend_from_slice(it))),
-            particulars: Particulars { op: "d", row: 0, order: None, position: None },
-            other_key: None,
-        };
-        shape.write(out, &provenance, event);
-    }
-    Ok(())
-}
-
-/// Whether a note is the statement of the truncate that stands at `index`.
-fn is_of_truncate(batch: &Batch, index: usize, note: &ControlEvent) -> bool {
-    let (ControlEvent::Schema { origin, tables, .. }, Some(next)) = (note, batch.changes.get(index)) else {
-        return false;
-    };
-    let offset = |origin: u32| batch.origins[origin as usize].offset;
-    tables.is_empty() && next.op == Op::Truncate && offset(next.origin) == offset(*origin)
-}
-
-/// Writes the changes of one table and origin.
+/// An emitter writes the changes of one table and origin.
 struct Emitter<'a> {
     out: &'a mut Records,
     shape: &'a mut Shape,
     notes: &'a mut Notes,
     plan: &'a Plan,
-    provenance: Provenance<'a>,
-    position: &'a mut Option<Position>,
+    source: SourceBlock<'a>,
+    sequence: &'a mut Option<Sequence>,
 }
 
 impl Emitter<'_> {
-    fn change(&mut self, batch: &Batch, change: &Change) {
-        let settings = self.provenance.settings;
-        let (before, after) = (batch.before(change), batch.after(change));
-        if let Some(position) = self.position {
-            position.set_for(batch, change);
+    fn change(&mut self, batch: &Batch, change: &Change) -> Result<()> {
+        if let Some(sequence) = self.sequence {
+            sequence.set_for(batch, change);
         }
+        if Operation::of(change.op).is_some_and(|operation| self.source.settings.skips(operation)) {
+            return Ok(());
+        }
+        if change.is_partial {
+            return Err(partial_row_refusal());
+        }
+        if let Some(why) = &self.plan.key_refusal
+            && has_only_old_key(change)
+        {
+            return Err(why.clone());
+        }
+        let (before, after) = (batch.before(change), batch.after(change));
         match (change.op, before.zip(after), &self.plan.key) {
             (Op::Read, ..) => self.event(change, "r", None, after, None),
-            (Op::Insert, ..) if !settings.skips(Operation::Insert) => self.event(change, "c", None, after, None),
-            (Op::Delete, ..) if !settings.skips(Operation::Delete) => self.event(change, "d", before, None, None),
-            (Op::Truncate, ..) if !settings.skips(Operation::Truncate) => {
+            (Op::Insert, ..) => self.event(change, "c", None, after, None),
+            (Op::Delete, ..) => self.event(change, "d", before, None, None),
+            (Op::Truncate, ..) => {
                 self.out.barriers.push(self.out.records.len());
                 self.event(change, "t", None, None, None);
             }
-            (Op::Insert | Op::Delete | Op::Truncate, ..) => {}
-            (Op::Update, ..) if settings.skips(Operation::Update) => {}
             (Op::Update, Some((old, new)), Some(key)) if key.differs(old, new) => {
                 self.event(change, "d", before, None, Some(("__debezium.newkey", new)));
                 self.event(change, "c", None, after, Some(("__debezium.oldkey", old)));
             }
             (Op::Update, ..) => self.event(change, "u", before, after, None),
         }
+        Ok(())
     }
 
     fn event(
@@ -241,21 +288,17 @@ impl Emitter<'_> {
             return;
         }
         let key = plan.key.as_ref();
+        let sequence = self.sequence.as_ref().map(|sequence| sequence.text.as_str());
         let event = Event {
             route: change.table,
             key: key.zip(after.or(before)).map(|(key, row)| out.append(|out| key.write(out, row))),
             before: before.map(|row| Image::Row(&plan.row, row)),
             after: after.map(|row| Image::Row(&plan.row, row)),
             wrapper: &plan.wrapper,
-            particulars: Particulars {
-                op,
-                row: change.row,
-                order,
-                position: self.position.as_ref().map(|it| it.text.as_str()),
-            },
+            fields: RecordFields { op, row: change.row, order, sequence },
             other_key: (key.zip(other_key))
                 .map(|(key, (name, row))| (name.into(), Some(out.append(|out| key.write_in_header(out, row))))),
         };
-        self.shape.write(out, &self.provenance, event);
+        self.shape.write(out, &self.source, event);
     }
 }

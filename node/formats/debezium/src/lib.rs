@@ -16,6 +16,7 @@ mod read_back;
 mod routing;
 mod schema;
 mod shape;
+mod source_block;
 #[cfg(test)]
 mod tests;
 mod value;
@@ -25,49 +26,69 @@ use std::sync::Arc;
 pub use config::DebeziumConfig;
 use config::Operation;
 use encoder::TaskEncoder;
-pub use parse::{Author, DecodedRow, Parser};
+use metadata::AddedFields;
 use plan::Plan;
-pub use read_back::{Projector, ReadBack};
+use read_back::DebeziumReadBack;
 use routing::Destination;
 use serde_json::json;
-use tailrace_change::{Aliases, Error, Result, TableName, TableSchema};
+use tailrace_change::{Aliases, Error, ErrorKind, Result, SourceField, TableName, TableSchema};
 use tailrace_columns::{Matcher, Rules};
-use tailrace_connector::Requirements;
+use tailrace_connector::format::{Encoder, Keying, ReadBack, Route, ShardKey, StoredRecord, key_layout_name};
+use tailrace_connector::{Format, FormatContext, FormatType, Requirements};
 
-use crate::{Encoder, Format, Keying, Route, ShardKey, TableMappings, layout};
+impl FormatType for DebeziumConfig {
+    const TYPE: &'static str = "debezium";
+    const KEY_SETTINGS: &'static [&'static str] =
+        &["shardkeyfield", "keyschemas", "unmaskedkeys", "topicprefix", "routes"];
+    const HARMLESS_SETTINGS: &'static [&'static str] =
+        &["heartbeatinterval", "transactions", "schemachanges", "tombstones", "connector"];
 
-pub struct Debezium(Arc<Settings>);
+    fn build(self, context: FormatContext) -> Result<Arc<dyn Format>, String> {
+        Ok(Arc::new(Debezium::new(self, context)?))
+    }
+}
+
+struct Debezium(Arc<Settings>);
 
 #[derive(Clone)]
 struct Settings {
-    /// Debezium's `topic.prefix`.
+    /// Debezium calls this `topic.prefix`.
     prefix: String,
     connector: &'static str,
+    source_fields: &'static [SourceField],
     config: DebeziumConfig,
+    added: AddedFields,
     rules: Arc<Rules>,
-    has_positions: bool,
+    /// Each record has a `source.sequence`, by which readers drop the repeats that the sink may send.
+    has_sequences: bool,
 }
 
 impl Debezium {
-    /// `name` is the pipeline's.
-    pub fn new(name: &str, connector: &'static str, config: DebeziumConfig) -> Self {
-        let prefix = config.topic_prefix.as_deref().unwrap_or(name).to_owned();
-        let connector = config.connector.map_or(connector, |named| named.as_str());
-        let rules = Arc::new(Rules::new(config.rules(), Vec::new()));
-        Self(Arc::new(Settings { prefix, connector, config, rules, has_positions: false }))
-    }
-
-    /// For a sink that carries values alone, and may repeat them: each gets a position, as `source.sequence`.
-    pub fn with_positions(name: &str, connector: &'static str, config: DebeziumConfig) -> Result<Self, String> {
-        config.flatten.iter().try_for_each(|flatten| flatten.validate_for_values_alone())?;
-        let settings = Arc::unwrap_or_clone(Self::new(name, connector, config).0);
-        Ok(Self(Arc::new(Settings { has_positions: true, ..settings })))
-    }
-
-    /// The same format, which also leaves out the columns that these rules do.
-    pub fn with_mappings(self, mappings: &TableMappings) -> Self {
-        let rules = Arc::new(Rules::new(self.0.config.rules(), mappings.column_rules()));
-        Self(Arc::new(Settings { rules, ..Arc::unwrap_or_clone(self.0) }))
+    fn new(config: DebeziumConfig, context: FormatContext) -> Result<Self, String> {
+        let mut mapping_rules = Vec::new();
+        if let Some(mappings) = context.mappings {
+            mappings.require_only_choices()?;
+            mapping_rules = mappings.column_rules();
+        }
+        let added = match &config.flatten {
+            Some(flatten) => AddedFields::new(flatten, context.source.fields)?,
+            None => AddedFields::default(),
+        };
+        config.validate()?;
+        if context.needs_sequences
+            && let Some(flatten) = &config.flatten
+        {
+            flatten.validate_for_values_alone(&added)?;
+        }
+        Ok(Self(Arc::new(Settings {
+            prefix: config.topic_prefix.as_deref().unwrap_or(context.pipeline).to_owned(),
+            connector: config.connector.map_or(context.source.name, |named| named.as_str()),
+            source_fields: context.source.fields,
+            rules: Arc::new(Rules::new(config.rules(), mapping_rules)),
+            has_sequences: context.needs_sequences,
+            config,
+            added,
+        })))
     }
 }
 
@@ -87,7 +108,7 @@ impl Settings {
 
     #[inline]
     fn skips(&self, operation: Operation) -> bool {
-        self.config.skip.contains(&operation)
+        self.config.skip.0.contains(&operation)
     }
 }
 
@@ -102,11 +123,11 @@ impl Format for Debezium {
         let drops_deletes = self.0.config.flatten.as_ref().is_some_and(|it| it.deletes == config::Deletes::Drop);
         Requirements {
             transactions,
-            schema_changes,
+            statements: schema_changes,
             heartbeat: heartbeat_interval,
             every_row_copied,
             exact_unsigned_bigints: self.0.config.unsigned_bigints == config::UnsignedBigints::Precise,
-            truncates: !self.0.skips(Operation::Truncate),
+            announces_truncates: !self.0.skips(Operation::Truncate),
             events_only: every_row_copied || self.0.skips(Operation::Delete) || drops_deletes,
             ..Requirements::default()
         }
@@ -122,6 +143,10 @@ impl Format for Debezium {
 
     fn source_name(&self) -> Option<&str> {
         Some(&self.0.prefix)
+    }
+
+    fn table_of(&self, record: StoredRecord) -> Option<TableName> {
+        tailrace_format_json::table_of(record)
     }
 
     fn shard_key(&self) -> &ShardKey {
@@ -147,7 +172,7 @@ impl Format for Debezium {
             let columns = Vec::from_iter(rule.columns.iter().map(|pattern| pattern.text()));
             Ok(json!([columns, rule.algorithm, rule.input, rule.salt.reveal("format.hash.salt")?]))
         });
-        Ok(layout::name(&json!({
+        Ok(key_layout_name(&json!({
             "prefix": prefix,
             "shard_field": config.shard_key_field.field(),
             "schemas": config.key_schemas,
@@ -178,7 +203,7 @@ impl Format for Debezium {
             false => Keying::of_columns(table, &key),
         };
         // A change of key is a delete and an insert, which need no order where a sink keeps rows by their keys.
-        Ok(Keying { route, is_unsteady: keying.is_unsteady && self.0.has_positions, ..keying })
+        Ok(Keying { route, is_unsteady: keying.is_unsteady && self.0.has_sequences, ..keying })
     }
 
     fn omits(&self, table: &TableName, column: &str) -> bool {
@@ -195,11 +220,11 @@ impl Format for Debezium {
         let flatten = self.0.config.flatten.as_ref()?;
         (flatten.deletes == config::Deletes::Tombstone).then(|| {
             let cause = "a flattened delete is only a tombstone, which has no value, so deletes will not show";
-            Error::lasting(cause, "Set format.flatten.deletes = \"rewrite\".")
+            Error::new(ErrorKind::Config, cause, "Set format.flatten.deletes = \"rewrite\".")
         })
     }
 
-    fn read_back(&self) -> Option<ReadBack> {
-        Some(ReadBack(self.0.clone()))
+    fn read_back(&self) -> Option<Arc<dyn ReadBack>> {
+        Some(Arc::new(DebeziumReadBack(self.0.clone())))
     }
 }

@@ -1,15 +1,16 @@
-//! The heartbeat, transaction and schema-change topics.
+//! Writes the records of the heartbeat, transaction and schema-change topics.
 
 use std::sync::Arc;
 
 use serde_json::{Value, json};
-use tailrace_change::{Batch, ControlEvent, SchemaChange, TableName, now_micros};
+use tailrace_change::{Batch, ControlEvent, Statement, StatementEffect, TableName, now_micros};
+use tailrace_connector::format::{Record, Records, Route, SOURCE_HEADER};
+use tailrace_format_json::{self as json, put};
 
-use super::Settings;
-use super::metadata::{Order, Place, Provenance, SourceText, source_schema};
-use super::schema::{Schema, Wrapper};
-use crate::json::{self, put};
-use crate::{Record, Records, Route, SOURCE_HEADER};
+use crate::Settings;
+use crate::metadata::source_schema;
+use crate::schema::{Schema, Wrapper};
+use crate::source_block::{Order, Origin, SourceBlock, SourceWriter};
 
 /// Each topic is here only if the pipeline asks for it.
 pub struct Notes {
@@ -28,7 +29,7 @@ struct Transaction {
 
 impl Notes {
     pub fn new(settings: &Settings, shard: &str) -> Self {
-        let Settings { prefix, config, connector, .. } = settings;
+        let Settings { prefix, config, .. } = settings;
         let topic = |name: String, key_field, (key_schema, value_schema): (String, Schema)| Topic {
             route: Arc::new(Route::to(name.clone(), TableName::new("", name))),
             key_field,
@@ -44,7 +45,7 @@ impl Notes {
             transactions: (config.transactions)
                 .then(|| topic(format!("{prefix}.transaction"), "id", transaction_schemas())),
             schema_changes: (config.schema_changes)
-                .then(|| topic(prefix.clone(), "databaseName", schema_change_schemas(connector))),
+                .then(|| topic(prefix.clone(), "databaseName", schema_change_schemas(settings))),
             open: None,
         }
     }
@@ -62,53 +63,82 @@ impl Notes {
         Some(Order { id: &open.id, total: open.events, in_table: open.tables[index].1 })
     }
 
-    pub fn write(&mut self, out: &mut Records, settings: &Settings, shard: &str, batch: &Batch, note: &ControlEvent) {
-        match note {
-            ControlEvent::Begin { origin, is_repeat } => self.begin(out, Place::of(batch, *origin), *is_repeat),
-            ControlEvent::Commit { origin } => self.commit(out, Place::of(batch, *origin)),
+    pub fn write(&mut self, out: &mut Records, settings: &Settings, shard: &str, batch: &Batch, event: &ControlEvent) {
+        match event {
+            ControlEvent::Begin { origin, is_repeat } => {
+                self.begin(out, settings, Origin::of(batch, *origin), *is_repeat)
+            }
+            ControlEvent::Commit { origin } => self.commit(out, Origin::of(batch, *origin)),
             ControlEvent::Heartbeat => {
                 if let Some(topic) = &self.heartbeats {
                     topic.write_json(out, &settings.prefix, &json!({ "ts_ms": now_micros() / 1000 }));
                 }
             }
-            ControlEvent::Schema { origin, database, statement, tables, .. } => {
-                let Some(topic) = &self.schema_changes else { return };
-                let names = Vec::from_iter(tables.iter().map(|(_, name)| name.table.as_str())).join(",");
-                let (table, place) = ((!tables.is_empty()).then_some(names.as_str()), Place::of(batch, *origin));
-                let provenance = Provenance { settings, shard, database, table, is_copy: false, place };
-                topic.write(out, database, |out| write_schema_change(out, &provenance, statement, tables));
-            }
+            ControlEvent::Statement(statement) => self.schema_change(out, settings, shard, batch, statement),
             // The others are for repair, or for a sink that knows what it holds.
             _ => {}
         }
     }
 
-    fn begin(&mut self, out: &mut Records, place: Place, is_repeat: bool) {
+    fn schema_change(&self, out: &mut Records, settings: &Settings, shard: &str, batch: &Batch, statement: &Statement) {
+        let Some(topic) = &self.schema_changes else { return };
+        let changes = table_changes(statement);
+        let first_changed = changes.first().map(|(_, table)| *table);
+        let first_affected = statement.effects.first().map(|(table, _)| table);
+        let Some(TableName { database, .. }) = first_changed.or(first_affected) else { return };
+        let names = Vec::from_iter(changes.iter().map(|(_, name)| name.table.as_str())).join(",");
+        let table = if changes.is_empty() { None } else { Some(names.as_str()) };
+        let origin = Origin::of(batch, statement.origin);
+        let source = SourceBlock { settings, shard, database, table, is_copy: false, origin };
+        topic.write(out, database, |out| write_schema_change(out, &source, &statement.text, &changes));
+    }
+
+    fn begin(&mut self, out: &mut Records, settings: &Settings, origin: Origin, is_repeat: bool) {
         let Some(topic) = &self.transactions else { return };
-        let id = place.gtid.map_or_else(|| format!("file={},pos={}", place.file, place.offset), str::to_owned);
+        let id = origin.transaction_id(settings);
         if !is_repeat {
-            topic.write_json(out, &id, &boundary("BEGIN", &id, None, None, place));
+            topic.write_json(out, &id, &boundary("BEGIN", &id, None, None, origin));
         }
         self.open = Some(Transaction { id, events: 0, tables: Vec::new() });
     }
 
-    fn commit(&mut self, out: &mut Records, place: Place) {
+    fn commit(&mut self, out: &mut Records, origin: Origin) {
         let (Some(topic), Some(Transaction { id, events, tables })) = (&self.transactions, self.open.take()) else {
             return;
         };
         let counts =
             tables.iter().map(|(name, count)| json!({ "data_collection": name.to_string(), "event_count": count }));
         let counts = (events > 0).then(|| counts.collect());
-        topic.write_json(out, &id, &boundary("END", &id, Some(events), counts, place));
+        topic.write_json(out, &id, &boundary("END", &id, Some(events), counts, origin));
     }
 }
 
-fn boundary(status: &str, id: &str, events: Option<i64>, tables: Option<Vec<Value>>, place: Place) -> Value {
-    json!({ "status": status, "id": id, "event_count": events, "data_collections": tables, "ts_ms": place.micros / 1000 })
+fn boundary(status: &str, id: &str, events: Option<i64>, tables: Option<Vec<Value>>, origin: Origin) -> Value {
+    json!({ "status": status, "id": id, "event_count": events, "data_collections": tables, "ts_ms": origin.micros / 1000 })
 }
 
-fn write_schema_change(out: &mut Vec<u8>, from: &Provenance, statement: &str, tables: &[(SchemaChange, TableName)]) {
-    let mut source = SourceText::new(from.settings, from.shard);
+/// Returns the type and the table of each entry in `tableChanges`. Debezium lists a rename under the new name.
+pub fn table_changes(statement: &Statement) -> Vec<(&'static str, &TableName)> {
+    let mut changes = Vec::new();
+    for (table, effect) in &statement.effects {
+        match effect {
+            StatementEffect::Created => changes.push(("CREATE", table)),
+            StatementEffect::Altered { .. } | StatementEffect::RenamedIn | StatementEffect::SwappedIn => {
+                changes.push(("ALTER", table));
+            }
+            StatementEffect::RenamedTo { name, is_captured: true } => changes.push(("ALTER", name)),
+            StatementEffect::Dropped if !table.is_whole_database() => changes.push(("DROP", table)),
+            StatementEffect::Dropped
+            | StatementEffect::RenamedTo { is_captured: false, .. }
+            | StatementEffect::Truncated
+            | StatementEffect::SwappedOut => {}
+        }
+    }
+    changes
+}
+
+fn write_schema_change(out: &mut Vec<u8>, from: &SourceBlock, statement: &str, changes: &[(&str, &TableName)]) {
+    let mut source = SourceWriter::new(from.settings, from.shard);
     source.set(from);
     put(out, "{\"source\":");
     source.write(out, 0, None);
@@ -119,12 +149,7 @@ fn write_schema_change(out: &mut Vec<u8>, from: &Provenance, statement: &str, ta
     put(out, ",\"schemaName\":null,\"ddl\":");
     json::string(out, statement);
     put(out, ",\"tableChanges\":[");
-    for (change, TableName { database, table }) in tables {
-        let kind = match change {
-            SchemaChange::Create => "CREATE",
-            SchemaChange::Alter => "ALTER",
-            SchemaChange::Drop => "DROP",
-        };
+    for (kind, TableName { database, table }) in changes {
         json::separate(out);
         put(out, &json!({ "type": kind, "id": format!("\"{database}\".\"{table}\"") }).to_string());
     }
@@ -181,16 +206,16 @@ fn transaction_schemas() -> (String, Schema) {
     (format!("{name}Key"), value.named(format!("{name}Value")))
 }
 
-fn schema_change_schemas(connector: &str) -> (String, Schema) {
+fn schema_change_schemas(settings: &Settings) -> (String, Schema) {
     let change = Schema::structure([("type", Schema::of("string")), ("id", Schema::of("string"))]);
     let value = Schema::structure([
-        ("source", source_schema(connector)),
+        ("source", source_schema(settings)),
         ("ts_ms", Schema::of("int64")),
         ("databaseName", Schema::of("string").optional()),
         ("schemaName", Schema::of("string").optional()),
         ("ddl", Schema::of("string").optional()),
         ("tableChanges", Schema::array(change.named("io.debezium.connector.schema.Change").version(1))),
     ]);
-    let name = format!("io.debezium.connector.{connector}.SchemaChange");
+    let name = format!("io.debezium.connector.{}.SchemaChange", settings.connector);
     (format!("{name}Key"), value.named(format!("{name}Value")))
 }

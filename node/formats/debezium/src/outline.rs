@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
-use super::config::DELETED_FIELD;
-use crate::Stored;
-use crate::scanner::Scanner;
+use tailrace_connector::format::StoredRecord;
+use tailrace_format_json::Scanner;
+
+use crate::config::DELETED_FIELD;
 
 /// Where a field's quoted name and its value are in [`Outline::text`].
 pub struct Field {
@@ -54,7 +55,7 @@ impl Outliner {
 
     /// It goes by the record's shape, since the settings may have changed since it was written.
     #[inline]
-    pub fn read<'a>(&mut self, record: Stored<'a>) -> Option<Outline<'a>> {
+    pub fn read<'a>(&mut self, record: StoredRecord<'a>) -> Option<Outline<'a>> {
         self.before.clear();
         self.after.clear();
         let header = match record.source {

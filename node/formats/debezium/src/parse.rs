@@ -1,41 +1,19 @@
 //! Says whose rows a topic's records hold, and what they hold, with no allocation for a record.
 
 use std::collections::HashMap;
-use std::sync::Arc;
-
-use tailrace_connector::{Effect, NULL_HASH, ShardTable};
 
 use tailrace_change::TableName;
+use tailrace_connector::format::{Author, DecodedRow, Projector, RecordParser, StoredRecord};
+use tailrace_connector::{Effect, NULL_HASH, ShardTable};
+use tailrace_format_json as json;
 
-use super::Settings;
-use super::deletion::Deletion;
-use super::outline::{Field, Op, Outline, Outliner, Source};
-use super::read_back::{KeyText, Projector, hash};
-use crate::Stored;
-use crate::json;
+use crate::Settings;
+use crate::deletion::Deletion;
+use crate::outline::{Field, Op, Outline, Outliner, Source};
+use crate::read_back::{KeyText, hash};
 
 /// What is known of authors is forgotten when this many have gathered.
 const MOST_AUTHORS: usize = 50_000;
-
-/// Whose a record is.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Author {
-    ShardTable(usize),
-    /// This pipeline wrote it for another shard or table.
-    Other(Arc<(String, TableName)>),
-    Unknown,
-}
-
-/// One thing that a record says about a row.
-#[derive(Debug)]
-pub struct DecodedRow<'a> {
-    pub author: &'a Author,
-    pub effect: Effect,
-    pub key: &'a [u8],
-    pub values: &'a [u64],
-    /// When the source committed the change, or the copy read the row.
-    pub micros: Option<i64>,
-}
 
 pub struct Parser {
     outline: Outliner,
@@ -47,9 +25,9 @@ pub struct Parser {
 }
 
 impl Parser {
-    pub(super) fn new(
+    pub(crate) fn new(
         settings: &Settings,
-        parts: &[(usize, &ShardTable, &Projector)],
+        parts: &[(usize, &ShardTable, &dyn Projector)],
         only_shard: Option<&str>,
     ) -> Self {
         let flatten = settings.config.flatten.as_ref();
@@ -74,14 +52,15 @@ impl Parser {
         Self {
             outline: Outliner::new(added),
             authors,
-            fields: parts.iter().map(|(index, _, projector)| (*index, Fields::of(projector))).collect(),
+            fields: parts.iter().map(|(index, _, projector)| (*index, Fields::of(*projector))).collect(),
             key_text: KeyText::default(),
             hashes: Vec::new(),
         }
     }
+}
 
-    /// A record with a key says one thing, whatever it holds. One without says nothing unless it is a part's.
-    pub fn parse(&mut self, record: Stored, mut visit: impl FnMut(DecodedRow)) {
+impl RecordParser for Parser {
+    fn parse(&mut self, record: StoredRecord, visit: &mut dyn FnMut(DecodedRow)) {
         let key = self.key_text.of(record.key.unwrap_or_default());
         let outline = self.outline.read(record);
         let author = outline.as_ref().map_or(&Author::Unknown, |outline| self.authors.find(outline));
@@ -111,8 +90,7 @@ impl Parser {
         }
     }
 
-    /// What a [`Note::Stale`](tailrace_change::ControlEvent::Stale) holds for the record's row, if it has one.
-    pub fn deletion(&mut self, record: Stored) -> Option<Vec<u8>> {
+    fn deletion(&mut self, record: StoredRecord) -> Option<Vec<u8>> {
         let outline = self.outline.read(record).filter(|outline| matches!(outline.op, Op::Put | Op::Update))?;
         let mut row = vec![b'{'];
         for field in &self.outline.after {
@@ -133,9 +111,10 @@ struct Fields {
 }
 
 impl Fields {
-    fn of(projector: &Projector) -> Self {
-        let names: Vec<_> = projector.plan.row.names().map(json::quoted).collect();
-        Self { indexes: names.iter().cloned().zip(0..).collect(), names, is_keyless: projector.plan.key.is_none() }
+    fn of(projector: &dyn Projector) -> Self {
+        let projection = projector.projection();
+        let names: Vec<_> = projection.fields.iter().map(|name| json::quoted(name)).collect();
+        Self { indexes: names.iter().cloned().zip(0..).collect(), names, is_keyless: projection.key.is_empty() }
     }
 
     #[inline]

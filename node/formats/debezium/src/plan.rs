@@ -2,23 +2,25 @@
 
 use std::sync::Arc;
 
-use tailrace_change::{Error, Result, Row, TableSchema};
+use tailrace_change::{Error, ErrorKind, Result, Row, TableSchema};
+use tailrace_connector::format::{Route, old_value_refusal};
+use tailrace_format_json as json;
 
-use super::Settings;
-use super::config::{DELETED_FIELD, DebeziumConfig, first_repeated};
-use super::disguise::Disguise;
-use super::metadata::envelope_schema;
-use super::routing::Destination;
-use super::schema::{Schema, Wrapper};
-use super::value::Style;
-use crate::Route;
-use crate::json;
+use crate::Settings;
+use crate::config::{DELETED_FIELD, DebeziumConfig, first_repeated};
+use crate::disguise::Disguise;
+use crate::metadata::envelope_schema;
+use crate::routing::Destination;
+use crate::schema::{Schema, Wrapper};
+use crate::value::Style;
 
 pub struct Plan {
     pub route: Arc<Route>,
     pub row: Object,
     pub wrapper: Wrapper,
     pub key: Option<Key>,
+    /// The table is refused with this error once it has an old row of which only the source's key is known.
+    pub key_refusal: Option<Error>,
 }
 
 impl Plan {
@@ -28,7 +30,8 @@ impl Plan {
         if let Some(flatten) = &config.flatten
             && let Some(name) = flatten.added_names().iter().find(|name| row.names().any(|column| column == *name))
         {
-            return Err(Error::lasting(
+            return Err(Error::new(
+                ErrorKind::Config,
                 format!("format.flatten adds the field {name}, and a column has that name"),
                 "Give the field another name or prefix, or put the column in format.exclude_columns.",
             ));
@@ -38,6 +41,7 @@ impl Plan {
         Ok(Self {
             wrapper: Wrapper::new(config.value_schemas, || value_schema(settings, &destination.topic, &row)),
             route: Arc::new(Route { is_keyless, ..destination.route(&table.name) }),
+            key_refusal: old_value_refusal(table, key_columns(config, table)?, "its key in format.keys"),
             key,
             row,
         })
@@ -47,11 +51,11 @@ impl Plan {
 fn value_schema(settings: &Settings, topic: &str, row: &Object) -> Schema {
     let Some(flatten) = &settings.config.flatten else {
         let row = Schema::structure(row.schemas()).optional().named(format!("{topic}.Value"));
-        return envelope_schema(settings.connector, row).named(format!("{topic}.Envelope"));
+        return envelope_schema(settings, row).named(format!("{topic}.Envelope"));
     };
     let deleted = flatten.rewrites().then(|| (DELETED_FIELD.to_owned(), Schema::of("string").optional()));
-    let added = (flatten.fields.iter())
-        .map(|field| (field.name(&flatten.field_prefix), field.meta.schema().optional().with_default(None)));
+    let added =
+        settings.added.fields.iter().map(|(name, meta)| (name.clone(), meta.schema().optional().with_default(None)));
     Schema::structure(row.schemas().chain(deleted).chain(added)).named(format!("{topic}.Value"))
 }
 
@@ -74,7 +78,8 @@ impl Key {
         let of_route = destination.key_field.as_ref().map(|(name, value)| (name.as_str(), value.as_str()));
         let added = Vec::from_iter(of_route.into_iter().chain(config.shard_key_field.field().zip(Some(shard))));
         if let Some(name) = first_repeated(columns.names().chain(added.iter().map(|field| field.0))) {
-            return Err(Error::lasting(
+            return Err(Error::new(
+                ErrorKind::Config,
                 format!("its key would have two fields named {name}"),
                 "Choose another name in format.shard_key_field or format.routes.key_field.",
             ));
@@ -128,7 +133,8 @@ pub fn key_columns(config: &DebeziumConfig, table: &TableSchema) -> Result<Vec<u
     let find = |name: &String| {
         let found = table.columns.iter().position(|column| column.name.to_lowercase() == name.to_lowercase());
         found.ok_or_else(|| {
-            Error::lasting(
+            Error::new(
+                ErrorKind::Config,
                 format!("format.keys names the column {name}, which it does not have"),
                 "Correct the column's name in format.keys, or give this table an entry of its own before that one.",
             )

@@ -5,9 +5,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tailrace_change::TableName;
-
-use crate::topic::{is_legal_in_topic, sanitise};
-use crate::{OwnTopic, Route};
+use tailrace_connector::format::{OwnTopic, Route, is_legal_in_topic, sanitise};
 
 const SHARD_PLACEHOLDER: &str = "{shard}";
 

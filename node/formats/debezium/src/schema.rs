@@ -1,11 +1,11 @@
 //! Kafka Connect's schemas, spelled as its JSON converter does, since they are part of a key's bytes.
 
 use tailrace_change::DataType;
+use tailrace_format_json::{self as json, put};
 
-use super::config::{Binary, Decimals, Times};
-use super::disguise::Disguise;
-use super::value::{Style, Unit};
-use crate::json::{self, put};
+use crate::config::{Binary, Decimals, Times};
+use crate::disguise::Disguise;
+use crate::value::{Style, Unit};
 
 #[derive(Clone, Default)]
 pub struct Schema {

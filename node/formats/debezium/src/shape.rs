@@ -5,14 +5,15 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tailrace_change::{Row, now_micros};
+use tailrace_connector::format::{Record, Records, SOURCE_HEADER};
+use tailrace_format_json::{self as json, put};
 
-use super::Settings;
-use super::config::{DELETED_FIELD, Deletes};
-use super::metadata::{Meta, Particulars, Provenance, Scalar, SourceText};
-use super::plan::Object;
-use super::schema::Wrapper;
-use crate::json::{self, put};
-use crate::{Record, Records, SOURCE_HEADER};
+use crate::Settings;
+use crate::config::{DELETED_FIELD, Deletes};
+use crate::metadata::Meta;
+use crate::plan::Object;
+use crate::schema::Wrapper;
+use crate::source_block::{RecordFields, Scalar, SourceBlock, SourceWriter};
 
 #[derive(Clone, Copy)]
 pub enum Image<'a> {
@@ -37,7 +38,7 @@ pub struct Event<'a> {
     pub before: Option<Image<'a>>,
     pub after: Option<Image<'a>>,
     pub wrapper: &'a Wrapper,
-    pub particulars: Particulars<'a>,
+    pub fields: RecordFields<'a>,
     /// For each half of a change of key: a header with the other half's key.
     pub other_key: Option<(Arc<str>, Option<Range<usize>>)>,
 }
@@ -56,19 +57,19 @@ pub enum Shape {
 impl Shape {
     pub fn new(settings: &Settings, shard: &str) -> Self {
         let Some(flatten) = &settings.config.flatten else {
-            let source = SourceText::new(settings, shard);
+            let source = SourceWriter::new(settings, shard);
             return Self::Envelope(Envelope {
-                tombstones: settings.config.tombstones,
+                tombstones: settings.config.tombstones.0,
                 source,
                 closing: Vec::new(),
                 starts: Vec::new(),
             });
         };
-        let headers = flatten.headers.iter().map(|field| (field.name(&flatten.header_prefix).into(), field.meta));
+        let headers = settings.added.headers.iter().map(|(name, meta)| (name.as_str().into(), *meta));
         Self::Flat(Flat {
             deletes: flatten.deletes,
             rewrites: flatten.rewrites(),
-            fields: flatten.fields.iter().map(|field| (field.name(&flatten.field_prefix), field.meta)).collect(),
+            fields: settings.added.fields.clone(),
             headers: headers.collect(),
             source_header: (SOURCE_HEADER.into(), None),
             now: 0,
@@ -88,25 +89,25 @@ impl Shape {
     }
 
     /// Must come before the first event of each provenance.
-    pub fn start_run(&mut self, out: &mut Records, provenance: &Provenance) {
+    pub fn start_run(&mut self, out: &mut Records, source: &SourceBlock) {
         match self {
-            Self::Envelope(envelope) => envelope.source.set(provenance),
-            Self::Flat(flat) => flat.source_header.1 = Some(out.append(|out| write_source_header(out, provenance))),
+            Self::Envelope(envelope) => envelope.source.set(source),
+            Self::Flat(flat) => flat.source_header.1 = Some(out.append(|out| write_source_header(out, source))),
         }
     }
 
     #[inline]
-    pub fn write(&mut self, out: &mut Records, provenance: &Provenance, event: Event) {
+    pub fn write(&mut self, out: &mut Records, source: &SourceBlock, event: Event) {
         match self {
             Self::Envelope(envelope) => envelope.write(out, event),
-            Self::Flat(flat) => flat.write(out, provenance, event),
+            Self::Flat(flat) => flat.write(out, source, event),
         }
     }
 }
 
 pub struct Envelope {
     tombstones: bool,
-    source: SourceText,
+    source: SourceWriter,
     /// What follows the operation, the same for a whole batch.
     closing: Vec<u8>,
     /// Scratch for [`Object::write_pair`].
@@ -144,8 +145,8 @@ impl Envelope {
             write_image(out, event.after);
         }
         put(out, ",\"source\":");
-        self.source.write(out, event.particulars.row, event.particulars.position);
-        match event.particulars.order {
+        self.source.write(out, event.fields.row, event.fields.sequence);
+        match event.fields.order {
             None => put(out, ",\"transaction\":null,\"op\":\""),
             Some(order) => {
                 put(out, ",\"transaction\":{\"id\":");
@@ -157,7 +158,7 @@ impl Envelope {
                 put(out, "},\"op\":\"");
             }
         }
-        put(out, event.particulars.op);
+        put(out, event.fields.op);
         out.extend_from_slice(&self.closing);
     }
 }
@@ -172,11 +173,11 @@ pub struct Flat {
 }
 
 impl Flat {
-    fn write(&self, out: &mut Records, provenance: &Provenance, event: Event) {
+    fn write(&self, out: &mut Records, source: &SourceBlock, event: Event) {
         if event.is_delete() && self.deletes == Deletes::Drop {
             return;
         }
-        let get = |meta| provenance.get(meta, &event.particulars, self.now);
+        let get = |meta: &Meta| source.get(meta, &event.fields, self.now);
         let image = event.after.or(event.before.filter(|_| self.rewrites));
         let write_value = |out: &mut Vec<u8>, image: Image| {
             image.write_unclosed(out);
@@ -186,7 +187,7 @@ impl Flat {
             }
             for (name, meta) in &self.fields {
                 json::name(out, name);
-                get(*meta).write(out);
+                get(meta).write(out);
             }
             out.push(b'}');
         };
@@ -195,7 +196,7 @@ impl Flat {
         let mut headers = Vec::with_capacity(self.headers.len() + 2);
         headers.extend(event.other_key.clone());
         for (name, meta) in &self.headers {
-            let value = match get(*meta) {
+            let value = match get(meta) {
                 Scalar::Null => None,
                 Scalar::Int(int) => Some(out.append(|out| json::integer(out, int))),
                 Scalar::Text(text) => Some(out.append(|out| put(out, text))),
@@ -212,13 +213,13 @@ impl Flat {
 }
 
 /// Its fields are named as in `source`.
-fn write_source_header(out: &mut Vec<u8>, provenance: &Provenance) {
+fn write_source_header(out: &mut Vec<u8>, source: &SourceBlock) {
     let fields = [
-        ("name", Scalar::Text(&provenance.settings.prefix)),
-        ("shard", Scalar::Text(provenance.shard)),
-        ("db", Scalar::Text(provenance.database)),
-        ("table", provenance.table.map_or(Scalar::Null, Scalar::Text)),
-        ("ts_us", Scalar::Int(provenance.place.micros)),
+        ("name", Scalar::Text(&source.settings.prefix)),
+        ("shard", Scalar::Text(source.shard)),
+        ("db", Scalar::Text(source.database)),
+        ("table", source.table.map_or(Scalar::Null, Scalar::Text)),
+        ("ts_us", Scalar::Int(source.origin.micros)),
     ];
     out.push(b'{');
     for (name, value) in fields {

@@ -4,9 +4,9 @@ use std::io::Write;
 
 use num_bigint::BigInt;
 use tailrace_change::{Column, DataType, LocalDateTime, Value};
+use tailrace_format_json::{self as json, put};
 
-use super::config::{Binary, DebeziumConfig, Decimals, Times, UnsignedBigints};
-use crate::json::{self, put};
+use crate::config::{Binary, DebeziumConfig, Decimals, Times, UnsignedBigints};
 
 /// What a column's values need beyond themselves to be written.
 pub struct Style {
@@ -54,7 +54,8 @@ impl Style {
     #[inline]
     pub fn write(&self, out: &mut Vec<u8>, value: Value) {
         match (value, &self.kind) {
-            (Value::Null, _) => put(out, "null"),
+            // Only a before image holds an unchanged value here, since the encoder refuses a partial after image.
+            (Value::Null | Value::Unchanged, _) => put(out, "null"),
             (Value::Int(int), _) => json::integer(out, int),
             (Value::Text(text), _) => json::string(out, text),
             (Value::UInt(bit), DataType::Bit { bits: 1 }) => put(out, if bit == 0 { "false" } else { "true" }),
@@ -78,8 +79,8 @@ impl Style {
                 Binary::Hex => json::hex(out, bytes),
             },
             (Value::LocalDateTime(date_time), _) => self.date(out, date_time),
-            (Value::Micros(0), DataType::Timestamp { .. }) if self.nullable => put(out, "null"),
-            (Value::Micros(0), DataType::Timestamp { .. }) => instant(out, 0, 0),
+            (Value::ZeroTimestamp, _) if self.nullable => put(out, "null"),
+            (Value::ZeroTimestamp, _) => instant(out, 0, 0),
             (Value::Micros(micros), DataType::Timestamp { precision }) => instant(out, micros, *precision),
             (Value::Micros(micros), _) => self.time(out, micros),
         }

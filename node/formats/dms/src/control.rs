@@ -1,38 +1,63 @@
-//! What control records say.
+//! Control records tell readers what has happened to a table.
 
 use serde_json::{Map, Value, json};
-use tailrace_change::{Aliases, ColumnEdit, DataType, TableEvent, TableName, TableSchema};
+use tailrace_change::{Aliases, ColumnEdit, DataType, StatementEffect, TableName, TableSchema};
 
-use super::Settings;
-use super::config::is_lob;
-use super::plan::Plan;
+use crate::Settings;
+use crate::config::is_lob;
+use crate::plan::Plan;
 
 pub const CREATE_TABLE: &str = "create-table";
 pub const TRUNCATE_TABLE: &str = "truncate-table";
 
-/// The operation and its details. `None` if it concerns only a column that is removed.
-pub(super) fn describe(settings: &Settings, table: &TableName, event: &TableEvent) -> Option<(&'static str, Value)> {
-    let Settings { mappings, rules, .. } = settings;
-    let is_removed = |name: &str| rules.excludes(table, &Aliases::default(), name);
-    let column = |name: &str| (!is_removed(name)).then(|| mappings.target_column(table, name));
-    let about = |operation, name: &str| Some((operation, json!({"column-name": column(name)?})));
-    match event {
-        TableEvent::Created => Some((CREATE_TABLE, json!({}))),
-        TableEvent::Dropped => Some(("drop-table", json!({}))),
-        TableEvent::RenamedTo(name) => {
-            let TableName { database, table } = mappings.target_name(name);
-            Some(("rename-table", json!({"new-schema-name": database, "new-table-name": table})))
+/// A control record has an operation and its details.
+type Control = (&'static str, Value);
+
+/// Returns an entry for each of the effect's [steps](StatementEffect::steps). A step that concerns only a removed
+/// column has no record.
+pub fn describe(settings: &Settings, table: &TableName, effect: &StatementEffect) -> Vec<Option<Control>> {
+    match effect {
+        StatementEffect::Created | StatementEffect::RenamedIn => vec![Some((CREATE_TABLE, json!({})))],
+        StatementEffect::Dropped => vec![Some(("drop-table", json!({})))],
+        StatementEffect::RenamedTo { name, .. } => {
+            let TableName { database, table } = settings.mappings.target_name(name);
+            vec![Some(("rename-table", json!({"new-schema-name": database, "new-table-name": table})))]
         }
-        TableEvent::Column(ColumnEdit::Added(name)) => about("add-column", name),
-        TableEvent::Column(ColumnEdit::Dropped(name)) => about("drop-column", name),
-        TableEvent::Column(ColumnEdit::Renamed { from, to }) => match (column(from), column(to)) {
-            (Some(from), Some(to)) => Some(("rename-column", json!({"column-name": from, "new-column-name": to}))),
-            // A removed column stays removed under its new name.
-            _ => about("drop-column", from),
-        },
-        TableEvent::Column(ColumnEdit::Replaced) => Some(("change-columns", json!({}))),
-        TableEvent::Redeclared(name) => about("column-type-change", name),
+        StatementEffect::Altered { edits, redeclared } => {
+            let edits = edits.iter().map(|edit| describe_edit(settings, table, edit));
+            let types = redeclared.iter().map(|name| about_column(settings, table, "column-type-change", name));
+            edits.chain(types).collect()
+        }
+        // After a swap the table goes on with other columns.
+        StatementEffect::SwappedIn => vec![describe_edit(settings, table, &ColumnEdit::Replaced)],
+        // A truncate gets its record from its change.
+        StatementEffect::Truncated | StatementEffect::SwappedOut => Vec::new(),
     }
+}
+
+fn describe_edit(settings: &Settings, table: &TableName, edit: &ColumnEdit) -> Option<Control> {
+    match edit {
+        ColumnEdit::Added(name) => about_column(settings, table, "add-column", name),
+        ColumnEdit::Dropped(name) => about_column(settings, table, "drop-column", name),
+        ColumnEdit::Renamed { from, to } => match [from, to].map(|name| shown_name(settings, table, name)) {
+            [Some(from), Some(to)] => Some(("rename-column", json!({"column-name": from, "new-column-name": to}))),
+            // A removed column stays removed under its new name.
+            _ => about_column(settings, table, "drop-column", from),
+        },
+        ColumnEdit::Replaced => Some(("change-columns", json!({}))),
+    }
+}
+
+fn about_column(settings: &Settings, table: &TableName, operation: &'static str, column: &str) -> Option<Control> {
+    Some((operation, json!({"column-name": shown_name(settings, table, column)?})))
+}
+
+/// Returns the column's name in records, unless a rule removes the column.
+fn shown_name(settings: &Settings, table: &TableName, column: &str) -> Option<String> {
+    if settings.rules.excludes(table, &Aliases::default(), column) {
+        return None;
+    }
+    Some(settings.mappings.target_column(table, column))
 }
 
 pub fn definition(plan: &Plan, table: &TableSchema) -> Value {

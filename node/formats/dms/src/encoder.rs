@@ -5,19 +5,19 @@ use std::io::Write;
 use std::ops::Range;
 use std::sync::Arc;
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use tailrace_change::{
-    Batch, Cell, Change, ControlEvent, LocalDateTime, Op, Result, Row, TableEvent, TableName, TableSchema, now_micros,
+    Batch, Cell, Change, ControlEvent, Error, LocalDateTime, Op, Result, Row, SchemaChange, Statement, StatementEffect,
+    TableName, TableSchema, now_micros,
 };
+use tailrace_connector::format::{Encoder, Record, Records, Route, Sequence, has_only_old_key, partial_row_refusal};
+use tailrace_format_json::{self as json, put};
 
-use super::config::MessageFormat;
-use super::control::{self, CREATE_TABLE, TRUNCATE_TABLE};
-use super::partition::SCHEMA_TABLE;
-use super::plan::{self, Plan};
-use super::{Settings, value};
-use crate::json::{self, put};
-use crate::position::Position;
-use crate::{Encoder, Record, Records, Route};
+use crate::config::MessageFormat;
+use crate::control::{self, CREATE_TABLE, TRUNCATE_TABLE};
+use crate::partition::SCHEMA_TABLE;
+use crate::plan::{self, Plan};
+use crate::{Settings, value};
 
 /// Plans of dropped tables and old versions are let go when this many have gathered.
 const MOST_PLANS: usize = 20_000;
@@ -34,7 +34,7 @@ pub struct TaskEncoder {
     previous: Option<(u64, u32)>,
     /// The start of `metadata`, the same for a whole batch.
     opening: Vec<u8>,
-    position: Position,
+    sequence: Sequence,
     scratch: Vec<u8>,
 }
 
@@ -43,7 +43,7 @@ impl Encoder for TaskEncoder {
         if self.plans.len() > MOST_PLANS {
             self.plans.clear();
         }
-        self.position.start_batch();
+        self.sequence.start_batch();
         self.opening.clear();
         put(&mut self.opening, "\"metadata\":{\"timestamp\":\"");
         value::instant(&mut self.opening, LocalDateTime::from_epoch_micros(now_micros()), true);
@@ -59,22 +59,31 @@ impl Encoder for TaskEncoder {
             out.routes.push(planned.unwrap_or_else(|| self.route(&table.name)));
         }
         let mut done = 0;
-        let stops = batch.events.iter().map(|(index, note)| (*index, Some(note)));
-        for (stop, note) in stops.chain([(batch.changes.len(), None)]) {
+        let stops = batch.events.iter().map(|(index, event)| (*index, Some(event)));
+        for (stop, event) in stops.chain([(batch.changes.len(), None)]) {
             for run in batch.changes[done..stop].chunk_by(|a, b| a.table == b.table) {
-                match &plans[run[0].table as usize] {
-                    Ok(plan) => self.run(&mut out, batch, plan.as_deref(), run),
-                    Err(why) => out.refuse(&batch.table(&run[0]).name, why),
+                let written = match &plans[run[0].table as usize] {
+                    Ok(plan) => self.write_run(&mut out, batch, plan.as_deref(), run),
+                    Err(why) => Err(why.clone()),
+                };
+                if let Err(why) = written {
+                    out.refuse(&batch.table(&run[0]).name, &why);
                 }
             }
             done = stop;
-            note.into_iter().for_each(|note| self.note(&mut out, batch, note));
+            if let Some(event) = event {
+                self.write_event(&mut out, batch, event);
+            }
         }
         Ok(out)
     }
 
     fn note_resent(&mut self, table: &TableName) {
-        self.position.note_resent(table);
+        self.sequence.note_resent(table);
+    }
+
+    fn origin_of(&self, records: &Records, record: &Record) -> Map<String, Value> {
+        json::origin_of(records, record)
     }
 }
 
@@ -87,7 +96,7 @@ impl TaskEncoder {
             announced: HashSet::new(),
             previous: None,
             opening: Vec::new(),
-            position: Position::default(),
+            sequence: Sequence::default(),
             scratch: Vec::new(),
         }
     }
@@ -104,55 +113,67 @@ impl TaskEncoder {
         Arc::new(self.settings.route(table))
     }
 
-    fn run(&mut self, out: &mut Records, batch: &Batch, plan: Option<&Plan>, changes: &[Change]) {
-        let (first, table) = (&changes[0], batch.table(&changes[0]));
+    /// Writes changes of one table. Fails if one of them lacks a value that its record needs.
+    fn write_run(&mut self, out: &mut Records, batch: &Batch, plan: Option<&Plan>, changes: &[Change]) -> Result<()> {
+        let first = &changes[0];
+        let table = batch.table(first);
         let Some(plan) = plan else {
             for change in changes {
-                self.position.set(batch, change.origin, change.row);
+                self.sequence.set(batch, change.origin, change.row);
                 self.control(out, &table.name, TRUNCATE_TABLE, json!({}));
             }
-            return;
+            return Ok(());
         };
         // A definition is known only from rows, so where it is wanted, every table's first row brings it.
         if first.op == Op::Read || self.settings.config.include_control_details {
             self.announce(out, plan, table, batch.origins[first.origin as usize].rank);
         }
-        changes.iter().for_each(|change| self.change(out, batch, plan, change));
+        for change in changes {
+            self.write_change(out, batch, plan, change)?;
+        }
+        Ok(())
     }
 
     fn announce(&mut self, out: &mut Records, plan: &Plan, table: &TableSchema, rank: u64) {
         if !self.announced.contains(&table.name) {
             self.announced.insert(table.name.clone());
-            self.position.text = format!("{rank}/0/");
+            self.sequence.text = format!("{rank}/0/");
             self.control(out, &table.name, CREATE_TABLE, control::definition(plan, table));
         }
     }
 
-    fn note(&mut self, out: &mut Records, batch: &Batch, note: &ControlEvent) {
-        match note {
-            ControlEvent::Defined(table) => match self.plan(table) {
-                Ok(plan) => plan.iter().for_each(|plan| self.announce(out, plan, table, 0)),
+    fn write_event(&mut self, out: &mut Records, batch: &Batch, event: &ControlEvent) {
+        match event {
+            ControlEvent::SchemaChange(SchemaChange::Defined(table)) => match self.plan(table) {
+                Ok(Some(plan)) => self.announce(out, &plan, table, 0),
+                Ok(None) => {}
                 Err(why) => out.refuse(&table.name, &why),
             },
-            ControlEvent::Cascaded => self.position.is_cascading = true,
-            ControlEvent::Table { origin, table, events } => {
-                for (nth, event) in (0..).zip(events) {
-                    let config = &self.settings.config;
-                    let is_sent = match event {
-                        TableEvent::Created => !config.include_control_details,
-                        _ => config.include_table_alter_operations,
-                    };
-                    if *event == TableEvent::Created {
-                        self.announced.remove(table);
-                    }
-                    let described = control::describe(&self.settings, table, event).filter(|_| is_sent);
-                    if let Some((operation, details)) = described {
-                        self.position.set(batch, *origin, nth);
-                        self.control(out, table, operation, details);
-                    }
+            ControlEvent::Cascaded => self.sequence.is_cascading = true,
+            ControlEvent::Statement(statement) => self.write_statement(out, batch, statement),
+            _ => {}
+        }
+    }
+
+    /// Each step has its number whether or not it gets a record, so that no setting changes a later step's sequence.
+    fn write_statement(&mut self, out: &mut Records, batch: &Batch, statement: &Statement) {
+        let mut first_step = 0;
+        for (table, effect) in &statement.effects {
+            let creates = matches!(effect, StatementEffect::Created | StatementEffect::RenamedIn);
+            if creates {
+                self.announced.remove(table);
+            }
+            let config = &self.settings.config;
+            // With details, a `create-table` waits for the table's first row, which brings the definition.
+            let is_sent = if creates { !config.include_control_details } else { config.include_table_alter_operations };
+            if is_sent {
+                for (step, control) in (first_step..).zip(control::describe(&self.settings, table, effect)) {
+                    let Some((operation, details)) = control else { continue };
+                    self.sequence.set(batch, statement.origin, step);
+                    self.control(out, table, operation, details);
                 }
             }
-            _ => {}
+            first_step += effect.steps();
         }
     }
 
@@ -174,10 +195,23 @@ impl TaskEncoder {
 
     /// A row that comes to pass the filters is inserted, and one that ceases to is deleted. A row that gets a new key is
     /// deleted under the old one, unless a before image shows that.
-    fn change(&mut self, out: &mut Records, batch: &Batch, plan: &Plan, change: &Change) {
-        let (key, is_cascading) = (&batch.table(change).key, self.position.is_cascading);
-        // A cascade's delete holds only the row's key.
-        let passes = |row: &Row| match is_cascading && change.op == Op::Delete {
+    fn write_change(&mut self, out: &mut Records, batch: &Batch, plan: &Plan, change: &Change) -> Result<()> {
+        let key = &batch.table(change).key;
+        let is_cascading = self.sequence.is_cascading;
+        // A cascade's delete holds only the row's key, and is sent unless that alone fails the filters.
+        let is_cascaded_delete = is_cascading && change.op == Op::Delete;
+        let require_old_values = |refusal: &Option<Error>| match refusal {
+            Some(why) if has_only_old_key(change) => Err(why.clone()),
+            _ => Ok(()),
+        };
+        if change.is_partial {
+            return Err(partial_row_refusal());
+        }
+        if !is_cascaded_delete {
+            require_old_values(&plan.filter_refusal)?;
+        }
+
+        let passes = |row: &Row| match is_cascaded_delete {
             true => plan.filter.may_pass(*row, key),
             false => plan.filter.passes(*row),
         };
@@ -185,23 +219,31 @@ impl TaskEncoder {
             self.data(out, batch, plan, change, operation, (row, old));
         };
         let has_moved = |old: Row, new: Row| key.iter().any(|column| old.get(*column) != new.get(*column));
-        match [batch.before(change), batch.after(change)].map(|row| row.filter(passes)) {
+        match [batch.old_key(change), batch.after(change)].map(|row| row.filter(passes)) {
             [None, Some(row)] if change.op == Op::Read => write("load", row, None),
             [None, Some(row)] => write("insert", row, None),
             [Some(old), Some(row)] if has_moved(old, row) && !plan.shows_old(key) => {
+                require_old_values(&plan.partition_refusal)?;
                 write("delete", old, None);
                 write("insert", row, None);
             }
-            [Some(old), Some(row)] => write("update", row, Some(old)),
-            [Some(row), None] => write("delete", row, None),
-            // A cascade's read comes with no earlier image, and that may have passed.
+            [Some(_), Some(row)] => write("update", row, batch.before(change)),
+            [Some(old), None] => {
+                require_old_values(&plan.partition_refusal)?;
+                write("delete", old, None);
+            }
+            // A cascade's read comes with no earlier image, and that image may have passed.
             [None, None] if is_cascading && change.op == Op::Read => {
-                let Some(row) = batch.after(change).filter(|row| plan.filter.may_pass(*row, key)) else { return };
-                let (keys, delete) = key_alone(batch, change, row);
-                keys.before(&delete).into_iter().for_each(|row| write("delete", row, None));
+                if let Some(row) = batch.after(change).filter(|row| plan.filter.may_pass(*row, key)) {
+                    let (keys, delete) = key_alone(batch, change, row);
+                    if let Some(old) = keys.before(&delete) {
+                        write("delete", old, None);
+                    }
+                }
             }
             [None, None] => {}
         }
+        Ok(())
     }
 
     #[inline]
@@ -230,7 +272,7 @@ impl TaskEncoder {
                 self.transaction_details(buffer, batch, change);
             }
         }
-        self.position.set_for(batch, change);
+        self.sequence.set_for(batch, change);
         self.close(out, change.table, key, start);
     }
 
@@ -270,28 +312,39 @@ impl TaskEncoder {
             let _ = write!(out, ",\"prev-transaction-id\":{id},\"prev-transaction-record-id\":{number}");
         }
         put(out, ",\"commit-timestamp\":\"");
-        value::instant(out, LocalDateTime::from_epoch_micros(origin.micros), true);
+        value::instant(out, LocalDateTime::from_epoch_micros(origin.commit_micros.unwrap_or_else(now_micros)), true);
         put(out, "\",\"stream-position\":");
         self.scratch.clear();
-        let _ = write!(self.scratch, "{}:{}:{}:{}", batch.text(origin.file), origin.offset, change.row, origin.rank);
+        for field in &self.settings.position_fields {
+            match field.value(batch, origin, change.row) {
+                tailrace_change::Value::Int(int) => json::integer(&mut self.scratch, int),
+                tailrace_change::Value::Text(text) => put(&mut self.scratch, text),
+                _ => {}
+            }
+            self.scratch.push(b':');
+        }
+        let _ = write!(self.scratch, "{}:{}", change.row, origin.rank);
         json::string(out, &String::from_utf8_lossy(&self.scratch));
     }
 
     fn close(&self, out: &mut Records, route: u32, key: Range<usize>, start: usize) {
         out.buffer.extend_from_slice(&self.source_fields);
-        json::string(&mut out.buffer, &self.position.text);
+        json::string(&mut out.buffer, &self.sequence.text);
         let has_line_break = self.settings.config.message_format == MessageFormat::JsonUnformatted;
         put(&mut out.buffer, if has_line_break { "}}\n" } else { "}}" });
         out.records.push(Record { route, key: Some(key), value: Some(start..out.buffer.len()), headers: Vec::new() });
     }
 }
 
-/// A delete of the row that shows none of its other values, since the filters keep those out.
+/// Returns a delete of the row that shows none of its other values, since the filters keep those out.
 fn key_alone(batch: &Batch, change: &Change, row: Row) -> (Batch, Change) {
-    let (mut keys, table) = (Batch::default(), batch.table(change));
-    let delete = Change { op: Op::Delete, table: keys.add_table(table), first_cell: keys.add_row(row), ..*change };
-    for (_, cell) in keys.cells.iter_mut().enumerate().filter(|(column, _)| !table.key.contains(column)) {
-        *cell = Cell::Null;
+    let table = batch.table(change);
+    let mut keys = Batch::default();
+    let delete = Change::new(Op::Delete, keys.add_table(table), change.origin, keys.add_row(row));
+    for (column, cell) in keys.cells.iter_mut().enumerate() {
+        if !table.key.contains(&column) {
+            *cell = Cell::Null;
+        }
     }
     (keys, delete)
 }

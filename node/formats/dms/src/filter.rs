@@ -4,10 +4,10 @@ use std::cmp::Ordering;
 
 use bigdecimal::BigDecimal;
 use chrono::{NaiveDate, NaiveDateTime, NaiveTime, Timelike};
-use tailrace_change::{DataType, Error, Result, Row, TableName, TableSchema, Value};
+use tailrace_change::{DataType, Error, ErrorKind, Result, Row, TableName, TableSchema, Value};
 
-use super::mappings::{Condition, Filter, TableMappings};
-use super::value::Source;
+use crate::value::Source;
+use tailrace_mappings::{Condition, Filter, TableMappings};
 
 /// Any of the rules, all of a rule's filters, any of a filter's tests.
 pub struct RowFilter(Vec<Vec<(Source, Vec<Test>)>>);
@@ -35,9 +35,15 @@ impl RowFilter {
         let name: &TableName = &table.name;
         let rule = |(label, filters): (&str, &[Filter])| {
             let compiled = filters.iter().map(|filter| compile(filter, table)).collect::<Result<Vec<_>, String>>();
-            compiled.map_err(|cause| Error::lasting(format!("{label}: {cause}"), "Correct the rule's filters."))
+            compiled.map_err(|cause| {
+                Error::new(ErrorKind::Config, format!("{label}: {cause}"), "Correct the rule's filters.")
+            })
         };
         mappings.filters(name).map(rule).collect::<Result<_>>().map(Self)
+    }
+
+    pub fn columns(&self) -> impl Iterator<Item = usize> {
+        self.0.iter().flatten().map(|(source, _)| source.column)
     }
 
     #[inline]

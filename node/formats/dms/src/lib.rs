@@ -1,13 +1,12 @@
 //! The records that AWS DMS writes to Kinesis and Kafka.
 //!
-//! The settings and the [`mappings`] are compiled into a [`plan`] for each version of a table. The [`encoder`] writes
+//! The settings and the table mappings are compiled into a [`plan`] for each version of a table. The [`encoder`] writes
 //! data records by it, and [`control`] records for what happens to tables. A record's key is its partition key.
 
 mod config;
 mod control;
 mod encoder;
 mod filter;
-mod mappings;
 mod partition;
 mod plan;
 mod template;
@@ -19,39 +18,65 @@ use std::sync::Arc;
 
 pub use config::DmsConfig;
 use encoder::TaskEncoder;
-pub use mappings::TableMappings;
 use plan::Plan;
 use serde_json::json;
 use tailrace_change::{Aliases, Result, TableName, TableSchema};
 use tailrace_columns::{Matcher, Rules};
-use tailrace_connector::Requirements;
+use tailrace_connector::format::{
+    DeclaredField, Encoder, Keying, OwnTopic, Route, StoredRecord, key_layout_name, require_topic_name, sanitise,
+};
+use tailrace_connector::{Definitions, Format, FormatContext, FormatType, Requirements};
+use tailrace_mappings::TableMappings;
 
-use crate::topic::{require_topic_name, sanitise};
-use crate::{Encoder, Format, Keying, OwnTopic, Route, layout};
+impl FormatType for DmsConfig {
+    const TYPE: &'static str = "dms";
+    const KEY_SETTINGS: &'static [&'static str] = &["unmaskedkeys", "partitionincludeschematable", "topic"];
+    const HARMLESS_SETTINGS: &'static [&'static str] = &[
+        "messageformat",
+        "beforeimage",
+        "includetransactiondetails",
+        "includepartitionvalue",
+        "includetablealteroperations",
+        "includecontroldetails",
+        "uselargeintegervalue",
+    ];
 
-/// Its records give no rows back: a record's key need not be its row's, and its names need not be the source's.
-pub struct Dms(Arc<Settings>);
-
-struct Settings {
-    /// It stands for DMS's task id.
-    pipeline: String,
-    config: DmsConfig,
-    mappings: TableMappings,
-    rules: Arc<Rules>,
-}
-
-impl Dms {
-    pub fn new(pipeline: &str, config: DmsConfig, mappings: TableMappings) -> Result<Self, String> {
-        config.validate()?;
-        if let Some(rule) = mappings.first_before_image().filter(|_| config.before_image.is_some()) {
+    fn build(self, context: FormatContext) -> Result<Arc<dyn Format>, String> {
+        self.validate()?;
+        let mappings = context.mappings.cloned().unwrap_or_default();
+        if self.before_image.is_some()
+            && let Some(rule) = mappings.first_before_image()
+        {
             return Err(format!(
                 "table_mappings: {rule} adds before images, and so does [format.before_image]; keep one"
             ));
         }
-        config.topic.iter().chain(mappings.topics()).try_for_each(|topic| require_topic_name("topic", topic))?;
-        let rules = Arc::new(Rules::new(config.rules(), mappings.column_rules()));
-        Ok(Self(Arc::new(Settings { pipeline: pipeline.to_owned(), config, mappings, rules })))
+        for topic in self.topic.iter().chain(mappings.topics()) {
+            require_topic_name("topic", topic)?;
+        }
+        let settings = Settings {
+            pipeline: context.pipeline.to_owned(),
+            position_fields: DeclaredField::of_position(context.source.fields).collect(),
+            rules: Arc::new(Rules::new(self.rules(), mappings.column_rules())),
+            config: self,
+            mappings,
+        };
+        Ok(Arc::new(Dms(Arc::new(settings))))
     }
+}
+
+/// DMS's records cannot be read back as rows: a record's key need not be its row's, and its names need not be the
+/// source's.
+struct Dms(Arc<Settings>);
+
+struct Settings {
+    /// The pipeline's name stands for DMS's task id.
+    pipeline: String,
+    /// `stream-position` starts with the values of these fields.
+    position_fields: Vec<DeclaredField>,
+    config: DmsConfig,
+    mappings: TableMappings,
+    rules: Arc<Rules>,
 }
 
 impl Settings {
@@ -72,7 +97,12 @@ impl Format for Dms {
     }
 
     fn requirements(&self) -> Requirements {
-        Requirements { table_events: true, truncates: true, ..Requirements::default() }
+        Requirements {
+            statements: true,
+            definitions: Definitions::AfterCopy,
+            announces_truncates: true,
+            ..Requirements::default()
+        }
     }
 
     fn route(&self, table: &TableName) -> Route {
@@ -85,6 +115,10 @@ impl Format for Dms {
 
     fn name_in_records(&self, table: &TableName) -> TableName {
         self.0.mappings.target_name(table)
+    }
+
+    fn table_of(&self, record: StoredRecord) -> Option<TableName> {
+        tailrace_format_json::table_of(record)
     }
 
     fn key_layout(&self) -> Result<String> {
@@ -102,7 +136,7 @@ impl Format for Dms {
         if !config.hash.is_empty() {
             said["hashes"] = hashes.collect::<Result<_>>()?;
         }
-        Ok(layout::name(&said))
+        Ok(key_layout_name(&said))
     }
 
     fn rules(&self) -> &Arc<Rules> {

@@ -1,10 +1,10 @@
 //! A data record's partition key.
 
 use tailrace_change::{Row, TableSchema};
+use tailrace_connector::format::Keying;
+use tailrace_format_json::{self as json, put};
 
-use super::template::Template;
-use crate::Keying;
-use crate::json::{self, put};
+use crate::template::Template;
 
 pub struct Partition {
     pub rule: Rule,
@@ -53,6 +53,14 @@ impl Partition {
         }
         put(out, &self.table);
         SCHEMA_TABLE
+    }
+
+    /// Returns the columns that an attribute puts into the key.
+    pub fn attribute_columns(&self) -> Vec<usize> {
+        match &self.rule {
+            Rule::Attribute(template) => template.columns(),
+            Rule::PrimaryKey | Rule::SchemaTable | Rule::TransactionId | Rule::Constant(_) => Vec::new(),
+        }
     }
 
     pub fn keying(&self, table: &TableSchema) -> Keying {

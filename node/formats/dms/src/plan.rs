@@ -3,17 +3,18 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use tailrace_change::{Aliases, Error, Result, Row, TableName, TableSchema};
+use tailrace_change::{Aliases, Error, ErrorKind, Result, Row, TableName, TableSchema};
 use tailrace_columns::{Rule as ColumnRule, Treatment};
+use tailrace_connector::format::{Route, old_value_refusal};
+use tailrace_format_json::{self as json, put};
+use tailrace_mappings::{KeyType, ObjectMapping};
 
-use super::Settings;
-use super::filter::RowFilter;
-use super::mappings::{KeyType, ObjectMapping};
-use super::partition::{Partition, Rule};
-use super::template::{Document, Template};
-use super::value::{Source, is_null_or_empty};
-use crate::Route;
-use crate::json::{self, put};
+use crate::Settings;
+use crate::config::is_in_before_image;
+use crate::filter::RowFilter;
+use crate::partition::{Partition, Rule};
+use crate::template::{Document, Template};
+use crate::value::{Source, is_null_or_empty};
 
 const DOCUMENT: &str = "_doc";
 
@@ -23,6 +24,10 @@ pub struct Plan {
     pub names: Vec<u8>,
     pub filter: RowFilter,
     pub partition: Partition,
+    /// The table is refused with this error once the filter meets an old row of which only the key is known.
+    pub filter_refusal: Option<Error>,
+    /// The table is refused with this error once such a row needs a partition key.
+    pub partition_refusal: Option<Error>,
     pub columns: Vec<Field>,
     is_document: bool,
     attributes: Vec<(String, Document)>,
@@ -60,7 +65,8 @@ fn require_usable(settings: &Settings, table: &TableSchema, column: usize, label
         .into_iter()
         .find(|rule| !is_overruled(rule) && (rule.leaves_out() || !table.masked.contains(&column)))
     {
-        Some(rule) if settings.rules.in_row(table, column)?.is_some() => Err(Error::lasting(
+        Some(rule) if settings.rules.in_row(table, column)?.is_some() => Err(Error::new(
+            ErrorKind::Config,
             format!("{label} uses a hidden value: {}", rule.about(name)),
             format!("Take the column out of {label}, or change {} to show it.", rule.setting),
         )),
@@ -81,7 +87,11 @@ fn require_fit_for_key(settings: &Settings, table: &TableSchema, column: usize) 
     let is_hashed = settings.rules.in_key(table, column, OTHER_WAY)?.is_some();
     if is_hashed && matches!(settings.rules.in_row(table, column)?, Some(Treatment::Mask(_))) {
         let cause = format!("format.mask lists column {name}, which is part of the key");
-        return Err(Error::lasting(cause, "Leave it to format.hash alone, or choose another partition-key-type."));
+        return Err(Error::new(
+            ErrorKind::Config,
+            cause,
+            "Leave it to format.hash alone, or choose another partition-key-type.",
+        ));
     }
     Ok(())
 }
@@ -98,8 +108,8 @@ impl Plan {
         };
         let find = |name: &str| {
             let cause = || format!("{} uses {name}, and there is no such column", label.unwrap_or_default());
-            let index =
-                index_of(name).ok_or_else(|| Error::lasting(cause(), "Correct the rule, or its object-locator."))?;
+            let index = index_of(name)
+                .ok_or_else(|| Error::new(ErrorKind::Config, cause(), "Correct the rule, or its object-locator."))?;
             require_usable(settings, table, index, label.unwrap_or_default()).map(|()| source(index))
         };
 
@@ -110,7 +120,7 @@ impl Plan {
         let before_column = |(index, name): (usize, String)| {
             let rule = mappings.before_image_columns(&table.name, &table.columns[index].name)?;
             let name = format!("{}{name}{}", rule.column_prefix, rule.column_suffix);
-            rule.column_filter.takes(table, index).then(|| Field::new(name, source(index)))
+            is_in_before_image(rule.column_filter, table, index).then(|| Field::new(name, source(index)))
         };
         let field = |(index, name)| Field::new(name, source(index));
         let attributes = parameters.attributes.iter().map(|it| Ok((it.name.clone(), Document::new(&it.value, &find)?)));
@@ -126,7 +136,11 @@ impl Plan {
                 Some((_, Document::Text(template))) => template.clone(),
                 Some(_) => {
                     let cause = format!("{}: the partition key {name} is no string", label.unwrap_or_default());
-                    return Err(Error::lasting(cause, "Name a column, or an attribute whose value is a string."));
+                    return Err(Error::new(
+                        ErrorKind::Config,
+                        cause,
+                        "Name a column, or an attribute whose value is a string.",
+                    ));
                 }
                 None => Template(vec![(String::new(), Some(find(&name)?))]),
             }),
@@ -143,15 +157,19 @@ impl Plan {
 
         let is_document = mapping.is_some_and(ObjectMapping::is_document);
         let is_replaced = |name: &String| !is_document && attributes.iter().any(|(attribute, _)| attribute == name);
+        let filter = RowFilter::new(mappings, table)?;
+        let partition = Partition { rule, table: target.to_string(), primary_key };
         let plan = Self {
             route: Arc::new(settings.route(&table.name)),
             names: names(&target),
-            filter: RowFilter::new(mappings, table)?,
-            partition: Partition { rule, table: target.to_string(), primary_key },
+            filter_refusal: old_value_refusal(table, filter.columns(), "its row filter"),
+            partition_refusal: old_value_refusal(table, partition.attribute_columns(), "its partition key"),
+            filter,
+            partition,
             columns: shown().filter(|(_, name)| !is_replaced(name)).map(field).collect(),
             before_columns: shown().filter_map(before_column).collect(),
             before_image: config.before_image.as_ref().map(|image| {
-                let taken = shown().filter(|(index, _)| image.column_filter.takes(table, *index));
+                let taken = shown().filter(|(index, _)| is_in_before_image(image.column_filter, table, *index));
                 (image.field_name.clone(), taken.map(field).collect())
             }),
             keeps_empty: config.include_null_and_empty,
@@ -170,9 +188,11 @@ impl Plan {
             .chain(self.is_document.then_some((false, DOCUMENT)))
             .find(|it| !seen.insert(*it))
         {
-            Some((_, name)) => {
-                Err(Error::lasting(format!("two fields get the name {name}"), "Correct [table_mappings]."))
-            }
+            Some((_, name)) => Err(Error::new(
+                ErrorKind::Config,
+                format!("two fields get the name {name}"),
+                "Correct [table_mappings].",
+            )),
             None => Ok(()),
         }
     }

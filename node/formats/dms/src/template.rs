@@ -2,9 +2,9 @@
 
 use serde_json::Value;
 use tailrace_change::{Result, Row};
+use tailrace_format_json::{self as json, put};
 
-use super::value::Source;
-use crate::json::{self, put};
+use crate::value::Source;
 
 pub type FindColumn<'a> = &'a dyn Fn(&str) -> Result<Source>;
 

@@ -3,8 +3,7 @@
 use std::io::Write;
 
 use tailrace_change::{DataType, LocalDateTime, Row, TableSchema, Value};
-
-use crate::json::{self, put};
+use tailrace_format_json::{self as json, put};
 
 /// One column, with what its values need to be written.
 #[derive(Clone)]
@@ -19,20 +18,20 @@ impl Source {
         Self { column, kind: table.columns[column].kind.clone(), hex_prefix: if no_hex_prefix { "" } else { "0x" } }
     }
 
-    /// What is no real date is null.
+    /// Returns NULL for an invalid date, and for a value that a before image of only the key lacks.
     #[inline]
     pub fn get<'a>(&self, row: Row<'a>) -> Value<'a> {
-        match (row.get(self.column), &self.kind) {
-            (Value::LocalDateTime(date_time), _) if date_time.epoch_days().is_none() => Value::Null,
-            (Value::Micros(0), DataType::Timestamp { .. }) => Value::Null,
-            (value, _) => value,
+        match row.get(self.column) {
+            Value::LocalDateTime(date_time) if date_time.epoch_days().is_none() => Value::Null,
+            Value::ZeroTimestamp | Value::Unchanged => Value::Null,
+            value => value,
         }
     }
 
     #[inline]
     pub fn write_json(&self, out: &mut Vec<u8>, value: Value) {
         match (value, &self.kind) {
-            (Value::Null, _) => put(out, "null"),
+            (Value::Null | Value::Unchanged | Value::ZeroTimestamp, _) => put(out, "null"),
             (Value::Text(text), _) => json::string(out, text),
             (Value::Bytes(_) | Value::LocalDateTime(_) | Value::Micros(_), _) | (_, DataType::Bit { bits: 2.. }) => {
                 out.push(b'"');
@@ -46,7 +45,7 @@ impl Source {
     /// As in a partition key or a template. It is always UTF-8.
     pub fn write_text(&self, out: &mut Vec<u8>, value: Value) {
         match (value, &self.kind) {
-            (Value::Null, _) | (Value::Bytes([]), _) => {}
+            (Value::Null | Value::Unchanged | Value::ZeroTimestamp | Value::Bytes([]), _) => {}
             (Value::Int(int), _) => json::integer(out, int),
             (Value::UInt(bit), DataType::Bit { bits: 1 }) => put(out, if bit == 0 { "false" } else { "true" }),
             (Value::UInt(int), DataType::Bit { bits }) => {

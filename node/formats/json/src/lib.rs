@@ -1,5 +1,11 @@
 //! JSON text, byte for byte as Kafka Connect's converter writes it: a key's bytes choose its partition.
 
+mod scanner;
+mod stored;
+
+pub use scanner::Scanner;
+pub use stored::{origin_of, table_of};
+
 #[inline]
 pub fn put(out: &mut Vec<u8>, text: &str) {
     out.extend_from_slice(text.as_bytes());

@@ -4,22 +4,43 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 use tailrace_change::{
-    Batch, Cell, Change, Column, ControlEvent, DataType, LocalDateTime, Op, SourceInfo, TableName, TableSchema,
+    Batch, Cell, Change, Column, ControlEvent, DataType, LocalDateTime, Op, SourceField, SourceFieldKind, SourceInfo,
+    TableName, TableSchema,
 };
-use tailrace_connector::{Effect, NULL_HASH, ShardTable};
+use tailrace_connector::format::{Author, Encoder, RecordParser, Records, SOURCE_HEADER, StoredRecord};
+use tailrace_connector::{Effect, Format, FormatContext, FormatEntry, NULL_HASH, ShardTable, SourceDescription};
+use tailrace_settings::Document;
 
-use super::{Author, Debezium, DebeziumConfig, Parser};
-use crate::{Format, Records, SOURCE_HEADER};
+use super::{Debezium, DebeziumConfig};
 
+mod change_model;
 mod read_back;
 
-fn config(settings: Value) -> Result<DebeziumConfig, String> {
+/// These are the fields that the MySQL source declares.
+const FIELDS: &[SourceField] = &[
+    SourceField::new("server_id", SourceFieldKind::Int),
+    SourceField::new("gtid", SourceFieldKind::Transaction).optional(),
+    SourceField::new("file", SourceFieldKind::Text).position(),
+    SourceField::new("pos", SourceFieldKind::Int).position(),
+    SourceField::new("row", SourceFieldKind::Row),
+    SourceField::new("thread", SourceFieldKind::Int).optional(),
+    SourceField::new("query", SourceFieldKind::Text).optional(),
+];
+
+const CONTEXT: FormatContext = FormatContext {
+    pipeline: "p",
+    source: SourceDescription { name: "mysql", fields: FIELDS },
+    mappings: None,
+    needs_sequences: false,
+};
+
+fn build(settings: Value, context: FormatContext) -> Result<Debezium, String> {
     let config: DebeziumConfig = serde_json::from_value(settings).map_err(|error| error.to_string())?;
-    config.validate().map(|()| config)
+    Debezium::new(config, context)
 }
 
 fn format(settings: Value) -> Debezium {
-    Debezium::new("p", "mysql", config(settings).unwrap())
+    build(settings, CONTEXT).unwrap()
 }
 
 /// `shop.<name> (id INT, word TEXT)`, with the given column as its key.
@@ -31,9 +52,10 @@ fn table(name: &str, key: usize) -> Arc<TableSchema> {
 
 fn push(batch: &mut Batch, table: &Arc<TableSchema>, op: Op, images: &[(i64, &str)]) {
     let file = batch.add_text("binlog.1");
-    let origin = batch.add_origin(SourceInfo { micros: 7_000, file, offset: 4, ..SourceInfo::default() });
+    let values = batch.add_source_values(&[Cell::Int(0), Cell::Text(file), Cell::Int(4)]);
+    let origin = batch.add_origin(SourceInfo { commit_micros: Some(7_000), values, ..SourceInfo::default() });
     let (table, first_cell) = (batch.add_table(table), batch.cells.len() as u32);
-    batch.changes.push(Change { op, is_repeat: false, table, origin, row: 0, first_cell });
+    batch.changes.push(Change::new(op, table, origin, first_cell));
     for (id, word) in images {
         let word = batch.add_text(word);
         batch.cells.extend([Cell::Int(*id), Cell::Text(word)]);
@@ -163,7 +185,7 @@ fn a_table_that_the_settings_do_not_fit_is_refused() {
     }
     let unsalted = format(json!({ "hash": [{ "columns": ["*.*.word"], "salt": "${TAILRACE_UNSET}" }] }));
     let stop = unsalted.encoder("s1").encode(&batch).unwrap_err();
-    assert!(stop.lasting && stop.cause.starts_with("format.hash.salt: the env"), "{stop}");
+    assert!(stop.is_fatal() && stop.cause.starts_with("format.hash.salt: the env"), "{stop}");
 }
 
 #[test]
@@ -224,9 +246,10 @@ fn a_layout_keeps_its_name_until_a_setting_changes_keys_or_topics() {
 
 #[test]
 fn a_row_that_is_sent_again_gets_a_position_that_no_reader_has_seen() {
-    let (table, format) = (table("t", 0), Debezium::with_positions("p", "mysql", DebeziumConfig::default()).unwrap());
+    let table = table("t", 0);
+    let format = build(json!({}), FormatContext { needs_sequences: true, ..CONTEXT }).unwrap();
     let mut encoder = format.encoder("s1");
-    let position = |encoder: &mut Box<dyn crate::Encoder>| {
+    let position = |encoder: &mut Box<dyn Encoder>| {
         let records = stored(&encoder.encode(&one(&table, Op::Read, &[(1, "a")])).unwrap());
         parsed(&records[0].value)["source"]["sequence"].as_str().unwrap().to_owned()
     };
@@ -264,7 +287,7 @@ fn a_repairs_delete_holds_no_column_that_has_been_hidden_since() {
     ] {
         let earlier = format(shape.clone());
         let old = encode(&earlier, &one(&table, Op::Insert, &[(1, "private")])).remove(0);
-        let record = crate::Stored { key: old.key.as_deref(), value: old.value.as_deref(), source: None };
+        let record = StoredRecord { key: old.key.as_deref(), value: old.value.as_deref(), source: None };
         let row = earlier.read_back().unwrap().parser(&[], None).deletion(record).unwrap();
         let mut settings = shape;
         settings["hash"] = json!([{ "columns": ["*.*.word"], "salt": "" }]);
@@ -300,7 +323,6 @@ fn values_beyond_debeziums_range_keep_their_meaning() {
 #[test]
 fn faulty_settings_are_refused_with_their_cause() {
     let cases = [
-        (json!({ "type": "avro" }), "unknown variant `avro`"),
         (json!({ "flatten": { "delete": "drop" } }), "unknown field `delete`"),
         (json!({ "topic_prefix": "a b" }), "format.topic_prefix"),
         (json!({ "heartbeat_interval": "0s" }), "format.heartbeat_interval"),
@@ -321,7 +343,30 @@ fn faulty_settings_are_refused_with_their_cause() {
         (json!({ "flatten": { "fields": ["op", "table:op"] } }), "adds __op twice"),
     ];
     for (settings, cause) in cases {
-        let refusal = config(settings).unwrap_err();
+        let refusal = build(settings, CONTEXT).err().unwrap();
         assert!(refusal.contains(cause), "{refusal}");
     }
+}
+
+#[test]
+fn a_file_may_leave_the_type_out_and_an_unknown_type_or_key_is_refused_with_its_line() {
+    let entry = FormatEntry::of::<DebeziumConfig>();
+    let schema = (entry.schema)();
+    assert_eq!((schema.get("required"), &schema["properties"]["type"]["const"]), (None, &json!("debezium")));
+    let unknown_type = Document("[format]\ntype = 'avro'").format_type(&[entry.name]).unwrap_err();
+    assert!(unknown_type.starts_with("line 2: unknown value `avro`"), "{unknown_type}");
+    let unknown_key = (entry.parse)(&Document("[format]\nmask = []\nexclude_column = []"), CONTEXT).err().unwrap();
+    assert_eq!(unknown_key, "line 3: unknown key `exclude_column`; did you mean `exclude_columns`?");
+}
+
+#[test]
+fn table_mappings_may_only_choose_tables_and_columns() {
+    let locator = json!({ "schema-name": "%", "table-name": "%" });
+    let rules = json!({ "rules": [
+        { "rule-type": "selection", "rule-action": "include", "object-locator": locator },
+        { "rule-type": "object-mapping", "rule-id": 2, "rule-action": "map-record-to-record", "object-locator": locator },
+    ] });
+    let mappings: tailrace_mappings::TableMappings = rules.to_string().parse().unwrap();
+    let refusal = build(json!({}), FormatContext { mappings: Some(&mappings), ..CONTEXT }).err().unwrap();
+    assert!(refusal.starts_with("table_mappings: rule 2 does more than choose tables and columns"), "{refusal}");
 }

@@ -6,9 +6,9 @@ use super::*;
 type Heard = (Author, Effect, String, Vec<u64>);
 
 impl Stored {
-    fn borrowed(&self) -> crate::Stored<'_> {
+    fn borrowed(&self) -> StoredRecord<'_> {
         let source = self.headers.iter().find(|(name, _)| name == SOURCE_HEADER).and_then(|(_, it)| it.as_deref());
-        crate::Stored { key: self.key.as_deref(), value: self.value.as_deref(), source }
+        StoredRecord { key: self.key.as_deref(), value: self.value.as_deref(), source }
     }
 
     fn of(key: &str, value: &[u8]) -> Self {
@@ -20,15 +20,15 @@ fn part(table: &Arc<TableSchema>) -> ShardTable {
     ShardTable { shard: "s1".into(), table: table.clone() }
 }
 
-fn parser(format: &Debezium, table: &Arc<TableSchema>, only_shard: Option<&str>) -> Parser {
+fn parser(format: &Debezium, table: &Arc<TableSchema>, only_shard: Option<&str>) -> Box<dyn RecordParser> {
     let (read_back, part) = (format.read_back().unwrap(), part(table));
-    read_back.parser(&[(7, &part, &read_back.projector(&part).unwrap())], only_shard)
+    read_back.parser(&[(7, &part, &*read_back.projector(&part).unwrap())], only_shard)
 }
 
-fn hear(parser: &mut Parser, records: &[Stored]) -> Vec<Heard> {
+fn hear(parser: &mut Box<dyn RecordParser>, records: &[Stored]) -> Vec<Heard> {
     let mut heard = Vec::new();
     for record in records {
-        parser.parse(record.borrowed(), |said| {
+        parser.parse(record.borrowed(), &mut |said| {
             heard.push((
                 said.author.clone(),
                 said.effect,
@@ -44,7 +44,7 @@ fn hear(parser: &mut Parser, records: &[Stored]) -> Vec<Heard> {
 fn project(format: &Debezium, batch: &Batch) -> Vec<Heard> {
     let mut images = Vec::new();
     let projector = format.read_back().unwrap().projector(&part(&batch.tables[0])).unwrap();
-    projector.project(batch, &batch.changes, |_, key, values| {
+    projector.project(batch, &batch.changes, &mut |_, key, values| {
         images.push((Author::Part(7), Effect::Put, String::from_utf8_lossy(key).into(), values.into()));
     });
     images
@@ -87,9 +87,9 @@ fn reading_and_projecting_allocate_nothing_for_a_row() {
         let projector = format.read_back().unwrap().projector(&part(&table)).unwrap();
         let counted = allocation_counter::measure(|| {
             for record in ours.iter().zip(&theirs).flat_map(|(ours, theirs)| [ours, theirs]) {
-                parser.parse(record.borrowed(), |_| visits += 1);
+                parser.parse(record.borrowed(), &mut |_| visits += 1);
             }
-            projector.project(&batch, &batch.changes, |_, _, _| visits += 1);
+            projector.project(&batch, &batch.changes, &mut |_, _, _| visits += 1);
         });
         assert!(visits == 4000 && counted.count_total < 100, "{} allocations with {settings}", counted.count_total);
     }
@@ -166,7 +166,7 @@ fn what_is_not_the_parts_row_is_still_reported_under_its_key() {
     let mut records = stored(&format.encoder("s2").encode(&insert(&ours)).unwrap());
     records.extend(encode(&format, &insert(&table("u", 0))));
     records.extend(encode(
-        &Debezium::new("other", "mysql", DebeziumConfig::default()),
+        &build(json!({}), FormatContext { pipeline: "other", ..CONTEXT }).unwrap(),
         &one(&ours, Op::Delete, &[(1, "a")]),
     ));
     let junk = [&b"\xff"[..], b"", b"[]", br#"{"source":1}"#, br#"{"schema":{"type":1}}"#, br#"{"after":{"id":"\"#];

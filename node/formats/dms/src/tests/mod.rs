@@ -1,7 +1,20 @@
 use serde_json::{Value, json};
-use tailrace_change::{Batch, Cell, Change, Column, DataType, LocalDateTime, Op, SourceInfo};
+use tailrace_change::{
+    Batch, Cell, Change, Column, DataType, LocalDateTime, Op, SourceField, SourceFieldKind, SourceInfo,
+};
+use tailrace_connector::SourceDescription;
+use tailrace_connector::format::Record;
 
 use super::*;
+
+mod change_model;
+
+/// A source's position need not be a binlog's.
+const FIELDS: &[SourceField] = &[
+    SourceField::new("host", SourceFieldKind::Int),
+    SourceField::new("segment", SourceFieldKind::Text).position(),
+    SourceField::new("offset", SourceFieldKind::Int).position(),
+];
 
 /// `id`, `name`, `price` and `day`.
 type Image = (i64, Option<&'static str>, &'static str, u8);
@@ -17,8 +30,15 @@ fn table() -> Arc<TableSchema> {
     TableSchema::new(TableName::new("shop", "old_items"), columns, vec![0])
 }
 
-fn format(rules: &[Value]) -> Result<Dms, String> {
-    Dms::new("p", DmsConfig::default(), json!({"rules": rules}).to_string().parse()?)
+fn format(rules: &[Value]) -> Result<Arc<dyn Format>, String> {
+    format_with(json!({}), rules)
+}
+
+fn format_with(settings: Value, rules: &[Value]) -> Result<Arc<dyn Format>, String> {
+    let mappings: TableMappings = json!({"rules": rules}).to_string().parse()?;
+    let source = SourceDescription { name: "any", fields: FIELDS };
+    let context = FormatContext { pipeline: "p", source, mappings: Some(&mappings), needs_sequences: false };
+    serde_json::from_value::<DmsConfig>(settings).unwrap().build(context)
 }
 
 fn selection(filters: Value) -> Value {
@@ -48,7 +68,7 @@ fn encode(rules: &[Value], changes: &[&[Image]]) -> Result<Vec<(String, Value)>>
         (batch.add_table(&table()), batch.add_origin(SourceInfo { rank: 9, first_number: 1, ..SourceInfo::default() }));
     for (row, images) in (0..).zip(changes) {
         let (op, first_cell) = (if images.len() == 2 { Op::Update } else { Op::Insert }, batch.cells.len() as u32);
-        batch.changes.push(Change { op, is_repeat: false, table, origin, row, first_cell });
+        batch.changes.push(Change { row, ..Change::new(op, table, origin, first_cell) });
         for &(id, name, price, day) in *images {
             let name = name.map_or(Cell::Null, |name| Cell::Text(batch.add_text(name)));
             let (price, day) =
@@ -56,12 +76,16 @@ fn encode(rules: &[Value], changes: &[&[Image]]) -> Result<Vec<(String, Value)>>
             batch.cells.extend([Cell::Int(id), name, Cell::Decimal(price), Cell::LocalDateTime(day)]);
         }
     }
-    let records = format(rules).unwrap().encoder("s1").encode(&batch)?;
+    encode_batch(&*format(rules).unwrap(), &batch)
+}
+
+fn encode_batch(format: &dyn Format, batch: &Batch) -> Result<Vec<(String, Value)>> {
+    let records = format.encoder("s1").encode(batch)?;
     if let Some((table, why)) = records.refused.first() {
         assert!(records.records.is_empty());
         return Err(why.clone().context(format!("table {table}")));
     }
-    let read = |record: &crate::Record| {
+    let read = |record: &Record| {
         let key = String::from_utf8(records.part(&record.key).unwrap().to_vec()).unwrap();
         (key, serde_json::from_slice(records.part(&record.value).unwrap()).unwrap())
     };

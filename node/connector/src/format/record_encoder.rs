@@ -15,11 +15,18 @@ pub struct RecordEncoder {
     progress: Arc<Progress>,
     /// This is the last version of each table that the encoder has prepared.
     prepared: HashMap<TableName, u64>,
+    /// Readers drop repeats by their sequences, so the rows of a second copy need new ones.
+    may_repeat: bool,
 }
 
 impl RecordEncoder {
     pub fn new(format: &dyn Format, shard: &str, progress: Arc<Progress>) -> Self {
-        Self { encoder: format.encoder(shard), progress, prepared: HashMap::new() }
+        Self { encoder: format.encoder(shard), progress, prepared: HashMap::new(), may_repeat: true }
+    }
+
+    /// A sink that never repeats a record calls this, so that the rows of a second copy keep their plain sequences.
+    pub fn exactly_once(self) -> Self {
+        Self { may_repeat: false, ..self }
     }
 
     /// A table that the format refuses is parked in `states`, and its changes are counted as left out.
@@ -31,7 +38,9 @@ impl RecordEncoder {
 
     /// A sink that may refuse tables too calls this, adds its own refusals, and then calls [`Records::park_refused`].
     pub async fn encode_all(&mut self, batch: &Batch, states: &TableStates) -> Result<Records> {
-        self.note_resent_tables(batch, states);
+        if self.may_repeat {
+            self.note_resent_tables(batch, states);
+        }
         let refused = self.prepare(batch).await?;
         let mut records = self.encoder.encode(batch)?;
         for (table, why) in &refused {
@@ -104,7 +113,9 @@ mod tests {
             Ok(Records::default())
         }
 
-        fn note_resent(&mut self, _: &TableName) {}
+        fn note_resent(&mut self, table: &TableName) {
+            self.0.lock().push(format!("resent {}", table.table));
+        }
 
         fn origin_of(&self, _: &Records, _: &Record) -> Map<String, Value> {
             Map::new()
@@ -114,7 +125,7 @@ mod tests {
     fn logging_encoder() -> (RecordEncoder, Arc<Mutex<Vec<String>>>) {
         let calls = Arc::new(Mutex::new(Vec::new()));
         let encoder = Box::new(LoggingEncoder(calls.clone()));
-        (RecordEncoder { encoder, progress: Arc::default(), prepared: HashMap::new() }, calls)
+        (RecordEncoder { encoder, progress: Arc::default(), prepared: HashMap::new(), may_repeat: true }, calls)
     }
 
     /// Each call makes new versions of the tables.
@@ -134,6 +145,15 @@ mod tests {
             encoder.encode_all(batch, &TableStates::default()).await.unwrap();
         }
         assert_eq!(*calls.lock(), ["prepare orders", "encode", "encode", "prepare orders", "encode"]);
+    }
+
+    #[tokio::test]
+    async fn only_a_sink_that_may_repeat_records_marks_a_second_copy() {
+        let batch = Batch::of_event(ControlEvent::CopyStarted(TableName::new("shop", "orders")));
+        let (mut encoder, calls) = logging_encoder();
+        encoder.encode_all(&batch, &TableStates::default()).await.unwrap();
+        encoder.exactly_once().encode_all(&batch, &TableStates::default()).await.unwrap();
+        assert_eq!(*calls.lock(), ["resent orders", "encode", "encode"]);
     }
 
     #[tokio::test]

@@ -37,7 +37,9 @@ impl TransactionBuffer {
 
     /// Returns false if there is no such savepoint.
     pub fn roll_back_to(&mut self, name: &str) -> bool {
-        self.savepoints.get(name).map(|length| self.length = *length).is_some()
+        let Some(&length) = self.savepoints.get(name) else { return false };
+        self.length = length;
+        true
     }
 
     pub fn push(&mut self, code: u8, offset: u64, data: &[u8]) -> Result<()> {
@@ -50,7 +52,10 @@ impl TransactionBuffer {
 
     /// Returns the next event, in the order in which they were pushed.
     pub fn pop(&mut self) -> Result<Option<BufferedEvent>> {
-        (self.read < self.length).then(|| self.read_event().map_err(spill_failed)).transpose()
+        if self.read >= self.length {
+            return Ok(None);
+        }
+        self.read_event().map(Some).map_err(spill_failed)
     }
 
     fn read_event(&mut self) -> io::Result<BufferedEvent> {

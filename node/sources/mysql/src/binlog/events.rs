@@ -10,7 +10,7 @@ use mysql_common::packets::binlog_request::BinlogRequest;
 use tailrace_change::{Error, ErrorKind, Result};
 use uuid::Uuid;
 
-use super::stream::{Arrival, Failure, Stream};
+use super::stream::{Failure, Stream, StreamEvent};
 use crate::decode::{Malformed, Parsed, Reader, inflate};
 use crate::executed_set::{BinlogPosition, DomainGtid, ExecutedSet, TransactionId};
 use crate::server::{Host, Session, dump};
@@ -29,7 +29,7 @@ const COMPRESSED_QUERY: u8 = 165;
 const BINLOG_UNREADABLE: u16 = 1236;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Class {
+pub enum EventKind {
     Gtid,
     Query,
     TableMap,
@@ -49,7 +49,7 @@ pub struct Event {
 }
 
 /// A GTID event opens each transaction and describes it.
-pub struct Opening {
+pub struct GtidHeader {
     pub id: TransactionId,
     pub micros: i64,
     /// MariaDB says here what MySQL says with BEGIN and XA START.
@@ -82,17 +82,17 @@ impl Event {
         self.raw.header().timestamp()
     }
 
-    pub fn class(&self) -> Class {
+    pub fn kind(&self) -> EventKind {
         const IGNORABLE: u16 = 0x80;
         match self.code() {
-            33 | ANONYMOUS_GTID | 42 | MARIADB_GTID => Class::Gtid,
-            2 | LOAD_QUERY | COMPRESSED_QUERY => Class::Query,
-            TABLE_MAP => Class::TableMap,
-            23..=25 | 30..=32 | 39 | 166..=171 => Class::Rows,
-            16 => Class::Commit,
-            38 => Class::XaPrepare,
-            HEARTBEAT | 41 => Class::Heartbeat,
-            26 => Class::Incident,
+            33 | ANONYMOUS_GTID | 42 | MARIADB_GTID => EventKind::Gtid,
+            2 | LOAD_QUERY | COMPRESSED_QUERY => EventKind::Query,
+            TABLE_MAP => EventKind::TableMap,
+            23..=25 | 30..=32 | 39 | 166..=171 => EventKind::Rows,
+            16 => EventKind::Commit,
+            38 => EventKind::XaPrepare,
+            HEARTBEAT | 41 => EventKind::Heartbeat,
+            26 => EventKind::Incident,
             // These are the bookkeeping of files and of group replication, comments, and the context of a statement
             // that follows. A compressed transaction is followed by its events.
             3
@@ -111,13 +111,13 @@ impl Event {
             | 160
             | 161
             | 163
-            | 164 => Class::Harmless,
-            _ if self.raw.header().flags_raw() & IGNORABLE != 0 => Class::Harmless,
-            _ => Class::Unknown,
+            | 164 => EventKind::Harmless,
+            _ if self.raw.header().flags_raw() & IGNORABLE != 0 => EventKind::Harmless,
+            _ => EventKind::Unknown,
         }
     }
 
-    pub fn opening(&self, file: &std::sync::Arc<str>) -> Parsed<Opening> {
+    pub fn gtid_header(&self, file: &std::sync::Arc<str>) -> Parsed<GtidHeader> {
         let whole_seconds = i64::from(self.seconds()) * 1_000_000;
         if self.code() == MARIADB_GTID {
             const STANDALONE: u8 = 1;
@@ -126,11 +126,13 @@ impl Event {
             const XA: u8 = PREPARED_XA | 128;
             const ALTER_STARTS_OR_FAILS: u8 = 2 | 8;
             let mut input = Reader(self.data());
-            let (sequence, domain, flags) = (input.little(8)?, input.little(4)? as u32, input.byte()?);
+            let sequence = input.little(8)?;
+            let domain = input.little(4)? as u32;
+            let flags = input.byte()?;
             let _commit_id = input.take(if flags & GROUP_COMMIT == 0 { 0 } else { 8 })?;
             let more_flags = if flags & XA == 0 { input.byte().unwrap_or(0) } else { 0 };
             let id = TransactionId::Domain(DomainGtid { domain, server: self.server_id(), sequence });
-            return Ok(Opening {
+            return Ok(GtidHeader {
                 id,
                 micros: whole_seconds,
                 begins: flags & STANDALONE == 0,
@@ -146,17 +148,20 @@ impl Event {
                 gtid.gno(),
             ),
         };
-        let micros =
-            Some(gtid.original_commit_timestamp() as i64).filter(|micros| *micros > 0).unwrap_or(whole_seconds);
-        Ok(Opening { id, micros, begins: false, is_xa: false, is_tentative: false })
+        let commit_micros = gtid.original_commit_timestamp() as i64;
+        let micros = if commit_micros > 0 { commit_micros } else { whole_seconds };
+        Ok(GtidHeader { id, micros, begins: false, is_xa: false, is_tentative: false })
     }
 
     pub fn query(&self) -> Parsed<Query<'_>> {
         let mut input = Reader(self.data());
-        let (thread, _duration) = (input.little(4)? as u32, input.take(4)?);
-        let (database_length, _error) = (input.byte()?, input.take(2)?);
+        let thread = input.little(4)? as u32;
+        let _duration = input.take(4)?;
+        let database_length = input.byte()?;
+        let _error = input.take(2)?;
         self.status_variables(&mut input)?;
-        let (database, _nul) = (input.take(database_length.into())?, input.byte()?);
+        let database = input.take(database_length.into())?;
+        let _nul = input.byte()?;
         let text = if self.code() == COMPRESSED_QUERY { inflate(input.0)?.into() } else { input.0.into() };
         Ok(Query { thread, database, text })
     }
@@ -179,10 +184,8 @@ impl Event {
         let variables =
             self.status_variables(&mut Reader(self.data().get(11..).unwrap_or_default())).unwrap_or_default();
         let query = QueryEvent::new(variables, &[][..]);
-        let (mode, charset) = (
-            query.status_vars().get_status_var(StatusVarKey::SqlMode),
-            query.status_vars().get_status_var(StatusVarKey::Charset),
-        );
+        let mode = query.status_vars().get_status_var(StatusVarKey::SqlMode);
+        let charset = query.status_vars().get_status_var(StatusVarKey::Charset);
         let mode = match mode.as_ref().map(|variable| variable.get_value()) {
             Some(Ok(StatusVarVal::SqlMode(mode))) => mode.0,
             _ => 0,
@@ -196,16 +199,14 @@ impl Event {
             Ok(StatusVarVal::Flags2(flags)) => flags.0 & MARIADB_EXPLICIT_DEFAULTS != 0,
             _ => false,
         });
-        (
-            Dialect {
-                ansi_quotes: mode & ANSI_QUOTES != 0,
-                no_backslash_escapes: mode & NO_BACKSLASH_ESCAPES != 0,
-                is_strict: mode & STRICT != 0,
-                pads_chars: mode & PAD_CHAR_TO_FULL_LENGTH != 0,
-                has_plain_timestamps,
-            },
-            collation,
-        )
+        let dialect = Dialect {
+            ansi_quotes: mode & ANSI_QUOTES != 0,
+            no_backslash_escapes: mode & NO_BACKSLASH_ESCAPES != 0,
+            is_strict: mode & STRICT != 0,
+            pads_chars: mode & PAD_CHAR_TO_FULL_LENGTH != 0,
+            has_plain_timestamps,
+        };
+        (dialect, collation)
     }
 }
 
@@ -255,8 +256,8 @@ impl Events {
         self.accept(item)
     }
 
-    fn accept(&mut self, item: Result<Arrival, Failure>) -> Result<Event> {
-        let Arrival { raw, size } = item.map_err(|failure| self.failed(failure))?;
+    fn accept(&mut self, item: Result<StreamEvent, Failure>) -> Result<Event> {
+        let StreamEvent { raw, size } = item.map_err(|failure| self.failed(failure))?;
         if !self.is_intact(&raw) {
             return Err(self.damaged());
         }
@@ -287,7 +288,7 @@ impl Events {
     fn is_intact(&self, raw: &RawEvent) -> bool {
         let header = raw.header();
         let has_checksum = header.event_size() as usize > HEADER + raw.data().len();
-        let Some(stored) = raw.checksum().filter(|_| has_checksum).map(u32::from_le_bytes) else { return true };
+        let (true, Some(stored)) = (has_checksum, raw.checksum().map(u32::from_le_bytes)) else { return true };
         if header.event_type_raw() == FORMAT_DESCRIPTION {
             // Where checksums are off, the server alters this event as it sends it and leaves its checksum be.
             let algorithm = BinlogChecksumAlg::BINLOG_CHECKSUM_ALG_CRC32;

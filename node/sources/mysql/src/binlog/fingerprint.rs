@@ -10,16 +10,16 @@ use tailrace_change::{Error, ErrorKind, Result};
 use uuid::Uuid;
 
 use super::BinlogReader;
-use super::events::{Class, Event};
-use super::locate::{Scan, began, files};
+use super::events::{Event, EventKind};
+use super::locate::{LogScan, began, files};
 use crate::executed_set::{ExecutedSet, GtidSet, TransactionId};
 use crate::server::Server;
 
 /// The members of a replication group each give a transaction a time of their own.
 const GROUP_SKEW_MICROS: u64 = 10_000_000;
-const FIRST_LOOK: Duration = Duration::from_secs(4);
-const RAREST_LOOK: Duration = Duration::from_secs(120);
-const LONGEST_LOOK: Duration = Duration::from_secs(2);
+const FIRST_PROBE_INTERVAL: Duration = Duration::from_secs(4);
+const MAX_PROBE_INTERVAL: Duration = Duration::from_secs(120);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LogFingerprint {
@@ -67,7 +67,7 @@ impl TryFrom<String> for Commit {
 }
 
 impl LogFingerprint {
-    pub fn note_commit(&mut self, id: &TransactionId, micros: i64) {
+    pub fn record_commit(&mut self, id: &TransactionId, micros: i64) {
         if let TransactionId::Gtid((server, tag), number) = id
             && tag.is_empty()
         {
@@ -106,7 +106,8 @@ impl LogFingerprint {
 impl Commit {
     /// Says whether a host has another transaction under this one's GTID.
     async fn differs_on(self, server: &Server, purged: &GtidSet, spill_dir: &Path) -> Result<bool> {
-        let (series, mut this) = ((self.server, String::new()), GtidSet::default());
+        let series = (self.server, String::new());
+        let mut this = GtidSet::default();
         this.add(&series, self.number, self.number);
         let ExecutedSet::Gtids(executed) = &server.info.executed else { return Ok(false) };
         if purged.covers(&this) || !executed.covers(&this) {
@@ -114,11 +115,14 @@ impl Commit {
         }
         let skew = if this.has_server(server.info.settings.identity()) { 0 } else { GROUP_SKEW_MICROS };
         let id = TransactionId::Gtid(series, self.number);
-        let mut scan = Scan::open(&server.host, &ExecutedSet::Gtids(executed.minus(&this)), spill_dir).await?;
+        let mut scan = LogScan::open(&server.host, &ExecutedSet::Gtids(executed.minus(&this)), spill_dir).await?;
         while let Some(event) = scan.next().await? {
-            let opening = (event.class() == Class::Gtid).then(|| scan.opening(&event)).transpose()?;
-            if let Some(opening) = opening.filter(|opening| opening.id == id) {
-                return Ok(opening.micros.abs_diff(self.micros) > skew);
+            if event.kind() != EventKind::Gtid {
+                continue;
+            }
+            let header = scan.gtid_header(&event)?;
+            if header.id == id {
+                return Ok(header.micros.abs_diff(self.micros) > skew);
             }
         }
         Ok(false)
@@ -126,14 +130,14 @@ impl Commit {
 }
 
 /// An idle task asks its host, ever less often, whether it is still being sent all changes.
-pub struct Lookout {
+pub struct IdleProbe {
     interval: Duration,
     due: Instant,
 }
 
-impl Default for Lookout {
+impl Default for IdleProbe {
     fn default() -> Self {
-        Self { interval: FIRST_LOOK, due: Instant::now() + FIRST_LOOK }
+        Self { interval: FIRST_PROBE_INTERVAL, due: Instant::now() + FIRST_PROBE_INTERVAL }
     }
 }
 
@@ -169,14 +173,14 @@ impl BinlogReader<'_> {
     }
 
     /// A server whose binlog is reset, or that is given a filter, goes on sending heartbeats.
-    pub(super) async fn look_out(&mut self) -> Result<()> {
-        if Instant::now() < self.lookout.due {
+    pub(super) async fn probe_if_due(&mut self) -> Result<()> {
+        if Instant::now() < self.idle_probe.due {
             return Ok(());
         }
-        self.lookout.interval = (self.lookout.interval * 2).min(RAREST_LOOK);
-        self.lookout.due = Instant::now() + self.lookout.interval.mul_f64(rand::random_range(0.5..1.0));
+        self.idle_probe.interval = (self.idle_probe.interval * 2).min(MAX_PROBE_INTERVAL);
+        self.idle_probe.due = Instant::now() + self.idle_probe.interval.mul_f64(rand::random_range(0.5..1.0));
         // If the host does not answer, the stream will show it.
-        let Ok(Ok(mut server)) = tokio::time::timeout(LONGEST_LOOK, Server::probe(self.host.clone())).await else {
+        let Ok(Ok(mut server)) = tokio::time::timeout(PROBE_TIMEOUT, Server::probe(self.host.clone())).await else {
             return Ok(());
         };
         let is_same_server = server.info.settings.identity() == self.identity;

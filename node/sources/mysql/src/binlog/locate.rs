@@ -5,7 +5,7 @@ use std::path::Path;
 use mysql_async::Row;
 use tailrace_change::{Error, ErrorKind, Result, now_micros};
 
-use super::events::{Class, Event, Events, FORMAT_DESCRIPTION, Opening, PAYLOAD};
+use super::events::{Event, EventKind, Events, FORMAT_DESCRIPTION, GtidHeader, PAYLOAD};
 use super::takeover::take_over;
 use crate::decode::Malformed;
 use crate::executed_set::{BinlogPosition, ExecutedSet};
@@ -16,13 +16,13 @@ use crate::start::StartPoint;
 pub async fn locate(mut server: Server, start_point: &StartPoint, spill_dir: &Path) -> Result<Position> {
     match start_point {
         StartPoint::At(log_position) | StartPoint::OnHost { log_position, .. } => {
-            before_place(&mut server, log_position, spill_dir).await.map(Position::new)
+            before_position(&mut server, log_position, spill_dir).await.map(Position::new)
         }
         StartPoint::Time(micros) => before_time(&mut server, *micros, spill_dir).await.map(Position::new),
         StartPoint::Debezium(offset) => {
             let executed_set = match offset.executed_set() {
                 Some(executed_set) => executed_set,
-                None => before_place(&mut server, &offset.log_position(), spill_dir).await?,
+                None => before_position(&mut server, &offset.log_position(), spill_dir).await?,
             };
             take_over(server, executed_set, offset, spill_dir).await
         }
@@ -30,13 +30,13 @@ pub async fn locate(mut server: Server, start_point: &StartPoint, spill_dir: &Pa
 }
 
 /// A scan reads the events up to where the binlog ended when it was opened.
-pub struct Scan {
+pub struct LogScan {
     pub events: Events,
     host: Host,
     end: BinlogPosition,
 }
 
-impl Scan {
+impl LogScan {
     pub async fn open(host: &Host, after: &ExecutedSet, spill_dir: &Path) -> Result<Self> {
         let Server { host, session, info } = Server::probe(host.clone()).await?;
         Ok(Self { events: Events::open(session, after, spill_dir).await?, host, end: info.end })
@@ -46,8 +46,8 @@ impl Scan {
         if self.events.log_position.has_reached(&self.end) { Ok(None) } else { self.events.wait().await.map(Some) }
     }
 
-    pub fn opening(&self, event: &Event) -> Result<Opening> {
-        event.opening(&self.events.log_position.file).map_err(|why| self.unreadable(why))
+    pub fn gtid_header(&self, event: &Event) -> Result<GtidHeader> {
+        event.gtid_header(&self.events.log_position.file).map_err(|why| self.unreadable(why))
     }
 
     pub fn unreadable(&self, Malformed(why): Malformed) -> Error {
@@ -66,7 +66,7 @@ pub async fn files(server: &mut Server) -> Result<Vec<BinlogPosition>> {
     rows.iter().map(|row| end(row).ok_or_else(|| server.session.unexpected(doing))).collect()
 }
 
-async fn before_place(server: &mut Server, log_position: &BinlogPosition, spill_dir: &Path) -> Result<ExecutedSet> {
+async fn before_position(server: &mut Server, log_position: &BinlogPosition, spill_dir: &Path) -> Result<ExecutedSet> {
     if !files(server).await?.iter().any(|end| end.file == log_position.file && end.offset >= log_position.offset) {
         let cause = format!("{}: its binlog has no {log_position} to start at", server.host.address);
         return Err(Error::new(
@@ -99,21 +99,26 @@ async fn before_time(server: &mut Server, micros: i64, spill_dir: &Path) -> Resu
     }
     let mut start = files[..older].last();
     // A clone's binlog also begins with that number, but not with the shard's first transaction.
-    if let Some(first) = files.first().filter(|first| start.is_none() && first.file.ends_with(".000001")) {
+    if start.is_none()
+        && let Some(first) = files.first()
+        && first.file.ends_with(".000001")
+    {
         let purged = server.earliest().await?;
-        start = (matches!(purged, ExecutedSet::Binlog { .. }) || purged.rank() == 0).then_some(first);
+        if matches!(purged, ExecutedSet::Binlog { .. }) || purged.rank() == 0 {
+            start = Some(first);
+        }
     }
     let Some(start) = start else {
         let cause = format!("{} has purged the binlogs of the time to start at", server.host.address);
         return Err(Error::with_opening(ErrorKind::LogGap, cause, "Start later or at \"earliest\", or"));
     };
-    walk(server, &start.file, spill_dir, |opening, _| opening.micros < micros).await
+    walk(server, &start.file, spill_dir, |header, _| header.micros < micros).await
 }
 
 /// Returns the time at which a file was begun, in seconds.
 pub async fn began(server: &Server, file: &str, spill_dir: &Path) -> Result<u32> {
     let start = server.by_file(BinlogPosition { file: file.into(), offset: FIRST_EVENT });
-    let mut scan = Scan::open(&server.host, &start, spill_dir).await?;
+    let mut scan = LogScan::open(&server.host, &start, spill_dir).await?;
     loop {
         let event = scan.events.wait().await?;
         if event.code() == FORMAT_DESCRIPTION {
@@ -128,25 +133,32 @@ async fn walk(
     server: &mut Server,
     file: &str,
     spill_dir: &Path,
-    is_before: impl Fn(&Opening, &BinlogPosition) -> bool,
+    is_before: impl Fn(&GtidHeader, &BinlogPosition) -> bool,
 ) -> Result<ExecutedSet> {
     let mut by_gtid = server.gtids_before(file).await?;
     let mut by_file = server.by_file(BinlogPosition { file: file.into(), offset: FIRST_EVENT });
-    let mut scan = Scan::open(&server.host, &by_file, spill_dir).await?;
-    let (mut open, mut end) = (None::<Opening>, BinlogPosition::default());
+    let mut scan = LogScan::open(&server.host, &by_file, spill_dir).await?;
+    let mut open = None::<GtidHeader>;
+    let mut end = BinlogPosition::default();
     loop {
         let event = scan.next().await?;
-        if let Some(ended) = open.take_if(|_| event.as_ref().is_none_or(|event| event.class() == Class::Gtid)) {
-            by_gtid.take_if(|executed_set| !executed_set.can_hold(&ended.id));
+        let ends_transaction = event.as_ref().is_none_or(|event| event.kind() == EventKind::Gtid);
+        if ends_transaction && let Some(ended) = open.take() {
+            if by_gtid.as_ref().is_some_and(|set| !set.can_hold(&ended.id)) {
+                by_gtid = None;
+            }
             if !is_before(&ended, &end) {
                 break;
             }
-            by_gtid.iter_mut().chain([&mut by_file]).for_each(|executed_set| executed_set.add(&ended.id, &end));
+            if let Some(set) = &mut by_gtid {
+                set.add(&ended.id, &end);
+            }
+            by_file.add(&ended.id, &end);
         }
         let Some(event) = event else { break };
-        match event.class() {
-            Class::Gtid => open = Some(scan.opening(&event)?),
-            Class::Harmless | Class::Heartbeat if event.code() != PAYLOAD => {}
+        match event.kind() {
+            EventKind::Gtid => open = Some(scan.gtid_header(&event)?),
+            EventKind::Harmless | EventKind::Heartbeat if event.code() != PAYLOAD => {}
             _ => end.clone_from(&scan.events.log_position),
         }
     }

@@ -13,7 +13,7 @@ use crate::sql::text_literal;
 use crate::table_filter::TableFilter;
 
 /// A server hands out new ids as tables leave its cache, so old ones are let go when this many have gathered.
-const MOST_MAPS: usize = 10_000;
+const MAX_MAPS: usize = 10_000;
 
 struct Entry {
     body: Vec<u8>,
@@ -24,20 +24,20 @@ struct Entry {
     refusal: Option<(TableName, Error)>,
 }
 
-pub struct Maps {
+pub struct TableMapCache {
     pub table_filter: TableFilter,
     /// The account may be unable to read a table that the log shows, which the copy has then left out.
     pub checks_grants: bool,
     /// These tables have been compiled since the catalog was last told.
-    pub learnt: Vec<(TableName, Option<TableStructure>)>,
+    pub newly_compiled: Vec<(TableName, Option<TableStructure>)>,
     host: Host,
     charsets: Arc<CharsetRegistry>,
     by_id: HashMap<u64, Entry>,
 }
 
-impl Maps {
+impl TableMapCache {
     pub fn new(host: Host, charsets: Arc<CharsetRegistry>, table_filter: TableFilter) -> Self {
-        Self { table_filter, checks_grants: false, learnt: Vec::new(), host, charsets, by_id: HashMap::new() }
+        Self { table_filter, checks_grants: false, newly_compiled: Vec::new(), host, charsets, by_id: HashMap::new() }
     }
 
     /// Returns the plan of a captured table.
@@ -58,17 +58,17 @@ impl Maps {
 
     /// The reader calls this only between transactions, since an open one still needs its maps.
     pub fn trim(&mut self) {
-        if self.by_id.len() > MOST_MAPS {
+        if self.by_id.len() > MAX_MAPS {
             self.by_id.clear();
         }
     }
 
-    pub async fn note(&mut self, event: &[u8]) -> Result<()> {
-        self.note_watching(event, &|_| false).await.map(drop)
+    pub async fn load(&mut self, event: &[u8]) -> Result<()> {
+        self.load_watching(event, &|_| false).await.map(drop)
     }
 
     /// Returns the table and the cause if it is captured and its rows cannot be read.
-    pub async fn note_watching(
+    pub async fn load_watching(
         &mut self,
         event: &[u8],
         is_watched: &(dyn Fn(&TableName) -> bool + Sync),
@@ -77,14 +77,16 @@ impl Maps {
             Error::with_opening(ErrorKind::LogGap, format!("cannot read a table map: {why}"), "Report it, or")
         };
         let mut input = Reader(event);
-        let (id, _flags) = (input.little(6).map_err(unreadable)?, input.take(2).map_err(unreadable)?);
+        let id = input.little(6).map_err(unreadable)?;
+        let _flags = input.take(2).map_err(unreadable)?;
         let body = input.0;
         if let Some(entry) = self.by_id.get(&id).filter(|entry| entry.body == body) {
             return Ok(entry.refusal.clone());
         }
         let name = read_name(&mut input).map_err(unreadable)?;
         let is_captured = self.table_filter.contains(&name);
-        let (mut plan, mut refusal) = (None, None);
+        let mut plan = None;
+        let mut refusal = None;
         if is_captured || is_watched(&name) {
             let about = |error: Error| error.context(format_args!("table {name}"));
             let map = TableMap::parse(body, self.charsets.flavor).map_err(unreadable).map_err(about)?;
@@ -115,15 +117,14 @@ impl Maps {
             let sql = format!(
                 "SELECT COLUMN_NAME, DATA_TYPE FROM information_schema.COLUMNS WHERE TABLE_SCHEMA = {database} AND TABLE_NAME = {table}"
             );
-            data_types.extend(
-                self.host.connect().await?.query_patiently::<(String, String)>("read its column types", &sql).await?,
-            );
+            let mut session = self.host.connect().await?;
+            data_types.extend(session.query_patiently::<(String, String)>("read its column types", &sql).await?);
         }
         let fix = "Leave the table out, or rebuild it with ALTER TABLE ... FORCE.";
         let plan =
             map.compile(&charsets, &data_types).map_err(|cause| Error::new(ErrorKind::Unsupported, cause, fix))?;
         if self.table_filter.contains(name) && !map.is_sequence() {
-            self.learnt.push((name.clone(), map.structure(&plan.table, &self.charsets)));
+            self.newly_compiled.push((name.clone(), map.structure(&plan.table, &self.charsets)));
             if self.checks_grants {
                 require_columns(&self.host, &plan.table).await?;
             }

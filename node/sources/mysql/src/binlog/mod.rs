@@ -25,11 +25,11 @@ use std::time::{Duration, Instant};
 
 use buffer::TransactionBuffer;
 pub use events::Events;
-use events::{Class, Event, FORMAT_DESCRIPTION};
+use events::{Event, EventKind, FORMAT_DESCRIPTION};
+use fingerprint::IdleProbe;
 pub use fingerprint::LogFingerprint;
-use fingerprint::Lookout;
 pub use locate::locate;
-use maps::Maps;
+use maps::TableMapCache;
 #[cfg(test)]
 pub use rows::Rows;
 use tailrace_change::{Batch, Cause, ControlEvent, Error, ErrorKind, Result, TableName};
@@ -48,14 +48,34 @@ use crate::sql::Effect;
 use crate::table_filter::TableFilter;
 
 /// A socket that has run dry may fill for this long, so that a busy log is read in few, large pieces.
-const GATHER: Duration = Duration::from_millis(1);
-const PATIENT_GATHER: Duration = Duration::from_millis(20);
-/// A change waits at most this long for others to share its batch.
+const FILL_DELAY: Duration = Duration::from_millis(1);
+const MAX_FILL_DELAY: Duration = Duration::from_millis(20);
+/// Once the socket runs dry, a change waits at most this long for others to share its batch.
 const LINGER: Duration = Duration::from_millis(5);
+/// While events keep coming, it waits this long.
+const BUSY_LINGER: Duration = Duration::from_millis(100);
 /// A position that moved without output is sent this often.
 const QUIET_CHECKPOINT: Duration = Duration::from_secs(5);
 /// Even a position that stands still is sent this often, so that it is always near the end of the sink's checkpoints.
 const REFRESH: Duration = Duration::from_secs(300);
+
+/// A batch is full when it reaches either number.
+#[derive(Clone, Copy)]
+struct BatchLimit {
+    bytes: usize,
+    rows: usize,
+}
+
+impl BatchLimit {
+    fn of(sender: &BatchSender) -> Self {
+        Self { bytes: sender.task.batch_bytes(), rows: sender.task.batch_rows() }
+    }
+
+    #[inline]
+    fn is_reached_by(self, bytes: usize, rows: usize) -> bool {
+        bytes >= self.bytes || rows >= self.rows
+    }
+}
 
 pub struct BinlogReader<'a> {
     /// The position lies just after the batch.
@@ -71,7 +91,7 @@ pub struct BinlogReader<'a> {
     /// DDL may have put hidden values into these tables' keys, which the rules learn only when its batch reaches them.
     pub renamed: HashSet<TableName>,
     events: Events,
-    maps: Maps,
+    maps: TableMapCache,
     catalog: Catalog,
     /// The next schema snapshot is taken at this time.
     snapshot_due: Option<Instant>,
@@ -79,18 +99,17 @@ pub struct BinlogReader<'a> {
     holds_goal: bool,
     /// The host has this name in its own GTIDs.
     identity: String,
-    lookout: Lookout,
+    idle_probe: IdleProbe,
     fold_names: bool,
     open: Option<Transaction>,
     /// These are the rows of those XA transactions in `position.prepared` that this connection has read.
     prepared: HashMap<String, TransactionBuffer>,
     batch: Batch,
-    /// The batch is full at this size in bytes, or at this count of rows.
-    full: (usize, usize),
+    batch_limit: BatchLimit,
     sent_at: Instant,
     heartbeat_at: Instant,
     /// Progress was last told this commit time. A wait clears it.
-    told_micros: Option<i64>,
+    reported_micros: Option<i64>,
     /// The last transaction was committed at this time. Reaching the end of the log clears it.
     log_micros: Option<i64>,
     /// The server has sent this many heartbeats.
@@ -121,12 +140,12 @@ impl<'a> BinlogReader<'a> {
             wake_at: None,
             renamed: HashSet::new(),
             log_micros: None,
-            maps: Maps::new(server.host.clone(), charsets.clone(), table_filter),
+            maps: TableMapCache::new(server.host.clone(), charsets.clone(), table_filter),
             catalog: Catalog::default(),
             snapshot_due: None,
             holds_goal: false,
             identity: server.info.settings.identity().into(),
-            lookout: Lookout::default(),
+            idle_probe: IdleProbe::default(),
             fold_names: server.info.settings.get("lower_case_table_names") != "0",
             host: server.host,
             events: Events::open(server.session, &position.executed_set, &sender.task.spill_dir).await?,
@@ -137,10 +156,10 @@ impl<'a> BinlogReader<'a> {
             open: None,
             prepared: HashMap::new(),
             batch: Batch::default(),
-            full: (sender.task.batch_bytes(), sender.task.batch_rows()),
+            batch_limit: BatchLimit::of(sender),
             sent_at: Instant::now(),
             heartbeat_at: Instant::now(),
-            told_micros: None,
+            reported_micros: None,
             heartbeats: 0,
             is_idle: false,
             moved: false,
@@ -187,21 +206,23 @@ impl<'a> BinlogReader<'a> {
             self.heartbeat_at = Instant::now();
             self.batch.add_event(ControlEvent::Heartbeat);
         }
-        let quiet_for = self.sent_at.elapsed();
-        let is_full = self.batch.size() >= self.full.0 || self.batch.changes.len() >= self.full.1;
-        let is_due = quiet_for > if self.moved { QUIET_CHECKPOINT } else { REFRESH };
-        if is_full
-            || is_due
-            || self.has_reached_goal()
-            || quiet_for > self.sender.task.requirements.linger.unwrap_or(Duration::from_millis(100)) && self.has_news()
-        {
+        if self.is_flush_due() {
             self.flush().await?;
         }
         Ok(())
     }
 
+    #[inline]
+    fn is_flush_due(&self) -> bool {
+        let waited = self.sent_at.elapsed();
+        let is_full = self.batch_limit.is_reached_by(self.batch.size(), self.batch.changes.len());
+        let checkpoint_interval = if self.moved { QUIET_CHECKPOINT } else { REFRESH };
+        let linger = self.sender.task.requirements.linger.unwrap_or(BUSY_LINGER);
+        is_full || waited > checkpoint_interval || self.has_reached_goal() || (waited > linger && self.has_news())
+    }
+
     async fn wait_for_event(&mut self) -> Result<Option<Event>> {
-        self.told_micros = None;
+        self.reported_micros = None;
         // The socket also seems dry once this task has used up its turn on the thread.
         if !tokio::task::coop::has_budget_remaining() {
             tokio::task::yield_now().await;
@@ -210,12 +231,12 @@ impl<'a> BinlogReader<'a> {
             }
         }
         let between_transactions = self.open.is_none();
-        let patience = self.sender.task.requirements.linger;
-        if between_transactions && self.sent_at.elapsed() > patience.unwrap_or(LINGER) {
+        let linger = self.sender.task.requirements.linger;
+        if between_transactions && self.sent_at.elapsed() > linger.unwrap_or(LINGER) {
             self.flush_changes().await?;
         }
         if !self.is_idle {
-            tokio::time::sleep(patience.map_or(GATHER, |patience| patience.min(PATIENT_GATHER))).await;
+            tokio::time::sleep(linger.map_or(FILL_DELAY, |linger| linger.min(MAX_FILL_DELAY))).await;
             if let Some(event) = self.events.ready() {
                 return event.map(Some);
             }
@@ -225,24 +246,30 @@ impl<'a> BinlogReader<'a> {
         }
         self.flush_changes().await?;
         let wake_at = self.wake_at.take();
+        let alarm = async {
+            match wake_at {
+                Some(time) => tokio::time::sleep_until(time.into()).await,
+                None => std::future::pending().await,
+            }
+        };
         tokio::select! {
             biased;
             event = self.events.wait() => event.map(Some),
             () = self.sender.scans.asked() => Ok(None),
-            () = async { tokio::time::sleep_until(wake_at.unwrap_or_else(Instant::now).into()).await }, if wake_at.is_some() => Ok(None),
+            () = alarm => Ok(None),
         }
     }
 
     async fn handle(&mut self, event: &Event) -> Result<()> {
-        let class = event.class();
-        self.is_idle = class == Class::Heartbeat;
-        match class {
-            Class::Gtid => self.begin(event)?,
-            Class::TableMap | Class::Rows => self.row_event(event).await?,
-            Class::Query => self.statement(event).await?,
-            Class::Commit => self.commit().await?,
-            Class::XaPrepare => self.xa_prepare(event).await?,
-            Class::Heartbeat if self.open.is_none() => {
+        let kind = event.kind();
+        self.is_idle = kind == EventKind::Heartbeat;
+        match kind {
+            EventKind::Gtid => self.begin(event)?,
+            EventKind::TableMap | EventKind::Rows => self.row_event(event).await?,
+            EventKind::Query => self.statement(event).await?,
+            EventKind::Commit => self.commit().await?,
+            EventKind::XaPrepare => self.xa_prepare(event).await?,
+            EventKind::Heartbeat if self.open.is_none() => {
                 // The first heartbeats only say that the server has found the position.
                 self.heartbeats += 1;
                 if self.heartbeats > 3 {
@@ -250,14 +277,16 @@ impl<'a> BinlogReader<'a> {
                 }
                 self.record_log_end();
                 self.take_requests();
-                Box::pin(self.look_out()).await?;
+                Box::pin(self.probe_if_due()).await?;
             }
-            Class::Harmless if event.code() == FORMAT_DESCRIPTION => Box::pin(self.fingerprint(event, false)).await?,
-            Class::Heartbeat | Class::Harmless => {}
-            Class::Incident => {
+            EventKind::Harmless if event.code() == FORMAT_DESCRIPTION => {
+                Box::pin(self.fingerprint(event, false)).await?
+            }
+            EventKind::Heartbeat | EventKind::Harmless => {}
+            EventKind::Incident => {
                 return Err(self.stop("the server reports changes that it could not log", "Nothing brings them back:"));
             }
-            Class::Unknown => {
+            EventKind::Unknown => {
                 return Err(self.stop(&format!("event type {} is unknown", event.code()), "Upgrade Tailrace, or:"));
             }
         }
@@ -351,14 +380,18 @@ impl<'a> BinlogReader<'a> {
     /// Sends rows that are as the log has left them by now.
     pub async fn send_copied(&mut self, mut batch: Batch) -> Result<()> {
         let rank = self.position.executed_set.rank();
-        batch.origins.iter_mut().for_each(|origin| origin.rank = rank);
+        for origin in &mut batch.origins {
+            origin.rank = rank;
+        }
         self.send(batch).await
     }
 
     /// Sends a batch that brings the sink to the current position.
     pub async fn send(&mut self, batch: Batch) -> Result<()> {
         let caught_up = self.has_reached_goal() && !self.cascades.has_news();
-        self.goal.take_if(|_| caught_up);
+        if caught_up {
+            self.goal = None;
+        }
         if self.moved || !batch.changes.is_empty() {
             self.host.login.made_progress();
         }
@@ -366,13 +399,16 @@ impl<'a> BinlogReader<'a> {
         let position = self.position.to_json();
         self.cascades.note_sent(&position);
         self.sender.send(batch, position, caught_up).await?;
-        self.full = (self.sender.task.batch_bytes(), self.sender.task.batch_rows());
-        (self.sent_at, self.moved, self.told_micros) = (Instant::now(), false, None);
+        self.batch_limit = BatchLimit::of(self.sender);
+        self.sent_at = Instant::now();
+        self.moved = false;
+        self.reported_micros = None;
         self.seen.send_if_modified(|seen| {
-            *seen != self.position.executed_set && {
+            let has_moved = *seen != self.position.executed_set;
+            if has_moved {
                 seen.clone_from(&self.position.executed_set);
-                true
             }
+            has_moved
         });
         Ok(())
     }

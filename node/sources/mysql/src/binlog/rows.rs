@@ -6,7 +6,7 @@ use std::cell::RefCell;
 use tailrace_change::{Batch, Change, ControlEvent, Op, Result, SourceInfo};
 
 use super::BinlogReader;
-use super::maps::Maps;
+use super::maps::TableMapCache;
 use super::transaction::Transaction;
 use crate::connector::add_source_values;
 use crate::decode::{Image, Malformed, Parsed, Reader, RowPlan, inflate};
@@ -38,14 +38,16 @@ impl<'a> Rows<'a> {
         };
         let op = [Op::Insert, Op::Update, Op::Delete][usize::from(op)];
         let mut input = Reader(event);
-        let (table_id, flags) = (input.little(6)?, input.little(2)?);
+        let table_id = input.little(6)?;
+        let flags = input.little(2)?;
         if has_extra {
             let length_with_itself = input.little(2)? as usize;
             input.take(length_with_itself.saturating_sub(2))?;
         }
         let columns = input.packed()?;
         let mut is_full = true;
-        for _ in 0..if op == Op::Update { 2 } else { 1 } {
+        let images = if op == Op::Update { 2 } else { 1 };
+        for _ in 0..images {
             let present = input.take(columns.div_ceil(8))?;
             let needed = |index: usize| 0xFF >> (8 - (columns - index * 8).min(8));
             is_full &= present.iter().enumerate().all(|(index, bits)| bits & needed(index) == needed(index));
@@ -63,9 +65,10 @@ impl<'a> Rows<'a> {
     }
 
     /// Returns the data of the first `count` rows, or of all. Where the table is not captured, it makes no difference.
-    pub(super) fn first(&self, count: Option<u32>, maps: &Maps) -> Parsed<&[u8]> {
+    pub(super) fn first(&self, count: Option<u32>, maps: &TableMapCache) -> Parsed<&[u8]> {
         let (Some(count), Some(plan)) = (count, maps.plan(self.table_id)?) else { return Ok(&self.data) };
-        let (mut input, mut scratch) = (Reader(&self.data), Batch::default());
+        let mut input = Reader(&self.data);
+        let mut scratch = Batch::default();
         for _ in 0..count {
             if input.is_empty() {
                 break;
@@ -108,8 +111,10 @@ impl Transaction {
         let sent =
             self.resume.map_or(0, |resume| resume.bytes.saturating_sub(self.bytes).min(data.len() as u64) as usize);
         self.crc.update(&data[..sent]);
-        if let Some(resume) = self.resume.take_if(|resume| resume.bytes <= self.bytes + sent as u64) {
-            (self.crc.clone().finalize() == resume.crc32).then_some(())?;
+        if let Some(resume) = self.resume.take_if(|resume| resume.bytes <= self.bytes + sent as u64)
+            && self.crc.clone().finalize() != resume.crc32
+        {
+            return None;
         }
         self.crc.update(&data[sent..]);
         self.bytes += data.len() as u64;
@@ -178,7 +183,8 @@ impl BinlogReader<'_> {
         let mut next =
             open.first_change(rows.op, batch.add_table(&plan.table), &self.events.log_position.file, offset, batch);
         let wants_transactions = self.sender.task.requirements.transactions;
-        if wants_transactions && !std::mem::replace(&mut open.is_announced, true) {
+        if wants_transactions && !open.is_announced {
+            open.is_announced = true;
             batch.add_event(ControlEvent::Begin { origin: next.origin, is_repeat: sent > 0 });
         }
         let first = batch.changes.len();
@@ -190,7 +196,8 @@ impl BinlogReader<'_> {
             // The repeats were read only to number the others.
             batch.changes.retain(|change| !change.is_repeat);
         }
-        open.changes = open.changes.wrapping_add(next.row.wrapping_sub(open.next_row(offset)));
+        let rows_read = next.row.wrapping_sub(open.next_row(offset));
+        open.changes = open.changes.wrapping_add(rows_read);
         open.numbering = (offset, next.row);
         decoded.map_err(|why| self.unreadable(&format!("a row of table {name}"), why))
     }

@@ -12,7 +12,7 @@ use crate::table_filter::TableFilter;
 
 const LOG_ROWS: &str = "Keep binlog_format at ROW in every session, and";
 
-pub struct Logged {
+pub struct LoggedStatement {
     pub statement: Statement,
     thread: u32,
     text: String,
@@ -20,37 +20,54 @@ pub struct Logged {
 }
 
 impl BinlogReader<'_> {
-    pub(super) async fn read_statement(&self, event: &Event) -> Result<Logged> {
+    pub(super) async fn read_statement(&self, event: &Event) -> Result<LoggedStatement> {
         let query = event.query().map_err(|why| self.unreadable("a statement", why))?;
         let thread = query.thread;
         if *query.text == *b"BEGIN" {
-            return Ok(Logged { statement: Statement::Begin, thread, text: String::new(), database: String::new() });
+            return Ok(LoggedStatement {
+                statement: Statement::Begin,
+                thread,
+                text: String::new(),
+                database: String::new(),
+            });
         }
         let (dialect, collation) = event.query_context();
-        let charset = match collation.filter(|_| !query.text.is_ascii()) {
-            Some(id) => Box::pin(self.charsets.by_collation(&self.host, id)).await?,
-            None => Charset::Utf8,
+        let charset = match collation {
+            Some(id) if !query.text.is_ascii() => Box::pin(self.charsets.by_collation(&self.host, id)).await?,
+            _ => Charset::Utf8,
         };
-        let (text, database) = (charset.to_string(&query.text), Charset::Utf8.to_string(query.database));
-        Ok(Logged { statement: Statement::read(&text, &database, dialect, self.fold_names), thread, text, database })
+        let text = charset.to_string(&query.text);
+        let database = Charset::Utf8.to_string(query.database);
+        Ok(LoggedStatement {
+            statement: Statement::read(&text, &database, dialect, self.fold_names),
+            thread,
+            text,
+            database,
+        })
     }
 
     pub(super) async fn statement(&mut self, event: &Event) -> Result<()> {
-        let Logged { statement, thread, text, database } = self.read_statement(event).await?;
+        let LoggedStatement { statement, thread, text, database } = self.read_statement(event).await?;
         let sender = self.sender;
         let open = self.transaction()?;
         open.thread = Some(thread);
         match statement {
-            Statement::Begin => (open.has_begun, open.events) = (true, Some(0)),
-            Statement::XaStart => (open.has_begun, open.held) = (true, Some(TransactionBuffer::new(sender))),
+            Statement::Begin => {
+                open.has_begun = true;
+                open.events = Some(0);
+            }
+            Statement::XaStart => {
+                open.has_begun = true;
+                open.buffer = Some(TransactionBuffer::new(sender));
+            }
             Statement::Commit => return self.commit().await,
             Statement::Rollback => return self.roll_back(),
             _ if open.is_repeat || open.is_tentative => {}
             Statement::Savepoint(name) => {
-                open.held.get_or_insert_with(|| TransactionBuffer::new(sender)).set_savepoint(&name)
+                open.buffer.get_or_insert_with(|| TransactionBuffer::new(sender)).set_savepoint(&name)
             }
             Statement::RollbackTo(name) => {
-                if !open.held.as_mut().is_some_and(|held| held.roll_back_to(&name)) {
+                if !open.buffer.as_mut().is_some_and(|buffer| buffer.roll_back_to(&name)) {
                     return Err(self.stop("ROLLBACK TO names a savepoint that was not logged", "To go on,"));
                 }
             }
@@ -86,7 +103,7 @@ impl BinlogReader<'_> {
         self.catch_up(&BinlogPosition { file: self.events.log_position.file.clone(), offset: event.offset });
         let dialect = event.query_context().0;
         let creates = effects.iter().any(|effect| matches!(effect, Effect::Created(_)));
-        let model = creates.then(|| Statement::model(text, database, dialect, self.fold_names)).flatten();
+        let model = if creates { Statement::model(text, database, dialect, self.fold_names) } else { None };
         let ddl = Ddl { effects, text, dialect, model };
         // The statement may itself bring a table into the filter, or take one out.
         let mut table_filter = self.maps.table_filter.clone();

@@ -20,7 +20,7 @@ const INTACT: u32 = 0x2144_df1c;
 /// A compressed transaction above this size goes to disk, and no larger buffer is kept between events.
 const KEPT_IN_MEMORY: usize = 256 << 10;
 
-pub struct Arrival {
+pub struct StreamEvent {
     /// A compressed transaction comes without its data, and is followed by its events.
     pub raw: RawEvent,
     /// The event takes this many bytes in the binlog.
@@ -68,7 +68,7 @@ impl Stream {
     }
 
     /// Returns the next event. The server may be silent for at most `timeout`. The call may be cancelled.
-    pub async fn next(&mut self, patience: Option<Duration>) -> Result<Arrival, Failure> {
+    pub async fn next(&mut self, timeout: Option<Duration>) -> Result<StreamEvent, Failure> {
         if self.inflating.is_some() {
             // Nothing else would make a long transaction give up its thread.
             tokio::task::coop::consume_budget().await;
@@ -80,7 +80,7 @@ impl Stream {
             if let Some(arrival) = self.arrived()? {
                 return Ok(arrival);
             }
-            let filled = match patience {
+            let filled = match timeout {
                 Some(limit) => tokio::time::timeout(limit, self.packets.fill()).await.or(Err(Failure::Silent))?,
                 None => self.packets.fill().await,
             };
@@ -88,7 +88,7 @@ impl Stream {
         }
     }
 
-    fn arrived(&mut self) -> Result<Option<Arrival>, Failure> {
+    fn arrived(&mut self) -> Result<Option<StreamEvent>, Failure> {
         while let Some(piece) = self.packets.piece() {
             let ends_packet = piece.ends_packet;
             if let Some(compressed) = &mut self.arriving {
@@ -125,9 +125,10 @@ impl Stream {
         compressed.add(&self.partial[1 + HEADER..])
     }
 
-    fn start_inflating(&mut self, compressed: Compressed) -> Result<Arrival, Failure> {
+    fn start_inflating(&mut self, compressed: Compressed) -> Result<StreamEvent, Failure> {
         let Compressed { mut header, mut body, length, crc } = compressed;
-        let (size, algorithm) = (size_of_event(&header), self.format.footer().get_checksum_alg().ok().flatten());
+        let size = size_of_event(&header);
+        let algorithm = self.format.footer().get_checksum_alg().ok().flatten();
         let has_checksum = algorithm == Some(BinlogChecksumAlg::BINLOG_CHECKSUM_ALG_CRC32);
         if size as usize != HEADER + length || has_checksum && crc.finalize() != INTACT {
             return Err(Failure::Damaged);
@@ -135,10 +136,10 @@ impl Stream {
         body.rewind().map_err(Failure::Spill)?;
         self.inflating = Some(inflate(BufReader::new(body)).or(Err(Failure::Damaged))?);
         header[9..13].copy_from_slice(&(HEADER as u32).to_le_bytes());
-        Ok(Arrival { raw: read_event(&self.plain_format, &header)?, size })
+        Ok(StreamEvent { raw: read_event(&self.plain_format, &header)?, size })
     }
 
-    fn inflated(&mut self) -> Result<Option<Arrival>, Failure> {
+    fn inflated(&mut self) -> Result<Option<StreamEvent>, Failure> {
         let Some(events) = &mut self.inflating else { return Ok(None) };
         let mut read = |bytes: usize, into: &mut Vec<u8>| {
             events.by_ref().take(bytes as u64).read_to_end(into).or(Err(Failure::Damaged))
@@ -151,7 +152,7 @@ impl Stream {
         read((size as usize).saturating_sub(HEADER), &mut self.partial)?;
         let raw = read_event(&self.plain_format, &self.partial)?;
         self.clear_partial();
-        Ok(Some(Arrival { raw, size }))
+        Ok(Some(StreamEvent { raw, size }))
     }
 }
 
@@ -172,7 +173,7 @@ fn size_of_event(header: &[u8; HEADER]) -> u32 {
     u32::from_le_bytes([header[9], header[10], header[11], header[12]])
 }
 
-fn read_packet(format: &mut FormatDescriptionEvent<'static>, packet: &[u8]) -> Result<Arrival, Failure> {
+fn read_packet(format: &mut FormatDescriptionEvent<'static>, packet: &[u8]) -> Result<StreamEvent, Failure> {
     let raw = match packet {
         [OK, event @ ..] => read_event(format, event)?,
         [ERROR, ..] => return Err(Failure::Connection(server_error(packet))),
@@ -183,7 +184,7 @@ fn read_packet(format: &mut FormatDescriptionEvent<'static>, packet: &[u8]) -> R
         let described: FormatDescriptionEvent = raw.read_event().or(Err(Failure::Damaged))?;
         *format = described.into_owned().with_footer(raw.footer());
     }
-    Ok(Arrival { size: raw.header().event_size(), raw })
+    Ok(StreamEvent { size: raw.header().event_size(), raw })
 }
 
 /// The library panics on an event that is shorter than its header says, or than its checksum.

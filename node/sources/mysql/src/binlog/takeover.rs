@@ -5,9 +5,9 @@ use std::path::Path;
 
 use tailrace_change::{Error, ErrorKind, Result};
 
-use super::events::{Class, Event};
-use super::locate::Scan;
-use super::maps::Maps;
+use super::events::{Event, EventKind};
+use super::locate::LogScan;
+use super::maps::TableMapCache;
 use super::rows::Rows;
 use crate::decode::CharsetRegistry;
 use crate::executed_set::{BinlogPosition, ExecutedSet, TransactionId};
@@ -22,7 +22,8 @@ pub async fn take_over(
     offset: &ConnectOffset,
     spill_dir: &Path,
 ) -> Result<Position> {
-    let (log_position, address) = (offset.log_position(), server.host.address.clone());
+    let log_position = offset.log_position();
+    let address = server.host.address.clone();
     let misfit = || {
         let cause = format!("{address} does not have the transaction at {log_position} in which Debezium stopped");
         Error::new(
@@ -31,81 +32,83 @@ pub async fn take_over(
             "Name the host that the connector read, or remove `event` and `row` to send it whole.",
         )
     };
-    let mut scan = Scan::open(&server.host, &executed_set, spill_dir).await?;
+    let mut scan = LogScan::open(&server.host, &executed_set, spill_dir).await?;
     let mut position = Position::new(executed_set);
     let gtid = loop {
         match scan.next().await? {
-            Some(event) if event.class() == Class::Gtid => break event,
+            Some(event) if event.kind() == EventKind::Gtid => break event,
             Some(_) => {}
             None if offset.skip.row > 0 => return Err(misfit()),
             None => return Ok(position),
         }
     };
-    let (opening, start) =
-        (scan.opening(&gtid)?, BinlogPosition { file: scan.events.log_position.file.clone(), offset: gtid.offset });
-    let first = if opening.begins { gtid } else { first_statement(&mut scan).await? };
-    let begins = opening.begins || says(&first, "BEGIN");
+    let header = scan.gtid_header(&gtid)?;
+    let start = BinlogPosition { file: scan.events.log_position.file.clone(), offset: gtid.offset };
+    let first = if header.begins { gtid } else { first_statement(&mut scan).await? };
+    let begins = header.begins || says(&first, "BEGIN");
     // `tailrace export` gives no file, or the transaction's very start.
     let is_inside = log_position.file.is_empty()
         || log_position.file == start.file && (start.offset..=first.offset).contains(&log_position.offset);
 
-    if opening.is_xa || says(&first, "XA ") {
+    if header.is_xa || says(&first, "XA ") {
         // Debezium counts nothing in these, and sends their rows before their outcome is known.
-        tracing::warn!("{address}: rows that Debezium has sent of XA transaction {} are sent again", opening.id);
+        tracing::warn!("{address}: rows that Debezium has sent of XA transaction {} are sent again", header.id);
     } else if begins && is_inside {
         let table_filter = server.table_filter();
-        let maps = Maps::new(server.host.clone(), CharsetRegistry::of(&mut server).await?, table_filter);
-        if !skip_into(&mut scan, maps, &opening.id, offset.skip, &mut position).await? {
+        let maps = TableMapCache::new(server.host.clone(), CharsetRegistry::of(&mut server).await?, table_filter);
+        if !skip_into(&mut scan, maps, &header.id, offset.skip, &mut position).await? {
             return Err(misfit());
         }
     } else if !begins && scan.events.log_position == log_position {
         // After DDL, `gtids` lags until the next transaction.
-        position.executed_set.add(&opening.id, &log_position);
+        position.executed_set.add(&header.id, &log_position);
     } else if offset.skip.row > 0 {
         return Err(misfit());
     }
     Ok(position)
 }
 
-async fn first_statement(scan: &mut Scan) -> Result<Event> {
+async fn first_statement(scan: &mut LogScan) -> Result<Event> {
     loop {
         let event = scan.events.wait().await?;
-        if !matches!(event.class(), Class::Harmless | Class::Heartbeat) {
+        if !matches!(event.kind(), EventKind::Harmless | EventKind::Heartbeat) {
             return Ok(event);
         }
     }
 }
 
 fn says(event: &Event, start: &str) -> bool {
-    event.class() == Class::Query && event.query().is_ok_and(|query| query.text.starts_with(start.as_bytes()))
+    event.kind() == EventKind::Query && event.query().is_ok_and(|query| query.text.starts_with(start.as_bytes()))
 }
 
 /// Records in `position` what `skip` covers of the transaction whose BEGIN was just read. It returns false if the
 /// transaction is shorter.
 async fn skip_into(
-    scan: &mut Scan,
-    mut maps: Maps,
+    scan: &mut LogScan,
+    mut maps: TableMapCache,
     id: &TransactionId,
     skip: Skip,
     position: &mut Position,
 ) -> Result<bool> {
-    let (mut bytes, mut crc) = (0, crc32fast::Hasher::new());
+    let mut bytes = 0;
+    let mut crc = crc32fast::Hasher::new();
     for index in 1..=skip.event {
-        let (event, is_last) = (scan.events.wait().await?, index == skip.event);
-        match event.class() {
-            Class::TableMap => maps.note(event.data()).await?,
-            Class::Rows => {
+        let event = scan.events.wait().await?;
+        let is_last = index == skip.event;
+        match event.kind() {
+            EventKind::TableMap => maps.load(event.data()).await?,
+            EventKind::Rows => {
                 let rows = Rows::parse(event.code(), event.data()).map_err(|why| scan.unreadable(why))?;
                 let sent = rows.first(is_last.then_some(skip.row), &maps).map_err(|why| scan.unreadable(why))?;
                 crc.update(sent);
                 bytes += sent.len() as u64;
             }
             _ if is_last && skip.row > 0 => return Ok(false),
-            class if class == Class::Commit || says(&event, "COMMIT") => {
+            kind if kind == EventKind::Commit || says(&event, "COMMIT") => {
                 position.executed_set.add(id, &scan.events.log_position);
                 return Ok(is_last);
             }
-            Class::Gtid => return Ok(false),
+            EventKind::Gtid => return Ok(false),
             _ => {}
         }
     }

@@ -11,7 +11,7 @@ use crate::schema::{SchemaSnapshot, Tracker};
 
 /// A snapshot waits this long, so that a run of DDL ends first, and a table that has made way for another can be told
 /// from one that is gone.
-const LISTING_DELAY: Duration = Duration::from_secs(10);
+const SNAPSHOT_DELAY: Duration = Duration::from_secs(10);
 
 impl BinlogReader<'_> {
     pub fn await_snapshot(&mut self, snapshot: SchemaSnapshot) {
@@ -34,15 +34,15 @@ impl BinlogReader<'_> {
         let lookalikes = self.maps.table_filter.lookalikes.clone();
         let mut tracker = self.tracker();
         step(&mut tracker);
-        let Tracker { notes, wants_listing, .. } = tracker;
-        for note in notes {
-            if let ControlEvent::Lineage(lineage) = &note {
+        let Tracker { events, wants_snapshot, .. } = tracker;
+        for event in events {
+            if let ControlEvent::Lineage(lineage) = &event {
                 self.renamed.extend(lineage.receiver().cloned());
             }
-            self.batch.add_event(note);
+            self.batch.add_event(event);
         }
-        if wants_listing {
-            self.snapshot_due.get_or_insert_with(|| Instant::now() + LISTING_DELAY);
+        if wants_snapshot {
+            self.snapshot_due.get_or_insert_with(|| Instant::now() + SNAPSHOT_DELAY);
         }
         if lookalikes != self.maps.table_filter.lookalikes {
             let has_gained = !self.maps.table_filter.lookalikes.is_subset(&lookalikes);
@@ -62,12 +62,12 @@ impl BinlogReader<'_> {
 
     #[inline]
     pub(super) fn is_catalog_behind(&self) -> bool {
-        !self.maps.learnt.is_empty() || self.snapshot_due.is_some() || self.catalog.awaited().is_some()
+        !self.maps.newly_compiled.is_empty() || self.snapshot_due.is_some() || self.catalog.awaited().is_some()
     }
 
     /// The reader calls this between transactions.
     pub(super) async fn keep_catalog(&mut self) -> Result<()> {
-        for (name, structure) in std::mem::take(&mut self.maps.learnt) {
+        for (name, structure) in std::mem::take(&mut self.maps.newly_compiled) {
             self.tracker().learn(&name, structure);
         }
         let is_due = self.catalog.awaited().is_none() && self.snapshot_due.is_some_and(|due| due <= Instant::now());

@@ -43,9 +43,17 @@ pub struct Transaction {
     /// The last rows stood at this offset, and the next row at the same offset gets this number.
     pub numbering: (u64, u32),
     /// The transaction may yet end in ROLLBACK, so none of it may be sent. What does not fit the batch is buffered.
-    pub is_doubtful: bool,
-    pub held: Option<TransactionBuffer>,
+    pub may_roll_back: bool,
+    pub buffer: Option<TransactionBuffer>,
     pub xid: Option<String>,
+}
+
+impl Transaction {
+    /// Returns how much of the transaction is sent once the present batch is. An earlier connection may have sent more.
+    fn partial(&self) -> Partial {
+        let skip = self.events.map(|done| Skip { event: done + 1, row: 0 });
+        self.resume.unwrap_or(Partial { bytes: self.bytes, crc32: self.crc.clone().finalize(), skip })
+    }
 }
 
 impl BinlogReader<'_> {
@@ -54,25 +62,25 @@ impl BinlogReader<'_> {
             return Err(self.stop("the transaction has no end", "The binlog is damaged: read another host, or"));
         }
         let file = &self.events.log_position.file;
-        let opening = event.opening(file).map_err(|why| self.unreadable("a GTID event", why))?;
-        if !self.position.executed_set.can_hold(&opening.id) {
+        let header = event.gtid_header(file).map_err(|why| self.unreadable("a GTID event", why))?;
+        if !self.position.executed_set.can_hold(&header.id) {
             return Err(self.stop("a transaction has no GTID", "Keep gtid_mode ON, and"));
         }
+        let start = BinlogPosition { file: file.clone(), offset: event.offset };
         let partial = &self.position.partial;
+        // Nearly always nothing was sent in part, and then the id need not be printed.
+        let resume = if partial.is_empty() { None } else { partial.get(&header.id.to_string()).copied() };
         self.open = Some(Transaction {
-            is_repeat: self
-                .position
-                .executed_set
-                .holds(&opening.id, &BinlogPosition { file: file.clone(), offset: event.offset }),
-            resume: if partial.is_empty() { None } else { partial.get(&opening.id.to_string()).copied() },
-            is_tentative: opening.is_tentative,
-            id: opening.id,
+            is_repeat: self.position.executed_set.holds(&header.id, &start),
+            resume,
+            is_tentative: header.is_tentative,
+            id: header.id,
             rank: self.position.executed_set.rank().saturating_add(1),
             changes: 0,
-            micros: opening.micros,
+            micros: header.micros,
             server_id: event.server_id(),
             thread: None,
-            has_begun: opening.begins,
+            has_begun: header.begins,
             start: self.batch.mark(),
             is_partly_sent: false,
             is_announced: false,
@@ -81,8 +89,8 @@ impl BinlogReader<'_> {
             bytes: 0,
             crc: crc32fast::Hasher::new(),
             numbering: (0, 0),
-            is_doubtful: self.charsets.flavor == Flavor::Mariadb,
-            held: opening.is_xa.then(|| TransactionBuffer::new(self.sender)),
+            may_roll_back: self.charsets.flavor == Flavor::Mariadb,
+            buffer: header.is_xa.then(|| TransactionBuffer::new(self.sender)),
             xid: None,
         });
         self.maps.trim();
@@ -103,9 +111,9 @@ impl BinlogReader<'_> {
             // Otherwise a long transaction with no output would look like silence.
             sender.task.progress.heard(Some(open.micros));
         }
-        match &mut open.held {
+        match &mut open.buffer {
             _ if open.is_repeat => Ok(()),
-            Some(held) => held.push(event.code(), event.offset, event.data()),
+            Some(buffer) => buffer.push(event.code(), event.offset, event.data()),
             None => self.apply(event.code(), event.offset, event.data()).await,
         }
     }
@@ -118,19 +126,20 @@ impl BinlogReader<'_> {
         if self.cascades.is_queue_full() {
             Box::pin(self.cascades.apply(&self.host)).await?;
         }
-        let (mark, full, sender) = (self.batch.mark(), self.full, self.sender);
+        let mark = self.batch.mark();
+        let limit = self.batch_limit;
+        let sender = self.sender;
         let open = self.transaction()?;
-        let (size, rows) = (mark.size - open.start.size, mark.changes - open.start.changes);
-        let fills_batch = size >= full.0 || rows >= full.1;
-        if fills_batch && open.is_doubtful {
-            open.held = Some(TransactionBuffer::new(sender));
+        let fills_batch = limit.is_reached_by(mark.size - open.start.size, mark.changes - open.start.changes);
+        if fills_batch && open.may_roll_back {
+            open.buffer = Some(TransactionBuffer::new(sender));
         } else if fills_batch {
-            let (id, micros) = (open.id.to_string(), open.micros);
-            let skip = open.events.map(|done| Skip { event: done + 1, row: 0 });
-            let partial =
-                open.resume.unwrap_or(Partial { bytes: open.bytes, crc32: open.crc.clone().finalize(), skip });
+            let id = open.id.to_string();
+            let micros = open.micros;
+            let partial = open.partial();
             let first = std::mem::take(&mut open.start).changes;
-            (open.is_partly_sent, open.labels) = (true, None);
+            open.is_partly_sent = true;
+            open.labels = None;
             self.window.note_changes(&self.batch, first);
             self.position.partial.insert(id, partial);
             self.sender.task.progress.heard(Some(micros));
@@ -145,28 +154,29 @@ impl BinlogReader<'_> {
             Box::pin(self.refresh_foreign_keys()).await?;
         }
         let cascades = &*self.cascades;
-        if let Some((table, why)) = self.maps.note_watching(data, &|name| cascades.watches(name)).await? {
-            let note = ControlEvent::Refused { table, why };
-            if self.batch.events.last().is_none_or(|(_, last)| *last != note) {
-                self.batch.add_event(note);
+        if let Some((table, why)) = self.maps.load_watching(data, &|name| cascades.watches(name)).await? {
+            let refusal = ControlEvent::Refused { table, why };
+            if self.batch.events.last().is_none_or(|(_, last)| *last != refusal) {
+                self.batch.add_event(refusal);
             }
         }
         Ok(())
     }
 
     /// Applies the buffered events. With an `offset`, their rows are reported there and not where they were logged.
-    pub(super) async fn replay(&mut self, mut held: TransactionBuffer, offset: Option<u64>) -> Result<()> {
+    pub(super) async fn replay(&mut self, mut buffer: TransactionBuffer, offset: Option<u64>) -> Result<()> {
         let open = self.transaction()?;
-        (open.is_doubtful, open.events) = (false, None);
-        while let Some(event) = held.pop()? {
+        open.may_roll_back = false;
+        open.events = None;
+        while let Some(event) = buffer.pop()? {
             self.apply(event.code, offset.unwrap_or(event.offset), &event.data).await?;
         }
         Ok(())
     }
 
     pub(super) async fn commit(&mut self) -> Result<()> {
-        if let Some(held) = self.transaction()?.held.take() {
-            self.replay(held, None).await?;
+        if let Some(buffer) = self.transaction()?.buffer.take() {
+            self.replay(buffer, None).await?;
         }
         self.end()
     }
@@ -203,13 +213,13 @@ impl BinlogReader<'_> {
         }
         self.position.executed_set.add(&ended.id, &self.events.log_position);
         if let Some(fingerprint) = &mut self.position.fingerprint {
-            fingerprint.note_commit(&ended.id, ended.micros);
+            fingerprint.record_commit(&ended.id, ended.micros);
         }
         self.moved = true;
         self.log_micros = Some(ended.micros);
-        if self.told_micros.is_none_or(|told| told.abs_diff(ended.micros) > LAG_PRECISION_MICROS) {
-            self.told_micros = Some(ended.micros);
-            self.sender.task.progress.heard(self.told_micros);
+        if self.reported_micros.is_none_or(|told| told.abs_diff(ended.micros) > LAG_PRECISION_MICROS) {
+            self.reported_micros = Some(ended.micros);
+            self.sender.task.progress.heard(self.reported_micros);
         }
         Ok(())
     }

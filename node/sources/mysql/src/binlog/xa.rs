@@ -2,7 +2,7 @@
 
 use tailrace_change::Result;
 
-use super::events::{Class, Event, Events};
+use super::events::{Event, EventKind, Events};
 use super::{BinlogReader, TransactionBuffer};
 use crate::server::Server;
 use crate::sql::Statement;
@@ -14,9 +14,9 @@ impl BinlogReader<'_> {
             return self.commit().await;
         }
         let open = self.transaction()?;
-        if let (Some(xid), Some(held)) = (open.xid.take(), open.held.take()) {
+        if let (Some(xid), Some(buffer)) = (open.xid.take(), open.buffer.take()) {
             self.position.prepared.insert(xid.clone(), self.position.executed_set.clone());
-            self.prepared.insert(xid, held);
+            self.prepared.insert(xid, buffer);
         } else if !open.is_repeat {
             return Err(self
                 .stop("XA PREPARE came without XA START and XA END", "The binlog is damaged: read another host, or"));
@@ -25,11 +25,11 @@ impl BinlogReader<'_> {
     }
 
     pub(super) async fn xa_commit(&mut self, xid: &str, offset: u64) -> Result<()> {
-        let held = match self.prepared.remove(xid) {
-            Some(held) => held,
+        let buffer = match self.prepared.remove(xid) {
+            Some(buffer) => buffer,
             None => self.read_prepared_again(xid).await?,
         };
-        self.replay(held, Some(offset)).await?;
+        self.replay(buffer, Some(offset)).await?;
         self.xa_forget(xid);
         Ok(())
     }
@@ -46,35 +46,47 @@ impl BinlogReader<'_> {
         let commit = self.transaction()?.id.clone();
         let mut server = Server::probe(self.host.clone()).await?;
         let earliest = server.earliest_like(&self.position.executed_set).await?;
-        let noted = self.position.prepared.get(xid).filter(|before| before.covers(&earliest));
-        let mut events = Events::open(server.session, noted.unwrap_or(&earliest), &self.sender.task.spill_dir).await?;
-        let (mut reading, mut found) = (None::<TransactionBuffer>, None);
+        let recorded = self.position.prepared.get(xid).filter(|before| before.covers(&earliest));
+        let mut events =
+            Events::open(server.session, recorded.unwrap_or(&earliest), &self.sender.task.spill_dir).await?;
+        let mut reading = None::<TransactionBuffer>;
+        let mut found = None;
         loop {
             let event = events.wait().await?;
-            match event.class() {
-                Class::Gtid => {
-                    let opening =
-                        event.opening(&events.log_position.file).map_err(|why| self.unreadable("a GTID event", why))?;
-                    if opening.id == commit {
+            match event.kind() {
+                EventKind::Gtid => {
+                    let header = event
+                        .gtid_header(&events.log_position.file)
+                        .map_err(|why| self.unreadable("a GTID event", why))?;
+                    if header.id == commit {
                         break;
                     }
-                    reading = opening.is_xa.then(|| TransactionBuffer::new(self.sender));
+                    reading = header.is_xa.then(|| TransactionBuffer::new(self.sender));
                 }
-                Class::TableMap | Class::Rows => {
-                    if let Some(held) = &mut reading {
-                        held.push(event.code(), event.offset, event.data())?;
+                EventKind::TableMap | EventKind::Rows => {
+                    if let Some(buffer) = &mut reading {
+                        buffer.push(event.code(), event.offset, event.data())?;
                     }
                 }
-                Class::Query => match self.read_statement(&event).await?.statement {
+                EventKind::Query => match self.read_statement(&event).await?.statement {
                     Statement::XaStart => reading = Some(TransactionBuffer::new(self.sender)),
                     Statement::XaEnd(ended) if ended == xid => found = reading.take(),
-                    Statement::Savepoint(name) => reading.iter_mut().for_each(|held| held.set_savepoint(&name)),
-                    Statement::RollbackTo(name) => drop(reading.take_if(|held| !held.roll_back_to(&name))),
+                    Statement::Savepoint(name) => {
+                        if let Some(buffer) = &mut reading {
+                            buffer.set_savepoint(&name);
+                        }
+                    }
+                    Statement::RollbackTo(name) => {
+                        let is_lost = reading.as_mut().is_some_and(|buffer| !buffer.roll_back_to(&name));
+                        if is_lost {
+                            reading = None;
+                        }
+                    }
                     _ => {}
                 },
                 _ => {}
             }
-            if found.is_some() && noted.is_some() {
+            if found.is_some() && recorded.is_some() {
                 break;
             }
         }

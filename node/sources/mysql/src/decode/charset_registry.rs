@@ -73,14 +73,19 @@ async fn ask_mapping(session: &mut Session, name: &str) -> Result<Mapping> {
         crate::sql::text_literal(name)
     );
     let longest: u8 = session.first(&doing, &sql).await?;
-    let mut structures = vec![&[ANY][..]];
-    structures.extend((longest >= 2).then_some(&[HIGH, ANY][..]));
-    structures.extend((longest == 3).then_some(&[(0x8F, 0x8F), HIGH, HIGH][..]));
-    structures.extend((longest == 4).then_some(&[(0x81, 0x84), DIGIT, HIGH, DIGIT][..]));
+    let mut sequences = vec![&[ANY][..]];
+    if longest >= 2 {
+        sequences.push(&[HIGH, ANY]);
+    }
+    if longest == 3 {
+        sequences.push(&[(0x8F, 0x8F), HIGH, HIGH]);
+    }
+    if longest == 4 {
+        sequences.push(&[(0x81, 0x84), DIGIT, HIGH, DIGIT]);
+    }
     let mut characters = Vec::new();
-    for structure in structures {
-        let rows: Vec<(Vec<u8>, Option<Vec<u8>>)> =
-            session.query_patiently(&doing, &conversions(name, structure)).await?;
+    for ranges in sequences {
+        let rows: Vec<(Vec<u8>, Option<Vec<u8>>)> = session.query_patiently(&doing, &conversions(name, ranges)).await?;
         let character = |utf8: Vec<u8>| str::from_utf8(&utf8).ok()?.chars().next();
         characters.extend(rows.into_iter().filter_map(|(bytes, utf8)| Some((bytes, character(utf8?)?))));
     }
@@ -88,18 +93,18 @@ async fn ask_mapping(session: &mut Session, name: &str) -> Result<Mapping> {
 }
 
 /// Selects every sequence with its bytes in these ranges that is one character, and that character in UTF-8.
-fn conversions(charset: &str, structure: &[(u8, u8)]) -> String {
+fn conversions(charset: &str, ranges: &[(u8, u8)]) -> String {
     let numbers = |(first, last): (u8, u8)| {
         (first..=last).map(|n| format!("SELECT {n} n")).collect::<Vec<_>>().join(" UNION ALL ")
     };
     let tables: Vec<_> =
-        structure.iter().enumerate().map(|(index, range)| format!("({}) b{index}", numbers(*range))).collect();
-    let bytes: Vec<_> = (0..structure.len()).map(|index| format!("b{index}.n")).collect();
+        ranges.iter().enumerate().map(|(index, range)| format!("({}) b{index}", numbers(*range))).collect();
+    let bytes: Vec<_> = (0..ranges.len()).map(|index| format!("b{index}.n")).collect();
     let bytes = format!("CHAR({})", bytes.join(", "));
     let text = format!("CONVERT({bytes} USING {})", quote(charset));
     format!(
         "SELECT {bytes}, CAST(CONVERT({text} USING utf8mb4) AS BINARY) FROM {} WHERE CHAR_LENGTH({text}) = 1 AND LENGTH({text}) = {}",
         tables.join(", "),
-        structure.len()
+        ranges.len()
     )
 }

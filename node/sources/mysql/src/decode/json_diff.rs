@@ -38,18 +38,22 @@ impl Edit<'_> {
         if path.is_empty() {
             return (self.operation == REPLACE).then(|| self.value.to_owned());
         }
-        match path.strip_prefix('[').filter(|_| depth < LONGEST_PATH) {
+        if depth >= LONGEST_PATH {
+            return None;
+        }
+        match path.strip_prefix('[') {
             Some(path) => {
-                path.split_once(']').and_then(|(index, rest)| self.in_array(document, index, rest, depth + 1))
+                let (index, rest) = path.split_once(']')?;
+                self.in_array(document, index, rest, depth + 1)
             }
-            None => self.in_object(document, path.strip_prefix('.').filter(|_| depth < LONGEST_PATH)?, depth + 1),
+            None => self.in_object(document, path.strip_prefix('.')?, depth + 1),
         }
     }
 
     fn in_array(&self, document: &str, index: &str, rest: &str, depth: u32) -> Option<String> {
         // To a path, anything else is an array of one.
         if !document.starts_with('[') {
-            return matches!(index, "0" | "last").then(|| self.at(document, rest, depth))?;
+            return if matches!(index, "0" | "last") { self.at(document, rest, depth) } else { None };
         }
         let items: Vec<&RawValue> = serde_json::from_str(document).ok()?;
         let mut items: Vec<&str> = items.into_iter().map(RawValue::get).collect();
@@ -61,7 +65,8 @@ impl Edit<'_> {
         let edited;
         match (rest, self.operation) {
             ("", INSERT) => items.insert(index.min(items.len()), self.value),
-            ("", REMOVE) => drop((index < items.len()).then(|| items.remove(index))?),
+            ("", REMOVE) if index < items.len() => drop(items.remove(index)),
+            ("", REMOVE) => return None,
             _ => {
                 edited = self.at(items.get(index)?, rest, depth)?;
                 items[index] = &edited;

@@ -8,14 +8,23 @@ use super::{Charset, Malformed, Parsed, Reader, decimal, temporal};
 
 const DAMAGED: Malformed = Malformed("a JSON value is damaged");
 /// The server allows 100.
-const DEEPEST: u32 = 150;
+const MAX_DEPTH: u32 = 150;
 const KEPT_SCRATCH: usize = 256 << 10;
 
+const SMALL_OBJECT: u8 = 0;
+const LARGE_OBJECT: u8 = 1;
+const SMALL_ARRAY: u8 = 2;
+const LARGE_ARRAY: u8 = 3;
 const LITERAL: u8 = 4;
 const INT16: u8 = 5;
 const UINT16: u8 = 6;
 const INT32: u8 = 7;
 const UINT32: u8 = 8;
+const INT64: u8 = 9;
+const UINT64: u8 = 10;
+const DOUBLE: u8 = 11;
+const STRING: u8 = 12;
+const OPAQUE: u8 = 15;
 
 pub fn write(binary: &[u8], out: &mut String) -> Parsed<()> {
     // A NOT NULL column holds no bytes in rows that are older than it.
@@ -59,24 +68,24 @@ struct Printer<'a> {
 impl Printer<'_> {
     #[inline(always)]
     fn value(&mut self, kind: u8, body: &[u8], depth: u32) -> Parsed<()> {
-        if depth > DEEPEST || self.out.len() > self.limit {
+        if depth > MAX_DEPTH || self.out.len() > self.limit {
             return Err(DAMAGED);
         }
         let mut input = Reader(body);
         let mut digits = itoa::Buffer::new();
         let text = match kind {
-            0 | 2 => return self.container::<2>(kind == 0, body, depth),
-            1 | 3 => return self.container::<4>(kind == 1, body, depth),
+            SMALL_OBJECT | SMALL_ARRAY => return self.container::<2>(kind == SMALL_OBJECT, body, depth),
+            LARGE_OBJECT | LARGE_ARRAY => return self.container::<4>(kind == LARGE_OBJECT, body, depth),
             LITERAL => ["null", "true", "false"].get(usize::from(input.byte()?)).ok_or(DAMAGED)?,
             INT16 => digits.format(i16::from_le_bytes(input.array()?)),
             UINT16 => digits.format(input.little(2)?),
             INT32 => digits.format(i32::from_le_bytes(input.array()?)),
             UINT32 => digits.format(input.little(4)?),
-            9 => digits.format(i64::from_le_bytes(input.array()?)),
-            10 => digits.format(input.little(8)?),
-            11 => return self.double(f64::from_le_bytes(input.array()?)),
-            12 => return length(&mut input).and_then(|length| self.first_as_string(input, length)),
-            15 => return self.opaque(input.byte()?, length(&mut input).and_then(|length| input.take(length))?),
+            INT64 => digits.format(i64::from_le_bytes(input.array()?)),
+            UINT64 => digits.format(input.little(8)?),
+            DOUBLE => return self.double(f64::from_le_bytes(input.array()?)),
+            STRING => return length(&mut input).and_then(|length| self.first_as_string(input, length)),
+            OPAQUE => return self.opaque(input.byte()?, length(&mut input).and_then(|length| input.take(length))?),
             _ => return Err(DAMAGED),
         };
         self.out.extend_from_slice(text.as_bytes());
@@ -153,7 +162,9 @@ impl Printer<'_> {
         let mut buffer = [0; 32];
         let (digits, point) = shortest_digits(value.abs(), &mut buffer).ok_or(DAMAGED)?;
         let (count, places) = (digits.len() as i32, point.unsigned_abs() as usize);
-        self.out.extend(value.is_sign_negative().then_some(b'-'));
+        if value.is_sign_negative() {
+            self.out.push(b'-');
+        }
         let _ = match point {
             _ if digits.is_empty() => write!(self.out, "0.0"),
             -14..=0 => write!(self.out, "0.{}{digits}", &ZEROS[..places]),
@@ -188,13 +199,17 @@ impl Printer<'_> {
                 Ok(())
             }
             10 | 14 => {
-                write!(self.out, "\"{:.10}\"", temporal::unpack_civil(i64::from_le_bytes(input.array()?)).to_string())
+                write!(
+                    self.out,
+                    "\"{:.10}\"",
+                    temporal::unpack_date_time(i64::from_le_bytes(input.array()?)).to_string()
+                )
             }
-            7 | 12 => write!(self.out, "\"{}\"", temporal::unpack_civil(i64::from_le_bytes(input.array()?))),
+            7 | 12 => write!(self.out, "\"{}\"", temporal::unpack_date_time(i64::from_le_bytes(input.array()?))),
             11 => {
                 let micros = temporal::unpack_time(i64::from_le_bytes(input.array()?));
-                let (sign, seconds, micros) =
-                    (if micros < 0 { "-" } else { "" }, micros.abs() / 1_000_000, micros.abs() % 1_000_000);
+                let sign = if micros < 0 { "-" } else { "" };
+                let (seconds, micros) = (micros.abs() / 1_000_000, micros.abs() % 1_000_000);
                 write!(
                     self.out,
                     "\"{sign}{:02}:{:02}:{:02}.{micros:06}\"",

@@ -68,12 +68,14 @@ impl RowPlan {
         widths: &mut Vec<u32>,
         batch: &mut Batch,
     ) -> Parsed<()> {
-        let (first_before, mut before) = (batch.cells.len(), input.clone());
+        let first_before = batch.cells.len();
+        let mut before = input.clone();
         widths.clear();
         self.read_whole(input, batch, |width| widths.push(width as u32))?;
         before.take(self.fields.len().div_ceil(8))?;
 
-        let (start, shown) = (batch.cells.len(), self.table.columns.len());
+        let start = batch.cells.len();
+        let shown = self.table.columns.len();
         let has_edits = after == Image::Edited && input.packed()? & 1 == 1;
         let edited = if has_edits { input.take(self.json_columns.div_ceil(8))? } else { &[] };
         let nulls = input.take(self.fields.len().div_ceil(8))?;
@@ -105,14 +107,14 @@ impl RowPlan {
 
     /// `on_width` gets the count of bytes that each value took.
     #[inline]
-    fn read_whole(&self, input: &mut Reader, batch: &mut Batch, mut note: impl FnMut(usize)) -> Parsed<()> {
+    fn read_whole(&self, input: &mut Reader, batch: &mut Batch, mut on_width: impl FnMut(usize)) -> Parsed<()> {
         let start = batch.cells.len();
         let nulls = input.take(self.fields.len().div_ceil(8))?;
         for (index, field) in self.fields.iter().enumerate() {
             let left = input.0.len();
             let cell = if bit(nulls, index) { Cell::Null } else { field.read(input, batch)? };
             batch.cells.push(cell);
-            note(left - input.0.len());
+            on_width(left - input.0.len());
         }
         self.end_image(start, batch)
     }
@@ -160,9 +162,10 @@ impl Field {
                 decimal::read(input, *precision, *scale, |digits| out.push_str(digits))
             })?),
             Self::Bit { bytes } => Cell::UInt(input.big(*bytes)?),
-            Self::Year => {
-                Cell::Int(Some(input.byte()?).filter(|year| *year != 0).map_or(0, |year| 1900 + i64::from(year)))
-            }
+            Self::Year => match input.byte()? {
+                0 => Cell::Int(0),
+                year => Cell::Int(1900 + i64::from(year)),
+            },
             Self::Date => Cell::LocalDateTime(temporal::date(input)?),
             Self::DateTime { precision } => Cell::LocalDateTime(temporal::datetime(input, *precision)?),
             Self::Timestamp { precision } => temporal::timestamp(input, *precision)?,

@@ -8,7 +8,7 @@ use tailrace_change::{Column, DataType, TableName, TableSchema};
 use super::mariadb::Address;
 use super::row::{Field, RowPlan};
 use super::{Charset, CharsetRegistry, Malformed, Parsed, Reader};
-use crate::schema::{Field as ShapeField, TableStructure, Unique};
+use crate::schema::{Field as StructureField, TableStructure, Unique};
 use crate::server::Flavor;
 use crate::sql::ColumnType;
 
@@ -37,12 +37,25 @@ const BLOB: u8 = 252;
 const STRING: u8 = 254;
 const GEOMETRY: u8 = 255;
 
+// These are the fields of a table map's optional metadata.
+const SIGNEDNESS: u8 = 1;
+const DEFAULT_CHARSET: u8 = 2;
+const COLUMN_CHARSET: u8 = 3;
+const COLUMN_NAME: u8 = 4;
+const SET_LABELS: u8 = 5;
+const ENUM_LABELS: u8 = 6;
+const GEOMETRY_TYPE: u8 = 7;
+const SIMPLE_KEY: u8 = 8;
+const KEY_WITH_PREFIX: u8 = 9;
+const DEFAULT_LABEL_CHARSET: u8 = 10;
+const COLUMN_LABEL_CHARSET: u8 = 11;
+
 const BINARY_COLLATION: usize = 63;
 const POINT: usize = 1;
-const MOST_COLUMNS: usize = 8192;
+const MAX_COLUMNS: usize = 8192;
 
 #[derive(Default)]
-struct Described<'a> {
+struct MappedColumn<'a> {
     code: u8,
     /// What these two bytes mean depends on the type.
     meta: [u8; 2],
@@ -57,7 +70,7 @@ struct Described<'a> {
 pub struct TableMap<'a> {
     name: TableName,
     flavor: Flavor,
-    columns: Vec<Described<'a>>,
+    columns: Vec<MappedColumn<'a>>,
     key: Vec<usize>,
 }
 
@@ -75,7 +88,7 @@ impl<'a> TableMap<'a> {
         let mut input = Reader(body);
         let name = read_name(&mut input)?;
         let codes = input.packed_bytes()?;
-        if !(1..=MOST_COLUMNS).contains(&codes.len()) {
+        if !(1..=MAX_COLUMNS).contains(&codes.len()) {
             return Err(Malformed("its count of columns is impossible"));
         }
         let mut metas = Reader(input.packed_bytes()?);
@@ -93,11 +106,11 @@ impl<'a> TableMap<'a> {
                 // The first byte is the real type, with the length's two high bits folded into it.
                 (code, meta) = (meta[0] | 0x30, [meta[1], (!meta[0] & 0x30) >> 4]);
             }
-            map.columns.push(Described {
+            map.columns.push(MappedColumn {
                 code,
                 meta,
                 nullable: nullable[index / 8] >> (index % 8) & 1 == 1,
-                ..Described::default()
+                ..MappedColumn::default()
             });
         }
         while !input.is_empty() {
@@ -110,27 +123,26 @@ impl<'a> TableMap<'a> {
         let is_mariadb = self.flavor == Flavor::Mariadb;
         // Each field lists values for only the columns that it concerns.
         let concerns = |code: u8| match field {
-            1 => matches!(code, TINY | SHORT | INT24 | LONG | LONGLONG | YEAR | FLOAT | DOUBLE | DECIMAL),
-            2 | 3 => {
+            SIGNEDNESS => matches!(code, TINY | SHORT | INT24 | LONG | LONGLONG | YEAR | FLOAT | DOUBLE | DECIMAL),
+            DEFAULT_CHARSET | COLUMN_CHARSET => {
                 matches!(code, STRING | VARCHAR | BLOB | VECTOR | COMPRESSED_BLOB | COMPRESSED_VARCHAR)
                     || is_mariadb && code == GEOMETRY
             }
-            5 => code == SET,
-            6 => code == ENUM,
-            7 => code == GEOMETRY,
-            10 | 11 => code == ENUM || code == SET,
+            SET_LABELS => code == SET,
+            ENUM_LABELS => code == ENUM,
+            GEOMETRY_TYPE => code == GEOMETRY,
+            DEFAULT_LABEL_CHARSET | COLUMN_LABEL_CHARSET => code == ENUM || code == SET,
             _ => true,
         };
         let mut columns: Vec<_> = self.columns.iter_mut().filter(|column| concerns(column.code)).collect();
         match field {
-            1 => {
+            SIGNEDNESS => {
                 let bits = input.take(columns.len().div_ceil(8))?;
-                columns
-                    .iter_mut()
-                    .enumerate()
-                    .for_each(|(index, column)| column.unsigned = bits[index / 8] << (index % 8) >= 0x80);
+                for (index, column) in columns.iter_mut().enumerate() {
+                    column.unsigned = bits[index / 8] << (index % 8) >= 0x80;
+                }
             }
-            2 | 10 => {
+            DEFAULT_CHARSET | DEFAULT_LABEL_CHARSET => {
                 let usual = input.packed()?;
                 columns.iter_mut().for_each(|column| column.collation = Some(usual));
                 while !input.is_empty() {
@@ -138,26 +150,26 @@ impl<'a> TableMap<'a> {
                     column.collation = Some(input.packed()?);
                 }
             }
-            3..=7 | 11 => {
+            COLUMN_CHARSET | COLUMN_NAME | SET_LABELS | ENUM_LABELS | GEOMETRY_TYPE | COLUMN_LABEL_CHARSET => {
                 for column in columns {
                     match field {
-                        4 => column.name = Some(input.packed_bytes()?),
-                        5 | 6 => {
+                        COLUMN_NAME => column.name = Some(input.packed_bytes()?),
+                        SET_LABELS | ENUM_LABELS => {
                             column.labels = (0..input.packed()?).map(|_| input.packed_bytes()).collect::<Parsed<_>>()?
                         }
-                        7 => column.geometry = input.packed()?,
+                        GEOMETRY_TYPE => column.geometry = input.packed()?,
                         _ => column.collation = Some(input.packed()?),
                     }
                 }
             }
-            8 | 9 => {
+            SIMPLE_KEY | KEY_WITH_PREFIX => {
                 while !input.is_empty() && self.key.len() < columns.len() {
-                    self.key.push(
-                        Some(input.packed()?)
-                            .filter(|index| *index < columns.len())
-                            .ok_or(Malformed("a key has no column"))?,
-                    );
-                    if field == 9 {
+                    let index = input.packed()?;
+                    if index >= columns.len() {
+                        return Err(Malformed("a key has no column"));
+                    }
+                    self.key.push(index);
+                    if field == KEY_WITH_PREFIX {
                         input.packed()?;
                     }
                 }
@@ -185,7 +197,7 @@ impl<'a> TableMap<'a> {
 
     /// MariaDB logs UUID and INET columns as if they were BINARY.
     pub fn may_hide_addresses(&self) -> bool {
-        let looks_like = |column: &Described| {
+        let looks_like = |column: &MappedColumn| {
             column.code == STRING && column.collation == Some(BINARY_COLLATION) && matches!(column.meta, [4 | 16, 0])
         };
         self.flavor == Flavor::Mariadb && self.columns.iter().any(looks_like)
@@ -198,17 +210,17 @@ impl<'a> TableMap<'a> {
         data_types: &HashMap<String, String>,
     ) -> Result<RowPlan, String> {
         let (mut columns, mut fields) = (Vec::new(), Vec::new());
-        for described in &self.columns {
-            let name = String::from_utf8_lossy(described.name.unwrap_or_default()).into_owned();
-            let charset = described.collation.and_then(|id| charsets.get(&id));
+        for mapped in &self.columns {
+            let name = String::from_utf8_lossy(mapped.name.unwrap_or_default()).into_owned();
+            let charset = mapped.collation.and_then(|id| charsets.get(&id));
             let address = data_types.get(&name).and_then(|data_type| Address::named(data_type));
-            let (kind, field) = described.compile(charset, address).ok_or_else(|| {
+            let (kind, field) = mapped.compile(charset, address).ok_or_else(|| {
                 format!(
                     "column {name} has a type or a storage format (code {}) that the binlog does not describe",
-                    described.code
+                    mapped.code
                 )
             })?;
-            columns.push(Column { name, kind, nullable: described.nullable });
+            columns.push(Column { name, kind, nullable: mapped.nullable });
             fields.push(field);
         }
         // MariaDB keeps a hash behind each UNIQUE on a long column, after all others.
@@ -217,7 +229,7 @@ impl<'a> TableMap<'a> {
         };
         while self.flavor == Flavor::Mariadb && columns.len() > 1 && columns.pop_if(is_hash).is_some() {}
         let key = if self.key.iter().all(|index| *index < columns.len()) { self.key.clone() } else { Vec::new() };
-        let is_large = |it: &Described| matches!(it.code, BLOB | COMPRESSED_BLOB) && it.meta[0] > 2;
+        let is_large = |it: &MappedColumn| matches!(it.code, BLOB | COMPRESSED_BLOB) && it.meta[0] > 2;
         let large = (0..columns.len()).filter(|index| is_large(&self.columns[*index])).collect();
         Ok(RowPlan::new(
             Arc::new(TableSchema { large, ..TableSchema::unshared(self.name.clone(), columns, key) }),
@@ -230,12 +242,12 @@ impl TableMap<'_> {
     /// Returns the structure of the table that this map was compiled to. A table without a key has none, since the map
     /// does not show which index might become one.
     pub fn structure(&self, table: &TableSchema, charsets: &CharsetRegistry) -> Option<TableStructure> {
-        let field = |(described, column): (&Described, &Column)| {
-            let charset = described.collation.and_then(|id| charsets.charset_name(id));
-            let kind = described.column_type(&column.kind, charset).unwrap_or(ColumnType::Unknown);
-            ShapeField {
+        let field = |(mapped, column): (&MappedColumn, &Column)| {
+            let charset = mapped.collation.and_then(|id| charsets.charset_name(id));
+            let kind = mapped.column_type(&column.kind, charset).unwrap_or(ColumnType::Unknown);
+            StructureField {
                 name: column.name.clone(),
-                collation: charset.filter(|_| kind.has_charset()).map(Into::into),
+                collation: if kind.has_charset() { charset.map(Into::into) } else { None },
                 kind,
                 is_nullable: column.nullable,
                 auto_increments: false,
@@ -252,7 +264,7 @@ impl TableMap<'_> {
     }
 }
 
-impl Described<'_> {
+impl MappedColumn<'_> {
     fn column_type(&self, kind: &DataType, charset: Option<&str>) -> Option<ColumnType> {
         let (unsigned, length) = (self.unsigned, u64::from(u16::from_le_bytes(self.meta)));
         let capacity = (1 << (8 * self.meta[0].min(4))) - 1;

@@ -26,11 +26,17 @@ impl GtidSet {
                 if part.starts_with(|first: char| first.is_ascii_digit()) {
                     let (first, last) = part.split_once('-').unwrap_or((part, part));
                     let (first, last): (i64, i64) = (first.parse().ok()?, last.parse().ok()?);
-                    (1..=last).contains(&first).then(|| set.add(&series, first as u64, last as u64))?;
+                    if !(1..=last).contains(&first) {
+                        return None;
+                    }
+                    set.add(&series, first as u64, last as u64);
                 } else {
                     let is_tag =
                         (1..=32).contains(&part.len()) && part.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-                    series.1 = is_tag.then(|| part.to_ascii_lowercase())?;
+                    if !is_tag {
+                        return None;
+                    }
+                    series.1 = part.to_ascii_lowercase();
                 }
             }
         }
@@ -118,7 +124,7 @@ impl GtidSet {
     pub fn to_sids(&self) -> Vec<Sid<'static>> {
         let sids = self.0.iter().map(|((uuid, tag), ranges)| {
             // The tag's type is only reachable through the parser.
-            let tagged = (!tag.is_empty()).then(|| format!("{uuid}:{tag}:1").parse::<Sid>().ok()).flatten();
+            let tagged = if tag.is_empty() { None } else { format!("{uuid}:{tag}:1").parse::<Sid>().ok() };
             let intervals = ranges.iter().map(|(first, last)| GnoInterval::new(*first, last.saturating_add(1)));
             tagged.unwrap_or(Sid::new(uuid.into_bytes())).with_intervals(intervals.collect())
         });

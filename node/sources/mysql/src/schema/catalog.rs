@@ -20,10 +20,10 @@ pub struct Catalog {
     gone: BTreeSet<TableName>,
     /// The statement that renames a table also renames these.
     views: BTreeSet<TableName>,
-    awaited: Option<Awaited>,
+    awaited: Option<AwaitedSnapshot>,
 }
 
-struct Awaited {
+struct AwaitedSnapshot {
     snapshot: SchemaSnapshot,
     /// The snapshot may show these before or after their DDL. A name may stand for a whole database.
     outdated: BTreeSet<TableName>,
@@ -31,7 +31,7 @@ struct Awaited {
 
 impl Catalog {
     pub fn await_snapshot(&mut self, snapshot: SchemaSnapshot) {
-        self.awaited = Some(Awaited { snapshot, outdated: BTreeSet::new() });
+        self.awaited = Some(AwaitedSnapshot { snapshot, outdated: BTreeSet::new() });
     }
 
     pub fn awaited(&self) -> Option<&SchemaSnapshot> {
@@ -40,7 +40,8 @@ impl Catalog {
 
     /// Applies the awaited snapshot if the log has been read as far. Returns whether it did.
     pub fn catch_up(&mut self, reached: &BinlogPosition) -> bool {
-        let Some(Awaited { snapshot, outdated }) = self.awaited.take_if(|it| reached.has_reached(&it.snapshot.end))
+        let Some(AwaitedSnapshot { snapshot, outdated }) =
+            self.awaited.take_if(|it| reached.has_reached(&it.snapshot.end))
         else {
             return false;
         };

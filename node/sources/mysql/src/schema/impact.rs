@@ -9,7 +9,7 @@ use super::structure::{Field, TableStructure, Unique};
 use crate::sql::{Clause, ColumnType, Declaration, Dialect, Index, PRIMARY};
 
 #[derive(Clone, Copy)]
-pub struct Circumstances<'a> {
+pub struct AlterContext<'a> {
     pub dialect: Dialect,
     /// The sink follows a renamed column by itself.
     pub follows_renames: bool,
@@ -22,7 +22,7 @@ pub struct Circumstances<'a> {
     pub may_lack_primary: bool,
 }
 
-impl Circumstances<'_> {
+impl AlterContext<'_> {
     pub fn is_strict(&self) -> bool {
         self.dialect.is_strict && !self.is_shadow
     }
@@ -39,7 +39,7 @@ pub struct Impact {
 }
 
 impl Impact {
-    pub fn of(clauses: &[Clause], before: Option<&TableStructure>, given: &Circumstances) -> Self {
+    pub fn of(clauses: &[Clause], before: Option<&TableStructure>, context: &AlterContext) -> Self {
         let names_unknown_column = |structure: &&TableStructure| {
             clauses.iter().any(|clause| match clause {
                 Clause::Redeclare { from, .. } | Clause::Rename { from, .. } => structure.column_index(from).is_none(),
@@ -48,7 +48,7 @@ impl Impact {
         };
         let before = before.filter(|structure| !names_unknown_column(structure));
         let mut analysis = Analysis {
-            given,
+            context,
             before,
             after: before.cloned().unwrap_or_default(),
             moved: BTreeMap::new(),
@@ -65,7 +65,7 @@ impl Impact {
 }
 
 struct Analysis<'a> {
-    given: &'a Circumstances<'a>,
+    context: &'a AlterContext<'a>,
     before: Option<&'a TableStructure>,
     /// Its fields keep their places until all clauses are read, since each clause names them as they were.
     after: TableStructure,
@@ -95,7 +95,7 @@ impl Analysis<'_> {
                     renamed.for_each(|unique| unique.name = Some(to.clone()));
                 }
                 Clause::Constrain => self.may_refuse_rows(),
-                Clause::RemovePartition if self.given.is_shadow => self.cause(Cause::Replaced),
+                Clause::RemovePartition if self.context.is_shadow => self.cause(Cause::Replaced),
                 Clause::RemovePartition => self.cause(Cause::PartitionRemoved),
                 Clause::Replace => self.cause(Cause::Replaced),
                 Clause::Add { .. }
@@ -126,7 +126,7 @@ impl Analysis<'_> {
     }
 
     fn may_refuse_rows(&mut self) {
-        if self.given.is_shadow {
+        if self.context.is_shadow {
             self.cause(Cause::Replaced);
         }
     }
@@ -135,7 +135,7 @@ impl Analysis<'_> {
         let column = column.to_lowercase();
         match self.before {
             Some(structure) => structure.keys().iter().any(|key| key.columns.contains(&column)),
-            None => (self.given.may_be_key)(&column),
+            None => (self.context.may_be_key)(&column),
         }
     }
 
@@ -161,12 +161,17 @@ impl Analysis<'_> {
 
     fn field(&mut self, column: &Declaration) -> Field {
         let index = |name: Option<&str>| Index { name: name.map(Into::into), columns: vec![column.name.clone()] };
-        self.added_uniques.extend(column.is_primary.then(|| index(Some(PRIMARY))));
-        self.added_uniques.extend(column.is_unique.then(|| index(None)));
+        if column.is_primary {
+            self.added_uniques.push(index(Some(PRIMARY)));
+        }
+        if column.is_unique {
+            self.added_uniques.push(index(None));
+        }
         if column.is_constrained {
             self.may_refuse_rows();
         }
-        let collation = column.collation.clone().or(self.after.collation.clone()).filter(|_| column.kind.has_charset());
+        let collation =
+            if column.kind.has_charset() { column.collation.clone().or(self.after.collation.clone()) } else { None };
         Field {
             name: column.name.clone(),
             kind: if collation.as_deref() == Some("binary") { ColumnType::Unknown } else { column.kind.clone() },
@@ -186,7 +191,7 @@ impl Analysis<'_> {
         let new = self.field(column);
         match self.old_field(from) {
             Some((column_index, old)) => {
-                if !keeps_values(&old, &new, self.given) {
+                if !keeps_values(&old, &new, self.context) {
                     self.convert_values(from, &new.name);
                 } else if old.collation != new.collation && self.may_be_unique(from) {
                     self.may_refuse_rows();
@@ -209,7 +214,7 @@ impl Analysis<'_> {
             return;
         }
         // The tools copy by name, and follow a rename only if it is written in a certain way.
-        if !self.given.follows_renames || self.given.is_shadow {
+        if !self.context.follows_renames || self.context.is_shadow {
             self.new_values(to);
             if self.may_be_key(&from) {
                 self.cause(Cause::NewKeys);
@@ -255,7 +260,7 @@ impl Analysis<'_> {
         let is_filled = column.has_default || column.is_computed || !column.is_nullable;
         let may_be_old = self.moved.contains_key(&column.name.to_lowercase()) || if_missing && self.before.is_none();
         // A sink that follows renames can tell a new column from the one that had its name.
-        let is_told_apart = self.given.follows_renames && !self.given.is_shadow && !if_missing;
+        let is_told_apart = self.context.follows_renames && !self.context.is_shadow && !if_missing;
         if is_filled || may_be_old && !is_told_apart {
             self.new_values(&column.name);
         }
@@ -267,7 +272,7 @@ impl Analysis<'_> {
     fn convert(&mut self, collation: &str) {
         // Every character has its place in this set, and the server widens a TEXT to make room.
         let is_lossless = charset(collation) == "utf8mb4";
-        if self.before.is_none() && !(is_lossless && self.given.is_strict()) {
+        if self.before.is_none() && !(is_lossless && self.context.is_strict()) {
             return self.cause(Cause::Replaced);
         }
         for column_index in 0..self.after.fields.len() {
@@ -301,7 +306,7 @@ impl Analysis<'_> {
 
     fn drop_index(&mut self, name: &str) {
         let Some(before) = self.before else {
-            if name == PRIMARY || self.given.may_lack_primary {
+            if name == PRIMARY || self.context.may_lack_primary {
                 self.cause(Cause::NewKeys);
             }
             return;
@@ -322,7 +327,7 @@ impl Analysis<'_> {
                 let is_part = |field: &&mut Field| unique.columns.contains(&field.name.to_lowercase());
                 self.after.fields.iter_mut().filter(is_part).for_each(|field| field.is_nullable = false);
             }
-            if self.before.is_none() && (unique.is_primary() || self.given.may_lack_primary) {
+            if self.before.is_none() && (unique.is_primary() || self.context.may_lack_primary) {
                 self.cause(Cause::NewKeys);
             }
             self.may_refuse_rows();

@@ -14,15 +14,19 @@ pub fn of_statement(ddl: &Ddl) -> Vec<Lineage> {
     for effect in ddl.effects {
         match effect {
             Effect::Created(table) => {
-                let has_rows = !table.table.ends_with("_ghc");
-                let owners = named_after(table).into_iter().filter(|_| has_rows);
-                lineages.extend(ddl.model.clone().into_iter().chain(owners).map(|from| rows(&from, table)));
+                lineages.extend(ddl.model.iter().map(|model| rows(model, table)));
+                // gh-ost's changelog is named after its table, but holds none of its rows.
+                if !table.table.ends_with("_ghc") {
+                    lineages.extend(named_after(table).iter().map(|owner| rows(owner, table)));
+                }
                 lineages.extend(computed(table, &Creation::read(ddl.text, ddl.dialect).clauses.unwrap_or_default()));
             }
             Effect::Altered(table) => {
                 let clauses = read_alteration(ddl.text, ddl.dialect);
                 let edits = Vec::from_iter(clauses.iter().filter_map(edit));
-                lineages.extend((!edits.is_empty()).then(|| Lineage::Columns { table: table.clone(), edits }));
+                if !edits.is_empty() {
+                    lineages.push(Lineage::Columns { table: table.clone(), edits });
+                }
                 lineages.extend(computed(table, &clauses));
             }
             Effect::Renamed { from, to } => lineages.extend([rows(from, to), Lineage::Vacated(from.clone())]),
@@ -66,13 +70,12 @@ fn computed(table: &TableName, clauses: &[Clause]) -> Vec<Lineage> {
 /// `REPLACE INTO shadow (columns) VALUES (NEW.column, ...)`.
 pub fn of_trigger(trigger: &Trigger) -> Vec<Lineage> {
     let Trigger::Created { name, table, body_names } = trigger else { return Vec::new() };
+    if !name.table.starts_with(TRIGGER_PREFIX) {
+        return Vec::new();
+    }
     let is_word = |name: &TableName, word: &str| name.table.eq_ignore_ascii_case(word);
     let into = body_names.windows(2).position(|pair| is_word(&pair[0], "REPLACE") && is_word(&pair[1], "INTO"));
-    let Some([shadow, rest @ ..]) =
-        into.map(|at| &body_names[at + 2..]).filter(|_| name.table.starts_with(TRIGGER_PREFIX))
-    else {
-        return Vec::new();
-    };
+    let Some([shadow, rest @ ..]) = into.map(|at| &body_names[at + 2..]) else { return Vec::new() };
     let values = rest.iter().filter(|name| name.database.eq_ignore_ascii_case("NEW"));
     let renamed = values.zip(rest).filter(|(value, column)| value.table != column.table);
     let edits =

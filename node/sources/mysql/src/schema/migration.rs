@@ -12,8 +12,8 @@ use tailrace_change::{Cause, ColumnEdit, TableName};
 use super::impact::Impact;
 
 /// These limits bound the position. A migration that is forgotten ends as a swap by hand does.
-pub const MOST_MIGRATIONS: usize = 16;
-const MOST_COLUMNS: usize = 64;
+pub const MAX_MIGRATIONS: usize = 16;
+const MAX_COLUMNS: usize = 64;
 pub const TRIGGER_PREFIX: &str = "pt_osc_";
 const TRIGGER_SUFFIXES: [&str; 3] = ["_ins", "_upd", "_del"];
 
@@ -91,10 +91,12 @@ impl Migration {
             ColumnEdit::Renamed { from, to } => (Some(from), Some(to)),
             ColumnEdit::Replaced => (None, None),
         };
-        self.edits.extend((!impact.edits.is_empty()).then(|| impact.edits.iter().map(pair).collect()));
+        if !impact.edits.is_empty() {
+            self.edits.push(impact.edits.iter().map(pair).collect());
+        }
         self.causes.extend(&impact.causes);
         self.columns.extend(impact.columns.iter().cloned());
-        self.edits.iter().map(Vec::len).sum::<usize>().max(self.columns.len()) <= MOST_COLUMNS
+        self.edits.iter().map(Vec::len).sum::<usize>().max(self.columns.len()) <= MAX_COLUMNS
     }
 
     pub fn edits(&self) -> impl Iterator<Item = Vec<ColumnEdit>> {

@@ -66,7 +66,10 @@ impl SchemaState {
     }
 
     pub fn listed_lookalikes(&self, table_filter: &TableFilter, snapshot: &SchemaSnapshot) -> Vec<TableName> {
-        self.new_lookalikes(table_filter, snapshot.tables.keys().filter(|_| snapshot.is_complete))
+        if !snapshot.is_complete {
+            return Vec::new();
+        }
+        self.new_lookalikes(table_filter, snapshot.tables.keys())
     }
 
     /// Says whether a tool is known to be using this table, or to have used it.

@@ -97,7 +97,8 @@ async fn read_structures(
     );
     for (table, index, column) in session.query_patiently::<(String, String, Option<String>)>(DOING, &sql).await? {
         let Some(structure) = structures.get_mut(&table) else { continue };
-        let (name, column) = (Some(index.to_lowercase()), column.unwrap_or_default().to_lowercase());
+        let name = Some(index.to_lowercase());
+        let column = column.unwrap_or_default().to_lowercase();
         match structure.uniques.iter_mut().find(|unique| unique.name == name) {
             Some(unique) => unique.columns.push(column),
             None => structure.uniques.push(Unique { name, columns: vec![column], is_key: false }),
@@ -112,7 +113,9 @@ async fn read_structures(
     for row in session.query_patiently::<ColumnRow>(DOING, &sql).await? {
         let (table, name, kind, nullable, key_role, extra, collation) = row;
         let Some(structure) = structures.get_mut(&table) else { continue };
-        keys.entry(table).or_default().extend((key_role == "PRI").then(|| name.to_lowercase()));
+        if key_role == "PRI" {
+            keys.entry(table).or_default().push(name.to_lowercase());
+        }
         structure.fields.push(Field {
             name,
             kind: ColumnType::parse(&kind),

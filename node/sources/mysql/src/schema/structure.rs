@@ -60,13 +60,16 @@ impl TableStructure {
         };
         let fit = self.uniques.iter().filter(|unique| unique.columns.iter().all(is_filled));
         let primary = self.uniques.iter().find(|unique| unique.is_primary());
-        primary.or(fit.clone().find(|unique| unique.is_key)).map_or_else(|| fit.collect(), |key| vec![key])
+        match primary.or(fit.clone().find(|unique| unique.is_key)) {
+            Some(key) => vec![key],
+            None => fit.collect(),
+        }
     }
 
     /// Shards mostly have the same tables, so a node holds each structure once.
     pub fn shared(self) -> Arc<Self> {
-        static SHAPES: LazyLock<Mutex<HashSet<Arc<TableStructure>>>> = LazyLock::new(Mutex::default);
-        let mut structures = SHAPES.lock();
+        static STRUCTURES: LazyLock<Mutex<HashSet<Arc<TableStructure>>>> = LazyLock::new(Mutex::default);
+        let mut structures = STRUCTURES.lock();
         if let Some(known) = structures.get(&self) {
             return known.clone();
         }

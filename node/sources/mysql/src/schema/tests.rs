@@ -24,7 +24,7 @@ const PERCONA_SWAP: &str = "RENAME TABLE d.t TO d._t_old, d.__t_new TO d.t; DROP
 
 struct Shard {
     catalog: Catalog,
-    memory: SchemaState,
+    state: SchemaState,
     table_filter: TableFilter,
     dialect: Dialect,
     requirements: Requirements,
@@ -35,7 +35,7 @@ impl Shard {
     fn with(statements: &str) -> Self {
         let mut shard = Self {
             catalog: Catalog::default(),
-            memory: SchemaState::default(),
+            state: SchemaState::default(),
             table_filter: table_filter(&["d.*"], &[]),
             dialect: Dialect { is_strict: true, has_plain_timestamps: true, ..Dialect::default() },
             requirements: Requirements::default(),
@@ -46,7 +46,7 @@ impl Shard {
     }
 
     fn tracker(&mut self) -> Tracker<'_> {
-        Tracker::new(&mut self.catalog, &mut self.memory, &mut self.table_filter, &self.requirements)
+        Tracker::new(&mut self.catalog, &mut self.state, &mut self.table_filter, &self.requirements)
     }
 
     fn list(&mut self, tables: &[&str]) -> String {
@@ -59,12 +59,12 @@ impl Shard {
         });
         let mut tracker = self.tracker();
         tracker.catch_up(&BinlogPosition::default());
-        briefs(&tracker.notes)
+        briefs(&tracker.events)
     }
 
     /// Only the position is kept, and the log has yet to reach the new snapshot.
     fn restart(&mut self) {
-        self.memory = serde_json::from_value(serde_json::json!(self.memory)).unwrap();
+        self.state = serde_json::from_value(serde_json::json!(self.state)).unwrap();
         self.catalog = Catalog::default();
         let end = BinlogPosition { offset: 1, ..BinlogPosition::default() };
         self.catalog.await_snapshot(SchemaSnapshot { tables: [].into(), views: [].into(), is_complete: true, end });
@@ -94,20 +94,20 @@ impl Shard {
                 model: Statement::model(text, "d", dialect, false),
             });
         }
-        briefs(&tracker.notes)
+        briefs(&tracker.events)
     }
 }
 
 /// An event about any table but `t` starts with its name.
-fn briefs(notes: &[ControlEvent]) -> String {
+fn briefs(events: &[ControlEvent]) -> String {
     let edit = |edit: &ColumnEdit| match edit {
         ColumnEdit::Added(name) => format!("+{name}"),
         ColumnEdit::Dropped(name) => format!("-{name}"),
         ColumnEdit::Renamed { from, to } => format!("{from}>{to}"),
         ColumnEdit::Replaced => "!".into(),
     };
-    let brief = |note: &ControlEvent| {
-        let (table, text) = match note {
+    let brief = |event: &ControlEvent| {
+        let (table, text) = match event {
             ControlEvent::SchemaChange(SchemaChange::Created(table)) => (table, "created".into()),
             ControlEvent::SchemaChange(SchemaChange::Dropped(table)) => (table, "dropped".into()),
             ControlEvent::SchemaChange(SchemaChange::Columns { table, edits }) => {
@@ -121,7 +121,7 @@ fn briefs(notes: &[ControlEvent]) -> String {
         };
         if table.table == "t" { text } else { format!("{}:{text}", table.table) }
     };
-    notes.iter().map(brief).collect::<Vec<_>>().join(" ")
+    events.iter().map(brief).collect::<Vec<_>>().join(" ")
 }
 
 #[track_caller]
@@ -280,7 +280,7 @@ fn behind_its_log_a_task_knows_only_which_tables_exist_and_their_keys() {
     );
     assert_eq!(behind().run("DROP TABLE IF EXISTS n, t"), "dropped");
     assert_eq!(behind().run("DROP DATABASE d"), ":dropped");
-    let mut upgraded = Shard { memory: SchemaState::default(), ..behind() };
+    let mut upgraded = Shard { state: SchemaState::default(), ..behind() };
     assert_eq!(upgraded.run("ALTER TABLE t DROP v; DROP TABLE IF EXISTS n"), "-v NewKeys n:dropped");
 }
 
@@ -317,13 +317,13 @@ fn a_proven_swap_counts_as_its_alter_also_across_a_restart() {
             ("MODIFY mail VARCHAR(20) COLLATE utf8mb4_general_ci", "Replaced"),
         ] {
             let mut shard = Shard::with(TABLE);
-            let mut notes = shard.run(&tool.replace('#', clauses));
+            let mut events = shard.run(&tool.replace('#', clauses));
             for statement in swap.split("; ") {
                 shard.restart();
-                notes += &shard.run(statement);
+                events += &shard.run(statement);
             }
-            assert_eq!(notes, expected, "{clauses} before {swap}");
-            assert!(shard.memory.migrations.is_empty(), "{swap}");
+            assert_eq!(events, expected, "{clauses} before {swap}");
+            assert!(shard.state.migrations.is_empty(), "{swap}");
         }
     }
 }
@@ -350,10 +350,10 @@ fn a_cut_over_that_never_ends_is_a_drop_and_evidence_stays_bounded() {
     for number in 0..100 {
         shard.run(&format!("CREATE TABLE u{number} LIKE t; CREATE TABLE _u{number}_new LIKE u{number}"));
     }
-    assert_eq!(shard.memory.migrations.len(), migration::MOST_MIGRATIONS);
+    assert_eq!(shard.state.migrations.len(), migration::MAX_MIGRATIONS);
     assert_eq!(shard.run("DROP TABLE t"), "");
     assert_eq!(shard.list(&["__t_new"]), "dropped");
-    assert!(shard.memory.migrations.is_empty());
+    assert!(shard.state.migrations.is_empty());
 }
 
 #[test]
@@ -364,6 +364,6 @@ fn a_table_with_a_working_name_is_captured_once_it_has_no_table_to_work_for() {
     assert_eq!(shard.run(&aliased.replace("_t_", "_alias_")), "");
     assert_eq!(shard.run("DROP TABLE t"), "dropped");
     shard.list(&["_prices_new", "_t_old", "_alias_del"]);
-    assert_eq!(Vec::from_iter(shard.memory.lookalikes.iter().map(|name| &*name.table)), ["_prices_new", "_t_old"]);
+    assert_eq!(Vec::from_iter(shard.state.lookalikes.iter().map(|name| &*name.table)), ["_prices_new", "_t_old"]);
     assert_eq!(shard.run("DROP TABLE _prices_new"), "_prices_new:dropped");
 }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use tailrace_change::{Cause, ColumnEdit, ControlEvent, SchemaChange, TableName};
 use tailrace_connector::{Definitions, Requirements};
 
-use super::impact::{Circumstances, Impact};
-use super::migration::{MOST_MIGRATIONS, Migration};
+use super::impact::{AlterContext, Impact};
+use super::migration::{MAX_MIGRATIONS, Migration};
 use super::{Catalog, SchemaState, TableStructure, lineage};
 use crate::executed_set::BinlogPosition;
 use crate::sql::{Clause, Creation, Dialect, Effect, PRIMARY, Trigger, read_alteration};
@@ -26,27 +26,27 @@ pub struct Ddl<'a> {
 /// A tracker lives for one statement.
 pub struct Tracker<'a> {
     catalog: &'a mut Catalog,
-    memory: &'a mut SchemaState,
+    state: &'a mut SchemaState,
     table_filter: &'a mut TableFilter,
     requirements: &'a Requirements,
-    pub notes: Vec<ControlEvent>,
+    pub events: Vec<ControlEvent>,
     /// A new snapshot would answer what the statement has left open.
-    pub wants_listing: bool,
+    pub wants_snapshot: bool,
 }
 
 impl<'a> Tracker<'a> {
     pub fn new(
         catalog: &'a mut Catalog,
-        memory: &'a mut SchemaState,
+        state: &'a mut SchemaState,
         table_filter: &'a mut TableFilter,
         requirements: &'a Requirements,
     ) -> Self {
-        Self { catalog, memory, table_filter, requirements, notes: Vec::new(), wants_listing: false }
+        Self { catalog, state, table_filter, requirements, events: Vec::new(), wants_snapshot: false }
     }
 
     pub fn follow(&mut self, ddl: &Ddl) {
         if self.requirements.hides_columns {
-            self.notes.extend(lineage::of_statement(ddl).into_iter().map(ControlEvent::Lineage));
+            self.events.extend(lineage::of_statement(ddl).into_iter().map(ControlEvent::Lineage));
         }
         let mut renames = Vec::new();
         for effect in ddl.effects {
@@ -61,14 +61,14 @@ impl<'a> Tracker<'a> {
             }
         }
         self.rename(&renames, ddl);
-        self.settle();
+        self.update_state();
     }
 
     pub fn follow_trigger(&mut self, trigger: &Trigger) {
         if self.requirements.hides_columns {
-            self.notes.extend(lineage::of_trigger(trigger).into_iter().map(ControlEvent::Lineage));
+            self.events.extend(lineage::of_trigger(trigger).into_iter().map(ControlEvent::Lineage));
         }
-        for migration in &mut self.memory.migrations {
+        for migration in &mut self.state.migrations {
             match trigger {
                 Trigger::Created { name, table, body_names } if body_names.contains(&migration.shadow) => {
                     if migration.is_for(table) {
@@ -102,13 +102,11 @@ impl<'a> Tracker<'a> {
         if self.catalog.structure(name).is_some() {
             return;
         }
-        let has_primary = self.memory.bloom.as_ref().is_some_and(|bloom| !bloom.may_lack_primary(name));
-        if let Some(key) =
-            structure.iter_mut().flat_map(|structure| &mut structure.uniques).next().filter(|_| has_primary)
-        {
+        let has_primary = self.state.bloom.as_ref().is_some_and(|bloom| !bloom.may_lack_primary(name));
+        if has_primary && let Some(key) = structure.as_mut().and_then(|structure| structure.uniques.first_mut()) {
             key.name = Some(PRIMARY.into());
         }
-        self.bloom(name, structure.as_ref());
+        self.add_to_bloom(name, structure.as_ref());
         self.catalog.learn(name, structure.map(TableStructure::shared));
     }
 
@@ -119,35 +117,37 @@ impl<'a> Tracker<'a> {
         }
         // A cut-over takes moments, so one that a snapshot finds unfinished has failed.
         self.end_migrations(|migration| migration.is_cutting_over);
-        self.memory.bloom = None;
+        self.state.bloom = None;
         if self.catalog.is_complete() {
             let exists = |name: &TableName| self.catalog.exists(name) == Some(true);
-            self.memory.migrations.retain(|migration| migration.table.is_empty() || exists(&migration.shadow));
-            self.memory.aliased.retain(exists);
+            self.state.migrations.retain(|migration| migration.table.is_empty() || exists(&migration.shadow));
+            self.state.aliased.retain(exists);
             self.table_filter.lookalikes.retain(exists);
-            let found = self.memory.new_lookalikes(self.table_filter, self.catalog.names());
+            let found = self.state.new_lookalikes(self.table_filter, self.catalog.names());
             self.table_filter.lookalikes.extend(found);
         }
-        self.settle();
+        self.update_state();
     }
 
-    fn settle(&mut self) {
-        self.memory.lookalikes.clone_from(&self.table_filter.lookalikes);
+    fn update_state(&mut self) {
+        self.state.lookalikes.clone_from(&self.table_filter.lookalikes);
         if self.catalog.is_complete() {
-            self.memory.bloom = self.catalog.bloom();
+            self.state.bloom = self.catalog.bloom();
         }
     }
 
-    fn bloom(&mut self, name: &TableName, structure: Option<&TableStructure>) {
-        if let Some(bloom) = &mut self.memory.bloom {
+    fn add_to_bloom(&mut self, name: &TableName, structure: Option<&TableStructure>) {
+        if let Some(bloom) = &mut self.state.bloom {
             bloom.add(name, structure);
         }
     }
 
     fn exists(&self, name: &TableName) -> Option<bool> {
-        let is_ruled_out = self.memory.bloom.as_ref().is_some_and(|bloom| !bloom.may_exist(name));
-        let known = self.catalog.exists(name).or(is_ruled_out.then_some(false));
-        known.filter(|_| self.table_filter.concerns(name))
+        if !self.table_filter.concerns(name) {
+            return None;
+        }
+        let is_ruled_out = self.state.bloom.as_ref().is_some_and(|bloom| !bloom.may_exist(name));
+        self.catalog.exists(name).or(is_ruled_out.then_some(false))
     }
 
     fn may_exist(&self, name: &TableName) -> bool {
@@ -162,41 +162,41 @@ impl<'a> Tracker<'a> {
 
     fn put(&mut self, name: &TableName, structure: Option<Arc<TableStructure>>) {
         if self.table_filter.concerns(name) {
-            self.wants_listing |= structure.is_none();
-            self.bloom(name, structure.as_deref());
+            self.wants_snapshot |= structure.is_none();
+            self.add_to_bloom(name, structure.as_deref());
             self.catalog.put(name, structure);
         }
     }
 
-    fn note<E: Into<ControlEvent>>(&mut self, table: &TableName, note: impl FnOnce(TableName) -> E) {
+    fn emit<E: Into<ControlEvent>>(&mut self, table: &TableName, make: impl FnOnce(TableName) -> E) {
         if self.table_filter.contains(table) {
-            self.notes.push(note(table.clone()).into());
+            self.events.push(make(table.clone()).into());
         }
     }
 
-    fn note_edits(&mut self, table: &TableName, edits: Vec<ColumnEdit>) {
+    fn emit_edits(&mut self, table: &TableName, edits: Vec<ColumnEdit>) {
         if !edits.is_empty() {
-            self.note(table, |table| SchemaChange::Columns { table, edits });
+            self.emit(table, |table| SchemaChange::Columns { table, edits });
         }
     }
 
-    fn note_causes(&mut self, table: &TableName, causes: &BTreeSet<Cause>, columns: &BTreeSet<String>) {
+    fn emit_causes(&mut self, table: &TableName, causes: &BTreeSet<Cause>, columns: &BTreeSet<String>) {
         for &cause in causes {
-            let columns = columns.iter().filter(|_| cause == Cause::NewValues).cloned().collect();
-            self.note(table, |table| ControlEvent::Unlogged { table, cause, columns });
+            let columns = if cause == Cause::NewValues { columns.iter().cloned().collect() } else { Vec::new() };
+            self.emit(table, |table| ControlEvent::Unlogged { table, cause, columns });
         }
     }
 
-    fn note_replaced(&mut self, table: &TableName) {
-        self.note_causes(table, &[Cause::Replaced].into(), &BTreeSet::new());
+    fn emit_replaced(&mut self, table: &TableName) {
+        self.emit_causes(table, &[Cause::Replaced].into(), &BTreeSet::new());
     }
 
     fn impact(&self, clauses: &[Clause], name: &TableName, dialect: Dialect) -> Impact {
         // A shadow starts as its table, so what the Bloom filter says of that table holds for it.
-        let migration = self.memory.migrations.iter().find(|migration| migration.shadow == *name);
+        let migration = self.state.migrations.iter().find(|migration| migration.shadow == *name);
         let table = migration.map_or(name.clone(), Migration::target);
-        let bloom = self.memory.bloom.as_ref();
-        let given = Circumstances {
+        let bloom = self.state.bloom.as_ref();
+        let context = AlterContext {
             dialect,
             follows_renames: self.requirements.definitions == Definitions::AfterEveryChange,
             exact_unsigned_bigints: self.requirements.exact_unsigned_bigints,
@@ -204,7 +204,7 @@ impl<'a> Tracker<'a> {
             may_be_key: &|column| bloom.is_none_or(|bloom| bloom.may_be_key(&table, column)),
             may_lack_primary: bloom.is_none_or(|bloom| bloom.may_lack_primary(&table)),
         };
-        Impact::of(clauses, self.catalog.structure(name).as_deref(), &given)
+        Impact::of(clauses, self.catalog.structure(name).as_deref(), &context)
     }
 
     fn create(&mut self, name: &TableName, ddl: &Ddl) {
@@ -221,35 +221,39 @@ impl<'a> Tracker<'a> {
             if self.table_filter.concerns(name) {
                 self.migration(&shadow).has_changelog = true;
             }
-        } else if let Some(table) = self.migrated_table(name, ddl).filter(|_| existed.is_some()) {
+        } else if existed.is_some()
+            && let Some(table) = self.migrated_table(name, ddl)
+        {
             self.migration(name).table.clone_from(&table.table);
             model = Some(table);
         }
         self.admit(name, is_ghosts);
         let structure = match model {
             Some(model) => self.catalog.structure(&model),
-            None => creation.clauses.and_then(|clauses| declared_shape(&clauses, ddl.dialect)),
+            None => creation.clauses.and_then(|clauses| declared_structure(&clauses, ddl.dialect)),
         };
         if existed.is_some() {
             self.put(name, structure);
         } else if self.table_filter.concerns(name) {
             // The awaited snapshot will say what the table is like.
-            self.bloom(name, structure.as_deref());
+            self.add_to_bloom(name, structure.as_deref());
             self.catalog.learn(name, None);
         }
-        self.note(name, SchemaChange::Created);
+        self.emit(name, SchemaChange::Created);
         if creation.has_foreign_rows {
-            self.note_replaced(name);
+            self.emit_replaced(name);
         }
     }
 
     /// Returns the captured table for which a new table may be a tool's shadow.
     fn migrated_table(&self, shadow: &TableName, ddl: &Ddl) -> Option<TableName> {
-        let mut owners = named_after(shadow);
-        let model = ddl.model.clone().filter(|model| model.database == shadow.database && !owners.is_empty());
+        let owners = named_after(shadow);
         let is_shadow = !["_ghk", "_del", "_old"].iter().any(|suffix| shadow.table.ends_with(suffix));
-        owners.retain(|owner| is_shadow && self.may_exist(owner));
-        let mut candidates = model.filter(|_| is_shadow).into_iter().chain(owners);
+        if owners.is_empty() || !is_shadow {
+            return None;
+        }
+        let model = ddl.model.clone().filter(|model| model.database == shadow.database);
+        let mut candidates = model.into_iter().chain(owners.into_iter().filter(|owner| self.may_exist(owner)));
         candidates.find(|table| self.table_filter.contains(table))
     }
 
@@ -257,31 +261,33 @@ impl<'a> Tracker<'a> {
     fn admit(&mut self, name: &TableName, is_ghosts: bool) {
         if is_ghosts {
             let has_table = named_after(name).iter().any(|table| self.exists(table) == Some(true));
-            self.memory
-                .aliased
-                .extend((!has_table && self.table_filter.is_lookalike(name, |_| false)).then(|| name.clone()));
+            if !has_table && self.table_filter.is_lookalike(name, |_| false) {
+                self.state.aliased.insert(name.clone());
+            }
         } else if self.table_filter.is_lookalike(name, |other| self.may_exist(other)) {
-            self.memory.migrations.retain(|migration| migration.shadow != *name);
+            self.state.migrations.retain(|migration| migration.shadow != *name);
             self.table_filter.lookalikes.insert(name.clone());
         }
     }
 
     fn migration(&mut self, shadow: &TableName) -> &mut Migration {
-        let known = self.memory.migrations.iter().position(|migration| migration.shadow == *shadow);
-        if known.is_none() && self.memory.migrations.len() >= MOST_MIGRATIONS {
-            let oldest = self.memory.migrations.iter().min_by_key(|it| it.is_proven()).map(|it| it.shadow.clone());
+        let known = self.state.migrations.iter().position(|migration| migration.shadow == *shadow);
+        if known.is_none() && self.state.migrations.len() >= MAX_MIGRATIONS {
+            let oldest = self.state.migrations.iter().min_by_key(|it| it.is_proven()).map(|it| it.shadow.clone());
             self.end_migrations(|migration| Some(&migration.shadow) == oldest.as_ref());
         }
-        let migrations = &mut self.memory.migrations;
+        let migrations = &mut self.state.migrations;
         let index = known.unwrap_or(migrations.len());
-        migrations.extend(known.is_none().then(|| Migration::new(shadow.clone())));
+        if known.is_none() {
+            migrations.push(Migration::new(shadow.clone()));
+        }
         &mut migrations[index]
     }
 
     fn end_migrations(&mut self, has_ended: impl Fn(&Migration) -> bool) {
-        let ended: Vec<_> = self.memory.migrations.extract_if(.., |migration| has_ended(migration)).collect();
+        let ended: Vec<_> = self.state.migrations.extract_if(.., |migration| has_ended(migration)).collect();
         for migration in ended.iter().filter(|migration| migration.is_cutting_over) {
-            self.note(&migration.target(), SchemaChange::Dropped);
+            self.emit(&migration.target(), SchemaChange::Dropped);
         }
     }
 
@@ -296,7 +302,7 @@ impl<'a> Tracker<'a> {
         }
         let clauses = read_alteration(ddl.text, ddl.dialect);
         let mut impact = self.impact(&clauses, name, ddl.dialect);
-        let shadow_of = self.memory.migrations.iter_mut().find(|migration| migration.shadow == *name);
+        let shadow_of = self.state.migrations.iter_mut().find(|migration| migration.shadow == *name);
         if shadow_of.is_some_and(|migration| !migration.add(&impact)) {
             self.disturb_migrations(name);
         }
@@ -310,19 +316,19 @@ impl<'a> Tracker<'a> {
         match impact.structure.take() {
             // What the Bloom filter says of the key still holds.
             None if keeps_key && self.may_exist(name) => {
-                self.wants_listing = true;
+                self.wants_snapshot = true;
                 self.catalog.put(name, None);
             }
             structure => self.put(name, structure.map(TableStructure::shared)),
         }
-        self.note_edits(name, impact.edits);
-        self.note_causes(name, &impact.causes, &impact.columns);
+        self.emit_edits(name, impact.edits);
+        self.emit_causes(name, &impact.causes, &impact.columns);
     }
 
     fn replace_rows(&mut self, name: &TableName) {
         self.disturb_migrations(name);
         self.put(name, None);
-        self.note_replaced(name);
+        self.emit_replaced(name);
     }
 
     fn drop_table(&mut self, name: &TableName) {
@@ -338,16 +344,19 @@ impl<'a> Tracker<'a> {
     /// No table has this name any more. That may be the first step of a cut-over, if `may_cut_over` says so.
     fn vacate(&mut self, name: &TableName, may_cut_over: impl Fn(&Migration) -> bool) {
         self.end_migrations(|it| it.is_for(name) && !(it.is_proven() && may_cut_over(it)));
-        match self.memory.migrations.iter_mut().find(|migration| migration.is_for(name)) {
-            Some(migration) => (migration.is_cutting_over, self.wants_listing) = (true, true),
-            None => self.note(name, SchemaChange::Dropped),
+        match self.state.migrations.iter_mut().find(|migration| migration.is_for(name)) {
+            Some(migration) => {
+                migration.is_cutting_over = true;
+                self.wants_snapshot = true;
+            }
+            None => self.emit(name, SchemaChange::Dropped),
         }
         if self.table_filter.concerns(name) {
             self.catalog.remove(name);
-            self.wants_listing |= self.catalog.names().any(|other| named_after(other).contains(name));
+            self.wants_snapshot |= self.catalog.names().any(|other| named_after(other).contains(name));
         }
         self.table_filter.lookalikes.remove(name);
-        self.memory.aliased.remove(name);
+        self.state.aliased.remove(name);
     }
 
     fn drop_database(&mut self, database: &str) {
@@ -358,13 +367,15 @@ impl<'a> Tracker<'a> {
         let whole = TableName::whole_database(database);
         if self.catalog.is_complete() {
             let tables: Vec<_> = self.catalog.names().filter(|name| name.database == database).cloned().collect();
-            tables.iter().for_each(|name| self.note(name, SchemaChange::Dropped));
+            for name in &tables {
+                self.emit(name, SchemaChange::Dropped);
+            }
         } else {
-            self.notes.push(SchemaChange::Dropped(whole.clone()).into());
+            self.events.push(SchemaChange::Dropped(whole.clone()).into());
         }
         self.catalog.remove(&whole);
         self.table_filter.lookalikes.retain(|name| name.database != database);
-        self.memory.aliased.retain(|name| name.database != database);
+        self.state.aliased.retain(|name| name.database != database);
     }
 
     /// Only a statement's net effect counts, so a name that it uses in passing gets no event.
@@ -391,19 +402,21 @@ impl<'a> Tracker<'a> {
         for ((to, from), swap) in origins.into_iter().zip(swaps) {
             // A table that makes way under its working name is captured only once it is clear that none takes its place.
             if named_after(to).contains(from) {
-                self.wants_listing = true;
+                self.wants_snapshot = true;
             } else {
                 self.admit(to, ddl.text.contains(GHOST_MARK));
             }
             match swap {
                 Some(migration) => {
-                    migration.edits().for_each(|edits| self.note_edits(to, edits));
-                    self.note_causes(to, &migration.causes, &migration.columns);
+                    for edits in migration.edits() {
+                        self.emit_edits(to, edits);
+                    }
+                    self.emit_causes(to, &migration.causes, &migration.columns);
                 }
                 None => {
                     self.end_migrations(|migration| migration.is_for(to));
-                    self.note_edits(to, vec![ColumnEdit::Replaced]);
-                    self.note_replaced(to);
+                    self.emit_edits(to, vec![ColumnEdit::Replaced]);
+                    self.emit_replaced(to);
                 }
             }
         }
@@ -411,12 +424,12 @@ impl<'a> Tracker<'a> {
 
     fn take_migration(&mut self, shadow: &TableName, table: &TableName) -> Option<Migration> {
         let is_done = |it: &mut Migration| it.shadow == *shadow && it.is_for(table) && it.is_proven();
-        self.memory.migrations.extract_if(.., is_done).next()
+        self.state.migrations.extract_if(.., is_done).next()
     }
 }
 
-fn declared_shape(clauses: &[Clause], dialect: Dialect) -> Option<Arc<TableStructure>> {
-    let given = Circumstances {
+fn declared_structure(clauses: &[Clause], dialect: Dialect) -> Option<Arc<TableStructure>> {
+    let context = AlterContext {
         dialect,
         follows_renames: false,
         exact_unsigned_bigints: false,
@@ -424,5 +437,5 @@ fn declared_shape(clauses: &[Clause], dialect: Dialect) -> Option<Arc<TableStruc
         may_be_key: &|_| false,
         may_lack_primary: true,
     };
-    Impact::of(clauses, Some(&TableStructure::default()), &given).structure.map(TableStructure::shared)
+    Impact::of(clauses, Some(&TableStructure::default()), &context).structure.map(TableStructure::shared)
 }

@@ -105,10 +105,10 @@ impl Report {
                 crate::copy::require_process(session).await?;
             }
         }
-        for pattern in
-            table_filter.include.iter().filter(|pattern| !tables.iter().any(|(name, _)| pattern.matches(name)))
-        {
-            self.warn(format!("no table matches {pattern} yet"), "Check its spelling and case.");
+        for pattern in &table_filter.include {
+            if !tables.iter().any(|(name, _)| pattern.matches(name)) {
+                self.warn(format!("no table matches {pattern} yet"), "Check its spelling and case.");
+            }
         }
         self.findings.push(Finding::ok(&self.subject, format!("tables to capture: {}", tables.len())));
         for missing in crate::cascade::missing_grants(session, &table_filter).await? {

@@ -18,7 +18,7 @@ use crate::config::Role;
 use crate::executed_set::ExecutedSet;
 
 /// Once a fit host has answered, silent ones may delay the choice for this long.
-const STRAGGLERS: Duration = Duration::from_millis(300);
+const STRAGGLER_TIMEOUT: Duration = Duration::from_millis(300);
 
 pub struct HostFinder {
     login: Arc<Login>,
@@ -28,7 +28,7 @@ pub struct HostFinder {
     stale: Mutex<Option<Arc<str>>>,
 }
 
-enum Standing {
+enum HostStatus {
     Fit(Box<Server>),
     Behind { role: Role, missing: String, forked: bool },
     Unfit(Error),
@@ -44,11 +44,9 @@ impl HostFinder {
         let mut survey = self.survey(hosts, position).await;
         // The position came from the primary a moment ago, or from a commit that is still finishing.
         for _ in 0..5 {
-            let wanted = |standing: &Standing| matches!(standing, Standing::Fit(server) if server.info.settings.role() == preferred);
-            let close = |standing: &Standing| matches!(standing, Standing::Behind { role, .. } if *role == preferred);
-            if survey.iter().any(|(_, standing)| wanted(standing))
-                || !survey.iter().any(|(_, standing)| close(standing))
-            {
+            let wanted = |status: &HostStatus| matches!(status, HostStatus::Fit(server) if server.info.settings.role() == preferred);
+            let close = |status: &HostStatus| matches!(status, HostStatus::Behind { role, .. } if *role == preferred);
+            if survey.iter().any(|(_, status)| wanted(status)) || !survey.iter().any(|(_, status)| close(status)) {
                 break;
             }
             tokio::time::sleep(Duration::from_millis(100)).await;
@@ -70,7 +68,7 @@ impl HostFinder {
         };
         let (mut quiet_ticks, mut ticks) = (0u64, 0u64);
         let mut was_missing_changes = false;
-        let mut settled = true;
+        let mut is_stable = true;
         loop {
             // With one host there is no other to choose.
             let _ = task_settings.wait_for(|now| now.hosts != [current]).await.map(drop);
@@ -85,41 +83,38 @@ impl HostFinder {
             was_missing_changes &= quiet;
             let position = sent.borrow_and_update().clone();
             // A switchover shows as silence, so that is when to look often.
-            let due = (1..=5).contains(&quiet_ticks) || !settled || ticks % if quiet { 4 } else { 15 } == 0;
+            let period = if quiet { 4 } else { 15 };
+            let due = (1..=5).contains(&quiet_ticks) || !is_stable || ticks.is_multiple_of(period);
             if hosts.len() < 2 || !due {
                 continue;
             }
             let survey = self.survey(&hosts, Some(&position)).await;
-            let fit = |wanted: bool| {
-                survey.iter().filter_map(move |(address, standing)| match standing {
-                    Standing::Fit(server) if (&**address == current) == wanted => Some(&**server),
-                    _ => None,
-                })
-            };
-            let Some(here) = fit(true).next() else { continue };
-            let preferred = self.login.config.prefer;
-            let role = here.info.settings.role();
-            let ahead = |other: &&Server| {
-                other.info.settings.role() == Role::Primary
-                    && !here.executed_like(&position).covers(&other.executed_like(&position))
-            };
-            let missing_changes =
-                fit(false).find(ahead).filter(|_| quiet && position.covers(&here.executed_like(&position)));
-            if let (Some(primary), true) = (missing_changes, was_missing_changes) {
+            let (mut here, mut others) = (None, Vec::new());
+            for (address, status) in &survey {
+                match status {
+                    HostStatus::Fit(server) if &**address == current => here = here.or(Some(&**server)),
+                    HostStatus::Fit(server) => others.push(&**server),
+                    HostStatus::Behind { .. } | HostStatus::Unfit(_) => {}
+                }
+            }
+            let Some(here) = here else { continue };
+
+            // A host is left only if two surveys in a row find it cut off, since a change may be on its way.
+            let primary_ahead = if quiet { primary_ahead_of(here, &others, &position) } else { None };
+            if was_missing_changes && let Some(primary) = primary_ahead {
                 *self.stale.lock() = Some(current.into());
                 return moving(format!("it is not getting the changes of {}", primary.host.address));
             }
-            was_missing_changes = missing_changes.is_some();
-            settled = !was_missing_changes && (role == preferred || preferred == Role::Replica);
-            let as_far = |other: &&Server| {
-                other.info.settings.role() == preferred
-                    && !(preferred == Role::Replica && quiet && !other.info.executed.covers(&here.info.executed))
-            };
-            if let Some(better) = fit(false).find(as_far).filter(|_| role != preferred) {
+            was_missing_changes = primary_ahead.is_some();
+
+            let preferred = self.login.config.prefer;
+            let is_preferred = here.info.settings.role() == preferred;
+            is_stable = !was_missing_changes && (is_preferred || preferred == Role::Replica);
+            if !is_preferred && let Some(better) = host_with_role(preferred, here, &others, quiet) {
                 return moving(format!("{} is the preferred kind of host", better.host.address));
             }
             if let Err(error) = self.choose(survey, |_| true) {
-                settled = false;
+                is_stable = false;
                 if error.is_fatal() {
                     return error;
                 }
@@ -127,18 +122,18 @@ impl HostFinder {
         }
     }
 
-    async fn survey(&self, hosts: &[String], position: Option<&ExecutedSet>) -> Vec<(Arc<str>, Standing)> {
+    async fn survey(&self, hosts: &[String], position: Option<&ExecutedSet>) -> Vec<(Arc<str>, HostStatus)> {
         let probe = |index: usize| async move {
             let host = Host { login: self.login.clone(), address: hosts[index].as_str().into() };
-            (index, host.address.clone(), standing(host, position).await.unwrap_or_else(Standing::Unfit))
+            (index, host.address.clone(), status(host, position).await.unwrap_or_else(HostStatus::Unfit))
         };
         let mut probes: FuturesUnordered<_> = (0..hosts.len()).map(probe).collect();
         let mut answers = Vec::new();
         while let Some(answer) = probes.next().await {
-            let is_fit = matches!(answer.2, Standing::Fit(_));
+            let is_fit = matches!(answer.2, HostStatus::Fit(_));
             answers.push(answer);
             if is_fit {
-                let _ = tokio::time::timeout(STRAGGLERS, async {
+                let _ = tokio::time::timeout(STRAGGLER_TIMEOUT, async {
                     while let Some(answer) = probes.next().await {
                         answers.push(answer);
                     }
@@ -148,17 +143,21 @@ impl HostFinder {
             }
         }
         answers.sort_by_key(|(index, ..)| *index);
-        answers.into_iter().map(|(_, address, standing)| (address, standing)).collect()
+        answers.into_iter().map(|(_, address, status)| (address, status)).collect()
     }
 
-    fn choose(&self, survey: Vec<(Arc<str>, Standing)>, is_fresh: impl Fn(&str) -> bool) -> Result<Server> {
-        let (mut fit, mut problems, mut lacking) = (Vec::new(), Vec::new(), None);
-        for (address, standing) in survey {
-            match standing {
-                Standing::Fit(server) => fit.push(*server),
-                Standing::Unfit(error) => problems.push(error),
-                Standing::Behind { role: Role::Primary, missing, forked } => lacking = Some((address, missing, forked)),
-                Standing::Behind { missing, .. } => problems.push(Error::new(
+    fn choose(&self, survey: Vec<(Arc<str>, HostStatus)>, is_fresh: impl Fn(&str) -> bool) -> Result<Server> {
+        let mut fit = Vec::new();
+        let mut problems = Vec::new();
+        let mut lacking = None;
+        for (address, status) in survey {
+            match status {
+                HostStatus::Fit(server) => fit.push(*server),
+                HostStatus::Unfit(error) => problems.push(error),
+                HostStatus::Behind { role: Role::Primary, missing, forked } => {
+                    lacking = Some((address, missing, forked))
+                }
+                HostStatus::Behind { missing, .. } => problems.push(Error::new(
                     ErrorKind::Unavailable,
                     format!("{address} is behind: it lacks {missing}"),
                     "The task goes on once a host has these transactions.",
@@ -166,7 +165,7 @@ impl HostFinder {
             }
         }
         let has_primary = fit.iter().any(|server| server.info.settings.role() == Role::Primary);
-        if let (Some((address, missing, forked)), false) = (lacking, has_primary) {
+        if !has_primary && let Some((address, missing, forked)) = lacking {
             return Err(self.primary_lacks(&address, missing, forked));
         }
         self.lacking.lock().take();
@@ -184,14 +183,33 @@ impl HostFinder {
     fn primary_lacks(&self, address: &str, missing: String, forked: bool) -> Error {
         let cause = format!("{address} takes writes but lacks transactions that were already published: {missing}");
         let mut lacking = self.lacking.lock();
-        let since =
-            lacking.take().filter(|(earlier, _)| *earlier == missing).map_or(Instant::now(), |(_, since)| since);
+        let since = match lacking.take() {
+            Some((earlier, since)) if earlier == missing => since,
+            _ => Instant::now(),
+        };
         *lacking = Some((missing, since));
         let opening = "Restore them on that host and restart the task; or, as after a reset of its binlog,";
         let gap = Error::with_opening(ErrorKind::LogGap, cause, opening);
         let grace = Duration::from_secs(if forked { 3 } else { 20 });
         if since.elapsed() > grace { gap } else { Error { kind: ErrorKind::Unavailable, ..gap } }
     }
+}
+
+/// Returns a primary that has changes which `here` lacks, provided that all of `here` has been sent.
+fn primary_ahead_of<'a>(here: &Server, others: &[&'a Server], sent: &ExecutedSet) -> Option<&'a Server> {
+    let executed = here.executed_like(sent);
+    if !sent.covers(&executed) {
+        return None;
+    }
+    let is_ahead =
+        |other: &&Server| other.info.settings.role() == Role::Primary && !executed.covers(&other.executed_like(sent));
+    others.iter().copied().find(is_ahead)
+}
+
+/// Returns a host with this role. While the log is quiet, a replica must have come as far as `here`.
+fn host_with_role<'a>(role: Role, here: &Server, others: &[&'a Server], quiet: bool) -> Option<&'a Server> {
+    let lags = |other: &Server| role == Role::Replica && quiet && !other.info.executed.covers(&here.info.executed);
+    others.iter().copied().find(|other| other.info.settings.role() == role && !lags(other))
 }
 
 /// Joins the hosts' problems. The task retries as long as any host may recover, and the fix is that of the worst problem.
@@ -204,14 +222,18 @@ fn no_fit_host(problems: &[Error]) -> Error {
     Error::new(retryable.unwrap_or(worst).kind, cause, worst.fix.clone())
 }
 
-async fn standing(host: Host, position: Option<&ExecutedSet>) -> Result<Standing> {
+async fn status(host: Host, position: Option<&ExecutedSet>) -> Result<HostStatus> {
     let mut server = Server::probe(host).await?;
     server.require_unfiltered().await?;
-    let Some(position) = position else { return Ok(Standing::Fit(server.into())) };
+    let Some(position) = position else { return Ok(HostStatus::Fit(server.into())) };
     let executed = server.executed_like(position);
     if !executed.covers(position) {
         let role = server.info.settings.role();
-        return Ok(Standing::Behind { role, missing: position.beyond(&executed), forked: !position.covers(&executed) });
+        return Ok(HostStatus::Behind {
+            role,
+            missing: position.beyond(&executed),
+            forked: !position.covers(&executed),
+        });
     }
     let purged = server.earliest_like(position).await?;
     if !position.covers(&purged) {
@@ -219,7 +241,7 @@ async fn standing(host: Host, position: Option<&ExecutedSet>) -> Result<Standing
             format!("{} has purged binlogs that were not yet read: {}", server.host.address, purged.beyond(position));
         return Err(Error::with_opening(ErrorKind::LogGap, cause, "Keep binlogs for longer, and"));
     }
-    Ok(Standing::Fit(server.into()))
+    Ok(HostStatus::Fit(server.into()))
 }
 
 #[cfg(test)]

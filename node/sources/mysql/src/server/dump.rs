@@ -21,7 +21,7 @@ use crate::config::{Tls, TlsMode};
 const DOING: &str = "read its binlog";
 const IDENTITY: &str = "SHOW GLOBAL VARIABLES WHERE Variable_name IN ('server_id', 'server_uuid')";
 /// An address may lead to several servers in turn.
-const MOST_CONNECTS: usize = 8;
+const MAX_CONNECTS: usize = 8;
 const LARGEST_PACKET: u32 = 1 << 30;
 const UTF8MB4_GENERAL_CI: u8 = 45;
 
@@ -31,7 +31,7 @@ pub async fn dump(mut session: Session, setup: &str, request: BinlogRequest<'_>)
     let host = session.host.clone();
     drop(session);
     let limit = host.login.config.read_timeout;
-    for _ in 0..MOST_CONNECTS {
+    for _ in 0..MAX_CONNECTS {
         let mut packets = connect(&host).await?;
         if host.within(limit, DOING, packets.query(IDENTITY)).await? == as_rows(&identity) {
             host.within(limit, DOING, start(&mut packets, setup, &request)).await?;

@@ -8,15 +8,22 @@ use super::{Flavor, Server, list_tables};
 use crate::config::Role;
 
 const RULES: [&str; 6] = ["Do_DB", "Ignore_DB", "Do_Table", "Ignore_Table", "Wild_Do_Table", "Wild_Ignore_Table"];
+// These are indexes into `RULES`.
+const DO_DB: usize = 0;
+const IGNORE_DB: usize = 1;
+const DO_TABLE: usize = 2;
+const IGNORE_TABLE: usize = 3;
+const WILD_DO_TABLE: usize = 4;
+const WILD_IGNORE_TABLE: usize = 5;
 
-pub struct Filter {
+pub struct ReplicationFilter {
     /// The prefix is `binlog` or `replicate`, as in the options' names.
     prefix: &'static str,
     /// Each of [`RULES`] has a list with commas.
     lists: [String; 6],
 }
 
-impl Filter {
+impl ReplicationFilter {
     pub fn of_binlog(status: &Row) -> Self {
         Self { prefix: "binlog", lists: RULES.map(|rule| text(status, &format!("Binlog_{rule}"))) }
     }
@@ -41,14 +48,20 @@ impl Filter {
         let table = name.to_string();
         let letters = |text: &str| text.to_lowercase().chars().collect::<Vec<_>>();
         let is_matched = |rule: usize| self.lists[rule].split(',').any(|it| is_like(&letters(it), &letters(&table)));
-        let rule = match () {
-            () if is_set(0) && !has(0, &name.database) => 0,
-            () if !is_set(0) && has(1, &name.database) => 1,
-            () if name.is_whole_database() || has(2, &table) => return None,
-            () if has(3, &table) => 3,
-            () if is_matched(4) => return None,
-            () if is_matched(5) => 5,
-            () => [2, 4].into_iter().find(|rule| is_set(*rule))?,
+        let rule = if is_set(DO_DB) && !has(DO_DB, &name.database) {
+            DO_DB
+        } else if !is_set(DO_DB) && has(IGNORE_DB, &name.database) {
+            IGNORE_DB
+        } else if name.is_whole_database() || has(DO_TABLE, &table) {
+            return None;
+        } else if has(IGNORE_TABLE, &table) {
+            IGNORE_TABLE
+        } else if is_matched(WILD_DO_TABLE) {
+            return None;
+        } else if is_matched(WILD_IGNORE_TABLE) {
+            WILD_IGNORE_TABLE
+        } else {
+            [DO_TABLE, WILD_DO_TABLE].into_iter().find(|rule| is_set(*rule))?
         };
         Some(self.option(rule))
     }
@@ -75,7 +88,7 @@ impl Server {
     /// Fails if a filter keeps a captured table's changes from this host's binlog.
     pub async fn require_unfiltered(&mut self) -> Result<()> {
         let channels = self.replica_filters().await;
-        let is_filtered = |filter: &Filter| filter.setting().is_some();
+        let is_filtered = |filter: &ReplicationFilter| filter.setting().is_some();
         if !is_filtered(&self.info.binlog_filter) && !channels.iter().any(is_filtered) {
             return Ok(());
         }
@@ -104,9 +117,9 @@ impl Server {
     }
 
     /// Returns one filter for each source of a replica.
-    async fn replica_filters(&mut self) -> Vec<Filter> {
+    async fn replica_filters(&mut self) -> Vec<ReplicationFilter> {
         let settings = &self.info.settings;
-        let filter = |lists| Filter { prefix: "replicate", lists };
+        let filter = |lists| ReplicationFilter { prefix: "replicate", lists };
         match (settings.role(), settings.flavor()) {
             (Role::Primary, _) => Vec::new(),
             // MariaDB's replication status needs a further grant.
@@ -139,7 +152,7 @@ mod tests {
             (["", "", "", "", "", r"%.a\_%"], "a_b", Some(r"replicate-wild-ignore-table=%.a\_%")),
             (["", "", "", "", "", r"%.a\_%"], "ab", None),
         ] {
-            let filter = Filter { prefix: "replicate", lists: lists.map(String::from) };
+            let filter = ReplicationFilter { prefix: "replicate", lists: lists.map(String::from) };
             assert_eq!(filter.excluder(&TableName::new("d", table), false).as_deref(), expected, "{lists:?}");
         }
     }

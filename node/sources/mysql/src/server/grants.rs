@@ -94,8 +94,8 @@ pub async fn require_select(
             (false, false) => quote_table(&pattern.parts),
             (false, true) => format!("{}.*", quote(&pattern.parts.database)),
         };
-        let (address, grant) =
-            (session.host.address.clone(), format!("GRANT SELECT ON {scope} TO {};", session.host.login.account()));
+        let address = session.host.address.clone();
+        let grant = format!("GRANT SELECT ON {scope} TO {};", session.host.login.account());
         if !visible.iter().any(|(name, _)| pattern.matches(name)) {
             return Err(Error::new(
                 ErrorKind::PermissionDenied,

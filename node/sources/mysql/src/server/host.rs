@@ -9,7 +9,7 @@ use tailrace_change::{Error, ErrorKind, Result};
 
 use crate::config::{MysqlConfig, TlsMode};
 
-const MOST_DOUBLINGS: u32 = 7;
+const MAX_DOUBLINGS: u32 = 7;
 /// This is the `doing` of a sign-in, during which some errors have another cause.
 pub const CONNECT: &str = "connect";
 
@@ -28,7 +28,7 @@ impl Login {
     /// A server sends nothing while it reads a huge event. Each timeout with no progress since the last doubles the
     /// deadline, until the event fits.
     pub fn read_timeout(&self) -> Duration {
-        self.config.read_timeout * (1 << self.doublings.load(Relaxed).min(MOST_DOUBLINGS))
+        self.config.read_timeout * (1 << self.doublings.load(Relaxed).min(MAX_DOUBLINGS))
     }
 
     pub fn timed_out(&self) {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use mysql_async::Row;
 use tailrace_change::{Error, ErrorKind, Result};
 
-use super::filters::Filter;
+use super::filters::ReplicationFilter;
 use super::{Host, Session};
 use crate::config::Role;
 use crate::executed_set::{BinlogPosition, Domains, ExecutedSet, GtidSet};
@@ -124,7 +124,7 @@ impl Settings {
 pub struct ServerInfo {
     pub settings: Settings,
     pub end: BinlogPosition,
-    pub(super) binlog_filter: Filter,
+    pub(super) binlog_filter: ReplicationFilter,
     /// The set goes by GTID where the server has them, otherwise by file.
     pub executed: ExecutedSet,
     /// These transactions may be in the binlog and not yet executed, as while they wait for a semi-synchronous replica.
@@ -150,7 +150,8 @@ impl Server {
 
     pub async fn with_settings(mut session: Session, settings: Settings) -> Result<Self> {
         let status = binlog_status(&mut session, settings.flavor()).await?;
-        let (end, binlog_filter) = (end_of(&status, &session)?, Filter::of_binlog(&status));
+        let end = end_of(&status, &session)?;
+        let binlog_filter = ReplicationFilter::of_binlog(&status);
         let mut committing = GtidSet::default();
         let executed = match settings.flavor() {
             Flavor::Mariadb => {
@@ -221,7 +222,8 @@ impl Server {
             ExecutedSet::MariadbGtids(_) => self.domains_before(file).await.map(Some),
             ExecutedSet::Gtids(_) => {
                 // This statement takes only a plain string.
-                let (doing, file) = ("read the start of a binlog file", mysql_async::Value::from(file).as_sql(false));
+                let file = mysql_async::Value::from(file).as_sql(false);
+                let doing = "read the start of a binlog file";
                 let events: Vec<Row> =
                     self.session.query(doing, &format!("SHOW BINLOG EVENTS IN {file} LIMIT 2")).await?;
                 let text = |event: &Row, column| event.get_opt::<String, &str>(column)?.ok();

@@ -127,9 +127,9 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Packets<S> {
     }
 
     async fn read_to_end(&mut self) -> Result<Vec<Vec<u8>>> {
-        const MOST: usize = 16;
+        const MAX_PACKETS: usize = 16;
         let mut packets = Vec::new();
-        while packets.len() < MOST {
+        while packets.len() < MAX_PACKETS {
             match self.read().await? {
                 packet if packet.first() == Some(&END) => return Ok(packets),
                 packet => packets.push(packet),

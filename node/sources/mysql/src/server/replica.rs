@@ -19,7 +19,7 @@ use crate::executed_set::ExecutedSet;
 /// A position that moves without output is sent every 5 s, so a shorter silence means nothing.
 const QUIET: Duration = Duration::from_secs(8);
 /// A host that takes writes is asked ever less often, down to once in this many quiet spells.
-const RAREST_LOOK: u32 = 8;
+const MAX_SPELLS_BETWEEN_PROBES: u32 = 8;
 const ACCESS_DENIED: u16 = 1227;
 
 /// Returns a row for each source that the host replicates from, or `None` if the account may not ask.
@@ -71,10 +71,12 @@ async fn why_cut_off(server: &mut Server, progress: &Progress) -> Option<Error> 
             fix,
         ));
     }
-    (channels.is_empty() && !server.info.settings.is_group_member()).then(|| {
+    if channels.is_empty() && !server.info.settings.is_group_member() {
+        let cause = format!("{address} is read-only and replicates from nowhere");
         let fix = "After a switchover, let this name lead to the new primary, or list that among the shard's hosts.";
-        Error::new(ErrorKind::Unavailable, format!("{address} is read-only and replicates from nowhere"), fix)
-    })
+        return Some(Error::new(ErrorKind::Unavailable, cause, fix));
+    }
+    None
 }
 
 /// Keeps the task's progress informed while its host is quiet. It resolves if the host's name has passed to a server
@@ -85,22 +87,25 @@ pub async fn watch_host(
     progress: &Progress,
     mut sent: watch::Receiver<ExecutedSet>,
 ) -> Error {
-    let (mut quiet_spells, mut is_doubted) = (0u32, false);
+    let mut quiet_spells = 0u32;
+    let mut is_doubted = false;
     loop {
         if tokio::time::timeout(QUIET, sent.changed()).await.is_ok() {
-            (quiet_spells, is_doubted) = (0, false);
+            quiet_spells = 0;
+            is_doubted = false;
             progress.cut_off(None);
             // A busy log must not wake this with each batch.
             tokio::time::sleep(Duration::from_secs(1)).await;
             continue;
         }
         quiet_spells += 1;
-        if !is_doubted && !quiet_spells.is_power_of_two() && !quiet_spells.is_multiple_of(RAREST_LOOK) {
+        if !is_doubted && !quiet_spells.is_power_of_two() && !quiet_spells.is_multiple_of(MAX_SPELLS_BETWEEN_PROBES) {
             continue;
         }
         // If the host does not answer, the stream will show it.
         let Ok(mut server) = Server::probe(host.clone()).await else { continue };
-        let (is_same, position) = (server.info.settings.identity() == identity, sent.borrow().clone());
+        let is_same = server.info.settings.identity() == identity;
+        let position = sent.borrow().clone();
         let is_read_only = server.info.settings.role() == Role::Replica;
         if !is_same && !position.covers(&server.executed_like(&position)) {
             let cause = format!("{} now leads to another server, which has newer changes", host.address);

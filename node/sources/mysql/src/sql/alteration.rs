@@ -204,7 +204,9 @@ impl Reader {
         tokens.skip();
         tokens.eat("IF NOT EXISTS");
         let name = tokens.name()?.to_lowercase();
-        self.clauses.extend(replaces.then(|| Clause::DropIndex(name.clone())));
+        if replaces {
+            self.clauses.push(Clause::DropIndex(name.clone()));
+        }
         if is_unique { self.unique(Some(name), tokens) } else { Some(()) }
     }
 
@@ -214,7 +216,9 @@ impl Reader {
             self.clauses.push(Clause::RemovePartition);
         } else if tokens.eat("REORGANIZE PARTITION") {
             // New ranges must cover the old ones, but a list may leave a value out, and its rows then go in silence.
-            self.clauses.extend(tokens.has("VALUES IN").then_some(Clause::RemovePartition));
+            if tokens.has("VALUES IN") {
+                self.clauses.push(Clause::RemovePartition);
+            }
         } else {
             return tokens.eat_any(HARMLESS_ENDINGS);
         }
@@ -240,10 +244,12 @@ impl Reader {
             tokens.is_empty().then_some(Clause::Drop(name))?
         } else if tokens.eat("RENAME COLUMN") {
             let from = existing_name(&mut tokens)?;
-            Clause::Rename { from, to: tokens.eat("TO").then(|| tokens.name())?? }
+            tokens.require("TO")?;
+            Clause::Rename { from, to: tokens.name()? }
         } else if tokens.eat_any(&["RENAME INDEX", "RENAME KEY"]) {
             let from = existing_name(&mut tokens)?.to_lowercase();
-            Clause::RenameIndex { from, to: tokens.eat("TO").then(|| tokens.name())??.to_lowercase() }
+            tokens.require("TO")?;
+            Clause::RenameIndex { from, to: tokens.name()?.to_lowercase() }
         } else if tokens.eat("RENAME") {
             // The table's new name is among the statement's effects.
             return Some(());
@@ -268,8 +274,10 @@ impl Reader {
                 self.clauses.push(Clause::DefaultCollation(collation));
             } else if tokens.eat("ENGINE") {
                 tokens.value().filter(|engine| PLAIN_ENGINES.contains(&engine.as_str()))?;
+            } else if tokens.eat_any(HARMLESS_OPTIONS) {
+                tokens.value()?;
             } else {
-                tokens.eat_any(HARMLESS_OPTIONS).then(|| tokens.value())??;
+                return None;
             }
         }
         Some(())
@@ -319,10 +327,12 @@ impl Reader {
 }
 
 fn computed_default(mut tokens: Cursor) -> Option<Clause> {
-    tokens.eat_any(&["ALTER COLUMN", "ALTER"]).then_some(())?;
+    tokens.require("ALTER")?;
+    tokens.eat("COLUMN");
     let column = existing_name(&mut tokens)?;
-    let inputs = tokens.eat("SET DEFAULT").then(|| inputs_of(tokens)).filter(|inputs| !inputs.is_empty())?;
-    Some(Clause::ComputeDefault { column, inputs })
+    tokens.require("SET DEFAULT")?;
+    let inputs = inputs_of(tokens);
+    if inputs.is_empty() { None } else { Some(Clause::ComputeDefault { column, inputs }) }
 }
 
 fn existing_name(tokens: &mut Cursor) -> Option<String> {
@@ -333,6 +343,7 @@ fn existing_name(tokens: &mut Cursor) -> Option<String> {
 /// Takes a character set, a collation or both, and gives the more exact.
 fn collation(tokens: &mut Cursor) -> Option<String> {
     const CHARSET: &[&str] = &["DEFAULT CHARACTER SET", "DEFAULT CHARSET", "CHARACTER SET", "CHAR SET", "CHARSET"];
-    let charset = tokens.eat_any(CHARSET).then(|| tokens.value()).flatten();
-    tokens.eat_any(&["DEFAULT COLLATE", "COLLATE"]).then(|| tokens.value()).flatten().or(charset)
+    let charset = if tokens.eat_any(CHARSET) { tokens.value() } else { None };
+    let collation = if tokens.eat_any(&["DEFAULT COLLATE", "COLLATE"]) { tokens.value() } else { None };
+    collation.or(charset)
 }

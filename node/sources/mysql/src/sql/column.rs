@@ -198,9 +198,11 @@ impl Declaration {
         } else if tokens.eat("ON UPDATE") {
             skip_value(tokens);
         } else if tokens.eat("AUTO_INCREMENT") {
-            (self.auto_increments, self.is_nullable) = (true, false);
+            self.auto_increments = true;
+            self.is_nullable = false;
         } else if tokens.eat_any(&["PRIMARY KEY", "KEY"]) {
-            (self.is_primary, self.is_nullable) = (true, false);
+            self.is_primary = true;
+            self.is_nullable = false;
         } else if tokens.eat_any(&["UNIQUE KEY", "UNIQUE"]) {
             self.is_unique = true;
         } else if tokens.eat_any(&["CHARACTER SET", "CHAR SET", "CHARSET"]) {
@@ -245,7 +247,9 @@ pub(super) fn inputs_of(mut expression: Cursor) -> Vec<String> {
         };
         // A function has brackets after it, and a character set has its text.
         let is_prefix = matches!(expression.0.first(), Some(Token::Symbol('(') | Token::Text(_)));
-        inputs.extend((!is_constant && !is_prefix).then_some(name));
+        if !is_constant && !is_prefix {
+            inputs.push(name);
+        }
     }
     inputs
 }

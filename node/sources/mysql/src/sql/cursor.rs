@@ -29,6 +29,11 @@ impl<'a> Cursor<'a> {
         matches
     }
 
+    /// Takes a phrase that must stand here, so that a caller can give up with `?`.
+    pub fn require(&mut self, phrase: &str) -> Option<()> {
+        self.eat(phrase).then_some(())
+    }
+
     pub fn eat_any(&mut self, phrases: &[&str]) -> bool {
         phrases.iter().any(|phrase| self.eat(phrase))
     }

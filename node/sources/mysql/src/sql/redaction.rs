@@ -28,7 +28,9 @@ const SIZED: &[&str] = &[
 
 /// Each string and number becomes a `?`, and comments are left out.
 pub fn without_values(statement: &str, dialect: Dialect) -> String {
-    let (mut text, mut previous, mut is_in_size) = (String::new(), Token::Symbol('('), false);
+    let mut text = String::new();
+    let mut previous = Token::Symbol('(');
+    let mut is_in_size = false;
     for token in Lexer::new(statement, dialect) {
         let follows_word = matches!(previous, Token::Word(_));
         match (&token, &previous) {
@@ -39,7 +41,9 @@ pub fn without_values(statement: &str, dialect: Dialect) -> String {
         let is_attached = matches!(token, Token::Symbol(',' | '.' | ')'))
             || matches!(previous, Token::Symbol('(' | '.'))
             || token == Token::Symbol('(') && follows_word && is_in_size;
-        text.extend((!is_attached).then_some(' '));
+        if !is_attached {
+            text.push(' ');
+        }
         match &token {
             Token::Word(word) if is_number(word) && !is_in_size => text.push('?'),
             Token::Word(word) => text.push_str(word),

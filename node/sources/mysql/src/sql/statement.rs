@@ -8,7 +8,7 @@ use tailrace_change::TableName;
 use super::lexer::{Dialect, Lexer, Token};
 
 /// This limit bounds the memory for a statement's names. It is far more than a server accepts in a join.
-const MOST_NAMES: usize = 100_000;
+const MAX_NAMES: usize = 100_000;
 /// Statements that start with one of these change no table's rows or keys.
 const HARMLESS_VERBS: &[&str] =
     &["ANALYZE", "FLUSH", "GRANT", "INSTALL", "OPTIMIZE", "RELEASE", "REVOKE", "SET", "UNINSTALL", "XA"];
@@ -114,7 +114,7 @@ impl Statement {
         reader.skip(&["IF", "NOT", "EXISTS"]);
         reader.table()?;
         reader.tokens.next_if_eq(&Token::Symbol('('));
-        reader.eat("LIKE").then(|| reader.table())?
+        if reader.eat("LIKE") { reader.table() } else { None }
     }
 }
 
@@ -191,7 +191,10 @@ impl Reader<'_> {
                 return Some(Statement::Writes(vec![table]));
             }
         }
-        let mut effects = Vec::from_iter(replaces.then(|| Effect::Dropped(table.clone())));
+        let mut effects = Vec::new();
+        if replaces {
+            effects.push(Effect::Dropped(table.clone()));
+        }
         effects.push(Effect::Created(table));
         Some(Statement::Ddl(effects))
     }
@@ -235,7 +238,8 @@ impl Reader<'_> {
         }
         self.skip(&["IF", "EXISTS"]);
         let table = self.table()?;
-        let (mut effects, mut renamed) = (vec![Effect::Altered(table.clone())], None);
+        let mut effects = vec![Effect::Altered(table.clone())];
+        let mut renamed = None;
         while let Some(word) = self.next_keyword() {
             match word.as_str() {
                 "RENAME" if !(self.eat("COLUMN") || self.eat("INDEX") || self.eat("KEY")) => {
@@ -249,7 +253,11 @@ impl Reader<'_> {
                 _ => {}
             }
         }
-        effects.extend(renamed.filter(|to| *to != table).map(|to| Effect::Renamed { from: table, to }));
+        if let Some(to) = renamed
+            && to != table
+        {
+            effects.push(Effect::Renamed { from: table, to });
+        }
         Some(Statement::Ddl(effects))
     }
 
@@ -272,7 +280,9 @@ impl Reader<'_> {
 
     fn eat_table(&mut self) -> bool {
         let is_table = self.eat("TABLE") || self.eat("TABLES");
-        self.skip(if is_table { &["IF", "EXISTS"] } else { &[] });
+        if is_table {
+            self.skip(&["IF", "EXISTS"]);
+        }
         is_table
     }
 
@@ -300,7 +310,7 @@ impl Reader<'_> {
 
     fn list(&mut self, item: impl Fn(&mut Self) -> Option<Effect>) -> Option<Vec<Effect>> {
         let mut effects = vec![item(self)?];
-        while effects.len() < MOST_NAMES && self.tokens.next_if_eq(&Token::Symbol(',')).is_some() {
+        while effects.len() < MAX_NAMES && self.tokens.next_if_eq(&Token::Symbol(',')).is_some() {
             effects.push(item(self)?);
         }
         Some(effects)
@@ -312,7 +322,7 @@ impl Reader<'_> {
         let (mut names, mut depth) = (Vec::new(), 0i64);
         loop {
             self.skip(NOT_TABLES);
-            if names.len() >= MOST_NAMES || depth == 0 && ends.iter().any(|end| self.eat(end)) {
+            if names.len() >= MAX_NAMES || depth == 0 && ends.iter().any(|end| self.eat(end)) {
                 return names;
             }
             match self.table() {

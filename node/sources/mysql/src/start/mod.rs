@@ -22,17 +22,17 @@ use crate::server::{HostFinder, split_address};
 
 /// `[source.start_at]` goes by host, since files and offsets mean nothing on another.
 #[derive(Debug, Clone, Default, Deserialize)]
-pub struct StartAt(BTreeMap<String, Given>);
+pub struct StartAt(BTreeMap<String, StartEntry>);
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(try_from = "Value")]
-struct Given {
+struct StartEntry {
     text: String,
     /// This is the position as it is stored.
     json: String,
 }
 
-impl TryFrom<Value> for Given {
+impl TryFrom<Value> for StartEntry {
     type Error = String;
 
     fn try_from(value: Value) -> Result<Self, String> {
@@ -95,7 +95,7 @@ impl StartAt {
             .map_err(|refusal| refusal.context(format_args!("source.start_at of {host}")))
     }
 
-    fn entry<'a>(&self, hosts: &'a [String]) -> Option<(&'a String, &Given)> {
+    fn entry<'a>(&self, hosts: &'a [String]) -> Option<(&'a String, &StartEntry)> {
         let given = |host| self.0.iter().find(|(named, _)| is_same_host(named, host));
         hosts.iter().find_map(|host| given(host).map(|(_, given)| (host, given)))
     }
@@ -103,7 +103,10 @@ impl StartAt {
 
 /// Returns the position, if it is one that a task has reached, and not an order to start somewhere.
 pub fn checkpointed(json: &str) -> Option<Position> {
-    serde_json::from_str(json).ok().filter(|_| StartPoint::from_json(json).is_none())
+    if StartPoint::from_json(json).is_some() {
+        return None;
+    }
+    serde_json::from_str(json).ok()
 }
 
 /// Returns the checkpoint, or else what the pipeline says, with any start point looked up in the binlog.
@@ -114,8 +117,8 @@ pub async fn beginning(
     checkpoint: Option<&str>,
     spill_dir: &Path,
 ) -> Result<Stored> {
-    let (hosts, json) = match checkpoint.map(|json| (hosts, json)) {
-        Some(stored) => stored,
+    let (hosts, json) = match checkpoint {
+        Some(json) => (hosts, json),
         None => match config.start_at.of(hosts) {
             Some((host, json)) => {
                 config.start_at.require_usable(hosts)?;

@@ -29,16 +29,14 @@ impl StartPoint {
     pub fn parse(text: &str) -> Result<Option<Self>, String> {
         if let Some(checkpoint) = text.strip_prefix("checkpoint:") {
             let log_position =
-                earliest_place(checkpoint).ok_or(format!("{text:?} is no DMS checkpoint of a MySQL source"))?;
+                earliest_position(checkpoint).ok_or(format!("{text:?} is no DMS checkpoint of a MySQL source"))?;
             return Ok(Some(Self::At(log_position)));
         }
         if let Ok(time) = DateTime::parse_from_rfc3339(text) {
             return Ok(Some(Self::Time(time.timestamp_micros())));
         }
-        if text
-            .get(..10)
-            .is_some_and(|day| NaiveDate::parse_from_str(day, "%Y-%m-%d").is_ok() && day.as_bytes()[7] == b'-')
-        {
+        let is_day = |day: &str| NaiveDate::parse_from_str(day, "%Y-%m-%d").is_ok() && day.as_bytes()[7] == b'-';
+        if text.get(..10).is_some_and(is_day) {
             return Err(format!("{text:?} needs seconds and a zone, as in 2026-01-31T09:30:00Z or ...+01:00"));
         }
         if serde_json::from_str(text).is_ok_and(|json: serde_json::Value| json.get("file").is_some()) {
@@ -91,10 +89,10 @@ fn log_position(text: &str) -> Option<BinlogPosition> {
 }
 
 /// A checkpoint names several positions, and AWS does not say what each means. The earliest leaves no gap.
-fn earliest_place(checkpoint: &str) -> Option<BinlogPosition> {
+fn earliest_position(checkpoint: &str) -> Option<BinlogPosition> {
     let parts: Vec<&str> = checkpoint.split(['#', ':']).collect();
-    let places = parts.windows(2).filter_map(|pair| log_position(&pair.join(":")));
-    places.reduce(|earliest, next| if earliest.has_reached(&next) { next } else { earliest })
+    let positions = parts.windows(2).filter_map(|pair| log_position(&pair.join(":")));
+    positions.reduce(|earliest, next| if earliest.has_reached(&next) { next } else { earliest })
 }
 
 #[cfg(test)]
@@ -102,7 +100,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_place_is_stored_in_its_released_form_and_a_checkpoint_is_no_landmark() {
+    fn a_binlog_position_is_stored_in_its_released_form_and_a_checkpoint_is_no_start_point() {
         let released = r#"{"binlog":{"server":"","file":"log.000012","offset":157},"copy":{}}"#;
         assert_eq!(crate::position::parse_reset("log.000012:157").unwrap(), released);
         assert_eq!(Ok(StartPoint::from_json(released)), StartPoint::parse("log.000012:157"));

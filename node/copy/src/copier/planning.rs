@@ -1,0 +1,365 @@
+//! Chooses what a round reads.
+
+use std::sync::Arc;
+
+use tailrace_change::{Batch, ControlEvent, Error, ErrorKind, Result, TableName, now_micros};
+use tailrace_connector::ScanExtent;
+
+use super::{Copier, OpenTable, deliver, progress_of};
+use crate::schedule::Purpose;
+use crate::state::Replacing;
+use crate::{ChangeLog, ChunkSize, KeyRange, Lookup, Table, TableReader};
+
+/// A table's first chunk is small, since nothing has yet shown how wide its rows are.
+const FIRST_CHUNK_ROWS: usize = 256;
+/// One round reads at most this many definitions, and looks keys up in at most this many tables.
+const DEFINITIONS_AT_ONCE: usize = 16;
+const LOOKUPS_AT_ONCE: usize = 4;
+
+/// One connection reads this in a round.
+pub struct Job<D> {
+    pub purpose: Purpose,
+    pub table: Arc<Table<D>>,
+    pub range: KeyRange,
+    pub size: ChunkSize,
+}
+
+/// Rows that were read by key wait for the log as a chunk does. This says what they were read for.
+pub enum KeyedRead<L> {
+    Lookup(Box<dyn Lookup<L>>),
+    /// The copy has read this many of the table's moved keys.
+    MovedRows(usize),
+}
+
+/// This says what a table was being read for when its query failed.
+#[derive(Clone, Copy)]
+pub enum Activity {
+    Reading(Purpose),
+    Describing,
+    LookingUp,
+}
+
+pub struct Failure {
+    pub activity: Activity,
+    pub table: TableName,
+    pub error: Error,
+}
+
+impl Activity {
+    pub fn failed(self, table: &TableName, error: Error) -> Failure {
+        Failure { activity: self, table: table.clone(), error }
+    }
+}
+
+pub struct Plan<L, D> {
+    pub jobs: Vec<Job<D>>,
+    /// These reads have nothing left.
+    pub finished: Vec<(Purpose, TableName)>,
+    /// The definitions of these tables were read, for a sink that keeps a schema.
+    pub defined: Vec<TableName>,
+    /// Each of these has its rows at the same index of `keyed_rows`.
+    pub keyed_reads: Vec<(TableName, KeyedRead<L>)>,
+    pub keyed_rows: Vec<Batch>,
+    pub failures: Vec<Failure>,
+    /// Rows of a table without a key have been sent, so the round must be completed.
+    pub has_sent: bool,
+}
+
+impl<L, D> Plan<L, D> {
+    fn new() -> Self {
+        Self {
+            jobs: Vec::new(),
+            finished: Vec::new(),
+            defined: Vec::new(),
+            keyed_reads: Vec::new(),
+            keyed_rows: Vec::new(),
+            failures: Vec::new(),
+            has_sent: false,
+        }
+    }
+
+    fn add_keyed_read(&mut self, name: &TableName, read: KeyedRead<L>, rows: Batch) {
+        self.keyed_reads.push((name.clone(), read));
+        self.keyed_rows.push(rows);
+    }
+}
+
+impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
+    /// Planning stops at the first failure, which may have left the first connection in the middle of an answer.
+    pub(super) async fn plan(&mut self, log: &mut L) -> Plan<L, R::Details> {
+        let mut plan = Plan::new();
+        if let Err(failure) = self.fill_plan(log, &mut plan).await {
+            plan.jobs.clear();
+            plan.failures.push(failure);
+        }
+        plan
+    }
+
+    async fn fill_plan(&mut self, log: &mut L, plan: &mut Plan<L, R::Details>) -> Result<(), Failure> {
+        if self.read_ahead.is_none() {
+            for name in self.choose_undefined(log) {
+                self.describe(&name).await.map_err(|error| Activity::Describing.failed(&name, error))?;
+                plan.defined.push(name);
+            }
+            for name in self.choose_lookups(log) {
+                self.look_up(log, &name, plan).await.map_err(|error| Activity::LookingUp.failed(&name, error))?;
+            }
+            for (purpose, name) in self.choose_definition_scans(log) {
+                self.describe(&name).await.map_err(|error| Activity::Reading(purpose).failed(&name, error))?;
+                plan.finished.push((purpose, name));
+            }
+        }
+        let reads = self.choose_reads(log);
+        let connections = self.connections.len();
+        for (index, (purpose, name)) in reads.iter().enumerate() {
+            let share = connections / reads.len() + usize::from(index < connections % reads.len());
+            match self.plan_table(log, *purpose, name, share, plan).await {
+                Ok(jobs) if jobs.is_empty() => plan.finished.push((*purpose, name.clone())),
+                Ok(jobs) => plan.jobs.extend(jobs),
+                Err(error) => return Err(Activity::Reading(*purpose).failed(name, error)),
+            }
+        }
+        Ok(())
+    }
+
+    fn choose_undefined(&self, log: &L) -> Vec<TableName> {
+        let ready = log.state().undefined.iter().filter(|name| !self.schedule.is_paused(name, log.offset()));
+        ready.take(DEFINITIONS_AT_ONCE).cloned().collect()
+    }
+
+    /// The tables that await look-ups take turns.
+    fn choose_lookups(&self, log: &L) -> Vec<TableName> {
+        let mut pending = self.pending_lookups(log);
+        let first = self.rounds as usize * LOOKUPS_AT_ONCE % pending.len().max(1);
+        pending.rotate_left(first);
+        pending.truncate(LOOKUPS_AT_ONCE);
+        pending
+    }
+
+    fn choose_definition_scans(&self, log: &L) -> Vec<(Purpose, TableName)> {
+        let scans = self.schedule.runnable(log).into_iter().filter(|read| read.extent == ScanExtent::Definition);
+        scans.take(DEFINITIONS_AT_ONCE).map(|read| (read.purpose, read.progress.name.clone())).collect()
+    }
+
+    /// Copies and other reads take turns, and so do the other reads among themselves.
+    fn choose_reads(&self, log: &L) -> Vec<(Purpose, TableName)> {
+        let connections = self.connections.len();
+        let copies = log.state().tables.iter().filter(|table| !self.schedule.is_paused(&table.name, log.offset()));
+        let copies: Vec<_> = copies.take(connections).map(|table| (Purpose::Copy, table.name.clone())).collect();
+        let others = self.schedule.runnable(log).into_iter().filter(|read| read.extent != ScanExtent::Definition);
+        let mut others: Vec<_> = others.map(|read| (read.purpose, read.progress.name.clone())).collect();
+        let is_turn_of_copies = !copies.is_empty() && self.rounds.is_multiple_of(2);
+        if others.is_empty() || self.read_ahead.is_some() || is_turn_of_copies {
+            return copies;
+        }
+        let first = (self.rounds / 2) as usize % others.len();
+        others.rotate_left(first);
+        others.truncate(connections);
+        others
+    }
+
+    /// Returns `None` if there is no such table.
+    async fn describe(&mut self, name: &TableName) -> Result<Option<Arc<Table<R::Details>>>> {
+        if let Some(open) = self.tables.get(name) {
+            return Ok(Some(open.table.clone()));
+        }
+        let Some(table) = self.reader.describe(&mut self.connections[0], name).await? else { return Ok(None) };
+        let table = Arc::new(table);
+        let open =
+            OpenTable { table: table.clone(), row_bytes: None, short_ranges: Vec::new(), fill: None, read_at: None };
+        self.tables.insert(name.clone(), open);
+        Ok(Some(table))
+    }
+
+    fn largest_chunk(&self, log: &L) -> ChunkSize {
+        let task = &log.sender().task;
+        let rows = (self.options.chunk_rows.get() as usize).min(task.batch_rows());
+        ChunkSize { rows, bytes: task.batch_bytes() * 4 }
+    }
+
+    async fn look_up(&mut self, log: &mut L, name: &TableName, plan: &mut Plan<L, R::Details>) -> Result<()> {
+        let Some(table) = self.describe(name).await? else {
+            log.give_up(name);
+            return Ok(());
+        };
+        let size = self.largest_chunk(log);
+        for (lookup, rows) in self.reader.look_up(&mut self.connections[0], &table, size, log).await? {
+            plan.add_keyed_read(name, KeyedRead::Lookup(lookup), rows);
+        }
+        Ok(())
+    }
+
+    /// Returns at most one job for each of `connections`, and none if nothing is left to read.
+    async fn plan_table(
+        &mut self,
+        log: &mut L,
+        purpose: Purpose,
+        name: &TableName,
+        connections: usize,
+        plan: &mut Plan<L, R::Details>,
+    ) -> Result<Vec<Job<R::Details>>> {
+        let Some(progress) = progress_of(&mut self.schedule, log, purpose, name) else { return Ok(Vec::new()) };
+        if progress.replacing == Some(Replacing::Unannounced) {
+            progress.replacing = Some(Replacing::Announced);
+            announce_copy(log, name).await?;
+        }
+        let Some(table) = self.describe(name).await? else { return Ok(Vec::new()) };
+        let task = log.sender().task.clone();
+        let may_hide_key = log.may_hide_key(name);
+        let Some(progress) = progress_of(&mut self.schedule, log, purpose, name) else { return Ok(Vec::new()) };
+        progress.protect_cursor(task.requirements.hidden_keys.as_ref(), &table.schema, may_hide_key)?;
+        let is_start = progress.key.as_ref() != Some(&table.key_signature);
+        if is_start && progress.key.is_some() && purpose != Purpose::Copy {
+            return Err(Error::new(ErrorKind::Interrupted, "its key has changed", "It is read again."));
+        }
+        if is_start {
+            // A read from the table's start finds every row that has moved so far.
+            progress.moved = None;
+        }
+        if is_start && !matches!(purpose, Purpose::Scan(_)) {
+            let fill = log.begin_fill(name);
+            if let Some(open) = self.tables.get_mut(name) {
+                open.fill = fill.map(|fill| (purpose, fill));
+                open.read_at = None;
+            }
+        }
+        if table.schema.key.is_empty() {
+            plan.has_sent = true;
+            self.read_keyless(log, purpose, &table).await?;
+            return Ok(Vec::new());
+        }
+        if purpose == Purpose::Copy && self.read_ahead.is_none() {
+            self.read_moved_rows(log, &table, plan).await?;
+        }
+        self.plan_ranges(log, purpose, &table, is_start, connections).await
+    }
+
+    /// Bounds the table at its start, and splits its ranges until each connection has one.
+    async fn plan_ranges(
+        &mut self,
+        log: &mut L,
+        purpose: Purpose,
+        table: &Arc<Table<R::Details>>,
+        is_start: bool,
+        connections: usize,
+    ) -> Result<Vec<Job<R::Details>>> {
+        let name = &table.schema.name;
+        let largest = self.largest_chunk(log);
+        let Some(open) = self.tables.get_mut(name) else { return Ok(Vec::new()) };
+        let Some(progress) = progress_of(&mut self.schedule, log, purpose, name) else { return Ok(Vec::new()) };
+        let connection = &mut self.connections[0];
+        // Asking for a little less than fits keeps the server from sending rows that would be thrown away.
+        let fitting_rows = open.row_bytes.map_or(FIRST_CHUNK_ROWS, |row| (largest.bytes * 9 / 10 / row).max(1));
+        let size = ChunkSize { rows: fitting_rows.min(largest.rows), ..largest };
+        if is_start {
+            let last = self.reader.last_key(connection, table).await?;
+            progress.ranges = Vec::from_iter(last.map(|upto| KeyRange { after: Vec::new(), upto }));
+            progress.key = Some(table.key_signature.clone());
+            progress.rows = 0;
+        }
+        let ranges = &mut progress.ranges;
+        let mut at = 0;
+        while at < ranges.len() && ranges.len() < connections && open.row_bytes.is_some() {
+            let range = &mut ranges[at];
+            if !open.short_ranges.contains(&range.upto) {
+                match self.reader.split(connection, table, range, size.rows).await? {
+                    Some(bound) => {
+                        let after = std::mem::replace(&mut range.after, bound.clone());
+                        ranges.insert(at, KeyRange { after, upto: bound });
+                    }
+                    None => open.short_ranges.push(range.upto.clone()),
+                }
+            }
+            at += 1;
+        }
+        open.short_ranges.retain(|upto| ranges.iter().any(|range| range.upto == *upto));
+        let job = |range: &KeyRange| Job { purpose, table: table.clone(), range: range.clone(), size };
+        Ok(ranges.iter().take(connections).map(job).collect())
+    }
+
+    /// Reads the oldest of the keys that partial updates have moved rows to. They stay listed until their rows are sent.
+    async fn read_moved_rows(
+        &mut self,
+        log: &mut L,
+        table: &Table<R::Details>,
+        plan: &mut Plan<L, R::Details>,
+    ) -> Result<()> {
+        let name = &table.schema.name;
+        let most = self.largest_chunk(log).rows.min(FIRST_CHUNK_ROWS);
+        let moved = log.state_mut().table_mut(name).and_then(|progress| progress.moved.as_ref());
+        let Some(keys) = moved.and_then(|moved| moved.keys.as_ref()) else { return Ok(()) };
+        let keys = keys[..keys.len().min(most)].to_vec();
+        if let Some(rows) = self.reader.read_keys(&mut self.connections[0], table, &keys, log).await? {
+            plan.add_keyed_read(name, KeyedRead::MovedRows(keys.len()), rows);
+        } else if let Some(moved) = log.state_mut().table_mut(name).and_then(|progress| progress.moved.as_mut()) {
+            moved.keys = None;
+        }
+        Ok(())
+    }
+
+    /// Reads and sends the whole table while the log is held.
+    async fn read_keyless(&mut self, log: &mut L, purpose: Purpose, table: &Table<R::Details>) -> Result<()> {
+        let name = &table.schema.name;
+        let size = self.largest_chunk(log);
+        let held_since = log.commit_micros().unwrap_or_else(now_micros);
+        let fill = self.fill_of(purpose, name);
+        let mut rows = self.reader.read_keyless(&mut self.connections[0], table, log).await?;
+        // These rows do not wait for the log, which alone can say that a hidden column has got another name.
+        if log.sender().task.requirements.hides_columns
+            && let Some(read_ahead) = log.read_ahead()
+        {
+            let end = self.reader.log_end_on_new_connection(log).await?;
+            read_ahead.require_unaltered(name, end).await?;
+        }
+        let mut is_first = true;
+        loop {
+            let (batch, has_more) = rows.next_batch(size).await?;
+            if purpose == Purpose::Copy {
+                if std::mem::take(&mut is_first) {
+                    begin_keyless_copy(&self.reader, log, name, has_more).await?;
+                }
+                if let Some(progress) = log.state_mut().table_mut(name) {
+                    progress.rows += batch.changes.len() as u64;
+                }
+            }
+            // The log waits meanwhile, so the other tables fall behind by as much.
+            log.sender().task.progress.heard(Some(held_since));
+            deliver(log, purpose, fill, batch, String::new()).await?;
+            if !has_more {
+                return Ok(());
+            }
+        }
+    }
+}
+
+/// Tells the sink that every row of the table will be sent again.
+async fn announce_copy(log: &mut impl ChangeLog, name: &TableName) -> Result<()> {
+    log.copy_started(name);
+    if log.state().requests().contains_key(&name.to_string()) {
+        log.send(Batch::of_event(ControlEvent::CopyRequested(name.clone()))).await?;
+    }
+    log.send(Batch::of_event(ControlEvent::CopyStarted(name.clone()))).await
+}
+
+/// Resets a copy's progress once its query has given the first batch. `is_long` says that more batches follow.
+async fn begin_keyless_copy<L: ChangeLog>(
+    reader: &impl TableReader<L>,
+    log: &mut L,
+    name: &TableName,
+    is_long: bool,
+) -> Result<()> {
+    let Some(progress) = log.state_mut().table_mut(name) else { return Ok(()) };
+    progress.snapshot_end = None;
+    if std::mem::take(&mut progress.rows) > 0 {
+        // An earlier read was cut short after it had sent rows.
+        log.state_mut().repeating.insert(name.clone());
+    }
+    // A short read ends about when its round does, so it needs no offset of its own.
+    if is_long {
+        let end = reader.log_end_on_new_connection(log).await?;
+        if let Some(progress) = log.state_mut().table_mut(name) {
+            progress.snapshot_end = Some(end);
+        }
+    }
+    Ok(())
+}

@@ -134,7 +134,7 @@ impl<'a> BinlogReader<'a> {
     ) -> Result<Self> {
         let charsets = CharsetRegistry::of(&mut server).await?;
         let table_filter = position.table_filter(&server.host.login.config);
-        cascades.read_family(&mut server.session, charsets.flavor, &table_filter, &sender.task).await?;
+        cascades.read_foreign_keys(&mut server.session, charsets.flavor, &table_filter, &sender.task).await?;
         let mut reader = Self {
             cascades,
             wake_at: None,
@@ -317,8 +317,8 @@ impl<'a> BinlogReader<'a> {
 
     /// Tells the copy and the cascades of a statement.
     fn follow_ddl(&mut self, effects: &[Effect], statement: &str) {
-        self.window.note_ddl(effects);
-        self.cascades.note_ddl(effects, statement, &self.events.log_position, &self.maps.table_filter);
+        crate::copy::record_ddl(&mut self.window, effects);
+        self.cascades.record_ddl(effects, statement, &self.events.log_position, &self.maps.table_filter);
         if self.sender.task.requirements.definitions != Definitions::AfterEveryChange {
             return;
         }
@@ -337,14 +337,14 @@ impl<'a> BinlogReader<'a> {
             self.cascades.apply(&self.host).await?;
             let mut session = self.host.connect().await?;
             let (flavor, table_filter) = (self.charsets.flavor, &self.maps.table_filter);
-            self.cascades.read_family(&mut session, flavor, table_filter, &self.sender.task).await?;
+            self.cascades.read_foreign_keys(&mut session, flavor, table_filter, &self.sender.task).await?;
             self.maps.forget();
         }
         Ok(())
     }
 
     fn has_news(&self) -> bool {
-        !self.batch.is_empty() || self.cascades.has_news()
+        !self.batch.is_empty() || self.cascades.has_unreported()
     }
 
     pub async fn flush_changes(&mut self) -> Result<()> {
@@ -357,7 +357,7 @@ impl<'a> BinlogReader<'a> {
 
     /// Sends the batch, even if it holds nothing but the position.
     pub async fn flush(&mut self) -> Result<()> {
-        if self.cascades.has_news() {
+        if self.cascades.has_unreported() {
             Box::pin(self.cascades.apply(&self.host)).await?;
             for table in self.cascades.take_changed().into_iter().filter(|name| self.maps.table_filter.contains(name)) {
                 self.batch.add_event(ControlEvent::Unlogged { table, cause: Cause::Cascaded, columns: Vec::new() });
@@ -377,18 +377,9 @@ impl<'a> BinlogReader<'a> {
         self.send(batch).await
     }
 
-    /// Sends rows that are as the log has left them by now.
-    pub async fn send_copied(&mut self, mut batch: Batch) -> Result<()> {
-        let rank = self.position.executed_set.rank();
-        for origin in &mut batch.origins {
-            origin.rank = rank;
-        }
-        self.send(batch).await
-    }
-
     /// Sends a batch that brings the sink to the current position.
     pub async fn send(&mut self, batch: Batch) -> Result<()> {
-        let caught_up = self.has_reached_goal() && !self.cascades.has_news();
+        let caught_up = self.has_reached_goal() && !self.cascades.has_unreported();
         if caught_up {
             self.goal = None;
         }
@@ -397,7 +388,7 @@ impl<'a> BinlogReader<'a> {
         }
         self.position.cascades = self.cascades.unsent();
         let position = self.position.to_json();
-        self.cascades.note_sent(&position);
+        self.cascades.record_sent(&position);
         self.sender.send(batch, position, caught_up).await?;
         self.batch_limit = BatchLimit::of(self.sender);
         self.sent_at = Instant::now();
@@ -416,7 +407,7 @@ impl<'a> BinlogReader<'a> {
     fn has_reached_goal(&self) -> bool {
         self.goal.as_ref().is_some_and(|goal| {
             let copy = &self.position.copy;
-            let is_reading = copy.is_active() || !copy.undefined.is_empty() || self.cascades.has_work();
+            let is_reading = copy.has_work() || self.cascades.has_work();
             self.open.is_none() && !is_reading && !self.holds_goal && self.position.executed_set.covers(goal)
         })
     }

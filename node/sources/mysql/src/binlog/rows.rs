@@ -157,19 +157,19 @@ impl BinlogReader<'_> {
         }
         let plan = self.maps.any_plan(rows.table_id).map_err(|why| self.unreadable("a rows event", why))?;
         if rows.cascades {
-            self.cascades.note_write(plan.map(|(plan, _)| &plan.table.name), rows.op);
+            self.cascades.record_write(plan.map(|(plan, _)| &plan.table.name), rows.op);
         }
         let (Some((plan, is_captured)), Some(open)) = (plan, &mut self.open) else { return Ok(()) };
         let name = &plan.table.name;
         if !is_captured && !rows.is_full {
-            self.cascades.note_unreadable(name);
+            self.cascades.record_unreadable(name);
             return Ok(());
         } else if !is_captured {
             let mut batch = Batch::default();
             let table = batch.add_table(&plan.table);
             let mut next = Change::new(rows.op, table, 0, 0);
             let decoded = rows.decode(plan, sent, &mut next, &mut batch);
-            self.cascades.note_rows(&batch, &batch.changes, rows.cascades);
+            self.cascades.record_rows(&batch, &batch.changes, rows.cascades);
             return decoded.map_err(|why| self.unreadable(&format!("a row of table {name}"), why));
         }
         if !rows.is_full {
@@ -177,7 +177,7 @@ impl BinlogReader<'_> {
             return Err(self.stop(&cause, "Keep binlog_row_image at FULL in every session, and"));
         }
         if plan.table.key.is_empty() {
-            self.position.copy.note_keyless_write(name, &self.events.log_position);
+            self.position.copy.record_keyless_write(name, &self.events.log_position);
         }
         let batch = &mut self.batch;
         let mut next =
@@ -190,7 +190,7 @@ impl BinlogReader<'_> {
         let first = batch.changes.len();
         let decoded = rows.decode(plan, sent, &mut next, batch);
         if self.cascades.watches(name) {
-            self.cascades.note_rows(batch, &batch.changes[first..], rows.cascades);
+            self.cascades.record_rows(batch, &batch.changes[first..], rows.cascades);
         }
         if sent > 0 && !wants_transactions {
             // The repeats were read only to number the others.

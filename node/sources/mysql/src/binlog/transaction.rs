@@ -140,7 +140,7 @@ impl BinlogReader<'_> {
             let first = std::mem::take(&mut open.start).changes;
             open.is_partly_sent = true;
             open.labels = None;
-            self.window.note_changes(&self.batch, first);
+            self.window.record_changes(&mut self.position.copy, &self.batch, first);
             self.position.partial.insert(id, partial);
             self.sender.task.progress.heard(Some(micros));
             self.flush().await?;
@@ -191,7 +191,7 @@ impl BinlogReader<'_> {
         }
         let start = open.start;
         open.is_announced = false;
-        self.cascades.note_rollback();
+        self.cascades.record_rollback();
         self.batch.events.truncate(start.events);
         self.batch.changes.truncate(start.changes);
         self.end()
@@ -207,7 +207,7 @@ impl BinlogReader<'_> {
                 ended.add_origin(&self.events.log_position.file, self.events.log_position.offset, &mut self.batch);
             self.batch.add_event(ControlEvent::Commit { origin });
         }
-        self.window.note_changes(&self.batch, ended.start.changes);
+        self.window.record_changes(&mut self.position.copy, &self.batch, ended.start.changes);
         if !self.position.partial.is_empty() {
             self.position.partial.remove(&ended.id.to_string());
         }
@@ -217,7 +217,7 @@ impl BinlogReader<'_> {
         }
         self.moved = true;
         self.log_micros = Some(ended.micros);
-        if self.reported_micros.is_none_or(|told| told.abs_diff(ended.micros) > LAG_PRECISION_MICROS) {
+        if self.reported_micros.is_none_or(|reported| reported.abs_diff(ended.micros) > LAG_PRECISION_MICROS) {
             self.reported_micros = Some(ended.micros);
             self.sender.task.progress.heard(self.reported_micros);
         }

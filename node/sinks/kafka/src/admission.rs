@@ -50,7 +50,7 @@ static TURNS: Mutex<BTreeMap<String, Arc<Semaphore>>> = Mutex::new(BTreeMap::new
 
 type Decisions = HashMap<(String, u64), Result<Announcement>>;
 
-pub struct Admission {
+pub struct ProducerManager {
     turns: Arc<Semaphore>,
     clients: Arc<Clients>,
     topics: Arc<Topics>,
@@ -63,7 +63,7 @@ pub struct Admission {
     fencing: tokio::sync::Mutex<()>,
 }
 
-impl Admission {
+impl ProducerManager {
     pub fn new(clients: Arc<Clients>, topics: Arc<Topics>, coordinator: Arc<dyn CoordinatorClient>) -> Arc<Self> {
         let mut turns = TURNS.lock();
         let turns =
@@ -297,10 +297,10 @@ mod tests {
     }
 
     /// No client can be made with its settings, so a pass ends as soon as the cluster answers.
-    fn pipeline(brokers: &TcpListener, cluster: &Arc<SlowCluster>) -> Arc<Admission> {
+    fn pipeline(brokers: &TcpListener, cluster: &Arc<SlowCluster>) -> Arc<ProducerManager> {
         let config = json!({"type": "kafka", "brokers": brokers.local_addr().unwrap(), "client": {"linger.ms": "no"}});
         let clients = Clients::new("p", serde_json::from_value(config).unwrap());
-        Admission::new(clients.clone(), Topics::new(clients), cluster.clone())
+        ProducerManager::new(clients.clone(), Topics::new(clients), cluster.clone())
     }
 
     #[tokio::test(start_paused = true)]
@@ -308,7 +308,7 @@ mod tests {
         let cluster = Arc::new(SlowCluster { passes: AtomicUsize::new(0), gate: Semaphore::new(0) });
         let [crowded, other] = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
         let mut calls = JoinSet::new();
-        let mut start_tasks = |admission: Arc<Admission>| {
+        let mut start_tasks = |admission: Arc<ProducerManager>| {
             for shard in 0..30 {
                 let (admission, claim) = (admission.clone(), FencingToken { shard: shard.to_string(), epoch: 1 });
                 calls.spawn(async move { admission.admit(claim).await.map(drop) });

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use tailrace_kafka::Connection;
-pub use tailrace_kafka::{Listener, REQUEST_TIMEOUT, blocking};
+pub use tailrace_kafka::{KafkaContext, REQUEST_TIMEOUT, blocking};
 
 use crate::KafkaConfig;
 

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use tailrace_kafka::{Access, IamConfig};
+use tailrace_kafka::{ConnectionConfig, IamConfig};
 use tailrace_settings::{Secret, SettingValue};
 
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
@@ -53,8 +53,8 @@ impl KafkaConfig {
         self.access().validate()
     }
 
-    pub(crate) fn access(&self) -> Access {
+    pub(crate) fn access(&self) -> ConnectionConfig {
         let Self { brokers, client, msk_iam, .. } = self.clone();
-        Access { section: "sink", brokers, client, msk_iam }
+        ConnectionConfig { section: "sink", brokers, client, msk_iam }
     }
 }

@@ -13,12 +13,12 @@ const LONGEST_REST: Duration = Duration::from_secs(2);
 
 static PRODUCERS: AtomicUsize = AtomicUsize::new(0);
 
-pub struct Congestion {
+pub struct CommitBackoff {
     rest: Duration,
     until: Instant,
 }
 
-impl Congestion {
+impl CommitBackoff {
     pub fn new() -> Self {
         PRODUCERS.fetch_add(1, Relaxed);
         Self { rest: Duration::ZERO, until: Instant::now() }
@@ -34,7 +34,7 @@ impl Congestion {
     }
 }
 
-impl Drop for Congestion {
+impl Drop for CommitBackoff {
     fn drop(&mut self) {
         PRODUCERS.fetch_sub(1, Relaxed);
     }

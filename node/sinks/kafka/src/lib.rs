@@ -37,7 +37,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use admission::{Admission, Admitted};
+use admission::{ProducerManager, Admitted};
 use async_trait::async_trait;
 pub use check::check;
 use client::Clients;
@@ -56,7 +56,7 @@ use writer::{Shared, TaskWriter};
 
 pub struct KafkaSink {
     shared: Arc<Shared>,
-    admission: Arc<Admission>,
+    admission: Arc<ProducerManager>,
     earlier_records: EarlierRecords,
     is_run: bool,
     has_one_shard: bool,
@@ -77,7 +77,7 @@ impl KafkaSink {
         let clients = Clients::new(pipeline, config);
         let topics = Topics::new(clients.clone());
         let is_run = coordinator.identity().is_run;
-        let admission = Admission::new(clients.clone(), topics.clone(), coordinator);
+        let admission = ProducerManager::new(clients.clone(), topics.clone(), coordinator);
         let naming = Naming::new(clients.clone(), topics.clone());
         let losses = Losses::new(topics.clone(), format.clone());
         let shared = Arc::new(Shared { clients, format, topics, naming, losses });

@@ -5,15 +5,15 @@ use parking_lot::Mutex;
 use tailrace_change::Result;
 
 /// A client that is needed in bursts. Each costs threads, so it is kept only for a while after its last use.
-pub struct Lingering<T>(Mutex<Weak<T>>);
+pub struct ClientCache<T>(Mutex<Weak<T>>);
 
-impl<T> Default for Lingering<T> {
+impl<T> Default for ClientCache<T> {
     fn default() -> Self {
         Self(Mutex::new(Weak::new()))
     }
 }
 
-impl<T: Send + Sync + 'static> Lingering<T> {
+impl<T: Send + Sync + 'static> ClientCache<T> {
     pub fn get(&self, create: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
         let mut slot = self.0.lock();
         let client = slot.upgrade().map_or_else(|| create().map(Arc::new), Ok)?;

@@ -16,7 +16,7 @@ use tailrace_change::{Error, Result};
 use tailrace_connector::format::{Record, Records};
 use tailrace_kafka::Polling;
 
-use crate::client::{Clients, Listener, REQUEST_TIMEOUT};
+use crate::client::{Clients, KafkaContext, REQUEST_TIMEOUT};
 use crate::pacing::Pacing;
 use crate::topics::{Topic, WriteRefusal};
 use crate::watch::{Watch, Watched};
@@ -29,7 +29,7 @@ pub struct Producer {
     // Before `inner`, since a topic's handle and the watch must be dropped before their client.
     handles: HashMap<String, TopicHandle>,
     watch: Watch,
-    inner: BaseProducer<Listener>,
+    inner: BaseProducer<KafkaContext>,
     /// The buffers that queued records point into. After `inner`, which may read them until it is gone.
     lent: Vec<Arc<Records>>,
     clients: Arc<Clients>,
@@ -52,7 +52,7 @@ impl Producer {
     /// Fences every earlier producer of this writer, and waits until its open transaction has ended.
     pub fn start(clients: &Arc<Clients>, writer: &str, largest_batch: usize) -> Result<Self> {
         let batch_bytes = largest_batch / 2;
-        let inner: BaseProducer<Listener> = clients.create(&[
+        let inner: BaseProducer<KafkaContext> = clients.create(&[
             ("transactional.id", &format!("tailrace-{}-{writer}", clients.pipeline)),
             ("transaction.timeout.ms", &TRANSACTION_TIMEOUT.as_millis().to_string()),
             ("partitioner", "murmur2_random"),
@@ -147,7 +147,7 @@ impl Producer {
                 _ => self.send_in_bulk(topic, records, &chosen[..plain]),
             };
             if let Err(KafkaError::MessageProduction(code)) = &sent {
-                self.inner.context().note_failed_write(topic, *code);
+                self.inner.context().record_failed_write(topic, *code);
             }
             sent.map_err(|error| self.explain(&format!("write to topic {topic}"), &error))?;
             chosen = &chosen[plain.max(1)..];
@@ -267,7 +267,7 @@ impl Producer {
         self.serve_events();
         let explain = |(topic, code): (String, Code)| {
             let doing = format!("write to topic {topic}");
-            let why = self.clients.explain(&doing, &KafkaError::MessageProduction(code), &Listener::default());
+            let why = self.clients.explain(&doing, &KafkaError::MessageProduction(code), &KafkaContext::default());
             WriteRefusal { topic, code, why }
         };
         self.inner.context().refusals().into_iter().map(explain).collect()

@@ -15,7 +15,7 @@ use tailrace_connector::Safeguard;
 use tailrace_connector::format::{SOURCE_HEADER, Stored};
 use tailrace_kafka::Polling;
 
-use crate::client::{Clients, Listener, REQUEST_TIMEOUT};
+use crate::client::{Clients, KafkaContext, REQUEST_TIMEOUT};
 use crate::fault::Fault;
 
 #[derive(Clone, Copy)]
@@ -36,9 +36,9 @@ pub enum End {
 
 pub struct Reader {
     clients: Arc<Clients>,
-    committed: BaseConsumer<Listener>,
+    committed: BaseConsumer<KafkaContext>,
     /// Sees a topic's true end; a `read_committed` client's end is held back by anyone's open transaction.
-    uncommitted: BaseProducer<Listener>,
+    uncommitted: BaseProducer<KafkaContext>,
 }
 
 impl Reader {
@@ -74,8 +74,8 @@ impl Reader {
     /// A broker that has lost the lead without knowing it would tell an old end, but cannot have a write acknowledged.
     pub fn decided_before_barrier(&self, topic: &str, key: &str, payload: Option<&str>) -> Result<Range<i64>> {
         self.authorize()?;
-        let listener = self.uncommitted.context();
-        let explain = |error| self.clients.explain(&format!("write to topic {topic}"), &error, listener);
+        let context = self.uncommitted.context();
+        let explain = |error| self.clients.explain(&format!("write to topic {topic}"), &error, context);
         let barrier = BaseRecord { payload, ..BaseRecord::to(topic).partition(0).key(key) };
         let end = tailrace_kafka::send_and_wait(&self.uncommitted, barrier).map_err(explain)?;
         Ok(self.wait_until_decided(topic, 0, end + 1)?..end)

@@ -4,19 +4,19 @@ use parking_lot::Mutex;
 
 use crate::client::{Clients, blocking};
 use crate::fault::Fault;
-use crate::lingering::Lingering;
+use crate::lingering::ClientCache;
 use crate::reader::{Purpose, Reader};
 
 /// A [`Reader`] for async callers, who take turns. Its clients are kept between calls that follow each other closely.
 pub struct SharedReader {
     clients: Arc<Clients>,
     purpose: Purpose,
-    reader: Lingering<Mutex<Option<Reader>>>,
+    reader: ClientCache<Mutex<Option<Reader>>>,
 }
 
 impl SharedReader {
     pub fn new(clients: Arc<Clients>, purpose: Purpose) -> Self {
-        Self { clients, purpose, reader: Lingering::default() }
+        Self { clients, purpose, reader: ClientCache::default() }
     }
 
     pub async fn with<T: Send + 'static>(

@@ -13,10 +13,10 @@ use tailrace_connector::format::require_topic_name;
 use tailrace_kafka::{Descriptions, Polling, TopicDescription, describe_topics};
 use tokio::sync::OnceCell;
 
-use crate::client::{Clients, Listener, REQUEST_TIMEOUT, blocking};
+use crate::client::{Clients, KafkaContext, REQUEST_TIMEOUT, blocking};
 use crate::creation::Content;
 use crate::fault::Fault;
-use crate::lingering::Lingering;
+use crate::lingering::ClientCache;
 
 /// Kafka's default, assumed where a topic's settings may not be read.
 const DEFAULT_MAX_BYTES: usize = 1_048_588;
@@ -31,7 +31,7 @@ pub const POLICY: &str = "cleanup.policy";
 pub const MIN_IN_SYNC: &str = "min.insync.replicas";
 pub const UNCLEAN_ELECTION: &str = "unclean.leader.election.enable";
 
-pub type Admin = Arc<AdminClient<Listener>>;
+pub type Admin = Arc<AdminClient<KafkaContext>>;
 
 #[derive(Default)]
 pub struct Topic {
@@ -102,7 +102,7 @@ pub struct Topics {
     pub clients: Arc<Clients>,
     /// What new topics ask for, if anything.
     pub min_in_sync: OnceCell<Option<u32>>,
-    admin: Lingering<AdminClient<Listener>>,
+    admin: ClientCache<AdminClient<KafkaContext>>,
     smallest_limit: AtomicUsize,
     known: Mutex<HashMap<String, Arc<Topic>>>,
     write_refusals: Mutex<HashMap<String, (Instant, Error)>>,
@@ -154,7 +154,7 @@ impl Topics {
             return Some(self.clients.explain(
                 &format!("write to topic {}", topic.name),
                 &refusal,
-                &Listener::default(),
+                &KafkaContext::default(),
             ));
         }
         let refusals = self.write_refusals.lock();

@@ -11,7 +11,7 @@ use tailrace_change::{Error, Result};
 use tailrace_connector::format::{Record, Records};
 use tokio::sync::{oneshot, watch};
 
-use crate::congestion::{Congestion, SMALL_BYTES};
+use crate::congestion::{CommitBackoff, SMALL_BYTES};
 use crate::layout::LAYOUT_HEADER;
 use crate::producer::Producer;
 use crate::takeover::WRITER_HEADER;
@@ -71,7 +71,7 @@ impl Transactions {
         let (commands, queue) = mpsc::channel();
         let (announce, failure) = watch::channel(None);
         let thread = std::thread::Builder::new().name("kafka-commits".into()).spawn(move || {
-            let (due, congestion) = (Instant::now(), Congestion::new());
+            let (due, congestion) = (Instant::now(), CommitBackoff::new());
             let mut driver = Driver { producer, interval, coordinator, open: None, due, settling: None, congestion };
             if let Err(error) = driver.run(&queue) {
                 topics.note_write_refusals(driver.producer.refusals());
@@ -124,7 +124,7 @@ struct Driver {
     /// Counted from the last commit, so that a change after a quiet spell does not wait.
     due: Instant,
     settling: Option<oneshot::Sender<()>>,
-    congestion: Congestion,
+    congestion: CommitBackoff,
 }
 
 impl Driver {

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use rdkafka::client::Client;
 use rdkafka::error::RDKafkaErrorCode as Code;
 use tailrace_change::{Error, Result};
-use tailrace_kafka::{Descriptions, Inquiry, Listener};
+use tailrace_kafka::{Descriptions, DescribeRequest, KafkaContext};
 
 const INTERVAL: Duration = Duration::from_secs(5);
 /// It is added to the interval for each topic, so that a pipeline of thousands costs the brokers no more.
@@ -63,7 +63,7 @@ impl Watched {
 
 pub struct Watch {
     pub watched: Arc<Watched>,
-    inquiry: Option<Inquiry>,
+    inquiry: Option<DescribeRequest>,
     due: Instant,
     /// The last answer did not know these.
     missing: HashSet<String>,
@@ -83,7 +83,7 @@ impl Watch {
     /// # Safety
     ///
     /// The watch must be dropped before the client.
-    pub unsafe fn step(&mut self, client: &Client<Listener>) -> Result<()> {
+    pub unsafe fn step(&mut self, client: &Client<KafkaContext>) -> Result<()> {
         let now = Instant::now();
         if now < self.due {
             return Ok(());
@@ -92,7 +92,7 @@ impl Watch {
         let Some(inquiry) = &self.inquiry else {
             let watched = self.watched.names();
             // SAFETY: the caller drops the watch, and so the inquiry, before the client.
-            self.inquiry = unsafe { Inquiry::start(client, watched.iter().map(String::as_str)) }.ok();
+            self.inquiry = unsafe { DescribeRequest::start(client, watched.iter().map(String::as_str)) }.ok();
             return Ok(());
         };
         let Some(answer) = inquiry.answer(Duration::ZERO) else { return Ok(()) };

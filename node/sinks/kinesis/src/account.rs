@@ -37,7 +37,7 @@ pub struct News {
     pub failure: watch::Receiver<Option<Error>>,
 }
 
-pub struct Account {
+pub struct AckTracker {
     claim: FencingToken,
     pub progress: Arc<Progress>,
     checkpoint_batcher: Arc<CheckpointBatcher>,
@@ -58,7 +58,7 @@ pub struct Account {
     marks: VecDeque<(Instant, i64)>,
 }
 
-impl Account {
+impl AckTracker {
     pub fn new(
         claim: FencingToken,
         progress: Arc<Progress>,

@@ -12,7 +12,7 @@ use tailrace_change::{Error, Result};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 
-use crate::account::{Account, Part};
+use crate::account::{AckTracker, Part};
 use crate::bottleneck::{self, Watch};
 use crate::config::Caps;
 use crate::meters::Meters;
@@ -31,7 +31,7 @@ const LAYOUT_LIFE: Duration = Duration::from_secs(60);
 const BACKOFF: (Duration, Duration) = (Duration::from_millis(25), Duration::from_secs(2));
 
 pub enum Command {
-    Open(u64, Box<Account>, Arc<Layout>),
+    Open(u64, Box<AckTracker>, Arc<Layout>),
     Add(u64, Box<Part>),
     Close(u64),
     /// Answered, by being dropped, once nothing is under way for the writers that are gone by now.
@@ -49,7 +49,7 @@ pub struct Dispatcher {
     coordinator: Arc<dyn CoordinatorClient>,
     queues: Queues,
     /// By attempt.
-    accounts: HashMap<u64, Account>,
+    accounts: HashMap<u64, AckTracker>,
     settling: Vec<(Vec<u64>, oneshot::Sender<()>)>,
     calls: JoinSet<Call>,
     caps: Caps,
@@ -259,9 +259,9 @@ impl Dispatcher {
         self.tick_at = now + TICK;
         self.watch.tick(&self.queues, self.calls.len() < self.caps.calls);
         self.queues.lanes.iter_mut().for_each(|lane| lane.pace.refill(now));
-        self.caps = self.stream.config.caps(self.accounts.values().any(Account::is_copying));
+        self.caps = self.stream.config.caps(self.accounts.values().any(AckTracker::is_copying));
         self.close_accounts(now);
-        if now >= self.look_at && self.looks.is_empty() && !self.accounts.values().all(Account::is_idle) {
+        if now >= self.look_at && self.looks.is_empty() && !self.accounts.values().all(AckTracker::is_idle) {
             let stream = self.stream.clone();
             self.look_at = now + REVIEW * 5;
             self.looks.spawn(async move { stream.layout().await });
@@ -281,7 +281,7 @@ impl Dispatcher {
             self.discard();
         }
         let is_closed =
-            |_: &u64, account: &mut Account| account.closes_at.is_some() && account.is_over && account.under_way == 0;
+            |_: &u64, account: &mut AckTracker| account.closes_at.is_some() && account.is_over && account.under_way == 0;
         self.accounts.extract_if(is_closed).for_each(|(_, account)| account.progress.held_up(None));
         self.settling.retain(|(closing, _)| closing.iter().any(|attempt| self.accounts.contains_key(attempt)));
     }

@@ -20,7 +20,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use account::Account;
+use account::AckTracker;
 use async_trait::async_trait;
 pub use check::check;
 pub use config::KinesisConfig;
@@ -72,7 +72,7 @@ impl Sink for KinesisSink {
         let checkpoint = self.coordinator.load_checkpoint(&claim.shard).await?;
         progress.allow_silence(CHECKPOINT_INTERVAL);
         let (encoder, shard) = (self.format.encoder(&claim.shard), claim.shard.clone());
-        let (account, news) = Account::new(claim, progress.clone(), self.checkpoint_batcher.clone());
+        let (account, news) = AckTracker::new(claim, progress.clone(), self.checkpoint_batcher.clone());
         let writer = TaskWriter {
             attempt: self.attempts.fetch_add(1, Relaxed),
             shard,

@@ -1,6 +1,6 @@
 use metrics::{Counter, Gauge, counter, describe_counter, describe_gauge, gauge};
 
-use crate::queues::Lane;
+use crate::queues::ShardQueue;
 
 const RECORDS: &str = "tailrace_kinesis_records_total";
 const THROTTLED: &str = "tailrace_kinesis_throttled_records_total";
@@ -29,8 +29,8 @@ impl Meters {
         Self { pipeline: pipeline.to_owned(), shards: Vec::new(), calls, failed_calls }
     }
 
-    pub fn reshard(&mut self, lanes: &[Lane]) {
-        let of_lane = |lane: &Lane| {
+    pub fn reshard(&mut self, lanes: &[ShardQueue]) {
+        let of_lane = |lane: &ShardQueue| {
             let labels = [("pipeline", self.pipeline.clone()), ("stream_shard", lane.shard.clone())];
             [RECORDS, THROTTLED].map(|name| counter!(name, &labels))
         };

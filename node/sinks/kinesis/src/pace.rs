@@ -19,7 +19,7 @@ const LEAST_SHARE: f64 = 0.005;
 const SAMPLE: (usize, Duration) = (20, Duration::from_secs(1));
 
 #[derive(Debug, Clone)]
-pub struct Pace {
+pub struct RateLimiter {
     share: f64,
     /// For records and for bytes, in seconds at the shard's whole limit.
     credit: [f64; 2],
@@ -37,7 +37,7 @@ pub fn cost(bytes: usize) -> [f64; 2] {
     [1.0 / RECORDS_A_SECOND, bytes as f64 / BYTES_A_SECOND]
 }
 
-impl Pace {
+impl RateLimiter {
     pub fn new(now: Instant) -> Self {
         let sample = (now, 0, 0);
         Self {
@@ -124,7 +124,7 @@ mod tests {
     /// and the part of the records that was throttled, both after the first ten seconds.
     fn contend(writers: usize, round_trip: u32, background: f64) -> (f64, f64) {
         let (start, mut random) = (Instant::now(), StdRng::seed_from_u64(1));
-        let (mut paces, mut under_way) = (vec![Pace::new(start); writers], VecDeque::new());
+        let (mut paces, mut under_way) = (vec![RateLimiter::new(start); writers], VecDeque::new());
         let (mut room, mut sent, mut taken) = (RECORDS_A_SECOND, 0, 0);
         for millisecond in 0..120_000 {
             let now = start + Duration::from_millis(millisecond.into());

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use md5::{Digest, Md5};
 use tailrace_connector::format::Route;
 
-use crate::pace::{self, Pace};
+use crate::pace::{self, RateLimiter};
 
 /// Half of what Kinesis allows now, and all that it and its emulators once did. A larger record goes alone.
 const CALL_BYTES: usize = 5 << 20;
@@ -69,17 +69,17 @@ pub fn hash(key: &[u8]) -> u128 {
     u128::from_be_bytes(Md5::digest(key).into())
 }
 
-pub struct Lane {
+pub struct ShardQueue {
     pub shard: String,
     start: u128,
-    pub pace: Pace,
+    pub pace: RateLimiter,
     /// By arrival: the oldest holds back a checkpoint.
     ready: BTreeMap<u64, Item>,
     /// Seconds of the shard's limits on records and bytes that were used, since someone last took this.
     pub used: [f64; 2],
 }
 
-impl Lane {
+impl ShardQueue {
     fn may_send(&self) -> bool {
         self.ready.first_key_value().is_some_and(|(_, item)| self.pace.allows(item.is_urgent))
     }
@@ -92,7 +92,7 @@ impl Lane {
 #[derive(Default)]
 pub struct Queues {
     /// In order of their hash keys. There are some before any record comes.
-    pub lanes: Vec<Lane>,
+    pub lanes: Vec<ShardQueue>,
     /// For each key with a record in a lane or a call, those that follow it.
     followers: HashMap<(u64, u128, u64), VecDeque<Item>>,
     arrivals: u64,
@@ -111,8 +111,8 @@ impl Queues {
             ready.extend(lane.ready.into_values());
         }
         for (start, shard) in shards.iter().cloned() {
-            let pace = paces.remove(&shard).unwrap_or_else(|| Pace::new(now));
-            self.lanes.push(Lane { shard, start, pace, ready: BTreeMap::new(), used: [0.0; 2] });
+            let pace = paces.remove(&shard).unwrap_or_else(|| RateLimiter::new(now));
+            self.lanes.push(ShardQueue { shard, start, pace, ready: BTreeMap::new(), used: [0.0; 2] });
         }
         ready.into_iter().for_each(|item| self.make_ready(item));
         true
@@ -139,7 +139,7 @@ impl Queues {
     }
 
     pub fn may_send(&self) -> bool {
-        self.lanes.iter().any(Lane::may_send)
+        self.lanes.iter().any(ShardQueue::may_send)
     }
 
     /// The records for one call. Lanes take turns at being first.

@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use tailrace_change::TableName;
-use tailrace_kafka::{Access, Connection, IamConfig};
+use tailrace_kafka::{ConnectionConfig, Connection, IamConfig};
 use tailrace_settings::Secret;
 use wildmatch::WildMatch;
 
@@ -78,9 +78,9 @@ impl KafkaSourceConfig {
         Position { offsets: offsets.collect(), ..Position::default() }
     }
 
-    fn access(&self) -> Access {
+    fn access(&self) -> ConnectionConfig {
         let Self { brokers, client, msk_iam, .. } = self.clone();
-        Access { section: "source", brokers, client, msk_iam }
+        ConnectionConfig { section: "source", brokers, client, msk_iam }
     }
 
     pub(crate) fn connection(&self) -> Connection {

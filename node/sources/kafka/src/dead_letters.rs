@@ -2,11 +2,11 @@ use rdkafka::Message;
 use rdkafka::message::{BorrowedMessage, Header, OwnedHeaders};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use tailrace_change::{Error, Result};
-use tailrace_kafka::{Connection, Listener, send_and_wait};
+use tailrace_kafka::{Connection, KafkaContext, send_and_wait};
 
 /// Takes unreadable records as they are, at least once.
 pub struct DeadLetters {
-    producer: BaseProducer<Listener>,
+    producer: BaseProducer<KafkaContext>,
     /// Nobody can say where a hidden column is in such a record, so only the headers that point to it are sent.
     hides: bool,
 }

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::KafkaError;
 use tailrace_change::{Error, Result};
-use tailrace_kafka::{Connection, Listener, REQUEST_TIMEOUT, describe_topics};
+use tailrace_kafka::{Connection, KafkaContext, REQUEST_TIMEOUT, describe_topics};
 
 use crate::KafkaSourceConfig;
 use crate::position::KnownTopic;
@@ -12,7 +12,7 @@ use crate::position::KnownTopic;
 /// A `read_committed` client that joins no group and stores no offsets.
 pub struct Topics {
     pub connection: Connection,
-    pub consumer: BaseConsumer<Listener>,
+    pub consumer: BaseConsumer<KafkaContext>,
 }
 
 impl Topics {
@@ -31,7 +31,7 @@ impl Topics {
             ("queued.max.messages.kbytes", "8192"),
             ("fetch.max.bytes", "4194304"),
         ];
-        let consumer: BaseConsumer<Listener> = connection.create(&[&usual, overrides].concat())?;
+        let consumer: BaseConsumer<KafkaContext> = connection.create(&[&usual, overrides].concat())?;
         connection.authorize(consumer.client())?;
         Ok(Self { connection, consumer })
     }

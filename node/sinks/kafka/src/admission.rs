@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
-use tailrace_change::{Error, Result};
+use tailrace_change::{Error, ErrorKind, Result};
 use tailrace_connector::{CoordinatorClient, FencingToken, Safeguard};
 use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
 
@@ -211,7 +211,7 @@ impl ProducerManager {
             fenced.extend(rivals.into_iter().map(|rival| (rival, found.end)));
         }
         let cause = "another cluster or `tailrace run` keeps starting to write the pipeline";
-        Err(Error::passing(cause, "Stop one of the two, or rename its pipeline."))
+        Err(Error::new(ErrorKind::Blocked, cause, "Stop one of the two, or rename its pipeline."))
     }
 
     async fn transactions(&self) -> Result<Transactions> {
@@ -235,7 +235,7 @@ impl ProducerManager {
 }
 
 fn not_owner() -> Error {
-    Error::passing("the task is no longer assigned to this node", "Its new owner goes on with it.")
+    Error::new(ErrorKind::LeaseLost, "the task is no longer assigned to this node", "Its new owner goes on with it.")
 }
 
 #[cfg(test)]

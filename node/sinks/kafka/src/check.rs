@@ -1,9 +1,10 @@
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use futures_util::future::join_all;
 use tailrace_change::{Error, TableName};
-use tailrace_connector::Finding;
 use tailrace_connector::format::{Keying, Route};
+use tailrace_connector::{Finding, Format};
 
 use crate::KafkaConfig;
 use crate::checkpoints::Checkpoints;
@@ -18,7 +19,12 @@ use crate::topics::Topics;
 const MOST_TOPICS_CHECKED: usize = 32;
 
 /// Tries the sink without creating a topic or disturbing a running writer.
-pub async fn check(pipeline: &str, config: KafkaConfig, keyings: &[(TableName, Keying)]) -> Vec<Finding> {
+pub async fn check(
+    pipeline: &str,
+    config: KafkaConfig,
+    format: Arc<dyn Format>,
+    keyings: &[(TableName, Keying)],
+) -> Vec<Finding> {
     let clients = Clients::new(pipeline, config);
     let topics = Topics::new(clients.clone());
     let (for_producer, largest_batch) = (clients.clone(), topics.smallest_limit());
@@ -38,7 +44,7 @@ pub async fn check(pipeline: &str, config: KafkaConfig, keyings: &[(TableName, K
     let mut findings = vec![Finding::ok("sink", format!("Kafka at {} takes transactions", clients.config.brokers))];
     findings.extend(checkpoints.unwrap_or_else(|error| vec![Finding::fail("sink", error)]));
     findings.push(creating);
-    let naming = Naming::new(clients, topics.clone());
+    let naming = Naming::new(clients, topics.clone(), format);
     for (table, keying) in keyings {
         if let Some(route) = &keying.route {
             findings.extend(check_table(format!("table {table}"), route, &naming, &topics).await);
@@ -80,7 +86,7 @@ async fn check_table(subject: String, route: &Route, naming: &Naming, topics: &T
     }
 }
 
-async fn check_checkpoints(clients: &std::sync::Arc<Clients>, topics: &Topics) -> Result<Vec<Finding>, Error> {
+async fn check_checkpoints(clients: &Arc<Clients>, topics: &Topics) -> Result<Vec<Finding>, Error> {
     let name = &clients.checkpoint_topic;
     let Some(topic) = topics.find(name).await? else {
         topics.ask_to_create(name, Content::Checkpoints, true).await?;

@@ -3,15 +3,15 @@ use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use tailrace_kafka::{ConnectionConfig, IamConfig};
-use tailrace_settings::{Secret, SettingValue};
+use tailrace_connector::format::require_topic_name;
+use tailrace_kafka::{ClientSettings, ConnectionConfig, IamConfig};
+use tailrace_settings::{SettingValue, TypeKey};
 
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct KafkaConfig {
     #[serde(rename = "type")]
-    #[schemars(with = "String", extend("const" = "kafka"))]
-    _type: serde::de::IgnoredAny,
+    _type: TypeKey,
     pub brokers: String,
     pub checkpoint_topic: Option<String>,
     pub dead_letter_topic: Option<String>,
@@ -22,7 +22,7 @@ pub struct KafkaConfig {
     pub topics: NewTopics,
     pub msk_iam: Option<IamConfig>,
     #[serde(default)]
-    pub client: BTreeMap<String, Secret>,
+    pub client: ClientSettings,
 }
 
 #[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
@@ -39,16 +39,15 @@ fn default_commit_interval() -> Duration {
 }
 
 impl KafkaConfig {
-    pub fn validate(&self) -> Result<(), String> {
+    pub(crate) fn validate_settings(&self) -> Result<(), String> {
         if self.commit_interval > Duration::from_secs(10) {
             return Err("sink.commit_interval may be at most \"10s\", or transactions would time out".into());
         }
-        for (key, topic) in
-            [("checkpoint_topic", &self.checkpoint_topic), ("dead_letter_topic", &self.dead_letter_topic)]
-        {
-            topic
-                .iter()
-                .try_for_each(|topic| tailrace_connector::format::require_topic_name(&format!("sink.{key}"), topic))?;
+        if let Some(topic) = &self.checkpoint_topic {
+            require_topic_name("sink.checkpoint_topic", topic)?;
+        }
+        if let Some(topic) = &self.dead_letter_topic {
+            require_topic_name("sink.dead_letter_topic", topic)?;
         }
         self.access().validate()
     }

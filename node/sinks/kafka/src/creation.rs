@@ -5,7 +5,7 @@
 
 use rdkafka::admin::{NewTopic, ResourceSpecifier, TopicReplication};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
-use tailrace_change::{Error, Result};
+use tailrace_change::{Error, ErrorKind, Result};
 
 use crate::client::{REQUEST_TIMEOUT, blocking};
 use crate::fault::Fault;
@@ -62,18 +62,25 @@ impl Topics {
         let cause = format!("cannot {doing}: {code}");
         let explain = || self.explain(admin, doing, &KafkaError::AdminOp(code));
         match code {
-            Code::InvalidConfig | Code::PolicyViolation if content == Content::Checkpoints => {
-                Error::lasting(cause, "Create it yourself, with one partition and cleanup.policy=compact.").into()
+            Code::InvalidConfig | Code::PolicyViolation if content == Content::Checkpoints => Error::new(
+                ErrorKind::Rejected,
+                cause,
+                "Create it yourself, with one partition and cleanup.policy=compact.",
+            )
+            .into(),
+            Code::InvalidConfig | Code::InvalidPartitions => {
+                Error::new(ErrorKind::Config, cause, "Correct [sink.topics].").into()
             }
-            Code::InvalidConfig | Code::InvalidPartitions => Error::lasting(cause, "Correct [sink.topics].").into(),
             Code::InvalidReplicationFactor => {
-                Error::passing(cause, "Start more brokers, or lower sink.topics.replication.").into()
+                Error::new(ErrorKind::Blocked, cause, "Start more brokers, or lower sink.topics.replication.").into()
             }
-            Code::PolicyViolation => Fault::Refused(Error::lasting(
+            Code::PolicyViolation => Fault::Refused(Error::new(
+                ErrorKind::Rejected,
                 cause,
                 "Create the topic yourself, or make its name and [sink.topics] fit the cluster's policy.",
             )),
-            Code::InvalidTopic => Fault::Collides(Error::lasting(
+            Code::InvalidTopic => Fault::Collides(Error::new(
+                ErrorKind::Rejected,
                 cause,
                 "Kafka refuses a name that differs from another topic's only in `.` and `_`: choose another name.",
             )),

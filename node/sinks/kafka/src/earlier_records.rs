@@ -9,9 +9,9 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use serde_json::Value;
-use tailrace_change::{Error, Result, TableName};
-use tailrace_connector::format::Stored;
-use tailrace_connector::{ExistingRecords, Source};
+use tailrace_change::{Error, ErrorKind, Result, TableName};
+use tailrace_connector::format::StoredRecord;
+use tailrace_connector::{ExistingRecords, Format, Source};
 
 use crate::fault::Fault;
 use crate::reader::{End, Purpose, Reader, stored};
@@ -49,8 +49,10 @@ impl EarlierRecords {
         let (format, prefix) = (&self.shared.format, format!("{}.", self.shared.clients.pipeline));
         let mut candidates = self.named_after_tables().await?;
         candidates.retain(|used| used.topic.starts_with(&prefix) || source.selects(&used.table));
-        if format.has_routes() {
-            let tables = Vec::from_iter(source.tables(hosts).await?.iter().map(|table| table.name.clone()));
+        if format.has_routes()
+            && let Some(table_source) = source.table_source()
+        {
+            let tables = Vec::from_iter(table_source.tables(hosts).await?.iter().map(|table| table.name.clone()));
             candidates.extend(self.shared.losses.topics_of(&tables).await?);
         }
         let mut by_topic = BTreeMap::<String, HashSet<TableName>>::new();
@@ -66,7 +68,9 @@ impl EarlierRecords {
                 tables,
             });
             let name = topic.clone();
-            let sampled = self.reader.with(move |reader| ends_in_own_records(reader, &name, marks.as_ref())).await;
+            let format = format.clone();
+            let sampled =
+                self.reader.with(move |reader| ends_in_own_records(reader, &*format, &name, marks.as_ref())).await;
             match Fault::sort(sampled)? {
                 Ok(true) => return Ok(ExistingRecords::Yes),
                 Ok(false) => {}
@@ -91,7 +95,8 @@ impl EarlierRecords {
 
     fn unreadable(&self, topic: &str) -> Error {
         let checkpoints = &self.shared.clients.checkpoint_topic;
-        Error::lasting(
+        Error::new(
+            ErrorKind::PermissionDenied,
             format!(
                 "topic {checkpoints} has no checkpoint, and topic {topic} has records that may not be read, so \
                  start = \"latest\" may skip the changes since an earlier run"
@@ -101,7 +106,12 @@ impl EarlierRecords {
     }
 }
 
-fn ends_in_own_records(reader: &Reader, topic: &str, marks: Option<&Marks>) -> Result<bool, Fault> {
+fn ends_in_own_records(
+    reader: &Reader,
+    format: &dyn Format,
+    topic: &str,
+    marks: Option<&Marks>,
+) -> Result<bool, Fault> {
     let mut is_found = false;
     for (partition, offsets) in reader.partitions(topic)? {
         if is_found || offsets.is_empty() {
@@ -109,7 +119,7 @@ fn ends_in_own_records(reader: &Reader, topic: &str, marks: Option<&Marks>) -> R
         }
         let sample = offsets.start.max(offsets.end - SAMPLE)..offsets.end;
         reader.read(topic, partition, sample, End::AsTold, |message| {
-            is_found = is_own(stored(message), marks);
+            is_found = is_own(stored(message), marks, |record| format.table_of(record));
             if is_found { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         })?;
     }
@@ -117,7 +127,7 @@ fn ends_in_own_records(reader: &Reader, topic: &str, marks: Option<&Marks>) -> R
 }
 
 /// Debezium's and DMS's own records name no shard.
-fn is_own(record: Stored, marks: Option<&Marks>) -> bool {
+fn is_own(record: StoredRecord, marks: Option<&Marks>, table_of: impl Fn(StoredRecord) -> Option<TableName>) -> bool {
     let text = record.source.or(record.value).unwrap_or_default();
     let value: Value = serde_json::from_slice(text).unwrap_or_default();
     let envelope = value.get("schema").and(value.get("payload")).unwrap_or(&value);
@@ -126,7 +136,7 @@ fn is_own(record: Stored, marks: Option<&Marks>) -> bool {
     marks.is_none_or(|marks| {
         source["name"].as_str() == marks.name.as_deref()
             && marks.shards.contains(shard)
-            && record.table().is_some_and(|table| marks.tables.contains(&table))
+            && table_of(record).is_some_and(|table| marks.tables.contains(&table))
     })
 }
 
@@ -142,7 +152,8 @@ mod tests {
             Marks { name: Some("p".into()), shards: ["s1".into()].into(), tables: [TableName::new("d", "t")].into() };
         let counts = |name: &str, shard: Option<&str>, table: &str| {
             let value = json!({"source": {"name": name, "shard": shard, "db": "d", "table": table}}).to_string();
-            is_own(Stored { value: Some(value.as_bytes()), ..Stored::default() }, Some(&marks))
+            let record = StoredRecord { value: Some(value.as_bytes()), ..StoredRecord::default() };
+            is_own(record, Some(&marks), |_| Some(TableName::new("d", table)))
         };
         assert!(counts("p", Some("s1"), "t"));
         assert!(!counts("p", None, "t"), "the record is Debezium's");

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use tailrace_change::{Error, Result};
+use tailrace_change::{Error, ErrorKind, Result};
 use tailrace_connector::Format;
 use tailrace_connector::format::{DEFAULT_SHARD_FIELD, ShardKey};
 
@@ -27,14 +27,14 @@ pub struct Layout {
 pub fn second_shard_refusal() -> Error {
     let cause = "the pipeline has had one shard and gets more, whose rows would replace each other in a topic wherever \
         their keys are equal";
-    Error::lasting(cause, CHOICE)
+    Error::new(ErrorKind::Config, cause, CHOICE)
 }
 
 impl Layout {
     pub fn from_header(header: Option<&[u8]>) -> Result<Self> {
         header.map_or(Ok(Self::default()), serde_json::from_slice).map_err(|error| {
             let cause = format!("the layout of keys beside the last checkpoint cannot be read: {error}");
-            Error::lasting(cause, "Run the newest release of Tailrace on every node.")
+            Error::new(ErrorKind::NewerFormat, cause, "Run the newest release of Tailrace on every node.")
         })
     }
 
@@ -65,6 +65,6 @@ impl Layout {
         let is_open = *choice == ShardKey::Unchosen && self.shard_field.is_none() && !self.has_one_shard;
         let cause = "the pipeline's shards share their topics and its keys do not name the shard, so rows with equal \
             keys replace each other";
-        is_open.then(|| Error::passing(cause, CHOICE))
+        is_open.then(|| Error::new(ErrorKind::Blocked, cause, CHOICE))
     }
 }

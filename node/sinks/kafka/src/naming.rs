@@ -9,7 +9,8 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tailrace_change::{Error, TableName};
+use tailrace_change::{Error, ErrorKind, TableName};
+use tailrace_connector::Format;
 use tailrace_connector::format::{OwnTopic, Route};
 
 use crate::client::Clients;
@@ -45,14 +46,15 @@ enum Holder {
 
 pub struct Naming {
     topics: Arc<Topics>,
+    format: Arc<dyn Format>,
     reader: SharedReader,
     /// The table that each topic without a hash in its name was given to.
     owners: Mutex<HashMap<String, TableName>>,
 }
 
 impl Naming {
-    pub fn new(clients: Arc<Clients>, topics: Arc<Topics>) -> Self {
-        Self { topics, reader: SharedReader::new(clients, Purpose::Lookup), owners: Mutex::default() }
+    pub fn new(clients: Arc<Clients>, topics: Arc<Topics>, format: Arc<dyn Format>) -> Self {
+        Self { topics, format, reader: SharedReader::new(clients, Purpose::Lookup), owners: Mutex::default() }
     }
 
     /// Creates the route's topic if it is missing.
@@ -109,14 +111,17 @@ impl Naming {
         if *owner == own.table {
             return Ok(());
         }
-        Err(Fault::Refused(Error::lasting(
+        Err(Fault::Refused(Error::new(
+            ErrorKind::Config,
             format!("table {owner} writes to topic {topic} too, so their keys would be mixed"),
             "Give one of them a topic of its own in format.routes.",
         )))
     }
 
     async fn holder(&self, topic: &str, table: &TableName) -> Result<Holder, Error> {
-        let (topic, table) = (topic.to_owned(), table.clone());
+        let topic = topic.to_owned();
+        let table = table.clone();
+        let format = self.format.clone();
         let sampled = self.reader.with(move |reader| {
             let mut holder = Holder::Unknown;
             for (partition, offsets) in reader.partitions(&topic)? {
@@ -124,7 +129,7 @@ impl Naming {
                 let samples = [offsets.start..middle, middle.max(offsets.end - SAMPLE)..offsets.end];
                 for sample in samples.into_iter().filter(|sample| !sample.is_empty()) {
                     reader.read(&topic, partition, sample, End::AsTold, |message| {
-                        match stored(message).table() {
+                        match format.table_of(stored(message)) {
                             Some(named) if named == table => holder = Holder::ThisTable,
                             Some(_) => holder = Holder::AnotherTable,
                             None => {}

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use serde::Serialize;
-use tailrace_change::{Error, Result, TableName, TableStates};
-use tailrace_connector::format::{Record, Records, Route};
+use tailrace_change::{Error, ErrorKind, Result, TableName, TableStates};
+use tailrace_connector::format::{Record, RecordEncoder, Records, Route};
 
 use crate::topics::Topic;
 
@@ -41,7 +41,8 @@ pub fn refuse(records: &mut Records, topics: &[Option<Arc<Topic>>]) -> Result<()
             Some(_) => ("allows", ""),
             None => ("is taken to allow", " and allow DescribeConfigs on it"),
         };
-        let why = Error::lasting(
+        let why = Error::new(
+            ErrorKind::Rejected,
             format!(
                 "the record with the key {key:.LONGEST_KEY_SHOWN$} takes {bytes} bytes, and topic {name} {allows} \
                  {max_bytes}"
@@ -60,6 +61,7 @@ pub fn refuse(records: &mut Records, topics: &[Option<Arc<Topic>>]) -> Result<()
 pub fn divert(
     records: &mut Records,
     topics: &[Option<Arc<Topic>>],
+    encoder: &RecordEncoder,
     shard: &str,
     dead_letters: &str,
     states: &mut TableStates,
@@ -74,7 +76,7 @@ pub fn divert(
             let fix = format!(
                 "Raise the topic's max.message.bytes, and mend it with `tailrace copy PIPELINE {name} --shard SHARD`."
             );
-            states.diverge(&name, Error::lasting(cause, fix));
+            states.diverge(&name, Error::new(ErrorKind::Rejected, cause, fix));
         }
         let route = Arc::new(Route::to(dead_letters.to_owned(), TableName::new("", dead_letters)));
         let pointer = Pointer {
@@ -83,7 +85,7 @@ pub fn divert(
             topic: topic.name.clone(),
             bytes,
             limit,
-            origin: records.origin_of(record),
+            origin: encoder.origin_of(records, record),
         };
         let (key, start) = (record.key.clone(), records.buffer.len());
         records.buffer.extend(serde_json::json!(pointer).to_string().bytes());

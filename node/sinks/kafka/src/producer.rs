@@ -119,7 +119,7 @@ impl Producer {
 
     pub fn begin(&self) -> Result<()> {
         self.authorize()?;
-        self.inner.context().forget();
+        self.inner.context().clear_last_error();
         self.inner.begin_transaction().map_err(|error| self.explain("begin a transaction", &error))
     }
 

@@ -10,9 +10,9 @@ use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::message::{BorrowedMessage, Headers};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use rdkafka::{Message, Offset, TopicPartitionList};
-use tailrace_change::{Error, Result};
+use tailrace_change::{Error, ErrorKind, Result};
 use tailrace_connector::Safeguard;
-use tailrace_connector::format::{SOURCE_HEADER, Stored};
+use tailrace_connector::format::{SOURCE_HEADER, StoredRecord};
 use tailrace_kafka::Polling;
 
 use crate::client::{Clients, KafkaContext, REQUEST_TIMEOUT};
@@ -167,17 +167,17 @@ impl Reader {
     fn explain(&self, topic: &str, error: &KafkaError) -> Fault {
         let explained = self.clients.explain(&format!("read topic {topic}"), error, self.committed.context());
         match error.rdkafka_error_code() {
-            Some(Code::TopicAuthorizationFailed) if topic != self.clients.checkpoint_topic => {
-                Fault::Refused(Error::lasting(explained.cause, format!("Allow Read on topic {topic}.")))
-            }
+            Some(Code::TopicAuthorizationFailed) if topic != self.clients.checkpoint_topic => Fault::Refused(
+                Error::new(ErrorKind::PermissionDenied, explained.cause, format!("Allow Read on topic {topic}.")),
+            ),
             _ => Fault::Other(explained),
         }
     }
 }
 
 #[inline]
-pub fn stored<'a>(message: &'a BorrowedMessage) -> Stored<'a> {
-    Stored { key: message.key(), value: message.payload(), source: header(message, SOURCE_HEADER) }
+pub fn stored<'a>(message: &'a BorrowedMessage) -> StoredRecord<'a> {
+    StoredRecord { key: message.key(), value: message.payload(), source: header(message, SOURCE_HEADER) }
 }
 
 #[inline]

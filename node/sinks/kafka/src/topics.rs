@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use rdkafka::admin::{AdminClient, AdminOptions, ConfigResource, ResourceSpecifier};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
-use tailrace_change::{Error, Result};
+use tailrace_change::{Error, ErrorKind, Result};
 use tailrace_connector::format::require_topic_name;
 use tailrace_kafka::{Descriptions, Polling, TopicDescription, describe_topics};
 use tokio::sync::OnceCell;
@@ -54,7 +54,8 @@ impl Topic {
     }
 
     pub fn keyless_refusal(&self) -> Error {
-        Error::lasting(
+        Error::new(
+            ErrorKind::Config,
             format!("it has no key, and topic {} is compacted", self.name),
             "Give the table a key, in the source or in [[format.keys]], or set the topic's cleanup.policy to delete.",
         )
@@ -64,7 +65,8 @@ impl Topic {
     pub fn durability_warning(&self) -> Option<Error> {
         let (name, settings) = (&self.name, self.lacks.join(","));
         (!settings.is_empty()).then(|| {
-            Error::passing(
+            Error::new(
+                ErrorKind::Blocked,
                 format!("topics lack {settings}, so a failed broker can take committed records with it"),
                 format!("For each, as for this one: kafka-configs.sh --alter --topic {name} --add-config {settings}"),
             )
@@ -76,14 +78,16 @@ impl Topic {
         let name = &self.name;
         match self.cleanup_policy.as_deref() {
             Some("compact") => Ok(None),
-            Some(policy) => Err(Error::lasting(
+            Some(policy) => Err(Error::new(
+                ErrorKind::Config,
                 format!("topic {name} has cleanup.policy={policy}, so a stopped pipeline's checkpoints would expire"),
                 format!(
                     "kafka-configs.sh --alter --topic {name} --add-config cleanup.policy=compact; where the policy is \
                      fixed, copy its records to a compacted topic and name that in sink.checkpoint_topic."
                 ),
             )),
-            None => Ok(Some(Error::passing(
+            None => Ok(Some(Error::new(
+                ErrorKind::Blocked,
                 format!("the settings of topic {name} may not be read, so it is not known to keep its checkpoints"),
                 "Allow DescribeConfigs on it. Its cleanup.policy must be compact.",
             ))),
@@ -195,8 +199,9 @@ impl Topics {
         if let Some(known) = self.known.lock().get(name) {
             return Ok(Some(known.clone()));
         }
-        require_topic_name("topic", name)
-            .map_err(|cause| Fault::Refused(Error::lasting(cause, "Give the table another topic in format.routes.")))?;
+        require_topic_name("topic", name).map_err(|cause| {
+            Fault::Refused(Error::new(ErrorKind::Config, cause, "Give the table another topic in format.routes."))
+        })?;
         let described = match self.describe_all(vec![name.to_owned()]).await?.remove(name) {
             Some(Ok(described)) => described,
             None | Some(Err(Code::UnknownTopicOrPartition | Code::LeaderNotAvailable)) => return Ok(None),

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use tailrace_connector::{Ack, CoordinatorClient, first_failure};
 
-use tailrace_change::{Error, Result};
+use tailrace_change::{Error, ErrorKind, Result};
 use tailrace_connector::format::{Record, Records};
 use tokio::sync::{oneshot, watch};
 
@@ -82,7 +82,7 @@ impl Transactions {
             drop(driver.producer);
         });
         thread.map_err(|error| {
-            Error::passing(format!("cannot start a thread: {error}"), "Raise the limit on threads.")
+            Error::new(ErrorKind::Unavailable, format!("cannot start a thread: {error}"), "Raise the limit on threads.")
         })?;
         Ok(Self { cluster_id: cluster_id.into(), watched, commands, failure })
     }

@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use rdkafka::client::Client;
 use rdkafka::error::RDKafkaErrorCode as Code;
-use tailrace_change::{Error, Result};
-use tailrace_kafka::{Descriptions, DescribeRequest, KafkaContext};
+use tailrace_change::{Error, ErrorKind, Result};
+use tailrace_kafka::{DescribeRequest, Descriptions, KafkaContext};
 
 const INTERVAL: Duration = Duration::from_secs(5);
 /// It is added to the interval for each topic, so that a pipeline of thousands costs the brokers no more.
@@ -25,7 +25,11 @@ pub fn is_replaced(known: &Option<String>, found: &Option<String>) -> bool {
 }
 
 pub fn lost_topic(name: &str) -> Error {
-    Error::passing(format!("topic {name} seems to have been deleted"), "The task starts again, and finds out.")
+    Error::new(
+        ErrorKind::Interrupted,
+        format!("topic {name} seems to have been deleted"),
+        "The task starts again, and finds out.",
+    )
 }
 
 /// The topics that one producer's tasks rely on.
@@ -111,7 +115,11 @@ impl Watch {
             match described {
                 Ok(_) if self.watched.is_awaited(name) => {
                     let cause = format!("topic {name} is there again");
-                    return Err(Error::passing(cause, "The task starts again, and finds out whether it is the same."));
+                    return Err(Error::new(
+                        ErrorKind::Interrupted,
+                        cause,
+                        "The task starts again, and finds out whether it is the same.",
+                    ));
                 }
                 Err(_) if self.watched.is_awaited(name) => {}
                 Ok(topic) if is_replaced(&self.watched.id_of(name).flatten(), &topic.id) => {

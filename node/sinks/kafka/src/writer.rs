@@ -1,13 +1,13 @@
 //! One task's way into the shared transactions.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures_util::future::join_all;
-use tailrace_change::{Batch, ControlEvent, Error, Result, State, TableName, TableStates};
+use tailrace_change::{Batch, ControlEvent, Error, ErrorKind, Result, State, TableName, TableStates};
 use tailrace_connector::Format;
-use tailrace_connector::format::{Encoder, Record, Records, Route};
+use tailrace_connector::format::{Record, RecordEncoder, Records, Route};
 use tailrace_connector::{Checkpointer, PendingBatch, Progress, SinkWriter};
 
 use crate::client::Clients;
@@ -36,7 +36,7 @@ pub struct TaskWriter {
     shared: Arc<Shared>,
     shard: String,
     progress: Arc<Progress>,
-    encoder: Box<dyn Encoder>,
+    encoder: RecordEncoder,
     key_layout: String,
     layout_header: Arc<str>,
     writer_header: Arc<str>,
@@ -66,7 +66,7 @@ impl SinkWriter for TaskWriter {
     ) -> Result<()> {
         self.give_up_accepted(&batch);
         let is_retrial = self.forget_resumed(&batch);
-        let mut records = self.encoder.encode(&batch)?;
+        let mut records = self.encoder.encode_all(&batch, &checkpointer.tables).await?;
         let mut topics = self.topics_of(&mut records).await?;
         self.require_keys(&mut records, &topics)?;
         let shared = self.shared.clone();
@@ -80,12 +80,15 @@ impl SinkWriter for TaskWriter {
         self.note_used(&records, &topics)?;
         self.forget_dropped(&checkpointer.tables);
 
-        let states = &mut checkpointer.tables;
-        let diverted =
-            dead_letters.map_or(0, |name| oversized::divert(&mut records, &topics, &self.shard, name, states));
+        let diverted = match dead_letters {
+            Some(name) => {
+                oversized::divert(&mut records, &topics, &self.encoder, &self.shard, name, &mut checkpointer.tables)
+            }
+            None => 0,
+        };
         if diverted > 0 {
             let cause = "records too large for their topic went to the dead-letter topic";
-            ack.diverted(diverted, Error::passing(cause, "Read it to see which."));
+            ack.diverted(diverted, Error::new(ErrorKind::Blocked, cause, "Read it to see which."));
             topics = self.topics_of(&mut records).await?;
             self.require_keys(&mut records, &topics)?;
         }
@@ -170,7 +173,7 @@ impl TaskWriter {
     ) -> Result<Self> {
         let format = layout.apply_to(&shared.format);
         Ok(Self {
-            encoder: format.encoder(&shard),
+            encoder: RecordEncoder::new(&*format, &shard, progress.clone()),
             key_layout: format.key_layout()?,
             layout_header: layout.to_header(),
             writer_header: serde_json::json!(signature).to_string().into(),
@@ -198,7 +201,7 @@ impl TaskWriter {
         for UsedTopic { table, topic, .. } in lost {
             let cause = format!("topic {topic} was deleted, with the records of table {table}");
             let fix = "The table's state says whether its rows are sent again.";
-            self.progress.warn_of_event(Error::passing(cause, fix));
+            self.progress.warn_of_event(Error::new(ErrorKind::Interrupted, cause, fix));
             self.lost.push(table);
         }
         (self.used, self.missing) = (UsedTopics::new(kept), missing);
@@ -223,12 +226,17 @@ impl TaskWriter {
 
     /// The topic of a dropped table is the operator's to delete.
     fn forget_dropped(&mut self, states: &TableStates) {
-        let is_seen = self.seen_revision.replace(states.revision()) == Some(states.revision());
-        if is_seen || states.iter().all(|it| it.state != State::Dropped) {
+        if self.seen_revision == Some(states.revision()) {
             return;
         }
-        let is_dropped = |name: &TableName| states.get(name).is_some_and(|it| it.state == State::Dropped);
-        self.keep_only(&|table| !is_dropped(table) && !is_dropped(&TableName::new(&table.database, "")));
+        self.seen_revision = Some(states.revision());
+        let dropped = states.iter().filter(|known| known.state == State::Dropped).map(|known| &known.table);
+        // Thousands of tables may have been dropped, so those are looked up and only databases are gone through.
+        let (databases, tables): (BTreeSet<_>, BTreeSet<_>) = dropped.partition(|name| name.is_whole_database());
+        if databases.is_empty() && tables.is_empty() {
+            return;
+        }
+        self.keep_only(&|table| !tables.contains(table) && !databases.iter().any(|database| database.covers(table)));
     }
 
     /// The operator may have mended the topic of a table that is resumed. Returns whether a write to one had failed.
@@ -304,12 +312,16 @@ impl TaskWriter {
             let route = &records.routes[*index];
             if !route.is_of_table() {
                 let cause = format!("a pointer has no key, and the dead-letter topic {} is compacted", topic.name);
-                return Err(Error::lasting(cause, "Set that topic's cleanup.policy to delete."));
+                return Err(Error::new(ErrorKind::Config, cause, "Set that topic's cleanup.policy to delete."));
             } else if route.is_keyless {
                 records.refused.push((route.table.clone(), topic.keyless_refusal()));
             } else {
                 let cause = format!("topic {} is compacted, and so gets no record of a truncate", topic.name);
-                self.progress.warn(Error::passing(cause, "Add \"truncate\" to format.skip; repair deletes the rows."));
+                self.progress.warn(Error::new(
+                    ErrorKind::Blocked,
+                    cause,
+                    "Add \"truncate\" to format.skip; repair deletes the rows.",
+                ));
             }
         }
         if !unfit.is_empty() {

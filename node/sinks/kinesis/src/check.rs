@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use tailrace_change::{Error, Result, TableName};
+use tailrace_change::{Error, ErrorKind, Result, TableName};
 
 use tailrace_connector::Finding;
 use tailrace_connector::format::Keying;
@@ -9,23 +9,32 @@ use tailrace_connector::format::Keying;
 use crate::KinesisConfig;
 use crate::config::Caps;
 use crate::pace::RECORDS_A_SECOND;
-use crate::stream::Stream;
+use crate::stream::{CallError, Stream};
 use crate::tag;
 
 const TABLES_NAMED: usize = 5;
 
 /// Looks at the stream without writing to it.
 pub async fn check(pipeline: &str, config: &KinesisConfig, keyings: &[(TableName, Keying)]) -> Vec<Finding> {
-    findings(pipeline, config, keyings).await.unwrap_or_else(|error| {
-        // A node waits for its stream to be created, and a person at a terminal should not.
-        let lasting = error.is_fatal() || error.cause.contains("ResourceNotFoundException");
-        vec![Finding::fail("sink", Error { lasting, ..error })]
-    })
+    findings(pipeline, config, keyings).await.unwrap_or_else(|error| vec![failure(error)])
 }
 
-async fn findings(pipeline: &str, config: &KinesisConfig, keyings: &[(TableName, Keying)]) -> Result<Vec<Finding>> {
+fn failure(error: CallError) -> Finding {
+    let error = match error {
+        // A node waits for its stream to be created, and a person at a terminal should not.
+        CallError::NoSuchStream(error) => Error { kind: ErrorKind::Config, ..error },
+        other => other.into_error(),
+    };
+    Finding::fail("sink", error)
+}
+
+async fn findings(
+    pipeline: &str,
+    config: &KinesisConfig,
+    keyings: &[(TableName, Keying)],
+) -> Result<Vec<Finding>, CallError> {
     let stream = Stream::new(config.clone());
-    let layout = stream.layout().await?;
+    let layout = Box::pin(stream.look()).await?;
     let start = Instant::now();
     stream.describe().await?;
     let (round_trip, shards) = (start.elapsed(), layout.shards.len());
@@ -64,4 +73,16 @@ async fn findings(pipeline: &str, config: &KinesisConfig, keyings: &[(TableName,
         }
     }
     Ok(findings)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_missing_stream_turns_a_refusal_into_a_fatal_finding() {
+        let error = Error::of(ErrorKind::Blocked, "it was refused");
+        assert!(failure(CallError::NoSuchStream(error.clone())).is_fatal());
+        assert!(!failure(CallError::Refused(error)).is_fatal());
+    }
 }

@@ -2,7 +2,7 @@ use std::num::NonZeroU8;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde::de::IgnoredAny;
+use tailrace_settings::TypeKey;
 
 /// In DMS's settings 0 stands for "not set".
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
@@ -10,8 +10,7 @@ use serde::de::IgnoredAny;
 #[serde(deny_unknown_fields)]
 pub struct KinesisConfig {
     #[serde(rename = "type")]
-    #[schemars(with = "String", extend("const" = "kinesis"))]
-    _type: IgnoredAny,
+    _type: TypeKey,
     /// A name or an ARN.
     pub(crate) stream: String,
     pub(crate) region: Option<String>,
@@ -66,7 +65,7 @@ impl Caps {
 }
 
 impl KinesisConfig {
-    pub fn validate(&self) -> Result<(), String> {
+    pub(crate) fn validate_settings(&self) -> Result<(), String> {
         let is_legal = |letter: char| letter.is_ascii_alphanumeric() || "_.-".contains(letter);
         let name = self.arn().map_or(Some(&*self.stream), |[.., resource]| resource.strip_prefix("stream/"));
         if !name.is_some_and(|name| (1..=128).contains(&name.len()) && name.chars().all(is_legal)) {
@@ -89,7 +88,7 @@ impl KinesisConfig {
         Ok(())
     }
 
-    pub fn tables_at_once(&self) -> Option<NonZeroU8> {
+    pub(crate) fn tables_at_once(&self) -> Option<NonZeroU8> {
         NonZeroU8::new(self.max_full_load_sub_tasks)
     }
 

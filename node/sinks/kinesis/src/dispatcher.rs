@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use tailrace_connector::CoordinatorClient;
 
-use tailrace_change::{Error, Result};
+use tailrace_change::{Error, ErrorKind, Result};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 
@@ -163,7 +163,11 @@ impl Dispatcher {
             return;
         }
         if self.stream_identity.replace(layout.identity.clone()).is_some_and(|known| known != layout.identity) {
-            let error = self.stream.context(Error::passing("it was made again", "The task starts afresh in it."));
+            let error = self.stream.context(Error::new(
+                ErrorKind::Interrupted,
+                "it was made again",
+                "The task starts afresh in it.",
+            ));
             self.accounts.values_mut().for_each(|account| account.fail(&error));
             self.discard();
         }
@@ -237,7 +241,7 @@ impl Dispatcher {
     fn failed_whole(&mut self, items: &[Item], error: CallError, now: Instant) -> Vec<Answer> {
         self.meters.failed_calls.increment(1);
         let is_overload = matches!(error, CallError::Overload(_));
-        if let CallError::Refused(error) = &error {
+        if let CallError::Refused(error) | CallError::NoSuchStream(error) = &error {
             for item in items {
                 self.accounts.entry(item.attempt).and_modify(|account| account.fail(error));
             }
@@ -280,8 +284,9 @@ impl Dispatcher {
         if has_leftovers {
             self.discard();
         }
-        let is_closed =
-            |_: &u64, account: &mut AckTracker| account.closes_at.is_some() && account.is_over && account.under_way == 0;
+        let is_closed = |_: &u64, account: &mut AckTracker| {
+            account.closes_at.is_some() && account.is_over && account.under_way == 0
+        };
         self.accounts.extract_if(is_closed).for_each(|(_, account)| account.progress.held_up(None));
         self.settling.retain(|(closing, _)| closing.iter().any(|attempt| self.accounts.contains_key(attempt)));
     }
@@ -302,7 +307,8 @@ impl Dispatcher {
             });
             account.progress.held_up((account.silence(now) > STALL).then(|| match &self.failures {
                 Some((_, error)) => error.clone(),
-                None => self.stream.context(Error::passing(
+                None => self.stream.context(Error::new(
+                    ErrorKind::Unavailable,
                     "it throttles, fails or does not answer for all of this task's records",
                     "Look at its shards' throttles and at the link to it. The records are kept, and sent again.",
                 )),

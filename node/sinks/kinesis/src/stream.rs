@@ -10,7 +10,7 @@ use aws_sdk_kinesis::error::{ProvideErrorMetadata, SdkError};
 use aws_sdk_kinesis::primitives::Blob;
 use aws_sdk_kinesis::types::{PutRecordsRequestEntry, RecordDistributionStrategy, ShardFilter, ShardFilterType};
 use tailrace_aws::Aws;
-use tailrace_change::{Error, Result, causes};
+use tailrace_change::{Error, ErrorKind, Result, causes};
 use tokio::sync::{Mutex, OnceCell};
 
 use crate::KinesisConfig;
@@ -48,9 +48,11 @@ pub enum Answer {
 pub enum CallError {
     /// Too much was asked of the stream or of the link to it.
     Overload(Error),
-    Passing(Error),
+    /// The stream does not exist, so the same call would be refused again.
+    NoSuchStream(Error),
     /// The same call would be refused again.
     Refused(Error),
+    Other(Error),
 }
 
 impl Stream {
@@ -87,18 +89,18 @@ impl Stream {
         if let Some((_, layout)) = last_look.as_ref().filter(|(at, _)| at.elapsed() < FRESH) {
             return layout.clone();
         }
-        let layout = Box::pin(self.look()).await.map(Arc::new);
+        let layout = Box::pin(self.look()).await.map(Arc::new).map_err(CallError::into_error);
         last_look.insert((Instant::now(), layout)).1.clone()
     }
 
-    async fn look(&self) -> Result<Layout> {
+    pub async fn look(&self) -> Result<Layout, CallError> {
         let ((identity, largest_record), seen_at) = (self.describe().await?, Instant::now());
         let (client, (name, arn)) = (self.client().await?, self.name_and_arn());
         let open = ShardFilter::builder().r#type(ShardFilterType::AtLatest).build().ok();
         let mut request = client.list_shards().set_stream_name(name).set_stream_arn(arn.clone()).set_shard_filter(open);
         let mut shards = Vec::new();
         loop {
-            let page = request.send().await.map_err(|error| self.explain("ListShards", &error).into_error())?;
+            let page = request.send().await.map_err(|error| self.explain("ListShards", &error))?;
             let is_closed =
                 |range: &aws_sdk_kinesis::types::SequenceNumberRange| range.ending_sequence_number.is_some();
             for shard in page.shards().iter().filter(|shard| !shard.sequence_number_range().is_some_and(is_closed)) {
@@ -110,24 +112,37 @@ impl Stream {
         }
         shards.sort();
         if shards.first().is_none_or(|(start, _)| *start != 0) {
-            return Err(self.context(Error::passing("its shards are not all open", "Wait until the stream is active.")));
+            return Err(self
+                .context(Error::new(
+                    ErrorKind::Unavailable,
+                    "its shards are not all open",
+                    "Wait until the stream is active.",
+                ))
+                .into());
         }
         Ok(Layout { identity, shards, largest_record, seen_at })
     }
 
     /// Returns its identity, and the size of the largest record that it takes.
-    pub async fn describe(&self) -> Result<(String, usize)> {
+    pub async fn describe(&self) -> Result<(String, usize), CallError> {
         let (name, arn) = self.name_and_arn();
         let request = self.client().await?.describe_stream_summary().set_stream_name(name).set_stream_arn(arn);
-        let described =
-            request.send().await.map_err(|error| self.explain("DescribeStreamSummary", &error).into_error())?;
+        let described = request.send().await.map_err(|error| self.explain("DescribeStreamSummary", &error))?;
         // The SDK makes up empty values for what an answer lacks, which would pass for another stream.
         let summary = described.stream_description_summary.filter(|summary| !summary.stream_arn.is_empty());
-        let unnamed = || self.context(Error::passing("DescribeStreamSummary gave no ARN", "Check sink.endpoint."));
+        let unnamed = || {
+            self.context(Error::new(
+                ErrorKind::Unavailable,
+                "DescribeStreamSummary gave no ARN",
+                "Check sink.endpoint.",
+            ))
+        };
         let summary = summary.ok_or_else(unnamed)?;
         if summary.record_distribution_strategy == Some(RecordDistributionStrategy::Auto) {
             let fix = "Set its record distribution strategy to USER_PARTITION_KEY.";
-            return Err(self.context(Error::lasting("it ignores partition keys, so no order could be kept", fix)));
+            return Err(self
+                .context(Error::new(ErrorKind::Config, "it ignores partition keys, so no order could be kept", fix))
+                .into());
         }
         let largest = summary.max_record_size_in_kib.and_then(|size| usize::try_from(size).ok());
         let identity = format!("{}@{}", summary.stream_arn, summary.stream_creation_timestamp.secs());
@@ -135,7 +150,7 @@ impl Stream {
     }
 
     pub async fn tag(&self, key: &str) -> Result<Option<String>, CallError> {
-        let client = self.client().await.map_err(CallError::Passing)?;
+        let client = self.client().await?;
         let mut after = None;
         loop {
             let (name, arn) = self.name_and_arn();
@@ -154,7 +169,7 @@ impl Stream {
     }
 
     pub async fn set_tag(&self, key: &str, value: &str) -> Result<(), CallError> {
-        let (client, (name, arn)) = (self.client().await.map_err(CallError::Passing)?, self.name_and_arn());
+        let (client, (name, arn)) = (self.client().await?, self.name_and_arn());
         let request = client.add_tags_to_stream().set_stream_name(name).set_stream_arn(arn).tags(key, value);
         Box::pin(request.send()).await.map(drop).map_err(|error| self.explain("AddTagsToStream", &error))
     }
@@ -165,7 +180,9 @@ impl Stream {
             let data = Blob::from_maybe_shared(item.data.clone());
             PutRecordsRequestEntry::builder().partition_key(&item.key).data(data).build()
         };
-        let odd = |cause: String| CallError::Passing(self.context(Error::passing(cause, "Check sink.endpoint.")));
+        let odd = |cause: String| {
+            CallError::Other(self.context(Error::new(ErrorKind::Unavailable, cause, "Check sink.endpoint.")))
+        };
         let entries = items.iter().map(entry).collect::<Result<Vec<_>, _>>().map_err(|error| odd(error.to_string()))?;
         let (client, (name, arn)) = (self.client().await.map_err(CallError::Refused)?, self.name_and_arn());
         let request = client.put_records().set_stream_name(name).set_stream_arn(arn).set_records(Some(entries));
@@ -187,27 +204,38 @@ impl Stream {
         error: &SdkError<E>,
     ) -> CallError {
         let code = error.code().unwrap_or_default();
-        let said = |message| format!("{code}: {message}");
-        let cause =
-            error.code().map_or_else(|| causes(error), |_| said(error.message().unwrap_or("no reason is given")));
-        let with = |fix: &str| self.context(Error::passing(format!("{call} failed: {cause}"), fix));
+        let cause = match error.code() {
+            Some(code) => format!("{code}: {}", error.message().unwrap_or("no reason is given")),
+            None => causes(error),
+        };
+        let with = |kind, fix: &str| self.context(Error::new(kind, format!("{call} failed: {cause}"), fix));
+        let unavailable = |fix: &str| with(ErrorKind::Unavailable, fix);
+        let blocked = |fix: &str| with(ErrorKind::Blocked, fix);
+
+        if is_throttling(code) {
+            return CallError::Overload(unavailable("If it lasts, raise the quota that it names."));
+        }
+        if matches!(error, SdkError::TimeoutError(_)) {
+            return CallError::Overload(unavailable("Check the link to Kinesis."));
+        }
         let is_refusal = !code.is_empty() && error.raw_response().is_some_and(|it| it.status().is_client_error());
+        if !is_refusal {
+            return CallError::Other(unavailable("Check the link to Kinesis, and the node's AWS credentials."));
+        }
         match code {
-            _ if is_throttling(code) => CallError::Overload(with("If it lasts, raise the quota that it names.")),
-            _ if matches!(error, SdkError::TimeoutError(_)) => CallError::Overload(with("Check the link to Kinesis.")),
-            _ if !is_refusal => CallError::Passing(with("Check the link to Kinesis, and the node's AWS credentials.")),
             "ResourceNotFoundException" => {
-                CallError::Refused(with("Create the stream, or correct sink.stream or sink.region."))
+                CallError::NoSuchStream(blocked("Create the stream, or correct sink.stream or sink.region."))
             }
-            "AccessDeniedException" => CallError::Refused(with(&format!("Allow kinesis:{call} on the stream."))),
+            "AccessDeniedException" => CallError::Refused(blocked(&format!("Allow kinesis:{call} on the stream."))),
             _ if code.starts_with("KMS") => {
-                CallError::Refused(with("Enable the stream's key, and allow kms:GenerateDataKey on it."))
+                CallError::Refused(blocked("Enable the stream's key, and allow kms:GenerateDataKey on it."))
             }
-            _ => CallError::Refused(with("Check the node's AWS credentials and clock, and sink.role_arn.")),
+            _ => CallError::Refused(blocked("Check the node's AWS credentials and clock, and sink.role_arn.")),
         }
     }
 
-    pub fn about(&self, error: Error) -> Error {
+    /// Puts the name of the stream before the cause.
+    pub fn context(&self, error: Error) -> Error {
         error.context(format_args!("stream {}", self.config.stream))
     }
 }
@@ -222,9 +250,15 @@ fn is_throttling(code: &str) -> bool {
     .contains(&code)
 }
 
+impl From<Error> for CallError {
+    fn from(error: Error) -> Self {
+        Self::Other(error)
+    }
+}
+
 impl CallError {
     pub fn into_error(self) -> Error {
-        let (Self::Overload(error) | Self::Passing(error) | Self::Refused(error)) = self;
+        let (Self::Overload(error) | Self::NoSuchStream(error) | Self::Other(error) | Self::Refused(error)) = self;
         error
     }
 }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use tailrace_connector::{FencingToken, Ownership, PipelineOwner, WriterIdentity};
 
-use tailrace_change::{Error, Result, now_micros};
+use tailrace_change::{Error, ErrorKind, Result, now_micros};
 use tokio::sync::{Mutex, watch};
 
 use crate::stream::{CallError, Stream};
@@ -83,11 +83,11 @@ impl Tag {
             match (self.stream.set_tag(&self.key, &write(&value)).await, present) {
                 (Ok(()), _) => {}
                 // The other writer would never hear of the takeover.
-                (Err(CallError::Refused(refusal)), Some(other)) => {
+                (Err(CallError::Refused(refusal) | CallError::NoSuchStream(refusal)), Some(other)) => {
                     let cause =
                         format!("{} writes the pipeline, and cannot be told to stop: {refusal}", other.identity);
                     let fix = format!("Allow kinesis:AddTagsToStream; or stop it, and remove the tag {}.", self.key);
-                    return Err(Error::lasting(cause, fix));
+                    return Err(Error::new(ErrorKind::PermissionDenied, cause, fix));
                 }
                 (Err(error), _) => return warning_if_refused(error),
             }
@@ -128,9 +128,12 @@ pub fn key(pipeline: &str) -> String {
 }
 
 pub fn warning_if_refused(error: CallError) -> Result<Option<Error>> {
-    let CallError::Refused(refusal) = error else { return Err(error.into_error()) };
+    let (CallError::Refused(refusal) | CallError::NoSuchStream(refusal)) = error else {
+        return Err(error.into_error());
+    };
     tracing::debug!("{refusal}");
-    Ok(Some(Error::passing(
+    Ok(Some(Error::new(
+        ErrorKind::Blocked,
         "the stream's tags cannot be used, so a second cluster or `tailrace run` with this pipeline would go unnoticed",
         "Allow kinesis:ListTagsForStream and kinesis:AddTagsToStream on the stream, and leave room for one tag.",
     )))

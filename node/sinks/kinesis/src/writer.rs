@@ -5,8 +5,8 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use bytes::Bytes;
 use serde_json::json;
-use tailrace_change::{Change, Error, Op, Result, TableName};
-use tailrace_connector::format::{Encoder, Record, Records};
+use tailrace_change::{Change, Error, ErrorKind, Op, Result, TableName};
+use tailrace_connector::format::{Record, RecordEncoder, Records};
 use tailrace_connector::{Checkpointer, PendingBatch, Progress, SinkWriter, first_failure};
 use tokio::sync::{mpsc, watch};
 
@@ -22,7 +22,7 @@ const LONGEST_KEY: usize = 256;
 pub struct TaskWriter {
     pub attempt: u64,
     pub shard: String,
-    pub encoder: Box<dyn Encoder>,
+    pub encoder: RecordEncoder,
     pub progress: Arc<Progress>,
     pub stream: Arc<Stream>,
     pub largest_record: usize,
@@ -42,13 +42,12 @@ impl SinkWriter for TaskWriter {
         PendingBatch { batch, mut ack }: PendingBatch,
         checkpointer: &mut Checkpointer,
     ) -> Result<()> {
-        self.encoder.note_resent_tables(&batch, &checkpointer.tables);
-        let mut records = self.encoder.encode(&batch)?;
+        let mut records = self.encoder.encode_all(&batch, &checkpointer.tables).await?;
         self.refuse_oversized(&mut records);
         records.park_refused(&batch, &mut checkpointer.tables, &mut ack, &self.progress);
-        let last =
-            batch.changes.last().map(|change| (change.op == Op::Read, batch.origins[change.origin as usize].micros));
-        let (is_copy, committed_micros) = (last.is_some_and(|(is_copy, _)| is_copy), last.map(|(_, micros)| micros));
+        let last = batch.changes.last();
+        let is_copy = last.is_some_and(|change| change.op == Op::Read);
+        let committed_micros = last.and_then(|change| batch.origins[change.origin as usize].commit_micros);
         let is_loose = |change: &Change| change.op == Op::Read && batch.table(change).key.is_empty();
         let is_unordered =
             if batch.changes.is_empty() { self.is_unordered } else { batch.changes.iter().all(is_loose) };
@@ -82,7 +81,7 @@ impl SinkWriter for TaskWriter {
         drop(records);
         if pointers > 0 {
             let cause = "pointers were sent for records too large for the stream";
-            ack.diverted(pointers, Error::passing(cause, "Read them to see which."));
+            ack.diverted(pointers, Error::new(ErrorKind::Blocked, cause, "Read them to see which."));
         }
         let checkpoint = checkpointer.seal(&mut ack);
         let may_wait = self.stream.config.caps(is_copy).records_waiting;
@@ -94,7 +93,7 @@ impl SinkWriter for TaskWriter {
             error = first_failure(self.news.failure.clone()) => error,
             Ok(()) = self.displacement.changed() => {
                 let cause = "its tag names another writer of the pipeline";
-                self.stream.context(Error::passing(cause, "The task starts again, and finds out."))
+                self.stream.context(Error::new(ErrorKind::Interrupted, cause, "The task starts again, and finds out."))
             }
         }
     }
@@ -108,7 +107,8 @@ fn partition_key(records: &Records, record: &Record) -> String {
 }
 
 fn replaced_by_pointers(table: &TableName) -> Error {
-    Error::lasting(
+    Error::new(
+        ErrorKind::Rejected,
         "pointers were sent in place of records too large for the stream",
         format!(
             "Raise the stream's maximum record size, and mend it with `tailrace copy PIPELINE {table} --shard SHARD`."
@@ -124,9 +124,11 @@ impl Drop for TaskWriter {
 
 impl TaskWriter {
     pub fn tell(&self, command: Command) -> Result<()> {
-        self.dispatcher
-            .send(command)
-            .or(Err(Error::lasting("a defect in Tailrace: the sink has ended", "Please report it.")))
+        self.dispatcher.send(command).or(Err(Error::new(
+            ErrorKind::Rejected,
+            "a defect in Tailrace: the sink has ended",
+            "Please report it.",
+        )))
     }
 
     /// Returns once no more than `may_wait` of the task's records are unacknowledged.
@@ -165,7 +167,8 @@ impl TaskWriter {
 
     fn too_large(&self, item: &Item) -> Error {
         let (key, bytes, stream) = (&item.key, item.size(), &self.stream.config.stream);
-        Error::lasting(
+        Error::new(
+            ErrorKind::Rejected,
             format!(
                 "the record with the key {key} takes {bytes} bytes, and stream {stream} allows {}",
                 self.largest_record
@@ -181,7 +184,7 @@ impl TaskWriter {
             return Err(self.too_large(item).context(format_args!("table {name}")));
         }
         let own = json!({"shard": self.shard, "database": name.database, "table": name.table, "bytes": bytes, "limit": limit});
-        let mut pointer = records.origin_of(record);
+        let mut pointer = self.encoder.origin_of(records, record);
         pointer.insert("oversized".into(), own);
         Ok(format!("{}\n", json!(pointer)).into())
     }

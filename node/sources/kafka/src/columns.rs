@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use rdkafka::consumer::Consumer;
 use rdkafka::{Message, Offset, TopicPartitionList};
-use tailrace_change::{Error, Result, TableColumns, TableName};
+use tailrace_change::{Error, ErrorKind, Result, TableColumns, TableName};
 use tailrace_kafka::REQUEST_TIMEOUT;
 
 use crate::KafkaSourceConfig;
@@ -48,7 +48,7 @@ pub fn sample(config: &KafkaSourceConfig) -> Result<Option<Vec<TableColumns>>> {
         }
         if let Some(topic) = ends.keys().next().filter(|_| heard.elapsed() > REQUEST_TIMEOUT) {
             let cause = format!("the newest records of topic {topic} did not come");
-            return Err(Error::passing(cause, "Check that this user may read the topic."));
+            return Err(Error::new(ErrorKind::Unavailable, cause, "Check that this user may read the topic."));
         }
     }
     let listed = |(name, columns)| TableColumns { name, columns, computed: Vec::new(), is_partial: false };

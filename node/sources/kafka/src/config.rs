@@ -2,10 +2,10 @@ use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use tailrace_change::TableName;
-use tailrace_kafka::{ConnectionConfig, Connection, IamConfig};
-use tailrace_settings::Secret;
+use tailrace_connector::UnusedColumns;
+use tailrace_kafka::{ClientSettings, Connection, ConnectionConfig, IamConfig};
+use tailrace_settings::TypeKey;
 use wildmatch::WildMatch;
 
 use crate::placeholder::Placeholder;
@@ -16,12 +16,11 @@ use crate::types::ColumnType;
 #[serde(deny_unknown_fields)]
 pub struct KafkaSourceConfig {
     #[serde(rename = "type")]
-    #[schemars(with = "String", extend("const" = "kafka"))]
-    _type: IgnoredAny,
+    _type: TypeKey,
     #[serde(skip)]
-    pub pipeline: String,
+    pub(crate) pipeline: String,
     #[serde(skip)]
-    pub(crate) omitted: tailrace_connector::UnusedColumns,
+    pub(crate) omitted: UnusedColumns,
     pub(crate) brokers: String,
     pub(crate) topics: Vec<String>,
     /// With no checkpoint: by topic, then by partition, the first offset to read.
@@ -43,7 +42,7 @@ pub struct KafkaSourceConfig {
     pub(crate) decimals: Decimals,
     msk_iam: Option<IamConfig>,
     #[serde(default)]
-    client: BTreeMap<String, Secret>,
+    client: ClientSettings,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
@@ -55,7 +54,7 @@ pub enum Decimals {
 }
 
 impl KafkaSourceConfig {
-    pub fn validate(&self) -> Result<(), String> {
+    pub(crate) fn validate(&self) -> Result<(), String> {
         if self.topics.is_empty() {
             return Err("source.topics is empty; name at least one, such as \"shop.shop.*\"".into());
         }

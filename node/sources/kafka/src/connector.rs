@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use serde_json::Value;
-use tailrace_change::{Demands, Result};
-use tailrace_connector::{Source, SourceConnector, SourceType};
+use tailrace_change::Result;
+use tailrace_connector::{Source, SourceConnector, SourceSetup, SourceType};
 use tailrace_kafka::blocking;
 
 use crate::topics::Topics;
@@ -15,17 +15,16 @@ use crate::{KafkaSource, KafkaSourceConfig, no_topics, partition_of, position};
 impl SourceType for KafkaSourceConfig {
     const TYPE: &'static str = "kafka";
     const FINDS_OWN_SHARDS: bool = true;
+    const IS_RELAY: bool = true;
 
-    fn prepare(mut self, demands: Demands) -> Result<Self, String> {
-        if demands.mapped.is_some() {
+    fn prepare(mut self, setup: SourceSetup) -> Result<Self, String> {
+        if setup.requirements.tables.is_some() {
             return Err("[table_mappings] needs a MySQL source".into());
         }
-        if !demands.takes_relayed {
-            return Err("a Kafka source can feed only a sink of type \"iceberg\"".into());
-        }
-        self.omitted = demands.omitted;
-        self.pipeline = demands.pipeline.to_owned();
-        self.validate().map(|()| self)
+        self.omitted = setup.requirements.unused_columns.clone();
+        self.pipeline = setup.pipeline.to_owned();
+        self.validate()?;
+        Ok(self)
     }
 
     fn connect_offsets(shard: &str, position: &str, _: &str) -> Result<Vec<Value>, String> {

@@ -11,7 +11,7 @@ use rdkafka::consumer::Consumer;
 use rdkafka::error::KafkaError;
 use rdkafka::{Message, Offset, TopicPartitionList};
 use serde_json::Value;
-use tailrace_change::{Error, Result};
+use tailrace_change::{Error, ErrorKind, Result};
 use tailrace_kafka::{REQUEST_TIMEOUT, blocking};
 
 use crate::KafkaSourceConfig;
@@ -76,7 +76,8 @@ impl ControlTopic {
         }
         if partitions.count() == 0 {
             let cause = format!("Kafka shows no control topic {}", self.topic);
-            return Err(Error::lasting(
+            return Err(Error::new(
+                ErrorKind::Config,
                 cause,
                 "Give the sink's own brokers, and allow Describe and Read on that topic.",
             ));
@@ -92,7 +93,13 @@ impl ControlTopic {
         while !open.is_empty() {
             match consumer.poll(REQUEST_TIMEOUT / 10) {
                 None if heard.elapsed() < REQUEST_TIMEOUT => continue,
-                None => return Err(Error::passing(format!("topic {} gives no answer", self.topic), "Try again.")),
+                None => {
+                    return Err(Error::new(
+                        ErrorKind::Unavailable,
+                        format!("topic {} gives no answer", self.topic),
+                        "Try again.",
+                    ));
+                }
                 Some(Err(KafkaError::PartitionEOF(partition))) => drop(open.remove(&partition)),
                 Some(Err(error)) => return Err(self.explain(&error)),
                 Some(Ok(message)) => self.refuse_announcement(message.payload().unwrap_or_default())?,
@@ -108,7 +115,8 @@ impl ControlTopic {
                 Err(self.unconfirmed("holds files that the sink has announced and not committed"))
             }
             Some(_) => Ok(()),
-            None => Err(Error::lasting(
+            None => Err(Error::new(
+                ErrorKind::Unsupported,
                 format!("control topic {} holds an event that is not in Apache Iceberg's format", self.topic),
                 "Move to Apache Iceberg's own sink first, and let it commit once.",
             )),
@@ -116,7 +124,8 @@ impl ControlTopic {
     }
 
     fn unconfirmed(&self, finding: &str) -> Error {
-        Error::lasting(
+        Error::new(
+            ErrorKind::Rejected,
             format!("control topic {} {finding}, so rows before the offsets may be in no table", self.topic),
             "Resume the sink with iceberg.kafka.auto.offset.reset=earliest until it has committed, stop it, and import it again.",
         )

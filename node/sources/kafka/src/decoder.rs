@@ -1,11 +1,13 @@
 //! Turns one topic's records into changes. What it learns of a table is kept until a record does not match it.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use serde_json::Value;
 use serde_json::value::RawValue;
 use tailrace_change::{
-    Batch, Change, Column, DataType, Error, Op, SourceInfo, Span, TableName, TableSchema, UpstreamOffset,
+    Batch, BeforeImage, Change, Column, DataType, Error, ErrorKind, Op, SourceInfo, Span, TableName, TableSchema,
+    UpstreamOffset,
 };
 use tailrace_connector::SchemaProvider;
 use tokio::runtime::Handle;
@@ -35,16 +37,18 @@ impl<T: Into<String>> From<T> for Fault {
 }
 
 pub struct Decoder {
-    pub config: Arc<KafkaSourceConfig>,
-    pub schema_provider: Option<Arc<dyn SchemaProvider>>,
-    pub runtime: Handle,
+    config: Arc<KafkaSourceConfig>,
+    schema_provider: Option<Arc<dyn SchemaProvider>>,
+    runtime: Handle,
+    /// The topic has several partitions, so other tasks carry some of its tables' changes.
     pub is_scattered: bool,
-    /// A topic may carry many shards' tables.
-    pub known: std::collections::HashMap<String, Shape>,
-    pub name: String,
+    /// A topic may carry many shards' tables, so the keys name both the shard and the table.
+    known: HashMap<String, Shape>,
+    /// Each record's key into `known` is built here, so that it needs no allocation.
+    lookup_key: String,
 }
 
-pub struct Shape {
+struct Shape {
     table: Arc<TableSchema>,
     schema: Option<String>,
     /// Each member of a row; those that have only ever been null have no type, and no column.
@@ -69,6 +73,21 @@ pub struct Record<'a> {
 }
 
 impl Decoder {
+    pub fn new(
+        config: Arc<KafkaSourceConfig>,
+        schema_provider: Option<Arc<dyn SchemaProvider>>,
+        is_scattered: bool,
+    ) -> Self {
+        Self {
+            config,
+            schema_provider,
+            runtime: Handle::current(),
+            is_scattered,
+            known: HashMap::new(),
+            lookup_key: String::new(),
+        }
+    }
+
     /// Adds the record's change, if it has one and its table `is_wanted`.
     pub fn decode(
         &mut self,
@@ -84,7 +103,7 @@ impl Decoder {
         let (op, images) = match (envelope.op.as_ref().map(|op| &*op.0), before, after) {
             (Some("r"), _, Some(_)) => (Op::Read, [None, after]),
             (Some("c"), _, Some(_)) => (Op::Insert, [None, after]),
-            (Some("u"), _, Some(_)) => (Op::Update, [before.or(after), after]),
+            (Some("u"), _, Some(_)) => (Op::Update, [before, after]),
             (Some("d"), Some(_), _) => (Op::Delete, [before, None]),
             (Some("t"), ..) => (Op::Truncate, [None, None]),
             _ => return Err("it has no `op` with the rows for it; flattened records are not read".into()),
@@ -114,9 +133,9 @@ impl Decoder {
             Some(row) => {
                 let key = record.key.map(|key| Members::of_key(key).ok_or("its key is no JSON object")).transpose()?;
                 let schema = envelope.schema.map(|schema| schema.get());
-                self.name.clear();
-                self.name.extend([shard, "\0", &source.db.0, "\0", source.namespace(), "\0", table]);
-                let known = self.known.get(&self.name);
+                self.lookup_key.clear();
+                self.lookup_key.extend([shard, "\0", &source.db.0, "\0", source.namespace(), "\0", table]);
+                let known = self.known.get(&self.lookup_key);
                 if !known.is_some_and(|shape| shape.matches(schema, key.as_ref(), &images)) {
                     let bare = named(Vec::new(), Vec::new(), None);
                     self.refuse_second_table(source, &bare.name).map_err(Fault::Other)?;
@@ -124,9 +143,9 @@ impl Decoder {
                     let refusal = if self.config.guess_types { None } else { refuse_guesses(&members) };
                     let named = |columns, key| named(columns, key, refusal);
                     let shape = Shape::new(members, schema, key.as_ref(), shard, named);
-                    self.known.insert(self.name.clone(), shape);
+                    self.known.insert(self.lookup_key.clone(), shape);
                 }
-                let shape = &self.known[&self.name];
+                let shape = &self.known[&self.lookup_key];
                 for image in images.iter().flatten().filter(|_| is_wanted(&shape.table.name, false)) {
                     shape.fill(image, &self.config, schema.is_some(), batch)?;
                 }
@@ -134,12 +153,21 @@ impl Decoder {
             }
         };
         if is_wanted(&table.name, op == Op::Truncate && self.is_scattered) {
-            let micros = |millis: Option<i64>| millis.unwrap_or_default().saturating_mul(1000);
-            let relay = Some(UpstreamOffset { offset: record.offset, micros: micros(envelope.ts_ms) });
-            let origin =
-                SourceInfo { micros: micros(source.ts_ms), file: record.topic, relay, ..SourceInfo::default() };
-            let (table, origin) = (batch.add_table(&table), batch.add_origin(origin));
-            batch.changes.push(Change { op, is_repeat: false, table, origin, row: 0, first_cell });
+            let to_micros = |millis: i64| millis.saturating_mul(1000);
+            let upstream = UpstreamOffset {
+                topic: record.topic,
+                offset: record.offset,
+                micros: envelope.ts_ms.map_or(0, to_micros),
+            };
+            let origin = SourceInfo {
+                commit_micros: source.ts_ms.map(to_micros),
+                upstream: Some(upstream),
+                ..SourceInfo::default()
+            };
+            let before = if images[0].is_some() { BeforeImage::Full } else { BeforeImage::Absent };
+            let table = batch.add_table(&table);
+            let origin = batch.add_origin(origin);
+            batch.changes.push(Change { before, ..Change::new(op, table, origin, first_cell) });
         }
         Ok(())
     }
@@ -161,7 +189,7 @@ impl Decoder {
         if source.shard() == source.shard_or_name() {
             fix += &format!(" To go on in the old ones, set sink.table = \"{}.{{table}}\".", former.database);
         }
-        Err(Error::lasting(cause, fix))
+        Err(Error::new(ErrorKind::Config, cause, fix))
     }
 
     /// The table that an unreadable record was meant for, if it says so.
@@ -233,7 +261,8 @@ fn refuse_guesses(members: &[Member]) -> Option<Error> {
     let guessed = members.iter().filter(|member| member.is_guessed && member.kind.as_ref().is_some_and(is_ambiguous));
     let names: Vec<_> = guessed.map(|member| &*member.name).collect();
     (!names.is_empty()).then(|| {
-        Error::lasting(
+        Error::new(
+            ErrorKind::Unsupported,
             format!(
                 "its records have no schemas, so nothing tells the types of {}: a decimal would land as Base64 text, and a \
                  date as a number",
@@ -306,11 +335,66 @@ impl Shape {
                 None if matches!(kind.kind, DataType::DateTime { .. }) && kind.unit == Unit::Unknown => {
                     let cause = format!("table {table}: nothing says in which unit column {name} counts time");
                     let fix = "Declare it as timestamp_ms or timestamp_us in [source.types].";
-                    return Err(Fault::Other(Error::lasting(cause, fix)));
+                    return Err(Fault::Other(Error::new(ErrorKind::Config, cause, fix)));
                 }
                 None => return Err(format!("table {table}: the value of column {name} is no {:?}", kind.kind).into()),
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+    use tailrace_change::Value as CellValue;
+
+    use super::*;
+
+    fn decode(value: Value) -> (Batch, Change) {
+        let types = json!({"d.t": {"id": "long", "at": "timestamptz"}});
+        let config = json!({"type": "kafka", "brokers": "b:1", "topics": ["p.*"], "types": types});
+        let mut decoder = Decoder::new(Arc::new(serde_json::from_value(config).unwrap()), None, false);
+        let mut batch = Batch::default();
+        let value = value.to_string();
+        let record =
+            Record { key: Some(br#"{"id":1}"#), value: value.as_bytes(), topic: batch.add_text("p.d.t"), offset: 7 };
+        assert!(decoder.decode(record, &mut batch, |_, _| true).is_ok());
+        let change = batch.changes[0];
+        (batch, change)
+    }
+
+    #[tokio::test]
+    async fn an_update_has_a_before_image_only_if_its_record_has_one() {
+        let update = |before: Value| {
+            decode(json!({"op": "u", "before": before, "after": {"id": 1}, "source": {"db": "d", "table": "t"}}))
+        };
+        let (batch, change) = update(Value::Null);
+        assert_eq!(change.before, BeforeImage::Absent);
+        assert_eq!(batch.cells.len(), 1);
+        assert_eq!(batch.after(&change).unwrap().get(0), CellValue::Int(1));
+
+        let (batch, change) = update(json!({"id": 2}));
+        assert_eq!(batch.before(&change).unwrap().get(0), CellValue::Int(2));
+        assert_eq!(batch.after(&change).unwrap().get(0), CellValue::Int(1));
+    }
+
+    #[tokio::test]
+    async fn a_change_names_its_record_and_has_a_commit_time_only_if_that_gives_one() {
+        for (millis, expected) in [(None, None), (Some(0), Some(0)), (Some(5), Some(5000))] {
+            let source = json!({"db": "d", "table": "t", "ts_ms": millis});
+            let (batch, _) = decode(json!({"op": "c", "after": {"id": 1}, "source": source}));
+            assert_eq!(batch.origins[0].commit_micros, expected);
+            let upstream = batch.origins[0].upstream.unwrap();
+            assert_eq!((batch.text(upstream.topic), upstream.offset), ("p.d.t", 7));
+        }
+    }
+
+    #[tokio::test]
+    async fn the_first_instant_of_1970_is_a_real_time() {
+        let after = json!({"at": "1970-01-01T00:00:00Z", "id": 1});
+        let (batch, change) = decode(json!({"op": "c", "after": after, "source": {"db": "d", "table": "t"}}));
+        let CellValue::LocalDateTime(time) = batch.after(&change).unwrap().get(0) else { panic!("it is no time") };
+        assert_eq!(time.epoch_micros(), Some(0));
     }
 }

@@ -26,7 +26,7 @@ pub use config::KafkaSourceConfig;
 pub use control_topic::confirm_handover;
 use position::Position;
 use reading::Reading;
-use tailrace_change::{Error, Result, TableColumns};
+use tailrace_change::{Error, ErrorKind, Result, TableColumns};
 use tailrace_connector::{BatchSender, Finding, Source};
 use tailrace_kafka::blocking;
 use tokio::sync::mpsc;
@@ -42,7 +42,11 @@ fn partition_of(shard: &str) -> i32 {
 }
 
 fn no_topics() -> Error {
-    Error::passing("no topic matches source.topics", "Check the patterns, and that this user may describe the topics.")
+    Error::new(
+        ErrorKind::Blocked,
+        "no topic matches source.topics",
+        "Check the patterns, and that this user may describe the topics.",
+    )
 }
 
 #[async_trait]
@@ -65,18 +69,18 @@ impl Source for KafkaSource {
                 let (batch, position, catches_up) = filled?;
                 sender.send(batch, position, catches_up).await?;
             }
-            Err(Error::passing("the reader of the topics has ended", "The task restarts by itself."))
+            Err(Error::new(
+                ErrorKind::Interrupted,
+                "the reader of the topics has ended",
+                "The task restarts by itself.",
+            ))
         };
         tokio::select! {
             ended = forward => ended,
             true = async { task_settings.wait_for(|now| now.copies != requests).await.is_ok() } => {
-                Err(Error::passing("it starts again, to resume its parked tables", "Nothing needs doing."))
+                Err(Error::new(ErrorKind::Interrupted, "it starts again, to resume its parked tables", "Nothing needs doing."))
             }
         }
-    }
-
-    fn verifying(&self, _: &str, _: Option<&str>) -> Result<String> {
-        Err(Error::lasting("a topic is no table to compare with", "Verify the pipeline that writes the topics."))
     }
 
     fn start_at(&self, _: &[String]) -> Option<String> {
@@ -102,7 +106,8 @@ impl Source for KafkaSource {
         _: &[String],
         _: &std::path::Path,
     ) -> Result<Vec<String>> {
-        let target = position::parse_reset(text).map_err(|cause| Error::lasting(cause, "Correct it."))?;
+        let target =
+            position::parse_reset(text).map_err(|cause| Error::new(ErrorKind::Config, cause, "Correct it."))?;
         let current = current.and_then(|current| Position::parse(current).ok()).unwrap_or_default();
         Ok(preview::effects(&current, &Position::parse(&target)?))
     }

@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use tailrace_change::{Error, Result, TableName};
+use tailrace_change::{Error, ErrorKind, Result, TableName};
 
 /// Where a task is in its partition of each topic. Stored as JSON in every checkpoint, whose version covers it.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -43,7 +43,11 @@ pub struct Replay {
 impl Position {
     pub fn parse(json: &str) -> Result<Self> {
         serde_json::from_str(json).map_err(|error| {
-            Error::lasting(format!("the checkpoint holds no Kafka position: {error}"), "Reset the task's position.")
+            Error::new(
+                ErrorKind::Corrupt,
+                format!("the checkpoint holds no Kafka position: {error}"),
+                "Reset the task's position.",
+            )
         })
     }
 
@@ -80,7 +84,7 @@ impl Position {
     }
 
     /// `is_doubtful`: a truncate that cannot be applied.
-    pub fn requirements(&self, topic: &str, offset: i64, table: &TableName, is_doubtful: bool) -> bool {
+    pub fn should_send(&self, topic: &str, offset: i64, table: &TableName, is_doubtful: bool) -> bool {
         let Some(replay) = self.replays.get(topic).filter(|replay| offset < replay.until) else { return true };
         replay.tables.iter().any(|(wanted, from)| wanted == table && offset >= *from)
             && !(is_doubtful && replay.untruncated.contains(table))

@@ -8,9 +8,8 @@ use rdkafka::consumer::Consumer;
 use rdkafka::error::RDKafkaErrorCode as Code;
 use rdkafka::message::BorrowedMessage;
 use rdkafka::{Message, Offset, TopicPartitionList};
-use tailrace_change::{Batch, ControlEvent, Error, Result, Span};
+use tailrace_change::{Batch, ControlEvent, Error, ErrorKind, Result, Span};
 use tailrace_connector::TaskContext;
-use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 
 use crate::KafkaSourceConfig;
@@ -72,7 +71,7 @@ impl Reading {
             if is_dry {
                 self.pass_markers(&topics)?;
             }
-            let newest = work.batch.origins.last().map(|origin| origin.micros);
+            let newest = work.batch.origins.last().and_then(|origin| origin.commit_micros);
             self.task.progress.heard(newest.filter(|_| !is_dry));
             self.report_grown_topics(&mut work);
             if self.position != sent || !work.batch.is_empty() {
@@ -136,7 +135,8 @@ impl Reading {
             let Some(description) = described.remove(&topic) else {
                 // The first look sets the goal, which must lack no topic.
                 if is_first_look {
-                    return Err(Error::passing(
+                    return Err(Error::new(
+                        ErrorKind::Unavailable,
                         format!("Kafka does not describe topic {topic}"),
                         "The task tries again.",
                     ));
@@ -155,16 +155,7 @@ impl Reading {
                 return Err(self.gone(&format!("topic {topic} now starts at offset {first}, not {offset}")));
             }
             assignment.add_partition_offset(&topic, self.partition, Offset::Offset(offset)).map_err(explain)?;
-            let (config, schema_provider, (known, name)) =
-                (self.config.clone(), self.task.schema_provider.clone(), Default::default());
-            let decoder = Decoder {
-                config,
-                schema_provider,
-                runtime: Handle::current(),
-                is_scattered: partitions > 1,
-                known,
-                name,
-            };
+            let decoder = Decoder::new(self.config.clone(), self.task.schema_provider.clone(), partitions > 1);
             work.decoders.insert(topic.clone(), decoder);
             ends.insert(topic, end);
         }
@@ -193,7 +184,8 @@ impl Reading {
     fn report_grown_topics(&mut self, work: &mut Work) {
         for (topic, (now, end)) in std::mem::take(&mut work.grown) {
             for table in work.decoders.get(&topic).into_iter().flat_map(Decoder::tables) {
-                let why = Error::lasting(
+                let why = Error::new(
+                    ErrorKind::Unsupported,
                     format!("topic {topic} gained partitions, so a key's changes from that time may be out of order"),
                     format!(
                         "Have the topic's writer copy the table again, and then run `tailrace accept PIPELINE {table}`."
@@ -210,7 +202,8 @@ impl Reading {
     }
 
     fn gone(&self, detail: &str) -> Error {
-        Error::lasting(
+        Error::new(
+            ErrorKind::Rejected,
             format!("records of partition {} that were not yet read are gone: {detail}", self.partition),
             "Keep records for longer, and go on with `tailrace position PIPELINE --shard SHARD --reset earliest`.",
         )
@@ -246,7 +239,7 @@ impl Reading {
             let record = Record { key: message.key(), value, topic: label, offset };
             let place = || format!("topic {topic}, partition {}, offset {offset}", self.partition);
             match decoder.decode(record, &mut work.batch, |table, is_doubtful| {
-                self.position.requirements(topic, offset, table, is_doubtful)
+                self.position.should_send(topic, offset, table, is_doubtful)
             }) {
                 Ok(()) => {}
                 Err(Fault::Other(error)) => return Err(error.context(place())),
@@ -254,7 +247,7 @@ impl Reading {
                     let Some(dead_letter_topic) = &self.config.dead_letter_topic else {
                         let fix =
                             "Correct [source.types] or source.topics, or set source.dead_letter_topic to go past it.";
-                        return Err(Error::lasting(format!("{}: {cause}", place()), fix));
+                        return Err(Error::new(ErrorKind::Unsupported, format!("{}: {cause}", place()), fix));
                     };
                     let letters = work.dead_letters.take().map_or_else(
                         || DeadLetters::new(&topics.connection, self.task.requirements.hides_columns),
@@ -263,11 +256,18 @@ impl Reading {
                     work.dead_letters.insert(letters).send(&topics.connection, dead_letter_topic, message, &cause)?;
                     self.task.progress.left_out(1);
                     let warning = format!("unreadable records of topic {topic} went to topic {dead_letter_topic}");
-                    self.task.progress.warn_of_event(Error::passing(&warning, "Their headers say why."));
+                    self.task.progress.warn_of_event(Error::new(
+                        ErrorKind::Blocked,
+                        &warning,
+                        "Their headers say why.",
+                    ));
                     let table = Decoder::table_named_in(value);
-                    if let Some(table) = table.filter(|table| self.position.requirements(topic, offset, table, false)) {
+                    if let Some(table) = table.filter(|table| self.position.should_send(topic, offset, table, false)) {
                         let fix = format!("Have those rows sent again, and run `tailrace accept PIPELINE {table}`.");
-                        work.batch.add_event(ControlEvent::Diverged { table, why: Error::lasting(warning, fix) });
+                        work.batch.add_event(ControlEvent::Diverged {
+                            table,
+                            why: Error::new(ErrorKind::Unsupported, warning, fix),
+                        });
                     }
                 }
             }

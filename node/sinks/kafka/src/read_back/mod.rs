@@ -22,7 +22,7 @@ pub struct KafkaReader {
     clients: Arc<Clients>,
     checkpoints: Checkpoints,
     format: Arc<dyn Format>,
-    read_back: ReadBack,
+    read_back: Arc<dyn ReadBack>,
     only_shard: Option<String>,
     /// Once there is one, only an edit changes what it means, and an edit makes a new reader.
     stored_layout: OnceLock<Layout>,
@@ -72,6 +72,8 @@ impl SinkReader for KafkaReader {
         }
         let layout = Layout::decide(choice, self.only_shard.is_some(), self.stored_layout.get().cloned())?;
         let read_back = layout.apply_to(&self.format).read_back().unwrap_or_else(|| self.read_back.clone());
-        Ok(Arc::new(View::open(self.clients.clone(), read_back, parts, self.only_shard.clone()).await?))
+        Ok(Arc::new(
+            View::open(self.clients.clone(), self.format.clone(), read_back, parts, self.only_shard.clone()).await?,
+        ))
     }
 }

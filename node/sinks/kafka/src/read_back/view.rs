@@ -7,9 +7,9 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use rdkafka::Message;
-use tailrace_change::{Batch, Change, Error, Result};
-use tailrace_connector::format::{Parser, Projector, ReadBack, Route};
-use tailrace_connector::{DuplicateRule, Image, Locator, Projection, ShardTable, SinkView, StoredRow};
+use tailrace_change::{Batch, Change, Error, ErrorKind, Result};
+use tailrace_connector::format::{Projector, ReadBack, RecordParser, Route};
+use tailrace_connector::{DuplicateRule, Format, Image, Locator, Projection, ShardTable, SinkView, StoredRow};
 use tokio::sync::mpsc;
 
 use super::page::Page;
@@ -24,7 +24,7 @@ use crate::topics::Topics;
 const SEEK_BEYOND: u64 = 20_000;
 
 pub struct View {
-    read_back: ReadBack,
+    read_back: Arc<dyn ReadBack>,
     only_shard: Option<String>,
     parts: Vec<Result<Projected>>,
     places: Vec<Place>,
@@ -35,7 +35,7 @@ pub struct View {
 
 struct Projected {
     part: ShardTable,
-    projector: Projector,
+    projector: Box<dyn Projector>,
     projection: Projection,
     place: usize,
 }
@@ -56,7 +56,8 @@ struct Segment {
 impl View {
     pub async fn open(
         clients: Arc<Clients>,
-        read_back: ReadBack,
+        format: Arc<dyn Format>,
+        read_back: Arc<dyn ReadBack>,
         parts: Vec<ShardTable>,
         only_shard: Option<String>,
     ) -> Result<Self> {
@@ -65,7 +66,7 @@ impl View {
             only_shard,
             parts: Vec::new(),
             places: Vec::new(),
-            naming: Naming::new(clients.clone(), Topics::new(clients.clone())),
+            naming: Naming::new(clients.clone(), Topics::new(clients.clone()), format),
             reader: SharedReader::new(clients, Purpose::Bulk),
             segments: Arc::default(),
         };
@@ -119,8 +120,9 @@ impl View {
             reader.try_reading(&topic.name)?;
             let has_lost = topic.may_expire && reader.has_lost_its_start(&topic.name, topic.partitions)?;
             let cause = format!("topic {} has lost records to retention", topic.name);
-            Ok(has_lost
-                .then(|| Error::lasting(cause, "Use a topic with cleanup.policy=compact, which keeps every row.")))
+            Ok(has_lost.then(|| {
+                Error::new(ErrorKind::Config, cause, "Use a topic with cleanup.policy=compact, which keeps every row.")
+            }))
         });
         loss.await
     }
@@ -129,9 +131,9 @@ impl View {
         self.parts[index].as_ref().map_err(Error::clone)
     }
 
-    fn parser(&self, parts: &[usize]) -> Parser {
+    fn parser(&self, parts: &[usize]) -> Box<dyn RecordParser> {
         let fitting = parts.iter().filter_map(|index| Some((*index, self.part(*index).ok()?)));
-        let parts: Vec<_> = fitting.map(|(index, it)| (index, &it.part, &it.projector)).collect();
+        let parts: Vec<_> = fitting.map(|(index, it)| (index, &it.part, &*it.projector)).collect();
         self.read_back.parser(&parts, self.only_shard.as_deref())
     }
 }
@@ -155,7 +157,7 @@ impl SinkView for View {
     ) -> Result<()> {
         let Projected { projector, place, .. } = self.part(part)?;
         let place = *place as u32;
-        projector.project(batch, changes, |index, key, values| visit(index, Image { place, key, values }));
+        projector.project(batch, changes, &mut |index, key, values| visit(index, Image { place, key, values }));
         Ok(())
     }
 
@@ -190,7 +192,7 @@ impl SinkView for View {
             let mut deletions = Vec::with_capacity(rows.len());
             for run in rows.chunk_by(|a, b| a.segment == b.segment && b.offset.abs_diff(a.offset) < SEEK_BEYOND) {
                 let segment = segments.lock()[run[0].segment as usize].clone();
-                deletions.extend(read_deletions(reader, &segment, &mut parser, run)?);
+                deletions.extend(read_deletions(reader, &segment, &mut *parser, run)?);
             }
             Ok(deletions)
         });
@@ -201,7 +203,7 @@ impl SinkView for View {
 fn read_topic(
     reader: &Reader,
     topic: &str,
-    mut parser: Parser,
+    mut parser: Box<dyn RecordParser>,
     segments: &Mutex<Vec<Segment>>,
     pages: &mpsc::Sender<Page>,
 ) -> Result<(), Fault> {
@@ -219,7 +221,7 @@ fn read_topic(
         reader.read(topic, partition, offsets, End::AsTold, |message| {
             let (record, offset) = (stored(message), message.offset());
             let bytes = (message.key_len() + message.payload_len()) as u32;
-            parser.parse(record, |said| {
+            parser.parse(record, &mut |said| {
                 // A tombstone has only Kafka's time, which is too coarse to tell what came before a truncate.
                 let version = match said.micros {
                     _ if is_ordered => offset,
@@ -241,7 +243,7 @@ fn read_topic(
 fn read_deletions(
     reader: &Reader,
     segment: &Segment,
-    parser: &mut Parser,
+    parser: &mut dyn RecordParser,
     rows: &[Locator],
 ) -> Result<Vec<Option<Vec<u8>>>, Fault> {
     let mut deletions = Vec::with_capacity(rows.len());

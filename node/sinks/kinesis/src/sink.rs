@@ -1,0 +1,92 @@
+//! Opens the writers of a pipeline's tasks on one node.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tailrace_change::Result;
+use tailrace_connector::format::RecordEncoder;
+use tailrace_connector::{
+    CheckpointBatcher, CoordinatorClient, FencingToken, Format, Progress, Sink, SinkContext, SinkWriter,
+};
+use tokio::sync::{mpsc, oneshot};
+
+use crate::KinesisConfig;
+use crate::account::AckTracker;
+use crate::dispatcher::{Command, Dispatcher};
+use crate::stream::Stream;
+use crate::tag::Tag;
+use crate::writer::TaskWriter;
+
+const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(1);
+
+pub struct KinesisSink {
+    stream: Arc<Stream>,
+    tag: Arc<Tag>,
+    format: Arc<dyn Format>,
+    coordinator: Arc<dyn CoordinatorClient>,
+    checkpoint_batcher: Arc<CheckpointBatcher>,
+    dispatcher: mpsc::UnboundedSender<Command>,
+    attempts: AtomicU64,
+}
+
+impl KinesisSink {
+    pub fn new(config: KinesisConfig, context: &SinkContext) -> Result<Self> {
+        let pipeline = &context.pipeline.name;
+        let format = context.pipeline.format()?;
+        let coordinator = context.coordinator.clone();
+        let stream = Arc::new(Stream::new(config));
+        let checkpoint_batcher = CheckpointBatcher::new(coordinator.clone(), CHECKPOINT_INTERVAL);
+        let dispatcher = Dispatcher::spawn(pipeline, stream.clone(), coordinator.clone());
+        let tag = Tag::spawn(pipeline, stream.clone(), coordinator.identity());
+        Ok(Self { stream, tag, format, coordinator, checkpoint_batcher, dispatcher, attempts: AtomicU64::new(0) })
+    }
+}
+
+#[async_trait]
+impl Sink for KinesisSink {
+    async fn open(
+        &self,
+        claim: FencingToken,
+        progress: Arc<Progress>,
+    ) -> Result<(Box<dyn SinkWriter>, Option<String>)> {
+        let layout = self.stream.layout().await?;
+        self.tag.claim(&claim).await?.into_iter().for_each(|warning| progress.warn(warning));
+        let checkpoint = self.coordinator.load_checkpoint(&claim.shard).await?;
+        progress.allow_silence(CHECKPOINT_INTERVAL);
+        let shard = claim.shard.clone();
+        let encoder = RecordEncoder::new(&*self.format, &shard, progress.clone());
+        let (account, news) = AckTracker::new(claim, progress.clone(), self.checkpoint_batcher.clone());
+        let writer = TaskWriter {
+            attempt: self.attempts.fetch_add(1, Relaxed),
+            shard,
+            encoder,
+            progress,
+            stream: self.stream.clone(),
+            largest_record: layout.largest_record,
+            dispatcher: self.dispatcher.clone(),
+            news,
+            displacement: self.tag.displacement(),
+            handed_over: 0,
+            is_unordered: false,
+        };
+        writer.tell(Command::Open(writer.attempt, Box::new(account), layout))?;
+        Ok((Box::new(writer), checkpoint))
+    }
+
+    async fn identity(&self) -> Result<String> {
+        Ok(format!("kinesis:{}", self.stream.layout().await?.identity))
+    }
+
+    fn taken_over_at(&self) -> Option<i64> {
+        self.tag.taken_over_at()
+    }
+
+    async fn drain(&self) {
+        let (settled, waiting) = oneshot::channel();
+        let _ = self.dispatcher.send(Command::Settle(settled));
+        let _ = waiting.await;
+        self.checkpoint_batcher.store().await;
+    }
+}

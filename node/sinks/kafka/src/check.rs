@@ -1,3 +1,5 @@
+//! Tries the sink for `tailrace check`.
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -10,12 +12,12 @@ use crate::KafkaConfig;
 use crate::checkpoints::Checkpoints;
 use crate::client::{Clients, blocking};
 use crate::creation::Content;
-use crate::fault::Fault;
-use crate::naming::{Located, Naming};
 use crate::producer::Producer;
+use crate::topic_error::TopicError;
+use crate::topic_resolver::{Located, TopicResolver};
 use crate::topics::Topics;
 
-/// A task warns of any other once it writes to it.
+/// The check looks at only this many topics. A task warns of any other once it writes to it.
 const MOST_TOPICS_CHECKED: usize = 32;
 
 /// Tries the sink without creating a topic or disturbing a running writer.
@@ -27,7 +29,8 @@ pub async fn check(
 ) -> Vec<Finding> {
     let clients = Clients::new(pipeline, config);
     let topics = Topics::new(clients.clone());
-    let (for_producer, largest_batch) = (clients.clone(), topics.smallest_limit());
+    let for_producer = clients.clone();
+    let largest_batch = topics.smallest_limit();
     let producer = blocking(move || Producer::start(&for_producer, "check", largest_batch).map(drop));
     let (producer, checkpoints) = tokio::join!(producer, check_checkpoints(&clients, &topics));
     if let Err(error) = producer {
@@ -36,18 +39,18 @@ pub async fn check(
     let trial = format!("{pipeline}.tailrace.check");
     let creating = match topics.ask_to_create(&trial, Content::Records { is_keyless: false }, true).await {
         Ok(()) => Finding::ok("sink", "topics can be created"),
-        Err(Fault::Other(error)) if error.is_fatal() => Finding::fail("sink", error),
-        Err(Fault::Other(error) | Fault::Refused(error) | Fault::Collides(error)) => {
+        Err(TopicError::Other(error)) if error.is_fatal() => Finding::fail("sink", error),
+        Err(TopicError::Other(error) | TopicError::Refused(error) | TopicError::Collides(error)) => {
             Finding::warn("sink", format!("only existing topics can be used: {error}"), error.fix)
         }
     };
     let mut findings = vec![Finding::ok("sink", format!("Kafka at {} takes transactions", clients.config.brokers))];
     findings.extend(checkpoints.unwrap_or_else(|error| vec![Finding::fail("sink", error)]));
     findings.push(creating);
-    let naming = Naming::new(clients, topics.clone(), format);
+    let resolver = TopicResolver::new(clients, topics.clone(), format);
     for (table, keying) in keyings {
         if let Some(route) = &keying.route {
-            findings.extend(check_table(format!("table {table}"), route, &naming, &topics).await);
+            findings.extend(check_table(format!("table {table}"), route, &resolver, &topics).await);
         }
     }
     let routes: Vec<_> = keyings.iter().filter_map(|(_, keying)| keying.route.as_deref()).collect();
@@ -65,12 +68,12 @@ async fn check_durability(routes: &[&Route], topics: &Topics) -> Vec<Finding> {
 }
 
 /// Looks at the topic of a table that has no key, or whose name does not tell its topic's.
-async fn check_table(subject: String, route: &Route, naming: &Naming, topics: &Topics) -> Option<Finding> {
+async fn check_table(subject: String, route: &Route, resolver: &TopicResolver, topics: &Topics) -> Option<Finding> {
     if !route.is_keyless && !route.own.as_ref().is_some_and(|own| own.is_ambiguous) {
         return None;
     }
-    match naming.locate(route).await {
-        Err(fault) => Some(Finding::fail(subject, fault.into())),
+    match resolver.locate(route).await {
+        Err(topic_error) => Some(Finding::fail(subject, topic_error.into())),
         Ok(Located::Found(topic)) if route.is_keyless && topic.is_compacted() => {
             Some(Finding::fail(subject, topic.keyless_refusal()))
         }
@@ -92,9 +95,9 @@ async fn check_checkpoints(clients: &Arc<Clients>, topics: &Topics) -> Result<Ve
         topics.ask_to_create(name, Content::Checkpoints, true).await?;
         return Ok(vec![Finding::ok("sink", format!("topic {name} will be created"))]);
     };
-    let warnings = topic.require_fit_for_checkpoints()?.into_iter().chain(topic.durability_warning());
+    let warnings = topic.checkpoint_warnings()?;
     Checkpoints::new(clients.clone()).try_reading().await?;
     let mut findings = vec![Finding::ok("sink", format!("topic {name} can be read"))];
-    findings.extend(warnings.map(|warning| Finding::warn("sink", warning.cause, warning.fix)));
+    findings.extend(warnings.into_iter().map(|warning| Finding::warn("sink", warning.cause, warning.fix)));
     Ok(findings)
 }

@@ -12,10 +12,10 @@ use rdkafka::message::BorrowedMessage;
 use tailrace_change::Result;
 
 use crate::client::Clients;
-use crate::layout::{LAYOUT_HEADER, Layout};
+use crate::layout::{KeyLayout, LAYOUT_HEADER};
 use crate::reader::{End, Purpose, header};
 use crate::shared_reader::SharedReader;
-use crate::takeover::{Announcement, History, Signature, WRITER_HEADER};
+use crate::takeover::{Announcement, History, WRITER_HEADER, WriterHeader};
 use crate::used_topics::{self, PAGES_HEADER, TopicList, UsedTopic};
 
 const FIRST_WINDOW: i64 = 1000;
@@ -26,23 +26,23 @@ pub struct Checkpoints {
 }
 
 #[derive(Default)]
-pub struct Found {
-    /// The offset up to which the topic was read.
+pub struct StoredCheckpoints {
+    /// The topic was read up to this offset.
     pub end: i64,
-    /// Each wanted shard's last record, if it has one.
-    records: HashMap<String, Stored>,
-    /// By the keys of the wanted shards' pages of topics.
+    /// This map holds each wanted shard's last record, if it has one.
+    records: HashMap<String, CheckpointRecord>,
+    /// This map holds the wanted shards' pages of topics, by their keys.
     pages: HashMap<String, Vec<u8>>,
     announcements: Vec<(i64, Announcement)>,
-    /// If the pipeline has a checkpoint, of whichever shard, the layout's header on its newest.
+    /// If any shard has a checkpoint, this holds the layout's header from the newest one.
     layout_header: Option<Option<Vec<u8>>>,
 }
 
-struct Stored {
+struct CheckpointRecord {
     offset: i64,
-    /// A tombstone has none.
+    /// A tombstone has no checkpoint.
     checkpoint: Option<String>,
-    signature: Option<Signature>,
+    writer_header: Option<WriterHeader>,
     pages: Option<usize>,
 }
 
@@ -52,21 +52,29 @@ impl Checkpoints {
     }
 
     /// Reads all that was written before this call. A writer gives its announcement, which then marks the end.
-    pub async fn read(&self, shards: HashSet<String>, announcement: Option<&Announcement>) -> Result<Found> {
-        let (topic, prefix) = (self.clients.checkpoint_topic.clone(), self.clients.checkpoint_key(""));
+    pub async fn read(
+        &self,
+        shards: HashSet<String>,
+        announcement: Option<&Announcement>,
+    ) -> Result<StoredCheckpoints> {
+        let topic = self.clients.checkpoint_topic.clone();
+        let prefix = self.clients.checkpoint_key("");
         let key = self.clients.checkpoint_key(&announcement.map(Announcement::key).unwrap_or_default());
         let value = announcement.map(|announcement| serde_json::json!(announcement).to_string());
         let found = self.reader.with(move |reader| {
             let Range { start, mut end } = reader.decided_before_barrier(&topic, &key, value.as_deref())?;
-            let (mut found, mut width) = (Found { end, ..Found::default() }, FIRST_WINDOW);
+            let mut found = StoredCheckpoints { end, ..StoredCheckpoints::default() };
+            let mut width = FIRST_WINDOW;
             while end > start && !found.is_complete(&shards) {
-                let (from, mut window) = ((end - width).max(start), Found::default());
+                let from = (end - width).max(start);
+                let mut window = StoredCheckpoints::default();
                 reader.read(&topic, 0, from..end, End::BeforeBarrier, |message| {
                     window.take(message, &prefix, &shards);
                     ControlFlow::Continue(())
                 })?;
                 found.add_earlier(window);
-                (end, width) = (from, width.saturating_mul(8));
+                end = from;
+                width = width.saturating_mul(8);
             }
             Ok(found)
         });
@@ -80,18 +88,18 @@ impl Checkpoints {
     }
 }
 
-impl Found {
+impl StoredCheckpoints {
     pub fn checkpoint(&self, shard: &str) -> Option<&str> {
         self.records.get(shard)?.checkpoint.as_deref()
     }
 
-    /// It is `None` if no shard of the pipeline has a checkpoint.
-    pub fn layout(&self) -> Result<Option<Layout>> {
-        self.layout_header.as_ref().map(|header| Layout::from_header(header.as_deref())).transpose()
+    /// Returns `None` if no shard of the pipeline has a checkpoint.
+    pub fn layout(&self) -> Result<Option<KeyLayout>> {
+        self.layout_header.as_ref().map(|header| KeyLayout::from_header(header.as_deref())).transpose()
     }
 
     pub fn history(&self, shard: &str) -> History<'_> {
-        let checkpoint = self.records.get(shard).map(|stored| (stored.offset, stored.signature.as_ref()));
+        let checkpoint = self.records.get(shard).map(|stored| (stored.offset, stored.writer_header.as_ref()));
         History { checkpoint, announcements: &self.announcements }
     }
 
@@ -100,7 +108,10 @@ impl Found {
             return if self.checkpoint(shard).is_some() { TopicList::NeverKept } else { TopicList::Whole(Vec::new()) };
         };
         let read = |page: Option<&Vec<u8>>| serde_json::from_slice::<Vec<UsedTopic>>(page?).ok();
-        pages.map(read).collect::<Option<Vec<_>>>().map_or(TopicList::Lost, |pages| TopicList::Whole(pages.concat()))
+        match pages.map(read).collect::<Option<Vec<_>>>() {
+            Some(pages) => TopicList::Whole(pages.concat()),
+            None => TopicList::Lost,
+        }
     }
 
     fn pages_of(&self, shard: &str) -> Option<impl Iterator<Item = Option<&Vec<u8>>>> {
@@ -117,24 +128,27 @@ impl Found {
     fn take(&mut self, message: &BorrowedMessage, prefix: &str, wanted: &HashSet<String>) {
         let key = String::from_utf8_lossy(message.key().unwrap_or_default());
         let Some(key) = key.strip_prefix(prefix) else { return };
-        let (offset, value) = (message.offset(), message.payload());
+        let offset = message.offset();
+        let value = message.payload();
         match (key.split_once('/'), value) {
             (None, _) => {
                 if value.is_some() {
                     self.layout_header = Some(header(message, LAYOUT_HEADER).map(<[u8]>::to_vec));
                 }
                 if wanted.contains(key) {
-                    let stored = Stored {
+                    let stored = CheckpointRecord {
                         offset,
                         checkpoint: value.map(|text| String::from_utf8_lossy(text).into()),
-                        signature: header(message, WRITER_HEADER).and_then(|it| serde_json::from_slice(it).ok()),
+                        writer_header: header(message, WRITER_HEADER).and_then(|it| serde_json::from_slice(it).ok()),
                         pages: header(message, PAGES_HEADER).and_then(|it| serde_json::from_slice(it).ok()),
                     };
                     self.records.insert(key.to_owned(), stored);
                 }
             }
             (Some(("", _)), Some(value)) => {
-                self.announcements.extend(serde_json::from_slice(value).ok().map(|it| (offset, it)));
+                if let Ok(announcement) = serde_json::from_slice(value) {
+                    self.announcements.push((offset, announcement));
+                }
             }
             (Some((shard, _)), Some(value)) if wanted.contains(shard) => {
                 self.pages.insert(key.to_owned(), value.to_vec());
@@ -162,8 +176,9 @@ mod tests {
     #[test]
     fn a_checkpoint_whose_pages_are_gone_is_not_taken_for_one_that_never_had_any() {
         let list = |pages| {
-            let stored = Stored { offset: 0, checkpoint: Some("{}".into()), signature: None, pages };
-            Found { records: [("s1".into(), stored)].into(), ..Found::default() }.used_topics("s1")
+            let stored = CheckpointRecord { offset: 0, checkpoint: Some("{}".into()), writer_header: None, pages };
+            StoredCheckpoints { records: [("s1".into(), stored)].into(), ..StoredCheckpoints::default() }
+                .used_topics("s1")
         };
         let lists = [None, Some(0), Some(1)].map(list);
         assert!(matches!(lists, [TopicList::NeverKept, TopicList::Whole(_), TopicList::Lost]));

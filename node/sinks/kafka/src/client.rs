@@ -1,3 +1,5 @@
+//! Creates a pipeline's clients, and names its checkpoint topic.
+
 use std::sync::Arc;
 
 use tailrace_kafka::Connection;
@@ -5,7 +7,6 @@ pub use tailrace_kafka::{KafkaContext, REQUEST_TIMEOUT, blocking};
 
 use crate::KafkaConfig;
 
-/// Makes one pipeline's clients.
 pub struct Clients {
     connection: Connection,
     pub config: KafkaConfig,
@@ -19,7 +20,11 @@ impl Clients {
             "Allow Describe and Write on the topics prefixed {pipeline}., and Describe, Read and Write on \
              {checkpoint_topic}. Allow Create too, or create them yourself."
         );
-        Arc::new(Self { connection: Connection::new(pipeline, config.access(), rights), config, checkpoint_topic })
+        Arc::new(Self {
+            connection: Connection::new(pipeline, config.connection_config(), rights),
+            config,
+            checkpoint_topic,
+        })
     }
 
     /// Pipelines may share a checkpoint topic. No pipeline's or shard's name holds a slash.

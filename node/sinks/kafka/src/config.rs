@@ -49,10 +49,10 @@ impl KafkaConfig {
         if let Some(topic) = &self.dead_letter_topic {
             require_topic_name("sink.dead_letter_topic", topic)?;
         }
-        self.access().validate()
+        self.connection_config().validate()
     }
 
-    pub(crate) fn access(&self) -> ConnectionConfig {
+    pub(crate) fn connection_config(&self) -> ConnectionConfig {
         let Self { brokers, client, msk_iam, .. } = self.clone();
         ConnectionConfig { section: "sink", brokers, client, msk_iam }
     }

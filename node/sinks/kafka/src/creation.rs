@@ -8,7 +8,7 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use tailrace_change::{Error, ErrorKind, Result};
 
 use crate::client::{REQUEST_TIMEOUT, blocking};
-use crate::fault::Fault;
+use crate::topic_error::TopicError;
 use crate::topics::{Admin, MIN_IN_SYNC, POLICY, Topics, UNCLEAN_ELECTION, options};
 
 /// Small segments that roll often keep the part of the topic that is not yet compacted short.
@@ -23,19 +23,20 @@ pub enum Content {
     Records { is_keyless: bool },
 }
 
-/// The controller's word on a topic.
+/// The controller gives one of these answers about a topic.
 pub enum Existence {
     Exists,
     Absent,
-    Untold,
+    Unknown,
 }
 
 impl Topics {
-    /// It succeeds if someone else has just created the topic. With `only_ask` it creates nothing.
-    pub async fn ask_to_create(&self, name: &str, content: Content, only_ask: bool) -> Result<(), Fault> {
-        let (admin, config) = (self.admin()?, &self.clients.config.topics);
+    /// Succeeds too if someone else has just created the topic. With `validate_only` it creates nothing.
+    pub async fn ask_to_create(&self, name: &str, content: Content, validate_only: bool) -> Result<(), TopicError> {
+        let admin = self.admin()?;
+        let config = &self.clients.config.topics;
         let doing = format!("create topic {name}");
-        let options = options().operation_timeout(Some(REQUEST_TIMEOUT)).validate_only(only_ask);
+        let options = options().operation_timeout(Some(REQUEST_TIMEOUT)).validate_only(validate_only);
         let partitions = match content {
             Content::Checkpoints => 1,
             Content::Records { .. } => config.partitions.map_or(-1, |count| count.get().into()),
@@ -58,7 +59,7 @@ impl Topics {
         Err(self.explain_refusal(&admin, &doing, content, refusal))
     }
 
-    fn explain_refusal(&self, admin: &Admin, doing: &str, content: Content, code: Code) -> Fault {
+    fn explain_refusal(&self, admin: &Admin, doing: &str, content: Content, code: Code) -> TopicError {
         let cause = format!("cannot {doing}: {code}");
         let explain = || self.explain(admin, doing, &KafkaError::AdminOp(code));
         match code {
@@ -74,22 +75,22 @@ impl Topics {
             Code::InvalidReplicationFactor => {
                 Error::new(ErrorKind::Blocked, cause, "Start more brokers, or lower sink.topics.replication.").into()
             }
-            Code::PolicyViolation => Fault::Refused(Error::new(
+            Code::PolicyViolation => TopicError::Refused(Error::new(
                 ErrorKind::Rejected,
                 cause,
                 "Create the topic yourself, or make its name and [sink.topics] fit the cluster's policy.",
             )),
-            Code::InvalidTopic => Fault::Collides(Error::new(
+            Code::InvalidTopic => TopicError::Collides(Error::new(
                 ErrorKind::Rejected,
                 cause,
                 "Kafka refuses a name that differs from another topic's only in `.` and `_`: choose another name.",
             )),
-            Code::TopicAuthorizationFailed => Fault::Refused(explain()),
-            _ => Fault::Other(explain()),
+            Code::TopicAuthorizationFailed => TopicError::Refused(explain()),
+            _ => TopicError::Other(explain()),
         }
     }
 
-    /// Best first.
+    /// Returns the sets of settings to ask for, with the best first.
     async fn settings_to_try(&self, admin: &Admin, content: Content) -> Result<Vec<Settings>> {
         let owned = |(key, value): (&str, &str)| (key.to_owned(), value.to_owned());
         let (required, tuning) = match content {
@@ -124,10 +125,11 @@ impl Topics {
         settings
     }
 
-    /// It goes by a broker's defaults, where those may be read.
+    /// Decides by a broker's defaults, where those may be read.
     async fn find_min_in_sync(&self, admin: &Admin) -> Result<Option<u32>> {
         let explain = |error| self.explain(admin, "read the brokers' defaults", &error);
-        let (client, topic) = (admin.clone(), self.clients.checkpoint_topic.clone());
+        let client = admin.clone();
+        let topic = self.clients.checkpoint_topic.clone();
         let broker = blocking(move || {
             let metadata = client.inner().fetch_metadata(Some(&topic), REQUEST_TIMEOUT);
             Ok(metadata.map(|metadata| metadata.brokers().first().map(|broker| broker.id())))
@@ -156,14 +158,14 @@ impl Topics {
         let read = |result| match result {
             Ok(name) => (name, Existence::Absent),
             Err((name, Code::TopicAlreadyExists)) => (name, Existence::Exists),
-            Err((name, _)) => (name, Existence::Untold),
+            Err((name, _)) => (name, Existence::Unknown),
         };
         Ok(results.into_iter().map(read).collect())
     }
 }
 
-/// A majority, unless the broker's default already asks for more than one copy. With fewer than three replicas, a
-/// majority would stop all writes whenever one broker restarts.
+/// Returns a majority, unless the broker's default already asks for more than one copy. With fewer than three replicas,
+/// a majority would stop all writes whenever one broker restarts.
 fn min_in_sync(replicas: Option<u32>, default: Option<u32>) -> Option<u32> {
     let replicas = replicas.filter(|replicas| *replicas >= 3)?;
     default.is_none_or(|default| default < 2).then_some(replicas / 2 + 1)

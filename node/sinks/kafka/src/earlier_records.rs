@@ -13,9 +13,9 @@ use tailrace_change::{Error, ErrorKind, Result, TableName};
 use tailrace_connector::format::StoredRecord;
 use tailrace_connector::{ExistingRecords, Format, Source};
 
-use crate::fault::Fault;
 use crate::reader::{End, Purpose, Reader, stored};
 use crate::shared_reader::SharedReader;
+use crate::topic_error::TopicError;
 use crate::used_topics::UsedTopic;
 use crate::writer::Shared;
 
@@ -25,12 +25,12 @@ const SAMPLE: i64 = 200;
 pub struct EarlierRecords {
     shared: Arc<Shared>,
     reader: SharedReader,
-    /// The shards that have started on this node.
+    /// These shards have started on this node.
     shards: Mutex<HashSet<String>>,
 }
 
-/// What marks the pipeline's records in a topic that may be shared.
-struct Marks {
+/// In a topic that may be shared, a record is the pipeline's only if it matches these.
+struct RecordFilter {
     name: Option<String>,
     shards: HashSet<String>,
     tables: HashSet<TableName>,
@@ -62,7 +62,7 @@ impl EarlierRecords {
 
         let mut written = ExistingRecords::No;
         for (topic, tables) in by_topic.into_iter().take(MOST_TOPICS_SAMPLED) {
-            let marks = (!topic.starts_with(&prefix)).then(|| Marks {
+            let filter = (!topic.starts_with(&prefix)).then(|| RecordFilter {
                 name: format.source_name().map(String::from),
                 shards: self.shards.lock().clone(),
                 tables,
@@ -70,8 +70,8 @@ impl EarlierRecords {
             let name = topic.clone();
             let format = format.clone();
             let sampled =
-                self.reader.with(move |reader| ends_in_own_records(reader, &*format, &name, marks.as_ref())).await;
-            match Fault::sort(sampled)? {
+                self.reader.with(move |reader| ends_in_own_records(reader, &*format, &name, filter.as_ref())).await;
+            match TopicError::split(sampled)? {
                 Ok(true) => return Ok(ExistingRecords::Yes),
                 Ok(false) => {}
                 // A topic that is empty is not read.
@@ -81,11 +81,12 @@ impl EarlierRecords {
         Ok(written)
     }
 
-    /// The topics that exist and are named after a table.
+    /// Returns the topics that exist and are named after a table.
     async fn named_after_tables(&self) -> Result<Vec<UsedTopic>> {
         let read = |topic: &String| {
             let mut parts = topic.rsplit('.');
-            let (table, database) = (parts.next()?, parts.next()?);
+            let table = parts.next()?;
+            let database = parts.next()?;
             let table = TableName::new(database, table);
             let is_named = self.shared.format.route(&table).topic == *topic;
             is_named.then(|| UsedTopic { table, topic: topic.clone(), id: None })
@@ -110,16 +111,16 @@ fn ends_in_own_records(
     reader: &Reader,
     format: &dyn Format,
     topic: &str,
-    marks: Option<&Marks>,
-) -> Result<bool, Fault> {
+    filter: Option<&RecordFilter>,
+) -> Result<bool, TopicError> {
     let mut is_found = false;
     for (partition, offsets) in reader.partitions(topic)? {
         if is_found || offsets.is_empty() {
             continue;
         }
         let sample = offsets.start.max(offsets.end - SAMPLE)..offsets.end;
-        reader.read(topic, partition, sample, End::AsTold, |message| {
-            is_found = is_own(stored(message), marks, |record| format.table_of(record));
+        reader.read(topic, partition, sample, End::Reported, |message| {
+            is_found = is_own(stored(message), filter, |record| format.table_of(record));
             if is_found { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         })?;
     }
@@ -127,16 +128,20 @@ fn ends_in_own_records(
 }
 
 /// Debezium's and DMS's own records name no shard.
-fn is_own(record: StoredRecord, marks: Option<&Marks>, table_of: impl Fn(StoredRecord) -> Option<TableName>) -> bool {
+fn is_own(
+    record: StoredRecord,
+    filter: Option<&RecordFilter>,
+    table_of: impl Fn(StoredRecord) -> Option<TableName>,
+) -> bool {
     let text = record.source.or(record.value).unwrap_or_default();
     let value: Value = serde_json::from_slice(text).unwrap_or_default();
     let envelope = value.get("schema").and(value.get("payload")).unwrap_or(&value);
     let source = if record.source.is_some() { &value } else { &envelope["source"] };
     let Some(shard) = source["shard"].as_str().or(value["metadata"]["source-shard"].as_str()) else { return false };
-    marks.is_none_or(|marks| {
-        source["name"].as_str() == marks.name.as_deref()
-            && marks.shards.contains(shard)
-            && table_of(record).is_some_and(|table| marks.tables.contains(&table))
+    filter.is_none_or(|filter| {
+        source["name"].as_str() == filter.name.as_deref()
+            && filter.shards.contains(shard)
+            && table_of(record).is_some_and(|table| filter.tables.contains(&table))
     })
 }
 
@@ -148,12 +153,15 @@ mod tests {
 
     #[test]
     fn in_a_shared_topic_only_the_pipeline_s_own_prefix_shard_and_table_count() {
-        let marks =
-            Marks { name: Some("p".into()), shards: ["s1".into()].into(), tables: [TableName::new("d", "t")].into() };
+        let filter = RecordFilter {
+            name: Some("p".into()),
+            shards: ["s1".into()].into(),
+            tables: [TableName::new("d", "t")].into(),
+        };
         let counts = |name: &str, shard: Option<&str>, table: &str| {
             let value = json!({"source": {"name": name, "shard": shard, "db": "d", "table": table}}).to_string();
             let record = StoredRecord { value: Some(value.as_bytes()), ..StoredRecord::default() };
-            is_own(record, Some(&marks), |_| Some(TableName::new("d", table)))
+            is_own(record, Some(&filter), |_| Some(TableName::new("d", table)))
         };
         assert!(counts("p", Some("s1"), "t"));
         assert!(!counts("p", None, "t"), "the record is Debezium's");

@@ -1,4 +1,4 @@
-//! Whether a pipeline's keys name their shard.
+//! Decides whether a pipeline's keys name their shard.
 //!
 //! Each checkpoint carries the layout in a header, and the pipeline's newest one counts. So the layout is committed
 //! with the first records that have it, every new shard and node finds it, and it is never far from the topic's end.
@@ -17,20 +17,20 @@ const CHOICE: &str = "Set format.shard_key_field = true to put the shard into ea
 
 /// A checkpoint without the header has the default.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Layout {
+pub struct KeyLayout {
     shard_field: Option<String>,
     /// The pipeline's file listed exactly one shard.
     has_one_shard: bool,
 }
 
-/// Why a pipeline that has had one shard cannot get more before `format.shard_key_field` is set.
+/// Says why a pipeline that has had one shard cannot get more before `format.shard_key_field` is set.
 pub fn second_shard_refusal() -> Error {
     let cause = "the pipeline has had one shard and gets more, whose rows would replace each other in a topic wherever \
         their keys are equal";
     Error::new(ErrorKind::Config, cause, CHOICE)
 }
 
-impl Layout {
+impl KeyLayout {
     pub fn from_header(header: Option<&[u8]>) -> Result<Self> {
         header.map_or(Ok(Self::default()), serde_json::from_slice).map_err(|error| {
             let cause = format!("the layout of keys beside the last checkpoint cannot be read: {error}");
@@ -42,7 +42,7 @@ impl Layout {
         serde_json::json!(self).to_string().into()
     }
 
-    /// `stored` is `None` for a pipeline that has no checkpoint.
+    /// A pipeline that has no checkpoint passes `None` for `stored`.
     pub fn decide(choice: &ShardKey, has_one_shard: bool, stored: Option<Self>) -> Result<Self> {
         let shard_field = match (choice, stored) {
             (ShardKey::Field(name), _) => Some(name.clone()),
@@ -57,11 +57,12 @@ impl Layout {
     }
 
     pub fn apply_to(&self, format: &Arc<dyn Format>) -> Arc<dyn Format> {
-        self.shard_field.as_deref().and_then(|field| format.with_shard_field(field)).unwrap_or_else(|| format.clone())
+        let with_field = self.shard_field.as_deref().and_then(|field| format.with_shard_field(field));
+        with_field.unwrap_or_else(|| format.clone())
     }
 
     /// Asks for the choice that a pipeline of several shards has never made.
-    pub fn question(&self, choice: &ShardKey) -> Option<Error> {
+    pub fn undecided_warning(&self, choice: &ShardKey) -> Option<Error> {
         let is_open = *choice == ShardKey::Unchosen && self.shard_field.is_none() && !self.has_one_shard;
         let cause = "the pipeline's shards share their topics and its keys do not name the shard, so rows with equal \
             keys replace each other";

@@ -13,11 +13,11 @@ use tailrace_connector::Format;
 use tailrace_kafka::Polling;
 
 use crate::creation::Existence;
+use crate::topic_monitor::{WatchedTopics, is_replaced};
 use crate::topics::Topics;
 use crate::used_topics::UsedTopic;
-use crate::watch::{Watched, is_replaced};
 
-pub struct Losses {
+pub struct LossDetector {
     topics: Arc<Topics>,
     format: Arc<dyn Format>,
 }
@@ -25,25 +25,25 @@ pub struct Losses {
 #[derive(Default)]
 pub struct Verified {
     pub kept: Vec<UsedTopic>,
-    /// These are among the kept, but the brokers do not show them.
+    /// These topics are among the kept ones, but the brokers do not show them.
     pub missing: Vec<UsedTopic>,
     pub lost: Vec<UsedTopic>,
 }
 
-/// What has become of a topic's name.
-enum Fate {
-    /// With the id that it has now, if that is known.
+/// The status says what has become of a topic's name.
+enum TopicStatus {
+    /// The variant holds the topic's present id, if that is known.
     Exists(Option<String>),
     Missing,
     Gone,
 }
 
-impl Losses {
+impl LossDetector {
     pub fn new(topics: Arc<Topics>, format: Arc<dyn Format>) -> Self {
         Self { topics, format }
     }
 
-    /// The topics of these tables that exist, without their ids.
+    /// Returns the topics of these tables that exist, without their ids.
     pub async fn topics_of(&self, tables: &[TableName]) -> Result<Vec<UsedTopic>> {
         let names = self.topics.all_names().await?;
         let names: HashSet<_> = names.iter().map(String::as_str).collect();
@@ -55,25 +55,25 @@ impl Losses {
         Ok(tables.iter().filter_map(find).collect())
     }
 
-    /// Parts a task's topics into those that still hold its records, which are watched from now on, and the lost.
-    pub async fn verify(&self, mut used: Vec<UsedTopic>, watched: &Watched) -> Result<Verified> {
+    /// Divides a task's topics into the lost ones and those that still hold its records. The latter are watched from
+    /// now on.
+    pub async fn verify(&self, mut used: Vec<UsedTopic>, watched: &WatchedTopics) -> Result<Verified> {
         // An edit that gives a table another topic has a repair of its own.
         used.retain(|used| {
             let route = self.format.route(&used.table);
             used.topic == route.topic || used.topic == route.id()
         });
-        let is_vouched_for =
-            |used: &&UsedTopic| watched.id_of(&used.topic).is_some_and(|id| !is_replaced(&used.id, &id));
-        let unknown = used.iter().filter(|used| !is_vouched_for(used)).map(|used| used.topic.clone()).collect();
-        let fates = self.fates(unknown).await?;
+        let is_watched = |used: &&UsedTopic| watched.id_of(&used.topic).is_some_and(|id| !is_replaced(&used.id, &id));
+        let unknown = used.iter().filter(|used| !is_watched(used)).map(|used| used.topic.clone()).collect();
+        let statuses = self.statuses(unknown).await?;
 
         let mut verified = Verified::default();
         for mut used in used {
-            let id = match fates.get(&used.topic) {
-                Some(Fate::Exists(id)) if !is_replaced(&used.id, id) => id.clone(),
+            let id = match statuses.get(&used.topic) {
+                Some(TopicStatus::Exists(id)) if !is_replaced(&used.id, id) => id.clone(),
                 None => watched.id_of(&used.topic).flatten(),
                 // Without an id, a topic that is made again could not be told from this one.
-                Some(Fate::Missing) if used.id.is_some() => {
+                Some(TopicStatus::Missing) if used.id.is_some() => {
                     watched.await_return(&used.topic);
                     verified.missing.push(used.clone());
                     verified.kept.push(used);
@@ -92,33 +92,41 @@ impl Losses {
         Ok(verified)
     }
 
-    async fn fates(&self, mut unsettled: HashSet<String>) -> Result<HashMap<String, Fate>> {
-        let (mut fates, polling) = (HashMap::new(), Polling::start());
-        while !unsettled.is_empty() {
+    async fn statuses(&self, mut undecided: HashSet<String>) -> Result<HashMap<String, TopicStatus>> {
+        let mut statuses = HashMap::new();
+        let polling = Polling::start();
+        while !undecided.is_empty() {
             let mut missing = Vec::new();
-            for (name, described) in self.topics.describe_all(unsettled.drain().collect()).await? {
+            for (name, described) in self.topics.describe_all(undecided.drain().collect()).await? {
                 match described {
                     Err(Code::UnknownTopicOrPartition) => missing.push(name),
-                    other => fates.extend([(name, Fate::Exists(other.ok().and_then(|topic| topic.id)))]),
+                    other => {
+                        let id = other.ok().and_then(|topic| topic.id);
+                        statuses.insert(name, TopicStatus::Exists(id));
+                    }
                 }
             }
             for (name, existence) in self.topics.ask_controller(&missing).await? {
-                match existence {
-                    Existence::Exists => fates.extend([(name, Fate::Exists(None))]),
-                    Existence::Untold if polling.has_time() => unsettled.extend([name]),
-                    Existence::Untold => fates.extend([(name, Fate::Missing)]),
-                    Existence::Absent => fates.extend([(name, Fate::Gone)]),
-                }
+                let status = match existence {
+                    Existence::Unknown if polling.has_time() => {
+                        undecided.insert(name);
+                        continue;
+                    }
+                    Existence::Unknown => TopicStatus::Missing,
+                    Existence::Exists => TopicStatus::Exists(None),
+                    Existence::Absent => TopicStatus::Gone,
+                };
+                statuses.insert(name, status);
             }
-            if !unsettled.is_empty() {
+            if !undecided.is_empty() {
                 tokio::time::sleep(polling.step()).await;
             }
         }
-        Ok(fates)
+        Ok(statuses)
     }
 }
 
-/// The state of a table while its topic is missing.
+/// Returns the state of a table while its topic is missing.
 pub fn missing_status(UsedTopic { table, topic, .. }: &UsedTopic) -> TableStatus {
     let fix = "If it was deleted, create it again or allow Create on it, and restart the task; the table is then \
                repaired. If a broker is behind, the table goes on by itself.";

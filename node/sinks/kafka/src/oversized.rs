@@ -1,4 +1,4 @@
-//! Records that are too large for their topic.
+//! Handles records that are too large for their topic.
 
 use std::sync::Arc;
 
@@ -8,11 +8,11 @@ use tailrace_connector::format::{Record, RecordEncoder, Records, Route};
 
 use crate::topics::Topic;
 
-/// A record's framing in a batch of its own, which counts towards a topic's limit.
+/// A record in a batch of its own takes this much framing, which counts towards a topic's limit.
 const RECORD_OVERHEAD: usize = 128;
 const LONGEST_KEY_SHOWN: usize = 200;
 
-/// Stands in the dead-letter topic for a record that was left out, under the same key.
+/// A pointer stands in the dead-letter topic for a record that was left out, under the same key.
 #[derive(Serialize)]
 struct Pointer {
     shard: String,
@@ -25,17 +25,18 @@ struct Pointer {
     origin: serde_json::Map<String, serde_json::Value>,
 }
 
-/// The record's size and its topic, if it is too large for that.
+/// Returns the record's size and its topic, if it is too large for that topic.
 fn excess<'a>(record: &Record, topics: &'a [Option<Arc<Topic>>]) -> Option<(usize, &'a Topic)> {
     let bytes = record.size() + RECORD_OVERHEAD;
     topics[record.route as usize].as_deref().filter(|topic| bytes > topic.max_bytes).map(|topic| (bytes, topic))
 }
 
-/// Adds the table of each to the refused ones. It fails for a record of no table.
+/// Adds the table of each oversized record to the refused ones. It fails for a record of no table.
 pub fn refuse(records: &mut Records, topics: &[Option<Arc<Topic>>]) -> Result<()> {
     for record in &records.records {
         let Some((bytes, topic)) = excess(record, topics) else { continue };
-        let (route, Topic { name, max_bytes, .. }) = (&records.routes[record.route as usize], topic);
+        let route = &records.routes[record.route as usize];
+        let Topic { name, max_bytes, .. } = topic;
         let key = String::from_utf8_lossy(records.part(&record.key).unwrap_or(b"(none)"));
         let (allows, also) = match topic.cleanup_policy {
             Some(_) => ("allows", ""),
@@ -57,7 +58,8 @@ pub fn refuse(records: &mut Records, topics: &[Option<Arc<Topic>>]) -> Result<()
     Ok(())
 }
 
-/// Replaces each with a pointer in `dead_letters`, and returns how many there were. Their tables diverge.
+/// Replaces each oversized record with a pointer in `dead_letters`, and returns how many there were. Their tables
+/// diverge.
 pub fn divert(
     records: &mut Records,
     topics: &[Option<Arc<Topic>>],
@@ -70,7 +72,8 @@ pub fn divert(
     for index in 0..records.records.len() {
         let record = &records.records[index];
         let Some((bytes, topic)) = excess(record, topics) else { continue };
-        let (name, limit) = (records.routes[record.route as usize].table.clone(), topic.max_bytes);
+        let name = records.routes[record.route as usize].table.clone();
+        let limit = topic.max_bytes;
         if records.routes[record.route as usize].is_of_table() {
             let cause = format!("records too large for topic {} went to the dead-letter topic", topic.name);
             let fix = format!(
@@ -87,7 +90,8 @@ pub fn divert(
             limit,
             origin: encoder.origin_of(records, record),
         };
-        let (key, start) = (record.key.clone(), records.buffer.len());
+        let key = record.key.clone();
+        let start = records.buffer.len();
         records.buffer.extend(serde_json::json!(pointer).to_string().bytes());
         records.records[index] = Record {
             route: records.routes.len() as u32,

@@ -1,5 +1,5 @@
-//! A transactional producer, driven through librdkafka's own calls where the wrapper's cost too much: its `send` looks
-//! up the topic and allocates for each record, and its `flush` sleeps in steps of 100 ms.
+//! Drives a transactional producer through librdkafka's own calls where the wrapper's cost too much. The wrapper's
+//! `send` looks up the topic and allocates for each record, and its `flush` sleeps in steps of 100 ms.
 #![allow(unsafe_code)]
 
 use std::collections::HashMap;
@@ -17,23 +17,23 @@ use tailrace_connector::format::{Record, Records};
 use tailrace_kafka::Polling;
 
 use crate::client::{Clients, KafkaContext, REQUEST_TIMEOUT};
-use crate::pacing::Pacing;
+use crate::flow_control::FlowControl;
+use crate::topic_monitor::{TopicMonitor, WatchedTopics};
 use crate::topics::{Topic, WriteRefusal};
-use crate::watch::{Watch, Watched};
 
 /// Kafka aborts a transaction that is open for longer, so this bounds how long a lost writer can hold readers back.
 const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(30);
 const ANY_PARTITION: i32 = -1;
 
 pub struct Producer {
-    // Before `inner`, since a topic's handle and the watch must be dropped before their client.
+    // These two fields stand before `inner`, since a topic's handle and the monitor must be dropped before their client.
     handles: HashMap<String, TopicHandle>,
-    watch: Watch,
+    monitor: TopicMonitor,
     inner: BaseProducer<KafkaContext>,
-    /// The buffers that queued records point into. After `inner`, which may read them until it is gone.
-    lent: Vec<Arc<Records>>,
+    /// Queued records point into these buffers. The field stands after `inner`, which may read them until it is gone.
+    pinned_buffers: Vec<Arc<Records>>,
     clients: Arc<Clients>,
-    pacing: Pacing,
+    flow_control: FlowControl,
 }
 
 struct TopicHandle(NonNull<sys::rd_kafka_topic_t>);
@@ -67,9 +67,11 @@ impl Producer {
             ("delivery.report.only.error", "true"),
         ])?;
         let chosen = clients.config.client.get("batch.size").and_then(|size| size.reveal("").ok()?.parse().ok());
-        let pacing = Pacing::new(chosen.unwrap_or(batch_bytes));
-        let (handles, watch) = (HashMap::new(), Watch::new());
-        let producer = Self { handles, watch, inner, lent: Vec::new(), clients: clients.clone(), pacing };
+        let flow_control = FlowControl::new(chosen.unwrap_or(batch_bytes));
+        let handles = HashMap::new();
+        let monitor = TopicMonitor::new();
+        let producer =
+            Self { handles, monitor, inner, pinned_buffers: Vec::new(), clients: clients.clone(), flow_control };
         producer.authorize()?;
         // The wait is in short steps: each call tries again at once, where the client alone would pause for 500 ms.
         let polling = Polling::start();
@@ -90,7 +92,7 @@ impl Producer {
         self.clients.authorize(self.inner.client())
     }
 
-    /// It is empty if the brokers have none, which only an answer of theirs can show.
+    /// The id is empty if the brokers have none, which only an answer of theirs can show.
     pub fn cluster_id(&self) -> Result<String> {
         let client = self.inner.client();
         if let Some(id) = client.fetch_cluster_id(Duration::ZERO) {
@@ -101,20 +103,20 @@ impl Producer {
         Ok(client.fetch_cluster_id(REQUEST_TIMEOUT).unwrap_or_default())
     }
 
-    /// How soon it must be attended to while nothing is written.
+    /// Returns how soon the producer must be polled while nothing is written.
     pub fn idle_poll(&self) -> Duration {
         let usual = Duration::from_secs(if self.clients.config.msk_iam.is_some() { 1 } else { 10 });
-        usual.min(self.watch.time_to_next_step())
+        usual.min(self.monitor.time_to_next_step())
     }
 
-    pub fn watched(&self) -> Arc<Watched> {
-        self.watch.watched.clone()
+    pub fn watched(&self) -> Arc<WatchedTopics> {
+        self.monitor.watched.clone()
     }
 
     /// Fails if a topic that its tasks rely on seems to be lost.
     pub fn watch_topics(&mut self) -> Result<()> {
-        // SAFETY: the order of the fields drops the watch before the client.
-        unsafe { self.watch.step(self.inner.client()) }
+        // SAFETY: the order of the fields drops the monitor before the client.
+        unsafe { self.monitor.step(self.inner.client()) }
     }
 
     pub fn begin(&self) -> Result<()> {
@@ -125,10 +127,10 @@ impl Producer {
 
     /// Queues records of one topic, in order.
     pub fn send(&mut self, topic: &Topic, records: &Arc<Records>, mut chosen: &[&Record]) -> Result<()> {
-        let size =
-            |record: &&Record| [&record.key, &record.value].map(|part| records.part(part).map_or(0, <[u8]>::len));
+        let length = |part| records.part(part).map_or(0, <[u8]>::len);
         loop {
-            let (now, later) = chosen.split_at(self.pacing.admit(topic, chosen.iter().map(|it| size(it).iter().sum())));
+            let sizes = chosen.iter().map(|record| length(&record.key) + length(&record.value));
+            let (now, later) = chosen.split_at(self.flow_control.admit(topic, sizes));
             self.queue(&topic.name, records, now)?;
             if later.is_empty() {
                 return Ok(());
@@ -157,17 +159,21 @@ impl Producer {
 
     /// Queues a record of the checkpoint topic.
     pub fn send_checkpoint(&self, key: &str, text: &str, headers: &[(&str, &str)]) -> Result<()> {
-        let add = |all: OwnedHeaders, &(key, value): &(&str, &str)| all.insert(Header { key, value: Some(value) });
-        let headers = headers.iter().fold(OwnedHeaders::new(), add);
-        let record =
-            BaseRecord::to(&self.clients.checkpoint_topic).partition(0).key(key).payload(text).headers(headers);
+        let mut all = OwnedHeaders::new();
+        for &(key, value) in headers {
+            all = all.insert(Header { key, value: Some(value) });
+        }
+        let record = BaseRecord::to(&self.clients.checkpoint_topic).partition(0).key(key).payload(text).headers(all);
         self.inner.send(record).map_err(|(error, _)| self.explain("write a checkpoint", &error))
     }
 
     fn send_with_headers(&self, topic: &str, records: &Records, record: &Record) -> KafkaResult<()> {
-        let headers = (record.headers.iter())
-            .fold(OwnedHeaders::new(), |all, (key, value)| all.insert(Header { key, value: records.part(value) }));
-        let (key, payload) = (records.part(&record.key), records.part(&record.value));
+        let mut headers = OwnedHeaders::new();
+        for (key, value) in &record.headers {
+            headers = headers.insert(Header { key, value: records.part(value) });
+        }
+        let key = records.part(&record.key);
+        let payload = records.part(&record.value);
         self.inner
             .send(BaseRecord { key, payload, ..BaseRecord::to(topic).headers(headers) })
             .map_err(|(error, _)| error)
@@ -175,15 +181,15 @@ impl Producer {
 
     fn send_in_bulk(&mut self, topic: &str, records: &Arc<Records>, chosen: &[&Record]) -> KafkaResult<()> {
         let handle = self.handle(topic)?;
-        if !self.lent.last().is_some_and(|last| Arc::ptr_eq(last, records)) {
-            self.lent.push(records.clone());
+        if !self.pinned_buffers.last().is_some_and(|last| Arc::ptr_eq(last, records)) {
+            self.pinned_buffers.push(records.clone());
         }
         let raw =
             |part: Option<&[u8]>| part.map_or((ptr::null_mut(), 0), |part| (part.as_ptr() as *mut c_void, part.len()));
         let mut messages: Vec<_> = (chosen.iter())
             .map(|record| {
-                let ((key, key_len), (payload, len)) =
-                    (raw(records.part(&record.key)), raw(records.part(&record.value)));
+                let (key, key_len) = raw(records.part(&record.key));
+                let (payload, len) = raw(records.part(&record.value));
                 sys::rd_kafka_message_t {
                     err: sys::rd_kafka_resp_err_t::RD_KAFKA_RESP_ERR_NO_ERROR,
                     rkt: ptr::null_mut(),
@@ -198,7 +204,7 @@ impl Producer {
             })
             .collect();
         let count = messages.len() as c_int;
-        // SAFETY: the handle is alive. The keys are copied, and the values only read: their buffer stays in `lent`,
+        // SAFETY: the handle is alive. The keys are copied, and the values only read: their buffer stays in `pinned_buffers`,
         // unchanged, until a flush finds that the client holds no record, or the client has been destroyed.
         let queued =
             unsafe { sys::rd_kafka_produce_batch(handle.as_ptr(), ANY_PARTITION, 0, messages.as_mut_ptr(), count) };
@@ -224,7 +230,7 @@ impl Producer {
 
     /// Waits until every record has been acknowledged or has failed; a failure makes the commit fail.
     pub fn flush(&mut self) -> Result<()> {
-        self.pacing.flushed();
+        self.flow_control.flushed();
         let deadline = Instant::now() + TRANSACTION_TIMEOUT;
         loop {
             // SAFETY: the client is alive.
@@ -233,7 +239,7 @@ impl Producer {
             self.serve_events();
             match code {
                 Code::NoError => {
-                    self.lent.clear();
+                    self.pinned_buffers.clear();
                     return Ok(());
                 }
                 Code::OperationTimedOut if Instant::now() < deadline => self.watch_topics()?,
@@ -248,8 +254,8 @@ impl Producer {
         let started = Instant::now();
         self.inner.commit_transaction(REQUEST_TIMEOUT).map_err(|error| self.explain("commit", &error))?;
         self.serve_events();
-        // A commit that was sent twice may have a twin still under way, which would end the next transaction halfway.
-        // Only a new producer's epoch makes it harmless.
+        // A commit that was sent twice may have a duplicate still under way, which would end the next transaction
+        // halfway. Only a new producer's epoch makes the duplicate harmless.
         if self.inner.context().disconnects() != disconnects || started.elapsed() >= REQUEST_TIMEOUT {
             return Err(self.explain("be sure of a commit", &KafkaError::Flush(Code::BrokerTransportFailure)));
         }
@@ -262,7 +268,7 @@ impl Producer {
         let _ = self.inner.abort_transaction(Duration::from_millis(500));
     }
 
-    /// The topics that Kafka would not let this producer write to.
+    /// Returns the topics that Kafka would not let this producer write to.
     pub fn refusals(&self) -> Vec<WriteRefusal> {
         self.serve_events();
         let explain = |(topic, code): (String, Code)| {

@@ -16,28 +16,29 @@ use tailrace_connector::format::{SOURCE_HEADER, StoredRecord};
 use tailrace_kafka::Polling;
 
 use crate::client::{Clients, KafkaContext, REQUEST_TIMEOUT};
-use crate::fault::Fault;
+use crate::topic_error::TopicError;
 
 #[derive(Clone, Copy)]
 pub enum Purpose {
-    /// It reads a few records.
+    /// The reader fetches a few records.
     Lookup,
-    /// It reads whole topics, and fetches the next records while the last are parsed.
+    /// The reader fetches whole topics, and fetches the next records while the last are parsed.
     Bulk,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum End {
-    /// The broker's word that there is no more will do.
-    AsTold,
-    /// A record lies beyond it, and a broker that does not show one is behind.
+    /// The read ends when the broker reports the end of the partition.
+    Reported,
+    /// A record lies beyond the end, so a broker that does not show one is behind.
     BeforeBarrier,
 }
 
 pub struct Reader {
     clients: Arc<Clients>,
     committed: BaseConsumer<KafkaContext>,
-    /// Sees a topic's true end; a `read_committed` client's end is held back by anyone's open transaction.
+    /// This client sees a topic's true end. Anyone's open transaction holds back the end that a `read_committed` client
+    /// sees.
     uncommitted: BaseProducer<KafkaContext>,
 }
 
@@ -81,26 +82,26 @@ impl Reader {
         Ok(self.wait_until_decided(topic, 0, end + 1)?..end)
     }
 
-    /// A partition's offsets as they are now, once every transaction among them has ended.
-    fn decided(&self, topic: &str, partition: i32) -> Result<Range<i64>, Fault> {
+    /// Returns a partition's offsets as they are now, once every transaction among them has ended.
+    fn decided(&self, topic: &str, partition: i32) -> Result<Range<i64>, TopicError> {
         self.authorize()?;
         self.uncommitted.poll(Duration::ZERO);
-        let written = patiently(|| self.uncommitted.client().fetch_watermarks(topic, partition, REQUEST_TIMEOUT));
+        let written = with_retries(|| self.uncommitted.client().fetch_watermarks(topic, partition, REQUEST_TIMEOUT));
         let (_, end) = written.map_err(|error| self.explain(topic, &error))?;
         Ok(self.wait_until_decided(topic, partition, end)?..end)
     }
 
     /// Returns the partition's first offset.
-    fn wait_until_decided(&self, topic: &str, partition: i32, end: i64) -> Result<i64, Fault> {
-        let start = patiently(|| match self.committed.fetch_watermarks(topic, partition, REQUEST_TIMEOUT)? {
+    fn wait_until_decided(&self, topic: &str, partition: i32, end: i64) -> Result<i64, TopicError> {
+        let start = with_retries(|| match self.committed.fetch_watermarks(topic, partition, REQUEST_TIMEOUT)? {
             (start, decided) if decided >= end || Safeguard::Fencing.is_off() => Ok(start),
             _ => Err(KafkaError::MetadataFetch(Code::ConcurrentTransactions)),
         });
         start.map_err(|error| self.explain(topic, &error))
     }
 
-    /// [`Self::decided`] for each partition; none if there is no such topic.
-    pub fn partitions(&self, topic: &str) -> Result<BTreeMap<i32, Range<i64>>, Fault> {
+    /// Returns [`Self::decided`] for each partition. A topic that does not exist has none.
+    pub fn partitions(&self, topic: &str) -> Result<BTreeMap<i32, Range<i64>>, TopicError> {
         self.authorize()?;
         let metadata = self.committed.fetch_metadata(Some(topic), REQUEST_TIMEOUT);
         let metadata = metadata.map_err(|error| self.explain(topic, &error))?;
@@ -116,8 +117,8 @@ impl Reader {
         Ok(partitions)
     }
 
-    /// Whether some partition no longer starts at its first offset.
-    pub fn has_lost_its_start(&self, topic: &str, partitions: usize) -> Result<bool, Fault> {
+    /// Says whether some partition no longer starts at its first offset.
+    pub fn has_lost_its_start(&self, topic: &str, partitions: usize) -> Result<bool, TopicError> {
         for partition in 0..partitions as i32 {
             if self.wait_until_decided(topic, partition, 0)? > 0 {
                 return Ok(true);
@@ -127,8 +128,8 @@ impl Reader {
     }
 
     /// Fetches from the topic without waiting for anyone's open transaction.
-    pub fn try_reading(&self, topic: &str) -> Result<(), Fault> {
-        self.read(topic, 0, 0..0, End::AsTold, |_| ControlFlow::Break(()))
+    pub fn try_reading(&self, topic: &str) -> Result<(), TopicError> {
+        self.read(topic, 0, 0..0, End::Reported, |_| ControlFlow::Break(()))
     }
 
     pub fn read(
@@ -138,17 +139,17 @@ impl Reader {
         offsets: Range<i64>,
         end: End,
         mut visit: impl FnMut(&BorrowedMessage) -> ControlFlow<()>,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), TopicError> {
         let explain = |error| self.explain(topic, &error);
         let mut assignment = TopicPartitionList::new();
         assignment.add_partition_offset(topic, partition, Offset::Offset(offsets.start)).map_err(explain)?;
         self.committed.assign(&assignment).map_err(explain)?;
-        let mut heard = Instant::now();
+        let mut last_message_at = Instant::now();
         loop {
             self.authorize()?;
             match self.committed.poll(Duration::from_millis(100)) {
                 Some(Ok(message)) if message.offset() < offsets.end && visit(&message).is_continue() => {
-                    heard = Instant::now();
+                    last_message_at = Instant::now();
                 }
                 Some(Err(KafkaError::PartitionEOF(_))) if end == End::BeforeBarrier && !Safeguard::Fencing.is_off() => {
                 }
@@ -156,7 +157,7 @@ impl Reader {
                 Some(Err(error)) if error.rdkafka_error_code() != Some(Code::GroupAuthorizationFailed) => {
                     return Err(explain(error));
                 }
-                _ if heard.elapsed() > REQUEST_TIMEOUT => {
+                _ if last_message_at.elapsed() > REQUEST_TIMEOUT => {
                     return Err(explain(KafkaError::MessageConsumption(Code::OperationTimedOut)));
                 }
                 _ => {}
@@ -164,13 +165,13 @@ impl Reader {
         }
     }
 
-    fn explain(&self, topic: &str, error: &KafkaError) -> Fault {
+    fn explain(&self, topic: &str, error: &KafkaError) -> TopicError {
         let explained = self.clients.explain(&format!("read topic {topic}"), error, self.committed.context());
         match error.rdkafka_error_code() {
-            Some(Code::TopicAuthorizationFailed) if topic != self.clients.checkpoint_topic => Fault::Refused(
+            Some(Code::TopicAuthorizationFailed) if topic != self.clients.checkpoint_topic => TopicError::Refused(
                 Error::new(ErrorKind::PermissionDenied, explained.cause, format!("Allow Read on topic {topic}.")),
             ),
-            _ => Fault::Other(explained),
+            _ => TopicError::Other(explained),
         }
     }
 }
@@ -186,7 +187,7 @@ pub fn header<'a>(message: &'a BorrowedMessage, name: &str) -> Option<&'a [u8]> 
 }
 
 /// Waits out a partition that is still finding its leader, or a transaction that is still open.
-fn patiently<T>(mut ask: impl FnMut() -> KafkaResult<T>) -> KafkaResult<T> {
+fn with_retries<T>(mut ask: impl FnMut() -> KafkaResult<T>) -> KafkaResult<T> {
     let polling = Polling::start();
     let is_refusal = |error: &KafkaError| error.rdkafka_error_code() == Some(Code::TopicAuthorizationFailed);
     loop {
@@ -203,8 +204,9 @@ mod tests {
 
     #[test]
     fn a_broker_that_is_not_ready_is_asked_ever_less_often() {
-        let (ready, mut questions) = (Instant::now() + Duration::from_millis(500), 0);
-        let answer = patiently(|| {
+        let ready = Instant::now() + Duration::from_millis(500);
+        let mut questions = 0;
+        let answer = with_retries(|| {
             questions += 1;
             if Instant::now() < ready { Err(KafkaError::MetadataFetch(Code::LeaderNotAvailable)) } else { Ok(()) }
         });

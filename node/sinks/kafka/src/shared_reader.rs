@@ -1,13 +1,15 @@
+//! Lets async code use a blocking reader.
+
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
 use crate::client::{Clients, blocking};
-use crate::fault::Fault;
-use crate::lingering::ClientCache;
+use crate::client_cache::ClientCache;
 use crate::reader::{Purpose, Reader};
+use crate::topic_error::TopicError;
 
-/// A [`Reader`] for async callers, who take turns. Its clients are kept between calls that follow each other closely.
+/// Async callers take turns at one [`Reader`]. Its clients are kept between calls that follow each other closely.
 pub struct SharedReader {
     clients: Arc<Clients>,
     purpose: Purpose,
@@ -21,17 +23,22 @@ impl SharedReader {
 
     pub async fn with<T: Send + 'static>(
         &self,
-        read: impl FnOnce(&Reader) -> Result<T, Fault> + Send + 'static,
-    ) -> Result<T, Fault> {
-        let (slot, clients, purpose) = (self.reader.get(|| Ok(Mutex::default()))?, self.clients.clone(), self.purpose);
+        read: impl FnOnce(&Reader) -> Result<T, TopicError> + Send + 'static,
+    ) -> Result<T, TopicError> {
+        let slot = self.reader.get(|| Ok(Mutex::default()))?;
+        let clients = self.clients.clone();
+        let purpose = self.purpose;
         // The call goes on even if its caller is stopped, so the lock is taken inside it.
         let outcome = blocking(move || {
             let mut slot = slot.lock();
-            let reader = slot.take().map_or_else(|| Reader::new(&clients, purpose), Ok)?;
+            let reader = match slot.take() {
+                Some(reader) => reader,
+                None => Reader::new(&clients, purpose)?,
+            };
             let outcome = read(&reader);
             match outcome {
                 Ok(_) => *slot = Some(reader),
-                // Its late answers must not be taken for the next call's.
+                // The reader's late answers must not be taken for the next call's.
                 Err(_) => drop(std::thread::spawn(move || drop(reader))),
             }
             Ok(outcome)

@@ -9,18 +9,18 @@ use tailrace_change::{Error, ErrorKind, Result};
 use tailrace_connector::{ExistingRecords, FencingToken, Progress, Sink, SinkContext, SinkWriter, Source};
 
 use crate::KafkaConfig;
-use crate::admission::{Admitted, ProducerManager};
 use crate::client::Clients;
 use crate::earlier_records::EarlierRecords;
-use crate::layout::Layout;
-use crate::losses::Losses;
-use crate::naming::Naming;
+use crate::layout::KeyLayout;
+use crate::losses::LossDetector;
+use crate::producer_manager::{Admitted, ProducerManager};
+use crate::topic_resolver::TopicResolver;
 use crate::topics::Topics;
 use crate::writer::{Shared, TaskWriter};
 
 pub struct KafkaSink {
     shared: Arc<Shared>,
-    admission: Arc<ProducerManager>,
+    producers: Arc<ProducerManager>,
     earlier_records: EarlierRecords,
     is_run: bool,
     has_one_shard: bool,
@@ -36,14 +36,14 @@ impl KafkaSink {
         let clients = Clients::new(&context.pipeline.name, config);
         let topics = Topics::new(clients.clone());
         let is_run = coordinator.identity().is_run;
-        let admission = ProducerManager::new(clients.clone(), topics.clone(), coordinator);
-        let naming = Naming::new(clients.clone(), topics.clone(), format.clone());
-        let losses = Losses::new(topics.clone(), format.clone());
-        let shared = Arc::new(Shared { clients, format, topics, naming, losses });
+        let producers = ProducerManager::new(clients.clone(), topics.clone(), coordinator);
+        let resolver = TopicResolver::new(clients.clone(), topics.clone(), format.clone());
+        let losses = LossDetector::new(topics.clone(), format.clone());
+        let shared = Arc::new(Shared { clients, format, topics, resolver, losses });
         let earlier_records = EarlierRecords::new(shared.clone());
         Ok(Self {
             shared,
-            admission,
+            producers,
             earlier_records,
             is_run,
             has_one_shard: context.pipeline.only_shard.is_some(),
@@ -57,18 +57,20 @@ impl KafkaSink {
 impl Sink for KafkaSink {
     async fn open(
         &self,
-        claim: FencingToken,
+        token: FencingToken,
         progress: Arc<Progress>,
     ) -> Result<(Box<dyn SinkWriter>, Option<String>)> {
-        let shard = claim.shard.clone();
+        let shard = token.shard.clone();
         self.earlier_records.add_shard(&shard);
-        let Admitted { transactions, checkpoint, stored_layout, used_topics, signature, warnings } =
-            self.admission.admit(claim).await?;
+        let Admitted { transactions, checkpoint, stored_layout, used_topics, writer_header, warnings } =
+            self.producers.admit(token).await?;
         self.is_intact.fetch_or(stored_layout.is_some(), Relaxed);
         let choice = self.shared.format.shard_key();
-        let layout = Layout::decide(choice, self.has_one_shard, stored_layout)?;
-        warnings.into_iter().chain(layout.question(choice)).for_each(|warning| progress.warn(warning));
-        let mut writer = TaskWriter::new(self.shared.clone(), shard, &layout, &signature, transactions, progress)?;
+        let layout = KeyLayout::decide(choice, self.has_one_shard, stored_layout)?;
+        for warning in warnings.into_iter().chain(layout.undecided_warning(choice)) {
+            progress.warn(warning);
+        }
+        let mut writer = TaskWriter::new(self.shared.clone(), shard, &layout, &writer_header, transactions, progress)?;
         writer.verify_topics(used_topics).await?;
         Ok((Box::new(writer), checkpoint))
     }
@@ -77,7 +79,7 @@ impl Sink for KafkaSink {
         let unknown = || {
             Error::new(ErrorKind::Unavailable, "the id of the Kafka cluster is not yet known", "The task tries again.")
         };
-        Ok(format!("kafka:{}", self.admission.cluster_id().ok_or_else(unknown)?))
+        Ok(format!("kafka:{}", self.producers.cluster_id().ok_or_else(unknown)?))
     }
 
     async fn has_written(&self, source: &dyn Source, hosts: &[String]) -> Result<ExistingRecords> {
@@ -92,7 +94,7 @@ impl Sink for KafkaSink {
         };
         // Another node may have committed the pipeline's first records meanwhile, and a checkpoint with them.
         if written != ExistingRecords::No
-            && self.admission.checkpoints.read(HashSet::new(), None).await?.layout()?.is_some()
+            && self.producers.checkpoints.read(HashSet::new(), None).await?.layout()?.is_some()
         {
             written = ExistingRecords::No;
         }
@@ -105,10 +107,10 @@ impl Sink for KafkaSink {
     }
 
     async fn fence(&self) -> Result<()> {
-        self.admission.fence_in_turn().await
+        self.producers.fence_with_permit().await
     }
 
     async fn drain(&self) {
-        self.admission.settle().await;
+        self.producers.drain().await;
     }
 }

@@ -16,40 +16,40 @@ use tailrace_connector::{FencingToken, Ownership, PipelineOwner, WriterIdentity}
 
 pub const WRITER_HEADER: &str = "__tailrace.writer";
 
-/// One node of a cluster, or a `run`.
+/// The header names one node of a cluster, or a `run`.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Signature {
+pub struct WriterHeader {
     #[serde(flatten)]
-    holder: PipelineOwner,
-    /// The end of its transactional id.
+    owner: PipelineOwner,
+    /// The writer's transactional id ends in this.
     writer: String,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Announcement {
     #[serde(flatten)]
-    pub signature: Signature,
+    pub writer_header: WriterHeader,
     pub takes_over: bool,
 }
 
 impl Announcement {
-    /// It stands where a shard's name would, and no shard's has a slash.
+    /// The key stands where a shard's name would, and no shard's name has a slash.
     pub fn key(&self) -> String {
-        format!("/{}/{}", if self.takes_over { "took-over" } else { "started" }, self.signature.writer)
+        format!("/{}/{}", if self.takes_over { "took-over" } else { "started" }, self.writer_header.writer)
     }
 }
 
-/// What the topic says of one shard, with offsets.
+/// The history holds what the topic says of one shard, with offsets.
 #[derive(Clone, Copy)]
 pub struct History<'a> {
-    /// A checkpoint of release 0.2.0 has no signature.
-    pub checkpoint: Option<(i64, Option<&'a Signature>)>,
+    /// A checkpoint of release 0.2.0 does not name its writer.
+    pub checkpoint: Option<(i64, Option<&'a WriterHeader>)>,
     pub announcements: &'a [(i64, Announcement)],
 }
 
 impl<'a> History<'a> {
-    fn last_writer(self) -> Option<(i64, &'a Signature)> {
-        self.checkpoint.and_then(|(offset, signature)| Some((offset, signature?)))
+    fn last_writer(self) -> Option<(i64, &'a WriterHeader)> {
+        self.checkpoint.and_then(|(offset, writer_header)| Some((offset, writer_header?)))
     }
 
     fn later_announcements(self) -> impl Iterator<Item = &'a (i64, Announcement)> {
@@ -57,14 +57,15 @@ impl<'a> History<'a> {
         self.announcements.iter().filter(move |(offset, _)| *offset > since)
     }
 
-    fn holder(self) -> Option<&'a PipelineOwner> {
+    fn owner(self) -> Option<&'a PipelineOwner> {
         let takeover = self.later_announcements().filter(|(_, it)| it.takes_over).max_by_key(|(offset, _)| *offset);
-        let signature = takeover.map(|(_, it)| &it.signature).or(self.last_writer().map(|(_, signature)| signature));
-        signature.map(|signature| &signature.holder)
+        let writer_header =
+            takeover.map(|(_, it)| &it.writer_header).or(self.last_writer().map(|(_, writer_header)| writer_header));
+        writer_header.map(|writer_header| &writer_header.owner)
     }
 
-    fn possible_writers(self) -> impl Iterator<Item = (i64, &'a Signature)> {
-        self.later_announcements().map(|(offset, it)| (*offset, &it.signature)).chain(self.last_writer())
+    fn possible_writers(self) -> impl Iterator<Item = (i64, &'a WriterHeader)> {
+        self.later_announcements().map(|(offset, it)| (*offset, &it.writer_header)).chain(self.last_writer())
     }
 }
 
@@ -79,28 +80,33 @@ impl Takeover {
     }
 
     pub fn first_announcement(&self) -> Announcement {
-        let signature = Signature { holder: self.ownership.as_first_holder(), writer: self.writer.clone() };
-        Announcement { signature, takes_over: false }
+        let writer_header = WriterHeader { owner: self.ownership.as_first_holder(), writer: self.writer.clone() };
+        Announcement { writer_header, takes_over: false }
     }
 
-    /// How the task is to sign its checkpoints, and whether that is a takeover.
-    pub fn decide(&self, claim: &FencingToken, history: History) -> Result<Announcement> {
-        let present = history.holder();
+    /// Returns the header for the task's checkpoints, and says whether that is a takeover.
+    pub fn decide(&self, token: &FencingToken, history: History) -> Result<Announcement> {
+        let present = history.owner();
         Ok(Announcement {
-            signature: Signature { holder: self.ownership.succeed(claim, present)?, writer: self.writer.clone() },
-            takes_over: present.is_some_and(|holder| self.ownership.is_foreign(holder)),
+            writer_header: WriterHeader { owner: self.ownership.succeed(token, present)?, writer: self.writer.clone() },
+            takes_over: present.is_some_and(|owner| self.ownership.is_foreign(owner)),
         })
     }
 
-    /// The writers that must yet be fenced. `fenced` gives the offset that had been reached when each last was. Every
-    /// `run` has the same transactional id, so this one's own start has fenced the others.
-    pub fn rivals(&self, history: History, fenced: &HashMap<String, i64>) -> HashSet<String> {
-        let is_rival = |(offset, Signature { holder, writer }): &(i64, &Signature)| {
-            self.ownership.is_foreign(holder)
+    /// Returns the writers that must yet be fenced. For each writer, `fenced` gives the offset that had been reached
+    /// when it was last fenced. Every `run` has the same transactional id, so this one's own start has fenced the
+    /// others.
+    pub fn foreign_writers(&self, history: History, fenced: &HashMap<String, i64>) -> HashSet<String> {
+        let needs_fencing = |(offset, WriterHeader { owner, writer }): &(i64, &WriterHeader)| {
+            self.ownership.is_foreign(owner)
                 && *writer != self.writer
                 && fenced.get(writer).is_none_or(|reached| offset > reached)
         };
-        history.possible_writers().filter(is_rival).map(|(_, signature)| signature.writer.clone()).collect()
+        history
+            .possible_writers()
+            .filter(needs_fencing)
+            .map(|(_, writer_header)| writer_header.writer.clone())
+            .collect()
     }
 }
 
@@ -113,18 +119,19 @@ mod tests {
     }
 
     fn after(last: &Announcement) -> History<'_> {
-        History { checkpoint: Some((10, Some(&last.signature))), announcements: &[] }
+        History { checkpoint: Some((10, Some(&last.writer_header))), announcements: &[] }
     }
 
     #[test]
     fn a_takeover_counts_before_its_first_checkpoint() {
-        let (old, claim) = (node("old", "o1"), FencingToken { shard: "s".into(), epoch: 1 });
+        let old = node("old", "o1");
+        let token = FencingToken { shard: "s".into(), epoch: 1 };
         let last = old.first_announcement();
-        let takeover = node("new", "n1").decide(&claim, after(&last)).unwrap();
+        let takeover = node("new", "n1").decide(&token, after(&last)).unwrap();
         let takeover: Announcement = serde_json::from_str(&serde_json::json!(takeover).to_string()).unwrap();
         let is_admitted = |offset| {
             let announcements = &[(offset, takeover.clone())];
-            old.decide(&claim, History { announcements, ..after(&last) }).is_ok()
+            old.decide(&token, History { announcements, ..after(&last) }).is_ok()
         };
         assert_eq!([9, 11].map(is_admitted), [true, false]);
     }
@@ -134,15 +141,15 @@ mod tests {
         let started = |cluster, writer| node(cluster, writer).first_announcement();
         let last = started("old", "o1");
         let announcements = &[(5, started("old", "o0")), (11, started("old", "o2")), (12, started("new", "n2"))];
-        let rivals = |fenced: &[(&str, i64)]| {
+        let foreign_writers = |fenced: &[(&str, i64)]| {
             let fenced = fenced.iter().map(|(writer, reached)| (writer.to_string(), *reached)).collect();
             let history = History { announcements, ..after(&last) };
-            let mut rivals = Vec::from_iter(node("new", "n1").rivals(history, &fenced));
-            rivals.sort();
-            rivals
+            let mut foreign_writers = Vec::from_iter(node("new", "n1").foreign_writers(history, &fenced));
+            foreign_writers.sort();
+            foreign_writers
         };
-        assert_eq!(rivals(&[]), ["o1", "o2"]);
-        assert_eq!(rivals(&[("o1", 13), ("o2", 9)]), ["o2"]);
-        assert!(rivals(&[("o1", 13), ("o2", 13)]).is_empty());
+        assert_eq!(foreign_writers(&[]), ["o1", "o2"]);
+        assert_eq!(foreign_writers(&[("o1", 13), ("o2", 9)]), ["o2"]);
+        assert!(foreign_writers(&[("o1", 13), ("o2", 13)]).is_empty());
     }
 }

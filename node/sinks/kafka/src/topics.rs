@@ -14,11 +14,11 @@ use tailrace_kafka::{Descriptions, Polling, TopicDescription, describe_topics};
 use tokio::sync::OnceCell;
 
 use crate::client::{Clients, KafkaContext, REQUEST_TIMEOUT, blocking};
+use crate::client_cache::ClientCache;
 use crate::creation::Content;
-use crate::fault::Fault;
-use crate::lingering::ClientCache;
+use crate::topic_error::TopicError;
 
-/// Kafka's default, assumed where a topic's settings may not be read.
+/// This is Kafka's default. It is assumed where a topic's settings may not be read.
 const DEFAULT_MAX_BYTES: usize = 1_048_588;
 const LEAST_MAX_BYTES: usize = 1024;
 
@@ -40,12 +40,12 @@ pub struct Topic {
     pub partitions: usize,
     pub may_write: bool,
     pub max_bytes: usize,
-    /// `None` where its settings may not be read.
+    /// The policy is `None` where the topic's settings may not be read.
     pub cleanup_policy: Option<String>,
-    /// It is not known to lose records by compaction alone.
+    /// The topic may lose records otherwise than by compaction.
     pub may_expire: bool,
-    /// The settings that it lacks, and without which a failed broker can take committed records with it.
-    pub lacks: Vec<String>,
+    /// The topic lacks these settings. Without them a failed broker can take committed records with it.
+    pub missing_settings: Vec<String>,
 }
 
 impl Topic {
@@ -63,18 +63,24 @@ impl Topic {
 
     /// The cause names no topic, so that a thousand make one warning.
     pub fn durability_warning(&self) -> Option<Error> {
-        let (name, settings) = (&self.name, self.lacks.join(","));
-        (!settings.is_empty()).then(|| {
-            Error::new(
-                ErrorKind::Blocked,
-                format!("topics lack {settings}, so a failed broker can take committed records with it"),
-                format!("For each, as for this one: kafka-configs.sh --alter --topic {name} --add-config {settings}"),
-            )
-        })
+        if self.missing_settings.is_empty() {
+            return None;
+        }
+        let name = &self.name;
+        let settings = self.missing_settings.join(",");
+        let cause = format!("topics lack {settings}, so a failed broker can take committed records with it");
+        let fix = format!("For each, as for this one: kafka-configs.sh --alter --topic {name} --add-config {settings}");
+        Some(Error::new(ErrorKind::Blocked, cause, fix))
+    }
+
+    /// Fails if the topic cannot keep checkpoints, and otherwise returns the doubts about it.
+    pub fn checkpoint_warnings(&self) -> Result<Vec<Error>> {
+        let unknown_policy = self.require_fit_for_checkpoints()?;
+        Ok(unknown_policy.into_iter().chain(self.durability_warning()).collect())
     }
 
     /// Refuses a topic that would let checkpoints expire. It gives a warning if that cannot be told.
-    pub fn require_fit_for_checkpoints(&self) -> Result<Option<Error>> {
+    fn require_fit_for_checkpoints(&self) -> Result<Option<Error>> {
         let name = &self.name;
         match self.cleanup_policy.as_deref() {
             Some("compact") => Ok(None),
@@ -95,7 +101,7 @@ impl Topic {
     }
 }
 
-/// A write that Kafka has refused for a reason of its topic's.
+/// Kafka has refused a write for a reason that lies in its topic.
 pub struct WriteRefusal {
     pub topic: String,
     pub code: Code,
@@ -104,26 +110,33 @@ pub struct WriteRefusal {
 
 pub struct Topics {
     pub clients: Arc<Clients>,
-    /// What new topics ask for, if anything.
+    /// New topics ask for this many replicas in sync, if for any.
     pub min_in_sync: OnceCell<Option<u32>>,
     admin: ClientCache<AdminClient<KafkaContext>>,
     smallest_limit: AtomicUsize,
     known: Mutex<HashMap<String, Arc<Topic>>>,
     write_refusals: Mutex<HashMap<String, (Instant, Error)>>,
-    /// For topics whose limit may not be read, and has proved lower than was assumed.
+    /// The limits of these topics may not be read, and have proved lower than was assumed.
     lowered_limits: Mutex<HashMap<String, usize>>,
     listing: tokio::sync::Mutex<Option<(Instant, Arc<[String]>)>>,
 }
 
 impl Topics {
     pub fn new(clients: Arc<Clients>) -> Arc<Self> {
-        let smallest_limit = AtomicUsize::new(DEFAULT_MAX_BYTES);
-        let (min_in_sync, admin, known, write_refusals, lowered_limits, listing) = Default::default();
-        Arc::new(Self { clients, min_in_sync, admin, smallest_limit, known, write_refusals, lowered_limits, listing })
+        Arc::new(Self {
+            clients,
+            min_in_sync: OnceCell::new(),
+            admin: ClientCache::default(),
+            smallest_limit: AtomicUsize::new(DEFAULT_MAX_BYTES),
+            known: Mutex::default(),
+            write_refusals: Mutex::default(),
+            lowered_limits: Mutex::default(),
+            listing: Default::default(),
+        })
     }
 
-    /// Whenever a task ends or cannot start, so that its next attempt sees a raised limit or a deleted topic. Tasks that
-    /// only join, as a thousand may after a failover, need ask nothing.
+    /// The cache is cleared whenever a task ends or cannot start, so that its next attempt sees a raised limit or a
+    /// deleted topic. Tasks that only join, as a thousand may after a failover, need ask nothing.
     pub fn forget(&self) {
         self.known.lock().clear();
     }
@@ -136,7 +149,7 @@ impl Topics {
     }
 
     /// Only a write shows some refusals. The tasks that start again after it park the topic's tables.
-    pub fn note_write_refusals(&self, refusals: Vec<WriteRefusal>) {
+    pub fn record_write_refusals(&self, refusals: Vec<WriteRefusal>) {
         for WriteRefusal { topic, code, why } in refusals {
             if code != Code::MessageSizeTooLarge {
                 self.write_refusals.lock().insert(topic, (Instant::now(), why));
@@ -165,7 +178,7 @@ impl Topics {
         refusals.get(&topic.name).filter(|(since, _)| since.elapsed() < REFUSAL_LASTS).map(|(_, why)| why.clone())
     }
 
-    /// The least `max.message.bytes` met so far, which a batch of records must fit too.
+    /// Returns the least `max.message.bytes` met so far, which a batch of records must fit too.
     pub fn smallest_limit(&self) -> usize {
         self.smallest_limit.load(Relaxed)
     }
@@ -179,7 +192,7 @@ impl Topics {
     }
 
     /// Creates a topic, unless someone else just has.
-    pub async fn create(&self, name: &str, content: Content) -> Result<Arc<Topic>, Fault> {
+    pub async fn create(&self, name: &str, content: Content) -> Result<Arc<Topic>, TopicError> {
         self.ask_to_create(name, content, false).await?;
         let polling = Polling::start();
         loop {
@@ -194,13 +207,13 @@ impl Topics {
         }
     }
 
-    /// The topic, if it exists and is ready.
-    pub async fn find(&self, name: &str) -> Result<Option<Arc<Topic>>, Fault> {
+    /// Returns the topic, if it exists and is ready.
+    pub async fn find(&self, name: &str) -> Result<Option<Arc<Topic>>, TopicError> {
         if let Some(known) = self.known.lock().get(name) {
             return Ok(Some(known.clone()));
         }
         require_topic_name("topic", name).map_err(|cause| {
-            Fault::Refused(Error::new(ErrorKind::Config, cause, "Give the table another topic in format.routes."))
+            TopicError::Refused(Error::new(ErrorKind::Config, cause, "Give the table another topic in format.routes."))
         })?;
         let described = match self.describe_all(vec![name.to_owned()]).await?.remove(name) {
             Some(Ok(described)) => described,
@@ -209,7 +222,7 @@ impl Topics {
                 let error = KafkaError::MetadataFetch(code);
                 let explained = self.explain(&self.admin()?, &format!("look up topic {name}"), &error);
                 let is_its_own = matches!(code, Code::TopicAuthorizationFailed | Code::InvalidTopic);
-                return Err(if is_its_own { Fault::Refused(explained) } else { Fault::Other(explained) });
+                return Err(if is_its_own { TopicError::Refused(explained) } else { TopicError::Other(explained) });
             }
         };
         let topic = self.read_settings(name, described).await?;
@@ -225,7 +238,7 @@ impl Topics {
         answer.map_err(|error| self.explain(&admin, &doing, &error))
     }
 
-    /// All of the cluster's topics that may be described.
+    /// Lists all of the cluster's topics that may be described.
     pub async fn all_names(&self) -> Result<Arc<[String]>> {
         let mut listing = self.listing.lock().await;
         if let Some((_, names)) = listing.as_ref().filter(|(since, _)| since.elapsed() < LISTING_LASTS) {
@@ -242,7 +255,7 @@ impl Topics {
         Ok(names)
     }
 
-    /// Whether `[sink.topics]` asks for compaction.
+    /// Says whether `[sink.topics]` asks for compaction.
     pub fn are_compacted(&self) -> bool {
         self.configured(POLICY).is_some_and(|policy| policy.contains("compact"))
     }
@@ -253,12 +266,14 @@ impl Topics {
 
     pub fn admin(&self) -> Result<Admin> {
         let admin = self.admin.get(|| self.clients.create(&[]))?;
-        self.clients.authorize(admin.inner()).map(|()| admin)
+        self.clients.authorize(admin.inner())?;
+        Ok(admin)
     }
 
     async fn read_settings(&self, name: &str, described: TopicDescription) -> Result<Arc<Topic>> {
         let TopicDescription { id, partitions, replicas, may_write } = described;
-        let (admin, resources) = (self.admin()?, [ResourceSpecifier::Topic(name)]);
+        let admin = self.admin()?;
+        let resources = [ResourceSpecifier::Topic(name)];
         let settings = admin.describe_configs(&resources, &options()).await;
         let settings = settings.map_err(|error| self.explain(&admin, "read topics' settings", &error))?;
         let resource: Option<&ConfigResource> = settings.iter().flatten().next();
@@ -269,9 +284,12 @@ impl Topics {
         let max_bytes = lowered.or_else(|| assumed("max.message.bytes")?.parse().ok()).unwrap_or(DEFAULT_MAX_BYTES);
         self.smallest_limit.fetch_min(max_bytes, Relaxed);
         // A lone replica has no stand-in that could lack its records.
-        let weak_and_safe = [(MIN_IN_SYNC, "1", "2"), (UNCLEAN_ELECTION, "true", "false")];
-        let is_weak =
-            |(key, weak, _): &(&'static str, &str, &str)| replicas > 1 && setting(*key).as_deref() == Some(*weak);
+        let mut missing_settings = Vec::new();
+        for (key, weak, safe) in [(MIN_IN_SYNC, "1", "2"), (UNCLEAN_ELECTION, "true", "false")] {
+            if replicas > 1 && setting(key).as_deref() == Some(weak) {
+                missing_settings.push(format!("{key}={safe}"));
+            }
+        }
         Ok(Arc::new(Topic {
             name: name.to_owned(),
             id,
@@ -280,7 +298,7 @@ impl Topics {
             max_bytes,
             cleanup_policy: setting(POLICY),
             may_expire: assumed(POLICY).is_none_or(|policy| policy.contains("delete")),
-            lacks: weak_and_safe.into_iter().filter(is_weak).map(|(key, _, safe)| format!("{key}={safe}")).collect(),
+            missing_settings,
         }))
     }
 

@@ -1,4 +1,4 @@
-//! The thread that owns a producer and gathers tasks' deliveries into transactions. It ends at the first failure.
+//! One thread owns a producer and gathers tasks' deliveries into transactions. It ends at the first failure.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,50 +11,51 @@ use tailrace_change::{Error, ErrorKind, Result};
 use tailrace_connector::format::{Record, Records};
 use tokio::sync::{oneshot, watch};
 
-use crate::congestion::{CommitBackoff, SMALL_BYTES};
+use crate::commit_backoff::{CommitBackoff, SMALL_BYTES};
 use crate::layout::LAYOUT_HEADER;
 use crate::producer::Producer;
 use crate::takeover::WRITER_HEADER;
+use crate::topic_monitor::WatchedTopics;
 use crate::topics::{Topic, Topics};
 use crate::used_topics::PAGES_HEADER;
-use crate::watch::Watched;
 
 /// A transaction of this size is committed at once, so that its memory returns to the tasks.
 const FULL_TRANSACTION: usize = 8 << 20;
 
 pub struct Delivery {
     pub records: Records,
-    /// For each route that has records.
+    /// Each route that has records has its topic here.
     pub topics: Vec<Option<Arc<Topic>>>,
-    /// The checkpoint's key.
+    /// The checkpoint is stored under this key.
     pub key: String,
     pub checkpoint: Checkpoint,
-    /// The keys and texts of those pages of the task's [topics](crate::used_topics) that are due.
+    /// These are the keys and texts of those pages of the task's [topics](crate::used_topics) that are due.
     pub pages: Vec<(String, String)>,
     pub ack: Ack,
 }
 
 pub struct Checkpoint {
     pub text: String,
-    /// The header with the pipeline's [layout](crate::layout).
+    /// This header holds the pipeline's [layout](crate::layout).
     pub layout: Arc<str>,
-    /// The header that names the [writer](crate::takeover).
+    /// This header names the [writer](crate::takeover).
     pub writer: Arc<str>,
     pub page_count: usize,
 }
 
 enum Command {
     Deliver(Box<Delivery>),
-    Settle(oneshot::Sender<()>),
+    Drain(oneshot::Sender<()>),
 }
 
 type Received = Result<Command, RecvTimeoutError>;
 
-/// A handle to the thread. Its queue needs no bound of its own: each delivery holds a part of the memory budget.
+/// This is a handle to the thread. Its queue needs no bound of its own, since each delivery holds a part of the memory
+/// budget.
 #[derive(Clone)]
 pub struct Transactions {
     pub cluster_id: Arc<str>,
-    pub watched: Arc<Watched>,
+    pub watched: Arc<WatchedTopics>,
     commands: mpsc::Sender<Command>,
     failure: watch::Receiver<Option<Error>>,
 }
@@ -71,15 +72,17 @@ impl Transactions {
         let (commands, queue) = mpsc::channel();
         let (announce, failure) = watch::channel(None);
         let thread = std::thread::Builder::new().name("kafka-commits".into()).spawn(move || {
-            let (due, congestion) = (Instant::now(), CommitBackoff::new());
-            let mut driver = Driver { producer, interval, coordinator, open: None, due, settling: None, congestion };
-            if let Err(error) = driver.run(&queue) {
-                topics.note_write_refusals(driver.producer.refusals());
+            let due = Instant::now();
+            let backoff = CommitBackoff::new();
+            let mut commit_loop =
+                CommitLoop { producer, interval, coordinator, open: None, due, draining: None, backoff };
+            if let Err(error) = commit_loop.run(&queue) {
+                topics.record_write_refusals(commit_loop.producer.refusals());
                 announce.send_replace(Some(error));
-                driver.producer.try_abort();
+                commit_loop.producer.try_abort();
             }
-            // Only once the producer is gone may those who wait to settle go on.
-            drop(driver.producer);
+            // Those who wait for a drain may go on only once the producer is gone.
+            drop(commit_loop.producer);
         });
         thread.map_err(|error| {
             Error::new(ErrorKind::Unavailable, format!("cannot start a thread: {error}"), "Raise the limit on threads.")
@@ -87,16 +90,16 @@ impl Transactions {
         Ok(Self { cluster_id: cluster_id.into(), watched, commands, failure })
     }
 
-    /// If the thread has ended, the delivery is dropped unsigned and [`Self::failure`] says why.
+    /// If the thread has ended, the delivery is dropped without an ack and [`Self::failure`] says why.
     pub fn deliver(&self, delivery: Delivery) {
         let _ = self.commands.send(Command::Deliver(delivery.into()));
     }
 
     /// Returns once all earlier deliveries are committed, or the producer is gone.
-    pub async fn settle(&self) {
-        let (done, settled) = oneshot::channel();
-        let _ = self.commands.send(Command::Settle(done));
-        let _ = settled.await;
+    pub async fn drain(&self) {
+        let (done, drained) = oneshot::channel();
+        let _ = self.commands.send(Command::Drain(done));
+        let _ = drained.await;
     }
 
     pub fn has_failed(&self) -> bool {
@@ -109,25 +112,26 @@ impl Transactions {
 }
 
 #[derive(Default)]
-struct Open {
+struct OpenTransaction {
     acks: Vec<Ack>,
     checkpoints: HashMap<String, Checkpoint>,
     pages: HashMap<String, String>,
     bytes: usize,
 }
 
-struct Driver {
+struct CommitLoop {
     producer: Producer,
     interval: Duration,
     coordinator: Arc<dyn CoordinatorClient>,
-    open: Option<Open>,
-    /// Counted from the last commit, so that a change after a quiet spell does not wait.
+    open: Option<OpenTransaction>,
+    /// The next commit is due at this time. It counts from the last commit, so that a change after a quiet spell does
+    /// not wait.
     due: Instant,
-    settling: Option<oneshot::Sender<()>>,
-    congestion: CommitBackoff,
+    draining: Option<oneshot::Sender<()>>,
+    backoff: CommitBackoff,
 }
 
-impl Driver {
+impl CommitLoop {
     fn run(&mut self, queue: &mpsc::Receiver<Command>) -> Result<()> {
         loop {
             self.producer.watch_topics()?;
@@ -135,14 +139,16 @@ impl Driver {
                 Some(_) => self.due.saturating_duration_since(Instant::now()),
                 None => self.producer.idle_poll(),
             };
-            let (held, next) = self.rest(queue, queue.recv_timeout(wait));
-            held.into_iter().try_for_each(|delivery| self.add(delivery))?;
+            let (held, next) = self.pause(queue, queue.recv_timeout(wait));
+            for delivery in held {
+                self.add(delivery)?;
+            }
             match next {
                 Ok(Command::Deliver(delivery)) => self.add(*delivery)?,
-                Ok(Command::Settle(done)) => {
-                    self.settling = Some(done);
+                Ok(Command::Drain(done)) => {
+                    self.draining = Some(done);
                     self.commit()?;
-                    self.settling = None;
+                    self.draining = None;
                 }
                 Err(RecvTimeoutError::Timeout) => self.commit()?,
                 Err(RecvTimeoutError::Disconnected) => return self.commit(),
@@ -151,10 +157,11 @@ impl Driver {
     }
 
     /// Holds back small deliveries that would begin a transaction too soon. Returns them, and what came next.
-    fn rest(&self, queue: &mpsc::Receiver<Command>, mut next: Received) -> (Vec<Delivery>, Received) {
-        let (mut held, mut bytes) = (Vec::new(), 0);
+    fn pause(&self, queue: &mpsc::Receiver<Command>, mut next: Received) -> (Vec<Delivery>, Received) {
+        let mut held = Vec::new();
+        let mut bytes = 0;
         loop {
-            let left = self.congestion.rest_left();
+            let left = self.backoff.pause_left();
             match next {
                 Ok(Command::Deliver(delivery)) if self.open.is_none() && !left.is_zero() && bytes <= SMALL_BYTES => {
                     bytes += delivery.records.buffer.len();
@@ -171,12 +178,14 @@ impl Driver {
             self.producer.begin()?;
         }
         let records = Arc::new(records);
-        let name = |record: &Record| topics[record.route as usize].as_deref();
-        // Two routes may share a topic, and its records must stay in order; so they are grouped by topic.
+        let topic_of = |record: &Record| topics[record.route as usize].as_deref();
+        let address_of_topic = |record: &Record| topic_of(record).map(std::ptr::from_ref);
+        // Two routes may share a topic, whose records must stay in order. So the records are grouped by topic.
         let mut by_topic: Vec<&Record> = records.records.iter().collect();
-        by_topic.sort_by_key(|record| name(record).map(std::ptr::from_ref));
-        for run in by_topic.chunk_by(|a, b| name(a).map(std::ptr::from_ref) == name(b).map(std::ptr::from_ref)) {
-            self.producer.send(name(run[0]).expect("each route with records has its topic"), &records, run)?;
+        by_topic.sort_by_key(|record| address_of_topic(record));
+        for run in by_topic.chunk_by(|a, b| address_of_topic(a) == address_of_topic(b)) {
+            let topic = topic_of(run[0]).expect("each route with records has its topic");
+            self.producer.send(topic, &records, run)?;
         }
         let open = self.open.get_or_insert_default();
         open.bytes += records.buffer.len();
@@ -184,7 +193,8 @@ impl Driver {
         open.checkpoints.insert(key, checkpoint);
         open.pages.extend(pages);
         // What queued up during a slow commit joins this one, but a steady flow must not put it off for ever.
-        if open.bytes >= FULL_TRANSACTION || Instant::now() > self.due + self.interval && open.acks.len() > 1000 {
+        let is_overdue = Instant::now() > self.due + self.interval && open.acks.len() > 1000;
+        if open.bytes >= FULL_TRANSACTION || is_overdue {
             self.commit()?;
         }
         Ok(())
@@ -208,7 +218,7 @@ impl Driver {
         self.producer.flush()?;
         self.coordinator.require_lease()?;
         self.producer.commit()?;
-        self.congestion.committed(open.bytes, started.elapsed());
+        self.backoff.committed(open.bytes, started.elapsed());
         open.acks.into_iter().for_each(Ack::complete);
         Ok(())
     }

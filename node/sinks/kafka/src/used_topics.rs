@@ -1,4 +1,4 @@
-//! The topics that a task has written to, with their ids, so that its next start can tell which have been lost.
+//! Lists the topics that a task has written to, with their ids, so that its next start can tell which have been lost.
 //!
 //! The list may be far larger than a checkpoint. So it lies beside the checkpoints in pages, and a page is written in
 //! the transaction that changes it. All are written again now and then, to keep them near the topic's end.
@@ -9,13 +9,14 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 use tailrace_change::{Result, TableName};
 
+use crate::topic_monitor::{is_replaced, lost_topic};
 use crate::topics::Topic;
-use crate::watch::{is_replaced, lost_topic};
 
-/// On a checkpoint, it counts the shard's pages.
+/// On a checkpoint, this header counts the shard's pages.
 pub const PAGES_HEADER: &str = "__tailrace.topic-pages";
 const PAGE: usize = 200;
-/// The list is written again after one checkpoint or this long for each entry, so its cost does not grow with it.
+/// The list is written again after one checkpoint, or this much time, for each entry. So its cost does not grow with
+/// it.
 const TIME_FOR_EACH: Duration = Duration::from_secs(10);
 const SHORTEST_COUNTED: usize = 32;
 
@@ -27,7 +28,7 @@ pub struct UsedTopic {
     pub id: Option<String>,
 }
 
-/// What a shard's checkpoint has of the list.
+/// A shard's checkpoint has this much of the list.
 pub enum TopicList {
     Whole(Vec<UsedTopic>),
     /// The checkpoint is one of release 0.2.0.
@@ -36,7 +37,7 @@ pub enum TopicList {
     Lost,
 }
 
-/// It stands where a shard's name would, and no shard's has a slash.
+/// The key stands where a shard's name would, and no shard's name has a slash.
 pub fn page_key(shard: &str, page: usize) -> String {
     format!("{shard}/topics/{page}")
 }
@@ -56,8 +57,8 @@ impl UsedTopics {
         Self { list, index, unstored: 0, rewritten_at: Instant::now(), checkpoints_since: 0 }
     }
 
-    /// Returns whether it is news. It fails if the table's earlier records went to another topic of that name.
-    pub fn note(&mut self, table: &TableName, topic: &Topic) -> Result<bool> {
+    /// Returns whether the entry is new. It fails if the table's earlier records went to another topic of that name.
+    pub fn record(&mut self, table: &TableName, topic: &Topic) -> Result<bool> {
         let index = self.index.get(table).copied().unwrap_or(self.list.len());
         if let Some(used) = self.list.get(index).filter(|used| used.topic == topic.name) {
             return if is_replaced(&used.id, &topic.id) { Err(lost_topic(&topic.name)) } else { Ok(false) };
@@ -93,12 +94,14 @@ impl UsedTopics {
         self.list.len().div_ceil(PAGE)
     }
 
-    /// The pages that go with the next checkpoint, by number.
+    /// Returns the pages that go with the next checkpoint, by number.
     pub fn take_due(&mut self) -> Vec<(usize, String)> {
         self.checkpoints_since += 1;
         let entries = self.list.len().max(SHORTEST_COUNTED);
         if self.checkpoints_since > entries || self.rewritten_at.elapsed() > TIME_FOR_EACH * entries as u32 {
-            (self.unstored, self.rewritten_at, self.checkpoints_since) = (0, Instant::now(), 0);
+            self.unstored = 0;
+            self.rewritten_at = Instant::now();
+            self.checkpoints_since = 0;
         }
         let first = std::mem::replace(&mut self.unstored, self.list.len());
         if first == self.list.len() {
@@ -116,18 +119,18 @@ mod tests {
     #[test]
     fn a_new_table_costs_one_page_and_all_pages_come_again_before_long() {
         let mut used = UsedTopics::new(Vec::new());
-        let note = |used: &mut UsedTopics, number: usize, id: &str| {
+        let record = |used: &mut UsedTopics, number: usize, id: &str| {
             let topic = Topic { name: format!("p.d.t{number}"), id: Some(id.into()), ..Topic::default() };
-            used.note(&TableName::new("d", format!("t{number}")), &topic)
+            used.record(&TableName::new("d", format!("t{number}")), &topic)
         };
         let due = |used: &mut UsedTopics| Vec::from_iter(used.take_due().into_iter().map(|(number, _)| number));
-        (0..450).for_each(|number| assert_eq!(note(&mut used, number, "a"), Ok(true)));
+        (0..450).for_each(|number| assert_eq!(record(&mut used, number, "a"), Ok(true)));
         assert_eq!((due(&mut used), used.page_count()), (vec![0, 1, 2], 3));
-        assert_eq!(note(&mut used, 7, "a"), Ok(false));
+        assert_eq!(record(&mut used, 7, "a"), Ok(false));
         assert!(due(&mut used).is_empty());
-        assert_eq!(note(&mut used, 450, "a"), Ok(true));
+        assert_eq!(record(&mut used, 450, "a"), Ok(true));
         assert_eq!(due(&mut used), [2]);
         assert_eq!(Vec::from_iter((0..451).flat_map(|_| due(&mut used))), [0, 1, 2]);
-        assert!(note(&mut used, 7, "b").is_err());
+        assert!(record(&mut used, 7, "b").is_err());
     }
 }

@@ -1,4 +1,4 @@
-//! One task's way into the shared transactions.
+//! Encodes one task's batches, and hands them to the shared transactions.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -8,28 +8,28 @@ use futures_util::future::join_all;
 use tailrace_change::{Batch, ControlEvent, Error, ErrorKind, Result, State, TableName, TableStates};
 use tailrace_connector::Format;
 use tailrace_connector::format::{Record, RecordEncoder, Records, Route};
-use tailrace_connector::{Checkpointer, PendingBatch, Progress, SinkWriter};
+use tailrace_connector::{Ack, Checkpointer, PendingBatch, Progress, SinkWriter};
 
 use crate::client::Clients;
-use crate::fault::Fault;
-use crate::layout::Layout;
-use crate::losses::{Losses, Verified, missing_status};
-use crate::naming::{Located, Naming};
+use crate::layout::KeyLayout;
+use crate::losses::{LossDetector, Verified, missing_status};
 use crate::oversized;
-use crate::takeover::Signature;
+use crate::takeover::WriterHeader;
+use crate::topic_error::TopicError;
+use crate::topic_resolver::{Located, TopicResolver};
 use crate::topics::{Topic, Topics};
 use crate::transactions::{Checkpoint, Delivery, Transactions};
 use crate::used_topics::{TopicList, UsedTopic, UsedTopics, page_key};
 
 const LOOKUPS_AT_ONCE: usize = 16;
 
-/// What a pipeline's writers share.
+/// A pipeline's writers share these.
 pub struct Shared {
     pub clients: Arc<Clients>,
     pub format: Arc<dyn Format>,
     pub topics: Arc<Topics>,
-    pub naming: Naming,
-    pub losses: Losses,
+    pub resolver: TopicResolver,
+    pub losses: LossDetector,
 }
 
 pub struct TaskWriter {
@@ -42,17 +42,18 @@ pub struct TaskWriter {
     writer_header: Arc<str>,
     transactions: Transactions,
     used: UsedTopics,
-    /// The tables whose topics were found lost at the start, until their repairs have been asked for.
+    /// The topics of these tables were found lost at the start. They stay here until their repairs have been asked for.
     lost: Vec<TableName>,
-    /// The topics that were missing at the start, though not proven gone.
+    /// These topics were missing at the start, though not proven gone.
     missing: Vec<UsedTopic>,
-    /// The checkpoint's list, until the source's tables have stood in for one that is not whole.
+    /// A checkpoint's list that is not whole stays here until the source's tables have stood in for it.
     unlisted: Option<TopicList>,
-    /// The revision of the table states in which dropped tables were last looked for.
+    /// Dropped tables were last looked for in this revision of the table states.
     seen_revision: Option<u64>,
-    /// By the ids of their routes.
+    /// This map finds a topic by the id of its route.
     known: HashMap<String, Arc<Topic>>,
-    /// By their names. Records keep their order only if all routes to one topic get the same handle.
+    /// This map finds a topic by its name. Records keep their order only if all routes to one topic get the same
+    /// handle.
     handles: HashMap<String, Arc<Topic>>,
 }
 
@@ -65,7 +66,7 @@ impl SinkWriter for TaskWriter {
         checkpointer: &mut Checkpointer,
     ) -> Result<()> {
         self.give_up_accepted(&batch);
-        let is_retrial = self.forget_resumed(&batch);
+        let is_retry = self.forget_resumed(&batch);
         let mut records = self.encoder.encode_all(&batch, &checkpointer.tables).await?;
         let mut topics = self.topics_of(&mut records).await?;
         self.require_keys(&mut records, &topics)?;
@@ -77,7 +78,7 @@ impl SinkWriter for TaskWriter {
         records.park_refused(&batch, &mut checkpointer.tables, &mut ack, &self.progress);
         drop(batch);
         ack.encoded(records.buffer.len());
-        self.note_used(&records, &topics)?;
+        self.record_used_topics(&records, &topics)?;
         self.forget_dropped(&checkpointer.tables);
 
         let diverted = match dead_letters {
@@ -92,19 +93,10 @@ impl SinkWriter for TaskWriter {
             topics = self.topics_of(&mut records).await?;
             self.require_keys(&mut records, &topics)?;
         }
-        let checkpoint = Checkpoint {
-            text: checkpointer.seal(&mut ack),
-            layout: self.layout_header.clone(),
-            writer: self.writer_header.clone(),
-            page_count: self.used.page_count(),
-        };
-        let key = shared.clients.checkpoint_key(&self.shard);
-        let keyed = |(number, text)| (shared.clients.checkpoint_key(&page_key(&self.shard, number)), text);
-        let pages = self.used.take_due().into_iter().map(keyed).collect();
-        self.transactions.deliver(Delivery { records, topics, key, checkpoint, pages, ack });
-        if is_retrial {
-            // If the topic is refused again, this note must not come again, or the table would never be parked.
-            self.transactions.settle().await;
+        self.deliver(records, topics, ack, checkpointer);
+        if is_retry {
+            // If the topic is refused again, the event must not come again, or the table would never be parked.
+            self.transactions.drain().await;
         }
         Ok(())
     }
@@ -140,8 +132,8 @@ impl SinkWriter for TaskWriter {
             return Ok(());
         }
         let route = self.shared.format.route(table);
-        if let Ok(Located::Found(topic)) = Fault::sort(self.shared.naming.locate(&route).await)? {
-            self.used.note(table, &topic)?;
+        if let Ok(Located::Found(topic)) = TopicError::split(self.shared.resolver.locate(&route).await)? {
+            self.used.record(table, &topic)?;
             self.transactions.watched.add(&topic.name, &topic.id);
         }
         Ok(())
@@ -166,17 +158,17 @@ impl TaskWriter {
     pub fn new(
         shared: Arc<Shared>,
         shard: String,
-        layout: &Layout,
-        signature: &Signature,
+        layout: &KeyLayout,
+        writer_header: &WriterHeader,
         transactions: Transactions,
         progress: Arc<Progress>,
     ) -> Result<Self> {
         let format = layout.apply_to(&shared.format);
         Ok(Self {
-            encoder: RecordEncoder::new(&*format, &shard, progress.clone()),
+            encoder: RecordEncoder::new(&*format, &shard, progress.clone()).exactly_once(),
             key_layout: format.key_layout()?,
             layout_header: layout.to_header(),
-            writer_header: serde_json::json!(signature).to_string().into(),
+            writer_header: serde_json::json!(writer_header).to_string().into(),
             used: UsedTopics::new(Vec::new()),
             lost: Vec::new(),
             missing: Vec::new(),
@@ -204,9 +196,33 @@ impl TaskWriter {
             self.progress.warn_of_event(Error::new(ErrorKind::Interrupted, cause, fix));
             self.lost.push(table);
         }
-        (self.used, self.missing) = (UsedTopics::new(kept), missing);
+        self.used = UsedTopics::new(kept);
+        self.missing = missing;
         self.report_missing();
         Ok(())
+    }
+
+    /// Seals the batch's checkpoint, and hands it to the same transaction as the records.
+    fn deliver(
+        &mut self,
+        records: Records,
+        topics: Vec<Option<Arc<Topic>>>,
+        mut ack: Ack,
+        checkpointer: &mut Checkpointer,
+    ) {
+        let checkpoint = Checkpoint {
+            text: checkpointer.seal(&mut ack),
+            layout: self.layout_header.clone(),
+            writer: self.writer_header.clone(),
+            page_count: self.used.page_count(),
+        };
+        let clients = &self.shared.clients;
+        let key = clients.checkpoint_key(&self.shard);
+        let mut pages = Vec::new();
+        for (number, text) in self.used.take_due() {
+            pages.push((clients.checkpoint_key(&page_key(&self.shard, number)), text));
+        }
+        self.transactions.deliver(Delivery { records, topics, key, checkpoint, pages, ack });
     }
 
     fn report_missing(&self) {
@@ -215,8 +231,8 @@ impl TaskWriter {
 
     /// The operator agrees that a table's missing topic is gone.
     fn give_up_accepted(&mut self, batch: &Batch) {
-        for (_, note) in &batch.events {
-            if let ControlEvent::Resuming(accepted) = note
+        for (_, event) in &batch.events {
+            if let ControlEvent::Resuming(accepted) = event
                 && self.missing.iter().any(|used| used.table == *accepted)
             {
                 self.keep_only(&|table| table != accepted);
@@ -239,11 +255,11 @@ impl TaskWriter {
         self.keep_only(&|table| !tables.contains(table) && !databases.iter().any(|database| database.covers(table)));
     }
 
-    /// The operator may have mended the topic of a table that is resumed. Returns whether a write to one had failed.
+    /// The operator may have fixed the topic of a table that is resumed. Returns whether a write to one had failed.
     fn forget_resumed(&mut self, batch: &Batch) -> bool {
         let mut had_failed = false;
-        for (_, note) in &batch.events {
-            if let ControlEvent::CopyStarted(table) | ControlEvent::Resuming(table) = note {
+        for (_, event) in &batch.events {
+            if let ControlEvent::CopyStarted(table) | ControlEvent::Resuming(table) = event {
                 let route = self.shared.format.route(table);
                 for name in [&route.topic, route.id()] {
                     self.handles.remove(name);
@@ -255,7 +271,7 @@ impl TaskWriter {
         had_failed
     }
 
-    /// The topic of each route that has records. A table whose topic is refused is added to the refused ones.
+    /// Returns the topic of each route that has records. A table whose topic is refused is added to the refused ones.
     async fn topics_of(&mut self, records: &mut Records) -> Result<Vec<Option<Arc<Topic>>>> {
         let mut used: Vec<Option<&Route>> = vec![None; records.routes.len()];
         for record in &records.records {
@@ -268,9 +284,11 @@ impl TaskWriter {
             let lookups: Vec<_> = some.iter().map(|route| self.shared.topic_of(route)).collect();
             let outcomes = join_all(lookups).await;
             for (route, outcome) in some.iter().zip(outcomes) {
-                let why = match Fault::sort(outcome)? {
+                let why = match TopicError::split(outcome)? {
                     Ok(topic) => {
-                        topic.durability_warning().into_iter().for_each(|warning| self.progress.warn(warning));
+                        if let Some(warning) = topic.durability_warning() {
+                            self.progress.warn(warning);
+                        }
                         let handle = self.handles.entry(topic.name.clone()).or_insert(topic);
                         self.known.insert(route.id().to_owned(), handle.clone());
                         continue;
@@ -288,11 +306,11 @@ impl TaskWriter {
         Ok(used.into_iter().map(|route| self.known.get(route?.id()).cloned()).collect())
     }
 
-    fn note_used(&mut self, records: &Records, topics: &[Option<Arc<Topic>>]) -> Result<()> {
+    fn record_used_topics(&mut self, records: &Records, topics: &[Option<Arc<Topic>>]) -> Result<()> {
         for (route, topic) in records.routes.iter().zip(topics) {
             if let Some(topic) = topic
                 && route.is_of_table()
-                && self.used.note(&route.table, topic)?
+                && self.used.record(&route.table, topic)?
             {
                 self.transactions.watched.add(&topic.name, &topic.id);
             }
@@ -332,10 +350,10 @@ impl TaskWriter {
 }
 
 impl Shared {
-    async fn topic_of(&self, route: &Route) -> Result<Arc<Topic>, Fault> {
-        let topic = self.naming.ensure(route).await?;
+    async fn topic_of(&self, route: &Route) -> Result<Arc<Topic>, TopicError> {
+        let topic = self.resolver.ensure(route).await?;
         match self.topics.write_refusal(&topic) {
-            Some(why) if route.is_of_table() || !topic.may_write => Err(Fault::Refused(why)),
+            Some(why) if route.is_of_table() || !topic.may_write => Err(TopicError::Refused(why)),
             _ => Ok(topic),
         }
     }

@@ -1,4 +1,4 @@
-//! What keeps a pipeline from going faster, judged from what its dispatcher has just seen.
+//! Judges what keeps a pipeline from going faster, by what its dispatcher has just seen.
 
 use std::time::Duration;
 
@@ -6,16 +6,16 @@ use tailrace_connector::Bottleneck;
 
 use crate::queues::Queues;
 
-/// The part of the shards' pace from which a stream counts as evenly full.
+/// A stream counts as evenly full once it uses this part of its shards' rates.
 const FULL: f64 = 0.75;
 const SPARE: f64 = 1.2;
 
-/// What held records back at each tick since the last judgement.
+/// The samples count what held records back at each tick since the last judgement.
 #[derive(Default)]
-pub struct Watch {
+pub struct BottleneckSamples {
     ticks: u32,
     without_free_call: u32,
-    /// By lane.
+    /// Each shard has its own count.
     without_credit: Vec<u32>,
 }
 
@@ -27,36 +27,38 @@ pub enum Cause {
     RoundTrip,
 }
 
-impl Watch {
-    /// Just before the lanes get new credit.
+impl BottleneckSamples {
+    /// The dispatcher calls this just before the shards get new credit.
     pub fn tick(&mut self, queues: &Queues, has_free_call: bool) {
         self.ticks += 1;
         self.without_free_call += u32::from(!has_free_call && queues.may_send());
-        self.without_credit.resize(queues.lanes.len(), 0);
-        let lanes = self.without_credit.iter_mut().zip(&queues.lanes);
-        lanes.for_each(|(ticks, lane)| *ticks += u32::from(lane.waits_for_pace()));
+        self.without_credit.resize(queues.shard_queues.len(), 0);
+        for (ticks, shard_queue) in self.without_credit.iter_mut().zip(&queues.shard_queues) {
+            *ticks += u32::from(shard_queue.waits_for_credit());
+        }
     }
 
-    /// Why records wait, if they do. `has_caps`: the pipeline file limits the calls.
-    pub fn conclude(self, queues: &mut Queues, span: Duration, round_trip: Duration, has_caps: bool) -> Cause {
-        let fullness = queues.lanes.iter_mut().map(|lane| {
-            let [records, bytes] = std::mem::take(&mut lane.used);
-            (records.max(bytes) / span.as_secs_f64() / lane.pace.share()).min(1.0)
+    /// Returns why records wait, if they do. With `has_limits`, the pipeline file limits the calls.
+    pub fn diagnose(self, queues: &mut Queues, span: Duration, round_trip: Duration, has_limits: bool) -> Cause {
+        let fullness = queues.shard_queues.iter_mut().map(|shard_queue| {
+            let [records, bytes] = std::mem::take(&mut shard_queue.used);
+            (records.max(bytes) / span.as_secs_f64() / shard_queue.limiter.share()).min(1.0)
         });
-        let is_full = fullness.sum::<f64>() >= FULL * queues.lanes.len() as f64;
+        let is_full = fullness.sum::<f64>() >= FULL * queues.shard_queues.len() as f64;
         let is_usual = |ticks: u32| ticks * 2 > self.ticks;
-        let busiest = self.without_credit.iter().zip(&queues.lanes).max_by_key(|(ticks, _)| **ticks);
-        let paced = busiest.filter(|(ticks, _)| is_usual(**ticks)).map(|(_, lane)| lane);
-        let (all, longest) = queues.census();
-        let is_hot = |length: usize| length * 2 > all || paced.is_none() && round_trip * length as u32 > span;
-        match (longest.filter(|(length, _)| is_hot(*length)), paced) {
-            _ if is_usual(self.without_free_call) && has_caps => Cause::Settings,
-            _ if is_usual(self.without_free_call) => Cause::RoundTrip,
+        if is_usual(self.without_free_call) {
+            return if has_limits { Cause::Settings } else { Cause::RoundTrip };
+        }
+        let busiest = self.without_credit.iter().zip(&queues.shard_queues).max_by_key(|(ticks, _)| **ticks);
+        let rate_limited = busiest.filter(|(ticks, _)| is_usual(**ticks)).map(|(_, shard_queue)| shard_queue);
+        let (all, longest) = queues.backlog();
+        let is_hot = |length: usize| length * 2 > all || (rate_limited.is_none() && round_trip * length as u32 > span);
+        match (longest.filter(|(length, _)| is_hot(*length)), rate_limited) {
             (Some((waiting, item)), _) => {
                 Cause::HotKey { table: item.route.table.to_string(), key: item.key.clone(), waiting }
             }
-            (None, Some(_)) if is_full => Cause::TooFewShards(queues.lanes.len()),
-            (None, Some(lane)) => Cause::HotShard(lane.shard.clone()),
+            (None, Some(_)) if is_full => Cause::TooFewShards(queues.shard_queues.len()),
+            (None, Some(shard_queue)) => Cause::HotShard(shard_queue.shard.clone()),
             (None, None) => Cause::RoundTrip,
         }
     }
@@ -71,9 +73,10 @@ pub fn source() -> Bottleneck {
 }
 
 impl Cause {
-    /// `shortfall`: how many times faster the task's changes were committed than they are being delivered.
+    /// The `shortfall` says how many times faster the task's changes were committed than they are being delivered.
     pub fn explain(&self, round_trip: Duration, shortfall: Option<f64>) -> Bottleneck {
-        let (milliseconds, a_second) = (round_trip.as_millis(), 1.0 / round_trip.as_secs_f64());
+        let milliseconds = round_trip.as_millis();
+        let a_second = 1.0 / round_trip.as_secs_f64();
         let (kind, cause, fix) = match self {
             Self::Settings => (
                 "settings",

@@ -1,3 +1,5 @@
+//! Tries the sink for `tailrace check`.
+
 use std::collections::BTreeMap;
 use std::time::Instant;
 
@@ -7,8 +9,8 @@ use tailrace_connector::Finding;
 use tailrace_connector::format::Keying;
 
 use crate::KinesisConfig;
-use crate::config::Caps;
-use crate::pace::RECORDS_A_SECOND;
+use crate::config::CallLimits;
+use crate::rate_limiter::RECORDS_A_SECOND;
 use crate::stream::{CallError, Stream};
 use crate::tag;
 
@@ -34,11 +36,13 @@ async fn findings(
     keyings: &[(TableName, Keying)],
 ) -> Result<Vec<Finding>, CallError> {
     let stream = Stream::new(config.clone());
-    let layout = Box::pin(stream.look()).await?;
+    let layout = Box::pin(stream.fetch_layout()).await?;
     let start = Instant::now();
     stream.describe().await?;
-    let (round_trip, shards) = (start.elapsed(), layout.shards.len());
-    let (milliseconds, calls_a_second) = (round_trip.as_millis(), 1.0 / round_trip.as_secs_f64());
+    let round_trip = start.elapsed();
+    let shards = layout.shards.len();
+    let milliseconds = round_trip.as_millis();
+    let calls_a_second = 1.0 / round_trip.as_secs_f64();
     let message = format!(
         "stream {} is {milliseconds} ms away; with {shards} shards it takes {} records or {shards} MiB a second, of up to {} KiB each",
         config.stream,
@@ -51,13 +55,25 @@ async fn findings(
         findings.extend(warning.map(|warning| Finding::warn("sink", warning.cause, warning.fix)));
     }
 
+    findings.extend(shared_key_warnings(keyings, calls_a_second));
+    findings.extend(limit_warnings(config, shards, calls_a_second));
+    Ok(findings)
+}
+
+/// Gives one warning for all tables whose rows share the same kind of partition key.
+fn shared_key_warnings(keyings: &[(TableName, Keying)], calls_a_second: f64) -> Vec<Finding> {
+    let mut findings = Vec::new();
     let mut coarse = BTreeMap::<&str, Vec<String>>::new();
-    for (table, key) in keyings.iter().filter_map(|(table, keying)| Some((table, keying.shared.as_ref()?))) {
-        coarse.entry(key).or_default().push(table.to_string());
+    for (table, keying) in keyings {
+        if let Some(key) = &keying.shared {
+            coarse.entry(key).or_default().push(table.to_string());
+        }
     }
     for (key, mut tables) in coarse {
         let more = tables.split_off(tables.len().min(TABLES_NAMED)).len();
-        tables.extend((more > 0).then(|| format!("{more} more")));
+        if more > 0 {
+            tables.push(format!("{more} more"));
+        }
         let ceiling = calls_a_second.min(RECORDS_A_SECOND);
         let message = format!(
             "{}: the partition key is {key}; to keep its order, each key carries at most {ceiling:.0} records a second",
@@ -65,14 +81,20 @@ async fn findings(
         );
         findings.push(Finding::warn("sink", message, "If that is too few, use a primary key as the partition key."));
     }
-    for (work, caps) in [("copy", config.caps(true)), ("changes", config.caps(false))] {
-        let ceiling = (caps.calls * caps.records_in_call) as f64 * calls_a_second;
-        if caps != Caps::NONE && ceiling < shards as f64 * RECORDS_A_SECOND {
+    findings
+}
+
+/// Warns where DMS's settings allow less than the stream would take.
+fn limit_warnings(config: &KinesisConfig, shards: usize, calls_a_second: f64) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for (work, limits) in [("copy", config.limits(true)), ("changes", config.limits(false))] {
+        let ceiling = (limits.calls * limits.records_in_call) as f64 * calls_a_second;
+        if limits != CallLimits::NONE && ceiling < shards as f64 * RECORDS_A_SECOND {
             let message = format!("DMS's settings cap the {work} at {ceiling:.0} records a second on each node");
             findings.push(Finding::warn("sink", message, "Remove the parallel_* settings; none is needed."));
         }
     }
-    Ok(findings)
+    findings
 }
 
 #[cfg(test)]

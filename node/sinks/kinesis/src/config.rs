@@ -1,3 +1,5 @@
+//! Reads `[sink]`.
+
 use std::num::NonZeroU8;
 
 use schemars::JsonSchema;
@@ -11,7 +13,7 @@ use tailrace_settings::TypeKey;
 pub struct KinesisConfig {
     #[serde(rename = "type")]
     _type: TypeKey,
-    /// A name or an ARN.
+    /// The stream is given by its name or its ARN.
     pub(crate) stream: String,
     pub(crate) region: Option<String>,
     pub(crate) endpoint: Option<String>,
@@ -44,21 +46,22 @@ pub enum Oversized {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Caps {
-    /// Under way at once.
+pub struct CallLimits {
+    /// This many calls may be under way at once.
     pub calls: usize,
     pub records_in_call: usize,
-    /// Of one task, unacknowledged.
+    /// This many of one task's records may be unacknowledged.
     pub records_waiting: u64,
 }
 
-impl Caps {
+impl CallLimits {
     pub const NONE: Self = Self { calls: 64, records_in_call: 500, records_waiting: u64::MAX };
 
     /// Each of DMS's threads makes one call at a time, with a record from each of its queues.
     fn of_dms(threads: u16, queues: u16, buffer: u16) -> Self {
         let capped = |cap: u16, most: usize| if cap == 0 { most } else { most.min(cap.into()) };
-        let (calls, records_in_call) = (capped(threads, Self::NONE.calls), capped(queues, Self::NONE.records_in_call));
+        let calls = capped(threads, Self::NONE.calls);
+        let records_in_call = capped(queues, Self::NONE.records_in_call);
         let records_waiting = if buffer == 0 { u64::MAX } else { (calls * records_in_call) as u64 * u64::from(buffer) };
         Self { calls, records_in_call, records_waiting }
     }
@@ -97,18 +100,19 @@ impl KinesisConfig {
         (parts[0] == "arn" && parts[2] == "kinesis").then_some(parts)
     }
 
-    pub(crate) fn caps(&self, is_copy: bool) -> Caps {
-        match is_copy {
-            true => Caps::of_dms(
+    pub(crate) fn limits(&self, is_copy: bool) -> CallLimits {
+        if is_copy {
+            CallLimits::of_dms(
                 self.parallel_load_threads,
                 self.parallel_load_queues_per_thread,
                 self.parallel_load_buffer_size,
-            ),
-            false => Caps::of_dms(
+            )
+        } else {
+            CallLimits::of_dms(
                 self.parallel_apply_threads,
                 self.parallel_apply_queues_per_thread,
                 self.parallel_apply_buffer_size,
-            ),
+            )
         }
     }
 }

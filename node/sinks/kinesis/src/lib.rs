@@ -1,20 +1,20 @@
 //! Puts records into a Kinesis stream, at least once and in each partition key's order.
 //!
-//! A task's [`writer`] encodes its batches and hands the records to the [`dispatcher`], of which a node has one for each
-//! pipeline. There they wait in [`queues`] until their key is free and their shard's [`pace`] allows. A task's
-//! [`account`] checkpoints the batches whose records have all been acknowledged, up to the first that has not.
+//! A task's [`writer`] encodes its batches and hands the records to the [`dispatcher`], of which a node has one for
+//! each pipeline. There they wait in [`queues`] until their key is free and their shard's [`rate_limiter`] allows. A task's
+//! [`ack_tracker`] checkpoints the batches whose records have all been acknowledged, up to the first that has not.
 
-mod account;
+mod ack_tracker;
 mod bottleneck;
 mod check;
 mod config;
 mod connector;
 mod dispatcher;
-mod meters;
-mod pace;
 mod queues;
+mod rate_limiter;
 mod sink;
 mod stream;
+mod stream_metrics;
 mod tag;
 mod writer;
 

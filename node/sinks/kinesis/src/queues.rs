@@ -1,7 +1,8 @@
-//! The records that wait, and which of them may go.
+//! Holds the records that wait, and decides which of them may go.
 //!
-//! Each key has a queue, found by its hash. Only a queue's first record is ever in its shard's lane or in a call, and the
-//! next takes its place once it is acknowledged. So a key's records arrive in order, and no key waits for another.
+//! Each key has a queue, found by its hash. Only the first record of that queue is ever in its shard's queue or in a
+//! call, and the next takes its place once it is acknowledged. So a key's records arrive in order, and no key waits for
+//! another.
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap, VecDeque};
@@ -12,38 +13,38 @@ use bytes::Bytes;
 use md5::{Digest, Md5};
 use tailrace_connector::format::Route;
 
-use crate::pace::{self, RateLimiter};
+use crate::rate_limiter::{self, RateLimiter};
 
-/// Half of what Kinesis allows now, and all that it and its emulators once did. A larger record goes alone.
+/// This is half of what Kinesis allows now, and all that it and its emulators once did. A larger record goes alone.
 const CALL_BYTES: usize = 5 << 20;
-/// What a record takes here beyond its bytes.
+/// A record takes this much memory here beyond its bytes.
 const BOOKKEEPING: usize = 256;
 
-pub struct Item {
-    /// One run of one task.
+pub struct QueuedRecord {
+    /// The number stands for one attempt of one task.
     pub attempt: u64,
-    /// The part of that task's output which it belongs to.
+    /// The record belongs to this part of the attempt's output.
     pub part: u64,
     pub route: Arc<Route>,
     pub key: String,
     pub data: Bytes,
-    /// What Kinesis makes of the key.
-    point: u128,
-    /// 0, or a number of its own if it needs no order among its key's records.
-    pub strand: u64,
+    /// Kinesis chooses the shard by this hash of the key.
+    hash_key: u128,
+    /// This is 0, unless the record needs no order among its key's records. Then it has a number of its own.
+    pub sub_key: u64,
     arrival: u64,
-    /// It has waited for its key already, and others may wait for it.
+    /// The record has waited for its key already, and others may wait for it.
     is_urgent: bool,
 }
 
-impl Item {
+impl QueuedRecord {
     pub fn new(attempt: u64, route: Arc<Route>, key: String, data: Bytes) -> Self {
         Self {
             attempt,
             part: 0,
             route,
-            point: hash(key.as_bytes()),
-            strand: 0,
+            hash_key: hash(key.as_bytes()),
+            sub_key: 0,
             key,
             data,
             arrival: 0,
@@ -61,7 +62,7 @@ impl Item {
 
     /// Tasks have no order among them, so each has its own queues.
     fn queue(&self) -> (u64, u128, u64) {
-        (self.attempt, self.point, self.strand)
+        (self.attempt, self.hash_key, self.sub_key)
     }
 }
 
@@ -72,63 +73,67 @@ pub fn hash(key: &[u8]) -> u128 {
 pub struct ShardQueue {
     pub shard: String,
     start: u128,
-    pub pace: RateLimiter,
-    /// By arrival: the oldest holds back a checkpoint.
-    ready: BTreeMap<u64, Item>,
-    /// Seconds of the shard's limits on records and bytes that were used, since someone last took this.
+    pub limiter: RateLimiter,
+    /// The records go in order of arrival, since the oldest holds back a checkpoint.
+    ready: BTreeMap<u64, QueuedRecord>,
+    /// This many seconds of the shard's limits on records and bytes were used since the last review.
     pub used: [f64; 2],
 }
 
 impl ShardQueue {
     fn may_send(&self) -> bool {
-        self.ready.first_key_value().is_some_and(|(_, item)| self.pace.allows(item.is_urgent))
+        self.ready.first_key_value().is_some_and(|(_, item)| self.limiter.allows(item.is_urgent))
     }
 
-    pub fn waits_for_pace(&self) -> bool {
+    pub fn waits_for_credit(&self) -> bool {
         !self.ready.is_empty() && !self.may_send()
     }
 }
 
 #[derive(Default)]
 pub struct Queues {
-    /// In order of their hash keys. There are some before any record comes.
-    pub lanes: Vec<ShardQueue>,
-    /// For each key with a record in a lane or a call, those that follow it.
-    followers: HashMap<(u64, u128, u64), VecDeque<Item>>,
+    /// The queues are in order of their hash keys keys. There are some before any record comes.
+    pub shard_queues: Vec<ShardQueue>,
+    /// Each key that has a record in a shard's queue or in a call keeps its later records here.
+    followers: HashMap<(u64, u128, u64), VecDeque<QueuedRecord>>,
     arrivals: u64,
-    next_lane: usize,
+    next_shard: usize,
 }
 
 impl Queues {
-    /// Takes on the stream's shards, each with its first hash key. True if they have changed.
+    /// Takes on the stream's shards, each with its first hash key. Returns whether they have changed.
     pub fn reshard(&mut self, shards: &[(u128, String)], now: Instant) -> bool {
-        if self.lanes.iter().map(|lane| &lane.shard).eq(shards.iter().map(|(_, shard)| shard)) {
+        if self.shard_queues.iter().map(|shard_queue| &shard_queue.shard).eq(shards.iter().map(|(_, shard)| shard)) {
             return false;
         }
-        let (mut paces, mut ready) = (HashMap::new(), Vec::new());
-        for lane in self.lanes.drain(..) {
-            paces.insert(lane.shard, lane.pace);
-            ready.extend(lane.ready.into_values());
+        let mut limiters = HashMap::new();
+        let mut ready = Vec::new();
+        for shard_queue in self.shard_queues.drain(..) {
+            limiters.insert(shard_queue.shard, shard_queue.limiter);
+            ready.extend(shard_queue.ready.into_values());
         }
         for (start, shard) in shards.iter().cloned() {
-            let pace = paces.remove(&shard).unwrap_or_else(|| RateLimiter::new(now));
-            self.lanes.push(ShardQueue { shard, start, pace, ready: BTreeMap::new(), used: [0.0; 2] });
+            let limiter = limiters.remove(&shard).unwrap_or_else(|| RateLimiter::new(now));
+            self.shard_queues.push(ShardQueue { shard, start, limiter, ready: BTreeMap::new(), used: [0.0; 2] });
         }
-        ready.into_iter().for_each(|item| self.make_ready(item));
+        for item in ready {
+            self.make_ready(item);
+        }
         true
     }
 
-    pub fn lane_of(&self, item: &Item) -> usize {
-        self.lanes.partition_point(|lane| lane.start <= item.point).saturating_sub(1)
+    pub fn shard_index(&self, item: &QueuedRecord) -> usize {
+        self.shard_queues.partition_point(|shard_queue| shard_queue.start <= item.hash_key).saturating_sub(1)
     }
 
-    fn make_ready(&mut self, item: Item) {
-        let lane = self.lane_of(&item);
-        self.lanes[lane].ready.insert(item.arrival, item);
+    fn make_ready(&mut self, item: QueuedRecord) {
+        let index = self.shard_index(&item);
+        self.shard_queues[index].ready.insert(item.arrival, item);
     }
 
-    pub fn push(&mut self, mut item: Item) {
-        (item.arrival, self.arrivals) = (self.arrivals, self.arrivals + 1);
+    pub fn push(&mut self, mut item: QueuedRecord) {
+        item.arrival = self.arrivals;
+        self.arrivals += 1;
         match self.followers.entry(item.queue()) {
             Entry::Occupied(mut queue) => queue.get_mut().push_back(item),
             Entry::Vacant(queue) => {
@@ -139,23 +144,29 @@ impl Queues {
     }
 
     pub fn may_send(&self) -> bool {
-        self.lanes.iter().any(ShardQueue::may_send)
+        self.shard_queues.iter().any(ShardQueue::may_send)
     }
 
-    /// The records for one call. Lanes take turns at being first.
-    pub fn take(&mut self, most: usize) -> Vec<Item> {
-        let (mut items, mut bytes) = (Vec::new(), 0);
-        for _ in 0..self.lanes.len() {
-            self.next_lane = (self.next_lane + 1) % self.lanes.len();
-            let lane = &mut self.lanes[self.next_lane];
-            while let (true, Some(first)) = (lane.may_send(), lane.ready.first_entry()) {
-                if items.len() == most || bytes + first.get().size() > CALL_BYTES && !items.is_empty() {
+    /// Takes the records for one call. The shards take turns at being first.
+    pub fn take(&mut self, most: usize) -> Vec<QueuedRecord> {
+        let mut items = Vec::new();
+        let mut bytes = 0;
+        for _ in 0..self.shard_queues.len() {
+            self.next_shard = (self.next_shard + 1) % self.shard_queues.len();
+            let shard_queue = &mut self.shard_queues[self.next_shard];
+            while shard_queue.may_send()
+                && let Some(first) = shard_queue.ready.first_entry()
+            {
+                let is_too_large = bytes + first.get().size() > CALL_BYTES && !items.is_empty();
+                if items.len() == most || is_too_large {
                     return items;
                 }
                 let item = first.remove();
                 bytes += item.size();
-                lane.pace.spend(item.size());
-                lane.used.iter_mut().zip(pace::cost(item.size())).for_each(|(used, cost)| *used += cost);
+                shard_queue.limiter.spend(item.size());
+                for (used, cost) in shard_queue.used.iter_mut().zip(rate_limiter::cost(item.size())) {
+                    *used += cost;
+                }
                 items.push(item);
             }
             if items.len() == most {
@@ -165,28 +176,30 @@ impl Queues {
         items
     }
 
-    pub fn acknowledge(&mut self, item: &Item) {
+    pub fn acknowledge(&mut self, item: &QueuedRecord) {
         let Entry::Occupied(mut queue) = self.followers.entry(item.queue()) else { return };
         match queue.get_mut().pop_front() {
-            Some(next) => self.make_ready(Item { is_urgent: true, ..next }),
+            Some(next) => self.make_ready(QueuedRecord { is_urgent: true, ..next }),
             None => drop(queue.remove()),
         }
     }
 
-    pub fn retry(&mut self, item: Item) {
+    pub fn retry(&mut self, item: QueuedRecord) {
         if self.followers.contains_key(&item.queue()) {
-            self.make_ready(Item { is_urgent: false, ..item });
+            self.make_ready(QueuedRecord { is_urgent: false, ..item });
         }
     }
 
     /// Forgets the records of attempts that are over. Their tasks read them again.
     pub fn discard(&mut self, is_over: impl Fn(u64) -> bool) {
         self.followers.retain(|(attempt, ..), _| !is_over(*attempt));
-        self.lanes.iter_mut().for_each(|lane| lane.ready.retain(|_, item| !is_over(item.attempt)));
+        for shard_queue in &mut self.shard_queues {
+            shard_queue.ready.retain(|_, item| !is_over(item.attempt));
+        }
     }
 
-    /// How many records there are; and of the longest queue, its length and one record.
-    pub fn census(&self) -> (usize, Option<(usize, &Item)>) {
+    /// Returns the count of all records, and the length and one record of the longest key's queue.
+    pub fn backlog(&self) -> (usize, Option<(usize, &QueuedRecord)>) {
         let longest = self.followers.values().max_by_key(|queue| queue.len());
         let all = self.followers.values().map(|queue| queue.len() + 1).sum();
         (all, longest.and_then(|queue| Some((queue.len() + 1, queue.front()?))))
@@ -204,8 +217,8 @@ mod tests {
 
     use super::*;
 
-    fn item(key: &str, data: Vec<u8>) -> Item {
-        Item::new(0, Arc::new(Route::to(String::new(), TableName::new("d", "t"))), key.into(), data.into())
+    fn item(key: &str, data: Vec<u8>) -> QueuedRecord {
+        QueuedRecord::new(0, Arc::new(Route::to(String::new(), TableName::new("d", "t"))), key.into(), data.into())
     }
 
     fn shards(count: u128) -> Vec<(u128, String)> {
@@ -246,15 +259,18 @@ mod tests {
             choices in prop::collection::vec(any::<u8>(), 0..600),
         ) {
             let mut now = Instant::now();
-            let (mut queues, mut to_push) = (queues(2, now), keys.iter().zip(0u8..));
-            let (mut under_way, mut arrived) = (Vec::<Item>::new(), Vec::new());
+            let mut queues = queues(2, now);
+            let mut to_push = keys.iter().zip(0u8..);
+            let mut in_flight = Vec::<QueuedRecord>::new();
+            let mut arrived = Vec::new();
             for choice in choices.into_iter().chain([0, 1, 2].repeat(200)) {
-                let (action, variant) = (choice % 5, usize::from(choice / 5));
+                let action = choice % 5;
+                let variant = usize::from(choice / 5);
                 match action {
                     0 => to_push.next().into_iter().for_each(|(key, number)| queues.push(item(&key.to_string(), vec![*key, number]))),
-                    1 => under_way.extend(queues.take(variant % 7 + 1)),
-                    2 | 3 if !under_way.is_empty() => {
-                        let item = under_way.swap_remove(variant % under_way.len());
+                    1 => in_flight.extend(queues.take(variant % 7 + 1)),
+                    2 | 3 if !in_flight.is_empty() => {
+                        let item = in_flight.swap_remove(variant % in_flight.len());
                         if action == 3 {
                             queues.retry(item);
                         } else {
@@ -266,14 +282,14 @@ mod tests {
                     _ => {}
                 }
                 now += Duration::from_millis(10);
-                queues.lanes.iter_mut().for_each(|lane| lane.pace.refill(now));
-                prop_assert_eq!(under_way.iter().map(|item| &item.key).collect::<HashSet<_>>().len(), under_way.len());
+                queues.shard_queues.iter_mut().for_each(|shard_queue| shard_queue.limiter.refill(now));
+                prop_assert_eq!(in_flight.iter().map(|item| &item.key).collect::<HashSet<_>>().len(), in_flight.len());
             }
             let mut expected: Vec<_> = keys.iter().copied().zip(0u8..).collect();
             expected.sort();
             arrived.sort_by_key(|(key, _)| *key);
             prop_assert_eq!(arrived, expected);
-            prop_assert_eq!(queues.census().0, 0);
+            prop_assert_eq!(queues.backlog().0, 0);
         }
     }
 }

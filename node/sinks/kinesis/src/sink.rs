@@ -13,17 +13,17 @@ use tailrace_connector::{
 use tokio::sync::{mpsc, oneshot};
 
 use crate::KinesisConfig;
-use crate::account::AckTracker;
+use crate::ack_tracker::AckTracker;
 use crate::dispatcher::{Command, Dispatcher};
 use crate::stream::Stream;
-use crate::tag::Tag;
+use crate::tag::WriterTag;
 use crate::writer::TaskWriter;
 
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct KinesisSink {
     stream: Arc<Stream>,
-    tag: Arc<Tag>,
+    tag: Arc<WriterTag>,
     format: Arc<dyn Format>,
     coordinator: Arc<dyn CoordinatorClient>,
     checkpoint_batcher: Arc<CheckpointBatcher>,
@@ -39,7 +39,7 @@ impl KinesisSink {
         let stream = Arc::new(Stream::new(config));
         let checkpoint_batcher = CheckpointBatcher::new(coordinator.clone(), CHECKPOINT_INTERVAL);
         let dispatcher = Dispatcher::spawn(pipeline, stream.clone(), coordinator.clone());
-        let tag = Tag::spawn(pipeline, stream.clone(), coordinator.identity());
+        let tag = WriterTag::spawn(pipeline, stream.clone(), coordinator.identity());
         Ok(Self { stream, tag, format, coordinator, checkpoint_batcher, dispatcher, attempts: AtomicU64::new(0) })
     }
 }
@@ -48,16 +48,18 @@ impl KinesisSink {
 impl Sink for KinesisSink {
     async fn open(
         &self,
-        claim: FencingToken,
+        token: FencingToken,
         progress: Arc<Progress>,
     ) -> Result<(Box<dyn SinkWriter>, Option<String>)> {
         let layout = self.stream.layout().await?;
-        self.tag.claim(&claim).await?.into_iter().for_each(|warning| progress.warn(warning));
-        let checkpoint = self.coordinator.load_checkpoint(&claim.shard).await?;
+        if let Some(warning) = self.tag.acquire(&token).await? {
+            progress.warn(warning);
+        }
+        let checkpoint = self.coordinator.load_checkpoint(&token.shard).await?;
         progress.allow_silence(CHECKPOINT_INTERVAL);
-        let shard = claim.shard.clone();
+        let shard = token.shard.clone();
         let encoder = RecordEncoder::new(&*self.format, &shard, progress.clone());
-        let (account, news) = AckTracker::new(claim, progress.clone(), self.checkpoint_batcher.clone());
+        let (tracker, receivers) = AckTracker::new(token, progress.clone(), self.checkpoint_batcher.clone());
         let writer = TaskWriter {
             attempt: self.attempts.fetch_add(1, Relaxed),
             shard,
@@ -66,12 +68,12 @@ impl Sink for KinesisSink {
             stream: self.stream.clone(),
             largest_record: layout.largest_record,
             dispatcher: self.dispatcher.clone(),
-            news,
+            receivers,
             displacement: self.tag.displacement(),
             handed_over: 0,
             is_unordered: false,
         };
-        writer.tell(Command::Open(writer.attempt, Box::new(account), layout))?;
+        writer.send_command(Command::Open(writer.attempt, Box::new(tracker), layout))?;
         Ok((Box::new(writer), checkpoint))
     }
 
@@ -84,8 +86,8 @@ impl Sink for KinesisSink {
     }
 
     async fn drain(&self) {
-        let (settled, waiting) = oneshot::channel();
-        let _ = self.dispatcher.send(Command::Settle(settled));
+        let (drained, waiting) = oneshot::channel();
+        let _ = self.dispatcher.send(Command::Drain(drained));
         let _ = waiting.await;
         self.checkpoint_batcher.store().await;
     }

@@ -1,4 +1,4 @@
-//! The calls that are made to Kinesis, and what their errors mean.
+//! Makes the calls to Kinesis, and says what their errors mean.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -14,31 +14,31 @@ use tailrace_change::{Error, ErrorKind, Result, causes};
 use tokio::sync::{Mutex, OnceCell};
 
 use crate::KinesisConfig;
-use crate::queues::Item;
+use crate::queues::QueuedRecord;
 
-const PATIENCE: Duration = Duration::from_secs(10);
-/// Tasks that start together share one look at the stream, of which an account gets only 20 a second.
-const FRESH: Duration = Duration::from_secs(2);
+const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+/// Tasks that start together share one description of the stream, since an account gets only 20 a second.
+const CACHE_TIME: Duration = Duration::from_secs(2);
 const USUAL_LARGEST_KIB: usize = 1024;
 
 pub struct Stream {
     pub config: KinesisConfig,
     client: OnceCell<Client>,
-    last_look: Mutex<Option<(Instant, Result<Arc<Layout>>)>>,
+    cached_layout: Mutex<Option<(Instant, Result<Arc<StreamLayout>>)>>,
 }
 
-pub struct Layout {
-    /// The ARN and the time of creation, so a stream that is made again has another.
+pub struct StreamLayout {
+    /// The identity holds the ARN and the time of creation, so a stream that is made again has another.
     pub identity: String,
-    /// The open ones, each with its first hash key, in order of that. The first starts at 0.
+    /// These are the open shards, each with its first hash key and in order of that. The first starts at 0.
     pub shards: Vec<(u128, String)>,
-    /// With its partition key.
+    /// The size includes the partition key.
     pub largest_record: usize,
     pub seen_at: Instant,
 }
 
-pub enum Answer {
-    /// By this shard.
+pub enum PutResult {
+    /// This shard has taken the record.
     Taken(String),
     Throttled,
     Failed,
@@ -57,7 +57,7 @@ pub enum CallError {
 
 impl Stream {
     pub fn new(config: KinesisConfig) -> Self {
-        Self { config, client: OnceCell::new(), last_look: Mutex::default() }
+        Self { config, client: OnceCell::new(), cached_layout: Mutex::default() }
     }
 
     async fn client(&self) -> Result<&Client> {
@@ -66,10 +66,10 @@ impl Stream {
                 self.config.region.clone().or(self.config.arn().map(|[_, _, _, region, ..]| region.to_owned()));
             let aws = Aws::new("sink", region, self.config.role_arn.clone());
             aws.region().await?;
-            // The SDK's own retries would send again what was taken, and hide the throttling that sets the pace.
+            // The SDK's own retries would send again what was taken, and hide the throttling that sets the rate.
             let mut config = aws_sdk_kinesis::config::Builder::from(aws.config().await)
                 .retry_config(RetryConfig::disabled())
-                .timeout_config(TimeoutConfig::builder().operation_timeout(PATIENCE).build());
+                .timeout_config(TimeoutConfig::builder().operation_timeout(CALL_TIMEOUT).build());
             if let Some(endpoint) = &self.config.endpoint {
                 config = config.endpoint_url(endpoint);
             }
@@ -78,24 +78,27 @@ impl Stream {
         self.client.get_or_try_init(connect).await
     }
 
-    /// One of the two is given.
+    /// Exactly one of the two is `Some`.
     fn name_and_arn(&self) -> (Option<String>, Option<String>) {
         let stream = Some(self.config.stream.clone());
         if self.config.arn().is_some() { (None, stream) } else { (stream, None) }
     }
 
-    pub async fn layout(&self) -> Result<Arc<Layout>> {
-        let mut last_look = self.last_look.lock().await;
-        if let Some((_, layout)) = last_look.as_ref().filter(|(at, _)| at.elapsed() < FRESH) {
+    pub async fn layout(&self) -> Result<Arc<StreamLayout>> {
+        let mut cached_layout = self.cached_layout.lock().await;
+        if let Some((_, layout)) = cached_layout.as_ref().filter(|(at, _)| at.elapsed() < CACHE_TIME) {
             return layout.clone();
         }
-        let layout = Box::pin(self.look()).await.map(Arc::new).map_err(CallError::into_error);
-        last_look.insert((Instant::now(), layout)).1.clone()
+        let layout = Box::pin(self.fetch_layout()).await.map(Arc::new).map_err(CallError::into_error);
+        *cached_layout = Some((Instant::now(), layout.clone()));
+        layout
     }
 
-    pub async fn look(&self) -> Result<Layout, CallError> {
-        let ((identity, largest_record), seen_at) = (self.describe().await?, Instant::now());
-        let (client, (name, arn)) = (self.client().await?, self.name_and_arn());
+    pub async fn fetch_layout(&self) -> Result<StreamLayout, CallError> {
+        let (identity, largest_record) = self.describe().await?;
+        let seen_at = Instant::now();
+        let client = self.client().await?;
+        let (name, arn) = self.name_and_arn();
         let open = ShardFilter::builder().r#type(ShardFilterType::AtLatest).build().ok();
         let mut request = client.list_shards().set_stream_name(name).set_stream_arn(arn.clone()).set_shard_filter(open);
         let mut shards = Vec::new();
@@ -104,8 +107,10 @@ impl Stream {
             let is_closed =
                 |range: &aws_sdk_kinesis::types::SequenceNumberRange| range.ending_sequence_number.is_some();
             for shard in page.shards().iter().filter(|shard| !shard.sequence_number_range().is_some_and(is_closed)) {
-                let start = shard.hash_key_range().and_then(|range| range.starting_hash_key.parse().ok());
-                shards.extend(start.map(|start: u128| (start, shard.shard_id.clone())));
+                let start = shard.hash_key_range().and_then(|range| range.starting_hash_key.parse::<u128>().ok());
+                if let Some(start) = start {
+                    shards.push((start, shard.shard_id.clone()));
+                }
             }
             let Some(token) = page.next_token else { break };
             request = client.list_shards().next_token(token).set_stream_arn(arn.clone());
@@ -120,7 +125,7 @@ impl Stream {
                 ))
                 .into());
         }
-        Ok(Layout { identity, shards, largest_record, seen_at })
+        Ok(StreamLayout { identity, shards, largest_record, seen_at })
     }
 
     /// Returns its identity, and the size of the largest record that it takes.
@@ -169,31 +174,34 @@ impl Stream {
     }
 
     pub async fn set_tag(&self, key: &str, value: &str) -> Result<(), CallError> {
-        let (client, (name, arn)) = (self.client().await?, self.name_and_arn());
+        let client = self.client().await?;
+        let (name, arn) = self.name_and_arn();
         let request = client.add_tags_to_stream().set_stream_name(name).set_stream_arn(arn).tags(key, value);
         Box::pin(request.send()).await.map(drop).map_err(|error| self.explain("AddTagsToStream", &error))
     }
 
-    /// One answer for each item.
-    pub async fn put(&self, items: &[Item]) -> Result<Vec<Answer>, CallError> {
-        let entry = |item: &Item| {
+    /// Returns one answer for each item.
+    pub async fn put(&self, items: &[QueuedRecord]) -> Result<Vec<PutResult>, CallError> {
+        let entry = |item: &QueuedRecord| {
             let data = Blob::from_maybe_shared(item.data.clone());
             PutRecordsRequestEntry::builder().partition_key(&item.key).data(data).build()
         };
-        let odd = |cause: String| {
+        let unexpected = |cause: String| {
             CallError::Other(self.context(Error::new(ErrorKind::Unavailable, cause, "Check sink.endpoint.")))
         };
-        let entries = items.iter().map(entry).collect::<Result<Vec<_>, _>>().map_err(|error| odd(error.to_string()))?;
-        let (client, (name, arn)) = (self.client().await.map_err(CallError::Refused)?, self.name_and_arn());
+        let entries =
+            items.iter().map(entry).collect::<Result<Vec<_>, _>>().map_err(|error| unexpected(error.to_string()))?;
+        let client = self.client().await.map_err(CallError::Refused)?;
+        let (name, arn) = self.name_and_arn();
         let request = client.put_records().set_stream_name(name).set_stream_arn(arn).set_records(Some(entries));
         let answers = request.send().await.map_err(|error| self.explain("PutRecords", &error))?.records;
         if answers.len() != items.len() {
-            return Err(odd(format!("PutRecords gave {} answers for {} records", answers.len(), items.len())));
+            return Err(unexpected(format!("PutRecords gave {} answers for {} records", answers.len(), items.len())));
         }
         let read = |answer: aws_sdk_kinesis::types::PutRecordsResultEntry| match (answer.error_code, answer.shard_id) {
-            (None, Some(shard)) => Answer::Taken(shard),
-            (Some(code), _) if is_throttling(&code) => Answer::Throttled,
-            _ => Answer::Failed,
+            (None, Some(shard)) => PutResult::Taken(shard),
+            (Some(code), _) if is_throttling(&code) => PutResult::Throttled,
+            _ => PutResult::Failed,
         };
         Ok(answers.into_iter().map(read).collect())
     }

@@ -1,6 +1,6 @@
 //! Names the pipeline's writer in a tag of the stream, which is the only state that two clusters share.
 //!
-//! Kinesis cannot fence. So a writer looks at the tag now and then, and stops once another has put its name there.
+//! Kinesis cannot fence. So a writer reads the tag now and then, and stops once another has put its name there.
 //!
 //! The tag also says when its writer took over, so that every node knows that the stream has another writer's records.
 
@@ -15,46 +15,46 @@ use tokio::sync::{Mutex, watch};
 
 use crate::stream::{CallError, Stream};
 
-/// Tasks that start together share one look, of which an account gets only five a second.
-const FRESH: Duration = Duration::from_secs(2);
-const FIRST_LOOK: Duration = Duration::from_secs(4);
-const RAREST_LOOK: Duration = Duration::from_secs(60);
+/// Tasks that start together share one read of the tag, since an account gets only five a second.
+const CACHE_TIME: Duration = Duration::from_secs(2);
+const FIRST_POLL: Duration = Duration::from_secs(4);
+const LONGEST_POLL: Duration = Duration::from_secs(60);
 
-/// It starts the word that holds the time of a takeover.
+/// The word that holds the time of a takeover starts with this.
 const SINCE: &str = "since=";
 
 #[derive(Debug, Clone, PartialEq)]
-struct Value {
+struct TagValue {
     holder: PipelineOwner,
-    /// It is in microseconds since 1970, and the pipeline's first writer has none.
+    /// The time is in microseconds since 1970, and the pipeline's first writer has none.
     taken_over_at: Option<i64>,
 }
 
-/// When the tag was read, and the answer.
-type Look = (Instant, Result<Option<Value>, CallError>);
+/// This holds the time at which the tag was read, and the answer.
+type CachedRead = (Instant, Result<Option<TagValue>, CallError>);
 
-pub struct Tag {
+pub struct WriterTag {
     stream: Arc<Stream>,
     key: String,
     ownership: Ownership,
-    last_look: Mutex<Option<Look>>,
-    /// It is 0 until a claim has found or made a takeover.
+    last_read: Mutex<Option<CachedRead>>,
+    /// The time is 0 until a task has found or made a takeover.
     taken_over_at: AtomicI64,
-    /// It changes whenever a look finds another writer.
+    /// The channel is notified whenever a read finds another writer.
     displacement: watch::Sender<()>,
 }
 
-impl Tag {
+impl WriterTag {
     pub fn spawn(pipeline: &str, stream: Arc<Stream>, identity: WriterIdentity) -> Arc<Self> {
         let tag = Arc::new(Self {
             stream,
             key: key(pipeline),
             ownership: Ownership::new(identity),
-            last_look: Mutex::default(),
+            last_read: Mutex::default(),
             taken_over_at: AtomicI64::new(0),
             displacement: watch::Sender::new(()),
         });
-        tokio::spawn(look_out(Arc::downgrade(&tag)));
+        tokio::spawn(poll_tag(Arc::downgrade(&tag)));
         tag
     }
 
@@ -67,19 +67,19 @@ impl Tag {
     }
 
     /// Makes the pipeline this cluster's, or refuses the task. It gives a warning if the tag may not be used.
-    pub async fn claim(&self, claim: &FencingToken) -> Result<Option<Error>> {
-        let mut last_look = self.last_look.lock().await;
-        let present = match self.look(&mut last_look).await {
+    pub async fn acquire(&self, token: &FencingToken) -> Result<Option<Error>> {
+        let mut last_read = self.last_read.lock().await;
+        let present = match self.read_cached(&mut last_read).await {
             Ok(present) => present,
             Err(error) => return warning_if_refused(error),
         };
         let mut taken_over_at = present.as_ref().and_then(|value| value.taken_over_at);
         let present = present.map(|value| value.holder);
         let holder =
-            self.ownership.succeed(claim, present.as_ref()).inspect_err(|_| self.ownership.note(claim, false))?;
+            self.ownership.succeed(token, present.as_ref()).inspect_err(|_| self.ownership.note(token, false))?;
         if present.as_ref().is_none_or(|present| self.ownership.is_foreign(present)) {
             taken_over_at = present.is_some().then(now_micros);
-            let value = Value { holder, taken_over_at };
+            let value = TagValue { holder, taken_over_at };
             match (self.stream.set_tag(&self.key, &write(&value)).await, present) {
                 (Ok(()), _) => {}
                 // The other writer would never hear of the takeover.
@@ -91,33 +91,34 @@ impl Tag {
                 }
                 (Err(error), _) => return warning_if_refused(error),
             }
-            *last_look = Some((Instant::now(), Ok(Some(value))));
+            *last_read = Some((Instant::now(), Ok(Some(value))));
         }
         self.taken_over_at.store(taken_over_at.unwrap_or(0), Relaxed);
-        self.ownership.note(claim, true);
+        self.ownership.note(token, true);
         Ok(None)
     }
 
-    async fn look(&self, last: &mut Option<Look>) -> Result<Option<Value>, CallError> {
-        if let Some((_, answer)) = last.as_ref().filter(|(at, _)| at.elapsed() < FRESH) {
+    async fn read_cached(&self, last: &mut Option<CachedRead>) -> Result<Option<TagValue>, CallError> {
+        if let Some((_, answer)) = last.as_ref().filter(|(at, _)| at.elapsed() < CACHE_TIME) {
             return answer.clone();
         }
         let answer = Box::pin(self.stream.tag(&self.key)).await.map(|value| read(&value?));
-        last.insert((Instant::now(), answer)).1.clone()
+        *last = Some((Instant::now(), answer.clone()));
+        answer
     }
 }
 
-async fn look_out(tag: Weak<Tag>) {
-    let mut pause = FIRST_LOOK;
+async fn poll_tag(tag: Weak<WriterTag>) {
+    let mut pause = FIRST_POLL;
     loop {
         tokio::time::sleep(pause.mul_f64(rand::random_range(0.5..1.0))).await;
-        pause = RAREST_LOOK.min(pause * 2);
+        pause = LONGEST_POLL.min(pause * 2);
         let Some(tag) = tag.upgrade() else { return };
         if tag.displacement.receiver_count() == 0 {
             continue;
         }
-        let mut last_look = tag.last_look.lock().await;
-        if matches!(tag.look(&mut last_look).await, Ok(Some(value)) if tag.ownership.is_foreign(&value.holder)) {
+        let mut last_read = tag.last_read.lock().await;
+        if matches!(tag.read_cached(&mut last_read).await, Ok(Some(value)) if tag.ownership.is_foreign(&value.holder)) {
             tag.displacement.send_replace(());
         }
     }
@@ -140,7 +141,7 @@ pub fn warning_if_refused(error: CallError) -> Result<Option<Error>> {
 }
 
 /// A tag takes few characters but letters, digits and spaces.
-fn write(Value { holder, taken_over_at }: &Value) -> String {
+fn write(TagValue { holder, taken_over_at }: &TagValue) -> String {
     let kind = if holder.identity.is_run { "run" } else { "cluster" };
     let mut words = vec![kind.to_owned(), holder.identity.cluster.clone()];
     words.extend(taken_over_at.map(|at| format!("{SINCE}{at}")));
@@ -148,12 +149,13 @@ fn write(Value { holder, taken_over_at }: &Value) -> String {
     words.join(" ")
 }
 
-fn read(value: &str) -> Option<Value> {
+fn read(value: &str) -> Option<TagValue> {
     let mut words = value.split(' ').map(String::from).peekable();
-    let (is_run, cluster) = (words.next()? == "run", words.next()?);
+    let is_run = words.next()? == "run";
+    let cluster = words.next()?;
     let taken_over_at = words.next_if(|word| word.starts_with(SINCE)).and_then(|word| word[SINCE.len()..].parse().ok());
     let identity = WriterIdentity { cluster, is_run, ..Default::default() };
-    Some(Value { holder: PipelineOwner { identity, displaced: words.collect() }, taken_over_at })
+    Some(TagValue { holder: PipelineOwner { identity, displaced: words.collect() }, taken_over_at })
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! One task's way to the dispatcher.
+//! Encodes one task's batches, and hands the records to the dispatcher.
 
 use std::sync::Arc;
 
@@ -10,13 +10,13 @@ use tailrace_connector::format::{Record, RecordEncoder, Records};
 use tailrace_connector::{Checkpointer, PendingBatch, Progress, SinkWriter, first_failure};
 use tokio::sync::{mpsc, watch};
 
-use crate::account::{News, Part};
+use crate::ack_tracker::{AckReceivers, BatchPart};
 use crate::config::Oversized;
 use crate::dispatcher::Command;
-use crate::queues::{Item, hash};
+use crate::queues::{QueuedRecord, hash};
 use crate::stream::Stream;
 
-/// In characters.
+/// Kinesis takes this many characters in a partition key.
 const LONGEST_KEY: usize = 256;
 
 pub struct TaskWriter {
@@ -26,9 +26,9 @@ pub struct TaskWriter {
     pub progress: Arc<Progress>,
     pub stream: Arc<Stream>,
     pub largest_record: usize,
-    /// Its mailbox needs no bound, since each batch holds its memory until it is acknowledged.
+    /// The dispatcher's mailbox needs no bound, since each batch holds its memory until it is acknowledged.
     pub dispatcher: mpsc::UnboundedSender<Command>,
-    pub news: News,
+    pub receivers: AckReceivers,
     pub displacement: watch::Receiver<()>,
     pub handed_over: u64,
     /// The last records were copied rows of a table without a key.
@@ -48,24 +48,27 @@ impl SinkWriter for TaskWriter {
         let last = batch.changes.last();
         let is_copy = last.is_some_and(|change| change.op == Op::Read);
         let committed_micros = last.and_then(|change| batch.origins[change.origin as usize].commit_micros);
-        let is_loose = |change: &Change| change.op == Op::Read && batch.table(change).key.is_empty();
+        let is_keyless_read = |change: &Change| change.op == Op::Read && batch.table(change).key.is_empty();
         let is_unordered =
-            if batch.changes.is_empty() { self.is_unordered } else { batch.changes.iter().all(is_loose) };
+            if batch.changes.is_empty() { self.is_unordered } else { batch.changes.iter().all(is_keyless_read) };
         drop(batch);
         ack.encoded(records.buffer.len());
 
-        let part = |items| Part { items, end: None, is_copy, committed_micros };
+        let part = |items| BatchPart { items, end: None, is_copy, committed_micros };
         // Such rows share a partition key with the table's changes, which they must neither pass nor be passed by.
-        if std::mem::replace(&mut self.is_unordered, is_unordered) != is_unordered {
+        if self.is_unordered != is_unordered {
+            self.is_unordered = is_unordered;
             self.hand_over(part(Vec::new()), 0).await?;
         }
-        let (mut items, mut pointers) = (Vec::with_capacity(records.records.len()), 0);
+        let mut items = Vec::with_capacity(records.records.len());
+        let mut pointers = 0;
         // Kinesis has no tombstones.
         for (index, record) in records.records.iter().enumerate().filter(|(_, record)| record.value.is_some()) {
             let mut item = self.item(&records, record);
-            item.strand = if is_unordered { self.handed_over + items.len() as u64 + 1 } else { 0 };
+            item.sub_key = if is_unordered { self.handed_over + items.len() as u64 + 1 } else { 0 };
             if item.size() > self.largest_record {
-                (item.data, pointers) = (self.pointer(&records, record, &item)?, pointers + 1);
+                item.data = self.pointer(&records, record, &item)?;
+                pointers += 1;
                 if item.route.is_of_table() {
                     checkpointer.tables.diverge(&item.route.table, replaced_by_pointers(&item.route.table));
                 }
@@ -74,9 +77,9 @@ impl SinkWriter for TaskWriter {
                 items.push(item);
                 continue;
             }
-            for items in [std::mem::take(&mut items), vec![item]] {
-                self.hand_over(part(items), 0).await?;
-            }
+            // A barrier goes alone, after all that came before it has been acknowledged.
+            self.hand_over(part(std::mem::take(&mut items)), 0).await?;
+            self.hand_over(part(vec![item]), 0).await?;
         }
         drop(records);
         if pointers > 0 {
@@ -84,13 +87,13 @@ impl SinkWriter for TaskWriter {
             ack.diverted(pointers, Error::new(ErrorKind::Blocked, cause, "Read them to see which."));
         }
         let checkpoint = checkpointer.seal(&mut ack);
-        let may_wait = self.stream.config.caps(is_copy).records_waiting;
-        self.hand_over(Part { end: Some((checkpoint, ack)), ..part(items) }, may_wait).await
+        let may_wait = self.stream.config.limits(is_copy).records_waiting;
+        self.hand_over(BatchPart { end: Some((checkpoint, ack)), ..part(items) }, may_wait).await
     }
 
     async fn failed(&mut self) -> Error {
         tokio::select! {
-            error = first_failure(self.news.failure.clone()) => error,
+            error = first_failure(self.receivers.failure.clone()) => error,
             Ok(()) = self.displacement.changed() => {
                 let cause = "its tag names another writer of the pipeline";
                 self.stream.context(Error::new(ErrorKind::Interrupted, cause, "The task starts again, and finds out."))
@@ -118,36 +121,36 @@ fn replaced_by_pointers(table: &TableName) -> Error {
 
 impl Drop for TaskWriter {
     fn drop(&mut self) {
-        let _ = self.tell(Command::Close(self.attempt));
+        let _ = self.send_command(Command::Close(self.attempt));
     }
 }
 
 impl TaskWriter {
-    pub fn tell(&self, command: Command) -> Result<()> {
-        self.dispatcher.send(command).or(Err(Error::new(
-            ErrorKind::Rejected,
-            "a defect in Tailrace: the sink has ended",
-            "Please report it.",
-        )))
+    pub fn send_command(&self, command: Command) -> Result<()> {
+        // The dispatcher lives as long as the sink, so a restart of the task would not bring it back.
+        let ended =
+            |_| Error::new(ErrorKind::Rejected, "a defect in Tailrace: the sink has ended", "Please report it.");
+        self.dispatcher.send(command).map_err(ended)
     }
 
     /// Returns once no more than `may_wait` of the task's records are unacknowledged.
-    async fn hand_over(&mut self, part: Part, may_wait: u64) -> Result<()> {
+    async fn hand_over(&mut self, part: BatchPart, may_wait: u64) -> Result<()> {
         self.handed_over += part.items.len() as u64;
-        self.tell(Command::Add(self.attempt, Box::new(part)))?;
-        let (needed, failure) = (self.handed_over.saturating_sub(may_wait), self.news.failure.clone());
+        self.send_command(Command::Add(self.attempt, Box::new(part)))?;
+        let needed = self.handed_over.saturating_sub(may_wait);
+        let failure = self.receivers.failure.clone();
         tokio::select! {
             biased;
             error = first_failure(failure) => Err(error),
-            true = async { self.news.acknowledged.wait_for(|count| *count >= needed).await.is_ok() } => Ok(()),
+            true = async { self.receivers.acknowledged.wait_for(|count| *count >= needed).await.is_ok() } => Ok(()),
         }
     }
 
-    /// The record gets a buffer of its own, or one that must wait would keep its whole batch in memory.
-    fn item(&self, records: &Records, record: &Record) -> Item {
+    /// The record gets a buffer of its own. Otherwise one that must wait would keep its whole batch in memory.
+    fn item(&self, records: &Records, record: &Record) -> QueuedRecord {
         let route = records.routes[record.route as usize].clone();
         let data = Bytes::copy_from_slice(records.part(&record.value).unwrap_or_default());
-        Item::new(self.attempt, route, partition_key(records, record), data)
+        QueuedRecord::new(self.attempt, route, partition_key(records, record), data)
     }
 
     fn refuse_oversized(&self, records: &mut Records) {
@@ -165,8 +168,10 @@ impl TaskWriter {
         records.refused.extend(refused);
     }
 
-    fn too_large(&self, item: &Item) -> Error {
-        let (key, bytes, stream) = (&item.key, item.size(), &self.stream.config.stream);
+    fn too_large(&self, item: &QueuedRecord) -> Error {
+        let key = &item.key;
+        let bytes = item.size();
+        let stream = &self.stream.config.stream;
         Error::new(
             ErrorKind::Rejected,
             format!(
@@ -178,8 +183,10 @@ impl TaskWriter {
         )
     }
 
-    fn pointer(&self, records: &Records, record: &Record, item: &Item) -> Result<Bytes> {
-        let (name, bytes, limit) = (&item.route.table, item.size(), self.largest_record);
+    fn pointer(&self, records: &Records, record: &Record, item: &QueuedRecord) -> Result<Bytes> {
+        let name = &item.route.table;
+        let bytes = item.size();
+        let limit = self.largest_record;
         if self.stream.config.oversized != Oversized::Pointer {
             return Err(self.too_large(item).context(format_args!("table {name}")));
         }

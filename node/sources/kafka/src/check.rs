@@ -1,3 +1,5 @@
+//! Tries the source for `tailrace check`.
+
 use std::time::{Duration, Instant};
 
 use rdkafka::consumer::Consumer;
@@ -8,14 +10,15 @@ use tailrace_connector::Finding;
 use crate::KafkaSourceConfig;
 use crate::decoder::TYPES_FIX;
 use crate::envelope::Envelope;
-use crate::topics::Topics;
+use crate::topics::TopicClient;
 
-/// How long to wait for a first record of each topic.
+/// The check waits this long for a first record of each topic.
 const SAMPLING: Duration = Duration::from_secs(3);
 
 pub fn check(config: &KafkaSourceConfig) -> Result<Vec<Finding>> {
-    let topics = Topics::connect(config)?;
-    let (listed, mut assignment) = (topics.list(config)?, TopicPartitionList::new());
+    let topics = TopicClient::connect(config)?;
+    let listed = topics.list(config)?;
+    let mut assignment = TopicPartitionList::new();
     let Some(partitions) = listed.values().max() else { return Err(crate::no_topics()) };
     let mut findings = vec![Finding::ok("source", format!("topics to read: {}; shards: {partitions}", listed.len()))];
     let explain = |error| topics.explain("read the topics", &error);
@@ -25,13 +28,17 @@ pub fn check(config: &KafkaSourceConfig) -> Result<Vec<Finding>> {
         }
     }
     topics.consumer.assign(&assignment).map_err(explain)?;
-    let (started, mut unseen) = (Instant::now(), listed);
+    let started = Instant::now();
+    let mut unseen = listed;
     while !unseen.is_empty() && started.elapsed() < SAMPLING {
         let Some(Ok(message)) = topics.consumer.poll(Duration::from_millis(100)) else { continue };
-        let Some(value) = message.payload().filter(|_| unseen.remove(message.topic()).is_some()) else { continue };
+        let Some(value) = message.payload() else { continue };
+        if unseen.remove(message.topic()).is_none() {
+            continue;
+        }
         let subject = format!("topic {}", message.topic());
         match Envelope::parse(value) {
-            Ok(envelope) if envelope.schema.is_some() || envelope.is_remark() => {}
+            Ok(envelope) if envelope.schema.is_some() || envelope.is_metadata() => {}
             Ok(_) if config.guess_types => findings.push(Finding::warn(
                 subject,
                 "its records have no schemas, so source.guess_types types a column that is in neither the table nor \
@@ -47,10 +54,9 @@ pub fn check(config: &KafkaSourceConfig) -> Result<Vec<Finding>> {
             Err(cause) => findings.push(Finding::warn(subject, cause, "Leave the topic out of source.topics.")),
         }
         let mut seen = TopicPartitionList::new();
-        assignment
-            .elements_for_topic(message.topic())
-            .iter()
-            .for_each(|it| _ = seen.add_partition(it.topic(), it.partition()));
+        for element in assignment.elements_for_topic(message.topic()) {
+            seen.add_partition(element.topic(), element.partition());
+        }
         topics.consumer.pause(&seen).map_err(explain)?;
     }
     Ok(findings)

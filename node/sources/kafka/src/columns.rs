@@ -1,4 +1,4 @@
-//! The columns that the topics' tables have now, as far as each topic's newest records show them.
+//! Finds the columns that the topics' tables have now, as far as each topic's newest records show them.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -10,16 +10,17 @@ use tailrace_kafka::REQUEST_TIMEOUT;
 
 use crate::KafkaSourceConfig;
 use crate::envelope::Envelope;
-use crate::topics::Topics;
+use crate::topics::TopicClient;
 
 /// This many offsets are read of one partition of each topic.
 const SAMPLE: i64 = 200;
 
-/// It is `None` while the topics hold no row.
+/// Returns `None` while the topics hold no row.
 pub fn sample(config: &KafkaSourceConfig) -> Result<Option<Vec<TableColumns>>> {
-    let topics = Topics::connect(config)?;
+    let topics = TopicClient::connect(config)?;
     let explain = |error| topics.explain("read the topics", &error);
-    let (mut assignment, mut ends) = (TopicPartitionList::new(), BTreeMap::new());
+    let mut assignment = TopicPartitionList::new();
+    let mut ends = BTreeMap::new();
     for (topic, partitions) in topics.list(config)? {
         for partition in 0..partitions as i32 {
             let (first, end) = topics.ends(&topic, partition)?;
@@ -32,10 +33,11 @@ pub fn sample(config: &KafkaSourceConfig) -> Result<Option<Vec<TableColumns>>> {
         }
     }
     topics.consumer.assign(&assignment).map_err(explain)?;
-    let (mut tables, mut heard) = (BTreeMap::new(), Instant::now());
+    let mut tables = BTreeMap::new();
+    let mut last_message_at = Instant::now();
     while !ends.is_empty() {
         if let Some(Ok(message)) = topics.consumer.poll(Duration::from_millis(100)) {
-            heard = Instant::now();
+            last_message_at = Instant::now();
             tables.extend(message.payload().and_then(columns_of));
             ends.retain(|topic, end| topic != message.topic() || message.offset() + 1 < *end);
             continue;
@@ -46,7 +48,9 @@ pub fn sample(config: &KafkaSourceConfig) -> Result<Option<Vec<TableColumns>>> {
                 topic != read.topic() || !matches!(read.offset(), Offset::Offset(at) if at >= *end)
             });
         }
-        if let Some(topic) = ends.keys().next().filter(|_| heard.elapsed() > REQUEST_TIMEOUT) {
+        if last_message_at.elapsed() > REQUEST_TIMEOUT
+            && let Some(topic) = ends.keys().next()
+        {
             let cause = format!("the newest records of topic {topic} did not come");
             return Err(Error::new(ErrorKind::Unavailable, cause, "Check that this user may read the topic."));
         }
@@ -57,7 +61,8 @@ pub fn sample(config: &KafkaSourceConfig) -> Result<Option<Vec<TableColumns>>> {
 
 fn columns_of(value: &[u8]) -> Option<(TableName, Vec<String>)> {
     let envelope = Envelope::parse(value).ok()?;
-    let (source, row) = (envelope.source.as_ref()?, envelope.after.as_ref().or(envelope.before.as_ref())?);
+    let source = envelope.source.as_ref()?;
+    let row = envelope.after.as_ref().or(envelope.before.as_ref())?;
     let name = TableName::new(source.namespace(), &*source.table.as_ref()?.0);
     Some((name, row.names().map(String::from).collect()))
 }

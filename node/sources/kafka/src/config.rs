@@ -1,3 +1,5 @@
+//! Reads `[source]`.
+
 use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
@@ -20,24 +22,24 @@ pub struct KafkaSourceConfig {
     #[serde(skip)]
     pub(crate) pipeline: String,
     #[serde(skip)]
-    pub(crate) omitted: UnusedColumns,
+    pub(crate) unused_columns: UnusedColumns,
     pub(crate) brokers: String,
     pub(crate) topics: Vec<String>,
-    /// With no checkpoint: by topic, then by partition, the first offset to read.
+    /// A task with no checkpoint starts at these offsets, which are given by topic and then by partition.
     #[serde(default)]
     start_at: BTreeMap<String, BTreeMap<String, i64>>,
     pub(crate) dead_letter_topic: Option<String>,
-    /// For records without schemas: by pattern of table, then by column.
+    /// These types serve records without schemas. They are given by pattern of table and then by column.
     #[serde(default)]
     types: BTreeMap<String, BTreeMap<String, ColumnType>>,
-    /// Whether a column that nothing else gives a type is typed by its JSON.
+    /// With this, a column that nothing else gives a type is typed by its JSON.
     #[serde(default)]
     pub(crate) guess_types: bool,
-    /// Debezium's `unavailable.value.placeholder`.
+    /// This is Debezium's `unavailable.value.placeholder`.
     #[serde(default, rename = "unavailable_value")]
     #[schemars(with = "String")]
     pub(crate) placeholder: Placeholder,
-    /// Debezium's `decimal.handling.mode`, since `"1234"` is both a number and Base64.
+    /// This is Debezium's `decimal.handling.mode`. It must be given, since `"1234"` is both a number and Base64.
     #[serde(default)]
     pub(crate) decimals: Decimals,
     msk_iam: Option<IamConfig>,
@@ -67,7 +69,7 @@ impl KafkaSourceConfig {
                 return Err(format!("source.start_at: give topic {topic:?} as {{ PARTITION = OFFSET }}, each from 0"));
             }
         }
-        self.access().validate()
+        self.connection_config().validate()
     }
 
     pub(crate) fn start(&self, partition: i32) -> Position {
@@ -77,14 +79,14 @@ impl KafkaSourceConfig {
         Position { offsets: offsets.collect(), ..Position::default() }
     }
 
-    fn access(&self) -> ConnectionConfig {
+    fn connection_config(&self) -> ConnectionConfig {
         let Self { brokers, client, msk_iam, .. } = self.clone();
         ConnectionConfig { section: "source", brokers, client, msk_iam }
     }
 
     pub(crate) fn connection(&self) -> Connection {
         let rights = "Allow Describe and Read on the source's topics, and Write on its dead-letter topic.";
-        Connection::new(&self.pipeline, self.access(), rights.into())
+        Connection::new(&self.pipeline, self.connection_config(), rights.into())
     }
 
     /// Topics that start with `_` belong to Kafka and its tools, unless a pattern starts so too.

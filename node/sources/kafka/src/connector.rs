@@ -1,3 +1,5 @@
+//! Registers the source.
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,7 +11,7 @@ use tailrace_change::Result;
 use tailrace_connector::{Source, SourceConnector, SourceSetup, SourceType};
 use tailrace_kafka::blocking;
 
-use crate::topics::Topics;
+use crate::topics::TopicClient;
 use crate::{KafkaSource, KafkaSourceConfig, no_topics, partition_of, position};
 
 impl SourceType for KafkaSourceConfig {
@@ -21,7 +23,7 @@ impl SourceType for KafkaSourceConfig {
         if setup.requirements.tables.is_some() {
             return Err("[table_mappings] needs a MySQL source".into());
         }
-        self.omitted = setup.requirements.unused_columns.clone();
+        self.unused_columns = setup.requirements.unused_columns.clone();
         self.pipeline = setup.pipeline.to_owned();
         self.validate()?;
         Ok(self)
@@ -35,10 +37,10 @@ impl SourceType for KafkaSourceConfig {
 #[async_trait]
 impl SourceConnector for KafkaSourceConfig {
     fn source(self: Arc<Self>, shard: &str) -> Arc<dyn Source> {
-        Arc::new(KafkaSource { config: self, partition: partition_of(shard), goal: Arc::default() })
+        Arc::new(KafkaSource { config: self, partition: partition_of(shard), catch_up_offsets: Arc::default() })
     }
 
-    /// The leader asks every second, and a client is dear, so an answer is kept for a while.
+    /// The leader asks every second, and a client is costly, so an answer is kept for a while.
     async fn shards(self: Arc<Self>) -> Result<Vec<String>> {
         static ANSWERS: Mutex<BTreeMap<String, (Instant, usize)>> = Mutex::new(BTreeMap::new());
         let question = format!("{} {:?}", self.brokers, self.topics);
@@ -47,7 +49,8 @@ impl SourceConnector for KafkaSourceConfig {
         let count = match kept {
             Some(count) => count,
             None => {
-                blocking(move || Topics::connect(&self)?.list(&self)?.into_values().max().ok_or_else(no_topics)).await?
+                blocking(move || TopicClient::connect(&self)?.list(&self)?.into_values().max().ok_or_else(no_topics))
+                    .await?
             }
         };
         ANSWERS.lock().entry(question).or_insert((Instant::now(), count));

@@ -15,13 +15,13 @@ use tailrace_change::{Error, ErrorKind, Result};
 use tailrace_kafka::{REQUEST_TIMEOUT, blocking};
 
 use crate::KafkaSourceConfig;
-use crate::topics::Topics;
+use crate::topics::TopicClient;
 
 const MAGIC: &[u8] = &[0xc2, 0x01];
 const FIRST_FIELDS: [&str; 4] = ["id", "type", "timestamp", "group_id"];
 const DATA_WRITTEN: i64 = 1;
 
-/// `group` is the connector's consumer group.
+/// Fails unless the connector has committed all that it announced. The `group` is its consumer group.
 pub async fn confirm_handover(config: KafkaSourceConfig, topic: String, group: String) -> Result<()> {
     blocking(move || {
         // An open transaction of another connector must hide no announcement. An aborted one costs only a second try.
@@ -30,13 +30,13 @@ pub async fn confirm_handover(config: KafkaSourceConfig, topic: String, group: S
             ("isolation.level", "read_uncommitted"),
             ("enable.partition.eof", "true"),
         ];
-        ControlTopic { client: Topics::connect_with(&config, &settings)?, topic, group }.confirm()
+        ControlTopic { client: TopicClient::connect_with(&config, &settings)?, topic, group }.confirm()
     })
     .await
 }
 
 struct ControlTopic {
-    client: Topics,
+    client: TopicClient,
     topic: String,
     group: String,
 }
@@ -89,10 +89,10 @@ impl ControlTopic {
         let consumer = &self.client.consumer;
         consumer.assign(unread).map_err(|error| self.explain(&error))?;
         let mut open: BTreeSet<_> = unread.elements().iter().map(|element| element.partition()).collect();
-        let mut heard = Instant::now();
+        let mut last_message_at = Instant::now();
         while !open.is_empty() {
             match consumer.poll(REQUEST_TIMEOUT / 10) {
-                None if heard.elapsed() < REQUEST_TIMEOUT => continue,
+                None if last_message_at.elapsed() < REQUEST_TIMEOUT => continue,
                 None => {
                     return Err(Error::new(
                         ErrorKind::Unavailable,
@@ -104,7 +104,7 @@ impl ControlTopic {
                 Some(Err(error)) => return Err(self.explain(&error)),
                 Some(Ok(message)) => self.refuse_announcement(message.payload().unwrap_or_default())?,
             }
-            heard = Instant::now();
+            last_message_at = Instant::now();
         }
         Ok(())
     }
@@ -146,7 +146,9 @@ fn type_and_group(event: &[u8]) -> Option<(i64, &[u8])> {
         return None;
     }
     let mut rest = record.get(size_of::<uuid::Bytes>()..)?;
-    let (kind, _timestamp, length) = (long(&mut rest)?, long(&mut rest)?, long(&mut rest)?);
+    let kind = long(&mut rest)?;
+    let _timestamp = long(&mut rest)?;
+    let length = long(&mut rest)?;
     Some((kind, rest.get(..usize::try_from(length).ok()?)?))
 }
 

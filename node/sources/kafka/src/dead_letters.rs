@@ -1,21 +1,22 @@
+//! Sends records that cannot be read to the dead-letter topic.
+
 use rdkafka::Message;
 use rdkafka::message::{BorrowedMessage, Header, OwnedHeaders};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use tailrace_change::{Error, Result};
 use tailrace_kafka::{Connection, KafkaContext, send_and_wait};
 
-/// Takes unreadable records as they are, at least once.
+/// The topic takes unreadable records as they are, at least once.
 pub struct DeadLetters {
     producer: BaseProducer<KafkaContext>,
     /// Nobody can say where a hidden column is in such a record, so only the headers that point to it are sent.
-    hides: bool,
+    hides_columns: bool,
 }
 
 impl DeadLetters {
-    pub fn new(connection: &Connection, hides: bool) -> Result<Self> {
-        connection
-            .create(&[("linger.ms", "0"), ("message.max.bytes", "1000000000")])
-            .map(|producer| Self { producer, hides })
+    pub fn new(connection: &Connection, hides_columns: bool) -> Result<Self> {
+        let producer = connection.create(&[("linger.ms", "0"), ("message.max.bytes", "1000000000")])?;
+        Ok(Self { producer, hides_columns })
     }
 
     /// Returns once the record is stored.
@@ -25,12 +26,14 @@ impl DeadLetters {
             Error { fix: format!("Create the topic if it is missing. {}", explained.fix), ..explained }
         };
         connection.authorize(self.producer.client())?;
-        let (partition, offset) = (message.partition().to_string(), message.offset().to_string());
+        let partition = message.partition().to_string();
+        let offset = message.offset().to_string();
         let about = [("topic", message.topic()), ("partition", &partition), ("offset", &offset), ("cause", cause)];
-        let headers = about.iter().fold(OwnedHeaders::new(), |headers, (name, value)| {
-            headers.insert(Header { key: &format!("tailrace.{name}"), value: Some(*value) })
-        });
-        let [key, payload] = [message.key(), message.payload()].map(|part| part.filter(|_| !self.hides));
+        let mut headers = OwnedHeaders::new();
+        for (name, value) in about {
+            headers = headers.insert(Header { key: &format!("tailrace.{name}"), value: Some(value) });
+        }
+        let (key, payload) = if self.hides_columns { (None, None) } else { (message.key(), message.payload()) };
         let record = BaseRecord { key, payload, ..BaseRecord::to(topic).headers(headers) };
         send_and_wait(&self.producer, record).map(drop).map_err(failed)
     }

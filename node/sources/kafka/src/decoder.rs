@@ -17,20 +17,20 @@ use crate::envelope::{Envelope, Members, Source, Text};
 use crate::types::{ColumnType, Unit};
 use crate::values;
 
-/// What Tailrace calls the shard in a key, by default.
+/// By default, Tailrace gives the shard this name in a key.
 const SHARD_KEY_FIELD: &str = "__shard";
 
 pub const TYPES_FIX: &str = "Write the topics with format.value_schemas = true, or in Connect with schemas.enable; or for \
                              the records that exist, declare the decimal, binary, date and time columns in \
                              [source.types] and set source.guess_types = true";
 
-pub enum Fault {
-    /// Of this one record. It holds none of the record's values.
+pub enum DecodeError {
+    /// Only this record is at fault. The text holds none of its values.
     Unreadable(String),
     Other(Error),
 }
 
-impl<T: Into<String>> From<T> for Fault {
+impl<T: Into<String>> From<T> for DecodeError {
     fn from(cause: T) -> Self {
         Self::Unreadable(cause.into())
     }
@@ -43,25 +43,25 @@ pub struct Decoder {
     /// The topic has several partitions, so other tasks carry some of its tables' changes.
     pub is_scattered: bool,
     /// A topic may carry many shards' tables, so the keys name both the shard and the table.
-    known: HashMap<String, Shape>,
+    known: HashMap<String, RecordSchema>,
     /// Each record's key into `known` is built here, so that it needs no allocation.
     lookup_key: String,
 }
 
-struct Shape {
+struct RecordSchema {
     table: Arc<TableSchema>,
     schema: Option<String>,
-    /// Each member of a row; those that have only ever been null have no type, and no column.
+    /// These are the members of a row. One that has only ever been null has no type, and so no column.
     members: Vec<(String, Option<ColumnType>)>,
     key: Vec<String>,
 }
 
-/// One member of a row, as a record and the settings describe it.
+/// The record and the settings together describe each member of a row.
 struct Member {
     name: String,
     kind: Option<ColumnType>,
     is_nullable: bool,
-    /// Only its JSON has suggested its type.
+    /// Only the member's JSON has suggested its type.
     is_guessed: bool,
 }
 
@@ -94,12 +94,13 @@ impl Decoder {
         record: Record,
         batch: &mut Batch,
         is_wanted: impl Fn(&TableName, bool) -> bool,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), DecodeError> {
         let envelope = Envelope::parse(record.value)?;
-        if envelope.is_remark() {
+        if envelope.is_metadata() {
             return Ok(());
         }
-        let (before, after) = (envelope.before.as_ref(), envelope.after.as_ref());
+        let before = envelope.before.as_ref();
+        let after = envelope.after.as_ref();
         let (op, images) = match (envelope.op.as_ref().map(|op| &*op.0), before, after) {
             (Some("r"), _, Some(_)) => (Op::Read, [None, after]),
             (Some("c"), _, Some(_)) => (Op::Insert, [None, after]),
@@ -110,17 +111,7 @@ impl Decoder {
         };
         let source = envelope.source.as_ref().ok_or("it has no `source`")?;
         let table = &source.table.as_ref().ok_or("it names no table")?.0;
-        // MySQL's connectors name no schema, and their rows are always whole.
-        if let Some(column) =
-            after.filter(|_| source.schema.is_some()).and_then(|row| self.config.placeholder.find_in(row))
-        {
-            return Err(format!(
-                "table {}.{table}: Debezium left out the unchanged value of column {column}. On PostgreSQL, give the \
-                 table REPLICA IDENTITY FULL, and have the connector send those rows again",
-                source.namespace()
-            )
-            .into());
-        }
+        self.refuse_placeholder(source, table, after)?;
         let shard = source.shard_or_name();
         let named = |columns, key, refusal| {
             let plain = TableSchema::unshared(TableName::new(source.namespace(), &**table), columns, key);
@@ -136,20 +127,22 @@ impl Decoder {
                 self.lookup_key.clear();
                 self.lookup_key.extend([shard, "\0", &source.db.0, "\0", source.namespace(), "\0", table]);
                 let known = self.known.get(&self.lookup_key);
-                if !known.is_some_and(|shape| shape.matches(schema, key.as_ref(), &images)) {
+                if !known.is_some_and(|record_schema| record_schema.matches(schema, key.as_ref(), &images)) {
                     let bare = named(Vec::new(), Vec::new(), None);
-                    self.refuse_second_table(source, &bare.name).map_err(Fault::Other)?;
-                    let members = self.learn(&bare.name, schema, row, &images, known)?;
+                    self.refuse_second_table(source, &bare.name).map_err(DecodeError::Other)?;
+                    let members = self.infer_members(&bare.name, schema, row, &images, known)?;
                     let refusal = if self.config.guess_types { None } else { refuse_guesses(&members) };
                     let named = |columns, key| named(columns, key, refusal);
-                    let shape = Shape::new(members, schema, key.as_ref(), shard, named);
-                    self.known.insert(self.lookup_key.clone(), shape);
+                    let record_schema = RecordSchema::new(members, schema, key.as_ref(), shard, named);
+                    self.known.insert(self.lookup_key.clone(), record_schema);
                 }
-                let shape = &self.known[&self.lookup_key];
-                for image in images.iter().flatten().filter(|_| is_wanted(&shape.table.name, false)) {
-                    shape.fill(image, &self.config, schema.is_some(), batch)?;
+                let record_schema = &self.known[&self.lookup_key];
+                if is_wanted(&record_schema.table.name, false) {
+                    for image in images.iter().flatten() {
+                        record_schema.fill(image, &self.config, schema.is_some(), batch)?;
+                    }
                 }
-                shape.table.clone()
+                record_schema.table.clone()
             }
         };
         if is_wanted(&table.name, op == Op::Truncate && self.is_scattered) {
@@ -172,6 +165,19 @@ impl Decoder {
         Ok(())
     }
 
+    fn refuse_placeholder(&self, source: &Source, table: &str, after: Option<&Members>) -> Result<(), DecodeError> {
+        // MySQL's connectors name no schema, and their rows are always whole.
+        if source.schema.is_none() {
+            return Ok(());
+        }
+        let Some(column) = after.and_then(|row| self.config.placeholder.find_in(row)) else { return Ok(()) };
+        Err(DecodeError::Unreadable(format!(
+            "table {}.{table}: Debezium left out the unchanged value of column {column}. On PostgreSQL, give the \
+             table REPLICA IDENTITY FULL, and have the connector send those rows again",
+            source.namespace()
+        )))
+    }
+
     /// Release 0.2.0 named a table after its database even where it has a schema. A second table beside that one would
     /// lack the earlier rows, and leave the first to go stale.
     fn refuse_second_table(&self, source: &Source, name: &TableName) -> Result<(), Error> {
@@ -192,42 +198,32 @@ impl Decoder {
         Err(Error::new(ErrorKind::Config, cause, fix))
     }
 
-    /// The table that an unreadable record was meant for, if it says so.
+    /// Returns the table that an unreadable record was meant for, if it says so.
     pub fn table_named_in(value: &[u8]) -> Option<TableName> {
         let source = Envelope::parse(value).ok()?.source?;
         Some(TableName::new(source.namespace(), &*source.table.as_ref()?.0))
     }
 
-    /// The tables that it has met.
+    /// Returns the tables that the decoder has met.
     pub fn tables(&self) -> impl Iterator<Item = &TableName> {
-        self.known.values().map(|shape| &shape.table.name)
+        self.known.values().map(|record_schema| &record_schema.table.name)
     }
 
-    fn learn(
+    fn infer_members(
         &self,
         table: &TableName,
         schema: Option<&str>,
         row: &Members,
         images: &[Option<&Members>; 2],
-        earlier: Option<&Shape>,
-    ) -> Result<Vec<Member>, Fault> {
+        earlier: Option<&RecordSchema>,
+    ) -> Result<Vec<Member>, DecodeError> {
         if let Some(schema) = schema {
-            let schema: Value = serde_json::from_str(schema).unwrap_or_default();
-            let mut parts = schema["fields"].as_array().into_iter().flatten();
-            let fields = parts.find(|part| part["field"] == "after").and_then(|after| after["fields"].as_array());
-            let member = |name: &str| {
-                let field = fields?.iter().find(|field| field["field"] == name)?;
-                let (kind, is_nullable) = (Some(ColumnType::of_schema(field)), field["optional"] != false);
-                Some(Member { name: name.to_owned(), kind, is_nullable, is_guessed: false })
-            };
-            return Ok(row.names().map(member).collect::<Option<_>>().ok_or("its schema lacks one of its columns")?);
+            return members_of_schema(schema, row);
         }
-        let hinted = self
-            .schema_provider
-            .as_ref()
-            .map(|schema_provider| self.runtime.block_on(schema_provider.columns(table)))
-            .transpose();
-        let hinted = hinted.map_err(Fault::Other)?.unwrap_or_default();
+        let hinted = match &self.schema_provider {
+            Some(provider) => self.runtime.block_on(provider.columns(table)).map_err(DecodeError::Other)?,
+            None => Vec::new(),
+        };
         let member = |name: &str| {
             let hint = hinted.iter().find(|column| column.name.eq_ignore_ascii_case(name));
             let values = images.iter().flatten().flat_map(|image| &image.0).filter(|(it, _)| it.0 == name);
@@ -248,11 +244,25 @@ impl Decoder {
                 };
             let is_guessed = hint.is_none()
                 && self.config.declared(table, name).is_none()
-                && !self.config.omitted.covers(table, name);
+                && !self.config.unused_columns.covers(table, name);
             Member { name: name.to_owned(), kind, is_nullable: hint.is_none_or(|hint| hint.nullable), is_guessed }
         };
         Ok(row.names().map(member).collect())
     }
+}
+
+/// Types the members of a row by the Connect schema in its record.
+fn members_of_schema(schema: &str, row: &Members) -> Result<Vec<Member>, DecodeError> {
+    let schema: Value = serde_json::from_str(schema).unwrap_or_default();
+    let mut parts = schema["fields"].as_array().into_iter().flatten();
+    let fields = parts.find(|part| part["field"] == "after").and_then(|after| after["fields"].as_array());
+    let member = |name: &str| {
+        let field = fields?.iter().find(|field| field["field"] == name)?;
+        let kind = Some(ColumnType::of_schema(field));
+        Some(Member { name: name.to_owned(), kind, is_nullable: field["optional"] != false, is_guessed: false })
+    };
+    let members: Option<Vec<_>> = row.names().map(member).collect();
+    members.ok_or_else(|| "its schema lacks one of its columns".into())
 }
 
 /// A whole number may be a date or a time, and a string a decimal or bytes in Base64.
@@ -260,20 +270,18 @@ fn refuse_guesses(members: &[Member]) -> Option<Error> {
     let is_ambiguous = |kind: &ColumnType| !matches!(kind.kind, DataType::Bit { .. } | DataType::Double);
     let guessed = members.iter().filter(|member| member.is_guessed && member.kind.as_ref().is_some_and(is_ambiguous));
     let names: Vec<_> = guessed.map(|member| &*member.name).collect();
-    (!names.is_empty()).then(|| {
-        Error::new(
-            ErrorKind::Unsupported,
-            format!(
-                "its records have no schemas, so nothing tells the types of {}: a decimal would land as Base64 text, and a \
-                 date as a number",
-                names.join(", ")
-            ),
-            TYPES_FIX,
-        )
-    })
+    if names.is_empty() {
+        return None;
+    }
+    let cause = format!(
+        "its records have no schemas, so nothing tells the types of {}: a decimal would land as Base64 text, and a \
+         date as a number",
+        names.join(", ")
+    );
+    Some(Error::new(ErrorKind::Unsupported, cause, TYPES_FIX))
 }
 
-impl Shape {
+impl RecordSchema {
     fn new(
         members: Vec<Member>,
         schema: Option<&str>,
@@ -323,19 +331,20 @@ impl Shape {
         config: &KafkaSourceConfig,
         has_schema: bool,
         batch: &mut Batch,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), DecodeError> {
         if !image.names().eq(self.members.iter().map(|(name, _)| name.as_str())) {
             return Err("its rows before and after have different columns".into());
         }
         let decimals = if has_schema { Default::default() } else { config.decimals };
         for ((_, json), (name, kind)) in image.0.iter().zip(&self.members) {
-            let (Some(kind), table) = (kind, &self.table.name) else { continue };
+            let Some(kind) = kind else { continue };
+            let table = &self.table.name;
             match values::cell(json.get(), kind, decimals, batch) {
                 Some(cell) => batch.cells.push(cell),
                 None if matches!(kind.kind, DataType::DateTime { .. }) && kind.unit == Unit::Unknown => {
                     let cause = format!("table {table}: nothing says in which unit column {name} counts time");
                     let fix = "Declare it as timestamp_ms or timestamp_us in [source.types].";
-                    return Err(Fault::Other(Error::new(ErrorKind::Config, cause, fix)));
+                    return Err(DecodeError::Other(Error::new(ErrorKind::Config, cause, fix)));
                 }
                 None => return Err(format!("table {table}: the value of column {name} is no {:?}", kind.kind).into()),
             }

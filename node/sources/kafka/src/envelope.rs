@@ -1,4 +1,4 @@
-//! Debezium's envelope, borrowed from a record's text.
+//! Parses Debezium's envelope, and borrows its parts from the record's text.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -30,7 +30,7 @@ pub struct Envelope<'a> {
 pub struct Source<'a> {
     #[serde(borrow)]
     pub db: Text<'a>,
-    /// Between the database and the table, for connectors other than MySQL's.
+    /// Connectors other than MySQL's put a schema between the database and the table.
     #[serde(borrow)]
     pub schema: Option<Text<'a>>,
     #[serde(borrow)]
@@ -45,11 +45,11 @@ pub struct Source<'a> {
     pub ts_ms: Option<i64>,
 }
 
-/// Borrowed unless it has escapes.
+/// The text is borrowed unless it has escapes.
 #[derive(Deserialize)]
 pub struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
 
-/// An object's names, each with its value's JSON.
+/// The members are an object's names, each with the JSON of its value.
 pub struct Members<'a>(pub Vec<(Text<'a>, &'a RawValue)>);
 
 impl<'a> Envelope<'a> {
@@ -64,20 +64,20 @@ impl<'a> Envelope<'a> {
         })
     }
 
-    /// A transaction's bounds, or DDL.
-    pub fn is_remark(&self) -> bool {
+    /// Says whether the record holds a transaction's bounds or DDL, and no change.
+    pub fn is_metadata(&self) -> bool {
         self.op.is_none()
             && (self.status.is_some() && self.ts_ms.is_some() || self.ddl.is_some() && self.source.is_some())
     }
 }
 
 impl Source<'_> {
-    /// The first part of a table's name. As in the Connect sink, a schema takes the place of its database.
+    /// Returns the first part of a table's name. As in the Connect sink, a schema takes the place of its database.
     pub fn namespace(&self) -> &str {
         &self.schema.as_ref().unwrap_or(&self.db).0
     }
 
-    /// What tells apart the rows of tables that have one name.
+    /// Returns the shard, which tells apart the rows of tables that have one name.
     pub fn shard(&self) -> String {
         let name = self.shard_or_name();
         // One such connector reads several databases, whose schemas may have the same names.
@@ -91,7 +91,7 @@ impl Source<'_> {
 }
 
 impl<'a> Members<'a> {
-    /// A record's key, with or without its schema.
+    /// Parses a record's key, with or without its schema.
     pub fn of_key(key: &'a [u8]) -> Option<Self> {
         let outer: Self = serde_json::from_slice(key).ok()?;
         match &outer.0[..] {

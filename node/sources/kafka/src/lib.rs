@@ -8,10 +8,10 @@ mod control_topic;
 mod dead_letters;
 mod decoder;
 mod envelope;
+mod partition_reader;
 mod placeholder;
 mod position;
 mod preview;
-mod reading;
 mod skipping;
 mod topics;
 mod types;
@@ -24,8 +24,8 @@ use std::sync::{Arc, OnceLock};
 use async_trait::async_trait;
 pub use config::KafkaSourceConfig;
 pub use control_topic::confirm_handover;
+use partition_reader::PartitionReader;
 use position::Position;
-use reading::Reading;
 use tailrace_change::{Error, ErrorKind, Result, TableColumns};
 use tailrace_connector::{BatchSender, Finding, Source};
 use tailrace_kafka::blocking;
@@ -34,7 +34,7 @@ use tokio::sync::mpsc;
 struct KafkaSource {
     config: Arc<KafkaSourceConfig>,
     partition: i32,
-    goal: Arc<OnceLock<BTreeMap<String, i64>>>,
+    catch_up_offsets: Arc<OnceLock<BTreeMap<String, i64>>>,
 }
 
 fn partition_of(shard: &str) -> i32 {
@@ -52,21 +52,25 @@ fn no_topics() -> Error {
 #[async_trait]
 impl Source for KafkaSource {
     async fn capture(&self, position: Option<&str>, sender: &BatchSender) -> Result<Infallible> {
-        let (filled, mut batches) = mpsc::channel(1);
-        let reading = Reading {
+        let position = match position {
+            Some(position) => Position::parse(position)?,
+            None => self.config.start(self.partition),
+        };
+        let (batch_sender, mut batches) = mpsc::channel(1);
+        let reader = PartitionReader {
             config: self.config.clone(),
             partition: self.partition,
             task: sender.task.clone(),
-            position: position.map(Position::parse).transpose()?.unwrap_or_else(|| self.config.start(self.partition)),
-            goal: self.goal.clone(),
-            filled,
+            position,
+            catch_up_offsets: self.catch_up_offsets.clone(),
+            batch_sender,
         };
         let mut task_settings = sender.task.task_settings.clone();
         let requests = task_settings.borrow().copies.clone();
-        tokio::task::spawn_blocking(|| tailrace_supervision::contained_blocking(|| reading.run()));
+        tokio::task::spawn_blocking(|| tailrace_supervision::contained_blocking(|| reader.run()));
         let forward = async {
-            while let Some(filled) = batches.recv().await {
-                let (batch, position, catches_up) = filled?;
+            while let Some(read) = batches.recv().await {
+                let (batch, position, catches_up) = read?;
                 sender.send(batch, position, catches_up).await?;
             }
             Err(Error::new(
@@ -93,7 +97,8 @@ impl Source for KafkaSource {
     }
 
     async fn skips_changes(&self, from: Option<&str>, to: Option<&str>) -> Result<bool> {
-        let (config, partition) = (self.config.clone(), self.partition);
+        let config = self.config.clone();
+        let partition = self.partition;
         let from = from.and_then(|from| Position::parse(from).ok()).unwrap_or_default();
         let to = to.map(Position::parse).transpose()?.unwrap_or_else(|| config.start(partition));
         blocking(move || skipping::skips_records(&config, partition, &from, &to)).await

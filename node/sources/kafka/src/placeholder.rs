@@ -1,4 +1,5 @@
-//! What Debezium sends in place of a large value that an update left as it was. Stored, it would overwrite that value.
+//! Debezium sends a placeholder for a large value that an update left as it was. If it were stored, it would overwrite
+//! that value.
 
 use md5::{Digest, Md5};
 use serde::Deserialize;
@@ -8,7 +9,7 @@ use crate::envelope::Members;
 
 const DEFAULT: &str = "__debezium_unavailable_value";
 
-/// The JSON that stands for the missing value, in each type of column.
+/// The placeholder has one form of JSON for each type of column.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(from = "String")]
 pub struct Placeholder(Vec<String>);
@@ -38,7 +39,7 @@ impl From<String> for Placeholder {
 }
 
 impl Placeholder {
-    /// The first column that holds it.
+    /// Returns the first column that holds the placeholder.
     pub fn find_in<'a>(&self, row: &'a Members) -> Option<&'a str> {
         let found = row.0.iter().find(|(_, json)| self.0.iter().any(|form| form == json.get()));
         found.map(|(name, _)| &*name.0)

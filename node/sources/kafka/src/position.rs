@@ -1,31 +1,34 @@
+//! Holds the offsets that a task has reached.
+
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use tailrace_change::{Error, ErrorKind, Result, TableName};
 
-/// Where a task is in its partition of each topic. Stored as JSON in every checkpoint, whose version covers it.
+/// A position says where a task is in its partition of each topic. Every checkpoint stores it as JSON, and the
+/// checkpoint's version covers it.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Position {
-    /// The next offset to read. A topic that is not here is read from its start.
+    /// Each topic is read from this offset. A topic that is not here is read from its start.
     pub offsets: BTreeMap<String, i64>,
-    /// By topic, where records are read a second time for tables that were parked.
+    /// In these topics, records are read a second time for tables that were parked.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub replays: BTreeMap<String, Replay>,
-    /// The id of the last request taken for each table.
+    /// This map holds the id of the last request taken for each table.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub requests: BTreeMap<String, String>,
-    /// The topics that exist when it is first used are read from their ends.
+    /// The topics that exist when the position is first used are read from their ends.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_latest: bool,
-    /// The topics that the offsets are of. Stored format 1 has no place for them.
+    /// The offsets belong to these topics. Stored format 1 has no place for them.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub topics: BTreeMap<String, KnownTopic>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct KnownTopic {
-    /// Brokers before Kafka 2.8 give none.
+    /// Brokers before Kafka 2.8 give no id.
     pub id: Option<String>,
     pub partitions: usize,
 }
@@ -35,7 +38,7 @@ pub struct Replay {
     /// Below this offset, only these tables are sent, each from its own.
     pub until: i64,
     pub tables: Vec<(TableName, i64)>,
-    /// Tables whose truncates an operator has dealt with.
+    /// An operator has dealt with the truncates of these tables.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub untruncated: Vec<TableName>,
 }
@@ -64,8 +67,10 @@ impl Position {
         let Some(offset) = self.offsets.get_mut(topic) else { return };
         let replay = self.replays.entry(topic.to_owned()).or_default();
         replay.until = replay.until.max(*offset);
-        // Those that were being replayed have had all up to here.
-        replay.tables.iter_mut().for_each(|(_, own)| *own = (*own).max(*offset));
+        // The tables that were being replayed have had all their records up to here.
+        for (_, start) in &mut replay.tables {
+            *start = (*start).max(*offset);
+        }
         replay.tables.retain(|(other, _)| other != table);
         replay.tables.push((table.clone(), from));
         *offset = from.min(*offset);
@@ -83,7 +88,7 @@ impl Position {
         self.requests = requests;
     }
 
-    /// `is_doubtful`: a truncate that cannot be applied.
+    /// Says whether the record's change is to be sent. With `is_doubtful`, it is a truncate that cannot be applied.
     pub fn should_send(&self, topic: &str, offset: i64, table: &TableName, is_doubtful: bool) -> bool {
         let Some(replay) = self.replays.get(topic).filter(|replay| offset < replay.until) else { return true };
         replay.tables.iter().any(|(wanted, from)| wanted == table && offset >= *from)
@@ -101,7 +106,7 @@ impl Position {
     }
 }
 
-/// A shard's checkpointed position, as the entries that Kafka Connect takes for a sink connector.
+/// Returns a shard's checkpointed position as the entries that Kafka Connect takes for a sink connector.
 pub fn connect_offsets(shard: &str, position: &str) -> Result<Vec<serde_json::Value>, String> {
     let position = Position::parse(position).map_err(|error| error.cause)?;
     if position.is_latest || !position.replays.is_empty() {

@@ -4,11 +4,11 @@ use tailrace_change::Result;
 
 use crate::KafkaSourceConfig;
 use crate::position::Position;
-use crate::topics::Topics;
+use crate::topics::TopicClient;
 
 /// Even a reset to the earliest records skips those that retention or a topic's deletion has taken.
 pub fn skips_records(config: &KafkaSourceConfig, partition: i32, from: &Position, to: &Position) -> Result<bool> {
-    let topics = Topics::connect(config)?;
+    let topics = TopicClient::connect(config)?;
     let mut listed = topics.list(config)?;
     listed.retain(|_, partitions| *partitions > partition as usize);
     let described = topics.describe(listed.keys().map(String::as_str))?;

@@ -1,3 +1,5 @@
+//! Lists, describes and reads the source's topics.
+
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -9,19 +11,20 @@ use tailrace_kafka::{Connection, KafkaContext, REQUEST_TIMEOUT, describe_topics}
 use crate::KafkaSourceConfig;
 use crate::position::KnownTopic;
 
-/// A `read_committed` client that joins no group and stores no offsets.
-pub struct Topics {
+/// This is a `read_committed` client that joins no group and stores no offsets.
+pub struct TopicClient {
     pub connection: Connection,
     pub consumer: BaseConsumer<KafkaContext>,
 }
 
-impl Topics {
+impl TopicClient {
     pub fn connect(config: &KafkaSourceConfig) -> Result<Self> {
         Self::connect_with(config, &[])
     }
 
     pub fn connect_with(config: &KafkaSourceConfig, overrides: &[(&str, &str)]) -> Result<Self> {
-        let (connection, group) = (config.connection(), format!("tailrace-{}", config.pipeline));
+        let connection = config.connection();
+        let group = format!("tailrace-{}", config.pipeline);
         let usual = [
             ("group.id", group.as_str()),
             ("enable.auto.commit", "false"),
@@ -40,7 +43,7 @@ impl Topics {
         self.connection.explain(doing, error, self.consumer.context())
     }
 
-    /// The source's topics, each with its count of partitions.
+    /// Returns the source's topics, each with its count of partitions.
     pub fn list(&self, config: &KafkaSourceConfig) -> Result<BTreeMap<String, usize>> {
         let metadata = self.consumer.fetch_metadata(None, REQUEST_TIMEOUT);
         let metadata = metadata.map_err(|error| self.explain("list the topics", &error))?;
@@ -49,7 +52,7 @@ impl Topics {
         Ok(wanted.map(|topic| (topic.name().to_owned(), topic.partitions().len())).collect())
     }
 
-    /// It leaves out a topic that the broker cannot describe just now.
+    /// Leaves out a topic that the broker cannot describe just now.
     pub fn describe<'a>(&self, names: impl Iterator<Item = &'a str>) -> Result<BTreeMap<String, KnownTopic>> {
         let mut names = names.peekable();
         if names.peek().is_none() {
@@ -61,7 +64,7 @@ impl Topics {
         Ok(described.map(|(name, it)| (name, KnownTopic { id: it.id, partitions: it.partitions })).collect())
     }
 
-    /// The first offset, and the end of what is committed.
+    /// Returns the first offset, and the end of what is committed.
     pub fn ends(&self, topic: &str, partition: i32) -> Result<(i64, i64)> {
         let ends = self.consumer.fetch_watermarks(topic, partition, REQUEST_TIMEOUT);
         ends.map_err(|error| self.explain(&format!("read topic {topic}"), &error))

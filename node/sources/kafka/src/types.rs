@@ -1,4 +1,5 @@
-//! A column's kind, and how its values are written: from Connect's schema, a declaration, a hint, or a value.
+//! Finds a column's type, and how its values are written. Those come from Connect's schema, a declaration, the sink's
+//! table or a value.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -13,9 +14,9 @@ const INT: DataType = DataType::Int { bytes: 4, unsigned: false };
 #[schemars(with = "String")]
 pub struct ColumnType {
     pub kind: DataType,
-    /// Of a time that is written as a number.
+    /// A time that is written as a number counts in this unit.
     pub unit: Unit,
-    /// It is what the sink holds, which the source may have widened since.
+    /// The type is the one that the sink holds, which the source may have widened since.
     is_hint: bool,
 }
 
@@ -56,7 +57,7 @@ impl ColumnType {
         Self { kind: DataType::Time { precision: 6 }, unit, is_hint: false }
     }
 
-    /// What has no kind of its own, such as an array, is kept as JSON.
+    /// A value that has no type of its own, such as an array, is kept as JSON.
     pub fn of_schema(field: &Value) -> Self {
         let parameter = |name: &str| field["parameters"][name].as_str().and_then(|text| text.parse::<u8>().ok());
         let name = field["name"].as_str().unwrap_or_default();
@@ -95,7 +96,7 @@ impl ColumnType {
         kind.into()
     }
 
-    /// `None` for null, which says nothing.
+    /// Returns `None` for null, which says nothing.
     pub fn of_value(value: &Value) -> Option<Self> {
         Some(Self::from(match value {
             Value::Null => return None,
@@ -116,7 +117,8 @@ impl TryFrom<String> for ColumnType {
         let plain = text.to_lowercase().replace(' ', "");
         let decimal = || {
             let (precision, scale) = plain.strip_prefix("decimal(")?.strip_suffix(')')?.split_once(',')?;
-            let (precision, scale) = (precision.parse().ok()?, scale.parse().ok()?);
+            let precision = precision.parse().ok()?;
+            let scale = scale.parse().ok()?;
             ((1..=65).contains(&precision) && scale <= precision).then_some(DataType::Decimal { precision, scale })
         };
         Ok(Self::from(match plain.as_str() {

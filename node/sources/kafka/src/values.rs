@@ -1,4 +1,4 @@
-//! One JSON value into a batch. A value that its column cannot hold exactly is refused, never rounded.
+//! Puts one JSON value into a batch. A value that its column cannot hold exactly is refused, never rounded.
 
 use std::borrow::Cow;
 use std::fmt::Write;
@@ -20,7 +20,7 @@ struct Geometry {
     srid: Option<u32>,
 }
 
-/// `json` is valid.
+/// The caller has checked that `json` is valid.
 fn text(json: &str) -> Option<Cow<'_, str>> {
     let inner = json.strip_prefix('"')?.strip_suffix('"')?;
     if inner.contains('\\') { serde_json::from_str(json).ok().map(Cow::Owned) } else { Some(inner.into()) }
@@ -58,10 +58,13 @@ pub fn cell(json: &str, column: &ColumnType, decimals: Decimals, batch: &mut Bat
             (bits == 64 || number >> bits == 0).then_some(Cell::UInt(number))?
         }
         DataType::Decimal { precision, scale } => decimal(json, precision.into(), scale.into(), decimals, batch)?,
-        DataType::Date => date_time(
-            json.parse::<i64>().ok().map_or_else(|| iso(&text(json)?), |days| days.checked_mul(MICROS_A_DAY))?,
-        )?,
+        DataType::Date => match json.parse::<i64>() {
+            Ok(days) => date_time(days.checked_mul(MICROS_A_DAY)?)?,
+            Err(_) => date_time(iso(&text(json)?)?)?,
+        },
         DataType::DateTime { .. } => date_time(micros().or_else(|| iso(&text(json)?))?)?,
+        // Debezium writes a zero timestamp as null, or as the epoch in a NOT NULL column. Nothing tells that from a real
+        // 1970-01-01, so it is kept as that time.
         DataType::Timestamp { .. } => date_time(iso(&text(json)?)?)?,
         DataType::Time { .. } => Cell::Micros(micros()?),
         DataType::Bytes | DataType::Vector => Cell::Bytes(batch.add_bytes(&base64(&text(json)?)?, 0)),
@@ -79,21 +82,30 @@ fn decimal(json: &str, precision: usize, scale: usize, decimals: Decimals, batch
             BigInt::from_signed_bytes_be(&base64(&encoded).filter(|bytes| (1..=64).contains(&bytes.len()))?)
         }
         quoted => {
-            let plain =
-                Some(quoted.as_deref().unwrap_or(json)).filter(|plain| plain.len() < 200 && !plain.contains('_'))?;
+            let plain = quoted.as_deref().unwrap_or(json);
+            if plain.len() >= 200 || plain.contains('_') {
+                return None;
+            }
             let (whole, fraction) = plain.split_once('.').unwrap_or((plain, ""));
-            let fraction = Some(fraction.trim_end_matches('0')).filter(|it| it.len() <= scale && !whole.is_empty())?;
+            let fraction = fraction.trim_end_matches('0');
+            if fraction.len() > scale || whole.is_empty() {
+                return None;
+            }
             format!("{whole}{fraction:0<scale$}").parse().ok()?
         }
     };
-    let digits = Some(unscaled.magnitude().to_string()).filter(|digits| digits.len() <= precision)?;
+    let digits = unscaled.magnitude().to_string();
+    if digits.len() > precision {
+        return None;
+    }
     let digits = format!("{digits:0>0$}", scale + 1);
     let (whole, fraction) = digits.split_at(digits.len() - scale);
-    let (sign, point) = (if unscaled < BigInt::ZERO { "-" } else { "" }, if scale > 0 { "." } else { "" });
+    let sign = if unscaled < BigInt::ZERO { "-" } else { "" };
+    let point = if scale > 0 { "." } else { "" };
     Some(Cell::Decimal(batch.write_text(|out| write!(out, "{sign}{whole}{point}{fraction}")).0))
 }
 
-/// Microseconds since 1970 for an ISO 8601 date, or an instant.
+/// Returns the microseconds since 1970 of an ISO 8601 date or instant.
 fn iso(text: &str) -> Option<i64> {
     let instant = match text.trim_end_matches('Z') {
         date if date.len() == 10 => chrono::DateTime::parse_from_rfc3339(&format!("{date}T00:00:00Z")),

@@ -16,7 +16,7 @@ use view::View;
 use crate::KafkaConfig;
 use crate::checkpoints::Checkpoints;
 use crate::client::Clients;
-use crate::layout::Layout;
+use crate::layout::KeyLayout;
 
 pub struct KafkaReader {
     clients: Arc<Clients>,
@@ -24,12 +24,13 @@ pub struct KafkaReader {
     format: Arc<dyn Format>,
     read_back: Arc<dyn ReadBack>,
     only_shard: Option<String>,
-    /// Once there is one, only an edit changes what it means, and an edit makes a new reader.
-    stored_layout: OnceLock<Layout>,
+    /// Once a layout is stored, only an edit changes what it means, and an edit makes a new reader.
+    stored_layout: OnceLock<KeyLayout>,
 }
 
 impl KafkaReader {
-    /// `None` if the format's records give no rows back. `only_shard` is set if the pipeline's file lists just one.
+    /// Returns `None` if the format's records give no rows back. `only_shard` is set if the pipeline's file lists just
+    /// one.
     pub fn new(pipeline: &str, config: KafkaConfig, format: Arc<dyn Format>, only_shard: Option<&str>) -> Option<Self> {
         let clients = Clients::new(pipeline, config);
         Some(Self {
@@ -70,7 +71,7 @@ impl SinkReader for KafkaReader {
         if *choice == ShardKey::Unchosen && self.stored_layout.get().is_none() {
             self.read_checkpoints(HashSet::new()).await?;
         }
-        let layout = Layout::decide(choice, self.only_shard.is_some(), self.stored_layout.get().cloned())?;
+        let layout = KeyLayout::decide(choice, self.only_shard.is_some(), self.stored_layout.get().cloned())?;
         let read_back = layout.apply_to(&self.format).read_back().unwrap_or_else(|| self.read_back.clone());
         Ok(Arc::new(
             View::open(self.clients.clone(), self.format.clone(), read_back, parts, self.only_shard.clone()).await?,

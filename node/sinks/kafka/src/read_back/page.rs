@@ -1,4 +1,4 @@
-//! Parsed records on their way from the thread that reads a topic.
+//! A page carries parsed records from the thread that reads a topic.
 
 use tailrace_connector::{Effect, Image, Locator, Owner, StoredRow};
 
@@ -25,11 +25,13 @@ struct Entry {
 
 impl Page {
     #[inline]
-    pub fn add(&mut self, said: &DecodedRow, locator: Locator, bytes: u32) {
-        self.keys.extend_from_slice(said.key);
-        self.values.extend_from_slice(said.values);
-        let (author, effect) = (said.author.clone(), said.effect);
-        let (key_end, values_end) = (self.keys.len(), self.values.len());
+    pub fn add(&mut self, row: &DecodedRow, locator: Locator, bytes: u32) {
+        self.keys.extend_from_slice(row.key);
+        self.values.extend_from_slice(row.values);
+        let author = row.author.clone();
+        let effect = row.effect;
+        let key_end = self.keys.len();
+        let values_end = self.values.len();
         self.entries.push(Entry { author, effect, key_end, values_end, locator, bytes });
     }
 
@@ -49,17 +51,20 @@ impl Page {
     }
 
     pub fn visit(&self, place: u32, visit: &mut (dyn FnMut(StoredRow) -> Result<()> + Send)) -> Result<()> {
-        let (mut key_start, mut values_start) = (0, 0);
+        let mut key_start = 0;
+        let mut values_start = 0;
         for entry in &self.entries {
             let owner = match &entry.author {
-                Author::Part(index) => Owner::Part(*index),
+                Author::Part(index) => Owner::ShardTable(*index),
                 Author::Other(other) => Owner::Other { shard: &other.0, table: &other.1 },
                 Author::Unknown => Owner::Unknown,
             };
-            let (key, values) = (&self.keys[key_start..entry.key_end], &self.values[values_start..entry.values_end]);
+            let key = &self.keys[key_start..entry.key_end];
+            let values = &self.values[values_start..entry.values_end];
             let image = Image { place, key, values };
             visit(StoredRow { owner, effect: entry.effect, image, locator: entry.locator, bytes: entry.bytes })?;
-            (key_start, values_start) = (entry.key_end, entry.values_end);
+            key_start = entry.key_end;
+            values_start = entry.values_end;
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! The topics of some parts. A place is a topic, and a segment is a partition.
+//! Reads the topics of some parts. A place is a topic, and a segment is a partition.
 
 use std::collections::HashMap;
 use std::ops::ControlFlow;
@@ -14,10 +14,10 @@ use tokio::sync::mpsc;
 
 use super::page::Page;
 use crate::client::Clients;
-use crate::fault::Fault;
-use crate::naming::{Located, Naming};
 use crate::reader::{End, Purpose, Reader, stored};
 use crate::shared_reader::SharedReader;
+use crate::topic_error::TopicError;
+use crate::topic_resolver::{Located, TopicResolver};
 use crate::topics::Topics;
 
 /// To read on through this many records takes about as long as to seek past them.
@@ -28,7 +28,7 @@ pub struct View {
     only_shard: Option<String>,
     parts: Vec<Result<Projected>>,
     places: Vec<Place>,
-    naming: Naming,
+    resolver: TopicResolver,
     reader: SharedReader,
     segments: Arc<Mutex<Vec<Segment>>>,
 }
@@ -66,11 +66,12 @@ impl View {
             only_shard,
             parts: Vec::new(),
             places: Vec::new(),
-            naming: Naming::new(clients.clone(), Topics::new(clients.clone()), format),
+            resolver: TopicResolver::new(clients.clone(), Topics::new(clients.clone()), format),
             reader: SharedReader::new(clients, Purpose::Bulk),
             segments: Arc::default(),
         };
-        let (mut by_route, mut by_topic) = (HashMap::new(), HashMap::new());
+        let mut by_route = HashMap::new();
+        let mut by_topic = HashMap::new();
         for part in parts {
             let projector = match view.read_back.projector(&part) {
                 Ok(projector) => projector,
@@ -94,12 +95,12 @@ impl View {
     }
 
     async fn place_of(&mut self, route: &Route, by_topic: &mut HashMap<String, usize>) -> Result<usize> {
-        let located = Fault::sort(self.naming.locate(route).await)?;
+        let located = TopicError::split(self.resolver.locate(route).await)?;
         let name = located.as_ref().map_or(route.id(), Located::name);
         let place = *by_topic.entry(name.to_owned()).or_insert(self.places.len());
         if place == self.places.len() {
             let gap = match located {
-                Ok(located) => Fault::sort(self.loss_to_retention(located).await)?,
+                Ok(located) => TopicError::split(self.loss_to_retention(located).await)?,
                 Err(refusal) => Err(refusal),
             };
             let may_be_read = gap.is_ok();
@@ -113,8 +114,8 @@ impl View {
         Ok(place)
     }
 
-    /// It is refused if the topic may not be read.
-    async fn loss_to_retention(&self, located: Located) -> Result<Option<Error>, Fault> {
+    /// Fails with a refusal if the topic may not be read.
+    async fn loss_to_retention(&self, located: Located) -> Result<Option<Error>, TopicError> {
         let Located::Found(topic) = located else { return Ok(None) };
         let loss = self.reader.with(move |reader| {
             reader.try_reading(&topic.name)?;
@@ -167,12 +168,13 @@ impl SinkView for View {
                 continue;
             }
             // The topic may have been created since the view was opened.
-            let Located::Found(topic) = self.naming.locate(&place.route).await? else { continue };
-            let (parser, segments) = (self.parser(&place.parts), self.segments.clone());
+            let Located::Found(topic) = self.resolver.locate(&place.route).await? else { continue };
+            let parser = self.parser(&place.parts);
+            let segments = self.segments.clone();
             let (sender, mut pages) = mpsc::channel::<Page>(2);
             let reading = self.reader.with(move |reader| read_topic(reader, &topic.name, parser, &segments, &sender));
             let visit = &mut *visit;
-            // When this ends, it drops the receiver, which ends the reading.
+            // When this future ends, it drops the receiver, which ends the reading.
             let visiting = async move {
                 while let Some(page) = pages.recv().await {
                     page.visit(index as u32, visit)?;
@@ -187,7 +189,9 @@ impl SinkView for View {
     }
 
     async fn deletions(&self, part: usize, rows: &[Locator]) -> Result<Vec<Option<Vec<u8>>>> {
-        let (mut parser, segments, rows) = (self.parser(&[part]), self.segments.clone(), rows.to_vec());
+        let mut parser = self.parser(&[part]);
+        let segments = self.segments.clone();
+        let rows = rows.to_vec();
         let found = self.reader.with(move |reader| {
             let mut deletions = Vec::with_capacity(rows.len());
             for run in rows.chunk_by(|a, b| a.segment == b.segment && b.offset.abs_diff(a.offset) < SEEK_BEYOND) {
@@ -206,9 +210,10 @@ fn read_topic(
     mut parser: Box<dyn RecordParser>,
     segments: &Mutex<Vec<Segment>>,
     pages: &mpsc::Sender<Page>,
-) -> Result<(), Fault> {
+) -> Result<(), TopicError> {
     let partitions = reader.partitions(topic)?;
-    let (is_ordered, mut page) = (partitions.len() == 1, Page::default());
+    let is_ordered = partitions.len() == 1;
+    let mut page = Page::default();
     for (partition, offsets) in partitions {
         if offsets.is_empty() || pages.is_closed() {
             continue;
@@ -218,17 +223,18 @@ fn read_topic(
             segments.push(Segment { topic: topic.to_owned(), partition });
             segments.len() as u32 - 1
         };
-        reader.read(topic, partition, offsets, End::AsTold, |message| {
-            let (record, offset) = (stored(message), message.offset());
+        reader.read(topic, partition, offsets, End::Reported, |message| {
+            let record = stored(message);
+            let offset = message.offset();
             let bytes = (message.key_len() + message.payload_len()) as u32;
-            parser.parse(record, &mut |said| {
+            parser.parse(record, &mut |row| {
                 // A tombstone has only Kafka's time, which is too coarse to tell what came before a truncate.
-                let version = match said.micros {
+                let version = match row.micros {
                     _ if is_ordered => offset,
                     Some(micros) if record.key.is_none() => micros,
                     _ => message.timestamp().to_millis().unwrap_or(0).saturating_mul(1000),
                 };
-                page.add(&said, Locator { segment, offset: offset as u64, version }, bytes);
+                page.add(&row, Locator { segment, offset: offset as u64, version }, bytes);
             });
             let is_unwanted = page.is_full() && pages.blocking_send(page.take()).is_err();
             if is_unwanted { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
@@ -239,16 +245,16 @@ fn read_topic(
     Ok(())
 }
 
-/// `rows` are of one segment, in order.
+/// The `rows` are of one segment, in order.
 fn read_deletions(
     reader: &Reader,
     segment: &Segment,
     parser: &mut dyn RecordParser,
     rows: &[Locator],
-) -> Result<Vec<Option<Vec<u8>>>, Fault> {
+) -> Result<Vec<Option<Vec<u8>>>, TopicError> {
     let mut deletions = Vec::with_capacity(rows.len());
     let offsets = rows[0].offset as i64..rows[rows.len() - 1].offset as i64 + 1;
-    reader.read(&segment.topic, segment.partition, offsets, End::AsTold, |message| {
+    reader.read(&segment.topic, segment.partition, offsets, End::Reported, |message| {
         let offset = message.offset() as u64;
         while let Some(row) = rows.get(deletions.len()).filter(|row| row.offset <= offset) {
             deletions.push(if row.offset == offset { parser.deletion(stored(message)) } else { None });

@@ -15,17 +15,17 @@ use tailrace_connector::format::{OwnTopic, Route};
 
 use crate::client::Clients;
 use crate::creation::Content;
-use crate::fault::Fault;
-use crate::reader::{End, Purpose, stored};
+use crate::reader::{End, Purpose, Reader, stored};
 use crate::shared_reader::SharedReader;
+use crate::topic_error::TopicError;
 use crate::topics::{Topic, Topics};
 
-/// So many records at each end of a partition are asked whose they are.
+/// This many records at each end of a partition are sampled, to see whose they are.
 const SAMPLE: i64 = 1000;
 
 pub enum Located {
     Found(Arc<Topic>),
-    /// The name that it would be created under.
+    /// The topic would be created under this name.
     Missing(String),
 }
 
@@ -38,45 +38,45 @@ impl Located {
     }
 }
 
-enum Holder {
+enum TopicOwner {
     ThisTable,
     AnotherTable,
     Unknown,
 }
 
-pub struct Naming {
+pub struct TopicResolver {
     topics: Arc<Topics>,
     format: Arc<dyn Format>,
     reader: SharedReader,
-    /// The table that each topic without a hash in its name was given to.
+    /// This map says which table has each topic whose name has no hash.
     owners: Mutex<HashMap<String, TableName>>,
 }
 
-impl Naming {
+impl TopicResolver {
     pub fn new(clients: Arc<Clients>, topics: Arc<Topics>, format: Arc<dyn Format>) -> Self {
         Self { topics, format, reader: SharedReader::new(clients, Purpose::Lookup), owners: Mutex::default() }
     }
 
     /// Creates the route's topic if it is missing.
-    pub async fn ensure(&self, route: &Route) -> Result<Arc<Topic>, Fault> {
+    pub async fn ensure(&self, route: &Route) -> Result<Arc<Topic>, TopicError> {
         let name = match self.locate(route).await? {
             Located::Found(topic) => return Ok(topic),
             Located::Missing(name) => name,
         };
         let content = Content::Records { is_keyless: route.is_keyless };
         match (self.topics.create(&name, content).await, &route.own) {
-            (Err(Fault::Collides(_)), Some(own)) => self.topics.create(&own.distinct, content).await,
+            (Err(TopicError::Collides(_)), Some(own)) => self.topics.create(&own.distinct, content).await,
             (created, _) => created,
         }
     }
 
-    pub async fn locate(&self, route: &Route) -> Result<Located, Fault> {
+    pub async fn locate(&self, route: &Route) -> Result<Located, TopicError> {
         if let Some(own) = route.own.as_ref().filter(|own| own.is_ambiguous) {
             return self.locate_ambiguous(&route.topic, own).await;
         }
         let mut found = self.topics.find(&route.topic).await?;
         if let Some(own) = &route.own {
-            self.claim(&route.topic, own)?;
+            self.reserve(&route.topic, own)?;
             if found.is_none() {
                 found = self.find_distinct(own).await?;
             }
@@ -85,68 +85,80 @@ impl Naming {
     }
 
     /// The table keeps a topic that Debezium or an earlier release gave it, and takes one that the user made for it.
-    async fn locate_ambiguous(&self, plain: &str, own: &OwnTopic) -> Result<Located, Fault> {
+    async fn locate_ambiguous(&self, plain: &str, own: &OwnTopic) -> Result<Located, TopicError> {
         if let Some(topic) = self.find_distinct(own).await? {
             return Ok(Located::Found(topic));
         }
         let Some(topic) = self.topics.find(plain).await? else { return Ok(Located::Missing(own.distinct.clone())) };
-        let is_claimed = self.owners.lock().get(plain) == Some(&own.table);
-        let is_kept = is_claimed
-            || match self.holder(plain, &own.table).await? {
-                Holder::ThisTable => self.claim(plain, own).map(|()| true)?,
-                Holder::AnotherTable => false,
-                Holder::Unknown => self.claim(plain, own).is_ok(),
-            };
+        let is_reserved = self.owners.lock().get(plain) == Some(&own.table);
+        if is_reserved {
+            return Ok(Located::Found(topic));
+        }
+        let is_kept = match self.topic_owner(plain, &own.table).await? {
+            TopicOwner::ThisTable => {
+                self.reserve(plain, own)?;
+                true
+            }
+            TopicOwner::AnotherTable => false,
+            TopicOwner::Unknown => self.reserve(plain, own).is_ok(),
+        };
         Ok(if is_kept { Located::Found(topic) } else { Located::Missing(own.distinct.clone()) })
     }
 
-    /// Rights that name each topic do not cover this one, and then it was never used.
+    /// Rights that name each topic do not cover the distinct name. In that case it was never used.
     async fn find_distinct(&self, own: &OwnTopic) -> Result<Option<Arc<Topic>>, Error> {
-        Ok(Fault::sort(self.topics.find(&own.distinct).await)?.ok().flatten())
+        Ok(TopicError::split(self.topics.find(&own.distinct).await)?.ok().flatten())
     }
 
-    fn claim(&self, topic: &str, own: &OwnTopic) -> Result<(), Fault> {
+    fn reserve(&self, topic: &str, own: &OwnTopic) -> Result<(), TopicError> {
         let mut owners = self.owners.lock();
         let owner = owners.entry(topic.to_owned()).or_insert_with(|| own.table.clone());
         if *owner == own.table {
             return Ok(());
         }
-        Err(Fault::Refused(Error::new(
+        Err(TopicError::Refused(Error::new(
             ErrorKind::Config,
             format!("table {owner} writes to topic {topic} too, so their keys would be mixed"),
             "Give one of them a topic of its own in format.routes.",
         )))
     }
 
-    async fn holder(&self, topic: &str, table: &TableName) -> Result<Holder, Error> {
+    async fn topic_owner(&self, topic: &str, table: &TableName) -> Result<TopicOwner, Error> {
         let topic = topic.to_owned();
         let table = table.clone();
         let format = self.format.clone();
-        let sampled = self.reader.with(move |reader| {
-            let mut holder = Holder::Unknown;
-            for (partition, offsets) in reader.partitions(&topic)? {
-                let middle = offsets.end.min(offsets.start + SAMPLE);
-                let samples = [offsets.start..middle, middle.max(offsets.end - SAMPLE)..offsets.end];
-                for sample in samples.into_iter().filter(|sample| !sample.is_empty()) {
-                    reader.read(&topic, partition, sample, End::AsTold, |message| {
-                        match format.table_of(stored(message)) {
-                            Some(named) if named == table => holder = Holder::ThisTable,
-                            Some(_) => holder = Holder::AnotherTable,
-                            None => {}
-                        }
-                        if matches!(holder, Holder::ThisTable) {
-                            ControlFlow::Break(())
-                        } else {
-                            ControlFlow::Continue(())
-                        }
-                    })?;
-                    if matches!(holder, Holder::ThisTable) {
-                        return Ok(holder);
-                    }
-                }
-            }
-            Ok(holder)
-        });
-        Ok(Fault::sort(sampled.await)?.unwrap_or(Holder::Unknown))
+        let sampled = self.reader.with(move |reader| sample_owner(reader, &*format, &topic, &table));
+        Ok(TopicError::split(sampled.await)?.unwrap_or(TopicOwner::Unknown))
     }
+}
+
+/// One record of the table makes the topic its own, whatever other records it holds.
+fn sample_owner(
+    reader: &Reader,
+    format: &dyn Format,
+    topic: &str,
+    table: &TableName,
+) -> Result<TopicOwner, TopicError> {
+    let mut topic_owner = TopicOwner::Unknown;
+    for (partition, offsets) in reader.partitions(topic)? {
+        let middle = offsets.end.min(offsets.start + SAMPLE);
+        let samples = [offsets.start..middle, middle.max(offsets.end - SAMPLE)..offsets.end];
+        for sample in samples.into_iter().filter(|sample| !sample.is_empty()) {
+            reader.read(topic, partition, sample, End::Reported, |message| {
+                match format.table_of(stored(message)) {
+                    Some(named) if named == *table => {
+                        topic_owner = TopicOwner::ThisTable;
+                        return ControlFlow::Break(());
+                    }
+                    Some(_) => topic_owner = TopicOwner::AnotherTable,
+                    None => {}
+                }
+                ControlFlow::Continue(())
+            })?;
+            if matches!(topic_owner, TopicOwner::ThisTable) {
+                return Ok(topic_owner);
+            }
+        }
+    }
+    Ok(topic_owner)
 }

@@ -21,11 +21,11 @@ use tailrace_change::{Error, ErrorKind, Result};
 use tailrace_connector::{CoordinatorClient, FencingToken, Safeguard};
 use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
 
-use crate::checkpoints::{Checkpoints, Found};
+use crate::checkpoints::{Checkpoints, StoredCheckpoints};
 use crate::client::{Clients, blocking};
-use crate::layout::Layout;
+use crate::layout::KeyLayout;
 use crate::producer::Producer;
-use crate::takeover::{Announcement, Signature, Takeover};
+use crate::takeover::{Announcement, Takeover, WriterHeader};
 use crate::topics::Topics;
 use crate::transactions::Transactions;
 use crate::used_topics::TopicList;
@@ -33,25 +33,25 @@ use crate::used_topics::TopicList;
 pub struct Admitted {
     pub transactions: Transactions,
     pub checkpoint: Option<String>,
-    /// It is `None` if no shard of the pipeline has a checkpoint.
-    pub stored_layout: Option<Layout>,
+    /// The layout is `None` if no shard of the pipeline has a checkpoint.
+    pub stored_layout: Option<KeyLayout>,
     pub used_topics: TopicList,
-    pub signature: Signature,
-    /// About the checkpoint topic.
+    pub writer_header: WriterHeader,
+    /// These warnings concern the checkpoint topic.
     pub warnings: Vec<Error>,
 }
 
 const PASSES_AT_ONCE: usize = 12;
-/// A takeover needs two or three, and more only while the other side starts producers.
+/// A takeover needs two or three reads, and more only while the other side starts producers.
 const MOST_READS: usize = 8;
-const SHUFFLE: Duration = Duration::from_millis(500);
-/// By `sink.brokers`, so that a cluster that is down holds up no other.
-static TURNS: Mutex<BTreeMap<String, Arc<Semaphore>>> = Mutex::new(BTreeMap::new());
+const MOST_JITTER: Duration = Duration::from_millis(500);
+/// Each value of `sink.brokers` has its own permits, so that a cluster that is down holds up no other.
+static PASS_PERMITS: Mutex<BTreeMap<String, Arc<Semaphore>>> = Mutex::new(BTreeMap::new());
 
 type Decisions = HashMap<(String, u64), Result<Announcement>>;
 
 pub struct ProducerManager {
-    turns: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     clients: Arc<Clients>,
     topics: Arc<Topics>,
     pub checkpoints: Checkpoints,
@@ -59,17 +59,17 @@ pub struct ProducerManager {
     coordinator: Arc<dyn CoordinatorClient>,
     waiting: Mutex<Vec<(FencingToken, oneshot::Sender<Result<Admitted>>)>>,
     current: Mutex<Option<Transactions>>,
-    passing: tokio::sync::Mutex<()>,
-    fencing: tokio::sync::Mutex<()>,
+    pass_lock: tokio::sync::Mutex<()>,
+    fence_lock: tokio::sync::Mutex<()>,
 }
 
 impl ProducerManager {
     pub fn new(clients: Arc<Clients>, topics: Arc<Topics>, coordinator: Arc<dyn CoordinatorClient>) -> Arc<Self> {
-        let mut turns = TURNS.lock();
-        let turns =
-            turns.entry(clients.config.brokers.clone()).or_insert_with(|| Semaphore::new(PASSES_AT_ONCE).into());
+        let mut permits = PASS_PERMITS.lock();
+        let permits =
+            permits.entry(clients.config.brokers.clone()).or_insert_with(|| Semaphore::new(PASSES_AT_ONCE).into());
         Arc::new(Self {
-            turns: turns.clone(),
+            permits: permits.clone(),
             checkpoints: Checkpoints::new(clients.clone()),
             takeover: Takeover::new(coordinator.identity(), coordinator.writer()),
             clients,
@@ -77,46 +77,46 @@ impl ProducerManager {
             coordinator,
             waiting: Mutex::default(),
             current: Mutex::default(),
-            passing: Default::default(),
-            fencing: Default::default(),
+            pass_lock: Default::default(),
+            fence_lock: Default::default(),
         })
     }
 
-    pub async fn admit(self: &Arc<Self>, claim: FencingToken) -> Result<Admitted> {
+    pub async fn admit(self: &Arc<Self>, token: FencingToken) -> Result<Admitted> {
         let (reply, admitted) = oneshot::channel();
-        self.waiting.lock().push((claim, reply));
-        // Spawned, so that a task that is stopped does not cut short the pass of others.
+        self.waiting.lock().push((token, reply));
+        // The pass is spawned, so that a task that is stopped does not cut it short for the others.
         tokio::spawn(self.clone().serve_waiting());
         admitted.await.unwrap_or_else(|_| Err(not_owner()))
     }
 
-    pub async fn settle(&self) {
+    pub async fn drain(&self) {
         let current = self.current.lock().clone();
         if let Some(transactions) = current {
-            transactions.settle().await;
+            transactions.drain().await;
         }
     }
 
-    /// As the last producer found it.
+    /// Returns the id that the last producer found.
     pub fn cluster_id(&self) -> Option<Arc<str>> {
         self.current.lock().as_ref().map(|current| current.cluster_id.clone())
     }
 
-    pub async fn fence_in_turn(&self) -> Result<()> {
-        let _turn = self.turn().await;
+    pub async fn fence_with_permit(&self) -> Result<()> {
+        let _permit = self.acquire_permit().await;
         self.fence().await
     }
 
     /// Nodes that queued their pipelines in the same order would each fence every writer, at the same moment.
-    async fn turn(&self) -> Option<SemaphorePermit<'_>> {
-        if self.turns.available_permits() == 0 {
-            tokio::time::sleep(SHUFFLE.mul_f64(rand::random())).await;
+    async fn acquire_permit(&self) -> Option<SemaphorePermit<'_>> {
+        if self.permits.available_permits() == 0 {
+            tokio::time::sleep(MOST_JITTER.mul_f64(rand::random())).await;
         }
-        self.turns.acquire().await.ok()
+        self.permits.acquire().await.ok()
     }
 
     async fn fence(&self) -> Result<()> {
-        let _one_at_a_time = self.fencing.lock().await;
+        let _one_at_a_time = self.fence_lock.lock().await;
         let mut writers = self.coordinator.unfenced().await?;
         writers.retain(|writer| writer != self.coordinator.writer());
         if writers.is_empty() || Safeguard::Fencing.is_off() {
@@ -136,79 +136,90 @@ impl ProducerManager {
     }
 
     async fn serve_waiting(self: Arc<Self>) {
-        let _one_at_a_time = self.passing.lock().await;
+        let _one_at_a_time = self.pass_lock.lock().await;
         if self.waiting.lock().is_empty() {
             return;
         }
-        let _turn = self.turn().await;
+        let _permit = self.acquire_permit().await;
         let mut waiting = std::mem::take(&mut *self.waiting.lock());
         waiting.retain(|(_, reply)| !reply.is_closed());
         if waiting.is_empty() {
             return;
         }
-        let (claims, replies): (Vec<_>, Vec<_>) = waiting.into_iter().unzip();
-        let outcomes = self.pass(&claims).await.unwrap_or_else(|error| {
+        let (tokens, replies): (Vec<_>, Vec<_>) = waiting.into_iter().unzip();
+        let outcomes = self.pass(&tokens).await.unwrap_or_else(|error| {
             self.topics.forget();
-            claims.iter().map(|_| Err(error.clone())).collect()
+            tokens.iter().map(|_| Err(error.clone())).collect()
         });
         for (reply, outcome) in replies.into_iter().zip(outcomes) {
             let _ = reply.send(outcome);
         }
     }
 
-    /// Gives an outcome for each claim.
-    async fn pass(&self, claims: &[FencingToken]) -> Result<Vec<Result<Admitted>>> {
+    /// Returns an outcome for each token.
+    async fn pass(&self, tokens: &[FencingToken]) -> Result<Vec<Result<Admitted>>> {
         // Steps 1 and 2 touch different ids, so they may overlap; both are over before step 3.
         let (fenced, transactions, topic) =
             tokio::join!(self.fence(), self.transactions(), self.topics.for_checkpoints());
-        let (transactions, topic) = (transactions?, fenced.and(topic)?);
-        let warnings =
-            Vec::from_iter(topic.require_fit_for_checkpoints()?.into_iter().chain(topic.durability_warning()));
+        let transactions = transactions?;
+        fenced?;
+        let topic = topic?;
+        let warnings = topic.checkpoint_warnings()?;
         transactions.watched.add(&topic.name, &topic.id);
 
-        let is_owned = self.coordinator.confirm(claims).await?;
-        let owned: Vec<_> = claims.iter().zip(&is_owned).filter(|(_, it)| **it).map(|(claim, _)| claim).collect();
+        let is_owned = self.coordinator.confirm(tokens).await?;
+        let mut owned = Vec::new();
+        for (token, is_owned) in tokens.iter().zip(is_owned) {
+            if is_owned {
+                owned.push(token);
+            }
+        }
         let (found, mut decisions) = self.read_as_only_writer(&owned).await?;
         let stored_layout = found.layout()?;
-        let admit = |claim: &FencingToken| {
-            let decision = decisions.remove(&(claim.shard.clone(), claim.epoch)).ok_or_else(not_owner)?;
-            self.takeover.ownership.note(claim, decision.is_ok());
+        let admit = |token: &FencingToken| {
+            let decision = decisions.remove(&(token.shard.clone(), token.epoch)).ok_or_else(not_owner)?;
+            self.takeover.ownership.note(token, decision.is_ok());
             Ok(Admitted {
-                signature: decision?.signature,
+                writer_header: decision?.writer_header,
                 transactions: transactions.clone(),
-                checkpoint: found.checkpoint(&claim.shard).map(String::from),
+                checkpoint: found.checkpoint(&token.shard).map(String::from),
                 stored_layout: stored_layout.clone(),
-                used_topics: found.used_topics(&claim.shard),
+                used_topics: found.used_topics(&token.shard),
                 warnings: warnings.clone(),
             })
         };
-        Ok(claims.iter().map(admit).collect())
+        Ok(tokens.iter().map(admit).collect())
     }
 
-    /// Step 4. It decides for each claim, by shard and epoch.
-    async fn read_as_only_writer(&self, claims: &[&FencingToken]) -> Result<(Found, Decisions)> {
-        let shards: HashSet<_> = claims.iter().map(|claim| claim.shard.clone()).collect();
-        let (mut announcement, mut fenced) = (self.takeover.first_announcement(), HashMap::new());
+    /// Carries out step 4, and decides for each token by its shard and epoch.
+    async fn read_as_only_writer(&self, tokens: &[&FencingToken]) -> Result<(StoredCheckpoints, Decisions)> {
+        let shards: HashSet<_> = tokens.iter().map(|token| token.shard.clone()).collect();
+        let mut announcement = self.takeover.first_announcement();
+        let mut fenced = HashMap::new();
         for _ in 0..MOST_READS {
             let found = self.checkpoints.read(shards.clone(), Some(&announcement)).await?;
-            let (mut decisions, mut rivals, mut has_news) = (Decisions::new(), HashSet::new(), false);
-            for claim in claims {
-                let history = found.history(&claim.shard);
-                let decision = self.takeover.decide(claim, history);
+            let mut decisions = Decisions::new();
+            let mut foreign_writers = HashSet::new();
+            let mut must_announce = false;
+            for token in tokens {
+                let history = found.history(&token.shard);
+                let decision = self.takeover.decide(token, history);
                 if let Ok(decision) = &decision {
-                    rivals.extend(self.takeover.rivals(history, &fenced));
+                    foreign_writers.extend(self.takeover.foreign_writers(history, &fenced));
                     if decision.takes_over && !announcement.takes_over {
-                        (announcement, has_news) = (decision.clone(), true);
+                        announcement = decision.clone();
+                        must_announce = true;
                     }
                 }
-                decisions.insert((claim.shard.clone(), claim.epoch), decision);
+                decisions.insert((token.shard.clone(), token.epoch), decision);
             }
-            if rivals.is_empty() && !has_news || Safeguard::Fencing.is_off() {
+            let is_only_writer = foreign_writers.is_empty() && !must_announce;
+            if is_only_writer || Safeguard::Fencing.is_off() {
                 return Ok((found, decisions));
             }
-            let rivals = Vec::from_iter(rivals);
-            self.fence_writers(&rivals).await?;
-            fenced.extend(rivals.into_iter().map(|rival| (rival, found.end)));
+            let foreign_writers = Vec::from_iter(foreign_writers);
+            self.fence_writers(&foreign_writers).await?;
+            fenced.extend(foreign_writers.into_iter().map(|foreign_writer| (foreign_writer, found.end)));
         }
         let cause = "another cluster or `tailrace run` keeps starting to write the pipeline";
         Err(Error::new(ErrorKind::Blocked, cause, "Stop one of the two, or rename its pipeline."))
@@ -216,7 +227,7 @@ impl ProducerManager {
 
     async fn transactions(&self) -> Result<Transactions> {
         // A task that restarts may have batches in the open transaction.
-        self.settle().await;
+        self.drain().await;
         if let Some(current) = self.current.lock().clone().filter(|current| !current.has_failed()) {
             return Ok(current);
         }
@@ -229,7 +240,9 @@ impl ProducerManager {
     }
 
     async fn start_producer(&self, writer: &str) -> Result<Producer> {
-        let (clients, writer, largest_batch) = (self.clients.clone(), writer.to_owned(), self.topics.smallest_limit());
+        let clients = self.clients.clone();
+        let writer = writer.to_owned();
+        let largest_batch = self.topics.smallest_limit();
         blocking(move || Producer::start(&clients, &writer, largest_batch)).await
     }
 }
@@ -308,10 +321,11 @@ mod tests {
         let cluster = Arc::new(SlowCluster { passes: AtomicUsize::new(0), gate: Semaphore::new(0) });
         let [crowded, other] = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
         let mut calls = JoinSet::new();
-        let mut start_tasks = |admission: Arc<ProducerManager>| {
+        let mut start_tasks = |producers: Arc<ProducerManager>| {
             for shard in 0..30 {
-                let (admission, claim) = (admission.clone(), FencingToken { shard: shard.to_string(), epoch: 1 });
-                calls.spawn(async move { admission.admit(claim).await.map(drop) });
+                let producers = producers.clone();
+                let token = FencingToken { shard: shard.to_string(), epoch: 1 };
+                calls.spawn(async move { producers.admit(token).await.map(drop) });
             }
         };
         let passes_once_all_wait = async || {
@@ -323,7 +337,7 @@ mod tests {
         (0..100).for_each(|_| start_tasks(pipeline(&crowded, &cluster)));
         assert_eq!(passes_once_all_wait().await, PASSES_AT_ONCE);
         let idle = pipeline(&crowded, &cluster);
-        let fencing = tokio::spawn(async move { idle.fence_in_turn().await });
+        let fencing = tokio::spawn(async move { idle.fence_with_permit().await });
         assert_eq!(passes_once_all_wait().await, PASSES_AT_ONCE, "fencing waits for a turn too");
         start_tasks(pipeline(&other, &cluster));
         assert_eq!(passes_once_all_wait().await, PASSES_AT_ONCE + 1, "another Kafka has turns of its own");

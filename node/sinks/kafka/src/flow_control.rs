@@ -5,16 +5,16 @@ use std::collections::HashMap;
 
 use crate::topics::Topic;
 
-/// What a record takes in a batch beyond its key and value, at most.
+/// A record takes at most this many bytes in a batch beyond its key and value.
 const RECORD_OVERHEAD: usize = 24;
 
-pub struct Pacing {
+pub struct FlowControl {
     batch_bytes: usize,
-    /// By topic, since the last flush.
+    /// Each topic has been given this many bytes since the last flush.
     queued: HashMap<String, usize>,
 }
 
-impl Pacing {
+impl FlowControl {
     pub fn new(batch_bytes: usize) -> Self {
         Self { batch_bytes, queued: HashMap::new() }
     }
@@ -23,12 +23,16 @@ impl Pacing {
     pub fn admit(&mut self, topic: &Topic, sizes: impl Iterator<Item = usize>) -> usize {
         let room = self.batch_bytes.saturating_mul(topic.partitions);
         let queued = self.queued.entry(topic.name.clone()).or_default();
-        let fits = |size: &usize| {
-            let fits = *queued == 0 || *queued + size + RECORD_OVERHEAD <= room;
-            *queued += if fits { size + RECORD_OVERHEAD } else { 0 };
-            fits
-        };
-        sizes.take_while(fits).count()
+        let mut admitted = 0;
+        for size in sizes {
+            let queued_with_it = *queued + size + RECORD_OVERHEAD;
+            if *queued > 0 && queued_with_it > room {
+                break;
+            }
+            *queued = queued_with_it;
+            admitted += 1;
+        }
+        admitted
     }
 
     pub fn flushed(&mut self) {
@@ -43,10 +47,11 @@ mod tests {
     #[test]
     fn a_topic_takes_a_batch_for_each_partition_and_a_larger_record_alone() {
         let topic = |name: &str, partitions| Topic { name: name.into(), partitions, ..Topic::default() };
-        let (mut pacing, hundreds) = (Pacing::new(1000), || std::iter::repeat(100 - RECORD_OVERHEAD));
-        assert_eq!([1, 1].map(|_| pacing.admit(&topic("a", 1), hundreds())), [10, 0]);
-        assert_eq!(pacing.admit(&topic("b", 3), hundreds()), 30);
-        pacing.flushed();
-        assert_eq!(pacing.admit(&topic("a", 1), [5000, 1].into_iter()), 1);
+        let mut flow_control = FlowControl::new(1000);
+        let hundreds = || std::iter::repeat(100 - RECORD_OVERHEAD);
+        assert_eq!([1, 1].map(|_| flow_control.admit(&topic("a", 1), hundreds())), [10, 0]);
+        assert_eq!(flow_control.admit(&topic("b", 3), hundreds()), 30);
+        flow_control.flushed();
+        assert_eq!(flow_control.admit(&topic("a", 1), [5000, 1].into_iter()), 1);
     }
 }

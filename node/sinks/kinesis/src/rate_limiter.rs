@@ -1,7 +1,8 @@
-//! How fast this node may send to one shard.
+//! Limits how fast this node sends to one shard.
 //!
-//! It starts at the shard's whole limit. Throttling means that others write there too, so it cuts its share, and then
-//! grows it again, slowly at first. Writers that all do so come to share the limit, without knowing of each other.
+//! The limiter starts at the shard's whole limit. Throttling means that others write there too, so the limiter cuts its
+//! share and then grows it again, slowly at first. Writers that all do so come to share the limit, without knowing of
+//! each other.
 
 use std::time::{Duration, Instant};
 
@@ -10,26 +11,40 @@ pub const BYTES_A_SECOND: f64 = 1_048_576.0;
 /// Credit comes in portions, so that calls are few and full: eight shards' portions make one.
 pub const TICK: Duration = Duration::from_micros(62_500);
 
-/// In seconds at the present rate. A shard forgives about one second's excess.
+/// Credit is measured in seconds at the present rate. A shard forgives about one second's excess.
 const MOST_CREDIT: f64 = 0.25;
-/// Or a large record at a small share would silence the shard for minutes.
+/// Without this bound, a large record at a small share would silence the shard for minutes.
 const MOST_DEBT: f64 = 10.0;
 const LEAST_SHARE: f64 = 0.005;
-/// How many answers, or how long, before their throttled part means anything.
-const SAMPLE: (usize, Duration) = (20, Duration::from_secs(1));
+/// The throttled part of the answers means something only after this many of them, or after this long.
+const SAMPLE_RECORDS: usize = 20;
+const SAMPLE_TIME: Duration = Duration::from_secs(1);
+
+/// A sample counts the answers since the rate was last judged.
+#[derive(Debug, Clone, Copy)]
+struct Sample {
+    since: Instant,
+    records: usize,
+    throttled: usize,
+}
+
+impl Sample {
+    fn starting_at(since: Instant) -> Self {
+        Self { since, records: 0, throttled: 0 }
+    }
+}
 
 #[derive(Debug, Clone)]
 pub struct RateLimiter {
     share: f64,
-    /// For records and for bytes, in seconds at the shard's whole limit.
+    /// The credits for records and for bytes are in seconds at the shard's whole limit.
     credit: [f64; 2],
     refilled_at: Instant,
     cut_at: Instant,
-    /// Since when, how many answers, and how many of those were throttled.
-    sample: (Instant, usize, usize),
-    /// The share before the present run of cuts.
+    sample: Sample,
+    /// This was the share before the present run of cuts.
     before_cuts: Option<f64>,
-    /// The throttled part that sending less does not cure.
+    /// This part of the records is throttled even when fewer are sent.
     background: f64,
 }
 
@@ -39,7 +54,7 @@ pub fn cost(bytes: usize) -> [f64; 2] {
 
 impl RateLimiter {
     pub fn new(now: Instant) -> Self {
-        let sample = (now, 0, 0);
+        let sample = Sample::starting_at(now);
         Self {
             share: 1.0,
             credit: [MOST_CREDIT; 2],
@@ -56,13 +71,14 @@ impl RateLimiter {
     }
 
     pub fn refill(&mut self, now: Instant) {
-        let elapsed = now.duration_since(std::mem::replace(&mut self.refilled_at, now)).as_secs_f64();
+        let elapsed = now.duration_since(self.refilled_at).as_secs_f64();
+        self.refilled_at = now;
         let calm = now.duration_since(self.cut_at).as_secs_f64().min(10.0);
         self.share = (self.share + elapsed * (0.04 * self.share + 0.0015) * (1.0 + calm)).min(1.0);
         self.credit = self.credit.map(|credit| (credit + elapsed * self.share).min(MOST_CREDIT * self.share));
     }
 
-    /// What is urgent may use the next portion early.
+    /// An urgent record may use the next portion early.
     pub fn allows(&self, is_urgent: bool) -> bool {
         let least = if is_urgent { -TICK.as_secs_f64() * self.share } else { 0.0 };
         self.credit.iter().all(|credit| *credit > least)
@@ -80,21 +96,24 @@ impl RateLimiter {
         if sent_at < self.cut_at {
             return;
         }
-        let (since, records, throttled) = (self.sample.0, self.sample.1 + records, self.sample.2 + throttled);
-        if records < SAMPLE.0 && now.duration_since(since) < SAMPLE.1 {
-            self.sample = (since, records, throttled);
+        self.sample.records += records;
+        self.sample.throttled += throttled;
+        let Sample { since, records, throttled } = self.sample;
+        if records < SAMPLE_RECORDS && now.duration_since(since) < SAMPLE_TIME {
             return;
         }
-        self.sample = (now, 0, 0);
+        self.sample = Sample::starting_at(now);
         let part = throttled as f64 / records as f64;
         if part > self.background {
             self.cut(now, part);
         } else if throttled > 0 {
-            // So that it is put to the test again.
+            // The estimate decays, so that it is put to the test again.
             self.background *= 0.998;
         } else {
             self.background *= 0.9;
-            self.before_cuts.take_if(|_| now.duration_since(self.cut_at) > SAMPLE.1);
+            if now.duration_since(self.cut_at) > SAMPLE_TIME {
+                self.before_cuts = None;
+            }
         }
     }
 
@@ -102,12 +121,14 @@ impl RateLimiter {
         // If under half was throttled, then halving the rate cures it, unless the rate is not the cause.
         let before = self.before_cuts.take().unwrap_or(self.share);
         if throttled_part < 0.5 && self.share < before / 2.5 {
-            (self.share, self.background) = (before, (throttled_part * 1.5 + 0.1).min(0.6));
+            self.share = before;
+            self.background = (throttled_part * 1.5 + 0.1).min(0.6);
             return;
         }
         self.before_cuts = (throttled_part < 0.5).then_some(before);
         self.share = (self.share * (1.0 - 1.5 * throttled_part).max(0.5)).max(LEAST_SHARE);
-        (self.credit, self.cut_at) = (self.credit.map(|credit| credit.min(0.0)), now);
+        self.credit = self.credit.map(|credit| credit.min(0.0));
+        self.cut_at = now;
     }
 }
 
@@ -123,35 +144,36 @@ mod tests {
     /// Writers with a backlog share a shard for two minutes of made-up time. Gives the part of its limit that was used,
     /// and the part of the records that was throttled, both after the first ten seconds.
     fn contend(writers: usize, round_trip: u32, background: f64) -> (f64, f64) {
-        let (start, mut random) = (Instant::now(), StdRng::seed_from_u64(1));
-        let (mut paces, mut under_way) = (vec![RateLimiter::new(start); writers], VecDeque::new());
-        let (mut room, mut sent, mut taken) = (RECORDS_A_SECOND, 0, 0);
+        let start = Instant::now();
+        let mut random = StdRng::seed_from_u64(1);
+        let mut limiters = vec![RateLimiter::new(start); writers];
+        let mut in_flight = VecDeque::new();
+        let mut room = RECORDS_A_SECOND;
+        let mut sent = 0;
+        let mut taken = 0;
         for millisecond in 0..120_000 {
             let now = start + Duration::from_millis(millisecond.into());
             room = (room + 1.0).min(RECORDS_A_SECOND);
             while let Some((_, writer, sent_at, records, throttled)) =
-                under_way.pop_front_if(|it: &mut (u32, usize, _, _, _)| it.0 <= millisecond)
+                in_flight.pop_front_if(|it: &mut (u32, usize, _, _, _)| it.0 <= millisecond)
             {
-                paces[writer].answered(sent_at, now, records, throttled);
+                limiters[writer].answered(sent_at, now, records, throttled);
             }
-            for (writer, pace) in paces
+            for (writer, limiter) in limiters
                 .iter_mut()
                 .enumerate()
                 .filter(|(writer, _)| (millisecond as usize + writer * 17).is_multiple_of(63))
             {
-                pace.refill(now);
-                let records = std::iter::from_fn(|| pace.allows(false).then(|| pace.spend(100))).count();
+                limiter.refill(now);
+                let records = std::iter::from_fn(|| limiter.allows(false).then(|| limiter.spend(100))).count();
                 let accepted = (0..records).filter(|_| !random.random_bool(background)).count().min(room as usize);
                 room -= accepted as f64;
-                under_way.extend((records > 0).then_some((
-                    millisecond + round_trip,
-                    writer,
-                    now,
-                    records,
-                    records - accepted,
-                )));
+                if records > 0 {
+                    in_flight.push_back((millisecond + round_trip, writer, now, records, records - accepted));
+                }
                 if millisecond >= 10_000 {
-                    (sent, taken) = (sent + records, taken + accepted);
+                    sent += records;
+                    taken += accepted;
                 }
             }
         }

@@ -1,6 +1,7 @@
 //! Notices a topic that goes, or a missing one that returns, while its producer runs.
 //!
-//! It only raises a suspicion, by ending the producer. Its tasks then start again, and find out in [`crate::losses`].
+//! The monitor only raises a suspicion, by ending the producer. Its tasks then start again, and find out in
+//! [`crate::losses`].
 #![allow(unsafe_code)]
 
 use std::collections::{HashMap, HashSet};
@@ -14,9 +15,9 @@ use tailrace_change::{Error, ErrorKind, Result};
 use tailrace_kafka::{DescribeRequest, Descriptions, KafkaContext};
 
 const INTERVAL: Duration = Duration::from_secs(5);
-/// It is added to the interval for each topic, so that a pipeline of thousands costs the brokers no more.
+/// This time is added to the interval for each topic, so that a pipeline of thousands costs the brokers no more.
 const TIME_FOR_EACH: Duration = Duration::from_millis(5);
-const SECOND_LOOK: Duration = Duration::from_secs(1);
+const RECHECK_DELAY: Duration = Duration::from_secs(1);
 const POLL: Duration = Duration::from_millis(100);
 
 /// Where either id is not known, nothing can be said.
@@ -32,15 +33,15 @@ pub fn lost_topic(name: &str) -> Error {
     )
 }
 
-/// The topics that one producer's tasks rely on.
+/// One producer's tasks rely on these topics.
 #[derive(Default)]
-pub struct Watched {
+pub struct WatchedTopics {
     ids: Mutex<HashMap<String, Option<String>>>,
-    /// These were missing when their tasks started.
+    /// These topics were missing when their tasks started.
     awaited: Mutex<HashSet<String>>,
 }
 
-impl Watched {
+impl WatchedTopics {
     pub fn add(&self, name: &str, id: &Option<String>) {
         self.ids.lock().entry(name.to_owned()).or_insert_with(|| id.clone());
     }
@@ -65,51 +66,52 @@ impl Watched {
     }
 }
 
-pub struct Watch {
-    pub watched: Arc<Watched>,
-    inquiry: Option<DescribeRequest>,
+pub struct TopicMonitor {
+    pub watched: Arc<WatchedTopics>,
+    request: Option<DescribeRequest>,
     due: Instant,
-    /// The last answer did not know these.
+    /// The last answer did not know these topics.
     missing: HashSet<String>,
 }
 
-impl Watch {
+impl TopicMonitor {
     pub fn new() -> Self {
-        Self { watched: Arc::default(), inquiry: None, due: Instant::now() + INTERVAL, missing: HashSet::new() }
+        Self { watched: Arc::default(), request: None, due: Instant::now() + INTERVAL, missing: HashSet::new() }
     }
 
     pub fn time_to_next_step(&self) -> Duration {
         self.due.saturating_duration_since(Instant::now())
     }
 
-    /// It never waits.
+    /// Sends the next request, or reads the answer to the last one. It never waits.
     ///
     /// # Safety
     ///
-    /// The watch must be dropped before the client.
+    /// The monitor must be dropped before the client.
     pub unsafe fn step(&mut self, client: &Client<KafkaContext>) -> Result<()> {
         let now = Instant::now();
         if now < self.due {
             return Ok(());
         }
         self.due = now + POLL;
-        let Some(inquiry) = &self.inquiry else {
+        let Some(request) = &self.request else {
             let watched = self.watched.names();
-            // SAFETY: the caller drops the watch, and so the inquiry, before the client.
-            self.inquiry = unsafe { DescribeRequest::start(client, watched.iter().map(String::as_str)) }.ok();
+            // SAFETY: the caller drops the monitor, and so the request, before the client.
+            self.request = unsafe { DescribeRequest::start(client, watched.iter().map(String::as_str)) }.ok();
             return Ok(());
         };
-        let Some(answer) = inquiry.answer(Duration::ZERO) else { return Ok(()) };
-        self.inquiry = None;
+        let Some(answer) = request.answer(Duration::ZERO) else { return Ok(()) };
+        self.request = None;
         // If the brokers are away, the next commit shows it.
         let answer = answer.unwrap_or_default();
-        self.judge(&answer)?;
-        let pause = if self.missing.is_empty() { INTERVAL + TIME_FOR_EACH * answer.len() as u32 } else { SECOND_LOOK };
+        self.check_answer(&answer)?;
+        let pause =
+            if self.missing.is_empty() { INTERVAL + TIME_FOR_EACH * answer.len() as u32 } else { RECHECK_DELAY };
         self.due = now + pause;
         Ok(())
     }
 
-    fn judge(&mut self, answer: &Descriptions) -> Result<()> {
+    fn check_answer(&mut self, answer: &Descriptions) -> Result<()> {
         let was_missing = std::mem::take(&mut self.missing);
         for (name, described) in answer {
             match described {
@@ -126,7 +128,9 @@ impl Watch {
                     return Err(lost_topic(name));
                 }
                 Err(Code::UnknownTopicOrPartition) if was_missing.contains(name) => return Err(lost_topic(name)),
-                Err(Code::UnknownTopicOrPartition) => self.missing.extend([name.clone()]),
+                Err(Code::UnknownTopicOrPartition) => {
+                    self.missing.insert(name.clone());
+                }
                 _ => {}
             }
         }

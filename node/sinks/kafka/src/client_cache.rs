@@ -1,10 +1,13 @@
+//! Keeps a client between uses that follow each other closely.
+
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tailrace_change::Result;
 
-/// A client that is needed in bursts. Each costs threads, so it is kept only for a while after its last use.
+/// The cache holds a client that is needed in bursts. Each client costs threads, so it is kept only for a while after
+/// its last use.
 pub struct ClientCache<T>(Mutex<Weak<T>>);
 
 impl<T> Default for ClientCache<T> {
@@ -16,9 +19,12 @@ impl<T> Default for ClientCache<T> {
 impl<T: Send + Sync + 'static> ClientCache<T> {
     pub fn get(&self, create: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
         let mut slot = self.0.lock();
-        let client = slot.upgrade().map_or_else(|| create().map(Arc::new), Ok)?;
+        let client = match slot.upgrade() {
+            Some(client) => client,
+            None => Arc::new(create()?),
+        };
         *slot = Arc::downgrade(&client);
-        let kept = Kept(Some(client.clone()));
+        let kept = BackgroundDrop(Some(client.clone()));
         tokio::spawn(async move {
             tokio::time::sleep(Duration::from_secs(5)).await;
             drop(kept);
@@ -33,9 +39,9 @@ impl<T: Send + Sync + 'static> ClientCache<T> {
 }
 
 /// Closing a client blocks, so it is never done on an async thread, not even when the runtime shuts down.
-struct Kept<T: Send + Sync + 'static>(Option<Arc<T>>);
+struct BackgroundDrop<T: Send + Sync + 'static>(Option<Arc<T>>);
 
-impl<T: Send + Sync + 'static> Drop for Kept<T> {
+impl<T: Send + Sync + 'static> Drop for BackgroundDrop<T> {
     fn drop(&mut self) {
         if let Some(last) = self.0.take().and_then(Arc::into_inner) {
             std::thread::spawn(move || drop(last));

@@ -1,3 +1,5 @@
+//! Holds the sink's metrics.
+
 use metrics::{Counter, Gauge, counter, describe_counter, describe_gauge, gauge};
 
 use crate::queues::ShardQueue;
@@ -9,15 +11,15 @@ const FAILED_CALLS: &str = "tailrace_kinesis_failed_calls_total";
 const ROUND_TRIP: &str = "tailrace_kinesis_round_trip_seconds";
 const UNDER_WAY: &str = "tailrace_kinesis_calls_under_way";
 
-pub struct Meters {
+pub struct StreamMetrics {
     pipeline: String,
-    /// By lane: the records taken, and those throttled.
+    /// Each shard has a counter of the records that it took, and one of those that it throttled.
     pub shards: Vec<[Counter; 2]>,
     pub calls: Counter,
     pub failed_calls: Counter,
 }
 
-impl Meters {
+impl StreamMetrics {
     pub fn new(pipeline: &str) -> Self {
         describe_counter!(RECORDS, "Records that a shard of the stream took");
         describe_counter!(THROTTLED, "Records that a shard of the stream throttled, and that were sent again");
@@ -29,20 +31,22 @@ impl Meters {
         Self { pipeline: pipeline.to_owned(), shards: Vec::new(), calls, failed_calls }
     }
 
-    pub fn reshard(&mut self, lanes: &[ShardQueue]) {
-        let of_lane = |lane: &ShardQueue| {
-            let labels = [("pipeline", self.pipeline.clone()), ("stream_shard", lane.shard.clone())];
+    pub fn reshard(&mut self, shard_queues: &[ShardQueue]) {
+        let of_shard = |shard_queue: &ShardQueue| {
+            let labels = [("pipeline", self.pipeline.clone()), ("stream_shard", shard_queue.shard.clone())];
             [RECORDS, THROTTLED].map(|name| counter!(name, &labels))
         };
-        self.shards = lanes.iter().map(of_lane).collect();
+        self.shards = shard_queues.iter().map(of_shard).collect();
     }
 
-    /// Looked up each time, since a gauge that was not set for a while is removed.
-    pub fn set(&self, round_trip: f64, under_way: usize) {
+    /// The gauges are looked up each time, since a gauge that was not set for a while is removed.
+    pub fn set(&self, round_trip: f64, in_flight: usize) {
         let named = |name: &'static str| -> Gauge { gauge!(name, "pipeline" => self.pipeline.clone()) };
         named(ROUND_TRIP).set(round_trip);
-        named(UNDER_WAY).set(under_way as f64);
+        named(UNDER_WAY).set(in_flight as f64);
         // The counters of an idle stream would be removed too.
-        self.shards.iter().flatten().chain([&self.calls, &self.failed_calls]).for_each(|counter| counter.increment(0));
+        for counter in self.shards.iter().flatten().chain([&self.calls, &self.failed_calls]) {
+            counter.increment(0);
+        }
     }
 }

@@ -1,8 +1,10 @@
+//! Tells the errors of one topic from those that stop a whole task.
+
 use tailrace_change::Error;
 
-/// Why a topic cannot be used.
+/// The error says why a topic cannot be used.
 #[derive(Debug, Clone)]
-pub enum Fault {
+pub enum TopicError {
     /// Kafka refuses this topic, and may well take others.
     Refused(Error),
     /// Kafka refuses its name, since another topic's differs from it only in `.` and `_`.
@@ -11,9 +13,9 @@ pub enum Fault {
     Other(Error),
 }
 
-impl Fault {
-    /// Parts a topic's own trouble, which is returned inside, from everyone's.
-    pub fn sort<T>(outcome: Result<T, Self>) -> Result<Result<T, Error>, Error> {
+impl TopicError {
+    /// Returns an error of the topic alone in the inner result, and any other error in the outer one.
+    pub fn split<T>(outcome: Result<T, Self>) -> Result<Result<T, Error>, Error> {
         match outcome {
             Ok(value) => Ok(Ok(value)),
             Err(Self::Refused(why) | Self::Collides(why)) => Ok(Err(why)),
@@ -22,15 +24,15 @@ impl Fault {
     }
 }
 
-impl From<Error> for Fault {
+impl From<Error> for TopicError {
     fn from(error: Error) -> Self {
         Self::Other(error)
     }
 }
 
-impl From<Fault> for Error {
-    fn from(fault: Fault) -> Self {
-        let (Fault::Refused(error) | Fault::Collides(error) | Fault::Other(error)) = fault;
+impl From<TopicError> for Error {
+    fn from(topic_error: TopicError) -> Self {
+        let (TopicError::Refused(error) | TopicError::Collides(error) | TopicError::Other(error)) = topic_error;
         error
     }
 }

@@ -6,6 +6,7 @@
 
 mod blocking;
 pub mod certs;
+mod control_plane;
 mod dashboard;
 pub mod decide;
 mod flow;
@@ -18,12 +19,12 @@ pub mod notices;
 mod peers;
 mod raft;
 pub mod recovery;
-mod running;
 mod security;
 mod server;
 #[cfg(test)]
 mod simulation;
 pub mod state;
+mod supervisor;
 mod timing;
 mod version;
 mod wire;

@@ -18,17 +18,19 @@ use tokio::{
 use tracing::{info, warn};
 
 use crate::{
-    Assignments, ClientTls, LogWritten, PipelineParser, Security, Timing, Version, Worker, endpoint,
+    Assignments, ClientTls, LogWritten, PipelineParser, Security, Timing, Version, Worker,
+    control_plane::{ControlPlane, Setup},
+    endpoint,
     model::{new_node_id, unique_id},
     node_name,
     peers::{Peers, dial_tcp},
     raft::{Identity, Store},
-    running::{Running, Setup},
     server,
+    supervisor::{Job, NodeFailure},
 };
 
 pub const DEFAULT_ADDRESS: &str = "127.0.0.1:7400";
-const APPLY_PATIENCE: Duration = Duration::from_secs(10);
+const APPLY_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug)]
 pub struct MemberConfig {
@@ -51,28 +53,28 @@ pub struct MemberConfig {
 pub struct Member {
     address: SocketAddr,
     zone: String,
-    running: Running,
+    control_plane: ControlPlane,
     threads: Threads,
 }
 
 impl Member {
     /// Returns once the port is served, which may be long before the node has joined or holds a lease. The catalog
     /// and `routes` run on the caller's runtime.
-    pub async fn start(config: MemberConfig, catalog: Arc<dyn PipelineParser>, routes: axum::Router) -> Result<Self> {
-        Self::start_as(Version::current(), config, catalog, routes).await
+    pub async fn start(config: MemberConfig, parser: Arc<dyn PipelineParser>, routes: axum::Router) -> Result<Self> {
+        Self::start_as(Version::current(), config, parser, routes).await
     }
 
     /// Poses as another release, to rehearse an upgrade.
     pub async fn start_as(
         version: Version,
         config: MemberConfig,
-        catalog: Arc<dyn PipelineParser>,
+        parser: Arc<dyn PipelineParser>,
         routes: axum::Router,
     ) -> Result<Self> {
         let threads = Threads::start()?;
-        let started = threads.runtime.spawn(start(version, config, catalog, routes, Handle::current())).await;
+        let started = threads.runtime.spawn(start(version, config, parser, routes, Handle::current())).await;
         match started.map_err(anyhow::Error::from).flatten() {
-            Ok((address, zone, running)) => Ok(Self { address, zone, running, threads }),
+            Ok((address, zone, control_plane)) => Ok(Self { address, zone, control_plane, threads }),
             Err(error) => {
                 threads.stop().await;
                 Err(error)
@@ -86,7 +88,7 @@ impl Member {
 
     /// As `tailrace nodes` shows it.
     pub fn id(&self) -> String {
-        node_name(self.running.office.parts.peers.node())
+        node_name(self.control_plane.watcher.context.peers.node())
     }
 
     pub fn zone(&self) -> &str {
@@ -94,21 +96,21 @@ impl Member {
     }
 
     pub fn worker(&self) -> Worker {
-        self.running.worker.clone()
+        self.control_plane.worker.clone()
     }
 
     pub fn log_written(&self) -> LogWritten {
-        self.running.store.log_written()
+        self.control_plane.store.log_written()
     }
 
     /// For a cluster of one: makes this its only pipeline, unpaused and with its failed tasks restarted. Once it
     /// returns, every assignment is either for this definition or marked to stop.
     pub async fn apply_only(&self, definition: &str) -> Result<()> {
-        let (office, text) = (self.running.office.clone(), definition.to_owned());
-        let mut assignments = self.running.worker.assignments();
+        let (watcher, text) = (self.control_plane.watcher.clone(), definition.to_owned());
+        let mut assignments = self.control_plane.worker.assignments();
         let applied = self.threads.runtime.spawn(async move {
-            let apply = |_| async { office.leadership().await?.apply_only(text.clone()).await };
-            office.parts.peers.call_leader(APPLY_PATIENCE, apply).await
+            let apply = |_| async { watcher.leader_state().await?.apply_only(text.clone()).await };
+            watcher.context.peers.call_leader(APPLY_TIMEOUT, apply).await
         });
         applied.await?.map_err(|status| anyhow!("{}", status.message()))?;
 
@@ -117,25 +119,25 @@ impl Member {
             assignments.session.is_some()
                 && assignments.tasks.iter().all(|(key, it)| it.stop || is_applied(&key.pipeline))
         };
-        let current = timeout(APPLY_PATIENCE * 3, assignments.wait_for(is_current)).await;
+        let current = timeout(APPLY_TIMEOUT * 3, assignments.wait_for(is_current)).await;
         current.map(drop).context("the pipeline is stored, but this node did not get its tasks")
     }
 
     /// For a cluster of one: asks each of a pipeline's tasks to copy its tables again, and returns when the node knows.
     pub async fn copy_again(&self, pipeline: &str) -> Result<()> {
-        let mut assignments = self.running.worker.assignments();
+        let mut assignments = self.control_plane.worker.assignments();
         let has_tasks = |assignments: &Arc<Assignments>| {
             let tasks = assignments.tasks.iter().filter(|(key, it)| key.pipeline == pipeline && !it.stop).count();
             assignments.pipelines.get(pipeline).is_some_and(|it| it.shard_count == tasks)
         };
-        let assigned = timeout(APPLY_PATIENCE * 3, assignments.wait_for(has_tasks)).await;
+        let assigned = timeout(APPLY_TIMEOUT * 3, assignments.wait_for(has_tasks)).await;
         let before = assigned.context("the pipeline has no shards to copy")??.clone();
         for (key, earlier) in before.tasks.iter().filter(|(key, it)| key.pipeline == pipeline && !it.stop) {
             let (pipeline, shard) = (key.pipeline.clone(), key.shard.clone());
             let request = ResetPositionRequest { pipeline, shard, position: "copy".into(), keep_log: true };
-            let office = self.running.office.clone();
+            let watcher = self.control_plane.watcher.clone();
             let reset =
-                self.threads.runtime.spawn(async move { office.leadership().await?.reset_position(request).await });
+                self.threads.runtime.spawn(async move { watcher.leader_state().await?.reset_position(request).await });
             reset.await?.map_err(|status| anyhow!("{}", status.message()))?;
             assignments.wait_for(|now| now.tasks.get(key).is_none_or(|it| it.reset != earlier.reset)).await?;
         }
@@ -145,25 +147,25 @@ impl Member {
     /// Returns when this node's tasks have been released to others, or at once if none can take them. The data
     /// plane must go on releasing tasks meanwhile.
     pub async fn hand_over(&self) {
-        self.running.hand_over().await;
+        self.control_plane.hand_over().await;
     }
 
     /// Resolves if the node cannot go on: its storage failed, a job panicked, or it was removed or refused.
     pub async fn failed(&self) -> anyhow::Error {
-        self.running.failure.wait().await
+        self.control_plane.supervisor.node_failure().await
     }
 
     /// Ends the session, so that nobody waits out its lease. The node's tasks must have stopped.
-    pub async fn shutdown(mut self) {
-        self.running.end_session().await;
+    pub async fn shutdown(self) {
+        self.control_plane.end_session().await;
         self.abort().await;
     }
 
     /// Stops without telling any other node. Returns when the port and the data folder are free.
     pub async fn abort(self) {
-        let Self { running, threads, .. } = self;
+        let Self { control_plane, threads, .. } = self;
         threads.stop().await;
-        drop(running);
+        drop(control_plane);
     }
 }
 
@@ -171,10 +173,10 @@ impl Member {
 async fn start(
     version: Version,
     config: MemberConfig,
-    catalog: Arc<dyn PipelineParser>,
+    parser: Arc<dyn PipelineParser>,
     routes: axum::Router,
     host_runtime: Handle,
-) -> Result<(SocketAddr, String, Running)> {
+) -> Result<(SocketAddr, String, ControlPlane)> {
     let MemberConfig { data_dir, listen, advertise, zone, join, bootstrap, security, timing } = config;
     ensure!(Timing::LEASES.contains(&timing.lease), "--lease must be from 1s to 10m");
     ensure!(
@@ -196,22 +198,27 @@ async fn start(
     let address = listener.local_addr()?;
     let advertised = advertised(advertise, &listen, address, !join.is_empty())?;
     let may_found = bootstrap && join.first() == Some(&advertised);
-    let dial = dial_tcp(tls, security.goes_by_user());
+    let dial = dial_tcp(tls, security.authenticates_by_user());
     let peers = Arc::new(Peers::new(&identity, advertised, local(address).to_string(), dial));
     let port = server::Port::new(listener, security)?;
 
     let node = node_name(identity.node);
     let release = version.name.clone();
-    let setup = Setup { store, data_dir, identity, peers, join, may_found, timing, version, catalog, host_runtime };
-    let running = Running::start(setup).await?;
-    let serving = port.serve(running.office.clone(), running.worker.clone(), running.readiness.clone(), routes)?;
-    running.failure.watch(async { anyhow!("the node's port is no longer served: {:?}", serving.await) });
-    running.failure.watch(async {
-        let place = tailrace_supervision::fatal_panic().await;
-        anyhow!("a job of this node panicked at {place}; start the node again, and please report this with its log")
+    let setup = Setup { store, data_dir, identity, peers, join, may_found, timing, version, parser, host_runtime };
+    let control_plane = ControlPlane::start(setup).await?;
+    let serving = port.serve(
+        control_plane.watcher.clone(),
+        control_plane.worker.clone(),
+        control_plane.readiness.clone(),
+        routes,
+    )?;
+    let supervisor = &control_plane.supervisor;
+    supervisor.start_fallible(Job::Server, async { NodeFailure::PortClosed(serving.await) });
+    supervisor.start_fallible(Job::PanicMonitor, async {
+        NodeFailure::Panicked { place: tailrace_supervision::fatal_panic().await }
     });
     info!(node, %address, zone, version = release, "node started");
-    Ok((address, zone, running))
+    Ok((address, zone, control_plane))
 }
 
 async fn resolve(listen: &str) -> Result<SocketAddr> {

@@ -26,17 +26,17 @@ pub(crate) fn cut(notices: &Notices, limit: usize, wanted: Option<&str>) -> Noti
 }
 
 /// What is stored of a running task. Copies and repairs pass by themselves, so they cause no write to the log.
-pub(crate) fn lasting(notices: &Notices) -> Notices {
+pub(crate) fn persistent(notices: &Notices) -> Notices {
     let mut kept = cut(notices, TABLES_KEPT, None);
-    kept.tables.retain(TableState::is_lasting);
+    kept.tables.retain(TableState::is_persistent);
     kept.table_counts.retain(|state, _| state == DIVERGED || state == DROPPED);
     kept
 }
 
 /// Whether every diverged or dropped table is in the list.
-pub(crate) fn lists_all_lasting(notices: &Notices) -> bool {
+pub(crate) fn lists_all_persistent(notices: &Notices) -> bool {
     let counted: u64 = [DIVERGED, DROPPED].iter().filter_map(|state| notices.table_counts.get(*state)).sum();
-    notices.tables.iter().filter(|table| table.is_lasting()).count() as u64 == counted
+    notices.tables.iter().filter(|table| table.is_persistent()).count() as u64 == counted
 }
 
 /// A request to accept names the time at which the table entered its state, so that it cannot apply to a later state.

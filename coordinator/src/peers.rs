@@ -15,24 +15,40 @@ use tokio::{
     sync::watch,
     time::{Instant, timeout},
 };
-use tonic::{Status, body::Body, codegen::http};
+use tonic::{Status, body::Body, codegen::http, metadata::MetadataValue};
 use tower::{ServiceExt, util::BoxCloneSyncService};
 
 use crate::{ClientTls, NodeId, endpoint, local_user, node_name, raft::Identity, wire::MAX_NODE_MESSAGE_BYTES};
 
 const PROTOCOL: u32 = 1;
-/// How a node without a cluster ends its refusals. A node that may found one relies on these words.
-pub(crate) const NOT_JOINED: &str = "has not joined a cluster yet";
+/// A node without a cluster sets this key in the metadata of its refusals. A node that may found one relies on that.
+const NOT_JOINED_KEY: &str = "tailrace-not-joined";
+/// Release 0.2 knows no such key, and goes by these words at the end of the message.
+const NOT_JOINED_TEXT: &str = "has not joined a cluster yet";
 
 pub(crate) type Channel = BoxCloneSyncService<http::Request<Body>, http::Response<Body>, Status>;
 /// Makes a channel to an address, which connects when it is first used.
 pub(crate) type Dial = Box<dyn Fn(&str) -> Result<Channel, Status> + Send + Sync>;
 
-pub(crate) fn dial_tcp(tls: Option<ClientTls>, goes_by_user: bool) -> Dial {
+fn not_joined(node: &str) -> Status {
+    let mut status = Status::unavailable(format!("node {node} {NOT_JOINED_TEXT}"));
+    status.metadata_mut().insert(NOT_JOINED_KEY, MetadataValue::from_static("1"));
+    status
+}
+
+/// Returns whether the node that gave this answer belongs to no cluster.
+pub(crate) fn is_not_joined(status: &Status) -> bool {
+    status.metadata().contains_key(NOT_JOINED_KEY) || status.message().ends_with(NOT_JOINED_TEXT)
+}
+
+pub(crate) fn dial_tcp(tls: Option<ClientTls>, authenticates_by_user: bool) -> Dial {
     Box::new(move |address| {
         let endpoint = endpoint(address, tls.as_ref()).map_err(|error| Status::unavailable(format!("{error:#}")))?;
-        let channel =
-            if goes_by_user { local_user::channel_to_trusted_user(&endpoint, None) } else { endpoint.connect_lazy() };
+        let channel = if authenticates_by_user {
+            local_user::channel_to_trusted_user(&endpoint, None)
+        } else {
+            endpoint.connect_lazy()
+        };
         Ok(Channel::new(channel.map_err(|error| Status::from_error(Box::new(error)))))
     })
 }
@@ -111,19 +127,19 @@ impl Peers {
                 "node {me} speaks protocol {PROTOCOL}, not {newer}; upgrade it"
             )));
         }
-        let ours = self.cluster().ok_or_else(|| Status::unavailable(format!("node {me} {NOT_JOINED}")))?;
+        let ours = self.cluster().ok_or_else(|| not_joined(&me))?;
         if caller.cluster != ours {
             let theirs = &caller.cluster;
             return Err(Status::failed_precondition(format!(
                 "node {them} belongs to another cluster ({theirs}) than node {me} ({ours})"
             )));
         }
-        self.note_address(caller.node, &caller.address);
-        self.note_heard(caller.node);
+        self.record_address(caller.node, &caller.address);
+        self.record_heard(caller.node);
         Ok(caller.node)
     }
 
-    pub fn note_heard(&self, node: NodeId) {
+    pub fn record_heard(&self, node: NodeId) {
         self.last_heard.lock().insert(node, Instant::now());
     }
 
@@ -147,7 +163,7 @@ impl Peers {
         self.addresses.borrow().get(&node).cloned()
     }
 
-    pub fn note_address(&self, node: NodeId, address: &str) {
+    pub fn record_address(&self, node: NodeId, address: &str) {
         if node != self.node && self.addresses.borrow().get(&node).is_none_or(|known| known != address) {
             self.addresses.send_modify(|addresses| drop(addresses.insert(node, address.to_owned())));
         }
@@ -156,7 +172,7 @@ impl Peers {
     /// Takes the leader's list, which is the best there is, since every node calls it.
     pub fn adopt_addresses(&self, Addresses { nodes: mut addresses, voters }: Addresses, leader: NodeId) {
         if leader != self.node {
-            self.note_voters(voters);
+            self.record_voters(voters);
             addresses.insert(self.node, self.advertised.clone());
             self.channels
                 .lock()
@@ -176,7 +192,7 @@ impl Peers {
         self.voters.subscribe()
     }
 
-    pub fn note_voters(&self, voters: Vec<NodeId>) {
+    pub fn record_voters(&self, voters: Vec<NodeId>) {
         self.voters.send_if_modified(|known| std::mem::replace(known, voters) != *known);
     }
 
@@ -184,7 +200,7 @@ impl Peers {
         self.leader.subscribe()
     }
 
-    pub fn note_leader(&self, leader: Leader) {
+    pub fn record_leader(&self, leader: Leader) {
         self.leader.send_if_modified(|known| {
             let is_later = Some(leader) > *known;
             if is_later {
@@ -212,14 +228,14 @@ impl Peers {
     pub fn learn(&self, greeting: Greeting, reached_at: &str) {
         // A --join address may be a load balancer's, so it never replaces one that the node itself gave.
         if self.address_of(greeting.node).is_none() {
-            self.note_address(greeting.node, reached_at);
+            self.record_address(greeting.node, reached_at);
         }
         if let Some(KnownLeader { term, node, address }) = greeting.leader {
             let leader = Leader { term, node };
             if Some(leader) >= *self.leader.borrow() {
-                self.note_address(node, &address);
+                self.record_address(node, &address);
             }
-            self.note_leader(leader);
+            self.record_leader(leader);
         }
     }
 
@@ -255,13 +271,13 @@ impl Peers {
         Ok(channels.entry(address.to_owned()).or_insert((self.dial)(address)?).clone())
     }
 
-    /// Calls the leader until `call` has a lasting answer, or `patience` has run out. A call to a leader that has
+    /// Calls the leader until `call` has a lasting answer, or `silence_timeout` has run out. A call to a leader that has
     /// been replaced is dropped, since a frozen one would never answer it.
-    pub async fn call_leader<T, F>(&self, patience: Duration, call: impl Fn(NodeId) -> F) -> Result<T, Status>
+    pub async fn call_leader<T, F>(&self, time_limit: Duration, call: impl Fn(NodeId) -> F) -> Result<T, Status>
     where
         F: Future<Output = Result<T, Status>>,
     {
-        let deadline = Instant::now() + patience;
+        let deadline = Instant::now() + time_limit;
         let mut leaders = self.leader();
         let mut cause = "none has been elected".to_owned();
         loop {
@@ -269,7 +285,7 @@ impl Peers {
             let attempt = async {
                 if let Some(Leader { node, .. }) = leader {
                     match call(node).await {
-                        Err(status) if crate::wire::is_passing(&status) => {
+                        Err(status) if crate::wire::is_retryable(&status) => {
                             cause =
                                 format!("the last was node {}: {}", node_name(node), crate::wire::describe(&status));
                         }

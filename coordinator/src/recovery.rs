@@ -9,7 +9,7 @@ use serde::Serialize;
 use crate::{
     model::{new_node_id, unique_id},
     node_name,
-    raft::{Identity, Machine, Store, decode_state},
+    raft::{Identity, StateMachine, Store, decode_state},
     state::ClusterState,
     version::FORMAT,
 };
@@ -30,7 +30,7 @@ pub fn recover(data_dir: &Path, dry_run: bool) -> Result<Recovered> {
     let folder = data_dir.display();
     ensure!(Store::exists_in(data_dir), "{folder} is not the data folder of a node; give the --data-dir of a survivor");
     let store = Store::open(data_dir, FORMAT)?;
-    let state = Machine::latest_state(&store)?;
+    let state = StateMachine::latest_state(&store)?;
     ensure!(
         !state.nodes().is_empty() || !state.pipelines().is_empty(),
         "the node of {folder} never received the cluster's state; recover another, or restore a backup"
@@ -54,9 +54,9 @@ fn describe(state: &ClusterState) -> Recovered {
 fn found(store: &Store, mut state: ClusterState) -> Result<Recovered> {
     let node = new_node_id();
     let recovered = Recovered { node: Some(node_name(node)), ..describe(&state) };
-    state.disband();
+    state.reset_for_recovery();
     let identity = Identity { node, cluster: Some(unique_id()), ..store.identity()?.unwrap_or_default() };
     let identity = Identity { founder: false, addresses: BTreeMap::new(), ..identity };
-    Machine::seed(store, &identity, &state)?;
+    StateMachine::seed(store, &identity, &state)?;
     Ok(recovered)
 }

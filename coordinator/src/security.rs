@@ -3,14 +3,14 @@
 //! Without TLS, a node on loopback goes by the user that a connection belongs to.
 
 use std::{
-    fmt, fs,
-    io::Read,
+    fmt,
+    io::ErrorKind,
     net::SocketAddr,
     path::{Path, PathBuf},
     time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use subtle::ConstantTimeEq;
 use tonic::{
@@ -20,7 +20,7 @@ use tonic::{
 
 use crate::local_user;
 
-const LARGEST_FILE: u64 = 4 << 20;
+const LARGEST_FILE_MEBIBYTES: usize = 4;
 
 pub(crate) const NODE_SERVER_NAME: &str = "tailrace-node";
 const MIN_TOKEN_LENGTH: usize = 16;
@@ -113,7 +113,7 @@ impl Role {
 
 impl Security {
     /// Whether nodes and operators are known by their users on this machine.
-    pub(crate) fn goes_by_user(&self) -> bool {
+    pub(crate) fn authenticates_by_user(&self) -> bool {
         self.tls.is_none() && !self.insecure
     }
 
@@ -161,7 +161,7 @@ impl Security {
         by_certificate.max(by_token).ok_or_else(|| match header {
             Some(_) => Status::unauthenticated("this node does not accept that token"),
             None if is_from_web_page => Status::unauthenticated("a request from a web page needs a token"),
-            None if self.goes_by_user() => Status::unauthenticated(
+            None if self.authenticates_by_user() => Status::unauthenticated(
                 "this node takes commands only from its own user and root; use sudo, or give a token (--token-file) \
                  that the node was started with",
             ),
@@ -213,15 +213,12 @@ pub(crate) fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> 
 }
 
 pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    let read = fs::File::open(path).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes));
-    let length = read.with_context(|| format!("cannot read {}", path.display()))?;
-    ensure!(
-        length as u64 <= LARGEST_FILE,
-        "{} is larger than 4 MiB, so it is no token, key or certificate",
-        path.display()
-    );
-    Ok(bytes)
+    match tailrace_settings::read_bytes(path, LARGEST_FILE_MEBIBYTES) {
+        Err(error) if error.kind() == ErrorKind::FileTooLarge => {
+            bail!("{} is larger than 4 MiB, so it is no token, key or certificate", path.display())
+        }
+        read => read.with_context(|| format!("cannot read {}", path.display())),
+    }
 }
 
 #[cfg(test)]

@@ -18,7 +18,7 @@ pub struct Timing {
     pub forget_after: Duration,
     pub topology_poll: Duration,
     /// A topology must stay the same for this long before the shards that it lacks are removed.
-    pub topology_settle: Duration,
+    pub topology_debounce: Duration,
     /// Log entries between snapshots.
     pub snapshot_every: u64,
     /// How many nodes follow the Raft log, the voters among them. The rest only work.
@@ -36,7 +36,7 @@ impl Default for Timing {
             voter_grace: Duration::from_secs(30),
             forget_after: Duration::from_secs(24 * 3600),
             topology_poll: Duration::from_secs(1),
-            topology_settle: Duration::from_secs(3),
+            topology_debounce: Duration::from_secs(3),
             snapshot_every: 1000,
             replicas: 7,
         }
@@ -51,7 +51,7 @@ impl Timing {
     }
 
     /// How long a node goes without a grant before it suspects its leader.
-    pub(crate) fn patience(&self) -> Duration {
+    pub(crate) fn silence_timeout(&self) -> Duration {
         self.renew_interval() * 3
     }
 }

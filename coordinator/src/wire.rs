@@ -7,7 +7,7 @@ use tonic::{Code, Status};
 
 use crate::{
     Assignment, CopyProgress, Reset, Shard, Shards, SinkHistory, TaskKey, TaskReport, TaskState,
-    state::{ClusterState, Refusal},
+    state::{ClusterState, CommandError},
 };
 
 /// For messages between nodes, which may carry several whole pipeline files. Callers are authenticated first.
@@ -51,8 +51,9 @@ pub(crate) fn decode_assignment(message: proto::Assignment) -> (TaskKey, Assignm
     (key, Assignment { epoch, shard: Shard { hosts, zone }, stop, restarts, reset, copies, accepts, past })
 }
 
-pub(crate) fn encode_pipeline(state: &ClusterState, name: &str) -> Result<proto::GetPipelineResponse, Refusal> {
-    let definition = state.pipelines().get(name).ok_or_else(|| Refusal::no_pipeline(name))?.spec.definition.clone();
+pub(crate) fn encode_pipeline(state: &ClusterState, name: &str) -> Result<proto::GetPipelineResponse, CommandError> {
+    let definition =
+        state.pipelines().get(name).ok_or_else(|| CommandError::no_pipeline(name))?.spec.definition.clone();
     let encode = |(name, Shard { hosts, zone })| (name, proto::ShardHosts { hosts, zone });
     Ok(proto::GetPipelineResponse { definition, shards: state.shards_of(name).into_iter().map(encode).collect() })
 }
@@ -96,19 +97,19 @@ pub(crate) fn encode_panics(panics: tailrace_supervision::Panics) -> proto::Pani
     proto::Panics { place: panics.place, ended_node: panics.ended_node, count: panics.count, seconds_since_last }
 }
 
-impl From<Refusal> for Status {
-    fn from(refusal: Refusal) -> Self {
-        let code = match refusal {
-            Refusal::NotFound(_) => Code::NotFound,
-            Refusal::Conflict(_) => Code::FailedPrecondition,
-            Refusal::Deposed => Code::Unavailable,
+impl From<CommandError> for Status {
+    fn from(error: CommandError) -> Self {
+        let code = match error {
+            CommandError::NotFound(_) => Code::NotFound,
+            CommandError::Conflict(_) => Code::FailedPrecondition,
+            CommandError::Deposed => Code::Unavailable,
         };
-        Self::new(code, refusal.to_string())
+        Self::new(code, error.to_string())
     }
 }
 
 /// Whether the call may succeed if made again, perhaps to another node. A broken connection comes in several codes.
-pub(crate) fn is_passing(status: &Status) -> bool {
+pub(crate) fn is_retryable(status: &Status) -> bool {
     matches!(status.code(), Code::Unavailable | Code::Unknown | Code::Cancelled | Code::Internal)
 }
 

@@ -39,14 +39,14 @@ async fn a_duty_that_panics_restarts_any_other_job_ends_the_node_and_status_show
     let mut cluster = Cluster::with_long_leases("a").await;
     tailrace_supervision::start(cluster.nodes[0].folder.path());
 
-    *cluster.catalog.topology.lock() = Ok(shards(2));
+    *cluster.parser.topology.lock() = Ok(shards(2));
     cluster.apply("name=p\nshards=topology").await;
-    cluster.settled(2, 1).await;
+    cluster.wait_until_balanced(2, 1).await;
     TRAPS.lock().extend(["the shards changed", "a node is up", "the voters changed"]);
-    *cluster.catalog.topology.lock() = Ok(shards(6));
+    *cluster.parser.topology.lock() = Ok(shards(6));
     cluster.add("b").await;
     cluster.add("c").await;
-    cluster.settled(6, 3).await;
+    cluster.wait_until_balanced(6, 3).await;
     cluster.wait_for_nodes(3, 3).await;
     let status = status_with(&cluster, "panicked 3 times at coordinator/tests/panics.rs").await;
     assert!(!status.healthy && !format!("{status:?}").contains("secret"), "{status:?}");

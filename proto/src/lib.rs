@@ -17,8 +17,14 @@ pub fn table_state_rank(state: &str) -> usize {
 
 impl TableState {
     /// Whether the state waits for an operator.
-    pub fn is_lasting(&self) -> bool {
+    pub fn is_persistent(&self) -> bool {
         self.state == DIVERGED || self.state == DROPPED
+    }
+
+    /// A running task shows its first diverged table as its problem. That is no error and has no kind, so only the
+    /// text tells.
+    fn is_subject_of(&self, problem: &str) -> bool {
+        problem.starts_with(&format!("table {} is ", self.table))
     }
 }
 
@@ -26,8 +32,8 @@ impl Task {
     /// Its problem, unless that only repeats one of its tables or warnings.
     pub fn own_problem(&self) -> Option<&str> {
         let problem = self.problem.as_deref()?;
-        let names = |table: &TableState| problem.starts_with(&format!("table {} is ", table.table));
-        let repeats_table = self.tables.first().is_some_and(|first| first.state == DIVERGED && names(first));
+        let repeats_table =
+            self.tables.first().is_some_and(|first| first.state == DIVERGED && first.is_subject_of(problem));
         let repeats_warning = self.warnings.iter().any(|warning| warning.cause == problem);
         let has_trouble = matches!(self.state.as_str(), "stalled" | "retrying" | "failed");
         (has_trouble || !(repeats_table || repeats_warning)).then_some(problem)

@@ -9,4 +9,6 @@ mod panics;
 
 pub use backoff::Backoff;
 pub use job::{Exit, spawn_job};
-pub use panics::{Panics, catching, contained, contained_blocking, fatal_panic, recent_panics, restarting, start};
+pub use panics::{
+    Panics, catching, contained, contained_blocking, fatal_panic, recent_panics, restarting, start, uncontained,
+};

@@ -22,7 +22,7 @@ const SHOWN_FOR: Duration = Duration::from_secs(24 * 3600);
 const RESTART_PAUSE: Duration = Duration::from_secs(1);
 
 tokio::task_local! {
-    static CONTAINED: ();
+    static CONTAINED: bool;
 }
 
 static RECORD: Mutex<Record> = Mutex::new(Record { file: None, panics: BTreeMap::new() });
@@ -62,7 +62,9 @@ pub fn start(data_dir: &Path) {
         let print = panic::take_hook();
         panic::set_hook(Box::new(move |panic| {
             print(panic);
-            note(panic.location().map_or("an unknown place".to_owned(), |it| format!("{}:{}", it.file(), it.line())));
+            record_panic(
+                panic.location().map_or("an unknown place".to_owned(), |it| format!("{}:{}", it.file(), it.line())),
+            );
         }));
     });
 }
@@ -72,17 +74,21 @@ fn read_last_panic(file: &Path) -> Option<Panics> {
     Some(Panics { place, ended_node: true, count: 1, last })
 }
 
-fn note(place: String) {
-    let (ended_node, last) = (CONTAINED.try_with(|()| ()).is_err(), SystemTime::now());
+fn record_panic(place: String) {
+    let ended_node = !CONTAINED.try_with(|is_contained| *is_contained).unwrap_or(false);
+    let last = SystemTime::now();
     let mut record = RECORD.lock();
     let first = Panics { place: place.clone(), ended_node, count: 0, last };
     let panics = record.panics.entry((place.clone(), ended_node)).or_insert(first);
-    (panics.count, panics.last) = (panics.count + 1, last);
+    panics.count += 1;
+    panics.last = last;
 
     // Later panics are likely to follow from the first.
     if ended_node && FATAL.borrow().is_none() {
         // The node must end even if its disk is full.
-        let _ = record.file.as_ref().map(|file| fs::write(file, &place));
+        if let Some(file) = &record.file {
+            let _ = fs::write(file, &place);
+        }
         FATAL.send_replace(Some(place));
     }
 }
@@ -102,12 +108,17 @@ pub fn recent_panics() -> Vec<Panics> {
 /// Lets the node outlive a panic in `work`, though not in tasks that it spawns. The panic still unwinds, and whoever
 /// catches it or joins the task must fail or restart what it cut short.
 pub fn contained<F: Future>(work: F) -> impl Future<Output = F::Output> {
-    CONTAINED.scope((), work)
+    CONTAINED.scope(true, work)
+}
+
+/// Makes a panic in `work` end the node, even within [`contained`] work such as a supervised job.
+pub fn uncontained<F: Future>(work: F) -> impl Future<Output = F::Output> {
+    CONTAINED.scope(false, work)
 }
 
 /// [`contained`], for work that blocks.
 pub fn contained_blocking<T>(work: impl FnOnce() -> T) -> T {
-    CONTAINED.sync_scope((), work)
+    CONTAINED.sync_scope(true, work)
 }
 
 /// Gives `None` if the work panics.

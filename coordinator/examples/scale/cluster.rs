@@ -44,7 +44,7 @@ impl Cluster {
             timing: Timing::default(),
         };
         let (member, counts) =
-            (Member::start(config, Arc::new(plane::Toy), axum::Router::new()).await?, Arc::default());
+            (Member::start(config, Arc::new(plane::FakeParser), axum::Router::new()).await?, Arc::default());
         let proxy = tokio::spawn(meter::proxy(listener, member.address()));
         let plane = tokio::spawn(plane::run(member.worker(), Arc::clone(&counts)));
         let _tasks = [proxy, plane].map(AbortOnDropHandle::new);

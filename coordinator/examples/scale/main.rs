@@ -26,7 +26,7 @@ const PIPELINES: usize = 100;
 const SHARDS: usize = 1000;
 const TASKS: usize = PIPELINES * SHARDS;
 const STEADY: Duration = Duration::from_secs(10);
-const STEP_PATIENCE: Duration = Duration::from_secs(120);
+const STEP_TIMEOUT: Duration = Duration::from_secs(120);
 /// How much more traffic at rest is put down to chance.
 const TOLERANCE: f64 = 1.1;
 
@@ -39,7 +39,7 @@ async fn main() -> Result<()> {
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
 
     let mut cluster = Cluster::default();
-    timeout(STEP_PATIENCE, form(&mut cluster)).await.context("the cluster did not form")??;
+    timeout(STEP_TIMEOUT, form(&mut cluster)).await.context("the cluster did not form")??;
     println!("| {NODES} nodes | seconds | tasks started | Raft entries | Raft log, kB | between nodes, kB |");
     println!("|---|--:|--:|--:|--:|--:|");
     step(&cluster, "Place 1,000 tasks", SHARDS, place(&cluster, 0..1)).await?;
@@ -111,7 +111,7 @@ async fn step(cluster: &Cluster, what: &str, expected: usize, work: impl Future<
     let logs = || cluster.nodes.iter().map(|node| node.member.log_written()).collect::<Vec<_>>();
     let starts = || cluster.nodes.iter().map(|node| node.counts.started.load(Relaxed)).sum::<usize>();
     let (began, logs_before, starts_before, bytes_before) = (Instant::now(), logs(), starts(), meter::bytes());
-    timeout(STEP_PATIENCE, work)
+    timeout(STEP_TIMEOUT, work)
         .await
         .map_err(anyhow::Error::from)
         .flatten()

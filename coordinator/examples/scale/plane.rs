@@ -133,10 +133,10 @@ async fn admit(
 }
 
 /// A definition is a name and a number of shards.
-pub struct Toy;
+pub struct FakeParser;
 
 #[async_trait]
-impl PipelineParser for Toy {
+impl PipelineParser for FakeParser {
     fn parse(&self, definition: &str) -> Result<ParsedPipeline, String> {
         let (name, count) = definition.split_once(' ').ok_or("it has no shards")?;
         let shard = |n| {

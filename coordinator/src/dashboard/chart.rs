@@ -3,7 +3,7 @@
 use maud::{Markup, html};
 use tailrace_proto::Flow;
 
-use super::words;
+use super::text;
 use crate::flow::{KEPT_SECONDS, STEP_SECONDS, Sample};
 
 const SPANS: [u64; 4] = [120, 600, 1800, KEPT_SECONDS];
@@ -22,11 +22,11 @@ pub(super) fn charts(history: &[Sample]) -> Markup {
         div.pair {
             section #throughput {
                 h2 { "Throughput" small { "rows a second" } }
-                (chart(&rates, span, rate_scale, words::rounded))
+                (chart(&rates, span, rate_scale, text::rounded))
             }
             section #lag {
                 h2 { "Lag" small { "of the task furthest behind" } }
-                (chart(&lags, span, lag_scale, words::duration))
+                (chart(&lags, span, lag_scale, text::duration))
             }
         }
     }
@@ -44,7 +44,7 @@ fn lag_scale(peak: f64) -> f64 {
 /// `points` are seconds from the left edge, and values.
 fn chart(points: &[(u64, f64)], span: u64, scale: fn(f64) -> f64, label: fn(f64) -> String) -> Markup {
     let top = scale(points.iter().map(|(_, value)| *value).fold(0.0, f64::max));
-    let ago = |seconds: u64| format!("{} ago", words::duration(seconds as f64));
+    let ago = |seconds: u64| format!("{} ago", text::duration(seconds as f64));
     let corner = |(x, value): &(u64, f64)| format!("L{x} {:.1}", HEIGHT * (1.0 - value / top));
     let (mut line, mut area) = (String::new(), String::new());
     // A time without a leader is left as a gap.
@@ -57,7 +57,7 @@ fn chart(points: &[(u64, f64)], span: u64, scale: fn(f64) -> f64, label: fn(f64)
         div.chart {
             div.levels { @for level in [top, top / 2.0, 0.0] { span { (label(level)) } } }
             svg viewBox={ "0 0 " (span) " " (HEIGHT) } preserveAspectRatio="none" role="img"
-                aria-label={ "Latest: " (points.last().map_or(words::ABSENT.to_owned(), |(_, it)| label(*it))) } {
+                aria-label={ "Latest: " (points.last().map_or(text::ABSENT.to_owned(), |(_, it)| label(*it))) } {
                 path.grid d={ "M0 0H" (span) "M0 " (HEIGHT / 2.0) "H" (span) "M0 " (HEIGHT) "H" (span) } {}
                 path.area d=(area) {}
                 path.line d=(line) {}

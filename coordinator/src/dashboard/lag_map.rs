@@ -8,7 +8,7 @@ use std::{cmp::Reverse, collections::BTreeMap};
 use maud::{Markup, html};
 use tailrace_proto::Task;
 
-use super::{query::Query, view::View, words};
+use super::{query::Query, text, view::View};
 use crate::flow::greater;
 
 const MOST_ROWS: usize = 30;
@@ -41,7 +41,7 @@ impl Shade {
     ];
 
     pub fn of(task: &Task) -> Self {
-        match (words::tone(&task.state), task.lag_seconds) {
+        match (text::tone(&task.state), task.lag_seconds) {
             ("bad" | "warn", _) => Self::Trouble,
             ("quiet", _) | (_, None) => Self::Idle,
             (_, Some(..2.0)) => Self::Current,
@@ -90,7 +90,7 @@ pub(super) fn draw(view: &View, tasks: &[&Task]) -> Markup {
                     @let pipeline = view.pipelines.iter().find(|pipeline| pipeline.name == *name);
                     tr {
                         td.name { a href=(Query::of_pipeline(name).link()) { (name) } }
-                        td { @if let Some(pipeline) = pipeline { (words::badge(&pipeline.state)) } }
+                        td { @if let Some(pipeline) = pipeline { (text::badge(&pipeline.state)) } }
                         (figures(row))
                         td.cells { (grid.draw(row)) }
                     }
@@ -98,7 +98,7 @@ pub(super) fn draw(view: &View, tasks: &[&Task]) -> Markup {
                 @if !others.is_empty() {
                     @let row = others.concat();
                     tr {
-                        td colspan="2" { (words::count(others.len(), "other pipeline")) }
+                        td colspan="2" { (text::count(others.len(), "other pipeline")) }
                         (figures(&row))
                         td.cells { (grid.draw(&row)) }
                     }
@@ -111,9 +111,9 @@ pub(super) fn draw(view: &View, tasks: &[&Task]) -> Markup {
 fn figures(tasks: &[&Task]) -> Markup {
     let running = tasks.iter().filter(|task| task.state == "running").count();
     html! {
-        td.figure { (words::whole(running as u64)) span.faint { " / " (words::whole(tasks.len() as u64)) } }
-        td.figure { (words::rounded(tasks.iter().map(|task| task.rows_per_second).sum())) }
-        td.figure { (words::lag(tasks.iter().map(|task| task.lag_seconds).fold(None, greater))) }
+        td.figure { (text::whole(running as u64)) span.faint { " / " (text::whole(tasks.len() as u64)) } }
+        td.figure { (text::rounded(tasks.iter().map(|task| task.rows_per_second).sum())) }
+        td.figure { (text::lag(tasks.iter().map(|task| task.lag_seconds).fold(None, greater))) }
     }
 }
 
@@ -156,7 +156,7 @@ impl<'a> Grid<'a> {
                 @for (shade, path) in paths { path.(shade.class()) d=(path) {} }
                 @for (task, path) in links {
                     a href=(Query::of_task(&task.pipeline, &task.shard).link()) {
-                        title { (task.pipeline) "/" (task.shard) ": " (task.state) ", lag " (words::lag(task.lag_seconds)) }
+                        title { (task.pipeline) "/" (task.shard) ": " (task.state) ", lag " (text::lag(task.lag_seconds)) }
                         path.(Shade::of(task).class()) d=(path) {}
                     }
                 }

@@ -11,8 +11,8 @@ mod tables;
 mod tasks;
 #[cfg(test)]
 mod tests;
+mod text;
 mod view;
-mod words;
 
 use std::sync::Arc;
 
@@ -26,31 +26,31 @@ use axum::{
 };
 use page::Page;
 use query::Query;
-use view::Views;
+use view::ViewCache;
 
-use crate::{Security, Worker, blocking, leader::Office, node_name};
+use crate::{Security, Worker, blocking, leader::LeaderWatcher, node_name};
 
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; base-uri 'none'; \
     form-action 'self'; frame-ancestors 'none'";
 
 struct Dashboard {
-    office: Office,
+    watcher: LeaderWatcher,
     worker: Worker,
-    views: Views,
+    views: ViewCache,
 }
 
-pub(crate) fn routes(office: Office, worker: Worker, security: Security) -> Router {
-    let dashboard = Arc::new(Dashboard { office, worker, views: Views::default() });
+pub(crate) fn routes(watcher: LeaderWatcher, worker: Worker, security: Security) -> Router {
+    let dashboard = Arc::new(Dashboard { watcher, worker, views: ViewCache::default() });
     Router::new().route("/", get(show)).route_layer(from_fn_with_state(security, access::guard)).with_state(dashboard)
 }
 
 async fn show(State(dashboard): State<Arc<Dashboard>>, Parsed(query): Parsed<Query>) -> Response {
-    let Dashboard { office, worker, views } = &*dashboard;
-    let view = views.recent(office).await;
+    let Dashboard { watcher, worker, views } = &*dashboard;
+    let view = views.recent(watcher).await;
     let status = if view.is_ok() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
-    let page = Page { node: node_name(office.parts.peers.node()), query, view, history: worker.history() };
+    let page = Page { node: node_name(watcher.context.peers.node()), query, view, history: worker.history() };
     // Drawing thousands of tasks must not take a thread from the leases.
-    let Ok(html) = blocking::spawn_on(&office.parts.host_runtime, move || page.draw().into_string()).await else {
+    let Ok(html) = blocking::spawn_on(&watcher.context.host_runtime, move || page.draw().into_string()).await else {
         return StatusCode::INTERNAL_SERVER_ERROR.into_response();
     };
     let headers = [(header::CONTENT_SECURITY_POLICY, POLICY), (header::CACHE_CONTROL, "no-store")];

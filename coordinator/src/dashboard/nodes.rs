@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::SystemTime};
 use maud::{Markup, html};
 use tailrace_proto::{Move, Node};
 
-use super::{query::Query, view::View, words};
+use super::{query::Query, text, view::View};
 
 #[derive(Clone, Copy, Default)]
 struct Load {
@@ -19,7 +19,7 @@ pub(super) fn zones(view: &View) -> Markup {
     for task in &view.tasks {
         let load = loads.entry(task.node.as_deref().unwrap_or_default()).or_default();
         load.running += u64::from(task.state == "running");
-        load.troubled += u64::from(matches!(words::tone(&task.state), "bad" | "warn"));
+        load.troubled += u64::from(matches!(text::tone(&task.state), "bad" | "warn"));
         load.rows_per_second += task.rows_per_second;
     }
     let most = view.nodes.iter().map(|node| node.tasks).max().unwrap_or(0).max(1);
@@ -30,7 +30,7 @@ pub(super) fn zones(view: &View) -> Markup {
                 section {
                     h2 {
                         "Zone " (nodes[0].zone)
-                        small { (words::count(nodes.len(), "node")) ", " (words::count(tasks as usize, "task")) }
+                        small { (text::count(nodes.len(), "node")) ", " (text::count(tasks as usize, "task")) }
                     }
                     @for it in nodes { (node(it, loads.get(it.id.as_str()).copied().unwrap_or_default(), most)) }
                 }
@@ -48,7 +48,7 @@ fn node(node: &Node, load: Load, most: u64) -> Markup {
     };
     html! {
         a.node href=(Query::of_node(&node.id).link()) {
-            div { b { (node.address) } span.faint { (role) } (words::badge(&node.state)) }
+            div { b { (node.address) } span.faint { (role) } (text::badge(&node.state)) }
             svg.bar viewBox={ "0 0 " (most) " 1" } preserveAspectRatio="none" {
                 rect.idle width=(node.tasks) height="1" {}
                 rect.current width=(load.running) height="1" {}
@@ -56,7 +56,7 @@ fn node(node: &Node, load: Load, most: u64) -> Markup {
             }
             div.faint {
                 span {
-                    (words::count(node.tasks as usize, "task")) ", " (words::rounded(load.rows_per_second)) " rows/s"
+                    (text::count(node.tasks as usize, "task")) ", " (text::rounded(load.rows_per_second)) " rows/s"
                 }
                 span { (node.id) @if let Some(version) = &node.version { ", v" (version) } }
             }
@@ -79,7 +79,7 @@ pub(super) fn moves(view: &View) -> Markup {
                             td { (node(from)) }
                             td { (node(to)) }
                             td { (explain(reason)) }
-                            td.figure { (words::duration(now.saturating_sub(*unix_seconds) as f64)) " ago" }
+                            td.figure { (text::duration(now.saturating_sub(*unix_seconds) as f64)) " ago" }
                         }
                     }
                 }

@@ -6,9 +6,8 @@ use tailrace_proto::Task;
 use super::{
     chart, lag_map, nodes,
     query::Query,
-    tables, tasks,
+    tables, tasks, text,
     view::{self, Answer, View},
-    words,
 };
 use crate::{
     flow::{Sample, greater},
@@ -36,7 +35,7 @@ impl Page {
             Ok(_) => ("warn", "not healthy"),
             Err(_) => ("bad", "no leader"),
         };
-        let refresh = SHORTEST_REFRESH_SECONDS.max(view::life(&self.view).as_secs());
+        let refresh = SHORTEST_REFRESH_SECONDS.max(view::cache_ttl(&self.view).as_secs());
         let icon = format!(
             "data:image/svg+xml,<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 16 16' fill='none' \
              stroke='teal' stroke-width='2'><path d='{WAVES}'/></svg>"
@@ -103,7 +102,7 @@ impl Page {
             (tables::states(&all, &Groups::of(&view.tasks)))
             (chart::charts(&self.history))
             @if view.pipelines.is_empty() {
-                section { p { (words::prose("There is no pipeline yet. Add one with `tailrace apply FILE`.")) } }
+                section { p { (text::prose("There is no pipeline yet. Add one with `tailrace apply FILE`.")) } }
             }
             @if !all.is_empty() { (lag_map::draw(view, &all)) }
             (tasks::copies(&all))
@@ -157,7 +156,7 @@ fn no_leader(cause: &str) -> Markup {
             p.cause { (cause) }
             p.fix {
                 span.faint { "Fix: " }
-                (words::prose("Start the nodes that are down; tasks resume by themselves. If most are gone for good, see `tailrace recover --help`."))
+                (text::prose("Start the nodes that are down; tasks resume by themselves. If most are gone for good, see `tailrace recover --help`."))
             }
         }
     }
@@ -170,8 +169,8 @@ fn tiles(tasks: &[&Task]) -> Markup {
     let lag = tasks.iter().map(|task| task.lag_seconds).fold(None, greater);
     html! {
         (tile("Tasks running", out_of(running, intended)))
-        (tile("Rows a second", html! { (words::rounded(rate)) }))
-        (tile("Greatest lag", html! { (words::lag(lag)) }))
+        (tile("Rows a second", html! { (text::rounded(rate)) }))
+        (tile("Greatest lag", html! { (text::lag(lag)) }))
     }
 }
 
@@ -180,5 +179,5 @@ fn tile(title: &str, figure: Markup) -> Markup {
 }
 
 fn out_of(part: usize, all: usize) -> Markup {
-    html! { span.short[part < all] { (words::whole(part as u64)) } small { " of " (words::whole(all as u64)) } }
+    html! { span.short[part < all] { (text::whole(part as u64)) } small { " of " (text::whole(all as u64)) } }
 }

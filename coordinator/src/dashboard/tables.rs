@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use maud::{Markup, html};
 use tailrace_proto::{TABLE_STATES, TableGroup, Task};
 
-use super::{query::Query, words};
+use super::{query::Query, text};
 use crate::notices::{Groups, add_counts, to_the_second};
 
 const TABLES_SHOWN: usize = 20;
@@ -16,15 +16,16 @@ pub(super) fn states(tasks: &[&Task], groups: &Groups) -> Markup {
     for task in tasks {
         add_counts(&mut counts, &task.table_counts);
     }
-    let tally = TABLE_STATES.iter().filter_map(|state| Some(format!("{} {state}", words::whole(*counts.get(*state)?))));
+    let counts_as_text =
+        TABLE_STATES.iter().filter_map(|state| Some(format!("{} {state}", text::whole(*counts.get(*state)?))));
     let shown: Vec<_> = groups.tables().take(TABLES_SHOWN).collect();
     let (all, listed): (u64, u64) = (counts.values().sum(), shown.iter().map(|group| group.tasks).sum());
     html! {
         @if all > 0 {
             section #tables {
-                h2 { "Tables that are not streaming" small { (tally.collect::<Vec<_>>().join(", ")) } }
+                h2 { "Tables that are not streaming" small { (counts_as_text.collect::<Vec<_>>().join(", ")) } }
                 @for group in shown { (table(group)) }
-                (words::rest(all as usize, listed as usize, "`tailrace tasks P --shard S --all` lists those of a task."))
+                (text::rest(all as usize, listed as usize, "`tailrace tasks P --shard S --all` lists those of a task."))
             }
         }
     }
@@ -34,15 +35,15 @@ fn table(group: &TableGroup) -> Markup {
     let TableGroup { pipeline, table, state, tasks, shard, cause, since, fix } = group;
     html! {
         div.problem {
-            div { (words::badge(state)) }
+            div { (text::badge(state)) }
             div {
                 p {
                     b { (table) } " on " a href=(Query::of_task(pipeline, shard).link()) { (pipeline) "/" (shard) }
-                    @if *tasks > 1 { " and " (words::whole(tasks - 1)) " more" }
+                    @if *tasks > 1 { " and " (text::whole(tasks - 1)) " more" }
                     @if let Some(since) = since { span.faint { " since " (to_the_second(since)) } }
-                    @if let Some(cause) = cause { ": " span.cause { (words::prose(cause)) } }
+                    @if let Some(cause) = cause { ": " span.cause { (text::prose(cause)) } }
                 }
-                @if let Some(fix) = fix { p.fix { span.faint { "Fix: " } (words::prose(fix)) } }
+                @if let Some(fix) = fix { p.fix { span.faint { "Fix: " } (text::prose(fix)) } }
             }
         }
     }

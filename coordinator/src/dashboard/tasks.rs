@@ -8,8 +8,8 @@ use tailrace_proto::{CopyProgress, DIVERGED, Task};
 use super::{
     lag_map::{Shade, urgency},
     query::Query,
+    text,
     view::View,
-    words,
 };
 
 const PROBLEMS_SHOWN: usize = 8;
@@ -28,11 +28,11 @@ pub(super) fn problems(tasks: &[&Task], warnings: &[String]) -> Markup {
             section #problems {
                 h2 { "Needs attention" }
                 @for (task, count) in groups.iter().take(PROBLEMS_SHOWN) { (problem(task, count - 1)) }
-                (words::rest(groups.len(), PROBLEMS_SHOWN, "Choose a pipeline, a node or a task to see its own."))
+                (text::rest(groups.len(), PROBLEMS_SHOWN, "Choose a pipeline, a node or a task to see its own."))
                 @for warning in warnings.iter().take(PROBLEMS_SHOWN) {
-                    div.problem { div { span.badge.warn { "warning" } } p { (words::prose(warning)) } }
+                    div.problem { div { span.badge.warn { "warning" } } p { (text::prose(warning)) } }
                 }
-                (words::rest(warnings.len(), PROBLEMS_SHOWN, "`tailrace status --json` lists all warnings."))
+                (text::rest(warnings.len(), PROBLEMS_SHOWN, "`tailrace status --json` lists all warnings."))
             }
         }
     }
@@ -42,14 +42,14 @@ fn problem(task: &Task, others: u64) -> Markup {
     let alike = Query { state: task.state.clone(), ..Query::of_pipeline(&task.pipeline) };
     html! {
         div.problem {
-            div { (words::badge(&task.state)) }
+            div { (text::badge(&task.state)) }
             div {
                 p {
                     b { (link(task)) }
-                    @if others > 0 { " and " a href=(alike.link()) { (words::whole(others)) " more" } }
-                    @if let Some(cause) = &task.problem { ": " span.cause { (words::prose(cause)) } }
+                    @if others > 0 { " and " a href=(alike.link()) { (text::whole(others)) " more" } }
+                    @if let Some(cause) = &task.problem { ": " span.cause { (text::prose(cause)) } }
                 }
-                @if let Some(fix) = &task.fix { p.fix { span.faint { "Fix: " } (words::prose(fix)) } }
+                @if let Some(fix) = &task.fix { p.fix { span.faint { "Fix: " } (text::prose(fix)) } }
             }
         }
     }
@@ -83,18 +83,18 @@ pub(super) fn copies(tasks: &[&Task]) -> Markup {
                             }
                             td.figure { b { (percent(sum)) "%" } }
                             td.figure {
-                                (words::rounded(sum.rows_done as f64)) " of about "
-                                (words::rounded(sum.rows_estimated as f64)) " rows"
+                                (text::rounded(sum.rows_done as f64)) " of about "
+                                (text::rounded(sum.rows_estimated as f64)) " rows"
                             }
                             td.figure {
-                                (words::whole(sum.tables_done)) " of " (words::count(sum.tables as usize, "table"))
-                                " on " (words::count(*shards, "shard"))
+                                (text::whole(sum.tables_done)) " of " (text::count(sum.tables as usize, "table"))
+                                " on " (text::count(*shards, "shard"))
                             }
-                            td.figure { @if let Some(left) = sum.seconds_left { (words::duration(left as f64)) " left" } }
+                            td.figure { @if let Some(left) = sum.seconds_left { (text::duration(left as f64)) " left" } }
                         }
                     }
                 }
-                (words::rest(sums.len(), COPIES_SHOWN, "Choose a pipeline to see its own."))
+                (text::rest(sums.len(), COPIES_SHOWN, "Choose a pipeline to see its own."))
             }
         }
     }
@@ -119,21 +119,21 @@ pub(super) fn list(view: &View, tasks: &[&Task], shown: usize) -> Markup {
                 @for task in tasks.iter().take(shown) {
                     tr {
                         td.name { (link(task)) }
-                        td { (words::badge(&task.state)) @if task.has_diverged() { " " (words::badge(DIVERGED)) } }
+                        td { (text::badge(&task.state)) @if task.has_diverged() { " " (text::badge(DIVERGED)) } }
                         td {
                             @if let Some(id) = &task.node { a href=(Query::of_node(id).link()) { (view.address_of(id)) } }
-                            @else { (words::ABSENT) }
+                            @else { (text::ABSENT) }
                         }
-                        td { (task.host.as_deref().unwrap_or(words::ABSENT)) }
-                        td.figure { @if let Some(copy) = &task.copy { (percent(copy)) "%" } @else { (words::ABSENT) } }
-                        td.figure { (words::lag(task.lag_seconds)) }
-                        td.figure { (words::rounded(task.rows_per_second)) }
-                        td.figure { (words::rounded(task.rows as f64)) }
-                        td.figure { (words::whole(task.restarts)) }
+                        td { (task.host.as_deref().unwrap_or(text::ABSENT)) }
+                        td.figure { @if let Some(copy) = &task.copy { (percent(copy)) "%" } @else { (text::ABSENT) } }
+                        td.figure { (text::lag(task.lag_seconds)) }
+                        td.figure { (text::rounded(task.rows_per_second)) }
+                        td.figure { (text::rounded(task.rows as f64)) }
+                        td.figure { (text::whole(task.restarts)) }
                     }
                 }
             }
-            (words::rest(tasks.len(), shown, "Search for one, or run `tailrace tasks --all`."))
+            (text::rest(tasks.len(), shown, "Search for one, or run `tailrace tasks --all`."))
         }
     }
 }

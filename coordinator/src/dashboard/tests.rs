@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use tailrace_proto::{Bottleneck, CopyProgress, Flow, TableState, Task, Warning};
 
-use super::{Page, Query, view::View, words};
+use super::{Page, Query, text, view::View};
 use crate::flow::Sample;
 
 /// All running and caught up.
@@ -123,7 +123,7 @@ fn a_search_finds_tasks_by_name_or_host() {
 
 #[test]
 fn figures_are_rounded_for_reading() {
-    assert_eq!([0.0, 9999.0, 12_400.0, 999_999.0, 2.5e9].map(words::rounded), ["0", "9,999", "12k", "1.0M", "2.5G"]);
-    let durations = [0.0, 0.042, 1.0, 2.54, 600.0, 3725.0, 90_000.0].map(words::duration);
+    assert_eq!([0.0, 9999.0, 12_400.0, 999_999.0, 2.5e9].map(text::rounded), ["0", "9,999", "12k", "1.0M", "2.5G"]);
+    let durations = [0.0, 0.042, 1.0, 2.54, 600.0, 3725.0, 90_000.0].map(text::duration);
     assert_eq!(durations, ["0 s", "42 ms", "1 s", "2.5 s", "10 min", "1 h 2 min", "1 d 1 h"]);
 }

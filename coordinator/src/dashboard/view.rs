@@ -9,11 +9,11 @@ use tailrace_proto::{
 use tokio::{sync::Mutex, time::Instant};
 use tonic::{Request, Status};
 
-use crate::{leader::Office, wire};
+use crate::{leader::LeaderWatcher, wire};
 
-const SHORTEST_LIFE: Duration = Duration::from_secs(2);
+const MIN_CACHE_TTL: Duration = Duration::from_secs(2);
 /// An answer costs the leader time for each task, so a larger cluster is asked less often.
-const LIFE_PER_TASK: Duration = Duration::from_micros(300);
+const CACHE_TTL_PER_TASK: Duration = Duration::from_micros(300);
 
 #[derive(Default)]
 pub(super) struct View {
@@ -28,32 +28,32 @@ pub(super) struct View {
 pub(super) type Answer = Result<Arc<View>, String>;
 
 #[derive(Default)]
-pub(super) struct Views(Mutex<Option<(Instant, Answer)>>);
+pub(super) struct ViewCache(Mutex<Option<(Instant, Answer)>>);
 
-impl Views {
-    pub async fn recent(&self, office: &Office) -> Answer {
+impl ViewCache {
+    pub async fn recent(&self, watcher: &LeaderWatcher) -> Answer {
         let mut last = self.0.lock().await;
         if let Some((_, answer)) = last.as_ref().filter(|(expiry, _)| Instant::now() < *expiry) {
             return answer.clone();
         }
-        let answer = View::fetch(office).await.map(Arc::new).map_err(|status| wire::describe(&status));
-        *last = Some((Instant::now() + life(&answer), answer.clone()));
+        let answer = View::fetch(watcher).await.map(Arc::new).map_err(|status| wire::describe(&status));
+        *last = Some((Instant::now() + cache_ttl(&answer), answer.clone()));
         answer
     }
 }
 
 /// How long an answer is shown again.
-pub(super) fn life(answer: &Answer) -> Duration {
-    SHORTEST_LIFE.max(LIFE_PER_TASK * answer.as_ref().map_or(0, |view| view.tasks.len() as u32))
+pub(super) fn cache_ttl(answer: &Answer) -> Duration {
+    MIN_CACHE_TTL.max(CACHE_TTL_PER_TASK * answer.as_ref().map_or(0, |view| view.tasks.len() as u32))
 }
 
 impl View {
     /// One call at a time, which leaves the leader a thread for renewals.
-    async fn fetch(office: &Office) -> Result<Self, Status> {
-        let status = office.get_status(Request::new(GetStatusRequest {})).await?.into_inner();
-        let nodes = office.list_nodes(Request::new(ListNodesRequest {})).await?.into_inner().nodes;
-        let pipelines = office.list_pipelines(Request::new(ListPipelinesRequest::default())).await?.into_inner();
-        let tasks = office.list_tasks(Request::new(ListTasksRequest::default())).await?.into_inner().tasks;
+    async fn fetch(watcher: &LeaderWatcher) -> Result<Self, Status> {
+        let status = watcher.get_status(Request::new(GetStatusRequest {})).await?.into_inner();
+        let nodes = watcher.list_nodes(Request::new(ListNodesRequest {})).await?.into_inner().nodes;
+        let pipelines = watcher.list_pipelines(Request::new(ListPipelinesRequest::default())).await?.into_inner();
+        let tasks = watcher.list_tasks(Request::new(ListTasksRequest::default())).await?.into_inner().tasks;
         Ok(Self { status, nodes, pipelines: pipelines.pipelines, tasks })
     }
 

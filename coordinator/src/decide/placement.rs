@@ -34,10 +34,10 @@ pub fn solve(problem: &Problem) -> Option<Vec<usize>> {
     if problem.node_zones.is_empty() {
         return None;
     }
-    let mut board = Board::new(problem);
-    board.place_homeless();
-    board.shed_surplus();
-    board.placed.into_iter().collect()
+    let mut solver = Solver::new(problem);
+    solver.place_unassigned();
+    solver.shed_surplus();
+    solver.placed.into_iter().collect()
 }
 
 /// Makes shares of a zone whole numbers.
@@ -63,7 +63,7 @@ impl Zone {
     }
 }
 
-struct Board<'a> {
+struct Solver<'a> {
     problem: &'a Problem,
     placed: Vec<Option<usize>>,
     counts: Vec<usize>,
@@ -75,7 +75,7 @@ struct Board<'a> {
     above_share: usize,
 }
 
-impl<'a> Board<'a> {
+impl<'a> Solver<'a> {
     fn new(problem: &'a Problem) -> Self {
         let (nodes, tasks) = (problem.node_zones.len(), problem.tasks.len());
         let mut zones = vec![Zone::default(); problem.node_zones.iter().max().map_or(0, |zone| zone + 1)];
@@ -83,7 +83,7 @@ impl<'a> Board<'a> {
             zones[zone].nodes.insert((0, node));
         }
         let pipelines = problem.tasks.iter().map(|task| task.pipeline + 1).max().unwrap_or(0);
-        let mut board = Self {
+        let mut solver = Self {
             problem,
             placed: vec![None; tasks],
             counts: vec![0; nodes],
@@ -95,13 +95,13 @@ impl<'a> Board<'a> {
         };
         for (index, task) in problem.tasks.iter().enumerate() {
             if let Some(node) = task.node {
-                board.put(index, node);
+                solver.put(index, node);
             }
         }
-        board
+        solver
     }
 
-    fn place_homeless(&mut self) {
+    fn place_unassigned(&mut self) {
         let tasks = &self.problem.tasks;
         // Those with a preference choose first, so that the others do not take their room.
         for (index, task) in tasks.iter().enumerate() {

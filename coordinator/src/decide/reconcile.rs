@@ -41,18 +41,18 @@ impl Reconciler {
         let misplaced = misplaced(state);
         self.solved = Some((state.placement_revision(), (!misplaced.is_empty()).then(|| now + timing.drain_interval)));
 
-        let mut under_way = BTreeMap::<Lane, usize>::new();
+        let mut under_way = BTreeMap::<MoveQuota, usize>::new();
         for departure in state.tasks().values().filter_map(|task| task.departure).filter(|it| it.to.is_some()) {
-            *under_way.entry(Lane::of(departure.from, departure.reason)).or_default() += 1;
+            *under_way.entry(MoveQuota::of(departure.from, departure.reason)).or_default() += 1;
         }
         // A held node may be about to go, and take the reason for balancing with it.
         let may_balance = now >= self.next_balance && held.is_empty();
         let may_drain = now >= self.next_drain;
 
-        let (mut homeless, mut moves) = (Vec::new(), Vec::new());
+        let (mut unassigned, mut moves) = (Vec::new(), Vec::new());
         for (key, task, to) in misplaced {
             let Some(from) = task.owner else {
-                homeless.push((key.clone(), to));
+                unassigned.push((key.clone(), to));
                 continue;
             };
             let reason = match state.nodes().get(&from) {
@@ -60,12 +60,12 @@ impl Reconciler {
                 Some(node) if !node.takes_tasks() => MoveReason::Drain,
                 _ => MoveReason::Balance,
             };
-            let lane = Lane::of(from, reason);
-            let (is_due, next, interval) = match lane {
-                Lane::Balance => (may_balance, &mut self.next_balance, timing.balance_interval),
-                Lane::Drain(_) => (may_drain, &mut self.next_drain, timing.drain_interval),
+            let quota = MoveQuota::of(from, reason);
+            let (is_due, next, interval) = match quota {
+                MoveQuota::Balance => (may_balance, &mut self.next_balance, timing.balance_interval),
+                MoveQuota::Drain(_) => (may_drain, &mut self.next_drain, timing.drain_interval),
             };
-            let moving = under_way.entry(lane).or_default();
+            let moving = under_way.entry(quota).or_default();
             if is_due && *moving < timing.move_batch && !held.contains(&from) && !held.contains(&to) {
                 *moving += 1;
                 *next = now + interval;
@@ -74,7 +74,7 @@ impl Reconciler {
         }
 
         let mut commands: Vec<_> =
-            homeless.chunks(ASSIGNMENTS_PER_ENTRY).map(|tasks| Command::Assign { tasks: tasks.to_vec() }).collect();
+            unassigned.chunks(ASSIGNMENTS_PER_ENTRY).map(|tasks| Command::Assign { tasks: tasks.to_vec() }).collect();
         if !moves.is_empty() {
             commands.push(Command::StartMoves { moves });
         }
@@ -84,12 +84,12 @@ impl Reconciler {
 
 /// Moves that share one allowance.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Lane {
+enum MoveQuota {
     Balance,
     Drain(NodeId),
 }
 
-impl Lane {
+impl MoveQuota {
     fn of(from: NodeId, reason: MoveReason) -> Self {
         if reason == MoveReason::Balance { Self::Balance } else { Self::Drain(from) }
     }

@@ -3,14 +3,14 @@
 
 use std::collections::BTreeSet;
 
-use super::voters::{Standing, rank};
+use super::voters::{Availability, rank};
 use crate::NodeId;
 
 #[derive(Clone, Debug)]
 pub struct Candidate<'a> {
     pub id: NodeId,
     pub zone: &'a str,
-    pub standing: Standing,
+    pub availability: Availability,
     pub is_voter: bool,
     /// It follows the log already.
     pub is_member: bool,
@@ -18,11 +18,12 @@ pub struct Candidate<'a> {
 
 /// Enough to make `replicas` with the voters. A voter that is to be replaced takes up no place.
 pub fn learners(candidates: &[Candidate], replicas: usize) -> BTreeSet<NodeId> {
-    let mut chosen: Vec<_> = candidates.iter().filter(|it| it.is_voter && it.standing <= Standing::Away).collect();
+    let mut chosen: Vec<_> =
+        candidates.iter().filter(|it| it.is_voter && it.availability <= Availability::Away).collect();
     while chosen.len() < replicas {
         let rest = candidates.iter().filter(|it| !it.is_voter && chosen.iter().all(|other| other.id != it.id));
         let in_zone = |zone| chosen.iter().filter(|other| other.zone == zone).count();
-        let best = rest.min_by_key(|it| (rank(it.standing, it.is_member, in_zone(it.zone)), it.id));
+        let best = rest.min_by_key(|it| (rank(it.availability, it.is_member, in_zone(it.zone)), it.id));
         let Some(best) = best else { break };
         chosen.push(best);
     }
@@ -31,14 +32,21 @@ pub fn learners(candidates: &[Candidate], replicas: usize) -> BTreeSet<NodeId> {
 
 #[cfg(test)]
 mod tests {
-    use super::{Standing::*, *};
+    use super::{Availability::*, *};
 
     /// Nodes are numbered from 1, the first three vote, and each letter of `zones` is one node's zone.
-    fn chosen(zones: &str, members: &[NodeId], standings: &[(NodeId, Standing)]) -> Vec<NodeId> {
+    fn chosen(zones: &str, members: &[NodeId], standings: &[(NodeId, Availability)]) -> Vec<NodeId> {
         let candidate = |index: usize| {
             let id = index as NodeId + 1;
-            let standing = standings.iter().find(|(node, _)| *node == id).map_or(Up, |(_, standing)| *standing);
-            Candidate { id, zone: &zones[index..=index], standing, is_voter: id <= 3, is_member: members.contains(&id) }
+            let availability =
+                standings.iter().find(|(node, _)| *node == id).map_or(Up, |(_, availability)| *availability);
+            Candidate {
+                id,
+                zone: &zones[index..=index],
+                availability,
+                is_voter: id <= 3,
+                is_member: members.contains(&id),
+            }
         };
         learners(&(0..zones.len()).map(candidate).collect::<Vec<_>>(), 5).into_iter().collect()
     }

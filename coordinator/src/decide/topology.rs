@@ -13,18 +13,18 @@ pub struct ShardEdit {
 
 /// The memory of one pipeline's readings.
 #[derive(Default)]
-pub struct Follower {
+pub struct TopologyTracker {
     /// The last reading, if it was good, and since when it has been the same.
     last: Option<(Shards, Duration)>,
 }
 
-impl Follower {
+impl TopologyTracker {
     /// The edit that is due, or the warning to show.
     pub fn observe(
         &mut self,
         current: &Shards,
         reading: Result<Shards, String>,
-        settle: Duration,
+        debounce: Duration,
         now: Duration,
     ) -> Result<ShardEdit, String> {
         let last = self.last.take();
@@ -33,7 +33,7 @@ impl Follower {
 
         let differing = listed.iter().filter(|(name, shard)| current.get(*name) != Some(shard));
         let mut edit = ShardEdit { put: differing.map(|(k, v)| (k.clone(), v.clone())).collect(), remove: Vec::new() };
-        if now >= since + settle {
+        if now >= since + debounce {
             edit.remove = current.keys().filter(|name| !listed.contains_key(*name)).cloned().collect();
         }
         self.last = Some((listed, since));
@@ -58,26 +58,30 @@ mod tests {
         names.chars().map(|name| (name.to_string(), Shard::default())).collect()
     }
 
-    fn observe(follower: &mut Follower, reading: Result<Shards, String>, second: u64) -> Result<ShardEdit, String> {
-        follower.observe(&shards("ab"), reading, Duration::from_secs(3), Duration::from_secs(second))
+    fn observe(
+        tracker: &mut TopologyTracker,
+        reading: Result<Shards, String>,
+        second: u64,
+    ) -> Result<ShardEdit, String> {
+        tracker.observe(&shards("ab"), reading, Duration::from_secs(3), Duration::from_secs(second))
     }
 
     #[test]
     fn shards_are_added_at_once_and_removed_once_the_list_has_settled() {
-        let mut follower = Follower::default();
-        let edit = observe(&mut follower, Ok(shards("ac")), 10).unwrap();
+        let mut tracker = TopologyTracker::default();
+        let edit = observe(&mut tracker, Ok(shards("ac")), 10).unwrap();
         assert_eq!(edit, ShardEdit { put: shards("c").into_iter().collect(), remove: vec![] });
-        assert!(observe(&mut follower, Ok(shards("a")), 12).unwrap().remove.is_empty());
-        assert!(observe(&mut follower, Ok(shards("a")), 14).unwrap().remove.is_empty());
-        assert_eq!(observe(&mut follower, Ok(shards("a")), 15).unwrap().remove, ["b"]);
+        assert!(observe(&mut tracker, Ok(shards("a")), 12).unwrap().remove.is_empty());
+        assert!(observe(&mut tracker, Ok(shards("a")), 14).unwrap().remove.is_empty());
+        assert_eq!(observe(&mut tracker, Ok(shards("a")), 15).unwrap().remove, ["b"]);
     }
 
     #[test]
     fn a_bad_reading_warns_and_starts_the_wait_again() {
-        let mut follower = Follower::default();
-        observe(&mut follower, Ok(shards("a")), 0).unwrap();
-        assert!(observe(&mut follower, Ok(shards("")), 5).unwrap_err().contains("no shards"));
-        assert!(observe(&mut follower, Err("refused".into()), 10).unwrap_err().contains("refused"));
-        assert!(observe(&mut follower, Ok(shards("a")), 11).unwrap().remove.is_empty());
+        let mut tracker = TopologyTracker::default();
+        observe(&mut tracker, Ok(shards("a")), 0).unwrap();
+        assert!(observe(&mut tracker, Ok(shards("")), 5).unwrap_err().contains("no shards"));
+        assert!(observe(&mut tracker, Err("refused".into()), 10).unwrap_err().contains("refused"));
+        assert!(observe(&mut tracker, Ok(shards("a")), 11).unwrap().remove.is_empty());
     }
 }

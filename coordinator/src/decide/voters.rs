@@ -9,14 +9,14 @@ use crate::NodeId;
 pub struct Candidate<'a> {
     pub id: NodeId,
     pub zone: &'a str,
-    pub standing: Standing,
+    pub availability: Availability,
     pub is_voter: bool,
     pub is_leader: bool,
 }
 
 /// Best first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Standing {
+pub enum Availability {
     Up,
     /// Shutting down, or down but expected back. A restart should not reshuffle the voters.
     Away,
@@ -26,17 +26,17 @@ pub enum Standing {
 
 /// A node's claim to a place as voter or learner, least first. One that holds a place keeps it through a restart, which
 /// would otherwise cost another node a copy of the whole state.
-pub(super) fn rank(standing: Standing, holds_place: bool, chosen_in_zone: usize) -> impl Ord {
-    let standing = if holds_place && standing == Standing::Away { Standing::Up } else { standing };
-    (standing, chosen_in_zone, !holds_place)
+pub(super) fn rank(availability: Availability, holds_place: bool, chosen_in_zone: usize) -> impl Ord {
+    let availability = if holds_place && availability == Availability::Away { Availability::Up } else { availability };
+    (availability, chosen_in_zone, !holds_place)
 }
 
 /// Empty only if `candidates` is.
 pub fn choose(candidates: &[Candidate]) -> BTreeSet<NodeId> {
-    let present = candidates.iter().filter(|candidate| candidate.standing != Standing::Gone).count();
+    let present = candidates.iter().filter(|candidate| candidate.availability != Availability::Gone).count();
     let chosen = if candidates.len() < 3 {
         // Two voters would stop when either did.
-        let best = candidates.iter().min_by_key(|it| (it.standing, !it.is_voter, !it.is_leader, it.id));
+        let best = candidates.iter().min_by_key(|it| (it.availability, !it.is_voter, !it.is_leader, it.id));
         best.into_iter().collect()
     } else {
         let (three, five) = (pick(candidates, 3), pick(candidates, 5));
@@ -50,8 +50,8 @@ fn pick<'a>(candidates: &'a [Candidate<'a>], count: usize) -> Vec<&'a Candidate<
     let mut chosen: Vec<&Candidate> = Vec::new();
     for _ in 0..count {
         let rest = candidates.iter().filter(|it| chosen.iter().all(|other| other.id != it.id));
-        let best =
-            rest.min_by_key(|it| (rank(it.standing, it.is_voter, count_in(&chosen, it.zone)), !it.is_leader, it.id));
+        let best = rest
+            .min_by_key(|it| (rank(it.availability, it.is_voter, count_in(&chosen, it.zone)), !it.is_leader, it.id));
         chosen.extend(best);
     }
     chosen
@@ -67,14 +67,21 @@ fn survives_any_zone(voters: &[&Candidate]) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use super::{Standing::*, *};
+    use super::{Availability::*, *};
 
     /// Nodes are numbered from 1, and each letter of `zones` is one node's zone.
-    fn chosen(zones: &str, voters: &[NodeId], standings: &[(NodeId, Standing)]) -> Vec<NodeId> {
+    fn chosen(zones: &str, voters: &[NodeId], standings: &[(NodeId, Availability)]) -> Vec<NodeId> {
         let candidate = |index: usize| {
             let id = index as NodeId + 1;
-            let standing = standings.iter().find(|(node, _)| *node == id).map_or(Up, |(_, standing)| *standing);
-            Candidate { id, zone: &zones[index..=index], standing, is_voter: voters.contains(&id), is_leader: id == 1 }
+            let availability =
+                standings.iter().find(|(node, _)| *node == id).map_or(Up, |(_, availability)| *availability);
+            Candidate {
+                id,
+                zone: &zones[index..=index],
+                availability,
+                is_voter: voters.contains(&id),
+                is_leader: id == 1,
+            }
         };
         choose(&(0..zones.len()).map(candidate).collect::<Vec<_>>()).into_iter().collect()
     }

@@ -6,25 +6,25 @@ use similar::TextDiff;
 use tailrace_proto::{ApplyRequest, ApplyResponse};
 use tonic::Status;
 
-use super::Leadership;
+use super::LeaderState;
 use crate::{
     MAX_DEFINITION_BYTES, ParsedPipeline, Shards, TaskKey,
     decide::topology::usable,
-    state::{Command, Refusal, Spec},
+    state::{Command, CommandError, Spec},
 };
 
 /// The topology is read only to show what will follow, so an answer is not worth a long wait.
-const PREVIEW_PATIENCE: Duration = Duration::from_secs(3);
+const PREVIEW_TIMEOUT: Duration = Duration::from_secs(3);
 
-impl Leadership {
-    pub async fn apply(&self, request: ApplyRequest) -> Result<ApplyResponse, Status> {
+impl LeaderState {
+    pub async fn apply(self: &Arc<Self>, request: ApplyRequest) -> Result<ApplyResponse, Status> {
         let (name, spec, inline) = self.parse(request.definition).await?;
         let mut response =
             ApplyResponse { pipeline: name.clone(), warnings: spec.warnings.clone(), ..Default::default() };
         let (old, old_shards) =
             self.read(|state| (state.pipelines().get(&name).cloned(), state.shards_of(&name))).await?;
         if old.as_ref().is_some_and(|old| old.deleting) {
-            return Err(Refusal::being_deleted(&name).into());
+            return Err(CommandError::being_deleted(&name).into());
         }
         response.action = match &old {
             None => "create",
@@ -43,7 +43,7 @@ impl Leadership {
 
         let new_shards = match &inline {
             Some(shards) => shards.clone(),
-            None => usable(self.read_topology(spec.clone(), PREVIEW_PATIENCE).await).unwrap_or_else(|warning| {
+            None => usable(self.read_topology(spec.clone(), PREVIEW_TIMEOUT).await).unwrap_or_else(|warning| {
                 response.warnings.push(warning);
                 old_shards.clone()
             }),
@@ -54,19 +54,19 @@ impl Leadership {
                 response.tasks_restarted = (old_shards.len() - response.shards_removed.len()) as u64;
             }
             let new = spec.clone();
-            response.diff = self.consult(move |_| Ok(diff(&old.spec.shown, &new.shown))).await?;
+            response.diff = self.ask_parser(move |_| Ok(diff(&old.spec.shown, &new.shown))).await?;
         } else {
             response.diff = spec.shown.lines().map(|line| format!("+{line}\n")).collect();
         }
 
         if !request.dry_run {
-            response.applied = self.propose(Command::PutPipeline { name, spec, shards: inline }).await?;
+            response.applied = self.propose_edit(Command::PutPipeline { name, spec, shards: inline }).await?;
         }
         Ok(response)
     }
 
     /// Makes this the only pipeline of a cluster of one, and returns its name.
-    pub async fn apply_only(&self, definition: String) -> Result<String, Status> {
+    pub async fn apply_only(self: &Arc<Self>, definition: String) -> Result<String, Status> {
         let (name, spec, shards) = self.parse(definition).await?;
         let (is_shared, pipelines) =
             self.read(|state| (state.any_other_node(self.node, |_| true), state.pipelines().clone())).await?;
@@ -81,15 +81,15 @@ impl Leadership {
             self.refuse_renamed_shard(&name, shards.as_ref())?;
         }
         for other in pipelines.keys().filter(|other| **other != name) {
-            self.propose(Command::DeletePipeline { pipeline: other.clone() }).await?;
+            self.propose_edit(Command::DeletePipeline { pipeline: other.clone() }).await?;
         }
         if old.is_none_or(|old| old.spec != spec || old.deleting) {
-            self.propose(Command::PutPipeline { name: name.clone(), spec, shards }).await?;
+            self.propose_edit(Command::PutPipeline { name: name.clone(), spec, shards }).await?;
         }
         if old.is_some_and(|old| old.paused) {
             self.propose(Command::SetPaused { pipeline: name.clone(), paused: false }).await?;
         }
-        if self.parts.replica.read().nodes().get(&self.node).is_some_and(|node| node.drained) {
+        if self.context.replica.read().nodes().get(&self.node).is_some_and(|node| node.drained) {
             self.propose(Command::SetDrained { node: self.node, drained: false }).await?;
         }
         self.restart(&name, None, true).await?;
@@ -97,13 +97,13 @@ impl Leadership {
     }
 
     async fn check_edit(&self, new: Arc<Spec>, earlier: Arc<Spec>) -> Result<(), Status> {
-        self.consult(move |catalog| catalog.check_edit(&new.definition, &earlier.definition)).await
+        self.ask_parser(move |parser| parser.check_edit(&new.definition, &earlier.definition)).await
     }
 
     /// Checkpoints and rows go by a shard's name, so under another it would start afresh and leave its rows stale.
     fn refuse_renamed_shard(&self, pipeline: &str, shards: Option<&Shards>) -> Result<(), Status> {
         let Some(shards) = shards else { return Ok(()) };
-        let state = self.parts.replica.read();
+        let state = self.context.replica.read();
         let added = shards.iter().filter(|(name, _)| !state.tasks().contains_key(&TaskKey::new(pipeline, *name)));
         let by_host: HashMap<_, _> =
             added.flat_map(|(name, shard)| shard.hosts.iter().map(move |host| (host, name))).collect();
@@ -126,8 +126,8 @@ impl Leadership {
                 "the pipeline file is larger than 4 MiB; list its shards in a topology",
             ));
         }
-        self.consult(move |catalog| {
-            let ParsedPipeline { name, shards, fingerprint, shown, fences, warnings } = catalog.parse(&definition)?;
+        self.ask_parser(move |parser| {
+            let ParsedPipeline { name, shards, fingerprint, shown, fences, warnings } = parser.parse(&definition)?;
             if name.contains('/') {
                 return Err(format!("the pipeline's name {name:?} may not hold a slash"));
             }

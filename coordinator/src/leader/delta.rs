@@ -7,14 +7,14 @@ use tailrace_proto::{AssignedPipeline, AssignmentDelta};
 use crate::{Assignment, NodeId, SessionId, TaskKey, state::ClusterState, wire};
 
 #[derive(Default)]
-pub(super) struct Told {
+pub(super) struct SentAssignments {
     revision: Option<u64>,
-    pipelines: BTreeMap<String, ToldPipeline>,
+    pipelines: BTreeMap<String, SentPipeline>,
     tasks: BTreeMap<TaskKey, Arc<Assignment>>,
 }
 
 #[derive(PartialEq)]
-struct ToldPipeline {
+struct SentPipeline {
     version: u64,
     shard_count: usize,
     unfenced: Vec<SessionId>,
@@ -24,7 +24,7 @@ struct ToldPipeline {
     former_name_count: usize,
 }
 
-impl Told {
+impl SentAssignments {
     pub fn catch_up(&mut self, state: &ClusterState, node: NodeId) -> Option<AssignmentDelta> {
         let since = self.revision.replace(state.revision_for(node));
         if since == self.revision {
@@ -41,7 +41,7 @@ impl Told {
         if self.tasks.len() > state.task_count_on(node) {
             let is_owned = |key: &TaskKey| state.tasks().get(key).is_some_and(|task| task.owner == Some(node));
             let gone = self.tasks.extract_if(.., |key, _| !is_owned(key));
-            delta.tasks_gone = gone.map(|(key, told)| wire::owned_task(&key, told.epoch)).collect();
+            delta.tasks_gone = gone.map(|(key, sent)| wire::owned_task(&key, sent.epoch)).collect();
         }
 
         let mut needed: Vec<_> = self.tasks.keys().map(|key| &key.pipeline).collect();
@@ -53,12 +53,12 @@ impl Told {
             let commits = self.tasks.contains_key(&TaskKey::new(name, &pipeline.committer));
             let (unfenced, halting) = (state.unfenced(name).to_vec(), pipeline.paused || pipeline.deleting);
             let former_name_count = pipeline.former_names.len();
-            let current = ToldPipeline { version, shard_count, unfenced, commits, halting, former_name_count };
-            let told = self.pipelines.get(name);
-            if told != Some(&current) {
+            let current = SentPipeline { version, shard_count, unfenced, commits, halting, former_name_count };
+            let sent = self.pipelines.get(name);
+            if sent != Some(&current) {
                 delta.pipelines.push(AssignedPipeline {
                     name: name.clone(),
-                    definition: told.is_none_or(|it| it.version != version).then(|| pipeline.spec.definition.clone()),
+                    definition: sent.is_none_or(|it| it.version != version).then(|| pipeline.spec.definition.clone()),
                     fingerprint: pipeline.spec.fingerprint.clone(),
                     shard_count: shard_count as u64,
                     unfenced: current.unfenced.iter().map(ToString::to_string).collect(),
@@ -83,16 +83,16 @@ mod tests {
 
     #[test]
     fn a_node_hears_only_of_what_changed_for_it() {
-        let (mut state, mut told) = (cluster(2, 100), Told::default());
+        let (mut state, mut sent) = (cluster(2, 100), SentAssignments::default());
         place(&mut state);
-        assert_eq!(told.catch_up(&state, 1).unwrap().tasks.len(), 50);
+        assert_eq!(sent.catch_up(&state, 1).unwrap().tasks.len(), 50);
 
         let first_on = |node| state.tasks_on(node).next().unwrap().0.clone();
         let (own, other) = (first_on(1), first_on(2));
         state.apply(Command::Restart { tasks: vec![other] }, 0).unwrap();
-        assert_eq!(told.catch_up(&state, 1), None);
+        assert_eq!(sent.catch_up(&state, 1), None);
         state.apply(Command::Restart { tasks: vec![own] }, 0).unwrap();
-        let delta = told.catch_up(&state, 1).unwrap();
+        let delta = sent.catch_up(&state, 1).unwrap();
         assert_eq!((delta.tasks.len(), delta.pipelines.len()), (1, 0));
     }
 }

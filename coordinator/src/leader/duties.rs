@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tonic::Status;
 use tracing::{debug, warn};
 
-use super::Leadership;
+use super::LeaderState;
 use crate::{
     NodeId, SessionId, blocking,
     decide::reconcile::Reconciler,
@@ -21,11 +21,11 @@ use crate::{
 
 const TICK: Duration = Duration::from_millis(100);
 /// How long a leader that is shutting down tries to pass on its office before it hands over its tasks regardless.
-const ABDICATION_PATIENCE: Duration = Duration::from_secs(4);
+const TRANSFER_TIMEOUT: Duration = Duration::from_secs(4);
 
-impl Leadership {
-    pub(super) async fn expire_leases(&self) {
-        let replica = &self.parts.replica;
+impl LeaderState {
+    pub(super) async fn expire_leases(self: Arc<Self>) {
+        let replica = &self.context.replica;
         loop {
             let is_any_overdue = {
                 let state = replica.read();
@@ -52,30 +52,30 @@ impl Leadership {
     /// into what is left of the others' leases.
     ///
     /// openraft's `quorum_loss_probe_interval` goes by round trips instead, so it would unseat a leader that is only slow.
-    pub(super) async fn fall_silent_when_deaf(self: Arc<Self>) {
-        let (peers, patience) = (&self.parts.peers, self.parts.timing.election);
-        sleep(patience).await;
+    pub(super) async fn mute_when_isolated(self: Arc<Self>) {
+        let (peers, time_limit) = (&self.context.peers, self.context.timing.election);
+        sleep(time_limit).await;
         loop {
-            let membership = raft::metrics(&self.parts.raft).membership_config.clone();
-            let is_heard = |voter: &&NodeId| **voter == self.node || peers.was_heard_within(**voter, patience);
+            let membership = raft::metrics(&self.context.raft).membership_config.clone();
+            let is_heard = |voter: &&NodeId| **voter == self.node || peers.was_heard_within(**voter, time_limit);
             let has_majority = |voters: &BTreeSet<NodeId>| voters.iter().filter(is_heard).count() * 2 > voters.len();
-            let is_deaf = !membership.get_joint_config().iter().all(has_majority);
-            peers.set_silent(self.term, is_deaf || self.has_resigned.load(SeqCst));
+            let is_isolated = !membership.get_joint_config().iter().all(has_majority);
+            peers.set_silent(self.term, is_isolated || self.has_resigned.load(SeqCst));
             sleep(TICK).await;
         }
     }
 
     pub(super) async fn reconcile(self: Arc<Self>) {
-        let mut changes = self.parts.replica.changes();
+        let mut changes = self.context.replica.changes();
         let mut reconciler = Reconciler::default();
         loop {
             changes.mark_unchanged();
-            if reconciler.has_work(&self.parts.replica.read(), self.now()) {
-                let leadership = self.clone();
+            if reconciler.has_work(&self.context.replica.read(), self.now()) {
+                let leader_state = self.clone();
                 let decided = blocking::spawn(move || {
-                    let state = leadership.parts.replica.read();
-                    let held = leadership.held_nodes(&state);
-                    (reconciler.decide(&state, &held, &leadership.parts.timing, leadership.now()), reconciler)
+                    let state = leader_state.context.replica.read();
+                    let held = leader_state.held_nodes(&state);
+                    (reconciler.decide(&state, &held, &leader_state.context.timing, leader_state.now()), reconciler)
                 });
                 let commands;
                 (commands, reconciler) = decided.await.unwrap_or_default();
@@ -91,35 +91,38 @@ impl Leadership {
 
     fn held_nodes(&self, state: &ClusterState) -> BTreeSet<NodeId> {
         let in_session = state.nodes().iter().filter(|(_, node)| node.session.is_some()).map(|(id, _)| *id);
-        in_session.filter(|&id| !self.is_responsive(id) || (id == self.node && self.is_abdicating(state))).collect()
+        in_session
+            .filter(|&id| !self.is_responsive(id) || (id == self.node && self.is_transferring_leadership(state)))
+            .collect()
     }
 
     /// A leader that is shutting down passes on its office first, so that no stopped task waits for an election.
-    fn is_abdicating(&self, state: &ClusterState) -> bool {
+    fn is_transferring_leadership(&self, state: &ClusterState) -> bool {
         state.nodes().get(&self.node).is_some_and(Node::is_leaving)
-            && self.leaving_since.lock().get_or_insert_with(Instant::now).elapsed() < ABDICATION_PATIENCE
+            && self.leaving_since.lock().get_or_insert_with(Instant::now).elapsed() < TRANSFER_TIMEOUT
     }
 
     pub async fn leave(&self, node: NodeId, session: SessionId) -> Result<LeaveResponse, Status> {
-        if self.parts.replica.read().session_of(node).is_some_and(|current| current.id == session && !current.leaving) {
+        if self.context.replica.read().session_of(node).is_some_and(|current| current.id == session && !current.leaving)
+        {
             self.propose(Command::Leave { node, session }).await?;
         }
         self.confirm_quorum().await?;
-        let state = self.parts.replica.read();
+        let state = self.context.replica.read();
         // Around an election, nodes that are well are between streams, or have not called yet.
-        let is_early = self.now() < self.parts.timing.lease / 2;
+        let is_early = self.now() < self.context.timing.lease / 2;
         let is_well = |id| is_early || self.leases.lock().is_responsive(id, self.now());
         let has_taker = state.nodes().iter().any(|(&id, node)| node.takes_tasks() && is_well(id));
         let tasks_left = state.task_count_on(node) as u64;
-        let is_needed = tasks_left > 0 || (node == self.node && self.is_abdicating(&state));
+        let is_needed = tasks_left > 0 || (node == self.node && self.is_transferring_leadership(&state));
         Ok(LeaveResponse { done: !(has_taker && is_needed), tasks_left })
     }
 
     /// Every node that runs the pipeline reports the same sessions, and only the first report needs a log entry.
     pub async fn mark_fenced(&self, pipeline: String, sessions: Vec<SessionId>) -> Result<(), Status> {
         let _one_at_a_time = self.marking_fenced.lock().await;
-        let is_news = self.parts.replica.read().unfenced(&pipeline).iter().any(|session| sessions.contains(session));
-        if is_news {
+        let is_new = self.context.replica.read().unfenced(&pipeline).iter().any(|session| sessions.contains(session));
+        if is_new {
             self.propose(Command::MarkFenced { pipeline, sessions }).await?;
         }
         Ok(())
@@ -128,6 +131,6 @@ impl Leadership {
     /// A linearizable read.
     pub async fn read<T>(&self, look: impl FnOnce(&ClusterState) -> T) -> Result<T, Status> {
         self.confirm_quorum().await?;
-        Ok(look(&self.parts.replica.read()))
+        Ok(look(&self.context.replica.read()))
     }
 }

@@ -17,23 +17,24 @@ use tailrace_supervision::catching;
 use tokio::{
     sync::{mpsc, watch},
     task::yield_now,
-    time::{sleep, sleep_until, timeout},
+    time::{Instant, sleep, sleep_until, timeout},
 };
 use tonic::{Status, Streaming};
 
-use super::{Leadership, delta::Told, opening::Arrival};
+use super::{LeaderState, delta::SentAssignments, retirement::REMOVAL_DELAY, sessions::NumberedHello};
 use crate::{
     NodeId, SessionId, TaskKey, Version, flow,
-    state::{Command, Refusal, Release},
+    state::{Command, CommandError, Release},
     version::FIRST_FORMAT,
     wire,
 };
 
 /// A node that takes longer is shown with the figures that it last gave.
-const SURVEY_PATIENCE: Duration = Duration::from_secs(1);
+const SURVEY_TIMEOUT: Duration = Duration::from_secs(1);
 /// Changes that come in a burst share a message, so that the leader sends only so many a second to all nodes together.
 const PUSH_PAUSE_PER_NODE: Duration = Duration::from_millis(4);
 const EXTENSION_TIME_PER_NODE: Duration = Duration::from_millis(8);
+const RELEASES_PER_ENTRY: usize = 1024;
 const LONGEST_RENEWAL_WAIT: Duration = Duration::from_millis(50);
 
 type Outbound = mpsc::Sender<Result<LeaderMessage, Status>>;
@@ -82,21 +83,26 @@ impl Link {
     }
 }
 
-impl Leadership {
-    pub async fn serve_link(self: Arc<Self>, arrival: Arrival, inbound: Streaming<NodeMessage>, outbound: Outbound) {
+impl LeaderState {
+    pub async fn serve_link(
+        self: Arc<Self>,
+        arrival: NumberedHello,
+        inbound: Streaming<NodeMessage>,
+        outbound: Outbound,
+    ) {
         let node = arrival.node;
         let Err(end) = tokio::select! {
-            end = catching(self.converse(arrival, inbound, outbound.clone())) => {
+            end = catching(self.exchange_messages(arrival, inbound, outbound.clone())) => {
                 end.unwrap_or_else(|| Err(Status::internal("the leader's end of the stream panicked").into()))
             }
-            () = self.ended.cancelled() => Err(Status::from(Refusal::Deposed).into()),
+            () = self.ended.cancelled() => Err(Status::from(CommandError::Deposed).into()),
             () = outbound.closed() => Err(hung_up().into()),
         };
         self.links.lock().open.retain(|_, link| !link.outbound.same_channel(&outbound));
         let last = match end {
             End::Broken(status) => Err(status),
             End::Dismissed => {
-                let removed = self.parts.replica.read().was_removed(node);
+                let removed = self.context.replica.read().was_removed(node);
                 Ok(LeaderMessage { kind: Some(Down::Dismissal(Dismissal { removed, unreadable_format: None })) })
             }
             End::Outdated(format) => {
@@ -107,9 +113,9 @@ impl Leadership {
         let _ = outbound.try_send(last);
     }
 
-    async fn converse(
-        &self,
-        arrival: Arrival,
+    async fn exchange_messages(
+        self: &Arc<Self>,
+        arrival: NumberedHello,
         mut inbound: Streaming<NodeMessage>,
         outbound: Outbound,
     ) -> Result<Infallible, End> {
@@ -128,28 +134,30 @@ impl Leadership {
         if carries_on {
             // After an election every lease is near its end, so all are extended before any node is sent its tasks.
             link.send(Down::Extension(grant.clone())).await?;
-            let nodes = self.parts.replica.read().nodes().len() as u32;
-            let took_office = *self.took_office.get().unwrap_or(&self.began);
-            sleep_until(took_office + (EXTENSION_TIME_PER_NODE * nodes).min(Duration::from_secs(1))).await;
+            let nodes = self.context.replica.read().nodes().len() as u32;
+            let ready_at = *self.ready_at.get().unwrap_or(&self.began);
+            sleep_until(ready_at + (EXTENSION_TIME_PER_NODE * nodes).min(Duration::from_secs(1))).await;
         }
         // The node acts on its assignments once it has the grant, so they go first.
-        let mut told = Told::default();
+        let mut sent = SentAssignments::default();
         {
             // The stream's queue has room, so a node that does not read keeps nobody waiting.
-            let _turn = self.briefing.lock().await;
-            self.push_assignments(&link, &mut told).await?;
+            let _turn = self.initial_sync.lock().await;
+            self.push_assignments(&link, &mut sent).await?;
             yield_now().await;
         }
         link.send(Down::Grant(grant)).await?;
         self.list_link(&link);
 
         let (releases, released) = mpsc::unbounded_channel();
+        let (final_releases, finally_released) = mpsc::unbounded_channel();
         let (renewals, newest_renewal) = watch::channel(renewal);
         tokio::select! {
-            end = self.receive(&link, inbound, &renewals, releases) => end,
+            end = self.receive(&link, inbound, &renewals, releases, final_releases) => end,
             end = self.grant_renewals(&link, newest_renewal) => end,
             end = self.record_releases(released) => end,
-            end = self.push_changes(&link, told) => end,
+            end = self.record_final_releases(finally_released) => end,
+            end = self.push_changes(&link, sent) => end,
         }
     }
 
@@ -164,12 +172,12 @@ impl Leadership {
 
     /// The format in use, if a node of this version reads it.
     fn format_for(&self, version: &Version) -> Result<u32, End> {
-        let format = self.parts.replica.read().format();
+        let format = self.context.replica.read().format();
         if format <= version.format { Ok(format) } else { Err(End::Outdated(format)) }
     }
 
     fn flow(&self) -> Option<Flow> {
-        let has_heard_all = self.now() > self.parts.timing.patience();
+        let has_heard_all = self.now() > self.context.timing.silence_timeout();
         has_heard_all.then(|| flow::total(self.links.lock().open.values().map(|link| *link.flow.lock())))
     }
 
@@ -188,19 +196,26 @@ impl Leadership {
         mut inbound: Streaming<NodeMessage>,
         renewals: &watch::Sender<Renewal>,
         releases: mpsc::UnboundedSender<Release>,
+        final_releases: mpsc::UnboundedSender<(Instant, Release)>,
     ) -> Result<Infallible, End> {
         loop {
             match inbound.message().await?.ok_or_else(hung_up)?.kind {
                 Some(Up::Renewal(renewal)) => {
-                    self.parts.peers.note_heard(link.node);
+                    self.context.peers.record_heard(link.node);
                     renewals.send_replace(renewal);
                 }
                 Some(Up::Reports(reports)) => self.record_reports(link, reports),
                 Some(Up::Releases(message)) => {
                     for release in message.releases {
                         let (task, epoch) = wire::key_and_epoch(release.task);
-                        let notices = release.notices.filter(|_| self.stores_table_states());
-                        let _ = releases.send(Release { task, epoch, position: release.position, notices });
+                        let notices = if self.stores_table_states() { release.notices } else { None };
+                        let is_final = self.context.replica.read().is_retired_at(&task, epoch);
+                        let release = Release { task, epoch, position: release.position, notices };
+                        if is_final {
+                            let _ = final_releases.send((Instant::now() + REMOVAL_DELAY, release));
+                        } else {
+                            let _ = releases.send(release);
+                        }
                     }
                 }
                 Some(Up::Hello(_)) | None => {}
@@ -223,21 +238,34 @@ impl Leadership {
     /// Apart from `receive`, so that renewals do not wait for the log. Those that arrive during a write share the next.
     async fn record_releases(&self, mut released: mpsc::UnboundedReceiver<Release>) -> Result<Infallible, End> {
         let mut releases = Vec::new();
-        while released.recv_many(&mut releases, 1024).await > 0 {
+        while released.recv_many(&mut releases, RELEASES_PER_ENTRY).await > 0 {
             self.propose(Command::Release { releases: std::mem::take(&mut releases) }).await?;
         }
         Err(hung_up().into())
     }
 
+    /// Records the releases of deleted tasks. They wait for their sources until a deadline, so they have their own queue.
+    async fn record_final_releases(
+        self: &Arc<Self>,
+        mut released: mpsc::UnboundedReceiver<(Instant, Release)>,
+    ) -> Result<Infallible, End> {
+        let mut batch = Vec::new();
+        while released.recv_many(&mut batch, RELEASES_PER_ENTRY).await > 0 {
+            let (deadlines, releases): (Vec<_>, Vec<_>) = batch.drain(..).unzip();
+            self.propose_removal(Command::Release { releases }, deadlines[0]).await?;
+        }
+        Err(hung_up().into())
+    }
+
     fn record_reports(&self, link: &Link, message: Reports) {
-        let state = self.parts.replica.read();
+        let state = self.context.replica.read();
         let mut reports = link.reports.lock();
         for mut report in message.reports {
             let (key, epoch) = wire::key_and_epoch(report.task.clone());
             if state.owns(&link.session, &key, epoch) {
                 report.position = report.position.or_else(|| reports.get_mut(&key)?.position.take());
                 if let Some((task, notices)) = state.tasks().get(&key).zip(report.notices.as_ref()) {
-                    self.unrecorded.note(&key, task, notices);
+                    self.unrecorded.add_if_changed(&key, task, notices);
                 }
                 reports.insert(key, report);
             }
@@ -249,12 +277,12 @@ impl Leadership {
         }
     }
 
-    async fn push_changes(&self, link: &Link, mut told: Told) -> Result<Infallible, End> {
-        let (replica, peers) = (&self.parts.replica, &self.parts.peers);
+    async fn push_changes(&self, link: &Link, mut sent: SentAssignments) -> Result<Infallible, End> {
+        let (replica, peers) = (&self.context.replica, &self.context.peers);
         let (mut changes, mut addresses, mut voters) = (replica.changes(), peers.addresses(), peers.voters());
         addresses.mark_changed();
         loop {
-            if self.push_assignments(link, &mut told).await? {
+            if self.push_assignments(link, &mut sent).await? {
                 let nodes = self.links.lock().open.len() as u32;
                 sleep(PUSH_PAUSE_PER_NODE * nodes).await;
             }
@@ -269,13 +297,13 @@ impl Leadership {
     }
 
     /// Whether there was anything to send.
-    async fn push_assignments(&self, link: &Link, told: &mut Told) -> Result<bool, End> {
+    async fn push_assignments(&self, link: &Link, sent: &mut SentAssignments) -> Result<bool, End> {
         let delta = {
-            let state = self.parts.replica.read();
+            let state = self.context.replica.read();
             if !state.is_live(link.node, &link.session) {
                 return Err(End::Dismissed);
             }
-            told.catch_up(&state, link.node)
+            sent.catch_up(&state, link.node)
         };
         let Some(delta) = delta else { return Ok(false) };
         for task in &delta.tasks_gone {
@@ -308,6 +336,6 @@ impl Leadership {
             (links.last_survey, asked.map(|link| link.last_survey_answered.subscribe()).collect::<Vec<_>>())
         };
         let answers = asked.iter_mut().map(|last| async move { last.wait_for(|last| *last >= id).await.is_ok() });
-        let _ = timeout(SURVEY_PATIENCE, join_all(answers)).await;
+        let _ = timeout(SURVEY_TIMEOUT, join_all(answers)).await;
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::atomic::Ordering::SeqCst,
+    sync::{Arc, atomic::Ordering::SeqCst},
     time::Duration,
 };
 
@@ -10,12 +10,12 @@ use openraft::{ChangeMembers, EmptyNode};
 use tokio::time::{sleep, sleep_until, timeout};
 use tracing::{debug, info};
 
-use super::Leadership;
+use super::LeaderState;
 use crate::{
     NodeId,
     decide::{
         replicas,
-        voters::{self, Candidate, Standing},
+        voters::{self, Availability, Candidate},
     },
     node_name,
     raft::{self, Metrics},
@@ -28,35 +28,36 @@ const PROMOTION_LAG: u64 = 64;
 
 #[derive(Debug)]
 enum Step {
-    Admit(BTreeSet<NodeId>),
+    AddLearners(BTreeSet<NodeId>),
     SetVoters(BTreeSet<NodeId>),
-    Expel(NodeId),
+    RemoveLearner(NodeId),
     Forget(NodeId),
-    Abdicate(NodeId),
+    TransferLeadership(NodeId),
 }
 
-impl Leadership {
-    pub(super) async fn manage_membership(&self) {
-        let mut changes = self.parts.replica.changes();
+impl LeaderState {
+    pub(super) async fn manage_membership(self: Arc<Self>) {
+        let mut changes = self.context.replica.changes();
         let mut absent_since = BTreeMap::new();
         loop {
-            let metrics = raft::metrics(&self.parts.raft);
-            self.parts.peers.note_voters(metrics.membership_config.voter_ids().collect());
+            let metrics = raft::metrics(&self.context.raft);
+            self.context.peers.record_voters(metrics.membership_config.voter_ids().collect());
             let step = {
-                let state = self.parts.replica.read();
+                let state = self.context.replica.read();
                 let mut everyone = metrics.membership_config.nodes().map(|(id, _)| id).chain(state.nodes().keys());
-                self.parts.lease.set_alone(everyone.all(|id| *id == self.node));
+                self.context.lease.set_alone(everyone.all(|id| *id == self.node));
 
                 absent_since.retain(|id, _| state.nodes().get(id).is_some_and(|node| node.session.is_none()));
                 for (id, _) in state.nodes().iter().filter(|(_, node)| node.session.is_none()) {
                     absent_since.entry(*id).or_insert(self.now());
                 }
-                Roster { leadership: self, state: &state, metrics: &metrics, absent_since: &absent_since }.next_step()
+                MembershipView { leader_state: &self, state: &state, metrics: &metrics, absent_since: &absent_since }
+                    .next_step()
             };
             match step {
                 None => drop(timeout(TICK, changes.changed()).await),
                 Some(step) => {
-                    if let Err(error) = self.take(step).await {
+                    if let Err(error) = self.take_step(step).await {
                         debug!("cannot change the membership yet: {error}");
                         sleep(TICK).await;
                     }
@@ -65,11 +66,11 @@ impl Leadership {
         }
     }
 
-    async fn take(&self, step: Step) -> anyhow::Result<()> {
-        let (raft, peers) = (&self.parts.raft, &self.parts.peers);
+    async fn take_step(&self, step: Step) -> anyhow::Result<()> {
+        let (raft, peers) = (&self.context.raft, &self.context.peers);
         self.confirm_quorum().await?;
         match step {
-            Step::Admit(nodes) => {
+            Step::AddLearners(nodes) => {
                 let nodes = nodes.into_iter().map(|id| (id, EmptyNode {})).collect();
                 raft.change_membership(ChangeMembers::AddNodes(nodes), true).await?;
             }
@@ -78,32 +79,34 @@ impl Leadership {
                 raft.change_membership(ChangeMembers::ReplaceAllVoters(voters), true).await?;
                 info!(voters = names.join(","), "the voters changed");
             }
-            Step::Expel(node) => drop(raft.change_membership(ChangeMembers::RemoveNodes([node].into()), false).await?),
+            Step::RemoveLearner(node) => {
+                drop(raft.change_membership(ChangeMembers::RemoveNodes([node].into()), false).await?)
+            }
             Step::Forget(node) => {
                 if self.propose(Command::Forget { node }).await? {
                     peers.forget(node);
                     info!(node = node_name(node), "a node is no longer part of the cluster");
                 }
             }
-            Step::Abdicate(heir) => self.abdicate(heir).await?,
+            Step::TransferLeadership(successor) => self.transfer_leadership(successor).await?,
         }
         Ok(())
     }
 
     /// Raft grants nothing from the start of a transfer, and cannot take it back. So the heir first gets the whole log,
     /// which is held still for it. Once the transfer has begun, this ends only with the term.
-    async fn abdicate(&self, heir: NodeId) -> anyhow::Result<()> {
-        let (raft, election) = (&self.parts.raft, self.parts.timing.election);
+    async fn transfer_leadership(&self, successor: NodeId) -> anyhow::Result<()> {
+        let (raft, election) = (&self.context.raft, self.context.timing.election);
         // The last election has used up a part of every lease, so the nodes renew them first.
-        sleep_until(*self.took_office.get().unwrap_or(&self.began) + election).await;
+        sleep_until(*self.ready_at.get().unwrap_or(&self.began) + election).await;
         let _still = timeout(election, self.proposing.write()).await?;
-        let is_level = |metrics: &Metrics| matched(metrics, heir) == metrics.last_log_index;
+        let is_level = |metrics: &Metrics| matched(metrics, successor) == metrics.last_log_index;
         raft.wait(Some(election)).metrics(is_level, "the heir has the whole log").await?;
         self.confirm_quorum().await?;
 
-        info!(heir = node_name(heir), "passing on the leadership");
-        self.heir.get_or_init(|| heir);
-        raft.trigger().transfer_leader(heir).await?;
+        info!(heir = node_name(successor), "passing on the leadership");
+        self.successor.get_or_init(|| successor);
+        raft.trigger().transfer_leader(successor).await?;
         sleep(election).await;
 
         // The heir may be gone, so any voter may now stand, this node too.
@@ -119,16 +122,16 @@ fn matched(metrics: &Metrics, follower: NodeId) -> Option<u64> {
 }
 
 /// One look at the nodes, from which the next step follows.
-struct Roster<'a> {
-    leadership: &'a Leadership,
+struct MembershipView<'a> {
+    leader_state: &'a LeaderState,
     state: &'a ClusterState,
     metrics: &'a Metrics,
     absent_since: &'a BTreeMap<NodeId, Duration>,
 }
 
-impl Roster<'_> {
+impl MembershipView<'_> {
     fn next_step(&self) -> Option<Step> {
-        let (me, nodes) = (self.leadership.node, self.state.nodes());
+        let (me, nodes) = (self.leader_state.node, self.state.nodes());
         let own = nodes.get(&me)?;
         let membership = self.metrics.membership_config.membership();
         let is_member = |id: &NodeId| membership.get_node(id).is_some();
@@ -141,29 +144,30 @@ impl Roster<'_> {
         let learners = self.learners(&voters, is_member);
         let newcomers: BTreeSet<_> = learners.iter().copied().filter(|id| !is_member(id)).collect();
         if !newcomers.is_empty() {
-            return Some(Step::Admit(newcomers));
+            return Some(Step::AddLearners(newcomers));
         }
 
         let candidates: Vec<_> =
             nodes.iter().filter_map(|(id, it)| self.candidate(*id, it, voters.contains(id))).collect();
         let chosen = voters::choose(&candidates);
         // A change to voters that cannot form a quorum could be neither finished nor undone.
-        let responsive = chosen.iter().filter(|id| self.leadership.is_responsive(**id)).count();
+        let responsive = chosen.iter().filter(|id| self.leader_state.is_responsive(**id)).count();
         if chosen != voters && responsive * 2 > chosen.len() {
             return Some(Step::SetVoters(chosen));
         }
 
         if own.is_leaving() || !voters.contains(&me) {
             let is_staying = |id: &NodeId| nodes.get(id).is_some_and(|node| !node.is_leaving() && !node.removing);
-            let heirs = voters.iter().copied().filter(|id| *id != me && is_staying(id) && self.is_fit_to_vote(*id));
-            if let Some(heir) = heirs.max_by_key(|id| matched(self.metrics, *id)) {
-                return Some(Step::Abdicate(heir));
+            let successors =
+                voters.iter().copied().filter(|id| *id != me && is_staying(id) && self.is_fit_to_vote(*id));
+            if let Some(successor) = successors.max_by_key(|id| matched(self.metrics, *id)) {
+                return Some(Step::TransferLeadership(successor));
             }
         }
 
         let mut spare = nodes.iter().filter(|(id, _)| **id != me && !voters.contains(id) && !learners.contains(id));
         spare.find_map(|(id, node)| match is_member(id) {
-            true => Some(Step::Expel(*id)),
+            true => Some(Step::RemoveLearner(*id)),
             false => self.is_unwanted(*id, node).then_some(Step::Forget(*id)),
         })
     }
@@ -173,40 +177,40 @@ impl Roster<'_> {
         let candidates = wanted.map(|(&id, node)| replicas::Candidate {
             id,
             zone: &node.zone,
-            standing: self.standing(id, node),
+            availability: self.availability(id, node),
             is_voter: voters.contains(&id),
             is_member: is_member(&id),
         });
-        replicas::learners(&candidates.collect::<Vec<_>>(), self.leadership.parts.timing.replicas)
+        replicas::learners(&candidates.collect::<Vec<_>>(), self.leader_state.context.timing.replicas)
     }
 
     fn candidate<'a>(&self, id: NodeId, node: &'a Node, is_voter: bool) -> Option<Candidate<'a>> {
-        let is_leader = id == self.leadership.node;
+        let is_leader = id == self.leader_state.node;
         if node.removing || !(is_voter || (self.is_fit_to_vote(id) && !node.is_leaving())) {
             return None;
         }
-        Some(Candidate { id, zone: &node.zone, standing: self.standing(id, node), is_voter, is_leader })
+        Some(Candidate { id, zone: &node.zone, availability: self.availability(id, node), is_voter, is_leader })
     }
 
-    fn standing(&self, id: NodeId, node: &Node) -> Standing {
-        if self.absence(id) > self.leadership.parts.timing.voter_grace || self.is_replaced(node) {
-            Standing::Gone
+    fn availability(&self, id: NodeId, node: &Node) -> Availability {
+        if self.absence(id) > self.leader_state.context.timing.voter_grace || self.is_replaced(node) {
+            Availability::Gone
         } else if node.drained {
-            Standing::Drained
+            Availability::Drained
         } else if node.session.is_none() || node.is_leaving() {
-            Standing::Away
+            Availability::Away
         } else {
-            Standing::Up
+            Availability::Up
         }
     }
 
     fn is_fit_to_vote(&self, id: NodeId) -> bool {
         let is_caught_up = matched(self.metrics, id).map(|index| index + PROMOTION_LAG) >= self.metrics.last_log_index;
-        self.leadership.is_responsive(id) && (is_caught_up || id == self.leadership.node)
+        self.leader_state.is_responsive(id) && (is_caught_up || id == self.leader_state.node)
     }
 
     fn absence(&self, id: NodeId) -> Duration {
-        self.absent_since.get(&id).map_or(Duration::ZERO, |since| self.leadership.now().saturating_sub(*since))
+        self.absent_since.get(&id).map_or(Duration::ZERO, |since| self.leader_state.now().saturating_sub(*since))
     }
 
     /// Another node is up at its address, as after its data folder was wiped.
@@ -217,7 +221,7 @@ impl Roster<'_> {
 
     /// A drained node is not forgotten for its absence, or it would come back undrained.
     fn is_unwanted(&self, id: NodeId, node: &Node) -> bool {
-        let is_long_gone = self.absence(id) > self.leadership.parts.timing.forget_after;
+        let is_long_gone = self.absence(id) > self.leader_state.context.timing.forget_after;
         node.removing || self.is_replaced(node) || (is_long_gone && !node.drained)
     }
 }

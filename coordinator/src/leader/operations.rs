@@ -1,7 +1,7 @@
 //! The admin calls that change something. Each starts with a linearizable read, so one that fails for want of a
 //! quorum leaves nothing in the log to take effect later.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use tailrace_proto::{
     BackupRequest, BackupResponse, CopyRequest, NodeRequest, NodeResponse, PipelineRequest, PipelineResponse,
@@ -12,7 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tonic::Status;
 
 use super::{
-    Leadership,
+    LeaderState,
     views::{Condition, find_node, select},
 };
 use crate::{
@@ -20,22 +20,22 @@ use crate::{
     model::unique_id,
     node_name,
     raft::encode_state,
-    state::{Command, Refusal},
+    state::{Command, CommandError},
 };
 
 /// A reset must be possible while the source is away.
-const PREVIEW_PATIENCE: Duration = Duration::from_secs(3);
+const PREVIEW_TIMEOUT: Duration = Duration::from_secs(3);
 
-impl Leadership {
-    pub async fn pause_pipeline(&self, request: PipelineRequest) -> Result<PipelineResponse, Status> {
+impl LeaderState {
+    pub async fn pause_pipeline(self: &Arc<Self>, request: PipelineRequest) -> Result<PipelineResponse, Status> {
         self.change_pipeline(request, |pipeline| Command::SetPaused { pipeline, paused: true }).await
     }
 
-    pub async fn resume_pipeline(&self, request: PipelineRequest) -> Result<PipelineResponse, Status> {
+    pub async fn resume_pipeline(self: &Arc<Self>, request: PipelineRequest) -> Result<PipelineResponse, Status> {
         self.change_pipeline(request, |pipeline| Command::SetPaused { pipeline, paused: false }).await
     }
 
-    pub async fn delete_pipeline(&self, request: PipelineRequest) -> Result<PipelineResponse, Status> {
+    pub async fn delete_pipeline(self: &Arc<Self>, request: PipelineRequest) -> Result<PipelineResponse, Status> {
         self.change_pipeline(request, |pipeline| Command::DeletePipeline { pipeline }).await
     }
 
@@ -74,9 +74,9 @@ impl Leadership {
     pub async fn reset_position(&self, request: ResetPositionRequest) -> Result<TasksResponse, Status> {
         let ResetPositionRequest { pipeline, shard, position, keep_log } = request;
         let tasks = self.keys(&pipeline, Some(&shard)).await?;
-        let spec = self.parts.replica.read().pipelines().get(&pipeline).map(|pipeline| pipeline.spec.clone());
-        let spec = spec.ok_or_else(|| Refusal::no_pipeline(&pipeline))?;
-        let position = self.consult(move |catalog| catalog.parse_position(&spec.definition, &position)).await?;
+        let spec = self.context.replica.read().pipelines().get(&pipeline).map(|pipeline| pipeline.spec.clone());
+        let spec = spec.ok_or_else(|| CommandError::no_pipeline(&pipeline))?;
+        let position = self.ask_parser(move |parser| parser.parse_position(&spec.definition, &position)).await?;
         let task = TaskKey::new(&pipeline, shard);
         let reset = Reset { id: unique_id(), position, keeps_log: keep_log, ..Reset::default() };
         self.change_tasks(&pipeline, tasks, |_| Command::Reset { task, reset }).await
@@ -90,16 +90,16 @@ impl Leadership {
             let spec = state.pipelines().get(&key.pipeline)?.spec.clone();
             Some((spec, state.tasks().get(&key)?.assignment.shard.clone()))
         });
-        let (spec, shard) = found.await?.ok_or_else(|| Refusal::no_pipeline(&key.pipeline))?;
-        let catalog = self.parts.catalog.clone();
-        let preview = self.parts.host_runtime.spawn(async move {
-            catalog.preview_reset(&spec.definition, (&key.shard, &shard), current.as_deref(), &request.position).await
+        let (spec, shard) = found.await?.ok_or_else(|| CommandError::no_pipeline(&key.pipeline))?;
+        let parser = self.context.parser.clone();
+        let preview = self.context.host_runtime.spawn(async move {
+            parser.preview_reset(&spec.definition, (&key.shard, &shard), current.as_deref(), &request.position).await
         });
-        let effects = match timeout(PREVIEW_PATIENCE, AbortOnDropHandle::new(preview)).await {
+        let effects = match timeout(PREVIEW_TIMEOUT, AbortOnDropHandle::new(preview)).await {
             Ok(Ok(answer)) => answer.map_err(Status::invalid_argument)?,
             Ok(Err(_)) => return Err(Status::aborted("the leader failed to read the pipeline")),
             Err(_) => {
-                vec![format!("It may skip or repeat changes: the source did not say which in {PREVIEW_PATIENCE:?}.")]
+                vec![format!("It may skip or repeat changes: the source did not say which in {PREVIEW_TIMEOUT:?}.")]
             }
         };
         Ok(PreviewResetResponse { effects })
@@ -114,7 +114,7 @@ impl Leadership {
 
     pub async fn backup(&self, _: BackupRequest) -> Result<BackupResponse, Status> {
         let state = self.read(Clone::clone).await?;
-        let encoded = blocking::spawn(move || encode_state(&state)).await.map_err(|_| Refusal::Deposed)?;
+        let encoded = blocking::spawn(move || encode_state(&state)).await.map_err(|_| CommandError::Deposed)?;
         Ok(BackupResponse { backup: encoded.map_err(|error| Status::aborted(error.to_string()))? })
     }
 
@@ -123,14 +123,15 @@ impl Leadership {
     }
 
     async fn change_pipeline(
-        &self,
+        self: &Arc<Self>,
         PipelineRequest { pipeline }: PipelineRequest,
         command: fn(String) -> Command,
     ) -> Result<PipelineResponse, Status> {
         if !self.read(|state| state.pipelines().contains_key(&pipeline)).await? {
-            return Err(Refusal::no_pipeline(&pipeline).into());
+            return Err(CommandError::no_pipeline(&pipeline).into());
         }
-        Ok(PipelineResponse { changed: self.propose(command(pipeline.clone())).await?, pipeline })
+        let changed = self.propose_edit(command(pipeline.clone())).await?;
+        Ok(PipelineResponse { changed, pipeline })
     }
 
     async fn change_node(&self, request: NodeRequest, command: fn(NodeId) -> Command) -> Result<NodeResponse, Status> {

@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use tailrace_proto::{ClusterStatus, Panics};
 
-use super::Leadership;
+use super::LeaderState;
 use crate::{node_name, state::ClusterState};
 
 /// Work that panics again and again gets nothing done, so the cluster is not healthy for this long after each.
 const UNHEALTHY_SECONDS: u64 = 60;
 
-impl Leadership {
+impl LeaderState {
     pub(super) fn show_panics(&self, state: &ClusterState, status: &mut ClusterStatus) {
         for (node, link) in state.nodes().keys().filter_map(|node| Some((node_name(*node), self.link(*node)?))) {
             for Panics { place, ended_node, count, seconds_since_last } in link.panics.lock().iter() {

@@ -11,12 +11,12 @@ use tailrace_proto::{
 };
 use tonic::Status;
 
-use super::{Leadership, upgrade, views::Condition};
+use super::{LeaderState, upgrade, views::Condition};
 use crate::{
     flow::greater,
     node_name,
     notices::{Groups, add_counts},
-    state::{ClusterState, Pipeline, Refusal},
+    state::{ClusterState, CommandError, Pipeline},
 };
 
 const PROBLEMS_SHOWN: usize = 10;
@@ -24,15 +24,15 @@ const TABLES_SHOWN: usize = 100;
 const TASK_WARNINGS_SHOWN: usize = 100;
 const MOVES_SHOWN: usize = 10;
 
-impl Leadership {
+impl LeaderState {
     pub async fn list_pipelines(&self, request: ListPipelinesRequest) -> Result<ListPipelinesResponse, Status> {
         self.survey(Survey { pipeline: request.pipeline.clone(), ..Survey::default() }).await;
         let pipelines = self.read(|state| match &request.pipeline {
             None => Ok(self.view_pipelines(state)),
             Some(name) => {
-                let pipeline = state.pipelines().get(name).ok_or_else(|| Refusal::no_pipeline(name))?;
+                let pipeline = state.pipelines().get(name).ok_or_else(|| CommandError::no_pipeline(name))?;
                 let definition = Some(pipeline.spec.shown.clone());
-                Ok::<_, Refusal>(vec![proto::Pipeline { definition, ..self.view_pipeline(state, name, pipeline) }])
+                Ok::<_, CommandError>(vec![proto::Pipeline { definition, ..self.view_pipeline(state, name, pipeline) }])
             }
         });
         Ok(ListPipelinesResponse { pipelines: pipelines.await?? })
@@ -46,7 +46,7 @@ impl Leadership {
     fn view_cluster(&self, state: &ClusterState) -> ClusterStatus {
         let nodes = self.view_nodes(state);
         let mut status = ClusterStatus {
-            cluster: self.parts.peers.cluster().unwrap_or_default().to_owned(),
+            cluster: self.context.peers.cluster().unwrap_or_default().to_owned(),
             leader: node_name(self.node),
             healthy: true,
             voters: nodes.iter().filter(|node| node.voter).count() as u32,

@@ -1,18 +1,22 @@
 //! Table states on the leader. The tasks' checkpoints hold the truth. The cluster's state keeps a copy of what waits
 //! for an operator, so that it stays in sight while a task has no owner and after an election.
 
-use std::{collections::BTreeSet, sync::atomic::Ordering::SeqCst, time::Duration};
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, atomic::Ordering::SeqCst},
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use tailrace_proto::{AcceptRequest, AcceptResponse, Notices, Survey};
 use tokio::{sync::Notify, time::sleep};
 use tonic::Status;
 
-use super::{Leadership, operations::require_table_name, views::select};
+use super::{LeaderState, operations::require_table_name, views::select};
 use crate::{
     TaskKey,
     model::unique_id,
-    notices::{accept_id, lasting, lists_all_lasting},
+    notices::{accept_id, lists_all_persistent, persistent},
     state::{ClusterState, Command, Task},
     version::TABLE_STATES_FORMAT,
 };
@@ -23,14 +27,14 @@ const PAUSE: Duration = Duration::from_millis(100);
 
 /// The tasks whose reports may say more than the cluster's state does.
 #[derive(Default)]
-pub(super) struct Unrecorded {
+pub(super) struct UnrecordedNotices {
     tasks: Mutex<BTreeSet<TaskKey>>,
     added: Notify,
 }
 
-impl Unrecorded {
-    pub fn note(&self, key: &TaskKey, task: &Task, reported: &Notices) {
-        if news(task, reported).is_some() {
+impl UnrecordedNotices {
+    pub fn add_if_changed(&self, key: &TaskKey, task: &Task, reported: &Notices) {
+        if unrecorded_change(task, reported).is_some() {
             self.tasks.lock().insert(key.clone());
             self.added.notify_one();
         }
@@ -43,13 +47,13 @@ impl Unrecorded {
 }
 
 /// What should be recorded of a task, unless it is so already.
-fn news(task: &Task, reported: &Notices) -> Option<Notices> {
-    let wanted = lasting(reported);
+fn unrecorded_change(task: &Task, reported: &Notices) -> Option<Notices> {
+    let wanted = persistent(reported);
     (wanted != *task.notices.as_deref().unwrap_or(&Notices::default())).then_some(wanted)
 }
 
-impl Leadership {
-    pub(super) async fn record_notices(&self) {
+impl LeaderState {
+    pub(super) async fn record_notices(self: Arc<Self>) {
         loop {
             self.unrecorded.added.notified().await;
             while !self.unrecorded.tasks.lock().is_empty() {
@@ -63,13 +67,14 @@ impl Leadership {
 
     async fn record_some_notices(&self) {
         let tasks: Vec<_> = {
-            let state = self.parts.replica.read();
-            let with_news = |key: TaskKey| {
+            let state = self.context.replica.read();
+            let with_change = |key: TaskKey| {
                 let task = state.tasks().get(&key)?;
-                let notices = self.with_report(&key, task, |report| news(task, report.notices.as_ref()?))??;
+                let notices =
+                    self.with_report(&key, task, |report| unrecorded_change(task, report.notices.as_ref()?))??;
                 Some((key, task.assignment.epoch, notices))
             };
-            self.unrecorded.take_some().into_iter().filter_map(with_news).collect()
+            self.unrecorded.take_some().into_iter().filter_map(with_change).collect()
         };
         if tasks.is_empty() {
             return;
@@ -82,7 +87,7 @@ impl Leadership {
     }
 
     pub(super) fn stores_table_states(&self) -> bool {
-        self.parts.replica.read().format() >= TABLE_STATES_FORMAT
+        self.context.replica.read().format() >= TABLE_STATES_FORMAT
     }
 
     /// Looks at what the task's owner reports, or else at what was last recorded.
@@ -113,8 +118,8 @@ impl Leadership {
         let AcceptRequest { pipeline, table, shard } = request;
         let (unique, mut chosen) = (unique_id(), Vec::new());
         let look = |notices: &Notices| {
-            let listed = notices.tables.iter().find(|listed| listed.table == *table && listed.is_lasting());
-            (listed.map(|listed| accept_id(&unique, listed)), lists_all_lasting(notices))
+            let listed = notices.tables.iter().find(|listed| listed.table == *table && listed.is_persistent());
+            (listed.map(|listed| accept_id(&unique, listed)), lists_all_persistent(notices))
         };
         for (key, task) in select(state, pipeline, shard.as_deref())? {
             let is_reported = || self.with_report(key, task, |report| report.notices.is_some()) == Some(true);

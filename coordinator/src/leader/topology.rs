@@ -2,36 +2,37 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use tailrace_supervision::{contained, restarting};
+use tailrace_supervision::contained;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 
-use super::Leadership;
+use super::LeaderState;
 use crate::{
     Shards,
-    decide::topology::{Follower, ShardEdit},
+    decide::topology::{ShardEdit, TopologyTracker},
     state::{Command, Spec},
+    supervisor::{Job, Supervisor},
 };
 
-const READ_PATIENCE: Duration = Duration::from_secs(25);
+const READ_TIMEOUT: Duration = Duration::from_secs(25);
 
-impl Leadership {
-    pub(super) async fn follow_topologies(self: Arc<Self>) {
-        let mut changes = self.parts.replica.changes();
+impl LeaderState {
+    pub(super) async fn follow_topologies(self: Arc<Self>, supervisor: Supervisor) {
+        let mut changes = self.context.replica.changes();
         let mut pollers = BTreeMap::new();
         loop {
             {
-                let state = self.parts.replica.read();
+                let state = self.context.replica.read();
                 let wanted = state.pipelines().iter().filter(|(_, it)| it.spec.follows_topology && !it.deleting);
                 let wanted: BTreeMap<_, _> = wanted.map(|(name, it)| (it.version, (name, &it.spec))).collect();
                 pollers.retain(|version, _| wanted.contains_key(version));
                 self.topology_warnings.lock().retain(|version, _| wanted.contains_key(version));
                 for (version, (name, spec)) in wanted {
                     pollers.entry(version).or_insert_with(|| {
-                        let (leadership, name, spec) = (self.clone(), name.clone(), spec.clone());
-                        let poll = move || leadership.clone().poll(name.clone(), version, spec.clone());
-                        AbortOnDropHandle::new(tokio::spawn(restarting(poll)))
+                        let (leader_state, name, spec) = (self.clone(), name.clone(), spec.clone());
+                        let poll = move || leader_state.clone().poll(name.clone(), version, spec.clone());
+                        supervisor.start_restartable(Job::TopologyPoll, poll).stop_on_drop()
                     });
                 }
             }
@@ -42,12 +43,12 @@ impl Leadership {
     }
 
     async fn poll(self: Arc<Self>, pipeline: String, version: u64, spec: Arc<Spec>) {
-        let timing = &self.parts.timing;
-        let mut follower = Follower::default();
+        let timing = &self.context.timing;
+        let mut tracker = TopologyTracker::default();
         loop {
-            let reading = self.read_topology(spec.clone(), READ_PATIENCE).await;
-            let current = self.parts.replica.read().shards_of(&pipeline);
-            match follower.observe(&current, reading, timing.topology_settle, self.now()) {
+            let reading = self.read_topology(spec.clone(), READ_TIMEOUT).await;
+            let current = self.context.replica.read().shards_of(&pipeline);
+            match tracker.observe(&current, reading, timing.topology_debounce, self.now()) {
                 Err(warning) => {
                     if self.topology_warnings.lock().insert(version, warning.clone()).as_ref() != Some(&warning) {
                         warn!(pipeline, "{warning}");
@@ -57,10 +58,9 @@ impl Leadership {
                     self.topology_warnings.lock().remove(&version);
                     if !put.is_empty() || !remove.is_empty() {
                         info!(pipeline, added_or_changed = put.len(), removed = remove.len(), "the shards changed");
+                        let edit = Command::EditShards { pipeline: pipeline.clone(), version, put, remove };
                         // The next reading makes up for a failure.
-                        let _ = self
-                            .propose(Command::EditShards { pipeline: pipeline.clone(), version, put, remove })
-                            .await;
+                        let _ = self.propose_edit(edit).await;
                     }
                 }
             }
@@ -68,12 +68,12 @@ impl Leadership {
         }
     }
 
-    pub(super) async fn read_topology(&self, spec: Arc<Spec>, patience: Duration) -> Result<Shards, String> {
-        let catalog = self.parts.catalog.clone();
-        let read = self.parts.host_runtime.spawn(contained(async move { catalog.shards(&spec.definition).await }));
-        match timeout(patience, AbortOnDropHandle::new(read)).await {
+    pub(super) async fn read_topology(&self, spec: Arc<Spec>, time_limit: Duration) -> Result<Shards, String> {
+        let parser = self.context.parser.clone();
+        let read = self.context.host_runtime.spawn(contained(async move { parser.shards(&spec.definition).await }));
+        match timeout(time_limit, AbortOnDropHandle::new(read)).await {
             Ok(reading) => reading.map_err(|error| error.to_string())?,
-            Err(_) => Err(format!("no answer in {patience:?}")),
+            Err(_) => Err(format!("no answer in {silence_timeout:?}")),
         }
     }
 }

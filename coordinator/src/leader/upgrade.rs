@@ -1,20 +1,20 @@
 //! Takes a new stored format into use once every node reads it.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use tailrace_proto::Node;
 use tokio::time::sleep;
 use tracing::info;
 
-use super::Leadership;
+use super::LeaderState;
 use crate::state::Command;
 
 const TICK: Duration = Duration::from_millis(100);
 
-impl Leadership {
+impl LeaderState {
     /// A node that goes back to an older release just as the entry is written loses its lease at its next renewal.
-    pub(super) async fn raise_format(&self) {
-        while self.parts.replica.read().format() < self.parts.version.format {
+    pub(super) async fn raise_format(self: Arc<Self>) {
+        while self.context.replica.read().format() < self.context.version.format {
             if let Some(format) = self.common_new_format()
                 && let Ok(true) = self.propose(Command::RaiseFormat { format }).await
             {
@@ -26,9 +26,9 @@ impl Leadership {
 
     /// A node that is down may come back with any release, so it holds the others back.
     fn common_new_format(&self) -> Option<u32> {
-        let state = self.parts.replica.read();
+        let state = self.context.replica.read();
         let formats = state.nodes().keys().map(|node| self.link(*node).map(|link| link.version.format));
-        let common = formats.min()??.min(self.parts.version.format);
+        let common = formats.min()??.min(self.context.version.format);
         (common > state.format()).then_some(common)
     }
 }

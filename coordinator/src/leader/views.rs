@@ -8,10 +8,10 @@ use tailrace_proto::{
 };
 use tonic::Status;
 
-use super::Leadership;
+use super::LeaderState;
 use crate::{
     NodeId, TaskKey, node_name, raft,
-    state::{ClusterState, Node, Refusal, Task},
+    state::{ClusterState, CommandError, Node, Task},
 };
 
 /// A task's state as shown.
@@ -48,7 +48,7 @@ impl Condition {
     }
 }
 
-impl Leadership {
+impl LeaderState {
     pub async fn list_tasks(&self, request: ListTasksRequest) -> Result<ListTasksResponse, Status> {
         if let Some(unknown) = request.states.iter().find(|state| !Condition::NAMES.contains(&state.as_str())) {
             let known = Condition::NAMES.join(", ");
@@ -94,7 +94,7 @@ impl Leadership {
     }
 
     pub(super) fn view_nodes(&self, state: &ClusterState) -> Vec<proto::Node> {
-        let voters: BTreeSet<_> = raft::metrics(&self.parts.raft).membership_config.voter_ids().collect();
+        let voters: BTreeSet<_> = raft::metrics(&self.context.raft).membership_config.voter_ids().collect();
         let view = |(&id, node): (&NodeId, &Node)| proto::Node {
             id: node_name(id),
             address: node.address.clone(),
@@ -193,7 +193,7 @@ pub(super) fn select<'a>(
     shard: Option<&str>,
 ) -> Result<Vec<(&'a TaskKey, &'a Task)>, Status> {
     if !state.pipelines().contains_key(pipeline) {
-        return Err(Refusal::no_pipeline(pipeline).into());
+        return Err(CommandError::no_pipeline(pipeline).into());
     }
     let Some(shard) = shard else { return Ok(state.tasks_of(pipeline).collect()) };
     let task = state.tasks().get_key_value(&TaskKey::new(pipeline, shard)).ok_or_else(|| {
@@ -207,7 +207,7 @@ pub(super) fn find_node(state: &ClusterState, text: &str) -> Result<NodeId, Stat
     let matches = |id, node: &Node| node.address == text || (!text.is_empty() && node_name(id).starts_with(text));
     let found: Vec<_> = state.nodes().iter().filter(|(id, node)| matches(**id, node)).map(|(id, _)| *id).collect();
     match found[..] {
-        [] => Err(Refusal::no_node(text).into()),
+        [] => Err(CommandError::no_node(text).into()),
         [node] => Ok(node),
         _ => {
             let names = found.into_iter().map(node_name).collect::<Vec<_>>().join(", ");

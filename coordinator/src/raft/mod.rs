@@ -2,17 +2,17 @@
 //! cluster Raft is idle, and its copy of the state is empty or old.
 
 mod log;
-mod machine;
 mod messages;
 mod network;
+mod state_machine;
 mod store;
 
 use std::{fmt, sync::Arc};
 
-pub(crate) use machine::{Machine, Replica, decode_state, encode_state};
 pub(crate) use messages::{AppendAnswer, Chunk, Incoming, encode_answer};
 use openraft::{Config, EmptyNode, SnapshotPolicy, async_runtime::WatchReceiver, type_config::alias};
 use serde::{Deserialize, Serialize};
+pub(crate) use state_machine::{Replica, StateMachine, decode_state, encode_state};
 pub use store::LogWritten;
 pub(crate) use store::{Identity, Store};
 
@@ -25,7 +25,7 @@ use crate::{
 // Addresses are kept out of Raft's membership, so that nodes can find each other anew without a quorum.
 openraft::declare_raft_types!(pub(crate) Types: D = Proposal, R = Outcome, NodeId = NodeId, Node = EmptyNode);
 
-pub(crate) type Raft = openraft::Raft<Types, Machine>;
+pub(crate) type Raft = openraft::Raft<Types, StateMachine>;
 pub(crate) type Metrics = openraft::RaftMetrics<Types>;
 pub(crate) type Vote = alias::VoteOf<Types>;
 type Entry = alias::EntryOf<Types>;
@@ -72,10 +72,11 @@ pub(crate) async fn start(store: &Store, peers: Arc<Peers>, timing: &Timing) -> 
         max_in_snapshot_log_to_keep: timing.snapshot_every / 4,
         ..Config::default()
     };
-    let machine = Machine::open(store.clone())?;
-    let replica = machine.replica();
+    let state_machine = StateMachine::open(store.clone())?;
+    let replica = state_machine.replica();
     let id = peers.node();
-    let raft = Raft::new(id, Arc::new(config.validate()?), network::Network(peers), store.clone(), machine).await?;
+    let raft =
+        Raft::new(id, Arc::new(config.validate()?), network::Network(peers), store.clone(), state_machine).await?;
     Ok((raft, replica))
 }
 
@@ -91,11 +92,11 @@ mod tests {
 
     struct OnDisk;
 
-    impl StoreBuilder<Types, Store, Machine, TempDir> for OnDisk {
-        async fn build(&self) -> Result<(TempDir, Store, Machine), StorageError<Types>> {
+    impl StoreBuilder<Types, Store, StateMachine, TempDir> for OnDisk {
+        async fn build(&self) -> Result<(TempDir, Store, StateMachine), StorageError<Types>> {
             let folder = TempDir::new().unwrap();
             let store = Store::open(folder.path(), crate::version::FORMAT).unwrap();
-            Ok((folder, store.clone(), Machine::open(store).unwrap()))
+            Ok((folder, store.clone(), StateMachine::open(store).unwrap()))
         }
     }
 

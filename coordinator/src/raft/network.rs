@@ -26,9 +26,9 @@ use super::{
 use crate::{NodeId, peers::Peers};
 
 /// A follower gets one heartbeat at a time, so one that has stalled must soon make room for the next.
-const HEARTBEAT_PATIENCE: Duration = Duration::from_secs(1);
+const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(1);
 /// Every other call may be large, or wait for a slow disk.
-const CALL_PATIENCE: Duration = Duration::from_secs(30);
+const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 const CHUNK_BYTES: usize = 1 << 20;
 
 type Reply<T> = Result<T, RPCError<Types>>;
@@ -159,8 +159,8 @@ impl Client {
         let payload = serde_json::to_vec(&request).map_err(|error| Status::internal(error.to_string()))?;
         let request = RaftRequest { caller: Some(peers.caller()), target: *target, payload, ..Default::default() };
         let mut client = peers.peer_client(*target)?;
-        let patience = if matches!(method, Method::Heartbeat) { HEARTBEAT_PATIENCE } else { CALL_PATIENCE };
-        let response = timeout(patience, async {
+        let time_limit = if matches!(method, Method::Heartbeat) { HEARTBEAT_TIMEOUT } else { CALL_TIMEOUT };
+        let response = timeout(time_limit, async {
             match method {
                 Method::Heartbeat | Method::Append => client.append_entries(request).await,
                 Method::Vote => client.vote(request).await,
@@ -172,7 +172,7 @@ impl Client {
             }
         });
         let response = response.await.map_err(|_| Status::deadline_exceeded("the node does not answer"))??;
-        peers.note_heard(*target);
+        peers.record_heard(*target);
         super::messages::decode_answer(&response.into_inner().payload)
     }
 }

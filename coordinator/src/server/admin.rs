@@ -6,7 +6,7 @@ use tailrace_proto::{admin_client::AdminClient, admin_server::Admin, *};
 use tonic::{Request, Response, Status, metadata::MetadataValue};
 
 use crate::{
-    leader::{Leadership, Office},
+    leader::{LeaderState, LeaderWatcher},
     peers::Channel,
     security::Role,
 };
@@ -14,14 +14,14 @@ use crate::{
 /// Marks a call that is not to be forwarded again.
 const FORWARDED: &str = "tailrace-forwarded";
 /// Long enough for an election.
-pub(super) const LEADER_PATIENCE: Duration = Duration::from_secs(4);
+pub(super) const LEADER_TIMEOUT: Duration = Duration::from_secs(4);
 
-impl Office {
+impl LeaderWatcher {
     async fn route<Q: Clone, A, Here, There>(
         &self,
         request: Request<Q>,
         needed: Role,
-        here: fn(Arc<Leadership>, Q) -> Here,
+        here: fn(Arc<LeaderState>, Q) -> Here,
         there: fn(AdminClient<Channel>, Request<Q>) -> There,
     ) -> Result<Response<A>, Status>
     where
@@ -30,10 +30,10 @@ impl Office {
     {
         role_of(&request).require(needed)?;
         let is_forwarded = request.metadata().contains_key(FORWARDED);
-        let (peers, message) = (&self.parts.peers, &request.into_inner());
+        let (peers, message) = (&self.context.peers, &request.into_inner());
         let call = |leader| async move {
             if leader == peers.node() {
-                return here(self.leadership().await?, message.clone()).await;
+                return here(self.leader_state().await?, message.clone()).await;
             }
             // It goes under this node's certificate, since the caller's role has been checked.
             let mut request = Request::new(message.clone());
@@ -42,7 +42,7 @@ impl Office {
             Ok(there(client, request).await?.into_inner())
         };
         let answer =
-            if is_forwarded { call(peers.node()).await } else { peers.call_leader(LEADER_PATIENCE, call).await };
+            if is_forwarded { call(peers.node()).await } else { peers.call_leader(LEADER_TIMEOUT, call).await };
         answer.map(Response::new)
     }
 }
@@ -51,11 +51,11 @@ fn role_of<Q>(request: &Request<Q>) -> Role {
     request.extensions().get::<Role>().copied().unwrap_or(Role::Reader)
 }
 
-/// Each method is answered by the one of the same name on [`Leadership`].
+/// Each method is answered by the one of the same name on [`LeaderState`].
 macro_rules! admin_service {
     ($($role:ident: $method:ident($request:ty) -> $response:ty;)*) => {
         #[tonic::async_trait]
-        impl Admin for Office {
+        impl Admin for LeaderWatcher {
             type VerifyStream = super::verify::Responses;
 
             async fn verify(&self, request: Request<VerifyRequest>) -> Result<Response<Self::VerifyStream>, Status> {
@@ -72,7 +72,7 @@ macro_rules! admin_service {
                 self.route(
                     request,
                     Role::$role,
-                    |leadership, message| async move { leadership.$method(message).await },
+                    |leader_state, message| async move { leader_state.$method(message).await },
                     |mut leader, request| async move { leader.$method(request).await },
                 )
                 .await

@@ -5,22 +5,22 @@ use tailrace_supervision::contained;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::Status;
 
-use crate::{MAX_DEFINITION_BYTES, leader::Office};
+use crate::{MAX_DEFINITION_BYTES, leader::LeaderWatcher};
 
-impl Office {
+impl LeaderWatcher {
     /// The work ends when the caller hangs up.
     pub(super) async fn check_pipeline(&self, request: CheckRequest) -> Result<CheckResponse, Status> {
         let CheckRequest { definition, shards, only_refusals } = request;
         if definition.len() > MAX_DEFINITION_BYTES {
             return Err(Status::invalid_argument("the pipeline file is larger than 4 MiB"));
         }
-        let catalog = self.parts.catalog.clone();
-        let work = self.parts.host_runtime.spawn(contained(async move {
+        let parser = self.context.parser.clone();
+        let work = self.context.host_runtime.spawn(contained(async move {
             let mut response = CheckResponse::default();
             if only_refusals {
-                response.refusals = catalog.refusals(&definition).await?;
+                response.refusals = parser.refusals(&definition).await?;
             } else {
-                response.findings = catalog.check(&definition, &shards).await?;
+                response.findings = parser.check(&definition, &shards).await?;
             }
             Ok::<_, String>(response)
         }));

@@ -9,59 +9,60 @@ use tonic::{Request, Response, Status, Streaming};
 
 use crate::{
     CheckpointRecord, NodeId, SessionId,
-    leader::{Leadership, Office},
+    leader::{LeaderState, LeaderWatcher},
     state::{self, ClusterState, Command},
+    supervisor::Job,
     version::PROGRESS_FORMAT,
     wire,
 };
 
-const HELLO_PATIENCE: Duration = Duration::from_secs(5);
+const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
 
 type Answer<T> = Result<Response<T>, Status>;
 
-impl Office {
-    async fn attend(&self, caller: Option<Caller>) -> Result<(NodeId, Arc<Leadership>), Status> {
+impl LeaderWatcher {
+    async fn admit_as_leader(&self, caller: Option<Caller>) -> Result<(NodeId, Arc<LeaderState>), Status> {
         // To the caller, a stranger at its leader's address is one more way for the leader to be out of reach.
-        let node = self.parts.peers.admit(caller.as_ref()).map_err(|status| Status::unavailable(status.message()))?;
-        Ok((node, self.leadership().await?))
+        let node = self.context.peers.admit(caller.as_ref()).map_err(|status| Status::unavailable(status.message()))?;
+        Ok((node, self.leader_state().await?))
     }
 
     async fn look<T>(&self, caller: Option<Caller>, look: impl FnOnce(&ClusterState) -> T) -> Answer<T> {
-        self.attend(caller).await?.1.read(look).await.map(Response::new)
+        self.admit_as_leader(caller).await?.1.read(look).await.map(Response::new)
     }
 
     fn series(&self, state: &ClusterState, pipeline: &str) -> Result<String, Status> {
-        Ok(state.series(self.parts.peers.cluster().unwrap_or_default(), pipeline)?)
+        Ok(state.series(self.context.peers.cluster().unwrap_or_default(), pipeline)?)
     }
 
     async fn record(&self, caller: Option<Caller>, command: impl FnOnce(NodeId) -> Command) -> Answer<Recorded> {
-        let (node, leadership) = self.attend(caller).await?;
-        leadership.propose(command(node)).await?;
+        let (node, leader_state) = self.admit_as_leader(caller).await?;
+        leader_state.propose(command(node)).await?;
         Ok(Response::new(Recorded {}))
     }
 }
 
 #[tonic::async_trait]
-impl Coordinator for Office {
+impl Coordinator for LeaderWatcher {
     type LinkStream = ReceiverStream<Result<LeaderMessage, Status>>;
 
     async fn link(&self, request: Request<Streaming<NodeMessage>>) -> Answer<Self::LinkStream> {
         let mut inbound = request.into_inner();
-        let first = timeout(HELLO_PATIENCE, inbound.message()).await.unwrap_or(Ok(None))?;
+        let first = timeout(HELLO_TIMEOUT, inbound.message()).await.unwrap_or(Ok(None))?;
         let Some(NodeMessage { kind: Some(Kind::Hello(hello)) }) = first else {
             return Err(Status::invalid_argument("a link must start with a hello"));
         };
-        let (node, leadership) = self.attend(hello.caller.clone()).await?;
+        let (node, leader_state) = self.admit_as_leader(hello.caller.clone()).await?;
         let (sender, receiver) = mpsc::channel(64);
-        let arrival = leadership.note_arrival(node, hello);
-        tokio::spawn(leadership.serve_link(arrival, inbound, sender));
+        let hello = leader_state.number_hello(node, hello);
+        self.context.supervisor.start(Job::LinkToNode, leader_state.serve_link(hello, inbound, sender));
         Ok(Response::new(ReceiverStream::new(receiver)))
     }
 
     async fn leave(&self, request: Request<SessionRequest>) -> Answer<LeaveResponse> {
         let SessionRequest { caller, session } = request.into_inner();
-        let (node, leadership) = self.attend(caller).await?;
-        leadership.leave(node, SessionId(session)).await.map(Response::new)
+        let (node, leader_state) = self.admit_as_leader(caller).await?;
+        leader_state.leave(node, SessionId(session)).await.map(Response::new)
     }
 
     async fn end_session(&self, request: Request<SessionRequest>) -> Answer<Recorded> {
@@ -77,7 +78,11 @@ impl Coordinator for Office {
 
     async fn mark_fenced(&self, request: Request<MarkFencedRequest>) -> Answer<Recorded> {
         let MarkFencedRequest { caller, pipeline, sessions } = request.into_inner();
-        self.attend(caller).await?.1.mark_fenced(pipeline, sessions.into_iter().map(SessionId).collect()).await?;
+        self.admit_as_leader(caller)
+            .await?
+            .1
+            .mark_fenced(pipeline, sessions.into_iter().map(SessionId).collect())
+            .await?;
         Ok(Response::new(Recorded {}))
     }
 
@@ -96,15 +101,15 @@ impl Coordinator for Office {
 
     async fn submit_plan(&self, request: Request<SubmitPlanRequest>) -> Answer<SubmitPlanResponse> {
         let SubmitPlanRequest { caller, pipeline, advances, plan } = request.into_inner();
-        let (_, leadership) = self.attend(caller).await?;
-        let series = self.series(&self.parts.replica.read(), &pipeline)?;
+        let (_, leader_state) = self.admit_as_leader(caller).await?;
+        let series = self.series(&self.context.replica.read(), &pipeline)?;
         let advances =
             advances.into_iter().map(|Advance { shard, epoch, from, to }| state::Advance { shard, epoch, from, to });
         let plan = plan.map(|body| (series, body.into()));
-        leadership
+        leader_state
             .propose(Command::SubmitPlan { pipeline: pipeline.clone(), advances: advances.collect(), plan })
             .await?;
-        let last = self.parts.replica.read().pipelines().get(&pipeline).map_or(0, |it| it.plans.last);
+        let last = self.context.replica.read().pipelines().get(&pipeline).map_or(0, |it| it.plans.last);
         Ok(Response::new(SubmitPlanResponse { last }))
     }
 
@@ -142,7 +147,7 @@ impl Coordinator for Office {
 
     async fn record_progress(&self, request: Request<RecordProgressRequest>) -> Answer<Recorded> {
         let RecordProgressRequest { caller, tasks } = request.into_inner();
-        if self.parts.replica.read().format() < PROGRESS_FORMAT {
+        if self.context.replica.read().format() < PROGRESS_FORMAT {
             return Err(Status::failed_precondition(format!("it needs stored format {PROGRESS_FORMAT}")));
         }
         let decode = |tailrace_proto::Checkpointed { task, sink, reset, copies, former_names }| {

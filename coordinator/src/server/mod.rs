@@ -38,8 +38,13 @@ use tonic::{
 use tonic_health::{ServingStatus, server::HealthReporter};
 
 use crate::{
-    MAX_DEFINITION_BYTES, Security, Worker, dashboard, leader::Office, raft, security::Role,
-    wire::MAX_NODE_MESSAGE_BYTES, worker::Lease,
+    MAX_DEFINITION_BYTES, Security, Worker, dashboard,
+    leader::LeaderWatcher,
+    raft,
+    security::Role,
+    supervisor::{Job, Supervisor},
+    wire::MAX_NODE_MESSAGE_BYTES,
+    worker::Lease,
 };
 
 /// Whether the node can run tasks: it holds a lease and is not shutting down.
@@ -86,16 +91,17 @@ impl Port {
     /// Returns the future that serves.
     pub fn serve(
         self,
-        office: Office,
+        watcher: LeaderWatcher,
         worker: Worker,
         readiness: Readiness,
         host_routes: Router,
     ) -> Result<BoxFuture<'static, Result<(), tonic::transport::Error>>> {
         let Self { listener, security, acceptor } = self;
-        let goes_by_user = security.goes_by_user();
-        let http = http_routes(&office, readiness.clone(), host_routes);
-        let http = http.merge(dashboard::routes(office.clone(), worker, security.clone()));
-        let grpc = with_health_and_reflection(own_services(office, security), readiness)?;
+        let authenticates_by_user = security.authenticates_by_user();
+        let http = http_routes(&watcher, readiness.clone(), host_routes);
+        let http = http.merge(dashboard::routes(watcher.clone(), worker, security.clone()));
+        let supervisor = watcher.context.supervisor.clone();
+        let grpc = with_health_and_reflection(own_services(watcher, security), readiness, &supervisor)?;
         // gRPC's fallback would answer any mistyped URL with 200.
         let router = grpc.into_axum_router().fallback(StatusCode::NOT_FOUND).merge(http);
         let routes = Routes::from(router.layer(from_fn(failures::answer_readably)));
@@ -110,13 +116,13 @@ impl Port {
         let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
         Ok(match acceptor {
             Some(acceptor) => server.serve_with_incoming(tls::handshakes(incoming, acceptor)).boxed(),
-            None if goes_by_user => server.serve_with_incoming(loopback::identify(incoming)).boxed(),
+            None if authenticates_by_user => server.serve_with_incoming(loopback::identify(incoming)).boxed(),
             None => server.serve_with_incoming(incoming).boxed(),
         })
     }
 }
 
-pub(crate) fn own_services(office: Office, security: Security) -> Routes {
+pub(crate) fn own_services(watcher: LeaderWatcher, security: Security) -> Routes {
     // Interceptors see only headers, so a stranger is refused before any of its body is read.
     let guard = |least: Role| {
         let security = security.clone();
@@ -127,17 +133,17 @@ pub(crate) fn own_services(office: Office, security: Security) -> Routes {
             Ok(request)
         }
     };
-    let admin = AdminServer::new(office.clone()).max_decoding_message_size(MAX_DEFINITION_BYTES + (64 << 10));
-    let coordinator = CoordinatorServer::new(office.clone()).max_decoding_message_size(MAX_NODE_MESSAGE_BYTES);
-    let peer = PeerServer::new(office).max_decoding_message_size(MAX_NODE_MESSAGE_BYTES);
+    let admin = AdminServer::new(watcher.clone()).max_decoding_message_size(MAX_DEFINITION_BYTES + (64 << 10));
+    let coordinator = CoordinatorServer::new(watcher.clone()).max_decoding_message_size(MAX_NODE_MESSAGE_BYTES);
+    let peer = PeerServer::new(watcher).max_decoding_message_size(MAX_NODE_MESSAGE_BYTES);
     Routes::new(InterceptedService::new(admin, guard(Role::Reader)))
         .add_service(InterceptedService::new(coordinator, guard(Role::Node)))
         .add_service(InterceptedService::new(peer, guard(Role::Node)))
 }
 
-fn with_health_and_reflection(routes: Routes, readiness: Readiness) -> Result<Routes> {
+fn with_health_and_reflection(routes: Routes, readiness: Readiness, supervisor: &Supervisor) -> Result<Routes> {
     let (reporter, health) = tonic_health::server::health_reporter();
-    tokio::spawn(readiness.mirror_to(reporter));
+    supervisor.start(Job::HealthService, readiness.mirror_to(reporter));
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(tailrace_proto::FILE_DESCRIPTOR_SET)
@@ -146,8 +152,8 @@ fn with_health_and_reflection(routes: Routes, readiness: Readiness) -> Result<Ro
     Ok(routes.add_service(health).add_service(reflection().build_v1()?).add_service(reflection().build_v1alpha()?))
 }
 
-fn http_routes(office: &Office, readiness: Readiness, host_routes: Router) -> Router {
-    let raft = office.parts.raft.clone();
+fn http_routes(watcher: &LeaderWatcher, readiness: Readiness, host_routes: Router) -> Router {
+    let raft = watcher.context.raft.clone();
     let healthz = async move || match raft::metrics(&raft).running_state {
         Ok(()) => (StatusCode::OK, "ok\n"),
         Err(_) => (StatusCode::SERVICE_UNAVAILABLE, "Raft has stopped; see the log\n"),
@@ -157,7 +163,7 @@ fn http_routes(office: &Office, readiness: Readiness, host_routes: Router) -> Ro
         Err(cause) => (StatusCode::SERVICE_UNAVAILABLE, cause),
     };
     // Rendering thousands of tasks' metrics must not take a thread from the leases.
-    let runtime = office.parts.host_runtime.clone();
+    let runtime = watcher.context.host_runtime.clone();
     let on_host_runtime = from_fn(move |request: Request, next: Next| {
         let response = runtime.spawn(contained(next.run(request)));
         async { response.await.unwrap_or_else(|_| StatusCode::INTERNAL_SERVER_ERROR.into_response()) }

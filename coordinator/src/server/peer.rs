@@ -9,17 +9,17 @@ use tailrace_proto::{Caller, Greeting, RaftRequest, RaftResponse, peer_server::P
 use tonic::{Request, Response, Status};
 
 use crate::{
-    leader::Office,
+    leader::LeaderWatcher,
     node_name,
     raft::{AppendAnswer, Chunk, Types, Vote, encode_answer},
 };
 
 type Answer<T> = Result<Response<T>, Status>;
 
-impl Office {
+impl LeaderWatcher {
     /// A wiped node has forgotten its votes and its log, so it must never answer for the one that it replaced.
     fn accept(&self, request: Request<RaftRequest>) -> Result<RaftRequest, Status> {
-        let (peers, request) = (&self.parts.peers, request.into_inner());
+        let (peers, request) = (&self.context.peers, request.into_inner());
         peers.admit(request.caller.as_ref())?;
         if request.target != peers.node() {
             let (me, target) = (node_name(peers.node()), node_name(request.target));
@@ -29,7 +29,7 @@ impl Office {
     }
 
     fn own_vote(&self) -> Vote {
-        self.parts.raft.server_metrics().borrow_watched().vote
+        self.context.raft.server_metrics().borrow_watched().vote
     }
 }
 
@@ -44,9 +44,9 @@ fn encode(result: Result<impl Serialize, impl std::error::Error>) -> Answer<Raft
 }
 
 #[tonic::async_trait]
-impl Peer for Office {
+impl Peer for LeaderWatcher {
     async fn greet(&self, request: Request<Caller>) -> Answer<Greeting> {
-        let (peers, mut caller) = (&self.parts.peers, request.into_inner());
+        let (peers, mut caller) = (&self.context.peers, request.into_inner());
         if caller.cluster.is_empty() {
             caller.cluster = peers.cluster().unwrap_or_default().to_owned();
         }
@@ -56,22 +56,22 @@ impl Peer for Office {
 
     async fn append_entries(&self, request: Request<RaftRequest>) -> Answer<RaftResponse> {
         let request = decode(&self.accept(request)?)?;
-        encode(self.parts.raft.append_entries(request).await.map(AppendAnswer::from))
+        encode(self.context.raft.append_entries(request).await.map(AppendAnswer::from))
     }
 
     async fn vote(&self, request: Request<RaftRequest>) -> Answer<RaftResponse> {
         let mut request: VoteRequest<Types> = decode(&self.accept(request)?)?;
         // An heir of release 0.2.0 does not say that it was asked to stand.
-        if self.current().is_some_and(|leadership| leadership.heir() == Some(request.vote.leader_id.node_id)) {
+        if self.current().is_some_and(|leader_state| leader_state.successor() == Some(request.vote.leader_id.node_id)) {
             request.leadership_transfer_from = Some(self.own_vote());
         }
-        let _voting = self.parts.peers.voting.lock().await;
-        encode(self.parts.raft.vote(request).await)
+        let _voting = self.context.peers.voting.lock().await;
+        encode(self.context.raft.vote(request).await)
     }
 
     async fn pre_vote(&self, request: Request<RaftRequest>) -> Answer<RaftResponse> {
         let request = decode(&self.accept(request)?)?;
-        encode(self.parts.raft.pre_vote(request).await)
+        encode(self.context.raft.pre_vote(request).await)
     }
 
     async fn install_snapshot(&self, request: Request<RaftRequest>) -> Answer<RaftResponse> {
@@ -80,7 +80,7 @@ impl Peer for Office {
         let (leader, own) = (chunk.vote, self.own_vote());
         let whole = if leader >= own { self.incoming.lock().receive(chunk, &request.snapshot_chunk)? } else { None };
         encode(match whole {
-            Some(snapshot) => self.parts.raft.install_full_snapshot(leader, snapshot).await,
+            Some(snapshot) => self.context.raft.install_full_snapshot(leader, snapshot).await,
             None => Ok(SnapshotResponse::new(own)),
         })
     }
@@ -97,7 +97,7 @@ impl Peer for Office {
         } else {
             decode(&request)?
         };
-        let outcome = self.parts.raft.handle_transfer_leader(transfer).await;
+        let outcome = self.context.raft.handle_transfer_leader(transfer).await;
         if let Ok(Err(refusal)) = &outcome {
             return Err(Status::failed_precondition(refusal.to_string()));
         }

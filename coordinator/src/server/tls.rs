@@ -20,7 +20,7 @@ use crate::{
     security::{certificates, read},
 };
 
-const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(5);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 const CONCURRENT_HANDSHAKES: usize = 1024;
 
 pub(super) fn acceptor(files: &TlsFiles) -> Result<TlsAcceptor> {
@@ -55,7 +55,7 @@ pub(super) fn handshakes(
 ) -> impl Stream<Item = io::Result<TlsStream<TcpStream>>> {
     let handshake = move |connection: io::Result<TcpStream>| {
         let acceptor = acceptor.clone();
-        async move { timeout(HANDSHAKE_PATIENCE, acceptor.accept(connection?)).await? }
+        async move { timeout(HANDSHAKE_TIMEOUT, acceptor.accept(connection?)).await? }
     };
     incoming.map(handshake).buffer_unordered(CONCURRENT_HANDSHAKES).filter(|connection| {
         std::future::ready(connection.as_ref().inspect_err(|error| debug!("a TLS handshake failed: {error}")).is_ok())

@@ -8,12 +8,12 @@ use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Code, Status};
 
-use super::admin::LEADER_PATIENCE;
-use crate::{Shards, leader::Office, wire};
+use super::admin::LEADER_TIMEOUT;
+use crate::{Shards, leader::LeaderWatcher, wire};
 
 pub(super) type Responses = BoxStream<'static, Result<VerifyResponse, Status>>;
 
-impl Office {
+impl LeaderWatcher {
     /// The work ends when the caller hangs up.
     pub(super) async fn start_verifying(&self, request: VerifyRequest) -> Result<Responses, Status> {
         let VerifyRequest { pipeline, shard, tables } = request;
@@ -24,9 +24,9 @@ impl Office {
             return Err(Status::not_found(format!("no such shard; `tailrace tasks {pipeline}` lists them")));
         }
         let (progress, updates) = mpsc::channel(16);
-        let catalog = self.parts.catalog.clone();
-        let work = async move { catalog.verify(&definition, shards, all_shards, tables, progress).await };
-        let work = AbortOnDropHandle::new(self.parts.host_runtime.spawn(contained(work)));
+        let parser = self.context.parser.clone();
+        let work = async move { parser.verify(&definition, shards, all_shards, tables, progress).await };
+        let work = AbortOnDropHandle::new(self.context.host_runtime.spawn(contained(work)));
         let result = async move {
             let result = work.await.unwrap_or_else(|error| Err(error.to_string()));
             result.map_err(|cause| Status::failed_precondition(format!("cannot verify {pipeline}: {cause}")))
@@ -36,14 +36,14 @@ impl Office {
 
     /// From the leader, since this node may not follow the log. Without one, its own copy is the best there is.
     async fn fetch_pipeline(&self, pipeline: &str) -> Result<(String, Shards), Status> {
-        let peers = &self.parts.peers;
+        let peers = &self.context.peers;
         let ask = |leader| async move {
             let request = GetPipelineRequest { caller: Some(peers.caller()), pipeline: pipeline.to_owned() };
             Ok(peers.coordinator_client(leader)?.get_pipeline(request).await?.into_inner())
         };
-        let answer = match peers.call_leader(LEADER_PATIENCE, ask).await {
+        let answer = match peers.call_leader(LEADER_TIMEOUT, ask).await {
             Err(status) if status.code() != Code::NotFound => {
-                wire::encode_pipeline(&self.parts.replica.read(), pipeline).map_err(|_| status)
+                wire::encode_pipeline(&self.context.replica.read(), pipeline).map_err(|_| status)
             }
             answer => answer,
         };

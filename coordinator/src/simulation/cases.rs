@@ -32,7 +32,7 @@ fn assert_reports<F: Fn() + Sync>(violation: &str, scenario: F) {
 fn a_node_that_ignores_its_deadline_is_reported_as_an_overlap() {
     assert_reports("overlap", || {
         let (mut world, _, follower) = cluster("abc");
-        world.hosts[follower].parts().unwrap().lease.set_alone(true);
+        world.hosts[follower].context().unwrap().lease.set_alone(true);
         let _cut = world.inflict(Fault::Partition, &[follower]);
         world.run_for(7000);
     });
@@ -53,14 +53,14 @@ fn a_clock_that_is_slower_than_the_margin_allows_is_reported_as_an_overlap() {
 fn a_move_without_cause_is_reported() {
     assert_reports("needless move", || {
         let (mut world, leader, follower) = cluster("abc");
-        let parts = world.hosts[leader].parts().unwrap().clone();
-        let to = world.hosts[follower].parts().unwrap().peers.node();
-        let state = parts.replica.read().clone();
-        let (key, task) = state.tasks_on(parts.peers.node()).next().unwrap();
+        let context = world.hosts[leader].context().unwrap().clone();
+        let to = world.hosts[follower].context().unwrap().peers.node();
+        let state = context.replica.read().clone();
+        let (key, task) = state.tasks_on(context.peers.node()).next().unwrap();
         let moves = vec![(key.clone(), task.assignment.epoch, to, MoveReason::Balance)];
-        let term = raft::metrics(&parts.raft).current_term;
+        let term = raft::metrics(&context.raft).current_term;
         let proposal = Proposal { term, unix_seconds: 0, command: Command::StartMoves { moves } };
-        world.hosts[leader].runtime().unwrap().spawn(async move { parts.raft.client_write(proposal).await });
+        world.hosts[leader].runtime().unwrap().spawn(async move { context.raft.client_write(proposal).await });
         world.run_for(1000);
     });
 }
@@ -80,9 +80,9 @@ fn a_hello_that_arrives_after_its_successor_ends_no_session() {
 
         world.checker.bystanders.insert(node);
         let _slow = world.inflict(Fault::SlowTasks(3000), &[node]);
-        world.insist(Order::Drain(node));
+        world.retry_order(Order::Drain(node));
         world.run_for(2000);
-        world.settle();
+        world.run_until_stable();
     });
 }
 
@@ -94,7 +94,7 @@ fn a_leader_that_hears_nobody_is_replaced_before_leases_run_out() {
         let deaf = world.inflict(Fault::Deaf, &[leader]);
         world.run_for(7000);
         world.heal(deaf);
-        world.settle();
+        world.run_until_stable();
     });
 }
 
@@ -108,8 +108,8 @@ fn a_leader_that_hears_nobody_is_replaced_in_time_on_a_busy_machine_too() {
         world.run_for(rand::random_range(1000..1500));
         let _deaf = world.inflict(Fault::Deaf, &[leader]);
         world.run_for(1000);
-        let parts = world.hosts[leader].parts().unwrap();
-        assert!(parts.peers.is_silent(raft::metrics(&parts.raft).current_term), "it still sends heartbeats");
+        let context = world.hosts[leader].context().unwrap();
+        assert!(context.peers.is_silent(raft::metrics(&context.raft).current_term), "it still sends heartbeats");
         world.run_for(6000);
     });
 }
@@ -131,12 +131,12 @@ fn an_election_that_is_slow_to_finish_is_not_undone_by_the_next() {
 fn a_drained_leader_is_followed_in_the_next_term_on_a_busy_machine_too() {
     check_seeds(10, || {
         let (mut world, leader, follower) = cluster("abca");
-        let term = |world: &World| raft::metrics(&world.hosts[leader].parts().unwrap().raft).current_term;
+        let term = |world: &World| raft::metrics(&world.hosts[leader].context().unwrap().raft).current_term;
         let before = term(&world);
         world.checker.bystanders = (0..4).collect();
         let _slow = world.inflict(Fault::SlowLinks(100), &[follower]);
         world.hosts.iter_mut().for_each(|host| host.disk_delay = 300);
-        world.insist(Order::Drain(leader));
+        world.retry_order(Order::Drain(leader));
         world.run_until(|world| world.leader().filter(|it| *it != leader).map(drop).ok_or("it leads on".to_owned()));
         world.run_for(6000);
         assert_eq!(term(&world), before + 1);
@@ -148,18 +148,18 @@ fn a_leader_whose_heir_is_lost_in_the_transfer_is_replaced_before_leases_run_out
     check_seeds(10, || {
         let (mut world, leader, _) = cluster("abca");
         Order::Drain(leader).give_at(&world.hosts[leader]);
-        let heir = loop {
+        let successor = loop {
             assert!(world.now < 20_000, "no heir is chosen");
             world.run_for(1);
-            if let Some(heir) = world.hosts[leader].office().unwrap().current().and_then(|it| it.heir()) {
-                break world.hosts.iter().position(|host| host.parts().unwrap().peers.node() == heir).unwrap();
+            if let Some(successor) = world.hosts[leader].watcher().unwrap().current().and_then(|it| it.successor()) {
+                break world.hosts.iter().position(|host| host.context().unwrap().peers.node() == successor).unwrap();
             }
         };
-        world.checker.bystanders = (0..4).filter(|index| *index != heir).collect();
-        let lost = world.inflict(Fault::PowerLoss, &[heir]);
+        world.checker.bystanders = (0..4).filter(|index| *index != successor).collect();
+        let lost = world.inflict(Fault::PowerLoss, &[successor]);
         world.run_for(7000);
         world.heal(lost);
-        world.settle();
+        world.run_until_stable();
     });
 }
 
@@ -167,7 +167,7 @@ fn a_leader_whose_heir_is_lost_in_the_transfer_is_replaced_before_leases_run_out
 fn a_burst_of_writes_to_a_slow_disk_unseats_no_leader() {
     check_seeds(SEEDS, || {
         let (mut world, _, follower) = cluster("abc");
-        let metrics = |world: &World| raft::metrics(&world.hosts[follower].parts().unwrap().raft);
+        let metrics = |world: &World| raft::metrics(&world.hosts[follower].context().unwrap().raft);
         let before = metrics(&world);
         world.checker.bystanders = (0..3).collect();
         world.hosts.iter_mut().for_each(|host| host.disk_delay = 60);
@@ -189,7 +189,7 @@ fn a_new_leader_sends_old_entries_only_to_a_follower_that_lacks_them() {
     check_seeds(SEEDS, || {
         let (mut world, leader, absent) = cluster("abcab");
         world.crash(absent);
-        let raft = world.hosts[leader].parts().unwrap().raft.clone();
+        let raft = world.hosts[leader].context().unwrap().raft.clone();
         let term = raft::metrics(&raft).current_term;
         for _ in 0..ENTRIES {
             let (task, position) = (TaskKey::new("gone", "s0"), "x".repeat(ENTRY_BYTES));
@@ -210,7 +210,7 @@ fn a_new_leader_sends_old_entries_only_to_a_follower_that_lacks_them() {
         let before = world.network().bytes();
         world.start(absent);
         world.start(leader);
-        world.settle();
+        world.run_until_stable();
         assert!(entries_sent_since(&world, before) >= ENTRIES);
     });
 }
@@ -219,14 +219,14 @@ fn a_new_leader_sends_old_entries_only_to_a_follower_that_lacks_them() {
 fn a_follower_that_hears_nobody_unseats_no_leader() {
     check_seeds(SEEDS, || {
         let (mut world, leader, follower) = cluster("abc");
-        let term = |world: &World| raft::metrics(&world.hosts[leader].parts().unwrap().raft).current_term;
+        let term = |world: &World| raft::metrics(&world.hosts[leader].context().unwrap().raft).current_term;
         let before = term(&world);
         world.checker.bystanders = (0..3).filter(|index| *index != follower).collect();
         let deaf = world.inflict(Fault::Deaf, &[follower]);
         world.run_for(7000);
         assert_eq!(term(&world), before);
         world.heal(deaf);
-        world.settle();
+        world.run_until_stable();
     });
 }
 
@@ -236,7 +236,7 @@ fn a_slow_leader_costs_nobody_a_lease(fault: Fault) {
     let slow = world.inflict(fault, &[leader]);
     world.run_for(40_000);
     world.heal(slow);
-    world.settle();
+    world.run_until_stable();
 }
 
 #[test]
@@ -253,7 +253,7 @@ fn round_trips_that_vary_as_on_a_busy_machine_still_renew_leases() {
 fn nodes_that_do_not_follow_the_log_find_the_next_leader_in_time() {
     check_seeds(SEEDS, || {
         let (mut world, leader, _) = cluster("abcabcabcabc");
-        let metrics = world.hosts.iter().map(|host| raft::metrics(&host.parts().unwrap().raft));
+        let metrics = world.hosts.iter().map(|host| raft::metrics(&host.context().unwrap().raft));
         let applied: Vec<_> = metrics.map(|metrics| metrics.last_applied).collect();
         assert_eq!(applied.iter().filter(|it| **it == applied[leader]).count(), world.timing.replicas);
 
@@ -267,11 +267,11 @@ fn nodes_that_do_not_follow_the_log_find_the_next_leader_in_time() {
 fn a_writer_that_every_node_fences_takes_one_log_entry() {
     check_seeds(SEEDS, || {
         let (mut world, leader, follower) = cluster("abcab");
-        let entries = |world: &World| raft::metrics(&world.hosts[leader].parts().unwrap().raft).last_log_index;
+        let entries = |world: &World| raft::metrics(&world.hosts[leader].context().unwrap().raft).last_log_index;
         let before = entries(&world).unwrap();
         world.crash(follower);
         world.start(follower);
-        world.settle();
+        world.run_until_stable();
         assert_eq!(entries(&world), Some(before + 2), "one opens the session, and one records the fence");
     });
 }
@@ -279,25 +279,25 @@ fn a_writer_that_every_node_fences_takes_one_log_entry() {
 #[test]
 fn a_sole_voter_that_is_cut_off_while_it_passes_its_vote_on_still_elects_its_heir() {
     check_seeds(SEEDS, || {
-        let (mut world, leader, heir) = cluster("ab");
+        let (mut world, leader, successor) = cluster("ab");
         let voter_sets = |world: &World, index: usize| {
-            let metrics = raft::metrics(&world.hosts[index].parts().unwrap().raft);
+            let metrics = raft::metrics(&world.hosts[index].context().unwrap().raft);
             metrics.membership_config.membership().get_joint_config().len()
         };
         Order::Drain(leader).give_at(&world.hosts[leader]);
-        while voter_sets(&world, heir) == 1 {
+        while voter_sets(&world, successor) == 1 {
             assert!(world.now < 10_000, "the voters do not change");
             world.run_for(1);
         }
         let mute = world.inflict(Fault::Mute, &[leader]);
         world.run_for(3000);
         assert_eq!(
-            [leader, heir].map(|index| voter_sets(&world, index)),
+            [leader, successor].map(|index| voter_sets(&world, index)),
             [1, 2],
             "only the leader has the change's end"
         );
         // By now the heir has stood, so it takes no more entries from the old leader.
         world.heal_with(mute, true);
-        world.settle();
+        world.run_until_stable();
     });
 }

@@ -45,7 +45,7 @@ impl Checker {
 
     fn observe_tasks(&mut self, hosts: &mut [Host], index: usize, now: Millis) {
         let holds_lease = hosts[index].holds_lease(now);
-        let held = hosts[index].process.as_ref().filter(|_| holds_lease).map(|it| it.plane.assignments.clone());
+        let held = hosts[index].process.as_ref().filter(|_| holds_lease).map(|it| it.data_plane.assignments.clone());
         let before = std::mem::replace(&mut self.held[index], held.clone());
         if before.as_ref().map(Arc::as_ptr) == held.as_ref().map(Arc::as_ptr) {
             return;
@@ -54,7 +54,7 @@ impl Checker {
         let is_unbroken = session.is_some() && before.is_some_and(|before| before.session == session);
         assert!(is_unbroken || !self.bystanders.contains(&index), "needless pause: n{index} lost its lease");
         let Some(process) = hosts[index].process.as_ref().filter(|_| holds_lease) else { return };
-        let running: Vec<_> = process.plane.running.iter().map(|(key, run)| (key.clone(), run.epoch)).collect();
+        let running: Vec<_> = process.data_plane.running.iter().map(|(key, run)| (key.clone(), run.epoch)).collect();
 
         for other in hosts.iter_mut().filter(|other| other.index != index) {
             if !other.holds_lease(now) {
@@ -62,7 +62,7 @@ impl Checker {
                 self.held[other.index] = None;
                 assert!(!self.bystanders.contains(&other.index), "needless pause: n{} lost its lease", other.index);
             } else if let Some(process) = &other.process
-                && let Some((key, _)) = running.iter().find(|(key, _)| process.plane.running.contains_key(key))
+                && let Some((key, _)) = running.iter().find(|(key, _)| process.data_plane.running.contains_key(key))
             {
                 panic!("overlap: n{index} and n{} both run {key} under a valid lease", other.index);
             }
@@ -82,12 +82,12 @@ impl Checker {
     }
 
     fn observe_replica(&mut self, host: &Host) {
-        let Some(parts) = host.parts() else { return };
-        let applied = parts.replica.applied.lock().map_or(0, |id| id.index);
+        let Some(context) = host.context() else { return };
+        let applied = context.replica.applied.lock().map_or(0, |id| id.index);
         if std::mem::replace(&mut self.applied[host.index], applied) == applied {
             return;
         }
-        let state = parts.replica.read();
+        let state = context.replica.read();
         let encoded = encode_state(&state).unwrap();
         let first = self.encoded_states.entry(applied).or_insert_with(|| encoded.clone());
         assert!(*first == encoded, "divergence: n{} has another state than the rest at entry {applied}", host.index);

@@ -4,7 +4,7 @@ use tracing::info;
 
 use super::{
     host::Disk,
-    network::{Harm, Millis, Path},
+    network::{LinkFault, Millis, Path},
     world::World,
 };
 
@@ -42,14 +42,14 @@ pub enum Fault {
 }
 
 #[must_use]
-pub struct Injury {
+pub struct ActiveFault {
     pub fault: Fault,
     pub hosts: Vec<usize>,
     rule: u64,
 }
 
 impl World {
-    pub fn inflict(&mut self, fault: Fault, hosts: &[usize]) -> Injury {
+    pub fn inflict(&mut self, fault: Fault, hosts: &[usize]) -> ActiveFault {
         info!("FAULT {fault:?} of {hosts:?}");
         for &index in hosts {
             match fault {
@@ -66,21 +66,21 @@ impl World {
             }
         }
         let harm = match fault {
-            Fault::SlowLinks(longest) => Harm::Delay(longest),
-            Fault::SlowCalls(lag) => Harm::Lag(lag),
-            _ => Harm::Cut,
+            Fault::SlowLinks(longest) => LinkFault::Delay(longest),
+            Fault::SlowCalls(lag) => LinkFault::Lag(lag),
+            _ => LinkFault::Cut,
         };
         let set = hosts.to_vec();
         let rule = self.network().harm(harm, move |path| harms(fault, &set, path));
-        Injury { fault, hosts: hosts.to_vec(), rule }
+        ActiveFault { fault, hosts: hosts.to_vec(), rule }
     }
 
-    pub fn heal(&mut self, injury: Injury) {
-        self.heal_with(injury, rand::random());
+    pub fn heal(&mut self, active_fault: ActiveFault) {
+        self.heal_with(active_fault, rand::random());
     }
 
     /// What had stalled on the way is either lost with its connections, or arrives late.
-    pub fn heal_with(&mut self, Injury { fault, hosts, rule }: Injury, breaks_pipes: bool) {
+    pub fn heal_with(&mut self, ActiveFault { fault, hosts, rule }: ActiveFault, breaks_pipes: bool) {
         info!(breaks_pipes, "HEALED {fault:?} of {hosts:?}");
         self.network().lift(rule, breaks_pipes);
         for index in hosts {
@@ -101,7 +101,7 @@ impl World {
     }
 
     fn set_stop_delay(&mut self, index: usize, delay: Millis) {
-        self.hosts[index].process.iter_mut().for_each(|process| process.plane.stop_delay = delay);
+        self.hosts[index].process.iter_mut().for_each(|process| process.data_plane.stop_delay = delay);
     }
 }
 

@@ -15,18 +15,18 @@ use tokio::{
 };
 
 use super::{
+    data_plane::DataPlane,
     network::Millis,
-    operator::Toy,
-    plane::Plane,
+    operator::FakeParser,
     transport::{Transport, address},
 };
 use crate::{
     Security, Timing, Worker,
-    leader::{Office, Parts},
+    control_plane::{ControlPlane, Setup},
+    leader::{LeaderWatcher, NodeContext},
     member::identify,
     peers::Peers,
     raft::Store,
-    running::{Running, Setup},
     server,
 };
 
@@ -75,14 +75,21 @@ pub struct Process {
     clock: Millis,
     pub next_run: Millis,
     /// Set once it has started.
-    node: Arc<OnceLock<(Office, Worker)>>,
+    node: Arc<OnceLock<(LeaderWatcher, Worker)>>,
     terminate: Arc<Notify>,
     main: JoinHandle<()>,
-    pub plane: Plane,
+    pub data_plane: DataPlane,
 }
 
 impl Host {
-    pub fn start(&mut self, now: Millis, transport: &Transport, join: Vec<String>, timing: Timing, catalog: Arc<Toy>) {
+    pub fn start(
+        &mut self,
+        now: Millis,
+        transport: &Transport,
+        join: Vec<String>,
+        timing: Timing,
+        parser: Arc<FakeParser>,
+    ) {
         let (went_idle, terminate, node) = <(Arc<Notify>, Arc<Notify>, Arc<OnceLock<_>>)>::default();
         let idle = went_idle.clone();
         let mut builder = Builder::new_current_thread();
@@ -105,27 +112,36 @@ impl Host {
             may_found: false,
             timing,
             version: crate::Version::current(),
-            catalog,
+            parser,
             host_runtime,
         };
 
         let (transport, started, terminated) = (transport.clone(), node.clone(), terminate.clone());
         let main = runtime.spawn(async move {
-            let mut running = Running::start(setup).await.unwrap();
+            let control_plane = ControlPlane::start(setup).await.unwrap();
             transport.listen(
                 index,
-                server::own_services(running.office.clone(), Security { insecure: true, ..Security::default() }),
+                server::own_services(control_plane.watcher.clone(), Security { insecure: true, ..Security::default() }),
             );
-            started.get_or_init(|| (running.office.clone(), running.worker.clone()));
+            started.get_or_init(|| (control_plane.watcher.clone(), control_plane.worker.clone()));
             tokio::select! {
-                error = running.failure.wait() => panic!("n{index} stopped: {error:#}"),
-                () = terminated.notified() => running.hand_over().await,
+                error = control_plane.supervisor.node_failure() => panic!("n{index} stopped: {error:#}"),
+                () = terminated.notified() => control_plane.hand_over().await,
             }
-            running.end_session().await;
+            control_plane.end_session().await;
         });
-        let plane = Plane::default();
-        self.process =
-            Some(Process { runtime, went_idle, started: now, clock: 0, next_run: now, node, terminate, main, plane });
+        let data_plane = DataPlane::default();
+        self.process = Some(Process {
+            runtime,
+            went_idle,
+            started: now,
+            clock: 0,
+            next_run: now,
+            node,
+            terminate,
+            main,
+            data_plane,
+        });
     }
 
     pub fn crash(&mut self, transport: &Transport) {
@@ -142,11 +158,11 @@ impl Host {
         self.process.as_ref().is_some_and(|process| process.main.is_finished())
     }
 
-    pub fn parts(&self) -> Option<&Parts> {
-        Some(&self.office()?.parts)
+    pub fn context(&self) -> Option<&NodeContext> {
+        Some(&self.watcher()?.context)
     }
 
-    pub fn office(&self) -> Option<&Office> {
+    pub fn watcher(&self) -> Option<&LeaderWatcher> {
         Some(&self.process.as_ref()?.node.get()?.0)
     }
 
@@ -173,7 +189,7 @@ impl Host {
             process.went_idle.notified().await;
         });
         if let Some((_, worker)) = process.node.get() {
-            process.plane.follow(worker, process.runtime.handle(), now);
+            process.data_plane.follow(worker, process.runtime.handle(), now);
         }
         process.next_run = now + rand::random_range(IDLE);
         CURRENT.set(None);

@@ -6,12 +6,12 @@
 
 mod cases;
 mod checker;
+mod data_plane;
 mod entropy;
 mod faults;
 mod host;
 mod network;
 mod operator;
-mod plane;
 mod recovery;
 mod runner;
 mod seeds;

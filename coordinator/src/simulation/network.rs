@@ -24,7 +24,7 @@ pub struct Path {
     pub is_reply: bool,
 }
 
-pub enum Harm {
+pub enum LinkFault {
     Cut,
     /// Of each message, by up to this long.
     Delay(Millis),
@@ -34,7 +34,7 @@ pub enum Harm {
 
 struct Rule {
     applies: Box<dyn Fn(Path) -> bool + Send>,
-    harm: Harm,
+    harm: LinkFault,
 }
 
 struct Packet {
@@ -59,21 +59,22 @@ struct Wires {
 }
 
 impl Wires {
-    fn harms(&self, path: Path) -> impl Iterator<Item = &Harm> {
+    fn harms(&self, path: Path) -> impl Iterator<Item = &LinkFault> {
         self.rules.values().filter(move |rule| (rule.applies)(path)).map(|rule| &rule.harm)
     }
 
     fn is_cut(&self, path: Path) -> bool {
-        self.harms(path).any(|harm| matches!(harm, Harm::Cut))
+        self.harms(path).any(|harm| matches!(harm, LinkFault::Cut))
     }
 
     fn latency(&self, path: Path) -> Millis {
-        let longest = self.harms(path).map(|harm| if let Harm::Delay(longest) = harm { *longest } else { 0 }).max();
+        let longest =
+            self.harms(path).map(|harm| if let LinkFault::Delay(longest) = harm { *longest } else { 0 }).max();
         rand::random_range(1..=longest.unwrap_or(0).max(4))
     }
 
     fn lag(&self, path: Path) -> Millis {
-        self.harms(path).map(|harm| if let Harm::Lag(lag) = harm { *lag } else { 0 }).sum()
+        self.harms(path).map(|harm| if let LinkFault::Lag(lag) = harm { *lag } else { 0 }).sum()
     }
 }
 
@@ -82,7 +83,7 @@ pub struct Network(Arc<Mutex<Wires>>);
 
 impl Network {
     /// Returns the number by which to lift it.
-    pub fn harm(&self, harm: Harm, applies: impl Fn(Path) -> bool + Send + 'static) -> u64 {
+    pub fn harm(&self, harm: LinkFault, applies: impl Fn(Path) -> bool + Send + 'static) -> u64 {
         let wires = &mut *self.0.lock();
         wires.last_rule += 1;
         wires.rules.insert(wires.last_rule, Rule { applies: Box::new(applies), harm });

@@ -26,7 +26,7 @@ pub enum Order {
 impl Order {
     /// Resolves to whether it was acknowledged.
     pub fn give_at(self, host: &Host) -> Option<JoinHandle<bool>> {
-        let peers = host.parts()?.peers.clone();
+        let peers = host.context()?.peers.clone();
         Some(host.runtime()?.spawn(async move {
             let admin = AdminClient::new(peers.channel(peers.node()).unwrap());
             let answer = timeout(Duration::from_secs(10), self.clone().send(admin)).await;
@@ -53,7 +53,7 @@ impl Order {
 }
 
 /// A definition is a name, and a number of shards or `topology`.
-pub struct Toy {
+pub struct FakeParser {
     /// How many shards it lists. Zero is a bad reading.
     pub topology: Mutex<usize>,
 }
@@ -65,7 +65,7 @@ fn shards(count: usize) -> Shards {
 }
 
 #[async_trait]
-impl PipelineParser for Toy {
+impl PipelineParser for FakeParser {
     fn parse(&self, definition: &str) -> Result<ParsedPipeline, String> {
         let (name, count) = definition.split_once(' ').ok_or("it has no shards")?;
         Ok(ParsedPipeline {

@@ -3,23 +3,23 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::world::World;
-use crate::{NodeId, leader::Parts, raft, state::ClusterState};
+use crate::{NodeId, leader::NodeContext, raft, state::ClusterState};
 
 /// Says what is amiss, if anything is.
 pub fn check(world: &mut World) -> Result<(), String> {
     let mut hosts = BTreeMap::new();
     for host in &mut world.hosts {
         require(host.holds_lease(world.now), || format!("n{} has no lease", host.index))?;
-        hosts.insert(host.parts().ok_or("a node is starting")?.peers.node(), host.index);
+        hosts.insert(host.context().ok_or("a node is starting")?.peers.node(), host.index);
     }
-    let leader = world.hosts[world.leader().ok_or("there is no leader")?].parts().unwrap();
+    let leader = world.hosts[world.leader().ok_or("there is no leader")?].context().unwrap();
     let state = leader.replica.read().clone();
     require(state.nodes().keys().eq(hosts.keys()), || "other nodes are listed than those that are up".to_owned())?;
     check_raft(world, leader, &hosts)?;
     check_tasks(world, &state, &hosts)
 }
 
-fn check_raft(world: &World, leader: &Parts, hosts: &BTreeMap<NodeId, usize>) -> Result<(), String> {
+fn check_raft(world: &World, leader: &NodeContext, hosts: &BTreeMap<NodeId, usize>) -> Result<(), String> {
     let metrics = raft::metrics(&leader.raft);
     let membership = metrics.membership_config.membership();
     require(membership.get_joint_config().len() == 1, || "the voters are changing".to_owned())?;
@@ -31,7 +31,7 @@ fn check_raft(world: &World, leader: &Parts, hosts: &BTreeMap<NodeId, usize>) ->
     require((fewest..=fewest.max(voters) + drained).contains(&members), || format!("{members} nodes follow the log"))?;
     for (id, _) in membership.nodes() {
         let index = *hosts.get(id).ok_or("a node that is gone is still a member")?;
-        let applied = raft::metrics(&world.hosts[index].parts().unwrap().raft).last_applied;
+        let applied = raft::metrics(&world.hosts[index].context().unwrap().raft).last_applied;
         require(applied.map(|id| id.index) == metrics.last_log_index, || format!("n{index} lags behind the log"))?;
     }
     Ok(())
@@ -40,19 +40,19 @@ fn check_raft(world: &World, leader: &Parts, hosts: &BTreeMap<NodeId, usize>) ->
 fn check_tasks(world: &World, state: &ClusterState, hosts: &BTreeMap<NodeId, usize>) -> Result<(), String> {
     let (mut running, mut loads) = (BTreeSet::new(), BTreeSet::new());
     for (id, &index) in hosts {
-        let (node, plane) = (&state.nodes()[id], &world.hosts[index].process.as_ref().unwrap().plane);
-        let session = plane.assignments.session.as_ref().filter(|session| state.is_live(*id, session));
+        let (node, data_plane) = (&state.nodes()[id], &world.hosts[index].process.as_ref().unwrap().data_plane);
+        let session = data_plane.assignments.session.as_ref().filter(|session| state.is_live(*id, session));
         let session = session.ok_or_else(|| format!("n{index} has a session that has ended"))?;
-        for (key, run) in &plane.running {
+        for (key, run) in &data_plane.running {
             let is_current = state.owns(session, key, run.epoch) && !state.tasks()[key].assignment.stop;
             require(is_current, || format!("n{index} still runs {key}"))?;
             running.insert(key);
         }
         require(!node.is_leaving(), || format!("n{index} is leaving"))?;
         if node.drained {
-            require(plane.running.is_empty(), || format!("n{index} is drained and has tasks"))?;
+            require(data_plane.running.is_empty(), || format!("n{index} is drained and has tasks"))?;
         } else {
-            loads.insert(plane.running.len());
+            loads.insert(data_plane.running.len());
         }
     }
     let spread = loads.last().zip(loads.first()).map_or(0, |(most, least)| most - least);
@@ -61,7 +61,7 @@ fn check_tasks(world: &World, state: &ClusterState, hosts: &BTreeMap<NodeId, usi
     for (name, pipeline) in state.pipelines() {
         require(!pipeline.deleting, || format!("{name} is being deleted"))?;
         let listed = pipeline.spec.definition.split_once(' ').and_then(|(_, count)| count.parse().ok());
-        let shards = listed.unwrap_or(*world.catalog.topology.lock());
+        let shards = listed.unwrap_or(*world.parser.topology.lock());
         let (expected, found) =
             (if pipeline.paused { 0 } else { shards }, running.iter().filter(|key| key.pipeline == *name).count());
         require(found == expected, || format!("{name} runs {found} tasks of {expected}"))?;

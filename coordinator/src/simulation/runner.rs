@@ -23,7 +23,7 @@ use super::{entropy, host};
 const CHILD: &str = "TAILRACE_SIMULATION_CHILD";
 /// Only a node that spins, or is deadlocked, takes so long.
 const CPU_SECONDS: u64 = 60;
-const PATIENCE: Duration = Duration::from_secs(600);
+const TIME_LIMIT: Duration = Duration::from_secs(600);
 
 pub struct Outcome {
     pub passed: bool,
@@ -63,7 +63,7 @@ fn run_here(seed: u64, scenario: &(impl Fn() + Sync)) -> ! {
             scenario();
             process::exit(0);
         });
-        thread::sleep(PATIENCE);
+        thread::sleep(TIME_LIMIT);
         panic!("the simulation hangs");
     })
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use rand::{random_range, random_ratio, seq::IndexedRandom};
 
 use super::{
-    faults::{Fault, Injury},
+    faults::{ActiveFault, Fault},
     network::Millis,
     operator::Order,
     runner::{check_seeds, simulate},
@@ -58,51 +58,55 @@ fn edit(world: &mut World) {
         5 => Order::Delete("q"),
         6 | 7 => Order::Drain(host),
         8 => Order::Undrain(host),
-        _ => return *world.catalog.topology.lock() = random_range(0..8),
+        _ => return *world.parser.topology.lock() = random_range(0..8),
     };
     order.give_at(&world.hosts[random_range(0..world.hosts.len())]);
 }
 
 /// Takes back the drains, and requires that the cluster takes a new pipeline and comes to rest.
 fn recover(world: &mut World) {
-    let topology = *world.catalog.topology.lock();
-    *world.catalog.topology.lock() = topology.max(1);
-    world.insist(Order::Apply("last", Some(2)));
+    let topology = *world.parser.topology.lock();
+    *world.parser.topology.lock() = topology.max(1);
+    world.retry_order(Order::Apply("last", Some(2)));
     world.run_until(|world| {
         let leader = world.leader().ok_or("there is no leader")?;
-        let state = world.hosts[leader].parts().unwrap().replica.read().clone();
+        let state = world.hosts[leader].context().unwrap().replica.read().clone();
         // With every node drained, tasks would rightly have nowhere to run.
         if state.nodes().values().all(|node| node.drained || node.session.is_none()) {
-            world.insist(Order::Undrain(leader));
+            world.retry_order(Order::Undrain(leader));
         }
         super::recovery::check(world)
     });
     assert!(
-        world.hosts.iter().flat_map(|it| &it.process).any(|it| it.plane.assignments.pipelines.contains_key("last"))
+        world.hosts.iter().flat_map(|it| &it.process).any(|it| it
+            .data_plane
+            .assignments
+            .pipelines
+            .contains_key("last"))
     );
 }
 
 /// Faults and edits on top of each other, with or without a quorum left.
 fn storm() {
     let mut world = found(&["a", "ab", "abc", "abc", "abc", "abc", "abca", "abca", "aabbc"], &[3, 4, 7]);
-    let mut injuries: Vec<(Millis, Injury)> = Vec::new();
+    let mut active_faults: Vec<(Millis, ActiveFault)> = Vec::new();
     // A wiped voter is lost until it is replaced, and a cluster does not outlive most of its voters.
     let mut may_wipe = world.hosts.len() >= 3;
     let calm_at = world.now + 10_000;
-    while world.now < calm_at || !injuries.is_empty() {
+    while world.now < calm_at || !active_faults.is_empty() {
         if world.now < calm_at && random_ratio(1, 2) {
             edit(&mut world);
         }
         if world.now < calm_at && random_ratio(1, 3) {
             let (fault, hosts) = (any_fault(&world), victims(&world));
             if fault != Fault::Wipe || (hosts.len() == 1 && std::mem::take(&mut may_wipe)) {
-                injuries.push((world.now + span(), world.inflict(fault, &hosts)));
+                active_faults.push((world.now + span(), world.inflict(fault, &hosts)));
             }
         }
         world.run_for(random_range(pick(&[1..50, 50..1000, 50..1500])));
         let now = world.now;
-        for (_, injury) in injuries.extract_if(.., |(until, _)| *until <= now) {
-            world.heal(injury);
+        for (_, active_fault) in active_faults.extract_if(.., |(until, _)| *until <= now) {
+            world.heal(active_fault);
         }
     }
     recover(&mut world);
@@ -117,7 +121,7 @@ fn any_fault(world: &World) -> Fault {
 }
 
 /// One fault that leaves a quorum, which no other node may notice.
-fn mishap() {
+fn loss_of_a_minority() {
     use Fault::*;
     let mut world = found(&["abc", "abc", "abca", "aabbc"], &[4, 7]);
     world.run_for(random_range(500..1500));
@@ -126,9 +130,9 @@ fn mishap() {
         hosts.truncate(1);
     }
     world.checker.bystanders = (0..world.hosts.len()).filter(|index| !hosts.contains(index)).collect();
-    let injury = world.inflict(fault, &hosts);
+    let active_fault = world.inflict(fault, &hosts);
     world.run_for(span());
-    world.heal(injury);
+    world.heal(active_fault);
     recover(&mut world);
 }
 
@@ -175,7 +179,7 @@ fn a_storm_of_faults_breaks_no_invariant_and_ends_in_recovery() {
 
 #[test]
 fn the_loss_of_a_minority_pauses_no_other_node() {
-    check_seeds(80, || mishap());
+    check_seeds(80, || loss_of_a_minority());
 }
 
 #[test]

@@ -9,20 +9,20 @@ use super::{
     checker::Checker,
     host::{self, Disk, Host},
     network::{Millis, Network},
-    operator::{Order, Toy},
+    operator::{FakeParser, Order},
     recovery,
     transport::{Transport, address},
 };
 use crate::{Timing, raft};
 
 /// How long a cluster without faults may take over anything.
-const PATIENCE: Millis = 60_000;
+const TIME_LIMIT: Millis = 60_000;
 
 pub struct World {
     pub now: Millis,
     pub hosts: Vec<Host>,
     pub timing: Timing,
-    pub catalog: Arc<Toy>,
+    pub parser: Arc<FakeParser>,
     pub checker: Checker,
     transport: Transport,
 }
@@ -42,17 +42,17 @@ impl World {
         };
         let hosts: Vec<_> = zones.chars().enumerate().map(host).collect();
         info!(zones, rates = ?hosts.iter().map(|host| host.rate).collect::<Vec<_>>(), "{timing:?}");
-        let (catalog, checker) = (Arc::new(Toy { topology: 3.into() }), Checker::new(hosts.len()));
-        Self { now: 0, hosts, timing, catalog, checker, transport: Transport::default() }
+        let (parser, checker) = (Arc::new(FakeParser { topology: 3.into() }), Checker::new(hosts.len()));
+        Self { now: 0, hosts, timing, parser, checker, transport: Transport::default() }
     }
 
     /// Starts every host, and returns when they share a pipeline of so many shards.
     pub fn found(&mut self, shards: usize) {
-        self.hosts[0].start(self.now, &self.transport, Vec::new(), self.timing.clone(), self.catalog.clone());
+        self.hosts[0].start(self.now, &self.transport, Vec::new(), self.timing.clone(), self.parser.clone());
         (1..self.hosts.len()).for_each(|index| self.start(index));
-        self.settle();
-        self.insist(Order::Apply("p", Some(shards)));
-        self.settle();
+        self.run_until_stable();
+        self.retry_order(Order::Apply("p", Some(shards)));
+        self.run_until_stable();
     }
 
     pub fn network(&self) -> &Network {
@@ -62,7 +62,7 @@ impl World {
     pub fn start(&mut self, index: usize) {
         info!("n{index} starts");
         let join = (0..self.hosts.len()).filter(|other| *other != index).map(address).collect();
-        self.hosts[index].start(self.now, &self.transport, join, self.timing.clone(), self.catalog.clone());
+        self.hosts[index].start(self.now, &self.transport, join, self.timing.clone(), self.parser.clone());
     }
 
     pub fn crash(&mut self, index: usize) {
@@ -73,15 +73,15 @@ impl World {
     /// The host that leads in the latest term, if it is up.
     pub fn leader(&self) -> Option<usize> {
         let term = |host: &Host| {
-            let metrics = raft::metrics(&host.parts()?.raft);
+            let metrics = raft::metrics(&host.context()?.raft);
             (metrics.state == ServerState::Leader).then_some((metrics.vote.leader_id, host.index))
         };
         self.hosts.iter().filter_map(term).max().map(|(_, index)| index)
     }
 
     /// Gives the order until it is acknowledged.
-    pub fn insist(&mut self, order: Order) {
-        let deadline = self.now + PATIENCE;
+    pub fn retry_order(&mut self, order: Order) {
+        let deadline = self.now + TIME_LIMIT;
         while self.now < deadline {
             let host = &self.hosts[rand::random_range(0..self.hosts.len())];
             if let Some(call) = order.clone().give_at(host).filter(|_| !host.is_frozen) {
@@ -96,14 +96,14 @@ impl World {
     }
 
     /// Runs until the cluster is whole and at rest.
-    pub fn settle(&mut self) {
+    pub fn run_until_stable(&mut self) {
         self.run_until(recovery::check);
         info!("settled");
     }
 
     /// Fails with the last objection if it never holds.
     pub fn run_until(&mut self, mut holds: impl FnMut(&mut Self) -> Result<(), String>) {
-        let deadline = self.now + PATIENCE;
+        let deadline = self.now + TIME_LIMIT;
         while let Err(objection) = holds(self) {
             assert!(self.now < deadline, "no recovery: {objection}");
             self.run_for(100);

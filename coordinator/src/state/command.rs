@@ -142,10 +142,10 @@ pub struct Release {
 }
 
 /// Whether a command changed anything, or why it was refused.
-pub type Outcome = Result<bool, Refusal>;
+pub type Outcome = Result<bool, CommandError>;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
-pub enum Refusal {
+pub enum CommandError {
     #[error("{0}")]
     NotFound(String),
     #[error("{0}")]
@@ -154,7 +154,7 @@ pub enum Refusal {
     Deposed,
 }
 
-impl Refusal {
+impl CommandError {
     pub(crate) fn no_pipeline(name: &str) -> Self {
         Self::NotFound(format!("there is no pipeline {name:?}; `tailrace pipelines` lists them"))
     }
@@ -171,6 +171,7 @@ impl Refusal {
 impl ClusterState {
     pub fn apply(&mut self, command: Command, unix_seconds: u64) -> Outcome {
         self.unix_seconds = unix_seconds;
+        self.index.removed_tasks.clear();
         let is_progress =
             matches!(command, Command::StoreCheckpoint { .. } | Command::SubmitPlan { .. } | Command::DropPlans { .. });
         if !is_progress {
@@ -205,9 +206,9 @@ impl ClusterState {
             Command::Assign { tasks } => Ok(self.assign_all(tasks)),
             Command::StartMoves { moves } => Ok(self.start_moves(moves)),
             Command::Release { releases } => Ok(self.release_all(releases)),
-            Command::Restart { tasks } => Ok(self.instruct(&tasks, |assignment| assignment.restarts += 1)),
+            Command::Restart { tasks } => Ok(self.edit_assignments(&tasks, |assignment| assignment.restarts += 1)),
             Command::Reset { task, reset } => Ok(self.reset(task, reset)),
-            Command::Copy { tasks, table, id } => Ok(self.instruct(&tasks, |assignment| {
+            Command::Copy { tasks, table, id } => Ok(self.edit_assignments(&tasks, |assignment| {
                 assignment.copies.insert(table.clone(), id.clone());
             })),
             Command::Accept { tasks, table } => Ok(self.accept(tasks, &table)),

@@ -15,6 +15,7 @@ mod notices;
 mod pipelines;
 mod plans;
 mod progress;
+mod retirement;
 mod tasks;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -25,9 +26,10 @@ use std::{
     time::Duration,
 };
 
-pub use command::{Command, Outcome, Refusal, Release};
+pub use command::{Command, CommandError, Outcome, Release};
 pub(crate) use nodes::RECOVERY_EPOCH_GAP;
 pub use plans::{Advance, Plans};
+pub(crate) use retirement::RetiredTask;
 use serde::{Deserialize, Serialize};
 use tailrace_proto::Notices;
 
@@ -69,6 +71,8 @@ struct Index {
     /// The revisions at which each node's tasks, and anything that all nodes see, last changed.
     node_changed: BTreeMap<NodeId, u64>,
     all_changed: u64,
+    /// The last command has removed these tasks.
+    removed_tasks: Vec<RetiredTask>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{ClusterState, Departure, MoveReason, Node, Outcome, Refusal, Session};
+use super::{ClusterState, CommandError, Departure, MoveReason, Node, Outcome, Session};
 use crate::{NodeId, SessionId, TaskKey, node_name};
 
 const MAX_REMOVED_NODES: usize = 4096;
@@ -20,7 +20,7 @@ impl ClusterState {
         lease: Duration,
     ) -> Outcome {
         if self.was_removed(id) {
-            return Err(Refusal::Conflict(format!("node {} was removed from the cluster", node_name(id))));
+            return Err(CommandError::Conflict(format!("node {} was removed from the cluster", node_name(id))));
         }
         let node = self.nodes.entry(id).or_default();
         (node.address, node.zone, node.lost) = (address, zone, false);
@@ -30,9 +30,9 @@ impl ClusterState {
         self.last_epoch += 1;
         for key in self.keys_on(id) {
             if self.tasks.get(&key).is_some_and(|task| task.assignment.stop) {
-                self.vacate(&key);
+                self.unassign(&key);
             } else {
-                self.give(&key, id);
+                self.set_owner(&key, id);
             }
         }
         self.notify_all_nodes();
@@ -58,7 +58,7 @@ impl ClusterState {
             self.edit_task(&key, |task| {
                 task.departure.get_or_insert(Departure { from: id, to: None, reason });
             });
-            self.vacate(&key);
+            self.unassign(&key);
         }
         self.notify_all_nodes();
         true
@@ -66,7 +66,7 @@ impl ClusterState {
 
     pub(super) fn set_drained(&mut self, id: NodeId, drained: bool) -> Outcome {
         if drained && self.task_count_on(id) > 0 && !self.any_other_node(id, Node::takes_tasks) {
-            return Err(Refusal::Conflict(format!(
+            return Err(CommandError::Conflict(format!(
                 "no other node can take the tasks of node {}; add or undrain one first",
                 node_name(id)
             )));
@@ -80,10 +80,12 @@ impl ClusterState {
         let is_last = !self.any_other_node(id, |node| node.session.is_some() && !node.removing);
         let node = self.node_mut(id)?;
         if is_last {
-            return Err(Refusal::Conflict(format!("node {name} is the last one that is up; add another first")));
+            return Err(CommandError::Conflict(format!("node {name} is the last one that is up; add another first")));
         }
         if node.session.is_some() && (has_tasks || !node.drained) {
-            return Err(Refusal::Conflict(format!("node {name} is still in use; run `tailrace drain {name}` first")));
+            return Err(CommandError::Conflict(format!(
+                "node {name} is still in use; run `tailrace drain {name}` first"
+            )));
         }
         Ok(!std::mem::replace(&mut node.removing, true))
     }
@@ -109,7 +111,7 @@ impl ClusterState {
     }
 
     /// Makes this the first state of a new cluster: no nodes, and every session unfenced.
-    pub(crate) fn disband(&mut self) {
+    pub(crate) fn reset_for_recovery(&mut self) {
         for (id, node) in self.nodes.clone() {
             if let Some(session) = node.session {
                 // Ending a session hands moving tasks to their destinations, whose own sessions end in turn.
@@ -125,8 +127,8 @@ impl ClusterState {
         self.nodes.iter().any(|(other, node)| *other != id && test(node))
     }
 
-    fn node_mut(&mut self, id: NodeId) -> Result<&mut Node, Refusal> {
-        self.nodes.get_mut(&id).ok_or_else(|| Refusal::no_node(&node_name(id)))
+    fn node_mut(&mut self, id: NodeId) -> Result<&mut Node, CommandError> {
+        self.nodes.get_mut(&id).ok_or_else(|| CommandError::no_node(&node_name(id)))
     }
 
     fn keys_on(&self, id: NodeId) -> Vec<TaskKey> {

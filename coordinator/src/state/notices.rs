@@ -7,7 +7,7 @@ use tailrace_proto::Notices;
 use super::{ClusterState, Task};
 use crate::{
     TaskKey,
-    notices::{is_accept_of, lists_all_lasting},
+    notices::{is_accept_of, lists_all_persistent},
 };
 
 impl ClusterState {
@@ -35,7 +35,7 @@ impl ClusterState {
 impl Task {
     /// Also drops each request to accept a state that is over.
     pub(super) fn set_notices(&mut self, notices: Notices) {
-        if !self.assignment.accepts.is_empty() && lists_all_lasting(&notices) {
+        if !self.assignment.accepts.is_empty() && lists_all_persistent(&notices) {
             let is_pending = |table: &String, id: &mut String| {
                 notices.tables.iter().any(|listed| listed.table == *table && is_accept_of(id, listed))
             };

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{ClusterState, Outcome, Pipeline, Refusal, Spec};
+use super::{ClusterState, CommandError, Outcome, Pipeline, Spec};
 use crate::{Shard, Shards, TaskKey};
 
 impl ClusterState {
@@ -42,7 +42,7 @@ impl ClusterState {
         // The sink may have become one that needs fencing.
         let owners: Vec<_> = self.tasks_of(name).filter_map(|(_, task)| task.owner).collect();
         for owner in owners {
-            self.note_writer(name, owner);
+            self.record_writer(name, owner);
         }
         self.notify_all_nodes();
         let Some(shards) = shards else { return Ok(true) };
@@ -58,7 +58,7 @@ impl ClusterState {
         remove: Vec<String>,
     ) -> Outcome {
         if self.pipeline_mut(name)?.version != version {
-            return Err(Refusal::Conflict(format!("pipeline {name} changed while its shards were being read")));
+            return Err(CommandError::Conflict(format!("pipeline {name} changed while its shards were being read")));
         }
         for (shard_name, shard) in put {
             let key = TaskKey::new(name, shard_name);
@@ -90,7 +90,7 @@ impl ClusterState {
     }
 
     pub(super) fn delete_pipeline(&mut self, name: &str) -> Outcome {
-        let pipeline = self.pipelines.get_mut(name).ok_or_else(|| Refusal::no_pipeline(name))?;
+        let pipeline = self.pipelines.get_mut(name).ok_or_else(|| CommandError::no_pipeline(name))?;
         let changed = !std::mem::replace(&mut pipeline.deleting, true);
         for key in self.keys_of(name) {
             self.retire(&key);
@@ -102,7 +102,7 @@ impl ClusterState {
     pub(super) fn finish_deleting(&mut self, name: &str) {
         if self.pipelines.get(name).is_some_and(|pipeline| pipeline.deleting) && self.tasks_of(name).next().is_none() {
             self.pipelines.remove(name);
-            self.give_up_checkpoints(name);
+            self.forget_checkpoints(name);
             self.fences.pipeline_deleted(name);
         }
     }
@@ -113,7 +113,7 @@ impl ClusterState {
                 pipeline.checkpoints.insert(key.shard, position);
                 Ok(true)
             }
-            _ => Err(Refusal::Conflict(format!("task {key} is no longer owned at epoch {epoch}"))),
+            _ => Err(CommandError::Conflict(format!("task {key} is no longer owned at epoch {epoch}"))),
         }
     }
 
@@ -125,10 +125,10 @@ impl ClusterState {
         }
     }
 
-    fn pipeline_mut(&mut self, name: &str) -> Result<&mut Pipeline, Refusal> {
+    fn pipeline_mut(&mut self, name: &str) -> Result<&mut Pipeline, CommandError> {
         match self.pipelines.get_mut(name) {
-            None => Err(Refusal::no_pipeline(name)),
-            Some(pipeline) if pipeline.deleting => Err(Refusal::being_deleted(name)),
+            None => Err(CommandError::no_pipeline(name)),
+            Some(pipeline) if pipeline.deleting => Err(CommandError::being_deleted(name)),
             Some(pipeline) => Ok(pipeline),
         }
     }

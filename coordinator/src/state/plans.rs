@@ -4,7 +4,7 @@ use std::{collections::VecDeque, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use super::{ClusterState, Outcome, Refusal};
+use super::{ClusterState, CommandError, Outcome};
 use crate::TaskKey;
 
 /// Sinks stop long before this; it guards the state against one that does not.
@@ -40,8 +40,8 @@ impl Plans {
 
 impl ClusterState {
     /// A restored cluster has a new id, so the numbers that it gives again are not taken for applied ones.
-    pub fn series(&self, cluster: &str, pipeline: &str) -> Result<String, Refusal> {
-        let created = self.pipelines.get(pipeline).ok_or_else(|| Refusal::no_pipeline(pipeline))?.created;
+    pub fn series(&self, cluster: &str, pipeline: &str) -> Result<String, CommandError> {
+        let created = self.pipelines.get(pipeline).ok_or_else(|| CommandError::no_pipeline(pipeline))?.created;
         Ok(format!("{cluster}-{created}"))
     }
 
@@ -51,12 +51,12 @@ impl ClusterState {
         advances: Vec<Advance>,
         plan: Option<(String, Arc<str>)>,
     ) -> Outcome {
-        let refuse = |cause: String| Err(Refusal::Conflict(cause));
+        let refuse = |cause: String| Err(CommandError::Conflict(cause));
         let stale = advances.iter().find(|it| self.owner_at(&TaskKey::new(name, &it.shard), it.epoch).is_none());
         if let Some(Advance { shard, epoch, .. }) = stale {
             return refuse(format!("task {name}/{shard} is no longer owned at epoch {epoch}"));
         }
-        let pipeline = self.pipelines.get_mut(name).ok_or_else(|| Refusal::no_pipeline(name))?;
+        let pipeline = self.pipelines.get_mut(name).ok_or_else(|| CommandError::no_pipeline(name))?;
         // A call may be repeated when its answer was lost.
         if advances.iter().all(|it| pipeline.checkpoints.get(&it.shard) == Some(&it.to)) {
             return Ok(false);

@@ -40,7 +40,7 @@ impl ClusterState {
             self.last_epoch += 1;
             reset.number = self.last_epoch;
         }
-        self.instruct(&[task], |assignment| {
+        self.edit_assignments(&[task], |assignment| {
             if !records_progress {
                 // The new position would not know that they had been carried out.
                 assignment.copies.clear();
@@ -53,11 +53,11 @@ impl ClusterState {
 
     pub(super) fn record_progress(&mut self, tasks: Vec<(TaskKey, u64, CheckpointRecord)>) -> bool {
         let mut changed = false;
-        for (key, epoch, mut checkpointed) in tasks {
+        for (key, epoch, mut record) in tasks {
             // A name is as true from a former owner, and only ever hides more.
-            changed |= self.add_former_names(&key.pipeline, std::mem::take(&mut checkpointed.former_names));
+            changed |= self.add_former_names(&key.pipeline, std::mem::take(&mut record.former_names));
             if self.owner_at(&key, epoch).is_some() {
-                changed |= self.edit_task(&key, |task| Arc::make_mut(&mut task.assignment).follow(checkpointed));
+                changed |= self.edit_task(&key, |task| Arc::make_mut(&mut task.assignment).follow(record));
             }
         }
         changed
@@ -65,12 +65,12 @@ impl ClusterState {
 
     fn add_former_names(&mut self, pipeline: &str, names: BTreeSet<String>) -> bool {
         let Some(pipeline) = self.pipelines.get_mut(pipeline) else { return false };
-        let is_news = !names.is_subset(&pipeline.former_names);
-        if is_news {
+        let is_new = !names.is_subset(&pipeline.former_names);
+        if is_new {
             pipeline.former_names.extend(names);
             self.notify_all_nodes();
         }
-        is_news
+        is_new
     }
 
     /// Format 1 did not record that a reset was used, so an edit drops those that a task has had the chance to use.
@@ -97,8 +97,14 @@ impl ClusterState {
     }
 
     pub(super) fn remove_task(&mut self, key: &TaskKey) {
-        let past = self.tasks.remove(key).map(|task| task.assignment.past.clone());
-        let Some(past) = past.filter(|past| *past != SinkHistory::default()) else { return };
+        let Some(task) = self.tasks.remove(key) else { return };
+        if let Some(retired) = self.retired_task(key, &task) {
+            self.index.removed_tasks.push(retired);
+        }
+        let past = task.assignment.past.clone();
+        if past == SinkHistory::default() {
+            return;
+        }
         if self.former_tasks.len() >= MAX_FORMER_TASKS {
             self.former_tasks.pop_first();
         }
@@ -106,7 +112,7 @@ impl ClusterState {
     }
 
     /// A pipeline that is deleted and made again expects no checkpoints, but its sink still has the rows.
-    pub(super) fn give_up_checkpoints(&mut self, pipeline: &str) {
+    pub(super) fn forget_checkpoints(&mut self, pipeline: &str) {
         let from_first = self.former_tasks.range_mut(TaskKey::new(pipeline, "")..);
         from_first.take_while(|(key, _)| key.pipeline == pipeline).for_each(|(_, past)| past.leave_sink());
     }
@@ -140,9 +146,9 @@ mod tests {
 
     fn record(state: &mut ClusterState, key: &TaskKey, sink: &str, id: &str) {
         let copies = [("d.t".to_owned(), id.to_owned())].into();
-        let checkpointed = CheckpointRecord { sink: sink.into(), reset: Some(id.into()), copies, ..Default::default() };
+        let record = CheckpointRecord { sink: sink.into(), reset: Some(id.into()), copies, ..Default::default() };
         let epoch = state.tasks()[key].assignment.epoch;
-        state.apply(Command::RecordProgress { tasks: vec![(key.clone(), epoch, checkpointed)] }, 0).unwrap();
+        state.apply(Command::RecordProgress { tasks: vec![(key.clone(), epoch, record)] }, 0).unwrap();
     }
 
     #[test]
@@ -174,7 +180,7 @@ mod tests {
         assert_eq!(state.tasks()[&key].assignment.past, past);
 
         state.remove_task(&key);
-        state.give_up_checkpoints("p");
+        state.forget_checkpoints("p");
         state.add_task(&key);
         let past = SinkHistory { sink: None, earlier_sinks: vec!["b".into(), "a".into()], is_restored: false };
         assert_eq!(state.tasks()[&key].assignment.past, past);

@@ -43,7 +43,7 @@ impl ClusterState {
                         task.set_notices(notices);
                     }
                 });
-                self.vacate(&key);
+                self.unassign(&key);
                 changed = true;
             }
         }
@@ -58,7 +58,7 @@ impl ClusterState {
             && stored.zip(task.last_position.as_ref()).is_none_or(|(stored, position)| stored.contains(position))
     }
 
-    pub(super) fn instruct(&mut self, keys: &[TaskKey], edit: impl Fn(&mut Assignment)) -> bool {
+    pub(super) fn edit_assignments(&mut self, keys: &[TaskKey], edit: impl Fn(&mut Assignment)) -> bool {
         let mut changed = false;
         for key in keys {
             changed |= self.edit_task(key, |task| {
@@ -79,7 +79,7 @@ impl ClusterState {
     }
 
     /// Takes the task from an owner that no longer runs it, and completes its planned move if it still can.
-    pub(super) fn vacate(&mut self, key: &TaskKey) {
+    pub(super) fn unassign(&mut self, key: &TaskKey) {
         let (mut retired, mut destination) = (false, None);
         self.edit_task(key, |task| {
             task.owner = None;
@@ -99,13 +99,13 @@ impl ClusterState {
         let is_free = self.tasks.get(key).is_some_and(|task| task.owner.is_none() && self.should_run(key, task));
         let allowed = is_free && self.nodes.get(&node).is_some_and(Node::takes_tasks);
         if allowed {
-            self.give(key, node);
+            self.set_owner(key, node);
         }
         allowed
     }
 
     /// The command must have raised `last_epoch`.
-    pub(super) fn give(&mut self, key: &TaskKey, node: NodeId) {
+    pub(super) fn set_owner(&mut self, key: &TaskKey, node: NodeId) {
         let epoch = self.last_epoch;
         let mut departure = None;
         self.edit_task(key, |task| {
@@ -114,7 +114,7 @@ impl ClusterState {
             departure = task.departure.take().filter(|departure| departure.from != node);
             task.last_move = departure.map(|departure| departure.reason).or(task.last_move);
         });
-        self.note_writer(&key.pipeline, node);
+        self.record_writer(&key.pipeline, node);
 
         if let Some(Departure { from, reason, .. }) = departure {
             *self.move_totals.entry(reason).or_default() += 1;
@@ -126,7 +126,7 @@ impl ClusterState {
         }
     }
 
-    pub(super) fn note_writer(&mut self, pipeline: &str, node: NodeId) {
+    pub(super) fn record_writer(&mut self, pipeline: &str, node: NodeId) {
         if self.pipelines.get(pipeline).is_some_and(|pipeline| pipeline.spec.fences)
             && let Some(session) = self.nodes.get(&node).and_then(|node| node.session.as_ref())
         {

@@ -19,7 +19,7 @@ use super::Lease;
 use crate::{
     Timing,
     model::unique_id,
-    peers::{NOT_JOINED, Peers},
+    peers::{Peers, is_not_joined},
     raft::{self, Identity, Raft, Store},
     wire,
 };
@@ -58,8 +58,8 @@ impl Discovery {
                 Some((answer, address)) = answers.next() => {
                     let address: String = address;
                     awaited.remove(&address);
-                    match self.hear(answer, &address).await? {
-                        Some(cause) => failures.insert(address, cause),
+                    match self.handle_greeting(answer, &address).await? {
+                        Some(status) => failures.insert(address, status),
                         None => failures.remove(&address),
                     };
                     continue;
@@ -74,7 +74,7 @@ impl Discovery {
             {
                 self.found().await?;
             }
-            if self.lease.is_being_renewed(self.timing.patience()) {
+            if self.lease.is_being_renewed(self.timing.silence_timeout()) {
                 warn_at = Instant::now() + FIRST_WARNING;
                 failures.clear();
                 continue;
@@ -82,7 +82,8 @@ impl Discovery {
             if Instant::now() >= warn_at && !self.lease.is_held() {
                 warn_at = Instant::now() + WARNING_INTERVAL;
                 let goal = if self.identity.cluster.is_some() { "a leader" } else { "a cluster to join" };
-                let causes = failures.iter().take(FEW_NODES).map(|(address, cause)| format!("; {address}: {cause}"));
+                let shown = failures.iter().take(FEW_NODES);
+                let causes = shown.map(|(address, status)| format!("; {address}: {}", wire::describe(status)));
                 warn!("waiting for {goal}{}", causes.collect::<String>());
             }
             for address in self.whom_to_greet().into_iter().filter(|address| awaited.insert(address.clone())) {
@@ -107,7 +108,7 @@ impl Discovery {
     }
 
     /// Returns what went wrong, if it is worth showing.
-    async fn hear(&mut self, answer: Result<Greeting, Status>, address: &str) -> Result<Option<String>> {
+    async fn handle_greeting(&mut self, answer: Result<Greeting, Status>, address: &str) -> Result<Option<Status>> {
         match answer {
             Ok(greeting) => {
                 if self.identity.cluster.is_none() {
@@ -123,7 +124,7 @@ impl Discovery {
                     bail!("cannot join {address}: {}; to join it, start with an empty data folder", status.message());
                 }
             }
-            Err(status) => return Ok(Some(wire::describe(&status))),
+            Err(status) => return Ok(Some(status)),
         }
         Ok(None)
     }
@@ -137,10 +138,10 @@ impl Discovery {
     }
 
     /// By the latest answer of every other node that is known.
-    fn none_has_joined(&self, failures: &BTreeMap<String, String>) -> bool {
+    fn none_has_joined(&self, failures: &BTreeMap<String, Status>) -> bool {
         let (known, own) = (self.peers.addresses().borrow().clone(), self.peers.caller().address);
         let mut others = self.seeds.iter().chain(known.values()).filter(|address| **address != own);
-        others.all(|address| failures.get(address).is_some_and(|cause| cause.ends_with(NOT_JOINED)))
+        others.all(|address| failures.get(address).is_some_and(is_not_joined))
     }
 
     async fn found(&mut self) -> Result<()> {

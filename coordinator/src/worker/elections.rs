@@ -40,14 +40,14 @@ pub(crate) async fn stand_for_elections(
         if silent_ticks < enough {
             continue;
         }
-        let Some(lull) = Lull::of(&raft, peers.node()).await else { continue };
-        let left = lull.wait(timing.election).saturating_sub(lull.since.elapsed());
+        let Some(timer) = ElectionTimer::of(&raft, peers.node()).await else { continue };
+        let left = timer.wait(timing.election).saturating_sub(timer.since.elapsed());
         if left > timing.election {
             continue;
         }
         sleep(left).await;
         let voting = peers.voting.lock().await;
-        if Lull::of(&raft, peers.node()).await == Some(lull) && lease.granted_at() == last_grant {
+        if ElectionTimer::of(&raft, peers.node()).await == Some(timer) && lease.granted_at() == last_grant {
             let _ = raft.trigger().elect(true).await;
             drop(voting);
             // The next round would discard the answers to this one.
@@ -58,14 +58,14 @@ pub(crate) async fn stand_for_elections(
 
 /// The time since a voter that does not lead last heard its leader, or cast a vote.
 #[derive(Clone, Copy, PartialEq)]
-struct Lull {
+struct ElectionTimer {
     since: TokioInstant,
     is_unopposed: bool,
 }
 
-impl Lull {
+impl ElectionTimer {
     async fn of(raft: &Raft, node: NodeId) -> Option<Self> {
-        let lull = raft.with_raft_state(move |state| {
+        let timer = raft.with_raft_state(move |state| {
             // A node whose vote is being taken away may be the only one that can finish that change.
             let (before, after) = (state.membership_state.committed(), state.membership_state.effective());
             let may_stand = before.voter_ids().chain(after.voter_ids()).any(|voter| voter == node);
@@ -75,7 +75,7 @@ impl Lull {
             let is_unopposed = state.server_state == ServerState::Follower && after.voter_ids().eq([node]);
             Some(Self { since: state.vote_last_modified()?, is_unopposed })
         });
-        lull.await.ok()?
+        timer.await.ok()?
     }
 
     /// How long it must last before the voter stands. After a heartbeat the others refuse their votes for `election`.

@@ -14,13 +14,13 @@ pub(crate) struct Lease {
     granted_micros: AtomicU64,
     alone: AtomicBool,
     /// Its stream has ended since the last grant.
-    cut_off: AtomicBool,
+    is_disconnected: AtomicBool,
 }
 
 impl Lease {
     pub fn new() -> Self {
-        let (deadline_micros, granted_micros, alone, cut_off) = Default::default();
-        Self { origin: Instant::now(), deadline_micros, granted_micros, alone, cut_off }
+        let (deadline_micros, granted_micros, alone, is_disconnected) = Default::default();
+        Self { origin: Instant::now(), deadline_micros, granted_micros, alone, is_disconnected }
     }
 
     pub fn now(&self) -> Duration {
@@ -47,16 +47,16 @@ impl Lease {
     }
 
     /// Whether grants are coming as they should.
-    pub(super) fn is_being_renewed(&self, patience: Duration) -> bool {
-        self.is_held() && !self.cut_off.load(SeqCst) && self.now() < self.granted_at() + patience
+    pub(super) fn is_being_renewed(&self, time_limit: Duration) -> bool {
+        self.is_held() && !self.is_disconnected.load(SeqCst) && self.now() < self.granted_at() + time_limit
     }
 
-    pub(super) fn note_cut_off(&self) {
-        self.cut_off.store(true, SeqCst);
+    pub(super) fn record_disconnect(&self) {
+        self.is_disconnected.store(true, SeqCst);
     }
 
     pub(super) fn extend(&self, deadline: Duration) {
-        self.cut_off.store(false, SeqCst);
+        self.is_disconnected.store(false, SeqCst);
         self.deadline_micros.fetch_max(deadline.as_micros() as u64, SeqCst);
         self.granted_micros.store(self.now().as_micros() as u64, SeqCst);
     }

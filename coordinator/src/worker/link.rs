@@ -5,7 +5,6 @@ use std::{
     time::Duration,
 };
 
-use anyhow::anyhow;
 use tailrace_proto::{
     AssignmentDelta, Dismissal, Grant, Hello, LeaderMessage, NodeMessage, Renewal, leader_message::Kind as Down,
     node_message::Kind as Up,
@@ -20,7 +19,8 @@ use tracing::{debug, info, warn};
 
 use super::Worker;
 use crate::{
-    AssignedPipeline, Assignments, NodeId, SessionId, Timing, Version, decide::leases::holder_deadline, node_name, wire,
+    AssignedPipeline, Assignments, NodeId, SessionId, Timing, Version, decide::leases::holder_deadline,
+    supervisor::NodeFailure, wire,
 };
 
 const RECONNECT_DELAY: Duration = Duration::from_millis(100);
@@ -52,7 +52,7 @@ const LAPSED: End = End::SessionOver("the lease ran out before a leader renewed 
 
 impl Link {
     /// Returns only if the node has been removed, or its release is too old.
-    pub async fn run(self) -> anyhow::Error {
+    pub async fn run(self) -> NodeFailure {
         let peers = &self.worker.0.peers;
         let mut leaders = peers.leader();
         let mut delay = Duration::ZERO;
@@ -61,7 +61,7 @@ impl Link {
             let attempt = async {
                 let Some(leader) = leader else { return std::future::pending().await };
                 sleep(delay).await;
-                let Err(end) = self.converse(leader).await;
+                let Err(end) = self.exchange_messages(leader).await;
                 if matches!(end, End::Silent) {
                     peers.disconnect(leader);
                 }
@@ -72,7 +72,7 @@ impl Link {
                 () = self.lapse() => Some(LAPSED),
                 _ = leaders.changed() => None,
             };
-            self.worker.0.lease.note_cut_off();
+            self.worker.0.lease.record_disconnect();
             delay = if end.is_some() { RECONNECT_DELAY } else { Duration::ZERO };
             match end {
                 None => {}
@@ -84,17 +84,11 @@ impl Link {
                 }
                 Some(End::Outdated(format)) => {
                     self.worker.drop_lease();
-                    let Version { name, format: readable } = &self.version;
-                    return anyhow!(
-                        "the cluster stores format {format}, and this tailrace ({name}) reads up to {readable}; upgrade it"
-                    );
+                    return NodeFailure::Outdated { in_use: format, own: self.version.clone() };
                 }
                 Some(End::Removed) => {
                     self.worker.drop_lease();
-                    return anyhow!(
-                        "node {} was removed from the cluster; to join again, start it with an empty data folder",
-                        node_name(peers.node())
-                    );
+                    return NodeFailure::Removed { node: peers.node() };
                 }
             }
         }
@@ -114,7 +108,7 @@ impl Link {
         Renewal { sent_micros: self.worker.0.lease.now().as_micros() as u64, flow }
     }
 
-    async fn converse(&self, leader: NodeId) -> Result<std::convert::Infallible, End> {
+    async fn exchange_messages(&self, leader: NodeId) -> Result<std::convert::Infallible, End> {
         let shared = &self.worker.0;
         // Unbounded, so that nothing here waits; a stream that nobody reads falls silent and is dropped.
         let (sender, receiver) = mpsc::unbounded_channel();
@@ -133,7 +127,7 @@ impl Link {
 
         let outbound = UnboundedReceiverStream::new(receiver).map(|kind| NodeMessage { kind: Some(kind) });
         let mut client = shared.peers.coordinator_client(leader)?;
-        let opened = timeout(self.timing.patience(), client.link(outbound)).await.map_err(|_| End::Silent)?;
+        let opened = timeout(self.timing.silence_timeout(), client.link(outbound)).await.map_err(|_| End::Silent)?;
         let mut inbound: Streaming<LeaderMessage> = opened?.into_inner();
 
         let period = self.timing.renew_interval();
@@ -150,7 +144,7 @@ impl Link {
                 message = inbound.message() => match message?.ok_or(Status::unavailable("the stream ended"))?.kind {
                     Some(Down::Grant(grant)) => {
                         self.accept(grant, &mut assignments)?;
-                        silent_at = Instant::now() + self.timing.patience();
+                        silent_at = Instant::now() + self.timing.silence_timeout();
                     }
                     Some(Down::Extension(grant)) => self.extend(&grant)?,
                     Some(Down::Assignments(delta)) => {

@@ -43,11 +43,11 @@ use crate::{
 };
 
 /// Long enough for an election or two.
-const CALL_PATIENCE: Duration = Duration::from_secs(10);
+const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// A hand-over in which no task is released for this long is given up.
 const LEAVE_STALL: Duration = Duration::from_secs(20);
 /// If the leader does not hear in this time, the lease just runs out.
-const END_PATIENCE: Duration = Duration::from_secs(2);
+const END_SESSION_TIMEOUT: Duration = Duration::from_secs(2);
 /// When a node is lost, every pipeline on every node fences and confirms at once. Those calls wait on their own nodes,
 /// where they are not in the way of renewals.
 const CONCURRENT_CALLS: usize = 4;
@@ -126,7 +126,7 @@ impl Worker {
     pub async fn unfenced(&self, pipeline: &str) -> Result<Vec<SessionId>> {
         let _turn = self.0.turns.acquire().await?;
         let request = ListUnfencedRequest { caller: self.caller(), pipeline: pipeline.to_owned() };
-        let answer = self.call(CALL_PATIENCE, request, |mut leader, it| async move { leader.list_unfenced(it).await });
+        let answer = self.call(CALL_TIMEOUT, request, |mut leader, it| async move { leader.list_unfenced(it).await });
         let answer = answer.await.with_context(|| format!("cannot list the former writers of pipeline {pipeline}"))?;
         Ok(answer.sessions.into_iter().map(SessionId).collect())
     }
@@ -135,7 +135,7 @@ impl Worker {
         let _turn = self.0.turns.acquire().await?;
         let sessions = sessions.iter().map(ToString::to_string).collect();
         let request = MarkFencedRequest { caller: self.caller(), pipeline: pipeline.to_owned(), sessions };
-        let answer = self.call(CALL_PATIENCE, request, |mut leader, it| async move { leader.mark_fenced(it).await });
+        let answer = self.call(CALL_TIMEOUT, request, |mut leader, it| async move { leader.mark_fenced(it).await });
         answer.await.map(drop).with_context(|| format!("cannot record the fenced writers of pipeline {pipeline}"))
     }
 
@@ -144,7 +144,7 @@ impl Worker {
         let _turn = self.0.turns.acquire().await?;
         let tasks = tasks.iter().map(|(key, epoch)| wire::owned_task(key, *epoch)).collect();
         let request = ConfirmRequest { caller: self.caller(), session: session.to_string(), tasks };
-        let answer = self.call(CALL_PATIENCE, request, |mut leader, it| async move { leader.confirm(it).await });
+        let answer = self.call(CALL_TIMEOUT, request, |mut leader, it| async move { leader.confirm(it).await });
         Ok(answer.await.context("cannot confirm that this node owns its tasks")?.owned)
     }
 
@@ -152,8 +152,7 @@ impl Worker {
     pub async fn load_checkpoint(&self, task: &TaskKey) -> Result<Option<String>> {
         let TaskKey { pipeline, shard } = task.clone();
         let request = LoadCheckpointRequest { caller: self.caller(), pipeline, shard };
-        let answer =
-            self.call(CALL_PATIENCE, request, |mut leader, it| async move { leader.load_checkpoint(it).await });
+        let answer = self.call(CALL_TIMEOUT, request, |mut leader, it| async move { leader.load_checkpoint(it).await });
         Ok(answer.await.with_context(|| format!("cannot load the checkpoint of {task}"))?.position)
     }
 
@@ -162,7 +161,7 @@ impl Worker {
         let owned = Some(wire::owned_task(task, epoch));
         let request = StoreCheckpointRequest { caller: self.caller(), task: owned, position };
         let answer =
-            self.call(CALL_PATIENCE, request, |mut leader, it| async move { leader.store_checkpoint(it).await });
+            self.call(CALL_TIMEOUT, request, |mut leader, it| async move { leader.store_checkpoint(it).await });
         answer.await.map(drop).with_context(|| format!("cannot store the checkpoint of {task}"))
     }
 
@@ -171,7 +170,7 @@ impl Worker {
         while let Some(session) = self.session() {
             let request = SessionRequest { caller: self.caller(), session: session.to_string() };
             let answer =
-                self.call(CALL_PATIENCE, request, |mut leader, it| async move { leader.leave(it).await }).await?;
+                self.call(CALL_TIMEOUT, request, |mut leader, it| async move { leader.leave(it).await }).await?;
             if answer.done {
                 break;
             }
@@ -189,7 +188,9 @@ impl Worker {
         let Some(session) = self.session() else { return Ok(()) };
         self.drop_lease();
         let request = SessionRequest { caller: self.caller(), session: session.to_string() };
-        self.call(END_PATIENCE, request, |mut leader, it| async move { leader.end_session(it).await }).await.map(drop)
+        self.call(END_SESSION_TIMEOUT, request, |mut leader, it| async move { leader.end_session(it).await })
+            .await
+            .map(drop)
     }
 
     pub(crate) fn drop_lease(&self) {
@@ -213,7 +214,7 @@ impl Worker {
 
     async fn call<Q, A, F>(
         &self,
-        patience: Duration,
+        time_limit: Duration,
         request: Q,
         send: fn(CoordinatorClient<Channel>, Q) -> F,
     ) -> Result<A>
@@ -226,10 +227,10 @@ impl Worker {
         let call = self.0.runtime.spawn(async move {
             let (peers, request) = (&peers, &request);
             let attempt = |node| async move { send(peers.coordinator_client(node)?, request.clone()).await };
-            match timeout(patience + Duration::from_millis(200), peers.call_leader(patience, attempt)).await {
+            match timeout(time_limit + Duration::from_millis(200), peers.call_leader(time_limit, attempt)).await {
                 Ok(Ok(response)) => Ok(response.into_inner()),
                 Ok(Err(status)) => Err(anyhow!(wire::describe(&status))),
-                Err(_) => Err(anyhow!("the cluster's leader did not answer in {patience:?}")),
+                Err(_) => Err(anyhow!("the cluster's leader did not answer in {silence_timeout:?}")),
             }
         });
         AbortOnDropHandle::new(call).await.map_err(|_| anyhow!("this node is shutting down"))?

@@ -56,19 +56,21 @@ impl Outbox {
         if !is_current(&self.assignments, key, epoch) {
             return false;
         }
-        let is_news = match self.reports.get_mut(key) {
+        let is_new = match self.reports.get_mut(key) {
             Some((_, last)) => {
                 // A task that is starting again, or has failed, may not know its position or its tables.
                 let position = report.position.or(last.position.take());
                 let notices = report.notices.or_else(|| last.notices.clone());
-                let is_news = (last.state, &last.problem) != (report.state, &report.problem)
+                let is_new = last.state != report.state
+                    || last.problem != report.problem
+                    || last.error_kind != report.error_kind
                     || !are_same(last.notices.as_ref(), notices.as_ref());
                 *last = TaskReport { position, notices, ..report };
-                is_news
+                is_new
             }
             None => self.reports.insert(key.clone(), (epoch, report)).is_none(),
         };
-        is_news && self.unsent.insert(key.clone())
+        is_new && self.unsent.insert(key.clone())
     }
 
     /// Whether there is something new to send.

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use tailrace_proto::RecordProgressRequest;
 use tokio::sync::oneshot::{self, error::TryRecvError};
 
-use super::{CALL_PATIENCE, Worker};
+use super::{CALL_TIMEOUT, Worker};
 use crate::{CheckpointRecord, TaskKey, state::RECOVERY_EPOCH_GAP, version::PROGRESS_FORMAT, wire};
 
 const TASKS_IN_CALL: usize = 250;
@@ -37,8 +37,8 @@ impl Worker {
     }
 
     /// It has no effect at a stale epoch.
-    pub async fn record_progress(&self, task: &TaskKey, epoch: u64, checkpointed: CheckpointRecord) -> Result<()> {
-        let (queue, CheckpointRecord { sink, reset, copies, former_names }) = (&self.0.progress, checkpointed);
+    pub async fn record_progress(&self, task: &TaskKey, epoch: u64, record: CheckpointRecord) -> Result<()> {
+        let (queue, CheckpointRecord { sink, reset, copies, former_names }) = (&self.0.progress, record);
         let (owned, former_names) = (Some(wire::owned_task(task, epoch)), former_names.into_iter().collect());
         let entry = tailrace_proto::Checkpointed { task: owned, sink, reset, copies, former_names };
         let (recorded, mut answer) = oneshot::channel();
@@ -60,8 +60,7 @@ impl Worker {
             waiting.drain(..count).unzip()
         };
         let request = RecordProgressRequest { caller: self.caller(), tasks };
-        let answer =
-            self.call(CALL_PATIENCE, request, |mut leader, it| async move { leader.record_progress(it).await });
+        let answer = self.call(CALL_TIMEOUT, request, |mut leader, it| async move { leader.record_progress(it).await });
         answer.await.context("cannot record the tasks' progress")?;
         for waiter in waiters {
             // A task that has stopped no longer listens.

@@ -1,10 +1,10 @@
 //! Members with a toy catalog and a toy data plane, which fails the test if two nodes ever run one task.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::SeqCst},
+        atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
     },
     time::{Duration, Instant},
 };
@@ -21,8 +21,24 @@ use tonic::transport::Channel;
 
 /// Definitions are lines of `key=value`: `name`, `shards` (a number, or `topology`), `setting`, which restarts
 /// tasks, `limit`, which does not, and `secret`.
-pub struct Toy {
+pub struct FakeParser {
     pub topology: Mutex<Result<Shards, String>>,
+    /// Each entry names a task that has been retired, and its first host.
+    pub retired: Mutex<BTreeSet<String>>,
+    pub retire_calls: AtomicUsize,
+    /// No call to retire returns while this is set.
+    pub is_source_hanging: AtomicBool,
+}
+
+impl FakeParser {
+    fn new() -> Self {
+        Self {
+            topology: Mutex::new(Ok(Shards::new())),
+            retired: Mutex::default(),
+            retire_calls: AtomicUsize::default(),
+            is_source_hanging: AtomicBool::default(),
+        }
+    }
 }
 
 pub fn shards(count: usize) -> Shards {
@@ -30,7 +46,7 @@ pub fn shards(count: usize) -> Shards {
 }
 
 #[async_trait]
-impl PipelineParser for Toy {
+impl PipelineParser for FakeParser {
     fn parse(&self, definition: &str) -> Result<ParsedPipeline, String> {
         let value = |key| definition.lines().find_map(|line| line.strip_prefix(key));
         Ok(ParsedPipeline {
@@ -45,6 +61,16 @@ impl PipelineParser for Toy {
 
     async fn shards(&self, _: &str) -> Result<Shards, String> {
         self.topology.lock().clone()
+    }
+
+    async fn retire(&self, definition: &str, (name, shard): (&str, &Shard)) -> Result<(), String> {
+        self.retire_calls.fetch_add(1, SeqCst);
+        while self.is_source_hanging.load(SeqCst) {
+            sleep(Duration::from_millis(25)).await;
+        }
+        let pipeline = self.parse(definition)?.name;
+        self.retired.lock().insert(format!("{pipeline}/{name} on {}", shard.hosts[0]));
+        Ok(())
     }
 
     async fn verify(
@@ -74,7 +100,7 @@ pub fn config(folder: &TempDir, zone: &str, join: Vec<String>) -> MemberConfig {
         security: Security::default(),
         timing: Timing {
             topology_poll: Duration::from_millis(50),
-            topology_settle: Duration::from_millis(300),
+            topology_debounce: Duration::from_millis(300),
             ..Timing::default()
         },
     }
@@ -82,7 +108,7 @@ pub fn config(folder: &TempDir, zone: &str, join: Vec<String>) -> MemberConfig {
 
 pub async fn start(config: MemberConfig) -> anyhow::Result<Member> {
     let routes = Router::new().route("/metrics", get(async || "the host's route"));
-    Member::start(config, Arc::new(Toy { topology: Mutex::new(Ok(Shards::new())) }), routes).await
+    Member::start(config, Arc::new(FakeParser::new()), routes).await
 }
 
 pub async fn eventually<T>(what: &str, mut attempt: impl AsyncFnMut() -> Option<T>) -> T {
@@ -146,14 +172,14 @@ impl Node {
 }
 
 #[derive(Default)]
-struct Floor {
+struct DataPlane {
     running: Mutex<BTreeMap<TaskKey, (Worker, SessionId)>>,
     overlaps: Mutex<Vec<TaskKey>>,
     /// Makes each task of shard `s0` fail until it is restarted.
     is_faulty: AtomicBool,
 }
 
-impl Floor {
+impl DataPlane {
     async fn work(self: Arc<Self>, worker: Worker) {
         let mut changes = worker.assignments();
         loop {
@@ -170,6 +196,7 @@ impl Floor {
         let report = TaskReport {
             state: if has_failed { TaskState::Failed } else { TaskState::Running },
             problem: has_failed.then(|| "the binlog is purged".to_owned()),
+            error_kind: has_failed.then(|| "log_gap".to_owned()),
             position: Some(assignment.reset.as_ref().map_or("at 0".to_owned(), |reset| reset.position.clone())),
             lag_seconds: Some(1.5),
             ..TaskReport::default()
@@ -193,14 +220,14 @@ impl Floor {
 
 pub struct Cluster {
     pub nodes: Vec<Node>,
-    pub catalog: Arc<Toy>,
+    pub parser: Arc<FakeParser>,
     tune: fn(&mut MemberConfig),
-    floor: Arc<Floor>,
+    data_plane: Arc<DataPlane>,
 }
 
 impl Drop for Cluster {
     fn drop(&mut self) {
-        assert!(std::thread::panicking() || self.floor.overlaps.lock().is_empty(), "two nodes ran one task");
+        assert!(std::thread::panicking() || self.data_plane.overlaps.lock().is_empty(), "two nodes ran one task");
     }
 }
 
@@ -216,8 +243,8 @@ impl Cluster {
     }
 
     pub async fn tuned(zones: &str, tune: fn(&mut MemberConfig)) -> Self {
-        let catalog = Arc::new(Toy { topology: Mutex::new(Ok(Shards::new())) });
-        let mut cluster = Self { nodes: Vec::new(), catalog, tune, floor: Arc::default() };
+        let parser = Arc::new(FakeParser::new());
+        let mut cluster = Self { nodes: Vec::new(), parser, tune, data_plane: Arc::default() };
         for zone in zones.chars() {
             cluster.add(&zone.to_string()).await;
         }
@@ -249,17 +276,17 @@ impl Cluster {
         let node = &mut self.nodes[index];
         // Another test's outgoing connection may hold the port for a moment.
         let start = async || {
-            Member::start_as(node.version.clone(), node.config.clone(), self.catalog.clone(), Router::new()).await.ok()
+            Member::start_as(node.version.clone(), node.config.clone(), self.parser.clone(), Router::new()).await.ok()
         };
         let member = eventually("the node starts", start).await;
         (node.id, node.address) = (member.id(), member.address().to_string());
         node.config.listen = node.address.clone();
-        let work = AbortOnDropHandle::new(tokio::spawn(self.floor.clone().work(member.worker())));
+        let work = AbortOnDropHandle::new(tokio::spawn(self.data_plane.clone().work(member.worker())));
         node.running = Some((member, work));
     }
 
     pub fn make_faulty(&self) {
-        self.floor.is_faulty.store(true, SeqCst);
+        self.data_plane.is_faulty.store(true, SeqCst);
     }
 
     pub fn up(&self) -> impl DoubleEndedIterator<Item = &Node> {
@@ -307,7 +334,7 @@ impl Cluster {
     }
 
     /// Waits until so many tasks run, evenly on so many nodes.
-    pub async fn settled(&self, tasks: usize, nodes: usize) -> Owners {
+    pub async fn wait_until_balanced(&self, tasks: usize, nodes: usize) -> Owners {
         eventually(&format!("{tasks} tasks run evenly on {nodes} nodes"), async || {
             let listed = self.tasks().await;
             let running = listed.iter().filter(|task| task.state == "running");

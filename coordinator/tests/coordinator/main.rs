@@ -9,5 +9,6 @@ mod metrics;
 mod pipelines;
 mod placement;
 mod recovery;
+mod retirement;
 mod security;
 mod upgrades;

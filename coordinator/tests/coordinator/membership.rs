@@ -36,9 +36,9 @@ async fn a_joining_node_catches_up_from_a_snapshot_and_takes_only_its_share() {
     for limit in 0..20 {
         cluster.apply(&format!("name=q\nshards=0\nlimit={limit}")).await;
     }
-    let before = cluster.settled(12, 2).await;
+    let before = cluster.wait_until_balanced(12, 2).await;
     let joiner = cluster.add("c").await;
-    let after = cluster.settled(12, 3).await;
+    let after = cluster.wait_until_balanced(12, 3).await;
     assert_eq!(changed(&before, &after), owned_by(&after, &cluster.nodes[joiner]));
 
     cluster.wait_for_nodes(3, 3).await;
@@ -51,30 +51,30 @@ async fn a_joining_node_catches_up_from_a_snapshot_and_takes_only_its_share() {
 async fn a_drained_leader_stays_drained_until_told_and_can_be_removed() {
     let mut cluster = Cluster::with_long_leases("abc").await;
     cluster.apply("name=p\nshards=6").await;
-    let before = cluster.settled(6, 3).await;
+    let before = cluster.wait_until_balanced(6, 3).await;
     let index = cluster.leader().await;
     let request = naming(&cluster.nodes[index]);
     assert_eq!(cluster.admin().remove_node(request.clone()).await.unwrap_err().code(), Code::FailedPrecondition);
 
     cluster.admin().drain_node(request.clone()).await.unwrap();
-    assert_eq!(changed(&before, &cluster.settled(6, 2).await), owned_by(&before, &cluster.nodes[index]));
+    assert_eq!(changed(&before, &cluster.wait_until_balanced(6, 2).await), owned_by(&before, &cluster.nodes[index]));
     cluster.nodes[index].stop().await;
     cluster.start(index).await;
     let is_drained =
         async || cluster.listed().await.into_iter().find(|it| it.id == request.node && it.state == "drained");
     eventually("it is back, and drained", is_drained).await;
     cluster.admin().undrain_node(request).await.unwrap();
-    cluster.settled(6, 3).await;
+    cluster.wait_until_balanced(6, 3).await;
 
     let index = cluster.leader().await;
     let request = naming(&cluster.nodes[index]);
     cluster.admin().drain_node(request.clone()).await.unwrap();
-    let drained = cluster.settled(6, 2).await;
+    let drained = cluster.wait_until_balanced(6, 2).await;
     cluster.admin().remove_node(request).await.unwrap();
     assert!(cluster.nodes[index].member().failed().await.to_string().contains("was removed"));
     cluster.nodes[index].crash().await;
     cluster.wait_for_nodes(2, 1).await;
-    assert_eq!((cluster.listed().await.len(), cluster.settled(6, 2).await), (2, drained));
+    assert_eq!((cluster.listed().await.len(), cluster.wait_until_balanced(6, 2).await), (2, drained));
 
     cluster.start(index).await;
     assert!(cluster.nodes[index].member().failed().await.to_string().contains("was removed"));
@@ -83,16 +83,16 @@ async fn a_drained_leader_stays_drained_until_told_and_can_be_removed() {
 async fn rolling_restart(zones: &str) {
     let (mut cluster, nodes) = (Cluster::with_long_leases(zones).await, zones.len());
     cluster.apply("name=p\nshards=10").await;
-    cluster.settled(10, nodes).await;
+    cluster.wait_until_balanced(10, nodes).await;
     for index in 0..nodes {
         cluster.nodes[index].member().hand_over().await;
         let listed = cluster.listed().await;
         let own = listed.iter().find(|node| node.id == cluster.nodes[index].id).unwrap();
         assert_eq!((own.tasks, own.leader), (0, false));
         cluster.nodes[index].stop().await;
-        cluster.settled(10, nodes - 1).await;
+        cluster.wait_until_balanced(10, nodes - 1).await;
         cluster.start(index).await;
-        cluster.settled(10, nodes).await;
+        cluster.wait_until_balanced(10, nodes).await;
     }
     assert!(cluster.status().await.recent_moves.iter().all(|it| it.reason != "node_lost"));
 }
@@ -126,13 +126,13 @@ async fn a_voter_that_is_gone_is_replaced() {
 async fn a_wiped_node_returns_as_a_new_one() {
     let mut cluster = Cluster::of("abc").await;
     cluster.apply("name=p\nshards=6").await;
-    cluster.settled(6, 3).await;
+    cluster.wait_until_balanced(6, 3).await;
     let old = cluster.nodes[1].id.clone();
     cluster.nodes[1].crash().await;
     std::fs::remove_dir_all(cluster.nodes[1].folder.path()).unwrap();
     cluster.start(1).await;
 
-    cluster.settled(6, 3).await;
+    cluster.wait_until_balanced(6, 3).await;
     cluster.wait_for_nodes(3, 3).await;
     eventually("the old one is forgotten", async || cluster.listed().await.iter().all(|it| it.id != old).then_some(()))
         .await;
@@ -142,7 +142,7 @@ async fn a_wiped_node_returns_as_a_new_one() {
 async fn a_node_that_does_not_follow_the_log_runs_tasks_and_verifies() {
     let cluster = Cluster::tuned("ab", |config| config.timing.replicas = 1).await;
     cluster.apply("name=p\nshards=4").await;
-    cluster.settled(4, 2).await;
+    cluster.wait_until_balanced(4, 2).await;
     let node = &cluster.nodes[1];
     assert_eq!(node.member().log_written().entries, 0);
 

@@ -9,7 +9,7 @@ async fn the_leader_counts_intended_and_running_tasks_and_moves() {
     let recorder = PrometheusBuilder::new().install_recorder().unwrap();
     let cluster = Cluster::of("xy").await;
     cluster.apply("name=p\nshards=4").await;
-    cluster.settled(4, 2).await;
+    cluster.wait_until_balanced(4, 2).await;
     cluster.make_faulty();
     cluster.admin().drain_node(NodeRequest { node: cluster.nodes[1].id.clone() }).await.unwrap();
 

@@ -20,18 +20,18 @@ async fn apply_shows_what_changes_and_touches_nothing_else() {
     assert!(cluster.tasks().await.is_empty());
 
     cluster.apply(first).await;
-    let before = cluster.settled(4, 2).await;
+    let before = cluster.wait_until_balanced(4, 2).await;
     assert_eq!(cluster.apply(first).await.action, "none");
     let plan = cluster.apply("name=p\nshards=5\nsecret=hunter3\nlimit=1").await;
     assert_eq!((plan.tasks_restarted, &plan.shards_added[..]), (0, &["s4".to_owned()][..]));
     assert!(plan.diff.contains("+limit=1") && !plan.diff.contains("hunter"), "{}", plan.diff);
-    assert_eq!(changed(&before, &cluster.settled(5, 2).await), ["p/s4"]);
+    assert_eq!(changed(&before, &cluster.wait_until_balanced(5, 2).await), ["p/s4"]);
     let has_edit = async || cluster.nodes[1].assignments().pipelines["p"].definition.contains("limit").then_some(());
     eventually("the edit reaches the node", has_edit).await;
 
     let plan = cluster.apply("name=p\nshards=4\nsetting=1").await;
     assert_eq!((plan.tasks_restarted, plan.shards_removed), (4, vec!["s4".to_owned()]));
-    assert_eq!(cluster.settled(4, 2).await, before);
+    assert_eq!(cluster.wait_until_balanced(4, 2).await, before);
 }
 
 #[tokio::test]
@@ -51,7 +51,7 @@ async fn bad_requests_are_refused_with_their_cause() {
 async fn a_paused_task_keeps_its_position_and_a_deleted_pipeline_goes() {
     let cluster = Cluster::of("ab").await;
     cluster.apply("name=p\nshards=2").await;
-    cluster.settled(2, 2).await;
+    cluster.wait_until_balanced(2, 2).await;
     let reset = |position: &str| ResetPositionRequest {
         pipeline: "p".into(),
         shard: "s1".into(),
@@ -71,7 +71,7 @@ async fn a_paused_task_keeps_its_position_and_a_deleted_pipeline_goes() {
     eventually("all pause", async || cluster.tasks().await.iter().all(|it| it.state == "paused").then_some(())).await;
     assert!(is_at_seven().await.is_some() && cluster.status().await.healthy);
     cluster.admin().resume_pipeline(pipeline_p()).await.unwrap();
-    cluster.settled(2, 2).await;
+    cluster.wait_until_balanced(2, 2).await;
 
     cluster.admin().delete_pipeline(pipeline_p()).await.unwrap();
     eventually("it is gone", async || cluster.status().await.pipelines.is_empty().then_some(())).await;
@@ -87,10 +87,12 @@ async fn a_failed_task_is_shown_and_it_alone_is_restarted() {
             .await;
     assert_eq!((status.healthy, status.max_lag_seconds), (false, Some(1.5)));
     assert_eq!(status.problems[0].problem.as_deref(), Some("the binlog is purged"));
+    let kinds: Vec<_> = cluster.tasks().await.into_iter().map(|task| task.error_kind).collect();
+    assert_eq!(kinds, [Some("log_gap".to_owned()), None, None]);
 
     let request = RestartTasksRequest { pipeline: "p".into(), shard: None, only_failed: true };
     assert_eq!(cluster.admin().restart_tasks(request).await.unwrap().into_inner().shards, ["s0"]);
-    cluster.settled(3, 1).await;
+    cluster.wait_until_balanced(3, 1).await;
 
     let request = CopyRequest { pipeline: "p".into(), table: "shop.orders".into(), shard: Some("s2".into()) };
     cluster.admin().copy(request).await.unwrap();
@@ -102,19 +104,19 @@ async fn a_failed_task_is_shown_and_it_alone_is_restarted() {
 #[tokio::test]
 async fn shards_follow_the_topology_unless_it_is_empty_or_unreachable() {
     let cluster = Cluster::of("a").await;
-    *cluster.catalog.topology.lock() = Ok(shards(3));
+    *cluster.parser.topology.lock() = Ok(shards(3));
     cluster.apply("name=p\nshards=topology").await;
-    let before = cluster.settled(3, 1).await;
+    let before = cluster.wait_until_balanced(3, 1).await;
 
     for (reading, warning) in
         [(Ok(shards(0)), "no shards"), (Err("connection refused".to_owned()), "connection refused")]
     {
-        *cluster.catalog.topology.lock() = reading;
+        *cluster.parser.topology.lock() = reading;
         eventually("it warns", async || cluster.status().await.warnings.into_iter().find(|it| it.contains(warning)))
             .await;
-        assert_eq!(cluster.settled(3, 1).await, before);
+        assert_eq!(cluster.wait_until_balanced(3, 1).await, before);
     }
-    *cluster.catalog.topology.lock() = Ok(shards(2));
-    assert!(changed(&before, &cluster.settled(2, 1).await).is_empty());
+    *cluster.parser.topology.lock() = Ok(shards(2));
+    assert!(changed(&before, &cluster.wait_until_balanced(2, 1).await).is_empty());
     assert!(cluster.status().await.warnings.is_empty());
 }

@@ -8,7 +8,7 @@ use crate::harness::*;
 async fn survives(from_backup: bool) {
     let mut cluster = Cluster::of("abc").await;
     cluster.apply("name=p\nshards=6").await;
-    let (key, before) = (TaskKey::new("p", "s0"), cluster.settled(6, 3).await);
+    let (key, before) = (TaskKey::new("p", "s0"), cluster.wait_until_balanced(6, 3).await);
     cluster.nodes[0].worker().store_checkpoint(&key, before["p/s0"].1, "here".into()).await.unwrap();
     let backup = cluster.admin().backup(BackupRequest {}).await.unwrap().into_inner().backup;
     let (survivor, old_cluster) = (cluster.leader().await, cluster.status().await.cluster);
@@ -28,7 +28,7 @@ async fn survives(from_backup: bool) {
     }
     cluster.nodes[survivor].config.join.clear();
     cluster.start(survivor).await;
-    let after = cluster.settled(6, 1).await;
+    let after = cluster.wait_until_balanced(6, 1).await;
     assert!(after.iter().all(|(task, (_, epoch))| *epoch > before[task].1));
     assert_ne!(cluster.status().await.cluster, old_cluster);
 
@@ -36,7 +36,7 @@ async fn survives(from_backup: bool) {
     cluster.add("c").await;
     cluster.wait_for_nodes(3, 3).await;
     cluster.nodes[survivor].stop().await;
-    cluster.settled(6, 2).await;
+    cluster.wait_until_balanced(6, 2).await;
     let worker = cluster.up().next().unwrap().worker();
     assert_eq!(worker.load_checkpoint(&key).await.unwrap().as_deref(), Some("here"));
     assert_eq!(worker.unfenced("p").await.unwrap().len(), 3 + 1);

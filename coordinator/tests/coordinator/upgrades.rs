@@ -43,7 +43,7 @@ async fn a_new_format_is_used_once_all_nodes_read_it_and_then_older_releases_are
     for index in [0, 1] {
         restart_as(&mut cluster, index, next()).await;
     }
-    cluster.settled(6, 3).await;
+    cluster.wait_until_balanced(6, 3).await;
     let versions: Vec<_> = cluster.listed().await.into_iter().map(|node| node.version.unwrap()).collect();
     assert_eq!(versions, [next().name, next().name, Version::current().name]);
     assert!(cluster.status().await.warnings.iter().any(|it| it.contains("different versions")));
@@ -51,7 +51,7 @@ async fn a_new_format_is_used_once_all_nodes_read_it_and_then_older_releases_are
 
     restart_as(&mut cluster, 2, next()).await;
     wait_for_next_format(&cluster).await;
-    cluster.settled(6, 3).await;
+    cluster.wait_until_balanced(6, 3).await;
     let status = cluster.status().await;
     assert_eq!((status.format, status.warnings), (next().format, Vec::new()));
 
@@ -93,7 +93,7 @@ async fn the_format_outlasts_the_log_entry_that_raised_it() {
     // It joins from a snapshot.
     let folder = TempDir::new().unwrap();
     let joining = config(&folder, "b", vec![cluster.nodes[0].address.clone()]);
-    let member = Member::start_as(next(), joining.clone(), cluster.catalog.clone(), Default::default());
+    let member = Member::start_as(next(), joining.clone(), cluster.parser.clone(), Default::default());
     let member = member.await.unwrap();
     let has_entries = async || {
         cluster.apply(&format!("name=p\nshards=1\nlimit={}", rand::random::<u64>())).await;
@@ -111,9 +111,9 @@ async fn the_format_outlasts_the_log_entry_that_raised_it() {
 
 #[tokio::test]
 async fn table_states_reach_the_log_only_once_no_node_is_of_format_1() {
-    let (folder, catalog) = (TempDir::new().unwrap(), Cluster::of("a").await.catalog.clone());
+    let (folder, parser) = (TempDir::new().unwrap(), Cluster::of("a").await.parser.clone());
     let first = Version { name: "0.2.0".into(), format: 1 };
-    let member = Member::start_as(first, config(&folder, "a", Vec::new()), catalog, Default::default()).await.unwrap();
+    let member = Member::start_as(first, config(&folder, "a", Vec::new()), parser, Default::default()).await.unwrap();
     member.apply_only("name=p\nshards=1").await.unwrap();
     let (key, mut assignments) = (TaskKey::new("p", "s0"), member.worker().assignments());
     let epoch = assignments.wait_for(|it| it.tasks.contains_key(&key)).await.unwrap().tasks[&key].epoch;

@@ -137,7 +137,7 @@ pub fn conclude(done: Result<()>) -> Result<ExitCode> {
     let Err(error) = done else { return Ok(ExitCode::SUCCESS) };
     let Failure { code, message } = error.downcast()?;
     if code != exit::UNHEALTHY {
-        output::remark(&format!("error: {message}"));
+        output::print_to_stderr(&format!("error: {message}"));
     }
     Ok(ExitCode::from(code))
 }

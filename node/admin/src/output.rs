@@ -21,7 +21,7 @@ pub(crate) fn print<T: Serialize>(json: bool, value: &T, text: impl FnOnce(&T) -
 }
 
 /// Writes a line to stderr. Unlike `eprintln!`, it does not panic if the reader has gone.
-pub(crate) fn remark(text: &str) {
+pub(crate) fn print_to_stderr(text: &str) {
     let _ = writeln!(std::io::stderr(), "{}", printable(text));
 }
 
@@ -51,7 +51,7 @@ pub(crate) fn count(number: impl TryInto<u64>, noun: &str) -> String {
 }
 
 /// As in `9990 running, 10 failed`.
-pub(crate) fn tally(counts: &BTreeMap<String, u64>) -> String {
+pub(crate) fn format_counts(counts: &BTreeMap<String, u64>) -> String {
     let mut counts: Vec<_> = counts.iter().collect();
     counts.sort_by_key(|(_, count)| std::cmp::Reverse(**count));
     let parts: Vec<_> = counts.iter().map(|(state, count)| format!("{count} {state}")).collect();

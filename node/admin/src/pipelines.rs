@@ -13,7 +13,7 @@ use tailrace_proto::{
 use crate::{
     PipelineChange,
     connection::{Cluster, ClusterArgs, Failure},
-    output::{self, count, or_dash, print, seconds, some_of, table, tally},
+    output::{self, count, format_counts, or_dash, print, seconds, some_of, table},
     states,
 };
 
@@ -151,12 +151,12 @@ pub(crate) async fn list(args: ListArgs) -> Result<()> {
         }
         let rows = pipelines.iter().map(|it| {
             let (lag, rate) = (or_dash(it.max_lag_seconds.map(seconds)), format!("{:.0}", it.rows_per_second));
-            [it.name.clone(), it.state.clone(), tally(&it.task_states), lag, rate]
+            [it.name.clone(), it.state.clone(), format_counts(&it.task_states), lag, rate]
         });
         let mut text = table(["PIPELINE", "STATE", "TASKS", "MAX LAG", "ROWS/S"], rows);
         for Pipeline { name, warnings, definition, bottleneck, table_counts, .. } in pipelines {
             if !table_counts.is_empty() {
-                text += &format!("Tables of {name}: {}.\n", states::tally(table_counts));
+                text += &format!("Tables of {name}: {}.\n", states::format_counts(table_counts));
             }
             text.extend(bottleneck.iter().map(|it| output::bottleneck(name, it)));
             text.extend(warnings.iter().map(|warning| format!("warning: pipeline {name}: {warning}\n")));

@@ -8,7 +8,7 @@ use tailrace_proto::{DIVERGED, TABLE_STATES, TableGroup};
 use crate::output::{self, count};
 
 /// As in `1 diverged, 20 copying`.
-pub(crate) fn tally(counts: &BTreeMap<String, u64>) -> String {
+pub(crate) fn format_counts(counts: &BTreeMap<String, u64>) -> String {
     let parts = TABLE_STATES.iter().filter_map(|state| Some(format!("{} {state}", counts.get(*state)?)));
     parts.collect::<Vec<_>>().join(", ")
 }

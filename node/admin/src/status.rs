@@ -8,7 +8,7 @@ use tailrace_proto::{ClusterStatus, GetStatusRequest, admin_client::AdminClient}
 use crate::{
     connection::{ClusterArgs, Failure},
     exit,
-    output::{self, count, or_dash, print, seconds, table, tally},
+    output::{self, count, format_counts, or_dash, print, seconds, table},
     states,
 };
 
@@ -25,12 +25,16 @@ pub(crate) async fn show(args: ClusterArgs) -> Result<()> {
 fn render(status: &ClusterStatus) -> String {
     let health = if status.healthy { "healthy" } else { "NOT HEALTHY" };
     let mut text = format!("Cluster    {} is {health}\n", status.cluster);
-    text +=
-        &format!("Nodes      {}; {}, led by {}\n", tally(&status.nodes), count(status.voters, "voter"), status.leader);
-    text += &format!("Pipelines  {}\n", tally(&status.pipelines));
-    text += &format!("Tasks      {}\n", tally(&status.tasks));
+    text += &format!(
+        "Nodes      {}; {}, led by {}\n",
+        format_counts(&status.nodes),
+        count(status.voters, "voter"),
+        status.leader
+    );
+    text += &format!("Pipelines  {}\n", format_counts(&status.pipelines));
+    text += &format!("Tasks      {}\n", format_counts(&status.tasks));
     if !status.table_counts.is_empty() {
-        text += &format!("Tables     {}\n", states::tally(&status.table_counts));
+        text += &format!("Tables     {}\n", states::format_counts(&status.table_counts));
     }
     let lag = or_dash(status.max_lag_seconds.map(seconds));
     text += &format!("Flow       {:.0} rows/s, greatest lag {lag}\n", status.rows_per_second);

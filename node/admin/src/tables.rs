@@ -101,7 +101,7 @@ pub(crate) async fn accept(AcceptArgs { pipeline, table, shard, wait, cluster: a
 
     // The table may diverge again at once, so the wait is for the state of that time to go.
     let since = |task: &Task| {
-        let listed = task.tables.iter().find(|listed| listed.table == response.table && listed.is_lasting());
+        let listed = task.tables.iter().find(|listed| listed.table == response.table && listed.is_persistent());
         listed.map(|listed| listed.since.clone())
     };
     let accepted: BTreeMap<_, _> = before.iter().filter_map(|task| Some((&task.shard, since(task)?))).collect();

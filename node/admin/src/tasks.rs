@@ -13,7 +13,7 @@ use tailrace_proto::{
 
 use crate::{
     connection::{Cluster, ClusterArgs, Failure},
-    output::{self, count, or_dash, print, seconds, some_of, table, tally},
+    output::{self, count, format_counts, or_dash, print, seconds, some_of, table},
     states,
 };
 
@@ -133,7 +133,7 @@ fn render(tasks: &[Task], all: bool) -> String {
     if !rest.is_empty() {
         text += &format!("and {}, which --all shows\n", count(rest.len(), "more warning"));
     }
-    text += &format!("{}: {}.", count(tasks.len(), "task"), tally(&task_counts));
+    text += &format!("{}: {}.", count(tasks.len(), "task"), format_counts(&task_counts));
     if tasks.len() > limit {
         text += &format!(" Shown are the {limit} that most need attention; filter, or pass --all.");
     }
@@ -146,7 +146,7 @@ fn state(task: &Task) -> String {
     if task.copy.is_some() {
         counts.remove("copying");
     }
-    let tables = (!counts.is_empty()).then(|| states::tally(&counts));
+    let tables = (!counts.is_empty()).then(|| states::format_counts(&counts));
     let parts = [Some(task.state.clone()), tables, task.copy.as_ref().map(copying)];
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }

@@ -31,7 +31,7 @@ pub(crate) async fn verify(VerifyArgs { pipeline, tables, shard, cluster }: Veri
         let response = responses.message().await.map_err(|status| anyhow!("{}", printable(status.message())))?;
         let Some(response) = response else { bail!("the node stopped before it had a result") };
         match response.progress {
-            Some(progress) if !cluster.json => crate::output::remark(&progress),
+            Some(progress) if !cluster.json => crate::output::print_to_stderr(&progress),
             Some(_) => {}
             None => break response.tables,
         }

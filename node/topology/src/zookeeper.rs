@@ -117,9 +117,9 @@ fn read_timeout<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, 
 }
 
 /// Pipelines with the same settings share a session.
-static SESSIONS: Mutex<BTreeMap<ZooKeeperConfig, Arc<Slot>>> = Mutex::new(BTreeMap::new());
+static SESSIONS: Mutex<BTreeMap<ZooKeeperConfig, Arc<SessionCell>>> = Mutex::new(BTreeMap::new());
 
-type Slot = tokio::sync::Mutex<Option<Session>>;
+type SessionCell = tokio::sync::Mutex<Option<Session>>;
 
 struct Session {
     client: Client,
@@ -130,13 +130,13 @@ struct Session {
 }
 
 pub(crate) async fn read(config: &ZooKeeperConfig) -> Result<Shards> {
-    let slot = SESSIONS.lock().unwrap_or_else(PoisonError::into_inner).entry(config.clone()).or_default().clone();
+    let cell = SESSIONS.lock().unwrap_or_else(PoisonError::into_inner).entry(config.clone()).or_default().clone();
     let read = async {
-        let mut kept = slot.lock().await;
+        let mut kept = cell.lock().await;
         // Taken out, so that a failure or a timeout drops it and the next reading starts afresh.
         let mut session = match kept.take() {
             Some(session) => session,
-            None => Session::open(config, slot.clone()).await?,
+            None => Session::open(config, cell.clone()).await?,
         };
         session.refresh(config).await?;
         kept.insert(session).listed.clone().map_err(|cause| anyhow!(cause))
@@ -147,13 +147,13 @@ pub(crate) async fn read(config: &ZooKeeperConfig) -> Result<Shards> {
 }
 
 impl Session {
-    async fn open(config: &ZooKeeperConfig, slot: Arc<Slot>) -> Result<Self> {
+    async fn open(config: &ZooKeeperConfig, cell: Arc<SessionCell>) -> Result<Self> {
         let client =
             Client::connector().with_fail_eagerly().connect(&config.servers).await.context("cannot connect")?;
         let watcher = client.watch(&config.path, AddWatchMode::PersistentRecursive).await;
         let watcher = watcher.context("cannot set a recursive watch, which needs ZooKeeper 3.6 or later")?;
         let is_stale = Arc::new(AtomicBool::new(true));
-        tokio::spawn(watch(watcher, is_stale.clone(), slot));
+        tokio::spawn(watch(watcher, is_stale.clone(), cell));
         Ok(Self { client, is_stale, listed: Ok(Shards::new()), last_used: Instant::now() })
     }
 
@@ -186,7 +186,7 @@ impl Session {
 }
 
 /// Ends with the session, and ends a session that is idle.
-async fn watch(mut watcher: PersistentWatcher, is_stale: Arc<AtomicBool>, slot: Arc<Slot>) {
+async fn watch(mut watcher: PersistentWatcher, is_stale: Arc<AtomicBool>, cell: Arc<SessionCell>) {
     let mut check_at = Instant::now() + IDLE;
     loop {
         if let Ok(event) = timeout_at(check_at, watcher.changed()).await {
@@ -196,7 +196,7 @@ async fn watch(mut watcher: PersistentWatcher, is_stale: Arc<AtomicBool>, slot: 
             }
         } else {
             check_at = Instant::now() + IDLE;
-            slot.lock().await.take_if(|session| session.last_used.elapsed() > IDLE);
+            cell.lock().await.take_if(|session| session.last_used.elapsed() > IDLE);
             if Arc::strong_count(&is_stale) == 1 {
                 return;
             }

@@ -7,18 +7,18 @@ use std::{
 
 use tailrace_proto::{Notices, TABLE_STATES};
 
-use super::{Leadership, views::Condition};
+use super::{LeaderState, views::Condition};
 use crate::{NodeId, blocking};
 
 #[derive(Default)]
-pub(crate) struct Tally {
+pub(crate) struct TaskCounts {
     /// By pipeline.
-    pub counts: BTreeMap<String, Counts>,
-    basis: Option<Basis>,
+    pub counts: BTreeMap<String, PipelineCounts>,
+    count_inputs: Option<CountInputs>,
 }
 
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Counts {
+pub(crate) struct PipelineCounts {
     pub intended: usize,
     /// In the order of [`Condition`].
     pub by_condition: [usize; Condition::NAMES.len()],
@@ -26,7 +26,7 @@ pub(crate) struct Counts {
     pub tables: [u64; TABLE_STATES.len()],
 }
 
-impl Counts {
+impl PipelineCounts {
     fn add_tables(&mut self, notices: &Notices) {
         for (sum, state) in self.tables.iter_mut().zip(TABLE_STATES) {
             *sum += notices.table_counts.get(state).unwrap_or(&0);
@@ -36,29 +36,29 @@ impl Counts {
 
 /// All that the counts depend on.
 #[derive(PartialEq)]
-struct Basis {
+struct CountInputs {
     term: u64,
     placement: u64,
     reports: u64,
     responsive: Vec<NodeId>,
 }
 
-impl Tally {
-    pub async fn update(&mut self, leadership: Option<Arc<Leadership>>) {
-        let Some(leadership) = leadership else { return *self = Self::default() };
-        let basis = Some(leadership.basis());
-        if basis != self.basis
-            && let Ok(counts) = blocking::spawn(move || leadership.count()).await
+impl TaskCounts {
+    pub async fn update(&mut self, leader_state: Option<Arc<LeaderState>>) {
+        let Some(leader_state) = leader_state else { return *self = Self::default() };
+        let count_inputs = Some(leader_state.count_inputs());
+        if count_inputs != self.count_inputs
+            && let Ok(counts) = blocking::spawn(move || leader_state.count()).await
         {
-            *self = Self { counts, basis };
+            *self = Self { counts, count_inputs };
         }
     }
 }
 
-impl Leadership {
-    fn basis(&self) -> Basis {
-        let state = self.parts.replica.read();
-        Basis {
+impl LeaderState {
+    fn count_inputs(&self) -> CountInputs {
+        let state = self.context.replica.read();
+        CountInputs {
             term: self.term,
             placement: state.placement_revision(),
             reports: self.reports_revision.load(SeqCst),
@@ -66,15 +66,15 @@ impl Leadership {
         }
     }
 
-    fn count(&self) -> BTreeMap<String, Counts> {
-        let names: Vec<_> = self.parts.replica.read().pipelines().keys().cloned().collect();
+    fn count(&self) -> BTreeMap<String, PipelineCounts> {
+        let names: Vec<_> = self.context.replica.read().pipelines().keys().cloned().collect();
         let count = |name: String| {
             // Locked for one pipeline at a time, since a write that waits holds up every renewal behind it.
-            let state = self.parts.replica.read();
+            let state = self.context.replica.read();
             let pipeline = state.pipelines().get(&name)?;
 
             let intended = if pipeline.paused || pipeline.deleting { 0 } else { pipeline.shard_count };
-            let mut counts = Counts { intended, ..Counts::default() };
+            let mut counts = PipelineCounts { intended, ..PipelineCounts::default() };
             for (key, task) in state.tasks_of(&name) {
                 counts.by_condition[self.condition(&state, key, task) as usize] += 1;
                 self.with_notices(key, task, |notices| counts.add_tables(notices));

@@ -6,18 +6,18 @@ use std::{
     sync::{Arc, atomic::Ordering},
 };
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use openraft::async_runtime::WatchReceiver;
-use tailrace_supervision::restarting;
-use tokio::{runtime::Handle, sync::watch, task::JoinHandle};
+use tokio::runtime::Handle;
 use tracing::{info, warn};
 
 use crate::{
     PipelineParser, Timing, Version, Worker, gauges,
-    leader::{Office, Parts},
+    leader::{LeaderWatcher, NodeContext},
     peers::Peers,
     raft::{self, Identity, Store},
     server::Readiness,
+    supervisor::{Job, JobHandle, NodeFailure, Supervisor},
     worker::{Discovery, Lease, Link, stand_for_elections},
 };
 
@@ -31,52 +31,49 @@ pub(crate) struct Setup {
     pub may_found: bool,
     pub timing: Timing,
     pub version: Version,
-    pub catalog: Arc<dyn PipelineParser>,
+    pub parser: Arc<dyn PipelineParser>,
     pub host_runtime: Handle,
 }
 
-pub(crate) struct Running {
-    pub office: Office,
+pub(crate) struct ControlPlane {
+    pub watcher: LeaderWatcher,
     pub worker: Worker,
     pub readiness: Readiness,
-    pub failure: Failure,
+    pub supervisor: Supervisor,
     pub store: Store,
-    link: JoinHandle<()>,
+    link: JobHandle,
 }
 
-impl Running {
-    /// The caller is left to serve `office` to other nodes.
+impl ControlPlane {
+    /// The caller is left to serve `watcher` to other nodes.
     pub async fn start(setup: Setup) -> Result<Self> {
-        let Setup { store, data_dir, identity, peers, join, may_found, timing, version, catalog, host_runtime } = setup;
+        let Setup { store, data_dir, identity, peers, join, may_found, timing, version, parser, host_runtime } = setup;
         store.save_identity(identity.clone()).await?;
         let (raft, replica) = raft::start(&store, peers.clone(), &timing).await?;
         if identity.founder && !raft.is_initialized().await? {
             raft.initialize(BTreeSet::from([identity.node])).await?;
         }
+        let supervisor = Supervisor::start_root().await?;
         let lease = Arc::new(Lease::new());
-        let office = Office::new(Parts {
+        let watcher = LeaderWatcher::new(NodeContext {
             raft: raft.clone(),
             replica,
             peers: peers.clone(),
             lease: lease.clone(),
             timing: timing.clone(),
             version: version.clone(),
-            catalog,
+            parser,
             host_runtime,
+            supervisor: supervisor.clone(),
         });
         let readiness = Readiness { lease: lease.clone(), leaving: Arc::default() };
         let worker = Worker::new(peers.clone(), lease.clone(), Handle::current());
         let zone = identity.zone.clone();
 
-        let failure = Failure::default();
-        failure.watch(storage_failure(raft.clone(), data_dir));
-        tokio::spawn(stand_for_elections(
-            raft.clone(),
-            peers.clone(),
-            lease.clone(),
-            readiness.leaving.clone(),
-            timing.clone(),
-        ));
+        supervisor.start_fallible(Job::RaftMonitor, raft_failure(raft.clone(), data_dir));
+        let leaving = readiness.leaving.clone();
+        let elections = stand_for_elections(raft.clone(), peers.clone(), lease.clone(), leaving, timing.clone());
+        supervisor.start(Job::Elections, elections);
         let discovery = Discovery {
             peers,
             lease,
@@ -87,15 +84,18 @@ impl Running {
             may_found,
             timing: timing.clone(),
         };
-        failure.watch(async {
+        supervisor.start_fallible(Job::Discovery, async {
             let Err(error) = discovery.run().await;
-            error
+            NodeFailure::Discovery(error)
         });
-        let link = failure.watch(Link { worker: worker.clone(), zone: zone.clone(), timing, version }.run());
-        tokio::spawn(office.clone().run());
-        let (its_office, its_worker) = (office.clone(), worker.clone());
-        tokio::spawn(restarting(move || gauges::publish(its_office.clone(), its_worker.clone(), zone.clone())));
-        Ok(Self { office, worker, readiness, failure, store, link })
+        let link = Link { worker: worker.clone(), zone: zone.clone(), timing, version };
+        let link = supervisor.start_fallible(Job::LinkToLeader, link.run());
+        supervisor.start(Job::LeaderWatcher, watcher.clone().run());
+        supervisor.start_restartable(Job::Metrics, {
+            let (watcher, worker) = (watcher.clone(), worker.clone());
+            move || gauges::publish(watcher.clone(), worker.clone(), zone.clone())
+        });
+        Ok(Self { watcher, worker, readiness, supervisor, store, link })
     }
 
     pub async fn hand_over(&self) {
@@ -110,24 +110,24 @@ impl Running {
         }
     }
 
-    pub async fn end_session(&mut self) {
-        self.link.abort();
-        let _ = (&mut self.link).await;
-        let has_failed = self.failure.0.borrow().is_some();
+    pub async fn end_session(&self) {
+        self.link.stop();
+        self.link.ended().await;
+        let has_failed = self.supervisor.has_node_failed();
         if !has_failed && let Err(error) = self.worker.end_session().await {
             info!("the lease is left to run out: {error:#}");
         }
     }
 }
 
-impl Drop for Running {
+impl Drop for ControlPlane {
     fn drop(&mut self) {
-        self.link.abort();
+        self.link.stop();
         self.worker.drop_lease();
     }
 }
 
-async fn storage_failure(raft: raft::Raft, data_dir: PathBuf) -> anyhow::Error {
+async fn raft_failure(raft: raft::Raft, data_dir: PathBuf) -> NodeFailure {
     let mut metrics = raft.metrics();
     let cause = loop {
         if let Err(cause) = metrics.borrow_and_update().running_state.clone() {
@@ -137,25 +137,5 @@ async fn storage_failure(raft: raft::Raft, data_dir: PathBuf) -> anyhow::Error {
             break "it ended unexpectedly".to_owned();
         }
     };
-    anyhow!("Raft has stopped: {cause}; check the disk that holds {}, and start the node again", data_dir.display())
-}
-
-/// The first error that stopped the node.
-#[derive(Default)]
-pub(crate) struct Failure(watch::Sender<Option<String>>);
-
-impl Failure {
-    pub async fn wait(&self) -> anyhow::Error {
-        let mut failure = self.0.subscribe();
-        let cause = failure.wait_for(Option::is_some).await.ok().and_then(|cause| cause.clone());
-        anyhow!(cause.unwrap_or_default())
-    }
-
-    pub fn watch(&self, part: impl Future<Output = anyhow::Error> + Send + 'static) -> JoinHandle<()> {
-        let failure = self.0.clone();
-        tokio::spawn(async move {
-            let error = part.await;
-            failure.send_modify(|first| *first = first.take().or(Some(format!("{error:#}"))));
-        })
-    }
+    NodeFailure::RaftStopped { cause, data_dir }
 }

@@ -8,14 +8,14 @@ use openraft::{
     EntryPayload, LogIdOptionExt, Membership, RaftSnapshotBuilder,
     storage::{EntryResponder, RaftStateMachine},
 };
-use parking_lot::{RwLock, RwLockReadGuard};
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use serde::{Deserialize, Serialize};
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 
 use super::{Entry, Identity, LogId, Meta, Snapshot, Store, StoredMembership, Types, Vote, log::failed, store::key};
 use crate::{
     blocking,
-    state::{ClusterState, Outcome, Refusal},
+    state::{ClusterState, CommandError, Outcome, RetiredTask},
     version::ensure_readable,
 };
 
@@ -44,9 +44,10 @@ pub(crate) fn decode_state(bytes: &[u8], readable: u32) -> Result<ClusterState> 
 pub(crate) struct Replica {
     state: RwLock<ClusterState>,
     revision: watch::Sender<u64>,
+    removal_listener: Mutex<Option<mpsc::UnboundedSender<RetiredTask>>>,
     /// The last entry in `state`. Raft's metrics may lag behind it.
     #[cfg(test)]
-    pub applied: parking_lot::Mutex<Option<LogId>>,
+    pub applied: Mutex<Option<LogId>>,
 }
 
 impl Replica {
@@ -58,22 +59,35 @@ impl Replica {
         self.revision.subscribe()
     }
 
+    /// Returns the tasks that commands remove from here on. An earlier listener hears no more.
+    pub fn listen_for_removed_tasks(&self) -> mpsc::UnboundedReceiver<RetiredTask> {
+        let (listener, removed) = mpsc::unbounded_channel();
+        *self.removal_listener.lock() = Some(listener);
+        removed
+    }
+
     fn edit<T>(&self, edit: impl FnOnce(&mut ClusterState) -> T) -> T {
         let mut state = self.state.write();
         let result = edit(&mut state);
+        for task in state.take_removed_tasks() {
+            if let Some(listener) = &*self.removal_listener.lock() {
+                // The listener has gone if this node's term has ended.
+                let _ = listener.send(task);
+            }
+        }
         self.revision.send_if_modified(|revision| std::mem::replace(revision, state.revision()) != *revision);
         result
     }
 }
 
-pub(crate) struct Machine {
+pub(crate) struct StateMachine {
     store: Store,
     replica: Arc<Replica>,
     applied: Option<LogId>,
     membership: StoredMembership,
 }
 
-impl Machine {
+impl StateMachine {
     pub fn open(store: Store) -> Result<Self> {
         let (meta, state) = match store.snapshot()? {
             Some((meta, data)) => {
@@ -84,6 +98,7 @@ impl Machine {
         let replica = Arc::new(Replica {
             state: RwLock::new(state),
             revision: watch::Sender::new(0),
+            removal_listener: Mutex::default(),
             #[cfg(test)]
             applied: meta.last_log_id.into(),
         });
@@ -96,12 +111,12 @@ impl Machine {
 
     /// The state after every entry in the store. The last may not be known to be committed, but may have been.
     pub fn latest_state(store: &Store) -> Result<ClusterState> {
-        let mut machine = Self::open(store.clone())?;
-        for entry in store.entries(machine.applied.next_index().., usize::MAX)? {
+        let mut state_machine = Self::open(store.clone())?;
+        for entry in store.entries(state_machine.applied.next_index().., usize::MAX)? {
             // A refusal now was a refusal then.
-            let _ = machine.apply_entry(entry);
+            let _ = state_machine.apply_entry(entry);
         }
-        Ok(machine.replica.read().clone())
+        Ok(state_machine.replica.read().clone())
     }
 
     /// Replaces all that the store holds, in one step, by a cluster of one that starts from `state`.
@@ -135,7 +150,9 @@ impl Machine {
                 self.membership = StoredMembership::new(Some(entry.log_id), membership);
                 Ok(true)
             }
-            EntryPayload::Normal(proposal) if proposal.term != entry.log_id.leader_id.term => Err(Refusal::Deposed),
+            EntryPayload::Normal(proposal) if proposal.term != entry.log_id.leader_id.term => {
+                Err(CommandError::Deposed)
+            }
             EntryPayload::Normal(proposal) => {
                 self.replica.edit(|state| state.apply(proposal.command, proposal.unix_seconds))
             }
@@ -143,7 +160,7 @@ impl Machine {
     }
 }
 
-impl RaftStateMachine<Types> for Machine {
+impl RaftStateMachine<Types> for StateMachine {
     type SnapshotData = Vec<u8>;
     type SnapshotBuilder = SnapshotBuilder;
 

@@ -12,37 +12,37 @@ use tonic::{Status, Streaming};
 use tracing::info;
 
 use super::{
-    Leadership,
+    LeaderState,
     link::{End, hung_up},
 };
 use crate::{NodeId, SessionId, Timing, node_name, state::Command};
 
 #[derive(Default)]
-pub(super) struct Openings {
+pub(super) struct HelloOrder {
     hellos: u64,
     /// For each node, the number of the last hello that was acted on.
     last_used: BTreeMap<NodeId, Arc<tokio::sync::Mutex<u64>>>,
 }
 
 /// A hello, numbered in order of arrival.
-pub(crate) struct Arrival {
+pub(crate) struct NumberedHello {
     pub node: NodeId,
     pub hello: Hello,
     number: u64,
 }
 
-impl Leadership {
+impl LeaderState {
     /// Must come before the call is answered.
-    pub fn note_arrival(&self, node: NodeId, hello: Hello) -> Arrival {
-        let mut openings = self.openings.lock();
-        openings.hellos += 1;
-        Arrival { node, hello, number: openings.hellos }
+    pub fn number_hello(&self, node: NodeId, hello: Hello) -> NumberedHello {
+        let mut hello_order = self.hello_order.lock();
+        hello_order.hellos += 1;
+        NumberedHello { node, hello, number: hello_order.hellos }
     }
 
     /// Returns the renewal to grant.
     pub(super) async fn open_session(
         &self,
-        Arrival { node, hello, number }: Arrival,
+        NumberedHello { node, hello, number }: NumberedHello,
         inbound: &mut Streaming<NodeMessage>,
     ) -> Result<(SessionId, Renewal), End> {
         let lease = Duration::from_millis(hello.lease_millis);
@@ -57,7 +57,7 @@ impl Leadership {
                 break it;
             }
         };
-        let last_used = self.openings.lock().last_used.entry(node).or_default().clone();
+        let last_used = self.hello_order.lock().last_used.entry(node).or_default().clone();
         let mut last_used = last_used.lock().await;
         if *last_used > number {
             return Err(Status::cancelled("the node has called again").into());

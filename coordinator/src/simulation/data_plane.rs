@@ -9,7 +9,7 @@ use super::network::Millis;
 use crate::{Assignments, TaskKey, TaskReport, TaskState, Worker};
 
 #[derive(Default)]
-pub struct Plane {
+pub struct DataPlane {
     pub assignments: Arc<Assignments>,
     /// Each runs whenever the node holds its lease.
     pub running: BTreeMap<TaskKey, Run>,
@@ -23,7 +23,7 @@ pub struct Run {
     stops_at: Option<Millis>,
 }
 
-impl Plane {
+impl DataPlane {
     pub fn follow(&mut self, worker: &Worker, runtime: &Handle, now: Millis) {
         let latest = worker.assignments().borrow().clone();
         if !Arc::ptr_eq(&latest, &self.assignments) {

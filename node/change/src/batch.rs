@@ -15,7 +15,7 @@ pub enum Op {
     Truncate,
 }
 
-/// It says how much of the old row an update or a delete brings.
+/// A source says with this how much of the old row an update or a delete brings.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum BeforeImage {
     Full,
@@ -33,9 +33,9 @@ pub struct Change {
     pub is_partial: bool,
     /// The change was sent before, and comes again only so that its transaction's changes can be counted.
     pub is_repeat: bool,
-    /// This is an index into [`Batch::tables`].
+    /// The change's table has this index in [`Batch::tables`].
     pub table: u32,
-    /// This is an index into [`Batch::origins`].
+    /// The change's origin has this index in [`Batch::origins`].
     pub origin: u32,
     /// The changes of one origin are numbered from 0.
     pub row: u32,
@@ -60,7 +60,7 @@ pub struct Batch {
     pub tables: Vec<Arc<TableSchema>>,
     pub origins: Vec<SourceInfo>,
     pub changes: Vec<Change>,
-    /// They are in order, and each comes with the index of the change before which it stands.
+    /// The events are in order, and each comes with the index of the change before which it stands.
     pub events: Vec<(usize, ControlEvent)>,
     pub cells: Vec<Cell>,
     /// The task last left its log at this time, so transaction ids may repeat earlier ones. It is 0 if it never has.
@@ -72,7 +72,7 @@ pub struct Batch {
     shared: usize,
 }
 
-/// It records how full a batch was at one point.
+/// A mark records how full a batch was at one point.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct BatchMark {
     pub changes: usize,
@@ -236,7 +236,7 @@ impl Batch {
         first
     }
 
-    /// Copies changes of one table with only the columns that `table` has. It is `None` if they lack one.
+    /// Copies changes of one table with only the columns that `table` has. Returns `None` if they lack one.
     pub fn narrowed_to(&self, table: &Arc<TableSchema>, changes: &[Change]) -> Option<Self> {
         let wide = self.table(changes.first()?);
         let find = |column: &crate::Column| wide.columns.iter().position(|known| known.name == column.name);

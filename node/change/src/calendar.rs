@@ -1,12 +1,12 @@
 use std::time::{SystemTime, UNIX_EPOCH};
 
 const MICROS_A_DAY: i64 = 86_400_000_000;
-/// Days from 0000-03-01 to 1970-01-01. Years counted from March put the leap day last.
+/// There are this many days from 0000-03-01 to 1970-01-01. Years counted from March put the leap day last.
 const EPOCH_DAY: i64 = 719_468;
 const DAYS_IN_400_YEARS: i64 = 146_097;
 
-/// A date and time with no zone, as the source stored it. Unlike a date library's, it may be no real date
-/// (`0000-00-00`, `2019-07-00`).
+/// A local date and time has no zone, and is as the source stored it. Unlike a date library's, it may be an invalid
+/// date, such as `0000-00-00` or `2019-07-00`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct LocalDateTime {
     pub year: u16,
@@ -19,7 +19,7 @@ pub struct LocalDateTime {
 }
 
 impl LocalDateTime {
-    /// Days since 1970, if this is a real date.
+    /// Returns the days since 1970, if the date is valid.
     pub fn epoch_days(&self) -> Option<i64> {
         let (year, month, day) = (i64::from(self.year), i64::from(self.month), i64::from(self.day));
         let days_in_month = match month {
@@ -37,7 +37,7 @@ impl LocalDateTime {
         Some(year * 365 + year.div_euclid(4) - year.div_euclid(100) + year.div_euclid(400) + day_of_year - EPOCH_DAY)
     }
 
-    /// Microseconds since 1970, read as UTC, if this is a real date.
+    /// Returns the microseconds since 1970, read as UTC, if the date is valid.
     pub fn epoch_micros(&self) -> Option<i64> {
         let seconds = i64::from(self.hour) * 3600 + i64::from(self.minute) * 60 + i64::from(self.second);
         Some(self.epoch_days()? * MICROS_A_DAY + seconds * 1_000_000 + i64::from(self.micros))
@@ -63,7 +63,7 @@ impl LocalDateTime {
     }
 }
 
-/// `YYYY-MM-DD hh:mm:ss.ffffff`
+/// The text has the form `YYYY-MM-DD hh:mm:ss.ffffff`.
 impl std::fmt::Display for LocalDateTime {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let Self { year, month, day, hour, minute, second, micros } = self;
@@ -75,7 +75,7 @@ pub fn now_micros() -> i64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_micros() as i64)
 }
 
-/// A time in microseconds since 1970, as in `2026-01-31T09:30:00.000001Z`.
+/// Formats a time in microseconds since 1970, as in `2026-01-31T09:30:00.000001Z`.
 pub fn rfc3339(micros: i64) -> String {
     const END_OF_9999: i64 = 253_402_300_799_999_999;
     let since_1970 = std::time::Duration::from_micros(micros.clamp(0, END_OF_9999) as u64);

@@ -7,12 +7,12 @@ use crate::{Cause, Error, TableName, TableSchema};
 /// An `origin` is an index into [`Batch::origins`](crate::Batch::origins).
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum ControlEvent {
-    /// This stands before the first change of a transaction that has any.
+    /// The event stands before the first change of a transaction that has any.
     Begin {
         origin: u32,
         is_repeat: bool,
     },
-    /// This stands after the last change of such a transaction.
+    /// The event stands after the last change of such a transaction.
     Commit {
         origin: u32,
     },
@@ -22,7 +22,7 @@ pub enum ControlEvent {
     SchemaChange(SchemaChange),
     /// A source that logs DDL passes it on for formats that show it to consumers. No table's state depends on it.
     Statement(Box<Statement>),
-    /// It is sent for tables that are not captured too, since rows may pass through them.
+    /// A source sends lineage for tables that are not captured too, since rows may pass through them.
     Lineage(Lineage),
     /// The operator has asked for the copy that follows, so the sink may hold rows that are gone.
     CopyRequested(TableName),
@@ -44,7 +44,7 @@ pub enum ControlEvent {
         table: TableName,
         why: Error,
     },
-    /// The sink may differ in a way that this source cannot mend. The table's later changes still come.
+    /// The sink may differ in a way that this source cannot repair. The table's later changes still come.
     Diverged {
         table: TableName,
         why: Error,
@@ -69,7 +69,8 @@ pub enum ControlEvent {
     Cascaded,
 }
 
-/// It gives the net effect of DDL on one captured table. A tool's online migration shows as the change that it makes.
+/// A schema change gives the net effect of DDL on one captured table. A tool's online migration shows as the change
+/// that it makes.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum SchemaChange {
     /// The table was made, with no rows.
@@ -90,7 +91,7 @@ impl From<SchemaChange> for ControlEvent {
     }
 }
 
-/// It holds one DDL statement that concerns a captured table or database, as the log has it.
+/// A statement is DDL that concerns a captured table or database, as the log has it.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Statement {
     /// Its [`SourceInfo::first_number`](crate::SourceInfo::first_number) is that of the first effect's first step.
@@ -98,11 +99,11 @@ pub struct Statement {
     pub text: String,
     /// This is the text without its comments, and with a `?` for each value in it.
     pub without_values: String,
-    /// They are in the statement's order, and there is at least one.
+    /// The effects are in the statement's order, and there is at least one.
     pub effects: Vec<(TableName, StatementEffect)>,
 }
 
-/// It says what a statement does to a captured table.
+/// An effect says what a statement does to a captured table.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum StatementEffect {
     Created,
@@ -149,7 +150,7 @@ pub enum ColumnEdit {
     Replaced,
 }
 
-/// It says how DDL has put values under other names, so that the rules that hide columns can follow them.
+/// Lineage says how DDL has put values under other names, so that the rules that hide columns can follow them.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Lineage {
     /// The table `to` holds, or is made to hold, the rows of `from`.

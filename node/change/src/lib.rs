@@ -1,4 +1,4 @@
-//! The change model, which all sources, formats and sinks share. It does no I/O.
+//! All sources, formats and sinks share this change model. The crate does no I/O.
 //!
 //! A [`Batch`] holds row changes and the [`ControlEvent`]s between them. Each change names its [`TableSchema`] and its
 //! [`SourceInfo`]. An [`Error`] has an [`ErrorKind`], which decides what follows it.

@@ -2,7 +2,8 @@
 
 use crate::Span;
 
-/// It describes a run of changes that stand together in the source's log, or in one chunk of a copy.
+/// A source gives this information for each run of changes that stand together in the source's log, or in one chunk of
+/// a copy.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct SourceInfo {
     /// The changes were committed, or read by the copy, at this time in microseconds since 1970. A source may not know.
@@ -14,13 +15,13 @@ pub struct SourceInfo {
     /// With [`Change::row`](crate::Change::row) added, wrapping, this is the change's number in its transaction, from 1.
     /// A copy has 0.
     pub first_number: u32,
-    /// It comes from [`Batch::add_source_values`](crate::Batch::add_source_values), and may be empty.
+    /// The span comes from [`Batch::add_source_values`](crate::Batch::add_source_values), and may be empty.
     pub values: Span,
     /// A change has one if it was read from another tool's records.
     pub upstream: Option<UpstreamOffset>,
 }
 
-/// It names the record from which a relayed change was read.
+/// An upstream offset names the record from which a relayed change was read.
 #[derive(Debug, Clone, Copy)]
 pub struct UpstreamOffset {
     pub topic: Span,

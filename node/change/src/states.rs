@@ -1,4 +1,4 @@
-//! What a task knows of the tables that are not simply streaming. It is stored in the task's checkpoint.
+//! A task keeps a state for each table that is not simply streaming, and stores the states in its checkpoint.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Error, TableName, now_micros, rfc3339};
 
-/// Why a table in a sink may differ from its source, though every logged change was delivered.
+/// A cause says why a table in a sink may differ from its source, though every logged change was delivered.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Cause {
@@ -70,7 +70,7 @@ impl State {
     }
 }
 
-/// Why a table stays diverged, and what the operator can do.
+/// A divergence says why a table stays diverged, and what the operator can do.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Divergence {
     pub cause: String,
@@ -88,11 +88,11 @@ pub struct TableState {
     #[serde(flatten)]
     pub name: TableName,
     pub state: State,
-    /// When the table stopped streaming or was dropped, in microseconds since 1970.
+    /// The table stopped streaming or was dropped at this time, in microseconds since 1970.
     pub since: i64,
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub causes: BTreeSet<Cause>,
-    /// The columns that [`Cause::NewValues`] concerns, in lower case.
+    /// [`Cause::NewValues`] concerns these columns, whose names are in lower case.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub columns: BTreeSet<String>,
     /// A diverged table has none if only `repair = "manual"` holds it back.
@@ -104,7 +104,7 @@ pub struct TableState {
     /// The obstacle may go away by itself, so the repair is tried again.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_retried: bool,
-    /// It differs for each trigger in this process, so that a repair under way can tell that another has come.
+    /// The number differs for each trigger in this process, so that a repair under way can tell that another has come.
     #[serde(skip)]
     pub trigger: u64,
 }
@@ -131,7 +131,7 @@ impl TableState {
         self.state = state;
     }
 
-    /// Whether the request to accept with this id is about this state, and not about an earlier one of the table.
+    /// Says whether the request to accept with this id is about this state, and not about an earlier one of the table.
     pub fn is_accepted_by(&self, id: &str) -> bool {
         let is_lasting = matches!(self.state, State::Diverged | State::Dropped);
         is_lasting && id.split_once('@').is_some_and(|(_, since)| since == rfc3339(self.since))
@@ -167,24 +167,24 @@ impl TableState {
     }
 }
 
-/// A table's state as the operator sees it. The node fills in `PIPELINE` and `SHARD` in the fix.
+/// The operator sees a table's state in this form. The node fills in `PIPELINE` and `SHARD` in the fix.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct TableStatus {
     pub table: TableName,
     pub state: State,
-    /// It is empty for a first copy.
+    /// The cause is empty for a first copy.
     pub cause: String,
     pub fix: Option<String>,
     pub since_micros: Option<i64>,
-    /// Why the table's changes are left out, if they are.
+    /// A parked table's changes are left out for this reason.
     pub parked_because: Option<String>,
 }
 
-/// One task's tables. A dropped database stands here as a table with no name.
+/// Each task has one such set of states. A dropped database stands in it as [`TableName::whole_database`].
 #[derive(Debug, Default)]
 pub struct TableStates {
     tables: BTreeMap<TableName, TableState>,
-    /// It rises with each edit, so that the stored form is built only when it has changed.
+    /// The revision rises with each edit, so that the stored form is built only when it has changed.
     revision: u64,
 }
 
@@ -245,7 +245,7 @@ impl TableStates {
     }
 
     /// The sink lacks something of the table, and its later changes are still delivered. The fix must name the command
-    /// that mends it.
+    /// that repairs it.
     pub fn diverge(&mut self, table: &TableName, why: Error) {
         let obstacle = Some(Divergence::from(why));
         if self.get(table).is_none_or(|known| !known.is_parked && (known.obstacle != obstacle || known.is_retried)) {

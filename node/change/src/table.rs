@@ -40,10 +40,10 @@ impl fmt::Display for TableName {
     }
 }
 
-/// A column's type. Each names the [`Value`](crate::Value) that its cells hold.
+/// Each type of column names the [`Value`](crate::Value) that its cells hold.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum DataType {
-    /// `Int`, or `UInt` if unsigned.
+    /// Its cells are `Int`, or `UInt` if it is unsigned.
     Int {
         bytes: u8,
         unsigned: bool,
@@ -54,19 +54,19 @@ pub enum DataType {
         precision: u8,
         scale: u8,
     },
-    /// `UInt`.
+    /// Its cells are `UInt`.
     Bit {
         bits: u8,
     },
-    /// `Int`.
+    /// Its cells are `Int`.
     Year,
-    /// `LocalDateTime`.
+    /// Its cells are `LocalDateTime`.
     Date,
-    /// `LocalDateTime`.
+    /// Its cells are `LocalDateTime`.
     DateTime {
         precision: u8,
     },
-    /// `Micros`: a signed duration.
+    /// Its cells are `Micros` that hold a signed duration.
     Time {
         precision: u8,
     },
@@ -76,21 +76,21 @@ pub enum DataType {
     },
     Text,
     Bytes,
-    /// `Text`: one label.
+    /// Its cells are `Text` that holds one label.
     Enum {
         labels: Arc<[String]>,
     },
-    /// `Text`: labels joined by commas.
+    /// Its cells are `Text` that holds labels joined by commas.
     Set {
         labels: Arc<[String]>,
     },
-    /// `Text`: compact JSON.
+    /// Its cells are `Text` that holds compact JSON.
     Json,
-    /// `Bytes`: a little-endian 32-bit SRID, then WKB.
+    /// Its cells are `Bytes` that hold a little-endian 32-bit SRID, and then WKB.
     Geometry {
         point: bool,
     },
-    /// `Bytes`: little-endian 32-bit floats.
+    /// Its cells are `Bytes` that hold little-endian 32-bit floats.
     Vector,
 }
 
@@ -107,14 +107,14 @@ pub struct Column {
     pub nullable: bool,
 }
 
-/// The other names under which the rules that hide columns apply to a table.
+/// The rules that hide columns also apply to a table under these other names.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Aliases {
-    /// The tables that its rows come from.
+    /// The table's rows come from these tables.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub tables: BTreeSet<TableName>,
-    /// By a column's name in lower case, the columns that its values come from.
+    /// Each column's name, in lower case, maps to the columns that its values come from.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub columns: BTreeMap<String, BTreeSet<String>>,
 }
@@ -136,38 +136,39 @@ impl Aliases {
     }
 }
 
-/// The names of a table's columns, as its source has them now.
+/// A source lists the present names of a table's columns in this form.
 #[derive(Debug, Clone)]
 pub struct TableColumns {
     pub name: TableName,
     pub columns: Vec<String>,
-    /// Each column that the source computes, with those that it is computed from.
+    /// Each column that the source computes comes with the columns that it is computed from.
     pub computed: Vec<(String, Vec<String>)>,
     /// The table may have other columns too.
     pub is_partial: bool,
 }
 
-/// One version of a table's definition.
+/// A schema is one version of a table's definition.
 #[derive(Debug, PartialEq, Eq)]
 pub struct TableSchema {
-    /// Unique in this process, so that plans compiled for the version can be found by it.
+    /// The version is unique in this process, so that plans compiled for the version can be found by it.
     pub version: u64,
     pub name: TableName,
     pub columns: Vec<Column>,
-    /// Indexes into `columns`, in the key's order; empty if there is no key.
+    /// The key lists indexes into `columns`, in its own order. It is empty if the table has no key.
     pub key: Vec<usize>,
-    /// Those of the text and binary columns that may hold more than 64 KiB, if the source knows.
+    /// These text and binary columns may hold more than 64 KiB, as far as the source knows.
     pub large: Vec<usize>,
-    /// The shard that it is on, if that is not the task's own, as when its changes are read from a topic.
+    /// The table is on this shard and not on the task's own, as when its changes are read from a topic.
     pub shard: Option<String>,
     /// Other tasks carry some of its changes, in no common order.
     pub is_scattered: bool,
-    /// Why the source cannot give this table's values exactly. A sink that can replay its changes parks it.
+    /// The source cannot give this table's values exactly, for this reason. A sink that can replay its changes parks
+    /// it.
     pub refusal: Option<Error>,
     /// The source has these columns too, and cannot tell their types since it has seen only NULL in them.
     pub untyped: Vec<String>,
     pub aliases: Aliases,
-    /// Those of the columns whose values a rule has replaced.
+    /// A rule has replaced the values of these columns.
     pub masked: Vec<usize>,
 }
 
@@ -183,7 +184,7 @@ impl TableSchema {
         Self { version, name, columns, key, large, shard, is_scattered, refusal, untyped, aliases, masked }
     }
 
-    /// An equal table, for which plans are compiled anew.
+    /// Returns an equal table, for which plans are compiled anew.
     pub fn new_version(&self) -> Self {
         Self {
             large: self.large.clone(),
@@ -197,7 +198,7 @@ impl TableSchema {
         }
     }
 
-    /// Whether its columns have the same names, in the same order.
+    /// Says whether both tables' columns have the same names, in the same order.
     pub fn has_columns_of(&self, other: &Self) -> bool {
         self.columns.iter().map(|column| &column.name).eq(other.columns.iter().map(|column| &column.name))
     }

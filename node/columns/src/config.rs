@@ -1,4 +1,4 @@
-//! The keys of `[format]` that every sink takes.
+//! Every sink takes these keys of `[format]`.
 
 use std::num::NonZeroUsize;
 
@@ -93,7 +93,7 @@ pub enum Algorithm {
 pub enum HashInput {
     #[default]
     Utf8,
-    /// The string as Java serialises it, which Debezium's first kind of hash takes.
+    /// The string is hashed as Java serialises it, which Debezium's first kind of hash does too.
     Java,
 }
 

@@ -8,11 +8,11 @@ use crate::memory::{Known, Memory};
 use crate::rules::table_names;
 use crate::{Rule, Rules};
 
-/// How the rules fit one shard's tables.
+/// Coverage says how the rules fit one shard's tables.
 #[derive(Default)]
 pub struct Coverage {
     pub faults: Vec<Error>,
-    /// The patterns that match nothing here, and may be meant for another shard's tables.
+    /// These patterns match nothing here, and may be meant for another shard's tables.
     pub elsewhere: BTreeSet<(String, String)>,
 }
 
@@ -47,7 +47,7 @@ impl Coverage {
         coverage
     }
 
-    /// The faults of the patterns that every shard has left to another.
+    /// Returns the faults of the patterns that every shard has left to another.
     pub fn on_no_shard(shards: &[Self]) -> Vec<Error> {
         let Some((first, others)) = shards.split_first() else { return Vec::new() };
         let unused = first.elsewhere.iter().filter(|it| others.iter().all(|other| other.elsewhere.contains(it)));
@@ -60,12 +60,12 @@ pub(crate) fn must_match(rule: &Rule, table: &TableName) -> bool {
     rule.names_hidden() && rule.pattern.spells_table() && rule.pattern.names_table(table)
 }
 
-/// Whether a rule says by itself that the table has this column.
+/// Says whether a rule alone implies that the table has this column.
 pub(crate) fn is_demanded(rules: &Rules, table: &TableName, column: &str) -> bool {
     rules.required().any(|rule| rule.pattern.spells_column() && must_match(rule, table) && rule.names(table, column))
 }
 
-/// Whether the rule names one of these columns, or one that the table is known to have had.
+/// Says whether the rule names one of these columns, or one that the table is known to have had.
 pub(crate) fn matches(rule: &Rule, table: &TableName, known: &Known, columns: &[String]) -> bool {
     let aliases = known.aliases.columns.values().flatten();
     let names = columns.iter().chain(&known.hidden).chain(&known.dropped).chain(aliases);

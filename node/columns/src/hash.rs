@@ -1,4 +1,4 @@
-//! A salted digest of a text.
+//! Computes the salted digest of a text.
 
 use sha2::{Digest, Sha224, Sha256, Sha384, Sha512};
 use tailrace_change::Result;
@@ -6,7 +6,7 @@ use tailrace_change::Result;
 use crate::HashRule;
 use crate::config::{Algorithm, HashInput};
 
-/// The digits of the longest digest.
+/// The longest digest has this many digits.
 pub const MOST_DIGITS: usize = 128;
 
 pub struct Hasher {
@@ -54,7 +54,7 @@ impl Hasher {
     }
 }
 
-/// An object stream that holds one string, by the Java Object Serialization Specification.
+/// Writes an object stream that holds one string, by the Java Object Serialization Specification.
 fn serialise_as_java(text: &str, mut write: impl FnMut(&[u8])) {
     const STREAM_HEADER: [u8; 4] = [0xAC, 0xED, 0, 5];
     const SHORT_STRING: u8 = 0x74;

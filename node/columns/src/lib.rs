@@ -1,9 +1,9 @@
-//! The rules that leave out, mask, hash or truncate columns. It knows no source and no sink.
+//! Applies the rules that leave out, mask, hash or truncate columns. The crate knows no source and no sink.
 //!
 //! [`Rules`] says what becomes of a column. A rule names columns, and names change, so every batch of a task first
-//! passes its [`Screen`]. The screen follows DDL in a [`memory`] that is stored with the checkpoint, gives each table
-//! the names that it and its columns have had, and stops a table of which it cannot tell what to hide. Debezium's format
-//! then applies the rules as it encodes. For every other output the screen [rewrites](rewrite) the rows.
+//! passes its [`Screen`]. The screen follows DDL in a [`history`] that is stored with the checkpoint, gives each table
+//! the names that it and its columns have had, and stops a table of which it cannot tell what to hide. Debezium's
+//! format then applies the rules as it encodes. For every other output the screen [rewrites](rewrite) the rows.
 
 mod config;
 mod coverage;

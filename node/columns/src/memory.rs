@@ -1,4 +1,5 @@
-//! What a task remembers of the hidden columns. It is stored in the checkpoint, where it outlasts a reset of the position.
+//! A task stores the history of its hidden columns in its checkpoint, where the history outlasts a reset of the
+//! position.
 //!
 //! A name that has stood for a hidden column or its table stays an alias for good, since a migration may well put the
 //! same values under it again. An alias is only a name: it hides nothing once no rule matches it.
@@ -12,23 +13,23 @@ use crate::Rules;
 use crate::coverage::is_demanded;
 use crate::working_tables::with_originals;
 
-/// Past this many, tables that no longer exist are forgotten.
+/// The history keeps at most this many tables that are gone.
 const MOST_GONE: usize = 200;
 
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(from = "Stored")]
 pub struct Memory {
-    /// A checksum of the patterns that have been found to match.
+    /// The patterns with this checksum have been found to match.
     pub checked: String,
     tables: BTreeMap<TableName, Known>,
 }
 
-/// Every checkpoint holds it, so tables of which the same is known share an entry.
+/// Every checkpoint holds the history, so tables of which the same is known share an entry.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Stored {
     checked: String,
-    /// Each with the names of its tables, by database.
+    /// Each entry comes with the names of its tables, by database.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     groups: Vec<(Known, BTreeMap<String, Vec<String>>)>,
 }
@@ -54,10 +55,11 @@ pub struct Known {
     /// The table should have these columns, which a rule names.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub hidden: BTreeSet<String>,
-    /// These were hidden, and have gone with their values.
+    /// These columns were hidden, and have gone with their values.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub dropped: BTreeSet<String>,
-    /// These were shown beside an optional column, which the next row may lack since it comes from another shard.
+    /// These columns were shown beside an optional column, which the next row may lack since it comes from another
+    /// shard.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub beside_optional: BTreeSet<String>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -65,7 +67,7 @@ pub struct Known {
 }
 
 impl Memory {
-    /// It leaves out what the rules say by themselves, and the columns that they no longer name.
+    /// The stored form leaves out what the rules say by themselves, and the columns that they no longer name.
     pub fn stored(&self, rules: &Rules) -> Stored {
         let mut groups = BTreeMap::<Known, BTreeMap<String, Vec<String>>>::new();
         for (table, known) in &self.tables {
@@ -91,7 +93,7 @@ impl Memory {
         self.tables.iter()
     }
 
-    /// Returns whether that has changed anything. The table is taken to exist.
+    /// Returns whether the edit has changed anything. The table is taken to exist.
     pub fn edit(&mut self, table: &TableName, edit: impl FnOnce(&mut Known)) -> bool {
         let before = self.of(table);
         let mut known = Known { is_gone: false, ..before.clone() };
@@ -192,7 +194,7 @@ impl Memory {
     }
 }
 
-/// Whether a rule hides `from` that the name `to` would not bring along by itself.
+/// Says whether a rule hides `from` that the name `to` would not bring along by itself.
 fn has_more_rules(
     rules: &Rules,
     table: &TableName,

@@ -1,4 +1,4 @@
-//! Patterns for tables and columns. Case is ignored, as in Debezium: a mask must not miss `Email` for `email`.
+//! Patterns for tables and columns ignore case, as in Debezium: a mask must not miss `Email` for `email`.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -8,17 +8,17 @@ use wildmatch::WildMatchPattern;
 /// `*` is the only wildcard; no name holds a NUL.
 type Glob = WildMatchPattern<'*', '\0'>;
 
-/// How a rule names its columns.
+/// A rule names its columns through a matcher.
 pub trait Matcher: Send + Sync {
-    /// The pattern as messages and `format.optional_columns` spell it.
+    /// Returns the pattern as messages and `format.optional_columns` spell it.
     fn text(&self) -> String;
 
     fn names_table(&self, table: &TableName) -> bool;
 
-    /// It does not ask whether the pattern names the table.
+    /// This method does not ask whether the pattern names the table.
     fn names_column(&self, table: &TableName, column: &str) -> bool;
 
-    /// Whether the table's name has no wildcard, whatever the database's has.
+    /// Says whether the table's name has no wildcard, whatever the database's has.
     fn spells_table(&self) -> bool;
 
     fn spells_column(&self) -> bool;

@@ -10,7 +10,7 @@ use crate::{Rules, Treatment};
 /// Returns the columns by which a sink keys or routes a table's rows.
 type KeyColumns = Box<dyn Fn(&TableSchema) -> Vec<usize> + Send + Sync>;
 
-/// It describes the keys of a sink that takes rows.
+/// A sink that takes rows describes its keys with this.
 pub struct SinkKeys {
     pub columns: KeyColumns,
     /// An error gives this advice on how the sink can be given another key.
@@ -24,7 +24,7 @@ impl SinkKeys {
     }
 }
 
-/// How much of the rules is left to what follows the screen.
+/// The output decides how much of the rules is left to what follows the screen.
 pub enum Output {
     /// The format applies them all as it encodes.
     Encoded,
@@ -34,7 +34,7 @@ pub enum Output {
     Stored(SinkKeys),
 }
 
-/// The columns that stay, each with its place in the source's row.
+/// A rewrite lists the columns that stay, each with its place in the source's row.
 pub struct Rewrite {
     columns: Vec<(usize, Option<Treatment>)>,
     width: usize,
@@ -71,7 +71,7 @@ impl Rewrite {
         Ok((!is_plain).then_some(rewrite))
     }
 
-    /// The table that the rewritten rows belong to.
+    /// Returns the table that the rewritten rows belong to.
     pub fn table(&self, source: &TableSchema, output: &Output) -> Arc<TableSchema> {
         let column = |(index, treatment): &(usize, Option<Treatment>)| {
             let Column { name, kind, nullable } = source.columns[*index].clone();

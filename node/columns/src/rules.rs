@@ -1,4 +1,4 @@
-//! What becomes of each column.
+//! The rules decide what becomes of each column.
 
 use std::sync::Arc;
 
@@ -8,10 +8,10 @@ use tailrace_settings::Secret;
 use crate::working_tables::with_originals;
 use crate::{ColumnPattern, HashRule, Hasher, Matcher, RulesConfig};
 
-/// One pattern of one setting.
+/// A rule is one pattern of one setting.
 #[derive(Clone)]
 pub struct Rule {
-    /// Such as `format.mask` or `rule 3 (cards)`.
+    /// Messages name the setting so, as in `format.mask` or `rule 3 (cards)`.
     pub setting: String,
     pub action: Action,
     pub pattern: Arc<dyn Matcher>,
@@ -38,7 +38,7 @@ pub enum Treatment {
 }
 
 impl Rule {
-    /// Whether it names what it hides, and not what it shows.
+    /// Says whether the rule names what it hides, and not what it shows.
     pub(crate) fn names_hidden(&self) -> bool {
         !matches!(self.action, Action::Include { .. })
     }
@@ -65,7 +65,7 @@ impl Rule {
         }
     }
 
-    /// The start of a message about the column.
+    /// Returns the start of a message about the column.
     pub fn about(&self, column: &str) -> String {
         let verb = if self.names_hidden() { "lists" } else { "leaves out" };
         format!("{} {verb} column {column}", self.setting)
@@ -74,9 +74,9 @@ impl Rule {
 
 #[derive(Clone, Default)]
 pub struct Rules {
-    /// In the order of their ranks.
+    /// The rules are in the order of their ranks.
     rules: Vec<Rule>,
-    /// In lower case.
+    /// These patterns may match no column, and are in lower case.
     optional: Vec<String>,
     revealed: Vec<ColumnPattern>,
 }
@@ -114,23 +114,23 @@ impl Rules {
         &self.rules
     }
 
-    /// The rules that must match a column.
+    /// Returns the rules that must match a column.
     pub(crate) fn required(&self) -> impl Iterator<Item = &Rule> {
         self.rules.iter().filter(|rule| !self.optional.contains(&rule.pattern.text().to_lowercase()))
     }
 
-    /// Whether the operator has named this very column as one that may be missing.
+    /// Says whether the operator has named this very column as one that may be missing.
     pub(crate) fn is_optional(&self, table: &TableName, column: &str) -> bool {
         self.optional.contains(&format!("{table}.{column}").to_lowercase())
     }
 
-    /// It differs whenever the patterns or the optional columns do.
+    /// Returns a text that differs whenever the patterns or the optional columns do.
     pub(crate) fn outline(&self) -> String {
         let patterns = self.rules.iter().map(|rule| rule.pattern.text());
         Vec::from_iter(patterns.chain([String::new()]).chain(self.optional.iter().cloned())).join("\0")
     }
 
-    /// The rules that hide a column, with the one that wins first.
+    /// Returns the rules that hide a column, with the one that wins first.
     pub fn applying(&self, table: &TableName, aliases: &Aliases, column: &str) -> Vec<&Rule> {
         if self.rules.is_empty() {
             return Vec::new();
@@ -147,7 +147,8 @@ impl Rules {
         applying
     }
 
-    /// A rule of the list of included columns, if that list lacks one of the names. The table's own name comes first.
+    /// Returns a rule of the list of included columns, if that list lacks one of the names. The table's own name comes
+    /// first.
     fn leaving_out(&self, is_global: bool, tables: &[TableName], names: &[&str]) -> Option<&Rule> {
         let is_listing =
             |rule: &&Rule| matches!(rule.action, Action::Include { in_all_tables } if in_all_tables == is_global);
@@ -160,7 +161,7 @@ impl Rules {
         })
     }
 
-    /// The first rule that hides the column by naming it.
+    /// Returns the first rule that hides the column by naming it.
     pub(crate) fn naming(&self, table: &TableName, aliases: &Aliases, column: &str) -> Option<&Rule> {
         self.applying(table, aliases, column).into_iter().find(|rule| rule.names_hidden())
     }
@@ -173,7 +174,7 @@ impl Rules {
         self.applying(table, aliases, column).first().is_some_and(|rule| rule.leaves_out())
     }
 
-    /// Whether any rule may hide a column of the table.
+    /// Says whether any rule may hide a column of the table.
     pub fn concern(&self, table: &TableName, aliases: &Aliases) -> bool {
         self.concerning(table, aliases).next().is_some()
     }
@@ -240,13 +241,13 @@ impl Rules {
         }))
     }
 
-    /// Whether the values of the table's own key must stay on the node.
+    /// Says whether the values of the table's own key must stay on the node.
     pub fn hides_key(&self, table: &TableSchema) -> bool {
         table.key.iter().any(|column| !matches!(self.in_key(table, *column, ""), Ok(None)))
     }
 }
 
-/// Each name under which rules apply to a table, with its own first.
+/// Returns each name under which rules apply to a table, with its own first.
 pub(crate) fn table_names(table: &TableName, aliases: &Aliases) -> Vec<TableName> {
     [table].into_iter().chain(&aliases.tables).flat_map(with_originals).collect()
 }

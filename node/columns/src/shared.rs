@@ -1,5 +1,5 @@
-//! The aliases that a pipeline's tasks have learnt. A new shard has no checkpoint, and its log may begin after the DDL
-//! that renamed a hidden column, so it takes them over from the others, by way of the cluster.
+//! A pipeline's tasks share the aliases that they have learnt. A new shard has no checkpoint, and its log may begin
+//! after the DDL that renamed a hidden column, so it takes them over from the others, by way of the cluster.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -10,7 +10,7 @@ use tokio::sync::Notify;
 
 use crate::memory::Memory;
 
-/// Shards often name their databases differently, so it holds for the table of that name in any database.
+/// Shards often name their databases differently, so a former name holds for the table of that name in any database.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum FormerName {
@@ -27,7 +27,7 @@ enum FormerName {
     },
 }
 
-/// One node's share of them.
+/// Each node keeps the aliases that it knows of for a pipeline.
 #[derive(Default)]
 pub struct SharedAliases {
     state: Mutex<State>,
@@ -37,18 +37,17 @@ pub struct SharedAliases {
 #[derive(Default)]
 struct State {
     by_table: HashMap<TableName, Aliases>,
-    /// The cluster has these.
     recorded: BTreeSet<FormerName>,
     unrecorded: BTreeSet<FormerName>,
 }
 
 impl SharedAliases {
-    /// What this node's tasks know of the table, for their sources to tell a hidden key by.
+    /// Returns what this node's tasks know of the table, for their sources to tell a hidden key by.
     pub fn of(&self, table: &TableName) -> Aliases {
         self.state.lock().by_table.get(table).cloned().unwrap_or_default()
     }
 
-    /// The former names that the cluster has yet to hear of, in the form that it stores.
+    /// Returns the former names that the cluster has yet to hear of, in the form that it stores.
     pub fn unrecorded(&self) -> BTreeSet<String> {
         self.state.lock().unrecorded.iter().map(|name| serde_json::json!(name).to_string()).collect()
     }
@@ -79,8 +78,8 @@ impl SharedAliases {
         }
     }
 
-    /// The aliases of a new shard's table. Those of a column that it lacks are left out, since they would pass a rule
-    /// off as matched.
+    /// Returns the aliases of a new shard's table. Those of a column that it lacks are left out, since they would pass
+    /// a rule off as matched.
     pub(crate) fn inherited_by(&self, own: &TableColumns) -> Aliases {
         let has = |column: &str| own.is_partial || own.columns.iter().any(|name| name.to_lowercase() == column);
         let (state, mut aliases) = (self.state.lock(), Aliases::default());

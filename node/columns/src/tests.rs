@@ -1,4 +1,4 @@
-//! A task's screen, with a restart between any two steps.
+//! These tests drive a task's screen, with a restart between any two steps.
 
 use std::sync::Arc;
 
@@ -14,7 +14,7 @@ fn name(table: &str) -> TableName {
     TableName::new("d", table)
 }
 
-/// Its first column is its key, and each holds text.
+/// The table's first column is its key, and each column holds text.
 fn table(table: &str, columns: &str) -> Arc<TableSchema> {
     let column = |name: &str| Column { name: name.into(), kind: DataType::Text, nullable: true };
     TableSchema::new(name(table), columns.split(' ').map(column).collect(), vec![0])
@@ -80,7 +80,7 @@ impl Task {
         self.follow(Lineage::Vacated(name(from)));
     }
 
-    /// The values that the sink gets of a row, or why it gets none.
+    /// Returns the values that the sink gets of a row, or why it gets none.
     fn row(&mut self, table_name: &str, columns: &str) -> String {
         let mut batch = updates(&table(table_name, columns), 1);
         self.screen.apply(&mut batch);

@@ -1,12 +1,12 @@
-//! The tables that gh-ost and pt-online-schema-change work in. They hold another table's rows, so the rules that hide
-//! that table's columns apply to them too.
+//! gh-ost and pt-online-schema-change build a table's new version in working tables. They hold another table's rows, so
+//! the rules that hide that table's columns apply to them too.
 
 use tailrace_change::TableName;
 
 const SUFFIXES: [&str; 6] = ["_gho", "_ghc", "_ghk", "_new", "_old", "_del"];
 const TIME_DIGITS: usize = 14;
 
-/// The table itself, and then each that its name may have been made from.
+/// Returns the table itself, and then each that its name may have been made from.
 pub fn with_originals(table: &TableName) -> Vec<TableName> {
     let mut tables = vec![table.clone()];
     let Some(stem) = SUFFIXES.iter().find_map(|suffix| table.table.strip_suffix(suffix)) else { return tables };

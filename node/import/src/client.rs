@@ -1,4 +1,4 @@
-//! The settings of Kafka's Java clients, as librdkafka's.
+//! Translates the settings of Kafka's Java clients into librdkafka's.
 
 use std::sync::LazyLock;
 

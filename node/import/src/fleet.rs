@@ -32,13 +32,13 @@ pub fn merge(translations: &mut [Translation], options: &Options) -> Table {
     file
 }
 
-/// As a pipeline or a shard may be named.
+/// Turns a name into one that a pipeline or a shard may have.
 pub fn legal_name(name: &str) -> String {
     let is_legal = |letter: char| letter.is_ascii_alphanumeric() || "-_.".contains(letter);
     name.chars().map(|letter| if is_legal(letter) { letter } else { '-' }).take(80).collect()
 }
 
-/// `shop` for `shop-s1` and `shop-s2`.
+/// Returns `shop` for `shop-s1` and `shop-s2`.
 fn common_name(translations: &[Translation]) -> String {
     let first = legal_name(&translations[0].name);
     let ends = first.match_indices(['-', '_', '.']).map(|(at, _)| at).chain([first.len()]);
@@ -97,7 +97,7 @@ fn differences(ours: &Table, theirs: &Table, above: &str, paths: &mut Vec<String
     }
 }
 
-/// `[source.shards]` and `[source.start_at]`.
+/// Returns `[source.shards]` and `[source.start_at]`.
 fn shards(translations: &mut [Translation]) -> (Table, Table) {
     let (mut shards, mut starts, mut readers) = (Table::new(), Table::new(), BTreeMap::new());
     for translation in translations {

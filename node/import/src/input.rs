@@ -1,4 +1,5 @@
-//! What users have: connectors, their offsets, a worker's settings and DMS's documents, each told by its content.
+//! Reads what users have: connectors, their offsets, a worker's settings and DMS's documents. Each is recognised by its
+//! content.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -18,17 +19,17 @@ pub const CLASS: &str = "connector.class";
 
 pub type Settings = BTreeMap<String, String>;
 
-/// A connector or a DMS task.
+/// A job is a connector or a DMS task.
 #[derive(Debug, Default)]
 pub struct Job {
     pub name: String,
     pub settings: Settings,
     pub is_dms: bool,
-    /// Those of the Connect worker that runs it.
+    /// The Connect worker that runs the connector has these settings.
     pub worker: Settings,
-    /// As its Connect cluster says.
+    /// The job's Connect cluster says that it runs.
     pub is_running: bool,
-    /// The entries of Connect's offsets API, if it was asked.
+    /// Connect's offsets API gave these entries, if it was asked.
     pub offsets: Option<Vec<Value>>,
 }
 
@@ -93,7 +94,7 @@ impl Inputs {
         let mut settings = Settings::new();
         PropertiesIter::new_with_encoding(text.as_bytes(), encoding_rs::UTF_8)
             .read_into(|key, value| drop(settings.insert(key, value.trim().to_owned())))
-            // Its own message may quote a password.
+            // The parser's own message may quote a password.
             .map_err(|error| anyhow!("line {} is not a Java property", error.line_number().unwrap_or_default()))?;
         ensure!(settings.len() <= MOST_SETTINGS, "it has more than {MOST_SETTINGS} settings");
         if settings.contains_key(CLASS) {
@@ -162,7 +163,7 @@ pub fn is_running(status: &Value) -> bool {
     status["connector"]["state"] != "STOPPED" || status["tasks"].as_array().is_some_and(|tasks| !tasks.is_empty())
 }
 
-/// An object's values as text, under the dotted paths of their keys.
+/// Returns an object's values as text, under the dotted paths of their keys.
 pub fn flatten(json: &Value) -> Result<Settings> {
     let mut settings = Settings::new();
     flatten_into(&mut settings, "", json)?;

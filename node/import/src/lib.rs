@@ -28,26 +28,26 @@ use wildmatch::WildMatch;
 #[derive(Debug, Default)]
 pub struct Options {
     pub name: Option<String>,
-    /// Patterns of the connectors or tasks to take; all if there are none.
+    /// The connectors or tasks that match these patterns are imported, or all if there are no patterns.
     pub only: Vec<String>,
-    /// Settings to give each, and patterns of those to leave out.
+    /// Each job is given the settings in `set`, and loses those that match a pattern in `unset`.
     pub set: Vec<(String, String)>,
     pub unset: Vec<String>,
     pub brokers: Option<String>,
     pub topic_prefix: Option<String>,
-    /// Whether every shard may capture the tables of all connectors.
+    /// Every shard may capture the tables of all connectors.
     pub merge_tables: bool,
     pub handover: Handover,
 }
 
 #[derive(Debug, Default, PartialEq)]
 pub enum Handover {
-    /// Go on where the old one stopped.
+    /// The pipeline goes on where the old tool stopped.
     #[default]
     TakeOver,
-    /// Start as a new one would.
+    /// The pipeline starts as a new connector or task would.
     Afresh,
-    /// Run at the same time, and write to names marked with this label.
+    /// The pipeline runs beside the old tool, and writes to names marked with this label.
     Beside(String),
 }
 
@@ -82,7 +82,7 @@ pub fn import(inputs: Inputs, options: &Options) -> Result<Imported> {
     Ok(imported)
 }
 
-/// At least one job, all of a kind; and a note for each that is of no kind that can be imported.
+/// Returns at least one job, all of one kind, and a note for each that is of no kind that can be imported.
 fn choose(mut jobs: Vec<Job>, only: &[String]) -> Result<(Vec<Job>, Vec<String>)> {
     let names = |jobs: &[Job]| report::some_of(jobs.iter().map(|job| job.name.as_str()));
     ensure!(!jobs.is_empty(), "there is no connector and no DMS task in what was given");

@@ -1,4 +1,4 @@
-//! The result of an import, with what became of each setting.
+//! The result of an import says what became of each setting.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -20,20 +20,20 @@ pub enum Verdict {
 pub struct Outcome {
     pub setting: String,
     pub verdict: Verdict,
-    /// What it became, or why not.
+    /// The detail says what the setting became, or why it was not translated.
     pub detail: String,
-    /// The connectors or tasks of which this holds.
+    /// The outcome holds for these connectors or tasks.
     pub of: Vec<String>,
 }
 
 #[derive(Serialize)]
 pub struct Imported {
-    /// The file's text, unless a setting was refused.
+    /// The pipeline file has this text. There is none if a setting was refused.
     pub pipeline: Option<String>,
     pub settings: Vec<Outcome>,
-    /// What is left to do or to know.
+    /// The notes tell the user what is left to do or to know.
     pub notes: Vec<String>,
-    /// What must be confirmed in Kafka before the pipeline may be used.
+    /// The handover must be confirmed in Kafka before the pipeline may be used.
     #[serde(skip)]
     pub sink_handover: Option<SinkHandover>,
     #[serde(skip)]
@@ -80,7 +80,7 @@ impl Imported {
         }
     }
 
-    /// For people, with what needs attention last.
+    /// Returns the report for people to read, with what needs attention last.
     pub fn account(&self) -> String {
         let mut text = String::new();
         for Outcome { setting, verdict, detail, of } in &self.settings {

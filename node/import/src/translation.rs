@@ -1,4 +1,4 @@
-//! One connector's or task's settings on their way into a pipeline file, with an account of each.
+//! A translation turns one connector's or task's settings into a pipeline file, and records what became of each.
 
 use std::collections::BTreeMap;
 
@@ -13,10 +13,11 @@ pub struct Translation {
     pub name: String,
     pub settings: Settings,
     pub outcomes: BTreeMap<String, (Verdict, String)>,
-    /// The pipeline, without what belongs to this one's shard alone.
+    /// The file holds the pipeline, without what belongs to this job's shard alone.
     pub file: Table,
     pub shard: Option<Shard>,
-    /// What each variable stands for, by which shards are seen to need different secrets.
+    /// Each variable maps to the setting and the value that it stands for, which shows when shards need different
+    /// secrets.
     pub secrets: BTreeMap<String, (String, String)>,
     pub notes: Vec<String>,
 }
@@ -44,12 +45,12 @@ impl Translation {
         self.settings.get(key).map(String::as_str).filter(|value| !value.is_empty())
     }
 
-    /// The first of several spellings that is there, or else the first of all.
+    /// Returns the first of several spellings that is there, or else the first of all.
     pub fn spelling(&self, keys: &[&str]) -> String {
         keys.iter().find(|key| self.get(key).is_some()).unwrap_or(&keys[0]).to_string()
     }
 
-    /// The settings that start so and have not been dealt with, each with the rest of its name.
+    /// Returns the settings that start with the prefix and have not been dealt with, each with the rest of its name.
     pub fn under(&self, prefix: &str) -> Vec<(String, String)> {
         let open = self.settings.keys().filter(|key| !self.outcomes.contains_key(*key) && self.get(key).is_some());
         open.filter_map(|key| Some((key.clone(), key.strip_prefix(prefix)?.to_owned()))).collect()
@@ -66,7 +67,7 @@ impl Translation {
         self.record(key, Verdict::Refused, why);
     }
 
-    /// Its value, noted as having become `path`.
+    /// Returns a setting's value, and records that the setting has become `path`.
     pub fn take(&mut self, key: &str, path: &str) -> Option<String> {
         let value = self.get(key)?.to_owned();
         if provider(&value).is_some() {
@@ -84,7 +85,7 @@ impl Translation {
         self.take(key, path)
     }
 
-    /// As [`Self::take`], for a value that `parse` may refuse.
+    /// Does the same as [`Self::take`], for a value that `parse` may refuse.
     pub fn parsed<T>(&mut self, key: &str, path: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
         parse(&self.take(key, path)?).map_err(|why| self.refuse(key, why)).ok()
     }
@@ -139,7 +140,7 @@ impl Translation {
         }
     }
 
-    /// For a setting of which Tailrace has only one value.
+    /// Refuses a setting unless it has the only value that Tailrace supports.
     pub fn fixed(&mut self, key: &str, only: &str) {
         match self.get(key) {
             Some(value) if value.eq_ignore_ascii_case(only) => self.record(key, Verdict::NotNeeded, "it is always so"),
@@ -148,7 +149,7 @@ impl Translation {
         }
     }
 
-    /// For a setting that is false by default, where Tailrace always works as with true.
+    /// Refuses a setting unless it is true. Its default is false, and Tailrace always works as with true.
     pub fn require_true(&mut self, key: &str, why: &str) {
         if self.get(key).map(flag) != Some(Ok(true)) {
             self.refuse(key, why);
@@ -196,18 +197,18 @@ impl Translation {
     }
 }
 
-/// Dots part a path's keys, but what follows a `/` is one key: `sink.client/sasl.password`.
+/// Dots separate a path's keys, but what follows a `/` is one key: `sink.client/sasl.password`.
 fn keys(path: &str) -> impl Iterator<Item = &str> {
     let (dotted, last) = path.split_once('/').map_or((path, None), |(dotted, last)| (dotted, Some(last)));
     dotted.split('.').chain(last)
 }
 
-/// A path as a pipeline file spells it.
+/// Returns a path as a pipeline file spells it.
 pub fn plain(path: &str) -> String {
     path.split_once('/').map_or(path.to_owned(), |(dotted, last)| format!("{dotted}.\"{last}\""))
 }
 
-/// The name and the argument of a reference to one of Connect's config providers, as in `${file:/path:key}`.
+/// Returns the name and the argument of a reference to one of Connect's config providers, as in `${file:/path:key}`.
 fn provider(value: &str) -> Option<(&str, &str)> {
     value.split_once("${")?.1.split_once('}')?.0.split_once(':')
 }

@@ -1,4 +1,4 @@
-//! The rules that leave columns out, in the terms that every format and sink shares.
+//! Puts the rules that leave columns out in the terms that every format and sink shares.
 
 use std::sync::Arc;
 
@@ -57,7 +57,7 @@ fn is_spelled(like: &Like) -> bool {
     !like.outline().contains('*')
 }
 
-/// The columns of a transformation.
+/// This matcher names the columns of a transformation.
 struct Located {
     locator: Locator,
     /// MySQL takes `SSN` and `ssn` for one column, so a removal does too.
@@ -87,10 +87,10 @@ impl Matcher for Located {
     }
 }
 
-/// One of an object mapping's `exclude-columns`.
+/// This matcher names one of an object mapping's `exclude-columns`.
 struct Listed {
     mappings: Arc<TableMappings>,
-    /// The index of that mapping.
+    /// That mapping has this index.
     object: usize,
     name: String,
 }

@@ -1,4 +1,4 @@
-//! DMS's table-mapping JSON. Rules always name what they apply to by its name in the source.
+//! Reads DMS's table-mapping JSON. Rules always name what they apply to by its name in the source.
 
 mod hiding;
 mod object;
@@ -18,7 +18,7 @@ use tailrace_settings::{Like, LikeTables};
 pub use transformation::ColumnFilter;
 use transformation::{Action, BeforeImageColumns, Target, Transformation};
 
-/// The console saves these beside a rule's own.
+/// DMS's console saves these keys beside a rule's own.
 const WITHOUT_EFFECT: [&str; 3] = ["rule-id", "rule-name", "isAutoSegmentationChecked"];
 
 #[derive(Debug, Clone, Default)]
@@ -26,13 +26,13 @@ pub struct TableMappings {
     selections: Vec<Named<SelectionRule>>,
     transformations: Vec<Named<Transformation>>,
     objects: Vec<Named<ObjectMapping>>,
-    /// What the rules say of keys and topics.
+    /// These parts of the rules decide keys and topics.
     layout: Vec<Value>,
 }
 
 #[derive(Debug, Clone)]
 pub struct Named<T> {
-    /// Such as `rule 3 (orders)`.
+    /// Messages name the rule so, as in `rule 3 (orders)`.
     pub label: String,
     pub rule: T,
 }
@@ -82,7 +82,7 @@ fn read<T: DeserializeOwned>(fields: Map<String, Value>) -> Result<T, String> {
     })
 }
 
-/// A rule's part in the [name of a layout](crate::layout::name), if it has one.
+/// Returns a rule's part in the name of the format's key layout, if it has one.
 fn layout_of(fields: &Map<String, Value>) -> Option<Value> {
     let rule = Value::from(fields.clone());
     let parameters = &rule["mapping-parameters"];
@@ -163,7 +163,7 @@ impl TableMappings {
         self.objects.iter().filter_map(|named| named.rule.kafka_target_topic.as_ref())
     }
 
-    /// The filters of each rule that has any for the table. A row must pass all those of one rule.
+    /// Returns the filters of each rule that has any for the table. A row must pass all those of one rule.
     pub fn filters(&self, table: &TableName) -> impl Iterator<Item = (&str, &[Filter])> {
         let applies = |rule: &SelectionRule| {
             !rule.filters.is_empty()
@@ -173,7 +173,7 @@ impl TableMappings {
         self.selections.iter().filter(move |named| applies(&named.rule)).map(|it| (&*it.label, &*it.rule.filters))
     }
 
-    /// The first that matches.
+    /// Returns the first mapping that matches the table.
     pub fn named_object_mapping(&self, table: &TableName) -> Option<&Named<ObjectMapping>> {
         self.objects.iter().find(|named| named.rule.object_locator.matches(table))
     }
@@ -202,12 +202,12 @@ impl TableMappings {
         own.fold(column.to_owned(), |name, rule| rule.action.rename(name))
     }
 
-    /// Whether the name is the column's, before or after it is renamed.
+    /// Says whether the name is the column's, before or after it is renamed.
     fn is_name_of(&self, name: &str, table: &TableName, column: &str) -> bool {
         name.eq_ignore_ascii_case(column) || name.eq_ignore_ascii_case(&self.target_column(table, column))
     }
 
-    /// Whether a filter, an attribute or a partition key uses the column.
+    /// Says whether a filter, an attribute or a partition key uses the column.
     pub fn uses(&self, table: &TableName, column: &str) -> bool {
         let mut filters = self.filters(table).flat_map(|(_, filters)| filters);
         filters.any(|it| self.is_name_of(&it.column_name, table, column)) || self.is_in_template(table, column)

@@ -1,4 +1,4 @@
-//! Rules that lay a record out and choose its partition key.
+//! Object mappings lay a record out and choose its partition key.
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -93,7 +93,7 @@ impl TryFrom<Written> for Parameters {
     }
 }
 
-/// The shape of its value says all that the two types do.
+/// The shape of an attribute's value says all that its two types do, so they are only checked.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Attribute {

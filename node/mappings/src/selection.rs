@@ -1,4 +1,4 @@
-//! Rules that choose tables and rows.
+//! Selection rules choose tables and rows.
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -19,7 +19,7 @@ pub struct SelectionRule {
 pub enum SelectionAction {
     Include,
     Exclude,
-    /// It includes one table, whose name has no wildcards.
+    /// The rule includes one table, whose name has no wildcards.
     Explicit,
 }
 

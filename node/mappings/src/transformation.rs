@@ -1,4 +1,4 @@
-//! Rules that rename and remove.
+//! Transformation rules rename schemas, tables and columns, and remove columns.
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -131,7 +131,7 @@ impl Action {
     }
 }
 
-/// It says which columns a before image holds.
+/// A column filter says which columns a before image holds.
 #[derive(Debug, Clone, Copy, Default, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum ColumnFilter {

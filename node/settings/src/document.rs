@@ -4,7 +4,8 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use toml::Spanned;
 
-/// It holds the text of a pipeline file. Each section is read in a pass of its own, which keeps the lines in its errors.
+/// A document holds the text of a pipeline file. Each section is read in a pass of its own, which keeps the lines in
+/// its errors.
 #[derive(Clone, Copy)]
 pub struct Document<'a>(pub &'a str);
 

@@ -1,4 +1,4 @@
-//! The parts of which settings are made: a pipeline file as a [`Document`], [`Secret`]s, and [`Pattern`]s of tables.
+//! Settings are made of these parts: a pipeline file as a [`Document`], [`Secret`]s, and [`Pattern`]s of tables.
 
 mod document;
 mod like;

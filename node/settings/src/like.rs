@@ -3,7 +3,8 @@ use serde::{Deserialize, Serialize};
 
 const LONGEST: usize = 1000;
 
-/// A name with DMS's wildcards: `%` for any run, `_` for one character, and `[ab]` or `[a-d]` for one of a set.
+/// Such a name may hold DMS's wildcards: `%` for any run, `_` for one character, and `[ab]` or `[a-d]` for one of a
+/// set.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Like {
@@ -13,7 +14,7 @@ pub struct Like {
 }
 
 impl Like {
-    /// One that matches only this name.
+    /// Returns a pattern that matches only this name.
     pub fn exactly(name: &str) -> Result<Self, String> {
         name.replace('[', "[[]").replace('%', "[%]").replace('_', "[_]").try_into()
     }
@@ -22,7 +23,7 @@ impl Like {
         self.regex.is_match(name)
     }
 
-    /// Its plain text, with `*` for each `%` or set. A `_` stays, since it is mostly meant as itself.
+    /// Returns the pattern's plain text, with `*` for each `%` or set. A `_` stays, since it is mostly meant as itself.
     pub fn outline(&self) -> &str {
         &self.outline
     }
@@ -87,12 +88,12 @@ impl std::fmt::Display for Like {
     }
 }
 
-/// Tables that DMS's selection rules name.
+/// One of DMS's selection rules names these tables.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct LikeTables {
     pub database: Like,
     pub table: Like,
-    /// Those with a higher one are copied first.
+    /// Tables with a higher load order are copied first.
     #[serde(default)]
     pub load_order: u32,
 }

@@ -1,4 +1,4 @@
-//! How a pipeline file names tables.
+//! A pipeline file names tables by patterns.
 
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatchPattern;
@@ -10,12 +10,13 @@ use crate::{Like, LikeTables};
 /// `*` is the only wildcard; no name holds a NUL.
 type Glob = WildMatchPattern<'*', '\0'>;
 
-/// `database.table`, where `*` is any run of characters and backticks may enclose either part; or a rule of DMS's.
+/// A pattern is one of DMS's selection rules, or has the form `database.table`. In that form `*` is any run of
+/// characters, and backticks may enclose either part.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "Stored", into = "Stored")]
 pub struct Pattern {
     text: String,
-    /// With `*` for what may vary.
+    /// The parts have `*` for what may vary.
     pub parts: TableName,
     matcher: Matcher,
 }
@@ -23,7 +24,7 @@ pub struct Pattern {
 #[derive(Debug, Clone, PartialEq)]
 enum Matcher {
     Globs([Glob; 2]),
-    /// They are in lower case.
+    /// The globs are in lower case.
     AnyCase([Glob; 2]),
     Like(LikeTables),
 }
@@ -127,7 +128,7 @@ impl Pattern {
             }
     }
 
-    /// Whether it could match a table of this database.
+    /// Says whether the pattern could match a table of this database.
     pub fn touches(&self, database: &str) -> bool {
         match &self.matcher {
             Matcher::Globs([glob, _]) => glob.matches(database),
@@ -136,12 +137,12 @@ impl Pattern {
         }
     }
 
-    /// Tables with a higher one are copied first.
+    /// Tables with a higher load order are copied first.
     pub fn load_order(&self) -> u32 {
         if let Matcher::Like(tables) = &self.matcher { tables.load_order } else { 0 }
     }
 
-    /// The one database that it can match, if there is only one.
+    /// Returns the one database that the pattern can match, if there is only one.
     pub fn exact_database(&self) -> Option<&str> {
         let has_wildcard = match &self.matcher {
             Matcher::Globs(_) => self.parts.database.contains('*'),

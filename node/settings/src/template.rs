@@ -10,8 +10,8 @@ use tailrace_change::{Error, ErrorKind, Result};
 
 static KEPT: Mutex<Vec<Template>> = Mutex::new(Vec::new());
 
-/// Its text may refer to `${NAME}` in the environment or to `${file:/path}`, which are read at each use. Readers of the
-/// pipeline see the text. Use a [`Secret`](crate::Secret) for what they must not see.
+/// A template's text may refer to `${NAME}` in the environment or to `${file:/path}`, which are read at each use.
+/// Readers of the pipeline see the text. Use a [`Secret`](crate::Secret) for what they must not see.
 #[derive(Clone, Default, PartialEq, Eq, JsonSchema)]
 #[schemars(with = "crate::SettingValue")]
 pub struct Template(String);
@@ -26,7 +26,7 @@ impl Template {
         text.replace("${", "$${")
     }
 
-    /// Keeps it in this process's memory, and returns a reference to it that is safe to store.
+    /// Keeps the template in this process's memory, and returns a reference to it that is safe to store.
     pub fn keep(self) -> String {
         let mut kept = KEPT.lock();
         kept.push(self);

@@ -13,9 +13,9 @@ const CACHE_BYTES: usize = 512 << 10;
 
 pub type Entry = (Vec<u8>, Vec<u8>);
 
-/// An ordered map in a nameless file, for work on more keys than memory may hold.
+/// A spill map is an ordered map in a nameless file, for work on more keys than memory may hold.
 pub struct SpillMap {
-    /// Never committed.
+    /// The transaction is never committed, since the map need not outlive its process.
     transaction: WriteTransaction,
     _database: Database,
 }

@@ -1,4 +1,4 @@
-//! The error of sources, sinks and formats. Code decides by its kind, and only people read its text.
+//! Sources, sinks and formats share one type of error. Code decides by its kind, and only people read its text.
 
 mod advice;
 mod kind;

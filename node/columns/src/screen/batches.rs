@@ -1,4 +1,4 @@
-//! What the screen does to the source's batches.
+//! The screen rewrites the source's batches, and follows the events in them.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -11,21 +11,21 @@ use tailrace_change::{
 use super::{Screen, Version};
 use crate::Output;
 
-/// It stands in place of the table of a change that is left out.
+/// A change that is left out has this in place of its table's index.
 const LEFT_OUT: u32 = u32::MAX;
 
-/// One batch on its way through.
+/// A pass holds the state of one batch while the screen works on it.
 struct Pass {
-    /// The source's tables.
+    /// The batch had these tables when it came from the source.
     tables: Vec<Arc<TableSchema>>,
-    /// What each has become, once a change has needed it.
+    /// Each table is fitted to the rules once a change needs it.
     fitted: Vec<Option<Fitted>>,
     refusals: Vec<(TableName, Error)>,
 }
 
 struct Fitted {
     version: Arc<Version>,
-    /// The index of its table in the batch.
+    /// The version's table has this index in the batch.
     table: u32,
     asterisks: Span,
 }
@@ -75,7 +75,7 @@ impl Screen {
 
     fn fit_into(&mut self, pass: &mut Pass, batch: &mut Batch, source: usize) -> Fitted {
         let version = self.version(&pass.tables[source]);
-        // A sink parks a relayed table by itself, since it notes where the source must replay it from.
+        // A sink parks a relayed table by itself, since it records where the source must replay it from.
         let table = match version.refusal.as_ref().filter(|_| version.table.shard.is_none()) {
             Some(why) => {
                 pass.refuse(&version.table.name, why);
@@ -87,7 +87,7 @@ impl Screen {
         Fitted { version, table, asterisks }
     }
 
-    /// `keep` takes what goes on in the note's place.
+    /// `keep` takes what goes on in the event's place.
     fn apply_to_note(&mut self, pass: &mut Pass, note: ControlEvent, mut keep: impl FnMut(ControlEvent)) {
         match note {
             ControlEvent::Lineage(descent) => {

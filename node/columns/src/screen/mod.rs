@@ -1,4 +1,5 @@
-//! Stands first in a task's stream, so that nothing after it meets a table that the rules have not been fitted to.
+//! The screen stands first in a task's stream, so that nothing after it meets a table that the rules have not been
+//! fitted to.
 
 mod batches;
 mod versions;
@@ -14,7 +15,7 @@ use versions::{Columns, Version};
 use crate::memory::Memory;
 use crate::{Coverage, Output, Rules, SharedAliases};
 
-/// What a pipeline's screens share.
+/// All screens of a pipeline share its policy.
 pub struct Policy {
     pub rules: Arc<Rules>,
     pub output: Output,
@@ -23,21 +24,21 @@ pub struct Policy {
     pub aliases: Arc<SharedAliases>,
 }
 
-/// One attempt of one task.
+/// Each attempt of a task has its own screen.
 #[derive(Clone)]
 pub struct Screen {
     pub(crate) policy: Arc<Policy>,
     memory: Memory,
-    /// The memory differs from what the checkpoint holds.
+    /// The history differs from what the checkpoint holds.
     is_changed: bool,
-    /// The rules differ from those under which the memory was stored.
+    /// The rules differ from those under which the history was stored.
     has_new_rules: bool,
-    /// The last version that was let through of each table that has hidden columns.
+    /// Each table that has hidden columns had these columns in the last version that was let through.
     latest: HashMap<TableName, Columns>,
-    /// The same of the source at the start, which the log may not have reached.
+    /// The source had these columns when the attempt began. The log may not have reached them yet.
     surveyed: HashMap<TableName, Columns>,
     versions: HashMap<u64, Arc<Version>>,
-    /// The tables whose last version was refused.
+    /// The last version of these tables was refused.
     refused: HashSet<TableName>,
     warnings: Vec<Error>,
 }
@@ -57,7 +58,8 @@ impl Screen {
         Ok(Self { memory: memory.unwrap_or_default(), ..Self::new(policy) })
     }
 
-    /// Begins an attempt. `tables` are the source's, if it can list them. It fails if new rules do not match them.
+    /// Begins an attempt. `tables` are the source's, if it can list them. The start fails if new rules do not match
+    /// them.
     pub fn start(policy: Arc<Policy>, stored: Option<&Value>, tables: Option<&[TableColumns]>) -> Result<Self> {
         let mut screen = Self::resume(policy, stored)?;
         if let Some(tables) = tables {
@@ -117,12 +119,12 @@ impl Screen {
         }
     }
 
-    /// The table as the sink gets it. One that has to stop has a refusal, and no columns.
+    /// Returns the table as the sink gets it. A table that has to stop has a refusal, and no columns.
     pub fn table(&mut self, table: &Arc<TableSchema>) -> Arc<TableSchema> {
         self.version(table).table.clone()
     }
 
-    /// Whether a rule hides a column of the table's key, or hashes one that a custom key may hold.
+    /// Says whether a rule hides a column of the table's key, or hashes one that a custom key may hold.
     pub fn may_hide_keys(&self, table: &TableSchema) -> bool {
         let table = TableSchema { aliases: self.memory.of(&table.name).aliases, ..table.new_version() };
         let is_hashed = |column| matches!(self.policy.rules.in_key(&table, column, ""), Ok(Some(_)));

@@ -14,28 +14,28 @@ use crate::memory::Known;
 use crate::rewrite::Rewrite;
 use crate::{Rule, Rules};
 
-/// Versions of dropped and altered tables are let go when this many have gathered.
+/// The cache of versions is cleared at this size, since it gathers those of dropped and altered tables.
 const MOST_VERSIONS: usize = 20_000;
 
 pub struct Version {
     pub table: Arc<TableSchema>,
     pub rewrite: Option<Rewrite>,
-    /// Why the table has to stop.
+    /// The table has to stop for this reason.
     pub refusal: Option<Error>,
 }
 
-/// One list of a table's columns, sorted by the rules. All names are in lower case.
+/// The rules divide a table's columns into these sets. All names are in lower case.
 #[derive(Clone)]
 pub struct Columns {
     shown: BTreeSet<String>,
-    /// Those that a rule names. The others that are left out need no watching, since a new name is left out too.
+    /// A rule names these columns. The others that are left out need no watching, since a new name is left out too.
     hidden: BTreeSet<String>,
     /// The table should have these too.
     missing: BTreeSet<String>,
 }
 
 impl Columns {
-    /// Whether all of these columns have stood beside the hidden one here, so that none of them is that one.
+    /// Says whether all of these columns have stood beside the hidden one here, so that none of them is that one.
     fn sets_apart(&self, hidden: &str, shown: &BTreeSet<String>) -> bool {
         self.hidden.contains(hidden) && shown.is_subset(&self.shown)
     }

@@ -1,4 +1,4 @@
-//! What decides the bytes of keys and the names of topics.
+//! The key layout consists of the settings that decide the bytes of keys and the names of topics.
 
 use schemars::JsonSchema;
 use serde::de::{Error, Visitor};
@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 
 pub const DEFAULT_SHARD_FIELD: &str = "__shard";
 
-/// The value of `format.shard_key_field`.
+/// The user chooses this with `format.shard_key_field`.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub enum ShardKey {
     /// The sink decides, by what the pipeline has written before.
@@ -56,8 +56,8 @@ impl JsonSchema for ShardKey {
     }
 }
 
-/// The name of a layout, as checkpoints store it. A new name repairs every table, so the same settings must get the
-/// same name in every release: a setting that is added may enter only where it differs from its default.
+/// Returns the name of a layout, as checkpoints store it. A new name repairs every table, so the same settings must get
+/// the same name in every release: a setting that is added may enter only where it differs from its default.
 pub fn key_layout_name(settings: &Value) -> String {
     Sha256::digest(settings.to_string())[..8].iter().map(|byte| format!("{byte:02x}")).collect()
 }

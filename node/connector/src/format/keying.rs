@@ -5,10 +5,10 @@ use tailrace_change::{TableName, TableSchema};
 use super::Route;
 use crate::Finding;
 
-/// How a table's records are keyed, and so which of them keep their order.
+/// A format says with this how a table's records are keyed, and so which of them keep their order.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Keying {
-    /// What the key is, if several rows may share it.
+    /// If several rows may share a key, this text says what the key is.
     pub shared: Option<String>,
     pub nullable: Vec<String>,
     /// One row's changes may get different keys.

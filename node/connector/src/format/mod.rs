@@ -1,4 +1,5 @@
-//! The contract of a format. Its [`Encoder`] turns a batch of changes into [`Records`] for any sink that carries bytes.
+//! A format implements this contract. Its [`Encoder`] turns a batch of changes into [`Records`] for any sink that
+//! carries bytes.
 
 mod declared_field;
 mod key_layout;
@@ -30,10 +31,10 @@ pub use topic::{is_legal_in_topic, require_topic_name, sanitise};
 
 use crate::{Finding, Requirements};
 
-/// It stands for a pipeline's format with its settings, and makes each task's encoder.
+/// A format holds a pipeline's settings for its records, and makes each task's encoder.
 #[async_trait]
 pub trait Format: Send + Sync {
-    /// A sink uses it through a [`RecordEncoder`].
+    /// A sink uses the encoder through a [`RecordEncoder`].
     fn encoder(&self, shard: &str) -> Box<dyn Encoder>;
 
     fn requirements(&self) -> Requirements;
@@ -43,7 +44,7 @@ pub trait Format: Send + Sync {
         Vec::new()
     }
 
-    /// Says where a table's records go. It takes the table to have a key.
+    /// Says where a table's records go. The table is assumed to have a key.
     fn route(&self, table: &TableName) -> Route;
 
     /// Says whether some topic may not be named after its table.

@@ -12,7 +12,7 @@ use crate::{Effect, Projection, ShardTable};
 /// This header names the shard in records that have no `source`.
 pub const SOURCE_HEADER: &str = "__tailrace.source";
 
-/// It holds a record as a sink gives it back.
+/// A sink gives a record back in this form.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct StoredRecord<'a> {
     pub key: Option<&'a [u8]>,
@@ -37,7 +37,7 @@ pub trait ReadBack: Send + Sync {
 /// A projector calls this with an image's change's index, its key, and its fields' hashes.
 type VisitImage<'a> = dyn FnMut(usize, &[u8], &[u64]) + 'a;
 
-/// It says what the records of one part's rows would hold, without building them.
+/// A projector says what the records of one part's rows would hold, without building them.
 pub trait Projector: Any + Send + Sync {
     fn route(&self) -> &Route;
 
@@ -54,7 +54,7 @@ pub trait RecordParser: Send {
     fn deletion(&mut self, record: StoredRecord) -> Option<Vec<u8>>;
 }
 
-/// It says whose a record is.
+/// The author is the shard and table for which a record was written.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Author {
     Part(usize),
@@ -63,7 +63,7 @@ pub enum Author {
     Unknown,
 }
 
-/// It holds one thing that a record says about a row.
+/// A decoded row is one thing that a record says about a row.
 #[derive(Debug)]
 pub struct DecodedRow<'a> {
     pub author: &'a Author,

@@ -9,11 +9,11 @@ use tailrace_change::{Batch, ControlEvent, Error, Result, State, TableName, Tabl
 use super::{Encoder, Format, Record, Records};
 use crate::{Ack, Progress};
 
-/// It encodes the batches of one attempt of a task.
+/// Each attempt of a task has one such encoder.
 pub struct RecordEncoder {
     encoder: Box<dyn Encoder>,
     progress: Arc<Progress>,
-    /// This is the last version of each table that the encoder has prepared.
+    /// The encoder last prepared each table in this version.
     prepared: HashMap<TableName, u64>,
     /// Readers drop repeats by their sequences, so the rows of a second copy need new ones.
     may_repeat: bool,

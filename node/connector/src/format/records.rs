@@ -6,13 +6,13 @@ use tailrace_change::{Batch, Error, TableName, TableStates};
 use super::Route;
 use crate::{Ack, Progress};
 
-/// A record's parts, as ranges of [`Records::buffer`].
+/// A record's parts are ranges of [`Records::buffer`].
 #[derive(Debug, Clone)]
 pub struct Record {
-    /// Index into [`Records::routes`].
+    /// The record's route has this index in [`Records::routes`].
     pub route: u32,
     pub key: Option<Range<usize>>,
-    /// A tombstone has none.
+    /// A tombstone has no value.
     pub value: Option<Range<usize>>,
     pub headers: Vec<(Arc<str>, Option<Range<usize>>)>,
 }
@@ -30,9 +30,9 @@ pub struct Records {
     pub routes: Vec<Arc<Route>>,
     pub records: Vec<Record>,
     pub buffer: Vec<u8>,
-    /// In order, the records that concern a whole table, and so keep their place among those of all keys.
+    /// The records with these ascending indexes concern a whole table, and so keep their place among those of all keys.
     pub barriers: Vec<usize>,
-    /// The tables that have changes in the batch and cannot be delivered.
+    /// These tables have changes in the batch, and cannot be delivered.
     pub refused: Vec<(TableName, Error)>,
 }
 

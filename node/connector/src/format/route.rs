@@ -1,4 +1,4 @@
-//! Where a table's records go.
+//! A route says where a table's records go.
 
 use tailrace_change::TableName;
 use xxhash_rust::xxh3::xxh3_64;
@@ -8,19 +8,19 @@ use super::topic::is_legal_in_topic;
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Route {
     pub topic: String,
-    /// For heartbeats and the like, it is their topic's name with no database.
+    /// Heartbeats and the like have no table, and put their topic's name here, with no database.
     pub table: TableName,
     /// The table's records have no keys.
     pub is_keyless: bool,
-    /// It is set if the topic is named after the table, and so is not meant to be shared.
+    /// A topic that is named after its table is not meant to be shared, and has these details.
     pub own: Option<OwnTopic>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct OwnTopic {
-    /// The table as its records name it.
+    /// The records name the table so.
     pub table: TableName,
-    /// The topic's name with a suffix that no other table has.
+    /// This name is the topic's, with a suffix that no other table has.
     pub distinct: String,
     /// Other tables' names may give the same topic.
     pub is_ambiguous: bool,

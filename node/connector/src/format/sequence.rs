@@ -1,4 +1,5 @@
-//! What lets a reader drop repeats: `RANK/NUMBER/GTID`, the same whichever host a change was read from.
+//! A reader drops repeats by each record's sequence, `RANK/NUMBER/TRANSACTION`. The sequence is the same whichever host
+//! a change was read from.
 
 use std::collections::HashSet;
 use std::fmt::Write;
@@ -7,13 +8,13 @@ use tailrace_change::{Batch, Change, Op, TableName, now_micros};
 
 #[derive(Default)]
 pub struct Sequence {
-    /// That of the record being written.
+    /// The record that is being written gets this sequence.
     pub text: String,
-    /// The tables whose rows are sent a second time.
+    /// The rows of these tables are sent a second time.
     resent: HashSet<TableName>,
-    /// The rest of the batch comes of cascades.
+    /// The rest of the batch's changes were found by following cascades.
     pub is_cascading: bool,
-    /// It rises with each row that is sent again, and keeps up with the clock, so no other attempt has used it.
+    /// This time rises with each row that is sent again, and keeps up with the clock, so no other attempt has used it.
     last_micros: i64,
 }
 
@@ -54,7 +55,7 @@ impl Sequence {
             position.push_str(itoa::Buffer::new().format(part));
             position.push('/');
         }
-        // Without GTIDs there is one host, and the rank is the transaction's place in its binlog.
+        // A source without transaction ids has one host, and the rank is the transaction's place in that host's log.
         match origin.transaction {
             Some(gtid) if batch.jumped_at == 0 => position.push_str(batch.text(gtid)),
             Some(gtid) => position.extend([batch.text(gtid), "@", itoa::Buffer::new().format(batch.jumped_at)]),

@@ -1,4 +1,4 @@
-//! Kafka's rule for the names of topics.
+//! Topics are named by Kafka's rule, whatever the sink.
 
 pub fn is_legal_in_topic(letter: char) -> bool {
     letter.is_ascii_alphanumeric() || "._-".contains(letter)

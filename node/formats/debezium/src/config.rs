@@ -1,4 +1,4 @@
-//! `[format]` in a pipeline file.
+//! Reads `[format]` with `type = "debezium"`.
 
 use std::time::Duration;
 
@@ -21,7 +21,7 @@ config_with_rules! {
         #[serde(rename = "type")]
         _type: TypeKey,
         pub(crate) topic_prefix: Option<String>,
-        /// Which of Debezium's connectors the records and their schemas name.
+        /// The records and their schemas name this one of Debezium's connectors.
         pub(crate) connector: Option<ConnectorName>,
         pub(crate) key_schemas: bool,
         pub(crate) value_schemas: bool,
@@ -239,7 +239,7 @@ pub fn first_repeated<T: PartialEq>(items: impl IntoIterator<Item = T>) -> Optio
     None
 }
 
-/// The field by which a rewritten record says whether its row was deleted.
+/// A rewritten record says by this field whether its row was deleted.
 pub const DELETED_FIELD: &str = "__deleted";
 
 impl Flatten {
@@ -261,7 +261,7 @@ impl Flatten {
         matches!(self.deletes, Deletes::Rewrite | Deletes::RewriteWithTombstone)
     }
 
-    /// The fields of a flattened value that are not columns.
+    /// Returns the fields of a flattened value that are not columns.
     pub fn added_names(&self) -> Vec<String> {
         let deleted = self.rewrites().then(|| DELETED_FIELD.to_owned());
         deleted.into_iter().chain(self.fields.iter().map(|field| field.name(&self.field_prefix))).collect()

@@ -1,4 +1,4 @@
-//! What it takes to delete a stored row, on its way from the sink's reader to its writer.
+//! A deletion carries what is needed to delete a stored row from the sink's reader to its writer.
 
 use std::collections::HashSet;
 
@@ -10,13 +10,13 @@ use tailrace_format_json::{self as json, Scanner};
 #[derive(Debug, PartialEq, Eq)]
 pub struct Deletion<'a> {
     pub key: Option<&'a [u8]>,
-    /// The schema that the row was stored with.
+    /// The row was stored with this schema.
     pub schema: Option<&'a [u8]>,
-    /// The row's JSON text, without its closing brace.
+    /// The row's JSON text lacks its closing brace.
     pub row: &'a [u8],
 }
 
-/// It stands in place of a length.
+/// A part that is absent has this in place of its length.
 const ABSENT: u32 = u32::MAX;
 
 impl<'a> Deletion<'a> {
@@ -41,12 +41,12 @@ fn split_part(bytes: &[u8]) -> Option<(Option<&[u8]>, &[u8])> {
     }
 }
 
-/// A stored row may be older than a rule, and nothing says whether a value in it has been disguised. So its delete keeps
+/// A stored row may be older than a rule, and nothing says whether a value in it has been masked. So its delete keeps
 /// only the columns that the table has now and that no rule hides.
 pub struct Scrubber {
-    /// Their quoted names.
+    /// A delete keeps the columns with these quoted names.
     shown: HashSet<Vec<u8>>,
-    /// The last schema that was stored, and what is left of it.
+    /// The last stored schema is cached here, with what is left of it.
     schema: (Vec<u8>, Vec<u8>),
     row: Vec<u8>,
 }
@@ -60,7 +60,7 @@ impl Scrubber {
         is_concerned.then(|| Self { shown: shown.collect(), schema: Default::default(), row: Vec::new() })
     }
 
-    /// It takes and returns the parts of a [`Deletion`].
+    /// Takes and returns the parts of a [`Deletion`].
     pub fn scrub(&mut self, schema: Option<&[u8]>, row: &[u8]) -> Option<(Option<&[u8]>, &[u8])> {
         let (closed, mut removed) = ([row, b"}"].concat(), Vec::new());
         self.row = vec![b'{'];

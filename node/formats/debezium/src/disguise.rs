@@ -9,14 +9,14 @@ use crate::config::Binary;
 use crate::value::Style;
 
 pub enum Disguise {
-    /// The JSON text that stands for every value, NULL too.
+    /// This JSON text stands for every value, NULL too.
     Mask(Vec<u8>),
     Hash(Hasher),
     Truncate(usize),
 }
 
 impl Disguise {
-    /// The columns that values hold, each with its disguise.
+    /// Returns the columns that a record's value holds, each with its mask.
     pub fn in_row(settings: &Settings, table: &TableSchema) -> Result<Vec<(usize, Option<Self>)>> {
         let mut shown = Vec::new();
         for column in 0..table.columns.len() {

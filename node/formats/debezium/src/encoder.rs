@@ -1,4 +1,4 @@
-//! One task's encoder: keeps its tables' plans, and decides which events each change makes.
+//! Each task has an encoder, which keeps its tables' plans, and decides which events each change makes.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ use crate::schema::Wrapper;
 use crate::shape::{Event, Image, Shape};
 use crate::source_block::{Origin, RecordFields, SourceBlock};
 
-/// Plans of dropped tables and old versions are let go when this many have gathered.
+/// The cache of plans is cleared at this size, since it gathers those of dropped tables and old versions.
 const MOST_PLANS: usize = 20_000;
 const ENVELOPE_BYTES: usize = 560;
 
@@ -27,11 +27,11 @@ pub struct TaskEncoder {
     settings: Arc<Settings>,
     shard: String,
     plans: HashMap<u64, Arc<Plan>>,
-    /// The table that each [`exclusive_name`](super::routing::Destination::exclusive_name) belongs to.
+    /// Each [`exclusive_name`](crate::routing::Destination::exclusive_name) belongs to one table.
     owners: HashMap<String, TableName>,
     shape: Shape,
     notes: Notes,
-    /// It is set if records carry one.
+    /// The encoder has a sequence only if records carry one.
     sequence: Option<Sequence>,
 }
 

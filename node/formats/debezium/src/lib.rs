@@ -1,7 +1,8 @@
-//! Debezium's records, as its JSON converter and its common transforms give them.
+//! Writes Debezium's records, as its JSON converter and its common transforms give them.
 //!
 //! The settings are compiled into a [`plan`] for each version of a table. The [`encoder`] turns changes into events,
-//! and a [`shape`] lays each out as records. [`read_back`] compares stored records with rows.
+//! and a [`layout`] writes each as records. The [`source_block`] shows the fields that the pipeline's source declares.
+//! [`read_back`] compares stored records with rows.
 
 mod config;
 mod deletion;

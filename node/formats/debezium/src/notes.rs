@@ -23,7 +23,7 @@ pub struct Notes {
 struct Transaction {
     id: String,
     events: i64,
-    /// In the order of their first events.
+    /// Each table has its count of events, in the order of the tables' first events.
     tables: Vec<(TableName, i64)>,
 }
 
@@ -187,7 +187,7 @@ impl Topic {
     }
 }
 
-/// The name of the key's schema, and the value's schema; and so for the other topics.
+/// Returns the name of the key's schema, and the value's schema. The next two functions do the same for their topics.
 fn heartbeat_schemas() -> (String, Schema) {
     let value = Schema::structure([("ts_ms", Schema::of("int64"))]);
     ("io.debezium.connector.common.ServerNameKey".into(), value.named("io.debezium.connector.common.Heartbeat"))

@@ -7,7 +7,7 @@ use tailrace_format_json::Scanner;
 
 use crate::config::DELETED_FIELD;
 
-/// Where a field's quoted name and its value are in [`Outline::text`].
+/// A field gives the ranges of its quoted name and its value in [`Outline::text`].
 pub struct Field {
     pub name: Range<usize>,
     pub value: Range<usize>,
@@ -21,7 +21,7 @@ pub enum Op {
     Truncate,
 }
 
-/// Each is JSON text, and is empty if the record lacks it.
+/// Each field is JSON text, and is empty if the record lacks it.
 #[derive(Clone, Copy, Default)]
 pub struct Source<'a> {
     pub name: &'a [u8],
@@ -38,10 +38,10 @@ pub struct Outline<'a> {
     pub op: Op,
 }
 
-/// Finds a record's parts. It holds the rows of the last one.
+/// A splitter finds a record's parts, and holds the rows of the last record.
 #[derive(Default)]
 pub struct Outliner {
-    /// The quoted names of the fields that flattening adds.
+    /// Flattening adds the fields with these quoted names.
     added: Vec<Vec<u8>>,
     leads: Leads,
     pub before: Vec<Field>,
@@ -53,7 +53,7 @@ impl Outliner {
         Self { added, ..Self::default() }
     }
 
-    /// It goes by the record's shape, since the settings may have changed since it was written.
+    /// The splitter goes by the record's shape, since the settings may have changed since it was written.
     #[inline]
     pub fn read<'a>(&mut self, record: StoredRecord<'a>) -> Option<Outline<'a>> {
         self.before.clear();
@@ -150,7 +150,8 @@ fn read_source<'a>(scanner: &mut Scanner<'a>) -> Option<Source<'a>> {
     Some(source)
 }
 
-/// Finds the text around a payload. Neighbouring records have the same schema, so the last one is tried first.
+/// A schema splitter finds the text around a payload. Neighbouring records have the same schema, so the last one is
+/// tried first.
 #[derive(Default)]
 pub struct Leads {
     last: Vec<u8>,
@@ -160,9 +161,9 @@ impl Leads {
     const OPENING: &'static [u8] = b"{\"schema\":";
     const BETWEEN: &'static [u8] = b",\"payload\":";
 
-    /// The schema's text, if there is one, and the text from the payload on. It goes by the shape and not by the
-    /// settings, which may have changed since. No column's value is an object with a `type`, so a row with columns
-    /// named `schema` and `payload` is not mistaken.
+    /// Returns the schema's text, if there is one, and the text from the payload on. The splitter goes by the shape and
+    /// not by the settings, which may have changed since. No column's value is an object with a `type`, so a row with
+    /// columns named `schema` and `payload` is not mistaken.
     #[inline]
     pub fn split<'a>(&mut self, text: &'a [u8]) -> (Option<&'a [u8]>, &'a [u8]) {
         if !text.starts_with(b"{\"schema\":{\"type\":") {

@@ -12,13 +12,13 @@ use crate::deletion::Deletion;
 use crate::outline::{Field, Op, Outline, Outliner, Source};
 use crate::read_back::{KeyText, hash};
 
-/// What is known of authors is forgotten when this many have gathered.
+/// The cache of authors is cleared at this size.
 const MOST_AUTHORS: usize = 50_000;
 
 pub struct Parser {
     outline: Outliner,
     authors: Authors,
-    /// By the parts' indexes.
+    /// Each part's index maps to its fields.
     fields: HashMap<usize, Fields>,
     key_text: KeyText,
     hashes: Vec<u64>,
@@ -103,7 +103,7 @@ impl RecordParser for Parser {
     }
 }
 
-/// A part's fields, by their quoted names.
+/// A part's fields are found by their quoted names.
 struct Fields {
     names: Vec<Vec<u8>>,
     indexes: HashMap<Vec<u8>, usize>,
@@ -138,7 +138,7 @@ struct Authors {
     only_shard: Option<String>,
     parts: HashMap<(String, TableName), usize>,
     unnamed: Author,
-    /// By the texts of a source's names.
+    /// The authors are cached by the texts of the names in `source`.
     known: HashMap<Vec<u8>, Author>,
     last: (Vec<u8>, Author),
     names: Vec<u8>,

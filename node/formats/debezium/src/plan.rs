@@ -1,4 +1,4 @@
-//! All of a table's records that does not change from row to row, worked out once for each version of the table.
+//! A plan holds all of a table's records that does not change from row to row, for one version of the table.
 
 use std::sync::Arc;
 
@@ -61,7 +61,7 @@ fn value_schema(settings: &Settings, topic: &str, row: &Object) -> Schema {
 
 pub struct Key {
     columns: Object,
-    /// The fields that name the table or the shard, and the closing brace.
+    /// This text holds the fields that name the table or the shard, and the closing brace.
     closing: Vec<u8>,
     pub wrapper: Wrapper,
 }
@@ -104,7 +104,7 @@ impl Key {
         });
     }
 
-    /// The columns alone, as Debezium's transforms leave headers as they are.
+    /// Writes the columns alone, since Debezium's transforms leave headers as they are.
     pub fn write_in_header(&self, out: &mut Vec<u8>, row: Row) {
         out.push(b'{');
         for field in &self.columns.0 {
@@ -143,12 +143,12 @@ pub fn key_columns(config: &DebeziumConfig, table: &TableSchema) -> Result<Vec<u
     rule.columns.iter().map(find).collect()
 }
 
-/// Some of a row's columns as a JSON object.
+/// An object writes some of a row's columns as JSON.
 pub struct Object(Vec<Field>);
 
 struct Field {
     name: String,
-    /// `"name":` or `,"name":`
+    /// The label is the text `"name":`, with a comma before it unless the field is the first.
     lead: Vec<u8>,
     column: usize,
     style: Style,
@@ -196,7 +196,7 @@ impl Object {
     }
 
     /// Writes an update's two images, with `between` between them. The text of the values that stay is copied from the
-    /// first. `starts` is scratch.
+    /// first. `starts` is a reused buffer.
     pub fn write_pair(&self, out: &mut Vec<u8>, [before, after]: [Row; 2], between: &str, starts: &mut Vec<usize>) {
         out.push(b'{');
         starts.clear();

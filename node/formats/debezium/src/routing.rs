@@ -1,4 +1,4 @@
-//! Which topic a table's records go to, and what tells tables apart in a topic that they share.
+//! Decides which topic a table's records go to, and what tells tables apart in a topic that they share.
 
 use regex::Regex;
 use schemars::JsonSchema;
@@ -45,7 +45,7 @@ impl RouteRule {
         }
     }
 
-    /// Its part in the [name of a layout](crate::layout::name).
+    /// Returns the rule's part in the [name of a key layout](tailrace_connector::format::key_layout_name).
     pub fn layout(&self) -> Value {
         let key_regex = self.key_regex.as_ref().map(|regex| regex.0.as_str());
         let key_value = self.key_value.as_ref().map(|template| &template.0);
@@ -70,9 +70,9 @@ impl RouteRule {
 pub struct Destination {
     pub topic: String,
     is_routed: bool,
-    /// The name and value of a field that is added to keys.
+    /// Keys gain a field with this name and value.
     pub key_field: Option<(String, String)>,
-    /// What keeps a routed table's keys apart from all others', unless the pipeline file merges them on purpose.
+    /// This name keeps a routed table's keys apart from all others', unless the pipeline file merges them on purpose.
     pub exclusive_name: Option<String>,
 }
 
@@ -86,7 +86,7 @@ impl Destination {
 pub fn destination(prefix: &str, rules: &[RouteRule], table: &TableName, shard: &str) -> Destination {
     let spelled = format!("{prefix}.{table}");
     let topic = sanitise(&spelled);
-    // Debezium's rules see the topic. The name as it is spelled lets a rule part tables that would share one.
+    // Debezium's rules see the topic. The name as it is spelled lets a rule separate tables that would share one.
     let routed = rules.iter().find_map(|rule| rule.destination(&topic, shard).or(rule.destination(&spelled, shard)));
     routed.unwrap_or(Destination { topic, is_routed: false, key_field: None, exclusive_name: None })
 }
@@ -100,7 +100,7 @@ impl TryFrom<String> for WholeRegex {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        // Alone first, or `a)(b` would pass inside the brackets.
+        // The expression is compiled alone first, since `a)(b` would pass inside the brackets.
         Regex::new(&text).and_then(|_| Regex::new(&format!("^(?:{text})$"))).map(Self).map_err(|error| {
             let error = error.to_string();
             format!("{text:?} is not a regular expression: {}", error.lines().last().unwrap_or_default())
@@ -108,7 +108,7 @@ impl TryFrom<String> for WholeRegex {
     }
 }
 
-/// Runs of text, each followed by a group. As in Java, `$1_a` is group 1 and then `_a`.
+/// A template consists of runs of text, each followed by a group. As in Java, `$1_a` is group 1 and then `_a`.
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
 #[schemars(with = "String")]

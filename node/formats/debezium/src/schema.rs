@@ -1,4 +1,4 @@
-//! Kafka Connect's schemas, spelled as its JSON converter does, since they are part of a key's bytes.
+//! Writes Kafka Connect's schemas exactly as its JSON converter does, since they are part of a key's bytes.
 
 use tailrace_change::DataType;
 use tailrace_format_json::{self as json, put};
@@ -10,7 +10,7 @@ use crate::value::{Style, Unit};
 #[derive(Clone, Default)]
 pub struct Schema {
     kind: &'static str,
-    /// A struct's named fields; or an array's `items`, or a map's `keys` and `values`.
+    /// The parts are a struct's named fields, an array's `items`, or a map's `keys` and `values`.
     parts: Vec<(String, Schema)>,
     optional: bool,
     name: Option<String>,
@@ -54,7 +54,7 @@ impl Schema {
         self
     }
 
-    /// One of Debezium's own types.
+    /// Makes one of Debezium's own types.
     pub fn logical(kind: &'static str, name: &str) -> Self {
         Self::of(kind).named(format!("io.debezium.{name}")).version(1)
     }
@@ -180,7 +180,7 @@ fn write_text(out: &mut Vec<u8>, name: &str, text: Option<&str>) {
     }
 }
 
-/// The text around a key or value: nothing, or `{"schema":…,"payload":` and `}`.
+/// A wrapper writes `{"schema":…,"payload":` and `}` around a key or a value, or nothing if schemas are off.
 #[derive(Default)]
 pub struct Wrapper(Vec<u8>);
 

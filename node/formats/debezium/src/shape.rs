@@ -18,7 +18,7 @@ use crate::source_block::{RecordFields, Scalar, SourceBlock, SourceWriter};
 #[derive(Clone, Copy)]
 pub enum Image<'a> {
     Row(&'a Object, Row<'a>),
-    /// The text of an object that was read back, without its closing brace.
+    /// This is the text of an object that was read back, without its closing brace.
     Stored(&'a [u8]),
 }
 
@@ -39,7 +39,7 @@ pub struct Event<'a> {
     pub after: Option<Image<'a>>,
     pub wrapper: &'a Wrapper,
     pub fields: RecordFields<'a>,
-    /// For each half of a change of key: a header with the other half's key.
+    /// Each half of a change of key has a header with the other half's key.
     pub other_key: Option<(Arc<str>, Option<Range<usize>>)>,
 }
 
@@ -88,7 +88,7 @@ impl Shape {
         }
     }
 
-    /// Must come before the first event of each provenance.
+    /// The encoder calls this before the first event of each source block.
     pub fn start_run(&mut self, out: &mut Records, source: &SourceBlock) {
         match self {
             Self::Envelope(envelope) => envelope.source.set(source),
@@ -108,9 +108,9 @@ impl Shape {
 pub struct Envelope {
     tombstones: bool,
     source: SourceWriter,
-    /// What follows the operation, the same for a whole batch.
+    /// This text follows the operation throughout a batch.
     closing: Vec<u8>,
-    /// Scratch for [`Object::write_pair`].
+    /// [`Object::write_pair`] reuses this buffer.
     starts: Vec<usize>,
 }
 
@@ -212,7 +212,7 @@ impl Flat {
     }
 }
 
-/// Its fields are named as in `source`.
+/// The header's fields are named as in `source`.
 fn write_source_header(out: &mut Vec<u8>, source: &SourceBlock) {
     let fields = [
         ("name", Scalar::Text(&source.settings.prefix)),

@@ -1,4 +1,4 @@
-//! Column values, in each of Debezium's modes.
+//! Writes columns' values in each of Debezium's modes.
 
 use std::io::Write;
 
@@ -8,19 +8,19 @@ use tailrace_format_json::{self as json, put};
 
 use crate::config::{Binary, DebeziumConfig, Decimals, Times, UnsignedBigints};
 
-/// What a column's values need beyond themselves to be written.
+/// A value writer holds the type of one column, and the settings that decide how its values are written.
 pub struct Style {
     pub kind: DataType,
     pub nullable: bool,
     pub decimals: Decimals,
     pub binary: Binary,
     pub times: Times,
-    /// A BIGINT UNSIGNED that is written as a decimal.
+    /// The column is a BIGINT UNSIGNED that is written as a decimal.
     pub is_precise_bigint: bool,
     pub unit: Unit,
 }
 
-/// How a date or time is written.
+/// A date or a time is written in such a unit.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Unit {
     Days,
@@ -95,7 +95,7 @@ impl Style {
         }
     }
 
-    /// What is no real date becomes null, or 1970-01-01 where null is not allowed.
+    /// An invalid date becomes null, or 1970-01-01 where null is not allowed.
     fn date(&self, out: &mut Vec<u8>, date_time: LocalDateTime) {
         let since_epoch = if self.unit == Unit::Days { date_time.epoch_days() } else { date_time.epoch_micros() };
         let Some(since_epoch) = since_epoch.or((!self.nullable).then_some(0)) else { return put(out, "null") };
@@ -129,7 +129,7 @@ impl Style {
     }
 }
 
-/// How many digits of the second's fraction are left without its trailing zeros.
+/// Returns how many digits of the second's fraction are left without its trailing zeros.
 fn fraction_digits(micros: i64) -> u8 {
     (0..6).find(|&digits| micros % 10i64.pow(6 - u32::from(digits)) == 0).unwrap_or(6)
 }
@@ -139,7 +139,7 @@ fn twos_complement(out: &mut Vec<u8>, int: i128) {
     json::base64(out, &int.to_be_bytes()[(sign_bits as usize - 1) / 8..]);
 }
 
-/// The digits as one integer, in the fewest big-endian two's complement bytes.
+/// Writes the digits as one integer, in the fewest big-endian two's complement bytes.
 fn unscaled(out: &mut Vec<u8>, decimal: &str) {
     let mut digits = decimal.bytes().filter(u8::is_ascii_digit).map(|digit| digit - b'0');
     let sign: i8 = if decimal.starts_with('-') { -1 } else { 1 };

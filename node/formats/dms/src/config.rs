@@ -1,4 +1,4 @@
-//! `[format]` with `type = "dms"`. Each setting may also be spelled as in DMS.
+//! Reads `[format]` with `type = "dms"`. Each setting may also be spelled as in DMS.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -32,7 +32,7 @@ config_with_rules! {
         pub(crate) include_null_and_empty: bool,
         #[serde(alias = "NoHexPrefix")]
         pub(crate) no_hex_prefix: bool,
-        /// Without it DMS rounds long integers. Here they are always exact.
+        /// DMS rounds long integers without this setting. Tailrace's are always exact.
         #[serde(rename = "use_large_integer_value", alias = "UseLargeIntegerValue")]
         _use_large_integer_value: bool,
         pub(crate) before_image: Option<BeforeImageConfig>,

@@ -1,4 +1,4 @@
-//! One task's encoder: keeps its tables' plans, and writes each record's metadata.
+//! Each task has an encoder, which keeps its tables' plans, and writes each record's metadata.
 
 use std::collections::{HashMap, HashSet};
 use std::io::Write;
@@ -19,20 +19,20 @@ use crate::partition::SCHEMA_TABLE;
 use crate::plan::{self, Plan};
 use crate::{Settings, value};
 
-/// Plans of dropped tables and old versions are let go when this many have gathered.
+/// The cache of plans is cleared at this size, since it gathers those of dropped tables and old versions.
 const MOST_PLANS: usize = 20_000;
 const METADATA_BYTES: usize = 340;
 
 pub struct TaskEncoder {
     settings: Arc<Settings>,
-    /// The shard's field, and the name of the position's.
+    /// This text holds the field `source-shard`, and the name of the field `source-position`.
     source_fields: Vec<u8>,
     plans: HashMap<u64, Arc<Plan>>,
-    /// The tables that have had a `create-table`.
+    /// These tables have had a `create-table` record.
     announced: HashSet<TableName>,
-    /// The last change's transaction, and its number in that.
+    /// The last change had this transaction, and this number in it.
     previous: Option<(u64, u32)>,
-    /// The start of `metadata`, the same for a whole batch.
+    /// `metadata` starts with this text throughout a batch.
     opening: Vec<u8>,
     sequence: Sequence,
     scratch: Vec<u8>,
@@ -101,7 +101,7 @@ impl TaskEncoder {
         }
     }
 
-    /// A truncate comes with a table's name alone, and has none.
+    /// A truncate comes with a table's name alone, and so has no plan.
     fn plan(&mut self, table: &TableSchema) -> Result<Option<Arc<Plan>>> {
         if !table.columns.is_empty() && !self.plans.contains_key(&table.version) {
             self.plans.insert(table.version, Plan::new(&self.settings, table)?.into());

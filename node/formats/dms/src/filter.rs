@@ -1,4 +1,4 @@
-//! Which rows a table's filters let through. Numbers and times compare by value, and text byte by byte.
+//! Decides which rows a table's filters let through. Numbers and times compare by value, and text byte by byte.
 
 use std::cmp::Ordering;
 
@@ -9,7 +9,7 @@ use tailrace_change::{DataType, Error, ErrorKind, Result, Row, TableName, TableS
 use crate::value::Source;
 use tailrace_mappings::{Condition, Filter, TableMappings};
 
-/// Any of the rules, all of a rule's filters, any of a filter's tests.
+/// A row passes if it meets any rule. It must pass all of that rule's filters, each by any of the filter's tests.
 pub struct RowFilter(Vec<Vec<(Source, Vec<Test>)>>);
 
 enum Test {
@@ -52,7 +52,7 @@ impl RowFilter {
         self.0.is_empty() || self.0.iter().any(|filters| filters.iter().all(holds))
     }
 
-    /// Whether a row may have passed, of which only the key is known.
+    /// Says whether a row of which only the key is known may have passed.
     pub fn may_pass(&self, row: Row, key: &[usize]) -> bool {
         let may_hold = |(source, tests): &(Source, Vec<Test>)| {
             !key.contains(&source.column) || tests.iter().any(|test| test.holds(source.get(row)))
@@ -141,7 +141,7 @@ impl Bound {
         }
     }
 
-    /// Where a value stands, seen from this bound.
+    /// Compares a value with this bound.
     fn place(&self, value: Value) -> Option<Ordering> {
         match (value, self) {
             (Value::Int(int), Self::Exact(bound)) => BigDecimal::from(int).partial_cmp(bound),

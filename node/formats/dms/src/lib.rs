@@ -1,4 +1,4 @@
-//! The records that AWS DMS writes to Kinesis and Kafka.
+//! Writes the records that AWS DMS sends to Kinesis and Kafka.
 //!
 //! The settings and the table mappings are compiled into a [`plan`] for each version of a table. The [`encoder`] writes
 //! data records by it, and [`control`] records for what happens to tables. A record's key is its partition key.

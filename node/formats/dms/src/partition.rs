@@ -1,4 +1,4 @@
-//! A data record's partition key.
+//! Writes a data record's partition key.
 
 use tailrace_change::{Row, TableSchema};
 use tailrace_connector::format::Keying;
@@ -8,9 +8,9 @@ use crate::template::Template;
 
 pub struct Partition {
     pub rule: Rule,
-    /// `schema.table`, which also stands in for a key that would be empty.
+    /// The table's name, as `schema.table`, also stands in for a key that would be empty.
     pub table: String,
-    /// The primary key's values, if there is one.
+    /// This template joins the primary key's values, if the table has a key.
     pub primary_key: Option<Template>,
 }
 

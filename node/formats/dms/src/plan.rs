@@ -1,4 +1,4 @@
-//! All that is fixed for one version of a table.
+//! A plan holds all of a table's records that does not change from row to row, for one version of the table.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -20,7 +20,7 @@ const DOCUMENT: &str = "_doc";
 
 pub struct Plan {
     pub route: Arc<Route>,
-    /// The `schema-name` and `table-name` fields.
+    /// This text holds the fields `schema-name` and `table-name`.
     pub names: Vec<u8>,
     pub filter: RowFilter,
     pub partition: Partition,
@@ -31,16 +31,16 @@ pub struct Plan {
     pub columns: Vec<Field>,
     is_document: bool,
     attributes: Vec<(String, Document)>,
-    /// Old values beside the new ones.
+    /// These fields hold old values beside the new ones.
     before_columns: Vec<Field>,
-    /// Old values in a field of their own.
+    /// These fields hold old values in an object of this name.
     before_image: Option<(String, Vec<Field>)>,
     keeps_empty: bool,
 }
 
 pub struct Field {
     pub name: String,
-    /// `"name":`
+    /// The label is the text `"name":`.
     lead: Vec<u8>,
     pub source: Source,
 }
@@ -74,7 +74,7 @@ fn require_usable(settings: &Settings, table: &TableSchema, column: usize, label
     }
 }
 
-/// The batch's values are already disguised, so a hashed one is fit.
+/// The batch's values are already masked, so a hashed one is fit.
 fn require_fit_for_key(settings: &Settings, table: &TableSchema, column: usize) -> Result<()> {
     const OTHER_WAY: &str = "choose another partition-key-type; format.unmasked_keys = true shows a removed column in \
                              partition keys as DMS does";
@@ -197,13 +197,13 @@ impl Plan {
         }
     }
 
-    /// Whether an update's record holds the old values of these columns.
+    /// Says whether an update's record holds the old values of these columns.
     pub fn shows_old(&self, columns: &[usize]) -> bool {
         let fields = || self.before_columns.iter().chain(self.before_image.iter().flat_map(|(_, fields)| fields));
         columns.iter().all(|column| fields().any(|field| field.source.column == *column))
     }
 
-    /// The `data` field, and the before image if the row has an `old` one.
+    /// Writes the `data` field, and the before image if the row has an `old` one.
     #[inline]
     pub fn write_data(&self, out: &mut Vec<u8>, row: Row, old: Option<Row>, scratch: &mut Vec<u8>) {
         put(out, "\"data\":{");

@@ -1,4 +1,4 @@
-//! Text and JSON with `${column}` in it.
+//! Fills columns' values into text and JSON that have `${column}` in them.
 
 use serde_json::Value;
 use tailrace_change::{Result, Row};
@@ -8,7 +8,7 @@ use crate::value::Source;
 
 pub type FindColumn<'a> = &'a dyn Fn(&str) -> Result<Source>;
 
-/// Runs of text, each followed by a column.
+/// A template consists of runs of text, each followed by a column.
 #[derive(Clone, Default)]
 pub struct Template(pub Vec<(String, Option<Source>)>);
 
@@ -37,7 +37,7 @@ impl Template {
     }
 }
 
-/// A JSON value whose strings are templates.
+/// A document is a JSON value whose strings are templates.
 pub enum Document {
     Fixed(String),
     Text(Template),

@@ -1,11 +1,11 @@
-//! Column values as DMS writes them.
+//! Writes columns' values as DMS does.
 
 use std::io::Write;
 
 use tailrace_change::{DataType, LocalDateTime, Row, TableSchema, Value};
 use tailrace_format_json::{self as json, put};
 
-/// One column, with what its values need to be written.
+/// A column writer reads one column from rows, and writes its values.
 #[derive(Clone)]
 pub struct Source {
     pub column: usize,
@@ -42,7 +42,7 @@ impl Source {
         }
     }
 
-    /// As in a partition key or a template. It is always UTF-8.
+    /// Writes the value as a partition key or a template shows it, which is always UTF-8.
     pub fn write_text(&self, out: &mut Vec<u8>, value: Value) {
         match (value, &self.kind) {
             (Value::Null | Value::Unchanged | Value::ZeroTimestamp | Value::Bytes([]), _) => {}

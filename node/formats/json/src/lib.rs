@@ -1,4 +1,4 @@
-//! JSON text, byte for byte as Kafka Connect's converter writes it: a key's bytes choose its partition.
+//! Writes JSON byte for byte as Kafka Connect's converter does, since a key's bytes choose its partition.
 
 mod scanner;
 mod stored;
@@ -30,7 +30,7 @@ fn needs_escape(byte: u8) -> bool {
 
 const BLOCK: usize = 16;
 
-/// No early exit, so that it is vectorised.
+/// The loop has no early exit, so that the compiler vectorises it.
 #[inline]
 fn is_plain(bytes: &[u8]) -> bool {
     !bytes.iter().fold(false, |found, &byte| found | needs_escape(byte))
@@ -52,10 +52,10 @@ pub fn string(out: &mut Vec<u8>, text: &str) {
     out.push(b'"');
 }
 
-/// How many bytes are searched for escapes at once.
+/// The search for escapes looks at this many bytes at once.
 const STRIDE: usize = 64;
 
-/// A bit for each byte that needs an escape.
+/// Returns a bit for each byte that needs an escape.
 #[inline]
 fn marks(stride: &[u8]) -> u64 {
     let mut flags = [0; STRIDE];
@@ -104,7 +104,7 @@ fn escaped(out: &mut Vec<u8>, text: &str) {
     }
 }
 
-/// For each byte of a text: `\u001F`.
+/// One byte of text takes at most this many when it is escaped, as in `\u001F`.
 const LONGEST_ESCAPE: usize = 6;
 
 /// Returns how many bytes it wrote.

@@ -15,19 +15,19 @@ impl<'a> Scanner<'a> {
         Self { text, at: 0 }
     }
 
-    /// How many bytes have been passed.
+    /// Returns how many bytes the scanner has passed.
     pub fn offset(&self) -> usize {
         self.at
     }
 
-    /// Where a name or a value that this scanner gave is in its text.
+    /// Returns where in the text a name or a value from this scanner stands.
     #[inline]
     pub fn range_of(&self, part: &[u8]) -> Range<usize> {
         let start = part.as_ptr().addr() - self.text.as_ptr().addr();
         start..start + part.len()
     }
 
-    /// The next byte that is not white space.
+    /// Returns the next byte that is not white space.
     #[inline]
     pub fn peek(&mut self) -> Option<u8> {
         while *self.text.get(self.at)? <= b' ' {
@@ -86,7 +86,7 @@ impl<'a> Scanner<'a> {
         (self.at > start).then(|| &self.text[start..self.at])
     }
 
-    /// It counts brackets and does not recurse, so no depth of nesting can overflow the stack.
+    /// The scanner counts brackets and does not recurse, so no depth of nesting can overflow the stack.
     fn pass_nested(&mut self) -> Option<()> {
         let mut depth = 0usize;
         loop {
@@ -121,7 +121,7 @@ impl<'a> Scanner<'a> {
     }
 }
 
-/// How many bytes come before the first quote or backslash. It looks at eight at a time.
+/// Returns how many bytes come before the first quote or backslash. It looks at eight at a time.
 #[inline]
 fn plain_bytes(text: &[u8]) -> Option<usize> {
     // Only the lowest mark is exact, and only that one is used.

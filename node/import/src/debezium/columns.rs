@@ -1,4 +1,4 @@
-//! Which columns records hold, how they are disguised, and which make the key.
+//! Translates which columns records hold, how they are masked, and which make the key.
 
 use toml::toml;
 

@@ -1,4 +1,4 @@
-//! Debezium's MySQL and MariaDB connectors.
+//! Translates Debezium's MySQL and MariaDB connectors.
 
 mod columns;
 mod routes;

@@ -22,11 +22,11 @@ struct Naming {
     compiled: RefCell<HashMap<String, Option<Regex>>>,
 }
 
-/// Where a table's records go.
+/// A destination says where a table's records go.
 #[derive(PartialEq)]
 struct Destination {
     topic: String,
-    /// The name and value of the field that keys gain.
+    /// Keys gain a field with this name and value.
     key: Option<(Option<Value>, String)>,
 }
 
@@ -52,7 +52,7 @@ impl Naming {
         Some(replaced)
     }
 
-    /// The first route that matches, and what it makes of the topic.
+    /// Returns the first route that matches, and what it makes of the topic.
     fn route(&self, topic: &str) -> Option<(usize, String)> {
         self.routes
             .iter()
@@ -95,7 +95,7 @@ impl Naming {
     }
 }
 
-/// Names of the tables that it captures, with each `*` filled in two ways.
+/// Returns names of the tables that the connector captures, with each `*` filled in two ways.
 fn samples(translation: &Translation) -> Vec<String> {
     let fill = |pattern: String| ["0", "1"].map(|name| pattern.replace('`', "").replace('*', name));
     crate::globs::distinct(fleet::tables(translation).into_iter().flat_map(fill).collect())
@@ -137,7 +137,7 @@ fn note_other_topics(translation: &mut Translation) {
     }
 }
 
-/// `merges_topics`: the connectors had topics of their own, in which their ids could not collide.
+/// With `merges_topics`, the connectors had topics of their own, in which their ids could not collide.
 fn move_to(translation: &mut Translation, prefix: &str, merges_topics: bool) {
     if translation.value(ROUTES).is_some() {
         let why = "--topic-prefix would change what its routers match, and the keys that they make; leave one out";
@@ -164,7 +164,7 @@ fn unify(translations: &mut [Translation], first: &Naming) {
     let prefixes: Vec<_> = translations.iter().map(|translation| Naming::of(translation).prefix).collect();
     let key_value = |old: &Vec<(Destination, _)>| old.iter().find_map(|(it, _)| Some(it.key.as_ref()?.1.clone()));
     let key_values: Vec<_> = olds.iter().map(|old| key_value(old).unwrap_or_default()).collect();
-    // Each is a way to write the routes, and the shards' names that it needs.
+    // Each candidate is a way to write the routes, and the shards' names that it needs.
     let candidates = [
         (first.clone(), &prefixes),
         (first.with_key(&format!(r"{}\.(.*)", regex::escape(&first.prefix)), "{shard}.$1"), &prefixes),

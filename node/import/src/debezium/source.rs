@@ -1,4 +1,4 @@
-//! The server, the tables, and where to start.
+//! Translates the server, the tables, and where to start.
 
 use serde_json::Value;
 

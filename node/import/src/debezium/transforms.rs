@@ -1,4 +1,4 @@
-//! The transforms that `[format]` has a counterpart of: routers, and flattening.
+//! Translates the transforms that `[format]` has a counterpart of: routers, and flattening.
 
 use toml::Table;
 
@@ -27,7 +27,7 @@ fn route(translation: &mut Translation, prefix: &str, [regex, topic]: [&str; 2])
     [field("regex", regex), field("topic", topic)].into_iter().flatten().collect()
 }
 
-/// `key_field`: the default, where it is not Tailrace's.
+/// `key_field` is the router's default, where it is not Tailrace's.
 fn logical_router(translation: &mut Translation, prefix: &str, key_field: Option<&str>) {
     let mut route = route(translation, prefix, ["topic.regex", "topic.replacement"]);
     if translation.parsed(&format!("{prefix}key.enforce.uniqueness"), ROUTES, flag) == Some(false) {
@@ -101,7 +101,7 @@ fn flatten(translation: &mut Translation, prefix: &str) {
     }
 }
 
-/// The two settings that came before `delete.tombstone.handling.mode`.
+/// Translates the two settings that came before `delete.tombstone.handling.mode`.
 fn older_deletes(translation: &mut Translation, prefix: &str) -> Option<String> {
     let modes = ["drop", "rewrite", "none"].map(|mode| (mode, mode));
     let mode = translation.parsed(&format!("{prefix}delete.handling.mode"), DELETES, choice(&modes));

@@ -1,4 +1,5 @@
-//! The JSON of `aws dms describe-replication-tasks` and `describe-endpoints`, and the files that a task is made from.
+//! Reads the JSON of `aws dms describe-replication-tasks` and `describe-endpoints`, and the files that a task is made
+//! from.
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value};
@@ -9,13 +10,13 @@ use crate::input::{Job, flatten};
 pub struct Documents {
     tasks: Vec<Value>,
     endpoints: Vec<Value>,
-    /// From files of their own, which take the place of the tasks'.
+    /// The mappings and the settings come from files of their own, and take the place of the tasks'.
     mappings: Option<Value>,
     settings: Option<Value>,
 }
 
 impl Documents {
-    /// False if it is not one of DMS's.
+    /// Returns false if the document is not one of DMS's.
     pub fn add(&mut self, json: &Value) -> Result<bool> {
         let wrapped =
             ["ReplicationTasks", "ReplicationTask", "Endpoints", "Endpoint"].iter().find_map(|key| json.get(key));
@@ -53,7 +54,7 @@ impl Documents {
         self.tasks.iter().map(job).collect()
     }
 
-    /// The task with its settings unpacked, and its endpoints as `Source` and `Target`.
+    /// Returns the task with its settings unpacked, and its endpoints as `Source` and `Target`.
     fn assemble(&self, task: &Value) -> Result<Map<String, Value>> {
         let mut whole = task.as_object().cloned().unwrap_or_default();
         match self.mappings.as_ref().or(task.get("TableMappings")) {
@@ -87,7 +88,8 @@ impl Documents {
         Ok(whole)
     }
 
-    /// One that was written for `create-endpoint` has no ARN yet, and will do if it is the only one in its role.
+    /// An endpoint that was written for `create-endpoint` has no ARN yet, and will do if it is the only one in its
+    /// role.
     fn endpoint(&self, role: &str, arn: &Value) -> Option<Value> {
         let has_role =
             |endpoint: &&Value| endpoint["EndpointType"].as_str().is_some_and(|it| it.eq_ignore_ascii_case(role));

@@ -1,4 +1,4 @@
-//! A DMS task from MySQL to Kinesis or Kafka.
+//! Translates a DMS task from MySQL to Kinesis or Kafka.
 
 mod documents;
 mod overlaps;
@@ -63,7 +63,7 @@ pub fn translate(translation: &mut Translation, job: &Job, options: &Options) {
     translation.not_needed(NOT_NEEDED);
 }
 
-/// They are DMS's own language in a pipeline too. Their `${column}` is no reference to a secret.
+/// A pipeline takes table mappings in DMS's own language. Their `${column}` is no reference to a secret.
 fn table_mappings(translation: &mut Translation) {
     let Some(mappings) = translation.get("TableMappings").map(String::from) else {
         return translation.refuse("TableMappings", "it is missing; add the file with the task's rules");

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use crate::translation::Translation;
 
-/// Each target with the parts of a locator that name it.
+/// Each target comes with the parts of a locator that name it.
 const TARGETS: [(&str, &[&str]); 3] = [
     ("schema", &["schema-name"]),
     ("table", &["schema-name", "table-name"]),
@@ -29,7 +29,7 @@ pub fn judge(translation: &mut Translation, mappings: &Value) {
     }
 }
 
-/// The ids of the first two.
+/// Returns the ids of the first two rules that may rename the same object.
 fn overlapping_rules(mappings: &Value, target: &str, parts: &[&str]) -> Option<[String; 2]> {
     let renames = |rule: &&Value| {
         rule["rule-type"] == "transformation"

@@ -1,4 +1,4 @@
-//! A task's source endpoint, and where it stopped.
+//! Translates a task's source endpoint, and where it stopped.
 
 use crate::input::Job;
 use crate::translation::{Shard, Translation, address, choice, number};

@@ -1,4 +1,4 @@
-//! A task's target endpoint.
+//! Translates a task's target endpoint.
 
 use crate::translation::{Translation, choice, flag, text};
 use crate::{Handover, Options};

@@ -1,4 +1,4 @@
-//! `iceberg.catalog.*`
+//! Translates `iceberg.catalog.*`.
 
 use crate::translation::{Translation, choice, flag, text};
 
@@ -45,7 +45,7 @@ pub fn translate(translation: &mut Translation) {
         let (setting, id) = (key("credential"), "sink.catalog.client_id");
         let mut secret = credential.as_str();
         if credential.contains("${") {
-            // What it refers to holds both.
+            // The reference stands for both the id and the secret.
             secret = "";
             translation.secret(&setting, "", id, "CATALOG_CLIENT_ID");
         } else if let Some((name, rest)) = credential.split_once(':') {

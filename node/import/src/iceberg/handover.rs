@@ -1,4 +1,4 @@
-//! What it takes to ask Kafka whether the sink has committed all the rows before its offsets.
+//! Gathers what is needed to ask Kafka whether the sink has committed all the rows before its offsets.
 
 use tailrace_settings::Template;
 use toml::Value;
@@ -6,7 +6,8 @@ use toml::Value;
 use crate::translation::Translation;
 
 pub struct SinkHandover {
-    /// The pipeline's `[source]`, with the secrets that the connector spelled out in place of their references.
+    /// This table is the pipeline's `[source]`, with the secrets that the connector spelled out in place of their
+    /// references.
     pub source: Value,
     pub control_topic: String,
     pub group: String,

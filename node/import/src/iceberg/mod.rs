@@ -1,4 +1,4 @@
-//! The Iceberg sink connector, reading Debezium's records.
+//! Translates an Iceberg sink connector that reads Debezium's records.
 
 mod catalog;
 mod handover;
@@ -43,7 +43,7 @@ pub fn translate(translation: &mut Translation, job: &Job, options: &Options) {
     let why = "without it the sink leaves out the columns that a table lacks, and Tailrace would add them. --set it to \
                true, and list those that must stay out in format.exclude_columns";
     translation.require_true("iceberg.tables.evolve-schema-enabled", why);
-    // Or the tables' history would be gone within the hour.
+    // Expiring snapshots would remove the tables' history within the hour.
     translation.set("sink.upkeep.expire_snapshots", false);
     translation.notes.push("Snapshots are kept, as the sink kept them; see [sink.upkeep] to have them expired.".into());
 

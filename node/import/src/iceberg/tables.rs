@@ -1,4 +1,4 @@
-//! Which tables records go to, and how new ones are made.
+//! Translates which tables records go to, and how new ones are made.
 
 use toml::{Table, toml};
 
@@ -41,7 +41,7 @@ pub fn translate(translation: &mut Translation, options: &Options) {
     creation(translation, &mark);
 }
 
-/// What the transform puts in `_cdc.target`.
+/// Returns what the transform puts in `_cdc.target`.
 fn target(translation: &mut Translation) -> String {
     let mut target = None;
     for (class, prefix) in connect::transforms(translation) {
@@ -128,7 +128,7 @@ fn creation(translation: &mut Translation, mark: &str) {
     }
 }
 
-/// A comma within brackets, as in `bucket(id, 16)`, parts nothing.
+/// A comma within brackets, as in `bucket(id, 16)`, separates nothing.
 fn terms(text: &str) -> Result<Vec<String>, String> {
     let mut depth = 0;
     let is_separator = |letter| {

@@ -1,4 +1,4 @@
-//! The edges that the comparison with real Debezium does not reach.
+//! These tests cover the edges that the comparison with real Debezium does not reach.
 
 use std::sync::Arc;
 
@@ -43,7 +43,7 @@ fn format(settings: Value) -> Debezium {
     build(settings, CONTEXT).unwrap()
 }
 
-/// `shop.<name> (id INT, word TEXT)`, with the given column as its key.
+/// Makes `shop.<name> (id INT, word TEXT)`, with the given column as its key.
 fn table(name: &str, key: usize) -> Arc<TableSchema> {
     let column = |name: &str, kind| Column { name: name.into(), kind, nullable: false };
     let columns = vec![column("id", DataType::Int { bytes: 4, unsigned: false }), column("word", DataType::Text)];
@@ -93,7 +93,7 @@ fn parsed(part: &Option<Vec<u8>>) -> Value {
     part.as_ref().map_or(Value::Null, |text| serde_json::from_slice(text).unwrap())
 }
 
-/// Why the one table is refused that the settings do not fit.
+/// Returns the one table that is refused, and the cause.
 fn refusal(settings: Value, batch: &Batch) -> (String, String) {
     let records = format(settings).encoder("s1").encode(batch).unwrap();
     let [(table, why)] = &records.refused[..] else { panic!("{:?}", records.refused) };

@@ -2,7 +2,7 @@
 
 use super::*;
 
-/// A record's author, effect, key and fields' hashes.
+/// A parser finds a record's author, effect, key and fields' hashes.
 type Heard = (Author, Effect, String, Vec<u64>);
 
 impl Stored {
@@ -40,7 +40,7 @@ fn hear(parser: &mut Box<dyn RecordParser>, records: &[Stored]) -> Vec<Heard> {
     heard
 }
 
-/// What the part's records would say of the batch's images.
+/// Returns what the part's records would say of the batch's images.
 fn project(format: &Debezium, batch: &Batch) -> Vec<Heard> {
     let mut images = Vec::new();
     let projector = format.read_back().unwrap().projector(&part(&batch.tables[0])).unwrap();
@@ -50,7 +50,7 @@ fn project(format: &Debezium, batch: &Batch) -> Vec<Heard> {
     images
 }
 
-/// Every shape of record, with and without schemas, routes and added key fields.
+/// Returns settings for every shape of record, with and without schemas, routes and added key fields.
 fn shapes() -> Vec<Value> {
     let flat = |deletes| json!({ "deletes": deletes, "fields": ["op", "shard"], "headers": ["op"] });
     let mut shapes = Vec::new();

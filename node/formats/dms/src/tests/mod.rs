@@ -16,7 +16,7 @@ const FIELDS: &[SourceField] = &[
     SourceField::new("offset", SourceFieldKind::Int).position(),
 ];
 
-/// `id`, `name`, `price` and `day`.
+/// An image has the values of `id`, `name`, `price` and `day`.
 type Image = (i64, Option<&'static str>, &'static str, u8);
 
 fn table() -> Arc<TableSchema> {
@@ -61,7 +61,7 @@ fn object_mapping(action: &str, parameters: Value) -> Value {
     rule("object-mapping", action, None, json!({"mapping-parameters": parameters}))
 }
 
-/// Each record's key and value. A change of two images is an update.
+/// Returns each record's key and value. A change of two images is an update.
 fn encode(rules: &[Value], changes: &[&[Image]]) -> Result<Vec<(String, Value)>> {
     let mut batch = Batch::default();
     let (table, origin) =

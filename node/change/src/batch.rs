@@ -87,8 +87,8 @@ impl Batch {
 
     /// Returns an empty batch with room for as much as this one holds.
     pub fn empty_like(&self) -> Self {
-        const MOST: usize = 1 << 19;
-        let room = |used: usize| (used + used / 8).min(MOST);
+        const MAX_CAPACITY: usize = 1 << 19;
+        let room = |used: usize| (used + used / 8).min(MAX_CAPACITY);
         Self {
             tables: Vec::new(),
             events: Vec::new(),
@@ -141,7 +141,9 @@ impl Batch {
             kept += usize::from(is_kept);
             is_kept
         });
-        events.for_each(|(at, _)| *at = kept);
+        for (at, _) in events {
+            *at = kept;
+        }
     }
 
     pub fn add_table(&mut self, table: &Arc<TableSchema>) -> u32 {

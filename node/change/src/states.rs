@@ -133,14 +133,14 @@ impl TableState {
 
     /// Says whether the request to accept with this id is about this state, and not about an earlier one of the table.
     pub fn is_accepted_by(&self, id: &str) -> bool {
-        let is_lasting = matches!(self.state, State::Diverged | State::Dropped);
-        is_lasting && id.split_once('@').is_some_and(|(_, since)| since == rfc3339(self.since))
+        let awaits_operator = matches!(self.state, State::Diverged | State::Dropped);
+        awaits_operator && id.split_once('@').is_some_and(|(_, since)| since == rfc3339(self.since))
     }
 
     pub fn status(&self) -> TableStatus {
         let name = &self.name;
         let mut reasons: Vec<&str> = self.causes.iter().map(|cause| cause.describe()).collect();
-        let mend = format!("Mend it with `tailrace copy PIPELINE {name} --shard SHARD`.");
+        let copy_advice = format!("Mend it with `tailrace copy PIPELINE {name} --shard SHARD`.");
         let fix = match (self.state, &self.obstacle) {
             (State::Diverged, Some(obstacle)) if self.is_parked => {
                 reasons = vec!["it is parked, so its changes are left out", &obstacle.cause];
@@ -152,7 +152,7 @@ impl TableState {
             }
             (State::Diverged, None) => {
                 reasons.push("repair is \"manual\"");
-                Some(mend)
+                Some(copy_advice)
             }
             (State::Dropped, _) => {
                 reasons = vec!["it is gone from the source, and the sink keeps its rows"];
@@ -160,10 +160,13 @@ impl TableState {
             }
             (State::Copying | State::Repairing, _) => None,
         };
-        let table = if name.table.is_empty() { TableName::new(&name.database, "*") } else { name.clone() };
-        let parked_because = self.obstacle.as_ref().filter(|_| self.is_parked).map(|obstacle| obstacle.cause.clone());
-        let (cause, since_micros) = (reasons.join("; "), Some(self.since));
-        TableStatus { table, state: self.state, cause, fix, since_micros, parked_because }
+        let table = if name.is_whole_database() { TableName::new(&name.database, "*") } else { name.clone() };
+        let parked_because = match &self.obstacle {
+            Some(obstacle) if self.is_parked => Some(obstacle.cause.clone()),
+            _ => None,
+        };
+        let cause = reasons.join("; ");
+        TableStatus { table, state: self.state, cause, fix, since_micros: Some(self.since), parked_because }
     }
 }
 
@@ -225,10 +228,12 @@ impl TableStates {
 
     /// The table needs a repair, and one that is under way must begin again. A parked table stays parked.
     pub fn repair(&mut self, table: &TableName, cause: Cause) -> &mut TableState {
-        let (trigger, is_parked) = (self.revision + 1, self.is_parked(table));
+        let trigger = self.revision + 1;
+        let is_parked = self.is_parked(table);
         let state = self.enter(table, if is_parked { State::Diverged } else { State::Repairing });
         if !is_parked {
-            (state.obstacle, state.is_retried) = (None, false);
+            state.obstacle = None;
+            state.is_retried = false;
         }
         // The operator asked for a copy of the table as it was before this cause, and so for no more than that.
         state.causes.remove(&Cause::Copied);
@@ -240,7 +245,9 @@ impl TableStates {
     /// The table is streaming from now on.
     pub fn clear(&mut self, table: &TableName) -> Option<TableState> {
         let cleared = self.tables.remove(table);
-        self.revision += u64::from(cleared.is_some());
+        if cleared.is_some() {
+            self.revision += 1;
+        }
         cleared
     }
 
@@ -251,7 +258,8 @@ impl TableStates {
         if self.get(table).is_none_or(|known| !known.is_parked && (known.obstacle != obstacle || known.is_retried)) {
             let state = self.enter(table, State::Diverged);
             state.causes.insert(Cause::Gap);
-            (state.obstacle, state.is_retried) = (obstacle, false);
+            state.obstacle = obstacle;
+            state.is_retried = false;
         }
     }
 
@@ -260,7 +268,9 @@ impl TableStates {
         if !self.is_parked(table) {
             let state = self.enter(table, State::Diverged);
             state.causes.insert(Cause::Gap);
-            (state.obstacle, state.is_parked, state.is_retried) = (Some(why.into()), true, false);
+            state.obstacle = Some(why.into());
+            state.is_parked = true;
+            state.is_retried = false;
         }
     }
 }

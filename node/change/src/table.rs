@@ -180,8 +180,19 @@ impl TableSchema {
     pub fn unshared(name: TableName, columns: Vec<Column>, key: Vec<usize>) -> Self {
         static NEXT_VERSION: AtomicU64 = AtomicU64::new(0);
         let version = NEXT_VERSION.fetch_add(1, Ordering::Relaxed);
-        let (large, shard, is_scattered, refusal, untyped, aliases, masked) = Default::default();
-        Self { version, name, columns, key, large, shard, is_scattered, refusal, untyped, aliases, masked }
+        Self {
+            version,
+            name,
+            columns,
+            key,
+            large: Vec::new(),
+            shard: None,
+            is_scattered: false,
+            refusal: None,
+            untyped: Vec::new(),
+            aliases: Aliases::default(),
+            masked: Vec::new(),
+        }
     }
 
     /// Returns an equal table, for which plans are compiled anew.

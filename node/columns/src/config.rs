@@ -8,7 +8,7 @@ use tailrace_settings::Secret;
 
 use crate::ColumnPattern;
 
-const LONGEST_MASK: usize = 10_000;
+const MAX_MASK_LENGTH: usize = 10_000;
 
 #[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
@@ -99,8 +99,8 @@ pub enum HashInput {
 
 impl RulesConfig {
     pub fn validate(&self) -> Result<(), String> {
-        if self.mask.iter().any(|rule| rule.length > LONGEST_MASK) {
-            return Err(format!("format.mask.length must be at most {LONGEST_MASK}"));
+        if self.mask.iter().any(|rule| rule.length > MAX_MASK_LENGTH) {
+            return Err(format!("format.mask.length must be at most {MAX_MASK_LENGTH}"));
         }
         let lists = [
             ("columns", self.columns.as_ref().is_some_and(Vec::is_empty)),

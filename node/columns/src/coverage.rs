@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use tailrace_change::{Error, ErrorKind, TableColumns, TableName};
 
-use crate::memory::{Known, Memory};
+use crate::history::{ColumnHistory, TableHistory};
 use crate::rules::table_names;
 use crate::{Rule, Rules};
 
@@ -17,11 +17,11 @@ pub struct Coverage {
 }
 
 impl Coverage {
-    pub(crate) fn of(rules: &Rules, memory: &Memory, tables: &[TableColumns], is_only_shard: bool) -> Self {
+    pub(crate) fn of(rules: &Rules, history: &ColumnHistory, tables: &[TableColumns], is_only_shard: bool) -> Self {
         let mut coverage = Self::default();
-        let tables = Vec::from_iter(tables.iter().map(|table| (table, memory.of(&table.name))));
+        let tables = Vec::from_iter(tables.iter().map(|table| (table, history.of(&table.name))));
         for rule in rules.required() {
-            let fits = |(table, known): &(&TableColumns, Known)| {
+            let fits = |(table, known): &(&TableColumns, TableHistory)| {
                 let is_named = rule.pattern.names_table(&table.name);
                 is_named && table.is_partial || matches(rule, &table.name, known, &table.columns)
             };
@@ -29,14 +29,14 @@ impl Coverage {
                 coverage.faults.push(unmatched(&rule.setting, &rule.pattern.text(), Some(&table.name)));
                 continue;
             }
-            if tables.iter().any(fits) || memory.tables().any(|(name, known)| matches(rule, name, known, &[])) {
+            if tables.iter().any(fits) || history.tables().any(|(name, known)| matches(rule, name, known, &[])) {
                 continue;
             }
             // A table that shows a column of this name may be the one that was meant.
-            let may_be_meant = |(table, known): &(&TableColumns, Known)| {
+            let may_be_meant = |(table, known): &(&TableColumns, TableHistory)| {
                 let is_shown = |column: &&String| !rules.hides(&table.name, &known.aliases, column);
-                let mut namesakes = table.columns.iter().filter(|it| rule.pattern.names_column(&table.name, it));
-                rule.pattern.names_table(&table.name) || rule.names_hidden() && namesakes.any(|it| is_shown(&it))
+                let mut same_named = table.columns.iter().filter(|it| rule.pattern.names_column(&table.name, it));
+                rule.pattern.names_table(&table.name) || rule.names_hidden() && same_named.any(|it| is_shown(&it))
             };
             if is_only_shard || tables.iter().any(may_be_meant) {
                 coverage.faults.push(unmatched(&rule.setting, &rule.pattern.text(), None));
@@ -57,16 +57,18 @@ impl Coverage {
 
 /// A rule that spells a table's name out must find its column in each table of that name.
 pub(crate) fn must_match(rule: &Rule, table: &TableName) -> bool {
-    rule.names_hidden() && rule.pattern.spells_table() && rule.pattern.names_table(table)
+    rule.names_hidden() && rule.pattern.has_literal_table() && rule.pattern.names_table(table)
 }
 
 /// Says whether a rule alone implies that the table has this column.
-pub(crate) fn is_demanded(rules: &Rules, table: &TableName, column: &str) -> bool {
-    rules.required().any(|rule| rule.pattern.spells_column() && must_match(rule, table) && rule.names(table, column))
+pub(crate) fn is_implied(rules: &Rules, table: &TableName, column: &str) -> bool {
+    rules
+        .required()
+        .any(|rule| rule.pattern.has_literal_column() && must_match(rule, table) && rule.names(table, column))
 }
 
 /// Says whether the rule names one of these columns, or one that the table is known to have had.
-pub(crate) fn matches(rule: &Rule, table: &TableName, known: &Known, columns: &[String]) -> bool {
+pub(crate) fn matches(rule: &Rule, table: &TableName, known: &TableHistory, columns: &[String]) -> bool {
     let aliases = known.aliases.columns.values().flatten();
     let names = columns.iter().chain(&known.hidden).chain(&known.dropped).chain(aliases);
     let has_column = |table: &TableName| names.clone().any(|name| rule.pattern.names_column(table, name));

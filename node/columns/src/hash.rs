@@ -7,7 +7,7 @@ use crate::HashRule;
 use crate::config::{Algorithm, HashInput};
 
 /// The longest digest has this many digits.
-pub const MOST_DIGITS: usize = 128;
+pub const MAX_DIGITS: usize = 128;
 
 pub struct Hasher {
     algorithm: Algorithm,
@@ -18,17 +18,18 @@ pub struct Hasher {
 
 impl Hasher {
     pub(crate) fn new(rule: &HashRule) -> Result<Self> {
-        let (salt, length) = (rule.salt.reveal("format.hash.salt")?, rule.length.map_or(MOST_DIGITS, usize::from));
+        let salt = rule.salt.reveal("format.hash.salt")?;
+        let length = rule.length.map_or(MAX_DIGITS, usize::from);
         Ok(Self { algorithm: rule.algorithm, input: rule.input, salt, length })
     }
 
     /// A key needs the whole digest to tell rows apart.
     pub(crate) fn whole(self) -> Self {
-        Self { length: MOST_DIGITS, ..self }
+        Self { length: MAX_DIGITS, ..self }
     }
 
     /// Returns the digest in hexadecimal digits, which it writes into `digits`.
-    pub fn hash<'a>(&self, text: &str, digits: &'a mut [u8; MOST_DIGITS]) -> &'a str {
+    pub fn hash<'a>(&self, text: &str, digits: &'a mut [u8; MAX_DIGITS]) -> &'a str {
         let written = match self.algorithm {
             Algorithm::Sha224 => self.write_digest::<Sha224>(text, digits),
             Algorithm::Sha256 => self.write_digest::<Sha256>(text, digits),

@@ -8,7 +8,7 @@
 mod config;
 mod coverage;
 mod hash;
-mod memory;
+mod history;
 mod pattern;
 mod rewrite;
 mod rules;

@@ -19,9 +19,9 @@ pub trait Matcher: Send + Sync {
     fn names_column(&self, table: &TableName, column: &str) -> bool;
 
     /// Says whether the table's name has no wildcard, whatever the database's has.
-    fn spells_table(&self) -> bool;
+    fn has_literal_table(&self) -> bool;
 
-    fn spells_column(&self) -> bool;
+    fn has_literal_column(&self) -> bool;
 }
 
 /// Returns the pattern in lower case.
@@ -93,15 +93,15 @@ impl Matcher for ColumnPattern {
     fn names_column(&self, _: &TableName, column: &str) -> bool {
         let column = column.to_lowercase();
         // A wildcard for the table also takes in what stands before a dot in a column's name.
-        let last_part = column.rsplit_once('.').filter(|_| !self.spells_table());
-        self.columns.matches(&column) || last_part.is_some_and(|(_, last)| self.columns.matches(last))
+        let matches_last_part = || column.rsplit_once('.').is_some_and(|(_, last)| self.columns.matches(last));
+        self.columns.matches(&column) || (!self.has_literal_table() && matches_last_part())
     }
 
-    fn spells_table(&self) -> bool {
+    fn has_literal_table(&self) -> bool {
         self.tables.text().split_once('.').is_some_and(|(_, table)| !table.contains('*'))
     }
 
-    fn spells_column(&self) -> bool {
+    fn has_literal_column(&self) -> bool {
         !self.columns.pattern_chars().contains(&'*')
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tailrace_change::{Batch, BeforeImage, Cell, Column, DataType, Op, Result, Span, TableSchema};
 
-use crate::hash::MOST_DIGITS;
+use crate::hash::MAX_DIGITS;
 use crate::{Rules, Treatment};
 
 /// Returns the columns by which a sink keys or routes a table's rows.
@@ -51,10 +51,12 @@ impl Rewrite {
         };
         let mut rewrite = Self { columns: Vec::new(), width: table.columns.len(), longest_mask: 0 };
         for column in 0..table.columns.len() {
-            let treatment = match sink_key.contains(&column) {
-                true => rules.in_key(table, column, other_way)?.map(Treatment::Hash),
-                false if table.key.contains(&column) => in_source_key(rules, output, table, column)?,
-                false => rules.in_row(table, column)?,
+            let treatment = if sink_key.contains(&column) {
+                rules.in_key(table, column, other_way)?.map(Treatment::Hash)
+            } else if table.key.contains(&column) {
+                in_source_key(rules, output, table, column)?
+            } else {
+                rules.in_row(table, column)?
             };
             match treatment {
                 Some(Treatment::Exclude) if matches!(output, Output::Filtered) => rewrite.columns.push((column, None)),
@@ -113,7 +115,7 @@ impl Rewrite {
         for image in 0..images {
             for (column, treatment) in &self.columns {
                 let cell = batch.cells[first + image * self.width + column];
-                let cell = treatment.as_ref().map_or(cell, |it| disguise(it, cell, batch, asterisks));
+                let cell = treatment.as_ref().map_or(cell, |it| mask_cell(it, cell, batch, asterisks));
                 batch.cells[next] = cell;
                 next += 1;
             }
@@ -138,13 +140,13 @@ fn in_source_key(rules: &Rules, output: &Output, table: &TableSchema, column: us
 }
 
 #[inline]
-fn disguise(treatment: &Treatment, cell: Cell, batch: &mut Batch, asterisks: Span) -> Cell {
+fn mask_cell(treatment: &Treatment, cell: Cell, batch: &mut Batch, asterisks: Span) -> Cell {
     match (treatment, cell) {
         // The sink keeps the value that it has, which the rule has hidden already.
         (_, Cell::Unchanged) => Cell::Unchanged,
         (Treatment::Mask(length), _) => Cell::Text(asterisks.first(*length)),
         (Treatment::Hash(hasher), Cell::Text(span)) => {
-            let mut digits = [0; MOST_DIGITS];
+            let mut digits = [0; MAX_DIGITS];
             let digest = hasher.hash(batch.text(span), &mut digits);
             Cell::Text(batch.add_text(digest))
         }
@@ -157,11 +159,11 @@ fn disguise(treatment: &Treatment, cell: Cell, batch: &mut Batch, asterisks: Spa
 }
 
 /// Counts as Java does, in UTF-16 units, but never splits a character.
-pub fn first_units(text: &str, most: usize) -> &str {
+pub fn first_units(text: &str, max_units: usize) -> &str {
     let mut units = 0;
     for (at, character) in text.char_indices() {
         units += character.len_utf16();
-        if units > most {
+        if units > max_units {
             return &text[..at];
         }
     }

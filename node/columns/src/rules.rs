@@ -93,9 +93,15 @@ impl Rules {
         };
         add("exclude_columns", &config.exclude_columns, Action::Exclude);
         add("columns", config.columns.as_deref().unwrap_or_default(), Action::Include { in_all_tables: true });
-        config.mask.iter().for_each(|rule| add("mask", &rule.columns, Action::Mask(rule.length)));
-        config.hash.iter().for_each(|rule| add("hash", &rule.columns, Action::Hash(rule.clone())));
-        config.truncate.iter().for_each(|rule| add("truncate", &rule.columns, Action::Truncate(rule.length)));
+        for rule in &config.mask {
+            add("mask", &rule.columns, Action::Mask(rule.length));
+        }
+        for rule in &config.hash {
+            add("hash", &rule.columns, Action::Hash(rule.clone()));
+        }
+        for rule in &config.truncate {
+            add("truncate", &rule.columns, Action::Truncate(rule.length));
+        }
         rules.extend(others);
         rules.sort_by_key(Rule::rank);
         let optional = config.optional_columns.iter().map(|text| text.to_lowercase()).collect();
@@ -125,7 +131,7 @@ impl Rules {
     }
 
     /// Returns a text that differs whenever the patterns or the optional columns do.
-    pub(crate) fn outline(&self) -> String {
+    pub(crate) fn fingerprint_text(&self) -> String {
         let patterns = self.rules.iter().map(|rule| rule.pattern.text());
         Vec::from_iter(patterns.chain([String::new()]).chain(self.optional.iter().cloned())).join("\0")
     }
@@ -142,7 +148,9 @@ impl Rules {
         let names = Vec::from_iter([column].into_iter().chain(aliases.of_column(column)));
         let hides = |rule: &&Rule| tables.iter().any(|table| names.iter().any(|name| rule.names(table, name)));
         let mut applying = Vec::from_iter(self.rules.iter().filter(|rule| rule.names_hidden()).filter(hides));
-        applying.extend([true, false].into_iter().filter_map(|is_global| self.leaving_out(is_global, &tables, &names)));
+        for is_global in [true, false] {
+            applying.extend(self.leaving_out(is_global, &tables, &names));
+        }
         applying.sort_by_key(|rule| rule.rank());
         applying
     }
@@ -153,12 +161,16 @@ impl Rules {
         let is_listing =
             |rule: &&Rule| matches!(rule.action, Action::Include { in_all_tables } if in_all_tables == is_global);
         let list = Vec::from_iter(self.rules.iter().filter(is_listing));
-        tables.iter().enumerate().find_map(|(nth, table)| {
-            let own = list.iter().find(|rule| rule.pattern.names_table(table));
-            let rule = own.or(list.first().filter(|_| is_global && nth == 0))?;
+        for (nth, table) in tables.iter().enumerate() {
+            let of_table = list.iter().find(|rule| rule.pattern.names_table(table));
+            let of_all_tables = if is_global && nth == 0 { list.first() } else { None };
+            let Some(rule) = of_table.or(of_all_tables) else { continue };
             let is_listed = |name: &&str| list.iter().any(|rule| rule.names(table, name));
-            (!names.iter().all(is_listed)).then_some(*rule)
-        })
+            if !names.iter().all(is_listed) {
+                return Some(*rule);
+            }
+        }
+        None
     }
 
     /// Returns the first rule that hides the column by naming it.
@@ -228,7 +240,7 @@ impl Rules {
             Action::Hash(hash) if is_text => Treatment::Hash(Hasher::new(hash)?),
             Action::Truncate(length) if is_text || column.kind == DataType::Bytes => Treatment::Truncate(*length),
             // Such a pattern bounds the size of whatever has a length.
-            Action::Truncate(_) if !rule.pattern.spells_column() => return Ok(None),
+            Action::Truncate(_) if !rule.pattern.has_literal_column() => return Ok(None),
             // The operator has not chosen this rule for this column, so there is no setting to correct.
             _ if !is_own => Treatment::Exclude,
             _ => {

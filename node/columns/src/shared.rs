@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use tailrace_change::{Aliases, TableColumns, TableName};
 use tokio::sync::Notify;
 
-use crate::memory::Memory;
+use crate::history::ColumnHistory;
 
 /// Shards often name their databases differently, so a former name holds for the table of that name in any database.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -37,6 +37,7 @@ pub struct SharedAliases {
 #[derive(Default)]
 struct State {
     by_table: HashMap<TableName, Aliases>,
+    /// The cluster has stored these former names.
     recorded: BTreeSet<FormerName>,
     unrecorded: BTreeSet<FormerName>,
 }
@@ -66,11 +67,14 @@ impl SharedAliases {
         }
     }
 
-    pub(crate) fn add(&self, memory: &Memory) {
+    pub(crate) fn add(&self, history: &ColumnHistory) {
         let mut state = self.state.lock();
-        for (table, known) in memory.tables().filter(|(_, known)| !known.aliases.is_empty()) {
+        for (table, known) in history.tables().filter(|(_, known)| !known.aliases.is_empty()) {
             state.by_table.entry(table.clone()).or_default().extend(known.aliases.clone());
-            for name in former_names(table, &known.aliases).filter(|_| !known.is_gone) {
+            if known.is_gone {
+                continue;
+            }
+            for name in former_names(table, &known.aliases) {
                 if !state.recorded.contains(&name) && state.unrecorded.insert(name) {
                     self.news.notify_one();
                 }
@@ -82,7 +86,8 @@ impl SharedAliases {
     /// a rule off as matched.
     pub(crate) fn inherited_by(&self, own: &TableColumns) -> Aliases {
         let has = |column: &str| own.is_partial || own.columns.iter().any(|name| name.to_lowercase() == column);
-        let (state, mut aliases) = (self.state.lock(), Aliases::default());
+        let state = self.state.lock();
+        let mut aliases = Aliases::default();
         for name in state.recorded.iter().chain(&state.unrecorded) {
             match name {
                 FormerName::Column { table, column, was } if *table == own.name.table && has(column) => {

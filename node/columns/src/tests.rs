@@ -65,8 +65,8 @@ impl Task {
         self.stored = self.screen.take_memory().or(self.stored.take());
     }
 
-    fn follow(&mut self, descent: Lineage) {
-        self.screen.apply(&mut Batch::of_event(ControlEvent::Lineage(descent)));
+    fn follow(&mut self, lineage: Lineage) {
+        self.screen.apply(&mut Batch::of_event(ControlEvent::Lineage(lineage)));
         self.stored = self.screen.take_memory().or(self.stored.take());
     }
 

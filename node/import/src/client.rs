@@ -18,7 +18,9 @@ pub fn translate(translation: &mut Translation, prefixes: &[&str], section: &str
         let keys: Vec<_> = prefixes.iter().map(|prefix| format!("{prefix}{name}")).collect();
         let mut given = keys.iter().filter(|key| translation.settings.contains_key(*key)).cloned().collect::<Vec<_>>();
         let first = if given.is_empty() { keys[0].clone() } else { given.remove(0) };
-        given.iter().for_each(|key| translation.record(key, Verdict::NotNeeded, format!("{first} overrides it")));
+        for key in &given {
+            translation.record(key, Verdict::NotNeeded, format!("{first} overrides it"));
+        }
         first
     };
     let path = |name: &str| format!("{section}.client/{name}");
@@ -31,24 +33,24 @@ pub fn translate(translation: &mut Translation, prefixes: &[&str], section: &str
         }
         msk_iam(translation, &login, section);
     } else {
-        translation.carry(&protocol, &path("security.protocol"), text);
+        translation.map_setting(&protocol, &path("security.protocol"), text);
         let mechanisms = ["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"].map(|name| (name, name));
-        translation.carry(&mechanism, &path("sasl.mechanism"), choice(&mechanisms));
+        translation.map_setting(&mechanism, &path("sasl.mechanism"), choice(&mechanisms));
         sasl_login(translation, &login, section);
     }
 
     let compression = key(translation, "compression.type");
-    translation.carry(&compression, &path("compression.type"), text);
+    translation.map_setting(&compression, &path("compression.type"), text);
     let identification = key(translation, "ssl.endpoint.identification.algorithm");
     if let Some(algorithm) = translation.settings.get(&identification).cloned() {
         let setting = path("ssl.endpoint.identification.algorithm");
-        translation.record(&identification, Verdict::Translated, crate::translation::plain(&setting));
+        translation.record(&identification, Verdict::Translated, crate::translation::display_path(&setting));
         translation.set(&setting, if algorithm.is_empty() { "none".into() } else { algorithm.to_lowercase() });
     }
     let (store_type, store) = (key(translation, "ssl.truststore.type"), key(translation, "ssl.truststore.location"));
     if translation.get(&store_type) == Some("PEM") {
         translation.take(&store_type, &path("ssl.ca.location"));
-        translation.carry(&store, &path("ssl.ca.location"), text);
+        translation.map_setting(&store, &path("ssl.ca.location"), text);
     }
 
     let stores = format!("--unset it, and name PEM files as ssl.ca.location and the like in [{section}.client]");

@@ -7,7 +7,7 @@ use crate::report::Verdict;
 use crate::translation::{Translation, flag, list};
 use crate::{Handover, Options};
 
-pub const NOT_STOPPED: &str =
+const NOT_STOPPED: &str =
     "the connector is not stopped. Stop it (PUT /connectors/NAME/stop), or give --beside or --no-offsets";
 
 const NO_OFFSETS: &str = "there are none, so the pipeline would skip or repeat changes. Add the answer of \
@@ -15,7 +15,7 @@ const NO_OFFSETS: &str = "there are none, so the pipeline would skip or repeat c
 
 /// `keys` are where the connector may name them, in the order in which they count.
 pub fn brokers(translation: &mut Translation, options: &Options, keys: &[&str], path: &str) {
-    let key = translation.spelling(keys);
+    let key = translation.first_present(keys);
     match options.brokers.clone().or_else(|| translation.take(&key, path)) {
         Some(brokers) => {
             // Java takes a listener's protocol before each address.
@@ -34,7 +34,7 @@ pub fn brokers(translation: &mut Translation, options: &Options, keys: &[&str], 
 /// converter has the worker's, with the worker's settings.
 pub fn converter(translation: &mut Translation, part: &str, path: &str) -> Option<bool> {
     let own = format!("{part}.converter");
-    let key = translation.spelling(&[&own, &format!("worker:{own}")]);
+    let key = translation.first_present(&[&own, &format!("worker:{own}")]);
     if translation.get(&own).is_none() {
         translation.not_needed(&[(&format!("{own}.*"), "Connect ignores it, since the connector names no converter")]);
     }
@@ -80,6 +80,7 @@ pub fn offsets<'a>(translation: &mut Translation, job: &'a Job, options: &Option
     }
     if job.is_running {
         translation.refuse("offsets", NOT_STOPPED);
+        translation.is_refused_as_running = true;
     }
     let offsets = job.offsets.as_deref().unwrap_or_default();
     if offsets.is_empty() {

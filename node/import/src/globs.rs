@@ -4,7 +4,7 @@
 use regex_syntax::hir::{Class, Hir, HirKind, Repetition};
 use wildmatch::WildMatch;
 
-const MOST_PATTERNS: usize = 4096;
+const MAX_PATTERNS: usize = 4096;
 
 /// While a pattern is put together, these stand for a lone `.` and for `[^.]*`.
 const ANY_LETTER: &str = "\u{1}";
@@ -50,7 +50,7 @@ pub fn dotted(list: &str, parts: usize) -> Result<Vec<String>, String> {
 
 /// Returns those patterns of a list that only say where else a star may take in a dot. `.*password.*` is meant for
 /// columns, and also matches every column of a table with such a name.
-pub fn unlikely(list: &str, parts: usize) -> Vec<String> {
+pub fn incidental_patterns(list: &str, parts: usize) -> Vec<String> {
     let globs = regexes(list).into_iter().flat_map(|regex| globs(&regex).unwrap_or_default());
     globs.flat_map(|glob| distinct(spread(&glob, parts)).into_iter().skip(1)).collect()
 }
@@ -87,7 +87,7 @@ fn expand(hir: &Hir) -> Option<Vec<String>> {
             // Java's \d holds only ASCII digits.
             let digits = regex_syntax::parse(r"\d").is_ok_and(|digits| digits == *hir);
             let letters = class.iter().flat_map(|range| range.start()..=range.end());
-            letters.take(if digits { 10 } else { MOST_PATTERNS + 1 }).map(String::from).collect()
+            letters.take(if digits { 10 } else { MAX_PATTERNS + 1 }).map(String::from).collect()
         }
         HirKind::Class(Class::Bytes(_)) => return None,
         HirKind::Capture(group) => expand(&group.sub)?,
@@ -106,12 +106,12 @@ fn expand(hir: &Hir) -> Option<Vec<String>> {
         HirKind::Concat(parts) => parts.iter().try_fold(vec![String::new()], |all, it| product(all, &expand(it)?))?,
         HirKind::Alternation(options) => options.iter().map(expand).collect::<Option<Vec<_>>>()?.concat(),
     };
-    (expanded.len() <= MOST_PATTERNS).then_some(expanded)
+    (expanded.len() <= MAX_PATTERNS).then_some(expanded)
 }
 
 fn product(starts: Vec<String>, ends: &[String]) -> Option<Vec<String>> {
     let joined = starts.iter().flat_map(|start| ends.iter().map(move |end| format!("{start}{end}")));
-    (starts.len() * ends.len() <= MOST_PATTERNS).then(|| joined.collect())
+    (starts.len() * ends.len() <= MAX_PATTERNS).then(|| joined.collect())
 }
 
 fn is_any_but(hir: &Hir, letter: char) -> bool {
@@ -155,7 +155,7 @@ mod tests {
             assert_eq!(dotted(list, parts).unwrap().join(" "), expected, "{list}");
         }
         assert_eq!(dotted(r"shop_\d{2}\.t", 2).unwrap().len(), 100);
-        assert_eq!(unlikely(r".*pass.*,.*\.ssn", 3), ["*.*pass*.*", "*pass*.*.*"]);
+        assert_eq!(incidental_patterns(r".*pass.*,.*\.ssn", 3), ["*.*pass*.*", "*pass*.*.*"]);
     }
 
     #[test]

@@ -11,10 +11,10 @@ use serde_json::Value;
 use crate::dms::Documents;
 
 /// Parsed JSON can take forty times the memory of its text.
-pub const MOST_MEBIBYTES: usize = 8;
-const MOST_JOBS: usize = 5000;
-const MOST_SETTINGS: usize = 2000;
-const LONGEST_NAME: usize = 1000;
+pub const MAX_MEBIBYTES: usize = 8;
+const MAX_JOBS: usize = 5000;
+const MAX_SETTINGS: usize = 2000;
+const MAX_NAME_LENGTH: usize = 1000;
 pub const CLASS: &str = "connector.class";
 
 pub type Settings = BTreeMap<String, String>;
@@ -79,7 +79,7 @@ pub struct Inputs {
 impl Inputs {
     pub fn add_file(&mut self, path: &Path) -> Result<()> {
         let mut add = || {
-            let text = tailrace_settings::read_text(path, MOST_MEBIBYTES)?;
+            let text = tailrace_settings::read_text(path, MAX_MEBIBYTES)?;
             self.add_text(&path.file_stem().unwrap_or_default().to_string_lossy(), &text)
         };
         add().with_context(|| format!("cannot read {}", path.display()))
@@ -96,7 +96,7 @@ impl Inputs {
             .read_into(|key, value| drop(settings.insert(key, value.trim().to_owned())))
             // The parser's own message may quote a password.
             .map_err(|error| anyhow!("line {} is not a Java property", error.line_number().unwrap_or_default()))?;
-        ensure!(settings.len() <= MOST_SETTINGS, "it has more than {MOST_SETTINGS} settings");
+        ensure!(settings.len() <= MAX_SETTINGS, "it has more than {MAX_SETTINGS} settings");
         if settings.contains_key(CLASS) {
             self.add_connector(name, settings);
         } else if settings.contains_key("bootstrap.servers") {
@@ -122,10 +122,13 @@ impl Inputs {
             self.offsets.extend(entries.iter().cloned());
         } else if let Some(listed) = json.as_object().filter(|all| all.values().any(|it| it["info"].is_object())) {
             for (name, expanded) in listed {
-                let (known, status) = (self.connectors.len(), &expanded["status"]);
+                let known = self.connectors.len();
+                let status = &expanded["status"];
                 self.add_json(name, &expanded["info"])?;
                 let is_running = status["connector"].is_object() && is_running(status);
-                self.connectors[known..].iter_mut().for_each(|job| job.is_running = is_running);
+                for job in &mut self.connectors[known..] {
+                    job.is_running = is_running;
+                }
             }
         } else if !self.dms.add(json)? {
             bail!("it holds no connector (with connector.class), no offsets, and no task or endpoint of DMS");
@@ -140,7 +143,7 @@ impl Inputs {
 
     pub(crate) fn jobs(self) -> Result<Vec<Job>> {
         let mut jobs = self.connectors;
-        ensure!(jobs.len() + self.dms.task_count() <= MOST_JOBS, "there are over {MOST_JOBS} connectors or tasks");
+        ensure!(jobs.len() + self.dms.task_count() <= MAX_JOBS, "there are over {MAX_JOBS} connectors or tasks");
         for entry in self.offsets {
             let mut owners = jobs.iter_mut().filter(|job| job.owns(&entry));
             match (owners.next(), owners.next()) {
@@ -149,7 +152,9 @@ impl Inputs {
                 _ => bail!("the offset of {} fits several connectors; import from Connect's URL", entry["partition"]),
             }
         }
-        jobs.iter_mut().for_each(|job| job.worker = self.worker.clone().unwrap_or_default());
+        for job in &mut jobs {
+            job.worker = self.worker.clone().unwrap_or_default();
+        }
         jobs.extend(self.dms.jobs()?);
         jobs.sort_by(|a, b| a.name.cmp(&b.name));
         if let Some(pair) = jobs.windows(2).find(|pair| pair[0].name == pair[1].name) {
@@ -174,14 +179,14 @@ pub fn flatten(json: &Value) -> Result<Settings> {
 fn flatten_into(settings: &mut Settings, above: &str, json: &Value) -> Result<()> {
     for (key, value) in json.as_object().into_iter().flatten() {
         let path = format!("{above}{key}");
-        ensure!(path.len() <= LONGEST_NAME, "a setting's name is longer than {LONGEST_NAME} bytes");
+        ensure!(path.len() <= MAX_NAME_LENGTH, "a setting's name is longer than {MAX_NAME_LENGTH} bytes");
         match value {
             Value::Object(_) => flatten_into(settings, &format!("{path}."), value)?,
             Value::String(text) => drop(settings.insert(path, text.trim().to_owned())),
             Value::Null => drop(settings.insert(path, String::new())),
             other => drop(settings.insert(path, other.to_string())),
         }
-        ensure!(settings.len() <= MOST_SETTINGS, "a connector or task has more than {MOST_SETTINGS} settings");
+        ensure!(settings.len() <= MAX_SETTINGS, "a connector or task has more than {MAX_SETTINGS} settings");
     }
     Ok(())
 }

@@ -1,16 +1,16 @@
 //! Translates other tools' settings into a pipeline file.
 //!
 //! [`Inputs`] gathers connectors and tasks. Each becomes a [`Translation`], which accounts for every setting: one that
-//! no rule has translated or called needless is refused. [`fleet`] then makes one pipeline of them, a shard each.
+//! no rule has translated or called needless is refused. [`merge`] then makes one pipeline of them, a shard each.
 
 mod client;
 mod connect;
 mod debezium;
 mod dms;
-mod fleet;
 mod globs;
 mod iceberg;
 mod input;
+mod merge;
 mod report;
 mod rest;
 #[cfg(test)]
@@ -73,18 +73,19 @@ pub fn import(inputs: Inputs, options: &Options) -> Result<Imported> {
     if kind == Kind::Debezium {
         debezium::share_topics(&mut translations, options);
     }
-    let file = fleet::merge(&mut translations, options);
+    let file = merge::into_pipeline(&mut translations, options);
     notes.extend(translations.iter().flat_map(|translation| translation.notes.clone()));
     let takes_over_sink = kind == Kind::Iceberg && options.handover == Handover::TakeOver;
     let mut imported = Imported::new(&file, &translations, notes);
-    imported.sink_handover =
-        (takes_over_sink && imported.pipeline.is_some()).then(|| SinkHandover::of(&translations[0]));
+    if takes_over_sink && imported.pipeline.is_some() {
+        imported.sink_handover = Some(SinkHandover::of(&translations[0]));
+    }
     Ok(imported)
 }
 
 /// Returns at least one job, all of one kind, and a note for each that is of no kind that can be imported.
 fn choose(mut jobs: Vec<Job>, only: &[String]) -> Result<(Vec<Job>, Vec<String>)> {
-    let names = |jobs: &[Job]| report::some_of(jobs.iter().map(|job| job.name.as_str()));
+    let names = |jobs: &[Job]| report::abbreviated_list(jobs.iter().map(|job| job.name.as_str()));
     ensure!(!jobs.is_empty(), "there is no connector and no DMS task in what was given");
     let matches = |pattern: &String, job: &Job| WildMatch::new(pattern).matches(&job.name);
     if let Some(pattern) = only.iter().find(|pattern| !jobs.iter().any(|job| matches(pattern, job))) {

@@ -38,11 +38,13 @@ pub struct Imported {
     pub sink_handover: Option<SinkHandover>,
     #[serde(skip)]
     jobs: usize,
+    #[serde(skip)]
+    has_running_connector: bool,
 }
 
 impl Imported {
     pub fn found_a_connector_running(&self) -> bool {
-        self.settings.iter().any(|outcome| outcome.detail == crate::connect::NOT_STOPPED)
+        self.has_running_connector
     }
 
     /// Withdraws the pipeline.
@@ -57,7 +59,9 @@ impl Imported {
         for translation in translations {
             for (setting, (verdict, detail)) in &translation.outcomes {
                 let of = grouped.entry((*verdict, without_salt(setting), detail.clone())).or_default();
-                of.extend((of.last() != Some(&translation.name)).then(|| translation.name.clone()));
+                if of.last() != Some(&translation.name) {
+                    of.push(translation.name.clone());
+                }
             }
         }
         let settings: Vec<_> = grouped
@@ -67,7 +71,7 @@ impl Imported {
         let mut seen = std::collections::BTreeSet::new();
         notes.retain(|note| seen.insert(note.clone()));
 
-        let origin = some_of(translations.iter().map(|translation| translation.name.as_str()));
+        let origin = abbreviated_list(translations.iter().map(|translation| translation.name.as_str()));
         let comments = [format!("Imported from {origin}.")].into_iter().chain(notes.iter().cloned());
         let header: String = comments.map(|line| format!("# {}\n", one_line(&line))).collect();
         let is_whole = settings.iter().all(|outcome| outcome.verdict != Verdict::Refused);
@@ -77,6 +81,7 @@ impl Imported {
             notes,
             sink_handover: None,
             jobs: translations.len(),
+            has_running_connector: translations.iter().any(|translation| translation.is_refused_as_running),
         }
     }
 
@@ -90,14 +95,16 @@ impl Imported {
                 Verdict::Refused => ("REFUSED   ", ":"),
             };
             let whose = if of.len() < self.jobs {
-                format!(" of {}", some_of(of.iter().map(String::as_str)))
+                format!(" of {}", abbreviated_list(of.iter().map(String::as_str)))
             } else {
                 String::new()
             };
             let _ = writeln!(text, "{label} {}", one_line(&format!("{setting}{whose}{link} {detail}")));
         }
-        for note in self.notes.iter().filter(|_| self.pipeline.is_some()) {
-            let _ = writeln!(text, "note: {}", one_line(note));
+        if self.pipeline.is_some() {
+            for note in &self.notes {
+                let _ = writeln!(text, "note: {}", one_line(note));
+            }
         }
         text
     }
@@ -113,7 +120,7 @@ fn one_line(text: &str) -> String {
     text.replace(char::is_control, " ")
 }
 
-pub fn some_of<'a>(names: impl ExactSizeIterator<Item = &'a str>) -> String {
+pub fn abbreviated_list<'a>(names: impl ExactSizeIterator<Item = &'a str>) -> String {
     const SHOWN: usize = 5;
     let more = names.len().saturating_sub(SHOWN);
     let shown = names.take(SHOWN).collect::<Vec<_>>().join(", ");

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use reqwest::{Client, Url};
 use serde_json::Value;
 
-use crate::input::{Inputs, Job, Kind, MOST_MEBIBYTES, flatten};
+use crate::input::{Inputs, Job, Kind, MAX_MEBIBYTES, flatten};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -52,7 +52,9 @@ impl Connect {
             }
             jobs.push(job);
         }
-        if let Some(chosen) = chosen.filter(|_| jobs.is_empty()) {
+        if let Some(chosen) = chosen
+            && jobs.is_empty()
+        {
             bail!("it has no connector {chosen}");
         }
         Ok(jobs)
@@ -68,14 +70,15 @@ impl Connect {
 
     async fn get(&self, url: Url) -> Result<Value> {
         let mut response = self.client.get(url).send().await.map_err(reqwest::Error::without_url)?;
-        let (status, mut body) = (response.status(), Vec::new());
+        let status = response.status();
+        let mut body = Vec::new();
         ensure!(status != 401, "it wants a login; give http://USER:PASSWORD@HOST:PORT");
         ensure!(status.is_success(), "it answers {status}");
         while let Some(chunk) = response.chunk().await.map_err(reqwest::Error::without_url)? {
             body.extend_from_slice(&chunk);
             ensure!(
-                body.len() <= MOST_MEBIBYTES << 20,
-                "its answer is larger than {MOST_MEBIBYTES} MiB; give the connectors as files"
+                body.len() <= MAX_MEBIBYTES << 20,
+                "its answer is larger than {MAX_MEBIBYTES} MiB; give the connectors as files"
             );
         }
         serde_json::from_slice(&body).context("its answer is not JSON")

@@ -20,6 +20,8 @@ pub struct Translation {
     /// secrets.
     pub secrets: BTreeMap<String, (String, String)>,
     pub notes: Vec<String>,
+    /// The offsets were refused because the connector has not been stopped.
+    pub is_refused_as_running: bool,
 }
 
 pub struct Shard {
@@ -36,8 +38,16 @@ impl Translation {
         let left_out = settings.extract_if(.., is_unset);
         let outcomes = left_out.map(|(key, _)| (key, (Verdict::NotNeeded, "left out by --unset".into()))).collect();
         settings.extend(options.set.iter().cloned());
-        let (name, file) = (job.name.clone(), Table::new());
-        Self { name, settings, outcomes, file, shard: None, secrets: BTreeMap::new(), notes: Vec::new() }
+        Self {
+            name: job.name.clone(),
+            settings,
+            outcomes,
+            file: Table::new(),
+            shard: None,
+            secrets: BTreeMap::new(),
+            notes: Vec::new(),
+            is_refused_as_running: false,
+        }
     }
 
     /// An empty value counts as none.
@@ -46,7 +56,7 @@ impl Translation {
     }
 
     /// Returns the first of several spellings that is there, or else the first of all.
-    pub fn spelling(&self, keys: &[&str]) -> String {
+    pub fn first_present(&self, keys: &[&str]) -> String {
         keys.iter().find(|key| self.get(key).is_some()).unwrap_or(&keys[0]).to_string()
     }
 
@@ -74,7 +84,7 @@ impl Translation {
             self.refuse(key, "only the Connect worker can look its value up; give it with --set");
             return None;
         }
-        self.record(key, Verdict::Translated, plain(path));
+        self.record(key, Verdict::Translated, display_path(path));
         Some(value)
     }
 
@@ -91,7 +101,12 @@ impl Translation {
     }
 
     /// Sets `path` to what `parse` makes of the setting.
-    pub fn carry<T: Into<Value>>(&mut self, key: &str, path: &str, parse: impl FnOnce(&str) -> Result<T, String>) {
+    pub fn map_setting<T: Into<Value>>(
+        &mut self,
+        key: &str,
+        path: &str,
+        parse: impl FnOnce(&str) -> Result<T, String>,
+    ) {
         if let Some(value) = self.parsed(key, path, parse) {
             self.set(path, value);
         }
@@ -104,12 +119,12 @@ impl Translation {
             Some(("env", None, name)) => format!("${{{name}}}"),
             Some(("dir" | "directory", Some((folder, file)), _)) => format!("${{file:{folder}/{file}}}"),
             _ => {
-                self.notes.push(format!("Set {variable} on every node: it stands for {}.", plain(path)));
+                self.notes.push(format!("Set {variable} on every node: it stands for {}.", display_path(path)));
                 self.secrets.insert(variable.to_owned(), (key.to_owned(), value.to_owned()));
                 format!("${{{variable}}}")
             }
         };
-        self.record(key, Verdict::Translated, plain(path));
+        self.record(key, Verdict::Translated, display_path(path));
         self.set(path, reference);
     }
 
@@ -118,20 +133,20 @@ impl Translation {
         if provider(value).is_some() {
             return self.secret(key, value, path, variable);
         }
-        self.record(key, Verdict::Translated, plain(path));
+        self.record(key, Verdict::Translated, display_path(path));
         self.set(path, value.replace("${", "$${"));
     }
 
     /// Each entry is patterns of settings, with spaces between them, and the reason.
     pub fn not_needed(&mut self, entries: &[(&str, &str)]) {
-        self.judge(Verdict::NotNeeded, entries);
+        self.record_matching(Verdict::NotNeeded, entries);
     }
 
     pub fn refuse_all(&mut self, entries: &[(&str, &str)]) {
-        self.judge(Verdict::Refused, entries);
+        self.record_matching(Verdict::Refused, entries);
     }
 
-    fn judge(&mut self, verdict: Verdict, entries: &[(&str, &str)]) {
+    fn record_matching(&mut self, verdict: Verdict, entries: &[(&str, &str)]) {
         for (patterns, why) in entries {
             let patterns: Vec<_> = patterns.split_whitespace().map(WildMatch::new).collect();
             for (key, _) in self.under("").iter().filter(|(key, _)| patterns.iter().any(|it| it.matches(key))) {
@@ -204,7 +219,7 @@ fn keys(path: &str) -> impl Iterator<Item = &str> {
 }
 
 /// Returns a path as a pipeline file spells it.
-pub fn plain(path: &str) -> String {
+pub fn display_path(path: &str) -> String {
     path.split_once('/').map_or(path.to_owned(), |(dotted, last)| format!("{dotted}.\"{last}\""))
 }
 

@@ -1,6 +1,6 @@
 //! Reads DMS's table-mapping JSON. Rules always name what they apply to by its name in the source.
 
-mod hiding;
+mod column_rules;
 mod object;
 mod selection;
 mod transformation;
@@ -64,7 +64,10 @@ impl FromStr for TableMappings {
 fn label(index: usize, fields: &Map<String, Value>) -> String {
     let [id, name] = ["rule-id", "rule-name"].map(|field| fields.get(field).and_then(scalar_text));
     let id = id.unwrap_or_else(|| format!("number {}", index + 1));
-    name.filter(|name| *name != id).map_or_else(|| format!("rule {id}"), |name| format!("rule {id} ({name})"))
+    match name {
+        Some(name) if name != id => format!("rule {id} ({name})"),
+        _ => format!("rule {id}"),
+    }
 }
 
 /// DMS takes numbers with or without quotes.
@@ -72,6 +75,7 @@ fn scalar_text(value: &Value) -> Option<String> {
     value.as_str().map(str::to_owned).or_else(|| value.as_number().map(ToString::to_string))
 }
 
+/// serde gives its errors only as text, so this function rewords them by their openings.
 fn read<T: DeserializeOwned>(fields: Map<String, Value>) -> Result<T, String> {
     serde_json::from_value(fields.into()).map_err(|error| {
         let cause = error.to_string();
@@ -91,7 +95,7 @@ fn layout_of(fields: &Map<String, Value>) -> Option<Value> {
     let is_key = |attribute: &&Value| {
         !key_name.is_null() && [&attribute["target-attribute-name"], &attribute["attribute-name"]].contains(&key_name)
     };
-    let said = match rule["rule-type"].as_str()? {
+    let parts = match rule["rule-type"].as_str()? {
         "transformation" if rule["rule-target"] != "column" => {
             vec![&rule["rule-target"], &rule["rule-action"], &rule["value"], &rule["old-value"]]
         }
@@ -106,7 +110,10 @@ fn layout_of(fields: &Map<String, Value>) -> Option<Value> {
         _ => return None,
     };
     let locator = &rule["object-locator"];
-    said.iter().any(|it| !it.is_null()).then(|| json!([locator["schema-name"], locator["table-name"], said]))
+    if parts.iter().all(|part| part.is_null()) {
+        return None;
+    }
+    Some(json!([locator["schema-name"], locator["table-name"], parts]))
 }
 
 impl TableMappings {

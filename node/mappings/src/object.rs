@@ -49,8 +49,8 @@ pub enum KeyType {
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case", default)]
-struct Written {
-    partition_key_type: Option<WrittenKeyType>,
+struct RawParameters {
+    partition_key_type: Option<RawKeyType>,
     partition_key_name: Option<String>,
     partition_key: Option<Constant>,
     exclude_columns: Vec<String>,
@@ -59,7 +59,7 @@ struct Written {
 
 #[derive(Clone, Copy, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-enum WrittenKeyType {
+enum RawKeyType {
     PrimaryKey,
     SchemaTable,
     TransactionId,
@@ -73,23 +73,25 @@ struct Constant {
     value: String,
 }
 
-impl TryFrom<Written> for Parameters {
+impl TryFrom<RawParameters> for Parameters {
     type Error = &'static str;
 
-    fn try_from(written: Written) -> Result<Self, Self::Error> {
-        use WrittenKeyType as W;
-        let key = match (written.partition_key_type, written.partition_key_name, written.partition_key) {
-            (None | Some(W::PrimaryKey), None, None) => KeyType::PrimaryKey,
-            (Some(W::SchemaTable), None, None) => KeyType::SchemaTable,
-            (Some(W::TransactionId), None, None) => KeyType::TransactionId,
-            (None | Some(W::Constant), None, Some(Constant { value })) if !value.is_empty() => KeyType::Constant(value),
-            (None | Some(W::AttributeName), Some(name), None) => KeyType::Attribute(name),
+    fn try_from(raw: RawParameters) -> Result<Self, Self::Error> {
+        use RawKeyType as Raw;
+        let key = match (raw.partition_key_type, raw.partition_key_name, raw.partition_key) {
+            (None | Some(Raw::PrimaryKey), None, None) => KeyType::PrimaryKey,
+            (Some(Raw::SchemaTable), None, None) => KeyType::SchemaTable,
+            (Some(Raw::TransactionId), None, None) => KeyType::TransactionId,
+            (None | Some(Raw::Constant), None, Some(Constant { value })) if !value.is_empty() => {
+                KeyType::Constant(value)
+            }
+            (None | Some(Raw::AttributeName), Some(name), None) => KeyType::Attribute(name),
             _ => {
                 return Err("partition-key-type `constant` needs partition-key.value, `attribute-name` needs \
                             partition-key-name, and the other types take neither");
             }
         };
-        Ok(Self { key, exclude_columns: written.exclude_columns, attributes: written.attribute_mappings })
+        Ok(Self { key, exclude_columns: raw.exclude_columns, attributes: raw.attribute_mappings })
     }
 }
 

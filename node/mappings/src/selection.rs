@@ -25,7 +25,7 @@ pub enum SelectionAction {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
-struct Written {
+struct RawRule {
     rule_action: SelectionAction,
     object_locator: Locator,
     load_order: Option<Value>,
@@ -49,10 +49,10 @@ enum TableType {
     Table,
 }
 
-impl TryFrom<Written> for SelectionRule {
+impl TryFrom<RawRule> for SelectionRule {
     type Error = String;
 
-    fn try_from(Written { rule_action: action, object_locator, load_order, filters }: Written) -> Result<Self, String> {
+    fn try_from(RawRule { rule_action: action, object_locator, load_order, filters }: RawRule) -> Result<Self, String> {
         if action == SelectionAction::Exclude && !filters.is_empty() {
             return Err(
                 "DMS ignores the filters of a rule that excludes, and leaves out the whole table; remove them".into()

@@ -23,7 +23,7 @@ pub enum Target {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "kebab-case")]
-struct Written {
+struct RawRule {
     rule_target: Target,
     object_locator: Locator,
     #[serde(flatten)]
@@ -51,7 +51,7 @@ pub enum Action {
 
 #[derive(Deserialize)]
 #[serde(tag = "rule-action", deny_unknown_fields, rename_all = "kebab-case", rename_all_fields = "kebab-case")]
-enum WrittenAction {
+enum RawAction {
     Rename { value: String },
     RemoveColumn {},
     IncludeColumn {},
@@ -77,30 +77,30 @@ pub struct BeforeImageColumns {
     pub column_filter: ColumnFilter,
 }
 
-fn usual_prefix() -> String {
+fn default_prefix() -> String {
     "BI_".into()
 }
 
-impl TryFrom<Written> for Transformation {
+impl TryFrom<RawRule> for Transformation {
     type Error = String;
 
-    fn try_from(Written { rule_target: target, object_locator: mut locator, action }: Written) -> Result<Self, String> {
-        use WrittenAction as W;
+    fn try_from(RawRule { rule_target: target, object_locator: mut locator, action }: RawRule) -> Result<Self, String> {
+        use RawAction as Raw;
         let none = String::new;
         let action = match read(action)? {
-            W::Rename { value } if value.is_empty() => return Err("the new name is empty".into()),
-            W::Rename { value } => Action::Rename(value),
-            W::RemoveColumn {} => Action::RemoveColumn,
-            W::IncludeColumn {} => Action::IncludeColumn,
-            W::ConvertLowercase {} => Action::Lowercase,
-            W::ConvertUppercase {} => Action::Uppercase,
-            W::AddPrefix { value } => Action::ReplacePrefix { old: none(), new: value },
-            W::RemovePrefix { value } => Action::ReplacePrefix { old: value, new: none() },
-            W::ReplacePrefix { value, old_value } => Action::ReplacePrefix { old: old_value, new: value },
-            W::AddSuffix { value } => Action::ReplaceSuffix { old: none(), new: value },
-            W::RemoveSuffix { value } => Action::ReplaceSuffix { old: value, new: none() },
-            W::ReplaceSuffix { value, old_value } => Action::ReplaceSuffix { old: old_value, new: value },
-            W::AddBeforeImageColumns { before_image_def } => Action::AddBeforeImage(before_image_def),
+            Raw::Rename { value } if value.is_empty() => return Err("the new name is empty".into()),
+            Raw::Rename { value } => Action::Rename(value),
+            Raw::RemoveColumn {} => Action::RemoveColumn,
+            Raw::IncludeColumn {} => Action::IncludeColumn,
+            Raw::ConvertLowercase {} => Action::Lowercase,
+            Raw::ConvertUppercase {} => Action::Uppercase,
+            Raw::AddPrefix { value } => Action::ReplacePrefix { old: none(), new: value },
+            Raw::RemovePrefix { value } => Action::ReplacePrefix { old: value, new: none() },
+            Raw::ReplacePrefix { value, old_value } => Action::ReplacePrefix { old: old_value, new: value },
+            Raw::AddSuffix { value } => Action::ReplaceSuffix { old: none(), new: value },
+            Raw::RemoveSuffix { value } => Action::ReplaceSuffix { old: value, new: none() },
+            Raw::ReplaceSuffix { value, old_value } => Action::ReplaceSuffix { old: old_value, new: value },
+            Raw::AddBeforeImageColumns { before_image_def } => Action::AddBeforeImage(before_image_def),
         };
         let is_for_columns = matches!(action, Action::RemoveColumn | Action::IncludeColumn | Action::AddBeforeImage(_));
         if is_for_columns && target != Target::Column {
@@ -109,7 +109,9 @@ impl TryFrom<Written> for Transformation {
         if target == Target::Column && locator.column_name.is_none() && !matches!(action, Action::AddBeforeImage(_)) {
             return Err("its object-locator needs a column-name".into());
         }
-        locator.table_name.take_if(|_| target == Target::Schema);
+        if target == Target::Schema {
+            locator.table_name = None;
+        }
         Ok(Self { target, locator, action })
     }
 }

@@ -1,7 +1,7 @@
 use regex::Regex;
 use serde::{Deserialize, Serialize};
 
-const LONGEST: usize = 1000;
+const MAX_BYTES: usize = 1000;
 
 /// Such a name may hold DMS's wildcards: `%` for any run, `_` for one character, and `[ab]` or `[a-d]` for one of a
 /// set.
@@ -37,11 +37,12 @@ impl TryFrom<String> for Like {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        if text.is_empty() || text.len() > LONGEST {
-            return Err(format!("a name must have 1 to {LONGEST} bytes; for any name write \"%\""));
+        if text.is_empty() || text.len() > MAX_BYTES {
+            return Err(format!("a name must have 1 to {MAX_BYTES} bytes; for any name write \"%\""));
         }
-        let escaped = |letter: char| format!("\\x{{{:x}}}", u32::from(letter));
-        let (mut source, mut outline, mut rest) = (String::new(), String::new(), text.chars());
+        let mut source = String::new();
+        let mut outline = String::new();
+        let mut rest = text.chars();
         while let Some(letter) = rest.next() {
             let (pattern, shown) = match letter {
                 '%' => (".*".to_owned(), '*'),
@@ -50,15 +51,8 @@ impl TryFrom<String> for Like {
                     let closed = rest.as_str().split_once(']').filter(|(set, _)| !set.is_empty());
                     let (set, after) = closed
                         .ok_or_else(|| format!("in {text:?}, a `[` opens no set; for the character write `[[]`"))?;
-                    let members: Vec<char> = set.chars().collect();
-                    let spell = |(index, &member): (usize, &char)| match member {
-                        '-' if index > 0 && index + 1 < members.len() => "-".to_owned(),
-                        '^' if index == 0 && members.len() > 1 => "^".to_owned(),
-                        _ => escaped(member),
-                    };
                     rest = after.chars();
-                    let spelled: String = members.iter().enumerate().map(spell).collect();
-                    (format!("[{spelled}]"), if let [only] = members[..] { only } else { '*' })
+                    translate_set(set)
                 }
                 _ => (escaped(letter), letter),
             };
@@ -68,6 +62,23 @@ impl TryFrom<String> for Like {
         let regex = Regex::new(&format!("(?s)^{source}$")).map_err(|_| format!("in {text:?}, a set is not valid"))?;
         Ok(Self { text, regex, outline })
     }
+}
+
+fn escaped(letter: char) -> String {
+    format!("\\x{{{:x}}}", u32::from(letter))
+}
+
+/// Returns the regular expression for the text between a set's brackets, and what stands for the set in an outline.
+fn translate_set(set: &str) -> (String, char) {
+    let members: Vec<char> = set.chars().collect();
+    let translate = |(index, &member): (usize, &char)| match member {
+        '-' if index > 0 && index + 1 < members.len() => "-".to_owned(),
+        '^' if index == 0 && members.len() > 1 => "^".to_owned(),
+        _ => escaped(member),
+    };
+    let class: String = members.iter().enumerate().map(translate).collect();
+    let shown = if let [only] = members[..] { only } else { '*' };
+    (format!("[{class}]"), shown)
 }
 
 impl From<Like> for String {

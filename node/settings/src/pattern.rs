@@ -52,7 +52,8 @@ impl TryFrom<Stored> for Pattern {
 impl From<LikeTables> for Pattern {
     fn from(tables: LikeTables) -> Self {
         let LikeTables { database, table, .. } = &tables;
-        let (text, parts) = (format!("{database}.{table}"), TableName::new(database.outline(), table.outline()));
+        let text = format!("{database}.{table}");
+        let parts = TableName::new(database.outline(), table.outline());
         Self { text, parts, matcher: Matcher::Like(tables) }
     }
 }

@@ -73,9 +73,10 @@ impl SpillEntries<'_> {
     }
 
     /// Returns the first entries whose keys start with `prefix`, and come after the key `after`.
-    pub fn starting_with(&self, prefix: &[u8], after: Option<&[u8]>, most: usize) -> SpillResult<Vec<Entry>> {
-        let (mut entries, start) = (Vec::new(), after.map_or(Bound::Included(prefix), Bound::Excluded));
-        for entry in self.0.range((start, Bound::Unbounded))?.take(most) {
+    pub fn starting_with(&self, prefix: &[u8], after: Option<&[u8]>, limit: usize) -> SpillResult<Vec<Entry>> {
+        let start = after.map_or(Bound::Included(prefix), Bound::Excluded);
+        let mut entries = Vec::new();
+        for entry in self.0.range((start, Bound::Unbounded))?.take(limit) {
             let (key, value) = entry?;
             if !key.value().starts_with(prefix) {
                 break;
@@ -104,10 +105,10 @@ mod tests {
 
     #[test]
     fn a_search_gives_the_remaining_keys_with_its_prefix_in_order() {
-        let mut scratch = SpillMap::new(&std::env::temp_dir()).unwrap();
-        scratch.write((0..1000u16).rev().map(|key| (key.to_be_bytes().into(), Some(vec![0; 1000])))).unwrap();
-        scratch.write([(vec![1, 255], None)]).unwrap();
-        let found = scratch.edit(|map| map.starting_with(&[1], Some(&[1, 9]), 500)).unwrap();
+        let mut spill = SpillMap::new(&std::env::temp_dir()).unwrap();
+        spill.write((0..1000u16).rev().map(|key| (key.to_be_bytes().into(), Some(vec![0; 1000])))).unwrap();
+        spill.write([(vec![1, 255], None)]).unwrap();
+        let found = spill.edit(|map| map.starting_with(&[1], Some(&[1, 9]), 500)).unwrap();
         assert_eq!(Vec::from_iter(found.iter().map(|(key, _)| key[1])), Vec::from_iter(10..255));
     }
 }

@@ -44,10 +44,10 @@ impl Screen {
         let tables = std::mem::take(&mut batch.tables);
         let mut pass = Pass { fitted: tables.iter().map(|_| None).collect(), tables, refusals: Vec::new() };
         let mut done = 0;
-        for (at, note) in std::mem::take(&mut batch.events) {
+        for (at, event) in std::mem::take(&mut batch.events) {
             self.apply_to_changes(&mut pass, batch, done..at);
             done = at;
-            self.apply_to_note(&mut pass, note, |note| batch.events.push((at, note)));
+            self.apply_to_event(&mut pass, event, |event| batch.events.push((at, event)));
         }
         self.apply_to_changes(&mut pass, batch, done..batch.changes.len());
         if !pass.refusals.is_empty() {
@@ -76,28 +76,28 @@ impl Screen {
     fn fit_into(&mut self, pass: &mut Pass, batch: &mut Batch, source: usize) -> Fitted {
         let version = self.version(&pass.tables[source]);
         // A sink parks a relayed table by itself, since it records where the source must replay it from.
-        let table = match version.refusal.as_ref().filter(|_| version.table.shard.is_none()) {
-            Some(why) => {
+        let table = match &version.refusal {
+            Some(why) if version.table.shard.is_none() => {
                 pass.refuse(&version.table.name, why);
                 LEFT_OUT
             }
-            None => batch.add_table(&version.table),
+            _ => batch.add_table(&version.table),
         };
         let asterisks = version.rewrite.as_ref().map(|rewrite| rewrite.add_asterisks(batch)).unwrap_or_default();
         Fitted { version, table, asterisks }
     }
 
     /// `keep` takes what goes on in the event's place.
-    fn apply_to_note(&mut self, pass: &mut Pass, note: ControlEvent, mut keep: impl FnMut(ControlEvent)) {
-        match note {
-            ControlEvent::Lineage(descent) => {
-                self.follow(&descent);
+    fn apply_to_event(&mut self, pass: &mut Pass, event: ControlEvent, mut keep: impl FnMut(ControlEvent)) {
+        match event {
+            ControlEvent::Lineage(lineage) => {
+                self.follow(&lineage);
                 pass.fitted.fill_with(|| None);
             }
             // The drops of a tool's migration show only here, and say that the values have gone too.
             ControlEvent::SchemaChange(SchemaChange::Columns { table, edits }) => {
                 let drops = Vec::from_iter(edits.iter().filter(|it| matches!(it, ColumnEdit::Dropped(_))).cloned());
-                self.is_changed |= self.memory.alter(&self.policy.rules, &table, &drops);
+                self.is_changed |= self.history.alter(&self.policy.rules, &table, &drops);
                 keep(SchemaChange::Columns { table, edits }.into());
             }
             ControlEvent::Statement(mut statement) => {
@@ -130,7 +130,7 @@ impl Screen {
     }
 
     fn may_show_hidden_values(&self, statement: &Statement) -> bool {
-        let has_rules = |table: &TableName| self.policy.rules.concern(table, &self.memory.of(table).aliases);
+        let has_rules = |table: &TableName| self.policy.rules.concern(table, &self.history.of(table).aliases);
         statement.effects.iter().any(|(table, effect)| match effect {
             StatementEffect::RenamedTo { name, is_captured } => *is_captured && has_rules(name),
             StatementEffect::Truncated | StatementEffect::SwappedOut => false,
@@ -140,24 +140,27 @@ impl Screen {
 
     fn define(&mut self, pass: &mut Pass, table: &Arc<TableSchema>) -> Option<Arc<TableSchema>> {
         let version = self.version(table);
-        version.refusal.iter().for_each(|why| pass.refuse(&table.name, why));
-        version.refusal.is_none().then(|| version.table.clone())
+        if let Some(why) = &version.refusal {
+            pass.refuse(&table.name, why);
+            return None;
+        }
+        Some(version.table.clone())
     }
 
-    fn follow(&mut self, descent: &Lineage) {
+    fn follow(&mut self, lineage: &Lineage) {
         let rules = &self.policy.rules;
-        let (table, is_changed) = match descent {
+        let (table, is_changed) = match lineage {
             Lineage::Rows { from, to } => {
-                for witnesses in [&mut self.latest, &mut self.surveyed] {
-                    if let Some(columns) = witnesses.get(from).cloned() {
-                        witnesses.entry(to.clone()).or_insert(columns);
+                for snapshots in [&mut self.latest, &mut self.surveyed] {
+                    if let Some(columns) = snapshots.get(from).cloned() {
+                        snapshots.entry(to.clone()).or_insert(columns);
                     }
                 }
-                (to, self.memory.inherit(rules, from, to))
+                (to, self.history.inherit(rules, from, to))
             }
-            Lineage::Columns { table, edits } => (table, self.memory.alter(rules, table, edits)),
-            Lineage::Computed { table, column, inputs } => (table, self.memory.compute(rules, table, column, inputs)),
-            Lineage::Vacated(table) => (table, self.memory.vacate(table)),
+            Lineage::Columns { table, edits } => (table, self.history.alter(rules, table, edits)),
+            Lineage::Computed { table, column, inputs } => (table, self.history.compute(rules, table, column, inputs)),
+            Lineage::Vacated(table) => (table, self.history.vacate(table)),
         };
         if is_changed {
             self.is_changed = true;

@@ -12,7 +12,7 @@ use sha2::{Digest, Sha256};
 use tailrace_change::{Error, ErrorKind, Result, TableColumns, TableName, TableSchema};
 use versions::{Columns, Version};
 
-use crate::memory::Memory;
+use crate::history::ColumnHistory;
 use crate::{Coverage, Output, Rules, SharedAliases};
 
 /// All screens of a pipeline share its policy.
@@ -28,7 +28,7 @@ pub struct Policy {
 #[derive(Clone)]
 pub struct Screen {
     pub(crate) policy: Arc<Policy>,
-    memory: Memory,
+    history: ColumnHistory,
     /// The history differs from what the checkpoint holds.
     is_changed: bool,
     /// The rules differ from those under which the history was stored.
@@ -45,17 +45,26 @@ pub struct Screen {
 
 impl Screen {
     pub fn new(policy: Arc<Policy>) -> Self {
-        let (memory, is_changed, has_new_rules, latest, surveyed, versions, refused, warnings) = Default::default();
-        Self { policy, memory, is_changed, has_new_rules, latest, surveyed, versions, refused, warnings }
+        Self {
+            policy,
+            history: ColumnHistory::default(),
+            is_changed: false,
+            has_new_rules: false,
+            latest: HashMap::new(),
+            surveyed: HashMap::new(),
+            versions: HashMap::new(),
+            refused: HashSet::new(),
+            warnings: Vec::new(),
+        }
     }
 
     /// `stored` is what the task's checkpoint holds for it.
     pub fn resume(policy: Arc<Policy>, stored: Option<&Value>) -> Result<Self> {
-        let memory = stored.cloned().map(serde_json::from_value).transpose().map_err(|error| {
+        let history = stored.cloned().map(serde_json::from_value).transpose().map_err(|error| {
             let cause = format!("the checkpoint's record of hidden columns cannot be read: {error}");
             Error::of(ErrorKind::NewerFormat, cause)
         })?;
-        Ok(Self { memory: memory.unwrap_or_default(), ..Self::new(policy) })
+        Ok(Self { history: history.unwrap_or_default(), ..Self::new(policy) })
     }
 
     /// Begins an attempt. `tables` are the source's, if it can list them. The start fails if new rules do not match
@@ -69,7 +78,7 @@ impl Screen {
             screen.require_coverage(tables)?;
             screen.survey(tables);
         }
-        screen.policy.aliases.add(&screen.memory);
+        screen.policy.aliases.add(&screen.history);
         Ok(screen)
     }
 
@@ -77,26 +86,28 @@ impl Screen {
     pub(crate) fn inherit(&mut self, tables: &[TableColumns]) {
         for table in tables {
             let aliases = self.policy.aliases.inherited_by(table);
-            self.is_changed |= self.memory.edit(&table.name, |known| known.aliases.extend(aliases));
+            self.is_changed |= self.history.edit(&table.name, |known| known.aliases.extend(aliases));
         }
     }
 
     pub fn coverage(&self, tables: &[TableColumns]) -> Coverage {
-        Coverage::of(&self.policy.rules, &self.memory, tables, self.policy.is_only_shard)
+        Coverage::of(&self.policy.rules, &self.history, tables, self.policy.is_only_shard)
     }
 
     /// Rules that have matched once are not held against a later start, since a column or a table may be dropped.
     pub(crate) fn require_coverage(&mut self, tables: &[TableColumns]) -> Result<()> {
-        let digest = Sha256::digest(self.policy.rules.outline());
+        let digest = Sha256::digest(self.policy.rules.fingerprint_text());
         let checksum: String = digest[..6].iter().map(|byte| format!("{byte:02x}")).collect();
-        if self.memory.checked == checksum {
+        if self.history.checked == checksum {
             return Ok(());
         }
         if let Some(fault) = self.coverage(tables).faults.into_iter().next() {
             return Err(fault);
         }
-        self.memory.stop_expecting_optional(&self.policy.rules);
-        (self.memory.checked, self.is_changed, self.has_new_rules) = (checksum, true, true);
+        self.history.stop_expecting_optional(&self.policy.rules);
+        self.history.checked = checksum;
+        self.is_changed = true;
+        self.has_new_rules = true;
         Ok(())
     }
 
@@ -108,7 +119,7 @@ impl Screen {
             for _ in 0..table.computed.len() {
                 let mut has_grown = false;
                 for (column, inputs) in &table.computed {
-                    has_grown |= self.memory.compute(&rules, &table.name, column, inputs);
+                    has_grown |= self.history.compute(&rules, &table.name, column, inputs);
                 }
                 self.is_changed |= has_grown;
                 if !has_grown {
@@ -126,7 +137,7 @@ impl Screen {
 
     /// Says whether a rule hides a column of the table's key, or hashes one that a custom key may hold.
     pub fn may_hide_keys(&self, table: &TableSchema) -> bool {
-        let table = TableSchema { aliases: self.memory.of(&table.name).aliases, ..table.new_version() };
+        let table = TableSchema { aliases: self.history.of(&table.name).aliases, ..table.new_version() };
         let is_hashed = |column| matches!(self.policy.rules.in_key(&table, column, ""), Ok(Some(_)));
         self.policy.rules.hides_key(&table) || (0..table.columns.len()).any(is_hashed)
     }
@@ -136,8 +147,8 @@ impl Screen {
         if !std::mem::take(&mut self.is_changed) {
             return None;
         }
-        self.policy.aliases.add(&self.memory);
-        Some(serde_json::json!(self.memory.stored(&self.policy.rules)))
+        self.policy.aliases.add(&self.history);
+        Some(serde_json::json!(self.history.stored(&self.policy.rules)))
     }
 
     pub fn take_warnings(&mut self) -> Vec<Error> {

@@ -9,19 +9,32 @@ use std::sync::Arc;
 use tailrace_change::{Aliases, Error, ErrorKind, Result, TableName, TableSchema};
 
 use super::Screen;
-use crate::coverage::{is_demanded, matches, must_match, unmatched};
-use crate::memory::Known;
+use crate::coverage::{is_implied, matches, must_match, unmatched};
+use crate::history::TableHistory;
 use crate::rewrite::Rewrite;
 use crate::{Rule, Rules};
 
 /// The cache of versions is cleared at this size, since it gathers those of dropped and altered tables.
-const MOST_VERSIONS: usize = 20_000;
+const MAX_VERSIONS: usize = 20_000;
 
 pub struct Version {
     pub table: Arc<TableSchema>,
     pub rewrite: Option<Rewrite>,
     /// The table has to stop for this reason.
     pub refusal: Option<Error>,
+}
+
+impl Version {
+    /// A refused table has no columns, so that none of its values can reach the sink.
+    fn refused(source: &TableSchema, why: Error) -> Self {
+        let table = TableSchema {
+            shard: source.shard.clone(),
+            is_scattered: source.is_scattered,
+            refusal: Some(why.clone()),
+            ..TableSchema::unshared(source.name.clone(), Vec::new(), Vec::new())
+        };
+        Self { table: Arc::new(table), rewrite: None, refusal: Some(why) }
+    }
 }
 
 /// The rules divide a table's columns into these sets. All names are in lower case.
@@ -36,12 +49,14 @@ pub struct Columns {
 
 impl Columns {
     /// Says whether all of these columns have stood beside the hidden one here, so that none of them is that one.
-    fn sets_apart(&self, hidden: &str, shown: &BTreeSet<String>) -> bool {
+    fn rules_out(&self, hidden: &str, shown: &BTreeSet<String>) -> bool {
         self.hidden.contains(hidden) && shown.is_subset(&self.shown)
     }
 
-    fn sort(rules: &Rules, table: &TableName, known: &Known, names: &[String]) -> Self {
-        let (mut shown, mut hidden, mut missing) = (BTreeSet::new(), BTreeSet::new(), known.hidden.clone());
+    fn classify(rules: &Rules, table: &TableName, known: &TableHistory, names: &[String]) -> Self {
+        let mut shown = BTreeSet::new();
+        let mut hidden = BTreeSet::new();
+        let mut missing = known.hidden.clone();
         for name in names {
             let applying = rules.applying(table, &known.aliases, name);
             if applying.is_empty() {
@@ -61,15 +76,10 @@ impl Screen {
         if let Some(version) = self.versions.get(&table.version) {
             return version.clone();
         }
-        if self.versions.len() > MOST_VERSIONS {
+        if self.versions.len() > MAX_VERSIONS {
             self.versions.clear();
         }
-        let version = Arc::new(self.fit(table).unwrap_or_else(|why| {
-            let bare = TableSchema::unshared(table.name.clone(), Vec::new(), Vec::new());
-            let (shard, is_scattered, refusal) = (table.shard.clone(), table.is_scattered, Some(why));
-            let table = Arc::new(TableSchema { shard, is_scattered, refusal: refusal.clone(), ..bare });
-            Version { table, rewrite: None, refusal }
-        }));
+        let version = Arc::new(self.fit(table).unwrap_or_else(|why| Version::refused(table, why)));
         self.versions.insert(table.version, version.clone());
         version
     }
@@ -86,8 +96,8 @@ impl Screen {
             return Ok(Version { table, rewrite: None, refusal: None });
         }
         let names = source.columns.iter().map(|column| &column.name).chain(&source.untyped);
-        self.account_for(&source.name, &Vec::from_iter(names.cloned()))?;
-        let aliases = self.memory.of(&source.name).aliases;
+        self.require_hidden_columns(&source.name, &Vec::from_iter(names.cloned()))?;
+        let aliases = self.history.of(&source.name).aliases;
         if !aliases.is_empty() {
             table = Arc::new(TableSchema { aliases, ..source.new_version() });
             self.warn_of_inherited(&table);
@@ -100,21 +110,29 @@ impl Screen {
     }
 
     /// Fails if one of the columns may be a hidden one under another name.
-    fn account_for(&mut self, table: &TableName, names: &[String]) -> Result<()> {
-        let (rules, known) = (self.policy.rules.clone(), self.memory.of(table));
+    fn require_hidden_columns(&mut self, table: &TableName, names: &[String]) -> Result<()> {
+        let rules = self.policy.rules.clone();
+        let known = self.history.of(table);
         let is_unmatched = |rule: &&Rule| must_match(rule, table) && !matches(rule, table, &known, names);
         if let Some(rule) = rules.required().find(is_unmatched) {
             return Err(unmatched(&rule.setting, &rule.pattern.text(), Some(table)));
         }
-        let columns = Columns::sort(&rules, table, &known, names);
-        let witnesses = [self.latest.get(table), self.surveyed.get(table)];
+        let columns = Columns::classify(&rules, table, &known, names);
+        let snapshots = [self.latest.get(table), self.surveyed.get(table)];
         let is_harmless = |gone: &&String| {
-            witnesses.iter().flatten().any(|it| it.sets_apart(gone, &columns.shown))
+            snapshots.iter().flatten().any(|it| it.rules_out(gone, &columns.shown))
                 || rules.is_optional(table, gone) && columns.shown.is_subset(&known.beside_optional)
         };
         if let Some(gone) = columns.missing.iter().find(|gone| !is_harmless(gone)) {
-            return Err(vanished(rules.naming(table, &known.aliases, gone), table, gone));
+            return Err(hidden_column_missing(rules.naming(table, &known.aliases, gone), table, gone));
         }
+        self.record_columns(table, columns);
+        Ok(())
+    }
+
+    /// Records the columns of a version that is let through, so that later versions can be compared with it.
+    fn record_columns(&mut self, table: &TableName, columns: Columns) {
+        let rules = &self.policy.rules;
         let has_optional = columns.hidden.iter().any(|name| rules.is_optional(table, name));
         let beside_optional = if has_optional { columns.shown.clone() } else { BTreeSet::new() };
         let mut hidden = columns.hidden.clone();
@@ -128,37 +146,39 @@ impl Screen {
         } else {
             self.latest.remove(table);
         }
-        self.is_changed |= self.memory.edit(table, |known| {
+        self.is_changed |= self.history.edit(table, |known| {
             let gone = std::mem::replace(&mut known.hidden, hidden);
             known.beside_optional = beside_optional;
             known.dropped.extend(gone);
             known.dropped.retain(|name| !known.hidden.contains(name));
         });
-        Ok(())
     }
 
     pub(super) fn survey_columns(&mut self, table: &TableName, names: &[String]) {
-        if !self.policy.rules.concern(table, &self.memory.of(table).aliases) {
+        if !self.policy.rules.concern(table, &self.history.of(table).aliases) {
             return;
         }
         let rules = &self.policy.rules;
-        let columns = Columns::sort(rules, table, &self.memory.of(table), names);
+        let columns = Columns::classify(rules, table, &self.history.of(table), names);
         if columns.hidden.is_empty() {
             return;
         }
         // Under the same rules, the log shows each column that has come since the checkpoint.
         let is_expected =
-            |name: &&String| !rules.is_optional(table, name) && (self.has_new_rules || is_demanded(rules, table, name));
+            |name: &&String| !rules.is_optional(table, name) && (self.has_new_rules || is_implied(rules, table, name));
         let expected = Vec::from_iter(columns.hidden.iter().filter(is_expected).cloned());
-        self.is_changed |= self.memory.edit(table, |known| known.hidden.extend(expected));
+        self.is_changed |= self.history.edit(table, |known| known.hidden.extend(expected));
         self.surveyed.insert(table.clone(), columns);
     }
 
     fn warn_of_inherited(&mut self, table: &TableSchema) {
-        let (rules, name) = (&self.policy.rules, &table.name);
+        let rules = &self.policy.rules;
+        let name = &table.name;
         for column in table.columns.iter().map(|column| &column.name) {
             let applying = rules.applying(name, &table.aliases, column);
-            if let Some(rule) = applying.first().filter(|_| !rules.hides(name, &Aliases::default(), column)) {
+            if let Some(rule) = applying.first()
+                && !rules.hides(name, &Aliases::default(), column)
+            {
                 let setting = &rule.setting;
                 self.warnings.push(Error::new(
                     ErrorKind::Config,
@@ -170,8 +190,9 @@ impl Screen {
     }
 }
 
-fn vanished(rule: Option<&Rule>, table: &TableName, column: &str) -> Error {
-    let (setting, whole_name) = (rule.map_or("a rule", |rule| &rule.setting), format!("{table}.{column}"));
+fn hidden_column_missing(rule: Option<&Rule>, table: &TableName, column: &str) -> Error {
+    let setting = rule.map_or("a rule", |rule| &rule.setting);
+    let whole_name = format!("{table}.{column}");
     Error::new(
         ErrorKind::Config,
         format!("{setting} hides column {column}, which these rows lack, so another of their columns may be that one"),

@@ -24,8 +24,9 @@ impl Keying {
     pub fn of_columns(table: &TableSchema, columns: &[usize]) -> Self {
         let each = || columns.iter().map(|index| &table.columns[*index]);
         let is_unique = !table.key.is_empty() && table.key.iter().all(|index| columns.contains(index));
+        let names: Vec<&str> = each().map(|column| column.name.as_str()).collect();
         Self {
-            shared: (!is_unique).then(|| each().map(|column| &*column.name).collect::<Vec<_>>().join(", ")),
+            shared: if is_unique { None } else { Some(names.join(", ")) },
             nullable: each().filter(|column| column.nullable).map(|column| column.name.clone()).collect(),
             is_unsteady: columns.iter().any(|index| !table.key.contains(index)),
             route: None,

@@ -35,7 +35,7 @@ pub trait ReadBack: Send + Sync {
 }
 
 /// A projector calls this with an image's change's index, its key, and its fields' hashes.
-type VisitImage<'a> = dyn FnMut(usize, &[u8], &[u64]) + 'a;
+pub type VisitImage<'a> = dyn FnMut(usize, &[u8], &[u64]) + 'a;
 
 /// A projector says what the records of one part's rows would hold, without building them.
 pub trait Projector: Any + Send + Sync {

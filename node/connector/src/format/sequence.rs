@@ -48,18 +48,19 @@ impl Sequence {
 
     /// `row` counts from the origin's first change. A copied row has the number 0.
     pub fn set(&mut self, batch: &Batch, origin: u32, row: u32) {
-        let (position, origin) = (&mut self.text, &batch.origins[origin as usize]);
+        let text = &mut self.text;
+        let origin = &batch.origins[origin as usize];
         let number = origin.first_number.wrapping_add(row);
-        position.clear();
+        text.clear();
         for part in [origin.rank, number.into()] {
-            position.push_str(itoa::Buffer::new().format(part));
-            position.push('/');
+            text.push_str(itoa::Buffer::new().format(part));
+            text.push('/');
         }
         // A source without transaction ids has one host, and the rank is the transaction's place in that host's log.
         match origin.transaction {
-            Some(gtid) if batch.jumped_at == 0 => position.push_str(batch.text(gtid)),
-            Some(gtid) => position.extend([batch.text(gtid), "@", itoa::Buffer::new().format(batch.jumped_at)]),
-            None if number > 0 => position.push_str(itoa::Buffer::new().format(origin.rank)),
+            Some(id) if batch.jumped_at == 0 => text.push_str(batch.text(id)),
+            Some(id) => text.extend([batch.text(id), "@", itoa::Buffer::new().format(batch.jumped_at)]),
+            None if number > 0 => text.push_str(itoa::Buffer::new().format(origin.rank)),
             None => {}
         }
     }

@@ -10,8 +10,9 @@ pub fn sanitise(name: &str) -> String {
 
 /// `what` begins the message.
 pub fn require_topic_name(what: &str, name: &str) -> Result<(), String> {
-    match (1..=249).contains(&name.len()) && name.chars().all(is_legal_in_topic) {
-        true => Ok(()),
-        false => Err(format!("{what} {name:?} must be 1 to 249 letters, digits, `.`, `_` or `-`")),
+    if (1..=249).contains(&name.len()) && name.chars().all(is_legal_in_topic) {
+        Ok(())
+    } else {
+        Err(format!("{what} {name:?} must be 1 to 249 letters, digits, `.`, `_` or `-`"))
     }
 }

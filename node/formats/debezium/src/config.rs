@@ -12,7 +12,7 @@ use tailrace_settings::TypeKey;
 use crate::metadata::{AddedField, AddedFields, Meta};
 use crate::routing::RouteRule;
 
-const LONGEST_PREFIX: usize = 100;
+const MAX_PREFIX_LENGTH: usize = 100;
 
 config_with_rules! {
     #[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
@@ -183,9 +183,11 @@ pub enum Deletes {
 impl DebeziumConfig {
     pub(crate) fn validate(&self) -> Result<(), String> {
         if let Some(prefix) = &self.topic_prefix
-            && !((1..=LONGEST_PREFIX).contains(&prefix.len()) && prefix.chars().all(is_legal_in_topic))
+            && !((1..=MAX_PREFIX_LENGTH).contains(&prefix.len()) && prefix.chars().all(is_legal_in_topic))
         {
-            return Err(format!("format.topic_prefix must be 1 to {LONGEST_PREFIX} letters, digits, `-`, `_` or `.`"));
+            return Err(format!(
+                "format.topic_prefix must be 1 to {MAX_PREFIX_LENGTH} letters, digits, `-`, `_` or `.`"
+            ));
         }
         if self.heartbeat_interval == Some(Duration::ZERO) {
             return Err("format.heartbeat_interval must be more than zero; for no heartbeats, leave it out".into());

@@ -43,7 +43,7 @@ fn split_part(bytes: &[u8]) -> Option<(Option<&[u8]>, &[u8])> {
 
 /// A stored row may be older than a rule, and nothing says whether a value in it has been masked. So its delete keeps
 /// only the columns that the table has now and that no rule hides.
-pub struct Scrubber {
+pub struct Redactor {
     /// A delete keeps the columns with these quoted names.
     shown: HashSet<Vec<u8>>,
     /// The last stored schema is cached here, with what is left of it.
@@ -51,18 +51,21 @@ pub struct Scrubber {
     row: Vec<u8>,
 }
 
-impl Scrubber {
+impl Redactor {
     /// Returns `None` if no rule concerns the table.
     pub fn new(rules: &Rules, table: &TableSchema) -> Option<Self> {
+        if !rules.concern(&table.name, &table.aliases) {
+            return None;
+        }
         let names = table.columns.iter().map(|column| &column.name);
         let shown = names.filter(|name| !rules.hides(&table.name, &table.aliases, name)).map(|name| json::quoted(name));
-        let is_concerned = rules.concern(&table.name, &table.aliases);
-        is_concerned.then(|| Self { shown: shown.collect(), schema: Default::default(), row: Vec::new() })
+        Some(Self { shown: shown.collect(), schema: Default::default(), row: Vec::new() })
     }
 
     /// Takes and returns the parts of a [`Deletion`].
-    pub fn scrub(&mut self, schema: Option<&[u8]>, row: &[u8]) -> Option<(Option<&[u8]>, &[u8])> {
-        let (closed, mut removed) = ([row, b"}"].concat(), Vec::new());
+    pub fn redact(&mut self, schema: Option<&[u8]>, row: &[u8]) -> Option<(Option<&[u8]>, &[u8])> {
+        let closed = [row, b"}"].concat();
+        let mut removed = Vec::new();
         self.row = vec![b'{'];
         Scanner::new(&closed).object(|name, scanner| {
             let value = scanner.value()?;

@@ -12,15 +12,15 @@ use tailrace_connector::format::{Encoder, Record, Records, Sequence, has_only_ol
 
 use crate::Settings;
 use crate::config::Operation;
-use crate::deletion::{Deletion, Scrubber};
-use crate::notes::{Notes, table_changes};
+use crate::deletion::{Deletion, Redactor};
+use crate::layout::{Event, Image, Layout};
+use crate::metadata_topics::{MetadataTopics, table_changes};
 use crate::plan::Plan;
-use crate::schema::Wrapper;
-use crate::shape::{Event, Image, Shape};
+use crate::schema::SchemaWrapper;
 use crate::source_block::{Origin, RecordFields, SourceBlock};
 
 /// The cache of plans is cleared at this size, since it gathers those of dropped tables and old versions.
-const MOST_PLANS: usize = 20_000;
+const MAX_PLANS: usize = 20_000;
 const ENVELOPE_BYTES: usize = 560;
 
 pub struct TaskEncoder {
@@ -29,23 +29,24 @@ pub struct TaskEncoder {
     plans: HashMap<u64, Arc<Plan>>,
     /// Each [`exclusive_name`](crate::routing::Destination::exclusive_name) belongs to one table.
     owners: HashMap<String, TableName>,
-    shape: Shape,
-    notes: Notes,
+    layout: Layout,
+    metadata_topics: MetadataTopics,
     /// The encoder has a sequence only if records carry one.
     sequence: Option<Sequence>,
 }
 
 impl TaskEncoder {
     pub fn new(settings: Arc<Settings>, shard: &str) -> Self {
-        let (shape, notes) = (Shape::new(&settings, shard), Notes::new(&settings, shard));
+        let layout = Layout::new(&settings, shard);
+        let metadata_topics = MetadataTopics::new(&settings, shard);
         let sequence = settings.has_sequences.then(Sequence::default);
         Self {
             settings,
             shard: shard.to_owned(),
             plans: HashMap::new(),
             owners: HashMap::new(),
-            shape,
-            notes,
+            layout,
+            metadata_topics,
             sequence,
         }
     }
@@ -99,13 +100,13 @@ impl TaskEncoder {
 
     /// Writes changes of one table and origin. Fails if one of them lacks a value that its record needs.
     fn write_run(&mut self, out: &mut Records, batch: &Batch, plan: &Plan, run: &[Change]) -> Result<()> {
-        let Self { settings, shard, shape, notes, sequence, .. } = self;
+        let Self { settings, shard, layout, metadata_topics, sequence, .. } = self;
         let TableName { database, table } = &plan.route.table;
         let is_copy = run[0].op == Op::Read;
         let origin = Origin::of(batch, run[0].origin);
         let source = SourceBlock { settings, shard, database, table: Some(table), is_copy, origin };
-        shape.start_run(out, &source);
-        let mut emitter = Emitter { out, shape, notes, plan, source, sequence };
+        layout.start_run(out, &source);
+        let mut emitter = Emitter { out, layout, metadata_topics, plan, source, sequence };
         for change in run {
             emitter.change(batch, change)?;
         }
@@ -122,7 +123,7 @@ impl TaskEncoder {
             }
             ControlEvent::Stale { table, rows } => self.delete_stale(out, batch, table, rows)?,
             ControlEvent::Statement(statement) if self.is_of_skipped_truncate(batch, index, statement) => {}
-            _ => self.notes.write(out, &self.settings, &self.shard, batch, event),
+            _ => self.metadata_topics.write(out, &self.settings, &self.shard, batch, event),
         }
         Ok(())
     }
@@ -140,12 +141,12 @@ impl TaskEncoder {
 
     /// Each row is deleted under the key that it is stored with, whatever key the present settings would give it.
     fn delete_stale(&mut self, out: &mut Records, batch: &Batch, schema: &TableSchema, rows: &[Vec<u8>]) -> Result<()> {
-        let Self { settings, shard, shape, .. } = self;
+        let Self { settings, shard, layout, .. } = self;
         if settings.skips(Operation::Delete) {
             return Ok(());
         }
         let name = &schema.name;
-        let mut scrubber = Scrubber::new(&settings.rules, schema);
+        let mut redactor = Redactor::new(&settings.rules, schema);
         let route = out.routes.len() as u32;
         out.routes.push(Arc::new(settings.route(name)));
         // No event of the log stands behind these deletes.
@@ -153,15 +154,15 @@ impl TaskEncoder {
         let origin = Origin::new(batch, &no_info);
         let TableName { database, table } = name;
         let source = SourceBlock { settings, shard, database, table: Some(table), is_copy: false, origin };
-        shape.start_run(out, &source);
+        layout.start_run(out, &source);
         let damaged = || {
             let cause = format!("table {name}: a repair's scratch file is damaged");
             Error::new(ErrorKind::Unavailable, cause, "Check the disk.")
         };
         for row in rows {
             let Deletion { key, schema, row } = Deletion::from_bytes(row).ok_or_else(damaged)?;
-            let (schema, row) = match &mut scrubber {
-                Some(scrubber) => scrubber.scrub(schema, row).ok_or_else(damaged)?,
+            let (schema, row) = match &mut redactor {
+                Some(redactor) => redactor.redact(schema, row).ok_or_else(damaged)?,
                 None => (schema, row),
             };
             let event = Event {
@@ -169,11 +170,12 @@ impl TaskEncoder {
                 key: key.map(|key| out.append(|out| out.extend_from_slice(key))),
                 before: Some(Image::Stored(row)),
                 after: None,
-                wrapper: &schema.map_or_else(Wrapper::default, |it| Wrapper::around(|out| out.extend_from_slice(it))),
+                wrapper: &schema
+                    .map_or_else(SchemaWrapper::default, |it| SchemaWrapper::around(|out| out.extend_from_slice(it))),
                 fields: RecordFields { op: "d", row: 0, order: None, sequence: None },
                 other_key: None,
             };
-            shape.write(out, &source, event);
+            layout.write(out, &source, event);
         }
         Ok(())
     }
@@ -181,7 +183,7 @@ impl TaskEncoder {
 
 impl Encoder for TaskEncoder {
     fn encode(&mut self, batch: &Batch) -> Result<Records> {
-        if self.plans.len() > MOST_PLANS {
+        if self.plans.len() > MAX_PLANS {
             self.plans.clear();
             self.owners.clear();
         }
@@ -193,7 +195,7 @@ impl Encoder for TaskEncoder {
             }
         }
         let mut out = self.empty_records(batch, &plans);
-        self.shape.start_batch();
+        self.layout.start_batch();
         if let Some(sequence) = &mut self.sequence {
             sequence.start_batch();
         }
@@ -233,8 +235,8 @@ impl Encoder for TaskEncoder {
 /// An emitter writes the changes of one table and origin.
 struct Emitter<'a> {
     out: &'a mut Records,
-    shape: &'a mut Shape,
-    notes: &'a mut Notes,
+    layout: &'a mut Layout,
+    metadata_topics: &'a mut MetadataTopics,
     plan: &'a Plan,
     source: SourceBlock<'a>,
     sequence: &'a mut Option<Sequence>,
@@ -283,7 +285,7 @@ impl Emitter<'_> {
         other_key: Option<(&str, Row)>,
     ) {
         let Self { out, plan, .. } = self;
-        let order = if change.op == Op::Read { None } else { self.notes.count(&plan.route.table) };
+        let order = if change.op == Op::Read { None } else { self.metadata_topics.count(&plan.route.table) };
         if change.is_repeat {
             return;
         }
@@ -299,6 +301,6 @@ impl Emitter<'_> {
             other_key: (key.zip(other_key))
                 .map(|(key, (name, row))| (name.into(), Some(out.append(|out| key.write_in_header(out, row))))),
         };
-        self.shape.write(out, &self.source, event);
+        self.layout.write(out, &self.source, event);
     }
 }

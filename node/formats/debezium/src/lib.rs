@@ -4,19 +4,19 @@
 //! and a [`layout`] writes each as records. The [`source_block`] shows the fields that the pipeline's source declares.
 //! [`read_back`] compares stored records with rows.
 
+mod column_mask;
 mod config;
 mod deletion;
-mod disguise;
 mod encoder;
+mod layout;
 mod metadata;
-mod notes;
-mod outline;
-mod parse;
+mod metadata_topics;
+mod parser;
 mod plan;
 mod read_back;
+mod record_parts;
 mod routing;
 mod schema;
-mod shape;
 mod source_block;
 #[cfg(test)]
 mod tests;
@@ -199,9 +199,10 @@ impl Format for Debezium {
     fn keying(&self, table: &TableSchema) -> Result<Keying> {
         let route = Some(self.0.plan("", table)?.route);
         let key = plan::key_columns(&self.0.config, table)?;
-        let keying = match key.is_empty() {
-            true => Keying::shared("the table's name, as it has no key"),
-            false => Keying::of_columns(table, &key),
+        let keying = if key.is_empty() {
+            Keying::shared("the table's name, as it has no key")
+        } else {
+            Keying::of_columns(table, &key)
         };
         // A change of key is a delete and an insert, which need no order where a sink keeps rows by their keys.
         Ok(Keying { route, is_unsteady: keying.is_unsteady && self.0.has_sequences, ..keying })
@@ -219,10 +220,11 @@ impl Format for Debezium {
 
     fn loss_in_values_alone(&self) -> Option<Error> {
         let flatten = self.0.config.flatten.as_ref()?;
-        (flatten.deletes == config::Deletes::Tombstone).then(|| {
-            let cause = "a flattened delete is only a tombstone, which has no value, so deletes will not show";
-            Error::new(ErrorKind::Config, cause, "Set format.flatten.deletes = \"rewrite\".")
-        })
+        if flatten.deletes != config::Deletes::Tombstone {
+            return None;
+        }
+        let cause = "a flattened delete is only a tombstone, which has no value, so deletes will not show";
+        Some(Error::new(ErrorKind::Config, cause, "Set format.flatten.deletes = \"rewrite\"."))
     }
 
     fn read_back(&self) -> Option<Arc<dyn ReadBack>> {

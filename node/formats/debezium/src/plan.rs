@@ -7,17 +7,17 @@ use tailrace_connector::format::{Route, old_value_refusal};
 use tailrace_format_json as json;
 
 use crate::Settings;
+use crate::column_mask::ColumnMask;
 use crate::config::{DELETED_FIELD, DebeziumConfig, first_repeated};
-use crate::disguise::Disguise;
 use crate::metadata::envelope_schema;
 use crate::routing::Destination;
-use crate::schema::{Schema, Wrapper};
-use crate::value::Style;
+use crate::schema::{Schema, SchemaWrapper};
+use crate::value::ValueWriter;
 
 pub struct Plan {
     pub route: Arc<Route>,
     pub row: Object,
-    pub wrapper: Wrapper,
+    pub wrapper: SchemaWrapper,
     pub key: Option<Key>,
     /// The table is refused with this error once it has an old row of which only the source's key is known.
     pub key_refusal: Option<Error>,
@@ -26,7 +26,7 @@ pub struct Plan {
 impl Plan {
     pub fn new(settings: &Settings, shard: &str, table: &TableSchema, destination: Destination) -> Result<Self> {
         let config = &settings.config;
-        let row = Object::new(config, table, Disguise::in_row(settings, table)?);
+        let row = Object::new(config, table, ColumnMask::in_row(settings, table)?);
         if let Some(flatten) = &config.flatten
             && let Some(name) = flatten.added_names().iter().find(|name| row.names().any(|column| column == *name))
         {
@@ -39,7 +39,7 @@ impl Plan {
         let key = Key::new(settings, shard, table, &destination)?;
         let is_keyless = key.is_none() && !table.columns.is_empty();
         Ok(Self {
-            wrapper: Wrapper::new(config.value_schemas, || value_schema(settings, &destination.topic, &row)),
+            wrapper: SchemaWrapper::new(config.value_schemas, || value_schema(settings, &destination.topic, &row)),
             route: Arc::new(Route { is_keyless, ..destination.route(&table.name) }),
             key_refusal: old_value_refusal(table, key_columns(config, table)?, "its key in format.keys"),
             key,
@@ -63,7 +63,7 @@ pub struct Key {
     columns: Object,
     /// This text holds the fields that name the table or the shard, and the closing brace.
     closing: Vec<u8>,
-    pub wrapper: Wrapper,
+    pub wrapper: SchemaWrapper,
 }
 
 impl Key {
@@ -73,7 +73,7 @@ impl Key {
         if indexes.is_empty() {
             return Ok(None);
         }
-        let masked = indexes.into_iter().map(|column| Disguise::in_key(settings, table, column));
+        let masked = indexes.into_iter().map(|column| ColumnMask::in_key(settings, table, column));
         let columns = Object::new(config, table, masked.collect::<Result<_>>()?);
         let of_route = destination.key_field.as_ref().map(|(name, value)| (name.as_str(), value.as_str()));
         let added = Vec::from_iter(of_route.into_iter().chain(config.shard_key_field.field().zip(Some(shard))));
@@ -89,7 +89,7 @@ impl Key {
             closing.extend([b",", &json::quoted(name)[..], b":", &json::quoted(value)].concat());
         }
         closing.push(b'}');
-        let wrapper = Wrapper::new(config.key_schemas, || {
+        let wrapper = SchemaWrapper::new(config.key_schemas, || {
             let added = added.iter().map(|(name, _)| (name.to_string(), Schema::of("string")));
             Schema::structure(columns.schemas().chain(added)).named(format!("{}.Key", destination.topic))
         });
@@ -108,10 +108,10 @@ impl Key {
     pub fn write_in_header(&self, out: &mut Vec<u8>, row: Row) {
         out.push(b'{');
         for field in &self.columns.0 {
-            out.extend_from_slice(&field.lead);
-            match &field.disguise {
-                None => field.style.write_in_header(out, row.get(field.column)),
-                Some(disguise) => disguise.write(out, &field.style, row.get(field.column)),
+            out.extend_from_slice(&field.label);
+            match &field.mask {
+                None => field.writer.write_in_header(out, row.get(field.column)),
+                Some(mask) => mask.write(out, &field.writer, row.get(field.column)),
             }
         }
         out.push(b'}');
@@ -127,9 +127,11 @@ impl Key {
 }
 
 pub fn key_columns(config: &DebeziumConfig, table: &TableSchema) -> Result<Vec<usize>> {
-    let rule = config.key_rule(&table.name);
-    // A truncate comes with a table's name alone.
-    let Some(rule) = rule.filter(|_| !table.columns.is_empty()) else { return Ok(table.key.clone()) };
+    let rule = match config.key_rule(&table.name) {
+        // A truncate comes with a table's name alone.
+        Some(rule) if !table.columns.is_empty() => rule,
+        _ => return Ok(table.key.clone()),
+    };
     let find = |name: &String| {
         let found = table.columns.iter().position(|column| column.name.to_lowercase() == name.to_lowercase());
         found.ok_or_else(|| {
@@ -149,23 +151,23 @@ pub struct Object(Vec<Field>);
 struct Field {
     name: String,
     /// The label is the text `"name":`, with a comma before it unless the field is the first.
-    lead: Vec<u8>,
+    label: Vec<u8>,
     column: usize,
-    style: Style,
-    disguise: Option<Box<Disguise>>,
+    writer: ValueWriter,
+    mask: Option<Box<ColumnMask>>,
 }
 
 impl Object {
-    fn new(config: &DebeziumConfig, table: &TableSchema, columns: Vec<(usize, Option<Disguise>)>) -> Self {
-        let fields = columns.into_iter().enumerate().map(|(nth, (index, disguise))| {
+    fn new(config: &DebeziumConfig, table: &TableSchema, columns: Vec<(usize, Option<ColumnMask>)>) -> Self {
+        let fields = columns.into_iter().enumerate().map(|(nth, (index, mask))| {
             let column = &table.columns[index];
             let comma: &[u8] = if nth == 0 { b"" } else { b"," };
             Field {
                 name: column.name.clone(),
-                lead: [comma, &json::quoted(&column.name), b":"].concat(),
+                label: [comma, &json::quoted(&column.name), b":"].concat(),
                 column: index,
-                style: Style::new(column, config),
-                disguise: disguise.map(Box::new),
+                writer: ValueWriter::new(column, config),
+                mask: mask.map(Box::new),
             }
         });
         Self(fields.collect())
@@ -176,13 +178,15 @@ impl Object {
     }
 
     fn schemas(&self) -> impl Iterator<Item = (String, Schema)> {
-        self.0.iter().map(|field| (field.name.clone(), Schema::of_column(&field.style, field.disguise.as_deref())))
+        self.0.iter().map(|field| (field.name.clone(), Schema::of_column(&field.writer, field.mask.as_deref())))
     }
 
     /// Leaves out the closing brace, so that fields can be added.
     pub fn write_unclosed(&self, out: &mut Vec<u8>, row: Row) {
         out.push(b'{');
-        self.0.iter().for_each(|field| field.write(out, row));
+        for field in &self.0 {
+            field.write(out, row);
+        }
     }
 
     /// Visits the text of each value, which it writes into `scratch`.
@@ -222,15 +226,15 @@ impl Object {
 impl Field {
     #[inline]
     fn write(&self, out: &mut Vec<u8>, row: Row) {
-        out.extend_from_slice(&self.lead);
+        out.extend_from_slice(&self.label);
         self.write_value(out, row);
     }
 
     #[inline(always)]
     fn write_value(&self, out: &mut Vec<u8>, row: Row) {
-        match &self.disguise {
-            None => self.style.write(out, row.get(self.column)),
-            Some(disguise) => disguise.write(out, &self.style, row.get(self.column)),
+        match &self.mask {
+            None => self.writer.write(out, row.get(self.column)),
+            Some(mask) => mask.write(out, &self.writer, row.get(self.column)),
         }
     }
 }

@@ -4,14 +4,14 @@ use std::io::Write;
 use std::sync::Arc;
 
 use tailrace_change::{Batch, Change, Error, ErrorKind, Result, TableSchema};
-use tailrace_connector::format::{Projector, ReadBack, RecordParser, Route};
+use tailrace_connector::format::{Projector, ReadBack, RecordParser, Route, VisitImage};
 use tailrace_connector::{NULL_HASH, Projection, ShardTable};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::Settings;
-use crate::outline::Leads;
-use crate::parse::Parser;
+use crate::parser::TopicParser;
 use crate::plan::{Plan, key_columns};
+use crate::record_parts::SchemaSplitter;
 
 pub struct DebeziumReadBack(pub Arc<Settings>);
 
@@ -26,7 +26,7 @@ impl ReadBack for DebeziumReadBack {
         parts: &[(usize, &ShardTable, &dyn Projector)],
         only_shard: Option<&str>,
     ) -> Box<dyn RecordParser> {
-        Box::new(Parser::new(&self.0, parts, only_shard))
+        Box::new(TopicParser::new(&self.0, parts, only_shard))
     }
 
     fn deletes_by_source_key(&self, table: &TableSchema) -> bool {
@@ -56,13 +56,15 @@ impl Projector for TableProjector {
         }
     }
 
-    fn project(&self, batch: &Batch, changes: &[Change], visit: &mut dyn FnMut(usize, &[u8], &[u64])) {
+    fn project(&self, batch: &Batch, changes: &[Change], visit: &mut VisitImage) {
         let (mut key, mut scratch, mut hashes) = (Vec::new(), Vec::new(), Vec::new());
         let mut key_text = KeyText::default();
         for (index, change) in changes.iter().enumerate() {
             for row in [batch.before(change), batch.after(change)].into_iter().flatten() {
                 key.clear();
-                self.plan.key.iter().for_each(|plan| plan.write(&mut key, row));
+                if let Some(plan) = &self.plan.key {
+                    plan.write(&mut key, row);
+                }
                 hashes.clear();
                 self.plan.row.visit_values(row, &mut scratch, |text| hashes.push(hash(text)));
                 visit(index, key_text.of(&key), &hashes);
@@ -79,14 +81,14 @@ pub(crate) fn hash(json: &[u8]) -> u64 {
 /// Keys that differ only in their schemas are different keys to Kafka, so a schema's hash stands in for it.
 #[derive(Default)]
 pub(crate) struct KeyText {
-    leads: Leads,
+    schemas: SchemaSplitter,
     text: Vec<u8>,
 }
 
 impl KeyText {
     #[inline]
     pub fn of<'a>(&'a mut self, key: &'a [u8]) -> &'a [u8] {
-        let (Some(schema), payload) = self.leads.split(key) else { return key };
+        let (Some(schema), payload) = self.schemas.split(key) else { return key };
         self.text.clear();
         self.text.extend_from_slice(payload.strip_suffix(b"}").unwrap_or(payload));
         // Writing to a vector cannot fail.

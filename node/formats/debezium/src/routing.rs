@@ -84,10 +84,11 @@ impl Destination {
 }
 
 pub fn destination(prefix: &str, rules: &[RouteRule], table: &TableName, shard: &str) -> Destination {
-    let spelled = format!("{prefix}.{table}");
-    let topic = sanitise(&spelled);
+    let unsanitised = format!("{prefix}.{table}");
+    let topic = sanitise(&unsanitised);
     // Debezium's rules see the topic. The name as it is spelled lets a rule separate tables that would share one.
-    let routed = rules.iter().find_map(|rule| rule.destination(&topic, shard).or(rule.destination(&spelled, shard)));
+    let routed =
+        rules.iter().find_map(|rule| rule.destination(&topic, shard).or(rule.destination(&unsanitised, shard)));
     routed.unwrap_or(Destination { topic, is_routed: false, key_field: None, exclusive_name: None })
 }
 
@@ -118,7 +119,8 @@ impl TryFrom<String> for Template {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        let (mut pieces, mut rest) = (Vec::new(), text.as_str());
+        let mut pieces = Vec::new();
+        let mut rest = text.as_str();
         while let Some((before, after)) = rest.split_once('$') {
             let Some(group) = after.chars().next().and_then(|digit| digit.to_digit(10)) else {
                 return Err(format!("in {text:?}, a `$` must be followed by a group's number, from 0 to 9"));
@@ -126,7 +128,9 @@ impl TryFrom<String> for Template {
             pieces.push((before.to_owned(), Some(group as usize)));
             rest = &after[1..];
         }
-        pieces.extend((!rest.is_empty()).then(|| (rest.to_owned(), None)));
+        if !rest.is_empty() {
+            pieces.push((rest.to_owned(), None));
+        }
         Ok(Self(pieces))
     }
 }

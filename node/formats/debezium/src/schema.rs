@@ -3,9 +3,9 @@
 use tailrace_change::DataType;
 use tailrace_format_json::{self as json, put};
 
+use crate::column_mask::ColumnMask;
 use crate::config::{Binary, Decimals, Times};
-use crate::disguise::Disguise;
-use crate::value::{Style, Unit};
+use crate::value::{Unit, ValueWriter};
 
 #[derive(Clone, Default)]
 pub struct Schema {
@@ -59,41 +59,43 @@ impl Schema {
         Self::of(kind).named(format!("io.debezium.{name}")).version(1)
     }
 
-    fn connects(kind: &'static str, name: &str) -> Self {
+    fn connect_type(kind: &'static str, name: &str) -> Self {
         Self::of(kind).named(format!("org.apache.kafka.connect.data.{name}")).version(1)
     }
 
-    pub fn of_column(style: &Style, disguise: Option<&Disguise>) -> Self {
-        let mut schema = match disguise {
-            Some(Disguise::Mask(_) | Disguise::Hash(_)) => Self::of("string").parameter("masked", true),
+    pub fn of_column(writer: &ValueWriter, mask: Option<&ColumnMask>) -> Self {
+        let mut schema = match mask {
+            Some(ColumnMask::Constant(_) | ColumnMask::Hash(_)) => Self::of("string").parameter("masked", true),
             // The labels are among the values.
-            Some(Disguise::Truncate(length)) if matches!(style.kind, DataType::Enum { .. } | DataType::Set { .. }) => {
+            Some(ColumnMask::Truncate(length))
+                if matches!(writer.kind, DataType::Enum { .. } | DataType::Set { .. }) =>
+            {
                 Self::of("string").parameter("truncateLength", length)
             }
-            Some(Disguise::Truncate(length)) => Self::of_values(style).parameter("truncateLength", length),
-            None => Self::of_values(style),
+            Some(ColumnMask::Truncate(length)) => Self::of_values(writer).parameter("truncateLength", length),
+            None => Self::of_values(writer),
         };
-        schema.optional |= style.nullable;
+        schema.optional |= writer.nullable;
         schema
     }
 
-    fn of_values(style: &Style) -> Self {
+    fn of_values(writer: &ValueWriter) -> Self {
         let decimal = |precision: u8, scale: u8| {
-            Self::connects("bytes", "Decimal")
+            Self::connect_type("bytes", "Decimal")
                 .parameter("scale", scale)
                 .parameter("connect.decimal.precision", precision)
         };
         let allowed =
             |labels: &[String]| Vec::from_iter(labels.iter().map(|label| label.replace(',', "\\,"))).join(",");
-        match &style.kind {
-            DataType::Int { .. } if style.is_precise_bigint => decimal(20, 0),
+        match &writer.kind {
+            DataType::Int { .. } if writer.is_precise_bigint => decimal(20, 0),
             DataType::Int { bytes: 1, unsigned: false } => Self::of("int8"),
             DataType::Int { bytes: 1, .. } | DataType::Int { bytes: 2, unsigned: false } => Self::of("int16"),
             DataType::Int { bytes: 2 | 3, .. } | DataType::Int { bytes: 4, unsigned: false } => Self::of("int32"),
             DataType::Int { .. } => Self::of("int64"),
             DataType::Float => Self::of("float"),
             DataType::Double => Self::of("double"),
-            DataType::Decimal { precision, scale } => match style.decimals {
+            DataType::Decimal { precision, scale } => match writer.decimals {
                 Decimals::Precise => decimal(*precision, *scale),
                 Decimals::Double => Self::of("double"),
                 Decimals::String => Self::of("string"),
@@ -101,11 +103,11 @@ impl Schema {
             DataType::Bit { bits: 1 } => Self::of("boolean"),
             DataType::Bit { bits } => Self::logical("bytes", "data.Bits").parameter("length", bits),
             DataType::Year => Self::logical("int32", "time.Year"),
-            DataType::Date => Self::of_time(style, "Date", "int32"),
-            DataType::Time { .. } => Self::of_time(style, "Time", "int32"),
-            DataType::DateTime { .. } => Self::of_time(style, "Timestamp", "int64"),
+            DataType::Date => Self::of_time(writer, "Date", "int32"),
+            DataType::Time { .. } => Self::of_time(writer, "Time", "int32"),
+            DataType::DateTime { .. } => Self::of_time(writer, "Timestamp", "int64"),
             DataType::Timestamp { .. } => Self::logical("string", "time.ZonedTimestamp"),
-            DataType::Bytes if style.binary == Binary::Bytes => Self::of("bytes"),
+            DataType::Bytes if writer.binary == Binary::Bytes => Self::of("bytes"),
             DataType::Text | DataType::Bytes => Self::of("string"),
             DataType::Enum { labels } => Self::logical("string", "data.Enum").parameter("allowed", allowed(labels)),
             DataType::Set { labels } => Self::logical("string", "data.EnumSet").parameter("allowed", allowed(labels)),
@@ -116,9 +118,9 @@ impl Schema {
     }
 
     /// `coarse_kind` is the type that holds it in days or milliseconds.
-    fn of_time(style: &Style, name: &str, coarse_kind: &'static str) -> Self {
-        match style.unit {
-            _ if style.times == Times::Connect => Self::connects(coarse_kind, name),
+    fn of_time(writer: &ValueWriter, name: &str, coarse_kind: &'static str) -> Self {
+        match writer.unit {
+            _ if writer.times == Times::Connect => Self::connect_type(coarse_kind, name),
             Unit::Days | Unit::Millis => Self::logical(coarse_kind, &format!("time.{name}")),
             Unit::Micros => Self::logical("int64", &format!("time.Micro{name}")),
             Unit::Nanos => Self::logical("int64", &format!("time.Nano{name}")),
@@ -164,7 +166,9 @@ impl Schema {
         write_text(out, "doc", self.doc);
         if !self.parameters.is_empty() {
             put(out, ",\"parameters\":{");
-            self.parameters.iter().for_each(|(name, value)| write_text(out, name, Some(value)));
+            for (name, value) in &self.parameters {
+                write_text(out, name, Some(value));
+            }
             out.push(b'}');
         }
         write_text(out, "default", self.default);
@@ -182,18 +186,18 @@ fn write_text(out: &mut Vec<u8>, name: &str, text: Option<&str>) {
 
 /// A wrapper writes `{"schema":…,"payload":` and `}` around a key or a value, or nothing if schemas are off.
 #[derive(Default)]
-pub struct Wrapper(Vec<u8>);
+pub struct SchemaWrapper(Vec<u8>);
 
-impl Wrapper {
+impl SchemaWrapper {
     pub fn new(has_schema: bool, schema: impl FnOnce() -> Schema) -> Self {
         if has_schema { Self::around(|out| schema().write(out, None)) } else { Self::default() }
     }
 
     pub fn around(write_schema: impl FnOnce(&mut Vec<u8>)) -> Self {
-        let mut lead = b"{\"schema\":".to_vec();
-        write_schema(&mut lead);
-        put(&mut lead, ",\"payload\":");
-        Self(lead)
+        let mut prefix = b"{\"schema\":".to_vec();
+        write_schema(&mut prefix);
+        put(&mut prefix, ",\"payload\":");
+        Self(prefix)
     }
 
     pub fn size(&self) -> usize {

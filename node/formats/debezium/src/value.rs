@@ -9,7 +9,7 @@ use tailrace_format_json::{self as json, put};
 use crate::config::{Binary, DebeziumConfig, Decimals, Times, UnsignedBigints};
 
 /// A value writer holds the type of one column, and the settings that decide how its values are written.
-pub struct Style {
+pub struct ValueWriter {
     pub kind: DataType,
     pub nullable: bool,
     pub decimals: Decimals,
@@ -30,7 +30,7 @@ pub enum Unit {
     Iso,
 }
 
-impl Style {
+impl ValueWriter {
     pub fn new(column: &Column, config: &DebeziumConfig) -> Self {
         let unit = match (config.times, &column.kind) {
             (Times::Isostring, _) => Unit::Iso,
@@ -98,7 +98,11 @@ impl Style {
     /// An invalid date becomes null, or 1970-01-01 where null is not allowed.
     fn date(&self, out: &mut Vec<u8>, date_time: LocalDateTime) {
         let since_epoch = if self.unit == Unit::Days { date_time.epoch_days() } else { date_time.epoch_micros() };
-        let Some(since_epoch) = since_epoch.or((!self.nullable).then_some(0)) else { return put(out, "null") };
+        let since_epoch = match since_epoch {
+            Some(since_epoch) => since_epoch,
+            None if self.nullable => return put(out, "null"),
+            None => 0,
+        };
         match self.unit {
             Unit::Days | Unit::Micros => json::integer(out, since_epoch),
             Unit::Millis => json::integer(out, since_epoch.div_euclid(1000)),

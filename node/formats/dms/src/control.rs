@@ -63,15 +63,16 @@ fn shown_name(settings: &Settings, table: &TableName, column: &str) -> Option<St
 pub fn definition(plan: &Plan, table: &TableSchema) -> Value {
     let mut columns = Map::new();
     for field in &plan.columns {
-        let column = &table.columns[field.source.column];
-        let mut described = json!({"type": type_name(&column.kind, is_lob(table, field.source.column))});
+        let column = &table.columns[field.writer.column];
+        let mut described = json!({"type": type_name(&column.kind, is_lob(table, field.writer.column))});
         if let DataType::Decimal { precision, scale } = column.kind {
-            (described["precision"], described["scale"]) = (precision.into(), scale.into());
+            described["precision"] = precision.into();
+            described["scale"] = scale.into();
         }
         described["nullable"] = column.nullable.into();
         columns.insert(field.name.clone(), described);
     }
-    let name = |index: &usize| plan.columns.iter().find(|field| field.source.column == *index).map(|field| &field.name);
+    let name = |index: &usize| plan.columns.iter().find(|field| field.writer.column == *index).map(|field| &field.name);
     json!({"table-def": {"columns": columns, "primary-key": table.key.iter().filter_map(name).collect::<Vec<_>>()}})
 }
 

@@ -20,13 +20,13 @@ use crate::plan::{self, Plan};
 use crate::{Settings, value};
 
 /// The cache of plans is cleared at this size, since it gathers those of dropped tables and old versions.
-const MOST_PLANS: usize = 20_000;
+const MAX_PLANS: usize = 20_000;
 const METADATA_BYTES: usize = 340;
 
 pub struct TaskEncoder {
     settings: Arc<Settings>,
     /// This text holds the field `source-shard`, and the name of the field `source-position`.
-    source_fields: Vec<u8>,
+    shard_text: Vec<u8>,
     plans: HashMap<u64, Arc<Plan>>,
     /// These tables have had a `create-table` record.
     announced: HashSet<TableName>,
@@ -40,7 +40,7 @@ pub struct TaskEncoder {
 
 impl Encoder for TaskEncoder {
     fn encode(&mut self, batch: &Batch) -> Result<Records> {
-        if self.plans.len() > MOST_PLANS {
+        if self.plans.len() > MAX_PLANS {
             self.plans.clear();
         }
         self.sequence.start_batch();
@@ -91,7 +91,7 @@ impl TaskEncoder {
     pub fn new(settings: Arc<Settings>, shard: &str) -> Self {
         Self {
             settings,
-            source_fields: [&b",\"source-shard\":"[..], &json::quoted(shard), b",\"source-position\":"].concat(),
+            shard_text: [&b",\"source-shard\":"[..], &json::quoted(shard), b",\"source-position\":"].concat(),
             plans: HashMap::new(),
             announced: HashSet::new(),
             previous: None,
@@ -120,7 +120,7 @@ impl TaskEncoder {
         let Some(plan) = plan else {
             for change in changes {
                 self.sequence.set(batch, change.origin, change.row);
-                self.control(out, &table.name, TRUNCATE_TABLE, json!({}));
+                self.write_control(out, &table.name, TRUNCATE_TABLE, json!({}));
             }
             return Ok(());
         };
@@ -138,7 +138,7 @@ impl TaskEncoder {
         if !self.announced.contains(&table.name) {
             self.announced.insert(table.name.clone());
             self.sequence.text = format!("{rank}/0/");
-            self.control(out, &table.name, CREATE_TABLE, control::definition(plan, table));
+            self.write_control(out, &table.name, CREATE_TABLE, control::definition(plan, table));
         }
     }
 
@@ -170,14 +170,14 @@ impl TaskEncoder {
                 for (step, control) in (first_step..).zip(control::describe(&self.settings, table, effect)) {
                     let Some((operation, details)) = control else { continue };
                     self.sequence.set(batch, statement.origin, step);
-                    self.control(out, table, operation, details);
+                    self.write_control(out, table, operation, details);
                 }
             }
             first_step += effect.steps();
         }
     }
 
-    fn control(&mut self, out: &mut Records, table: &TableName, operation: &str, details: Value) {
+    fn write_control(&mut self, out: &mut Records, table: &TableName, operation: &str, details: Value) {
         let Settings { pipeline, config, mappings, .. } = &*self.settings;
         let target = mappings.target_name(table);
         let key = out.append(|out| put(out, &format!("{pipeline}.{target}")));
@@ -190,7 +190,7 @@ impl TaskEncoder {
         out.buffer.extend(plan::names(&target));
         out.routes.push(self.route(table));
         out.barriers.push(out.records.len());
-        self.close(out, out.routes.len() as u32 - 1, key, start);
+        self.finish_record(out, out.routes.len() as u32 - 1, key, start);
     }
 
     /// A row that comes to pass the filters is inserted, and one that ceases to is deleted. A row that gets a new key is
@@ -211,12 +211,11 @@ impl TaskEncoder {
             require_old_values(&plan.filter_refusal)?;
         }
 
-        let passes = |row: &Row| match is_cascaded_delete {
-            true => plan.filter.may_pass(*row, key),
-            false => plan.filter.passes(*row),
+        let passes = |row: &Row| {
+            if is_cascaded_delete { plan.filter.may_pass(*row, key) } else { plan.filter.passes(*row) }
         };
         let mut write = |operation, row: Row<'_>, old: Option<Row<'_>>| {
-            self.data(out, batch, plan, change, operation, (row, old));
+            self.write_data_record(out, batch, plan, change, operation, (row, old));
         };
         let has_moved = |old: Row, new: Row| key.iter().any(|column| old.get(*column) != new.get(*column));
         match [batch.old_key(change), batch.after(change)].map(|row| row.filter(passes)) {
@@ -247,7 +246,7 @@ impl TaskEncoder {
     }
 
     #[inline]
-    fn data(
+    fn write_data_record(
         &mut self,
         out: &mut Records,
         batch: &Batch,
@@ -259,7 +258,8 @@ impl TaskEncoder {
         let transaction = (change.op != Op::Read).then_some(batch.origins[change.origin as usize].rank);
         let mut key_type = SCHEMA_TABLE;
         let key = out.append(|out| key_type = plan.partition.write(out, row, transaction));
-        let (start, buffer) = (out.buffer.len(), &mut out.buffer);
+        let start = out.buffer.len();
+        let buffer = &mut out.buffer;
         buffer.push(b'{');
         plan.write_data(buffer, row, old, &mut self.scratch);
         buffer.push(b',');
@@ -269,11 +269,11 @@ impl TaskEncoder {
             put(buffer, ",\"transaction-id\":");
             json::integer(buffer, id);
             if self.settings.config.include_transaction_details {
-                self.transaction_details(buffer, batch, change);
+                self.write_transaction_details(buffer, batch, change);
             }
         }
         self.sequence.set_for(batch, change);
-        self.close(out, change.table, key, start);
+        self.finish_record(out, change.table, key, start);
     }
 
     fn open_metadata(
@@ -294,7 +294,9 @@ impl TaskEncoder {
             key_type,
             "\"",
         ];
-        fields.into_iter().for_each(|text| put(out, text));
+        for text in fields {
+            put(out, text);
+        }
         if self.settings.config.include_partition_value && key_type != SCHEMA_TABLE {
             self.scratch.clear();
             self.scratch.extend_from_slice(&out[key]);
@@ -303,7 +305,7 @@ impl TaskEncoder {
         }
     }
 
-    fn transaction_details(&mut self, out: &mut Vec<u8>, batch: &Batch, change: &Change) {
+    fn write_transaction_details(&mut self, out: &mut Vec<u8>, batch: &Batch, change: &Change) {
         let origin = &batch.origins[change.origin as usize];
         let number = origin.first_number.wrapping_add(change.row);
         // Writing to a vector cannot fail.
@@ -327,8 +329,8 @@ impl TaskEncoder {
         json::string(out, &String::from_utf8_lossy(&self.scratch));
     }
 
-    fn close(&self, out: &mut Records, route: u32, key: Range<usize>, start: usize) {
-        out.buffer.extend_from_slice(&self.source_fields);
+    fn finish_record(&self, out: &mut Records, route: u32, key: Range<usize>, start: usize) {
+        out.buffer.extend_from_slice(&self.shard_text);
         json::string(&mut out.buffer, &self.sequence.text);
         let has_line_break = self.settings.config.message_format == MessageFormat::JsonUnformatted;
         put(&mut out.buffer, if has_line_break { "}}\n" } else { "}}" });

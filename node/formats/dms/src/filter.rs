@@ -6,11 +6,11 @@ use bigdecimal::BigDecimal;
 use chrono::{NaiveDate, NaiveDateTime, NaiveTime, Timelike};
 use tailrace_change::{DataType, Error, ErrorKind, Result, Row, TableName, TableSchema, Value};
 
-use crate::value::Source;
+use crate::value::ColumnWriter;
 use tailrace_mappings::{Condition, Filter, TableMappings};
 
 /// A row passes if it meets any rule. It must pass all of that rule's filters, each by any of the filter's tests.
-pub struct RowFilter(Vec<Vec<(Source, Vec<Test>)>>);
+pub struct RowFilter(Vec<Vec<(ColumnWriter, Vec<Test>)>>);
 
 enum Test {
     IsNull(bool),
@@ -43,25 +43,25 @@ impl RowFilter {
     }
 
     pub fn columns(&self) -> impl Iterator<Item = usize> {
-        self.0.iter().flatten().map(|(source, _)| source.column)
+        self.0.iter().flatten().map(|(writer, _)| writer.column)
     }
 
     #[inline]
     pub fn passes(&self, row: Row) -> bool {
-        let holds = |(source, tests): &(Source, Vec<Test>)| tests.iter().any(|test| test.holds(source.get(row)));
+        let holds = |(writer, tests): &(ColumnWriter, Vec<Test>)| tests.iter().any(|test| test.holds(writer.get(row)));
         self.0.is_empty() || self.0.iter().any(|filters| filters.iter().all(holds))
     }
 
     /// Says whether a row of which only the key is known may have passed.
     pub fn may_pass(&self, row: Row, key: &[usize]) -> bool {
-        let may_hold = |(source, tests): &(Source, Vec<Test>)| {
-            !key.contains(&source.column) || tests.iter().any(|test| test.holds(source.get(row)))
+        let may_hold = |(writer, tests): &(ColumnWriter, Vec<Test>)| {
+            !key.contains(&writer.column) || tests.iter().any(|test| test.holds(writer.get(row)))
         };
         self.0.is_empty() || self.0.iter().any(|filters| filters.iter().all(may_hold))
     }
 }
 
-fn compile(filter: &Filter, table: &TableSchema) -> Result<(Source, Vec<Test>), String> {
+fn compile(filter: &Filter, table: &TableSchema) -> Result<(ColumnWriter, Vec<Test>), String> {
     let name = &filter.column_name;
     let column =
         table.column_named(name).ok_or_else(|| format!("it filters on {name}, and there is no such column"))?;
@@ -86,7 +86,10 @@ fn compile(filter: &Filter, table: &TableSchema) -> Result<(Source, Vec<Test>), 
         };
         Ok(Test::Range { from, to, inside })
     };
-    Ok((Source::new(table, column, false), filter.filter_conditions.iter().map(test).collect::<Result<_, String>>()?))
+    Ok((
+        ColumnWriter::new(table, column, false),
+        filter.filter_conditions.iter().map(test).collect::<Result<_, String>>()?,
+    ))
 }
 
 impl Test {
@@ -95,7 +98,7 @@ impl Test {
             Self::IsNull(wanted) => (value == Value::Null) == *wanted,
             Self::Range { from, to, inside } => {
                 let is_beyond =
-                    |bound: &Option<Bound>, side| bound.as_ref().and_then(|it| it.place(value)) == Some(side);
+                    |bound: &Option<Bound>, side| bound.as_ref().and_then(|it| it.compare(value)) == Some(side);
                 value != Value::Null && (is_beyond(from, Ordering::Less) || is_beyond(to, Ordering::Greater)) != *inside
             }
         }
@@ -142,7 +145,7 @@ impl Bound {
     }
 
     /// Compares a value with this bound.
-    fn place(&self, value: Value) -> Option<Ordering> {
+    fn compare(&self, value: Value) -> Option<Ordering> {
         match (value, self) {
             (Value::Int(int), Self::Exact(bound)) => BigDecimal::from(int).partial_cmp(bound),
             (Value::UInt(int), Self::Exact(bound)) => BigDecimal::from(int).partial_cmp(bound),

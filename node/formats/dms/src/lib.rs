@@ -123,7 +123,7 @@ impl Format for Dms {
 
     fn key_layout(&self) -> Result<String> {
         let Settings { config, mappings, .. } = &*self.0;
-        let mut said = json!({
+        let mut settings = json!({
             "topic": config.topic,
             "prefixed": config.partition_include_schema_table,
             "no_hex_prefix": config.no_hex_prefix,
@@ -134,9 +134,9 @@ impl Format for Dms {
             Ok(json!([columns, rule.algorithm, rule.input, rule.salt.reveal("format.hash.salt")?]))
         });
         if !config.hash.is_empty() {
-            said["hashes"] = hashes.collect::<Result<_>>()?;
+            settings["hashes"] = hashes.collect::<Result<_>>()?;
         }
-        Ok(key_layout_name(&said))
+        Ok(key_layout_name(&settings))
     }
 
     fn rules(&self) -> &Arc<Rules> {

@@ -13,8 +13,8 @@ use crate::Settings;
 use crate::config::is_in_before_image;
 use crate::filter::RowFilter;
 use crate::partition::{Partition, Rule};
-use crate::template::{Document, Template};
-use crate::value::{Source, is_null_or_empty};
+use crate::template::{Document, FindColumn, Template};
+use crate::value::{ColumnWriter, is_null_or_empty};
 
 const DOCUMENT: &str = "_doc";
 
@@ -41,13 +41,13 @@ pub struct Plan {
 pub struct Field {
     pub name: String,
     /// The label is the text `"name":`.
-    lead: Vec<u8>,
-    pub source: Source,
+    label: Vec<u8>,
+    pub writer: ColumnWriter,
 }
 
 impl Field {
-    fn new(name: String, source: Source) -> Self {
-        Self { lead: [json::quoted(&name), vec![b':']].concat(), name, source }
+    fn new(name: String, writer: ColumnWriter) -> Self {
+        Self { label: [json::quoted(&name), vec![b':']].concat(), name, writer }
     }
 }
 
@@ -61,10 +61,9 @@ fn require_usable(settings: &Settings, table: &TableSchema, column: usize, label
     let by_name = settings.rules.applying(&table.name, &Aliases::default(), name);
     let is_overruled = |rule: &ColumnRule| !rule.is_of_format() && by_name.iter().any(|own| std::ptr::eq(*own, rule));
     let applying = settings.rules.applying(&table.name, &table.aliases, name);
-    match applying
-        .into_iter()
-        .find(|rule| !is_overruled(rule) && (rule.leaves_out() || !table.masked.contains(&column)))
-    {
+    let still_hides =
+        |rule: &&ColumnRule| !is_overruled(rule) && (rule.leaves_out() || !table.masked.contains(&column));
+    match applying.into_iter().find(still_hides) {
         Some(rule) if settings.rules.in_row(table, column)?.is_some() => Err(Error::new(
             ErrorKind::Config,
             format!("{label} uses a hidden value: {}", rule.about(name)),
@@ -96,12 +95,47 @@ fn require_fit_for_key(settings: &Settings, table: &TableSchema, column: usize) 
     Ok(())
 }
 
+/// `label` names the object mapping in errors.
+fn partition_rule(key: KeyType, attributes: &[(String, Document)], label: &str, find: FindColumn) -> Result<Rule> {
+    let name = match key {
+        KeyType::PrimaryKey => return Ok(Rule::PrimaryKey),
+        KeyType::SchemaTable => return Ok(Rule::SchemaTable),
+        KeyType::TransactionId => return Ok(Rule::TransactionId),
+        KeyType::Constant(text) => return Ok(Rule::Constant(text)),
+        KeyType::Attribute(name) => name,
+    };
+    match attributes.iter().find(|(known, _)| *known == name) {
+        Some((_, Document::Text(template))) => Ok(Rule::Attribute(template.clone())),
+        Some(_) => Err(Error::new(
+            ErrorKind::Config,
+            format!("{label}: the partition key {name} is no string"),
+            "Name a column, or an attribute whose value is a string.",
+        )),
+        None => Ok(Rule::Attribute(Template(vec![(String::new(), Some(find(&name)?))]))),
+    }
+}
+
+/// Joins the key's values with dots, after the table's name if the settings ask for it.
+fn primary_key_template(settings: &Settings, table: &TableSchema, target: &TableName) -> Option<Template> {
+    if table.key.is_empty() {
+        return None;
+    }
+    let config = &settings.config;
+    let mut separator = if config.partition_include_schema_table { format!("{target}.") } else { String::new() };
+    let mut pieces = Vec::new();
+    for column in &table.key {
+        pieces.push((separator, Some(ColumnWriter::new(table, *column, config.no_hex_prefix))));
+        separator = ".".into();
+    }
+    Some(Template(pieces))
+}
+
 impl Plan {
     pub fn new(settings: &Settings, table: &TableSchema) -> Result<Self> {
         let Settings { config, mappings, rules, .. } = settings;
         let (label, mapping) = mappings.named_object_mapping(&table.name).map(|it| (&*it.label, &it.rule)).unzip();
         let parameters = mapping.map(|mapping| mapping.parameters.clone()).unwrap_or_default();
-        let source = |column| Source::new(table, column, config.no_hex_prefix);
+        let writer = |column| ColumnWriter::new(table, column, config.no_hex_prefix);
         let renamed: Vec<_> = table.columns.iter().map(|it| mappings.target_column(&table.name, &it.name)).collect();
         let index_of = |name: &str| {
             table.column_named(name).or_else(|| renamed.iter().position(|target| target.eq_ignore_ascii_case(name)))
@@ -110,7 +144,7 @@ impl Plan {
             let cause = || format!("{} uses {name}, and there is no such column", label.unwrap_or_default());
             let index = index_of(name)
                 .ok_or_else(|| Error::new(ErrorKind::Config, cause(), "Correct the rule, or its object-locator."))?;
-            require_usable(settings, table, index, label.unwrap_or_default()).map(|()| source(index))
+            require_usable(settings, table, index, label.unwrap_or_default()).map(|()| writer(index))
         };
 
         let treatments =
@@ -120,40 +154,20 @@ impl Plan {
         let before_column = |(index, name): (usize, String)| {
             let rule = mappings.before_image_columns(&table.name, &table.columns[index].name)?;
             let name = format!("{}{name}{}", rule.column_prefix, rule.column_suffix);
-            is_in_before_image(rule.column_filter, table, index).then(|| Field::new(name, source(index)))
+            is_in_before_image(rule.column_filter, table, index).then(|| Field::new(name, writer(index)))
         };
-        let field = |(index, name)| Field::new(name, source(index));
+        let field = |(index, name)| Field::new(name, writer(index));
         let attributes = parameters.attributes.iter().map(|it| Ok((it.name.clone(), Document::new(&it.value, &find)?)));
         let attributes: Vec<_> = attributes.collect::<Result<_>>()?;
 
         let target = mappings.target_name(&table.name);
-        let rule = match parameters.key {
-            KeyType::PrimaryKey => Rule::PrimaryKey,
-            KeyType::SchemaTable => Rule::SchemaTable,
-            KeyType::TransactionId => Rule::TransactionId,
-            KeyType::Constant(text) => Rule::Constant(text),
-            KeyType::Attribute(name) => Rule::Attribute(match attributes.iter().find(|(known, _)| *known == name) {
-                Some((_, Document::Text(template))) => template.clone(),
-                Some(_) => {
-                    let cause = format!("{}: the partition key {name} is no string", label.unwrap_or_default());
-                    return Err(Error::new(
-                        ErrorKind::Config,
-                        cause,
-                        "Name a column, or an attribute whose value is a string.",
-                    ));
-                }
-                None => Template(vec![(String::new(), Some(find(&name)?))]),
-            }),
-        };
+        let rule = partition_rule(parameters.key, &attributes, label.unwrap_or_default(), &find)?;
         if matches!(rule, Rule::PrimaryKey | Rule::TransactionId) {
-            table.key.iter().try_for_each(|column| require_fit_for_key(settings, table, *column))?;
+            for column in &table.key {
+                require_fit_for_key(settings, table, *column)?;
+            }
         }
-        let prefix = if config.partition_include_schema_table { format!("{target}.") } else { String::new() };
-        let key_part = |(nth, column): (usize, &usize)| {
-            (if nth == 0 { prefix.clone() } else { ".".into() }, Some(source(*column)))
-        };
-        let primary_key =
-            (!table.key.is_empty()).then(|| Template(table.key.iter().enumerate().map(key_part).collect()));
+        let primary_key = primary_key_template(settings, table, &target);
 
         let is_document = mapping.is_some_and(ObjectMapping::is_document);
         let is_replaced = |name: &String| !is_document && attributes.iter().any(|(attribute, _)| attribute == name);
@@ -176,31 +190,28 @@ impl Plan {
             is_document,
             attributes,
         };
-        plan.require_distinct_names().map(|()| plan)
+        plan.require_distinct_names()?;
+        Ok(plan)
     }
 
     fn require_distinct_names(&self) -> Result<()> {
         let columns = self.columns.iter().chain(&self.before_columns).map(|field| (self.is_document, &*field.name));
         let attributes = self.attributes.iter().map(|(name, _)| (false, &**name));
+        let document = self.is_document.then_some((false, DOCUMENT));
         let mut seen = HashSet::new();
-        match columns
-            .chain(attributes)
-            .chain(self.is_document.then_some((false, DOCUMENT)))
-            .find(|it| !seen.insert(*it))
-        {
-            Some((_, name)) => Err(Error::new(
-                ErrorKind::Config,
-                format!("two fields get the name {name}"),
-                "Correct [table_mappings].",
-            )),
-            None => Ok(()),
+        for (is_nested, name) in columns.chain(attributes).chain(document) {
+            if !seen.insert((is_nested, name)) {
+                let cause = format!("two fields get the name {name}");
+                return Err(Error::new(ErrorKind::Config, cause, "Correct [table_mappings]."));
+            }
         }
+        Ok(())
     }
 
     /// Says whether an update's record holds the old values of these columns.
     pub fn shows_old(&self, columns: &[usize]) -> bool {
         let fields = || self.before_columns.iter().chain(self.before_image.iter().flat_map(|(_, fields)| fields));
-        columns.iter().all(|column| fields().any(|field| field.source.column == *column))
+        columns.iter().all(|column| fields().any(|field| field.writer.column == *column))
     }
 
     /// Writes the `data` field, and the before image if the row has an `old` one.
@@ -212,8 +223,12 @@ impl Plan {
             out.push(b'{');
         }
         self.write_fields(out, &self.columns, row);
-        old.into_iter().for_each(|old| self.write_fields(out, &self.before_columns, old));
-        out.extend(self.is_document.then_some(b'}'));
+        if let Some(old) = old {
+            self.write_fields(out, &self.before_columns, old);
+        }
+        if self.is_document {
+            out.push(b'}');
+        }
         for (name, document) in &self.attributes {
             json::name(out, name);
             document.write(out, row, scratch);
@@ -229,12 +244,12 @@ impl Plan {
 
     #[inline]
     fn write_fields(&self, out: &mut Vec<u8>, fields: &[Field], row: Row) {
-        for Field { lead, source, .. } in fields {
-            let value = source.get(row);
+        for Field { label, writer, .. } in fields {
+            let value = writer.get(row);
             if self.keeps_empty || !is_null_or_empty(value) {
                 json::separate(out);
-                out.extend_from_slice(lead);
-                source.write_json(out, value);
+                out.extend_from_slice(label);
+                writer.write_json(out, value);
             }
         }
     }

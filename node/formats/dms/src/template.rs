@@ -4,19 +4,19 @@ use serde_json::Value;
 use tailrace_change::{Result, Row};
 use tailrace_format_json::{self as json, put};
 
-use crate::value::Source;
+use crate::value::ColumnWriter;
 
-pub type FindColumn<'a> = &'a dyn Fn(&str) -> Result<Source>;
+pub type FindColumn<'a> = &'a dyn Fn(&str) -> Result<ColumnWriter>;
 
 /// A template consists of runs of text, each followed by a column.
 #[derive(Clone, Default)]
-pub struct Template(pub Vec<(String, Option<Source>)>);
+pub struct Template(pub Vec<(String, Option<ColumnWriter>)>);
 
 impl Template {
     pub fn new(mut text: &str, find: FindColumn) -> Result<Self> {
         let mut pieces = Vec::new();
-        while let Some((before, (name, after))) =
-            text.split_once("${").and_then(|(it, rest)| Some((it, rest.split_once('}')?)))
+        while let Some((before, rest)) = text.split_once("${")
+            && let Some((name, after)) = rest.split_once('}')
         {
             pieces.push((before.to_owned(), Some(find(name)?)));
             text = after;
@@ -26,13 +26,15 @@ impl Template {
     }
 
     pub fn columns(&self) -> Vec<usize> {
-        self.0.iter().filter_map(|(_, source)| Some(source.as_ref()?.column)).collect()
+        self.0.iter().filter_map(|(_, writer)| Some(writer.as_ref()?.column)).collect()
     }
 
     pub fn fill(&self, out: &mut Vec<u8>, row: Row) {
-        for (text, source) in &self.0 {
+        for (text, writer) in &self.0 {
             put(out, text);
-            source.iter().for_each(|source| source.write_text(out, source.get(row)));
+            if let Some(writer) = writer {
+                writer.write_text(out, writer.get(row));
+            }
         }
     }
 }

@@ -7,13 +7,13 @@ use tailrace_format_json::{self as json, put};
 
 /// A column writer reads one column from rows, and writes its values.
 #[derive(Clone)]
-pub struct Source {
+pub struct ColumnWriter {
     pub column: usize,
     kind: DataType,
     hex_prefix: &'static str,
 }
 
-impl Source {
+impl ColumnWriter {
     pub fn new(table: &TableSchema, column: usize, no_hex_prefix: bool) -> Self {
         Self { column, kind: table.columns[column].kind.clone(), hex_prefix: if no_hex_prefix { "" } else { "0x" } }
     }

@@ -68,7 +68,8 @@ fn marks(stride: &[u8]) -> u64 {
 fn escaped(out: &mut Vec<u8>, text: &str) {
     // Each plain run is copied as a whole stride, which takes a few instructions, and its excess is then overwritten.
     let mut piece = [0; (LONGEST_ESCAPE + 2) * STRIDE];
-    let (bytes, mut at) = (text.as_bytes(), 0);
+    let bytes = text.as_bytes();
+    let mut at = 0;
     let mut padded = [b' '; 3 * STRIDE];
     while at < bytes.len() {
         let (rest, end) = (&bytes[at..], (bytes.len() - at).min(STRIDE));

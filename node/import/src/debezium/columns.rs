@@ -12,8 +12,8 @@ fn columns(list: &str) -> Result<Vec<String>, String> {
 pub fn translate(translation: &mut Translation) {
     let (included, excluded) =
         (["column.include.list", "column.whitelist"], ["column.exclude.list", "column.blacklist"]);
-    translation.carry(&translation.spelling(&included), "format.columns", columns);
-    translation.carry(&translation.spelling(&excluded), "format.exclude_columns", columns);
+    translation.map_setting(&translation.first_present(&included), "format.columns", columns);
+    translation.map_setting(&translation.first_present(&excluded), "format.exclude_columns", columns);
     for (prefix, path) in [("column.mask.with.", "format.mask"), ("column.truncate.to.", "format.truncate")] {
         for (key, rest) in translation.under(prefix) {
             let Some(Ok(length)) = rest.strip_suffix(".chars").map(number) else { continue };
@@ -29,13 +29,13 @@ pub fn translate(translation: &mut Translation) {
         // Debezium leaves keys as they are, and other keys would move rows to other partitions.
         translation.set("format.unmasked_keys", true);
     }
-    translation.carry("message.key.columns", "format.keys", key_rules);
+    translation.map_setting("message.key.columns", "format.keys", key_rules);
 }
 
 /// A pipeline refuses a pattern that matches no column, and most expansions of one regular expression match none.
 fn optional_columns(translation: &mut Translation) {
     let lists = translation.settings.iter().filter(|(key, _)| key.starts_with("column."));
-    let patterns = globs::distinct(lists.flat_map(|(_, list)| globs::unlikely(list, 3)).collect());
+    let patterns = globs::distinct(lists.flat_map(|(_, list)| globs::incidental_patterns(list, 3)).collect());
     if !patterns.is_empty() {
         translation.set("format.optional_columns", patterns);
     }
@@ -50,7 +50,9 @@ fn hashes(translation: &mut Translation) {
         let rule = |list: &str| Ok((columns(list)?, choice(&algorithms)(algorithm)?));
         let Some((columns, algorithm)) = translation.parsed(&key, "format.hash", rule) else { continue };
         let known = salts.iter().position(|known| known == salt).unwrap_or(salts.len());
-        salts.extend((known == salts.len()).then(|| salt.to_owned()));
+        if known == salts.len() {
+            salts.push(salt.to_owned());
+        }
         let variable = format!("HASH_SALT_{}", known + 1);
         translation
             .notes
@@ -79,7 +81,8 @@ fn column_length(translation: &mut Translation, pattern: &str) -> Option<i64> {
 }
 
 fn key_rules(entries: &str) -> Result<Vec<toml::Table>, String> {
-    let (mut rules, mut taken) = (Vec::new(), Vec::<String>::new());
+    let mut rules = Vec::new();
+    let mut taken = Vec::<String>::new();
     for entry in entries.split(';').filter(|entry| !entry.trim().is_empty()) {
         let parts = entry.split_once(':').ok_or(format!("{entry} is not of the form TABLE:COLUMN,COLUMN"))?;
         let (tables, columns) = (globs::dotted(parts.0, 2)?, list(parts.1));

@@ -102,7 +102,9 @@ pub fn translate(translation: &mut Translation, job: &Job, options: &Options) {
     transforms::translate(translation);
     sink(translation, options);
     connect::remaining(translation);
-    FIXED.iter().for_each(|(key, only)| translation.fixed(key, only));
+    for (key, only) in FIXED {
+        translation.fixed(key, only);
+    }
     translation.not_needed(NOT_NEEDED);
     translation.not_needed(&[("gtid.source.filter.dml.events", "no server's changes are left out")]);
     translation.refuse_all(REFUSED);
@@ -110,7 +112,7 @@ pub fn translate(translation: &mut Translation, job: &Job, options: &Options) {
 }
 
 fn format(translation: &mut Translation) {
-    let prefix = translation.spelling(&["topic.prefix", "database.server.name"]);
+    let prefix = translation.first_present(&["topic.prefix", "database.server.name"]);
     if let Some(prefix) = translation.require(&prefix, routes::PREFIX) {
         translation.set(routes::PREFIX, prefix);
     }
@@ -126,8 +128,12 @@ fn format(translation: &mut Translation) {
         }
     }
     let same = |name| (name, name);
-    translation.carry("decimal.handling.mode", "format.decimals", choice(&["precise", "double", "string"].map(same)));
-    translation.carry(
+    translation.map_setting(
+        "decimal.handling.mode",
+        "format.decimals",
+        choice(&["precise", "double", "string"].map(same)),
+    );
+    translation.map_setting(
         "bigint.unsigned.handling.mode",
         "format.unsigned_bigints",
         choice(&["long", "precise"].map(same)),
@@ -139,19 +145,19 @@ fn format(translation: &mut Translation) {
         same("nanoseconds"),
         same("isostring"),
     ];
-    translation.carry("time.precision.mode", "format.times", choice(&times));
+    translation.map_setting("time.precision.mode", "format.times", choice(&times));
     let binary = [same("bytes"), same("base64"), ("base64-url-safe", "base64_url_safe"), same("hex")];
-    translation.carry("binary.handling.mode", "format.binary", choice(&binary));
-    translation.carry("skipped.operations", "format.skip", |operations| {
+    translation.map_setting("binary.handling.mode", "format.binary", choice(&binary));
+    translation.map_setting("skipped.operations", "format.skip", |operations| {
         let operation = choice(&[("c", "insert"), ("u", "update"), ("d", "delete"), ("t", "truncate")]);
         list(operations).iter().filter(|it| *it != "none").map(|it| operation(it)).collect::<Result<Vec<_>, _>>()
     });
-    translation.carry("tombstones.on.delete", "format.tombstones", flag);
-    translation.carry("provide.transaction.metadata", "format.transactions", flag);
+    translation.map_setting("tombstones.on.delete", "format.tombstones", flag);
+    translation.map_setting("provide.transaction.metadata", "format.transactions", flag);
     // The connector's keys stay as they are.
     translation.set("format.shard_key_field", false);
     translation.set("format.schema_changes", true);
-    translation.carry("include.schema.changes", "format.schema_changes", flag);
+    translation.map_setting("include.schema.changes", "format.schema_changes", flag);
     if let Some(millis @ 1..) = translation.parsed("heartbeat.interval.ms", "format.heartbeat_interval", number) {
         translation.set("format.heartbeat_interval", format!("{millis}ms"));
     }
@@ -173,10 +179,10 @@ fn sink(translation: &mut Translation, options: &Options) {
             _ if translation.get(&key) == Some("-1") && ["partitions", "replication.factor"].contains(&&*name) => {
                 translation.record(&key, Verdict::NotNeeded, "the broker's default applies");
             }
-            "partitions" => translation.carry(&key, "sink.topics.partitions", number),
-            "replication.factor" => translation.carry(&key, "sink.topics.replication", number),
+            "partitions" => translation.map_setting(&key, "sink.topics.partitions", number),
+            "replication.factor" => translation.map_setting(&key, "sink.topics.replication", number),
             "include" | "exclude" => translation.record(&key, Verdict::NotNeeded, "Connect ignores it"),
-            _ => translation.carry(&key, &format!("sink.topics.settings/{name}"), text),
+            _ => translation.map_setting(&key, &format!("sink.topics.settings/{name}"), text),
         }
     }
 }

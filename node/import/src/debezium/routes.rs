@@ -10,7 +10,7 @@ use regex::Regex;
 use toml::{Table, Value, toml};
 
 use crate::translation::Translation;
-use crate::{Handover, Options, fleet};
+use crate::{Handover, Options, merge};
 
 pub const PREFIX: &str = "format.topic_prefix";
 pub const ROUTES: &str = "format.routes";
@@ -42,7 +42,8 @@ impl Naming {
 
     /// `regex` and `template` are keys of the route.
     fn replace(&self, route: &Table, regex: &str, template: &str, name: &str) -> Option<String> {
-        let (regex, mut compiled) = (format!("^(?:{})$", route.get(regex)?.as_str()?), self.compiled.borrow_mut());
+        let regex = format!("^(?:{})$", route.get(regex)?.as_str()?);
+        let mut compiled = self.compiled.borrow_mut();
         let groups =
             compiled.entry(regex).or_insert_with_key(|regex| Regex::new(regex).ok()).as_ref()?.captures(name)?;
         // In Java, `$1_a` is group 1 and then `_a`.
@@ -98,7 +99,7 @@ impl Naming {
 /// Returns names of the tables that the connector captures, with each `*` filled in two ways.
 fn samples(translation: &Translation) -> Vec<String> {
     let fill = |pattern: String| ["0", "1"].map(|name| pattern.replace('`', "").replace('*', name));
-    crate::globs::distinct(fleet::tables(translation).into_iter().flat_map(fill).collect())
+    crate::globs::distinct(merge::tables(translation).into_iter().flat_map(fill).collect())
 }
 
 pub fn share_topics(translations: &mut [Translation], options: &Options) {
@@ -109,21 +110,29 @@ pub fn share_topics(translations: &mut [Translation], options: &Options) {
                 .refuse("transforms", format!("two routers in turn would move {table}, and only one route does"));
         }
     }
-    translations.iter_mut().for_each(note_other_topics);
+    for translation in translations.iter_mut() {
+        warn_of_unrouted_topics(translation);
+    }
     let first = Naming::of(&translations[0]);
     let prefixes_differ = translations.iter().any(|translation| Naming::of(translation).prefix != first.prefix);
     match &options.topic_prefix {
-        Some(prefix) => translations.iter_mut().for_each(|translation| move_to(translation, prefix, prefixes_differ)),
+        Some(prefix) => {
+            for translation in translations.iter_mut() {
+                move_to(translation, prefix, prefixes_differ);
+            }
+        }
         None if prefixes_differ => unify(translations, &first),
         None => {}
     }
     if let Handover::Beside(label) = &options.handover {
-        translations.iter_mut().for_each(|translation| set_apart(translation, label));
+        for translation in translations {
+            prefix_topics(translation, label);
+        }
     }
 }
 
 /// Connect's routers move every record, and a route only those of tables.
-fn note_other_topics(translation: &mut Translation) {
+fn warn_of_unrouted_topics(translation: &mut Translation) {
     let naming = Naming::of(translation);
     for (setting, topic) in [
         ("format.schema_changes", naming.prefix.clone()),
@@ -154,7 +163,7 @@ fn move_to(translation: &mut Translation, prefix: &str, merges_topics: bool) {
 }
 
 fn unify(translations: &mut [Translation], first: &Naming) {
-    let olds: Vec<Vec<_>> = translations
+    let old_destinations: Vec<Vec<_>> = translations
         .iter()
         .map(|translation| {
             let naming = Naming::of(translation);
@@ -163,7 +172,7 @@ fn unify(translations: &mut [Translation], first: &Naming) {
         .collect();
     let prefixes: Vec<_> = translations.iter().map(|translation| Naming::of(translation).prefix).collect();
     let key_value = |old: &Vec<(Destination, _)>| old.iter().find_map(|(it, _)| Some(it.key.as_ref()?.1.clone()));
-    let key_values: Vec<_> = olds.iter().map(|old| key_value(old).unwrap_or_default()).collect();
+    let key_values: Vec<_> = old_destinations.iter().map(|old| key_value(old).unwrap_or_default()).collect();
     // Each candidate is a way to write the routes, and the shards' names that it needs.
     let candidates = [
         (first.clone(), &prefixes),
@@ -171,7 +180,8 @@ fn unify(translations: &mut [Translation], first: &Naming) {
         (first.with_key(".*", "{shard}"), &key_values),
     ];
     let fits = |(naming, shards): &&(Naming, &Vec<String>)| {
-        olds.iter()
+        old_destinations
+            .iter()
             .zip(*shards)
             .all(|(old, shard)| old.iter().all(|(was, table)| naming.destination(table, shard) == *was))
     };
@@ -184,7 +194,9 @@ fn unify(translations: &mut [Translation], first: &Naming) {
         }
         let (naming, shards) = chosen.unwrap_or(&candidates[0]);
         naming.store(translation);
-        translation.shard.iter_mut().for_each(|shard| shard.name.clone_from(&shards[index]));
+        if let Some(shard) = &mut translation.shard {
+            shard.name.clone_from(&shards[index]);
+        }
     }
     translations[0].notes.push(format!(
         "Every shard has the prefix {}: in source.name, and in the topics of heartbeats, transactions and schema changes.",
@@ -193,7 +205,7 @@ fn unify(translations: &mut [Translation], first: &Naming) {
 }
 
 /// The prefix stays, so that keys and values can be compared with the connector's.
-fn set_apart(translation: &mut Translation, label: &str) {
+fn prefix_topics(translation: &mut Translation, label: &str) {
     let mut naming = Naming::of(translation);
     naming.routes.push(toml! { regex = ".*" topic = "$0" unique_keys = false });
     for topic in naming.routes.iter_mut().filter_map(|route| route.get_mut("topic")) {

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use crate::input::Job;
 use crate::translation::{Shard, Translation, address, choice, number};
-use crate::{Handover, Options, connect, fleet, globs};
+use crate::{Handover, Options, connect, globs, merge};
 
 const STARTS: &[(&str, &str)] = &[
     ("initial", "copy"),
@@ -39,7 +39,7 @@ pub fn translate(translation: &mut Translation, job: &Job, options: &Options) {
         translation.secret("database.password", &password, "source.password", "MYSQL_PASSWORD");
     }
     tables(translation);
-    translation.carry("snapshot.mode", "source.start", choice(STARTS));
+    translation.map_setting("snapshot.mode", "source.start", choice(STARTS));
     if translation.get("snapshot.mode") == Some("when_needed") {
         translation
             .notes
@@ -48,18 +48,18 @@ pub fn translate(translation: &mut Translation, job: &Job, options: &Options) {
     if let Handover::Beside(_) = options.handover {
         translation.set("source.start", "latest");
     }
-    translation.carry("database.ssl.mode", "source.tls.mode", choice(TLS_MODES));
+    translation.map_setting("database.ssl.mode", "source.tls.mode", choice(TLS_MODES));
 
     let port = translation.parsed("database.port", "source.shards", number).unwrap_or(3306);
     let start_at = start_at(translation, job, options);
     let host = translation.require("database.hostname", "source.shards");
     translation.shard =
-        host.map(|host| Shard { name: fleet::legal_name(&job.name), host: address(&host, port), start_at });
+        host.map(|host| Shard { name: merge::legal_name(&job.name), host: address(&host, port), start_at });
 }
 
 fn tables(translation: &mut Translation) {
     let mut patterns = |keys: [&str; 2], path, parts| {
-        let key = translation.spelling(&keys);
+        let key = translation.first_present(&keys);
         (translation.parsed(&key, path, |list| globs::dotted(list, parts)), key)
     };
     let (databases, databases_key) = patterns(["database.include.list", "database.whitelist"], "source.tables", 1);
@@ -67,12 +67,13 @@ fn tables(translation: &mut Translation) {
     let (other_databases, _) = patterns(["database.exclude.list", "database.blacklist"], "source.exclude_tables", 1);
     let (other_tables, _) = patterns(["table.exclude.list", "table.blacklist"], "source.exclude_tables", 2);
 
-    let (databases, mut included) = (databases.unwrap_or(vec!["*".into()]), Vec::new());
+    let databases = databases.unwrap_or(vec!["*".into()]);
+    let mut included = Vec::new();
     for pattern in tables.unwrap_or(vec!["*.*".into()]) {
         let (database, table) = pattern.split_once('.').unwrap_or_default();
         for allowed in &databases {
             match globs::overlap(allowed, database) {
-                Ok(both) => included.extend(both.map(|database| spelled(&format!("{database}.{table}")))),
+                Ok(both) => included.extend(both.map(|database| quoted(&format!("{database}.{table}")))),
                 Err(why) => translation.refuse(&databases_key, why),
             }
         }
@@ -83,17 +84,17 @@ fn tables(translation: &mut Translation) {
     translation.set("source.tables", globs::distinct(included));
     let whole_databases = other_databases.into_iter().flatten().map(|database| format!("{database}.*"));
     for pattern in whole_databases.chain(other_tables.into_iter().flatten()) {
-        translation.push("source.exclude_tables", spelled(&pattern));
+        translation.push("source.exclude_tables", quoted(&pattern));
     }
     translation.set("source.ignore_case", true);
 }
 
-fn spelled(pattern: &str) -> String {
+fn quoted(pattern: &str) -> String {
     if pattern.contains([',', '%', '\\']) { format!("`{}`", pattern.replace('.', "`.`")) } else { pattern.to_owned() }
 }
 
 fn start_at(translation: &mut Translation, job: &Job, options: &Options) -> Option<toml::Value> {
-    let prefix = translation.get(&translation.spelling(&["topic.prefix", "database.server.name"]))?.to_owned();
+    let prefix = translation.get(&translation.first_present(&["topic.prefix", "database.server.name"]))?.to_owned();
     let entries = connect::offsets(translation, job, options);
     let own: Vec<_> = entries.iter().filter(|entry| entry["partition"]["server"] == *prefix).collect();
     let offset = match own[..] {
@@ -122,7 +123,9 @@ fn start_at(translation: &mut Translation, job: &Job, options: &Options) -> Opti
     for field in ["file", "pos", "gtids", "event", "row"] {
         let whole = offset[field].as_i64();
         let value = whole.map(toml::Value::from).or_else(|| offset[field].as_str().map(toml::Value::from));
-        start.extend(value.map(|value| (field.to_owned(), value)));
+        if let Some(value) = value {
+            start.insert(field.to_owned(), value);
+        }
     }
     if !start.contains_key("file") || !start.contains_key("pos") {
         translation.refuse("offsets", "it has no file and pos, so it is not a MySQL connector's");

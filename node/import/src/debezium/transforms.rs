@@ -34,7 +34,9 @@ fn logical_router(translation: &mut Translation, prefix: &str, key_field: Option
         route.insert("unique_keys".into(), false.into());
         translation.not_needed(&[(&format!("{prefix}key.field.*"), "keys get no field")]);
     } else {
-        route.extend(key_field.map(|name| ("key_field".to_owned(), name.into())));
+        if let Some(name) = key_field {
+            route.insert("key_field".into(), name.into());
+        }
         let mut settings = vec![("key_field", "name"), ("key_regex", "regex"), ("key_value", "replacement")];
         if translation.get(&format!("{prefix}key.field.regex")).is_none() {
             settings.pop();
@@ -42,8 +44,9 @@ fn logical_router(translation: &mut Translation, prefix: &str, key_field: Option
                 .not_needed(&[(&format!("{prefix}key.field.replacement"), "Debezium ignores it without a regex")]);
         }
         for (ours, theirs) in settings {
-            let value = translation.take(&format!("{prefix}key.field.{theirs}"), ROUTES);
-            route.extend(value.map(|value| (ours.to_owned(), value.into())));
+            if let Some(value) = translation.take(&format!("{prefix}key.field.{theirs}"), ROUTES) {
+                route.insert(ours.into(), value.into());
+            }
         }
     }
     translation.fixed(&format!("{prefix}schema.name.adjustment.mode"), "none");
@@ -79,13 +82,14 @@ fn flatten(translation: &mut Translation, prefix: &str) {
     });
     translation.set(DELETES, deletes);
     for (theirs, ours) in [("fields", "field"), ("headers", "header")] {
-        translation.carry(&key(&format!("add.{theirs}")), &format!("format.flatten.{theirs}"), |all| Ok(list(all)));
+        translation
+            .map_setting(&key(&format!("add.{theirs}")), &format!("format.flatten.{theirs}"), |all| Ok(list(all)));
         let (setting, path) = (key(&format!("add.{theirs}.prefix")), format!("format.flatten.{ours}_prefix"));
         if translation.settings.get(&setting).is_some_and(String::is_empty) {
             translation.record(&setting, Verdict::Translated, &path);
             translation.set(&path, "");
         }
-        translation.carry(&setting, &path, text);
+        translation.map_setting(&setting, &path, text);
     }
     translation.not_needed(&[
         (&key("replace.null.with.default"), "a NULL always stays null"),

@@ -57,11 +57,10 @@ impl Documents {
     /// Returns the task with its settings unpacked, and its endpoints as `Source` and `Target`.
     fn assemble(&self, task: &Value) -> Result<Map<String, Value>> {
         let mut whole = task.as_object().cloned().unwrap_or_default();
-        match self.mappings.as_ref().or(task.get("TableMappings")) {
-            Some(mappings) if mappings.is_object() => {
-                drop(whole.insert("TableMappings".into(), format!("{mappings:#}").into()))
-            }
-            _ => {}
+        if let Some(mappings) = self.mappings.as_ref().or(task.get("TableMappings"))
+            && mappings.is_object()
+        {
+            whole.insert("TableMappings".into(), format!("{mappings:#}").into());
         }
         let settings = match self.settings.clone().or(whole.remove("ReplicationTaskSettings")) {
             Some(Value::String(text)) => {
@@ -95,6 +94,9 @@ impl Documents {
             |endpoint: &&Value| endpoint["EndpointType"].as_str().is_some_and(|it| it.eq_ignore_ascii_case(role));
         let fits = |endpoint: &&Value| endpoint.get("EndpointArn").is_none_or(|own| own == arn || arn.is_null());
         let mut found = self.endpoints.iter().filter(has_role).filter(fits);
-        found.next().filter(|_| found.next().is_none()).cloned()
+        match (found.next(), found.next()) {
+            (Some(only), None) => Some(only.clone()),
+            _ => None,
+        }
     }
 }

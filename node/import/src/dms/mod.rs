@@ -58,7 +58,9 @@ pub fn translate(translation: &mut Translation, job: &Job, options: &Options) {
     translation.set("format.type", "dms");
     target::translate(translation, options);
     before_image(translation);
-    FIXED.iter().for_each(|(key, only)| translation.fixed(key, only));
+    for (key, only) in FIXED {
+        translation.fixed(key, only);
+    }
     translation.refuse_all(&[("CdcStopPosition", "a pipeline runs until it is paused")]);
     translation.not_needed(NOT_NEEDED);
 }
@@ -70,7 +72,7 @@ fn table_mappings(translation: &mut Translation) {
     };
     match serde_json::from_str::<Value>(&mappings) {
         Ok(mut rules) => {
-            overlaps::judge(translation, &rules);
+            overlaps::refuse_overlaps(translation, &rules);
             if matches!(translation.get("TargetMetadata.ParallelApplyThreads"), None | Some("0")) {
                 key_by_table(&mut rules);
                 translation.notes.push(KEYED_BY_TABLE.into());
@@ -105,7 +107,7 @@ fn before_image(translation: &mut Translation) {
     }
     let (name, path) = ("BeforeImageSettings.FieldName", "format.before_image.field_name");
     translation.require(name, path);
-    translation.carry(name, path, text);
+    translation.map_setting(name, path, text);
     let filters = ["pk-only", "non-lob", "all"].map(|filter| (filter, filter));
-    translation.carry("BeforeImageSettings.ColumnFilter", "format.before_image.column_filter", choice(&filters));
+    translation.map_setting("BeforeImageSettings.ColumnFilter", "format.before_image.column_filter", choice(&filters));
 }

@@ -13,7 +13,7 @@ const TARGETS: [(&str, &[&str]); 3] = [
 ];
 const NO_RENAMING: [&str; 3] = ["remove-column", "include-column", "add-before-image-columns"];
 
-pub fn judge(translation: &mut Translation, mappings: &Value) {
+pub fn refuse_overlaps(translation: &mut Translation, mappings: &Value) {
     for (target, parts) in TARGETS {
         let Some([one, other]) = overlapping_rules(mappings, target, parts) else { continue };
         let finding = format!("rules {one} and {other} may both rename one {target}");

@@ -2,19 +2,19 @@
 
 use crate::input::Job;
 use crate::translation::{Shard, Translation, address, choice, number};
-use crate::{Handover, Options, fleet};
+use crate::{Handover, Options, merge};
 
 const START_AT: &str = "source.start_at";
 
 /// DMS gives some settings twice.
 fn key(translation: &Translation, name: &str) -> String {
-    translation.spelling(&[&format!("Source.{name}"), &format!("Source.MySQLSettings.{name}")])
+    translation.first_present(&[&format!("Source.{name}"), &format!("Source.MySQLSettings.{name}")])
 }
 
 pub fn translate(translation: &mut Translation, job: &Job, options: &Options) {
     let engines = ["mysql", "aurora", "mariadb"].map(|engine| (engine, "mysql"));
     translation.require("Source.EngineName", "source.type");
-    translation.carry("Source.EngineName", "source.type", choice(&engines));
+    translation.map_setting("Source.EngineName", "source.type", choice(&engines));
 
     let (user, password) = (key(translation, "Username"), key(translation, "Password"));
     match translation.get(&user).map(String::from) {
@@ -26,7 +26,11 @@ pub fn translate(translation: &mut Translation, job: &Job, options: &Options) {
     translation.secret(&password, &written, "source.password", "MYSQL_PASSWORD");
 
     translation.require("MigrationType", "source.start");
-    translation.carry("MigrationType", "source.start", choice(&[("full-load-and-cdc", "copy"), ("cdc", "latest")]));
+    translation.map_setting(
+        "MigrationType",
+        "source.start",
+        choice(&[("full-load-and-cdc", "copy"), ("cdc", "latest")]),
+    );
     if let Handover::Beside(_) = options.handover {
         translation.set("source.start", "latest");
     }
@@ -36,7 +40,7 @@ pub fn translate(translation: &mut Translation, job: &Job, options: &Options) {
         ("verify-ca", "verify_ca"),
         ("verify-full", "verify_identity"),
     ];
-    translation.carry("Source.SslMode", "source.tls.mode", choice(&modes));
+    translation.map_setting("Source.SslMode", "source.tls.mode", choice(&modes));
     if translation.take("Source.CertificateArn", "source.tls.ca_file").is_some() {
         translation.notes.push("Put the source's certificate on every node, and name it as source.tls.ca_file.".into());
     }
@@ -45,7 +49,7 @@ pub fn translate(translation: &mut Translation, job: &Job, options: &Options) {
     let start_at = start_at(translation, options).map(toml::Value::from);
     let host = translation.require(&key(translation, "ServerName"), "source.shards");
     translation.shard =
-        host.map(|host| Shard { name: fleet::legal_name(&job.name), host: address(&host, port), start_at });
+        host.map(|host| Shard { name: merge::legal_name(&job.name), host: address(&host, port), start_at });
 
     translation.fixed("Source.MySQLSettings.AuthenticationMethod", "password");
     for (names, why) in [
@@ -79,7 +83,7 @@ fn start_at(translation: &mut Translation, options: &Options) -> Option<String> 
             "the task is not stopped. Stop it and describe it again, or give --beside or --no-offsets",
         );
     }
-    let key = translation.spelling(&positions.split(' ').collect::<Vec<_>>());
+    let key = translation.first_present(&positions.split(' ').collect::<Vec<_>>());
     let position = translation.take(&key, START_AT);
     translation.not_needed(&[(positions, "the task has come further")]);
     let Some(position) = position else {

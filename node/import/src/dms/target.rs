@@ -16,7 +16,7 @@ const FLAGS: &[(&str, &str)] = &[
 
 pub fn translate(translation: &mut Translation, options: &Options) {
     translation.require("Target.EngineName", "sink.type");
-    translation.carry("Target.EngineName", "sink.type", choice(&[("kinesis", "kinesis"), ("kafka", "kafka")]));
+    translation.map_setting("Target.EngineName", "sink.type", choice(&[("kinesis", "kinesis"), ("kafka", "kafka")]));
     let label = if let Handover::Beside(label) = &options.handover { Some(label.as_str()) } else { None };
     let prefix = match translation.value("sink.type").and_then(|kind| kind.as_str()) {
         Some("kinesis") => {
@@ -31,9 +31,9 @@ pub fn translate(translation: &mut Translation, options: &Options) {
     };
     let formats =
         [("json", "json"), ("json-unformatted", "json-unformatted"), ("json_unformatted", "json-unformatted")];
-    translation.carry(&format!("{prefix}MessageFormat"), "format.message_format", choice(&formats));
+    translation.map_setting(&format!("{prefix}MessageFormat"), "format.message_format", choice(&formats));
     for (theirs, ours) in FLAGS {
-        translation.carry(&format!("{prefix}{theirs}"), &format!("format.{ours}"), flag);
+        translation.map_setting(&format!("{prefix}{theirs}"), &format!("format.{ours}"), flag);
     }
     translation.not_needed(&[("Target.SslMode", "it does not apply to a stream")]);
 }
@@ -41,7 +41,9 @@ pub fn translate(translation: &mut Translation, options: &Options) {
 fn kinesis(translation: &mut Translation, label: Option<&str>) {
     let Some(arn) = translation.require("Target.KinesisSettings.StreamArn", "sink.stream") else { return };
     let stream = label.map_or(arn.clone(), |label| format!("{arn}-{label}"));
-    translation.notes.extend(label.map(|_| format!("It starts at the latest change. Create its stream, {stream}.")));
+    if label.is_some() {
+        translation.notes.push(format!("It starts at the latest change. Create its stream, {stream}."));
+    }
     translation.set("sink.stream", stream);
     if let Some(region) = arn.split(':').nth(3) {
         translation.set("sink.region", region);
@@ -68,19 +70,19 @@ fn kafka(translation: &mut Translation, options: &Options, label: Option<&str>) 
         ("ssl-authentication", "SSL"),
         ("sasl-ssl", "SASL_SSL"),
     ];
-    translation.carry(&key("SecurityProtocol"), "sink.client/security.protocol", choice(&protocols));
+    translation.map_setting(&key("SecurityProtocol"), "sink.client/security.protocol", choice(&protocols));
     if translation.get(&key("SecurityProtocol")).is_some_and(|protocol| protocol.eq_ignore_ascii_case("sasl-ssl")) {
         let (mechanism, mechanisms) =
             ("sink.client/sasl.mechanism", [("scram-sha-512", "SCRAM-SHA-512"), ("plain", "PLAIN")]);
         translation.set(mechanism, "SCRAM-SHA-512");
-        translation.carry(&key("SaslMechanism"), mechanism, choice(&mechanisms));
+        translation.map_setting(&key("SaslMechanism"), mechanism, choice(&mechanisms));
         translation.require(&key("SaslUsername"), "sink.client/sasl.username");
-        translation.carry(&key("SaslUsername"), "sink.client/sasl.username", text);
+        translation.map_setting(&key("SaslUsername"), "sink.client/sasl.username", text);
         let written = translation.get(&key("SaslPassword")).unwrap_or_default().to_owned();
         translation.secret(&key("SaslPassword"), &written, "sink.client/sasl.password", "KAFKA_PASSWORD");
     }
     let identification = "sink.client/ssl.endpoint.identification.algorithm";
-    translation.carry(&key("SslEndpointIdentificationAlgorithm"), identification, text);
+    translation.map_setting(&key("SslEndpointIdentificationAlgorithm"), identification, text);
     translation.refuse_all(&[(
         &key("Ssl*"),
         "--unset it, and name PEM files as ssl.ca.location and the like in [sink.client]",

@@ -31,12 +31,14 @@ fn key(name: &str) -> String {
 }
 
 pub fn translate(translation: &mut Translation) {
-    let kind = translation.spelling(&[&key("type"), &key("catalog-impl")]);
+    let kind = translation.first_present(&[&key("type"), &key("catalog-impl")]);
     if translation.get(&kind).is_none() {
         translation.refuse(&kind, "without it the catalog is Hive's, and Tailrace has only rest, glue and hadoop");
     }
-    translation.carry(&kind, "sink.catalog.type", choice(TYPES));
-    PLAIN.iter().for_each(|(name, path)| translation.carry(&key(name), path, text));
+    translation.map_setting(&kind, "sink.catalog.type", choice(TYPES));
+    for (name, path) in PLAIN {
+        translation.map_setting(&key(name), path, text);
+    }
 
     if let Some(token) = translation.get(&key("token")).map(String::from) {
         translation.secret(&key("token"), &token, "sink.catalog.token", "CATALOG_TOKEN");
@@ -55,12 +57,12 @@ pub fn translate(translation: &mut Translation) {
         translation.secret(&setting, secret, "sink.catalog.client_secret", "CATALOG_CLIENT_SECRET");
     }
     let sigv4 = "sink.catalog.sigv4";
-    let ways_in = ["none", "oauth2", "sigv4"].map(|name| (name, name));
-    let way_in = translation.parsed(&key("rest.auth.type"), "sink.catalog", choice(&ways_in));
+    let auth_types = ["none", "oauth2", "sigv4"].map(|name| (name, name));
+    let auth_type = translation.parsed(&key("rest.auth.type"), "sink.catalog", choice(&auth_types));
     let is_enabled = translation.parsed(&key("rest.sigv4-enabled"), sigv4, flag) == Some(true);
-    if is_enabled || way_in.as_deref() == Some("sigv4") {
+    if is_enabled || auth_type.as_deref() == Some("sigv4") {
         translation.set(sigv4, "execute-api");
-        translation.carry(&key("rest.signing-name"), sigv4, text);
+        translation.map_setting(&key("rest.signing-name"), sigv4, text);
     }
 
     let keys = "iceberg.catalog.*.access-key-id iceberg.catalog.*.secret-access-key iceberg.catalog.*.session-token";

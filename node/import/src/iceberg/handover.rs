@@ -18,7 +18,7 @@ impl SinkHandover {
         let mut source = translation.value("source").cloned().unwrap_or(toml::Table::new().into());
         let client = source.get_mut("client").and_then(Value::as_table_mut);
         for (_, setting) in client.into_iter().flat_map(|client| client.iter_mut()) {
-            if let Some(secret) = setting.as_str().and_then(|reference| spelled_out(translation, reference)) {
+            if let Some(secret) = setting.as_str().and_then(|reference| literal_secret(translation, reference)) {
                 *setting = Template::escape(secret).into();
             }
         }
@@ -32,7 +32,7 @@ impl SinkHandover {
 }
 
 /// What only the Connect worker can look up is left to the environment.
-fn spelled_out<'a>(translation: &'a Translation, reference: &str) -> Option<&'a str> {
+fn literal_secret<'a>(translation: &'a Translation, reference: &str) -> Option<&'a str> {
     let (_, secret) = translation.secrets.get(reference.strip_prefix("${")?.strip_suffix('}')?)?;
     Some(secret.as_str()).filter(|secret| !secret.is_empty() && !secret.contains("${"))
 }

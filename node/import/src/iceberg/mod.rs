@@ -35,7 +35,7 @@ pub fn translate(translation: &mut Translation, job: &Job, options: &Options) {
     translation.set("sink.type", "iceberg");
     translation.set("sink.mode", "append");
     translation.set("sink.commit_interval", "5m");
-    translation.carry("iceberg.control.commit.interval-ms", "sink.commit_interval", |millis| {
+    translation.map_setting("iceberg.control.commit.interval-ms", "sink.commit_interval", |millis| {
         number(millis).map(|millis| format!("{millis}ms"))
     });
     catalog::translate(translation);
@@ -63,12 +63,12 @@ fn source(translation: &mut Translation, job: &Job, options: &Options) {
         "iceberg.kafka.bootstrap.servers",
     ];
     connect::brokers(translation, options, &brokers, "source.brokers");
-    translation.carry("topics", "source.topics", |topics| Ok(list(topics)));
-    translation.carry("topics.regex", "source.topics", globs::globs);
+    translation.map_setting("topics", "source.topics", |topics| Ok(list(topics)));
+    translation.map_setting("topics.regex", "source.topics", globs::globs);
     if translation.get("topics.regex").is_none() {
         translation.require("topics", "source.topics");
     }
-    translation.carry("errors.deadletterqueue.topic.name", "source.dead_letter_topic", |topic| {
+    translation.map_setting("errors.deadletterqueue.topic.name", "source.dead_letter_topic", |topic| {
         match &options.handover {
             Handover::Beside(label) => Ok(format!("{label}.{topic}")),
             _ => Ok(topic.to_owned()),

@@ -14,19 +14,19 @@ pub fn translate(translation: &mut Translation, options: &Options) {
     let target = target(translation);
     let is_dynamic = translation.parsed("iceberg.tables.dynamic-enabled", ROUTES, flag) == Some(true);
     let mut routes = if is_dynamic { dynamic(translation, target) } else { listed(translation, &target) };
-    let mut mark = String::new();
+    let mut namespace_prefix = String::new();
     if let Handover::Beside(label) = &options.handover {
-        mark = format!("{label}_");
+        namespace_prefix = format!("{label}_");
         if routes.iter().any(|route| route["table"].as_str() == Some("{value}")) {
             translation
                 .refuse(FIELD, "its values name the tables, so --beside cannot move them; use another warehouse");
         }
         translation
             .notes
-            .push(format!("It reads the topics from their start, into namespaces that start with {mark}."));
+            .push(format!("It reads the topics from their start, into namespaces that start with {namespace_prefix}."));
     }
     for route in &mut routes {
-        let table = format!("{mark}{}", route["table"].as_str().unwrap_or_default());
+        let table = format!("{namespace_prefix}{}", route["table"].as_str().unwrap_or_default());
         if table.matches('.').count() > 1 {
             let key = if is_dynamic { FIELD } else { "iceberg.tables" };
             translation.refuse(key, format!("{table} is in a nested namespace, and Tailrace has only one level"));
@@ -38,7 +38,7 @@ pub fn translate(translation: &mut Translation, options: &Options) {
         [only] if only.len() == 1 => translation.set("sink.table", only["table"].clone()),
         _ => translation.set(ROUTES, routes),
     }
-    creation(translation, &mark);
+    creation(translation, &namespace_prefix);
 }
 
 /// Returns what the transform puts in `_cdc.target`.
@@ -100,14 +100,14 @@ fn listed(translation: &mut Translation, target: &str) -> Vec<Table> {
     tables.into_iter().filter_map(route).collect()
 }
 
-fn creation(translation: &mut Translation, mark: &str) {
-    translation.carry("iceberg.tables.default-partition-by", "sink.partition_by", terms);
+fn creation(translation: &mut Translation, namespace_prefix: &str) {
+    translation.map_setting("iceberg.tables.default-partition-by", "sink.partition_by", terms);
     translation.fixed("iceberg.tables.default-commit-branch", "main");
     for (key, rest) in translation.under("iceberg.table.") {
         match rest.rsplit_once('.') {
             Some((table, "partition-by")) => {
                 let Some(terms) = translation.parsed(&key, "sink.tables", terms) else { continue };
-                let name = format!("{mark}{table}");
+                let name = format!("{namespace_prefix}{table}");
                 translation.push("sink.tables", toml! { name = name partition_by = terms });
             }
             Some((_, "commit-branch")) => translation.fixed(&key, "main"),
@@ -122,7 +122,7 @@ fn creation(translation: &mut Translation, mark: &str) {
                 "write.target-file-size-bytes" => {
                     translation.record(&key, Verdict::NotNeeded, "see sink.upkeep.file_size")
                 }
-                _ => translation.carry(&key, &format!("sink.properties/{property}"), text),
+                _ => translation.map_setting(&key, &format!("sink.properties/{property}"), text),
             }
         }
     }

@@ -21,7 +21,7 @@ fn update_without_before() -> Batch {
 /// Returns the key, the operation and both images of each record that is no tombstone.
 fn events(settings: Value, batch: &Batch) -> Value {
     let records = encode(&format(settings), batch);
-    let event = |record: &Stored| {
+    let event = |record: &OwnedRecord| {
         let value = parsed(&record.value);
         json!([parsed(&record.key)["id"], value["op"], value["before"], value["after"]])
     };
@@ -59,7 +59,7 @@ fn a_table_is_refused_where_its_key_or_its_row_needs_a_value_that_is_missing() {
 #[test]
 fn the_source_block_has_the_fields_that_the_source_declares() {
     const OTHER: &[SourceField] = &[
-        SourceField::new("lsn", SourceFieldKind::Int).position(),
+        SourceField::new("lsn", SourceFieldKind::Int).sequence(),
         SourceField::new("slot", SourceFieldKind::Text),
         SourceField::new("xmin", SourceFieldKind::Int).optional(),
     ];

@@ -20,8 +20,8 @@ mod read_back;
 const FIELDS: &[SourceField] = &[
     SourceField::new("server_id", SourceFieldKind::Int),
     SourceField::new("gtid", SourceFieldKind::Transaction).optional(),
-    SourceField::new("file", SourceFieldKind::Text).position(),
-    SourceField::new("pos", SourceFieldKind::Int).position(),
+    SourceField::new("file", SourceFieldKind::Text).sequence(),
+    SourceField::new("pos", SourceFieldKind::Int).sequence(),
     SourceField::new("row", SourceFieldKind::Row),
     SourceField::new("thread", SourceFieldKind::Int).optional(),
     SourceField::new("query", SourceFieldKind::Text).optional(),
@@ -69,15 +69,15 @@ fn one(table: &Arc<TableSchema>, op: Op, images: &[(i64, &str)]) -> Batch {
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
-struct Stored {
+struct OwnedRecord {
     key: Option<Vec<u8>>,
     value: Option<Vec<u8>>,
     headers: Vec<(String, Option<Vec<u8>>)>,
 }
 
-fn stored(records: &Records) -> Vec<Stored> {
+fn stored(records: &Records) -> Vec<OwnedRecord> {
     let part = |range| records.part(range).map(<[u8]>::to_vec);
-    let stored = records.records.iter().map(|record| Stored {
+    let stored = records.records.iter().map(|record| OwnedRecord {
         key: part(&record.key),
         value: part(&record.value),
         headers: record.headers.iter().map(|(name, value)| (name.to_string(), part(value))).collect(),
@@ -85,7 +85,7 @@ fn stored(records: &Records) -> Vec<Stored> {
     stored.collect()
 }
 
-fn encode(format: &Debezium, batch: &Batch) -> Vec<Stored> {
+fn encode(format: &Debezium, batch: &Batch) -> Vec<OwnedRecord> {
     stored(&format.encoder("s1").encode(batch).unwrap())
 }
 
@@ -180,8 +180,8 @@ fn a_table_that_the_settings_do_not_fit_is_refused() {
         (json!({ "flatten": { "fields": ["id"], "field_prefix": "" } }), "format.flatten adds the field id"),
     ];
     for (settings, cause) in cases {
-        let (table, said) = refusal(settings, &batch);
-        assert!(table == "shop.t" && said.starts_with(cause) && !said.contains("private"), "{said}");
+        let (table, actual) = refusal(settings, &batch);
+        assert!(table == "shop.t" && actual.starts_with(cause) && !actual.contains("private"), "{actual}");
     }
     let unsalted = format(json!({ "hash": [{ "columns": ["*.*.word"], "salt": "${TAILRACE_UNSET}" }] }));
     let stop = unsalted.encoder("s1").encode(&batch).unwrap_err();
@@ -249,13 +249,13 @@ fn a_row_that_is_sent_again_gets_a_position_that_no_reader_has_seen() {
     let table = table("t", 0);
     let format = build(json!({}), FormatContext { needs_sequences: true, ..CONTEXT }).unwrap();
     let mut encoder = format.encoder("s1");
-    let position = |encoder: &mut Box<dyn Encoder>| {
+    let sequence = |encoder: &mut Box<dyn Encoder>| {
         let records = stored(&encoder.encode(&one(&table, Op::Read, &[(1, "a")])).unwrap());
         parsed(&records[0].value)["source"]["sequence"].as_str().unwrap().to_owned()
     };
-    assert_eq!(position(&mut encoder), "0/0/");
+    assert_eq!(sequence(&mut encoder), "0/0/");
     encoder.note_resent(&table.name);
-    let (second, third) = (position(&mut encoder), position(&mut encoder));
+    let (second, third) = (sequence(&mut encoder), sequence(&mut encoder));
     assert!(second.starts_with("0/1/repair-") && second != third, "{second} {third}");
 }
 

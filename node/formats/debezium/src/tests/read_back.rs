@@ -3,9 +3,9 @@
 use super::*;
 
 /// A parser finds a record's author, effect, key and fields' hashes.
-type Heard = (Author, Effect, String, Vec<u64>);
+type Parsed = (Author, Effect, String, Vec<u64>);
 
-impl Stored {
+impl OwnedRecord {
     fn borrowed(&self) -> StoredRecord<'_> {
         let source = self.headers.iter().find(|(name, _)| name == SOURCE_HEADER).and_then(|(_, it)| it.as_deref());
         StoredRecord { key: self.key.as_deref(), value: self.value.as_deref(), source }
@@ -25,23 +25,18 @@ fn parser(format: &Debezium, table: &Arc<TableSchema>, only_shard: Option<&str>)
     read_back.parser(&[(7, &part, &*read_back.projector(&part).unwrap())], only_shard)
 }
 
-fn hear(parser: &mut Box<dyn RecordParser>, records: &[Stored]) -> Vec<Heard> {
-    let mut heard = Vec::new();
+fn parse_all(parser: &mut Box<dyn RecordParser>, records: &[OwnedRecord]) -> Vec<Parsed> {
+    let mut found = Vec::new();
     for record in records {
-        parser.parse(record.borrowed(), &mut |said| {
-            heard.push((
-                said.author.clone(),
-                said.effect,
-                String::from_utf8_lossy(said.key).into(),
-                said.values.into(),
-            ));
+        parser.parse(record.borrowed(), &mut |row| {
+            found.push((row.author.clone(), row.effect, String::from_utf8_lossy(row.key).into(), row.values.into()));
         });
     }
-    heard
+    found
 }
 
 /// Returns what the part's records would say of the batch's images.
-fn project(format: &Debezium, batch: &Batch) -> Vec<Heard> {
+fn project(format: &Debezium, batch: &Batch) -> Vec<Parsed> {
     let mut images = Vec::new();
     let projector = format.read_back().unwrap().projector(&part(&batch.tables[0])).unwrap();
     projector.project(batch, &batch.changes, &mut |_, key, values| {
@@ -71,9 +66,9 @@ fn every_shape_is_read_back_as_its_row() {
         let (format, table) = (format(settings.clone()), table("t", 0));
         let mut batch = one(&table, Op::Insert, &[(1, "😀\"}")]);
         push(&mut batch, &table, Op::Read, &[(2, "b")]);
-        let heard = hear(&mut parser(&format, &table, None), &encode(&format, &batch));
-        assert_eq!(heard, project(&format, &batch), "{settings}");
-        assert!(heard[0].2.starts_with(r#"{"id":1"#) && heard[0].3[1] != heard[1].3[1], "{heard:?}");
+        let found = parse_all(&mut parser(&format, &table, None), &encode(&format, &batch));
+        assert_eq!(found, project(&format, &batch), "{settings}");
+        assert!(found[0].2.starts_with(r#"{"id":1"#) && found[0].3[1] != found[1].3[1], "{found:?}");
     }
 }
 
@@ -105,7 +100,7 @@ fn a_stale_row_gets_the_records_of_a_delete() {
         let stale =
             format.encoder("s1").encode(&Batch::of_event(ControlEvent::Stale { table: table.clone(), rows })).unwrap();
         assert!(stale.routes.iter().all(|route| **route == format.route(&table.name)));
-        let timeless = |record: &Stored| {
+        let timeless = |record: &OwnedRecord| {
             let mut value = parsed(&record.value);
             let payload = if value["payload"].is_null() { &mut value } else { &mut value["payload"] };
             payload.as_object_mut().into_iter().for_each(|fields| {
@@ -120,8 +115,8 @@ fn a_stale_row_gets_the_records_of_a_delete() {
             (stored(&stale), encode(&super::format(narrowed), &one(&table, Op::Delete, &[(1, "a")])));
         assert_eq!(Vec::from_iter(stale.iter().map(timeless)), Vec::from_iter(deleted.iter().map(timeless)));
         let is_dropped = settings["flatten"]["deletes"] == "drop" || settings["skip"].is_array();
-        let heard = hear(&mut parser, &stale);
-        assert!(heard.is_empty() == is_dropped && heard.iter().all(|it| it.1 == Effect::Remove), "{settings}");
+        let found = parse_all(&mut parser, &stale);
+        assert!(found.is_empty() == is_dropped && found.iter().all(|it| it.1 == Effect::Remove), "{settings}");
         assert!(stale.iter().all(|record| parser.deletion(record.borrowed()).is_none()));
     }
 }
@@ -138,13 +133,13 @@ fn a_table_without_a_key_is_read_back_as_rows_that_come_and_go() {
     expected.push((Author::Part(7), Effect::Clear, String::new(), Vec::new()));
     push(&mut batch, &TableSchema::new(table.name.clone(), Vec::new(), Vec::new()), Op::Truncate, &[]);
     let (records, mut keyless) = (encode(&format, &batch), parser(&format, &table, None));
-    assert_eq!(hear(&mut keyless, &records), expected);
+    assert_eq!(parse_all(&mut keyless, &records), expected);
 
     let rows = vec![keyless.deletion(records[0].borrowed()).unwrap()];
     let stale = encode(&format, &Batch::of_event(ControlEvent::Stale { table, rows }));
-    assert_eq!(hear(&mut keyless, &stale), [expected[1].clone()]);
+    assert_eq!(parse_all(&mut keyless, &stale), [expected[1].clone()]);
     let truncate = &records[records.len() - 1..];
-    assert_eq!(hear(&mut parser(&format, &super::table("t", 0), None), truncate), []);
+    assert_eq!(parse_all(&mut parser(&format, &super::table("t", 0), None), truncate), []);
 }
 
 #[test]
@@ -152,11 +147,11 @@ fn a_field_that_a_record_lacks_is_null_and_one_that_the_table_lacks_is_ignored()
     let (format, table) = (format(json!({})), table("t", 0));
     let of_debezium =
         br#"{"before":null,"after":{"gone":[{}],"id":1},"source":{"name":"p","db":"shop","table":"t"},"op":"c"}"#;
-    let records = [Stored::of(r#"{"id":1}"#, of_debezium)];
+    let records = [OwnedRecord::of(r#"{"id":1}"#, of_debezium)];
     let mut expected = project(&format, &one(&table, Op::Read, &[(1, "a")]));
     expected[0].3[1] = NULL_HASH;
-    assert_eq!(hear(&mut parser(&format, &table, Some("s1")), &records), expected);
-    assert_eq!(hear(&mut parser(&format, &table, None), &records)[0].0, Author::Unknown);
+    assert_eq!(parse_all(&mut parser(&format, &table, Some("s1")), &records), expected);
+    assert_eq!(parse_all(&mut parser(&format, &table, None), &records)[0].0, Author::Unknown);
 }
 
 #[test]
@@ -170,16 +165,16 @@ fn what_is_not_the_parts_row_is_still_reported_under_its_key() {
         &one(&ours, Op::Delete, &[(1, "a")]),
     ));
     let junk = [&b"\xff"[..], b"", b"[]", br#"{"source":1}"#, br#"{"schema":{"type":1}}"#, br#"{"after":{"id":"\"#];
-    records.extend(junk.map(|value| Stored::of(r#"{"id":1}"#, value)));
+    records.extend(junk.map(|value| OwnedRecord::of(r#"{"id":1}"#, value)));
 
     let other =
         |shard: &str, table| (Author::Other((shard.to_owned(), TableName::new("shop", table)).into()), Effect::Put);
     let mut expected = vec![other("s2", "t"), other("s1", "u")];
     expected.extend(vec![(Author::Unknown, Effect::Remove); 2]);
     expected.extend(vec![(Author::Unknown, Effect::Put); junk.len()]);
-    let heard = hear(&mut parser(&format, &ours, Some("s1")), &records);
-    assert!(heard.iter().all(|it| it.2 == r#"{"id":1}"#));
-    assert_eq!(Vec::from_iter(heard.into_iter().map(|it| (it.0, it.1))), expected);
+    let found = parse_all(&mut parser(&format, &ours, Some("s1")), &records);
+    assert!(found.iter().all(|it| it.2 == r#"{"id":1}"#));
+    assert_eq!(Vec::from_iter(found.into_iter().map(|it| (it.0, it.1))), expected);
 }
 
 #[test]

@@ -22,13 +22,13 @@ impl TableMappings {
             rules.push(Rule {
                 setting: named.label.clone(),
                 action,
-                pattern: Arc::new(Located { locator, in_lower_case }),
+                pattern: Arc::new(LocatorMatcher { locator, in_lower_case }),
             });
         }
         let mappings = Arc::new(self.clone());
         for (object, named) in self.objects.iter().enumerate() {
             for name in named.rule.parameters.exclude_columns.iter().cloned() {
-                let pattern = Arc::new(Listed { mappings: mappings.clone(), object, name });
+                let pattern = Arc::new(ExcludedColumn { mappings: mappings.clone(), object, name });
                 rules.push(Rule { setting: named.label.clone(), action: Action::Exclude, pattern });
             }
         }
@@ -39,7 +39,10 @@ impl TableMappings {
 /// A set such as `[A-Z]` tells cases apart on purpose, so a pattern with one has no such form.
 fn in_lower_case(like: &Like) -> Option<Like> {
     let text = like.to_string();
-    (!text.replace("[_]", "").contains('[')).then(|| text.to_lowercase().try_into().ok())?
+    if text.replace("[_]", "").contains('[') {
+        return None;
+    }
+    text.to_lowercase().try_into().ok()
 }
 
 impl Locator {
@@ -48,23 +51,23 @@ impl Locator {
         format!("{}.{table}.{column}", self.schema_name)
     }
 
-    fn spells_table(&self) -> bool {
-        self.table_name.as_ref().is_some_and(is_spelled)
+    fn has_literal_table(&self) -> bool {
+        self.table_name.as_ref().is_some_and(is_literal)
     }
 }
 
-fn is_spelled(like: &Like) -> bool {
+fn is_literal(like: &Like) -> bool {
     !like.outline().contains('*')
 }
 
 /// This matcher names the columns of a transformation.
-struct Located {
+struct LocatorMatcher {
     locator: Locator,
     /// MySQL takes `SSN` and `ssn` for one column, so a removal does too.
     in_lower_case: Option<Like>,
 }
 
-impl Matcher for Located {
+impl Matcher for LocatorMatcher {
     fn text(&self) -> String {
         self.locator.text(&self.locator.column_name.as_ref().map_or("%".into(), Like::to_string))
     }
@@ -78,30 +81,30 @@ impl Matcher for Located {
             || self.in_lower_case.as_ref().is_some_and(|like| like.matches(&column.to_lowercase()))
     }
 
-    fn spells_table(&self) -> bool {
-        self.locator.spells_table()
+    fn has_literal_table(&self) -> bool {
+        self.locator.has_literal_table()
     }
 
-    fn spells_column(&self) -> bool {
-        self.locator.column_name.as_ref().is_some_and(is_spelled)
+    fn has_literal_column(&self) -> bool {
+        self.locator.column_name.as_ref().is_some_and(is_literal)
     }
 }
 
 /// This matcher names one of an object mapping's `exclude-columns`.
-struct Listed {
+struct ExcludedColumn {
     mappings: Arc<TableMappings>,
     /// That mapping has this index.
     object: usize,
     name: String,
 }
 
-impl Listed {
+impl ExcludedColumn {
     fn locator(&self) -> &Locator {
         &self.mappings.objects[self.object].rule.object_locator
     }
 }
 
-impl Matcher for Listed {
+impl Matcher for ExcludedColumn {
     fn text(&self) -> String {
         self.locator().text(&self.name)
     }
@@ -115,11 +118,11 @@ impl Matcher for Listed {
         self.mappings.is_name_of(&self.name, table, column)
     }
 
-    fn spells_table(&self) -> bool {
-        self.locator().spells_table()
+    fn has_literal_table(&self) -> bool {
+        self.locator().has_literal_table()
     }
 
-    fn spells_column(&self) -> bool {
+    fn has_literal_column(&self) -> bool {
         true
     }
 }

@@ -11,23 +11,30 @@ use crate::{Handover, Options, globs};
 const TABLES: &str = "source.tables";
 
 /// What cannot be shared is refused in the translation that differs from the first.
-pub fn merge(translations: &mut [Translation], options: &Options) -> Table {
+pub fn into_pipeline(translations: &mut [Translation], options: &Options) -> Table {
     let name = options.name.clone().unwrap_or_else(|| match &options.handover {
         Handover::Beside(label) => format!("{}-{label}", common_name(translations)),
         _ => common_name(translations),
     });
     share_tables(translations, options);
     let Some((first, others)) = translations.split_first_mut() else { return Table::new() };
-    others.iter_mut().for_each(|other| refuse_differences(first, other));
+    for other in others {
+        refuse_differences(first, other);
+    }
 
     let mut file = Table::from_iter([("name".to_owned(), name.into())]);
     for section in ["repair", "source", "table_mappings", "format", "sink"] {
-        file.extend(first.file.get(section).map(|value| (section.to_owned(), value.clone())));
+        if let Some(value) = first.file.get(section) {
+            file.insert(section.to_owned(), value.clone());
+        }
     }
     let (shards, start_at) = shards(translations);
     if let Some(Value::Table(source)) = file.get_mut("source") {
-        let parts = [("shards", shards), ("start_at", start_at)].into_iter().filter(|(_, part)| !part.is_empty());
-        source.extend(parts.map(|(key, part)| (key.to_owned(), part.into())));
+        for (key, part) in [("shards", shards), ("start_at", start_at)] {
+            if !part.is_empty() {
+                source.insert(key.to_owned(), part.into());
+            }
+        }
     }
     file
 }
@@ -99,7 +106,9 @@ fn differences(ours: &Table, theirs: &Table, above: &str, paths: &mut Vec<String
 
 /// Returns `[source.shards]` and `[source.start_at]`.
 fn shards(translations: &mut [Translation]) -> (Table, Table) {
-    let (mut shards, mut starts, mut readers) = (Table::new(), Table::new(), BTreeMap::new());
+    let mut shards = Table::new();
+    let mut starts = Table::new();
+    let mut readers = BTreeMap::new();
     for translation in translations {
         let Some(Shard { name, host, start_at }) = translation.shard.take() else { continue };
         if let Some(other) = readers.insert(host.clone(), translation.name.clone()) {
@@ -109,7 +118,9 @@ fn shards(translations: &mut [Translation]) -> (Table, Table) {
         if shards.insert(name.clone(), vec![host.clone()].into()).is_some() {
             translation.refuse("name", format!("another shard is also named {name}; import each apart"));
         }
-        starts.extend(start_at.map(|start_at| (host, start_at)));
+        if let Some(start_at) = start_at {
+            starts.insert(host, start_at);
+        }
     }
     (shards, starts)
 }

@@ -9,14 +9,14 @@ use tailrace_format_json as json;
 
 use crate::Settings;
 use crate::deletion::Deletion;
-use crate::outline::{Field, Op, Outline, Outliner, Source};
 use crate::read_back::{KeyText, hash};
+use crate::record_parts::{Field, Op, RecordParts, RecordSplitter, SourceNames};
 
 /// The cache of authors is cleared at this size.
-const MOST_AUTHORS: usize = 50_000;
+const MAX_AUTHORS: usize = 50_000;
 
-pub struct Parser {
-    outline: Outliner,
+pub struct TopicParser {
+    splitter: RecordSplitter,
     authors: Authors,
     /// Each part's index maps to its fields.
     fields: HashMap<usize, Fields>,
@@ -24,7 +24,7 @@ pub struct Parser {
     hashes: Vec<u64>,
 }
 
-impl Parser {
+impl TopicParser {
     pub(crate) fn new(
         settings: &Settings,
         parts: &[(usize, &ShardTable, &dyn Projector)],
@@ -50,7 +50,7 @@ impl Parser {
             names: Vec::new(),
         };
         Self {
-            outline: Outliner::new(added),
+            splitter: RecordSplitter::new(added),
             authors,
             fields: parts.iter().map(|(index, _, projector)| (*index, Fields::of(*projector))).collect(),
             key_text: KeyText::default(),
@@ -59,47 +59,47 @@ impl Parser {
     }
 }
 
-impl RecordParser for Parser {
+impl RecordParser for TopicParser {
     fn parse(&mut self, record: StoredRecord, visit: &mut dyn FnMut(DecodedRow)) {
         let key = self.key_text.of(record.key.unwrap_or_default());
-        let outline = self.outline.read(record);
-        let author = outline.as_ref().map_or(&Author::Unknown, |outline| self.authors.find(outline));
-        let micros = outline.as_ref().and_then(|it| std::str::from_utf8(it.source?.micros).ok()?.parse().ok());
+        let stored = self.splitter.read(record);
+        let author = stored.as_ref().map_or(&Author::Unknown, |stored| self.authors.find(stored));
+        let micros = stored.as_ref().and_then(|it| std::str::from_utf8(it.source?.micros).ok()?.parse().ok());
         let part = if let Author::Part(index) = author { self.fields.get(index) } else { None };
-        let mut say = |effect, row: Option<&[Field]>| {
+        let mut emit = |effect, row: Option<&[Field]>| {
             self.hashes.clear();
-            if let (Some(fields), Some(outline), Some(row)) = (part, &outline, row) {
-                fields.hash(outline.text, row, &mut self.hashes);
+            if let (Some(fields), Some(stored), Some(row)) = (part, &stored, row) {
+                fields.hash(stored.text, row, &mut self.hashes);
             }
             visit(DecodedRow { author, effect, key, values: &self.hashes, micros });
         };
         let unreadable = if record.value.is_some() { Op::Put } else { Op::Delete };
-        let Outliner { before, after, .. } = &self.outline;
-        match (outline.as_ref().map_or(unreadable, |outline| outline.op), record.key, part) {
-            (Op::Delete, Some(_), _) => say(Effect::Remove, None),
-            (_, Some(_), _) => say(Effect::Put, Some(after)),
+        let RecordSplitter { before, after, .. } = &self.splitter;
+        match (stored.as_ref().map_or(unreadable, |stored| stored.op), record.key, part) {
+            (Op::Delete, Some(_), _) => emit(Effect::Remove, None),
+            (_, Some(_), _) => emit(Effect::Put, Some(after)),
             (_, None, None) => {}
-            (Op::Put, None, Some(_)) => say(Effect::Put, Some(after)),
+            (Op::Put, None, Some(_)) => emit(Effect::Put, Some(after)),
             (Op::Update, None, Some(_)) => {
-                say(Effect::Remove, Some(before));
-                say(Effect::Put, Some(after));
+                emit(Effect::Remove, Some(before));
+                emit(Effect::Put, Some(after));
             }
-            (Op::Delete, None, Some(_)) if record.value.is_some() => say(Effect::Remove, Some(before)),
-            (Op::Truncate, None, Some(fields)) if fields.is_keyless => say(Effect::Clear, None),
+            (Op::Delete, None, Some(_)) if record.value.is_some() => emit(Effect::Remove, Some(before)),
+            (Op::Truncate, None, Some(fields)) if fields.is_keyless => emit(Effect::Clear, None),
             (Op::Delete | Op::Truncate, None, Some(_)) => {}
         }
     }
 
     fn deletion(&mut self, record: StoredRecord) -> Option<Vec<u8>> {
-        let outline = self.outline.read(record).filter(|outline| matches!(outline.op, Op::Put | Op::Update))?;
+        let stored = self.splitter.read(record).filter(|stored| matches!(stored.op, Op::Put | Op::Update))?;
         let mut row = vec![b'{'];
-        for field in &self.outline.after {
+        for field in &self.splitter.after {
             json::separate(&mut row);
-            row.extend_from_slice(&outline.text[field.name.clone()]);
+            row.extend_from_slice(&stored.text[field.name.clone()]);
             row.push(b':');
-            row.extend_from_slice(&outline.text[field.value.clone()]);
+            row.extend_from_slice(&stored.text[field.value.clone()]);
         }
-        Some(Deletion { key: record.key, schema: outline.schema, row: &row }.to_bytes())
+        Some(Deletion { key: record.key, schema: stored.schema, row: &row }.to_bytes())
     }
 }
 
@@ -146,22 +146,22 @@ struct Authors {
 
 impl Authors {
     #[inline]
-    fn find(&mut self, outline: &Outline) -> &Author {
-        let Some(source) = &outline.source else { return &self.unnamed };
+    fn find(&mut self, stored: &RecordParts) -> &Author {
+        let Some(source) = &stored.source else { return &self.unnamed };
         self.names.clear();
         for text in [source.name, source.shard, source.database, source.table] {
             self.names.extend_from_slice(text);
             self.names.push(b',');
         }
         if self.names != self.last.0 {
-            self.last.1 = self.known.get(&self.names).cloned().unwrap_or_else(|| self.learn(source));
+            self.last.1 = self.known.get(&self.names).cloned().unwrap_or_else(|| self.identify_and_cache(source));
             self.last.0.clone_from(&self.names);
         }
         &self.last.1
     }
 
-    fn learn(&mut self, source: &Source) -> Author {
-        if self.known.len() >= MOST_AUTHORS {
+    fn identify_and_cache(&mut self, source: &SourceNames) -> Author {
+        if self.known.len() >= MAX_AUTHORS {
             self.known.clear();
         }
         let author = self.identify(source).unwrap_or(Author::Unknown);
@@ -169,17 +169,20 @@ impl Authors {
         author
     }
 
-    fn identify(&self, source: &Source) -> Option<Author> {
+    fn identify(&self, source: &SourceNames) -> Option<Author> {
         let text = |json: &[u8]| serde_json::from_slice::<String>(json).ok();
         let (prefix, table) = (text(source.name)?, TableName::new(text(source.database)?, text(source.table)?));
-        // Another pipeline may write to the same topic, with shards of the same names.
-        let is_ours = prefix == self.prefix;
-        let name = match (text(source.shard), &self.only_shard) {
-            (Some(shard), _) => (is_ours.then_some(shard)?, table),
+        let shard = match (text(source.shard), &self.only_shard) {
+            (Some(shard), _) => shard,
             // Debezium names no shard. Where there was a connector for each, `import` names it after their prefixes.
-            (None, Some(shard)) => (is_ours.then(|| shard.clone())?, table),
+            (None, Some(shard)) => shard.clone(),
             (None, None) => return self.parts.get(&(prefix, table)).copied().map(Author::Part),
         };
+        // Another pipeline may write to the same topic, with shards of the same names.
+        if prefix != self.prefix {
+            return None;
+        }
+        let name = (shard, table);
         Some(self.parts.get(&name).map_or_else(|| Author::Other(name.clone().into()), |index| Author::Part(*index)))
     }
 }

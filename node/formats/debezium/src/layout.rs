@@ -12,7 +12,7 @@ use crate::Settings;
 use crate::config::{DELETED_FIELD, Deletes};
 use crate::metadata::Meta;
 use crate::plan::Object;
-use crate::schema::Wrapper;
+use crate::schema::SchemaWrapper;
 use crate::source_block::{RecordFields, Scalar, SourceBlock, SourceWriter};
 
 #[derive(Clone, Copy)]
@@ -37,7 +37,7 @@ pub struct Event<'a> {
     pub key: Option<Range<usize>>,
     pub before: Option<Image<'a>>,
     pub after: Option<Image<'a>>,
-    pub wrapper: &'a Wrapper,
+    pub wrapper: &'a SchemaWrapper,
     pub fields: RecordFields<'a>,
     /// Each half of a change of key has a header with the other half's key.
     pub other_key: Option<(Arc<str>, Option<Range<usize>>)>,
@@ -49,12 +49,12 @@ impl Event<'_> {
     }
 }
 
-pub enum Shape {
+pub enum Layout {
     Envelope(Envelope),
     Flat(Flat),
 }
 
-impl Shape {
+impl Layout {
     pub fn new(settings: &Settings, shard: &str) -> Self {
         let Some(flatten) = &settings.config.flatten else {
             let source = SourceWriter::new(settings, shard);
@@ -121,9 +121,7 @@ impl Envelope {
         let has_tombstone = self.tombstones && event.is_delete();
         let headers = Vec::from_iter(event.other_key);
         let record = Record { route: event.route, key: event.key, value: Some(value), headers };
-        let tombstone = has_tombstone.then(|| Record { value: None, ..record.clone() });
-        out.records.push(record);
-        out.records.extend(tombstone);
+        push_record(out, record, has_tombstone);
     }
 
     #[inline]
@@ -178,7 +176,7 @@ impl Flat {
             return;
         }
         let get = |meta: &Meta| source.get(meta, &event.fields, self.now);
-        let image = event.after.or(event.before.filter(|_| self.rewrites));
+        let image = if self.rewrites { event.after.or(event.before) } else { event.after };
         let write_value = |out: &mut Vec<u8>, image: Image| {
             image.write_unclosed(out);
             if self.rewrites {
@@ -206,9 +204,17 @@ impl Flat {
         headers.push(self.source_header.clone());
         let has_tombstone = event.is_delete() && self.deletes == Deletes::RewriteWithTombstone;
         let record = Record { route: event.route, key: event.key, value, headers };
-        let tombstone = has_tombstone.then(|| Record { value: None, ..record.clone() });
+        push_record(out, record, has_tombstone);
+    }
+}
+
+#[inline]
+fn push_record(out: &mut Records, record: Record, has_tombstone: bool) {
+    if has_tombstone {
+        let tombstone = Record { value: None, ..record.clone() };
+        out.records.extend([record, tombstone]);
+    } else {
         out.records.push(record);
-        out.records.extend(tombstone);
     }
 }
 

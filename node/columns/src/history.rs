@@ -10,32 +10,32 @@ use serde::{Deserialize, Serialize};
 use tailrace_change::{Aliases, ColumnEdit, TableName};
 
 use crate::Rules;
-use crate::coverage::is_demanded;
+use crate::coverage::is_implied;
 use crate::working_tables::with_originals;
 
 /// The history keeps at most this many tables that are gone.
-const MOST_GONE: usize = 200;
+const MAX_GONE_TABLES: usize = 200;
 
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(from = "Stored")]
-pub struct Memory {
+pub struct ColumnHistory {
     /// The patterns with this checksum have been found to match.
     pub checked: String,
-    tables: BTreeMap<TableName, Known>,
+    tables: BTreeMap<TableName, TableHistory>,
 }
 
 /// Every checkpoint holds the history, so tables of which the same is known share an entry.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Stored {
+pub struct StoredHistory {
     checked: String,
     /// Each entry comes with the names of its tables, by database.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    groups: Vec<(Known, BTreeMap<String, Vec<String>>)>,
+    groups: Vec<(TableHistory, BTreeMap<String, Vec<String>>)>,
 }
 
-impl From<Stored> for Memory {
-    fn from(Stored { checked, groups }: Stored) -> Self {
+impl From<StoredHistory> for ColumnHistory {
+    fn from(StoredHistory { checked, groups }: StoredHistory) -> Self {
         let mut tables = BTreeMap::new();
         for (known, databases) in groups {
             for (database, names) in databases {
@@ -49,7 +49,7 @@ impl From<Stored> for Memory {
 /// Names of columns are in lower case.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Known {
+pub struct TableHistory {
     #[serde(skip_serializing_if = "Aliases::is_empty")]
     pub aliases: Aliases,
     /// The table should have these columns, which a rule names.
@@ -66,40 +66,40 @@ pub struct Known {
     pub is_gone: bool,
 }
 
-impl Memory {
+impl ColumnHistory {
     /// The stored form leaves out what the rules say by themselves, and the columns that they no longer name.
-    pub fn stored(&self, rules: &Rules) -> Stored {
-        let mut groups = BTreeMap::<Known, BTreeMap<String, Vec<String>>>::new();
+    pub fn stored(&self, rules: &Rules) -> StoredHistory {
+        let mut groups = BTreeMap::<TableHistory, BTreeMap<String, Vec<String>>>::new();
         for (table, known) in &self.tables {
             let mut known = known.clone();
             let is_named = |column: &String| rules.naming(table, &known.aliases, column).is_some();
             // A former name would satisfy the rule's demand, so a table that has any keeps its whole list.
             let is_plain = known.aliases.is_empty() && known.dropped.is_empty();
-            known.hidden.retain(|column| is_named(column) && !(is_plain && is_demanded(rules, table, column)));
+            known.hidden.retain(|column| is_named(column) && !(is_plain && is_implied(rules, table, column)));
             known.dropped.retain(is_named);
             if !(known.aliases.is_empty() && known.hidden.is_empty() && known.dropped.is_empty()) {
                 let names = groups.entry(known).or_default().entry(table.database.clone()).or_default();
                 names.push(table.table.clone());
             }
         }
-        Stored { checked: self.checked.clone(), groups: groups.into_iter().collect() }
+        StoredHistory { checked: self.checked.clone(), groups: groups.into_iter().collect() }
     }
 
-    pub fn of(&self, table: &TableName) -> Known {
+    pub fn of(&self, table: &TableName) -> TableHistory {
         self.tables.get(table).cloned().unwrap_or_default()
     }
 
-    pub fn tables(&self) -> impl Iterator<Item = (&TableName, &Known)> {
+    pub fn tables(&self) -> impl Iterator<Item = (&TableName, &TableHistory)> {
         self.tables.iter()
     }
 
     /// Returns whether the edit has changed anything. The table is taken to exist.
-    pub fn edit(&mut self, table: &TableName, edit: impl FnOnce(&mut Known)) -> bool {
+    pub fn edit(&mut self, table: &TableName, edit: impl FnOnce(&mut TableHistory)) -> bool {
         let before = self.of(table);
-        let mut known = Known { is_gone: false, ..before.clone() };
+        let mut known = TableHistory { is_gone: false, ..before.clone() };
         edit(&mut known);
         let is_changed = known != before;
-        if known == Known::default() {
+        if known == TableHistory::default() {
             self.tables.remove(table);
         } else {
             self.tables.insert(table.clone(), known);
@@ -140,7 +140,8 @@ impl Memory {
     /// One statement's edits all refer to the names from before it.
     pub fn alter(&mut self, rules: &Rules, table: &TableName, edits: &[ColumnEdit]) -> bool {
         self.edit(table, |known| {
-            let (before, mut arrived) = (known.aliases.clone(), Vec::new());
+            let before = known.aliases.clone();
+            let mut arrived = Vec::new();
             for edit in edits {
                 match edit {
                     ColumnEdit::Renamed { from, to } => {
@@ -148,7 +149,9 @@ impl Memory {
                             add_alias(&mut known.aliases, &before, from, to);
                         }
                         known.hidden.remove(&from.to_lowercase());
-                        arrived.extend(rules.naming(table, &before, from).map(|_| to.to_lowercase()));
+                        if rules.naming(table, &before, from).is_some() {
+                            arrived.push(to.to_lowercase());
+                        }
                     }
                     ColumnEdit::Dropped(name) if rules.naming(table, &before, name).is_some() => {
                         known.hidden.remove(&name.to_lowercase());
@@ -181,7 +184,7 @@ impl Memory {
     /// Marks a table, or all of a database, as gone. What is known of it is kept, since it may be made again.
     pub fn vacate(&mut self, table: &TableName) -> bool {
         let gone = self.tables.iter().filter(|(name, known)| known.is_gone && !table.covers(name));
-        let forgotten = Vec::from_iter(gone.rev().skip(MOST_GONE).map(|(name, _)| name.clone()));
+        let forgotten = Vec::from_iter(gone.rev().skip(MAX_GONE_TABLES).map(|(name, _)| name.clone()));
         self.tables.retain(|name, _| !forgotten.contains(name));
         let mut is_changed = false;
         for (name, known) in &mut self.tables {

@@ -9,11 +9,11 @@ use tailrace_format_json::{self as json, put};
 
 use crate::Settings;
 use crate::metadata::source_schema;
-use crate::schema::{Schema, Wrapper};
+use crate::schema::{Schema, SchemaWrapper};
 use crate::source_block::{Order, Origin, SourceBlock, SourceWriter};
 
 /// Each topic is here only if the pipeline asks for it.
-pub struct Notes {
+pub struct MetadataTopics {
     heartbeats: Option<Topic>,
     transactions: Option<Topic>,
     schema_changes: Option<Topic>,
@@ -27,16 +27,16 @@ struct Transaction {
     tables: Vec<(TableName, i64)>,
 }
 
-impl Notes {
+impl MetadataTopics {
     pub fn new(settings: &Settings, shard: &str) -> Self {
         let Settings { prefix, config, .. } = settings;
         let topic = |name: String, key_field, (key_schema, value_schema): (String, Schema)| Topic {
             route: Arc::new(Route::to(name.clone(), TableName::new("", name))),
             key_field,
-            key: Wrapper::new(config.key_schemas, || {
+            key: SchemaWrapper::new(config.key_schemas, || {
                 Schema::structure([(key_field, Schema::of("string"))]).named(key_schema).version(1)
             }),
-            value: Wrapper::new(config.value_schemas, || value_schema.version(1)),
+            value: SchemaWrapper::new(config.value_schemas, || value_schema.version(1)),
             header: json!({ "name": prefix, "shard": shard }).to_string(),
         };
         Self {
@@ -159,8 +159,8 @@ fn write_schema_change(out: &mut Vec<u8>, from: &SourceBlock, statement: &str, c
 struct Topic {
     route: Arc<Route>,
     key_field: &'static str,
-    key: Wrapper,
-    value: Wrapper,
+    key: SchemaWrapper,
+    value: SchemaWrapper,
     header: String,
 }
 

@@ -6,28 +6,28 @@ use tailrace_format_json as json;
 
 use crate::Settings;
 use crate::config::Binary;
-use crate::value::Style;
+use crate::value::ValueWriter;
 
-pub enum Disguise {
+pub enum ColumnMask {
     /// This JSON text stands for every value, NULL too.
-    Mask(Vec<u8>),
+    Constant(Vec<u8>),
     Hash(Hasher),
     Truncate(usize),
 }
 
-impl Disguise {
+impl ColumnMask {
     /// Returns the columns that a record's value holds, each with its mask.
     pub fn in_row(settings: &Settings, table: &TableSchema) -> Result<Vec<(usize, Option<Self>)>> {
         let mut shown = Vec::new();
         for column in 0..table.columns.len() {
-            let disguise = match settings.rules.in_row(table, column)? {
+            let mask = match settings.rules.in_row(table, column)? {
                 Some(Treatment::Exclude) => continue,
-                Some(Treatment::Mask(length)) => Some(Self::Mask(json::quoted(&"*".repeat(length)))),
+                Some(Treatment::Mask(length)) => Some(Self::Constant(json::quoted(&"*".repeat(length)))),
                 Some(Treatment::Hash(hasher)) => Some(Self::Hash(hasher)),
                 Some(Treatment::Truncate(length)) => Some(Self::Truncate(length)),
                 None => None,
             };
-            shown.push((column, disguise));
+            shown.push((column, mask));
         }
         Ok(shown)
     }
@@ -41,21 +41,21 @@ impl Disguise {
         Ok((column, settings.rules.in_key(table, column, OTHER_WAY)?.map(Self::Hash)))
     }
 
-    pub fn write(&self, out: &mut Vec<u8>, style: &Style, value: Value) {
+    pub fn write(&self, out: &mut Vec<u8>, writer: &ValueWriter, value: Value) {
         match (self, value) {
             (_, Value::Unchanged) => json::put(out, "null"),
-            (Self::Mask(mask), _) => out.extend_from_slice(mask),
+            (Self::Constant(text), _) => out.extend_from_slice(text),
             (Self::Hash(hasher), Value::Text(text)) => json::string(out, hasher.hash(text, &mut [0; _])),
             (Self::Hash(_), _) => json::put(out, "null"),
             (Self::Truncate(length), Value::Text(text)) => json::string(out, first_units(text, *length)),
             (Self::Truncate(length), Value::Bytes(bytes)) => {
                 let start = out.len();
-                style.write(out, Value::Bytes(&bytes[..bytes.len().min(*length)]));
-                if style.binary != Binary::Bytes {
+                writer.write(out, Value::Bytes(&bytes[..bytes.len().min(*length)]));
+                if writer.binary != Binary::Bytes {
                     cut_ascii_string(out, start, *length);
                 }
             }
-            (Self::Truncate(_), _) => style.write(out, value),
+            (Self::Truncate(_), _) => writer.write(out, value),
         }
     }
 }

@@ -7,7 +7,7 @@ use tailrace_format_json::Scanner;
 
 use crate::config::DELETED_FIELD;
 
-/// A field gives the ranges of its quoted name and its value in [`Outline::text`].
+/// A field gives the ranges of its quoted name and its value in [`RecordParts::text`].
 pub struct Field {
     pub name: Range<usize>,
     pub value: Range<usize>,
@@ -23,7 +23,7 @@ pub enum Op {
 
 /// Each field is JSON text, and is empty if the record lacks it.
 #[derive(Clone, Copy, Default)]
-pub struct Source<'a> {
+pub struct SourceNames<'a> {
     pub name: &'a [u8],
     pub shard: &'a [u8],
     pub database: &'a [u8],
@@ -31,31 +31,31 @@ pub struct Source<'a> {
     pub micros: &'a [u8],
 }
 
-pub struct Outline<'a> {
+pub struct RecordParts<'a> {
     pub schema: Option<&'a [u8]>,
     pub text: &'a [u8],
-    pub source: Option<Source<'a>>,
+    pub source: Option<SourceNames<'a>>,
     pub op: Op,
 }
 
 /// A splitter finds a record's parts, and holds the rows of the last record.
 #[derive(Default)]
-pub struct Outliner {
+pub struct RecordSplitter {
     /// Flattening adds the fields with these quoted names.
     added: Vec<Vec<u8>>,
-    leads: Leads,
+    schemas: SchemaSplitter,
     pub before: Vec<Field>,
     pub after: Vec<Field>,
 }
 
-impl Outliner {
+impl RecordSplitter {
     pub fn new(added: Vec<Vec<u8>>) -> Self {
         Self { added, ..Self::default() }
     }
 
     /// The splitter goes by the record's shape, since the settings may have changed since it was written.
     #[inline]
-    pub fn read<'a>(&mut self, record: StoredRecord<'a>) -> Option<Outline<'a>> {
+    pub fn read<'a>(&mut self, record: StoredRecord<'a>) -> Option<RecordParts<'a>> {
         self.before.clear();
         self.after.clear();
         let header = match record.source {
@@ -63,17 +63,19 @@ impl Outliner {
             None => None,
         };
         let Some(value) = record.value else {
-            return header.map(|source| Outline { schema: None, text: &[], source: Some(source), op: Op::Delete });
+            return header.map(|source| RecordParts { schema: None, text: &[], source: Some(source), op: Op::Delete });
         };
-        let (schema, text) = self.leads.split(value);
-        if let Some((source, op)) = header.is_none().then(|| self.read_envelope(text)).flatten() {
-            return Some(Outline { schema, text, source: Some(source), op });
+        let (schema, text) = self.schemas.split(value);
+        if header.is_none()
+            && let Some((source, op)) = self.read_envelope(text)
+        {
+            return Some(RecordParts { schema, text, source: Some(source), op });
         }
-        Some(Outline { schema, text, source: header, op: self.read_flat(text)? })
+        Some(RecordParts { schema, text, source: header, op: self.read_flat(text)? })
     }
 
     #[inline]
-    fn read_envelope<'a>(&mut self, text: &'a [u8]) -> Option<(Source<'a>, Op)> {
+    fn read_envelope<'a>(&mut self, text: &'a [u8]) -> Option<(SourceNames<'a>, Op)> {
         let (mut source, mut op) = (None, None);
         Scanner::new(text).object(|name, scanner| {
             match name {
@@ -133,8 +135,8 @@ fn read_row(scanner: &mut Scanner, row: &mut Vec<Field>) -> Option<()> {
 }
 
 #[inline]
-fn read_source<'a>(scanner: &mut Scanner<'a>) -> Option<Source<'a>> {
-    let mut source = Source::default();
+fn read_source<'a>(scanner: &mut Scanner<'a>) -> Option<SourceNames<'a>> {
+    let mut source = SourceNames::default();
     scanner.object(|name, scanner| {
         let value = scanner.value()?;
         match name {
@@ -153,11 +155,11 @@ fn read_source<'a>(scanner: &mut Scanner<'a>) -> Option<Source<'a>> {
 /// A schema splitter finds the text around a payload. Neighbouring records have the same schema, so the last one is
 /// tried first.
 #[derive(Default)]
-pub struct Leads {
+pub struct SchemaSplitter {
     last: Vec<u8>,
 }
 
-impl Leads {
+impl SchemaSplitter {
     const OPENING: &'static [u8] = b"{\"schema\":";
     const BETWEEN: &'static [u8] = b",\"payload\":";
 
@@ -177,7 +179,7 @@ impl Leads {
             self.last.clear();
             self.last.extend_from_slice(&text[..scanner.offset()]);
         }
-        let (lead, payload) = text.split_at(self.last.len());
-        (Some(&lead[Self::OPENING.len()..lead.len() - Self::BETWEEN.len()]), payload)
+        let (prefix, payload) = text.split_at(self.last.len());
+        (Some(&prefix[Self::OPENING.len()..prefix.len() - Self::BETWEEN.len()]), payload)
     }
 }

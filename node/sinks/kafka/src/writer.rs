@@ -246,7 +246,7 @@ impl TaskWriter {
             return;
         }
         self.seen_revision = Some(states.revision());
-        let dropped = states.iter().filter(|known| known.state == State::Dropped).map(|known| &known.table);
+        let dropped = states.iter().filter(|known| known.state == State::Dropped).map(|known| &known.name);
         // Thousands of tables may have been dropped, so those are looked up and only databases are gone through.
         let (databases, tables): (BTreeSet<_>, BTreeSet<_>) = dropped.partition(|name| name.is_whole_database());
         if databases.is_empty() && tables.is_empty() {

@@ -48,8 +48,8 @@ async fn overwrites(lake: &Lake, root: &str) -> Result<bool> {
 /// A REST catalog chooses where its tables lie, so only a place that the pipeline names can be tried.
 async fn try_reading(lake: &Lake) -> Option<Finding> {
     let location = lake.config.rest_location()?;
-    split(location).0?;
-    Some(match lake.store.list(&format!("{location}/tailrace/check"), |_| false).await {
+    let (Some(_bucket), _) = split(location) else { return None };
+Some(match lake.store.list(&format!("{location}/tailrace/check"), |_| false).await {
         Ok(_) => Finding::ok("sink", format!("{location} can be read")),
         Err(error) => Finding::warn(
             "sink",

@@ -51,7 +51,7 @@ pub enum Mode {
     Append,
 }
 
-/// `[[sink.tables]]`
+/// This is one entry of `[[sink.tables]]`.
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct TableOptions {
@@ -82,10 +82,10 @@ pub struct CatalogConfig {
     pub client_secret: Option<Secret>,
     pub oauth2_uri: Option<String>,
     pub scope: Option<String>,
-    /// The service that requests are signed for, such as `glue` or `s3tables`.
+    /// Requests are signed for this service, such as `glue` or `s3tables`.
     pub sigv4: Option<String>,
     pub catalog_id: Option<String>,
-    /// The folder for new tables, where a REST catalog chooses none.
+    /// New tables go into this folder if a REST catalog chooses none.
     pub location: Option<String>,
 }
 
@@ -102,7 +102,7 @@ pub struct AwsConfig {
 pub struct Upkeep {
     pub compact: bool,
     pub merge_manifests: bool,
-    /// By default, only in the tables that Tailrace created.
+    /// By default, snapshots expire only in the tables that Tailrace created.
     pub expire_snapshots: Option<bool>,
     pub remove_orphans: bool,
     #[serde(with = "humantime_serde")]
@@ -129,8 +129,21 @@ impl Default for Upkeep {
     }
 }
 
+fn require(holds: bool, problem: &str) -> Result<(), String> {
+if holds { Ok(()) } else { Err(problem.into()) }
+}
+
 impl Upkeep {
-    /// A file that has not been handed in by then must never be, since it may be taken for an orphan.
+fn validate(&self) -> Result<(), String> {
+const YEAR: Duration = Duration::from_secs(365 * 86_400);
+let orphan_ages = Duration::from_secs(10)..=YEAR;
+require(orphan_ages.contains(&self.orphan_age), "sink.upkeep.orphan_age must be from \"10s\" to \"365d\"")?;
+require(self.keep_snapshots <= YEAR * 100, "sink.upkeep.keep_snapshots may be at most 100 years")?;
+let file_sizes = ByteSize::kib(64)..=ByteSize::gib(2);
+require(file_sizes.contains(&self.file_size), "sink.upkeep.file_size must be from \"64KiB\" to \"2GiB\"")
+}
+
+    /// A file that has not been submitted within this time must never be, since it may be taken for an orphan.
     pub fn time_to_hand_in(&self) -> Duration {
         self.orphan_age / 2
     }
@@ -138,45 +151,42 @@ impl Upkeep {
 
 impl IcebergConfig {
     pub(crate) fn check_values(&self) -> Result<(), String> {
-        let year = Duration::from_secs(365 * 86_400);
-        let scheme = self.warehouse.split_once("://").map(|(scheme, _)| scheme);
-        let problem = match self.catalog_type() {
-            _ if !(100..=3_600_000).contains(&self.commit_interval.as_millis()) => {
-                "sink.commit_interval must be from \"100ms\" to \"1h\""
-            }
-            _ if !(Duration::from_secs(10)..=year).contains(&self.upkeep.orphan_age) => {
-                "sink.upkeep.orphan_age must be from \"10s\" to \"365d\""
-            }
-            _ if self.upkeep.keep_snapshots > year * 100 => "sink.upkeep.keep_snapshots may be at most 100 years",
-            _ if self.upkeep.file_size < ByteSize::kib(64) || self.upkeep.file_size > ByteSize::gib(2) => {
-                "sink.upkeep.file_size must be from \"64KiB\" to \"2GiB\""
-            }
-            CatalogType::Folder | CatalogType::Glue if self.warehouse.trim().is_empty() => {
-                "sink.warehouse is missing; give a folder, or \"s3://BUCKET/PATH\""
-            }
-            CatalogType::Folder | CatalogType::Glue if !matches!(scheme, None | Some("file" | "s3" | "s3a")) => {
-                "sink.warehouse must be a folder, or start with file:// or s3://"
-            }
-            CatalogType::Folder | CatalogType::Glue if self.warehouse.starts_with('~') => {
-                "sink.warehouse starts with `~`, which only a shell expands; give the whole path"
-            }
-            _ => return self.catalog.iter().try_for_each(CatalogConfig::validate).and(Router::new(self).map(drop)),
-        };
-        Err(problem.into())
+        
+        let commit_millis = self.commit_interval.as_millis();
+require((100..=3_600_000).contains(&commit_millis), "sink.commit_interval must be from \"100ms\" to \"1h\"")?;
+self.upkeep.validate()?;
+if self.catalog_type() != CatalogType::Rest {
+self.validate_warehouse()?;
+}
+if let Some(catalog) = &self.catalog {
+catalog.validate()?;
+}
+Router::new(self)?;
+Ok(())
+}
+
+fn validate_warehouse(&self) -> Result<(), String> {
+let is_given = !self.warehouse.trim().is_empty();
+require(is_given, "sink.warehouse is missing; give a folder, or \"s3://BUCKET/PATH\"")?;
+let scheme = self.warehouse.split_once("://").map(|(scheme, _)| scheme);
+let is_known = matches!(scheme, None | Some("file" | "s3" | "s3a"));
+require(is_known, "sink.warehouse must be a folder, or start with file:// or s3://")?;
+let needs_shell = self.warehouse.starts_with('~');
+require(!needs_shell, "sink.warehouse starts with `~`, which only a shell expands; give the whole path")
     }
 
-    /// How long one table may fail before the others go on without it.
+    /// One table may fail for this long before the others go on without it.
     pub(crate) fn patience(&self) -> Duration {
         (self.commit_interval * 3).clamp(Duration::from_secs(3), Duration::from_secs(30))
     }
 
-    /// The warehouse, if it is a folder on this machine that needs no catalog.
+    /// Returns the warehouse, if it is a folder on this machine that needs no catalog.
     pub(crate) fn local_folder(&self) -> Option<&str> {
         let path = self.warehouse.strip_prefix("file://").unwrap_or(&self.warehouse);
         (self.catalog_type() == CatalogType::Folder && !path.contains("://")).then_some(path)
     }
 
-    /// Whether a table with no key of its own can be refused without knowing where it goes.
+    /// Says whether a table with no key of its own can be refused without knowing where it goes.
     pub(crate) fn needs_source_keys(&self) -> bool {
         self.mode == Mode::Upsert && self.tables.iter().all(|table| table.key.is_none())
     }
@@ -185,9 +195,11 @@ impl IcebergConfig {
         self.catalog.as_ref().map_or(CatalogType::Folder, |catalog| catalog.kind)
     }
 
-    /// Where a REST catalog's tables lie, as far as the pipeline says. It may be only a warehouse's name.
+    /// Returns where a REST catalog's tables lie, as far as the pipeline says. It may be only a warehouse's name.
     pub(crate) fn rest_location(&self) -> Option<&str> {
-        Some(self.catalog.as_ref()?.location.as_ref().unwrap_or(&self.warehouse).trim_end_matches('/'))
+        let catalog = self.catalog.as_ref()?;
+let location = catalog.location.as_ref().unwrap_or(&self.warehouse);
+Some(location.trim_end_matches('/'))
     }
 
     fn options(&self, table: &TableName) -> impl DoubleEndedIterator<Item = &TableOptions> {
@@ -215,7 +227,7 @@ impl IcebergConfig {
 
 impl CatalogConfig {
     fn validate(&self) -> Result<(), String> {
-        let ways_in = [self.token.is_some(), self.client_secret.is_some(), self.sigv4.is_some()];
+        let auth_methods = [self.token.is_some(), self.client_secret.is_some(), self.sigv4.is_some()];
         let is_url = |text: &String| {
             let url = reqwest::Url::parse(text);
             url.is_ok_and(|url| url.scheme().starts_with("http") && url.password().is_none())
@@ -225,10 +237,10 @@ impl CatalogConfig {
                 "sink.catalog: a URI must start with http:// or https://, and hold no password"
             }
             CatalogType::Rest if self.uri.is_none() => "sink.catalog.uri is missing; give the REST catalog's address",
-            CatalogType::Rest if ways_in.iter().filter(|given| **given).count() > 1 => {
+            CatalogType::Rest if auth_methods.iter().filter(|given| **given).count() > 1 => {
                 "give only one of token, client_secret and sigv4 in [sink.catalog]"
             }
-            CatalogType::Folder | CatalogType::Glue if ways_in.contains(&true) => {
+            CatalogType::Folder | CatalogType::Glue if auth_methods.contains(&true) => {
                 "token, client_secret and sigv4 in [sink.catalog] need type = \"rest\""
             }
             CatalogType::Folder | CatalogType::Glue if self.location.is_some() => {

@@ -1,4 +1,4 @@
-//! What the reader hands a task's writer, so that it deletes one stored row. It never leaves the process.
+//! The reader gives a task's writer a deletion for each stale row. Its bytes never leave the process.
 
 use std::sync::Arc;
 
@@ -12,6 +12,9 @@ use crate::catalog::Loaded;
 use crate::error::cannot;
 use crate::schema::{CDC, SEQUENCE, SHARD};
 
+/// A deletion holds a UUID, a schema id, a sequence and the lengths of two names.
+const FIXED_BYTES: usize = 16 + 4 + 8 + 2 * 4;
+
 #[derive(Clone, Copy, PartialEq)]
 pub struct Place<'a> {
     database: &'a str,
@@ -22,7 +25,8 @@ pub struct Place<'a> {
 
 impl<'a> Place<'a> {
     pub fn of(table: &'a Loaded) -> Self {
-        let (uuid, schema_id) = (table.metadata.uuid(), table.metadata.current_schema_id());
+        let uuid = table.metadata.uuid();
+let schema_id = table.metadata.current_schema_id();
         Self { database: &table.name.database, table: &table.name.table, uuid, schema_id }
     }
 
@@ -34,16 +38,23 @@ impl<'a> Place<'a> {
 pub struct Deletion<'a> {
     pub place: Place<'a>,
     pub sequence: i64,
-    /// For a log, the row's [`Values`] in Arrow's row format.
+    /// For a log, these are the row's [`Values`] in Arrow's row format.
     pub row: &'a [u8],
 }
 
 impl<'a> Deletion<'a> {
     pub fn to_bytes(&self) -> Vec<u8> {
         let Place { database, table, uuid, schema_id } = self.place;
-        let [database_length, table_length] = [database, table].map(|name| (name.len() as u32).to_le_bytes());
-        let numbers = [&uuid.as_bytes()[..], &schema_id.to_le_bytes(), &self.sequence.to_le_bytes()].concat();
-        [&numbers, &database_length[..], database.as_bytes(), &table_length, table.as_bytes(), self.row].concat()
+        let mut bytes = Vec::with_capacity(FIXED_BYTES + database.len() + table.len() + self.row.len());
+bytes.extend(uuid.as_bytes());
+bytes.extend(schema_id.to_le_bytes());
+bytes.extend(self.sequence.to_le_bytes());
+for name in [database, table] {
+bytes.extend((name.len() as u32).to_le_bytes());
+bytes.extend(name.as_bytes());
+}
+bytes.extend(self.row);
+bytes
     }
 
     pub fn parse(bytes: &'a [u8]) -> Result<Self> {
@@ -66,7 +77,7 @@ impl<'a> Deletion<'a> {
     }
 }
 
-/// The fields of one schema of a log that a `D` row repeats.
+/// A log's `D` row repeats these fields of one of the log's schemas.
 pub struct Values {
     pub ids: Vec<i32>,
     pub arrow: SchemaRef,

@@ -1,7 +1,7 @@
 use tailrace_change::{Error, ErrorKind, TableName, causes};
 use tailrace_supervision::catching;
 
-/// For a library's error in reading or making Arrow, Parquet or Iceberg's own files. `doing` completes "cannot ...".
+/// Wraps a library's error in reading or making Arrow, Parquet or Iceberg's own files. `doing` completes "cannot ...".
 pub fn cannot<E: std::error::Error>(doing: &str) -> impl FnOnce(E) -> Error {
     move |error| {
         let fix = "Check that the warehouse is reachable and whole, and that the data folder's disk has room.";
@@ -32,7 +32,8 @@ pub async fn surviving_panics<T>(work: impl Future<Output = Result<T, Error>>) -
     outcome.unwrap_or_else(|| Err(Error::of(ErrorKind::Internal, "a defect in Tailrace, shown in the log")))
 }
 
-/// Why a table cannot take a source table's rows. Only `Failed` stops the task; the others park that table.
+/// This error says why a table cannot take a source table's rows. Only `Failed` stops the task; the others park that
+/// table.
 pub enum Refusal {
     Unfit(Error),
     /// The catalog or the store refuses this table alone, and may stop doing so.

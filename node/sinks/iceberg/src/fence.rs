@@ -10,21 +10,20 @@ use tailrace_change::{Error, ErrorKind, Result};
 use crate::catalog::Loaded;
 use crate::commit::APPLIED;
 
-/// The pipeline's name follows.
+/// The pipeline's name follows this prefix in the property's key.
 pub const WRITERS: &str = "tailrace.writers.";
 const MOST_LISTED: usize = 32;
 
 pub struct Fence {
     property: String,
-    /// They are listed in new tables too, where they would otherwise pass for newcomers.
+    /// Former writers are listed in new tables too, where they would otherwise pass for newcomers.
     predecessors: Mutex<Vec<String>>,
     displaced: Mutex<Option<Error>>,
 }
 
 impl Fence {
     pub fn new(pipeline: &str) -> Self {
-        let (predecessors, displaced) = Default::default();
-        Self { property: format!("{WRITERS}{pipeline}"), predecessors, displaced }
+        Self { property: format!("{WRITERS}{pipeline}"), predecessors: Mutex::default(), displaced: Mutex::default() }
     }
 
     fn writers<'a>(&self, table: &'a Loaded) -> Vec<&'a str> {

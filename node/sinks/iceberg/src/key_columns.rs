@@ -1,4 +1,4 @@
-//! The columns that decide where a row is stored, and so must not be left out or masked.
+//! Some columns decide where a row is stored, so no rule may leave them out or mask them.
 
 use tailrace_change::{TableName, TableSchema};
 
@@ -29,7 +29,9 @@ impl KeyColumns {
             let named = |names: &[String]| Vec::from_iter(names.iter().filter_map(|name| source.column_named(name)));
             columns.extend(self.config.key(&target).map_or_else(|| source.key.clone(), named));
             // A value may name any table, and so any of the keys that the file gives.
-            columns.extend(self.config.custom_keys().filter(|_| !is_fixed).flat_map(named));
+            if !is_fixed {
+columns.extend(self.config.custom_keys().flat_map(named));
+}
         }
         columns
     }

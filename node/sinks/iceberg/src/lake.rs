@@ -5,7 +5,7 @@ use tailrace_aws::Aws;
 use tailrace_change::{Column, Error, ErrorKind, Result, TableName};
 use tailrace_connector::SchemaProvider;
 use uuid::Uuid;
-use xxhash_rust::xxh3::xxh3_64;
+
 
 use crate::IcebergConfig;
 use crate::catalog::{self, Catalog};
@@ -17,7 +17,7 @@ use crate::store::{Store, split};
 const ID_FILE: &str = ".tailrace-id";
 const HOLDING_FOLDER: &str = ".tailrace.held";
 
-/// One pipeline's way to its tables.
+/// A pipeline reaches its tables through this catalog and this store.
 pub struct Lake {
     pub config: IcebergConfig,
     pub router: Router,
@@ -64,16 +64,12 @@ impl Lake {
         Some(format!("{root}/{HOLDING_FOLDER}"))
     }
 
-    /// Whether the catalog and the warehouse answer at all. If they do, a table that fails has trouble of its own.
+    /// Says whether the catalog and the warehouse answer at all. If they do, a table that fails has trouble of its own.
     pub async fn is_reachable(&self) -> bool {
-        let probe = async {
-            self.catalog.load(&TableName::new("tailrace", "check")).await?;
-            if self.config.catalog_type() == CatalogType::Glue {
-                self.has_folder_id().await?;
-            }
-            Ok::<_, Error>(())
-        };
-        probe.await.is_ok()
+        if self.catalog.load(&TableName::new("tailrace", "check")).await.is_err() {
+return false;
+}
+self.config.catalog_type() != CatalogType::Glue || self.has_folder_id().await.is_ok()
     }
 
     pub async fn try_writing(&self, folder: &str) -> Result<()> {
@@ -104,38 +100,14 @@ impl SchemaProvider for Lake {
         let Some(table) = self.catalog.load(&target).await? else { return Ok(Vec::new()) };
         let columns = table.metadata.current_schema().as_struct().fields().iter().filter_map(|field| {
             let kind = crate::schema::suggested(field.field_type.as_primitive_type()?)?;
-            let escaped = field.name.strip_suffix('_').filter(|name| is_reserved(self, name));
-            let name = escaped.or(Some(&*field.name).filter(|name| !is_reserved(self, name)))?;
+            let name = match field.name.strip_suffix('_') {
+Some(unescaped) if is_reserved(self, unescaped) => unescaped,
+_ if is_reserved(self, &field.name) => return None,
+_ => field.name.as_str(),
+};
             Some(Column { name: name.to_owned(), kind, nullable: !field.required })
         });
         Ok(columns.collect())
     }
 }
 
-/// Names files so that a pipeline can tell its own of one table, even in a folder that tables share. They look like
-/// Java's, since some catalogs take no others.
-#[derive(Clone)]
-pub struct Names {
-    pub series: String,
-}
-
-impl Names {
-    fn start(&self, table: Uuid) -> String {
-        let digest = format!("{:016x}", xxh3_64(format!("{}{table}", self.series).as_bytes()));
-        format!("{}-{}", &digest[..8], &digest[8..12])
-    }
-
-    pub fn unique(&self, table: Uuid) -> String {
-        let start = self.start(table);
-        format!("{start}{}", &Uuid::new_v4().to_string()[start.len()..])
-    }
-
-    pub fn parquet(&self, table: Uuid, folder: &str, suffix: &str) -> String {
-        format!("{folder}/{}{suffix}.parquet", self.unique(table))
-    }
-
-    pub fn is_ours(&self, table: Uuid) -> impl Fn(&str) -> bool + use<> {
-        let start = self.start(table);
-        move |file_name| file_name.contains(&start)
-    }
-}

@@ -1,8 +1,8 @@
 //! Lands changes in Iceberg tables, as a log or as a mirror, exactly once.
 //!
-//! Thousands of tasks may feed one table, so they only [`write`] files. Each interval a node hands the cluster a
-//! [`plan`] that lists them, together with its tasks' checkpoints; from then on the rows are safe. One node for each
-//! pipeline then [`commit`]s what all have handed in, as one snapshot for each table.
+//! Thousands of tasks may feed one table, so they only [`write`] files. Each interval a node submits a [`plan`] that
+//! lists them, together with its tasks' checkpoints. From then on the rows are safe. One node for each pipeline then
+//! [`commit`]s all submitted plans, as one snapshot for each table.
 
 mod catalog;
 mod check;
@@ -12,6 +12,7 @@ mod connector;
 mod deletion;
 mod error;
 mod fence;
+mod file_names;
 mod files;
 mod key_columns;
 mod lake;

@@ -1,4 +1,4 @@
-//! What a node's tasks hand in for one interval. The cluster stores it until every table has it.
+//! A plan lists what a node's tasks have written in one interval. The cluster stores it until every table has it.
 
 use std::collections::BTreeMap;
 
@@ -8,41 +8,41 @@ use uuid::Uuid;
 
 use crate::schema::Group;
 
-/// Only a plan that carries held work needs it; every other has format 1.
+/// Only a plan that carries held work needs this format. Every other has format 1.
 const VERSION: u32 = 2;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Plan {
     version: u32,
-    /// It was handed in before its interval was over, for its size.
+    /// The plan grew so large that it was submitted before its interval was over.
     #[serde(default)]
     pub is_full: bool,
-    /// For a local warehouse, the one that its writer saw.
+    /// This is the id of the local warehouse that the plan's writer saw.
     pub folder: Option<String>,
     #[serde(default)]
     pub tables: Vec<TablePlan>,
-    /// A repair waits for it.
+    /// A repair waits for this plan.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_awaited: bool,
-    /// What earlier plans had for tables that take no commits, so that those plans could be dropped.
+    /// This work is for tables that take no commits. It has moved here so that the earlier plans could be dropped.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub held: Vec<Work>,
-    /// Held work that is older than all of `held`, oldest first.
+    /// These files list held work that is older than all of `held`, oldest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub lists: Vec<WorkList>,
 }
 
-/// A file in the warehouse that holds one table's [`Work`], as a JSON array.
+/// This file in the warehouse holds one table's [`Work`], as a JSON array.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct WorkList {
     pub table: TableName,
     pub uuid: Uuid,
     pub location: String,
-    /// The number of its last plan in each series.
+    /// The list ends with this plan number in each series.
     pub through: BTreeMap<String, u64>,
 }
 
-/// One table's part of a plan, with that plan's place in the queue.
+/// This is one table's part of a plan, with that plan's place in the queue.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Work {
     pub series: String,
@@ -57,7 +57,7 @@ pub struct TablePlan {
     pub files: Vec<PlannedFile>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub clears: Vec<Clear>,
-    /// The shards whose columns have other fields from here on.
+    /// These shards store their columns in other fields from here on.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub mappings: Vec<Group>,
 }
@@ -67,12 +67,12 @@ pub struct PlannedFile {
     pub location: String,
     pub bytes: u64,
     pub rows: u64,
-    /// `None` for a file that holds only the keys of deleted rows, and never joins the table.
+    /// A file without a partition holds only the keys of deleted rows, and never joins the table.
     pub partition: Option<Partition>,
-    /// In a mirror, the fields that identify a row.
+    /// In a mirror, these fields identify a row.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub identity: Vec<i32>,
-    /// How often its rows' source had changed its key since the plan began.
+    /// The source of its rows had changed its key this often since the plan began.
     #[serde(default)]
     pub phase: u32,
 }
@@ -80,7 +80,7 @@ pub struct PlannedFile {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Partition {
     pub spec: i32,
-    /// In Iceberg's JSON form of a single value.
+    /// The values are in Iceberg's JSON form of a single value.
     pub values: serde_json::Value,
 }
 
@@ -92,8 +92,14 @@ pub struct Clear {
     pub before: i64,
 }
 
-/// One of the tables that have had a name.
+/// Several tables may have had one name, so a target includes the table's id.
 pub type Target<'a> = (&'a TableName, Uuid);
+
+impl TablePlan {
+pub fn new(name: TableName, uuid: Uuid) -> Self {
+Self { name, uuid, files: Vec::new(), clears: Vec::new(), mappings: Vec::new() }
+}
+}
 
 impl WorkList {
     pub fn target(&self) -> Target<'_> {
@@ -112,9 +118,11 @@ impl Work {
 
     /// Leaves only the mappings.
     pub fn take_rows(&mut self) -> Self {
-        let (files, clears) = (std::mem::take(&mut self.table.files), std::mem::take(&mut self.table.clears));
-        let table =
-            TablePlan { name: self.table.name.clone(), uuid: self.table.uuid, files, clears, mappings: Vec::new() };
+        let table = TablePlan {
+files: std::mem::take(&mut self.table.files),
+clears: std::mem::take(&mut self.table.clears),
+..TablePlan::new(self.table.name.clone(), self.table.uuid)
+};
         Self { series: self.series.clone(), number: self.number, table }
     }
 }

@@ -1,4 +1,4 @@
-//! The cluster's pending plans, as work for single tables.
+//! This module turns the cluster's pending plans into work for single tables.
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -11,19 +11,20 @@ use crate::plan::{Plan, Target, Work, WorkList};
 
 #[derive(Default)]
 pub struct Queue {
-    /// Each table's work is in the order in which it was first handed in.
+    /// Each table's work is in the order in which it was first submitted.
     pub work: Vec<Work>,
-    /// The ids of the local warehouses that the plans' writers saw.
+    /// The plans' writers saw the local warehouses with these ids.
     pub folders: BTreeSet<String>,
-    /// The tables that lack rows which have been signed for.
+    /// These tables lack rows that have already been acknowledged.
     pub held: BTreeSet<Uuid>,
-    /// What these list comes before all of `work`.
+    /// The work in these lists comes before all of `work`.
     pub lists: Vec<WorkList>,
 }
 
 impl Queue {
     pub fn of(pending: &PendingPlans) -> Result<Self> {
-        let (mut queue, mut fresh) = (Self::default(), Vec::new());
+        let mut queue = Self::default();
+let mut fresh = Vec::new();
         for listed in &pending.plans {
             let plan = Plan::parse(&listed.body)?;
             queue.folders.extend(plan.folder);
@@ -61,8 +62,7 @@ mod tests {
 
     #[test]
     fn held_work_keeps_its_place_and_counts_once() {
-        let (uuid, files, clears, mappings) = Default::default();
-        let table = TablePlan { name: TableName::new("d", "t"), uuid, files, clears, mappings };
+        let table = TablePlan::new(TableName::new("d", "t"), Uuid::nil());
         let (mut fresh, mut carrier) = (Plan::default(), Plan::default());
         fresh.tables.push(table.clone());
         carrier.held.extend([1, 2].map(|number| Work { series: "s".into(), number, table: table.clone() }));

@@ -1,4 +1,4 @@
-//! Which Iceberg tables a row goes to.
+//! Routes decide which Iceberg tables a row goes to.
 
 use regex::Regex;
 use schemars::JsonSchema;
@@ -10,7 +10,7 @@ use crate::config::CatalogType;
 
 const VALUE: &str = "{value}";
 
-/// `[[sink.routes]]`
+/// This is one entry of `[[sink.routes]]`.
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Route {
@@ -32,12 +32,12 @@ struct Rule {
 }
 
 pub struct Router {
-    /// None at all if each table keeps its name.
+    /// The list is empty if each table keeps its name.
     rules: Vec<Rule>,
     lowers_names: bool,
 }
 
-/// A rule as it applies to one source table.
+/// This is a rule as it applies to one source table.
 pub enum Way {
     Always(TableName),
     ByValue { field: String, matches: Regex, database: String, table: String },
@@ -59,7 +59,7 @@ impl Router {
         Ok(Self { rules, lowers_names: config.catalog_type() == CatalogType::Glue })
     }
 
-    /// Whether one table may be fed by several of a shard's tables, so that rows must name theirs.
+    /// Says whether one table may be fed by several of a shard's tables, so that rows must name theirs.
     pub fn merges(&self) -> bool {
         self.has_rules() || self.lowers_names
     }
@@ -84,7 +84,8 @@ impl Router {
                 if rule.lower_case { filled.to_lowercase() } else { cased(filled) }
             };
             let (database, table) = rule.table.split_once('.').unwrap_or(("", &rule.table));
-            let (database, table) = (fill(database), fill(table));
+            let database = fill(database);
+let table = fill(table);
             Some(match rule.field.clone() {
                 Some(field) => Way::ByValue { field, matches: rule.matches.clone(), database, table },
                 None => Way::Always(TableName { database, table }),
@@ -126,15 +127,14 @@ fn unknown_group<'a>(source: &Regex, template: &'a str) -> Option<&'a str> {
     let references = template.split("$$").flat_map(|part| part.split('$').skip(1));
     let mut names = references
         .filter_map(|rest| rest.trim_start_matches('{').split(|it: char| !it.is_alphanumeric() && it != '_').next());
-    names.find(|name| {
-        name.parse().map_or(source.capture_names().all(|known| known != Some(name)), |index: usize| {
-            index >= source.captures_len()
-        })
-    })
+    names.find(|name| match name.parse::<usize>() {
+Ok(index) => index >= source.captures_len(),
+Err(_) => source.capture_names().all(|known| known != Some(*name)),
+})
 }
 
 impl Way {
-    /// The table, if it does not depend on a row's value; though a row may not be sent there.
+    /// Returns the table, if its name does not depend on a row's value. A row may still fail to match the route.
     pub fn fixed(&self) -> Option<TableName> {
         match self {
             Self::Always(name) => Some(name.clone()),
@@ -151,14 +151,17 @@ impl Way {
             Value::UInt(number) => number.to_string(),
             _ => return None,
         };
-        matches.is_match(&value).then_some(())?;
-        // As the Connect sink does.
+        if !matches.is_match(&value) {
+return None;
+}
+        // The Connect sink also puts the value in lower case.
         let value = value.to_lowercase();
         let name = match database.as_str() {
             "" => value.split_once('.').map(|(database, table)| TableName::new(database, table))?,
             _ => TableName::new(database.replace(VALUE, &value), table.replace(VALUE, &value)),
         };
-        Some(name).filter(|name| [&name.database, &name.table].iter().all(|part| (1..=200).contains(&part.len())))
+        let is_valid = [&name.database, &name.table].iter().all(|part| (1..=200).contains(&part.len()));
+is_valid.then_some(name)
     }
 }
 

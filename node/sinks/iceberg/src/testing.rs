@@ -1,4 +1,4 @@
-//! For unit tests: a station on a temporary warehouse, whose cluster is a list in memory.
+//! Unit tests get a shared writer on a temporary warehouse, whose cluster is a list in memory.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -54,7 +54,8 @@ impl CommitQueue for Ledger {
     }
 
     async fn pending(&self, _: bool) -> Result<PendingPlans> {
-        let (all, applied) = (self.plans.lock().clone(), *self.applied.lock());
+        let all = self.plans.lock().clone();
+let applied = *self.applied.lock();
         let last = all.len() as u64;
         let plans = (1..).zip(all).map(|(number, body)| PendingPlan { series: SERIES.into(), number, body });
         Ok(PendingPlans {

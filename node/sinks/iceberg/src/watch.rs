@@ -1,4 +1,5 @@
-//! What a node has last seen of its tasks' tables. The tasks share it, so that a thousand shards ask the catalog once.
+//! A node remembers what it has last seen of its tasks' tables. The tasks share that, so that a thousand shards ask the
+//! catalog once.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -25,10 +26,10 @@ const LOOK_FOR_ABSENT: Duration = Duration::from_secs(3);
 #[derive(Default)]
 pub struct Watch {
     tables: Mutex<HashMap<TableName, Entry>>,
-    /// Held while many tables are loaded, so that tasks which start together wait for the same loads.
+    /// This lock is held while many tables are loaded, so that tasks which start together wait for the same loads.
     looking: tokio::sync::Mutex<()>,
     news: watch::Sender<()>,
-    /// When the operator agreed to give up what is missing of each of these tables.
+    /// At these times the operator agreed to give up what is missing of each table.
     given_up: Mutex<HashMap<TableName, Instant>>,
 }
 
@@ -42,7 +43,7 @@ struct Entry {
 
 #[derive(Default, Clone)]
 pub struct Sighting {
-    /// The table as the catalog last showed it.
+    /// The catalog last showed the table like this.
     pub seen: Option<Seen>,
     pub absent_since: Option<Instant>,
 }
@@ -74,7 +75,10 @@ impl Seen {
 
 impl Sighting {
     pub fn present(&self) -> Option<Uuid> {
-        self.seen.as_ref().filter(|_| self.absent_since.is_none()).map(|seen| seen.uuid)
+        if self.absent_since.is_some() {
+return None;
+}
+self.seen.as_ref().map(|seen| seen.uuid)
     }
 }
 
@@ -104,7 +108,7 @@ impl Watch {
         self.given_up.lock().remove(table)
     }
 
-    /// `loaded` is `None` if the catalog did not answer.
+    /// If the catalog did not answer, `loaded` is `None`.
     fn note(&self, name: &TableName, asked: Instant, loaded: Option<Option<Seen>>) {
         let mut tables = self.tables.lock();
         let entry = tables.entry(name.clone()).or_default();
@@ -112,22 +116,26 @@ impl Watch {
             return;
         }
         entry.asked = Some(asked);
-        let (sighting, Some(loaded)) = (&mut entry.sighting, loaded) else { return };
-        let (before, was_absent) = (sighting.present(), sighting.absent_since.is_some());
-        *sighting = match loaded {
-            Some(seen) => Sighting { seen: Some(seen), absent_since: None },
-            None => Sighting { seen: sighting.seen.take(), absent_since: sighting.absent_since.or(Some(asked)) },
-        };
-        if before.is_some() && before != sighting.present() || was_absent != sighting.absent_since.is_some() {
-            self.announce();
-        }
+        let Some(loaded) = loaded else { return };
+let sighting = &mut entry.sighting;
+let before = sighting.present();
+let was_absent = sighting.absent_since.is_some();
+*sighting = match loaded {
+Some(seen) => Sighting { seen: Some(seen), absent_since: None },
+None => Sighting { seen: sighting.seen.take(), absent_since: sighting.absent_since.or(Some(asked)) },
+};
+let is_gone = before.is_some() && before != sighting.present();
+if is_gone || was_absent != sighting.absent_since.is_some() {
+self.announce();
+}
     }
 }
 
 impl Station {
     pub async fn look_at(&self, name: &TableName) -> Result<Sighting> {
         let ours = &self.names().await?.series;
-        let (asked, loaded) = (Instant::now(), self.lake.catalog.load(name).await);
+        let asked = Instant::now();
+let loaded = self.lake.catalog.load(name).await;
         let seen = loaded.as_ref().ok().map(|table| table.as_ref().map(|table| Seen::of(table, ours)));
         self.watch.note(name, asked, seen);
         if let Some(table) = loaded? {
@@ -150,7 +158,7 @@ impl Station {
         Ok(())
     }
 
-    /// Loads those that have not been asked for within this age. One that does not load is tried at the next look.
+    /// Loads the tables that have not been asked for within this age. One that does not load is tried at the next look.
     pub async fn look_at_all(&self, names: BTreeSet<TableName>, most_age: Duration) {
         let started = Instant::now();
         let _in_turn = self.watch.looking.lock().await;
@@ -184,7 +192,8 @@ impl Station {
                     tables.iter().filter(|(_, it)| it.is_wanted && (is_pass || it.sighting.absent_since.is_some()));
                 due.map(|(name, _)| name.clone()).collect()
             };
-            self.look_at_all(due, if is_pass { Duration::ZERO } else { self.lake.config.patience() / 3 }).await;
+            let most_age = if is_pass { Duration::ZERO } else { self.lake.config.patience() / 3 };
+self.look_at_all(due, most_age).await;
             if is_pass {
                 last_pass = Instant::now();
                 self.watch.tables.lock().retain(|_, entry| std::mem::take(&mut entry.is_wanted));

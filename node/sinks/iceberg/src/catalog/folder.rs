@@ -1,8 +1,9 @@
-//! A catalog with no server, laid out as Iceberg's Hadoop catalog is: whoever first creates `vN.metadata.json` wins.
+//! This catalog has no server. As in Iceberg's Hadoop catalog, whoever first creates `vN.metadata.json` wins.
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use futures_util::future::try_join_all;
 use iceberg::{TableRequirement, TableUpdate};
 use tailrace_change::{Result, TableName};
 
@@ -10,7 +11,7 @@ use super::metadata::{GZIP_SUFFIX, PLAIN_SUFFIX};
 use super::{Catalog, Loaded, NewTable, Successor, table_location};
 use crate::store::Store;
 
-/// Iceberg's Java library looks for them in this order.
+/// Iceberg's Java library tries the suffixes in this order.
 const SUFFIXES: [&str; 3] = [PLAIN_SUFFIX, GZIP_SUFFIX, ".metadata.json.gz"];
 
 pub struct Folder {
@@ -49,18 +50,17 @@ impl Folder {
             return Ok(None);
         }
         if self.has_rival(name, version, suffix).await? {
-            return self.store.remove(location).await.map(|()| None);
+            self.store.remove(location).await?;
+return Ok(None);
         }
         Ok(Some(location))
     }
 
     async fn has_rival(&self, name: &TableName, version: u64, own_suffix: &str) -> Result<bool> {
-        for suffix in SUFFIXES.into_iter().filter(|suffix| *suffix != own_suffix) {
-            if self.store.exists(&self.file(name, &format!("v{version}{suffix}"))).await? {
-                return Ok(true);
-            }
-        }
-        Ok(false)
+        let other_suffixes = SUFFIXES.into_iter().filter(|suffix| *suffix != own_suffix);
+let locations: Vec<_> = other_suffixes.map(|suffix| self.file(name, &format!("v{version}{suffix}"))).collect();
+let probes: Vec<_> = locations.iter().map(|location| self.store.exists(location)).collect();
+Ok(try_join_all(probes).await?.contains(&true))
     }
 
     async fn list(&self, name: &TableName) -> Result<Vec<(u64, String)>> {
@@ -97,7 +97,7 @@ impl Folder {
         Ok(Some(latest))
     }
 
-    /// Whether the table has been deleted or made again since this version of it was loaded.
+    /// Says whether the table has been deleted or made again since this version of it was loaded.
     async fn is_gone(&self, base: &Loaded) -> Result<bool> {
         let Some(bytes) = self.store.read_if_there(&base.location).await? else {
             // A listing confirms the 404.
@@ -124,7 +124,8 @@ impl Catalog for Folder {
     }
 
     async fn commit(&self, base: &Loaded, _: Vec<TableRequirement>, updates: Vec<TableUpdate>) -> Result<bool> {
-        let (next, version) = (base.successor(updates)?, base.token.as_u64().unwrap_or_default() + 1);
+        let next = base.successor(updates)?;
+let version = base.token.as_u64().unwrap_or_default() + 1;
         let (suffix, bytes) = next.file()?;
         let Some(location) = self.publish(&base.name, version, suffix, bytes).await? else { return Ok(false) };
         let is_gone = self.is_gone(base).await?;
@@ -134,10 +135,11 @@ impl Catalog for Folder {
         }
         // The new version would bring a deleted table back without its files, or hide the one that took its place.
         if is_gone {
-            return self.store.remove(location).await.map(|()| false);
+            self.store.remove(location).await?;
+return Ok(false);
         }
         self.point_to(&base.name, version).await?;
-        for outdated in next.outdated.into_iter() {
+        for outdated in next.outdated {
             self.store.remove(outdated).await?;
         }
         Ok(true)

@@ -1,4 +1,4 @@
-//! AWS Glue, which holds a pointer to each table's metadata and replaces it only at a given version.
+//! AWS Glue holds a pointer to each table's metadata and replaces it only at a given version.
 
 use std::sync::Arc;
 
@@ -22,7 +22,7 @@ pub struct Glue {
 }
 
 impl Glue {
-    /// `None` for the one exception that is `expected`.
+    /// Returns `None` for the one exception that is `expected`.
     async fn call(&self, action: &str, mut request: Value, expected: &str) -> Result<Option<Value>> {
         if let Some(id) = &self.config.catalog_id {
             request["CatalogId"] = id.as_str().into();
@@ -37,9 +37,12 @@ impl Glue {
         let effect = if action.starts_with("Get") { Effect::Read } else { Effect::Write };
         let (status, answer) = self.http.send(request, effect, Some("glue")).await?;
         let exception = answer["__type"].as_str().unwrap_or_default();
-        if status.is_success() || exception.ends_with(expected) {
-            return Ok(status.is_success().then_some(answer));
-        }
+        if status.is_success() {
+return Ok(Some(answer));
+}
+if exception.ends_with(expected) {
+return Ok(None);
+}
         let said = answer["Message"].as_str().or(answer["message"].as_str()).unwrap_or_default();
         let fix = "Allow glue:GetTable, UpdateTable, CreateTable, GetDatabase and CreateDatabase.";
         Err(Error::new(ErrorKind::Blocked, format!("Glue refused {action}: {status} {exception} {said}"), fix))
@@ -115,7 +118,8 @@ impl Catalog for Glue {
     async fn commit(&self, base: &Loaded, _: Vec<TableRequirement>, updates: Vec<TableUpdate>) -> Result<bool> {
         let next = base.successor(updates)?;
         let number = |location: &str| location.rsplit('/').next()?.split('-').next()?.parse::<u64>().ok();
-        let entry = self.entry(&base.name, &next, number(&base.location).map_or(0, |it| it + 1), &base.token).await?;
+        let next_number = number(&base.location).map_or(0, |number| number + 1);
+let entry = self.entry(&base.name, &next, next_number, &base.token).await?;
         let unversioned = || Error::new(ErrorKind::Blocked, "Glue gave the table no version", "Use AWS's own Glue.");
         let version = base.token["VersionId"].as_str().ok_or_else(unversioned)?;
         let request =
@@ -124,11 +128,13 @@ impl Catalog for Glue {
             return Ok(false);
         }
         // Only the entry itself shows that the update has taken effect.
-        let (ours, stored) = (&entry["Parameters"]["metadata_location"], self.get_table(&base.name).await?);
+        let ours = &entry["Parameters"]["metadata_location"];
+let stored = self.get_table(&base.name).await?;
         if stored.is_none_or(|stored| stored["Parameters"]["metadata_location"] != *ours) {
             return Ok(false);
         }
-        self.store.remove_all(next.outdated).await.map(|()| true)
+        self.store.remove_all(next.outdated).await?;
+Ok(true)
     }
 }
 

@@ -1,4 +1,4 @@
-//! JSON over HTTP, signed for AWS where asked.
+//! Catalogs speak JSON over HTTP, and some need requests that are signed for AWS.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -37,7 +37,7 @@ struct Answer {
 }
 
 impl Answer {
-    /// How long to wait before the request is sent again, if it should be.
+    /// Returns how long to wait before the request is sent again, if it should be.
     fn pause(&self, effect: Effect, retries: u32) -> Option<Duration> {
         let asked = self.headers.get(RETRY_AFTER).map(|it| it.to_str().ok().and_then(|text| text.parse().ok()));
         let is_throttled = self.status == StatusCode::TOO_MANY_REQUESTS
@@ -46,7 +46,7 @@ impl Answer {
         let is_passing = self.status.is_server_error() || self.status == StatusCode::REQUEST_TIMEOUT;
         let backoff = (FIRST_PAUSE * (1 << retries)).mul_f64(rand::random_range(1.0..1.5));
         let pause = asked.flatten().map_or(backoff, Duration::from_secs);
-        let is_repeated = is_throttled || is_passing && effect == Effect::Read;
+        let is_repeated = is_throttled || (is_passing && effect == Effect::Read);
         (is_repeated && retries < RETRIES && pause <= LONGEST_PAUSE).then_some(pause)
     }
 
@@ -79,7 +79,8 @@ impl Http {
         effect: Effect,
         signed_for: Option<&str>,
     ) -> Result<(StatusCode, Value)> {
-        let (mut request, mut retries) = (request.build().map_err(unreachable)?, 0);
+        let mut request = request.build().map_err(unreachable)?;
+let mut retries = 0;
         loop {
             let spare = request.try_clone();
             let answer = self.send_once(request, signed_for).await?;
@@ -90,7 +91,8 @@ impl Http {
                 return Ok((answer.status, answer.body));
             };
             tokio::time::sleep(pause).await;
-            (request, retries) = (spare, retries + 1);
+            request = spare;
+retries += 1;
         }
     }
 
@@ -99,14 +101,16 @@ impl Http {
             self.sign(&mut request, service).await?;
         }
         let response = self.client.execute(request).await.map_err(unreachable)?;
-        let (status, headers) = (response.status(), response.headers().clone());
+        let status = response.status();
+let headers = response.headers().clone();
         let body = serde_json::from_slice(&response.bytes().await.map_err(unreachable)?).unwrap_or_default();
         Ok(Answer { status, headers, body })
     }
 
     async fn sign(&self, request: &mut Request, service: &str) -> Result<()> {
         const DOING: &str = "sign a request";
-        let (identity, region) = (self.aws.credentials().await?.into(), self.aws.region().await?);
+        let identity = self.aws.credentials().await?.into();
+let region = self.aws.region().await?;
         let mut settings = SigningSettings::default();
         settings.payload_checksum_kind = PayloadChecksumKind::XAmzSha256;
         let params = SigningParams::builder().identity(&identity).region(&region).name(service);

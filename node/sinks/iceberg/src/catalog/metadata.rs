@@ -1,4 +1,4 @@
-//! A table's metadata as it was loaded, and as it is to be stored next.
+//! This module reads a table's metadata, and builds its next version.
 
 use std::collections::HashMap;
 use std::io::{Read, Write};
@@ -23,14 +23,14 @@ const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 /// No more of a compressed file is read.
 const MOST_BYTES: u64 = 256 << 20;
 
-/// One version of a table.
+/// This is one version of a table.
 pub struct Loaded {
     pub name: TableName,
     pub metadata: TableMetadata,
-    /// The branches and tags, which the library keeps to itself.
+    /// The library keeps the branches and tags to itself, so they are read separately.
     pub refs: HashMap<String, iceberg::spec::SnapshotReference>,
     pub(super) location: String,
-    /// What its catalog needs in order to replace it.
+    /// The catalog needs this token in order to replace the version.
     pub(super) token: Value,
 }
 
@@ -49,10 +49,7 @@ fn other_format(name: &TableName, version: u64) -> Error {
 }
 
 fn decode<T: serde::de::DeserializeOwned>(bytes: &[u8], location: &str) -> Result<T> {
-    let parsed = match bytes.starts_with(&GZIP_MAGIC) {
-        true => serde_json::from_reader(std::io::BufReader::new(MultiGzDecoder::new(bytes).take(MOST_BYTES))),
-        false => serde_json::from_slice(bytes),
-    };
+    let parsed = if bytes.starts_with(&GZIP_MAGIC) { serde_json::from_reader(std::io::BufReader::new(MultiGzDecoder::new(bytes).take(MOST_BYTES))) } else { serde_json::from_slice(bytes) };
     parsed.map_err(cannot(&format!("read {location}")))
 }
 
@@ -80,7 +77,7 @@ impl Loaded {
         Ok(decode::<Identity>(file, &self.location)?.uuid == self.metadata.uuid())
     }
 
-    /// Whether these updates have taken effect.
+    /// Says whether these updates have taken effect.
     pub(super) fn shows(&self, updates: &[TableUpdate]) -> bool {
         let has_snapshot = |id| self.metadata.snapshot_by_id(id).is_some();
         updates.iter().all(|update| match update {
@@ -105,19 +102,19 @@ impl Loaded {
         }
     }
 
-    /// Each row then has an id, which must outlast a rewrite of its file or its manifest.
+    /// With row lineage each row has an id, which must outlast a rewrite of its file or its manifest.
     pub fn has_row_lineage(&self) -> bool {
         self.metadata.format_version() == FormatVersion::V3
     }
 
-    /// The fields that partition or sort the table, or once did. They cannot be dropped.
+    /// Returns the fields that partition or sort the table, or once did. They cannot be dropped.
     pub fn pinned_fields(&self) -> impl Iterator<Item = i32> {
         let partitions = self.metadata.partition_specs_iter().flat_map(|spec| spec.fields());
         let orders = self.metadata.sort_orders_iter().flat_map(|order| &order.fields);
         partitions.map(|field| field.source_id).chain(orders.map(|field| field.source_id))
     }
 
-    /// The field as it is, or as it was when it was dropped.
+    /// Returns the field as it is, or as it was when it was dropped.
     pub fn last_form_of(&self, id: i32) -> Option<&NestedFieldRef> {
         let newest =
             || self.metadata.schemas_iter().filter(|it| it.field_by_id(id).is_some()).max_by_key(|it| it.schema_id());
@@ -144,7 +141,7 @@ impl Loaded {
         TableRequirement::UuidMatch { uuid: self.metadata.uuid() }
     }
 
-    /// Never before the table's last change, which readers would refuse, whatever a clock has done.
+    /// The time is never before the table's last change, whatever a clock has done, since readers would refuse that.
     pub fn now_millis(&self) -> i64 {
         (tailrace_change::now_micros() / 1000).max(self.metadata.last_updated_ms() + 1)
     }
@@ -154,17 +151,19 @@ impl Loaded {
         chosen.unwrap_or_else(|| format!("{}/{kind}", self.metadata.location().trim_end_matches('/')))
     }
 
-    /// For catalogs that keep only a pointer.
+    /// Applies the updates here, for a catalog that keeps only a pointer.
     pub(super) fn successor(&self, updates: Vec<TableUpdate>) -> Result<Successor> {
         const DOING: &str = "change the table's metadata";
         let adds_snapshot = updates.iter().any(|update| matches!(update, TableUpdate::AddSnapshot { .. }));
-        let (last_updated, mut base) = (self.metadata.last_updated_ms(), self.metadata.clone());
+        let last_updated = self.metadata.last_updated_ms();
+let mut base = self.metadata.clone();
         // Without a snapshot the library takes the clock's time, and refuses it if the logs are ahead of that.
         let is_ahead = !adds_snapshot && last_updated > tailrace_change::now_micros() / 1000;
         if is_ahead {
             let mut json = serde_json::to_value(&base).map_err(cannot(DOING))?;
             let undated = base.history().iter().map(|it| json!({"snapshot-id": it.snapshot_id, "timestamp-ms": 0}));
-            (json["snapshot-log"], json["metadata-log"]) = (undated.collect(), json!([]));
+            json["snapshot-log"] = undated.collect();
+json["metadata-log"] = json!([]);
             base = serde_json::from_value(json).map_err(cannot(DOING))?;
         }
         let builder = base.into_builder(Some(self.location.clone()));
@@ -178,16 +177,18 @@ impl Loaded {
             json["snapshot-log"] = json!(history[history.len().saturating_sub(built.metadata.history().len())..]);
             json["metadata-log"] = json!([self.metadata.metadata_log(), built.metadata.metadata_log()].concat());
         }
-        let removes = self.flag("write.metadata.delete-after-commit.enabled", false);
-        let outdated = built.expired_metadata_logs.into_iter().filter(|_| removes).map(|log| log.metadata_file);
-        Ok(Successor { json: json.to_string().into_bytes(), outdated: outdated.collect(), metadata: built.metadata })
+        let mut outdated = Vec::new();
+if self.flag("write.metadata.delete-after-commit.enabled", false) {
+outdated.extend(built.expired_metadata_logs.into_iter().map(|log| log.metadata_file));
+}
+Ok(Successor { json: json.to_string().into_bytes(), outdated, metadata: built.metadata })
     }
 }
 
 pub(super) struct Successor {
     pub(super) metadata: TableMetadata,
     json: Vec<u8>,
-    /// Metadata files to remove once it stands, oldest first.
+    /// These metadata files can go once the new version stands. The oldest comes first.
     pub(super) outdated: Vec<String>,
 }
 

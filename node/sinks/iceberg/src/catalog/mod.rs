@@ -1,4 +1,4 @@
-//! Where tables are listed, and how a new version of one takes the place of the last.
+//! A catalog lists tables, and puts a table's new version in the place of the last.
 
 mod folder;
 mod glue;
@@ -41,10 +41,11 @@ pub trait Catalog: Send + Sync {
     /// may be false. A table is proven gone only when another has its name.
     async fn load(&self, name: &TableName) -> Result<Option<Loaded>>;
 
-    /// Makes its namespace too. It is no error if someone else was first.
+    /// Creates the table and its namespace. It is no error if someone else was first.
     async fn create(&self, name: &TableName, table: NewTable) -> Result<()>;
 
-    /// False if the table has changed since `base`. Neither that nor an error proves that nothing was committed.
+    /// Returns false if the table has changed since `base`. Neither that nor an error proves that nothing was
+    /// committed.
     async fn commit(&self, base: &Loaded, requires: Vec<TableRequirement>, updates: Vec<TableUpdate>) -> Result<bool>;
 }
 
@@ -61,7 +62,7 @@ pub fn open(config: &IcebergConfig, aws: Arc<Aws>, store: Arc<Store>) -> Result<
     })
 }
 
-/// The warehouse as a location.
+/// Returns the warehouse as a location.
 pub fn root(config: &IcebergConfig) -> Result<String> {
     let warehouse = config.warehouse.strip_prefix("file://").unwrap_or(&config.warehouse);
     if warehouse.contains("://") {
@@ -83,10 +84,7 @@ fn table_location(root: &str, name: &TableName) -> String {
 
 /// Readers disagree on escapes in a location, so a name's odd characters are spelt out, as in Iceberg's Avro names.
 fn folder_name(name: &str) -> String {
-    let spell = |letter: char| match letter.is_alphanumeric() || "_-$".contains(letter) {
-        true => letter.to_string(),
-        false => format!("_x{:X}", u32::from(letter)),
-    };
+    let spell = |letter: char| if letter.is_alphanumeric() || "_-$".contains(letter) { letter.to_string() } else { format!("_x{:X}", u32::from(letter)) };
     name.chars().map(spell).collect()
 }
 

@@ -18,7 +18,7 @@ use crate::plan::Work;
 use crate::schema::names::{is_secondary, named, secondary_name, source_holder, source_names};
 use crate::schema::{Group, Legacy, Mappings, SHARD, mappings, updates};
 
-/// The shards that the pipeline has now.
+/// The pipeline has these shards at present.
 #[derive(PartialEq)]
 pub struct Shards(BTreeSet<String>);
 
@@ -42,16 +42,8 @@ pub async fn follow(
     shards: &Shards,
 ) -> Result<(Vec<TableUpdate>, bool)> {
     let stored = Mappings::of(table)?;
-    let (mut mappings, mut reported) = (stored.clone(), BTreeSet::new());
-    let is_new =
-        |work: &Work| stored.plan.as_ref().is_none_or(|(series, last)| *series != work.series || work.number > *last);
-    for work in work.iter().filter(|work| work.table.uuid == table.metadata.uuid() && is_new(work)) {
-        for report in &work.table.mappings {
-            mappings.record(report);
-            mappings.plan = Some((work.series.clone(), work.number));
-            reported.extend(report.mapping.columns.iter().map(|column| column.field));
-        }
-    }
+    let mut mappings = stored.clone();
+let reported = record_reports(&mut mappings, table, work);
     let used = names_in_use(&mappings, shards);
     let current = table.metadata.current_schema();
     let mut fields: Vec<NestedField> = current.as_struct().fields().iter().map(|field| (**field).clone()).collect();
@@ -78,12 +70,29 @@ pub async fn follow(
     }
     let schema = Schema::builder().with_fields(fields.into_iter().map(Arc::new)).with_identifier_field_ids(identifiers);
     let schema = schema.build().map_err(cannot("make a schema"))?;
-    let is_changed = mappings.groups != stored.groups || mappings.released != stored.released;
-    let properties = HashMap::from_iter(is_changed.then(|| (mappings::PROPERTY.to_owned(), mappings.to_json())));
+    let mut properties = HashMap::new();
+if mappings.groups != stored.groups || mappings.released != stored.released {
+properties.insert(mappings::PROPERTY.to_owned(), mappings.to_json());
+}
     Ok((updates(table, &schema, properties)?, !mappings.released.is_empty()))
 }
 
-/// What the pipeline's shards call each field that they use.
+/// Records the reports that the table does not have yet, and returns the fields that they name.
+fn record_reports(mappings: &mut Mappings, table: &Loaded, work: &[&Work]) -> BTreeSet<i32> {
+let last_recorded = mappings.plan.clone();
+let is_new = |work: &Work| last_recorded.as_ref().is_none_or(|(series, last)| *series != work.series || work.number > *last);
+let mut reported = BTreeSet::new();
+for work in work.iter().filter(|work| work.table.uuid == table.metadata.uuid() && is_new(work)) {
+for report in &work.table.mappings {
+mappings.record(report);
+mappings.plan = Some((work.series.clone(), work.number));
+reported.extend(report.mapping.columns.iter().map(|column| column.field));
+}
+}
+reported
+}
+
+/// Returns what the pipeline's shards call each field that they use.
 fn names_in_use(mappings: &Mappings, shards: &Shards) -> BTreeMap<i32, BTreeSet<String>> {
     let is_present = |group: &&Group| group.shards.values().flatten().any(|shard| shards.has(shard));
     let mut used = BTreeMap::<_, BTreeSet<_>>::new();
@@ -128,13 +137,11 @@ async fn has_unmapped_rows(
             let Some(names) = batch.column(0).as_string_opt::<i32>() else { continue };
             let sources = batch.columns().get(1).and_then(source_names);
             let source_of = |row: usize| sources.map_or(&*own_name, |sources| sources.value(row));
-            if names
-                .iter()
-                .enumerate()
-                .any(|(row, shard)| shard.is_some_and(|shard| is_unmapped(shard, source_of(row))))
-            {
-                return Ok(true);
-            }
+            for (row, shard) in names.iter().enumerate() {
+if shard.is_some_and(|shard| is_unmapped(shard, source_of(row))) {
+return Ok(true);
+}
+}
         }
     }
     Ok(false)

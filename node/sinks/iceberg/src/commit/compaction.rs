@@ -21,17 +21,18 @@ use super::tiers;
 use crate::catalog::Loaded;
 use crate::error::cannot;
 use crate::files::{Encoding, Spool, describe};
-use crate::lake::{Lake, Names};
+use crate::file_names::Names;
+use crate::lake::Lake;
 
 /// A file is rewritten once more than one row in this many is dead.
 const DEAD_SHARE: u64 = 4;
 /// One job writes about this many full files.
 const MOST_FILES: u64 = 4;
 
-/// For all of a node's tables, since each holds row groups in memory.
+/// All of a node's tables share these permits, since each job holds row groups in memory.
 static RUNNING: Semaphore = Semaphore::const_new(2);
 
-/// Files of one partition that become one, each with its dead rows as the job began.
+/// These files of one partition become one. Each comes with its dead rows as the job began.
 pub struct Merge(Vec<(Arc<LiveFile>, RoaringBitmap)>);
 
 pub struct Compacted {
@@ -46,7 +47,7 @@ impl Merge {
 }
 
 pub fn choose(listing: &Listing, dead: &Dead, full: u64) -> Vec<Merge> {
-    // Rewritten rows would escape them.
+    // Rewritten rows would escape the equality deletes.
     if listing.files(DataContentType::EqualityDeletes).next().is_some() {
         return Vec::new();
     }
@@ -57,13 +58,14 @@ pub fn choose(listing: &Listing, dead: &Dead, full: u64) -> Vec<Merge> {
     let dead_rows = |file: &LiveFile| dead.get(&file.location).map_or(0, RoaringBitmap::len);
     let mut merges = Vec::new();
     for files in by_part.into_values() {
-        // A small one waits for company.
+        // A small file waits until it can be merged with others.
         let is_worn = |file: &&Arc<LiveFile>| dead_rows(file) * DEAD_SHARE > file.rows && file.bytes > full / 128;
         let (worn, mut sound): (Vec<_>, Vec<_>) = files.into_iter().partition(is_worn);
         let chosen = tiers::take_small(&mut sound, |file| file.bytes, full).into_iter().chain(worn);
-        for run in
-            tiers::pack(chosen, |file| file.bytes, full).into_iter().filter(|run| run.len() > 1 || is_worn(&run[0]))
-        {
+        for run in tiers::pack(chosen, |file| file.bytes, full) {
+if run.len() == 1 && !is_worn(&run[0]) {
+continue;
+}
             let with_dead =
                 |file: &Arc<LiveFile>| (file.clone(), dead.get(&file.location).cloned().unwrap_or_default());
             merges.push(Merge(run.into_iter().map(with_dead).collect()));
@@ -82,7 +84,8 @@ pub async fn run(lake: Arc<Lake>, names: Names, table: Arc<Loaded>, merges: Vec<
     for merge in merges {
         let mut spool = Spool::new(&lake, arrow.clone(), Encoding::of(&table))?;
         for (file, dead) in &merge.0 {
-            let (mut batches, mut rows) = (file.open(&lake.store)?.read(arrow.clone()).await?, 0..);
+            let mut batches = file.open(&lake.store)?.read(arrow.clone()).await?;
+let mut rows = 0..;
             while let Some(batch) = batches.try_next().await? {
                 let is_live: Vec<_> = rows.by_ref().take(batch.num_rows()).map(|row| !dead.contains(row)).collect();
                 let live = arrow_select::filter::filter_record_batch(&batch, &BooleanArray::from(is_live));
@@ -100,9 +103,10 @@ pub async fn run(lake: Arc<Lake>, names: Names, table: Arc<Loaded>, merges: Vec<
 }
 
 impl Compacted {
-    /// The edit of the table as it now is, and the rows of the new files that have died since.
+    /// Returns the edit of the table as it now is, and the rows of the new files that have died since.
     pub fn edit(&self, table: &Loaded, listing: &Listing, dead: &Dead) -> Result<(Edit, Dead)> {
-        let (mut edit, mut died) = (Edit { is_upkeep: true, ..Edit::default() }, Dead::new());
+        let mut edit = Edit { is_upkeep: true, ..Edit::default() };
+let mut died = Dead::new();
         if listing.files(DataContentType::EqualityDeletes).next().is_some() {
             return Ok((edit, died));
         }
@@ -119,15 +123,21 @@ impl Compacted {
             if new.part.1 != *output.partition() {
                 continue;
             }
-            let (mut first, mut moved) = (0, RoaringBitmap::new());
+            let mut first = 0;
+let mut moved = RoaringBitmap::new();
             for (file, then) in inputs {
-                moved
-                    .extend((dead_now(file) - then).iter().map(|row| (first + u64::from(row) - then.rank(row)) as u32));
+                let died_since = dead_now(file) - then;
+// A row has moved up by the number of rows before it that the merge left out.
+moved.extend(died_since.iter().map(|row| (first + u64::from(row) - then.rank(row)) as u32));
                 first += file.rows - then.range_cardinality(..file.rows as u32);
                 edit.removed.push(file.clone());
             }
-            died.extend((!moved.is_empty()).then(|| (new.location.clone(), moved)));
-            edit.added.extend((new.rows > 0).then(|| (new, output.clone())));
+            if !moved.is_empty() {
+died.insert(new.location.clone(), moved);
+}
+if new.rows > 0 {
+edit.added.push((new, output.clone()));
+}
         }
         Ok((edit, died))
     }

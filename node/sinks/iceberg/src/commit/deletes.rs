@@ -1,4 +1,4 @@
-//! Position deletes: which rows of each data file are dead.
+//! Position deletes say which rows of each data file are dead.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, LazyLock};
@@ -18,10 +18,10 @@ use crate::error::cannot;
 use crate::files::{Encoding, Spool, describe};
 use crate::store::Store;
 
-/// By data file.
+/// The map holds the positions of each data file's dead rows.
 pub type Dead = BTreeMap<Arc<str>, RoaringBitmap>;
 
-/// In positions.
+/// A full delete file holds this many positions.
 const FULL_FILE: u64 = 4_000_000;
 
 static SCHEMA: LazyLock<(Schema, arrow_schema::SchemaRef)> = LazyLock::new(|| {
@@ -32,16 +32,18 @@ static SCHEMA: LazyLock<(Schema, arrow_schema::SchemaRef)> = LazyLock::new(|| {
     (schema, arrow.into())
 });
 
-/// What each delete file holds.
+/// The cache keeps what each delete file holds, since those files never change.
 #[derive(Default)]
 pub struct Deletes(HashMap<Arc<str>, Dead>);
 
 pub fn add_all(to: &mut Dead, from: &Dead) {
-    from.iter().for_each(|(file, rows)| *to.entry(file.clone()).or_default() |= rows);
+    for (file, rows) in from {
+*to.entry(file.clone()).or_default() |= rows;
+}
 }
 
 impl Deletes {
-    /// Returns all that the listing's delete files say.
+    /// Returns the dead rows of all delete files in the snapshot.
     pub async fn update(&mut self, store: &Arc<Store>, listing: &Listing) -> Result<Dead> {
         let live: HashSet<_> = listing.files(DataContentType::PositionDeletes).map(|file| &file.location).collect();
         self.0.retain(|location, _| live.contains(location));
@@ -73,7 +75,8 @@ impl Deletes {
 
         let mut to_write = HashMap::<Part, Dead>::new();
         let keep = |to_write: &mut HashMap<Part, Dead>, dead: &Dead| {
-            for (file, rows, part) in dead.iter().filter_map(|(file, rows)| Some((file, rows, parts.get(file)?))) {
+            for (file, rows) in dead {
+let Some(part) = parts.get(file) else { continue };
                 *to_write.entry(part.clone()).or_default().entry(file.clone()).or_default() |= rows;
             }
         };
@@ -82,7 +85,9 @@ impl Deletes {
             return Ok(());
         }
         for file in self.outworn(attempt, &parts) {
-            self.0.get(&file.location).into_iter().for_each(|dead| keep(&mut to_write, dead));
+            if let Some(dead) = self.0.get(&file.location) {
+keep(&mut to_write, dead);
+}
             edit.removed.push(file);
         }
         for (part, dead) in to_write {
@@ -93,21 +98,27 @@ impl Deletes {
         Ok(())
     }
 
-    /// The delete files that are mostly about data files which are gone, and the small ones where they are many.
+    /// Returns the delete files that are mostly about data files which are gone, and the small ones where they are
+    /// many.
     fn outworn(&self, attempt: &Attempt, live: &HashMap<Arc<str>, Part>) -> Vec<Arc<LiveFile>> {
         let compacts = attempt.lake.config.upkeep.compact;
-        let (mut outworn, mut by_part) = (Vec::new(), HashMap::<_, Vec<_>>::new());
+        let mut outworn = Vec::new();
+let mut by_part = HashMap::<_, Vec<_>>::new();
         for file in attempt.listing.files(DataContentType::PositionDeletes) {
             let held = self.0.get(&file.location).into_iter().flatten();
             let useful: u64 = held.filter(|(data, _)| live.contains_key(*data)).map(|(_, rows)| rows.len()).sum();
-            match useful == 0 || compacts && useful < file.rows / 2 {
-                true => outworn.push(file.clone()),
-                false => by_part.entry(&file.part).or_default().push(file.clone()),
-            }
-        }
-        for mut files in by_part.into_values().filter(|_| compacts) {
-            outworn.extend(tiers::take_small(&mut files, |file| file.rows, FULL_FILE));
-        }
+            let is_mostly_useless = useful < file.rows / 2;
+if useful == 0 || (compacts && is_mostly_useless) {
+outworn.push(file.clone());
+} else {
+by_part.entry(&file.part).or_default().push(file.clone());
+}
+}
+if compacts {
+for mut files in by_part.into_values() {
+outworn.extend(tiers::take_small(&mut files, |file| file.rows, FULL_FILE));
+}
+}
         outworn
     }
 }
@@ -116,7 +127,8 @@ async fn read(store: &Arc<Store>, file: &LiveFile) -> Result<Dead> {
     let mut batches = file.open(store)?.read(SCHEMA.1.clone()).await?;
     let mut dead = Dead::new();
     while let Some(batch) = batches.try_next().await? {
-        let (files, positions) = (batch.column(0).as_string::<i32>(), batch.column(1).as_primitive::<Int64Type>());
+        let files = batch.column(0).as_string::<i32>();
+let positions = batch.column(1).as_primitive::<Int64Type>();
         let mut start = 0;
         while start < batch.num_rows() {
             let run = (start..batch.num_rows()).take_while(|row| files.value(*row) == files.value(start)).count();
@@ -128,9 +140,8 @@ async fn read(store: &Arc<Store>, file: &LiveFile) -> Result<Dead> {
                     "Write smaller files.",
                 )
             };
-            dead.entry(files.value(start).into())
-                .or_default()
-                .extend(rows.collect::<Result<Vec<_>, _>>().map_err(beyond)?);
+            let rows: Vec<u32> = rows.collect::<Result<_, _>>().map_err(beyond)?;
+dead.entry(files.value(start).into()).or_default().extend(rows);
             start += run;
         }
     }

@@ -3,16 +3,13 @@
 //! The work moves to the end of the cluster's queue in each interval. So that the queue stays small, all but the latest
 //! is listed in files beside its data.
 
-use std::collections::HashMap;
-use std::time::Instant;
-
 use tailrace_change::{Error, ErrorKind, Result};
 use uuid::Uuid;
 
-use crate::catalog::Loaded;
 use crate::error::cannot;
-use crate::lake::{Lake, Names};
-use crate::plan::{Plan, PlannedFile, Target, Work, WorkList};
+use crate::file_names::Names;
+use crate::lake::Lake;
+use crate::plan::{Plan, Target, Work, WorkList};
 use crate::queue::Queue;
 use crate::write::{ShardState, Station};
 
@@ -23,7 +20,8 @@ const MOST_LISTS: usize = 1000;
 pub async fn carry(lake: &Lake, names: &Names, queue: &Queue, table: Target<'_>, plan: &mut Plan) -> Result<()> {
     let mut lists: Vec<_> = queue.lists.iter().filter(|list| list.target() == table).cloned().collect();
     let mut work: Vec<_> = queue.work.iter().filter(|work| work.target() == table).cloned().collect();
-    if work.iter().map(|it| it.table.files.len() + it.table.clears.len()).sum::<usize>() > MOST_FILES_IN_QUEUE {
+    let file_count: usize = work.iter().map(|work| work.table.files.len() + work.table.clears.len()).sum();
+if file_count > MOST_FILES_IN_QUEUE {
         if lists.len() >= MOST_LISTS {
             return Err(Error::new(
                 ErrorKind::Blocked,
@@ -41,7 +39,7 @@ pub async fn carry(lake: &Lake, names: &Names, queue: &Queue, table: Target<'_>,
     Ok(())
 }
 
-/// Whether a shard's checkpoint still counts on this table, and so has yet to notice that another has its name.
+/// Says whether a shard's checkpoint still counts on this table, and so has yet to notice that another has its name.
 pub async fn is_counted_on(station: &Station, shards: &[String], table: Uuid) -> Result<bool> {
     for shard in shards {
         let (state, _) = ShardState::resume(&station.lake.config, station.plans.checkpoint(shard).await?)?;
@@ -96,32 +94,3 @@ pub async fn without_missing_files(lake: &Lake, work: &[&Work]) -> Result<Vec<Wo
     Ok(remaining)
 }
 
-/// The copies in a table's own folder of the files that wait in the holding folder, by their originals.
-#[derive(Default)]
-pub struct Copies(HashMap<String, (String, Instant)>);
-
-impl Copies {
-    /// Returns the file as the table is to list it.
-    pub async fn of(&mut self, lake: &Lake, names: &Names, table: &Loaded, file: &PlannedFile) -> Result<PlannedFile> {
-        let folder = file.location.rsplit_once('/').map(|(folder, _)| folder);
-        if folder != lake.holding_folder().as_deref() {
-            return Ok(file.clone());
-        }
-        // An older copy may have been taken for an orphan.
-        let known =
-            self.0.get(&file.location).filter(|(_, made)| made.elapsed() < lake.config.upkeep.time_to_hand_in());
-        if let Some((copy, _)) = known {
-            return Ok(PlannedFile { location: copy.clone(), ..file.clone() });
-        }
-        let (location, made) = (names.parquet(table.metadata.uuid(), &table.folder("data"), ""), Instant::now());
-        lake.store.copy(&file.location, &location).await?;
-        self.0.insert(file.location.clone(), (location.clone(), made));
-        Ok(PlannedFile { location, ..file.clone() })
-    }
-
-    /// The table has taken these files, so their originals can go. What is left is removed as an orphan.
-    pub async fn release(&mut self, lake: &Lake, files: Vec<&PlannedFile>) {
-        let originals = files.iter().filter_map(|file| Some(self.0.remove_entry(&file.location)?.0)).collect();
-        let _ = lake.store.remove_all(originals).await;
-    }
-}

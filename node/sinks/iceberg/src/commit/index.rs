@@ -25,11 +25,11 @@ const MOST_PAGES_A_READ: usize = 64;
 
 static SEED: LazyLock<u64> = LazyLock::new(rand::random);
 
-/// A key's hash in the high 96 bits, and a row in the low 32.
+/// An entry has a key's hash in the high 96 bits, and a row in the low 32.
 pub type Entry = u128;
 pub const ROW_BITS: Entry = u32::MAX as Entry;
 
-/// One for each row, with the row's bits clear.
+/// Returns one entry for each row, with the row's bits clear.
 pub fn hashes(batch: &RecordBatch, columns: usize) -> Result<Vec<Entry>> {
     let columns: &[ArrayRef] = &batch.columns()[..columns];
     let converter =
@@ -38,7 +38,7 @@ pub fn hashes(batch: &RecordBatch, columns: usize) -> Result<Vec<Entry>> {
     Ok(rows.iter().map(|row| xxh3_128_with_seed(row.data(), *SEED) & !ROW_BITS).collect())
 }
 
-/// One local file for all of a pipeline's indexes, since a lake has more files than a process may open.
+/// One local file holds all of a pipeline's indexes, since a warehouse has more files than a process may open.
 pub struct Shelf {
     file: File,
     space: Mutex<Space>,
@@ -47,7 +47,7 @@ pub struct Shelf {
 #[derive(Default)]
 struct Space {
     end: u64,
-    /// Lengths by offset.
+    /// The map holds the length of each free range, by its offset.
     free: BTreeMap<u64, u64>,
 }
 
@@ -58,16 +58,18 @@ impl Space {
             return self.end - length;
         };
         self.free.remove(&offset);
-        self.free.extend((free > length).then_some((offset + length, free - length)));
+        if free > length {
+self.free.insert(offset + length, free - length);
+}
         offset
     }
 
     fn give_back(&mut self, mut offset: u64, mut length: u64) {
         length += self.free.remove(&(offset + length)).unwrap_or_default();
-        if let Some((&before, &free)) = self.free.range(..offset).next_back().filter(|(at, free)| *at + *free == offset)
-        {
-            (offset, length) = (before, length + free);
-        }
+        if let Some((&before, &free)) = self.free.range(..offset).next_back() && before + free == offset {
+offset = before;
+length += free;
+}
         self.free.insert(offset, length);
     }
 }
@@ -87,7 +89,7 @@ pub struct Index {
 }
 
 impl Index {
-    /// There must be an entry.
+    /// The caller must give at least one entry.
     pub fn new(shelf: &Arc<Shelf>, mut entries: Vec<Entry>) -> Result<Self> {
         entries.sort_unstable();
         let offset = shelf.space.lock().take((entries.len() * ENTRY_BYTES) as u64);
@@ -110,12 +112,15 @@ impl Index {
             // A key's rows may reach over into the next page.
             key += keys[key..].iter().take_while(|key| **key < first & !ROW_BITS).count();
             let is_within = |key: &Entry| self.firsts.get(page + 1).is_none_or(|next| key <= next);
-            pages.extend(keys.get(key).is_some_and(is_within).then_some((page, key)));
+            if keys.get(key).is_some_and(is_within) {
+pages.push((page, key));
+}
         }
         let mut buffer = vec![0; PAGE_ENTRIES * ENTRY_BYTES * MOST_PAGES_A_READ.min(pages.len())];
         let mut rows = Vec::new();
         for run in pages.chunk_by(|a, b| a.0 + 1 == b.0).flat_map(|run| run.chunks(MOST_PAGES_A_READ)) {
-            let (start, mut key) = (run[0].0 * PAGE_ENTRIES, run[0].1);
+            let start = run[0].0 * PAGE_ENTRIES;
+let mut key = run[0].1;
             let bytes = &mut buffer[..(run.len() * PAGE_ENTRIES).min(self.entries - start) * ENTRY_BYTES];
             self.shelf.file.read_exact_at(bytes, self.offset + (start * ENTRY_BYTES) as u64)?;
             for entry in bytes.as_chunks().0.iter().map(|bytes| Entry::from_ne_bytes(*bytes)) {

@@ -1,4 +1,4 @@
-//! The files of a snapshot. Manifests never change, so what was read of them is kept.
+//! This module lists the files of a snapshot. Manifests never change, so what was read of them is kept.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -16,10 +16,10 @@ use crate::files::ParquetFile;
 use crate::schema::{SEQUENCE, SHARD};
 use crate::store::Store;
 
-/// A partition spec's id, and the values.
+/// A partition is named by its spec's id and its values.
 pub type Part = (i32, Struct);
 
-/// What a committer needs of a manifest's entry, which is far less than it holds.
+/// A committer keeps this much of a manifest's entry, which holds far more.
 pub struct LiveFile {
     pub location: Arc<str>,
     pub content: DataContentType,
@@ -27,7 +27,7 @@ pub struct LiveFile {
     pub rows: u64,
     pub bytes: u64,
     is_parquet: bool,
-    /// Its statistics show that it has Tailrace's fields, and so field ids.
+    /// The file's statistics show that it has Tailrace's fields, and so field ids.
     pub is_numbered: bool,
     pub lowest_sequence: Option<i64>,
     pub shards: Option<(String, String)>,
@@ -40,7 +40,10 @@ impl LiveFile {
             PrimitiveLiteral::String(text) => Some(text.clone()),
             _ => None,
         };
-        let lowest_sequence = file.lower_bounds().get(&id(SEQUENCE)).map(|bound| bound.literal());
+        let lowest_sequence = match file.lower_bounds().get(&id(SEQUENCE)).map(|bound| bound.literal()) {
+Some(PrimitiveLiteral::Long(lowest)) => Some(*lowest),
+_ => None,
+};
         Ok(Arc::new(Self {
             location: file.file_path().into(),
             content: file.content_type(),
@@ -49,11 +52,7 @@ impl LiveFile {
             bytes: file.file_size_in_bytes(),
             is_parquet: file.file_format() == DataFileFormat::Parquet,
             is_numbered: file.value_counts().contains_key(&id(SEQUENCE)),
-            lowest_sequence: if let Some(PrimitiveLiteral::Long(lowest)) = lowest_sequence {
-                Some(*lowest)
-            } else {
-                None
-            },
+            lowest_sequence,
             shards: text(file.lower_bounds().get(&id(SHARD))).zip(text(file.upper_bounds().get(&id(SHARD)))),
         }))
     }
@@ -103,20 +102,17 @@ impl Listing {
             Some(snapshot) => manifests_of(store, snapshot).await?,
             None => Vec::new(),
         };
-        let is_current = self.schema_id == table.metadata.current_schema_id();
-        let known = self.manifests.iter().filter(|_| is_current);
-        let known: HashMap<_, _> = known.map(|(manifest, files)| (&manifest.manifest_path, files)).collect();
+        let mut known = HashMap::new();
+// What is kept of an entry depends on the schema.
+if self.schema_id == table.metadata.current_schema_id() {
+known.extend(self.manifests.iter().map(|(manifest, files)| (&manifest.manifest_path, files)));
+}
         let read = |manifest: ManifestFile| {
             let known = known.get(&manifest.manifest_path).map(|files| Arc::clone(files));
             async move {
                 let files = match known {
                     Some(files) => files,
-                    None => {
-                        let whole = read_manifest(store, &manifest.manifest_path).await?;
-                        let live = whole.entries().iter().filter(|entry| entry.is_alive());
-                        live.map(|it| LiveFile::new(table, manifest.partition_spec_id, it.data_file()))
-                            .collect::<Result<_>>()?
-                    }
+                    None => live_files(store, table, &manifest).await?,
                 };
                 Ok::<_, Error>((manifest, files))
             }
@@ -129,6 +125,12 @@ impl Listing {
     pub fn files(&self, content: DataContentType) -> impl Iterator<Item = &Arc<LiveFile>> {
         self.manifests.iter().flat_map(|(_, files)| files.iter()).filter(move |file| file.content == content)
     }
+}
+
+async fn live_files(store: &Store, table: &Loaded, manifest: &ManifestFile) -> Result<Arc<[Arc<LiveFile>]>> {
+let whole = read_manifest(store, &manifest.manifest_path).await?;
+let live = whole.entries().iter().filter(|entry| entry.is_alive());
+live.map(|entry| LiveFile::new(table, manifest.partition_spec_id, entry.data_file())).collect()
 }
 
 pub async fn manifests_of(store: &Store, snapshot: &Snapshot) -> Result<Vec<ManifestFile>> {

@@ -29,11 +29,11 @@ use crate::write::MOST_ROWS;
 
 pub struct Mirror {
     shelf: Arc<Shelf>,
-    /// By file, and the fields that were hashed. A large file has several.
+    /// Indexes are found by their file and the fields that were hashed. A large file has several.
     indexes: HashMap<(Arc<str>, SchemaRef), Vec<Index>>,
 }
 
-/// One version of a key. Their order puts a key's winner last.
+/// This is one version of a key. The order of versions puts a key's winner last.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Version {
     key: Entry,
@@ -78,7 +78,7 @@ impl Mirror {
         Ok(dead)
     }
 
-    /// Notes the versions that lose to others in these files, and returns the files' keys, sorted.
+    /// Marks as dead the versions that lose to others in these files, and returns the files' keys, sorted.
     async fn settle_among(
         &mut self,
         attempt: &Attempt<'_>,
@@ -102,15 +102,18 @@ impl Mirror {
             if planned.partition.is_some() && versions.len() > start {
                 let entries = versions[start..].iter().map(|it| it.key | Entry::from(it.row)).collect();
                 let index = block_in_place(|| Index::new(&self.shelf, entries))?;
-                self.indexes
-                    .insert((planned.location.as_str().into(), projection(attempt.table, identity)?), vec![index]);
+                let fields = projection(attempt.table, identity)?;
+self.indexes.insert((planned.location.as_str().into(), fields), vec![index]);
             }
         }
         block_in_place(|| versions.sort_unstable());
-        let (mut keys, mut losers) = (Vec::new(), vec![Vec::new(); files.len()]);
+        let mut keys = Vec::new();
+let mut losers = vec![Vec::new(); files.len()];
         for of_key in versions.chunk_by(|a, b| a.key == b.key) {
             keys.push(of_key[0].key);
-            of_key[..of_key.len() - 1].iter().for_each(|loser| losers[loser.file as usize].push(loser.row));
+            for loser in &of_key[..of_key.len() - 1] {
+losers[loser.file as usize].push(loser.row);
+}
         }
         for (file, mut rows) in files.iter().zip(losers).filter(|(file, _)| file.partition.is_some()) {
             rows.sort_unstable();
@@ -122,35 +125,41 @@ impl Mirror {
     async fn indexes_of(&mut self, attempt: &Attempt<'_>, file: &LiveFile, fields: &SchemaRef) -> Result<&[Index]> {
         let name = (file.location.clone(), fields.clone());
         if !self.indexes.contains_key(&name) {
-            let mut batches = file.open(&attempt.lake.store)?.read(fields.clone()).await?;
-            let (mut indexes, mut entries, mut rows) = (Vec::new(), Vec::new(), 0..);
-            loop {
-                let batch = batches.try_next().await?;
-                if let Some(batch) = &batch {
-                    let keys = hashes(batch, batch.num_columns())?;
-                    entries
-                        .extend(keys.into_iter().zip(rows.by_ref()).map(|(key, row): (_, u32)| key | Entry::from(row)));
-                }
-                if entries.len() >= MOST_ROWS || batch.is_none() && !entries.is_empty() {
-                    indexes.push(block_in_place(|| Index::new(&self.shelf, std::mem::take(&mut entries)))?);
-                }
-                if batch.is_none() {
-                    break;
-                }
-            }
-            self.indexes.insert(name.clone(), indexes);
-        }
-        Ok(&self.indexes[&name])
-    }
+            let indexes = build_indexes(&self.shelf, attempt, file, fields).await?;
+self.indexes.insert(name.clone(), indexes);
+}
+Ok(&self.indexes[&name])
+}
 }
 
-/// Files that can be resolved together: they have one key, and their keys fit in memory. A plan's files hold a key's
+/// A large file gets several indexes, since each is sorted in memory.
+async fn build_indexes(shelf: &Arc<Shelf>, attempt: &Attempt<'_>, file: &LiveFile, fields: &SchemaRef) -> Result<Vec<Index>> {
+let mut batches = file.open(&attempt.lake.store)?.read(fields.clone()).await?;
+let mut indexes = Vec::new();
+let mut entries = Vec::new();
+let mut rows = 0u32..;
+while let Some(batch) = batches.try_next().await? {
+let keys = hashes(&batch, batch.num_columns())?;
+entries.extend(keys.into_iter().zip(rows.by_ref()).map(|(key, row)| key | Entry::from(row)));
+if entries.len() >= MOST_ROWS {
+indexes.push(block_in_place(|| Index::new(shelf, std::mem::take(&mut entries)))?);
+}
+}
+if !entries.is_empty() {
+indexes.push(block_in_place(|| Index::new(shelf, entries))?);
+}
+Ok(indexes)
+}
+
+/// Groups the files that can be resolved together: they have one key, and their keys fit in memory. A plan's files hold a key's
 /// versions in no order, so it is cut only where its table's key changed.
 fn groups<'a>(plans: &[&'a TablePlan]) -> Vec<Vec<&'a PlannedFile>> {
     let mut groups: Vec<Vec<&PlannedFile>> = Vec::new();
     for plan in plans {
         let mut own = BTreeMap::<_, Vec<_>>::new();
-        plan.files.iter().for_each(|file| own.entry((file.phase, &file.identity)).or_default().push(file));
+        for file in &plan.files {
+own.entry((file.phase, &file.identity)).or_default().push(file);
+}
         for files in own.into_values() {
             let rows = |files: &[&PlannedFile]| files.iter().map(|file| file.rows as usize).sum::<usize>();
             match groups.last_mut() {
@@ -174,13 +183,18 @@ async fn cleared(attempt: &Attempt<'_>, file: &LiveFile, clears: &[&Clear]) -> R
     let ids = [schema.field_id_by_name(SEQUENCE), schema.field_id_by_name(SHARD), source_field(schema)];
     let ids: Vec<_> = ids.into_iter().map_while(|id| id).collect();
     let mut by_shard = HashMap::<&str, Vec<&Clear>>::new();
-    clears.iter().for_each(|clear| by_shard.entry(&clear.shard).or_default().push(clear));
+    for clear in clears {
+by_shard.entry(&clear.shard).or_default().push(clear);
+}
     let mut batches = file.open(&attempt.lake.store)?.read(projection(attempt.table, &ids)?).await?;
-    let (mut rows, mut first) = (RoaringBitmap::new(), 0);
+    let mut rows = RoaringBitmap::new();
+let mut first = 0;
     while let Some(batch) = batches.try_next().await? {
         let text = |index: usize| batch.columns().get(index).and_then(|column| column.as_string_opt::<i32>());
         let sequences = batch.columns().first().and_then(|column| column.as_primitive_opt::<Int64Type>());
-        let ((sequences, shards), sources) = (sequences.zip(text(1)).ok_or_else(altered)?, text(2));
+        let sequences = sequences.ok_or_else(altered)?;
+let shards = text(1).ok_or_else(altered)?;
+let sources = text(2);
         let is_cleared = |row: &usize| {
             let source = sources.filter(|it| it.is_valid(*row)).map(|it| it.value(*row));
             let hits =

@@ -1,4 +1,4 @@
-//! The committer's side: one node for each pipeline turns the cluster's plans into snapshots.
+//! One node for each pipeline turns the cluster's plans into snapshots.
 //!
 //! Plans are numbered, and a table's property holds the last that it has. A commit asserts the snapshot that it was
 //! worked out from, so replaying a plan, or a former committer that wakes, changes nothing twice.
@@ -12,7 +12,10 @@ mod keeper;
 pub mod listing;
 mod mirror;
 mod snapshot;
-mod sweep;
+mod expiry;
+mod held_copies;
+mod orphans;
+mod reachability;
 mod tiers;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -38,7 +41,7 @@ pub struct Committer {
     station: Arc<Station>,
     shelf: Option<Arc<Shelf>>,
     keepers: BTreeMap<TableName, Keeper>,
-    /// The tables whose last commit failed, each with when its failures began.
+    /// The last commit of each of these tables failed, and its failures began at this time.
     failing: BTreeMap<TableName, Instant>,
     is_holding: bool,
 }
@@ -48,7 +51,7 @@ impl Committer {
         Self { station, shelf: None, keepers: BTreeMap::new(), failing: BTreeMap::new(), is_holding: false }
     }
 
-    /// Whether a table's failure keeps the plans in the queue.
+    /// Says whether a table's failure keeps the plans in the queue.
     pub fn is_failing(&self) -> bool {
         !self.failing.is_empty() && !self.is_holding
     }
@@ -90,12 +93,8 @@ impl Committer {
         self.station.tasks.hold(failed.iter().map(held).collect());
 
         self.station.plans.applied(&pending.series, last.number).await?;
-        let done = queue.work.iter().filter(|work| !waiting.contains(&work.target()));
-        let keys = done.flat_map(|work| &work.table.files).filter(|file| file.partition.is_none());
-        let lists = queue.lists.iter().filter(|list| !waiting.contains(&list.target()));
-        let spent = keys.map(|file| file.location.clone()).chain(lists.map(|list| list.location.clone())).collect();
         // What is left is removed as an orphan.
-        let _ = self.station.lake.store.remove_all(spent).await;
+let _ = self.station.lake.store.remove_all(spent_files(&queue, &waiting)).await;
         self.station.note_applied(last.number).await;
         Ok(())
     }
@@ -103,15 +102,18 @@ impl Committer {
     /// Returns the tables that have not taken their work.
     async fn apply(&mut self, queue: &Queue, shards: &Arc<Shards>) -> Result<BTreeMap<TableName, Error>> {
         let mut by_table = BTreeMap::<&TableName, (Vec<&WorkList>, Vec<&Work>)>::new();
-        queue.lists.iter().for_each(|list| by_table.entry(&list.table).or_default().0.push(list));
-        queue.work.iter().for_each(|work| by_table.entry(&work.table.name).or_default().1.push(work));
-        for name in by_table.keys().copied() {
-            if !self.keepers.contains_key(name) {
-                let shelf = self.shelf.take().map_or_else(|| Shelf::new(&self.station.lake.scratch), Ok)?;
-                let keeper = Keeper::new(self.station.clone(), name.clone(), self.shelf.insert(shelf).clone());
-                self.keepers.insert(name.clone(), keeper);
-            }
-        }
+        for list in &queue.lists {
+by_table.entry(&list.table).or_default().0.push(list);
+}
+for work in &queue.work {
+by_table.entry(&work.table.name).or_default().1.push(work);
+}
+for name in by_table.keys().copied() {
+if !self.keepers.contains_key(name) {
+let keeper = Keeper::new(self.station.clone(), name.clone(), self.shelf()?);
+self.keepers.insert(name.clone(), keeper);
+}
+}
         let mut commits = Vec::new();
         for (name, keeper) in &mut self.keepers {
             let (lists, work) = by_table.get(name).map_or((&[][..], &[][..]), |(lists, work)| (&lists[..], &work[..]));
@@ -125,7 +127,16 @@ impl Committer {
         Ok(with_work.filter_map(|(name, outcome)| Some((name.clone(), outcome.err()?))).collect())
     }
 
-    /// Returns why the whole queue must wait, unless each failure has proved to be its table's own.
+    fn shelf(&mut self) -> Result<Arc<Shelf>> {
+if let Some(shelf) = &self.shelf {
+return Ok(shelf.clone());
+}
+let shelf = Shelf::new(&self.station.lake.scratch)?;
+self.shelf = Some(shelf.clone());
+Ok(shelf)
+}
+
+/// Returns why the whole queue must wait, unless each failure has proved to be its table's own.
     async fn require_own_trouble(&mut self, queue: &Queue, failed: &BTreeMap<TableName, Error>) -> Result<()> {
         for name in failed.keys() {
             self.failing.entry(name.clone()).or_insert_with(Instant::now);
@@ -134,16 +145,16 @@ impl Committer {
         let is_reachable = failed.is_empty() || lake.is_reachable().await;
         for (name, error) in failed {
             let has_lasted = self.failing.get(name).is_some_and(|since| since.elapsed() >= lake.config.patience());
-            let is_settled = error.is_fatal() || has_lasted || queue.holds(name);
-            if !is_reachable || !is_settled {
+            let is_own_failure = error.is_fatal() || has_lasted || queue.holds(name);
+            if !is_reachable || !is_own_failure {
                 return Err(error.clone().context(format_args!("table {name}")));
             }
         }
         Ok(())
     }
 
-    /// Work for a table that has been replaced waits too, until every shard has recorded that it owes a repair. The old
-    /// table might otherwise come back without that work, and with no task the wiser.
+    /// Work for a table that has been replaced waits too, until every shard has recorded that it owes a repair.
+    /// Otherwise the old table could come back without that work, and no task would know.
     async fn still_waiting<'a>(
         &self,
         queue: &'a Queue,
@@ -154,7 +165,7 @@ impl Committer {
         for (name, uuid) in queue.targets() {
             let offered_to = self.keepers.get(name).and_then(|keeper| keeper.offered_to);
             let is_replaced = offered_to.is_some_and(|present| present != uuid);
-            if failed.contains_key(name) || is_replaced && held::is_counted_on(&self.station, shards, uuid).await? {
+            if failed.contains_key(name) || (is_replaced && held::is_counted_on(&self.station, shards, uuid).await?) {
                 waiting.insert((name, uuid));
             } else if is_replaced {
                 tracing::warn!("table {name} has been replaced, so the files for the old one are not committed");
@@ -172,10 +183,12 @@ impl Committer {
         mut plan: Plan,
         last: u64,
     ) -> Result<()> {
-        let (lake, names) = (&self.station.lake, self.station.names().await?);
+        let lake = &self.station.lake;
+let names = self.station.names().await?;
         for target in waiting {
             let carried = held::carry(lake, names, queue, *target, &mut plan).await;
-            let (name, why) = (target.0, failed.get(target.0).map_or("it was replaced", |error| &error.cause));
+            let name = target.0;
+let why = failed.get(target.0).map_or("it was replaced", |error| &error.cause);
             carried.map_err(|obstacle| obstacle.context(format_args!("table {name}: {why}")))?;
         }
         self.station.hand_in_held(plan, last).await?;
@@ -187,17 +200,23 @@ impl Committer {
     }
 
     pub async fn keep_up(&mut self) {
-        let (mut jobs, plans) = (Vec::new(), &self.station.plans);
+        let mut jobs = Vec::new();
+let plans = &self.station.plans;
         for (name, keeper) in self.keepers.iter_mut().filter(|(name, _)| !self.failing.contains_key(name)) {
             // A former committer that wakes finds files gone that its successor expired; that is no fault of the table's.
-            let warn = move |error: Error| match plans.duty().commits {
-                true => tracing::warn!("upkeep of table {name} will be tried again: {error}. {}", error.fix),
-                false => tracing::info!("upkeep of table {name} is left to the next committer: {error}"),
-            };
+            let warn = move |error: Error| if plans.duty().commits { tracing::warn!("upkeep of table {name} will be tried again: {error}. {}", error.fix) } else { tracing::info!("upkeep of table {name} is left to the next committer: {error}") };
             jobs.push(surviving_panics(keeper.keep_up()).map(move |outcome| outcome.unwrap_or_else(warn)).boxed());
         }
         stream::iter(jobs).buffer_unordered(TABLES_AT_ONCE).boxed().collect::<()>().await;
     }
+}
+
+/// Files of keys and lists of work never join a table, so they can go once their work is committed.
+fn spent_files(queue: &Queue, waiting: &BTreeSet<Target<'_>>) -> Vec<String> {
+let done = queue.work.iter().filter(|work| !waiting.contains(&work.target()));
+let key_files = done.flat_map(|work| &work.table.files).filter(|file| file.partition.is_none());
+let lists = queue.lists.iter().filter(|list| !waiting.contains(&list.target()));
+key_files.map(|file| file.location.clone()).chain(lists.map(|list| list.location.clone())).collect()
 }
 
 #[cfg(test)]
@@ -230,13 +249,7 @@ mod tests {
             Queue::of(&station.plans.pending(true).await.unwrap()).unwrap().work.len()
         };
         let (mut plan, clears) = (Plan::default(), vec![Clear { shard: "s1".into(), source: "d.t".into(), before: 1 }]);
-        plan.tables.push(TablePlan {
-            name: name.clone(),
-            uuid: replaced,
-            files: Vec::new(),
-            clears,
-            mappings: Vec::new(),
-        });
+        plan.tables.push(TablePlan { clears, ..TablePlan::new(name.clone(), replaced) });
 
         count_on(replaced, Some(plan.into_json())).await;
         assert_eq!(waiting_after_a_commit().await, 1);

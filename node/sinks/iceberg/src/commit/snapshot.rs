@@ -16,10 +16,11 @@ use super::tiers;
 use crate::catalog::Loaded;
 use crate::config::Mode;
 use crate::error::cannot;
-use crate::lake::{Lake, Names};
+use crate::file_names::Names;
+use crate::lake::Lake;
 
 const DOING: &str = "write a manifest";
-/// In entries.
+/// A full manifest holds this many entries.
 const FULL_MANIFEST: u64 = 4000;
 
 #[derive(Default)]
@@ -27,11 +28,11 @@ pub struct Edit {
     pub added: Vec<(Arc<LiveFile>, DataFile)>,
     pub removed: Vec<Arc<LiveFile>>,
     pub properties: HashMap<String, String>,
-    /// It changes files, and no row.
+    /// The edit changes files, and no row.
     pub is_upkeep: bool,
 }
 
-/// One attempt, from one version of the table.
+/// Each attempt at a commit works from one version of the table.
 pub struct Attempt<'a> {
     pub lake: &'a Lake,
     pub names: &'a Names,
@@ -42,7 +43,7 @@ pub struct Attempt<'a> {
 struct Draft<'a> {
     attempt: &'a Attempt<'a>,
     id: i64,
-    /// Starts the names of its files.
+    /// The names of the snapshot's files start with this.
     name: String,
     /// The library writes only through its own storage, so it is given one in memory.
     memory: FileIO,
@@ -50,11 +51,12 @@ struct Draft<'a> {
 }
 
 impl Attempt<'_> {
-    /// False if the table has changed meanwhile. Nothing is ever cleaned up here: a commit that seems to have failed may
-    /// stand.
+    /// Returns false if the table has changed meanwhile. Nothing is ever cleaned up here: a commit that seems to have
+    /// failed may stand.
     pub async fn commit(&self, edit: Edit) -> Result<bool> {
         let metadata = &self.table.metadata;
-        let (id, name) = (rand::random_range(1..i64::MAX), self.names.unique(metadata.uuid()));
+        let id = rand::random_range(1..i64::MAX);
+let name = self.names.unique(metadata.uuid());
         let mut draft = Draft { attempt: self, id, name, memory: FileIO::new_with_memory(), manifests: Vec::new() };
         let summary = self.summary(&edit);
         draft.add(edit.added).await?;
@@ -79,8 +81,9 @@ impl Attempt<'_> {
             TableUpdate::AddSnapshot { snapshot },
             TableUpdate::SetSnapshotRef { ref_name: MAIN_BRANCH.into(), reference },
         ];
-        updates
-            .extend((!edit.properties.is_empty()).then_some(TableUpdate::SetProperties { updates: edit.properties }));
+        if !edit.properties.is_empty() {
+updates.push(TableUpdate::SetProperties { updates: edit.properties });
+}
         let is_unmoved = TableRequirement::RefSnapshotIdMatch {
             r#ref: MAIN_BRANCH.into(),
             snapshot_id: metadata.current_snapshot_id(),
@@ -99,11 +102,16 @@ impl Attempt<'_> {
                     .filter(|file| file.content == content)
                     .fold([0, 0], |[files, rows], it| [files + 1, rows + it.rows])
             };
-            let (added, removed) = (count(&mut edit.added.iter().map(|it| &it.0)), count(&mut edit.removed.iter()));
+            let added = count(&mut edit.added.iter().map(|it| &it.0));
+let removed = count(&mut edit.removed.iter());
             let before = count(&mut self.listing.files(content));
             for (index, what) in [files, rows].into_iter().enumerate() {
-                figures.extend((added[index] > 0).then(|| (format!("added-{what}"), added[index])));
-                figures.extend((removed[index] > 0).then(|| (format!("{removal}-{what}"), removed[index])));
+                if added[index] > 0 {
+figures.insert(format!("added-{what}"), added[index]);
+}
+if removed[index] > 0 {
+figures.insert(format!("{removal}-{what}"), removed[index]);
+}
                 figures.insert(format!("total-{what}"), before[index] + added[index] - removed[index]);
             }
         }
@@ -149,7 +157,8 @@ impl Draft<'_> {
     async fn store(&self, from: &str, file: String) -> Result<String> {
         let location = format!("{}/{file}", self.attempt.table.folder("metadata"));
         let bytes = self.memory.new_input(from).map_err(cannot(DOING))?.read().await.map_err(cannot(DOING))?;
-        self.attempt.lake.store.write(&location, bytes).await.map(|()| location)
+        self.attempt.lake.store.write(&location, bytes).await?;
+Ok(location)
     }
 
     async fn finish(&mut self, writer: ManifestWriter) -> Result<()> {
@@ -168,8 +177,10 @@ impl Draft<'_> {
         for ((spec, is_data), files) in groups {
             let content = if is_data { ManifestContentType::Data } else { ManifestContentType::Deletes };
             let mut writer = self.writer(spec, self.attempt.table.metadata.current_schema().clone(), content)?;
-            // They take the snapshot's sequence number.
-            files.into_iter().try_for_each(|file| writer.add_file(file, -1)).map_err(cannot(DOING))?;
+            // The files take the snapshot's sequence number.
+            for file in files {
+writer.add_file(file, -1).map_err(cannot(DOING))?;
+}
             self.finish(writer).await?;
         }
         Ok(())
@@ -197,7 +208,8 @@ impl Draft<'_> {
     }
 
     async fn rewrite(&mut self, manifests: Vec<&ManifestFile>, removed: &HashSet<&str>) -> Result<()> {
-        let (table, mut writers) = (self.attempt.table, Vec::<(SchemaRef, ManifestWriter)>::new());
+        let table = self.attempt.table;
+let mut writers = Vec::<(SchemaRef, ManifestWriter)>::new();
         for listed in manifests {
             let (entries, about) = read_manifest(&self.attempt.lake.store, &listed.manifest_path).await?.into_parts();
             // Bounds are read by their manifest's schema, and only the current one is wide enough for them all. But entries
@@ -212,11 +224,9 @@ impl Draft<'_> {
             for entry in entries.into_iter().filter(|entry| entry.is_alive()).map(Arc::unwrap_or_clone) {
                 let sequence = entry.sequence_number.unwrap_or(listed.sequence_number);
                 let file_sequence = Some(entry.file_sequence_number.unwrap_or(sequence));
-                let (writer, added_by) = (&mut writers[index].1, entry.snapshot_id.unwrap_or(listed.added_snapshot_id));
-                let written = match removed.contains(entry.file_path()) {
-                    true => writer.add_delete_file(entry.data_file, sequence, file_sequence),
-                    false => writer.add_existing_file(entry.data_file, added_by, sequence, file_sequence),
-                };
+                let added_by = entry.snapshot_id.unwrap_or(listed.added_snapshot_id);
+let writer = &mut writers[index].1;
+                let written = if removed.contains(entry.file_path()) { writer.add_delete_file(entry.data_file, sequence, file_sequence) } else { writer.add_existing_file(entry.data_file, added_by, sequence, file_sequence) };
                 written.map_err(cannot(DOING))?;
             }
         }
@@ -226,16 +236,15 @@ impl Draft<'_> {
         Ok(())
     }
 
-    /// Returns also the next free row id, if rows have ids.
+    /// Returns the list's location and the next free row id, if rows have ids.
     async fn write_list(mut self) -> Result<(String, Option<u64>)> {
-        let (table, metadata) = (self.attempt.table, &self.attempt.table.metadata);
-        let (parent, sequence) = (metadata.current_snapshot_id(), metadata.next_sequence_number());
+        let table = self.attempt.table;
+let metadata = &self.attempt.table.metadata;
+        let parent = metadata.current_snapshot_id();
+let sequence = metadata.next_sequence_number();
         let write = async {
             let output = self.memory.new_output("list")?.writer().await?;
-            let mut list = match table.has_row_lineage() {
-                true => ManifestListWriter::v3(output, self.id, parent, sequence, Some(metadata.next_row_id())),
-                false => ManifestListWriter::v2(output, self.id, parent, sequence),
-            };
+            let mut list = if table.has_row_lineage() { ManifestListWriter::v3(output, self.id, parent, sequence, Some(metadata.next_row_id())) } else { ManifestListWriter::v2(output, self.id, parent, sequence) };
             list.add_manifests(self.manifests.drain(..))?;
             let next_row_id = list.next_row_id();
             list.close().await.map(|_| next_row_id)

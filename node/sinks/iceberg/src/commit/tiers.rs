@@ -1,14 +1,16 @@
-//! Which files to merge, of data, deletes or manifests alike. A file is merged only with others that together are
-//! about its size, so each row is rewritten a logarithmic number of times, and the count of files stays logarithmic too.
+//! This module chooses which files to merge, for data, deletes or manifests alike. A file is merged only with others
+//! that together are about its size, so each row is rewritten a logarithmic number of times, and the count of files
+//! stays logarithmic too.
 
-/// Fewer are not worth a merge.
+/// Fewer files than this are not worth a merge.
 const FEWEST: usize = 6;
 
 /// Takes the items that are worth merging out of the list. Those of half the `full` size stay as they are.
 pub fn take_small<T>(items: &mut Vec<T>, size: impl Fn(&T) -> u64, full: u64) -> Vec<T> {
     items.sort_by_key(&size);
     let sizes: Vec<u64> = items.iter().map(size).take_while(|size| *size < full / 2).collect();
-    let (mut below, mut count) = (0, 0);
+    let mut below = 0;
+let mut count = 0;
     for (index, size) in sizes.iter().enumerate() {
         if index + 1 >= FEWEST && size * 3 <= below {
             count = index + 1;
@@ -20,12 +22,13 @@ pub fn take_small<T>(items: &mut Vec<T>, size: impl Fn(&T) -> u64, full: u64) ->
 
 /// Cuts a list into runs of at most the `full` size, or of one item.
 pub fn pack<T>(items: impl IntoIterator<Item = T>, size: impl Fn(&T) -> u64, full: u64) -> Vec<Vec<T>> {
-    let (mut runs, mut filled) = (Vec::<Vec<T>>::new(), 0);
+    let mut runs = Vec::<Vec<T>>::new();
+let mut filled = 0;
     for item in items {
         filled += size(&item);
-        match runs.last_mut().filter(|_| filled <= full) {
-            Some(run) => run.push(item),
-            None => {
+        match runs.last_mut() {
+Some(run) if filled <= full => run.push(item),
+_ => {
                 filled = size(&item);
                 runs.push(vec![item]);
             }

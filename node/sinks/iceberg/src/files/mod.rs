@@ -1,4 +1,4 @@
-//! Parquet files: writing them, reading them by field id, and describing them for a manifest.
+//! This module writes Parquet files, reads them by field id, and describes them for a manifest.
 
 mod reading;
 mod statistics;

@@ -47,7 +47,7 @@ impl ParquetFile {
         self.get_metadata(None).await.map_err(cannot(&doing))
     }
 
-    /// Its rows in order, as `wanted` has them: fields are found by id, widened, or NULL.
+    /// Returns the file's rows in order, as `wanted` has them: fields are found by id, widened, or NULL.
     pub async fn read(self, wanted: SchemaRef) -> Result<Batches> {
         self.read_selection(wanted, None).await
     }
@@ -69,7 +69,10 @@ impl ParquetFile {
         let mask = ProjectionMask::roots(builder.parquet_schema(), roots);
         let widths = builder.metadata().row_groups().iter().map(|it| it.total_byte_size() / it.num_rows().max(1));
         let rows = (BATCH_BYTES / widths.max().unwrap_or(1).max(1)).clamp(1, 8192) as usize;
-        let builder = selection.into_iter().fold(builder, |builder, it| builder.with_row_selection(it));
+        let builder = match selection {
+Some(selection) => builder.with_row_selection(selection),
+None => builder,
+};
         let batches = builder.with_projection(mask).with_batch_size(rows).build().map_err(cannot(&doing))?;
         let conformed = batches.map(move |batch| {
             let batch = batch.map_err(cannot(&doing))?;
@@ -125,12 +128,13 @@ impl AsyncFileReader for ParquetFile {
         &'a mut self,
         _: Option<&'a ArrowReaderOptions>,
     ) -> BoxFuture<'a, Parquet<Arc<ParquetMetaData>>> {
-        let (reader, bytes) = (ParquetMetaDataReader::new().with_prefetch_hint(Some(64 << 10)), self.bytes);
+        let reader = ParquetMetaDataReader::new().with_prefetch_hint(Some(64 << 10));
+let bytes = self.bytes;
         async move { reader.load_and_finish(self, bytes).await.map(Arc::new) }.boxed()
     }
 }
 
-/// These fields of a table, each allowed to be NULL. A field that has been dropped is as it last was.
+/// Returns these fields of a table, each allowed to be NULL. A field that has been dropped is as it last was.
 pub fn projection(table: &Loaded, ids: &[i32]) -> Result<SchemaRef> {
     let field = |id: &i32| {
         let lost = || {

@@ -37,7 +37,7 @@ impl Encoding {
     }
 }
 
-/// A Parquet file on its way to the store, in a nameless local file.
+/// A Parquet file is written to a nameless local file first, and then uploaded.
 pub struct Spool(ArrowWriter<File>);
 
 pub struct Stored {
@@ -74,7 +74,8 @@ impl Spool {
 
     pub async fn store(mut self, lake: &Lake, location: &str) -> Result<Stored> {
         let stored = self.finish()?;
-        self.upload(lake, location).await.map(|()| stored)
+        self.upload(lake, location).await?;
+Ok(stored)
     }
 
     /// A log's file goes to the holding folder if its own refuses it. Returns where it lies.

@@ -26,7 +26,7 @@ struct Column<'a> {
     formatter: ArrayFormatter<'a>,
 }
 
-/// The rows of some columns. The buffers hold one row's image at a time.
+/// The hasher reads the rows of some columns. The buffers hold one row's image at a time.
 pub struct Images<'a> {
     columns: Vec<Column<'a>>,
     pub key: String,
@@ -76,7 +76,9 @@ impl<'a> Images<'a> {
         }
         if !shape.key.is_empty() {
             key.extend([SHARD, "=", shard]);
-            source.into_iter().for_each(|source| key.extend([", ", SOURCE, "=", source]));
+            if let Some(source) = source {
+key.extend([", ", SOURCE, "=", source]);
+}
         }
         is_incomplete
     }
@@ -114,11 +116,12 @@ fn hashes(array: &dyn Array) -> Result<Vec<u64>> {
         ArrowType::Struct(_) => {
             let mut sums = vec![NULL_HASH; array.len()];
             for part in ["wkb", "srid"].into_iter().filter_map(|name| array.as_struct().column_by_name(name)) {
-                sums.iter_mut().zip(hashes(part)?).for_each(|(sum, part)| *sum = sum.wrapping_add(part));
-            }
-            each(sums.into_iter().enumerate().map(|(row, sum)| array.is_valid(row).then_some(sum)), |sum| {
-                hash(&sum.to_le_bytes())
-            })
+                for (sum, part) in sums.iter_mut().zip(hashes(part)?) {
+*sum = sum.wrapping_add(part);
+}
+}
+let present = sums.into_iter().enumerate().map(|(row, sum)| array.is_valid(row).then_some(sum));
+each(present, |sum| hash(&sum.to_le_bytes()))
         }
         other => {
             return Err(Error::new(

@@ -35,9 +35,12 @@ impl SinkReader for IcebergContents {
     async fn checkpoints(&self, shards: Vec<String>) -> Result<HashMap<String, String>> {
         let mut checkpoints = HashMap::new();
         for shard in shards {
-            checkpoints.extend(self.plans.checkpoint(&shard).await?.map(|checkpoint| (shard, checkpoint)));
+            if let Some(checkpoint) = self.plans.checkpoint(&shard).await? {
+checkpoints.insert(shard, checkpoint);
+}
         }
-        let (last, interval) = (self.plans.pending(false).await?.last, self.lake.config.commit_interval);
+        let last = self.plans.pending(false).await?.last;
+let interval = self.lake.config.commit_interval;
         for _ in 0..100 {
             if self.plans.pending(false).await?.applied >= last {
                 return Ok(checkpoints);

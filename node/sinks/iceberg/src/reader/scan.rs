@@ -23,13 +23,13 @@ use crate::schema::{SEQUENCE, SHARD};
 
 pub type Visit<'v> = dyn for<'a> FnMut(StoredRow<'a>) -> Result<()> + Send + 'v;
 
-/// About the size of a deletion without its row.
+/// A deletion has about this size without its row.
 const DELETION_BYTES: usize = 96;
 
 struct Member {
     part: usize,
     shape: Arc<Shape>,
-    /// Where each of its columns is among those that are read.
+    /// Each of the part's columns has this position among those that are read.
     positions: Vec<Option<usize>>,
 }
 
@@ -38,16 +38,16 @@ pub struct Scan {
     mode: Mode,
     merges: bool,
     own_name: String,
-    /// The parts' fields, and then the shard, the sequence and what names the source.
+    /// The scan reads the parts' fields, and then the shard, the sequence and what names the source.
     pub wanted: SchemaRef,
     fields: usize,
     members: Vec<Member>,
-    /// Each member's index, by source table and shard.
+    /// This map finds each member's index by source table and shard.
     owners: HashMap<String, HashMap<String, usize>>,
 }
 
 impl Scan {
-    /// `None` if Tailrace has written nothing to the table.
+    /// Returns `None` if Tailrace has written nothing to the table.
     pub fn new(
         lake: &Lake,
         table: &Loaded,
@@ -58,7 +58,9 @@ impl Scan {
         let Some((shard, sequence)) = schema.field_id_by_name(SHARD).zip(schema.field_id_by_name(SEQUENCE)) else {
             return Ok(None);
         };
-        let (mut ids, mut members, mut owners) = (Vec::new(), Vec::new(), HashMap::<_, HashMap<_, _>>::new());
+        let mut ids = Vec::new();
+let mut members = Vec::new();
+let mut owners = HashMap::<_, HashMap<_, _>>::new();
         for (index, part, shape) in parts {
             let mut position = |id: i32| {
                 ids.iter().position(|known| *known == id).unwrap_or_else(|| {
@@ -73,7 +75,9 @@ impl Scan {
         }
         let fields = ids.len();
         ids.extend([shard, sequence].into_iter().chain(source_holder(lake, schema)));
-        let (mode, merges, own_name) = (lake.config.mode, lake.router.merges(), table.name.to_string());
+        let mode = lake.config.mode;
+let merges = lake.router.merges();
+let own_name = table.name.to_string();
         Ok(Some(Self { place, mode, merges, own_name, wanted: projection(table, &ids)?, fields, members, owners }))
     }
 
@@ -97,14 +101,16 @@ impl Scan {
             if self.mode == Mode::Append { batch.get_array_memory_size() / batch.num_rows().max(1) } else { 0 };
         let bytes = u32::try_from(DELETION_BYTES + row_bytes).unwrap_or(u32::MAX);
 
-        let (mut images, mut others) = (Images::of(fields)?, HashMap::new());
+        let mut images = Images::of(fields)?;
+let mut others = HashMap::new();
         let mut last = None;
         for row in (0..batch.num_rows()).filter(|row| shards.is_valid(*row)) {
             let locator = Locator { offset: first.offset + row as u64, version: sequences.value(row), ..first };
             if dead.is_some_and(|dead| u32::try_from(locator.offset).is_ok_and(|offset| dead.contains(offset))) {
                 continue;
             }
-            let (shard, source) = (shards.value(row), sources.map_or(&*self.own_name, |it| it.value(row)));
+            let shard = shards.value(row);
+let source = sources.map_or(&*self.own_name, |it| it.value(row));
             let (member, like) = match last {
                 Some((of, found)) if of == (shard, source) => found,
                 _ => last.insert(((shard, source), self.find(shard, source))).1,

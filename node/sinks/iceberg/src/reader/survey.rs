@@ -1,4 +1,4 @@
-//! One load of a table, and how each part's columns lie in it.
+//! A comparison loads each table once, and works out how each part's columns lie in it.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use crate::error::{Refusal, cannot};
 use crate::lake::Lake;
 use crate::schema::{Binding, Bound, Evolution, Lineage, Mapping, Mappings};
 
-/// A source table's columns as they would be written.
+/// A source table's columns would be written like this.
 pub struct Shape {
     pub source: Arc<TableSchema>,
     /// A field that the table lacks has an id that no file has.
@@ -21,10 +21,10 @@ pub struct Shape {
 
 pub struct Survey {
     name: TableName,
-    /// `None` if there is no such table yet.
+    /// This is `None` if there is no such table yet.
     pub table: Option<Arc<Loaded>>,
     mappings: Mappings,
-    /// Most shards are alike.
+    /// Most shards are alike, so they share one of these.
     shapes: Vec<(Option<Mapping>, Arc<Shape>)>,
 }
 
@@ -43,7 +43,8 @@ impl Survey {
         if let Some((_, shape)) = self.shapes.iter().find(is_alike) {
             return Ok(shape.clone());
         }
-        let (target, lineage) = (&self.name, &Lineage::default());
+        let target = &self.name;
+let lineage = &Lineage::default();
         let binding = Binding { lake, target, source, lineage, previous, is_alone: false, keeps_required: false };
         let evolution =
             self.table.as_ref().map_or_else(|| Evolution::of(&binding, None), |table| binding.evolve(table));

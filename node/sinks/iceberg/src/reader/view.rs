@@ -1,4 +1,4 @@
-//! The tables' rows of some parts.
+//! A view reads the rows that the tables hold for some shards' source tables.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -33,17 +33,16 @@ pub struct View {
     plans: Arc<dyn CommitQueue>,
     parts: Vec<ShardTable>,
     projections: Vec<Result<Projection>>,
-    /// The tables as they were when each was first needed.
+    /// Each table is kept as it was when it was first needed.
     surveys: tokio::sync::Mutex<BTreeMap<TableName, Survey>>,
     places: Mutex<BTreeMap<TableName, u32>>,
-    /// The files that have been read, by segment.
+    /// A locator's segment is an index into these files, which have been read.
     segments: Mutex<Vec<(Arc<Loaded>, Arc<LiveFile>)>>,
 }
 
 impl View {
     pub async fn new(lake: Arc<Lake>, plans: Arc<dyn CommitQueue>, parts: Vec<ShardTable>) -> Self {
-        let (projections, surveys, places, segments) = Default::default();
-        let mut view = Self { lake, plans, parts, projections, surveys, places, segments };
+        let mut view = Self { lake, plans, parts, projections: Vec::new(), surveys: Default::default(), places: Mutex::default(), segments: Mutex::default() };
         for index in 0..view.parts.len() {
             let projection = view.find_projection(&view.parts[index]).await;
             view.projections.push(projection);
@@ -52,7 +51,8 @@ impl View {
     }
 
     async fn find_projection(&self, part: &ShardTable) -> Result<Projection> {
-        let (mut key, mut caveat) = (None, None);
+        let mut key = None;
+let mut caveat = None;
         for target in self.fixed_targets(part) {
             let shape = self.shape(part, &target).await?;
             key.get_or_insert(shape.key.clone());
@@ -125,7 +125,8 @@ impl View {
         visit: &mut Visit<'_>,
     ) -> Result<()> {
         let feeding: Vec<_> = parts.iter().map(|index| &self.parts[*index]).collect();
-        let (lake, mut survey) = (&*self.lake, self.survey(target, &feeding).await?);
+        let lake = &*self.lake;
+let mut survey = self.survey(target, &feeding).await?;
         let Some(table) = survey.table.clone() else { return Ok(()) };
         if held.contains(&table.metadata.uuid()) {
             return Err(Error::new(ErrorKind::Blocked, "its commits are held back", "See `tailrace status`."));
@@ -197,11 +198,14 @@ impl SinkView for View {
         changes: &[Change],
         visit: &mut (dyn for<'a> FnMut(usize, Image<'a>) + Send),
     ) -> Result<()> {
-        let (part, numbered) = (&self.parts[part], Vec::from_iter(changes.iter().zip(0..)));
-        let (source, ways) = (part.table.name.to_string(), self.lake.router.ways(&part.table.name));
+        let part = &self.parts[part];
+let numbered = Vec::from_iter(changes.iter().zip(0..));
+        let source = part.table.name.to_string();
+let ways = self.lake.router.ways(&part.table.name);
         let positions: Vec<_> = (0..part.table.columns.len()).map(Some).collect();
         for (target, routed) in route(batch, &part.table, &ways, &numbered).0 {
-            let (shape, place) = (self.shape(part, &target).await?, self.place(&target));
+            let shape = self.shape(part, &target).await?;
+let place = self.place(&target);
             let mut entries = Vec::with_capacity(routed.len());
             for change in &routed {
                 let entry = |row| Entry { row, op: "", sequence: change.numbered.1, micros: 0, offset: None };
@@ -224,7 +228,9 @@ impl SinkView for View {
         for index in 0..self.parts.len() {
             if self.projections[index].is_ok() {
                 let targets = self.targets(&self.parts[index]).await?;
-                targets.into_iter().for_each(|target| by_target.entry(target).or_default().push(index));
+                for target in targets {
+by_target.entry(target).or_default().push(index);
+}
             }
         }
         let held = Queue::of(&self.plans.pending(true).await?)?.held;

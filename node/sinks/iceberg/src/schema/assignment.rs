@@ -14,15 +14,15 @@ use crate::catalog::Loaded;
 use crate::config::Mode;
 use crate::error::Refusal;
 
-/// One column's way to its field.
+/// This records how one column finds its field.
 #[derive(Default)]
 pub struct Slot {
     pub name: String,
-    /// Its name before the DDL, unless that added it.
+    /// The column had this name before the DDL, unless the DDL added it.
     origin: Option<String>,
-    /// The field that has its values so far.
+    /// This field has held the column's values so far.
     former: Option<i32>,
-    /// Its type has changed by more than Iceberg could promote.
+    /// The column's type has changed by more than Iceberg could promote.
     is_retyped: bool,
     pub field: Option<i32>,
     /// The rows that the table already has are not right in that field.
@@ -106,19 +106,24 @@ impl<'a> Assignment<'a> {
     /// A shard with no mapping takes that of an equal list of columns, and else goes by names.
     fn guess_former_fields(&mut self) {
         let Binding { source, lineage, is_alone, .. } = *self.binding;
-        if let Some(ids) = self.fields_of_equal_columns().filter(|_| lineage.is_empty()) {
-            self.slots.iter_mut().zip(ids).for_each(|(slot, id)| slot.former = Some(id));
+        if lineage.is_empty() && let Some(ids) = self.fields_of_equal_columns() {
+            for (slot, id) in self.slots.iter_mut().zip(ids) {
+slot.former = Some(id);
+}
             return;
         }
         let renamed = |slot: &Slot, column: &str| {
-            let origin = slot.origin.as_deref().filter(|_| lineage.renamed_from(column).is_some())?;
+            lineage.renamed_from(column)?;
+let origin = slot.origin.as_deref()?;
             let done = named(&self.fields, &slot.name).filter(|it| !is_alone && self.was_named(it, origin));
             done.or_else(|| named(&self.fields, origin)).map(|field| field.id)
         };
         let same = |slot: &Slot, _: &str| slot.origin.as_ref().and(named(&self.fields, &slot.name)).map(|it| it.id);
         let renamed_since = |slot: &Slot, column: &str| {
-            let field = self.fields.iter().find(|field| self.was_named(field, &slot.name));
-            field.filter(|_| !lineage.is_new(column)).map(|field| field.id)
+            if lineage.is_new(column) {
+return None;
+}
+self.fields.iter().find(|field| self.was_named(field, &slot.name)).map(|field| field.id)
         };
         let mut formers = vec![None; self.slots.len()];
         // Renamed columns choose first, since others may now have their names.
@@ -129,7 +134,9 @@ impl<'a> Assignment<'a> {
                 }
             }
         }
-        self.slots.iter_mut().zip(formers).for_each(|(slot, former)| slot.former = former);
+        for (slot, former) in self.slots.iter_mut().zip(formers) {
+slot.former = former;
+}
     }
 
     fn fields_of_equal_columns(&self) -> Option<Vec<i32>> {
@@ -191,7 +198,9 @@ impl<'a> Assignment<'a> {
         while let Some(position) = renames.iter().position(|(index, _)| is_blocked(&renames, *index)) {
             blocked.push(renames.remove(position).0);
         }
-        blocked.into_iter().for_each(|index| self.slots[index].field = None);
+        for index in blocked {
+self.slots[index].field = None;
+}
         for (index, id) in renames {
             self.give_name(index, id);
         }
@@ -217,7 +226,7 @@ impl<'a> Assignment<'a> {
             (None, Some(legacy), Some(table)) => {
                 let is_gone = |field: &NestedField| {
                     let is_former = self.slots.iter().any(|slot| slot.former == Some(field.id));
-                    is_former || lineage.dropped.contains(&field.name.to_lowercase()) || lineage.is_replaced && is_alone
+                    is_former || lineage.dropped.contains(&field.name.to_lowercase()) || (lineage.is_replaced && is_alone)
                 };
                 let fields = table.metadata.current_schema().as_struct().fields().iter();
                 fields.filter(|field| legacy.knows_field(field.id) && is_gone(field)).map(|field| field.id).collect()
@@ -233,7 +242,8 @@ impl<'a> Assignment<'a> {
     }
 
     fn choose_another_field(&mut self, index: usize) -> Result<(), Refusal> {
-        let (slot, is_alone) = (&self.slots[index], self.binding.is_alone);
+        let slot = &self.slots[index];
+let is_alone = self.binding.is_alone;
         let is_stale = |id: i32| self.released.contains(&id) || self.mappings.released.contains(&id);
         let is_free = |field: &&NestedField| self.slots.iter().all(|slot| slot.field != Some(field.id));
         let holder = named(&self.fields, &slot.name);
@@ -247,7 +257,7 @@ impl<'a> Assignment<'a> {
 
         // A shard that is new to the table has no say in what the others' values are called.
         let is_relayed = self.binding.source.shard.is_some();
-        let has_history = self.previous.is_some() || found.is_none() && (self.legacy.is_some() || is_relayed);
+        let has_history = self.previous.is_some() || (found.is_none() && (self.legacy.is_some() || is_relayed));
         let may_displace = |holder: &NestedField| {
             has_history && is_free(&holder) && (is_alone || slot.former.is_some() || self.released.contains(&holder.id))
         };
@@ -280,17 +290,21 @@ impl<'a> Assignment<'a> {
         let is_ours = self.previous.is_some()
             || self.legacy.is_some()
             || self.table.is_some_and(|table| table.property(mappings::PROPERTY).is_some());
-        let way_out = match () {
-            () if lake.config.mode == Mode::Append || !has_name => return Ok(()),
-            () if self.partitions(misfit) => format!("That column partitions {target}, so drop the table"),
-            // A topic is replayed only from here on.
-            () if source.shard.is_some() => {
-                format!("Rename that column of {target}, where its earlier values will stay")
-            }
-            () if !is_ours => format!("Rename or drop that column of {target}, or drop the table"),
-            () => return Ok(()),
-        };
-        let (name, needed) = (&self.slots[index].name, types::natural(self.kind(index)));
+        if lake.config.mode == Mode::Append || !has_name {
+return Ok(());
+}
+let way_out = if self.partitions(misfit) {
+format!("That column partitions {target}, so drop the table")
+} else if source.shard.is_some() {
+// A topic is replayed only from here on.
+format!("Rename that column of {target}, where its earlier values will stay")
+} else if !is_ours {
+format!("Rename or drop that column of {target}, or drop the table")
+} else {
+return Ok(());
+};
+        let name = &self.slots[index].name;
+let needed = types::natural(self.kind(index));
         let cause = format!("column {name} needs {needed}, and Iceberg cannot make that of {}", misfit.field_type);
         Err(Refusal::unfit(cause, way_out))
     }

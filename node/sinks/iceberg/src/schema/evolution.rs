@@ -16,15 +16,15 @@ use crate::error::Refusal;
 
 pub struct Evolution {
     pub schema: Schema,
-    /// The source's columns in their order, and then Tailrace's own fields.
+    /// The source's columns come first in their order, and then Tailrace's own fields.
     pub bound: Vec<Bound>,
     pub key: Vec<usize>,
     pub mapping: Mapping,
-    /// Why the shard's rows in the table must be compared with their source.
+    /// For this cause, the shard's rows in the table must be compared with their source.
     pub repair: Option<Cause>,
 }
 
-/// The schema while it changes.
+/// A draft holds the schema while it changes.
 struct Draft<'a> {
     binding: &'a Binding<'a>,
     fields: Vec<NestedField>,
@@ -40,12 +40,15 @@ impl Evolution {
         let current = table.map(|table| table.metadata.current_schema());
         let mut draft = Draft { binding, fields, last_id };
 
-        let (mut bound, mut columns, mut names) = (Vec::new(), Vec::new(), Vec::new());
+        let mut bound = Vec::new();
+let mut columns = Vec::new();
+let mut names = Vec::new();
         for ((index, column), slot) in source.columns.iter().enumerate().zip(&slots) {
             let mut wanted = Wanted::column(index, column, &column.name, key.contains(&index));
             wanted.is_never_null |= keeps_required;
             let placed = draft.place(&wanted, slot.field)?;
-            names.push(if is_secondary(&placed.field, &slot.name) { &placed.field.name } else { &column.name }.clone());
+            let name = if is_secondary(&placed.field, &slot.name) { &placed.field.name } else { &column.name };
+names.push(name.clone());
             columns.push(Mapped {
                 name: slot.name.clone(),
                 field: placed.field.id,
@@ -54,9 +57,9 @@ impl Evolution {
             bound.push(placed);
         }
         let is_column = |field: &NestedField| columns.iter().any(|column| column.field == field.id);
-        if let Some(field) = draft.fields.iter_mut().find(|field| field.name == SOURCE && is_column(field)) {
-            field.doc = (lake.config.mode == Mode::Upsert).then(|| COLUMN_DOC.into()).or(field.doc.take());
-        }
+        if lake.config.mode == Mode::Upsert && let Some(field) = draft.fields.iter_mut().find(|field| field.name == SOURCE && is_column(field)) {
+field.doc = Some(COLUMN_DOC.into());
+}
         for wanted in &own_fields(binding, &key, &names) {
             bound.push(draft.place(wanted, named(&draft.fields, &wanted.name).map(|field| field.id))?);
         }
@@ -81,7 +84,9 @@ impl Evolution {
 }
 
 fn relax_unbound(fields: &mut [NestedField], bound: &[Bound]) {
-    fields.iter_mut().for_each(|field| field.required &= bound.iter().any(|it| it.field.id == field.id));
+    for field in fields {
+field.required &= bound.iter().any(|it| it.field.id == field.id);
+}
 }
 
 impl Draft<'_> {
@@ -101,16 +106,14 @@ impl Draft<'_> {
     ) -> Result<Bound, Refusal> {
         let index = fields.iter().position(|field| Some(field.id) == id).unwrap_or_else(|| {
             self.last_id += 1;
-            let kind = match wanted.children.is_empty() {
-                true => Type::Primitive(types::natural(&wanted.kind)),
-                false => Type::Struct(StructType::new(Vec::new())),
-            };
+            let kind = if wanted.children.is_empty() { Type::Primitive(types::natural(&wanted.kind)) } else { Type::Struct(StructType::new(Vec::new())) };
             fields.push(NestedField::optional(self.last_id, &wanted.name, kind));
             fields.len() - 1
         });
         let field = &mut fields[index];
         field.required &= wanted.is_never_null;
-        let (target, existing) = (self.binding.target, field.field_type.to_string());
+        let target = self.binding.target;
+let existing = field.field_type.to_string();
         let way_out = format!("Rename or drop that column of {target}, or drop the table");
         let unfit = || {
             let needed =
@@ -162,7 +165,8 @@ impl Draft<'_> {
         bound.iter().filter(is_part).map(|it| it.field.id).collect()
     }
 
-    /// For a new mirror. Iceberg takes no float and nothing optional as an identifier.
+    /// Makes a new mirror's key fields required, and returns them. Iceberg takes no float and nothing optional as an
+    /// identifier.
     fn require_identity(&mut self, bound: &[Bound], key: &[usize]) -> Vec<i32> {
         let is_fit = |column: &Column| {
             !column.nullable && !matches!(column.kind, DataType::Float | DataType::Double | DataType::Geometry { .. })
@@ -171,11 +175,13 @@ impl Draft<'_> {
         if !key.iter().all(|index| is_fit(&self.binding.source.columns[*index])) {
             return Vec::new();
         }
-        self.fields.iter_mut().for_each(|field| field.required |= identity.contains(&field.id));
+        for field in &mut self.fields {
+field.required |= identity.contains(&field.id);
+}
         identity
     }
 
-    /// The table's identifiers, unless they no longer identify a row.
+    /// Returns the table's identifiers, unless they no longer identify a row.
     fn identifiers_that_hold(&self, current: &Schema, bound: &[Bound], key: &[usize]) -> Vec<i32> {
         let ids: Vec<_> = current.identifier_field_ids().collect();
         let are_required = ids.iter().all(|id| self.fields.iter().any(|field| field.id == *id && field.required));

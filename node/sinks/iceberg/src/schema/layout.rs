@@ -1,4 +1,4 @@
-//! The columns of the files that one version of a source table is written to.
+//! A layout gives the columns of the files that one version of a source table is written to.
 
 use std::sync::Arc;
 
@@ -19,15 +19,15 @@ pub const SHARD: &str = "_shard";
 pub const SOURCE: &str = "_source";
 pub const SEQUENCE: &str = "_sequence";
 
-/// Where a field's values come from.
+/// A field takes its values from one of these.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Feed {
     Column(usize),
     Wkb(usize),
     Srid(usize),
-    /// A struct that is there when this column is not NULL.
+    /// The field is a struct that is present when this column is not NULL.
     PartsOf(usize),
-    /// A struct that is always there.
+    /// The field is a struct that is always present.
     Group,
     Op,
     Time,
@@ -41,7 +41,7 @@ pub enum Feed {
 
 #[derive(Debug, Clone)]
 pub struct Bound {
-    /// With only the children that are bound.
+    /// The field has only the children that are bound.
     pub field: NestedFieldRef,
     pub feed: Feed,
     pub kind: DataType,
@@ -54,16 +54,16 @@ pub struct Layout {
     pub folder: String,
     pub encoding: Encoding,
     pub rows: Columns,
-    /// For a mirror: the identity of a row, and then its sequence.
+    /// A mirror's file of keys holds the identity of a row, and then its sequence.
     pub keys: Columns,
-    /// The source's columns that make up the key.
+    /// These columns of the source make up the key.
     pub key: Vec<usize>,
-    /// The fields that identify a row.
+    /// These fields identify a row.
     pub identity: Vec<i32>,
     pub mapping: Arc<Mapping>,
-    /// The columns that have a field besides the one with their name, each with that field.
+    /// Each of these columns also has the given field, besides the one with its name.
     pub secondary_fields: Vec<(String, i32)>,
-    /// What a shard needs when it takes on this mapping.
+    /// A shard that takes on this mapping needs a repair for this cause.
     pub repair: Option<Cause>,
     /// A row's partition is computed from these columns of the source.
     pub partition_columns: Vec<usize>,
@@ -75,7 +75,7 @@ pub struct Layout {
 pub struct Columns {
     pub bound: Vec<Bound>,
     pub arrow: ArrowSchema,
-    /// Equal for equal fields, and cheaper to compare.
+    /// Equal fields have an equal digest, which is cheaper to compare.
     pub digest: u128,
 }
 
@@ -92,10 +92,10 @@ impl Layout {
         let Evolution { mut bound, key, mapping, repair, schema } = evolution;
         let spec = table.metadata.default_partition_spec();
         for source in spec.fields().iter().map(|field| field.source_id) {
-            let unbound =
-                schema.as_struct().field_by_id(source).filter(|_| bound.iter().all(|it| it.field.id != source));
-            let nothing = |field| Bound { field, feed: Feed::Nothing, kind: DataType::Text, children: Vec::new() };
-            bound.extend(unbound.cloned().map(nothing));
+            let is_bound = bound.iter().any(|it| it.field.id == source);
+if !is_bound && let Some(field) = schema.as_struct().field_by_id(source) {
+bound.push(Bound { field: field.clone(), feed: Feed::Nothing, kind: DataType::Text, children: Vec::new() });
+}
         }
         let partition_columns = spec.fields().iter().filter_map(|field| column_of(&bound, field.source_id)).collect();
         let fed = |feed: Feed| bound.iter().find(|it| it.feed == feed).cloned();
@@ -129,7 +129,7 @@ impl Layout {
         })
     }
 
-    /// For files that delete rows of a mirror by their shard and sequence, whatever their keys are.
+    /// Returns the layout of files that delete rows of a mirror by their shard and sequence, whatever their keys are.
     pub fn of_sequences(table: &Loaded) -> Result<Self, Refusal> {
         let bind = |name: &str, feed| {
             let lost = || Refusal::unfit(format!("table {} has no column {name}", table.name), "Drop that table");
@@ -151,7 +151,9 @@ fn secondary_fields(mapping: &Mapping, schema: &Schema) -> Vec<(String, i32)> {
     for field in schema.as_struct().fields().iter().filter(|field| field.name.contains("__")) {
         let column = mapping.columns.iter().find(|column| is_secondary(field, &column.name));
         let is_own_name = mapping.columns.iter().any(|column| column.name == field.name);
-        found.extend(column.filter(|_| !is_own_name).map(|column| (column.name.clone(), field.id)));
+        if !is_own_name && let Some(column) = column {
+found.push((column.name.clone(), field.id));
+}
     }
     found
 }

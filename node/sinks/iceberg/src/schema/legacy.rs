@@ -1,4 +1,4 @@
-//! The property in which release 0.2.0 kept the fields of the lists of columns that it had met. It is only read, for
+//! Release 0.2.0 kept in a property the fields of each list of columns that it had met. The property is only read, for
 //! shards that have no mapping yet.
 
 use serde::Deserialize;
@@ -13,7 +13,7 @@ const PROPERTY: &str = "tailrace.columns";
 
 #[derive(Deserialize)]
 pub struct Legacy {
-    /// A digest of a list of columns, and each one's field.
+    /// Each entry is a digest of a list of columns, and each one's field.
     #[serde(default)]
     shapes: Vec<(String, Vec<i32>)>,
 }

@@ -3,16 +3,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use tailrace_change::ColumnEdit;
 
-/// The net effect of DDL on a table's column names, in lower case. It is checkpointed until the table follows it.
+/// This is the net effect of DDL on a table's column names, in lower case. It is checkpointed until the table follows
+/// it.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Lineage {
-    /// A column's former name, or `None` if it was added.
+    /// The map gives each column's former name, or `None` if it was added.
     origins: BTreeMap<String, Option<String>>,
-    /// By their former names.
+    /// Dropped columns are listed by their former names.
     pub dropped: BTreeSet<String>,
-    /// Another table has taken its name, so nothing is known but the names.
+    /// Another table has taken the table's name, so nothing is known but the names.
     pub is_replaced: bool,
-    /// It was parked, and a field that it had may have been taken away to make room.
+    /// The table was parked, and a field that it had may have been taken away to make room.
     pub is_resumed: bool,
 }
 
@@ -40,7 +41,7 @@ impl Lineage {
         self.origins.get(&column.to_lowercase())?.as_deref()
     }
 
-    /// The column's name before the DDL, unless that added it.
+    /// Returns the column's name before the DDL, unless that added it.
     pub fn origin<'a>(&'a self, column: &'a str) -> Option<&'a str> {
         self.origins.get(&column.to_lowercase()).map_or(Some(column), Option::as_deref)
     }

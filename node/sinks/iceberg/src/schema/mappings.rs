@@ -1,5 +1,5 @@
-//! Which field holds each column of each shard. Tasks report that in their plans, so it always agrees with their
-//! checkpoints, and the committer keeps it in a property of the table.
+//! A mapping says which field holds each column of a shard. Tasks report it in their plans, so it always agrees with
+//! their checkpoints, and the committer keeps it in a property of the table.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,24 +15,24 @@ const VERSION: u32 = 1;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mapped {
-    /// The name that its field should have.
+    /// The column's field should have this name.
     pub name: String,
     pub field: i32,
-    /// The type that a new field would get for it.
+    /// A new field for the column would get this type.
     pub natural: PrimitiveType,
 }
 
-/// How one shard's source table is stored in one Iceberg table.
+/// A mapping says how one shard's source table is stored in one Iceberg table.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mapping {
     pub table: Uuid,
     pub columns: Vec<Mapped>,
-    /// The fields that it has stopped using, and that the table still has.
+    /// The shard has stopped using these fields, and the table still has them.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub released: BTreeSet<i32>,
 }
 
-/// The shards of each source table that share a mapping.
+/// These shards of each source table share a mapping.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Group {
     pub mapping: Mapping,
@@ -51,7 +51,7 @@ pub struct Mappings {
     pub groups: Vec<Group>,
     /// Each of these fields is dropped once no shard uses it.
     pub released: BTreeSet<i32>,
-    /// The series and number of the last plan whose reports it has.
+    /// The reports are recorded up to the plan with this series and number.
     pub plan: Option<(String, u64)>,
 }
 
@@ -92,10 +92,7 @@ impl Mappings {
         for group in &mut self.groups {
             for (source, moved) in &report.shards {
                 let shards = group.shards.entry(source.clone()).or_default();
-                match group.mapping == mapping {
-                    true => shards.extend(moved.iter().cloned()),
-                    false => shards.retain(|shard| !moved.contains(shard)),
-                }
+                if group.mapping == mapping { shards.extend(moved.iter().cloned()) } else { shards.retain(|shard| !moved.contains(shard)) }
             }
             group.shards.retain(|_, shards| !shards.is_empty());
         }

@@ -1,4 +1,4 @@
-//! The names of fields, where they differ from those of their columns.
+//! The names of some fields differ from those of their columns.
 
 use arrow_array::cast::AsArray;
 use arrow_array::{ArrayRef, StringArray};
@@ -8,7 +8,7 @@ use super::{CDC, SEQUENCE, SHARD, SOURCE};
 use crate::config::Mode;
 use crate::lake::Lake;
 
-/// It marks a source's column that is named [`SOURCE`], in a table that has no such field of Tailrace's.
+/// This description marks a source's column that is named [`SOURCE`], in a table that has no such field of Tailrace's.
 pub const COLUMN_DOC: &str = "A column of the source table.";
 
 pub fn is_named(field: &NestedField, name: &str) -> bool {
@@ -19,7 +19,7 @@ pub fn named<'a>(fields: &'a [NestedField], name: &str) -> Option<&'a NestedFiel
     fields.iter().find(|field| field.name == name).or_else(|| fields.iter().find(|field| is_named(field, name)))
 }
 
-/// Whether Tailrace has a field of this name in the pipeline's tables.
+/// Says whether Tailrace has a field of this name in the pipeline's tables.
 pub fn is_reserved(lake: &Lake, name: &str) -> bool {
     let third = match lake.config.mode {
         Mode::Append => Some(CDC),
@@ -32,7 +32,7 @@ pub fn field_name(lake: &Lake, column: &str) -> String {
     if is_reserved(lake, column) { format!("{column}_") } else { column.to_owned() }
 }
 
-/// The name of a field whose column's name belongs to another field.
+/// A field gets this name when another field has its column's name.
 pub fn secondary_name(name: &str, id: i32) -> String {
     format!("{name}__{id}")
 }
@@ -41,17 +41,18 @@ pub fn is_secondary(field: &NestedField, name: &str) -> bool {
     is_named(field, &secondary_name(name, field.id))
 }
 
-/// The field in which a mirror names each row's source table.
+/// Returns the field in which a mirror names each row's source table.
 pub fn source_field(schema: &Schema) -> Option<i32> {
     schema.field_by_name(SOURCE).filter(|field| field.doc.as_deref() != Some(COLUMN_DOC)).map(|field| field.id)
 }
 
-/// The field that names each row's source table, or in a log the struct that does. Without it the source has the
-/// table's own name.
+/// Returns the field that names each row's source table, or in a log the struct that does. Without it the source has
+/// the table's own name.
 pub fn source_holder(lake: &Lake, schema: &Schema) -> Option<i32> {
     match lake.config.mode {
         Mode::Append => schema.field_id_by_name(CDC),
-        Mode::Upsert => source_field(schema).filter(|_| lake.router.merges()),
+        Mode::Upsert if lake.router.merges() => source_field(schema),
+Mode::Upsert => None,
     }
 }
 

@@ -4,7 +4,7 @@ use serde::Deserialize;
 
 use crate::error::Refusal;
 
-/// As the Connect sink writes them: `region`, `day(created)`, `bucket(id, 16)`.
+/// A term is written as for the Connect sink: `region`, `day(created)`, `bucket(id, 16)`.
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
 #[schemars(with = "String")]

@@ -1,4 +1,4 @@
-//! Iceberg's type for each kind of column. No value is rounded on the way.
+//! This module chooses Iceberg's type for each kind of column. No value is rounded on the way.
 
 use iceberg::spec::PrimitiveType as Iceberg;
 use tailrace_change::DataType;
@@ -6,7 +6,7 @@ use tailrace_change::DataType;
 const MOST_DIGITS: u32 = 38;
 const UNSIGNED_LONG: Iceberg = Iceberg::Decimal { precision: 20, scale: 0 };
 
-/// For a new field.
+/// Returns the type of a new field.
 pub fn natural(kind: &DataType) -> Iceberg {
     match *kind {
         DataType::Int { bytes: ..4, .. } | DataType::Int { bytes: 4, unsigned: false } | DataType::Year => Iceberg::Int,
@@ -29,7 +29,7 @@ pub fn natural(kind: &DataType) -> Iceberg {
     }
 }
 
-/// The type that an existing field must have to hold a column: its own, or a wider one that Iceberg allows.
+/// Returns the type that an existing field must have to hold a column: its own, or a wider one that Iceberg allows.
 pub fn fit(kind: &DataType, existing: &Iceberg) -> Option<Iceberg> {
     use Iceberg::{Decimal, Double, Float, Int, Long};
     let needed = natural(kind);
@@ -49,9 +49,10 @@ pub fn fit(kind: &DataType, existing: &Iceberg) -> Option<Iceberg> {
         (_, Long, Int) | (_, Double, Float) => Some(needed),
         (_, _, &Decimal { precision, scale }) => {
             let (whole, _) = whole_digits.filter(|(_, fraction)| *fraction <= scale)?;
-            Some(Decimal { precision: precision.max(whole + scale), scale }).filter(|_| whole + scale <= MOST_DIGITS)
+            let digits = whole + scale;
+(digits <= MOST_DIGITS).then_some(Decimal { precision: precision.max(digits), scale })
         }
-        // As the Connect sink stores Debezium's own temporal types.
+        // The Connect sink stores Debezium's own temporal types like this.
         (DataType::Date, _, Int) | (DataType::DateTime { .. } | DataType::Timestamp { .. }, _, Long) => {
             Some(existing.clone())
         }
@@ -64,7 +65,7 @@ pub fn fit(kind: &DataType, existing: &Iceberg) -> Option<Iceberg> {
     }
 }
 
-/// Whether the types are equal, or Iceberg can promote one to the other.
+/// Says whether the types are equal, or Iceberg can promote one to the other.
 pub fn is_same_family(left: &Iceberg, right: &Iceberg) -> bool {
     use Iceberg::{Decimal, Double, Float, Int, Long};
     match (left, right) {
@@ -74,7 +75,7 @@ pub fn is_same_family(left: &Iceberg, right: &Iceberg) -> bool {
     }
 }
 
-/// The kind of column that a field suggests.
+/// Returns the kind of column that a field suggests.
 pub fn suggested(field: &Iceberg) -> Option<DataType> {
     Some(match *field {
         Iceberg::Boolean => DataType::Bit { bits: 1 },
@@ -92,7 +93,7 @@ pub fn suggested(field: &Iceberg) -> Option<DataType> {
     })
 }
 
-/// Whether a value that is not NULL may have to be written as one: a date such as `0000-00-00`.
+/// Says whether a value that is not NULL may have to be written as one: a date such as `0000-00-00`.
 pub fn may_be_no_date(kind: &DataType) -> bool {
     matches!(kind, DataType::Date | DataType::DateTime { .. } | DataType::Timestamp { .. })
 }

@@ -1,4 +1,4 @@
-//! The fields that a source table needs: one for each column, and Tailrace's own.
+//! A source table needs one field for each column, and Tailrace's own fields.
 
 use tailrace_change::{Column, DataType};
 
@@ -43,7 +43,7 @@ pub fn key(Binding { lake, source, target, .. }: &Binding) -> Result<Vec<usize>,
         source.column_named(name).ok_or_else(|| Refusal::unfit(format!("it has no column {name} for its key"), WAY_OUT))
     };
     let key = match lake.config.key(target) {
-        // A marker in a log.
+        // A log's marker has no columns, and so no key.
         _ if source.columns.is_empty() => return Ok(Vec::new()),
         Some(names) => names.iter().map(column).collect::<Result<_, _>>()?,
         None => source.key.clone(),
@@ -68,11 +68,15 @@ pub fn own_fields(Binding { lake, source, .. }: &Binding, key: &[usize], names: 
         ];
         let columns: Vec<_> =
             key.iter().map(|index| Wanted::column(*index, &source.columns[*index], &names[*index], false)).collect();
-        cdc.extend((!columns.is_empty()).then(|| Wanted::group("key", columns)));
+        if !columns.is_empty() {
+cdc.push(Wanted::group("key", columns));
+}
         own.push(Wanted::group(CDC, cdc));
     }
     own.push(text(SHARD, Feed::Shard));
-    own.extend((lake.config.mode == Mode::Upsert && lake.router.merges()).then(|| text(SOURCE, Feed::Source)));
+    if lake.config.mode == Mode::Upsert && lake.router.merges() {
+own.push(text(SOURCE, Feed::Source));
+}
     own.push(Wanted::new(SEQUENCE, Feed::Sequence, LONG));
     own
 }

@@ -1,4 +1,4 @@
-//! Credentials that hold for one folder in S3, and that expire.
+//! A catalog's credentials hold for one folder in S3, and they expire.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -29,7 +29,7 @@ pub trait Renewal: Send + Sync {
     async fn renew(&self) -> Result<Access>;
 }
 
-/// By bucket and folder.
+/// Grants are found by bucket and folder.
 #[derive(Default)]
 pub struct Grants(Mutex<HashMap<String, Arc<Grant>>>);
 
@@ -65,8 +65,10 @@ impl From<Access> for Keys {
 
 impl Grants {
     pub fn insert(&self, bucket: &str, folder: &str, access: Access, renewal: Box<dyn Renewal>) {
-        let (mut grants, place) = (self.0.lock(), format!("{bucket}/{folder}").trim_end_matches('/').to_owned());
-        let (endpoint, region) = (access.endpoint.clone(), access.region.clone());
+        let mut grants = self.0.lock();
+let place = format!("{bucket}/{folder}").trim_end_matches('/').to_owned();
+        let endpoint = access.endpoint.clone();
+let region = access.region.clone();
         match grants.get(&place).filter(|known| known.endpoint == endpoint && known.region == region) {
             Some(known) => *known.lease.keys.lock() = access.into(),
             None => {
@@ -76,9 +78,10 @@ impl Grants {
         }
     }
 
-    /// Returns that of the innermost folder.
+    /// Returns the grant of the innermost folder.
     pub fn covering(&self, bucket: &str, path: &str) -> Option<Arc<Grant>> {
-        let (grants, place) = (self.0.lock(), format!("{bucket}/{path}"));
+        let grants = self.0.lock();
+let place = format!("{bucket}/{path}");
         let mut folders = std::iter::successors(Some(&*place), |&place| Some(place.rsplit_once('/')?.0));
         folders.find_map(|folder| grants.get(folder).cloned())
     }

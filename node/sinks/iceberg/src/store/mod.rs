@@ -1,4 +1,4 @@
-//! Files by their Iceberg locations, on local disks or in S3.
+//! The store finds files by their Iceberg locations, on local disks or in S3.
 
 mod grants;
 mod s3;
@@ -27,7 +27,7 @@ pub struct Store {
     s3: S3,
 }
 
-/// The bucket, or none for a local file, and the path. Writers spell the same place in several ways.
+/// Returns the bucket, or none for a local file, and the path. Writers spell the same place in several ways.
 pub fn split(location: &str) -> (Option<&str>, &str) {
     match ["s3://", "s3a://", "s3n://"].iter().find_map(|scheme| location.strip_prefix(scheme)) {
         Some(rest) => rest.split_once('/').map_or((Some(rest), ""), |(bucket, path)| (Some(bucket), path)),
@@ -107,7 +107,7 @@ impl Store {
         store.put(&path, bytes.into().into()).await.map(drop).map_err(failed("write", location))
     }
 
-    /// False if the file exists.
+    /// Returns false if the file exists.
     pub async fn write_new(&self, location: &str, bytes: Vec<u8>) -> Result<bool> {
         let (store, path) = self.find(location).await?;
         match store.put_opts(&path, bytes.into(), PutMode::Create.into()).await {
@@ -126,7 +126,8 @@ impl Store {
     }
 
     pub async fn copy(&self, from: &str, to: &str) -> Result<()> {
-        let ((source, from_path), (store, path)) = (self.find(from).await?, self.find(to).await?);
+        let (source, from_path) = self.find(from).await?;
+let (store, path) = self.find(to).await?;
         let mut chunks = source.get(&from_path).await.map_err(failed("read", from))?.into_stream();
         let mut writer = BufWriter::with_capacity(store, path, 5 << 20).with_max_concurrency(2);
         while let Some(chunk) = chunks.try_next().await.map_err(failed("read", from))? {
@@ -135,10 +136,11 @@ impl Store {
         writer.shutdown().await.map_err(failed("write", to))
     }
 
-    /// Every file under a folder, at any depth.
+    /// Lists the wanted files under a folder, at any depth.
     pub async fn list(&self, folder: &str, is_wanted: impl Fn(&str) -> bool) -> Result<Vec<String>> {
         let (store, path) = self.find(folder).await?;
-        let (mut files, mut found) = (store.list(Some(&path)), Vec::new());
+        let mut files = store.list(Some(&path));
+let mut found = Vec::new();
         while let Some(file) = files.try_next().await.map_err(failed("list", folder))? {
             if file.location.filename().is_some_and(&is_wanted) {
                 let below = &file.location.as_ref()[path.as_ref().len()..];

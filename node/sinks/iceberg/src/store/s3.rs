@@ -17,7 +17,7 @@ use super::failed;
 use super::grants::Grants;
 use crate::error::cannot;
 
-/// It follows no redirect, since that may turn a write into a read, whose success would count as the write's.
+/// The client follows no redirect, since that may turn a write into a read, whose success would count as the write's.
 pub fn http_client() -> Result<reqwest::Client> {
     let builder = reqwest::Client::builder().redirect(reqwest::redirect::Policy::none()).http1_only().no_gzip();
     let builder = builder.connect_timeout(Duration::from_secs(5)).timeout(Duration::from_secs(30));
@@ -30,15 +30,14 @@ pub struct S3 {
     /// All buckets and credentials share its connections.
     client: OnceCell<reqwest::Client>,
     regions: Mutex<HashMap<String, String>>,
-    /// These use the node's own credentials.
+    /// These stores use the node's own credentials.
     buckets: Mutex<HashMap<String, Arc<dyn ObjectStore>>>,
     pub grants: Grants,
 }
 
 impl S3 {
     pub fn new(aws: Arc<Aws>, endpoint: Option<String>) -> Self {
-        let (client, regions, buckets, grants) = Default::default();
-        Self { aws, endpoint, client, regions, buckets, grants }
+        Self { aws, endpoint, client: OnceCell::new(), regions: Mutex::default(), buckets: Mutex::default(), grants: Grants::default() }
     }
 
     pub async fn find(&self, bucket: &str, path: &str) -> Result<Arc<dyn ObjectStore>> {

@@ -17,10 +17,10 @@ use tailrace_change::{DataType, LocalDateTime, Row, Value};
 
 use crate::schema::{Bound, Columns, Feed};
 
-/// One row of a file.
+/// This is one row of a file.
 #[derive(Clone, Copy)]
 pub struct Entry<'a> {
-    /// `None` for a marker in a log.
+    /// A marker in a log has no row.
     pub row: Option<Row<'a>>,
     pub op: &'static str,
     pub sequence: i64,
@@ -35,7 +35,7 @@ impl<'a> Entry<'a> {
     }
 }
 
-/// What all of the entries share.
+/// All rows of a run share these values.
 #[derive(Clone, Copy)]
 pub struct Labels<'a> {
     pub shard: &'a str,
@@ -52,7 +52,8 @@ fn arrays(bound: &[Bound], fields: &Fields, entries: &[Entry], labels: Labels) -
 }
 
 pub fn array(bound: &Bound, target: &ArrowType, entries: &[Entry], labels: Labels) -> Result<ArrayRef, ArrowError> {
-    let (kind, rows) = (&bound.kind, entries.iter());
+    let kind = &bound.kind;
+let rows = entries.iter();
     Ok(match (bound.feed, target) {
         (Feed::Nothing, _) => new_null_array(target, entries.len()),
         (Feed::Column(column), _) => convert(rows.map(|entry| entry.get(column)), kind, target),
@@ -179,7 +180,7 @@ fn texts<'a>(values: impl ExactSizeIterator<Item = Value<'a>>, kind: &DataType) 
     Arc::new(array)
 }
 
-/// ISO 8601, as Debezium writes a TIMESTAMP. It keeps even a date that is none.
+/// Writes ISO 8601, as Debezium does for a TIMESTAMP. The text keeps even an invalid date.
 fn append_time(builder: &mut StringBuilder, time: LocalDateTime, kind: &DataType) {
     let text = time.to_string();
     let (date, clock) = text.split_once(' ').unwrap_or_default();

@@ -1,4 +1,4 @@
-//! A node's layouts. Its tasks share them, so that a thousand shards ask the catalog once.
+//! A node's tasks share their layouts, so that a thousand shards ask the catalog once.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -13,14 +13,14 @@ use crate::schema::{Binding, Layout, Mapping, Mappings};
 #[derive(Default)]
 pub struct Bindings {
     targets: Mutex<HashMap<TableName, Arc<tokio::sync::Mutex<Target>>>>,
-    /// The data folder of each table that has been bound.
+    /// The map holds the data folder of each table that has been bound.
     folders: Mutex<HashMap<TableName, String>>,
 }
 
 #[derive(Default)]
 struct Target {
     known: Vec<Known>,
-    /// The table's own mappings, with when they were asked for.
+    /// The table had these mappings when it was asked at this time.
     recorded: Option<(Instant, Arc<Mappings>)>,
 }
 
@@ -28,7 +28,7 @@ struct Known {
     columns: Vec<Column>,
     key: Vec<usize>,
     keeps_required: bool,
-    /// The mappings of the shards that may use it.
+    /// A shard may use the layout if it has one of these mappings.
     follows: Vec<Option<Mapping>>,
     since: Instant,
     layout: Arc<Layout>,
@@ -69,8 +69,11 @@ impl Bindings {
         };
         known.retain(|it| is_fresh(it) && lineage.is_empty());
         let mut follows = vec![Some((*layout.mapping).clone())];
-        follows.extend(lineage.is_empty().then(|| previous.cloned()));
-        let (columns, key) = (source.columns.clone(), source.key.clone());
+        if lineage.is_empty() {
+follows.push(previous.cloned());
+}
+        let columns = source.columns.clone();
+let key = source.key.clone();
         known.push(Known { columns, key, keeps_required, follows, since: Instant::now(), layout: layout.clone() });
         self.folders.lock().insert(target.clone(), layout.folder.clone());
         Ok(layout)
@@ -84,8 +87,10 @@ impl Bindings {
             return Ok(mappings.clone());
         }
         let asked = Instant::now();
-        let mappings = Mappings::of(&Box::pin(binding.load_or_create()).await?)?;
-        Ok(recorded.insert((asked, Arc::new(mappings))).1.clone())
+        let table = Box::pin(binding.load_or_create()).await?;
+let mappings = Arc::new(Mappings::of(&table)?);
+*recorded = Some((asked, mappings.clone()));
+Ok(mappings)
     }
 
     /// Returns a few other tables with their data folders, by which to tell one table's trouble from an outage.

@@ -1,4 +1,4 @@
-//! How a task's writer finds the fields for its source's columns, and what it owes when they change.
+//! A task's writer finds the fields for its source's columns here, and asks for a repair when a change needs one.
 
 use std::sync::Arc;
 
@@ -20,7 +20,9 @@ impl TaskWriter {
         for target in self.targets(&source.name, ways) {
             layouts.push(self.bind(source, &target, &lineage, false).await?);
         }
-        layouts.iter().for_each(|layout| self.adopt(source, layout, !lineage.is_empty()));
+        for layout in &layouts {
+self.adopt(source, layout, !lineage.is_empty());
+}
         self.state.table(&source.name).lineage = Lineage::default();
         Ok(())
     }
@@ -32,21 +34,21 @@ impl TaskWriter {
         lineage: &Lineage,
         keeps_required: bool,
     ) -> Result<Arc<Layout>, Refusal> {
-        let (station, lake, is_alone) = (&self.station, &self.station.lake, self.is_alone(source));
+        let station = &self.station;
+let lake = &self.station.lake;
+let is_alone = self.is_alone(source);
         let bound = async {
             let binding = Binding { lake, target, source, lineage, previous: None, is_alone, keeps_required };
-            let previous = match is_mapped(source) {
-                true => self.mappings.get(station, &self.claim.shard, &binding).await?,
-                false => None,
-            };
+            let previous = if is_mapped(source) { self.mappings.get(station, &self.claim.shard, &binding).await? } else { None };
             station.bindings.layout(&Binding { previous: previous.as_deref(), ..binding }).await
         };
         let layout = station.judge(target, bound.await).await?;
         station.admit(&layout).await?;
-        self.note_target(source, &layout).await.map(|()| layout)
+        self.note_target(source, &layout).await?;
+Ok(layout)
     }
 
-    /// Whether no other shard or table can feed the source's targets.
+    /// Says whether no other shard or table can feed the source's targets.
     fn is_alone(&self, source: &TableSchema) -> bool {
         self.station.plans.duty().shard_count == 1 && !self.station.lake.router.merges() && source.shard.is_none()
     }
@@ -58,8 +60,8 @@ impl TaskWriter {
         }
         self.splits.set_dormant(false, |table| *table == source.name);
         let is_new = self.mappings.set(&source.name, layout);
-        if is_new || follows_ddl {
-            self.repairs.extend(layout.repair.map(|cause| (source.name.clone(), cause)));
+        if (is_new || follows_ddl) && let Some(cause) = layout.repair {
+self.repairs.push((source.name.clone(), cause));
         }
         if !is_new {
             return;
@@ -69,7 +71,9 @@ impl TaskWriter {
             Mode::Upsert => self.note_splits(source, layout),
             Mode::Append => self.warn_of_secondary_fields(source, layout),
         }
-        let (name, shard, mapping) = (layout.name.clone(), self.claim.shard.clone(), layout.mapping.clone());
+        let name = layout.name.clone();
+let shard = self.claim.shard.clone();
+let mapping = layout.mapping.clone();
         self.reports.push(Piece::Mapped { name, shard, source: source.name.to_string(), mapping });
     }
 
@@ -87,7 +91,10 @@ impl TaskWriter {
     fn warn_of_secondary_fields(&self, source: &TableSchema, layout: &Layout) {
         for (column, bound) in layout.mapping.columns.iter().zip(&layout.rows.bound) {
             if is_secondary(&bound.field, &column.name) {
-                let (name, table, field, target) = (&column.name, &source.name, &bound.field.name, &layout.name);
+                let name = &column.name;
+let table = &source.name;
+let field = &bound.field.name;
+let target = &layout.name;
                 self.progress.warn_of_event(Error::new(
                     ErrorKind::Blocked,
                     format!(

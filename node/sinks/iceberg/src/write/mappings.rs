@@ -1,4 +1,4 @@
-//! One task's mappings, as of the last batch that it wrote.
+//! A task keeps its mappings as of the last batch that it wrote.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use crate::schema::{Binding, Layout, Mapping};
 
 #[derive(Default)]
 pub struct ShardMappings {
-    /// By source table and target.
+    /// Mappings are found by source table and target.
     known: HashMap<(String, TableName), Arc<Mapping>>,
     /// The tables that are loaded after this time show all of the task's other mappings. A task that starts afresh
     /// has none.
@@ -41,9 +41,11 @@ impl ShardMappings {
         binding: &Binding<'_>,
     ) -> Result<Option<Arc<Mapping>>, Refusal> {
         let key = (binding.source.name.to_string(), binding.target.clone());
-        if let Some(resumed) = self.resumed.filter(|_| !self.known.contains_key(&key)) {
+        if let Some(resumed) = self.resumed && !self.known.contains_key(&key) {
             let recorded = station.bindings.recorded(binding, resumed).await?;
-            self.known.extend(recorded.get(shard, &key.0).map(|mapping| (key.clone(), Arc::new(mapping.clone()))));
+            if let Some(mapping) = recorded.get(shard, &key.0) {
+self.known.insert(key.clone(), Arc::new(mapping.clone()));
+}
         }
         Ok(self.known.get(&key).cloned())
     }

@@ -12,12 +12,12 @@ use crate::config::{CatalogType, Mode};
 use crate::error::Refusal;
 use crate::schema::Layout;
 
-/// It outlasts the restarts of the node's tasks.
+/// The record outlasts the restarts of the node's tasks.
 #[derive(Default)]
 pub struct Refusals {
-    /// Since when each table could not be loaded or changed.
+    /// Each of these tables could not be loaded or changed since the given time.
     unbound: Mutex<HashMap<TableName, Instant>>,
-    /// Since when each table's files could not be stored.
+    /// The files of each of these tables could not be stored since the given time.
     unstored: Mutex<HashMap<TableName, Instant>>,
 }
 
@@ -60,7 +60,7 @@ impl Station {
         others.is_empty() && self.lake.is_reachable().await
     }
 
-    /// Refuses rows for a table whose files would fail the round that all tables share.
+    /// Refuses rows for a table whose files would fail the plan that all tables share.
     pub(super) async fn admit(&self, layout: &Layout) -> Result<(), Refusal> {
         let since = self.refusals.unstored.lock().get(&layout.name).copied();
         if since.is_none_or(|since| since.elapsed() < self.lake.config.patience()) {

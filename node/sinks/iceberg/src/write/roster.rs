@@ -1,4 +1,4 @@
-//! The tasks that write through a station, and where the cluster has each of them.
+//! The registry lists a node's tasks, each with the checkpoint that the cluster has stored for it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use tailrace_connector::{FencingToken, ParkedTable, Progress};
 pub struct Roster {
     members: Mutex<BTreeMap<String, Member>>,
     last_problem: Mutex<Option<String>>,
-    /// The tables whose commits this node holds back.
+    /// This node holds back the commits of these tables.
     held: Mutex<Vec<ParkedTable>>,
 }
 
@@ -19,7 +19,7 @@ struct Member {
     claim: FencingToken,
     parked: Vec<ParkedTable>,
     stored: Option<String>,
-    /// The id of the local warehouse that its checkpoints name.
+    /// The task's checkpoints name the local warehouse with this id.
     folder: Option<String>,
     progress: Arc<Progress>,
     is_open: bool,
@@ -35,7 +35,8 @@ impl Member {
 
 impl Roster {
     pub fn enter(&self, claim: &FencingToken, stored: Option<String>, folder: Option<String>, progress: Arc<Progress>) {
-        let (claim, parked) = (claim.clone(), Vec::new());
+        let claim = claim.clone();
+let parked = Vec::new();
         let member = Member { claim, parked, stored, folder, progress, is_open: true, has_caught_up: false };
         self.members.lock().insert(member.claim.shard.clone(), member);
     }
@@ -49,8 +50,11 @@ impl Roster {
 
     pub fn hold(&self, held: Vec<ParkedTable>) {
         let members = self.members.lock();
-        if std::mem::replace(&mut *self.held.lock(), held.clone()) != held {
-            members.values().for_each(|member| member.report(&held));
+        let previous = std::mem::replace(&mut *self.held.lock(), held.clone());
+if previous != held {
+for member in members.values() {
+member.report(&held);
+}
         }
     }
 
@@ -61,7 +65,9 @@ impl Roster {
     }
 
     pub fn leave(&self, shard: &str) {
-        self.members.lock().get_mut(shard).into_iter().for_each(|member| member.is_open = false);
+        if let Some(member) = self.members.lock().get_mut(shard) {
+member.is_open = false;
+}
     }
 
     pub fn has_left(&self, shard: &str) -> bool {
@@ -92,18 +98,23 @@ impl Roster {
         self.members.lock().entry(shard).and_modify(|member| member.stored = Some(checkpoint));
     }
 
-    /// Returns how many have caught up by now.
+    /// Returns how many tasks have caught up by now.
     pub fn note_caught_up(&self, shard: &str) -> usize {
         let mut members = self.members.lock();
-        members.get_mut(shard).into_iter().for_each(|member| member.has_caught_up = true);
+        if let Some(member) = members.get_mut(shard) {
+member.has_caught_up = true;
+}
         members.values().filter(|member| member.has_caught_up).count()
     }
 
     pub fn tell(&self, problem: Option<&Error>) {
         let cause = problem.map(|problem| problem.cause.clone());
-        if std::mem::replace(&mut *self.last_problem.lock(), cause.clone()) != cause {
-            problem.inspect(|problem| tracing::warn!("a commit will be tried again: {problem}. {}", problem.fix));
-        }
-        self.members.lock().values().for_each(|member| member.progress.held_up(problem.cloned()));
+        let previous = std::mem::replace(&mut *self.last_problem.lock(), cause.clone());
+if previous != cause && let Some(problem) = problem {
+tracing::warn!("a commit will be tried again: {problem}. {}", problem.fix);
+}
+for member in self.members.lock().values() {
+member.progress.held_up(problem.cloned());
+}
     }
 }

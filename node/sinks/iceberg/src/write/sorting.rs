@@ -15,17 +15,17 @@ use crate::error::Refusal;
 use crate::routing::Way;
 use crate::schema::{Feed, Layout};
 
-/// A change, with the first of its two numbers: it may become a delete and an insert.
+/// A change comes with the first of its two numbers, since it may become a delete and an insert.
 pub type Numbered<'a> = (&'a Change, i64);
 
-/// A change as one table sees it. An update that a route takes elsewhere is a delete here and an insert there.
+/// This is a change as one table sees it. An update that a route takes elsewhere is a delete here and an insert there.
 pub struct Routed<'a> {
     pub numbered: Numbered<'a>,
     pub before: Option<Row<'a>>,
     pub after: Option<Row<'a>>,
 }
 
-/// Returns also how many changes go nowhere.
+/// Returns each table's changes, and how many changes go nowhere.
 pub fn route<'a>(
     batch: &'a Batch,
     source: &TableSchema,
@@ -42,7 +42,8 @@ pub fn route<'a>(
         let targets = ways.iter().filter_map(Way::fixed).map(|target| (target, changes.iter().map(whole).collect()));
         return (targets.collect(), if ways.is_empty() { changes.len() } else { 0 });
     }
-    let (mut routed, mut unrouted) = (BTreeMap::<_, Vec<_>>::new(), 0);
+    let mut routed = BTreeMap::<_, Vec<_>>::new();
+let mut unrouted = 0;
     for Routed { numbered, before, after } in changes.iter().map(whole) {
         let mut images = BTreeMap::<TableName, [Option<Row>; 2]>::new();
         for (side, row) in [before, after].into_iter().enumerate() {
@@ -50,8 +51,11 @@ pub fn route<'a>(
                 images.entry(target).or_default()[side] = row;
             }
         }
-        unrouted +=
-            usize::from(images.values().all(|[_, routed]| routed.is_none()) && (after.is_some() || images.is_empty()));
+        let is_routed = match after {
+Some(_) => images.values().any(|[_, new]| new.is_some()),
+None => !images.is_empty(),
+};
+unrouted += usize::from(!is_routed);
         for (target, [before, after]) in images {
             routed.entry(target).or_default().push(Routed { numbered, before, after });
         }
@@ -59,7 +63,7 @@ pub fn route<'a>(
     (routed, unrouted)
 }
 
-/// The rows to write, and for a mirror the rows whose keys to delete.
+/// Returns the rows to write, and for a mirror the rows whose keys to delete.
 pub fn entries<'a>(batch: &'a Batch, routed: &[Routed<'a>], key: &[usize], mode: Mode) -> [Vec<Entry<'a>>; 2] {
     let [mut rows, mut deleted] = [Vec::with_capacity(routed.len()), Vec::new()];
     let now = tailrace_change::now_micros() / 1000 * 1000;
@@ -71,11 +75,16 @@ pub fn entries<'a>(batch: &'a Batch, routed: &[Routed<'a>], key: &[usize], mode:
         let keeps_key = before.zip(after).is_some_and(|(old, new)| key.iter().all(|it| old.get(*it) == new.get(*it)));
         // Without a key, only the old row tells a reader of the log which row has changed.
         let needs_old = !keeps_key || (key.is_empty() && upstream.is_none());
-        if let Some(old) = before.filter(|_| needs_old) {
-            if mode == Mode::Append { &mut rows } else { &mut deleted }.push(entry(old, "D", sequence));
-        }
+        if needs_old && let Some(old) = before {
+match mode {
+Mode::Append => rows.push(entry(old, "D", sequence)),
+Mode::Upsert => deleted.push(entry(old, "D", sequence)),
+}
+}
         let op = if change.op == Op::Update && keeps_key { "U" } else { "I" };
-        rows.extend(after.map(|new| entry(new, op, sequence + 1)));
+        if let Some(new) = after {
+rows.push(entry(new, op, sequence + 1));
+}
     }
     [rows, deleted]
 }
@@ -86,8 +95,8 @@ pub fn pieces(
     labels: Labels,
     mode: Mode,
 ) -> Result<Vec<Piece>, Refusal> {
-    let (mut pieces, feed) =
-        (Vec::new(), xxh3_64(labels.shard.as_bytes()).rotate_left(1) ^ xxh3_64(labels.source.as_bytes()));
+    let mut pieces = Vec::new();
+let feed = xxh3_64(labels.shard.as_bytes()).rotate_left(1) ^ xxh3_64(labels.source.as_bytes());
     let mut add = |partition, batch| pieces.push(Piece::Rows { layout: layout.clone(), feed, partition, batch });
     if mode == Mode::Upsert {
         require_real_dates(layout, rows, labels)?;
@@ -110,7 +119,7 @@ pub fn split(layout: &Layout, batch: RecordBatch) -> Result<Vec<(Struct, RecordB
     Ok(parts.into_iter().map(|(key, batch)| (key.data().clone(), batch)).collect())
 }
 
-/// Dates that are none become NULL, and as keys they would overwrite each other.
+/// Invalid dates become NULL, and as keys they would overwrite each other.
 fn require_real_dates(layout: &Layout, rows: &[Entry], labels: Labels) -> Result<(), Refusal> {
     for (bound, field) in layout.keys.bound.iter().zip(layout.keys.arrow.fields()) {
         let Feed::Column(column) = bound.feed else { continue };

@@ -21,7 +21,7 @@ pub struct Split {
     pub source: TableName,
     pub target: TableName,
     pub column: String,
-    /// The field that holds the values which are not under the column's name.
+    /// This field holds the values which are not under the column's name.
     pub field: i32,
     /// The source table is dropped or no longer captured, so the split is not shown unless that returns.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -65,7 +65,7 @@ impl Split {
     }
 }
 
-/// One task's splits.
+/// Each task keeps its own splits.
 pub struct Splits {
     list: Mutex<BTreeSet<Split>>,
     progress: Arc<Progress>,
@@ -94,7 +94,7 @@ impl Splits {
     }
 }
 
-/// The splits of all of a node's tasks, which share their looks at the catalog.
+/// A node watches the splits of all its tasks together, so that it loads each table once.
 #[derive(Default)]
 pub struct SplitWatch(Mutex<Vec<Weak<Splits>>>);
 

@@ -17,7 +17,7 @@ use crate::error::{Refusal, absent, replaced};
 use crate::schema::mappings::Mapped;
 use crate::schema::{Bound, Feed, Layout, Lineage};
 
-/// These pieces belong to no source's key, so they do not count as a change of one.
+/// These rows belong to no source's key, so they do not count as a change of one.
 const FEED: u64 = 0;
 
 impl TaskWriter {
@@ -35,7 +35,8 @@ impl TaskWriter {
             if table.metadata.uuid() != run[0].place.uuid {
                 return Err(replaced(&target).into());
             }
-            let (shard, target_name) = (self.claim.shard.clone(), target.to_string());
+            let shard = self.claim.shard.clone();
+let target_name = target.to_string();
             let labels = Labels { shard: &shard, source: &name, target: &target_name };
             if self.station.lake.config.mode == Mode::Upsert {
                 let layout = Layout::of_sequences(&table)?;
@@ -77,9 +78,11 @@ fn for_log(
     let of_column =
         |column: &Mapped| values.ids.iter().position(|id| *id == column.field).map(|index| stored[index].clone());
     let mut columns: Vec<_> = layout.mapping.columns.iter().map(of_column).collect();
-    // The stored row may be older than the rule that disguises a column.
+    // The stored row may be older than the rule that masks a column.
     for (index, column) in columns.iter_mut().enumerate() {
-        column.take_if(|_| source.masked.contains(&index) && !layout.key.contains(&index));
+        if source.masked.contains(&index) && !layout.key.contains(&index) {
+*column = None;
+}
     }
     let rows = Rows { columns, entries: entries(sequences.into_iter()), labels };
     let arrays = rows.arrays(&layout.rows.bound, layout.rows.arrow.fields()).map_err(unfit)?;
@@ -90,7 +93,7 @@ fn for_log(
 }
 
 struct Rows<'a> {
-    /// The stored values of each of the source's columns.
+    /// These are the stored values of each of the source's columns.
     columns: Vec<Option<ArrayRef>>,
     entries: Vec<Entry<'a>>,
     labels: Labels<'a>,

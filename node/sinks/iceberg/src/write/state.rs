@@ -1,4 +1,4 @@
-//! What the sink keeps for a shard, inside the task's checkpoint.
+//! The sink keeps this state for each shard, inside the task's checkpoint.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -17,14 +17,14 @@ const VERSION: u32 = 1;
 #[derive(Serialize, Deserialize)]
 pub struct ShardState {
     version: u32,
-    /// Names the mode, the catalog and the warehouse. A position says nothing about what another one holds.
+    /// This digest names the mode, the catalog and the warehouse. A position says nothing about what another one holds.
     place: String,
-    /// The id of a local warehouse.
+    /// A local warehouse has this id.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub folder: Option<String>,
-    /// The last number that was given to a change.
+    /// This number was the last to be given to a change.
     pub sequence: i64,
-    /// By source table, for the few that need anything.
+    /// Only the few source tables that need a state have one.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub tables: BTreeMap<String, TableState>,
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
@@ -38,12 +38,12 @@ pub struct ShardState {
 pub struct TableState {
     #[serde(skip_serializing_if = "Lineage::is_empty")]
     pub lineage: Lineage,
-    /// The sequence at which a copy began that replaces its rows.
+    /// A copy that replaces the table's rows began at this sequence.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub copying_since: Option<i64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub parked: Option<ParkedTable>,
-    /// The tables that its rows' values have named.
+    /// The values of the table's rows have named these tables.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub targets: BTreeSet<TableName>,
 }
@@ -66,33 +66,30 @@ impl ShardState {
         Ok(format!("{:08x}", xxhash_rust::xxh3::xxh3_64(place.as_bytes()) as u32))
     }
 
-    /// Returns also the checkpoint, if it counts.
+    /// Returns the state, and the checkpoint if it counts.
     pub fn resume(config: &IcebergConfig, stored: Option<String>) -> Result<(Self, Option<String>)> {
         let place = Self::place(config)?;
         let own = stored.as_deref().and_then(|text| serde_json::from_str::<Checkpoint>(text).ok()?.iceberg);
-        let own = own.map(|own| {
-            serde_json::from_value(own).ok().filter(|own: &Self| own.version <= VERSION).ok_or_else(|| {
-                Error::new(
-                    ErrorKind::NewerFormat,
-                    format!("the checkpoint has a newer format than {VERSION}"),
-                    "Upgrade Tailrace on this node.",
-                )
-            })
-        });
-        Ok(match own.transpose()? {
-            Some(own) if own.place == place => (own, stored),
-            // Counted from the time in nanoseconds, it is above what an earlier pipeline gave to the same shard.
-            other => {
-                if stored.is_some() {
-                    tracing::warn!(
-                        "its checkpoint is for another sink, mode, catalog or warehouse, so the task starts afresh"
-                    );
-                }
-                let sequence = (now_micros() * 1000).max(other.map_or(0, |it| it.sequence));
-                let (tables, splits, target_ids) = Default::default();
-                (Self { version: VERSION, place, folder: None, sequence, tables, splits, target_ids }, None)
-            }
-        })
+        let own = own.map(Self::parse).transpose()?;
+let last_sequence = match own {
+Some(own) if own.place == place => return Ok((own, stored)),
+Some(own) => own.sequence,
+None => 0,
+};
+if stored.is_some() {
+tracing::warn!("its checkpoint is for another sink, mode, catalog or warehouse, so the task starts afresh");
+}
+// The time in nanoseconds is above every number that an earlier pipeline gave to the same shard.
+let sequence = (now_micros() * 1000).max(last_sequence);
+let fresh = Self { version: VERSION, place, folder: None, sequence, tables: BTreeMap::new(), splits: BTreeSet::new(), target_ids: TargetIds::default() };
+Ok((fresh, None))
+}
+
+fn parse(json: serde_json::Value) -> Result<Self> {
+match serde_json::from_value::<Self>(json) {
+Ok(state) if state.version <= VERSION => Ok(state),
+_ => Err(Error::of(ErrorKind::NewerFormat, format!("the checkpoint has a newer format than {VERSION}"))),
+}
     }
 
     pub fn next_sequence(&mut self) -> i64 {

@@ -1,4 +1,4 @@
-//! The ids of the Iceberg tables that hold a shard's rows. They are part of its checkpoint.
+//! A shard's checkpoint lists the ids of the Iceberg tables that hold its rows.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use tailrace_change::TableName;
 use uuid::Uuid;
 
-/// A part of a table's UUID, since each checkpoint holds one for each table.
+/// The id is only a part of a table's UUID, since each checkpoint holds one for each table.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct TableId(u32);
 
@@ -24,11 +24,11 @@ impl TableId {
 pub struct TargetIds {
     /// The task has listed its tables from its first start on, as one that began under release 0.2.0 has not.
     pub is_complete: bool,
-    /// It has also listed the tables that had rows before it began its list.
+    /// The task has also listed the tables that had rows before it began its list.
     pub is_adopted: bool,
     /// The rows come from a topic, which a repair cannot read.
     pub is_relayed: bool,
-    /// By the source's database and table, and then by target. A target with the source's own name is "".
+    /// Ids are found by the source's database and table, and then by target. A target with the source's own name is "".
     ids: BTreeMap<String, BTreeMap<String, BTreeMap<String, TableId>>>,
 }
 
@@ -65,7 +65,10 @@ impl TargetIds {
     }
 
     pub fn allow_any(&mut self, source: &TableName) {
-        self.of_source(source).into_iter().flat_map(|ids| ids.values_mut()).for_each(|id| *id = TableId::ANY);
+        let Some(ids) = self.of_source(source) else { return };
+for id in ids.values_mut() {
+*id = TableId::ANY;
+}
     }
 
     /// Forgets all other targets of the source, and the source too if it has none of these.

@@ -22,15 +22,15 @@ use crate::watch::Sighting;
 /// A truncate that only a repair could make up for waits this long for its table to show again.
 const WAIT_FOR_ABSENT: Duration = Duration::from_secs(30);
 
-/// What one attempt of a task knows beyond its checkpoint.
+/// One attempt of a task knows this much beyond its checkpoint.
 pub struct Targets {
     news: watch::Receiver<()>,
     is_reviewed: bool,
-    /// The statuses of the source tables whose targets the catalog does not show.
+    /// These are the statuses of the source tables whose targets the catalog does not show.
     absent: Vec<ParkedTable>,
     /// These source tables lack rows in these targets, and their states do not say so yet.
     lacking: Vec<(TableName, TableName)>,
-    /// The operator's `accept`s as of the last batch.
+    /// The operator had given these `accept`s as of the last batch.
     accepted: Option<BTreeMap<String, String>>,
 }
 
@@ -47,7 +47,7 @@ struct Written {
 }
 
 impl TaskWriter {
-    /// Comes before each batch.
+    /// The writer calls this before each batch.
     pub(super) async fn check_targets(&mut self, batch: &Batch, checkpointer: &Checkpointer) -> Result<()> {
         self.state.target_ids.is_relayed |= batch.origins.iter().any(|origin| origin.upstream.is_some());
         if !self.watched.is_reviewed {
@@ -71,7 +71,7 @@ impl TaskWriter {
         self.station.fence.require_standing()
     }
 
-    /// Comes after each batch, before its checkpoint is sealed.
+    /// The writer calls this after each batch, before its checkpoint is sealed.
     pub(super) fn record_losses(&mut self, checkpointer: &mut Checkpointer) {
         for (source, target) in self.watched.lacking.drain(..) {
             if !self.state.target_ids.is_relayed {
@@ -105,7 +105,8 @@ impl TaskWriter {
 
     /// The source's rows are about to be written with this layout.
     pub(super) async fn note_target(&mut self, source: &TableSchema, layout: &Layout) -> Result<(), Refusal> {
-        let (target, id) = (&layout.name, TableId::of(layout.uuid));
+        let target = &layout.name;
+let id = TableId::of(layout.uuid);
         let known = self.state.target_ids.get(&source.name, target);
         if known == Some(id) {
             return Ok(());
@@ -138,7 +139,8 @@ impl TaskWriter {
     /// The source's older rows are to go from a target that the catalog does not show, and that may still have them.
     pub(super) async fn put_off_clearing(&mut self, source: &TableName, target: &TableName) -> Result<()> {
         let ids = &self.state.target_ids;
-        let (id, is_relayed) = (ids.get(source, target), ids.is_relayed);
+        let id = ids.get(source, target);
+let is_relayed = ids.is_relayed;
         if id.is_none() && ids.is_complete {
             return Ok(());
         }
@@ -148,17 +150,19 @@ impl TaskWriter {
                 return Err(absent(target));
             }
         }
-        match is_relayed {
-            true => self.watched.lacking.extend(id.map(|_| (source.clone(), target.clone()))),
-            false => self.repairs.push((source.clone(), Cause::Truncated)),
-        }
+        if !is_relayed {
+self.repairs.push((source.clone(), Cause::Truncated));
+} else if id.is_some() {
+self.watched.lacking.push((source.clone(), target.clone()));
+}
         Ok(())
     }
 
     /// Records the tables that hold rows which the checkpoint does not list. Returns the source tables whose rows are an
     /// earlier pipeline's. Those of a checkpoint of release 0.2.0 are its own.
     pub(super) async fn adopt_targets(&mut self, sources: Vec<TableName>) -> Vec<TableName> {
-        let (station, is_first_start) = (self.station.clone(), self.state.target_ids.is_complete);
+        let station = self.station.clone();
+let is_first_start = self.state.target_ids.is_complete;
         let mut pairs = Vec::new();
         for source in sources {
             let targets = self.targets(&source, &station.lake.router.ways(&source));
@@ -166,16 +170,19 @@ impl TaskWriter {
             pairs.extend(unlisted.map(|target| (source.clone(), target)));
         }
         station.look_at_all(pairs.iter().map(|(_, target)| target.clone()).collect(), station.watch_period()).await;
-        let (mut inherited, mut is_whole) = (Vec::new(), true);
+        let mut inherited = Vec::new();
+let mut is_whole = true;
         for (source, target) in pairs {
             let Sighting { seen, absent_since } = station.watch.last(&target);
             // A table that did not load is looked for again at the next start.
-            is_whole &= seen.is_some() || absent_since.is_some() && is_first_start;
+            is_whole &= seen.is_some() || (absent_since.is_some() && is_first_start);
             let Some(seen) = seen.filter(|seen| !is_first_start || seen.has_rows_of(&self.claim.shard, &source)) else {
                 continue;
             };
             self.state.target_ids.set(&source, &target, TableId::of(seen.uuid));
-            inherited.extend(is_first_start.then_some(source));
+            if is_first_start {
+inherited.push(source);
+}
         }
         self.state.target_ids.is_adopted = is_whole;
         inherited
@@ -237,13 +244,15 @@ impl TaskWriter {
         for source in self.state.target_ids.sources() {
             for target in self.targets(&source, &self.station.lake.router.ways(&source)) {
                 let id = self.state.target_ids.get(&source, &target).filter(|id| *id != TableId::ANY);
-                written.extend(id.map(|id| Written { source: source.clone(), target, id }));
+                if let Some(id) = id {
+written.push(Written { source: source.clone(), target, id });
+}
             }
         }
         written
     }
 
-    /// Each comes with the table that has its name now.
+    /// Returns the replaced tables, each with the id of the table that has taken its name.
     fn replaced(&mut self) -> Vec<(Written, Uuid)> {
         let written = self.written();
         let with_successor = |it: Written| {
@@ -287,7 +296,9 @@ impl TaskWriter {
         let station = self.station.clone();
         station.look_at_all(targets.iter().cloned().collect(), Duration::ZERO).await;
         // The committer shows a table whose commits wait under the target's name.
-        targets.iter().chain([table]).for_each(|target| self.station.watch.give_up(target.clone()));
+        for target in targets.iter().chain([table]) {
+self.station.watch.give_up(target.clone());
+}
         targets.retain(|target| self.station.watch.last(target).absent_since.is_none());
         self.state.target_ids.keep_targets(table, &targets);
     }

@@ -1,4 +1,4 @@
-//! One task's way into the node's round.
+//! Each task has a writer, which turns its batches into items for the node's next plan.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use tailrace_change::{
 use tailrace_connector::{Checkpointer, FencingToken, ParkedTable, PendingBatch, Progress, SinkWriter, first_failure};
 use tokio::sync::watch;
 
-use super::arrays::{Entry, Labels};
+use super::arrays::Labels;
 use super::mappings::ShardMappings;
 use super::round::Piece;
 use super::sorting::{self, Numbered};
@@ -21,11 +21,10 @@ use super::{ShardState, Station, partial_images};
 use crate::catalog::Loaded;
 use crate::config::Mode;
 use crate::error::Refusal;
-use crate::plan::Clear;
 use crate::routing::Way;
 use crate::schema::Lineage;
 
-/// That one source table's values may name.
+/// One source table's values may name at most this many tables.
 const MOST_TARGETS: usize = 1000;
 
 pub struct TaskWriter {
@@ -36,14 +35,14 @@ pub struct TaskWriter {
     pub(super) progress: Arc<Progress>,
     pub(super) splits: Arc<Splits>,
     pub(super) watched: Targets,
-    /// Belongs to the rounds that follow on from this task's checkpoint.
+    /// This channel reports a failure of the plans that follow on from this task's checkpoint.
     failure: watch::Receiver<Option<Error>>,
-    /// What the batch at hand has done besides writing rows.
+    /// The batch at hand has changed these mappings, and needs the repairs below.
     pub(super) reports: Vec<Piece>,
     pub(super) repairs: Vec<(TableName, Cause)>,
     /// The batch at hand has passed [`ControlEvent::Cascaded`].
     is_cascaded: bool,
-    /// When it last tried the tables that the catalog or the store had refused.
+    /// At this time the writer last tried the tables that the catalog or the store had refused.
     retried: Option<Instant>,
 }
 
@@ -58,7 +57,8 @@ impl SinkWriter for TaskWriter {
         self.check_targets(&batch, checkpointer).await?;
         self.retry_denied().await;
         self.is_cascaded = false;
-        let (mut pieces, mut start) = (Vec::new(), 0);
+        let mut pieces = Vec::new();
+let mut start = 0;
         for (at, note) in &batch.events {
             self.take_changes(&batch, start..*at, &mut pieces).await?;
             self.take_note(note, &mut pieces).await?;
@@ -127,7 +127,7 @@ impl TaskWriter {
         progress: Arc<Progress>,
         failure: watch::Receiver<Option<Error>>,
     ) -> Self {
-        let (reports, repairs, is_cascaded, retried) = Default::default();
+        
         let splits = station.splits.add_task(state.splits.clone(), progress.clone());
         let watched = Targets::new(station.watch.subscribe());
         Self {
@@ -139,11 +139,7 @@ impl TaskWriter {
             splits,
             watched,
             failure,
-            reports,
-            repairs,
-            is_cascaded,
-            retried,
-        }
+            reports: Vec::new(), repairs: Vec::new(), is_cascaded: false, retried: None }
     }
 
     async fn take_note(&mut self, note: &ControlEvent, pieces: &mut Vec<Piece>) -> Result<()> {
@@ -186,13 +182,15 @@ impl TaskWriter {
         Ok(())
     }
 
-    /// Whoever mended the table may have taken fields away, so each column is looked for afresh.
+    /// Whoever fixed the table may have taken fields away, so each column is looked for afresh.
     fn resume(&mut self, source: &TableName) {
         if self.state.table(source).parked.take().is_some() {
             self.state.table(source).lineage.is_resumed = true;
         }
         let ways = self.station.lake.router.ways(source);
-        self.targets(source, &ways).iter().for_each(|target| self.station.bindings.forget(target));
+        for target in self.targets(source, &ways) {
+self.station.bindings.forget(&target);
+}
     }
 
     /// A table that is no longer refused goes on, and a repair sends what it missed. A relayed one is replayed instead.
@@ -228,7 +226,8 @@ impl TaskWriter {
         }
         let mut made = Vec::new();
         for (table, changes) in by_table {
-            let (source, mut own) = (&batch.tables[table as usize], Vec::new());
+            let source = &batch.tables[table as usize];
+let mut own = Vec::new();
             if self.state.table(&source.name).parked.is_none() {
                 let outcome = match changes.last() {
                     Some(&(last, sequence)) if last.op == Op::Truncate => {
@@ -243,15 +242,19 @@ impl TaskWriter {
         // A parked table is replayed from one offset, and its versions may be interleaved. So none of them is kept.
         let mut missed = Vec::new();
         for (source, own, changes) in made {
-            match self.state.table(&source.name).parked.is_some() && (own.is_empty() || source.shard.is_some()) {
-                true => missed.extend(changes),
-                false => pieces.extend(own),
-            }
+            let is_parked = self.state.table(&source.name).parked.is_some();
+if is_parked && (own.is_empty() || source.shard.is_some()) {
+missed.extend(changes);
+} else {
+pieces.extend(own);
+}
         }
         missed.sort_by_key(|(_, sequence)| *sequence);
         self.progress.left_out(missed.len());
         for (change, _) in missed {
-            self.state.table(&batch.table(change).name).parked.iter_mut().for_each(|parked| parked.miss(batch, change));
+            if let Some(parked) = &mut self.state.table(&batch.table(change).name).parked {
+parked.miss(batch, change);
+}
         }
         Ok(())
     }
@@ -282,7 +285,8 @@ impl TaskWriter {
         source: &TableSchema,
         changes: &[Numbered<'_>],
     ) -> Result<Vec<Piece>, Refusal> {
-        let (mode, ways) = (self.station.lake.config.mode, self.station.lake.router.ways(&source.name));
+        let mode = self.station.lake.config.mode;
+let ways = self.station.lake.router.ways(&source.name);
         if let Some(refusal) = &source.refusal {
             return Err(Refusal::Unfit(refusal.clone()));
         }
@@ -296,15 +300,11 @@ impl TaskWriter {
             partial_images::require_routable(batch, source, &ways, changes)?;
         }
         let (routed, unrouted) = sorting::route(batch, source, &ways, changes);
-        let (mut pieces, name) = (Vec::new(), source.name.to_string());
+        let mut pieces = Vec::new();
+let name = source.name.to_string();
         for (target, routed) in routed {
             if !ways.iter().any(|way| way.fixed().as_ref() == Some(&target)) {
-                let named = &mut self.state.table(&source.name).targets;
-                if named.len() >= MOST_TARGETS && !named.contains(&target) {
-                    let cause = format!("its values name more than {MOST_TARGETS} tables");
-                    return Err(Refusal::unfit(cause, "Narrow the route with `matches`"));
-                }
-                named.insert(target.clone());
+                self.add_named_target(&source.name, &target)?;
             }
             let layout = self.bind(source, &target, &Lineage::default(), has_only_keys).await?;
             self.adopt(source, &layout, false);
@@ -329,7 +329,18 @@ impl TaskWriter {
         Ok(pieces)
     }
 
-    fn shard_of<'a>(&'a self, source: &'a TableSchema) -> &'a str {
+    /// A row's value has named this table. The checkpoint lists it, so that a truncate or a repair finds it.
+fn add_named_target(&mut self, source: &TableName, target: &TableName) -> Result<(), Refusal> {
+let named = &mut self.state.table(source).targets;
+if named.len() >= MOST_TARGETS && !named.contains(target) {
+let cause = format!("its values name more than {MOST_TARGETS} tables");
+return Err(Refusal::unfit(cause, "Narrow the route with `matches`"));
+}
+named.insert(target.clone());
+Ok(())
+}
+
+pub(super) fn shard_of<'a>(&'a self, source: &'a TableSchema) -> &'a str {
         source.shard.as_deref().unwrap_or(&self.claim.shard)
     }
 
@@ -337,47 +348,13 @@ impl TaskWriter {
         ways.iter().filter_map(Way::fixed).chain(self.state.table(source).targets.iter().cloned()).collect()
     }
 
-    /// `None` if the catalog does not show the table.
+    /// Returns `None` if the catalog does not show the table.
     pub(super) async fn load(&self, target: &TableName) -> Result<Option<Loaded>, Refusal> {
         let loaded = self.station.lake.catalog.load(target).await.map_err(Refusal::Failed);
         let table = self.station.judge(target, loaded).await?;
-        table
-            .iter()
-            .try_for_each(|table| table.require_writable(self.station.lake.config.mode))
-            .map_err(Refusal::Unfit)?;
+        if let Some(table) = &table {
+table.require_writable(self.station.lake.config.mode).map_err(Refusal::Unfit)?;
+}
         Ok(table)
-    }
-
-    async fn truncate(&mut self, source: &TableSchema, sequence: i64, pieces: &mut Vec<Piece>) -> Result<(), Refusal> {
-        if source.is_scattered {
-            let cause = "it was truncated, and its topic's partitions keep no common order to say which rows that hit";
-            return Err(Refusal::unfit(cause, "Delete those rows yourself"));
-        }
-        self.clear(source, sequence, pieces).await
-    }
-
-    /// A mirror loses the source's rows from before this point; a log gets a marker there.
-    async fn clear(&mut self, source: &TableSchema, before: i64, pieces: &mut Vec<Piece>) -> Result<(), Refusal> {
-        if self.state.table(&source.name).parked.is_some() {
-            return Ok(());
-        }
-        let (station, name) = (self.station.clone(), source.name.to_string());
-        for target in self.targets(&source.name, &station.lake.router.ways(&source.name)) {
-            let Some(table) = self.load(&target).await? else {
-                self.put_off_clearing(&source.name, &target).await?;
-                continue;
-            };
-            let (shard, uuid) = (self.shard_of(source).to_owned(), table.metadata.uuid());
-            if station.lake.config.mode == Mode::Upsert {
-                let clear = Clear { shard, source: name.clone(), before };
-                pieces.push(Piece::Clear { name: target, uuid, clear });
-                continue;
-            }
-            let marker = Entry { row: None, op: "T", sequence: before, micros: now_micros(), offset: None };
-            let labels = Labels { shard: &shard, source: &name, target: &target.to_string() };
-            let layout = self.bind(source, &target, &Lineage::default(), false).await?;
-            pieces.extend(sorting::pieces(&layout, &[vec![marker], Vec::new()], labels, Mode::Append)?);
-        }
-        Ok(())
     }
 }

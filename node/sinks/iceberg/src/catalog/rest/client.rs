@@ -1,4 +1,4 @@
-//! The way to a REST catalog: its address, its prefix and the credentials that it takes.
+//! The client knows a REST catalog's address, its prefix and the credentials that it takes.
 
 use std::time::{Duration, Instant};
 
@@ -16,9 +16,9 @@ pub struct Client {
     pub config: CatalogConfig,
     warehouse: String,
     http: Http,
-    /// With the prefix that the server asks for.
+    /// This address includes the prefix that the server asks for.
     base: OnceCell<Url>,
-    /// With when to get another.
+    /// The token comes with the time at which to get another.
     oauth2_token: Mutex<Option<(String, Instant)>>,
 }
 
@@ -111,6 +111,7 @@ impl Client {
         let (status, answer) = self.http.send(self.http.client.post(uri).form(&form), Effect::Read, None).await?;
         let token = answer["access_token"].as_str().ok_or_else(|| refused("give an OAuth2 token", status, &answer))?;
         let life = Duration::from_secs(answer["expires_in"].as_u64().unwrap_or(3600).min(86_400));
-        Ok(Some(cached.insert((token.to_owned(), Instant::now() + life / 2)).0.clone()))
+        *cached = Some((token.to_owned(), Instant::now() + life / 2));
+Ok(Some(token.to_owned()))
     }
 }

@@ -1,4 +1,4 @@
-//! Iceberg's REST catalog protocol.
+//! This catalog speaks Iceberg's REST protocol.
 
 mod client;
 mod vended;
@@ -21,9 +21,9 @@ use crate::store::Store;
 
 pub struct Rest {
     client: Arc<Client>,
-    /// It takes the credentials that the catalog vends, unless the pipeline names its own.
+    /// The store takes the credentials that the catalog vends, unless the pipeline names its own.
     store: Option<Arc<Store>>,
-    /// The tables that load only if no credentials are asked for.
+    /// These tables load only if no credentials are asked for.
     undelegated: Mutex<HashSet<TableName>>,
 }
 
@@ -117,7 +117,7 @@ impl Catalog for Rest {
         let (mut status, mut answer) = self.client.post(&path, &request).await?;
         // Most catalogs choose a location, and some refuse any other. Glue's endpoint demands one.
         let lacks_location = status == StatusCode::BAD_REQUEST && request["location"].is_null();
-        if let Some(namespace) = namespace_location.filter(|_| lacks_location) {
+        if lacks_location && let Some(namespace) = namespace_location {
             request["location"] = format!("{namespace}/{}", super::folder_name(&name.table)).into();
             (status, answer) = self.client.post(&path, &request).await?;
         }
@@ -132,7 +132,8 @@ impl Catalog for Rest {
     }
 
     async fn commit(&self, base: &Loaded, requires: Vec<TableRequirement>, updates: Vec<TableUpdate>) -> Result<bool> {
-        let (name, updates) = (&base.name, one_snapshot_each(updates));
+        let name = &base.name;
+let updates = one_snapshot_each(updates);
         let identifier = json!({"namespace": [name.database], "name": name.table});
         let request = json!({"identifier": identifier, "requirements": requires, "updates": updates});
         let (status, mut answer) = self.client.post(&table_path(name), &request).await?;

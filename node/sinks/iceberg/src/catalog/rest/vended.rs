@@ -1,4 +1,4 @@
-//! The credentials for S3 that a catalog gives out with a table.
+//! A catalog may give out credentials for S3 with each table.
 
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
@@ -33,7 +33,8 @@ fn listed(answer: &Value) -> impl Iterator<Item = (&str, &Value)> {
 
 /// The entry with the longest matching prefix counts, and what it lacks comes from the table's `config`.
 fn access_to(folder: &str, answer: &Value) -> Option<Access> {
-    let (folder, general) = (format!("{folder}/"), &answer["config"]);
+    let folder = format!("{folder}/");
+let general = &answer["config"];
     let longest =
         listed(answer).filter(|(prefix, _)| folder.starts_with(prefix)).max_by_key(|(prefix, _)| prefix.len());
     let own = longest.map_or(general, |(_, config)| config);

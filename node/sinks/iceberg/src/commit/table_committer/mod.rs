@@ -1,46 +1,44 @@
-//! One table's commits and upkeep. All that it holds between them is a cache.
+//! Each table has its own committer. All that it holds between commits is a cache.
+
+mod upkeep;
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use iceberg::TableUpdate;
 use iceberg::spec::{DataFile, Literal, Struct, Type};
 use tailrace_change::{Error, ErrorKind, Result, TableName};
-use tailrace_supervision::contained;
-use tokio_util::task::AbortOnDropHandle;
+use upkeep::Job;
 use uuid::Uuid;
 
 use super::columns::{self, Shards};
-use super::compaction::{self, Compacted};
+use super::compaction::Compacted;
 use super::deletes::Deletes;
-use super::held::{self, Copies};
+use super::held;
+use super::held_copies::Copies;
 use super::index::Shelf;
 use super::listing::{Listing, LiveFile, partition_type};
 use super::mirror::Mirror;
 use super::snapshot::{Attempt, Edit};
-use super::sweep::{self, Suspects};
+use super::orphans::Suspects;
 use crate::catalog::Loaded;
 use crate::error::{absent, cannot};
 use crate::files::{ParquetFile, describe};
+use crate::file_names::Names;
 use crate::lake::Lake;
 use crate::plan::{PlannedFile, TablePlan, Work, WorkList};
 use crate::schema::is_schema_unchanged;
 use crate::write::Station;
 
 const ATTEMPTS: usize = 10;
-/// A compaction this small is waited for, so that a process that runs only briefly does it too.
-const QUICK_BYTES: u64 = 4 << 20;
-
 #[derive(PartialEq)]
 enum Outcome {
     Settled,
-    /// From several plans.
+    /// Several plans together would change no file.
     NoChange,
 }
-
-type Job<T> = AbortOnDropHandle<Result<T>>;
 
 pub struct Keeper {
     station: Arc<Station>,
@@ -51,20 +49,20 @@ pub struct Keeper {
     compaction: Option<Job<Compacted>>,
     /// Something has been committed since compaction last found nothing to do.
     may_compact: bool,
-    /// Of expired snapshots' files, and of orphans.
+    /// This job deletes the files of expired snapshots, and orphans.
     sweeping: Option<Job<Option<Suspects>>>,
     suspects: Option<Suspects>,
     swept: Option<Instant>,
-    /// The pipeline's shards when it last looked for fields to drop.
+    /// The pipeline had these shards at the last search for fields to drop.
     shards: Option<Arc<Shards>>,
     /// Some fields stay only for shards that still use them.
     awaits_shards: bool,
     copies: Copies,
-    /// Since when the catalog has not shown the table.
+    /// The catalog has not shown the table since this time.
     absent_since: Option<Instant>,
-    /// Since when its work has waited.
+    /// The table's work has waited since this time.
     failing_since: Option<Instant>,
-    /// The table that the last work was offered to. Work for another of that name has been passed over.
+    /// The last work was offered to this table. Work for another of that name has been passed over.
     pub offered_to: Option<Uuid>,
 }
 
@@ -76,6 +74,10 @@ fn applied(table: &Loaded, series: &str) -> u64 {
     table.property(&format!("{APPLIED}{series}")).and_then(|number| number.parse().ok()).unwrap_or(0)
 }
 
+fn may_delete_rows(plan: &TablePlan) -> bool {
+!plan.clears.is_empty() || plan.files.iter().any(|file| !file.identity.is_empty())
+}
+
 fn contended() -> Error {
     Error::new(
         ErrorKind::Unavailable,
@@ -84,27 +86,10 @@ fn contended() -> Error {
     )
 }
 
-fn joined<T>(outcome: Result<Result<T>, tokio::task::JoinError>) -> Result<T> {
-    outcome.map_err(cannot("finish its upkeep"))?
-}
-
 impl Keeper {
     pub fn new(station: Arc<Station>, name: TableName, shelf: Arc<Shelf>) -> Self {
-        let (listing, deletes, compaction, sweeping, suspects, swept, shards) = Default::default();
-        let mirror = Mirror::new(shelf);
-        Self {
-            station,
-            name,
-            listing,
-            deletes,
-            mirror,
-            compaction,
-            may_compact: true,
-            sweeping,
-            suspects,
-            swept,
-            shards,
-            awaits_shards: true,
+        Self { station, name, listing: Listing::default(), deletes: Deletes::default(), mirror: Mirror::new(shelf), compaction: None, may_compact: true,
+sweeping: None, suspects: None, swept: None, shards: None, awaits_shards: true,
             copies: Copies::default(),
             absent_since: None,
             failing_since: None,
@@ -120,7 +105,8 @@ impl Keeper {
         self.absent_since = None;
         self.station.require_standing(&table).await?;
         table.require_writable(self.station.lake.config.mode)?;
-        self.listing.update(&self.station.lake.store, &table).await.map(|()| Some(table))
+        self.listing.update(&self.station.lake.store, &table).await?;
+Ok(Some(table))
     }
 
     /// Work waits for a table that the catalog does not show, since it may still be there.
@@ -136,7 +122,7 @@ impl Keeper {
         Ok(table)
     }
 
-    /// Whether a field may have lost its last shard, though the table has had no changes.
+    /// Says whether a field may have lost its last shard, though the table has had no changes.
     pub fn is_due(&self, shards: &Arc<Shards>) -> bool {
         self.awaits_shards && self.shards.as_ref() != Some(shards)
     }
@@ -148,9 +134,14 @@ impl Keeper {
         let mut outcome = self.apply_in_order(lists, work, shards, is_agreed(self.failing_since)).await;
         if is_agreed(self.absent_since) {
             tracing::warn!("table {} is gone, as the operator has agreed, and so are the rows for it", self.name);
-            (self.absent_since, outcome) = (None, Ok(()));
+            self.absent_since = None;
+outcome = Ok(());
         }
-        self.failing_since = outcome.is_err().then(|| self.failing_since.unwrap_or_else(Instant::now));
+        if outcome.is_ok() {
+self.failing_since = None;
+} else {
+self.failing_since.get_or_insert_with(Instant::now);
+}
         outcome
     }
 
@@ -178,17 +169,18 @@ impl Keeper {
     }
 
     async fn apply_rows(&mut self, work: &[&Work], skips_missing: bool) -> Result<()> {
-        let remaining = match skips_missing {
-            true => Some(held::without_missing_files(&self.station.lake, work).await?),
-            false => None,
-        };
-        let plans = &mut remaining.as_ref().map_or_else(|| work.to_vec(), Vec::from_iter);
+        let remaining;
+let mut plans = work.to_vec();
+if skips_missing {
+remaining = held::without_missing_files(&self.station.lake, work).await?;
+plans = remaining.iter().collect();
+}
         plans.retain(|work| work.has_rows());
         if plans.is_empty() {
             return Ok(());
         }
         // Plans that cancel out would leave the branch where it is, and a late commit of the first could still land.
-        if self.apply_together(plans).await? == Outcome::NoChange {
+        if self.apply_together(&plans).await? == Outcome::NoChange {
             for plan in plans.chunks(1) {
                 self.apply_together(plan).await?;
             }
@@ -209,7 +201,8 @@ impl Keeper {
             }
             require_duty(&station)?;
             if updates.is_empty() || station.lake.catalog.commit(&table, is_schema_unchanged(&table), updates).await? {
-                (self.shards, self.awaits_shards) = (Some(shards.clone()), awaits_shards);
+                self.shards = Some(shards.clone());
+self.awaits_shards = awaits_shards;
                 return Ok(());
             }
         }
@@ -218,8 +211,10 @@ impl Keeper {
 
     /// Each attempt checks what the table has, finds the dead rows and commits, all from one load of it.
     async fn apply_together(&mut self, plans: &[&Work]) -> Result<Outcome> {
-        let (station, started) = (self.station.clone(), Instant::now());
-        let (lake, names) = (&*station.lake, station.names().await?);
+        let station = self.station.clone();
+let started = Instant::now();
+        let lake = &*station.lake;
+let names = station.names().await?;
         for _ in 0..ATTEMPTS {
             let table = self.load_for_work().await?;
             let is_for_it = |plan: &TablePlan| table.metadata.uuid() == plan.uuid;
@@ -231,20 +226,17 @@ impl Keeper {
             let due: Vec<_> = due.iter().map(|it| &it.table).collect();
 
             let planned: Vec<_> = due.iter().flat_map(|plan| &plan.files).collect();
-            let mut placed = Vec::with_capacity(planned.len());
-            for file in &planned {
-                placed.push(self.copies.of(lake, names, &table, file).await?);
-            }
-            let files: Vec<_> = placed.iter().map(|file| entry(lake, &table, file).boxed()).collect();
-            let added: Vec<_> = stream::iter(files).buffered(8).boxed().try_collect().await?;
-            let mut edit = Edit { added: added.into_iter().flatten().collect(), properties, ..Edit::default() };
+            let added = self.manifest_entries(names, &table, &planned).await?;
+            let mut edit = Edit { added, properties, ..Edit::default() };
             let attempt = Attempt { lake, names, table: &table, listing: &self.listing };
-            if due.iter().any(|plan| !plan.clears.is_empty() || plan.files.iter().any(|it| !it.identity.is_empty())) {
+            if due.iter().copied().any(may_delete_rows) {
                 let added: Vec<_> = edit.added.iter().map(|(file, _)| file.clone()).collect();
                 let already = self.deletes.update(&lake.store, &self.listing).await?;
                 let mut newly = self.mirror.resolve(&attempt, &due, &added).await?;
                 newly.retain(|file, rows| {
-                    already.get(file).into_iter().for_each(|dead| *rows -= dead);
+                    if let Some(dead) = already.get(file) {
+*rows -= dead;
+}
                     !rows.is_empty()
                 });
                 self.deletes.record(&attempt, &mut edit, &already, newly).await?;
@@ -253,8 +245,8 @@ impl Keeper {
                 return Ok(if due.len() > 1 { Outcome::NoChange } else { Outcome::Settled });
             }
             if commit(&station, &attempt, edit).await? {
-                let (files, ms) =
-                    (self.listing.manifests.iter().map(|it| it.1.len()).sum::<usize>(), started.elapsed().as_millis());
+                let files: usize = self.listing.manifests.iter().map(|(_, files)| files.len()).sum();
+let ms = started.elapsed().as_millis();
                 tracing::debug!(table = %self.name, files, ms, "committed");
                 self.may_compact = true;
                 self.copies.release(lake, planned).await;
@@ -264,102 +256,25 @@ impl Keeper {
         Err(contended())
     }
 
-    pub async fn keep_up(&mut self) -> Result<()> {
-        let upkeep = self.station.lake.config.upkeep.clone();
-        self.finish_compaction(false).await?;
-        if upkeep.compact && self.compaction.is_none() && std::mem::take(&mut self.may_compact) {
-            self.start_compaction().await?;
-        }
-        if let Some(job) = self.sweeping.take_if(|job| job.is_finished()) {
-            self.suspects = joined(job.await)?;
-        }
-        let period = (upkeep.keep_snapshots / 4).clamp(Duration::from_secs(1), upkeep.orphan_age);
-        if self.sweeping.is_none() && self.swept.is_none_or(|swept| swept.elapsed() > period) {
-            self.swept = Some(Instant::now());
-            self.start_sweep().await?;
-        }
-        Ok(())
-    }
+    /// Returns the entries of the planned data files. A file in the holding folder is copied to the table's own first.
+async fn manifest_entries(&mut self, names: &Names, table: &Loaded, planned: &[&PlannedFile]) -> Result<Vec<(Arc<LiveFile>, DataFile)>> {
+let lake = &*self.station.lake;
+let mut placed = Vec::with_capacity(planned.len());
+for file in planned {
+placed.push(self.copies.of(lake, names, table, file).await?);
+}
+let reads: Vec<_> = placed.iter().map(|file| entry(lake, table, file).boxed()).collect();
+let entries: Vec<_> = stream::iter(reads).buffered(8).boxed().try_collect().await?;
+Ok(entries.into_iter().flatten().collect())
+}
 
-    async fn start_compaction(&mut self) -> Result<()> {
-        let Some(table) = self.load().await?.filter(|table| !table.has_row_lineage()) else { return Ok(()) };
-        let lake = self.station.lake.clone();
-        let dead = self.deletes.update(&lake.store, &self.listing).await?;
-        let merges = compaction::choose(&self.listing, &dead, lake.config.upkeep.file_size.0);
-        if merges.is_empty() {
-            return Ok(());
-        }
-        let is_quick = merges.iter().map(compaction::Merge::bytes).sum::<u64>() < QUICK_BYTES;
-        let job = compaction::run(lake, self.station.names().await?.clone(), table.into(), merges);
-        self.compaction = Some(AbortOnDropHandle::new(tokio::spawn(contained(job))));
-        self.finish_compaction(is_quick).await
-    }
-
-    async fn finish_compaction(&mut self, waits: bool) -> Result<()> {
-        let Some(job) = &mut self.compaction else { return Ok(()) };
-        let patience = if waits { Duration::from_secs(1) } else { Duration::ZERO };
-        let Ok(outcome) = tokio::time::timeout(patience, job).await else { return Ok(()) };
-        self.compaction = None;
-        let (compacted, station) = (joined(outcome)?, self.station.clone());
-        for _ in 0..ATTEMPTS {
-            let Some(table) = self.load().await?.filter(|table| !table.has_row_lineage()) else { return Ok(()) };
-            let dead = self.deletes.update(&station.lake.store, &self.listing).await?;
-            let (mut edit, died) = compacted.edit(&table, &self.listing, &dead)?;
-            self.may_compact = true;
-            if edit.removed.is_empty() {
-                return Ok(());
-            }
-            let attempt =
-                Attempt { lake: &station.lake, names: station.names().await?, table: &table, listing: &self.listing };
-            self.deletes.record(&attempt, &mut edit, &dead, died).await?;
-            if compacted.started.elapsed() > station.lake.config.upkeep.time_to_hand_in() {
-                let cause = "a compaction took so long that its files could be taken for orphans";
-                return Err(Error::new(ErrorKind::Unavailable, cause, "Raise sink.upkeep.orphan_age."));
-            }
-            if commit(&station, &attempt, edit).await? {
-                return Ok(());
-            }
-        }
-        Err(contended())
-    }
-
-    async fn start_sweep(&mut self) -> Result<()> {
-        let (station, name) = (self.station.clone(), self.name.clone());
-        let upkeep = &station.lake.config.upkeep;
-        let Some(table) = station.lake.catalog.load(&name).await? else { return Ok(()) };
-        if table.require_writable(station.lake.config.mode).is_err() || station.require_standing(&table).await.is_err()
-        {
-            return Ok(());
-        }
-        let uuid = table.metadata.uuid();
-        let gone = match station.plans.duty().commits {
-            true => sweep::expire(&station.lake, &table).await?,
-            false => Vec::new(),
-        };
-        let suspects = self.suspects.take();
-        let seeks_orphans =
-            upkeep.remove_orphans && suspects.as_ref().is_none_or(|it| it.since.elapsed() > upkeep.orphan_age);
-        self.sweeping = Some(AbortOnDropHandle::new(tokio::spawn(contained(async move {
-            let _turn = sweep::RUNNING.acquire().await;
-            if !gone.is_empty() {
-                sweep::delete_expired(&station.lake, &name, uuid, gone).await?;
-            }
-            match seeks_orphans {
-                true => {
-                    sweep::remove_orphans(&station.lake, &*station.plans, station.names().await?, &name, suspects).await
-                }
-                false => Ok(suspects),
-            }
-        }))));
-        Ok(())
-    }
 }
 
 /// A former committer could commit only what the present one would; it is stopped here all the same.
 fn require_duty(station: &Station) -> Result<()> {
     let resigned =
         || Error::new(ErrorKind::LeaseLost, "this node no longer commits for the pipeline", "Another goes on.");
-    station.plans.duty().commits.then_some(()).ok_or_else(resigned)
+    if station.plans.duty().commits { Ok(()) } else { Err(resigned()) }
 }
 
 async fn commit(station: &Station, attempt: &Attempt<'_>, edit: Edit) -> Result<bool> {
@@ -367,7 +282,7 @@ async fn commit(station: &Station, attempt: &Attempt<'_>, edit: Edit) -> Result<
     attempt.commit(edit).await
 }
 
-/// `None` for a file of keys.
+/// Returns `None` for a file of keys, which never joins the table.
 async fn entry(lake: &Lake, table: &Loaded, file: &PlannedFile) -> Result<Option<(Arc<LiveFile>, DataFile)>> {
     let Some(partition) = &file.partition else { return Ok(None) };
     let kinds = Type::Struct(partition_type(table, partition.spec)?);

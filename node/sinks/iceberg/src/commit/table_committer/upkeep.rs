@@ -1,0 +1,122 @@
+//! Between commits, a table's committer compacts files, expires snapshots and removes orphans.
+//!
+//! The slow parts run as jobs beside the commits. The committer holds each job's handle, so a job ends with it. The next
+//! upkeep joins a finished job, and reports its failure or its panic.
+
+use std::time::{Duration, Instant};
+
+use tailrace_change::{Error, ErrorKind, Result};
+use tailrace_supervision::contained;
+use tokio::sync::Semaphore;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{ATTEMPTS, Keeper, commit, contended};
+use crate::commit::snapshot::Attempt;
+use crate::commit::{compaction, expiry, orphans};
+use crate::error::cannot;
+
+/// A compaction this small is waited for, so that a process that runs only briefly does it too.
+const QUICK_BYTES: u64 = 4 << 20;
+
+/// All of a node's tables share these permits.
+static SWEEP_PERMITS: Semaphore = Semaphore::const_new(2);
+
+pub type Job<T> = AbortOnDropHandle<Result<T>>;
+
+fn spawn_job<T: Send + 'static>(work: impl Future<Output = Result<T>> + Send + 'static) -> Job<T> {
+AbortOnDropHandle::new(tokio::spawn(contained(work)))
+}
+
+fn joined<T>(outcome: Result<Result<T>, tokio::task::JoinError>) -> Result<T> {
+    outcome.map_err(cannot("finish its upkeep"))?
+}
+
+impl Keeper {
+pub async fn keep_up(&mut self) -> Result<()> {
+        let upkeep = self.station.lake.config.upkeep.clone();
+        self.finish_compaction(false).await?;
+        if upkeep.compact && self.compaction.is_none() && std::mem::take(&mut self.may_compact) {
+            self.start_compaction().await?;
+        }
+        if let Some(job) = self.sweeping.take_if(|job| job.is_finished()) {
+            self.suspects = joined(job.await)?;
+        }
+        let period = (upkeep.keep_snapshots / 4).clamp(Duration::from_secs(1), upkeep.orphan_age);
+        if self.sweeping.is_none() && self.swept.is_none_or(|swept| swept.elapsed() > period) {
+            self.swept = Some(Instant::now());
+            self.start_sweep().await?;
+        }
+        Ok(())
+    }
+
+    async fn start_compaction(&mut self) -> Result<()> {
+        let Some(table) = self.load().await?.filter(|table| !table.has_row_lineage()) else { return Ok(()) };
+        let lake = self.station.lake.clone();
+        let dead = self.deletes.update(&lake.store, &self.listing).await?;
+        let merges = compaction::choose(&self.listing, &dead, lake.config.upkeep.file_size.0);
+        if merges.is_empty() {
+            return Ok(());
+        }
+        let is_quick = merges.iter().map(compaction::Merge::bytes).sum::<u64>() < QUICK_BYTES;
+        let job = compaction::run(lake, self.station.names().await?.clone(), table.into(), merges);
+        self.compaction = Some(spawn_job(job));
+        self.finish_compaction(is_quick).await
+    }
+
+    async fn finish_compaction(&mut self, waits: bool) -> Result<()> {
+        let Some(job) = &mut self.compaction else { return Ok(()) };
+        let longest_wait = if waits { Duration::from_secs(1) } else { Duration::ZERO };
+        let Ok(outcome) = tokio::time::timeout(longest_wait, job).await else { return Ok(()) };
+        self.compaction = None;
+        let compacted = joined(outcome)?;
+let station = self.station.clone();
+        for _ in 0..ATTEMPTS {
+            let Some(table) = self.load().await?.filter(|table| !table.has_row_lineage()) else { return Ok(()) };
+            let dead = self.deletes.update(&station.lake.store, &self.listing).await?;
+            let (mut edit, died) = compacted.edit(&table, &self.listing, &dead)?;
+            self.may_compact = true;
+            if edit.removed.is_empty() {
+                return Ok(());
+            }
+            let attempt =
+                Attempt { lake: &station.lake, names: station.names().await?, table: &table, listing: &self.listing };
+            self.deletes.record(&attempt, &mut edit, &dead, died).await?;
+            if compacted.started.elapsed() > station.lake.config.upkeep.time_to_hand_in() {
+                let cause = "a compaction took so long that its files could be taken for orphans";
+                return Err(Error::new(ErrorKind::Unavailable, cause, "Raise sink.upkeep.orphan_age."));
+            }
+            if commit(&station, &attempt, edit).await? {
+                return Ok(());
+            }
+        }
+        Err(contended())
+    }
+
+    async fn start_sweep(&mut self) -> Result<()> {
+        let station = self.station.clone();
+let name = self.name.clone();
+        let upkeep = &station.lake.config.upkeep;
+        let Some(table) = station.lake.catalog.load(&name).await? else { return Ok(()) };
+        if table.require_writable(station.lake.config.mode).is_err() || station.require_standing(&table).await.is_err()
+        {
+            return Ok(());
+        }
+        let uuid = table.metadata.uuid();
+        let gone = if station.plans.duty().commits { expiry::expire(&station.lake, &table).await? } else { Vec::new() };
+        let suspects = self.suspects.take();
+        let seeks_orphans =
+            upkeep.remove_orphans && suspects.as_ref().is_none_or(|it| it.since.elapsed() > upkeep.orphan_age);
+        self.sweeping = Some(spawn_job(async move {
+let _turn = SWEEP_PERMITS.acquire().await;
+if !gone.is_empty() {
+expiry::delete_expired(&station.lake, &name, uuid, gone).await?;
+}
+if !seeks_orphans {
+return Ok(suspects);
+}
+orphans::remove_orphans(&station.lake, &*station.plans, station.names().await?, &name, suspects).await
+}));
+        Ok(())
+    }
+}
+

@@ -4,8 +4,8 @@ use tailrace_connector::Finding;
 use crate::IcebergConfig;
 use crate::catalog::root;
 use crate::config::CatalogType;
-use crate::lake::Lake;
 use crate::store::split;
+use crate::warehouse::Warehouse;
 
 /// Tries the catalog and the store, and creates no table.
 pub async fn check(config: IcebergConfig) -> Vec<Finding> {
@@ -17,18 +17,18 @@ pub async fn check(config: IcebergConfig) -> Vec<Finding> {
 }
 
 async fn try_out(config: IcebergConfig, findings: &mut Vec<Finding>) -> Result<()> {
-    let lake = Lake::open(config, std::env::temp_dir())?;
-    if lake.config.catalog_type() != CatalogType::Folder {
-        lake.catalog.load(&TableName::new("tailrace", "check")).await?;
+    let warehouse = Warehouse::open(config, std::env::temp_dir())?;
+    if warehouse.config.catalog_type() != CatalogType::Folder {
+        warehouse.catalog.load(&TableName::new("tailrace", "check")).await?;
         findings.push(Finding::ok("sink", "the catalog answers"));
     }
-    if lake.config.catalog_type() == CatalogType::Rest {
-        findings.extend(try_reading(&lake).await);
+    if warehouse.config.catalog_type() == CatalogType::Rest {
+        findings.extend(try_reading(&warehouse).await);
     } else {
-        let root = root(&lake.config)?;
+        let root = root(&warehouse.config)?;
         // One trial could span a change of the mount, and the verdict stops the pipeline.
-        let is_unsafe = overwrites(&lake, &root).await? && overwrites(&lake, &root).await?;
-        if is_unsafe && lake.config.catalog_type() == CatalogType::Folder {
+        let is_unsafe = overwrites(&warehouse, &root).await? && overwrites(&warehouse, &root).await?;
+        if is_unsafe && warehouse.config.catalog_type() == CatalogType::Folder {
             let cause = format!("{root} overwrites a file when asked only to create it, so commits could be lost");
             return Err(Error::new(ErrorKind::Config, cause, "Use a REST or Glue catalog with this store."));
         }
@@ -37,19 +37,19 @@ async fn try_out(config: IcebergConfig, findings: &mut Vec<Finding>) -> Result<(
     Ok(())
 }
 
-async fn overwrites(lake: &Lake, root: &str) -> Result<bool> {
+async fn overwrites(warehouse: &Warehouse, root: &str) -> Result<bool> {
     let probe = format!("{root}/.tailrace-check-{}", uuid::Uuid::new_v4());
-    lake.store.write_new(&probe, Vec::new()).await?;
-    let is_overwritten = lake.store.write_new(&probe, Vec::new()).await;
-    lake.store.remove(probe).await?;
+    warehouse.store.write_new(&probe, Vec::new()).await?;
+    let is_overwritten = warehouse.store.write_new(&probe, Vec::new()).await;
+    warehouse.store.remove(probe).await?;
     is_overwritten
 }
 
 /// A REST catalog chooses where its tables lie, so only a place that the pipeline names can be tried.
-async fn try_reading(lake: &Lake) -> Option<Finding> {
-    let location = lake.config.rest_location()?;
+async fn try_reading(warehouse: &Warehouse) -> Option<Finding> {
+    let location = warehouse.config.rest_location()?;
     let (Some(_bucket), _) = split(location) else { return None };
-Some(match lake.store.list(&format!("{location}/tailrace/check"), |_| false).await {
+    Some(match warehouse.store.list(&format!("{location}/tailrace/check"), |_| false).await {
         Ok(_) => Finding::ok("sink", format!("{location} can be read")),
         Err(error) => Finding::warn(
             "sink",

@@ -130,53 +130,52 @@ impl Default for Upkeep {
 }
 
 fn require(holds: bool, problem: &str) -> Result<(), String> {
-if holds { Ok(()) } else { Err(problem.into()) }
+    if holds { Ok(()) } else { Err(problem.into()) }
 }
 
 impl Upkeep {
-fn validate(&self) -> Result<(), String> {
-const YEAR: Duration = Duration::from_secs(365 * 86_400);
-let orphan_ages = Duration::from_secs(10)..=YEAR;
-require(orphan_ages.contains(&self.orphan_age), "sink.upkeep.orphan_age must be from \"10s\" to \"365d\"")?;
-require(self.keep_snapshots <= YEAR * 100, "sink.upkeep.keep_snapshots may be at most 100 years")?;
-let file_sizes = ByteSize::kib(64)..=ByteSize::gib(2);
-require(file_sizes.contains(&self.file_size), "sink.upkeep.file_size must be from \"64KiB\" to \"2GiB\"")
-}
+    fn validate(&self) -> Result<(), String> {
+        const YEAR: Duration = Duration::from_secs(365 * 86_400);
+        let orphan_ages = Duration::from_secs(10)..=YEAR;
+        require(orphan_ages.contains(&self.orphan_age), "sink.upkeep.orphan_age must be from \"10s\" to \"365d\"")?;
+        require(self.keep_snapshots <= YEAR * 100, "sink.upkeep.keep_snapshots may be at most 100 years")?;
+        let file_sizes = ByteSize::kib(64)..=ByteSize::gib(2);
+        require(file_sizes.contains(&self.file_size), "sink.upkeep.file_size must be from \"64KiB\" to \"2GiB\"")
+    }
 
     /// A file that has not been submitted within this time must never be, since it may be taken for an orphan.
-    pub fn time_to_hand_in(&self) -> Duration {
+    pub fn submit_deadline(&self) -> Duration {
         self.orphan_age / 2
     }
 }
 
 impl IcebergConfig {
     pub(crate) fn check_values(&self) -> Result<(), String> {
-        
         let commit_millis = self.commit_interval.as_millis();
-require((100..=3_600_000).contains(&commit_millis), "sink.commit_interval must be from \"100ms\" to \"1h\"")?;
-self.upkeep.validate()?;
-if self.catalog_type() != CatalogType::Rest {
-self.validate_warehouse()?;
-}
-if let Some(catalog) = &self.catalog {
-catalog.validate()?;
-}
-Router::new(self)?;
-Ok(())
-}
+        require((100..=3_600_000).contains(&commit_millis), "sink.commit_interval must be from \"100ms\" to \"1h\"")?;
+        self.upkeep.validate()?;
+        if self.catalog_type() != CatalogType::Rest {
+            self.validate_warehouse()?;
+        }
+        if let Some(catalog) = &self.catalog {
+            catalog.validate()?;
+        }
+        Router::new(self)?;
+        Ok(())
+    }
 
-fn validate_warehouse(&self) -> Result<(), String> {
-let is_given = !self.warehouse.trim().is_empty();
-require(is_given, "sink.warehouse is missing; give a folder, or \"s3://BUCKET/PATH\"")?;
-let scheme = self.warehouse.split_once("://").map(|(scheme, _)| scheme);
-let is_known = matches!(scheme, None | Some("file" | "s3" | "s3a"));
-require(is_known, "sink.warehouse must be a folder, or start with file:// or s3://")?;
-let needs_shell = self.warehouse.starts_with('~');
-require(!needs_shell, "sink.warehouse starts with `~`, which only a shell expands; give the whole path")
+    fn validate_warehouse(&self) -> Result<(), String> {
+        let is_given = !self.warehouse.trim().is_empty();
+        require(is_given, "sink.warehouse is missing; give a folder, or \"s3://BUCKET/PATH\"")?;
+        let scheme = self.warehouse.split_once("://").map(|(scheme, _)| scheme);
+        let is_known = matches!(scheme, None | Some("file" | "s3" | "s3a"));
+        require(is_known, "sink.warehouse must be a folder, or start with file:// or s3://")?;
+        let needs_shell = self.warehouse.starts_with('~');
+        require(!needs_shell, "sink.warehouse starts with `~`, which only a shell expands; give the whole path")
     }
 
     /// One table may fail for this long before the others go on without it.
-    pub(crate) fn patience(&self) -> Duration {
+    pub(crate) fn failure_timeout(&self) -> Duration {
         (self.commit_interval * 3).clamp(Duration::from_secs(3), Duration::from_secs(30))
     }
 
@@ -198,8 +197,8 @@ require(!needs_shell, "sink.warehouse starts with `~`, which only a shell expand
     /// Returns where a REST catalog's tables lie, as far as the pipeline says. It may be only a warehouse's name.
     pub(crate) fn rest_location(&self) -> Option<&str> {
         let catalog = self.catalog.as_ref()?;
-let location = catalog.location.as_ref().unwrap_or(&self.warehouse);
-Some(location.trim_end_matches('/'))
+        let location = catalog.location.as_ref().unwrap_or(&self.warehouse);
+        Some(location.trim_end_matches('/'))
     }
 
     fn options(&self, table: &TableName) -> impl DoubleEndedIterator<Item = &TableOptions> {

@@ -17,7 +17,7 @@ use crate::IcebergConfig;
 use crate::check::check;
 use crate::config::Mode;
 use crate::key_columns::KeyColumns;
-use crate::reader::IcebergContents;
+use crate::reader::IcebergReader;
 use crate::sink::IcebergSink;
 
 const LONGEST_LINGER: Duration = Duration::from_millis(500);
@@ -95,7 +95,7 @@ impl SinkConnector for IcebergConfig {
     }
 
     fn reader(&self, context: &SinkContext) -> Result<Option<Arc<dyn SinkReader>>> {
-        let reader = IcebergContents::new(self.clone(), context.commit_queue.clone(), context.spill_dir.clone())?;
+        let reader = IcebergReader::new(self.clone(), context.commit_queue.clone(), context.spill_dir.clone())?;
         Ok(Some(Arc::new(reader)))
     }
 

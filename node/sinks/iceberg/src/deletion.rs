@@ -8,7 +8,7 @@ use iceberg::spec::{NestedFieldRef, Type};
 use tailrace_change::{Error, ErrorKind, Result, TableName};
 use uuid::Uuid;
 
-use crate::catalog::Loaded;
+use crate::catalog::LoadedTable;
 use crate::error::cannot;
 use crate::schema::{CDC, SEQUENCE, SHARD};
 
@@ -16,17 +16,17 @@ use crate::schema::{CDC, SEQUENCE, SHARD};
 const FIXED_BYTES: usize = 16 + 4 + 8 + 2 * 4;
 
 #[derive(Clone, Copy, PartialEq)]
-pub struct Place<'a> {
+pub struct TableVersion<'a> {
     database: &'a str,
     table: &'a str,
     pub uuid: Uuid,
     pub schema_id: i32,
 }
 
-impl<'a> Place<'a> {
-    pub fn of(table: &'a Loaded) -> Self {
+impl<'a> TableVersion<'a> {
+    pub fn of(table: &'a LoadedTable) -> Self {
         let uuid = table.metadata.uuid();
-let schema_id = table.metadata.current_schema_id();
+        let schema_id = table.metadata.current_schema_id();
         Self { database: &table.name.database, table: &table.name.table, uuid, schema_id }
     }
 
@@ -36,25 +36,25 @@ let schema_id = table.metadata.current_schema_id();
 }
 
 pub struct Deletion<'a> {
-    pub place: Place<'a>,
+    pub place: TableVersion<'a>,
     pub sequence: i64,
-    /// For a log, these are the row's [`Values`] in Arrow's row format.
+    /// For a log, these are the row's [`LogColumns`] in Arrow's row format.
     pub row: &'a [u8],
 }
 
 impl<'a> Deletion<'a> {
     pub fn to_bytes(&self) -> Vec<u8> {
-        let Place { database, table, uuid, schema_id } = self.place;
+        let TableVersion { database, table, uuid, schema_id } = self.place;
         let mut bytes = Vec::with_capacity(FIXED_BYTES + database.len() + table.len() + self.row.len());
-bytes.extend(uuid.as_bytes());
-bytes.extend(schema_id.to_le_bytes());
-bytes.extend(self.sequence.to_le_bytes());
-for name in [database, table] {
-bytes.extend((name.len() as u32).to_le_bytes());
-bytes.extend(name.as_bytes());
-}
-bytes.extend(self.row);
-bytes
+        bytes.extend(uuid.as_bytes());
+        bytes.extend(schema_id.to_le_bytes());
+        bytes.extend(self.sequence.to_le_bytes());
+        for name in [database, table] {
+            bytes.extend((name.len() as u32).to_le_bytes());
+            bytes.extend(name.as_bytes());
+        }
+        bytes.extend(self.row);
+        bytes
     }
 
     pub fn parse(bytes: &'a [u8]) -> Result<Self> {
@@ -69,8 +69,12 @@ bytes
             let (sequence, rest) = rest.split_first_chunk()?;
             let (database, rest) = text(rest)?;
             let (table, row) = text(rest)?;
-            let place =
-                Place { database, table, uuid: Uuid::from_bytes(*uuid), schema_id: i32::from_le_bytes(*schema_id) };
+            let place = TableVersion {
+                database,
+                table,
+                uuid: Uuid::from_bytes(*uuid),
+                schema_id: i32::from_le_bytes(*schema_id),
+            };
             Some(Self { place, sequence: i64::from_le_bytes(*sequence), row })
         };
         parse().ok_or_else(|| Error::of(ErrorKind::Internal, "a repair's deletion is damaged"))
@@ -78,14 +82,14 @@ bytes
 }
 
 /// A log's `D` row repeats these fields of one of the log's schemas.
-pub struct Values {
+pub struct LogColumns {
     pub ids: Vec<i32>,
     pub arrow: SchemaRef,
     pub converter: RowConverter,
 }
 
-impl Values {
-    pub fn of(table: &Loaded, schema_id: i32) -> Result<Self> {
+impl LogColumns {
+    pub fn of(table: &LoadedTable, schema_id: i32) -> Result<Self> {
         const DOING: &str = "delete rows from a log";
         let gone = || {
             Error::new(

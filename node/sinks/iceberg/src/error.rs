@@ -27,23 +27,23 @@ pub fn replaced(target: &TableName) -> Error {
 }
 
 /// Work that ended halfway must count as failed, however it ended.
-pub async fn surviving_panics<T>(work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+pub async fn panic_as_error<T>(work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
     let outcome = catching(work).await;
     outcome.unwrap_or_else(|| Err(Error::of(ErrorKind::Internal, "a defect in Tailrace, shown in the log")))
 }
 
 /// This error says why a table cannot take a source table's rows. Only `Failed` stops the task; the others park that
 /// table.
-pub enum Refusal {
+pub enum TableError {
     Unfit(Error),
     /// The catalog or the store refuses this table alone, and may stop doing so.
     Denied(Error),
     Failed(Error),
 }
 
-impl Refusal {
-    pub fn unfit(cause: impl Into<String>, way_out: impl Into<String>) -> Self {
-        Self::Unfit(Error::new(ErrorKind::Unsupported, cause, way_out))
+impl TableError {
+    pub fn unfit(cause: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self::Unfit(Error::new(ErrorKind::Unsupported, cause, fix))
     }
 
     pub fn into_error(self) -> Error {
@@ -52,7 +52,7 @@ impl Refusal {
     }
 }
 
-impl From<Error> for Refusal {
+impl From<Error> for TableError {
     fn from(error: Error) -> Self {
         Self::Failed(error)
     }

@@ -7,7 +7,7 @@
 use parking_lot::Mutex;
 use tailrace_change::{Error, ErrorKind, Result};
 
-use crate::catalog::Loaded;
+use crate::catalog::LoadedTable;
 use crate::commit::APPLIED;
 
 /// The pipeline's name follows this prefix in the property's key.
@@ -26,15 +26,15 @@ impl Fence {
         Self { property: format!("{WRITERS}{pipeline}"), predecessors: Mutex::default(), displaced: Mutex::default() }
     }
 
-    fn writers<'a>(&self, table: &'a Loaded) -> Vec<&'a str> {
+    fn writers<'a>(&self, table: &'a LoadedTable) -> Vec<&'a str> {
         table.property(&self.property).into_iter().flat_map(|list| list.split(',')).collect()
     }
 
-    pub fn has_writer(&self, table: &Loaded) -> bool {
+    pub fn has_writer(&self, table: &LoadedTable) -> bool {
         table.property(&self.property).is_some()
     }
 
-    pub fn observe(&self, table: &Loaded, ours: &str) {
+    pub fn observe(&self, table: &LoadedTable, ours: &str) {
         match self.writers(table).split_last() {
             Some((present, former)) if *present == ours => self.add_predecessors(former, ours),
             Some((present, former)) if former.contains(&ours) => {
@@ -52,12 +52,12 @@ impl Fence {
         }
     }
 
-    pub fn require_standing(&self) -> Result<()> {
+    pub fn require_ownership(&self) -> Result<()> {
         self.displaced.lock().clone().map_or(Ok(()), Err)
     }
 
     /// Returns the property that makes this series the table's writer, unless it is that already.
-    pub fn claim(&self, table: &Loaded, ours: &str) -> Option<(String, String)> {
+    pub fn claim(&self, table: &LoadedTable, ours: &str) -> Option<(String, String)> {
         let writers = self.writers(table);
         if writers.last() == Some(&ours) {
             return None;

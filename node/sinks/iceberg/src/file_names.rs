@@ -6,11 +6,11 @@ use xxhash_rust::xxh3::xxh3_64;
 /// Names files so that a pipeline can tell its own of one table, even in a folder that tables share. They look like
 /// Java's, since some catalogs take no others.
 #[derive(Clone)]
-pub struct Names {
+pub struct FileNames {
     pub series: String,
 }
 
-impl Names {
+impl FileNames {
     fn start(&self, table: Uuid) -> String {
         let digest = format!("{:016x}", xxh3_64(format!("{}{table}", self.series).as_bytes()));
         format!("{}-{}", &digest[..8], &digest[8..12])

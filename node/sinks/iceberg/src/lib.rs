@@ -15,7 +15,6 @@ mod fence;
 mod file_names;
 mod files;
 mod key_columns;
-mod lake;
 mod plan;
 mod queue;
 mod reader;
@@ -24,9 +23,10 @@ mod schedule;
 mod schema;
 mod sink;
 mod store;
+mod table_watcher;
 #[cfg(test)]
 mod testing;
-mod watch;
+mod warehouse;
 mod write;
 
 pub use config::IcebergConfig;

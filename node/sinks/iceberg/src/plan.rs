@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use tailrace_change::{Error, ErrorKind, Result, TableName};
 use uuid::Uuid;
 
-use crate::schema::Group;
+use crate::schema::MappingGroup;
 
 /// Only a plan that carries held work needs this format. Every other has format 1.
 const VERSION: u32 = 2;
@@ -26,13 +26,13 @@ pub struct Plan {
     pub is_awaited: bool,
     /// This work is for tables that take no commits. It has moved here so that the earlier plans could be dropped.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub held: Vec<Work>,
+    pub held: Vec<TableWork>,
     /// These files list held work that is older than all of `held`, oldest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub lists: Vec<WorkList>,
 }
 
-/// This file in the warehouse holds one table's [`Work`], as a JSON array.
+/// This file in the warehouse holds one table's [`TableWork`], as a JSON array.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct WorkList {
     pub table: TableName,
@@ -44,7 +44,7 @@ pub struct WorkList {
 
 /// This is one table's part of a plan, with that plan's place in the queue.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Work {
+pub struct TableWork {
     pub series: String,
     pub number: u64,
     pub table: TablePlan,
@@ -59,7 +59,7 @@ pub struct TablePlan {
     pub clears: Vec<Clear>,
     /// These shards store their columns in other fields from here on.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub mappings: Vec<Group>,
+    pub mappings: Vec<MappingGroup>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -96,9 +96,9 @@ pub struct Clear {
 pub type Target<'a> = (&'a TableName, Uuid);
 
 impl TablePlan {
-pub fn new(name: TableName, uuid: Uuid) -> Self {
-Self { name, uuid, files: Vec::new(), clears: Vec::new(), mappings: Vec::new() }
-}
+    pub fn new(name: TableName, uuid: Uuid) -> Self {
+        Self { name, uuid, files: Vec::new(), clears: Vec::new(), mappings: Vec::new() }
+    }
 }
 
 impl WorkList {
@@ -107,7 +107,7 @@ impl WorkList {
     }
 }
 
-impl Work {
+impl TableWork {
     pub fn target(&self) -> Target<'_> {
         (&self.table.name, self.table.uuid)
     }
@@ -119,10 +119,10 @@ impl Work {
     /// Leaves only the mappings.
     pub fn take_rows(&mut self) -> Self {
         let table = TablePlan {
-files: std::mem::take(&mut self.table.files),
-clears: std::mem::take(&mut self.table.clears),
-..TablePlan::new(self.table.name.clone(), self.table.uuid)
-};
+            files: std::mem::take(&mut self.table.files),
+            clears: std::mem::take(&mut self.table.clears),
+            ..TablePlan::new(self.table.name.clone(), self.table.uuid)
+        };
         Self { series: self.series.clone(), number: self.number, table }
     }
 }

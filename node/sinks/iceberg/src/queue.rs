@@ -7,12 +7,12 @@ use tailrace_connector::PendingPlans;
 use tailrace_change::{Result, TableName};
 use uuid::Uuid;
 
-use crate::plan::{Plan, Target, Work, WorkList};
+use crate::plan::{Plan, TableWork, Target, WorkList};
 
 #[derive(Default)]
-pub struct Queue {
+pub struct PlanQueue {
     /// Each table's work is in the order in which it was first submitted.
-    pub work: Vec<Work>,
+    pub work: Vec<TableWork>,
     /// The plans' writers saw the local warehouses with these ids.
     pub folders: BTreeSet<String>,
     /// These tables lack rows that have already been acknowledged.
@@ -21,10 +21,10 @@ pub struct Queue {
     pub lists: Vec<WorkList>,
 }
 
-impl Queue {
+impl PlanQueue {
     pub fn of(pending: &PendingPlans) -> Result<Self> {
         let mut queue = Self::default();
-let mut fresh = Vec::new();
+        let mut fresh = Vec::new();
         for listed in &pending.plans {
             let plan = Plan::parse(&listed.body)?;
             queue.folders.extend(plan.folder);
@@ -32,7 +32,7 @@ let mut fresh = Vec::new();
             queue.lists.extend(plan.lists);
             queue.held.extend(plan.held.iter().map(|work| work.table.uuid));
             queue.work.extend(plan.held);
-            let numbered = |table| Work { series: listed.series.clone(), number: listed.number, table };
+            let numbered = |table| TableWork { series: listed.series.clone(), number: listed.number, table };
             fresh.extend(plan.tables.into_iter().map(numbered));
         }
         queue.work.extend(fresh);
@@ -45,7 +45,7 @@ let mut fresh = Vec::new();
     }
 
     pub fn targets(&self) -> BTreeSet<Target<'_>> {
-        self.work.iter().map(Work::target).chain(self.lists.iter().map(WorkList::target)).collect()
+        self.work.iter().map(TableWork::target).chain(self.lists.iter().map(WorkList::target)).collect()
     }
 
     pub fn holds(&self, name: &TableName) -> bool {
@@ -65,7 +65,7 @@ mod tests {
         let table = TablePlan::new(TableName::new("d", "t"), Uuid::nil());
         let (mut fresh, mut carrier) = (Plan::default(), Plan::default());
         fresh.tables.push(table.clone());
-        carrier.held.extend([1, 2].map(|number| Work { series: "s".into(), number, table: table.clone() }));
+        carrier.held.extend([1, 2].map(|number| TableWork { series: "s".into(), number, table: table.clone() }));
         let (fresh, carrier) = (fresh.into_json(), carrier.into_json());
         let plans = [(2, &fresh), (3, &fresh), (4, &carrier)].map(|(number, body)| PendingPlan {
             series: "s".into(),
@@ -73,7 +73,7 @@ mod tests {
             body: body.clone(),
         });
         let pending = PendingPlans { series: "s".into(), last: 4, applied: 1, plans: plans.into(), shards: Vec::new() };
-        let numbers: Vec<_> = Queue::of(&pending).unwrap().work.iter().map(|work| work.number).collect();
+        let numbers: Vec<_> = PlanQueue::of(&pending).unwrap().work.iter().map(|work| work.number).collect();
         assert_eq!(numbers, [1, 2, 3]);
     }
 }

@@ -38,7 +38,7 @@ pub struct Router {
 }
 
 /// This is a rule as it applies to one source table.
-pub enum Way {
+pub enum TableRoute {
     Always(TableName),
     ByValue { field: String, matches: Regex, database: String, table: String },
 }
@@ -68,13 +68,16 @@ impl Router {
         !self.rules.is_empty()
     }
 
-    pub fn ways(&self, source: &TableName) -> Vec<Way> {
+    pub fn routes(&self, source: &TableName) -> Vec<TableRoute> {
         let cased = |name: String| if self.lowers_names { name.to_lowercase() } else { name };
         if self.rules.is_empty() {
-            return vec![Way::Always(TableName::new(cased(source.database.clone()), cased(source.table.clone())))];
+            return vec![TableRoute::Always(TableName::new(
+                cased(source.database.clone()),
+                cased(source.table.clone()),
+            ))];
         }
         let name = source.to_string();
-        let way = |rule: &Rule| {
+        let table_route = |rule: &Rule| {
             let groups = rule.source.captures(&name)?;
             let fill = |template: &str| {
                 let literal = |name: &str| name.replace('$', "$$");
@@ -85,13 +88,13 @@ impl Router {
             };
             let (database, table) = rule.table.split_once('.').unwrap_or(("", &rule.table));
             let database = fill(database);
-let table = fill(table);
+            let table = fill(table);
             Some(match rule.field.clone() {
-                Some(field) => Way::ByValue { field, matches: rule.matches.clone(), database, table },
-                None => Way::Always(TableName { database, table }),
+                Some(field) => TableRoute::ByValue { field, matches: rule.matches.clone(), database, table },
+                None => TableRoute::Always(TableName { database, table }),
             })
         };
-        self.rules.iter().filter_map(way).collect()
+        self.rules.iter().filter_map(table_route).collect()
     }
 }
 
@@ -128,12 +131,12 @@ fn unknown_group<'a>(source: &Regex, template: &'a str) -> Option<&'a str> {
     let mut names = references
         .filter_map(|rest| rest.trim_start_matches('{').split(|it: char| !it.is_alphanumeric() && it != '_').next());
     names.find(|name| match name.parse::<usize>() {
-Ok(index) => index >= source.captures_len(),
-Err(_) => source.capture_names().all(|known| known != Some(*name)),
-})
+        Ok(index) => index >= source.captures_len(),
+        Err(_) => source.capture_names().all(|known| known != Some(*name)),
+    })
 }
 
-impl Way {
+impl TableRoute {
     /// Returns the table, if its name does not depend on a row's value. A row may still fail to match the route.
     pub fn fixed(&self) -> Option<TableName> {
         match self {
@@ -152,8 +155,8 @@ impl Way {
             _ => return None,
         };
         if !matches.is_match(&value) {
-return None;
-}
+            return None;
+        }
         // The Connect sink also puts the value in lower case.
         let value = value.to_lowercase();
         let name = match database.as_str() {
@@ -161,7 +164,7 @@ return None;
             _ => TableName::new(database.replace(VALUE, &value), table.replace(VALUE, &value)),
         };
         let is_valid = [&name.database, &name.table].iter().all(|part| (1..=200).contains(&part.len()));
-is_valid.then_some(name)
+        is_valid.then_some(name)
     }
 }
 
@@ -174,7 +177,7 @@ mod tests {
     }
 
     fn targets(router: &Router, database: &str, table: &str) -> Vec<TableName> {
-        router.ways(&TableName::new(database, table)).iter().filter_map(Way::fixed).collect()
+        router.routes(&TableName::new(database, table)).iter().filter_map(TableRoute::fixed).collect()
     }
 
     #[test]

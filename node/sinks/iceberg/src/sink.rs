@@ -11,24 +11,24 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use crate::commit::Committer;
-use crate::lake::Lake;
-use crate::write::{ShardState, Station};
+use crate::warehouse::Warehouse;
+use crate::write::{ShardState, SharedWriter};
 use crate::{IcebergConfig, schedule};
 
 pub struct IcebergSink {
-    station: Arc<Station>,
+    shared: Arc<SharedWriter>,
     committer: Arc<Mutex<Committer>>,
     /// The schedule never returns. A panic in it ends the node, and dropping the sink ends the schedule.
     _schedule: AbortOnDropHandle<()>,
 }
 
 impl IcebergSink {
-    pub fn new(pipeline: &str, config: IcebergConfig, plans: Arc<dyn CommitQueue>, scratch: PathBuf) -> Result<Self> {
-        let station = Arc::new(Station::new(pipeline, Lake::open(config, scratch)?.into(), plans));
-        let committer = Arc::new(Mutex::new(Committer::new(station.clone())));
+    pub fn new(pipeline: &str, config: IcebergConfig, plans: Arc<dyn CommitQueue>, spill_dir: PathBuf) -> Result<Self> {
+        let shared = Arc::new(SharedWriter::new(pipeline, Warehouse::open(config, spill_dir)?.into(), plans));
+        let committer = Arc::new(Mutex::new(Committer::new(shared.clone())));
         let schedule =
-            schedule::run(station.clone(), committer.clone()).instrument(tracing::info_span!("sink", %pipeline));
-        Ok(Self { station, committer, _schedule: AbortOnDropHandle::new(tokio::spawn(schedule)) })
+            schedule::run(shared.clone(), committer.clone()).instrument(tracing::info_span!("sink", %pipeline));
+        Ok(Self { shared, committer, _schedule: AbortOnDropHandle::new(tokio::spawn(schedule)) })
     }
 }
 
@@ -36,29 +36,29 @@ impl IcebergSink {
 impl Sink for IcebergSink {
     async fn open(
         &self,
-        claim: FencingToken,
+        token: FencingToken,
         progress: Arc<Progress>,
     ) -> Result<(Box<dyn SinkWriter>, Option<String>)> {
-        let (writer, checkpoint) = self.station.join(claim, progress).await?;
+        let (writer, checkpoint) = self.shared.join(token, progress).await?;
         Ok((Box::new(writer), checkpoint))
     }
 
     async fn identity(&self) -> Result<String> {
-        Ok(format!("iceberg:{}", ShardState::place(&self.station.lake.config)?))
+        Ok(format!("iceberg:{}", ShardState::place(&self.shared.warehouse.config)?))
     }
 
     fn schema_provider(&self) -> Option<Arc<dyn SchemaProvider>> {
-        Some(self.station.lake.clone())
+        Some(self.shared.warehouse.clone())
     }
 
     async fn drain(&self) {
-        self.station.hand_in_for_those_that_left().await;
+        self.shared.submit_for_ended_tasks().await;
         // Otherwise what was handed in would wait until the pipeline runs again.
-        let duty = self.station.plans.duty();
-        let have_all_left = duty.shard_count <= self.station.tasks.closed();
-        let is_ending = duty.is_halting || (have_all_left && self.station.awaits_commit());
+        let duty = self.shared.plans.duty();
+        let have_all_left = duty.shard_count <= self.shared.tasks.closed();
+        let is_ending = duty.is_halting || (have_all_left && self.shared.awaits_commit());
         if duty.commits && is_ending {
-            schedule::commit(&self.station, &mut *self.committer.lock().await).await;
+            schedule::commit(&self.shared, &mut *self.committer.lock().await).await;
         }
     }
 }

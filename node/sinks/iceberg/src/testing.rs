@@ -9,27 +9,27 @@ use tailrace_change::Result;
 use tailrace_connector::{CheckpointAdvance, CommitQueue, CommitterRole, PendingPlan, PendingPlans};
 use tempfile::TempDir;
 
-use crate::lake::Lake;
-use crate::write::Station;
+use crate::warehouse::Warehouse;
+use crate::write::SharedWriter;
 
 const SERIES: &str = "ours";
 
-pub fn station(commit_interval: &str) -> (Arc<Station>, TempDir) {
+pub fn shared(commit_interval: &str) -> (Arc<SharedWriter>, TempDir) {
     let folder = TempDir::new().unwrap();
     let config = serde_json::json!({"type": "iceberg", "warehouse": folder.path(), "commit_interval": commit_interval});
-    let lake = Lake::open(serde_json::from_value(config).unwrap(), folder.path().into()).unwrap();
-    (Arc::new(Station::new("p", lake.into(), Arc::new(Ledger::default()))), folder)
+    let warehouse = Warehouse::open(serde_json::from_value(config).unwrap(), folder.path().into()).unwrap();
+    (Arc::new(SharedWriter::new("p", warehouse.into(), Arc::new(MemoryQueue::default()))), folder)
 }
 
 #[derive(Default)]
-struct Ledger {
+struct MemoryQueue {
     plans: Mutex<Vec<String>>,
     applied: Mutex<u64>,
     checkpoints: Mutex<BTreeMap<String, String>>,
 }
 
 #[async_trait]
-impl CommitQueue for Ledger {
+impl CommitQueue for MemoryQueue {
     fn duty(&self) -> CommitterRole {
         CommitterRole { commits: true, is_halting: false, shard_count: 1 }
     }
@@ -55,7 +55,7 @@ impl CommitQueue for Ledger {
 
     async fn pending(&self, _: bool) -> Result<PendingPlans> {
         let all = self.plans.lock().clone();
-let applied = *self.applied.lock();
+        let applied = *self.applied.lock();
         let last = all.len() as u64;
         let plans = (1..).zip(all).map(|(number, body)| PendingPlan { series: SERIES.into(), number, body });
         Ok(PendingPlans {

@@ -8,7 +8,7 @@ use iceberg::{TableRequirement, TableUpdate};
 use tailrace_change::{Result, TableName};
 
 use super::metadata::{GZIP_SUFFIX, PLAIN_SUFFIX};
-use super::{Catalog, Loaded, NewTable, Successor, table_location};
+use super::{Catalog, LoadedTable, NewTable, NextMetadata, table_location};
 use crate::store::Store;
 
 /// Iceberg's Java library tries the suffixes in this order.
@@ -51,16 +51,16 @@ impl Folder {
         }
         if self.has_rival(name, version, suffix).await? {
             self.store.remove(location).await?;
-return Ok(None);
+            return Ok(None);
         }
         Ok(Some(location))
     }
 
     async fn has_rival(&self, name: &TableName, version: u64, own_suffix: &str) -> Result<bool> {
         let other_suffixes = SUFFIXES.into_iter().filter(|suffix| *suffix != own_suffix);
-let locations: Vec<_> = other_suffixes.map(|suffix| self.file(name, &format!("v{version}{suffix}"))).collect();
-let probes: Vec<_> = locations.iter().map(|location| self.store.exists(location)).collect();
-Ok(try_join_all(probes).await?.contains(&true))
+        let locations: Vec<_> = other_suffixes.map(|suffix| self.file(name, &format!("v{version}{suffix}"))).collect();
+        let probes: Vec<_> = locations.iter().map(|location| self.store.exists(location)).collect();
+        Ok(try_join_all(probes).await?.contains(&true))
     }
 
     async fn list(&self, name: &TableName) -> Result<Vec<(u64, String)>> {
@@ -98,7 +98,7 @@ Ok(try_join_all(probes).await?.contains(&true))
     }
 
     /// Says whether the table has been deleted or made again since this version of it was loaded.
-    async fn is_gone(&self, base: &Loaded) -> Result<bool> {
+    async fn is_gone(&self, base: &LoadedTable) -> Result<bool> {
         let Some(bytes) = self.store.read_if_there(&base.location).await? else {
             // A listing confirms the 404.
             return Ok(self.list(&base.name).await?.iter().all(|(version, _)| Some(*version) != base.token.as_u64()));
@@ -109,9 +109,9 @@ Ok(try_join_all(probes).await?.contains(&true))
 
 #[async_trait]
 impl Catalog for Folder {
-    async fn load(&self, name: &TableName) -> Result<Option<Loaded>> {
+    async fn load(&self, name: &TableName) -> Result<Option<LoadedTable>> {
         let Some((version, location)) = self.latest(name).await? else { return Ok(None) };
-        Loaded::from_file(name, &self.store.read(&location).await?, location, version.into()).map(Some)
+        LoadedTable::from_file(name, &self.store.read(&location).await?, location, version.into()).map(Some)
     }
 
     async fn create(&self, name: &TableName, table: NewTable) -> Result<()> {
@@ -119,13 +119,13 @@ impl Catalog for Folder {
         if !self.list(name).await?.is_empty() {
             return Ok(());
         }
-        let (suffix, bytes) = Successor::first(table.marked(), table_location(&self.root, name))?.file()?;
+        let (suffix, bytes) = NextMetadata::first(table.marked(), table_location(&self.root, name))?.file()?;
         self.publish(name, 1, suffix, bytes).await.map(drop)
     }
 
-    async fn commit(&self, base: &Loaded, _: Vec<TableRequirement>, updates: Vec<TableUpdate>) -> Result<bool> {
+    async fn commit(&self, base: &LoadedTable, _: Vec<TableRequirement>, updates: Vec<TableUpdate>) -> Result<bool> {
         let next = base.successor(updates)?;
-let version = base.token.as_u64().unwrap_or_default() + 1;
+        let version = base.token.as_u64().unwrap_or_default() + 1;
         let (suffix, bytes) = next.file()?;
         let Some(location) = self.publish(&base.name, version, suffix, bytes).await? else { return Ok(false) };
         let is_gone = self.is_gone(base).await?;
@@ -136,7 +136,7 @@ let version = base.token.as_u64().unwrap_or_default() + 1;
         // The new version would bring a deleted table back without its files, or hide the one that took its place.
         if is_gone {
             self.store.remove(location).await?;
-return Ok(false);
+            return Ok(false);
         }
         self.point_to(&base.name, version).await?;
         for outdated in next.outdated {
@@ -158,26 +158,26 @@ mod tests {
 
     #[tokio::test]
     async fn a_commit_yields_to_a_rival_whose_file_has_another_suffix() {
-        let (station, warehouse) = crate::testing::station("10s");
-        let (catalog, name) = (&station.lake.catalog, TableName::new("d", "t"));
+        let (shared, directory) = crate::testing::shared("10s");
+        let (catalog, name) = (&shared.warehouse.catalog, TableName::new("d", "t"));
         let set =
             |key: &str, value: &str| vec![TableUpdate::SetProperties { updates: [(key.into(), value.into())].into() }];
         catalog.create(&name, new_table()).await.unwrap();
         let base = catalog.load(&name).await.unwrap().unwrap();
         assert!(catalog.commit(&base, Vec::new(), set("write.metadata.compression-codec", "gzip")).await.unwrap());
         assert!(!catalog.commit(&base, Vec::new(), set("a", "b")).await.unwrap());
-        assert!(!warehouse.path().join("d/t/metadata/v2.metadata.json").exists());
+        assert!(!directory.path().join("d/t/metadata/v2.metadata.json").exists());
         assert!(catalog.load(&name).await.unwrap().unwrap().location.ends_with("v2.gz.metadata.json"));
     }
 
     #[tokio::test]
     async fn a_commit_neither_brings_a_deleted_table_back_nor_hides_its_successor() {
-        let (station, warehouse) = crate::testing::station("10s");
-        let (catalog, name) = (&station.lake.catalog, TableName::new("d", "t"));
+        let (shared, directory) = crate::testing::shared("10s");
+        let (catalog, name) = (&shared.warehouse.catalog, TableName::new("d", "t"));
         let update = || vec![TableUpdate::SetProperties { updates: [("a".into(), "b".into())].into() }];
         catalog.create(&name, new_table()).await.unwrap();
         let deleted = catalog.load(&name).await.unwrap().unwrap();
-        std::fs::remove_dir_all(warehouse.path().join("d/t")).unwrap();
+        std::fs::remove_dir_all(directory.path().join("d/t")).unwrap();
         assert!(!catalog.commit(&deleted, Vec::new(), update()).await.unwrap());
         assert!(catalog.load(&name).await.unwrap().is_none());
 

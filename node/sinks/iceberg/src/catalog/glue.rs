@@ -10,7 +10,7 @@ use tailrace_aws::Service;
 use tailrace_change::{Error, ErrorKind, Result, TableName};
 
 use super::http::{Effect, Http};
-use super::{Catalog, Loaded, NewTable, Successor, table_location};
+use super::{Catalog, LoadedTable, NewTable, NextMetadata, table_location};
 use crate::config::CatalogConfig;
 use crate::store::Store;
 
@@ -38,11 +38,11 @@ impl Glue {
         let (status, answer) = self.http.send(request, effect, Some("glue")).await?;
         let exception = answer["__type"].as_str().unwrap_or_default();
         if status.is_success() {
-return Ok(Some(answer));
-}
-if exception.ends_with(expected) {
-return Ok(None);
-}
+            return Ok(Some(answer));
+        }
+        if exception.ends_with(expected) {
+            return Ok(None);
+        }
         let said = answer["Message"].as_str().or(answer["message"].as_str()).unwrap_or_default();
         let fix = "Allow glue:GetTable, UpdateTable, CreateTable, GetDatabase and CreateDatabase.";
         Err(Error::new(ErrorKind::Blocked, format!("Glue refused {action}: {status} {exception} {said}"), fix))
@@ -62,7 +62,7 @@ return Ok(None);
     }
 
     /// Writes the metadata, and gives the entry that points to it, with what else `former` holds.
-    async fn entry(&self, name: &TableName, next: &Successor, version: u64, former: &Value) -> Result<Value> {
+    async fn entry(&self, name: &TableName, next: &NextMetadata, version: u64, former: &Value) -> Result<Value> {
         let home = next.metadata.location();
         let (suffix, bytes) = next.file()?;
         let location = format!("{home}/metadata/{version:05}-{}{suffix}", uuid::Uuid::new_v4());
@@ -91,7 +91,7 @@ return Ok(None);
 
 #[async_trait]
 impl Catalog for Glue {
-    async fn load(&self, name: &TableName) -> Result<Option<Loaded>> {
+    async fn load(&self, name: &TableName) -> Result<Option<LoadedTable>> {
         let Some(entry) = self.get_table(name).await? else { return Ok(None) };
         let foreign = || {
             Error::new(
@@ -101,7 +101,7 @@ impl Catalog for Glue {
             )
         };
         let location = entry["Parameters"]["metadata_location"].as_str().ok_or_else(foreign)?;
-        Loaded::from_file(name, &self.store.read(location).await?, location.into(), entry.clone()).map(Some)
+        LoadedTable::from_file(name, &self.store.read(location).await?, location.into(), entry.clone()).map(Some)
     }
 
     async fn create(&self, name: &TableName, table: NewTable) -> Result<()> {
@@ -109,17 +109,17 @@ impl Catalog for Glue {
         if self.call("GetDatabase", database.clone(), "EntityNotFoundException").await?.is_none() {
             self.call("CreateDatabase", json!({"DatabaseInput": database}), "AlreadyExistsException").await?;
         }
-        let first = Successor::first(table.marked(), table_location(&self.root, name))?;
+        let first = NextMetadata::first(table.marked(), table_location(&self.root, name))?;
         let entry = self.entry(name, &first, 0, &Value::Null).await?;
         let request = json!({"DatabaseName": name.database, "TableInput": entry});
         self.call("CreateTable", request, "AlreadyExistsException").await.map(drop)
     }
 
-    async fn commit(&self, base: &Loaded, _: Vec<TableRequirement>, updates: Vec<TableUpdate>) -> Result<bool> {
+    async fn commit(&self, base: &LoadedTable, _: Vec<TableRequirement>, updates: Vec<TableUpdate>) -> Result<bool> {
         let next = base.successor(updates)?;
         let number = |location: &str| location.rsplit('/').next()?.split('-').next()?.parse::<u64>().ok();
         let next_number = number(&base.location).map_or(0, |number| number + 1);
-let entry = self.entry(&base.name, &next, next_number, &base.token).await?;
+        let entry = self.entry(&base.name, &next, next_number, &base.token).await?;
         let unversioned = || Error::new(ErrorKind::Blocked, "Glue gave the table no version", "Use AWS's own Glue.");
         let version = base.token["VersionId"].as_str().ok_or_else(unversioned)?;
         let request =
@@ -129,12 +129,12 @@ let entry = self.entry(&base.name, &next, next_number, &base.token).await?;
         }
         // Only the entry itself shows that the update has taken effect.
         let ours = &entry["Parameters"]["metadata_location"];
-let stored = self.get_table(&base.name).await?;
+        let stored = self.get_table(&base.name).await?;
         if stored.is_none_or(|stored| stored["Parameters"]["metadata_location"] != *ours) {
             return Ok(false);
         }
         self.store.remove_all(next.outdated).await?;
-Ok(true)
+        Ok(true)
     }
 }
 

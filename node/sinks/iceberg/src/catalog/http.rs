@@ -43,10 +43,10 @@ impl Answer {
         let is_throttled = self.status == StatusCode::TOO_MANY_REQUESTS
             || self.status == StatusCode::SERVICE_UNAVAILABLE && asked.is_some()
             || self.body["__type"].as_str().is_some_and(|exception| exception.ends_with("ThrottlingException"));
-        let is_passing = self.status.is_server_error() || self.status == StatusCode::REQUEST_TIMEOUT;
+        let is_transient = self.status.is_server_error() || self.status == StatusCode::REQUEST_TIMEOUT;
         let backoff = (FIRST_PAUSE * (1 << retries)).mul_f64(rand::random_range(1.0..1.5));
         let pause = asked.flatten().map_or(backoff, Duration::from_secs);
-        let is_repeated = is_throttled || (is_passing && effect == Effect::Read);
+        let is_repeated = is_throttled || (is_transient && effect == Effect::Read);
         (is_repeated && retries < RETRIES && pause <= LONGEST_PAUSE).then_some(pause)
     }
 
@@ -80,7 +80,7 @@ impl Http {
         signed_for: Option<&str>,
     ) -> Result<(StatusCode, Value)> {
         let mut request = request.build().map_err(unreachable)?;
-let mut retries = 0;
+        let mut retries = 0;
         loop {
             let spare = request.try_clone();
             let answer = self.send_once(request, signed_for).await?;
@@ -92,7 +92,7 @@ let mut retries = 0;
             };
             tokio::time::sleep(pause).await;
             request = spare;
-retries += 1;
+            retries += 1;
         }
     }
 
@@ -102,7 +102,7 @@ retries += 1;
         }
         let response = self.client.execute(request).await.map_err(unreachable)?;
         let status = response.status();
-let headers = response.headers().clone();
+        let headers = response.headers().clone();
         let body = serde_json::from_slice(&response.bytes().await.map_err(unreachable)?).unwrap_or_default();
         Ok(Answer { status, headers, body })
     }
@@ -110,7 +110,7 @@ let headers = response.headers().clone();
     async fn sign(&self, request: &mut Request, service: &str) -> Result<()> {
         const DOING: &str = "sign a request";
         let identity = self.aws.credentials().await?.into();
-let region = self.aws.region().await?;
+        let region = self.aws.region().await?;
         let mut settings = SigningSettings::default();
         settings.payload_checksum_kind = PayloadChecksumKind::XAmzSha256;
         let params = SigningParams::builder().identity(&identity).region(&region).name(service);

@@ -24,7 +24,7 @@ const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 const MOST_BYTES: u64 = 256 << 20;
 
 /// This is one version of a table.
-pub struct Loaded {
+pub struct LoadedTable {
     pub name: TableName,
     pub metadata: TableMetadata,
     /// The library keeps the branches and tags to itself, so they are read separately.
@@ -49,11 +49,15 @@ fn other_format(name: &TableName, version: u64) -> Error {
 }
 
 fn decode<T: serde::de::DeserializeOwned>(bytes: &[u8], location: &str) -> Result<T> {
-    let parsed = if bytes.starts_with(&GZIP_MAGIC) { serde_json::from_reader(std::io::BufReader::new(MultiGzDecoder::new(bytes).take(MOST_BYTES))) } else { serde_json::from_slice(bytes) };
+    let parsed = if bytes.starts_with(&GZIP_MAGIC) {
+        serde_json::from_reader(std::io::BufReader::new(MultiGzDecoder::new(bytes).take(MOST_BYTES)))
+    } else {
+        serde_json::from_slice(bytes)
+    };
     parsed.map_err(cannot(&format!("read {location}")))
 }
 
-impl Loaded {
+impl LoadedTable {
     pub(super) fn parse(name: &TableName, json: Value, location: String, token: Value) -> Result<Self> {
         let doing = format!("read the metadata of table {name}");
         let refs = json.get("refs").filter(|refs| refs.is_object()).cloned().map(serde_json::from_value).transpose();
@@ -152,18 +156,18 @@ impl Loaded {
     }
 
     /// Applies the updates here, for a catalog that keeps only a pointer.
-    pub(super) fn successor(&self, updates: Vec<TableUpdate>) -> Result<Successor> {
+    pub(super) fn successor(&self, updates: Vec<TableUpdate>) -> Result<NextMetadata> {
         const DOING: &str = "change the table's metadata";
         let adds_snapshot = updates.iter().any(|update| matches!(update, TableUpdate::AddSnapshot { .. }));
         let last_updated = self.metadata.last_updated_ms();
-let mut base = self.metadata.clone();
+        let mut base = self.metadata.clone();
         // Without a snapshot the library takes the clock's time, and refuses it if the logs are ahead of that.
         let is_ahead = !adds_snapshot && last_updated > tailrace_change::now_micros() / 1000;
         if is_ahead {
             let mut json = serde_json::to_value(&base).map_err(cannot(DOING))?;
             let undated = base.history().iter().map(|it| json!({"snapshot-id": it.snapshot_id, "timestamp-ms": 0}));
             json["snapshot-log"] = undated.collect();
-json["metadata-log"] = json!([]);
+            json["metadata-log"] = json!([]);
             base = serde_json::from_value(json).map_err(cannot(DOING))?;
         }
         let builder = base.into_builder(Some(self.location.clone()));
@@ -178,21 +182,21 @@ json["metadata-log"] = json!([]);
             json["metadata-log"] = json!([self.metadata.metadata_log(), built.metadata.metadata_log()].concat());
         }
         let mut outdated = Vec::new();
-if self.flag("write.metadata.delete-after-commit.enabled", false) {
-outdated.extend(built.expired_metadata_logs.into_iter().map(|log| log.metadata_file));
-}
-Ok(Successor { json: json.to_string().into_bytes(), outdated, metadata: built.metadata })
+        if self.flag("write.metadata.delete-after-commit.enabled", false) {
+            outdated.extend(built.expired_metadata_logs.into_iter().map(|log| log.metadata_file));
+        }
+        Ok(NextMetadata { json: json.to_string().into_bytes(), outdated, metadata: built.metadata })
     }
 }
 
-pub(super) struct Successor {
+pub(super) struct NextMetadata {
     pub(super) metadata: TableMetadata,
     json: Vec<u8>,
     /// These metadata files can go once the new version stands. The oldest comes first.
     pub(super) outdated: Vec<String>,
 }
 
-impl Successor {
+impl NextMetadata {
     pub(super) fn first(NewTable { schema, spec, properties }: NewTable, location: String) -> Result<Self> {
         let unsorted = SortOrder::unsorted_order();
         let builder = TableMetadataBuilder::new(schema, spec, unsorted, location, FormatVersion::V2, properties);
@@ -222,9 +226,9 @@ mod tests {
     use super::*;
 
     /// The table has snapshots 1 to 3, which are dated tomorrow.
-    fn after_a_fast_clock(update: TableUpdate) -> Loaded {
+    fn after_a_fast_clock(update: TableUpdate) -> LoadedTable {
         let (schema, spec, properties) = (Schema::builder().build().unwrap(), Default::default(), HashMap::new());
-        let first = Successor::first(NewTable { schema, spec, properties }, "file:///t".into()).unwrap();
+        let first = NextMetadata::first(NewTable { schema, spec, properties }, "file:///t".into()).unwrap();
         let (mut json, tomorrow): (Value, _) =
             (serde_json::from_slice(&first.json).unwrap(), first.metadata.last_updated_ms() + 86_400_000);
         let snapshot = |id| {
@@ -238,8 +242,8 @@ mod tests {
         json["last-updated-ms"] = tomorrow.into();
         json["metadata-log"] = json!([{"metadata-file": "v1", "timestamp-ms": tomorrow}]);
         let name = TableName::new("d", "t");
-        let next = Loaded::parse(&name, json, "v2".into(), Value::Null).unwrap().successor(vec![update]);
-        Loaded::from_file(&name, &next.unwrap().json, "v3".into(), Value::Null).unwrap()
+        let next = LoadedTable::parse(&name, json, "v2".into(), Value::Null).unwrap().successor(vec![update]);
+        LoadedTable::from_file(&name, &next.unwrap().json, "v3".into(), Value::Null).unwrap()
     }
 
     #[test]

@@ -12,8 +12,8 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use iceberg::spec::{Schema, UnboundPartitionSpec};
 use iceberg::{TableRequirement, TableUpdate};
-pub use metadata::Loaded;
-use metadata::Successor;
+pub use metadata::LoadedTable;
+use metadata::NextMetadata;
 use tailrace_aws::Aws;
 use tailrace_change::{Result, TableName};
 
@@ -39,14 +39,19 @@ impl NewTable {
 pub trait Catalog: Send + Sync {
     /// `None` says only that the catalog does not show the table now. It may be hidden from this caller, or the answer
     /// may be false. A table is proven gone only when another has its name.
-    async fn load(&self, name: &TableName) -> Result<Option<Loaded>>;
+    async fn load(&self, name: &TableName) -> Result<Option<LoadedTable>>;
 
     /// Creates the table and its namespace. It is no error if someone else was first.
     async fn create(&self, name: &TableName, table: NewTable) -> Result<()>;
 
     /// Returns false if the table has changed since `base`. Neither that nor an error proves that nothing was
     /// committed.
-    async fn commit(&self, base: &Loaded, requires: Vec<TableRequirement>, updates: Vec<TableUpdate>) -> Result<bool>;
+    async fn commit(
+        &self,
+        base: &LoadedTable,
+        requires: Vec<TableRequirement>,
+        updates: Vec<TableUpdate>,
+    ) -> Result<bool>;
 }
 
 pub fn open(config: &IcebergConfig, aws: Arc<Aws>, store: Arc<Store>) -> Result<Box<dyn Catalog>> {
@@ -84,7 +89,13 @@ fn table_location(root: &str, name: &TableName) -> String {
 
 /// Readers disagree on escapes in a location, so a name's odd characters are spelt out, as in Iceberg's Avro names.
 fn folder_name(name: &str) -> String {
-    let spell = |letter: char| if letter.is_alphanumeric() || "_-$".contains(letter) { letter.to_string() } else { format!("_x{:X}", u32::from(letter)) };
+    let spell = |letter: char| {
+        if letter.is_alphanumeric() || "_-$".contains(letter) {
+            letter.to_string()
+        } else {
+            format!("_x{:X}", u32::from(letter))
+        }
+    };
     name.chars().map(spell).collect()
 }
 

@@ -9,14 +9,14 @@ use iceberg::TableUpdate;
 use iceberg::spec::{DataContentType, NestedField, Schema};
 use tailrace_change::Result;
 
-use super::listing::Listing;
-use crate::catalog::Loaded;
+use super::manifest_cache::ManifestCache;
+use crate::catalog::LoadedTable;
 use crate::error::cannot;
 use crate::files::projection;
-use crate::lake::Lake;
-use crate::plan::Work;
+use crate::plan::TableWork;
 use crate::schema::names::{is_secondary, named, secondary_name, source_holder, source_names};
-use crate::schema::{Group, Legacy, Mappings, SHARD, mappings, updates};
+use crate::schema::{FieldIdHistory, MappingGroup, Mappings, SHARD, mappings, updates};
+use crate::warehouse::Warehouse;
 
 /// The pipeline has these shards at present.
 #[derive(PartialEq)]
@@ -35,15 +35,15 @@ impl Shards {
 
 /// Returns the table's updates, and whether fields remain that wait for a shard.
 pub async fn follow(
-    lake: &Lake,
-    table: &Loaded,
-    listing: &Listing,
-    work: &[&Work],
+    warehouse: &Warehouse,
+    table: &LoadedTable,
+    manifest_cache: &ManifestCache,
+    work: &[&TableWork],
     shards: &Shards,
 ) -> Result<(Vec<TableUpdate>, bool)> {
     let stored = Mappings::of(table)?;
     let mut mappings = stored.clone();
-let reported = record_reports(&mut mappings, table, work);
+    let reported = record_reports(&mut mappings, table, work);
     let used = names_in_use(&mappings, shards);
     let current = table.metadata.current_schema();
     let mut fields: Vec<NestedField> = current.as_struct().fields().iter().map(|field| (**field).clone()).collect();
@@ -58,7 +58,7 @@ let reported = record_reports(&mut mappings, table, work);
     let pinned: BTreeSet<_> = table.pinned_fields().collect();
     mappings.released.retain(|id| !pinned.contains(id) && fields.iter().any(|field| field.id == *id));
     let unused: BTreeSet<_> = mappings.released.iter().copied().filter(|id| !used.contains_key(id)).collect();
-    if !unused.is_empty() && !has_unmapped_rows(lake, table, listing, &mappings, shards).await? {
+    if !unused.is_empty() && !has_unmapped_rows(warehouse, table, manifest_cache, &mappings, shards).await? {
         fields.retain(|field| !unused.contains(&field.id));
         mappings.released.retain(|id| !unused.contains(id));
     }
@@ -71,30 +71,32 @@ let reported = record_reports(&mut mappings, table, work);
     let schema = Schema::builder().with_fields(fields.into_iter().map(Arc::new)).with_identifier_field_ids(identifiers);
     let schema = schema.build().map_err(cannot("make a schema"))?;
     let mut properties = HashMap::new();
-if mappings.groups != stored.groups || mappings.released != stored.released {
-properties.insert(mappings::PROPERTY.to_owned(), mappings.to_json());
-}
+    if mappings.groups != stored.groups || mappings.released != stored.released {
+        properties.insert(mappings::PROPERTY.to_owned(), mappings.to_json());
+    }
     Ok((updates(table, &schema, properties)?, !mappings.released.is_empty()))
 }
 
 /// Records the reports that the table does not have yet, and returns the fields that they name.
-fn record_reports(mappings: &mut Mappings, table: &Loaded, work: &[&Work]) -> BTreeSet<i32> {
-let last_recorded = mappings.plan.clone();
-let is_new = |work: &Work| last_recorded.as_ref().is_none_or(|(series, last)| *series != work.series || work.number > *last);
-let mut reported = BTreeSet::new();
-for work in work.iter().filter(|work| work.table.uuid == table.metadata.uuid() && is_new(work)) {
-for report in &work.table.mappings {
-mappings.record(report);
-mappings.plan = Some((work.series.clone(), work.number));
-reported.extend(report.mapping.columns.iter().map(|column| column.field));
-}
-}
-reported
+fn record_reports(mappings: &mut Mappings, table: &LoadedTable, work: &[&TableWork]) -> BTreeSet<i32> {
+    let last_recorded = mappings.plan.clone();
+    let is_new = |work: &TableWork| {
+        last_recorded.as_ref().is_none_or(|(series, last)| *series != work.series || work.number > *last)
+    };
+    let mut reported = BTreeSet::new();
+    for work in work.iter().filter(|work| work.table.uuid == table.metadata.uuid() && is_new(work)) {
+        for report in &work.table.mappings {
+            mappings.record(report);
+            mappings.plan = Some((work.series.clone(), work.number));
+            reported.extend(report.mapping.columns.iter().map(|column| column.field));
+        }
+    }
+    reported
 }
 
 /// Returns what the pipeline's shards call each field that they use.
 fn names_in_use(mappings: &Mappings, shards: &Shards) -> BTreeMap<i32, BTreeSet<String>> {
-    let is_present = |group: &&Group| group.shards.values().flatten().any(|shard| shards.has(shard));
+    let is_present = |group: &&MappingGroup| group.shards.values().flatten().any(|shard| shards.has(shard));
     let mut used = BTreeMap::<_, BTreeSet<_>>::new();
     for column in mappings.groups.iter().filter(is_present).flat_map(|group| &group.mapping.columns) {
         used.entry(column.field).or_default().insert(column.name.clone());
@@ -116,32 +118,35 @@ fn restore_names(fields: &mut [NestedField], used: &BTreeMap<i32, BTreeSet<Strin
 
 /// A shard that has been quiet since release 0.2.0 has reported no mapping, and may use any field.
 async fn has_unmapped_rows(
-    lake: &Lake,
-    table: &Loaded,
-    listing: &Listing,
+    warehouse: &Warehouse,
+    table: &LoadedTable,
+    manifest_cache: &ManifestCache,
     mappings: &Mappings,
     shards: &Shards,
 ) -> Result<bool> {
     let schema = table.metadata.current_schema();
-    let (Some(_), Some(shard_field)) = (Legacy::of(table)?, schema.field_id_by_name(SHARD)) else { return Ok(false) };
+    let (Some(_), Some(shard_field)) = (FieldIdHistory::of(table)?, schema.field_id_by_name(SHARD)) else {
+        return Ok(false);
+    };
     let own_name = table.name.to_string();
     let is_unmapped = |shard: &str, source: &str| shards.has(shard) && mappings.get(shard, source).is_none();
-    if !lake.router.merges() && !shards.0.is_empty() && !shards.0.iter().any(|shard| is_unmapped(shard, &own_name)) {
+    if !warehouse.router.merges() && !shards.0.is_empty() && !shards.0.iter().any(|shard| is_unmapped(shard, &own_name))
+    {
         return Ok(false);
     }
-    let ids: Vec<_> = [shard_field].into_iter().chain(source_holder(lake, schema)).collect();
+    let ids: Vec<_> = [shard_field].into_iter().chain(source_holder(warehouse, schema)).collect();
     let wanted = projection(table, &ids)?;
-    for file in listing.files(DataContentType::Data) {
-        let mut batches = file.open(&lake.store)?.read(wanted.clone()).await?;
+    for file in manifest_cache.files(DataContentType::Data) {
+        let mut batches = file.open(&warehouse.store)?.read(wanted.clone()).await?;
         while let Some(batch) = batches.try_next().await? {
             let Some(names) = batch.column(0).as_string_opt::<i32>() else { continue };
             let sources = batch.columns().get(1).and_then(source_names);
             let source_of = |row: usize| sources.map_or(&*own_name, |sources| sources.value(row));
             for (row, shard) in names.iter().enumerate() {
-if shard.is_some_and(|shard| is_unmapped(shard, source_of(row))) {
-return Ok(true);
-}
-}
+                if shard.is_some_and(|shard| is_unmapped(shard, source_of(row))) {
+                    return Ok(true);
+                }
+            }
         }
     }
     Ok(false)

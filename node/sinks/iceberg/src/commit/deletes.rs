@@ -11,15 +11,15 @@ use iceberg::spec::{DataContentType, DataFile, NestedField, PrimitiveType, Schem
 use roaring::RoaringBitmap;
 use tailrace_change::{Error, ErrorKind, Result};
 
-use super::listing::{Listing, LiveFile, Part};
-use super::snapshot::{Attempt, Edit};
+use super::manifest_cache::{LiveFile, ManifestCache, PartitionKey};
+use super::snapshot::{CommitAttempt, SnapshotEdit};
 use super::tiers;
 use crate::error::cannot;
-use crate::files::{Encoding, Spool, describe};
+use crate::files::{DataFileWriter, Encoding, describe};
 use crate::store::Store;
 
 /// The map holds the positions of each data file's dead rows.
-pub type Dead = BTreeMap<Arc<str>, RoaringBitmap>;
+pub type DeadRows = BTreeMap<Arc<str>, RoaringBitmap>;
 
 /// A full delete file holds this many positions.
 const FULL_FILE: u64 = 4_000_000;
@@ -34,21 +34,22 @@ static SCHEMA: LazyLock<(Schema, arrow_schema::SchemaRef)> = LazyLock::new(|| {
 
 /// The cache keeps what each delete file holds, since those files never change.
 #[derive(Default)]
-pub struct Deletes(HashMap<Arc<str>, Dead>);
+pub struct DeleteFileCache(HashMap<Arc<str>, DeadRows>);
 
-pub fn add_all(to: &mut Dead, from: &Dead) {
+pub fn add_all(to: &mut DeadRows, from: &DeadRows) {
     for (file, rows) in from {
-*to.entry(file.clone()).or_default() |= rows;
-}
+        *to.entry(file.clone()).or_default() |= rows;
+    }
 }
 
-impl Deletes {
+impl DeleteFileCache {
     /// Returns the dead rows of all delete files in the snapshot.
-    pub async fn update(&mut self, store: &Arc<Store>, listing: &Listing) -> Result<Dead> {
-        let live: HashSet<_> = listing.files(DataContentType::PositionDeletes).map(|file| &file.location).collect();
+    pub async fn update(&mut self, store: &Arc<Store>, manifest_cache: &ManifestCache) -> Result<DeadRows> {
+        let live: HashSet<_> =
+            manifest_cache.files(DataContentType::PositionDeletes).map(|file| &file.location).collect();
         self.0.retain(|location, _| live.contains(location));
-        let mut dead = Dead::new();
-        for file in listing.files(DataContentType::PositionDeletes) {
+        let mut dead = DeadRows::new();
+        for file in manifest_cache.files(DataContentType::PositionDeletes) {
             if !self.0.contains_key(&file.location) {
                 self.0.insert(file.location.clone(), read(store, file).await?);
             }
@@ -59,24 +60,30 @@ impl Deletes {
 
     /// Completes an edit of data files: files that are wholly dead go, the `newly` dead rows of the rest are written
     /// down, and delete files that are spent or small go or are merged.
-    pub async fn record(&mut self, attempt: &Attempt<'_>, edit: &mut Edit, already: &Dead, newly: Dead) -> Result<()> {
+    pub async fn record(
+        &mut self,
+        attempt: &CommitAttempt<'_>,
+        edit: &mut SnapshotEdit,
+        already: &DeadRows,
+        newly: DeadRows,
+    ) -> Result<()> {
         let is_spent = |file: &LiveFile| {
-            let count = |dead: &Dead| dead.get(&file.location).map_or(0, RoaringBitmap::len);
+            let count = |dead: &DeadRows| dead.get(&file.location).map_or(0, RoaringBitmap::len);
             newly.contains_key(&file.location) && count(already) + count(&newly) >= file.rows
         };
         edit.added.retain(|(file, _)| !is_spent(file));
-        edit.removed.extend(attempt.listing.files(DataContentType::Data).filter(|file| is_spent(file)).cloned());
+        edit.removed.extend(attempt.manifest_cache.files(DataContentType::Data).filter(|file| is_spent(file)).cloned());
         let removed: HashSet<_> = edit.removed.iter().map(|file| file.location.clone()).collect();
-        let live = attempt.listing.files(DataContentType::Data).chain(edit.added.iter().map(|(file, _)| file));
+        let live = attempt.manifest_cache.files(DataContentType::Data).chain(edit.added.iter().map(|(file, _)| file));
         let parts: HashMap<_, _> = live
             .filter(|it| !removed.contains(&it.location))
             .map(|it| (it.location.clone(), it.part.clone()))
             .collect();
 
-        let mut to_write = HashMap::<Part, Dead>::new();
-        let keep = |to_write: &mut HashMap<Part, Dead>, dead: &Dead| {
+        let mut to_write = HashMap::<PartitionKey, DeadRows>::new();
+        let keep = |to_write: &mut HashMap<PartitionKey, DeadRows>, dead: &DeadRows| {
             for (file, rows) in dead {
-let Some(part) = parts.get(file) else { continue };
+                let Some(part) = parts.get(file) else { continue };
                 *to_write.entry(part.clone()).or_default().entry(file.clone()).or_default() |= rows;
             }
         };
@@ -84,10 +91,10 @@ let Some(part) = parts.get(file) else { continue };
         if edit.added.is_empty() && removed.is_empty() && to_write.is_empty() {
             return Ok(());
         }
-        for file in self.outworn(attempt, &parts) {
+        for file in self.obsolete(attempt, &parts) {
             if let Some(dead) = self.0.get(&file.location) {
-keep(&mut to_write, dead);
-}
+                keep(&mut to_write, dead);
+            }
             edit.removed.push(file);
         }
         for (part, dead) in to_write {
@@ -100,35 +107,35 @@ keep(&mut to_write, dead);
 
     /// Returns the delete files that are mostly about data files which are gone, and the small ones where they are
     /// many.
-    fn outworn(&self, attempt: &Attempt, live: &HashMap<Arc<str>, Part>) -> Vec<Arc<LiveFile>> {
-        let compacts = attempt.lake.config.upkeep.compact;
-        let mut outworn = Vec::new();
-let mut by_part = HashMap::<_, Vec<_>>::new();
-        for file in attempt.listing.files(DataContentType::PositionDeletes) {
+    fn obsolete(&self, attempt: &CommitAttempt, live: &HashMap<Arc<str>, PartitionKey>) -> Vec<Arc<LiveFile>> {
+        let compacts = attempt.warehouse.config.upkeep.compact;
+        let mut obsolete = Vec::new();
+        let mut by_part = HashMap::<_, Vec<_>>::new();
+        for file in attempt.manifest_cache.files(DataContentType::PositionDeletes) {
             let held = self.0.get(&file.location).into_iter().flatten();
             let useful: u64 = held.filter(|(data, _)| live.contains_key(*data)).map(|(_, rows)| rows.len()).sum();
             let is_mostly_useless = useful < file.rows / 2;
-if useful == 0 || (compacts && is_mostly_useless) {
-outworn.push(file.clone());
-} else {
-by_part.entry(&file.part).or_default().push(file.clone());
-}
-}
-if compacts {
-for mut files in by_part.into_values() {
-outworn.extend(tiers::take_small(&mut files, |file| file.rows, FULL_FILE));
-}
-}
-        outworn
+            if useful == 0 || (compacts && is_mostly_useless) {
+                obsolete.push(file.clone());
+            } else {
+                by_part.entry(&file.part).or_default().push(file.clone());
+            }
+        }
+        if compacts {
+            for mut files in by_part.into_values() {
+                obsolete.extend(tiers::take_small(&mut files, |file| file.rows, FULL_FILE));
+            }
+        }
+        obsolete
     }
 }
 
-async fn read(store: &Arc<Store>, file: &LiveFile) -> Result<Dead> {
+async fn read(store: &Arc<Store>, file: &LiveFile) -> Result<DeadRows> {
     let mut batches = file.open(store)?.read(SCHEMA.1.clone()).await?;
-    let mut dead = Dead::new();
+    let mut dead = DeadRows::new();
     while let Some(batch) = batches.try_next().await? {
         let files = batch.column(0).as_string::<i32>();
-let positions = batch.column(1).as_primitive::<Int64Type>();
+        let positions = batch.column(1).as_primitive::<Int64Type>();
         let mut start = 0;
         while start < batch.num_rows() {
             let run = (start..batch.num_rows()).take_while(|row| files.value(*row) == files.value(start)).count();
@@ -141,18 +148,18 @@ let positions = batch.column(1).as_primitive::<Int64Type>();
                 )
             };
             let rows: Vec<u32> = rows.collect::<Result<_, _>>().map_err(beyond)?;
-dead.entry(files.value(start).into()).or_default().extend(rows);
+            dead.entry(files.value(start).into()).or_default().extend(rows);
             start += run;
         }
     }
     Ok(dead)
 }
 
-async fn write(attempt: &Attempt<'_>, part: &Part, dead: &Dead) -> Result<DataFile> {
+async fn write(attempt: &CommitAttempt<'_>, part: &PartitionKey, dead: &DeadRows) -> Result<DataFile> {
     const DOING: &str = "write a delete file";
     let mut encoding = Encoding::of(attempt.table);
     encoding.has_whole_bounds = true;
-    let mut spool = Spool::new(attempt.lake, SCHEMA.1.clone(), encoding)?;
+    let mut file_writer = DataFileWriter::new(attempt.warehouse, SCHEMA.1.clone(), encoding)?;
     tokio::task::block_in_place(|| {
         for (file, rows) in dead {
             let mut rows = rows.iter().map(i64::from);
@@ -160,13 +167,13 @@ async fn write(attempt: &Attempt<'_>, part: &Part, dead: &Dead) -> Result<DataFi
                 let positions = Int64Array::from_iter_values(rows.by_ref().take(8192));
                 let files = StringArray::new_repeated(file, positions.len());
                 let batch = RecordBatch::try_new(SCHEMA.1.clone(), vec![Arc::new(files), Arc::new(positions)]);
-                spool.write(&batch.map_err(cannot(DOING))?)?;
+                file_writer.write(&batch.map_err(cannot(DOING))?)?;
             }
         }
         Ok::<_, Error>(())
     })?;
     let location = attempt.names.parquet(attempt.table.metadata.uuid(), &attempt.table.folder("data"), "-deletes");
-    let stored = spool.store(attempt.lake, &location).await?;
+    let stored = file_writer.store(attempt.warehouse, &location).await?;
     let mut file = describe(&location, stored.bytes, &stored.footer, &SCHEMA.0);
     file.content(DataContentType::PositionDeletes).partition_spec_id(part.0).partition(part.1.clone());
     file.build().map_err(cannot(DOING))

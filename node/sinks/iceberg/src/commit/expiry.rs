@@ -8,24 +8,24 @@ use iceberg::{TableRequirement, TableUpdate};
 use tailrace_change::{Result, TableName};
 use uuid::Uuid;
 
-use super::reachability::{is_collected, mark, needed, walk};
-use crate::catalog::Loaded;
-use crate::lake::Lake;
+use super::reachability::{is_collected, location_hash, needed, walk};
+use crate::catalog::LoadedTable;
 use crate::store::split;
+use crate::warehouse::Warehouse;
 
 const MOST_AGE: &str = "history.expire.max-snapshot-age-ms";
 const FEWEST_KEPT: &str = "history.expire.min-snapshots-to-keep";
 
 /// Whoever made a table decides how long its history is kept, unless the pipeline says otherwise.
-fn is_expired_by_us(lake: &Lake, table: &Loaded) -> bool {
+fn is_expired_by_us(warehouse: &Warehouse, table: &LoadedTable) -> bool {
     let is_legible = |key: &&str| table.property(key).is_none_or(|text| text.parse::<i64>().is_ok());
-    lake.config.upkeep.expire_snapshots.unwrap_or_else(|| table.was_created_by_tailrace())
+    warehouse.config.upkeep.expire_snapshots.unwrap_or_else(|| table.was_created_by_tailrace())
         && is_collected(table)
         && [MOST_AGE, FEWEST_KEPT].iter().all(is_legible)
 }
 
 /// Returns the snapshots that are old, and that no branch or tag keeps.
-fn expired(table: &Loaded, keep: Duration, interval: Duration) -> Vec<SnapshotRef> {
+fn expired(table: &LoadedTable, keep: Duration, interval: Duration) -> Vec<SnapshotRef> {
     let metadata = &table.metadata;
     let setting = |key| table.property(key).and_then(|text| text.parse::<i64>().ok());
     let age = setting(MOST_AGE).unwrap_or(keep.as_millis() as i64);
@@ -66,9 +66,9 @@ fn expired(table: &Loaded, keep: Duration, interval: Duration) -> Vec<SnapshotRe
 }
 
 /// Returns the snapshots that are gone, whose files are still to be deleted.
-pub async fn expire(lake: &Lake, table: &Loaded) -> Result<Vec<SnapshotRef>> {
-    let gone = expired(table, lake.config.upkeep.keep_snapshots, lake.config.commit_interval);
-    if gone.is_empty() || !is_expired_by_us(lake, table) {
+pub async fn expire(warehouse: &Warehouse, table: &LoadedTable) -> Result<Vec<SnapshotRef>> {
+    let gone = expired(table, warehouse.config.upkeep.keep_snapshots, warehouse.config.commit_interval);
+    if gone.is_empty() || !is_expired_by_us(warehouse, table) {
         return Ok(Vec::new());
     }
     let mut tips: HashMap<_, _> = table.refs.iter().map(|(name, it)| (name.clone(), Some(it.snapshot_id))).collect();
@@ -76,47 +76,47 @@ pub async fn expire(lake: &Lake, table: &Loaded) -> Result<Vec<SnapshotRef>> {
     let unmoved =
         tips.into_iter().map(|(r#ref, snapshot_id)| TableRequirement::RefSnapshotIdMatch { r#ref, snapshot_id });
     let removal = TableUpdate::RemoveSnapshots { snapshot_ids: gone.iter().map(|it| it.snapshot_id()).collect() };
-    let is_done = lake.catalog.commit(table, unmoved.chain([table.is_same_table()]).collect(), vec![removal]).await?;
+    let is_done =
+        warehouse.catalog.commit(table, unmoved.chain([table.is_same_table()]).collect(), vec![removal]).await?;
     Ok(if is_done { gone } else { Vec::new() })
 }
 
-pub async fn delete_expired(lake: &Lake, name: &TableName, uuid: Uuid, gone: Vec<SnapshotRef>) -> Result<()> {
+pub async fn delete_expired(warehouse: &Warehouse, name: &TableName, uuid: Uuid, gone: Vec<SnapshotRef>) -> Result<()> {
     // The table is loaded afresh, so that nothing rests on what the catalog was believed to have done.
-    let table = lake.catalog.load(name).await?;
+    let table = warehouse.catalog.load(name).await?;
     // A table that has been renamed meanwhile may still need what its successor does not.
     let Some(table) = table.filter(|table| table.metadata.uuid() == uuid) else { return Ok(()) };
-    let needed = needed(&lake.store, &table).await?;
-let mut unneeded = HashSet::new();
+    let needed = needed(&warehouse.store, &table).await?;
+    let mut unneeded = HashSet::new();
     let homes = [table.metadata.location().to_owned(), table.folder("data"), table.folder("metadata")];
     let is_home =
         |location: &str| homes.iter().any(|home| split(location).1.starts_with(&format!("{}/", split(home).1)));
-    walk(&lake.store, gone, &needed, |location| {
-        if !needed.contains(&mark(location)) && is_home(location) {
-unneeded.insert(location.to_owned());
-}
+    walk(&warehouse.store, gone, &needed, |location| {
+        if !needed.contains(&location_hash(location)) && is_home(location) {
+            unneeded.insert(location.to_owned());
+        }
     })
     .await?;
-    lake.store.remove_all(unneeded.into_iter().collect()).await
+    warehouse.store.remove_all(unneeded.into_iter().collect()).await
 }
 
 #[cfg(test)]
 mod tests {
-use iceberg::spec::Schema;
+    use iceberg::spec::Schema;
 
-use super::*;
-use crate::catalog::NewTable;
+    use super::*;
+    use crate::catalog::NewTable;
 
     #[tokio::test]
     async fn every_value_of_gc_enabled_but_true_keeps_the_files() {
-        let (station, _warehouse) = crate::testing::station("10s");
+        let (shared, _directory) = crate::testing::shared("10s");
         for (value, is_on) in [("TRUE", true), ("FALSE", false), ("no", false), ("", false)] {
             let (name, properties) = (TableName::new("d", format!("t{value}")), [("gc.enabled".into(), value.into())]);
             let schema = Schema::builder().build().unwrap();
             let table = NewTable { schema, spec: Default::default(), properties: properties.into() };
-            station.lake.catalog.create(&name, table).await.unwrap();
-            let table = station.lake.catalog.load(&name).await.unwrap().unwrap();
-            assert_eq!((is_collected(&table), is_expired_by_us(&station.lake, &table)), (is_on, is_on), "{value}");
+            shared.warehouse.catalog.create(&name, table).await.unwrap();
+            let table = shared.warehouse.catalog.load(&name).await.unwrap().unwrap();
+            assert_eq!((is_collected(&table), is_expired_by_us(&shared.warehouse, &table)), (is_on, is_on), "{value}");
         }
     }
-
 }

@@ -39,7 +39,7 @@ pub fn hashes(batch: &RecordBatch, columns: usize) -> Result<Vec<Entry>> {
 }
 
 /// One local file holds all of a pipeline's indexes, since a warehouse has more files than a process may open.
-pub struct Shelf {
+pub struct IndexStore {
     file: File,
     space: Mutex<Space>,
 }
@@ -59,22 +59,24 @@ impl Space {
         };
         self.free.remove(&offset);
         if free > length {
-self.free.insert(offset + length, free - length);
-}
+            self.free.insert(offset + length, free - length);
+        }
         offset
     }
 
     fn give_back(&mut self, mut offset: u64, mut length: u64) {
         length += self.free.remove(&(offset + length)).unwrap_or_default();
-        if let Some((&before, &free)) = self.free.range(..offset).next_back() && before + free == offset {
-offset = before;
-length += free;
-}
+        if let Some((&before, &free)) = self.free.range(..offset).next_back()
+            && before + free == offset
+        {
+            offset = before;
+            length += free;
+        }
         self.free.insert(offset, length);
     }
 }
 
-impl Shelf {
+impl IndexStore {
     pub fn new(folder: &Path) -> Result<Arc<Self>> {
         let file = tempfile::tempfile_in(folder).map_err(cannot("make an index in the data folder"))?;
         Ok(Arc::new(Self { file, space: Mutex::default() }))
@@ -82,7 +84,7 @@ impl Shelf {
 }
 
 pub struct Index {
-    shelf: Arc<Shelf>,
+    index_store: Arc<IndexStore>,
     offset: u64,
     entries: usize,
     firsts: Vec<Entry>,
@@ -90,15 +92,18 @@ pub struct Index {
 
 impl Index {
     /// The caller must give at least one entry.
-    pub fn new(shelf: &Arc<Shelf>, mut entries: Vec<Entry>) -> Result<Self> {
+    pub fn new(index_store: &Arc<IndexStore>, mut entries: Vec<Entry>) -> Result<Self> {
         entries.sort_unstable();
-        let offset = shelf.space.lock().take((entries.len() * ENTRY_BYTES) as u64);
+        let offset = index_store.space.lock().take((entries.len() * ENTRY_BYTES) as u64);
         let firsts = entries.iter().step_by(PAGE_ENTRIES).copied().collect();
-        let index = Self { shelf: shelf.clone(), offset, entries: entries.len(), firsts };
+        let index = Self { index_store: index_store.clone(), offset, entries: entries.len(), firsts };
         let mut at = offset;
         for chunk in entries.chunks(1 << 14) {
             let bytes: Vec<_> = chunk.iter().map(|entry| entry.to_ne_bytes()).collect();
-            shelf.file.write_all_at(bytes.as_flattened(), at).map_err(cannot("write an index in the data folder"))?;
+            index_store
+                .file
+                .write_all_at(bytes.as_flattened(), at)
+                .map_err(cannot("write an index in the data folder"))?;
             at += size_of_val(chunk) as u64;
         }
         Ok(index)
@@ -113,16 +118,16 @@ impl Index {
             key += keys[key..].iter().take_while(|key| **key < first & !ROW_BITS).count();
             let is_within = |key: &Entry| self.firsts.get(page + 1).is_none_or(|next| key <= next);
             if keys.get(key).is_some_and(is_within) {
-pages.push((page, key));
-}
+                pages.push((page, key));
+            }
         }
         let mut buffer = vec![0; PAGE_ENTRIES * ENTRY_BYTES * MOST_PAGES_A_READ.min(pages.len())];
         let mut rows = Vec::new();
         for run in pages.chunk_by(|a, b| a.0 + 1 == b.0).flat_map(|run| run.chunks(MOST_PAGES_A_READ)) {
             let start = run[0].0 * PAGE_ENTRIES;
-let mut key = run[0].1;
+            let mut key = run[0].1;
             let bytes = &mut buffer[..(run.len() * PAGE_ENTRIES).min(self.entries - start) * ENTRY_BYTES];
-            self.shelf.file.read_exact_at(bytes, self.offset + (start * ENTRY_BYTES) as u64)?;
+            self.index_store.file.read_exact_at(bytes, self.offset + (start * ENTRY_BYTES) as u64)?;
             for entry in bytes.as_chunks().0.iter().map(|bytes| Entry::from_ne_bytes(*bytes)) {
                 while keys.get(key).is_some_and(|key| *key < entry & !ROW_BITS) {
                     key += 1;
@@ -140,7 +145,7 @@ let mut key = run[0].1;
 
 impl Drop for Index {
     fn drop(&mut self) {
-        self.shelf.space.lock().give_back(self.offset, (self.entries * ENTRY_BYTES) as u64);
+        self.index_store.space.lock().give_back(self.offset, (self.entries * ENTRY_BYTES) as u64);
     }
 }
 
@@ -152,14 +157,18 @@ mod tests {
 
     #[test]
     fn every_row_of_a_key_is_found_across_pages_and_reused_space() {
-        let (shelf, mut random) = (Shelf::new(&std::env::temp_dir()).unwrap(), rand::rngs::StdRng::seed_from_u64(1));
+        let (index_store, mut random) =
+            (IndexStore::new(&std::env::temp_dir()).unwrap(), rand::rngs::StdRng::seed_from_u64(1));
         let mut held = Vec::new();
-        for round in 0..60 {
-            let distinct = [3, 200, 100_000][round % 3];
+        for pending_files in 0..60 {
+            let distinct = [3, 200, 100_000][pending_files % 3];
             let keys: Vec<Entry> =
                 (0..random.random_range(1..12_000)).map(|_| random.random_range(0..distinct) << 32).collect();
-            held.push((Index::new(&shelf, keys.iter().zip(0..).map(|(key, row)| key | row).collect()).unwrap(), keys));
-            if round > 3 {
+            held.push((
+                Index::new(&index_store, keys.iter().zip(0..).map(|(key, row)| key | row).collect()).unwrap(),
+                keys,
+            ));
+            if pending_files > 3 {
                 held.swap_remove(random.random_range(0..held.len()));
             }
             let (index, keys) = &held[random.random_range(0..held.len())];
@@ -173,6 +182,6 @@ mod tests {
                 keys.iter().zip(0..).filter(|(key, _)| wanted.binary_search(key).is_ok()).map(|(_, row)| row);
             assert_eq!(found, expected.collect());
         }
-        assert!(shelf.space.lock().end < 12 * 12_000 * ENTRY_BYTES as u64);
+        assert!(index_store.space.lock().end < 12 * 12_000 * ENTRY_BYTES as u64);
     }
 }

@@ -16,10 +16,10 @@ use roaring::RoaringBitmap;
 use tailrace_change::{Error, ErrorKind, Result};
 use tokio::task::block_in_place;
 
-use super::deletes::Dead;
-use super::index::{Entry, Index, Shelf, hashes};
-use super::listing::LiveFile;
-use super::snapshot::Attempt;
+use super::deletes::DeadRows;
+use super::index::{Entry, Index, IndexStore, hashes};
+use super::manifest_cache::LiveFile;
+use super::snapshot::CommitAttempt;
 use crate::error::cannot;
 use crate::files::{ParquetFile, projection};
 use crate::plan::{Clear, PlannedFile, TablePlan};
@@ -27,8 +27,8 @@ use crate::schema::names::source_field;
 use crate::schema::{SEQUENCE, SHARD};
 use crate::write::MOST_ROWS;
 
-pub struct Mirror {
-    shelf: Arc<Shelf>,
+pub struct MirrorResolver {
+    index_store: Arc<IndexStore>,
     /// Indexes are found by their file and the fields that were hashed. A large file has several.
     indexes: HashMap<(Arc<str>, SchemaRef), Vec<Index>>,
 }
@@ -42,25 +42,25 @@ struct Version {
     row: u32,
 }
 
-impl Mirror {
-    pub fn new(shelf: Arc<Shelf>) -> Self {
-        Self { shelf, indexes: HashMap::new() }
+impl MirrorResolver {
+    pub fn new(index_store: Arc<IndexStore>) -> Self {
+        Self { index_store, indexes: HashMap::new() }
     }
 
     /// `added` are the plans' data files. The result may repeat rows that are dead already.
     pub async fn resolve(
         &mut self,
-        attempt: &Attempt<'_>,
+        attempt: &CommitAttempt<'_>,
         plans: &[&TablePlan],
         added: &[Arc<LiveFile>],
-    ) -> Result<Dead> {
-        let mut earlier: Vec<_> = attempt.listing.files(DataContentType::Data).cloned().collect();
+    ) -> Result<DeadRows> {
+        let mut earlier: Vec<_> = attempt.manifest_cache.files(DataContentType::Data).cloned().collect();
         let live: HashSet<_> = earlier.iter().map(|file| &file.location).collect();
         self.indexes.retain(|(location, _), _| live.contains(location));
         let added: HashMap<_, _> = added.iter().map(|file| (&*file.location, file)).collect();
-        let mut dead = Dead::new();
+        let mut dead = DeadRows::new();
         for files in groups(plans) {
-            let keys = self.settle_among(attempt, &files, &mut dead).await?;
+            let keys = self.resolve_among(attempt, &files, &mut dead).await?;
             let fields = projection(attempt.table, &files[0].identity)?;
             for file in &earlier {
                 let mut found = RoaringBitmap::new();
@@ -79,11 +79,11 @@ impl Mirror {
     }
 
     /// Marks as dead the versions that lose to others in these files, and returns the files' keys, sorted.
-    async fn settle_among(
+    async fn resolve_among(
         &mut self,
-        attempt: &Attempt<'_>,
+        attempt: &CommitAttempt<'_>,
         files: &[&PlannedFile],
-        dead: &mut Dead,
+        dead: &mut DeadRows,
     ) -> Result<Vec<Entry>> {
         let identity = &files[0].identity;
         let sequence = attempt.table.metadata.current_schema().field_id_by_name(SEQUENCE).unwrap_or(-1);
@@ -91,8 +91,9 @@ impl Mirror {
         let mut versions = Vec::with_capacity(files.iter().map(|file| file.rows as usize).sum());
         for (file, planned) in (0..).zip(files) {
             let start = versions.len();
-            let mut batches =
-                ParquetFile::new(&attempt.lake.store, &planned.location, planned.bytes).read(wanted.clone()).await?;
+            let mut batches = ParquetFile::new(&attempt.warehouse.store, &planned.location, planned.bytes)
+                .read(wanted.clone())
+                .await?;
             while let Some(batch) = batches.try_next().await? {
                 let sequences = batch.column(identity.len()).as_primitive_opt::<Int64Type>().ok_or_else(altered)?;
                 for (key, &sequence) in hashes(&batch, identity.len())?.into_iter().zip(sequences.values()) {
@@ -101,19 +102,19 @@ impl Mirror {
             }
             if planned.partition.is_some() && versions.len() > start {
                 let entries = versions[start..].iter().map(|it| it.key | Entry::from(it.row)).collect();
-                let index = block_in_place(|| Index::new(&self.shelf, entries))?;
+                let index = block_in_place(|| Index::new(&self.index_store, entries))?;
                 let fields = projection(attempt.table, identity)?;
-self.indexes.insert((planned.location.as_str().into(), fields), vec![index]);
+                self.indexes.insert((planned.location.as_str().into(), fields), vec![index]);
             }
         }
         block_in_place(|| versions.sort_unstable());
         let mut keys = Vec::new();
-let mut losers = vec![Vec::new(); files.len()];
+        let mut losers = vec![Vec::new(); files.len()];
         for of_key in versions.chunk_by(|a, b| a.key == b.key) {
             keys.push(of_key[0].key);
             for loser in &of_key[..of_key.len() - 1] {
-losers[loser.file as usize].push(loser.row);
-}
+                losers[loser.file as usize].push(loser.row);
+            }
         }
         for (file, mut rows) in files.iter().zip(losers).filter(|(file, _)| file.partition.is_some()) {
             rows.sort_unstable();
@@ -122,33 +123,43 @@ losers[loser.file as usize].push(loser.row);
         Ok(keys)
     }
 
-    async fn indexes_of(&mut self, attempt: &Attempt<'_>, file: &LiveFile, fields: &SchemaRef) -> Result<&[Index]> {
+    async fn indexes_of(
+        &mut self,
+        attempt: &CommitAttempt<'_>,
+        file: &LiveFile,
+        fields: &SchemaRef,
+    ) -> Result<&[Index]> {
         let name = (file.location.clone(), fields.clone());
         if !self.indexes.contains_key(&name) {
-            let indexes = build_indexes(&self.shelf, attempt, file, fields).await?;
-self.indexes.insert(name.clone(), indexes);
-}
-Ok(&self.indexes[&name])
-}
+            let indexes = build_indexes(&self.index_store, attempt, file, fields).await?;
+            self.indexes.insert(name.clone(), indexes);
+        }
+        Ok(&self.indexes[&name])
+    }
 }
 
 /// A large file gets several indexes, since each is sorted in memory.
-async fn build_indexes(shelf: &Arc<Shelf>, attempt: &Attempt<'_>, file: &LiveFile, fields: &SchemaRef) -> Result<Vec<Index>> {
-let mut batches = file.open(&attempt.lake.store)?.read(fields.clone()).await?;
-let mut indexes = Vec::new();
-let mut entries = Vec::new();
-let mut rows = 0u32..;
-while let Some(batch) = batches.try_next().await? {
-let keys = hashes(&batch, batch.num_columns())?;
-entries.extend(keys.into_iter().zip(rows.by_ref()).map(|(key, row)| key | Entry::from(row)));
-if entries.len() >= MOST_ROWS {
-indexes.push(block_in_place(|| Index::new(shelf, std::mem::take(&mut entries)))?);
-}
-}
-if !entries.is_empty() {
-indexes.push(block_in_place(|| Index::new(shelf, entries))?);
-}
-Ok(indexes)
+async fn build_indexes(
+    index_store: &Arc<IndexStore>,
+    attempt: &CommitAttempt<'_>,
+    file: &LiveFile,
+    fields: &SchemaRef,
+) -> Result<Vec<Index>> {
+    let mut batches = file.open(&attempt.warehouse.store)?.read(fields.clone()).await?;
+    let mut indexes = Vec::new();
+    let mut entries = Vec::new();
+    let mut rows = 0u32..;
+    while let Some(batch) = batches.try_next().await? {
+        let keys = hashes(&batch, batch.num_columns())?;
+        entries.extend(keys.into_iter().zip(rows.by_ref()).map(|(key, row)| key | Entry::from(row)));
+        if entries.len() >= MOST_ROWS {
+            indexes.push(block_in_place(|| Index::new(index_store, std::mem::take(&mut entries)))?);
+        }
+    }
+    if !entries.is_empty() {
+        indexes.push(block_in_place(|| Index::new(index_store, entries))?);
+    }
+    Ok(indexes)
 }
 
 /// Groups the files that can be resolved together: they have one key, and their keys fit in memory. A plan's files hold a key's
@@ -158,8 +169,8 @@ fn groups<'a>(plans: &[&'a TablePlan]) -> Vec<Vec<&'a PlannedFile>> {
     for plan in plans {
         let mut own = BTreeMap::<_, Vec<_>>::new();
         for file in &plan.files {
-own.entry((file.phase, &file.identity)).or_default().push(file);
-}
+            own.entry((file.phase, &file.identity)).or_default().push(file);
+        }
         for files in own.into_values() {
             let rows = |files: &[&PlannedFile]| files.iter().map(|file| file.rows as usize).sum::<usize>();
             match groups.last_mut() {
@@ -178,23 +189,23 @@ fn may_hold(file: &LiveFile, clear: &Clear) -> bool {
         && file.shards.as_ref().is_none_or(|(least, most)| (least..=most).contains(&&clear.shard))
 }
 
-async fn cleared(attempt: &Attempt<'_>, file: &LiveFile, clears: &[&Clear]) -> Result<RoaringBitmap> {
+async fn cleared(attempt: &CommitAttempt<'_>, file: &LiveFile, clears: &[&Clear]) -> Result<RoaringBitmap> {
     let schema = attempt.table.metadata.current_schema();
     let ids = [schema.field_id_by_name(SEQUENCE), schema.field_id_by_name(SHARD), source_field(schema)];
     let ids: Vec<_> = ids.into_iter().map_while(|id| id).collect();
     let mut by_shard = HashMap::<&str, Vec<&Clear>>::new();
     for clear in clears {
-by_shard.entry(&clear.shard).or_default().push(clear);
-}
-    let mut batches = file.open(&attempt.lake.store)?.read(projection(attempt.table, &ids)?).await?;
+        by_shard.entry(&clear.shard).or_default().push(clear);
+    }
+    let mut batches = file.open(&attempt.warehouse.store)?.read(projection(attempt.table, &ids)?).await?;
     let mut rows = RoaringBitmap::new();
-let mut first = 0;
+    let mut first = 0;
     while let Some(batch) = batches.try_next().await? {
         let text = |index: usize| batch.columns().get(index).and_then(|column| column.as_string_opt::<i32>());
         let sequences = batch.columns().first().and_then(|column| column.as_primitive_opt::<Int64Type>());
         let sequences = sequences.ok_or_else(altered)?;
-let shards = text(1).ok_or_else(altered)?;
-let sources = text(2);
+        let shards = text(1).ok_or_else(altered)?;
+        let sources = text(2);
         let is_cleared = |row: &usize| {
             let source = sources.filter(|it| it.is_valid(*row)).map(|it| it.value(*row));
             let hits =

@@ -6,16 +6,16 @@
 mod columns;
 mod compaction;
 pub mod deletes;
-mod held;
-mod index;
-mod keeper;
-pub mod listing;
-mod mirror;
-mod snapshot;
 mod expiry;
+mod held;
 mod held_copies;
+mod index;
+pub mod manifest_cache;
+mod mirror;
 mod orphans;
 mod reachability;
+mod snapshot;
+mod table_committer;
 mod tiers;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -24,31 +24,37 @@ use std::time::Instant;
 
 use columns::Shards;
 use futures_util::{FutureExt, StreamExt, stream};
-use index::Shelf;
-pub use keeper::APPLIED;
-use keeper::Keeper;
+use index::IndexStore;
+pub use table_committer::APPLIED;
+use table_committer::TableCommitter;
 use tailrace_change::{Error, ErrorKind, Result, TableName};
 use tailrace_connector::ParkedTable;
 
-use crate::error::surviving_panics;
-use crate::plan::{Plan, Target, Work, WorkList};
-use crate::queue::Queue;
-use crate::write::Station;
+use crate::error::panic_as_error;
+use crate::plan::{Plan, TableWork, Target, WorkList};
+use crate::queue::PlanQueue;
+use crate::write::SharedWriter;
 
 const TABLES_AT_ONCE: usize = 4;
 
 pub struct Committer {
-    station: Arc<Station>,
-    shelf: Option<Arc<Shelf>>,
-    keepers: BTreeMap<TableName, Keeper>,
+    shared: Arc<SharedWriter>,
+    index_store: Option<Arc<IndexStore>>,
+    table_committers: BTreeMap<TableName, TableCommitter>,
     /// The last commit of each of these tables failed, and its failures began at this time.
     failing: BTreeMap<TableName, Instant>,
     is_holding: bool,
 }
 
 impl Committer {
-    pub fn new(station: Arc<Station>) -> Self {
-        Self { station, shelf: None, keepers: BTreeMap::new(), failing: BTreeMap::new(), is_holding: false }
+    pub fn new(shared: Arc<SharedWriter>) -> Self {
+        Self {
+            shared,
+            index_store: None,
+            table_committers: BTreeMap::new(),
+            failing: BTreeMap::new(),
+            is_holding: false,
+        }
     }
 
     /// Says whether a table's failure keeps the plans in the queue.
@@ -58,16 +64,16 @@ impl Committer {
 
     /// Frees the caches, once another node commits.
     pub fn resign(&mut self) {
-        *self = Self::new(self.station.clone());
+        *self = Self::new(self.shared.clone());
     }
 
     /// Applies every plan that waits. If a table fails the others are still committed. The plans then stay, unless the
     /// trouble is that table's own: its work moves to a new plan, so that the tasks can go on.
     pub async fn commit(&mut self) -> Result<()> {
-        let pending = self.station.plans.pending(true).await?;
-        let queue = Queue::of(&pending)?;
-        self.station.fence.require_standing()?;
-        let folder = if pending.plans.is_empty() { None } else { self.station.lake.folder_id().await? };
+        let pending = self.shared.plans.pending(true).await?;
+        let queue = PlanQueue::of(&pending)?;
+        self.shared.fence.require_ownership()?;
+        let folder = if pending.plans.is_empty() { None } else { self.shared.warehouse.folder_id().await? };
         if folder.as_ref().is_some_and(|ours| queue.folders.iter().any(|theirs| theirs != ours)) {
             let fix =
                 "Mount one shared folder on every node. If it was emptied, delete the pipeline and apply it again.";
@@ -81,44 +87,44 @@ impl Committer {
         self.failing.retain(|name, _| failed.contains_key(name));
         self.is_holding = false;
         let Some(last) = pending.plans.last() else {
-            self.station.note_applied(pending.applied).await;
+            self.shared.complete_acks(pending.applied).await;
             return Ok(());
         };
-        self.require_own_trouble(&queue, &failed).await?;
+        self.require_isolated_failures(&queue, &failed).await?;
         let waiting = self.still_waiting(&queue, &failed, &pending.shards).await?;
         if !waiting.is_empty() {
             self.hold(&queue, &waiting, &failed, Plan::new(folder), last.number).await?;
         }
         let held = |(name, error): (&TableName, &Error)| ParkedTable::retried(name.clone(), error.clone());
-        self.station.tasks.hold(failed.iter().map(held).collect());
+        self.shared.tasks.hold(failed.iter().map(held).collect());
 
-        self.station.plans.applied(&pending.series, last.number).await?;
+        self.shared.plans.applied(&pending.series, last.number).await?;
         // What is left is removed as an orphan.
-let _ = self.station.lake.store.remove_all(spent_files(&queue, &waiting)).await;
-        self.station.note_applied(last.number).await;
+        let _ = self.shared.warehouse.store.remove_all(spent_files(&queue, &waiting)).await;
+        self.shared.complete_acks(last.number).await;
         Ok(())
     }
 
     /// Returns the tables that have not taken their work.
-    async fn apply(&mut self, queue: &Queue, shards: &Arc<Shards>) -> Result<BTreeMap<TableName, Error>> {
-        let mut by_table = BTreeMap::<&TableName, (Vec<&WorkList>, Vec<&Work>)>::new();
+    async fn apply(&mut self, queue: &PlanQueue, shards: &Arc<Shards>) -> Result<BTreeMap<TableName, Error>> {
+        let mut by_table = BTreeMap::<&TableName, (Vec<&WorkList>, Vec<&TableWork>)>::new();
         for list in &queue.lists {
-by_table.entry(&list.table).or_default().0.push(list);
-}
-for work in &queue.work {
-by_table.entry(&work.table.name).or_default().1.push(work);
-}
-for name in by_table.keys().copied() {
-if !self.keepers.contains_key(name) {
-let keeper = Keeper::new(self.station.clone(), name.clone(), self.shelf()?);
-self.keepers.insert(name.clone(), keeper);
-}
-}
+            by_table.entry(&list.table).or_default().0.push(list);
+        }
+        for work in &queue.work {
+            by_table.entry(&work.table.name).or_default().1.push(work);
+        }
+        for name in by_table.keys().copied() {
+            if !self.table_committers.contains_key(name) {
+                let table_committer = TableCommitter::new(self.shared.clone(), name.clone(), self.index_store()?);
+                self.table_committers.insert(name.clone(), table_committer);
+            }
+        }
         let mut commits = Vec::new();
-        for (name, keeper) in &mut self.keepers {
+        for (name, table_committer) in &mut self.table_committers {
             let (lists, work) = by_table.get(name).map_or((&[][..], &[][..]), |(lists, work)| (&lists[..], &work[..]));
-            if by_table.contains_key(name) || keeper.is_due(shards) {
-                let commit = surviving_panics(keeper.apply(lists, work, shards));
+            if by_table.contains_key(name) || table_committer.is_due(shards) {
+                let commit = panic_as_error(table_committer.apply(lists, work, shards));
                 commits.push(commit.map(move |outcome| (name, outcome)).boxed());
             }
         }
@@ -127,24 +133,29 @@ self.keepers.insert(name.clone(), keeper);
         Ok(with_work.filter_map(|(name, outcome)| Some((name.clone(), outcome.err()?))).collect())
     }
 
-    fn shelf(&mut self) -> Result<Arc<Shelf>> {
-if let Some(shelf) = &self.shelf {
-return Ok(shelf.clone());
-}
-let shelf = Shelf::new(&self.station.lake.scratch)?;
-self.shelf = Some(shelf.clone());
-Ok(shelf)
-}
+    fn index_store(&mut self) -> Result<Arc<IndexStore>> {
+        if let Some(index_store) = &self.index_store {
+            return Ok(index_store.clone());
+        }
+        let index_store = IndexStore::new(&self.shared.warehouse.spill_dir)?;
+        self.index_store = Some(index_store.clone());
+        Ok(index_store)
+    }
 
-/// Returns why the whole queue must wait, unless each failure has proved to be its table's own.
-    async fn require_own_trouble(&mut self, queue: &Queue, failed: &BTreeMap<TableName, Error>) -> Result<()> {
+    /// Returns why the whole queue must wait, unless each failure has proved to be its table's own.
+    async fn require_isolated_failures(
+        &mut self,
+        queue: &PlanQueue,
+        failed: &BTreeMap<TableName, Error>,
+    ) -> Result<()> {
         for name in failed.keys() {
             self.failing.entry(name.clone()).or_insert_with(Instant::now);
         }
-        let lake = &self.station.lake;
-        let is_reachable = failed.is_empty() || lake.is_reachable().await;
+        let warehouse = &self.shared.warehouse;
+        let is_reachable = failed.is_empty() || warehouse.is_reachable().await;
         for (name, error) in failed {
-            let has_lasted = self.failing.get(name).is_some_and(|since| since.elapsed() >= lake.config.patience());
+            let has_lasted =
+                self.failing.get(name).is_some_and(|since| since.elapsed() >= warehouse.config.failure_timeout());
             let is_own_failure = error.is_fatal() || has_lasted || queue.holds(name);
             if !is_reachable || !is_own_failure {
                 return Err(error.clone().context(format_args!("table {name}")));
@@ -157,15 +168,15 @@ Ok(shelf)
     /// Otherwise the old table could come back without that work, and no task would know.
     async fn still_waiting<'a>(
         &self,
-        queue: &'a Queue,
+        queue: &'a PlanQueue,
         failed: &BTreeMap<TableName, Error>,
         shards: &[String],
     ) -> Result<BTreeSet<Target<'a>>> {
         let mut waiting = BTreeSet::new();
         for (name, uuid) in queue.targets() {
-            let offered_to = self.keepers.get(name).and_then(|keeper| keeper.offered_to);
+            let offered_to = self.table_committers.get(name).and_then(|table_committer| table_committer.offered_to);
             let is_replaced = offered_to.is_some_and(|present| present != uuid);
-            if failed.contains_key(name) || (is_replaced && held::is_counted_on(&self.station, shards, uuid).await?) {
+            if failed.contains_key(name) || (is_replaced && held::is_counted_on(&self.shared, shards, uuid).await?) {
                 waiting.insert((name, uuid));
             } else if is_replaced {
                 tracing::warn!("table {name} has been replaced, so the files for the old one are not committed");
@@ -177,21 +188,21 @@ Ok(shelf)
     /// Moves these tables' work to the end of the queue.
     async fn hold(
         &mut self,
-        queue: &Queue,
+        queue: &PlanQueue,
         waiting: &BTreeSet<Target<'_>>,
         failed: &BTreeMap<TableName, Error>,
         mut plan: Plan,
         last: u64,
     ) -> Result<()> {
-        let lake = &self.station.lake;
-let names = self.station.names().await?;
+        let warehouse = &self.shared.warehouse;
+        let names = self.shared.names().await?;
         for target in waiting {
-            let carried = held::carry(lake, names, queue, *target, &mut plan).await;
+            let carried = held::carry(warehouse, names, queue, *target, &mut plan).await;
             let name = target.0;
-let why = failed.get(target.0).map_or("it was replaced", |error| &error.cause);
+            let why = failed.get(target.0).map_or("it was replaced", |error| &error.cause);
             carried.map_err(|obstacle| obstacle.context(format_args!("table {name}: {why}")))?;
         }
-        self.station.hand_in_held(plan, last).await?;
+        self.shared.submit_held_work(plan, last).await?;
         for (name, error) in failed.iter().filter(|(name, _)| !queue.holds(name)) {
             tracing::error!("table {name} is held back, and the others go on: {error}. Fix: {}", error.fix);
         }
@@ -199,24 +210,34 @@ let why = failed.get(target.0).map_or("it was replaced", |error| &error.cause);
         Ok(())
     }
 
-    pub async fn keep_up(&mut self) {
+    pub async fn run_upkeep(&mut self) {
         let mut jobs = Vec::new();
-let plans = &self.station.plans;
-        for (name, keeper) in self.keepers.iter_mut().filter(|(name, _)| !self.failing.contains_key(name)) {
+        let plans = &self.shared.plans;
+        for (name, table_committer) in
+            self.table_committers.iter_mut().filter(|(name, _)| !self.failing.contains_key(name))
+        {
             // A former committer that wakes finds files gone that its successor expired; that is no fault of the table's.
-            let warn = move |error: Error| if plans.duty().commits { tracing::warn!("upkeep of table {name} will be tried again: {error}. {}", error.fix) } else { tracing::info!("upkeep of table {name} is left to the next committer: {error}") };
-            jobs.push(surviving_panics(keeper.keep_up()).map(move |outcome| outcome.unwrap_or_else(warn)).boxed());
+            let warn = move |error: Error| {
+                if plans.duty().commits {
+                    tracing::warn!("upkeep of table {name} will be tried again: {error}. {}", error.fix)
+                } else {
+                    tracing::info!("upkeep of table {name} is left to the next committer: {error}")
+                }
+            };
+            jobs.push(
+                panic_as_error(table_committer.run_upkeep()).map(move |outcome| outcome.unwrap_or_else(warn)).boxed(),
+            );
         }
         stream::iter(jobs).buffer_unordered(TABLES_AT_ONCE).boxed().collect::<()>().await;
     }
 }
 
 /// Files of keys and lists of work never join a table, so they can go once their work is committed.
-fn spent_files(queue: &Queue, waiting: &BTreeSet<Target<'_>>) -> Vec<String> {
-let done = queue.work.iter().filter(|work| !waiting.contains(&work.target()));
-let key_files = done.flat_map(|work| &work.table.files).filter(|file| file.partition.is_none());
-let lists = queue.lists.iter().filter(|list| !waiting.contains(&list.target()));
-key_files.map(|file| file.location.clone()).chain(lists.map(|list| list.location.clone())).collect()
+fn spent_files(queue: &PlanQueue, waiting: &BTreeSet<Target<'_>>) -> Vec<String> {
+    let done = queue.work.iter().filter(|work| !waiting.contains(&work.target()));
+    let key_files = done.flat_map(|work| &work.table.files).filter(|file| file.partition.is_none());
+    let lists = queue.lists.iter().filter(|list| !waiting.contains(&list.target()));
+    key_files.map(|file| file.location.clone()).chain(lists.map(|list| list.location.clone())).collect()
 }
 
 #[cfg(test)]
@@ -232,21 +253,21 @@ mod tests {
 
     #[tokio::test]
     async fn work_for_a_replaced_table_waits_until_no_checkpoint_counts_on_that_table() {
-        let (station, _warehouse) = crate::testing::station("10s");
+        let (shared, _directory) = crate::testing::shared("10s");
         let (name, replaced, claim) =
             (TableName::new("d", "t"), Uuid::new_v4(), FencingToken { shard: "s1".into(), epoch: 1 });
         let (schema, spec, properties) = (Schema::builder().build().unwrap(), Default::default(), [].into());
-        station.lake.catalog.create(&name, NewTable { schema, spec, properties }).await.unwrap();
+        shared.warehouse.catalog.create(&name, NewTable { schema, spec, properties }).await.unwrap();
         let count_on = async |uuid, plan| {
-            let (mut state, _) = ShardState::resume(&station.lake.config, None).unwrap();
+            let (mut state, _) = ShardState::resume(&shared.warehouse.config, None).unwrap();
             state.target_ids.set(&name, &name, TableId::of(uuid));
             let to = state.add_to(r#"{"version":1}"#);
-            station.tasks.enter(&claim, Some(to.clone()), None, Default::default());
-            station.plans.submit(vec![CheckpointAdvance { claim: claim.clone(), from: None, to }], plan).await.unwrap();
+            shared.tasks.enter(&claim, Some(to.clone()), None, Default::default());
+            shared.plans.submit(vec![CheckpointAdvance { claim: claim.clone(), from: None, to }], plan).await.unwrap();
         };
         let waiting_after_a_commit = async || {
-            Committer::new(station.clone()).commit().await.unwrap();
-            Queue::of(&station.plans.pending(true).await.unwrap()).unwrap().work.len()
+            Committer::new(shared.clone()).commit().await.unwrap();
+            PlanQueue::of(&shared.plans.pending(true).await.unwrap()).unwrap().work.len()
         };
         let (mut plan, clears) = (Plan::default(), vec![Clear { shard: "s1".into(), source: "d.t".into(), before: 1 }]);
         plan.tables.push(TablePlan { clears, ..TablePlan::new(name.clone(), replaced) });

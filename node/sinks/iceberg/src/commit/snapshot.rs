@@ -11,20 +11,20 @@ use iceberg::spec::{
 use iceberg::{TableRequirement, TableUpdate};
 use tailrace_change::{Error, ErrorKind, Result};
 
-use super::listing::{Listing, LiveFile, partition_type, read_manifest};
+use super::manifest_cache::{LiveFile, ManifestCache, partition_type, read_manifest};
 use super::tiers;
-use crate::catalog::Loaded;
+use crate::catalog::LoadedTable;
 use crate::config::Mode;
 use crate::error::cannot;
-use crate::file_names::Names;
-use crate::lake::Lake;
+use crate::file_names::FileNames;
+use crate::warehouse::Warehouse;
 
 const DOING: &str = "write a manifest";
 /// A full manifest holds this many entries.
 const FULL_MANIFEST: u64 = 4000;
 
 #[derive(Default)]
-pub struct Edit {
+pub struct SnapshotEdit {
     pub added: Vec<(Arc<LiveFile>, DataFile)>,
     pub removed: Vec<Arc<LiveFile>>,
     pub properties: HashMap<String, String>,
@@ -33,15 +33,15 @@ pub struct Edit {
 }
 
 /// Each attempt at a commit works from one version of the table.
-pub struct Attempt<'a> {
-    pub lake: &'a Lake,
-    pub names: &'a Names,
-    pub table: &'a Loaded,
-    pub listing: &'a Listing,
+pub struct CommitAttempt<'a> {
+    pub warehouse: &'a Warehouse,
+    pub names: &'a FileNames,
+    pub table: &'a LoadedTable,
+    pub manifest_cache: &'a ManifestCache,
 }
 
-struct Draft<'a> {
-    attempt: &'a Attempt<'a>,
+struct SnapshotDraft<'a> {
+    attempt: &'a CommitAttempt<'a>,
     id: i64,
     /// The names of the snapshot's files start with this.
     name: String,
@@ -50,14 +50,15 @@ struct Draft<'a> {
     manifests: Vec<ManifestFile>,
 }
 
-impl Attempt<'_> {
+impl CommitAttempt<'_> {
     /// Returns false if the table has changed meanwhile. Nothing is ever cleaned up here: a commit that seems to have
     /// failed may stand.
-    pub async fn commit(&self, edit: Edit) -> Result<bool> {
+    pub async fn commit(&self, edit: SnapshotEdit) -> Result<bool> {
         let metadata = &self.table.metadata;
         let id = rand::random_range(1..i64::MAX);
-let name = self.names.unique(metadata.uuid());
-        let mut draft = Draft { attempt: self, id, name, memory: FileIO::new_with_memory(), manifests: Vec::new() };
+        let name = self.names.unique(metadata.uuid());
+        let mut draft =
+            SnapshotDraft { attempt: self, id, name, memory: FileIO::new_with_memory(), manifests: Vec::new() };
         let summary = self.summary(&edit);
         draft.add(edit.added).await?;
         draft.carry_over(&edit.removed.iter().map(|file| &*file.location).collect()).await?;
@@ -82,16 +83,16 @@ let name = self.names.unique(metadata.uuid());
             TableUpdate::SetSnapshotRef { ref_name: MAIN_BRANCH.into(), reference },
         ];
         if !edit.properties.is_empty() {
-updates.push(TableUpdate::SetProperties { updates: edit.properties });
-}
+            updates.push(TableUpdate::SetProperties { updates: edit.properties });
+        }
         let is_unmoved = TableRequirement::RefSnapshotIdMatch {
             r#ref: MAIN_BRANCH.into(),
             snapshot_id: metadata.current_snapshot_id(),
         };
-        self.lake.catalog.commit(self.table, vec![self.table.is_same_table(), is_unmoved], updates).await
+        self.warehouse.catalog.commit(self.table, vec![self.table.is_same_table(), is_unmoved], updates).await
     }
 
-    fn summary(&self, edit: &Edit) -> Summary {
+    fn summary(&self, edit: &SnapshotEdit) -> Summary {
         let mut figures = HashMap::new();
         for (content, files, rows, removal) in [
             (DataContentType::Data, "data-files", "records", "deleted"),
@@ -103,22 +104,22 @@ updates.push(TableUpdate::SetProperties { updates: edit.properties });
                     .fold([0, 0], |[files, rows], it| [files + 1, rows + it.rows])
             };
             let added = count(&mut edit.added.iter().map(|it| &it.0));
-let removed = count(&mut edit.removed.iter());
-            let before = count(&mut self.listing.files(content));
+            let removed = count(&mut edit.removed.iter());
+            let before = count(&mut self.manifest_cache.files(content));
             for (index, what) in [files, rows].into_iter().enumerate() {
                 if added[index] > 0 {
-figures.insert(format!("added-{what}"), added[index]);
-}
-if removed[index] > 0 {
-figures.insert(format!("{removal}-{what}"), removed[index]);
-}
+                    figures.insert(format!("added-{what}"), added[index]);
+                }
+                if removed[index] > 0 {
+                    figures.insert(format!("{removal}-{what}"), removed[index]);
+                }
                 figures.insert(format!("total-{what}"), before[index] + added[index] - removed[index]);
             }
         }
-        let live = self.listing.manifests.iter().flat_map(|(_, files)| files.iter());
+        let live = self.manifest_cache.manifests.iter().flat_map(|(_, files)| files.iter());
         let bytes: u64 = live.chain(edit.added.iter().map(|it| &it.0)).map(|file| file.bytes).sum();
         figures.insert("total-files-size".into(), bytes - edit.removed.iter().map(|file| file.bytes).sum::<u64>());
-        let by_equality = self.listing.files(DataContentType::EqualityDeletes).map(|file| file.rows);
+        let by_equality = self.manifest_cache.files(DataContentType::EqualityDeletes).map(|file| file.rows);
         figures.insert("total-equality-deletes".into(), by_equality.sum());
 
         // Other writers look for conflicts only in the kinds of snapshot that can have them.
@@ -136,7 +137,7 @@ figures.insert(format!("{removal}-{what}"), removed[index]);
     }
 }
 
-impl Draft<'_> {
+impl SnapshotDraft<'_> {
     fn writer(&self, spec: i32, schema: SchemaRef, content: ManifestContentType) -> Result<ManifestWriter> {
         let table = self.attempt.table;
         let unknown = || {
@@ -157,8 +158,8 @@ impl Draft<'_> {
     async fn store(&self, from: &str, file: String) -> Result<String> {
         let location = format!("{}/{file}", self.attempt.table.folder("metadata"));
         let bytes = self.memory.new_input(from).map_err(cannot(DOING))?.read().await.map_err(cannot(DOING))?;
-        self.attempt.lake.store.write(&location, bytes).await?;
-Ok(location)
+        self.attempt.warehouse.store.write(&location, bytes).await?;
+        Ok(location)
     }
 
     async fn finish(&mut self, writer: ManifestWriter) -> Result<()> {
@@ -179,8 +180,8 @@ Ok(location)
             let mut writer = self.writer(spec, self.attempt.table.metadata.current_schema().clone(), content)?;
             // The files take the snapshot's sequence number.
             for file in files {
-writer.add_file(file, -1).map_err(cannot(DOING))?;
-}
+                writer.add_file(file, -1).map_err(cannot(DOING))?;
+            }
             self.finish(writer).await?;
         }
         Ok(())
@@ -189,12 +190,12 @@ writer.add_file(file, -1).map_err(cannot(DOING))?;
     /// Keeps the manifests that need no change, and rewrites those that lose a file or are worth merging.
     async fn carry_over(&mut self, removed: &HashSet<&str>) -> Result<()> {
         let mut groups = HashMap::<_, Vec<_>>::new();
-        for (manifest, files) in self.attempt.listing.manifests.iter().filter(|(_, files)| !files.is_empty()) {
+        for (manifest, files) in self.attempt.manifest_cache.manifests.iter().filter(|(_, files)| !files.is_empty()) {
             let loses = !removed.is_empty() && files.iter().any(|file| removed.contains(&*file.location));
             let group = groups.entry((manifest.partition_spec_id, manifest.content == ManifestContentType::Data));
             group.or_default().push((manifest, files.len() as u64, loses));
         }
-        let merges = self.attempt.lake.config.upkeep.merge_manifests && !self.attempt.table.has_row_lineage();
+        let merges = self.attempt.warehouse.config.upkeep.merge_manifests && !self.attempt.table.has_row_lineage();
         for group in groups.into_values() {
             let (losing, mut kept): (Vec<_>, Vec<_>) = group.into_iter().partition(|(.., loses)| *loses);
             let small = if merges { tiers::take_small(&mut kept, |it| it.1, FULL_MANIFEST) } else { Vec::new() };
@@ -209,9 +210,10 @@ writer.add_file(file, -1).map_err(cannot(DOING))?;
 
     async fn rewrite(&mut self, manifests: Vec<&ManifestFile>, removed: &HashSet<&str>) -> Result<()> {
         let table = self.attempt.table;
-let mut writers = Vec::<(SchemaRef, ManifestWriter)>::new();
+        let mut writers = Vec::<(SchemaRef, ManifestWriter)>::new();
         for listed in manifests {
-            let (entries, about) = read_manifest(&self.attempt.lake.store, &listed.manifest_path).await?.into_parts();
+            let (entries, about) =
+                read_manifest(&self.attempt.warehouse.store, &listed.manifest_path).await?.into_parts();
             // Bounds are read by their manifest's schema, and only the current one is wide enough for them all. But entries
             // keep the partition types that they were written with.
             let kinds = about.partition_spec().partition_type(about.schema()).map_err(cannot(DOING))?;
@@ -225,8 +227,12 @@ let mut writers = Vec::<(SchemaRef, ManifestWriter)>::new();
                 let sequence = entry.sequence_number.unwrap_or(listed.sequence_number);
                 let file_sequence = Some(entry.file_sequence_number.unwrap_or(sequence));
                 let added_by = entry.snapshot_id.unwrap_or(listed.added_snapshot_id);
-let writer = &mut writers[index].1;
-                let written = if removed.contains(entry.file_path()) { writer.add_delete_file(entry.data_file, sequence, file_sequence) } else { writer.add_existing_file(entry.data_file, added_by, sequence, file_sequence) };
+                let writer = &mut writers[index].1;
+                let written = if removed.contains(entry.file_path()) {
+                    writer.add_delete_file(entry.data_file, sequence, file_sequence)
+                } else {
+                    writer.add_existing_file(entry.data_file, added_by, sequence, file_sequence)
+                };
                 written.map_err(cannot(DOING))?;
             }
         }
@@ -239,12 +245,16 @@ let writer = &mut writers[index].1;
     /// Returns the list's location and the next free row id, if rows have ids.
     async fn write_list(mut self) -> Result<(String, Option<u64>)> {
         let table = self.attempt.table;
-let metadata = &self.attempt.table.metadata;
+        let metadata = &self.attempt.table.metadata;
         let parent = metadata.current_snapshot_id();
-let sequence = metadata.next_sequence_number();
+        let sequence = metadata.next_sequence_number();
         let write = async {
             let output = self.memory.new_output("list")?.writer().await?;
-            let mut list = if table.has_row_lineage() { ManifestListWriter::v3(output, self.id, parent, sequence, Some(metadata.next_row_id())) } else { ManifestListWriter::v2(output, self.id, parent, sequence) };
+            let mut list = if table.has_row_lineage() {
+                ManifestListWriter::v3(output, self.id, parent, sequence, Some(metadata.next_row_id()))
+            } else {
+                ManifestListWriter::v2(output, self.id, parent, sequence)
+            };
             list.add_manifests(self.manifests.drain(..))?;
             let next_row_id = list.next_row_id();
             list.close().await.map(|_| next_row_id)

@@ -10,7 +10,7 @@ pub fn take_small<T>(items: &mut Vec<T>, size: impl Fn(&T) -> u64, full: u64) ->
     items.sort_by_key(&size);
     let sizes: Vec<u64> = items.iter().map(size).take_while(|size| *size < full / 2).collect();
     let mut below = 0;
-let mut count = 0;
+    let mut count = 0;
     for (index, size) in sizes.iter().enumerate() {
         if index + 1 >= FEWEST && size * 3 <= below {
             count = index + 1;
@@ -23,12 +23,12 @@ let mut count = 0;
 /// Cuts a list into runs of at most the `full` size, or of one item.
 pub fn pack<T>(items: impl IntoIterator<Item = T>, size: impl Fn(&T) -> u64, full: u64) -> Vec<Vec<T>> {
     let mut runs = Vec::<Vec<T>>::new();
-let mut filled = 0;
+    let mut filled = 0;
     for item in items {
         filled += size(&item);
         match runs.last_mut() {
-Some(run) if filled <= full => run.push(item),
-_ => {
+            Some(run) if filled <= full => run.push(item),
+            _ => {
                 filled = size(&item);
                 runs.push(vec![item]);
             }

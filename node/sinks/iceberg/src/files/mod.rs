@@ -6,4 +6,4 @@ mod writing;
 
 pub use reading::{ParquetFile, optional_fields, projection};
 pub use statistics::describe;
-pub use writing::{Encoding, Spool};
+pub use writing::{DataFileWriter, Encoding};

@@ -17,7 +17,7 @@ use parquet::errors::{ParquetError, Result as Parquet};
 use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader};
 use tailrace_change::{Error, ErrorKind, Result};
 
-use crate::catalog::Loaded;
+use crate::catalog::LoadedTable;
 use crate::error::cannot;
 use crate::store::Store;
 
@@ -70,9 +70,9 @@ impl ParquetFile {
         let widths = builder.metadata().row_groups().iter().map(|it| it.total_byte_size() / it.num_rows().max(1));
         let rows = (BATCH_BYTES / widths.max().unwrap_or(1).max(1)).clamp(1, 8192) as usize;
         let builder = match selection {
-Some(selection) => builder.with_row_selection(selection),
-None => builder,
-};
+            Some(selection) => builder.with_row_selection(selection),
+            None => builder,
+        };
         let batches = builder.with_projection(mask).with_batch_size(rows).build().map_err(cannot(&doing))?;
         let conformed = batches.map(move |batch| {
             let batch = batch.map_err(cannot(&doing))?;
@@ -129,13 +129,13 @@ impl AsyncFileReader for ParquetFile {
         _: Option<&'a ArrowReaderOptions>,
     ) -> BoxFuture<'a, Parquet<Arc<ParquetMetaData>>> {
         let reader = ParquetMetaDataReader::new().with_prefetch_hint(Some(64 << 10));
-let bytes = self.bytes;
+        let bytes = self.bytes;
         async move { reader.load_and_finish(self, bytes).await.map(Arc::new) }.boxed()
     }
 }
 
 /// Returns these fields of a table, each allowed to be NULL. A field that has been dropped is as it last was.
-pub fn projection(table: &Loaded, ids: &[i32]) -> Result<SchemaRef> {
+pub fn projection(table: &LoadedTable, ids: &[i32]) -> Result<SchemaRef> {
     let field = |id: &i32| {
         let lost = || {
             Error::new(

@@ -10,16 +10,18 @@ use parquet::file::statistics::Statistics;
 pub fn describe(location: &str, bytes: u64, footer: &ParquetMetaData, schema: &Schema) -> DataFileBuilder {
     let [mut sizes, mut values, mut nulls] = [(); 3].map(|()| HashMap::<i32, u64>::new());
     let mut lower = HashMap::<i32, Datum>::new();
-let mut upper = HashMap::<i32, Datum>::new();
+    let mut upper = HashMap::<i32, Datum>::new();
     let mut unbounded = HashSet::new();
     for chunk in footer.row_groups().iter().flat_map(|group| group.columns()) {
         let column = chunk.column_descr();
         let info = column.self_type().get_basic_info();
         if !info.has_id() || column.max_rep_level() != 0 {
-continue;
-}
-let id = info.id();
-let Some(kind) = schema.field_by_id(id).and_then(|field| field.field_type.as_primitive_type()) else { continue };
+            continue;
+        }
+        let id = info.id();
+        let Some(kind) = schema.field_by_id(id).and_then(|field| field.field_type.as_primitive_type()) else {
+            continue;
+        };
         let null_count = chunk.statistics().and_then(Statistics::null_count_opt).unwrap_or_default();
         *sizes.entry(id).or_default() += chunk.compressed_size() as u64;
         *values.entry(id).or_default() += chunk.num_values() as u64;

@@ -9,10 +9,10 @@ use parquet::file::metadata::ParquetMetaData;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use tailrace_change::Result;
 
-use crate::catalog::Loaded;
+use crate::catalog::LoadedTable;
 use crate::error::cannot;
-use crate::lake::Lake;
 use crate::schema::SEQUENCE;
+use crate::warehouse::Warehouse;
 
 const DOING: &str = "write a Parquet file in the data folder";
 /// A writer holds a row group in memory, and a reader a whole column of one.
@@ -26,7 +26,7 @@ pub struct Encoding {
 }
 
 impl Encoding {
-    pub fn of(table: &Loaded) -> Self {
+    pub fn of(table: &LoadedTable) -> Self {
         let compression = match table.property("write.parquet.compression-codec").map(str::to_lowercase).as_deref() {
             Some("snappy") => Compression::SNAPPY,
             Some("gzip") => Compression::GZIP(Default::default()),
@@ -38,15 +38,15 @@ impl Encoding {
 }
 
 /// A Parquet file is written to a nameless local file first, and then uploaded.
-pub struct Spool(ArrowWriter<File>);
+pub struct DataFileWriter(ArrowWriter<File>);
 
 pub struct Stored {
     pub bytes: u64,
     pub footer: ParquetMetaData,
 }
 
-impl Spool {
-    pub fn new(lake: &Lake, schema: SchemaRef, encoding: Encoding) -> Result<Self> {
+impl DataFileWriter {
+    pub fn new(warehouse: &Warehouse, schema: SchemaRef, encoding: Encoding) -> Result<Self> {
         let properties = WriterProperties::builder()
             .set_compression(encoding.compression)
             .set_statistics_enabled(EnabledStatistics::Chunk)
@@ -55,7 +55,7 @@ impl Spool {
             .set_dictionary_page_size_limit(128 << 10)
             .set_column_dictionary_enabled(SEQUENCE.into(), false);
         let options = ArrowWriterOptions::new().with_properties(properties.build()).with_skip_arrow_metadata(true);
-        let file = tempfile::tempfile_in(&lake.scratch).map_err(cannot(DOING))?;
+        let file = tempfile::tempfile_in(&warehouse.spill_dir).map_err(cannot(DOING))?;
         ArrowWriter::try_new_with_options(file, schema, options).map(Self).map_err(cannot(DOING))
     }
 
@@ -72,21 +72,21 @@ impl Spool {
         self.0.bytes_written() as u64
     }
 
-    pub async fn store(mut self, lake: &Lake, location: &str) -> Result<Stored> {
+    pub async fn store(mut self, warehouse: &Warehouse, location: &str) -> Result<Stored> {
         let stored = self.finish()?;
-        self.upload(lake, location).await?;
-Ok(stored)
+        self.upload(warehouse, location).await?;
+        Ok(stored)
     }
 
     /// A log's file goes to the holding folder if its own refuses it. Returns where it lies.
-    pub async fn store_or_hold(mut self, lake: &Lake, location: String) -> Result<(String, Stored)> {
+    pub async fn store_or_hold(mut self, warehouse: &Warehouse, location: String) -> Result<(String, Stored)> {
         let stored = self.finish()?;
-        let Err(refusal) = self.upload(lake, &location).await else { return Ok((location, stored)) };
-        let (Some(folder), Some((_, name))) = (lake.holding_folder(), location.rsplit_once('/')) else {
+        let Err(refusal) = self.upload(warehouse, &location).await else { return Ok((location, stored)) };
+        let (Some(folder), Some((_, name))) = (warehouse.holding_folder(), location.rsplit_once('/')) else {
             return Err(refusal);
         };
         let held = format!("{folder}/{name}");
-        self.upload(lake, &held).await.map_err(|_| refusal)?;
+        self.upload(warehouse, &held).await.map_err(|_| refusal)?;
         Ok((held, stored))
     }
 
@@ -95,8 +95,8 @@ Ok(stored)
         Ok(Stored { bytes: self.0.inner().metadata().map_err(cannot(DOING))?.len(), footer })
     }
 
-    async fn upload(&mut self, lake: &Lake, location: &str) -> Result<()> {
+    async fn upload(&mut self, warehouse: &Warehouse, location: &str) -> Result<()> {
         let file = self.0.inner().try_clone().map_err(cannot(DOING))?;
-        lake.store.upload(location, file).await
+        warehouse.store.upload(location, file).await
     }
 }

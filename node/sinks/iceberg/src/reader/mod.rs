@@ -1,8 +1,8 @@
 //! Reads the tables back, for repair and `tailrace verify`. Nothing is changed.
 
-mod images;
+mod row_hasher;
 mod scan;
-mod survey;
+mod target;
 mod view;
 
 use std::collections::{BTreeSet, HashMap};
@@ -16,31 +16,31 @@ use tailrace_connector::{CommitQueue, ShardTable, SinkReader, SinkView};
 use view::View;
 
 use crate::IcebergConfig;
-use crate::lake::Lake;
-use crate::routing::Way;
+use crate::routing::TableRoute;
+use crate::warehouse::Warehouse;
 
-pub struct IcebergContents {
-    lake: Arc<Lake>,
+pub struct IcebergReader {
+    warehouse: Arc<Warehouse>,
     plans: Arc<dyn CommitQueue>,
 }
 
-impl IcebergContents {
-    pub fn new(config: IcebergConfig, plans: Arc<dyn CommitQueue>, scratch: PathBuf) -> Result<Self> {
-        Ok(Self { lake: Arc::new(Lake::open(config, scratch)?), plans })
+impl IcebergReader {
+    pub fn new(config: IcebergConfig, plans: Arc<dyn CommitQueue>, spill_dir: PathBuf) -> Result<Self> {
+        Ok(Self { warehouse: Arc::new(Warehouse::open(config, spill_dir)?), plans })
     }
 }
 
 #[async_trait]
-impl SinkReader for IcebergContents {
+impl SinkReader for IcebergReader {
     async fn checkpoints(&self, shards: Vec<String>) -> Result<HashMap<String, String>> {
         let mut checkpoints = HashMap::new();
         for shard in shards {
             if let Some(checkpoint) = self.plans.checkpoint(&shard).await? {
-checkpoints.insert(shard, checkpoint);
-}
+                checkpoints.insert(shard, checkpoint);
+            }
         }
         let last = self.plans.pending(false).await?.last;
-let interval = self.lake.config.commit_interval;
+        let interval = self.warehouse.config.commit_interval;
         for _ in 0..100 {
             if self.plans.pending(false).await?.applied >= last {
                 return Ok(checkpoints);
@@ -55,23 +55,25 @@ let interval = self.lake.config.commit_interval;
     }
 
     fn place(&self, table: &TableName) -> String {
-        let name = |way: Way| match way {
-            Way::Always(target) => target.to_string(),
-            Way::ByValue { database, table, .. } => format!("{database}.{table}"),
+        let name = |table_route: TableRoute| match table_route {
+            TableRoute::Always(target) => target.to_string(),
+            TableRoute::ByValue { database, table, .. } => format!("{database}.{table}"),
         };
-        let names: BTreeSet<_> = self.lake.router.ways(table).into_iter().map(name).collect();
+        let names: BTreeSet<_> = self.warehouse.router.routes(table).into_iter().map(name).collect();
         if names.is_empty() { table.to_string() } else { Vec::from_iter(names).join(", ") }
     }
 
     fn deletes_by_source_key(&self, table: &TableSchema) -> bool {
         let is_within_key = |name: &String| table.column_named(name).is_some_and(|index| table.key.contains(&index));
-        self.lake.router.ways(&table.name).iter().all(|way| match way {
-            Way::Always(target) => self.lake.config.key(target).is_none_or(|key| key.iter().all(is_within_key)),
-            Way::ByValue { .. } => false,
+        self.warehouse.router.routes(&table.name).iter().all(|table_route| match table_route {
+            TableRoute::Always(target) => {
+                self.warehouse.config.key(target).is_none_or(|key| key.iter().all(is_within_key))
+            }
+            TableRoute::ByValue { .. } => false,
         })
     }
 
     async fn view(&self, parts: Vec<ShardTable>) -> Result<Arc<dyn SinkView>> {
-        Ok(Arc::new(View::new(self.lake.clone(), self.plans.clone(), parts).await))
+        Ok(Arc::new(View::new(self.warehouse.clone(), self.plans.clone(), parts).await))
     }
 }

@@ -12,14 +12,14 @@ use roaring::RoaringBitmap;
 use tailrace_change::{Error, ErrorKind, Result, TableName};
 use tailrace_connector::{Effect, Image, Locator, Owner, ShardTable, StoredRow};
 
-use super::images::Images;
-use super::survey::Shape;
-use crate::catalog::Loaded;
+use super::row_hasher::RowHasher;
+use super::target::StoredSchema;
+use crate::catalog::LoadedTable;
 use crate::config::Mode;
 use crate::files::projection;
-use crate::lake::Lake;
 use crate::schema::names::{source_holder, source_names};
 use crate::schema::{SEQUENCE, SHARD};
+use crate::warehouse::Warehouse;
 
 pub type Visit<'v> = dyn for<'a> FnMut(StoredRow<'a>) -> Result<()> + Send + 'v;
 
@@ -28,7 +28,7 @@ const DELETION_BYTES: usize = 96;
 
 struct Member {
     part: usize,
-    shape: Arc<Shape>,
+    stored_schema: Arc<StoredSchema>,
     /// Each of the part's columns has this position among those that are read.
     positions: Vec<Option<usize>>,
 }
@@ -49,35 +49,35 @@ pub struct Scan {
 impl Scan {
     /// Returns `None` if Tailrace has written nothing to the table.
     pub fn new(
-        lake: &Lake,
-        table: &Loaded,
+        warehouse: &Warehouse,
+        table: &LoadedTable,
         place: u32,
-        parts: Vec<(usize, &ShardTable, Arc<Shape>)>,
+        parts: Vec<(usize, &ShardTable, Arc<StoredSchema>)>,
     ) -> Result<Option<Self>> {
         let schema = table.metadata.current_schema();
         let Some((shard, sequence)) = schema.field_id_by_name(SHARD).zip(schema.field_id_by_name(SEQUENCE)) else {
             return Ok(None);
         };
         let mut ids = Vec::new();
-let mut members = Vec::new();
-let mut owners = HashMap::<_, HashMap<_, _>>::new();
-        for (index, part, shape) in parts {
+        let mut members = Vec::new();
+        let mut owners = HashMap::<_, HashMap<_, _>>::new();
+        for (index, part, stored_schema) in parts {
             let mut position = |id: i32| {
                 ids.iter().position(|known| *known == id).unwrap_or_else(|| {
                     ids.push(id);
                     ids.len() - 1
                 })
             };
-            let fields = shape.columns.iter().map(|(bound, _)| schema.field_by_id(bound.field.id));
+            let fields = stored_schema.columns.iter().map(|(bound, _)| schema.field_by_id(bound.field.id));
             let positions = fields.map(|field| field.map(|field| position(field.id))).collect();
             owners.entry(part.table.name.to_string()).or_default().insert(part.shard.clone(), members.len());
-            members.push(Member { part: index, shape, positions });
+            members.push(Member { part: index, stored_schema, positions });
         }
         let fields = ids.len();
-        ids.extend([shard, sequence].into_iter().chain(source_holder(lake, schema)));
-        let mode = lake.config.mode;
-let merges = lake.router.merges();
-let own_name = table.name.to_string();
+        ids.extend([shard, sequence].into_iter().chain(source_holder(warehouse, schema)));
+        let mode = warehouse.config.mode;
+        let merges = warehouse.router.merges();
+        let own_name = table.name.to_string();
         Ok(Some(Self { place, mode, merges, own_name, wanted: projection(table, &ids)?, fields, members, owners }))
     }
 
@@ -101,8 +101,8 @@ let own_name = table.name.to_string();
             if self.mode == Mode::Append { batch.get_array_memory_size() / batch.num_rows().max(1) } else { 0 };
         let bytes = u32::try_from(DELETION_BYTES + row_bytes).unwrap_or(u32::MAX);
 
-        let mut images = Images::of(fields)?;
-let mut others = HashMap::new();
+        let mut images = RowHasher::of(fields)?;
+        let mut others = HashMap::new();
         let mut last = None;
         for row in (0..batch.num_rows()).filter(|row| shards.is_valid(*row)) {
             let locator = Locator { offset: first.offset + row as u64, version: sequences.value(row), ..first };
@@ -110,13 +110,14 @@ let mut others = HashMap::new();
                 continue;
             }
             let shard = shards.value(row);
-let source = sources.map_or(&*self.own_name, |it| it.value(row));
+            let source = sources.map_or(&*self.own_name, |it| it.value(row));
             let (member, like) = match last {
                 Some((of, found)) if of == (shard, source) => found,
                 _ => last.insert(((shard, source), self.find(shard, source))).1,
             };
             let Some(like) = like else { continue };
-            let is_keyless = images.load(row, &like.shape, &like.positions, shard, self.merges.then_some(source));
+            let is_keyless =
+                images.load(row, &like.stored_schema, &like.positions, shard, self.merges.then_some(source));
             // A rebuilt key is NULL in every old row, and those are not one row.
             if is_keyless && self.mode == Mode::Upsert {
                 let _ = write!(images.key, ", {SEQUENCE}={}", locator.version);

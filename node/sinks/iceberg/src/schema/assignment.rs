@@ -6,17 +6,17 @@ use std::collections::BTreeSet;
 use iceberg::spec::{NestedField, PrimitiveType, Type};
 use tailrace_change::DataType;
 
-use super::legacy::Legacy;
+use super::field_id_history::FieldIdHistory;
 use super::mappings::{self, Mappings};
 use super::names::{field_name, is_named, is_secondary, named, secondary_name};
 use super::{Binding, Mapping, types};
-use crate::catalog::Loaded;
+use crate::catalog::LoadedTable;
 use crate::config::Mode;
-use crate::error::Refusal;
+use crate::error::TableError;
 
 /// This records how one column finds its field.
 #[derive(Default)]
-pub struct Slot {
+pub struct ColumnAssignment {
     pub name: String,
     /// The column had this name before the DDL, unless the DDL added it.
     origin: Option<String>,
@@ -31,31 +31,31 @@ pub struct Slot {
 
 pub struct Assignment<'a> {
     binding: &'a Binding<'a>,
-    table: Option<&'a Loaded>,
+    table: Option<&'a LoadedTable>,
     previous: Option<&'a Mapping>,
     mappings: Mappings,
-    legacy: Option<Legacy>,
+    id_history: Option<FieldIdHistory>,
     pub fields: Vec<NestedField>,
     pub last_id: i32,
-    pub slots: Vec<Slot>,
+    pub slots: Vec<ColumnAssignment>,
     pub released: BTreeSet<i32>,
 }
 
 impl<'a> Assignment<'a> {
-    pub fn of(binding: &'a Binding<'a>, table: Option<&'a Loaded>) -> Result<Self, Refusal> {
-        let Binding { lake, source, lineage, .. } = *binding;
+    pub fn of(binding: &'a Binding<'a>, table: Option<&'a LoadedTable>) -> Result<Self, TableError> {
+        let Binding { warehouse, source, lineage, .. } = *binding;
         let current = table.iter().flat_map(|table| table.metadata.current_schema().as_struct().fields());
-        let slot = |name: &str| Slot {
-            name: field_name(lake, name),
-            origin: lineage.origin(name).map(|origin| field_name(lake, origin)),
-            ..Slot::default()
+        let slot = |name: &str| ColumnAssignment {
+            name: field_name(warehouse, name),
+            origin: lineage.origin(name).map(|origin| field_name(warehouse, origin)),
+            ..ColumnAssignment::default()
         };
         let mut assignment = Self {
             binding,
             table,
             previous: binding.previous.filter(|it| table.is_some_and(|table| table.metadata.uuid() == it.table)),
             mappings: table.map(Mappings::of).transpose()?.unwrap_or_default(),
-            legacy: table.map(Legacy::of).transpose()?.flatten(),
+            id_history: table.map(FieldIdHistory::of).transpose()?.flatten(),
             fields: current.map(|field| (**field).clone()).collect(),
             last_id: table.map_or(0, |table| table.metadata.last_column_id()),
             slots: source.columns.iter().map(|column| slot(&column.name)).collect(),
@@ -106,28 +106,32 @@ impl<'a> Assignment<'a> {
     /// A shard with no mapping takes that of an equal list of columns, and else goes by names.
     fn guess_former_fields(&mut self) {
         let Binding { source, lineage, is_alone, .. } = *self.binding;
-        if lineage.is_empty() && let Some(ids) = self.fields_of_equal_columns() {
+        if lineage.is_empty()
+            && let Some(ids) = self.fields_of_equal_columns()
+        {
             for (slot, id) in self.slots.iter_mut().zip(ids) {
-slot.former = Some(id);
-}
+                slot.former = Some(id);
+            }
             return;
         }
-        let renamed = |slot: &Slot, column: &str| {
+        let renamed = |slot: &ColumnAssignment, column: &str| {
             lineage.renamed_from(column)?;
-let origin = slot.origin.as_deref()?;
+            let origin = slot.origin.as_deref()?;
             let done = named(&self.fields, &slot.name).filter(|it| !is_alone && self.was_named(it, origin));
             done.or_else(|| named(&self.fields, origin)).map(|field| field.id)
         };
-        let same = |slot: &Slot, _: &str| slot.origin.as_ref().and(named(&self.fields, &slot.name)).map(|it| it.id);
-        let renamed_since = |slot: &Slot, column: &str| {
+        let same = |slot: &ColumnAssignment, _: &str| {
+            slot.origin.as_ref().and(named(&self.fields, &slot.name)).map(|it| it.id)
+        };
+        let renamed_since = |slot: &ColumnAssignment, column: &str| {
             if lineage.is_new(column) {
-return None;
-}
-self.fields.iter().find(|field| self.was_named(field, &slot.name)).map(|field| field.id)
+                return None;
+            }
+            self.fields.iter().find(|field| self.was_named(field, &slot.name)).map(|field| field.id)
         };
         let mut formers = vec![None; self.slots.len()];
         // Renamed columns choose first, since others may now have their names.
-        for find in [&renamed as &dyn Fn(&Slot, &str) -> Option<i32>, &same, &renamed_since] {
+        for find in [&renamed as &dyn Fn(&ColumnAssignment, &str) -> Option<i32>, &same, &renamed_since] {
             for (index, (slot, column)) in self.slots.iter().zip(&source.columns).enumerate() {
                 if formers[index].is_none() {
                     formers[index] = find(slot, &column.name).filter(|id| !formers.contains(&Some(*id)));
@@ -135,12 +139,12 @@ self.fields.iter().find(|field| self.was_named(field, &slot.name)).map(|field| f
             }
         }
         for (slot, former) in self.slots.iter_mut().zip(formers) {
-slot.former = former;
-}
+            slot.former = former;
+        }
     }
 
     fn fields_of_equal_columns(&self) -> Option<Vec<i32>> {
-        let of_legacy = self.legacy.as_ref().and_then(|legacy| legacy.fields(self.binding.source));
+        let of_history = self.id_history.as_ref().and_then(|id_history| id_history.fields(self.binding.source));
         let is_equal = |mapping: &&Mapping| {
             let mut pairs = mapping.columns.iter().zip(&self.slots).enumerate();
             mapping.columns.len() == self.slots.len()
@@ -148,7 +152,7 @@ slot.former = former;
                     .all(|(index, (it, slot))| it.name == slot.name && it.natural == types::natural(self.kind(index)))
         };
         let equal = self.mappings.groups.iter().map(|group| &group.mapping).rfind(is_equal);
-        of_legacy.map(Vec::from).or(equal.map(|mapping| mapping.columns.iter().map(|it| it.field).collect()))
+        of_history.map(Vec::from).or(equal.map(|mapping| mapping.columns.iter().map(|it| it.field).collect()))
     }
 
     fn fits(&self, index: usize, field: &NestedField, is_exact: bool) -> bool {
@@ -164,7 +168,7 @@ slot.former = former;
     }
 
     fn keep_fields_that_fit(&mut self) {
-        let may_have_unmapped_rows = self.previous.is_none() && self.legacy.is_some();
+        let may_have_unmapped_rows = self.previous.is_none() && self.id_history.is_some();
         for index in 0..self.slots.len() {
             let slot = &self.slots[index];
             let field =
@@ -199,8 +203,8 @@ slot.former = former;
             blocked.push(renames.remove(position).0);
         }
         for index in blocked {
-self.slots[index].field = None;
-}
+            self.slots[index].field = None;
+        }
         for (index, id) in renames {
             self.give_name(index, id);
         }
@@ -218,32 +222,37 @@ self.slots[index].field = None;
     }
 
     fn release(&mut self) {
-        let Binding { lake, lineage, is_alone, .. } = *self.binding;
-        let mut left: BTreeSet<i32> = match (self.previous, &self.legacy, self.table) {
+        let Binding { warehouse, lineage, is_alone, .. } = *self.binding;
+        let mut left: BTreeSet<i32> = match (self.previous, &self.id_history, self.table) {
             (Some(previous), ..) => {
                 previous.columns.iter().map(|it| it.field).chain(previous.released.clone()).collect()
             }
-            (None, Some(legacy), Some(table)) => {
+            (None, Some(id_history), Some(table)) => {
                 let is_gone = |field: &NestedField| {
                     let is_former = self.slots.iter().any(|slot| slot.former == Some(field.id));
-                    is_former || lineage.dropped.contains(&field.name.to_lowercase()) || (lineage.is_replaced && is_alone)
+                    is_former
+                        || lineage.dropped.contains(&field.name.to_lowercase())
+                        || (lineage.is_replaced && is_alone)
                 };
                 let fields = table.metadata.current_schema().as_struct().fields().iter();
-                fields.filter(|field| legacy.knows_field(field.id) && is_gone(field)).map(|field| field.id).collect()
+                fields
+                    .filter(|field| id_history.knows_field(field.id) && is_gone(field))
+                    .map(|field| field.id)
+                    .collect()
             }
             _ => BTreeSet::new(),
         };
         for slot in &self.slots {
             // A log keeps a column's history, though its values go to another field from now on.
-            let kept = if lake.config.mode == Mode::Append { slot.former } else { slot.field };
+            let kept = if warehouse.config.mode == Mode::Append { slot.former } else { slot.field };
             left.retain(|id| Some(*id) != kept);
         }
         self.released = left;
     }
 
-    fn choose_another_field(&mut self, index: usize) -> Result<(), Refusal> {
+    fn choose_another_field(&mut self, index: usize) -> Result<(), TableError> {
         let slot = &self.slots[index];
-let is_alone = self.binding.is_alone;
+        let is_alone = self.binding.is_alone;
         let is_stale = |id: i32| self.released.contains(&id) || self.mappings.released.contains(&id);
         let is_free = |field: &&NestedField| self.slots.iter().all(|slot| slot.field != Some(field.id));
         let holder = named(&self.fields, &slot.name);
@@ -257,7 +266,7 @@ let is_alone = self.binding.is_alone;
 
         // A shard that is new to the table has no say in what the others' values are called.
         let is_relayed = self.binding.source.shard.is_some();
-        let has_history = self.previous.is_some() || (found.is_none() && (self.legacy.is_some() || is_relayed));
+        let has_history = self.previous.is_some() || (found.is_none() && (self.id_history.is_some() || is_relayed));
         let may_displace = |holder: &NestedField| {
             has_history && is_free(&holder) && (is_alone || slot.former.is_some() || self.released.contains(&holder.id))
         };
@@ -267,7 +276,7 @@ let is_alone = self.binding.is_alone;
             self.allow_rebuild(index, misfit, rival.is_some())?;
         }
         let takes_name = rival.is_none_or(|rival| may_displace(rival) && !self.partitions(rival));
-        let has_rows = self.previous.is_some() || self.legacy.is_some();
+        let has_rows = self.previous.is_some() || self.id_history.is_some();
         let needs_rows = has_rows && (slot.former.is_some() || found.is_some_and(is_stale));
 
         let id = found.unwrap_or_else(|| self.add_field(index));
@@ -285,28 +294,28 @@ let is_alone = self.binding.is_alone;
     }
 
     /// A log always goes on in another field. A mirror does so only where that leaves it equal to its source.
-    fn allow_rebuild(&self, index: usize, misfit: &NestedField, has_name: bool) -> Result<(), Refusal> {
-        let Binding { lake, source, target, .. } = *self.binding;
+    fn allow_rebuild(&self, index: usize, misfit: &NestedField, has_name: bool) -> Result<(), TableError> {
+        let Binding { warehouse, source, target, .. } = *self.binding;
         let is_ours = self.previous.is_some()
-            || self.legacy.is_some()
+            || self.id_history.is_some()
             || self.table.is_some_and(|table| table.property(mappings::PROPERTY).is_some());
-        if lake.config.mode == Mode::Append || !has_name {
-return Ok(());
-}
-let way_out = if self.partitions(misfit) {
-format!("That column partitions {target}, so drop the table")
-} else if source.shard.is_some() {
-// A topic is replayed only from here on.
-format!("Rename that column of {target}, where its earlier values will stay")
-} else if !is_ours {
-format!("Rename or drop that column of {target}, or drop the table")
-} else {
-return Ok(());
-};
+        if warehouse.config.mode == Mode::Append || !has_name {
+            return Ok(());
+        }
+        let fix = if self.partitions(misfit) {
+            format!("That column partitions {target}, so drop the table")
+        } else if source.shard.is_some() {
+            // A topic is replayed only from here on.
+            format!("Rename that column of {target}, where its earlier values will stay")
+        } else if !is_ours {
+            format!("Rename or drop that column of {target}, or drop the table")
+        } else {
+            return Ok(());
+        };
         let name = &self.slots[index].name;
-let needed = types::natural(self.kind(index));
+        let needed = types::natural(self.kind(index));
         let cause = format!("column {name} needs {needed}, and Iceberg cannot make that of {}", misfit.field_type);
-        Err(Refusal::unfit(cause, way_out))
+        Err(TableError::unfit(cause, fix))
     }
 
     /// The field gets its secondary name, and stands where the column's former field does or after the other columns.
@@ -318,7 +327,7 @@ let needed = types::natural(self.kind(index));
             kind => Type::Primitive(types::natural(kind)),
         };
         let former = self.fields.iter().position(|field| Some(field.id) == slot.former);
-        let own = self.fields.iter().position(|field| super::names::is_reserved(self.binding.lake, &field.name));
+        let own = self.fields.iter().position(|field| super::names::is_reserved(self.binding.warehouse, &field.name));
         let field = NestedField::optional(self.last_id, secondary_name(&slot.name, self.last_id), kind);
         self.fields.insert(former.or(own).unwrap_or(self.fields.len()), field);
         self.last_id

@@ -4,22 +4,25 @@ use std::collections::HashMap;
 
 use tailrace_change::{Error, ErrorKind, TableName, TableSchema};
 
-use super::{Evolution, Layout, Lineage, Mapping, Mappings, SHARD, SOURCE, is_schema_unchanged, mappings, names, partitioning, updates};
-use crate::catalog::{Loaded, NewTable};
+use super::{
+    ColumnLineage, Evolution, Layout, Mapping, Mappings, SHARD, SOURCE, is_schema_unchanged, mappings, names,
+    partitioning, updates,
+};
+use crate::catalog::{LoadedTable, NewTable};
 use crate::config::Mode;
-use crate::error::{Refusal, absent};
-use crate::lake::Lake;
+use crate::error::{TableError, absent};
+use crate::warehouse::Warehouse;
 
 const ATTEMPTS: usize = 20;
 
 /// A binding pairs one source table with one Iceberg table.
 #[derive(Clone, Copy)]
 pub struct Binding<'a> {
-    pub lake: &'a Lake,
+    pub warehouse: &'a Warehouse,
     pub target: &'a TableName,
     pub source: &'a TableSchema,
     /// DDL has done this since the source's last rows.
-    pub lineage: &'a Lineage,
+    pub lineage: &'a ColumnLineage,
     /// The shard has stored the source like this so far, if that is known.
     pub previous: Option<&'a Mapping>,
     /// No other shard or table feeds the target.
@@ -30,8 +33,8 @@ pub struct Binding<'a> {
 
 impl Binding<'_> {
     /// Creates or changes the table as needed.
-    pub async fn establish(&self) -> Result<Layout, Refusal> {
-        let catalog = &self.lake.catalog;
+    pub async fn establish(&self) -> Result<Layout, TableError> {
+        let catalog = &self.warehouse.catalog;
         for _ in 0..ATTEMPTS {
             let table = self.load_or_create().await?;
             let evolution = self.evolve(&table)?;
@@ -47,8 +50,8 @@ impl Binding<'_> {
     }
 
     /// A table that the catalog hides cannot be created either, so this never takes it for one with no history.
-    pub async fn load_or_create(&self) -> Result<Loaded, Refusal> {
-        let catalog = &self.lake.catalog;
+    pub async fn load_or_create(&self) -> Result<LoadedTable, TableError> {
+        let catalog = &self.warehouse.catalog;
         if let Some(table) = catalog.load(self.target).await? {
             return Ok(table);
         }
@@ -57,26 +60,26 @@ impl Binding<'_> {
     }
 
     /// Works out how the rows would be written, and changes nothing.
-    pub fn evolve(&self, table: &Loaded) -> Result<Evolution, Refusal> {
-        table.require_writable(self.lake.config.mode).map_err(Refusal::Unfit)?;
+    pub fn evolve(&self, table: &LoadedTable) -> Result<Evolution, TableError> {
+        table.require_writable(self.warehouse.config.mode).map_err(TableError::Unfit)?;
         let schema = table.metadata.current_schema();
-let merges = self.lake.router.merges();
+        let merges = self.warehouse.router.merges();
         let has = |name: &str| schema.field_by_name(name).is_some();
         let is_column = !merges && self.source.column_named(SOURCE).is_some() && !has(&format!("{SOURCE}_"));
         let names_sources = names::source_field(schema).is_some() && !is_column;
-        if self.lake.config.mode == Mode::Upsert && has(SHARD) && names_sources != merges {
+        if self.warehouse.config.mode == Mode::Upsert && has(SHARD) && names_sources != merges {
             let cause = format!(
                 "a mirror's key has {SOURCE} only where there are routes, and that has changed for {}",
                 self.target
             );
-            return Err(Refusal::unfit(cause, "Drop that table, or put the routes back as they were"));
+            return Err(TableError::unfit(cause, "Drop that table, or put the routes back as they were"));
         }
         Evolution::of(self, Some(table))
     }
 
-    fn new_table(&self) -> Result<NewTable, Refusal> {
+    fn new_table(&self) -> Result<NewTable, TableError> {
         let schema = Evolution::of(self, None)?.schema;
-        let spec = partitioning::spec(self.lake.config.partition_by(self.target), &schema)?;
+        let spec = partitioning::spec(self.warehouse.config.partition_by(self.target), &schema)?;
         let defaults = [
             ("write.parquet.compression-codec", "zstd"),
             ("write.metadata.delete-after-commit.enabled", "true"),
@@ -89,7 +92,6 @@ let merges = self.lake.router.merges();
     }
 
     fn properties(&self) -> HashMap<String, String> {
-        self.lake.config.properties(self.target).into_iter().filter(|(key, _)| key != "format-version").collect()
+        self.warehouse.config.properties(self.target).into_iter().filter(|(key, _)| key != "format-version").collect()
     }
 }
-

@@ -10,8 +10,8 @@ use uuid::Uuid;
 
 use super::names::is_secondary;
 use super::{Evolution, Mapping};
-use crate::catalog::Loaded;
-use crate::error::{Refusal, cannot};
+use crate::catalog::LoadedTable;
+use crate::error::{TableError, cannot};
 use crate::files::Encoding;
 
 pub const CDC: &str = "_cdc";
@@ -21,7 +21,7 @@ pub const SEQUENCE: &str = "_sequence";
 
 /// A field takes its values from one of these.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Feed {
+pub enum FieldSource {
     Column(usize),
     Wkb(usize),
     Srid(usize),
@@ -40,12 +40,12 @@ pub enum Feed {
 }
 
 #[derive(Debug, Clone)]
-pub struct Bound {
+pub struct BoundField {
     /// The field has only the children that are bound.
     pub field: NestedFieldRef,
-    pub feed: Feed,
+    pub field_source: FieldSource,
     pub kind: DataType,
-    pub children: Vec<Bound>,
+    pub children: Vec<BoundField>,
 }
 
 pub struct Layout {
@@ -53,9 +53,9 @@ pub struct Layout {
     pub uuid: Uuid,
     pub folder: String,
     pub encoding: Encoding,
-    pub rows: Columns,
+    pub rows: FileSchema,
     /// A mirror's file of keys holds the identity of a row, and then its sequence.
-    pub keys: Columns,
+    pub keys: FileSchema,
     /// These columns of the source make up the key.
     pub key: Vec<usize>,
     /// These fields identify a row.
@@ -72,15 +72,15 @@ pub struct Layout {
     pub splitter: Option<RecordBatchPartitionSplitter>,
 }
 
-pub struct Columns {
-    pub bound: Vec<Bound>,
+pub struct FileSchema {
+    pub bound: Vec<BoundField>,
     pub arrow: ArrowSchema,
     /// Equal fields have an equal digest, which is cheaper to compare.
     pub digest: u128,
 }
 
-impl Columns {
-    fn new(bound: Vec<Bound>) -> iceberg::Result<(Self, Schema)> {
+impl FileSchema {
+    fn new(bound: Vec<BoundField>) -> iceberg::Result<(Self, Schema)> {
         let schema = Schema::builder().with_fields(bound.iter().map(|it| it.field.clone())).build()?;
         let digest = xxhash_rust::xxh3::xxh3_128(serde_json::json!(schema.as_struct()).to_string().as_bytes());
         Ok((Self { bound, digest, arrow: Arc::new(schema_to_arrow_schema(&schema)?) }, schema))
@@ -88,24 +88,31 @@ impl Columns {
 }
 
 impl Layout {
-    pub(super) fn new(table: &Loaded, evolution: Evolution) -> Result<Self, Refusal> {
+    pub(super) fn new(table: &LoadedTable, evolution: Evolution) -> Result<Self, TableError> {
         let Evolution { mut bound, key, mapping, repair, schema } = evolution;
         let spec = table.metadata.default_partition_spec();
         for source in spec.fields().iter().map(|field| field.source_id) {
             let is_bound = bound.iter().any(|it| it.field.id == source);
-if !is_bound && let Some(field) = schema.as_struct().field_by_id(source) {
-bound.push(Bound { field: field.clone(), feed: Feed::Nothing, kind: DataType::Text, children: Vec::new() });
-}
+            if !is_bound && let Some(field) = schema.as_struct().field_by_id(source) {
+                bound.push(BoundField {
+                    field: field.clone(),
+                    field_source: FieldSource::Nothing,
+                    kind: DataType::Text,
+                    children: Vec::new(),
+                });
+            }
         }
         let partition_columns = spec.fields().iter().filter_map(|field| column_of(&bound, field.source_id)).collect();
-        let fed = |feed: Feed| bound.iter().find(|it| it.feed == feed).cloned();
-        let identity = [Feed::Shard, Feed::Source].into_iter().chain(key.iter().map(|column| Feed::Column(*column)));
-        let keys = identity.chain([Feed::Sequence]).filter_map(fed).collect();
-        let (keys, _) = Columns::new(keys).map_err(cannot("lay out a file"))?;
-        let (rows, projection) = Columns::new(bound).map_err(cannot("lay out a file"))?;
+        let fed = |field_source: FieldSource| bound.iter().find(|it| it.field_source == field_source).cloned();
+        let identity = [FieldSource::Shard, FieldSource::Source]
+            .into_iter()
+            .chain(key.iter().map(|column| FieldSource::Column(*column)));
+        let keys = identity.chain([FieldSource::Sequence]).filter_map(fed).collect();
+        let (keys, _) = FileSchema::new(keys).map_err(cannot("lay out a file"))?;
+        let (rows, projection) = FileSchema::new(bound).map_err(cannot("lay out a file"))?;
 
         let unusable = |error: iceberg::Error| {
-            Refusal::unfit(format!("its partitions cannot be worked out: {error}"), "Change its partition spec")
+            TableError::unfit(format!("its partitions cannot be worked out: {error}"), "Change its partition spec")
         };
         let partition_type = spec.partition_type(&schema).map_err(unusable)?;
         let splitter = (!spec.fields().is_empty())
@@ -116,7 +123,12 @@ bound.push(Bound { field: field.clone(), feed: Feed::Nothing, kind: DataType::Te
             folder: table.folder("data"),
             encoding: Encoding::of(table),
             rows,
-            identity: keys.bound.iter().filter(|it| it.feed != Feed::Sequence).map(|it| it.field.id).collect(),
+            identity: keys
+                .bound
+                .iter()
+                .filter(|it| it.field_source != FieldSource::Sequence)
+                .map(|it| it.field.id)
+                .collect(),
             keys,
             key,
             secondary_fields: secondary_fields(&mapping, &schema),
@@ -130,13 +142,18 @@ bound.push(Bound { field: field.clone(), feed: Feed::Nothing, kind: DataType::Te
     }
 
     /// Returns the layout of files that delete rows of a mirror by their shard and sequence, whatever their keys are.
-    pub fn of_sequences(table: &Loaded) -> Result<Self, Refusal> {
-        let bind = |name: &str, feed| {
-            let lost = || Refusal::unfit(format!("table {} has no column {name}", table.name), "Drop that table");
+    pub fn of_sequences(table: &LoadedTable) -> Result<Self, TableError> {
+        let bind = |name: &str, field_source| {
+            let lost = || TableError::unfit(format!("table {} has no column {name}", table.name), "Drop that table");
             let field = table.metadata.current_schema().field_by_name(name).ok_or_else(lost)?;
-            Ok::<_, Refusal>(Bound { field: field.clone(), feed, kind: DataType::Text, children: Vec::new() })
+            Ok::<_, TableError>(BoundField {
+                field: field.clone(),
+                field_source,
+                kind: DataType::Text,
+                children: Vec::new(),
+            })
         };
-        let bound = vec![bind(SHARD, Feed::Shard)?, bind(SEQUENCE, Feed::Sequence)?];
+        let bound = vec![bind(SHARD, FieldSource::Shard)?, bind(SEQUENCE, FieldSource::Sequence)?];
         let identity = bound.iter().map(|it| it.field.id).collect();
         let mapping = Mapping { table: table.metadata.uuid(), columns: Vec::new(), released: Default::default() };
         let schema = (**table.metadata.current_schema()).clone();
@@ -152,16 +169,18 @@ fn secondary_fields(mapping: &Mapping, schema: &Schema) -> Vec<(String, i32)> {
         let column = mapping.columns.iter().find(|column| is_secondary(field, &column.name));
         let is_own_name = mapping.columns.iter().any(|column| column.name == field.name);
         if !is_own_name && let Some(column) = column {
-found.push((column.name.clone(), field.id));
-}
+            found.push((column.name.clone(), field.id));
+        }
     }
     found
 }
 
 /// Returns the source's column that fills the field with this id, at any depth.
-fn column_of(bound: &[Bound], id: i32) -> Option<usize> {
-    bound.iter().find_map(|it| match it.feed {
-        Feed::Column(column) | Feed::Wkb(column) | Feed::Srid(column) if it.field.id == id => Some(column),
+fn column_of(bound: &[BoundField], id: i32) -> Option<usize> {
+    bound.iter().find_map(|it| match it.field_source {
+        FieldSource::Column(column) | FieldSource::Wkb(column) | FieldSource::Srid(column) if it.field.id == id => {
+            Some(column)
+        }
         _ => column_of(&it.children, id),
     })
 }

@@ -6,7 +6,7 @@ use tailrace_change::ColumnEdit;
 /// This is the net effect of DDL on a table's column names, in lower case. It is checkpointed until the table follows
 /// it.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Lineage {
+pub struct ColumnLineage {
     /// The map gives each column's former name, or `None` if it was added.
     origins: BTreeMap<String, Option<String>>,
     /// Dropped columns are listed by their former names.
@@ -17,7 +17,7 @@ pub struct Lineage {
     pub is_resumed: bool,
 }
 
-impl Lineage {
+impl ColumnLineage {
     /// One statement's edits all refer to the names from before it.
     pub fn follow(&mut self, edits: &[ColumnEdit]) {
         let mut arrived = Vec::new();
@@ -58,7 +58,7 @@ mod tests {
     #[test]
     fn statements_compose_and_one_may_swap_names() {
         let rename = |from: &str, to: &str| ColumnEdit::Renamed { from: from.into(), to: to.into() };
-        let mut lineage = Lineage::default();
+        let mut lineage = ColumnLineage::default();
         lineage.follow(&[rename("a", "B"), rename("b", "a"), ColumnEdit::Added("n".into())]);
         lineage.follow(&[ColumnEdit::Added("b".into()), rename("b", "c"), ColumnEdit::Dropped("a".into())]);
         lineage.follow(&[ColumnEdit::Dropped("n".into())]);

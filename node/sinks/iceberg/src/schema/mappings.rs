@@ -8,13 +8,13 @@ use serde::{Deserialize, Serialize};
 use tailrace_change::{Error, ErrorKind, Result};
 use uuid::Uuid;
 
-use crate::catalog::Loaded;
+use crate::catalog::LoadedTable;
 
 pub const PROPERTY: &str = "tailrace.mappings";
 const VERSION: u32 = 1;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Mapped {
+pub struct MappedColumn {
     /// The column's field should have this name.
     pub name: String,
     pub field: i32,
@@ -26,7 +26,7 @@ pub struct Mapped {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mapping {
     pub table: Uuid,
-    pub columns: Vec<Mapped>,
+    pub columns: Vec<MappedColumn>,
     /// The shard has stopped using these fields, and the table still has them.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub released: BTreeSet<i32>,
@@ -34,12 +34,12 @@ pub struct Mapping {
 
 /// These shards of each source table share a mapping.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Group {
+pub struct MappingGroup {
     pub mapping: Mapping,
     pub shards: BTreeMap<String, BTreeSet<String>>,
 }
 
-impl Group {
+impl MappingGroup {
     pub fn has(&self, shard: &str, source: &str) -> bool {
         self.shards.get(source).is_some_and(|shards| shards.contains(shard))
     }
@@ -48,7 +48,7 @@ impl Group {
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Mappings {
     version: u32,
-    pub groups: Vec<Group>,
+    pub groups: Vec<MappingGroup>,
     /// Each of these fields is dropped once no shard uses it.
     pub released: BTreeSet<i32>,
     /// The reports are recorded up to the plan with this series and number.
@@ -61,7 +61,7 @@ impl Default for Mappings {
     }
 }
 
-pub fn unreadable(table: &Loaded, property: &str) -> Error {
+pub fn unreadable(table: &LoadedTable, property: &str) -> Error {
     Error::new(
         ErrorKind::NewerFormat,
         format!("the property {property} of table {} is damaged, or of a newer format", table.name),
@@ -70,7 +70,7 @@ pub fn unreadable(table: &Loaded, property: &str) -> Error {
 }
 
 impl Mappings {
-    pub fn of(table: &Loaded) -> Result<Self> {
+    pub fn of(table: &LoadedTable) -> Result<Self> {
         match table.property(PROPERTY).map(serde_json::from_str::<Self>) {
             None => Ok(Self::default()),
             Some(Ok(mappings)) if mappings.version <= VERSION => Ok(mappings),
@@ -83,16 +83,20 @@ impl Mappings {
     }
 
     /// Moves the report's shards into its group.
-    pub fn record(&mut self, report: &Group) {
+    pub fn record(&mut self, report: &MappingGroup) {
         self.released.extend(&report.mapping.released);
         let mapping = Mapping { released: BTreeSet::new(), ..report.mapping.clone() };
         if self.groups.iter().all(|group| group.mapping != mapping) {
-            self.groups.push(Group { mapping: mapping.clone(), shards: BTreeMap::new() });
+            self.groups.push(MappingGroup { mapping: mapping.clone(), shards: BTreeMap::new() });
         }
         for group in &mut self.groups {
             for (source, moved) in &report.shards {
                 let shards = group.shards.entry(source.clone()).or_default();
-                if group.mapping == mapping { shards.extend(moved.iter().cloned()) } else { shards.retain(|shard| !moved.contains(shard)) }
+                if group.mapping == mapping {
+                    shards.extend(moved.iter().cloned())
+                } else {
+                    shards.retain(|shard| !moved.contains(shard))
+                }
             }
             group.shards.retain(|_, shards| !shards.is_empty());
         }

@@ -7,23 +7,22 @@
 mod assignment;
 mod binding;
 mod evolution;
+mod field_id_history;
+mod field_spec;
 mod layout;
-mod legacy;
 mod lineage;
 pub mod mappings;
 pub mod names;
 mod partitioning;
 mod types;
 mod updates;
-mod wanted;
 
 pub use binding::Binding;
-pub use updates::{is_schema_unchanged, updates};
 pub use evolution::Evolution;
-pub use layout::{Bound, CDC, Columns, Feed, Layout, SEQUENCE, SHARD, SOURCE};
-pub use legacy::Legacy;
-pub use lineage::Lineage;
-pub use mappings::{Group, Mapping, Mappings};
+pub use field_id_history::FieldIdHistory;
+pub use layout::{BoundField, CDC, FieldSource, FileSchema, Layout, SEQUENCE, SHARD, SOURCE};
+pub use lineage::ColumnLineage;
+pub use mappings::{Mapping, MappingGroup, Mappings};
 pub use partitioning::PartitionTerm;
 pub use types::{may_be_no_date, suggested};
-
+pub use updates::{is_schema_unchanged, updates};

@@ -6,7 +6,7 @@ use iceberg::spec::{NestedField, Schema};
 
 use super::{CDC, SEQUENCE, SHARD, SOURCE};
 use crate::config::Mode;
-use crate::lake::Lake;
+use crate::warehouse::Warehouse;
 
 /// This description marks a source's column that is named [`SOURCE`], in a table that has no such field of Tailrace's.
 pub const COLUMN_DOC: &str = "A column of the source table.";
@@ -20,16 +20,16 @@ pub fn named<'a>(fields: &'a [NestedField], name: &str) -> Option<&'a NestedFiel
 }
 
 /// Says whether Tailrace has a field of this name in the pipeline's tables.
-pub fn is_reserved(lake: &Lake, name: &str) -> bool {
-    let third = match lake.config.mode {
+pub fn is_reserved(warehouse: &Warehouse, name: &str) -> bool {
+    let third = match warehouse.config.mode {
         Mode::Append => Some(CDC),
-        Mode::Upsert => lake.router.merges().then_some(SOURCE),
+        Mode::Upsert => warehouse.router.merges().then_some(SOURCE),
     };
     [SHARD, SEQUENCE].into_iter().chain(third).any(|own| own.eq_ignore_ascii_case(name))
 }
 
-pub fn field_name(lake: &Lake, column: &str) -> String {
-    if is_reserved(lake, column) { format!("{column}_") } else { column.to_owned() }
+pub fn field_name(warehouse: &Warehouse, column: &str) -> String {
+    if is_reserved(warehouse, column) { format!("{column}_") } else { column.to_owned() }
 }
 
 /// A field gets this name when another field has its column's name.
@@ -48,11 +48,11 @@ pub fn source_field(schema: &Schema) -> Option<i32> {
 
 /// Returns the field that names each row's source table, or in a log the struct that does. Without it the source has
 /// the table's own name.
-pub fn source_holder(lake: &Lake, schema: &Schema) -> Option<i32> {
-    match lake.config.mode {
+pub fn source_holder(warehouse: &Warehouse, schema: &Schema) -> Option<i32> {
+    match warehouse.config.mode {
         Mode::Append => schema.field_id_by_name(CDC),
-        Mode::Upsert if lake.router.merges() => source_field(schema),
-Mode::Upsert => None,
+        Mode::Upsert if warehouse.router.merges() => source_field(schema),
+        Mode::Upsert => None,
     }
 }
 

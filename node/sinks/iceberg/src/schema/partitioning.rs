@@ -2,7 +2,7 @@ use iceberg::spec::{Schema, Transform, UnboundPartitionSpec};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::error::Refusal;
+use crate::error::TableError;
 
 /// A term is written as for the Connect sink: `region`, `day(created)`, `bucket(id, 16)`.
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
@@ -41,13 +41,13 @@ impl TryFrom<String> for PartitionTerm {
     }
 }
 
-pub fn spec(terms: &[PartitionTerm], schema: &Schema) -> Result<UnboundPartitionSpec, Refusal> {
-    const WAY_OUT: &str = "Correct partition_by, or give this table its own in [[sink.tables]]";
-    let invalid = |error: iceberg::Error| Refusal::unfit(format!("partition_by: {}", error.message()), WAY_OUT);
+pub fn spec(terms: &[PartitionTerm], schema: &Schema) -> Result<UnboundPartitionSpec, TableError> {
+    const FIX: &str = "Correct partition_by, or give this table its own in [[sink.tables]]";
+    let invalid = |error: iceberg::Error| TableError::unfit(format!("partition_by: {}", error.message()), FIX);
     let mut builder = UnboundPartitionSpec::builder();
     for PartitionTerm { column, transform, suffix } in terms {
         let field = schema.field_by_name_case_insensitive(column);
-        let field = field.ok_or_else(|| Refusal::unfit(format!("partition_by: it has no column {column}"), WAY_OUT))?;
+        let field = field.ok_or_else(|| TableError::unfit(format!("partition_by: it has no column {column}"), FIX))?;
         let name = schema.name_by_field_id(field.id).unwrap_or(column).replace('.', "_") + suffix;
         builder = builder.add_partition_field(field.id, name, *transform).map_err(invalid)?;
     }

@@ -7,12 +7,12 @@ use iceberg::spec::{MappedField, NameMapping, NestedFieldRef, Schema, Type};
 use iceberg::{TableRequirement, TableUpdate};
 use tailrace_change::Error;
 
-use crate::catalog::Loaded;
+use crate::catalog::LoadedTable;
 use crate::error::cannot;
 
 const NAME_MAPPING: &str = "schema.name-mapping.default";
 
-pub fn is_schema_unchanged(table: &Loaded) -> Vec<TableRequirement> {
+pub fn is_schema_unchanged(table: &LoadedTable) -> Vec<TableRequirement> {
     vec![
         table.is_same_table(),
         TableRequirement::CurrentSchemaIdMatch { current_schema_id: table.metadata.current_schema_id() },
@@ -22,7 +22,7 @@ pub fn is_schema_unchanged(table: &Loaded) -> Vec<TableRequirement> {
 
 /// Returns the updates that give the table this schema and these properties.
 pub fn updates(
-    table: &Loaded,
+    table: &LoadedTable,
     after: &Schema,
     mut properties: HashMap<String, String>,
 ) -> Result<Vec<TableUpdate>, Error> {
@@ -44,8 +44,8 @@ pub fn updates(
         updates.extend([TableUpdate::AddSchema { schema }, TableUpdate::SetCurrentSchema { schema_id: -1 }]);
     }
     if !properties.is_empty() {
-updates.push(TableUpdate::SetProperties { updates: properties });
-}
+        updates.push(TableUpdate::SetProperties { updates: properties });
+    }
     Ok(updates)
 }
 

@@ -15,7 +15,7 @@ const RENEW_BEFORE: Duration = Duration::from_secs(300);
 /// Credentials that do not say when they expire are renewed after this time.
 const PRESUMED_LIFE: Duration = Duration::from_secs(600);
 
-pub struct Access {
+pub struct VendedCredentials {
     pub key_id: String,
     pub secret: String,
     pub token: Option<String>,
@@ -25,8 +25,8 @@ pub struct Access {
 }
 
 #[async_trait]
-pub trait Renewal: Send + Sync {
-    async fn renew(&self) -> Result<Access>;
+pub trait CredentialSource: Send + Sync {
+    async fn renew(&self) -> Result<VendedCredentials>;
 }
 
 /// Grants are found by bucket and folder.
@@ -34,15 +34,15 @@ pub trait Renewal: Send + Sync {
 pub struct Grants(Mutex<HashMap<String, Arc<Grant>>>);
 
 pub struct Grant {
-    pub lease: Arc<Lease>,
+    pub credentials: Arc<RenewingCredentials>,
     pub endpoint: Option<String>,
     pub region: Option<String>,
     pub store: OnceCell<Arc<dyn ObjectStore>>,
 }
 
-pub struct Lease {
+pub struct RenewingCredentials {
     keys: Mutex<Keys>,
-    renewal: Box<dyn Renewal>,
+    renewal: Box<dyn CredentialSource>,
 }
 
 #[derive(Clone)]
@@ -52,8 +52,8 @@ struct Keys {
     expires: Option<SystemTime>,
 }
 
-impl From<Access> for Keys {
-    fn from(Access { key_id, secret, token, expires, .. }: Access) -> Self {
+impl From<VendedCredentials> for Keys {
+    fn from(VendedCredentials { key_id, secret, token, expires, .. }: VendedCredentials) -> Self {
         let now = SystemTime::now();
         let due = expires.map_or(now + PRESUMED_LIFE, |expires| {
             let life = expires.duration_since(now).unwrap_or_default();
@@ -64,16 +64,16 @@ impl From<Access> for Keys {
 }
 
 impl Grants {
-    pub fn insert(&self, bucket: &str, folder: &str, access: Access, renewal: Box<dyn Renewal>) {
+    pub fn insert(&self, bucket: &str, folder: &str, access: VendedCredentials, renewal: Box<dyn CredentialSource>) {
         let mut grants = self.0.lock();
-let place = format!("{bucket}/{folder}").trim_end_matches('/').to_owned();
+        let place = format!("{bucket}/{folder}").trim_end_matches('/').to_owned();
         let endpoint = access.endpoint.clone();
-let region = access.region.clone();
+        let region = access.region.clone();
         match grants.get(&place).filter(|known| known.endpoint == endpoint && known.region == region) {
-            Some(known) => *known.lease.keys.lock() = access.into(),
+            Some(known) => *known.credentials.keys.lock() = access.into(),
             None => {
-                let lease = Arc::new(Lease { keys: Mutex::new(access.into()), renewal });
-                grants.insert(place, Arc::new(Grant { lease, endpoint, region, store: OnceCell::new() }));
+                let credentials = Arc::new(RenewingCredentials { keys: Mutex::new(access.into()), renewal });
+                grants.insert(place, Arc::new(Grant { credentials, endpoint, region, store: OnceCell::new() }));
             }
         }
     }
@@ -81,20 +81,20 @@ let region = access.region.clone();
     /// Returns the grant of the innermost folder.
     pub fn covering(&self, bucket: &str, path: &str) -> Option<Arc<Grant>> {
         let grants = self.0.lock();
-let place = format!("{bucket}/{path}");
+        let place = format!("{bucket}/{path}");
         let mut folders = std::iter::successors(Some(&*place), |&place| Some(place.rsplit_once('/')?.0));
         folders.find_map(|folder| grants.get(folder).cloned())
     }
 }
 
-impl std::fmt::Debug for Lease {
+impl std::fmt::Debug for RenewingCredentials {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         out.write_str("vended credentials")
     }
 }
 
 #[async_trait]
-impl CredentialProvider for Lease {
+impl CredentialProvider for RenewingCredentials {
     type Credential = AwsCredential;
 
     async fn get_credential(&self) -> object_store::Result<Arc<AwsCredential>> {

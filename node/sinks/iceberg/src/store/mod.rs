@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
-pub use grants::{Access, Renewal};
+pub use grants::{CredentialSource, VendedCredentials};
 use object_store::buffered::BufWriter;
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
@@ -48,7 +48,7 @@ impl Store {
     }
 
     /// These credentials are used for all within the folder, if it is in S3.
-    pub fn grant(&self, folder: &str, access: Access, renewal: Box<dyn Renewal>) {
+    pub fn grant(&self, folder: &str, access: VendedCredentials, renewal: Box<dyn CredentialSource>) {
         if let (Some(bucket), path) = split(folder) {
             self.s3.grants.insert(bucket, path, access, renewal);
         }
@@ -127,7 +127,7 @@ impl Store {
 
     pub async fn copy(&self, from: &str, to: &str) -> Result<()> {
         let (source, from_path) = self.find(from).await?;
-let (store, path) = self.find(to).await?;
+        let (store, path) = self.find(to).await?;
         let mut chunks = source.get(&from_path).await.map_err(failed("read", from))?.into_stream();
         let mut writer = BufWriter::with_capacity(store, path, 5 << 20).with_max_concurrency(2);
         while let Some(chunk) = chunks.try_next().await.map_err(failed("read", from))? {
@@ -140,7 +140,7 @@ let (store, path) = self.find(to).await?;
     pub async fn list(&self, folder: &str, is_wanted: impl Fn(&str) -> bool) -> Result<Vec<String>> {
         let (store, path) = self.find(folder).await?;
         let mut files = store.list(Some(&path));
-let mut found = Vec::new();
+        let mut found = Vec::new();
         while let Some(file) = files.try_next().await.map_err(failed("list", folder))? {
             if file.location.filename().is_some_and(&is_wanted) {
                 let below = &file.location.as_ref()[path.as_ref().len()..];

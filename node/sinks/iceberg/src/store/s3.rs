@@ -37,18 +37,26 @@ pub struct S3 {
 
 impl S3 {
     pub fn new(aws: Arc<Aws>, endpoint: Option<String>) -> Self {
-        Self { aws, endpoint, client: OnceCell::new(), regions: Mutex::default(), buckets: Mutex::default(), grants: Grants::default() }
+        Self {
+            aws,
+            endpoint,
+            client: OnceCell::new(),
+            regions: Mutex::default(),
+            buckets: Mutex::default(),
+            grants: Grants::default(),
+        }
     }
 
     pub async fn find(&self, bucket: &str, path: &str) -> Result<Arc<dyn ObjectStore>> {
         if let Some(grant) = self.grants.covering(bucket, path) {
-            let connect = || self.connect(bucket, grant.lease.clone(), grant.endpoint.clone(), grant.region.clone());
+            let connect =
+                || self.connect(bucket, grant.credentials.clone(), grant.endpoint.clone(), grant.region.clone());
             return grant.store.get_or_try_init(connect).await.cloned();
         }
         if let Some(known) = self.buckets.lock().get(bucket) {
             return Ok(known.clone());
         }
-        let store = self.connect(bucket, Arc::new(Chain(self.aws.clone())), None, None).await?;
+        let store = self.connect(bucket, Arc::new(NodeCredentials(self.aws.clone())), None, None).await?;
         self.buckets.lock().insert(bucket.to_owned(), store.clone());
         Ok(store)
     }
@@ -77,7 +85,7 @@ impl S3 {
             .with_endpoint(endpoint_in(&region).await)
             .with_region(region)
             .with_allow_http(true)
-            .with_http_connector(Shared(client.clone()))
+            .with_http_connector(SharedConnector(client.clone()))
             .with_retry(RetryConfig { max_retries: 4, ..RetryConfig::default() })
             .with_credentials(credentials);
         Ok(Arc::new(builder.build().map_err(failed("use bucket", bucket))?))
@@ -112,19 +120,19 @@ fn is_region(text: &str) -> bool {
 }
 
 #[derive(Debug)]
-struct Shared(reqwest::Client);
+struct SharedConnector(reqwest::Client);
 
-impl HttpConnector for Shared {
+impl HttpConnector for SharedConnector {
     fn connect(&self, _: &ClientOptions) -> object_store::Result<HttpClient> {
         Ok(HttpClient::new(self.0.clone()))
     }
 }
 
 #[derive(Debug)]
-struct Chain(Arc<Aws>);
+struct NodeCredentials(Arc<Aws>);
 
 #[async_trait]
-impl CredentialProvider for Chain {
+impl CredentialProvider for NodeCredentials {
     type Credential = AwsCredential;
 
     async fn get_credential(&self) -> object_store::Result<Arc<AwsCredential>> {

@@ -15,11 +15,11 @@ use arrow_buffer::NullBuffer;
 use arrow_schema::{ArrowError, DataType as ArrowType, Fields};
 use tailrace_change::{DataType, LocalDateTime, Row, Value};
 
-use crate::schema::{Bound, Columns, Feed};
+use crate::schema::{BoundField, FieldSource, FileSchema};
 
 /// This is one row of a file.
 #[derive(Clone, Copy)]
-pub struct Entry<'a> {
+pub struct OutputRow<'a> {
     /// A marker in a log has no row.
     pub row: Option<Row<'a>>,
     pub op: &'static str,
@@ -28,7 +28,7 @@ pub struct Entry<'a> {
     pub offset: Option<i64>,
 }
 
-impl<'a> Entry<'a> {
+impl<'a> OutputRow<'a> {
     #[inline(always)]
     fn get(&self, column: usize) -> Value<'a> {
         self.row.map_or(Value::Null, |row| row.get(column))
@@ -37,55 +37,65 @@ impl<'a> Entry<'a> {
 
 /// All rows of a run share these values.
 #[derive(Clone, Copy)]
-pub struct Labels<'a> {
+pub struct RowLabels<'a> {
     pub shard: &'a str,
     pub source: &'a str,
     pub target: &'a str,
 }
 
-pub fn record_batch(columns: &Columns, entries: &[Entry], labels: Labels) -> Result<RecordBatch, ArrowError> {
+pub fn record_batch(columns: &FileSchema, entries: &[OutputRow], labels: RowLabels) -> Result<RecordBatch, ArrowError> {
     RecordBatch::try_new(columns.arrow.clone(), arrays(&columns.bound, columns.arrow.fields(), entries, labels)?)
 }
 
-fn arrays(bound: &[Bound], fields: &Fields, entries: &[Entry], labels: Labels) -> Result<Vec<ArrayRef>, ArrowError> {
+fn arrays(
+    bound: &[BoundField],
+    fields: &Fields,
+    entries: &[OutputRow],
+    labels: RowLabels,
+) -> Result<Vec<ArrayRef>, ArrowError> {
     bound.iter().zip(fields).map(|(bound, field)| array(bound, field.data_type(), entries, labels)).collect()
 }
 
-pub fn array(bound: &Bound, target: &ArrowType, entries: &[Entry], labels: Labels) -> Result<ArrayRef, ArrowError> {
+pub fn array(
+    bound: &BoundField,
+    target: &ArrowType,
+    entries: &[OutputRow],
+    labels: RowLabels,
+) -> Result<ArrayRef, ArrowError> {
     let kind = &bound.kind;
-let rows = entries.iter();
-    Ok(match (bound.feed, target) {
-        (Feed::Nothing, _) => new_null_array(target, entries.len()),
-        (Feed::Column(column), _) => convert(rows.map(|entry| entry.get(column)), kind, target),
-        (feed, ArrowType::Struct(fields)) => {
-            let is_there = |entry: &Entry| match feed {
-                Feed::PartsOf(column) => !matches!(entry.get(column), Value::Null | Value::Unchanged),
+    let rows = entries.iter();
+    Ok(match (bound.field_source, target) {
+        (FieldSource::Nothing, _) => new_null_array(target, entries.len()),
+        (FieldSource::Column(column), _) => convert(rows.map(|entry| entry.get(column)), kind, target),
+        (field_source, ArrowType::Struct(fields)) => {
+            let is_there = |entry: &OutputRow| match field_source {
+                FieldSource::PartsOf(column) => !matches!(entry.get(column), Value::Null | Value::Unchanged),
                 _ => true,
             };
             let nulls = Some(NullBuffer::from_iter(rows.map(is_there))).filter(|nulls| nulls.null_count() > 0);
             Arc::new(StructArray::try_new(fields.clone(), arrays(&bound.children, fields, entries, labels)?, nulls)?)
         }
-        (feed, _) => convert(rows.map(|entry| derived(feed, entry, labels)), kind, target),
+        (field_source, _) => convert(rows.map(|entry| derived(field_source, entry, labels)), kind, target),
     })
 }
 
-fn derived<'a>(feed: Feed, entry: &Entry<'a>, labels: Labels<'a>) -> Value<'a> {
+fn derived<'a>(field_source: FieldSource, entry: &OutputRow<'a>, labels: RowLabels<'a>) -> Value<'a> {
     let geometry = |column| if let Value::Bytes(bytes) = entry.get(column) { bytes.split_first_chunk() } else { None };
-    match feed {
-        Feed::Wkb(column) => geometry(column).map_or(Value::Null, |(_, wkb)| Value::Bytes(wkb)),
-        Feed::Srid(column) => {
+    match field_source {
+        FieldSource::Wkb(column) => geometry(column).map_or(Value::Null, |(_, wkb)| Value::Bytes(wkb)),
+        FieldSource::Srid(column) => {
             geometry(column).map_or(Value::Null, |(id, _)| Value::Int(u32::from_le_bytes(*id).into()))
         }
-        Feed::Op => Value::Text(entry.op),
+        FieldSource::Op => Value::Text(entry.op),
         // A relayed record that names no time has 0 there.
-        Feed::Time if entry.micros == 0 => Value::ZeroTimestamp,
-        Feed::Time => Value::Micros(entry.micros),
-        Feed::Offset => entry.offset.map_or(Value::Null, Value::Int),
-        Feed::Source => Value::Text(labels.source),
-        Feed::Target => Value::Text(labels.target),
-        Feed::Shard => Value::Text(labels.shard),
-        Feed::Sequence => Value::Int(entry.sequence),
-        Feed::Column(_) | Feed::PartsOf(_) | Feed::Group | Feed::Nothing => Value::Null,
+        FieldSource::Time if entry.micros == 0 => Value::ZeroTimestamp,
+        FieldSource::Time => Value::Micros(entry.micros),
+        FieldSource::Offset => entry.offset.map_or(Value::Null, Value::Int),
+        FieldSource::Source => Value::Text(labels.source),
+        FieldSource::Target => Value::Text(labels.target),
+        FieldSource::Shard => Value::Text(labels.shard),
+        FieldSource::Sequence => Value::Int(entry.sequence),
+        FieldSource::Column(_) | FieldSource::PartsOf(_) | FieldSource::Group | FieldSource::Nothing => Value::Null,
     }
 }
 

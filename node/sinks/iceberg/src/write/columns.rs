@@ -4,26 +4,26 @@ use std::sync::Arc;
 
 use tailrace_change::{Error, ErrorKind, TableName, TableSchema};
 
-use super::round::Piece;
+use super::pending_files::PlanItem;
 use super::{Split, TaskWriter};
 use crate::config::Mode;
-use crate::error::Refusal;
-use crate::routing::Way;
+use crate::error::TableError;
+use crate::routing::TableRoute;
 use crate::schema::names::is_secondary;
-use crate::schema::{Binding, Layout, Lineage};
+use crate::schema::{Binding, ColumnLineage, Layout};
 
 impl TaskWriter {
     /// Brings every table that the source feeds up to date, after which its DDL can be forgotten.
-    pub(super) async fn bind_all(&mut self, source: &TableSchema, ways: &[Way]) -> Result<(), Refusal> {
+    pub(super) async fn bind_all(&mut self, source: &TableSchema, routes: &[TableRoute]) -> Result<(), TableError> {
         let lineage = self.state.table(&source.name).lineage.clone();
         let mut layouts = Vec::new();
-        for target in self.targets(&source.name, ways) {
+        for target in self.targets(&source.name, routes) {
             layouts.push(self.bind(source, &target, &lineage, false).await?);
         }
         for layout in &layouts {
-self.adopt(source, layout, !lineage.is_empty());
-}
-        self.state.table(&source.name).lineage = Lineage::default();
+            self.adopt(source, layout, !lineage.is_empty());
+        }
+        self.state.table(&source.name).lineage = ColumnLineage::default();
         Ok(())
     }
 
@@ -31,26 +31,27 @@ self.adopt(source, layout, !lineage.is_empty());
         &mut self,
         source: &TableSchema,
         target: &TableName,
-        lineage: &Lineage,
+        lineage: &ColumnLineage,
         keeps_required: bool,
-    ) -> Result<Arc<Layout>, Refusal> {
-        let station = &self.station;
-let lake = &self.station.lake;
-let is_alone = self.is_alone(source);
+    ) -> Result<Arc<Layout>, TableError> {
+        let shared = &self.shared;
+        let warehouse = &self.shared.warehouse;
+        let is_alone = self.is_alone(source);
         let bound = async {
-            let binding = Binding { lake, target, source, lineage, previous: None, is_alone, keeps_required };
-            let previous = if is_mapped(source) { self.mappings.get(station, &self.claim.shard, &binding).await? } else { None };
-            station.bindings.layout(&Binding { previous: previous.as_deref(), ..binding }).await
+            let binding = Binding { warehouse, target, source, lineage, previous: None, is_alone, keeps_required };
+            let previous =
+                if is_mapped(source) { self.mappings.get(shared, &self.token.shard, &binding).await? } else { None };
+            shared.layout_cache.layout(&Binding { previous: previous.as_deref(), ..binding }).await
         };
-        let layout = station.judge(target, bound.await).await?;
-        station.admit(&layout).await?;
-        self.note_target(source, &layout).await?;
-Ok(layout)
+        let layout = shared.classify_failure(target, bound.await).await?;
+        shared.require_storable(&layout).await?;
+        self.record_target(source, &layout).await?;
+        Ok(layout)
     }
 
     /// Says whether no other shard or table can feed the source's targets.
     fn is_alone(&self, source: &TableSchema) -> bool {
-        self.station.plans.duty().shard_count == 1 && !self.station.lake.router.merges() && source.shard.is_none()
+        self.shared.plans.duty().shard_count == 1 && !self.shared.warehouse.router.merges() && source.shard.is_none()
     }
 
     /// The shard's rows are stored by this layout's mapping from now on.
@@ -60,24 +61,26 @@ Ok(layout)
         }
         self.splits.set_dormant(false, |table| *table == source.name);
         let is_new = self.mappings.set(&source.name, layout);
-        if (is_new || follows_ddl) && let Some(cause) = layout.repair {
-self.repairs.push((source.name.clone(), cause));
+        if (is_new || follows_ddl)
+            && let Some(cause) = layout.repair
+        {
+            self.repairs.push((source.name.clone(), cause));
         }
         if !is_new {
             return;
         }
-        match self.station.lake.config.mode {
+        match self.shared.warehouse.config.mode {
             Mode::Upsert if self.is_alone(source) => {}
-            Mode::Upsert => self.note_splits(source, layout),
+            Mode::Upsert => self.record_splits(source, layout),
             Mode::Append => self.warn_of_secondary_fields(source, layout),
         }
         let name = layout.name.clone();
-let shard = self.claim.shard.clone();
-let mapping = layout.mapping.clone();
-        self.reports.push(Piece::Mapped { name, shard, source: source.name.to_string(), mapping });
+        let shard = self.token.shard.clone();
+        let mapping = layout.mapping.clone();
+        self.reports.push(PlanItem::Mapped { name, shard, source: source.name.to_string(), mapping });
     }
 
-    fn note_splits(&self, source: &TableSchema, layout: &Layout) {
+    fn record_splits(&self, source: &TableSchema, layout: &Layout) {
         let split = |(column, field): &(String, i32)| Split {
             source: source.name.clone(),
             target: layout.name.clone(),
@@ -92,9 +95,9 @@ let mapping = layout.mapping.clone();
         for (column, bound) in layout.mapping.columns.iter().zip(&layout.rows.bound) {
             if is_secondary(&bound.field, &column.name) {
                 let name = &column.name;
-let table = &source.name;
-let field = &bound.field.name;
-let target = &layout.name;
+                let table = &source.name;
+                let field = &bound.field.name;
+                let target = &layout.name;
                 self.progress.warn_of_event(Error::new(
                     ErrorKind::Blocked,
                     format!(

@@ -6,9 +6,9 @@ use std::time::Instant;
 
 use tailrace_change::{Result, TableName};
 
-use super::Station;
-use crate::error::Refusal;
-use crate::queue::Queue;
+use super::SharedWriter;
+use crate::error::TableError;
+use crate::queue::PlanQueue;
 use crate::schema::{Binding, Layout, Mapping};
 
 #[derive(Default)]
@@ -22,7 +22,7 @@ pub struct ShardMappings {
 
 impl ShardMappings {
     /// What waits in the queue is newer than what the tables show.
-    pub fn resume(shard: &str, queue: &Queue) -> Self {
+    pub fn resume(shard: &str, queue: &PlanQueue) -> Self {
         let mut known = HashMap::new();
         for table in queue.work.iter().map(|work| &work.table) {
             for group in &table.mappings {
@@ -36,16 +36,18 @@ impl ShardMappings {
 
     pub async fn get(
         &mut self,
-        station: &Station,
+        shared: &SharedWriter,
         shard: &str,
         binding: &Binding<'_>,
-    ) -> Result<Option<Arc<Mapping>>, Refusal> {
+    ) -> Result<Option<Arc<Mapping>>, TableError> {
         let key = (binding.source.name.to_string(), binding.target.clone());
-        if let Some(resumed) = self.resumed && !self.known.contains_key(&key) {
-            let recorded = station.bindings.recorded(binding, resumed).await?;
+        if let Some(resumed) = self.resumed
+            && !self.known.contains_key(&key)
+        {
+            let recorded = shared.layout_cache.recorded(binding, resumed).await?;
             if let Some(mapping) = recorded.get(shard, &key.0) {
-self.known.insert(key.clone(), Arc::new(mapping.clone()));
-}
+                self.known.insert(key.clone(), Arc::new(mapping.clone()));
+            }
         }
         Ok(self.known.get(&key).cloned())
     }

@@ -6,28 +6,28 @@
 //! memory.
 
 pub mod arrays;
-mod bindings;
 mod clears;
 mod columns;
+mod folder_id;
+mod layout_cache;
 mod mappings;
 mod partial_images;
-mod refusals;
-mod roster;
-mod round;
-pub mod sorting;
+mod pending_files;
+pub mod rows;
 mod shared_writer;
 mod splits;
 mod stale;
 mod state;
+mod table_failures;
 mod target_ids;
 mod targets;
-mod warehouse;
-mod writer;
+mod task_registry;
+mod task_writer;
 
-pub use round::MOST_ROWS;
-pub use shared_writer::{MOST_AHEAD, Station, uncancelled};
+pub use pending_files::MOST_ROWS;
+pub use shared_writer::{MOST_AHEAD, SharedWriter, uncancelled};
 pub use splits::Split;
 pub use state::ShardState;
 #[cfg(test)]
 pub use target_ids::TableId;
-pub use writer::TaskWriter;
+pub use task_writer::TaskWriter;

@@ -5,13 +5,13 @@
 
 use tailrace_change::{Batch, BeforeImage, Change, Op, Row, TableSchema, Value};
 
-use super::arrays::Entry;
-use super::sorting::{Numbered, Routed};
-use crate::error::Refusal;
-use crate::routing::Way;
+use super::arrays::OutputRow;
+use super::rows::{Numbered, Routed};
+use crate::error::TableError;
+use crate::routing::TableRoute;
 use crate::schema::Layout;
 
-const WAY_OUT: &str = "Have the source send whole rows, before and after each change";
+const FIX: &str = "Have the source send whole rows, before and after each change";
 
 /// Changes whose images are whole need none of the other checks.
 pub fn lacks_values(change: &Change) -> bool {
@@ -26,18 +26,18 @@ pub fn lacks_values(change: &Change) -> bool {
 pub fn require_routable(
     batch: &Batch,
     source: &TableSchema,
-    ways: &[Way],
+    routes: &[TableRoute],
     changes: &[Numbered],
-) -> Result<(), Refusal> {
+) -> Result<(), TableError> {
     let mut columns = Vec::new();
-    for way in ways {
-        if let Way::ByValue { field, .. } = way {
+    for table_route in routes {
+        if let TableRoute::ByValue { field, .. } = table_route {
             columns.extend(source.column_named(field));
         }
     }
     for (change, _) in changes {
         if change.is_partial {
-            return Err(Refusal::unfit("a change leaves out values of its new row", WAY_OUT));
+            return Err(TableError::unfit("a change leaves out values of its new row", FIX));
         }
         require_values(source, batch.before(change), &columns, "a route")?;
     }
@@ -50,34 +50,34 @@ pub fn require_identifiable(
     source: &TableSchema,
     layout: &Layout,
     routed: &[Routed],
-) -> Result<(), Refusal> {
+) -> Result<(), TableError> {
     for &Routed { numbered: (change, _), before, .. } in routed {
         require_values(source, before, &layout.key, "its key")?;
         // A log without a key shows the whole old row. It shows none for a relayed update.
         let is_relayed = batch.origins[change.origin as usize].upstream.is_some();
         let needs_old_row = change.op == Op::Delete || (change.op == Op::Update && !is_relayed);
         if layout.key.is_empty() && needs_old_row && change.before != BeforeImage::Full {
-            return Err(Refusal::unfit("it has no key, and a change does not bring its old row", WAY_OUT));
+            return Err(TableError::unfit("it has no key, and a change does not bring its old row", FIX));
         }
     }
     Ok(())
 }
 
 /// A log stores old rows too, so they need a partition. A mirror deletes by key in all partitions.
-pub fn require_partitionable(source: &TableSchema, layout: &Layout, rows: &[Entry]) -> Result<(), Refusal> {
+pub fn require_partitionable(source: &TableSchema, layout: &Layout, rows: &[OutputRow]) -> Result<(), TableError> {
     for entry in rows {
         require_values(source, entry.row, &layout.partition_columns, "its partition")?;
     }
     Ok(())
 }
 
-fn require_values(source: &TableSchema, row: Option<Row>, columns: &[usize], purpose: &str) -> Result<(), Refusal> {
+fn require_values(source: &TableSchema, row: Option<Row>, columns: &[usize], purpose: &str) -> Result<(), TableError> {
     let Some(row) = row else { return Ok(()) };
     let Some(missing) = columns.iter().find(|column| matches!(row.get(**column), Value::Unchanged)) else {
         return Ok(());
     };
     let name = &source.columns[*missing].name;
-    Err(Refusal::unfit(format!("a change leaves out the old value of column {name}, which {purpose} needs"), WAY_OUT))
+    Err(TableError::unfit(format!("a change leaves out the old value of column {name}, which {purpose} needs"), FIX))
 }
 
 #[cfg(test)]
@@ -86,9 +86,9 @@ mod tests {
     use tailrace_change::{Cell, Column, DataType, SourceInfo, TableName};
 
     use super::*;
-    use crate::lake::Lake;
-    use crate::schema::{Binding, Lineage};
-    use crate::write::sorting::{entries, route};
+    use crate::schema::{Binding, ColumnLineage};
+    use crate::warehouse::Warehouse;
+    use crate::write::rows::{entries, route};
 
     const KEY_ONLY: [Cell; 2] = [Cell::Int(1), Cell::Unchanged];
     const WHOLE: [Cell; 2] = [Cell::Int(1), Cell::Int(7)];
@@ -103,10 +103,10 @@ mod tests {
         let folder = tempfile::TempDir::new().unwrap();
         settings["type"] = "iceberg".into();
         settings["warehouse"] = json!(folder.path());
-        let lake = &Lake::open(serde_json::from_value(settings).unwrap(), folder.path().into()).unwrap();
+        let warehouse = &Warehouse::open(serde_json::from_value(settings).unwrap(), folder.path().into()).unwrap();
         let column = |name: &str| Column {
             name: name.into(),
-            kind: DataType::Int { bytes: 8, unsigned: false },
+            kind: DataType::Int { bytes: 8, uncommitted: false },
             nullable: false,
         };
         let source = &*TableSchema::new(TableName::new("d", "t"), vec![column("id"), column("region")], vec![0]);
@@ -117,15 +117,16 @@ mod tests {
         let change = Change { before, ..Change::new(op, table, origin, 0) };
         assert!(lacks_values(&change));
 
-        let (target, lineage) = (&source.name, &Lineage::default());
-        let binding = Binding { lake, target, source, lineage, previous: None, is_alone: true, keeps_required: false };
+        let (target, lineage) = (&source.name, &ColumnLineage::default());
+        let binding =
+            Binding { warehouse, target, source, lineage, previous: None, is_alone: true, keeps_required: false };
         let layout = binding.establish().await.ok().unwrap();
-        let (ways, changes) = (lake.router.ways(target), [(&change, 1)]);
-        let cause = |refusal: Refusal| refusal.into_error().cause;
-        require_routable(&batch, source, &ways, &changes).map_err(cause)?;
-        let routed = &route(&batch, source, &ways, &changes).0[target];
+        let (routes, changes) = (warehouse.router.routes(target), [(&change, 1)]);
+        let cause = |refusal: TableError| refusal.into_error().cause;
+        require_routable(&batch, source, &routes, &changes).map_err(cause)?;
+        let routed = &route(&batch, source, &routes, &changes).0[target];
         require_identifiable(&batch, source, &layout, routed).map_err(cause)?;
-        let [rows, deleted] = entries(&batch, routed, &layout.key, lake.config.mode);
+        let [rows, deleted] = entries(&batch, routed, &layout.key, warehouse.config.mode);
         require_partitionable(source, &layout, &rows).map_err(cause)?;
         Ok(deleted.iter().chain(&rows).map(|entry| entry.op).collect())
     }

@@ -11,10 +11,10 @@ use serde::{Deserialize, Serialize};
 use tailrace_change::{State, TableName, TableStatus};
 use tailrace_connector::Progress;
 
-use crate::catalog::Loaded;
-use crate::lake::Lake;
+use crate::catalog::LoadedTable;
 use crate::schema::Mappings;
 use crate::schema::names::{is_secondary, secondary_name};
+use crate::warehouse::Warehouse;
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Split {
@@ -53,7 +53,7 @@ impl Split {
         }
     }
 
-    fn holds_in(&self, table: &Loaded) -> bool {
+    fn holds_in(&self, table: &LoadedTable) -> bool {
         let field = table.metadata.current_schema().field_by_id(self.field);
         // The committer never drops a field that sorts the table, even when no shard uses it.
         let is_left_over = || {
@@ -109,14 +109,14 @@ impl SplitWatch {
     }
 
     /// Ends the splits whose tables no longer have them.
-    pub async fn refresh(&self, lake: &Lake) {
+    pub async fn refresh(&self, warehouse: &Warehouse) {
         // The splits are listed before any table is loaded, so that no table is older than a split that it ends.
         let tasks: Vec<_> = self.0.lock().iter().filter_map(Weak::upgrade).collect();
         let listed: Vec<_> = tasks.iter().flat_map(|task| task.list().into_iter().map(move |it| (task, it))).collect();
         let targets: BTreeSet<_> = listed.iter().map(|(_, split)| split.target.clone()).collect();
         for target in targets {
             // A table that cannot be loaded proves nothing, and is asked for again at the next turn.
-            let Ok(Some(table)) = lake.catalog.load(&target).await else { continue };
+            let Ok(Some(table)) = warehouse.catalog.load(&target).await else { continue };
             for (task, split) in listed.iter().filter(|(_, split)| split.target == target && !split.holds_in(&table)) {
                 task.edit(|list| list.retain(|other| other != split));
             }

@@ -10,7 +10,7 @@ use super::Split;
 use super::target_ids::TargetIds;
 use crate::IcebergConfig;
 use crate::config::{CatalogType, Mode};
-use crate::schema::Lineage;
+use crate::schema::ColumnLineage;
 
 const VERSION: u32 = 1;
 
@@ -37,7 +37,7 @@ pub struct ShardState {
 #[serde(default)]
 pub struct TableState {
     #[serde(skip_serializing_if = "Lineage::is_empty")]
-    pub lineage: Lineage,
+    pub lineage: ColumnLineage,
     /// A copy that replaces the table's rows began at this sequence.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub copying_since: Option<i64>,
@@ -71,25 +71,33 @@ impl ShardState {
         let place = Self::place(config)?;
         let own = stored.as_deref().and_then(|text| serde_json::from_str::<Checkpoint>(text).ok()?.iceberg);
         let own = own.map(Self::parse).transpose()?;
-let last_sequence = match own {
-Some(own) if own.place == place => return Ok((own, stored)),
-Some(own) => own.sequence,
-None => 0,
-};
-if stored.is_some() {
-tracing::warn!("its checkpoint is for another sink, mode, catalog or warehouse, so the task starts afresh");
-}
-// The time in nanoseconds is above every number that an earlier pipeline gave to the same shard.
-let sequence = (now_micros() * 1000).max(last_sequence);
-let fresh = Self { version: VERSION, place, folder: None, sequence, tables: BTreeMap::new(), splits: BTreeSet::new(), target_ids: TargetIds::default() };
-Ok((fresh, None))
-}
+        let last_sequence = match own {
+            Some(own) if own.place == place => return Ok((own, stored)),
+            Some(own) => own.sequence,
+            None => 0,
+        };
+        if stored.is_some() {
+            tracing::warn!("its checkpoint is for another sink, mode, catalog or warehouse, so the task starts afresh");
+        }
+        // The time in nanoseconds is above every number that an earlier pipeline gave to the same shard.
+        let sequence = (now_micros() * 1000).max(last_sequence);
+        let fresh = Self {
+            version: VERSION,
+            place,
+            folder: None,
+            sequence,
+            tables: BTreeMap::new(),
+            splits: BTreeSet::new(),
+            target_ids: TargetIds::default(),
+        };
+        Ok((fresh, None))
+    }
 
-fn parse(json: serde_json::Value) -> Result<Self> {
-match serde_json::from_value::<Self>(json) {
-Ok(state) if state.version <= VERSION => Ok(state),
-_ => Err(Error::of(ErrorKind::NewerFormat, format!("the checkpoint has a newer format than {VERSION}"))),
-}
+    fn parse(json: serde_json::Value) -> Result<Self> {
+        match serde_json::from_value::<Self>(json) {
+            Ok(state) if state.version <= VERSION => Ok(state),
+            _ => Err(Error::of(ErrorKind::NewerFormat, format!("the checkpoint has a newer format than {VERSION}"))),
+        }
     }
 
     pub fn next_sequence(&mut self) -> i64 {
@@ -142,7 +150,7 @@ mod tests {
         let released = r#"{"iceberg":{"place":"9fb7dd82","sequence":7,"version":1}}"#;
         let (state, checkpoint) = ShardState::resume(&config, Some(released.into())).unwrap();
         assert_eq!((state.sequence, checkpoint.as_deref()), (7, Some(released)));
-        let lake = crate::lake::Lake::open(config, Default::default()).unwrap();
-        lake.require_folder(state.folder.as_deref(), Some("any")).unwrap();
+        let warehouse = crate::warehouse::Warehouse::open(config, Default::default()).unwrap();
+        warehouse.require_folder(state.folder.as_deref(), Some("any")).unwrap();
     }
 }

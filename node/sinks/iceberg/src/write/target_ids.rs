@@ -66,9 +66,9 @@ impl TargetIds {
 
     pub fn allow_any(&mut self, source: &TableName) {
         let Some(ids) = self.of_source(source) else { return };
-for id in ids.values_mut() {
-*id = TableId::ANY;
-}
+        for id in ids.values_mut() {
+            *id = TableId::ANY;
+        }
     }
 
     /// Forgets all other targets of the source, and the source too if it has none of these.

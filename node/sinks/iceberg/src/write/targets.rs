@@ -14,17 +14,17 @@ use uuid::Uuid;
 use super::TaskWriter;
 use super::target_ids::TableId;
 use crate::config::Mode;
-use crate::error::{Refusal, absent, replaced};
-use crate::routing::Way;
+use crate::error::{TableError, absent, replaced};
+use crate::routing::TableRoute;
 use crate::schema::Layout;
-use crate::watch::Sighting;
+use crate::table_watcher::Observation;
 
 /// A truncate that only a repair could make up for waits this long for its table to show again.
 const WAIT_FOR_ABSENT: Duration = Duration::from_secs(30);
 
 /// One attempt of a task knows this much beyond its checkpoint.
-pub struct Targets {
-    news: watch::Receiver<()>,
+pub struct TargetWatch {
+    changed: watch::Receiver<()>,
     is_reviewed: bool,
     /// These are the statuses of the source tables whose targets the catalog does not show.
     absent: Vec<ParkedTable>,
@@ -34,9 +34,9 @@ pub struct Targets {
     accepted: Option<BTreeMap<String, String>>,
 }
 
-impl Targets {
-    pub fn new(news: watch::Receiver<()>) -> Self {
-        Self { news, is_reviewed: false, absent: Vec::new(), lacking: Vec::new(), accepted: None }
+impl TargetWatch {
+    pub fn new(changed: watch::Receiver<()>) -> Self {
+        Self { changed, is_reviewed: false, absent: Vec::new(), lacking: Vec::new(), accepted: None }
     }
 }
 
@@ -59,8 +59,8 @@ impl TaskWriter {
         if is_accept || self.watched.accepted.is_none() {
             self.watched.accepted = Some(accepted.clone());
         }
-        for (_, note) in &batch.events {
-            match note {
+        for (_, event) in &batch.events {
+            match event {
                 ControlEvent::Resuming(table) if is_accept => self.give_up(table).await,
                 ControlEvent::SchemaChange(SchemaChange::Dropped(gone)) => {
                     self.state.target_ids.keep_sources(&|source| !gone.covers(source))
@@ -68,7 +68,7 @@ impl TaskWriter {
                 _ => {}
             }
         }
-        self.station.fence.require_standing()
+        self.shared.fence.require_ownership()
     }
 
     /// The writer calls this after each batch, before its checkpoint is sealed.
@@ -90,8 +90,8 @@ impl TaskWriter {
 
     /// Resolves when the task must end, since only a batch can change a table's state.
     pub(super) async fn watch_targets(&mut self) -> Error {
-        while self.watched.is_reviewed && self.watched.news.changed().await.is_ok() {
-            if let Err(error) = self.station.fence.require_standing() {
+        while self.watched.is_reviewed && self.watched.changed.changed().await.is_ok() {
+            if let Err(error) = self.shared.fence.require_ownership() {
                 return error;
             }
             if let Some((Written { target, .. }, _)) = self.replaced().first() {
@@ -104,28 +104,28 @@ impl TaskWriter {
     }
 
     /// The source's rows are about to be written with this layout.
-    pub(super) async fn note_target(&mut self, source: &TableSchema, layout: &Layout) -> Result<(), Refusal> {
+    pub(super) async fn record_target(&mut self, source: &TableSchema, layout: &Layout) -> Result<(), TableError> {
         let target = &layout.name;
-let id = TableId::of(layout.uuid);
+        let id = TableId::of(layout.uuid);
         let known = self.state.target_ids.get(&source.name, target);
         if known == Some(id) {
             return Ok(());
         }
-        let mut seen = self.station.watch.last(target).seen;
+        let mut seen = self.shared.watch.last(target).seen;
         if seen.as_ref().is_none_or(|seen| seen.uuid != layout.uuid) {
-            seen = self.station.look_at(target).await?.seen;
+            seen = self.shared.observe_table(target).await?.seen;
         }
         let Some(seen) = seen.filter(|seen| seen.uuid == layout.uuid) else {
-            self.station.bindings.forget(target);
+            self.shared.layout_cache.forget(target);
             return Err(replaced(target).into());
         };
         match known {
             Some(TableId::ANY) => {}
-            Some(_) => self.note_replaced(&source.name, target),
+            Some(_) => self.record_replaced(&source.name, target),
             None => {
                 // An earlier pipeline has left rows of this shard there, and nothing is known of the time since.
                 let has_earlier_rows =
-                    !self.state.target_ids.is_relayed && seen.has_rows_of(&self.claim.shard, &source.name);
+                    !self.state.target_ids.is_relayed && seen.has_rows_of(&self.token.shard, &source.name);
                 let is_recopied = self.state.table(&source.name).copying_since.is_some();
                 if has_earlier_rows && self.state.target_ids.is_complete && !is_recopied {
                     self.watched.lacking.push((source.name.clone(), target.clone()));
@@ -137,52 +137,52 @@ let id = TableId::of(layout.uuid);
     }
 
     /// The source's older rows are to go from a target that the catalog does not show, and that may still have them.
-    pub(super) async fn put_off_clearing(&mut self, source: &TableName, target: &TableName) -> Result<()> {
+    pub(super) async fn defer_clear(&mut self, source: &TableName, target: &TableName) -> Result<()> {
         let ids = &self.state.target_ids;
         let id = ids.get(source, target);
-let is_relayed = ids.is_relayed;
+        let is_relayed = ids.is_relayed;
         if id.is_none() && ids.is_complete {
             return Ok(());
         }
-        if id != Some(TableId::ANY) && (is_relayed || self.station.lake.config.mode == Mode::Append) {
-            let since = self.station.look_at(target).await?.absent_since;
+        if id != Some(TableId::ANY) && (is_relayed || self.shared.warehouse.config.mode == Mode::Append) {
+            let since = self.shared.observe_table(target).await?.absent_since;
             if since.is_none_or(|since| since.elapsed() < WAIT_FOR_ABSENT) {
                 return Err(absent(target));
             }
         }
         if !is_relayed {
-self.repairs.push((source.clone(), Cause::Truncated));
-} else if id.is_some() {
-self.watched.lacking.push((source.clone(), target.clone()));
-}
+            self.repairs.push((source.clone(), Cause::Truncated));
+        } else if id.is_some() {
+            self.watched.lacking.push((source.clone(), target.clone()));
+        }
         Ok(())
     }
 
     /// Records the tables that hold rows which the checkpoint does not list. Returns the source tables whose rows are an
     /// earlier pipeline's. Those of a checkpoint of release 0.2.0 are its own.
     pub(super) async fn adopt_targets(&mut self, sources: Vec<TableName>) -> Vec<TableName> {
-        let station = self.station.clone();
-let is_first_start = self.state.target_ids.is_complete;
+        let shared = self.shared.clone();
+        let is_first_start = self.state.target_ids.is_complete;
         let mut pairs = Vec::new();
         for source in sources {
-            let targets = self.targets(&source, &station.lake.router.ways(&source));
+            let targets = self.targets(&source, &shared.warehouse.router.routes(&source));
             let unlisted = targets.into_iter().filter(|target| self.state.target_ids.get(&source, target).is_none());
             pairs.extend(unlisted.map(|target| (source.clone(), target)));
         }
-        station.look_at_all(pairs.iter().map(|(_, target)| target.clone()).collect(), station.watch_period()).await;
+        shared.observe_tables(pairs.iter().map(|(_, target)| target.clone()).collect(), shared.watch_period()).await;
         let mut inherited = Vec::new();
-let mut is_whole = true;
+        let mut is_whole = true;
         for (source, target) in pairs {
-            let Sighting { seen, absent_since } = station.watch.last(&target);
+            let Observation { seen, absent_since } = shared.watch.last(&target);
             // A table that did not load is looked for again at the next start.
             is_whole &= seen.is_some() || (absent_since.is_some() && is_first_start);
-            let Some(seen) = seen.filter(|seen| !is_first_start || seen.has_rows_of(&self.claim.shard, &source)) else {
+            let Some(seen) = seen.filter(|seen| !is_first_start || seen.has_rows_of(&self.token.shard, &source)) else {
                 continue;
             };
             self.state.target_ids.set(&source, &target, TableId::of(seen.uuid));
             if is_first_start {
-inherited.push(source);
-}
+                inherited.push(source);
+            }
         }
         self.state.target_ids.is_adopted = is_whole;
         inherited
@@ -190,19 +190,19 @@ inherited.push(source);
 
     /// Records the tables that a repair has compared, and whose ids no write has brought.
     pub(super) async fn list_targets(&mut self, source: &TableName) {
-        let station = self.station.clone();
-        let mut targets = Vec::from_iter(self.targets(source, &station.lake.router.ways(source)));
+        let shared = self.shared.clone();
+        let mut targets = Vec::from_iter(self.targets(source, &shared.warehouse.router.routes(source)));
         targets.retain(|target| self.state.target_ids.get(source, target).is_none_or(|id| id == TableId::ANY));
         if targets.is_empty() {
             return;
         }
-        station.look_at_all(targets.iter().cloned().collect(), Duration::ZERO).await;
+        shared.observe_tables(targets.iter().cloned().collect(), Duration::ZERO).await;
         for target in targets {
-            let sighting = station.watch.last(&target);
-            match sighting.present() {
+            let observation = shared.watch.last(&target);
+            match observation.present() {
                 Some(uuid) => self.state.target_ids.set(source, &target, TableId::of(uuid)),
                 // A table that did not load is looked for again at the next start.
-                None if sighting.seen.is_none() => self.state.target_ids.is_adopted = false,
+                None if observation.seen.is_none() => self.state.target_ids.is_adopted = false,
                 None => {}
             }
         }
@@ -211,12 +211,12 @@ inherited.push(source);
     /// Finds out what has happened to the tables while the task was not running.
     async fn review(&mut self) {
         self.follow_routes();
-        let station = self.station.clone();
-        station.look_at_all(self.written().into_iter().map(|it| it.target).collect(), station.watch_period()).await;
+        let shared = self.shared.clone();
+        shared.observe_tables(self.written().into_iter().map(|it| it.target).collect(), shared.watch_period()).await;
         // The checkpoint may be newer than what this node has seen.
-        station.look_at_all(self.replaced().into_iter().map(|(it, _)| it.target).collect(), Duration::ZERO).await;
+        shared.observe_tables(self.replaced().into_iter().map(|(it, _)| it.target).collect(), Duration::ZERO).await;
         for (Written { source, target, .. }, successor) in self.replaced() {
-            self.note_replaced(&source, &target);
+            self.record_replaced(&source, &target);
             self.state.target_ids.set(&source, &target, TableId::of(successor));
         }
         self.find_absent();
@@ -225,11 +225,11 @@ inherited.push(source);
     /// An edit of the routes may send a table somewhere that lacks its earlier rows.
     fn follow_routes(&mut self) {
         for source in self.state.target_ids.sources() {
-            let ways = self.station.lake.router.ways(&source);
-            let targets = Vec::from_iter(self.targets(&source, &ways));
+            let routes = self.shared.warehouse.router.routes(&source);
+            let targets = Vec::from_iter(self.targets(&source, &routes));
             let ids = &mut self.state.target_ids;
-            for way in &ways {
-                if let Way::Always(target) = way
+            for table_route in &routes {
+                if let TableRoute::Always(target) = table_route
                     && ids.get(&source, target).is_none()
                 {
                     self.watched.lacking.push((source.clone(), target.clone()));
@@ -242,11 +242,11 @@ inherited.push(source);
     fn written(&mut self) -> Vec<Written> {
         let mut written = Vec::new();
         for source in self.state.target_ids.sources() {
-            for target in self.targets(&source, &self.station.lake.router.ways(&source)) {
+            for target in self.targets(&source, &self.shared.warehouse.router.routes(&source)) {
                 let id = self.state.target_ids.get(&source, &target).filter(|id| *id != TableId::ANY);
                 if let Some(id) = id {
-written.push(Written { source: source.clone(), target, id });
-}
+                    written.push(Written { source: source.clone(), target, id });
+                }
             }
         }
         written
@@ -256,16 +256,16 @@ written.push(Written { source: source.clone(), target, id });
     fn replaced(&mut self) -> Vec<(Written, Uuid)> {
         let written = self.written();
         let with_successor = |it: Written| {
-            let present = self.station.watch.last(&it.target).present()?;
+            let present = self.shared.watch.last(&it.target).present()?;
             (TableId::of(present) != it.id).then_some((it, present))
         };
         written.into_iter().filter_map(with_successor).collect()
     }
 
-    fn note_replaced(&mut self, source: &TableName, target: &TableName) {
-        self.station.bindings.forget(target);
+    fn record_replaced(&mut self, source: &TableName, target: &TableName) {
+        self.shared.layout_cache.forget(target);
         self.watched.lacking.push((source.clone(), target.clone()));
-        if self.station.lake.config.mode == Mode::Append {
+        if self.shared.warehouse.config.mode == Mode::Append {
             self.progress.warn_of_event(Error::new(
                 ErrorKind::Blocked,
                 format!("the log {target} was dropped or replaced, and the new one lacks its history"),
@@ -276,7 +276,7 @@ written.push(Written { source: source.clone(), target, id });
 
     fn find_absent(&mut self) {
         let mut written = self.written();
-        written.retain(|it| self.station.watch.last(&it.target).absent_since.is_some());
+        written.retain(|it| self.shared.watch.last(&it.target).absent_since.is_some());
         written.dedup_by(|a, b| a.source == b.source);
         self.watched.absent =
             written.into_iter().map(|it| ParkedTable::retried(it.source, absent(&it.target))).collect();
@@ -286,20 +286,20 @@ written.push(Written { source: source.clone(), target, id });
         let mut parked = self.state.parked();
         let others = self.watched.absent.iter().filter(|absent| parked.iter().all(|it| it.table != absent.table));
         parked.append(&mut others.cloned().collect());
-        self.station.tasks.park(&self.claim.shard, parked);
+        self.shared.tasks.park(&self.token.shard, parked);
     }
 
     /// The operator agrees that whichever of the table's targets the catalog does not show is gone.
     async fn give_up(&mut self, table: &TableName) {
-        let mut targets = Vec::from_iter(self.targets(table, &self.station.lake.router.ways(table)));
+        let mut targets = Vec::from_iter(self.targets(table, &self.shared.warehouse.router.routes(table)));
         // The committer may have reported an absence that this task has yet to see.
-        let station = self.station.clone();
-        station.look_at_all(targets.iter().cloned().collect(), Duration::ZERO).await;
+        let shared = self.shared.clone();
+        shared.observe_tables(targets.iter().cloned().collect(), Duration::ZERO).await;
         // The committer shows a table whose commits wait under the target's name.
         for target in targets.iter().chain([table]) {
-self.station.watch.give_up(target.clone());
-}
-        targets.retain(|target| self.station.watch.last(target).absent_since.is_none());
+            self.shared.watch.give_up(target.clone());
+        }
+        targets.retain(|target| self.shared.watch.last(target).absent_since.is_none());
         self.state.target_ids.keep_targets(table, &targets);
     }
 }

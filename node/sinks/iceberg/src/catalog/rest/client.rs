@@ -112,6 +112,6 @@ impl Client {
         let token = answer["access_token"].as_str().ok_or_else(|| refused("give an OAuth2 token", status, &answer))?;
         let life = Duration::from_secs(answer["expires_in"].as_u64().unwrap_or(3600).min(86_400));
         *cached = Some((token.to_owned(), Instant::now() + life / 2));
-Ok(Some(token.to_owned()))
+        Ok(Some(token.to_owned()))
     }
 }

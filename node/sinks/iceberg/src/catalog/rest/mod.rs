@@ -15,7 +15,7 @@ use reqwest::StatusCode;
 use serde_json::{Value, json};
 use tailrace_change::{Error, ErrorKind, Result, TableName};
 
-use super::{Catalog, Loaded, NewTable, table_location};
+use super::{Catalog, LoadedTable, NewTable, table_location};
 use crate::error::cannot;
 use crate::store::Store;
 
@@ -83,7 +83,7 @@ impl Rest {
 
 #[async_trait]
 impl Catalog for Rest {
-    async fn load(&self, name: &TableName) -> Result<Option<Loaded>> {
+    async fn load(&self, name: &TableName) -> Result<Option<LoadedTable>> {
         let (status, mut answer) = self.get_table(name).await?;
         if status == StatusCode::NOT_FOUND && self.is_about_the_table(&answer).await? {
             return Ok(None);
@@ -91,7 +91,7 @@ impl Catalog for Rest {
         if status != StatusCode::OK || !answer["metadata"].is_object() {
             return Err(refused(&format!("load table {name}"), status, &answer));
         }
-        let table = Loaded::parse(name, answer["metadata"].take(), String::new(), Value::Null)?;
+        let table = LoadedTable::parse(name, answer["metadata"].take(), String::new(), Value::Null)?;
         if let Some(store) = &self.store {
             vended::grant(&self.client, store, &table, &answer);
         }
@@ -131,9 +131,14 @@ impl Catalog for Rest {
         Err(error)
     }
 
-    async fn commit(&self, base: &Loaded, requires: Vec<TableRequirement>, updates: Vec<TableUpdate>) -> Result<bool> {
+    async fn commit(
+        &self,
+        base: &LoadedTable,
+        requires: Vec<TableRequirement>,
+        updates: Vec<TableUpdate>,
+    ) -> Result<bool> {
         let name = &base.name;
-let updates = one_snapshot_each(updates);
+        let updates = one_snapshot_each(updates);
         let identifier = json!({"namespace": [name.database], "name": name.table});
         let request = json!({"identifier": identifier, "requirements": requires, "updates": updates});
         let (status, mut answer) = self.client.post(&table_path(name), &request).await?;
@@ -144,9 +149,9 @@ let updates = one_snapshot_each(updates);
         if status.is_client_error() {
             return Err(refused(&doing, status, &answer));
         }
-        let shows_it = |table: &Loaded| table.metadata.uuid() == base.metadata.uuid() && table.shows(&updates);
+        let shows_it = |table: &LoadedTable| table.metadata.uuid() == base.metadata.uuid() && table.shows(&updates);
         if status.is_success() && answer["metadata"].is_object() {
-            let after = Loaded::parse(name, answer["metadata"].take(), String::new(), Value::Null)?;
+            let after = LoadedTable::parse(name, answer["metadata"].take(), String::new(), Value::Null)?;
             if shows_it(&after) {
                 return Ok(true);
             }

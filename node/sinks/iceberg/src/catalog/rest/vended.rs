@@ -8,11 +8,11 @@ use serde_json::Value;
 use tailrace_change::{Result, TableName};
 
 use super::client::{Client, refused, table_path};
-use crate::catalog::Loaded;
-use crate::store::{Access, Renewal, Store};
+use crate::catalog::LoadedTable;
+use crate::store::{CredentialSource, Store, VendedCredentials};
 
 /// From now on the store uses what the answer holds for the table's folders.
-pub fn grant(client: &Arc<Client>, store: &Store, table: &Loaded, answer: &Value) {
+pub fn grant(client: &Arc<Client>, store: &Store, table: &LoadedTable, answer: &Value) {
     // A prefix may be as short as "s3" though its credentials serve this table alone, so they get only its folders.
     let home = table.metadata.location().trim_end_matches('/');
     let within = listed(answer).map(|(prefix, _)| prefix).filter(|prefix| prefix.starts_with(&format!("{home}/")));
@@ -32,16 +32,16 @@ fn listed(answer: &Value) -> impl Iterator<Item = (&str, &Value)> {
 }
 
 /// The entry with the longest matching prefix counts, and what it lacks comes from the table's `config`.
-fn access_to(folder: &str, answer: &Value) -> Option<Access> {
+fn access_to(folder: &str, answer: &Value) -> Option<VendedCredentials> {
     let folder = format!("{folder}/");
-let general = &answer["config"];
+    let general = &answer["config"];
     let longest =
         listed(answer).filter(|(prefix, _)| folder.starts_with(prefix)).max_by_key(|(prefix, _)| prefix.len());
     let own = longest.map_or(general, |(_, config)| config);
     let text = |key: &str| own[key].as_str().map(String::from);
     let setting = |key: &str| text(key).or_else(|| general[key].as_str().map(String::from));
     let expires = text("s3.session-token-expires-at-ms").and_then(|millis| millis.parse().ok());
-    Some(Access {
+    Some(VendedCredentials {
         key_id: text("s3.access-key-id")?,
         secret: text("s3.secret-access-key")?,
         token: text("s3.session-token"),
@@ -58,8 +58,8 @@ struct Renewer {
 }
 
 #[async_trait]
-impl Renewal for Renewer {
-    async fn renew(&self) -> Result<Access> {
+impl CredentialSource for Renewer {
+    async fn renew(&self) -> Result<VendedCredentials> {
         let path = table_path(&self.table);
         let (_, answer) = self.client.get_with_credentials(&[&path[..], &["credentials"]].concat()).await?;
         if let Some(access) = access_to(&self.folder, &answer) {

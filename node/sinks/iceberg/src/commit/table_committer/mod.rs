@@ -15,49 +15,50 @@ use uuid::Uuid;
 
 use super::columns::{self, Shards};
 use super::compaction::Compacted;
-use super::deletes::Deletes;
+use super::deletes::DeleteFileCache;
 use super::held;
-use super::held_copies::Copies;
-use super::index::Shelf;
-use super::listing::{Listing, LiveFile, partition_type};
-use super::mirror::Mirror;
-use super::snapshot::{Attempt, Edit};
-use super::orphans::Suspects;
-use crate::catalog::Loaded;
+use super::held_copies::HeldCopies;
+use super::index::IndexStore;
+use super::manifest_cache::{LiveFile, ManifestCache, partition_type};
+use super::mirror::MirrorResolver;
+use super::orphans::OrphanCandidates;
+use super::snapshot::{CommitAttempt, SnapshotEdit};
+use crate::catalog::LoadedTable;
 use crate::error::{absent, cannot};
+use crate::file_names::FileNames;
 use crate::files::{ParquetFile, describe};
-use crate::file_names::Names;
-use crate::lake::Lake;
-use crate::plan::{PlannedFile, TablePlan, Work, WorkList};
+use crate::plan::{PlannedFile, TablePlan, TableWork, WorkList};
 use crate::schema::is_schema_unchanged;
-use crate::write::Station;
+use crate::warehouse::Warehouse;
+use crate::write::SharedWriter;
 
 const ATTEMPTS: usize = 10;
+
 #[derive(PartialEq)]
 enum Outcome {
-    Settled,
+    Applied,
     /// Several plans together would change no file.
     NoChange,
 }
 
-pub struct Keeper {
-    station: Arc<Station>,
+pub struct TableCommitter {
+    shared: Arc<SharedWriter>,
     name: TableName,
-    listing: Listing,
-    deletes: Deletes,
-    mirror: Mirror,
+    manifest_cache: ManifestCache,
+    deletes: DeleteFileCache,
+    mirror: MirrorResolver,
     compaction: Option<Job<Compacted>>,
     /// Something has been committed since compaction last found nothing to do.
     may_compact: bool,
     /// This job deletes the files of expired snapshots, and orphans.
-    sweeping: Option<Job<Option<Suspects>>>,
-    suspects: Option<Suspects>,
+    sweeping: Option<Job<Option<OrphanCandidates>>>,
+    orphan_candidates: Option<OrphanCandidates>,
     swept: Option<Instant>,
     /// The pipeline had these shards at the last search for fields to drop.
     shards: Option<Arc<Shards>>,
     /// Some fields stay only for shards that still use them.
     awaits_shards: bool,
-    copies: Copies,
+    copies: HeldCopies,
     /// The catalog has not shown the table since this time.
     absent_since: Option<Instant>,
     /// The table's work has waited since this time.
@@ -70,12 +71,12 @@ pub struct Keeper {
 /// summary, it outlasts expiry.
 pub const APPLIED: &str = "tailrace.applied.";
 
-fn applied(table: &Loaded, series: &str) -> u64 {
+fn applied(table: &LoadedTable, series: &str) -> u64 {
     table.property(&format!("{APPLIED}{series}")).and_then(|number| number.parse().ok()).unwrap_or(0)
 }
 
 fn may_delete_rows(plan: &TablePlan) -> bool {
-!plan.clears.is_empty() || plan.files.iter().any(|file| !file.identity.is_empty())
+    !plan.clears.is_empty() || plan.files.iter().any(|file| !file.identity.is_empty())
 }
 
 fn contended() -> Error {
@@ -86,31 +87,42 @@ fn contended() -> Error {
     )
 }
 
-impl Keeper {
-    pub fn new(station: Arc<Station>, name: TableName, shelf: Arc<Shelf>) -> Self {
-        Self { station, name, listing: Listing::default(), deletes: Deletes::default(), mirror: Mirror::new(shelf), compaction: None, may_compact: true,
-sweeping: None, suspects: None, swept: None, shards: None, awaits_shards: true,
-            copies: Copies::default(),
+impl TableCommitter {
+    pub fn new(shared: Arc<SharedWriter>, name: TableName, index_store: Arc<IndexStore>) -> Self {
+        Self {
+            shared,
+            name,
+            manifest_cache: ManifestCache::default(),
+            deletes: DeleteFileCache::default(),
+            mirror: MirrorResolver::new(index_store),
+            compaction: None,
+            may_compact: true,
+            sweeping: None,
+            orphan_candidates: None,
+            swept: None,
+            shards: None,
+            awaits_shards: true,
+            copies: HeldCopies::default(),
             absent_since: None,
             failing_since: None,
             offered_to: None,
         }
     }
 
-    async fn load(&mut self) -> Result<Option<Loaded>> {
-        let Some(table) = self.station.lake.catalog.load(&self.name).await? else {
+    async fn load(&mut self) -> Result<Option<LoadedTable>> {
+        let Some(table) = self.shared.warehouse.catalog.load(&self.name).await? else {
             self.absent_since.get_or_insert_with(Instant::now);
             return Ok(None);
         };
         self.absent_since = None;
-        self.station.require_standing(&table).await?;
-        table.require_writable(self.station.lake.config.mode)?;
-        self.listing.update(&self.station.lake.store, &table).await?;
-Ok(Some(table))
+        self.shared.require_ownership(&table).await?;
+        table.require_writable(self.shared.warehouse.config.mode)?;
+        self.manifest_cache.update(&self.shared.warehouse.store, &table).await?;
+        Ok(Some(table))
     }
 
     /// Work waits for a table that the catalog does not show, since it may still be there.
-    async fn load_for_work(&mut self) -> Result<Loaded> {
+    async fn load_for_work(&mut self) -> Result<LoadedTable> {
         let table = self.load().await?.ok_or_else(|| absent(&self.name))?;
         if *self.offered_to.get_or_insert(table.metadata.uuid()) != table.metadata.uuid() {
             return Err(Error::new(
@@ -127,54 +139,54 @@ Ok(Some(table))
         self.awaits_shards && self.shards.as_ref() != Some(shards)
     }
 
-    pub async fn apply(&mut self, lists: &[&WorkList], work: &[&Work], shards: &Arc<Shards>) -> Result<()> {
+    pub async fn apply(&mut self, lists: &[&WorkList], work: &[&TableWork], shards: &Arc<Shards>) -> Result<()> {
         self.offered_to = None;
-        let agreed = self.station.watch.take_agreement(&self.name);
+        let agreed = self.shared.watch.take_agreement(&self.name);
         let is_agreed = |since: Option<Instant>| since.is_some() && agreed > since;
         let mut outcome = self.apply_in_order(lists, work, shards, is_agreed(self.failing_since)).await;
         if is_agreed(self.absent_since) {
             tracing::warn!("table {} is gone, as the operator has agreed, and so are the rows for it", self.name);
             self.absent_since = None;
-outcome = Ok(());
+            outcome = Ok(());
         }
         if outcome.is_ok() {
-self.failing_since = None;
-} else {
-self.failing_since.get_or_insert_with(Instant::now);
-}
+            self.failing_since = None;
+        } else {
+            self.failing_since.get_or_insert_with(Instant::now);
+        }
         outcome
     }
 
     async fn apply_in_order(
         &mut self,
         lists: &[&WorkList],
-        work: &[&Work],
+        work: &[&TableWork],
         shards: &Arc<Shards>,
         skips_missing: bool,
     ) -> Result<()> {
-        let lake = self.station.lake.clone();
+        let warehouse = self.shared.warehouse.clone();
         if self.is_due(shards) || work.iter().any(|it| !it.table.mappings.is_empty()) {
             self.follow_columns(work, shards).await?;
         }
         for list in lists {
             let table = self.load_for_work().await?;
             let is_due = list.through.iter().any(|(series, number)| *number > applied(&table, series));
-            let is_skipped = skips_missing && held::is_given_up(&lake, &list.location).await?;
+            let is_skipped = skips_missing && held::is_given_up(&warehouse, &list.location).await?;
             if table.metadata.uuid() == list.uuid && is_due && !is_skipped {
-                let listed = held::read_list(&lake, list).await?;
+                let listed = held::read_list(&warehouse, list).await?;
                 self.apply_rows(&Vec::from_iter(&listed), skips_missing).await?;
             }
         }
         self.apply_rows(work, skips_missing).await
     }
 
-    async fn apply_rows(&mut self, work: &[&Work], skips_missing: bool) -> Result<()> {
+    async fn apply_rows(&mut self, work: &[&TableWork], skips_missing: bool) -> Result<()> {
         let remaining;
-let mut plans = work.to_vec();
-if skips_missing {
-remaining = held::without_missing_files(&self.station.lake, work).await?;
-plans = remaining.iter().collect();
-}
+        let mut plans = work.to_vec();
+        if skips_missing {
+            remaining = held::without_missing_files(&self.shared.warehouse, work).await?;
+            plans = remaining.iter().collect();
+        }
         plans.retain(|work| work.has_rows());
         if plans.is_empty() {
             return Ok(());
@@ -188,21 +200,23 @@ plans = remaining.iter().collect();
         Ok(())
     }
 
-    async fn follow_columns(&mut self, work: &[&Work], shards: &Arc<Shards>) -> Result<()> {
-        let station = self.station.clone();
+    async fn follow_columns(&mut self, work: &[&TableWork], shards: &Arc<Shards>) -> Result<()> {
+        let shared = self.shared.clone();
         for _ in 0..ATTEMPTS {
             let table = self.load_for_work().await?;
             let (mut updates, awaits_shards) =
-                columns::follow(&station.lake, &table, &self.listing, work, shards).await?;
+                columns::follow(&shared.warehouse, &table, &self.manifest_cache, work, shards).await?;
             // A table that has had no rows yet must name its writer too.
             if !updates.is_empty() {
-                let claim = station.fence.claim(&table, &station.names().await?.series);
+                let claim = shared.fence.claim(&table, &shared.names().await?.series);
                 updates.extend(claim.map(|claim| TableUpdate::SetProperties { updates: [claim].into() }));
             }
-            require_duty(&station)?;
-            if updates.is_empty() || station.lake.catalog.commit(&table, is_schema_unchanged(&table), updates).await? {
+            require_committer_role(&shared)?;
+            if updates.is_empty()
+                || shared.warehouse.catalog.commit(&table, is_schema_unchanged(&table), updates).await?
+            {
                 self.shards = Some(shards.clone());
-self.awaits_shards = awaits_shards;
+                self.awaits_shards = awaits_shards;
                 return Ok(());
             }
         }
@@ -210,11 +224,11 @@ self.awaits_shards = awaits_shards;
     }
 
     /// Each attempt checks what the table has, finds the dead rows and commits, all from one load of it.
-    async fn apply_together(&mut self, plans: &[&Work]) -> Result<Outcome> {
-        let station = self.station.clone();
-let started = Instant::now();
-        let lake = &*station.lake;
-let names = station.names().await?;
+    async fn apply_together(&mut self, plans: &[&TableWork]) -> Result<Outcome> {
+        let shared = self.shared.clone();
+        let started = Instant::now();
+        let warehouse = &*shared.warehouse;
+        let names = shared.names().await?;
         for _ in 0..ATTEMPTS {
             let table = self.load_for_work().await?;
             let is_for_it = |plan: &TablePlan| table.metadata.uuid() == plan.uuid;
@@ -222,75 +236,84 @@ let names = station.names().await?;
                 plans.iter().filter(|it| is_for_it(&it.table) && it.number > applied(&table, &it.series)).collect();
             let mut properties: HashMap<_, _> =
                 due.iter().map(|it| (format!("{APPLIED}{}", it.series), it.number.to_string())).collect();
-            properties.extend(station.fence.claim(&table, &names.series));
+            properties.extend(shared.fence.claim(&table, &names.series));
             let due: Vec<_> = due.iter().map(|it| &it.table).collect();
 
             let planned: Vec<_> = due.iter().flat_map(|plan| &plan.files).collect();
             let added = self.manifest_entries(names, &table, &planned).await?;
-            let mut edit = Edit { added, properties, ..Edit::default() };
-            let attempt = Attempt { lake, names, table: &table, listing: &self.listing };
+            let mut edit = SnapshotEdit { added, properties, ..SnapshotEdit::default() };
+            let attempt = CommitAttempt { warehouse, names, table: &table, manifest_cache: &self.manifest_cache };
             if due.iter().copied().any(may_delete_rows) {
                 let added: Vec<_> = edit.added.iter().map(|(file, _)| file.clone()).collect();
-                let already = self.deletes.update(&lake.store, &self.listing).await?;
+                let already = self.deletes.update(&warehouse.store, &self.manifest_cache).await?;
                 let mut newly = self.mirror.resolve(&attempt, &due, &added).await?;
                 newly.retain(|file, rows| {
                     if let Some(dead) = already.get(file) {
-*rows -= dead;
-}
+                        *rows -= dead;
+                    }
                     !rows.is_empty()
                 });
                 self.deletes.record(&attempt, &mut edit, &already, newly).await?;
             }
             if edit.added.is_empty() && edit.removed.is_empty() {
-                return Ok(if due.len() > 1 { Outcome::NoChange } else { Outcome::Settled });
+                return Ok(if due.len() > 1 { Outcome::NoChange } else { Outcome::Applied });
             }
-            if commit(&station, &attempt, edit).await? {
-                let files: usize = self.listing.manifests.iter().map(|(_, files)| files.len()).sum();
-let ms = started.elapsed().as_millis();
+            if commit(&shared, &attempt, edit).await? {
+                let files: usize = self.manifest_cache.manifests.iter().map(|(_, files)| files.len()).sum();
+                let ms = started.elapsed().as_millis();
                 tracing::debug!(table = %self.name, files, ms, "committed");
                 self.may_compact = true;
-                self.copies.release(lake, planned).await;
-                return Ok(Outcome::Settled);
+                self.copies.release(warehouse, planned).await;
+                return Ok(Outcome::Applied);
             }
         }
         Err(contended())
     }
 
     /// Returns the entries of the planned data files. A file in the holding folder is copied to the table's own first.
-async fn manifest_entries(&mut self, names: &Names, table: &Loaded, planned: &[&PlannedFile]) -> Result<Vec<(Arc<LiveFile>, DataFile)>> {
-let lake = &*self.station.lake;
-let mut placed = Vec::with_capacity(planned.len());
-for file in planned {
-placed.push(self.copies.of(lake, names, table, file).await?);
-}
-let reads: Vec<_> = placed.iter().map(|file| entry(lake, table, file).boxed()).collect();
-let entries: Vec<_> = stream::iter(reads).buffered(8).boxed().try_collect().await?;
-Ok(entries.into_iter().flatten().collect())
-}
-
+    async fn manifest_entries(
+        &mut self,
+        names: &FileNames,
+        table: &LoadedTable,
+        planned: &[&PlannedFile],
+    ) -> Result<Vec<(Arc<LiveFile>, DataFile)>> {
+        let warehouse = &*self.shared.warehouse;
+        let mut placed = Vec::with_capacity(planned.len());
+        for file in planned {
+            placed.push(self.copies.of(warehouse, names, table, file).await?);
+        }
+        let reads: Vec<_> = placed.iter().map(|file| entry(warehouse, table, file).boxed()).collect();
+        let entries: Vec<_> = stream::iter(reads).buffered(8).boxed().try_collect().await?;
+        Ok(entries.into_iter().flatten().collect())
+    }
 }
 
 /// A former committer could commit only what the present one would; it is stopped here all the same.
-fn require_duty(station: &Station) -> Result<()> {
+fn require_committer_role(shared: &SharedWriter) -> Result<()> {
     let resigned =
         || Error::new(ErrorKind::LeaseLost, "this node no longer commits for the pipeline", "Another goes on.");
-    if station.plans.duty().commits { Ok(()) } else { Err(resigned()) }
+    if shared.plans.duty().commits { Ok(()) } else { Err(resigned()) }
 }
 
-async fn commit(station: &Station, attempt: &Attempt<'_>, edit: Edit) -> Result<bool> {
-    require_duty(station)?;
+async fn commit(shared: &SharedWriter, attempt: &CommitAttempt<'_>, edit: SnapshotEdit) -> Result<bool> {
+    require_committer_role(shared)?;
     attempt.commit(edit).await
 }
 
 /// Returns `None` for a file of keys, which never joins the table.
-async fn entry(lake: &Lake, table: &Loaded, file: &PlannedFile) -> Result<Option<(Arc<LiveFile>, DataFile)>> {
+async fn entry(
+    warehouse: &Warehouse,
+    table: &LoadedTable,
+    file: &PlannedFile,
+) -> Result<Option<(Arc<LiveFile>, DataFile)>> {
     let Some(partition) = &file.partition else { return Ok(None) };
     let kinds = Type::Struct(partition_type(table, partition.spec)?);
     let values = match Literal::try_from_json(partition.values.clone(), &kinds).map_err(cannot("read a plan"))? {
         Some(Literal::Struct(values)) => values,
         _ => Struct::empty(),
     };
-    let footer = ParquetFile::new(&lake.store, &file.location, file.bytes).footer().await.map_err(held::unreadable)?;
+    let footer =
+        ParquetFile::new(&warehouse.store, &file.location, file.bytes).footer().await.map_err(held::unreadable)?;
     let mut entry = describe(&file.location, file.bytes, &footer, table.metadata.current_schema());
     let entry = entry.partition_spec_id(partition.spec).partition(values).build().map_err(cannot("read a plan"))?;
     Ok(Some((LiveFile::new(table, partition.spec, &entry)?, entry)))

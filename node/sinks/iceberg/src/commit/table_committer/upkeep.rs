@@ -10,8 +10,8 @@ use tailrace_supervision::contained;
 use tokio::sync::Semaphore;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{ATTEMPTS, Keeper, commit, contended};
-use crate::commit::snapshot::Attempt;
+use super::{ATTEMPTS, TableCommitter, commit, contended};
+use crate::commit::snapshot::CommitAttempt;
 use crate::commit::{compaction, expiry, orphans};
 use crate::error::cannot;
 
@@ -24,22 +24,22 @@ static SWEEP_PERMITS: Semaphore = Semaphore::const_new(2);
 pub type Job<T> = AbortOnDropHandle<Result<T>>;
 
 fn spawn_job<T: Send + 'static>(work: impl Future<Output = Result<T>> + Send + 'static) -> Job<T> {
-AbortOnDropHandle::new(tokio::spawn(contained(work)))
+    AbortOnDropHandle::new(tokio::spawn(contained(work)))
 }
 
 fn joined<T>(outcome: Result<Result<T>, tokio::task::JoinError>) -> Result<T> {
     outcome.map_err(cannot("finish its upkeep"))?
 }
 
-impl Keeper {
-pub async fn keep_up(&mut self) -> Result<()> {
-        let upkeep = self.station.lake.config.upkeep.clone();
+impl TableCommitter {
+    pub async fn run_upkeep(&mut self) -> Result<()> {
+        let upkeep = self.shared.warehouse.config.upkeep.clone();
         self.finish_compaction(false).await?;
         if upkeep.compact && self.compaction.is_none() && std::mem::take(&mut self.may_compact) {
             self.start_compaction().await?;
         }
         if let Some(job) = self.sweeping.take_if(|job| job.is_finished()) {
-            self.suspects = joined(job.await)?;
+            self.orphan_candidates = joined(job.await)?;
         }
         let period = (upkeep.keep_snapshots / 4).clamp(Duration::from_secs(1), upkeep.orphan_age);
         if self.sweeping.is_none() && self.swept.is_none_or(|swept| swept.elapsed() > period) {
@@ -51,14 +51,14 @@ pub async fn keep_up(&mut self) -> Result<()> {
 
     async fn start_compaction(&mut self) -> Result<()> {
         let Some(table) = self.load().await?.filter(|table| !table.has_row_lineage()) else { return Ok(()) };
-        let lake = self.station.lake.clone();
-        let dead = self.deletes.update(&lake.store, &self.listing).await?;
-        let merges = compaction::choose(&self.listing, &dead, lake.config.upkeep.file_size.0);
+        let warehouse = self.shared.warehouse.clone();
+        let dead = self.deletes.update(&warehouse.store, &self.manifest_cache).await?;
+        let merges = compaction::choose(&self.manifest_cache, &dead, warehouse.config.upkeep.file_size.0);
         if merges.is_empty() {
             return Ok(());
         }
         let is_quick = merges.iter().map(compaction::Merge::bytes).sum::<u64>() < QUICK_BYTES;
-        let job = compaction::run(lake, self.station.names().await?.clone(), table.into(), merges);
+        let job = compaction::run(warehouse, self.shared.names().await?.clone(), table.into(), merges);
         self.compaction = Some(spawn_job(job));
         self.finish_compaction(is_quick).await
     }
@@ -69,23 +69,27 @@ pub async fn keep_up(&mut self) -> Result<()> {
         let Ok(outcome) = tokio::time::timeout(longest_wait, job).await else { return Ok(()) };
         self.compaction = None;
         let compacted = joined(outcome)?;
-let station = self.station.clone();
+        let shared = self.shared.clone();
         for _ in 0..ATTEMPTS {
             let Some(table) = self.load().await?.filter(|table| !table.has_row_lineage()) else { return Ok(()) };
-            let dead = self.deletes.update(&station.lake.store, &self.listing).await?;
-            let (mut edit, died) = compacted.edit(&table, &self.listing, &dead)?;
+            let dead = self.deletes.update(&shared.warehouse.store, &self.manifest_cache).await?;
+            let (mut edit, died) = compacted.edit(&table, &self.manifest_cache, &dead)?;
             self.may_compact = true;
             if edit.removed.is_empty() {
                 return Ok(());
             }
-            let attempt =
-                Attempt { lake: &station.lake, names: station.names().await?, table: &table, listing: &self.listing };
+            let attempt = CommitAttempt {
+                warehouse: &shared.warehouse,
+                names: shared.names().await?,
+                table: &table,
+                manifest_cache: &self.manifest_cache,
+            };
             self.deletes.record(&attempt, &mut edit, &dead, died).await?;
-            if compacted.started.elapsed() > station.lake.config.upkeep.time_to_hand_in() {
+            if compacted.started.elapsed() > shared.warehouse.config.upkeep.submit_deadline() {
                 let cause = "a compaction took so long that its files could be taken for orphans";
                 return Err(Error::new(ErrorKind::Unavailable, cause, "Raise sink.upkeep.orphan_age."));
             }
-            if commit(&station, &attempt, edit).await? {
+            if commit(&shared, &attempt, edit).await? {
                 return Ok(());
             }
         }
@@ -93,30 +97,32 @@ let station = self.station.clone();
     }
 
     async fn start_sweep(&mut self) -> Result<()> {
-        let station = self.station.clone();
-let name = self.name.clone();
-        let upkeep = &station.lake.config.upkeep;
-        let Some(table) = station.lake.catalog.load(&name).await? else { return Ok(()) };
-        if table.require_writable(station.lake.config.mode).is_err() || station.require_standing(&table).await.is_err()
+        let shared = self.shared.clone();
+        let name = self.name.clone();
+        let upkeep = &shared.warehouse.config.upkeep;
+        let Some(table) = shared.warehouse.catalog.load(&name).await? else { return Ok(()) };
+        if table.require_writable(shared.warehouse.config.mode).is_err()
+            || shared.require_ownership(&table).await.is_err()
         {
             return Ok(());
         }
         let uuid = table.metadata.uuid();
-        let gone = if station.plans.duty().commits { expiry::expire(&station.lake, &table).await? } else { Vec::new() };
-        let suspects = self.suspects.take();
+        let gone =
+            if shared.plans.duty().commits { expiry::expire(&shared.warehouse, &table).await? } else { Vec::new() };
+        let orphan_candidates = self.orphan_candidates.take();
         let seeks_orphans =
-            upkeep.remove_orphans && suspects.as_ref().is_none_or(|it| it.since.elapsed() > upkeep.orphan_age);
+            upkeep.remove_orphans && orphan_candidates.as_ref().is_none_or(|it| it.since.elapsed() > upkeep.orphan_age);
         self.sweeping = Some(spawn_job(async move {
-let _turn = SWEEP_PERMITS.acquire().await;
-if !gone.is_empty() {
-expiry::delete_expired(&station.lake, &name, uuid, gone).await?;
-}
-if !seeks_orphans {
-return Ok(suspects);
-}
-orphans::remove_orphans(&station.lake, &*station.plans, station.names().await?, &name, suspects).await
-}));
+            let _turn = SWEEP_PERMITS.acquire().await;
+            if !gone.is_empty() {
+                expiry::delete_expired(&shared.warehouse, &name, uuid, gone).await?;
+            }
+            if !seeks_orphans {
+                return Ok(orphan_candidates);
+            }
+            orphans::remove_orphans(&shared.warehouse, &*shared.plans, shared.names().await?, &name, orphan_candidates)
+                .await
+        }));
         Ok(())
     }
 }
-

@@ -8,7 +8,7 @@ use tailrace_change::Error;
 use tailrace_connector::{FencingToken, ParkedTable, Progress};
 
 #[derive(Default)]
-pub struct Roster {
+pub struct TaskRegistry {
     members: Mutex<BTreeMap<String, Member>>,
     last_problem: Mutex<Option<String>>,
     /// This node holds back the commits of these tables.
@@ -16,7 +16,7 @@ pub struct Roster {
 }
 
 struct Member {
-    claim: FencingToken,
+    token: FencingToken,
     parked: Vec<ParkedTable>,
     stored: Option<String>,
     /// The task's checkpoints name the local warehouse with this id.
@@ -33,12 +33,12 @@ impl Member {
     }
 }
 
-impl Roster {
-    pub fn enter(&self, claim: &FencingToken, stored: Option<String>, folder: Option<String>, progress: Arc<Progress>) {
-        let claim = claim.clone();
-let parked = Vec::new();
-        let member = Member { claim, parked, stored, folder, progress, is_open: true, has_caught_up: false };
-        self.members.lock().insert(member.claim.shard.clone(), member);
+impl TaskRegistry {
+    pub fn enter(&self, token: &FencingToken, stored: Option<String>, folder: Option<String>, progress: Arc<Progress>) {
+        let token = token.clone();
+        let parked = Vec::new();
+        let member = Member { token, parked, stored, folder, progress, is_open: true, has_caught_up: false };
+        self.members.lock().insert(member.token.shard.clone(), member);
     }
 
     pub fn park(&self, shard: &str, parked: Vec<ParkedTable>) {
@@ -51,23 +51,23 @@ let parked = Vec::new();
     pub fn hold(&self, held: Vec<ParkedTable>) {
         let members = self.members.lock();
         let previous = std::mem::replace(&mut *self.held.lock(), held.clone());
-if previous != held {
-for member in members.values() {
-member.report(&held);
-}
+        if previous != held {
+            for member in members.values() {
+                member.report(&held);
+            }
         }
     }
 
     /// Returns a task that is running, with its stored checkpoint.
     pub fn any_stored(&self) -> Option<(FencingToken, String)> {
         let members = self.members.lock();
-        members.values().filter(|member| member.is_open).find_map(|it| Some((it.claim.clone(), it.stored.clone()?)))
+        members.values().filter(|member| member.is_open).find_map(|it| Some((it.token.clone(), it.stored.clone()?)))
     }
 
     pub fn leave(&self, shard: &str) {
         if let Some(member) = self.members.lock().get_mut(shard) {
-member.is_open = false;
-}
+            member.is_open = false;
+        }
     }
 
     pub fn has_left(&self, shard: &str) -> bool {
@@ -94,27 +94,29 @@ member.is_open = false;
         self.members.lock().get(shard)?.stored.clone()
     }
 
-    pub fn note_stored(&self, shard: String, checkpoint: String) {
+    pub fn record_stored(&self, shard: String, checkpoint: String) {
         self.members.lock().entry(shard).and_modify(|member| member.stored = Some(checkpoint));
     }
 
     /// Returns how many tasks have caught up by now.
-    pub fn note_caught_up(&self, shard: &str) -> usize {
+    pub fn record_caught_up(&self, shard: &str) -> usize {
         let mut members = self.members.lock();
         if let Some(member) = members.get_mut(shard) {
-member.has_caught_up = true;
-}
+            member.has_caught_up = true;
+        }
         members.values().filter(|member| member.has_caught_up).count()
     }
 
-    pub fn tell(&self, problem: Option<&Error>) {
+    pub fn report_commit_error(&self, problem: Option<&Error>) {
         let cause = problem.map(|problem| problem.cause.clone());
         let previous = std::mem::replace(&mut *self.last_problem.lock(), cause.clone());
-if previous != cause && let Some(problem) = problem {
-tracing::warn!("a commit will be tried again: {problem}. {}", problem.fix);
-}
-for member in self.members.lock().values() {
-member.progress.held_up(problem.cloned());
-}
+        if previous != cause
+            && let Some(problem) = problem
+        {
+            tracing::warn!("a commit will be tried again: {problem}. {}", problem.fix);
+        }
+        for member in self.members.lock().values() {
+            member.progress.held_up(problem.cloned());
+        }
     }
 }

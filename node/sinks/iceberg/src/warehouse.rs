@@ -6,11 +6,10 @@ use tailrace_change::{Column, Error, ErrorKind, Result, TableName};
 use tailrace_connector::SchemaProvider;
 use uuid::Uuid;
 
-
 use crate::IcebergConfig;
 use crate::catalog::{self, Catalog};
 use crate::config::{CatalogType, Mode};
-use crate::routing::{Router, Way};
+use crate::routing::{Router, TableRoute};
 use crate::schema::names::is_reserved;
 use crate::store::{Store, split};
 
@@ -18,21 +17,21 @@ const ID_FILE: &str = ".tailrace-id";
 const HOLDING_FOLDER: &str = ".tailrace.held";
 
 /// A pipeline reaches its tables through this catalog and this store.
-pub struct Lake {
+pub struct Warehouse {
     pub config: IcebergConfig,
     pub router: Router,
     pub catalog: Box<dyn Catalog>,
     pub store: Arc<Store>,
-    pub scratch: PathBuf,
+    pub spill_dir: PathBuf,
 }
 
-impl Lake {
-    pub fn open(config: IcebergConfig, scratch: PathBuf) -> Result<Self> {
+impl Warehouse {
+    pub fn open(config: IcebergConfig, spill_dir: PathBuf) -> Result<Self> {
         let aws = Arc::new(Aws::new("sink.aws", config.aws.region.clone(), config.aws.role_arn.clone()));
         let store = Arc::new(Store::new(aws.clone(), config.aws.s3_endpoint.clone()));
         let router =
             Router::new(&config).map_err(|cause| Error::new(ErrorKind::Config, cause, "Correct the pipeline file."))?;
-        Ok(Self { catalog: catalog::open(&config, aws, store.clone())?, router, store, scratch, config })
+        Ok(Self { catalog: catalog::open(&config, aws, store.clone())?, router, store, spill_dir, config })
     }
 
     /// Tells a local warehouse from another at the same path. Without it, a node that lacks the mount would take every
@@ -67,9 +66,9 @@ impl Lake {
     /// Says whether the catalog and the warehouse answer at all. If they do, a table that fails has trouble of its own.
     pub async fn is_reachable(&self) -> bool {
         if self.catalog.load(&TableName::new("tailrace", "check")).await.is_err() {
-return false;
-}
-self.config.catalog_type() != CatalogType::Glue || self.has_folder_id().await.is_ok()
+            return false;
+        }
+        self.config.catalog_type() != CatalogType::Glue || self.has_folder_id().await.is_ok()
     }
 
     pub async fn try_writing(&self, folder: &str) -> Result<()> {
@@ -94,20 +93,19 @@ self.config.catalog_type() != CatalogType::Glue || self.has_folder_id().await.is
 }
 
 #[async_trait::async_trait]
-impl SchemaProvider for Lake {
+impl SchemaProvider for Warehouse {
     async fn columns(&self, source: &TableName) -> Result<Vec<Column>> {
-        let Some(target) = self.router.ways(source).iter().find_map(Way::fixed) else { return Ok(Vec::new()) };
+        let Some(target) = self.router.routes(source).iter().find_map(TableRoute::fixed) else { return Ok(Vec::new()) };
         let Some(table) = self.catalog.load(&target).await? else { return Ok(Vec::new()) };
         let columns = table.metadata.current_schema().as_struct().fields().iter().filter_map(|field| {
             let kind = crate::schema::suggested(field.field_type.as_primitive_type()?)?;
             let name = match field.name.strip_suffix('_') {
-Some(unescaped) if is_reserved(self, unescaped) => unescaped,
-_ if is_reserved(self, &field.name) => return None,
-_ => field.name.as_str(),
-};
+                Some(unescaped) if is_reserved(self, unescaped) => unescaped,
+                _ if is_reserved(self, &field.name) => return None,
+                _ => field.name.as_str(),
+            };
             Some(Column { name: name.to_owned(), kind, nullable: !field.required })
         });
         Ok(columns.collect())
     }
 }
-

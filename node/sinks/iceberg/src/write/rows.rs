@@ -8,12 +8,12 @@ use iceberg::spec::Struct;
 use tailrace_change::{Batch, Change, Op, Row, TableName, TableSchema, Value};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::arrays::{Entry, Labels, record_batch};
-use super::round::Piece;
+use super::arrays::{OutputRow, RowLabels, record_batch};
+use super::pending_files::PlanItem;
 use crate::config::Mode;
-use crate::error::Refusal;
-use crate::routing::Way;
-use crate::schema::{Feed, Layout};
+use crate::error::TableError;
+use crate::routing::TableRoute;
+use crate::schema::{FieldSource, Layout};
 
 /// A change comes with the first of its two numbers, since it may become a delete and an insert.
 pub type Numbered<'a> = (&'a Change, i64);
@@ -29,7 +29,7 @@ pub struct Routed<'a> {
 pub fn route<'a>(
     batch: &'a Batch,
     source: &TableSchema,
-    ways: &[Way],
+    routes: &[TableRoute],
     changes: &[Numbered<'a>],
 ) -> (BTreeMap<TableName, Vec<Routed<'a>>>, usize) {
     let whole = |&numbered: &Numbered<'a>| Routed {
@@ -38,24 +38,25 @@ pub fn route<'a>(
         before: batch.old_key(numbered.0),
         after: batch.after(numbered.0),
     };
-    if ways.iter().all(|way| matches!(way, Way::Always(_))) {
-        let targets = ways.iter().filter_map(Way::fixed).map(|target| (target, changes.iter().map(whole).collect()));
-        return (targets.collect(), if ways.is_empty() { changes.len() } else { 0 });
+    if routes.iter().all(|table_route| matches!(table_route, TableRoute::Always(_))) {
+        let targets =
+            routes.iter().filter_map(TableRoute::fixed).map(|target| (target, changes.iter().map(whole).collect()));
+        return (targets.collect(), if routes.is_empty() { changes.len() } else { 0 });
     }
     let mut routed = BTreeMap::<_, Vec<_>>::new();
-let mut unrouted = 0;
+    let mut unrouted = 0;
     for Routed { numbered, before, after } in changes.iter().map(whole) {
         let mut images = BTreeMap::<TableName, [Option<Row>; 2]>::new();
         for (side, row) in [before, after].into_iter().enumerate() {
-            for target in ways.iter().filter_map(|way| way.target(source, row?)) {
+            for target in routes.iter().filter_map(|table_route| table_route.target(source, row?)) {
                 images.entry(target).or_default()[side] = row;
             }
         }
         let is_routed = match after {
-Some(_) => images.values().any(|[_, new]| new.is_some()),
-None => !images.is_empty(),
-};
-unrouted += usize::from(!is_routed);
+            Some(_) => images.values().any(|[_, new]| new.is_some()),
+            None => !images.is_empty(),
+        };
+        unrouted += usize::from(!is_routed);
         for (target, [before, after]) in images {
             routed.entry(target).or_default().push(Routed { numbered, before, after });
         }
@@ -64,40 +65,40 @@ unrouted += usize::from(!is_routed);
 }
 
 /// Returns the rows to write, and for a mirror the rows whose keys to delete.
-pub fn entries<'a>(batch: &'a Batch, routed: &[Routed<'a>], key: &[usize], mode: Mode) -> [Vec<Entry<'a>>; 2] {
+pub fn entries<'a>(batch: &'a Batch, routed: &[Routed<'a>], key: &[usize], mode: Mode) -> [Vec<OutputRow<'a>>; 2] {
     let [mut rows, mut deleted] = [Vec::with_capacity(routed.len()), Vec::new()];
     let now = tailrace_change::now_micros() / 1000 * 1000;
     for &Routed { numbered: (change, sequence), before, after } in routed {
         let upstream = batch.origins[change.origin as usize].upstream;
         let micros = upstream.map_or(now, |upstream| upstream.micros);
         let offset = upstream.map(|upstream| upstream.offset);
-        let entry = |row, op, sequence| Entry { row: Some(row), op, sequence, micros, offset };
+        let entry = |row, op, sequence| OutputRow { row: Some(row), op, sequence, micros, offset };
         let keeps_key = before.zip(after).is_some_and(|(old, new)| key.iter().all(|it| old.get(*it) == new.get(*it)));
         // Without a key, only the old row tells a reader of the log which row has changed.
         let needs_old = !keeps_key || (key.is_empty() && upstream.is_none());
         if needs_old && let Some(old) = before {
-match mode {
-Mode::Append => rows.push(entry(old, "D", sequence)),
-Mode::Upsert => deleted.push(entry(old, "D", sequence)),
-}
-}
+            match mode {
+                Mode::Append => rows.push(entry(old, "D", sequence)),
+                Mode::Upsert => deleted.push(entry(old, "D", sequence)),
+            }
+        }
         let op = if change.op == Op::Update && keeps_key { "U" } else { "I" };
         if let Some(new) = after {
-rows.push(entry(new, op, sequence + 1));
-}
+            rows.push(entry(new, op, sequence + 1));
+        }
     }
     [rows, deleted]
 }
 
-pub fn pieces(
+pub fn items(
     layout: &Arc<Layout>,
-    [rows, deleted]: &[Vec<Entry>; 2],
-    labels: Labels,
+    [rows, deleted]: &[Vec<OutputRow>; 2],
+    labels: RowLabels,
     mode: Mode,
-) -> Result<Vec<Piece>, Refusal> {
-    let mut pieces = Vec::new();
-let feed = xxh3_64(labels.shard.as_bytes()).rotate_left(1) ^ xxh3_64(labels.source.as_bytes());
-    let mut add = |partition, batch| pieces.push(Piece::Rows { layout: layout.clone(), feed, partition, batch });
+) -> Result<Vec<PlanItem>, TableError> {
+    let mut items = Vec::new();
+    let stream_id = xxh3_64(labels.shard.as_bytes()).rotate_left(1) ^ xxh3_64(labels.source.as_bytes());
+    let mut add = |partition, batch| items.push(PlanItem::Rows { layout: layout.clone(), stream_id, partition, batch });
     if mode == Mode::Upsert {
         require_real_dates(layout, rows, labels)?;
     }
@@ -110,25 +111,26 @@ let feed = xxh3_64(labels.shard.as_bytes()).rotate_left(1) ^ xxh3_64(labels.sour
             add(Some(partition), batch);
         }
     }
-    Ok(pieces)
+    Ok(items)
 }
 
-pub fn split(layout: &Layout, batch: RecordBatch) -> Result<Vec<(Struct, RecordBatch)>, Refusal> {
+pub fn split(layout: &Layout, batch: RecordBatch) -> Result<Vec<(Struct, RecordBatch)>, TableError> {
     let Some(splitter) = &layout.splitter else { return Ok(vec![(Struct::empty(), batch)]) };
-    let parts = splitter.split(&batch).map_err(|error| Refusal::unfit(error.message(), "Change its partition spec"))?;
+    let parts =
+        splitter.split(&batch).map_err(|error| TableError::unfit(error.message(), "Change its partition spec"))?;
     Ok(parts.into_iter().map(|(key, batch)| (key.data().clone(), batch)).collect())
 }
 
 /// Invalid dates become NULL, and as keys they would overwrite each other.
-fn require_real_dates(layout: &Layout, rows: &[Entry], labels: Labels) -> Result<(), Refusal> {
+fn require_real_dates(layout: &Layout, rows: &[OutputRow], labels: RowLabels) -> Result<(), TableError> {
     for (bound, field) in layout.keys.bound.iter().zip(layout.keys.arrow.fields()) {
-        let Feed::Column(column) = bound.feed else { continue };
+        let FieldSource::Column(column) = bound.field_source else { continue };
         if !crate::schema::may_be_no_date(&bound.kind) {
             continue;
         }
         let nulls = rows.iter().filter(|it| it.row.is_some_and(|row| row.get(column) == Value::Null)).count();
         if super::arrays::array(bound, field.data_type(), rows, labels).map_err(unfit)?.null_count() > nulls {
-            return Err(Refusal::unfit(
+            return Err(TableError::unfit(
                 format!("key column {} holds a date that is none, such as 0000-00-00", field.name()),
                 "Correct those rows, or make the table yourself with that column as a string",
             ));
@@ -137,8 +139,8 @@ fn require_real_dates(layout: &Layout, rows: &[Entry], labels: Labels) -> Result
     Ok(())
 }
 
-pub fn unfit(error: arrow_schema::ArrowError) -> Refusal {
-    Refusal::unfit(format!("its rows do not fit: {error}"), "Make that column optional, or a string")
+pub fn unfit(error: arrow_schema::ArrowError) -> TableError {
+    TableError::unfit(format!("its rows do not fit: {error}"), "Make that column optional, or a string")
 }
 
 #[cfg(test)]
@@ -146,12 +148,13 @@ mod tests {
     use tailrace_change::{Cell, Column, DataType, SourceInfo};
 
     use super::*;
-    use crate::schema::{Binding, Lineage};
+    use crate::schema::{Binding, ColumnLineage};
 
     #[tokio::test]
     async fn rows_become_arrow_with_no_allocation_for_each() {
         const ROWS: i64 = 10_000;
-        let kinds = [DataType::Int { bytes: 8, unsigned: false }, DataType::Text, DataType::Timestamp { precision: 6 }];
+        let kinds =
+            [DataType::Int { bytes: 8, uncommitted: false }, DataType::Text, DataType::Timestamp { precision: 6 }];
         let column = |(kind, name): (DataType, &str)| Column { name: name.into(), kind, nullable: false };
         let columns = kinds.into_iter().zip(["id", "name", "at"]).map(column).collect();
         let source = TableSchema::new(TableName::new("d", "t"), columns, vec![0]);
@@ -162,19 +165,25 @@ mod tests {
             batch.cells.extend([Cell::Int(id), Cell::Text(name), Cell::Micros(1)]);
             batch.changes.push(Change::new(Op::Insert, table, origin, first_cell));
         }
-        let (station, _warehouse) = crate::testing::station("1h");
-        let (lake, target, lineage) = (&station.lake, &source.name, &Lineage::default());
-        let binding =
-            Binding { lake, target, source: &source, lineage, previous: None, is_alone: true, keeps_required: false };
+        let (shared, _directory) = crate::testing::shared("1h");
+        let (warehouse, target, lineage) = (&shared.warehouse, &source.name, &ColumnLineage::default());
+        let binding = Binding {
+            warehouse,
+            target,
+            source: &source,
+            lineage,
+            previous: None,
+            is_alone: true,
+            keeps_required: false,
+        };
         let layout = binding.establish().await;
-        let (layout, mode) = (Arc::new(layout.ok().unwrap()), lake.config.mode);
+        let (layout, mode) = (Arc::new(layout.ok().unwrap()), warehouse.config.mode);
         let (changes, labels) =
-            (Vec::from_iter(batch.changes.iter().zip(1..)), Labels { shard: "s", source: "a", target: "b" });
+            (Vec::from_iter(batch.changes.iter().zip(1..)), RowLabels { shard: "s", source: "a", target: "b" });
         let counted = allocation_counter::measure(|| {
-            let (routed, _) = route(&batch, &source, &lake.router.ways(target), &changes);
-            let made =
-                pieces(&layout, &entries(&batch, &routed[target], &layout.key, mode), labels, mode).ok().unwrap();
-            assert!(matches!(&made[..], [Piece::Rows { batch, .. }] if batch.num_rows() == ROWS as usize));
+            let (routed, _) = route(&batch, &source, &warehouse.router.routes(target), &changes);
+            let made = items(&layout, &entries(&batch, &routed[target], &layout.key, mode), labels, mode).ok().unwrap();
+            assert!(matches!(&made[..], [PlanItem::Rows { batch, .. }] if batch.num_rows() == ROWS as usize));
         });
         assert!(counted.count_total < 300, "{} allocations", counted.count_total);
     }

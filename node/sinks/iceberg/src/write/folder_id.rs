@@ -4,14 +4,14 @@ use std::time::{Duration, Instant};
 
 use tailrace_change::{Error, ErrorKind, Result};
 
-use super::{ShardState, Station};
+use super::{ShardState, SharedWriter};
 
 const WAIT_FOR_ID: Duration = Duration::from_secs(10);
 
-impl Station {
+impl SharedWriter {
     /// Returns the id of a local warehouse. `recorded` is the one in the task's checkpoint.
     pub(super) async fn agreed_folder(&self, recorded: Option<String>) -> Result<Option<String>> {
-        if self.lake.config.local_folder().is_none() {
+        if self.warehouse.config.local_folder().is_none() {
             return Ok(None);
         }
         let expected = match recorded {
@@ -21,8 +21,8 @@ impl Station {
         if expected.is_none() {
             self.wait_for_id().await?;
         }
-        let found = self.lake.folder_id().await?;
-        self.lake.require_folder(expected.as_deref(), found.as_deref())?;
+        let found = self.warehouse.folder_id().await?;
+        self.warehouse.require_folder(expected.as_deref(), found.as_deref())?;
         Ok(found)
     }
 
@@ -37,7 +37,7 @@ impl Station {
         }
         for shard in self.plans.pending(true).await?.shards {
             let stored = self.plans.checkpoint(&shard).await?;
-            if let Some(id) = ShardState::resume(&self.lake.config, stored)?.0.folder {
+            if let Some(id) = ShardState::resume(&self.warehouse.config, stored)?.0.folder {
                 return Ok(Some(id));
             }
         }
@@ -48,11 +48,14 @@ impl Station {
     /// Only the committer gives a new folder its id, so a node that has a folder of its own at that path finds none.
     async fn wait_for_id(&self) -> Result<()> {
         let started = Instant::now();
-        while !self.plans.duty().commits && !self.lake.has_folder_id().await? {
+        while !self.plans.duty().commits && !self.warehouse.has_folder_id().await? {
             if started.elapsed() > WAIT_FOR_ID {
                 return Err(Error::new(
                     ErrorKind::Blocked,
-                    format!("sink.warehouse {} is not the folder that the committer has", self.lake.config.warehouse),
+                    format!(
+                        "sink.warehouse {} is not the folder that the committer has",
+                        self.warehouse.config.warehouse
+                    ),
                     "Mount one shared folder on every node.",
                 ));
             }

@@ -13,11 +13,11 @@ use uuid::Uuid;
 
 use crate::config::Mode;
 use crate::error::cannot;
-use crate::files::Spool;
-use crate::file_names::Names;
-use crate::lake::Lake;
+use crate::file_names::FileNames;
+use crate::files::DataFileWriter;
 use crate::plan::{Clear, Partition, PlannedFile, TablePlan};
-use crate::schema::{Group, Layout, Mapping};
+use crate::schema::{Layout, Mapping, MappingGroup};
+use crate::warehouse::Warehouse;
 
 /// Rows wait as Arrow, since an open row group costs much for each column. The limit is for all of a node's pipelines.
 const MOST_WAITING_BYTES: usize = 32 << 20;
@@ -27,12 +27,12 @@ pub const MOST_ROWS: usize = 2_000_000;
 const MOST_FILES: usize = 2000;
 const MOST_MAPPINGS: usize = 5000;
 
-pub enum Piece {
+pub enum PlanItem {
     /// Rows without a partition are the keys of deleted rows.
     Rows {
         layout: Arc<Layout>,
         /// This is a digest of the shard and the source table.
-        feed: u64,
+        stream_id: u64,
         partition: Option<Struct>,
         batch: RecordBatch,
     },
@@ -49,14 +49,14 @@ pub enum Piece {
     },
 }
 
-impl Piece {
+impl PlanItem {
     pub fn bytes(&self) -> usize {
         if let Self::Rows { batch, .. } = self { batch.get_array_memory_size() } else { 0 }
     }
 }
 
 #[derive(Default)]
-pub struct Round {
+pub struct PendingFiles {
     /// The map holds each task's latest checkpoint, by shard.
     pub reached: BTreeMap<String, (FencingToken, String)>,
     pub acks: Vec<Ack>,
@@ -88,88 +88,113 @@ struct OpenFile {
     phase: u32,
     waiting: Vec<RecordBatch>,
     waiting_bytes: usize,
-    spool: Option<Spool>,
+    file_writer: Option<DataFileWriter>,
 }
 
-impl Round {
+impl PendingFiles {
     pub fn is_full(&self) -> bool {
         self.rows >= MOST_ROWS
             || self.files.len() + self.clears.len() >= MOST_FILES
             || self.mappings.len() >= MOST_MAPPINGS
     }
 
-    pub fn add(&mut self, lake: &Lake, piece: Piece) -> Result<()> {
-        let bytes = piece.bytes();
-        match piece {
-Piece::Rows { layout, feed, partition, batch } => {
-let index = self.file_for(lake, layout, feed, partition);
-self.rows += batch.num_rows();
-self.files[index].waiting.push(batch);
-self.files[index].waiting_bytes += bytes;
-let waiting_on_node = WAITING_BYTES.fetch_add(bytes, Relaxed) + bytes;
-if waiting_on_node > MOST_WAITING_BYTES {
-self.spill_fullest(lake)?;
-}
-}
-Piece::Clear { name, uuid, clear } => self.clears.push((name, uuid, clear)),
-Piece::Mapped { name, shard, source, mapping } => {
-self.mappings.insert((mapping.table, shard, source), (name, mapping));
-}
-}
-Ok(())
-}
+    pub fn add(&mut self, warehouse: &Warehouse, item: PlanItem) -> Result<()> {
+        let bytes = item.bytes();
+        match item {
+            PlanItem::Rows { layout, stream_id, partition, batch } => {
+                let index = self.file_for(warehouse, layout, stream_id, partition);
+                self.rows += batch.num_rows();
+                self.files[index].waiting.push(batch);
+                self.files[index].waiting_bytes += bytes;
+                let waiting_on_node = WAITING_BYTES.fetch_add(bytes, Relaxed) + bytes;
+                if waiting_on_node > MOST_WAITING_BYTES {
+                    self.spill_fullest(warehouse)?;
+                }
+            }
+            PlanItem::Clear { name, uuid, clear } => self.clears.push((name, uuid, clear)),
+            PlanItem::Mapped { name, shard, source, mapping } => {
+                self.mappings.insert((mapping.table, shard, source), (name, mapping));
+            }
+        }
+        Ok(())
+    }
 
-/// Returns the index of the file that takes these rows, and opens one if none has room.
-fn file_for(&mut self, lake: &Lake, layout: Arc<Layout>, feed: u64, partition: Option<Struct>) -> usize {
-let identity = if lake.config.mode == Mode::Upsert { layout.identity.clone() } else { Vec::new() };
-let phase = self.phase_of(layout.uuid, feed, &identity);
-let kind = FileKind {
-phase,
-table: layout.uuid,
-columns: if partition.is_some() { layout.rows.digest } else { layout.keys.digest },
-identity,
-partition: partition.clone().map(|values| (layout.spec_id, values)),
-};
-let has_room = |file: &OpenFile| file.spool.as_ref().is_none_or(|it| it.bytes() < lake.config.upkeep.file_size.0);
-if let Some(&index) = self.current.get(&kind) && has_room(&self.files[index]) {
-return index;
-}
-let index = self.files.len();
-self.current.insert(kind, index);
-self.files.push(OpenFile { layout, partition, phase, waiting: Vec::new(), waiting_bytes: 0, spool: None });
-index
-}
+    /// Returns the index of the file that takes these rows, and opens one if none has room.
+    fn file_for(
+        &mut self,
+        warehouse: &Warehouse,
+        layout: Arc<Layout>,
+        stream_id: u64,
+        partition: Option<Struct>,
+    ) -> usize {
+        let identity = if warehouse.config.mode == Mode::Upsert { layout.identity.clone() } else { Vec::new() };
+        let phase = self.phase_of(layout.uuid, stream_id, &identity);
+        let kind = FileKind {
+            phase,
+            table: layout.uuid,
+            columns: if partition.is_some() { layout.rows.digest } else { layout.keys.digest },
+            identity,
+            partition: partition.clone().map(|values| (layout.spec_id, values)),
+        };
+        let has_room = |file: &OpenFile| {
+            file.file_writer.as_ref().is_none_or(|it| it.bytes() < warehouse.config.upkeep.file_size.0)
+        };
+        if let Some(&index) = self.current.get(&kind)
+            && has_room(&self.files[index])
+        {
+            return index;
+        }
+        let index = self.files.len();
+        self.current.insert(kind, index);
+        self.files.push(OpenFile {
+            layout,
+            partition,
+            phase,
+            waiting: Vec::new(),
+            waiting_bytes: 0,
+            file_writer: None,
+        });
+        index
+    }
 
-/// Each change of a source's key begins a new phase, and the committer resolves the phases in order.
-fn phase_of(&mut self, table: Uuid, feed: u64, identity: &[i32]) -> u32 {
-let (last, phase) = self.keys.entry((table, feed)).or_insert_with(|| (identity.to_vec(), 0));
-if last.as_slice() != identity {
-*last = identity.to_vec();
-*phase += 1;
-}
-*phase
-}
+    /// Each change of a source's key begins a new phase, and the committer resolves the phases in order.
+    fn phase_of(&mut self, table: Uuid, stream_id: u64, identity: &[i32]) -> u32 {
+        let (last, phase) = self.keys.entry((table, stream_id)).or_insert_with(|| (identity.to_vec(), 0));
+        if last.as_slice() != identity {
+            *last = identity.to_vec();
+            *phase += 1;
+        }
+        *phase
+    }
 
-fn spill_fullest(&mut self, lake: &Lake) -> Result<()> {
-match self.files.iter_mut().max_by_key(|file| file.waiting_bytes) {
-// Without this floor, a quiet pipeline beside a busy one would write a row group for each batch.
-Some(fullest) if fullest.waiting_bytes > 64 << 10 => fullest.spill(lake),
-_ => Ok(()),
-}
-}
+    fn spill_fullest(&mut self, warehouse: &Warehouse) -> Result<()> {
+        match self.files.iter_mut().max_by_key(|file| file.waiting_bytes) {
+            // Without this floor, a quiet pipeline beside a busy one would write a row group for each batch.
+            Some(fullest) if fullest.waiting_bytes > 64 << 10 => fullest.spill(warehouse),
+            _ => Ok(()),
+        }
+    }
 
     /// An error comes with the table whose file was not stored.
-    pub async fn store(&mut self, lake: &Lake, names: &Names) -> Result<Vec<TablePlan>, (TableName, Error)> {
+    pub async fn store(
+        &mut self,
+        warehouse: &Warehouse,
+        names: &FileNames,
+    ) -> Result<Vec<TablePlan>, (TableName, Error)> {
         let store = |file: OpenFile| {
             let name = file.layout.name.clone();
-            file.store(lake, names).map_err(|error| (name, error))
+            file.store(warehouse, names).map_err(|error| (name, error))
         };
         let files = stream::iter(std::mem::take(&mut self.files)).map(store);
         let stored: Vec<_> = files.buffered(4).boxed().try_collect().await?;
         let mut tables = BTreeMap::new();
-        
+
         for (layout, file) in stored.into_iter().flatten() {
-            tables.entry(layout.uuid).or_insert_with(|| TablePlan::new(layout.name.clone(), layout.uuid)).files.push(file);
+            tables
+                .entry(layout.uuid)
+                .or_insert_with(|| TablePlan::new(layout.name.clone(), layout.uuid))
+                .files
+                .push(file);
         }
         for (name, uuid, clear) in self.clears.drain(..) {
             tables.entry(uuid).or_insert_with(|| TablePlan::new(name.clone(), uuid)).clears.push(clear);
@@ -177,7 +202,7 @@ _ => Ok(()),
         for ((uuid, shard, source), (name, mapping)) in std::mem::take(&mut self.mappings) {
             let groups = &mut tables.entry(uuid).or_insert_with(|| TablePlan::new(name.clone(), uuid)).mappings;
             let index = groups.iter().position(|group| group.mapping == *mapping).unwrap_or_else(|| {
-                groups.push(Group { mapping: (*mapping).clone(), shards: BTreeMap::new() });
+                groups.push(MappingGroup { mapping: (*mapping).clone(), shards: BTreeMap::new() });
                 groups.len() - 1
             });
             groups[index].shards.entry(source).or_default().insert(shard);
@@ -187,26 +212,26 @@ _ => Ok(()),
 }
 
 impl OpenFile {
-    fn spill(&mut self, lake: &Lake) -> Result<()> {
+    fn spill(&mut self, warehouse: &Warehouse) -> Result<()> {
         WAITING_BYTES.fetch_sub(std::mem::take(&mut self.waiting_bytes), Relaxed);
         tokio::task::block_in_place(|| {
             for batch in std::mem::take(&mut self.waiting) {
-                let spool = match self.spool.take() {
-Some(spool) => spool,
-None => Spool::new(lake, batch.schema(), self.layout.encoding)?,
-};
-                self.spool.insert(spool).write(&batch)?;
+                let file_writer = match self.file_writer.take() {
+                    Some(file_writer) => file_writer,
+                    None => DataFileWriter::new(warehouse, batch.schema(), self.layout.encoding)?,
+                };
+                self.file_writer.insert(file_writer).write(&batch)?;
             }
-            self.spool.as_mut().map_or(Ok(()), Spool::end_row_group)
+            self.file_writer.as_mut().map_or(Ok(()), DataFileWriter::end_row_group)
         })
     }
 
-    async fn store(mut self, lake: &Lake, names: &Names) -> Result<Option<(Arc<Layout>, PlannedFile)>> {
-        self.spill(lake)?;
-        let Some(spool) = self.spool.take() else { return Ok(None) };
-let layout = self.layout.clone();
+    async fn store(mut self, warehouse: &Warehouse, names: &FileNames) -> Result<Option<(Arc<Layout>, PlannedFile)>> {
+        self.spill(warehouse)?;
+        let Some(file_writer) = self.file_writer.take() else { return Ok(None) };
+        let layout = self.layout.clone();
         let location = names.parquet(layout.uuid, &layout.folder, if self.partition.is_some() { "" } else { "-keys" });
-        let (location, stored) = spool.store_or_hold(lake, location).await?;
+        let (location, stored) = file_writer.store_or_hold(warehouse, location).await?;
         let values = |values| Literal::Struct(values).try_into_json(&Type::Struct(layout.partition_type.clone()));
         let values = self.partition.take().map(values).transpose().map_err(cannot("note a file's partition"))?;
         let file = PlannedFile {
@@ -215,7 +240,7 @@ let layout = self.layout.clone();
             bytes: stored.bytes,
             rows: stored.footer.file_metadata().num_rows() as u64,
             partition: values.map(|values| Partition { spec: layout.spec_id, values }),
-            identity: if lake.config.mode == Mode::Upsert { layout.identity.clone() } else { Vec::new() },
+            identity: if warehouse.config.mode == Mode::Upsert { layout.identity.clone() } else { Vec::new() },
         };
         Ok(Some((layout, file)))
     }

@@ -7,24 +7,24 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use tailrace_change::{Column, Result, TableName};
 
-use crate::error::Refusal;
+use crate::error::TableError;
 use crate::schema::{Binding, Layout, Mapping, Mappings};
 
 #[derive(Default)]
-pub struct Bindings {
-    targets: Mutex<HashMap<TableName, Arc<tokio::sync::Mutex<Target>>>>,
+pub struct LayoutCache {
+    targets: Mutex<HashMap<TableName, Arc<tokio::sync::Mutex<CachedTable>>>>,
     /// The map holds the data folder of each table that has been bound.
     folders: Mutex<HashMap<TableName, String>>,
 }
 
 #[derive(Default)]
-struct Target {
-    known: Vec<Known>,
+struct CachedTable {
+    known: Vec<CachedLayout>,
     /// The table had these mappings when it was asked at this time.
     recorded: Option<(Instant, Arc<Mappings>)>,
 }
 
-struct Known {
+struct CachedLayout {
     columns: Vec<Column>,
     key: Vec<usize>,
     keeps_required: bool,
@@ -34,7 +34,7 @@ struct Known {
     layout: Arc<Layout>,
 }
 
-impl Known {
+impl CachedLayout {
     fn serves(&self, binding: &Binding) -> bool {
         let Binding { source, lineage, previous, keeps_required, .. } = *binding;
         lineage.is_empty()
@@ -45,23 +45,23 @@ impl Known {
     }
 }
 
-impl Bindings {
-    fn of(&self, target: &TableName) -> Arc<tokio::sync::Mutex<Target>> {
+impl LayoutCache {
+    fn of(&self, target: &TableName) -> Arc<tokio::sync::Mutex<CachedTable>> {
         self.targets.lock().entry(target.clone()).or_default().clone()
     }
 
     /// A layout lasts for an interval, after which others' changes to the table are seen.
-    pub async fn layout(&self, binding: &Binding<'_>) -> Result<Arc<Layout>, Refusal> {
-        let Binding { source, lineage, lake, previous, keeps_required, target, .. } = *binding;
+    pub async fn layout(&self, binding: &Binding<'_>) -> Result<Arc<Layout>, TableError> {
+        let Binding { source, lineage, warehouse, previous, keeps_required, target, .. } = *binding;
         let of_target = self.of(target);
         let known = &mut of_target.lock().await.known;
-        let is_fresh = |known: &Known| known.since.elapsed() < lake.config.commit_interval;
+        let is_fresh = |known: &CachedLayout| known.since.elapsed() < warehouse.config.commit_interval;
         if let Some(found) = known.iter().find(|it| is_fresh(it) && it.serves(binding)) {
             return Ok(found.layout.clone());
         }
         let layout = match (Box::pin(binding.establish()).await, known.iter_mut().find(|it| it.serves(binding))) {
             // Rows can be written while the catalog fails, and the committer then holds them for the table.
-            (Err(Refusal::Failed(error)), Some(outdated)) if !error.is_fatal() => {
+            (Err(TableError::Failed(error)), Some(outdated)) if !error.is_fatal() => {
                 outdated.since = Instant::now();
                 return Ok(outdated.layout.clone());
             }
@@ -70,17 +70,24 @@ impl Bindings {
         known.retain(|it| is_fresh(it) && lineage.is_empty());
         let mut follows = vec![Some((*layout.mapping).clone())];
         if lineage.is_empty() {
-follows.push(previous.cloned());
-}
+            follows.push(previous.cloned());
+        }
         let columns = source.columns.clone();
-let key = source.key.clone();
-        known.push(Known { columns, key, keeps_required, follows, since: Instant::now(), layout: layout.clone() });
+        let key = source.key.clone();
+        known.push(CachedLayout {
+            columns,
+            key,
+            keeps_required,
+            follows,
+            since: Instant::now(),
+            layout: layout.clone(),
+        });
         self.folders.lock().insert(target.clone(), layout.folder.clone());
         Ok(layout)
     }
 
     /// Returns the mappings that the table had at some time after `since`.
-    pub async fn recorded(&self, binding: &Binding<'_>, since: Instant) -> Result<Arc<Mappings>, Refusal> {
+    pub async fn recorded(&self, binding: &Binding<'_>, since: Instant) -> Result<Arc<Mappings>, TableError> {
         let of_target = self.of(binding.target);
         let recorded = &mut of_target.lock().await.recorded;
         if let Some((_, mappings)) = recorded.as_ref().filter(|(asked, _)| *asked >= since) {
@@ -88,9 +95,9 @@ let key = source.key.clone();
         }
         let asked = Instant::now();
         let table = Box::pin(binding.load_or_create()).await?;
-let mappings = Arc::new(Mappings::of(&table)?);
-*recorded = Some((asked, mappings.clone()));
-Ok(mappings)
+        let mappings = Arc::new(Mappings::of(&table)?);
+        *recorded = Some((asked, mappings.clone()));
+        Ok(mappings)
     }
 
     /// Returns a few other tables with their data folders, by which to tell one table's trouble from an outage.

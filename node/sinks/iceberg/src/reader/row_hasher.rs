@@ -13,7 +13,7 @@ use tailrace_change::{Error, ErrorKind, Result};
 use tailrace_connector::NULL_HASH;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::survey::Shape;
+use super::target::StoredSchema;
 use crate::error::cannot;
 use crate::schema::{SHARD, SOURCE};
 
@@ -27,13 +27,13 @@ struct Column<'a> {
 }
 
 /// The hasher reads the rows of some columns. The buffers hold one row's image at a time.
-pub struct Images<'a> {
+pub struct RowHasher<'a> {
     columns: Vec<Column<'a>>,
     pub key: String,
     pub values: Vec<u64>,
 }
 
-impl<'a> Images<'a> {
+impl<'a> RowHasher<'a> {
     pub fn of(arrays: &'a [ArrayRef]) -> Result<Self> {
         let column = |array: &'a ArrayRef| {
             let formatter = ArrayFormatter::try_new(array, FORMAT).map_err(cannot("compare values"))?;
@@ -47,7 +47,7 @@ impl<'a> Images<'a> {
     pub fn load(
         &mut self,
         row: usize,
-        shape: &Shape,
+        stored_schema: &StoredSchema,
         positions: &[Option<usize>],
         shard: &str,
         source: Option<&str>,
@@ -57,8 +57,8 @@ impl<'a> Images<'a> {
         values.extend(positions.iter().map(|position| position.map_or(NULL_HASH, |it| columns[it].hashes[row])));
         key.clear();
         let mut is_incomplete = false;
-        for index in &shape.key {
-            let definition = &shape.source.columns[*index];
+        for index in &stored_schema.key {
+            let definition = &stored_schema.source.columns[*index];
             key.extend([&*definition.name, "="]);
             // Writing to a string fails only for a time beyond the calendar, which its hash then stands for.
             let is_written = match positions[*index].map(|it| &columns[it]).filter(|it| it.array.is_valid(row)) {
@@ -74,11 +74,11 @@ impl<'a> Images<'a> {
             }
             key.push_str(", ");
         }
-        if !shape.key.is_empty() {
+        if !stored_schema.key.is_empty() {
             key.extend([SHARD, "=", shard]);
             if let Some(source) = source {
-key.extend([", ", SOURCE, "=", source]);
-}
+                key.extend([", ", SOURCE, "=", source]);
+            }
         }
         is_incomplete
     }
@@ -117,11 +117,11 @@ fn hashes(array: &dyn Array) -> Result<Vec<u64>> {
             let mut sums = vec![NULL_HASH; array.len()];
             for part in ["wkb", "srid"].into_iter().filter_map(|name| array.as_struct().column_by_name(name)) {
                 for (sum, part) in sums.iter_mut().zip(hashes(part)?) {
-*sum = sum.wrapping_add(part);
-}
-}
-let present = sums.into_iter().enumerate().map(|(row, sum)| array.is_valid(row).then_some(sum));
-each(present, |sum| hash(&sum.to_le_bytes()))
+                    *sum = sum.wrapping_add(part);
+                }
+            }
+            let present = sums.into_iter().enumerate().map(|(row, sum)| array.is_valid(row).then_some(sum));
+            each(present, |sum| hash(&sum.to_le_bytes()))
         }
         other => {
             return Err(Error::new(
@@ -146,16 +146,17 @@ mod tests {
     fn a_widened_value_keeps_its_image_and_no_row_allocates() {
         const ROWS: usize = 10_000;
         let column = |name: &str, kind| tailrace_change::Column { name: name.into(), kind, nullable: false };
-        let columns = vec![column("id", DataType::Int { bytes: 4, unsigned: false }), column("name", DataType::Text)];
+        let columns =
+            vec![column("id", DataType::Int { bytes: 4, uncommitted: false }), column("name", DataType::Text)];
         let source = TableSchema::new(TableName::new("d", "t"), columns, vec![0, 1]);
-        let shape = Shape { source, columns: Vec::new(), key: vec![0, 1] };
+        let stored_schema = StoredSchema { source, columns: Vec::new(), key: vec![0, 1] };
         let names: ArrayRef = Arc::new(StringArray::new_repeated("a, \"b", ROWS));
         let narrow = [Arc::new(Int32Array::from_iter_values(0..ROWS as i32)) as ArrayRef, names.clone()];
         let wide = [Arc::new(Int64Array::from_iter_values(0..ROWS as i64)) as ArrayRef, names];
         let counted = allocation_counter::measure(|| {
-            let mut sides = [&narrow, &wide].map(|arrays| Images::of(arrays).unwrap());
+            let mut sides = [&narrow, &wide].map(|arrays| RowHasher::of(arrays).unwrap());
             for row in 0..ROWS {
-                sides.iter_mut().for_each(|side| _ = side.load(row, &shape, &[Some(0), Some(1)], "s1", None));
+                sides.iter_mut().for_each(|side| _ = side.load(row, &stored_schema, &[Some(0), Some(1)], "s1", None));
                 assert_eq!((&sides[0].key, &sides[0].values), (&sides[1].key, &sides[1].values));
             }
             assert_eq!(sides[0].key, r#"id=9999, name="a, \"b", _shard=s1"#);

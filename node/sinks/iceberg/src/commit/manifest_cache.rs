@@ -10,20 +10,20 @@ use iceberg::spec::{
 };
 use tailrace_change::{Error, ErrorKind, Result};
 
-use crate::catalog::Loaded;
+use crate::catalog::LoadedTable;
 use crate::error::cannot;
 use crate::files::ParquetFile;
 use crate::schema::{SEQUENCE, SHARD};
 use crate::store::Store;
 
 /// A partition is named by its spec's id and its values.
-pub type Part = (i32, Struct);
+pub type PartitionKey = (i32, Struct);
 
 /// A committer keeps this much of a manifest's entry, which holds far more.
 pub struct LiveFile {
     pub location: Arc<str>,
     pub content: DataContentType,
-    pub part: Part,
+    pub part: PartitionKey,
     pub rows: u64,
     pub bytes: u64,
     is_parquet: bool,
@@ -34,16 +34,16 @@ pub struct LiveFile {
 }
 
 impl LiveFile {
-    pub fn new(table: &Loaded, spec: i32, file: &DataFile) -> Result<Arc<Self>> {
+    pub fn new(table: &LoadedTable, spec: i32, file: &DataFile) -> Result<Arc<Self>> {
         let id = |name| table.metadata.current_schema().field_id_by_name(name).unwrap_or(-1);
         let text = |bound: Option<&iceberg::spec::Datum>| match bound?.literal() {
             PrimitiveLiteral::String(text) => Some(text.clone()),
             _ => None,
         };
         let lowest_sequence = match file.lower_bounds().get(&id(SEQUENCE)).map(|bound| bound.literal()) {
-Some(PrimitiveLiteral::Long(lowest)) => Some(*lowest),
-_ => None,
-};
+            Some(PrimitiveLiteral::Long(lowest)) => Some(*lowest),
+            _ => None,
+        };
         Ok(Arc::new(Self {
             location: file.file_path().into(),
             content: file.content_type(),
@@ -69,7 +69,7 @@ _ => None,
     }
 }
 
-pub fn partition_type(table: &Loaded, spec: i32) -> Result<StructType> {
+pub fn partition_type(table: &LoadedTable, spec: i32) -> Result<StructType> {
     let unknown =
         || Error::new(ErrorKind::Blocked, format!("the table has no partition spec {spec}"), "Restore its metadata.");
     let spec = table.metadata.partition_spec_by_id(spec).ok_or_else(unknown)?;
@@ -91,22 +91,22 @@ pub fn widen(values: &Struct, kinds: &StructType) -> Struct {
 }
 
 #[derive(Default)]
-pub struct Listing {
+pub struct ManifestCache {
     pub manifests: Vec<(ManifestFile, Arc<[Arc<LiveFile>]>)>,
     schema_id: i32,
 }
 
-impl Listing {
-    pub async fn update(&mut self, store: &Store, table: &Loaded) -> Result<()> {
+impl ManifestCache {
+    pub async fn update(&mut self, store: &Store, table: &LoadedTable) -> Result<()> {
         let listed = match table.metadata.current_snapshot() {
             Some(snapshot) => manifests_of(store, snapshot).await?,
             None => Vec::new(),
         };
         let mut known = HashMap::new();
-// What is kept of an entry depends on the schema.
-if self.schema_id == table.metadata.current_schema_id() {
-known.extend(self.manifests.iter().map(|(manifest, files)| (&manifest.manifest_path, files)));
-}
+        // What is kept of an entry depends on the schema.
+        if self.schema_id == table.metadata.current_schema_id() {
+            known.extend(self.manifests.iter().map(|(manifest, files)| (&manifest.manifest_path, files)));
+        }
         let read = |manifest: ManifestFile| {
             let known = known.get(&manifest.manifest_path).map(|files| Arc::clone(files));
             async move {
@@ -127,10 +127,10 @@ known.extend(self.manifests.iter().map(|(manifest, files)| (&manifest.manifest_p
     }
 }
 
-async fn live_files(store: &Store, table: &Loaded, manifest: &ManifestFile) -> Result<Arc<[Arc<LiveFile>]>> {
-let whole = read_manifest(store, &manifest.manifest_path).await?;
-let live = whole.entries().iter().filter(|entry| entry.is_alive());
-live.map(|entry| LiveFile::new(table, manifest.partition_spec_id, entry.data_file())).collect()
+async fn live_files(store: &Store, table: &LoadedTable, manifest: &ManifestFile) -> Result<Arc<[Arc<LiveFile>]>> {
+    let whole = read_manifest(store, &manifest.manifest_path).await?;
+    let live = whole.entries().iter().filter(|entry| entry.is_alive());
+    live.map(|entry| LiveFile::new(table, manifest.partition_spec_id, entry.data_file())).collect()
 }
 
 pub async fn manifests_of(store: &Store, snapshot: &Snapshot) -> Result<Vec<ManifestFile>> {

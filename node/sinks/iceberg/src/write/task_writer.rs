@@ -5,40 +5,38 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use async_trait::async_trait;
-use tailrace_change::{
-    Batch, Cause, ControlEvent, Error, ErrorKind, Op, Result, SchemaChange, TableName, TableSchema, now_micros,
-};
+use tailrace_change::{Batch, Cause, ControlEvent, Error, ErrorKind, Op, Result, SchemaChange, TableName, TableSchema};
 use tailrace_connector::{Checkpointer, FencingToken, ParkedTable, PendingBatch, Progress, SinkWriter, first_failure};
 use tokio::sync::watch;
 
-use super::arrays::Labels;
+use super::arrays::RowLabels;
 use super::mappings::ShardMappings;
-use super::round::Piece;
-use super::sorting::{self, Numbered};
+use super::pending_files::PlanItem;
+use super::rows::{self, Numbered};
 use super::splits::Splits;
-use super::targets::Targets;
-use super::{ShardState, Station, partial_images};
-use crate::catalog::Loaded;
+use super::targets::TargetWatch;
+use super::{ShardState, SharedWriter, partial_images};
+use crate::catalog::LoadedTable;
 use crate::config::Mode;
-use crate::error::Refusal;
-use crate::routing::Way;
-use crate::schema::Lineage;
+use crate::error::TableError;
+use crate::routing::TableRoute;
+use crate::schema::ColumnLineage;
 
 /// One source table's values may name at most this many tables.
 const MOST_TARGETS: usize = 1000;
 
 pub struct TaskWriter {
-    pub(super) station: Arc<Station>,
-    pub(super) claim: FencingToken,
+    pub(super) shared: Arc<SharedWriter>,
+    pub(super) token: FencingToken,
     pub(super) state: ShardState,
     pub(super) mappings: ShardMappings,
     pub(super) progress: Arc<Progress>,
     pub(super) splits: Arc<Splits>,
-    pub(super) watched: Targets,
+    pub(super) watched: TargetWatch,
     /// This channel reports a failure of the plans that follow on from this task's checkpoint.
     failure: watch::Receiver<Option<Error>>,
     /// The batch at hand has changed these mappings, and needs the repairs below.
-    pub(super) reports: Vec<Piece>,
+    pub(super) reports: Vec<PlanItem>,
     pub(super) repairs: Vec<(TableName, Cause)>,
     /// The batch at hand has passed [`ControlEvent::Cascaded`].
     is_cascaded: bool,
@@ -53,32 +51,32 @@ impl SinkWriter for TaskWriter {
         PendingBatch { batch, mut ack }: PendingBatch,
         checkpointer: &mut Checkpointer,
     ) -> Result<()> {
-        self.station.wait_for_room().await;
+        self.shared.wait_for_room().await;
         self.check_targets(&batch, checkpointer).await?;
         self.retry_denied().await;
         self.is_cascaded = false;
-        let mut pieces = Vec::new();
-let mut start = 0;
-        for (at, note) in &batch.events {
-            self.take_changes(&batch, start..*at, &mut pieces).await?;
-            self.take_note(note, &mut pieces).await?;
+        let mut items = Vec::new();
+        let mut start = 0;
+        for (at, event) in &batch.events {
+            self.take_changes(&batch, start..*at, &mut items).await?;
+            self.take_event(event, &mut items).await?;
             start = *at;
         }
-        self.take_changes(&batch, start..batch.changes.len(), &mut pieces).await?;
+        self.take_changes(&batch, start..batch.changes.len(), &mut items).await?;
         drop(batch);
-        pieces.append(&mut self.reports);
-        if !pieces.is_empty() {
+        items.append(&mut self.reports);
+        if !items.is_empty() {
             // The cluster takes a plan whose checkpoint has not changed for a repeat.
             self.state.next_sequence();
         }
         for (table, cause) in self.repairs.drain(..) {
             checkpointer.tables.repair(&table, cause);
         }
-        ack.encoded(pieces.iter().map(Piece::bytes).sum());
+        ack.encoded(items.iter().map(PlanItem::bytes).sum());
         self.record_losses(checkpointer);
         self.state.splits = self.splits.list();
         let checkpoint = self.state.add_to(&checkpointer.seal(&mut ack));
-        self.station.add(&self.claim, &self.failure, pieces, checkpoint, ack).await
+        self.shared.add(&self.token, &self.failure, items, checkpoint, ack).await
     }
 
     fn keep_only(&mut self, is_captured: &dyn Fn(&TableName) -> bool) {
@@ -114,43 +112,46 @@ let mut start = 0;
 
 impl Drop for TaskWriter {
     fn drop(&mut self) {
-        self.station.tasks.leave(&self.claim.shard);
+        self.shared.tasks.leave(&self.token.shard);
     }
 }
 
 impl TaskWriter {
     pub(super) fn new(
-        station: Arc<Station>,
-        claim: FencingToken,
+        shared: Arc<SharedWriter>,
+        token: FencingToken,
         state: ShardState,
         mappings: ShardMappings,
         progress: Arc<Progress>,
         failure: watch::Receiver<Option<Error>>,
     ) -> Self {
-        
-        let splits = station.splits.add_task(state.splits.clone(), progress.clone());
-        let watched = Targets::new(station.watch.subscribe());
+        let splits = shared.splits.add_task(state.splits.clone(), progress.clone());
+        let watched = TargetWatch::new(shared.watch.subscribe());
         Self {
-            station,
-            claim,
+            shared,
+            token,
             state,
             mappings,
             progress,
             splits,
             watched,
             failure,
-            reports: Vec::new(), repairs: Vec::new(), is_cascaded: false, retried: None }
+            reports: Vec::new(),
+            repairs: Vec::new(),
+            is_cascaded: false,
+            retried: None,
+        }
     }
 
-    async fn take_note(&mut self, note: &ControlEvent, pieces: &mut Vec<Piece>) -> Result<()> {
-        match note {
+    async fn take_event(&mut self, event: &ControlEvent, items: &mut Vec<PlanItem>) -> Result<()> {
+        match event {
             ControlEvent::SchemaChange(SchemaChange::Columns { table, edits }) => {
                 self.state.table(table).lineage.follow(edits)
             }
             ControlEvent::SchemaChange(SchemaChange::Defined(table))
                 if self.state.table(&table.name).parked.is_none() =>
             {
-                let outcome = self.bind_all(table, &self.station.lake.router.ways(&table.name)).await;
+                let outcome = self.bind_all(table, &self.shared.warehouse.router.routes(&table.name)).await;
                 self.park_if_unfit(&table.name, outcome)?;
             }
             ControlEvent::CopyStarted(table) => {
@@ -165,12 +166,12 @@ impl TaskWriter {
             ControlEvent::CopyFinished(table) => {
                 if let Some(since) = self.state.table(table).copying_since.take() {
                     let outcome =
-                        self.clear(&TableSchema::new(table.clone(), Vec::new(), Vec::new()), since, pieces).await;
+                        self.clear(&TableSchema::new(table.clone(), Vec::new(), Vec::new()), since, items).await;
                     self.park_if_unfit(table, outcome)?;
                 }
             }
             ControlEvent::Stale { table, rows } if self.state.table(&table.name).parked.is_none() => {
-                let outcome = self.delete_stale(table, rows, pieces).await;
+                let outcome = self.delete_stale(table, rows, items).await;
                 self.park_if_unfit(&table.name, outcome)?;
             }
             ControlEvent::SchemaChange(SchemaChange::Dropped(gone)) => {
@@ -187,22 +188,22 @@ impl TaskWriter {
         if self.state.table(source).parked.take().is_some() {
             self.state.table(source).lineage.is_resumed = true;
         }
-        let ways = self.station.lake.router.ways(source);
-        for target in self.targets(source, &ways) {
-self.station.bindings.forget(&target);
-}
+        let routes = self.shared.warehouse.router.routes(source);
+        for target in self.targets(source, &routes) {
+            self.shared.layout_cache.forget(&target);
+        }
     }
 
     /// A table that is no longer refused goes on, and a repair sends what it missed. A relayed one is replayed instead.
     async fn retry_denied(&mut self) {
-        if self.retried.is_some_and(|retried| retried.elapsed() < self.station.lake.config.patience()) {
+        if self.retried.is_some_and(|retried| retried.elapsed() < self.shared.warehouse.config.failure_timeout()) {
             return;
         }
         self.retried = Some(Instant::now());
         'tables: for parked in self.state.parked().into_iter().filter(ParkedTable::resumes_itself) {
-            let ways = self.station.lake.router.ways(&parked.table);
-            for target in self.targets(&parked.table, &ways) {
-                if !self.station.admits_again(&target).await {
+            let routes = self.shared.warehouse.router.routes(&parked.table);
+            for target in self.targets(&parked.table, &routes) {
+                if !self.shared.accepts_writes_again(&target).await {
                     continue 'tables;
                 }
             }
@@ -216,7 +217,7 @@ self.station.bindings.forget(&target);
         &mut self,
         batch: &Batch,
         range: std::ops::Range<usize>,
-        pieces: &mut Vec<Piece>,
+        items: &mut Vec<PlanItem>,
     ) -> Result<()> {
         // A table's versions come in the order in which they were first met.
         let mut by_table = BTreeMap::<u32, Vec<Numbered>>::new();
@@ -227,7 +228,7 @@ self.station.bindings.forget(&target);
         let mut made = Vec::new();
         for (table, changes) in by_table {
             let source = &batch.tables[table as usize];
-let mut own = Vec::new();
+            let mut own = Vec::new();
             if self.state.table(&source.name).parked.is_none() {
                 let outcome = match changes.last() {
                     Some(&(last, sequence)) if last.op == Op::Truncate => {
@@ -243,36 +244,36 @@ let mut own = Vec::new();
         let mut missed = Vec::new();
         for (source, own, changes) in made {
             let is_parked = self.state.table(&source.name).parked.is_some();
-if is_parked && (own.is_empty() || source.shard.is_some()) {
-missed.extend(changes);
-} else {
-pieces.extend(own);
-}
+            if is_parked && (own.is_empty() || source.shard.is_some()) {
+                missed.extend(changes);
+            } else {
+                items.extend(own);
+            }
         }
         missed.sort_by_key(|(_, sequence)| *sequence);
         self.progress.left_out(missed.len());
         for (change, _) in missed {
             if let Some(parked) = &mut self.state.table(&batch.table(change).name).parked {
-parked.miss(batch, change);
-}
+                parked.miss(batch, change);
+            }
         }
         Ok(())
     }
 
-    fn park_if_unfit(&mut self, table: &TableName, outcome: Result<(), Refusal>) -> Result<()> {
+    fn park_if_unfit(&mut self, table: &TableName, outcome: Result<(), TableError>) -> Result<()> {
         let parked = match outcome {
             Ok(()) => return Ok(()),
-            Err(Refusal::Failed(error)) => return Err(error.context(format_args!("table {table}"))),
+            Err(TableError::Failed(error)) => return Err(error.context(format_args!("table {table}"))),
             // A repair sends rows as they are now, so only a replay can make up for the changes that a log has missed.
-            Err(refusal) if self.station.lake.config.mode == Mode::Append && !self.state.target_ids.is_relayed => {
+            Err(refusal) if self.shared.warehouse.config.mode == Mode::Append && !self.state.target_ids.is_relayed => {
                 let mut error = refusal.into_error();
                 error.fix += " To go on without that table, add it to source.exclude_tables.";
                 return Err(
                     error.context(format_args!("the log cannot take the changes of {table}, and discards none"))
                 );
             }
-            Err(Refusal::Unfit(error)) => ParkedTable::new(table.clone(), error),
-            Err(Refusal::Denied(error)) => ParkedTable::retried(table.clone(), error),
+            Err(TableError::Unfit(error)) => ParkedTable::new(table.clone(), error),
+            Err(TableError::Denied(error)) => ParkedTable::retried(table.clone(), error),
         };
         tracing::error!("{}. Fix: {}", parked.error(), parked.error().fix);
         self.state.table(table).parked = Some(parked);
@@ -284,38 +285,38 @@ parked.miss(batch, change);
         batch: &Batch,
         source: &TableSchema,
         changes: &[Numbered<'_>],
-    ) -> Result<Vec<Piece>, Refusal> {
-        let mode = self.station.lake.config.mode;
-let ways = self.station.lake.router.ways(&source.name);
+    ) -> Result<Vec<PlanItem>, TableError> {
+        let mode = self.shared.warehouse.config.mode;
+        let routes = self.shared.warehouse.router.routes(&source.name);
         if let Some(refusal) = &source.refusal {
-            return Err(Refusal::Unfit(refusal.clone()));
+            return Err(TableError::Unfit(refusal.clone()));
         }
         if !self.state.table(&source.name).lineage.is_empty() {
-            self.bind_all(source, &ways).await?;
+            self.bind_all(source, &routes).await?;
         }
         let has_only_keys =
             self.is_cascaded && mode == Mode::Upsert && changes.iter().all(|(change, _)| change.op == Op::Delete);
         let lacks_values = changes.iter().any(|(change, _)| partial_images::lacks_values(change));
         if lacks_values {
-            partial_images::require_routable(batch, source, &ways, changes)?;
+            partial_images::require_routable(batch, source, &routes, changes)?;
         }
-        let (routed, unrouted) = sorting::route(batch, source, &ways, changes);
-        let mut pieces = Vec::new();
-let name = source.name.to_string();
+        let (routed, unrouted) = rows::route(batch, source, &routes, changes);
+        let mut items = Vec::new();
+        let name = source.name.to_string();
         for (target, routed) in routed {
-            if !ways.iter().any(|way| way.fixed().as_ref() == Some(&target)) {
+            if !routes.iter().any(|table_route| table_route.fixed().as_ref() == Some(&target)) {
                 self.add_named_target(&source.name, &target)?;
             }
-            let layout = self.bind(source, &target, &Lineage::default(), has_only_keys).await?;
+            let layout = self.bind(source, &target, &ColumnLineage::default(), has_only_keys).await?;
             self.adopt(source, &layout, false);
-            let labels = Labels { shard: self.shard_of(source), source: &name, target: &target.to_string() };
-            let entries = sorting::entries(batch, &routed, &layout.key, mode);
+            let labels = RowLabels { shard: self.shard_of(source), source: &name, target: &target.to_string() };
+            let entries = rows::entries(batch, &routed, &layout.key, mode);
             if lacks_values {
                 let [rows, _] = &entries;
                 partial_images::require_identifiable(batch, source, &layout, &routed)?;
                 partial_images::require_partitionable(source, &layout, rows)?;
             }
-            pieces.extend(sorting::pieces(&layout, &entries, labels, mode)?);
+            items.extend(rows::items(&layout, &entries, labels, mode)?);
         }
         if unrouted > 0 {
             self.progress.left_out(unrouted);
@@ -326,35 +327,35 @@ let name = source.name.to_string();
                 fix,
             ));
         }
-        Ok(pieces)
+        Ok(items)
     }
 
     /// A row's value has named this table. The checkpoint lists it, so that a truncate or a repair finds it.
-fn add_named_target(&mut self, source: &TableName, target: &TableName) -> Result<(), Refusal> {
-let named = &mut self.state.table(source).targets;
-if named.len() >= MOST_TARGETS && !named.contains(target) {
-let cause = format!("its values name more than {MOST_TARGETS} tables");
-return Err(Refusal::unfit(cause, "Narrow the route with `matches`"));
-}
-named.insert(target.clone());
-Ok(())
-}
-
-pub(super) fn shard_of<'a>(&'a self, source: &'a TableSchema) -> &'a str {
-        source.shard.as_deref().unwrap_or(&self.claim.shard)
+    fn add_named_target(&mut self, source: &TableName, target: &TableName) -> Result<(), TableError> {
+        let named = &mut self.state.table(source).targets;
+        if named.len() >= MOST_TARGETS && !named.contains(target) {
+            let cause = format!("its values name more than {MOST_TARGETS} tables");
+            return Err(TableError::unfit(cause, "Narrow the route with `matches`"));
+        }
+        named.insert(target.clone());
+        Ok(())
     }
 
-    pub(super) fn targets(&mut self, source: &TableName, ways: &[Way]) -> BTreeSet<TableName> {
-        ways.iter().filter_map(Way::fixed).chain(self.state.table(source).targets.iter().cloned()).collect()
+    pub(super) fn shard_of<'a>(&'a self, source: &'a TableSchema) -> &'a str {
+        source.shard.as_deref().unwrap_or(&self.token.shard)
+    }
+
+    pub(super) fn targets(&mut self, source: &TableName, routes: &[TableRoute]) -> BTreeSet<TableName> {
+        routes.iter().filter_map(TableRoute::fixed).chain(self.state.table(source).targets.iter().cloned()).collect()
     }
 
     /// Returns `None` if the catalog does not show the table.
-    pub(super) async fn load(&self, target: &TableName) -> Result<Option<Loaded>, Refusal> {
-        let loaded = self.station.lake.catalog.load(target).await.map_err(Refusal::Failed);
-        let table = self.station.judge(target, loaded).await?;
+    pub(super) async fn load(&self, target: &TableName) -> Result<Option<LoadedTable>, TableError> {
+        let loaded = self.shared.warehouse.catalog.load(target).await.map_err(TableError::Failed);
+        let table = self.shared.classify_failure(target, loaded).await?;
         if let Some(table) = &table {
-table.require_writable(self.station.lake.config.mode).map_err(Refusal::Unfit)?;
-}
+            table.require_writable(self.shared.warehouse.config.mode).map_err(TableError::Unfit)?;
+        }
         Ok(table)
     }
 }

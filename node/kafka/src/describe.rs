@@ -23,7 +23,8 @@ pub struct TopicDescription {
     pub may_write: bool,
 }
 
-/// The keys are the topics' names. A broker that is behind may answer `UnknownTopicOrPartition` for a topic that exists.
+/// The keys are the topics' names. A broker that is behind may answer `UnknownTopicOrPartition` for a topic that
+/// exists.
 pub type Descriptions = HashMap<String, Result<TopicDescription, Code>>;
 
 /// Blocks until the answer comes. Any kind of client will do.

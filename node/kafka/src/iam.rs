@@ -1,7 +1,7 @@
 //! Signs in to Amazon MSK with IAM.
 //!
-//! librdkafka asks for tokens through an event that some of its clients never get to serve. So each client is handed the
-//! current token whenever it is used, and presents that at its next connect or re-authentication.
+//! librdkafka asks for tokens through an event that some of its clients never get to serve. So each client is handed
+//! the current token whenever it is used, and presents that at its next connect or re-authentication.
 #![allow(unsafe_code)]
 
 use std::ffi::CString;

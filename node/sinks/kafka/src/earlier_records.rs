@@ -1,7 +1,8 @@
 //! Finds out whether a pipeline that has no checkpoint has written before, by samples of its topics.
 //!
-//! Records do not name their pipeline. In a topic that bears the pipeline's name, any record of Tailrace's counts. Other
-//! topics may be shared, so there a record must also have the pipeline's prefix, one of its shards and one of its tables.
+//! Records do not name their pipeline. In a topic that bears the pipeline's name, any record of Tailrace's counts.
+//! Other topics may be shared, so there a record must also have the pipeline's prefix, one of its shards and one of its
+//! tables.
 
 use std::collections::{BTreeMap, HashSet};
 use std::ops::ControlFlow;

@@ -1,8 +1,8 @@
 //! Finds out which tables' topics Kafka has lost.
 //!
 //! A broker that is behind does not know a topic that exists. So a topic counts as lost if one with another id has its
-//! name, or if the controller would create it. Where that may not be asked, the topic is only missing: its table is shown
-//! as diverged, and the topic's id decides once it is seen again.
+//! name, or if the controller would create it. Where that may not be asked, the topic is only missing: its table is
+//! shown as diverged, and the topic's id decides once it is seen again.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;

@@ -26,7 +26,8 @@ const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(30);
 const ANY_PARTITION: i32 = -1;
 
 pub struct Producer {
-    // These two fields stand before `inner`, since a topic's handle and the monitor must be dropped before their client.
+    // These two fields stand before `inner`, since a topic's handle and the monitor must be dropped before their
+    // client.
     handles: HashMap<String, TopicHandle>,
     monitor: TopicMonitor,
     inner: BaseProducer<KafkaContext>,
@@ -204,8 +205,9 @@ impl Producer {
             })
             .collect();
         let count = messages.len() as c_int;
-        // SAFETY: the handle is alive. The keys are copied, and the values only read: their buffer stays in `pinned_buffers`,
-        // unchanged, until a flush finds that the client holds no record, or the client has been destroyed.
+        // SAFETY: the handle is alive. The keys are copied, and the values only read: their buffer stays in
+        // `pinned_buffers`, unchanged, until a flush finds that the client holds no record, or the client has been
+        // destroyed.
         let queued =
             unsafe { sys::rd_kafka_produce_batch(handle.as_ptr(), ANY_PARTITION, 0, messages.as_mut_ptr(), count) };
         if queued == count {

@@ -1,10 +1,10 @@
 //! Keeps a `run` and a cluster, or two clusters, from both committing for one shard. They share no state but the
 //! checkpoint topic, so its order decides.
 //!
-//! Each checkpoint names its writer. And each writer announces itself in the topic after it has started its producer, and
-//! before it reads its checkpoints. So whoever may still commit for a shard wrote either its last checkpoint or a later
-//! announcement. A task fences all of those that are of another cluster, announces itself again, and starts only once it
-//! finds nobody new. Of two that start together, the later announcement sees the earlier.
+//! Each checkpoint names its writer. And each writer announces itself in the topic after it has started its producer,
+//! and before it reads its checkpoints. So whoever may still commit for a shard wrote either its last checkpoint or a
+//! later announcement. A task fences all of those that are of another cluster, announces itself again, and starts only
+//! once it finds nobody new. Of two that start together, the later announcement sees the earlier.
 //!
 //! That is safe whoever wins. [`Ownership`] says who is meant to.
 

@@ -22,7 +22,8 @@ use crate::topic_error::TopicError;
 const DEFAULT_MAX_BYTES: usize = 1_048_588;
 const LEAST_MAX_BYTES: usize = 1024;
 
-/// A refused write aborts the work of all tasks, so the topic is not tried again for this long unless a table is resumed.
+/// A refused write aborts the work of all tasks, so the topic is not tried again for this long unless a table is
+/// resumed.
 const REFUSAL_LASTS: Duration = Duration::from_secs(300);
 /// Tasks that start together share one list of the cluster's topics.
 const LISTING_LASTS: Duration = Duration::from_secs(5);

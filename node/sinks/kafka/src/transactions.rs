@@ -5,10 +5,9 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use tailrace_connector::{Ack, CoordinatorClient, first_failure};
-
 use tailrace_change::{Error, ErrorKind, Result};
 use tailrace_connector::format::{Record, Records};
+use tailrace_connector::{Ack, CoordinatorClient, first_failure};
 use tokio::sync::{oneshot, watch};
 
 use crate::commit_backoff::{CommitBackoff, SMALL_BYTES};

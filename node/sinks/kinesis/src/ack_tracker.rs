@@ -4,9 +4,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tailrace_connector::{Ack, CheckpointBatcher, FailureSender, FencingToken, Progress};
-
 use tailrace_change::Error;
+use tailrace_connector::{Ack, CheckpointBatcher, FailureSender, FencingToken, Progress};
 use tokio::sync::watch;
 
 use crate::queues::QueuedRecord;

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use tailrace_change::{Error, ErrorKind, Result, TableName};
-
 use tailrace_connector::Finding;
 use tailrace_connector::format::Keying;
 

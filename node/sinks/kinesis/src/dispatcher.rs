@@ -7,9 +7,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tailrace_connector::CoordinatorClient;
-
 use tailrace_change::{Error, ErrorKind, Result};
+use tailrace_connector::CoordinatorClient;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 

@@ -1,8 +1,9 @@
 //! Puts records into a Kinesis stream, at least once and in each partition key's order.
 //!
 //! A task's [`writer`] encodes its batches and hands the records to the [`dispatcher`], of which a node has one for
-//! each pipeline. There they wait in [`queues`] until their key is free and their shard's [`rate_limiter`] allows. A task's
-//! [`ack_tracker`] checkpoints the batches whose records have all been acknowledged, up to the first that has not.
+//! each pipeline. There they wait in [`queues`] until their key is free and their shard's [`rate_limiter`] allows. A
+//! task's [`ack_tracker`] checkpoints the batches whose records have all been acknowledged, up to the first that has
+//! not.
 
 mod ack_tracker;
 mod bottleneck;

@@ -8,9 +8,8 @@ use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use tailrace_connector::{FencingToken, Ownership, PipelineOwner, WriterIdentity};
-
 use tailrace_change::{Error, ErrorKind, Result, now_micros};
+use tailrace_connector::{FencingToken, Ownership, PipelineOwner, WriterIdentity};
 use tokio::sync::{Mutex, watch};
 
 use crate::stream::{CallError, Stream};

@@ -82,7 +82,8 @@ impl Source for KafkaSource {
         tokio::select! {
             ended = forward => ended,
             true = async { task_settings.wait_for(|now| now.copies != requests).await.is_ok() } => {
-                Err(Error::new(ErrorKind::Interrupted, "it starts again, to resume its parked tables", "Nothing needs doing."))
+                let cause = "it starts again, to resume its parked tables";
+                Err(Error::new(ErrorKind::Interrupted, cause, "Nothing needs doing."))
             }
         }
     }

@@ -63,8 +63,8 @@ pub fn cell(json: &str, column: &ColumnType, decimals: Decimals, batch: &mut Bat
             Err(_) => date_time(iso(&text(json)?)?)?,
         },
         DataType::DateTime { .. } => date_time(micros().or_else(|| iso(&text(json)?))?)?,
-        // Debezium writes a zero timestamp as null, or as the epoch in a NOT NULL column. Nothing tells that from a real
-        // 1970-01-01, so it is kept as that time.
+        // Debezium writes a zero timestamp as null, or as the epoch in a NOT NULL column. Nothing tells that from a
+        // real 1970-01-01, so it is kept as that time.
         DataType::Timestamp { .. } => date_time(iso(&text(json)?)?)?,
         DataType::Time { .. } => Cell::Micros(micros()?),
         DataType::Bytes | DataType::Vector => Cell::Bytes(batch.add_bytes(&base64(&text(json)?)?, 0)),

@@ -1,9 +1,8 @@
 //! A page carries parsed records from the thread that reads a topic.
 
-use tailrace_connector::{Effect, Image, Locator, Owner, StoredRow};
-
 use tailrace_change::Result;
 use tailrace_connector::format::{Author, DecodedRow};
+use tailrace_connector::{Effect, Image, Locator, Owner, StoredRow};
 
 const FULL_BYTES: usize = 256 << 10;
 

@@ -4,7 +4,7 @@ use prost::Message;
 
 const FILES: [&str; 3] = ["tailrace/v1/admin.proto", "tailrace/v1/coordinator.proto", "tailrace/v1/peer.proto"];
 
-/// The messages that admin commands print with `--json`, so that both contracts use the same names.
+/// Admin commands print these messages with `--json`, so that both contracts use the same names.
 const PRINTED: [&str; 17] = [
     "AcceptResponse",
     "ApplyResponse",
@@ -25,7 +25,7 @@ const PRINTED: [&str; 17] = [
     "TasksResponse",
 ];
 
-/// The messages that the cluster's state holds.
+/// The cluster's state holds these messages.
 const STORED: [&str; 3] = ["Notices", "TableState", "Warning"];
 
 fn main() -> Result<(), Box<dyn Error>> {

@@ -1,4 +1,5 @@
-//! Times the placement of 100,000 tasks on 100 nodes: `cargo run --release -p tailrace-coordinator --example place`
+//! This example times the placement of 100,000 tasks on 100 nodes: `cargo run --release -p tailrace-coordinator
+//! --example place`
 
 use std::time::Instant;
 

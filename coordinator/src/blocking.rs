@@ -1,5 +1,5 @@
-//! Work that would hold up a runtime's thread. It all goes through here, so that the simulation can put it in order.
-//! Each caller takes a panic in the work for its failure.
+//! All work that would block a runtime's thread goes through this module, so that the simulation can put it in order.
+//! Each caller treats a panic in the work as its failure.
 
 use tailrace_supervision::contained_blocking;
 use tokio::{runtime::Handle, task::JoinHandle};

@@ -1,4 +1,4 @@
-//! Makes a cluster's authority, a certificate for each role, and two tokens.
+//! This module makes a cluster's authority, a certificate for each role, and two tokens.
 
 use std::{
     fs::{self, OpenOptions},
@@ -79,7 +79,7 @@ fn params(common_name: &str, names: Vec<String>, days: u32) -> Result<Certificat
     let mut params = CertificateParams::new(names).context("a --host is not a DNS name or an IP address")?;
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, common_name);
-    // A day early, for machines whose clocks are behind.
+    // A certificate is valid a day early, for machines whose clocks are behind.
     params.not_before = (SystemTime::now() - DAY).into();
     params.not_after = (SystemTime::now() + DAY * days).into();
     Ok(params)

@@ -1,4 +1,4 @@
-//! The parts of a node's control plane, wired together on whatever runtime, store and network they are given.
+//! This module wires a node's control plane together, on whatever runtime, store and network it is given.
 
 use std::{
     collections::BTreeSet,
@@ -23,7 +23,7 @@ use crate::{
 
 pub(crate) struct Setup {
     pub store: Store,
-    /// Only ever shown.
+    /// Only error messages use the path.
     pub data_dir: PathBuf,
     pub identity: Identity,
     pub peers: Arc<Peers>,

@@ -1,4 +1,4 @@
-//! The cluster's throughput and lag over the last hour.
+//! This module keeps the cluster's throughput and lag over the last hour.
 //!
 //! A renewal carries the sum of its node's tasks, and a grant the sum of all nodes. So every node has the history, it
 //! outlasts a leader, and its traffic does not grow with the number of tasks.
@@ -21,7 +21,7 @@ pub(crate) fn greater(a: Option<f64>, b: Option<f64>) -> Option<f64> {
     a.into_iter().chain(b).reduce(f64::max)
 }
 
-/// One step's mean rate and greatest lag.
+/// A sample holds one step's mean rate and greatest lag.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Sample {
     pub seconds_ago: u64,
@@ -47,7 +47,7 @@ impl History {
         while self.0.pop_front_if(|first| first.start + KEPT_SECONDS < start).is_some() {}
     }
 
-    /// Oldest first. A step in which no leader was heard has none.
+    /// Returns the samples, oldest first. A step in which no leader was heard has none.
     pub fn samples(&self, now: Duration) -> Vec<Sample> {
         let sample = |Step { start, sum, readings }: &Step| Sample {
             seconds_ago: step_start(now).saturating_sub(*start),

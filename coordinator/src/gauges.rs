@@ -1,5 +1,5 @@
-//! The control plane's metrics. Those of the whole cluster come from the leader and are zero elsewhere, so that a
-//! sum over nodes is right.
+//! This module publishes the control plane's metrics. Those of the whole cluster come from the leader and are zero
+//! elsewhere, so that a sum over nodes is right.
 
 use std::{collections::BTreeMap, time::Duration};
 

@@ -1,8 +1,9 @@
-//! The control plane: which node runs which task, agreed through Raft. It knows no source and no sink.
+//! The control plane decides through Raft which node runs which task. It knows no source and no sink.
 //!
-//! [`state`] is what should be, changed only by commands in the Raft log. [`decide`] holds every decision, as
-//! functions with no I/O and no clock of their own. The rest carries them out: `leader` on the node that leads,
-//! `worker` on every node, joined by one gRPC stream a node. [`Member`] starts it all.
+//! [`state`] says what should be, and only commands in the Raft log change it. [`decide`] holds every decision, as
+//! functions with no I/O and no clock of their own. `leader` carries them out on the node that leads, and `worker` on
+//! every node, with one gRPC stream between each node and the leader. `supervisor` runs their long-lived jobs, and
+//! [`Member`] starts it all.
 
 mod blocking;
 pub mod certs;

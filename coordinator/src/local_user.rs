@@ -1,5 +1,5 @@
-//! Who is at the other end of a connection on loopback. Without TLS, a node trusts only its own user and root: as
-//! callers, and as the nodes that it calls, since a false leader could give it any pipeline.
+//! This module finds out who is at the other end of a connection on loopback. Without TLS, a node trusts only its own
+//! user and root: as callers, and as the nodes that it calls, since a false leader could give it any pipeline.
 
 use std::{
     fs::{self, File},
@@ -18,7 +18,7 @@ use tower::service_fn;
 use crate::blocking;
 
 const ROOT: u32 = 0;
-/// The kernel's lists of sockets. The second is absent without IPv6.
+/// The kernel lists its sockets in these files. The second is absent without IPv6.
 const LISTS: [&str; 2] = ["/proc/self/net/tcp", "/proc/self/net/tcp6"];
 /// A list that changes while it is read may leave a socket out, and a server's socket has no owner until it is accepted.
 const PAUSES_MILLIS: [u64; 7] = [0, 2, 10, 50, 200, 500, 1000];
@@ -29,7 +29,7 @@ pub(crate) fn ensure_users_are_known() -> anyhow::Result<()> {
     })
 }
 
-/// Whether `HOST` or `HOST:PORT` is this machine, whatever DNS says.
+/// Returns whether `HOST` or `HOST:PORT` is this machine, whatever DNS says.
 pub fn is_loopback(address: &str) -> bool {
     let Ok(authority) = address.parse::<tonic::codegen::http::uri::Authority>() else { return false };
     let host = authority.host().trim_matches(['[', ']']);
@@ -66,7 +66,7 @@ fn is_trusted(own: u32, other: u32) -> bool {
     other == own || other == ROOT
 }
 
-/// The owners of this end and of the other.
+/// Returns the owners of this end and of the other.
 async fn users(stream: &TcpStream) -> io::Result<(u32, Option<u32>)> {
     let own = File::from(stream.as_fd().try_clone_to_owned()?).metadata()?.uid();
     let (here, there) = (canonical(stream.local_addr()?), canonical(stream.peer_addr()?));
@@ -87,7 +87,8 @@ struct Socket {
     remote: SocketAddr,
     user: u32,
     is_established: bool,
-    /// A process holds it. The kernel lists any other as root's, such as one whose owner has written and closed it.
+    /// A process holds the socket. The kernel lists any other as root's, such as one whose owner has written and closed
+    /// it.
     is_open: bool,
 }
 

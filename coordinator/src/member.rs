@@ -1,4 +1,4 @@
-//! Starts and stops a node's control plane, on threads of its own so that a busy data path cannot starve it.
+//! A member starts and stops a node's control plane, on threads of its own so that a busy data path cannot starve it.
 
 use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
@@ -35,13 +35,14 @@ const APPLY_TIMEOUT: Duration = Duration::from_secs(10);
 #[derive(Clone, Debug)]
 pub struct MemberConfig {
     pub data_dir: PathBuf,
-    /// Port 0 takes a free one. If empty, this and `advertise` are as at the last start, or [`DEFAULT_ADDRESS`].
+    /// Port 0 takes a free one. If it is empty, this field and `advertise` are as at the last start, or
+    /// [`DEFAULT_ADDRESS`].
     pub listen: String,
-    /// Where other nodes reach this one, if not at `listen`.
+    /// Other nodes reach this one here. Without it they use `listen`.
     pub advertise: Option<String>,
-    /// If empty, as at the last start, or `default`.
+    /// If it is empty, the zone is as at the last start, or `default`.
     pub zone: String,
-    /// With none, a new data folder founds a cluster.
+    /// If the list is empty, a new data folder founds a cluster.
     pub join: Vec<String>,
     /// The first node in `join` founds the cluster, once all the others there say that they have none.
     pub bootstrap: bool,
@@ -49,7 +50,7 @@ pub struct MemberConfig {
     pub timing: Timing,
 }
 
-/// A node's control plane. Dropping it stops it as a crash would.
+/// A member is a node's control plane. Dropping it stops it as a crash would.
 pub struct Member {
     address: SocketAddr,
     zone: String,
@@ -58,8 +59,8 @@ pub struct Member {
 }
 
 impl Member {
-    /// Returns once the port is served, which may be long before the node has joined or holds a lease. The catalog
-    /// and `routes` run on the caller's runtime.
+    /// Returns once the port is served, which may be long before the node has joined or holds a lease. The parser and
+    /// `routes` run on the caller's runtime.
     pub async fn start(config: MemberConfig, parser: Arc<dyn PipelineParser>, routes: axum::Router) -> Result<Self> {
         Self::start_as(Version::current(), config, parser, routes).await
     }
@@ -86,7 +87,7 @@ impl Member {
         self.address
     }
 
-    /// As `tailrace nodes` shows it.
+    /// Returns the id as `tailrace nodes` shows it.
     pub fn id(&self) -> String {
         node_name(self.control_plane.watcher.context.peers.node())
     }
@@ -103,8 +104,8 @@ impl Member {
         self.control_plane.store.log_written()
     }
 
-    /// For a cluster of one: makes this its only pipeline, unpaused and with its failed tasks restarted. Once it
-    /// returns, every assignment is either for this definition or marked to stop.
+    /// Makes this the only pipeline of a cluster of one, unpaused and with its failed tasks restarted. Once it returns,
+    /// every assignment is either for this definition or marked to stop.
     pub async fn apply_only(&self, definition: &str) -> Result<()> {
         let (watcher, text) = (self.control_plane.watcher.clone(), definition.to_owned());
         let mut assignments = self.control_plane.worker.assignments();
@@ -123,7 +124,7 @@ impl Member {
         current.map(drop).context("the pipeline is stored, but this node did not get its tasks")
     }
 
-    /// For a cluster of one: asks each of a pipeline's tasks to copy its tables again, and returns when the node knows.
+    /// Asks each of a pipeline's tasks in a cluster of one to copy its tables again, and returns when the node knows.
     pub async fn copy_again(&self, pipeline: &str) -> Result<()> {
         let mut assignments = self.control_plane.worker.assignments();
         let has_tasks = |assignments: &Arc<Assignments>| {
@@ -232,7 +233,7 @@ fn advertised(advertise: Option<String>, listen: &str, bound: SocketAddr, joins:
         endpoint(&address, None).context("cannot use --advertise")?;
         return Ok(address);
     }
-    // Enough for a node that stays alone, as in a container.
+    // A local address is enough for a node that stays alone, as in a container.
     if bound.ip().is_unspecified() {
         ensure!(!joins, "--listen {listen} does not tell other nodes where this one is; add --advertise HOST:PORT");
         warn!("no other machine can join this node unless it is given --advertise HOST:PORT");
@@ -241,7 +242,7 @@ fn advertised(advertise: Option<String>, listen: &str, bound: SocketAddr, joins:
     Ok(format!("{}:{}", listen.rsplit_once(':').map_or(listen, |(host, _)| host), bound.port()))
 }
 
-/// How a node reaches its own port.
+/// Returns the address at which a node reaches its own port.
 fn local(bound: SocketAddr) -> SocketAddr {
     match bound.ip() {
         IpAddr::V4(Ipv4Addr::UNSPECIFIED) => (Ipv4Addr::LOCALHOST, bound.port()).into(),
@@ -277,7 +278,7 @@ pub(crate) fn identify(
     identity
 }
 
-/// A runtime that ends, with all its tasks, when this is dropped.
+/// The runtime ends, with all its tasks, when this value is dropped.
 struct Threads {
     runtime: Handle,
     stop: oneshot::Sender<()>,
@@ -291,7 +292,7 @@ impl Threads {
         let ((stop, stopping), (done, stopped)) = (oneshot::channel(), oneshot::channel::<()>());
         std::thread::Builder::new().name("control".into()).spawn(move || {
             let _ = stopping.blocking_recv();
-            // Long enough for a write to the disk, but a hung name lookup must not keep the process.
+            // The wait is long enough for a write to the disk, but a hung name lookup must not keep the process.
             runtime.shutdown_timeout(Duration::from_secs(5));
             drop(done);
         })?;

@@ -1,4 +1,4 @@
-//! The words that the coordinator and the data plane share.
+//! The coordinator and the data plane share these types.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -14,10 +14,10 @@ use tokio::sync::mpsc;
 
 pub const MAX_DEFINITION_BYTES: usize = 4 << 20;
 
-/// Drawn at random for each new data folder.
+/// A node's id is drawn at random for each new data folder.
 pub type NodeId = u64;
 
-/// A node's id as people and scripts see it.
+/// Returns a node's id as people and scripts see it.
 pub fn node_name(node: NodeId) -> String {
     format!("{node:012x}")
 }
@@ -48,7 +48,7 @@ impl fmt::Display for TaskKey {
     }
 }
 
-// Stored as text, so that it can be the key of a JSON object. No pipeline's name holds a slash.
+// A key is stored as text, so that it can be the key of a JSON object. No pipeline's name holds a slash.
 impl Serialize for TaskKey {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(self)
@@ -66,18 +66,18 @@ impl<'de> Deserialize<'de> for TaskKey {
 #[derive(Clone, Debug)]
 pub struct ParsedPipeline {
     pub name: String,
-    /// `None` if they come from a topology.
+    /// The shards are `None` if they come from a topology.
     pub shards: Option<Shards>,
-    /// Changes exactly when running tasks must restart.
+    /// The fingerprint changes exactly when running tasks must restart.
     pub fingerprint: String,
-    /// Canonical text with secrets hidden: the only form that is ever shown.
+    /// This canonical text hides the secrets. No other form is ever shown.
     pub shown: String,
-    /// Whether the sink keeps writers that must be fenced when their session ends.
+    /// The sink keeps writers that must be fenced when their session ends.
     pub fences: bool,
     pub warnings: Vec<String>,
 }
 
-/// All that the coordinator knows of what a pipeline file means. Errors are shown to users as they are.
+/// The coordinator learns what a pipeline file means only through this trait. Users see its errors as they are.
 #[async_trait]
 pub trait PipelineParser: Send + Sync + 'static {
     fn parse(&self, definition: &str) -> Result<ParsedPipeline, String>;
@@ -85,8 +85,8 @@ pub trait PipelineParser: Send + Sync + 'static {
     fn check_edit(&self, _definition: &str, _earlier: &str) -> Result<(), String> {
         Ok(())
     }
-    /// Faults of the file that only its source can show, and for which it should not be applied. A source that does not
-    /// answer soon gives none.
+    /// Returns the faults of the file that only its source can show, and for which it should not be applied. A source
+    /// that does not answer soon gives none.
     async fn refusals(&self, _definition: &str) -> Result<Vec<Finding>, String> {
         Ok(Vec::new())
     }
@@ -109,7 +109,8 @@ pub trait PipelineParser: Send + Sync + 'static {
         Ok(Vec::new())
     }
     /// Frees what the source keeps for a shard whose task has stopped and is deleted for good. The leader may call it
-    /// more than once for a task, and drops the call if it takes more than a few seconds.
+    /// more than once for a task, and drops the call if it takes more than ten seconds. A deletion waits for three
+    /// seconds at most.
     async fn retire(&self, _definition: &str, _shard: (&str, &Shard)) -> Result<(), String> {
         Ok(())
     }
@@ -125,7 +126,7 @@ pub trait PipelineParser: Send + Sync + 'static {
     ) -> Result<VerifyResponse, String>;
 }
 
-/// One unbroken lease of one node. Short, made of `[a-z0-9-]`, and unique across clusters.
+/// A session is one unbroken lease of one node. Its id is short, made of `[a-z0-9-]`, and unique across clusters.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct SessionId(pub(crate) String);
 
@@ -147,11 +148,11 @@ impl fmt::Display for SessionId {
     }
 }
 
-/// What one node should be running.
+/// The assignments say what one node should be running.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Assignments {
     pub session: Option<SessionId>,
-    /// The pipelines of `tasks`.
+    /// These are the pipelines of `tasks`.
     pub pipelines: BTreeMap<String, Arc<AssignedPipeline>>,
     pub tasks: BTreeMap<TaskKey, Arc<Assignment>>,
 }
@@ -161,13 +162,14 @@ pub struct AssignedPipeline {
     pub definition: String,
     pub fingerprint: String,
     pub shard_count: usize,
-    /// A prompt to fence. Before producing, ask [`crate::Worker::unfenced`], which is never out of date.
+    /// The list prompts the node to fence. Before it produces, a writer must ask [`crate::Worker::unfenced`], which is
+    /// never out of date.
     pub unfenced: Vec<SessionId>,
-    /// This node applies its plans.
+    /// This node applies the pipeline's plans.
     pub commits: bool,
-    /// It is paused, or being deleted.
+    /// The pipeline is paused, or being deleted.
     pub is_halting: bool,
-    /// All that its tasks have recorded as [`CheckpointRecord::former_names`].
+    /// The pipeline's tasks have recorded these as [`CheckpointRecord::former_names`].
     pub former_names: BTreeSet<String>,
 }
 
@@ -185,29 +187,30 @@ impl fmt::Debug for AssignedPipeline {
 pub struct Assignment {
     pub epoch: u64,
     pub shard: Shard,
-    /// Stop, checkpoint, then call [`crate::Worker::released`]. Never withdrawn within an epoch.
+    /// The owner must stop the task, checkpoint, and then call [`crate::Worker::released`]. The request is never
+    /// withdrawn within an epoch.
     pub stop: bool,
-    /// Rises each time an operator asks for a restart.
+    /// This number rises each time an operator asks for a restart.
     pub restarts: u64,
-    /// It goes once it is recorded as used. Until then, its id in the checkpoint makes it take effect once.
+    /// A reset goes once it is recorded as used. Until then, its id in the checkpoint makes it take effect once.
     pub reset: Option<Reset>,
-    /// The id of the latest request to copy each table. It goes in the same way.
+    /// Each table maps to the id of the latest request to copy it. A request goes as a reset does.
     pub copies: BTreeMap<String, String>,
-    /// The id of the latest request to accept each table's difference. It goes once that is done.
+    /// Each table maps to the id of the latest request to accept its difference. A request goes once that is done.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub accepts: BTreeMap<String, String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub past: SinkHistory,
 }
 
-/// Where a task has written, by which a lost checkpoint is told from a first start.
+/// The history says where a task has written, which tells a lost checkpoint from a first start.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct SinkHistory {
     /// The task has a checkpoint for this sink.
     #[serde(skip_serializing_if = "is_default")]
     pub sink: Option<String>,
-    /// These hold rows of the shard, though its checkpoints for them may be gone. The oldest is first.
+    /// These sinks hold rows of the shard, though its checkpoints for them may be gone. The oldest is first.
     #[serde(skip_serializing_if = "is_default")]
     pub earlier_sinks: Vec<String>,
     /// The cluster has been restored since the last record, so the task may have done more than this says.
@@ -218,27 +221,27 @@ pub struct SinkHistory {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reset {
     pub id: String,
-    /// From [`PipelineParser::parse_position`].
+    /// The position comes from [`PipelineParser::parse_position`].
     pub position: String,
-    /// It rises with each reset in a cluster and those restored from it. One of format 1 has 0.
+    /// The number rises with each reset in a cluster and in those restored from it. A reset of format 1 has 0.
     #[serde(default, skip_serializing_if = "is_default")]
     pub number: u64,
     /// The task copies again, and leaves its log only if that cannot be read.
     #[serde(default, skip_serializing_if = "is_default")]
     pub keeps_log: bool,
-    /// It came with a backup, so it may have been used since, and others after it.
+    /// The reset came with a backup, so it may have been used since, and others after it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_restored: bool,
 }
 
-/// What a task's durable checkpoint shows.
+/// A task records in the cluster what its durable checkpoint shows.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CheckpointRecord {
     pub sink: String,
-    /// The ids of the requests that it has used up.
+    /// `reset` and `copies` hold the ids of the requests that the task has used up.
     pub reset: Option<String>,
     pub copies: BTreeMap<String, String>,
-    /// What hidden columns and their tables were once called, for the shards that are yet to come.
+    /// Hidden columns and their tables once had these names. The shards that are yet to come need them.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub former_names: BTreeSet<String>,
 }
@@ -269,11 +272,12 @@ pub struct TaskReport {
     pub rows: u64,
     pub rows_per_second: f64,
     pub restarts: u64,
-    /// The source's position in the last checkpoint, as JSON text.
+    /// This field holds the source's position in the last checkpoint, as JSON text.
     pub position: Option<String>,
     pub copy: Option<CopyProgress>,
     pub bottleneck: Option<tailrace_proto::Bottleneck>,
-    /// Every table that is not streaming, in the order of `TABLE_STATES`. `None` until the checkpoint has been read.
+    /// The notices list every table that is not streaming, in the order of `TABLE_STATES`. They are `None` until the
+    /// checkpoint has been read.
     pub notices: Option<Arc<Notices>>,
 }
 

@@ -1,4 +1,5 @@
-//! Tasks' table states and warnings: how much of them travels and is stored, and how those of many tasks are grouped.
+//! Notices are a task's table states and warnings. This module limits how much of them travels and is stored, and
+//! groups those of many tasks.
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
@@ -9,12 +10,12 @@ const TABLES_IN_MESSAGE: usize = 3000;
 /// Each task gets this many entries however full the message is, and the cluster's state keeps as many.
 pub(crate) const TABLES_KEPT: usize = 5;
 
-/// How many tables each task of a message may list, if `tasks` of them have any.
+/// Returns how many tables each task of a message may list, if `tasks` of them have any.
 pub(crate) fn share(tasks: usize) -> usize {
     (TABLES_IN_MESSAGE / tasks.max(1)).max(TABLES_KEPT)
 }
 
-/// The first `limit` tables and the `wanted` one, with the counts of all.
+/// Returns the first `limit` tables and the `wanted` one, with the counts of all.
 pub(crate) fn cut(notices: &Notices, limit: usize, wanted: Option<&str>) -> Notices {
     let (first, rest) = notices.tables.split_at(limit.min(notices.tables.len()));
     let wanted = wanted.and_then(|wanted| rest.iter().find(|table| table.table == wanted));
@@ -25,7 +26,7 @@ pub(crate) fn cut(notices: &Notices, limit: usize, wanted: Option<&str>) -> Noti
     }
 }
 
-/// What is stored of a running task. Copies and repairs pass by themselves, so they cause no write to the log.
+/// Returns what is stored of a running task. Copies and repairs pass by themselves, so they cause no write to the log.
 pub(crate) fn persistent(notices: &Notices) -> Notices {
     let mut kept = cut(notices, TABLES_KEPT, None);
     kept.tables.retain(TableState::is_persistent);
@@ -33,7 +34,7 @@ pub(crate) fn persistent(notices: &Notices) -> Notices {
     kept
 }
 
-/// Whether every diverged or dropped table is in the list.
+/// Returns whether every diverged or dropped table is in the list.
 pub(crate) fn lists_all_persistent(notices: &Notices) -> bool {
     let counted: u64 = [DIVERGED, DROPPED].iter().filter_map(|state| notices.table_counts.get(*state)).sum();
     notices.tables.iter().filter(|table| table.is_persistent()).count() as u64 == counted
@@ -48,7 +49,7 @@ pub(crate) fn is_accept_of(id: &str, table: &TableState) -> bool {
     id.ends_with(&accept_id("", table))
 }
 
-/// A time in RFC 3339 form, without its fraction.
+/// Returns a time in RFC 3339 form, without its fraction.
 pub fn to_the_second(time: &str) -> String {
     time.split_once('.').map_or(time.to_owned(), |(whole, _)| format!("{whole}Z"))
 }
@@ -59,12 +60,12 @@ pub fn add_counts(sum: &mut BTreeMap<String, u64>, counts: &BTreeMap<String, u64
     }
 }
 
-/// Joins what the tasks of a pipeline say alike.
+/// A group joins what the tasks of a pipeline say alike.
 #[derive(Default)]
 pub struct Groups {
-    /// By the state's rank, the pipeline and the table.
+    /// The key is the state's rank, the pipeline and the table.
     tables: BTreeMap<(usize, String, String), TableGroup>,
-    /// By pipeline and cause: one shard, its fix, and the count of tasks.
+    /// A pipeline and a cause map to one shard, its fix, and the count of tasks.
     warnings: BTreeMap<(String, String), (String, String, u64)>,
 }
 
@@ -93,12 +94,12 @@ impl Groups {
         }
     }
 
-    /// Diverged ones come first.
+    /// Diverged tables come first.
     pub fn tables(&self) -> impl Iterator<Item = &TableGroup> {
         self.tables.values()
     }
 
-    /// One line for each warning. Those of the most tasks come first.
+    /// Returns one line for each warning. Those of the most tasks come first.
     pub fn warnings(&self) -> Vec<String> {
         let mut groups = Vec::from_iter(&self.warnings);
         groups.sort_by_key(|(_, (_, _, tasks))| Reverse(*tasks));

@@ -1,5 +1,5 @@
-//! What this node knows of the others: where they are, and which leads. All of it is hearsay that only decides whom
-//! to call; a message that reaches the wrong node is refused there.
+//! This module holds what this node knows of the others: where they are, and which leads. That may be out of date, but
+//! it only decides whom to call. A message that reaches the wrong node is refused there.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -27,7 +27,7 @@ const NOT_JOINED_KEY: &str = "tailrace-not-joined";
 const NOT_JOINED_TEXT: &str = "has not joined a cluster yet";
 
 pub(crate) type Channel = BoxCloneSyncService<http::Request<Body>, http::Response<Body>, Status>;
-/// Makes a channel to an address, which connects when it is first used.
+/// This function makes a channel to an address, which connects when it is first used.
 pub(crate) type Dial = Box<dyn Fn(&str) -> Result<Channel, Status> + Send + Sync>;
 
 fn not_joined(node: &str) -> Status {
@@ -53,7 +53,7 @@ pub(crate) fn dial_tcp(tls: Option<ClientTls>, authenticates_by_user: bool) -> D
     })
 }
 
-/// Ordered as Raft orders leaders, so the greatest heard of is the latest.
+/// Leaders are ordered as Raft orders leaders, so the greatest heard of is the latest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Leader {
     pub term: u64,
@@ -63,7 +63,7 @@ pub(crate) struct Leader {
 pub(crate) struct Peers {
     node: NodeId,
     advertised: String,
-    /// How this node reaches itself, which the advertised address may not allow.
+    /// This node reaches itself here, since the advertised address may not allow that.
     local: String,
     dial: Dial,
     cluster: OnceLock<String>,
@@ -72,10 +72,10 @@ pub(crate) struct Peers {
     leader: watch::Sender<Option<Leader>>,
     channels: Mutex<HashMap<String, Channel>>,
     last_heard: Mutex<HashMap<NodeId, Instant>>,
-    /// The term in which this node leads but sends nothing, so that it is replaced.
+    /// In this term the node leads but sends nothing, so that it is replaced.
     silent_term: Mutex<Option<u64>>,
-    /// It is held while this node answers a candidate, and while it decides to stand. Otherwise a vote could fall
-    /// between the decision and its effect, and the node would undo the election that it has just voted in.
+    /// This lock is held while this node answers a candidate, and while it decides to stand. Otherwise a vote could
+    /// fall between the decision and its effect, and the node would undo the election that it has just voted in.
     pub voting: tokio::sync::Mutex<()>,
 }
 
@@ -117,7 +117,7 @@ impl Peers {
         Caller { protocol: PROTOCOL, cluster, node: self.node, address: self.advertised.clone() }
     }
 
-    /// Refuses a caller from another cluster, and notes the address of one from this.
+    /// Refuses a caller from another cluster, and records the address of one from this.
     pub fn admit(&self, caller: Option<&Caller>) -> Result<NodeId, Status> {
         let caller = caller.ok_or_else(|| Status::invalid_argument("the request does not name its caller"))?;
         let (me, them) = (node_name(self.node), node_name(caller.node));
@@ -187,7 +187,7 @@ impl Peers {
         self.addresses.send_if_modified(|addresses| addresses.remove(&node).is_some());
     }
 
-    /// Empty until a leader has said.
+    /// The list is empty until a leader has sent one.
     pub fn voters(&self) -> watch::Receiver<Vec<NodeId>> {
         self.voters.subscribe()
     }
@@ -271,8 +271,8 @@ impl Peers {
         Ok(channels.entry(address.to_owned()).or_insert((self.dial)(address)?).clone())
     }
 
-    /// Calls the leader until `call` has a lasting answer, or `silence_timeout` has run out. A call to a leader that has
-    /// been replaced is dropped, since a frozen one would never answer it.
+    /// Calls the leader until `call` succeeds or fails for good, or `time_limit` has run out. A call to a leader that
+    /// has been replaced is dropped, since a frozen one would never answer it.
     pub async fn call_leader<T, F>(&self, time_limit: Duration, call: impl Fn(NodeId) -> F) -> Result<T, Status>
     where
         F: Future<Output = Result<T, Status>>,

@@ -1,5 +1,5 @@
-//! Making a new cluster of one from what is left of an old one. It has a new id, so no node of the old cluster can
-//! join it or vote in it with its old log; and every old session is listed as unfenced.
+//! This module makes a new cluster of one from what is left of an old one. The cluster has a new id, so no node of the
+//! old cluster can join it or vote in it with its old log; and every old session is listed as unfenced.
 
 use std::{collections::BTreeMap, path::Path};
 
@@ -14,14 +14,14 @@ use crate::{
     version::FORMAT,
 };
 
-/// What the new cluster starts with.
+/// The new cluster starts with this much.
 #[derive(Debug, Serialize)]
 pub struct Recovered {
-    /// `None` after a dry run.
+    /// The node is `None` after a dry run.
     pub node: Option<String>,
     pub pipelines: usize,
     pub tasks: usize,
-    /// Of several survivors, the one with the greatest knows the most.
+    /// Of several survivors, the one with the greatest epoch knows the most.
     pub last_epoch: u64,
 }
 

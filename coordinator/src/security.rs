@@ -1,6 +1,6 @@
-//! Who may call what. One authority signs every certificate of a cluster, and a certificate's organizational unit
-//! gives its role. Nodes change address, so they are verified by one fixed name that only their certificates bear.
-//! Without TLS, a node on loopback goes by the user that a connection belongs to.
+//! This module decides who may call what. One authority signs every certificate of a cluster, and a certificate's
+//! organizational unit gives its role. Nodes change address, so they are verified by one fixed name that only their
+//! certificates bear. Without TLS, a node on loopback authenticates by the user that a connection belongs to.
 
 use std::{
     fmt,
@@ -31,18 +31,18 @@ pub struct Security {
     pub tls: Option<TlsFiles>,
     pub admin_token: Option<Token>,
     pub read_token: Option<Token>,
-    /// Without TLS, trust every caller, and listen on any address.
+    /// Without TLS, the node trusts every caller, and may listen on any address.
     pub insecure: bool,
 }
 
-/// What is known of a caller on loopback.
+/// A node knows this much of a caller on loopback.
 #[derive(Clone, Copy)]
 pub(crate) struct LocalCaller {
-    /// It runs as the node's own user, or as root.
+    /// The caller runs as the node's own user, or as root.
     pub is_trusted: bool,
 }
 
-/// PEM files.
+/// All three files are in PEM form.
 #[derive(Clone, Debug)]
 pub struct TlsFiles {
     pub ca: PathBuf,
@@ -67,7 +67,7 @@ impl Token {
         Self::new(&String::from_utf8_lossy(&read(path)?)).with_context(|| format!("cannot use {}", path.display()))
     }
 
-    /// The value of the `authorization` header.
+    /// Returns the value of the `authorization` header.
     pub fn bearer(&self) -> String {
         format!("Bearer {}", self.0)
     }
@@ -79,7 +79,7 @@ impl fmt::Debug for Token {
     }
 }
 
-/// Each may do all that those before it may.
+/// Each role may do all that those before it may.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Role {
     Reader,
@@ -112,7 +112,7 @@ impl Role {
 }
 
 impl Security {
-    /// Whether nodes and operators are known by their users on this machine.
+    /// Returns whether nodes and operators are known by their users on this machine.
     pub(crate) fn authenticates_by_user(&self) -> bool {
         self.tls.is_none() && !self.insecure
     }
@@ -141,7 +141,8 @@ impl Security {
         Ok(())
     }
 
-    /// The greatest of the roles of the caller's user, of its certificate, which TLS has verified, and of its token.
+    /// Returns the greatest of the roles of the caller's user, of its certificate, which TLS has verified, and of its
+    /// token.
     pub(crate) fn authenticate<T>(&self, request: &Request<T>) -> Result<Role, Status> {
         let is_trusted = (self.tls.is_none() && self.insecure)
             || request.extensions().get::<LocalCaller>().is_some_and(|caller| caller.is_trusted);
@@ -170,7 +171,7 @@ impl Security {
     }
 }
 
-/// How to reach a node over TLS.
+/// A client reaches a node over TLS with these settings.
 #[derive(Clone)]
 pub struct ClientTls(ClientTlsConfig);
 
@@ -189,7 +190,7 @@ impl ClientTls {
     }
 }
 
-/// A node's `HOST:PORT` as a gRPC endpoint that notices a dead or frozen peer.
+/// Returns a node's `HOST:PORT` as a gRPC endpoint that notices a dead or frozen peer.
 pub fn endpoint(address: &str, tls: Option<&ClientTls>) -> Result<Endpoint> {
     let malformed = || format!("{address:?} is not an address of the form HOST:PORT");
     let scheme = if tls.is_some() { "https" } else { "http" };
@@ -205,7 +206,7 @@ pub fn endpoint(address: &str, tls: Option<&ClientTls>) -> Result<Endpoint> {
     }
 }
 
-/// Never empty.
+/// The result is never empty.
 pub(crate) fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     let chain: Vec<_> = CertificateDer::pem_slice_iter(&read(path)?).map_while(Result::ok).collect();
     ensure!(!chain.is_empty(), "{} holds no PEM certificate", path.display());

@@ -1,14 +1,15 @@
-//! Every interval and pace of the control plane.
+//! This module holds every interval and pace of the control plane.
 
 use std::time::Duration;
 
 #[derive(Clone, Debug)]
 pub struct Timing {
-    /// How long a node may run its tasks after asking for a renewal. Each node has its own.
+    /// A node may run its tasks for this long after it asks for a renewal. Each node has its own setting.
     pub lease: Duration,
-    /// How long a voter stays true to a leader that it no longer hears. It stands after nearly twice this.
+    /// A voter stays with a leader that it no longer hears for this long. It stands for election after nearly twice
+    /// this time.
     pub election: Duration,
-    /// How many tasks move at once: for balance in all, and for each node that drains.
+    /// This many tasks move at once for balance, and as many again for each node that drains.
     pub move_batch: usize,
     pub balance_interval: Duration,
     pub drain_interval: Duration,
@@ -19,9 +20,9 @@ pub struct Timing {
     pub topology_poll: Duration,
     /// A topology must stay the same for this long before the shards that it lacks are removed.
     pub topology_debounce: Duration,
-    /// Log entries between snapshots.
+    /// A snapshot is taken after this many log entries.
     pub snapshot_every: u64,
-    /// How many nodes follow the Raft log, the voters among them. The rest only work.
+    /// This many nodes follow the Raft log, the voters among them. The rest only run tasks.
     pub replicas: usize,
 }
 
@@ -50,7 +51,7 @@ impl Timing {
         (self.lease / 10).min(Duration::from_millis(500))
     }
 
-    /// How long a node goes without a grant before it suspects its leader.
+    /// Returns how long a node goes without a grant before it suspects its leader.
     pub(crate) fn silence_timeout(&self) -> Duration {
         self.renew_interval() * 3
     }

@@ -1,4 +1,4 @@
-//! Releases, and the formats of what they store.
+//! This module names releases, and the formats of what they store.
 //!
 //! One number covers all that a node writes and another may read: log entries, snapshots, checkpoints and plans. The
 //! cluster has a format in use, which is part of the replicated state and never falls. A release reads every format up
@@ -7,20 +7,20 @@
 
 use anyhow::{Result, ensure};
 
-/// What a cluster starts with, and what a node that names no format reads.
+/// A cluster starts with this format, and a node that names no format reads it.
 pub(crate) const FIRST_FORMAT: u32 = 1;
-/// The newest that this release reads. To raise it, follow docs/upgrading.md.
+/// This release reads every format up to this one. docs/upgrading.md says how to raise it.
 pub(crate) const FORMAT: u32 = 2;
-/// The format that brought the commands `Accept` and `RecordNotices`.
+/// This format brought the commands `Accept` and `RecordNotices`.
 pub(crate) const TABLE_STATES_FORMAT: u32 = 2;
-/// The format that brought numbered resets and the command `RecordProgress`.
+/// This format brought numbered resets and the command `RecordProgress`.
 pub(crate) const PROGRESS_FORMAT: u32 = 2;
 
-/// Which release a node runs.
+/// A version says which release a node runs.
 #[derive(Clone, Debug)]
 pub struct Version {
     pub name: String,
-    /// The newest stored format that it reads.
+    /// The release reads every stored format up to this one.
     pub format: u32,
 }
 

@@ -1,4 +1,4 @@
-//! Conversions between the model and gRPC's messages.
+//! This module converts between the model and gRPC's messages.
 
 use std::error::Error;
 
@@ -10,7 +10,7 @@ use crate::{
     state::{ClusterState, CommandError},
 };
 
-/// For messages between nodes, which may carry several whole pipeline files. Callers are authenticated first.
+/// A message between nodes may carry several whole pipeline files. Callers are authenticated first.
 pub(crate) const MAX_NODE_MESSAGE_BYTES: usize = 256 << 20;
 
 pub(crate) fn owned_task(key: &TaskKey, epoch: u64) -> proto::OwnedTask {
@@ -108,12 +108,13 @@ impl From<CommandError> for Status {
     }
 }
 
-/// Whether the call may succeed if made again, perhaps to another node. A broken connection comes in several codes.
+/// Returns whether the call may succeed if made again, perhaps to another node. A broken connection comes in several
+/// codes.
 pub(crate) fn is_retryable(status: &Status) -> bool {
     matches!(status.code(), Code::Unavailable | Code::Unknown | Code::Cancelled | Code::Internal)
 }
 
-/// The message, with the cause that tonic leaves out of a transport error's.
+/// Returns the message, with the cause that tonic leaves out of a transport error's.
 pub fn describe(status: &Status) -> String {
     match std::iter::successors(status.source(), |&error| error.source()).last().map(ToString::to_string) {
         Some(cause) if cause != status.message() => format!("{}: {cause}", status.message()),

@@ -1,4 +1,4 @@
-//! Panics in a node's jobs. Supervision covers a whole process, so this test has one to itself.
+//! This test makes a node's jobs panic. Supervision covers a whole process, so this test has one to itself.
 
 #[allow(dead_code)]
 #[path = "coordinator/harness.rs"]

@@ -1,22 +1,22 @@
-//! The gRPC contracts, generated from `tailrace/v1/*.proto`.
+//! The gRPC contracts are generated from `tailrace/v1/*.proto`.
 
 tonic::include_proto!("tailrace.v1");
 
-/// For gRPC reflection.
+/// gRPC reflection serves these descriptors.
 pub const FILE_DESCRIPTOR_SET: &[u8] = tonic::include_file_descriptor_set!("descriptors");
 
-/// The states of a table but `streaming`, in the order in which tables are listed.
+/// A table that is not streaming is in one of these states. Tables are listed in this order.
 pub const TABLE_STATES: [&str; 4] = [DIVERGED, DROPPED, "repairing", "copying"];
 pub const DIVERGED: &str = "diverged";
 pub const DROPPED: &str = "dropped";
 
-/// A state's place in [`TABLE_STATES`].
+/// Returns a state's place in [`TABLE_STATES`].
 pub fn table_state_rank(state: &str) -> usize {
     TABLE_STATES.iter().position(|known| *known == state).unwrap_or(TABLE_STATES.len())
 }
 
 impl TableState {
-    /// Whether the state waits for an operator.
+    /// Returns whether the state waits for an operator.
     pub fn is_persistent(&self) -> bool {
         self.state == DIVERGED || self.state == DROPPED
     }
@@ -29,7 +29,7 @@ impl TableState {
 }
 
 impl Task {
-    /// Its problem, unless that only repeats one of its tables or warnings.
+    /// Returns the task's problem, unless that only repeats one of its tables or warnings.
     pub fn own_problem(&self) -> Option<&str> {
         let problem = self.problem.as_deref()?;
         let repeats_table =

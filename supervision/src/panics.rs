@@ -1,4 +1,4 @@
-//! What follows a panic.
+//! This module decides what follows a panic.
 //!
 //! A panic ends the node, on whichever thread or task it happens and in a library too, unless it happens within
 //! [`contained`] work. So a job that nobody watches cannot die unnoticed. Either way it is kept for `tailrace status`.
@@ -16,7 +16,7 @@ use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-/// The file in the data folder that tells the next start where the node panicked.
+/// This file in the data folder tells the next start where the node panicked.
 const LAST_PANIC: &str = "last-panic";
 const SHOWN_FOR: Duration = Duration::from_secs(24 * 3600);
 const RESTART_PAUSE: Duration = Duration::from_secs(1);
@@ -30,14 +30,14 @@ static FATAL: LazyLock<watch::Sender<Option<String>>> = LazyLock::new(watch::Sen
 
 struct Record {
     file: Option<PathBuf>,
-    /// By place, and by whether they ended the node.
+    /// The key is the place, and whether the panics ended the node.
     panics: BTreeMap<(String, bool), Panics>,
 }
 
-/// The panics at one place. Their messages may quote a row, so only the log has those.
+/// This record counts the panics at one place. Their messages may quote a row, so only the log has those.
 #[derive(Clone, Debug)]
 pub struct Panics {
-    /// The file and line.
+    /// The place is a file and a line.
     pub place: String,
     pub ended_node: bool,
     pub count: u64,
@@ -100,7 +100,7 @@ pub async fn fatal_panic() -> String {
     place.unwrap_or_default()
 }
 
-/// Those of the last day.
+/// Returns the panics of the last day.
 pub fn recent_panics() -> Vec<Panics> {
     RECORD.lock().panics.values().filter(|it| it.age() < SHOWN_FOR).cloned().collect()
 }
@@ -116,7 +116,7 @@ pub fn uncontained<F: Future>(work: F) -> impl Future<Output = F::Output> {
     CONTAINED.scope(false, work)
 }
 
-/// [`contained`], for work that blocks.
+/// Does what [`contained`] does, for work that blocks.
 pub fn contained_blocking<T>(work: impl FnOnce() -> T) -> T {
     CONTAINED.sync_scope(true, work)
 }

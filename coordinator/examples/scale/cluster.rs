@@ -1,4 +1,4 @@
-//! Real members on loopback, each with its own threads, port and data folder.
+//! The cluster has real members on loopback, each with its own threads, port and data folder.
 
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -18,7 +18,7 @@ use crate::{meter, plane};
 pub struct Node {
     pub member: Member,
     pub counts: Arc<plane::Counts>,
-    /// Its proxy's.
+    /// This is the address of the node's proxy.
     address: String,
     _tasks: [AbortOnDropHandle<()>; 2],
     _folder: TempDir,
@@ -68,7 +68,7 @@ impl Cluster {
         Ok(self.nodes.remove(index))
     }
 
-    /// Until so many tasks run, and no former writer is left to fence.
+    /// Waits until so many tasks run, and no former writer is left to fence.
     pub async fn wait_for_tasks(&self, tasks: usize) {
         let running = || self.nodes.iter().map(|node| node.counts.running.load(Relaxed)).sum::<usize>();
         let is_fenced = |node: &Node| {

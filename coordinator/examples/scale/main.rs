@@ -1,4 +1,5 @@
-//! The real coordinator with 100,000 tasks on 100 nodes: `cargo run --release -p tailrace-coordinator --example scale`
+//! This example runs the real coordinator with 100,000 tasks on 100 nodes: `cargo run --release -p tailrace-coordinator
+//! --example scale`
 //!
 //! Raft, its log on disk and gRPC on loopback are real, and so is the time; only the tasks are not. All the nodes share
 //! this machine, so the times are upper bounds for a cluster in which each has its own.
@@ -27,7 +28,7 @@ const SHARDS: usize = 1000;
 const TASKS: usize = PIPELINES * SHARDS;
 const STEADY: Duration = Duration::from_secs(10);
 const STEP_TIMEOUT: Duration = Duration::from_secs(120);
-/// How much more traffic at rest is put down to chance.
+/// The traffic at rest may grow by this factor, which is put down to chance.
 const TOLERANCE: f64 = 1.1;
 
 #[tokio::main]

@@ -1,4 +1,4 @@
-//! A proxy in front of a node's port, which counts the bytes between nodes.
+//! A proxy in front of each node's port counts the bytes between nodes.
 
 use std::{
     io,
@@ -17,12 +17,12 @@ use tokio::{
 
 static BYTES: AtomicU64 = AtomicU64::new(0);
 
-/// Through all proxies, in both directions.
+/// Returns the bytes that have passed through all proxies, in both directions.
 pub fn bytes() -> u64 {
     BYTES.load(Relaxed)
 }
 
-/// Its connections end when it is dropped.
+/// The proxy's connections end when it is dropped.
 pub async fn proxy(listener: TcpListener, node: SocketAddr) {
     let mut connections = JoinSet::new();
     while let Ok((caller, _)) = listener.accept().await {

@@ -1,4 +1,4 @@
-//! A data plane that moves no rows, but asks of the coordinator what the Kafka sink does: before a pipeline's new tasks
+//! This data plane moves no rows, but asks of the coordinator what the Kafka sink does: before a pipeline's new tasks
 //! run it fences former writers and confirms their ownership, and each task reports fresh figures every second.
 
 use std::{
@@ -23,16 +23,16 @@ use tokio::{
 #[derive(Default)]
 pub struct Counts {
     pub running: AtomicUsize,
-    /// Ever, so it shows a task that paused.
+    /// The count never falls, so it shows a task that has paused.
     pub started: AtomicUsize,
 }
 
 #[derive(Default)]
 struct Pipeline {
-    /// By task, its epoch.
+    /// Each task maps to its epoch.
     running: BTreeMap<TaskKey, u64>,
     is_asking: bool,
-    /// The last prompt to fence that was acted on.
+    /// The pipeline has last fenced these sessions.
     fenced: Vec<SessionId>,
 }
 

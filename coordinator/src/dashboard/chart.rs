@@ -1,4 +1,4 @@
-//! Throughput and lag over time.
+//! The charts show throughput and lag over time.
 
 use maud::{Markup, html};
 use tailrace_proto::Flow;
@@ -7,7 +7,7 @@ use super::text;
 use crate::flow::{KEPT_SECONDS, STEP_SECONDS, Sample};
 
 const SPANS: [u64; 4] = [120, 600, 1800, KEPT_SECONDS];
-/// In seconds. Each is round, and so is its half.
+/// The scales are in seconds. Each is a round number, and so is its half.
 const LAG_SCALES: [f64; 12] = [0.2, 1.0, 2.0, 10.0, 30.0, 60.0, 120.0, 600.0, 1800.0, 3600.0, 7200.0, 21_600.0];
 const HEIGHT: f64 = 100.0;
 

@@ -1,4 +1,4 @@
-//! A row for each pipeline and a cell for each task, coloured by its lag.
+//! The map has a row for each pipeline and a cell for each task, coloured by its lag.
 //!
 //! The page's size has a bound. Cells of one colour share a path, and only the worst get an element of their own, with
 //! a name and a link. Past a number of tasks a cell shows the worst of several, and the calmest pipelines share a row.
@@ -14,10 +14,10 @@ use crate::flow::greater;
 const MOST_ROWS: usize = 30;
 const MOST_CELLS: usize = 12_000;
 const MOST_LINKS: usize = 400;
-/// In pixels, on a wide screen.
+/// The map is this many pixels wide on a wide screen.
 const WIDTH: usize = 720;
 
-/// From best to worst.
+/// The shades are in order from best to worst.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Shade {
     Current,
@@ -57,7 +57,7 @@ impl Shade {
     }
 }
 
-/// Greater for a task that needs more attention.
+/// Returns a key that is greater for a task that needs more attention.
 pub(super) fn urgency(task: &Task) -> (Shade, bool, u64) {
     (Shade::of(task), task.state == "failed", (task.lag_seconds.unwrap_or(0.0) * 1e3) as u64)
 }
@@ -117,10 +117,10 @@ fn figures(tasks: &[&Task]) -> Markup {
     }
 }
 
-/// What all rows share.
+/// All rows of the map share one grid.
 struct Grid<'a> {
     tasks_per_cell: usize,
-    /// From one cell to the next, in pixels.
+    /// Cells lie this many pixels apart.
     pitch: usize,
     linked: Vec<&'a Task>,
 }

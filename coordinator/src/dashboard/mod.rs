@@ -1,5 +1,5 @@
-//! The page at `/`. It is drawn here, whole, from what the admin API gives a reader; it has no script and asks for
-//! nothing else.
+//! This module draws the page at `/` from what the admin API gives a reader. The page has no script and makes no
+//! further request.
 
 mod access;
 mod chart;

@@ -1,4 +1,4 @@
-//! Zones with their nodes, and the moves between them.
+//! This module draws zones with their nodes, and the moves between them.
 
 use std::{collections::BTreeMap, time::SystemTime};
 

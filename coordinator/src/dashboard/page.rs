@@ -1,4 +1,4 @@
-//! The page's frame, and which parts it has.
+//! This module draws the page's frame, and chooses its parts.
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use tailrace_proto::Task;
@@ -21,7 +21,7 @@ const TASKS_IN_OVERVIEW: usize = 10;
 const TASKS_IN_SELECTION: usize = 200;
 
 pub(super) struct Page {
-    /// The one that serves it.
+    /// This node serves the page.
     pub node: String,
     pub query: Query,
     pub view: Answer,
@@ -141,7 +141,7 @@ impl Page {
     }
 }
 
-/// What holds pipelines back, other than their sources' own pace.
+/// Lists what holds pipelines back, other than their sources' own pace.
 fn bottlenecks(view: &View, is_shown: impl Fn(&str) -> bool) -> Vec<String> {
     let limited = view.status.bottlenecks.iter().filter(|(name, limit)| is_shown(name) && limit.kind != "source");
     let mut lines: Vec<_> = limited.map(|(name, it)| format!("pipeline {name}: {}. {}", it.cause, it.fix)).collect();

@@ -1,4 +1,4 @@
-//! Which tasks a page is about, as its address says.
+//! The query in a page's address selects its tasks.
 
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
@@ -12,7 +12,7 @@ pub(super) struct Query {
     pub shard: String,
     pub node: String,
     pub state: String,
-    /// Part of a task's `pipeline/shard`, or of its host.
+    /// A task matches if this text is part of its `pipeline/shard`, or of its host.
     pub find: String,
     /// `off` keeps the page still.
     pub refresh: String,
@@ -31,7 +31,7 @@ impl Query {
         Self { node: id.to_owned(), ..Self::default() }
     }
 
-    /// The fields that select, with their names.
+    /// Returns the fields that select, with their names.
     pub fn filters(&self) -> impl Iterator<Item = (&'static str, &str)> {
         let Self { pipeline, shard, node, state, find, refresh: _ } = self;
         let all = [("pipeline", pipeline), ("shard", shard), ("node", node), ("state", state), ("find", find)];
@@ -54,7 +54,7 @@ impl Query {
                 || task.host.as_ref().is_some_and(|host| host.contains(find)))
     }
 
-    /// Relative, so that it works under a proxy's prefix.
+    /// The link is relative, so that it works under a proxy's prefix.
     pub fn link(&self) -> String {
         let fields = self.filters().chain(self.is_still().then_some(("refresh", "off")));
         let pairs = fields.map(|(name, value)| format!("{name}={}", utf8_percent_encode(value, NON_ALPHANUMERIC)));

@@ -1,4 +1,4 @@
-//! The tables that are not streaming.
+//! This module draws the tables that are not streaming.
 
 use std::collections::BTreeMap;
 

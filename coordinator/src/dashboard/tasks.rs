@@ -1,4 +1,4 @@
-//! Tasks' problems, their copies, and the list of them.
+//! This module draws the tasks' problems, their copies, and the list of tasks.
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
@@ -55,7 +55,7 @@ fn problem(task: &Task, others: u64) -> Markup {
     }
 }
 
-/// Summed for each pipeline, over the tasks that are still copying.
+/// Sums up each pipeline's progress over the tasks that are still copying.
 pub(super) fn copies(tasks: &[&Task]) -> Markup {
     let mut sums = BTreeMap::<&str, (usize, CopyProgress)>::new();
     for (task, copy) in tasks.iter().filter_map(|task| Some((task, task.copy?))) {

@@ -1,10 +1,10 @@
-//! Figures and states, as people read them.
+//! This module formats figures and states for people.
 
 use maud::{Markup, html};
 
 pub(super) const ABSENT: &str = "–";
 
-/// As in `12,345`.
+/// Formats a number as in `12,345`.
 pub(super) fn whole(number: u64) -> String {
     match number {
         ..1000 => number.to_string(),
@@ -16,7 +16,7 @@ pub(super) fn count(number: usize, noun: &str) -> String {
     format!("{} {noun}{}", whole(number as u64), if number == 1 { "" } else { "s" })
 }
 
-/// As in `1.2M`.
+/// Formats a number as in `1.2M`.
 pub(super) fn rounded(number: f64) -> String {
     match number {
         ..9999.5 => whole(number.round() as u64),
@@ -46,7 +46,7 @@ pub(super) fn lag(seconds: Option<f64>) -> String {
     seconds.map_or(ABSENT.to_owned(), duration)
 }
 
-/// How a state of a task, a table, a pipeline or a node is coloured.
+/// Returns the colour class for a state of a task, a table, a pipeline or a node.
 pub(super) fn tone(state: &str) -> &'static str {
     match state {
         "running" | "up" => "good",
@@ -60,7 +60,7 @@ pub(super) fn badge(state: &str) -> Markup {
     html! { span.badge.(tone(state)) { (state) } }
 }
 
-/// A message, with the commands in it set as code. Other backticks, as in SQL, stay.
+/// Draws a message with its commands set as code. Other backticks, as in SQL, stay.
 pub(super) fn prose(text: &str) -> Markup {
     let mut parts = text.split("`tailrace ");
     html! {

@@ -1,4 +1,5 @@
-//! What the leader says of the cluster. All who look at one node share an answer, so viewers add no load on the leader.
+//! A view holds what the leader says of the cluster. All who look at one node share an answer, so viewers add no load
+//! on the leader.
 
 use std::{sync::Arc, time::Duration};
 
@@ -20,11 +21,11 @@ pub(super) struct View {
     pub status: ClusterStatus,
     pub nodes: Vec<Node>,
     pub pipelines: Vec<Pipeline>,
-    /// By pipeline, then shard.
+    /// The tasks are sorted by pipeline, then by shard.
     pub tasks: Vec<Task>,
 }
 
-/// Or why there is none.
+/// The error says why there is no view.
 pub(super) type Answer = Result<Arc<View>, String>;
 
 #[derive(Default)]
@@ -42,13 +43,13 @@ impl ViewCache {
     }
 }
 
-/// How long an answer is shown again.
+/// Returns how long an answer is shown again.
 pub(super) fn cache_ttl(answer: &Answer) -> Duration {
     MIN_CACHE_TTL.max(CACHE_TTL_PER_TASK * answer.as_ref().map_or(0, |view| view.tasks.len() as u32))
 }
 
 impl View {
-    /// One call at a time, which leaves the leader a thread for renewals.
+    /// Makes one call at a time, which leaves the leader a thread for renewals.
     async fn fetch(watcher: &LeaderWatcher) -> Result<Self, Status> {
         let status = watcher.get_status(Request::new(GetStatusRequest {})).await?.into_inner();
         let nodes = watcher.list_nodes(Request::new(ListNodesRequest {})).await?.into_inner().nodes;

@@ -1,11 +1,12 @@
-//! Both halves of the lease protocol.
+//! This module holds both halves of the lease protocol.
 //!
-//! Why a node has stopped before its tasks are given away. Say it sends a renewal at time S and gets a grant.
+//! A node has always stopped before its tasks are given away. Suppose that it sends a renewal at time S and gets a
+//! grant.
 //!
 //! - The node stops at S + 0.95 lease by its own clock, however late the grant came.
 //! - The leader that granted it recorded a time after S, and waits a whole lease from then. From the moment that it
 //!   decides to end the session it grants nothing more, even if the decision is slow to commit.
-//! - That leader heard from a quorum after S, so any later leader took office after S; and a new leader counts each
+//! - That leader heard from a quorum after S, so any later leader was elected after S; and a new leader counts each
 //!   lease from when it first sees it.
 //!
 //! Only the rates of the clocks matter, and they may differ by the 5%. Waiting longer is always safe.
@@ -14,12 +15,12 @@ use std::{collections::BTreeMap, time::Duration};
 
 use crate::{NodeId, SessionId, state::ClusterState};
 
-/// When a node must have stopped, given when it sent its last renewal that was granted.
+/// Returns when a node must have stopped, given when it sent its last renewal that was granted.
 pub fn holder_deadline(sent: Duration, lease: Duration) -> Duration {
     sent + lease - lease / 20
 }
 
-/// One leader's record of the leases, for one term.
+/// A leader keeps this record of the leases for one term.
 #[derive(Default)]
 pub struct Leases {
     nodes: BTreeMap<NodeId, Lease>,
@@ -35,8 +36,8 @@ struct Lease {
 }
 
 impl Leases {
-    /// Call whenever a quorum has confirmed this leader. After a spell without one, no node could have renewed, so
-    /// each gets a whole lease to do so; otherwise the return of the quorum would move every task.
+    /// The leader calls this whenever a quorum has confirmed it. After a time without one, no node could have renewed,
+    /// so each gets a whole lease to do so; otherwise the return of the quorum would move every task.
     pub fn quorum_confirmed(&mut self, now: Duration) {
         let gap = now.saturating_sub(self.last_quorum);
         self.last_quorum = self.last_quorum.max(now);
@@ -45,7 +46,7 @@ impl Leases {
         }
     }
 
-    /// Whether to grant a renewal. A quorum must have confirmed this leader since the renewal arrived.
+    /// Returns whether to grant a renewal. A quorum must have confirmed this leader since the renewal arrived.
     pub fn renew(&mut self, state: &ClusterState, node: NodeId, session: &SessionId, now: Duration) -> bool {
         match self.track(state, node, now) {
             Some(lease) if lease.session == *session && !lease.ending => {
@@ -57,8 +58,8 @@ impl Leases {
         }
     }
 
-    /// The sessions to end, which are refused renewal from here on. A leader knows that it is alive, so its own is
-    /// never among them.
+    /// Returns the sessions to end, which are refused renewal from here on. A leader knows that it is alive, so its own
+    /// is never among them.
     pub fn expire(&mut self, state: &ClusterState, leader: NodeId, now: Duration) -> Vec<(NodeId, SessionId)> {
         let overdue = self.overdue(state, leader, now);
         for (node, _) in &overdue {
@@ -67,7 +68,7 @@ impl Leases {
         overdue
     }
 
-    /// What `expire` would return. Also starts counting for sessions that this leader has not seen before.
+    /// Returns what `expire` would return. It also starts counting for sessions that this leader has not seen before.
     pub fn overdue(&mut self, state: &ClusterState, leader: NodeId, now: Duration) -> Vec<(NodeId, SessionId)> {
         self.nodes.retain(|node, _| state.session_of(*node).is_some());
         let mut overdue = Vec::new();
@@ -81,7 +82,7 @@ impl Leases {
         overdue
     }
 
-    /// Whether the node has renewed with this leader lately. Nothing that is safety rests on it.
+    /// Returns whether the node has renewed with this leader lately. No safety guarantee rests on it.
     pub fn is_responsive(&self, node: NodeId, now: Duration) -> bool {
         self.nodes.get(&node).is_some_and(|lease| lease.renewed.is_some_and(|at| now < at + lease.length * 2 / 5))
     }

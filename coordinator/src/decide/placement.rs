@@ -1,4 +1,4 @@
-//! Where tasks should run, as a small numeric problem.
+//! This module decides where tasks should run, as a small numeric problem.
 //!
 //! With T tasks on N nodes, every node must end with T / N tasks, and T % N of them with one more. A task is taken
 //! only from a node that has more than it may keep, and put only on one that has less than it must or may have. A
@@ -16,7 +16,7 @@ use std::{
 /// Nodes, zones and pipelines are numbered from zero.
 #[derive(Clone, Debug, Default)]
 pub struct Problem {
-    /// The zone of each node that takes tasks.
+    /// Each node that takes tasks has its zone here.
     pub node_zones: Vec<usize>,
     /// Spreading is best when each pipeline's tasks are adjacent.
     pub tasks: Vec<Task>,
@@ -29,7 +29,7 @@ pub struct Task {
     pub node: Option<usize>,
 }
 
-/// The node for each task, or `None` if there are no nodes.
+/// Returns the node for each task, or `None` if there are no nodes.
 pub fn solve(problem: &Problem) -> Option<Vec<usize>> {
     if problem.node_zones.is_empty() {
         return None;
@@ -40,10 +40,10 @@ pub fn solve(problem: &Problem) -> Option<Vec<usize>> {
     solver.placed.into_iter().collect()
 }
 
-/// Makes shares of a zone whole numbers.
+/// This factor makes shares of a zone whole numbers.
 const SCALE: i64 = 720_720;
 
-/// What moving a task would achieve. Field order is priority.
+/// A gain measures what moving a task would achieve. The fields are in order of priority.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Gain {
     preference: i8,
@@ -52,7 +52,7 @@ struct Gain {
 
 #[derive(Clone, Default)]
 struct Zone {
-    /// `(task count, node)`
+    /// Each entry holds a node's task count, and then the node.
     nodes: BTreeSet<(usize, usize)>,
     tasks: usize,
 }
@@ -68,7 +68,7 @@ struct Solver<'a> {
     placed: Vec<Option<usize>>,
     counts: Vec<usize>,
     zones: Vec<Zone>,
-    /// Tasks by pipeline and zone.
+    /// The tasks are counted by pipeline and zone.
     spread: Vec<Vec<i64>>,
     share: usize,
     allowed_above_share: usize,
@@ -103,7 +103,7 @@ impl<'a> Solver<'a> {
 
     fn place_unassigned(&mut self) {
         let tasks = &self.problem.tasks;
-        // Those with a preference choose first, so that the others do not take their room.
+        // Tasks with a preference choose first, so that the others do not take their room.
         for (index, task) in tasks.iter().enumerate() {
             if task.node.is_none()
                 && let Some(node) = task.preferred_zone.and_then(|zone| self.room_in(zone))
@@ -152,7 +152,7 @@ impl<'a> Solver<'a> {
         count > self.share + 1 || (count > self.share && self.above_share > self.allowed_above_share)
     }
 
-    /// The zone's emptiest node, if it may take a task.
+    /// Returns the zone's emptiest node, if it may take a task.
     fn room_in(&self, zone: usize) -> Option<usize> {
         let &(count, node) = self.zones.get(zone)?.nodes.first()?;
         let has_room = count < self.share || (count == self.share && self.above_share < self.allowed_above_share);
@@ -175,7 +175,8 @@ impl<'a> Solver<'a> {
         if from == to {
             return Gain { preference: 0, spread: 0 };
         }
-        // The fall in the sum over zones of tasks² / nodes, which is least when the pipeline is spread evenly.
+        // The spread is the fall in the sum over zones of tasks² / nodes, which is least when the pipeline is spread
+        // evenly.
         let tasks = &self.spread[task.pipeline];
         Gain {
             preference: i8::from(task.preferred_zone == Some(to)) - i8::from(task.preferred_zone == Some(from)),

@@ -1,4 +1,5 @@
-//! Turns a placement into the commands that are due now: homeless tasks at once, planned moves at a pace.
+//! This module turns a placement into the commands that are due. Tasks without an owner are placed at once, and planned
+//! moves are paced.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -11,19 +12,19 @@ use crate::{
     state::{ClusterState, Command, MoveReason, Task},
 };
 
-/// Keeps log entries small enough to replicate within a heartbeat or two.
+/// This limit keeps log entries small enough to replicate within a heartbeat or two.
 const ASSIGNMENTS_PER_ENTRY: usize = 4096;
 
 #[derive(Default)]
 pub struct Reconciler {
-    /// The revision last solved, and when to solve it again if anything was left to do.
+    /// This field holds the revision last solved, and when to solve it again if anything was left to do.
     solved: Option<(u64, Option<Duration>)>,
     next_balance: Duration,
     next_drain: Duration,
 }
 
 impl Reconciler {
-    /// Cheap, unlike deciding.
+    /// This test is cheap, whereas deciding is not.
     pub fn has_work(&self, state: &ClusterState, now: Duration) -> bool {
         self.solved
             .is_none_or(|(revision, again)| revision != state.placement_revision() || again.is_some_and(|at| now >= at))
@@ -82,7 +83,7 @@ impl Reconciler {
     }
 }
 
-/// Moves that share one allowance.
+/// The moves of one quota count together against the batch size.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum MoveQuota {
     Balance,
@@ -95,7 +96,7 @@ impl MoveQuota {
     }
 }
 
-/// The tasks that are not where they belong and are not stopping already, each with where it belongs.
+/// Returns the tasks that are not where they belong and are not stopping already, each with where it belongs.
 fn misplaced(state: &ClusterState) -> Vec<(&TaskKey, &Task, NodeId)> {
     let mut problem = Problem::default();
     let (mut nodes, mut zones) = (Vec::new(), BTreeMap::new());

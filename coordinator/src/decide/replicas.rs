@@ -1,5 +1,6 @@
-//! Which nodes follow the Raft log without a vote. The leader sends every entry to each, so they are few however
-//! large the cluster; and they are spread over the zones, to stand in for a voter or be the seed of a recovery.
+//! This module chooses which nodes follow the Raft log without a vote. The leader sends every entry to each, so they
+//! are few however large the cluster; and they are spread over the zones, to stand in for a voter or be the seed of a
+//! recovery.
 
 use std::collections::BTreeSet;
 
@@ -12,11 +13,11 @@ pub struct Candidate<'a> {
     pub zone: &'a str,
     pub availability: Availability,
     pub is_voter: bool,
-    /// It follows the log already.
+    /// The node follows the log already.
     pub is_member: bool,
 }
 
-/// Enough to make `replicas` with the voters. A voter that is to be replaced takes up no place.
+/// Returns enough learners to make `replicas` with the voters. A voter that is to be replaced takes up no place.
 pub fn learners(candidates: &[Candidate], replicas: usize) -> BTreeSet<NodeId> {
     let mut chosen: Vec<_> =
         candidates.iter().filter(|it| it.is_voter && it.availability <= Availability::Away).collect();

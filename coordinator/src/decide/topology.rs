@@ -1,5 +1,6 @@
-//! What to do with a reading of a pipeline's topology. Adding a shard is harmless and is done at once. Removing one
-//! stops its changes, so it waits until the list has stayed the same: a list caught half-written will not.
+//! This module decides what to do with a reading of a pipeline's topology. Adding a shard is harmless and is done at
+//! once. Removing one stops its changes, so it waits until the list has stayed the same: a list caught half-written
+//! will not.
 
 use std::time::Duration;
 
@@ -11,15 +12,15 @@ pub struct ShardEdit {
     pub remove: Vec<String>,
 }
 
-/// The memory of one pipeline's readings.
+/// A tracker remembers the readings of one pipeline's topology.
 #[derive(Default)]
 pub struct TopologyTracker {
-    /// The last reading, if it was good, and since when it has been the same.
+    /// This field holds the last reading, if it was good, and since when it has been the same.
     last: Option<(Shards, Duration)>,
 }
 
 impl TopologyTracker {
-    /// The edit that is due, or the warning to show.
+    /// Returns the edit that is due, or the warning to show.
     pub fn observe(
         &mut self,
         current: &Shards,
@@ -41,7 +42,7 @@ impl TopologyTracker {
     }
 }
 
-/// The shards, or the warning that says why they are not to be believed.
+/// Returns the shards, or the warning that says why they are not to be believed.
 pub fn usable(reading: Result<Shards, String>) -> Result<Shards, String> {
     match reading {
         Ok(shards) if shards.is_empty() => Err("the topology lists no shards, so none is removed".to_owned()),

@@ -1,10 +1,11 @@
-//! Which nodes vote in Raft: five, three or one, spread over the zones, and changed as little as possible.
+//! This module chooses the nodes that vote in Raft. There are five, three or one, they are spread over the zones, and
+//! they change as little as possible.
 
 use std::collections::BTreeSet;
 
 use crate::NodeId;
 
-/// A voter, or a node that is up and could become one.
+/// A candidate is a voter, or a node that is up and could become one.
 #[derive(Clone, Debug)]
 pub struct Candidate<'a> {
     pub id: NodeId,
@@ -14,24 +15,24 @@ pub struct Candidate<'a> {
     pub is_leader: bool,
 }
 
-/// Best first.
+/// The variants are in order from best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Availability {
     Up,
-    /// Shutting down, or down but expected back. A restart should not reshuffle the voters.
+    /// The node is shutting down, or down but expected back. A restart should not reshuffle the voters.
     Away,
     Drained,
     Gone,
 }
 
-/// A node's claim to a place as voter or learner, least first. One that holds a place keeps it through a restart, which
-/// would otherwise cost another node a copy of the whole state.
+/// Ranks a node for a place as voter or learner, and the least rank wins. A node that holds a place keeps it through a
+/// restart, which would otherwise cost another node a copy of the whole state.
 pub(super) fn rank(availability: Availability, holds_place: bool, chosen_in_zone: usize) -> impl Ord {
     let availability = if holds_place && availability == Availability::Away { Availability::Up } else { availability };
     (availability, chosen_in_zone, !holds_place)
 }
 
-/// Empty only if `candidates` is.
+/// The result is empty only if `candidates` is.
 pub fn choose(candidates: &[Candidate]) -> BTreeSet<NodeId> {
     let present = candidates.iter().filter(|candidate| candidate.availability != Availability::Gone).count();
     let chosen = if candidates.len() < 3 {

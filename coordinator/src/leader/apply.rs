@@ -1,4 +1,4 @@
-//! Applying a pipeline file: what would change, and the change.
+//! This module works out what a pipeline file would change, and applies it.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 

@@ -1,4 +1,4 @@
-//! What one stream has been told, so that only differences are sent.
+//! The leader remembers what it has sent on each stream, so that it sends only differences.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -20,7 +20,7 @@ struct SentPipeline {
     unfenced: Vec<SessionId>,
     commits: bool,
     halting: bool,
-    /// They are only ever added to.
+    /// Names are only ever added, so their count shows a change.
     former_name_count: usize,
 }
 
@@ -37,7 +37,7 @@ impl SentAssignments {
                 self.tasks.insert(key.clone(), task.assignment.clone());
             }
         }
-        // It now has all that the node owns, so any more have gone.
+        // The map holds every task that the node owns, so any further ones have gone.
         if self.tasks.len() > state.task_count_on(node) {
             let is_owned = |key: &TaskKey| state.tasks().get(key).is_some_and(|task| task.owner == Some(node));
             let gone = self.tasks.extract_if(.., |key, _| !is_owned(key));

@@ -1,4 +1,5 @@
-//! The leader's standing duties, such as ending lapsed sessions and placing tasks, and what it answers to nodes.
+//! This module holds the leader's duties, such as ending lapsed sessions and placing tasks, and what it answers to
+//! nodes.
 
 use std::{
     collections::BTreeSet,
@@ -20,7 +21,8 @@ use crate::{
 };
 
 const TICK: Duration = Duration::from_millis(100);
-/// How long a leader that is shutting down tries to pass on its office before it hands over its tasks regardless.
+/// A leader that is shutting down tries for this long to transfer the leadership. Then it hands over its tasks
+/// regardless.
 const TRANSFER_TIMEOUT: Duration = Duration::from_secs(4);
 
 impl LeaderState {
@@ -96,7 +98,7 @@ impl LeaderState {
             .collect()
     }
 
-    /// A leader that is shutting down passes on its office first, so that no stopped task waits for an election.
+    /// A leader that is shutting down transfers the leadership first, so that no stopped task waits for an election.
     fn is_transferring_leadership(&self, state: &ClusterState) -> bool {
         state.nodes().get(&self.node).is_some_and(Node::is_leaving)
             && self.leaving_since.lock().get_or_insert_with(Instant::now).elapsed() < TRANSFER_TIMEOUT
@@ -128,7 +130,7 @@ impl LeaderState {
         Ok(())
     }
 
-    /// A linearizable read.
+    /// Reads the state linearizably.
     pub async fn read<T>(&self, look: impl FnOnce(&ClusterState) -> T) -> Result<T, Status> {
         self.confirm_quorum().await?;
         Ok(look(&self.context.replica.read()))

@@ -1,4 +1,4 @@
-//! The leader's end of each node's stream.
+//! This module serves the leader's end of each node's stream.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -50,15 +50,15 @@ pub(super) struct Link {
     session: SessionId,
     pub version: Version,
     outbound: Outbound,
-    /// The latest of each task that the node owns.
+    /// Each task that the node owns has its latest report here.
     pub reports: Mutex<HashMap<TaskKey, Report>>,
     last_survey_answered: watch::Sender<u64>,
     flow: Mutex<Flow>,
-    /// As of the last survey.
+    /// The node listed these panics in the last survey.
     pub panics: Mutex<Vec<Panics>>,
 }
 
-/// Why a stream ended.
+/// A stream ends for one of these reasons.
 pub(super) enum End {
     Broken(Status),
     Dismissed,
@@ -170,7 +170,7 @@ impl LeaderState {
         Ok(Grant { session: link.session.to_string(), sent_micros: renewal.sent_micros, flow: self.flow(), format })
     }
 
-    /// The format in use, if a node of this version reads it.
+    /// Returns the format in use, if a node of this version reads it.
     fn format_for(&self, version: &Version) -> Result<u32, End> {
         let format = self.context.replica.read().format();
         if format <= version.format { Ok(format) } else { Err(End::Outdated(format)) }
@@ -223,7 +223,8 @@ impl LeaderState {
         }
     }
 
-    /// Only the newest: behind a slow quorum, a queue of renewals would grow until each grant came too late to count.
+    /// Grants only the newest renewal. Behind a slow quorum, a queue of renewals would grow until each grant came too
+    /// late to count.
     async fn grant_renewals(&self, link: &Arc<Link>, mut newest: watch::Receiver<Renewal>) -> Result<Infallible, End> {
         while newest.changed().await.is_ok() {
             self.wait_for_other_renewals().await;
@@ -235,7 +236,8 @@ impl LeaderState {
         Err(hung_up().into())
     }
 
-    /// Apart from `receive`, so that renewals do not wait for the log. Those that arrive during a write share the next.
+    /// Runs apart from `receive`, so that renewals do not wait for the log. The releases that arrive during a write
+    /// share the next one.
     async fn record_releases(&self, mut released: mpsc::UnboundedReceiver<Release>) -> Result<Infallible, End> {
         let mut releases = Vec::new();
         while released.recv_many(&mut releases, RELEASES_PER_ENTRY).await > 0 {
@@ -296,7 +298,7 @@ impl LeaderState {
         }
     }
 
-    /// Whether there was anything to send.
+    /// Returns whether there was anything to send.
     async fn push_assignments(&self, link: &Link, sent: &mut SentAssignments) -> Result<bool, End> {
         let delta = {
             let state = self.context.replica.read();
@@ -326,7 +328,7 @@ impl LeaderState {
     /// Brings the reports' figures up to date.
     pub(super) async fn survey(&self, survey: Survey) {
         let (id, mut asked) = {
-            // Held throughout, so that each node is asked in the order of the ids.
+            // The lock is held throughout, so that each node is asked in the order of the ids.
             let mut links = self.links.lock();
             links.last_survey += 1;
             let survey = Survey { id: links.last_survey, ..survey };

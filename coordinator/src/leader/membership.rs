@@ -1,4 +1,4 @@
-//! Keeps Raft's membership in step with the nodes, one change at a time, and passes on the leader's office.
+//! This module keeps Raft's membership in step with the nodes, one change at a time, and transfers the leadership.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -93,8 +93,8 @@ impl LeaderState {
         Ok(())
     }
 
-    /// Raft grants nothing from the start of a transfer, and cannot take it back. So the heir first gets the whole log,
-    /// which is held still for it. Once the transfer has begun, this ends only with the term.
+    /// Raft grants nothing from the start of a transfer, and cannot take it back. So the successor first gets the whole
+    /// log, which is held still for it. Once the transfer has begun, this call ends only with the term.
     async fn transfer_leadership(&self, successor: NodeId) -> anyhow::Result<()> {
         let (raft, election) = (&self.context.raft, self.context.timing.election);
         // The last election has used up a part of every lease, so the nodes renew them first.
@@ -109,19 +109,19 @@ impl LeaderState {
         raft.trigger().transfer_leader(successor).await?;
         sleep(election).await;
 
-        // The heir may be gone, so any voter may now stand, this node too.
+        // The successor may be gone, so any voter may now stand, this node too.
         self.has_resigned.store(true, SeqCst);
         raft.runtime_config().elect(true);
         std::future::pending().await
     }
 }
 
-/// The index up to which a follower is known to have the log.
+/// Returns the index up to which a follower is known to have the log.
 fn matched(metrics: &Metrics, follower: NodeId) -> Option<u64> {
     Some(metrics.replication.as_ref()?.get(&follower)?.as_ref()?.index)
 }
 
-/// One look at the nodes, from which the next step follows.
+/// The next step follows from this one view of the nodes.
 struct MembershipView<'a> {
     leader_state: &'a LeaderState,
     state: &'a ClusterState,
@@ -219,7 +219,7 @@ impl MembershipView<'_> {
             && self.state.nodes().values().any(|it| it.session.is_some() && it.address == node.address)
     }
 
-    /// A drained node is not forgotten for its absence, or it would come back undrained.
+    /// A drained node is not forgotten for its absence, since it would come back undrained.
     fn is_unwanted(&self, id: NodeId, node: &Node) -> bool {
         let is_long_gone = self.absence(id) > self.leader_state.context.timing.forget_after;
         node.removing || self.is_replaced(node) || (is_long_gone && !node.drained)

@@ -1,5 +1,5 @@
-//! What a node does while it leads. A [`LeaderState`] lasts one term, and all that it knows beyond the replicated
-//! state (leases, health, warnings) goes with it; the next leader learns that again from the nodes.
+//! This module holds what a node does while it leads. A [`LeaderState`] lasts one term, and all that it knows beyond
+//! the replicated state (leases, health, warnings) goes with it; the next leader learns that again from the nodes.
 
 mod apply;
 mod delta;
@@ -55,7 +55,7 @@ const COMMIT_TIMEOUT: Duration = Duration::from_secs(10);
 const PROPOSALS_AT_ONCE: u32 = 8;
 const RETRY_PAUSE: Duration = Duration::from_millis(25);
 
-/// The parts of a node that outlast its terms.
+/// These parts of a node outlast its terms.
 #[derive(Clone)]
 pub(crate) struct NodeContext {
     pub raft: Raft,
@@ -65,7 +65,7 @@ pub(crate) struct NodeContext {
     pub timing: Timing,
     pub version: Version,
     pub parser: Arc<dyn PipelineParser>,
-    /// The data plane's. Code that is not ours runs there, where it cannot delay a renewal.
+    /// This is the data plane's runtime. Code that is not ours runs there, where it cannot delay a renewal.
     pub host_runtime: Handle,
     /// The node's jobs run under this root supervisor.
     pub supervisor: Supervisor,
@@ -77,31 +77,31 @@ pub(crate) struct LeaderState {
     node: NodeId,
     term: u64,
     began: Instant,
-    /// When its first entry was committed, and it began to answer nodes.
+    /// The leader's first entry was committed at this time, and it began to answer nodes.
     ready_at: OnceLock<Instant>,
     ended: CancellationToken,
-    /// The node that has been asked to take over.
+    /// This node has been asked to take over.
     successor: OnceLock<NodeId>,
-    /// The heir has not taken over in time.
+    /// The successor has not taken over in time.
     has_resigned: AtomicBool,
-    /// Shared by the proposals under way. Whoever holds it alone keeps the log from growing.
+    /// The proposals under way share this lock. Whoever holds it alone keeps the log from growing.
     proposing: Arc<tokio::sync::RwLock<()>>,
     leases: Mutex<Leases>,
     links: Mutex<link::Links>,
-    /// Rises when the links' reports may have changed.
+    /// This number rises when the links' reports may have changed.
     reports_revision: AtomicU64,
     unrecorded: tables::UnrecordedNotices,
     retirements: retirement::Retirements,
     hello_order: Mutex<sessions::HelloOrder>,
-    /// Held while a new stream's assignments are gathered. All at once, after an election, they would fill the control
-    /// plane's threads for so long that no heartbeat went out.
+    /// This lock is held while a new stream's assignments are gathered. All at once, after an election, they would fill
+    /// the control plane's threads for so long that no heartbeat went out.
     initial_sync: tokio::sync::Mutex<()>,
     marking_fenced: tokio::sync::Mutex<()>,
-    /// When this node was first seen to be shutting down.
+    /// This node was first seen to be shutting down at this time.
     leaving_since: Mutex<Option<Instant>>,
-    /// The state's totals of moves when this leader took office.
+    /// The state had these totals of moves when the term began.
     inherited_moves: OnceLock<BTreeMap<MoveReason, u64>>,
-    /// By pipeline version.
+    /// The key is the pipeline's version.
     topology_warnings: Mutex<BTreeMap<u64, String>>,
 }
 
@@ -155,7 +155,7 @@ impl LeaderState {
         self.successor.get().copied()
     }
 
-    /// Whether the command changed anything. After `Unavailable` it may yet take effect.
+    /// Returns whether the command changed anything. After `Unavailable` it may yet take effect.
     pub async fn propose(&self, command: Command) -> Result<bool, Status> {
         let unix_seconds = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs());
         let proposal = Proposal { term: self.term, unix_seconds, command };
@@ -196,7 +196,7 @@ impl LeaderState {
         self.link(node).is_some() && self.leases.lock().is_responsive(node, self.now())
     }
 
-    /// Calls the catalog off the control plane's threads.
+    /// Calls the parser off the control plane's threads.
     async fn ask_parser<T: Send + 'static>(
         &self,
         ask: impl FnOnce(&dyn PipelineParser) -> Result<T, String> + Send + 'static,

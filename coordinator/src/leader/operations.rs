@@ -1,5 +1,5 @@
-//! The admin calls that change something. Each starts with a linearizable read, so one that fails for want of a
-//! quorum leaves nothing in the log to take effect later.
+//! This module answers the admin calls that change something. Each starts with a linearizable read, so one that fails
+//! for want of a quorum leaves nothing in the log to take effect later.
 
 use std::{sync::Arc, time::Duration};
 

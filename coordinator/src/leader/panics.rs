@@ -1,4 +1,4 @@
-//! How `status` shows the nodes' panics.
+//! This module shows the nodes' panics in `status`.
 
 use std::time::Duration;
 

@@ -1,5 +1,5 @@
-//! Opening a session, which ends the node's last one. That is safe only if the node no longer holds it; but a hello may
-//! be so late that its sender has given up on it, called again, and is running tasks. So:
+//! Opening a session ends the node's last one, which is safe only if the node no longer holds that. But a hello may be
+//! so late that its sender has given up on it, has called again, and is running tasks. Two rules guard against that:
 //!
 //! - A hello counts only once a renewal follows it. A node sends none before the leader has answered the call, so it
 //!   was still waiting when the hello arrived, and any later hello of that node arrives later.
@@ -20,11 +20,11 @@ use crate::{NodeId, SessionId, Timing, node_name, state::Command};
 #[derive(Default)]
 pub(super) struct HelloOrder {
     hellos: u64,
-    /// For each node, the number of the last hello that was acted on.
+    /// Each node maps to the number of its last hello that was acted on.
     last_used: BTreeMap<NodeId, Arc<tokio::sync::Mutex<u64>>>,
 }
 
-/// A hello, numbered in order of arrival.
+/// Hellos are numbered in order of arrival.
 pub(crate) struct NumberedHello {
     pub node: NodeId,
     pub hello: Hello,
@@ -32,7 +32,7 @@ pub(crate) struct NumberedHello {
 }
 
 impl LeaderState {
-    /// Must come before the call is answered.
+    /// The leader must number a hello before it answers the call.
     pub fn number_hello(&self, node: NodeId, hello: Hello) -> NumberedHello {
         let mut hello_order = self.hello_order.lock();
         hello_order.hellos += 1;

@@ -1,4 +1,4 @@
-//! Summaries of pipelines and of the cluster.
+//! This module sums up pipelines and the cluster.
 
 use std::{
     cmp::Reverse,

@@ -1,5 +1,5 @@
-//! Table states on the leader. The tasks' checkpoints hold the truth. The cluster's state keeps a copy of what waits
-//! for an operator, so that it stays in sight while a task has no owner and after an election.
+//! The leader records and serves table states. The tasks' checkpoints hold the truth. The cluster's state keeps a copy
+//! of what waits for an operator, so that it stays in sight while a task has no owner and after an election.
 
 use std::{
     collections::BTreeSet,
@@ -25,7 +25,7 @@ const TASKS_IN_ENTRY: usize = 250;
 /// Changes that come in a burst share an entry of the log.
 const PAUSE: Duration = Duration::from_millis(100);
 
-/// The tasks whose reports may say more than the cluster's state does.
+/// The reports of these tasks may say more than the cluster's state does.
 #[derive(Default)]
 pub(super) struct UnrecordedNotices {
     tasks: Mutex<BTreeSet<TaskKey>>,
@@ -46,7 +46,7 @@ impl UnrecordedNotices {
     }
 }
 
-/// What should be recorded of a task, unless it is so already.
+/// Returns what should be recorded of a task, unless it is so already.
 fn unrecorded_change(task: &Task, reported: &Notices) -> Option<Notices> {
     let wanted = persistent(reported);
     (wanted != *task.notices.as_deref().unwrap_or(&Notices::default())).then_some(wanted)
@@ -113,7 +113,7 @@ impl LeaderState {
         Ok(AcceptResponse { pipeline, table, shards })
     }
 
-    /// The tasks on which the table is diverged or dropped, each with the id of its request.
+    /// Returns the tasks on which the table is diverged or dropped, each with the id of its request.
     fn tasks_to_accept(&self, state: &ClusterState, request: &AcceptRequest) -> Result<Vec<(TaskKey, String)>, Status> {
         let AcceptRequest { pipeline, table, shard } = request;
         let (unique, mut chosen) = (unique_id(), Vec::new());

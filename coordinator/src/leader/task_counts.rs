@@ -1,4 +1,5 @@
-//! How many of each pipeline's tasks and tables are in each state, for the metrics. Counting visits every task, so it is done only after a change.
+//! The metrics show how many of each pipeline's tasks and tables are in each state. Counting visits every task, so it
+//! is done only after a change.
 
 use std::{
     collections::BTreeMap,
@@ -12,7 +13,7 @@ use crate::{NodeId, blocking};
 
 #[derive(Default)]
 pub(crate) struct TaskCounts {
-    /// By pipeline.
+    /// The key is the pipeline's name.
     pub counts: BTreeMap<String, PipelineCounts>,
     count_inputs: Option<CountInputs>,
 }
@@ -20,9 +21,9 @@ pub(crate) struct TaskCounts {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct PipelineCounts {
     pub intended: usize,
-    /// In the order of [`Condition`].
+    /// The counts are in the order of [`Condition`].
     pub by_condition: [usize; Condition::NAMES.len()],
-    /// In the order of [`TABLE_STATES`].
+    /// The counts are in the order of [`TABLE_STATES`].
     pub tables: [u64; TABLE_STATES.len()],
 }
 
@@ -34,7 +35,7 @@ impl PipelineCounts {
     }
 }
 
-/// All that the counts depend on.
+/// The counts depend on nothing but these inputs.
 #[derive(PartialEq)]
 struct CountInputs {
     term: u64,
@@ -69,7 +70,8 @@ impl LeaderState {
     fn count(&self) -> BTreeMap<String, PipelineCounts> {
         let names: Vec<_> = self.context.replica.read().pipelines().keys().cloned().collect();
         let count = |name: String| {
-            // Locked for one pipeline at a time, since a write that waits holds up every renewal behind it.
+            // The state is locked for one pipeline at a time, since a write that waits holds up every renewal behind
+            // it.
             let state = self.context.replica.read();
             let pipeline = state.pipelines().get(&name)?;
 

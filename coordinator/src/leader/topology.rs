@@ -1,4 +1,4 @@
-//! Polls the topology of each pipeline that has one, each apart so that one that hangs delays no other.
+//! The leader polls each pipeline's topology in a job of its own, so that one that hangs delays no other.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 

@@ -1,4 +1,4 @@
-//! Takes a new stored format into use once every node reads it.
+//! The leader takes a new stored format into use once every node reads it.
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 

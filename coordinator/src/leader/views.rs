@@ -1,4 +1,4 @@
-//! Tasks, nodes and positions as operators see them: what is intended, joined with what is reported.
+//! This module shows tasks, nodes and positions to operators. It joins what is intended with what is reported.
 
 use std::collections::BTreeSet;
 
@@ -14,7 +14,7 @@ use crate::{
     state::{ClusterState, CommandError, Node, Task},
 };
 
-/// A task's state as shown.
+/// Operators see one of these as a task's state.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Condition {
     Running,
@@ -202,7 +202,7 @@ pub(super) fn select<'a>(
     Ok(vec![task])
 }
 
-/// By id, the start of one, or address.
+/// Finds a node by its id, the start of its id, or its address.
 pub(super) fn find_node(state: &ClusterState, text: &str) -> Result<NodeId, Status> {
     let matches = |id, node: &Node| node.address == text || (!text.is_empty() && node_name(id).starts_with(text));
     let found: Vec<_> = state.nodes().iter().filter(|(id, node)| matches(**id, node)).map(|(id, _)| *id).collect();

@@ -1,4 +1,4 @@
-//! The Raft log and vote. Any error here stops the node: openraft treats it as fatal.
+//! This module stores the Raft log and vote. Any error here stops the node: openraft treats it as fatal.
 
 use std::{
     fmt::Debug,

@@ -1,5 +1,5 @@
-//! The JSON of those Raft messages for which openraft has no form of its own. Every release must read them alike, since
-//! two releases share a cluster during an upgrade.
+//! This module defines the JSON of those Raft messages for which openraft has no form of its own. Every release must
+//! read them alike, since two releases share a cluster during an upgrade.
 
 use openraft::raft::{AppendError, AppendResult};
 use serde::{
@@ -56,13 +56,13 @@ impl AppendAnswer {
     }
 }
 
-/// Describes a part of a snapshot.
+/// A chunk describes a part of a snapshot.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Chunk {
     pub vote: Vote,
     meta: Transfer,
     pub offset: usize,
-    /// Always empty, since the bytes travel beside the JSON.
+    /// This field is always empty, since the bytes travel beside the JSON.
     data: [u8; 0],
     pub done: bool,
 }
@@ -81,7 +81,7 @@ impl Chunk {
     }
 }
 
-/// The part of a snapshot that has arrived.
+/// This buffer holds the part of a snapshot that has arrived.
 #[derive(Default)]
 pub(crate) struct Incoming(Option<(Vote, Transfer, Vec<u8>)>);
 

@@ -1,5 +1,5 @@
-//! openraft, on redb and gRPC. A few nodes vote, and a few more follow the log as learners. On the rest of a large
-//! cluster Raft is idle, and its copy of the state is empty or old.
+//! This module runs openraft, on redb and gRPC. A few nodes vote, and a few more follow the log as learners. On the
+//! rest of a large cluster Raft is idle, and its copy of the state is empty or old.
 
 mod log;
 mod messages;
@@ -36,8 +36,8 @@ type StoredMembership = alias::StoredMembershipOf<Types>;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Proposal {
-    /// The term in which it was decided. It is void in any other: a node can lose office and regain it while a
-    /// proposal waits, and another leader may have renewed leases in between.
+    /// The command was decided in this term. It is void in any other: a node can lose the leadership and regain it
+    /// while a proposal waits, and another leader may have renewed leases in between.
     pub term: u64,
     pub unix_seconds: u64,
     pub command: Command,
@@ -50,7 +50,7 @@ impl fmt::Display for Proposal {
     }
 }
 
-/// Raft's figures as they are now.
+/// Returns Raft's current metrics.
 pub(crate) fn metrics(raft: &Raft) -> Metrics {
     raft.metrics().borrow_watched().clone()
 }

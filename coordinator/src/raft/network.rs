@@ -1,4 +1,4 @@
-//! The sending side of Raft's transport.
+//! This module is the sending side of Raft's transport.
 
 use std::{sync::Arc, time::Duration};
 
@@ -105,7 +105,7 @@ impl RaftNetworkV2<Types> for Client {
         request: TransferLeaderRequest<Types>,
         _: RPCOption,
     ) -> Reply<TransferLeaderResponse<Types>> {
-        // The other voters learn of the transfer from the heir's request for their votes.
+        // The other voters learn of the transfer from the successor's request for their votes.
         if *request.to_node_id() == self.target {
             self.call::<IgnoredAny>(Method::Campaign, request).await.map_err(unreachable)?;
         }

@@ -1,4 +1,4 @@
-//! The state machine. It lives in memory; a restart loads the last snapshot and applies the log again.
+//! The state machine lives in memory. A restart loads the last snapshot and applies the log again.
 
 use std::{collections::BTreeSet, io, sync::Arc};
 
@@ -19,7 +19,7 @@ use crate::{
     version::ensure_readable,
 };
 
-/// A snapshot, or a backup.
+/// A snapshot and a backup both have this form.
 #[derive(Serialize, Deserialize)]
 struct Versioned<T> {
     format: u32,
@@ -40,12 +40,12 @@ pub(crate) fn decode_state(bytes: &[u8], readable: u32) -> Result<ClusterState> 
     Ok(state)
 }
 
-/// This node's copy of the state. It may lag, except on a leader that a quorum has just confirmed.
+/// The replica is this node's copy of the state. It may lag, except on a leader that a quorum has just confirmed.
 pub(crate) struct Replica {
     state: RwLock<ClusterState>,
     revision: watch::Sender<u64>,
     removal_listener: Mutex<Option<mpsc::UnboundedSender<RetiredTask>>>,
-    /// The last entry in `state`. Raft's metrics may lag behind it.
+    /// This is the last entry in `state`. Raft's metrics may lag behind it.
     #[cfg(test)]
     pub applied: Mutex<Option<LogId>>,
 }
@@ -109,11 +109,11 @@ impl StateMachine {
         self.replica.clone()
     }
 
-    /// The state after every entry in the store. The last may not be known to be committed, but may have been.
+    /// Returns the state after every entry in the store. The last may not be known to be committed, but may have been.
     pub fn latest_state(store: &Store) -> Result<ClusterState> {
         let mut state_machine = Self::open(store.clone())?;
         for entry in store.entries(state_machine.applied.next_index().., usize::MAX)? {
-            // A refusal now was a refusal then.
+            // A command that is refused here was refused when it was first applied too.
             let _ = state_machine.apply_entry(entry);
         }
         Ok(state_machine.replica.read().clone())
@@ -224,7 +224,7 @@ impl RaftSnapshotBuilder<Types> for SnapshotBuilder {
         let built = off_thread(move || {
             let data = encode_state(&state)?;
             store.write(|tables| {
-                // A later one may have come from the leader meanwhile, and the log been purged up to it.
+                // A later snapshot may have come from the leader meanwhile, and the log been purged up to it.
                 let is_overtaken = tables.snapshot_meta()?.is_some_and(|stored| stored.last_log_id > meta.last_log_id);
                 if is_overtaken { Ok(()) } else { tables.put_snapshot(&meta, &data) }
             })?;

@@ -1,5 +1,5 @@
-//! The one file in which a node keeps its identity, its Raft log and its snapshot. They share it so that none can
-//! be lost without the others: a node that kept its id but forgot its votes could elect two leaders.
+//! A node keeps its identity, its Raft log and its snapshot in one file. They share it so that none can be lost without
+//! the others: a node that kept its id but forgot its votes could elect two leaders.
 
 use std::{
     collections::BTreeMap,
@@ -27,7 +27,7 @@ pub(super) const LOG: TableDefinition<u64, &[u8]> = TableDefinition::new("log");
 const VALUES: TableDefinition<&str, &[u8]> = TableDefinition::new("values");
 
 pub(super) mod key {
-    /// The newest of anything in the tables, log entries included.
+    /// This key holds the newest format of anything in the tables, log entries included.
     pub const FORMAT: &str = "format";
     pub const IDENTITY: &str = "identity";
     pub const VOTE: &str = "vote";
@@ -39,15 +39,15 @@ pub(super) mod key {
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Identity {
     pub node: NodeId,
-    /// `None` until the node has joined.
+    /// The cluster is `None` until the node has joined.
     pub cluster: Option<String>,
     /// This node must write the cluster's first log entry, if it has not yet.
     pub founder: bool,
-    /// As last given, for a restart that gives none.
+    /// The zone and the addresses are as last given, for a restart that gives none.
     pub zone: String,
     pub listen: String,
     pub advertise: Option<String>,
-    /// Where the other nodes were last seen.
+    /// The other nodes were last seen at these addresses.
     pub addresses: BTreeMap<NodeId, String>,
 }
 
@@ -55,18 +55,18 @@ pub(crate) struct Identity {
 pub(crate) struct Store {
     pub(super) database: Arc<Database>,
     pub(super) written: Arc<Mutex<LogWritten>>,
-    /// The newest format that this process reads.
+    /// This process reads every format up to this one.
     pub(super) readable: u32,
 }
 
-/// What a node has appended to its Raft log since it started.
+/// A node has appended this much to its Raft log since it started.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct LogWritten {
     pub entries: u64,
     pub bytes: u64,
 }
 
-/// Both tables, within one durable transaction.
+/// Both tables are open within one durable transaction.
 pub(super) struct Tables<'a> {
     pub log: Table<'a, u64, &'static [u8]>,
     values: Table<'a, &'static str, &'static [u8]>,
@@ -78,7 +78,7 @@ impl Tables<'_> {
         Ok(())
     }
 
-    /// Must share a transaction with the first write that needs the format.
+    /// This write must share a transaction with the first write that needs the format.
     pub fn raise_format(&mut self, format: u32) -> Result<()> {
         if self.format()? < Some(format) { self.put(key::FORMAT, &format) } else { Ok(()) }
     }
@@ -104,7 +104,7 @@ impl Store {
 
     pub fn open(folder: &Path, readable: u32) -> Result<Self> {
         let (path, shown) = (folder.join(FILE), folder.display());
-        // Made ahead of redb to keep it private: pipelines may spell out secrets.
+        // The file is made ahead of redb to keep it private, since pipelines may spell out secrets.
         fs::create_dir_all(folder)
             .and_then(|()| OpenOptions::new().append(true).create(true).mode(0o600).open(&path))
             .and_then(|_| fs::File::open(folder)?.sync_all())

@@ -1,4 +1,4 @@
-//! The admin service: checks the caller's role, then answers as the leader or forwards to it.
+//! The admin service checks the caller's role, then answers as the leader or forwards to it.
 
 use std::{sync::Arc, time::Duration};
 
@@ -11,9 +11,9 @@ use crate::{
     security::Role,
 };
 
-/// Marks a call that is not to be forwarded again.
+/// This header marks a call that is not to be forwarded again.
 const FORWARDED: &str = "tailrace-forwarded";
-/// Long enough for an election.
+/// The wait is long enough for an election.
 pub(super) const LEADER_TIMEOUT: Duration = Duration::from_secs(4);
 
 impl LeaderWatcher {
@@ -35,7 +35,7 @@ impl LeaderWatcher {
             if leader == peers.node() {
                 return here(self.leader_state().await?, message.clone()).await;
             }
-            // It goes under this node's certificate, since the caller's role has been checked.
+            // The call goes under this node's certificate, since the caller's role has been checked.
             let mut request = Request::new(message.clone());
             request.metadata_mut().insert(FORWARDED, MetadataValue::from_static("1"));
             let client = AdminClient::new(peers.channel(leader)?).max_decoding_message_size(usize::MAX);

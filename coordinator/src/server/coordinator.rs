@@ -1,4 +1,4 @@
-//! What nodes ask of the leader.
+//! This module answers what nodes ask of the leader.
 
 use std::{sync::Arc, time::Duration};
 

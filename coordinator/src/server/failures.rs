@@ -1,4 +1,4 @@
-//! Sees to it that a call which fails still gets an answer that its caller can read.
+//! This module makes sure that a call which fails still gets an answer that its caller can read.
 
 use axum::{
     body::Body,
@@ -41,7 +41,7 @@ fn shorten_status(headers: &mut HeaderMap) {
     if headers.get(MESSAGE).is_some_and(|message| message.len() > LONGEST_MESSAGE_BYTES)
         && let Some(status) = Status::from_header_map(headers)
     {
-        // It fails only for a header that is not encoded, and this one is.
+        // This call fails only for a header that is not encoded, and this one is.
         let _ = Status::new(status.code(), shorten(status.message())).add_header(headers);
     }
 }

@@ -1,4 +1,4 @@
-//! A port on loopback without TLS, where each connection is marked with whether its user is trusted.
+//! On a loopback port without TLS, each connection is marked with whether its user is trusted.
 
 use std::{
     io::{self, IoSlice},

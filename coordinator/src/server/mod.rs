@@ -1,4 +1,4 @@
-//! The node's one port: gRPC, and plain HTTP routes beside it.
+//! The node's one port serves gRPC, and plain HTTP routes beside it.
 
 mod admin;
 mod check;
@@ -47,7 +47,7 @@ use crate::{
     worker::Lease,
 };
 
-/// Whether the node can run tasks: it holds a lease and is not shutting down.
+/// A node is ready to run tasks if it holds a lease and is not shutting down.
 #[derive(Clone)]
 pub(crate) struct Readiness {
     pub lease: Arc<Lease>,
@@ -75,7 +75,7 @@ impl Readiness {
     }
 }
 
-/// Made before the node calls any other, so that one with wrong settings never joins.
+/// The port is opened before the node calls any other, so that a node with wrong settings never joins.
 pub(crate) struct Port {
     listener: TcpListener,
     security: Security,

@@ -1,4 +1,4 @@
-//! Greetings, and the receiving side of Raft's transport.
+//! This module answers greetings, and is the receiving side of Raft's transport.
 
 use openraft::{
     async_runtime::WatchReceiver,
@@ -61,7 +61,7 @@ impl Peer for LeaderWatcher {
 
     async fn vote(&self, request: Request<RaftRequest>) -> Answer<RaftResponse> {
         let mut request: VoteRequest<Types> = decode(&self.accept(request)?)?;
-        // An heir of release 0.2.0 does not say that it was asked to stand.
+        // A successor of release 0.2.0 does not say that it was asked to stand.
         if self.current().is_some_and(|leader_state| leader_state.successor() == Some(request.vote.leader_id.node_id)) {
             request.leadership_transfer_from = Some(self.own_vote());
         }

@@ -1,4 +1,5 @@
-//! TLS for the node's port. tonic's own offers only HTTP/2, which probes and scrapers may not speak.
+//! This module sets up TLS for the node's port. tonic's own TLS offers only HTTP/2, which probes and scrapers may not
+//! speak.
 
 use std::{io, sync::Arc, time::Duration};
 

@@ -1,4 +1,5 @@
-//! Histories that are spelt out: some to show that the checker can fail, and one for each weakness that seeds found.
+//! These histories are spelt out. Some show that the checker can fail, and the others each repeat a weakness that seeds
+//! found.
 
 use super::{
     faults::Fault,
@@ -74,7 +75,7 @@ fn a_hello_that_arrives_after_its_successor_ends_no_session() {
         world.start(node);
         world.run_for(1000);
         world.heal(slow);
-        // It gives up on its first stream, and the second is quick.
+        // The node gives up on its first stream, and the second is quick.
         world.run_for(1300);
         assert!(world.hosts[node].holds_lease(world.now));
 
@@ -171,7 +172,7 @@ fn a_burst_of_writes_to_a_slow_disk_unseats_no_leader() {
         let before = metrics(&world);
         world.checker.bystanders = (0..3).collect();
         world.hosts.iter_mut().for_each(|host| host.disk_delay = 60);
-        // So many that some give up while they wait their turn.
+        // There are so many calls that some give up while they wait their turn.
         for _ in 0..600 {
             Order::Resume("p").give_at(&world.hosts[follower]);
             world.run_for(2);
@@ -204,7 +205,7 @@ fn a_new_leader_sends_old_entries_only_to_a_follower_that_lacks_them() {
         world.run_until(|world| world.leader().map(drop).ok_or("nobody leads".to_owned()));
         let before = world.network().bytes();
         world.run_for(1000);
-        // Those that share a message with the new leader's first entry go again, to each of the three.
+        // The entries that share a message with the new leader's first entry go again, to each of the three.
         assert!(entries_sent_since(&world, before) < 20, "{}", entries_sent_since(&world, before));
 
         let before = world.network().bytes();
@@ -296,7 +297,7 @@ fn a_sole_voter_that_is_cut_off_while_it_passes_its_vote_on_still_elects_its_hei
             [1, 2],
             "only the leader has the change's end"
         );
-        // By now the heir has stood, so it takes no more entries from the old leader.
+        // By now the successor has stood, so it takes no more entries from the old leader.
         world.heal_with(mute, true);
         world.run_until_stable();
     });

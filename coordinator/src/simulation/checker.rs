@@ -1,5 +1,5 @@
-//! What must hold at every instant. It looks at a host each time that the host has run, since nothing else can give
-//! it a task, a lease or a log entry.
+//! The checker asserts what must hold at every instant. It looks at a host each time that the host has run, since
+//! nothing else can give it a task, a lease or a log entry.
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
@@ -22,14 +22,15 @@ const STATES_KEPT: usize = 8;
 pub struct Checker {
     /// No fault touches these hosts, so they must keep their leases.
     pub bystanders: BTreeSet<usize>,
-    /// As last seen, by host: what it ran, or `None` if it had no lease.
+    /// Each host has here what it last ran, or `None` if it had no lease.
     held: Vec<Option<Arc<Assignments>>>,
     applied: Vec<u64>,
     last_runs: BTreeMap<TaskKey, (u64, Option<SessionId>)>,
-    /// The latest that any replica has reached, oldest first, and the log index of the last.
+    /// These are the latest states that any replica has reached, oldest first. The next field has the log index of the
+    /// last.
     states: VecDeque<ClusterState>,
     latest_index: u64,
-    /// By log index.
+    /// The key is the log index.
     encoded_states: BTreeMap<u64, Vec<u8>>,
 }
 
@@ -58,7 +59,7 @@ impl Checker {
 
         for other in hosts.iter_mut().filter(|other| other.index != index) {
             if !other.holds_lease(now) {
-                // So that it is looked at anew if its lease comes back.
+                // The checker looks at the host anew if its lease comes back.
                 self.held[other.index] = None;
                 assert!(!self.bystanders.contains(&other.index), "needless pause: n{} lost its lease", other.index);
             } else if let Some(process) = &other.process

@@ -1,4 +1,4 @@
-//! A data plane that does only what the control plane asks: it runs its assignments, takes a while to stop them, and
+//! This data plane does only what the control plane asks: it runs its assignments, takes a while to stop them, and
 //! fences former writers.
 
 use std::{collections::BTreeMap, sync::Arc};
@@ -11,9 +11,9 @@ use crate::{Assignments, TaskKey, TaskReport, TaskState, Worker};
 #[derive(Default)]
 pub struct DataPlane {
     pub assignments: Arc<Assignments>,
-    /// Each runs whenever the node holds its lease.
+    /// Each task runs whenever the node holds its lease.
     pub running: BTreeMap<TaskKey, Run>,
-    /// How much longer than usual a task takes to stop.
+    /// A task takes this much longer than usual to stop.
     pub stop_delay: Millis,
     fencing: Option<JoinHandle<()>>,
 }

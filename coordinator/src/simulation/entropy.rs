@@ -1,5 +1,5 @@
-//! Makes a thread's randomness follow from a seed. The order of hash maps, tokio's choice among ready branches and
-//! waiters, and `rand` all start from libc's `getrandom`, which the test binary replaces.
+//! This module makes a thread's randomness follow from a seed. The order of hash maps, tokio's choice among ready
+//! branches and waiters, and `rand` all start from libc's `getrandom`, which the test binary replaces.
 
 use std::{cell::RefCell, ffi::c_uint, fs::File, io::Read};
 

@@ -1,4 +1,4 @@
-//! What can go wrong, and how each is put right.
+//! This module inflicts faults and heals them.
 
 use tracing::info;
 
@@ -8,18 +8,18 @@ use super::{
     world::World,
 };
 
-/// Each befalls a set of hosts.
+/// Each fault hits a set of hosts.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
     /// The process is killed, and its connections reset.
     Crash,
     /// The machine goes, and nobody is told.
     PowerLoss,
-    /// A crash that takes the data folder with it.
+    /// The process crashes, and its data folder is lost.
     Wipe,
-    /// SIGTERM.
+    /// The process gets SIGTERM.
     Stop,
-    /// Its clock goes on.
+    /// The process is frozen while its clock goes on.
     Freeze,
     /// Nothing passes between the set and the rest.
     Partition,
@@ -86,7 +86,7 @@ impl World {
         for index in hosts {
             match fault {
                 Fault::Crash | Fault::PowerLoss | Fault::Wipe | Fault::Stop => {
-                    // As a supervisor does to a process that is slow to stop.
+                    // The process is killed, as a service manager would kill one that is slow to stop.
                     if self.hosts[index].process.is_some() {
                         self.crash(index);
                     }

@@ -1,4 +1,4 @@
-//! One machine: its disk, its clock, and the node's process if it is up.
+//! A host is one machine, with its disk, its clock, and the node's process if it is up.
 
 use std::{
     cell::Cell,
@@ -35,7 +35,7 @@ const IDLE: std::ops::Range<Millis> = 10..50;
 
 thread_local! {
     static NOW: Cell<Millis> = const { Cell::new(0) };
-    /// The host that is being run, and the longest that its blocking work takes.
+    /// This cell holds the host that is being run, and the longest that its blocking work takes.
     static CURRENT: Cell<Option<(usize, Millis)>> = const { Cell::new(None) };
 }
 
@@ -43,13 +43,13 @@ pub fn set_time(now: Millis) {
     NOW.set(now);
 }
 
-/// What starts each line of the trace.
+/// Returns what starts each line of the trace.
 pub fn stamp() -> String {
     let host = CURRENT.get().map_or("--".to_owned(), |(index, _)| format!("n{index}"));
     format!("{:7.3} {host}", NOW.get() as f64 / 1000.0)
 }
 
-/// `None` outside a simulation.
+/// Returns `None` outside a simulation.
 pub fn blocking_delay() -> Option<Duration> {
     let (_, longest) = CURRENT.get()?;
     // Even a fast disk takes long enough now and then for a crash to come first.
@@ -60,7 +60,7 @@ pub fn blocking_delay() -> Option<Duration> {
 pub struct Host {
     pub index: usize,
     pub zone: String,
-    /// Of its clock, against the world's.
+    /// The host's clock runs at this rate against the world's.
     pub rate: f64,
     pub disk_delay: Millis,
     pub is_frozen: bool,
@@ -74,7 +74,7 @@ pub struct Process {
     started: Millis,
     clock: Millis,
     pub next_run: Millis,
-    /// Set once it has started.
+    /// The cell is set once the node has started.
     node: Arc<OnceLock<(LeaderWatcher, Worker)>>,
     terminate: Arc<Notify>,
     main: JoinHandle<()>,
@@ -149,7 +149,7 @@ impl Host {
         (self.process, self.is_frozen) = (None, false);
     }
 
-    /// As SIGTERM does.
+    /// Stops the process as SIGTERM does.
     pub fn terminate(&self) {
         self.process.iter().for_each(|process| process.terminate.notify_one());
     }
@@ -170,7 +170,7 @@ impl Host {
         Some(self.process.as_ref()?.runtime.handle())
     }
 
-    /// By its own clock at this instant, even while it is frozen.
+    /// Judges by the host's own clock at this instant, even while it is frozen.
     pub fn holds_lease(&mut self, now: Millis) -> bool {
         let Some(process) = &mut self.process else { return false };
         let node = process.node.clone();
@@ -184,7 +184,7 @@ impl Host {
         CURRENT.set(Some((self.index, self.disk_delay)));
         drop(process.enter_at(now, self.rate));
         process.runtime.block_on(async {
-            // Makes the runtime look at its timers.
+            // Yielding makes the runtime look at its timers.
             tokio::task::yield_now().await;
             process.went_idle.notified().await;
         });
@@ -197,7 +197,7 @@ impl Host {
 }
 
 impl Process {
-    /// Moves its clock without running anything.
+    /// Moves the process's clock without running anything.
     fn enter_at(&mut self, now: Millis, rate: f64) -> EnterGuard<'_> {
         let clock = ((now - self.started) as f64 * rate) as Millis;
         let passed = Duration::from_millis(clock - std::mem::replace(&mut self.clock, clock));
@@ -207,7 +207,7 @@ impl Process {
     }
 }
 
-/// Outlives the processes that open it.
+/// A disk outlives the processes that open it.
 #[derive(Clone, Debug, Default)]
 pub struct Disk(Arc<InMemoryBackend>);
 

@@ -1,4 +1,5 @@
-//! Whole clusters of the real control plane on a simulated network, disk and clock: see docs/simulation.md.
+//! This module runs whole clusters of the real control plane on a simulated network, disk and clock: see
+//! docs/simulation.md.
 //!
 //! Each node has a tokio runtime of its own, with a paused clock. One thread moves the [`world`]'s time forward, and
 //! runs a node when a message reaches it or its timers are due. So a crash is a dropped runtime, a freeze is one that

@@ -1,5 +1,5 @@
-//! Carries messages between hosts, late or not at all. As with TCP, a pipe keeps its order and loses nothing in the
-//! middle: over a link that is cut it stalls, and then either resumes or breaks.
+//! The network carries messages between hosts, late or not at all. As with TCP, a pipe keeps its order and loses
+//! nothing in the middle: over a link that is cut it stalls, and then either resumes or breaks.
 
 use std::{
     collections::BTreeMap,
@@ -13,10 +13,10 @@ use std::{
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
-/// The world's time.
+/// The world counts its time in milliseconds.
 pub type Millis = u64;
 
-/// One direction of one call.
+/// A path is one direction of one call.
 #[derive(Clone, Copy, Debug, Hash)]
 pub struct Path {
     pub from: usize,
@@ -26,7 +26,7 @@ pub struct Path {
 
 pub enum LinkFault {
     Cut,
-    /// Of each message, by up to this long.
+    /// Each message is delayed by up to this long.
     Delay(Millis),
     /// Pipes that are opened meanwhile stay this slow, so later ones overtake them.
     Lag(Millis),
@@ -39,9 +39,9 @@ struct Rule {
 
 struct Packet {
     path: Path,
-    /// Shared by the packets of a pipe.
+    /// The packets of a pipe share this flag.
     is_broken: Arc<AtomicBool>,
-    /// Told whether the pipe is still whole. Says whether anyone was listening.
+    /// The function is told whether the pipe is still whole, and returns whether anyone was listening.
     arrive: Box<dyn FnOnce(bool) -> bool + Send>,
 }
 
@@ -50,7 +50,7 @@ struct Wires {
     now: Millis,
     sent: u64,
     bytes: usize,
-    /// By when they are due, and then in the order sent.
+    /// The packets are sorted by when they are due, and then in the order sent.
     under_way: BTreeMap<(Millis, u64), Packet>,
     stalled: Vec<(u64, Packet)>,
     rules: BTreeMap<u64, Rule>,
@@ -122,17 +122,17 @@ impl Network {
                 }
             }
         }
-        // Outside the lock, since an arrival may send.
+        // The packets arrive outside the lock, since an arrival may send.
         due.into_iter().filter_map(|it| (it.arrive)(!it.is_broken.load(Relaxed)).then_some(it.path.to)).collect()
     }
 
-    /// How many messages were sent, and a hash of when and where each arrived.
+    /// Returns how many messages were sent, and a hash of when and where each arrived.
     pub fn digest(&self) -> (u64, u64) {
         let wires = self.0.lock();
         (wires.sent, wires.digest.finish())
     }
 
-    /// Of all requests and replies so far.
+    /// Returns the size of all requests and replies so far.
     pub fn bytes(&self) -> usize {
         self.0.lock().bytes
     }
@@ -145,7 +145,7 @@ impl Network {
     }
 }
 
-/// Its receiver gets `None` when it is dropped or breaks.
+/// A pipe's receiver gets `None` when the pipe is dropped or breaks.
 pub struct Pipe<T: Send + 'static> {
     network: Network,
     path: Path,

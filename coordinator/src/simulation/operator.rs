@@ -1,4 +1,4 @@
-//! What people do to the cluster, through the admin service of one of its nodes.
+//! The operator gives orders to the cluster, through the admin service of one of its nodes.
 
 use std::time::Duration;
 
@@ -54,11 +54,11 @@ impl Order {
 
 /// A definition is a name, and a number of shards or `topology`.
 pub struct FakeParser {
-    /// How many shards it lists. Zero is a bad reading.
+    /// The topology lists this many shards. Zero is a bad reading.
     pub topology: Mutex<usize>,
 }
 
-/// Every fourth prefers a zone.
+/// Every fourth shard prefers a zone.
 fn shards(count: usize) -> Shards {
     let shard = |n| Shard { hosts: vec![format!("db{n}")], zone: (n % 4 == 3).then(|| "a".to_owned()) };
     (0..count).map(|n| (format!("s{n}"), shard(n))).collect()

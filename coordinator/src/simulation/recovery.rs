@@ -1,4 +1,4 @@
-//! What a cluster that is whole and at rest looks like.
+//! This module checks that a cluster is whole and at rest.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -1,5 +1,5 @@
-//! Runs each simulation in a process of its own, whose output is its trace. tokio mixes a count of the process's
-//! runtimes into their seeds, so two simulations in one process would disturb each other.
+//! This module runs each simulation in a process of its own, whose output is its trace. tokio mixes a count of the
+//! process's runtimes into their seeds, so two simulations in one process would disturb each other.
 
 use std::{
     any::type_name,
@@ -19,7 +19,7 @@ use tracing_subscriber::{
 
 use super::{entropy, host};
 
-/// Set for the child, to its seed.
+/// The child process gets its seed in this variable.
 const CHILD: &str = "TAILRACE_SIMULATION_CHILD";
 /// Only a node that spins, or is deadlocked, takes so long.
 const CPU_SECONDS: u64 = 60;

@@ -1,4 +1,4 @@
-//! Histories drawn from a seed.
+//! These histories are drawn from a seed.
 
 #![expect(clippy::redundant_closure, reason = "the runner finds a test by the name of its closure")]
 
@@ -24,7 +24,7 @@ fn found(layouts: &[&str], replicas: &[usize]) -> World {
         move_batch: pick(&[2, 32]),
         voter_grace: Duration::from_secs(pick(&[1, 30])),
         snapshot_every: pick(&[8, 1000]),
-        // Some of even a few nodes only work, as most of a large cluster do.
+        // Even among a few nodes some do not follow the log, as most of a large cluster do not.
         replicas: pick(replicas),
         ..Timing::default()
     };
@@ -33,7 +33,7 @@ fn found(layouts: &[&str], replicas: &[usize]) -> World {
     world
 }
 
-/// The leader, any host, or a zone.
+/// Picks the leader, any host, or a zone.
 fn victims(world: &World) -> Vec<usize> {
     let any = random_range(0..world.hosts.len());
     match random_range(0..5) {
@@ -43,7 +43,7 @@ fn victims(world: &World) -> Vec<usize> {
     }
 }
 
-/// Shorter than an election, about as long as a lease, or well past it.
+/// Picks a time that is shorter than an election, about as long as a lease, or well past it.
 fn span() -> Millis {
     random_range(pick(&[50..1500, 1500..4500, 4500..6000, 6000..9000]))
 }
@@ -86,7 +86,7 @@ fn recover(world: &mut World) {
     );
 }
 
-/// Faults and edits on top of each other, with or without a quorum left.
+/// Piles faults and edits on top of each other, with or without a quorum left.
 fn storm() {
     let mut world = found(&["a", "ab", "abc", "abc", "abc", "abc", "abca", "abca", "aabbc"], &[3, 4, 7]);
     let mut active_faults: Vec<(Millis, ActiveFault)> = Vec::new();
@@ -120,7 +120,7 @@ fn any_fault(world: &World) -> Fault {
     pick(&pick(&[of_hosts, of_links]))
 }
 
-/// One fault that leaves a quorum, which no other node may notice.
+/// Inflicts one fault that leaves a quorum, which no other node may notice.
 fn loss_of_a_minority() {
     use Fault::*;
     let mut world = found(&["abc", "abc", "abca", "aabbc"], &[4, 7]);

@@ -1,5 +1,5 @@
-//! gRPC over the simulated network. It takes the place of HTTP/2 and TCP: each call is a pipe in either direction,
-//! between the real clients and the real services.
+//! This transport carries gRPC over the simulated network. It takes the place of HTTP/2 and TCP: each call is a pipe in
+//! either direction, between the real clients and the real services.
 
 use std::{collections::BTreeMap, sync::Arc};
 

@@ -1,4 +1,4 @@
-//! The hosts, the network between them, and the time that they share.
+//! The world holds the hosts, the network between them, and the time that they share.
 
 use std::sync::Arc;
 
@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{Timing, raft};
 
-/// How long a cluster without faults may take over anything.
+/// A cluster without faults may take this long over anything.
 const TIME_LIMIT: Millis = 60_000;
 
 pub struct World {
@@ -28,7 +28,7 @@ pub struct World {
 }
 
 impl World {
-    /// One host for each letter, which is its zone. None is started.
+    /// Makes one host for each letter, which is its zone. None is started.
     pub fn new(zones: &str, timing: Timing) -> Self {
         let host = |(index, zone): (usize, char)| Host {
             index,
@@ -70,7 +70,7 @@ impl World {
         self.hosts[index].crash(&self.transport);
     }
 
-    /// The host that leads in the latest term, if it is up.
+    /// Returns the host that leads in the latest term, if it is up.
     pub fn leader(&self) -> Option<usize> {
         let term = |host: &Host| {
             let metrics = raft::metrics(&host.context()?.raft);

@@ -1,4 +1,4 @@
-//! The entries of the Raft log.
+//! The Raft log holds these commands.
 
 use std::{fmt, sync::Arc, time::Duration};
 
@@ -11,10 +11,10 @@ use crate::{CheckpointRecord, NodeId, Reset, SessionId, Shard, Shards, TaskKey};
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Command {
-    /// Changes nothing. Once a leader has applied its own, it has applied all that came before.
+    /// This command changes nothing. Once a leader has applied its own, it has applied all that came before.
     Barrier,
 
-    /// Ends the node's previous session, if any, and keeps its tasks on it under a new epoch.
+    /// This command ends the node's previous session, if any, and keeps its tasks on it under a new epoch.
     OpenSession {
         node: NodeId,
         session: SessionId,
@@ -66,11 +66,11 @@ pub enum Command {
         sessions: Vec<SessionId>,
     },
 
-    /// Gives owners to tasks that have none.
+    /// This command gives owners to tasks that have none.
     Assign {
         tasks: Vec<(TaskKey, NodeId)>,
     },
-    /// Asks the owners, at these epochs, to stop.
+    /// This command asks the owners, at these epochs, to stop.
     StartMoves {
         moves: Vec<(TaskKey, u64, NodeId, MoveReason)>,
     },
@@ -89,16 +89,16 @@ pub enum Command {
         table: String,
         id: String,
     },
-    /// Each task comes with the id of its request. Since format 2.
+    /// Each task comes with the id of its request. The command needs format 2.
     Accept {
         tasks: Vec<(TaskKey, String)>,
         table: String,
     },
-    /// Each task comes with the epoch at which it reported them. Since format 2.
+    /// Each task comes with the epoch at which it reported them. The command needs format 2.
     RecordNotices {
         tasks: Vec<(TaskKey, u64, Notices)>,
     },
-    /// Each task comes with the epoch at which it is owned. Since format 2.
+    /// Each task comes with the epoch at which it is owned. The command needs format 2.
     RecordProgress {
         tasks: Vec<(TaskKey, u64, CheckpointRecord)>,
     },
@@ -124,7 +124,7 @@ pub enum Command {
     },
 }
 
-// Not derived, since a spec may spell out secrets and openraft logs what it handles.
+// `Debug` is not derived, since a spec may spell out secrets and openraft logs what it handles.
 impl fmt::Debug for Command {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Command({:?})", std::mem::discriminant(self))
@@ -136,12 +136,12 @@ pub struct Release {
     pub task: TaskKey,
     pub epoch: u64,
     pub position: Option<String>,
-    /// Since format 2.
+    /// This field needs format 2.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub notices: Option<Notices>,
 }
 
-/// Whether a command changed anything, or why it was refused.
+/// An outcome says whether a command changed anything, or why it was refused.
 pub type Outcome = Result<bool, CommandError>;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]

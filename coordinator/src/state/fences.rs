@@ -1,5 +1,5 @@
-//! Which sessions may have a writer for each pipeline. Kept by name and apart from the pipelines, since a pipeline
-//! that is deleted and made again writes to the same place.
+//! The state lists the sessions that may have a writer for each pipeline. The lists are kept by name and apart from the
+//! pipelines, since a pipeline that is deleted and made again writes to the same place.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -15,15 +15,15 @@ pub(super) const MAX_DELETED_PIPELINES: usize = 1024;
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Fences {
     pipelines: BTreeMap<String, Writers>,
-    /// Oldest first.
+    /// The oldest comes first.
     deleted: VecDeque<String>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct Writers {
-    /// Sessions that have owned a task. A release does not take one off: its writer may stay open.
+    /// These sessions have owned a task. A release does not take one off, since its writer may stay open.
     live: BTreeSet<SessionId>,
-    /// Oldest first.
+    /// The oldest comes first.
     ended: Vec<SessionId>,
 }
 

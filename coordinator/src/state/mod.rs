@@ -1,4 +1,4 @@
-//! The replicated state: what should be. Health and lag stay out of it.
+//! The replicated state says what should be. Health and lag stay out of it.
 //!
 //! [`ClusterState::apply`] is deterministic, and checks each command against the state it meets, since the leader
 //! decided on an earlier one. It keeps three invariants, on which fencing rests:
@@ -38,37 +38,38 @@ use crate::{Assignment, NodeId, SessionId, SinkHistory, TaskKey, version::FIRST_
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct ClusterState {
     nodes: BTreeMap<NodeId, Node>,
-    /// The latest nodes that an operator removed. They may not return.
+    /// An operator removed these nodes most recently. They may not return.
     removed: VecDeque<NodeId>,
     pipelines: BTreeMap<String, Pipeline>,
     tasks: BTreeMap<TaskKey, Task>,
-    /// The past of the tasks that are gone, since a shard or a pipeline may return to its sink.
+    /// The sink history of a task outlives it, since a shard or a pipeline may return to its sink.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     former_tasks: BTreeMap<TaskKey, SinkHistory>,
     fences: fences::Fences,
-    /// One counter for all tasks, so that no epoch recurs when a pipeline is deleted and made again.
+    /// All tasks share one counter, so that no epoch recurs when a pipeline is deleted and made again.
     last_epoch: u64,
     recent_moves: VecDeque<Move>,
     move_totals: BTreeMap<MoveReason, u64>,
-    /// The leader's wall clock at the last command. Only ever shown.
+    /// The leader's wall clock showed this time at the last command. It is only ever displayed.
     unix_seconds: u64,
-    /// Stored around the state, where any release can find it. 0 until it is first raised.
+    /// The format is stored around the state, where any release can find it. It is 0 until it is first raised.
     #[serde(skip)]
     format: u32,
     #[serde(skip)]
     index: Index,
 }
 
-/// Derived from the rest, so that serving one node costs only as much as that node's tasks.
+/// The index is derived from the rest and is not stored. With it, serving one node costs only as much as that node's
+/// tasks.
 #[derive(Clone, Default)]
 struct Index {
-    /// With the revision at which each task last changed.
+    /// Each task maps to the revision at which it last changed.
     owned: BTreeMap<NodeId, BTreeMap<TaskKey, u64>>,
-    /// Rises with each command that may matter to placement or to a node.
+    /// This number rises with each command that may matter to placement or to a node.
     revision: u64,
-    /// The revision of the last command that may matter to placement.
+    /// This is the revision of the last command that may matter to placement.
     placement_changed: u64,
-    /// The revisions at which each node's tasks, and anything that all nodes see, last changed.
+    /// These are the revisions at which each node's tasks, and anything that all nodes see, last changed.
     node_changed: BTreeMap<NodeId, u64>,
     all_changed: u64,
     /// The last command has removed these tasks.
@@ -80,11 +81,11 @@ pub struct Node {
     pub address: String,
     pub zone: String,
     pub session: Option<Session>,
-    /// Its last session ran out, instead of being ended by the node.
+    /// The node's last session ran out, instead of being ended by the node.
     pub lost: bool,
-    /// Set by an operator; outlives sessions.
+    /// An operator sets this flag, and it outlives sessions.
     pub drained: bool,
-    /// To be forgotten for good, once Raft no longer needs it.
+    /// The node is to be forgotten for good, once Raft no longer needs it.
     pub removing: bool,
 }
 
@@ -101,15 +102,15 @@ impl Node {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Session {
     pub id: SessionId,
-    /// Stored, so that a new leader knows how long to wait.
+    /// The length is stored, so that a new leader knows how long to wait.
     pub lease: Duration,
-    /// The process is shutting down. It ends with the session, so a restarted node takes tasks again.
+    /// The process is shutting down. The flag ends with the session, so a restarted node takes tasks again.
     pub leaving: bool,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Spec {
-    /// May spell out secrets.
+    /// The definition may spell out secrets.
     pub definition: String,
     pub shown: String,
     pub fingerprint: String,
@@ -121,23 +122,24 @@ pub struct Spec {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Pipeline {
     pub spec: Arc<Spec>,
-    /// Names this spec, so that shards read for an earlier one are refused.
+    /// The version names this spec, so that shards read for an earlier one are refused.
     pub version: u64,
     pub shard_count: usize,
     pub paused: bool,
-    /// It goes when its last task is released.
+    /// The pipeline goes when its last task is released.
     pub deleting: bool,
-    /// By shard, for sinks that hold none. They outlive their tasks, since a shard may return.
+    /// The state holds each shard's checkpoint for sinks that hold none. Checkpoints outlive their tasks, since a shard
+    /// may return.
     pub checkpoints: BTreeMap<String, String>,
-    /// Its first version, which tells it from an earlier pipeline of the same name.
+    /// This is the pipeline's first version, which tells it from an earlier pipeline of the same name.
     #[serde(default)]
     pub created: u64,
     #[serde(default)]
     pub plans: Plans,
-    /// The shard whose owner applies them.
+    /// The owner of this shard applies the plans.
     #[serde(default)]
     pub committer: String,
-    /// See [`crate::CheckpointRecord::former_names`].
+    /// [`crate::CheckpointRecord::former_names`] explains these names.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub former_names: BTreeSet<String>,
 }
@@ -145,19 +147,20 @@ pub struct Pipeline {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Task {
     pub owner: Option<NodeId>,
-    /// What the owner is told.
+    /// The leader sends this part to the owner.
     pub assignment: Arc<Assignment>,
-    /// Its shard or pipeline is gone; so is the task, once released.
+    /// The task's shard or pipeline is gone, and the task goes too once it is released.
     pub retired: bool,
-    /// A change of node that has begun.
+    /// The task has begun to move to another node.
     pub departure: Option<Departure>,
     pub last_move: Option<MoveReason>,
-    /// As of its last release. No task starts from it.
+    /// The task gave this position at its last release. No task starts from it.
     pub last_position: Option<String>,
-    /// It has neither run nor been reset since it gave that.
+    /// The task has neither run nor been reset since it gave that position.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub rests_at_last_position: bool,
-    /// Its table states and warnings as last recorded, if it had any. They are shown while no owner reports them.
+    /// These are the task's table states and warnings as last recorded, if it had any. They are shown while no owner
+    /// reports them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub notices: Option<Arc<Notices>>,
 }
@@ -165,7 +168,7 @@ pub struct Task {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Departure {
     pub from: NodeId,
-    /// Known ahead for a planned move, so that one log entry both releases and assigns.
+    /// A planned move knows its destination ahead, so that one log entry both releases and assigns.
     pub to: Option<NodeId>,
     pub reason: MoveReason,
 }
@@ -222,7 +225,7 @@ impl ClusterState {
         self.tasks_changed_on(node, None)
     }
 
-    /// The node's tasks that have changed since a revision.
+    /// Returns the node's tasks that have changed since a revision.
     pub fn tasks_changed_on(&self, node: NodeId, since: Option<u64>) -> impl Iterator<Item = (&TaskKey, &Task)> {
         let changed = self.index.owned.get(&node).into_iter().flatten().filter(move |(_, at)| Some(**at) > since);
         changed.filter_map(|(key, _)| self.tasks.get_key_value(key))
@@ -256,12 +259,12 @@ impl ClusterState {
         self.tasks.get(key).filter(|task| task.assignment.epoch == epoch)?.owner
     }
 
-    /// Ended sessions that may still have a writer for the pipeline.
+    /// Returns the ended sessions that may still have a writer for the pipeline.
     pub fn unfenced(&self, pipeline: &str) -> &[SessionId] {
         self.fences.unfenced(pipeline)
     }
 
-    /// The stored format in use.
+    /// Returns the stored format in use.
     pub fn format(&self) -> u32 {
         self.format.max(FIRST_FORMAT)
     }
@@ -276,7 +279,7 @@ impl ClusterState {
         self.last_epoch
     }
 
-    /// Oldest first.
+    /// The oldest move comes first.
     pub fn recent_moves(&self) -> &VecDeque<Move> {
         &self.recent_moves
     }
@@ -285,22 +288,22 @@ impl ClusterState {
         self.move_totals.get(&reason).copied().unwrap_or(0)
     }
 
-    /// Changes with everything but checkpoints. Local to this copy of the state.
+    /// The revision changes with everything but checkpoints. It is local to this copy of the state.
     pub fn revision(&self) -> u64 {
         self.index.revision
     }
 
-    /// Changes whenever tasks may have to be placed anew.
+    /// This revision changes whenever tasks may have to be placed anew.
     pub fn placement_revision(&self) -> u64 {
         self.index.placement_changed
     }
 
-    /// Changes whenever the node's assignments may have.
+    /// This revision changes whenever the node's assignments may have.
     pub fn revision_for(&self, node: NodeId) -> u64 {
         self.index.node_changed.get(&node).copied().unwrap_or(0).max(self.index.all_changed)
     }
 
-    /// Must follow deserializing.
+    /// The index must be rebuilt after the state is deserialized.
     pub(crate) fn rebuild_index(&mut self) {
         self.index = Index::default();
         for (key, task) in &self.tasks {

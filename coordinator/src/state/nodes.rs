@@ -1,4 +1,4 @@
-//! Commands on nodes and their sessions.
+//! This module applies commands on nodes and their sessions.
 
 use std::time::Duration;
 
@@ -7,7 +7,7 @@ use crate::{NodeId, SessionId, TaskKey, node_name};
 
 const MAX_REMOVED_NODES: usize = 4096;
 
-/// More epochs than a cluster can have used since the copy of its state that is being recovered.
+/// The gap is more epochs than a cluster can have used since the copy of its state that is being recovered.
 pub(crate) const RECOVERY_EPOCH_GAP: u64 = 1_000_000_000;
 
 impl ClusterState {

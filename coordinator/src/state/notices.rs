@@ -1,4 +1,4 @@
-//! Commands on tasks' table states.
+//! This module applies commands on tasks' table states.
 
 use std::sync::Arc;
 
@@ -33,7 +33,7 @@ impl ClusterState {
 }
 
 impl Task {
-    /// Also drops each request to accept a state that is over.
+    /// Sets the notices, and drops each request to accept a state that is over.
     pub(super) fn set_notices(&mut self, notices: Notices) {
         if !self.assignment.accepts.is_empty() && lists_all_persistent(&notices) {
             let is_pending = |table: &String, id: &mut String| {

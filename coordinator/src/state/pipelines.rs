@@ -1,4 +1,4 @@
-//! Commands on pipelines and their shards.
+//! This module applies commands on pipelines and their shards.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! A pipeline's plans: work that its tasks have prepared, kept until its committer has applied it.
+//! A plan is work that a pipeline's tasks have prepared. The state keeps it until the committer has applied it.
 
 use std::{collections::VecDeque, sync::Arc};
 
@@ -7,13 +7,13 @@ use serde::{Deserialize, Serialize};
 use super::{ClusterState, CommandError, Outcome};
 use crate::TaskKey;
 
-/// Sinks stop long before this; it guards the state against one that does not.
+/// Sinks stop long before this limit, which guards the state against a sink that does not.
 const MOST_BYTES: usize = 32 << 20;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Plans {
     pub last: u64,
-    /// Oldest first.
+    /// The oldest comes first.
     pub pending: VecDeque<Plan>,
 }
 

@@ -1,4 +1,4 @@
-//! What the cluster remembers of its tasks' checkpoints: in which sink each has one, and which requests it has used up.
+//! The cluster remembers in which sink each task has a checkpoint, and which requests the task has used up.
 //!
 //! A checkpoint cannot say that it is lost, and a new sink has none to say that a request was carried out.
 
@@ -42,7 +42,7 @@ impl ClusterState {
         }
         self.edit_assignments(&[task], |assignment| {
             if !records_progress {
-                // The new position would not know that they had been carried out.
+                // The new position would not know that the copies had been carried out.
                 assignment.copies.clear();
             }
             // The gap that a reset leaves is not the difference that was accepted.
@@ -87,7 +87,7 @@ impl ClusterState {
         }
     }
 
-    /// It leaves a task that exists as it is.
+    /// Adds the task, unless it exists.
     pub(super) fn add_task(&mut self, key: &TaskKey) {
         if !self.tasks.contains_key(key) {
             let past = self.former_tasks.remove(key).unwrap_or_default();

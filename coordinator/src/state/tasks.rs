@@ -1,4 +1,4 @@
-//! Commands that change a task's owner, or what its owner is told.
+//! This module applies commands that change a task's owner, or what its owner is told.
 
 use std::sync::Arc;
 
@@ -50,7 +50,8 @@ impl ClusterState {
         changed
     }
 
-    /// Whether the sink's checkpoint is the task's `last_position`. A plan may be stored before its task hears of that.
+    /// Returns whether the sink's checkpoint is the task's `last_position`. A plan may be stored before its task hears
+    /// of that.
     pub fn is_at_last_position(&self, key: &TaskKey, task: &Task) -> bool {
         let stored = self.pipelines.get(&key.pipeline).filter(|it| !it.spec.fences).map(|it| &it.checkpoints);
         let stored = stored.and_then(|checkpoints| checkpoints.get(&key.shard));
@@ -134,7 +135,8 @@ impl ClusterState {
         }
     }
 
-    /// Every change to a task goes through here, which keeps the index true. False if there is no such task.
+    /// Every change to a task goes through here, which keeps the index true. The result is false if there is no such
+    /// task.
     pub(super) fn edit_task(&mut self, key: &TaskKey, edit: impl FnOnce(&mut Task)) -> bool {
         let Some(task) = self.tasks.get_mut(key) else { return false };
         let before = task.owner;

@@ -27,7 +27,7 @@ fn put(name: &str, shards: usize) -> Command {
     Command::PutPipeline { name: name.to_owned(), spec, shards: Some(shards) }
 }
 
-/// Nodes from 1, each in the session of its number, and a pipeline `p` that is not placed yet.
+/// Returns nodes numbered from 1, each in the session of its number, and a pipeline `p` that is not placed yet.
 pub fn cluster(nodes: u64, shards: usize) -> ClusterState {
     let mut state = ClusterState::default();
     (1..=nodes).for_each(|node| open(&mut state, node, session(node)));
@@ -144,7 +144,7 @@ enum Event {
     /// The leader decides, or the owners release; the commands wait, and go stale.
     Decide,
     Release,
-    /// Applies a waiting command, which stays to be applied again.
+    /// This event applies a waiting command, which stays to be applied again.
     Commit(usize),
 }
 

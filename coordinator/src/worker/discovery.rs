@@ -1,5 +1,5 @@
-//! Joining a cluster, and finding it again. A node that gets no grants greets others: the greeting tells them where it
-//! is now, and the answer tells it who leads.
+//! A node joins its cluster, and finds it again, through discovery. A node that gets no grants greets others: the
+//! greeting tells them where it is now, and the answer tells it who leads.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -25,7 +25,7 @@ use crate::{
 };
 
 const ROUND_INTERVAL: Duration = Duration::from_millis(250);
-/// In a larger cluster a round greets only a sample, or the connections would number the square of its size.
+/// In a larger cluster a round greets only a sample. Otherwise the connections would number the square of its size.
 const FEW_NODES: usize = 8;
 const SAMPLE: usize = 2;
 const FIRST_WARNING: Duration = Duration::from_secs(3);
@@ -36,7 +36,7 @@ pub(crate) struct Discovery {
     pub lease: Arc<Lease>,
     pub raft: Raft,
     pub store: Store,
-    /// As stored.
+    /// The identity is kept here as it is stored.
     pub identity: Identity,
     pub seeds: Vec<String>,
     pub may_found: bool,
@@ -137,7 +137,7 @@ impl Discovery {
         Ok(())
     }
 
-    /// By the latest answer of every other node that is known.
+    /// Judges by the latest answer of every other node that is known.
     fn none_has_joined(&self, failures: &BTreeMap<String, Status>) -> bool {
         let (known, own) = (self.peers.addresses().borrow().clone(), self.peers.caller().address);
         let mut others = self.seeds.iter().chain(known.values()).filter(|address| **address != own);
@@ -155,7 +155,7 @@ impl Discovery {
 
     fn is_only_member(&self) -> bool {
         let nodes = match raft::metrics(&self.raft).membership_config.nodes().count() {
-            // It does not follow the log.
+            // This node does not follow the log.
             0 => self.peers.addresses().borrow().len(),
             members => members,
         };

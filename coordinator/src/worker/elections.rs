@@ -1,4 +1,4 @@
-//! Decides when this node asks for a pre-vote, in place of openraft's timer.
+//! This module decides when this node asks for a pre-vote, in place of openraft's timer.
 //!
 //! That timer gives an election less time than its writes take on a busy machine, so the next would undo it. It also
 //! knows nothing of grants, each of which proves that a leader has a quorum, or of a node that is shutting down.
@@ -18,10 +18,10 @@ use super::Lease;
 use crate::{NodeId, Timing, peers::Peers, raft::Raft};
 
 const TICK: Duration = Duration::from_millis(100);
-/// Longer than the time between renewals, and shorter than the wait to stand. Counted in ticks, so that time spent
-/// frozen is not.
+/// This time is longer than that between renewals, and shorter than the wait to stand. It is counted in ticks, so that
+/// time spent frozen does not count.
 const SILENT_TICKS: u32 = 8;
-/// A node that is shutting down would only have to pass the office on again, so it stands as a last resort.
+/// A node that is shutting down would only have to transfer the leadership again, so it stands as a last resort.
 const SILENT_TICKS_WHEN_LEAVING: u32 = 25;
 
 pub(crate) async fn stand_for_elections(
@@ -56,7 +56,7 @@ pub(crate) async fn stand_for_elections(
     }
 }
 
-/// The time since a voter that does not lead last heard its leader, or cast a vote.
+/// The timer has run since a voter that does not lead last heard its leader, or cast a vote.
 #[derive(Clone, Copy, PartialEq)]
 struct ElectionTimer {
     since: TokioInstant,
@@ -78,8 +78,8 @@ impl ElectionTimer {
         timer.await.ok()?
     }
 
-    /// How long it must last before the voter stands. After a heartbeat the others refuse their votes for `election`.
-    /// After a vote the wait is as long: an election takes several writes to disk in a row, and on a busy
+    /// Returns how long the timer must run before the voter stands. After a heartbeat the others refuse their votes for
+    /// `election`. After a vote the wait is as long: an election takes several writes to disk in a row, and on a busy
     /// machine a voter that stood sooner would undo it just as it was won.
     fn wait(&self, election: Duration) -> Duration {
         if self.is_unopposed { Duration::ZERO } else { election + rand::random_range(election * 5 / 7..=election) }

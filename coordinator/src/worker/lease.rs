@@ -1,4 +1,4 @@
-//! The node's own view of its lease. [`crate::decide::leases`] says why it is safe.
+//! This module holds the node's own view of its lease. [`crate::decide::leases`] says why it is safe.
 
 use std::{
     sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
@@ -9,11 +9,11 @@ use tokio::time::Instant;
 
 pub(crate) struct Lease {
     origin: Instant,
-    /// Zero without a session.
+    /// The deadline is zero without a session.
     deadline_micros: AtomicU64,
     granted_micros: AtomicU64,
     alone: AtomicBool,
-    /// Its stream has ended since the last grant.
+    /// The node's stream has ended since the last grant.
     is_disconnected: AtomicBool,
 }
 
@@ -46,7 +46,7 @@ impl Lease {
         Duration::from_micros(self.granted_micros.load(SeqCst))
     }
 
-    /// Whether grants are coming as they should.
+    /// Returns whether grants are coming as they should.
     pub(super) fn is_being_renewed(&self, time_limit: Duration) -> bool {
         self.is_held() && !self.is_disconnected.load(SeqCst) && self.now() < self.granted_at() + time_limit
     }

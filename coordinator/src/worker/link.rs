@@ -1,4 +1,5 @@
-//! The node's end of its stream to the leader: renewals and health go up, grants and assignments come down.
+//! This module is the node's end of its stream to the leader. Renewals and health go up, and grants and assignments
+//! come down.
 
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -32,7 +33,7 @@ pub(crate) struct Link {
     pub version: Version,
 }
 
-/// Why a stream ended.
+/// A stream ends for one of these reasons.
 enum End {
     Broken(Status),
     Silent,
@@ -110,7 +111,7 @@ impl Link {
 
     async fn exchange_messages(&self, leader: NodeId) -> Result<std::convert::Infallible, End> {
         let shared = &self.worker.0;
-        // Unbounded, so that nothing here waits; a stream that nobody reads falls silent and is dropped.
+        // The channel is unbounded, so that nothing here waits. A stream that nobody reads falls silent and is dropped.
         let (sender, receiver) = mpsc::unbounded_channel();
         let send = |message| drop(sender.send(message));
         send(Up::Hello(Hello {

@@ -1,4 +1,4 @@
-//! A node's side of the control plane, as the data plane sees it.
+//! The worker is a node's side of the control plane, as the data plane sees it.
 
 mod discovery;
 mod elections;
@@ -42,7 +42,7 @@ use crate::{
     wire,
 };
 
-/// Long enough for an election or two.
+/// The wait is long enough for an election or two.
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// A hand-over in which no task is released for this long is given up.
 const LEAVE_STALL: Duration = Duration::from_secs(20);
@@ -52,14 +52,14 @@ const END_SESSION_TIMEOUT: Duration = Duration::from_secs(2);
 /// where they are not in the way of renewals.
 const CONCURRENT_CALLS: usize = 4;
 
-/// Talks to the leader over gRPC, in a cluster of one too. Its calls retry through a change of leader.
+/// A worker talks to the leader over gRPC, in a cluster of one too. Its calls retry through a change of leader.
 #[derive(Clone)]
 pub struct Worker(Arc<Shared>);
 
 struct Shared {
     peers: Arc<Peers>,
     lease: Arc<Lease>,
-    /// The control plane's, on which all its connections live.
+    /// This is the control plane's runtime, on which all its connections live.
     runtime: Handle,
     assignments: watch::Sender<Arc<Assignments>>,
     outbox: Mutex<outbox::Outbox>,
@@ -88,41 +88,43 @@ impl Worker {
         }))
     }
 
-    /// Empty while the lease is not held. A lease that has lapsed is never resumed: a new session follows it.
+    /// The assignments are empty while the lease is not held. A lease that has lapsed is never resumed: a new session
+    /// follows it.
     pub fn assignments(&self) -> watch::Receiver<Arc<Assignments>> {
         self.0.assignments.subscribe()
     }
 
-    /// By the monotonic clock, so it is right even before a thawed process has run anything else.
+    /// Judges by the monotonic clock, so the answer is right even before a thawed process has run anything else.
     pub fn lease_held(&self) -> bool {
         self.0.lease.is_held()
     }
 
-    /// The stored format in use, as last granted. Nothing may be written in a newer one, for any node may read it next.
+    /// Returns the stored format in use, as last granted. Nothing may be written in a newer one, for any node may read
+    /// it next.
     pub fn format(&self) -> u32 {
         self.0.format.load(Relaxed)
     }
 
-    /// The whole cluster's flow, oldest first.
+    /// Returns the whole cluster's flow, oldest first.
     pub(crate) fn history(&self) -> Vec<Sample> {
         self.0.history.lock().samples(self.0.lease.now())
     }
 
-    /// Cheap: only a change of health is sent. The figures wait until the leader asks.
+    /// Reporting is cheap, since only a change of health is sent. The figures wait until the leader asks.
     pub fn report(&self, task: &TaskKey, epoch: u64, report: TaskReport) {
         if self.0.outbox.lock().report(task, epoch, report) {
             self.0.outbox_filled.notify_one();
         }
     }
 
-    /// The task has stopped and checkpointed. Sent until it is recorded.
+    /// Says that the task has stopped and checkpointed. The release is sent until it is recorded.
     pub fn released(&self, task: &TaskKey, epoch: u64) {
         if self.0.outbox.lock().release(task, epoch) {
             self.0.outbox_filled.notify_one();
         }
     }
 
-    /// Ended sessions that may still have a writer for this pipeline. Linearizable.
+    /// Returns the ended sessions that may still have a writer for this pipeline. The read is linearizable.
     pub async fn unfenced(&self, pipeline: &str) -> Result<Vec<SessionId>> {
         let _turn = self.0.turns.acquire().await?;
         let request = ListUnfencedRequest { caller: self.caller(), pipeline: pipeline.to_owned() };
@@ -139,7 +141,7 @@ impl Worker {
         answer.await.map(drop).with_context(|| format!("cannot record the fenced writers of pipeline {pipeline}"))
     }
 
-    /// For each task, whether the session is live and owns it at that epoch. Linearizable.
+    /// Returns for each task whether the session is live and owns it at that epoch. The read is linearizable.
     pub async fn confirm(&self, session: &SessionId, tasks: &[(TaskKey, u64)]) -> Result<Vec<bool>> {
         let _turn = self.0.turns.acquire().await?;
         let tasks = tasks.iter().map(|(key, epoch)| wire::owned_task(key, *epoch)).collect();
@@ -148,7 +150,7 @@ impl Worker {
         Ok(answer.await.context("cannot confirm that this node owns its tasks")?.owned)
     }
 
-    /// For sinks that hold no checkpoint of their own. Linearizable.
+    /// Loads a checkpoint for a sink that holds none of its own. The read is linearizable.
     pub async fn load_checkpoint(&self, task: &TaskKey) -> Result<Option<String>> {
         let TaskKey { pipeline, shard } = task.clone();
         let request = LoadCheckpointRequest { caller: self.caller(), pipeline, shard };
@@ -156,7 +158,7 @@ impl Worker {
         Ok(answer.await.with_context(|| format!("cannot load the checkpoint of {task}"))?.position)
     }
 
-    /// Refused for a stale epoch.
+    /// The leader refuses a checkpoint of a stale epoch.
     pub async fn store_checkpoint(&self, task: &TaskKey, epoch: u64, position: String) -> Result<()> {
         let owned = Some(wire::owned_task(task, epoch));
         let request = StoreCheckpointRequest { caller: self.caller(), task: owned, position };
@@ -183,7 +185,7 @@ impl Worker {
         Ok(())
     }
 
-    /// The link must have stopped, or it would open another.
+    /// The link must have stopped, since it would open another session.
     pub(crate) async fn end_session(&self) -> Result<()> {
         let Some(session) = self.session() else { return Ok(()) };
         self.drop_lease();

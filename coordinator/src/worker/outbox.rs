@@ -1,4 +1,5 @@
-//! What a node has to tell the leader about its tasks. Healthy tasks cause no traffic, however many there are.
+//! The outbox holds what a node has to tell the leader about its tasks. Healthy tasks cause no traffic, however many
+//! there are.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -14,7 +15,7 @@ pub(super) struct Outbox {
     assignments: Arc<Assignments>,
     reports: HashMap<TaskKey, (u64, TaskReport)>,
     unsent: HashSet<TaskKey>,
-    /// Each stays until its task leaves the assignments, which is how the leader acknowledges it.
+    /// Each release stays until its task leaves the assignments, which is how the leader acknowledges it.
     releases: HashMap<TaskKey, PendingRelease>,
 }
 
@@ -51,7 +52,7 @@ impl Outbox {
         self.assignments = assignments;
     }
 
-    /// Whether there is something new to send.
+    /// Returns whether there is something new to send.
     pub fn report(&mut self, key: &TaskKey, epoch: u64, report: TaskReport) -> bool {
         if !is_current(&self.assignments, key, epoch) {
             return false;
@@ -73,7 +74,7 @@ impl Outbox {
         is_new && self.unsent.insert(key.clone())
     }
 
-    /// Whether there is something new to send.
+    /// Returns whether there is something new to send.
     pub fn release(&mut self, key: &TaskKey, epoch: u64) -> bool {
         let is_new = is_current(&self.assignments, key, epoch) && !self.releases.contains_key(key);
         if is_new {
@@ -82,7 +83,7 @@ impl Outbox {
         is_new
     }
 
-    /// For a new stream, whose leader knows nothing. A leader that cannot record a release ends its stream.
+    /// Prepares for a new stream, whose leader knows nothing. A leader that cannot record a release ends its stream.
     pub fn mark_all_unsent(&mut self) {
         self.unsent = self.reports.keys().cloned().collect();
         self.releases.values_mut().for_each(|release| release.is_sent = false);

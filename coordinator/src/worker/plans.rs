@@ -1,4 +1,4 @@
-//! A pipeline's queue of plans, for sinks that have a committer.
+//! A worker reaches a pipeline's queue of plans here, for sinks that have a committer.
 
 use anyhow::{Context, Result};
 use tailrace_proto::{Advance, DropPlansRequest, ListPlansRequest, ListPlansResponse, SubmitPlanRequest};
@@ -13,7 +13,7 @@ impl Worker {
         Ok(answer.await.context("cannot hand in a plan")?.last)
     }
 
-    /// Linearizable.
+    /// The read is linearizable.
     pub async fn list_plans(&self, pipeline: &str, with_plans: bool) -> Result<ListPlansResponse> {
         let request = ListPlansRequest { caller: self.caller(), pipeline: pipeline.to_owned(), with_plans };
         let answer = self.call(CALL_TIMEOUT, request, |mut leader, it| async move { leader.list_plans(it).await });

@@ -1,4 +1,4 @@
-//! What the cluster remembers of its tasks' checkpoints, and what those say of the cluster.
+//! A worker records its tasks' checkpoints in the cluster, and tells the data plane which cluster that is.
 
 use std::collections::VecDeque;
 
@@ -16,27 +16,27 @@ const TASKS_IN_CALL: usize = 250;
 #[derive(Default)]
 pub(super) struct Queue {
     waiting: Mutex<VecDeque<(tailrace_proto::Checkpointed, oneshot::Sender<()>)>>,
-    /// Whoever holds it calls for all who wait.
+    /// Whoever holds this lock calls for all who wait.
     calling: tokio::sync::Mutex<()>,
 }
 
 impl Worker {
-    /// The cluster's id, once this node has joined it.
+    /// Returns the cluster's id, once this node has joined it.
     pub fn cluster(&self) -> Option<&str> {
         self.0.peers.cluster()
     }
 
-    /// How many restores and recoveries lie behind the cluster, as the epochs of this node's tasks tell.
+    /// Returns how many restores and recoveries lie behind the cluster, as the epochs of this node's tasks tell.
     pub fn restores(&self) -> u64 {
         self.0.assignments.borrow().tasks.values().next().map_or(0, |task| task.epoch / RECOVERY_EPOCH_GAP)
     }
 
-    /// Whether the stored format in use allows [`Self::record_progress`].
+    /// Returns whether the stored format in use allows [`Self::record_progress`].
     pub fn records_progress(&self) -> bool {
         self.format() >= PROGRESS_FORMAT
     }
 
-    /// It has no effect at a stale epoch.
+    /// A record has no effect at a stale epoch.
     pub async fn record_progress(&self, task: &TaskKey, epoch: u64, record: CheckpointRecord) -> Result<()> {
         let (queue, CheckpointRecord { sink, reset, copies, former_names }) = (&self.0.progress, record);
         let (owned, former_names) = (Some(wire::owned_task(task, epoch)), former_names.into_iter().collect());

@@ -1,4 +1,4 @@
-//! Nodes that stop without warning.
+//! In these tests, nodes stop without warning.
 
 use tailrace_coordinator::TaskKey;
 use tailrace_proto::GetStatusRequest;

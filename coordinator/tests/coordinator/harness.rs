@@ -1,4 +1,5 @@
-//! Members with a toy catalog and a toy data plane, which fails the test if two nodes ever run one task.
+//! The harness runs members with a fake parser and a fake data plane, which fails the test if two nodes ever run one
+//! task.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -122,7 +123,7 @@ pub async fn eventually<T>(what: &str, mut attempt: impl AsyncFnMut() -> Option<
     }
 }
 
-/// Each task's node and epoch.
+/// Each task maps to its node and epoch.
 pub type Owners = BTreeMap<String, (String, u64)>;
 
 pub fn changed(before: &Owners, after: &Owners) -> Vec<String> {
@@ -138,7 +139,7 @@ pub struct Node {
     pub address: String,
     pub config: MemberConfig,
     pub folder: TempDir,
-    /// For its next start.
+    /// The node poses as this release at its next start.
     pub version: Version,
     running: Option<(Member, AbortOnDropHandle<()>)>,
 }
@@ -164,7 +165,7 @@ impl Node {
         self.running.take().unwrap().0.abort().await;
     }
 
-    /// As on SIGTERM.
+    /// Stops the node as SIGTERM does.
     pub async fn stop(&mut self) {
         self.member().hand_over().await;
         self.running.take().unwrap().0.shutdown().await;
@@ -175,7 +176,7 @@ impl Node {
 struct DataPlane {
     running: Mutex<BTreeMap<TaskKey, (Worker, SessionId)>>,
     overlaps: Mutex<Vec<TaskKey>>,
-    /// Makes each task of shard `s0` fail until it is restarted.
+    /// This flag makes each task of shard `s0` fail until it is restarted.
     is_faulty: AtomicBool,
 }
 
@@ -232,12 +233,12 @@ impl Drop for Cluster {
 }
 
 impl Cluster {
-    /// For tests in which no lease may lapse during an election, however busy the machine.
+    /// Starts a cluster in which no lease lapses during an election, however busy the machine.
     pub async fn with_long_leases(zones: &str) -> Self {
         Self::tuned(zones, |config| config.timing.lease *= 3).await
     }
 
-    /// One node for each letter, which is its zone.
+    /// Starts one node for each letter, which is its zone.
     pub async fn of(zones: &str) -> Self {
         Self::tuned(zones, |_| {}).await
     }
@@ -293,7 +294,7 @@ impl Cluster {
         self.nodes.iter().filter(|node| node.running.is_some())
     }
 
-    /// Through the last node that is up, which is seldom the leader.
+    /// Calls through the last node that is up, which is seldom the leader.
     pub fn admin(&self) -> AdminClient<Channel> {
         self.up().next_back().unwrap().admin()
     }
@@ -323,7 +324,7 @@ impl Cluster {
         self.nodes.iter().position(|node| node.id == leader).unwrap()
     }
 
-    /// Until so many nodes are up, and so many nodes vote, all of them up.
+    /// Waits until so many nodes are up, and so many nodes vote, all of them up.
     pub async fn wait_for_nodes(&self, up: usize, voters: usize) {
         eventually(&format!("{up} nodes are up and {voters} vote"), async || {
             let (nodes, rest): (Vec<_>, Vec<_>) = self.listed().await.into_iter().partition(|node| node.state == "up");

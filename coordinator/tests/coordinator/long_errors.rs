@@ -1,4 +1,4 @@
-//! Errors that are too long for a gRPC status.
+//! In these tests, errors are too long for a gRPC status.
 
 use tailrace_proto::{PipelineRequest, VerifyRequest};
 use tonic::Code;

@@ -1,5 +1,5 @@
-//! The control plane through its public API: placement by property, and whole clusters in one process, over gRPC
-//! on loopback.
+//! These tests use the control plane's public API. They check placement by property, and run whole clusters in one
+//! process, over gRPC on loopback.
 
 mod failures;
 mod harness;

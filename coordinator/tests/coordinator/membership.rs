@@ -1,4 +1,4 @@
-//! Nodes that join, leave and are replaced.
+//! In these tests, nodes join, leave and are replaced.
 
 use std::time::Duration;
 
@@ -31,7 +31,7 @@ async fn a_joining_node_catches_up_from_a_snapshot_and_takes_only_its_share() {
         config.timing.lease *= 10;
     })
     .await;
-    // Also large enough that no append could take it within one heartbeat.
+    // The definition is also large enough that no append could take it within one heartbeat.
     cluster.apply(&format!("name=p\nshards=12\nsecret={}", "x".repeat(1 << 20))).await;
     for limit in 0..20 {
         cluster.apply(&format!("name=q\nshards=0\nlimit={limit}")).await;

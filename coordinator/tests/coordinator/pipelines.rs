@@ -1,4 +1,4 @@
-//! The admin API on pipelines and tasks.
+//! These tests use the admin API on pipelines and tasks.
 
 use tailrace_coordinator::{MAX_DEFINITION_BYTES, TaskKey};
 use tailrace_proto::*;

@@ -1,4 +1,4 @@
-//! A quorum that is lost for good.
+//! In these tests, a quorum is lost for good.
 
 use tailrace_coordinator::{TaskKey, recovery};
 use tailrace_proto::BackupRequest;

@@ -1,4 +1,4 @@
-//! The node's port: who gets in, and what else it serves.
+//! These tests check who gets in at the node's port, and what else it serves.
 
 use std::{path::Path, sync::Arc};
 
@@ -45,7 +45,7 @@ fn channel(member: &Member, trusted: &Path, identity: Option<Security>) -> Chann
     endpoint(&member.address().to_string(), Some(&tls)).unwrap().connect_lazy()
 }
 
-/// The outcomes of a read, a change, and a call that only nodes may make.
+/// Returns the outcomes of a read, a change, and a call that only nodes may make.
 async fn outcomes(channel: Channel, token: Option<Token>) -> [Code; 3] {
     fn request<T>(message: T, token: &Option<Token>) -> Request<T> {
         let mut request = Request::new(message);

@@ -1,4 +1,4 @@
-//! Rolling upgrades, with members that pose as the next release.
+//! These tests rehearse rolling upgrades, with members that pose as the next release.
 
 use std::time::Duration;
 
@@ -90,7 +90,7 @@ async fn the_format_outlasts_the_log_entry_that_raised_it() {
     for limit in 0..20 {
         cluster.apply(&format!("name=p\nshards=1\nlimit={limit}")).await;
     }
-    // It joins from a snapshot.
+    // The new node joins from a snapshot.
     let folder = TempDir::new().unwrap();
     let joining = config(&folder, "b", vec![cluster.nodes[0].address.clone()]);
     let member = Member::start_as(next(), joining.clone(), cluster.parser.clone(), Default::default());

@@ -1,4 +1,4 @@
-//! Reaching a cluster, and telling apart the ways in which that fails.
+//! This module reaches a cluster, and tells apart the ways in which that fails.
 
 use std::{fmt, os::unix::fs::MetadataExt, path::PathBuf, time::Duration};
 
@@ -46,7 +46,7 @@ pub struct ClusterArgs {
     token_file: Option<PathBuf>,
 }
 
-/// An error with an exit code of its own.
+/// A failure is an error with an exit code of its own.
 #[derive(Debug)]
 pub(crate) struct Failure {
     pub code: u8,
@@ -65,7 +65,7 @@ pub(crate) struct Cluster {
     nodes: Vec<(String, Channel)>,
     authorization: Option<MetadataValue<Ascii>>,
     tls: Option<ClientTls>,
-    /// The user who owns the token's file, and so knows the token already.
+    /// This user owns the token's file, and so knows the token already.
     token_owner: Option<u32>,
 }
 
@@ -146,7 +146,7 @@ impl Cluster {
     pub fn also_try(&mut self, addresses: impl Iterator<Item = String>) {
         let may_call_any = self.authorization.is_none() || self.tls.is_some();
         for address in addresses.filter(|address| may_call_any || is_loopback(address)) {
-            // One that is malformed is only one fewer to try.
+            // A malformed address only leaves one fewer to try.
             let _ = self.add_node(address);
         }
     }
@@ -176,7 +176,8 @@ impl Cluster {
 }
 
 impl WaitArgs {
-    /// Whether the goal was reached. The change is recorded by now, so losing the cluster for a while is no failure.
+    /// Returns whether the goal was reached. The change is recorded by now, so losing the cluster for a while is no
+    /// failure.
     pub async fn until(&self, goal: &str, is_reached: impl AsyncFn() -> Result<bool>) -> Result<bool> {
         if self.no_wait {
             return Ok(false);

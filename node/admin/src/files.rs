@@ -1,4 +1,4 @@
-//! `backup`, `restore`, `recover` and `certs`
+//! This module runs `backup`, `restore`, `recover` and `certs`.
 
 use std::{
     io::Write,

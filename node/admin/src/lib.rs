@@ -1,4 +1,4 @@
-//! The admin commands: gRPC clients of any node, and the few that work on files.
+//! Most admin commands are gRPC clients of any node, and a few work on files.
 
 mod connection;
 mod files;
@@ -24,7 +24,7 @@ pub use node_security::NodeSecurityArgs;
 pub use paused::{Paused, paused};
 pub use pipeline_file::read_pipeline_file;
 
-/// Exit codes beyond 0, 1 (refused or failed) and 2 (wrong usage).
+/// The commands use these exit codes beyond 0, 1 (refused or failed) and 2 (wrong usage).
 pub mod exit {
     pub const UNREACHABLE: u8 = 3;
     pub const UNHEALTHY: u8 = 4;
@@ -132,7 +132,7 @@ pub async fn run(command: AdminCommand) -> Result<ExitCode> {
     conclude(done)
 }
 
-/// The exit code of a command that has talked to a cluster, as [`run`] gives it.
+/// Returns the exit code of a command that has talked to a cluster, as [`run`] gives it.
 pub fn conclude(done: Result<()>) -> Result<ExitCode> {
     let Err(error) = done else { return Ok(ExitCode::SUCCESS) };
     let Failure { code, message } = error.downcast()?;

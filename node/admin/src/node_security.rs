@@ -1,4 +1,4 @@
-//! The security flags of `tailrace node`.
+//! This module reads the security flags of `tailrace node`.
 
 use std::path::PathBuf;
 

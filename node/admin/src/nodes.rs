@@ -1,4 +1,4 @@
-//! `nodes`, `drain`, `undrain` and `remove`
+//! This module runs `nodes`, `drain`, `undrain` and `remove`.
 
 use anyhow::Result;
 use clap::Args;

@@ -1,4 +1,4 @@
-//! Printing: JSON for scripts, and plain aligned text for people.
+//! The commands print JSON for scripts, and plain aligned text for people.
 
 use std::{
     collections::BTreeMap,
@@ -14,7 +14,7 @@ use tailrace_proto::Bottleneck;
 pub(crate) fn print<T: Serialize>(json: bool, value: &T, text: impl FnOnce(&T) -> String) -> Result<()> {
     let text = if json { serde_json::to_string_pretty(value)? } else { printable(&text(value)) };
     match writeln!(std::io::stdout(), "{}", text.trim_end()) {
-        // As in `tailrace tasks | head`.
+        // The reader may go early, as in `tailrace tasks | head`.
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         written => Ok(written?),
     }
@@ -50,7 +50,7 @@ pub(crate) fn count(number: impl TryInto<u64>, noun: &str) -> String {
     }
 }
 
-/// As in `9990 running, 10 failed`.
+/// Formats counts as in `9990 running, 10 failed`.
 pub(crate) fn format_counts(counts: &BTreeMap<String, u64>) -> String {
     let mut counts: Vec<_> = counts.iter().collect();
     counts.sort_by_key(|(_, count)| std::cmp::Reverse(**count));
@@ -58,7 +58,7 @@ pub(crate) fn format_counts(counts: &BTreeMap<String, u64>) -> String {
     if parts.is_empty() { "none".to_owned() } else { parts.join(", ") }
 }
 
-/// The first few names, and how many more there are.
+/// Lists the first few names, and how many more there are.
 pub(crate) fn some_of(names: &[String]) -> String {
     const SHOWN: usize = 10;
     match names.split_at_checked(SHOWN) {

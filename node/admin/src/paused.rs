@@ -1,4 +1,4 @@
-//! What `export` needs of a cluster.
+//! This module fetches what `export` needs of a cluster.
 
 use anyhow::{Context, Result, ensure};
 use tailrace_proto::{ListPipelinesRequest, TaskSelector, admin_client::AdminClient};
@@ -6,9 +6,9 @@ use tailrace_proto::{ListPipelinesRequest, TaskSelector, admin_client::AdminClie
 use crate::connection::ClusterArgs;
 
 pub struct Paused {
-    /// With its secrets hidden.
+    /// The definition has its secrets hidden.
     pub definition: String,
-    /// Each shard's checkpoint, where it is known for certain.
+    /// Each shard comes with its checkpoint, where that is known for certain.
     pub positions: Vec<(String, Option<String>)>,
 }
 

@@ -1,4 +1,4 @@
-//! Reads a pipeline file, with the file that it names put in, since the nodes cannot read that.
+//! This module reads a pipeline file and puts in the file that it names, since the nodes cannot read that.
 
 use std::{collections::BTreeMap, io::ErrorKind, path::Path};
 
@@ -20,7 +20,7 @@ pub fn read_pipeline_file(path: &Path) -> Result<String> {
         mappings.first_key_value().filter(|(key, _)| key.as_ref() == "file" && mappings.len() == 1)
     {
         let json = read_text(&path.with_file_name(name.as_ref()), "").context("table_mappings.file")?;
-        // On one line, so that the lines which errors name stay those of the file.
+        // The JSON goes on one line, so that the lines which errors name stay those of the file.
         text.replace_range(key.span().start..name.span().end, &format!("json = {}", serde_json::json!(json)));
     }
     Ok(text)

@@ -1,4 +1,4 @@
-//! `apply`, `pipelines`, `pause`, `resume` and `delete`
+//! This module runs `apply`, `pipelines`, `pause`, `resume` and `delete`.
 
 use std::path::PathBuf;
 

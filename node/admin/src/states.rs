@@ -1,4 +1,4 @@
-//! Table states, as text for people.
+//! This module formats table states for people.
 
 use std::collections::BTreeMap;
 
@@ -7,13 +7,13 @@ use tailrace_proto::{DIVERGED, TABLE_STATES, TableGroup};
 
 use crate::output::{self, count};
 
-/// As in `1 diverged, 20 copying`.
+/// Formats counts as in `1 diverged, 20 copying`.
 pub(crate) fn format_counts(counts: &BTreeMap<String, u64>) -> String {
     let parts = TABLE_STATES.iter().filter_map(|state| Some(format!("{} {state}", counts.get(*state)?)));
     parts.collect::<Vec<_>>().join(", ")
 }
 
-/// The first `limit` groups, and how many of the counted tables that leaves out.
+/// Lists the first `limit` groups, and how many of the counted tables that leaves out.
 pub(crate) fn render<'a>(
     groups: impl IntoIterator<Item = &'a TableGroup>,
     counts: &BTreeMap<String, u64>,

@@ -1,4 +1,4 @@
-//! `status`
+//! This module runs `status`.
 
 use std::time::SystemTime;
 

@@ -1,4 +1,4 @@
-//! `copy` and `accept`
+//! This module runs `copy` and `accept`.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,4 @@
-//! `tasks`, `restart` and `position`
+//! This module runs `tasks`, `restart` and `position`.
 
 use std::collections::BTreeMap;
 
@@ -140,7 +140,7 @@ fn render(tasks: &[Task], all: bool) -> String {
     text
 }
 
-/// As in `running, 1 diverged`.
+/// Formats a task's state as in `running, 1 diverged`.
 fn state(task: &Task) -> String {
     let mut counts = task.table_counts.clone();
     if task.copy.is_some() {

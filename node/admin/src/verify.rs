@@ -1,4 +1,4 @@
-//! `verify`
+//! This module runs `verify`.
 
 use anyhow::{Result, anyhow, bail, ensure};
 use clap::Args;

@@ -1,4 +1,4 @@
-//! Finds a shard's hosts and zone in JSON that another system laid out.
+//! This module finds a shard's hosts and zone in JSON that another system laid out.
 
 use anyhow::{Context, Result, bail};
 use serde_json::Value;

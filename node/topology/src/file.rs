@@ -1,4 +1,4 @@
-//! A topology in a file.
+//! This module reads a topology from a file.
 
 use std::{fs, path::Path};
 

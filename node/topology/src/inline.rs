@@ -1,4 +1,4 @@
-//! Shards written out by name, and the rules that every listing of shards must meet.
+//! This module reads shards that are written out by name, and holds the rules that every listing of shards must meet.
 
 use std::{collections::BTreeMap, fmt, net::Ipv6Addr};
 
@@ -59,7 +59,7 @@ struct Table {
     zone: Option<String>,
 }
 
-// By hand, since an untagged enum would say only that nothing matched.
+// This is written by hand, since an untagged enum would say only that nothing matched.
 impl<'de> Deserialize<'de> for Entry {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_any(EntryVisitor)
@@ -102,7 +102,7 @@ pub(crate) fn checked(name: &str, shard: Shard) -> Result<(String, Shard)> {
     );
     ensure!(!shard.hosts.is_empty(), "shard {name} has no hosts; list at least one");
     for (index, host) in shard.hosts.iter().enumerate() {
-        // Not quoted, since a URL put here by mistake may hold a password.
+        // The host is not quoted, since a URL put here by mistake may hold a password.
         ensure!(is_host(host), "host {} of shard {name} is not of the form HOST, HOST:PORT or [IPV6]:PORT", index + 1);
     }
     ensure!(shard.zone.as_deref() != Some(""), "shard {name} has an empty zone; name one or leave it out");

@@ -1,5 +1,5 @@
-//! Where a pipeline's shards are listed: inline, in a file or in ZooKeeper. A reading is all or nothing, since a
-//! list that left out one malformed shard would remove that shard's task.
+//! A pipeline's shards are listed inline, in a file or in ZooKeeper. A reading is all or nothing, since a list that
+//! left out one malformed shard would remove that shard's task.
 
 mod fields;
 mod file;
@@ -29,8 +29,8 @@ pub enum TopologyConfig {
 }
 
 impl TopologyConfig {
-    /// Bounded in time, and cheap to call every second: the process keeps a ZooKeeper session and its watch for as
-    /// long as the calls keep coming. An empty list is returned as it is.
+    /// A reading has a time limit, and is cheap enough to make every second, since the process keeps a ZooKeeper
+    /// session and its watch for as long as the calls keep coming. An empty list is returned as it is.
     pub async fn read(&self) -> Result<Shards> {
         match self {
             Self::File { path } => read_file(path).await.with_context(|| format!("cannot use {}", path.display())),

@@ -1,4 +1,4 @@
-//! A topology in ZooKeeper, read again only when a watch says that it changed.
+//! A topology in ZooKeeper is read again only when a watch says that it changed.
 //!
 //! The watch is set before the first read, and marks the list stale at any event, so no change is missed while the
 //! connection holds. ZooKeeper does not replay events across a reconnection, but that is itself an event. Each
@@ -124,7 +124,7 @@ type SessionCell = tokio::sync::Mutex<Option<Session>>;
 struct Session {
     client: Client,
     is_stale: Arc<AtomicBool>,
-    /// The last list that was read whole, or what was wrong with it.
+    /// This field holds the last list that was read whole, or what was wrong with it.
     listed: Result<Shards, String>,
     last_used: Instant,
 }
@@ -133,7 +133,7 @@ pub(crate) async fn read(config: &ZooKeeperConfig) -> Result<Shards> {
     let cell = SESSIONS.lock().unwrap_or_else(PoisonError::into_inner).entry(config.clone()).or_default().clone();
     let read = async {
         let mut kept = cell.lock().await;
-        // Taken out, so that a failure or a timeout drops it and the next reading starts afresh.
+        // The session is taken out, so that a failure or a timeout drops it and the next reading starts afresh.
         let mut session = match kept.take() {
             Some(session) => session,
             None => Session::open(config, cell.clone()).await?,

@@ -10,8 +10,8 @@ use tailrace_proto::Flow;
 pub(crate) const STEP_SECONDS: u64 = 5;
 pub(crate) const KEPT_SECONDS: u64 = 3600;
 
-pub(crate) fn total(context: impl IntoIterator<Item = Flow>) -> Flow {
-    context.into_iter().fold(Flow::default(), |sum, part| Flow {
+pub(crate) fn total(flows: impl IntoIterator<Item = Flow>) -> Flow {
+    flows.into_iter().fold(Flow::default(), |sum, part| Flow {
         rows_per_second: sum.rows_per_second + part.rows_per_second,
         max_lag_seconds: greater(sum.max_lag_seconds, part.max_lag_seconds),
     })

@@ -1,14 +1,14 @@
 //! This module publishes the control plane's metrics. Those of the whole cluster come from the leader and are zero
 //! elsewhere, so that a sum over nodes is right.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::time::Duration;
 
 use metrics::{counter, describe_counter, describe_gauge, gauge};
 use tailrace_proto::TABLE_STATES;
 
 use crate::{
     Worker,
-    leader::{Condition, LeaderWatcher, PipelineCounts, TaskCounts},
+    leader::{Condition, LeaderState, LeaderWatcher, NodeContext, PipelineCounts, TaskCounts},
     raft,
     state::MoveReason,
 };
@@ -17,50 +17,65 @@ const INTERVAL: Duration = Duration::from_secs(1);
 
 pub(crate) async fn publish(watcher: LeaderWatcher, worker: Worker, zone: String) {
     describe();
-    let context = &watcher.context;
-    let set = |name: &'static str, value: u64| gauge!(name, "zone" => zone.clone()).set(value as f64);
-    let (mut pipelines, mut task_counts) = (BTreeMap::new(), TaskCounts::default());
+    let mut task_counts = TaskCounts::default();
     let mut moves_seen = [0; MoveReason::ALL.len()];
     loop {
-        let raft = raft::metrics(&context.raft);
         let leader_state = watcher.current();
-        set("tailrace_raft_is_leader", leader_state.is_some().into());
-        set("tailrace_raft_term", raft.current_term);
-        set("tailrace_raft_last_log_index", raft.last_log_index.unwrap_or(0));
-        set("tailrace_raft_applied_index", raft.last_applied.map_or(0, |id| id.index));
-        set("tailrace_raft_snapshot_index", raft.snapshot.map_or(0, |id| id.index));
-        // A node that does not follow the log knows the voters only from the leader.
-        let told = Some(context.peers.voters().borrow().len()).filter(|voters| *voters > 0);
-        set("tailrace_raft_voters", told.unwrap_or(raft.membership_config.voter_ids().count()) as u64);
-        set("tailrace_lease_held", context.lease.is_held().into());
-        set("tailrace_stored_format", worker.format().into());
-        gauge!("tailrace_build_info", "version" => context.version.name.clone(), "zone" => zone.clone()).set(1);
+        publish_node(&watcher.context, &worker, leader_state.is_some(), &zone);
 
+        let previous: Vec<_> = task_counts.counts.keys().cloned().collect();
         task_counts.update(leader_state.clone()).await;
-        let previous = std::mem::replace(&mut pipelines, task_counts.counts.clone());
-        let none = PipelineCounts::default();
-        let gone = previous.keys().filter(|name| !pipelines.contains_key(*name)).map(|name| (name, &none));
-        for (name, counts) in gone.chain(&pipelines) {
+        for gone in previous.iter().filter(|name| !task_counts.counts.contains_key(*name)) {
+            publish_counts(gone, &zone, &PipelineCounts::default());
+        }
+        for (name, counts) in &task_counts.counts {
             publish_counts(name, &zone, counts);
         }
 
-        {
-            let state = context.replica.read();
-            let nodes = state.nodes().values().filter(|_| leader_state.is_some());
-            set("tailrace_nodes_up", nodes.clone().filter(|node| node.session.is_some()).count() as u64);
-            set("tailrace_nodes_lost", nodes.filter(|node| node.lost).count() as u64);
-            for (reason, seen) in MoveReason::ALL.into_iter().zip(&mut moves_seen) {
-                let total = state.move_total(reason);
-                let new = total.saturating_sub(std::mem::replace(seen, total));
-                // What a new leader has just read from the log was counted by the one that wrote it.
-                let own = leader_state
-                    .as_ref()
-                    .map_or(0, |leader_state| total.saturating_sub(leader_state.inherited_moves(reason)));
-                counter!("tailrace_task_moves_total", "reason" => reason.name(), "zone" => zone.clone())
-                    .increment(new.min(own));
-            }
-        }
+        publish_cluster(&watcher.context, leader_state.as_deref(), &mut moves_seen, &zone);
         tokio::time::sleep(INTERVAL).await;
+    }
+}
+
+fn set_gauge(name: &'static str, zone: &str, value: u64) {
+    gauge!(name, "zone" => zone.to_owned()).set(value as f64);
+}
+
+fn publish_node(context: &NodeContext, worker: &Worker, is_leader: bool, zone: &str) {
+    let set = |name, value| set_gauge(name, zone, value);
+    let raft = raft::metrics(&context.raft);
+    set("tailrace_raft_is_leader", u64::from(is_leader));
+    set("tailrace_raft_term", raft.current_term);
+    set("tailrace_raft_last_log_index", raft.last_log_index.unwrap_or(0));
+    set("tailrace_raft_applied_index", raft.last_applied.map_or(0, |id| id.index));
+    set("tailrace_raft_snapshot_index", raft.snapshot.map_or(0, |id| id.index));
+    // A node that does not follow the log knows the voters only from the leader.
+    let from_leader = context.peers.voters().borrow().len();
+    let voters = if from_leader > 0 { from_leader } else { raft.membership_config.voter_ids().count() };
+    set("tailrace_raft_voters", voters as u64);
+    set("tailrace_lease_held", u64::from(context.lease.is_held()));
+    set("tailrace_stored_format", u64::from(worker.format()));
+    gauge!("tailrace_build_info", "version" => context.version.name.clone(), "zone" => zone.to_owned()).set(1);
+}
+
+fn publish_cluster(context: &NodeContext, leader_state: Option<&LeaderState>, moves_seen: &mut [u64], zone: &str) {
+    let state = context.replica.read();
+    let (mut up, mut lost) = (0, 0);
+    if leader_state.is_some() {
+        up = state.nodes().values().filter(|node| node.session.is_some()).count();
+        lost = state.nodes().values().filter(|node| node.lost).count();
+    }
+    set_gauge("tailrace_nodes_up", zone, up as u64);
+    set_gauge("tailrace_nodes_lost", zone, lost as u64);
+
+    for (reason, seen) in MoveReason::ALL.into_iter().zip(moves_seen) {
+        let total = state.move_total(reason);
+        let new = total.saturating_sub(*seen);
+        *seen = total;
+        // What a new leader has just read from the log was counted by the one that wrote it.
+        let own = leader_state.map_or(0, |leader| total.saturating_sub(leader.inherited_moves(reason)));
+        let moves = counter!("tailrace_task_moves_total", "reason" => reason.name(), "zone" => zone.to_owned());
+        moves.increment(new.min(own));
     }
 }
 

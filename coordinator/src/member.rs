@@ -265,7 +265,8 @@ pub(crate) fn identify(
         ..Identity::default()
     });
     if identity.cluster.is_none() && may_found {
-        (identity.cluster, identity.founder) = (Some(unique_id()), true);
+        identity.cluster = Some(unique_id());
+        identity.founder = true;
     }
     if !zone.is_empty() {
         identity.zone = zone;
@@ -273,7 +274,8 @@ pub(crate) fn identify(
     if listen.is_empty() {
         identity.advertise = advertise.or(identity.advertise);
     } else {
-        (identity.listen, identity.advertise) = (listen, advertise);
+        identity.listen = listen;
+        identity.advertise = advertise;
     }
     identity
 }

@@ -85,7 +85,7 @@ pub(crate) fn encode_report(key: &TaskKey, epoch: u64, report: &TaskReport, with
         restarts: report.restarts,
         bottleneck: report.bottleneck.clone(),
         notices: None,
-        position: report.position.as_ref().filter(|_| with_position).cloned(),
+        position: if with_position { report.position.clone() } else { None },
         copy: report.copy.map(|CopyProgress { tables_done, tables, rows_done, rows_estimated, seconds_left }| {
             proto::CopyProgress { tables_done, tables, rows_done, rows_estimated, seconds_left }
         }),

@@ -47,7 +47,8 @@ fn one_late_task_stands_out_on_a_small_page_whatever_the_fleets_shape() {
 fn problems_that_are_alike_are_shown_once_and_failures_first() {
     let mut tasks = fleet(1, 100);
     for task in &mut tasks[..50] {
-        (task.state, task.problem) = ("retrying".into(), Some("no host answers".into()));
+        task.state = "retrying".into();
+        task.problem = Some("no host answers".into());
     }
     (tasks[70].state, tasks[70].problem) = ("failed".into(), Some("the binlog of `t` is purged".into()));
     tasks[70].fix = Some("Run `tailrace copy p`.".into());

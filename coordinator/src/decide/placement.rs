@@ -135,7 +135,10 @@ impl<'a> Solver<'a> {
         let mut queue: BinaryHeap<_> = (0..groups.len()).map(|group| (unknown, Reverse(group))).collect();
         while let Some((expected, Reverse(group))) = queue.pop() {
             let (from, members) = &mut groups[group];
-            let Some(&index) = members.last().filter(|_| self.has_surplus(*from)) else { continue };
+            let Some(&index) = members.last() else { continue };
+            if !self.has_surplus(*from) {
+                continue;
+            }
             let task = &self.problem.tasks[index];
             let Some(to) = self.destination(task) else { return };
             let gain = self.gain(task, *from, to);

@@ -36,11 +36,11 @@ mod tests {
     use super::{Availability::*, *};
 
     /// Nodes are numbered from 1, the first three vote, and each letter of `zones` is one node's zone.
-    fn chosen(zones: &str, members: &[NodeId], standings: &[(NodeId, Availability)]) -> Vec<NodeId> {
+    fn chosen(zones: &str, members: &[NodeId], availabilities: &[(NodeId, Availability)]) -> Vec<NodeId> {
         let candidate = |index: usize| {
             let id = index as NodeId + 1;
             let availability =
-                standings.iter().find(|(node, _)| *node == id).map_or(Up, |(_, availability)| *availability);
+                availabilities.iter().find(|(node, _)| *node == id).map_or(Up, |(_, availability)| *availability);
             Candidate {
                 id,
                 zone: &zones[index..=index],

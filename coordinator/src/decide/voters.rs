@@ -71,11 +71,11 @@ mod tests {
     use super::{Availability::*, *};
 
     /// Nodes are numbered from 1, and each letter of `zones` is one node's zone.
-    fn chosen(zones: &str, voters: &[NodeId], standings: &[(NodeId, Availability)]) -> Vec<NodeId> {
+    fn chosen(zones: &str, voters: &[NodeId], availabilities: &[(NodeId, Availability)]) -> Vec<NodeId> {
         let candidate = |index: usize| {
             let id = index as NodeId + 1;
             let availability =
-                standings.iter().find(|(node, _)| *node == id).map_or(Up, |(_, availability)| *availability);
+                availabilities.iter().find(|(node, _)| *node == id).map_or(Up, |(_, availability)| *availability);
             Candidate {
                 id,
                 zone: &zones[index..=index],

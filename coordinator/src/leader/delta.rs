@@ -31,6 +31,12 @@ impl SentAssignments {
             return None;
         }
         let mut delta = AssignmentDelta::default();
+        self.catch_up_tasks(state, node, since, &mut delta);
+        self.catch_up_pipelines(state, &mut delta);
+        (delta != AssignmentDelta::default()).then_some(delta)
+    }
+
+    fn catch_up_tasks(&mut self, state: &ClusterState, node: NodeId, since: Option<u64>, delta: &mut AssignmentDelta) {
         for (key, task) in state.tasks_changed_on(node, since) {
             if self.tasks.get(key) != Some(&task.assignment) {
                 delta.tasks.push(wire::encode_assignment(key, &task.assignment));
@@ -43,7 +49,9 @@ impl SentAssignments {
             let gone = self.tasks.extract_if(.., |key, _| !is_owned(key));
             delta.tasks_gone = gone.map(|(key, sent)| wire::owned_task(&key, sent.epoch)).collect();
         }
+    }
 
+    fn catch_up_pipelines(&mut self, state: &ClusterState, delta: &mut AssignmentDelta) {
         let mut needed: Vec<_> = self.tasks.keys().map(|key| &key.pipeline).collect();
         needed.dedup();
         delta.pipelines_gone =
@@ -51,7 +59,8 @@ impl SentAssignments {
         for (name, pipeline) in needed.into_iter().filter_map(|name| state.pipelines().get_key_value(name)) {
             let (version, shard_count) = (pipeline.version, pipeline.shard_count);
             let commits = self.tasks.contains_key(&TaskKey::new(name, &pipeline.committer));
-            let (unfenced, halting) = (state.unfenced(name).to_vec(), pipeline.paused || pipeline.deleting);
+            let unfenced = state.unfenced(name).to_vec();
+let halting = pipeline.paused || pipeline.deleting;
             let former_name_count = pipeline.former_names.len();
             let current = SentPipeline { version, shard_count, unfenced, commits, halting, former_name_count };
             let sent = self.pipelines.get(name);
@@ -69,7 +78,6 @@ impl SentAssignments {
                 self.pipelines.insert(name.clone(), current);
             }
         }
-        (delta != AssignmentDelta::default()).then_some(delta)
     }
 }
 

@@ -119,7 +119,8 @@ impl LeaderState {
         mut inbound: Streaming<NodeMessage>,
         outbound: Outbound,
     ) -> Result<Infallible, End> {
-        let (node, carries_on) = (arrival.node, arrival.hello.session.is_some());
+        let node = arrival.node;
+let carries_on = arrival.hello.session.is_some();
         let version =
             Version { name: arrival.hello.version.clone(), format: arrival.hello.newest_format.max(FIRST_FORMAT) };
         self.format_for(&version)?;
@@ -127,10 +128,34 @@ impl LeaderState {
             Some(session) => (SessionId(session.clone()), arrival.hello.renewal.unwrap_or_default()),
             None => self.open_session(arrival, &mut inbound).await?,
         };
-        let (reports, last_survey_answered, flow, panics) = Default::default();
-        let link = Arc::new(Link { node, session, version, outbound, reports, last_survey_answered, flow, panics });
+        let link = Arc::new(Link {
+            node,
+            session,
+            version,
+            outbound,
+            reports: Mutex::default(),
+            last_survey_answered: watch::Sender::default(),
+            flow: Mutex::default(),
+            panics: Mutex::default(),
+        });
 
-        let grant = self.renew(&link, renewal).await?;
+        let sent = self.start_link(&link, renewal, carries_on).await?;
+
+        let (releases, released) = mpsc::unbounded_channel();
+        let (final_releases, finally_released) = mpsc::unbounded_channel();
+        let (renewals, newest_renewal) = watch::channel(renewal);
+        tokio::select! {
+            end = self.receive(&link, inbound, &renewals, releases, final_releases) => end,
+            end = self.grant_renewals(&link, newest_renewal) => end,
+            end = self.record_releases(released) => end,
+            end = self.record_final_releases(finally_released) => end,
+            end = self.push_changes(&link, sent) => end,
+        }
+    }
+
+    /// Sends a new stream its first assignments and its first grant, and returns what it has been sent.
+    async fn start_link(&self, link: &Arc<Link>, renewal: Renewal, carries_on: bool) -> Result<SentAssignments, End> {
+        let grant = self.renew(link, renewal).await?;
         if carries_on {
             // After an election every lease is near its end, so all are extended before any node is sent its tasks.
             link.send(Down::Extension(grant.clone())).await?;
@@ -143,22 +168,12 @@ impl LeaderState {
         {
             // The stream's queue has room, so a node that does not read keeps nobody waiting.
             let _turn = self.initial_sync.lock().await;
-            self.push_assignments(&link, &mut sent).await?;
+            self.push_assignments(link, &mut sent).await?;
             yield_now().await;
         }
         link.send(Down::Grant(grant)).await?;
-        self.list_link(&link);
-
-        let (releases, released) = mpsc::unbounded_channel();
-        let (final_releases, finally_released) = mpsc::unbounded_channel();
-        let (renewals, newest_renewal) = watch::channel(renewal);
-        tokio::select! {
-            end = self.receive(&link, inbound, &renewals, releases, final_releases) => end,
-            end = self.grant_renewals(&link, newest_renewal) => end,
-            end = self.record_releases(released) => end,
-            end = self.record_final_releases(finally_released) => end,
-            end = self.push_changes(&link, sent) => end,
-        }
+        self.list_link(link);
+        Ok(sent)
     }
 
     async fn renew(&self, link: &Link, renewal: Renewal) -> Result<Grant, End> {
@@ -316,7 +331,8 @@ impl LeaderState {
     }
 
     fn list_link(&self, link: &Arc<Link>) {
-        if self.links.lock().open.insert(link.node, link.clone()).is_none_or(|other| !Arc::ptr_eq(&other, link)) {
+        let replaced = self.links.lock().open.insert(link.node, link.clone());
+if replaced.is_none_or(|other| !Arc::ptr_eq(&other, link)) {
             self.reports_revision.fetch_add(1, SeqCst);
         }
     }
@@ -333,9 +349,14 @@ impl LeaderState {
             links.last_survey += 1;
             let survey = Survey { id: links.last_survey, ..survey };
             let message = LeaderMessage { kind: Some(Down::Survey(survey)) };
-            let responsive = links.open.values().filter(|link| self.leases.lock().is_responsive(link.node, self.now()));
-            let asked = responsive.filter(|link| link.outbound.try_send(Ok(message.clone())).is_ok());
-            (links.last_survey, asked.map(|link| link.last_survey_answered.subscribe()).collect::<Vec<_>>())
+            let mut asked = Vec::new();
+            for link in links.open.values() {
+                let is_responsive = self.leases.lock().is_responsive(link.node, self.now());
+                if is_responsive && link.outbound.try_send(Ok(message.clone())).is_ok() {
+                    asked.push(link.last_survey_answered.subscribe());
+                }
+            }
+            (links.last_survey, asked)
         };
         let answers = asked.iter_mut().map(|last| async move { last.wait_for(|last| *last >= id).await.is_ok() });
         let _ = timeout(SURVEY_TIMEOUT, join_all(answers)).await;

@@ -96,7 +96,8 @@ impl LeaderState {
     /// Raft grants nothing from the start of a transfer, and cannot take it back. So the successor first gets the whole
     /// log, which is held still for it. Once the transfer has begun, this call ends only with the term.
     async fn transfer_leadership(&self, successor: NodeId) -> anyhow::Result<()> {
-        let (raft, election) = (&self.context.raft, self.context.timing.election);
+        let raft = &self.context.raft;
+let election = self.context.timing.election;
         // The last election has used up a part of every lease, so the nodes renew them first.
         sleep_until(*self.ready_at.get().unwrap_or(&self.began) + election).await;
         let _still = timeout(election, self.proposing.write()).await?;
@@ -131,7 +132,8 @@ struct MembershipView<'a> {
 
 impl MembershipView<'_> {
     fn next_step(&self) -> Option<Step> {
-        let (me, nodes) = (self.leader_state.node, self.state.nodes());
+        let me = self.leader_state.node;
+let nodes = self.state.nodes();
         let own = nodes.get(&me)?;
         let membership = self.metrics.membership_config.membership();
         let is_member = |id: &NodeId| membership.get_node(id).is_some();
@@ -165,11 +167,16 @@ impl MembershipView<'_> {
             }
         }
 
-        let mut spare = nodes.iter().filter(|(id, _)| **id != me && !voters.contains(id) && !learners.contains(id));
-        spare.find_map(|(id, node)| match is_member(id) {
-            true => Some(Step::RemoveLearner(*id)),
-            false => self.is_unwanted(*id, node).then_some(Step::Forget(*id)),
-        })
+        let spare = nodes.iter().filter(|(id, _)| **id != me && !voters.contains(id) && !learners.contains(id));
+        for (id, node) in spare {
+            if is_member(id) {
+                return Some(Step::RemoveLearner(*id));
+            }
+            if self.is_unwanted(*id, node) {
+                return Some(Step::Forget(*id));
+            }
+        }
+        None
     }
 
     fn learners(&self, voters: &BTreeSet<NodeId>, is_member: impl Fn(&NodeId) -> bool) -> BTreeSet<NodeId> {

@@ -52,22 +52,19 @@ impl LeaderState {
             voters: nodes.iter().filter(|node| node.voter).count() as u32,
             problems: self.problems(state),
             format: state.format(),
+            recent_moves: recent_moves(state),
             ..ClusterStatus::default()
         };
-        for node in &nodes {
-            *status.nodes.entry(node.state.clone()).or_default() += 1;
-            if matches!(node.state.as_str(), "lost" | "unreachable") {
-                status.healthy = false;
-                let proto::Node { id, address, state, .. } = node;
-                status
-                    .warnings
-                    .push(format!("node {id} at {address} is {state}; start it again, or `tailrace remove {id}`"));
-            }
-        }
+        show_nodes(&nodes, &mut status);
         self.show_panics(state, &mut status);
         status.warnings.extend(voter_warning(&nodes));
         status.warnings.extend(upgrade::warnings(&nodes, state.format()));
+        self.show_pipelines(state, &mut status);
+        self.show_notices(state, &mut status);
+        status
+    }
 
+    fn show_pipelines(&self, state: &ClusterState, status: &mut ClusterStatus) {
         status.healthy &= self.topology_warnings.lock().is_empty();
         for pipeline in self.view_pipelines(state) {
             status.healthy &= matches!(pipeline.state.as_str(), "running" | "pausing" | "paused" | "deleting");
@@ -78,10 +75,14 @@ impl LeaderState {
             add_counts(&mut status.table_counts, &pipeline.table_counts);
             status.max_lag_seconds = greater(status.max_lag_seconds, pipeline.max_lag_seconds);
             status.rows_per_second += pipeline.rows_per_second;
-            status.bottlenecks.extend(pipeline.bottleneck.map(|it| (pipeline.name.clone(), it)));
+            if let Some(bottleneck) = pipeline.bottleneck {
+status.bottlenecks.insert(pipeline.name.clone(), bottleneck);
+}
             status.warnings.extend(pipeline.warnings.iter().map(|it| format!("pipeline {}: {it}", pipeline.name)));
         }
+    }
 
+    fn show_notices(&self, state: &ClusterState, status: &mut ClusterStatus) {
         status.healthy &= !status.table_counts.contains_key(DIVERGED);
         let groups = self.group_notices(state);
         status.tables = groups.tables().take(TABLES_SHOWN).cloned().collect();
@@ -91,16 +92,6 @@ impl LeaderState {
             warnings.push(format!("tasks have {unlisted} more warnings, which `tailrace tasks --json` lists"));
         }
         status.warnings.extend(warnings);
-
-        let moves = state.recent_moves().iter().rev().take(MOVES_SHOWN).map(|it| proto::Move {
-            pipeline: it.task.pipeline.clone(),
-            shard: it.task.shard.clone(),
-            from: node_name(it.from),
-            to: node_name(it.to),
-            reason: it.reason.name().to_owned(),
-            unix_seconds: it.unix_seconds,
-        });
-        ClusterStatus { recent_moves: moves.collect(), ..status }
     }
 
     fn group_notices(&self, state: &ClusterState) -> Groups {
@@ -163,6 +154,31 @@ impl LeaderState {
         warnings.extend(self.topology_warnings.lock().get(&pipeline.version).cloned());
         proto::Pipeline { state: summary.to_owned(), running, warnings, ..view }
     }
+}
+
+fn show_nodes(nodes: &[proto::Node], status: &mut ClusterStatus) {
+        for node in nodes {
+            *status.nodes.entry(node.state.clone()).or_default() += 1;
+            if matches!(node.state.as_str(), "lost" | "unreachable") {
+                status.healthy = false;
+                let proto::Node { id, address, state, .. } = node;
+                status
+                    .warnings
+                    .push(format!("node {id} at {address} is {state}; start it again, or `tailrace remove {id}`"));
+            }
+        }
+}
+
+fn recent_moves(state: &ClusterState) -> Vec<proto::Move> {
+        let moves = state.recent_moves().iter().rev().take(MOVES_SHOWN).map(|it| proto::Move {
+            pipeline: it.task.pipeline.clone(),
+            shard: it.task.shard.clone(),
+            from: node_name(it.from),
+            to: node_name(it.to),
+            reason: it.reason.name().to_owned(),
+            unix_seconds: it.unix_seconds,
+        });
+moves.collect()
 }
 
 fn voter_warning(nodes: &[proto::Node]) -> Option<String> {

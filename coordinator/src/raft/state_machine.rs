@@ -75,7 +75,11 @@ impl Replica {
                 let _ = listener.send(task);
             }
         }
-        self.revision.send_if_modified(|revision| std::mem::replace(revision, state.revision()) != *revision);
+        self.revision.send_if_modified(|revision| {
+let has_changed = *revision != state.revision();
+*revision = state.revision();
+has_changed
+});
         result
     }
 }

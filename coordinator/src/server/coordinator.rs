@@ -118,12 +118,17 @@ impl Coordinator for LeaderWatcher {
         let list = |state: &ClusterState| {
             let series = self.series(state, &pipeline)?;
             let queue = &state.pipelines()[&pipeline].plans;
-            let plans = queue.pending.iter().filter(|_| with_plans);
-            let plans =
-                plans.map(|it| PendingPlan { series: it.series.clone(), number: it.number, body: it.body.to_string() });
-            let present = state.tasks_of(&pipeline).filter(|(_, task)| with_plans && !task.retired);
-            let shards = present.map(|(key, _)| key.shard.clone()).collect();
-            Ok(ListPlansResponse { series, last: queue.last, applied: queue.applied(), plans: plans.collect(), shards })
+            let mut response =
+                ListPlansResponse { series, last: queue.last, applied: queue.applied(), ..Default::default() };
+            if with_plans {
+                for plan in &queue.pending {
+                    let body = plan.body.to_string();
+                    response.plans.push(PendingPlan { series: plan.series.clone(), number: plan.number, body });
+                }
+                let present = state.tasks_of(&pipeline).filter(|(_, task)| !task.retired);
+                response.shards = present.map(|(key, _)| key.shard.clone()).collect();
+            }
+            Ok(response)
         };
         self.look(caller, list).await?.into_inner().map(Response::new)
     }

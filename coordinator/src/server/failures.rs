@@ -31,7 +31,9 @@ pub(super) async fn answer_readably(request: Request, next: Next) -> Response {
     // A call that has begun to answer gives its status in the trailers.
     response.map(|body| {
         Body::new(body.map_frame(|mut frame| {
-            frame.trailers_mut().into_iter().for_each(shorten_status);
+            if let Some(trailers) = frame.trailers_mut() {
+shorten_status(trailers);
+}
             frame
         }))
     })

@@ -59,7 +59,10 @@ impl Readiness {
         if self.leaving.load(Ordering::Relaxed) {
             return Err("shutting down\n");
         }
-        self.lease.is_held().then_some(()).ok_or("no lease: the node has not joined, or the cluster has no leader\n")
+        if !self.lease.is_held() {
+return Err("no lease: the node has not joined, or the cluster has no leader\n");
+}
+Ok(())
     }
 
     async fn mirror_to(self, health: HealthReporter) {

@@ -101,7 +101,9 @@ impl World {
     }
 
     fn set_stop_delay(&mut self, index: usize, delay: Millis) {
-        self.hosts[index].process.iter_mut().for_each(|process| process.data_plane.stop_delay = delay);
+        if let Some(process) = &mut self.hosts[index].process {
+process.data_plane.stop_delay = delay;
+}
     }
 }
 

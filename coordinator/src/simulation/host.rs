@@ -146,12 +146,15 @@ impl Host {
 
     pub fn crash(&mut self, transport: &Transport) {
         transport.close(self.index);
-        (self.process, self.is_frozen) = (None, false);
+        self.process = None;
+        self.is_frozen = false;
     }
 
     /// Stops the process as SIGTERM does.
     pub fn terminate(&self) {
-        self.process.iter().for_each(|process| process.terminate.notify_one());
+        if let Some(process) = &self.process {
+process.terminate.notify_one();
+}
     }
 
     pub fn has_exited(&self) -> bool {

@@ -172,19 +172,7 @@ impl ClusterState {
     pub fn apply(&mut self, command: Command, unix_seconds: u64) -> Outcome {
         self.unix_seconds = unix_seconds;
         self.index.removed_tasks.clear();
-        let is_progress =
-            matches!(command, Command::StoreCheckpoint { .. } | Command::SubmitPlan { .. } | Command::DropPlans { .. });
-        if !is_progress {
-            self.index.revision += 1;
-        }
-        if !is_progress
-            && !matches!(
-                command,
-                Command::MarkFenced { .. } | Command::RecordNotices { .. } | Command::RecordProgress { .. }
-            )
-        {
-            self.index.placement_changed = self.index.revision;
-        }
+        self.raise_revisions(&command);
         match command {
             Command::Barrier => Ok(false),
             Command::OpenSession { node, session, address, zone, lease } => {
@@ -218,6 +206,20 @@ impl ClusterState {
             Command::SubmitPlan { pipeline, advances, plan } => self.submit_plan(&pipeline, advances, plan),
             Command::DropPlans { pipeline, created, through } => Ok(self.drop_plans(&pipeline, created, through)),
             Command::RaiseFormat { format } => Ok(self.raise_format(format)),
+        }
+    }
+
+    fn raise_revisions(&mut self, command: &Command) {
+        match command {
+            // Checkpoints and plans change nothing that a node is sent.
+            Command::StoreCheckpoint { .. } | Command::SubmitPlan { .. } | Command::DropPlans { .. } => {}
+            Command::MarkFenced { .. } | Command::RecordNotices { .. } | Command::RecordProgress { .. } => {
+                self.index.revision += 1;
+            }
+            _ => {
+                self.index.revision += 1;
+                self.index.placement_changed = self.index.revision;
+            }
         }
     }
 }

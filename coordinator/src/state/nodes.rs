@@ -23,7 +23,9 @@ impl ClusterState {
             return Err(CommandError::Conflict(format!("node {} was removed from the cluster", node_name(id))));
         }
         let node = self.nodes.entry(id).or_default();
-        (node.address, node.zone, node.lost) = (address, zone, false);
+        node.address = address;
+        node.zone = zone;
+        node.lost = false;
         if let Some(previous) = node.session.replace(Session { id: session, lease, leaving: false }) {
             self.fences.end_session(&previous.id);
         }
@@ -50,7 +52,10 @@ impl ClusterState {
         if !self.is_live(id, session) {
             return false;
         }
-        self.nodes.entry(id).and_modify(|node| (node.session, node.lost) = (None, lost));
+        if let Some(node) = self.nodes.get_mut(&id) {
+node.session = None;
+node.lost = lost;
+}
         self.fences.end_session(session);
         self.last_epoch += 1;
         let reason = if lost { MoveReason::NodeLost } else { MoveReason::Shutdown };

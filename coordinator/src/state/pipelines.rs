@@ -1,8 +1,8 @@
 //! This module applies commands on pipelines and their shards.
 
-use std::sync::Arc;
+use std::{collections::{BTreeMap, BTreeSet}, sync::Arc};
 
-use super::{ClusterState, CommandError, Outcome, Pipeline, Spec};
+use super::{ClusterState, CommandError, Outcome, Pipeline, Plans, Spec};
 use crate::{Shard, Shards, TaskKey};
 
 impl ClusterState {
@@ -15,24 +15,25 @@ impl ClusterState {
         let version = self.last_epoch + 1;
         if self.pipelines.contains_key(name) {
             let pipeline = self.pipeline_mut(name)?;
-            let (is_rebuilt, is_paused) = (pipeline.spec.fingerprint != spec.fingerprint, pipeline.paused);
-            (pipeline.spec, pipeline.version) = (spec, version);
+            let is_rebuilt = pipeline.spec.fingerprint != spec.fingerprint;
+let is_paused = pipeline.paused;
+            pipeline.spec = spec;
+            pipeline.version = version;
             if is_rebuilt {
                 self.drop_unrecorded_resets(name, is_paused);
             }
         } else {
-            let (shard_count, paused, deleting, checkpoints, plans, committer, former_names) = Default::default();
             let pipeline = Pipeline {
                 spec,
                 version,
-                shard_count,
-                paused,
-                deleting,
-                checkpoints,
+                shard_count: 0,
+                paused: false,
+                deleting: false,
+                checkpoints: BTreeMap::new(),
                 created: version,
-                plans,
-                committer,
-                former_names,
+                plans: Plans::default(),
+                committer: String::new(),
+                former_names: BTreeSet::new(),
             };
             self.pipelines.insert(name.to_owned(), pipeline);
             self.fences.pipeline_created(name);

@@ -25,7 +25,8 @@ impl Assignment {
         self.copies.retain(|table, id| copies.get(table) != Some(id));
         self.past.leave_sink();
         self.past.earlier_sinks.retain(|earlier| *earlier != sink);
-        (self.past.sink, self.past.is_restored) = (Some(sink), false);
+        self.past.sink = Some(sink);
+        self.past.is_restored = false;
     }
 }
 
@@ -114,11 +115,15 @@ impl ClusterState {
     /// A pipeline that is deleted and made again expects no checkpoints, but its sink still has the rows.
     pub(super) fn forget_checkpoints(&mut self, pipeline: &str) {
         let from_first = self.former_tasks.range_mut(TaskKey::new(pipeline, "")..);
-        from_first.take_while(|(key, _)| key.pipeline == pipeline).for_each(|(_, past)| past.leave_sink());
+        for (_, history) in from_first.take_while(|(key, _)| key.pipeline == pipeline) {
+history.leave_sink();
+}
     }
 
     pub(super) fn mark_restored(&mut self) {
-        self.former_tasks.values_mut().for_each(|past| past.is_restored = true);
+        for history in self.former_tasks.values_mut() {
+history.is_restored = true;
+}
         for task in self.tasks.values_mut() {
             let assignment = Arc::make_mut(&mut task.assignment);
             assignment.past.is_restored = true;

@@ -110,7 +110,8 @@ impl ClusterState {
         let epoch = self.last_epoch;
         let mut departure = None;
         self.edit_task(key, |task| {
-            (task.owner, task.rests_at_last_position) = (Some(node), false);
+            task.owner = Some(node);
+            task.rests_at_last_position = false;
             Arc::make_mut(&mut task.assignment).epoch = epoch;
             departure = task.departure.take().filter(|departure| departure.from != node);
             task.last_move = departure.map(|departure| departure.reason).or(task.last_move);
@@ -142,7 +143,7 @@ impl ClusterState {
         let before = task.owner;
         edit(task);
         let index = &mut self.index;
-        if let Some(node) = before.filter(|_| before != task.owner) {
+        if let Some(node) = before && before != task.owner {
             index.owned.entry(node).or_default().remove(key);
         }
         if let Some(node) = task.owner {

@@ -81,16 +81,22 @@ impl Discovery {
             }
             if Instant::now() >= warn_at && !self.lease.is_held() {
                 warn_at = Instant::now() + WARNING_INTERVAL;
-                let goal = if self.identity.cluster.is_some() { "a leader" } else { "a cluster to join" };
-                let shown = failures.iter().take(FEW_NODES);
-                let causes = shown.map(|(address, status)| format!("; {address}: {}", wire::describe(status)));
-                warn!("waiting for {goal}{}", causes.collect::<String>());
+                self.warn_of_wait(&failures);
             }
-            for address in self.whom_to_greet().into_iter().filter(|address| awaited.insert(address.clone())) {
-                let peers = self.peers.clone();
-                answers.push(async move { (peers.greet(&address).await, address) });
+            for address in self.whom_to_greet() {
+                if awaited.insert(address.clone()) {
+                    let peers = self.peers.clone();
+                    answers.push(async move { (peers.greet(&address).await, address) });
+                }
             }
         }
+    }
+
+    fn warn_of_wait(&self, failures: &BTreeMap<String, Status>) {
+        let goal = if self.identity.cluster.is_some() { "a leader" } else { "a cluster to join" };
+        let shown = failures.iter().take(FEW_NODES);
+        let causes: String = shown.map(|(address, status)| format!("; {address}: {}", wire::describe(status))).collect();
+        warn!("waiting for {goal}{causes}");
     }
 
     /// The voters are the first to know the next leader. Others are tried too once that has not helped.
@@ -146,7 +152,8 @@ impl Discovery {
 
     async fn found(&mut self) -> Result<()> {
         let cluster = unique_id();
-        (self.identity.cluster, self.identity.founder) = (Some(cluster.clone()), true);
+        self.identity.cluster = Some(cluster.clone());
+        self.identity.founder = true;
         self.store.save_identity(self.identity.clone()).await.context("cannot write to the data folder")?;
         self.peers.enter(&cluster);
         info!(cluster, "founding a cluster, since no node in --join has one");

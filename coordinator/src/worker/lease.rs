@@ -19,8 +19,13 @@ pub(crate) struct Lease {
 
 impl Lease {
     pub fn new() -> Self {
-        let (deadline_micros, granted_micros, alone, is_disconnected) = Default::default();
-        Self { origin: Instant::now(), deadline_micros, granted_micros, alone, is_disconnected }
+        Self {
+            origin: Instant::now(),
+            deadline_micros: AtomicU64::new(0),
+            granted_micros: AtomicU64::new(0),
+            alone: AtomicBool::new(false),
+            is_disconnected: AtomicBool::new(false),
+        }
     }
 
     pub fn now(&self) -> Duration {

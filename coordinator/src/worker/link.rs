@@ -109,12 +109,8 @@ impl Link {
         Renewal { sent_micros: self.worker.0.lease.now().as_micros() as u64, flow }
     }
 
-    async fn exchange_messages(&self, leader: NodeId) -> Result<std::convert::Infallible, End> {
-        let shared = &self.worker.0;
-        // The channel is unbounded, so that nothing here waits. A stream that nobody reads falls silent and is dropped.
-        let (sender, receiver) = mpsc::unbounded_channel();
-        let send = |message| drop(sender.send(message));
-        send(Up::Hello(Hello {
+    fn hello(&self) -> Hello {
+        Hello {
             caller: self.worker.caller(),
             zone: self.zone.clone(),
             lease_millis: self.timing.lease.as_millis() as u64,
@@ -122,7 +118,15 @@ impl Link {
             renewal: Some(self.renewal()),
             version: self.version.name.clone(),
             newest_format: self.version.format,
-        }));
+        }
+    }
+
+    async fn exchange_messages(&self, leader: NodeId) -> Result<std::convert::Infallible, End> {
+        let shared = &self.worker.0;
+        // The channel is unbounded, so that nothing here waits. A stream that nobody reads falls silent and is dropped.
+        let (sender, receiver) = mpsc::unbounded_channel();
+        let send = |message| drop(sender.send(message));
+        send(Up::Hello(self.hello()));
         shared.outbox.lock().mark_all_unsent();
         shared.outbox_filled.notify_one();
 
@@ -166,8 +170,12 @@ impl Link {
                 _ = renewals.tick() => send(Up::Renewal(self.renewal())),
                 () = shared.outbox_filled.notified() => {
                     let mut outbox = shared.outbox.lock();
-                    let (releases, reports) = (outbox.take_releases(), outbox.take_reports());
-                    releases.map(Up::Releases).into_iter().chain(reports.map(Up::Reports)).for_each(send);
+                    if let Some(releases) = outbox.take_releases() {
+                        send(Up::Releases(releases));
+                    }
+                    if let Some(reports) = outbox.take_reports() {
+                        send(Up::Reports(reports));
+                    }
                 }
                 () = sleep_until(silent_at) => return Err(End::Silent),
             }

@@ -72,19 +72,17 @@ struct Shared {
 
 impl Worker {
     pub(crate) fn new(peers: Arc<Peers>, lease: Arc<Lease>, runtime: Handle) -> Self {
-        let (assignments, outbox, outbox_filled, history, progress) = Default::default();
-        let (turns, format) = (Semaphore::new(CONCURRENT_CALLS), FIRST_FORMAT.into());
         Self(Arc::new(Shared {
             peers,
             lease,
             runtime,
-            assignments,
-            outbox,
-            outbox_filled,
-            turns,
-            history,
-            format,
-            progress,
+            assignments: watch::Sender::default(),
+            outbox: Mutex::default(),
+            outbox_filled: Notify::new(),
+            turns: Semaphore::new(CONCURRENT_CALLS),
+            history: Mutex::default(),
+            format: AtomicU32::new(FIRST_FORMAT),
+            progress: progress::Queue::default(),
         }))
     }
 
@@ -168,7 +166,8 @@ impl Worker {
     }
 
     pub(crate) async fn hand_over(&self) -> Result<()> {
-        let (mut fewest, mut progressed) = (u64::MAX, Instant::now());
+        let mut fewest = u64::MAX;
+let mut progressed = Instant::now();
         while let Some(session) = self.session() {
             let request = SessionRequest { caller: self.caller(), session: session.to_string() };
             let answer =
@@ -177,7 +176,8 @@ impl Worker {
                 break;
             }
             if answer.tasks_left < fewest {
-                (fewest, progressed) = (answer.tasks_left, Instant::now());
+                fewest = answer.tasks_left;
+                progressed = Instant::now();
             }
             anyhow::ensure!(progressed.elapsed() < LEAVE_STALL, "{fewest} tasks do not stop");
             sleep(Duration::from_millis(50)).await;

@@ -69,7 +69,10 @@ impl Outbox {
                 *last = TaskReport { position, notices, ..report };
                 is_new
             }
-            None => self.reports.insert(key.clone(), (epoch, report)).is_none(),
+            None => {
+self.reports.insert(key.clone(), (epoch, report));
+true
+}
         };
         is_new && self.unsent.insert(key.clone())
     }
@@ -86,7 +89,9 @@ impl Outbox {
     /// Prepares for a new stream, whose leader knows nothing. A leader that cannot record a release ends its stream.
     pub fn mark_all_unsent(&mut self) {
         self.unsent = self.reports.keys().cloned().collect();
-        self.releases.values_mut().for_each(|release| release.is_sent = false);
+        for release in self.releases.values_mut() {
+release.is_sent = false;
+}
     }
 
     pub fn take_reports(&mut self) -> Option<Reports> {

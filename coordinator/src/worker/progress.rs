@@ -38,8 +38,10 @@ impl Worker {
 
     /// A record has no effect at a stale epoch.
     pub async fn record_progress(&self, task: &TaskKey, epoch: u64, record: CheckpointRecord) -> Result<()> {
-        let (queue, CheckpointRecord { sink, reset, copies, former_names }) = (&self.0.progress, record);
-        let (owned, former_names) = (Some(wire::owned_task(task, epoch)), former_names.into_iter().collect());
+        let queue = &self.0.progress;
+        let CheckpointRecord { sink, reset, copies, former_names } = record;
+        let owned = Some(wire::owned_task(task, epoch));
+        let former_names = former_names.into_iter().collect();
         let entry = tailrace_proto::Checkpointed { task: owned, sink, reset, copies, former_names };
         let (recorded, mut answer) = oneshot::channel();
         queue.waiting.lock().push_back((entry, recorded));

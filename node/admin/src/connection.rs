@@ -82,7 +82,9 @@ impl ClusterArgs {
             "beyond loopback, a token is sent only over TLS; add --tls-ca or --tls-dir"
         );
         let mut authorization = token.map(|token| MetadataValue::try_from(token.bearer())).transpose()?;
-        authorization.iter_mut().for_each(|value| value.set_sensitive(true));
+        if let Some(value) = &mut authorization {
+value.set_sensitive(true);
+}
 
         let token_owner = self.token_file.as_ref().and_then(|path| Some(path.metadata().ok()?.uid()));
         let mut cluster = Cluster { nodes: Vec::new(), authorization, tls, token_owner };
@@ -98,7 +100,10 @@ impl ClusterArgs {
             return Ok(None);
         };
         let from_folder = || {
-            let folder = self.tls_dir.as_ref().filter(|_| !has_token)?;
+            if has_token {
+return None;
+}
+let folder = self.tls_dir.as_ref()?;
             let pairs = ["admin", "reader"]
                 .map(|role| (folder.join(format!("{role}.pem")), folder.join(format!("{role}.key"))));
             pairs.into_iter().find(|(_, key)| key.exists())

@@ -20,8 +20,10 @@ pub async fn paused(args: &ClusterArgs, name: &str) -> Result<Paused> {
     let pipeline = listed.pipelines.into_iter().next().with_context(|| format!("there is no pipeline {name}"))?;
     ensure!(pipeline.state == "paused", "pipeline {name} is {}; first run `tailrace pause {name}`", pipeline.state);
     let listed = cluster.call(AdminClient::list_positions, TaskSelector { pipeline: name.into(), shard: None }).await?;
-    Ok(Paused {
-        definition: pipeline.definition.unwrap_or_default(),
-        positions: listed.positions.into_iter().map(|it| (it.shard, it.position.filter(|_| it.is_final))).collect(),
-    })
+    let mut positions = Vec::new();
+    for listed in listed.positions {
+        let position = if listed.is_final { listed.position } else { None };
+        positions.push((listed.shard, position));
+    }
+    Ok(Paused { definition: pipeline.definition.unwrap_or_default(), positions })
 }

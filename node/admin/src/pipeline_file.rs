@@ -16,8 +16,9 @@ pub fn read_pipeline_file(path: &Path) -> Result<String> {
     let mut text = read_text(path, "; list its shards in a topology")?;
     // Whatever is wrong with the file is left to its real reader.
     let mappings = toml::from_str(&text).map_or(BTreeMap::new(), |it: References| it.table_mappings);
-    if let Some((key, name)) =
-        mappings.first_key_value().filter(|(key, _)| key.as_ref() == "file" && mappings.len() == 1)
+    if let Some((key, name)) = mappings.first_key_value()
+        && key.as_ref() == "file"
+        && mappings.len() == 1
     {
         let json = read_text(&path.with_file_name(name.as_ref()), "").context("table_mappings.file")?;
         // The JSON goes on one line, so that the lines which errors name stay those of the file.

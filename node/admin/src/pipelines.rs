@@ -158,9 +158,13 @@ pub(crate) async fn list(args: ListArgs) -> Result<()> {
             if !table_counts.is_empty() {
                 text += &format!("Tables of {name}: {}.\n", states::format_counts(table_counts));
             }
-            text.extend(bottleneck.iter().map(|it| output::bottleneck(name, it)));
+            if let Some(bottleneck) = bottleneck {
+text += &output::bottleneck(name, bottleneck);
+}
             text.extend(warnings.iter().map(|warning| format!("warning: pipeline {name}: {warning}\n")));
-            text.extend(definition.iter().flat_map(|definition| ["\n", definition]));
+            if let Some(definition) = definition {
+text += &format!("\n{definition}");
+}
         }
         text
     })

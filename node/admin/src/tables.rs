@@ -58,7 +58,8 @@ pub(crate) async fn copy(CopyArgs { pipeline, table, shard, cluster: args }: Cop
              table, or skip it with `tailrace position {pipeline} --shard SHARD --reset copy`"
         );
     }
-    let [whole, one] = [whole, one].map(|tasks| tasks.into_iter().map(|task| task.shard).collect::<Vec<_>>());
+    let whole: Vec<_> = whole.into_iter().map(|task| task.shard).collect();
+    let one: Vec<_> = one.into_iter().map(|task| task.shard).collect();
     if let Some(table) = table.clone() {
         cluster.call(AdminClient::copy, CopyRequest { pipeline: pipeline.clone(), table, shard }).await?;
     }
@@ -69,10 +70,12 @@ pub(crate) async fn copy(CopyArgs { pipeline, table, shard, cluster: args }: Cop
     }
     let done = serde_json::json!({ "pipeline": pipeline, "table": table, "shards": one, "shards_copied_whole": whole });
     print(args.json, &done, |_| {
-        let lines = [(table.as_deref().unwrap_or_default(), &one), ("every table", &whole)];
-        let lines = lines.into_iter().filter(|(_, shards)| !shards.is_empty());
-        let text: String =
-            lines.map(|(what, shards)| format!("Copying {what} again on {}.\n", some_of(shards))).collect();
+        let mut text = String::new();
+        for (what, shards) in [(table.as_deref().unwrap_or_default(), &one), ("every table", &whole)] {
+            if !shards.is_empty() {
+                text += &format!("Copying {what} again on {}.\n", some_of(shards));
+            }
+        }
         text + &format!("`tailrace tasks {pipeline}` shows the progress.")
     })
 }

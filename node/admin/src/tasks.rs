@@ -85,31 +85,8 @@ fn render(tasks: &[Task], all: bool) -> String {
     if tasks.is_empty() {
         return "No tasks.".to_owned();
     }
-    let mut shown: Vec<_> = tasks.iter().collect();
-    if tasks.len() > limit {
-        let urgency = |task: &Task| {
-            (task.state == "failed", task.has_diverged(), !matches!(task.state.as_str(), "running" | "paused"))
-        };
-        let lag = |task: &Task| task.lag_seconds.unwrap_or(0.0);
-        shown.sort_by(|a, b| urgency(b).cmp(&urgency(a)).then(lag(b).total_cmp(&lag(a))));
-        shown.truncate(limit);
-    }
-    let rows = shown.iter().map(|&task| {
-        [
-            task.pipeline.clone(),
-            task.shard.clone(),
-            state(task),
-            or_dash(task.node.as_ref()),
-            or_dash(task.zone.as_ref()),
-            task.epoch.to_string(),
-            or_dash(task.host.as_ref()),
-            or_dash(task.lag_seconds.map(seconds)),
-            format!("{:.0}", task.rows_per_second),
-            task.restarts.to_string(),
-        ]
-    });
-    let header = ["PIPELINE", "SHARD", "STATE", "NODE", "ZONE", "EPOCH", "HOST", "LAG", "ROWS/S", "RESTARTS"];
-    let mut text = table(header, rows) + "\n";
+    let shown = most_urgent(tasks, limit);
+    let mut text = render_table(&shown) + "\n";
 
     let mut troubled = shown.iter().filter(|task| task.own_problem().is_some());
     for task in troubled.by_ref().take(problem_limit) {
@@ -140,15 +117,52 @@ fn render(tasks: &[Task], all: bool) -> String {
     text
 }
 
+fn most_urgent(tasks: &[Task], limit: usize) -> Vec<&Task> {
+    let mut shown: Vec<_> = tasks.iter().collect();
+    if tasks.len() > limit {
+        let urgency = |task: &Task| {
+            (task.state == "failed", task.has_diverged(), !matches!(task.state.as_str(), "running" | "paused"))
+        };
+        let lag = |task: &Task| task.lag_seconds.unwrap_or(0.0);
+        shown.sort_by(|a, b| urgency(b).cmp(&urgency(a)).then(lag(b).total_cmp(&lag(a))));
+        shown.truncate(limit);
+    }
+    shown
+}
+
+fn render_table(shown: &[&Task]) -> String {
+    let rows = shown.iter().map(|&task| {
+        [
+            task.pipeline.clone(),
+            task.shard.clone(),
+            state(task),
+            or_dash(task.node.as_ref()),
+            or_dash(task.zone.as_ref()),
+            task.epoch.to_string(),
+            or_dash(task.host.as_ref()),
+            or_dash(task.lag_seconds.map(seconds)),
+            format!("{:.0}", task.rows_per_second),
+            task.restarts.to_string(),
+        ]
+    });
+    let header = ["PIPELINE", "SHARD", "STATE", "NODE", "ZONE", "EPOCH", "HOST", "LAG", "ROWS/S", "RESTARTS"];
+    table(header, rows)
+}
+
 /// Formats a task's state as in `running, 1 diverged`.
 fn state(task: &Task) -> String {
     let mut counts = task.table_counts.clone();
     if task.copy.is_some() {
         counts.remove("copying");
     }
-    let tables = (!counts.is_empty()).then(|| states::format_counts(&counts));
-    let parts = [Some(task.state.clone()), tables, task.copy.as_ref().map(copying)];
-    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+    let mut parts = vec![task.state.clone()];
+    if !counts.is_empty() {
+        parts.push(states::format_counts(&counts));
+    }
+    if let Some(copy) = &task.copy {
+        parts.push(copying(copy));
+    }
+    parts.join(", ")
 }
 
 fn copying(copy: &CopyProgress) -> String {

@@ -86,8 +86,9 @@ fn summary(pipeline: &str, verdicts: &[TableVerdict]) -> String {
     let names = |is_chosen: fn(&TableVerdict) -> bool| -> Vec<String> {
         verdicts.iter().filter(|verdict| is_chosen(verdict)).map(|verdict| verdict.table.clone()).collect()
     };
-    let (equal, differing, skipped) =
-        (names(is_equal), names(|it| differences(it) > 0), names(|it| !it.skipped.is_empty()));
+    let equal = names(is_equal);
+    let differing = names(|verdict| differences(verdict) > 0);
+    let skipped = names(|verdict| !verdict.skipped.is_empty());
     let mut lines = Vec::new();
     if !equal.is_empty() {
         lines.push(format!("No differences in {}.", count(equal.len(), "table")));

@@ -73,7 +73,7 @@ impl LeaderState {
         let read = self.context.host_runtime.spawn(contained(async move { parser.shards(&spec.definition).await }));
         match timeout(time_limit, AbortOnDropHandle::new(read)).await {
             Ok(reading) => reading.map_err(|error| error.to_string())?,
-            Err(_) => Err(format!("no answer in {silence_timeout:?}")),
+            Err(_) => Err(format!("no answer in {time_limit:?}")),
         }
     }
 }

@@ -232,7 +232,7 @@ let mut progressed = Instant::now();
             match timeout(time_limit + Duration::from_millis(200), peers.call_leader(time_limit, attempt)).await {
                 Ok(Ok(response)) => Ok(response.into_inner()),
                 Ok(Err(status)) => Err(anyhow!(wire::describe(&status))),
-                Err(_) => Err(anyhow!("the cluster's leader did not answer in {silence_timeout:?}")),
+                Err(_) => Err(anyhow!("the cluster's leader did not answer in {time_limit:?}")),
             }
         });
         AbortOnDropHandle::new(call).await.map_err(|_| anyhow!("this node is shutting down"))?

@@ -9,6 +9,4 @@ mod panics;
 
 pub use backoff::Backoff;
 pub use job::{Exit, spawn_job};
-pub use panics::{
-    Panics, catching, contained, contained_blocking, fatal_panic, recent_panics, restarting, start, uncontained,
-};
+pub use panics::{Panics, catching, contained, contained_blocking, fatal_panic, recent_panics, start, uncontained};

@@ -19,7 +19,6 @@ use tokio::sync::watch;
 /// This file in the data folder tells the next start where the node panicked.
 const LAST_PANIC: &str = "last-panic";
 const SHOWN_FOR: Duration = Duration::from_secs(24 * 3600);
-const RESTART_PAUSE: Duration = Duration::from_secs(1);
 
 tokio::task_local! {
     static CONTAINED: bool;
@@ -124,14 +123,4 @@ pub fn contained_blocking<T>(work: impl FnOnce() -> T) -> T {
 /// Gives `None` if the work panics.
 pub fn catching<F: Future>(work: F) -> impl Future<Output = Option<F::Output>> {
     AssertUnwindSafe(contained(work)).catch_unwind().map(Result::ok)
-}
-
-/// Runs a job to its end, and starts it anew after each panic.
-pub async fn restarting<F: Future>(mut job: impl FnMut() -> F) -> F::Output {
-    loop {
-        if let Some(output) = catching(job()).await {
-            return output;
-        }
-        tokio::time::sleep(RESTART_PAUSE).await;
-    }
 }

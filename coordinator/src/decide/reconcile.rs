@@ -41,7 +41,7 @@ impl Reconciler {
     ) -> Vec<Command> {
         let misplaced = misplaced(state);
         let solve_again_at = if misplaced.is_empty() { None } else { Some(now + timing.drain_interval) };
-self.solved = Some((state.placement_revision(), solve_again_at));
+        self.solved = Some((state.placement_revision(), solve_again_at));
 
         let mut under_way = BTreeMap::<MoveQuota, usize>::new();
         for departure in state.tasks().values().filter_map(|task| task.departure).filter(|it| it.to.is_some()) {

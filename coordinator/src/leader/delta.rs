@@ -60,7 +60,7 @@ impl SentAssignments {
             let (version, shard_count) = (pipeline.version, pipeline.shard_count);
             let commits = self.tasks.contains_key(&TaskKey::new(name, &pipeline.committer));
             let unfenced = state.unfenced(name).to_vec();
-let halting = pipeline.paused || pipeline.deleting;
+            let halting = pipeline.paused || pipeline.deleting;
             let former_name_count = pipeline.former_names.len();
             let current = SentPipeline { version, shard_count, unfenced, commits, halting, former_name_count };
             let sent = self.pipelines.get(name);

@@ -120,7 +120,7 @@ impl LeaderState {
         outbound: Outbound,
     ) -> Result<Infallible, End> {
         let node = arrival.node;
-let carries_on = arrival.hello.session.is_some();
+        let carries_on = arrival.hello.session.is_some();
         let version =
             Version { name: arrival.hello.version.clone(), format: arrival.hello.newest_format.max(FIRST_FORMAT) };
         self.format_for(&version)?;
@@ -332,7 +332,7 @@ let carries_on = arrival.hello.session.is_some();
 
     fn list_link(&self, link: &Arc<Link>) {
         let replaced = self.links.lock().open.insert(link.node, link.clone());
-if replaced.is_none_or(|other| !Arc::ptr_eq(&other, link)) {
+        if replaced.is_none_or(|other| !Arc::ptr_eq(&other, link)) {
             self.reports_revision.fetch_add(1, SeqCst);
         }
     }

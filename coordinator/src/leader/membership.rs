@@ -97,7 +97,7 @@ impl LeaderState {
     /// log, which is held still for it. Once the transfer has begun, this call ends only with the term.
     async fn transfer_leadership(&self, successor: NodeId) -> anyhow::Result<()> {
         let raft = &self.context.raft;
-let election = self.context.timing.election;
+        let election = self.context.timing.election;
         // The last election has used up a part of every lease, so the nodes renew them first.
         sleep_until(*self.ready_at.get().unwrap_or(&self.began) + election).await;
         let _still = timeout(election, self.proposing.write()).await?;
@@ -133,7 +133,7 @@ struct MembershipView<'a> {
 impl MembershipView<'_> {
     fn next_step(&self) -> Option<Step> {
         let me = self.leader_state.node;
-let nodes = self.state.nodes();
+        let nodes = self.state.nodes();
         let own = nodes.get(&me)?;
         let membership = self.metrics.membership_config.membership();
         let is_member = |id: &NodeId| membership.get_node(id).is_some();

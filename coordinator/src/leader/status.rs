@@ -76,8 +76,8 @@ impl LeaderState {
             status.max_lag_seconds = greater(status.max_lag_seconds, pipeline.max_lag_seconds);
             status.rows_per_second += pipeline.rows_per_second;
             if let Some(bottleneck) = pipeline.bottleneck {
-status.bottlenecks.insert(pipeline.name.clone(), bottleneck);
-}
+                status.bottlenecks.insert(pipeline.name.clone(), bottleneck);
+            }
             status.warnings.extend(pipeline.warnings.iter().map(|it| format!("pipeline {}: {it}", pipeline.name)));
         }
     }
@@ -157,28 +157,28 @@ status.bottlenecks.insert(pipeline.name.clone(), bottleneck);
 }
 
 fn show_nodes(nodes: &[proto::Node], status: &mut ClusterStatus) {
-        for node in nodes {
-            *status.nodes.entry(node.state.clone()).or_default() += 1;
-            if matches!(node.state.as_str(), "lost" | "unreachable") {
-                status.healthy = false;
-                let proto::Node { id, address, state, .. } = node;
-                status
-                    .warnings
-                    .push(format!("node {id} at {address} is {state}; start it again, or `tailrace remove {id}`"));
-            }
+    for node in nodes {
+        *status.nodes.entry(node.state.clone()).or_default() += 1;
+        if matches!(node.state.as_str(), "lost" | "unreachable") {
+            status.healthy = false;
+            let proto::Node { id, address, state, .. } = node;
+            status
+                .warnings
+                .push(format!("node {id} at {address} is {state}; start it again, or `tailrace remove {id}`"));
         }
+    }
 }
 
 fn recent_moves(state: &ClusterState) -> Vec<proto::Move> {
-        let moves = state.recent_moves().iter().rev().take(MOVES_SHOWN).map(|it| proto::Move {
-            pipeline: it.task.pipeline.clone(),
-            shard: it.task.shard.clone(),
-            from: node_name(it.from),
-            to: node_name(it.to),
-            reason: it.reason.name().to_owned(),
-            unix_seconds: it.unix_seconds,
-        });
-moves.collect()
+    let moves = state.recent_moves().iter().rev().take(MOVES_SHOWN).map(|it| proto::Move {
+        pipeline: it.task.pipeline.clone(),
+        shard: it.task.shard.clone(),
+        from: node_name(it.from),
+        to: node_name(it.to),
+        reason: it.reason.name().to_owned(),
+        unix_seconds: it.unix_seconds,
+    });
+    moves.collect()
 }
 
 fn voter_warning(nodes: &[proto::Node]) -> Option<String> {

@@ -47,9 +47,9 @@ struct CountInputs {
 impl TaskCounts {
     pub async fn update(&mut self, leader_state: Option<Arc<LeaderState>>) {
         let Some(leader_state) = leader_state else {
-*self = Self::default();
-return;
-};
+            *self = Self::default();
+            return;
+        };
         let count_inputs = Some(leader_state.count_inputs());
         if count_inputs != self.count_inputs
             && let Ok(counts) = blocking::spawn(move || leader_state.count()).await

@@ -76,10 +76,10 @@ impl Replica {
             }
         }
         self.revision.send_if_modified(|revision| {
-let has_changed = *revision != state.revision();
-*revision = state.revision();
-has_changed
-});
+            let has_changed = *revision != state.revision();
+            *revision = state.revision();
+            has_changed
+        });
         result
     }
 }

@@ -32,8 +32,8 @@ pub(super) async fn answer_readably(request: Request, next: Next) -> Response {
     response.map(|body| {
         Body::new(body.map_frame(|mut frame| {
             if let Some(trailers) = frame.trailers_mut() {
-shorten_status(trailers);
-}
+                shorten_status(trailers);
+            }
             frame
         }))
     })

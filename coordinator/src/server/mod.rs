@@ -60,9 +60,9 @@ impl Readiness {
             return Err("shutting down\n");
         }
         if !self.lease.is_held() {
-return Err("no lease: the node has not joined, or the cluster has no leader\n");
-}
-Ok(())
+            return Err("no lease: the node has not joined, or the cluster has no leader\n");
+        }
+        Ok(())
     }
 
     async fn mirror_to(self, health: HealthReporter) {

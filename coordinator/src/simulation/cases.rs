@@ -106,8 +106,8 @@ fn a_leader_that_hears_nobody_is_replaced_in_time_on_a_busy_machine_too() {
         world.checker.bystanders = (0..3).filter(|index| *index != leader).collect();
         let _slow = world.inflict(Fault::SlowLinks(150), &[follower]);
         for host in &mut world.hosts {
-host.disk_delay = 100;
-}
+            host.disk_delay = 100;
+        }
         world.run_for(rand::random_range(1000..1500));
         let _deaf = world.inflict(Fault::Deaf, &[leader]);
         world.run_for(1000);
@@ -124,8 +124,8 @@ fn an_election_that_is_slow_to_finish_is_not_undone_by_the_next() {
         world.checker.bystanders = (0..3).filter(|index| *index != leader).collect();
         let _slow = world.inflict(Fault::SlowLinks(150), &[follower]);
         for host in &mut world.hosts {
-host.disk_delay = 300;
-}
+            host.disk_delay = 300;
+        }
         world.run_for(rand::random_range(1000..1500));
         let _lost = world.inflict(Fault::PowerLoss, &[leader]);
         world.run_for(6000);
@@ -141,8 +141,8 @@ fn a_drained_leader_is_followed_in_the_next_term_on_a_busy_machine_too() {
         world.checker.bystanders = (0..4).collect();
         let _slow = world.inflict(Fault::SlowLinks(100), &[follower]);
         for host in &mut world.hosts {
-host.disk_delay = 300;
-}
+            host.disk_delay = 300;
+        }
         world.retry_order(Order::Drain(leader));
         world.run_until(|world| world.leader().filter(|it| *it != leader).map(drop).ok_or("it leads on".to_owned()));
         world.run_for(6000);
@@ -178,8 +178,8 @@ fn a_burst_of_writes_to_a_slow_disk_unseats_no_leader() {
         let before = metrics(&world);
         world.checker.bystanders = (0..3).collect();
         for host in &mut world.hosts {
-host.disk_delay = 60;
-}
+            host.disk_delay = 60;
+        }
         // There are so many calls that some give up while they wait their turn.
         for _ in 0..600 {
             Order::Resume("p").give_at(&world.hosts[follower]);

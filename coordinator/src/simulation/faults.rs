@@ -102,8 +102,8 @@ impl World {
 
     fn set_stop_delay(&mut self, index: usize, delay: Millis) {
         if let Some(process) = &mut self.hosts[index].process {
-process.data_plane.stop_delay = delay;
-}
+            process.data_plane.stop_delay = delay;
+        }
     }
 }
 

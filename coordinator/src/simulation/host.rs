@@ -153,8 +153,8 @@ impl Host {
     /// Stops the process as SIGTERM does.
     pub fn terminate(&self) {
         if let Some(process) = &self.process {
-process.terminate.notify_one();
-}
+            process.terminate.notify_one();
+        }
     }
 
     pub fn has_exited(&self) -> bool {

@@ -141,8 +141,8 @@ fn busy_restart() {
     let mut world = found(&["abc", "abca", "aabbc"], &[7]);
     let (count, delay) = (world.hosts.len(), pick(&[5, 20, 60]));
     for host in &mut world.hosts {
-host.disk_delay = delay;
-}
+        host.disk_delay = delay;
+    }
     let all_but = |victim| (0..count).filter(|index| *index != victim).collect();
     let keep_busy_until = |world: &mut World, is_done: &dyn Fn(&mut World) -> bool| {
         let deadline = world.now + 30_000;

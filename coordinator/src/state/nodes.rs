@@ -53,9 +53,9 @@ impl ClusterState {
             return false;
         }
         if let Some(node) = self.nodes.get_mut(&id) {
-node.session = None;
-node.lost = lost;
-}
+            node.session = None;
+            node.lost = lost;
+        }
         self.fences.end_session(session);
         self.last_epoch += 1;
         let reason = if lost { MoveReason::NodeLost } else { MoveReason::Shutdown };

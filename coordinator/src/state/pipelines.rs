@@ -1,6 +1,9 @@
 //! This module applies commands on pipelines and their shards.
 
-use std::{collections::{BTreeMap, BTreeSet}, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use super::{ClusterState, CommandError, Outcome, Pipeline, Plans, Spec};
 use crate::{Shard, Shards, TaskKey};
@@ -16,7 +19,7 @@ impl ClusterState {
         if self.pipelines.contains_key(name) {
             let pipeline = self.pipeline_mut(name)?;
             let is_rebuilt = pipeline.spec.fingerprint != spec.fingerprint;
-let is_paused = pipeline.paused;
+            let is_paused = pipeline.paused;
             pipeline.spec = spec;
             pipeline.version = version;
             if is_rebuilt {

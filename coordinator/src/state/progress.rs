@@ -116,14 +116,14 @@ impl ClusterState {
     pub(super) fn forget_checkpoints(&mut self, pipeline: &str) {
         let from_first = self.former_tasks.range_mut(TaskKey::new(pipeline, "")..);
         for (_, history) in from_first.take_while(|(key, _)| key.pipeline == pipeline) {
-history.leave_sink();
-}
+            history.leave_sink();
+        }
     }
 
     pub(super) fn mark_restored(&mut self) {
         for history in self.former_tasks.values_mut() {
-history.is_restored = true;
-}
+            history.is_restored = true;
+        }
         for task in self.tasks.values_mut() {
             let assignment = Arc::make_mut(&mut task.assignment);
             assignment.past.is_restored = true;

@@ -143,7 +143,9 @@ impl ClusterState {
         let before = task.owner;
         edit(task);
         let index = &mut self.index;
-        if let Some(node) = before && before != task.owner {
+        if let Some(node) = before
+            && before != task.owner
+        {
             index.owned.entry(node).or_default().remove(key);
         }
         if let Some(node) = task.owner {

@@ -95,7 +95,8 @@ impl Discovery {
     fn warn_of_wait(&self, failures: &BTreeMap<String, Status>) {
         let goal = if self.identity.cluster.is_some() { "a leader" } else { "a cluster to join" };
         let shown = failures.iter().take(FEW_NODES);
-        let causes: String = shown.map(|(address, status)| format!("; {address}: {}", wire::describe(status))).collect();
+        let causes: String =
+            shown.map(|(address, status)| format!("; {address}: {}", wire::describe(status))).collect();
         warn!("waiting for {goal}{causes}");
     }
 

@@ -32,12 +32,12 @@ pub(crate) async fn stand_for_elections(
     timing: Timing,
 ) {
     let mut last_grant = lease.granted_at();
-let mut silent_ticks = SILENT_TICKS;
+    let mut silent_ticks = SILENT_TICKS;
     loop {
         sleep(TICK).await;
         let granted_at = lease.granted_at();
-let is_renewed = granted_at != last_grant;
-last_grant = granted_at;
+        let is_renewed = granted_at != last_grant;
+        last_grant = granted_at;
         silent_ticks = if is_renewed { 0 } else { silent_ticks.saturating_add(1) };
         let enough = if leaving.load(Ordering::Relaxed) { SILENT_TICKS_WHEN_LEAVING } else { SILENT_TICKS };
         if silent_ticks < enough {

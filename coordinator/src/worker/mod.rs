@@ -167,7 +167,7 @@ impl Worker {
 
     pub(crate) async fn hand_over(&self) -> Result<()> {
         let mut fewest = u64::MAX;
-let mut progressed = Instant::now();
+        let mut progressed = Instant::now();
         while let Some(session) = self.session() {
             let request = SessionRequest { caller: self.caller(), session: session.to_string() };
             let answer =

@@ -70,9 +70,9 @@ impl Outbox {
                 is_new
             }
             None => {
-self.reports.insert(key.clone(), (epoch, report));
-true
-}
+                self.reports.insert(key.clone(), (epoch, report));
+                true
+            }
         };
         is_new && self.unsent.insert(key.clone())
     }
@@ -90,8 +90,8 @@ true
     pub fn mark_all_unsent(&mut self) {
         self.unsent = self.reports.keys().cloned().collect();
         for release in self.releases.values_mut() {
-release.is_sent = false;
-}
+            release.is_sent = false;
+        }
     }
 
     pub fn take_reports(&mut self) -> Option<Reports> {

@@ -83,8 +83,8 @@ impl ClusterArgs {
         );
         let mut authorization = token.map(|token| MetadataValue::try_from(token.bearer())).transpose()?;
         if let Some(value) = &mut authorization {
-value.set_sensitive(true);
-}
+            value.set_sensitive(true);
+        }
 
         let token_owner = self.token_file.as_ref().and_then(|path| Some(path.metadata().ok()?.uid()));
         let mut cluster = Cluster { nodes: Vec::new(), authorization, tls, token_owner };
@@ -101,9 +101,9 @@ value.set_sensitive(true);
         };
         let from_folder = || {
             if has_token {
-return None;
-}
-let folder = self.tls_dir.as_ref()?;
+                return None;
+            }
+            let folder = self.tls_dir.as_ref()?;
             let pairs = ["admin", "reader"]
                 .map(|role| (folder.join(format!("{role}.pem")), folder.join(format!("{role}.key"))));
             pairs.into_iter().find(|(_, key)| key.exists())

@@ -159,12 +159,12 @@ pub(crate) async fn list(args: ListArgs) -> Result<()> {
                 text += &format!("Tables of {name}: {}.\n", states::format_counts(table_counts));
             }
             if let Some(bottleneck) = bottleneck {
-text += &output::bottleneck(name, bottleneck);
-}
+                text += &output::bottleneck(name, bottleneck);
+            }
             text.extend(warnings.iter().map(|warning| format!("warning: pipeline {name}: {warning}\n")));
             if let Some(definition) = definition {
-text += &format!("\n{definition}");
-}
+                text += &format!("\n{definition}");
+            }
         }
         text
     })

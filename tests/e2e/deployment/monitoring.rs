@@ -1,4 +1,4 @@
-//! These tests cover grafana's provisioning and dashboard, and the alert rules, against a Prometheus that scrapes a
+//! These tests cover Grafana's provisioning and dashboard, and the alert rules, against a Prometheus that scrapes a
 //! real cluster.
 
 use std::path::{Path, PathBuf};

@@ -17,7 +17,7 @@ use crate::working_tables::with_originals;
 const MAX_GONE_TABLES: usize = 200;
 
 #[derive(Debug, Clone, Default, Deserialize)]
-#[serde(from = "Stored")]
+#[serde(from = "StoredHistory")]
 pub struct ColumnHistory {
     /// The patterns with this checksum have been found to match.
     pub checked: String,

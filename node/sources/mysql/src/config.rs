@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use tailrace_change::TableName;
-use tailrace_connector::{HiddenKeys, UnusedColumns};
+use tailrace_connector::UnusedColumns;
 use tailrace_settings::{Pattern, Secret, Template, TypeKey};
 
 use crate::table_filter::TableFilter;
@@ -54,8 +54,6 @@ pub struct MysqlConfig {
     pub(crate) needs_keys: bool,
     #[serde(skip)]
     pub(crate) unused_columns: UnusedColumns,
-    #[serde(skip)]
-    pub(crate) hidden_keys: Option<HiddenKeys>,
 }
 
 fn seconds<const N: u64>() -> Duration {

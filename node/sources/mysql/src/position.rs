@@ -1,13 +1,13 @@
-//! Where a task is in its shard. Stored as JSON in every checkpoint, whose version covers it.
+//! A position says where a task is in its shard. Every checkpoint stores it as JSON, and the checkpoint's version covers it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
-use tailrace_change::{Error, Result, TableName};
+use tailrace_change::{Error, ErrorKind, Result, TableName};
+use tailrace_copy::{CopyState, TablePatterns};
 
 use crate::binlog::LogFingerprint;
 use crate::config::{MysqlConfig, Start};
-use crate::copy::CopyState;
 use crate::executed_set::ExecutedSet;
 use crate::schema::SchemaState;
 use crate::start::StartPoint;
@@ -15,23 +15,23 @@ use crate::table_filter::TableFilter;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Position {
-    /// The transactions that have been sent whole.
+    /// These transactions have been sent whole.
     #[serde(flatten)]
     pub executed_set: ExecutedSet,
-    /// Those sent in part, by id. There can be several, since another host may log them in another order.
+    /// These have been sent in part, and are listed by id. There can be several, since another host may log them in another order.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub partial: BTreeMap<String, Partial>,
-    /// XA transactions that await their outcome, each with the history from which to read it again.
+    /// These XA transactions await their outcome. Each has the executed set from which to read it again.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub prepared: BTreeMap<String, ExecutedSet>,
     #[serde(default)]
-    pub copy: CopyState,
+    pub copy: CopyState<TableFilter>,
     /// Cascades have changed rows of these tables that have yet to be read again.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub cascades: BTreeSet<TableName>,
     #[serde(default, skip_serializing_if = "SchemaState::is_empty")]
     pub schema: SchemaState,
-    /// It tells the log that was read from one that has been reset since.
+    /// The fingerprint tells the log that was read from one that has been reset since.
     #[serde(default, skip_serializing_if = "Option::is_none", rename = "anchor")]
     pub fingerprint: Option<LogFingerprint>,
     /// The server keeps its names in lower case, so the patterns are read in lower case too.
@@ -39,18 +39,18 @@ pub struct Position {
     pub folds_names: bool,
 }
 
-/// How much of a transaction's row data has been sent. Counting bytes makes it independent of how a host cuts rows
-/// into events and of which tables are captured; the checksum shows whether a host logged the same rows in that order.
+/// This says how much of a transaction's row data has been sent. A count of bytes does not depend on how a host cuts rows
+/// into events, or on which tables are captured. The checksum shows whether a host logged the same rows in that order.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Partial {
     pub bytes: u64,
     pub crc32: u32,
-    /// The same point as Debezium would name it, if it can.
+    /// Debezium would name the same point like this, if it can.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub skip: Option<Skip>,
 }
 
-/// How many of a transaction's events are done, counting its BEGIN, and how many rows of the next.
+/// This counts a transaction's events that are done, its BEGIN included, and the rows that are done of the next.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Skip {
@@ -72,15 +72,14 @@ impl Position {
         }
     }
 
-    /// The tables that are captured at this point.
+    /// Returns the filter of the tables that are captured at this point.
     pub fn table_filter(&self, config: &MysqlConfig) -> TableFilter {
         TableFilter { lookalikes: self.schema.lookalikes.clone(), ..config.table_filter(self.folds_names) }
     }
 
-    /// The patterns that this position was reached with, if the pipeline now has others.
-    pub fn filter_before_edit(&self, config: &MysqlConfig) -> Option<TableFilter> {
-        let earlier = self.copy.table_filter().map(|it| TableFilter::new(it.include.clone(), it.exclude.clone()));
-        earlier.filter(|earlier| *earlier != config.table_filter(self.folds_names))
+    /// Returns the pipeline's present patterns, in the case in which this position's server keeps names.
+    pub fn present_patterns(&self, config: &MysqlConfig) -> TablePatterns {
+        config.table_filter(self.folds_names).patterns
     }
 
     pub fn to_json(&self) -> String {
@@ -88,7 +87,7 @@ impl Position {
     }
 }
 
-/// A position, or an operator's order to start afresh.
+/// A checkpoint holds a position, or an operator's order to start afresh.
 pub enum Stored {
     Start(Start),
     At(Box<Position>),
@@ -96,18 +95,24 @@ pub enum Stored {
 
 impl Stored {
     pub fn parse(json: &str) -> Result<Self> {
-        serde_json::from_str(json).map(Self::Start).or_else(|_| serde_json::from_str(json).map(Self::At)).map_err(
-            |error| {
-                Error::lasting(format!("the checkpoint holds no MySQL position: {error}"), "Reset the task's position.")
-            },
-        )
+        if let Ok(start) = serde_json::from_str(json) {
+            return Ok(Self::Start(start));
+        }
+        match serde_json::from_str(json) {
+            Ok(position) => Ok(Self::At(position)),
+            Err(error) => {
+                Err(Error::of(ErrorKind::Corrupt, format!("the checkpoint holds no MySQL position: {error}")))
+            }
+        }
     }
 
-    /// The transactions that a host must have: those of which anything was sent.
+    /// Returns the transactions that a host must have: those of which anything was sent.
     pub fn published(&self) -> Option<ExecutedSet> {
         let Self::At(position) = self else { return None };
         let mut published = position.executed_set.clone();
-        position.partial.keys().for_each(|id| published.add_named(id));
+        for id in position.partial.keys() {
+            published.add_named(id);
+        }
         Some(published)
     }
 }
@@ -121,10 +126,15 @@ pub fn parse_reset(text: &str) -> Result<String, String> {
     let json = match text {
         "copy" | "latest" | "earliest" => format!("\"{text}\""),
         _ if text.starts_with('{') => text.to_owned(),
-        _ => Position::new(ExecutedSet::parse(text).ok_or_else(|| {
-            format!("{text:?} is no position; give copy, latest, earliest, a GTID set, FILE:OFFSET, a time, a DMS checkpoint or Debezium's offset")
-        })?)
-        .to_json(),
+        _ => match ExecutedSet::parse(text) {
+            Some(executed_set) => Position::new(executed_set).to_json(),
+            None => {
+                return Err(format!(
+                    "{text:?} is no position; give copy, latest, earliest, a GTID set, FILE:OFFSET, a time, a DMS \
+                     checkpoint or Debezium's offset"
+                ));
+            }
+        },
     };
     Stored::parse(&json).map(|_| json).map_err(|error| error.cause)
 }

@@ -1,52 +1,54 @@
-//! Which tables a pipeline captures.
+//! The filter says which tables a pipeline captures. Besides what the user's patterns leave out, it leaves out the
+//! server's own databases and the working tables of migration tools.
 
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 use tailrace_change::TableName;
+use tailrace_copy::{Filter, TablePatterns};
 use tailrace_settings::Pattern;
 
 const SYSTEM_DATABASES: [&str; 4] = ["information_schema", "mysql", "performance_schema", "sys"];
-/// Of the working tables of gh-ost and pt-online-schema-change, whose names also start with `_`.
+/// The working tables of gh-ost and pt-online-schema-change start with `_` and end with one of these.
 const WORKING_SUFFIXES: [&str; 6] = ["_gho", "_ghc", "_ghk", "_del", "_new", "_old"];
-/// What pt-online-schema-change leaves of its suffixes when it cuts a name short.
+/// pt-online-schema-change leaves this much of its suffixes when it cuts a name short.
 const CUT_SUFFIXES: [&str; 6] = ["_ne", "_ol", "_n", "_o", "_", ""];
 const LONGEST_NAME: usize = 64;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct TableFilter {
-    pub include: Vec<Pattern>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub exclude: Vec<Pattern>,
-    /// Real tables that only have a working table's name, since the table that they would be named after does not exist.
+    #[serde(flatten)]
+    pub patterns: TablePatterns,
+    /// These are real tables that only have a working table's name: the table that they would be named after does not
+    /// exist.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub lookalikes: BTreeSet<TableName>,
 }
 
 impl TableFilter {
     pub fn new(include: Vec<Pattern>, exclude: Vec<Pattern>) -> Self {
-        Self { include, exclude, lookalikes: BTreeSet::new() }
+        Self { patterns: TablePatterns { include, exclude }, lookalikes: BTreeSet::new() }
     }
 
     pub fn contains(&self, name: &TableName) -> bool {
         let is_asked_for = |pattern: &Pattern| pattern.parts.table.starts_with('_') && pattern.matches(name);
-        self.matches(name)
-            && (working_stem(name).is_none() || self.lookalikes.contains(name) || self.include.iter().any(is_asked_for))
+        if !self.matches(name) {
+            return false;
+        }
+        working_stem(name).is_none() || self.lookalikes.contains(name) || self.patterns.include.iter().any(is_asked_for)
     }
 
-    /// Whether the patterns match it, whatever its name says of it.
+    /// Says whether the patterns match a table, even if it has a working table's name.
     pub fn matches(&self, name: &TableName) -> bool {
-        self.touches(&name.database)
-            && self.include.iter().any(|pattern| pattern.matches(name))
-            && !self.exclude.iter().any(|pattern| pattern.matches(name))
+        self.touches(&name.database) && self.patterns.matches(name)
     }
 
-    /// Whether the patterns match a table, or one that it may be a working table of.
+    /// Says whether the patterns match a table, or one that it may be a working table of.
     pub fn concerns(&self, name: &TableName) -> bool {
         self.matches(name) || named_after(name).iter().any(|table| self.matches(table))
     }
 
-    /// Whether only its name keeps a table from being captured. One that is named after a table that the patterns leave
+    /// Says whether only its name keeps a table from being captured. One that is named after a table that the patterns leave
     /// out may hold that table's rows, so it stays out too.
     pub fn is_lookalike(&self, name: &TableName, may_exist: impl Fn(&TableName) -> bool) -> bool {
         if !self.matches(name) || self.contains(name) {
@@ -61,14 +63,27 @@ impl TableFilter {
         !may_be_cut && !is_in_use && named_after(name).iter().all(|table| self.matches(table) && !may_exist(table))
     }
 
-    /// Whether a table of this database could be captured.
+    /// Says whether a table of this database could be captured.
     pub fn touches(&self, database: &str) -> bool {
-        !SYSTEM_DATABASES.contains(&database) && self.include.iter().any(|pattern| pattern.touches(database))
+        !SYSTEM_DATABASES.contains(&database) && self.patterns.touches(database)
+    }
+}
+
+impl Filter for TableFilter {
+    fn patterns(&self) -> &TablePatterns {
+        &self.patterns
     }
 
-    /// Tables with a higher one are copied first.
-    pub fn load_order(&self, name: &TableName) -> u32 {
-        self.include.iter().filter(|pattern| pattern.matches(name)).map(Pattern::load_order).max().unwrap_or(0)
+    fn patterns_mut(&mut self) -> &mut TablePatterns {
+        &mut self.patterns
+    }
+
+    fn matches(&self, name: &TableName) -> bool {
+        TableFilter::matches(self, name)
+    }
+
+    fn contains(&self, name: &TableName) -> bool {
+        TableFilter::contains(self, name)
     }
 }
 
@@ -78,7 +93,7 @@ fn working_stem(name: &TableName) -> Option<&str> {
     WORKING_SUFFIXES.iter().chain(cut).find_map(|suffix| rest.strip_suffix(suffix)).filter(|stem| !stem.is_empty())
 }
 
-/// The tables whose working table may have this name. pt-online-schema-change adds underscores until a name is free,
+/// Returns the tables whose working table may have this name. pt-online-schema-change adds underscores until a name is free,
 /// and gh-ost may add a time or `_rev` before `_del`.
 pub fn named_after(name: &TableName) -> Vec<TableName> {
     let Some(stem) = working_stem(name) else { return Vec::new() };
@@ -110,6 +125,13 @@ pub mod tests {
         assert!(contains("shop_1", "orders") && contains("a.b", "c,d") && contains("x", "audit"));
         assert!(!contains("shop_1", "tmp_1") && !contains("shop", "orders") && !contains("mysql", "audit"));
         assert!(!contains("shop_1", "_orders_gho") && contains("shop_1", "_kept_old"));
+    }
+
+    #[test]
+    fn a_stored_filter_keeps_its_form() {
+        let stored = r#"{"include":["d.*",{"database":"d","table":"%","load_order":2}],"exclude":["d.x"],"lookalikes":[{"database":"d","table":"_t_old"}]}"#;
+        let opened: TableFilter = serde_json::from_str(stored).unwrap();
+        assert_eq!(serde_json::json!(opened).to_string(), stored);
     }
 
     #[test]

@@ -34,11 +34,11 @@ use maps::TableMapCache;
 pub use rows::Rows;
 use tailrace_change::{Batch, Cause, ControlEvent, Error, ErrorKind, Result, TableName};
 use tailrace_connector::{BatchSender, Definitions};
+use tailrace_copy::Window;
 use tokio::sync::watch;
 use transaction::Transaction;
 
 use crate::cascade::Cascades;
-use crate::copy::Window;
 use crate::decode::{CharsetRegistry, Malformed};
 use crate::executed_set::{BinlogPosition, ExecutedSet};
 use crate::position::Position;
@@ -218,7 +218,7 @@ impl<'a> BinlogReader<'a> {
         let is_full = self.batch_limit.is_reached_by(self.batch.size(), self.batch.changes.len());
         let checkpoint_interval = if self.moved { QUIET_CHECKPOINT } else { REFRESH };
         let linger = self.sender.task.requirements.linger.unwrap_or(BUSY_LINGER);
-        is_full || waited > checkpoint_interval || self.has_reached_goal() || (waited > linger && self.has_news())
+        is_full || waited > checkpoint_interval || self.has_reached_goal() || (waited > linger && self.has_unsent())
     }
 
     async fn wait_for_event(&mut self) -> Result<Option<Event>> {
@@ -317,7 +317,15 @@ impl<'a> BinlogReader<'a> {
 
     /// Tells the copy and the cascades of a statement.
     fn follow_ddl(&mut self, effects: &[Effect], statement: &str) {
-        crate::copy::record_ddl(&mut self.window, effects);
+        for effect in effects {
+            if let Effect::DroppedDatabase(database) = effect {
+                self.window.record_ddl(&TableName::whole_database(database));
+                continue;
+            }
+            for name in effect.tables() {
+                self.window.record_ddl(name);
+            }
+        }
         self.cascades.record_ddl(effects, statement, &self.events.log_position, &self.maps.table_filter);
         if self.sender.task.requirements.definitions != Definitions::AfterEveryChange {
             return;
@@ -343,12 +351,12 @@ impl<'a> BinlogReader<'a> {
         Ok(())
     }
 
-    fn has_news(&self) -> bool {
+    fn has_unsent(&self) -> bool {
         !self.batch.is_empty() || self.cascades.has_unreported()
     }
 
     pub async fn flush_changes(&mut self) -> Result<()> {
-        if self.has_news() { self.flush().await } else { Ok(()) }
+        if self.has_unsent() { self.flush().await } else { Ok(()) }
     }
 
     pub async fn flush_if_caught_up(&mut self) -> Result<()> {

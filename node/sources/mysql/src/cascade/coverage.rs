@@ -1,4 +1,4 @@
-//! Which tables the index covers: how they are read into it, and what follows when it does not cover one.
+//! Keeps track of which tables the index covers: how they are read into it, and what follows when it does not cover one.
 
 use std::collections::BTreeSet;
 
@@ -6,7 +6,7 @@ use tailrace_change::{Batch, Result, TableName};
 
 use super::Cascades;
 use super::entry::Entry;
-use super::index::{Coverage, Indexed};
+use super::index::{Coverage, IndexedTable};
 use crate::server::Host;
 
 /// The whole index is given up when it holds this many entries that are no longer used, and more of them than of others.
@@ -24,22 +24,27 @@ impl Cascades {
     }
 
     /// The table and all below it may have changed.
-    pub(super) fn doubt(&mut self, name: &TableName) {
-        let mut doubted = self.family.descendants(name);
-        doubted.insert(name.clone());
-        doubted.iter().for_each(|name| self.forget(name));
-        self.changed.extend(doubted);
+    pub(super) fn invalidate(&mut self, name: &TableName) {
+        let mut invalid = self.graph.descendants(name);
+        invalid.insert(name.clone());
+        for name in &invalid {
+            self.forget(name);
+        }
+        self.changed.extend(invalid);
     }
 
     pub(super) fn forget(&mut self, name: &TableName) {
         let Some(indexed) = self.tables.remove(name) else { return };
         self.sent_at = None;
-        self.changed.extend((indexed.pending > 0).then(|| name.clone()));
+        if indexed.pending > 0 {
+            self.changed.insert(name.clone());
+        }
         self.garbage += indexed.rows;
         if self.garbage > MOST_GARBAGE.max(self.tables.values().map(|indexed| indexed.rows).sum()) {
             let tables = std::mem::take(&mut self.tables).into_iter();
             self.changed.extend(tables.filter(|(_, indexed)| indexed.pending > 0).map(|(name, _)| name));
-            (self.scratch, self.garbage) = (None, 0);
+            self.spill = None;
+            self.garbage = 0;
         }
     }
 
@@ -60,15 +65,17 @@ impl Cascades {
 
     /// A read of the whole table begins. Returns an id if the index wants its rows.
     pub fn begin_fill(&mut self, name: &TableName) -> Option<u32> {
-        let is_child = self.family.members.get(name).is_some_and(|member| !member.upward.is_empty());
+        let is_child = self.graph.members.get(name).is_some_and(|member| !member.keys_to_parents.is_empty());
         let is_full = self.tables.get(name).is_some_and(|indexed| indexed.coverage == Coverage::Full);
         if !is_child || is_full || self.folder.is_none() {
             return None;
         }
         self.forget(name);
         self.last_id += 1;
-        self.tables
-            .insert(name.clone(), Indexed { id: self.last_id, coverage: Coverage::Filling, ..Indexed::default() });
+        self.tables.insert(
+            name.clone(),
+            IndexedTable { id: self.last_id, coverage: Coverage::Filling, ..IndexedTable::default() },
+        );
         Some(self.last_id)
     }
 
@@ -85,11 +92,10 @@ impl Cascades {
         self.edit(|index| entries.iter().try_for_each(|entry| index.put(&table.name, entry)))
     }
 
-    /// The entries of a batch of one table's rows.
+    /// Returns the entries of a batch of one table's rows.
     pub(super) async fn entries(&mut self, host: &Host, batch: &Batch) -> Result<Option<Vec<Entry>>> {
-        let Some((table, layout)) = batch.tables.first().and_then(|table| Some((table, self.layout(table)?))) else {
-            return Ok(None);
-        };
+        let Some(table) = batch.tables.first() else { return Ok(None) };
+        let Some(layout) = self.layout(table) else { return Ok(None) };
         self.learn_key(table);
         let rows = batch.changes.iter().filter_map(|change| batch.after(change));
         let mut entries: Vec<_> = rows.map(|row| layout.entry(row)).collect();
@@ -115,10 +121,10 @@ impl Cascades {
         self.release_reported();
     }
 
-    /// A table's repair may read it once it and all above it are filled, and a later doubt needs a report of its own.
+    /// A table's repair may read it once it and all above it are filled. A later gap then needs a report of its own.
     fn release_reported(&mut self) {
-        let Self { family, unfilled, reported, .. } = self;
-        reported.retain(|name| family.lineage(name).iter().any(|table| unfilled.contains(*table)));
+        let Self { graph, unfilled, reported, .. } = self;
+        reported.retain(|name| graph.ancestry(name).iter().any(|table| unfilled.contains(*table)));
     }
 
     /// A round reads rows that show all cascades so far.
@@ -129,16 +135,18 @@ impl Cascades {
     /// A copy fills the index of the tables that it reads. Those between them, which it does not, are read beside it.
     pub fn fill_uncaptured(&mut self) {
         let is_full = |name| self.tables.get(name).is_some_and(|indexed| indexed.coverage == Coverage::Full);
-        let between = self.family.members.iter().filter(|(_, it)| !it.is_captured && !it.upward.is_empty());
+        let between = self.graph.members.iter().filter(|(_, it)| !it.is_captured && !it.keys_to_parents.is_empty());
         let unfilled = between.map(|(name, _)| name).filter(|name| self.folder.is_some() && !is_full(*name));
         self.unfilled.extend(unfilled.cloned());
     }
 
     /// A copy ends the table's repair, so the next cascade must be reported again.
-    pub fn note_copy(&mut self, name: &TableName) {
+    pub fn record_copy(&mut self, name: &TableName) {
         self.reported.remove(name);
         // The operator may have given the missing grant first.
-        self.read_at.take_if(|_| !self.family.hidden_parents.is_empty());
+        if !self.graph.hidden_parents.is_empty() {
+            self.read_at = None;
+        }
     }
 
     pub fn unfilled(&self) -> &BTreeSet<TableName> {
@@ -146,6 +154,6 @@ impl Cascades {
     }
 
     pub fn holds_back_scan(&self, name: &TableName) -> bool {
-        self.reported.contains(name) && self.family.lineage(name).iter().any(|table| self.unfilled.contains(*table))
+        self.reported.contains(name) && self.graph.ancestry(name).iter().any(|table| self.unfilled.contains(*table))
     }
 }

@@ -1,12 +1,11 @@
 //! Keeps the foreign keys in step with the log's DDL.
 
 use tailrace_change::{Result, TableName};
-
 use tailrace_connector::TaskContext;
 
-use super::family::{ColumnId, Family};
-use super::index::{Coverage, Indexed};
-use super::{Cascades, Step};
+use super::graph::{ColumnId, ForeignKeyGraph};
+use super::index::{Coverage, IndexedTable};
+use super::{Cascades, LogEvent};
 use crate::executed_set::BinlogPosition;
 use crate::server::{Flavor, Session, binlog_end};
 use crate::sql::Effect;
@@ -14,7 +13,7 @@ use crate::table_filter::{TableFilter, named_after};
 
 impl Cascades {
     /// Reads the foreign keys anew. The queue must have been applied.
-    pub async fn read_family(
+    pub async fn read_foreign_keys(
         &mut self,
         session: &mut Session,
         flavor: Flavor,
@@ -25,19 +24,22 @@ impl Cascades {
             self.read_at = Some(BinlogPosition::default());
             return Ok(());
         }
-        // DDL before this place is sure to be reflected, and DDL after it makes the family be read again.
+        // The graph is sure to show DDL before this position, and DDL after it makes the graph be read again.
         let end = binlog_end(session, flavor).await?;
-        let family = Family::read(session, table_filter).await?;
-        let earlier = std::mem::replace(&mut self.family, family);
+        let graph = ForeignKeyGraph::read(session, table_filter).await?;
+        let earlier = std::mem::replace(&mut self.graph, graph);
         for name in self.tables.keys().cloned().collect::<Vec<_>>() {
             if !self.keeps_entries(&name, &earlier) {
                 self.forget(&name);
             }
         }
-        std::mem::take(&mut self.created).iter().for_each(|name| self.empty(name));
-        self.unfilled.retain(|name| self.family.members.get(name).is_some_and(|member| !member.upward.is_empty()));
+        for name in std::mem::take(&mut self.created) {
+            self.empty(&name);
+        }
+        self.unfilled
+            .retain(|name| self.graph.members.get(name).is_some_and(|member| !member.keys_to_parents.is_empty()));
         // DDL may have put a table between a parent and a captured child, and no copy would ever read it.
-        if std::mem::replace(&mut self.has_read_family, true) && self.family.keys != earlier.keys {
+        if std::mem::replace(&mut self.has_read_graph, true) && self.graph.keys != earlier.keys {
             self.fill_uncaptured();
         }
         self.layouts.clear();
@@ -45,25 +47,29 @@ impl Cascades {
         Ok(())
     }
 
-    /// Whether entries that were made under the earlier family have all that the present one needs.
-    fn keeps_entries(&self, name: &TableName, earlier: &Family) -> bool {
-        let (Some(old), Some(new)) = (earlier.members.get(name), self.family.members.get(name)) else { return false };
-        let is_empty = |indexed: &Indexed| indexed.coverage == Coverage::Full && indexed.rows + indexed.pending == 0;
+    /// Says whether entries that were made under the earlier graph have all that the present one needs.
+    fn keeps_entries(&self, name: &TableName, earlier: &ForeignKeyGraph) -> bool {
+        let (Some(old), Some(new)) = (earlier.members.get(name), self.graph.members.get(name)) else { return false };
+        let is_empty =
+            |indexed: &IndexedTable| indexed.coverage == Coverage::Full && indexed.rows + indexed.pending == 0;
         if self.tables.get(name).is_some_and(is_empty) {
-            return !new.upward.is_empty();
+            return !new.keys_to_parents.is_empty();
         }
         let key = self.tables.get(name).and_then(|indexed| indexed.key.as_deref()).unwrap_or_default();
         let is_kept = |(column, collation): (&ColumnId, &Option<_>)| match old.columns.get(column) {
             Some(known) => known == collation,
             None => collation.is_none() && key.contains(column),
         };
-        let has_same_keys =
-            old.upward.iter().map(|it| &earlier.keys[*it]).eq(new.upward.iter().map(|it| &self.family.keys[*it]));
+        let has_same_keys = old
+            .keys_to_parents
+            .iter()
+            .map(|it| &earlier.keys[*it])
+            .eq(new.keys_to_parents.iter().map(|it| &self.graph.keys[*it]));
         has_same_keys && new.columns.iter().all(is_kept)
     }
 
-    /// `log_position` is where the statement ends.
-    pub fn note_ddl(
+    /// Follows a statement that ends at `log_position`.
+    pub fn record_ddl(
         &mut self,
         effects: &[Effect],
         statement: &str,
@@ -76,13 +82,13 @@ impl Cascades {
             words().zip(words().skip(1)).any(|pair| <[&str; 2]>::from(pair) == phrase)
         };
         let drops_key = says(["DROP", "FOREIGN"]) || says(["DROP", "CONSTRAINT"]);
-        // The family already shows what this statement did, so it was wrong for the log before it.
+        // The graph already shows what this statement did, so it was wrong for the log before it.
         let is_ahead = self.read_at.as_ref().is_some_and(|end| end.has_reached(log_position));
         let mut is_concerned = false;
         for effect in effects {
             let names = match effect {
                 Effect::DroppedDatabase(database) => {
-                    self.family.members.keys().filter(|name| name.database == *database).collect()
+                    self.graph.members.keys().filter(|name| name.database == *database).collect()
                 }
                 other => other.tables(),
             };
@@ -96,21 +102,30 @@ impl Cascades {
                     // The server logs this statement even if the table is there, with all of its rows.
                     Effect::Created(_) if says(["NOT", "EXISTS"]) => {}
                     Effect::Created(_) | Effect::Truncated(_) if is_near => {
-                        self.created.extend((!is_ahead && is_concerned).then(|| name.clone()));
-                        self.queue.extend(is_member.then_some(Step::Emptied(name)));
+                        if !is_ahead && is_concerned {
+                            self.created.insert(name.clone());
+                        }
+                        if is_member {
+                            self.queue.push(LogEvent::Emptied(name));
+                        }
                     }
                     Effect::Altered(_) if is_ahead && drops_key && is_near => {
-                        // A tool may drop the key on a shadow, which then takes the table's place.
-                        self.queue.extend(named_after(&name).into_iter().chain([name]).map(Step::Doubt));
+                        // A tool may drop the key on its working table, which then takes the table's place.
+                        self.queue.extend(named_after(&name).into_iter().chain([name]).map(LogEvent::Invalidate));
                     }
                     Effect::Renamed { to, .. } if is_ahead && is_member && *to == name => {
-                        self.queue.push(Step::Doubt(name));
+                        self.queue.push(LogEvent::Invalidate(name));
                     }
-                    _ => self.queue.extend(is_member.then_some(Step::Forget(name))),
+                    _ if is_member => self.queue.push(LogEvent::Forget(name)),
+                    _ => {}
                 }
             }
         }
-        self.read_at.take_if(|_| is_concerned && !is_ahead);
-        self.sent_at.take_if(|_| !self.queue.is_empty());
+        if is_concerned && !is_ahead {
+            self.read_at = None;
+        }
+        if !self.queue.is_empty() {
+            self.sent_at = None;
+        }
     }
 }

@@ -1,13 +1,13 @@
-//! What the index keeps of a row: its key, and the columns of its foreign keys.
+//! An entry is what the index keeps of a row: its key, and the columns of its foreign keys.
 
 use std::collections::HashMap;
 
 use bytes::{Buf, BufMut};
 use mysql_async::Row as QueryRow;
-use tailrace_change::{Batch, Cell, DataType, LocalDateTime, Result, Row, TableSchema, Value};
+use tailrace_change::{DataType, LocalDateTime, Result, Row, TableSchema, Value};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
-use super::family::{Collation, ColumnId, Member};
+use super::graph::{Collation, ColumnId, GraphTable};
 use crate::server::Session;
 use crate::sql::{hex, quote, text_literal};
 
@@ -18,7 +18,7 @@ const INTEGER: u8 = 1;
 const DECIMAL: u8 = 2;
 const TEXT: u8 = 3;
 const BYTES: u8 = 4;
-const CIVIL: u8 = 5;
+const DATE_TIME: u8 = 5;
 const MICROS: u8 = 6;
 const FLOAT: u8 = 7;
 
@@ -26,7 +26,7 @@ const FLOAT: u8 = 7;
 pub struct Field {
     pub column: ColumnId,
     pub is_key: bool,
-    /// A tag, and then the exact value.
+    /// The bytes are a tag and then the exact value.
     pub value: Vec<u8>,
     /// Values that the server takes for equal have the same weight.
     pub weight: u64,
@@ -35,18 +35,20 @@ pub struct Field {
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Entry(pub Vec<Field>);
 
-/// Where a version of a table has the columns that its entries keep.
+/// A layout says where a version of a table has the columns that its entries keep.
 pub struct Layout(Vec<(usize, ColumnId, bool)>);
 
 impl Layout {
-    /// It is `None` if a column is missing, as when the family was read after a rename that the log has yet to reach.
-    pub fn of(table: &TableSchema, member: &Member) -> Option<Self> {
+    /// Returns `None` if a column is missing, as when the graph was read after a rename that the log has yet to reach.
+    pub fn of(table: &TableSchema, member: &GraphTable) -> Option<Self> {
         let ids: Vec<_> = table.columns.iter().map(|column| ColumnId::of(&column.name)).collect();
         // Rows without a key are told apart only by these columns, which is enough to know that a parent has children.
         let mut kept: Vec<_> = table.key.iter().map(|index| (*index, ids[*index], true)).collect();
         for id in member.columns.keys() {
             let index = ids.iter().position(|known| known == id)?;
-            kept.extend((!table.key.contains(&index)).then_some((index, *id, table.key.is_empty())));
+            if !table.key.contains(&index) {
+                kept.push((index, *id, table.key.is_empty()));
+            }
         }
         Some(Self(kept))
     }
@@ -70,7 +72,8 @@ impl Layout {
 fn encode(value: Value) -> Vec<u8> {
     let tagged = |tag: u8, bytes: &[u8]| [&[tag], bytes].concat();
     match value {
-        Value::Null => vec![NULL],
+        // The binlog's rows are whole, so no value is unchanged.
+        Value::Null | Value::Unchanged => vec![NULL],
         Value::Int(int) => tagged(INTEGER, &i128::from(int).to_le_bytes()[..9]),
         Value::UInt(int) => tagged(INTEGER, &i128::from(int).to_le_bytes()[..9]),
         Value::Float(float) => tagged(FLOAT, &f64::from(float).to_le_bytes()),
@@ -79,9 +82,10 @@ fn encode(value: Value) -> Vec<u8> {
         Value::Text(text) => tagged(TEXT, text.as_bytes()),
         Value::Bytes(bytes) => tagged(BYTES, bytes),
         Value::Micros(micros) => tagged(MICROS, &micros.to_le_bytes()),
+        Value::ZeroTimestamp => tagged(MICROS, &0i64.to_le_bytes()),
         Value::LocalDateTime(at) => {
             let time = [at.month, at.day, at.hour, at.minute, at.second];
-            tagged(CIVIL, &[&at.year.to_le_bytes()[..], &time, &at.micros.to_le_bytes()].concat())
+            tagged(DATE_TIME, &[&at.year.to_le_bytes()[..], &time, &at.micros.to_le_bytes()].concat())
         }
     }
 }
@@ -96,10 +100,10 @@ impl Field {
     }
 
     pub fn text(&self) -> Option<&str> {
-        (self.value[0] == TEXT).then(|| str::from_utf8(&self.value[1..]).ok())?
+        if self.value[0] == TEXT { str::from_utf8(&self.value[1..]).ok() } else { None }
     }
 
-    /// It is `None` for a value that a query cannot be trusted to find again.
+    /// Returns `None` for a value that a query cannot be trusted to find again.
     pub fn decode(&self, kind: &DataType) -> Option<Value<'_>> {
         let mut rest = &self.value[1..];
         Some(match (self.value[0], kind) {
@@ -112,8 +116,9 @@ impl Field {
             (MICROS, DataType::Timestamp { .. }) => {
                 Value::Micros(Some(rest.get_i64_le()).filter(|micros| *micros != 0)?)
             }
-            (CIVIL, DataType::Date | DataType::DateTime { .. }) => {
-                let (year, [month, day, hour, minute, second]) = (rest.get_u16_le(), [(); 5].map(|()| rest.get_u8()));
+            (DATE_TIME, DataType::Date | DataType::DateTime { .. }) => {
+                let year = rest.get_u16_le();
+                let [month, day, hour, minute, second] = [(); 5].map(|()| rest.get_u8());
                 let date_time = LocalDateTime { year, month, day, hour, minute, second, micros: rest.get_u32_le() };
                 date_time.epoch_days().map(|_| Value::LocalDateTime(date_time))?
             }
@@ -132,22 +137,7 @@ pub fn literal(value: Value) -> String {
         Value::Bytes(bytes) => format!("x'{}'", hex(bytes)),
         Value::LocalDateTime(date_time) => format!("'{date_time}'"),
         Value::Micros(micros) => format!("'{}'", LocalDateTime::from_epoch_micros(micros)),
-        Value::Null | Value::Float(_) | Value::Double(_) => "NULL".into(),
-    }
-}
-
-pub fn cell(value: Value, batch: &mut Batch) -> Cell {
-    match value {
-        Value::Null => Cell::Null,
-        Value::Int(int) => Cell::Int(int),
-        Value::UInt(int) => Cell::UInt(int),
-        Value::Float(float) => Cell::Float(float),
-        Value::Double(float) => Cell::Double(float),
-        Value::Decimal(text) => Cell::Decimal(batch.add_text(text)),
-        Value::Text(text) => Cell::Text(batch.add_text(text)),
-        Value::Bytes(bytes) => Cell::Bytes(batch.add_bytes(bytes, 0)),
-        Value::LocalDateTime(date_time) => Cell::LocalDateTime(date_time),
-        Value::Micros(micros) => Cell::Micros(micros),
+        Value::Null | Value::Unchanged | Value::ZeroTimestamp | Value::Float(_) | Value::Double(_) => "NULL".into(),
     }
 }
 
@@ -165,7 +155,7 @@ impl Entry {
         hash.digest128()
     }
 
-    /// It is `None` if a column is NULL, since such a row refers to nothing.
+    /// Returns `None` if a column is NULL, since such a row refers to nothing.
     pub fn weight(&self, columns: &[ColumnId]) -> Option<u64> {
         columns.iter().try_fold(0u64, |weight, column| {
             let field = self.get(*column).filter(|field| !field.is_null())?;
@@ -192,7 +182,9 @@ impl Entry {
     pub fn from_bytes(mut bytes: &[u8]) -> Self {
         let mut fields = Vec::new();
         while !bytes.is_empty() {
-            let (column, is_key, weight) = (ColumnId(bytes.get_u32()), bytes.get_u8() == 1, bytes.get_u64());
+            let column = ColumnId(bytes.get_u32());
+            let is_key = bytes.get_u8() == 1;
+            let weight = bytes.get_u64();
             let length = bytes.get_u32() as usize;
             fields.push(Field { column, is_key, weight, value: bytes[..length].to_vec() });
             bytes.advance(length);
@@ -206,7 +198,7 @@ impl Entry {
 pub struct Unweighed<'a>(HashMap<(&'a Collation, String), Vec<&'a mut u64>>);
 
 impl<'a> Unweighed<'a> {
-    pub fn add(&mut self, entry: &'a mut Entry, member: &'a Member) {
+    pub fn add(&mut self, entry: &'a mut Entry, member: &'a GraphTable) {
         for field in &mut entry.0 {
             if let (Some(Some(collation)), Some(text)) = (member.columns.get(&field.column), field.text()) {
                 let text = text.trim_end_matches(' ').to_owned();
@@ -234,7 +226,9 @@ pub async fn weigh(session: &mut Session, unweighed: Unweighed<'_>) -> Result<()
         for (index, (_, fields)) in some.iter_mut().enumerate() {
             let weight = weights.get_opt::<Option<Vec<u8>>, _>(index).and_then(Result::ok);
             let weight = xxh3_64(&weight.ok_or_else(|| session.unexpected(doing))?.unwrap_or_default());
-            fields.iter_mut().for_each(|field| **field = weight);
+            for field in fields {
+                **field = weight;
+            }
         }
     }
     Ok(())

@@ -1,27 +1,30 @@
-//! Cascades through a parent whose own foreign keys the account cannot see.
+//! Handles cascades through a parent whose own foreign keys the account cannot see.
 //!
 //! Nearly any delete or update in the log may have started one, and nothing says which did. Repairing after each would
 //! never end, so the tables below that parent are diverged until the account is given a grant on it.
 
 use std::collections::BTreeMap;
 
-use tailrace_change::{Error, Op, Result, TableName};
+use tailrace_change::{Error, ErrorKind, Op, Result, TableName};
 
 use super::Cascades;
-use super::family::Family;
+use super::graph::ForeignKeyGraph;
 use crate::server::Session;
 use crate::table_filter::TableFilter;
 
 /// Returns an error with its grant for each such parent.
 pub async fn missing_grants(session: &mut Session, table_filter: &TableFilter) -> Result<Vec<Error>> {
-    let family = Family::read(session, table_filter).await?;
-    Ok(family.hidden_parents.into_iter().map(|parent| parent.why).collect())
+    let graph = ForeignKeyGraph::read(session, table_filter).await?;
+    Ok(graph.hidden_parents.into_iter().map(|parent| parent.why).collect())
 }
 
 impl Cascades {
-    /// Takes note of a rows event whose session had foreign keys turned on. A table that is not read has no name here.
-    pub fn note_write(&mut self, table: Option<&TableName>, op: Op) {
-        for parent in self.family.hidden_parents.iter().filter(|_| op != Op::Insert) {
+    /// Records a rows event whose session had foreign keys turned on. A table that is not read has no name here.
+    pub fn record_write(&mut self, table: Option<&TableName>, op: Op) {
+        if op == Op::Insert {
+            return;
+        }
+        for parent in &self.graph.hidden_parents {
             // The parent may refer to itself, but the server lets no update cascade back into its own table.
             let is_harmless =
                 |table: &TableName| parent.descendants.contains(table) || op == Op::Update && *table == parent.name;
@@ -32,7 +35,7 @@ impl Cascades {
                 if !self.diverged.contains_key(name) {
                     let Error { cause, fix, .. } = &parent.why;
                     let fix = format!("{fix} Then run `tailrace copy PIPELINE {name} --shard SHARD`.");
-                    self.diverged.insert(name.clone(), Error::passing(cause.clone(), fix));
+                    self.diverged.insert(name.clone(), Error::new(ErrorKind::Blocked, cause.clone(), fix));
                 }
             }
         }

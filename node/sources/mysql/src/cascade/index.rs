@@ -1,4 +1,4 @@
-//! The index on disk, and what a parent's change does to it.
+//! Keeps the index on disk, and applies a parent's change to it.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -7,16 +7,16 @@ use tailrace_change::TableName;
 use tailrace_spill::{SpillEntries, SpillResult};
 
 use super::entry::Entry;
-use super::family::{Action, ColumnId, Family, ForeignKey};
+use super::graph::{Action, ColumnId, ForeignKey, ForeignKeyGraph};
 use super::refill::Unindexed;
 
 /// The server refuses a statement whose cascades go deeper.
-const DEEPEST: usize = 15;
+const MAX_DEPTH: usize = 15;
 const CHILDREN_AT_ONCE: usize = 256;
 /// A table that awaits more refills than this is read anew instead.
 const MOST_UNINDEXED: usize = 2000;
 
-/// The first byte of each key on disk. The table's id follows it.
+/// Each key on disk starts with one of these bytes. The table's id follows it.
 const ROW: u8 = 0;
 const REFERENCE: u8 = 1;
 const PENDING: u8 = 2;
@@ -30,43 +30,43 @@ pub enum Coverage {
     Full,
 }
 
-/// What is known of one child table's entries.
+/// The index knows this of one child table's entries.
 #[derive(Debug, Default)]
-pub struct Indexed {
+pub struct IndexedTable {
     /// A table gets a new id when its entries are given up, since removing them would take long.
     pub id: u32,
     pub coverage: Coverage,
-    /// The table's key, once a row has shown it. It is empty if the table has none.
+    /// The key is known once a row has shown it. It is empty if the table has none.
     pub key: Option<Vec<ColumnId>>,
     pub rows: u64,
-    /// How many of its keys are to be read again.
+    /// This many of its keys are to be read again.
     pub pending: u64,
-    /// The rows that a cascade may have carried past its fill, oldest first.
+    /// A cascade may have carried these rows past the fill. The oldest come first.
     pub unindexed: Vec<Unindexed>,
 }
 
-impl Indexed {
+impl IndexedTable {
     pub fn awaits_lookup(&self) -> bool {
         self.pending > 0 || !self.unindexed.is_empty()
     }
 }
 
-/// What the index could not follow.
+/// The index could not follow the cascades into these tables.
 #[derive(Default)]
-pub struct Doubts {
+pub struct CoverageGaps {
     /// A cascade may have changed rows of these tables that the index does not have.
     pub uncovered: BTreeSet<TableName>,
     /// These tables' entries may have missed a new value, so they must be read anew.
-    pub spoilt: BTreeSet<TableName>,
-    /// A cascade has reached rows without a key.
+    pub incomplete: BTreeSet<TableName>,
+    /// A cascade has reached rows of these tables, which have no key.
     pub keyless: BTreeSet<TableName>,
 }
 
 pub struct Index<'a, 'm> {
     pub map: &'a mut SpillEntries<'m>,
-    pub family: &'a Family,
-    pub tables: &'a mut HashMap<TableName, Indexed>,
-    pub doubts: &'a mut Doubts,
+    pub graph: &'a ForeignKeyGraph,
+    pub tables: &'a mut HashMap<TableName, IndexedTable>,
+    pub gaps: &'a mut CoverageGaps,
 }
 
 fn prefix(kind: u8, id: u32) -> Vec<u8> {
@@ -89,24 +89,40 @@ fn reference_prefix(id: u32, key: &ForeignKey, weight: u64) -> Vec<u8> {
     prefix
 }
 
+/// Returns the child's entry with the parent's new values in the key's columns, or without a parent with NULL in them.
+fn with_new_reference(child: &Entry, key: &ForeignKey, parent: Option<&Entry>) -> Entry {
+    let mut changed = child.clone();
+    for field in &mut changed.0 {
+        let Some(nth) = key.columns.iter().position(|column| *column == field.column) else { continue };
+        match parent.and_then(|parent| parent.get(key.referenced[nth])) {
+            Some(source) => {
+                field.value = source.value.clone();
+                field.weight = source.weight;
+            }
+            None => field.set_null(),
+        }
+    }
+    changed
+}
+
 impl Index<'_, '_> {
-    /// The id under which the table's rows are indexed, if they are.
+    /// Returns the id under which the table's rows are indexed, if they are.
     fn id(&self, table: &TableName) -> Option<u32> {
         self.tables.get(table).filter(|indexed| indexed.coverage != Coverage::None).map(|indexed| indexed.id)
     }
 
     fn references(&self, table: &TableName, id: u32, entry: &Entry) -> Vec<Vec<u8>> {
-        let upward = self.family.members.get(table).map_or(&[][..], |member| &member.upward);
+        let keys_to_parents = self.graph.keys_to_parents(table);
         let reference = |index: &usize| {
-            let key = &self.family.keys[*index];
+            let key = &self.graph.keys[*index];
             let mut reference = reference_prefix(id, key, entry.weight(&key.columns)?);
             reference.put_u128(entry.key_hash());
             Some(reference)
         };
-        upward.iter().filter_map(reference).collect()
+        keys_to_parents.iter().filter_map(reference).collect()
     }
 
-    fn count(&mut self, table: &TableName, change: impl FnOnce(&mut Indexed)) {
+    fn count(&mut self, table: &TableName, change: impl FnOnce(&mut IndexedTable)) {
         if let Some(indexed) = self.tables.get_mut(table) {
             change(indexed);
         }
@@ -146,10 +162,12 @@ impl Index<'_, '_> {
     ) -> SpillResult<()> {
         // The log sends the whole row, so it need not be read again.
         for entry in before.into_iter().chain(after) {
-            self.settle(table, entry.key_hash())?;
+            self.clear_pending(table, entry.key_hash())?;
         }
         // Other rows without a key may have the same entry.
-        if let Some(before) = before.filter(|_| self.has_key(table)) {
+        if let Some(before) = before
+            && self.has_key(table)
+        {
             self.remove(table, before.key_hash())?;
         }
         if let Some(after) = after {
@@ -166,46 +184,47 @@ impl Index<'_, '_> {
     }
 
     fn cascade_from(&mut self, table: &TableName, old: &Entry, new: Option<&Entry>, depth: usize) -> SpillResult<()> {
-        let family = self.family;
-        for &index in family.members.get(table).map_or(&[][..], |member| &member.downward) {
-            let key = &family.keys[index];
+        let graph = self.graph;
+        for &index in graph.keys_from_children(table) {
+            let key = &graph.keys[index];
             let is_hit = new.is_none_or(|new| old.differs_in(new, &key.referenced));
             if is_hit && key.action(new.is_none()) != Action::None && old.weight(&key.referenced).is_some() {
-                self.note_doubts(index, old, new);
+                self.record_gaps(index, old, new);
                 self.cascade(index, old, new, depth)?;
             }
         }
         Ok(())
     }
 
-    fn note_doubts(&mut self, index: usize, old: &Entry, new: Option<&Entry>) {
-        let key = &self.family.keys[index];
-        let has_all_children = |indexed: &Indexed| {
+    fn record_gaps(&mut self, index: usize, old: &Entry, new: Option<&Entry>) {
+        let key = &self.graph.keys[index];
+        let has_all_children = |indexed: &IndexedTable| {
             indexed.coverage == Coverage::Full && !indexed.unindexed.iter().any(|rows| rows.may_refer_to(key, old))
         };
         if self.tables.get(&key.child).is_some_and(has_all_children) {
             return;
         }
-        for (reached, _) in self.family.reach(index, new.is_none()) {
-            self.doubts.uncovered.insert(self.family.keys[reached].child.clone());
+        for (reached, _) in self.graph.reach(index, new.is_none()) {
+            self.gaps.uncovered.insert(self.graph.keys[reached].child.clone());
         }
         // An entry of a row that is gone costs only a needless look. One that lacks a new value would hide its row
         // from the next cascade.
         let Some(new) = new else { return };
-        for (table, rows) in Unindexed::below(self.family, index, new) {
+        for (table, rows) in Unindexed::below(self.graph, index, new) {
             match self.tables.get_mut(table) {
                 Some(indexed) if indexed.unindexed.len() < MOST_UNINDEXED => indexed.unindexed.push(rows),
-                Some(_) => drop(self.doubts.spoilt.insert(table.clone())),
+                Some(_) => drop(self.gaps.incomplete.insert(table.clone())),
                 None => {}
             }
         }
     }
 
-    /// Does to the entries what the server did to the rows, and notes their keys as pending.
+    /// Does to the entries what the server did to the rows, and marks their keys as pending.
     fn cascade(&mut self, index: usize, old: &Entry, new: Option<&Entry>, depth: usize) -> SpillResult<()> {
-        let key = &self.family.keys[index];
+        let key = &self.graph.keys[index];
         let (Some(id), Some(weight)) = (self.id(&key.child), old.weight(&key.referenced)) else { return Ok(()) };
-        let (prefix, mut last) = (reference_prefix(id, key, weight), None);
+        let prefix = reference_prefix(id, key, weight);
+        let mut last = None;
         loop {
             // A new value may have the old one's weight, so the search goes on after the last entry seen.
             let references = self.map.starting_with(&prefix, last.as_deref(), CHILDREN_AT_ONCE)?;
@@ -230,31 +249,23 @@ impl Index<'_, '_> {
         depth: usize,
     ) -> SpillResult<()> {
         let action = key.action(parent.is_none());
-        let changed = (parent.is_some() || action == Action::SetNull).then(|| {
-            let mut changed = child.clone();
-            for field in &mut changed.0 {
-                let Some(nth) = key.columns.iter().position(|column| *column == field.column) else { continue };
-                match parent.and_then(|parent| parent.get(key.referenced[nth])).filter(|_| action == Action::Cascade) {
-                    Some(source) => (field.value, field.weight) = (source.value.clone(), source.weight),
-                    None => field.set_null(),
-                }
-            }
-            changed
-        });
+        let remains = parent.is_some() || action == Action::SetNull;
+        let inherits_from = if action == Action::Cascade { parent } else { None };
+        let changed = remains.then(|| with_new_reference(&child, key, inherits_from));
         self.mark_pending(&key.child, &child)?;
         if let Some(changed) = &changed {
             self.put(&key.child, changed)?;
             self.mark_pending(&key.child, changed)?;
         }
-        if depth < DEEPEST { self.cascade_from(&key.child, &child, changed.as_ref(), depth + 1) } else { Ok(()) }
+        if depth < MAX_DEPTH { self.cascade_from(&key.child, &child, changed.as_ref(), depth + 1) } else { Ok(()) }
     }
 
     /// A pending key's value is whether a look-up has taken it, and then its entry.
     fn mark_pending(&mut self, table: &TableName, entry: &Entry) -> SpillResult<()> {
-        let is_captured = self.family.members.get(table).is_some_and(|member| member.is_captured);
-        let Some(id) = self.id(table).filter(|_| is_captured) else { return Ok(()) };
+        let is_captured = self.graph.members.get(table).is_some_and(|member| member.is_captured);
+        let (Some(id), true) = (self.id(table), is_captured) else { return Ok(()) };
         if !self.has_key(table) {
-            self.doubts.keyless.insert(table.clone());
+            self.gaps.keyless.insert(table.clone());
             return Ok(());
         }
         let key = disk_key(PENDING, id, entry.key_hash());
@@ -265,13 +276,13 @@ impl Index<'_, '_> {
     }
 
     /// The key need not be read again.
-    pub fn settle(&mut self, table: &TableName, hash: u128) -> SpillResult<()> {
+    pub fn clear_pending(&mut self, table: &TableName, hash: u128) -> SpillResult<()> {
         let Some(indexed) = self.tables.get_mut(table).filter(|indexed| indexed.pending > 0) else { return Ok(()) };
         indexed.pending -= u64::from(self.map.remove(&disk_key(PENDING, indexed.id, hash))?.is_some());
         Ok(())
     }
 
-    /// Returns some pending entries, and notes that a look-up has taken them.
+    /// Returns some pending entries, and marks them as taken by a look-up.
     pub fn take_pending(&mut self, table: &TableName, most: usize) -> SpillResult<Vec<Entry>> {
         let Some(id) = self.id(table) else { return Ok(Vec::new()) };
         let mut entries = Vec::new();
@@ -283,7 +294,7 @@ impl Index<'_, '_> {
         Ok(entries)
     }
 
-    /// It is `None` if the key is not pending, and false if a cascade has reached it again since it was taken.
+    /// Returns `None` if the key is not pending, and false if a cascade has reached it again since it was taken.
     pub fn is_taken(&self, table: &TableName, hash: u128) -> SpillResult<Option<bool>> {
         let Some(id) = self.id(table) else { return Ok(None) };
         Ok(self.map.get(&disk_key(PENDING, id, hash))?.map(|value| value[0] == 1))

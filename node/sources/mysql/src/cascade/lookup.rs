@@ -3,25 +3,25 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use tailrace_change::{Batch, Cell, Change, Column, ControlEvent, Op, Result, TableSchema, Value};
+use tailrace_change::{Batch, Change, Column, ControlEvent, Op, Result, TableSchema, Value};
 
 use super::Cascades;
-use super::entry::{Entry, cell, literal};
-use super::family::ColumnId;
+use super::entry::{Entry, literal};
+use super::graph::ColumnId;
 use crate::server::Host;
 use crate::sql::quote;
 
 const KEYS_AT_ONCE: usize = 1000;
 
-/// Some pending keys of one table.
-pub struct Lookup {
+/// A look-up reads some pending keys of one table.
+pub struct KeyLookup {
     pub table: Arc<TableSchema>,
     entries: Vec<Entry>,
-    /// The clause that selects their rows.
+    /// This clause selects their rows.
     pub condition: String,
 }
 
-/// The values of an entry's key, in the key's order.
+/// Returns the values of an entry's key, in the key's order.
 fn key_values<'a>(table: &TableSchema, entry: &'a Entry) -> Option<Vec<Value<'a>>> {
     let value = |index: &usize| {
         let column = &table.columns[*index];
@@ -33,7 +33,12 @@ fn key_values<'a>(table: &TableSchema, entry: &'a Entry) -> Option<Vec<Value<'a>
 impl Cascades {
     /// Returns `None` if the keys cannot be looked up, and the table is then repaired. With `is_unicode` false, a key's
     /// text may not survive the way back to its character set.
-    pub fn begin_lookup(&mut self, table: &Arc<TableSchema>, is_unicode: bool, most: usize) -> Result<Option<Lookup>> {
+    pub fn begin_lookup(
+        &mut self,
+        table: &Arc<TableSchema>,
+        is_unicode: bool,
+        most: usize,
+    ) -> Result<Option<KeyLookup>> {
         let entries = self.edit(|index| index.take_pending(&table.name, most.min(KEYS_AT_ONCE)))?;
         let is_safe = |value: &Value| is_unicode || !matches!(value, Value::Text(text) if !text.is_ascii());
         let keys = entries.iter().map(|entry| key_values(table, entry).filter(|key| key.iter().all(is_safe)));
@@ -51,25 +56,32 @@ impl Cascades {
                 Vec::from_iter(keys.iter().map(matches)).join(" OR ")
             }
         };
-        Ok(Some(Lookup { table: table.clone(), condition: format!("WHERE {condition}"), entries }))
+        Ok(Some(KeyLookup { table: table.clone(), condition: format!("WHERE {condition}"), entries }))
     }
 
     /// `found` holds the rows that the query gave and that the log has not touched since. With `is_whole` false the
     /// query was cut short, so a key that it did not give stays pending. Returns the changes to send.
-    pub async fn end_lookup(&mut self, host: &Host, lookup: Lookup, mut found: Batch, is_whole: bool) -> Result<Batch> {
+    pub async fn end_lookup(
+        &mut self,
+        host: &Host,
+        lookup: KeyLookup,
+        mut found: Batch,
+        is_whole: bool,
+    ) -> Result<Batch> {
         let name = &lookup.table.name;
         let Some(entries) = self.entries(host, &found).await? else {
             self.give_up(name);
             return Ok(Batch::default());
         };
         let (is_sent, gone) = self.edit(|index| {
-            let (mut is_sent, mut seen) = (Vec::new(), HashSet::new());
+            let mut is_sent = Vec::new();
+            let mut seen = HashSet::new();
             for entry in &entries {
                 let hash = entry.key_hash();
                 // A row that a cascade has reached since it was read is stale already, and will be read again.
                 let is_current = index.is_taken(name, hash)? != Some(false);
                 if is_current {
-                    index.settle(name, hash)?;
+                    index.clear_pending(name, hash)?;
                     index.put(name, entry)?;
                 }
                 is_sent.push(is_current);
@@ -78,7 +90,7 @@ impl Cascades {
             let mut gone = Vec::new();
             for entry in lookup.entries.iter().filter(|entry| is_whole && !seen.contains(&entry.key_hash())) {
                 if index.is_taken(name, entry.key_hash())? == Some(true) {
-                    index.settle(name, entry.key_hash())?;
+                    index.clear_pending(name, entry.key_hash())?;
                     index.remove(name, entry.key_hash())?;
                     gone.push(entry);
                 }
@@ -91,7 +103,7 @@ impl Cascades {
         self.add_deletes(&mut found, &lookup.table, &gone);
         found.changes.extend(reads);
         if !found.changes.is_empty() {
-            found.notes.push((0, ControlEvent::Cascaded));
+            found.events.push((0, ControlEvent::Cascaded));
         }
         Ok(found)
     }
@@ -102,24 +114,16 @@ impl Cascades {
         }
         let keys_only = batch.add_table(&self.keys_only(table));
         for key in gone.iter().filter_map(|entry| key_values(table, entry)) {
-            let first_cell = batch.cells.len();
-            batch.cells.resize(first_cell + table.columns.len(), Cell::Null);
-            for (column, value) in table.key.iter().zip(key) {
-                batch.cells[first_cell + column] = cell(value, batch);
+            batch.changes.push(Change::new(Op::Delete, keys_only, 0, batch.cells.len() as u32));
+            for column in 0..table.columns.len() {
+                let nth = table.key.iter().position(|key_column| *key_column == column);
+                batch.add_value(nth.map_or(Value::Null, |nth| key[nth]));
             }
-            let first_cell = first_cell as u32;
-            batch.changes.push(Change {
-                op: Op::Delete,
-                is_repeat: false,
-                table: keys_only,
-                origin: 0,
-                row: 0,
-                first_cell,
-            });
         }
     }
 
-    /// The version of a table in which all but the key may be NULL. It is kept, since sinks compile a plan for each.
+    /// Returns the version of a table in which all but the key may be NULL. It is kept, since sinks compile a plan for
+    /// each version.
     fn keys_only(&mut self, table: &TableSchema) -> Arc<TableSchema> {
         let loosen = |(index, column): (usize, &Column)| Column {
             nullable: column.nullable || !table.key.contains(&index),

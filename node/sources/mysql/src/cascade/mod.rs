@@ -12,7 +12,7 @@
 mod coverage;
 mod ddl;
 mod entry;
-mod family;
+mod graph;
 mod hidden;
 mod index;
 mod lookup;
@@ -24,10 +24,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use entry::{Entry, Layout, Unweighed};
-use family::{Action, ColumnId, Family};
+use graph::{Action, ColumnId, ForeignKeyGraph};
 pub use hidden::missing_grants;
-use index::{Coverage, Doubts, Index, Indexed};
-pub use lookup::Lookup;
+use index::{Coverage, CoverageGaps, Index, IndexedTable};
+pub use lookup::KeyLookup;
 pub use refill::Refill;
 use tailrace_change::{Batch, Change, Error, Op, Result, TableName, TableSchema};
 use tailrace_connector::TaskContext;
@@ -40,8 +40,8 @@ use crate::server::{Host, Session};
 const MOST_QUEUED: usize = 2000;
 const LONGEST_IDLE: Duration = Duration::from_secs(30);
 
-/// Something that the log has shown, in its order.
-enum Step {
+/// These events wait in the log's order until the index follows them.
+enum LogEvent {
     Row {
         table: Arc<TableSchema>,
         before: Option<Entry>,
@@ -53,26 +53,26 @@ enum Step {
     /// The table is known to have no rows.
     Emptied(TableName),
     /// Rows of the table have changed in a way that the index cannot follow.
-    Doubt(TableName),
+    Invalidate(TableName),
 }
 
-/// One task's, across its restarts.
+/// A task keeps this across its restarts.
 #[derive(Default)]
 pub struct Cascades {
-    family: Family,
-    /// Where the binlog ended when the family was read. It is `None` once the log has passed DDL after that.
+    graph: ForeignKeyGraph,
+    /// The binlog ended here when the graph was read. DDL after that clears it.
     read_at: Option<BinlogPosition>,
-    has_read_family: bool,
-    /// Tables made since the family was read.
+    has_read_graph: bool,
+    /// These tables were made since the graph was read.
     created: BTreeSet<TableName>,
     layouts: HashMap<u64, Option<Arc<Layout>>>,
     keys_only: HashMap<TableName, Arc<TableSchema>>,
-    queue: Vec<Step>,
-    /// Without it, cascades are only reported.
+    queue: Vec<LogEvent>,
+    /// The index is kept in this folder. Without one, cascades are only reported.
     folder: Option<PathBuf>,
-    scratch: Option<SpillMap>,
-    tables: HashMap<TableName, Indexed>,
-    /// While it is false no table awaits a look-up, which spares each transaction a look at them all.
+    spill: Option<SpillMap>,
+    tables: HashMap<TableName, IndexedTable>,
+    /// While this is false no table awaits a look-up, which spares each transaction a look at them all.
     has_lookups: bool,
     last_id: u32,
     garbage: u64,
@@ -81,66 +81,69 @@ pub struct Cascades {
     reported: BTreeSet<TableName>,
     /// The stream has yet to be told of these.
     changed: BTreeSet<TableName>,
-    /// Nor has it been told of these, which lie below a [hidden] parent.
+    /// The stream has yet to be told of these too, which lie below a [hidden] parent.
     diverged: BTreeMap<TableName, Error>,
-    /// The position that the index stands at, unless it has changed since that was sent.
+    /// The index stands at this position. A change to the index clears it.
     sent_at: Option<String>,
-    /// The connection on which text is weighed, and when it was last used.
+    /// Text is weighed on this connection, which was last used at this time.
     session: Option<(Session, Instant)>,
 }
 
 impl Cascades {
     /// Keeps the index only if the task goes on exactly where it stands. `pending` are the position's tables.
     pub fn resume(&mut self, task: &TaskContext, position: Option<&str>, pending: &BTreeSet<TableName>) {
-        // The batches of one look-up after another have the same position, which so does not say how many were stored.
+        // Successive look-ups send the same position, so it does not say how many of them were stored.
         if position.is_none() || self.sent_at.as_deref() != position || !pending.is_empty() {
             *self = Self { changed: pending.clone(), ..Self::default() };
         }
         self.folder = task.follows_cascades.then(|| task.spill_dir.clone());
-        (self.read_at, self.session) = (None, None);
+        self.read_at = None;
+        self.session = None;
     }
 
     pub fn is_empty(&self) -> bool {
-        self.family.keys.is_empty()
+        self.graph.keys.is_empty()
     }
 
     pub fn watches(&self, table: &TableName) -> bool {
-        !self.is_empty() && self.family.members.contains_key(table)
+        !self.is_empty() && self.graph.members.contains_key(table)
     }
 
     pub fn is_stale(&self) -> bool {
         self.read_at.is_none()
     }
 
-    /// Takes note of the changes of one rows event of a watched table.
-    pub fn note_rows(&mut self, batch: &Batch, changes: &[Change], cascades: bool) {
+    /// Records the changes of one rows event of a watched table.
+    pub fn record_rows(&mut self, batch: &Batch, changes: &[Change], cascades: bool) {
         let Some(table) = changes.first().map(|change| batch.table(change)) else { return };
         let indexed = self.tables.get(&table.name).filter(|indexed| indexed.coverage != Coverage::None);
-        let (is_indexed, has_pending) = (indexed.is_some(), indexed.is_some_and(|indexed| indexed.pending > 0));
-        let is_parent = cascades && self.family.members.get(&table.name).is_some_and(|it| !it.downward.is_empty());
+        let is_indexed = indexed.is_some();
+        let has_pending = indexed.is_some_and(|indexed| indexed.pending > 0);
+        let is_parent =
+            cascades && self.graph.members.get(&table.name).is_some_and(|it| !it.keys_from_children.is_empty());
         if !is_indexed && self.queue.is_empty() && (!is_parent || changes[0].op == Op::Insert) {
             return;
         }
         self.sent_at = None;
-        let Some(layout) = self.layout(table) else { return self.queue.push(Step::Doubt(table.name.clone())) };
+        let Some(layout) = self.layout(table) else { return self.queue.push(LogEvent::Invalidate(table.name.clone())) };
         for change in changes.iter().filter(|change| !change.is_repeat) {
             let (before, after) = (batch.before(change), batch.after(change));
             // An update that leaves the entry as it is matters only if it makes a look-up needless.
             if has_pending || before.zip(after).is_none_or(|(before, after)| layout.differs(before, after)) {
                 let [before, after] = [before, after].map(|row| row.map(|row| layout.entry(row)));
-                self.queue.push(Step::Row { table: table.clone(), before, after, cascades });
+                self.queue.push(LogEvent::Row { table: table.clone(), before, after, cascades });
             }
         }
     }
 
     /// A session has logged only some columns of a watched table's rows.
-    pub fn note_unreadable(&mut self, name: &TableName) {
-        self.queue.push(Step::Doubt(name.clone()));
+    pub fn record_unreadable(&mut self, name: &TableName) {
+        self.queue.push(LogEvent::Invalidate(name.clone()));
     }
 
-    /// The rows that were noted of the open transaction did not happen.
-    pub fn note_rollback(&mut self) {
-        self.queue.extend(self.family.members.keys().cloned().map(Step::Forget));
+    /// The rows that were recorded of the open transaction did not happen.
+    pub fn record_rollback(&mut self) {
+        self.queue.extend(self.graph.members.keys().cloned().map(LogEvent::Forget));
     }
 
     fn layout(&mut self, table: &TableSchema) -> Option<Arc<Layout>> {
@@ -148,7 +151,7 @@ impl Cascades {
         if self.layouts.len() > MOST_LAYOUTS {
             self.layouts.clear();
         }
-        let member = self.family.members.get(&table.name)?;
+        let member = self.graph.members.get(&table.name)?;
         self.layouts.entry(table.version).or_insert_with(|| Layout::of(table, member).map(Arc::new)).clone()
     }
 
@@ -156,36 +159,39 @@ impl Cascades {
         self.queue.len() >= MOST_QUEUED
     }
 
-    /// Whether the stream has something to hear of, which a flush will tell it.
-    pub fn has_news(&self) -> bool {
+    /// Says whether a flush has something to apply to the index, or to tell the stream.
+    pub fn has_unsent(&self) -> bool {
         !self.queue.is_empty() || !self.changed.is_empty() || !self.diverged.is_empty()
     }
 
     /// Brings the index up to the log.
     pub async fn apply(&mut self, host: &Host) -> Result<()> {
-        let mut steps = std::mem::take(&mut self.queue);
-        let entries = steps.iter_mut().flat_map(|step| match step {
-            Step::Row { table, before, after, .. } => {
+        let mut events = std::mem::take(&mut self.queue);
+        let entries = events.iter_mut().flat_map(|event| match event {
+            LogEvent::Row { table, before, after, .. } => {
                 [before.as_mut(), after.as_mut()].map(|entry| entry.map(|entry| (&table.name, entry)))
             }
             _ => [None, None],
         });
         self.weigh(host, entries.flatten().collect()).await?;
-        for run in steps.chunk_by(|a, b| matches!((a, b), (Step::Row { .. }, Step::Row { .. }))) {
+        for run in events.chunk_by(|a, b| matches!((a, b), (LogEvent::Row { .. }, LogEvent::Row { .. }))) {
             match &run[0] {
-                Step::Row { .. } => self.follow_rows(run)?,
-                Step::Forget(name) => self.forget(name),
-                Step::Emptied(name) => self.empty(name),
-                Step::Doubt(name) => self.doubt(name),
+                LogEvent::Row { .. } => self.follow_rows(run)?,
+                LogEvent::Forget(name) => self.forget(name),
+                LogEvent::Emptied(name) => self.empty(name),
+                LogEvent::Invalidate(name) => self.invalidate(name),
             }
         }
         Ok(())
     }
 
     async fn weigh(&mut self, host: &Host, entries: Vec<(&TableName, &mut Entry)>) -> Result<()> {
+        if self.folder.is_none() {
+            return Ok(());
+        }
         let mut unweighed = Unweighed::default();
-        for (name, entry) in entries.into_iter().filter(|_| self.folder.is_some()) {
-            if let Some(member) = self.family.members.get(name) {
+        for (name, entry) in entries {
+            if let Some(member) = self.graph.members.get(name) {
                 unweighed.add(entry, member);
             }
         }
@@ -202,32 +208,40 @@ impl Cascades {
         Ok(())
     }
 
-    fn follow_rows(&mut self, steps: &[Step]) -> Result<()> {
-        let rows = steps.iter().filter_map(|step| match step {
-            Step::Row { table, before, after, cascades } => Some((table, before.as_ref(), after.as_ref(), *cascades)),
+    fn follow_rows(&mut self, events: &[LogEvent]) -> Result<()> {
+        let rows = events.iter().filter_map(|event| match event {
+            LogEvent::Row { table, before, after, cascades } => {
+                Some((table, before.as_ref(), after.as_ref(), *cascades))
+            }
             _ => None,
         });
         if self.folder.is_none() {
             for (table, before, after, _) in rows.filter(|(.., cascades)| *cascades) {
-                before.into_iter().for_each(|before| self.report_children(&table.name, before, after));
+                if let Some(before) = before {
+                    self.report_children(&table.name, before, after);
+                }
             }
             return Ok(());
         }
-        rows.clone().for_each(|(table, ..)| self.learn_key(table));
+        for (table, ..) in rows.clone() {
+            self.learn_key(table);
+        }
         self.edit(|index| {
-            rows.into_iter()
-                .try_for_each(|(table, before, after, cascades)| index.follow(&table.name, before, after, cascades))
+            for (table, before, after, cascades) in rows {
+                index.follow(&table.name, before, after, cascades)?;
+            }
+            Ok(())
         })
     }
 
     fn report_children(&mut self, table: &TableName, before: &Entry, after: Option<&Entry>) {
-        let family = &self.family;
-        for &index in family.members.get(table).map_or(&[][..], |member| &member.downward) {
-            let key = &family.keys[index];
+        let graph = &self.graph;
+        for &index in graph.keys_from_children(table) {
+            let key = &graph.keys[index];
             let is_hit = after.is_none_or(|after| before.differs_in(after, &key.referenced));
             if is_hit && key.action(after.is_none()) != Action::None {
-                let reached = family.reach(index, after.is_none());
-                self.changed.extend(reached.into_iter().map(|(index, _)| family.keys[index].child.clone()));
+                let reached = graph.reach(index, after.is_none());
+                self.changed.extend(reached.into_iter().map(|(index, _)| graph.keys[index].child.clone()));
             }
         }
     }
@@ -241,17 +255,21 @@ impl Cascades {
 
     fn edit<T>(&mut self, work: impl FnOnce(&mut Index) -> SpillResult<T>) -> Result<T> {
         self.sent_at = None;
-        let scratch = match &mut self.scratch {
-            Some(scratch) => scratch,
+        let spill = match &mut self.spill {
+            Some(spill) => spill,
             none => none.insert(SpillMap::new(self.folder.as_deref().unwrap_or(".".as_ref()))?),
         };
-        let mut doubts = Doubts::default();
-        let (family, tables) = (&self.family, &mut self.tables);
-        let outcome = scratch.edit(|map| work(&mut Index { map, family, tables, doubts: &mut doubts }))?;
-        self.has_lookups = self.tables.values().any(Indexed::awaits_lookup);
-        doubts.spoilt.iter().for_each(|name| self.fill_anew(name));
-        doubts.uncovered.iter().for_each(|name| self.report_uncovered(name));
-        self.changed.extend(doubts.keyless);
+        let mut gaps = CoverageGaps::default();
+        let (graph, tables) = (&self.graph, &mut self.tables);
+        let outcome = spill.edit(|map| work(&mut Index { map, graph, tables, gaps: &mut gaps }))?;
+        self.has_lookups = self.tables.values().any(IndexedTable::awaits_lookup);
+        for name in &gaps.incomplete {
+            self.fill_anew(name);
+        }
+        for name in &gaps.uncovered {
+            self.report_uncovered(name);
+        }
+        self.changed.extend(gaps.keyless);
         Ok(outcome)
     }
 
@@ -259,7 +277,7 @@ impl Cascades {
         !self.unfilled.is_empty() || self.has_lookups && self.awaiting_lookup().next().is_some()
     }
 
-    /// The tables that have keys to read again, or rows to add to the index.
+    /// Returns the tables that have keys to read again, or rows to add to the index.
     pub fn awaiting_lookup(&self) -> impl Iterator<Item = &TableName> {
         self.tables.iter().filter(|(_, indexed)| indexed.awaits_lookup()).map(|(name, _)| name)
     }
@@ -272,17 +290,17 @@ impl Cascades {
         self.tables.iter().filter(|(_, indexed)| indexed.pending > 0).map(|(name, _)| name)
     }
 
-    /// The tables whose cascades would be lost with the index.
+    /// Returns the tables whose cascades would be lost with the index.
     pub fn unsent(&self) -> BTreeSet<TableName> {
         self.pending().chain(&self.changed).cloned().collect()
     }
 
-    /// The tables that a cascade may have changed in ways that no look-up will find.
+    /// Returns the tables that a cascade may have changed in ways that no look-up will find.
     pub fn take_changed(&mut self) -> BTreeSet<TableName> {
         std::mem::take(&mut self.changed)
     }
 
-    pub fn note_sent(&mut self, position: &str) {
-        self.sent_at = (!self.tables.is_empty() && !self.has_news()).then(|| position.to_owned());
+    pub fn record_sent(&mut self, position: &str) {
+        self.sent_at = (!self.tables.is_empty() && !self.has_unsent()).then(|| position.to_owned());
     }
 }

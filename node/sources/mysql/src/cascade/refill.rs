@@ -10,13 +10,13 @@ use tailrace_change::{Batch, Result, TableName, TableSchema};
 
 use super::Cascades;
 use super::entry::{Entry, Field, literal};
-use super::family::{Action, ColumnId, Family, ForeignKey};
+use super::graph::{Action, ColumnId, ForeignKey, ForeignKeyGraph};
 use crate::server::Host;
 use crate::sql::quote;
 
 const VALUES_AT_ONCE: usize = 200;
 
-/// The values that some of a child's columns have in the rows that the index may lack.
+/// The rows that the index may lack have these values in some of a child's columns.
 #[derive(Debug, Clone)]
 pub struct Unindexed(Vec<Field>);
 
@@ -31,25 +31,26 @@ impl Unindexed {
     }
 
     /// Returns the rows that a parent's new values may have reached through the key, in each table below it.
-    pub fn below<'a>(family: &'a Family, key: usize, parent: &Entry) -> Vec<(&'a TableName, Self)> {
+    pub fn below<'a>(graph: &'a ForeignKeyGraph, key: usize, parent: &Entry) -> Vec<(&'a TableName, Self)> {
         let mut seen = HashSet::new();
-        let (mut reached, mut open) = (Vec::new(), vec![(key, parent.0.clone())]);
+        let mut reached = Vec::new();
+        let mut open = vec![(key, parent.0.clone())];
         while let Some((index, fields)) = open.pop() {
-            let key = &family.keys[index];
+            let key = &graph.keys[index];
             let rows = Self::inherited(key, &fields);
             // A reference that has become NULL refers to nothing, so no later cascade can miss its row.
             let has_value = key.on_update == Action::Cascade && rows.0.iter().any(|field| !field.is_null());
             if !has_value || !seen.insert((index, Vec::from_iter(rows.0.iter().map(|field| field.column)))) {
                 continue;
             }
-            let downward = family.members.get(&key.child).map_or(&[][..], |child| &child.downward);
-            open.extend(downward.iter().map(|lower| (*lower, rows.0.clone())));
+            let keys_from_children = graph.keys_from_children(&key.child);
+            open.extend(keys_from_children.iter().map(|lower| (*lower, rows.0.clone())));
             reached.push((&key.child, rows));
         }
         reached
     }
 
-    /// Whether some of these rows may be the children of this parent.
+    /// Says whether some of these rows may be the children of this parent.
     pub fn may_refer_to(&self, key: &ForeignKey, parent: &Entry) -> bool {
         let children = Self::inherited(key, &parent.0);
         let conflicts = |ours: &Field| children.0.iter().any(|it| it.column == ours.column && it.weight != ours.weight);
@@ -57,11 +58,11 @@ impl Unindexed {
     }
 }
 
-/// A query for some of a table's unindexed rows.
+/// A refill is a query for some of a table's unindexed rows.
 pub struct Refill {
     pub table: TableName,
     pub condition: String,
-    /// The table's id in the index, and how many of its oldest values the query covers.
+    /// The table has this id in the index, and the query covers `count` of its oldest values.
     id: u32,
     count: usize,
 }
@@ -93,9 +94,12 @@ impl Cascades {
             return Some(format!("{} IS NULL", quote(&column.name)));
         }
         // In other character sets, text may not survive the way back from Unicode.
-        let collation = self.family.members.get(&table.name)?.columns.get(&field.column)?;
+        let collation = self.graph.members.get(&table.name)?.columns.get(&field.column)?;
         let is_unicode = collation.as_ref().is_some_and(|it| it.charset.starts_with("utf8") || it.charset == "latin1");
-        let value = field.decode(&column.kind).filter(|_| is_unicode || field.text().is_none_or(str::is_ascii))?;
+        if !is_unicode && field.text().is_some_and(|text| !text.is_ascii()) {
+            return None;
+        }
+        let value = field.decode(&column.kind)?;
         Some(format!("{} = {}", quote(&column.name), literal(value)))
     }
 

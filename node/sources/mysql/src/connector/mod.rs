@@ -28,7 +28,6 @@ impl SourceType for MysqlConfig {
         let requirements = setup.requirements;
         self.needs_keys = requirements.needs_keys;
         self.unused_columns = requirements.unused_columns.clone();
-        self.hidden_keys = requirements.hidden_keys.clone();
         if let Some(mapped) = &requirements.tables {
             if !self.tables.is_empty() {
                 return Err("[table_mappings] chooses the tables; remove source.tables".into());

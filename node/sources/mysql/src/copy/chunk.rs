@@ -1,16 +1,20 @@
-//! The queries that read a table.
+//! These queries read a table.
 
+use std::time::Duration;
+
+use async_trait::async_trait;
 use mysql_async::prelude::Queryable;
 use mysql_async::{BinaryProtocol, QueryResult, Row};
-use tailrace_change::{Batch, Change, Error, Op, Result, SourceInfo, now_micros};
+use tailrace_change::{Batch, Change, Error, ErrorKind, Op, Result, SourceInfo, now_micros};
+use tailrace_copy::{Chunk, ChunkSize, Key, KeyRange, RowStream};
 
 use super::definition::Definition;
-use super::key::{Key, Order, in_order, midpoint, order_by};
-use super::state::KeyRange;
+use super::key::{Order, in_order, midpoint, order_by};
+use crate::connector::add_source_values;
 use crate::executed_set::BinlogPosition;
 use crate::server::{Flavor, Host, Session};
 
-/// How many chunks a range must hold to be worth a second connection.
+/// A range must hold this many chunks to be worth a second connection.
 const CHUNKS_IN_A_SPLIT: u64 = 8;
 
 /// Text comes as it is stored, to be converted by the same code as the binlog's. Where a key is a column's prefix the
@@ -35,66 +39,45 @@ pub async fn connect(host: &Host, flavor: Flavor) -> Result<Session> {
     Ok(session)
 }
 
-#[derive(Clone, Copy)]
-pub struct Size {
-    pub rows: usize,
-    pub bytes: usize,
-}
-
-pub struct Chunk {
-    pub batch: Batch,
-    /// The last row's key, if the range may hold more.
-    pub next: Option<Key>,
-}
-
-/// A query's rows, taken a batch at a time.
-pub struct Scan<'a> {
+/// The rows of a running query are taken a batch at a time.
+pub struct RowQuery<'a> {
     rows: QueryResult<'a, 'static, BinaryProtocol>,
     definition: &'a Definition,
-    log_position: &'a BinlogPosition,
+    /// The log is held here, so the rows are said to stand here.
+    log_position: BinlogPosition,
     host: Host,
-    patience: std::time::Duration,
+    timeout: Duration,
 }
 
-impl<'a> Scan<'a> {
+impl<'a> RowQuery<'a> {
     pub async fn start(
         session: &'a mut Session,
         definition: &'a Definition,
         clauses: &str,
-        log_position: &'a BinlogPosition,
+        log_position: &BinlogPosition,
     ) -> Result<Self> {
-        let (host, patience) = (session.host.clone(), session.patience());
-        // Prepared, since only the binary protocol gives every digit of a FLOAT.
+        let host = session.host.clone();
+        let timeout = session.slow_query_timeout();
+        // The query is prepared, since only the binary protocol gives every digit of a FLOAT.
         let query = session.conn.exec_iter(format!("{} {clauses}", definition.select), ());
-        Ok(Self { rows: host.within(patience, "read it", query).await?, definition, log_position, host, patience })
+        let rows = host.within(timeout, "read it", query).await?;
+        Ok(Self { rows, definition, log_position: log_position.clone(), host, timeout })
     }
 
-    /// The next rows and, unless the query has ended, the last of them.
-    pub async fn next(&mut self, size: Size) -> Result<(Batch, Option<Row>)> {
+    /// Returns the next rows and, unless the query has ended, the last of them.
+    pub async fn next(&mut self, size: ChunkSize) -> Result<(Batch, Option<Row>)> {
         let mut batch = Batch::default();
         let file = batch.add_text(&self.log_position.file);
-        let origin = batch.add_origin(SourceInfo {
-            micros: now_micros(),
-            file,
-            offset: self.log_position.offset,
-            ..SourceInfo::default()
-        });
+        let values = add_source_values(&mut batch, 0, file, self.log_position.offset, None);
+        let origin =
+            batch.add_origin(SourceInfo { commit_micros: Some(now_micros()), values, ..SourceInfo::default() });
         let table = batch.add_table(&self.definition.table);
         let reading = async {
             while let Some(row) = self.rows.next().await? {
-                batch.changes.push(Change {
-                    op: Op::Read,
-                    is_repeat: false,
-                    table,
-                    origin,
-                    row: 0,
-                    first_cell: batch.cells.len() as u32,
-                });
+                batch.changes.push(Change::new(Op::Read, table, origin, batch.cells.len() as u32));
                 if self.definition.add_cells(&row, &mut batch).is_none() {
-                    return Ok(Err(Error::passing(
-                        "a value is not of its column's type",
-                        "The copy reads the definition again.",
-                    )));
+                    let fix = "The copy reads the definition again.";
+                    return Ok(Err(Error::new(ErrorKind::Interrupted, "a value is not of its column's type", fix)));
                 }
                 if batch.changes.len() >= size.rows || batch.size() >= size.bytes {
                     return Ok(Ok(Some(row)));
@@ -102,12 +85,20 @@ impl<'a> Scan<'a> {
             }
             Ok(Ok(None))
         };
-        let last = self.host.within(self.patience, "read it", reading).await??;
+        let last = self.host.within(self.timeout, "read it", reading).await??;
         Ok((batch, last))
     }
 
     pub async fn finish(self) -> Result<()> {
-        self.host.within(self.patience, "read it", self.rows.drop_result()).await
+        self.host.within(self.timeout, "read it", self.rows.drop_result()).await
+    }
+}
+
+#[async_trait]
+impl RowStream for RowQuery<'_> {
+    async fn next_batch(&mut self, size: ChunkSize) -> Result<(Batch, bool)> {
+        let (batch, last) = self.next(size).await?;
+        Ok((batch, last.is_some()))
     }
 }
 
@@ -115,33 +106,29 @@ pub async fn read(
     session: &mut Session,
     definition: &Definition,
     range: &KeyRange,
-    size: Size,
+    size: ChunkSize,
     log_position: &BinlogPosition,
 ) -> Result<Chunk> {
-    let key = &definition.key;
-    let clauses = format!("{} LIMIT {}", in_order(key, range), size.rows);
-    let mut scan = Scan::start(session, definition, &clauses, log_position).await?;
-    let (batch, last) = scan.next(size).await?;
-    scan.finish().await?;
-    let next = last.map(|row| {
-        key.iter().zip(&definition.key_places).map(|(column, log_position)| column.part(&row[*log_position])).collect()
-    });
-    Ok(Chunk { batch, next })
+    let clauses = format!("{} LIMIT {}", in_order(&definition.key, range), size.rows);
+    let mut query = RowQuery::start(session, definition, &clauses, log_position).await?;
+    let (batch, last) = query.next(size).await?;
+    query.finish().await?;
+    Ok(Chunk { batch, next: last.map(|row| definition.cursor_at(&row)) })
 }
 
-/// The table's last key. Rows after it can only come later, and so through the log.
 pub async fn last_key(session: &mut Session, definition: &Definition) -> Result<Option<Key>> {
     find_key(session, definition, &format!("ORDER BY {} LIMIT 1", order_by(&definition.key, true))).await
 }
 
-/// A bound inside a range that is long enough for two connections.
+/// Returns a bound inside a range that is long enough for two connections.
 pub async fn split(
     session: &mut Session,
     definition: &Definition,
     range: &KeyRange,
     chunk_rows: usize,
 ) -> Result<Option<Key>> {
-    let (key, least) = (&definition.key, chunk_rows as u64 * CHUNKS_IN_A_SPLIT);
+    let key = &definition.key;
+    let least = chunk_rows as u64 * CHUNKS_IN_A_SPLIT;
     if key[0].order == Order::Integer && (key.len() == 1 || midpoint(range, least).is_some()) {
         return Ok(midpoint(range, least));
     }
@@ -152,6 +139,7 @@ pub async fn split(
 async fn find_key(session: &mut Session, definition: &Definition, clauses: &str) -> Result<Option<Key>> {
     let expressions: Vec<_> = definition.key.iter().map(|column| column.expression()).collect();
     let sql = format!("SELECT {} FROM {} {clauses}", expressions.join(", "), definition.from);
-    let row: Option<Row> = session.host.within(session.patience(), "read it", session.conn.exec_first(sql, ())).await?;
+    let row: Option<Row> =
+        session.host.within(session.slow_query_timeout(), "read it", session.conn.exec_first(sql, ())).await?;
     Ok(row.map(|row| definition.key.iter().zip(row.unwrap()).map(|(column, value)| column.part(&value)).collect()))
 }

@@ -1,41 +1,46 @@
-//! A table as the server describes it now, and its rows as a query returns them. Both must come out just as they would
-//! from the binlog.
+//! Reads a table's definition from the server. It must come out just as it would from the binlog.
 
 use std::sync::Arc;
 
-use mysql_async::{Row, Value};
-use tailrace_change::{Batch, Cell, Column, DataType, Error, LocalDateTime, Result, TableName, TableSchema};
+use mysql_async::Row;
+use tailrace_change::{Batch, Column, DataType, Error, ErrorKind, Result, TableName, TableSchema};
+use tailrace_copy::Key;
 
+use super::cell::cell;
+use super::column::{ColumnInfo, data_type, order};
 use super::key::{KeyColumn, Order, sort_text_by_bytes};
-use crate::decode::{Charset, CharsetRegistry, Reader, compact_json, normalize_decimal};
+use crate::decode::{Charset, CharsetRegistry};
 use crate::server::{Session, is_denied, sees_all_columns};
 use crate::sql::{quote, quote_table, text_literal};
+
+const DOING: &str = "read its definition";
 
 pub struct Definition {
     pub table: Arc<TableSchema>,
     pub key: Vec<KeyColumn>,
-    /// Changes whenever the key's order might.
+    /// The signature changes whenever the key's order might.
     pub key_signature: String,
-    /// The columns, then the key's expressions where those differ, and the table.
+    /// This query selects the columns, and then the key's expressions where those differ.
     pub select: String,
     pub from: String,
-    /// Where each key column's value is in a selected row.
-    pub key_places: Vec<usize>,
+    /// A selected row has the key's values at these indexes.
+    key_places: Vec<usize>,
     charsets: Vec<Charset>,
 }
 
-/// Name, data type, column type, nullable, key role, precision, scale, fraction digits, character set, collation.
-type Described =
-    (String, String, String, String, String, Option<u64>, Option<u64>, Option<u8>, Option<String>, Option<String>);
+/// A part of the key is the column at this index.
+struct IndexPart {
+    column: usize,
+    descending: bool,
+}
 
 impl Definition {
-    /// `None` if there is no such table.
+    /// Returns `None` if there is no such table.
     pub async fn read(session: &mut Session, registry: &CharsetRegistry, name: &TableName) -> Result<Option<Self>> {
-        let doing = "read its definition";
         let this_table =
             format!("TABLE_SCHEMA = {} AND TABLE_NAME = {}", text_literal(&name.database), text_literal(&name.table));
         let sql = format!("SELECT TABLE_TYPE FROM information_schema.TABLES WHERE {this_table}");
-        let is_versioned = match session.query_patiently::<String>(doing, &sql).await?.first().map(String::as_str) {
+        let is_versioned = match session.query_slow::<String>(DOING, &sql).await?.first().map(String::as_str) {
             Some("BASE TABLE") => false,
             Some("SYSTEM VERSIONED") => true,
             Some(_) => return Ok(None),
@@ -43,117 +48,90 @@ impl Definition {
             None if is_denied(session, name).await? => return Err(lacks_grant(session, name, "it")),
             None => return Ok(None),
         };
-        let config = session.host.login.config.clone();
         let unreadable = unreadable_columns(session, name, &this_table).await?;
-        let sql = format!(
-            "SELECT COLUMN_NAME, DATA_TYPE, COLUMN_TYPE, IS_NULLABLE, COLUMN_KEY, NUMERIC_PRECISION, NUMERIC_SCALE, \
-             DATETIME_PRECISION, CHARACTER_SET_NAME, COLLATION_NAME FROM information_schema.COLUMNS WHERE {this_table} \
-             ORDER BY ORDINAL_POSITION"
-        );
-        let mut described: Vec<Described> = session.query_patiently(doing, &sql).await?;
+        let mut described = ColumnInfo::read_all(session, DOING, &this_table).await?;
         let period = format!(
             "SELECT COLUMN_NAME FROM information_schema.COLUMNS WHERE {this_table} AND GENERATION_EXPRESSION = 'ROW END'"
         );
-        let hides_period = is_versioned && session.query_patiently::<String>(doing, &period).await?.is_empty();
+        let hides_period = is_versioned && session.query_slow::<String>(DOING, &period).await?.is_empty();
         if hides_period {
-            described.extend(["row_start", "row_end"].map(period_column));
+            described.extend(["row_start", "row_end"].map(ColumnInfo::period));
         }
-        let indexes: Vec<Row> =
-            session.query_patiently(doing, &format!("SHOW INDEX FROM {}", quote_table(name))).await?;
+        let indexes: Vec<Row> = session.query_slow(DOING, &format!("SHOW INDEX FROM {}", quote_table(name))).await?;
 
-        let (mut columns, mut charsets, mut selected) = (Vec::new(), Vec::new(), Vec::new());
-        for column in &described {
-            let is_needed = column.4 == "PRI" || !config.omits(name, &column.0);
-            let (kind, is_unreadable) = (kind(column), unreadable.contains(&column.0));
-            if is_needed && is_unreadable {
-                return Err(lacks_grant(session, name, &format!("its column {}", column.0)));
-            } else if column.2.contains("mariadb-5.3") {
-                return Err(Error::lasting(
-                    format!("column {} has an old storage format, which the binlog does not describe", column.0),
-                    "Rebuild the table with ALTER TABLE ... FORCE, or add it to source.exclude_tables.",
-                ));
-            } else if is_needed && kind.is_none() {
-                return Err(Error::lasting(
-                    format!("column {} has the type {}, which cannot be copied", column.0, column.2),
-                    "Change the column's type, or add the table to source.exclude_tables.",
-                ));
-            }
-            let is_null = is_unreadable || kind.is_none();
-            selected.push(if is_null { "NULL".into() } else { quote(&column.0) });
-            let nullable = is_null || column.3 == "YES";
-            columns.push(Column { name: column.0.clone(), kind: kind.unwrap_or(DataType::Bytes), nullable });
-            charsets.push(registry.by_name(&session.host, column.8.as_deref().unwrap_or("binary")).await?);
+        let mut columns = Vec::new();
+        let mut charsets = Vec::new();
+        let mut selected = Vec::new();
+        for info in &described {
+            let (column, expression) = select_column(session, name, info, unreadable.contains(&info.name))?;
+            columns.push(column);
+            selected.push(expression);
+            charsets.push(registry.by_name(&session.host, info.charset.as_deref().unwrap_or("binary")).await?);
         }
 
         // The server lists the primary key first, or the unique index that stands in for it.
-        let text = |row: &Row, name: &str| row.get_opt::<String, _>(name).and_then(Result::ok).unwrap_or_default();
-        let first_index = indexes.iter().take_while(|row| text(row, "Key_name") == text(&indexes[0], "Key_name"));
-        let parts: Option<Vec<(usize, bool)>> = first_index
-            .map(|row| {
-                described
-                    .iter()
-                    .position(|column| column.0 == text(row, "Column_name") && column.4 == "PRI")
-                    .zip(Some(text(row, "Collation") == "D"))
-            })
-            .collect();
-        let has_key = described.iter().any(|column| column.4 == "PRI");
-        let has_primary = indexes.first().is_some_and(|first| text(first, "Key_name") == "PRIMARY");
-        let mut parts = parts.unwrap_or_default();
-        if parts.is_empty() && (has_key || has_primary) && is_denied(session, name).await? {
+        let index_name = indexes.first().map(|row| text(row, "Key_name")).unwrap_or_default();
+        let mut parts = key_parts(&indexes, &index_name, &described);
+        let has_key = described.iter().any(|info| info.is_primary) || index_name == "PRIMARY";
+        if parts.is_empty() && has_key && is_denied(session, name).await? {
             return Err(lacks_grant(session, name, "all columns of its key"));
         }
         if hides_period && !parts.is_empty() {
-            parts.push((described.len() - 1, false));
+            parts.push(IndexPart { column: described.len() - 1, descending: false });
         }
-        let prefix = |nth: usize| {
-            let part = indexes.get(nth).filter(|part| text(part, "Key_name") == text(&indexes[0], "Key_name"))?;
-            text(part, "Sub_part").parse().ok().map(|length| Order::Prefix { length })
-        };
-        let mut key: Vec<_> = (parts.iter())
-            .enumerate()
-            .map(|(nth, &(index, descending))| KeyColumn {
-                name: columns[index].name.clone(),
-                order: prefix(nth).unwrap_or_else(|| order(&columns[index].kind, &described[index])),
-                descending,
-            })
-            .collect();
+        let mut key = Vec::new();
+        for (nth, part) in parts.iter().enumerate() {
+            let column = &columns[part.column];
+            let order = match indexes.get(nth).and_then(|row| prefix_length(row, &index_name)) {
+                Some(length) => Order::Prefix { length },
+                None => order(&column.kind, &described[part.column]),
+            };
+            key.push(KeyColumn { name: column.name.clone(), order, descending: part.descending });
+        }
         sort_text_by_bytes(&mut key);
-        let signature = parts.iter().zip(&key).map(|(&(index, descending), column)| {
-            let (name, _, column_type, .., collation) = &described[index];
-            let name = if matches!(column.order, Order::Prefix { .. }) { &column.expression() } else { name };
-            format!(
-                "{name} {column_type} {}{}",
-                collation.as_deref().unwrap_or_default(),
-                if descending { " desc" } else { "" }
-            )
-        });
 
         let mut key_places = Vec::new();
-        for (column, (index, _)) in key.iter().zip(&parts) {
-            key_places.push(if column.order.is_derived() { selected.len() } else { *index });
-            selected.extend(column.order.is_derived().then(|| column.expression()));
+        for (column, part) in key.iter().zip(&parts) {
+            if column.order.is_derived() {
+                key_places.push(selected.len());
+                selected.push(column.expression());
+            } else {
+                key_places.push(part.column);
+            }
         }
         // The binlog holds a versioned table's history as rows like any other.
         let mut from = format!("{}{}", quote_table(name), if is_versioned { " FOR SYSTEM_TIME ALL" } else { "" });
         // Left to choose, the server may sort instead, and in some collations that is another order than the index's.
         if !key.is_empty() {
-            from += &format!(" FORCE INDEX ({})", quote(&text(&indexes[0], "Key_name")));
+            from += &format!(" FORCE INDEX ({})", quote(&index_name));
         }
-        let is_large =
-            |index: &usize| ["mediumtext", "longtext", "mediumblob", "longblob"].contains(&&*described[*index].1);
-        let table = TableSchema::unshared(name.clone(), columns, parts.iter().map(|(index, _)| *index).collect());
+        let large = (0..described.len()).filter(|index| described[*index].is_large()).collect();
+        let table = TableSchema::unshared(name.clone(), columns, parts.iter().map(|part| part.column).collect());
         Ok(Some(Self {
-            key_signature: signature.collect::<Vec<_>>().join(", "),
+            key_signature: key_signature(&key, &parts, &described),
             select: format!("SELECT {} FROM {from}", selected.join(", ")),
             from,
-            table: Arc::new(TableSchema { large: (0..described.len()).filter(is_large).collect(), ..table }),
+            table: Arc::new(TableSchema { large, ..table }),
             key,
             key_places,
             charsets,
         }))
     }
 
-    /// Appends a row's cells. `None` if a value is not of its column's type, as after a change of the table.
+    /// Returns the cursor that stands just after a selected row.
+    pub fn cursor_at(&self, row: &Row) -> Key {
+        self.key.iter().zip(&self.key_places).map(|(column, index)| column.part(&row[*index])).collect()
+    }
+
+    /// Says whether any text of the key survives the way from Unicode back to its character set.
+    pub fn has_unicode_key(&self) -> bool {
+        self.key.iter().all(|column| match &column.order {
+            Order::Collated { charset, .. } => charset.starts_with("utf8") || charset == "latin1",
+            order => !matches!(order, Order::Prefix { .. }),
+        })
+    }
+
+    /// Appends a row's cells. Returns `None` if a value is not of its column's type, as after a change of the table.
     pub fn add_cells(&self, row: &Row, batch: &mut Batch) -> Option<()> {
         for (index, (column, charset)) in self.table.columns.iter().zip(&self.charsets).enumerate() {
             let cell = cell(&column.kind, charset, row.as_ref(index)?, batch)?;
@@ -161,6 +139,71 @@ impl Definition {
         }
         Some(())
     }
+}
+
+/// Returns a column, and what a query selects for it. That is NULL for one that cannot be read and is not needed.
+fn select_column(
+    session: &Session,
+    table: &TableName,
+    info: &ColumnInfo,
+    is_unreadable: bool,
+) -> Result<(Column, String)> {
+    let is_needed = info.is_primary || !session.host.login.config.omits(table, &info.name);
+    let kind = data_type(info);
+    if is_needed && is_unreadable {
+        return Err(lacks_grant(session, table, &format!("its column {}", info.name)));
+    }
+    if info.column_type.contains("mariadb-5.3") {
+        return Err(Error::new(
+            ErrorKind::Unsupported,
+            format!("column {} has an old storage format, which the binlog does not describe", info.name),
+            "Rebuild the table with ALTER TABLE ... FORCE, or add it to source.exclude_tables.",
+        ));
+    }
+    if is_needed && kind.is_none() {
+        return Err(Error::new(
+            ErrorKind::Unsupported,
+            format!("column {} has the type {}, which cannot be copied", info.name, info.column_type),
+            "Change the column's type, or add the table to source.exclude_tables.",
+        ));
+    }
+    let is_null = is_unreadable || kind.is_none();
+    let expression = if is_null { "NULL".into() } else { quote(&info.name) };
+    let nullable = is_null || info.is_nullable;
+    Ok((Column { name: info.name.clone(), kind: kind.unwrap_or(DataType::Bytes), nullable }, expression))
+}
+
+/// Returns the parts of the first index, or none unless all of its columns are in the primary key.
+fn key_parts(indexes: &[Row], index_name: &str, described: &[ColumnInfo]) -> Vec<IndexPart> {
+    let part = |row: &Row| {
+        let column = described.iter().position(|info| info.name == text(row, "Column_name") && info.is_primary)?;
+        Some(IndexPart { column, descending: text(row, "Collation") == "D" })
+    };
+    let first_index = indexes.iter().take_while(|row| text(row, "Key_name") == index_name);
+    first_index.map(part).collect::<Option<_>>().unwrap_or_default()
+}
+
+/// Returns how much of its column a part of this index holds, unless it holds all.
+fn prefix_length(row: &Row, index_name: &str) -> Option<u32> {
+    if text(row, "Key_name") == index_name { text(row, "Sub_part").parse().ok() } else { None }
+}
+
+/// Returns a field of a row of `SHOW INDEX`. NULL is empty.
+fn text(row: &Row, field: &str) -> String {
+    row.get_opt::<String, _>(field).and_then(Result::ok).unwrap_or_default()
+}
+
+/// Stored cursors hold this text, so a change of its form would restart every copy that is under way.
+fn key_signature(key: &[KeyColumn], parts: &[IndexPart], described: &[ColumnInfo]) -> String {
+    let mut terms = Vec::new();
+    for (column, part) in key.iter().zip(parts) {
+        let info = &described[part.column];
+        let name = if matches!(column.order, Order::Prefix { .. }) { column.expression() } else { info.name.clone() };
+        let collation = info.collation.as_deref().unwrap_or_default();
+        let direction = if part.descending { " desc" } else { "" };
+        terms.push(format!("{name} {} {collation}{direction}", info.column_type));
+    }
+    terms.join(", ")
 }
 
 /// Grants on single columns pass only where the pipeline leaves columns out, and the account can see which it lacks.
@@ -171,142 +214,16 @@ async fn unreadable_columns(session: &mut Session, name: &TableName, this_table:
         return Err(lacks_grant(session, name, "all of its columns"));
     }
     let sql = format!("SELECT COLUMN_NAME, PRIVILEGES FROM information_schema.COLUMNS WHERE {this_table}");
-    let seen: Vec<(String, String)> = session.query_patiently("check its grants", &sql).await?;
+    let seen: Vec<(String, String)> = session.query_slow("check its grants", &sql).await?;
     if !sees_all_columns(session, name, &Vec::from_iter(seen.iter().map(|(column, _)| column.clone()))).await? {
         let fix = format!("GRANT REFERENCES ON {} TO {};", quote_table(name), session.host.login.account());
         let cause = "the account cannot see the names of all of its columns, so a copy might lack one that is needed";
-        return Err(Error::lasting(cause, fix));
+        return Err(Error::new(ErrorKind::PermissionDenied, cause, fix));
     }
     Ok(seen.into_iter().filter(|(_, privileges)| !privileges.contains("select")).map(|(column, _)| column).collect())
 }
 
 fn lacks_grant(session: &Session, name: &TableName, what: &str) -> Error {
     let fix = format!("GRANT SELECT ON {} TO {};", quote_table(name), session.host.login.account());
-    Error::lasting(format!("the account may not read {what}"), fix)
-}
-
-/// One that MariaDB adds to a versioned table, and leaves out of its description.
-fn period_column(name: &str) -> Described {
-    let [data_type, column_type, nullable, key_role] = ["timestamp", "timestamp(6)", "NO", ""].map(String::from);
-    (name.into(), data_type, column_type, nullable, key_role, None, None, Some(6), None, None)
-}
-
-fn kind((_, data_type, column_type, _, _, precision, scale, fraction, ..): &Described) -> Option<DataType> {
-    let int = |bytes| DataType::Int { bytes, unsigned: column_type.contains("unsigned") };
-    Some(match data_type.as_str() {
-        "tinyint" => int(1),
-        "smallint" => int(2),
-        "mediumint" => int(3),
-        "int" => int(4),
-        "bigint" => int(8),
-        "float" => DataType::Float,
-        "double" => DataType::Double,
-        "decimal" => DataType::Decimal { precision: (*precision)? as u8, scale: (*scale)? as u8 },
-        "bit" => DataType::Bit { bits: (*precision)? as u8 },
-        // A query gives only two digits of it, and the binlog four.
-        "year" if column_type != "year(2)" => DataType::Year,
-        "date" => DataType::Date,
-        "datetime" => DataType::DateTime { precision: (*fraction)? },
-        "timestamp" => DataType::Timestamp { precision: (*fraction)? },
-        "time" => DataType::Time { precision: (*fraction)? },
-        "char" | "varchar" | "tinytext" | "text" | "mediumtext" | "longtext" | "uuid" | "inet4" | "inet6" => {
-            DataType::Text
-        }
-        "binary" | "varbinary" | "tinyblob" | "blob" | "mediumblob" | "longblob" => DataType::Bytes,
-        "enum" => DataType::Enum { labels: labels(column_type) },
-        "set" => DataType::Set { labels: labels(column_type) },
-        "json" => DataType::Json,
-        "point" => DataType::Geometry { point: true },
-        "geometry" | "linestring" | "polygon" | "multipoint" | "multilinestring" | "multipolygon"
-        | "geomcollection" | "geometrycollection" => DataType::Geometry { point: false },
-        "vector" => DataType::Vector,
-        _ => return None,
-    })
-}
-
-/// From `enum('x,y','o''k')`.
-fn labels(column_type: &str) -> Arc<[String]> {
-    let mut labels = Vec::new();
-    let mut letters = column_type.chars().peekable();
-    while letters.any(|letter| letter == '\'') {
-        let mut label = String::new();
-        while let Some(letter) = letters.next() {
-            label.push(match letter {
-                '\'' if letters.next_if_eq(&'\'').is_none() => break,
-                '\\' => match letters.next() {
-                    Some('0') => '\0',
-                    Some('n') => '\n',
-                    Some('r') => '\r',
-                    other => other.unwrap_or(letter),
-                },
-                _ => letter,
-            });
-        }
-        labels.push(label);
-    }
-    labels.into()
-}
-
-fn order(kind: &DataType, (_, data_type, column_type, .., charset, collation): &Described) -> Order {
-    match (kind, charset.clone().zip(collation.clone())) {
-        (DataType::Int { .. }, _) => Order::Integer,
-        (DataType::Enum { labels }, _) => Order::Enum { labels: labels.len() },
-        (DataType::Set { .. } | DataType::Bit { .. } | DataType::Year, _) => Order::Ordinal,
-        (DataType::Float | DataType::Double, _) if column_type.contains(',') => Order::Rounded,
-        // MariaDB's index pads such a column, and its comparisons do not.
-        (DataType::Text, Some((_, collation))) if data_type == "char" && collation.contains("nopad") => {
-            Order::Prefix { length: u8::MAX.into() }
-        }
-        (DataType::Float | DataType::Double | DataType::Decimal { .. }, _) => Order::Number,
-        (DataType::Text, Some((charset, collation))) => Order::Collated { charset, collation },
-        (DataType::Bytes | DataType::Geometry { .. }, _) => Order::Binary,
-        _ => Order::Plain,
-    }
-}
-
-#[inline]
-fn cell(kind: &DataType, charset: &Charset, value: &Value, batch: &mut Batch) -> Option<Cell> {
-    Some(match (value, kind) {
-        (Value::NULL, _) => Cell::Null,
-        (Value::Int(int), DataType::Int { unsigned: true, .. }) => Cell::UInt(*int as u64),
-        (Value::UInt(int), DataType::Int { .. }) => Cell::UInt(*int),
-        (Value::Int(int), DataType::Int { .. } | DataType::Year) => Cell::Int(*int),
-        (Value::Float(float), DataType::Float) => Cell::Float(*float),
-        (Value::Double(float), DataType::Double) => Cell::Double(*float),
-        (Value::Bytes(bytes), DataType::Text | DataType::Enum { .. } | DataType::Set { .. }) => {
-            Cell::Text(batch.write_text(|out| charset.decode(bytes, out)).0)
-        }
-        (Value::Bytes(bytes), DataType::Bytes | DataType::Geometry { .. } | DataType::Vector) => {
-            Cell::Bytes(batch.add_bytes(bytes, 0))
-        }
-        (Value::Bytes(text), DataType::Decimal { .. }) => {
-            Cell::Decimal(batch.write_text(|out| normalize_decimal(text, out)).0)
-        }
-        (Value::Bytes(text), DataType::Json) => {
-            Cell::Text(batch.write_text(|out| compact_json(&String::from_utf8_lossy(text), out)).0)
-        }
-        (Value::Bytes(bytes), DataType::Bit { .. }) => Cell::UInt(Reader(bytes).big(bytes.len()).ok()?),
-        (&Value::Date(year, month, day, hour, minute, second, micros), _) => {
-            let date_time = LocalDateTime { year, month, day, hour, minute, second, micros };
-            match kind {
-                DataType::Timestamp { .. } => Cell::Micros(date_time.epoch_micros().unwrap_or(0)),
-                DataType::Date | DataType::DateTime { .. } => Cell::LocalDateTime(date_time),
-                _ => return None,
-            }
-        }
-        (&Value::Time(negative, days, hours, minutes, seconds, micros), DataType::Time { .. }) => {
-            let seconds =
-                ((i64::from(days) * 24 + i64::from(hours)) * 60 + i64::from(minutes)) * 60 + i64::from(seconds);
-            Cell::Micros(seconds.checked_mul(1_000_000)?.checked_add(micros.into())? * if negative { -1 } else { 1 })
-        }
-        _ => return None,
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn labels_keep_their_quotes_and_commas() {
-        assert_eq!(*super::labels(r"enum('x,y','o''k','','a\\b')"), ["x,y", "o'k", "", r"a\b"]);
-    }
+    Error::new(ErrorKind::PermissionDenied, format!("the account may not read {what}"), fix)
 }

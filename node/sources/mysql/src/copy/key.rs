@@ -1,40 +1,30 @@
-//! Key values as cursors. Only the server ever compares them, so its collations decide the order.
+//! Turns key values into cursors, and cursors into SQL. Only the server ever compares keys, so its collations
+//! decide the order.
 
 use mysql_async::Value;
-use serde::{Deserialize, Serialize};
+use tailrace_copy::{Key, KeyPart, KeyRange};
 
-use super::state::KeyRange;
 use crate::sql::{hex, quote};
 
-/// The most ENUM labels that a condition spells out.
+/// A condition spells out at most this many ENUM labels.
 const MOST_LISTED: usize = 1000;
 /// No index holds more of a column than this.
 const LONGEST_KEY: u32 = 3072;
 const NO_ROW: &str = "FALSE";
 
-pub type Key = Vec<KeyPart>;
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum KeyPart {
-    Number(String),
-    /// A date, a time or an address.
-    Plain(String),
-    Hex(String),
-}
-
-/// How a key column is selected and compared.
+/// This says how a key column is selected and compared.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Order {
     Integer,
     /// SET, BIT and YEAR sort by number.
     Ordinal,
-    /// So does ENUM, from 1.
+    /// ENUM sorts by number too, from 1.
     Enum {
         labels: usize,
     },
     Number,
-    /// FLOAT(M,D) or DOUBLE(M,D). To seek a bound the server fits it to the column, and so misses the largest value.
+    /// The column is FLOAT(M,D) or DOUBLE(M,D). To seek a bound the server fits it to the column, and so misses the
+    /// largest value.
     Rounded,
     Plain,
     Binary,
@@ -50,7 +40,7 @@ pub enum Order {
 }
 
 impl Order {
-    /// Whether the cursor is something other than the column's value.
+    /// Says whether the cursor is something other than the column's value.
     pub fn is_derived(&self) -> bool {
         matches!(self, Self::Ordinal | Self::Enum { .. } | Self::Prefix { .. })
     }
@@ -63,7 +53,7 @@ pub struct KeyColumn {
 }
 
 impl KeyColumn {
-    /// What to select to get its [`KeyPart`].
+    /// Returns what a query selects to get the column's [`KeyPart`].
     pub fn expression(&self) -> String {
         let name = quote(&self.name);
         match self.order {
@@ -118,7 +108,7 @@ impl KeyColumn {
                 }
             }
             (Order::Rounded, ..) => format!("{} + 0e0 {operator} {value}", quote(&self.name)),
-            // Uncast, a SET with its 64th member would compare as negative.
+            // Without its cast, a SET with its 64th member would compare as negative.
             _ => format!("{} {operator} {value}", self.expression()),
         }
     }
@@ -132,13 +122,14 @@ fn needs_sorting(key: &[KeyColumn]) -> bool {
 /// Where the server sorts, no column may go by a collation.
 pub fn sort_text_by_bytes(key: &mut [KeyColumn]) {
     if needs_sorting(key) {
-        let collated = key.iter_mut().filter(|column| matches!(column.order, Order::Collated { .. }));
-        collated.for_each(|column| column.order = Order::Prefix { length: LONGEST_KEY });
+        for column in key.iter_mut().filter(|column| matches!(column.order, Order::Collated { .. })) {
+            column.order = Order::Prefix { length: LONGEST_KEY };
+        }
     }
 }
 
-/// The index's own order, or its reverse, so that the server need not sort. If it must, then by just what is compared: it
-/// sorts a SET with its 64th member first.
+/// Returns the index's own order, or its reverse, so that the server need not sort. If it must sort, it sorts by just what
+/// is compared, since it would put a SET with its 64th member first.
 pub fn order_by(key: &[KeyColumn], reversed: bool) -> String {
     let terms = key.iter().map(|column| {
         let term = if needs_sorting(key) { column.expression() } else { quote(&column.name) };
@@ -147,7 +138,7 @@ pub fn order_by(key: &[KeyColumn], reversed: bool) -> String {
     terms.collect::<Vec<_>>().join(", ")
 }
 
-/// The clauses that select a range's rows in the key's order.
+/// Returns the clauses that select a range's rows in the key's order.
 pub fn in_order(key: &[KeyColumn], range: &KeyRange) -> String {
     // A range that lies within a leading ENUM's last label fixes that column. Asked to order by it all the same, the
     // server would sort instead of following the index.
@@ -164,8 +155,8 @@ fn condition(key: &[KeyColumn], range: &KeyRange) -> String {
     if range.after.is_empty() { upto } else { format!("{} AND {upto}", beyond(key, &range.after, false)) }
 }
 
-/// Rows after `bound`, or with `backwards` those at or before it. Spelt out, since the server scans the whole index for
-/// a comparison of tuples.
+/// Returns the condition for rows after `bound`, or with `backwards` for those at or before it. It is spelt out, since the
+/// server scans the whole index for a comparison of tuples.
 fn beyond(key: &[KeyColumn], bound: &Key, backwards: bool) -> String {
     let nested = key.iter().zip(bound).rev().fold(None, |rest, (column, part)| {
         let operator = if column.descending == backwards { ">" } else { "<" };
@@ -177,12 +168,16 @@ fn beyond(key: &[KeyColumn], bound: &Key, backwards: bool) -> String {
     nested.unwrap_or("TRUE".into())
 }
 
-/// A bound halfway through a range whose first column is an integer, if it spans at least `least` values.
+/// Returns a bound halfway through a range whose first column is an integer, if it spans at least `least` values.
 pub fn midpoint(range: &KeyRange, least: u64) -> Option<Key> {
-    let first =
-        |key: &Key| if let Some(KeyPart::Number(digits)) = key.first() { digits.parse::<i128>().ok() } else { None };
-    let (after, upto) = first(&range.after).zip(first(&range.upto))?;
-    (after.abs_diff(upto) >= least.max(2).into()).then(|| vec![KeyPart::Number(after.midpoint(upto).to_string())])
+    let first_integer = |key: &Key| match key.first() {
+        Some(KeyPart::Number(digits)) => digits.parse::<i128>().ok(),
+        _ => None,
+    };
+    let after = first_integer(&range.after)?;
+    let upto = first_integer(&range.upto)?;
+    let is_long = after.abs_diff(upto) >= least.max(2).into();
+    is_long.then(|| vec![KeyPart::Number(after.midpoint(upto).to_string())])
 }
 
 #[cfg(test)]

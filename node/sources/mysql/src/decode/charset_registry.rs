@@ -85,7 +85,7 @@ async fn ask_mapping(session: &mut Session, name: &str) -> Result<Mapping> {
     }
     let mut characters = Vec::new();
     for ranges in sequences {
-        let rows: Vec<(Vec<u8>, Option<Vec<u8>>)> = session.query_patiently(&doing, &conversions(name, ranges)).await?;
+        let rows: Vec<(Vec<u8>, Option<Vec<u8>>)> = session.query_slow(&doing, &conversions(name, ranges)).await?;
         let character = |utf8: Vec<u8>| str::from_utf8(&utf8).ok()?.chars().next();
         characters.extend(rows.into_iter().filter_map(|(bytes, utf8)| Some((bytes, character(utf8?)?))));
     }

@@ -9,6 +9,7 @@ use std::sync::Arc;
 pub use domains::{DomainGtid, Domains};
 pub use gtid::{GtidSet, Series};
 use serde::{Deserialize, Serialize};
+use tailrace_copy::LogOffset;
 
 /// A binlog position is valid only on one host.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,6 +26,13 @@ impl BinlogPosition {
 
     fn file_number(&self) -> Option<u64> {
         self.file.rsplit('.').next()?.parse().ok()
+    }
+}
+
+impl From<&BinlogPosition> for LogOffset {
+    fn from(position: &BinlogPosition) -> Self {
+        let file = position.file_number().unwrap_or(0);
+        Self(u128::from(file) << 64 | u128::from(position.offset))
     }
 }
 

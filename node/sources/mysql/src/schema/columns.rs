@@ -25,9 +25,7 @@ pub async fn list_columns(server: &mut Server) -> Result<Vec<TableColumns>> {
         );
         // A default of a binary column is no text.
         type Described = (String, String, Option<Vec<u8>>, Option<Vec<u8>>);
-        for (table, column, generation, default) in
-            session.query_patiently::<Described>("list its columns", &sql).await?
-        {
+        for (table, column, generation, default) in session.query_slow::<Described>("list its columns", &sql).await? {
             let expressions = [generation.unwrap_or_default(), default.unwrap_or_default()].concat();
             if let Some(columns) = tables.get_mut(&TableName::new(&database, table)) {
                 columns.push((column, String::from_utf8_lossy(&expressions).to_lowercase()));

@@ -47,7 +47,7 @@ impl SchemaSnapshot {
                 text_literal(database)
             );
             let mut found = Vec::new();
-            for (table, kind, collation) in session.query_patiently::<(String, String, _)>(DOING, &sql).await? {
+            for (table, kind, collation) in session.query_slow::<(String, String, _)>(DOING, &sql).await? {
                 let name = TableName::new(database, &table);
                 match kind.as_str() {
                     "BASE TABLE" | "SYSTEM VERSIONED" if table_filter.concerns(&name) => found.push((table, collation)),
@@ -95,7 +95,7 @@ async fn read_structures(
         "SELECT TABLE_NAME, INDEX_NAME, COLUMN_NAME FROM information_schema.STATISTICS \
          WHERE {these} AND NON_UNIQUE = 0 ORDER BY SEQ_IN_INDEX, INDEX_NAME"
     );
-    for (table, index, column) in session.query_patiently::<(String, String, Option<String>)>(DOING, &sql).await? {
+    for (table, index, column) in session.query_slow::<(String, String, Option<String>)>(DOING, &sql).await? {
         let Some(structure) = structures.get_mut(&table) else { continue };
         let name = Some(index.to_lowercase());
         let column = column.unwrap_or_default().to_lowercase();
@@ -110,7 +110,7 @@ async fn read_structures(
          FROM information_schema.COLUMNS WHERE {these} ORDER BY ORDINAL_POSITION"
     );
     let mut keys = BTreeMap::<String, Vec<String>>::new();
-    for row in session.query_patiently::<ColumnRow>(DOING, &sql).await? {
+    for row in session.query_slow::<ColumnRow>(DOING, &sql).await? {
         let (table, name, kind, nullable, key_role, extra, collation) = row;
         let Some(structure) = structures.get_mut(&table) else { continue };
         if key_role == "PRI" {

@@ -105,7 +105,7 @@ impl Report {
                 crate::copy::require_process(session).await?;
             }
         }
-        for pattern in &table_filter.include {
+        for pattern in &table_filter.patterns.include {
             if !tables.iter().any(|(name, _)| pattern.matches(name)) {
                 self.warn(format!("no table matches {pattern} yet"), "Check its spelling and case.");
             }
@@ -149,8 +149,7 @@ impl Report {
     /// Describes only the tables that may be unfit, since describing all would take long.
     async fn uncopyable_tables(&mut self, server: &mut Server) -> Result<()> {
         let table_filter = server.table_filter();
-        let unusual: Vec<(String, String)> =
-            server.session.query_patiently("inspect its tables", UNUSUAL_TYPES).await?;
+        let unusual: Vec<(String, String)> = server.session.query_slow("inspect its tables", UNUSUAL_TYPES).await?;
         let mut names = BTreeSet::from_iter(tables_with_column_grants(&mut server.session).await?);
         names.extend(unusual.into_iter().map(|(database, table)| TableName { database, table }));
         let charsets = CharsetRegistry::of(server).await?;
@@ -174,7 +173,7 @@ async fn captured(
     tables: &[(TableName, u64)],
     sql: &str,
 ) -> Result<Option<String>> {
-    let rows: Vec<(String, String)> = session.query_patiently("inspect its tables", sql).await?;
+    let rows: Vec<(String, String)> = session.query_slow("inspect its tables", sql).await?;
     let names = rows.into_iter().map(|(database, table)| TableName { database, table });
     let is_captured = |name: &TableName| {
         table_filter.contains(name) && tables.binary_search_by_key(&name, |(table, _)| table).is_ok()

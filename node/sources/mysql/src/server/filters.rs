@@ -96,7 +96,8 @@ impl Server {
         self.session.prepare_to_inspect().await?;
         let listed = list_tables(&mut self.session, &table_filter).await?;
         // What a filter leaves out may not even exist on a replica, so the patterns' plain names count too.
-        let plain = table_filter.include.iter().map(|pattern| &pattern.parts).filter(|it| !it.database.contains('*'));
+        let plain =
+            table_filter.patterns.include.iter().map(|pattern| &pattern.parts).filter(|it| !it.database.contains('*'));
         let named =
             plain.map(|it| if it.table.contains('*') { TableName::whole_database(&it.database) } else { it.clone() });
         let named = named.filter(|name| name.is_whole_database() || table_filter.contains(name));

@@ -15,7 +15,7 @@ const COMMAND_DENIED: [u16; 3] = [1044, 1142, 1143];
 const UNUSED_NAME: &str = "zq7";
 
 pub async fn list_databases(session: &mut Session) -> Result<Vec<String>> {
-    session.query_patiently("list databases", "SELECT SCHEMA_NAME FROM information_schema.SCHEMATA").await
+    session.query_slow("list databases", "SELECT SCHEMA_NAME FROM information_schema.SCHEMATA").await
 }
 
 /// Returns the selected tables in order of name, each with the server's guess at its count of rows.
@@ -28,7 +28,7 @@ pub async fn list_tables(session: &mut Session, table_filter: &TableFilter) -> R
              WHERE TABLE_SCHEMA = {} AND TABLE_TYPE IN ('BASE TABLE', 'SYSTEM VERSIONED')",
             crate::sql::text_literal(database)
         );
-        let found: Vec<(String, Option<u64>)> = session.query_patiently("list tables", &sql).await?;
+        let found: Vec<(String, Option<u64>)> = session.query_slow("list tables", &sql).await?;
         tables.extend(found.into_iter().map(|(table, rows)| (TableName::new(database, table), rows.unwrap_or(0))));
     }
     tables.retain(|(name, _)| table_filter.contains(name));
@@ -39,7 +39,7 @@ pub async fn list_tables(session: &mut Session, table_filter: &TableFilter) -> R
 /// Returns the patterns that may match a table of which the account cannot read all.
 pub async fn hidden_patterns<'a>(session: &mut Session, table_filter: &'a TableFilter) -> Result<Vec<&'a Pattern>> {
     let mut hidden = Vec::new();
-    for pattern in &table_filter.include {
+    for pattern in &table_filter.patterns.include {
         for database in databases_to_try(session, table_filter, pattern).await? {
             // The server checks the grant before it looks for the table, so a table that does not exist will do.
             let lacks_database = is_denied(session, &TableName::new(database, UNUSED_NAME)).await?;
@@ -125,7 +125,7 @@ pub async fn require_select(
 pub async fn tables_with_column_grants(session: &mut Session) -> Result<Vec<TableName>> {
     let sql = "SELECT DISTINCT TABLE_SCHEMA, TABLE_NAME FROM information_schema.COLUMN_PRIVILEGES \
                WHERE PRIVILEGE_TYPE = 'SELECT'";
-    let rows: Vec<(String, String)> = session.query_patiently("check its grants", sql).await?;
+    let rows: Vec<(String, String)> = session.query_slow("check its grants", sql).await?;
     Ok(rows.into_iter().map(|(database, table)| TableName { database, table }).collect())
 }
 
@@ -150,14 +150,14 @@ pub async fn require_columns(host: &Host, table: &TableSchema) -> Result<()> {
 /// Says whether these are all of a table's columns. Only an account with some grant on the whole table can tell, since
 /// the server hides a column on which it has none.
 pub async fn sees_all_columns(session: &mut Session, table: &TableName, seen: &[String]) -> Result<bool> {
-    let patience = session.patience();
+    let timeout = session.slow_query_timeout();
     let asking = async {
         match session.conn.query_first::<Row, _>(format!("SHOW CREATE TABLE {}", quote_table(table))).await {
             Err(mysql_async::Error::Server(error)) if COMMAND_DENIED.contains(&error.code) => Ok(None),
             other => other,
         }
     };
-    let shown = session.host.within(patience, "check its grants", asking).await?;
+    let shown = session.host.within(timeout, "check its grants", asking).await?;
     let Some(Ok(statement)) = shown.and_then(|row| row.get_opt::<Vec<u8>, _>(1)) else { return Ok(false) };
     // The server quotes names as the session's mode asks, and never puts text in double quotes.
     let dialect = Dialect { ansi_quotes: true, ..Dialect::default() };
@@ -180,12 +180,12 @@ async fn denies(session: &mut Session, columns: &str, table: &TableName) -> Resu
 }
 
 async fn refuses(session: &mut Session, sql: &str) -> Result<bool> {
-    let patience = session.patience();
+    let timeout = session.slow_query_timeout();
     let asking = async {
         match session.conn.query_drop(sql).await {
             Err(mysql_async::Error::Server(error)) => Ok(COMMAND_DENIED.contains(&error.code)),
             other => other.map(|()| false),
         }
     };
-    session.host.within(patience, "check its grants", asking).await
+    session.host.within(timeout, "check its grants", asking).await
 }

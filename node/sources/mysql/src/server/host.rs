@@ -226,8 +226,8 @@ impl Session {
     }
 
     /// Runs a query that a healthy server may take long over.
-    pub async fn query_patiently<T: FromRow>(&mut self, doing: &str, sql: &str) -> Result<Vec<T>> {
-        self.query_within(self.patience(), doing, sql).await
+    pub async fn query_slow<T: FromRow>(&mut self, doing: &str, sql: &str) -> Result<Vec<T>> {
+        self.query_within(self.slow_query_timeout(), doing, sql).await
     }
 
     /// A server's `init_connect` may have chosen another character set, and a locked table must not hold a task up.
@@ -239,7 +239,7 @@ impl Session {
         .await
     }
 
-    pub fn patience(&self) -> Duration {
+    pub fn slow_query_timeout(&self) -> Duration {
         self.host.login.read_timeout() * 12
     }
 

@@ -1,8 +1,8 @@
-//! The foreign keys whose actions can reach a captured table, as the server describes them now.
+//! The graph holds the foreign keys whose actions can reach a captured table, as the server describes them now.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use tailrace_change::{Error, Result, TableName};
+use tailrace_change::{Error, ErrorKind, Result, TableName};
 
 use crate::server::{Session, is_denied, is_undescribed, list_databases};
 use crate::sql::{quote, quote_table, text_literal};
@@ -27,7 +27,7 @@ impl Action {
     }
 }
 
-/// A column's name, in any case.
+/// An id stands for a column's name, in any case.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ColumnId(pub u32);
 
@@ -59,43 +59,45 @@ pub struct Collation {
     pub name: String,
 }
 
-/// A table on either side of such a key.
+/// This table is on either side of such a key.
 #[derive(Debug, Default)]
-pub struct Member {
+pub struct GraphTable {
     pub is_captured: bool,
-    /// The keys by which it is a child, and those by which it is a parent, as indexes into [`Family::keys`].
-    pub upward: Vec<usize>,
-    pub downward: Vec<usize>,
-    /// The columns of all those keys. Text that does not compare by its bytes has its collation.
+    /// The table is a child by the first keys, and a parent by the second. Both index [`ForeignKeyGraph::keys`].
+    pub keys_to_parents: Vec<usize>,
+    pub keys_from_children: Vec<usize>,
+    /// All those keys use these columns. Text that does not compare by its bytes has its collation.
     pub columns: BTreeMap<ColumnId, Option<Collation>>,
 }
 
-/// A parent whose own foreign keys the server hides from the account, so that it may be any table's child.
+/// The server hides this parent's own foreign keys from the account, so it may be any table's child.
 #[derive(Debug)]
 pub struct HiddenParent {
     pub name: TableName,
-    /// The tables that a cascade through it may change.
+    /// A cascade through the parent may change these tables.
     pub descendants: BTreeSet<TableName>,
-    /// Those of them that an update may change, which can never lead to a delete.
+    /// An update may change these of them. It can never lead to a delete.
     pub reached_by_updates: BTreeSet<TableName>,
-    /// It names the missing grant.
+    /// The error names the missing grant.
     pub why: Error,
 }
 
 #[derive(Debug, Default)]
-pub struct Family {
+pub struct ForeignKeyGraph {
     pub keys: Vec<ForeignKey>,
-    pub members: HashMap<TableName, Member>,
+    pub members: HashMap<TableName, GraphTable>,
     pub hidden_parents: Vec<HiddenParent>,
 }
 
-/// Child table, constraint, column, parent's database, parent table, parent's column.
+/// The fields are the child table, the constraint, the column, and the parent's database, table and column.
 type KeyColumn = (String, String, String, String, String, String);
 
-impl Family {
+impl ForeignKeyGraph {
     pub async fn read(session: &mut Session, table_filter: &TableFilter) -> Result<Self> {
         let mut unread = databases(session, table_filter).await?;
-        let (mut read, mut all, mut keys) = (BTreeSet::new(), Vec::new(), Vec::<ForeignKey>::new());
+        let mut read = BTreeSet::new();
+        let mut all = Vec::new();
+        let mut keys = Vec::<ForeignKey>::new();
         while !unread.is_empty() {
             for database in std::mem::take(&mut unread) {
                 all.extend(keys_of(session, &database).await?);
@@ -116,26 +118,37 @@ impl Family {
         if keys.is_empty() || logs_cascades(session).await? {
             return Ok(Default::default());
         }
-        let mut family = Self::of(keys, table_filter);
-        family.read_collations(session).await?;
-        family.find_hidden_parents(session).await?;
-        Ok(family)
+        let mut graph = Self::of(keys, table_filter);
+        graph.read_collations(session).await?;
+        graph.find_hidden_parents(session).await?;
+        Ok(graph)
     }
 
     async fn find_hidden_parents(&mut self, session: &mut Session) -> Result<()> {
-        for (name, _) in self.members.iter().filter(|(_, member)| !member.is_captured || member.upward.is_empty()) {
+        for (name, _) in
+            self.members.iter().filter(|(_, member)| !member.is_captured || member.keys_to_parents.is_empty())
+        {
             if !is_denied(session, name).await? || !is_undescribed(session, name).await? {
                 continue;
             }
-            let (descendants, reached_by_updates) = (self.descendants(name), self.reached_from(name, &[false]));
+            let descendants = self.descendants(name);
+            let reached_by_updates = self.reached_from(name, &[false]);
             let cause = format!("the account may not read {name}, so it cannot tell which changes cascade through it");
             let fix = format!("GRANT SELECT ON {} TO {};", quote_table(name), session.host.login.account());
-            let why = Error::passing(cause, fix);
+            let why = Error::new(ErrorKind::Blocked, cause, fix);
             self.hidden_parents.push(HiddenParent { name: name.clone(), descendants, reached_by_updates, why });
         }
         self.hidden_parents.retain(|parent| !parent.descendants.is_empty());
         self.hidden_parents.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(())
+    }
+
+    pub fn keys_to_parents(&self, table: &TableName) -> &[usize] {
+        self.members.get(table).map_or(&[], |member| &member.keys_to_parents)
+    }
+
+    pub fn keys_from_children(&self, table: &TableName) -> &[usize] {
+        self.members.get(table).map_or(&[], |member| &member.keys_from_children)
     }
 
     /// Returns the tables that a delete or a new key in this one may change.
@@ -146,7 +159,7 @@ impl Family {
     /// `changes` says of each kind of change whether it is a delete.
     fn reached_from(&self, table: &TableName, changes: &[bool]) -> BTreeSet<TableName> {
         let mut descendants = BTreeSet::new();
-        for &key in self.members.get(table).map_or(&[][..], |member| &member.downward) {
+        for &key in self.keys_from_children(table) {
             let acting = changes.iter().filter(|is_delete| self.keys[key].action(**is_delete) != Action::None);
             let reached = acting.flat_map(|is_delete| self.reach(key, *is_delete));
             descendants.extend(reached.map(|(index, _)| self.keys[index].child.clone()));
@@ -155,16 +168,18 @@ impl Family {
     }
 
     fn of(keys: Vec<ForeignKey>, table_filter: &TableFilter) -> Self {
-        let mut members = HashMap::<TableName, Member>::new();
+        let mut members = HashMap::<TableName, GraphTable>::new();
         for (index, key) in keys.iter().enumerate() {
             let child = members.entry(key.child.clone()).or_default();
-            child.upward.push(index);
+            child.keys_to_parents.push(index);
             child.columns.extend(key.columns.iter().map(|column| (*column, None)));
             let parent = members.entry(key.parent.clone()).or_default();
-            parent.downward.push(index);
+            parent.keys_from_children.push(index);
             parent.columns.extend(key.referenced.iter().map(|column| (*column, None)));
         }
-        members.iter_mut().for_each(|(name, member)| member.is_captured = table_filter.contains(name));
+        for (name, member) in &mut members {
+            member.is_captured = table_filter.contains(name);
+        }
         Self { keys, members, hidden_parents: Vec::new() }
     }
 
@@ -177,7 +192,7 @@ impl Family {
                  WHERE TABLE_SCHEMA = {} AND COLLATION_NAME NOT LIKE '%\\_bin'",
                 text_literal(database)
             );
-            let columns: Vec<(String, String, String, String)> = session.query_patiently(DOING, &sql).await?;
+            let columns: Vec<(String, String, String, String)> = session.query_slow(DOING, &sql).await?;
             for (table, column, charset, name) in columns {
                 found.insert((TableName::new(database, table), ColumnId::of(&column)), Collation { charset, name });
             }
@@ -195,26 +210,30 @@ impl Family {
     }
 
     /// Returns the table and all of its ancestors.
-    pub fn lineage<'a>(&'a self, table: &'a TableName) -> Vec<&'a TableName> {
-        let (mut lineage, mut next) = (vec![table], 0);
-        while let Some(&child) = lineage.get(next) {
+    pub fn ancestry<'a>(&'a self, table: &'a TableName) -> Vec<&'a TableName> {
+        let mut ancestry = vec![table];
+        let mut next = 0;
+        while let Some(&child) = ancestry.get(next) {
             next += 1;
-            for &index in self.members.get(child).map_or(&[][..], |member| &member.upward) {
+            for &index in self.keys_to_parents(child) {
                 let parent = &self.keys[index].parent;
-                lineage.extend((!lineage.contains(&parent)).then_some(parent));
+                if !ancestry.contains(&parent) {
+                    ancestry.push(parent);
+                }
             }
         }
-        lineage
+        ancestry
     }
 
     /// Returns every key that may act when this one does, itself first, each with whether its parent row is deleted.
     pub fn reach(&self, key: usize, is_delete: bool) -> Vec<(usize, bool)> {
-        let (mut reached, mut next) = (vec![(key, is_delete)], 0);
+        let mut reached = vec![(key, is_delete)];
+        let mut next = 0;
         while let Some(&(index, is_delete)) = reached.get(next) {
             next += 1;
             let key = &self.keys[index];
             let deletes_child = is_delete && key.on_delete == Action::Cascade;
-            for &below in self.members.get(&key.child).map_or(&[][..], |child| &child.downward) {
+            for &below in self.keys_from_children(&key.child) {
                 let lower = &self.keys[below];
                 let is_hit = deletes_child || lower.referenced.iter().any(|column| key.columns.contains(column));
                 if is_hit && lower.action(deletes_child) != Action::None && !reached.contains(&(below, deletes_child)) {
@@ -229,7 +248,7 @@ impl Family {
 async fn databases(session: &mut Session, table_filter: &TableFilter) -> Result<BTreeSet<String>> {
     // A server with thousands of databases takes long to list them, and this runs whenever a task starts.
     if let Some(named) =
-        table_filter.include.iter().map(|pattern| pattern.exact_database().map(str::to_owned)).collect()
+        table_filter.patterns.include.iter().map(|pattern| pattern.exact_database().map(str::to_owned)).collect()
     {
         return Ok(named);
     }
@@ -252,7 +271,7 @@ async fn keys_of(session: &mut Session, database: &str) -> Result<Vec<ForeignKey
          WHERE TABLE_SCHEMA = {literal} AND REFERENCED_TABLE_NAME IS NOT NULL ORDER BY ORDINAL_POSITION"
     );
     let mut constraints = BTreeMap::<_, Vec<KeyColumn>>::new();
-    for column in session.query_patiently::<KeyColumn>(DOING, &sql).await? {
+    for column in session.query_slow::<KeyColumn>(DOING, &sql).await? {
         constraints.entry((column.0.clone(), column.1.clone())).or_default().push(column);
     }
     if constraints.is_empty() {
@@ -262,7 +281,7 @@ async fn keys_of(session: &mut Session, database: &str) -> Result<Vec<ForeignKey
         "SELECT TABLE_NAME, CONSTRAINT_NAME, DELETE_RULE, UPDATE_RULE FROM information_schema.REFERENTIAL_CONSTRAINTS \
          WHERE CONSTRAINT_SCHEMA = {literal}"
     );
-    let rules: Vec<(String, String, String, String)> = session.query_patiently(DOING, &sql).await?;
+    let rules: Vec<(String, String, String, String)> = session.query_slow(DOING, &sql).await?;
     let rules: HashMap<_, _> = (rules.into_iter())
         .map(|(table, name, delete, update)| ((table, name), [Action::of_rule(&delete), Action::of_rule(&update)]))
         .collect();

@@ -1,15 +1,21 @@
+//! Serves a pipeline's sink and tasks from the node's worker.
+
+use std::sync::Arc;
+
 use async_trait::async_trait;
-use tailrace_change::{Error, Result};
+use tailrace_change::{Error, ErrorKind, Result};
 use tailrace_connector::{
     CheckpointAdvance, CommitQueue, CommitterRole, CoordinatorClient, FencingToken, PendingPlan, PendingPlans,
     Safeguard, WriterIdentity,
 };
-use tailrace_coordinator::{SessionId, TaskKey, Worker};
+use tailrace_coordinator::{CheckpointRecord, SessionId, TaskKey, Worker};
+
+use crate::services::{ClusterServices, ProgressRecorder};
 
 /// Every `run` of a pipeline writes under one name, so that it fences the one before, whatever its data folder.
 pub const RUN_WRITER: &str = "run";
 
-/// The cluster's answers to one pipeline's sink, for one session of this node.
+/// A client serves one pipeline, for one session of this node.
 pub struct ClusterClient {
     pub worker: Worker,
     pub pipeline: String,
@@ -18,13 +24,30 @@ pub struct ClusterClient {
 }
 
 impl ClusterClient {
+    pub fn into_services(self) -> ClusterServices {
+        let client = Arc::new(self);
+        ClusterServices { coordinator: client.clone(), commit_queue: client.clone(), recorder: client }
+    }
+
     fn key(&self, shard: &str) -> TaskKey {
         TaskKey { pipeline: self.pipeline.clone(), shard: shard.to_owned() }
     }
 }
 
 fn unanswered(error: anyhow::Error) -> Error {
-    Error::passing(format!("the cluster's leader did not agree or answer: {error:#}"), "See `tailrace status`.")
+    let cause = format!("the cluster's leader did not agree or answer: {error:#}");
+    Error::new(ErrorKind::Unavailable, cause, "See `tailrace status`.")
+}
+
+#[async_trait]
+impl ProgressRecorder for ClusterClient {
+    fn records_progress(&self) -> bool {
+        self.worker.records_progress()
+    }
+
+    async fn record_progress(&self, token: &FencingToken, record: CheckpointRecord) -> Result<()> {
+        self.worker.record_progress(&self.key(&token.shard), token.epoch, record).await.map_err(unanswered)
+    }
 }
 
 #[async_trait]
@@ -34,8 +57,8 @@ impl CoordinatorClient for ClusterClient {
     }
 
     fn identity(&self) -> WriterIdentity {
-        let (cluster, restores) = (self.worker.cluster().unwrap_or_default().to_owned(), self.worker.restores());
-        WriterIdentity { cluster, is_run: self.writer == RUN_WRITER, restores }
+        let cluster = self.worker.cluster().unwrap_or_default().to_owned();
+        WriterIdentity { cluster, is_run: self.writer == RUN_WRITER, restores: self.worker.restores() }
     }
 
     fn has_run(&self, shard: &str) -> bool {

@@ -1,4 +1,4 @@
-//! Prometheus metrics for tasks. They are copied from the tasks' own counts, so a row costs nothing here.
+//! Tasks' Prometheus metrics are copied from their own counts, so a row costs nothing here.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use metrics_exporter_prometheus::PrometheusBuilder;
 use metrics_util::MetricKindMask;
 use tailrace_coordinator::{TaskKey, TaskState};
 
-use crate::task::Status;
+use crate::task::TaskStatus;
 
 const COUNTERS: [(&str, &str); 7] = [
     ("tailrace_rows_in_total", "Changes read from the source"),
@@ -28,8 +28,8 @@ const GAUGES: [(&str, &str); 6] = [
     ("tailrace_source_lag_seconds", "The age of the last change read, when it was read"),
 ];
 
-/// Returns the route that serves them.
-pub fn install() -> anyhow::Result<axum::Router> {
+/// Installs the recorder of metrics, and returns the route that serves them.
+pub fn install_metrics() -> anyhow::Result<axum::Router> {
     // A task that has left this node no longer updates its series, and so they disappear. Whoever holds a counter must
     // therefore add to it regularly, if only zero.
     let handle =
@@ -41,7 +41,7 @@ pub fn install() -> anyhow::Result<axum::Router> {
 }
 
 pub struct Meters {
-    /// Each with the count that it has been given so far.
+    /// Each counter comes with the count that it has been given so far.
     counters: [(Counter, u64); 7],
     gauges: [Gauge; 6],
 }
@@ -55,15 +55,16 @@ impl Meters {
         }
     }
 
-    pub fn update(&mut self, Status { report, reading, summary, .. }: &Status, buffered: usize) {
+    pub fn update(&mut self, status: &TaskStatus) {
+        let TaskStatus { report, stats, summary, buffered_bytes, .. } = status;
         let counts = [
-            reading.rows_in,
-            reading.bytes_in,
-            reading.rows_out,
-            reading.bytes_out,
-            reading.dead_letters,
+            stats.rows_in,
+            stats.bytes_in,
+            stats.rows_out,
+            stats.bytes_out,
+            stats.dead_letters,
             report.restarts,
-            reading.left_out,
+            stats.left_out,
         ];
         for ((counter, given), count) in self.counters.iter_mut().zip(counts) {
             counter.increment(count - std::mem::replace(given, count));
@@ -71,12 +72,12 @@ impl Meters {
         let levels = [
             f64::from(report.state == TaskState::Running),
             report.lag_seconds.unwrap_or(f64::NAN),
-            buffered as f64,
+            *buffered_bytes as f64,
             summary.parked as f64,
-            reading.pending_rows as f64,
-            reading.source_lag.map_or(f64::NAN, |lag| lag.as_secs_f64()),
+            stats.pending_rows as f64,
+            stats.source_lag.map_or(f64::NAN, |lag| lag.as_secs_f64()),
         ];
-        self.gauges.iter().zip(levels).for_each(|(gauge, level)| gauge.set(level));
+        for (gauge, level) in self.gauges.iter().zip(levels) { gauge.set(level); }
     }
 }
 

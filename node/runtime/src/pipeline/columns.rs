@@ -2,43 +2,50 @@
 
 use std::sync::Arc;
 
-use tailrace_connector::HiddenKeys;
+use tailrace_change::{Aliases, TableSchema};
+use tailrace_columns::{Output, Rules, SharedAliases};
+use tailrace_connector::{Format, HiddenKeys, Requirements, SinkConnector, UnusedColumns};
 
-use tailrace_change::TableSchema;
-use tailrace_columns::{Output, Policy, SharedAliases};
-use tailrace_connector::Format;
-use tailrace_sink_iceberg::KeyColumns;
-
-use super::{ShardList, SinkConfig};
-
-pub fn policy(
-    format: &dyn Format,
-    sink: &SinkConfig,
-    shards: &ShardList,
-    aliases: Arc<SharedAliases>,
-) -> Result<Policy, String> {
-    let output = match sink {
-        SinkConfig::Iceberg(config) => {
-            let keys = KeyColumns::new(config)?;
-            let other_way =
-                "take it out of the Iceberg table's key and routes with [[sink.tables]] and [[sink.routes]]";
-            Output::Stored { key_columns: Box::new(move |table| keys.of(table)), other_way }
-        }
-        _ if format.applies_masks() => Output::Encoded,
-        _ => Output::Filtered,
-    };
-    Ok(Policy { rules: format.rules().clone(), output, is_only_shard: shards.only_one().is_some(), aliases })
+/// Says how much of the rules is left to the format or the sink.
+pub fn output(format: Option<&dyn Format>, sink: &dyn SinkConnector) -> Result<Output, String> {
+    Ok(match format {
+        None => Output::Stored(sink.keys()?),
+        Some(format) if format.applies_masks() => Output::Encoded,
+        Some(_) => Output::Filtered,
+    })
 }
 
-pub fn hidden_keys(format: &dyn Format, aliases: Arc<SharedAliases>) -> HiddenKeys {
-    let (rules, is_shown) = (format.rules().clone(), format.unmasks_keys());
+/// Returns what the rules ask of the source.
+pub fn requirements(
+    rules: &Arc<Rules>,
+    format: Option<&Arc<dyn Format>>,
+    aliases: &Arc<SharedAliases>,
+) -> Requirements {
+    let shows_keys = format.is_some_and(|format| format.unmasks_keys());
+    Requirements {
+        hides_columns: !rules.is_empty(),
+        unused_columns: unused_columns(rules.clone(), format.cloned()),
+        hidden_keys: Some(hidden_keys(rules.clone(), shows_keys, aliases.clone())),
+        ..Requirements::default()
+    }
+}
+
+fn unused_columns(rules: Arc<Rules>, format: Option<Arc<dyn Format>>) -> UnusedColumns {
+    UnusedColumns::new(move |table, column| match &format {
+        Some(format) => format.omits(table, column),
+        None if column.is_empty() => rules.may_leave_out_columns(table),
+        None => rules.excludes(table, &Aliases::default(), column),
+    })
+}
+
+fn hidden_keys(rules: Arc<Rules>, shows_keys: bool, aliases: Arc<SharedAliases>) -> HiddenKeys {
     let secret = rules.salts().next().cloned();
     let hashes = secret.is_some();
     let covers = move |table: &TableSchema| {
         // A column may be on its way to a hash that the screen has yet to hear of, and only text can be hashed.
         let may_be_hashed = hashes && table.key.iter().any(|column| table.columns[*column].kind.is_text());
         let aliased = TableSchema { aliases: aliases.of(&table.name), ..table.new_version() };
-        may_be_hashed || !is_shown && rules.hides_key(&aliased)
+        may_be_hashed || !shows_keys && rules.hides_key(&aliased)
     };
     HiddenKeys { covers: Arc::new(covers), secret }
 }

@@ -1,18 +1,15 @@
-//! `[format]` and `[table_mappings]`: which encoding a pipeline's records get.
+//! `[format]` and `[table_mappings]` decide how a pipeline's records are encoded, and which columns they hide.
 
 use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
-use tailrace_columns::RulesConfig;
-use tailrace_connector::Format;
-use tailrace_format_debezium::{Debezium, DebeziumConfig};
-use tailrace_format_dms::{Dms, DmsConfig};
+use tailrace_columns::{Rules, RulesConfig};
+use tailrace_connector::{FormatEntry, Registry, SinkConnector, SinkEntry};
 use tailrace_mappings::TableMappings;
+use tailrace_settings::Document;
 
-use super::document::Typed;
-use super::{Document, Entry, SinkConfig};
+use super::sections::capitalised;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -34,54 +31,32 @@ impl MappingsSection {
     }
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum FormatType {
-    Debezium,
-    Dms,
-}
-
-#[derive(Deserialize)]
-struct FormatPart<T> {
-    format: Option<T>,
-}
-
-fn section<T: DeserializeOwned>(document: &Document) -> Result<Option<T>, String> {
-    document.whole().map(|FormatPart { format }| format)
-}
-
-pub fn parse(
+/// Returns `None` for a sink that takes rows, and so has no format.
+pub fn entry_of(
+    registry: &Registry,
     document: &Document,
-    name: &str,
-    source: &Entry,
-    sink: &SinkConfig,
-    mappings: Option<TableMappings>,
-) -> Result<Arc<dyn Format>, String> {
-    let typed = section::<Typed<FormatType>>(document)?;
-    if matches!(sink, SinkConfig::Iceberg(_)) {
-        let about = |cause| format!("{cause} (an Iceberg sink takes only the keys of [format] that hide columns)");
-        section::<RulesConfig>(document).map_err(about)?;
+    sink: &dyn SinkConnector,
+) -> Result<Option<&'static FormatEntry>, String> {
+    let default = sink.capabilities().default_format;
+    default.map(|default| registry.format_of(document, default)).transpose()
+}
+
+/// Reads the rules that hide columns for a sink without a format, whose `[format]` may hold nothing else.
+pub fn rules_alone(
+    document: &Document,
+    sink: &SinkEntry,
+    mappings: Option<&TableMappings>,
+) -> Result<Arc<Rules>, String> {
+    let explain = |cause| {
+        let name = capitalised(sink.name);
+        let article = if name.starts_with(['A', 'E', 'I', 'O', 'U']) { "an" } else { "a" };
+        format!("{cause} ({article} {name} sink takes only the keys of [format] that hide columns)")
+    };
+    let config: RulesConfig = document.format().map_err(explain)?.unwrap_or_default();
+    if let Some(mappings) = mappings {
+        mappings.require_only_choices()?;
     }
-    let is_kinesis = matches!(sink, SinkConfig::Kinesis(_));
-    match typed.and_then(|typed| typed.kind).unwrap_or(if is_kinesis { FormatType::Dms } else { FormatType::Debezium })
-    {
-        FormatType::Dms => {
-            let config: DmsConfig = section(document)?.unwrap_or_default();
-            Ok(Arc::new(Dms::new(name, config, mappings.unwrap_or_default())?))
-        }
-        FormatType::Debezium => {
-            if let Some(rule) = mappings.as_ref().and_then(TableMappings::first_that_shapes_records) {
-                return Err(format!(
-                    "table_mappings: {rule} does more than choose tables and columns, which needs format.type = \"dms\""
-                ));
-            }
-            let config: DebeziumConfig = section(document)?.unwrap_or_default();
-            config.validate()?;
-            let format = match is_kinesis {
-                true => Debezium::with_positions(name, source.name, config)?,
-                false => Debezium::new(name, source.name, config),
-            };
-            Ok(Arc::new(format.with_mappings(&mappings.unwrap_or_default())))
-        }
-    }
+    config.validate()?;
+    let of_mappings = mappings.map(TableMappings::column_rules).unwrap_or_default();
+    Ok(Arc::new(Rules::new(config, of_mappings)))
 }

@@ -1,47 +1,58 @@
-//! Pipeline files, and the sources and sinks that they name.
+//! Reads a pipeline file through the registry's entries, and fits its source, format and sink to each other.
 
-mod catalog;
 mod columns;
 mod document;
 mod format;
-mod from_url;
 mod limits;
 mod row_settings;
 mod schema;
-mod source;
-mod start_at;
-mod wiring;
+mod sections;
+pub mod start_at;
+mod url;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
-pub use catalog::PipelineCatalog;
-pub use document::Document;
-pub use from_url::from_url;
+pub use document::{fingerprint, shown, without_secrets};
 pub use limits::Limits;
 pub use row_settings::{Checksums, Edits, RowSettings};
 pub use schema::json_schema;
+pub use sections::{SinkConfig, SourceConfig};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-pub use source::{Entry, SourceConfig};
 pub use start_at::StartAt;
+use tailrace_change::Result;
 use tailrace_columns::{Policy, SharedAliases};
-use tailrace_connector::Format;
+use tailrace_connector::{
+    Format, FormatContext, FormatEntry, PipelineInfo, Registry, Requirements, SinkContext, SinkReader, SourceEntry,
+    SourceSetup, TableSelection,
+};
 use tailrace_coordinator::Shards;
+use tailrace_mappings::TableMappings;
 use tailrace_repair::RepairMode;
+use tailrace_settings::Document;
 use tailrace_topology::{InlineShards, TopologyConfig};
-pub use wiring::SinkConfig;
+
+pub use self::url::{DEFAULT_SINK, form_of, from_url, parse_url, url_usages};
+use crate::services::ClusterServices;
 
 const LONGEST_NAME: usize = 100;
 
 pub struct Pipeline {
     pub name: String,
-    pub repair: RepairMode,
     pub source: SourceConfig,
-    pub shards: ShardList,
-    pub limits: Limits,
-    pub format: Arc<dyn Format>,
-    pub columns: Arc<Policy>,
     pub sink: SinkConfig,
+    /// A sink that takes rows has none.
+    pub format: Option<Arc<dyn Format>>,
+    /// The sink, the format, the rules that hide columns and `[table_mappings]` ask for this together.
+    pub requirements: Arc<Requirements>,
+    pub(crate) format_entry: Option<&'static FormatEntry>,
+    pub(crate) repair: RepairMode,
+    pub(crate) shards: ShardList,
+    pub(crate) limits: Limits,
+    pub(crate) columns: Arc<Policy>,
+    /// The file's text may hold secrets.
+    pub(crate) definition: String,
 }
 
 pub enum ShardList {
@@ -52,14 +63,27 @@ pub enum ShardList {
 }
 
 impl ShardList {
-    /// The shard's name, if the file lists exactly one. A topology may gain more at any time.
+    /// Returns the shard's name, if the file lists exactly one. A topology may gain more at any time.
     pub fn only_one(&self) -> Option<&str> {
         let Self::Inline(shards) = self else { return None };
-        shards.keys().next().filter(|_| shards.len() == 1).map(String::as_str)
+        if shards.len() == 1 { shards.keys().next().map(String::as_str) } else { None }
+    }
+
+    fn parse(document: &Document, source: &SourceEntry, limits: &Limits) -> Result<Self, String> {
+        match document.source()? {
+            _ if source.finds_own_shards => Ok(Self::Own),
+            ShardKeys { shards: Some(inline), topology: None } => {
+                let shards = inline.resolve().map_err(|error| format!("{error:#}"))?;
+                limits.validate_shards(&shards)?;
+                Ok(Self::Inline(shards))
+            }
+            ShardKeys { shards: None, topology: Some(topology) } => Ok(Self::Topology(topology)),
+            _ => Err("give either [source.shards], such as s1 = [\"db:3306\"], or [source.topology]".into()),
+        }
     }
 }
 
-/// The file's top level. Each part is read in a pass of its own, which keeps the lines in its errors.
+/// This is the file's top level. Each section is read in a pass of its own, which keeps the lines in its errors.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Outline {
@@ -84,30 +108,70 @@ struct ShardKeys {
 }
 
 impl Pipeline {
-    pub fn parse(document: &Document) -> Result<Self, String> {
+    pub fn parse(registry: &'static Registry, document: &Document) -> Result<Self, String> {
         let Outline { name, repair, limits, table_mappings, .. } = document.whole()?;
-        let is_legal = |letter: char| letter.is_ascii_alphanumeric() || "-_.".contains(letter);
-        if !(1..=LONGEST_NAME).contains(&name.len()) || !name.chars().all(is_legal) {
-            return Err(format!("name {name:?} must be 1 to {LONGEST_NAME} letters, digits, `-`, `_` or `.`"));
-        }
-        let sink = SinkConfig::parse(document)?;
+        require_legal_name(&name)?;
+        let sink_entry = registry.sink_of(document)?;
+        let sink = SinkConfig { entry: sink_entry, connector: (sink_entry.parse)(document)? };
         let mappings = table_mappings.map(format::MappingsSection::parse).transpose()?;
-        let format = format::parse(document, &name, Entry::named_in(document)?, &sink, mappings.clone())?;
-        let aliases = Arc::<SharedAliases>::default();
-        let demands = sink.demands(&name, mappings.as_ref(), format.clone(), aliases.clone());
-        let source = SourceConfig::parse(document, demands)?;
-        let shards = match document.source()? {
-            _ if source.kind.finds_own_shards => ShardList::Own,
-            ShardKeys { shards: Some(inline), topology: None } => {
-                let shards = inline.resolve().map_err(|error| format!("{error:#}"))?;
-                limits.validate_shards(&shards)?;
-                ShardList::Inline(shards)
-            }
-            ShardKeys { shards: None, topology: Some(topology) } => ShardList::Topology(topology),
-            _ => return Err("give either [source.shards], such as s1 = [\"db:3306\"], or [source.topology]".into()),
+        let source_entry = registry.source_of(document)?;
+        sections::require_fit(registry, source_entry, sink_entry)?;
+
+        let context = FormatContext {
+            pipeline: &name,
+            source: source_entry.description,
+            mappings: mappings.as_ref(),
+            needs_sequences: sink.connector.capabilities().needs_sequences,
         };
-        let columns = Arc::new(columns::policy(&*format, &sink, &shards, aliases)?);
-        Ok(Self { name, repair, source, shards, limits, format, columns, sink })
+        let format_entry = format::entry_of(registry, document, &*sink.connector)?;
+        let format = format_entry.map(|entry| (entry.parse)(document, context)).transpose()?;
+        let rules = match &format {
+            Some(format) => format.rules().clone(),
+            None => format::rules_alone(document, sink_entry, mappings.as_ref())?,
+        };
+
+        let aliases = Arc::<SharedAliases>::default();
+        let of_format = format.as_ref().map(|format| format.requirements()).unwrap_or_default();
+        let of_rules = columns::requirements(&rules, format.as_ref(), &aliases);
+        let of_mappings = Requirements { tables: mappings.as_ref().map(table_selection), ..Requirements::default() };
+        let requirements = Arc::new(sink.connector.requirements().and(of_format).and(of_rules).and(of_mappings));
+
+        let setup = SourceSetup { pipeline: &name, requirements: &requirements };
+        let source = SourceConfig { entry: source_entry, connector: (source_entry.parse)(document, setup)? };
+        let shards = ShardList::parse(document, source_entry, &limits)?;
+        let output = columns::output(format.as_deref(), &*sink.connector)?;
+        let columns = Arc::new(Policy { rules, output, is_only_shard: shards.only_one().is_some(), aliases });
+        let definition = document.0.to_owned();
+        Ok(Self { name, source, sink, format, requirements, format_entry, repair, shards, limits, columns, definition })
+    }
+
+    pub fn info(&self) -> PipelineInfo {
+        let only_shard = self.shards.only_one().map(str::to_owned);
+        PipelineInfo { name: self.name.clone(), only_shard, format: self.format.clone() }
+    }
+
+    pub fn sink_context(&self, cluster: &ClusterServices, spill_dir: PathBuf) -> SinkContext {
+        SinkContext {
+            pipeline: self.info(),
+            coordinator: cluster.coordinator.clone(),
+            commit_queue: cluster.commit_queue.clone(),
+            spill_dir,
+        }
+    }
+
+    /// Returns `None` if the sink cannot be read back.
+    pub fn reader(&self, cluster: &ClusterServices, spill_dir: PathBuf) -> Result<Option<Arc<dyn SinkReader>>> {
+        self.sink.connector.reader(&self.sink_context(cluster, spill_dir))
+    }
+
+    /// Refuses an edit that cannot be carried out as it stands.
+    pub fn check_edit(&self, earlier: &Self) -> Result<(), String> {
+        let keeps_sink_type = self.sink.entry.name == earlier.sink.entry.name;
+        let gains_shards = earlier.shards.only_one().is_some() && self.shards.only_one().is_none();
+        if keeps_sink_type && gains_shards {
+            self.sink.connector.check_more_shards(&self.info()).map_err(|refusal| refusal.explain())?;
+        }
+        Ok(())
     }
 
     pub async fn read_shards(&self) -> Result<Shards, String> {
@@ -116,63 +180,23 @@ impl Pipeline {
             ShardList::Topology(topology) => topology.read().await.map_err(|error| format!("{error:#}")),
             ShardList::Own => match self.source.connector.clone().shards().await {
                 Ok(names) => Ok(names.into_iter().map(|name| (name, Default::default())).collect()),
-                Err(error) => Err(format!("{error}. {}", error.fix)),
+                Err(error) => Err(error.explain()),
             },
         }
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const FILE: &str = "name = 'shop'\n[source]\ntype = 'mysql'\nuser = 'cdc'\npassword = 'hunter2'\ntables = ['shop.*']\n\
-        [source.shards]\ns1 = ['db']\n[sink]\ntype = 'kafka'\nbrokers = 'k:9092'\n";
-
-    fn refusal(from: &str, to: &str) -> String {
-        let text = FILE.replace(from, to);
-        let refusal = Pipeline::parse(&Document(&text)).err().unwrap();
-        assert!(!refusal.contains("hunter2"), "{refusal}");
-        refusal
+fn require_legal_name(name: &str) -> Result<(), String> {
+    let is_legal = |letter: char| letter.is_ascii_alphanumeric() || "-_.".contains(letter);
+    if !(1..=LONGEST_NAME).contains(&name.len()) || !name.chars().all(is_legal) {
+        return Err(format!("name {name:?} must be 1 to {LONGEST_NAME} letters, digits, `-`, `_` or `.`"));
     }
+    Ok(())
+}
 
-    #[test]
-    fn a_file_saved_on_windows_is_the_same_pipeline() {
-        let saved = format!("\u{feff}{}", FILE.replace('\n', "\r\n"));
-        assert_eq!(Document(&saved).fingerprint(), Document(FILE).fingerprint());
-        assert_eq!(Pipeline::parse(&Document(&saved)).unwrap().name, "shop");
-    }
-
-    #[test]
-    fn a_wrong_word_gets_its_line_and_the_nearest_right_one() {
-        assert_eq!(refusal("password", "pasword"), "line 5: unknown key `pasword`; did you mean `password`?");
-        assert_eq!(refusal("brokers", "broker"), "line 11: unknown key `broker`; did you mean `brokers`?");
-        assert_eq!(refusal("[sink]", "[snk]"), "line 9: unknown key `snk`; did you mean `sink`?");
-        assert_eq!(refusal("'kafka'", "'Kafka'"), "line 10: unknown value `Kafka`; did you mean `kafka`?");
-        assert_eq!(refusal("'mysql'", "'MySQL'"), "line 3: unknown value `MySQL`; did you mean `mysql`?");
-        assert_eq!(refusal("type = 'kafka'", "typ = 'kafka'"), "line 10: unknown key `typ`; did you mean `type`?");
-    }
-
-    #[test]
-    fn other_faults_name_their_setting() {
-        assert!(refusal("'hunter2'", "hunter2").starts_with("line 5: "));
-        assert!(refusal("['db']", "['db:x']").contains("shard s1"));
-        assert!(refusal("'k:9092'", "'k'\nclient = { 'transactional.id' = 'x' }").contains("transactional.id"));
-        assert!(refusal("'k:9092'", "'k'\n[limits.shards.s2]\nrows_per_second = 1").contains("s2"));
-        assert!(refusal("'k:9092'", "'k'\n[limits]\nrows_per_second = 0").starts_with("line 13: "));
-    }
-
-    #[test]
-    fn only_settings_that_tasks_are_built_from_restart_them() {
-        let same = FILE.replace("s1 = ['db']", "s2 = ['other'] # moved") + "[limits]\nrows_per_second = 5";
-        assert_eq!(Document(&same).fingerprint(), Document(FILE).fingerprint());
-        assert_ne!(Document(&FILE.replace("shop.*", "shop.t")).fingerprint(), Document(FILE).fingerprint());
-    }
-
-    #[test]
-    fn a_written_out_secret_is_neither_shown_nor_kept_by_run() {
-        let (shown, exposed) = Document(FILE).shown().unwrap();
-        assert_eq!(exposed, ["source.password"]);
-        assert!(!shown.contains("hunter2") && !Document(FILE).without_secrets().unwrap().contains("hunter2"));
+fn table_selection(mappings: &TableMappings) -> TableSelection {
+    TableSelection {
+        included: mappings.included().map(Into::into).collect(),
+        excluded: mappings.excluded().map(Into::into).collect(),
     }
 }

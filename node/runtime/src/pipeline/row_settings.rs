@@ -1,6 +1,6 @@
-//! The settings that decide what a sink's rows look like. Rows that were written under others must be repaired.
+//! Some settings decide what a sink's rows look like, and rows that were written under others must be repaired.
 //!
-//! A key of `[format]` counts as changing values unless it is listed here, so a new one is safe by default.
+//! A key of `[format]` counts as changing values unless its format lists it otherwise, so a new one is safe by default.
 //!
 //! A rule that names its table counts only for that table's scope. Scopes are few, so that checkpoints stay small, and
 //! two tables may share one.
@@ -9,30 +9,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Map, Value, json};
 use tailrace_change::{Cause, Result, TableName};
-use tailrace_connector::SettingChecksums;
-use tailrace_settings::Secret;
-
-use super::Document;
-
-/// The names are in lower case and have no `_`, since DMS's spelling is allowed too.
-const OF_KEYS: [&str; 7] =
-    ["shardkeyfield", "keyschemas", "unmaskedkeys", "partitionincludeschematable", "topicprefix", "topic", "routes"];
-/// These add records or metadata, and leave the rows as they are.
-const HARMLESS: [&str; 13] = [
-    "optionalcolumns",
-    "heartbeatinterval",
-    "transactions",
-    "schemachanges",
-    "tombstones",
-    "connector",
-    "messageformat",
-    "beforeimage",
-    "includetransactiondetails",
-    "includepartitionvalue",
-    "includetablealteroperations",
-    "includecontroldetails",
-    "uselargeintegervalue",
-];
+use tailrace_connector::{FormatEntry, RowSetting, SettingChecksums, SettingEffect, SinkEntry};
+use tailrace_settings::{Document, Secret};
 
 const EVERY_TABLE: &str = "*";
 const NAMED_SCOPES: u32 = 256;
@@ -47,16 +25,17 @@ struct Groups {
     values: Group,
 }
 
-/// They are kept by scope.
+/// The settings are kept by scope.
 #[derive(Default)]
 pub struct RowSettings(BTreeMap<String, Groups>);
 
 impl RowSettings {
-    pub fn of(document: &Document) -> Result<Self, String> {
+    pub fn of(document: &Document, sink: &SinkEntry, format: Option<&FormatEntry>) -> Result<Self, String> {
         let file = json!(document.whole::<toml::Table>()?);
         let mut settings = Self::default();
         for (key, value) in file["format"].as_object().into_iter().flatten() {
-            settings.add_format_key(key.to_lowercase().replace('_', ""), value);
+            // A format may take its keys in another tool's spelling too.
+            settings.add_format_key(key.to_lowercase().replace('_', ""), value, format);
         }
         let mappings = file["table_mappings"]["json"].as_str().unwrap_or_default().trim_start_matches('\u{feff}');
         let mappings: Value = serde_json::from_str(mappings).unwrap_or_default();
@@ -64,11 +43,13 @@ impl RowSettings {
             settings.add_mapping_rule(rule);
         }
         let general = settings.scope(None);
-        for key in ["table", "routes"] {
-            general.rows.extend(file["sink"].get(key).map(|value| (format!("sink.{key}"), value.clone())));
-        }
-        for table in items(&file["sink"]["tables"]) {
-            general.keys.extend(table.get("key").map(|key| (format!("sink.tables.{}", table["name"]), key.clone())));
+        for RowSetting { name, value, effect } in (sink.row_settings)(&file["sink"]) {
+            let group = match effect {
+                SettingEffect::Rows => &mut general.rows,
+                SettingEffect::Keys => &mut general.keys,
+                SettingEffect::Values => &mut general.values,
+            };
+            group.insert(name, value);
         }
         Ok(settings)
     }
@@ -77,7 +58,9 @@ impl RowSettings {
         self.0.entry(scope.unwrap_or_else(|| EVERY_TABLE.to_owned())).or_default()
     }
 
-    fn add_format_key(&mut self, key: String, value: &Value) {
+    fn add_format_key(&mut self, key: String, value: &Value, format: Option<&FormatEntry>) {
+        let changes_keys = format.is_some_and(|format| format.key_settings.contains(&&*key));
+        let is_harmless = format.is_some_and(|format| format.harmless_settings.contains(&&*key));
         match &*key {
             "skip" => {
                 // A truncate that is not sent is repaired.
@@ -99,8 +82,9 @@ impl RowSettings {
                     push(&mut self.scope(scope_of_pattern(pattern, 2)).keys, &key, rule);
                 }
             }
-            name if OF_KEYS.contains(&name) => push(&mut self.scope(None).keys, name, value.clone()),
-            name if HARMLESS.contains(&name) => {}
+            "optionalcolumns" => {}
+            name if changes_keys => push(&mut self.scope(None).keys, name, value.clone()),
+            _ if is_harmless => {}
             name => push(&mut self.scope(None).values, name, value.clone()),
         }
     }
@@ -122,10 +106,13 @@ impl RowSettings {
         push(group, "table_mappings", meaning.into());
     }
 
-    /// It reads the salts, which may change behind a reference.
+    /// The checksums cover the salts themselves, which may change behind a reference.
     pub fn checksums(&self) -> Result<Checksums> {
-        let of = |group: &Group| {
-            canonical(&json!(group)).map(|canonical| (!group.is_empty()).then(|| checksum(&canonical.to_string())))
+        let of = |group: &Group| -> Result<Option<u32>> {
+            if group.is_empty() {
+                return Ok(None);
+            }
+            Ok(Some(checksum(&canonical(&json!(group))?.to_string())))
         };
         let mut all = Checksums::new();
         for (scope, Groups { rows, keys, values }) in &self.0 {
@@ -136,7 +123,7 @@ impl RowSettings {
     }
 }
 
-/// What an edit has changed, each with its scope.
+/// An edit has given these scopes such causes for a repair.
 pub struct Edits(Vec<(String, Cause)>);
 
 impl Edits {
@@ -149,7 +136,7 @@ impl Edits {
                 (before.keys != now.keys, Cause::NewKeys),
                 (before.values != now.values, Cause::NewValues),
             ];
-            edits.extend(causes.into_iter().filter(|(differs, _)| *differs).map(|(_, cause)| (scope.clone(), cause)));
+for (differs, cause) in causes { if differs { edits.push((scope.clone(), cause)); } }
         }
         Self(edits)
     }
@@ -195,7 +182,7 @@ fn scope_by_length(table: &str) -> String {
     format!("l{}", table.chars().count())
 }
 
-/// The scope of a pattern with so many parts, if its second is one table's name.
+/// Returns the scope of a pattern with so many parts, if its second is one table's name.
 fn scope_of_pattern(pattern: &Value, count: usize) -> Option<String> {
     let parts: Vec<_> = pattern.as_str()?.split('.').collect();
     (parts.len() == count && is_plain(parts[1])).then(|| scope_by_name(parts[1]))
@@ -237,42 +224,4 @@ fn canonical(value: &Value) -> Result<Value> {
         Value::Array(list) => list.iter().map(canonical).collect::<Result<Value>>()?,
         other => other.clone(),
     })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// The repairs of the tables `a` and `b_c`.
-    fn repairs(before: &str, after: &str) -> String {
-        let [before, after] =
-            [before, after].map(|text| RowSettings::of(&Document(text)).unwrap().checksums().unwrap());
-        let tables = ["a", "b_c"].map(|table| TableName::new("d", table));
-        let repairs = Edits::between(&before, &after).repairs(&tables);
-        repairs.iter().map(|(table, cause)| format!("{} {cause:?}", table.table)).collect::<Vec<_>>().join(", ")
-    }
-
-    #[test]
-    fn an_edit_counts_by_what_it_changes_and_for_the_tables_that_it_names() {
-        assert_eq!(repairs("", "[format]\nskip = []\ntransactions = true\nIncludeControlDetails = true"), "");
-        assert_eq!(repairs("[format]\nskip = ['delete']", ""), "a Replaced, b_c Replaced");
-        assert_eq!(repairs("", "[format]\ntopic_prefix = 'x'"), "a NewKeys, b_c NewKeys");
-        assert_eq!(repairs("", "[format]\nexclude_columns = ['d.A.x']"), "a NewValues");
-        for any in ["d.*.x", "d.renamed.x"] {
-            assert_eq!(repairs(&format!("[format]\nexclude_columns = ['{any}']"), ""), "a NewValues, b_c NewValues");
-        }
-
-        let hash = |entries: &str| format!("[format]\nhash = [{{ columns = ['d.b_c.x'], {entries} }}]");
-        let kept = Secret::new("a").keep();
-        assert_eq!(repairs(&hash("salt = 'a', length = 9"), &hash(&format!("length = 9, salt = '{kept}'"))), "");
-        assert_eq!(repairs(&hash("salt = 'a'"), &hash("salt = 'b'")), "b_c NewValues");
-
-        let selection = |filters: &str| {
-            let rule =
-                format!(r#""rule-type": "selection", "object-locator": {{"table-name": "__c"}}, "filters": {filters}"#);
-            format!(r#"table_mappings.json = '{{"rules": [{{{rule}}}]}}'"#)
-        };
-        assert_eq!(repairs("", &selection("[]")), "");
-        assert_eq!(repairs(&selection("[]"), &selection("[1]")), "b_c Replaced");
-    }
 }

@@ -1,44 +1,18 @@
-//! The JSON Schema of pipeline files, derived from the types that read them.
+//! The JSON Schema of pipeline files is derived from the types that read them.
 
-use schemars::generate::SchemaSettings;
-use schemars::transform::RecursiveTransform;
-use schemars::{JsonSchema, Schema};
 use serde_json::{Value, json};
-use tailrace_format_debezium::DebeziumConfig;
-use tailrace_format_dms::DmsConfig;
-use tailrace_sink_iceberg::IcebergConfig;
-use tailrace_sink_kafka::KafkaConfig;
-use tailrace_sink_kinesis::KinesisConfig;
+use tailrace_connector::{Registry, SourceEntry};
+use tailrace_repair::RepairMode;
+use tailrace_settings::schema_of;
 use tailrace_topology::{InlineShards, TopologyConfig};
 
 use super::format::MappingsSection;
-use super::wiring::{SOURCES, StdoutConfig};
 use super::{LONGEST_NAME, Limits};
 
-pub fn of<T: JsonSchema>() -> Value {
-    let settings = SchemaSettings::draft07().with(|settings| {
-        settings.inline_subschemas = true;
-        settings.meta_schema = None;
-    });
-    // The types' names and comments are for developers, and their defaults are not all in the form that is typed.
-    let for_users = RecursiveTransform(|schema: &mut Schema| {
-        for key in ["title", "description", "default"] {
-            schema.remove(key);
-        }
-    });
-    settings.with_transform(for_users).into_generator().into_root_schema_for::<T>().to_value()
-}
-
-pub fn json_schema() -> Value {
-    let sources = SOURCES.iter().map(|entry| {
-        let mut source = (entry.schema)();
-        if !entry.finds_own_shards {
-            source["properties"]["shards"] = of::<InlineShards>();
-            source["properties"]["topology"] = of::<TopologyConfig>();
-        }
-        source
-    });
-    let sinks = [of::<KafkaConfig>(), of::<KinesisConfig>(), of::<IcebergConfig>(), of::<StdoutConfig>()];
+pub fn json_schema(registry: &Registry) -> Value {
+    let sources: Vec<_> = registry.sources.iter().map(of_source).collect();
+    let sinks: Vec<_> = registry.sinks.iter().map(|entry| (entry.schema)()).collect();
+    let formats: Vec<_> = registry.formats.iter().map(|entry| (entry.schema)()).collect();
     json!({
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "Tailrace pipeline",
@@ -47,12 +21,22 @@ pub fn json_schema() -> Value {
         "additionalProperties": false,
         "properties": {
             "name": {"type": "string", "pattern": format!("^[A-Za-z0-9._-]{{1,{LONGEST_NAME}}}$")},
-            "repair": of::<tailrace_repair::RepairMode>(),
-            "source": {"anyOf": Vec::from_iter(sources)},
+            "repair": schema_of::<RepairMode>(),
+            "source": {"anyOf": sources},
             "sink": {"anyOf": sinks},
-            "format": {"anyOf": [of::<DebeziumConfig>(), of::<DmsConfig>()]},
-            "table_mappings": of::<MappingsSection>(),
-            "limits": of::<Limits>(),
+            "format": {"anyOf": formats},
+            "table_mappings": schema_of::<MappingsSection>(),
+            "limits": schema_of::<Limits>(),
         },
     })
+}
+
+/// Returns the schema of `[source]`, with the keys that the node reads itself.
+pub fn of_source(entry: &SourceEntry) -> Value {
+    let mut source = (entry.schema)();
+    if !entry.finds_own_shards {
+        source["properties"]["shards"] = schema_of::<InlineShards>();
+        source["properties"]["topology"] = schema_of::<TopologyConfig>();
+    }
+    source
 }

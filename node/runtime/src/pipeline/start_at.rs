@@ -1,19 +1,17 @@
-//! A checkpoint holds over `start_at`. Whoever gives a new one to a shard that has run is told so.
+//! A checkpoint wins over `start_at`. Whoever gives a new one to a shard that has run is told so.
 
 use std::collections::BTreeMap;
 
+use tailrace_change::{Error, ErrorKind, Result, fill_in_task, shell_word};
 use tailrace_connector::{CheckpointMetadata, Checkpointer, CommitQueue, Finding, SinkReader, Source};
-
-use tailrace_change::{Error, Result};
 
 use super::Pipeline;
 use super::row_settings::checksum;
-use crate::task::shell_word;
 
-/// One shard's entry.
+/// A shard has this entry in `start_at`, or none.
 pub struct StartAt {
     position: Option<String>,
-    /// Why no task would begin there.
+    /// A task would refuse to begin there for this reason.
     refusal: Option<Error>,
 }
 
@@ -28,22 +26,20 @@ impl StartAt {
         self.position.as_deref().map(checksum)
     }
 
-    /// The warning, if the task with this checkpoint did not begin at the entry.
+    /// Returns a warning if the task with this checkpoint did not begin at the entry.
     pub fn ignored_by(&self, checkpoint: &CheckpointMetadata) -> Option<Error> {
-        let position = self.position.as_ref().filter(|_| self.checksum() != checkpoint.start_at)?;
-        if let Some(refusal) = &self.refusal {
-            return Some(Error::passing(
-                Self::UNUSED,
-                format!("Remove the entry. It is no place to go to: {refusal}."),
-            ));
+        let position = self.position.as_ref()?;
+        if self.checksum() == checkpoint.start_at {
+            return None;
         }
-        Some(Error::passing(
-            Self::UNUSED,
-            format!(
+        let fix = match &self.refusal {
+            Some(refusal) => format!("Remove the entry. It is no place to go to: {refusal}."),
+            None => format!(
                 "Remove the entry, or go there with `tailrace position PIPELINE --shard SHARD --reset {}`.",
                 shell_word(position)
             ),
-        ))
+        };
+        Some(Error::new(ErrorKind::Blocked, Self::UNUSED, fix))
     }
 }
 
@@ -57,7 +53,7 @@ pub async fn check(
     let mut entries = BTreeMap::new();
     for (name, shard) in pipeline.read_shards().await.unwrap_or_default() {
         let entry = StartAt::of(&*pipeline.source.build(&name), &shard.hosts);
-        entries.extend(entry.position.is_some().then_some((name, entry)));
+if entry.position.is_some() { entries.insert(name, entry); }
     }
     let mut checkpoints = BTreeMap::new();
     match reader {
@@ -66,7 +62,7 @@ pub async fn check(
         }
         _ => {
             for shard in entries.keys() {
-                checkpoints.extend(cluster.checkpoint(shard).await?.map(|checkpoint| (shard.clone(), checkpoint)));
+if let Some(checkpoint) = cluster.checkpoint(shard).await? { checkpoints.insert(shard.clone(), checkpoint); }
             }
         }
     }
@@ -76,8 +72,7 @@ pub async fn check(
         };
         let resumed = Checkpointer::resume(Some(checkpoint), None).ok()?;
         let Error { cause, fix, .. } = entry.ignored_by(resumed.checkpointer.provenance())?;
-        let key = tailrace_coordinator::TaskKey::new(&pipeline.name, shard);
-        Some(Finding::warn(format!("shard {shard}"), cause, crate::task::spell_out(&fix, &key)))
+        Some(Finding::warn(format!("shard {shard}"), cause, fill_in_task(&fix, &pipeline.name, shard)))
     };
     Ok(entries.iter().filter_map(finding).collect())
 }

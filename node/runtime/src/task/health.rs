@@ -1,12 +1,13 @@
-//! How a task is doing. `running` means making progress or caught up; anything else says why not.
+//! Says how a task is doing. A `running` task makes progress or is caught up, and any other state comes with a reason.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use tailrace_change::Error;
+use tailrace_change::{Error, ErrorKind};
 use tailrace_connector::TaskStats;
 use tailrace_coordinator::{CopyProgress, TaskReport, TaskState};
+use tailrace_proto::Bottleneck;
 
 use super::Task;
 use super::notices::Summary;
@@ -20,62 +21,79 @@ pub struct Health(Mutex<Attempts>);
 
 #[derive(Default)]
 struct Attempts {
-    /// The first thing that went wrong in the current attempt.
-    noted: Option<Error>,
-    trouble: Option<Trouble>,
+    /// This went wrong first in the current attempt.
+    first_error: Option<Error>,
+    last_failure: Option<LastFailure>,
     restarts: u64,
 }
 
-/// Why the last attempt ended. It stands until the sink signs for something again.
+/// The last attempt ended with this error, which stands until the sink completes another `Ack`.
 #[derive(Clone)]
-struct Trouble {
+struct LastFailure {
     error: Error,
-    signed: u64,
+    completed_acks: u64,
     since: Instant,
 }
 
 impl Health {
-    pub fn note(&self, error: Error) {
-        self.0.lock().noted.get_or_insert(error);
+    pub fn record_error(&self, error: Error) {
+        self.0.lock().first_error.get_or_insert(error);
     }
 
     /// Forgets what went wrong in this attempt, if it is as `is_answered` wants.
     pub fn dismiss_if(&self, is_answered: impl FnOnce(&Error) -> bool) -> Option<Error> {
-        self.0.lock().noted.take_if(|error| is_answered(error))
+        self.0.lock().first_error.take_if(|error| is_answered(error))
     }
 
     /// Ends an attempt. Returns why it ended, and whether that differs from the last time.
-    pub fn conclude(&self, signed: u64) -> (Error, bool) {
+    pub fn conclude(&self, completed_acks: u64) -> (Error, bool) {
         let mut attempts = self.0.lock();
-        let error = attempts.noted.take().unwrap_or(Error::passing("an actor ended", "The task restarts by itself."));
-        let earlier = attempts.trouble.take().filter(|earlier| earlier.signed == signed);
-        // Times and counts in a cause do not make it another.
-        let wording = |error: &Error| error.cause.replace(|letter: char| !letter.is_alphabetic(), "");
-        let is_news = earlier.as_ref().is_none_or(|earlier| wording(&earlier.error) != wording(&error));
+        let unexplained = || Error::new(ErrorKind::Interrupted, "an actor ended", "The task restarts by itself.");
+        let error = attempts.first_error.take().unwrap_or_else(unexplained);
+        let earlier = attempts.last_failure.take().filter(|earlier| earlier.completed_acks == completed_acks);
+        let is_news = earlier.as_ref().is_none_or(|earlier| !reads_alike(&earlier.error, &error));
         let since = earlier.map_or(Instant::now(), |earlier| earlier.since);
         attempts.restarts += u64::from(!error.is_fatal());
-        attempts.trouble = Some(Trouble { error: error.clone(), signed, since });
+        attempts.last_failure = Some(LastFailure { error: error.clone(), completed_acks, since });
         (error, is_news)
+    }
+
+    /// Returns the failure that still stands, and how often the task has restarted.
+    fn current(&self, completed_acks: u64) -> (Option<LastFailure>, u64) {
+        let attempts = self.0.lock();
+        let stands = |last_failure: &&LastFailure| last_failure.completed_acks == completed_acks || last_failure.error.is_fatal();
+        (attempts.last_failure.as_ref().filter(stands).cloned(), attempts.restarts)
     }
 }
 
+/// This decides only whether a line is logged again. Times and counts in a cause do not make it another.
+fn reads_alike(earlier: &Error, later: &Error) -> bool {
+    let letters = |error: &Error| error.cause.replace(|letter: char| !letter.is_alphabetic(), "");
+    letters(earlier) == letters(later)
+}
+
 #[derive(Clone)]
-pub struct Status {
+pub struct TaskStatus {
     pub report: TaskReport,
-    pub reading: TaskStats,
+    pub stats: TaskStats,
     pub summary: Arc<Summary>,
-    /// How long it has been retrying with no progress.
+    /// The task has failed, retries or stalls with this error.
+    pub error: Option<Error>,
+    /// The task has made no progress for this long since something went wrong.
     pub stuck_for: Duration,
+    /// The task holds this much of the node's memory pool.
+    pub buffered_bytes: usize,
 }
 
 /// Turns a task's counts into reports with rates.
-pub struct Reporter {
+pub(super) struct Reporter {
     task: Arc<Task>,
+    /// The rate was last measured at this time, with this many rows delivered.
     last: (Instant, u64),
     rows_per_second: f64,
-    /// The host that the log last said it was reading, until something went wrong.
+    /// The log last named this host as the one being read. A retry forgets it.
     announced: Option<String>,
-    /// When the copy was first seen, and how far it was.
+    /// The copy was first seen at this time, with this many rows done.
     copy_start: Option<(Instant, u64)>,
     summary: Arc<Summary>,
 }
@@ -86,63 +104,75 @@ impl Reporter {
         Self { task, last: (Instant::now(), 0), rows_per_second: 0.0, announced: None, copy_start: None, summary }
     }
 
-    pub fn status(&mut self) -> Status {
-        let reading = self.task.context.progress.read();
-        let (trouble, restarts) = {
-            let attempts = self.task.health.0.lock();
-            (
-                attempts.trouble.clone().filter(|trouble| trouble.signed == reading.signed || trouble.error.is_fatal()),
-                attempts.restarts,
-            )
+    pub fn status(&mut self) -> TaskStatus {
+        let stats = self.task.context.progress.read();
+        let (last_failure, restarts) = self.task.health.current(stats.completed_acks);
+        let stuck_for = match &last_failure {
+            Some(last_failure) => last_failure.since.elapsed(),
+            None if stats.held_up.is_some() => stats.sink_silence,
+            None => Duration::ZERO,
         };
-        let held_up_for = reading.held_up.as_ref().map_or(Duration::ZERO, |_| reading.sink_silence);
-        let stuck_for = trouble.as_ref().map_or(held_up_for, |trouble| trouble.since.elapsed());
-        let (state, problem) = judge(&reading, trouble.map(|trouble| trouble.error));
-        self.summarize(&reading);
-        let (problem, fix) = match problem {
-            Some(problem) => Some((problem.cause, super::spell_out(&problem.fix, &self.task.key))),
-            None if state == TaskState::Running => self.summary.headline().map(|it| (it.cause, it.fix)),
-            None => None,
-        }
-        .unzip();
-        self.announced.take_if(|_| state == TaskState::Retrying);
-        if let Some(host) =
-            reading.host.as_ref().filter(|_| state == TaskState::Running && self.announced != reading.host)
-        {
-            self.task.span().in_scope(|| tracing::info!("reading {host}"));
-            self.announced = Some(host.clone());
-        }
-        if self.last.0.elapsed() > Duration::from_millis(900) {
-            self.rows_per_second = (reading.rows_out - self.last.1) as f64 / self.last.0.elapsed().as_secs_f64();
-            self.last = (Instant::now(), reading.rows_out);
-        }
+        let (state, error) = state_of(&stats, last_failure.map(|last_failure| last_failure.error));
+        self.summarize(&stats);
+        self.announce_host(state, &stats);
+        self.measure_rate(&stats);
+        let (problem, fix) = self.problem(state, error.as_ref()).unzip();
+        let bottleneck = stats.bottleneck.clone();
         let report = TaskReport {
             state,
             problem,
             fix,
-            host: reading.host.clone(),
-            lag_seconds: reading.lag.map(|lag| lag.as_millis() as f64 / 1000.0),
-            rows: reading.rows_out,
+            error_kind: error.as_ref().map(|error| error.kind.name()),
+            host: stats.host.clone(),
+            lag_seconds: stats.lag.map(|lag| lag.as_millis() as f64 / 1000.0),
+            rows: stats.rows_out,
             rows_per_second: self.rows_per_second.round(),
             restarts,
-            position: reading.position.as_deref().map(str::to_owned),
-            copy: self.copy(&reading),
-            bottleneck: (reading.bottleneck.clone()).map(|it| tailrace_proto::Bottleneck {
-                kind: it.kind.into(),
-                cause: it.cause,
-                fix: it.fix,
-            }),
-            notices: reading.has_resumed.then(|| self.summary.notices.clone()),
+            position: stats.position.as_deref().map(str::to_owned),
+            copy: self.copy(&stats),
+            bottleneck: bottleneck.map(|it| Bottleneck { kind: it.kind.into(), cause: it.cause, fix: it.fix }),
+            notices: stats.has_resumed.then(|| self.summary.notices.clone()),
         };
-        Status { report, reading, summary: self.summary.clone(), stuck_for }
+        let buffered_bytes = self.task.context.memory.held();
+        TaskStatus { report, stats, summary: self.summary.clone(), error, stuck_for, buffered_bytes }
+    }
+
+    /// Returns the cause and the fix that the report shows.
+    fn problem(&self, state: TaskState, error: Option<&Error>) -> Option<(String, String)> {
+        match error {
+            Some(error) => Some((error.cause.clone(), self.task.fill_in(&error.fix))),
+            None if state == TaskState::Running => self.summary.headline().map(|it| (it.cause, it.fix)),
+            None => None,
+        }
+    }
+
+    fn announce_host(&mut self, state: TaskState, stats: &TaskStats) {
+        if state == TaskState::Retrying {
+            self.announced = None;
+        }
+        if state == TaskState::Running
+            && self.announced != stats.host
+            && let Some(host) = &stats.host
+        {
+            self.task.span().in_scope(|| tracing::info!("reading {host}"));
+            self.announced = Some(host.clone());
+        }
+    }
+
+    fn measure_rate(&mut self, stats: &TaskStats) {
+        let (measured_at, rows_then) = self.last;
+        if measured_at.elapsed() > Duration::from_millis(900) {
+            self.rows_per_second = (stats.rows_out - rows_then) as f64 / measured_at.elapsed().as_secs_f64();
+            self.last = (Instant::now(), stats.rows_out);
+        }
     }
 
     /// Brings the summary up to date, and logs the tables that have diverged.
-    fn summarize(&mut self, reading: &TaskStats) {
-        if self.summary.is_current(reading) {
+    fn summarize(&mut self, stats: &TaskStats) {
+        if self.summary.is_current(stats) {
             return;
         }
-        let summary = Summary::new(reading, &self.task.key);
+        let summary = Summary::new(stats, &self.task.key);
         let news = summary.news_since(&self.summary);
         let _named = self.task.span().entered();
         for divergence in news.iter().take(DIVERGENCES_LOGGED) {
@@ -154,36 +184,36 @@ impl Reporter {
         self.summary = Arc::new(summary);
     }
 
-    fn copy(&mut self, reading: &TaskStats) -> Option<CopyProgress> {
-        self.copy_start.take_if(|_| reading.copy.is_none());
-        let copy = reading.copy?;
+    fn copy(&mut self, stats: &TaskStats) -> Option<CopyProgress> {
+let Some(copy) = stats.copy else { self.copy_start = None; return None; };
         let (since, rows_then) = *self.copy_start.get_or_insert((Instant::now(), copy.rows_done));
         let rate = copy.rows_done.saturating_sub(rows_then) as f64 / since.elapsed().as_secs_f64();
+        let rows_left = copy.rows_estimated.saturating_sub(copy.rows_done);
         Some(CopyProgress {
             tables_done: copy.tables_done,
             tables: copy.tables,
             rows_done: copy.rows_done,
             rows_estimated: copy.rows_estimated,
-            seconds_left: (rate > 0.0)
-                .then(|| (copy.rows_estimated.saturating_sub(copy.rows_done) as f64 / rate) as u64),
+            seconds_left: (rate > 0.0).then(|| (rows_left as f64 / rate) as u64),
         })
     }
 }
 
-fn judge(reading: &TaskStats, trouble: Option<Error>) -> (TaskState, Option<Error>) {
+fn state_of(stats: &TaskStats, last_failure: Option<Error>) -> (TaskState, Option<Error>) {
     let stalled = |who: &str, silence: Duration, fix: &str| {
-        (TaskState::Stalled, Some(Error::passing(format!("the {who} has been silent for over {silence:?}"), fix)))
+        let cause = format!("the {who} has been silent for over {silence:?}");
+(TaskState::Stalled, Some(Error::new(ErrorKind::Unavailable, cause, fix)))
     };
-    match trouble {
+    match last_failure {
         Some(error) if error.is_fatal() => (TaskState::Failed, Some(error)),
         Some(error) => (TaskState::Retrying, Some(error)),
-        None if reading.held_up.is_some() => (TaskState::Stalled, reading.held_up.clone()),
-        None if reading.sink_silence > SINK_STALL => {
+        None if stats.held_up.is_some() => (TaskState::Stalled, stats.held_up.clone()),
+        None if stats.sink_silence > SINK_STALL => {
             stalled("sink", SINK_STALL, "Check the sink; reading waits for it.")
         }
-        None if reading.host.is_none() => (TaskState::Starting, None),
-        None if reading.cut_off.is_some() => (TaskState::Stalled, reading.cut_off.clone()),
-        None if reading.source_silence > SOURCE_STALL => {
+        None if stats.host.is_none() => (TaskState::Starting, None),
+        None if stats.cut_off.is_some() => (TaskState::Stalled, stats.cut_off.clone()),
+        None if stats.source_silence > SOURCE_STALL => {
             stalled("source", SOURCE_STALL, "Look for a slow or blocked query on it.")
         }
         None => (TaskState::Running, None),

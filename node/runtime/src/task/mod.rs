@@ -1,53 +1,79 @@
-//! One pipeline on one shard: a supervisor over a capture and an apply actor.
+//! A task runs one pipeline on one shard, as a supervisor over a capture and an apply job.
 //!
 //! Mailboxes are unbounded, so they carry only control. Batches go from capture to apply through a channel that is
 //! bounded in bytes.
 
-mod actors;
+mod handle;
 mod health;
+mod history;
+mod jobs;
 mod notices;
-mod record;
+mod shared;
 mod start;
 mod supervisor;
 
 use std::sync::Arc;
 
-pub use health::{Health, Reporter, Status};
-pub use record::Record;
-pub use supervisor::{Control, Supervisor};
-use tailrace_connector::{Sink, Source, TaskContext, WriterIdentity};
+pub use handle::TaskHandle;
+use health::Health;
+pub use health::TaskStatus;
+use history::TaskHistory;
+pub use notices::Summary;
+pub use shared::SharedPipeline;
+use tailrace_change::fill_in_task;
+use tailrace_connector::{FencingToken, Sink, Source, TaskContext, WriterIdentity};
 use tailrace_coordinator::TaskKey;
+use tailrace_repair::StageSetup;
+use tokio::sync::watch;
 
 use crate::pipeline::RowSettings;
 
-/// All that a task's actors share, across its restarts.
-pub struct Task {
-    pub key: TaskKey,
-    pub epoch: u64,
-    pub record: Record,
-    pub writer: WriterIdentity,
-    pub row_settings: Arc<RowSettings>,
-    pub source: Arc<dyn Source>,
-    pub sink: Arc<dyn Sink>,
-    pub context: Arc<TaskContext>,
-    pub repair: Arc<tailrace_repair::Setup>,
-    pub health: Health,
+/// A task's supervisor and jobs share this, and it outlasts their restarts.
+struct Task {
+    key: TaskKey,
+    epoch: u64,
+    history: TaskHistory,
+    writer: WriterIdentity,
+    row_settings: Arc<RowSettings>,
+    source: Arc<dyn Source>,
+    sink: Arc<dyn Sink>,
+    context: Arc<TaskContext>,
+    repair: Arc<StageSetup>,
+    health: Health,
+    jobs: WaitGroup,
+    /// The pipeline's sink counts as in use until the task is dropped.
+    _uses_sink: WaitGuard,
 }
 
 impl Task {
-    /// Names the task in what is logged under it.
-    pub fn span(&self) -> tracing::Span {
+    /// Returns the span that names the task in the log.
+    fn span(&self) -> tracing::Span {
         tracing::info_span!("task", pipeline = %self.key.pipeline, shard = %self.key.shard)
+    }
+
+    fn token(&self) -> FencingToken {
+        FencingToken { shard: self.key.shard.clone(), epoch: self.epoch }
+    }
+
+    /// Puts the task's names into the commands that a fix advises.
+    fn fill_in(&self, fix: &str) -> String {
+        fill_in_task(fix, &self.key.pipeline, &self.key.shard)
     }
 }
 
-/// Sources write the commands that they advise with placeholders, since they do not know their task's name.
-pub fn spell_out(fix: &str, key: &TaskKey) -> String {
-    fix.replace(" PIPELINE", &format!(" {}", key.pipeline)).replace(" SHARD", &format!(" {}", shell_word(&key.shard)))
-}
+/// A killed actor runs on until its next await, so whoever drains its sink must first wait until it is really gone.
+#[derive(Clone, Default)]
+pub(crate) struct WaitGroup(watch::Sender<()>);
 
-/// The text as one word of a shell's command.
-pub fn shell_word(text: &str) -> String {
-    let is_plain = text.chars().all(|letter| letter.is_alphanumeric() || "_-.:/".contains(letter));
-    if is_plain { text.to_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+type WaitGuard = watch::Receiver<()>;
+
+impl WaitGroup {
+    fn enter(&self) -> WaitGuard {
+        self.0.subscribe()
+    }
+
+    /// Returns once every guard has been dropped.
+    pub async fn wait(&self) {
+        self.0.closed().await;
+    }
 }

@@ -1,23 +1,20 @@
-//! A task's table states and warnings, as the operator sees them.
+//! Puts a task's table states and warnings into the form that the operator sees.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use tailrace_change::{Error, State, TableName, TableStatus, rfc3339};
-
+use tailrace_change::{Error, ErrorKind, State, TableName, TableStatus, fill_in_task, rfc3339, shell_word};
 use tailrace_connector::{ParkedTable, TaskStats, WarningList};
 use tailrace_coordinator::TaskKey;
 use tailrace_proto::{Notices, TableState, Warning, table_state_rank};
 
-use super::{shell_word, spell_out};
-
 /// A cause may quote a server, and reports must stay small.
 const LONGEST_TEXT: usize = 2000;
 
-/// It is made anew only when what it was made from has changed, since a task may have thousands of tables.
+/// A summary is made anew only when what it was made from has changed, since a task may have thousands of tables.
 pub struct Summary {
     pub notices: Arc<Notices>,
-    /// One for each diverged table.
+    /// Each diverged table has one.
     pub divergences: Vec<Error>,
     pub parked: usize,
     basis: Basis,
@@ -32,8 +29,8 @@ struct Basis {
 }
 
 impl Summary {
-    pub fn new(reading: &TaskStats, key: &TaskKey) -> Self {
-        let statuses = statuses(reading);
+    pub fn new(stats: &TaskStats, key: &TaskKey) -> Self {
+        let statuses = statuses(stats);
         let mut notices = Notices::default();
         let mut divergences = Vec::new();
         for status in &statuses {
@@ -42,48 +39,49 @@ impl Summary {
                 state: status.state.name().to_owned(),
                 cause: Some(shorten(&status.cause)).filter(|cause| !cause.is_empty()),
                 since: status.since_micros.map(rfc3339),
-                fix: status.fix.as_ref().map(|fix| shorten(&spell_out_for(&status.table, fix, key))),
+                fix: status.fix.as_ref().map(|fix| shorten(&fill_in_table(&status.table, fix, key))),
             };
             if status.state == State::Diverged {
-                divergences.push(Error::lasting(describe(status), listed.fix.clone().unwrap_or_default()));
+                divergences.push(Error::new(ErrorKind::Unsupported, describe(status), listed.fix.clone().unwrap_or_default()));
             }
             *notices.table_counts.entry(listed.state.clone()).or_default() += 1;
             notices.tables.push(listed);
         }
-        for warning in &reading.warnings.list {
-            let (cause, fix) = (warning.cause.clone(), spell_out(&warning.fix, key));
-            notices.warnings.push(Warning { cause, fix, since: rfc3339(warning.since) });
+        for warning in &stats.warnings.list {
+            let fix = fill_in_task(&warning.fix, &key.pipeline, &key.shard);
+            notices.warnings.push(Warning { cause: warning.cause.clone(), fix, since: rfc3339(warning.since) });
         }
         let parked = statuses.iter().filter(|status| status.parked_because.is_some()).count();
         let basis = Basis {
-            tables: reading.tables.clone(),
-            copying: reading.copying.clone(),
-            parked: reading.parked.clone(),
-            diverged_in_sink: reading.diverged_in_sink.clone(),
-            warnings: reading.warnings.clone(),
+            tables: stats.tables.clone(),
+            copying: stats.copying.clone(),
+            parked: stats.parked.clone(),
+            diverged_in_sink: stats.diverged_in_sink.clone(),
+            warnings: stats.warnings.clone(),
         };
         Self { notices: Arc::new(notices), divergences, parked, basis }
     }
 
-    pub fn is_current(&self, reading: &TaskStats) -> bool {
+    pub fn is_current(&self, stats: &TaskStats) -> bool {
         let Basis { tables, copying, parked, diverged_in_sink, warnings } = &self.basis;
-        Arc::ptr_eq(tables, &reading.tables)
-            && Arc::ptr_eq(copying, &reading.copying)
-            && Arc::ptr_eq(diverged_in_sink, &reading.diverged_in_sink)
-            && Arc::ptr_eq(warnings, &reading.warnings)
-            && *parked == reading.parked
+        Arc::ptr_eq(tables, &stats.tables)
+            && Arc::ptr_eq(copying, &stats.copying)
+            && Arc::ptr_eq(diverged_in_sink, &stats.diverged_in_sink)
+            && Arc::ptr_eq(warnings, &stats.warnings)
+            && *parked == stats.parked
     }
 
-    /// The divergences that an earlier summary did not have.
+    /// Returns the divergences that an earlier summary did not have.
     pub fn news_since(&self, earlier: &Self) -> Vec<&Error> {
         let known: HashSet<_> = earlier.divergences.iter().map(|divergence| &divergence.cause).collect();
         self.divergences.iter().filter(|divergence| !known.contains(&divergence.cause)).collect()
     }
 
-    /// What a running task gives as its problem: its first diverged table, or else its newest warning.
+    /// Returns what a running task gives as its problem: its first diverged table, or else its newest warning.
     pub fn headline(&self) -> Option<Error> {
         let Some((first, others)) = self.divergences.split_first() else {
-            return self.notices.warnings.last().map(|warning| Error::passing(&warning.cause, &warning.fix));
+            let newest = self.notices.warnings.last()?;
+return Some(Error::new(ErrorKind::Blocked, &newest.cause, &newest.fix));
         };
         let mut headline = first.clone();
         if !others.is_empty() {
@@ -93,18 +91,18 @@ impl Summary {
     }
 }
 
-/// One for each table, in the order in which they are listed.
-fn statuses(reading: &TaskStats) -> Vec<TableStatus> {
-    let mut by_table: BTreeMap<_, _> = reading.tables.iter().map(|status| (&status.table, status.clone())).collect();
-    for parked in &reading.parked {
+/// Returns one status for each table, in the order in which they are listed.
+fn statuses(stats: &TaskStats) -> Vec<TableStatus> {
+    let mut by_table: BTreeMap<_, _> = stats.tables.iter().map(|status| (&status.table, status.clone())).collect();
+    for parked in &stats.parked {
         if by_table.get(&parked.table).is_none_or(|stored| stored.parked_because.is_none()) {
             by_table.insert(&parked.table, parked.status());
         }
     }
-    for status in reading.diverged_in_sink.iter() {
+    for status in stats.diverged_in_sink.iter() {
         by_table.entry(&status.table).or_insert_with(|| status.clone());
     }
-    for table in reading.copying.iter() {
+    for table in stats.copying.iter() {
         let first_copy = || TableStatus {
             table: table.clone(),
             state: State::Copying,
@@ -124,10 +122,11 @@ fn statuses(reading: &TaskStats) -> Vec<TableStatus> {
 }
 
 /// The operator will paste the fix's command into a shell, and a table may have any name.
-fn spell_out_for(table: &TableName, fix: &str, key: &TaskKey) -> String {
-    let placeholder = format!(" PIPELINE {table}");
-    let parts: Vec<_> = fix.split(&placeholder).map(|part| spell_out(part, key)).collect();
-    parts.join(&format!(" {} {}", key.pipeline, shell_word(&table.to_string())))
+fn fill_in_table(table: &TableName, fix: &str, key: &TaskKey) -> String {
+    // The name stays out of the text until the end, since it may look like a placeholder itself.
+    const TABLE: &str = "\0";
+    let fix = fix.replace(&format!(" PIPELINE {table}"), &format!(" PIPELINE {TABLE}"));
+    fill_in_task(&fix, &key.pipeline, &key.shard).replace(TABLE, &shell_word(&table.to_string()))
 }
 
 fn describe(TableStatus { table, cause, parked_because, .. }: &TableStatus) -> String {
@@ -149,13 +148,13 @@ mod tests {
     fn each_table_has_one_state_and_the_worst_come_first() {
         let name = |table| TableName::new("d", table);
         let stored = |table, state| tailrace_change::TableState::new(name(table), state).status();
-        let reading = TaskStats {
+        let stats = TaskStats {
             tables: [stored("b", State::Repairing), stored("c", State::Repairing), stored("z", State::Diverged)].into(),
             copying: [name("a"), name("b"), name("z")].into(),
-            parked: vec![ParkedTable::new(name("y"), Error::lasting("it has no key", "Add one"))],
+            parked: vec![ParkedTable::new(name("y"), Error::new(ErrorKind::Unsupported, "it has no key", "Add one"))],
             ..TaskStats::default()
         };
-        let summary = Summary::new(&reading, &TaskKey::new("p", "s1"));
+        let summary = Summary::new(&stats, &TaskKey::new("p", "s1"));
         let listed: Vec<_> = summary.notices.tables.iter().map(|it| format!("{} {}", it.table, it.state)).collect();
         assert_eq!(listed, ["d.y diverged", "d.z diverged", "d.c repairing", "d.a copying", "d.b copying"]);
         assert_eq!(summary.headline().unwrap().cause, "table d.y is parked: it has no key (1 more are diverged)");
@@ -166,7 +165,7 @@ mod tests {
     fn names_in_a_fix_stay_single_words_of_its_command() {
         let table = TableName::new("d", "it's $(a) SHARD");
         let fix = tailrace_change::TableState::new(table.clone(), State::Diverged).status().fix.unwrap();
-        let fix = spell_out_for(&table, &fix, &TaskKey::new("p", "eu 1"));
+        let fix = fill_in_table(&table, &fix, &TaskKey::new("p", "eu 1"));
         assert!(fix.contains(r"`tailrace copy p 'd.it'\''s $(a) SHARD' --shard 'eu 1'`"), "{fix}");
     }
 }

@@ -1,153 +1,200 @@
-//! Starts a task's two actors, and decides what follows when either ends: both go, the sink settles, and then the task
-//! stops, fails, or starts again from its checkpoint.
+//! A task's supervisor starts capture and apply. When either ends, both go and the sink drains. Then the task stops,
+//! fails, or starts again from its checkpoint, as its [policy](crate::policy) says.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ractor::{Actor, ActorCell, ActorProcessingErr, ActorRef, SupervisionEvent};
-use tailrace_change::{Error, asks_to_copy_again};
+use ractor::{Actor, ActorCell, ActorProcessingErr, ActorRef, SpawnErr, SupervisionEvent};
+use tailrace_change::{Error, ErrorKind, Result};
 use tailrace_connector::BatchSender;
+use tailrace_supervision::{Exit, contained, spawn_job};
 use tokio::sync::oneshot;
+use tracing::Instrument;
 
-use super::Task;
-use super::actors::{Apply, Capture};
+use super::{Task, history, jobs};
+use crate::policy::{APPLY_GRACE, AfterAttempt, AttemptPolicy, PAUSE_AFTER_PANIC};
 
-const FIRST_BACKOFF: Duration = Duration::from_millis(50);
-/// Short enough to notice a promoted replica within seconds.
-const LONGEST_BACKOFF: Duration = Duration::from_secs(3);
-/// An attempt that lasted this long starts the backoff anew.
-const STEADY: Duration = Duration::from_secs(15);
-/// How long apply may take over the batches that capture left it.
-const DRAIN: Duration = Duration::from_secs(5);
-/// How long a stop waits for the cluster to record the task's progress. Otherwise its next start does that.
+/// A stop waits this long for the cluster to record the task's progress. Otherwise its next start does that.
 const LAST_RECORD: Duration = Duration::from_secs(1);
 
-pub struct Supervisor;
+pub(super) struct TaskSupervisor;
 
-pub enum Control {
-    Start,
-    /// Checkpoint what has been read, and end.
+/// A supervisor finds its task in one of these conditions.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Entry {
+    Fresh,
+    /// The earlier supervisor may have left an attempt whose batches the sink still holds.
+    AfterPanic,
+}
+
+pub(super) enum TaskMessage {
+    StartAttempt,
+    /// The supervisor concludes the attempt that its panicked predecessor has left.
+    Recover,
+    /// The task checkpoints what it has read, and ends.
     Stop,
 }
 
-pub struct State {
+pub(super) struct TaskState {
+    myself: ActorRef<TaskMessage>,
     task: Arc<Task>,
     capture: Option<ActorCell>,
     apply: Option<ActorCell>,
-    started: Instant,
-    backoff: Duration,
+    attempt_started: Instant,
+    /// No attempt has run since the sink last drained.
+    is_drained: bool,
     is_stopping: bool,
+    policy: AttemptPolicy,
 }
 
-impl Actor for Supervisor {
-    type Msg = Control;
-    type State = State;
-    type Arguments = Arc<Task>;
+impl Actor for TaskSupervisor {
+    type Msg = TaskMessage;
+    type State = TaskState;
+    type Arguments = (Arc<Task>, Entry);
 
-    async fn pre_start(&self, myself: ActorRef<Control>, task: Arc<Task>) -> Result<State, ActorProcessingErr> {
-        myself.cast(Control::Start)?;
-        Ok(State {
+    async fn pre_start(
+        &self,
+        myself: ActorRef<TaskMessage>,
+        (task, entry): Self::Arguments,
+    ) -> Result<TaskState, ActorProcessingErr> {
+        match entry {
+            Entry::Fresh => myself.cast(TaskMessage::StartAttempt)?,
+            Entry::AfterPanic => drop(myself.send_after(PAUSE_AFTER_PANIC, || TaskMessage::Recover)),
+        }
+        Ok(TaskState {
+            myself,
             task,
             capture: None,
             apply: None,
-            started: Instant::now(),
-            backoff: FIRST_BACKOFF,
+            attempt_started: Instant::now(),
+            is_drained: entry == Entry::Fresh,
             is_stopping: false,
+            policy: AttemptPolicy::default(),
         })
     }
 
     async fn handle(
         &self,
-        myself: ActorRef<Control>,
-        control: Control,
-        state: &mut State,
+        _: ActorRef<TaskMessage>,
+        message: TaskMessage,
+        state: &mut TaskState,
     ) -> Result<(), ActorProcessingErr> {
-        match control {
-            Control::Start if state.is_stopping => {}
-            Control::Start => state.start(&myself).await?,
-            Control::Stop => {
-                state.is_stopping = true;
-                state.capture.iter().for_each(ActorCell::kill);
-                if state.is_idle() {
-                    myself.stop(None);
-                }
-            }
+        match message {
+            TaskMessage::StartAttempt => contained(state.start_attempt()).await?,
+            TaskMessage::Recover => contained(state.recover()).await,
+            TaskMessage::Stop => state.stop(),
         }
         Ok(())
     }
 
     async fn handle_supervisor_evt(
         &self,
-        myself: ActorRef<Control>,
+        _: ActorRef<TaskMessage>,
         event: SupervisionEvent,
-        state: &mut State,
+        state: &mut TaskState,
     ) -> Result<(), ActorProcessingErr> {
-        let ended = match event {
-            SupervisionEvent::ActorTerminated(ended, ..) => ended,
-            SupervisionEvent::ActorFailed(ended, error) => {
-                let defect = |panic| Error::passing(format!("a defect in Tailrace: {panic}"), "Please report it.");
-                state.task.health.note(error.downcast().map_or_else(defect, |error| *error));
-                ended
-            }
-            _ => return Ok(()),
-        };
-        for child in [&mut state.capture, &mut state.apply] {
-            child.take_if(|child| child.get_id() == ended.get_id());
-        }
-        match (&state.capture, state.apply.clone()) {
-            (Some(capture), _) => capture.kill(),
-            (None, Some(apply)) => drop(ractor::time::kill_after(DRAIN, apply)),
-            (None, None) => state.conclude(&myself).await,
+        if let Some((job, exit)) = Exit::of(event) {
+            contained(state.job_ended(job, exit)).await;
         }
         Ok(())
     }
 }
 
-impl State {
-    fn is_idle(&self) -> bool {
-        self.capture.is_none() && self.apply.is_none()
-    }
+fn defect(part: &str) -> Error {
+    Error::of(ErrorKind::Internal, format!("a defect in Tailrace: the task's {part} has panicked"))
+}
 
-    async fn start(&mut self, myself: &ActorRef<Control>) -> Result<(), ActorProcessingErr> {
+impl TaskState {
+    async fn start_attempt(&mut self) -> Result<(), SpawnErr> {
+        if self.is_stopping {
+            return Ok(());
+        }
         let (sender, batches) = BatchSender::new(self.task.context.clone());
         let scans = sender.scans.clone();
-        let (position, start) = oneshot::channel();
-        let (capture, _) = Actor::spawn_linked(None, Capture, self.task.clone(), myself.get_cell()).await?;
-        let (apply, _) = Actor::spawn_linked(None, Apply, self.task.clone(), myself.get_cell()).await?;
-        // A child that is already gone has told its supervisor.
-        let _ = (capture.cast((sender, start)).is_ok(), apply.cast((batches, scans, position)).is_ok());
-        (self.capture, self.apply, self.started) = (Some(capture.get_cell()), Some(apply.get_cell()), Instant::now());
+        let (tell_start, start) = oneshot::channel();
+        let capture = self.job(jobs::capture(self.task.clone(), sender, start));
+        let apply = self.job(jobs::apply(self.task.clone(), batches, scans, tell_start));
+        self.is_drained = false;
+        self.attempt_started = Instant::now();
+        self.capture = Some(spawn_job(self.myself.get_cell(), capture).await?);
+        self.apply = Some(spawn_job(self.myself.get_cell(), apply).await?);
         Ok(())
     }
 
-    async fn conclude(&mut self, myself: &ActorRef<Control>) {
-        let task = &self.task;
-        task.sink.drain().await;
-        task.context.progress.disconnected();
-        let _ = tokio::time::timeout(LAST_RECORD, super::record::update(task)).await;
+    /// Makes the work log under the task's name, and count among its jobs until it is dropped.
+    fn job<F: Future>(&self, work: F) -> impl Future<Output = F::Output> + use<F> {
+        let guard = self.task.jobs.enter();
+        let work = work.instrument(self.task.span());
+        async move {
+            let _guard = guard;
+            work.await
+        }
+    }
+
+    fn stop(&mut self) {
+        self.is_stopping = true;
+        if let Some(capture) = &self.capture {
+            capture.kill();
+        }
+        if self.is_drained {
+            self.myself.stop(None);
+        }
+    }
+
+    async fn job_ended(&mut self, job: ActorCell, exit: Exit<Error>) {
+        let was_capture = self.capture.take_if(|capture| *capture == job).is_some();
+        self.apply.take_if(|apply| *apply == job);
+        match exit {
+            Exit::Finished | Exit::Stopped => {}
+            Exit::Failed(error) => self.task.health.record_error(error),
+            Exit::Panicked => self.task.health.record_error(defect(if was_capture { "capture" } else { "apply" })),
+        }
+        if let Some(capture) = &self.capture {
+            capture.kill();
+        } else if let Some(apply) = &self.apply {
+            // Apply ends by itself once it has written the batches that capture has left.
+            ractor::time::kill_after(APPLY_GRACE, apply.clone());
+        } else {
+            self.conclude_attempt().await;
+        }
+    }
+
+    async fn recover(&mut self) {
+        self.task.jobs.wait().await;
+        self.task.health.record_error(defect("supervisor"));
+        self.conclude_attempt().await;
+    }
+
+    async fn conclude_attempt(&mut self) {
+        self.task.sink.drain().await;
+        self.task.context.progress.disconnected();
+        let _ = tokio::time::timeout(LAST_RECORD, history::record_news(&self.task)).await;
+        self.is_drained = true;
         if self.is_stopping {
-            return myself.stop(None);
+            self.myself.stop(None);
+        } else if let AfterAttempt::Restart(pause) = self.decide() {
+            self.myself.send_after(pause, || TaskMessage::StartAttempt);
         }
-        let reading = task.context.progress.read();
-        let is_gap = |error: &Error| error.is_fatal() && asks_to_copy_again(&error.fix);
-        if let Some(error) = task.health.dismiss_if(|error| is_gap(error) && task.record.leave_log(&reading)) {
-            task.span().in_scope(|| tracing::warn!("the copy follows the log from now on, since {error}"));
-            myself.send_after(Duration::ZERO, || Control::Start);
-            return;
+    }
+
+    /// Decides what follows the attempt, and logs why.
+    fn decide(&mut self) -> AfterAttempt {
+        let task = &self.task;
+        let _named = task.span().entered();
+        let stats = task.context.progress.read();
+        let leaves_log = |error: &Error| AttemptPolicy::is_cured_by_copy(error.kind) && task.history.leave_log(&stats);
+        if let Some(error) = task.health.dismiss_if(leaves_log) {
+            tracing::warn!("the copy follows the log from now on, since {error}");
+            return AfterAttempt::Restart(Duration::ZERO);
         }
-        let (error, is_news) = task.health.conclude(reading.signed);
-        let (_named, fix) = (task.span().entered(), super::spell_out(&error.fix, &task.key));
-        if error.is_fatal() {
-            return tracing::error!("stopped: {error}. Fix: {fix}");
+        let (error, is_news) = task.health.conclude(stats.completed_acks);
+        let fix = task.fill_in(&error.fix);
+        let decision = self.policy.after(error.kind, self.attempt_started.elapsed());
+        match decision {
+            AfterAttempt::StayFailed => tracing::error!("stopped: {error}. Fix: {fix}"),
+            AfterAttempt::Restart(_) if is_news => tracing::warn!("retrying: {error}. {fix}"),
+            AfterAttempt::Restart(_) => {}
         }
-        if is_news {
-            tracing::warn!("retrying: {error}. {fix}");
-        }
-        if self.started.elapsed() > STEADY {
-            self.backoff = FIRST_BACKOFF;
-        }
-        // Tasks that failed together should not all come back together.
-        myself.send_after(self.backoff.mul_f64(rand::random_range(0.5..1.0)), || Control::Start);
-        self.backoff = (self.backoff * 2).min(LONGEST_BACKOFF);
+        decision
     }
 }

@@ -3,13 +3,12 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use tailrace_change::{Batch, Cause, ControlEvent, Op, Result, TableName};
-
+use tailrace_change::{Batch, Cause, ControlEvent, Op, Result, SchemaChange, TableName};
 use tailrace_connector::{
     BatchSender, MemoryPool, PendingBatch, Requirements, ShardTable, SinkView, Source, TaskContext, TaskSettings,
     Throttle,
 };
-use tailrace_repair::{Detail, SourceRows, Touched};
+use tailrace_repair::{Detail, SourceRows, TouchedKeys};
 use tokio::sync::{Mutex, Semaphore, watch};
 
 use super::hiding::Screens;
@@ -18,12 +17,12 @@ use super::{PartName, SHARDS_AT_ONCE, Verification};
 const MEMORY: usize = 16 << 20;
 const CHANGED: &str = "DDL changed it meanwhile; verify it again";
 
-/// What the captures have found.
+/// The captures gather their results here.
 pub struct Captured {
     pub rows: SourceRows,
-    /// The tables that cannot be compared, and why.
+    /// These tables cannot be compared, each for its reason.
     pub skipped: BTreeMap<PartName, String>,
-    /// The tables that were read to their end.
+    /// These tables were read to their end.
     pub copied: HashSet<PartName>,
     /// A cascade may have changed these tables meanwhile, so a difference in them proves nothing.
     pub cascaded: HashSet<PartName>,
@@ -34,10 +33,10 @@ pub struct Capture<'a> {
     parts: &'a [ShardTable],
     numbers: HashMap<PartName, usize>,
     view: &'a dyn SinkView,
-    pub touched: Touched,
+    pub touched: TouchedKeys,
     captured: Mutex<Captured>,
     screens: Mutex<Screens>,
-    budget: Arc<MemoryPool>,
+    memory: Arc<MemoryPool>,
     throttle: Arc<Throttle>,
 }
 
@@ -63,10 +62,10 @@ impl<'a> Capture<'a> {
             parts,
             numbers: names.zip(0..).collect(),
             view,
-            touched: Touched::new(verification.spill_dir.clone()),
+            touched: TouchedKeys::new(verification.reader.clone(), verification.spill_dir.clone()),
             captured: Mutex::new(Captured::new(verification)),
             screens: Mutex::new(screens),
-            budget: MemoryPool::new(MEMORY),
+            memory: MemoryPool::new(MEMORY),
             throttle,
         }
     }
@@ -75,22 +74,19 @@ impl<'a> Capture<'a> {
         std::mem::replace(&mut *self.captured.lock().await, Captured::new(self.verification))
     }
 
-    /// Returns the position that it reached.
+    /// Captures one shard until it has caught up, and returns the position that it has reached.
     pub async fn until_caught_up(&self, source: &dyn Source, shard: &str, position: &str) -> Result<String> {
         let Verification { pipeline, shards, spill_dir, .. } = self.verification;
         let hosts = shards.get(shard).map(|shard| shard.hosts.clone()).unwrap_or_default();
         let task_settings = watch::Sender::new(TaskSettings { hosts, ..TaskSettings::default() });
         let context = Arc::new(TaskContext {
             task_settings: task_settings.subscribe(),
-            requirements: Requirements {
-                patience: pipeline.requirements().linger,
-                hides: pipeline.requirements().hides,
-                ..Requirements::default()
-            },
+            requirements: Arc::new(requirements_of_comparison(&pipeline.requirements)),
+            is_owner: false,
             follows_cascades: false,
             schema_provider: None,
             progress: Arc::default(),
-            memory: self.budget.share(),
+            memory: self.memory.share(),
             throttles: [Arc::default(), self.throttle.clone()],
             connecting: Arc::new(Semaphore::new(SHARDS_AT_ONCE)),
             spill_dir: spill_dir.clone(),
@@ -107,6 +103,7 @@ impl<'a> Capture<'a> {
                 }
                 self.take(shard, &batch).await?;
                 reached = ack.position().to_owned();
+                // No source listens to this progress, so the server lets go of nothing.
                 ack.complete();
             }
             Ok(reached)
@@ -127,16 +124,16 @@ impl<'a> Capture<'a> {
             }
         };
         let mut refused = Vec::new();
-        for (_, note) in &batch.events {
-            match note {
+        for (_, event) in &batch.events {
+            match event {
                 ControlEvent::Unlogged { table, cause: Cause::Cascaded, .. } => {
-                    drop(captured.cascaded.insert(name_of(table)))
+                    captured.cascaded.insert(name_of(table));
                 }
                 // That is about the comparison's own read, whose touched rows count as in flight.
                 ControlEvent::Unlogged { cause: Cause::Repeated, .. } => {}
-                ControlEvent::Unlogged { table, .. } | ControlEvent::Dropped(table) => skip(table, CHANGED),
-                ControlEvent::CopyFinished(table) => drop(captured.copied.insert(name_of(table))),
-                ControlEvent::Refused { table, why } => refused.push((name_of(table), format!("{why}. {}", why.fix))),
+                ControlEvent::Unlogged { table, .. } | ControlEvent::SchemaChange(SchemaChange::Dropped(table)) => skip(table, CHANGED),
+                ControlEvent::CopyFinished(table) => { captured.copied.insert(name_of(table)); }
+                ControlEvent::Refused { table, why } => refused.push((name_of(table), why.explain())),
                 _ => {}
             }
         }
@@ -146,18 +143,32 @@ impl<'a> Capture<'a> {
             let known = &self.parts[number].table;
             let fits = match self.view.projection(number) {
                 Err(error) => Err(error),
-                Ok(_) if changes[0].op != Op::Read => self.touched.note(self.view, number, known, batch, changes).await,
+                Ok(_) if changes[0].op != Op::Read => self.touched.record(self.view, number, known, batch, changes).await,
                 Ok(_) if !table.has_columns_of(known) => Ok(false),
                 Ok(_) => captured.rows.add(self.view, number, 0, batch, changes).await.map(|()| true),
             };
             match fits {
                 Ok(true) => {}
                 Ok(false) => skip(&table.name, CHANGED),
-                Err(error) if error.is_fatal() => skip(&table.name, &format!("{error}. {}", error.fix)),
+                Err(error) if error.is_fatal() => skip(&table.name, &error.explain()),
                 Err(error) => return Err(error),
             }
         }
         captured.skipped.extend(refused);
         Ok(())
+    }
+}
+
+/// The comparison reads the same tables and columns as the task, and needs none of the events that the sink asks for.
+fn requirements_of_comparison(of_task: &Requirements) -> Requirements {
+    Requirements {
+        linger: of_task.linger,
+        hides_columns: of_task.hides_columns,
+        needs_keys: of_task.needs_keys,
+        tables_at_once: of_task.tables_at_once,
+        tables: of_task.tables.clone(),
+        unused_columns: of_task.unused_columns.clone(),
+        hidden_keys: of_task.hidden_keys.clone(),
+        ..Requirements::default()
     }
 }

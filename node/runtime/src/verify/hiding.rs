@@ -10,11 +10,11 @@ use tailrace_proto::TableVerdict;
 
 use super::{SHARDS_AT_ONCE, Verification};
 
-/// By shard. A pipeline without rules has none.
+/// Each shard has a screen. A pipeline without rules has none.
 pub type Screens = HashMap<String, Screen>;
 
 impl Verification {
-    /// Each knows what its task knew at the checkpoint.
+    /// Returns screens that each know what its task knew at the checkpoint.
     pub(super) async fn screens(&self, checkpoints: &HashMap<String, String>) -> Result<Screens> {
         if self.pipeline.columns.rules.is_empty() {
             return Ok(Screens::new());
@@ -24,7 +24,8 @@ impl Verification {
             let stored = resumed.checkpointer.memory().columns.clone();
             let mut screen = Screen::resume(self.pipeline.columns.clone(), stored.as_ref())?;
             let tables = self.pipeline.source.build(&name).columns(&shard.hosts).await;
-            screen.survey(&tables.map_err(|error| error.context(format_args!("shard {name}")))?.unwrap_or_default());
+            let tables = tables.map_err(|error| error.context(format_args!("shard {name}")))?;
+            screen.survey(&tables.unwrap_or_default());
             Ok((name, screen))
         });
         screens.buffer_unordered(SHARDS_AT_ONCE).boxed().try_collect().await
@@ -36,10 +37,11 @@ impl Verification {
         mut parts: Vec<ShardTable>,
         mut screens: Screens,
     ) -> (Vec<ShardTable>, HashSet<String>) {
+        let shows_keys = self.pipeline.format.as_ref().is_some_and(|format| format.unmasks_keys());
         let mut hidden_keys = HashSet::new();
         for part in &mut parts {
             let Some(screen) = screens.get_mut(&part.shard) else { continue };
-            if screen.may_hide_keys(&part.table) && !self.pipeline.format.unmasks_keys() {
+            if screen.may_hide_keys(&part.table) && !shows_keys {
                 hidden_keys.insert(part.table.name.to_string());
             }
             part.table = screen.table(&part.table);

@@ -1,4 +1,4 @@
-//! `tailrace verify`: compares the source with what the sink holds, while writes go on.
+//! `tailrace verify` compares the source with what the sink holds, while writes go on.
 //!
 //! A private capture of each shard starts from the sink's own checkpoint and copies the tables. Then the sink is read.
 //! Then the capture goes on to the primary's present end, which is past anything that the sink can have held. A key
@@ -16,8 +16,8 @@ use std::sync::Arc;
 use capture::Capture;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use hiding::withhold_stored_keys;
-use tailrace_change::{Error, Result, TableName};
-use tailrace_connector::{Checkpointer, ShardTable, SinkReader};
+use tailrace_change::{Error, ErrorKind, Result, TableName};
+use tailrace_connector::{Checkpointer, ShardTable, SinkReader, SinkView, Source, TableSource};
 use tailrace_coordinator::Shards;
 use tailrace_proto::VerifyResponse;
 use tailrace_repair::{Detail, SinkIndex};
@@ -31,16 +31,17 @@ const SHARDS_AT_ONCE: usize = 4;
 pub struct Verification {
     pub pipeline: Pipeline,
     pub reader: Arc<dyn SinkReader>,
-    /// The shards to verify, and the names of all that the pipeline has.
+    /// These shards are verified.
     pub shards: Shards,
+    /// The pipeline has these shards in all.
     pub all_shards: Vec<String>,
-    /// A pattern of tables, if not all.
+    /// Only the tables of this pattern are verified, if there is one.
     pub tables: Option<String>,
     pub spill_dir: PathBuf,
     pub progress: mpsc::Sender<VerifyResponse>,
 }
 
-/// A table of a shard.
+/// A part is one table of one shard.
 type PartName = (String, TableName);
 
 impl Verification {
@@ -54,60 +55,86 @@ impl Verification {
         let capture = &Capture::new(self, &parts, &*view, screens);
 
         let copies = stream::iter(starts).map(|(shard, start): (String, String)| async move {
-            self.say(format!("reading shard {shard}"));
+            self.report_progress(format!("reading shard {shard}"));
             let position = capture.until_caught_up(&*self.pipeline.source.build(&shard), &shard, &start).await?;
             Ok::<_, Error>((shard, position))
         });
         let positions: Vec<_> = copies.buffer_unordered(SHARDS_AT_ONCE).boxed().try_collect().await?;
 
-        self.say("reading the sink".into());
-        let mut departed = BTreeMap::<PartName, usize>::new();
-        let tables: HashSet<_> = parts.iter().map(|part| &part.table.name).collect();
-        let mut all_shards = self.all_shards.clone();
-        all_shards.sort();
-        let mut strays = |shard: &str, table: &TableName| {
-            let has_left = all_shards.binary_search_by(|name| name.as_str().cmp(shard)).is_err();
-            let is_asked_for = self.shards.len() == all_shards.len() && tables.contains(table);
-            let next = parts.len() + departed.len();
-            (has_left && is_asked_for).then(|| *departed.entry((shard.to_owned(), table.clone())).or_insert(next))
-        };
-        let index = SinkIndex::build(&*view, parts.len(), &self.spill_dir, Detail::KeysAndColumns, &mut strays).await?;
+        self.report_progress("reading the sink".into());
+        let (index, departed) = self.read_sink(&*view, &parts).await?;
 
-        self.say("reading what has changed meanwhile".into());
+        self.report_progress("reading what has changed meanwhile".into());
         let rests = stream::iter(positions).map(|(shard, position): (String, String)| async move {
             let primary = self.pipeline.source.connector.clone().primary(&shard);
             capture.until_caught_up(&*primary, &shard, &position).await.map(drop)
         });
         rests.buffer_unordered(SHARDS_AT_ONCE).boxed().try_collect::<()>().await?;
 
-        self.say("comparing".into());
+        self.report_progress("comparing".into());
         let mut tables = verdicts::compare(&parts, departed, &*view, capture.finish().await, &capture.touched, &index)?;
         withhold_stored_keys(&mut tables, &hidden_keys);
         if tables.is_empty() {
             let pattern = self.tables.as_deref().unwrap_or("source.tables");
-            return Err(Error::lasting(format!("no captured table matches {pattern}"), "Correct the pattern."));
+            let cause = format!("no captured table matches {pattern}");
+return Err(Error::new(ErrorKind::Config, cause, "Correct the pattern."));
         }
         Ok(VerifyResponse { progress: None, tables })
     }
 
-    /// For each shard, a position at its checkpoint from which a capture also copies the tables.
-    fn starts(&self, checkpoints: &HashMap<String, String>) -> Result<Vec<(String, String)>> {
-        let start = |shard: &String| {
-            let position = Checkpointer::resume(checkpoints.get(shard).map(String::as_str), None)?.position;
-            let not_begun =
-                || Error::lasting(format!("shard {shard} has no checkpoint yet"), "Let its task run first.");
-            let start =
-                self.pipeline.source.build(shard).verifying(&position.ok_or_else(not_begun)?, self.tables.as_deref());
-            Ok((shard.clone(), start.map_err(|error| error.context(shard))?))
+    /// Returns the sink's index, and the numbers that it gives to the tables of shards that have left the pipeline.
+    async fn read_sink(
+        &self,
+        view: &dyn SinkView,
+        parts: &[ShardTable],
+    ) -> Result<(SinkIndex, BTreeMap<PartName, usize>)> {
+        let tables: HashSet<_> = parts.iter().map(|part| &part.table.name).collect();
+        let present: HashSet<_> = self.all_shards.iter().map(String::as_str).collect();
+        let verifies_all_shards = self.shards.len() == self.all_shards.len();
+        let mut departed = BTreeMap::new();
+        let mut number_departed = |shard: &str, table: &TableName| {
+            if !verifies_all_shards || present.contains(shard) || !tables.contains(table) {
+                return None;
+            }
+            let next = parts.len() + departed.len();
+            Some(*departed.entry((shard.to_owned(), table.clone())).or_insert(next))
         };
-        self.shards.keys().map(start).collect()
+        let index =
+            SinkIndex::build(view, parts.len(), &self.spill_dir, Detail::KeysAndColumns, &mut number_departed).await?;
+        Ok((index, departed))
+    }
+
+    /// Returns for each shard a position at its checkpoint, from which a capture also copies the tables.
+    fn starts(&self, checkpoints: &HashMap<String, String>) -> Result<Vec<(String, String)>> {
+        let mut starts = Vec::new();
+        for shard in self.shards.keys() {
+            let resumed = Checkpointer::resume(checkpoints.get(shard).map(String::as_str), None)?;
+            let Some(position) = resumed.position else {
+                let cause = format!("shard {shard} has no checkpoint yet");
+                return Err(Error::new(ErrorKind::Rejected, cause, "Let its task run first."));
+            };
+            let source = self.pipeline.source.build(shard);
+            let start = self.table_source(&*source).and_then(|it| it.verifying(&position, self.tables.as_deref()));
+            starts.push((shard.clone(), start.map_err(|error| error.context(shard))?));
+        }
+        Ok(starts)
+    }
+
+    fn table_source<'a>(&self, source: &'a dyn Source) -> Result<&'a dyn TableSource> {
+        let (cause, fix) = if self.pipeline.source.entry.is_relay {
+            ("a topic is no table to compare with", "Verify the pipeline that writes the topics.")
+        } else {
+            ("the source carries only events, and has no table to compare with", "Compare them with another tool.")
+        };
+        source.table_source().ok_or_else(|| Error::new(ErrorKind::Unsupported, cause, fix))
     }
 
     async fn parts(&self) -> Result<Vec<ShardTable>> {
         let pattern = self.tables.clone().map(Pattern::try_from).transpose();
-        let pattern = &pattern.map_err(|cause| Error::lasting(cause, "Correct it."))?;
+        let pattern = &pattern.map_err(|cause| Error::of(ErrorKind::Config, cause))?;
         let listings = stream::iter(self.shards.clone()).map(|(name, shard)| async move {
-            let tables = self.pipeline.source.build(&name).tables(&shard.hosts).await;
+            let source = self.pipeline.source.build(&name);
+let tables = self.table_source(&*source)?.tables(&shard.hosts).await;
             let mut tables = tables.map_err(|error| error.context(format_args!("shard {name}")))?;
             tables.retain(|table| pattern.as_ref().is_none_or(|pattern| pattern.matches(&table.name)));
             Ok(tables.into_iter().map(|table| ShardTable { shard: name.clone(), table }).collect::<Vec<_>>())
@@ -115,7 +142,7 @@ impl Verification {
         listings.buffered(SHARDS_AT_ONCE).boxed().try_concat().await
     }
 
-    fn say(&self, progress: String) {
+    fn report_progress(&self, progress: String) {
         // A reader that is behind only misses a line of progress.
         let _ = self.progress.try_send(VerifyResponse { progress: Some(progress), ..VerifyResponse::default() });
     }

@@ -2,16 +2,15 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use tailrace_connector::{ShardTable, SinkView};
-
 use tailrace_change::{Result, TableName};
+use tailrace_connector::{ShardTable, SinkView};
 use tailrace_proto::TableVerdict;
-use tailrace_repair::{Difference, Finding, SinkIndex, Touched};
+use tailrace_repair::{Difference, KeyComparison, SinkIndex, TouchedKeys};
 
 use super::PartName;
 use super::capture::Captured;
 
-/// For each table; the rest are only counted.
+/// This many differences of each table are named, and the rest are only counted.
 const MOST_NAMED: usize = 100;
 
 /// `departed` numbers the tables of shards that have left the pipeline.
@@ -20,22 +19,11 @@ pub fn compare(
     departed: BTreeMap<PartName, usize>,
     view: &dyn SinkView,
     Captured { rows, mut skipped, copied, cascaded }: Captured,
-    touched: &Touched,
+    touched: &TouchedKeys,
     index: &SinkIndex,
 ) -> Result<Vec<TableVerdict>> {
     let mut names: Vec<PartName> = parts.iter().map(|part| (part.shard.clone(), part.table.name.clone())).collect();
-    for (number, name) in names.iter().enumerate() {
-        let why = match view.projection(number) {
-            Err(error) => format!("{error}. {}", error.fix),
-            Ok(_) if !copied.contains(name) => "it was not there to be read; verify it again".into(),
-            Ok(_) => continue,
-        };
-        skipped.entry(name.clone()).or_insert(why);
-    }
-    let listed: HashSet<_> = names.iter().collect();
-    for name in copied.iter().filter(|name| !listed.contains(name)) {
-        skipped.entry(name.clone()).or_insert("it was made meanwhile; verify it again".into());
-    }
+    skip_incomparable(&names, view, &copied, &mut skipped);
     let mut departed: Vec<_> = departed.into_iter().collect();
     departed.sort_by_key(|(_, number)| *number);
     names.extend(departed.into_iter().map(|(name, _)| name));
@@ -48,18 +36,18 @@ pub fn compare(
             .or_insert_with(|| TableVerdict { table: table.to_string(), ..Default::default() });
     }
     let compared = (0..names.len()).filter(|number| !skipped.contains_key(&names[*number]));
-    rows.compare(index, compared, &mut |number, finding| {
+    rows.compare(index, compared, &mut |number, comparison| {
         let name = &names[number];
         let Some(verdict) = verdicts.get_mut(&name.1) else { return Ok(()) };
         if number >= parts.len() {
-            count(verdict, &name.0, &finding, "departed", &[]);
-        } else if touched.contains(number, finding.hash)? {
-            verdict.in_flight += finding.rows;
-        } else if finding.difference != Difference::None && cascaded.contains(name) {
-            verdict.in_flight += finding.rows;
+            count(verdict, &name.0, &comparison, "departed", &[]);
+        } else if touched.contains(number, comparison.hash)? {
+            verdict.in_flight += comparison.rows;
+        } else if comparison.difference != Difference::None && cascaded.contains(name) {
+            verdict.in_flight += comparison.rows;
             doubted.insert(name.clone());
         } else {
-            count(verdict, &name.0, &finding, kind(finding.difference), &view.projection(number)?.fields);
+            count(verdict, &name.0, &comparison, kind(comparison.difference), &view.projection(number)?.fields);
         }
         Ok(())
     })?;
@@ -80,6 +68,27 @@ pub fn compare(
     Ok(verdicts.into_values().collect())
 }
 
+/// Adds the tables that the sink does not fit, and those that were only listed or only read.
+fn skip_incomparable(
+    names: &[PartName],
+    view: &dyn SinkView,
+    copied: &HashSet<PartName>,
+    skipped: &mut BTreeMap<PartName, String>,
+) {
+    for (number, name) in names.iter().enumerate() {
+        let why = match view.projection(number) {
+            Err(error) => error.explain(),
+            Ok(_) if !copied.contains(name) => "it was not there to be read; verify it again".into(),
+            Ok(_) => continue,
+        };
+        skipped.entry(name.clone()).or_insert(why);
+    }
+    let listed: HashSet<_> = names.iter().collect();
+    for name in copied.iter().filter(|name| !listed.contains(name)) {
+        skipped.entry(name.clone()).or_insert("it was made meanwhile; verify it again".into());
+    }
+}
+
 fn kind(difference: Difference) -> &'static str {
     match difference {
         Difference::None => "equal",
@@ -91,21 +100,23 @@ fn kind(difference: Difference) -> &'static str {
     }
 }
 
-fn count(verdict: &mut TableVerdict, shard: &str, finding: &Finding, kind: &str, fields: &[String]) {
-    *match finding.difference {
-        Difference::None => return verdict.equal += finding.rows,
+fn count(verdict: &mut TableVerdict, shard: &str, comparison: &KeyComparison, kind: &str, fields: &[String]) {
+    let count = match comparison.difference {
+        Difference::None => &mut verdict.equal,
         Difference::Missing | Difference::NotUnique | Difference::Overwritten => &mut verdict.missing,
         Difference::Extra | Difference::Surplus => &mut verdict.extra,
         Difference::Different => &mut verdict.different,
-    } += finding.rows;
-    if verdict.differences.len() < MOST_NAMED {
-        let is_different = finding.difference == Difference::Different;
-        let columns = finding.fields().filter(|_| is_different).filter_map(|index| fields.get(index).cloned());
-        let key = match finding.key() {
+    };
+    *count += comparison.rows;
+    if comparison.difference != Difference::None && verdict.differences.len() < MOST_NAMED {
+        let columns = match comparison.difference {
+            Difference::Different => comparison.fields().filter_map(|index| fields.get(index).cloned()).collect(),
+            _ => Vec::new(),
+        };
+        let key = match comparison.key() {
             [] => "(a row without a key)".into(),
             key => String::from_utf8_lossy(key).into_owned(),
         };
-        let (shard, kind) = (shard.to_owned(), kind.to_owned());
-        verdict.differences.push(tailrace_proto::Difference { shard, key, kind, columns: columns.collect() });
+        verdict.differences.push(tailrace_proto::Difference { shard: shard.into(), key, kind: kind.into(), columns });
     }
 }

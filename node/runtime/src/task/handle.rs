@@ -1,0 +1,182 @@
+//! Whoever runs a task starts, steers and stops it through a handle.
+
+use std::sync::Arc;
+
+use ractor::{Actor, ActorCell, ActorId, ActorRef};
+use tailrace_change::{Error, ErrorKind, Result};
+use tailrace_connector::{Rates, TaskContext, TaskSettings};
+use tailrace_coordinator::{Assignment, TaskKey};
+use tailrace_repair::{RepairMode, StageSetup};
+use tokio::sync::watch;
+
+use super::health::{Health, Reporter, TaskStatus};
+use super::supervisor::{Entry, TaskMessage, TaskSupervisor};
+use super::{SharedPipeline, Task, TaskHistory, WaitGroup};
+
+/// Dropping the handle kills the task.
+pub struct TaskHandle {
+    task: Arc<Task>,
+    supervisor: ActorRef<TaskMessage>,
+    settings: watch::Sender<TaskSettings>,
+    reporter: Reporter,
+}
+
+impl TaskHandle {
+    /// Starts a task that has no pipeline's supervisor above it. `stored_format` is the one that the cluster has in use.
+    pub async fn start(
+        pipeline: &SharedPipeline,
+        shard: &str,
+        assignment: &Assignment,
+        stored_format: u32,
+    ) -> Result<Self> {
+        Self::start_under(None, pipeline, shard, assignment, stored_format).await
+    }
+
+    pub(crate) async fn start_under(
+        parent: Option<ActorCell>,
+        pipeline: &SharedPipeline,
+        shard: &str,
+        assignment: &Assignment,
+        stored_format: u32,
+    ) -> Result<Self> {
+        let settings = watch::Sender::new(settings_of(assignment, stored_format));
+        let task = Arc::new(Task::new(pipeline, shard, assignment, settings.subscribe()));
+        let supervisor = spawn_supervisor(parent, &task, Entry::Fresh).await?;
+        Ok(Self { reporter: Reporter::new(task.clone()), task, supervisor, settings })
+    }
+
+    pub fn settings(&self) -> TaskSettings {
+        self.settings.borrow().clone()
+    }
+
+    pub fn update_settings(&self, settings: TaskSettings) {
+        self.settings.send_if_modified(|known| std::mem::replace(known, settings) != *known);
+    }
+
+    pub fn status(&mut self) -> TaskStatus {
+        self.reporter.status()
+    }
+
+    /// Returns once the task has checkpointed what it had read, and the sink has drained.
+    pub async fn stop(&mut self) {
+        self.request_stop();
+        // Only a timeout makes the wait fail.
+        let _ = self.supervisor.wait(None).await;
+    }
+
+    /// Returns once capture and apply are gone. The sink may still commit what it has accepted.
+    pub async fn kill(&mut self) {
+        self.supervisor.kill();
+        let _ = self.supervisor.wait(None).await;
+        self.task.jobs.wait().await;
+    }
+
+    pub(crate) fn request_stop(&self) {
+        // A supervisor that cannot be told has ended, and its own supervisor hears of that.
+        let _ = self.supervisor.cast(TaskMessage::Stop);
+    }
+
+    /// Takes on the parts of an assignment that change while the task runs. It wakes the task only if one differs.
+    pub(crate) fn follow(&self, assignment: &Assignment, rates: Rates) {
+        self.settings.send_if_modified(|known| {
+            let mut latest = settings_of(assignment, known.format);
+            // A request leaves the assignment once it is used, and a source would take that for a change.
+            latest.copies = known.copies.clone().into_iter().chain(latest.copies).collect();
+            std::mem::replace(known, latest) != *known
+        });
+        self.task.context.throttles[0].set(rates);
+    }
+
+    pub(crate) fn set_stored_format(&self, format: u32) {
+        self.settings.send_if_modified(|known| std::mem::replace(&mut known.format, format) != format);
+    }
+
+    pub(crate) async fn replace_panicked_supervisor(&mut self, parent: ActorCell) -> Result<()> {
+        self.supervisor = spawn_supervisor(Some(parent), &self.task, Entry::AfterPanic).await?;
+        Ok(())
+    }
+
+    pub(crate) fn supervisor_id(&self) -> ActorId {
+        self.supervisor.get_id()
+    }
+
+    pub(crate) fn span(&self) -> tracing::Span {
+        self.task.span()
+    }
+}
+
+impl Drop for TaskHandle {
+    fn drop(&mut self) {
+        self.supervisor.kill();
+    }
+}
+
+fn settings_of(assignment: &Assignment, format: u32) -> TaskSettings {
+    TaskSettings {
+        hosts: assignment.shard.hosts.clone(),
+        copies: assignment.copies.clone(),
+        accepts: assignment.accepts.clone(),
+        format,
+    }
+}
+
+async fn spawn_supervisor(parent: Option<ActorCell>, task: &Arc<Task>, entry: Entry) -> Result<ActorRef<TaskMessage>> {
+    let arguments = (task.clone(), entry);
+    let spawned = match parent {
+        Some(parent) => Actor::spawn_linked(None, TaskSupervisor, arguments, parent).await,
+        None => Actor::spawn(None, TaskSupervisor, arguments).await,
+    };
+    match spawned {
+        Ok((supervisor, _)) => Ok(supervisor),
+        Err(error) => Err(Error::new(ErrorKind::Internal, error.to_string(), "Restart the node.")),
+    }
+}
+
+impl Task {
+    fn new(
+        pipeline: &SharedPipeline,
+        shard: &str,
+        assignment: &Assignment,
+        task_settings: watch::Receiver<TaskSettings>,
+    ) -> Self {
+        let config = &pipeline.config;
+        let context = Arc::new(TaskContext {
+            task_settings,
+            requirements: config.requirements.clone(),
+            is_owner: true,
+            follows_cascades: config.repair == RepairMode::Auto,
+            schema_provider: pipeline.sink.schema_provider(),
+            progress: Arc::default(),
+            memory: pipeline.node.memory.share(),
+            throttles: [Arc::default(), pipeline.throttle.clone()],
+            connecting: pipeline.node.connecting.clone(),
+            spill_dir: pipeline.node.spill_dir.clone(),
+        });
+        let source = config.source.build(shard);
+        context.throttles[0].set(config.limits.for_shard(shard));
+        context.progress.set_settings(&pipeline.fingerprint);
+        context.progress.acknowledge_to(&source);
+        let repair = StageSetup {
+            shard: shard.to_owned(),
+            mode: config.repair,
+            columns: config.columns.clone(),
+            source: source.clone(),
+            task: context.clone(),
+            shared_reads: pipeline.shared_reads.clone(),
+        };
+        Self {
+            key: TaskKey::new(&config.name, shard),
+            epoch: assignment.epoch,
+            history: TaskHistory::new(pipeline.cluster.recorder.clone(), assignment),
+            writer: pipeline.cluster.coordinator.identity(),
+            row_settings: pipeline.row_settings.clone(),
+            source,
+            sink: pipeline.sink.clone(),
+            context,
+            repair: Arc::new(repair),
+            health: Health::default(),
+            jobs: WaitGroup::default(),
+            _uses_sink: pipeline.tasks.enter(),
+        }
+    }
+}

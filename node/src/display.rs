@@ -1,14 +1,14 @@
-//! What a person sees on stderr: the log and, on a terminal, a line of progress beneath it.
+//! A person sees the log on stderr and, on a terminal, a line of progress beneath it.
 
 use std::io::{IsTerminal, Write};
 
 use indicatif::{HumanCount, HumanDuration, ProgressBar, ProgressStyle};
 use tailrace_coordinator::TaskState;
 use tailrace_proto::DIVERGED;
+use tailrace_runtime::Overview;
 use tracing_subscriber::EnvFilter;
 
 use crate::commands::log::Stderr;
-use crate::runner::Overview;
 
 #[derive(Clone)]
 pub struct Display(ProgressBar);

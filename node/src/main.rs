@@ -1,16 +1,12 @@
-//! The `tailrace` binary: the command line, and the wiring of sources and sinks to the cluster.
+//! The `tailrace` binary holds the command line and the [registry](wiring). An edit of any source or sink rebuilds it, so
+//! the rest is in `tailrace-runtime`.
 
 mod commands;
-mod coordinator;
 mod display;
 #[cfg(test)]
 mod manual;
-mod meters;
-mod pipeline;
 mod pipes;
-mod runner;
-mod task;
-mod verify;
+mod wiring;
 
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
@@ -18,7 +14,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use tailrace_admin::AdminCommand;
 
-/// It also takes the place of librdkafka's `malloc`, which allocates for every record.
+/// mimalloc also takes the place of librdkafka's `malloc`, which allocates for every record.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
@@ -36,7 +32,7 @@ enum Command {
     Run(commands::run::RunArgs),
     /// Try a pipeline's file, hosts, grants, binlog settings and sink, and say how to fix what fails
     Check(commands::check::CheckArgs),
-    /// Look at a MySQL server, and print a commented pipeline file for it
+    /// Look at a source's server, and print a commented pipeline file for it
     Init(commands::init::InitArgs),
     /// Print the pipeline file that takes the place of Debezium connectors, an Iceberg sink connector or DMS tasks
     Import(commands::import::ImportArgs),
@@ -72,6 +68,20 @@ fn return_memory_sooner() {
     unsafe { mimalloc::sys::mi_option_set_default(mimalloc::sys::mi_option_purge_delay, MILLISECONDS) }
 }
 
+async fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
+    match command {
+        Command::Run(args) => commands::run::run(args).await,
+        Command::Check(args) => commands::check::run(args).await,
+        Command::Init(args) => commands::init::run(args).await,
+        Command::Import(args) => commands::import::run(args).await,
+        Command::Export(args) => commands::export::run(args).await,
+        Command::Node(args) => commands::node::run(args).await,
+        Command::Admin(command) => tailrace_admin::run(command).await,
+        Command::Completions { shell } => completions(shell),
+        Command::Schema => print(format!("{:#}\n", tailrace_runtime::json_schema(&wiring::REGISTRY)).as_bytes()),
+    }
+}
+
 fn main() -> ExitCode {
     return_memory_sooner();
     let arguments = commands::examples::add_to(Cli::command()).get_matches();
@@ -79,19 +89,7 @@ fn main() -> ExitCode {
     // It fails only if a provider is installed already.
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     let outcome = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
-        let outcome = runtime.block_on(async {
-            match command {
-                Command::Run(args) => commands::run::run(args).await,
-                Command::Check(args) => commands::check::run(args).await,
-                Command::Init(args) => commands::init::run(args).await,
-                Command::Import(args) => commands::import::run(args).await,
-                Command::Export(args) => commands::export::run(args).await,
-                Command::Node(args) => commands::node::run(args).await,
-                Command::Admin(command) => tailrace_admin::run(command).await,
-                Command::Completions { shell } => completions(shell),
-                Command::Schema => print(format!("{:#}\n", pipeline::json_schema()).as_bytes()),
-            }
-        });
+        let outcome = runtime.block_on(dispatch(command));
         // A call to a dead broker, or a write to a full pipe, must not keep the process alive.
         runtime.shutdown_background();
         outcome
@@ -102,7 +100,7 @@ fn main() -> ExitCode {
         if is_broken_pipe && pipes::is_stdout_closed() {
             return pipes::exit_code();
         }
-        commands::log::last_words(&error);
+        commands::log::log_exit_cause(&error);
         ExitCode::FAILURE
     })
 }

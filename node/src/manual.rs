@@ -3,11 +3,13 @@
 use std::path::Path;
 
 use clap::Parser;
+use tailrace_runtime::{Pipeline, json_schema};
+use tailrace_settings::Document;
 use toml::{Table, Value, toml};
 
-use crate::pipeline::{Document, Pipeline, json_schema};
+use crate::wiring::REGISTRY;
 
-/// Each with the name of its page.
+/// Returns the code blocks of one language, each with the name of its page.
 fn blocks(language: &str) -> Vec<(String, String)> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
     let pages = root.join("docs").read_dir().unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_file());
@@ -20,7 +22,7 @@ fn blocks(language: &str) -> Vec<(String, String)> {
     blocks
 }
 
-/// A fragment with the rest of a pipeline that suits its page.
+/// Completes a fragment with the rest of a pipeline that suits its page.
 fn completed(page: &str, fragment: &str) -> Table {
     let mut fragment: Table = fragment.parse().unwrap();
     if fragment.contains_key("s1") {
@@ -58,12 +60,12 @@ const MAPPINGS: &str = r#"{"rules": [{"rule-type": "selection", "rule-id": "1", 
 
 fn meets_schema(pipeline: &Table) -> Result<(), String> {
     let (mut compiler, mut schemas) = (boon::Compiler::new(), boon::Schemas::new());
-    compiler.add_resource("urn:pipeline", json_schema()).unwrap();
+    compiler.add_resource("urn:pipeline", json_schema(&REGISTRY)).unwrap();
     let schema = compiler.compile("urn:pipeline", &mut schemas).unwrap();
     schemas.validate(&serde_json::to_value(pipeline).unwrap(), schema).map_err(|error| format!("{error:#}"))
 }
 
-/// `line`: what follows `tailrace` in a shell.
+/// The line is what follows `tailrace` in a shell.
 pub fn parse(line: &str) {
     let words = line.split_whitespace().take_while(|word| ![">", "#", "|", "&"].contains(word));
     let parsed = crate::Cli::try_parse_from(["tailrace"].into_iter().chain(words.map(|word| word.trim_matches('\''))));
@@ -76,7 +78,7 @@ fn every_pipeline_example_is_accepted_by_the_product_and_by_the_schema() {
     assert!(examples.len() > 15);
     for (page, fragment) in examples {
         let pipeline = completed(&page, &fragment);
-        assert_eq!(Pipeline::parse(&Document(&pipeline.to_string())).err(), None, "{page}: {fragment}");
+        assert_eq!(Pipeline::parse(&REGISTRY, &Document(&pipeline.to_string())).err(), None, "{page}: {fragment}");
         assert_eq!(meets_schema(&pipeline), Ok(()), "{page}: {fragment}");
     }
 }
@@ -99,7 +101,7 @@ fn the_schema_and_the_product_agree_on_mistakes_and_other_spellings() {
         ("kinesis", "format = { IncludeControlDetails = true, before_image.FieldName = 'old' }", true),
     ] {
         let pipeline = completed(page, fragment);
-        assert_eq!(Pipeline::parse(&Document(&pipeline.to_string())).is_ok(), is_right, "{fragment}");
+        assert_eq!(Pipeline::parse(&REGISTRY, &Document(&pipeline.to_string())).is_ok(), is_right, "{fragment}");
         assert_eq!(meets_schema(&pipeline).is_ok(), is_right, "{fragment}");
     }
 }

@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::json;
-use tailrace_connector::Format;
 use tailrace_connector::{
-    BatchSender, MemoryPool, PendingBatch, Requirements, SourceConnector, TaskContext, TaskSettings,
+    BatchSender, Format, FormatContext, FormatType, MemoryPool, PendingBatch, Requirements, SourceConnector,
+    SourceEntry, TaskContext, TaskSettings,
 };
-use tailrace_format_debezium::Debezium;
-use tailrace_format_dms::Dms;
+use tailrace_format_debezium::DebeziumConfig;
+use tailrace_format_dms::DmsConfig;
 use tailrace_source_mysql::MysqlConfig;
 use testbed::mysql::{MySql, PASSWORD, USER, numbers};
 use tokio::sync::{Semaphore, watch};
@@ -19,15 +19,16 @@ const COLUMNS: &str = "id INT PRIMARY KEY, n BIGINT, price DECIMAL(12,2), ratio 
 const VALUES: &str = r#"n, n / 7, n / 3e0, CONCAT('Zoë "', n, '" 🙂'), RANDOM_BYTES(16), CURDATE(), NOW(6), NOW(), CURTIME(),
     'new', 'a,b', JSON_OBJECT('n', n, 'list', JSON_ARRAY('x\ty', 1.5e0, NULL))"#;
 
-/// The allocations, and the changes, of a pipeline that reads the whole binlog.
+/// Counts the allocations and the changes of a pipeline that reads the whole binlog.
 fn spent(server: &MySql, format: &dyn Format) -> (u64, u64) {
     let settings = json!({"type": "mysql", "user": USER, "password": PASSWORD, "tables": ["d.*"], "start": "earliest"});
     let source = Arc::new(serde_json::from_value::<MysqlConfig>(settings).unwrap()).source("s1");
     let task_settings = watch::Sender::new(TaskSettings { hosts: vec![server.address()], ..TaskSettings::default() });
     let (sender, mut batches) = BatchSender::new(Arc::new(TaskContext {
         task_settings: task_settings.subscribe(),
-        // So that batches are cut by their size alone.
-        requirements: Requirements { patience: Some(Duration::from_secs(3600)), ..format.requirements() },
+        // Batches are then cut by their size alone.
+        requirements: Arc::new(Requirements { linger: Some(Duration::from_secs(3600)), ..format.requirements() }),
+        is_owner: true,
         follows_cascades: true,
         schema_provider: None,
         progress: Arc::default(),
@@ -64,11 +65,13 @@ fn a_row_costs_no_allocation_and_a_transaction_only_the_drivers() {
     let server = MySql::start();
     let mut session = server.create_database("d");
     session.run(&format!("CREATE TABLE t ({COLUMNS}); INSERT INTO t SELECT 0, {VALUES} FROM {}", numbers(1)));
-    let debezium = Debezium::new("p", "mysql", Default::default());
-    let dms = Dms::new("p", Default::default(), Default::default()).unwrap();
-    let formats: [&dyn Format; 2] = [&debezium, &dms];
+    let source = SourceEntry::of::<MysqlConfig>().description;
+    let context = FormatContext { pipeline: "p", source, mappings: None, needs_sequences: false };
+    let debezium = DebeziumConfig::default().build(context).unwrap();
+    let dms = DmsConfig::default().build(context).unwrap();
+    let formats: [&dyn Format; 2] = [&*debezium, &*dms];
     // The first connection also reads what all later ones share.
-    spent(&server, &debezium);
+    spent(&server, &*debezium);
     let mut so_far = formats.map(|format| spent(&server, format));
     let mut assert_each_change_costs_at_most = |limit: f64, changes: u64| {
         for (format, earlier) in formats.into_iter().zip(&mut so_far) {

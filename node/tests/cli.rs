@@ -1,4 +1,4 @@
-//! The command line, as far as it needs no service.
+//! Tests the command line, as far as it needs no service.
 
 use std::process::{Command, Output};
 
@@ -32,6 +32,20 @@ fn another_kind_of_url_is_refused_without_showing_its_password() {
     let (code, output) = tailrace(&["run", "postgres://user:hunter2@db/shop"]);
     assert_eq!(code, Some(1));
     assert!(output.contains("mysql://") && !output.contains("hunter2"), "{output}");
+}
+
+#[test]
+fn init_takes_one_sink_of_a_known_type_and_a_format_only_if_the_sink_has_one() {
+    // Each is refused before any connection is made.
+    let refusal = |more: &[&str]| {
+        let (code, output) = tailrace(&[&["init", "mysql://cdc@127.0.0.1:1/shop"], more].concat());
+        assert_ne!(code, Some(0));
+        output
+    };
+    assert!(refusal(&["--sink", "stdout", "--brokers", "k:9092"]).contains("cannot be used with"));
+    assert!(refusal(&["--warehouse", "lake", "--brokers", "k:9092"]).contains("cannot be used with"));
+    assert!(refusal(&["--sink", "pigeon://loft"]).contains("kafka, kinesis, iceberg, stdout"));
+    assert!(refusal(&["--sink", "iceberg://lake", "--format", "dms"]).contains("leave out --format"));
 }
 
 #[test]

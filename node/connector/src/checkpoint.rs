@@ -1,11 +1,10 @@
-//! The stored form of a task's position, table states and warnings, the same in every sink.
+//! A checkpoint stores a task's position, table states and warnings, in the same form in every sink.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-
 use tailrace_change::{Error, ErrorKind, Result, TableState, TableStates, TableStatus};
 
 use crate::{Ack, CheckpointMetadata, Progress, WarningList};
@@ -34,38 +33,38 @@ struct Stored<'a> {
     position: &'a RawValue,
 }
 
-/// What repair must remember beside the states.
+/// Repair must remember this beside the table states.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct RepairMemory {
     /// It names the layout of the keys that the task has written.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub keys: Option<String>,
-    /// The id of the last `accept` that was carried out for each table.
+    /// Each table has the id of the last `accept` that was carried out for it.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub accepted: BTreeMap<String, String>,
-    /// Checksums of the columns that are gone, whose values the sink may still hold under their names.
+    /// These are checksums of the columns that are gone, whose values the sink may still hold under their names.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub former_columns: BTreeSet<u32>,
     /// Any table of these databases may have been dropped, with no state to say so.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub dropped_databases: BTreeSet<String>,
-    /// What the task has learnt of the columns that rules hide.
+    /// The task has learnt this of the columns that rules hide.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub columns: Option<serde_json::Value>,
 }
 
-/// An operator's order to go on from another position.
+/// An operator orders a task with this to go on from another position.
 #[derive(Clone, Copy)]
 pub struct Reset<'a> {
     pub id: &'a str,
     pub position: &'a str,
     pub number: u64,
-    /// It came with a backup, so later ones may have been used since.
+    /// The reset came with a backup, so later ones may have been used since.
     pub is_restored: bool,
 }
 
-/// Where a task goes on.
+/// A task goes on from this.
 pub struct Resumed {
     pub checkpointer: Checkpointer,
     pub position: Option<String>,
@@ -76,14 +75,14 @@ pub struct Resumed {
 /// Builds one task's checkpoints. Whatever is done to the states before [`Self::seal`] is stored with that batch.
 #[derive(Default)]
 pub struct Checkpointer {
-    /// The last reset that took effect, so that each does so once.
+    /// The checkpoint names the last reset that took effect, so that each does so once.
     reset: Option<String>,
     reset_number: u64,
     provenance: CheckpointMetadata,
     pub tables: TableStates,
     memory: RepairMemory,
     warnings: Arc<WarningList>,
-    /// All but the position, as of a revision of the states.
+    /// All but the position is rendered only once for each revision of the states.
     rendered: Option<Rendered>,
 }
 
@@ -101,7 +100,8 @@ impl Checkpointer {
             Err(_) if reset.is_some_and(|reset| !is_reset_taken(&reset)) => None,
             read => read?,
         };
-        let (mut checkpointer, mut position) = (Self::default(), None);
+        let mut checkpointer = Self::default();
+        let mut position = None;
         if let Some(read) = read {
             position = Some(read.position.get().to_owned());
             checkpointer = Self {
@@ -116,7 +116,8 @@ impl Checkpointer {
         }
         let reset = reset.filter(|reset| !checkpointer.has_used(reset));
         if let Some(reset) = reset {
-            (checkpointer.reset, checkpointer.reset_number) = (Some(reset.id.to_owned()), reset.number);
+            checkpointer.reset = Some(reset.id.to_owned());
+            checkpointer.reset_number = reset.number;
             position = Some(reset.position.to_owned());
         }
         Ok(Resumed { checkpointer, position, has_jumped: reset.is_some() && stored.is_some() })
@@ -155,7 +156,7 @@ impl Checkpointer {
         self.render().statuses.clone()
     }
 
-    /// Returns the checkpoint just after the receipt's batch. The states are reported once the receipt is signed.
+    /// Returns the checkpoint just after the `Ack`'s batch. The states are reported once the `Ack` is complete.
     pub fn seal(&mut self, ack: &mut Ack) -> String {
         let warnings = ack.warnings();
         if !Arc::ptr_eq(&warnings, &self.warnings) {

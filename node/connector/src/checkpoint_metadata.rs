@@ -1,37 +1,36 @@
-//! What a checkpoint names beside its position, so that each start can tell whether it still holds.
+//! A checkpoint names these beside its position, so that each start can tell whether it still holds.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-
 use tailrace_change::{Batch, now_micros};
 
 use crate::WriterIdentity;
 
-/// It is more than a source can have sent beyond its last checkpoint.
+/// No source can have sent this many ranks beyond its last checkpoint.
 const UNCHECKPOINTED_RANKS: u64 = 1 << 32;
 
 /// A checkpoint of release 0.2.0 names nothing, and so adopts what it finds.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct CheckpointMetadata {
-    /// From [`Sink::identity`](crate::Sink::identity).
+    /// The name comes from [`Sink::identity`](crate::Sink::identity).
     pub sink: Option<String>,
     pub writer: Option<WriterIdentity>,
-    /// By scope, which stands for the tables that the settings may concern.
+    /// The checksums are kept by scope, which stands for the tables that the settings may concern.
     pub settings: Option<BTreeMap<String, SettingChecksums>>,
-    /// See [`Source::returning_tables`](crate::Source::returning_tables).
+    /// The source keeps this for [`TableSource::returning_tables`](crate::TableSource::returning_tables).
     #[serde(skip_serializing_if = "Value::is_null")]
     pub former_tables: Value,
-    /// The checksum of the shard's `start_at` when the task began or was last reset.
+    /// The shard's `start_at` had this checksum when the task began or was last reset.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub start_at: Option<u32>,
     #[serde(skip_serializing_if = "Numbering::is_first")]
     pub numbering: Numbering,
 }
 
-/// The settings under which the sink's rows were written, by what an edit of them changes.
+/// The sink's rows were written under settings with these checksums, grouped by what an edit of them changes.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct SettingChecksums {
@@ -47,9 +46,9 @@ pub struct SettingChecksums {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Numbering {
-    /// It is added to each rank.
+    /// The base is added to each rank.
     base: u64,
-    /// When the task last left its log, in microseconds since 1970. Another log may reuse the ids of transactions.
+    /// The task last left its log at this time, in microseconds since 1970. Another log may reuse the ids of transactions.
     jumped_at: i64,
 }
 
@@ -65,7 +64,7 @@ impl Numbering {
         self.base = known.max(now_micros().unsigned_abs());
     }
 
-    /// Whether the ranks are above those that anyone had given at this time, in microseconds since 1970.
+    /// Says whether the ranks are above those that anyone had given at this time, in microseconds since 1970.
     pub fn has_risen_since(&self, time: i64) -> bool {
         self.base >= time.unsigned_abs()
     }
@@ -79,7 +78,9 @@ impl Numbering {
     pub fn apply_to(self, batch: &mut Batch) {
         if !self.is_first() {
             batch.jumped_at = self.jumped_at;
-            batch.origins.iter_mut().for_each(|origin| origin.rank = origin.rank.saturating_add(self.base));
+            for origin in &mut batch.origins {
+                origin.rank = origin.rank.saturating_add(self.base);
+            }
         }
     }
 }

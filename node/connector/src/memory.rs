@@ -1,4 +1,4 @@
-//! One memory budget for a node's changes in flight.
+//! A node's changes in flight draw on one pool of memory.
 //!
 //! Half is divided evenly among the tasks, so a backlog or a stalled sink elsewhere cannot starve one. The other half
 //! goes to whoever asks, so a hot shard among idle ones is not held to its sliver; but no task takes more than a
@@ -24,21 +24,21 @@ impl MemoryPool {
 
     pub fn share(self: &Arc<Self>) -> Arc<MemoryQuota> {
         self.tasks.fetch_add(1, Relaxed);
-        Arc::new(MemoryQuota { budget: self.clone(), held: AtomicUsize::new(0), returned: Notify::new() })
+        Arc::new(MemoryQuota { pool: self.clone(), held: AtomicUsize::new(0), returned: Notify::new() })
     }
 }
 
-/// One task's part of the budget.
+/// Each task has a quota, which is its part of the pool.
 pub struct MemoryQuota {
-    budget: Arc<MemoryPool>,
+    pool: Arc<MemoryPool>,
     held: AtomicUsize,
     returned: Notify,
 }
 
 impl MemoryQuota {
-    /// What this task can hold whatever the others do.
+    /// Returns what this task can hold whatever the others do.
     pub fn guaranteed(&self) -> usize {
-        self.budget.limit / 2 / self.budget.tasks.load(Relaxed).max(2)
+        self.pool.limit / 2 / self.pool.tasks.load(Relaxed).max(2)
     }
 
     pub fn held(&self) -> usize {
@@ -60,40 +60,40 @@ impl MemoryQuota {
     }
 
     pub fn reserve_nothing(self: &Arc<Self>) -> Reservation {
-        Reservation { share: self.clone(), bytes: 0 }
+        Reservation { quota: self.clone(), bytes: 0 }
     }
 
     fn admits(&self, bytes: usize) -> bool {
         let held = self.held();
-        let limit = self.budget.limit;
-        let may_borrow = held + bytes <= limit / 4 && self.budget.held.load(Relaxed) + bytes <= limit / 2;
+        let limit = self.pool.limit;
+        let may_borrow = held + bytes <= limit / 4 && self.pool.held.load(Relaxed) + bytes <= limit / 2;
         held == 0 || held + bytes <= self.guaranteed() || may_borrow
     }
 }
 
 impl Drop for MemoryQuota {
     fn drop(&mut self) {
-        self.budget.tasks.fetch_sub(1, Relaxed);
+        self.pool.tasks.fetch_sub(1, Relaxed);
     }
 }
 
 pub struct Reservation {
-    share: Arc<MemoryQuota>,
+    quota: Arc<MemoryQuota>,
     bytes: usize,
 }
 
 impl Reservation {
     pub(crate) fn leaves_no_room(&self) -> bool {
-        !self.share.admits(self.bytes)
+        !self.quota.admits(self.bytes)
     }
 
-    /// Never waits: the memory is in use already, and later reservations pay for it.
+    /// Resizing never waits, since the memory is in use already. Later reservations pay for it.
     pub fn resize(&mut self, bytes: usize) {
         let growth = bytes.wrapping_sub(self.bytes);
-        self.share.held.fetch_add(growth, Relaxed);
-        self.share.budget.held.fetch_add(growth, Relaxed);
+        self.quota.held.fetch_add(growth, Relaxed);
+        self.quota.pool.held.fetch_add(growth, Relaxed);
         if bytes < self.bytes {
-            self.share.returned.notify_waiters();
+            self.quota.returned.notify_waiters();
         }
         self.bytes = bytes;
     }
@@ -121,8 +121,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn backlogs_borrow_half_and_leave_the_others_their_shares() {
-        let budget = MemoryPool::new(1000);
-        let shares: Vec<_> = (0..5).map(|_| budget.share()).collect();
+        let pool = MemoryPool::new(1000);
+        let shares: Vec<_> = (0..5).map(|_| pool.share()).collect();
         let mut held = Vec::new();
         for share in &shares {
             held.push(fill(share).await);

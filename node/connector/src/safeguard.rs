@@ -1,4 +1,4 @@
-/// What a debug build can be told to do without, so that the chaos suite can show that it would see the damage.
+/// A debug build can be told to do without one of these, so that the chaos suite can show that it would see the damage.
 #[derive(Clone, Copy)]
 pub enum Safeguard {
     Fencing,
@@ -6,7 +6,7 @@ pub enum Safeguard {
 }
 
 impl Safeguard {
-    /// Never in a release build.
+    /// A safeguard is never off in a release build, or without the feature `chaos`.
     pub fn is_off(self) -> bool {
         let name = match self {
             Self::Fencing => "fencing",

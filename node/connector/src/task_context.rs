@@ -10,19 +10,19 @@ use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 
 use crate::{MemoryQuota, PendingBatch, Progress, Requirements, Reservation, Scans, SchemaProvider, Throttle};
 
-/// What an operator can change while a task runs.
+/// An operator can change these while a task runs.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct TaskSettings {
     pub hosts: Vec<String>,
-    /// Tables to copy again, each with an id by which the request is carried out only once.
+    /// These tables are to be copied again. Each request has an id, by which it is carried out only once.
     pub copies: BTreeMap<String, String>,
-    /// Tables whose difference the operator lives with, each with such an id.
+    /// The operator accepts the difference of these tables. Each request has such an id too.
     pub accepts: BTreeMap<String, String>,
-    /// The stored format that the cluster has in use.
+    /// The cluster has this stored format in use.
     pub format: u32,
 }
 
-/// What the node gives a task.
+/// The node gives a task these, and they outlast its restarts.
 pub struct TaskContext {
     pub task_settings: watch::Receiver<TaskSettings>,
     pub requirements: Arc<Requirements>,
@@ -33,16 +33,16 @@ pub struct TaskContext {
     pub schema_provider: Option<Arc<dyn SchemaProvider>>,
     pub progress: Arc<Progress>,
     pub memory: Arc<MemoryQuota>,
-    /// The shard's own limits, and the pipeline's.
+    /// The first has the shard's own limits, and the second the pipeline's.
     pub throttles: [Arc<Throttle>; 2],
-    /// Held while connecting, so that a node's tasks do not all storm their servers at once.
+    /// A task holds a permit while it connects, so that a node's tasks do not all storm their servers at once.
     pub connecting: Arc<Semaphore>,
-    /// Where what exceeds the memory budget may be kept.
+    /// What exceeds the memory budget may be kept here.
     pub spill_dir: PathBuf,
 }
 
 impl TaskContext {
-    /// The size in bytes at which a batch should be sent.
+    /// Returns the size in bytes at which a batch should be sent.
     pub fn batch_bytes(&self) -> usize {
         let largest = if self.requirements.linger.is_some() { 2 << 20 } else { 256 << 10 };
         let by_memory = (self.memory.guaranteed() / 8).clamp(16 << 10, largest);
@@ -50,7 +50,7 @@ impl TaskContext {
         rates.map(tenth).fold(by_memory, usize::min)
     }
 
-    /// The count of rows at which a batch should be sent, so that a limit is met smoothly.
+    /// Returns the count of rows at which a batch should be sent, so that a limit is met smoothly.
     pub fn batch_rows(&self) -> usize {
         let rates = self.throttles.iter().filter_map(|throttle| throttle.rates().rows_per_second);
         rates.map(tenth).min().unwrap_or(usize::MAX)
@@ -76,7 +76,7 @@ impl TaskContext {
     }
 }
 
-/// The channel from capture to apply. Sending waits for the limits and for memory, which is what slows the reader.
+/// Capture sends its batches to apply through this. Sending waits for the limits and for memory, which is what slows the reader.
 pub struct BatchSender {
     pub task: Arc<TaskContext>,
     pub scans: Arc<Scans>,
@@ -90,9 +90,10 @@ impl BatchSender {
         (Self { task, scans: Arc::default(), batches }, receiver)
     }
 
-    /// `caught_up`: with this batch the copies are done, and all that the source held at the task's start is sent.
+    /// `caught_up` says that with this batch the copies are done, and all that the source held at the start is sent.
     pub async fn send(&self, batch: Batch, position: String, caught_up: bool) -> Result<()> {
-        let (rows, bytes) = (batch.changes.iter().filter(|change| !change.is_repeat).count(), batch.size());
+        let rows = batch.changes.iter().filter(|change| !change.is_repeat).count();
+        let bytes = batch.size();
         self.task.progress.throttled();
         let memory = self.task.admit(rows, bytes).await;
         let ack = self.task.progress.issue(rows, bytes, position.into(), caught_up, memory);

@@ -1,4 +1,4 @@
-//! What the operator should know of, though the task goes on. The list is stored in the task's checkpoint.
+//! A warning tells the operator of something that does not stop the task. The list is stored in the task's checkpoint.
 //!
 //! A condition stays for as long as the task that raised it runs. A later task raises it again if it still holds, and
 //! otherwise drops it after a day, or at once after an edit of the pipeline. An event stays for a week after it last
@@ -8,7 +8,6 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-
 use tailrace_change::Error;
 
 const HOUR: i64 = 3_600_000_000;
@@ -24,9 +23,9 @@ const OVERFLOW: &str = "there are more warnings than the task can list";
 pub struct Warning {
     pub cause: String,
     pub fix: String,
-    /// When it was first raised, in microseconds since 1970.
+    /// The warning was first raised at this time, in microseconds since 1970.
     pub since: i64,
-    /// When it goes unless it is raised again. A condition that the running task has raised has no such time.
+    /// It goes at this time unless it is raised again. A condition that the running task has raised does not expire.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     expires: Option<i64>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -39,18 +38,18 @@ pub(crate) enum Kind {
     Event,
 }
 
-/// The list as a checkpoint holds it.
+/// A checkpoint holds the warnings in this form.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct WarningList {
-    /// The fingerprint of the pipeline's settings under which they were raised.
+    /// The warnings were raised under the settings with this fingerprint.
     settings: String,
-    /// Oldest first.
+    /// The oldest is first.
     pub list: Vec<Warning>,
 }
 
 #[derive(Default)]
 pub(crate) struct Warnings {
-    /// It is replaced whole at each change, so that a change is told by its address.
+    /// The list is replaced whole at each change, so that a change is told by its address.
     current: Arc<WarningList>,
     unlisted: HashSet<String>,
     is_restored: bool,
@@ -61,13 +60,13 @@ impl Warnings {
         self.edit(|stored| stored.settings = fingerprint.to_owned());
     }
 
-    /// Returns whether it is new.
+    /// Returns whether the warning is new.
     pub fn raise(&mut self, warning: &Error, kind: Kind, now: i64) -> bool {
         self.expire(now);
         // Whole hours keep an event that recurs with each batch from changing each checkpoint.
         let end_of_event = Some((now / HOUR + 1) * HOUR + EVENT_LIFE);
         let is_event = matches!(kind, Kind::Event);
-        let expires = end_of_event.filter(|_| is_event);
+        let expires = if is_event { end_of_event } else { None };
         let (cause, fix) = (shorten(&warning.cause), shorten(&warning.fix));
         let list = &self.current.list;
         if list.len() < MOST_LISTED || list.iter().any(|listed| listed.cause == cause) {
@@ -121,7 +120,7 @@ impl Warnings {
         }
     }
 
-    /// Returns whether it is new.
+    /// Returns whether the warning is new.
     fn put(&mut self, cause: &str, fix: &str, expires: Option<i64>, is_event: bool, now: i64) -> bool {
         let Some(index) = self.current.list.iter().position(|listed| listed.cause == cause) else {
             let warning = Warning { cause: cause.to_owned(), fix: fix.to_owned(), since: now, expires, is_event };

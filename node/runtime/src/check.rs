@@ -43,7 +43,7 @@ impl<'a> Scope<'a> {
         timeout_at(deadline, work).await.map_err(|_| {
             let cause = format!("the check did not end within {BRIEF_TIMEOUT:?}");
             let fix = "Run `tailrace check FILE` on a node to see the cause.";
-vec![Finding::fail(subject, Error::new(ErrorKind::Unavailable, cause, fix))]
+            vec![Finding::fail(subject, Error::new(ErrorKind::Unavailable, cause, fix))]
         })
     }
 
@@ -94,8 +94,8 @@ async fn check_rules(pipeline: &Pipeline, scope: Scope<'_>) -> Vec<Finding> {
     });
     let listings: Vec<_> = listings.buffered(SHARDS_AT_ONCE).boxed().collect().await;
     let count = listings.len();
-let mut findings = Vec::new();
-let mut coverages = Vec::new();
+    let mut findings = Vec::new();
+    let mut coverages = Vec::new();
     for (subject, listing) in listings {
         match listing {
             Ok(Some(tables)) => {
@@ -120,7 +120,7 @@ let mut coverages = Vec::new();
 async fn screened_tables(pipeline: &Pipeline, name: &str, shard: &Shard) -> Result<Vec<Arc<TableSchema>>> {
     let source = pipeline.source.build(name);
     let Some(table_source) = source.table_source() else { return Ok(Vec::new()) };
-let mut tables = table_source.tables(&shard.hosts).await?;
+    let mut tables = table_source.tables(&shard.hosts).await?;
     // The source's own check reports a table that it refuses.
     tables.retain(|table| table.refusal.is_none());
     if pipeline.columns.rules.is_empty() || tables.is_empty() {
@@ -184,7 +184,7 @@ pub async fn check_source(pipeline: &Pipeline, scope: Scope<'_>) -> Vec<Finding>
     }
     let unusable = |cause: String| {
         let fix = "Correct [source.topology], or what it points to.";
-vec![Finding::fail("topology", Error::new(ErrorKind::Unavailable, cause, fix))]
+        vec![Finding::fail("topology", Error::new(ErrorKind::Unavailable, cause, fix))]
     };
     let mut shards = match scope.limit("topology", pipeline.read_shards()).await {
         Ok(Ok(shards)) if shards.is_empty() => return unusable("it lists no shard".into()),
@@ -201,6 +201,8 @@ vec![Finding::fail("topology", Error::new(ErrorKind::Unavailable, cause, fix))]
 async fn check_shard(pipeline: &Pipeline, scope: Scope<'_>, name: String, shard: Shard) -> Vec<Finding> {
     let source = pipeline.source.build(&name);
     let mut findings = scope.limit("its hosts", source.check(&shard.hosts)).await.unwrap_or_else(identity);
-    for finding in &mut findings { finding.subject = format!("shard {name}, {}", finding.subject); }
+    for finding in &mut findings {
+        finding.subject = format!("shard {name}, {}", finding.subject);
+    }
     findings
 }

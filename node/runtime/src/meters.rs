@@ -77,7 +77,9 @@ impl Meters {
             stats.pending_rows as f64,
             stats.source_lag.map_or(f64::NAN, |lag| lag.as_secs_f64()),
         ];
-        for (gauge, level) in self.gauges.iter().zip(levels) { gauge.set(level); }
+        for (gauge, level) in self.gauges.iter().zip(levels) {
+            gauge.set(level);
+        }
     }
 }
 

@@ -54,7 +54,8 @@ impl RegistryParser {
     /// Returns services that only read, and so need no session.
     fn cluster(&self, pipeline: &Pipeline) -> Result<ClusterServices, String> {
         let worker = self.worker.get().cloned().ok_or("this node is still starting")?;
-        let client = ClusterClient { worker, pipeline: pipeline.name.clone(), session: "".into(), writer: String::new() };
+        let client =
+            ClusterClient { worker, pipeline: pipeline.name.clone(), session: "".into(), writer: String::new() };
         Ok(client.into_services())
     }
 

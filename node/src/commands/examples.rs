@@ -1,6 +1,6 @@
-//! The examples at the end of `--help`.
+//! `--help` ends with these examples.
 
-/// Each command's, as a line of what it does and then the line to type. The first are those of `tailrace` itself.
+/// Each example of a command says what it does, and then what to type. The first are those of `tailrace` itself.
 const EXAMPLES: &[(&str, &[[&str; 2]])] = &[
     (
         "",

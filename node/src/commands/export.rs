@@ -1,17 +1,18 @@
 use std::io::Write;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::json;
 use tailrace_admin::{ClusterArgs, Paused};
+use tailrace_settings::Document;
 
-use crate::pipeline::{Document, Entry};
+use crate::wiring::REGISTRY;
 
 #[derive(clap::Args)]
 pub struct ExportArgs {
     /// A paused pipeline
     pipeline: String,
-    /// The shard to give back, if a MySQL source has several: each is one connector's
+    /// The shard to give back, if the source has several: each is one connector's
     #[arg(long)]
     shard: Option<String>,
     /// The connector's topic.prefix [default: the pipeline's, if it has one shard]
@@ -28,7 +29,7 @@ pub async fn run(args: ExportArgs) -> Result<ExitCode> {
 async fn export(args: ExportArgs) -> Result<()> {
     let name = &args.pipeline;
     let Paused { definition, mut positions } = tailrace_admin::paused(&args.cluster, name).await?;
-    let source = Entry::named_in(&Document(&definition)).map_err(anyhow::Error::msg)?;
+    let source = REGISTRY.source_of(&Document(&definition)).map_err(anyhow::Error::msg)?;
     let definition: toml::Table = definition.parse().context("cannot read the pipeline's definition")?;
     let setting = |section: &str, key: &str| definition.get(section)?.get(key)?.as_str();
     let shards = positions.len();
@@ -41,10 +42,11 @@ async fn export(args: ExportArgs) -> Result<()> {
         let position = position.as_deref().ok_or_else(|| not_yet("it did not stop at a checkpoint".into()))?;
         // Under any other prefix than its own, the connector would not see the offset, and say nothing.
         let usual = (shards == 1).then(|| setting("format", "topic_prefix").unwrap_or(name));
-        let prefix = args.topic_prefix.as_deref().or(usual).filter(|_| positions.len() == 1);
-        let prefix = prefix.or(source.finds_own_shards.then_some("")).with_context(|| {
-            format!("pipeline {name} has {shards} shards; give --shard, and its connector's --topic-prefix")
-        })?;
+        let prefix = match args.topic_prefix.as_deref().or(usual) {
+            Some(prefix) if positions.len() == 1 => prefix,
+            _ if source.finds_own_shards => "",
+            _ => bail!("pipeline {name} has {shards} shards; give --shard, and its connector's --topic-prefix"),
+        };
         offsets.extend((source.connect_offsets)(shard, position, prefix).map_err(not_yet)?);
     }
     Ok(writeln!(std::io::stdout(), "{:#}", json!({ "offsets": offsets }))?)

@@ -5,9 +5,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use tailrace_import::{Handover, Imported, Inputs, Options, SinkHandover, Verdict};
+use tailrace_runtime::Pipeline;
+use tailrace_settings::Document;
 use tailrace_source_kafka::confirm_handover;
 
-use crate::pipeline::{Document, Pipeline};
+use crate::wiring::REGISTRY;
 
 /// Connect answers a request to stop before its tasks have stopped.
 const TIME_TO_STOP: Duration = Duration::from_secs(10);
@@ -73,9 +75,14 @@ pub async fn run(args: ImportArgs) -> Result<ExitCode> {
         no_offsets,
         json,
     } = args;
-    let handover = beside.map_or(if no_offsets { Handover::Afresh } else { Handover::TakeOver }, Handover::Beside);
+    let handover = match beside {
+        Some(label) => Handover::Beside(label),
+        None if no_offsets => Handover::Afresh,
+        None => Handover::TakeOver,
+    };
     let options = Options { name, only, set, unset, brokers, topic_prefix, merge_tables, handover };
-    let (start, is_live) = (Instant::now(), given.iter().any(|input| as_url(input).is_some()));
+    let start = Instant::now();
+    let is_live = given.iter().any(|input| as_url(input).is_some());
     let mut imported = import(&given, &options).await?;
     while is_live && imported.found_a_connector_running() && start.elapsed() < TIME_TO_STOP {
         tokio::time::sleep(Duration::from_millis(500)).await;
@@ -84,7 +91,7 @@ pub async fn run(args: ImportArgs) -> Result<ExitCode> {
     if let Some(SinkHandover { source, control_topic, group }) = imported.sink_handover.take()
         && let Err(error) = confirm_handover(source.try_into()?, control_topic, group).await
     {
-        imported.refuse_offsets(format!("{}. {}", error.cause, error.fix));
+        imported.refuse_offsets(error.explain());
     }
     if json {
         writeln!(std::io::stdout(), "{:#}", serde_json::json!(imported))?;
@@ -98,7 +105,7 @@ pub async fn run(args: ImportArgs) -> Result<ExitCode> {
             "settings refused: {refused}. Do as its line says, change one with --set KEY=VALUE, or do without it by --unset KEY"
         );
     };
-    if let Err(cause) = Pipeline::parse(&Document(text)) {
+    if let Err(cause) = Pipeline::parse(&REGISTRY, &Document(text)) {
         bail!("the pipeline was printed, but needs correcting: {cause}");
     }
     Ok(ExitCode::SUCCESS)

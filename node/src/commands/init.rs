@@ -1,165 +1,80 @@
-use std::collections::BTreeMap;
 use std::io::Write;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use indicatif::HumanCount;
-use tailrace_change::TableName;
-use tailrace_connector::{Finding, Verdict};
-use tailrace_source_mysql::{MysqlConfig, SurveyedTable};
-use toml::{Table, Value};
+use anyhow::{Result, bail};
+use clap::builder::PossibleValuesParser;
+use clap::{Arg, ArgGroup, ArgMatches, Command, FromArgMatches};
+use tailrace_runtime::{DEFAULT_SINK, DraftOptions, url_usages};
 
-use crate::pipeline::{self, Document, Pipeline};
-
-const PASSWORD: &str = "MYSQL_PASSWORD";
+use crate::wiring::REGISTRY;
 
 #[derive(clap::Args)]
 pub struct InitArgs {
-    /// mysql://USER:PASSWORD@HOST:PORT, with /DATABASE for only that one. The password may be in MYSQL_PASSWORD instead
+    #[arg(help = format!("{}. Leave out the database to take all of them", url_usages(&REGISTRY)))]
     url: String,
-    /// The pipeline's name [default: the database's, if there is one; with `-lake` for a warehouse]
+    /// The pipeline's name [default: the database's, if there is one; some sinks add a suffix]
     #[arg(long)]
     name: Option<String>,
-    /// Write to Kafka at these brokers, in place of stdout
-    #[arg(long, value_name = "HOST:PORT,...")]
-    brokers: Option<String>,
-    /// Keep a mirror in Iceberg tables in this folder or at this s3:// address, in place of stdout
-    #[arg(long, value_name = "PLACE", conflicts_with = "brokers")]
-    warehouse: Option<String>,
+    #[command(flatten)]
+    sink: SinkChoice,
+    /// The records' format [default: the sink's usual one]
+    #[arg(long, value_name = "TYPE", value_parser = PossibleValuesParser::new(REGISTRY.formats.iter().map(|it| it.name)))]
+    format: Option<String>,
+}
+
+/// The user names a sink by `--sink`, or by the sink's own flag.
+struct SinkChoice {
+    name: String,
+    place: String,
+}
+
+impl clap::Args for SinkChoice {
+    fn augment_args(command: Command) -> Command {
+        let types: Vec<_> = REGISTRY.sinks.iter().map(|sink| sink.name).collect();
+        let help = format!("Where to write; TYPE is one of {} [default: {DEFAULT_SINK}]", types.join(", "));
+        let mut flags = vec![Arg::new("sink").long("sink").value_name("TYPE://PLACE").help(help)];
+        for flag in REGISTRY.sinks.iter().filter_map(|sink| sink.init_flag) {
+            flags.push(Arg::new(flag.name).long(flag.name).value_name(flag.value_name).help(flag.help));
+        }
+        let at_most_one = ArgGroup::new("destination").args(flags.iter().map(Arg::get_id));
+        command.args(flags).group(at_most_one)
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for SinkChoice {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        for sink in REGISTRY.sinks {
+            if let Some(place) = sink.init_flag.and_then(|flag| matches.get_one::<String>(flag.name)) {
+                return Ok(Self { name: sink.name.to_owned(), place: place.clone() });
+            }
+        }
+        let given = matches.get_one::<String>("sink").map_or(DEFAULT_SINK, String::as_str);
+        let (name, place) = given.split_once("://").unwrap_or((given, ""));
+        Ok(Self { name: name.to_owned(), place: place.to_owned() })
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        *self = Self::from_arg_matches(matches)?;
+        Ok(())
+    }
 }
 
 pub async fn run(args: InitArgs) -> Result<ExitCode> {
-    let source = source(&args.url)?;
-    let host = source["shards"]["main"][0].as_str().unwrap_or_default();
-    let trial = toml::toml! { source = (source.clone()) };
-    let config: MysqlConfig = Document(&trial.to_string()).source().map_err(anyhow::Error::msg)?;
-    let tables =
-        tailrace_source_mysql::survey(config.into(), host).await.map_err(|it| anyhow!("{it}\nfix: {}", it.fix))?;
-    ensure!(!tables.is_empty(), "{host}: the account sees no table there; check the database's name, and grant SELECT");
-
-    let file = file(&args, &source, &tables);
-    let mut tried: Table = file.parse()?;
-    tried["source"].as_table_mut().context("a source")?.insert("password".into(), source["password"].clone());
-    let mut findings = super::check::check_source(&parse(&tried.to_string())?, super::check::Scope::Whole).await;
-    findings.retain(|finding| finding.verdict != Verdict::Ok);
-
-    let mut remarks = String::new();
-    for Finding { verdict, message, fix, .. } in &findings {
-        let label = if *verdict == Verdict::Fail { "To do first" } else { "Mind" };
-        remarks += &comment(&format!("{label}: {message}. Fix: {}", fix.as_deref().unwrap_or_default()));
-    }
-    write!(std::io::stdout(), "{remarks}{}{file}", if remarks.is_empty() { "" } else { "\n" })?;
-    if findings.iter().any(|finding| finding.verdict == Verdict::Fail) {
-        bail!("the pipeline was printed, but {host} is not ready for it:\n{}", remarks.trim_end());
+    let options = DraftOptions {
+        url: &args.url,
+        name: args.name.as_deref(),
+        sink: &args.sink.name,
+        place: &args.sink.place,
+        format: args.format.as_deref(),
+    };
+    let draft = tailrace_runtime::draft(&REGISTRY, options).await.map_err(anyhow::Error::msg)?;
+    write!(std::io::stdout(), "{}", draft.text)?;
+    if let Some(obstacle) = draft.obstacle {
+        bail!("the pipeline was printed, but {obstacle}");
     }
     Ok(ExitCode::SUCCESS)
-}
-
-fn parse(text: &str) -> Result<Pipeline> {
-    Pipeline::parse(&Document(text)).map_err(anyhow::Error::msg)
-}
-
-/// The `[source]` that the URL stands for, with its password.
-fn source(url: &str) -> Result<Value> {
-    ensure!(url.starts_with("mysql://"), "give mysql://USER:PASSWORD@HOST:PORT/DATABASE");
-    let every_database =
-        url::Url::parse(url).ok().filter(|url| url.path().trim_matches('/').is_empty()).map(|mut url| {
-            url.set_path("/*");
-            String::from(url)
-        });
-    let mut source = pipeline::from_url(every_database.as_deref().unwrap_or(url))?.parse::<Table>()?["source"].clone();
-    if source["password"].as_str() == Some("") && std::env::var_os(PASSWORD).is_some() {
-        source["password"] = format!("${{{PASSWORD}}}").into();
-    }
-    Ok(source)
-}
-
-/// A name must not end a comment.
-fn comment(text: &str) -> String {
-    format!("# {}\n", text.replace(char::is_control, " "))
-}
-
-fn pattern(database: &str, table: &str) -> Value {
-    let part = |name: &str| if name.contains(['.', ',', '%', '\\', ' ']) { format!("`{name}`") } else { name.into() };
-    format!("{}.{}", part(database), part(table)).into()
-}
-
-fn file(args: &InitArgs, source: &Value, tables: &[SurveyedTable]) -> String {
-    let mut databases = BTreeMap::<&str, (u64, u64)>::new();
-    for table in tables {
-        let (count, rows) = databases.entry(&table.name.database).or_default();
-        (*count, *rows) = (*count + 1, rows.saturating_add(table.rows));
-    }
-    let only = databases.keys().next().filter(|_| databases.len() == 1);
-    let usual = only.map_or("mysql".into(), |name| name.replace(|it: char| !it.is_ascii_alphanumeric(), "_"));
-    // Or applying it would replace the same database's pipeline to Kafka.
-    let usual = if args.warehouse.is_some() { usual + "-lake" } else { usual };
-    let name = Value::from(args.name.clone().unwrap_or(usual));
-    let password = match source["password"].as_str() {
-        Some("") => String::new(),
-        _ => format!("password = \"${{{PASSWORD}}}\"  # from the environment; or \"${{file:/path}}\"\n"),
-    };
-    let listed: String = databases
-        .iter()
-        .map(|(database, (count, rows))| {
-            format!("    {},  # tables: {count}; rows: about {}\n", pattern(database, "*"), HumanCount(*rows))
-        })
-        .collect();
-    let keyless = tables.iter().filter(|table| !table.has_key && args.warehouse.is_some());
-    let keyless: Vec<_> =
-        keyless.map(|it| &it.name).map(|TableName { database, table }| pattern(database, table)).collect();
-    let excluded = if keyless.is_empty() {
-        "# exclude_tables = [\"*.tmp_*\"]".to_owned()
-    } else {
-        format!("# These have no key, which a mirror needs.\nexclude_tables = {}", Value::from(keyless))
-    };
-    let (user, start, tls, hosts) =
-        (&source["user"], &source["start"], &source["tls"]["mode"], &source["shards"]["main"]);
-    format!(
-        r#"# Try it with `tailrace check FILE`. Start it with `tailrace run FILE`, or in a cluster with `tailrace apply FILE`.
-
-# It names the topics and the checkpoints, so a pipeline that is renamed starts afresh.
-name = {name}
-
-[source]
-type = "mysql"
-user = {user}
-{password}# DATABASE.TABLE, where * is any run of characters.
-tables = [
-{listed}]
-{excluded}
-# "copy" sends the tables' rows and then their changes; "latest" only the changes from now on.
-start = {start}
-
-[source.tls]
-# "verify_identity", with a ca_file, also checks who the server is.
-mode = {tls}
-
-[source.shards]
-# A line for each replica set. List its replicas too, and the task follows a failover.
-main = {hosts}
-
-# To spare the server:
-# [limits]
-# rows_per_second = 50000
-
-[sink]
-{}
-"#,
-        sink(args)
-    )
-}
-
-fn sink(args: &InitArgs) -> String {
-    match (args.brokers.as_deref().map(Value::from), args.warehouse.as_deref().map(Value::from)) {
-        (Some(brokers), _) => format!("# Topics are named NAME.DATABASE.TABLE.\ntype = \"kafka\"\nbrokers = {brokers}"),
-        (_, Some(warehouse)) => format!(
-            "type = \"iceberg\"\nwarehouse = {warehouse}\n\
-             # \"upsert\" keeps a mirror of each table; \"append\" a log of its changes.\nmode = \"upsert\""
-        ),
-        _ => {
-            "# One Debezium record a line. For Kafka: type = \"kafka\" and brokers = \"HOST:PORT\".\ntype = \"stdout\""
-                .into()
-        }
-    }
 }

@@ -1,4 +1,4 @@
-//! The choice between the log for people, which is [`Display`]'s, and one for machines.
+//! The log is either for people, in which case [`Display`] writes it, or for machines.
 
 use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -41,7 +41,7 @@ impl LogArgs {
 }
 
 /// Says why the process ends, in the log's form.
-pub fn last_words(error: &anyhow::Error) {
+pub fn log_exit_cause(error: &anyhow::Error) {
     if IS_JSON.load(Relaxed) {
         tracing::error!("{error:#}");
     } else {
@@ -54,7 +54,7 @@ pub fn end_with_stdout() {
     ENDS_WITH_STDOUT.store(true, Relaxed);
 }
 
-/// The log's way to stderr. It drops what it cannot write, since the subscriber would panic in reporting that.
+/// The log reaches stderr through this. It drops what it cannot write, since the subscriber would panic in reporting that.
 pub struct Stderr;
 
 impl Write for Stderr {

@@ -1,4 +1,4 @@
-//! The commands that run on this machine; those that talk to a cluster are in `tailrace-admin`.
+//! These commands run on this machine. Those that talk to a cluster are in `tailrace-admin`.
 
 pub mod check;
 pub mod examples;
@@ -17,11 +17,12 @@ use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use tailrace_connector::MemoryPool;
 use tailrace_coordinator::{Member, MemberConfig};
+use tailrace_runtime::{Node, NodeResources, Pipeline, RegistryParser, Runner, from_url, install_metrics};
+use tailrace_settings::Document;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::Semaphore;
 
-use crate::pipeline::{self, Document, Pipeline, PipelineCatalog};
-use crate::runner::{Node, Runner};
+use crate::wiring::REGISTRY;
 
 #[derive(clap::Args)]
 pub struct Resources {
@@ -42,40 +43,36 @@ fn memory(text: &str) -> Result<usize, String> {
     }
 }
 
-/// `only`: the one pipeline of `run`.
+/// Starts a node. `run` gives the definition of its one pipeline as `only`.
 async fn start(config: MemberConfig, resources: &Resources, only: Option<String>) -> Result<(Member, Runner)> {
     // Each task holds a socket or more, and the usual soft limit is 1,024.
     rlimit::increase_nofile_limit(u64::MAX).context("cannot raise the limit on open files")?;
     tailrace_supervision::start(&config.data_dir);
     let spill_dir = config.data_dir.clone();
-    let catalog = Arc::new(PipelineCatalog { spill_dir: spill_dir.clone(), worker: Default::default() });
-    let member = Member::start(config, catalog.clone(), crate::meters::install()?).await?;
-    catalog.worker.get_or_init(|| member.worker());
+    let parser = Arc::new(RegistryParser::new(&REGISTRY, spill_dir.clone()));
+    let member = Member::start(config, parser.clone(), install_metrics()?).await?;
+    parser.set_worker(member.worker());
     tracing::info!("listening on {}", member.address());
-    let connecting = Arc::new(Semaphore::new(resources.max_connecting.get().into()));
-    let node = Node {
-        worker: member.worker(),
-        zone: member.zone().to_owned(),
-        budget: MemoryPool::new(resources.memory),
-        connecting,
+    let resources = NodeResources {
+        memory: MemoryPool::new(resources.memory),
+        connecting: Arc::new(Semaphore::new(resources.max_connecting.get().into())),
         spill_dir,
-        only,
     };
+    let node = Node { registry: &REGISTRY, worker: member.worker(), zone: member.zone().to_owned(), resources, only };
     Ok((member, Runner::new(node)))
 }
 
-/// A pipeline and its text, from a file or a `mysql://` URL.
+/// Reads a pipeline and its text from a file or a source's URL.
 fn load(argument: &Path) -> Result<(Pipeline, String)> {
     let (name, text) = match argument.to_str().filter(|text| text.contains("://")) {
-        Some(url) if url.starts_with("mysql://") => ("the URL".to_owned(), pipeline::from_url(url)?),
-        Some(_) => anyhow::bail!("a URL must start with mysql://"),
+        Some(url) => ("the URL".to_owned(), from_url(&REGISTRY, url).map_err(anyhow::Error::msg)?),
         None => (argument.display().to_string(), tailrace_admin::read_pipeline_file(argument)?),
     };
-    let pipeline = Pipeline::parse(&Document(&text)).map_err(anyhow::Error::msg).context(name)?;
+    let pipeline = Pipeline::parse(&REGISTRY, &Document(&text)).map_err(anyhow::Error::msg).context(name)?;
     Ok((pipeline, text))
 }
 
-/// Ctrl-C and SIGTERM.
+/// A process stops gracefully at Ctrl-C and at SIGTERM.
 struct Signals([Signal; 2]);
 
 impl Signals {

@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use tailrace_admin::NodeSecurityArgs;
 use tailrace_coordinator::{MemberConfig, Timing};
+use tailrace_runtime::NodeExit;
 
 use super::log::LogArgs;
 use super::{Resources, Signals};
@@ -44,7 +45,8 @@ pub async fn run(args: NodeArgs) -> Result<ExitCode> {
     args.log.start(false);
     let mut signals = Signals::listen()?;
     let NodeArgs { data_dir, listen, advertise, zone, join, bootstrap, lease, resources, security, log: _ } = args;
-    let (listen, zone) = (listen.unwrap_or_default(), zone.unwrap_or_default());
+    let listen = listen.unwrap_or_default();
+    let zone = zone.unwrap_or_default();
     let timing = lease.map_or(Timing::default(), |lease| Timing { lease, ..Timing::default() });
     let security = security.try_into()?;
     let config = MemberConfig { data_dir, listen, advertise, zone, join, bootstrap, security, timing };
@@ -52,7 +54,7 @@ pub async fn run(args: NodeArgs) -> Result<ExitCode> {
         started = super::start(config, &resources, None) => started?,
         () = signals.next() => return Ok(ExitCode::SUCCESS),
     };
-    let (outcome, all_stopped) = runner
+    let (outcome, exit) = runner
         .run(async {
             tokio::select! {
                 error = member.failed() => return Err(error),
@@ -64,9 +66,9 @@ pub async fn run(args: NodeArgs) -> Result<ExitCode> {
             }
             Ok(())
         })
-        .await;
-    // A task that has not settled must not be given away before its lease has run out.
-    if all_stopped {
+        .await?;
+    // A task that has not drained must not be given away before its lease has run out.
+    if exit == NodeExit::Drained {
         member.shutdown().await;
     }
     outcome.map(|()| ExitCode::SUCCESS)

@@ -5,17 +5,20 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 use tailrace_admin::{NodeSecurityArgs, exit};
-use tailrace_connector::{Finding, Verdict};
-use tailrace_coordinator::{MemberConfig, TaskState, Timing};
+use tailrace_change::Recovery;
+use tailrace_connector::{Finding, RunFolder, StartMode, Verdict};
+use tailrace_coordinator::{MemberConfig, TaskKey, TaskState, Timing};
+use tailrace_runtime::{
+    NodeExit, Overview, Pipeline, Scope, TaskStatus, check_destination, check_source, url_usages, without_secrets,
+};
+use tailrace_settings::Document;
+use tempfile::TempDir;
 use tokio::sync::watch;
 
-use super::check::Scope;
 use super::log::LogArgs;
 use super::{Resources, Signals};
 use crate::display::Display;
-use crate::pipeline::{Document, Pipeline, SinkConfig};
-use crate::runner::Overview;
-use crate::task::Status;
+use crate::wiring::REGISTRY;
 
 /// With `--until-caught-up` a script is waiting, so retries do not go on for ever.
 const GIVE_UP: Duration = Duration::from_secs(120);
@@ -23,10 +26,12 @@ const DIVERGENCES_SHOWN: usize = 20;
 
 #[derive(clap::Args)]
 pub struct RunArgs {
-    /// A pipeline file, or mysql://USER:PASSWORD@HOST:PORT/DATABASE to print that database's changes
-    #[arg(value_name = "FILE|URL")]
+    #[arg(
+        value_name = "FILE|URL",
+        help = format!("A pipeline file, or {} to print that database's changes", url_usages(&REGISTRY))
+    )]
     pipeline: PathBuf,
-    /// Where to keep state [default: for a local Iceberg warehouse, a folder in it; for Kafka, which holds
+    /// Where to keep state [default: for a sink in a local folder, a folder in that; for a sink that holds
     /// its own checkpoints, and for stdout, which then starts afresh, a temporary one]
     #[arg(long, value_name = "DIR")]
     data_dir: Option<PathBuf>,
@@ -50,40 +55,29 @@ pub struct RunArgs {
 
 pub async fn run(args: RunArgs) -> Result<ExitCode> {
     let loaded = super::load(&args.pipeline);
-    let prints_records = loaded.as_ref().is_ok_and(|(pipeline, _)| matches!(pipeline.sink, SinkConfig::Stdout));
+    let prints_records = loaded.as_ref().is_ok_and(|(pipeline, _)| pipeline.sink.connector.capabilities().uses_stdout);
     let display = args.log.start(!(prints_records && std::io::stdout().is_terminal()));
     let (pipeline, text) = loaded?;
     if prints_records {
         super::log::end_with_stdout();
     }
-    let definition = Document(&text).without_secrets().map_err(anyhow::Error::msg)?;
+    let definition = without_secrets(&REGISTRY, &Document(&text)).map_err(anyhow::Error::msg)?;
     let mut signals = Signals::listen()?;
 
-    let mut temporary = None;
-    let usual =
-        || pipeline.sink.data_dir(&pipeline.name).map_err(|cause| anyhow!("pipeline {}: {cause}", pipeline.name));
-    let data_dir = match args.data_dir.map_or_else(usual, |given| Ok(Some(given)))? {
-        Some(data_dir) => data_dir,
-        None => temporary.insert(tempfile::TempDir::with_prefix("tailrace-")?).path().to_owned(),
-    };
     // Nothing depends on the output of a URL's pipeline, or on what a terminal shows.
     let is_feed = prints_records && args.pipeline.exists() && !std::io::stdout().is_terminal();
-    if temporary.is_some() && is_feed && pipeline.source.build("").starts_at_end() {
-        bail!(
-            "pipeline {}: with start = \"latest\" and no checkpoint, each run would skip the changes since the last; \
-             give --data-dir, the same each time",
-            pipeline.name
-        );
-    }
-    let (listen, security) = (args.listen, args.security.try_into()?);
+    let (data_dir, _temporary) = match args.data_dir {
+        Some(given) => (given, None),
+        None => usual_data_dir(&pipeline, is_feed)?,
+    };
     let config = MemberConfig {
         data_dir,
-        listen,
+        listen: args.listen,
         advertise: None,
         zone: "default".into(),
         join: Vec::new(),
         bootstrap: false,
-        security,
+        security: args.security.try_into()?,
         timing: Timing::default(),
     };
     let (member, runner) = super::start(config, &args.resources, Some(definition.clone())).await?;
@@ -92,9 +86,9 @@ pub async fn run(args: RunArgs) -> Result<ExitCode> {
         member.copy_again(&pipeline.name).await?;
     }
 
-    let resuming = if pipeline.source.kind.finds_own_shards { "run it again" } else { "run it with --copy-again" };
+    let resuming = if pipeline.source.entry.finds_own_shards { "run it again" } else { "run it with --copy-again" };
     let overview = runner.overview();
-    let (outcome, all_stopped) = runner
+    let (outcome, node_exit) = runner
         .run(async {
             tokio::select! {
                 () = signals.next() => Ok(Ending::Clean),
@@ -104,9 +98,11 @@ pub async fn run(args: RunArgs) -> Result<ExitCode> {
                 outcome = watch_tasks(overview, display.as_ref(), args.until_caught_up, resuming) => outcome,
             }
         })
-        .await;
-    display.iter().for_each(Display::clear);
-    if all_stopped {
+        .await?;
+    if let Some(display) = &display {
+        display.clear();
+    }
+    if node_exit == NodeExit::Drained {
         member.shutdown().await;
     }
     if crate::pipes::is_abandoned(prints_records) {
@@ -115,8 +111,27 @@ pub async fn run(args: RunArgs) -> Result<ExitCode> {
     match outcome? {
         Ending::Clean => Ok(ExitCode::SUCCESS),
         Ending::Diverged(explanation) => {
-            super::log::last_words(&explanation);
+            super::log::log_exit_cause(&explanation);
             Ok(ExitCode::from(exit::UNHEALTHY))
+        }
+    }
+}
+
+/// Returns the folder for a `run` without `--data-dir`. A temporary one lasts until the second value is dropped.
+fn usual_data_dir(pipeline: &Pipeline, is_feed: bool) -> Result<(PathBuf, Option<TempDir>)> {
+    let name = &pipeline.name;
+    match pipeline.sink.connector.capabilities().run_folder {
+        RunFolder::Required => bail!(
+            "pipeline {name}: this sink's checkpoints are kept in the data folder; give --data-dir, the same each time"
+        ),
+        RunFolder::Within(folder) => Ok((folder.join(format!(".tailrace-{name}")), None)),
+        RunFolder::Temporary if is_feed && pipeline.source.build("").start_mode() == StartMode::Latest => bail!(
+            "pipeline {name}: with start = \"latest\" and no checkpoint, each run would skip the changes since the \
+             last; give --data-dir, the same each time"
+        ),
+        RunFolder::Temporary => {
+            let temporary = TempDir::with_prefix("tailrace-")?;
+            Ok((temporary.path().to_owned(), Some(temporary)))
         }
     }
 }
@@ -127,7 +142,7 @@ enum Ending {
     Diverged(anyhow::Error),
 }
 
-/// The same trials as `tailrace check`, beside the tasks, so that a shard that is down holds up no other.
+/// Makes the same trials as `tailrace check` beside the tasks, so that a shard that is down holds up no other.
 async fn check(pipeline: &Pipeline) -> Result<()> {
     let log = |findings: &[Finding]| {
         for Finding { subject, message, fix, .. } in findings.iter().filter(|finding| finding.verdict != Verdict::Ok) {
@@ -135,12 +150,12 @@ async fn check(pipeline: &Pipeline) -> Result<()> {
         }
     };
     let source = async {
-        let findings = super::check::check_source(pipeline, Scope::Whole).await;
+        let findings = check_source(pipeline, Scope::Whole).await;
         log(&findings);
         Ok(())
     };
     let sink = async {
-        let findings = pipeline.sink.check(&pipeline.name, &[]).await;
+        let findings = check_destination(pipeline, &[]).await;
         match findings.iter().find(|finding| finding.is_fatal()) {
             Some(Finding { message, fix, .. }) => {
                 bail!("pipeline {}: {message}\nfix: {}", pipeline.name, fix.as_deref().unwrap_or_default())
@@ -162,25 +177,33 @@ async fn watch_tasks(
     loop {
         overview.changed().await?;
         let overview = overview.borrow_and_update();
-        display.iter().for_each(|display| display.show(&overview));
-        let has_failed =
-            |status: &Status| status.report.state == TaskState::Failed || until_caught_up && status.stuck_for > GIVE_UP;
-        let is_done = |status: &Status| has_failed(status) || until_caught_up && status.reading.caught_up;
+        if let Some(display) = display {
+            display.show(&overview);
+        }
+        let has_failed = |status: &TaskStatus| {
+            status.report.state == TaskState::Failed || until_caught_up && status.stuck_for > GIVE_UP
+        };
+        let is_done = |status: &TaskStatus| has_failed(status) || until_caught_up && status.stats.caught_up;
         if overview.tasks.len() < overview.expected.max(1) || !overview.tasks.iter().all(|(_, status)| is_done(status))
         {
             continue;
         }
         if let Some((key, status)) = overview.tasks.iter().find(|(_, status)| has_failed(status)) {
-            let [problem, fix] =
-                [&status.report.problem, &status.report.fix].map(|it| it.as_deref().unwrap_or_default());
-            let needs_port = fix.contains("`tailrace copy ");
-            let here = if needs_port { format!(" Since this process ends, {resuming}.") } else { String::new() };
-            bail!("task {key}: {problem}\nfix: {fix}{here}");
+            return Err(explain_failure(key, status, resuming));
         }
         let rows: u64 = overview.tasks.iter().map(|(_, status)| status.report.rows).sum();
         tracing::info!("caught up, after {rows} rows");
         return Ok(explain_divergences(&overview, resuming).map_or(Ending::Clean, Ending::Diverged));
     }
+}
+
+fn explain_failure(key: &TaskKey, status: &TaskStatus, resuming: &str) -> anyhow::Error {
+    let problem = status.report.problem.as_deref().unwrap_or_default();
+    let fix = status.report.fix.as_deref().unwrap_or_default();
+    // The fix then advises `tailrace copy`, which needs a process that still listens.
+    let needs_copy = status.error.as_ref().is_some_and(|error| error.kind.recovery() == Recovery::StopUntilCopied);
+    let here = if needs_copy { format!(" Since this process ends, {resuming}.") } else { String::new() };
+    anyhow!("task {key}: {problem}\nfix: {fix}{here}")
 }
 
 fn explain_divergences(overview: &Overview, resuming: &str) -> Option<anyhow::Error> {

@@ -1,12 +1,11 @@
-//! The cluster's queue of plans, for a sink whose tasks only prepare what one committer then applies.
+//! The cluster keeps a queue of plans for a sink whose tasks only prepare what one committer then applies.
 
 use async_trait::async_trait;
+use tailrace_change::Result;
 
 use crate::{FencingToken, WriterIdentity};
 
-use tailrace_change::Result;
-
-/// A task's step from one checkpoint to the next.
+/// A task asks with this to go from one checkpoint to the next.
 pub struct CheckpointAdvance {
     pub claim: FencingToken,
     pub from: Option<String>,
@@ -14,14 +13,14 @@ pub struct CheckpointAdvance {
 }
 
 pub struct PendingPlans {
-    /// Names the numbering of new plans. It changes when a pipeline is made again, or a cluster is restored.
+    /// The series names the numbering of new plans. It changes when a pipeline is made again, or a cluster is restored.
     pub series: String,
     pub last: u64,
     /// Every plan up to this one has been applied.
     pub applied: u64,
-    /// The pipeline's present shards. The list comes only with the plans, and is empty if an older release leads.
+    /// The pipeline has these shards. The list comes only with the plans, and is empty if an older release leads.
     pub shards: Vec<String>,
-    /// Oldest first.
+    /// The oldest is first.
     pub plans: Vec<PendingPlan>,
 }
 
@@ -40,19 +39,19 @@ pub struct CommitterRole {
     pub shard_count: usize,
 }
 
-/// Its reads are linearizable.
+/// The queue's reads are linearizable.
 #[async_trait]
 pub trait CommitQueue: Send + Sync {
     fn duty(&self) -> CommitterRole;
 
     fn identity(&self) -> WriterIdentity;
 
-    /// Whether the cluster has recorded that the shard has a checkpoint.
+    /// Says whether the cluster has recorded that the shard has a checkpoint.
     fn has_run(&self, shard: &str) -> bool;
 
     async fn checkpoint(&self, shard: &str) -> Result<Option<String>>;
 
-    /// Stores the checkpoints and the plan together, if every claim stands and every `from` is what is stored. Returns a
+    /// Stores the checkpoints and the plan together, if every token is current and every `from` is what is stored. Returns a
     /// number that is at least the plan's.
     async fn submit(&self, advances: Vec<CheckpointAdvance>, plan: Option<String>) -> Result<u64>;
 

@@ -1,4 +1,4 @@
-//! The contract of a sink, and the cluster's services to it.
+//! A sink implements these traits, and the cluster serves it through [`CoordinatorClient`] and [`CommitQueue`].
 
 mod checkpoint_batcher;
 mod commit_queue;
@@ -28,21 +28,21 @@ pub struct PendingBatch {
     pub ack: Ack,
 }
 
-/// A task's title to its shard.
+/// A task presents this token to show that it owns its shard at this epoch.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct FencingToken {
     pub shard: String,
     pub epoch: u64,
 }
 
-/// The cluster, or the `run`, that writes a pipeline.
+/// An identity names the cluster, or the `run`, that writes a pipeline.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WriterIdentity {
-    /// The id in its data folders. A restore makes a new one, and so does each `run` with a temporary folder.
+    /// Its data folders hold this id. A restore makes a new one, and so does each `run` with a temporary folder.
     pub cluster: String,
     #[serde(default)]
     pub is_run: bool,
-    /// How many restores and recoveries lie behind it.
+    /// This many restores and recoveries lie behind it.
     #[serde(default)]
     pub restores: u64,
 }
@@ -53,20 +53,20 @@ impl fmt::Display for WriterIdentity {
     }
 }
 
-/// Whether a sink holds records of a pipeline.
+/// A sink answers with this whether it holds records of a pipeline.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum ExistingRecords {
     No,
     Yes,
-    /// It holds records that may not be read, and so may be anyone's.
+    /// The sink holds records that may not be read, and so may be anyone's.
     Unknown(Error),
 }
 
-/// One pipeline's destination on one node, shared by its tasks there.
+/// A sink is one pipeline's destination on one node, and its tasks there share it.
 #[async_trait]
 pub trait Sink: Send + Sync {
     /// Shuts out the shard's former owners, and returns its last checkpoint.
-    async fn open(&self, claim: FencingToken, progress: Arc<Progress>)
+    async fn open(&self, token: FencingToken, progress: Arc<Progress>)
     -> Result<(Box<dyn SinkWriter>, Option<String>)>;
 
     /// Names what it writes to, whatever the address. It is asked after each `open`, and a checkpoint that names
@@ -78,14 +78,14 @@ pub trait Sink: Send + Sync {
         None
     }
 
-    /// Whether it holds records of the pipeline, though it has no checkpoint of any shard. It is asked of a shard that
-    /// would otherwise be taken for new.
+    /// Says whether the sink holds records of the pipeline, though it has no checkpoint of any shard. It is asked of a
+    /// shard that would otherwise be taken for new.
     async fn has_written(&self, _source: &dyn Source, _hosts: &[String]) -> Result<ExistingRecords> {
         Ok(ExistingRecords::No)
     }
 
-    /// When this writer took the pipeline over from one whose checkpoints it cannot read, in microseconds since 1970.
-    /// It is asked after each `open`.
+    /// Returns when this writer took the pipeline over from one whose checkpoints it cannot read, in microseconds since
+    /// 1970. It is asked after each `open`.
     fn taken_over_at(&self) -> Option<i64> {
         None
     }
@@ -103,7 +103,7 @@ pub trait Sink: Send + Sync {
     async fn drain(&self);
 }
 
-/// The types that a sink already holds, for a source whose records name none.
+/// A sink gives the types that it already holds to a source whose records name none.
 #[async_trait]
 pub trait SchemaProvider: Send + Sync {
     async fn columns(&self, table: &TableName) -> Result<Vec<Column>>;
@@ -111,7 +111,7 @@ pub trait SchemaProvider: Send + Sync {
 
 #[async_trait]
 pub trait SinkWriter: Send {
-    /// Accepts a batch. It is durable, together with its checkpoint, when its receipt is signed. A writer that leaves
+    /// Accepts a batch. It is durable, together with its checkpoint, when its `Ack` is complete. A writer that leaves
     /// anything out says so in the checkpointer's table states before it seals the checkpoint.
     async fn write(&mut self, pending: PendingBatch, checkpointer: &mut Checkpointer) -> Result<()>;
 
@@ -120,7 +120,7 @@ pub trait SinkWriter: Send {
         None
     }
 
-    /// The tables whose rows the sink has lost since the checkpoint. It is asked once, before the first batch.
+    /// Returns the tables whose rows the sink has lost since the checkpoint. It is asked once, before the first batch.
     fn lost_tables(&mut self) -> Vec<TableName> {
         Vec::new()
     }
@@ -133,7 +133,7 @@ pub trait SinkWriter: Send {
     /// Tells a writer that keeps something for each table which tables the pipeline still captures.
     fn keep_only(&mut self, _is_captured: &dyn Fn(&TableName) -> bool) {}
 
-    /// Whether the checkpoint says nothing of the sink's tables, so that the writer must [`Self::adopt_tables`].
+    /// Says whether the checkpoint knows nothing of the sink's tables, so that the writer must [`Self::adopt_tables`].
     fn is_new_to_tables(&self) -> bool {
         false
     }
@@ -148,19 +148,19 @@ pub trait SinkWriter: Send {
         Ok(())
     }
 
-    /// The tables whose rows it knows the sink to hold.
+    /// Returns the tables whose rows it knows the sink to hold.
     fn written_tables(&self) -> Vec<TableName> {
         Vec::new()
     }
 }
 
-/// [`SinkWriter::failed`] for a sink that announces its failure on a channel.
+/// Implements [`SinkWriter::failed`] for a sink that announces its failure on a channel.
 pub async fn first_failure(mut failure: watch::Receiver<Option<Error>>) -> Error {
     let announced = failure.wait_for(Option::is_some).await.ok().and_then(|error| error.clone());
     announced.unwrap_or_else(|| Error::of(ErrorKind::Interrupted, "the sink has stopped"))
 }
 
-/// What a sink may ask of the cluster, for one pipeline and one session of this node.
+/// A sink may ask this of the cluster, for one pipeline and one session of this node.
 #[async_trait]
 pub trait CoordinatorClient: Send + Sync {
     /// Names this node's writer; no two live nodes share it.
@@ -168,7 +168,7 @@ pub trait CoordinatorClient: Send + Sync {
 
     fn identity(&self) -> WriterIdentity;
 
-    /// Whether the cluster has recorded that the shard has a checkpoint.
+    /// Says whether the cluster has recorded that the shard has a checkpoint.
     fn has_run(&self, shard: &str) -> bool;
 
     fn lease_held(&self) -> bool;
@@ -177,16 +177,16 @@ pub trait CoordinatorClient: Send + Sync {
         if self.lease_held() { Ok(()) } else { Err(Error::of(ErrorKind::LeaseLost, "this node's lease has run out")) }
     }
 
-    /// The writers of ended sessions, by a linearizable read.
+    /// Returns the writers of ended sessions, by a linearizable read.
     async fn unfenced(&self) -> Result<Vec<String>>;
 
     async fn fenced(&self, writers: &[String]) -> Result<()>;
 
-    /// Whether each claim still stands, by a linearizable read.
-    async fn confirm(&self, claims: &[FencingToken]) -> Result<Vec<bool>>;
+    /// Says whether each token is still current, by a linearizable read.
+    async fn confirm(&self, tokens: &[FencingToken]) -> Result<Vec<bool>>;
 
-    /// For sinks that cannot hold their own checkpoints.
+    /// The cluster keeps the checkpoints of a sink that cannot hold its own.
     async fn load_checkpoint(&self, shard: &str) -> Result<Option<String>>;
 
-    async fn store_checkpoint(&self, claim: &FencingToken, checkpoint: String) -> Result<()>;
+    async fn store_checkpoint(&self, token: &FencingToken, checkpoint: String) -> Result<()>;
 }

@@ -1,4 +1,4 @@
-//! Who may write a pipeline, where a `run` and a cluster, or two clusters, have one of the same name and sink.
+//! Decides who may write a pipeline where a `run` and a cluster, or two clusters, have one of the same name and sink.
 //!
 //! The newcomer takes it over, and the one that it displaces is refused until an operator restarts it. Each sink keeps the
 //! [`PipelineOwner`] where all of them can see it.
@@ -7,10 +7,9 @@ use std::collections::HashMap;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use tailrace_change::{Error, ErrorKind, Result};
 
 use crate::{FencingToken, WriterIdentity};
-
-use tailrace_change::{Error, ErrorKind, Result};
 
 const MOST_DISPLACED: usize = 4;
 
@@ -18,52 +17,53 @@ const MOST_DISPLACED: usize = 4;
 pub struct PipelineOwner {
     #[serde(flatten)]
     pub identity: WriterIdentity,
-    /// The clusters that held the pipeline before, newest first.
+    /// These clusters held the pipeline before. The newest is first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub displaced: Vec<String>,
 }
 
-/// How a shard's last attempt on this node went.
+/// A shard's last attempt on this node got this answer.
 #[derive(Clone, Copy, PartialEq)]
-enum Standing {
+enum Admission {
     Admitted,
     Refused { epoch: u64 },
 }
 
-/// One node's view, for one pipeline.
+/// Each node keeps one of these for each pipeline.
 pub struct Ownership {
     identity: WriterIdentity,
-    standings: Mutex<HashMap<String, Standing>>,
+    admissions: Mutex<HashMap<String, Admission>>,
 }
 
 impl Ownership {
     pub fn new(identity: WriterIdentity) -> Self {
-        Self { identity, standings: Mutex::default() }
+        Self { identity, admissions: Mutex::default() }
     }
 
     pub fn as_first_holder(&self) -> PipelineOwner {
         PipelineOwner { identity: self.identity.clone(), displaced: Vec::new() }
     }
 
-    pub fn is_foreign(&self, holder: &PipelineOwner) -> bool {
-        holder.identity.cluster != self.identity.cluster
+    pub fn is_foreign(&self, owner: &PipelineOwner) -> bool {
+        owner.identity.cluster != self.identity.cluster
     }
 
-    /// The holder that the sink is to name from now on, unless the task is refused.
-    pub fn succeed(&self, claim: &FencingToken, holder: Option<&PipelineOwner>) -> Result<PipelineOwner> {
-        let Some(holder) = holder else { return Ok(self.as_first_holder()) };
-        let mut displaced = holder.displaced.clone();
-        if self.is_foreign(holder) {
-            let (cluster, standing) = (&self.identity.cluster, self.standings.lock().get(&claim.shard).copied());
+    /// Returns the owner that the sink is to name from now on, unless the task is refused.
+    pub fn succeed(&self, token: &FencingToken, owner: Option<&PipelineOwner>) -> Result<PipelineOwner> {
+        let Some(owner) = owner else { return Ok(self.as_first_holder()) };
+        let mut displaced = owner.displaced.clone();
+        if self.is_foreign(owner) {
+            let cluster = &self.identity.cluster;
+            let admission = self.admissions.lock().get(&token.shard).copied();
             // A task that was refused has stopped, so only an operator makes it ask again without a move.
-            let is_restarted = standing == Some(Standing::Refused { epoch: claim.epoch });
-            if !is_restarted && (standing.is_some() || displaced.contains(cluster)) {
-                return Err(refusal(holder));
+            let is_restarted = admission == Some(Admission::Refused { epoch: token.epoch });
+            if !is_restarted && (admission.is_some() || displaced.contains(cluster)) {
+                return Err(refusal(owner));
             }
             displaced.retain(|earlier| earlier != cluster);
             // A `run` that is started again is a newcomer.
-            if !holder.identity.is_run {
-                displaced.insert(0, holder.identity.cluster.clone());
+            if !owner.identity.is_run {
+                displaced.insert(0, owner.identity.cluster.clone());
                 displaced.truncate(MOST_DISPLACED);
             }
         }
@@ -71,14 +71,14 @@ impl Ownership {
     }
 
     /// Records the answer that the task gets in the end.
-    pub fn note(&self, claim: &FencingToken, is_admitted: bool) {
-        let standing = if is_admitted { Standing::Admitted } else { Standing::Refused { epoch: claim.epoch } };
-        self.standings.lock().insert(claim.shard.clone(), standing);
+    pub fn note(&self, token: &FencingToken, is_admitted: bool) {
+        let admission = if is_admitted { Admission::Admitted } else { Admission::Refused { epoch: token.epoch } };
+        self.admissions.lock().insert(token.shard.clone(), admission);
     }
 }
 
-fn refusal(holder: &PipelineOwner) -> Error {
-    let cause = format!("{} has taken the pipeline over, and only one may write it", holder.identity);
+fn refusal(owner: &PipelineOwner) -> Error {
+    let cause = format!("{} has taken the pipeline over, and only one may write it", owner.identity);
     Error::of(ErrorKind::Displaced, cause)
 }
 
@@ -90,28 +90,28 @@ mod tests {
         Ownership::new(WriterIdentity { cluster: cluster.into(), is_run: cluster == "run", ..Default::default() })
     }
 
-    fn claim(epoch: u64) -> FencingToken {
+    fn token(epoch: u64) -> FencingToken {
         FencingToken { shard: "s".into(), epoch }
     }
 
     #[test]
     fn a_displaced_cluster_stays_out_on_every_node_until_an_operator_restarts_it() {
         let old = node("old");
-        let run = node("run").succeed(&claim(1), Some(&old.as_first_holder())).unwrap();
-        let new = node("new").succeed(&claim(1), Some(&run)).unwrap();
-        assert!(old.succeed(&claim(1), Some(&new)).unwrap_err().cause.contains("cluster new"));
+        let run = node("run").succeed(&token(1), Some(&old.as_first_holder())).unwrap();
+        let new = node("new").succeed(&token(1), Some(&run)).unwrap();
+        assert!(old.succeed(&token(1), Some(&new)).unwrap_err().cause.contains("cluster new"));
 
-        old.note(&claim(1), false);
-        assert!(old.succeed(&claim(3), Some(&new)).is_err(), "a move is no restart");
-        assert_eq!(old.succeed(&claim(1), Some(&new)).unwrap().displaced, ["new"]);
+        old.note(&token(1), false);
+        assert!(old.succeed(&token(3), Some(&new)).is_err(), "a move is no restart");
+        assert_eq!(old.succeed(&token(1), Some(&new)).unwrap().displaced, ["new"]);
     }
 
     #[test]
     fn a_displaced_run_stays_out_only_while_its_process_lasts() {
         let run = node("run");
-        run.note(&claim(1), true);
-        let new = node("new").succeed(&claim(1), Some(&run.as_first_holder())).unwrap();
-        assert!(run.succeed(&claim(1), Some(&new)).is_err());
-        assert!(node("run").succeed(&claim(1), Some(&new)).is_ok());
+        run.note(&token(1), true);
+        let new = node("new").succeed(&token(1), Some(&run.as_first_holder())).unwrap();
+        assert!(run.succeed(&token(1), Some(&new)).is_err());
+        assert!(node("run").succeed(&token(1), Some(&new)).is_ok());
     }
 }

@@ -1,16 +1,15 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-
 use tailrace_change::{Batch, Change, Error, ErrorKind, State, TableName, TableStatus};
 
-/// A table whose changes a sink leaves out, while the task's others go on.
+/// A sink leaves out the changes of a parked table, while the task's other tables go on.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ParkedTable {
     pub table: TableName,
     cause: String,
     way_out: String,
-    /// For changes that were relayed: in each topic, the offset of the first that was left out.
+    /// Relayed changes have been left out from this offset on, in each topic.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub missed_from: BTreeMap<String, i64>,
     /// The sink tries the table again by itself.

@@ -1,17 +1,16 @@
-//! How repair and `verify` read a sink back. Both sides of a comparison are put in the sink's terms: a row is its key
-//! and a hash of each field, after every rule that shapes it.
+//! Repair and `verify` read a sink back through these. Both sides of a comparison are put in the sink's terms: a row is
+//! its key and a hash of each field, after every rule that shapes it.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-
 use tailrace_change::{Batch, Change, Error, Result, TableName, TableSchema};
 
-/// What stands for NULL, and for a field that a stored row lacks.
+/// This hash stands for NULL, and for a field that a stored row lacks.
 pub const NULL_HASH: u64 = 0;
 
-/// One table of one shard, as its source defines it now.
+/// A view compares one table of one shard as one of its parts. The schema is the source's present one.
 #[derive(Debug, Clone)]
 pub struct ShardTable {
     pub shard: String,
@@ -27,14 +26,14 @@ pub trait SinkReader: Send + Sync {
     /// Parts that get the same name here are read together. It is a topic, or a table of the sink.
     fn place(&self, table: &TableName) -> String;
 
-    /// Whether a row can be deleted by an image that holds only the columns of its source's key.
+    /// Says whether a row can be found and deleted by an image that holds only the columns of its source's key.
     fn deletes_by_source_key(&self, table: &TableSchema) -> bool;
 
     /// Prepares to compare these parts. It reads no rows yet.
     async fn view(&self, parts: Vec<ShardTable>) -> Result<Arc<dyn SinkView>>;
 }
 
-/// A sink's rows of some parts, which are named by their index.
+/// A view shows a sink's rows of some parts, which are named by their index.
 #[async_trait]
 pub trait SinkView: Send + Sync {
     fn keeps(&self) -> DuplicateRule;
@@ -44,6 +43,7 @@ pub trait SinkView: Send + Sync {
 
     /// Visits what the sink would hold for each image of these changes, before and after, with the change's index in
     /// `changes`. Their table has the part's columns. A row that goes to several places is visited for each.
+    /// An image may hold `Unchanged` cells, and then only its place and its key count.
     async fn project(
         &self,
         part: usize,
@@ -53,15 +53,16 @@ pub trait SinkView: Send + Sync {
     ) -> Result<()>;
 
     /// Visits all that the parts' places hold, whoever wrote it, and reads each place once. It shows at least what had
-    /// been signed for when the call began.
+    /// been acknowledged when the call began.
     async fn read(&self, visit: &mut (dyn for<'a> FnMut(StoredRow<'a>) -> Result<()> + Send)) -> Result<()>;
 
     /// For each of these rows, which [`Self::read`] has visited, returns what the sink's writer needs to delete it; see
-    /// [`ControlEvent::Stale`](tailrace_change::ControlEvent::Stale). The locators are sorted. `None` stands for a row that has gone meanwhile.
+    /// [`ControlEvent::Stale`](tailrace_change::ControlEvent::Stale). The locators are sorted.
+    /// `None` stands for a row that has gone meanwhile.
     async fn deletions(&self, part: usize, rows: &[Locator]) -> Result<Vec<Option<Vec<u8>>>>;
 }
 
-/// Which of several stored rows with one key a reader of the sink takes.
+/// The rule says which of several stored rows with one key a reader of the sink takes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum DuplicateRule {
     /// The last of a segment counts, as in a partition of a topic. Among segments, the highest version does.
@@ -71,26 +72,26 @@ pub enum DuplicateRule {
     Every,
 }
 
-/// How a sink stores one part.
+/// A projection says how a sink stores one part.
 #[derive(Debug, Clone)]
 pub struct Projection {
-    /// The columns that reach the sink, in the order of [`Image::values`].
+    /// These columns reach the sink, in the order of [`Image::values`].
     pub fields: Vec<String>,
-    /// The columns of the key. With none, the rows are compared as a multiset.
+    /// These columns make the key. With none, the rows are compared as a multiset.
     pub key: Vec<String>,
-    /// Why reading may not give all that a consumer holds, as when a topic may not be read or has lost records.
+    /// Reading may not give all that a consumer holds, as when a topic may not be read or has lost records.
     pub gap: Option<Error>,
-    /// Why a reader does not see the source's table, even if all of its rows are stored rightly.
+    /// For this reason a reader does not see the source's table, even if all of its rows are stored rightly.
     pub caveat: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy)]
 pub struct Image<'a> {
-    /// It tells apart the view's topics or tables. Equal keys in one place are the same row to a reader.
+    /// The place tells apart the view's topics or tables. Equal keys in one place are the same row to a reader.
     pub place: u32,
-    /// Text that a user can read. It is empty if the table has no key.
+    /// The key is text that a user can read. It is empty if the table has no key.
     pub key: &'a [u8],
-    /// A hash of each of the part's fields. It may be empty for a row of no part, and for the delete of a key.
+    /// Each of the part's fields has a hash. There may be none for a row of no part, and for the delete of a key.
     pub values: &'a [u64],
 }
 
@@ -115,13 +116,13 @@ pub enum Owner<'a> {
     Unknown,
 }
 
-/// Where a stored row is, in the sink's own terms.
+/// A locator says where a stored row is, in the sink's own terms.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Locator {
-    /// A partition or a file, numbered within the view.
+    /// A segment is a partition or a file, numbered within the view.
     pub segment: u32,
     pub offset: u64,
-    /// A time or a sequence number, which rises with the changes of a part.
+    /// The version is a time or a sequence number, which rises with the changes of a part.
     pub version: i64,
 }
 
@@ -131,6 +132,6 @@ pub struct StoredRow<'a> {
     pub effect: Effect,
     pub image: Image<'a>,
     pub locator: Locator,
-    /// About how large its deletion is.
+    /// Its deletion takes about this many bytes.
     pub bytes: u32,
 }

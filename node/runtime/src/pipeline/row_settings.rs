@@ -136,7 +136,11 @@ impl Edits {
                 (before.keys != now.keys, Cause::NewKeys),
                 (before.values != now.values, Cause::NewValues),
             ];
-for (differs, cause) in causes { if differs { edits.push((scope.clone(), cause)); } }
+            for (differs, cause) in causes {
+                if differs {
+                    edits.push((scope.clone(), cause));
+                }
+            }
         }
         Self(edits)
     }

@@ -53,7 +53,9 @@ pub async fn check(
     let mut entries = BTreeMap::new();
     for (name, shard) in pipeline.read_shards().await.unwrap_or_default() {
         let entry = StartAt::of(&*pipeline.source.build(&name), &shard.hosts);
-if entry.position.is_some() { entries.insert(name, entry); }
+        if entry.position.is_some() {
+            entries.insert(name, entry);
+        }
     }
     let mut checkpoints = BTreeMap::new();
     match reader {
@@ -62,7 +64,9 @@ if entry.position.is_some() { entries.insert(name, entry); }
         }
         _ => {
             for shard in entries.keys() {
-if let Some(checkpoint) = cluster.checkpoint(shard).await? { checkpoints.insert(shard.clone(), checkpoint); }
+                if let Some(checkpoint) = cluster.checkpoint(shard).await? {
+                    checkpoints.insert(shard.clone(), checkpoint);
+                }
             }
         }
     }

@@ -299,7 +299,8 @@ impl NodeState {
 }
 
 fn build_pipeline(node: &Node, session: &SessionId, assigned: &AssignedPipeline) -> Result<SharedPipeline, Error> {
-    let unreadable = |cause| Error::new(ErrorKind::NewerFormat, cause, "Run the same release of Tailrace on every node.");
+    let unreadable =
+        |cause| Error::new(ErrorKind::NewerFormat, cause, "Run the same release of Tailrace on every node.");
     let config = Pipeline::parse(node.registry, &Document(&assigned.definition)).map_err(unreadable)?;
     config.columns.aliases.note_recorded(&assigned.former_names);
     let cluster = ClusterClient {

@@ -57,6 +57,11 @@ impl TaskHandle {
         self.reporter.status()
     }
 
+    /// Returns how many bytes of the node's memory pool the task holds.
+    pub fn memory_held(&self) -> usize {
+        self.task.context.memory.held()
+    }
+
     /// Returns once the task has checkpointed what it had read, and the sink has drained.
     pub async fn stop(&mut self) {
         self.request_stop();

@@ -61,7 +61,9 @@ impl Health {
     /// Returns the failure that still stands, and how often the task has restarted.
     fn current(&self, completed_acks: u64) -> (Option<LastFailure>, u64) {
         let attempts = self.0.lock();
-        let stands = |last_failure: &&LastFailure| last_failure.completed_acks == completed_acks || last_failure.error.is_fatal();
+        let stands = |last_failure: &&LastFailure| {
+            last_failure.completed_acks == completed_acks || last_failure.error.is_fatal()
+        };
         (attempts.last_failure.as_ref().filter(stands).cloned(), attempts.restarts)
     }
 }
@@ -185,7 +187,10 @@ impl Reporter {
     }
 
     fn copy(&mut self, stats: &TaskStats) -> Option<CopyProgress> {
-let Some(copy) = stats.copy else { self.copy_start = None; return None; };
+        let Some(copy) = stats.copy else {
+            self.copy_start = None;
+            return None;
+        };
         let (since, rows_then) = *self.copy_start.get_or_insert((Instant::now(), copy.rows_done));
         let rate = copy.rows_done.saturating_sub(rows_then) as f64 / since.elapsed().as_secs_f64();
         let rows_left = copy.rows_estimated.saturating_sub(copy.rows_done);
@@ -202,15 +207,13 @@ let Some(copy) = stats.copy else { self.copy_start = None; return None; };
 fn state_of(stats: &TaskStats, last_failure: Option<Error>) -> (TaskState, Option<Error>) {
     let stalled = |who: &str, silence: Duration, fix: &str| {
         let cause = format!("the {who} has been silent for over {silence:?}");
-(TaskState::Stalled, Some(Error::new(ErrorKind::Unavailable, cause, fix)))
+        (TaskState::Stalled, Some(Error::new(ErrorKind::Unavailable, cause, fix)))
     };
     match last_failure {
         Some(error) if error.is_fatal() => (TaskState::Failed, Some(error)),
         Some(error) => (TaskState::Retrying, Some(error)),
         None if stats.held_up.is_some() => (TaskState::Stalled, stats.held_up.clone()),
-        None if stats.sink_silence > SINK_STALL => {
-            stalled("sink", SINK_STALL, "Check the sink; reading waits for it.")
-        }
+        None if stats.sink_silence > SINK_STALL => stalled("sink", SINK_STALL, "Check the sink; reading waits for it."),
         None if stats.host.is_none() => (TaskState::Starting, None),
         None if stats.cut_off.is_some() => (TaskState::Stalled, stats.cut_off.clone()),
         None if stats.source_silence > SOURCE_STALL => {

@@ -58,16 +58,16 @@ impl State {
         if let Some((sink, _)) = self.opened.take_if(|(_, before)| completed_acks > *before) {
             self.holds_checkpoint(sink);
             self.known.has_written = true;
-self.known.leaves_log = false;
+            self.known.leaves_log = false;
         }
     }
 
     fn holds_checkpoint(&mut self, sink: String) {
         let known = &mut self.known;
         known.past.sink = Some(sink);
-known.past.is_restored = false;
-known.reset = None;
-known.has_checkpoint = true;
+        known.past.is_restored = false;
+        known.reset = None;
+        known.has_checkpoint = true;
     }
 }
 
@@ -111,7 +111,7 @@ impl TaskHistory {
         let leaves = std::mem::take(&mut state.may_leave_log) && !has_copied;
         if leaves {
             state.known.leaves_log = true;
-state.opened = None;
+            state.opened = None;
         }
         leaves
     }
@@ -134,7 +134,7 @@ pub(super) async fn keep_recorded(task: &Task) -> Infallible {
 /// Tells the cluster what is news to it. Returns whether nothing more is to come.
 pub(super) async fn record_news(task: &Task) -> bool {
     let history = &task.history;
-let stats = task.context.progress.read();
+    let stats = task.context.progress.read();
     let mut pending = task.context.task_settings.borrow().copies.clone();
     let aliases = &task.repair.columns.aliases;
     let former_names = aliases.unrecorded();
@@ -142,14 +142,14 @@ let stats = task.context.progress.read();
         let mut state = history.state.lock();
         state.follow(stats.completed_acks);
         let sink = match &state.known.past.sink {
-Some(sink) if state.known.has_checkpoint => sink.clone(),
-_ => return false,
-};
+            Some(sink) if state.known.has_checkpoint => sink.clone(),
+            _ => return false,
+        };
         pending.retain(|table, id| state.recorded_copies.get(table) != Some(id));
-let mut copies = match &stats.position {
-Some(position) if !pending.is_empty() => task.source.copies_taken(position),
-_ => BTreeMap::new(),
-};
+        let mut copies = match &stats.position {
+            Some(position) if !pending.is_empty() => task.source.copies_taken(position),
+            _ => BTreeMap::new(),
+        };
         copies.retain(|table, id| pending.get(table) == Some(id));
         let is_all = copies.len() == pending.len();
         let is_recorded = state.unrecorded_reset.is_none() && state.recorded_sink.as_ref() == Some(&sink);
@@ -165,7 +165,7 @@ _ => BTreeMap::new(),
     aliases.note_recorded(&news.former_names);
     let mut state = history.state.lock();
     state.recorded_sink = Some(news.sink);
-state.unrecorded_reset = None;
+    state.unrecorded_reset = None;
     state.recorded_copies.extend(news.copies);
     is_all
 }

@@ -42,7 +42,11 @@ impl Summary {
                 fix: status.fix.as_ref().map(|fix| shorten(&fill_in_table(&status.table, fix, key))),
             };
             if status.state == State::Diverged {
-                divergences.push(Error::new(ErrorKind::Unsupported, describe(status), listed.fix.clone().unwrap_or_default()));
+                divergences.push(Error::new(
+                    ErrorKind::Unsupported,
+                    describe(status),
+                    listed.fix.clone().unwrap_or_default(),
+                ));
             }
             *notices.table_counts.entry(listed.state.clone()).or_default() += 1;
             notices.tables.push(listed);
@@ -81,7 +85,7 @@ impl Summary {
     pub fn headline(&self) -> Option<Error> {
         let Some((first, others)) = self.divergences.split_first() else {
             let newest = self.notices.warnings.last()?;
-return Some(Error::new(ErrorKind::Blocked, &newest.cause, &newest.fix));
+            return Some(Error::new(ErrorKind::Blocked, &newest.cause, &newest.fix));
         };
         let mut headline = first.clone();
         if !others.is_empty() {

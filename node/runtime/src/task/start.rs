@@ -29,7 +29,7 @@ struct Start<'a> {
 /// `sink_tracks_keys` says that the writer names the layout of its keys, which is more exact than the settings are.
 pub async fn resume(task: &Task, mut stored: Option<String>, sink_tracks_keys: bool) -> Result<Resumed> {
     let sink = task.sink.identity().await?;
-let completed_acks = task.context.progress.read().completed_acks;
+    let completed_acks = task.context.progress.read().completed_acks;
     let mut read = Checkpointer::resume(stored.as_deref(), None).ok();
     let is_elsewhere = |read: &mut Resumed| read.checkpointer.provenance().sink.as_ref().is_some_and(|it| *it != sink);
     let of_other_sink = read.take_if(is_elsewhere);
@@ -56,7 +56,7 @@ let completed_acks = task.context.progress.read().completed_acks;
     }
     if start.known.leaves_log {
         resumed.position = start.copying_again(None);
-resumed.has_jumped = true;
+        resumed.has_jumped = true;
     } else if let Some(reset) = &start.known.reset {
         start.take_reset(reset, &mut resumed).await?;
     } else if stored.is_none() {
@@ -128,7 +128,8 @@ impl Start<'_> {
     /// A task that is placed anew takes over from another writer, but one that was displaced does not fight back.
     fn require_own_checkpoint(&self) -> Result<()> {
         match self.metadata().and_then(|metadata| metadata.writer.as_ref()) {
-            Some(other) if self.known.has_written && other.cluster != self.task.writer.cluster => Err(Error::new(ErrorKind::Displaced,
+            Some(other) if self.known.has_written && other.cluster != self.task.writer.cluster => Err(Error::new(
+                ErrorKind::Displaced,
                 format!("{other} has taken over this shard, and a pipeline has only one writer"),
                 "Stop one of the two. To take the shard back here, run `tailrace restart PIPELINE`.",
             )),
@@ -138,12 +139,12 @@ impl Start<'_> {
 
     async fn take_reset(&self, reset: &tailrace_coordinator::Reset, resumed: &mut Resumed) -> Result<()> {
         let kept = match self.position() {
-Some(position) if reset.keeps_log => self.copying_again(Some(position)),
-_ => None,
-};
+            Some(position) if reset.keeps_log => self.copying_again(Some(position)),
+            _ => None,
+        };
         if kept.is_some() {
             resumed.position = kept;
-resumed.has_jumped = false;
+            resumed.has_jumped = false;
             self.task.history.try_to_keep_log();
         } else if !resumed.has_jumped {
             // A reset before a shard's very first start stands for `start_at`, and leaves no gap.
@@ -160,8 +161,8 @@ resumed.has_jumped = false;
     /// Starts a task that has no checkpoint and no reset.
     async fn begin(&self, has_changed_sink: bool, resumed: &mut Resumed) -> Result<()> {
         let past = &self.known.past;
-let store = self.task.sink.checkpoint_store();
-let start_mode = self.source().start_mode();
+        let store = self.task.sink.checkpoint_store();
+        let start_mode = self.source().start_mode();
         let was_here_last = past.sink.as_ref() == Some(&self.sink);
         let was_here = was_here_last || past.earlier_sinks.contains(&self.sink);
         let written = if has_changed_sink || was_here { ExistingRecords::No } else { self.has_written().await? };
@@ -191,8 +192,9 @@ let start_mode = self.source().start_mode();
 
     /// Says whether the checkpoint came with a backup, so that the sink may be ahead of it.
     fn is_rewound(&self) -> bool {
-        let is_ours =
-            |metadata: &CheckpointMetadata| metadata.writer.as_ref().is_some_and(|it| it.cluster == self.task.writer.cluster);
+        let is_ours = |metadata: &CheckpointMetadata| {
+            metadata.writer.as_ref().is_some_and(|it| it.cluster == self.task.writer.cluster)
+        };
         self.known.past.is_restored
             && self.task.sink.checkpoint_store().is_none()
             && self.metadata().is_some_and(|metadata| !is_ours(metadata))
@@ -217,14 +219,17 @@ let start_mode = self.source().start_mode();
         for table in returning {
             checkpointer.tables.repair(&table, Cause::Gap);
         }
-        let mut edits = Edits::between(self.metadata().and_then(|metadata| metadata.settings.as_ref()).unwrap_or(now), now);
+        let mut edits =
+            Edits::between(self.metadata().and_then(|metadata| metadata.settings.as_ref()).unwrap_or(now), now);
         if sink_tracks_keys {
             edits.ignore(Cause::NewKeys);
         }
         if self.is_rewound() {
             edits.add_for_every_table(Cause::Restored);
         }
-        if let Some(source) = table_source && !edits.is_empty() {
+        if let Some(source) = table_source
+            && !edits.is_empty()
+        {
             let tables = source.tables(&self.hosts).await?;
             let names: Vec<_> = tables.iter().map(|table| table.name.clone()).collect();
             for (table, cause) in edits.repairs(&names) {

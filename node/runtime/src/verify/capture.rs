@@ -131,8 +131,12 @@ impl<'a> Capture<'a> {
                 }
                 // That is about the comparison's own read, whose touched rows count as in flight.
                 ControlEvent::Unlogged { cause: Cause::Repeated, .. } => {}
-                ControlEvent::Unlogged { table, .. } | ControlEvent::SchemaChange(SchemaChange::Dropped(table)) => skip(table, CHANGED),
-                ControlEvent::CopyFinished(table) => { captured.copied.insert(name_of(table)); }
+                ControlEvent::Unlogged { table, .. } | ControlEvent::SchemaChange(SchemaChange::Dropped(table)) => {
+                    skip(table, CHANGED)
+                }
+                ControlEvent::CopyFinished(table) => {
+                    captured.copied.insert(name_of(table));
+                }
                 ControlEvent::Refused { table, why } => refused.push((name_of(table), why.explain())),
                 _ => {}
             }
@@ -143,7 +147,9 @@ impl<'a> Capture<'a> {
             let known = &self.parts[number].table;
             let fits = match self.view.projection(number) {
                 Err(error) => Err(error),
-                Ok(_) if changes[0].op != Op::Read => self.touched.record(self.view, number, known, batch, changes).await,
+                Ok(_) if changes[0].op != Op::Read => {
+                    self.touched.record(self.view, number, known, batch, changes).await
+                }
                 Ok(_) if !table.has_columns_of(known) => Ok(false),
                 Ok(_) => captured.rows.add(self.view, number, 0, batch, changes).await.map(|()| true),
             };

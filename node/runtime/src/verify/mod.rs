@@ -77,7 +77,7 @@ impl Verification {
         if tables.is_empty() {
             let pattern = self.tables.as_deref().unwrap_or("source.tables");
             let cause = format!("no captured table matches {pattern}");
-return Err(Error::new(ErrorKind::Config, cause, "Correct the pattern."));
+            return Err(Error::new(ErrorKind::Config, cause, "Correct the pattern."));
         }
         Ok(VerifyResponse { progress: None, tables })
     }
@@ -134,7 +134,7 @@ return Err(Error::new(ErrorKind::Config, cause, "Correct the pattern."));
         let pattern = &pattern.map_err(|cause| Error::of(ErrorKind::Config, cause))?;
         let listings = stream::iter(self.shards.clone()).map(|(name, shard)| async move {
             let source = self.pipeline.source.build(&name);
-let tables = self.table_source(&*source)?.tables(&shard.hosts).await;
+            let tables = self.table_source(&*source)?.tables(&shard.hosts).await;
             let mut tables = tables.map_err(|error| error.context(format_args!("shard {name}")))?;
             tables.retain(|table| pattern.as_ref().is_none_or(|pattern| pattern.matches(&table.name)));
             Ok(tables.into_iter().map(|table| ShardTable { shard: name.clone(), table }).collect::<Vec<_>>())

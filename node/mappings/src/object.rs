@@ -30,7 +30,7 @@ enum Layout {
 }
 
 #[derive(Debug, Clone, Default, Deserialize)]
-#[serde(try_from = "Written")]
+#[serde(try_from = "RawParameters")]
 pub struct Parameters {
     pub key: KeyType,
     pub exclude_columns: Vec<String>,

@@ -7,7 +7,7 @@ use tailrace_settings::{Like, LikeTables};
 use super::scalar_text;
 
 #[derive(Debug, Clone, Deserialize)]
-#[serde(try_from = "Written")]
+#[serde(try_from = "RawRule")]
 pub struct SelectionRule {
     pub action: SelectionAction,
     pub tables: LikeTables,

@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 use super::{Locator, read};
 
 #[derive(Debug, Clone, Deserialize)]
-#[serde(try_from = "Written")]
+#[serde(try_from = "RawRule")]
 pub struct Transformation {
     pub target: Target,
     pub locator: Locator,
@@ -69,7 +69,7 @@ enum RawAction {
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
 pub struct BeforeImageColumns {
-    #[serde(default = "usual_prefix")]
+    #[serde(default = "default_prefix")]
     pub column_prefix: String,
     #[serde(default)]
     pub column_suffix: String,

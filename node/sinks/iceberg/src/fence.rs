@@ -1,8 +1,8 @@
 //! Keeps two clusters, or a cluster and a `run`, from both writing one pipeline's tables.
 //!
 //! Each table lists the series that have written it under the pipeline's name, the present one last. A series that is
-//! not listed adds itself when it first sees the table, or else with its first commit. One that is listed, but not last,
-//! has been displaced and stops. So the later writer wins, and no clock decides which that is.
+//! not listed adds itself when it first sees the table, or else with its first commit. One that is listed, but not
+//! last, has been displaced and stops. So the later writer wins, and no clock decides which that is.
 
 use parking_lot::Mutex;
 use tailrace_change::{Error, ErrorKind, Result};

@@ -53,7 +53,7 @@ impl Sink for IcebergSink {
 
     async fn drain(&self) {
         self.shared.submit_for_ended_tasks().await;
-        // Otherwise what was handed in would wait until the pipeline runs again.
+        // Otherwise the submitted plans would wait until the pipeline runs again.
         let duty = self.shared.plans.duty();
         let have_all_left = duty.shard_count <= self.shared.tasks.closed();
         let is_ending = duty.is_halting || (have_all_left && self.shared.awaits_commit());

@@ -63,7 +63,8 @@ impl Warehouse {
         Some(format!("{root}/{HOLDING_FOLDER}"))
     }
 
-    /// Says whether the catalog and the warehouse answer at all. If they do, a table that fails has trouble of its own.
+    /// Says whether the catalog and the warehouse answer at all. If they do, a failure of one table concerns only that
+    /// table.
     pub async fn is_reachable(&self) -> bool {
         if self.catalog.load(&TableName::new("tailrace", "check")).await.is_err() {
             return false;

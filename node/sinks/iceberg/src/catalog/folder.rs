@@ -42,8 +42,9 @@ impl Folder {
 
     /// Creates a version's file, and returns its location unless someone else has written that version.
     ///
-    /// The store excludes only a rival with the same suffix. Readers might take this file for a rival's with another, so
-    /// that is looked for beforehand too. To yield is safe, since each attempt at a commit checks what the table has.
+    /// The store excludes only a rival with the same suffix. Readers might take this file for a rival's with another,
+    /// so that is looked for beforehand too. To yield is safe, since each attempt at a commit checks what the table
+    /// has.
     async fn publish(&self, name: &TableName, version: u64, suffix: &str, bytes: Vec<u8>) -> Result<Option<String>> {
         let location = self.file(name, &format!("v{version}{suffix}"));
         if self.has_rival(name, version, suffix).await? || !self.store.write_new(&location, bytes).await? {

@@ -138,7 +138,7 @@ impl Catalog for Glue {
     }
 }
 
-/// An update replaces the whole entry, so each column takes over what others have noted on it.
+/// An update replaces the whole entry, so each column takes over what others have stored on it.
 fn column(field: &NestedField, former: &[Value]) -> Value {
     const ID: &str = "iceberg.field.id";
     let id = field.id.to_string();

@@ -162,8 +162,8 @@ async fn build_indexes(
     Ok(indexes)
 }
 
-/// Groups the files that can be resolved together: they have one key, and their keys fit in memory. A plan's files hold a key's
-/// versions in no order, so it is cut only where its table's key changed.
+/// Groups the files that can be resolved together: they have one key, and their keys fit in memory. A plan's files hold
+/// a key's versions in no order, so it is cut only where its table's key changed.
 fn groups<'a>(plans: &[&'a TablePlan]) -> Vec<Vec<&'a PlannedFile>> {
     let mut groups: Vec<Vec<&PlannedFile>> = Vec::new();
     for plan in plans {

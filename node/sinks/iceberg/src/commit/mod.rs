@@ -68,7 +68,7 @@ impl Committer {
     }
 
     /// Applies every plan that waits. If a table fails the others are still committed. The plans then stay, unless the
-    /// trouble is that table's own: its work moves to a new plan, so that the tasks can go on.
+    /// failure concerns only that table. Its work then moves to a new plan, so that the tasks can go on.
     pub async fn commit(&mut self) -> Result<()> {
         let pending = self.shared.plans.pending(true).await?;
         let queue = PlanQueue::of(&pending)?;
@@ -216,7 +216,8 @@ impl Committer {
         for (name, table_committer) in
             self.table_committers.iter_mut().filter(|(name, _)| !self.failing.contains_key(name))
         {
-            // A former committer that wakes finds files gone that its successor expired; that is no fault of the table's.
+            // A former committer that wakes finds files gone that its successor expired; that is no fault of the
+            // table's.
             let warn = move |error: Error| {
                 if plans.duty().commits {
                     tracing::warn!("upkeep of table {name} will be tried again: {error}. {}", error.fix)

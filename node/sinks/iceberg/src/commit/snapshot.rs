@@ -214,8 +214,8 @@ impl SnapshotDraft<'_> {
         for listed in manifests {
             let (entries, about) =
                 read_manifest(&self.attempt.warehouse.store, &listed.manifest_path).await?.into_parts();
-            // Bounds are read by their manifest's schema, and only the current one is wide enough for them all. But entries
-            // keep the partition types that they were written with.
+            // Bounds are read by their manifest's schema, and only the current one is wide enough for them all. But
+            // entries keep the partition types that they were written with.
             let kinds = about.partition_spec().partition_type(about.schema()).map_err(cannot(DOING))?;
             let fits = kinds == partition_type(table, listed.partition_spec_id)?;
             let schema = if fits { table.metadata.current_schema() } else { about.schema() };

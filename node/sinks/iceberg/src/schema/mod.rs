@@ -1,7 +1,7 @@
 //! This module turns a source table's columns into an Iceberg table's fields, and makes that table follow them.
 //!
-//! Shards pass a migration at different times, and a task that restarts passes it again. So each shard has its own
-//! map from columns to fields ([`mappings`]), and one that is behind still writes to the right ones. A task adds, renames
+//! Shards pass a migration at different times, and a task that restarts passes it again. So each shard has its own map
+//! from columns to fields ([`mappings`]), and one that is behind still writes to the right ones. A task adds, renames
 //! and widens fields as it needs them ([`assignment`], [`evolution`]); the committer drops those that no shard uses.
 
 mod assignment;

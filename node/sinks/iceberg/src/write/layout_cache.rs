@@ -100,7 +100,7 @@ impl LayoutCache {
         Ok(mappings)
     }
 
-    /// Returns a few other tables with their data folders, by which to tell one table's trouble from an outage.
+    /// Returns a few other tables with their data folders, by which to tell one table's failure from an outage.
     pub fn others(&self, target: &TableName) -> Vec<(TableName, String)> {
         let folders = self.folders.lock();
         let others = folders.iter().filter(|(name, _)| *name != target);

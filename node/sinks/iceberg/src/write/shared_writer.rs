@@ -86,7 +86,8 @@ impl SharedWriter {
         self.names.get_or_try_init(|| async { Ok(FileNames { series: self.plans.pending(false).await?.series }) }).await
     }
 
-    /// Lists the plans, unless a listing was asked for at a time that is good enough. Tasks that start together share one.
+    /// Lists the plans, unless a listing was asked for at a time that is good enough. Tasks that start together share
+    /// one.
     pub async fn queue(&self, is_fresh: impl Fn(Instant) -> bool) -> Result<Arc<PlanQueue>> {
         let mut listed = self.listed.lock().await;
         if let Some((_, queue)) = listed.as_ref().filter(|(asked, _)| is_fresh(*asked)) {
@@ -207,8 +208,8 @@ impl SharedWriter {
         }
         let is_full = pending_files.is_full();
         let tables = self.store_files(pending_files).await?;
-        // The folder is checked even if there are no files, since a task may have passed over a truncate of a table that seemed
-        // gone.
+        // The folder is checked even if there are no files, since a task may have passed over a truncate of a table
+        // that seemed gone.
         let folder = self.warehouse.folder_id().await?;
         for shard in pending_files.reached.keys() {
             self.warehouse.require_folder(self.tasks.folder(shard).as_deref(), folder.as_deref())?;
@@ -280,7 +281,9 @@ impl SharedWriter {
         }
         let has_completed = self.uncommitted.send_if_modified(|uncommitted| {
             let done = uncommitted.iter().take_while(|(number, _)| *number <= applied).count();
-            uncommitted.drain(..done).flat_map(|(_, acks)| acks).for_each(Ack::complete);
+            for ack in uncommitted.drain(..done).flat_map(|(_, acks)| acks) {
+                ack.complete();
+            }
             done > 0
         });
         // An awaited plan that found no room earlier has some now.

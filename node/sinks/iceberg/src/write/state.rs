@@ -126,8 +126,8 @@ impl ShardState {
     }
 }
 
-/// The cluster takes a plan only with a checkpoint that is new. This one says the same as the stored one, and is new for
-/// each plan number.
+/// The cluster takes a plan only with a checkpoint that is new. This one says the same as the stored one, and is new
+/// for each plan number.
 pub fn restated(stored: &str, plan: u64) -> String {
     const MARK: &str = r#"{"restated":"#;
     let marked = stored.strip_prefix(MARK).and_then(|rest| rest.split_once(',')).map(|(_, rest)| rest);

@@ -47,11 +47,11 @@ impl SharedWriter {
             return Err(TableError::Failed(error));
         }
         let since = *self.table_failures.unbound.lock().entry(target.clone()).or_insert_with(Instant::now);
-        Err(match error.is_fatal() {
-            true => TableError::Unfit(error),
-            false if since.elapsed() >= self.warehouse.config.failure_timeout() => TableError::Denied(error),
-            false => TableError::Failed(error),
-        })
+        if error.is_fatal() {
+            return Err(TableError::Unfit(error));
+        }
+        let has_lasted = since.elapsed() >= self.warehouse.config.failure_timeout();
+        Err(if has_lasted { TableError::Denied(error) } else { TableError::Failed(error) })
     }
 
     async fn do_others_load(&self, target: &TableName) -> bool {

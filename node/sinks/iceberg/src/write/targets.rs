@@ -158,8 +158,8 @@ impl TaskWriter {
         Ok(())
     }
 
-    /// Records the tables that hold rows which the checkpoint does not list. Returns the source tables whose rows are an
-    /// earlier pipeline's. Those of a checkpoint of release 0.2.0 are its own.
+    /// Records the tables that hold rows which the checkpoint does not list. Returns the source tables whose rows are
+    /// an earlier pipeline's. Those of a checkpoint of release 0.2.0 are its own.
     pub(super) async fn adopt_targets(&mut self, sources: Vec<TableName>) -> Vec<TableName> {
         let shared = self.shared.clone();
         let is_first_start = self.state.target_ids.is_complete;

@@ -66,7 +66,7 @@ impl SinkWriter for TaskWriter {
         drop(batch);
         items.append(&mut self.reports);
         if !items.is_empty() {
-            // The cluster takes a plan whose checkpoint has not changed for a repeat.
+            // The cluster would treat a plan as a repeat if its checkpoint had not changed.
             self.state.next_sequence();
         }
         for (table, cause) in self.repairs.drain(..) {

@@ -1,7 +1,7 @@
 //! Between commits, a table's committer compacts files, expires snapshots and removes orphans.
 //!
-//! The slow parts run as jobs beside the commits. The committer holds each job's handle, so a job ends with it. The next
-//! upkeep joins a finished job, and reports its failure or its panic.
+//! The slow parts run as jobs beside the commits. The committer holds each job's handle, so a job ends with it. The
+//! next upkeep joins a finished job, and reports its failure or its panic.
 
 use std::time::{Duration, Instant};
 

@@ -118,7 +118,7 @@ impl TableMapCache {
                 "SELECT COLUMN_NAME, DATA_TYPE FROM information_schema.COLUMNS WHERE TABLE_SCHEMA = {database} AND TABLE_NAME = {table}"
             );
             let mut session = self.host.connect().await?;
-            data_types.extend(session.query_patiently::<(String, String)>("read its column types", &sql).await?);
+            data_types.extend(session.query_slow::<(String, String)>("read its column types", &sql).await?);
         }
         let fix = "Leave the table out, or rebuild it with ALTER TABLE ... FORCE.";
         let plan =

@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 
 use tailrace_change::{State, TableName, TableStatus};
 use tailrace_connector::{FormatEntry, Registry, SinkEntry, SourceEntry, TaskStats};
-use tailrace_coordinator::{Shard, TaskState};
+use tailrace_coordinator::{PipelineParser, Shard, TaskState};
 use tailrace_format_debezium::DebeziumConfig;
 use tailrace_format_dms::DmsConfig;
 use tailrace_proto::TableVerdict;
-use tailrace_runtime::{Pipeline, TaskStatus, Verification};
+use tailrace_runtime::{Pipeline, RegistryParser, TaskStatus, Verification};
 use tailrace_settings::Document;
 use tempfile::TempDir;
 use tokio::sync::mpsc;
@@ -150,6 +150,14 @@ impl<Source: SourceFixture, Sink: SinkFixture> Harness<Source, Sink> {
     /// The node goes on running, and will not hear that a later one has its task.
     pub(crate) fn take_node(&mut self) -> Node {
         self.node.take().expect("a node runs")
+    }
+
+    /// Does what the leader does once a deleted pipeline's task has stopped.
+    pub fn retire(&self) {
+        let (name, shard) = self.shard();
+        let file = self.file(&self.source.section(), &self.sink.section());
+        let parser = RegistryParser::new(self.registry, std::env::temp_dir());
+        new_runtime().block_on(parser.retire(&file, (&name, &shard))).expect("the shard is retired");
     }
 
     /// Does what `tailrace verify` does. No task may be running.

@@ -48,6 +48,7 @@ macro_rules! source_suite {
             what_a_failed_commit_held_comes_again
             a_stalled_sink_holds_the_source_back
             a_purged_log_stops_the_task
+            a_shard_may_be_retired_twice
             no_secret_is_shown
             init_writes_a_section_that_parses
         }

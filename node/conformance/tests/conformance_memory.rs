@@ -2,8 +2,8 @@
 
 mod faults;
 
+use tailrace_conformance::Harness;
 use tailrace_conformance::memory::{MemorySinkFixture, MemorySourceFixture};
-use tailrace_conformance::{Harness, Workload};
 
 mod sink {
     tailrace_conformance::sink_suite!(super::MemorySinkFixture);
@@ -33,8 +33,16 @@ fn a_source_hears_of_a_position_only_once_it_is_durable() {
     store.resume();
     harness.start();
     harness.wait_for("the edits are acknowledged", |_| host.acknowledged() == Some(durable + 20));
+}
+
+#[test]
+fn a_source_is_retired_with_its_pipeline_and_not_by_a_stop() {
+    let mut harness = MemoryHarness::create();
+    harness.start_streaming();
     harness.stop();
-    assert!(!host.is_retired(), "a task that is only stopped needs its place in the log");
+    assert!(!harness.source.host().is_retired());
+    harness.retire();
+    assert!(harness.source.host().is_retired());
 }
 
 #[test]
@@ -73,7 +81,7 @@ fn partial_updates_during_the_copy_lose_no_value() {
         let stats = harness.stats();
         if stats.rows_in > rows_read {
             rows_read = stats.rows_in;
-            harness.write(|workload: &mut Workload| workload.touches(200));
+            harness.write(|workload| workload.touches(200));
         }
         stats.caught_up || rows_read > 5000
     });

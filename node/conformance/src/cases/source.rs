@@ -108,6 +108,15 @@ pub fn a_purged_log_stops_the_task<Source: SourceFixture>() {
     }
 }
 
+/// A new leader asks again if it cannot tell whether the last one did.
+pub fn a_shard_may_be_retired_twice<Source: SourceFixture>() {
+    let mut harness = SourceHarness::<Source>::create();
+    harness.start_streaming();
+    harness.stop();
+    harness.retire();
+    harness.retire();
+}
+
 pub fn no_secret_is_shown<Source: SourceFixture>() {
     let harness = SourceHarness::<Source>::create();
     let section = harness.source.section_with_secret(SECRET);

@@ -27,7 +27,7 @@ impl SinkFixture for Fixture {
     fn section_with_secret(&self, secret: &str) -> Option<String> {
         let uri = format!("http://{}", testbed::machine::dead_address());
         let catalog =
-            format!("type = \"rest\"\nuri = \"{uri}\"\nclient_id = \"{secret}\"\nclient_secret = \"{secret}\"");
+            format!("type = \"rest\"\nuri = \"{uri}\"\nclient_id = \"tailrace\"\nclient_secret = \"{secret}\"");
         Some(format!("{}\n[sink.catalog]\n{catalog}", self.section()))
     }
 

@@ -25,11 +25,11 @@ impl Fixture {
         self.own_server.as_ref().unwrap_or_else(|| MySql::shared())
     }
 
-    fn section_with(&self, user: &str, password: &str) -> String {
+    fn section_with(&self, password: &str) -> String {
         format!(
             "[source]
              type = \"mysql\"
-             user = \"{user}\"
+             user = \"{USER}\"
              password = \"{password}\"
              tables = [\"{}.*\"]
              copy.chunk_rows = 20
@@ -52,11 +52,11 @@ impl SourceFixture for Fixture {
     }
 
     fn section(&self) -> String {
-        self.section_with(USER, PASSWORD)
+        self.section_with(PASSWORD)
     }
 
     fn section_with_secret(&self, secret: &str) -> Option<String> {
-        Some(self.section_with(secret, secret))
+        Some(self.section_with(secret))
     }
 
     fn url(&self) -> Option<String> {

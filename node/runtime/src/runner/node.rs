@@ -239,7 +239,14 @@ impl NodeState {
         for child in self.pipelines.values() {
             let (reply, answer) = oneshot::channel();
             let _ = child.supervisor.cast(message(reply));
-            answers.push(answer);
+            // A message that is sent just as its actor ends may stay in the mailbox, and its reply with it.
+            answers.push(async move {
+                tokio::select! {
+                    biased;
+                    answer = answer => answer.ok(),
+                    _ = child.supervisor.wait(None) => None,
+                }
+            });
         }
         join_all(answers).await.into_iter().flatten().collect()
     }

@@ -11,6 +11,8 @@ mod notices;
 mod shared;
 mod start;
 mod supervisor;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 

@@ -1,12 +1,11 @@
-//! How repair asks a task's source to read a table. The answers travel in the task's own stream, as notes and rows, so
-//! they keep their order among its changes.
+//! Repair asks a task's source to read a table through a scan. The answers travel in the task's own stream, as events
+//! and rows, so they keep their order among its changes.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
-use tokio::sync::Notify;
-
 use tailrace_change::TableName;
+use tokio::sync::Notify;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum ScanExtent {
@@ -24,11 +23,11 @@ pub struct Scan {
     pub extent: ScanExtent,
 }
 
-/// The scans that one attempt of a task waits for. A source puts one off while the table awaits its copy.
+/// One attempt of a task waits for these scans. A source puts one off while the table awaits its copy.
 #[derive(Default)]
 pub struct Scans {
     wanted: Mutex<Vec<Scan>>,
-    /// It rises whenever the list changes, so that the source need not lock it for each transaction.
+    /// The revision rises whenever the list changes, so that the source need not lock it for each transaction.
     revision: AtomicU64,
     changed: Notify,
 }
@@ -53,7 +52,7 @@ impl Scans {
         self.revision.load(Ordering::Relaxed)
     }
 
-    /// Returns them in the order of their ids.
+    /// Returns the scans in the order of their ids.
     pub fn wanted(&self) -> Vec<Scan> {
         self.wanted.lock().clone()
     }

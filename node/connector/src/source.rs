@@ -1,4 +1,4 @@
-//! The contract of a source. A position is JSON of the source's own making, which only that source reads.
+//! Every source meets this contract. A position is JSON of the source's own making, which only that source reads.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -11,7 +11,7 @@ use tailrace_change::{Result, TableColumns, TableName, TableSchema};
 
 use crate::{BatchSender, Finding};
 
-/// It says where a task with no checkpoint begins.
+/// The mode says where a task with no checkpoint begins.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum StartMode {
     /// The task copies its tables, so its sink is meant to have every row.
@@ -100,6 +100,7 @@ pub trait Source: Send + Sync {
 }
 
 /// A source has this if it can list and read its tables. Its capture then serves the sender's [`Scans`](crate::Scans).
+/// The crate `tailrace-copy` does that, and has a function for each method here but `tables`.
 #[async_trait]
 pub trait TableSource: Send + Sync {
     /// Returns the tables that the source would capture now.
@@ -110,7 +111,7 @@ pub trait TableSource: Send + Sync {
     fn verifying(&self, position: &str, tables: Option<&str>) -> Result<String>;
 
     /// Returns a position that goes on from a checkpointed one, and copies every table again in place of the sink's
-    /// rows. With no checkpoint it starts at the log's end. It is `None` if the position cannot be read.
+    /// rows. With no checkpoint it starts at the log's end. Returns `None` if the position cannot be read.
     fn copying_again(&self, position: Option<&str>) -> Option<String>;
 
     /// Returns the tables that an edit brings back, which were captured once but not at this position. `memory` is the

@@ -2,6 +2,8 @@
 
 mod planning;
 mod round;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::num::{NonZeroU8, NonZeroU32};

@@ -59,7 +59,7 @@ fn a_table_is_refused_where_its_key_or_its_row_needs_a_value_that_is_missing() {
 #[test]
 fn the_source_block_has_the_fields_that_the_source_declares() {
     const OTHER: &[SourceField] = &[
-        SourceField::new("lsn", SourceFieldKind::Int).sequence(),
+        SourceField::new("lsn", SourceFieldKind::Int).position(),
         SourceField::new("slot", SourceFieldKind::Text),
         SourceField::new("xmin", SourceFieldKind::Int).optional(),
     ];

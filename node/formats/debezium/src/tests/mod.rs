@@ -20,8 +20,8 @@ mod read_back;
 const FIELDS: &[SourceField] = &[
     SourceField::new("server_id", SourceFieldKind::Int),
     SourceField::new("gtid", SourceFieldKind::Transaction).optional(),
-    SourceField::new("file", SourceFieldKind::Text).sequence(),
-    SourceField::new("pos", SourceFieldKind::Int).sequence(),
+    SourceField::new("file", SourceFieldKind::Text).position(),
+    SourceField::new("pos", SourceFieldKind::Int).position(),
     SourceField::new("row", SourceFieldKind::Row),
     SourceField::new("thread", SourceFieldKind::Int).optional(),
     SourceField::new("query", SourceFieldKind::Text).optional(),
@@ -245,7 +245,7 @@ fn a_layout_keeps_its_name_until_a_setting_changes_keys_or_topics() {
 }
 
 #[test]
-fn a_row_that_is_sent_again_gets_a_position_that_no_reader_has_seen() {
+fn a_row_that_is_sent_again_gets_a_sequence_that_no_reader_has_seen() {
     let table = table("t", 0);
     let format = build(json!({}), FormatContext { needs_sequences: true, ..CONTEXT }).unwrap();
     let mut encoder = format.encoder("s1");

@@ -352,7 +352,7 @@ impl<'a> BinlogReader<'a> {
     }
 
     fn has_unsent(&self) -> bool {
-        !self.batch.is_empty() || self.cascades.has_unreported()
+        !self.batch.is_empty() || self.cascades.has_unsent()
     }
 
     pub async fn flush_changes(&mut self) -> Result<()> {
@@ -365,7 +365,7 @@ impl<'a> BinlogReader<'a> {
 
     /// Sends the batch, even if it holds nothing but the position.
     pub async fn flush(&mut self) -> Result<()> {
-        if self.cascades.has_unreported() {
+        if self.cascades.has_unsent() {
             Box::pin(self.cascades.apply(&self.host)).await?;
             for table in self.cascades.take_changed().into_iter().filter(|name| self.maps.table_filter.contains(name)) {
                 self.batch.add_event(ControlEvent::Unlogged { table, cause: Cause::Cascaded, columns: Vec::new() });
@@ -387,7 +387,7 @@ impl<'a> BinlogReader<'a> {
 
     /// Sends a batch that brings the sink to the current position.
     pub async fn send(&mut self, batch: Batch) -> Result<()> {
-        let caught_up = self.has_reached_goal() && !self.cascades.has_unreported();
+        let caught_up = self.has_reached_goal() && !self.cascades.has_unsent();
         if caught_up {
             self.goal = None;
         }

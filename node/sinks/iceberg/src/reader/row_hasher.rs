@@ -146,8 +146,7 @@ mod tests {
     fn a_widened_value_keeps_its_image_and_no_row_allocates() {
         const ROWS: usize = 10_000;
         let column = |name: &str, kind| tailrace_change::Column { name: name.into(), kind, nullable: false };
-        let columns =
-            vec![column("id", DataType::Int { bytes: 4, uncommitted: false }), column("name", DataType::Text)];
+        let columns = vec![column("id", DataType::Int { bytes: 4, unsigned: false }), column("name", DataType::Text)];
         let source = TableSchema::new(TableName::new("d", "t"), columns, vec![0, 1]);
         let stored_schema = StoredSchema { source, columns: Vec::new(), key: vec![0, 1] };
         let names: ArrayRef = Arc::new(StringArray::new_repeated("a, \"b", ROWS));

@@ -6,7 +6,7 @@ use super::{Binding, CDC, FieldSource, SEQUENCE, SHARD, SOURCE, types};
 use crate::config::Mode;
 use crate::error::TableError;
 
-const LONG: DataType = DataType::Int { bytes: 8, uncommitted: false };
+const LONG: DataType = DataType::Int { bytes: 8, unsigned: false };
 
 pub struct FieldSpec {
     pub name: String,
@@ -36,7 +36,7 @@ impl FieldSpec {
         let plain = Self { is_never_null, ..Self::new(name, FieldSource::Column(index), column.kind.clone()) };
         let DataType::Geometry { .. } = column.kind else { return plain };
         let part = |name, field_source, kind| Self { is_never_null: false, ..Self::new(name, field_source, kind) };
-        let srid = DataType::Int { bytes: 4, uncommitted: true };
+        let srid = DataType::Int { bytes: 4, unsigned: true };
         let children =
             vec![part("wkb", FieldSource::Wkb(index), DataType::Bytes), part("srid", FieldSource::Srid(index), srid)];
         Self { field_source: FieldSource::PartsOf(index), children, ..plain }

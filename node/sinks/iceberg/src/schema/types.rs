@@ -9,10 +9,8 @@ const UNSIGNED_LONG: Iceberg = Iceberg::Decimal { precision: 20, scale: 0 };
 /// Returns the type of a new field.
 pub fn natural(kind: &DataType) -> Iceberg {
     match *kind {
-        DataType::Int { bytes: ..4, .. } | DataType::Int { bytes: 4, uncommitted: false } | DataType::Year => {
-            Iceberg::Int
-        }
-        DataType::Int { bytes: 8, uncommitted: true } | DataType::Bit { bits: 64 } => UNSIGNED_LONG,
+        DataType::Int { bytes: ..4, .. } | DataType::Int { bytes: 4, unsigned: false } | DataType::Year => Iceberg::Int,
+        DataType::Int { bytes: 8, unsigned: true } | DataType::Bit { bits: 64 } => UNSIGNED_LONG,
         DataType::Bit { bits: 1 } => Iceberg::Boolean,
         // A TIME is a signed duration of up to 838 hours, which Iceberg's time of day cannot hold.
         DataType::Int { .. } | DataType::Bit { .. } | DataType::Time { .. } => Iceberg::Long,
@@ -81,8 +79,8 @@ pub fn is_same_family(left: &Iceberg, right: &Iceberg) -> bool {
 pub fn suggested(field: &Iceberg) -> Option<DataType> {
     Some(match *field {
         Iceberg::Boolean => DataType::Bit { bits: 1 },
-        Iceberg::Int => DataType::Int { bytes: 4, uncommitted: false },
-        Iceberg::Long => DataType::Int { bytes: 8, uncommitted: false },
+        Iceberg::Int => DataType::Int { bytes: 4, unsigned: false },
+        Iceberg::Long => DataType::Int { bytes: 8, unsigned: false },
         Iceberg::Float => DataType::Float,
         Iceberg::Double => DataType::Double,
         Iceberg::Decimal { precision, scale } => DataType::Decimal { precision: precision as u8, scale: scale as u8 },
@@ -108,11 +106,11 @@ mod tests {
     fn a_field_widens_only_as_iceberg_allows_and_never_narrows() {
         let column = |precision, scale| DataType::Decimal { precision, scale };
         let field = |precision, scale| Iceberg::Decimal { precision, scale };
-        let long = DataType::Int { bytes: 8, uncommitted: false };
+        let long = DataType::Int { bytes: 8, unsigned: false };
         for (kind, existing, expected) in [
             (long.clone(), Iceberg::Int, Some(Iceberg::Long)),
-            (DataType::Int { bytes: 2, uncommitted: true }, Iceberg::Long, Some(Iceberg::Long)),
-            (DataType::Int { bytes: 8, uncommitted: true }, Iceberg::Long, None),
+            (DataType::Int { bytes: 2, unsigned: true }, Iceberg::Long, Some(Iceberg::Long)),
+            (DataType::Int { bytes: 8, unsigned: true }, Iceberg::Long, None),
             (long, Iceberg::Double, None),
             (column(14, 2), field(9, 2), Some(field(14, 2))),
             (column(9, 1), field(9, 2), Some(field(10, 2))),

@@ -106,7 +106,7 @@ mod tests {
         let warehouse = &Warehouse::open(serde_json::from_value(settings).unwrap(), folder.path().into()).unwrap();
         let column = |name: &str| Column {
             name: name.into(),
-            kind: DataType::Int { bytes: 8, uncommitted: false },
+            kind: DataType::Int { bytes: 8, unsigned: false },
             nullable: false,
         };
         let source = &*TableSchema::new(TableName::new("d", "t"), vec![column("id"), column("region")], vec![0]);

@@ -153,8 +153,7 @@ mod tests {
     #[tokio::test]
     async fn rows_become_arrow_with_no_allocation_for_each() {
         const ROWS: i64 = 10_000;
-        let kinds =
-            [DataType::Int { bytes: 8, uncommitted: false }, DataType::Text, DataType::Timestamp { precision: 6 }];
+        let kinds = [DataType::Int { bytes: 8, unsigned: false }, DataType::Text, DataType::Timestamp { precision: 6 }];
         let column = |(kind, name): (DataType, &str)| Column { name: name.into(), kind, nullable: false };
         let columns = kinds.into_iter().zip(["id", "name", "at"]).map(column).collect();
         let source = TableSchema::new(TableName::new("d", "t"), columns, vec![0]);

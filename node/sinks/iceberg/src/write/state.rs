@@ -36,7 +36,7 @@ pub struct ShardState {
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct TableState {
-    #[serde(skip_serializing_if = "Lineage::is_empty")]
+    #[serde(skip_serializing_if = "ColumnLineage::is_empty")]
     pub lineage: ColumnLineage,
     /// A copy that replaces the table's rows began at this sequence.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -152,8 +152,10 @@ impl NodeState {
 
     fn update_pipelines(&self) {
         for (name, child) in &self.pipelines {
-            let is_unchanged = child.assignment.borrow().is_part_of(&self.assignments, name);
-            if !is_unchanged {
+            let known = child.assignment.borrow().clone();
+            // The worker forgets a release whenever the task leaves its assignments, however briefly.
+            let may_release = known.tasks.values().any(|task| task.stop);
+            if may_release || !known.is_part_of(&self.assignments, name) {
                 child.assignment.send_replace(Arc::new(PipelineAssignment::of(&self.assignments, name)));
                 // A supervisor that cannot be told has ended, and its successor begins with the latest assignment.
                 let _ = child.supervisor.cast(PipelineMessage::Reconcile);

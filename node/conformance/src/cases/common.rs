@@ -92,6 +92,6 @@ pub fn a_truncate_empties_the_table_or_diverges_it<Source: SourceFixture, Sink: 
 pub fn check_passes<Source: SourceFixture, Sink: SinkFixture>() {
     let harness = Harness::<Source, Sink>::create();
     let findings = new_runtime().block_on(check(&harness.pipeline(), Scope::Whole));
-    assert!(!findings.is_empty(), "check has found nothing to say");
+    assert!(findings.len() >= 3, "the file, the source and the sink must each have a finding: {findings:#?}");
     assert!(findings.iter().all(|finding| finding.verdict != Verdict::Fail), "check fails: {findings:#?}");
 }

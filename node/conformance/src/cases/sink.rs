@@ -65,7 +65,10 @@ pub fn a_backlog_passes_within_the_memory_budget<Sink: SinkFixture>() {
     harness.memory = SMALL_MEMORY;
     harness.start_streaming();
     let copied = harness.workload.last_version();
+    let rows_after = harness.stats().rows_out + BACKLOG_ROWS as u64;
     harness.write(|workload| workload.large_inserts(BACKLOG_ROWS));
+    // Each look at the task samples its memory, and a slow read of the sink would leave a gap among the samples.
+    harness.wait_for("the backlog is acknowledged", |harness| harness.stats().rows_out >= rows_after);
     harness.expect_delivery_after(copied);
     let peak = harness.peak_memory();
     assert!(peak <= SMALL_MEMORY, "the task has held {peak} bytes, of a budget of {SMALL_MEMORY}");

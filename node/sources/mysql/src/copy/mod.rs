@@ -20,13 +20,13 @@ use tailrace_change::{Result, TableSchema};
 pub use visible::require_process;
 
 use crate::decode::CharsetRegistry;
-use crate::schema::present_filter;
+use crate::schema::current_table_filter;
 use crate::server::{Server, list_tables};
 
 /// Returns the captured tables as the server describes them now. One that cannot be copied has a refusal and no columns.
 pub async fn describe(mut server: Server) -> Result<Vec<Arc<TableSchema>>> {
     let charsets = CharsetRegistry::of(&mut server).await?;
-    let table_filter = present_filter(&mut server.session, &server.info.settings).await?;
+    let table_filter = current_table_filter(&mut server.session, &server.info.settings).await?;
     let mut tables = Vec::new();
     for (name, _) in list_tables(&mut server.session, &table_filter).await? {
         match Definition::read(&mut server.session, &charsets, &name).await {

@@ -151,3 +151,20 @@ impl RowIndex for CopyLog<'_> {
         self.0.cascades.give_up(table);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::executed_set::BinlogPosition;
+
+    #[test]
+    fn offsets_order_positions_as_the_binlog_does() {
+        let positions = [("", 0), ("log.999999", 4), ("log.999999", u64::MAX), ("log.1000000", 4)]
+            .map(|(file, offset)| BinlogPosition { file: file.into(), offset });
+        for ours in &positions {
+            for theirs in &positions {
+                assert_eq!(LogOffset::from(ours) >= LogOffset::from(theirs), ours.has_reached(theirs));
+            }
+        }
+    }
+}

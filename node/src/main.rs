@@ -1,5 +1,5 @@
-//! The `tailrace` binary holds the command line and the [registry](wiring). An edit of any source or sink rebuilds it, so
-//! the rest is in `tailrace-runtime`.
+//! The `tailrace` binary holds the command line and the [registry](wiring). An edit of any source or sink rebuilds it,
+//! so the rest is in `tailrace-runtime`.
 
 mod commands;
 mod display;

@@ -48,7 +48,8 @@ pub struct SettingChecksums {
 pub struct Numbering {
     /// The base is added to each rank.
     base: u64,
-    /// The task last left its log at this time, in microseconds since 1970. Another log may reuse the ids of transactions.
+    /// The task last left its log at this time, in microseconds since 1970. Another log may reuse the ids of
+    /// transactions.
     jumped_at: i64,
 }
 

@@ -97,7 +97,8 @@ struct State {
 pub struct Progress(Mutex<State>);
 
 impl Progress {
-    /// Has each completed [`Ack`] [acknowledge](Source::acknowledge) its position. Only a task's owner may ask for this.
+    /// Has each completed [`Ack`] [acknowledge](Source::acknowledge) its position. Only a task's owner may ask for
+    /// this.
     pub fn acknowledge_to(&self, source: &Arc<dyn Source>) {
         self.0.lock().source = Some(Arc::downgrade(source));
     }

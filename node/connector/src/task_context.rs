@@ -76,7 +76,8 @@ impl TaskContext {
     }
 }
 
-/// Capture sends its batches to apply through this. Sending waits for the limits and for memory, which is what slows the reader.
+/// Capture sends its batches to apply through this. Sending waits for the limits and for memory, which is what slows
+/// the reader.
 pub struct BatchSender {
     pub task: Arc<TaskContext>,
     pub scans: Arc<Scans>,

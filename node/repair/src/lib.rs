@@ -1,16 +1,16 @@
 //! Keeps each table in a sink equal to its source, or says that it is not. It knows no source and no sink.
 //!
-//! A [`Stage`] stands between a task's capture and its writer. It turns the source's events into table states, which are
-//! stored with the checkpoint, and runs a [`job`] for each table that needs a repair. A job reads the source by scans,
-//! reads the sink with other shards in a [`shared_read`], [`compare`]s them on disk, and sends the differences as far as
-//! the [`policy`] allows.
+//! A [`Stage`] stands between a task's capture and its writer. It turns the source's events into table states, which
+//! are stored with the checkpoint, and runs a [`job`] for each table that needs a repair. A job reads the source by
+//! scans, reads the sink with other shards in a [`shared_read`], [`compare`]s them on disk, and sends the differences
+//! as far as the [`policy`] allows.
 //!
-//! A repair is correct beside a running stream for this reason. From one point in the stream on, the stage records every
-//! key that the log touches. The sink is read only once it holds all up to that point, and the source is read later
-//! too. A key that is still untouched has therefore had one value on each side all along, so a difference in it is
-//! real. The stage checks that the key is untouched at the moment that it sends the correction, and a touched key has
-//! been sent whole by the log. A partial change does not send its row whole, so a job that has passed over a difference
-//! in such a key compares again.
+//! A repair is correct beside a running stream for this reason. From one point in the stream on, the stage records
+//! every key that the log touches. The sink is read only once it holds all up to that point, and the source is read
+//! later too. A key that is still untouched has therefore had one value on each side all along, so a difference in it
+//! is real. The stage checks that the key is untouched at the moment that it sends the correction, and a touched key
+//! has been sent whole by the log. A partial change does not send its row whole, so a job that has passed over a
+//! difference in such a key compares again.
 
 mod compare;
 mod digest;

@@ -54,7 +54,8 @@ pub fn end_with_stdout() {
     ENDS_WITH_STDOUT.store(true, Relaxed);
 }
 
-/// The log reaches stderr through this. It drops what it cannot write, since the subscriber would panic in reporting that.
+/// The log reaches stderr through this. It drops what it cannot write, since the subscriber would panic in reporting
+/// that.
 pub struct Stderr;
 
 impl Write for Stderr {

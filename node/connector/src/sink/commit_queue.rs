@@ -51,8 +51,8 @@ pub trait CommitQueue: Send + Sync {
 
     async fn checkpoint(&self, shard: &str) -> Result<Option<String>>;
 
-    /// Stores the checkpoints and the plan together, if every token is current and every `from` is what is stored. Returns a
-    /// number that is at least the plan's.
+    /// Stores the checkpoints and the plan together, if every token is current and every `from` is what is stored.
+    /// Returns a number that is at least the plan's.
     async fn submit(&self, advances: Vec<CheckpointAdvance>, plan: Option<String>) -> Result<u64>;
 
     async fn pending(&self, with_plans: bool) -> Result<PendingPlans>;

@@ -1,7 +1,7 @@
 //! Decides who may write a pipeline where a `run` and a cluster, or two clusters, have one of the same name and sink.
 //!
-//! The newcomer takes it over, and the one that it displaces is refused until an operator restarts it. Each sink keeps the
-//! [`PipelineOwner`] where all of them can see it.
+//! The newcomer takes it over, and the one that it displaces is refused until an operator restarts it. Each sink keeps
+//! the [`PipelineOwner`] where all of them can see it.
 
 use std::collections::HashMap;
 

@@ -49,7 +49,8 @@ impl StageSetup {
     }
 }
 
-/// A stage lasts for one attempt of a task. Its repairs end with it, and the next attempt begins them again from the stored states.
+/// A stage lasts for one attempt of a task. Its repairs end with it, and the next attempt begins them again from the
+/// stored states.
 pub struct Stage {
     setup: Arc<StageSetup>,
     writer: Box<dyn SinkWriter>,

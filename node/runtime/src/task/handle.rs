@@ -22,7 +22,8 @@ pub struct TaskHandle {
 }
 
 impl TaskHandle {
-    /// Starts a task that has no pipeline's supervisor above it. `stored_format` is the one that the cluster has in use.
+    /// Starts a task that has no pipeline's supervisor above it. `stored_format` is the one that the cluster has in
+    /// use.
     pub async fn start(
         pipeline: &SharedPipeline,
         shard: &str,

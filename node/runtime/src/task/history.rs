@@ -1,8 +1,8 @@
 //! A task has a history outside its checkpoint: where it has written, and which requests it has yet to use.
 //!
 //! The history starts as the cluster's record, and follows the `Ack`s that the sink completes. The cluster is told only
-//! of what is durable, so a request is never dropped unused. Until the cluster has heard, the checkpoint says that it is
-//! used.
+//! of what is durable, so a request is never dropped unused. Until the cluster has heard, the checkpoint says that it
+//! is used.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -102,8 +102,8 @@ impl TaskHistory {
         self.state.lock().may_leave_log = true;
     }
 
-    /// The log cannot be read. Returns whether the next attempt goes on without it. A copy sends its first rows once the
-    /// log has been read to its end, so a later gap is not the one that the operator knew of.
+    /// The log cannot be read. Returns whether the next attempt goes on without it. A copy sends its first rows once
+    /// the log has been read to its end, so a later gap is not the one that the operator knew of.
     pub(super) fn leave_log(&self, stats: &TaskStats) -> bool {
         let mut state = self.state.lock();
         state.follow(stats.completed_acks);

@@ -18,7 +18,7 @@ impl From<u64> for LogOffset {
     }
 }
 
-/// A source's open log, with the position that it has reached.
+/// A source implements this for its open log, which owns the position that it has reached.
 ///
 /// Implement the futures as plain `async fn`s. They are not boxed, since one runs for each transaction.
 pub trait ChangeLog: RowIndex + Send + Sync {

@@ -7,7 +7,7 @@ use tailrace_change::{Batch, Error, ErrorKind, Result, TableName, TableSchema};
 
 use crate::{Key, KeyRange, LogOffset};
 
-/// A table as the source describes it now.
+/// The source describes a table like this, as it is now.
 pub struct Table<D> {
     /// Copied rows have this schema. A value must be the same as it would be in the log.
     pub schema: Arc<TableSchema>,
@@ -31,7 +31,7 @@ pub struct Chunk {
     pub next: Option<Key>,
 }
 
-/// The queries of a source whose [log](crate::ChangeLog) is `L`.
+/// A reader runs the queries of a source whose [log](crate::ChangeLog) is `L`.
 ///
 /// The log waits while a query runs, so none should wait long for a lock. A fatal error in a table's query refuses
 /// that table. After any other, the table is tried again on new connections.
@@ -136,7 +136,7 @@ pub trait TableReader<L: Send + Sync>: Send + Sync {
     }
 }
 
-/// The rows of one query, which are taken a batch at a time.
+/// A stream gives the rows of one query, a batch at a time.
 #[async_trait]
 pub trait RowStream: Send {
     /// Returns a batch like a chunk's, and whether more rows may follow.

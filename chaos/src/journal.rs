@@ -32,7 +32,7 @@ pub struct Sample {
     pub pipelines: Vec<(usize, Duration)>,
 }
 
-/// Excuses its subject's moves from when it is made until a while after it is dropped.
+/// This type excuses its subject's moves from when it is made until a while after it is dropped.
 pub struct Excuse<'a> {
     journal: &'a Journal,
     subject: Subject,

@@ -42,14 +42,14 @@ impl OrdinaryLife {
         self.pipelines().iter().for_each(|pipeline| stage.insist(&["apply", &pipeline.file()]));
     }
 
-    /// Says what the events were.
+    /// This method says what the events were.
     pub fn play(&self, primaries: &[&MySql], count: usize) -> Vec<&'static str> {
         *self.events.lock() += count;
         let mut life = self.life.lock();
         (0..count).map(|_| life.play(primaries)).collect()
     }
 
-    /// Finishes the migrations, and waits for the repairs that are still under way.
+    /// This method finishes the migrations, and waits for the repairs that are still under way.
     pub fn differences_once_settled(&self, stage: &Stage) -> Vec<String> {
         let brokers = stage.brokers.lock();
         let replicas = [Replica::Topics(&brokers[0]), Replica::Mirror(&self.lake)];

@@ -1,4 +1,5 @@
-//! Injects faults into a real cluster under an accountable load, heals them, and judges what was delivered.
+//! This program injects faults into a real cluster under an accountable load, heals them, and judges what was
+//! delivered.
 
 mod faults;
 mod journal;

@@ -53,7 +53,7 @@ pub struct Network {
     rules: watch::Sender<Vec<Arc<Rule>>>,
 }
 
-/// Lifts its rule when dropped.
+/// This type lifts its rule when dropped.
 pub struct Imposed {
     network: Network,
     rule: Arc<Rule>,
@@ -64,7 +64,7 @@ pub fn gateway(node: usize) -> Ipv4Addr {
 }
 
 impl Network {
-    /// Lets a node reach the server at a port of 127.0.0.1.
+    /// This method lets a node reach the server at a port of 127.0.0.1.
     pub fn connect(&self, node: usize, server: Party, port: u16) {
         let network = self.clone();
         block_on(async move {
@@ -124,7 +124,7 @@ impl Drop for Imposed {
 struct Flow {
     network: Network,
     route: (Party, Party),
-    /// Closes the node's end.
+    /// The relay closes the node's end.
     is_cut: watch::Sender<bool>,
 }
 

@@ -28,7 +28,7 @@ const STYLE: &str = "body{font:15px system-ui,sans-serif;margin:2em;color:#222} 
     .passed{color:#00734f} .failed{color:#b3261e} pre{white-space:pre-wrap} .timeline{overflow-x:auto}
     svg{display:block;font-size:11px} td,th{padding:.1em .8em;text-align:left} b{margin-left:1em}";
 
-/// Writes the page and the nodes' logs, and gives the page's path.
+/// This function writes the page and the nodes' logs, and gives the page's path.
 pub fn write(folder: &Path, command: &str, stage: &Stage, verdict: &Verdict) -> io::Result<PathBuf> {
     save(folder, &verdict.logs, page(command, stage, verdict))
 }

@@ -24,7 +24,7 @@ impl Shard {
         (0..2).find(|host| ZONES[(self.index + host) % 3] == zone)
     }
 
-    /// Kills a host. If it is the primary, the replica takes over after `meanwhile`, having lost nothing.
+    /// This method kills a host. If it is the primary, the replica takes over after `meanwhile`, having lost nothing.
     pub fn lose(&mut self, host: usize, load: &Load, meanwhile: impl FnOnce()) {
         if host != self.primary {
             return self.hosts[host].kill();

@@ -68,7 +68,7 @@ pub struct Topology {
 }
 
 impl Stage {
-    /// Returns once each task delivers.
+    /// This function returns once each task delivers.
     pub fn start(seed: u64, without: Option<&str>, has_life: bool, pace: Pace) -> Self {
         let (brokers, shards) = thread::scope(|scope| {
             let shards: Vec<_> = (0..SHARDS.len()).map(|index| scope.spawn(move || Shard::start(index))).collect();
@@ -134,7 +134,7 @@ impl Stage {
         Tailrace::command(&[arguments, &["--cluster", &self.addresses.join(",")]].concat())
     }
 
-    /// Repeats a command until the cluster takes it.
+    /// This method repeats a command until the cluster takes it.
     pub fn insist(&self, arguments: &[&str]) {
         wait::eventually_within(PATIENCE, &format!("`tailrace {}` succeeds", arguments.join(" ")), || {
             let outcome = self.admin(arguments);

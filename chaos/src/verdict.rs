@@ -1,4 +1,4 @@
-//! Requires full recovery once the faults have healed, and gathers all that the checkers found.
+//! This module requires full recovery once the faults have healed, and gathers all that the checkers found.
 
 use std::collections::BTreeMap;
 use std::fmt;

@@ -22,7 +22,7 @@ use crate::{
 const DAY: Duration = Duration::from_secs(24 * 3600);
 const AUTHORITY_DAYS: u32 = 20 * 365;
 
-/// Makes everything, in a folder that holds no authority yet. Returns the files written.
+/// This function makes everything, in a folder that holds no authority yet. Returns the files written.
 ///
 /// `hosts` are further names and IP addresses for the nodes' certificate, for clients that check them.
 pub fn create(folder: &Path, hosts: &[String], days: u32) -> Result<Vec<PathBuf>> {
@@ -45,7 +45,7 @@ pub fn create(folder: &Path, hosts: &[String], days: u32) -> Result<Vec<PathBuf>
     write_all(folder, files)
 }
 
-/// Replaces the roles' certificates by new ones from the folder's authority. The old ones stay valid.
+/// This function replaces the roles' certificates by new ones from the folder's authority. The old ones stay valid.
 pub fn renew(folder: &Path, hosts: &[String], days: u32) -> Result<Vec<PathBuf>> {
     let text = |name| anyhow::Ok(String::from_utf8(read(&folder.join(name))?)?);
     let key = KeyPair::from_pem(&text("ca.key")?).context("ca.key holds no usable key")?;

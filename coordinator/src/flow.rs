@@ -47,7 +47,7 @@ impl History {
         while self.0.pop_front_if(|first| first.start + KEPT_SECONDS < start).is_some() {}
     }
 
-    /// Returns the samples, oldest first. A step in which no leader was heard has none.
+    /// This method returns the samples, oldest first. A step in which no leader was heard has none.
     pub fn samples(&self, now: Duration) -> Vec<Sample> {
         let sample = |Step { start, sum, readings }: &Step| Sample {
             seconds_ago: step_start(now).saturating_sub(*start),

@@ -29,7 +29,7 @@ pub(crate) fn ensure_users_are_known() -> anyhow::Result<()> {
     })
 }
 
-/// Returns whether `HOST` or `HOST:PORT` is this machine, whatever DNS says.
+/// This function returns whether `HOST` or `HOST:PORT` is this machine, whatever DNS says.
 pub fn is_loopback(address: &str) -> bool {
     let Ok(authority) = address.parse::<tonic::codegen::http::uri::Authority>() else { return false };
     let host = authority.host().trim_matches(['[', ']']);
@@ -66,7 +66,7 @@ fn is_trusted(own: u32, other: u32) -> bool {
     other == own || other == ROOT
 }
 
-/// Returns the owners of this end and of the other.
+/// This function returns the owners of this end and of the other.
 async fn users(stream: &TcpStream) -> io::Result<(u32, Option<u32>)> {
     let own = File::from(stream.as_fd().try_clone_to_owned()?).metadata()?.uid();
     let (here, there) = (canonical(stream.local_addr()?), canonical(stream.peer_addr()?));

@@ -59,13 +59,13 @@ pub struct Member {
 }
 
 impl Member {
-    /// Returns once the port is served, which may be long before the node has joined or holds a lease. The parser and
-    /// `routes` run on the caller's runtime.
+    /// This function returns once the port is served, which may be long before the node has joined or holds a lease.
+    /// The parser and `routes` run on the caller's runtime.
     pub async fn start(config: MemberConfig, parser: Arc<dyn PipelineParser>, routes: axum::Router) -> Result<Self> {
         Self::start_as(Version::current(), config, parser, routes).await
     }
 
-    /// Poses as another release, to rehearse an upgrade.
+    /// This function poses as another release, to rehearse an upgrade.
     pub async fn start_as(
         version: Version,
         config: MemberConfig,
@@ -87,7 +87,7 @@ impl Member {
         self.address
     }
 
-    /// Returns the id as `tailrace nodes` shows it.
+    /// This method returns the id as `tailrace nodes` shows it.
     pub fn id(&self) -> String {
         node_name(self.control_plane.watcher.context.peers.node())
     }
@@ -104,8 +104,8 @@ impl Member {
         self.control_plane.store.log_written()
     }
 
-    /// Makes this the only pipeline of a cluster of one, unpaused and with its failed tasks restarted. Once it returns,
-    /// every assignment is either for this definition or marked to stop.
+    /// This method makes this the only pipeline of a cluster of one, unpaused and with its failed tasks restarted. Once
+    /// it returns, every assignment is either for this definition or marked to stop.
     pub async fn apply_only(&self, definition: &str) -> Result<()> {
         let (watcher, text) = (self.control_plane.watcher.clone(), definition.to_owned());
         let mut assignments = self.control_plane.worker.assignments();
@@ -124,7 +124,8 @@ impl Member {
         current.map(drop).context("the pipeline is stored, but this node did not get its tasks")
     }
 
-    /// Asks each of a pipeline's tasks in a cluster of one to copy its tables again, and returns when the node knows.
+    /// This method asks each of a pipeline's tasks in a cluster of one to copy its tables again, and returns when the
+    /// node knows.
     pub async fn copy_again(&self, pipeline: &str) -> Result<()> {
         let mut assignments = self.control_plane.worker.assignments();
         let has_tasks = |assignments: &Arc<Assignments>| {
@@ -145,24 +146,24 @@ impl Member {
         Ok(())
     }
 
-    /// Returns when this node's tasks have been released to others, or at once if none can take them. The data
-    /// plane must go on releasing tasks meanwhile.
+    /// This method returns when this node's tasks have been released to others, or at once if none can take them. The
+    /// data plane must go on releasing tasks meanwhile.
     pub async fn hand_over(&self) {
         self.control_plane.hand_over().await;
     }
 
-    /// Resolves if the node cannot go on: its storage failed, a job panicked, or it was removed or refused.
+    /// This method resolves if the node cannot go on: its storage failed, a job panicked, or it was removed or refused.
     pub async fn failed(&self) -> anyhow::Error {
         self.control_plane.supervisor.node_failure().await
     }
 
-    /// Ends the session, so that nobody waits out its lease. The node's tasks must have stopped.
+    /// This method ends the session, so that nobody waits out its lease. The node's tasks must have stopped.
     pub async fn shutdown(self) {
         self.control_plane.end_session().await;
         self.abort().await;
     }
 
-    /// Stops without telling any other node. Returns when the port and the data folder are free.
+    /// This method stops without telling any other node. Returns when the port and the data folder are free.
     pub async fn abort(self) {
         let Self { control_plane, threads, .. } = self;
         threads.stop().await;
@@ -170,7 +171,7 @@ impl Member {
     }
 }
 
-/// Returns the address and the zone too, which the data folder may have supplied.
+/// This function returns the address and the zone too, which the data folder may have supplied.
 async fn start(
     version: Version,
     config: MemberConfig,
@@ -242,7 +243,7 @@ fn advertised(advertise: Option<String>, listen: &str, bound: SocketAddr, joins:
     Ok(format!("{}:{}", listen.rsplit_once(':').map_or(listen, |(host, _)| host), bound.port()))
 }
 
-/// Returns the address at which a node reaches its own port.
+/// This function returns the address at which a node reaches its own port.
 fn local(bound: SocketAddr) -> SocketAddr {
     match bound.ip() {
         IpAddr::V4(Ipv4Addr::UNSPECIFIED) => (Ipv4Addr::LOCALHOST, bound.port()).into(),

@@ -17,7 +17,7 @@ pub const MAX_DEFINITION_BYTES: usize = 4 << 20;
 /// A node's id is drawn at random for each new data folder.
 pub type NodeId = u64;
 
-/// Returns a node's id as people and scripts see it.
+/// This function returns a node's id as people and scripts see it.
 pub fn node_name(node: NodeId) -> String {
     format!("{node:012x}")
 }
@@ -81,24 +81,26 @@ pub struct ParsedPipeline {
 #[async_trait]
 pub trait PipelineParser: Send + Sync + 'static {
     fn parse(&self, definition: &str) -> Result<ParsedPipeline, String>;
-    /// Refuses a definition that is sound by itself, but may not follow the earlier one.
+    /// This method refuses a definition that is sound by itself, but may not follow the earlier one.
     fn check_edit(&self, _definition: &str, _earlier: &str) -> Result<(), String> {
         Ok(())
     }
-    /// Returns the faults of the file that only its source can show, and for which it should not be applied. A source
-    /// that does not answer soon gives none.
+    /// This method returns the faults of the file that only its source can show, and for which it should not be
+    /// applied. A source that does not answer soon gives none.
     async fn refusals(&self, _definition: &str) -> Result<Vec<Finding>, String> {
         Ok(Vec::new())
     }
-    /// Tries the source and the sink, within a time limit. Of many shards it tries some, and `first_shards` first.
+    /// This method tries the source and the sink, within a time limit. Of many shards it tries some, and `first_shards`
+    /// first.
     async fn check(&self, _definition: &str, _first_shards: &[String]) -> Result<Vec<Finding>, String> {
         Ok(Vec::new())
     }
-    /// Reads the pipeline's topology. The leader polls it.
+    /// This method reads the pipeline's topology. The leader polls it.
     async fn shards(&self, definition: &str) -> Result<Shards, String>;
-    /// Checks what a user typed for a reset, and gives the form that the task will get.
+    /// This method checks what a user typed for a reset, and gives the form that the task will get.
     fn parse_position(&self, definition: &str, text: &str) -> Result<String, String>;
-    /// Says in sentences what a reset to `text` would skip or send again. `current` is the task's last known position.
+    /// This method says in sentences what a reset to `text` would skip or send again. `current` is the task's last
+    /// known position.
     async fn preview_reset(
         &self,
         _definition: &str,
@@ -108,14 +110,14 @@ pub trait PipelineParser: Send + Sync + 'static {
     ) -> Result<Vec<String>, String> {
         Ok(Vec::new())
     }
-    /// Frees what the source keeps for a shard whose task has stopped and is deleted for good. The leader may call it
-    /// more than once for a task, and drops the call if it takes more than ten seconds. A deletion waits for three
-    /// seconds at most.
+    /// This method frees what the source keeps for a shard whose task has stopped and is deleted for good. The leader
+    /// may call it more than once for a task, and drops the call if it takes more than ten seconds. A deletion waits
+    /// for three seconds at most.
     async fn retire(&self, _definition: &str, _shard: (&str, &Shard)) -> Result<(), String> {
         Ok(())
     }
-    /// Compares these shards with the sink, saying on `progress` what it is doing. `all_shards` names every shard
-    /// of the pipeline, chosen or not.
+    /// This method compares these shards with the sink, saying on `progress` what it is doing. `all_shards` names every
+    /// shard of the pipeline, chosen or not.
     async fn verify(
         &self,
         definition: &str,

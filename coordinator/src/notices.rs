@@ -10,12 +10,12 @@ const TABLES_IN_MESSAGE: usize = 3000;
 /// Each task gets this many entries however full the message is, and the cluster's state keeps as many.
 pub(crate) const TABLES_KEPT: usize = 5;
 
-/// Returns how many tables each task of a message may list, if `tasks` of them have any.
+/// This function returns how many tables each task of a message may list, if `tasks` of them have any.
 pub(crate) fn share(tasks: usize) -> usize {
     (TABLES_IN_MESSAGE / tasks.max(1)).max(TABLES_KEPT)
 }
 
-/// Returns the first `limit` tables and the `wanted` one, with the counts of all.
+/// This function returns the first `limit` tables and the `wanted` one, with the counts of all.
 pub(crate) fn cut(notices: &Notices, limit: usize, wanted: Option<&str>) -> Notices {
     let (first, rest) = notices.tables.split_at(limit.min(notices.tables.len()));
     let wanted = wanted.and_then(|wanted| rest.iter().find(|table| table.table == wanted));
@@ -26,7 +26,8 @@ pub(crate) fn cut(notices: &Notices, limit: usize, wanted: Option<&str>) -> Noti
     }
 }
 
-/// Returns what is stored of a running task. Copies and repairs pass by themselves, so they cause no write to the log.
+/// This function returns what is stored of a running task. Copies and repairs pass by themselves, so they cause no
+/// write to the log.
 pub(crate) fn persistent(notices: &Notices) -> Notices {
     let mut kept = cut(notices, TABLES_KEPT, None);
     kept.tables.retain(TableState::is_persistent);
@@ -34,7 +35,7 @@ pub(crate) fn persistent(notices: &Notices) -> Notices {
     kept
 }
 
-/// Returns whether every diverged or dropped table is in the list.
+/// This function returns whether every diverged or dropped table is in the list.
 pub(crate) fn lists_all_persistent(notices: &Notices) -> bool {
     let counted: u64 = [DIVERGED, DROPPED].iter().filter_map(|state| notices.table_counts.get(*state)).sum();
     notices.tables.iter().filter(|table| table.is_persistent()).count() as u64 == counted
@@ -49,7 +50,7 @@ pub(crate) fn is_accept_of(id: &str, table: &TableState) -> bool {
     id.ends_with(&accept_id("", table))
 }
 
-/// Returns a time in RFC 3339 form, without its fraction.
+/// This function returns a time in RFC 3339 form, without its fraction.
 pub fn to_the_second(time: &str) -> String {
     time.split_once('.').map_or(time.to_owned(), |(whole, _)| format!("{whole}Z"))
 }
@@ -99,7 +100,7 @@ impl Groups {
         self.tables.values()
     }
 
-    /// Returns one line for each warning. Those of the most tasks come first.
+    /// This method returns one line for each warning. Those of the most tasks come first.
     pub fn warnings(&self) -> Vec<String> {
         let mut groups = Vec::from_iter(&self.warnings);
         groups.sort_by_key(|(_, (_, _, tasks))| Reverse(*tasks));

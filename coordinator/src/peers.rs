@@ -36,7 +36,7 @@ fn not_joined(node: &str) -> Status {
     status
 }
 
-/// Returns whether the node that gave this answer belongs to no cluster.
+/// This function returns whether the node that gave this answer belongs to no cluster.
 pub(crate) fn is_not_joined(status: &Status) -> bool {
     status.metadata().contains_key(NOT_JOINED_KEY) || status.message().ends_with(NOT_JOINED_TEXT)
 }
@@ -117,7 +117,7 @@ impl Peers {
         Caller { protocol: PROTOCOL, cluster, node: self.node, address: self.advertised.clone() }
     }
 
-    /// Refuses a caller from another cluster, and records the address of one from this.
+    /// This method refuses a caller from another cluster, and records the address of one from this.
     pub fn admit(&self, caller: Option<&Caller>) -> Result<NodeId, Status> {
         let caller = caller.ok_or_else(|| Status::invalid_argument("the request does not name its caller"))?;
         let (me, them) = (node_name(self.node), node_name(caller.node));
@@ -169,7 +169,7 @@ impl Peers {
         }
     }
 
-    /// Takes the leader's list, which is the best there is, since every node calls it.
+    /// This method takes the leader's list, which is the best there is, since every node calls it.
     pub fn adopt_addresses(&self, Addresses { nodes: mut addresses, voters }: Addresses, leader: NodeId) {
         if leader != self.node {
             self.record_voters(voters);
@@ -252,7 +252,7 @@ impl Peers {
         self.channel_to(&self.route_to(node).ok_or_else(unknown)?)
     }
 
-    /// Makes the next call use a new connection, since this one may be a black hole.
+    /// This method makes the next call use a new connection, since this one may be a black hole.
     pub fn disconnect(&self, node: NodeId) {
         if let Some(address) = self.route_to(node) {
             self.channels.lock().remove(&address);
@@ -271,8 +271,8 @@ impl Peers {
         Ok(channels.entry(address.to_owned()).or_insert((self.dial)(address)?).clone())
     }
 
-    /// Calls the leader until `call` succeeds or fails for good, or `time_limit` has run out. A call to a leader that
-    /// has been replaced is dropped, since a frozen one would never answer it.
+    /// This method calls the leader until `call` succeeds or fails for good, or `time_limit` has run out. A call to a
+    /// leader that has been replaced is dropped, since a frozen one would never answer it.
     pub async fn call_leader<T, F>(&self, time_limit: Duration, call: impl Fn(NodeId) -> F) -> Result<T, Status>
     where
         F: Future<Output = Result<T, Status>>,

@@ -25,7 +25,7 @@ pub struct Recovered {
     pub last_epoch: u64,
 }
 
-/// Turns a stopped node's data folder into a new cluster.
+/// This function turns a stopped node's data folder into a new cluster.
 pub fn recover(data_dir: &Path, dry_run: bool) -> Result<Recovered> {
     let folder = data_dir.display();
     ensure!(Store::exists_in(data_dir), "{folder} is not the data folder of a node; give the --data-dir of a survivor");
@@ -38,7 +38,7 @@ pub fn recover(data_dir: &Path, dry_run: bool) -> Result<Recovered> {
     if dry_run { Ok(describe(&state)) } else { found(&store, state) }
 }
 
-/// Makes a new cluster from a backup, in a folder that no node has used.
+/// This function makes a new cluster from a backup, in a folder that no node has used.
 pub fn restore(data_dir: &Path, backup: &[u8]) -> Result<Recovered> {
     let state = decode_state(backup, FORMAT).context("cannot read the backup")?;
     let store = Store::open(data_dir, FORMAT)?;

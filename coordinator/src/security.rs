@@ -67,7 +67,7 @@ impl Token {
         Self::new(&String::from_utf8_lossy(&read(path)?)).with_context(|| format!("cannot use {}", path.display()))
     }
 
-    /// Returns the value of the `authorization` header.
+    /// This method returns the value of the `authorization` header.
     pub fn bearer(&self) -> String {
         format!("Bearer {}", self.0)
     }
@@ -112,7 +112,7 @@ impl Role {
 }
 
 impl Security {
-    /// Returns whether nodes and operators are known by their users on this machine.
+    /// This method returns whether nodes and operators are known by their users on this machine.
     pub(crate) fn authenticates_by_user(&self) -> bool {
         self.tls.is_none() && !self.insecure
     }
@@ -141,8 +141,8 @@ impl Security {
         Ok(())
     }
 
-    /// Returns the greatest of the roles of the caller's user, of its certificate, which TLS has verified, and of its
-    /// token.
+    /// This method returns the greatest of the roles of the caller's user, of its certificate, which TLS has verified,
+    /// and of its token.
     pub(crate) fn authenticate<T>(&self, request: &Request<T>) -> Result<Role, Status> {
         let is_trusted = (self.tls.is_none() && self.insecure)
             || request.extensions().get::<LocalCaller>().is_some_and(|caller| caller.is_trusted);
@@ -190,7 +190,7 @@ impl ClientTls {
     }
 }
 
-/// Returns a node's `HOST:PORT` as a gRPC endpoint that notices a dead or frozen peer.
+/// This function returns a node's `HOST:PORT` as a gRPC endpoint that notices a dead or frozen peer.
 pub fn endpoint(address: &str, tls: Option<&ClientTls>) -> Result<Endpoint> {
     let malformed = || format!("{address:?} is not an address of the form HOST:PORT");
     let scheme = if tls.is_some() { "https" } else { "http" };

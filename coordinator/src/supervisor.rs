@@ -53,8 +53,8 @@ enum OnPanic {
 }
 
 impl Job {
-    /// Returns the job's restart policy. Under either policy `status` shows the panic. A job that finishes or is
-    /// stopped does not start again, and a job that fails ends the node.
+    /// This method returns the job's restart policy. Under either policy `status` shows the panic. A job that finishes
+    /// or is stopped does not start again, and a job that fails ends the node.
     fn on_panic(self) -> OnPanic {
         match self {
             Self::Metrics
@@ -109,7 +109,7 @@ pub(crate) struct Supervisor {
 }
 
 impl Supervisor {
-    /// Starts the root of a tree, which ends with the current runtime.
+    /// This function starts the root of a tree, which ends with the current runtime.
     pub async fn start_root() -> Result<Self, SpawnErr> {
         let failure = watch::Sender::default();
         let (actor, _) = Actor::spawn(None, SupervisorActor { failure: failure.clone() }, ()).await?;
@@ -122,17 +122,17 @@ impl Supervisor {
         Ok(Self { actor, failure: self.failure.clone() })
     }
 
-    /// Starts a job that can run only once, so its policy must be to end the node.
+    /// This method starts a job that can run only once, so its policy must be to end the node.
     pub fn start(&self, job: Job, work: impl Future<Output = ()> + Send + 'static) -> JobHandle {
         self.start_once(job, work.map(Ok).boxed())
     }
 
-    /// Starts a job as [`Self::start`] does. The node fails when the job returns.
+    /// This method starts a job as [`Self::start`] does. The node fails when the job returns.
     pub fn start_fallible(&self, job: Job, work: impl Future<Output = NodeFailure> + Send + 'static) -> JobHandle {
         self.start_once(job, work.map(Err).boxed())
     }
 
-    /// Starts a job that can run again. The supervisor calls `make_work` for each run.
+    /// This method starts a job that can run again. The supervisor calls `make_work` for each run.
     pub fn start_restartable<F>(&self, job: Job, mut make_work: impl FnMut() -> F + Send + 'static) -> JobHandle
     where
         F: Future<Output = ()> + Send + 'static,
@@ -160,7 +160,7 @@ impl Supervisor {
         handle
     }
 
-    /// Ends the supervisor and its jobs.
+    /// This method ends the supervisor and its jobs.
     pub fn kill(&self) {
         // The actor would kill its children only at its next turn, and they could run until then.
         for child in self.actor.get_children() {
@@ -173,7 +173,7 @@ impl Supervisor {
         self.failure.borrow().is_some()
     }
 
-    /// Waits for the first failure of any job in the tree.
+    /// This method waits for the first failure of any job in the tree.
     pub async fn node_failure(&self) -> anyhow::Error {
         let mut failure = self.failure.subscribe();
         let cause = failure.wait_for(Option::is_some).await.ok().and_then(|cause| cause.clone());
@@ -197,7 +197,7 @@ impl JobHandle {
         self.stop.drop_guard()
     }
 
-    /// Waits until the job has ended, and its supervisor has recorded any failure.
+    /// This method waits until the job has ended, and its supervisor has recorded any failure.
     pub async fn ended(&self) {
         self.ended.cancelled().await;
     }
@@ -261,7 +261,8 @@ impl Actor for SupervisorActor {
     }
 }
 
-/// Starts the child's next run. The pause is part of the run, so that the supervisor's end cancels it too.
+/// This function starts the child's next run. The pause is part of the run, so that the supervisor's end cancels it
+/// too.
 async fn run_child(
     supervisor: &ActorRef<Child>,
     mut child: Child,
@@ -300,7 +301,7 @@ mod tests {
 
     use super::*;
 
-    /// Starts a duty that panics in each run, after it has sent the time.
+    /// This function starts a duty that panics in each run, after it has sent the time.
     fn start_panicking_duty(supervisor: &Supervisor) -> (JobHandle, mpsc::UnboundedReceiver<Instant>) {
         let (started, starts) = mpsc::unbounded_channel();
         let handle = supervisor.start_restartable(Job::Placement, move || {

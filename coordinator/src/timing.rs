@@ -51,7 +51,7 @@ impl Timing {
         (self.lease / 10).min(Duration::from_millis(500))
     }
 
-    /// Returns how long a node goes without a grant before it suspects its leader.
+    /// This method returns how long a node goes without a grant before it suspects its leader.
     pub(crate) fn silence_timeout(&self) -> Duration {
         self.renew_interval() * 3
     }

@@ -108,13 +108,13 @@ impl From<CommandError> for Status {
     }
 }
 
-/// Returns whether the call may succeed if made again, perhaps to another node. A broken connection comes in several
-/// codes.
+/// This function returns whether the call may succeed if made again, perhaps to another node. A broken connection comes
+/// in several codes.
 pub(crate) fn is_retryable(status: &Status) -> bool {
     matches!(status.code(), Code::Unavailable | Code::Unknown | Code::Cancelled | Code::Internal)
 }
 
-/// Returns the message, with the cause that tonic leaves out of a transport error's.
+/// This function returns the message, with the cause that tonic leaves out of a transport error's.
 pub fn describe(status: &Status) -> String {
     match std::iter::successors(status.source(), |&error| error.source()).last().map(ToString::to_string) {
         Some(cause) if cause != status.message() => format!("{}: {cause}", status.message()),

@@ -14,7 +14,7 @@ use crate::commands::log::Stderr;
 pub struct Display(ProgressBar);
 
 impl Display {
-    /// Starts the log.
+    /// This function starts the log.
     pub fn start(filter: EnvFilter, with_progress: bool) -> Self {
         let display = Self(if with_progress { ProgressBar::no_length() } else { ProgressBar::hidden() });
         let writer = display.clone();

@@ -1,4 +1,4 @@
-//! Holds the examples of the README and `docs/` to the product.
+//! This module holds the examples of the README and `docs/` to the product.
 
 use std::path::Path;
 
@@ -9,7 +9,7 @@ use toml::{Table, Value, toml};
 
 use crate::wiring::REGISTRY;
 
-/// Returns the code blocks of one language, each with the name of its page.
+/// This function returns the code blocks of one language, each with the name of its page.
 fn blocks(language: &str) -> Vec<(String, String)> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
     let pages = root.join("docs").read_dir().unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_file());
@@ -22,7 +22,7 @@ fn blocks(language: &str) -> Vec<(String, String)> {
     blocks
 }
 
-/// Completes a fragment with the rest of a pipeline that suits its page.
+/// This function completes a fragment with the rest of a pipeline that suits its page.
 fn completed(page: &str, fragment: &str) -> Table {
     let mut fragment: Table = fragment.parse().unwrap();
     if fragment.contains_key("s1") {

@@ -16,7 +16,8 @@ pub fn is_stdout_closed() -> bool {
     is_closed(libc::STDOUT_FILENO)
 }
 
-/// Says whether `run` has nobody left to write for. One that prints no records goes on while its log is read.
+/// This function says whether `run` has nobody left to write for. One that prints no records goes on while its log is
+/// read.
 pub fn is_abandoned(prints_records: bool) -> bool {
     is_stdout_closed() && (prints_records || is_closed(libc::STDERR_FILENO))
 }

@@ -1,4 +1,5 @@
-//! Counts what it takes to read a real binlog and to encode it. A count, unlike a time, is the same on a busy machine.
+//! This module counts what it takes to read a real binlog and to encode it. A count, unlike a time, is the same on a
+//! busy machine.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,7 +20,7 @@ const COLUMNS: &str = "id INT PRIMARY KEY, n BIGINT, price DECIMAL(12,2), ratio 
 const VALUES: &str = r#"n, n / 7, n / 3e0, CONCAT('Zoë "', n, '" 🙂'), RANDOM_BYTES(16), CURDATE(), NOW(6), NOW(), CURTIME(),
     'new', 'a,b', JSON_OBJECT('n', n, 'list', JSON_ARRAY('x\ty', 1.5e0, NULL))"#;
 
-/// Counts the allocations and the changes of a pipeline that reads the whole binlog.
+/// This function counts the allocations and the changes of a pipeline that reads the whole binlog.
 fn spent(server: &MySql, format: &dyn Format) -> (u64, u64) {
     let settings = json!({"type": "mysql", "user": USER, "password": PASSWORD, "tables": ["d.*"], "start": "earliest"});
     let source = Arc::new(serde_json::from_value::<MysqlConfig>(settings).unwrap()).source("s1");

@@ -1,4 +1,4 @@
-//! Reads pipeline files with the real types of source, sink and format. It needs no service.
+//! This module reads pipeline files with the real types of source, sink and format. It needs no service.
 
 #[path = "../src/wiring.rs"]
 mod wiring;
@@ -102,7 +102,7 @@ fn a_bad_url_is_not_repeated() {
     }
 }
 
-/// Lists the repairs of the tables `a` and `b_c`.
+/// This function lists the repairs of the tables `a` and `b_c`.
 fn repairs(before: &str, after: &str) -> String {
     let [before, after] = [before, after].map(|text| {
         let format = REGISTRY.format_of(&Document(text), "debezium").unwrap();

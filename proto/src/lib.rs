@@ -10,13 +10,13 @@ pub const TABLE_STATES: [&str; 4] = [DIVERGED, DROPPED, "repairing", "copying"];
 pub const DIVERGED: &str = "diverged";
 pub const DROPPED: &str = "dropped";
 
-/// Returns a state's place in [`TABLE_STATES`].
+/// This function returns a state's place in [`TABLE_STATES`].
 pub fn table_state_rank(state: &str) -> usize {
     TABLE_STATES.iter().position(|known| *known == state).unwrap_or(TABLE_STATES.len())
 }
 
 impl TableState {
-    /// Returns whether the state waits for an operator.
+    /// This method returns whether the state waits for an operator.
     pub fn is_persistent(&self) -> bool {
         self.state == DIVERGED || self.state == DROPPED
     }
@@ -29,7 +29,7 @@ impl TableState {
 }
 
 impl Task {
-    /// Returns the task's problem, unless that only repeats one of its tables or warnings.
+    /// This method returns the task's problem, unless that only repeats one of its tables or warnings.
     pub fn own_problem(&self) -> Option<&str> {
         let problem = self.problem.as_deref()?;
         let repeats_table =

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-/// It gives the pauses of a restart policy, which double up to a limit.
+/// This type gives the pauses of a restart policy, which double up to a limit.
 #[derive(Debug, Clone)]
 pub struct Backoff {
     first: Duration,

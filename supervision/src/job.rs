@@ -1,4 +1,4 @@
-//! Runs one future as an actor, so that its supervisor learns how it ends.
+//! This module runs one future as an actor, so that its supervisor learns how it ends.
 
 use std::marker::PhantomData;
 
@@ -7,7 +7,7 @@ use ractor::{Actor, ActorCell, ActorProcessingErr, ActorRef, SpawnErr, Supervisi
 
 use crate::catching;
 
-/// It says why a child has ended.
+/// This type says why a child has ended.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Exit<E> {
     Finished,
@@ -19,8 +19,8 @@ pub enum Exit<E> {
 }
 
 impl<E: Send + 'static> Exit<E> {
-    /// Returns the child that has ended and why, or `None` for another kind of event. A child that is no job has
-    /// either been stopped or has panicked.
+    /// This function returns the child that has ended and why, or `None` for another kind of event. A child that is no
+    /// job has either been stopped or has panicked.
     pub fn of(event: SupervisionEvent) -> Option<(ActorCell, Self)> {
         match event {
             SupervisionEvent::ActorTerminated(child, state, _) => {
@@ -33,7 +33,8 @@ impl<E: Send + 'static> Exit<E> {
     }
 }
 
-/// Starts `work` as a child of `supervisor`. Killing the child drops the future, and so does the supervisor's end.
+/// This function starts `work` as a child of `supervisor`. Killing the child drops the future, and so does the
+/// supervisor's end.
 pub async fn spawn_job<E: Send + 'static>(
     supervisor: ActorCell,
     work: impl Future<Output = Result<(), E>> + Send + 'static,

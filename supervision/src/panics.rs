@@ -49,7 +49,7 @@ impl Panics {
     }
 }
 
-/// Begins to supervise this process, as the node of that data folder.
+/// This function begins to supervise this process, as the node of that data folder.
 pub fn start(data_dir: &Path) {
     let file = data_dir.join(LAST_PANIC);
     let earlier = read_last_panic(&file).map(|it| ((it.place.clone(), true), it));
@@ -92,35 +92,35 @@ fn record_panic(place: String) {
     }
 }
 
-/// Resolves to the place of a panic that the node must not outlive.
+/// This function resolves to the place of a panic that the node must not outlive.
 pub async fn fatal_panic() -> String {
     let mut fatal = FATAL.subscribe();
     let place = fatal.wait_for(Option::is_some).await.ok().and_then(|place| place.clone());
     place.unwrap_or_default()
 }
 
-/// Returns the panics of the last day.
+/// This function returns the panics of the last day.
 pub fn recent_panics() -> Vec<Panics> {
     RECORD.lock().panics.values().filter(|it| it.age() < SHOWN_FOR).cloned().collect()
 }
 
-/// Lets the node outlive a panic in `work`, though not in tasks that it spawns. The panic still unwinds, and whoever
-/// catches it or joins the task must fail or restart what it cut short.
+/// This function lets the node outlive a panic in `work`, though not in tasks that it spawns. The panic still unwinds,
+/// and whoever catches it or joins the task must fail or restart what it cut short.
 pub fn contained<F: Future>(work: F) -> impl Future<Output = F::Output> {
     CONTAINED.scope(true, work)
 }
 
-/// Makes a panic in `work` end the node, even within [`contained`] work such as a supervised job.
+/// This function makes a panic in `work` end the node, even within [`contained`] work such as a supervised job.
 pub fn uncontained<F: Future>(work: F) -> impl Future<Output = F::Output> {
     CONTAINED.scope(false, work)
 }
 
-/// Does what [`contained`] does, for work that blocks.
+/// This function does what [`contained`] does, for work that blocks.
 pub fn contained_blocking<T>(work: impl FnOnce() -> T) -> T {
     CONTAINED.sync_scope(true, work)
 }
 
-/// Gives `None` if the work panics.
+/// This function gives `None` if the work panics.
 pub fn catching<F: Future>(work: F) -> impl Future<Output = Option<F::Output>> {
     AssertUnwindSafe(contained(work)).catch_unwind().map(Result::ok)
 }

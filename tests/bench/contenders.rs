@@ -1,4 +1,4 @@
-//! Runs Tailrace and Debezium side by side on the same MySQL and Kafka, and reports what each cost.
+//! This module runs Tailrace and Debezium side by side on the same MySQL and Kafka, and reports what each cost.
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -159,7 +159,7 @@ impl Arena {
         Cost::of_catching_up(tailrace::binary(), pipeline)
     }
 
-    /// Creates a tuned connector, and waits until it follows the binlog.
+    /// This method creates a tuned connector, and waits until it follows the binlog.
     pub fn add_debezium(&self, connect: &Connect, name: &str, snapshot_mode: &str) {
         let settings = [TUNED.as_slice(), &[("snapshot.mode", snapshot_mode)]].concat();
         connect.add_debezium(name, &self.mysql, DATABASE, &settings);
@@ -190,7 +190,7 @@ pub fn warm_and_measured() -> [String; 2] {
     [unique("warm"), unique("debezium")]
 }
 
-/// Returns the ratio, if both ran.
+/// This function returns the ratio, if both ran.
 pub fn report(title: &str, unit: &str, count: u64, tailrace: Option<&Cost>, debezium: Option<&Cost>) -> Option<f64> {
     let rate = |cost: &Cost| count as f64 / cost.usage.cpu.as_secs_f64();
     println!("\n{title}: {count} {unit}, outputs checked");

@@ -64,7 +64,8 @@ fn measure(name: &str, session: Session, mut reader: Reader, seconds: u64) {
     println!("{name:22}{median:>10.0}{p99:>10.0}{longest:>10.0}{rate:>14.0}");
 }
 
-/// Runs statements 1 to `count` at [`RATE`], and gives the time at which each was sent. So its commit counts as lag.
+/// This function runs statements 1 to `count` at [`RATE`], and gives the time at which each was sent. So its commit
+/// counts as lag.
 pub fn write_steadily(
     mut session: Session,
     count: u64,

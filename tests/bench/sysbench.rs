@@ -77,7 +77,7 @@ impl Tables {
         Self(other.0.iter().map(|rows| vec!["null".into(); rows.len()]).collect())
     }
 
-    /// Puts in each table's rows, given with `|` between them.
+    /// This method puts in each table's rows, given with `|` between them.
     pub fn overlay(&mut self, tables: impl Iterator<Item = String>) {
         for (rows, given) in self.0.iter_mut().zip(tables) {
             for row in given.split('|') {
@@ -104,8 +104,9 @@ impl Tables {
         assert!(count == changes && tables == *expected, "replaying {count} lines does not give the tables");
     }
 
-    /// Replays a pipeline's records over these tables. Each `before` must be the row as it then stands, so that a
-    /// lost, repeated or reordered change shows; there must be exactly `records`; and the result must be `expected`.
+    /// This method replays a pipeline's records over these tables. Each `before` must be the row as it then stands, so
+    /// that a lost, repeated or reordered change shows; there must be exactly `records`; and the result must be
+    /// `expected`.
     pub fn assert_replay_gives(&self, expected: &Self, kafka: &Kafka, pipeline: &str, records: u64) {
         let mut tables = self.clone();
         let mut count = 0;

@@ -35,7 +35,7 @@ impl Trio {
     }
 }
 
-/// Waits until the nodes are one cluster in which all three vote, and gives its id.
+/// This function waits until the nodes are one cluster in which all three vote, and gives its id.
 #[track_caller]
 fn formed(nodes: &mut [Tailrace; 3]) -> Value {
     let ids = nodes.each_mut().map(|node| {

@@ -6,7 +6,7 @@ use testbed::{Kafka, MySql, Pipeline, Tailrace, mysql};
 
 use crate::scene::small_table;
 
-/// Requires exit code 1 and a `FAIL` line that names `subject`, and gives the fix beneath it.
+/// This function requires exit code 1 and a `FAIL` line that names `subject`, and gives the fix beneath it.
 #[track_caller]
 fn fix_for(outcome: &Outcome, subject: &str) -> String {
     assert_eq!(outcome.status.code(), Some(1), "{outcome}");

@@ -6,7 +6,7 @@ use testbed::machine::unique;
 use testbed::mysql::numbers;
 use testbed::{MySql, Pipeline, Tailrace};
 
-/// Copies the tables that `sql` makes, and gives each table's values of `v`, sorted.
+/// This function copies the tables that `sql` makes, and gives each table's values of `v`, sorted.
 fn copy(sql: &str, settings: impl Fn(Pipeline, &str) -> Pipeline) -> BTreeMap<String, Vec<i64>> {
     let (mysql, database) = (MySql::shared(), unique("copy"));
     mysql.create_database(&database).run(sql);

@@ -53,7 +53,7 @@ pub fn states(tailrace: &mut Tailrace) -> BTreeMap<String, Value> {
     tables.into_iter().map(|table| (name(&table), table)).collect()
 }
 
-/// Waits until the table has this state, and gives its cause.
+/// This function waits until the table has this state, and gives its cause.
 #[track_caller]
 pub fn wait_for_state(tailrace: &mut Tailrace, table: &str, state: &str) -> String {
     wait::eventually(&format!("table {table} is {state}"), || {

@@ -9,7 +9,7 @@ use testbed::{Certificates, Kafka, MySql, Pipeline, Tailrace, kafka, wait};
 use crate::kafka_sink::over_scram;
 use crate::scene::{brief, briefs, small_table};
 
-/// Makes tables like `t`, each with the row 0.
+/// This function makes tables like `t`, each with the row 0.
 fn add_tables(session: &mut Session, names: &[&str]) {
     for name in names {
         session.run(&format!("CREATE TABLE `{name}` LIKE t; INSERT INTO `{name}` VALUES (0, 0)"));
@@ -30,7 +30,7 @@ fn topics_by_table(pipeline: &Pipeline) -> BTreeMap<String, (String, Vec<String>
     found
 }
 
-/// Waits until exactly these tables are diverged, and gives the cause and the fix of each.
+/// This function waits until exactly these tables are diverged, and gives the cause and the fix of each.
 #[track_caller]
 fn diverged(tailrace: &mut Tailrace, tables: &[&str]) -> Vec<String> {
     wait::eventually(&format!("only {tables:?} are diverged"), || {

@@ -87,7 +87,7 @@ fn rounds(usual: usize) -> usize {
 }
 
 impl<'a> Scene<'a> {
-    /// Returns once the tables are copied.
+    /// This function returns once the tables are copied.
     fn start(lake: &'a Lake, repair: &str) -> Self {
         let (shards, kafka, mut random) = (MySql::shared_pair(), Kafka::shared(), machine::seeded());
         // The two tests of one seed live different lives.
@@ -102,7 +102,7 @@ impl<'a> Scene<'a> {
         scene
     }
 
-    /// Plays a round of events. During each, a pipeline's process is killed with this probability.
+    /// This method plays a round of events. During each, a pipeline's process is killed with this probability.
     fn live(&mut self, kills: f64) {
         for _ in 0..ROUND {
             let pause = LONGEST_PAUSE.mul_f64(self.random.random::<f64>().powi(2));
@@ -144,7 +144,7 @@ impl<'a> Run<'a> {
         Self { tailrace: Tailrace::run(&pipeline), pipeline, replica }
     }
 
-    /// Runs the ended process once more, until it has caught up, and gives its exit code.
+    /// This method runs the ended process once more, until it has caught up, and gives its exit code.
     fn catch_up(&mut self) -> i32 {
         self.tailrace.arguments.push("--until-caught-up".into());
         self.tailrace.start_again();
@@ -212,7 +212,7 @@ impl<'a> Run<'a> {
         }
     }
 
-    /// Says how the tables differ, and what was done to them.
+    /// This method says how the tables differ, and what was done to them.
     fn report(&mut self, life: &Life, differences: &[Difference]) -> String {
         let sink = if matches!(self.replica, Replica::Topics(_)) { "Kafka" } else { "the mirror" };
         let mut report =

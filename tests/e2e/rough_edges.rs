@@ -9,7 +9,8 @@ use testbed::{Cluster, MySql, Tailrace, machine, mysql, tailrace, wait};
 
 use crate::scene::small_table;
 
-/// Runs a line of bash in which `$0` is the product. The result is the exit code of its first command, and its stderr.
+/// This function runs a line of bash in which `$0` is the product. The result is the exit code of its first command,
+/// and its stderr.
 fn shell(line: &str, arguments: &[&str]) -> (Option<i32>, String) {
     let mut command = Command::new("bash");
     command.args(["-c", &format!("{line}; exit ${{PIPESTATUS[0]}}")]).arg(tailrace::binary()).args(arguments);

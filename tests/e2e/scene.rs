@@ -32,7 +32,7 @@ pub fn briefs(kafka: &Kafka, topic: &str) -> Vec<String> {
     kafka.read(topic).iter().filter(|record| !record.value.is_null()).map(|record| brief(&record.value)).collect()
 }
 
-/// Waits for a task of `run` to have the state `failed`, and gives all that `tasks --json` says of it.
+/// This function waits for a task of `run` to have the state `failed`, and gives all that `tasks --json` says of it.
 #[track_caller]
 pub fn failed_task(tailrace: &mut Tailrace, shard: &str) -> String {
     wait::eventually("the task has failed", || {

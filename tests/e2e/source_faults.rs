@@ -8,7 +8,7 @@ use testbed::{MySql, Pipeline, Tailrace, wait};
 
 use crate::scene::{brief, small_table};
 
-/// Runs a pipeline until it has caught up, each time from its last checkpoint.
+/// This function runs a pipeline until it has caught up, each time from its last checkpoint.
 pub fn resuming(pipeline: &Pipeline) -> impl Fn() -> Outcome + use<> {
     let (file, folder) = (pipeline.file(), machine::scratch("data"));
     move || Tailrace::command(&["run", &file, "--data-dir", folder.to_str().unwrap(), "--until-caught-up"])

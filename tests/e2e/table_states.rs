@@ -14,7 +14,7 @@ fn manual() -> (Session, Pipeline) {
     (session, pipeline.to(Kafka::shared()).set("", "repair", "manual"))
 }
 
-/// Waits until the cluster's only task is as wanted, and gives it.
+/// This function waits until the cluster's only task is as wanted, and gives it.
 #[track_caller]
 fn task(cluster: &mut Cluster, what: &str, is_wanted: impl Fn(&Value) -> bool) -> Value {
     wait::eventually(what, || {
@@ -31,7 +31,7 @@ fn owner(cluster: &Cluster, task: &Value) -> usize {
     cluster.nodes.iter().position(|node| task["node"] == node.id).expect("the task has an owner")
 }
 
-/// Waits until the cluster's state holds the text. The leader records a report just after it gets it.
+/// This function waits until the cluster's state holds the text. The leader records a report just after it gets it.
 fn wait_until_recorded(cluster: &mut Cluster, text: &str) {
     wait::until("the cluster has recorded it", || {
         let path = machine::scratch("backup").join("backup.json");
@@ -40,7 +40,8 @@ fn wait_until_recorded(cluster: &mut Cluster, text: &str) {
     });
 }
 
-/// Asks for the status until the task runs on a node that is awake. Every answer meanwhile must show the table.
+/// This function asks for the status until the task runs on a node that is awake. Every answer meanwhile must show the
+/// table.
 #[track_caller]
 fn assert_diverged_until_running(cluster: &mut Cluster, table: &Value) {
     wait::until("the task runs again", || {

@@ -6,7 +6,7 @@ use serde_json::json;
 use testbed::cluster::{Tasks, moved};
 use testbed::{Audit, Cluster, Kafka, Load, MySql, Record, ZooKeeper, machine, wait};
 
-/// Waits until the one pipeline has a warning or has none, and gives its tasks.
+/// This function waits until the one pipeline has a warning or has none, and gives its tasks.
 #[track_caller]
 fn tasks_once_warned(cluster: &mut Cluster, warned: bool) -> Tasks {
     wait::eventually(&format!("the pipeline's having a warning is {warned}"), || {

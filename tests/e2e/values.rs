@@ -33,7 +33,7 @@ fn capture(tables: &str, rows: impl Fn(u32) -> String) -> Rows {
     captured
 }
 
-/// Requires the given columns of a row, on both paths.
+/// This function requires the given columns of a row, on both paths.
 #[track_caller]
 fn assert_row(rows: &Rows, table: &str, id: u64, expected: Value) {
     let mut wrong = Vec::new();

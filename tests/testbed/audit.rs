@@ -1,4 +1,5 @@
-//! Reads a pipeline of a [`Load`] from Kafka in the background, checks its records and notes when they came.
+//! This module reads a pipeline of a [`Load`] from Kafka in the background, checks its records and notes when they
+//! came.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -70,7 +71,7 @@ impl Audit {
         self.seen.lock().latest.clone()
     }
 
-    /// Waits until `condition` holds, and fails at once on a fault.
+    /// This method waits until `condition` holds, and fails at once on a fault.
     #[track_caller]
     pub fn wait_until(&self, what: &str, condition: impl Fn(&Self) -> bool) {
         wait::until(&format!("{what} in {}", self.topic), || {
@@ -79,7 +80,7 @@ impl Audit {
         });
     }
 
-    /// Waits until each shard has delivered a change that was committed after this call began.
+    /// This method waits until each shard has delivered a change that was committed after this call began.
     #[track_caller]
     pub fn wait_for_fresh_changes(&self, shards: &[&str]) {
         let now = UNIX_EPOCH.elapsed().unwrap().as_millis() as u64;
@@ -105,14 +106,14 @@ impl Audit {
         (UNIX_EPOCH + Duration::from_millis(oldest.unwrap_or_default())).elapsed().unwrap_or_default()
     }
 
-    /// Stops the load, waits for all its changes, and requires each exactly once and in order.
+    /// This method stops the load, waits for all its changes, and requires each exactly once and in order.
     #[track_caller]
     pub fn verify(&self, load: &mut Load) {
         load.stop();
         assert_none(&self.topic, &self.faults_once_settled(&load.truth(), wait::PATIENCE));
     }
 
-    /// Waits for the changes that are still missing, unless a fault has been found that none can mend.
+    /// This method waits for the changes that are still missing, unless a fault has been found that none can mend.
     #[track_caller]
     pub fn faults_once_settled(&self, truth: &Truth, patience: Duration) -> Vec<Fault> {
         let start = Instant::now();

@@ -11,7 +11,8 @@ pub struct Certificates {
 }
 
 impl Certificates {
-    /// Makes `ca.pem`, and for both `server` and `client`: `.pem`, `.key`, and the two together as `.bundle`.
+    /// This function makes `ca.pem`, and for both `server` and `client`: `.pem`, `.key`, and the two together as
+    /// `.bundle`.
     pub fn for_host(host: &str) -> Self {
         let folder = machine::scratch("certificates");
         let params = |name: &str, hosts: Vec<String>| {

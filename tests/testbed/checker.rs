@@ -1,4 +1,4 @@
-//! Finds lost, repeated and reordered changes in the records of a [`Load`](crate::Load).
+//! This module finds lost, repeated and reordered changes in the records of a [`Load`](crate::Load).
 //!
 //! A key's changes are numbered 1, 2, 3 and so on; a delete takes the number after that of the row it removes. Its
 //! records are right when:
@@ -54,7 +54,7 @@ struct History {
 }
 
 impl Checker {
-    /// Takes the next record. Those of one key must come in the order of their partition.
+    /// This method takes the next record. Those of one key must come in the order of their partition.
     pub fn observe(&mut self, record: &Record) {
         let key: Value = serde_json::from_str(record.key.as_deref().expect("a key")).expect("a JSON key");
         let is_of_other_shard =
@@ -146,7 +146,7 @@ mod tests {
     use super::Fault::*;
     use super::*;
 
-    /// Judges records of key 1, written as in "r1 u2 d3 t", where `t` is a tombstone.
+    /// This function judges records of key 1, written as in "r1 u2 d3 t", where `t` is a tombstone.
     fn judge(records: &str, marked: u64, version: u64, exists: bool) -> Vec<Fault> {
         let mut checker = Checker::default();
         for word in records.split_whitespace() {

@@ -64,7 +64,7 @@ impl Cluster {
         cluster
     }
 
-    /// Starts a node that founds or joins the cluster, and gives its index.
+    /// This method starts a node that founds or joins the cluster, and gives its index.
     pub fn add(&mut self, zone: &str) -> usize {
         self.add_on(zone, machine::scratch("data").display().to_string())
     }
@@ -86,7 +86,7 @@ impl Cluster {
         index
     }
 
-    /// Waits until `nodes --json` gives a node `state`, and returns its entry.
+    /// This method waits until `nodes --json` gives a node `state`, and returns its entry.
     #[track_caller]
     pub fn wait_for_node(&mut self, index: usize, state: &str) -> Value {
         wait::eventually(&format!("node {index} is {state}"), || {
@@ -96,7 +96,7 @@ impl Cluster {
         })
     }
 
-    /// Runs an admin command through the first node that is neither dead nor frozen.
+    /// This method runs an admin command through the first node that is neither dead nor frozen.
     #[track_caller]
     pub fn admin(&mut self, arguments: &[&str]) -> Outcome {
         let mut nodes = self.nodes.iter_mut();
@@ -105,8 +105,8 @@ impl Cluster {
         Tailrace::command(&[arguments, &["--cluster", address], &options].concat())
     }
 
-    /// Applies a pipeline, and gives the command's JSON. It skips the checks, which would wait for services that a
-    /// test has stopped.
+    /// This method applies a pipeline, and gives the command's JSON. It skips the checks, which would wait for services
+    /// that a test has stopped.
     #[track_caller]
     pub fn apply(&mut self, pipeline: &Pipeline) -> Value {
         self.admin(&["apply", &pipeline.file(), "--json", "--no-check"]).succeeded().json()
@@ -144,7 +144,7 @@ impl Cluster {
         })
     }
 
-    /// Waits until `count` tasks run, spread evenly over the nodes that are awake.
+    /// This method waits until `count` tasks run, spread evenly over the nodes that are awake.
     #[track_caller]
     pub fn settled(&mut self, count: usize) -> Tasks {
         let awake = self.nodes.iter_mut().filter_map(|node| node.is_awake().then(|| node.id.clone()));

@@ -73,7 +73,7 @@ impl Connect {
         worker
     }
 
-    /// Starts a connector on one database, with topics named `<name>.<database>.<table>`.
+    /// This method starts a connector on one database, with topics named `<name>.<database>.<table>`.
     pub fn add_debezium(&self, name: &str, mysql: &MySql, database: &str, settings: &[(&str, &str)]) {
         mysql.run(&format!(
             "SET sql_log_bin = 0; CREATE USER IF NOT EXISTS debezium IDENTIFIED BY '{}'; GRANT ALL ON *.* TO debezium",
@@ -135,7 +135,7 @@ impl Connect {
         assert!(!self.process.log().contains("Task threw an uncaught"), "a connector failed");
     }
 
-    /// Stops a connector, which stores its position.
+    /// This method stops a connector, which stores its position.
     pub fn stop(&self, name: &str) {
         self.change("PUT", &format!("/connectors/{name}/stop"), &Value::Null);
         wait::until("the connector has stopped", || {

@@ -34,7 +34,7 @@ impl Fleet {
         fleet
     }
 
-    /// Waits until the tasks are evenly spread over the nodes that are awake, and each delivers.
+    /// This method waits until the tasks are evenly spread over the nodes that are awake, and each delivers.
     #[track_caller]
     pub fn settled(&mut self) -> Tasks {
         let tasks = self.cluster.settled(TASKS);
@@ -57,7 +57,7 @@ impl Fleet {
         self.audits[index].longest_pause(shard, since)
     }
 
-    /// Stops the load, and requires each change exactly once in each pipeline.
+    /// This method stops the load, and requires each change exactly once in each pipeline.
     #[track_caller]
     pub fn verify(&mut self) {
         for audit in &self.audits {

@@ -106,7 +106,7 @@ impl Kafka {
         })
     }
 
-    /// Adds broker 1 to a lone broker 0. It reaches their controller through the proxy.
+    /// This method adds broker 1 to a lone broker 0. It reaches their controller through the proxy.
     pub fn add_broker(&self) -> (Self, Proxy) {
         let (folder, address, proxy) = (
             machine::scratch("kafka"),
@@ -309,7 +309,7 @@ impl Kafka {
         metadata.topics().iter().map(|topic| topic.name().to_owned()).collect()
     }
 
-    /// Removes the first partition's records before an offset, or with -1 all of them, as retention would.
+    /// This method removes the first partition's records before an offset, or with -1 all of them, as retention would.
     pub fn delete_records(&self, topic: &str, before: i64) {
         let mut offsets = TopicPartitionList::new();
         offsets.add_partition_offset(topic, 0, Offset::from_raw(before)).unwrap();
@@ -351,7 +351,7 @@ impl Kafka {
         Reader::new(self, &[topic]).read_to_end()
     }
 
-    /// Records with no keys, to the first partition.
+    /// The records have no keys, and go to the first partition.
     pub fn write(&self, topic: &str, values: &[String]) {
         let producer: BaseProducer = self.client_config().create().unwrap();
         values

@@ -34,7 +34,7 @@ pub struct Load {
 }
 
 impl Load {
-    /// Creates a database on each server, with `rows` accounts and room for a quarter more.
+    /// This function creates a database on each server, with `rows` accounts and room for a quarter more.
     pub fn create(stem: &str, servers: &[&MySql], rows: u64) -> Self {
         let (database, keys) = (machine::unique(stem), rows + rows / 4);
         for (shard, server) in servers.iter().enumerate() {
@@ -69,7 +69,7 @@ impl Load {
         Pipeline::new(name, &self.database).set("source", "tables", [format!("{}.accounts", self.database)])
     }
 
-    /// Starts a writer on each shard. A writer outlasts its server's restarts.
+    /// This method starts a writer on each shard. A writer outlasts its server's restarts.
     pub fn start(&mut self) {
         self.start_paced(|_| PAUSE_BETWEEN_TRANSACTIONS);
     }
@@ -99,12 +99,12 @@ impl Load {
         }
     }
 
-    /// Sends a shard's writes to a new primary.
+    /// This method sends a shard's writes to a new primary.
     pub fn redirect(&self, shard: usize, primary: &MySql) {
         *self.primaries[shard].lock() = primary.socket();
     }
 
-    /// Updates every account of a shard, in one transaction.
+    /// This method updates every account of a shard, in one transaction.
     pub fn update_all(&self, shard: usize) {
         self.insist(
             shard,
@@ -115,8 +115,8 @@ impl Load {
         );
     }
 
-    /// Says that the tasks have started by now: changes so far may be folded into the copy, and later ones must each
-    /// be streamed. Without this call, all changes must be.
+    /// This method says that the tasks have started by now: changes so far may be folded into the copy, and later ones
+    /// must each be streamed. Without this call, all changes must be.
     pub fn mark(&self) {
         for shard in 0..self.primaries.len() {
             self.insist(shard, "UPDATE ledger SET marked = version");

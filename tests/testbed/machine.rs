@@ -44,7 +44,7 @@ pub(crate) fn java(jars: &str, tuning: Jvm) -> Command {
 
 #[derive(Clone, Copy)]
 pub enum Jvm {
-    /// Spends little on compiling: for tests.
+    /// Tests spend little on compiling.
     QuickStart,
     /// Benchmarks run their servers as in production.
     FullSpeed,
@@ -77,7 +77,7 @@ pub fn scratch(stem: &str) -> PathBuf {
     folder
 }
 
-/// Replaces a file in one step, so that a watcher never sees half of it.
+/// This function replaces a file in one step, so that a watcher never sees half of it.
 pub fn write(path: &Path, content: impl AsRef<[u8]>) {
     let draft = path.with_extension("draft");
     std::fs::write(&draft, content).and_then(|()| std::fs::rename(&draft, path)).expect("a scratch file is writable");

@@ -1,4 +1,4 @@
-//! Finds overlapping owners and needless moves in what nodes log about their tasks.
+//! This module finds overlapping owners and needless moves in what nodes log about their tasks.
 //!
 //! The rule for moves is guarantee 5: **a task leaves its node only if that node is lost or drained, or has at least two
 //! more tasks than the node that the task sets out for.** An edit of its pipeline may restart it too.
@@ -188,8 +188,8 @@ struct Journey {
     time: Range<f64>,
 }
 
-/// Bounds on how many tasks the leader counted for each node at one moment. It counts a task for a node from when it
-/// sends it there until it tells it to stop, and nodes log both a little later.
+/// This type bounds how many tasks the leader counted for each node at one moment. It counts a task for a node from
+/// when it sends it there until it tells it to stop, and nodes log both a little later.
 struct Loads<'a> {
     history: &'a History,
     tenures: &'a Tenures,

@@ -1,4 +1,4 @@
-//! Writes pipeline files.
+//! This module writes pipeline files.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -41,7 +41,7 @@ impl Pipeline {
         )
     }
 
-    /// Reads each server as a shard: `s1`, `s2` and so on.
+    /// This method reads each server as a shard: `s1`, `s2` and so on.
     pub fn from(self, servers: &[&MySql]) -> Self {
         let shards = servers.iter().enumerate();
         shards.fold(self, |pipeline, (index, server)| pipeline.shard(&shard_name(index), &[server.address()]))
@@ -101,7 +101,7 @@ impl Pipeline {
         text + &self.rest
     }
 
-    /// Writes the file, and gives its path.
+    /// This method writes the file, and gives its path.
     pub fn file(&self) -> String {
         machine::write(&self.path, self.text());
         self.path.display().to_string()

@@ -56,7 +56,7 @@ pub struct Usage {
 }
 
 impl Process {
-    /// Starts a server, with both of its outputs appended to `log`.
+    /// This function starts a server, with both of its outputs appended to `log`.
     pub fn spawn(name: &str, command: Command, log: &Path) -> Self {
         let command = if SERVERS_YIELD.load(Relaxed) { with_low_priority(&command) } else { command };
         let mut process = Self::spawn_split(name, command, log, log);
@@ -71,7 +71,7 @@ impl Process {
         Self { name: name.into(), child, log: log.into(), shown: 60 }
     }
 
-    /// Runs a tool that must succeed.
+    /// This function runs a tool that must succeed.
     pub fn complete(name: &str, command: Command) {
         let mut process = Self::spawn(name, command, &machine::scratch("tool").join("log"));
         let status = process.wait_within(Duration::from_secs(3600));
@@ -127,7 +127,8 @@ impl Process {
         wait::eventually_within(patience, &format!("{} ends", self.name), || self.exit_status().ok_or("it runs".into()))
     }
 
-    /// Waits for the end, and gives the cost of the whole run. Peak memory is as last seen, 5 ms before the end.
+    /// This method waits for the end, and gives the cost of the whole run. Peak memory is as last seen, 5 ms before the
+    /// end.
     pub fn wait_measured(&mut self, patience: Duration) -> (ExitStatus, Usage) {
         let start = Instant::now();
         let mut peak_bytes = 0;
@@ -185,7 +186,7 @@ impl Drop for Process {
     }
 }
 
-/// Spawns a child that the kernel kills when this process ends.
+/// This function spawns a child that the kernel kills when this process ends.
 ///
 /// The parent-death signal follows the spawning *thread*, so one thread that never ends does all the spawning.
 #[allow(unsafe_code)]

@@ -66,7 +66,7 @@ impl Proxy {
         self.state.lock().server = server.to_owned();
     }
 
-    /// Lets `bytes` more through from the server, and holds back the rest.
+    /// This method lets `bytes` more through from the server, and holds back the rest.
     pub fn allow(&self, bytes: usize) {
         let mut state = self.state.lock();
         state.allowance = bytes;
@@ -87,7 +87,7 @@ impl Proxy {
         state.connections.iter().filter(|(_, fate)| !fate.is_closed()).map(|(number, _)| *number).collect()
     }
 
-    /// Closes the open connections, and says how many there were.
+    /// This method closes the open connections, and says how many there were.
     pub fn cut(&self) -> usize {
         self.end_connections(|| Fate::Cut)
     }
@@ -98,7 +98,7 @@ impl Proxy {
         self.cut();
     }
 
-    /// Makes the open connections pass nothing more, without closing them, and says how many there were.
+    /// This method makes the open connections pass nothing more, without closing them, and says how many there were.
     pub fn black_hole(&self) -> usize {
         self.end_connections(|| Fate::Silenced)
     }

@@ -106,7 +106,7 @@ impl Reader {
         self.poll_raw().map(|message| Record::of(&message))
     }
 
-    /// Waits for the next `count` records.
+    /// This method waits for the next `count` records.
     #[track_caller]
     pub fn take(&mut self, count: usize) -> Vec<Record> {
         let (start, mut records) = (Instant::now(), Vec::new());

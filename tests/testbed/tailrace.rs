@@ -46,7 +46,7 @@ impl Tailrace {
         Self::spawn(&["run", &pipeline.file(), "--data-dir", machine::scratch("data").to_str().unwrap()])
     }
 
-    /// Runs a command to its end.
+    /// This function runs a command to its end.
     #[track_caller]
     pub fn command(arguments: &[impl AsRef<str>]) -> Outcome {
         Self::spawn(arguments).finish()
@@ -78,14 +78,14 @@ impl Tailrace {
         Outcome { status, stdout: self.stdout(), stderr: self.process.log() }
     }
 
-    /// Sends SIGTERM, after which the exit must be clean.
+    /// This method sends SIGTERM, after which the exit must be clean.
     #[track_caller]
     pub fn stop(&mut self) {
         let status = self.process.terminate();
         assert!(status.success(), "after SIGTERM, tailrace ended with {status}");
     }
 
-    /// Starts an ended process again, with the same arguments.
+    /// This method starts an ended process again, with the same arguments.
     pub fn start_again(&mut self) {
         assert!(self.process.exit_status().is_some(), "tailrace still runs");
         self.log_start = self.process.log().len();
@@ -100,7 +100,7 @@ impl Tailrace {
         self.folder.join("stdout")
     }
 
-    /// Waits until at least `count` records have been printed, and gives all of them.
+    /// This method waits until at least `count` records have been printed, and gives all of them.
     #[track_caller]
     pub fn printed(&mut self, count: usize) -> Vec<Value> {
         wait::eventually(&format!("{count} records are printed"), || {
@@ -110,7 +110,7 @@ impl Tailrace {
         })
     }
 
-    /// Waits for the present process to log a line that holds `text`, and gives that line.
+    /// This method waits for the present process to log a line that holds `text`, and gives that line.
     #[track_caller]
     pub fn logged(&mut self, text: &str) -> String {
         wait::eventually(&format!("tailrace logs {text:?}"), || {
@@ -131,7 +131,7 @@ impl Tailrace {
         format!("127.0.0.1:{port}")
     }
 
-    /// Runs an admin command against this process.
+    /// This method runs an admin command against this process.
     #[track_caller]
     pub fn admin(&mut self, arguments: &[&str]) -> Outcome {
         Self::command(&[arguments, &["--cluster", &self.address()]].concat())
@@ -162,7 +162,7 @@ impl Tailrace {
         })
     }
 
-    /// Waits until the sink holds exactly so many changes from this process.
+    /// This method waits until the sink holds exactly so many changes from this process.
     #[track_caller]
     pub fn wait_for_rows(&mut self, count: u32) {
         self.wait_for_metric("tailrace_rows_out_total", &[], |sent| sent == f64::from(count));
@@ -183,7 +183,7 @@ impl Outcome {
         self
     }
 
-    /// Requires an orderly failure: neither a signal nor a panic.
+    /// This method requires an orderly failure: neither a signal nor a panic.
     #[track_caller]
     pub fn failed(self) -> Self {
         let orderly = self.status.code().is_some_and(|code| code != 0) && !self.stderr.contains("panicked");
@@ -191,7 +191,7 @@ impl Outcome {
         self
     }
 
-    /// Requires each phrase in one output or the other, in any letter case.
+    /// This method requires each phrase in one output or the other, in any letter case.
     #[track_caller]
     pub fn said(self, phrases: &[&str]) -> Self {
         let output = format!("{}{}", self.stdout, self.stderr).to_lowercase();
@@ -218,7 +218,7 @@ impl fmt::Display for Outcome {
     }
 }
 
-/// Parses the lines that are complete.
+/// This function parses the lines that are complete.
 fn json_lines(text: &str) -> Vec<Value> {
     let lines = text.split_inclusive('\n').filter(|line| line.ends_with('\n'));
     lines.map(|line| serde_json::from_str(line).unwrap_or_else(|error| panic!("{error}, in: {line}"))).collect()

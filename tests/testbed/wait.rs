@@ -10,7 +10,7 @@ pub const PATIENCE: Duration = Duration::from_secs(90);
 /// A server that restarts under the chaos suite's load gets only a small share of two cores.
 pub const FOR_A_SERVER: Duration = Duration::from_secs(300);
 
-/// Waits until `condition` holds. `what` completes "waiting until ...".
+/// This function waits until `condition` holds. `what` completes "waiting until ...".
 #[track_caller]
 pub fn until(what: &str, mut condition: impl FnMut() -> bool) {
     eventually(what, || if condition() { Ok(()) } else { Err("not yet".into()) })

@@ -41,7 +41,7 @@ impl ZooKeeper {
         self.wait_until_ready();
     }
 
-    /// Sets a node's data, creating it and its parents as needed.
+    /// This method sets a node's data, creating it and its parents as needed.
     pub fn put(&self, path: &str, data: &str) {
         let (client, options) = (self.client(), CreateMode::Persistent.with_acls(Acls::anyone_all()));
         block_on(async {

@@ -31,7 +31,7 @@ pub const ACTIONS: [Action; 16] = [
     let_the_catalog_lie,
 ];
 
-/// Lets the load write for some seconds.
+/// This function lets the load write for some seconds.
 fn wait_a_while(random: &mut StdRng) {
     sleep(Duration::from_secs_f64(random.random_range(1.0..6.0)));
 }

@@ -15,8 +15,8 @@ struct Part {
     table: String,
 }
 
-/// Stops the load, and panics if the tables do not settle. Then it copies each diverged table, as its state advises,
-/// and requires that to end equal too. It returns their names.
+/// This function stops the load, and panics if the tables do not settle. Then it copies each diverged table, as its
+/// state advises, and requires that to end equal too. It returns their names.
 pub fn require_equal_or_diverged(site: &mut Site, patience: Duration) -> Vec<String> {
     site.load.stop();
     let diverged = wait::eventually_within(patience, "every table is equal or diverged", || {

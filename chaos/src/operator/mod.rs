@@ -102,7 +102,7 @@ impl Run {
         format!("{summary}\nFAILED: {}\n", self.journal.mishaps.lock().join("\n  "))
     }
 
-    /// Writes the page and the nodes' logs.
+    /// This method writes the page and the nodes' logs.
     pub fn report(&self, folder: &Path, command: &str) -> io::Result<std::path::PathBuf> {
         let outcome = if self.has_passed() { "passed" } else { "failed" };
         let page = html! {

@@ -1,4 +1,4 @@
-//! Reads each kind of sink with a reader that is not ours, and compares it with MySQL.
+//! This module reads each kind of sink with a reader that is not ours, and compares it with MySQL.
 
 use testbed::lake::{Lake, LakeTable, Row, source_rows};
 use testbed::life::{Difference, Replica};
@@ -34,7 +34,8 @@ impl Sink {
         SHARDS.into_iter().filter_map(of_shard).collect()
     }
 
-    /// Deletes the topic or the Iceberg table. The result is false if it has not come back since the last time.
+    /// This method deletes the topic or the Iceberg table. The result is false if it has not come back since the last
+    /// time.
     pub fn delete(&self, pipeline: &Pipeline, table: &str) -> bool {
         match self {
             Self::Topics => Kafka::shared().start_deleting_topic(&pipeline.topic(table)),
@@ -46,7 +47,7 @@ impl Sink {
     }
 }
 
-/// Gives a log's present rows, by the query that the manual gives its readers.
+/// This function gives a log's present rows, by the query that the manual gives its readers.
 fn fold(log: &LakeTable) -> Result<Vec<Row>, String> {
     let query = MANUAL.split("```sql\n").nth(1).and_then(|rest| rest.split("```").next());
     log.query(&query.expect("the manual has a query").replace("shop.orders", "t"))

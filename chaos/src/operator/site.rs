@@ -82,7 +82,7 @@ impl Site {
         self.apply(index);
     }
 
-    /// Repeats a command until the cluster takes it.
+    /// This method repeats a command until the cluster takes it.
     pub fn insist(&mut self, arguments: &[&str]) {
         wait::eventually_within(PATIENCE, &format!("`tailrace {}` succeeds", arguments.join(" ")), || {
             let outcome = self.cluster.admin(arguments);
@@ -99,7 +99,7 @@ impl Site {
         });
     }
 
-    /// Kills every node, and forms a new cluster from the backup.
+    /// This method kills every node, and forms a new cluster from the backup.
     pub fn restore(&mut self, backup: &str) {
         self.cluster.nodes.iter_mut().for_each(|node| node.kill());
         self.earlier_logs = self.logs();

@@ -60,7 +60,7 @@ impl Cluster {
         Ok(self.admin()?.list_nodes(proto::ListNodesRequest {}).await?.into_inner().nodes)
     }
 
-    /// Takes the first such node out of the cluster's list, to be crashed.
+    /// This method takes the first such node out of the cluster's list, to be crashed.
     pub async fn take(&mut self, is_wanted: fn(&proto::Node) -> bool) -> Result<Node> {
         let id = self.listed().await?.into_iter().find(|node| node.state == "up" && is_wanted(node));
         let id = id.context("there is no such node")?.id;
@@ -68,7 +68,7 @@ impl Cluster {
         Ok(self.nodes.remove(index))
     }
 
-    /// Waits until so many tasks run, and no former writer is left to fence.
+    /// This method waits until so many tasks run, and no former writer is left to fence.
     pub async fn wait_for_tasks(&self, tasks: usize) {
         let running = || self.nodes.iter().map(|node| node.counts.running.load(Relaxed)).sum::<usize>();
         let is_fenced = |node: &Node| {

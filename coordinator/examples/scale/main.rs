@@ -96,7 +96,7 @@ async fn status(cluster: &Cluster) -> Result<()> {
     Ok(())
 }
 
-/// Returns the bytes a second.
+/// This function returns the bytes a second.
 async fn rest(cluster: &Cluster, what: &str) -> Result<f64> {
     // The last reports and log entries are still on their way.
     sleep(Duration::from_secs(2)).await;
@@ -107,7 +107,8 @@ async fn rest(cluster: &Cluster, what: &str) -> Result<f64> {
     step(cluster, what, 0, wait).await
 }
 
-/// Prints a row, and returns the bytes a second. A task that starts beyond the `expected` has paused needlessly.
+/// This function prints a row, and returns the bytes a second. A task that starts beyond the `expected` has paused
+/// needlessly.
 async fn step(cluster: &Cluster, what: &str, expected: usize, work: impl Future<Output = Result<()>>) -> Result<f64> {
     let logs = || cluster.nodes.iter().map(|node| node.member.log_written()).collect::<Vec<_>>();
     let starts = || cluster.nodes.iter().map(|node| node.counts.started.load(Relaxed)).sum::<usize>();

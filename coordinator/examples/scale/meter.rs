@@ -17,7 +17,7 @@ use tokio::{
 
 static BYTES: AtomicU64 = AtomicU64::new(0);
 
-/// Returns the bytes that have passed through all proxies, in both directions.
+/// This function returns the bytes that have passed through all proxies, in both directions.
 pub fn bytes() -> u64 {
     BYTES.load(Relaxed)
 }

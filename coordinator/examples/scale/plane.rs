@@ -90,7 +90,7 @@ pub async fn run(worker: Worker, counts: Arc<Counts>) {
 }
 
 impl Pipeline {
-    /// Stops what is no longer to run, and returns what is yet to.
+    /// This method stops what is no longer to run, and returns what is yet to.
     fn follow(&mut self, worker: &Worker, assignments: &Assignments, name: &str) -> Vec<(TaskKey, u64)> {
         self.running.retain(|key, epoch| assignments.tasks.get(key).is_some_and(|it| it.epoch == *epoch && !it.stop));
         let mut waiting = Vec::new();

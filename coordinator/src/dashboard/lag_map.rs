@@ -57,7 +57,7 @@ impl Shade {
     }
 }
 
-/// Returns a key that is greater for a task that needs more attention.
+/// This function returns a key that is greater for a task that needs more attention.
 pub(super) fn urgency(task: &Task) -> (Shade, bool, u64) {
     (Shade::of(task), task.state == "failed", (task.lag_seconds.unwrap_or(0.0) * 1e3) as u64)
 }

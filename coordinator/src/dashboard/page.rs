@@ -141,7 +141,7 @@ impl Page {
     }
 }
 
-/// Lists what holds pipelines back, other than their sources' own pace.
+/// This function lists what holds pipelines back, other than their sources' own pace.
 fn bottlenecks(view: &View, is_shown: impl Fn(&str) -> bool) -> Vec<String> {
     let limited = view.status.bottlenecks.iter().filter(|(name, limit)| is_shown(name) && limit.kind != "source");
     let mut lines: Vec<_> = limited.map(|(name, it)| format!("pipeline {name}: {}. {}", it.cause, it.fix)).collect();

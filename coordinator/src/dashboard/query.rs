@@ -31,7 +31,7 @@ impl Query {
         Self { node: id.to_owned(), ..Self::default() }
     }
 
-    /// Returns the fields that select, with their names.
+    /// This method returns the fields that select, with their names.
     pub fn filters(&self) -> impl Iterator<Item = (&'static str, &str)> {
         let Self { pipeline, shard, node, state, find, refresh: _ } = self;
         let all = [("pipeline", pipeline), ("shard", shard), ("node", node), ("state", state), ("find", find)];

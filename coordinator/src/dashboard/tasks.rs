@@ -55,7 +55,7 @@ fn problem(task: &Task, others: u64) -> Markup {
     }
 }
 
-/// Sums up each pipeline's progress over the tasks that are still copying.
+/// This function sums up each pipeline's progress over the tasks that are still copying.
 pub(super) fn copies(tasks: &[&Task]) -> Markup {
     let mut sums = BTreeMap::<&str, (usize, CopyProgress)>::new();
     for (task, copy) in tasks.iter().filter_map(|task| Some((task, task.copy?))) {

@@ -5,7 +5,7 @@ use tailrace_proto::{Bottleneck, CopyProgress, Flow, TableState, Task, Warning};
 use super::{Page, Query, text, view::View};
 use crate::flow::Sample;
 
-/// Returns a cluster whose tasks are all running and caught up.
+/// This function returns a cluster whose tasks are all running and caught up.
 fn fleet(pipelines: usize, shards: usize) -> Vec<Task> {
     let task = |index: usize| Task {
         pipeline: format!("p{:05}", index / shards),

@@ -4,7 +4,7 @@ use maud::{Markup, html};
 
 pub(super) const ABSENT: &str = "–";
 
-/// Formats a number as in `12,345`.
+/// This function formats a number as in `12,345`.
 pub(super) fn whole(number: u64) -> String {
     match number {
         ..1000 => number.to_string(),
@@ -16,7 +16,7 @@ pub(super) fn count(number: usize, noun: &str) -> String {
     format!("{} {noun}{}", whole(number as u64), if number == 1 { "" } else { "s" })
 }
 
-/// Formats a number as in `1.2M`.
+/// This function formats a number as in `1.2M`.
 pub(super) fn rounded(number: f64) -> String {
     match number {
         ..9999.5 => whole(number.round() as u64),
@@ -46,7 +46,7 @@ pub(super) fn lag(seconds: Option<f64>) -> String {
     seconds.map_or(ABSENT.to_owned(), duration)
 }
 
-/// Returns the colour class for a state of a task, a table, a pipeline or a node.
+/// This function returns the colour class for a state of a task, a table, a pipeline or a node.
 pub(super) fn tone(state: &str) -> &'static str {
     match state {
         "running" | "up" => "good",
@@ -60,7 +60,7 @@ pub(super) fn badge(state: &str) -> Markup {
     html! { span.badge.(tone(state)) { (state) } }
 }
 
-/// Draws a message with its commands set as code. Other backticks, as in SQL, stay.
+/// This function draws a message with its commands set as code. Other backticks, as in SQL, stay.
 pub(super) fn prose(text: &str) -> Markup {
     let mut parts = text.split("`tailrace ");
     html! {
@@ -72,7 +72,7 @@ pub(super) fn prose(text: &str) -> Markup {
     }
 }
 
-/// Says how many were left out of a list.
+/// This function says how many were left out of a list.
 pub(super) fn rest(all: usize, shown: usize, advice: &str) -> Markup {
     html! { @if all > shown { p.note { "And " (whole((all - shown) as u64)) " more. " (prose(advice)) } } }
 }

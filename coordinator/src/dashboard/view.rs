@@ -43,13 +43,13 @@ impl ViewCache {
     }
 }
 
-/// Returns how long an answer is shown again.
+/// This function returns how long an answer is shown again.
 pub(super) fn cache_ttl(answer: &Answer) -> Duration {
     MIN_CACHE_TTL.max(CACHE_TTL_PER_TASK * answer.as_ref().map_or(0, |view| view.tasks.len() as u32))
 }
 
 impl View {
-    /// Makes one call at a time, which leaves the leader a thread for renewals.
+    /// This function makes one call at a time, which leaves the leader a thread for renewals.
     async fn fetch(watcher: &LeaderWatcher) -> Result<Self, Status> {
         let status = watcher.get_status(Request::new(GetStatusRequest {})).await?.into_inner();
         let nodes = watcher.list_nodes(Request::new(ListNodesRequest {})).await?.into_inner().nodes;

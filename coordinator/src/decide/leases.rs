@@ -15,7 +15,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use crate::{NodeId, SessionId, state::ClusterState};
 
-/// Returns when a node must have stopped, given when it sent its last renewal that was granted.
+/// This function returns when a node must have stopped, given when it sent its last renewal that was granted.
 pub fn holder_deadline(sent: Duration, lease: Duration) -> Duration {
     sent + lease - lease / 20
 }
@@ -46,7 +46,8 @@ impl Leases {
         }
     }
 
-    /// Returns whether to grant a renewal. A quorum must have confirmed this leader since the renewal arrived.
+    /// This method returns whether to grant a renewal. A quorum must have confirmed this leader since the renewal
+    /// arrived.
     pub fn renew(&mut self, state: &ClusterState, node: NodeId, session: &SessionId, now: Duration) -> bool {
         match self.track(state, node, now) {
             Some(lease) if lease.session == *session && !lease.ending => {
@@ -58,8 +59,8 @@ impl Leases {
         }
     }
 
-    /// Returns the sessions to end, which are refused renewal from here on. A leader knows that it is alive, so its own
-    /// is never among them.
+    /// This method returns the sessions to end, which are refused renewal from here on. A leader knows that it is
+    /// alive, so its own is never among them.
     pub fn expire(&mut self, state: &ClusterState, leader: NodeId, now: Duration) -> Vec<(NodeId, SessionId)> {
         let overdue = self.overdue(state, leader, now);
         for (node, _) in &overdue {
@@ -68,7 +69,8 @@ impl Leases {
         overdue
     }
 
-    /// Returns what `expire` would return. It also starts counting for sessions that this leader has not seen before.
+    /// This method returns what `expire` would return. It also starts counting for sessions that this leader has not
+    /// seen before.
     pub fn overdue(&mut self, state: &ClusterState, leader: NodeId, now: Duration) -> Vec<(NodeId, SessionId)> {
         self.nodes.retain(|node, _| state.session_of(*node).is_some());
         let mut overdue = Vec::new();
@@ -82,7 +84,7 @@ impl Leases {
         overdue
     }
 
-    /// Returns whether the node has renewed with this leader lately. No safety guarantee rests on it.
+    /// This method returns whether the node has renewed with this leader lately. No safety guarantee rests on it.
     pub fn is_responsive(&self, node: NodeId, now: Duration) -> bool {
         self.nodes.get(&node).is_some_and(|lease| lease.renewed.is_some_and(|at| now < at + lease.length * 2 / 5))
     }

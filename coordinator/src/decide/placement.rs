@@ -29,7 +29,7 @@ pub struct Task {
     pub node: Option<usize>,
 }
 
-/// Returns the node for each task, or `None` if there are no nodes.
+/// This function returns the node for each task, or `None` if there are no nodes.
 pub fn solve(problem: &Problem) -> Option<Vec<usize>> {
     if problem.node_zones.is_empty() {
         return None;
@@ -155,7 +155,7 @@ impl<'a> Solver<'a> {
         count > self.share + 1 || (count > self.share && self.above_share > self.allowed_above_share)
     }
 
-    /// Returns the zone's emptiest node, if it may take a task.
+    /// This method returns the zone's emptiest node, if it may take a task.
     fn room_in(&self, zone: usize) -> Option<usize> {
         let &(count, node) = self.zones.get(zone)?.nodes.first()?;
         let has_room = count < self.share || (count == self.share && self.above_share < self.allowed_above_share);

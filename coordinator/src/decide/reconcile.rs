@@ -97,7 +97,8 @@ impl MoveQuota {
     }
 }
 
-/// Returns the tasks that are not where they belong and are not stopping already, each with where it belongs.
+/// This function returns the tasks that are not where they belong and are not stopping already, each with where it
+/// belongs.
 fn misplaced(state: &ClusterState) -> Vec<(&TaskKey, &Task, NodeId)> {
     let mut problem = Problem::default();
     let (mut nodes, mut zones) = (Vec::new(), BTreeMap::new());

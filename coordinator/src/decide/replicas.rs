@@ -17,7 +17,8 @@ pub struct Candidate<'a> {
     pub is_member: bool,
 }
 
-/// Returns enough learners to make `replicas` with the voters. A voter that is to be replaced takes up no place.
+/// This function returns enough learners to make `replicas` with the voters. A voter that is to be replaced takes up no
+/// place.
 pub fn learners(candidates: &[Candidate], replicas: usize) -> BTreeSet<NodeId> {
     let mut chosen: Vec<_> =
         candidates.iter().filter(|it| it.is_voter && it.availability <= Availability::Away).collect();

@@ -20,7 +20,7 @@ pub struct TopologyTracker {
 }
 
 impl TopologyTracker {
-    /// Returns the edit that is due, or the warning to show.
+    /// This method returns the edit that is due, or the warning to show.
     pub fn observe(
         &mut self,
         current: &Shards,
@@ -42,7 +42,7 @@ impl TopologyTracker {
     }
 }
 
-/// Returns the shards, or the warning that says why they are not to be believed.
+/// This function returns the shards, or the warning that says why they are not to be believed.
 pub fn usable(reading: Result<Shards, String>) -> Result<Shards, String> {
     match reading {
         Ok(shards) if shards.is_empty() => Err("the topology lists no shards, so none is removed".to_owned()),

@@ -25,8 +25,8 @@ pub enum Availability {
     Gone,
 }
 
-/// Ranks a node for a place as voter or learner, and the least rank wins. A node that holds a place keeps it through a
-/// restart, which would otherwise cost another node a copy of the whole state.
+/// This function ranks a node for a place as voter or learner, and the least rank wins. A node that holds a place keeps
+/// it through a restart, which would otherwise cost another node a copy of the whole state.
 pub(super) fn rank(availability: Availability, holds_place: bool, chosen_in_zone: usize) -> impl Ord {
     let availability = if holds_place && availability == Availability::Away { Availability::Up } else { availability };
     (availability, chosen_in_zone, !holds_place)

@@ -65,7 +65,7 @@ impl LeaderState {
         Ok(response)
     }
 
-    /// Makes this the only pipeline of a cluster of one, and returns its name.
+    /// This method makes this the only pipeline of a cluster of one, and returns its name.
     pub async fn apply_only(self: &Arc<Self>, definition: String) -> Result<String, Status> {
         let (name, spec, shards) = self.parse(definition).await?;
         let (is_shared, pipelines) =

@@ -130,7 +130,7 @@ impl LeaderState {
         Ok(())
     }
 
-    /// Reads the state linearizably.
+    /// This method reads the state linearizably.
     pub async fn read<T>(&self, look: impl FnOnce(&ClusterState) -> T) -> Result<T, Status> {
         self.confirm_quorum().await?;
         Ok(look(&self.context.replica.read()))

@@ -153,7 +153,7 @@ impl LeaderState {
         }
     }
 
-    /// Sends a new stream its first assignments and its first grant, and returns what it has been sent.
+    /// This method sends a new stream its first assignments and its first grant, and returns what it has been sent.
     async fn start_link(&self, link: &Arc<Link>, renewal: Renewal, carries_on: bool) -> Result<SentAssignments, End> {
         let grant = self.renew(link, renewal).await?;
         if carries_on {
@@ -185,7 +185,7 @@ impl LeaderState {
         Ok(Grant { session: link.session.to_string(), sent_micros: renewal.sent_micros, flow: self.flow(), format })
     }
 
-    /// Returns the format in use, if a node of this version reads it.
+    /// This method returns the format in use, if a node of this version reads it.
     fn format_for(&self, version: &Version) -> Result<u32, End> {
         let format = self.context.replica.read().format();
         if format <= version.format { Ok(format) } else { Err(End::Outdated(format)) }
@@ -238,8 +238,8 @@ impl LeaderState {
         }
     }
 
-    /// Grants only the newest renewal. Behind a slow quorum, a queue of renewals would grow until each grant came too
-    /// late to count.
+    /// This method grants only the newest renewal. Behind a slow quorum, a queue of renewals would grow until each
+    /// grant came too late to count.
     async fn grant_renewals(&self, link: &Arc<Link>, mut newest: watch::Receiver<Renewal>) -> Result<Infallible, End> {
         while newest.changed().await.is_ok() {
             self.wait_for_other_renewals().await;
@@ -251,8 +251,8 @@ impl LeaderState {
         Err(hung_up().into())
     }
 
-    /// Runs apart from `receive`, so that renewals do not wait for the log. The releases that arrive during a write
-    /// share the next one.
+    /// This method runs apart from `receive`, so that renewals do not wait for the log. The releases that arrive during
+    /// a write share the next one.
     async fn record_releases(&self, mut released: mpsc::UnboundedReceiver<Release>) -> Result<Infallible, End> {
         let mut releases = Vec::new();
         while released.recv_many(&mut releases, RELEASES_PER_ENTRY).await > 0 {
@@ -261,7 +261,8 @@ impl LeaderState {
         Err(hung_up().into())
     }
 
-    /// Records the releases of deleted tasks. They wait for their sources until a deadline, so they have their own queue.
+    /// This method records the releases of deleted tasks. They wait for their sources until a deadline, so they have
+    /// their own queue.
     async fn record_final_releases(
         self: &Arc<Self>,
         mut released: mpsc::UnboundedReceiver<(Instant, Release)>,
@@ -313,7 +314,7 @@ impl LeaderState {
         }
     }
 
-    /// Returns whether there was anything to send.
+    /// This method returns whether there was anything to send.
     async fn push_assignments(&self, link: &Link, sent: &mut SentAssignments) -> Result<bool, End> {
         let delta = {
             let state = self.context.replica.read();
@@ -341,7 +342,7 @@ impl LeaderState {
         self.links.lock().open.get(&node).cloned()
     }
 
-    /// Brings the reports' figures up to date.
+    /// This method brings the reports' figures up to date.
     pub(super) async fn survey(&self, survey: Survey) {
         let (id, mut asked) = {
             // The lock is held throughout, so that each node is asked in the order of the ids.

@@ -117,7 +117,7 @@ impl LeaderState {
     }
 }
 
-/// Returns the index up to which a follower is known to have the log.
+/// This function returns the index up to which a follower is known to have the log.
 fn matched(metrics: &Metrics, follower: NodeId) -> Option<u64> {
     Some(metrics.replication.as_ref()?.get(&follower)?.as_ref()?.index)
 }

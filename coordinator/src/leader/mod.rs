@@ -135,8 +135,8 @@ impl LeaderState {
         self.began.elapsed()
     }
 
-    /// Proves that this node still led at some moment after the call, and that its state has all that was committed
-    /// before it. Callers that arrive together share a round of heartbeats.
+    /// This method proves that this node still led at some moment after the call, and that its state has all that was
+    /// committed before it. Callers that arrive together share a round of heartbeats.
     pub async fn confirm_quorum(&self) -> Result<(), Status> {
         let fresh = LinearizerOption::from(ReadPolicy::ReadIndex).with_wait_timeout(QUORUM_TIMEOUT);
         let confirm = async {
@@ -155,7 +155,7 @@ impl LeaderState {
         self.successor.get().copied()
     }
 
-    /// Returns whether the command changed anything. After `Unavailable` it may yet take effect.
+    /// This method returns whether the command changed anything. After `Unavailable` it may yet take effect.
     pub async fn propose(&self, command: Command) -> Result<bool, Status> {
         let unix_seconds = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs());
         let proposal = Proposal { term: self.term, unix_seconds, command };
@@ -196,7 +196,7 @@ impl LeaderState {
         self.link(node).is_some() && self.leases.lock().is_responsive(node, self.now())
     }
 
-    /// Calls the parser off the control plane's threads.
+    /// This method calls the parser off the control plane's threads.
     async fn ask_parser<T: Send + 'static>(
         &self,
         ask: impl FnOnce(&dyn PipelineParser) -> Result<T, String> + Send + 'static,

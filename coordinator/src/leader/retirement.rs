@@ -48,7 +48,8 @@ impl Default for Retirements {
 }
 
 impl LeaderState {
-    /// Proposes a command that may remove tasks, and retires those first. At the deadline the rest are left to the duty.
+    /// This method proposes a command that may remove tasks, and retires those first. At the deadline the rest are left
+    /// to the duty.
     pub(super) async fn propose_removal(self: &Arc<Self>, command: Command, deadline: Instant) -> Result<bool, Status> {
         let removes_none = self.context.replica.read().tasks_removed_by(&command).is_empty();
         if removes_none {
@@ -68,7 +69,7 @@ impl LeaderState {
         }
     }
 
-    /// Proposes an edit or the deletion of a pipeline.
+    /// This method proposes an edit or the deletion of a pipeline.
     pub(super) async fn propose_edit(self: &Arc<Self>, command: Command) -> Result<bool, Status> {
         self.propose_removal(command, Instant::now() + REMOVAL_DELAY).await
     }
@@ -82,7 +83,8 @@ impl LeaderState {
         stream::iter(tasks).for_each_concurrent(CONCURRENT_CALLS, retire).await;
     }
 
-    /// Retires the removed tasks whose sources have not answered yet. The queue outlasts a restart of this duty.
+    /// This method retires the removed tasks whose sources have not answered yet. The queue outlasts a restart of this
+    /// duty.
     pub(super) async fn retire_removed(
         self: Arc<Self>,
         removed: Arc<tokio::sync::Mutex<mpsc::UnboundedReceiver<RetiredTask>>>,
@@ -107,7 +109,7 @@ impl LeaderState {
         self.call_source(&task).await;
     }
 
-    /// Calls the source on the data plane's runtime, and logs a failure.
+    /// This method calls the source on the data plane's runtime, and logs a failure.
     async fn call_source(&self, task: &RetiredTask) {
         let parser = self.context.parser.clone();
         let RetiredTask { key, assignment, spec } = task.clone();

@@ -39,7 +39,7 @@ impl LeaderState {
         NumberedHello { node, hello, number: hello_order.hellos }
     }
 
-    /// Returns the renewal to grant.
+    /// This method returns the renewal to grant.
     pub(super) async fn open_session(
         &self,
         NumberedHello { node, hello, number }: NumberedHello,

@@ -46,7 +46,7 @@ impl UnrecordedNotices {
     }
 }
 
-/// Returns what should be recorded of a task, unless it is so already.
+/// This function returns what should be recorded of a task, unless it is so already.
 fn unrecorded_change(task: &Task, reported: &Notices) -> Option<Notices> {
     let wanted = persistent(reported);
     (wanted != *task.notices.as_deref().unwrap_or(&Notices::default())).then_some(wanted)
@@ -90,7 +90,7 @@ impl LeaderState {
         self.context.replica.read().format() >= TABLE_STATES_FORMAT
     }
 
-    /// Looks at what the task's owner reports, or else at what was last recorded.
+    /// This method looks at what the task's owner reports, or else at what was last recorded.
     pub(super) fn with_notices<T>(&self, key: &TaskKey, task: &Task, mut look: impl FnMut(&Notices) -> T) -> Option<T> {
         let reported = self.with_report(key, task, |report| report.notices.as_ref().map(&mut look)).flatten();
         reported.or_else(|| task.notices.as_deref().map(look))
@@ -113,7 +113,7 @@ impl LeaderState {
         Ok(AcceptResponse { pipeline, table, shards })
     }
 
-    /// Returns the tasks on which the table is diverged or dropped, each with the id of its request.
+    /// This method returns the tasks on which the table is diverged or dropped, each with the id of its request.
     fn tasks_to_accept(&self, state: &ClusterState, request: &AcceptRequest) -> Result<Vec<(TaskKey, String)>, Status> {
         let AcceptRequest { pipeline, table, shard } = request;
         let (unique, mut chosen) = (unique_id(), Vec::new());

@@ -202,7 +202,7 @@ pub(super) fn select<'a>(
     Ok(vec![task])
 }
 
-/// Finds a node by its id, the start of its id, or its address.
+/// This function finds a node by its id, the start of its id, or its address.
 pub(super) fn find_node(state: &ClusterState, text: &str) -> Result<NodeId, Status> {
     let matches = |id, node: &Node| node.address == text || (!text.is_empty() && node_name(id).starts_with(text));
     let found: Vec<_> = state.nodes().iter().filter(|(id, node)| matches(**id, node)).map(|(id, _)| *id).collect();

@@ -47,7 +47,7 @@ impl LeaderWatcher {
         Self { context, incoming: Arc::default(), current: watch::Sender::new(None) }
     }
 
-    /// Runs until Raft has stopped.
+    /// This method runs until Raft has stopped.
     pub async fn run(self) {
         let mut server = self.context.raft.server_metrics();
         let mut term: Option<Term> = None;
@@ -112,7 +112,7 @@ impl LeaderWatcher {
         self.current.borrow().clone().filter(|state| !state.ended.is_cancelled())
     }
 
-    /// Returns the leader's state. It waits a moment on a node that has just been elected.
+    /// This method returns the leader's state. It waits a moment on a node that has just been elected.
     pub async fn leader_state(&self) -> Result<Arc<LeaderState>, Status> {
         let mut changes = self.current.subscribe();
         let is_elected = || self.context.raft.server_metrics().borrow_watched().state == ServerState::Leader;

@@ -86,7 +86,7 @@ impl Chunk {
 pub(crate) struct Incoming(Option<(Vote, Transfer, Vec<u8>)>);
 
 impl Incoming {
-    /// Returns the snapshot once it is whole. A chunk may come twice, but none may be left out.
+    /// This method returns the snapshot once it is whole. A chunk may come twice, but none may be left out.
     pub fn receive(&mut self, chunk: Chunk, bytes: &[u8]) -> Result<Option<Snapshot>, Status> {
         let Chunk { vote, meta, offset, done, .. } = chunk;
         let begun = self.0.take_if(|(its_vote, its_meta, _)| *its_vote == vote && *its_meta == meta);

@@ -50,7 +50,7 @@ impl fmt::Display for Proposal {
     }
 }
 
-/// Returns Raft's current metrics.
+/// This function returns Raft's current metrics.
 pub(crate) fn metrics(raft: &Raft) -> Metrics {
     raft.metrics().borrow_watched().clone()
 }

@@ -59,7 +59,7 @@ impl Replica {
         self.revision.subscribe()
     }
 
-    /// Returns the tasks that commands remove from here on. An earlier listener hears no more.
+    /// This method returns the tasks that commands remove from here on. An earlier listener hears no more.
     pub fn listen_for_removed_tasks(&self) -> mpsc::UnboundedReceiver<RetiredTask> {
         let (listener, removed) = mpsc::unbounded_channel();
         *self.removal_listener.lock() = Some(listener);
@@ -113,7 +113,8 @@ impl StateMachine {
         self.replica.clone()
     }
 
-    /// Returns the state after every entry in the store. The last may not be known to be committed, but may have been.
+    /// This function returns the state after every entry in the store. The last may not be known to be committed, but
+    /// may have been.
     pub fn latest_state(store: &Store) -> Result<ClusterState> {
         let mut state_machine = Self::open(store.clone())?;
         for entry in store.entries(state_machine.applied.next_index().., usize::MAX)? {
@@ -123,7 +124,7 @@ impl StateMachine {
         Ok(state_machine.replica.read().clone())
     }
 
-    /// Replaces all that the store holds, in one step, by a cluster of one that starts from `state`.
+    /// This function replaces all that the store holds, in one step, by a cluster of one that starts from `state`.
     pub fn seed(store: &Store, identity: &Identity, state: &ClusterState) -> Result<()> {
         let vote = Vote::new(1, identity.node);
         let first = LogId::new(vote.leader_id, 1);

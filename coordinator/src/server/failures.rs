@@ -48,8 +48,8 @@ fn shorten_status(headers: &mut HeaderMap) {
     }
 }
 
-/// Keeps both ends, since an error starts with what failed and ends with why. Long lines are cut first, so that one
-/// which quotes the input does not crowd out the others.
+/// This function keeps both ends, since an error starts with what failed and ends with why. Long lines are cut first,
+/// so that one which quotes the input does not crowd out the others.
 fn shorten(message: &str) -> String {
     if message.len() <= LONGEST_MESSAGE_BYTES {
         return message.to_owned();

@@ -91,7 +91,7 @@ impl Port {
         Ok(Self { listener, security, acceptor })
     }
 
-    /// Returns the future that serves.
+    /// This method returns the future that serves.
     pub fn serve(
         self,
         watcher: LeaderWatcher,

@@ -34,8 +34,8 @@ impl LeaderWatcher {
         Ok(ReceiverStream::new(updates).map(Ok).chain(futures_util::stream::once(result)).boxed())
     }
 
-    /// Asks the leader, since this node may not follow the log. Without a leader, the node's own copy is the best there
-    /// is.
+    /// This method asks the leader, since this node may not follow the log. Without a leader, the node's own copy is
+    /// the best there is.
     async fn fetch_pipeline(&self, pipeline: &str) -> Result<(String, Shards), Status> {
         let peers = &self.context.peers;
         let ask = |leader| async move {

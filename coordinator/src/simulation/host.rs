@@ -43,13 +43,13 @@ pub fn set_time(now: Millis) {
     NOW.set(now);
 }
 
-/// Returns what starts each line of the trace.
+/// This function returns what starts each line of the trace.
 pub fn stamp() -> String {
     let host = CURRENT.get().map_or("--".to_owned(), |(index, _)| format!("n{index}"));
     format!("{:7.3} {host}", NOW.get() as f64 / 1000.0)
 }
 
-/// Returns `None` outside a simulation.
+/// This function returns `None` outside a simulation.
 pub fn blocking_delay() -> Option<Duration> {
     let (_, longest) = CURRENT.get()?;
     // Even a fast disk takes long enough now and then for a crash to come first.
@@ -150,7 +150,7 @@ impl Host {
         self.is_frozen = false;
     }
 
-    /// Stops the process as SIGTERM does.
+    /// This method stops the process as SIGTERM does.
     pub fn terminate(&self) {
         if let Some(process) = &self.process {
             process.terminate.notify_one();
@@ -173,7 +173,7 @@ impl Host {
         Some(self.process.as_ref()?.runtime.handle())
     }
 
-    /// Judges by the host's own clock at this instant, even while it is frozen.
+    /// This method judges by the host's own clock at this instant, even while it is frozen.
     pub fn holds_lease(&mut self, now: Millis) -> bool {
         let Some(process) = &mut self.process else { return false };
         let node = process.node.clone();
@@ -181,7 +181,7 @@ impl Host {
         node.get().is_some_and(|(_, worker)| worker.lease_held())
     }
 
-    /// Runs the process until it has nothing left to do at this instant.
+    /// This method runs the process until it has nothing left to do at this instant.
     pub fn run(&mut self, now: Millis) {
         let Some(process) = &mut self.process else { return };
         CURRENT.set(Some((self.index, self.disk_delay)));
@@ -200,7 +200,7 @@ impl Host {
 }
 
 impl Process {
-    /// Moves the process's clock without running anything.
+    /// This method moves the process's clock without running anything.
     fn enter_at(&mut self, now: Millis, rate: f64) -> EnterGuard<'_> {
         let clock = ((now - self.started) as f64 * rate) as Millis;
         let passed = Duration::from_millis(clock - std::mem::replace(&mut self.clock, clock));

@@ -82,7 +82,7 @@ impl Wires {
 pub struct Network(Arc<Mutex<Wires>>);
 
 impl Network {
-    /// Returns the number by which to lift it.
+    /// This method returns the number by which to lift it.
     pub fn harm(&self, harm: LinkFault, applies: impl Fn(Path) -> bool + Send + 'static) -> u64 {
         let wires = &mut *self.0.lock();
         wires.last_rule += 1;
@@ -106,7 +106,7 @@ impl Network {
         self.0.lock().under_way.first_key_value().map(|((due, _), _)| *due)
     }
 
-    /// Returns the hosts that have something to do.
+    /// This method returns the hosts that have something to do.
     pub fn advance_to(&self, now: Millis) -> Vec<usize> {
         let mut due = Vec::new();
         {
@@ -126,13 +126,13 @@ impl Network {
         due.into_iter().filter_map(|it| (it.arrive)(!it.is_broken.load(Relaxed)).then_some(it.path.to)).collect()
     }
 
-    /// Returns how many messages were sent, and a hash of when and where each arrived.
+    /// This method returns how many messages were sent, and a hash of when and where each arrived.
     pub fn digest(&self) -> (u64, u64) {
         let wires = self.0.lock();
         (wires.sent, wires.digest.finish())
     }
 
-    /// Returns the size of all requests and replies so far.
+    /// This method returns the size of all requests and replies so far.
     pub fn bytes(&self) -> usize {
         self.0.lock().bytes
     }
@@ -170,7 +170,7 @@ impl<T: Send + 'static> Pipe<T> {
         self.on_arrival(move |is_whole| inbox.send(item.filter(|_| is_whole)).is_ok());
     }
 
-    /// Runs `arrive` at the far end, in its turn among the items.
+    /// This method runs `arrive` at the far end, in its turn among the items.
     pub fn on_arrival(&self, arrive: impl FnOnce(bool) -> bool + Send + 'static) {
         let wires = &mut *self.network.0.lock();
         // What is sent together travels together.

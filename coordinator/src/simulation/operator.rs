@@ -24,7 +24,7 @@ pub enum Order {
 }
 
 impl Order {
-    /// Resolves to whether it was acknowledged.
+    /// This method resolves to whether it was acknowledged.
     pub fn give_at(self, host: &Host) -> Option<JoinHandle<bool>> {
         let peers = host.context()?.peers.clone();
         Some(host.runtime()?.spawn(async move {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::world::World;
 use crate::{NodeId, leader::NodeContext, raft, state::ClusterState};
 
-/// Says what is amiss, if anything is.
+/// This function says what is amiss, if anything is.
 pub fn check(world: &mut World) -> Result<(), String> {
     let mut hosts = BTreeMap::new();
     for host in &mut world.hosts {

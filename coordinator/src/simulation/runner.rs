@@ -68,7 +68,7 @@ fn run_here(seed: u64, scenario: &(impl Fn() + Sync)) -> ! {
     })
 }
 
-/// Fails with the seeds that fail. `TAILRACE_SEED` runs one seed and prints its trace, and
+/// This function fails with the seeds that fail. `TAILRACE_SEED` runs one seed and prints its trace, and
 /// `TAILRACE_SEEDS=FROM..TO` runs others than the first `count`.
 pub fn check_seeds<F: Fn() + Sync>(count: u64, scenario: F) {
     if let Ok(seed) = env::var("TAILRACE_SEED") {

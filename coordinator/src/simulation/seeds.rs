@@ -33,7 +33,7 @@ fn found(layouts: &[&str], replicas: &[usize]) -> World {
     world
 }
 
-/// Picks the leader, any host, or a zone.
+/// This function picks the leader, any host, or a zone.
 fn victims(world: &World) -> Vec<usize> {
     let any = random_range(0..world.hosts.len());
     match random_range(0..5) {
@@ -43,7 +43,7 @@ fn victims(world: &World) -> Vec<usize> {
     }
 }
 
-/// Picks a time that is shorter than an election, about as long as a lease, or well past it.
+/// This function picks a time that is shorter than an election, about as long as a lease, or well past it.
 fn span() -> Millis {
     random_range(pick(&[50..1500, 1500..4500, 4500..6000, 6000..9000]))
 }
@@ -63,7 +63,7 @@ fn edit(world: &mut World) {
     order.give_at(&world.hosts[random_range(0..world.hosts.len())]);
 }
 
-/// Takes back the drains, and requires that the cluster takes a new pipeline and comes to rest.
+/// This function takes back the drains, and requires that the cluster takes a new pipeline and comes to rest.
 fn recover(world: &mut World) {
     let topology = *world.parser.topology.lock();
     *world.parser.topology.lock() = topology.max(1);
@@ -86,7 +86,7 @@ fn recover(world: &mut World) {
     );
 }
 
-/// Piles faults and edits on top of each other, with or without a quorum left.
+/// This function piles faults and edits on top of each other, with or without a quorum left.
 fn storm() {
     let mut world = found(&["a", "ab", "abc", "abc", "abc", "abc", "abca", "abca", "aabbc"], &[3, 4, 7]);
     let mut active_faults: Vec<(Millis, ActiveFault)> = Vec::new();
@@ -120,7 +120,7 @@ fn any_fault(world: &World) -> Fault {
     pick(&pick(&[of_hosts, of_links]))
 }
 
-/// Inflicts one fault that leaves a quorum, which no other node may notice.
+/// This function inflicts one fault that leaves a quorum, which no other node may notice.
 fn loss_of_a_minority() {
     use Fault::*;
     let mut world = found(&["abc", "abc", "abca", "aabbc"], &[4, 7]);

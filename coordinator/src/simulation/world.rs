@@ -28,7 +28,7 @@ pub struct World {
 }
 
 impl World {
-    /// Makes one host for each letter, which is its zone. None is started.
+    /// This function makes one host for each letter, which is its zone. None is started.
     pub fn new(zones: &str, timing: Timing) -> Self {
         let host = |(index, zone): (usize, char)| Host {
             index,
@@ -46,7 +46,7 @@ impl World {
         Self { now: 0, hosts, timing, parser, checker, transport: Transport::default() }
     }
 
-    /// Starts every host, and returns when they share a pipeline of so many shards.
+    /// This method starts every host, and returns when they share a pipeline of so many shards.
     pub fn found(&mut self, shards: usize) {
         self.hosts[0].start(self.now, &self.transport, Vec::new(), self.timing.clone(), self.parser.clone());
         (1..self.hosts.len()).for_each(|index| self.start(index));
@@ -70,7 +70,7 @@ impl World {
         self.hosts[index].crash(&self.transport);
     }
 
-    /// Returns the host that leads in the latest term, if it is up.
+    /// This method returns the host that leads in the latest term, if it is up.
     pub fn leader(&self) -> Option<usize> {
         let term = |host: &Host| {
             let metrics = raft::metrics(&host.context()?.raft);
@@ -79,7 +79,7 @@ impl World {
         self.hosts.iter().filter_map(term).max().map(|(_, index)| index)
     }
 
-    /// Gives the order until it is acknowledged.
+    /// This method gives the order until it is acknowledged.
     pub fn retry_order(&mut self, order: Order) {
         let deadline = self.now + TIME_LIMIT;
         while self.now < deadline {
@@ -95,13 +95,13 @@ impl World {
         panic!("no recovery: {order:?} is never carried out");
     }
 
-    /// Runs until the cluster is whole and at rest.
+    /// This method runs until the cluster is whole and at rest.
     pub fn run_until_stable(&mut self) {
         self.run_until(recovery::check);
         info!("settled");
     }
 
-    /// Fails with the last objection if it never holds.
+    /// This method fails with the last objection if it never holds.
     pub fn run_until(&mut self, mut holds: impl FnMut(&mut Self) -> Result<(), String>) {
         let deadline = self.now + TIME_LIMIT;
         while let Err(objection) = holds(self) {

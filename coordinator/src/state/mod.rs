@@ -225,7 +225,7 @@ impl ClusterState {
         self.tasks_changed_on(node, None)
     }
 
-    /// Returns the node's tasks that have changed since a revision.
+    /// This method returns the node's tasks that have changed since a revision.
     pub fn tasks_changed_on(&self, node: NodeId, since: Option<u64>) -> impl Iterator<Item = (&TaskKey, &Task)> {
         let changed = self.index.owned.get(&node).into_iter().flatten().filter(move |(_, at)| Some(**at) > since);
         changed.filter_map(|(key, _)| self.tasks.get_key_value(key))
@@ -259,12 +259,12 @@ impl ClusterState {
         self.tasks.get(key).filter(|task| task.assignment.epoch == epoch)?.owner
     }
 
-    /// Returns the ended sessions that may still have a writer for the pipeline.
+    /// This method returns the ended sessions that may still have a writer for the pipeline.
     pub fn unfenced(&self, pipeline: &str) -> &[SessionId] {
         self.fences.unfenced(pipeline)
     }
 
-    /// Returns the stored format in use.
+    /// This method returns the stored format in use.
     pub fn format(&self) -> u32 {
         self.format.max(FIRST_FORMAT)
     }

@@ -115,7 +115,7 @@ impl ClusterState {
         true
     }
 
-    /// Makes this the first state of a new cluster: no nodes, and every session unfenced.
+    /// This method makes this the first state of a new cluster: no nodes, and every session unfenced.
     pub(crate) fn reset_for_recovery(&mut self) {
         for (id, node) in self.nodes.clone() {
             if let Some(session) = node.session {

@@ -33,7 +33,7 @@ impl ClusterState {
 }
 
 impl Task {
-    /// Sets the notices, and drops each request to accept a state that is over.
+    /// This method sets the notices, and drops each request to accept a state that is over.
     pub(super) fn set_notices(&mut self, notices: Notices) {
         if !self.assignment.accepts.is_empty() && lists_all_persistent(&notices) {
             let is_pending = |table: &String, id: &mut String| {

@@ -88,7 +88,7 @@ impl ClusterState {
         }
     }
 
-    /// Adds the task, unless it exists.
+    /// This method adds the task, unless it exists.
     pub(super) fn add_task(&mut self, key: &TaskKey) {
         if !self.tasks.contains_key(key) {
             let past = self.former_tasks.remove(key).unwrap_or_default();

@@ -14,7 +14,8 @@ pub(crate) struct RetiredTask {
 }
 
 impl ClusterState {
-    /// Returns the tasks that a release, an edit or a deletion would remove at once. All of them have stopped.
+    /// This method returns the tasks that a release, an edit or a deletion would remove at once. All of them have
+    /// stopped.
     pub(crate) fn tasks_removed_by(&self, command: &Command) -> Vec<RetiredTask> {
         match command {
             Command::Release { releases } => {
@@ -35,12 +36,12 @@ impl ClusterState {
         }
     }
 
-    /// Returns whether a release at this epoch would remove the task.
+    /// This method returns whether a release at this epoch would remove the task.
     pub(crate) fn is_retired_at(&self, key: &TaskKey, epoch: u64) -> bool {
         self.owner_at(key, epoch).is_some() && self.tasks.get(key).is_some_and(|task| task.retired)
     }
 
-    /// Takes the tasks that the last command has removed.
+    /// This method takes the tasks that the last command has removed.
     pub(crate) fn take_removed_tasks(&mut self) -> Vec<RetiredTask> {
         std::mem::take(&mut self.index.removed_tasks)
     }
@@ -64,7 +65,7 @@ mod tests {
         tests::{cluster, place, session},
     };
 
-    /// Applies the command, and returns the shards that were foreseen to go and those that went.
+    /// This function applies the command, and returns the shards that were foreseen to go and those that went.
     fn apply(state: &mut ClusterState, command: Command) -> [String; 2] {
         let foreseen = state.tasks_removed_by(&command);
         let _ = state.apply(command, 0);

@@ -50,8 +50,8 @@ impl ClusterState {
         changed
     }
 
-    /// Returns whether the sink's checkpoint is the task's `last_position`. A plan may be stored before its task hears
-    /// of that.
+    /// This method returns whether the sink's checkpoint is the task's `last_position`. A plan may be stored before its
+    /// task hears of that.
     pub fn is_at_last_position(&self, key: &TaskKey, task: &Task) -> bool {
         let stored = self.pipelines.get(&key.pipeline).filter(|it| !it.spec.fences).map(|it| &it.checkpoints);
         let stored = stored.and_then(|checkpoints| checkpoints.get(&key.shard));
@@ -79,7 +79,7 @@ impl ClusterState {
         });
     }
 
-    /// Takes the task from an owner that no longer runs it, and completes its planned move if it still can.
+    /// This method takes the task from an owner that no longer runs it, and completes its planned move if it still can.
     pub(super) fn unassign(&mut self, key: &TaskKey) {
         let (mut retired, mut destination) = (false, None);
         self.edit_task(key, |task| {

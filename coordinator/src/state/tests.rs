@@ -27,7 +27,8 @@ fn put(name: &str, shards: usize) -> Command {
     Command::PutPipeline { name: name.to_owned(), spec, shards: Some(shards) }
 }
 
-/// Returns nodes numbered from 1, each in the session of its number, and a pipeline `p` that is not placed yet.
+/// This function returns nodes numbered from 1, each in the session of its number, and a pipeline `p` that is not
+/// placed yet.
 pub fn cluster(nodes: u64, shards: usize) -> ClusterState {
     let mut state = ClusterState::default();
     (1..=nodes).for_each(|node| open(&mut state, node, session(node)));
@@ -164,7 +165,7 @@ fn event() -> impl Strategy<Value = Event> {
     ]
 }
 
-/// Plays the event, and says whether it was a release.
+/// This function plays the event, and says whether it was a release.
 fn play(state: &mut ClusterState, waiting: &mut Vec<Command>, step: u64, event: Event) -> bool {
     let current = |node| state.session_of(node).map_or(session(u64::MAX), |session| session.id.clone());
     let command = match event {

@@ -44,7 +44,7 @@ pub(crate) struct Discovery {
 }
 
 impl Discovery {
-    /// Returns only an error that must stop the node.
+    /// This method returns only an error that must stop the node.
     pub async fn run(mut self) -> Result<std::convert::Infallible> {
         let mut warn_at = Instant::now() + FIRST_WARNING;
         let mut rounds = interval(ROUND_INTERVAL);
@@ -114,7 +114,7 @@ impl Discovery {
         addresses
     }
 
-    /// Returns what went wrong, if it is worth showing.
+    /// This method returns what went wrong, if it is worth showing.
     async fn handle_greeting(&mut self, answer: Result<Greeting, Status>, address: &str) -> Result<Option<Status>> {
         match answer {
             Ok(greeting) => {
@@ -144,7 +144,7 @@ impl Discovery {
         Ok(())
     }
 
-    /// Judges by the latest answer of every other node that is known.
+    /// This method judges by the latest answer of every other node that is known.
     fn none_has_joined(&self, failures: &BTreeMap<String, Status>) -> bool {
         let (known, own) = (self.peers.addresses().borrow().clone(), self.peers.caller().address);
         let mut others = self.seeds.iter().chain(known.values()).filter(|address| **address != own);
@@ -170,7 +170,7 @@ impl Discovery {
         self.identity.cluster.is_some() && nodes <= 1
     }
 
-    /// Keeps the addresses on disk, so that a restart needs no --join.
+    /// This method keeps the addresses on disk, so that a restart needs no --join.
     async fn save(&mut self) -> Result<()> {
         let addresses = self.peers.addresses().borrow().clone();
         if addresses != self.identity.addresses {

@@ -81,9 +81,9 @@ impl ElectionTimer {
         timer.await.ok()?
     }
 
-    /// Returns how long the timer must run before the voter stands. After a heartbeat the others refuse their votes for
-    /// `election`. After a vote the wait is as long: an election takes several writes to disk in a row, and on a busy
-    /// machine a voter that stood sooner would undo it just as it was won.
+    /// This method returns how long the timer must run before the voter stands. After a heartbeat the others refuse
+    /// their votes for `election`. After a vote the wait is as long: an election takes several writes to disk in a row,
+    /// and on a busy machine a voter that stood sooner would undo it just as it was won.
     fn wait(&self, election: Duration) -> Duration {
         if self.is_unopposed { Duration::ZERO } else { election + rand::random_range(election * 5 / 7..=election) }
     }

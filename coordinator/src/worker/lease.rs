@@ -51,7 +51,7 @@ impl Lease {
         Duration::from_micros(self.granted_micros.load(SeqCst))
     }
 
-    /// Returns whether grants are coming as they should.
+    /// This method returns whether grants are coming as they should.
     pub(super) fn is_being_renewed(&self, time_limit: Duration) -> bool {
         self.is_held() && !self.is_disconnected.load(SeqCst) && self.now() < self.granted_at() + time_limit
     }

@@ -52,7 +52,7 @@ impl From<Status> for End {
 const LAPSED: End = End::SessionOver("the lease ran out before a leader renewed it");
 
 impl Link {
-    /// Returns only if the node has been removed, or its release is too old.
+    /// This method returns only if the node has been removed, or its release is too old.
     pub async fn run(self) -> NodeFailure {
         let peers = &self.worker.0.peers;
         let mut leaders = peers.leader();
@@ -95,7 +95,7 @@ impl Link {
         }
     }
 
-    /// Resolves when a session's lease has run out.
+    /// This method resolves when a session's lease has run out.
     async fn lapse(&self) {
         let lease = &self.worker.0.lease;
         while lease.is_held() || lease.deadline().is_zero() {

@@ -92,18 +92,19 @@ impl Worker {
         self.0.assignments.subscribe()
     }
 
-    /// Judges by the monotonic clock, so the answer is right even before a thawed process has run anything else.
+    /// This method judges by the monotonic clock, so the answer is right even before a thawed process has run anything
+    /// else.
     pub fn lease_held(&self) -> bool {
         self.0.lease.is_held()
     }
 
-    /// Returns the stored format in use, as last granted. Nothing may be written in a newer one, for any node may read
-    /// it next.
+    /// This method returns the stored format in use, as last granted. Nothing may be written in a newer one, for any
+    /// node may read it next.
     pub fn format(&self) -> u32 {
         self.0.format.load(Relaxed)
     }
 
-    /// Returns the whole cluster's flow, oldest first.
+    /// This method returns the whole cluster's flow, oldest first.
     pub(crate) fn history(&self) -> Vec<Sample> {
         self.0.history.lock().samples(self.0.lease.now())
     }
@@ -115,14 +116,14 @@ impl Worker {
         }
     }
 
-    /// Says that the task has stopped and checkpointed. The release is sent until it is recorded.
+    /// This method says that the task has stopped and checkpointed. The release is sent until it is recorded.
     pub fn released(&self, task: &TaskKey, epoch: u64) {
         if self.0.outbox.lock().release(task, epoch) {
             self.0.outbox_filled.notify_one();
         }
     }
 
-    /// Returns the ended sessions that may still have a writer for this pipeline. The read is linearizable.
+    /// This method returns the ended sessions that may still have a writer for this pipeline. The read is linearizable.
     pub async fn unfenced(&self, pipeline: &str) -> Result<Vec<SessionId>> {
         let _turn = self.0.turns.acquire().await?;
         let request = ListUnfencedRequest { caller: self.caller(), pipeline: pipeline.to_owned() };
@@ -139,7 +140,8 @@ impl Worker {
         answer.await.map(drop).with_context(|| format!("cannot record the fenced writers of pipeline {pipeline}"))
     }
 
-    /// Returns for each task whether the session is live and owns it at that epoch. The read is linearizable.
+    /// This method returns for each task whether the session is live and owns it at that epoch. The read is
+    /// linearizable.
     pub async fn confirm(&self, session: &SessionId, tasks: &[(TaskKey, u64)]) -> Result<Vec<bool>> {
         let _turn = self.0.turns.acquire().await?;
         let tasks = tasks.iter().map(|(key, epoch)| wire::owned_task(key, *epoch)).collect();
@@ -148,7 +150,7 @@ impl Worker {
         Ok(answer.await.context("cannot confirm that this node owns its tasks")?.owned)
     }
 
-    /// Loads a checkpoint for a sink that holds none of its own. The read is linearizable.
+    /// This method loads a checkpoint for a sink that holds none of its own. The read is linearizable.
     pub async fn load_checkpoint(&self, task: &TaskKey) -> Result<Option<String>> {
         let TaskKey { pipeline, shard } = task.clone();
         let request = LoadCheckpointRequest { caller: self.caller(), pipeline, shard };

@@ -52,7 +52,7 @@ impl Outbox {
         self.assignments = assignments;
     }
 
-    /// Returns whether there is something new to send.
+    /// This method returns whether there is something new to send.
     pub fn report(&mut self, key: &TaskKey, epoch: u64, report: TaskReport) -> bool {
         if !is_current(&self.assignments, key, epoch) {
             return false;
@@ -77,7 +77,7 @@ impl Outbox {
         is_new && self.unsent.insert(key.clone())
     }
 
-    /// Returns whether there is something new to send.
+    /// This method returns whether there is something new to send.
     pub fn release(&mut self, key: &TaskKey, epoch: u64) -> bool {
         let is_new = is_current(&self.assignments, key, epoch) && !self.releases.contains_key(key);
         if is_new {
@@ -86,7 +86,8 @@ impl Outbox {
         is_new
     }
 
-    /// Prepares for a new stream, whose leader knows nothing. A leader that cannot record a release ends its stream.
+    /// This method prepares for a new stream, whose leader knows nothing. A leader that cannot record a release ends
+    /// its stream.
     pub fn mark_all_unsent(&mut self) {
         self.unsent = self.reports.keys().cloned().collect();
         for release in self.releases.values_mut() {

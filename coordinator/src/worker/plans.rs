@@ -6,7 +6,7 @@ use tailrace_proto::{Advance, DropPlansRequest, ListPlansRequest, ListPlansRespo
 use super::{CALL_TIMEOUT, Worker};
 
 impl Worker {
-    /// Returns the number of the last plan.
+    /// This method returns the number of the last plan.
     pub async fn submit_plan(&self, pipeline: &str, advances: Vec<Advance>, plan: Option<String>) -> Result<u64> {
         let request = SubmitPlanRequest { caller: self.caller(), pipeline: pipeline.to_owned(), advances, plan };
         let answer = self.call(CALL_TIMEOUT, request, |mut leader, it| async move { leader.submit_plan(it).await });

@@ -21,17 +21,18 @@ pub(super) struct Queue {
 }
 
 impl Worker {
-    /// Returns the cluster's id, once this node has joined it.
+    /// This method returns the cluster's id, once this node has joined it.
     pub fn cluster(&self) -> Option<&str> {
         self.0.peers.cluster()
     }
 
-    /// Returns how many restores and recoveries lie behind the cluster, as the epochs of this node's tasks tell.
+    /// This method returns how many restores and recoveries lie behind the cluster, as the epochs of this node's tasks
+    /// tell.
     pub fn restores(&self) -> u64 {
         self.0.assignments.borrow().tasks.values().next().map_or(0, |task| task.epoch / RECOVERY_EPOCH_GAP)
     }
 
-    /// Returns whether the stored format in use allows [`Self::record_progress`].
+    /// This method returns whether the stored format in use allows [`Self::record_progress`].
     pub fn records_progress(&self) -> bool {
         self.format() >= PROGRESS_FORMAT
     }

@@ -165,7 +165,7 @@ impl Node {
         self.running.take().unwrap().0.abort().await;
     }
 
-    /// Stops the node as SIGTERM does.
+    /// This method stops the node as SIGTERM does.
     pub async fn stop(&mut self) {
         self.member().hand_over().await;
         self.running.take().unwrap().0.shutdown().await;
@@ -233,12 +233,12 @@ impl Drop for Cluster {
 }
 
 impl Cluster {
-    /// Starts a cluster in which no lease lapses during an election, however busy the machine.
+    /// This function starts a cluster in which no lease lapses during an election, however busy the machine.
     pub async fn with_long_leases(zones: &str) -> Self {
         Self::tuned(zones, |config| config.timing.lease *= 3).await
     }
 
-    /// Starts one node for each letter, which is its zone.
+    /// This function starts one node for each letter, which is its zone.
     pub async fn of(zones: &str) -> Self {
         Self::tuned(zones, |_| {}).await
     }
@@ -324,7 +324,7 @@ impl Cluster {
         self.nodes.iter().position(|node| node.id == leader).unwrap()
     }
 
-    /// Waits until so many nodes are up, and so many nodes vote, all of them up.
+    /// This method waits until so many nodes are up, and so many nodes vote, all of them up.
     pub async fn wait_for_nodes(&self, up: usize, voters: usize) {
         eventually(&format!("{up} nodes are up and {voters} vote"), async || {
             let (nodes, rest): (Vec<_>, Vec<_>) = self.listed().await.into_iter().partition(|node| node.state == "up");
@@ -334,7 +334,7 @@ impl Cluster {
         .await;
     }
 
-    /// Waits until so many tasks run, evenly on so many nodes.
+    /// This method waits until so many tasks run, evenly on so many nodes.
     pub async fn wait_until_balanced(&self, tasks: usize, nodes: usize) -> Owners {
         eventually(&format!("{tasks} tasks run evenly on {nodes} nodes"), async || {
             let listed = self.tasks().await;

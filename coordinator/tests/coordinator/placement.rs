@@ -23,7 +23,7 @@ fn solved(problem: &Problem) -> Problem {
     Problem { node_zones: problem.node_zones.clone(), tasks: tasks.collect() }
 }
 
-/// Returns the greatest difference between the numbers of items in any two of the bins.
+/// This function returns the greatest difference between the numbers of items in any two of the bins.
 fn unevenness(bins: usize, items: impl IntoIterator<Item = usize>) -> usize {
     let mut counts = vec![0; bins];
     items.into_iter().for_each(|bin| counts[bin] += 1);

@@ -45,7 +45,7 @@ fn channel(member: &Member, trusted: &Path, identity: Option<Security>) -> Chann
     endpoint(&member.address().to_string(), Some(&tls)).unwrap().connect_lazy()
 }
 
-/// Returns the outcomes of a read, a change, and a call that only nodes may make.
+/// This function returns the outcomes of a read, a change, and a call that only nodes may make.
 async fn outcomes(channel: Channel, token: Option<Token>) -> [Code; 3] {
     fn request<T>(message: T, token: &Option<Token>) -> Request<T> {
         let mut request = Request::new(message);

@@ -19,7 +19,8 @@ async fn restart_as(cluster: &mut Cluster, index: usize, version: Version) {
     eventually("it holds a lease", async || cluster.nodes[index].worker().lease_held().then_some(())).await;
 }
 
-/// Requires that the format stays as it is, for several of the leader's looks, and that `status` names the node.
+/// This function requires that the format stays as it is, for several of the leader's looks, and that `status` names
+/// the node.
 async fn assert_held_back_by(cluster: &Cluster, index: usize) {
     let warning = format!("stored format {} waits for node {}", next().format, cluster.nodes[index].id);
     let is_named = async || cluster.status().await.warnings.iter().any(|it| it.contains(&warning)).then_some(());

@@ -114,7 +114,7 @@ impl ClusterArgs {
 }
 
 impl Cluster {
-    /// Tries each node until one has an answer. `send` is a method of the client.
+    /// This method tries each node until one has an answer. `send` is a method of the client.
     pub async fn call<Q: Clone, A>(
         &self,
         send: impl AsyncFn(&mut AdminClient<Channel>, Request<Q>) -> Result<Response<A>, Status>,
@@ -181,8 +181,8 @@ impl Cluster {
 }
 
 impl WaitArgs {
-    /// Returns whether the goal was reached. The change is recorded by now, so losing the cluster for a while is no
-    /// failure.
+    /// This method returns whether the goal was reached. The change is recorded by now, so losing the cluster for a
+    /// while is no failure.
     pub async fn until(&self, goal: &str, is_reached: impl AsyncFn() -> Result<bool>) -> Result<bool> {
         if self.no_wait {
             return Ok(false);

@@ -132,7 +132,7 @@ pub async fn run(command: AdminCommand) -> Result<ExitCode> {
     conclude(done)
 }
 
-/// Returns the exit code of a command that has talked to a cluster, as [`run`] gives it.
+/// This function returns the exit code of a command that has talked to a cluster, as [`run`] gives it.
 pub fn conclude(done: Result<()>) -> Result<ExitCode> {
     let Err(error) = done else { return Ok(ExitCode::SUCCESS) };
     let Failure { code, message } = error.downcast()?;

@@ -10,7 +10,7 @@ use comfy_table::{Table, presets::NOTHING};
 use serde::Serialize;
 use tailrace_proto::Bottleneck;
 
-/// Prints the value as JSON, or else the text for people.
+/// This function prints the value as JSON, or else the text for people.
 pub(crate) fn print<T: Serialize>(json: bool, value: &T, text: impl FnOnce(&T) -> String) -> Result<()> {
     let text = if json { serde_json::to_string_pretty(value)? } else { printable(&text(value)) };
     match writeln!(std::io::stdout(), "{}", text.trim_end()) {
@@ -20,7 +20,7 @@ pub(crate) fn print<T: Serialize>(json: bool, value: &T, text: impl FnOnce(&T) -
     }
 }
 
-/// Writes a line to stderr. Unlike `eprintln!`, it does not panic if the reader has gone.
+/// This function writes a line to stderr. Unlike `eprintln!`, it does not panic if the reader has gone.
 pub(crate) fn print_to_stderr(text: &str) {
     let _ = writeln!(std::io::stderr(), "{}", printable(text));
 }
@@ -58,7 +58,7 @@ pub(crate) fn format_counts(counts: &BTreeMap<String, u64>) -> String {
     if parts.is_empty() { "none".to_owned() } else { parts.join(", ") }
 }
 
-/// Lists the first few names, and how many more there are.
+/// This function lists the first few names, and how many more there are.
 pub(crate) fn some_of(names: &[String]) -> String {
     const SHOWN: usize = 10;
     match names.split_at_checked(SHOWN) {

@@ -12,7 +12,7 @@ pub struct Paused {
     pub positions: Vec<(String, Option<String>)>,
 }
 
-/// Refuses a pipeline that may still move on from its positions.
+/// This function refuses a pipeline that may still move on from its positions.
 pub async fn paused(args: &ClusterArgs, name: &str) -> Result<Paused> {
     let cluster = args.connect()?;
     let listed =

@@ -13,7 +13,7 @@ pub(crate) fn format_counts(counts: &BTreeMap<String, u64>) -> String {
     parts.collect::<Vec<_>>().join(", ")
 }
 
-/// Lists the first `limit` groups, and how many of the counted tables that leaves out.
+/// This function lists the first `limit` groups, and how many of the counted tables that leaves out.
 pub(crate) fn render<'a>(
     groups: impl IntoIterator<Item = &'a TableGroup>,
     counts: &BTreeMap<String, u64>,

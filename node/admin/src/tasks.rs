@@ -149,7 +149,7 @@ fn render_table(shown: &[&Task]) -> String {
     table(header, rows)
 }
 
-/// Formats a task's state as in `running, 1 diverged`.
+/// This function formats a task's state as in `running, 1 diverged`.
 fn state(task: &Task) -> String {
     let mut counts = task.table_counts.clone();
     if task.copy.is_some() {
@@ -208,7 +208,7 @@ pub(crate) async fn position(args: PositionArgs) -> Result<()> {
     })
 }
 
-/// Returns what the reset skips or repeats.
+/// This function returns what the reset skips or repeats.
 async fn reset_position(cluster: &Cluster, request: &ResetPositionRequest, dry_run: bool) -> Result<Vec<String>> {
     let effects = match cluster.call(AdminClient::preview_reset, request.clone()).await {
         Ok(preview) => preview.effects,

@@ -1,4 +1,4 @@
-//! Finds a service's address as AWS's own clients do.
+//! This module finds a service's address as AWS's own clients do.
 
 use aws_types::service_config::ServiceConfigKey;
 

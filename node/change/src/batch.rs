@@ -44,7 +44,7 @@ pub struct Change {
 }
 
 impl Change {
-    /// Makes the first change of its origin, with whole images.
+    /// This function makes the first change of its origin, with whole images.
     #[inline]
     pub fn new(op: Op, table: u32, origin: u32, first_cell: u32) -> Self {
         let before = match op {
@@ -85,7 +85,7 @@ impl Batch {
         Self { events: vec![(0, event.into())], ..Self::default() }
     }
 
-    /// Returns an empty batch with room for as much as this one holds.
+    /// This method returns an empty batch with room for as much as this one holds.
     pub fn empty_like(&self) -> Self {
         const MAX_CAPACITY: usize = 1 << 19;
         let room = |used: usize| (used + used / 8).min(MAX_CAPACITY);
@@ -127,7 +127,7 @@ impl Batch {
         BatchMark { changes: self.changes.len(), events: self.events.len(), size: self.size() }
     }
 
-    /// Removes changes, and keeps each event at its place among the others.
+    /// This method removes changes, and keeps each event at its place among the others.
     pub fn retain_changes(&mut self, mut keep: impl FnMut(&Change) -> bool) {
         let mut events = self.events.iter_mut().peekable();
         let mut index = 0;
@@ -154,8 +154,8 @@ impl Batch {
         self.tables.len() as u32 - 1
     }
 
-    /// Stores the values of a source's [declared fields](crate::SourceField), for [`SourceInfo::values`]. They are in
-    /// the order of the fields that take one, and those at the end may be missing.
+    /// This method stores the values of a source's [declared fields](crate::SourceField), for [`SourceInfo::values`].
+    /// They are in the order of the fields that take one, and those at the end may be missing.
     #[inline]
     pub fn add_source_values(&mut self, values: &[Cell]) -> Span {
         let start = self.source_values.len();
@@ -172,7 +172,7 @@ impl Batch {
         }
     }
 
-    /// Appends a cell that holds this value.
+    /// This method appends a cell that holds this value.
     pub fn add_value(&mut self, value: Value) {
         let cell = match value {
             Value::Null => Cell::Null,
@@ -202,7 +202,7 @@ impl Batch {
         self.write_text(|out| out.push_str(text)).0
     }
 
-    /// Stores what `write` appends.
+    /// This method stores what `write` appends.
     #[inline]
     pub fn write_text<T>(&mut self, write: impl FnOnce(&mut String) -> T) -> (Span, T) {
         let start = self.text.len();
@@ -210,7 +210,7 @@ impl Batch {
         (Span::new(start, self.text.len()), outcome)
     }
 
-    /// Stores `bytes`, padded with zeros to at least `width`.
+    /// This method stores `bytes`, padded with zeros to at least `width`.
     #[inline]
     pub fn add_bytes(&mut self, bytes: &[u8], width: usize) -> Span {
         let start = self.bytes.len();
@@ -219,7 +219,7 @@ impl Batch {
         Span::new(start, self.bytes.len())
     }
 
-    /// Returns the cell at this index, to be stored once more without its text or bytes.
+    /// This method returns the cell at this index, to be stored once more without its text or bytes.
     #[inline]
     pub fn share(&mut self, index: usize) -> Cell {
         let cell = self.cells[index];
@@ -229,7 +229,7 @@ impl Batch {
         cell
     }
 
-    /// Appends the cells of another batch's row, and returns the index of the first.
+    /// This method appends the cells of another batch's row, and returns the index of the first.
     pub fn add_row(&mut self, row: Row) -> u32 {
         let first = self.cells.len() as u32;
         for cell in row.cells {
@@ -270,7 +270,7 @@ impl Batch {
         (change.before != BeforeImage::Absent).then(|| self.image(change, 0))
     }
 
-    /// Returns an image that holds the key which the row had before an update or a delete.
+    /// This method returns an image that holds the key which the row had before an update or a delete.
     #[inline]
     pub fn old_key(&self, change: &Change) -> Option<Row<'_>> {
         // An update without a before image has kept its key, and its after image comes first.
@@ -319,7 +319,8 @@ pub struct Row<'a> {
 }
 
 impl<'a> Row<'a> {
-    /// Says whether a value is known at a glance to be that of another image of the same change, bit for bit.
+    /// This method says whether a value is known at a glance to be that of another image of the same change, bit for
+    /// bit.
     #[inline]
     pub fn repeats(&self, other: &Self, column: usize) -> bool {
         match (&self.cells[column], &other.cells[column]) {

@@ -19,7 +19,7 @@ pub struct LocalDateTime {
 }
 
 impl LocalDateTime {
-    /// Returns the days since 1970, if the date is valid.
+    /// This method returns the days since 1970, if the date is valid.
     pub fn epoch_days(&self) -> Option<i64> {
         let (year, month, day) = (i64::from(self.year), i64::from(self.month), i64::from(self.day));
         let days_in_month = match month {
@@ -37,7 +37,7 @@ impl LocalDateTime {
         Some(year * 365 + year.div_euclid(4) - year.div_euclid(100) + year.div_euclid(400) + day_of_year - EPOCH_DAY)
     }
 
-    /// Returns the microseconds since 1970, read as UTC, if the date is valid.
+    /// This method returns the microseconds since 1970, read as UTC, if the date is valid.
     pub fn epoch_micros(&self) -> Option<i64> {
         let seconds = i64::from(self.hour) * 3600 + i64::from(self.minute) * 60 + i64::from(self.second);
         Some(self.epoch_days()? * MICROS_A_DAY + seconds * 1_000_000 + i64::from(self.micros))
@@ -75,7 +75,7 @@ pub fn now_micros() -> i64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_micros() as i64)
 }
 
-/// Formats a time in microseconds since 1970, as in `2026-01-31T09:30:00.000001Z`.
+/// This function formats a time in microseconds since 1970, as in `2026-01-31T09:30:00.000001Z`.
 pub fn rfc3339(micros: i64) -> String {
     const END_OF_9999: i64 = 253_402_300_799_999_999;
     let since_1970 = std::time::Duration::from_micros(micros.clamp(0, END_OF_9999) as u64);

@@ -173,7 +173,7 @@ pub enum Lineage {
 }
 
 impl Lineage {
-    /// Returns the table in which values now stand under a new name, if any do.
+    /// This method returns the table in which values now stand under a new name, if any do.
     pub fn receiver(&self) -> Option<&TableName> {
         match self {
             Self::Rows { to: table, .. } | Self::Computed { table, .. } => Some(table),

@@ -1,4 +1,4 @@
-//! Says where changes come from, in terms that every source has and in fields that each declares.
+//! This module says where changes come from, in terms that every source has and in fields that each declares.
 
 use crate::Span;
 
@@ -67,7 +67,7 @@ impl SourceField {
         Self { is_position: true, ..self }
     }
 
-    /// Pairs each field with the index of its value among a [`SourceInfo`]'s, if the source gives one.
+    /// This function pairs each field with the index of its value among a [`SourceInfo`]'s, if the source gives one.
     pub fn with_indexes(fields: &[Self]) -> impl Iterator<Item = (Self, Option<usize>)> {
         let mut indexes = 0..;
         fields.iter().map(move |field| match field.kind {

@@ -131,7 +131,8 @@ impl TableState {
         self.state = state;
     }
 
-    /// Says whether the request to accept with this id is about this state, and not about an earlier one of the table.
+    /// This method says whether the request to accept with this id is about this state, and not about an earlier one of
+    /// the table.
     pub fn is_accepted_by(&self, id: &str) -> bool {
         let awaits_operator = matches!(self.state, State::Diverged | State::Dropped);
         awaits_operator && id.split_once('@').is_some_and(|(_, since)| since == rfc3339(self.since))
@@ -218,7 +219,7 @@ impl TableStates {
         self.get(table).is_some_and(|state| state.is_parked)
     }
 
-    /// Puts a table into a state, and keeps the causes that it had.
+    /// This method puts a table into a state, and keeps the causes that it had.
     pub fn enter(&mut self, table: &TableName, state: State) -> &mut TableState {
         self.revision += 1;
         let entry = self.tables.entry(table.clone()).or_insert_with(|| TableState::new(table.clone(), state));

@@ -19,7 +19,8 @@ impl TableName {
         Self { database: database.into(), table: table.into() }
     }
 
-    /// Returns the name that stands for all tables of a database, as when it is dropped and they are not known.
+    /// This function returns the name that stands for all tables of a database, as when it is dropped and they are not
+    /// known.
     pub fn whole_database(database: impl Into<String>) -> Self {
         Self::new(database, "")
     }
@@ -28,7 +29,7 @@ impl TableName {
         self.table.is_empty()
     }
 
-    /// Says whether this is the other name, or stands for all of its database.
+    /// This method says whether this is the other name, or stands for all of its database.
     pub fn covers(&self, other: &Self) -> bool {
         self.database == other.database && (self.is_whole_database() || self.table == other.table)
     }
@@ -195,7 +196,7 @@ impl TableSchema {
         }
     }
 
-    /// Returns an equal table, for which plans are compiled anew.
+    /// This method returns an equal table, for which plans are compiled anew.
     pub fn new_version(&self) -> Self {
         Self {
             large: self.large.clone(),
@@ -209,7 +210,7 @@ impl TableSchema {
         }
     }
 
-    /// Says whether both tables' columns have the same names, in the same order.
+    /// This method says whether both tables' columns have the same names, in the same order.
     pub fn has_columns_of(&self, other: &Self) -> bool {
         self.columns.iter().map(|column| &column.name).eq(other.columns.iter().map(|column| &column.name))
     }

@@ -22,7 +22,7 @@ impl Span {
         self.start as usize..self.end as usize
     }
 
-    /// Returns its start, of at most this many bytes.
+    /// This method returns its start, of at most this many bytes.
     #[inline]
     pub fn first(self, bytes: usize) -> Self {
         let length = self.range().len().min(bytes);

@@ -24,9 +24,9 @@ pub struct RulesConfig {
     pub revealed_columns: Vec<ColumnPattern>,
 }
 
-/// Declares a format's settings with the keys of [`RulesConfig`] between two groups of its own, and a method `rules`
-/// that returns those keys. `#[serde(flatten)]` cannot do this, since it loses the errors for unknown keys and their
-/// lines.
+/// This macro declares a format's settings with the keys of [`RulesConfig`] between two groups of its own, and a method
+/// `rules` that returns those keys. `#[serde(flatten)]` cannot do this, since it loses the errors for unknown keys and
+/// their lines.
 #[macro_export]
 macro_rules! config_with_rules {
     ($(#[$attribute:meta])* pub struct $name:ident { $($before:tt)* } + RulesConfig + { $($after:tt)* }) => {

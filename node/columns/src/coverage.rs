@@ -1,4 +1,5 @@
-//! Finds the rules that match no column. Such a rule is most likely misspelt, and leaves in the clear what it was to hide.
+//! This module finds the rules that match no column. Such a rule is most likely misspelt, and leaves in the clear what
+//! it was to hide.
 
 use std::collections::BTreeSet;
 
@@ -47,7 +48,7 @@ impl Coverage {
         coverage
     }
 
-    /// Returns the faults of the patterns that every shard has left to another.
+    /// This function returns the faults of the patterns that every shard has left to another.
     pub fn on_no_shard(shards: &[Self]) -> Vec<Error> {
         let Some((first, others)) = shards.split_first() else { return Vec::new() };
         let unused = first.elsewhere.iter().filter(|it| others.iter().all(|other| other.elsewhere.contains(it)));
@@ -60,14 +61,14 @@ pub(crate) fn must_match(rule: &Rule, table: &TableName) -> bool {
     rule.names_hidden() && rule.pattern.has_literal_table() && rule.pattern.names_table(table)
 }
 
-/// Says whether a rule alone implies that the table has this column.
+/// This function says whether a rule alone implies that the table has this column.
 pub(crate) fn is_implied(rules: &Rules, table: &TableName, column: &str) -> bool {
     rules
         .required()
         .any(|rule| rule.pattern.has_literal_column() && must_match(rule, table) && rule.names(table, column))
 }
 
-/// Says whether the rule names one of these columns, or one that the table is known to have had.
+/// This function says whether the rule names one of these columns, or one that the table is known to have had.
 pub(crate) fn matches(rule: &Rule, table: &TableName, known: &TableHistory, columns: &[String]) -> bool {
     let aliases = known.aliases.columns.values().flatten();
     let names = columns.iter().chain(&known.hidden).chain(&known.dropped).chain(aliases);

@@ -1,4 +1,4 @@
-//! Computes the salted digest of a text.
+//! This module computes the salted digest of a text.
 
 use sha2::{Digest, Sha224, Sha256, Sha384, Sha512};
 use tailrace_change::Result;
@@ -28,7 +28,7 @@ impl Hasher {
         Self { length: MAX_DIGITS, ..self }
     }
 
-    /// Returns the digest in hexadecimal digits, which it writes into `digits`.
+    /// This method returns the digest in hexadecimal digits, which it writes into `digits`.
     pub fn hash<'a>(&self, text: &str, digits: &'a mut [u8; MAX_DIGITS]) -> &'a str {
         let written = match self.algorithm {
             Algorithm::Sha224 => self.write_digest::<Sha224>(text, digits),
@@ -55,7 +55,7 @@ impl Hasher {
     }
 }
 
-/// Writes an object stream that holds one string, by the Java Object Serialization Specification.
+/// This function writes an object stream that holds one string, by the Java Object Serialization Specification.
 fn serialise_as_java(text: &str, mut write: impl FnMut(&[u8])) {
     const STREAM_HEADER: [u8; 4] = [0xAC, 0xED, 0, 5];
     const SHORT_STRING: u8 = 0x74;

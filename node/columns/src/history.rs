@@ -93,7 +93,7 @@ impl ColumnHistory {
         self.tables.iter()
     }
 
-    /// Returns whether the edit has changed anything. The table is taken to exist.
+    /// This method returns whether the edit has changed anything. The table is taken to exist.
     pub fn edit(&mut self, table: &TableName, edit: impl FnOnce(&mut TableHistory)) -> bool {
         let before = self.of(table);
         let mut known = TableHistory { is_gone: false, ..before.clone() };
@@ -181,7 +181,8 @@ impl ColumnHistory {
         })
     }
 
-    /// Marks a table, or all of a database, as gone. What is known of it is kept, since it may be made again.
+    /// This method marks a table, or all of a database, as gone. What is known of it is kept, since it may be made
+    /// again.
     pub fn vacate(&mut self, table: &TableName) -> bool {
         let gone = self.tables.iter().filter(|(name, known)| known.is_gone && !table.covers(name));
         let forgotten = Vec::from_iter(gone.rev().skip(MAX_GONE_TABLES).map(|(name, _)| name.clone()));
@@ -197,7 +198,7 @@ impl ColumnHistory {
     }
 }
 
-/// Says whether a rule hides `from` that the name `to` would not bring along by itself.
+/// This function says whether a rule hides `from` that the name `to` would not bring along by itself.
 fn has_more_rules(
     rules: &Rules,
     table: &TableName,

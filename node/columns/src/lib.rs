@@ -1,4 +1,4 @@
-//! Applies the rules that leave out, mask, hash or truncate columns. The crate knows no source and no sink.
+//! This crate applies the rules that leave out, mask, hash or truncate columns. The crate knows no source and no sink.
 //!
 //! [`Rules`] says what becomes of a column. A rule names columns, and names change, so every batch of a task first
 //! passes its [`Screen`]. The screen follows DDL in a [`history`] that is stored with the checkpoint, gives each table

@@ -10,7 +10,7 @@ type Glob = WildMatchPattern<'*', '\0'>;
 
 /// A rule names its columns through a matcher.
 pub trait Matcher: Send + Sync {
-    /// Returns the pattern as messages and `format.optional_columns` spell it.
+    /// This method returns the pattern as messages and `format.optional_columns` spell it.
     fn text(&self) -> String;
 
     fn names_table(&self, table: &TableName) -> bool;
@@ -18,13 +18,13 @@ pub trait Matcher: Send + Sync {
     /// This method does not ask whether the pattern names the table.
     fn names_column(&self, table: &TableName, column: &str) -> bool;
 
-    /// Says whether the table's name has no wildcard, whatever the database's has.
+    /// This method says whether the table's name has no wildcard, whatever the database's has.
     fn has_literal_table(&self) -> bool;
 
     fn has_literal_column(&self) -> bool;
 }
 
-/// Returns the pattern in lower case.
+/// This function returns the pattern in lower case.
 fn validate(text: &str, form: &str) -> Result<String, String> {
     if text.split('.').count() < form.split('.').count() || text.split('.').any(str::is_empty) {
         return Err(format!("{text:?} is not of the form \"{form}\"; write * for any name"));

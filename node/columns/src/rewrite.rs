@@ -1,4 +1,4 @@
-//! Applies the rules to rows, in place and with no allocation for a row.
+//! This module applies the rules to rows, in place and with no allocation for a row.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use tailrace_change::{Batch, BeforeImage, Cell, Column, DataType, Op, Result, Sp
 use crate::hash::MAX_DIGITS;
 use crate::{Rules, Treatment};
 
-/// Returns the columns by which a sink keys or routes a table's rows.
+/// This type returns the columns by which a sink keys or routes a table's rows.
 type KeyColumns = Box<dyn Fn(&TableSchema) -> Vec<usize> + Send + Sync>;
 
 /// A sink that takes rows describes its keys with this.
@@ -42,7 +42,7 @@ pub struct Rewrite {
 }
 
 impl Rewrite {
-    /// Returns `None` if the rows stay as they are.
+    /// This function returns `None` if the rows stay as they are.
     pub fn plan(rules: &Rules, output: &Output, table: &TableSchema) -> Result<Option<Self>> {
         let (sink_key, other_way) = match output {
             Output::Encoded => return Ok(None),
@@ -73,7 +73,7 @@ impl Rewrite {
         Ok((!is_plain).then_some(rewrite))
     }
 
-    /// Returns the table that the rewritten rows belong to.
+    /// This method returns the table that the rewritten rows belong to.
     pub fn table(&self, source: &TableSchema, output: &Output) -> Arc<TableSchema> {
         let column = |(index, treatment): &(usize, Option<Treatment>)| {
             let Column { name, kind, nullable } = source.columns[*index].clone();
@@ -95,13 +95,13 @@ impl Rewrite {
         })
     }
 
-    /// Stores the text that this table's masks share.
+    /// This method stores the text that this table's masks share.
     pub fn add_asterisks(&self, batch: &mut Batch) -> Span {
         batch.write_text(|out| out.extend(std::iter::repeat_n('*', self.longest_mask))).0
     }
 
-    /// Rewrites the images of the change with this index. A row only gets narrower, so no cell is overwritten before it
-    /// has been read.
+    /// This method rewrites the images of the change with this index. A row only gets narrower, so no cell is
+    /// overwritten before it has been read.
     #[inline]
     pub fn apply(&self, batch: &mut Batch, index: usize, asterisks: Span) {
         let change = batch.changes[index];
@@ -158,7 +158,7 @@ fn mask_cell(treatment: &Treatment, cell: Cell, batch: &mut Batch, asterisks: Sp
     }
 }
 
-/// Counts as Java does, in UTF-16 units, but never splits a character.
+/// This function counts as Java does, in UTF-16 units, but never splits a character.
 pub fn first_units(text: &str, max_units: usize) -> &str {
     let mut units = 0;
     for (at, character) in text.char_indices() {

@@ -38,7 +38,7 @@ pub enum Treatment {
 }
 
 impl Rule {
-    /// Says whether the rule names what it hides, and not what it shows.
+    /// This method says whether the rule names what it hides, and not what it shows.
     pub(crate) fn names_hidden(&self) -> bool {
         !matches!(self.action, Action::Include { .. })
     }
@@ -65,7 +65,7 @@ impl Rule {
         }
     }
 
-    /// Returns the start of a message about the column.
+    /// This method returns the start of a message about the column.
     pub fn about(&self, column: &str) -> String {
         let verb = if self.names_hidden() { "lists" } else { "leaves out" };
         format!("{} {verb} column {column}", self.setting)
@@ -120,23 +120,23 @@ impl Rules {
         &self.rules
     }
 
-    /// Returns the rules that must match a column.
+    /// This method returns the rules that must match a column.
     pub(crate) fn required(&self) -> impl Iterator<Item = &Rule> {
         self.rules.iter().filter(|rule| !self.optional.contains(&rule.pattern.text().to_lowercase()))
     }
 
-    /// Says whether the operator has named this very column as one that may be missing.
+    /// This method says whether the operator has named this very column as one that may be missing.
     pub(crate) fn is_optional(&self, table: &TableName, column: &str) -> bool {
         self.optional.contains(&format!("{table}.{column}").to_lowercase())
     }
 
-    /// Returns a text that differs whenever the patterns or the optional columns do.
+    /// This method returns a text that differs whenever the patterns or the optional columns do.
     pub(crate) fn fingerprint_text(&self) -> String {
         let patterns = self.rules.iter().map(|rule| rule.pattern.text());
         Vec::from_iter(patterns.chain([String::new()]).chain(self.optional.iter().cloned())).join("\0")
     }
 
-    /// Returns the rules that hide a column, with the one that wins first.
+    /// This method returns the rules that hide a column, with the one that wins first.
     pub fn applying(&self, table: &TableName, aliases: &Aliases, column: &str) -> Vec<&Rule> {
         if self.rules.is_empty() {
             return Vec::new();
@@ -155,8 +155,8 @@ impl Rules {
         applying
     }
 
-    /// Returns a rule of the list of included columns, if that list lacks one of the names. The table's own name comes
-    /// first.
+    /// This method returns a rule of the list of included columns, if that list lacks one of the names. The table's own
+    /// name comes first.
     fn leaving_out(&self, is_global: bool, tables: &[TableName], names: &[&str]) -> Option<&Rule> {
         let is_listing =
             |rule: &&Rule| matches!(rule.action, Action::Include { in_all_tables } if in_all_tables == is_global);
@@ -173,7 +173,7 @@ impl Rules {
         None
     }
 
-    /// Returns the first rule that hides the column by naming it.
+    /// This method returns the first rule that hides the column by naming it.
     pub(crate) fn naming(&self, table: &TableName, aliases: &Aliases, column: &str) -> Option<&Rule> {
         self.applying(table, aliases, column).into_iter().find(|rule| rule.names_hidden())
     }
@@ -186,7 +186,7 @@ impl Rules {
         self.applying(table, aliases, column).first().is_some_and(|rule| rule.leaves_out())
     }
 
-    /// Says whether any rule may hide a column of the table.
+    /// This method says whether any rule may hide a column of the table.
     pub fn concern(&self, table: &TableName, aliases: &Aliases) -> bool {
         self.concerning(table, aliases).next().is_some()
     }
@@ -203,7 +203,7 @@ impl Rules {
         })
     }
 
-    /// Fails if the rule does not fit the column's type.
+    /// This method fails if the rule does not fit the column's type.
     pub fn in_row(&self, table: &TableSchema, column: usize) -> Result<Option<Treatment>> {
         let applying = self.applying(&table.name, &table.aliases, &table.columns[column].name);
         applying.first().map_or(Ok(None), |rule| self.treatment(rule, table, column))
@@ -253,13 +253,13 @@ impl Rules {
         }))
     }
 
-    /// Says whether the values of the table's own key must stay on the node.
+    /// This method says whether the values of the table's own key must stay on the node.
     pub fn hides_key(&self, table: &TableSchema) -> bool {
         table.key.iter().any(|column| !matches!(self.in_key(table, *column, ""), Ok(None)))
     }
 }
 
-/// Returns each name under which rules apply to a table, with its own first.
+/// This function returns each name under which rules apply to a table, with its own first.
 pub(crate) fn table_names(table: &TableName, aliases: &Aliases) -> Vec<TableName> {
     [table].into_iter().chain(&aliases.tables).flat_map(with_originals).collect()
 }

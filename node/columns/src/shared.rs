@@ -43,23 +43,23 @@ struct State {
 }
 
 impl SharedAliases {
-    /// Returns what this node's tasks know of the table, for their sources to tell a hidden key by.
+    /// This method returns what this node's tasks know of the table, for their sources to tell a hidden key by.
     pub fn of(&self, table: &TableName) -> Aliases {
         self.state.lock().by_table.get(table).cloned().unwrap_or_default()
     }
 
-    /// Returns the former names that the cluster has yet to hear of, in the form that it stores.
+    /// This method returns the former names that the cluster has yet to hear of, in the form that it stores.
     pub fn unrecorded(&self) -> BTreeSet<String> {
         self.state.lock().unrecorded.iter().map(|name| serde_json::json!(name).to_string()).collect()
     }
 
-    /// Wakes one waiter when there is more to record.
+    /// This method wakes one waiter when there is more to record.
     pub async fn news(&self) {
         self.news.notified().await;
     }
 
     /// The cluster has these former names.
-    pub fn note_recorded(&self, names: &BTreeSet<String>) {
+    pub fn mark_recorded(&self, names: &BTreeSet<String>) {
         let mut state = self.state.lock();
         for name in names.iter().filter_map(|name| serde_json::from_str(name).ok()) {
             state.unrecorded.remove(&name);
@@ -82,8 +82,8 @@ impl SharedAliases {
         }
     }
 
-    /// Returns the aliases of a new shard's table. Those of a column that it lacks are left out, since they would pass
-    /// a rule off as matched.
+    /// This method returns the aliases of a new shard's table. Those of a column that it lacks are left out, since they
+    /// would pass a rule off as matched.
     pub(crate) fn inherited_by(&self, own: &TableColumns) -> Aliases {
         let has = |column: &str| own.is_partial || own.columns.iter().any(|name| name.to_lowercase() == column);
         let state = self.state.lock();

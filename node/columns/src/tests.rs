@@ -80,7 +80,7 @@ impl Task {
         self.follow(Lineage::Vacated(name(from)));
     }
 
-    /// Returns the values that the sink gets of a row, or why it gets none.
+    /// This method returns the values that the sink gets of a row, or why it gets none.
     fn row(&mut self, table_name: &str, columns: &str) -> String {
         let mut batch = updates(&table(table_name, columns), 1);
         self.screen.apply(&mut batch);
@@ -120,7 +120,7 @@ fn rows_are_rewritten_with_no_allocation_for_each() {
     assert!(counted.count_total < 10, "{} allocations", counted.count_total);
 }
 
-/// Passes two such updates through every kind of rule. In an image, `~` stands for an unchanged value.
+/// This function passes two such updates through every kind of rule. In an image, `~` stands for an unchanged value.
 fn rewritten(before: BeforeImage, images: &[&str]) -> Vec<String> {
     const COLUMNS: &str = "id ssn card bc note";
     let mut batch = Batch::default();
@@ -223,7 +223,7 @@ fn a_new_shard_takes_over_the_former_names_of_the_columns_that_it_has() {
     old.follow(Lineage::Rows { from: name("t"), to: name("u") });
     let new_shard = |tables: &[TableColumns]| {
         let policy = policy(settings(), true);
-        policy.aliases.note_recorded(&old.screen.policy.aliases.unrecorded());
+        policy.aliases.mark_recorded(&old.screen.policy.aliases.unrecorded());
         let mut screen = Screen::new(policy);
         screen.inherit(tables);
         screen.require_coverage(tables).map(|()| Task { screen, stored: None })

@@ -6,7 +6,7 @@ use tailrace_change::TableName;
 const SUFFIXES: [&str; 6] = ["_gho", "_ghc", "_ghk", "_new", "_old", "_del"];
 const TIME_DIGITS: usize = 14;
 
-/// Returns the table itself, and then each that its name may have been made from.
+/// This function returns the table itself, and then each that its name may have been made from.
 pub fn with_originals(table: &TableName) -> Vec<TableName> {
     let mut tables = vec![table.clone()];
     let Some(stem) = SUFFIXES.iter().find_map(|suffix| table.table.strip_suffix(suffix)) else { return tables };

@@ -1,4 +1,4 @@
-//! Judges a sink's records by what the workload has written. Each error names the row that is wrong.
+//! This module judges a sink's records by what the workload has written. Each error names the row that is wrong.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 

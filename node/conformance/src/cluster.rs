@@ -48,7 +48,7 @@ impl Cluster {
         Arc::new(Self { id: id.to_owned(), state: Mutex::default() })
     }
 
-    /// Ends the present owner's session without telling it, and gives the task to a new one.
+    /// This method ends the present owner's session without telling it, and gives the task to a new one.
     pub fn assign(self: &Arc<Self>, shard: &str) -> Arc<Session> {
         let mut state = self.state.lock();
         state.last_epoch += 1;
@@ -143,7 +143,7 @@ impl CoordinatorClient for Session {
 
 #[async_trait]
 impl CommitQueue for Session {
-    fn duty(&self) -> CommitterRole {
+    fn committer_role(&self) -> CommitterRole {
         CommitterRole { commits: self.lease_held(), is_halting: false, shard_count: 1 }
     }
 
@@ -162,7 +162,7 @@ impl CommitQueue for Session {
     async fn submit(&self, advances: Vec<CheckpointAdvance>, plan: Option<String>) -> Result<u64> {
         let mut state = self.cluster.state.lock();
         for advance in &advances {
-            state.require_owner(&advance.claim)?;
+            state.require_owner(&advance.token)?;
         }
         // A call may be repeated when its answer was lost.
         if advances.iter().all(|advance| state.checkpoint.as_ref() == Some(&advance.to)) {
@@ -228,7 +228,7 @@ mod tests {
     use super::*;
 
     fn advance(session: &Session, from: Option<&str>, to: &str) -> Vec<CheckpointAdvance> {
-        vec![CheckpointAdvance { claim: session.token.clone(), from: from.map(Into::into), to: to.into() }]
+        vec![CheckpointAdvance { token: session.token.clone(), from: from.map(Into::into), to: to.into() }]
     }
 
     #[tokio::test]

@@ -22,21 +22,22 @@ pub trait SinkFixture: 'static {
     type Config: SinkType;
     const PROMISES: Promises;
 
-    /// Prepares an empty destination. The case gives this name to its pipeline and to its source's database.
+    /// This method prepares an empty destination. The case gives this name to its pipeline and to its source's
+    /// database.
     fn create(name: &str) -> Self;
 
-    /// Returns `[sink]` for the pipeline file, with its heading. It should make the sink commit soon.
+    /// This method returns `[sink]` for the pipeline file, with its heading. It should make the sink commit soon.
     fn section(&self) -> String;
 
-    /// Returns a section in which every secret setting is written out as this text. It is only parsed.
+    /// This method returns a section in which every secret setting is written out as this text. It is only parsed.
     fn section_with_secret(&self, _secret: &str) -> Option<String> {
         None
     }
 
-    /// Returns what a user would give `tailrace init --sink` after `TYPE://`.
+    /// This method returns what a user would give `tailrace init --sink` after `TYPE://`.
     fn place(&self) -> String;
 
-    /// Returns all that a consumer sees of [the table](crate::TABLE), with each key's records in order.
+    /// This method returns all that a consumer sees of [the table](crate::TABLE), with each key's records in order.
     ///
     /// It must not use the connector's own reader. After an error, as for a table that is not there yet, the suite
     /// asks again.
@@ -46,10 +47,10 @@ pub trait SinkFixture: 'static {
 pub trait SourceFixture: 'static {
     type Config: SourceType;
 
-    /// Creates a database of this name, with [the table](crate::Row) and no rows.
+    /// This function creates a database of this name, with [the table](crate::Row) and no rows.
     fn create(name: &str) -> Self;
 
-    /// Does the same for a case that [purges the log](Self::purge_log), which other cases may not share.
+    /// This function does the same for a case that [purges the log](Self::purge_log), which other cases may not share.
     fn create_for_purge(name: &str) -> Self
     where
         Self: Sized,
@@ -57,23 +58,23 @@ pub trait SourceFixture: 'static {
         Self::create(name)
     }
 
-    /// Returns `[source]` for the pipeline file, with its heading and one shard. A copy must read at most 50 rows in
-    /// a chunk, so that a kill can cut it short.
+    /// This method returns `[source]` for the pipeline file, with its heading and one shard. A copy must read at most
+    /// 50 rows in a chunk, so that a kill can cut it short.
     fn section(&self) -> String;
 
-    /// Returns a section in which every secret setting is written out as this text. It is only parsed.
+    /// This method returns a section in which every secret setting is written out as this text. It is only parsed.
     fn section_with_secret(&self, _secret: &str) -> Option<String> {
         None
     }
 
-    /// Returns what a user would give `tailrace init`, if the type has [such a form](SourceType::URL).
+    /// This method returns what a user would give `tailrace init`, if the type has [such a form](SourceType::URL).
     fn url(&self) -> Option<String> {
         None
     }
 
-    /// Commits the edits in order, and in one transaction if it can. `AddNote` and `Truncate` come alone.
+    /// This method commits the edits in order, and in one transaction if it can. `AddNote` and `Truncate` come alone.
     fn write(&mut self, edits: &[Edit]);
 
-    /// Removes all that has been logged so far. No task is running.
+    /// This method removes all that has been logged so far. No task is running.
     fn purge_log(&mut self);
 }

@@ -1,4 +1,4 @@
-//! Joins a source's fixture, a sink's fixture and a cluster for one case.
+//! This module joins a source's fixture, a sink's fixture and a cluster for one case.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -42,7 +42,7 @@ pub struct Harness<Source, Sink> {
 
 /// A harness is set up with these methods.
 impl<Source: SourceFixture, Sink: SinkFixture> Harness<Source, Sink> {
-    /// Creates the fixtures and fills the table. No task runs yet.
+    /// This function creates the fixtures and fills the table. No task runs yet.
     pub fn create() -> Self {
         Self::with_source(Source::create)
     }
@@ -111,7 +111,7 @@ impl<Source: SourceFixture, Sink: SinkFixture> Harness<Source, Sink> {
         self.write(|workload| workload.random_edits(count));
     }
 
-    /// Writes a few edits each time that the task has read more, until its counts are as `is_done` wants.
+    /// This method writes a few edits each time that the task has read more, until its counts are as `is_done` wants.
     pub fn write_until(&mut self, what: &str, is_done: impl Fn(&TaskStats) -> bool) {
         let mut rows_read = None;
         self.wait_until(what, |harness| {
@@ -126,14 +126,14 @@ impl<Source: SourceFixture, Sink: SinkFixture> Harness<Source, Sink> {
         });
     }
 
-    /// Gives the task to a new node.
+    /// This method gives the task to a new node.
     pub fn start(&mut self) {
         assert!(self.node.is_none(), "a node runs already");
         let (name, shard) = self.shard();
         self.node = Some(Node::start(self.pipeline(), self.cluster.assign(&name), shard, self.memory));
     }
 
-    /// Starts the first task, and waits until the sink has the table.
+    /// This method starts the first task, and waits until the sink has the table.
     pub fn start_streaming(&mut self) {
         self.start();
         self.expect_equal();
@@ -152,7 +152,7 @@ impl<Source: SourceFixture, Sink: SinkFixture> Harness<Source, Sink> {
         self.node.take().expect("a node runs")
     }
 
-    /// Does what the leader does once a deleted pipeline's task has stopped.
+    /// This method does what the leader does once a deleted pipeline's task has stopped.
     pub fn retire(&self) {
         let (name, shard) = self.shard();
         let file = self.file(&self.source.section(), &self.sink.section());
@@ -160,7 +160,7 @@ impl<Source: SourceFixture, Sink: SinkFixture> Harness<Source, Sink> {
         new_runtime().block_on(parser.retire(&file, (&name, &shard))).expect("the shard is retired");
     }
 
-    /// Does what `tailrace verify` does. No task may be running.
+    /// This method does what `tailrace verify` does. No task may be running.
     pub fn verify(&self) -> Vec<TableVerdict> {
         assert!(self.node.is_none(), "a node runs");
         let (name, shard) = self.shard();
@@ -194,12 +194,12 @@ impl<Source: SourceFixture, Sink: SinkFixture> Harness<Source, Sink> {
         self.status().stats
     }
 
-    /// Returns the most bytes of its quota that the present task has been seen to hold.
+    /// This method returns the most bytes of its quota that the present task has been seen to hold.
     pub fn peak_memory(&self) -> usize {
         self.node.as_ref().expect("a node runs").peak_memory
     }
 
-    /// Returns the table's state, unless it is simply streaming.
+    /// This method returns the table's state, unless it is simply streaming.
     pub fn table_status(&mut self) -> Option<TableStatus> {
         let stats = self.stats();
         let parked = stats.parked.iter().map(|parked| parked.status());
@@ -238,7 +238,7 @@ impl<Source: SourceFixture, Sink: SinkFixture> Harness<Source, Sink> {
         self.wait_until(what, |harness| if condition(harness) { Ok(()) } else { Err("not yet".into()) });
     }
 
-    /// Reads the sink whenever the task is idle, until `judge` accepts its records.
+    /// This method reads the sink whenever the task is idle, until `judge` accepts its records.
     #[track_caller]
     pub fn wait_for_sink(&mut self, what: &str, mut judge: impl FnMut(&Self, &[Record]) -> Result<(), String>) {
         const BETWEEN_READS: Duration = Duration::from_millis(50);
@@ -263,14 +263,14 @@ impl<Source: SourceFixture, Sink: SinkFixture> Harness<Source, Sink> {
         });
     }
 
-    /// Waits until the sink has the table as it is now, and the table is simply streaming.
+    /// This method waits until the sink has the table as it is now, and the table is simply streaming.
     #[track_caller]
     pub fn expect_equal(&mut self) {
         self.wait_for_sink("the sink equals its source", |harness, records| harness.judge_table(records));
     }
 
-    /// Waits as [`Self::expect_equal`] does, and until each write after this version has arrived. A row that is
-    /// garbled, out of order or repeated against the sink's promise fails the case at once.
+    /// This method waits as [`Self::expect_equal`] does, and until each write after this version has arrived. A row
+    /// that is garbled, out of order or repeated against the sink's promise fails the case at once.
     #[track_caller]
     pub fn expect_delivery_after(&mut self, version: i64) {
         self.wait_for_sink("the sink has every change", |harness, records| {

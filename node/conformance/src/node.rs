@@ -64,7 +64,7 @@ impl Node {
         task.status()
     }
 
-    /// Lets the task checkpoint what it has read, and returns its last status.
+    /// This method lets the task checkpoint what it has read, and returns its last status.
     pub fn stop(mut self) -> TaskStatus {
         let Running { runtime, task, .. } = self.running.as_mut().expect("the node runs");
         let stopped = runtime.block_on(async { tokio::time::timeout(DEADLINE, task.stop()).await });

@@ -27,13 +27,14 @@ pub enum Action {
 }
 
 impl Record {
-    /// Makes the record for a row that a query of the sink has returned.
+    /// This function makes the record for a row that a query of the sink has returned.
     pub fn of_row(row: impl Into<Value>) -> Self {
         let row = row.into();
         Self { action: Action::Read, stored: row.to_string(), row }
     }
 
-    /// Reads the values of Debezium's records. Tombstones and records that are not about rows are left out.
+    /// This function reads the values of Debezium's records. Tombstones and records that are not about rows are left
+    /// out.
     pub fn from_debezium(values: impl IntoIterator<Item = Value>) -> Vec<Self> {
         let read = |value: Value| {
             let envelope = value.get("payload").unwrap_or(&value);
@@ -49,7 +50,7 @@ impl Record {
         values.into_iter().filter_map(read).collect()
     }
 
-    /// Reads DMS's records. Of its control records, only a truncate is kept.
+    /// This function reads DMS's records. Of its control records, only a truncate is kept.
     pub fn from_dms(values: impl IntoIterator<Item = Value>) -> Vec<Self> {
         let read = |value: Value| {
             let action = match value["metadata"]["operation"].as_str() {

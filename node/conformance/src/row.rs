@@ -32,7 +32,7 @@ pub enum Edit {
 }
 
 impl Row {
-    /// Returns `None` for an object without a key or a version. A column that is missing counts as NULL.
+    /// This function returns `None` for an object without a key or a version. A column that is missing counts as NULL.
     pub(crate) fn from_json(object: &Value) -> Option<Self> {
         Some(Self {
             id: integer(&object["id"])?,

@@ -1,6 +1,6 @@
 //! These macros make a test of each case. A new case needs its name here.
 
-/// Runs every case for a [`SinkFixture`](crate::SinkFixture).
+/// This macro runs every case for a [`SinkFixture`](crate::SinkFixture).
 #[macro_export]
 macro_rules! sink_suite {
     ($fixture:ty) => {
@@ -28,7 +28,7 @@ macro_rules! sink_suite {
     };
 }
 
-/// Runs every case for a [`SourceFixture`](crate::SourceFixture).
+/// This macro runs every case for a [`SourceFixture`](crate::SourceFixture).
 ///
 /// A source that has no [`TableSource`](tailrace_connector::TableSource) adds `without_tables`. A test of that claim
 /// then takes the place of the cases that read tables.

@@ -1,4 +1,4 @@
-//! Makes seeded edits, and keeps the table as it must be after them.
+//! This module makes seeded edits, and keeps the table as it must be after them.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -54,7 +54,7 @@ impl Workload {
         (0..count).map(|_| self.edit_one_of(KEYS)).collect()
     }
 
-    /// Edits a few keys many times each, so that their changes stand close together.
+    /// This method edits a few keys many times each, so that their changes stand close together.
     pub fn hot_edits(&mut self, count: usize) -> Vec<Edit> {
         (0..count).map(|_| self.edit_one_of(HOT_KEYS)).collect()
     }
@@ -69,13 +69,13 @@ impl Workload {
         edits
     }
 
-    /// Updates the first rows, and leaves their `body` as it is.
+    /// This method updates the first rows, and leaves their `body` as it is.
     pub fn touches(&mut self, count: usize) -> Vec<Edit> {
         let chosen: Vec<Row> = self.rows.values().take(count).cloned().collect();
         chosen.into_iter().map(|before| self.update(before.id, before.body.clone(), before)).collect()
     }
 
-    /// Gives the first rows keys that no row has had.
+    /// This method gives the first rows keys that no row has had.
     pub fn key_changes(&mut self, count: usize) -> Vec<Edit> {
         let chosen: Vec<Row> = self.rows.values().take(count).cloned().collect();
         let mut edits = Vec::new();

@@ -1,4 +1,5 @@
-//! Runs the memory source and sink through every case, and shows that a sink with a planted fault fails its case.
+//! This module runs the memory source and sink through every case, and shows that a sink with a planted fault fails its
+//! case.
 
 mod faults;
 

@@ -22,7 +22,8 @@ struct Stored<'a> {
     #[serde(default)]
     reset_number: u64,
     #[serde(default)]
-    provenance: CheckpointMetadata,
+    #[serde(rename = "provenance")]
+    metadata: CheckpointMetadata,
     #[serde(default)]
     tables: Vec<TableState>,
     #[serde(default)]
@@ -72,13 +73,14 @@ pub struct Resumed {
     pub has_jumped: bool,
 }
 
-/// Builds one task's checkpoints. Whatever is done to the states before [`Self::seal`] is stored with that batch.
+/// This type builds one task's checkpoints. Whatever is done to the states before [`Self::seal`] is stored with that
+/// batch.
 #[derive(Default)]
 pub struct Checkpointer {
     /// The checkpoint names the last reset that took effect, so that each does so once.
     reset: Option<String>,
     reset_number: u64,
-    provenance: CheckpointMetadata,
+    metadata: CheckpointMetadata,
     pub tables: TableStates,
     memory: RepairMemory,
     warnings: Arc<WarningList>,
@@ -107,7 +109,7 @@ impl Checkpointer {
             checkpointer = Self {
                 reset: read.reset,
                 reset_number: read.reset_number,
-                provenance: read.provenance,
+                metadata: read.metadata,
                 tables: read.tables.into_iter().collect(),
                 memory: read.repair,
                 warnings: Arc::new(read.warnings),
@@ -129,16 +131,16 @@ impl Checkpointer {
         self.reset.as_deref().is_some_and(|last| last == reset.id || is_overtaken)
     }
 
-    pub fn provenance(&self) -> &CheckpointMetadata {
-        &self.provenance
+    pub fn metadata(&self) -> &CheckpointMetadata {
+        &self.metadata
     }
 
-    pub fn provenance_mut(&mut self) -> &mut CheckpointMetadata {
+    pub fn metadata_mut(&mut self) -> &mut CheckpointMetadata {
         self.rendered = None;
-        &mut self.provenance
+        &mut self.metadata
     }
 
-    /// Hands the stored warnings to the task. It must come before the first checkpoint is sealed.
+    /// This method hands the stored warnings to the task. It must come before the first checkpoint is sealed.
     pub fn restore_warnings(&self, progress: &Progress) {
         progress.restore_warnings(&self.warnings);
     }
@@ -156,7 +158,8 @@ impl Checkpointer {
         self.render().statuses.clone()
     }
 
-    /// Returns the checkpoint just after the `Ack`'s batch. The states are reported once the `Ack` is complete.
+    /// This method returns the checkpoint just after the `Ack`'s batch. The states are reported once the `Ack` is
+    /// complete.
     pub fn seal(&mut self, ack: &mut Ack) -> String {
         let warnings = ack.warnings();
         if !Arc::ptr_eq(&warnings, &self.warnings) {
@@ -179,8 +182,8 @@ impl Checkpointer {
             if self.reset_number > 0 {
                 opening += &format!(r#""reset_number":{},"#, self.reset_number);
             }
-            if self.provenance != CheckpointMetadata::default() {
-                opening += &format!(r#""provenance":{},"#, serde_json::json!(self.provenance));
+            if self.metadata != CheckpointMetadata::default() {
+                opening += &format!(r#""provenance":{},"#, serde_json::json!(self.metadata));
             }
             if !self.tables.is_empty() {
                 opening += &format!(r#""tables":{},"#, serde_json::json!(Vec::from_iter(self.tables.iter())));

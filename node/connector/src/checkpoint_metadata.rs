@@ -42,7 +42,8 @@ pub struct SettingChecksums {
     pub values: Option<u32>,
 }
 
-/// Keeps the positions in records rising when a source's own numbers may go back, since readers drop repeats by them.
+/// This type keeps the positions in records rising when a source's own numbers may go back, since readers drop repeats
+/// by them.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Numbering {
@@ -58,19 +59,20 @@ impl Numbering {
         *self == Self::default()
     }
 
-    /// Puts all later ranks above those given so far. `rank` is the source's at the checkpoint, and the clock stands in
-    /// for a checkpoint that is lost or old.
+    /// This method puts all later ranks above those given so far. `rank` is the source's at the checkpoint, and the
+    /// clock stands in for a checkpoint that is lost or old.
     pub fn rise_above(&mut self, rank: u64) {
         let known = self.base.saturating_add(rank).saturating_add(UNCHECKPOINTED_RANKS);
         self.base = known.max(now_micros().unsigned_abs());
     }
 
-    /// Says whether the ranks are above those that anyone had given at this time, in microseconds since 1970.
+    /// This method says whether the ranks are above those that anyone had given at this time, in microseconds since
+    /// 1970.
     pub fn has_risen_since(&self, time: i64) -> bool {
         self.base >= time.unsigned_abs()
     }
 
-    /// Does what [`Self::rise_above`] does, and makes every later transaction a new one to readers.
+    /// This method does what [`Self::rise_above`] does, and makes every later transaction a new one to readers.
     pub fn jump_from(&mut self, rank: u64) {
         self.rise_above(rank);
         self.jumped_at = now_micros().max(self.jumped_at.saturating_add(1));

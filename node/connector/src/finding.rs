@@ -35,7 +35,7 @@ impl Finding {
         Self { verdict: Verdict::Fail, fix: Some(error.fix), kind: Some(error.kind), ..Self::ok(subject, error.cause) }
     }
 
-    /// Says whether this is a failure that waiting will not cure.
+    /// This method says whether this is a failure that waiting will not cure.
     pub fn is_fatal(&self) -> bool {
         self.kind.is_some_and(|kind| kind.recovery() != Recovery::Retry)
     }

@@ -36,7 +36,7 @@ pub struct MemoryQuota {
 }
 
 impl MemoryQuota {
-    /// Returns what this task can hold whatever the others do.
+    /// This method returns what this task can hold whatever the others do.
     pub fn guaranteed(&self) -> usize {
         self.pool.limit / 2 / self.pool.tasks.load(Relaxed).max(2)
     }

@@ -50,7 +50,7 @@ pub struct TaskStats {
     /// These tables are being copied, or wait for their copy.
     pub copying: Arc<[TableName]>,
     /// The sink completes no `Ack` for this reason, if it knows one.
-    pub held_up: Option<Error>,
+    pub stalled_by: Option<Error>,
     pub bottleneck: Option<Bottleneck>,
     /// This many changes have been read, and are not yet durable.
     pub pending_rows: u64,
@@ -97,8 +97,8 @@ struct State {
 pub struct Progress(Mutex<State>);
 
 impl Progress {
-    /// Has each completed [`Ack`] [acknowledge](Source::acknowledge) its position. Only a task's owner may ask for
-    /// this.
+    /// This method has each completed [`Ack`] [acknowledge](Source::acknowledge) its position. Only a task's owner may
+    /// ask for this.
     pub fn acknowledge_to(&self, source: &Arc<dyn Source>) {
         self.0.lock().source = Some(Arc::downgrade(source));
     }
@@ -108,7 +108,7 @@ impl Progress {
     }
 
     /// The source has read up to changes committed at this time, or, with `None`, to the end of its log.
-    pub fn heard(&self, committed_micros: Option<i64>) {
+    pub fn read_up_to(&self, committed_micros: Option<i64>) {
         let age = committed_micros.map_or(0, |micros| now_micros().saturating_sub(micros).max(0));
         self.0.lock().heard = Some((Instant::now(), Duration::from_micros(age as u64)));
     }
@@ -136,7 +136,7 @@ impl Progress {
         }
     }
 
-    /// Names the pipeline's settings. Warnings that were stored under other settings are not taken over.
+    /// This method names the pipeline's settings. Warnings that were stored under other settings are not taken over.
     pub fn set_settings(&self, fingerprint: &str) {
         self.0.lock().warnings.set_settings(fingerprint);
     }
@@ -163,8 +163,8 @@ impl Progress {
         self.0.lock().stats.left_out += changes as u64;
     }
 
-    pub fn held_up(&self, cause: Option<Error>) {
-        self.0.lock().stats.held_up = cause;
+    pub fn stalled_by(&self, cause: Option<Error>) {
+        self.0.lock().stats.stalled_by = cause;
     }
 
     pub fn limited_by(&self, bottleneck: Bottleneck) {
@@ -210,7 +210,7 @@ impl Progress {
         state.is_throttled = false;
     }
 
-    /// Returns once the sink has completed every `Ack` of this attempt.
+    /// This method returns once the sink has completed every `Ack` of this attempt.
     pub async fn all_durable(&self) {
         while !self.0.lock().open_acks.is_empty() {
             tokio::time::sleep(Duration::from_millis(20)).await;
@@ -320,7 +320,7 @@ impl Ack {
         !self.waiters.is_empty()
     }
 
-    /// Returns whether the batch caught up. It no longer counts as doing so.
+    /// This method returns whether the batch caught up. It no longer counts as doing so.
     pub fn take_caught_up(&mut self) -> bool {
         std::mem::take(&mut self.caught_up)
     }
@@ -339,7 +339,7 @@ impl Ack {
         }
     }
 
-    /// Returns the source's position just after the batch.
+    /// This method returns the source's position just after the batch.
     pub fn position(&self) -> &str {
         &self.position
     }
@@ -360,7 +360,7 @@ impl Ack {
         self.memory.resize(bytes);
     }
 
-    /// Says whether the source would have to wait with another batch like this one.
+    /// This method says whether the source would have to wait with another batch like this one.
     pub fn leaves_no_room(&self) -> bool {
         self.memory.leaves_no_room()
     }

@@ -51,7 +51,7 @@ pub struct Requirements {
 }
 
 impl Requirements {
-    /// Returns what meets both.
+    /// This method returns what meets both.
     pub fn and(self, other: Self) -> Self {
         Self {
             transactions: self.transactions || other.transactions,
@@ -81,7 +81,7 @@ fn least<T: Ord>(first: Option<T>, second: Option<T>) -> Option<T> {
     first.into_iter().chain(second).min()
 }
 
-/// It says when the source sends `SchemaChange::Defined`.
+/// This type says when the source sends `SchemaChange::Defined`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Definitions {
     #[default]

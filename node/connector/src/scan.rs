@@ -52,12 +52,12 @@ impl Scans {
         self.revision.load(Ordering::Relaxed)
     }
 
-    /// Returns the scans in the order of their ids.
+    /// This method returns the scans in the order of their ids.
     pub fn wanted(&self) -> Vec<Scan> {
         self.wanted.lock().clone()
     }
 
-    /// Resolves when a scan has been asked for.
+    /// This method resolves when a scan has been asked for.
     pub async fn asked(&self) {
         self.changed.notified().await;
     }

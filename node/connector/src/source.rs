@@ -25,8 +25,8 @@ pub enum StartMode {
 /// A source reads one shard. It lives as long as its task, across restarts.
 #[async_trait]
 pub trait Source: Send + Sync {
-    /// Sends every change after `position`, until it fails or is dropped. It may be dropped at any point. If the log
-    /// no longer reaches back to the position, it fails with [`LogGap`](tailrace_change::ErrorKind::LogGap).
+    /// This method sends every change after `position`, until it fails or is dropped. It may be dropped at any point.
+    /// If the log no longer reaches back to the position, it fails with [`LogGap`](tailrace_change::ErrorKind::LogGap).
     async fn capture(&self, position: Option<&str>, sender: &BatchSender) -> Result<Infallible>;
 
     /// The sink holds all changes up to this position durably, so the server may let go of them. Only the task's owner
@@ -39,7 +39,7 @@ pub trait Source: Send + Sync {
         Ok(())
     }
 
-    /// Tries each host as a capture would.
+    /// This method tries each host as a capture would.
     async fn check(&self, hosts: &[String]) -> Vec<Finding>;
 
     /// A source without one carries only events, so its pipeline cannot be copied, repaired or verified.
@@ -47,7 +47,7 @@ pub trait Source: Send + Sync {
         None
     }
 
-    /// Says whether the settings may select this table, or any table of a whole database.
+    /// This method says whether the settings may select this table, or any table of a whole database.
     fn selects(&self, _table: &TableName) -> bool {
         true
     }
@@ -56,33 +56,34 @@ pub trait Source: Send + Sync {
         StartMode::Copy
     }
 
-    /// Returns the shard's entry in `start_at`, if it has one.
+    /// This method returns the shard's entry in `start_at`, if it has one.
     fn start_at(&self, _hosts: &[String]) -> Option<String> {
         None
     }
 
-    /// Fails if a task would refuse to begin at that entry.
+    /// This method fails if a task would refuse to begin at that entry.
     fn check_start_at(&self, _hosts: &[String]) -> Result<()> {
         Ok(())
     }
 
-    /// Returns the ids of the [requests to copy](crate::TaskSettings::copies) that a position has taken.
+    /// This method returns the ids of the [requests to copy](crate::TaskSettings::copies) that a position has taken.
     fn copies_taken(&self, _position: &str) -> BTreeMap<String, String> {
         BTreeMap::new()
     }
 
-    /// Returns the [rank](tailrace_change::SourceInfo::rank) that a position has reached.
+    /// This method returns the [rank](tailrace_change::SourceInfo::rank) that a position has reached.
     fn rank(&self, _position: &str) -> u64 {
         0
     }
 
-    /// Says whether a task that had reached `from` may miss changes by going on at `to`, or at its usual start. Only a
-    /// source without a [`TableSource`] is asked.
+    /// This method says whether a task that had reached `from` may miss changes by going on at `to`, or at its usual
+    /// start. Only a source without a [`TableSource`] is asked.
     async fn skips_changes(&self, _from: Option<&str>, _to: Option<&str>) -> Result<bool> {
         Ok(true)
     }
 
-    /// Says in sentences what a reset to the operator's `text` would skip or send again. A fatal error refuses it.
+    /// This method says in sentences what a reset to the operator's `text` would skip or send again. A fatal error
+    /// refuses it.
     async fn preview_reset(
         &self,
         _current: Option<&str>,
@@ -93,7 +94,7 @@ pub trait Source: Send + Sync {
         Ok(vec!["It may skip or repeat changes.".into()])
     }
 
-    /// Returns the columns of the tables that it would capture now, unless they cannot be known beforehand.
+    /// This method returns the columns of the tables that it would capture now, unless they cannot be known beforehand.
     async fn columns(&self, _hosts: &[String]) -> Result<Option<Vec<TableColumns>>> {
         Ok(None)
     }
@@ -103,21 +104,21 @@ pub trait Source: Send + Sync {
 /// The crate `tailrace-copy` does that, and has a function for each method here but `tables`.
 #[async_trait]
 pub trait TableSource: Send + Sync {
-    /// Returns the tables that the source would capture now.
+    /// This method returns the tables that the source would capture now.
     async fn tables(&self, hosts: &[String]) -> Result<Vec<Arc<TableSchema>>>;
 
-    /// Returns a position like this checkpointed one, from which a capture also copies every table, or those of a
-    /// pattern. `verify` runs that capture beside the task's own.
+    /// This method returns a position like this checkpointed one, from which a capture also copies every table, or
+    /// those of a pattern. `verify` runs that capture beside the task's own.
     fn verifying(&self, position: &str, tables: Option<&str>) -> Result<String>;
 
-    /// Returns a position that goes on from a checkpointed one, and copies every table again in place of the sink's
-    /// rows. With no checkpoint it starts at the log's end. Returns `None` if the position cannot be read.
+    /// This method returns a position that goes on from a checkpointed one, and copies every table again in place of
+    /// the sink's rows. With no checkpoint it starts at the log's end. Returns `None` if the position cannot be read.
     fn copying_again(&self, position: Option<&str>) -> Option<String>;
 
-    /// Returns the tables that an edit brings back, which were captured once but not at this position. `memory` is the
-    /// source's own, and is kept in the checkpoint through resets.
+    /// This method returns the tables that an edit brings back, which were captured once but not at this position.
+    /// `memory` is the source's own, and is kept in the checkpoint through resets.
     async fn returning_tables(&self, position: &str, memory: &mut Value, hosts: &[String]) -> Result<Vec<TableName>>;
 
-    /// Says whether an edit has changed the choice of tables since this checkpointed position.
+    /// This method says whether an edit has changed the choice of tables since this checkpointed position.
     fn has_new_selection(&self, position: &str) -> bool;
 }

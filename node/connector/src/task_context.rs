@@ -42,7 +42,7 @@ pub struct TaskContext {
 }
 
 impl TaskContext {
-    /// Returns the size in bytes at which a batch should be sent.
+    /// This method returns the size in bytes at which a batch should be sent.
     pub fn batch_bytes(&self) -> usize {
         let largest = if self.requirements.linger.is_some() { 2 << 20 } else { 256 << 10 };
         let by_memory = (self.memory.guaranteed() / 8).clamp(16 << 10, largest);
@@ -50,13 +50,13 @@ impl TaskContext {
         rates.map(tenth).fold(by_memory, usize::min)
     }
 
-    /// Returns the count of rows at which a batch should be sent, so that a limit is met smoothly.
+    /// This method returns the count of rows at which a batch should be sent, so that a limit is met smoothly.
     pub fn batch_rows(&self) -> usize {
         let rates = self.throttles.iter().filter_map(|throttle| throttle.rates().rows_per_second);
         rates.map(tenth).min().unwrap_or(usize::MAX)
     }
 
-    /// Waits for the limits, and then for memory.
+    /// This method waits for the limits, and then for memory.
     pub async fn admit(&self, rows: usize, bytes: usize) -> Reservation {
         for throttle in &self.throttles {
             throttle.pass(rows, bytes).await;

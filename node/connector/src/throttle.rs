@@ -10,7 +10,7 @@ pub struct Rates {
     pub bytes_per_second: Option<f64>,
 }
 
-/// Paces batches to rates that may change at any time. A batch passes once those before it are paid for.
+/// This type paces batches to rates that may change at any time. A batch passes once those before it are paid for.
 pub struct Throttle {
     state: Mutex<(Rates, Instant)>,
     changed: Notify,

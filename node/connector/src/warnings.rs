@@ -60,7 +60,7 @@ impl Warnings {
         self.edit(|stored| stored.settings = fingerprint.to_owned());
     }
 
-    /// Returns whether the warning is new.
+    /// This method returns whether the warning is new.
     pub fn raise(&mut self, warning: &Error, kind: Kind, now: i64) -> bool {
         self.expire(now);
         // Whole hours keep an event that recurs with each batch from changing each checkpoint.
@@ -83,7 +83,8 @@ impl Warnings {
         self.edit(|stored| stored.list.retain(|warning| warning.cause != shorten(cause)));
     }
 
-    /// Takes over the warnings of the task's earlier owners. After the first time, this list is the newer one.
+    /// This method takes over the warnings of the task's earlier owners. After the first time, this list is the newer
+    /// one.
     pub fn restore(&mut self, stored: &WarningList, now: i64) {
         if std::mem::replace(&mut self.is_restored, true) {
             return;
@@ -120,7 +121,7 @@ impl Warnings {
         }
     }
 
-    /// Returns whether the warning is new.
+    /// This method returns whether the warning is new.
     fn put(&mut self, cause: &str, fix: &str, expires: Option<i64>, is_event: bool, now: i64) -> bool {
         let Some(index) = self.current.list.iter().position(|listed| listed.cause == cause) else {
             let warning = Warning { cause: cause.to_owned(), fix: fix.to_owned(), since: now, expires, is_event };

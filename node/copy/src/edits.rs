@@ -12,14 +12,14 @@ use crate::{CopyState, Filter, TablePatterns};
 /// More former patterns than this are merged into one set, which may match more tables than they did.
 const MOST_FORMER_PATTERNS: usize = 8;
 
-/// Returns the error with which `verify` refuses a task that has yet to copy its tables.
+/// This function returns the error with which `verify` refuses a task that has yet to copy its tables.
 pub fn copy_is_unfinished() -> Error {
     Error::new(ErrorKind::Rejected, "its copy is not finished", "Verify once it is.")
 }
 
 impl<F: Filter> CopyState<F> {
-    /// Queues every table for `verify`, or those of one pattern. `folds_names` says that the source keeps all names in
-    /// lower case.
+    /// This method queues every table for `verify`, or those of one pattern. `folds_names` says that the source keeps
+    /// all names in lower case.
     pub fn begin_verifying(&mut self, mut filter: F, tables: Option<&str>, folds_names: bool) -> Result<()> {
         if self.is_active() {
             return Err(copy_is_unfinished());
@@ -34,7 +34,7 @@ impl<F: Filter> CopyState<F> {
         Ok(())
     }
 
-    /// Gives up the copies that are under way, and queues every table to replace the sink's rows.
+    /// This method gives up the copies that are under way, and queues every table to replace the sink's rows.
     pub fn begin_copying_again(&mut self, filter: F) {
         self.select(filter.clone(), false);
         self.queues.clear();
@@ -42,13 +42,13 @@ impl<F: Filter> CopyState<F> {
         self.copy_all(filter, true);
     }
 
-    /// Says whether the pipeline's patterns differ from those that this state was reached with.
+    /// This method says whether the pipeline's patterns differ from those that this state was reached with.
     pub fn has_new_selection(&self, present: &TablePatterns) -> bool {
         self.patterns_before_edit(present).is_some()
     }
 
-    /// Returns the tables that an edit brings back. `captured` lists the tables that the source would capture now, and
-    /// is awaited only if that is needed.
+    /// This method returns the tables that an edit brings back. `captured` lists the tables that the source would
+    /// capture now, and is awaited only if that is needed.
     pub async fn returning_tables(
         &self,
         present: &TablePatterns,

@@ -1,5 +1,5 @@
-//! Keeps hidden keys out of positions. A copy's cursor holds a key's values, and a position is stored in the sink or the
-//! cluster and shown to operators.
+//! This module keeps hidden keys out of positions. A copy's cursor holds a key's values, and a position is stored in
+//! the sink or the cluster and shown to operators.
 //!
 //! The cursor is encrypted with the pipeline's secret. Without one, or once that has changed, a restart copies the table
 //! from its start.
@@ -52,8 +52,8 @@ impl CursorCipher {
 }
 
 impl TableCopy {
-    /// Decrypts a stored cursor. The cursor is stored encrypted from here on if the table's key is hidden, or may be so
-    /// since it `is_renamed`.
+    /// This method decrypts a stored cursor. The cursor is stored encrypted from here on if the table's key is hidden,
+    /// or may be so since it `is_renamed`.
     pub(crate) fn protect_cursor(
         &mut self,
         hidden: Option<&HiddenKeys>,

@@ -11,12 +11,12 @@ pub trait Filter: Clone + Default + PartialEq + Serialize + DeserializeOwned + S
 
     fn patterns_mut(&mut self) -> &mut TablePatterns;
 
-    /// Says whether a repair may read the table.
+    /// This method says whether a repair may read the table.
     fn matches(&self, name: &TableName) -> bool {
         self.patterns().matches(name)
     }
 
-    /// Says whether the table is captured.
+    /// This method says whether the table is captured.
     fn contains(&self, name: &TableName) -> bool {
         self.matches(name)
     }
@@ -35,7 +35,7 @@ impl TablePatterns {
         is_included && !self.exclude.iter().any(|pattern| pattern.matches(name))
     }
 
-    /// Says whether a table of this database could match.
+    /// This method says whether a table of this database could match.
     pub fn touches(&self, database: &str) -> bool {
         self.include.iter().any(|pattern| pattern.touches(database))
     }

@@ -26,7 +26,8 @@ pub struct KeyRange {
     pub upto: Key,
 }
 
-/// Returns a row's key. Numbers and microseconds are `Number`, bytes are `Hex`, and text and dates are `Plain`.
+/// This function returns a row's key. Numbers and microseconds are `Number`, bytes are `Hex`, and text and dates are
+/// `Plain`.
 pub fn key_of(row: Row, table: &TableSchema) -> Key {
     let part = |column: &usize| match row.get(*column) {
         Value::Int(int) | Value::Micros(int) => KeyPart::Number(int.to_string()),
@@ -44,8 +45,8 @@ pub fn key_of(row: Row, table: &TableSchema) -> Key {
     table.key.iter().map(part).collect()
 }
 
-/// Says whether two different keys may read the same. An empty label reads like an invalid enum value or the empty set,
-/// and a lax server lets labels repeat.
+/// This function says whether two different keys may read the same. An empty label reads like an invalid enum value or
+/// the empty set, and a lax server lets labels repeat.
 pub(crate) fn has_ambiguous_key(table: &TableSchema) -> bool {
     table.key.iter().any(|column| match &table.columns[*column].kind {
         DataType::Enum { labels } | DataType::Set { labels } => {
@@ -56,7 +57,8 @@ pub(crate) fn has_ambiguous_key(table: &TableSchema) -> bool {
     })
 }
 
-/// Hashes the exact values of a key. A change from `k` to `K` has both as images, so collations do not matter.
+/// This function hashes the exact values of a key. A change from `k` to `K` has both as images, so collations do not
+/// matter.
 pub(crate) fn digest(row: Row, table: &TableSchema, of_whole_row: bool, buffer: &mut Vec<u8>) -> u128 {
     buffer.clear();
     let further_columns = if of_whole_row { table.columns.len() } else { 0 };

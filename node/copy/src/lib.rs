@@ -1,5 +1,5 @@
-//! Reads a source's tables without locks, in short rounds between stretches of its log. Copies, repair and `verify` all
-//! get their rows this way.
+//! This crate reads a source's tables without locks, in short rounds between stretches of its log. Copies, repair and
+//! `verify` all get their rows this way.
 //!
 //! # Why it is correct
 //!

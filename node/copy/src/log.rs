@@ -27,70 +27,71 @@ pub trait ChangeLog: RowIndex + Send + Sync {
 
     fn sender(&self) -> &BatchSender;
 
-    /// Returns the state that is part of the source's position.
+    /// This method returns the state that is part of the source's position.
     fn state(&self) -> &CopyState<Self::Filter>;
 
     fn state_mut(&mut self) -> &mut CopyState<Self::Filter>;
 
-    /// Returns the log's window, which starts as the default.
+    /// This method returns the log's window, which starts as the default.
     fn window(&mut self) -> &mut Window;
 
-    /// Returns how far the log has been read. It must reach any [`log_end`](crate::TableReader::log_end) without a
-    /// further write to the source.
+    /// This method returns how far the log has been read. It must reach any [`log_end`](crate::TableReader::log_end)
+    /// without a further write to the source.
     fn offset(&self) -> LogOffset;
 
-    /// Returns the [rank](tailrace_change::SourceInfo::rank) of the last transaction that was read.
+    /// This method returns the [rank](tailrace_change::SourceInfo::rank) of the last transaction that was read.
     fn rank(&self) -> u64;
 
-    /// Reads one transaction, and sends it now or keeps it for [`flush`](Self::flush).
+    /// This method reads one transaction, and sends it now or keeps it for [`flush`](Self::flush).
     ///
     /// Before a change is sent it goes to [`Window::record_changes`], and DDL goes to [`Window::record_ddl`]. A quiet
     /// log returns at `wake_at`, when [a scan is asked for](tailrace_connector::Scans::asked), and otherwise about once
     /// a second, after [`take_requests`](Self::take_requests).
     fn advance(&mut self, wake_at: Option<Instant>) -> impl Future<Output = Result<()>> + Send;
 
-    /// Sends a batch, which may be empty, with the present position. The task has not caught up while
+    /// This method sends a batch, which may be empty, with the present position. The task has not caught up while
     /// [`CopyState::has_work`] is true.
     fn send(&mut self, batch: Batch) -> impl Future<Output = Result<()>> + Send;
 
-    /// Sends the changes that [`advance`](Self::advance) has kept, if there are any.
+    /// This method sends the changes that [`advance`](Self::advance) has kept, if there are any.
     fn flush(&mut self) -> impl Future<Output = Result<()>> + Send {
         async { Ok(()) }
     }
 
-    /// Tells the sink that the task has caught up, if the last round has brought that about. A source may leave this to
-    /// its next [`advance`](Self::advance).
+    /// This method tells the sink that the task has caught up, if the last round has brought that about. A source may
+    /// leave this to its next [`advance`](Self::advance).
     fn flush_if_caught_up(&mut self) -> impl Future<Output = Result<()>> + Send {
         async { Ok(()) }
     }
 
-    /// Takes on the operator's new requests to copy a table.
+    /// This method takes on the operator's new requests to copy a table.
     fn take_requests(&mut self) {
         let copies = self.sender().task.task_settings.borrow().copies.clone();
         self.state_mut().take_requests(&copies);
     }
 
-    /// Returns false while the position lies inside a transaction that was sent in part. No round starts there.
+    /// This method returns false while the position lies inside a transaction that was sent in part. No round starts
+    /// there.
     fn is_between_transactions(&self) -> bool {
         true
     }
 
     /// A round has read the log to its end, so the task does not lag.
     fn reached_end(&mut self) {
-        self.sender().task.progress.heard(None);
+        self.sender().task.progress.read_up_to(None);
     }
 
-    /// Returns the commit time of the last transaction, unless the log has since been read to its end.
+    /// This method returns the commit time of the last transaction, unless the log has since been read to its end.
     fn commit_micros(&self) -> Option<i64> {
         None
     }
 
-    /// Says whether DDL may have put hidden values into the table's key, which the rules learn only later.
+    /// This method says whether DDL may have put hidden values into the table's key, which the rules learn only later.
     fn may_hide_key(&self, _table: &TableName) -> bool {
         false
     }
 
-    /// Starts a second reader at the present position. Without one, each round waits for a log that lags.
+    /// This method starts a second reader at the present position. Without one, each round waits for a log that lags.
     fn read_ahead(&self) -> Option<ReadAhead> {
         None
     }
@@ -101,7 +102,8 @@ pub trait ChangeLog: RowIndex + Send + Sync {
 ///
 /// Any other source writes `impl RowIndex for MyLog {}`.
 pub trait RowIndex {
-    /// Says whether a table awaits a fill or a look-up. It is asked after each transaction, so it must be cheap.
+    /// This method says whether a table awaits a fill or a look-up. It is asked after each transaction, so it must be
+    /// cheap.
     fn has_index_work(&self) -> bool {
         false
     }
@@ -110,18 +112,18 @@ pub trait RowIndex {
         Vec::new()
     }
 
-    /// Returns the tables that must be read whole for the index.
+    /// This method returns the tables that must be read whole for the index.
     fn awaiting_fill(&self) -> &BTreeSet<TableName> {
         static NONE: BTreeSet<TableName> = BTreeSet::new();
         &NONE
     }
 
-    /// Says whether a repair's scan of the table must wait for a fill.
+    /// This method says whether a repair's scan of the table must wait for a fill.
     fn holds_back_scan(&self, _table: &TableName) -> bool {
         false
     }
 
-    /// Brings the index up to date with DDL, before the copy chooses its work.
+    /// This method brings the index up to date with DDL, before the copy chooses its work.
     fn refresh_index(&mut self) -> impl Future<Output = Result<()>> + Send {
         async { Ok(()) }
     }
@@ -140,7 +142,7 @@ pub trait RowIndex {
         None
     }
 
-    /// Adds rows that are as the log has left them.
+    /// This method adds rows that are as the log has left them.
     fn fill(&mut self, _fill: u32, _rows: &Batch) -> impl Future<Output = Result<()>> + Send {
         async { Ok(()) }
     }

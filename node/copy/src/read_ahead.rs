@@ -1,4 +1,4 @@
-//! Lets a copy go on while the log is far behind, as under limits that the source's writes exceed.
+//! This module lets a copy go on while the log is far behind, as under limits that the source's writes exceed.
 //!
 //! A round cannot then wait for the log to reach its end. So a second reader runs ahead, sends nothing, and records which
 //! keys change. A copied row whose key does not change between the task's position and that end had the same value all
@@ -45,8 +45,8 @@ pub struct ReadAhead {
 }
 
 impl ReadAhead {
-    /// Runs `read` in a task of its own. It must open a log at the present position that sends to the given sender, and
-    /// pass that log to [`ReadAheadWorker::serve`].
+    /// This function runs `read` in a task of its own. It must open a log at the present position that sends to the
+    /// given sender, and pass that log to [`ReadAheadWorker::serve`].
     pub fn spawn<F>(task: &TaskContext, read: impl FnOnce(BatchSender, ReadAheadWorker) -> F + Send + 'static) -> Self
     where
         F: Future<Output = Result<Infallible>> + Send + 'static,
@@ -73,7 +73,8 @@ impl ReadAhead {
         Self { requests, task }
     }
 
-    /// Reads the log up to `end`, and takes from the chunks the rows that it changes after the transaction of `rank`.
+    /// This method reads the log up to `end`, and takes from the chunks the rows that it changes after the transaction
+    /// of `rank`.
     pub(crate) async fn filter(&mut self, chunks: Vec<Batch>, rank: u64, end: LogOffset) -> Result<Reply> {
         let (reply, replied) = oneshot::channel();
         if self.requests.send(Request { chunks, rank, end, reply }).await.is_ok()
@@ -87,7 +88,7 @@ impl ReadAhead {
         }
     }
 
-    /// Fails if DDL names the table between the task's position and `end`.
+    /// This method fails if DDL names the table between the task's position and `end`.
     pub(crate) async fn require_unaltered(mut self, table: &TableName, end: LogOffset) -> Result<()> {
         let reply = self.filter(Vec::new(), 0, end).await?;
         if reply.altered.keys().any(|altered| altered.covers(table)) {
@@ -110,7 +111,7 @@ pub struct ReadAheadWorker {
 }
 
 impl ReadAheadWorker {
-    /// Answers the copy's requests from this log, until either fails.
+    /// This method answers the copy's requests from this log, until either fails.
     pub async fn serve(mut self, log: &mut impl ChangeLog) -> Result<Infallible> {
         log.window().open_ahead();
         let mut altered = HashMap::new();
@@ -165,7 +166,7 @@ async fn read_up_to(
     log.flush().await
 }
 
-/// Returns the table and key of each image, with its transaction's rank.
+/// This function returns the table and key of each image, with its transaction's rank.
 fn keys(batch: &Batch) -> impl Iterator<Item = (Vec<u8>, u64)> {
     let describe = |table: &Arc<TableSchema>| (has_ambiguous_key(table), xxh3_64(table.name.to_string().as_bytes()));
     let tables: Vec<_> = batch.tables.iter().map(describe).collect();

@@ -43,23 +43,24 @@ pub trait TableReader<L: Send + Sync>: Send + Sync {
 
     async fn connect(&self, log: &L) -> Result<Self::Connection>;
 
-    /// Returns the captured tables, each with an estimate of its rows.
+    /// This method returns the captured tables, each with an estimate of its rows.
     async fn list_tables(&self, connection: &mut Self::Connection, log: &L) -> Result<Vec<(TableName, u64)>>;
 
-    /// Returns `None` if there is no such table.
+    /// This method returns `None` if there is no such table.
     async fn describe(
         &self,
         connection: &mut Self::Connection,
         name: &TableName,
     ) -> Result<Option<Table<Self::Details>>>;
 
-    /// Returns once later queries, on any connection, will see every transaction that the log has read.
+    /// This method returns once later queries, on any connection, will see every transaction that the log has read.
     async fn wait_until_visible(&self, connection: &mut Self::Connection, log: &L) -> Result<()>;
 
-    /// Returns the table's last key, unless it is empty. A row after that key can only come through the log.
+    /// This method returns the table's last key, unless it is empty. A row after that key can only come through the
+    /// log.
     async fn last_key(&self, connection: &mut Self::Connection, table: &Table<Self::Details>) -> Result<Option<Key>>;
 
-    /// Reads the first rows of a range, in the key's order.
+    /// This method reads the first rows of a range, in the key's order.
     async fn read_chunk(
         &self,
         connection: &mut Self::Connection,
@@ -69,16 +70,16 @@ pub trait TableReader<L: Send + Sync>: Send + Sync {
         log: &L,
     ) -> Result<Chunk>;
 
-    /// Returns an offset at or after every transaction that a query has seen so far.
+    /// This method returns an offset at or after every transaction that a query has seen so far.
     async fn log_end(&self, connection: &mut Self::Connection) -> Result<LogOffset>;
 
-    /// Fails if new connections lack a right that the copy needs.
+    /// This method fails if new connections lack a right that the copy needs.
     async fn check_access(&self, _connection: &mut Self::Connection, _log: &L) -> Result<()> {
         Ok(())
     }
 
-    /// Returns a bound inside a range that is long enough for two connections. Without one, a single connection reads
-    /// the range.
+    /// This method returns a bound inside a range that is long enough for two connections. Without one, a single
+    /// connection reads the range.
     async fn split(
         &self,
         _connection: &mut Self::Connection,
@@ -89,7 +90,8 @@ pub trait TableReader<L: Send + Sync>: Send + Sync {
         Ok(None)
     }
 
-    /// Reads the rows that have these keys, which [`key_of`](crate::key_of) has made, into a batch like a chunk's.
+    /// This method reads the rows that have these keys, which [`key_of`](crate::key_of) has made, into a batch like a
+    /// chunk's.
     ///
     /// The copy asks only after a partial update has changed a row's key. If the answer is `None`, it reads the whole
     /// table again, so a source with such updates should answer.
@@ -103,7 +105,7 @@ pub trait TableReader<L: Send + Sync>: Send + Sync {
         Ok(None)
     }
 
-    /// Starts the one query that reads a table without a key.
+    /// This method starts the one query that reads a table without a key.
     ///
     /// A source that has such tables calls [`CopyState::record_keyless_write`](crate::CopyState::record_keyless_write).
     /// Their rows do not wait for the log, so it also needs [`read_ahead`](crate::ChangeLog::read_ahead) if DDL can
@@ -118,13 +120,13 @@ pub trait TableReader<L: Send + Sync>: Send + Sync {
         Err(Error::new(ErrorKind::Unsupported, "it has no key, and this source cannot copy such a table", fix))
     }
 
-    /// Returns the log's end while the copy's own connection is in the middle of a query.
+    /// This method returns the log's end while the copy's own connection is in the middle of a query.
     async fn log_end_on_new_connection(&self, log: &L) -> Result<LogOffset> {
         let mut connection = self.connect(log).await?;
         self.log_end(&mut connection).await
     }
 
-    /// Reads rows that the source's [index](crate::RowIndex) awaits. Each batch is like a chunk's.
+    /// This method reads rows that the source's [index](crate::RowIndex) awaits. Each batch is like a chunk's.
     async fn look_up(
         &self,
         _connection: &mut Self::Connection,
@@ -139,13 +141,13 @@ pub trait TableReader<L: Send + Sync>: Send + Sync {
 /// A stream gives the rows of one query, a batch at a time.
 #[async_trait]
 pub trait RowStream: Send {
-    /// Returns a batch like a chunk's, and whether more rows may follow.
+    /// This method returns a batch like a chunk's, and whether more rows may follow.
     async fn next_batch(&mut self, size: ChunkSize) -> Result<(Batch, bool)>;
 }
 
 /// A look-up whose rows wait for the log, as a chunk's do. It is dropped if DDL comes between.
 #[async_trait]
 pub trait Lookup<L>: Send {
-    /// Takes the rows as the window has left them, and returns the changes to send, if any.
+    /// This method takes the rows as the window has left them, and returns the changes to send, if any.
     async fn finish(self: Box<Self>, rows: Batch, log: &mut L) -> Result<Option<Batch>>;
 }

@@ -67,7 +67,7 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    /// Takes on new scans and fills, and lets go of those that nobody waits for.
+    /// This method takes on new scans and fills, and lets go of those that nobody waits for.
     pub fn update(&mut self, scans: Vec<Scan>, log: &impl ChangeLog) {
         // A copy fills the index itself.
         let needs_fill = |name: &TableName| log.awaiting_fill().contains(name) && !log.state().awaits(name);
@@ -96,7 +96,8 @@ impl Schedule {
         self.reads.extract_if(.., |read| read.purpose == purpose && read.progress.name == *name).next()
     }
 
-    /// Returns the reads that may go on now. A scan waits for its table's copy, and for the fills that precede its repair.
+    /// This method returns the reads that may go on now. A scan waits for its table's copy, and for the fills that
+    /// precede its repair.
     pub fn runnable(&self, log: &impl ChangeLog) -> Vec<&Read> {
         let may_run = |read: &&Read| {
             let name = &read.progress.name;
@@ -113,7 +114,7 @@ impl Schedule {
         Instant::now() < pause.until || pause.offset.is_some_and(|awaited| offset < awaited)
     }
 
-    /// Returns how often in a row the table could not be read. One failure is too common to warn of.
+    /// This method returns how often in a row the table could not be read. One failure is too common to warn of.
     pub fn pause_after_failure(&mut self, name: &TableName, error: Error, progress: &Progress) -> u32 {
         let pause = self.pause(name);
         pause.failures += 1;

@@ -57,7 +57,7 @@ impl<F: Filter> CopyQueue<F> {
             && self.after.as_ref().is_none_or(|after| self.sort_key(after) < self.sort_key(name))
     }
 
-    /// Returns the tables that are still to be begun, in their order.
+    /// This method returns the tables that are still to be begun, in their order.
     pub fn awaited<'a>(&self, names: impl Iterator<Item = &'a TableName>) -> Vec<TableName> {
         let mut awaited: Vec<_> = names.filter(|name| self.awaits(name)).collect();
         awaited.sort_by_cached_key(|name| self.sort_key(name));
@@ -109,7 +109,7 @@ impl TableCopy {
         }
     }
 
-    /// Says whether both stand at the same point of the same table's copy.
+    /// This method says whether both stand at the same point of the same table's copy.
     pub fn has_cursor_of(&self, other: &Self) -> bool {
         self.name == other.name
             && self.key == other.key
@@ -138,12 +138,12 @@ pub(crate) enum Replacing {
 }
 
 impl<F: Filter> CopyState<F> {
-    /// Says whether any table is being copied, or waits for its copy.
+    /// This method says whether any table is being copied, or waits for its copy.
     pub fn is_active(&self) -> bool {
         !self.queues.is_empty() || !self.tables.is_empty()
     }
 
-    /// Says whether the sink still awaits rows or definitions, so that the task has not caught up.
+    /// This method says whether the sink still awaits rows or definitions, so that the task has not caught up.
     pub fn has_work(&self) -> bool {
         self.is_active() || !self.undefined.is_empty()
     }
@@ -152,7 +152,7 @@ impl<F: Filter> CopyState<F> {
         self.filter.as_ref()
     }
 
-    /// Returns the answer to [`Source::copies_taken`](tailrace_connector::Source::copies_taken).
+    /// This method returns the answer to [`Source::copies_taken`](tailrace_connector::Source::copies_taken).
     pub fn requests(&self) -> &BTreeMap<String, String> {
         &self.requests
     }
@@ -161,12 +161,13 @@ impl<F: Filter> CopyState<F> {
         self.filter.as_ref().is_some_and(|filter| filter.contains(name))
     }
 
-    /// Queues all of these tables. `replaces` says that the sink may hold rows of them already.
+    /// This method queues all of these tables. `replaces` says that the sink may hold rows of them already.
     pub fn copy_all(&mut self, tables: F, replaces: bool) {
         self.queues.push(CopyQueue { tables, except: None, after: None, replaces });
     }
 
-    /// Takes on the pipeline's present tables. With `copy_additions`, those that an edit has added are queued.
+    /// This method takes on the pipeline's present tables. With `copy_additions`, those that an edit has added are
+    /// queued.
     pub fn select(&mut self, filter: F, copy_additions: bool) {
         self.tables.retain(|table| filter.contains(&table.name));
         self.undefined.retain(|name| filter.contains(name));
@@ -176,7 +177,7 @@ impl<F: Filter> CopyState<F> {
         }
     }
 
-    /// Copies a table from its start.
+    /// This method copies a table from its start.
     pub(crate) fn begin(&mut self, name: &TableName, replaces: bool) {
         self.tables.retain(|table| table.name != *name);
         let replacing = replaces.then_some(Replacing::Unannounced);
@@ -190,7 +191,7 @@ impl<F: Filter> CopyState<F> {
         }
     }
 
-    /// Takes on requests to copy, each for one `database.table`. Returns true if any was new.
+    /// This method takes on requests to copy, each for one `database.table`. Returns true if any was new.
     pub fn take_requests(&mut self, requests: &BTreeMap<String, String>) -> bool {
         let new: Vec<_> = requests.iter().filter(|(table, id)| self.requests.get(*table) != Some(id)).collect();
         for (table, id) in &new {
@@ -228,7 +229,7 @@ impl<F: Filter> CopyState<F> {
         self.tables.iter_mut().find(|table| table.name == *name)
     }
 
-    /// Says whether the table is being copied, or waits for its copy.
+    /// This method says whether the table is being copied, or waits for its copy.
     pub fn awaits(&self, name: &TableName) -> bool {
         self.tables.iter().any(|table| table.name == *name) || self.queues.iter().any(|queue| queue.awaits(name))
     }

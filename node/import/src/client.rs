@@ -1,4 +1,4 @@
-//! Translates the settings of Kafka's Java clients into librdkafka's.
+//! This module translates the settings of Kafka's Java clients into librdkafka's.
 
 use std::sync::LazyLock;
 

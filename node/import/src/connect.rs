@@ -1,4 +1,4 @@
-//! Translates what all connectors share: Kafka Connect's own settings, its worker's, and its offsets.
+//! This module translates what all connectors share: Kafka Connect's own settings, its worker's, and its offsets.
 
 use serde_json::Value;
 
@@ -30,8 +30,8 @@ pub fn brokers(translation: &mut Translation, options: &Options, keys: &[&str], 
     translation.not_needed(&[(&keys.join(" "), "the brokers are named elsewhere")]);
 }
 
-/// Says whether the records' `key` or `value` has a schema, if the converter is known. A connector that names no
-/// converter has the worker's, with the worker's settings.
+/// This function says whether the records' `key` or `value` has a schema, if the converter is known. A connector that
+/// names no converter has the worker's, with the worker's settings.
 pub fn converter(translation: &mut Translation, part: &str, path: &str) -> Option<bool> {
     let own = format!("{part}.converter");
     let key = translation.first_present(&[&own, &format!("worker:{own}")]);
@@ -51,7 +51,7 @@ pub fn converter(translation: &mut Translation, part: &str, path: &str) -> Optio
     Some(has_schemas)
 }
 
-/// Returns each transform's simple class name, and the start of its settings.
+/// This function returns each transform's simple class name, and the start of its settings.
 pub fn transforms(translation: &mut Translation) -> Vec<(String, String)> {
     let aliases = translation.take("transforms", "its transforms, one by one").map_or(Vec::new(), |all| list(&all));
     let prefixes: Vec<_> = aliases.iter().map(|alias| format!("transforms.{alias}.")).collect();
@@ -73,7 +73,7 @@ pub fn refuse_transform(translation: &mut Translation, class: &str, prefix: &str
     translation.not_needed(&[(&format!("{prefix}*"), "its transform is refused")]);
 }
 
-/// Returns the entries to go on from, if there are any to take.
+/// This function returns the entries to go on from, if there are any to take.
 pub fn offsets<'a>(translation: &mut Translation, job: &'a Job, options: &Options) -> &'a [Value] {
     if options.handover != Handover::TakeOver {
         return &[];

@@ -1,5 +1,5 @@
-//! Turns regular expressions into patterns whose only wildcard is `*`. An expression that no list of patterns equals is
-//! refused, since a wider pattern would publish what was meant to stay out.
+//! This module turns regular expressions into patterns whose only wildcard is `*`. An expression that no list of
+//! patterns equals is refused, since a wider pattern would publish what was meant to stay out.
 
 use regex_syntax::hir::{Class, Hir, HirKind, Repetition};
 use wildmatch::WildMatch;
@@ -34,7 +34,7 @@ fn absorb_into_stars(glob: &mut String, neighbour: &str) {
     }
 }
 
-/// Turns one of Debezium's lists into patterns of `parts` names with dots between them.
+/// This function turns one of Debezium's lists into patterns of `parts` names with dots between them.
 pub fn dotted(list: &str, parts: usize) -> Result<Vec<String>, String> {
     let mut patterns = Vec::new();
     for regex in regexes(list) {
@@ -48,8 +48,8 @@ pub fn dotted(list: &str, parts: usize) -> Result<Vec<String>, String> {
     Ok(distinct(patterns))
 }
 
-/// Returns those patterns of a list that only say where else a star may take in a dot. `.*password.*` is meant for
-/// columns, and also matches every column of a table with such a name.
+/// This function returns those patterns of a list that only say where else a star may take in a dot. `.*password.*` is
+/// meant for columns, and also matches every column of a table with such a name.
 pub fn incidental_patterns(list: &str, parts: usize) -> Vec<String> {
     let globs = regexes(list).into_iter().flat_map(|regex| globs(&regex).unwrap_or_default());
     globs.flat_map(|glob| distinct(spread(&glob, parts)).into_iter().skip(1)).collect()
@@ -118,7 +118,7 @@ fn is_any_but(hir: &Hir, letter: char) -> bool {
     *hir == Hir::dot(regex_syntax::hir::Dot::AnyCharExcept(letter))
 }
 
-/// Returns the pattern of the names that both match, if there are any.
+/// This function returns the pattern of the names that both match, if there are any.
 pub fn overlap(one: &str, other: &str) -> Result<Option<String>, String> {
     let holds = |wide: &str, narrow: &str| WildMatch::new_case_insensitive(wide).matches(narrow);
     let start = |glob: &str| glob.split('*').next().unwrap_or_default().to_lowercase();

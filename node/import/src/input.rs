@@ -1,5 +1,5 @@
-//! Reads what users have: connectors, their offsets, a worker's settings and DMS's documents. Each is recognised by its
-//! content.
+//! This module reads what users have: connectors, their offsets, a worker's settings and DMS's documents. Each is
+//! recognised by its content.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -168,7 +168,7 @@ pub fn is_running(status: &Value) -> bool {
     status["connector"]["state"] != "STOPPED" || status["tasks"].as_array().is_some_and(|tasks| !tasks.is_empty())
 }
 
-/// Returns an object's values as text, under the dotted paths of their keys.
+/// This function returns an object's values as text, under the dotted paths of their keys.
 pub fn flatten(json: &Value) -> Result<Settings> {
     let mut settings = Settings::new();
     flatten_into(&mut settings, "", json)?;

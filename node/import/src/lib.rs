@@ -1,4 +1,4 @@
-//! Translates other tools' settings into a pipeline file.
+//! This crate translates other tools' settings into a pipeline file.
 //!
 //! [`Inputs`] gathers connectors and tasks. Each becomes a [`Translation`], which accounts for every setting: one that
 //! no rule has translated or called needless is refused. [`merge`] then makes one pipeline of them, a shard each.
@@ -83,7 +83,8 @@ pub fn import(inputs: Inputs, options: &Options) -> Result<Imported> {
     Ok(imported)
 }
 
-/// Returns at least one job, all of one kind, and a note for each that is of no kind that can be imported.
+/// This function returns at least one job, all of one kind, and a note for each that is of no kind that can be
+/// imported.
 fn choose(mut jobs: Vec<Job>, only: &[String]) -> Result<(Vec<Job>, Vec<String>)> {
     let names = |jobs: &[Job]| report::abbreviated_list(jobs.iter().map(|job| job.name.as_str()));
     ensure!(!jobs.is_empty(), "there is no connector and no DMS task in what was given");

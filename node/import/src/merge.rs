@@ -1,4 +1,4 @@
-//! Makes one pipeline of several translations, which may differ only in their hosts, positions and tables.
+//! This module makes one pipeline of several translations, which may differ only in their hosts, positions and tables.
 
 use std::collections::BTreeMap;
 
@@ -39,13 +39,13 @@ pub fn into_pipeline(translations: &mut [Translation], options: &Options) -> Tab
     file
 }
 
-/// Turns a name into one that a pipeline or a shard may have.
+/// This function turns a name into one that a pipeline or a shard may have.
 pub fn legal_name(name: &str) -> String {
     let is_legal = |letter: char| letter.is_ascii_alphanumeric() || "-_.".contains(letter);
     name.chars().map(|letter| if is_legal(letter) { letter } else { '-' }).take(80).collect()
 }
 
-/// Returns `shop` for `shop-s1` and `shop-s2`.
+/// This function returns `shop` for `shop-s1` and `shop-s2`.
 fn common_name(translations: &[Translation]) -> String {
     let first = legal_name(&translations[0].name);
     let ends = first.match_indices(['-', '_', '.']).map(|(at, _)| at).chain([first.len()]);
@@ -104,7 +104,7 @@ fn differences(ours: &Table, theirs: &Table, above: &str, paths: &mut Vec<String
     }
 }
 
-/// Returns `[source.shards]` and `[source.start_at]`.
+/// This function returns `[source.shards]` and `[source.start_at]`.
 fn shards(translations: &mut [Translation]) -> (Table, Table) {
     let mut shards = Table::new();
     let mut starts = Table::new();

@@ -47,7 +47,7 @@ impl Imported {
         self.has_running_connector
     }
 
-    /// Withdraws the pipeline.
+    /// This method withdraws the pipeline.
     pub fn refuse_offsets(&mut self, why: String) {
         let of = self.settings.extract_if(.., |outcome| outcome.setting == "offsets").flat_map(|it| it.of).collect();
         self.settings.push(Outcome { setting: "offsets".into(), verdict: Verdict::Refused, detail: why, of });
@@ -85,7 +85,7 @@ impl Imported {
         }
     }
 
-    /// Returns the report for people to read, with what needs attention last.
+    /// This method returns the report for people to read, with what needs attention last.
     pub fn account(&self) -> String {
         let mut text = String::new();
         for Outcome { setting, verdict, detail, of } in &self.settings {

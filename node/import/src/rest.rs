@@ -1,4 +1,4 @@
-//! Reads connectors, with their states and offsets, from a running Kafka Connect. It changes nothing there.
+//! This module reads connectors, with their states and offsets, from a running Kafka Connect. It changes nothing there.
 
 use std::time::Duration;
 

@@ -55,12 +55,13 @@ impl Translation {
         self.settings.get(key).map(String::as_str).filter(|value| !value.is_empty())
     }
 
-    /// Returns the first of several spellings that is there, or else the first of all.
+    /// This method returns the first of several spellings that is there, or else the first of all.
     pub fn first_present(&self, keys: &[&str]) -> String {
         keys.iter().find(|key| self.get(key).is_some()).unwrap_or(&keys[0]).to_string()
     }
 
-    /// Returns the settings that start with the prefix and have not been dealt with, each with the rest of its name.
+    /// This method returns the settings that start with the prefix and have not been dealt with, each with the rest of
+    /// its name.
     pub fn under(&self, prefix: &str) -> Vec<(String, String)> {
         let open = self.settings.keys().filter(|key| !self.outcomes.contains_key(*key) && self.get(key).is_some());
         open.filter_map(|key| Some((key.clone(), key.strip_prefix(prefix)?.to_owned()))).collect()
@@ -77,7 +78,7 @@ impl Translation {
         self.record(key, Verdict::Refused, why);
     }
 
-    /// Returns a setting's value, and records that the setting has become `path`.
+    /// This method returns a setting's value, and records that the setting has become `path`.
     pub fn take(&mut self, key: &str, path: &str) -> Option<String> {
         let value = self.get(key)?.to_owned();
         if provider(&value).is_some() {
@@ -95,12 +96,12 @@ impl Translation {
         self.take(key, path)
     }
 
-    /// Does the same as [`Self::take`], for a value that `parse` may refuse.
+    /// This method does the same as [`Self::take`], for a value that `parse` may refuse.
     pub fn parsed<T>(&mut self, key: &str, path: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
         parse(&self.take(key, path)?).map_err(|why| self.refuse(key, why)).ok()
     }
 
-    /// Sets `path` to what `parse` makes of the setting.
+    /// This method sets `path` to what `parse` makes of the setting.
     pub fn map_setting<T: Into<Value>>(
         &mut self,
         key: &str,
@@ -112,7 +113,7 @@ impl Translation {
         }
     }
 
-    /// Sets `path` to a reference: the setting's own if a node can follow it, or else to `variable`.
+    /// This method sets `path` to a reference: the setting's own if a node can follow it, or else to `variable`.
     pub fn secret(&mut self, key: &str, value: &str, path: &str, variable: &str) {
         let whole = provider(value).filter(|(name, rest)| value.len() == name.len() + rest.len() + "${:}".len());
         let reference = match whole.map(|(name, rest)| (name, rest.rsplit_once(':'), rest)) {
@@ -155,7 +156,7 @@ impl Translation {
         }
     }
 
-    /// Refuses a setting unless it has the only value that Tailrace supports.
+    /// This method refuses a setting unless it has the only value that Tailrace supports.
     pub fn fixed(&mut self, key: &str, only: &str) {
         match self.get(key) {
             Some(value) if value.eq_ignore_ascii_case(only) => self.record(key, Verdict::NotNeeded, "it is always so"),
@@ -164,7 +165,7 @@ impl Translation {
         }
     }
 
-    /// Refuses a setting unless it is true. Its default is false, and Tailrace always works as with true.
+    /// This method refuses a setting unless it is true. Its default is false, and Tailrace always works as with true.
     pub fn require_true(&mut self, key: &str, why: &str) {
         if self.get(key).map(flag) != Some(Ok(true)) {
             self.refuse(key, why);
@@ -218,12 +219,13 @@ fn keys(path: &str) -> impl Iterator<Item = &str> {
     dotted.split('.').chain(last)
 }
 
-/// Returns a path as a pipeline file spells it.
+/// This function returns a path as a pipeline file spells it.
 pub fn display_path(path: &str) -> String {
     path.split_once('/').map_or(path.to_owned(), |(dotted, last)| format!("{dotted}.\"{last}\""))
 }
 
-/// Returns the name and the argument of a reference to one of Connect's config providers, as in `${file:/path:key}`.
+/// This function returns the name and the argument of a reference to one of Connect's config providers, as in
+/// `${file:/path:key}`.
 fn provider(value: &str) -> Option<(&str, &str)> {
     value.split_once("${")?.1.split_once('}')?.0.split_once(':')
 }
@@ -244,7 +246,7 @@ pub fn list(value: &str) -> Vec<String> {
     value.split(',').map(str::trim).filter(|item| !item.is_empty()).map(String::from).collect()
 }
 
-/// Translates one of several words, in any case.
+/// This function translates one of several words, in any case.
 pub fn choice<'a>(choices: &'a [(&str, &str)]) -> impl Fn(&str) -> Result<String, String> + 'a {
     |value| {
         let chosen = choices.iter().find(|(theirs, _)| theirs.eq_ignore_ascii_case(value));

@@ -1,4 +1,4 @@
-//! Creates a pipeline's clients, and explains their failures in the operator's terms.
+//! This module creates a pipeline's clients, and explains their failures in the operator's terms.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -123,7 +123,7 @@ impl Connection {
         Error::new(kind, cause, fix)
     }
 
-    /// Returns the fix for a code that has one, with a kind that lets the task try again.
+    /// This method returns the fix for a code that has one, with a kind that lets the task try again.
     fn diagnose(&self, code: Code) -> Option<(ErrorKind, String)> {
         let pipeline = &self.pipeline;
         let section = self.config.section;

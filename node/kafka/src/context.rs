@@ -1,4 +1,4 @@
-//! Receives librdkafka's callbacks.
+//! This module receives librdkafka's callbacks.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -14,7 +14,7 @@ use rdkafka::{ClientContext, Message};
 
 use crate::Polling;
 
-/// Keeps what librdkafka says on the side, since a call's own error is often only "timed out".
+/// This type keeps what librdkafka says on the side, since a call's own error is often only "timed out".
 #[derive(Default)]
 pub struct KafkaContext {
     last_error: Mutex<Option<(Code, String)>>,
@@ -28,7 +28,7 @@ pub struct KafkaContext {
 }
 
 impl KafkaContext {
-    /// Counts the lost connections to the transaction coordinator.
+    /// This method counts the lost connections to the transaction coordinator.
     pub fn disconnects(&self) -> u64 {
         self.disconnects.load(Relaxed)
     }
@@ -90,7 +90,7 @@ impl ProducerContext for KafkaContext {
     }
 }
 
-/// Sends the only record that the producer has under way, and gives its offset once it is stored.
+/// This function sends the only record that the producer has under way, and gives its offset once it is stored.
 pub fn send_and_wait<K, P>(producer: &BaseProducer<KafkaContext>, record: BaseRecord<K, P>) -> Result<i64, KafkaError>
 where
     K: ToBytes + ?Sized,

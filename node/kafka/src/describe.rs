@@ -1,4 +1,5 @@
-//! Asks a broker for topics' ids, and for what the client may do with them. The wrapper has no call for this.
+//! This module asks a broker for topics' ids, and for what the client may do with them. The wrapper has no call for
+//! this.
 #![allow(unsafe_code)]
 
 use std::collections::{BTreeSet, HashMap};
@@ -27,7 +28,7 @@ pub struct TopicDescription {
 /// exists.
 pub type Descriptions = HashMap<String, Result<TopicDescription, Code>>;
 
-/// Blocks until the answer comes. Any kind of client will do.
+/// This function blocks until the answer comes. Any kind of client will do.
 pub fn describe_topics<'a>(
     client: &Client<KafkaContext>,
     names: impl IntoIterator<Item = &'a str>,
@@ -79,7 +80,7 @@ impl DescribeRequest {
         }
     }
 
-    /// Returns the answer once, or `None` if it has not come within `wait`.
+    /// This method returns the answer once, or `None` if it has not come within `wait`.
     pub fn answer(&self, wait: Duration) -> Option<KafkaResult<Descriptions>> {
         // SAFETY: the queue is alive. All that the event holds is copied before it is destroyed, once.
         unsafe {

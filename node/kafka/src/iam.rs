@@ -1,4 +1,4 @@
-//! Signs in to Amazon MSK with IAM.
+//! This module signs in to Amazon MSK with IAM.
 //!
 //! librdkafka asks for tokens through an event that some of its clients never get to serve. So each client is handed
 //! the current token whenever it is used, and presents that at its next connect or re-authentication.
@@ -74,7 +74,7 @@ impl Iam {
         Self { config, runtime: Handle::current(), token: Mutex::default() }
     }
 
-    /// Gives the client a fresh token. The call is cheap unless the client's token is due.
+    /// This method gives the client a fresh token. The call is cheap unless the client's token is due.
     pub fn authorize(&self, client: &Client<KafkaContext>) -> Result<()> {
         let is_fresh = |made: &Instant| made.elapsed() < self.config.token_refresh;
         if client.context().token_made.lock().is_some_and(|made| is_fresh(&made)) {
@@ -110,8 +110,8 @@ impl Iam {
     }
 }
 
-/// Returns the environment's web identity, as on EKS, unless that names its session. The SDK would put the time into
-/// the name.
+/// This function returns the environment's web identity, as on EKS, unless that names its session. The SDK would put
+/// the time into the name.
 fn unnamed_web_identity(variable: impl Fn(&str) -> Option<String>) -> Option<StaticConfiguration> {
     if variable("AWS_ROLE_SESSION_NAME").is_some() {
         return None;
@@ -123,7 +123,8 @@ fn unnamed_web_identity(variable: impl Fn(&str) -> Option<String>) -> Option<Sta
     })
 }
 
-/// Builds the SDK's chain of providers in its own order. The SDK never looks past a web identity that is set.
+/// This function builds the SDK's chain of providers in its own order. The SDK never looks past a web identity that is
+/// set.
 fn usual_chain_with(identity: StaticConfiguration, region: Region) -> SharedCredentialsProvider {
     let config = ProviderConfig::without_region().with_region(Some(region));
     let profile = ProfileFileCredentialsProvider::builder().configure(&config).build();

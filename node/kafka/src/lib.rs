@@ -21,7 +21,7 @@ pub use crate::polling::Polling;
 /// A request may take this long. The task then reports that Kafka is unavailable, and tries again.
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Runs a blocking librdkafka call off the async threads.
+/// This function runs a blocking librdkafka call off the async threads.
 pub async fn blocking<T: Send + 'static>(call: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     let call = || tailrace_supervision::contained_blocking(call);
     tokio::task::spawn_blocking(call).await.unwrap_or_else(|error| {

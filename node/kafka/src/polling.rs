@@ -1,4 +1,4 @@
-//! Paces the wait for what librdkafka cannot announce.
+//! This module paces the wait for what librdkafka cannot announce.
 
 use std::time::{Duration, Instant};
 

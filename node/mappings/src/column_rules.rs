@@ -1,4 +1,4 @@
-//! Puts the rules that leave columns out in the terms that every format and sink shares.
+//! This module puts the rules that leave columns out in the terms that every format and sink shares.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! Reads DMS's table-mapping JSON. Rules always name what they apply to by its name in the source.
+//! This crate reads DMS's table-mapping JSON. Rules always name what they apply to by its name in the source.
 
 mod column_rules;
 mod object;
@@ -86,7 +86,7 @@ fn read<T: DeserializeOwned>(fields: Map<String, Value>) -> Result<T, String> {
     })
 }
 
-/// Returns a rule's part in the name of the format's key layout, if it has one.
+/// This function returns a rule's part in the name of the format's key layout, if it has one.
 fn layout_of(fields: &Map<String, Value>) -> Option<Value> {
     let rule = Value::from(fields.clone());
     let parameters = &rule["mapping-parameters"];
@@ -143,7 +143,7 @@ impl TableMappings {
         rules.filter(move |rule| (rule.action == SelectionAction::Exclude) == excluded).map(|rule| rule.tables.clone())
     }
 
-    /// Fails if a rule filters rows or shapes records, which only DMS's format can do.
+    /// This method fails if a rule filters rows or shapes records, which only DMS's format can do.
     pub fn require_only_choices(&self) -> Result<(), String> {
         match self.first_that_shapes_records() {
             Some(rule) => Err(format!(
@@ -170,7 +170,7 @@ impl TableMappings {
         self.objects.iter().filter_map(|named| named.rule.kafka_target_topic.as_ref())
     }
 
-    /// Returns the filters of each rule that has any for the table. A row must pass all those of one rule.
+    /// This method returns the filters of each rule that has any for the table. A row must pass all those of one rule.
     pub fn filters(&self, table: &TableName) -> impl Iterator<Item = (&str, &[Filter])> {
         let applies = |rule: &SelectionRule| {
             !rule.filters.is_empty()
@@ -180,7 +180,7 @@ impl TableMappings {
         self.selections.iter().filter(move |named| applies(&named.rule)).map(|it| (&*it.label, &*it.rule.filters))
     }
 
-    /// Returns the first mapping that matches the table.
+    /// This method returns the first mapping that matches the table.
     pub fn named_object_mapping(&self, table: &TableName) -> Option<&Named<ObjectMapping>> {
         self.objects.iter().find(|named| named.rule.object_locator.matches(table))
     }
@@ -209,12 +209,12 @@ impl TableMappings {
         own.fold(column.to_owned(), |name, rule| rule.action.rename(name))
     }
 
-    /// Says whether the name is the column's, before or after it is renamed.
+    /// This method says whether the name is the column's, before or after it is renamed.
     fn is_name_of(&self, name: &str, table: &TableName, column: &str) -> bool {
         name.eq_ignore_ascii_case(column) || name.eq_ignore_ascii_case(&self.target_column(table, column))
     }
 
-    /// Says whether a filter, an attribute or a partition key uses the column.
+    /// This method says whether a filter, an attribute or a partition key uses the column.
     pub fn uses(&self, table: &TableName, column: &str) -> bool {
         let mut filters = self.filters(table).flat_map(|(_, filters)| filters);
         filters.any(|it| self.is_name_of(&it.column_name, table, column)) || self.is_in_template(table, column)

@@ -1,4 +1,4 @@
-//! Merges the source's rows with the sink's index, both in order of the keys' hashes.
+//! This module merges the source's rows with the sink's index, both in order of the keys' hashes.
 
 use std::path::Path;
 
@@ -48,14 +48,14 @@ impl KeyComparison<'_> {
         read_detail(detail).0
     }
 
-    /// Returns the indexes of the fields that differ.
+    /// This method returns the indexes of the fields that differ.
     pub fn fields(&self) -> impl Iterator<Item = usize> {
         let [source, sink] = self.details.map(|detail| read_detail(detail).1);
         source.iter().zip(sink).enumerate().filter(|(_, (ours, theirs))| ours != theirs).map(|(index, _)| index)
     }
 }
 
-/// Gathers the rows that scans of the source have read.
+/// This type gathers the rows that scans of the source have read.
 pub struct SourceRows {
     sorter: Sorter,
     detail: Detail,
@@ -96,7 +96,7 @@ impl SourceRows {
         outcome
     }
 
-    /// Visits each key of these parts, which must be in rising order.
+    /// This method visits each key of these parts, which must be in rising order.
     pub fn compare(
         self,
         index: &SinkIndex,

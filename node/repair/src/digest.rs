@@ -4,7 +4,7 @@ use bytes::{Buf, BufMut};
 use tailrace_connector::{Image, Locator};
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
-/// Hashes a row's values, in the order of its part's fields.
+/// This function hashes a row's values, in the order of its part's fields.
 pub fn row_digest(values: &[u64]) -> u64 {
     values.iter().fold(0x243F_6A88_85A3_08D3, |digest, value| {
         let product = u128::from(digest ^ value) * 0x9E37_79B9_7F4A_7C15;
@@ -12,7 +12,8 @@ pub fn row_digest(values: &[u64]) -> u64 {
     })
 }
 
-/// Returns the hash by which a row is found. A row without a key is found by all of its values, within its own part.
+/// This function returns the hash by which a row is found. A row without a key is found by all of its values, within
+/// its own part.
 pub fn key_hash(part: usize, image: &Image) -> u128 {
     if !image.key.is_empty() {
         return xxh3_128_with_seed(image.key, image.place.into());
@@ -29,7 +30,7 @@ pub enum Detail {
 }
 
 impl Detail {
-    /// Appends the key's text, and a short hash of each field.
+    /// This method appends the key's text, and a short hash of each field.
     pub fn write(self, image: &Image, out: &mut Vec<u8>) {
         const LONGEST_KEY: usize = 4096;
         if self == Self::KeysAndColumns {
@@ -41,7 +42,7 @@ impl Detail {
     }
 }
 
-/// Returns the key's text and the fields' hashes.
+/// This function returns the key's text and the fields' hashes.
 pub fn read_detail(mut detail: &[u8]) -> (&[u8], &[[u8; 4]]) {
     let length = detail.try_get_u16().unwrap_or(0);
     let (key, fields) = detail.split_at(length.into());

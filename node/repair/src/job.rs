@@ -167,7 +167,7 @@ impl Job {
         }
     }
 
-    /// Runs a scan that must find the table defined as it was.
+    /// This method runs a scan that must find the table defined as it was.
     async fn scan_same(&self, table: &TableSchema, extent: ScanExtent, rows: ScanConsumer) -> Step<ScanConsumer> {
         let (found, rows) = self.scan(extent, rows).await?;
         if (&found.columns, &found.key) == (&table.columns, &table.key) { Ok(rows) } else { Err(Interruption::Void) }
@@ -289,7 +289,7 @@ impl Job {
         Ok(Differences { counts, reads: reads.finish()?, deletes: deletes.finish()? })
     }
 
-    /// Reads again only the ranges that hold a row to send, so that each is sent as it is by then.
+    /// This method reads again only the ranges that hold a row to send, so that each is sent as it is by then.
     async fn send_reads(
         &self,
         table: &TableSchema,

@@ -1,4 +1,4 @@
-//! Keeps each table in a sink equal to its source, or says that it is not. It knows no source and no sink.
+//! This crate keeps each table in a sink equal to its source, or says that it is not. It knows no source and no sink.
 //!
 //! A [`Stage`] stands between a task's capture and its writer. It turns the source's events into table states, which
 //! are stored with the checkpoint, and runs a [`job`] for each table that needs a repair. A job reads the source by

@@ -1,4 +1,4 @@
-//! Decides what a repair may send. It does no I/O.
+//! This module decides what a repair may send. It does no I/O.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -87,7 +87,7 @@ pub struct SecondCopy {
     pub outcome: Outcome,
 }
 
-/// Says whether the cause can leave rows in the sink that the source no longer has.
+/// This function says whether the cause can leave rows in the sink that the source no longer has.
 pub fn removes_rows(cause: Cause) -> bool {
     !matches!(cause, Cause::NewValues | Cause::Restored | Cause::Copied | Cause::Repeated)
 }

@@ -1,4 +1,4 @@
-//! Lets the repairs of a node's shards share one read of a topic or table, and spaces those reads out.
+//! This module lets the repairs of a node's shards share one read of a topic or table, and spaces those reads out.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -99,7 +99,7 @@ impl SharedReads {
         work(self.places.lock().entry(name.to_owned()).or_default())
     }
 
-    /// Reads the place again and again, until no repair waits for it.
+    /// This method reads the place again and again, until no repair waits for it.
     async fn serve(&self, name: &str) {
         loop {
             let due = self.with_place(name, |place| place.last.map(|(ended, gap)| ended + gap));
@@ -123,7 +123,7 @@ impl SharedReads {
         }
     }
 
-    /// Returns how long it read, if it did.
+    /// This method returns how long it read, if it did.
     async fn read(
         &self,
         name: &str,

@@ -50,7 +50,8 @@ impl<'a> IndexEntry<'a> {
 
 pub struct SinkIndex(Mutex<OrderedFile>);
 
-/// Gives rows of other shards and tables a part number of their own, beyond the view's, if they are to be counted.
+/// This type gives rows of other shards and tables a part number of their own, beyond the view's, if they are to be
+/// counted.
 pub type OtherOwners<'a> = &'a mut (dyn FnMut(&str, &TableName) -> Option<usize> + Send);
 
 impl SinkIndex {
@@ -99,7 +100,7 @@ struct IndexBuilder {
 impl IndexBuilder {
     fn add(&mut self, row: &StoredRow, other_owners: OtherOwners) -> Result<()> {
         let part = match row.owner {
-            Owner::ShardTable(part) => Some(part),
+            Owner::Part(part) => Some(part),
             Owner::Other { shard, table } => other_owners(shard, table),
             Owner::Unknown => None,
         };

@@ -1,4 +1,4 @@
-//! Sorts more entries than memory may hold, in nameless files in the data folder.
+//! This module sorts more entries than memory may hold, in nameless files in the data folder.
 
 use std::borrow::Cow;
 use std::convert::Infallible;
@@ -138,7 +138,7 @@ impl Sorted {
     }
 }
 
-/// Takes entries that come in order of key, and makes a file in which they can be sought.
+/// This type takes entries that come in order of key, and makes a file in which they can be sought.
 pub struct OrderedWriter(grenad::Writer<BufWriter<File>>);
 
 pub type OrderedFile = ReaderCursor<File>;

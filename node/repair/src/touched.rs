@@ -44,8 +44,8 @@ impl TouchedKeys {
         Self { reader, keys: Mutex::new(Keys { folder, ..Keys::default() }) }
     }
 
-    /// Records the keys of one table's changes, before and after. Returns false if they lack a column of `known`, which
-    /// is the part's table. They may have more, as when the source may not read some.
+    /// This method records the keys of one table's changes, before and after. Returns false if they lack a column of
+    /// `known`, which is the part's table. They may have more, as when the source may not read some.
     pub async fn record(
         &self,
         view: &dyn SinkView,
@@ -87,12 +87,12 @@ impl TouchedKeys {
         self.keys.lock().contains((part as u32, hash))
     }
 
-    /// Says whether a repair must pass over a difference in this key, since the log has touched it.
+    /// This method says whether a repair must pass over a difference in this key, since the log has touched it.
     pub(crate) fn excuses(&self, part: usize, hash: u128) -> Result<bool> {
         self.keys.lock().excuses(part as u32, hash)
     }
 
-    /// Says whether a difference was excused by a partial change, which cannot have cured it for certain.
+    /// This method says whether a difference was excused by a partial change, which cannot have cured it for certain.
     pub(crate) fn may_hide_difference(&self, part: usize) -> bool {
         self.keys.lock().doubted_parts.contains(&(part as u32))
     }

@@ -1,4 +1,4 @@
-//! Turns what a source reports into table states. It does no I/O.
+//! This module turns what a source reports into table states. It does no I/O.
 
 use std::sync::Arc;
 
@@ -19,7 +19,8 @@ pub struct Triggers {
 }
 
 impl Triggers {
-    /// Follows a batch's events and truncates in order. Returns the truncates to add, by the index of their event.
+    /// This method follows a batch's events and truncates in order. Returns the truncates to add, by the index of their
+    /// event.
     pub fn follow(&self, batch: &Batch, checkpointer: &mut Checkpointer) -> Vec<(usize, TableName)> {
         // A truncate comes with a table's name alone, so most batches need no look at their changes.
         let has_truncates = batch.tables.iter().any(|table| table.columns.is_empty());
@@ -63,7 +64,7 @@ impl Triggers {
         }
     }
 
-    /// Returns a table that the sink must be told to empty just before the event.
+    /// This method returns a table that the sink must be told to empty just before the event.
     fn follow_event<'a>(&self, checkpointer: &mut Checkpointer, event: &'a ControlEvent) -> Option<&'a TableName> {
         match event {
             // The repair that follows such a copy deletes the repeats.
@@ -147,7 +148,7 @@ pub fn dropped(checkpointer: &mut Checkpointer, table: &TableName) {
     checkpointer.tables.enter(table, State::Dropped);
 }
 
-/// Returns whether the sink may hold the rows of an earlier table of this name.
+/// This function returns whether the sink may hold the rows of an earlier table of this name.
 fn take_dropped(checkpointer: &mut Checkpointer, table: &TableName) -> bool {
     checkpointer.tables.clear(&TableName::whole_database(&table.database));
     // `CREATE TABLE IF NOT EXISTS` may be reported for a table that is there, whose state must stay.
@@ -158,7 +159,7 @@ fn take_dropped(checkpointer: &mut Checkpointer, table: &TableName) -> bool {
     was_dropped || checkpointer.memory().dropped_databases.contains(&table.database)
 }
 
-/// Returns the columns that take a name under which the sink may still hold an earlier column's values.
+/// This function returns the columns that take a name under which the sink may still hold an earlier column's values.
 pub fn reused_columns(checkpointer: &mut Checkpointer, table: &TableName, edits: &[ColumnEdit]) -> Vec<String> {
     let checksum = |column: &str| crc32fast::hash(format!("{table}.{}", column.to_lowercase()).as_bytes());
     let former = &mut checkpointer.memory_mut().former_columns;

@@ -1,4 +1,4 @@
-//! Tries a pipeline's source, rules, format and sink, for `tailrace check`, `apply`, `run` and `init`.
+//! This module tries a pipeline's source, rules, format and sink, for `tailrace check`, `apply`, `run` and `init`.
 
 use std::collections::HashSet;
 use std::convert::identity;
@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures_util::{StreamExt, stream};
 use tailrace_change::{Error, ErrorKind, Result, TableName, TableSchema};
 use tailrace_columns::{Coverage, Screen};
-use tailrace_connector::format::Keying;
+use tailrace_connector::format::KeyStrategy;
 use tailrace_connector::{Finding, Verdict};
 use tailrace_coordinator::Shard;
 use tokio::time::{Instant, timeout, timeout_at};
@@ -37,7 +37,7 @@ impl<'a> Scope<'a> {
         Self::Brief { first_shards, deadline: Instant::now() + BRIEF_TIMEOUT }
     }
 
-    /// Returns the result of the work, or else a finding that says that its time ran out.
+    /// This method returns the result of the work, or else a finding that says that its time ran out.
     async fn limit<T>(self, subject: &str, work: impl Future<Output = T>) -> Result<T, Vec<Finding>> {
         let Self::Brief { deadline, .. } = self else { return Ok(work.await) };
         timeout_at(deadline, work).await.map_err(|_| {
@@ -47,7 +47,7 @@ impl<'a> Scope<'a> {
         })
     }
 
-    /// Leaves the shards that are to be tried, and says so if those are not all.
+    /// This method leaves the shards that are to be tried, and says so if those are not all.
     fn choose(self, shards: &mut Vec<(String, Shard)>) -> Option<Finding> {
         let Self::Brief { first_shards, .. } = self else { return None };
         if shards.len() <= SHARDS_AT_ONCE {
@@ -71,13 +71,13 @@ pub async fn check(pipeline: &Pipeline, scope: Scope<'_>) -> Vec<Finding> {
     [vec![file], source, rules.unwrap_or_else(identity), sink.unwrap_or_else(identity)].concat()
 }
 
-/// Finds the rules that are known to match no column. A task refuses those that cannot be tried now.
+/// This function finds the rules that are known to match no column. A task refuses those that cannot be tried now.
 pub async fn refusals(pipeline: &Pipeline) -> Vec<Finding> {
     let findings = timeout(REFUSAL_TIMEOUT, check_rules(pipeline, Scope::brief(&[]))).await;
     findings.unwrap_or_default().into_iter().filter(|finding| finding.verdict == Verdict::Fail).collect()
 }
 
-/// Tries the rules that hide columns against the columns of each shard.
+/// This function tries the rules that hide columns against the columns of each shard.
 async fn check_rules(pipeline: &Pipeline, scope: Scope<'_>) -> Vec<Finding> {
     if pipeline.columns.rules.is_empty() {
         return Vec::new();
@@ -116,7 +116,7 @@ async fn check_rules(pipeline: &Pipeline, scope: Scope<'_>) -> Vec<Finding> {
     findings
 }
 
-/// Returns one shard's tables as the sink would get them. One that the rules do not fit has a refusal.
+/// This function returns one shard's tables as the sink would get them. One that the rules do not fit has a refusal.
 async fn screened_tables(pipeline: &Pipeline, name: &str, shard: &Shard) -> Result<Vec<Arc<TableSchema>>> {
     let source = pipeline.source.build(name);
     let Some(table_source) = source.table_source() else { return Ok(Vec::new()) };
@@ -134,47 +134,48 @@ async fn screened_tables(pipeline: &Pipeline, name: &str, shard: &Shard) -> Resu
     Ok(screened.filter(|table| table.refusal.as_ref().is_none_or(|why| !reported.contains(why))).collect())
 }
 
-/// Tries the format against the tables of one shard, and then the sink.
+/// This function tries the format against the tables of one shard, and then the sink.
 async fn check_output(pipeline: &Pipeline) -> Vec<Finding> {
     let mut findings = Vec::new();
-    let keyings = key_tables(pipeline, &mut findings).await;
-    findings.extend(keyings.iter().filter_map(|(table, keying)| keying.finding(table)));
-    findings.extend(check_destination(pipeline, &keyings).await);
+    let key_strategies = key_tables(pipeline, &mut findings).await;
+    findings.extend(key_strategies.iter().filter_map(|(table, key_strategy)| key_strategy.finding(table)));
+    findings.extend(check_destination(pipeline, &key_strategies).await);
     findings
 }
 
-/// Returns how the first shard's tables are keyed, and adds a finding for each that the rules or the format refuse.
-async fn key_tables(pipeline: &Pipeline, findings: &mut Vec<Finding>) -> Vec<(TableName, Keying)> {
-    let mut keyings = Vec::new();
+/// This function returns how the first shard's tables are keyed, and adds a finding for each that the rules or the
+/// format refuse.
+async fn key_tables(pipeline: &Pipeline, findings: &mut Vec<Finding>) -> Vec<(TableName, KeyStrategy)> {
+    let mut key_strategies = Vec::new();
     if pipeline.format.is_none() && pipeline.columns.rules.is_empty() {
-        return keyings;
+        return key_strategies;
     }
-    let Some((name, shard)) = pipeline.read_shards().await.unwrap_or_default().pop_first() else { return keyings };
+    let Some((name, shard)) = pipeline.read_shards().await.unwrap_or_default().pop_first() else { return key_strategies };
     let tables = screened_tables(pipeline, &name, &shard).await.unwrap_or_else(|error| {
         findings.push(Finding::warn("format", format!("no table was looked at: {error}"), error.fix));
         Vec::new()
     });
     for table in tables {
-        let keying = match (&table.refusal, &pipeline.format) {
+        let key_strategy = match (&table.refusal, &pipeline.format) {
             (Some(refusal), _) => Err(refusal.clone()),
-            (None, Some(format)) => format.keying(&table),
+            (None, Some(format)) => format.key_strategy(&table),
             (None, None) => continue,
         };
-        match keying {
-            Ok(keying) => keyings.push((table.name.clone(), keying)),
+        match key_strategy {
+            Ok(key_strategy) => key_strategies.push((table.name.clone(), key_strategy)),
             Err(error) => findings.push(Finding::fail(format!("table {}", table.name), error)),
         }
     }
-    keyings
+    key_strategies
 }
 
-/// Tries the services that the format needs, and the sink. `keyings` may be empty.
-pub async fn check_destination(pipeline: &Pipeline, keyings: &[(TableName, Keying)]) -> Vec<Finding> {
+/// This function tries the services that the format needs, and the sink. `key_strategies` may be empty.
+pub async fn check_destination(pipeline: &Pipeline, key_strategies: &[(TableName, KeyStrategy)]) -> Vec<Finding> {
     let mut findings = match &pipeline.format {
         Some(format) => format.check().await,
         None => Vec::new(),
     };
-    findings.extend(pipeline.sink.connector.check(&pipeline.info(), keyings).await);
+    findings.extend(pipeline.sink.connector.check(&pipeline.info(), key_strategies).await);
     findings
 }
 

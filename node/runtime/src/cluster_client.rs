@@ -1,4 +1,4 @@
-//! Serves a pipeline's sink and tasks from the node's worker.
+//! This module serves a pipeline's sink and tasks from the node's worker.
 
 use std::sync::Arc;
 
@@ -82,8 +82,8 @@ impl CoordinatorClient for ClusterClient {
         self.worker.fenced(&self.pipeline, &sessions).await.map_err(unanswered)
     }
 
-    async fn confirm(&self, claims: &[FencingToken]) -> Result<Vec<bool>> {
-        let tasks: Vec<_> = claims.iter().map(|claim| (self.key(&claim.shard), claim.epoch)).collect();
+    async fn confirm(&self, tokens: &[FencingToken]) -> Result<Vec<bool>> {
+        let tasks: Vec<_> = tokens.iter().map(|token| (self.key(&token.shard), token.epoch)).collect();
         self.worker.confirm(&self.session, &tasks).await.map_err(unanswered)
     }
 
@@ -91,14 +91,14 @@ impl CoordinatorClient for ClusterClient {
         self.worker.load_checkpoint(&self.key(shard)).await.map_err(unanswered)
     }
 
-    async fn store_checkpoint(&self, claim: &FencingToken, checkpoint: String) -> Result<()> {
-        self.worker.store_checkpoint(&self.key(&claim.shard), claim.epoch, checkpoint).await.map_err(unanswered)
+    async fn store_checkpoint(&self, token: &FencingToken, checkpoint: String) -> Result<()> {
+        self.worker.store_checkpoint(&self.key(&token.shard), token.epoch, checkpoint).await.map_err(unanswered)
     }
 }
 
 #[async_trait]
 impl CommitQueue for ClusterClient {
-    fn duty(&self) -> CommitterRole {
+    fn committer_role(&self) -> CommitterRole {
         let assigned = self.worker.assignments().borrow().pipelines.get(&self.pipeline).cloned();
         assigned.map_or(CommitterRole::default(), |assigned| CommitterRole {
             commits: assigned.commits && self.lease_held(),
@@ -120,7 +120,7 @@ impl CommitQueue for ClusterClient {
     }
 
     async fn submit(&self, advances: Vec<CheckpointAdvance>, plan: Option<String>) -> Result<u64> {
-        let encode = |CheckpointAdvance { claim: FencingToken { shard, epoch }, from, to }| tailrace_proto::Advance {
+        let encode = |CheckpointAdvance { token: FencingToken { shard, epoch }, from, to }| tailrace_proto::Advance {
             shard,
             epoch,
             from,

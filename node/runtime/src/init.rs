@@ -74,7 +74,8 @@ name = {name}
     )
 }
 
-/// Returns what is amiss. The file refers to secrets in the environment, which the user may not have set yet.
+/// This function returns what is amiss. The file refers to secrets in the environment, which the user may not have set
+/// yet.
 async fn try_source(registry: &'static Registry, file: &str, secrets: toml::Table) -> Result<Vec<Finding>, String> {
     let mut tried: toml::Table = Document(file).whole()?;
     if let Some(toml::Value::Table(source)) = tried.get_mut("source") {

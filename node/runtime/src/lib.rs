@@ -1,5 +1,5 @@
-//! Parses pipelines, and runs and supervises a node's tasks. It knows sources, sinks and formats only through a
-//! [`Registry`](tailrace_connector::Registry).
+//! This crate parses pipelines, and runs and supervises a node's tasks. It knows sources, sinks and formats only
+//! through a [`Registry`](tailrace_connector::Registry).
 //!
 //! A [`Runner`] starts the supervision tree, which [`policy`] describes. A task itself needs no cluster: a
 //! [`SharedPipeline`] takes its [`ClusterServices`] as traits, and a [`TaskHandle`] runs one task of it.

@@ -28,7 +28,7 @@ const GAUGES: [(&str, &str); 6] = [
     ("tailrace_source_lag_seconds", "The age of the last change read, when it was read"),
 ];
 
-/// Installs the recorder of metrics, and returns the route that serves them.
+/// This function installs the recorder of metrics, and returns the route that serves them.
 pub fn install_metrics() -> anyhow::Result<axum::Router> {
     // A task that has left this node no longer updates its series, and so they disappear. Whoever holds a counter must
     // therefore add to it regularly, if only zero.

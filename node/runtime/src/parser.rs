@@ -51,7 +51,7 @@ impl RegistryParser {
         Ok(last.insert(Arc::new(self.pipeline(definition)?)).clone())
     }
 
-    /// Returns services that only read, and so need no session.
+    /// This method returns services that only read, and so need no session.
     fn cluster(&self, pipeline: &Pipeline) -> Result<ClusterServices, String> {
         let worker = self.worker.get().cloned().ok_or("this node is still starting")?;
         let client =

@@ -1,4 +1,4 @@
-//! Reads the sections of a pipeline file, with errors that name the line and the nearest known key.
+//! This module reads the sections of a pipeline file, with errors that name the line and the nearest known key.
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -47,17 +47,17 @@ impl Document<'_> {
         self.whole().map(|FormatSection { format }| format)
     }
 
-    /// Returns the index among `known` of the name in `source.type`, if the file has that key.
+    /// This method returns the index among `known` of the name in `source.type`, if the file has that key.
     pub fn source_type(&self, known: &[&str]) -> Result<Option<usize>, String> {
         self.find_type(Some(self.source()?), known)
     }
 
-    /// Does the same for `sink.type`.
+    /// This method does the same for `sink.type`.
     pub fn sink_type(&self, known: &[&str]) -> Result<Option<usize>, String> {
         self.find_type(Some(self.sink()?), known)
     }
 
-    /// Does the same for `format.type`.
+    /// This method does the same for `format.type`.
     pub fn format_type(&self, known: &[&str]) -> Result<Option<usize>, String> {
         self.find_type(self.format()?, known)
     }

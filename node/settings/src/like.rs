@@ -14,7 +14,7 @@ pub struct Like {
 }
 
 impl Like {
-    /// Returns a pattern that matches only this name.
+    /// This function returns a pattern that matches only this name.
     pub fn exactly(name: &str) -> Result<Self, String> {
         name.replace('[', "[[]").replace('%', "[%]").replace('_', "[_]").try_into()
     }
@@ -23,7 +23,8 @@ impl Like {
         self.regex.is_match(name)
     }
 
-    /// Returns the pattern's plain text, with `*` for each `%` or set. A `_` stays, since it is mostly meant as itself.
+    /// This method returns the pattern's plain text, with `*` for each `%` or set. A `_` stays, since it is mostly
+    /// meant as itself.
     pub fn outline(&self) -> &str {
         &self.outline
     }
@@ -68,7 +69,8 @@ fn escaped(letter: char) -> String {
     format!("\\x{{{:x}}}", u32::from(letter))
 }
 
-/// Returns the regular expression for the text between a set's brackets, and what stands for the set in an outline.
+/// This function returns the regular expression for the text between a set's brackets, and what stands for the set in
+/// an outline.
 fn translate_set(set: &str) -> (String, char) {
     let members: Vec<char> = set.chars().collect();
     let translate = |(index, &member): (usize, &char)| match member {

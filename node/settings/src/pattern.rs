@@ -102,7 +102,8 @@ impl Pattern {
         self
     }
 
-    /// Returns the pattern for a server that keeps all names in lower case. One without capitals stays equal to itself.
+    /// This method returns the pattern for a server that keeps all names in lower case. One without capitals stays
+    /// equal to itself.
     pub fn in_lower_case(self) -> Self {
         let lowered = match &self.matcher {
             Matcher::Globs(_) => self.text.to_lowercase().try_into().ok(),
@@ -129,7 +130,7 @@ impl Pattern {
             }
     }
 
-    /// Says whether the pattern could match a table of this database.
+    /// This method says whether the pattern could match a table of this database.
     pub fn touches(&self, database: &str) -> bool {
         match &self.matcher {
             Matcher::Globs([glob, _]) => glob.matches(database),
@@ -143,7 +144,7 @@ impl Pattern {
         if let Matcher::Like(tables) = &self.matcher { tables.load_order } else { 0 }
     }
 
-    /// Returns the one database that the pattern can match, if there is only one.
+    /// This method returns the one database that the pattern can match, if there is only one.
     pub fn exact_database(&self) -> Option<&str> {
         let has_wildcard = match &self.matcher {
             Matcher::Globs(_) => self.parts.database.contains('*'),

@@ -1,5 +1,5 @@
-//! Finds the secrets of a file by walking it together with its JSON Schema, in which a [`Secret`](crate::Secret) is
-//! marked.
+//! This module finds the secrets of a file by walking it together with its JSON Schema, in which a
+//! [`Secret`](crate::Secret) is marked.
 
 use regex::Regex;
 use serde_json::Value as Schema;
@@ -7,7 +7,8 @@ use toml::Value;
 
 use crate::Template;
 
-/// Replaces each secret that is written out. `replace` gets the setting's name, which starts with `path`, and its text.
+/// This function replaces each secret that is written out. `replace` gets the setting's name, which starts with `path`,
+/// and its text.
 pub fn replace_secrets(
     path: &str,
     value: &mut Value,

@@ -3,7 +3,8 @@ use schemars::transform::RecursiveTransform;
 use schemars::{JsonSchema, Schema};
 use serde_json::Value;
 
-/// Returns the JSON Schema of the settings that a type reads. It has no references, unless the type is recursive.
+/// This function returns the JSON Schema of the settings that a type reads. It has no references, unless the type is
+/// recursive.
 pub fn schema_of<T: JsonSchema>() -> Value {
     let settings = SchemaSettings::draft07().with(|settings| {
         settings.inline_subschemas = true;

@@ -16,7 +16,7 @@ impl Secret {
         Self(Template::new(template))
     }
 
-    /// Replaces the references by their values. Errors name the `setting`.
+    /// This method replaces the references by their values. Errors name the `setting`.
     pub fn reveal(&self, setting: &str) -> Result<String> {
         self.0.reveal(setting)
     }

@@ -21,25 +21,25 @@ impl Template {
         Self(template.into())
     }
 
-    /// Returns the template that stands for exactly this text.
+    /// This function returns the template that stands for exactly this text.
     pub fn escape(text: &str) -> String {
         text.replace("${", "$${")
     }
 
-    /// Keeps the template in this process's memory, and returns a reference to it that is safe to store.
+    /// This method keeps the template in this process's memory, and returns a reference to it that is safe to store.
     pub fn keep(self) -> String {
         let mut kept = KEPT.lock();
         kept.push(self);
         format!("${{memory:{}}}", kept.len() - 1)
     }
 
-    /// Says whether showing the template gives nothing away.
+    /// This method says whether showing the template gives nothing away.
     pub fn is_reference(&self) -> bool {
         let name = self.0.strip_prefix("${").and_then(|rest| rest.strip_suffix('}'));
         self.0.is_empty() || name.is_some_and(|name| !name.contains('}'))
     }
 
-    /// Replaces the references by their values. Errors name the `setting`.
+    /// This method replaces the references by their values. Errors name the `setting`.
     pub fn reveal(&self, setting: &str) -> Result<String> {
         let mut revealed = String::new();
         let mut rest = self.0.as_str();

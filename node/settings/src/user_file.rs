@@ -1,4 +1,5 @@
-//! Reads the files that users give. Each has a limit, so that a wrong path is refused before it fills the memory.
+//! This module reads the files that users give. Each has a limit, so that a wrong path is refused before it fills the
+//! memory.
 
 use std::fs::File;
 use std::io::{Error, ErrorKind, Read, Result};

@@ -1,4 +1,4 @@
-//! Keeps on disk the maps that may outgrow the memory.
+//! This crate keeps on disk the maps that may outgrow the memory.
 
 use std::ops::Bound;
 use std::path::Path;
@@ -31,7 +31,7 @@ impl SpillMap {
         })
     }
 
-    /// Sets each key, or with `None` removes it.
+    /// This method sets each key, or with `None` removes it.
     pub fn write(&mut self, changes: impl IntoIterator<Item = (Vec<u8>, Option<Vec<u8>>)>) -> Result<()> {
         on_disk(|| {
             let mut table = self.transaction.open_table(ENTRIES)?;
@@ -49,7 +49,7 @@ impl SpillMap {
         on_disk(|| Ok(self.transaction.open_table(ENTRIES)?.get(key)?.map(|value| value.value().to_vec())))
     }
 
-    /// Runs many small steps on the map, with no cost for each but its own.
+    /// This method runs many small steps on the map, with no cost for each but its own.
     pub fn edit<T>(&mut self, work: impl FnOnce(&mut SpillEntries) -> Result<T, redb::Error>) -> Result<T> {
         on_disk(|| work(&mut SpillEntries(self.transaction.open_table(ENTRIES)?)))
     }
@@ -72,7 +72,7 @@ impl SpillEntries<'_> {
         Ok(self.0.remove(key)?.map(|value| value.value().to_vec()))
     }
 
-    /// Returns the first entries whose keys start with `prefix`, and come after the key `after`.
+    /// This method returns the first entries whose keys start with `prefix`, and come after the key `after`.
     pub fn starting_with(&self, prefix: &[u8], after: Option<&[u8]>, limit: usize) -> SpillResult<Vec<Entry>> {
         let start = after.map_or(Bound::Included(prefix), Bound::Excluded);
         let mut entries = Vec::new();

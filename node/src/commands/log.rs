@@ -40,7 +40,7 @@ impl LogArgs {
     }
 }
 
-/// Says why the process ends, in the log's form.
+/// This function says why the process ends, in the log's form.
 pub fn log_exit_cause(error: &anyhow::Error) {
     if IS_JSON.load(Relaxed) {
         tracing::error!("{error:#}");
@@ -49,7 +49,8 @@ pub fn log_exit_cause(error: &anyhow::Error) {
     }
 }
 
-/// Makes the log end when the reader of stdout goes, since the failures that follow are no news to anyone.
+/// This function makes the log end when the reader of stdout goes, since the failures that follow are no news to
+/// anyone.
 pub fn end_with_stdout() {
     ENDS_WITH_STDOUT.store(true, Relaxed);
 }

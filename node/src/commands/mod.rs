@@ -43,7 +43,7 @@ fn memory(text: &str) -> Result<usize, String> {
     }
 }
 
-/// Starts a node. `run` gives the definition of its one pipeline as `only`.
+/// This function starts a node. `run` gives the definition of its one pipeline as `only`.
 async fn start(config: MemberConfig, resources: &Resources, only: Option<String>) -> Result<(Member, Runner)> {
     // Each task holds a socket or more, and the usual soft limit is 1,024.
     rlimit::increase_nofile_limit(u64::MAX).context("cannot raise the limit on open files")?;
@@ -62,7 +62,7 @@ async fn start(config: MemberConfig, resources: &Resources, only: Option<String>
     Ok((member, Runner::new(node)))
 }
 
-/// Reads a pipeline and its text from a file or a source's URL.
+/// This function reads a pipeline and its text from a file or a source's URL.
 fn load(argument: &Path) -> Result<(Pipeline, String)> {
     let (name, text) = match argument.to_str().filter(|text| text.contains("://")) {
         Some(url) => ("the URL".to_owned(), from_url(&REGISTRY, url).map_err(anyhow::Error::msg)?),

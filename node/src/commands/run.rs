@@ -117,7 +117,8 @@ pub async fn run(args: RunArgs) -> Result<ExitCode> {
     }
 }
 
-/// Returns the folder for a `run` without `--data-dir`. A temporary one lasts until the second value is dropped.
+/// This function returns the folder for a `run` without `--data-dir`. A temporary one lasts until the second value is
+/// dropped.
 fn usual_data_dir(pipeline: &Pipeline, is_feed: bool) -> Result<(PathBuf, Option<TempDir>)> {
     let name = &pipeline.name;
     match pipeline.sink.connector.capabilities().run_folder {
@@ -142,7 +143,8 @@ enum Ending {
     Diverged(anyhow::Error),
 }
 
-/// Makes the same trials as `tailrace check` beside the tasks, so that a shard that is down holds up no other.
+/// This function makes the same trials as `tailrace check` beside the tasks, so that a shard that is down holds up no
+/// other.
 async fn check(pipeline: &Pipeline) -> Result<()> {
     let log = |findings: &[Finding]| {
         for Finding { subject, message, fix, .. } in findings.iter().filter(|finding| finding.verdict != Verdict::Ok) {
@@ -167,7 +169,7 @@ async fn check(pipeline: &Pipeline) -> Result<()> {
     tokio::try_join!(source, sink).map(drop)
 }
 
-/// Resolves when there is no reason left to run.
+/// This function resolves when there is no reason left to run.
 async fn watch_tasks(
     mut overview: watch::Receiver<Overview>,
     display: Option<&Display>,

@@ -185,7 +185,7 @@ impl Session {
     }
 }
 
-/// Ends with the session, and ends a session that is idle.
+/// This function ends with the session, and ends a session that is idle.
 async fn watch(mut watcher: PersistentWatcher, is_stale: Arc<AtomicBool>, cell: Arc<SessionCell>) {
     let mut check_at = Instant::now() + IDLE;
     loop {

@@ -65,7 +65,7 @@ pub fn run() {
     step("Each change arrived exactly once, and every table in Kafka equals its source.");
 }
 
-/// Waits until the tasks, with those of the store, are evenly spread and deliver.
+/// This function waits until the tasks, with those of the store, are evenly spread and deliver.
 fn settled(fleet: &mut Fleet) -> Tasks {
     let tasks = fleet.cluster.settled(TASKS + SHARDS.len());
     fleet.wait_for_fresh_changes();
@@ -81,7 +81,7 @@ fn show(fleet: &mut Fleet, command: &str) {
     print!("\n$ tailrace {command}\n{}", fleet.cluster.admin(&arguments).succeeded().stdout);
 }
 
-/// Prints the newest change, a few times over.
+/// This function prints the newest change, a few times over.
 fn watch(fleet: &Fleet) {
     println!();
     for _ in 0..5 {

@@ -14,7 +14,7 @@ pub struct Store {
 }
 
 impl Store {
-    /// Returns once the cluster has copied it.
+    /// This function returns once the cluster has copied it.
     pub fn open(cluster: &mut Cluster) -> Self {
         let shards = MySql::shared_pair();
         for (server, [first, second, third]) in shards.iter().zip([["Ada", "Ben", "Cy"], ["Dee", "Eli", "Flo"]]) {
@@ -38,7 +38,7 @@ impl Store {
         NAME
     }
 
-    /// Runs a statement on some shards, and prints the records that it leads to in one table's topic.
+    /// This method runs a statement on some shards, and prints the records that it leads to in one table's topic.
     pub fn change(&self, shards: &[usize], sql: &str, table: &str) {
         let topic = self.pipeline.topic(table);
         let (mut reader, start) = (Reader::from_now(Kafka::shared(), &topic), Instant::now());

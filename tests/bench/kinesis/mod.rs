@@ -1,4 +1,4 @@
-//! Rebuilds DMS's example for Kinesis, and varies its round trip and its keys.
+//! This module rebuilds DMS's example for Kinesis, and varies its round trip and its keys.
 //!
 //! Each run drains a backlog into a new stream of eight shards. The rate is the gate's count of what the stream took,
 //! after the first second, in which the shards spend what they had saved up. Each stream is then read back.

@@ -87,7 +87,7 @@ fn age(session: &mut Session, mut mirror: Mirror, commits: usize) {
 }
 
 impl Mirror {
-    /// Returns once the table is copied.
+    /// This function returns once the table is copied.
     fn start(mysql: &MySql, rows: u64, interval: &str) -> Self {
         let lake = Lake::folder();
         let pipeline = lake.take(Pipeline::new("growth", "growth").from(&[mysql]), "upsert").set(
@@ -105,7 +105,7 @@ impl Mirror {
         Self { tailrace, table: lake.table("growth", "t"), rows, random: machine::seeded() }
     }
 
-    /// Returns the milliseconds that the committer took, by its own log.
+    /// This method returns the milliseconds that the committer took, by its own log.
     fn commit(&mut self, session: &mut Session, updates: usize) -> u64 {
         let times = |log: String| -> Vec<u64> {
             log.lines()

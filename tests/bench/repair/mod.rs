@@ -93,7 +93,8 @@ fn fill(session: &mut Session, table: &str, values: &str, rows: u64) {
     session.run("DROP TEMPORARY TABLE steps; SET sql_log_bin = 1");
 }
 
-/// Waits until the process has sent so many rows, and every task runs with no table in a copy or a repair.
+/// This function waits until the process has sent so many rows, and every task runs with no table in a copy or a
+/// repair.
 fn wait_until_streaming(tailrace: &mut Tailrace, rows: u64) {
     wait::eventually_within(PATIENCE, "the tables are copied", || {
         let sent = tailrace.metric("tailrace_rows_out_total", &[]).unwrap_or(0.0);

@@ -1,4 +1,4 @@
-//! Checks the topics of many pipelines through one reader, and notes what each task has delivered.
+//! This module checks the topics of many pipelines through one reader, and notes what each task has delivered.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -53,7 +53,8 @@ impl Deliveries {
         });
     }
 
-    /// Waits until each task has delivered a change that was committed after a moment, and gives the time since then.
+    /// This method waits until each task has delivered a change that was committed after a moment, and gives the time
+    /// since then.
     pub fn wait_for(&self, tasks: &[String], since: SystemTime) -> Duration {
         wait::eventually_within(PATIENCE, "the tasks deliver", || {
             let committed = &self.0.lock().committed;

@@ -150,7 +150,7 @@ impl Run {
         );
     }
 
-    /// Asks seldom, since listing every task takes time from them.
+    /// This method asks seldom, since listing every task takes time from them.
     fn settled(&mut self) -> Tasks {
         let fair = (self.count / 3) as u64..=self.count.div_ceil(3) as u64;
         wait::eventually_within(PATIENCE, "the tasks are evenly spread, and run", || {

@@ -23,7 +23,7 @@ impl Runs {
     }
 }
 
-/// Waits until the pipeline's one task is as wanted, and gives it.
+/// This function waits until the pipeline's one task is as wanted, and gives it.
 #[track_caller]
 fn task_where(cluster: &mut Cluster, pipeline: &Pipeline, wanted: impl Fn(&Value) -> bool) -> Value {
     wait::eventually("the task is as wanted", || {
@@ -33,7 +33,7 @@ fn task_where(cluster: &mut Cluster, pipeline: &Pipeline, wanted: impl Fn(&Value
     })
 }
 
-/// Waits until the pipeline's one task has checkpointed this GTID set.
+/// This function waits until the pipeline's one task has checkpointed this GTID set.
 #[track_caller]
 fn wait_for_position(cluster: &mut Cluster, pipeline: &Pipeline, gtids: &str) {
     wait::eventually("the task has reached the position", || {
@@ -47,7 +47,7 @@ fn reset(cluster: &mut Cluster, pipeline: &Pipeline, position: &[&str]) -> Outco
     cluster.admin(&[&["position", pipeline.name(), "--shard", "s1", "--reset"], position].concat())
 }
 
-/// Returns the file.
+/// This function returns the file.
 fn back_up(cluster: &mut Cluster) -> String {
     let file = machine::scratch("backup").join("backup.json").display().to_string();
     cluster.admin(&["backup", &file]).succeeded();

@@ -1,4 +1,4 @@
-//! Finds the paths at which two records differ.
+//! This module finds the paths at which two records differ.
 
 use serde_json::{Map, Value, json};
 use testbed::Record;

@@ -39,7 +39,7 @@ struct Pair {
 }
 
 impl Pair {
-    /// Returns once both have copied the tables.
+    /// This function returns once both have copied the tables.
     fn start(case: &'static Case, mysql: &MySql, kafka: &'static Kafka, connect: &Connect) -> Self {
         let (our_prefix, their_prefix) = (unique("ours"), unique("theirs"));
         connect.add_debezium(&their_prefix, mysql, "shop", &case.debezium_settings());

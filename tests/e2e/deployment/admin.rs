@@ -14,7 +14,7 @@ pub trait Admin {
         if outcome.status.success() { Ok(outcome.json()) } else { Err(outcome.to_string()) }
     }
 
-    /// Waits until three voters in these zones share `tasks` running tasks, and gives the cluster's id.
+    /// This method waits until three voters in these zones share `tasks` running tasks, and gives the cluster's id.
     #[track_caller]
     fn settled(&self, zones: [&str; 3], tasks: usize) -> String {
         wait::eventually(&format!("three voters in {zones:?} share {tasks} tasks"), || {
@@ -33,7 +33,8 @@ pub trait Admin {
         })
     }
 
-    /// Requires that the node of a zone, which has just exited, gave its tasks away and left no lease to run out.
+    /// This method requires that the node of a zone, which has just exited, gave its tasks away and left no lease to
+    /// run out.
     #[track_caller]
     fn assert_handed_over(&self, zone: &str) {
         let nodes = wait::eventually("the cluster answers", || self.json("nodes"));

@@ -54,7 +54,7 @@ struct Project {
 }
 
 impl Project {
-    /// Starts the databases and the broker, and gives every other server an address.
+    /// This function starts the databases and the broker, and gives every other server an address.
     fn start() -> Self {
         let services = services();
         let shards = thread::scope(|scope| {

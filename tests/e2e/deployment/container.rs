@@ -1,4 +1,5 @@
-//! Runs a container's command as a plain process, with its addresses on loopback and its mounts in scratch folders.
+//! This module runs a container's command as a plain process, with its addresses on loopback and its mounts in scratch
+//! folders.
 //!
 //! An address or a path that the container would not have fails the test.
 
@@ -40,7 +41,7 @@ impl Container {
         Self { name: host.into(), command, environment: BTreeMap::new(), mounts: BTreeMap::new(), network }
     }
 
-    /// Mounts a copy of a file or folder, in which addresses and paths are this machine's.
+    /// This method mounts a copy of a file or folder, in which addresses and paths are this machine's.
     pub fn mount_translated(&mut self, source: &Path, target: &str) {
         let copy = machine::scratch("mount").join(source.file_name().unwrap());
         self.mounts.insert(target.into(), copy.clone());
@@ -58,7 +59,7 @@ impl Container {
         }
     }
 
-    /// Replaces each `host:port` and each absolute path in a text.
+    /// This method replaces each `host:port` and each absolute path in a text.
     pub fn translate(&self, text: &str) -> String {
         let ends_word = |c: char| !c.is_ascii_alphanumeric() && !"./:_-".contains(c);
         let translate_piece = |piece: &str| {
@@ -87,7 +88,7 @@ impl Container {
         Process::spawn(&self.name, self.prepare(&self.command), &machine::scratch("container").join("log"))
     }
 
-    /// Runs a command to its end, as `exec` would.
+    /// This method runs a command to its end, as `exec` would.
     pub fn run(&self, command: &[impl AsRef<str>]) -> Outcome {
         let folder = machine::scratch("exec");
         let (stdout, log) = (folder.join("stdout"), folder.join("log"));

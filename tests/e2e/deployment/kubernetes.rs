@@ -25,7 +25,7 @@ fn resources() -> [Value; 3] {
 struct StatefulSet {
     pod_spec: Value,
     pods: Vec<Container>,
-    /// Holds what the operator makes the secrets from.
+    /// This holds what the operator makes the secrets from.
     desk: PathBuf,
     network: Network,
 }
@@ -78,7 +78,7 @@ impl StatefulSet {
         curl(&[&format!("{}://{address}{}", get["scheme"].as_str().unwrap_or("HTTP"), text(&get["path"]))])
     }
 
-    /// Starts a pod while the others are down: it must be left running, and be given no traffic.
+    /// This method starts a pod while the others are down: it must be left running, and be given no traffic.
     #[track_caller]
     fn start_alone(&self, index: usize) -> Process {
         let process = self.pods[index].start();

@@ -9,7 +9,8 @@ use testbed::wait;
 use super::container::Container;
 use super::tools::{curl, installed, items, output, read, repository, text, yaml};
 
-/// Follows Grafana's provisioning to its data source and dashboards, and requires data from each of their queries.
+/// This function follows Grafana's provisioning to its data source and dashboards, and requires data from each of their
+/// queries.
 pub fn assert_dashboards_have_data(grafana: &Container, pipeline: &str) {
     let provisioned = |kind: &str| {
         let folder = format!("/etc/grafana/provisioning/{kind}/");
@@ -45,7 +46,8 @@ pub fn assert_dashboards_have_data(grafana: &Container, pipeline: &str) {
     }
 }
 
-/// Requires that each rule has run without an error, and that its metrics give data to hold against its threshold.
+/// This function requires that each rule has run without an error, and that its metrics give data to hold against its
+/// threshold.
 pub fn assert_rules_have_data(prometheus: &str) {
     let rules = wait::eventually("each rule has run", || {
         let answer = curl(&[&format!("{prometheus}/api/v1/rules")])?;
@@ -64,7 +66,7 @@ pub fn assert_rules_have_data(prometheus: &str) {
     }
 }
 
-/// Waits until the alert's condition holds. It fires only minutes later.
+/// This function waits until the alert's condition holds. It fires only minutes later.
 pub fn wait_for_alert(prometheus: &str, name: &str) {
     wait_for_data(prometheus, &format!("ALERTS{{alertname='{name}'}}"));
 }
@@ -89,7 +91,7 @@ fn each_alert_fires_when_it_should_and_links_to_its_entry_in_the_runbook() {
     }
 }
 
-/// Gives the query's first series.
+/// This function gives the query's first series.
 fn wait_for_data(prometheus: &str, query: &str) -> Value {
     wait::eventually(&format!("Prometheus has data for {query}"), || {
         let answer = curl(&[&format!("{prometheus}/api/v1/query"), "--data-urlencode", &format!("query={query}")])?;

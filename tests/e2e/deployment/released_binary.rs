@@ -1,4 +1,4 @@
-//! Upgrades from the real binary of the last release, under load. `./dev long` builds that and runs these.
+//! This module upgrades from the real binary of the last release, under load. `./dev long` builds that and runs these.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;

@@ -36,7 +36,7 @@ pub fn yaml(path: &Path) -> Vec<Value> {
     serde_json::from_str(&json).unwrap()
 }
 
-/// Fails on a status of 400 or more. Like the kubelet, it checks no certificate.
+/// This function fails on a status of 400 or more. Like the kubelet, it checks no certificate.
 pub fn curl(arguments: &[&str]) -> Result<String, String> {
     let options = ["--disable", "--no-progress-meter", "--fail-with-body", "--insecure", "--noproxy", "*", "-m", "30"];
     output(Command::new("curl").args(options).args(arguments))

@@ -31,7 +31,7 @@ fn with_format(pipeline: &Pipeline, format: &str) -> Pipeline {
     }
 }
 
-/// Makes each of these tables with the row `(1, 'SECRET1', 'ann')`.
+/// This function makes each of these tables with the row `(1, 'SECRET1', 'ann')`.
 fn people(tables: &[&str]) -> String {
     let create = |table: &&str| {
         format!(
@@ -54,7 +54,7 @@ fn discreet(outcome: Outcome) -> Outcome {
     outcome
 }
 
-/// Looks at the keys, values and headers of every topic that has the pipeline's name in its own.
+/// This function looks at the keys, values and headers of every topic that has the pipeline's name in its own.
 #[track_caller]
 fn assert_no_secret_in_kafka(pipeline: &Pipeline) {
     let kafka = Kafka::shared();

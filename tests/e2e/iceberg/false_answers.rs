@@ -20,7 +20,7 @@ impl Log {
         Self { table: scene.table("t"), scene, expected: vec!["I 0".into()] }
     }
 
-    /// Makes changes while the proxy lies, until it has done so this often.
+    /// This method makes changes while the proxy lies, until it has done so this often.
     #[track_caller]
     fn outlast(&mut self, proxy: &LyingProxy, lies: u64) {
         let id = self.expected.len();

@@ -54,7 +54,7 @@ impl Scene {
         self.table(name).wait_until_mirrors(&[MySql::shared()]);
     }
 
-    /// Runs statements, and waits until table `t` shows them.
+    /// This method runs statements, and waits until table `t` shows them.
     #[track_caller]
     fn step(&mut self, sql: &str) {
         self.session.run(sql);
@@ -84,7 +84,8 @@ impl Fleet {
         self.lake.table(&self.database, name)
     }
 
-    /// Runs statements on one shard, and then a new process until it has caught up, so that nothing rests on memory.
+    /// This method runs statements on one shard, and then a new process until it has caught up, so that nothing rests
+    /// on memory.
     #[track_caller]
     fn step(&mut self, shard: usize, sql: &str) {
         self.sessions[shard].run(sql);
@@ -100,7 +101,7 @@ impl Fleet {
     }
 }
 
-/// Waits until `tasks` says this, and gives all that it says.
+/// This function waits until `tasks` says this, and gives all that it says.
 #[track_caller]
 fn task_says(tailrace: &mut Tailrace, phrase: &str) -> String {
     wait::eventually(&format!("a task says {phrase:?}"), || {

@@ -10,7 +10,7 @@ use super::{Scene, task_says};
 
 const TABLES: &str = "CREATE TABLE t (id INT PRIMARY KEY); CREATE TABLE denied LIKE t; INSERT INTO denied VALUES (0)";
 
-/// Writes to both tables over more intervals than the queue has room for, and returns the next id.
+/// This function writes to both tables over more intervals than the queue has room for, and returns the next id.
 fn outlast_the_queue(scene: &mut Scene) -> u32 {
     for id in 1..=10 {
         scene.step(&format!("INSERT INTO denied VALUES ({id}); INSERT INTO t VALUES ({id})"));

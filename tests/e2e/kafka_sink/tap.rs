@@ -1,4 +1,5 @@
-//! Stands before a lone broker, and notes the kind of each request that passes. It can make the broker deny a topic.
+//! This module stands before a lone broker, and notes the kind of each request that passes. It can make the broker deny
+//! a topic.
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};

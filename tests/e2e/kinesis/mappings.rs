@@ -16,7 +16,7 @@ fn selection(action: &str, database: &str, table: &str) -> Value {
     })
 }
 
-/// Writes the pipeline with these mappings beside it in place of its `tables`, and gives its path.
+/// This function writes the pipeline with these mappings beside it in place of its `tables`, and gives its path.
 pub fn with_mappings(pipeline: &Pipeline, mappings: impl AsRef<[u8]>) -> String {
     let file =
         pipeline.clone().set("source", "tables", json!([])).set("table_mappings", "file", "my rules.json").file();

@@ -32,7 +32,7 @@ impl Scene {
         Self { session, stream, pipeline }
     }
 
-    /// Returns once the copy is checkpointed.
+    /// This method returns once the copy is checkpointed.
     fn run(&self, rows: u64) -> Tailrace {
         let mut tailrace = Tailrace::run(&self.pipeline);
         tailrace.wait_for_metric("tailrace_rows_out_total", &[], |sent| sent == rows as f64);
@@ -50,7 +50,7 @@ fn operation(record: &Value) -> &str {
     record["metadata"]["operation"].as_str().unwrap()
 }
 
-/// Waits until a command's output holds all the phrases.
+/// This function waits until a command's output holds all the phrases.
 #[track_caller]
 fn comes_to_say(tailrace: &mut Tailrace, command: &str, phrases: &[&str]) -> String {
     wait::eventually(&format!("`{command}` says {phrases:?}"), || {

@@ -75,7 +75,7 @@ impl Stream {
         self.catch_up().iter().map(brief).collect()
     }
 
-    /// Stops a process that follows, and gives its records with those that were still to come.
+    /// This method stops a process that follows, and gives its records with those that were still to come.
     #[track_caller]
     pub fn finish(&self, mut following: Tailrace) -> Vec<Value> {
         following.process.signal(testbed::process::Signal::SIGTERM);
@@ -83,7 +83,7 @@ impl Stream {
     }
 }
 
-/// Waits for a record for which `wanted` holds, and gives all that have been printed.
+/// This function waits for a record for which `wanted` holds, and gives all that have been printed.
 #[track_caller]
 pub fn printed_until(tailrace: &mut Tailrace, wanted: impl Fn(&Value) -> bool) -> Vec<Value> {
     wait::eventually("a certain record is printed", || {

@@ -131,7 +131,7 @@ impl Table {
         true
     }
 
-    /// Requires each path's records to replay to what the server holds, and gives the count of rows.
+    /// This method requires each path's records to replay to what the server holds, and gives the count of rows.
     #[track_caller]
     pub fn assert_equals(&self, session: &mut Session, paths: &[(&str, &[Value])]) -> usize {
         let expressions = self.columns.iter().map(|column| {

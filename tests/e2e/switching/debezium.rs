@@ -46,7 +46,7 @@ impl Topic {
         });
     }
 
-    /// Waits for a change that one of the two writes from now on.
+    /// This method waits for a change that one of the two writes from now on.
     #[track_caller]
     fn wait_for_fresh_change(&mut self, is_by_tailrace: bool) {
         let now = std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64;
@@ -81,7 +81,7 @@ impl<'a> Scene<'a> {
         [&["import", &url, self.connect.worker_file()], more].concat().into_iter().map(String::from).collect()
     }
 
-    /// Leaves whoever reads the binlog in the middle of a large transaction, with some of it published.
+    /// This method leaves whoever reads the binlog in the middle of a large transaction, with some of it published.
     fn hold_inside_a_transaction(&mut self) {
         let before = self.topic.records.len();
         self.proxy.allow(PART_OF_THE_UPDATE);

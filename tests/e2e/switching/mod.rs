@@ -16,7 +16,7 @@ fn saved(name: &str, text: &str) -> String {
     path.display().to_string()
 }
 
-/// Runs a command that prints a pipeline, and gives the file that it is saved in.
+/// This function runs a command that prints a pipeline, and gives the file that it is saved in.
 #[track_caller]
 fn pipeline_from(arguments: &[&str]) -> String {
     saved("pipeline.toml", &Tailrace::command(arguments).succeeded().stdout)

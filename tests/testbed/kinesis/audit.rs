@@ -1,4 +1,5 @@
-//! Follows a stream of a [`Load`](crate::Load) in the background, drops its repeats and checks what is left.
+//! This module follows a stream of a [`Load`](crate::Load) in the background, drops its repeats and checks what is
+//! left.
 
 use std::collections::{BTreeMap, HashMap};
 use std::io::{BufRead, BufReader};
@@ -71,14 +72,14 @@ impl StreamAudit {
         self.seen.lock().repeats
     }
 
-    /// Waits until each shard has delivered a change that was committed after this call began.
+    /// This method waits until each shard has delivered a change that was committed after this call began.
     #[track_caller]
     pub fn wait_for_fresh_changes(&self, shards: &[&str]) {
         let start = Instant::now();
         wait::until("the stream has fresh changes", || self.progress(shards).1 < start.elapsed());
     }
 
-    /// Stops the load, waits for all its changes, and requires each in order.
+    /// This method stops the load, waits for all its changes, and requires each in order.
     #[track_caller]
     pub fn verify(&self, load: &mut Load) {
         load.stop();
@@ -86,7 +87,7 @@ impl StreamAudit {
         assert!(faults.is_empty(), "{} faults, first {:?}", faults.len(), &faults[..faults.len().min(10)]);
     }
 
-    /// Waits for the changes that are still missing, unless a fault has been found that none can mend.
+    /// This method waits for the changes that are still missing, unless a fault has been found that none can mend.
     #[track_caller]
     pub fn faults_once_settled(&self, truth: &Truth, patience: Duration) -> Vec<Fault> {
         let (start, ends) = (Instant::now(), self.seen.lock().ends);

@@ -1,4 +1,4 @@
-//! Checks the Iceberg table of a [`Load`](crate::Load)'s accounts, through both readers.
+//! This module checks the Iceberg table of a [`Load`](crate::Load)'s accounts, through both readers.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -44,7 +44,7 @@ impl LakeAudit {
         (seen.2, seen.1.elapsed())
     }
 
-    /// Waits for the changes that are still missing.
+    /// This method waits for the changes that are still missing.
     #[track_caller]
     pub fn faults_once_settled(&self, truth: &Truth, patience: Duration) -> Vec<Fault> {
         let start = Instant::now();
@@ -60,7 +60,7 @@ impl LakeAudit {
     }
 }
 
-/// Replays a log in the order of its sequence, as the records that Debezium would have written.
+/// This function replays a log in the order of its sequence, as the records that Debezium would have written.
 fn judge_log(mut rows: Vec<Row>, truth: &Truth) -> Vec<Fault> {
     rows.sort_by_cached_key(|row| number(row, "_sequence"));
     let (mut checker, mut versions) = (Checker::default(), HashMap::new());

@@ -55,7 +55,7 @@ impl Lake {
         Self { warehouse: machine::scratch("lake").display().to_string(), catalog: None, settings: Vec::new() }
     }
 
-    /// Sends a pipeline here, with commits that are frequent enough for a test.
+    /// This method sends a pipeline here, with commits that are frequent enough for a test.
     pub fn take(&self, pipeline: Pipeline, mode: &str) -> Pipeline {
         let pipeline = pipeline.set("sink", "type", "iceberg").set("sink", "warehouse", &*self.warehouse);
         let pipeline = pipeline.set("sink", "mode", mode).set("sink", "commit_interval", "500ms");
@@ -103,7 +103,7 @@ impl LakeTable {
         self.timed_query(sql).map(|(rows, _)| rows)
     }
 
-    /// Waits until a query gives these rows, each written as its values with a space between them.
+    /// This method waits until a query gives these rows, each written as its values with a space between them.
     #[track_caller]
     pub fn wait_for(&self, sql: &str, expected: &[&str]) {
         wait::eventually(&format!("`{sql}` gives {expected:?}"), || {
@@ -154,7 +154,7 @@ impl LakeTable {
         schema["fields"].as_array().unwrap().iter().map(describe).collect()
     }
 
-    /// Waits until the fields other than Tailrace's are these, each written as in "price: decimal(9, 2)".
+    /// This method waits until the fields other than Tailrace's are these, each written as in "price: decimal(9, 2)".
     #[track_caller]
     pub fn wait_for_columns(&self, expected: &[&str]) {
         wait::eventually(&format!("table {} has the columns {expected:?}", self.name), || {
@@ -165,7 +165,8 @@ impl LakeTable {
         });
     }
 
-    /// Commits an edit of a folder's table metadata, as another engine would. Tailrace must not be changing the table.
+    /// This method commits an edit of a folder's table metadata, as another engine would. Tailrace must not be changing
+    /// the table.
     pub fn edit_metadata(&self, edit: impl FnOnce(&mut Value)) {
         let folder = self.folder().join("metadata");
         let hint = folder.join("version-hint.text");
@@ -190,7 +191,7 @@ impl LakeTable {
         schema
     }
 
-    /// Drops the table, as its owner might. A folder's table goes in one step.
+    /// This method drops the table, as its owner might. A folder's table goes in one step.
     pub fn drop_table(&self) {
         match self.lake.catalog {
             Some(_) => self.change("catalog.drop_table(name)").unwrap(),
@@ -198,12 +199,13 @@ impl LakeTable {
         }
     }
 
-    /// Runs Python as another writer, through the catalog.
+    /// This method runs Python as another writer, through the catalog.
     pub fn change(&self, code: &str) -> Result<(), String> {
         self.ask(json!({"do": "script", "code": code})).map(drop)
     }
 
-    /// Waits until each reader that can reach the table returns exactly what the shards' table of its name holds.
+    /// This method waits until each reader that can reach the table returns exactly what the shards' table of its name
+    /// holds.
     #[track_caller]
     pub fn wait_until_mirrors(&self, shards: &[&MySql]) {
         let expected = source_rows(shards, &self.database, &self.name);

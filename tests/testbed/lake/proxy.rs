@@ -82,7 +82,7 @@ impl LyingProxy {
         self.answer(lie.answer(&self.server));
     }
 
-    /// Sets an answer in the terms of `proxy.py`.
+    /// This method sets an answer in the terms of `proxy.py`.
     pub fn answer(&self, answer: Value) {
         self.order("lie", answer);
     }

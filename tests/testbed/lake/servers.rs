@@ -119,7 +119,7 @@ impl Gate {
         self.order("open");
     }
 
-    /// Sends on the commits that were kept, and says how many of them the catalog took.
+    /// This method sends on the commits that were kept, and says how many of them the catalog took.
     pub fn deliver(&self) -> usize {
         self.order("deliver").as_array().unwrap().iter().filter(|status| **status == 200).count()
     }

@@ -7,7 +7,7 @@ use rand::seq::IndexedRandom;
 use super::column::{Class, Column, Type};
 use super::table::{Table, partitions};
 
-/// Changes the model and gives the clause that does the same, unless the table does not suit it.
+/// This type changes the model and gives the clause that does the same, unless the table does not suit it.
 pub type Alteration = fn(&mut Table, &mut StdRng) -> Option<String>;
 
 /// Names are few, so that they come back.

@@ -1,4 +1,4 @@
-//! Compares a table in MySQL with what an independent reader finds in Kafka or in a mirror.
+//! This module compares a table in MySQL with what an independent reader finds in Kafka or in a mirror.
 //!
 //! A field that a row lacks counts as NULL, and one that the source lacks is ignored. Numbers are compared by value.
 
@@ -174,7 +174,7 @@ fn mirror_text(row: &Row, columns: &[Column]) -> (String, String) {
     (row["_shard"].as_str().unwrap_or("none").into(), row_text(columns, value))
 }
 
-/// Compares the rows as multisets, and says for each shard that differs how it does.
+/// This function compares the rows as multisets, and says for each shard that differs how it does.
 fn compare(source: Rows, sink: Rows) -> Vec<(String, String)> {
     let mut surplus = BTreeMap::<String, BTreeMap<String, i32>>::new();
     for (rows, weight) in [(source, -1), (sink, 1)] {

@@ -1,4 +1,4 @@
-//! Runs statements on a shard, and keeps them for the report of a failure.
+//! This module runs statements on a shard, and keeps them for the report of a failure.
 
 use std::sync::Arc;
 

@@ -68,7 +68,7 @@ pub struct Family {
 }
 
 impl Family {
-    /// Makes the tables as a dump does: in the order of their names, and so some before their parents.
+    /// This method makes the tables as a dump does: in the order of their names, and so some before their parents.
     pub fn create(&mut self, console: &mut Console, random: &mut StdRng) {
         let mut tables = TABLES;
         tables.sort();

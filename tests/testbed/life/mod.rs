@@ -70,7 +70,7 @@ impl Life {
     /// After so many events, each kind has been tried once.
     pub const KINDS: usize = EVENTS.len();
 
-    /// Creates a database on each shard. The other calls take the shards' primaries in the same order.
+    /// This function creates a database on each shard. The other calls take the shards' primaries in the same order.
     pub fn create(shards: &[&MySql], seed: u64) -> Self {
         let mut life = Self {
             database: machine::unique("life"),
@@ -115,7 +115,7 @@ impl Life {
         self.tables.iter().map(|table| table.latest.name.clone()).chain(fixed).collect()
     }
 
-    /// Plays the next event and some writes, and says what the event was.
+    /// This method plays the next event and some writes, and says what the event was.
     pub fn play(&mut self, shards: &[&MySql]) -> &'static str {
         let name = loop {
             if self.deck.is_empty() {
@@ -133,7 +133,7 @@ impl Life {
         name
     }
 
-    /// Lets the shards that are behind catch up, so that all have one schema.
+    /// This method lets the shards that are behind catch up, so that all have one schema.
     pub fn finish_migrations(&mut self, shards: &[&MySql]) {
         for index in 0..self.tables.len() {
             (0..shards.len()).for_each(|shard| self.migrate(shards, index, shard));
@@ -147,12 +147,12 @@ impl Life {
         self.history.of(&[subject.unwrap_or(DATABASE), DATABASE])
     }
 
-    /// Says that the sinks were found equal, so [`Self::statements`] may leave out the writes so far.
+    /// This method says that the sinks were found equal, so [`Self::statements`] may leave out the writes so far.
     pub fn note_check(&self) {
         self.history.note_check();
     }
 
-    /// Says whether a table suited the event.
+    /// This method says whether a table suited the event.
     fn try_event(&mut self, shards: &[&MySql], event: Event) -> bool {
         let shard = self.any_shard();
         match event {
@@ -178,7 +178,7 @@ impl Life {
         true
     }
 
-    /// Queues the alterations for every shard of the first table that suits them, and gives its index.
+    /// This method queues the alterations for every shard of the first table that suits them, and gives its index.
     fn plan(&mut self, tool: Tool, alterations: &[alter::Alteration]) -> Option<usize> {
         for (index, sharded) in self.tables.iter_mut().enumerate() {
             let mut table = sharded.latest.clone();

@@ -61,7 +61,7 @@ pub fn reload(console: &mut Console, table: &Table, random: &mut StdRng) {
     load_dump(console, &table.name, &definition, Some(&table.fill(&table.name, random)));
 }
 
-/// Runs what mysqldump writes for a table.
+/// This function runs what mysqldump writes for a table.
 pub fn load_dump(console: &mut Console, name: &str, definition: &str, rows: Option<&str>) {
     console.run(&format!("DROP TABLE IF EXISTS `{name}`"));
     console.run(definition);
@@ -74,7 +74,7 @@ pub fn load_dump(console: &mut Console, name: &str, definition: &str, rows: Opti
     console.run("UNLOCK TABLES");
 }
 
-/// Gives a partition's first id and its bound.
+/// This function gives a partition's first id and its bound.
 fn any_partition(table: &Table, random: &mut StdRng) -> (u32, u32) {
     let bounds = table.bounds.as_ref().expect("the table is partitioned");
     let index = random.random_range(0..bounds.len());

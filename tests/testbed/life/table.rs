@@ -80,7 +80,7 @@ impl Table {
         [self.id, "region", "hits"].into_iter().chain(self.plain_columns().map(|column| column.name)).collect()
     }
 
-    /// Puts new rows with most of the ids into an empty table of this shape.
+    /// This method puts new rows with most of the ids into an empty table of this shape.
     pub fn fill(&self, target: &str, random: &mut StdRng) -> String {
         let (step, last) = (random.random_range(3..9), random.random_range(50..LAST_ID));
         format!("INSERT {}", self.rows_into(target, &format!("n % {step} > 0 AND n < {last}"), random))

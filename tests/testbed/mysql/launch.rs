@@ -1,4 +1,4 @@
-//! Makes data folders, and starts servers on them.
+//! This module makes data folders, and starts servers on them.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -15,7 +15,7 @@ pub fn version() -> String {
 /// This data folder is made once and copied for each server, which is several times quicker than initialising each.
 pub(super) static TEMPLATE: LazyLock<PathBuf> = LazyLock::new(|| initialize_mysql(&[]));
 
-/// Writes a script that runs `first` and makes the account.
+/// This function writes a script that runs `first` and makes the account.
 fn accounts(folder: &Path, first: &str) -> String {
     let script = folder.join("accounts.sql");
     machine::write(

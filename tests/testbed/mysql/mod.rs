@@ -105,7 +105,7 @@ impl MySql {
         ])
     }
 
-    /// Starts a read-only replica of this server.
+    /// This method starts a read-only replica of this server.
     pub fn replica(&self) -> Self {
         let options = ["--read-only=ON", "--relay-log=relay"];
         if self.is_mariadb() {
@@ -134,7 +134,7 @@ impl MySql {
         ));
     }
 
-    /// Waits until this replica holds all that `primary` holds now.
+    /// This method waits until this replica holds all that `primary` holds now.
     pub fn catch_up_with(&self, primary: &Self) {
         let covered = match self.flavor {
             Flavor::Mysql => format!("SELECT GTID_SUBSET('{}', @@gtid_executed)", primary.executed()),
@@ -143,7 +143,8 @@ impl MySql {
         wait::until("the replica has caught up", || self.value(&covered) == "1");
     }
 
-    /// Kills this primary at a moment when `replica` holds all that it has committed, as lossless replication would.
+    /// This method kills this primary at a moment when `replica` holds all that it has committed, as lossless
+    /// replication would.
     pub fn kill_once_replicated_to(&mut self, replica: &Self) {
         self.run("SET GLOBAL super_read_only = ON");
         replica.catch_up_with(self);
@@ -162,7 +163,7 @@ impl MySql {
         self.process.kill();
     }
 
-    /// Starts a stopped or killed server on its old port and data.
+    /// This method starts a stopped or killed server on its old port and data.
     pub fn start_again(&mut self) {
         self.process = launch(self.flavor, &self.folder, self.port, &self.options);
         self.wait_until_ready();
@@ -194,7 +195,7 @@ impl MySql {
         self.folder.join("data").join(&self.session().rows("SHOW BINARY LOGS").pop().unwrap()[0])
     }
 
-    /// Drops all of the binlog that has been written so far.
+    /// This method drops all of the binlog that has been written so far.
     pub fn purge_binlog(&self) {
         self.run("FLUSH BINARY LOGS");
         // A file that a reader has open is left, with only a warning.
@@ -211,7 +212,7 @@ impl MySql {
         Session::open(&self.socket()).expect("MySQL takes a connection")
     }
 
-    /// Creates a database, and gives a session that uses it.
+    /// This method creates a database, and gives a session that uses it.
     #[track_caller]
     pub fn create_database(&self, name: &str) -> Session {
         let mut session = self.session();

@@ -13,7 +13,7 @@ impl Session {
         block_on(Conn::new(options)).map(Self)
     }
 
-    /// Runs one statement or several.
+    /// This method runs one statement or several.
     #[track_caller]
     pub fn run(&mut self, sql: &str) {
         if let Err(error) = self.try_run(sql) {

@@ -1,4 +1,4 @@
-//! Fills a task's names into the commands that a fix advises.
+//! This module fills a task's names into the commands that a fix advises.
 
 /// Most code does not know its task's name, so it writes a command as `tailrace VERB PIPELINE ... --shard SHARD`, in
 /// backticks. This function replaces the two placeholders, and only in those places.
@@ -23,7 +23,7 @@ fn fill_in_command(command: &str, pipeline: &str, shard: &str) -> String {
     words.join(" ")
 }
 
-/// Returns the text as one word of a shell's command.
+/// This function returns the text as one word of a shell's command.
 pub fn shell_word(text: &str) -> String {
     let is_plain = text.chars().all(|letter| letter.is_alphanumeric() || "_-.:/".contains(letter));
     if is_plain { text.to_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }

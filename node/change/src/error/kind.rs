@@ -51,7 +51,7 @@ impl ErrorKind {
         self.policy().0
     }
 
-    /// Returns the fix for an error that has no better one.
+    /// This method returns the fix for an error that has no better one.
     pub fn advice(self) -> &'static str {
         self.policy().1
     }
@@ -83,7 +83,7 @@ impl ErrorKind {
         serde_json::json!(self).as_str().unwrap_or_default().to_owned()
     }
 
-    /// Returns `None` for a name that only a newer release knows.
+    /// This function returns `None` for a name that only a newer release knows.
     pub fn from_name(name: &str) -> Option<Self> {
         serde_json::from_value(name.into()).ok()
     }

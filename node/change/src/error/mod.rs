@@ -24,13 +24,13 @@ impl Error {
         Self { kind, cause: cause.into(), fix: fix.into() }
     }
 
-    /// Makes an error whose fix is the usual advice for its kind.
+    /// This function makes an error whose fix is the usual advice for its kind.
     pub fn of(kind: ErrorKind, cause: impl Into<String>) -> Self {
         Self::new(kind, cause, kind.advice())
     }
 
-    /// Makes an error whose fix begins with `opening`, as in "Keep binlogs for longer, and", and ends with the usual
-    /// advice for its kind.
+    /// This function makes an error whose fix begins with `opening`, as in "Keep binlogs for longer, and", and ends
+    /// with the usual advice for its kind.
     pub fn with_opening(kind: ErrorKind, cause: impl Into<String>, opening: &str) -> Self {
         let mut advice = kind.advice().chars();
         let first = advice.next().unwrap_or_default().to_ascii_lowercase();
@@ -42,19 +42,19 @@ impl Error {
         self.kind.recovery() != Recovery::Retry
     }
 
-    /// Puts the name of what failed before the cause.
+    /// This method puts the name of what failed before the cause.
     pub fn context(mut self, subject: impl std::fmt::Display) -> Self {
         self.cause = format!("{subject}: {}", self.cause);
         self
     }
 
-    /// Returns the cause and the fix as one text.
+    /// This method returns the cause and the fix as one text.
     pub fn explain(&self) -> String {
         format!("{}. {}", self.cause, self.fix)
     }
 }
 
-/// Describes a library's error with those beneath it, which often hold the real cause.
+/// This function describes a library's error with those beneath it, which often hold the real cause.
 pub fn causes(error: &dyn std::error::Error) -> String {
     let mut text = error.to_string();
     for source in std::iter::successors(error.source(), |error| error.source()) {

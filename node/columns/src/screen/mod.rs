@@ -67,8 +67,8 @@ impl Screen {
         Ok(Self { history: history.unwrap_or_default(), ..Self::new(policy) })
     }
 
-    /// Begins an attempt. `tables` are the source's, if it can list them. The start fails if new rules do not match
-    /// them.
+    /// This function begins an attempt. `tables` are the source's, if it can list them. The start fails if new rules do
+    /// not match them.
     pub fn start(policy: Arc<Policy>, stored: Option<&Value>, tables: Option<&[TableColumns]>) -> Result<Self> {
         let mut screen = Self::resume(policy, stored)?;
         if let Some(tables) = tables {
@@ -82,7 +82,7 @@ impl Screen {
         Ok(screen)
     }
 
-    /// Takes over what the pipeline's other shards have learnt.
+    /// This method takes over what the pipeline's other shards have learnt.
     pub(crate) fn inherit(&mut self, tables: &[TableColumns]) {
         for table in tables {
             let aliases = self.policy.aliases.inherited_by(table);
@@ -111,7 +111,7 @@ impl Screen {
         Ok(())
     }
 
-    /// Takes on the tables as the source has them now, which may be ahead of its log.
+    /// This method takes on the tables as the source has them now, which may be ahead of its log.
     pub fn survey(&mut self, tables: &[TableColumns]) {
         let rules = self.policy.rules.clone();
         for table in tables.iter().filter(|table| !table.is_partial) {
@@ -130,19 +130,19 @@ impl Screen {
         }
     }
 
-    /// Returns the table as the sink gets it. A table that has to stop has a refusal, and no columns.
+    /// This method returns the table as the sink gets it. A table that has to stop has a refusal, and no columns.
     pub fn table(&mut self, table: &Arc<TableSchema>) -> Arc<TableSchema> {
         self.version(table).table.clone()
     }
 
-    /// Says whether a rule hides a column of the table's key, or hashes one that a custom key may hold.
+    /// This method says whether a rule hides a column of the table's key, or hashes one that a custom key may hold.
     pub fn may_hide_keys(&self, table: &TableSchema) -> bool {
         let table = TableSchema { aliases: self.history.of(&table.name).aliases, ..table.new_version() };
         let is_hashed = |column| matches!(self.policy.rules.in_key(&table, column, ""), Ok(Some(_)));
         self.policy.rules.hides_key(&table) || (0..table.columns.len()).any(is_hashed)
     }
 
-    /// Returns what the checkpoint is to hold from now on, if that has changed since the last call.
+    /// This method returns what the checkpoint is to hold from now on, if that has changed since the last call.
     pub fn take_memory(&mut self) -> Option<Value> {
         if !std::mem::take(&mut self.is_changed) {
             return None;

@@ -1,4 +1,4 @@
-//! Fits the rules to each version of a table.
+//! This module fits the rules to each version of a table.
 //!
 //! Not every rename shows: a topic has no DDL, a reset passes over some, and a table can be rebuilt by hand. So a
 //! version that lacks a hidden column is let through only if it shows no column that might be that one.
@@ -48,7 +48,8 @@ pub struct Columns {
 }
 
 impl Columns {
-    /// Says whether all of these columns have stood beside the hidden one here, so that none of them is that one.
+    /// This method says whether all of these columns have stood beside the hidden one here, so that none of them is
+    /// that one.
     fn rules_out(&self, hidden: &str, shown: &BTreeSet<String>) -> bool {
         self.hidden.contains(hidden) && shown.is_subset(&self.shown)
     }
@@ -109,7 +110,7 @@ impl Screen {
         Ok(Version { table, rewrite, refusal: None })
     }
 
-    /// Fails if one of the columns may be a hidden one under another name.
+    /// This method fails if one of the columns may be a hidden one under another name.
     fn require_hidden_columns(&mut self, table: &TableName, names: &[String]) -> Result<()> {
         let rules = self.policy.rules.clone();
         let known = self.history.of(table);
@@ -130,7 +131,8 @@ impl Screen {
         Ok(())
     }
 
-    /// Records the columns of a version that is let through, so that later versions can be compared with it.
+    /// This method records the columns of a version that is let through, so that later versions can be compared with
+    /// it.
     fn record_columns(&mut self, table: &TableName, columns: Columns) {
         let rules = &self.policy.rules;
         let has_optional = columns.hidden.iter().any(|name| rules.is_optional(table, name));

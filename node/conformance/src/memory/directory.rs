@@ -1,4 +1,4 @@
-//! Stands in for the network, so that a name in a pipeline file leads to a server in this process.
+//! This module stands in for the network, so that a name in a pipeline file leads to a server in this process.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};

@@ -61,7 +61,8 @@ impl MemorySourceFixture {
         self.host.clone()
     }
 
-    /// Goes on with a replica that has all that was written so far. Returns the former host, which is still up.
+    /// This method goes on with a replica that has all that was written so far. Returns the former host, which is still
+    /// up.
     pub fn fail_over(&mut self) -> Arc<Database> {
         self.address.insert_str(0, "replica.");
         let replica = self.host.replica(&self.address);

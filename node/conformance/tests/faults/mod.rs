@@ -8,7 +8,7 @@ use serde::Deserialize;
 use tailrace_change::{Result, TableName};
 use tailrace_conformance::memory::{MemorySinkConfig, MemorySinkFixture, MemorySourceFixture};
 use tailrace_conformance::{Promises, Record, SinkFixture, cases};
-use tailrace_connector::format::Keying;
+use tailrace_connector::format::KeyStrategy;
 use tailrace_connector::{
     Checkpointer, FencingToken, Finding, MemoryPool, PendingBatch, PipelineInfo, Progress, Requirements, Sink,
     SinkCapabilities, SinkConnector, SinkContext, SinkType, SinkWriter,
@@ -89,8 +89,8 @@ impl<const FAULT: u8> SinkConnector for FaultyConfig<FAULT> {
         self.0.requirements()
     }
 
-    async fn check(&self, pipeline: &PipelineInfo, keyings: &[(TableName, Keying)]) -> Vec<Finding> {
-        self.0.check(pipeline, keyings).await
+    async fn check(&self, pipeline: &PipelineInfo, key_strategies: &[(TableName, KeyStrategy)]) -> Vec<Finding> {
+        self.0.check(pipeline, key_strategies).await
     }
 
     fn build(&self, context: &SinkContext) -> Result<Arc<dyn Sink>> {
@@ -149,7 +149,7 @@ impl SinkWriter for FaultyWriter {
 }
 
 impl FaultyWriter {
-    /// Acknowledges the batch at once, and stores it only when the next one with changes comes.
+    /// This method acknowledges the batch at once, and stores it only when the next one with changes comes.
     async fn store_later(&mut self, pending: PendingBatch, checkpointer: &mut Checkpointer) -> Result<()> {
         let PendingBatch { batch, ack } = pending;
         let no_memory = MemoryPool::new(0).share().reserve_nothing();

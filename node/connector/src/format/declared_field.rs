@@ -1,4 +1,4 @@
-//! Reads the fields that a source declares, for the formats that show them.
+//! This module reads the fields that a source declares, for the formats that show them.
 
 use tailrace_change::{Batch, SourceField, SourceFieldKind, SourceInfo, Value};
 
@@ -14,12 +14,12 @@ impl DeclaredField {
         SourceField::with_indexes(fields).map(|(field, index)| Self { field, index })
     }
 
-    /// Returns the fields that together name a place in the source's log.
+    /// This function returns the fields that together name a place in the source's log.
     pub fn of_position(fields: &[SourceField]) -> impl Iterator<Item = Self> {
         Self::all(fields).filter(|declared| declared.field.is_position)
     }
 
-    /// Returns the field's `Int`, `Text` or `Null` for the change with the number `row` in its origin.
+    /// This method returns the field's `Int`, `Text` or `Null` for the change with the number `row` in its origin.
     #[inline]
     pub fn value<'a>(&self, batch: &'a Batch, origin: &SourceInfo, row: u32) -> Value<'a> {
         let given = match (self.index, self.field.kind, origin.transaction) {

@@ -56,8 +56,9 @@ impl JsonSchema for ShardKey {
     }
 }
 
-/// Returns the name of a layout, as checkpoints store it. A new name repairs every table, so the same settings must get
-/// the same name in every release: a setting that is added may enter only where it differs from its default.
+/// This function returns the name of a layout, as checkpoints store it. A new name repairs every table, so the same
+/// settings must get the same name in every release: a setting that is added may enter only where it differs from its
+/// default.
 pub fn key_layout_name(settings: &Value) -> String {
     Sha256::digest(settings.to_string())[..8].iter().map(|byte| format!("{byte:02x}")).collect()
 }

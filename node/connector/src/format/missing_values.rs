@@ -2,14 +2,14 @@
 
 use tailrace_change::{BeforeImage, Change, Error, ErrorKind, Op, TableSchema};
 
-/// Says whether the change replaces or deletes a row of which only the key is known.
+/// This function says whether the change replaces or deletes a row of which only the key is known.
 #[inline]
 pub fn has_only_old_key(change: &Change) -> bool {
     change.before != BeforeImage::Full && matches!(change.op, Op::Update | Op::Delete)
 }
 
-/// Returns the error for a change that [has only its old key](has_only_old_key), if any of `columns` is outside that
-/// key. `user` names what needs them, as in "its partition key".
+/// This function returns the error for a change that [has only its old key](has_only_old_key), if any of `columns` is
+/// outside that key. `user` names what needs them, as in "its partition key".
 pub fn old_value_refusal(table: &TableSchema, columns: impl IntoIterator<Item = usize>, user: &str) -> Option<Error> {
     let lacking = columns.into_iter().find(|column| !table.key.contains(column))?;
     let name = &table.columns[lacking].name;
@@ -20,7 +20,8 @@ pub fn old_value_refusal(table: &TableSchema, columns: impl IntoIterator<Item = 
     ))
 }
 
-/// Returns the error for an update whose after image is partial. A record would pass the missing values off as NULL.
+/// This function returns the error for an update whose after image is partial. A record would pass the missing values
+/// off as NULL.
 pub fn partial_row_refusal() -> Error {
     Error::new(
         ErrorKind::Unsupported,

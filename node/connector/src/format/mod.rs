@@ -3,7 +3,7 @@
 
 mod declared_field;
 mod key_layout;
-mod keying;
+mod key_strategy;
 mod missing_values;
 mod read_back;
 mod record_encoder;
@@ -17,7 +17,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 pub use declared_field::DeclaredField;
 pub use key_layout::{DEFAULT_SHARD_FIELD, ShardKey, key_layout_name};
-pub use keying::Keying;
+pub use key_strategy::KeyStrategy;
 pub use missing_values::{has_only_old_key, old_value_refusal, partial_row_refusal};
 pub use read_back::{Author, DecodedRow, Projector, ReadBack, RecordParser, SOURCE_HEADER, StoredRecord, VisitImage};
 pub use record_encoder::RecordEncoder;
@@ -39,64 +39,64 @@ pub trait Format: Send + Sync {
 
     fn requirements(&self) -> Requirements;
 
-    /// Tries the services that the format itself needs, such as a schema registry.
+    /// This method tries the services that the format itself needs, such as a schema registry.
     async fn check(&self) -> Vec<Finding> {
         Vec::new()
     }
 
-    /// Says where a table's records go. The table is assumed to have a key.
+    /// This method says where a table's records go. The table is assumed to have a key.
     fn route(&self, table: &TableName) -> Route;
 
-    /// Says whether some topic may not be named after its table.
+    /// This method says whether some topic may not be named after its table.
     fn has_routes(&self) -> bool;
 
-    /// Returns the `name` in its records' `source`, if they have one.
+    /// This method returns the `name` in its records' `source`, if they have one.
     fn source_name(&self) -> Option<&str> {
         None
     }
 
-    /// Returns the table's name as its records give it.
+    /// This method returns the table's name as its records give it.
     fn name_in_records(&self, table: &TableName) -> TableName {
         table.clone()
     }
 
-    /// Returns the table that a stored record names. It may be slow, since it is asked only of samples.
+    /// This method returns the table that a stored record names. It may be slow, since it is asked only of samples.
     fn table_of(&self, record: StoredRecord) -> Option<TableName>;
 
     fn shard_key(&self) -> &ShardKey {
         &ShardKey::Off
     }
 
-    /// Returns the same format with this field in each key, if its [`Self::shard_key`] is unchosen.
+    /// This method returns the same format with this field in each key, if its [`Self::shard_key`] is unchosen.
     fn with_shard_field(&self, _field: &str) -> Option<Arc<dyn Format>> {
         None
     }
 
-    /// Returns a name for the settings that decide the bytes of keys and the names of topics.
+    /// This method returns a name for the settings that decide the bytes of keys and the names of topics.
     fn key_layout(&self) -> Result<String>;
 
-    /// Returns the pipeline's rules that hide columns.
+    /// This method returns the pipeline's rules that hide columns.
     fn rules(&self) -> &Arc<Rules>;
 
-    /// Says whether it masks, hashes and truncates by itself. Otherwise its batches come with that done.
+    /// This method says whether it masks, hashes and truncates by itself. Otherwise its batches come with that done.
     fn applies_masks(&self) -> bool;
 
-    /// Says whether keys show the columns that rules hide.
+    /// This method says whether keys show the columns that rules hide.
     fn unmasks_keys(&self) -> bool;
 
-    /// Fails if the settings do not fit the table.
-    fn keying(&self, table: &TableSchema) -> Result<Keying>;
+    /// This method fails if the settings do not fit the table.
+    fn key_strategy(&self, table: &TableSchema) -> Result<KeyStrategy>;
 
-    /// Says whether neither records nor keys have a use for the column. For the name "", it says whether a rule may
-    /// leave out any column of the table.
+    /// This method says whether neither records nor keys have a use for the column. For the name "", it says whether a
+    /// rule may leave out any column of the table.
     fn omits(&self, table: &TableName, column: &str) -> bool;
 
-    /// Says what a sink that carries only values would lose, if anything.
+    /// This method says what a sink that carries only values would lose, if anything.
     fn loss_in_values_alone(&self) -> Option<Error> {
         None
     }
 
-    /// Returns `None` if its records do not give a table's rows back.
+    /// This method returns `None` if its records do not give a table's rows back.
     fn read_back(&self) -> Option<Arc<dyn ReadBack>> {
         None
     }
@@ -104,8 +104,8 @@ pub trait Format: Send + Sync {
 
 #[async_trait]
 pub trait Encoder: Send {
-    /// Does the I/O that a version of a table needs before its first record, such as registering its schema. A fatal
-    /// error parks the table, and another restarts the task.
+    /// This method does the I/O that a version of a table needs before its first record, such as registering its
+    /// schema. A fatal error parks the table, and another restarts the task.
     async fn prepare(&mut self, _table: &Arc<TableSchema>) -> Result<()> {
         Ok(())
     }
@@ -114,8 +114,9 @@ pub trait Encoder: Send {
     fn encode(&mut self, batch: &Batch) -> Result<Records>;
 
     /// The table's copied rows are sent a second time from now on, and get sequences that mark them as no repeats.
-    fn note_resent(&mut self, table: &TableName);
+    fn mark_resent(&mut self, table: &TableName);
 
-    /// Returns the fields that tell which change one of its records is of, for a pointer that stands in for the record.
+    /// This method returns the fields that tell which change one of its records is of, for a pointer that stands in for
+    /// the record.
     fn origin_of(&self, records: &Records, record: &Record) -> Map<String, Value>;
 }

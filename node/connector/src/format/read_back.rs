@@ -22,15 +22,15 @@ pub struct StoredRecord<'a> {
 }
 
 pub trait ReadBack: Send + Sync {
-    /// Fails if the settings do not fit the part's table.
+    /// This method fails if the settings do not fit the part's table.
     fn projector(&self, part: &ShardTable) -> Result<Box<dyn Projector>>;
 
-    /// Creates a parser for one topic. Its parts come with their indexes, and with projectors that this object made.
-    /// `only_shard` is the pipeline's, if it has just one.
+    /// This method creates a parser for one topic. Its parts come with their indexes, and with projectors that this
+    /// object made. `only_shard` is the pipeline's, if it has just one.
     fn parser(&self, parts: &[(usize, &ShardTable, &dyn Projector)], only_shard: Option<&str>)
     -> Box<dyn RecordParser>;
 
-    /// Says whether a row can be deleted by an image that holds only the columns of its source's key.
+    /// This method says whether a row can be deleted by an image that holds only the columns of its source's key.
     fn deletes_by_source_key(&self, table: &TableSchema) -> bool;
 }
 
@@ -50,7 +50,7 @@ pub trait RecordParser: Send {
     /// A record with a key says one thing, whatever it holds. One without says nothing unless it is a part's.
     fn parse(&mut self, record: StoredRecord, visit: &mut dyn FnMut(DecodedRow));
 
-    /// Returns what a `Stale` event holds to delete the record's row, if it has one.
+    /// This method returns what a `Stale` event holds to delete the record's row, if it has one.
     fn deletion(&mut self, record: StoredRecord) -> Option<Vec<u8>>;
 }
 

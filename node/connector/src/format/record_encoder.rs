@@ -39,7 +39,7 @@ impl RecordEncoder {
     /// A sink that may refuse tables too calls this, adds its own refusals, and then calls [`Records::park_refused`].
     pub async fn encode_all(&mut self, batch: &Batch, states: &TableStates) -> Result<Records> {
         if self.may_repeat {
-            self.note_resent_tables(batch, states);
+            self.mark_resent_tables(batch, states);
         }
         let refused = self.prepare(batch).await?;
         let mut records = self.encoder.encode(batch)?;
@@ -54,20 +54,20 @@ impl RecordEncoder {
     }
 
     /// The states tell of a second copy that began in an earlier attempt.
-    fn note_resent_tables(&mut self, batch: &Batch, states: &TableStates) {
+    fn mark_resent_tables(&mut self, batch: &Batch, states: &TableStates) {
         for (_, event) in &batch.events {
             if let ControlEvent::CopyStarted(table) = event {
-                self.encoder.note_resent(table);
+                self.encoder.mark_resent(table);
             }
         }
         for table in &batch.tables {
             if states.get(&table.name).is_some_and(|known| known.state != State::Copying) {
-                self.encoder.note_resent(&table.name);
+                self.encoder.mark_resent(&table.name);
             }
         }
     }
 
-    /// Returns the tables that the encoder has refused.
+    /// This method returns the tables that the encoder has refused.
     async fn prepare(&mut self, batch: &Batch) -> Result<Vec<(TableName, Error)>> {
         let mut refused = Vec::new();
         for table in &batch.tables {
@@ -113,7 +113,7 @@ mod tests {
             Ok(Records::default())
         }
 
-        fn note_resent(&mut self, table: &TableName) {
+        fn mark_resent(&mut self, table: &TableName) {
             self.0.lock().push(format!("resent {}", table.table));
         }
 

@@ -41,7 +41,8 @@ impl Records {
         range.clone().map(|range| &self.buffer[range])
     }
 
-    /// Parks the refused tables, removes the records of all parked ones, and counts their changes as left out.
+    /// This method parks the refused tables, removes the records of all parked ones, and counts their changes as left
+    /// out.
     pub fn park_refused(&mut self, batch: &Batch, tables: &mut TableStates, ack: &mut Ack, progress: &Progress) {
         for (table, why) in self.refused.drain(..) {
             tables.park(&table, why);
@@ -76,7 +77,7 @@ impl Records {
         }
     }
 
-    /// Adds what `write` appends to the buffer as a part.
+    /// This method adds what `write` appends to the buffer as a part.
     #[inline]
     pub fn append(&mut self, write: impl FnOnce(&mut Vec<u8>)) -> Range<usize> {
         let start = self.buffer.len();

@@ -24,7 +24,7 @@ impl Sequence {
         self.last_micros = now_micros().max(self.last_micros);
     }
 
-    pub fn note_resent(&mut self, table: &TableName) {
+    pub fn mark_resent(&mut self, table: &TableName) {
         if !self.resent.contains(table) {
             self.resent.insert(table.clone());
         }

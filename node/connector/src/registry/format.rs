@@ -19,10 +19,10 @@ pub trait FormatType: DeserializeOwned + JsonSchema + Default {
     /// An edit of these leaves the rows as they are. Any other key counts as changing values, and so starts a repair.
     const HARMLESS_SETTINGS: &'static [&'static str] = &[];
 
-    /// Refuses settings that cannot work. It does no I/O.
+    /// This method refuses settings that cannot work. It does no I/O.
     fn build(self, context: FormatContext) -> Result<Arc<dyn Format>, String>;
 
-    /// Writes the lines under `[format]` for `tailrace init`.
+    /// This function writes the lines under `[format]` for `tailrace init`.
     fn init() -> String {
         format!("type = \"{}\"", Self::TYPE)
     }
@@ -39,7 +39,7 @@ pub struct FormatContext<'a> {
 
 type Parse = fn(&Document, FormatContext) -> Result<Arc<dyn Format>, String>;
 
-/// It holds a [`FormatType`] as a value.
+/// This type holds a [`FormatType`] as a value.
 pub struct FormatEntry {
     pub name: &'static str,
     pub key_settings: &'static [&'static str],

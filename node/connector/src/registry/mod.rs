@@ -18,7 +18,7 @@ pub use sink::{
 pub use source::{SourceConnector, SourceDescription, SourceDraft, SourceEntry, SourceSetup, SourceType, UrlForm};
 use tailrace_settings::{Document, schema_of};
 
-/// It lists every type that a binary knows. Where a section lacks `type`, the first type's reader says so.
+/// This type lists every type that a binary knows. Where a section lacks `type`, the first type's reader says so.
 pub struct Registry {
     pub sources: &'static [SourceEntry],
     pub sinks: &'static [SinkEntry],

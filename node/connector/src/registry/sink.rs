@@ -11,7 +11,7 @@ use tailrace_change::{Error, ErrorKind, Result, TableName};
 use tailrace_columns::SinkKeys;
 use tailrace_settings::Document;
 
-use crate::format::Keying;
+use crate::format::KeyStrategy;
 use crate::{CommitQueue, CoordinatorClient, Finding, Format, Requirements, Sink, SinkReader};
 
 /// A crate implements this for the struct that reads its `[sink]`.
@@ -23,15 +23,17 @@ pub trait SinkType: SinkConnector + DeserializeOwned + JsonSchema {
     /// `tailrace init` takes this flag in place of `--sink`.
     const INIT_FLAG: Option<InitFlag> = None;
 
-    /// Refuses settings that cannot work. It does no I/O.
+    /// This method refuses settings that cannot work. It does no I/O.
     fn validate(&self) -> Result<(), String> {
         Ok(())
     }
 
-    /// Writes the lines under `[sink]` for `tailrace init`. `place` is the URL after `TYPE://`, or the flag's value.
+    /// This function writes the lines under `[sink]` for `tailrace init`. `place` is the URL after `TYPE://`, or the
+    /// flag's value.
     fn init(place: &str) -> Result<String, String>;
 
-    /// Picks from `[sink]` the settings whose edit changes rows that were written, so that those are repaired.
+    /// This function picks from `[sink]` the settings whose edit changes rows that were written, so that those are
+    /// repaired.
     fn row_settings(_section: &Value) -> Vec<RowSetting> {
         Vec::new()
     }
@@ -47,14 +49,15 @@ pub trait SinkConnector: Send + Sync + 'static {
         Requirements::default()
     }
 
-    /// Tries the destination, and changes nothing in it. `keyings` say how the tables' records are keyed, where that is
-    /// known.
-    async fn check(&self, pipeline: &PipelineInfo, keyings: &[(TableName, Keying)]) -> Vec<Finding>;
+    /// This method tries the destination, and changes nothing in it. `key_strategies` say how the tables' records are
+    /// keyed, where that is known.
+    async fn check(&self, pipeline: &PipelineInfo, key_strategies: &[(TableName, KeyStrategy)]) -> Vec<Finding>;
 
-    /// Creates the sink that the pipeline's tasks on one node share.
+    /// This method creates the sink that the pipeline's tasks on one node share.
     fn build(&self, context: &SinkContext) -> Result<Arc<dyn Sink>>;
 
-    /// Creates the reader for repair and `verify`. A sink without one gets a second copy in place of a repair.
+    /// This method creates the reader for repair and `verify`. A sink without one gets a second copy in place of a
+    /// repair.
     fn reader(&self, _context: &SinkContext) -> Result<Option<Arc<dyn SinkReader>>> {
         Ok(None)
     }
@@ -83,7 +86,7 @@ pub struct SinkCapabilities {
     pub run_folder: RunFolder,
 }
 
-/// It says where `tailrace run` keeps its state when it gets no `--data-dir`.
+/// This type says where `tailrace run` keeps its state when it gets no `--data-dir`.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub enum RunFolder {
     /// The cluster keeps the checkpoints, so `run` refuses to start without the flag.
@@ -137,7 +140,7 @@ pub struct RowSetting {
     pub effect: SettingEffect,
 }
 
-/// It says what an edit of a setting changes in the rows that were written.
+/// This type says what an edit of a setting changes in the rows that were written.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum SettingEffect {
     /// The edit changes which rows go where.
@@ -148,7 +151,7 @@ pub enum SettingEffect {
 
 type Parse = fn(&Document) -> Result<Arc<dyn SinkConnector>, String>;
 
-/// It holds a [`SinkType`] as a value.
+/// This type holds a [`SinkType`] as a value.
 pub struct SinkEntry {
     pub name: &'static str,
     pub takes_relayed: bool,

@@ -26,11 +26,11 @@ pub trait SourceType: SourceConnector + DeserializeOwned + JsonSchema {
     /// With this, `run`, `check` and `init` take a URL in place of a file.
     const URL: Option<UrlForm> = None;
 
-    /// Takes on what the rest of the pipeline asks for, and refuses settings that cannot work.
+    /// This method takes on what the rest of the pipeline asks for, and refuses settings that cannot work.
     fn prepare(self, setup: SourceSetup) -> Result<Self, String>;
 
-    /// Returns a checkpointed position as entries for Kafka Connect's offsets API. `prefix` is the connector's
-    /// `topic.prefix`, where each shard is one connector's.
+    /// This function returns a checkpointed position as entries for Kafka Connect's offsets API. `prefix` is the
+    /// connector's `topic.prefix`, where each shard is one connector's.
     fn connect_offsets(_shard: &str, _position: &str, _prefix: &str) -> Result<Vec<Value>, String> {
         Err(format!("a {} source has no position that Kafka Connect could take", Self::TYPE))
     }
@@ -39,20 +39,20 @@ pub trait SourceType: SourceConnector + DeserializeOwned + JsonSchema {
 /// It stands for a pipeline's source with its settings, and makes each task's [`Source`].
 #[async_trait]
 pub trait SourceConnector: Send + Sync + 'static {
-    /// Creates the source that reads one shard. It does no I/O yet.
+    /// This method creates the source that reads one shard. It does no I/O yet.
     fn source(self: Arc<Self>, shard: &str) -> Arc<dyn Source>;
 
-    /// Creates a source that reads where changes are first logged, and not a replica.
+    /// This method creates a source that reads where changes are first logged, and not a replica.
     fn primary(self: Arc<Self>, shard: &str) -> Arc<dyn Source> {
         self.source(shard)
     }
 
-    /// Lists the shards of a source that [finds its own](SourceType::FINDS_OWN_SHARDS).
+    /// This method lists the shards of a source that [finds its own](SourceType::FINDS_OWN_SHARDS).
     async fn shards(self: Arc<Self>) -> Result<Vec<String>> {
         Ok(Vec::new())
     }
 
-    /// Returns the position that an operator's text stands for.
+    /// This method returns the position that an operator's text stands for.
     fn parse_reset(&self, text: &str) -> Result<String, String>;
 }
 
@@ -62,7 +62,7 @@ pub struct SourceSetup<'a> {
     pub requirements: &'a Requirements,
 }
 
-/// It says how a URL stands for a `[source]`. No error may repeat the URL, since it holds a password.
+/// This type says how a URL stands for a `[source]`. No error may repeat the URL, since it holds a password.
 #[derive(Clone, Copy)]
 pub struct UrlForm {
     pub schemes: &'static [&'static str],
@@ -96,7 +96,7 @@ pub struct SourceDescription {
 type Parse = fn(&Document, SourceSetup) -> Result<Arc<dyn SourceConnector>, String>;
 type ConnectOffsets = fn(&str, &str, &str) -> Result<Vec<Value>, String>;
 
-/// It holds a [`SourceType`] as a value.
+/// This type holds a [`SourceType`] as a value.
 pub struct SourceEntry {
     pub description: SourceDescription,
     pub finds_own_shards: bool,

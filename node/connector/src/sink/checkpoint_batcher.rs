@@ -55,7 +55,7 @@ impl CheckpointBatcher {
         delivered.insert(token.shard.clone(), entry);
     }
 
-    /// Returns once all that was entered is stored, or has failed.
+    /// This method returns once all that was entered is stored, or has failed.
     pub async fn store(&self) {
         let _in_order = self.storing.lock().await;
         let delivered: Vec<Delivered> = std::mem::take(&mut *self.delivered.lock()).into_values().collect();

@@ -7,7 +7,7 @@ use crate::{FencingToken, WriterIdentity};
 
 /// A task asks with this to go from one checkpoint to the next.
 pub struct CheckpointAdvance {
-    pub claim: FencingToken,
+    pub token: FencingToken,
     pub from: Option<String>,
     pub to: String,
 }
@@ -42,17 +42,17 @@ pub struct CommitterRole {
 /// The queue's reads are linearizable.
 #[async_trait]
 pub trait CommitQueue: Send + Sync {
-    fn duty(&self) -> CommitterRole;
+    fn committer_role(&self) -> CommitterRole;
 
     fn identity(&self) -> WriterIdentity;
 
-    /// Says whether the cluster has recorded that the shard has a checkpoint.
+    /// This method says whether the cluster has recorded that the shard has a checkpoint.
     fn has_run(&self, shard: &str) -> bool;
 
     async fn checkpoint(&self, shard: &str) -> Result<Option<String>>;
 
-    /// Stores the checkpoints and the plan together, if every token is current and every `from` is what is stored.
-    /// Returns a number that is at least the plan's.
+    /// This method stores the checkpoints and the plan together, if every token is current and every `from` is what is
+    /// stored. Returns a number that is at least the plan's.
     async fn submit(&self, advances: Vec<CheckpointAdvance>, plan: Option<String>) -> Result<u64>;
 
     async fn pending(&self, with_plans: bool) -> Result<PendingPlans>;

@@ -65,27 +65,27 @@ pub enum ExistingRecords {
 /// A sink is one pipeline's destination on one node, and its tasks there share it.
 #[async_trait]
 pub trait Sink: Send + Sync {
-    /// Shuts out the shard's former owners, and returns its last checkpoint.
+    /// This method shuts out the shard's former owners, and returns its last checkpoint.
     async fn open(&self, token: FencingToken, progress: Arc<Progress>)
     -> Result<(Box<dyn SinkWriter>, Option<String>)>;
 
-    /// Names what it writes to, whatever the address. It is asked after each `open`, and a checkpoint that names
-    /// another sink does not count.
+    /// This method names what it writes to, whatever the address. It is asked after each `open`, and a checkpoint that
+    /// names another sink does not count.
     async fn identity(&self) -> Result<String>;
 
-    /// Says where it keeps its checkpoints, as in "topic T", unless the cluster keeps them.
+    /// This method says where it keeps its checkpoints, as in "topic T", unless the cluster keeps them.
     fn checkpoint_store(&self) -> Option<String> {
         None
     }
 
-    /// Says whether the sink holds records of the pipeline, though it has no checkpoint of any shard. It is asked of a
-    /// shard that would otherwise be taken for new.
+    /// This method says whether the sink holds records of the pipeline, though it has no checkpoint of any shard. It is
+    /// asked of a shard that would otherwise be taken for new.
     async fn has_written(&self, _source: &dyn Source, _hosts: &[String]) -> Result<ExistingRecords> {
         Ok(ExistingRecords::No)
     }
 
-    /// Returns when this writer took the pipeline over from one whose checkpoints it cannot read, in microseconds since
-    /// 1970. It is asked after each `open`.
+    /// This method returns when this writer took the pipeline over from one whose checkpoints it cannot read, in
+    /// microseconds since 1970. It is asked after each `open`.
     fn taken_over_at(&self) -> Option<i64> {
         None
     }
@@ -94,12 +94,13 @@ pub trait Sink: Send + Sync {
         None
     }
 
-    /// Shuts out the writers of ended sessions, whose open work may be holding readers back.
+    /// This method shuts out the writers of ended sessions, whose open work may be holding readers back.
     async fn fence(&self) -> Result<()> {
         Ok(())
     }
 
-    /// Returns once all that was written is durable or will never be committed. A task is released only after this.
+    /// This method returns once all that was written is durable or will never be committed. A task is released only
+    /// after this.
     async fn drain(&self);
 }
 
@@ -111,50 +112,52 @@ pub trait SchemaProvider: Send + Sync {
 
 #[async_trait]
 pub trait SinkWriter: Send {
-    /// Accepts a batch. It is durable, together with its checkpoint, when its `Ack` is complete. A writer that leaves
-    /// anything out says so in the checkpointer's table states before it seals the checkpoint.
+    /// This method accepts a batch. It is durable, together with its checkpoint, when its `Ack` is complete. A writer
+    /// that leaves anything out says so in the checkpointer's table states before it seals the checkpoint.
     async fn write(&mut self, pending: PendingBatch, checkpointer: &mut Checkpointer) -> Result<()>;
 
-    /// Names the layout of the keys that it writes. When that changes, every table is repaired.
+    /// This method names the layout of the keys that it writes. When that changes, every table is repaired.
     fn key_layout(&self) -> Option<String> {
         None
     }
 
-    /// Returns the tables whose rows the sink has lost since the checkpoint. It is asked once, before the first batch.
+    /// This method returns the tables whose rows the sink has lost since the checkpoint. It is asked once, before the
+    /// first batch.
     fn lost_tables(&mut self) -> Vec<TableName> {
         Vec::new()
     }
 
-    /// Resolves if accepted batches were lost, so that the task must start again from its checkpoint.
+    /// This method resolves if accepted batches were lost, so that the task must start again from its checkpoint.
     async fn failed(&mut self) -> Error {
         std::future::pending().await
     }
 
-    /// Tells a writer that keeps something for each table which tables the pipeline still captures.
+    /// This method tells a writer that keeps something for each table which tables the pipeline still captures.
     fn keep_only(&mut self, _is_captured: &dyn Fn(&TableName) -> bool) {}
 
-    /// Says whether the checkpoint knows nothing of the sink's tables, so that the writer must [`Self::adopt_tables`].
+    /// This method says whether the checkpoint knows nothing of the sink's tables, so that the writer must
+    /// [`Self::adopt_tables`].
     fn is_new_to_tables(&self) -> bool {
         false
     }
 
-    /// Returns those of the captured tables whose rows it cannot vouch for, such as an earlier pipeline's.
+    /// This method returns those of the captured tables whose rows it cannot vouch for, such as an earlier pipeline's.
     async fn adopt_tables(&mut self, _captured: Vec<TableName>) -> Result<Vec<TableName>> {
         Ok(Vec::new())
     }
 
     /// A repair of the table has ended. It may have sent nothing, and the writer must still notice a later loss.
-    async fn note_repaired(&mut self, _table: &TableName) -> Result<()> {
+    async fn record_repaired(&mut self, _table: &TableName) -> Result<()> {
         Ok(())
     }
 
-    /// Returns the tables whose rows it knows the sink to hold.
+    /// This method returns the tables whose rows it knows the sink to hold.
     fn written_tables(&self) -> Vec<TableName> {
         Vec::new()
     }
 }
 
-/// Implements [`SinkWriter::failed`] for a sink that announces its failure on a channel.
+/// This function implements [`SinkWriter::failed`] for a sink that announces its failure on a channel.
 pub async fn first_failure(mut failure: watch::Receiver<Option<Error>>) -> Error {
     let announced = failure.wait_for(Option::is_some).await.ok().and_then(|error| error.clone());
     announced.unwrap_or_else(|| Error::of(ErrorKind::Interrupted, "the sink has stopped"))
@@ -163,12 +166,12 @@ pub async fn first_failure(mut failure: watch::Receiver<Option<Error>>) -> Error
 /// A sink may ask this of the cluster, for one pipeline and one session of this node.
 #[async_trait]
 pub trait CoordinatorClient: Send + Sync {
-    /// Names this node's writer; no two live nodes share it.
+    /// This method names this node's writer; no two live nodes share it.
     fn writer(&self) -> &str;
 
     fn identity(&self) -> WriterIdentity;
 
-    /// Says whether the cluster has recorded that the shard has a checkpoint.
+    /// This method says whether the cluster has recorded that the shard has a checkpoint.
     fn has_run(&self, shard: &str) -> bool;
 
     fn lease_held(&self) -> bool;
@@ -177,12 +180,12 @@ pub trait CoordinatorClient: Send + Sync {
         if self.lease_held() { Ok(()) } else { Err(Error::of(ErrorKind::LeaseLost, "this node's lease has run out")) }
     }
 
-    /// Returns the writers of ended sessions, by a linearizable read.
+    /// This method returns the writers of ended sessions, by a linearizable read.
     async fn unfenced(&self) -> Result<Vec<String>>;
 
     async fn fenced(&self, writers: &[String]) -> Result<()>;
 
-    /// Says whether each token is still current, by a linearizable read.
+    /// This method says whether each token is still current, by a linearizable read.
     async fn confirm(&self, tokens: &[FencingToken]) -> Result<Vec<bool>>;
 
     /// The cluster keeps the checkpoints of a sink that cannot hold its own.

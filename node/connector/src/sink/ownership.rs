@@ -1,4 +1,5 @@
-//! Decides who may write a pipeline where a `run` and a cluster, or two clusters, have one of the same name and sink.
+//! This module decides who may write a pipeline where a `run` and a cluster, or two clusters, have one of the same name
+//! and sink.
 //!
 //! The newcomer takes it over, and the one that it displaces is refused until an operator restarts it. Each sink keeps
 //! the [`PipelineOwner`] where all of them can see it.
@@ -48,7 +49,7 @@ impl Ownership {
         owner.identity.cluster != self.identity.cluster
     }
 
-    /// Returns the owner that the sink is to name from now on, unless the task is refused.
+    /// This method returns the owner that the sink is to name from now on, unless the task is refused.
     pub fn succeed(&self, token: &FencingToken, owner: Option<&PipelineOwner>) -> Result<PipelineOwner> {
         let Some(owner) = owner else { return Ok(self.as_first_holder()) };
         let mut displaced = owner.displaced.clone();
@@ -70,7 +71,7 @@ impl Ownership {
         Ok(PipelineOwner { identity: self.identity.clone(), displaced })
     }
 
-    /// Records the answer that the task gets in the end.
+    /// This method records the answer that the task gets in the end.
     pub fn note(&self, token: &FencingToken, is_admitted: bool) {
         let admission = if is_admitted { Admission::Admitted } else { Admission::Refused { epoch: token.epoch } };
         self.admissions.lock().insert(token.shard.clone(), admission);

@@ -17,19 +17,20 @@ pub struct ShardTable {
     pub table: Arc<TableSchema>,
 }
 
-/// Reads what a pipeline has committed, without disturbing its writers.
+/// This trait reads what a pipeline has committed, without disturbing its writers.
 #[async_trait]
 pub trait SinkReader: Send + Sync {
-    /// Returns the shards' checkpoints, once the sink shows all that they stand for.
+    /// This method returns the shards' checkpoints, once the sink shows all that they stand for.
     async fn checkpoints(&self, shards: Vec<String>) -> Result<HashMap<String, String>>;
 
     /// Parts that get the same name here are read together. It is a topic, or a table of the sink.
     fn place(&self, table: &TableName) -> String;
 
-    /// Says whether a row can be found and deleted by an image that holds only the columns of its source's key.
+    /// This method says whether a row can be found and deleted by an image that holds only the columns of its source's
+    /// key.
     fn deletes_by_source_key(&self, table: &TableSchema) -> bool;
 
-    /// Prepares to compare these parts. It reads no rows yet.
+    /// This method prepares to compare these parts. It reads no rows yet.
     async fn view(&self, parts: Vec<ShardTable>) -> Result<Arc<dyn SinkView>>;
 }
 
@@ -38,11 +39,11 @@ pub trait SinkReader: Send + Sync {
 pub trait SinkView: Send + Sync {
     fn keeps(&self) -> DuplicateRule;
 
-    /// Fails if the settings or the sink do not fit the part's table.
+    /// This method fails if the settings or the sink do not fit the part's table.
     fn projection(&self, part: usize) -> Result<&Projection>;
 
-    /// Visits what the sink would hold for each image of these changes, before and after, with the change's index in
-    /// `changes`. Their table has the part's columns. A row that goes to several places is visited for each.
+    /// This method visits what the sink would hold for each image of these changes, before and after, with the change's
+    /// index in `changes`. Their table has the part's columns. A row that goes to several places is visited for each.
     /// An image may hold `Unchanged` cells, and then only its place and its key count.
     async fn project(
         &self,
@@ -52,8 +53,8 @@ pub trait SinkView: Send + Sync {
         visit: &mut (dyn for<'a> FnMut(usize, Image<'a>) + Send),
     ) -> Result<()>;
 
-    /// Visits all that the parts' places hold, whoever wrote it, and reads each place once. It shows at least what had
-    /// been acknowledged when the call began.
+    /// This method visits all that the parts' places hold, whoever wrote it, and reads each place once. It shows at
+    /// least what had been acknowledged when the call began.
     async fn read(&self, visit: &mut (dyn for<'a> FnMut(StoredRow<'a>) -> Result<()> + Send)) -> Result<()>;
 
     /// For each of these rows, which [`Self::read`] has visited, returns what the sink's writer needs to delete it; see
@@ -106,7 +107,7 @@ pub enum Effect {
 
 #[derive(Debug, Clone, Copy)]
 pub enum Owner<'a> {
-    ShardTable(usize),
+    Part(usize),
     /// This pipeline wrote the row for another shard or table.
     Other {
         shard: &'a str,

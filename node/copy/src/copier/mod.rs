@@ -89,7 +89,7 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         }
     }
 
-    /// Runs a round if one is due, and otherwise reads on in the log.
+    /// This method runs a round if one is due, and otherwise reads on in the log.
     pub async fn step(&mut self, log: &mut L) -> Result<()> {
         let has_new_scans = log.sender().scans.revision() != self.scans_seen;
         let has_work = log.state().has_work()
@@ -191,7 +191,8 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         log.window().close();
     }
 
-    /// Forgets the definitions of the tables that DDL has named, and ends their scans. Returns those tables.
+    /// This method forgets the definitions of the tables that DDL has named, and ends their scans. Returns those
+    /// tables.
     async fn forget_altered(&mut self, log: &mut L) -> Result<HashSet<TableName>> {
         let altered = log.window().take_altered();
         // A scan may have missed a row that a partial update has moved, so it begins again too.
@@ -224,7 +225,7 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         Ok(())
     }
 
-    /// Takes tables from the queues until each connection could have one.
+    /// This method takes tables from the queues until each connection could have one.
     async fn begin_tables(&mut self, log: &mut L) -> Result<()> {
         if self.queued.is_none() && log.state().is_active() {
             self.list_queued_tables(log).await?;
@@ -283,14 +284,15 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         }
     }
 
-    /// Returns the id of the fill that this read's rows go into, if there is one.
+    /// This method returns the id of the fill that this read's rows go into, if there is one.
     fn fill_of(&self, purpose: Purpose, name: &TableName) -> Option<u32> {
         let (filler, fill) = self.tables.get(name)?.fill?;
         (filler == purpose).then_some(fill)
     }
 }
 
-/// Returns how far a read has come. A copy keeps that in the position, and any other read in the schedule.
+/// This function returns how far a read has come. A copy keeps that in the position, and any other read in the
+/// schedule.
 fn progress_of<'a>(
     schedule: &'a mut Schedule,
     log: &'a mut impl ChangeLog,
@@ -303,7 +305,7 @@ fn progress_of<'a>(
     }
 }
 
-/// Hands a chunk's rows to whoever they were read for.
+/// This function hands a chunk's rows to whoever they were read for.
 async fn deliver(
     log: &mut impl ChangeLog,
     purpose: Purpose,
@@ -326,7 +328,7 @@ async fn deliver(
     send_rows(log, batch).await
 }
 
-/// Sends rows that are as the log has left them, so they take the rank of its last transaction.
+/// This function sends rows that are as the log has left them, so they take the rank of its last transaction.
 async fn send_rows(log: &mut impl ChangeLog, mut batch: Batch) -> Result<()> {
     let rank = log.rank();
     for origin in &mut batch.origins {

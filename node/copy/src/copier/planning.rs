@@ -1,4 +1,4 @@
-//! Chooses what a round reads.
+//! This module chooses what a round reads.
 
 use std::sync::Arc;
 
@@ -158,7 +158,7 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         others
     }
 
-    /// Returns `None` if there is no such table.
+    /// This method returns `None` if there is no such table.
     async fn describe(&mut self, name: &TableName) -> Result<Option<Arc<Table<R::Details>>>> {
         if let Some(open) = self.tables.get(name) {
             return Ok(Some(open.table.clone()));
@@ -189,7 +189,7 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         Ok(())
     }
 
-    /// Returns at most one job for each of `connections`, and none if nothing is left to read.
+    /// This method returns at most one job for each of `connections`, and none if nothing is left to read.
     async fn plan_table(
         &mut self,
         log: &mut L,
@@ -234,7 +234,7 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         self.plan_ranges(log, purpose, &table, is_start, connections).await
     }
 
-    /// Bounds the table at its start, and splits its ranges until each connection has one.
+    /// This method bounds the table at its start, and splits its ranges until each connection has one.
     async fn plan_ranges(
         &mut self,
         log: &mut L,
@@ -277,7 +277,8 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         Ok(ranges.iter().take(connections).map(job).collect())
     }
 
-    /// Reads the oldest of the keys that partial updates have moved rows to. They stay listed until their rows are sent.
+    /// This method reads the oldest of the keys that partial updates have moved rows to. They stay listed until their
+    /// rows are sent.
     async fn read_moved_rows(
         &mut self,
         log: &mut L,
@@ -297,7 +298,7 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         Ok(())
     }
 
-    /// Reads and sends the whole table while the log is held.
+    /// This method reads and sends the whole table while the log is held.
     async fn read_keyless(&mut self, log: &mut L, purpose: Purpose, table: &Table<R::Details>) -> Result<()> {
         let name = &table.schema.name;
         let size = self.largest_chunk(log);
@@ -323,7 +324,7 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
                 }
             }
             // The log waits meanwhile, so the other tables fall behind by as much.
-            log.sender().task.progress.heard(Some(held_since));
+            log.sender().task.progress.read_up_to(Some(held_since));
             deliver(log, purpose, fill, batch, String::new()).await?;
             if !has_more {
                 return Ok(());
@@ -332,7 +333,7 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
     }
 }
 
-/// Tells the sink that every row of the table will be sent again.
+/// This function tells the sink that every row of the table will be sent again.
 async fn announce_copy(log: &mut impl ChangeLog, name: &TableName) -> Result<()> {
     log.copy_started(name);
     if log.state().requests().contains_key(&name.to_string()) {
@@ -341,7 +342,8 @@ async fn announce_copy(log: &mut impl ChangeLog, name: &TableName) -> Result<()>
     log.send(Batch::of_event(ControlEvent::CopyStarted(name.clone()))).await
 }
 
-/// Resets a copy's progress once its query has given the first batch. `is_long` says that more batches follow.
+/// This function resets a copy's progress once its query has given the first batch. `is_long` says that more batches
+/// follow.
 async fn begin_keyless_copy<L: ChangeLog>(
     reader: &impl TableReader<L>,
     log: &mut L,

@@ -97,8 +97,8 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         (cursors, batches)
     }
 
-    /// Sends the log up to `end`. Returns `None` if the log is so far behind that the round is given up, and later ones
-    /// read ahead.
+    /// This method sends the log up to `end`. Returns `None` if the log is so far behind that the round is given up,
+    /// and later ones read ahead.
     async fn catch_up(
         &mut self,
         log: &mut L,
@@ -145,7 +145,7 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         ahead
     }
 
-    /// Gives a lagging log as much time as the round took. Reading ahead ends once the log has caught up.
+    /// This method gives a lagging log as much time as the round took. Reading ahead ends once the log has caught up.
     async fn follow_log_for(&mut self, log: &mut L, duration: Duration, end: LogOffset) -> Result<()> {
         let deadline = Instant::now() + duration;
         while log.offset() < end {
@@ -214,7 +214,7 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         Ok(())
     }
 
-    /// Returns the read if that was its last chunk.
+    /// This method returns the read if that was its last chunk.
     async fn send_chunk(
         &mut self,
         log: &mut L,
@@ -242,7 +242,7 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         Ok(is_last.then(|| (purpose, name.clone())))
     }
 
-    /// Sends the rows of the table's oldest moved keys. Keys that have moved during this round stay listed.
+    /// This method sends the rows of the table's oldest moved keys. Keys that have moved during this round stay listed.
     async fn send_moved_rows(&mut self, log: &mut L, name: &TableName, count: usize, rows: Batch) -> Result<()> {
         let Some(progress) = log.state_mut().table_mut(name) else { return Ok(()) };
         if let Some(keys) = progress.moved.as_mut().and_then(|moved| moved.keys.as_mut()) {
@@ -265,7 +265,7 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         log.send(batch).await
     }
 
-    /// Ends a scan or a fill.
+    /// This method ends a scan or a fill.
     async fn finish_read(&mut self, log: &mut L, purpose: Purpose, name: &TableName) -> Result<()> {
         // A scan that was ended during this round has had its answer.
         if self.schedule.remove(purpose, name).is_none() {
@@ -284,7 +284,7 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         end_scan(log, purpose, schema.map_or(ScanEnd::NoSuchTable, ScanEnd::Done)).await
     }
 
-    /// Ends a copy whose ranges are all read, unless the sink may still lack one of its rows.
+    /// This method ends a copy whose ranges are all read, unless the sink may still lack one of its rows.
     async fn finish_copy(&mut self, log: &mut L, name: &TableName, end: LogOffset) -> Result<()> {
         let fill = self.fill_of(Purpose::Copy, name);
         // Only now has the log shown that the definition is not ahead of it.
@@ -364,7 +364,7 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
     }
 }
 
-/// Returns the tables whose copy a request has begun again since the round was planned.
+/// This function returns the tables whose copy a request has begun again since the round was planned.
 fn restarted_tables(planned: Vec<TableCopy>, present: &[TableCopy]) -> HashSet<TableName> {
     let restarted = planned.into_iter().filter(|planned| !present.iter().any(|table| table.has_cursor_of(planned)));
     restarted.map(|table| table.name).collect()

@@ -22,8 +22,8 @@ pub struct Window {
 }
 
 impl Window {
-    /// Follows a batch's changes from `first` on, which must be committed. It may change `state`, so the source calls
-    /// it before it takes the position that goes with the batch.
+    /// This method follows a batch's changes from `first` on, which must be committed. It may change `state`, so the
+    /// source calls it before it takes the position that goes with the batch.
     #[inline]
     pub fn record_changes<F: Filter>(&mut self, state: &mut CopyState<F>, log: &Batch, first: usize) {
         if !self.is_open && state.tables.is_empty() {
@@ -49,7 +49,7 @@ impl Window {
         }
     }
 
-    /// Follows a change that does not bring both of its rows whole.
+    /// This method follows a change that does not bring both of its rows whole.
     fn record_incomplete<F: Filter>(&mut self, state: &mut CopyState<F>, log: &Batch, change: &Change) {
         let table = log.table(change);
         if change.op == Op::Truncate {
@@ -105,7 +105,7 @@ impl Window {
         self.held = batches.into_iter().map(HeldChunk::new).collect();
     }
 
-    /// Returns the batches in the order given, with the rows that are still to be sent.
+    /// This method returns the batches in the order given, with the rows that are still to be sent.
     pub(crate) fn release(&mut self) -> Vec<Batch> {
         self.held.drain(..).map(HeldChunk::release).collect()
     }
@@ -119,7 +119,7 @@ impl Window {
     }
 }
 
-/// Compares two images of one change as their digests do, for which 0.0 is not -0.0 and NaN is itself.
+/// This function compares two images of one change as their digests do, for which 0.0 is not -0.0 and NaN is itself.
 fn is_same(before: Row, after: Row, column: usize) -> bool {
     match before.get(column) {
         Value::Float(_) | Value::Double(_) => before.repeats(&after, column),
@@ -144,7 +144,8 @@ impl HeldChunk {
         Self { batch, is_ambiguous, untouched: None, newest: HashMap::new() }
     }
 
-    /// Marks a key as touched. Returns the index of its copied row, unless it has none or was touched before.
+    /// This method marks a key as touched. Returns the index of its copied row, unless it has none or was touched
+    /// before.
     fn touch(&mut self, key: u128, buffer: &mut Vec<u8>) -> Option<usize> {
         let batch = &self.batch;
         let untouched = self.untouched.get_or_insert_with(|| {
@@ -155,7 +156,7 @@ impl HeldChunk {
         untouched.remove(&key)
     }
 
-    /// Follows a change that stands for its row, or removes it.
+    /// This method follows a change that stands for its row, or removes it.
     fn follow_whole(&mut self, log: &Batch, change: &Change, keeps_touched: bool, buffer: &mut Vec<u8>) {
         let mut is_held = false;
         for (row, remains) in [(log.before(change), false), (log.after(change), true)] {
@@ -176,7 +177,7 @@ impl HeldChunk {
         }
     }
 
-    /// Merges a partial update into its row. Returns `None` if the update lacks one of the chunk's columns.
+    /// This method merges a partial update into its row. Returns `None` if the update lacks one of the chunk's columns.
     fn follow_partial(&mut self, log: &Batch, change: &Change, buffer: &mut Vec<u8>) -> Option<()> {
         let old_key = digest(log.old_key(change)?, log.table(change), self.is_ambiguous, buffer);
         let new_key = digest(log.after(change)?, log.table(change), self.is_ambiguous, buffer);

@@ -10,7 +10,7 @@ fn name() -> TableName {
     TableName::new("d", "t")
 }
 
-/// Makes changes of a table `(id, a, b)`. Each lists the cells of its images in their order.
+/// This function makes changes of a table `(id, a, b)`. Each lists the cells of its images in their order.
 fn batch_of(kind: DataType, changes: &[(Op, &[i64])]) -> Batch {
     let column = |name: &str| Column { name: name.into(), kind: kind.clone(), nullable: false };
     let mut batch = Batch::default();
@@ -57,7 +57,7 @@ impl Round {
         self.window.record_changes(&mut self.state, &batch_of(self.kind.clone(), changes), 0);
     }
 
-    /// Returns the rows that the round would send, sorted.
+    /// This method returns the rows that the round would send, sorted.
     fn release(&mut self) -> Vec<[i64; 3]> {
         let batch = self.window.release().remove(0);
         let number = |value: Value| match value {

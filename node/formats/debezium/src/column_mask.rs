@@ -1,4 +1,4 @@
-//! Writes a column's values masked, hashed or truncated.
+//! This module writes a column's values masked, hashed or truncated.
 
 use tailrace_change::{Result, TableSchema, Value};
 use tailrace_columns::{Hasher, Treatment, first_units};
@@ -16,7 +16,7 @@ pub enum ColumnMask {
 }
 
 impl ColumnMask {
-    /// Returns the columns that a record's value holds, each with its mask.
+    /// This function returns the columns that a record's value holds, each with its mask.
     pub fn in_row(settings: &Settings, table: &TableSchema) -> Result<Vec<(usize, Option<Self>)>> {
         let mut shown = Vec::new();
         for column in 0..table.columns.len() {
@@ -60,7 +60,7 @@ impl ColumnMask {
     }
 }
 
-/// Shortens the JSON string that starts at `start` and ends `out`.
+/// This function shortens the JSON string that starts at `start` and ends `out`.
 fn cut_ascii_string(out: &mut Vec<u8>, start: usize, length: usize) {
     out.pop();
     out.truncate((start + 1).saturating_add(length));

@@ -1,4 +1,4 @@
-//! Reads `[format]` with `type = "debezium"`.
+//! This module reads `[format]` with `type = "debezium"`.
 
 use std::time::Duration;
 
@@ -263,7 +263,7 @@ impl Flatten {
         matches!(self.deletes, Deletes::Rewrite | Deletes::RewriteWithTombstone)
     }
 
-    /// Returns the fields of a flattened value that are not columns.
+    /// This method returns the fields of a flattened value that are not columns.
     pub fn added_names(&self) -> Vec<String> {
         let deleted = self.rewrites().then(|| DELETED_FIELD.to_owned());
         deleted.into_iter().chain(self.fields.iter().map(|field| field.name(&self.field_prefix))).collect()

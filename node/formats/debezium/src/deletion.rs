@@ -52,7 +52,7 @@ pub struct Redactor {
 }
 
 impl Redactor {
-    /// Returns `None` if no rule concerns the table.
+    /// This function returns `None` if no rule concerns the table.
     pub fn new(rules: &Rules, table: &TableSchema) -> Option<Self> {
         if !rules.concern(&table.name, &table.aliases) {
             return None;
@@ -62,7 +62,7 @@ impl Redactor {
         Some(Self { shown: shown.collect(), schema: Default::default(), row: Vec::new() })
     }
 
-    /// Takes and returns the parts of a [`Deletion`].
+    /// This method takes and returns the parts of a [`Deletion`].
     pub fn redact(&mut self, schema: Option<&[u8]>, row: &[u8]) -> Option<(Option<&[u8]>, &[u8])> {
         let closed = [row, b"}"].concat();
         let mut removed = Vec::new();

@@ -51,7 +51,7 @@ impl TaskEncoder {
         }
     }
 
-    /// Fails if the settings do not fit the table.
+    /// This method fails if the settings do not fit the table.
     fn plan(&mut self, table: &TableSchema) -> Result<Arc<Plan>> {
         if let Some(plan) = self.plans.get(&table.version).or_else(|| self.plan_for_truncate(table)) {
             return Ok(plan.clone());
@@ -81,7 +81,7 @@ impl TaskEncoder {
         versions.max_by_key(|(version, _)| **version).map(|(_, plan)| plan)
     }
 
-    /// Returns no records yet, but room for them, and a route for each of the batch's tables.
+    /// This method returns no records yet, but room for them, and a route for each of the batch's tables.
     fn empty_records(&self, batch: &Batch, plans: &[Result<Arc<Plan>>]) -> Records {
         let schema_bytes =
             |plan: &Arc<Plan>| plan.wrapper.size() + plan.key.as_ref().map_or(0, |key| key.wrapper.size());
@@ -98,7 +98,7 @@ impl TaskEncoder {
         }
     }
 
-    /// Writes changes of one table and origin. Fails if one of them lacks a value that its record needs.
+    /// This method writes changes of one table and origin. Fails if one of them lacks a value that its record needs.
     fn write_run(&mut self, out: &mut Records, batch: &Batch, plan: &Plan, run: &[Change]) -> Result<()> {
         let Self { settings, shard, layout, metadata_topics, sequence, .. } = self;
         let TableName { database, table } = &plan.route.table;
@@ -113,7 +113,7 @@ impl TaskEncoder {
         Ok(())
     }
 
-    /// Writes the event that stands before the change with this index.
+    /// This method writes the event that stands before the change with this index.
     fn write_event(&mut self, out: &mut Records, batch: &Batch, index: usize, event: &ControlEvent) -> Result<()> {
         match event {
             ControlEvent::Cascaded => {
@@ -128,7 +128,8 @@ impl TaskEncoder {
         Ok(())
     }
 
-    /// Says whether the statement does nothing but make the truncate at `index`, and the settings skip truncates.
+    /// This method says whether the statement does nothing but make the truncate at `index`, and the settings skip
+    /// truncates.
     fn is_of_skipped_truncate(&self, batch: &Batch, index: usize, statement: &Statement) -> bool {
         let Some(next) = batch.changes.get(index) else { return false };
         let truncates = statement.effects.iter().any(|(_, effect)| *effect == StatementEffect::Truncated);
@@ -221,9 +222,9 @@ impl Encoder for TaskEncoder {
         Ok(out)
     }
 
-    fn note_resent(&mut self, table: &TableName) {
+    fn mark_resent(&mut self, table: &TableName) {
         if let Some(sequence) = &mut self.sequence {
-            sequence.note_resent(table);
+            sequence.mark_resent(table);
         }
     }
 

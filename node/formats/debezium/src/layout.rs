@@ -1,4 +1,4 @@
-//! Lays an event out as records: an envelope and its tombstone, or the flattened row.
+//! This module lays an event out as records: an envelope and its tombstone, or the flattened row.
 
 use std::io::Write;
 use std::ops::Range;

@@ -1,4 +1,4 @@
-//! Writes Debezium's records, as its JSON converter and its common transforms give them.
+//! This crate writes Debezium's records, as its JSON converter and its common transforms give them.
 //!
 //! The settings are compiled into a [`plan`] for each version of a table. The [`encoder`] turns changes into events,
 //! and a [`layout`] writes each as records. The [`source_block`] shows the fields that the pipeline's source declares.
@@ -34,7 +34,7 @@ use routing::Destination;
 use serde_json::json;
 use tailrace_change::{Aliases, Error, ErrorKind, Result, SourceField, TableName, TableSchema};
 use tailrace_columns::{Matcher, Rules};
-use tailrace_connector::format::{Encoder, Keying, ReadBack, Route, ShardKey, StoredRecord, key_layout_name};
+use tailrace_connector::format::{Encoder, KeyStrategy, ReadBack, Route, ShardKey, StoredRecord, key_layout_name};
 use tailrace_connector::{Format, FormatContext, FormatType, Requirements};
 
 impl FormatType for DebeziumConfig {
@@ -196,16 +196,16 @@ impl Format for Debezium {
         self.0.config.unmasked_keys
     }
 
-    fn keying(&self, table: &TableSchema) -> Result<Keying> {
+    fn key_strategy(&self, table: &TableSchema) -> Result<KeyStrategy> {
         let route = Some(self.0.plan("", table)?.route);
         let key = plan::key_columns(&self.0.config, table)?;
-        let keying = if key.is_empty() {
-            Keying::shared("the table's name, as it has no key")
+        let key_strategy = if key.is_empty() {
+            KeyStrategy::shared("the table's name, as it has no key")
         } else {
-            Keying::of_columns(table, &key)
+            KeyStrategy::of_columns(table, &key)
         };
         // A change of key is a delete and an insert, which need no order where a sink keeps rows by their keys.
-        Ok(Keying { route, is_unsteady: keying.is_unsteady && self.0.has_sequences, ..keying })
+        Ok(KeyStrategy { route, is_unsteady: key_strategy.is_unsteady && self.0.has_sequences, ..key_strategy })
     }
 
     fn omits(&self, table: &TableName, column: &str) -> bool {

@@ -1,4 +1,4 @@
-//! Names the fields that an envelope has besides its rows, and gives their schemas.
+//! This module names the fields that an envelope has besides its rows, and gives their schemas.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -80,7 +80,7 @@ fn declared_schema(field: SourceField) -> Schema {
     if field.is_optional { schema.optional() } else { schema }
 }
 
-/// Lists the fields of `source`, for a source that declares these.
+/// This function lists the fields of `source`, for a source that declares these.
 fn source_block(declared: &[SourceField]) -> Vec<(&'static str, Meta)> {
     let mut block = COMMON_SOURCE.to_vec();
     block.extend(DeclaredField::all(declared).map(|declared| (declared.field.name, Meta::Declared(declared))));
@@ -149,7 +149,7 @@ pub struct AddedFields {
 }
 
 impl AddedFields {
-    /// Fails if the settings name a field that the envelope lacks with this source.
+    /// This function fails if the settings name a field that the envelope lacks with this source.
     pub fn new(flatten: &Flatten, declared: &[SourceField]) -> Result<Self, String> {
         let source = source_block(declared);
         let resolve = |setting: &str, fields: &[AddedField], prefix: &str| {

@@ -1,4 +1,4 @@
-//! Writes the records of the heartbeat, transaction and schema-change topics.
+//! This module writes the records of the heartbeat, transaction and schema-change topics.
 
 use std::sync::Arc;
 
@@ -50,7 +50,7 @@ impl MetadataTopics {
         }
     }
 
-    /// Counts an event of the open transaction, if there is one.
+    /// This method counts an event of the open transaction, if there is one.
     #[inline]
     pub fn count(&mut self, table: &TableName) -> Option<Order<'_>> {
         let open = self.open.as_mut()?;
@@ -117,7 +117,8 @@ fn boundary(status: &str, id: &str, events: Option<i64>, tables: Option<Vec<Valu
     json!({ "status": status, "id": id, "event_count": events, "data_collections": tables, "ts_ms": origin.micros / 1000 })
 }
 
-/// Returns the type and the table of each entry in `tableChanges`. Debezium lists a rename under the new name.
+/// This function returns the type and the table of each entry in `tableChanges`. Debezium lists a rename under the new
+/// name.
 pub fn table_changes(statement: &Statement) -> Vec<(&'static str, &TableName)> {
     let mut changes = Vec::new();
     for (table, effect) in &statement.effects {
@@ -187,7 +188,8 @@ impl Topic {
     }
 }
 
-/// Returns the name of the key's schema, and the value's schema. The next two functions do the same for their topics.
+/// This function returns the name of the key's schema, and the value's schema. The next two functions do the same for
+/// their topics.
 fn heartbeat_schemas() -> (String, Schema) {
     let value = Schema::structure([("ts_ms", Schema::of("int64"))]);
     ("io.debezium.connector.common.ServerNameKey".into(), value.named("io.debezium.connector.common.Heartbeat"))

@@ -1,4 +1,4 @@
-//! Says whose rows a topic's records hold, and what they hold, with no allocation for a record.
+//! This module says whose rows a topic's records hold, and what they hold, with no allocation for a record.
 
 use std::collections::HashMap;
 

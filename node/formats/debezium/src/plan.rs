@@ -104,7 +104,7 @@ impl Key {
         });
     }
 
-    /// Writes the columns alone, since Debezium's transforms leave headers as they are.
+    /// This method writes the columns alone, since Debezium's transforms leave headers as they are.
     pub fn write_in_header(&self, out: &mut Vec<u8>, row: Row) {
         out.push(b'{');
         for field in &self.columns.0 {
@@ -181,7 +181,7 @@ impl Object {
         self.0.iter().map(|field| (field.name.clone(), Schema::of_column(&field.writer, field.mask.as_deref())))
     }
 
-    /// Leaves out the closing brace, so that fields can be added.
+    /// This method leaves out the closing brace, so that fields can be added.
     pub fn write_unclosed(&self, out: &mut Vec<u8>, row: Row) {
         out.push(b'{');
         for field in &self.0 {
@@ -189,7 +189,7 @@ impl Object {
         }
     }
 
-    /// Visits the text of each value, which it writes into `scratch`.
+    /// This method visits the text of each value, which it writes into `scratch`.
     #[inline]
     pub fn visit_values(&self, row: Row, scratch: &mut Vec<u8>, mut visit: impl FnMut(&[u8])) {
         for field in &self.0 {
@@ -199,8 +199,8 @@ impl Object {
         }
     }
 
-    /// Writes an update's two images, with `between` between them. The text of the values that stay is copied from the
-    /// first. `starts` is a reused buffer.
+    /// This method writes an update's two images, with `between` between them. The text of the values that stay is
+    /// copied from the first. `starts` is a reused buffer.
     pub fn write_pair(&self, out: &mut Vec<u8>, [before, after]: [Row; 2], between: &str, starts: &mut Vec<usize>) {
         out.push(b'{');
         starts.clear();

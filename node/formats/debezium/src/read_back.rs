@@ -1,4 +1,4 @@
-//! Puts rows and stored records in the same terms: a key's text, and a hash of each field's JSON text.
+//! This module puts rows and stored records in the same terms: a key's text, and a hash of each field's JSON text.
 
 use std::io::Write;
 use std::sync::Arc;

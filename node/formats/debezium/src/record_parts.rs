@@ -1,4 +1,4 @@
-//! Finds the parts of a stored record in one pass over its text.
+//! This module finds the parts of a stored record in one pass over its text.
 
 use std::ops::Range;
 
@@ -163,9 +163,9 @@ impl SchemaSplitter {
     const OPENING: &'static [u8] = b"{\"schema\":";
     const BETWEEN: &'static [u8] = b",\"payload\":";
 
-    /// Returns the schema's text, if there is one, and the text from the payload on. The splitter goes by the shape and
-    /// not by the settings, which may have changed since. No column's value is an object with a `type`, so a row with
-    /// columns named `schema` and `payload` is not mistaken.
+    /// This method returns the schema's text, if there is one, and the text from the payload on. The splitter goes by
+    /// the shape and not by the settings, which may have changed since. No column's value is an object with a `type`,
+    /// so a row with columns named `schema` and `payload` is not mistaken.
     #[inline]
     pub fn split<'a>(&mut self, text: &'a [u8]) -> (Option<&'a [u8]>, &'a [u8]) {
         if !text.starts_with(b"{\"schema\":{\"type\":") {

@@ -1,4 +1,4 @@
-//! Decides which topic a table's records go to, and what tells tables apart in a topic that they share.
+//! This module decides which topic a table's records go to, and what tells tables apart in a topic that they share.
 
 use regex::Regex;
 use schemars::JsonSchema;
@@ -45,7 +45,7 @@ impl RouteRule {
         }
     }
 
-    /// Returns the rule's part in the [name of a key layout](tailrace_connector::format::key_layout_name).
+    /// This method returns the rule's part in the [name of a key layout](tailrace_connector::format::key_layout_name).
     pub fn layout(&self) -> Value {
         let key_regex = self.key_regex.as_ref().map(|regex| regex.0.as_str());
         let key_value = self.key_value.as_ref().map(|template| &template.0);

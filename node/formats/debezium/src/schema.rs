@@ -1,4 +1,4 @@
-//! Writes Kafka Connect's schemas exactly as its JSON converter does, since they are part of a key's bytes.
+//! This module writes Kafka Connect's schemas exactly as its JSON converter does, since they are part of a key's bytes.
 
 use tailrace_change::DataType;
 use tailrace_format_json::{self as json, put};
@@ -54,7 +54,7 @@ impl Schema {
         self
     }
 
-    /// Makes one of Debezium's own types.
+    /// This function makes one of Debezium's own types.
     pub fn logical(kind: &'static str, name: &str) -> Self {
         Self::of(kind).named(format!("io.debezium.{name}")).version(1)
     }

@@ -1,4 +1,4 @@
-//! Gives the values of an envelope's metadata, and writes its `source` block.
+//! This module gives the values of an envelope's metadata, and writes its `source` block.
 
 use tailrace_change::{Batch, SourceFieldKind, SourceInfo, Value, now_micros};
 use tailrace_connector::format::DeclaredField;
@@ -104,7 +104,7 @@ pub struct RecordFields<'a> {
 }
 
 impl<'a> SourceBlock<'a> {
-    /// Returns the value that a flattened record gets. `now` is the time of encoding.
+    /// This method returns the value that a flattened record gets. `now` is the time of encoding.
     pub fn get(&self, meta: &Meta, record: &RecordFields<'a>, now: i64) -> Scalar<'a> {
         use Scalar::{Int, Null, Text};
         let origin = &self.origin;

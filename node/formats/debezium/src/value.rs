@@ -1,4 +1,4 @@
-//! Writes columns' values in each of Debezium's modes.
+//! This module writes columns' values in each of Debezium's modes.
 
 use std::io::Write;
 
@@ -133,7 +133,7 @@ impl ValueWriter {
     }
 }
 
-/// Returns how many digits of the second's fraction are left without its trailing zeros.
+/// This function returns how many digits of the second's fraction are left without its trailing zeros.
 fn fraction_digits(micros: i64) -> u8 {
     (0..6).find(|&digits| micros % 10i64.pow(6 - u32::from(digits)) == 0).unwrap_or(6)
 }
@@ -143,7 +143,7 @@ fn twos_complement(out: &mut Vec<u8>, int: i128) {
     json::base64(out, &int.to_be_bytes()[(sign_bits as usize - 1) / 8..]);
 }
 
-/// Writes the digits as one integer, in the fewest big-endian two's complement bytes.
+/// This function writes the digits as one integer, in the fewest big-endian two's complement bytes.
 fn unscaled(out: &mut Vec<u8>, decimal: &str) {
     let mut digits = decimal.bytes().filter(u8::is_ascii_digit).map(|digit| digit - b'0');
     let sign: i8 = if decimal.starts_with('-') { -1 } else { 1 };

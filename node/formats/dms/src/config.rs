@@ -1,4 +1,4 @@
-//! Reads `[format]` with `type = "dms"`. Each setting may also be spelled as in DMS.
+//! This module reads `[format]` with `type = "dms"`. Each setting may also be spelled as in DMS.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -62,7 +62,8 @@ pub struct BeforeImageConfig {
     pub column_filter: ColumnFilter,
 }
 
-/// Says whether a before image holds the column. From MySQL, DMS gives no LOB's before image even with `all`.
+/// This function says whether a before image holds the column. From MySQL, DMS gives no LOB's before image even with
+/// `all`.
 pub fn is_in_before_image(filter: ColumnFilter, table: &TableSchema, column: usize) -> bool {
     match filter {
         ColumnFilter::PkOnly => table.key.contains(&column),

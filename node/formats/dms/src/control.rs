@@ -13,8 +13,8 @@ pub const TRUNCATE_TABLE: &str = "truncate-table";
 /// A control record has an operation and its details.
 type Control = (&'static str, Value);
 
-/// Returns an entry for each of the effect's [steps](StatementEffect::steps). A step that concerns only a removed
-/// column has no record.
+/// This function returns an entry for each of the effect's [steps](StatementEffect::steps). A step that concerns only a
+/// removed column has no record.
 pub fn describe(settings: &Settings, table: &TableName, effect: &StatementEffect) -> Vec<Option<Control>> {
     match effect {
         StatementEffect::Created | StatementEffect::RenamedIn => vec![Some((CREATE_TABLE, json!({})))],
@@ -52,7 +52,7 @@ fn about_column(settings: &Settings, table: &TableName, operation: &'static str,
     Some((operation, json!({"column-name": shown_name(settings, table, column)?})))
 }
 
-/// Returns the column's name in records, unless a rule removes the column.
+/// This function returns the column's name in records, unless a rule removes the column.
 fn shown_name(settings: &Settings, table: &TableName, column: &str) -> Option<String> {
     if settings.rules.excludes(table, &Aliases::default(), column) {
         return None;

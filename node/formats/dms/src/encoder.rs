@@ -78,8 +78,8 @@ impl Encoder for TaskEncoder {
         Ok(out)
     }
 
-    fn note_resent(&mut self, table: &TableName) {
-        self.sequence.note_resent(table);
+    fn mark_resent(&mut self, table: &TableName) {
+        self.sequence.mark_resent(table);
     }
 
     fn origin_of(&self, records: &Records, record: &Record) -> Map<String, Value> {
@@ -113,7 +113,7 @@ impl TaskEncoder {
         Arc::new(self.settings.route(table))
     }
 
-    /// Writes changes of one table. Fails if one of them lacks a value that its record needs.
+    /// This method writes changes of one table. Fails if one of them lacks a value that its record needs.
     fn write_run(&mut self, out: &mut Records, batch: &Batch, plan: Option<&Plan>, changes: &[Change]) -> Result<()> {
         let first = &changes[0];
         let table = batch.table(first);
@@ -338,7 +338,7 @@ impl TaskEncoder {
     }
 }
 
-/// Returns a delete of the row that shows none of its other values, since the filters keep those out.
+/// This function returns a delete of the row that shows none of its other values, since the filters keep those out.
 fn key_alone(batch: &Batch, change: &Change, row: Row) -> (Batch, Change) {
     let table = batch.table(change);
     let mut keys = Batch::default();

@@ -1,4 +1,5 @@
-//! Decides which rows a table's filters let through. Numbers and times compare by value, and text byte by byte.
+//! This module decides which rows a table's filters let through. Numbers and times compare by value, and text byte by
+//! byte.
 
 use std::cmp::Ordering;
 
@@ -52,7 +53,7 @@ impl RowFilter {
         self.0.is_empty() || self.0.iter().any(|filters| filters.iter().all(holds))
     }
 
-    /// Says whether a row of which only the key is known may have passed.
+    /// This method says whether a row of which only the key is known may have passed.
     pub fn may_pass(&self, row: Row, key: &[usize]) -> bool {
         let may_hold = |(writer, tests): &(ColumnWriter, Vec<Test>)| {
             !key.contains(&writer.column) || tests.iter().any(|test| test.holds(writer.get(row)))
@@ -144,7 +145,7 @@ impl Bound {
         }
     }
 
-    /// Compares a value with this bound.
+    /// This method compares a value with this bound.
     fn compare(&self, value: Value) -> Option<Ordering> {
         match (value, self) {
             (Value::Int(int), Self::Exact(bound)) => BigDecimal::from(int).partial_cmp(bound),

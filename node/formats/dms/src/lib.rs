@@ -1,4 +1,4 @@
-//! Writes the records that AWS DMS sends to Kinesis and Kafka.
+//! This crate writes the records that AWS DMS sends to Kinesis and Kafka.
 //!
 //! The settings and the table mappings are compiled into a [`plan`] for each version of a table. The [`encoder`] writes
 //! data records by it, and [`control`] records for what happens to tables. A record's key is its partition key.
@@ -23,7 +23,7 @@ use serde_json::json;
 use tailrace_change::{Aliases, Result, TableName, TableSchema};
 use tailrace_columns::{Matcher, Rules};
 use tailrace_connector::format::{
-    DeclaredField, Encoder, Keying, OwnTopic, Route, StoredRecord, key_layout_name, require_topic_name, sanitise,
+    DeclaredField, Encoder, KeyStrategy, OwnTopic, Route, StoredRecord, key_layout_name, require_topic_name, sanitise,
 };
 use tailrace_connector::{Definitions, Format, FormatContext, FormatType, Requirements};
 use tailrace_mappings::TableMappings;
@@ -151,9 +151,9 @@ impl Format for Dms {
         self.0.config.unmasked_keys
     }
 
-    fn keying(&self, table: &TableSchema) -> Result<Keying> {
+    fn key_strategy(&self, table: &TableSchema) -> Result<KeyStrategy> {
         let plan = Plan::new(&self.0, table)?;
-        Ok(Keying { route: Some(plan.route.clone()), ..plan.partition.keying(table) })
+        Ok(KeyStrategy { route: Some(plan.route.clone()), ..plan.partition.key_strategy(table) })
     }
 
     fn omits(&self, table: &TableName, column: &str) -> bool {

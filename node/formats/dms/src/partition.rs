@@ -1,7 +1,7 @@
-//! Writes a data record's partition key.
+//! This module writes a data record's partition key.
 
 use tailrace_change::{Row, TableSchema};
-use tailrace_connector::format::Keying;
+use tailrace_connector::format::KeyStrategy;
 use tailrace_format_json::{self as json, put};
 
 use crate::template::Template;
@@ -25,7 +25,7 @@ pub enum Rule {
 pub const SCHEMA_TABLE: &str = "schema-table";
 
 impl Partition {
-    /// Returns the key's type. A copied row has no transaction.
+    /// This method returns the key's type. A copied row has no transaction.
     #[inline]
     pub fn write(&self, out: &mut Vec<u8>, row: Row, transaction: Option<u64>) -> &'static str {
         let start = out.len();
@@ -55,7 +55,7 @@ impl Partition {
         SCHEMA_TABLE
     }
 
-    /// Returns the columns that an attribute puts into the key.
+    /// This method returns the columns that an attribute puts into the key.
     pub fn attribute_columns(&self) -> Vec<usize> {
         match &self.rule {
             Rule::Attribute(template) => template.columns(),
@@ -63,16 +63,16 @@ impl Partition {
         }
     }
 
-    pub fn keying(&self, table: &TableSchema) -> Keying {
+    pub fn key_strategy(&self, table: &TableSchema) -> KeyStrategy {
         match &self.rule {
-            Rule::PrimaryKey if table.key.is_empty() => Keying::shared("the table's name, as it has no key"),
-            Rule::PrimaryKey => Keying::of_columns(table, &table.key),
-            Rule::SchemaTable => Keying::shared("the table's name"),
-            Rule::TransactionId => Keying { is_unsteady: true, ..Keying::shared("the transaction") },
+            Rule::PrimaryKey if table.key.is_empty() => KeyStrategy::shared("the table's name, as it has no key"),
+            Rule::PrimaryKey => KeyStrategy::of_columns(table, &table.key),
+            Rule::SchemaTable => KeyStrategy::shared("the table's name"),
+            Rule::TransactionId => KeyStrategy { is_unsteady: true, ..KeyStrategy::shared("the transaction") },
             Rule::Attribute(template) if !template.columns().is_empty() => {
-                Keying::of_columns(table, &template.columns())
+                KeyStrategy::of_columns(table, &template.columns())
             }
-            Rule::Constant(_) | Rule::Attribute(_) => Keying::shared("a constant"),
+            Rule::Constant(_) | Rule::Attribute(_) => KeyStrategy::shared("a constant"),
         }
     }
 }

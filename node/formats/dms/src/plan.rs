@@ -115,7 +115,7 @@ fn partition_rule(key: KeyType, attributes: &[(String, Document)], label: &str, 
     }
 }
 
-/// Joins the key's values with dots, after the table's name if the settings ask for it.
+/// This function joins the key's values with dots, after the table's name if the settings ask for it.
 fn primary_key_template(settings: &Settings, table: &TableSchema, target: &TableName) -> Option<Template> {
     if table.key.is_empty() {
         return None;
@@ -208,13 +208,13 @@ impl Plan {
         Ok(())
     }
 
-    /// Says whether an update's record holds the old values of these columns.
+    /// This method says whether an update's record holds the old values of these columns.
     pub fn shows_old(&self, columns: &[usize]) -> bool {
         let fields = || self.before_columns.iter().chain(self.before_image.iter().flat_map(|(_, fields)| fields));
         columns.iter().all(|column| fields().any(|field| field.writer.column == *column))
     }
 
-    /// Writes the `data` field, and the before image if the row has an `old` one.
+    /// This method writes the `data` field, and the before image if the row has an `old` one.
     #[inline]
     pub fn write_data(&self, out: &mut Vec<u8>, row: Row, old: Option<Row>, scratch: &mut Vec<u8>) {
         put(out, "\"data\":{");

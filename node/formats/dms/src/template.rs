@@ -1,4 +1,4 @@
-//! Fills columns' values into text and JSON that have `${column}` in them.
+//! This module fills columns' values into text and JSON that have `${column}` in them.
 
 use serde_json::Value;
 use tailrace_change::{Result, Row};

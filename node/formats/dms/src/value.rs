@@ -1,4 +1,4 @@
-//! Writes columns' values as DMS does.
+//! This module writes columns' values as DMS does.
 
 use std::io::Write;
 
@@ -18,7 +18,7 @@ impl ColumnWriter {
         Self { column, kind: table.columns[column].kind.clone(), hex_prefix: if no_hex_prefix { "" } else { "0x" } }
     }
 
-    /// Returns NULL for an invalid date, and for a value that a before image of only the key lacks.
+    /// This method returns NULL for an invalid date, and for a value that a before image of only the key lacks.
     #[inline]
     pub fn get<'a>(&self, row: Row<'a>) -> Value<'a> {
         match row.get(self.column) {
@@ -42,7 +42,7 @@ impl ColumnWriter {
         }
     }
 
-    /// Writes the value as a partition key or a template shows it, which is always UTF-8.
+    /// This method writes the value as a partition key or a template shows it, which is always UTF-8.
     pub fn write_text(&self, out: &mut Vec<u8>, value: Value) {
         match (value, &self.kind) {
             (Value::Null | Value::Unchanged | Value::ZeroTimestamp | Value::Bytes([]), _) => {}

@@ -1,4 +1,4 @@
-//! Writes JSON byte for byte as Kafka Connect's converter does, since a key's bytes choose its partition.
+//! This crate writes JSON byte for byte as Kafka Connect's converter does, since a key's bytes choose its partition.
 
 mod scanner;
 mod stored;
@@ -55,7 +55,7 @@ pub fn string(out: &mut Vec<u8>, text: &str) {
 /// The search for escapes looks at this many bytes at once.
 const STRIDE: usize = 64;
 
-/// Returns a bit for each byte that needs an escape.
+/// This function returns a bit for each byte that needs an escape.
 #[inline]
 fn marks(stride: &[u8]) -> u64 {
     let mut flags = [0; STRIDE];
@@ -108,7 +108,7 @@ fn escaped(out: &mut Vec<u8>, text: &str) {
 /// One byte of text takes at most this many when it is escaped, as in `\u001F`.
 const LONGEST_ESCAPE: usize = 6;
 
-/// Returns how many bytes it wrote.
+/// This function returns how many bytes it wrote.
 fn escape(special: char, out: &mut [u8]) -> usize {
     let short = match special {
         '\u{8}' => b'b',
@@ -148,21 +148,21 @@ pub fn hex(out: &mut Vec<u8>, bytes: &[u8]) {
     out.push(b'"');
 }
 
-/// Writes a comma, unless an object or array has just been opened.
+/// This function writes a comma, unless an object or array has just been opened.
 pub fn separate(out: &mut Vec<u8>) {
     if !matches!(out.last(), Some(b'{' | b'[')) {
         out.push(b',');
     }
 }
 
-/// Starts the next field of an object.
+/// This function starts the next field of an object.
 pub fn name(out: &mut Vec<u8>, name: &str) {
     separate(out);
     string(out, name);
     out.push(b':');
 }
 
-/// Writes the shortest digits in Java's layout: plain from 0.001 to below 10^7, otherwise `1.0E7`.
+/// This function writes the shortest digits in Java's layout: plain from 0.001 to below 10^7, otherwise `1.0E7`.
 pub fn float(out: &mut Vec<u8>, value: impl zmij::Float + Into<f64>) {
     let mut buffer = zmij::Buffer::new();
     let text = match buffer.format(value) {

@@ -1,4 +1,5 @@
-//! Finds the fields of JSON objects without decoding or copying them. It checks only what it needs to find their ends.
+//! This module finds the fields of JSON objects without decoding or copying them. It checks only what it needs to find
+//! their ends.
 
 use std::ops::Range;
 
@@ -15,19 +16,19 @@ impl<'a> Scanner<'a> {
         Self { text, at: 0 }
     }
 
-    /// Returns how many bytes the scanner has passed.
+    /// This method returns how many bytes the scanner has passed.
     pub fn offset(&self) -> usize {
         self.at
     }
 
-    /// Returns where in the text a name or a value from this scanner stands.
+    /// This method returns where in the text a name or a value from this scanner stands.
     #[inline]
     pub fn range_of(&self, part: &[u8]) -> Range<usize> {
         let start = part.as_ptr().addr() - self.text.as_ptr().addr();
         start..start + part.len()
     }
 
-    /// Returns the next byte that is not white space.
+    /// This method returns the next byte that is not white space.
     #[inline]
     pub fn peek(&mut self) -> Option<u8> {
         while *self.text.get(self.at)? <= b' ' {
@@ -36,7 +37,7 @@ impl<'a> Scanner<'a> {
         Some(self.text[self.at])
     }
 
-    /// Passes these bytes if they come next.
+    /// This method passes these bytes if they come next.
     #[inline]
     pub fn skip(&mut self, expected: &[u8]) -> bool {
         let is_next = self.text[self.at..].starts_with(expected);
@@ -49,7 +50,7 @@ impl<'a> Scanner<'a> {
         (self.peek()? == expected).then(|| self.at += 1)
     }
 
-    /// Passes an object. `field` gets each name with its quotes, and must pass the value.
+    /// This method passes an object. `field` gets each name with its quotes, and must pass the value.
     #[inline]
     pub fn object(&mut self, mut field: impl FnMut(&'a [u8], &mut Self) -> Option<()>) -> Option<()> {
         self.take(b'{')?;
@@ -69,7 +70,7 @@ impl<'a> Scanner<'a> {
         }
     }
 
-    /// Passes any value, and returns its text.
+    /// This method passes any value, and returns its text.
     #[inline]
     pub fn value(&mut self) -> Option<&'a [u8]> {
         let first = self.peek()?;
@@ -121,7 +122,7 @@ impl<'a> Scanner<'a> {
     }
 }
 
-/// Returns how many bytes come before the first quote or backslash. It looks at eight at a time.
+/// This function returns how many bytes come before the first quote or backslash. It looks at eight at a time.
 #[inline]
 fn plain_bytes(text: &[u8]) -> Option<usize> {
     // Only the lowest mark is exact, and only that one is used.

@@ -1,11 +1,11 @@
-//! Reads names back from a record of either JSON format, since a topic may hold records from before an edit of
-//! `format.type`.
+//! This module reads names back from a record of either JSON format, since a topic may hold records from before an edit
+//! of `format.type`.
 
 use serde_json::{Map, Value};
 use tailrace_change::TableName;
 use tailrace_connector::format::{Record, Records, StoredRecord};
 
-/// Returns the table that a record names. Parsing is too slow for more than a sample of a topic.
+/// This function returns the table that a record names. Parsing is too slow for more than a sample of a topic.
 pub fn table_of(record: StoredRecord) -> Option<TableName> {
     let value: Value = serde_json::from_slice(record.source.or(record.value)?).ok()?;
     let source = if record.source.is_some() { &value } else { &payload_of(&value)["source"] };
@@ -15,7 +15,8 @@ pub fn table_of(record: StoredRecord) -> Option<TableName> {
     named(source, "db", "table").or_else(|| named(&value["metadata"], "schema-name", "table-name"))
 }
 
-/// Returns the fields that tell which change a record is of, for the pointer that stands in for the record.
+/// This function returns the fields that tell which change a record is of, for the pointer that stands in for the
+/// record.
 pub fn origin_of(records: &Records, record: &Record) -> Map<String, Value> {
     let text = records.part(&record.value).unwrap_or_default();
     let value: Value = serde_json::from_slice(text).unwrap_or_default();
@@ -38,7 +39,7 @@ pub fn origin_of(records: &Records, record: &Record) -> Map<String, Value> {
     origin
 }
 
-/// Removes the schema around a value, if it has one.
+/// This function removes the schema around a value, if it has one.
 fn payload_of(value: &Value) -> &Value {
     value.get("schema").and(value.get("payload")).unwrap_or(value)
 }

@@ -1,4 +1,4 @@
-//! Translates which columns records hold, how they are masked, and which make the key.
+//! This module translates which columns records hold, how they are masked, and which make the key.
 
 use toml::toml;
 

@@ -1,4 +1,4 @@
-//! Translates Debezium's MySQL and MariaDB connectors.
+//! This module translates Debezium's MySQL and MariaDB connectors.
 
 mod columns;
 mod routes;

@@ -1,4 +1,5 @@
-//! Keeps topics and keys as they were when several connectors, each with a prefix of its own, become one pipeline.
+//! This module keeps topics and keys as they were when several connectors, each with a prefix of its own, become one
+//! pipeline.
 //!
 //! The pipeline takes the first connector's prefix and routes. Whether those do for the others is tried on sample
 //! names of each one's tables. Where keys told the connectors apart, the shards are named so that `{shard}` does.
@@ -53,7 +54,7 @@ impl Naming {
         Some(replaced)
     }
 
-    /// Returns the first route that matches, and what it makes of the topic.
+    /// This method returns the first route that matches, and what it makes of the topic.
     fn route(&self, topic: &str) -> Option<(usize, String)> {
         self.routes
             .iter()
@@ -96,7 +97,7 @@ impl Naming {
     }
 }
 
-/// Returns names of the tables that the connector captures, with each `*` filled in two ways.
+/// This function returns names of the tables that the connector captures, with each `*` filled in two ways.
 fn samples(translation: &Translation) -> Vec<String> {
     let fill = |pattern: String| ["0", "1"].map(|name| pattern.replace('`', "").replace('*', name));
     crate::globs::distinct(merge::tables(translation).into_iter().flat_map(fill).collect())

@@ -1,4 +1,4 @@
-//! Translates the server, the tables, and where to start.
+//! This module translates the server, the tables, and where to start.
 
 use serde_json::Value;
 

@@ -1,4 +1,4 @@
-//! Translates the transforms that `[format]` has a counterpart of: routers, and flattening.
+//! This module translates the transforms that `[format]` has a counterpart of: routers, and flattening.
 
 use toml::Table;
 
@@ -105,7 +105,7 @@ fn flatten(translation: &mut Translation, prefix: &str) {
     }
 }
 
-/// Translates the two settings that came before `delete.tombstone.handling.mode`.
+/// This function translates the two settings that came before `delete.tombstone.handling.mode`.
 fn older_deletes(translation: &mut Translation, prefix: &str) -> Option<String> {
     let modes = ["drop", "rewrite", "none"].map(|mode| (mode, mode));
     let mode = translation.parsed(&format!("{prefix}delete.handling.mode"), DELETES, choice(&modes));

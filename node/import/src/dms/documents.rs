@@ -1,5 +1,5 @@
-//! Reads the JSON of `aws dms describe-replication-tasks` and `describe-endpoints`, and the files that a task is made
-//! from.
+//! This module reads the JSON of `aws dms describe-replication-tasks` and `describe-endpoints`, and the files that a
+//! task is made from.
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value};
@@ -16,7 +16,7 @@ pub struct Documents {
 }
 
 impl Documents {
-    /// Returns false if the document is not one of DMS's.
+    /// This method returns false if the document is not one of DMS's.
     pub fn add(&mut self, json: &Value) -> Result<bool> {
         let wrapped =
             ["ReplicationTasks", "ReplicationTask", "Endpoints", "Endpoint"].iter().find_map(|key| json.get(key));
@@ -54,7 +54,7 @@ impl Documents {
         self.tasks.iter().map(job).collect()
     }
 
-    /// Returns the task with its settings unpacked, and its endpoints as `Source` and `Target`.
+    /// This method returns the task with its settings unpacked, and its endpoints as `Source` and `Target`.
     fn assemble(&self, task: &Value) -> Result<Map<String, Value>> {
         let mut whole = task.as_object().cloned().unwrap_or_default();
         if let Some(mappings) = self.mappings.as_ref().or(task.get("TableMappings"))

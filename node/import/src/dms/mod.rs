@@ -1,4 +1,4 @@
-//! Translates a DMS task from MySQL to Kinesis or Kafka.
+//! This module translates a DMS task from MySQL to Kinesis or Kafka.
 
 mod documents;
 mod overlaps;

@@ -29,7 +29,7 @@ pub fn refuse_overlaps(translation: &mut Translation, mappings: &Value) {
     }
 }
 
-/// Returns the ids of the first two rules that may rename the same object.
+/// This function returns the ids of the first two rules that may rename the same object.
 fn overlapping_rules(mappings: &Value, target: &str, parts: &[&str]) -> Option<[String; 2]> {
     let renames = |rule: &&Value| {
         rule["rule-type"] == "transformation"

@@ -1,4 +1,4 @@
-//! Translates a task's source endpoint, and where it stopped.
+//! This module translates a task's source endpoint, and where it stopped.
 
 use crate::input::Job;
 use crate::translation::{Shard, Translation, address, choice, number};

@@ -1,4 +1,4 @@
-//! Translates a task's target endpoint.
+//! This module translates a task's target endpoint.
 
 use crate::translation::{Translation, choice, flag, text};
 use crate::{Handover, Options};

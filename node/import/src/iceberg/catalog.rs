@@ -1,4 +1,4 @@
-//! Translates `iceberg.catalog.*`.
+//! This module translates `iceberg.catalog.*`.
 
 use crate::translation::{Translation, choice, flag, text};
 

@@ -1,4 +1,4 @@
-//! Gathers what is needed to ask Kafka whether the sink has committed all the rows before its offsets.
+//! This module gathers what is needed to ask Kafka whether the sink has committed all the rows before its offsets.
 
 use tailrace_settings::Template;
 use toml::Value;

@@ -1,4 +1,4 @@
-//! Translates an Iceberg sink connector that reads Debezium's records.
+//! This module translates an Iceberg sink connector that reads Debezium's records.
 
 mod catalog;
 mod handover;

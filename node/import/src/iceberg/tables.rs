@@ -1,4 +1,4 @@
-//! Translates which tables records go to, and how new ones are made.
+//! This module translates which tables records go to, and how new ones are made.
 
 use toml::{Table, toml};
 
@@ -41,7 +41,7 @@ pub fn translate(translation: &mut Translation, options: &Options) {
     creation(translation, &namespace_prefix);
 }
 
-/// Returns what the transform puts in `_cdc.target`.
+/// This function returns what the transform puts in `_cdc.target`.
 fn target(translation: &mut Translation) -> String {
     let mut target = None;
     for (class, prefix) in connect::transforms(translation) {

@@ -25,7 +25,7 @@ fn pipeline(texts: &[&str], options: &Options) -> Table {
     imported.pipeline.as_ref().unwrap_or_else(|| panic!("{}", imported.account())).parse().unwrap()
 }
 
-/// Returns the names of the refused settings.
+/// This function returns the names of the refused settings.
 fn refused(texts: &[&str], options: &Options) -> String {
     let imported = import(texts, options);
     let refused = imported.settings.iter().filter(|outcome| outcome.verdict == Verdict::Refused);

@@ -66,7 +66,7 @@ impl Stage {
         batch.retain_changes(|change| !is_unfit[change.table as usize]);
     }
 
-    /// Records the keys that the batch touches in tables under repair.
+    /// This method records the keys that the batch touches in tables under repair.
     async fn track(&mut self, batch: &Batch) {
         for (index, table) in batch.tables.iter().enumerate() {
             let Some(job) = self.jobs.get_mut(&table.name) else { continue };
@@ -83,7 +83,7 @@ impl Stage {
         }
     }
 
-    /// Leaves in the batch only the rows that go to the sink.
+    /// This method leaves in the batch only the rows that go to the sink.
     async fn take_scanned(&mut self, scan: u64, range: &str, batch: &mut Batch) {
         let Some(job) = self.jobs.values_mut().find(|job| job.awaits(scan)) else {
             return batch.retain_changes(|_| false);
@@ -141,7 +141,7 @@ async fn use_rows(
     Ok(())
 }
 
-/// Puts a truncate just before the event with this index, or at the end.
+/// This function puts a truncate just before the event with this index, or at the end.
 pub(super) fn insert_truncate(batch: &mut Batch, event: usize, table: TableName, rank: u64) {
     let at = batch.events.get(event).map_or(batch.changes.len(), |(at, _)| *at);
     let table = batch.add_table(&TableSchema::new(table, Vec::new(), Vec::new()));

@@ -6,7 +6,7 @@ use tailrace_connector::{Checkpointer, Progress};
 
 use super::StageSetup;
 
-/// Returns `None` for a pipeline without rules. It fails if new rules do not match the source's columns.
+/// This function returns `None` for a pipeline without rules. It fails if new rules do not match the source's columns.
 pub(super) async fn start(setup: &StageSetup, checkpointer: &mut Checkpointer) -> Result<Option<Screen>> {
     // The checkpoint keeps what it knows of columns, since the rules may come back.
     if setup.columns.rules.is_empty() {
@@ -26,7 +26,7 @@ pub(super) async fn start(setup: &StageSetup, checkpointer: &mut Checkpointer) -
     Ok(Some(screen))
 }
 
-/// Applies the rules to a batch. What that teaches the screen is stored with the batch's checkpoint.
+/// This function applies the rules to a batch. What that teaches the screen is stored with the batch's checkpoint.
 pub(super) fn apply(screen: &mut Screen, batch: &mut Batch, checkpointer: &mut Checkpointer, progress: &Progress) {
     let count = batch.changes.len();
     screen.apply(batch);

@@ -1,4 +1,4 @@
-//! Keeps a job running for each table whose state asks for one, and serves the jobs' requests.
+//! This module keeps a job running for each table whose state asks for one, and serves the jobs' requests.
 
 use std::sync::Arc;
 
@@ -190,7 +190,7 @@ impl Stage {
                     self.jobs.remove(&name);
                 }
                 if outcome != Outcome::Dropped {
-                    self.writer.note_repaired(&name).await?;
+                    self.writer.record_repaired(&name).await?;
                 }
                 self.apply_outcome(&name, outcome);
                 self.write_own(Batch::default(), 0, None, Ack::expedite).await?;

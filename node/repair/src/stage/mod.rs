@@ -1,5 +1,5 @@
-//! Stands between a task's capture and its writer. Every batch passes through it in order, so it is the one place that
-//! changes table states and that adds a repair's records to the stream.
+//! This module stands between a task's capture and its writer. Every batch passes through it in order, so it is the one
+//! place that changes table states and that adds a repair's records to the stream.
 
 mod batches;
 mod hiding;
@@ -39,7 +39,7 @@ impl StageSetup {
         self.task.task_settings.borrow().hosts.clone()
     }
 
-    /// Returns the captured tables, or none for a source that cannot list them.
+    /// This method returns the captured tables, or none for a source that cannot list them.
     async fn tables(&self) -> Result<Vec<Arc<TableSchema>>> {
         let Some(source) = self.source.table_source() else { return Ok(Vec::new()) };
         let hosts = self.hosts();
@@ -112,7 +112,7 @@ impl Stage {
         })
     }
 
-    /// Writes what capture sends until it is gone.
+    /// This method writes what capture sends until it is gone.
     pub async fn run(mut self, batches: &mut mpsc::Receiver<PendingBatch>) -> Result<()> {
         self.reconcile();
         loop {
@@ -136,7 +136,7 @@ impl Stage {
     }
 
     async fn write(&mut self, mut pending: PendingBatch) -> Result<()> {
-        self.checkpointer.provenance().numbering.apply_to(&mut pending.batch);
+        self.checkpointer.metadata().numbering.apply_to(&mut pending.batch);
         self.reconcile();
         self.writer.write(pending, &mut self.checkpointer).await?;
         // The writer may have changed states too.

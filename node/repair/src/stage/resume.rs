@@ -54,7 +54,7 @@ impl Resumption<'_> {
         }
     }
 
-    /// Returns whether the writer's layout of keys differs from the one that the checkpoint named.
+    /// This method returns whether the writer's layout of keys differs from the one that the checkpoint named.
     fn store_key_layout(&mut self) -> bool {
         let layout = self.writer.key_layout();
         let stored = &mut self.checkpointer.memory_mut().keys;

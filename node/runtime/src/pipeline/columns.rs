@@ -1,4 +1,4 @@
-//! Fits the rules that hide columns to a pipeline's source and sink.
+//! This module fits the rules that hide columns to a pipeline's source and sink.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use tailrace_change::{Aliases, TableSchema};
 use tailrace_columns::{Output, Rules, SharedAliases};
 use tailrace_connector::{Format, HiddenKeys, Requirements, SinkConnector, UnusedColumns};
 
-/// Says how much of the rules is left to the format or the sink.
+/// This function says how much of the rules is left to the format or the sink.
 pub fn output(format: Option<&dyn Format>, sink: &dyn SinkConnector) -> Result<Output, String> {
     Ok(match format {
         None => Output::Stored(sink.keys()?),
@@ -15,7 +15,7 @@ pub fn output(format: Option<&dyn Format>, sink: &dyn SinkConnector) -> Result<O
     })
 }
 
-/// Returns what the rules ask of the source.
+/// This function returns what the rules ask of the source.
 pub fn requirements(
     rules: &Arc<Rules>,
     format: Option<&Arc<dyn Format>>,

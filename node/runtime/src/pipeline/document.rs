@@ -5,7 +5,7 @@ use tailrace_connector::Registry;
 use tailrace_settings::{Document, Template, replace_secrets, schema_of};
 use toml::{Table, Value};
 
-/// Returns a hash that changes exactly when a running task would have to be built anew.
+/// This function returns a hash that changes exactly when a running task would have to be built anew.
 pub fn fingerprint(document: &Document) -> Result<String, String> {
     let mut table: Table = document.whole()?;
     table.remove("limits");
@@ -16,7 +16,7 @@ pub fn fingerprint(document: &Document) -> Result<String, String> {
     Ok(format!("{:016x}", xxhash_rust::xxh3::xxh3_64(table.to_string().as_bytes())))
 }
 
-/// Returns the text that may be shown, and the settings whose secrets are written out in the file.
+/// This function returns the text that may be shown, and the settings whose secrets are written out in the file.
 pub fn shown(registry: &Registry, document: &Document) -> Result<(String, Vec<String>), String> {
     let mut exposed = Vec::new();
     let mut table = with_secrets_replaced(registry, document, &mut |setting, _| {
@@ -27,7 +27,8 @@ pub fn shown(registry: &Registry, document: &Document) -> Result<(String, Vec<St
     Ok((table.to_string(), exposed))
 }
 
-/// Returns the same pipeline with references in place of its written-out secrets, which stay in this process's memory.
+/// This function returns the same pipeline with references in place of its written-out secrets, which stay in this
+/// process's memory.
 pub fn without_secrets(registry: &Registry, document: &Document) -> Result<String, String> {
     let table = with_secrets_replaced(registry, document, &mut |_, secret| secret.keep())?;
     Ok(table.to_string())

@@ -31,7 +31,7 @@ impl MappingsSection {
     }
 }
 
-/// Returns `None` for a sink that takes rows, and so has no format.
+/// This function returns `None` for a sink that takes rows, and so has no format.
 pub fn entry_of(
     registry: &Registry,
     document: &Document,
@@ -41,7 +41,7 @@ pub fn entry_of(
     default.map(|default| registry.format_of(document, default)).transpose()
 }
 
-/// Reads the rules that hide columns for a sink without a format, whose `[format]` may hold nothing else.
+/// This function reads the rules that hide columns for a sink without a format, whose `[format]` may hold nothing else.
 pub fn rules_alone(
     document: &Document,
     sink: &SinkEntry,

@@ -50,7 +50,7 @@ impl Limits {
         self.shards.get(shard).unwrap_or(&self.each_shard).rates(1.0)
     }
 
-    /// Returns a node's part of the pipeline's limit, which its tasks there draw on together.
+    /// This method returns a node's part of the pipeline's limit, which its tasks there draw on together.
     pub fn for_node(&self, tasks_here: usize, tasks: usize) -> Rates {
         let whole = Limit { rows_per_second: self.rows_per_second, bytes_per_second: self.bytes_per_second };
         whole.rates(tasks_here.max(1) as f64 / tasks.max(tasks_here).max(1) as f64)

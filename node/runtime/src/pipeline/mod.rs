@@ -1,4 +1,5 @@
-//! Reads a pipeline file through the registry's entries, and fits its source, format and sink to each other.
+//! This module reads a pipeline file through the registry's entries, and fits its source, format and sink to each
+//! other.
 
 mod columns;
 mod document;
@@ -63,7 +64,7 @@ pub enum ShardList {
 }
 
 impl ShardList {
-    /// Returns the shard's name, if the file lists exactly one. A topology may gain more at any time.
+    /// This method returns the shard's name, if the file lists exactly one. A topology may gain more at any time.
     pub fn only_one(&self) -> Option<&str> {
         let Self::Inline(shards) = self else { return None };
         if shards.len() == 1 { shards.keys().next().map(String::as_str) } else { None }
@@ -159,12 +160,12 @@ impl Pipeline {
         }
     }
 
-    /// Returns `None` if the sink cannot be read back.
+    /// This method returns `None` if the sink cannot be read back.
     pub fn reader(&self, cluster: &ClusterServices, spill_dir: PathBuf) -> Result<Option<Arc<dyn SinkReader>>> {
         self.sink.connector.reader(&self.sink_context(cluster, spill_dir))
     }
 
-    /// Refuses an edit that cannot be carried out as it stands.
+    /// This method refuses an edit that cannot be carried out as it stands.
     pub fn check_edit(&self, earlier: &Self) -> Result<(), String> {
         let keeps_sink_type = self.sink.entry.name == earlier.sink.entry.name;
         let gains_shards = earlier.shards.only_one().is_some() && self.shards.only_one().is_none();

@@ -186,13 +186,13 @@ fn scope_by_length(table: &str) -> String {
     format!("l{}", table.chars().count())
 }
 
-/// Returns the scope of a pattern with so many parts, if its second is one table's name.
+/// This function returns the scope of a pattern with so many parts, if its second is one table's name.
 fn scope_of_pattern(pattern: &Value, count: usize) -> Option<String> {
     let parts: Vec<_> = pattern.as_str()?.split('.').collect();
     (parts.len() == count && is_plain(parts[1])).then(|| scope_by_name(parts[1]))
 }
 
-/// Gives the rule once for each of the patterns under `list`, with only that one.
+/// This function gives the rule once for each of the patterns under `list`, with only that one.
 fn split_rule<'a>(rule: &'a Value, list: &'a str) -> impl Iterator<Item = (&'a Value, Value)> {
     items(&rule[list]).map(move |pattern| {
         let mut single = rule.clone();
@@ -215,7 +215,7 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }
 
-/// Sorts the keys, and puts each salt in place of its reference.
+/// This function sorts the keys, and puts each salt in place of its reference.
 fn canonical(value: &Value) -> Result<Value> {
     let entry = |(key, value): (&String, &Value)| -> Result<(String, Value)> {
         let text = || value.as_str().map_or_else(|| value.to_string(), str::to_owned);

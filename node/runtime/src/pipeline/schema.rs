@@ -31,7 +31,7 @@ pub fn json_schema(registry: &Registry) -> Value {
     })
 }
 
-/// Returns the schema of `[source]`, with the keys that the node reads itself.
+/// This function returns the schema of `[source]`, with the keys that the node reads itself.
 pub fn of_source(entry: &SourceEntry) -> Value {
     let mut source = (entry.schema)();
     if !entry.finds_own_shards {

@@ -10,7 +10,7 @@ pub struct SourceConfig {
 }
 
 impl SourceConfig {
-    /// Creates the source that reads one shard.
+    /// This method creates the source that reads one shard.
     pub fn build(&self, shard: &str) -> Arc<dyn Source> {
         self.connector.clone().source(shard)
     }
@@ -21,7 +21,7 @@ pub struct SinkConfig {
     pub connector: Arc<dyn SinkConnector>,
 }
 
-/// Refuses a relay to a sink that does not take its changes.
+/// This function refuses a relay to a sink that does not take its changes.
 pub fn require_fit(registry: &Registry, source: &SourceEntry, sink: &SinkEntry) -> Result<(), String> {
     if !source.is_relay || sink.takes_relayed {
         return Ok(());
@@ -35,7 +35,7 @@ pub fn require_fit(registry: &Registry, source: &SourceEntry, sink: &SinkEntry) 
     Err(format!("a {source} source can feed only a sink of type {}", names.join(" or ")))
 }
 
-/// Returns a type's name as a sentence gives it.
+/// This function returns a type's name as a sentence gives it.
 pub fn capitalised(name: &str) -> String {
     let mut letters = name.chars();
     letters.next().map_or_else(String::new, |first| format!("{}{}", first.to_uppercase(), letters.as_str()))

@@ -26,7 +26,7 @@ impl StartAt {
         self.position.as_deref().map(checksum)
     }
 
-    /// Returns a warning if the task with this checkpoint did not begin at the entry.
+    /// This method returns a warning if the task with this checkpoint did not begin at the entry.
     pub fn ignored_by(&self, checkpoint: &CheckpointMetadata) -> Option<Error> {
         let position = self.position.as_ref()?;
         if self.checksum() == checkpoint.start_at {
@@ -43,8 +43,8 @@ impl StartAt {
     }
 }
 
-/// Finds the shards that would go on from a checkpoint, though `start_at` names another place, and those that have
-/// none and would refuse their entry.
+/// This function finds the shards that would go on from a checkpoint, though `start_at` names another place, and those
+/// that have none and would refuse their entry.
 pub async fn check(
     pipeline: &Pipeline,
     reader: Option<&dyn SinkReader>,
@@ -75,7 +75,7 @@ pub async fn check(
             return entry.refusal.clone().map(|refusal| Finding::fail(format!("shard {shard}"), refusal));
         };
         let resumed = Checkpointer::resume(Some(checkpoint), None).ok()?;
-        let Error { cause, fix, .. } = entry.ignored_by(resumed.checkpointer.provenance())?;
+        let Error { cause, fix, .. } = entry.ignored_by(resumed.checkpointer.metadata())?;
         Some(Finding::warn(format!("shard {shard}"), cause, fill_in_task(&fix, &pipeline.name, shard)))
     };
     Ok(entries.iter().filter_map(finding).collect())

@@ -10,13 +10,13 @@ fn forms(registry: &Registry) -> impl Iterator<Item = UrlForm> {
     registry.sources.iter().filter_map(|source| source.url)
 }
 
-/// Lists the forms of URL that the sources take, for help and errors.
+/// This function lists the forms of URL that the sources take, for help and errors.
 pub fn url_usages(registry: &Registry) -> String {
     let usages: Vec<_> = forms(registry).map(|form| form.usage).collect();
     usages.join(" or ")
 }
 
-/// Returns `None` if no source takes the text's scheme.
+/// This function returns `None` if no source takes the text's scheme.
 pub fn form_of(registry: &Registry, text: &str) -> Option<UrlForm> {
     let (scheme, _) = text.split_once("://")?;
     forms(registry).find(|form| form.schemes.contains(&scheme))
@@ -28,7 +28,7 @@ pub fn parse_url(form: UrlForm, text: &str) -> Result<Url, String> {
     })
 }
 
-/// Returns the text of the pipeline file that a URL stands for.
+/// This function returns the text of the pipeline file that a URL stands for.
 pub fn from_url(registry: &Registry, text: &str) -> Result<String, String> {
     let Some(form) = form_of(registry, text) else {
         let openings: Vec<_> = forms(registry).flat_map(|form| form.schemes).map(|it| format!("{it}://")).collect();

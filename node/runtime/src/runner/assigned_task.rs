@@ -42,7 +42,7 @@ impl AssignedTask {
         }
     }
 
-    /// Logs the end of this node's ownership, once.
+    /// This method logs the end of this node's ownership, once.
     pub fn leave(&mut self) {
         if !self.has_left {
             self.has_left = true;

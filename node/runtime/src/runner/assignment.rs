@@ -1,4 +1,4 @@
-//! Says what the node's assignments mean for one pipeline and for one task. It does no I/O.
+//! This module says what the node's assignments mean for one pipeline and for one task. It does no I/O.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -22,7 +22,8 @@ impl PipelineAssignment {
         }
     }
 
-    /// Says whether [`Self::of`] would give the same. It runs for every pipeline at each change, so it copies nothing.
+    /// This method says whether [`Self::of`] would give the same. It runs for every pipeline at each change, so it
+    /// copies nothing.
     pub fn is_part_of(&self, all: &Assignments, name: &str) -> bool {
         let has_same_pipeline = match (&self.pipeline, all.pipelines.get(name)) {
             (Some(known), Some(latest)) => is_same(known, latest),
@@ -35,7 +36,7 @@ impl PipelineAssignment {
         self.session == all.session && has_same_pipeline && keeps_tasks && latest_tasks.next().is_none()
     }
 
-    /// Returns `None` if the task should not run here.
+    /// This method returns `None` if the task should not run here.
     pub fn identity_of(&self, key: &TaskKey) -> Option<TaskIdentity> {
         let assignment = self.tasks.get(key).filter(|assignment| !assignment.stop)?;
         Some(TaskIdentity {

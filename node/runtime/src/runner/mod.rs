@@ -71,8 +71,8 @@ impl Runner {
         self.overview.subscribe()
     }
 
-    /// Follows the assignments until `stop` resolves, and then stops every task at a checkpoint. After any exit but
-    /// [`NodeExit::Drained`], a task may still be running.
+    /// This method follows the assignments until `stop` resolves, and then stops every task at a checkpoint. After any
+    /// exit but [`NodeExit::Drained`], a task may still be running.
     pub async fn run<T>(self, stop: impl Future<Output = T>) -> anyhow::Result<(T, NodeExit)> {
         let (supervisor, _) = Actor::spawn(None, NodeSupervisor, (self.node, self.overview)).await?;
         let outcome = stop.await;

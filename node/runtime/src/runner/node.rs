@@ -163,7 +163,7 @@ impl NodeState {
         }
     }
 
-    /// Starts the pipelines that have no child, and answers for the tasks of those that get none.
+    /// This method starts the pipelines that have no child, and answers for the tasks of those that get none.
     async fn start_pipelines(&mut self) {
         let assignments = self.assignments.clone();
         let mut failures = HashMap::new();
@@ -235,7 +235,7 @@ impl NodeState {
         Ok(())
     }
 
-    /// Sends each pipeline a message, and returns the answers of those that have not ended.
+    /// This method sends each pipeline a message, and returns the answers of those that have not ended.
     async fn ask_pipelines<T>(&self, message: fn(oneshot::Sender<T>) -> PipelineMessage) -> Vec<T> {
         let mut answers = Vec::new();
         for child in self.pipelines.values() {
@@ -311,7 +311,7 @@ fn build_pipeline(node: &Node, session: &SessionId, assigned: &AssignedPipeline)
     let unreadable =
         |cause| Error::new(ErrorKind::NewerFormat, cause, "Run the same release of Tailrace on every node.");
     let config = Pipeline::parse(node.registry, &Document(&assigned.definition)).map_err(unreadable)?;
-    config.columns.aliases.note_recorded(&assigned.former_names);
+    config.columns.aliases.mark_recorded(&assigned.former_names);
     let cluster = ClusterClient {
         worker: node.worker.clone(),
         pipeline: config.name.clone(),

@@ -186,7 +186,7 @@ impl PipelineState {
         Ok(())
     }
 
-    /// Takes on what can change without a restart.
+    /// This method takes on what can change without a restart.
     fn follow(&mut self, assigned: &Arc<AssignedPipeline>) {
         if !self.node.may_run(&assigned.definition) {
             return;
@@ -202,13 +202,13 @@ impl PipelineState {
             }
         }
         if is_edited || assigned.former_names.len() != self.assigned.former_names.len() {
-            config.columns.aliases.note_recorded(&assigned.former_names);
+            config.columns.aliases.mark_recorded(&assigned.former_names);
         }
         self.assigned = assigned.clone();
         self.shared.throttle.set(config.limits.for_node(self.assignment.tasks.len(), assigned.shard_count));
     }
 
-    /// Steers the task if it runs. Otherwise it starts or releases the task, as its assignment says.
+    /// This method steers the task if it runs. Otherwise it starts or releases the task, as its assignment says.
     async fn reconcile_task(&mut self, key: &TaskKey) {
         let Some(assignment) = self.assignment.tasks.get(key) else { return };
         if let Some(task) = self.tasks.get(key) {

@@ -22,8 +22,8 @@ pub struct TaskHandle {
 }
 
 impl TaskHandle {
-    /// Starts a task that has no pipeline's supervisor above it. `stored_format` is the one that the cluster has in
-    /// use.
+    /// This function starts a task that has no pipeline's supervisor above it. `stored_format` is the one that the
+    /// cluster has in use.
     pub async fn start(
         pipeline: &SharedPipeline,
         shard: &str,
@@ -58,19 +58,19 @@ impl TaskHandle {
         self.reporter.status()
     }
 
-    /// Returns how many bytes of the node's memory pool the task holds.
+    /// This method returns how many bytes of the node's memory pool the task holds.
     pub fn memory_held(&self) -> usize {
         self.task.context.memory.held()
     }
 
-    /// Returns once the task has checkpointed what it had read, and the sink has drained.
+    /// This method returns once the task has checkpointed what it had read, and the sink has drained.
     pub async fn stop(&mut self) {
         self.request_stop();
         // Only a timeout makes the wait fail.
         let _ = self.supervisor.wait(None).await;
     }
 
-    /// Returns once capture and apply are gone. The sink may still commit what it has accepted.
+    /// This method returns once capture and apply are gone. The sink may still commit what it has accepted.
     pub async fn kill(&mut self) {
         self.supervisor.kill();
         let _ = self.supervisor.wait(None).await;
@@ -82,7 +82,8 @@ impl TaskHandle {
         let _ = self.supervisor.cast(TaskMessage::Stop);
     }
 
-    /// Takes on the parts of an assignment that change while the task runs. It wakes the task only if one differs.
+    /// This method takes on the parts of an assignment that change while the task runs. It wakes the task only if one
+    /// differs.
     pub(crate) fn follow(&self, assignment: &Assignment, rates: Rates) {
         self.settings.send_if_modified(|known| {
             let mut latest = settings_of(assignment, known.format);

@@ -1,4 +1,5 @@
-//! Says how a task is doing. A `running` task makes progress or is caught up, and any other state comes with a reason.
+//! This module says how a task is doing. A `running` task makes progress or is caught up, and any other state comes
+//! with a reason.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -40,12 +41,12 @@ impl Health {
         self.0.lock().first_error.get_or_insert(error);
     }
 
-    /// Forgets what went wrong in this attempt, if it is as `is_answered` wants.
+    /// This method forgets what went wrong in this attempt, if it is as `is_answered` wants.
     pub fn dismiss_if(&self, is_answered: impl FnOnce(&Error) -> bool) -> Option<Error> {
         self.0.lock().first_error.take_if(|error| is_answered(error))
     }
 
-    /// Ends an attempt. Returns why it ended, and whether that differs from the last time.
+    /// This method ends an attempt. Returns why it ended, and whether that differs from the last time.
     pub fn conclude(&self, completed_acks: u64) -> (Error, bool) {
         let mut attempts = self.0.lock();
         let unexplained = || Error::new(ErrorKind::Interrupted, "an actor ended", "The task restarts by itself.");
@@ -58,7 +59,7 @@ impl Health {
         (error, is_news)
     }
 
-    /// Returns the failure that still stands, and how often the task has restarted.
+    /// This method returns the failure that still stands, and how often the task has restarted.
     fn current(&self, completed_acks: u64) -> (Option<LastFailure>, u64) {
         let attempts = self.0.lock();
         let stands = |last_failure: &&LastFailure| {
@@ -87,7 +88,7 @@ pub struct TaskStatus {
     pub buffered_bytes: usize,
 }
 
-/// Turns a task's counts into reports with rates.
+/// This type turns a task's counts into reports with rates.
 pub(super) struct Reporter {
     task: Arc<Task>,
     /// The rate was last measured at this time, with this many rows delivered.
@@ -111,7 +112,7 @@ impl Reporter {
         let (last_failure, restarts) = self.task.health.current(stats.completed_acks);
         let stuck_for = match &last_failure {
             Some(last_failure) => last_failure.since.elapsed(),
-            None if stats.held_up.is_some() => stats.sink_silence,
+            None if stats.stalled_by.is_some() => stats.sink_silence,
             None => Duration::ZERO,
         };
         let (state, error) = state_of(&stats, last_failure.map(|last_failure| last_failure.error));
@@ -139,7 +140,7 @@ impl Reporter {
         TaskStatus { report, stats, summary: self.summary.clone(), error, stuck_for, buffered_bytes }
     }
 
-    /// Returns the cause and the fix that the report shows.
+    /// This method returns the cause and the fix that the report shows.
     fn problem(&self, state: TaskState, error: Option<&Error>) -> Option<(String, String)> {
         match error {
             Some(error) => Some((error.cause.clone(), self.task.fill_in(&error.fix))),
@@ -169,7 +170,7 @@ impl Reporter {
         }
     }
 
-    /// Brings the summary up to date, and logs the tables that have diverged.
+    /// This method brings the summary up to date, and logs the tables that have diverged.
     fn summarize(&mut self, stats: &TaskStats) {
         if self.summary.is_current(stats) {
             return;
@@ -212,7 +213,7 @@ fn state_of(stats: &TaskStats, last_failure: Option<Error>) -> (TaskState, Optio
     match last_failure {
         Some(error) if error.is_fatal() => (TaskState::Failed, Some(error)),
         Some(error) => (TaskState::Retrying, Some(error)),
-        None if stats.held_up.is_some() => (TaskState::Stalled, stats.held_up.clone()),
+        None if stats.stalled_by.is_some() => (TaskState::Stalled, stats.stalled_by.clone()),
         None if stats.sink_silence > SINK_STALL => stalled("sink", SINK_STALL, "Check the sink; reading waits for it."),
         None if stats.host.is_none() => (TaskState::Starting, None),
         None if stats.cut_off.is_some() => (TaskState::Stalled, stats.cut_off.clone()),

@@ -117,7 +117,7 @@ impl TaskHistory {
     }
 }
 
-/// Keeps the cluster's record up to date while an attempt lasts.
+/// This function keeps the cluster's record up to date while an attempt lasts.
 pub(super) async fn keep_recorded(task: &Task) -> Infallible {
     let mut task_settings = task.context.task_settings.clone();
     loop {
@@ -131,7 +131,7 @@ pub(super) async fn keep_recorded(task: &Task) -> Infallible {
     }
 }
 
-/// Tells the cluster what is news to it. Returns whether nothing more is to come.
+/// This function tells the cluster what is news to it. Returns whether nothing more is to come.
 pub(super) async fn record_news(task: &Task) -> bool {
     let history = &task.history;
     let stats = task.context.progress.read();
@@ -162,7 +162,7 @@ pub(super) async fn record_news(task: &Task) -> bool {
         tracing::debug!("{error}");
         return false;
     }
-    aliases.note_recorded(&news.former_names);
+    aliases.mark_recorded(&news.former_names);
     let mut state = history.state.lock();
     state.recorded_sink = Some(news.sink);
     state.unrecorded_reset = None;

@@ -9,7 +9,8 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::{Task, history, start};
 
-/// Reads the source from where apply says. It may be killed at any point, since a position counts only once it is sent.
+/// This function reads the source from where apply says. It may be killed at any point, since a position counts only
+/// once it is sent.
 pub async fn capture(task: Arc<Task>, sender: BatchSender, start: oneshot::Receiver<Option<String>>) -> Result<()> {
     if let Ok(position) = start.await {
         task.source.capture(position.as_deref(), &sender).await?;
@@ -17,7 +18,8 @@ pub async fn capture(task: Arc<Task>, sender: BatchSender, start: oneshot::Recei
     Ok(())
 }
 
-/// Opens the sink, tells capture where to start, and passes its batches through the repair stage until it is gone.
+/// This function opens the sink, tells capture where to start, and passes its batches through the repair stage until it
+/// is gone.
 pub async fn apply(
     task: Arc<Task>,
     mut batches: mpsc::Receiver<PendingBatch>,
@@ -50,7 +52,7 @@ async fn write_batches(
     }
 }
 
-/// Returns the stage over the opened sink, and the position from which capture goes on.
+/// This function returns the stage over the opened sink, and the position from which capture goes on.
 async fn open(task: &Task, scans: Arc<Scans>) -> Result<(Stage, Option<String>)> {
     let progress = &task.context.progress;
     let (writer, stored) = task.sink.open(task.token(), progress.clone()).await?;

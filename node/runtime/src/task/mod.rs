@@ -48,7 +48,7 @@ struct Task {
 }
 
 impl Task {
-    /// Returns the span that names the task in the log.
+    /// This method returns the span that names the task in the log.
     fn span(&self) -> tracing::Span {
         tracing::info_span!("task", pipeline = %self.key.pipeline, shard = %self.key.shard)
     }
@@ -57,7 +57,7 @@ impl Task {
         FencingToken { shard: self.key.shard.clone(), epoch: self.epoch }
     }
 
-    /// Puts the task's names into the commands that a fix advises.
+    /// This method puts the task's names into the commands that a fix advises.
     fn fill_in(&self, fix: &str) -> String {
         fill_in_task(fix, &self.key.pipeline, &self.key.shard)
     }
@@ -74,7 +74,7 @@ impl WaitGroup {
         self.0.subscribe()
     }
 
-    /// Returns once every guard has been dropped.
+    /// This method returns once every guard has been dropped.
     pub async fn wait(&self) {
         self.0.closed().await;
     }

@@ -1,4 +1,4 @@
-//! Puts a task's table states and warnings into the form that the operator sees.
+//! This module puts a task's table states and warnings into the form that the operator sees.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
@@ -75,13 +75,14 @@ impl Summary {
             && *parked == stats.parked
     }
 
-    /// Returns the divergences that an earlier summary did not have.
+    /// This method returns the divergences that an earlier summary did not have.
     pub fn news_since(&self, earlier: &Self) -> Vec<&Error> {
         let known: HashSet<_> = earlier.divergences.iter().map(|divergence| &divergence.cause).collect();
         self.divergences.iter().filter(|divergence| !known.contains(&divergence.cause)).collect()
     }
 
-    /// Returns what a running task gives as its problem: its first diverged table, or else its newest warning.
+    /// This method returns what a running task gives as its problem: its first diverged table, or else its newest
+    /// warning.
     pub fn headline(&self) -> Option<Error> {
         let Some((first, others)) = self.divergences.split_first() else {
             let newest = self.notices.warnings.last()?;
@@ -95,7 +96,7 @@ impl Summary {
     }
 }
 
-/// Returns one status for each table, in the order in which they are listed.
+/// This function returns one status for each table, in the order in which they are listed.
 fn statuses(stats: &TaskStats) -> Vec<TableStatus> {
     let mut by_table: BTreeMap<_, _> = stats.tables.iter().map(|status| (&status.table, status.clone())).collect();
     for parked in &stats.parked {

@@ -25,7 +25,7 @@ pub struct SharedPipeline {
 }
 
 impl SharedPipeline {
-    /// Builds the pipeline's sink and its reader.
+    /// This function builds the pipeline's sink and its reader.
     pub fn new(config: Pipeline, cluster: ClusterServices, node: NodeResources) -> Result<Self> {
         let unreadable = |cause| Error::of(ErrorKind::Config, cause);
         let document = Document(&config.definition);

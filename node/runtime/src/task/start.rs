@@ -1,4 +1,4 @@
-//! Decides where an attempt starts, from its checkpoint and from what is known outside it.
+//! This module decides where an attempt starts, from its checkpoint and from what is known outside it.
 //!
 //! A checkpoint counts only in the sink that it names. With none, the start is a first one only if nothing says that
 //! the shard has written there. Whatever makes the sink's rows doubtful starts a repair, whose states are stored with
@@ -31,7 +31,7 @@ pub async fn resume(task: &Task, mut stored: Option<String>, sink_tracks_keys: b
     let sink = task.sink.identity().await?;
     let completed_acks = task.context.progress.read().completed_acks;
     let mut read = Checkpointer::resume(stored.as_deref(), None).ok();
-    let is_elsewhere = |read: &mut Resumed| read.checkpointer.provenance().sink.as_ref().is_some_and(|it| *it != sink);
+    let is_elsewhere = |read: &mut Resumed| read.checkpointer.metadata().sink.as_ref().is_some_and(|it| *it != sink);
     let of_other_sink = read.take_if(is_elsewhere);
     let has_changed_sink = of_other_sink.is_some();
     if has_changed_sink {
@@ -44,7 +44,7 @@ pub async fn resume(task: &Task, mut stored: Option<String>, sink_tracks_keys: b
         reset.is_restored &= task.sink.checkpoint_store().is_some();
     }
     known.reset.take_if(|reset| read.as_ref().is_some_and(|read| read.checkpointer.has_used(&to_reset(reset))));
-    let earlier = read.and_then(|read| Some((read.checkpointer.provenance().clone(), read.position?)));
+    let earlier = read.and_then(|read| Some((read.checkpointer.metadata().clone(), read.position?)));
     let hosts = task.context.task_settings.borrow().hosts.clone();
     let start = Start { task, sink, hosts, known, earlier };
 
@@ -97,7 +97,7 @@ impl Start<'_> {
     }
 
     fn metadata(&self) -> Option<&CheckpointMetadata> {
-        self.earlier.as_ref().map(|(provenance, _)| provenance)
+        self.earlier.as_ref().map(|(metadata, _)| metadata)
     }
 
     /// A source that cannot read its tables has no position that copies them.
@@ -105,7 +105,8 @@ impl Start<'_> {
         self.source().table_source()?.copying_again(position)
     }
 
-    /// Tells the source of the stored position, if the attempt goes on from there. A reset may need the log before it.
+    /// This method tells the source of the stored position, if the attempt goes on from there. A reset may need the log
+    /// before it.
     fn acknowledge(&self, resumed: &Resumed) {
         if self.known.reset.is_none()
             && !self.known.leaves_log
@@ -120,7 +121,8 @@ impl Start<'_> {
         self.task.sink.has_written(self.source(), &self.hosts).await
     }
 
-    /// Says whether another cluster or `run` may have written the shard, and has taken its checkpoint with it.
+    /// This method says whether another cluster or `run` may have written the shard, and has taken its checkpoint with
+    /// it.
     fn is_inherited(&self) -> bool {
         self.task.sink.taken_over_at().is_some_and(|at| self.known.placed_at < at.saturating_add(TAKEOVER_MICROS))
     }
@@ -158,7 +160,7 @@ impl Start<'_> {
         Ok(())
     }
 
-    /// Starts a task that has no checkpoint and no reset.
+    /// This method starts a task that has no checkpoint and no reset.
     async fn begin(&self, has_changed_sink: bool, resumed: &mut Resumed) -> Result<()> {
         let past = &self.known.past;
         let store = self.task.sink.checkpoint_store();
@@ -190,7 +192,7 @@ impl Start<'_> {
         Ok(())
     }
 
-    /// Says whether the checkpoint came with a backup, so that the sink may be ahead of it.
+    /// This method says whether the checkpoint came with a backup, so that the sink may be ahead of it.
     fn is_rewound(&self) -> bool {
         let is_ours = |metadata: &CheckpointMetadata| {
             metadata.writer.as_ref().is_some_and(|it| it.cluster == self.task.writer.cluster)
@@ -208,7 +210,7 @@ impl Start<'_> {
     ) -> Result<()> {
         let Some(position) = self.position() else { return Ok(()) };
         let table_source = self.source().table_source();
-        let memory = &mut checkpointer.provenance_mut().former_tables;
+        let memory = &mut checkpointer.metadata_mut().former_tables;
         let returning = match table_source {
             Some(source) => source.returning_tables(position, memory, &self.hosts).await?,
             None => Vec::new(),
@@ -272,30 +274,30 @@ impl Start<'_> {
         }
     }
 
-    /// Makes the next checkpoint name what this attempt has found.
+    /// This method makes the next checkpoint name what this attempt has found.
     fn write_metadata(&self, settings: Checksums, resumed: &mut Resumed) {
-        let provenance = resumed.checkpointer.provenance_mut();
+        let metadata = resumed.checkpointer.metadata_mut();
         let rank = || self.position().map_or(0, |position| self.source().rank(position));
         let may_renumber = self.task.context.task_settings.borrow().format >= NUMBERING_FORMAT;
         // Changes that are sent again would get other numbers in their transactions, and pass for repeats of others.
         let is_counted_anew = self.task.context.requirements.stored_start && self.has_new_selection();
-        let is_outranked = self.task.sink.taken_over_at().is_some_and(|at| !provenance.numbering.has_risen_since(at));
+        let is_outranked = self.task.sink.taken_over_at().is_some_and(|at| !metadata.numbering.has_risen_since(at));
         if may_renumber && (resumed.has_jumped || is_counted_anew) {
-            provenance.numbering.jump_from(rank());
+            metadata.numbering.jump_from(rank());
         } else if may_renumber && (self.is_rewound() || is_outranked) {
-            provenance.numbering.rise_above(rank());
+            metadata.numbering.rise_above(rank());
         }
         let start_at = StartAt::of(self.source(), &self.hosts);
-        if provenance.sink.is_none() || resumed.has_jumped {
-            provenance.start_at = start_at.checksum();
+        if metadata.sink.is_none() || resumed.has_jumped {
+            metadata.start_at = start_at.checksum();
         }
         let progress = &self.task.context.progress;
-        match start_at.ignored_by(provenance) {
+        match start_at.ignored_by(metadata) {
             Some(unused) => progress.warn(Error { fix: self.task.fill_in(&unused.fix), ..unused }),
             None => progress.end_warning(StartAt::UNUSED),
         }
-        provenance.sink = Some(self.sink.clone());
-        provenance.writer = Some(self.task.writer.clone());
-        provenance.settings = Some(settings);
+        metadata.sink = Some(self.sink.clone());
+        metadata.writer = Some(self.task.writer.clone());
+        metadata.settings = Some(settings);
     }
 }

@@ -121,7 +121,7 @@ impl TaskState {
         Ok(())
     }
 
-    /// Makes the work log under the task's name, and count among its jobs until it is dropped.
+    /// This method makes the work log under the task's name, and count among its jobs until it is dropped.
     fn job<F: Future>(&self, work: F) -> impl Future<Output = F::Output> + use<F> {
         let guard = self.task.jobs.enter();
         let work = work.instrument(self.task.span());
@@ -177,7 +177,7 @@ impl TaskState {
         }
     }
 
-    /// Decides what follows the attempt, and logs why.
+    /// This method decides what follows the attempt, and logs why.
     fn decide(&mut self) -> AfterAttempt {
         let task = &self.task;
         let _named = task.span().entered();

@@ -1,4 +1,4 @@
-//! Runs one task over a source and a sink that only write down what they are asked.
+//! This module runs one task over a source and a sink that only write down what they are asked.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -10,7 +10,7 @@ use ractor::{Actor, ActorProcessingErr, ActorRef, SupervisionEvent};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tailrace_change::{Batch, Result, TableName};
-use tailrace_connector::format::Keying;
+use tailrace_connector::format::KeyStrategy;
 use tailrace_connector::*;
 use tailrace_coordinator::{Assignment, CheckpointRecord, Reset};
 use tailrace_settings::Document;
@@ -109,7 +109,7 @@ impl SinkConnector for Fake {
         SinkCapabilities::default()
     }
 
-    async fn check(&self, _: &PipelineInfo, _: &[(TableName, Keying)]) -> Vec<Finding> {
+    async fn check(&self, _: &PipelineInfo, _: &[(TableName, KeyStrategy)]) -> Vec<Finding> {
         Vec::new()
     }
 
@@ -186,7 +186,7 @@ impl CoordinatorClient for Fake {
 
 #[async_trait]
 impl CommitQueue for Fake {
-    fn duty(&self) -> CommitterRole {
+    fn committer_role(&self) -> CommitterRole {
         unreachable!()
     }
     fn identity(&self) -> WriterIdentity {

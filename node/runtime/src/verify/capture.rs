@@ -1,4 +1,4 @@
-//! Reads shards for the comparison instead of a sink, within the pipeline's limits.
+//! This module reads shards for the comparison instead of a sink, within the pipeline's limits.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
@@ -74,7 +74,7 @@ impl<'a> Capture<'a> {
         std::mem::replace(&mut *self.captured.lock().await, Captured::new(self.verification))
     }
 
-    /// Captures one shard until it has caught up, and returns the position that it has reached.
+    /// This method captures one shard until it has caught up, and returns the position that it has reached.
     pub async fn until_caught_up(&self, source: &dyn Source, shard: &str, position: &str) -> Result<String> {
         let Verification { pipeline, shards, spill_dir, .. } = self.verification;
         let hosts = shards.get(shard).map(|shard| shard.hosts.clone()).unwrap_or_default();

@@ -1,4 +1,5 @@
-//! Applies the rules that hide columns as each shard's task does, and keeps hidden values out of the result.
+//! This module applies the rules that hide columns as each shard's task does, and keeps hidden values out of the
+//! result.
 
 use std::collections::{HashMap, HashSet};
 
@@ -14,7 +15,7 @@ use super::{SHARDS_AT_ONCE, Verification};
 pub type Screens = HashMap<String, Screen>;
 
 impl Verification {
-    /// Returns screens that each know what its task knew at the checkpoint.
+    /// This method returns screens that each know what its task knew at the checkpoint.
     pub(super) async fn screens(&self, checkpoints: &HashMap<String, String>) -> Result<Screens> {
         if self.pipeline.columns.rules.is_empty() {
             return Ok(Screens::new());
@@ -31,7 +32,8 @@ impl Verification {
         screens.buffer_unordered(SHARDS_AT_ONCE).boxed().try_collect().await
     }
 
-    /// Returns the parts as the sink gets them, and the tables whose keys may have held a hidden column in the clear.
+    /// This method returns the parts as the sink gets them, and the tables whose keys may have held a hidden column in
+    /// the clear.
     pub(super) fn screen(
         &self,
         mut parts: Vec<ShardTable>,

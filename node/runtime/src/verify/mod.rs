@@ -45,7 +45,7 @@ pub struct Verification {
 type PartName = (String, TableName);
 
 impl Verification {
-    /// Returns the last response, which holds the result.
+    /// This method returns the last response, which holds the result.
     pub async fn run(&self) -> Result<VerifyResponse> {
         let checkpoints = self.reader.checkpoints(self.shards.keys().cloned().collect()).await?;
         let starts = self.starts(&checkpoints)?;
@@ -82,7 +82,8 @@ impl Verification {
         Ok(VerifyResponse { progress: None, tables })
     }
 
-    /// Returns the sink's index, and the numbers that it gives to the tables of shards that have left the pipeline.
+    /// This method returns the sink's index, and the numbers that it gives to the tables of shards that have left the
+    /// pipeline.
     async fn read_sink(
         &self,
         view: &dyn SinkView,
@@ -104,7 +105,7 @@ impl Verification {
         Ok((index, departed))
     }
 
-    /// Returns for each shard a position at its checkpoint, from which a capture also copies the tables.
+    /// This method returns for each shard a position at its checkpoint, from which a capture also copies the tables.
     fn starts(&self, checkpoints: &HashMap<String, String>) -> Result<Vec<(String, String)>> {
         let mut starts = Vec::new();
         for shard in self.shards.keys() {

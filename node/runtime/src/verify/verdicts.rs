@@ -68,7 +68,7 @@ pub fn compare(
     Ok(verdicts.into_values().collect())
 }
 
-/// Adds the tables that the sink does not fit, and those that were only listed or only read.
+/// This function adds the tables that the sink does not fit, and those that were only listed or only read.
 fn skip_incomparable(
     names: &[PartName],
     view: &dyn SinkView,

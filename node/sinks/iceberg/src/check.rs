@@ -7,7 +7,7 @@ use crate::config::CatalogType;
 use crate::store::split;
 use crate::warehouse::Warehouse;
 
-/// Tries the catalog and the store, and creates no table.
+/// This function tries the catalog and the store, and creates no table.
 pub async fn check(config: IcebergConfig) -> Vec<Finding> {
     let mut findings = Vec::new();
     if let Err(error) = try_out(config, &mut findings).await {

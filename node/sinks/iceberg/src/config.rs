@@ -179,13 +179,13 @@ impl IcebergConfig {
         (self.commit_interval * 3).clamp(Duration::from_secs(3), Duration::from_secs(30))
     }
 
-    /// Returns the warehouse, if it is a folder on this machine that needs no catalog.
+    /// This method returns the warehouse, if it is a folder on this machine that needs no catalog.
     pub(crate) fn local_folder(&self) -> Option<&str> {
         let path = self.warehouse.strip_prefix("file://").unwrap_or(&self.warehouse);
         (self.catalog_type() == CatalogType::Folder && !path.contains("://")).then_some(path)
     }
 
-    /// Says whether a table with no key of its own can be refused without knowing where it goes.
+    /// This method says whether a table with no key of its own can be refused without knowing where it goes.
     pub(crate) fn needs_source_keys(&self) -> bool {
         self.mode == Mode::Upsert && self.tables.iter().all(|table| table.key.is_none())
     }
@@ -194,7 +194,8 @@ impl IcebergConfig {
         self.catalog.as_ref().map_or(CatalogType::Folder, |catalog| catalog.kind)
     }
 
-    /// Returns where a REST catalog's tables lie, as far as the pipeline says. It may be only a warehouse's name.
+    /// This method returns where a REST catalog's tables lie, as far as the pipeline says. It may be only a warehouse's
+    /// name.
     pub(crate) fn rest_location(&self) -> Option<&str> {
         let catalog = self.catalog.as_ref()?;
         let location = catalog.location.as_ref().unwrap_or(&self.warehouse);

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use serde_json::Value;
 use tailrace_change::{Result, TableName};
 use tailrace_columns::SinkKeys;
-use tailrace_connector::format::Keying;
+use tailrace_connector::format::KeyStrategy;
 use tailrace_connector::{
     Definitions, Finding, InitFlag, PipelineInfo, Requirements, RowSetting, RunFolder, SettingEffect, Sink,
     SinkCapabilities, SinkConnector, SinkContext, SinkReader, SinkType,
@@ -84,7 +84,7 @@ impl SinkConnector for IcebergConfig {
         }
     }
 
-    async fn check(&self, _: &PipelineInfo, _: &[(TableName, Keying)]) -> Vec<Finding> {
+    async fn check(&self, _: &PipelineInfo, _: &[(TableName, KeyStrategy)]) -> Vec<Finding> {
         check(self.clone()).await
     }
 

@@ -1,7 +1,8 @@
 use tailrace_change::{Error, ErrorKind, TableName, causes};
 use tailrace_supervision::catching;
 
-/// Wraps a library's error in reading or making Arrow, Parquet or Iceberg's own files. `doing` completes "cannot ...".
+/// This function wraps a library's error in reading or making Arrow, Parquet or Iceberg's own files. `doing` completes
+/// "cannot ...".
 pub fn cannot<E: std::error::Error>(doing: &str) -> impl FnOnce(E) -> Error {
     move |error| {
         let fix = "Check that the warehouse is reachable and whole, and that the data folder's disk has room.";

@@ -1,4 +1,4 @@
-//! Keeps two clusters, or a cluster and a `run`, from both writing one pipeline's tables.
+//! This module keeps two clusters, or a cluster and a `run`, from both writing one pipeline's tables.
 //!
 //! Each table lists the series that have written it under the pipeline's name, the present one last. A series that is
 //! not listed adds itself when it first sees the table, or else with its first commit. One that is listed, but not
@@ -56,7 +56,7 @@ impl Fence {
         self.displaced.lock().clone().map_or(Ok(()), Err)
     }
 
-    /// Returns the property that makes this series the table's writer, unless it is that already.
+    /// This method returns the property that makes this series the table's writer, unless it is that already.
     pub fn claim(&self, table: &LoadedTable, ours: &str) -> Option<(String, String)> {
         let writers = self.writers(table);
         if writers.last() == Some(&ours) {

@@ -15,7 +15,7 @@ impl KeyColumns {
         Ok(Self { config: config.clone(), router: Router::new(config)? })
     }
 
-    /// Returns the columns of each target's key, and those that routes look at.
+    /// This method returns the columns of each target's key, and those that routes look at.
     pub fn of(&self, source: &TableSchema) -> Vec<usize> {
         let mut columns = Vec::new();
         for table_route in self.router.routes(&source.name) {

@@ -1,4 +1,4 @@
-//! Lands changes in Iceberg tables, as a log or as a mirror, exactly once.
+//! This crate lands changes in Iceberg tables, as a log or as a mirror, exactly once.
 //!
 //! Thousands of tasks may feed one table, so they only [`write`] files. Each interval a node submits a [`plan`] that
 //! lists them, together with its tasks' checkpoints. From then on the rows are safe. One node for each pipeline then

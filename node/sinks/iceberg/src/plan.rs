@@ -84,7 +84,7 @@ pub struct Partition {
     pub values: serde_json::Value,
 }
 
-/// Removes a source table's rows from a mirror, up to a point in its shard's sequence.
+/// This type removes a source table's rows from a mirror, up to a point in its shard's sequence.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Clear {
     pub shard: String,
@@ -116,7 +116,7 @@ impl TableWork {
         !self.table.files.is_empty() || !self.table.clears.is_empty()
     }
 
-    /// Leaves only the mappings.
+    /// This method leaves only the mappings.
     pub fn take_rows(&mut self) -> Self {
         let table = TablePlan {
             files: std::mem::take(&mut self.table.files),

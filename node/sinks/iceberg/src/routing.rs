@@ -18,7 +18,7 @@ pub struct Route {
     field: Option<String>,
     matches: Option<String>,
     table: String,
-    /// Puts the whole name in lower case, as the Connect sink's dynamic routing does.
+    /// This puts the whole name in lower case, as the Connect sink's dynamic routing does.
     #[serde(default)]
     lower_case: bool,
 }
@@ -59,7 +59,7 @@ impl Router {
         Ok(Self { rules, lowers_names: config.catalog_type() == CatalogType::Glue })
     }
 
-    /// Says whether one table may be fed by several of a shard's tables, so that rows must name theirs.
+    /// This method says whether one table may be fed by several of a shard's tables, so that rows must name theirs.
     pub fn merges(&self) -> bool {
         self.has_rules() || self.lowers_names
     }
@@ -137,7 +137,8 @@ fn unknown_group<'a>(source: &Regex, template: &'a str) -> Option<&'a str> {
 }
 
 impl TableRoute {
-    /// Returns the table, if its name does not depend on a row's value. A row may still fail to match the route.
+    /// This method returns the table, if its name does not depend on a row's value. A row may still fail to match the
+    /// route.
     pub fn fixed(&self) -> Option<TableName> {
         match self {
             Self::Always(name) => Some(name.clone()),

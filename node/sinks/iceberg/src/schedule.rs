@@ -46,7 +46,7 @@ async fn submit_each_interval(shared: &Arc<SharedWriter>, submitted: &Notify) {
         let started = Instant::now();
         let submitter = shared.clone();
         uncancelled(async move { submitter.submit_plan().await }).await;
-        if shared.tasks.open() < shared.plans.duty().shard_count {
+        if shared.tasks.open() < shared.plans.committer_role().shard_count {
             tokio::time::sleep_until(started + grace_period(shared)).await;
         }
         submitted.notify_one();
@@ -55,11 +55,11 @@ async fn submit_each_interval(shared: &Arc<SharedWriter>, submitted: &Notify) {
 
 async fn commit_or_follow(shared: &SharedWriter, committer: &Mutex<Committer>, submitted: &Notify) {
     loop {
-        let is_following = shared.awaits_commit() && !shared.plans.duty().commits;
+        let is_following = shared.awaits_commit() && !shared.plans.committer_role().commits;
         let wait = if is_following { grace_period(shared) } else { LOOK_FOR_BACKLOG };
         let is_due = timeout(wait, submitted.notified()).await.is_ok();
         let mut committer = committer.lock().await;
-        if !shared.plans.duty().commits {
+        if !shared.plans.committer_role().commits {
             committer.resign();
             follow_committer(shared).await;
         } else if is_due || committer.is_failing() || is_urgent(shared).await {

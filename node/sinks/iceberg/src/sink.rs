@@ -54,10 +54,10 @@ impl Sink for IcebergSink {
     async fn drain(&self) {
         self.shared.submit_for_ended_tasks().await;
         // Otherwise the submitted plans would wait until the pipeline runs again.
-        let duty = self.shared.plans.duty();
-        let have_all_left = duty.shard_count <= self.shared.tasks.closed();
-        let is_ending = duty.is_halting || (have_all_left && self.shared.awaits_commit());
-        if duty.commits && is_ending {
+        let committer_role = self.shared.plans.committer_role();
+        let have_all_left = committer_role.shard_count <= self.shared.tasks.closed();
+        let is_ending = committer_role.is_halting || (have_all_left && self.shared.awaits_commit());
+        if committer_role.commits && is_ending {
             schedule::commit(&self.shared, &mut *self.committer.lock().await).await;
         }
     }

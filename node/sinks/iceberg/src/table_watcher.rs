@@ -147,7 +147,7 @@ impl SharedWriter {
         Ok(self.watch.last(name))
     }
 
-    /// Stops an earlier writer before this one has rows, which both would otherwise commit.
+    /// This method stops an earlier writer before this one has rows, which both would otherwise commit.
     async fn take_over(&self, table: &LoadedTable) -> Result<()> {
         if !self.fence.has_writer(table) || table.require_writable(self.warehouse.config.mode).is_err() {
             return Ok(());
@@ -160,7 +160,8 @@ impl SharedWriter {
         Ok(())
     }
 
-    /// Loads the tables that have not been asked for within this age. One that does not load is tried at the next look.
+    /// This method loads the tables that have not been asked for within this age. One that does not load is tried at
+    /// the next look.
     pub async fn observe_tables(&self, names: BTreeSet<TableName>, most_age: Duration) {
         let started = Instant::now();
         let _in_turn = self.watch.looking.lock().await;

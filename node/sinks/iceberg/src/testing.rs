@@ -30,7 +30,7 @@ struct MemoryQueue {
 
 #[async_trait]
 impl CommitQueue for MemoryQueue {
-    fn duty(&self) -> CommitterRole {
+    fn committer_role(&self) -> CommitterRole {
         CommitterRole { commits: true, is_halting: false, shard_count: 1 }
     }
 
@@ -47,7 +47,7 @@ impl CommitQueue for MemoryQueue {
     }
 
     async fn submit(&self, advances: Vec<CheckpointAdvance>, plan: Option<String>) -> Result<u64> {
-        self.checkpoints.lock().extend(advances.into_iter().map(|advance| (advance.claim.shard, advance.to)));
+        self.checkpoints.lock().extend(advances.into_iter().map(|advance| (advance.token.shard, advance.to)));
         let mut plans = self.plans.lock();
         plans.extend(plan);
         Ok(plans.len() as u64)

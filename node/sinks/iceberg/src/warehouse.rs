@@ -34,8 +34,8 @@ impl Warehouse {
         Ok(Self { catalog: catalog::open(&config, aws, store.clone())?, router, store, spill_dir, config })
     }
 
-    /// Tells a local warehouse from another at the same path. Without it, a node that lacks the mount would take every
-    /// table for dropped.
+    /// This method tells a local warehouse from another at the same path. Without it, a node that lacks the mount would
+    /// take every table for dropped.
     pub async fn folder_id(&self) -> Result<Option<String>> {
         if self.config.local_folder().is_none() {
             return Ok(None);
@@ -63,8 +63,8 @@ impl Warehouse {
         Some(format!("{root}/{HOLDING_FOLDER}"))
     }
 
-    /// Says whether the catalog and the warehouse answer at all. If they do, a failure of one table concerns only that
-    /// table.
+    /// This method says whether the catalog and the warehouse answer at all. If they do, a failure of one table
+    /// concerns only that table.
     pub async fn is_reachable(&self) -> bool {
         if self.catalog.load(&TableName::new("tailrace", "check")).await.is_err() {
             return false;

@@ -1,4 +1,4 @@
-//! Runs the conformance suite against a mirror in a folder, which pyiceberg reads.
+//! This module runs the conformance suite against a mirror in a folder, which pyiceberg reads.
 
 use tailrace_conformance::{Promises, Record, SinkFixture, TABLE};
 use tailrace_sink_iceberg::IcebergConfig;

@@ -1,11 +1,11 @@
-//! Tries the sink for `tailrace check`.
+//! This module tries the sink for `tailrace check`.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures_util::future::join_all;
 use tailrace_change::{Error, TableName};
-use tailrace_connector::format::{Keying, Route};
+use tailrace_connector::format::{KeyStrategy, Route};
 use tailrace_connector::{Finding, Format};
 
 use crate::KafkaConfig;
@@ -20,12 +20,12 @@ use crate::topics::Topics;
 /// The check looks at only this many topics. A task warns of any other once it writes to it.
 const MOST_TOPICS_CHECKED: usize = 32;
 
-/// Tries the sink without creating a topic or disturbing a running writer.
+/// This function tries the sink without creating a topic or disturbing a running writer.
 pub async fn check(
     pipeline: &str,
     config: KafkaConfig,
     format: Arc<dyn Format>,
-    keyings: &[(TableName, Keying)],
+    key_strategies: &[(TableName, KeyStrategy)],
 ) -> Vec<Finding> {
     let clients = Clients::new(pipeline, config);
     let topics = Topics::new(clients.clone());
@@ -48,17 +48,17 @@ pub async fn check(
     findings.extend(checkpoints.unwrap_or_else(|error| vec![Finding::fail("sink", error)]));
     findings.push(creating);
     let resolver = TopicResolver::new(clients, topics.clone(), format);
-    for (table, keying) in keyings {
-        if let Some(route) = &keying.route {
+    for (table, key_strategy) in key_strategies {
+        if let Some(route) = &key_strategy.route {
             findings.extend(check_table(format!("table {table}"), route, &resolver, &topics).await);
         }
     }
-    let routes: Vec<_> = keyings.iter().filter_map(|(_, keying)| keying.route.as_deref()).collect();
+    let routes: Vec<_> = key_strategies.iter().filter_map(|(_, key_strategy)| key_strategy.route.as_deref()).collect();
     findings.extend(check_durability(&routes[..routes.len().min(MOST_TOPICS_CHECKED)], &topics).await);
     findings
 }
 
-/// Gives one warning for all topics that lack the same settings.
+/// This function gives one warning for all topics that lack the same settings.
 async fn check_durability(routes: &[&Route], topics: &Topics) -> Vec<Finding> {
     let lookups: Vec<_> = routes.iter().map(|route| topics.find(&route.topic)).collect();
     let found = join_all(lookups).await;
@@ -67,7 +67,7 @@ async fn check_durability(routes: &[&Route], topics: &Topics) -> Vec<Finding> {
     by_cause.into_iter().map(|(cause, fix)| Finding::warn("sink", cause, fix)).collect()
 }
 
-/// Looks at the topic of a table that has no key, or whose name does not tell its topic's.
+/// This function looks at the topic of a table that has no key, or whose name does not tell its topic's.
 async fn check_table(subject: String, route: &Route, resolver: &TopicResolver, topics: &Topics) -> Option<Finding> {
     if !route.is_keyless && !route.own.as_ref().is_some_and(|own| own.is_ambiguous) {
         return None;

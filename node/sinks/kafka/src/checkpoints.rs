@@ -1,4 +1,4 @@
-//! Reads shards' last committed checkpoints, and what lies beside them.
+//! This module reads shards' last committed checkpoints, and what lies beside them.
 //!
 //! The topic is read from its end backwards, in growing windows, so the time does not depend on how many checkpoints
 //! have piled up before. Only a shard that has none needs the whole topic, which compaction keeps short.
@@ -51,7 +51,8 @@ impl Checkpoints {
         Self { reader: SharedReader::new(clients.clone(), Purpose::Lookup), clients }
     }
 
-    /// Reads all that was written before this call. A writer gives its announcement, which then marks the end.
+    /// This method reads all that was written before this call. A writer gives its announcement, which then marks the
+    /// end.
     pub async fn read(
         &self,
         shards: HashSet<String>,
@@ -81,7 +82,7 @@ impl Checkpoints {
         Ok(found.await?)
     }
 
-    /// Fetches from the topic without waiting for anyone's open transaction.
+    /// This method fetches from the topic without waiting for anyone's open transaction.
     pub async fn try_reading(&self) -> Result<()> {
         let topic = self.clients.checkpoint_topic.clone();
         Ok(self.reader.with(move |reader| reader.try_reading(&topic)).await?)
@@ -93,7 +94,7 @@ impl StoredCheckpoints {
         self.records.get(shard)?.checkpoint.as_deref()
     }
 
-    /// Returns `None` if no shard of the pipeline has a checkpoint.
+    /// This method returns `None` if no shard of the pipeline has a checkpoint.
     pub fn layout(&self) -> Result<Option<KeyLayout>> {
         self.layout_header.as_ref().map(|header| KeyLayout::from_header(header.as_deref())).transpose()
     }
@@ -124,7 +125,7 @@ impl StoredCheckpoints {
         self.layout_header.is_some() && shards.iter().all(|shard| self.records.contains_key(shard) && has_pages(shard))
     }
 
-    /// Takes the records of a window in order.
+    /// This method takes the records of a window in order.
     fn take(&mut self, message: &BorrowedMessage, prefix: &str, wanted: &HashSet<String>) {
         let key = String::from_utf8_lossy(message.key().unwrap_or_default());
         let Some(key) = key.strip_prefix(prefix) else { return };

@@ -1,4 +1,4 @@
-//! Creates a pipeline's clients, and names its checkpoint topic.
+//! This module creates a pipeline's clients, and names its checkpoint topic.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! Keeps a client between uses that follow each other closely.
+//! This module keeps a client between uses that follow each other closely.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;

@@ -1,10 +1,10 @@
-//! Registers the sink.
+//! This module registers the sink.
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use tailrace_change::{Result, TableName};
-use tailrace_connector::format::{Keying, ShardKey};
+use tailrace_connector::format::{KeyStrategy, ShardKey};
 use tailrace_connector::{
     Finding, InitFlag, PipelineInfo, RunFolder, Sink, SinkCapabilities, SinkConnector, SinkContext, SinkReader,
     SinkType,
@@ -46,9 +46,9 @@ impl SinkConnector for KafkaConfig {
         }
     }
 
-    async fn check(&self, pipeline: &PipelineInfo, keyings: &[(TableName, Keying)]) -> Vec<Finding> {
+    async fn check(&self, pipeline: &PipelineInfo, key_strategies: &[(TableName, KeyStrategy)]) -> Vec<Finding> {
         match pipeline.format() {
-            Ok(format) => check(&pipeline.name, self.clone(), format, keyings).await,
+            Ok(format) => check(&pipeline.name, self.clone(), format, key_strategies).await,
             Err(error) => vec![Finding::fail("sink", error)],
         }
     }

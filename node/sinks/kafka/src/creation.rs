@@ -1,4 +1,4 @@
-//! Creates topics, with settings under which Kafka keeps what it has acknowledged.
+//! This module creates topics, with settings under which Kafka keeps what it has acknowledged.
 //!
 //! Managed services refuse some settings. So a request that is refused is made again with fewer of Tailrace's own, and
 //! never with fewer of the user's.
@@ -31,7 +31,7 @@ pub enum Existence {
 }
 
 impl Topics {
-    /// Succeeds too if someone else has just created the topic. With `validate_only` it creates nothing.
+    /// This method succeeds too if someone else has just created the topic. With `validate_only` it creates nothing.
     pub async fn ask_to_create(&self, name: &str, content: Content, validate_only: bool) -> Result<(), TopicError> {
         let admin = self.admin()?;
         let config = &self.clients.config.topics;
@@ -90,7 +90,7 @@ impl Topics {
         }
     }
 
-    /// Returns the sets of settings to ask for, with the best first.
+    /// This method returns the sets of settings to ask for, with the best first.
     async fn settings_to_try(&self, admin: &Admin, content: Content) -> Result<Vec<Settings>> {
         let owned = |(key, value): (&str, &str)| (key.to_owned(), value.to_owned());
         let (required, tuning) = match content {
@@ -125,7 +125,7 @@ impl Topics {
         settings
     }
 
-    /// Decides by a broker's defaults, where those may be read.
+    /// This method decides by a broker's defaults, where those may be read.
     async fn find_min_in_sync(&self, admin: &Admin) -> Result<Option<u32>> {
         let explain = |error| self.explain(admin, "read the brokers' defaults", &error);
         let client = admin.clone();
@@ -164,8 +164,8 @@ impl Topics {
     }
 }
 
-/// Returns a majority, unless the broker's default already asks for more than one copy. With fewer than three replicas,
-/// a majority would stop all writes whenever one broker restarts.
+/// This function returns a majority, unless the broker's default already asks for more than one copy. With fewer than
+/// three replicas, a majority would stop all writes whenever one broker restarts.
 fn min_in_sync(replicas: Option<u32>, default: Option<u32>) -> Option<u32> {
     let replicas = replicas.filter(|replicas| *replicas >= 3)?;
     default.is_none_or(|default| default < 2).then_some(replicas / 2 + 1)

@@ -1,4 +1,4 @@
-//! Finds out whether a pipeline that has no checkpoint has written before, by samples of its topics.
+//! This module finds out whether a pipeline that has no checkpoint has written before, by samples of its topics.
 //!
 //! Records do not name their pipeline. In a topic that bears the pipeline's name, any record of Tailrace's counts.
 //! Other topics may be shared, so there a record must also have the pipeline's prefix, one of its shards and one of its
@@ -82,7 +82,7 @@ impl EarlierRecords {
         Ok(written)
     }
 
-    /// Returns the topics that exist and are named after a table.
+    /// This method returns the topics that exist and are named after a table.
     async fn named_after_tables(&self) -> Result<Vec<UsedTopic>> {
         let read = |topic: &String| {
             let mut parts = topic.rsplit('.');

@@ -19,7 +19,7 @@ impl FlowControl {
         Self { batch_bytes, queued: HashMap::new() }
     }
 
-    /// Takes as many records of these sizes as fit, and says how many. After a flush that is at least one.
+    /// This method takes as many records of these sizes as fit, and says how many. After a flush that is at least one.
     pub fn admit(&mut self, topic: &Topic, sizes: impl Iterator<Item = usize>) -> usize {
         let room = self.batch_bytes.saturating_mul(topic.partitions);
         let queued = self.queued.entry(topic.name.clone()).or_default();

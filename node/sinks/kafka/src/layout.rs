@@ -1,4 +1,4 @@
-//! Decides whether a pipeline's keys name their shard.
+//! This module decides whether a pipeline's keys name their shard.
 //!
 //! Each checkpoint carries the layout in a header, and the pipeline's newest one counts. So the layout is committed
 //! with the first records that have it, every new shard and node finds it, and it is never far from the topic's end.
@@ -23,7 +23,7 @@ pub struct KeyLayout {
     has_one_shard: bool,
 }
 
-/// Says why a pipeline that has had one shard cannot get more before `format.shard_key_field` is set.
+/// This function says why a pipeline that has had one shard cannot get more before `format.shard_key_field` is set.
 pub fn second_shard_refusal() -> Error {
     let cause = "the pipeline has had one shard and gets more, whose rows would replace each other in a topic wherever \
         their keys are equal";
@@ -61,7 +61,7 @@ impl KeyLayout {
         with_field.unwrap_or_else(|| format.clone())
     }
 
-    /// Asks for the choice that a pipeline of several shards has never made.
+    /// This method asks for the choice that a pipeline of several shards has never made.
     pub fn undecided_warning(&self, choice: &ShardKey) -> Option<Error> {
         let is_open = *choice == ShardKey::Unchosen && self.shard_field.is_none() && !self.has_one_shard;
         let cause = "the pipeline's shards share their topics and its keys do not name the shard, so rows with equal \

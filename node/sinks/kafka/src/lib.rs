@@ -1,4 +1,4 @@
-//! Writes records and checkpoints to Kafka in one transaction.
+//! This crate writes records and checkpoints to Kafka in one transaction.
 //!
 //! A pipeline's tasks on one node share one transactional producer, driven by one thread ([`transactions`]). A batch
 //! and the checkpoint after it always join the same transaction, so whichever way a transaction ends, the last

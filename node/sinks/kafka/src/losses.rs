@@ -1,4 +1,4 @@
-//! Finds out which tables' topics Kafka has lost.
+//! This module finds out which tables' topics Kafka has lost.
 //!
 //! A broker that is behind does not know a topic that exists. So a topic counts as lost if one with another id has its
 //! name, or if the controller would create it. Where that may not be asked, the topic is only missing: its table is
@@ -43,7 +43,7 @@ impl LossDetector {
         Self { topics, format }
     }
 
-    /// Returns the topics of these tables that exist, without their ids.
+    /// This method returns the topics of these tables that exist, without their ids.
     pub async fn topics_of(&self, tables: &[TableName]) -> Result<Vec<UsedTopic>> {
         let names = self.topics.all_names().await?;
         let names: HashSet<_> = names.iter().map(String::as_str).collect();
@@ -55,8 +55,8 @@ impl LossDetector {
         Ok(tables.iter().filter_map(find).collect())
     }
 
-    /// Divides a task's topics into the lost ones and those that still hold its records. The latter are watched from
-    /// now on.
+    /// This method divides a task's topics into the lost ones and those that still hold its records. The latter are
+    /// watched from now on.
     pub async fn verify(&self, mut used: Vec<UsedTopic>, watched: &WatchedTopics) -> Result<Verified> {
         // An edit that gives a table another topic has a repair of its own.
         used.retain(|used| {
@@ -126,7 +126,7 @@ impl LossDetector {
     }
 }
 
-/// Returns the state of a table while its topic is missing.
+/// This function returns the state of a table while its topic is missing.
 pub fn missing_status(UsedTopic { table, topic, .. }: &UsedTopic) -> TableStatus {
     let fix = "If it was deleted, create it again or allow Create on it, and restart the task; the table is then \
                repaired. If a broker is behind, the table goes on by itself.";

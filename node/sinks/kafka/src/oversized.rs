@@ -1,4 +1,4 @@
-//! Handles records that are too large for their topic.
+//! This module handles records that are too large for their topic.
 
 use std::sync::Arc;
 
@@ -25,13 +25,13 @@ struct Pointer {
     origin: serde_json::Map<String, serde_json::Value>,
 }
 
-/// Returns the record's size and its topic, if it is too large for that topic.
+/// This function returns the record's size and its topic, if it is too large for that topic.
 fn excess<'a>(record: &Record, topics: &'a [Option<Arc<Topic>>]) -> Option<(usize, &'a Topic)> {
     let bytes = record.size() + RECORD_OVERHEAD;
     topics[record.route as usize].as_deref().filter(|topic| bytes > topic.max_bytes).map(|topic| (bytes, topic))
 }
 
-/// Adds the table of each oversized record to the refused ones. It fails for a record of no table.
+/// This function adds the table of each oversized record to the refused ones. It fails for a record of no table.
 pub fn refuse(records: &mut Records, topics: &[Option<Arc<Topic>>]) -> Result<()> {
     for record in &records.records {
         let Some((bytes, topic)) = excess(record, topics) else { continue };
@@ -58,8 +58,8 @@ pub fn refuse(records: &mut Records, topics: &[Option<Arc<Topic>>]) -> Result<()
     Ok(())
 }
 
-/// Replaces each oversized record with a pointer in `dead_letters`, and returns how many there were. Their tables
-/// diverge.
+/// This function replaces each oversized record with a pointer in `dead_letters`, and returns how many there were.
+/// Their tables diverge.
 pub fn divert(
     records: &mut Records,
     topics: &[Option<Arc<Topic>>],

@@ -1,5 +1,5 @@
-//! Drives a transactional producer through librdkafka's own calls where the wrapper's cost too much. The wrapper's
-//! `send` looks up the topic and allocates for each record, and its `flush` sleeps in steps of 100 ms.
+//! This module drives a transactional producer through librdkafka's own calls where the wrapper's cost too much. The
+//! wrapper's `send` looks up the topic and allocates for each record, and its `flush` sleeps in steps of 100 ms.
 #![allow(unsafe_code)]
 
 use std::collections::HashMap;
@@ -50,7 +50,7 @@ impl Drop for TopicHandle {
 }
 
 impl Producer {
-    /// Fences every earlier producer of this writer, and waits until its open transaction has ended.
+    /// This function fences every earlier producer of this writer, and waits until its open transaction has ended.
     pub fn start(clients: &Arc<Clients>, writer: &str, largest_batch: usize) -> Result<Self> {
         let batch_bytes = largest_batch / 2;
         let inner: BaseProducer<KafkaContext> = clients.create(&[
@@ -104,7 +104,7 @@ impl Producer {
         Ok(client.fetch_cluster_id(REQUEST_TIMEOUT).unwrap_or_default())
     }
 
-    /// Returns how soon the producer must be polled while nothing is written.
+    /// This method returns how soon the producer must be polled while nothing is written.
     pub fn idle_poll(&self) -> Duration {
         let usual = Duration::from_secs(if self.clients.config.msk_iam.is_some() { 1 } else { 10 });
         usual.min(self.monitor.time_to_next_step())
@@ -114,7 +114,7 @@ impl Producer {
         self.monitor.watched.clone()
     }
 
-    /// Fails if a topic that its tasks rely on seems to be lost.
+    /// This method fails if a topic that its tasks rely on seems to be lost.
     pub fn watch_topics(&mut self) -> Result<()> {
         // SAFETY: the order of the fields drops the monitor before the client.
         unsafe { self.monitor.step(self.inner.client()) }
@@ -158,7 +158,7 @@ impl Producer {
         Ok(())
     }
 
-    /// Queues a record of the checkpoint topic.
+    /// This method queues a record of the checkpoint topic.
     pub fn send_checkpoint(&self, key: &str, text: &str, headers: &[(&str, &str)]) -> Result<()> {
         let mut all = OwnedHeaders::new();
         for &(key, value) in headers {
@@ -230,7 +230,7 @@ impl Producer {
         Ok(handle)
     }
 
-    /// Waits until every record has been acknowledged or has failed; a failure makes the commit fail.
+    /// This method waits until every record has been acknowledged or has failed; a failure makes the commit fail.
     pub fn flush(&mut self) -> Result<()> {
         self.flow_control.flushed();
         let deadline = Instant::now() + TRANSACTION_TIMEOUT;
@@ -264,13 +264,13 @@ impl Producer {
         Ok(())
     }
 
-    /// Frees readers sooner than the timeout would. Whether it works does not matter otherwise.
+    /// This method frees readers sooner than the timeout would. Whether it works does not matter otherwise.
     pub fn try_abort(&self) {
         self.serve_events();
         let _ = self.inner.abort_transaction(Duration::from_millis(500));
     }
 
-    /// Returns the topics that Kafka would not let this producer write to.
+    /// This method returns the topics that Kafka would not let this producer write to.
     pub fn refusals(&self) -> Vec<WriteRefusal> {
         self.serve_events();
         let explain = |(topic, code): (String, Code)| {

@@ -1,4 +1,5 @@
-//! Lets tasks join the pipeline's producer. The order of the steps is what keeps two owners from both committing:
+//! This module lets tasks join the pipeline's producer. The order of the steps is what keeps two owners from both
+//! committing:
 //!
 //! 1. Fence the writers of ended sessions. Their end is in the Raft log before this node hears of their tasks.
 //! 2. Start this node's producer, if there is none.
@@ -97,7 +98,7 @@ impl ProducerManager {
         }
     }
 
-    /// Returns the id that the last producer found.
+    /// This method returns the id that the last producer found.
     pub fn cluster_id(&self) -> Option<Arc<str>> {
         self.current.lock().as_ref().map(|current| current.cluster_id.clone())
     }
@@ -156,7 +157,7 @@ impl ProducerManager {
         }
     }
 
-    /// Returns an outcome for each token.
+    /// This method returns an outcome for each token.
     async fn pass(&self, tokens: &[FencingToken]) -> Result<Vec<Result<Admitted>>> {
         // Steps 1 and 2 touch different ids, so they may overlap; both are over before step 3.
         let (fenced, transactions, topic) =
@@ -191,7 +192,7 @@ impl ProducerManager {
         Ok(tokens.iter().map(admit).collect())
     }
 
-    /// Carries out step 4, and decides for each token by its shard and epoch.
+    /// This method carries out step 4, and decides for each token by its shard and epoch.
     async fn read_as_only_writer(&self, tokens: &[&FencingToken]) -> Result<(StoredCheckpoints, Decisions)> {
         let shards: HashSet<_> = tokens.iter().map(|token| token.shard.clone()).collect();
         let mut announcement = self.takeover.first_announcement();
@@ -262,7 +263,7 @@ mod tests {
 
     use super::*;
 
-    /// Keeps each pass at its first question, until the gate is closed.
+    /// This type keeps each pass at its first question, until the gate is closed.
     struct SlowCluster {
         passes: AtomicUsize,
         gate: Semaphore,

@@ -1,4 +1,4 @@
-//! Reads what is committed in a topic, up to a known end.
+//! This module reads what is committed in a topic, up to a known end.
 
 use std::collections::BTreeMap;
 use std::ops::{ControlFlow, Range};
@@ -70,7 +70,7 @@ impl Reader {
         self.clients.authorize(self.committed.client()).and(self.clients.authorize(self.uncommitted.client()))
     }
 
-    /// Writes a record to a topic's first partition, and gives the offsets before it once they are decided.
+    /// This method writes a record to a topic's first partition, and gives the offsets before it once they are decided.
     ///
     /// A broker that has lost the lead without knowing it would tell an old end, but cannot have a write acknowledged.
     pub fn decided_before_barrier(&self, topic: &str, key: &str, payload: Option<&str>) -> Result<Range<i64>> {
@@ -82,7 +82,7 @@ impl Reader {
         Ok(self.wait_until_decided(topic, 0, end + 1)?..end)
     }
 
-    /// Returns a partition's offsets as they are now, once every transaction among them has ended.
+    /// This method returns a partition's offsets as they are now, once every transaction among them has ended.
     fn decided(&self, topic: &str, partition: i32) -> Result<Range<i64>, TopicError> {
         self.authorize()?;
         self.uncommitted.poll(Duration::ZERO);
@@ -91,7 +91,7 @@ impl Reader {
         Ok(self.wait_until_decided(topic, partition, end)?..end)
     }
 
-    /// Returns the partition's first offset.
+    /// This method returns the partition's first offset.
     fn wait_until_decided(&self, topic: &str, partition: i32, end: i64) -> Result<i64, TopicError> {
         let start = with_retries(|| match self.committed.fetch_watermarks(topic, partition, REQUEST_TIMEOUT)? {
             (start, decided) if decided >= end || Safeguard::Fencing.is_off() => Ok(start),
@@ -100,7 +100,7 @@ impl Reader {
         start.map_err(|error| self.explain(topic, &error))
     }
 
-    /// Returns [`Self::decided`] for each partition. A topic that does not exist has none.
+    /// This method returns [`Self::decided`] for each partition. A topic that does not exist has none.
     pub fn partitions(&self, topic: &str) -> Result<BTreeMap<i32, Range<i64>>, TopicError> {
         self.authorize()?;
         let metadata = self.committed.fetch_metadata(Some(topic), REQUEST_TIMEOUT);
@@ -117,7 +117,7 @@ impl Reader {
         Ok(partitions)
     }
 
-    /// Says whether some partition no longer starts at its first offset.
+    /// This method says whether some partition no longer starts at its first offset.
     pub fn has_lost_its_start(&self, topic: &str, partitions: usize) -> Result<bool, TopicError> {
         for partition in 0..partitions as i32 {
             if self.wait_until_decided(topic, partition, 0)? > 0 {
@@ -127,7 +127,7 @@ impl Reader {
         Ok(false)
     }
 
-    /// Fetches from the topic without waiting for anyone's open transaction.
+    /// This method fetches from the topic without waiting for anyone's open transaction.
     pub fn try_reading(&self, topic: &str) -> Result<(), TopicError> {
         self.read(topic, 0, 0..0, End::Reported, |_| ControlFlow::Break(()))
     }
@@ -186,7 +186,7 @@ pub fn header<'a>(message: &'a BorrowedMessage, name: &str) -> Option<&'a [u8]> 
     message.headers()?.iter().filter(|header| header.key == name).last()?.value
 }
 
-/// Waits out a partition that is still finding its leader, or a transaction that is still open.
+/// This function waits out a partition that is still finding its leader, or a transaction that is still open.
 fn with_retries<T>(mut ask: impl FnMut() -> KafkaResult<T>) -> KafkaResult<T> {
     let polling = Polling::start();
     let is_refusal = |error: &KafkaError| error.rdkafka_error_code() == Some(Code::TopicAuthorizationFailed);

@@ -1,4 +1,4 @@
-//! Lets async code use a blocking reader.
+//! This module lets async code use a blocking reader.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! Opens the writers of a pipeline's tasks on one node.
+//! This module opens the writers of a pipeline's tasks on one node.
 
 use std::collections::HashSet;
 use std::sync::Arc;

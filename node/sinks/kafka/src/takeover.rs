@@ -1,5 +1,5 @@
-//! Keeps a `run` and a cluster, or two clusters, from both committing for one shard. They share no state but the
-//! checkpoint topic, so its order decides.
+//! This module keeps a `run` and a cluster, or two clusters, from both committing for one shard. They share no state
+//! but the checkpoint topic, so its order decides.
 //!
 //! Each checkpoint names its writer. And each writer announces itself in the topic after it has started its producer,
 //! and before it reads its checkpoints. So whoever may still commit for a shard wrote either its last checkpoint or a
@@ -84,7 +84,7 @@ impl Takeover {
         Announcement { writer_header, takes_over: false }
     }
 
-    /// Returns the header for the task's checkpoints, and says whether that is a takeover.
+    /// This method returns the header for the task's checkpoints, and says whether that is a takeover.
     pub fn decide(&self, token: &FencingToken, history: History) -> Result<Announcement> {
         let present = history.owner();
         Ok(Announcement {
@@ -93,9 +93,9 @@ impl Takeover {
         })
     }
 
-    /// Returns the writers that must yet be fenced. For each writer, `fenced` gives the offset that had been reached
-    /// when it was last fenced. Every `run` has the same transactional id, so this one's own start has fenced the
-    /// others.
+    /// This method returns the writers that must yet be fenced. For each writer, `fenced` gives the offset that had
+    /// been reached when it was last fenced. Every `run` has the same transactional id, so this one's own start has
+    /// fenced the others.
     pub fn foreign_writers(&self, history: History, fenced: &HashMap<String, i64>) -> HashSet<String> {
         let needs_fencing = |(offset, WriterHeader { owner, writer }): &(i64, &WriterHeader)| {
             self.ownership.is_foreign(owner)

@@ -1,4 +1,4 @@
-//! Tells the errors of one topic from those that stop a whole task.
+//! This module tells the errors of one topic from those that stop a whole task.
 
 use tailrace_change::Error;
 
@@ -14,7 +14,7 @@ pub enum TopicError {
 }
 
 impl TopicError {
-    /// Returns an error of the topic alone in the inner result, and any other error in the outer one.
+    /// This function returns an error of the topic alone in the inner result, and any other error in the outer one.
     pub fn split<T>(outcome: Result<T, Self>) -> Result<Result<T, Error>, Error> {
         match outcome {
             Ok(value) => Ok(Ok(value)),

@@ -1,4 +1,4 @@
-//! Notices a topic that goes, or a missing one that returns, while its producer runs.
+//! This module notices a topic that goes, or a missing one that returns, while its producer runs.
 //!
 //! The monitor only raises a suspicion, by ending the producer. Its tasks then start again, and find out in
 //! [`crate::losses`].
@@ -83,7 +83,7 @@ impl TopicMonitor {
         self.due.saturating_duration_since(Instant::now())
     }
 
-    /// Sends the next request, or reads the answer to the last one. It never waits.
+    /// This method sends the next request, or reads the answer to the last one. It never waits.
     ///
     /// # Safety
     ///

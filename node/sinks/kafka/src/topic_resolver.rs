@@ -1,4 +1,4 @@
-//! Gives each table that is not routed a topic of its own.
+//! This module gives each table that is not routed a topic of its own.
 //!
 //! Kafka's names have few characters, so two tables' names may give one topic; and Kafka refuses a name that differs
 //! from another only in `.` and `_`. Such a table gets its topic's *distinct* name, which ends in a hash. Which topics
@@ -57,7 +57,7 @@ impl TopicResolver {
         Self { topics, format, reader: SharedReader::new(clients, Purpose::Lookup), owners: Mutex::default() }
     }
 
-    /// Creates the route's topic if it is missing.
+    /// This method creates the route's topic if it is missing.
     pub async fn ensure(&self, route: &Route) -> Result<Arc<Topic>, TopicError> {
         let name = match self.locate(route).await? {
             Located::Found(topic) => return Ok(topic),

@@ -1,4 +1,4 @@
-//! Finds topics, and learns what each takes and keeps.
+//! This module finds topics, and learns what each takes and keeps.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -74,13 +74,13 @@ impl Topic {
         Some(Error::new(ErrorKind::Blocked, cause, fix))
     }
 
-    /// Fails if the topic cannot keep checkpoints, and otherwise returns the doubts about it.
+    /// This method fails if the topic cannot keep checkpoints, and otherwise returns the doubts about it.
     pub fn checkpoint_warnings(&self) -> Result<Vec<Error>> {
         let unknown_policy = self.require_fit_for_checkpoints()?;
         Ok(unknown_policy.into_iter().chain(self.durability_warning()).collect())
     }
 
-    /// Refuses a topic that would let checkpoints expire. It gives a warning if that cannot be told.
+    /// This method refuses a topic that would let checkpoints expire. It gives a warning if that cannot be told.
     fn require_fit_for_checkpoints(&self) -> Result<Option<Error>> {
         let name = &self.name;
         match self.cleanup_policy.as_deref() {
@@ -142,7 +142,7 @@ impl Topics {
         self.known.lock().clear();
     }
 
-    /// Returns whether a write to the topic had been refused.
+    /// This method returns whether a write to the topic had been refused.
     pub fn forget_one(&self, name: &str) -> bool {
         self.known.lock().remove(name);
         let was_lowered = self.lowered_limits.lock().remove(name).is_some();
@@ -179,7 +179,7 @@ impl Topics {
         refusals.get(&topic.name).filter(|(since, _)| since.elapsed() < REFUSAL_LASTS).map(|(_, why)| why.clone())
     }
 
-    /// Returns the least `max.message.bytes` met so far, which a batch of records must fit too.
+    /// This method returns the least `max.message.bytes` met so far, which a batch of records must fit too.
     pub fn smallest_limit(&self) -> usize {
         self.smallest_limit.load(Relaxed)
     }
@@ -192,7 +192,7 @@ impl Topics {
         }
     }
 
-    /// Creates a topic, unless someone else just has.
+    /// This method creates a topic, unless someone else just has.
     pub async fn create(&self, name: &str, content: Content) -> Result<Arc<Topic>, TopicError> {
         self.ask_to_create(name, content, false).await?;
         let polling = Polling::start();
@@ -208,7 +208,7 @@ impl Topics {
         }
     }
 
-    /// Returns the topic, if it exists and is ready.
+    /// This method returns the topic, if it exists and is ready.
     pub async fn find(&self, name: &str) -> Result<Option<Arc<Topic>>, TopicError> {
         if let Some(known) = self.known.lock().get(name) {
             return Ok(Some(known.clone()));
@@ -239,7 +239,7 @@ impl Topics {
         answer.map_err(|error| self.explain(&admin, &doing, &error))
     }
 
-    /// Lists all of the cluster's topics that may be described.
+    /// This method lists all of the cluster's topics that may be described.
     pub async fn all_names(&self) -> Result<Arc<[String]>> {
         let mut listing = self.listing.lock().await;
         if let Some((_, names)) = listing.as_ref().filter(|(since, _)| since.elapsed() < LISTING_LASTS) {
@@ -256,7 +256,7 @@ impl Topics {
         Ok(names)
     }
 
-    /// Says whether `[sink.topics]` asks for compaction.
+    /// This method says whether `[sink.topics]` asks for compaction.
     pub fn are_compacted(&self) -> bool {
         self.configured(POLICY).is_some_and(|policy| policy.contains("compact"))
     }

@@ -94,7 +94,7 @@ impl Transactions {
         let _ = self.commands.send(Command::Deliver(delivery.into()));
     }
 
-    /// Returns once all earlier deliveries are committed, or the producer is gone.
+    /// This method returns once all earlier deliveries are committed, or the producer is gone.
     pub async fn drain(&self) {
         let (done, drained) = oneshot::channel();
         let _ = self.commands.send(Command::Drain(done));
@@ -155,7 +155,8 @@ impl CommitLoop {
         }
     }
 
-    /// Holds back small deliveries that would begin a transaction too soon. Returns them, and what came next.
+    /// This method holds back small deliveries that would begin a transaction too soon. Returns them, and what came
+    /// next.
     fn pause(&self, queue: &mpsc::Receiver<Command>, mut next: Received) -> (Vec<Delivery>, Received) {
         let mut held = Vec::new();
         let mut bytes = 0;

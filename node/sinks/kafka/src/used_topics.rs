@@ -1,4 +1,5 @@
-//! Lists the topics that a task has written to, with their ids, so that its next start can tell which have been lost.
+//! This module lists the topics that a task has written to, with their ids, so that its next start can tell which have
+//! been lost.
 //!
 //! The list may be far larger than a checkpoint. So it lies beside the checkpoints in pages, and a page is written in
 //! the transaction that changes it. All are written again now and then, to keep them near the topic's end.
@@ -57,7 +58,8 @@ impl UsedTopics {
         Self { list, index, unstored: 0, rewritten_at: Instant::now(), checkpoints_since: 0 }
     }
 
-    /// Returns whether the entry is new. It fails if the table's earlier records went to another topic of that name.
+    /// This method returns whether the entry is new. It fails if the table's earlier records went to another topic of
+    /// that name.
     pub fn record(&mut self, table: &TableName, topic: &Topic) -> Result<bool> {
         let index = self.index.get(table).copied().unwrap_or(self.list.len());
         if let Some(used) = self.list.get(index).filter(|used| used.topic == topic.name) {
@@ -81,7 +83,7 @@ impl UsedTopics {
         self.list.iter().map(|used| used.table.clone()).collect()
     }
 
-    /// Changes the list at will. All of its pages are then written again.
+    /// This method changes the list at will. All of its pages are then written again.
     pub fn edit(&mut self, edit: impl FnOnce(&mut Vec<UsedTopic>)) {
         let mut list = self.list.clone();
         edit(&mut list);
@@ -94,7 +96,7 @@ impl UsedTopics {
         self.list.len().div_ceil(PAGE)
     }
 
-    /// Returns the pages that go with the next checkpoint, by number.
+    /// This method returns the pages that go with the next checkpoint, by number.
     pub fn take_due(&mut self) -> Vec<(usize, String)> {
         self.checkpoints_since += 1;
         let entries = self.list.len().max(SHORTEST_COUNTED);

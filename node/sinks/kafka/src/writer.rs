@@ -1,4 +1,4 @@
-//! Encodes one task's batches, and hands them to the shared transactions.
+//! This module encodes one task's batches, and hands them to the shared transactions.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -127,7 +127,7 @@ impl SinkWriter for TaskWriter {
         Ok(if is_lost { captured } else { Vec::new() })
     }
 
-    async fn note_repaired(&mut self, table: &TableName) -> Result<()> {
+    async fn record_repaired(&mut self, table: &TableName) -> Result<()> {
         if self.used.has(table) {
             return Ok(());
         }
@@ -183,7 +183,7 @@ impl TaskWriter {
         })
     }
 
-    /// Finds out what has become of the topics that the task has written.
+    /// This method finds out what has become of the topics that the task has written.
     pub async fn verify_topics(&mut self, list: TopicList) -> Result<()> {
         let TopicList::Whole(used) = list else {
             self.unlisted = Some(list);
@@ -202,7 +202,7 @@ impl TaskWriter {
         Ok(())
     }
 
-    /// Seals the batch's checkpoint, and hands it to the same transaction as the records.
+    /// This method seals the batch's checkpoint, and hands it to the same transaction as the records.
     fn deliver(
         &mut self,
         records: Records,
@@ -271,7 +271,8 @@ impl TaskWriter {
         had_failed
     }
 
-    /// Returns the topic of each route that has records. A table whose topic is refused is added to the refused ones.
+    /// This method returns the topic of each route that has records. A table whose topic is refused is added to the
+    /// refused ones.
     async fn topics_of(&mut self, records: &mut Records) -> Result<Vec<Option<Arc<Topic>>>> {
         let mut used: Vec<Option<&Route>> = vec![None; records.routes.len()];
         for record in &records.records {

@@ -1,4 +1,4 @@
-//! Runs the conformance suite against a real broker, which a `read_committed` consumer reads.
+//! This module runs the conformance suite against a real broker, which a `read_committed` consumer reads.
 
 use tailrace_conformance::{Promises, Record, SinkFixture, TABLE};
 use tailrace_sink_kafka::KafkaConfig;

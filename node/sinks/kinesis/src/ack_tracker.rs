@@ -1,4 +1,4 @@
-//! Tracks what one attempt of a task has handed over, and how much of that Kinesis has acknowledged.
+//! This module tracks what one attempt of a task has handed over, and how much of that Kinesis has acknowledged.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -84,7 +84,7 @@ impl AckTracker {
         (tracker, receivers)
     }
 
-    /// Returns the part's records, to be sent.
+    /// This method returns the part's records, to be sent.
     pub fn add(&mut self, mut part: BatchPart, now: Instant) -> Vec<QueuedRecord> {
         let mut items = std::mem::take(&mut part.items);
         let number = self.first_part + self.open.len() as u64;
@@ -153,18 +153,18 @@ impl AckTracker {
         self.open.back().is_some_and(|open| open.part.is_copy)
     }
 
-    /// Returns how long the attempt has waited for any acknowledgement.
+    /// This method returns how long the attempt has waited for any acknowledgement.
     pub fn silence(&self, now: Instant) -> Duration {
         if self.is_idle() { Duration::ZERO } else { now.duration_since(self.advanced_at) }
     }
 
-    /// Says whether the sink keeps its records for longer than `usual`, or its source waiting for memory.
+    /// This method says whether the sink keeps its records for longer than `usual`, or its source waiting for memory.
     pub fn has_backlog(&self, now: Instant, usual: Duration) -> bool {
         let is_short = self.short_of_memory_at.is_some_and(|at| now.duration_since(at) < usual);
         self.open.front().is_some_and(|open| is_short || now.duration_since(open.since) > usual)
     }
 
-    /// Returns how many times faster the changes were committed than they are being delivered.
+    /// This method returns how many times faster the changes were committed than they are being delivered.
     pub fn shortfall(&self) -> Option<f64> {
         let (first_at, first) = self.rate_samples.front()?;
         let (last_at, last) = self.rate_samples.back()?;

@@ -1,4 +1,4 @@
-//! Judges what keeps a pipeline from going faster, by what its dispatcher has just seen.
+//! This module judges what keeps a pipeline from going faster, by what its dispatcher has just seen.
 
 use std::time::Duration;
 
@@ -38,7 +38,7 @@ impl BottleneckSamples {
         }
     }
 
-    /// Returns why records wait, if they do. With `has_limits`, the pipeline file limits the calls.
+    /// This method returns why records wait, if they do. With `has_limits`, the pipeline file limits the calls.
     pub fn diagnose(self, queues: &mut Queues, span: Duration, round_trip: Duration, has_limits: bool) -> Cause {
         let fullness = queues.shard_queues.iter_mut().map(|shard_queue| {
             let [records, bytes] = std::mem::take(&mut shard_queue.used);

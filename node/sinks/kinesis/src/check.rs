@@ -1,11 +1,11 @@
-//! Tries the sink for `tailrace check`.
+//! This module tries the sink for `tailrace check`.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
 
 use tailrace_change::{Error, ErrorKind, Result, TableName};
 use tailrace_connector::Finding;
-use tailrace_connector::format::Keying;
+use tailrace_connector::format::KeyStrategy;
 
 use crate::KinesisConfig;
 use crate::config::CallLimits;
@@ -15,9 +15,9 @@ use crate::tag;
 
 const TABLES_NAMED: usize = 5;
 
-/// Looks at the stream without writing to it.
-pub async fn check(pipeline: &str, config: &KinesisConfig, keyings: &[(TableName, Keying)]) -> Vec<Finding> {
-    findings(pipeline, config, keyings).await.unwrap_or_else(|error| vec![failure(error)])
+/// This function looks at the stream without writing to it.
+pub async fn check(pipeline: &str, config: &KinesisConfig, key_strategies: &[(TableName, KeyStrategy)]) -> Vec<Finding> {
+    findings(pipeline, config, key_strategies).await.unwrap_or_else(|error| vec![failure(error)])
 }
 
 fn failure(error: CallError) -> Finding {
@@ -32,7 +32,7 @@ fn failure(error: CallError) -> Finding {
 async fn findings(
     pipeline: &str,
     config: &KinesisConfig,
-    keyings: &[(TableName, Keying)],
+    key_strategies: &[(TableName, KeyStrategy)],
 ) -> Result<Vec<Finding>, CallError> {
     let stream = Stream::new(config.clone());
     let layout = Box::pin(stream.fetch_layout()).await?;
@@ -54,17 +54,17 @@ async fn findings(
         findings.extend(warning.map(|warning| Finding::warn("sink", warning.cause, warning.fix)));
     }
 
-    findings.extend(shared_key_warnings(keyings, calls_a_second));
+    findings.extend(shared_key_warnings(key_strategies, calls_a_second));
     findings.extend(limit_warnings(config, shards, calls_a_second));
     Ok(findings)
 }
 
-/// Gives one warning for all tables whose rows share the same kind of partition key.
-fn shared_key_warnings(keyings: &[(TableName, Keying)], calls_a_second: f64) -> Vec<Finding> {
+/// This function gives one warning for all tables whose rows share the same kind of partition key.
+fn shared_key_warnings(key_strategies: &[(TableName, KeyStrategy)], calls_a_second: f64) -> Vec<Finding> {
     let mut findings = Vec::new();
     let mut coarse = BTreeMap::<&str, Vec<String>>::new();
-    for (table, keying) in keyings {
-        if let Some(key) = &keying.shared {
+    for (table, key_strategy) in key_strategies {
+        if let Some(key) = &key_strategy.shared {
             coarse.entry(key).or_default().push(table.to_string());
         }
     }
@@ -83,7 +83,7 @@ fn shared_key_warnings(keyings: &[(TableName, Keying)], calls_a_second: f64) -> 
     findings
 }
 
-/// Warns where DMS's settings allow less than the stream would take.
+/// This function warns where DMS's settings allow less than the stream would take.
 fn limit_warnings(config: &KinesisConfig, shards: usize, calls_a_second: f64) -> Vec<Finding> {
     let mut findings = Vec::new();
     for (work, limits) in [("copy", config.limits(true)), ("changes", config.limits(false))] {

@@ -1,4 +1,4 @@
-//! Reads `[sink]`.
+//! This module reads `[sink]`.
 
 use std::num::NonZeroU8;
 

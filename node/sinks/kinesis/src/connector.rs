@@ -1,10 +1,10 @@
-//! Registers the sink.
+//! This module registers the sink.
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use tailrace_change::{Result, TableName};
-use tailrace_connector::format::Keying;
+use tailrace_connector::format::KeyStrategy;
 use tailrace_connector::{
     Finding, PipelineInfo, Requirements, RunFolder, Sink, SinkCapabilities, SinkConnector, SinkContext, SinkType,
 };
@@ -45,8 +45,8 @@ impl SinkConnector for KinesisConfig {
         Requirements { stored_start: true, tables_at_once: self.tables_at_once(), ..Requirements::default() }
     }
 
-    async fn check(&self, pipeline: &PipelineInfo, keyings: &[(TableName, Keying)]) -> Vec<Finding> {
-        check(&pipeline.name, self, keyings).await
+    async fn check(&self, pipeline: &PipelineInfo, key_strategies: &[(TableName, KeyStrategy)]) -> Vec<Finding> {
+        check(&pipeline.name, self, key_strategies).await
     }
 
     fn build(&self, context: &SinkContext) -> Result<Arc<dyn Sink>> {

@@ -1,4 +1,4 @@
-//! Makes the calls for all of a pipeline's tasks on this node, and acts on the answers.
+//! This module makes the calls for all of a pipeline's tasks on this node, and acts on the answers.
 //!
 //! Calls are made as the shards' rate limiters allow, and not as answers come. So the number under way follows the
 //! round trip.
@@ -258,7 +258,7 @@ impl Dispatcher {
         }
     }
 
-    /// Returns the answers that the failure amounts to.
+    /// This method returns the answers that the failure amounts to.
     fn failed_whole(&mut self, items: &[QueuedRecord], error: CallError, now: Instant) -> Vec<PutResult> {
         self.metrics.failed_calls.increment(1);
         let is_overload = matches!(error, CallError::Overload(_));
@@ -321,12 +321,12 @@ impl Dispatcher {
             tracker.closes_at.is_some() && tracker.is_over && tracker.in_flight == 0
         };
         for (_, tracker) in self.trackers.extract_if(is_closed) {
-            tracker.progress.held_up(None);
+            tracker.progress.stalled_by(None);
         }
         self.draining.retain(|(closing, _)| closing.iter().any(|attempt| self.trackers.contains_key(attempt)));
     }
 
-    /// Tells each task what holds it back.
+    /// This method tells each task what holds it back.
     fn review(&mut self, now: Instant) {
         let span = now.duration_since(self.reviewed_at);
         self.reviewed_at = now;
@@ -343,7 +343,7 @@ impl Dispatcher {
             let limit = if has_backlog { cause.explain(round_trip, tracker.shortfall()) } else { bottleneck::source() };
             tracker.progress.limited_by(limit);
             let is_stalled = tracker.silence(now) > STALL;
-            tracker.progress.held_up(is_stalled.then(|| self.stall_cause()));
+            tracker.progress.stalled_by(is_stalled.then(|| self.stall_cause()));
         }
     }
 

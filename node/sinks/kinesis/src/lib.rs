@@ -1,4 +1,4 @@
-//! Puts records into a Kinesis stream, at least once and in each partition key's order.
+//! This crate puts records into a Kinesis stream, at least once and in each partition key's order.
 //!
 //! A task's [`writer`] encodes its batches and hands the records to the [`dispatcher`], of which a node has one for
 //! each pipeline. There they wait in [`queues`] until their key is free and their shard's [`rate_limiter`] allows. A

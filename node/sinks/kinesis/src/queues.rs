@@ -1,4 +1,4 @@
-//! Holds the records that wait, and decides which of them may go.
+//! This module holds the records that wait, and decides which of them may go.
 //!
 //! Each key has a queue, found by its hash. Only the first record of that queue is ever in its shard's queue or in a
 //! call, and the next takes its place once it is acknowledged. So a key's records arrive in order, and no key waits for
@@ -101,7 +101,7 @@ pub struct Queues {
 }
 
 impl Queues {
-    /// Takes on the stream's shards, each with its first hash key. Returns whether they have changed.
+    /// This method takes on the stream's shards, each with its first hash key. Returns whether they have changed.
     pub fn reshard(&mut self, shards: &[(u128, String)], now: Instant) -> bool {
         if self.shard_queues.iter().map(|shard_queue| &shard_queue.shard).eq(shards.iter().map(|(_, shard)| shard)) {
             return false;
@@ -147,7 +147,7 @@ impl Queues {
         self.shard_queues.iter().any(ShardQueue::may_send)
     }
 
-    /// Takes the records for one call. The shards take turns at being first.
+    /// This method takes the records for one call. The shards take turns at being first.
     pub fn take(&mut self, most: usize) -> Vec<QueuedRecord> {
         let mut items = Vec::new();
         let mut bytes = 0;
@@ -190,7 +190,7 @@ impl Queues {
         }
     }
 
-    /// Forgets the records of attempts that are over. Their tasks read them again.
+    /// This method forgets the records of attempts that are over. Their tasks read them again.
     pub fn discard(&mut self, is_over: impl Fn(u64) -> bool) {
         self.followers.retain(|(attempt, ..), _| !is_over(*attempt));
         for shard_queue in &mut self.shard_queues {
@@ -198,7 +198,7 @@ impl Queues {
         }
     }
 
-    /// Returns the count of all records, and the length and one record of the longest key's queue.
+    /// This method returns the count of all records, and the length and one record of the longest key's queue.
     pub fn backlog(&self) -> (usize, Option<(usize, &QueuedRecord)>) {
         let longest = self.followers.values().max_by_key(|queue| queue.len());
         let all = self.followers.values().map(|queue| queue.len() + 1).sum();

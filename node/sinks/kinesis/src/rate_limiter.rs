@@ -1,4 +1,4 @@
-//! Limits how fast this node sends to one shard.
+//! This module limits how fast this node sends to one shard.
 //!
 //! The limiter starts at the shard's whole limit. Throttling means that others write there too, so the limiter cuts its
 //! share and then grows it again, slowly at first. Writers that all do so come to share the limit, without knowing of
@@ -90,7 +90,7 @@ impl RateLimiter {
         }
     }
 
-    /// Takes in what became of the records of one call.
+    /// This method takes in what became of the records of one call.
     pub fn answered(&mut self, sent_at: Instant, now: Instant, records: usize, throttled: usize) {
         // A call from before the last cut cannot show whether that was enough.
         if sent_at < self.cut_at {

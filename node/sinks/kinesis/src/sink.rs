@@ -1,4 +1,4 @@
-//! Opens the writers of a pipeline's tasks on one node.
+//! This module opens the writers of a pipeline's tasks on one node.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};

@@ -1,4 +1,4 @@
-//! Makes the calls to Kinesis, and says what their errors mean.
+//! This module makes the calls to Kinesis, and says what their errors mean.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -128,7 +128,7 @@ impl Stream {
         Ok(StreamLayout { identity, shards, largest_record, seen_at })
     }
 
-    /// Returns its identity, and the size of the largest record that it takes.
+    /// This method returns its identity, and the size of the largest record that it takes.
     pub async fn describe(&self) -> Result<(String, usize), CallError> {
         let (name, arn) = self.name_and_arn();
         let request = self.client().await?.describe_stream_summary().set_stream_name(name).set_stream_arn(arn);
@@ -180,7 +180,7 @@ impl Stream {
         Box::pin(request.send()).await.map(drop).map_err(|error| self.explain("AddTagsToStream", &error))
     }
 
-    /// Returns one answer for each item.
+    /// This method returns one answer for each item.
     pub async fn put(&self, items: &[QueuedRecord]) -> Result<Vec<PutResult>, CallError> {
         let entry = |item: &QueuedRecord| {
             let data = Blob::from_maybe_shared(item.data.clone());
@@ -242,7 +242,7 @@ impl Stream {
         }
     }
 
-    /// Puts the name of the stream before the cause.
+    /// This method puts the name of the stream before the cause.
     pub fn context(&self, error: Error) -> Error {
         error.context(format_args!("stream {}", self.config.stream))
     }

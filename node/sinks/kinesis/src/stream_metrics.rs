@@ -1,4 +1,4 @@
-//! Holds the sink's metrics.
+//! This module holds the sink's metrics.
 
 use metrics::{Counter, Gauge, counter, describe_counter, describe_gauge, gauge};
 

@@ -1,4 +1,4 @@
-//! Names the pipeline's writer in a tag of the stream, which is the only state that two clusters share.
+//! This module names the pipeline's writer in a tag of the stream, which is the only state that two clusters share.
 //!
 //! Kinesis cannot fence. So a writer reads the tag now and then, and stops once another has put its name there.
 //!
@@ -65,7 +65,8 @@ impl WriterTag {
         Some(self.taken_over_at.load(Relaxed)).filter(|at| *at != 0)
     }
 
-    /// Makes the pipeline this cluster's, or refuses the task. It gives a warning if the tag may not be used.
+    /// This method makes the pipeline this cluster's, or refuses the task. It gives a warning if the tag may not be
+    /// used.
     pub async fn acquire(&self, token: &FencingToken) -> Result<Option<Error>> {
         let mut last_read = self.last_read.lock().await;
         let present = match self.read_cached(&mut last_read).await {

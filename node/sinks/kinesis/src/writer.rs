@@ -1,4 +1,4 @@
-//! Encodes one task's batches, and hands the records to the dispatcher.
+//! This module encodes one task's batches, and hands the records to the dispatcher.
 
 use std::sync::Arc;
 
@@ -133,7 +133,7 @@ impl TaskWriter {
         self.dispatcher.send(command).map_err(ended)
     }
 
-    /// Returns once no more than `may_wait` of the task's records are unacknowledged.
+    /// This method returns once no more than `may_wait` of the task's records are unacknowledged.
     async fn hand_over(&mut self, part: BatchPart, may_wait: u64) -> Result<()> {
         self.handed_over += part.items.len() as u64;
         self.send_command(Command::Add(self.attempt, Box::new(part)))?;

@@ -1,4 +1,5 @@
-//! Runs the conformance suite against kinesalite. AWS's own client reads it, and drops repeats as the manual says.
+//! This module runs the conformance suite against kinesalite. AWS's own client reads it, and drops repeats as the
+//! manual says.
 
 use std::sync::Once;
 

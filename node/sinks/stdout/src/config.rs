@@ -1,4 +1,4 @@
-//! Registers the sink, and tells the rest of the pipeline what it needs.
+//! This module registers the sink, and tells the rest of the pipeline what it needs.
 
 use std::io::Write;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tailrace_change::{Result, TableName};
-use tailrace_connector::format::Keying;
+use tailrace_connector::format::KeyStrategy;
 use tailrace_connector::{
     Finding, PipelineInfo, Requirements, RunFolder, Sink, SinkCapabilities, SinkConnector, SinkContext, SinkType,
 };
@@ -25,7 +25,7 @@ pub struct StdoutConfig {
 }
 
 impl StdoutConfig {
-    /// Creates the same sink on another writer than stdout, so that a test can read what it prints.
+    /// This method creates the same sink on another writer than stdout, so that a test can read what it prints.
     pub fn build_on(&self, context: &SinkContext, writer: impl Write + Send + 'static) -> Result<Arc<dyn Sink>> {
         Ok(Arc::new(StdoutSink::new(context, Output::to(writer))?))
     }
@@ -60,7 +60,7 @@ impl SinkConnector for StdoutConfig {
         Requirements { stored_start: true, ..Requirements::default() }
     }
 
-    async fn check(&self, pipeline: &PipelineInfo, _keyings: &[(TableName, Keying)]) -> Vec<Finding> {
+    async fn check(&self, pipeline: &PipelineInfo, _keyings: &[(TableName, KeyStrategy)]) -> Vec<Finding> {
         let mut findings = Vec::new();
         // A line holds neither the record's key nor its headers.
         if let Some(format) = &pipeline.format

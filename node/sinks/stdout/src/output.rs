@@ -1,4 +1,4 @@
-//! Writes the values of records as lines.
+//! This module writes the values of records as lines.
 
 use std::io::{self, BufWriter, Write};
 use std::sync::Arc;

@@ -1,4 +1,4 @@
-//! Prints each batch, and then has the cluster store its checkpoint.
+//! This module prints each batch, and then has the cluster store its checkpoint.
 //!
 //! A checkpoint is stored only after its batch is printed. So a task that crashes between the two prints some lines
 //! again, and never loses one.

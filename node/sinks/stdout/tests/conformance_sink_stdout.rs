@@ -1,4 +1,5 @@
-//! Runs the conformance suite on the sink with a file in place of standard output, which the cases could not share.
+//! This module runs the conformance suite on the sink with a file in place of standard output, which the cases could
+//! not share.
 
 use std::fs::{self, File};
 use std::path::PathBuf;
@@ -9,7 +10,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use tailrace_change::TableName;
 use tailrace_conformance::{Promises, Record, SinkFixture};
-use tailrace_connector::format::Keying;
+use tailrace_connector::format::KeyStrategy;
 use tailrace_connector::{
     Finding, PipelineInfo, Requirements, Sink, SinkCapabilities, SinkConnector, SinkContext, SinkType,
 };
@@ -71,8 +72,8 @@ impl SinkConnector for Redirected {
         self.0.requirements()
     }
 
-    async fn check(&self, pipeline: &PipelineInfo, keyings: &[(TableName, Keying)]) -> Vec<Finding> {
-        self.0.check(pipeline, keyings).await
+    async fn check(&self, pipeline: &PipelineInfo, key_strategies: &[(TableName, KeyStrategy)]) -> Vec<Finding> {
+        self.0.check(pipeline, key_strategies).await
     }
 
     fn build(&self, context: &SinkContext) -> tailrace_change::Result<Arc<dyn Sink>> {

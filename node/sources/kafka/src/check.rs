@@ -1,4 +1,4 @@
-//! Tries the source for `tailrace check`.
+//! This module tries the source for `tailrace check`.
 
 use std::time::{Duration, Instant};
 

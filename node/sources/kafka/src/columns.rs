@@ -1,4 +1,4 @@
-//! Finds the columns that the topics' tables have now, as far as each topic's newest records show them.
+//! This module finds the columns that the topics' tables have now, as far as each topic's newest records show them.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -15,7 +15,7 @@ use crate::topics::TopicClient;
 /// This many offsets are read of one partition of each topic.
 const SAMPLE: i64 = 200;
 
-/// Returns `None` while the topics hold no row.
+/// This function returns `None` while the topics hold no row.
 pub fn sample(config: &KafkaSourceConfig) -> Result<Option<Vec<TableColumns>>> {
     let topics = TopicClient::connect(config)?;
     let explain = |error| topics.explain("read the topics", &error);

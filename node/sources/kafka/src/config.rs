@@ -1,4 +1,4 @@
-//! Reads `[source]`.
+//! This module reads `[source]`.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,4 @@
-//! Registers the source.
+//! This module registers the source.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

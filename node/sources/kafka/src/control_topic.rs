@@ -1,4 +1,4 @@
-//! Tells whether the tables of a stopped Iceberg sink connector hold every record before its offsets.
+//! This module tells whether the tables of a stopped Iceberg sink connector hold every record before its offsets.
 //!
 //! The connector's workers store their offsets in the transaction in which they announce their files on the control
 //! topic. Its coordinator commits those files later, and moves its own group's offsets on that topic only when every
@@ -21,7 +21,7 @@ const MAGIC: &[u8] = &[0xc2, 0x01];
 const FIRST_FIELDS: [&str; 4] = ["id", "type", "timestamp", "group_id"];
 const DATA_WRITTEN: i64 = 1;
 
-/// Fails unless the connector has committed all that it announced. The `group` is its consumer group.
+/// This function fails unless the connector has committed all that it announced. The `group` is its consumer group.
 pub async fn confirm_handover(config: KafkaSourceConfig, topic: String, group: String) -> Result<()> {
     blocking(move || {
         // An open transaction of another connector must hide no announcement. An aborted one costs only a second try.
@@ -152,7 +152,7 @@ fn type_and_group(event: &[u8]) -> Option<(i64, &[u8])> {
     Some((kind, rest.get(..usize::try_from(length).ok()?)?))
 }
 
-/// Reads one of Avro's zigzag numbers.
+/// This function reads one of Avro's zigzag numbers.
 fn long(bytes: &mut &[u8]) -> Option<i64> {
     let length = bytes.iter().take(10).position(|byte| byte & 0x80 == 0)? + 1;
     let zigzag = bytes.split_off(..length)?.iter().rev().fold(0u64, |sum, byte| sum << 7 | u64::from(byte & 0x7f));

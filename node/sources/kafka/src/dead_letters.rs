@@ -1,4 +1,4 @@
-//! Sends records that cannot be read to the dead-letter topic.
+//! This module sends records that cannot be read to the dead-letter topic.
 
 use rdkafka::Message;
 use rdkafka::message::{BorrowedMessage, Header, OwnedHeaders};
@@ -19,7 +19,7 @@ impl DeadLetters {
         Ok(Self { producer, hides_columns })
     }
 
-    /// Returns once the record is stored.
+    /// This method returns once the record is stored.
     pub fn send(&self, connection: &Connection, topic: &str, message: &BorrowedMessage, cause: &str) -> Result<()> {
         let failed = |error| {
             let explained = connection.explain(&format!("write to topic {topic}"), &error, self.producer.context());

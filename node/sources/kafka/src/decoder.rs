@@ -1,4 +1,5 @@
-//! Turns one topic's records into changes. What it learns of a table is kept until a record does not match it.
+//! This module turns one topic's records into changes. What it learns of a table is kept until a record does not match
+//! it.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -88,7 +89,7 @@ impl Decoder {
         }
     }
 
-    /// Adds the record's change, if it has one and its table `is_wanted`.
+    /// This method adds the record's change, if it has one and its table `is_wanted`.
     pub fn decode(
         &mut self,
         record: Record,
@@ -198,13 +199,13 @@ impl Decoder {
         Err(Error::new(ErrorKind::Config, cause, fix))
     }
 
-    /// Returns the table that an unreadable record was meant for, if it says so.
+    /// This function returns the table that an unreadable record was meant for, if it says so.
     pub fn table_named_in(value: &[u8]) -> Option<TableName> {
         let source = Envelope::parse(value).ok()?.source?;
         Some(TableName::new(source.namespace(), &*source.table.as_ref()?.0))
     }
 
-    /// Returns the tables that the decoder has met.
+    /// This method returns the tables that the decoder has met.
     pub fn tables(&self) -> impl Iterator<Item = &TableName> {
         self.known.values().map(|record_schema| &record_schema.table.name)
     }

@@ -1,4 +1,4 @@
-//! Parses Debezium's envelope, and borrows its parts from the record's text.
+//! This module parses Debezium's envelope, and borrows its parts from the record's text.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -64,7 +64,7 @@ impl<'a> Envelope<'a> {
         })
     }
 
-    /// Says whether the record holds a transaction's bounds or DDL, and no change.
+    /// This method says whether the record holds a transaction's bounds or DDL, and no change.
     pub fn is_metadata(&self) -> bool {
         self.op.is_none()
             && (self.status.is_some() && self.ts_ms.is_some() || self.ddl.is_some() && self.source.is_some())
@@ -72,12 +72,13 @@ impl<'a> Envelope<'a> {
 }
 
 impl Source<'_> {
-    /// Returns the first part of a table's name. As in the Connect sink, a schema takes the place of its database.
+    /// This method returns the first part of a table's name. As in the Connect sink, a schema takes the place of its
+    /// database.
     pub fn namespace(&self) -> &str {
         &self.schema.as_ref().unwrap_or(&self.db).0
     }
 
-    /// Returns the shard, which tells apart the rows of tables that have one name.
+    /// This method returns the shard, which tells apart the rows of tables that have one name.
     pub fn shard(&self) -> String {
         let name = self.shard_or_name();
         // One such connector reads several databases, whose schemas may have the same names.
@@ -91,7 +92,7 @@ impl Source<'_> {
 }
 
 impl<'a> Members<'a> {
-    /// Parses a record's key, with or without its schema.
+    /// This function parses a record's key, with or without its schema.
     pub fn of_key(key: &'a [u8]) -> Option<Self> {
         let outer: Self = serde_json::from_slice(key).ok()?;
         match &outer.0[..] {

@@ -1,4 +1,5 @@
-//! Reads Debezium's JSON records from Kafka. Shard `pN` is partition N of every topic, so a key never changes shard.
+//! This crate reads Debezium's JSON records from Kafka. Shard `pN` is partition N of every topic, so a key never
+//! changes shard.
 
 mod check;
 mod columns;

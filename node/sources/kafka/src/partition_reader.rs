@@ -74,7 +74,7 @@ impl PartitionReader {
                 self.pass_markers(&topics)?;
             }
             let newest = state.batch.origins.last().and_then(|origin| origin.commit_micros);
-            self.task.progress.heard(if is_drained { None } else { newest });
+            self.task.progress.read_up_to(if is_drained { None } else { newest });
             self.report_grown_topics(&mut state);
             if self.position != sent || !state.batch.is_empty() {
                 sent.clone_from(&self.position);
@@ -117,7 +117,7 @@ impl PartitionReader {
         Ok(())
     }
 
-    /// Starts to read the topics that are new, and returns their ends.
+    /// This method starts to read the topics that are new, and returns their ends.
     fn assign_new(&mut self, topics: &TopicClient, state: &mut ReadState) -> Result<BTreeMap<String, i64>> {
         let mut ends = BTreeMap::new();
         let mut assignment = TopicPartitionList::new();
@@ -218,7 +218,7 @@ impl PartitionReader {
         )
     }
 
-    /// Returns whether the records ran out before the batch was full.
+    /// This method returns whether the records ran out before the batch was full.
     fn fill(&mut self, topics: &TopicClient, state: &mut ReadState) -> Result<bool> {
         let started = Instant::now();
         let most_bytes = self.task.batch_bytes();
@@ -267,7 +267,7 @@ impl PartitionReader {
         format!("topic {}, partition {}, offset {}", message.topic(), self.partition, message.offset())
     }
 
-    /// Sends an unreadable record to the dead-letter topic, and fails if there is none.
+    /// This method sends an unreadable record to the dead-letter topic, and fails if there is none.
     fn divert(
         &self,
         topics: &TopicClient,

@@ -39,7 +39,7 @@ impl From<String> for Placeholder {
 }
 
 impl Placeholder {
-    /// Returns the first column that holds the placeholder.
+    /// This method returns the first column that holds the placeholder.
     pub fn find_in<'a>(&self, row: &'a Members) -> Option<&'a str> {
         let found = row.0.iter().find(|(_, json)| self.0.iter().any(|form| form == json.get()));
         found.map(|(name, _)| &*name.0)

@@ -1,4 +1,4 @@
-//! Holds the offsets that a task has reached.
+//! This module holds the offsets that a task has reached.
 
 use std::collections::BTreeMap;
 
@@ -88,7 +88,8 @@ impl Position {
         self.requests = requests;
     }
 
-    /// Says whether the record's change is to be sent. With `is_doubtful`, it is a truncate that cannot be applied.
+    /// This method says whether the record's change is to be sent. With `is_doubtful`, it is a truncate that cannot be
+    /// applied.
     pub fn should_send(&self, topic: &str, offset: i64, table: &TableName, is_doubtful: bool) -> bool {
         let Some(replay) = self.replays.get(topic).filter(|replay| offset < replay.until) else { return true };
         replay.tables.iter().any(|(wanted, from)| wanted == table && offset >= *from)
@@ -106,7 +107,7 @@ impl Position {
     }
 }
 
-/// Returns a shard's checkpointed position as the entries that Kafka Connect takes for a sink connector.
+/// This function returns a shard's checkpointed position as the entries that Kafka Connect takes for a sink connector.
 pub fn connect_offsets(shard: &str, position: &str) -> Result<Vec<serde_json::Value>, String> {
     let position = Position::parse(position).map_err(|error| error.cause)?;
     if position.is_latest || !position.replays.is_empty() {
@@ -119,7 +120,7 @@ pub fn connect_offsets(shard: &str, position: &str) -> Result<Vec<serde_json::Va
     Ok(position.offsets.into_iter().map(entry).collect())
 }
 
-/// Turns what an operator typed into a position.
+/// This function turns what an operator typed into a position.
 pub fn parse_reset(text: &str) -> Result<String, String> {
     let position = match text.trim() {
         "copy" => {

@@ -1,4 +1,4 @@
-//! Tells an operator what a reset would skip or read again.
+//! This module tells an operator what a reset would skip or read again.
 
 use std::cmp::Ordering;
 use std::collections::BTreeSet;

@@ -1,4 +1,4 @@
-//! Finds out whether a reset passes over records that the task has not read.
+//! This module finds out whether a reset passes over records that the task has not read.
 
 use tailrace_change::Result;
 

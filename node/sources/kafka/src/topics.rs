@@ -43,7 +43,7 @@ impl TopicClient {
         self.connection.explain(doing, error, self.consumer.context())
     }
 
-    /// Returns the source's topics, each with its count of partitions.
+    /// This method returns the source's topics, each with its count of partitions.
     pub fn list(&self, config: &KafkaSourceConfig) -> Result<BTreeMap<String, usize>> {
         let metadata = self.consumer.fetch_metadata(None, REQUEST_TIMEOUT);
         let metadata = metadata.map_err(|error| self.explain("list the topics", &error))?;
@@ -52,7 +52,7 @@ impl TopicClient {
         Ok(wanted.map(|topic| (topic.name().to_owned(), topic.partitions().len())).collect())
     }
 
-    /// Leaves out a topic that the broker cannot describe just now.
+    /// This method leaves out a topic that the broker cannot describe just now.
     pub fn describe<'a>(&self, names: impl Iterator<Item = &'a str>) -> Result<BTreeMap<String, KnownTopic>> {
         let mut names = names.peekable();
         if names.peek().is_none() {
@@ -64,7 +64,7 @@ impl TopicClient {
         Ok(described.map(|(name, it)| (name, KnownTopic { id: it.id, partitions: it.partitions })).collect())
     }
 
-    /// Returns the first offset, and the end of what is committed.
+    /// This method returns the first offset, and the end of what is committed.
     pub fn ends(&self, topic: &str, partition: i32) -> Result<(i64, i64)> {
         let ends = self.consumer.fetch_watermarks(topic, partition, REQUEST_TIMEOUT);
         ends.map_err(|error| self.explain(&format!("read topic {topic}"), &error))

@@ -1,5 +1,5 @@
-//! Finds a column's type, and how its values are written. Those come from Connect's schema, a declaration, the sink's
-//! table or a value.
+//! This module finds a column's type, and how its values are written. Those come from Connect's schema, a declaration,
+//! the sink's table or a value.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -96,7 +96,7 @@ impl ColumnType {
         kind.into()
     }
 
-    /// Returns `None` for null, which says nothing.
+    /// This function returns `None` for null, which says nothing.
     pub fn of_value(value: &Value) -> Option<Self> {
         Some(Self::from(match value {
             Value::Null => return None,

@@ -1,4 +1,4 @@
-//! Puts one JSON value into a batch. A value that its column cannot hold exactly is refused, never rounded.
+//! This module puts one JSON value into a batch. A value that its column cannot hold exactly is refused, never rounded.
 
 use std::borrow::Cow;
 use std::fmt::Write;
@@ -105,7 +105,7 @@ fn decimal(json: &str, precision: usize, scale: usize, decimals: Decimals, batch
     Some(Cell::Decimal(batch.write_text(|out| write!(out, "{sign}{whole}{point}{fraction}")).0))
 }
 
-/// Returns the microseconds since 1970 of an ISO 8601 date or instant.
+/// This function returns the microseconds since 1970 of an ISO 8601 date or instant.
 fn iso(text: &str) -> Option<i64> {
     let instant = match text.trim_end_matches('Z') {
         date if date.len() == 10 => chrono::DateTime::parse_from_rfc3339(&format!("{date}T00:00:00Z")),

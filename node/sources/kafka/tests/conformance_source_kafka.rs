@@ -1,4 +1,4 @@
-//! Runs the conformance suite against a real broker, to which the fixture writes what Debezium would.
+//! This module runs the conformance suite against a real broker, to which the fixture writes what Debezium would.
 
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use serde_json::{Value, json};

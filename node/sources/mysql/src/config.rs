@@ -133,12 +133,12 @@ impl MysqlConfig {
         Err(problem.into())
     }
 
-    /// Says whether the sink has no use for a column.
+    /// This method says whether the sink has no use for a column.
     pub(crate) fn omits(&self, table: &TableName, column: &str) -> bool {
         self.unused_columns.covers(table, column)
     }
 
-    /// Says whether a rule may leave out any column of a table.
+    /// This method says whether a rule may leave out any column of a table.
     pub(crate) fn omits_any(&self, table: &TableName) -> bool {
         self.omits(table, "")
     }

@@ -1,4 +1,4 @@
-//! Copies a MySQL or MariaDB shard's tables and follows its binlog.
+//! This crate copies a MySQL or MariaDB shard's tables and follows its binlog.
 //!
 //! [`server`] finds the host to read. [`binlog`] turns its events into committed changes, with [`decode`] for the rows
 //! and [`sql`] for the few things that only statements say. [`copy`] lets [`tailrace_copy`] add the tables' rows.

@@ -72,12 +72,12 @@ impl Position {
         }
     }
 
-    /// Returns the filter of the tables that are captured at this point.
+    /// This method returns the filter of the tables that are captured at this point.
     pub fn table_filter(&self, config: &MysqlConfig) -> TableFilter {
         TableFilter { lookalikes: self.schema.lookalikes.clone(), ..config.table_filter(self.folds_names) }
     }
 
-    /// Returns the pipeline's present patterns, in the case in which this position's server keeps names.
+    /// This method returns the pipeline's present patterns, in the case in which this position's server keeps names.
     pub fn present_patterns(&self, config: &MysqlConfig) -> TablePatterns {
         config.table_filter(self.folds_names).patterns
     }
@@ -106,7 +106,7 @@ impl Stored {
         }
     }
 
-    /// Returns the transactions that a host must have: those of which anything was sent.
+    /// This method returns the transactions that a host must have: those of which anything was sent.
     pub fn published(&self) -> Option<ExecutedSet> {
         let Self::At(position) = self else { return None };
         let mut published = position.executed_set.clone();
@@ -117,7 +117,7 @@ impl Stored {
     }
 }
 
-/// Turns what an operator typed into a position.
+/// This function turns what an operator typed into a position.
 pub fn parse_reset(text: &str) -> Result<String, String> {
     let text = text.trim();
     if let Some(start_point) = StartPoint::parse(text)? {

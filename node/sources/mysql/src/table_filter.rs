@@ -38,18 +38,18 @@ impl TableFilter {
         working_stem(name).is_none() || self.lookalikes.contains(name) || self.patterns.include.iter().any(is_asked_for)
     }
 
-    /// Says whether the patterns match a table, even if it has a working table's name.
+    /// This method says whether the patterns match a table, even if it has a working table's name.
     pub fn matches(&self, name: &TableName) -> bool {
         self.touches(&name.database) && self.patterns.matches(name)
     }
 
-    /// Says whether the patterns match a table, or one that it may be a working table of.
+    /// This method says whether the patterns match a table, or one that it may be a working table of.
     pub fn concerns(&self, name: &TableName) -> bool {
         self.matches(name) || named_after(name).iter().any(|table| self.matches(table))
     }
 
-    /// Says whether only its name keeps a table from being captured. One that is named after a table that the patterns leave
-    /// out may hold that table's rows, so it stays out too.
+    /// This method says whether only its name keeps a table from being captured. One that is named after a table that
+    /// the patterns leave out may hold that table's rows, so it stays out too.
     pub fn is_lookalike(&self, name: &TableName, may_exist: impl Fn(&TableName) -> bool) -> bool {
         if !self.matches(name) || self.contains(name) {
             return false;
@@ -63,7 +63,7 @@ impl TableFilter {
         !may_be_cut && !is_in_use && named_after(name).iter().all(|table| self.matches(table) && !may_exist(table))
     }
 
-    /// Says whether a table of this database could be captured.
+    /// This method says whether a table of this database could be captured.
     pub fn touches(&self, database: &str) -> bool {
         !SYSTEM_DATABASES.contains(&database) && self.patterns.touches(database)
     }
@@ -93,8 +93,8 @@ fn working_stem(name: &TableName) -> Option<&str> {
     WORKING_SUFFIXES.iter().chain(cut).find_map(|suffix| rest.strip_suffix(suffix)).filter(|stem| !stem.is_empty())
 }
 
-/// Returns the tables whose working table may have this name. pt-online-schema-change adds underscores until a name is free,
-/// and gh-ost may add a time or `_rev` before `_del`.
+/// This function returns the tables whose working table may have this name. pt-online-schema-change adds underscores
+/// until a name is free, and gh-ost may add a time or `_rev` before `_del`.
 pub fn named_after(name: &TableName) -> Vec<TableName> {
     let Some(stem) = working_stem(name) else { return Vec::new() };
     let mut stems = vec![stem];

@@ -1,4 +1,4 @@
-//! Runs the conformance suite against a real server, which plain SQL writes.
+//! This module runs the conformance suite against a real server, which plain SQL writes.
 
 use tailrace_conformance::{Edit, Row, SourceFixture, TABLE};
 use tailrace_source_mysql::MysqlConfig;

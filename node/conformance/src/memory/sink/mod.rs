@@ -16,7 +16,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 pub use store::Store;
 use tailrace_change::{Result, TableName};
-use tailrace_connector::format::Keying;
+use tailrace_connector::format::KeyStrategy;
 use tailrace_connector::{
     Finding, PipelineInfo, Requirements, RunFolder, Sink, SinkCapabilities, SinkConnector, SinkContext, SinkReader,
     SinkType,
@@ -75,7 +75,7 @@ impl SinkConnector for MemorySinkConfig {
         }
     }
 
-    async fn check(&self, _: &PipelineInfo, _: &[(TableName, Keying)]) -> Vec<Finding> {
+    async fn check(&self, _: &PipelineInfo, _: &[(TableName, KeyStrategy)]) -> Vec<Finding> {
         let finding = match self.connect() {
             Ok(_) => Finding::ok("sink", format!("store {} answers", self.store)),
             Err(error) => Finding::fail("sink", error),

@@ -1,4 +1,5 @@
-//! Puts the source's rows and the store's rows in the same terms, so that repair and `verify` can compare them.
+//! This module puts the source's rows and the store's rows in the same terms, so that repair and `verify` can compare
+//! them.
 
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -101,7 +102,7 @@ impl SinkView for MemoryView {
             for (key, row) in self.store.rows(shard, &table.name) {
                 let hashes = self.hashes(part, &row.cells);
                 visit(StoredRow {
-                    owner: Owner::ShardTable(part),
+                    owner: Owner::Part(part),
                     effect: Effect::Put,
                     image: Image { place: part as u32, key: key.as_bytes(), values: &hashes },
                     locator: Locator { segment: part as u32, offset: row.serial, version: row.serial as i64 },

@@ -1,4 +1,5 @@
-//! Stands in for a server with transactions. A test can stall it, fail it, damage its rows and read its journal.
+//! This module stands in for a server with transactions. A test can stall it, fail it, damage its rows and read its
+//! journal.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -95,12 +96,12 @@ impl Store {
         table.map(|table| table.rows.clone()).unwrap_or_default()
     }
 
-    /// Returns the tables that have been damaged since the last commit.
+    /// This method returns the tables that have been damaged since the last commit.
     pub(super) fn damaged_tables(&self) -> Vec<TableName> {
         self.state.lock().damaged.clone()
     }
 
-    /// Stores all of the operations and the checkpoint, or none of them.
+    /// This method stores all of the operations and the checkpoint, or none of them.
     pub(super) async fn commit(
         &self,
         token: &FencingToken,
@@ -143,7 +144,7 @@ impl Store {
         STORES.listen(address, Self { password: password.to_owned(), state: Mutex::default(), stalls_at })
     }
 
-    /// Takes commits until they have brought at least this many more operations, and then holds the next.
+    /// This method takes commits until they have brought at least this many more operations, and then holds the next.
     pub fn stall_after(&self, operations: usize) {
         let stalls_at = {
             let mut state = self.state.lock();
@@ -165,7 +166,8 @@ impl Store {
         self.state.lock().next_failure = Some(failure);
     }
 
-    /// Changes a table behind its task's back: of every ten rows one goes, one is emptied, and one gets a twin.
+    /// This method changes a table behind its task's back: of every ten rows one goes, one is emptied, and one gets a
+    /// twin.
     pub fn damage(&self, name: &TableName) {
         let mut state = self.state.lock();
         for table in state.shards.values_mut().filter_map(|shard| shard.tables.get_mut(name)) {
@@ -176,7 +178,7 @@ impl Store {
         state.damaged.push(name.clone());
     }
 
-    /// Returns all that has happened to the table's rows, in order.
+    /// This method returns all that has happened to the table's rows, in order.
     pub fn journal(&self, name: &TableName) -> Vec<Record> {
         let state = self.state.lock();
         let tables = state.shards.values().filter_map(|shard| shard.tables.get(name));

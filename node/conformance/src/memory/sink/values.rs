@@ -1,9 +1,11 @@
-//! Puts a batch's rows in the store's terms. The writer and the reader share this, so that their hashes agree.
+//! This module puts a batch's rows in the store's terms. The writer and the reader share this, so that their hashes
+//! agree.
 
 use serde_json::{Map, Value as Json};
 use tailrace_change::{Row, TableSchema, Value};
 
-/// Returns the row's values by column. An unchanged value is left out, so that the store keeps the old one.
+/// This function returns the row's values by column. An unchanged value is left out, so that the store keeps the old
+/// one.
 pub fn cells(table: &TableSchema, row: Row) -> Map<String, Json> {
     let mut cells = Map::new();
     for (index, column) in table.columns.iter().enumerate() {
@@ -14,7 +16,7 @@ pub fn cells(table: &TableSchema, row: Row) -> Map<String, Json> {
     cells
 }
 
-/// Returns the text of an object that holds the key's columns.
+/// This function returns the text of an object that holds the key's columns.
 pub fn key(table: &TableSchema, row: Row) -> String {
     let member = |index: &usize| (table.columns[*index].name.clone(), to_json(row.get(*index)).unwrap_or_default());
     Json::Object(table.key.iter().map(member).collect()).to_string()

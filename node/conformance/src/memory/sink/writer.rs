@@ -1,4 +1,4 @@
-//! Commits each batch together with its checkpoint, so that a restart repeats nothing and loses nothing.
+//! This module commits each batch together with its checkpoint, so that a restart repeats nothing and loses nothing.
 
 use std::sync::Arc;
 

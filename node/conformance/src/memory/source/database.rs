@@ -1,4 +1,5 @@
-//! Stands in for a server with one table and a log. A test can write it, purge its log, and see what it was told.
+//! This module stands in for a server with one table and a log. A test can write it, purge its log, and see what it was
+//! told.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -45,7 +46,7 @@ pub enum Logged {
     Bypass,
 }
 
-/// Returns a row's values for the columns that this version of its table has.
+/// This function returns a row's values for the columns that this version of its table has.
 pub fn values<'a>(row: &'a Row, schema: &TableSchema) -> impl Iterator<Item = Value<'a>> + use<'a> {
     let text = |text: &'a Option<String>| text.as_deref().map_or(Value::Null, Value::Text);
     [Value::Int(row.id), Value::Int(row.version), text(&row.body), text(&row.note)]
@@ -81,12 +82,12 @@ impl Database {
         from_first.take_while(|row| row.id <= *ids.end()).take(limit).cloned().collect()
     }
 
-    /// Returns how many entries have ever been logged.
+    /// This method returns how many entries have ever been logged.
     pub fn log_end(&self) -> u64 {
         self.state.lock().log_end()
     }
 
-    /// Returns `None` at the log's end.
+    /// This method returns `None` at the log's end.
     pub(super) fn entry_after(&self, offset: u64) -> Result<Option<Entry>> {
         let state = self.state.lock();
         let (first, end) = (state.purged, state.log_end());
@@ -130,7 +131,7 @@ impl Database {
         HOSTS.listen(address, Self { password: password.to_owned(), state: Mutex::new(state), grown: Notify::new() })
     }
 
-    /// Starts a second host with the same rows and the same log. Neither gets the other's later writes.
+    /// This method starts a second host with the same rows and the same log. Neither gets the other's later writes.
     pub fn replica(&self, address: &str) -> Arc<Self> {
         let state = Mutex::new(self.state.lock().clone());
         HOSTS.listen(address, Self { password: self.password.clone(), state, grown: Notify::new() })
@@ -161,7 +162,7 @@ impl Database {
         state.log.clear();
     }
 
-    /// Returns the last offset that a task has called durable.
+    /// This method returns the last offset that a task has called durable.
     pub fn acknowledged(&self) -> Option<u64> {
         self.state.lock().acknowledged
     }

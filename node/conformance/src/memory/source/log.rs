@@ -1,4 +1,5 @@
-//! Turns the database's log into batches. The copy calls [`ChangeLog::advance`] between its rounds and within them.
+//! This module turns the database's log into batches. The copy calls [`ChangeLog::advance`] between its rounds and
+//! within them.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -56,7 +57,7 @@ impl<'a> MemoryLog<'a> {
         !self.copy.has_work() && self.goal.is_some_and(|goal| self.offset >= goal)
     }
 
-    /// Reads on until the log ends or the batch is as large as the task's memory and limits allow.
+    /// This method reads on until the log ends or the batch is as large as the task's memory and limits allow.
     fn fill_batch(&mut self) -> Result<Batch> {
         let task = &self.sender.task;
         let (most_rows, most_bytes) = (task.batch_rows(), task.batch_bytes());
@@ -66,7 +67,7 @@ impl<'a> MemoryLog<'a> {
             && let Some(entry) = self.database.entry_after(self.offset)?
         {
             self.offset += 1;
-            self.sender.task.progress.heard(Some(entry.commit_micros));
+            self.sender.task.progress.read_up_to(Some(entry.commit_micros));
             if self.copy.captures(&entry.schema.name) {
                 self.add_entry(&mut batch, &entry);
             }
@@ -159,7 +160,7 @@ impl<'a> MemoryLog<'a> {
         image
     }
 
-    /// Returns true if it has left a value out.
+    /// This method returns true if it has left a value out.
     fn add_after_image(&self, batch: &mut Batch, schema: &TableSchema, before: Option<&Row>, after: &Row) -> bool {
         let mut old_values = before.into_iter().flat_map(|before| values(before, schema));
         let mut is_partial = false;
@@ -173,7 +174,7 @@ impl<'a> MemoryLog<'a> {
     }
 
     async fn wait_for_news(&mut self, wake_at: Option<Instant>) -> Result<()> {
-        self.sender.task.progress.heard(None);
+        self.sender.task.progress.read_up_to(None);
         let wake_at = wake_at.unwrap_or_else(|| Instant::now() + QUIET_TICK);
         tokio::select! {
             () = self.database.log_grows_past(self.offset) => {}

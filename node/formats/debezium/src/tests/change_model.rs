@@ -4,7 +4,7 @@ use tailrace_change::{BeforeImage, Statement, StatementEffect, now_micros};
 
 use super::*;
 
-/// Makes a change whose before image holds only `old_id`.
+/// This function makes a change whose before image holds only `old_id`.
 fn with_old_key(op: Op, old_id: i64, after: &[(i64, &str)]) -> Batch {
     let mut batch = one(&table("t", 0), op, &[&[(old_id, "")], after].concat());
     batch.changes[0].before = BeforeImage::KeyOnly;
@@ -18,7 +18,7 @@ fn update_without_before() -> Batch {
     batch
 }
 
-/// Returns the key, the operation and both images of each record that is no tombstone.
+/// This function returns the key, the operation and both images of each record that is no tombstone.
 fn events(settings: Value, batch: &Batch) -> Value {
     let records = encode(&format(settings), batch);
     let event = |record: &OwnedRecord| {

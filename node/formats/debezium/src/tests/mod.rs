@@ -43,7 +43,7 @@ fn format(settings: Value) -> Debezium {
     build(settings, CONTEXT).unwrap()
 }
 
-/// Makes `shop.<name> (id INT, word TEXT)`, with the given column as its key.
+/// This function makes `shop.<name> (id INT, word TEXT)`, with the given column as its key.
 fn table(name: &str, key: usize) -> Arc<TableSchema> {
     let column = |name: &str, kind| Column { name: name.into(), kind, nullable: false };
     let columns = vec![column("id", DataType::Int { bytes: 4, unsigned: false }), column("word", DataType::Text)];
@@ -93,7 +93,7 @@ fn parsed(part: &Option<Vec<u8>>) -> Value {
     part.as_ref().map_or(Value::Null, |text| serde_json::from_slice(text).unwrap())
 }
 
-/// Returns the one table that is refused, and the cause.
+/// This function returns the one table that is refused, and the cause.
 fn refusal(settings: Value, batch: &Batch) -> (String, String) {
     let records = format(settings).encoder("s1").encode(batch).unwrap();
     let [(table, why)] = &records.refused[..] else { panic!("{:?}", records.refused) };
@@ -254,7 +254,7 @@ fn a_row_that_is_sent_again_gets_a_sequence_that_no_reader_has_seen() {
         parsed(&records[0].value)["source"]["sequence"].as_str().unwrap().to_owned()
     };
     assert_eq!(sequence(&mut encoder), "0/0/");
-    encoder.note_resent(&table.name);
+    encoder.mark_resent(&table.name);
     let (second, third) = (sequence(&mut encoder), sequence(&mut encoder));
     assert!(second.starts_with("0/1/repair-") && second != third, "{second} {third}");
 }

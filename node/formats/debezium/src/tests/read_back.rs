@@ -35,7 +35,7 @@ fn parse_all(parser: &mut Box<dyn RecordParser>, records: &[OwnedRecord]) -> Vec
     found
 }
 
-/// Returns what the part's records would say of the batch's images.
+/// This function returns what the part's records would say of the batch's images.
 fn project(format: &Debezium, batch: &Batch) -> Vec<Parsed> {
     let mut images = Vec::new();
     let projector = format.read_back().unwrap().projector(&part(&batch.tables[0])).unwrap();
@@ -45,7 +45,7 @@ fn project(format: &Debezium, batch: &Batch) -> Vec<Parsed> {
     images
 }
 
-/// Returns settings for every shape of record, with and without schemas, routes and added key fields.
+/// This function returns settings for every shape of record, with and without schemas, routes and added key fields.
 fn shapes() -> Vec<Value> {
     let flat = |deletes| json!({ "deletes": deletes, "fields": ["op", "shard"], "headers": ["op"] });
     let mut shapes = Vec::new();

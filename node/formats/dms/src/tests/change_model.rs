@@ -26,7 +26,7 @@ fn one(op: Op, before: BeforeImage, images: &[Values]) -> Batch {
     batch
 }
 
-/// Returns each record's operation and key, or the cause of the table's refusal.
+/// This function returns each record's operation and key, or the cause of the table's refusal.
 fn outcome(rules: &[Value], batch: &Batch) -> String {
     let describe =
         |(key, value): &(String, Value)| format!("{} {key}", value["metadata"]["operation"].as_str().unwrap());

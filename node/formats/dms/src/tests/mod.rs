@@ -61,7 +61,7 @@ fn object_mapping(action: &str, parameters: Value) -> Value {
     rule("object-mapping", action, None, json!({"mapping-parameters": parameters}))
 }
 
-/// Returns each record's key and value. A change of two images is an update.
+/// This function returns each record's key and value. A change of two images is an update.
 fn encode(rules: &[Value], changes: &[&[Image]]) -> Result<Vec<(String, Value)>> {
     let mut batch = Batch::default();
     let (table, origin) =
@@ -204,8 +204,8 @@ fn each_type_of_partition_key_is_followed_and_judged() {
             encode(&rules, &[ROWS[0], ROWS[2]]).unwrap().into_iter().map(brief).collect::<Vec<_>>().join(", "),
             keys
         );
-        let keying = format(&rules).unwrap().keying(&table()).unwrap();
-        assert_eq!((keying.shared.as_deref(), keying.finding(&table().name).is_some()), (shared, is_flagged));
+        let key_strategy = format(&rules).unwrap().key_strategy(&table()).unwrap();
+        assert_eq!((key_strategy.shared.as_deref(), key_strategy.finding(&table().name).is_some()), (shared, is_flagged));
     }
 }
 

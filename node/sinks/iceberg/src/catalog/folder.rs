@@ -29,7 +29,7 @@ impl Folder {
         format!("{}/metadata/{file}", table_location(&self.root, name))
     }
 
-    /// Returns the version with its file, if that exists.
+    /// This method returns the version with its file, if that exists.
     async fn find(&self, name: &TableName, version: u64) -> Result<Option<(u64, String)>> {
         for suffix in SUFFIXES {
             let location = self.file(name, &format!("v{version}{suffix}"));
@@ -40,7 +40,7 @@ impl Folder {
         Ok(None)
     }
 
-    /// Creates a version's file, and returns its location unless someone else has written that version.
+    /// This method creates a version's file, and returns its location unless someone else has written that version.
     ///
     /// The store excludes only a rival with the same suffix. Readers might take this file for a rival's with another,
     /// so that is looked for beforehand too. To yield is safe, since each attempt at a commit checks what the table
@@ -98,7 +98,7 @@ impl Folder {
         Ok(Some(latest))
     }
 
-    /// Says whether the table has been deleted or made again since this version of it was loaded.
+    /// This method says whether the table has been deleted or made again since this version of it was loaded.
     async fn is_gone(&self, base: &LoadedTable) -> Result<bool> {
         let Some(bytes) = self.store.read_if_there(&base.location).await? else {
             // A listing confirms the 404.

@@ -22,7 +22,7 @@ pub struct Glue {
 }
 
 impl Glue {
-    /// Returns `None` for the one exception that is `expected`.
+    /// This method returns `None` for the one exception that is `expected`.
     async fn call(&self, action: &str, mut request: Value, expected: &str) -> Result<Option<Value>> {
         if let Some(id) = &self.config.catalog_id {
             request["CatalogId"] = id.as_str().into();
@@ -61,7 +61,7 @@ impl Glue {
         answer.get("Table").filter(|table| table.is_object()).cloned().ok_or_else(odd).map(Some)
     }
 
-    /// Writes the metadata, and gives the entry that points to it, with what else `former` holds.
+    /// This method writes the metadata, and gives the entry that points to it, with what else `former` holds.
     async fn entry(&self, name: &TableName, next: &NextMetadata, version: u64, former: &Value) -> Result<Value> {
         let home = next.metadata.location();
         let (suffix, bytes) = next.file()?;

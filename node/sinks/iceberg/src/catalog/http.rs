@@ -37,7 +37,7 @@ struct Answer {
 }
 
 impl Answer {
-    /// Returns how long to wait before the request is sent again, if it should be.
+    /// This method returns how long to wait before the request is sent again, if it should be.
     fn pause(&self, effect: Effect, retries: u32) -> Option<Duration> {
         let asked = self.headers.get(RETRY_AFTER).map(|it| it.to_str().ok().and_then(|text| text.parse().ok()));
         let is_throttled = self.status == StatusCode::TOO_MANY_REQUESTS

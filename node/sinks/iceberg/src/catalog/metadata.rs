@@ -15,7 +15,7 @@ use crate::config::Mode;
 use crate::error::cannot;
 use crate::schema::SEQUENCE;
 
-/// Marks a table that Tailrace created.
+/// This property marks a table that Tailrace created.
 pub(super) const CREATED: &str = "tailrace.created";
 pub(super) const PLAIN_SUFFIX: &str = ".metadata.json";
 pub(super) const GZIP_SUFFIX: &str = ".gz.metadata.json";
@@ -81,7 +81,7 @@ impl LoadedTable {
         Ok(decode::<Identity>(file, &self.location)?.uuid == self.metadata.uuid())
     }
 
-    /// Says whether these updates have taken effect.
+    /// This method says whether these updates have taken effect.
     pub(super) fn shows(&self, updates: &[TableUpdate]) -> bool {
         let has_snapshot = |id| self.metadata.snapshot_by_id(id).is_some();
         updates.iter().all(|update| match update {
@@ -111,14 +111,14 @@ impl LoadedTable {
         self.metadata.format_version() == FormatVersion::V3
     }
 
-    /// Returns the fields that partition or sort the table, or once did. They cannot be dropped.
+    /// This method returns the fields that partition or sort the table, or once did. They cannot be dropped.
     pub fn pinned_fields(&self) -> impl Iterator<Item = i32> {
         let partitions = self.metadata.partition_specs_iter().flat_map(|spec| spec.fields());
         let orders = self.metadata.sort_orders_iter().flat_map(|order| &order.fields);
         partitions.map(|field| field.source_id).chain(orders.map(|field| field.source_id))
     }
 
-    /// Returns the field as it is, or as it was when it was dropped.
+    /// This method returns the field as it is, or as it was when it was dropped.
     pub fn last_form_of(&self, id: i32) -> Option<&NestedFieldRef> {
         let newest =
             || self.metadata.schemas_iter().filter(|it| it.field_by_id(id).is_some()).max_by_key(|it| it.schema_id());
@@ -155,7 +155,7 @@ impl LoadedTable {
         chosen.unwrap_or_else(|| format!("{}/{kind}", self.metadata.location().trim_end_matches('/')))
     }
 
-    /// Applies the updates here, for a catalog that keeps only a pointer.
+    /// This method applies the updates here, for a catalog that keeps only a pointer.
     pub(super) fn successor(&self, updates: Vec<TableUpdate>) -> Result<NextMetadata> {
         const DOING: &str = "change the table's metadata";
         let adds_snapshot = updates.iter().any(|update| matches!(update, TableUpdate::AddSnapshot { .. }));
@@ -207,7 +207,8 @@ impl NextMetadata {
         Ok(Self { metadata, json, outdated: Vec::new() })
     }
 
-    /// Returns the file's suffix and bytes. Rival writers exclude each other only if they choose the same name.
+    /// This method returns the file's suffix and bytes. Rival writers exclude each other only if they choose the same
+    /// name.
     pub(super) fn file(&self) -> Result<(&'static str, Vec<u8>)> {
         let codec = self.metadata.properties().get("write.metadata.compression-codec");
         if !codec.is_some_and(|codec| codec.eq_ignore_ascii_case("gzip")) {

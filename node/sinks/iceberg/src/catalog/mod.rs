@@ -41,11 +41,11 @@ pub trait Catalog: Send + Sync {
     /// may be false. A table is proven gone only when another has its name.
     async fn load(&self, name: &TableName) -> Result<Option<LoadedTable>>;
 
-    /// Creates the table and its namespace. It is no error if someone else was first.
+    /// This method creates the table and its namespace. It is no error if someone else was first.
     async fn create(&self, name: &TableName, table: NewTable) -> Result<()>;
 
-    /// Returns false if the table has changed since `base`. Neither that nor an error proves that nothing was
-    /// committed.
+    /// This method returns false if the table has changed since `base`. Neither that nor an error proves that nothing
+    /// was committed.
     async fn commit(
         &self,
         base: &LoadedTable,
@@ -67,7 +67,7 @@ pub fn open(config: &IcebergConfig, aws: Arc<Aws>, store: Arc<Store>) -> Result<
     })
 }
 
-/// Returns the warehouse as a location.
+/// This function returns the warehouse as a location.
 pub fn root(config: &IcebergConfig) -> Result<String> {
     let warehouse = config.warehouse.strip_prefix("file://").unwrap_or(&config.warehouse);
     if warehouse.contains("://") {

@@ -1,4 +1,4 @@
-//! Records the shards' mappings in a table, and drops each field when its last shard has left it.
+//! This module records the shards' mappings in a table, and drops each field when its last shard has left it.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -33,7 +33,7 @@ impl Shards {
     }
 }
 
-/// Returns the table's updates, and whether fields remain that wait for a shard.
+/// This function returns the table's updates, and whether fields remain that wait for a shard.
 pub async fn follow(
     warehouse: &Warehouse,
     table: &LoadedTable,
@@ -77,7 +77,7 @@ pub async fn follow(
     Ok((updates(table, &schema, properties)?, !mappings.released.is_empty()))
 }
 
-/// Records the reports that the table does not have yet, and returns the fields that they name.
+/// This function records the reports that the table does not have yet, and returns the fields that they name.
 fn record_reports(mappings: &mut Mappings, table: &LoadedTable, work: &[&TableWork]) -> BTreeSet<i32> {
     let last_recorded = mappings.plan.clone();
     let is_new = |work: &TableWork| {
@@ -94,7 +94,7 @@ fn record_reports(mappings: &mut Mappings, table: &LoadedTable, work: &[&TableWo
     reported
 }
 
-/// Returns what the pipeline's shards call each field that they use.
+/// This function returns what the pipeline's shards call each field that they use.
 fn names_in_use(mappings: &Mappings, shards: &Shards) -> BTreeMap<i32, BTreeSet<String>> {
     let is_present = |group: &&MappingGroup| group.shards.values().flatten().any(|shard| shards.has(shard));
     let mut used = BTreeMap::<_, BTreeSet<_>>::new();

@@ -110,7 +110,7 @@ pub async fn run(
 }
 
 impl Compacted {
-    /// Returns the edit of the table as it now is, and the rows of the new files that have died since.
+    /// This method returns the edit of the table as it now is, and the rows of the new files that have died since.
     pub fn edit(
         &self,
         table: &LoadedTable,

@@ -43,7 +43,7 @@ pub fn add_all(to: &mut DeadRows, from: &DeadRows) {
 }
 
 impl DeleteFileCache {
-    /// Returns the dead rows of all delete files in the snapshot.
+    /// This method returns the dead rows of all delete files in the snapshot.
     pub async fn update(&mut self, store: &Arc<Store>, manifest_cache: &ManifestCache) -> Result<DeadRows> {
         let live: HashSet<_> =
             manifest_cache.files(DataContentType::PositionDeletes).map(|file| &file.location).collect();
@@ -58,8 +58,8 @@ impl DeleteFileCache {
         Ok(dead)
     }
 
-    /// Completes an edit of data files: files that are wholly dead go, the `newly` dead rows of the rest are written
-    /// down, and delete files that are spent or small go or are merged.
+    /// This method completes an edit of data files: files that are wholly dead go, the `newly` dead rows of the rest
+    /// are written down, and delete files that are spent or small go or are merged.
     pub async fn record(
         &mut self,
         attempt: &CommitAttempt<'_>,
@@ -105,8 +105,8 @@ impl DeleteFileCache {
         Ok(())
     }
 
-    /// Returns the delete files that are mostly about data files which are gone, and the small ones where they are
-    /// many.
+    /// This method returns the delete files that are mostly about data files which are gone, and the small ones where
+    /// they are many.
     fn obsolete(&self, attempt: &CommitAttempt, live: &HashMap<Arc<str>, PartitionKey>) -> Vec<Arc<LiveFile>> {
         let compacts = attempt.warehouse.config.upkeep.compact;
         let mut obsolete = Vec::new();

@@ -1,4 +1,4 @@
-//! Expires old snapshots, and deletes the files that only they needed.
+//! This module expires old snapshots, and deletes the files that only they needed.
 
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
@@ -24,7 +24,7 @@ fn is_expired_by_us(warehouse: &Warehouse, table: &LoadedTable) -> bool {
         && [MOST_AGE, FEWEST_KEPT].iter().all(is_legible)
 }
 
-/// Returns the snapshots that are old, and that no branch or tag keeps.
+/// This function returns the snapshots that are old, and that no branch or tag keeps.
 fn expired(table: &LoadedTable, keep: Duration, interval: Duration) -> Vec<SnapshotRef> {
     let metadata = &table.metadata;
     let setting = |key| table.property(key).and_then(|text| text.parse::<i64>().ok());
@@ -65,7 +65,7 @@ fn expired(table: &LoadedTable, keep: Duration, interval: Duration) -> Vec<Snaps
     metadata.snapshots().filter(|it| !kept.contains(&it.snapshot_id()) && !is_young(it, age)).cloned().collect()
 }
 
-/// Returns the snapshots that are gone, whose files are still to be deleted.
+/// This function returns the snapshots that are gone, whose files are still to be deleted.
 pub async fn expire(warehouse: &Warehouse, table: &LoadedTable) -> Result<Vec<SnapshotRef>> {
     let gone = expired(table, warehouse.config.upkeep.keep_snapshots, warehouse.config.commit_interval);
     if gone.is_empty() || !is_expired_by_us(warehouse, table) {

@@ -1,4 +1,4 @@
-//! Keeps the work of a table that takes no commits, for as long as that lasts.
+//! This module keeps the work of a table that takes no commits, for as long as that lasts.
 //!
 //! The work moves to the end of the cluster's queue in each interval. So that the queue stays small, all but the latest
 //! is listed in files beside its data.
@@ -16,7 +16,7 @@ use crate::write::{ShardState, SharedWriter};
 const MOST_FILES_IN_QUEUE: usize = 1000;
 const MOST_LISTS: usize = 1000;
 
-/// Adds all that waits for the table to the plan. If that fails, the queue must wait for the table.
+/// This function adds all that waits for the table to the plan. If that fails, the queue must wait for the table.
 pub async fn carry(
     warehouse: &Warehouse,
     names: &FileNames,
@@ -45,7 +45,8 @@ pub async fn carry(
     Ok(())
 }
 
-/// Says whether a shard's checkpoint still counts on this table, and so has yet to notice that another has its name.
+/// This function says whether a shard's checkpoint still counts on this table, and so has yet to notice that another
+/// has its name.
 pub async fn is_counted_on(shared: &SharedWriter, shards: &[String], table: Uuid) -> Result<bool> {
     for shard in shards {
         let (state, _) = ShardState::resume(&shared.warehouse.config, shared.plans.checkpoint(shard).await?)?;

@@ -15,7 +15,7 @@ use crate::warehouse::Warehouse;
 pub struct HeldCopies(HashMap<String, (String, Instant)>);
 
 impl HeldCopies {
-    /// Returns the file as the table is to list it.
+    /// This method returns the file as the table is to list it.
     pub async fn of(
         &mut self,
         warehouse: &Warehouse,

@@ -1,4 +1,4 @@
-//! Finds a key's row in a data file. Data files never change, so an index of one cannot go stale.
+//! This module finds a key's row in a data file. Data files never change, so an index of one cannot go stale.
 //!
 //! An index is the file's keys as sorted 96-bit hashes, each with its row, in a nameless local file. Memory holds only
 //! the first of each page. The hashes are seeded afresh in each process, and never stored.
@@ -29,7 +29,7 @@ static SEED: LazyLock<u64> = LazyLock::new(rand::random);
 pub type Entry = u128;
 pub const ROW_BITS: Entry = u32::MAX as Entry;
 
-/// Returns one entry for each row, with the row's bits clear.
+/// This function returns one entry for each row, with the row's bits clear.
 pub fn hashes(batch: &RecordBatch, columns: usize) -> Result<Vec<Entry>> {
     let columns: &[ArrayRef] = &batch.columns()[..columns];
     let converter =
@@ -109,7 +109,7 @@ impl Index {
         Ok(index)
     }
 
-    /// Adds the rows that have one of these keys, which are sorted.
+    /// This method adds the rows that have one of these keys, which are sorted.
     pub fn find(&self, keys: &[Entry], found: &mut RoaringBitmap) -> io::Result<()> {
         let mut pages = Vec::new();
         let mut key = 0;

@@ -1,4 +1,4 @@
-//! Works out which rows of a mirror die when plans are applied.
+//! This module works out which rows of a mirror die when plans are applied.
 //!
 //! Plans hold every version of a row that their tasks saw, and the keys of deleted ones. Among plans that are resolved
 //! together the highest sequence of a key wins, and every row of that key that the table had before loses.
@@ -78,7 +78,7 @@ impl MirrorResolver {
         Ok(dead)
     }
 
-    /// Marks as dead the versions that lose to others in these files, and returns the files' keys, sorted.
+    /// This method marks as dead the versions that lose to others in these files, and returns the files' keys, sorted.
     async fn resolve_among(
         &mut self,
         attempt: &CommitAttempt<'_>,
@@ -162,8 +162,8 @@ async fn build_indexes(
     Ok(indexes)
 }
 
-/// Groups the files that can be resolved together: they have one key, and their keys fit in memory. A plan's files hold
-/// a key's versions in no order, so it is cut only where its table's key changed.
+/// This function groups the files that can be resolved together: they have one key, and their keys fit in memory. A
+/// plan's files hold a key's versions in no order, so it is cut only where its table's key changed.
 fn groups<'a>(plans: &[&'a TablePlan]) -> Vec<Vec<&'a PlannedFile>> {
     let mut groups: Vec<Vec<&PlannedFile>> = Vec::new();
     for plan in plans {

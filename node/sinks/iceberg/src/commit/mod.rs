@@ -57,18 +57,18 @@ impl Committer {
         }
     }
 
-    /// Says whether a table's failure keeps the plans in the queue.
+    /// This method says whether a table's failure keeps the plans in the queue.
     pub fn is_failing(&self) -> bool {
         !self.failing.is_empty() && !self.is_holding
     }
 
-    /// Frees the caches, once another node commits.
+    /// This method frees the caches, once another node commits.
     pub fn resign(&mut self) {
         *self = Self::new(self.shared.clone());
     }
 
-    /// Applies every plan that waits. If a table fails the others are still committed. The plans then stay, unless the
-    /// failure concerns only that table. Its work then moves to a new plan, so that the tasks can go on.
+    /// This method applies every plan that waits. If a table fails the others are still committed. The plans then stay,
+    /// unless the failure concerns only that table. Its work then moves to a new plan, so that the tasks can go on.
     pub async fn commit(&mut self) -> Result<()> {
         let pending = self.shared.plans.pending(true).await?;
         let queue = PlanQueue::of(&pending)?;
@@ -105,7 +105,7 @@ impl Committer {
         Ok(())
     }
 
-    /// Returns the tables that have not taken their work.
+    /// This method returns the tables that have not taken their work.
     async fn apply(&mut self, queue: &PlanQueue, shards: &Arc<Shards>) -> Result<BTreeMap<TableName, Error>> {
         let mut by_table = BTreeMap::<&TableName, (Vec<&WorkList>, Vec<&TableWork>)>::new();
         for list in &queue.lists {
@@ -142,7 +142,7 @@ impl Committer {
         Ok(index_store)
     }
 
-    /// Returns why the whole queue must wait, unless each failure has proved to be its table's own.
+    /// This method returns why the whole queue must wait, unless each failure has proved to be its table's own.
     async fn require_isolated_failures(
         &mut self,
         queue: &PlanQueue,
@@ -185,7 +185,7 @@ impl Committer {
         Ok(waiting)
     }
 
-    /// Moves these tables' work to the end of the queue.
+    /// This method moves these tables' work to the end of the queue.
     async fn hold(
         &mut self,
         queue: &PlanQueue,
@@ -219,7 +219,7 @@ impl Committer {
             // A former committer that wakes finds files gone that its successor expired; that is no fault of the
             // table's.
             let warn = move |error: Error| {
-                if plans.duty().commits {
+                if plans.committer_role().commits {
                     tracing::warn!("upkeep of table {name} will be tried again: {error}. {}", error.fix)
                 } else {
                     tracing::info!("upkeep of table {name} is left to the next committer: {error}")
@@ -255,7 +255,7 @@ mod tests {
     #[tokio::test]
     async fn work_for_a_replaced_table_waits_until_no_checkpoint_counts_on_that_table() {
         let (shared, _directory) = crate::testing::shared("10s");
-        let (name, replaced, claim) =
+        let (name, replaced, token) =
             (TableName::new("d", "t"), Uuid::new_v4(), FencingToken { shard: "s1".into(), epoch: 1 });
         let (schema, spec, properties) = (Schema::builder().build().unwrap(), Default::default(), [].into());
         shared.warehouse.catalog.create(&name, NewTable { schema, spec, properties }).await.unwrap();
@@ -263,8 +263,8 @@ mod tests {
             let (mut state, _) = ShardState::resume(&shared.warehouse.config, None).unwrap();
             state.target_ids.set(&name, &name, TableId::of(uuid));
             let to = state.add_to(r#"{"version":1}"#);
-            shared.tasks.enter(&claim, Some(to.clone()), None, Default::default());
-            shared.plans.submit(vec![CheckpointAdvance { claim: claim.clone(), from: None, to }], plan).await.unwrap();
+            shared.tasks.enter(&token, Some(to.clone()), None, Default::default());
+            shared.plans.submit(vec![CheckpointAdvance { token: token.clone(), from: None, to }], plan).await.unwrap();
         };
         let waiting_after_a_commit = async || {
             Committer::new(shared.clone()).commit().await.unwrap();

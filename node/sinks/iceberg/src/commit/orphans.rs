@@ -1,4 +1,4 @@
-//! Removes the files that this pipeline wrote and that never joined their table.
+//! This module removes the files that this pipeline wrote and that never joined their table.
 
 use std::collections::HashSet;
 use std::time::Instant;

@@ -1,4 +1,4 @@
-//! Finds the files that a table's snapshots need. Only other files may ever be deleted.
+//! This module finds the files that a table's snapshots need. Only other files may ever be deleted.
 
 use std::collections::HashSet;
 
@@ -22,7 +22,7 @@ pub fn is_collected(table: &LoadedTable) -> bool {
     table.flag("gc.enabled", true)
 }
 
-/// Visits each file that these snapshots need, but for the manifests in `skip` and what only they hold.
+/// This function visits each file that these snapshots need, but for the manifests in `skip` and what only they hold.
 pub async fn walk(
     store: &Store,
     snapshots: Vec<SnapshotRef>,

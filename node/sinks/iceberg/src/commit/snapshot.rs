@@ -1,4 +1,4 @@
-//! Writes the manifests of a new snapshot, and commits it.
+//! This module writes the manifests of a new snapshot, and commits it.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -51,8 +51,8 @@ struct SnapshotDraft<'a> {
 }
 
 impl CommitAttempt<'_> {
-    /// Returns false if the table has changed meanwhile. Nothing is ever cleaned up here: a commit that seems to have
-    /// failed may stand.
+    /// This method returns false if the table has changed meanwhile. Nothing is ever cleaned up here: a commit that
+    /// seems to have failed may stand.
     pub async fn commit(&self, edit: SnapshotEdit) -> Result<bool> {
         let metadata = &self.table.metadata;
         let id = rand::random_range(1..i64::MAX);
@@ -187,7 +187,7 @@ impl SnapshotDraft<'_> {
         Ok(())
     }
 
-    /// Keeps the manifests that need no change, and rewrites those that lose a file or are worth merging.
+    /// This method keeps the manifests that need no change, and rewrites those that lose a file or are worth merging.
     async fn carry_over(&mut self, removed: &HashSet<&str>) -> Result<()> {
         let mut groups = HashMap::<_, Vec<_>>::new();
         for (manifest, files) in self.attempt.manifest_cache.manifests.iter().filter(|(_, files)| !files.is_empty()) {
@@ -242,7 +242,7 @@ impl SnapshotDraft<'_> {
         Ok(())
     }
 
-    /// Returns the list's location and the next free row id, if rows have ids.
+    /// This method returns the list's location and the next free row id, if rows have ids.
     async fn write_list(mut self) -> Result<(String, Option<u64>)> {
         let table = self.attempt.table;
         let metadata = &self.attempt.table.metadata;

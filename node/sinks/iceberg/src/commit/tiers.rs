@@ -5,7 +5,8 @@
 /// Fewer files than this are not worth a merge.
 const FEWEST: usize = 6;
 
-/// Takes the items that are worth merging out of the list. Those of half the `full` size stay as they are.
+/// This function takes the items that are worth merging out of the list. Those of half the `full` size stay as they
+/// are.
 pub fn take_small<T>(items: &mut Vec<T>, size: impl Fn(&T) -> u64, full: u64) -> Vec<T> {
     items.sort_by_key(&size);
     let sizes: Vec<u64> = items.iter().map(size).take_while(|size| *size < full / 2).collect();
@@ -20,7 +21,7 @@ pub fn take_small<T>(items: &mut Vec<T>, size: impl Fn(&T) -> u64, full: u64) ->
     items.drain(..count).collect()
 }
 
-/// Cuts a list into runs of at most the `full` size, or of one item.
+/// This function cuts a list into runs of at most the `full` size, or of one item.
 pub fn pack<T>(items: impl IntoIterator<Item = T>, size: impl Fn(&T) -> u64, full: u64) -> Vec<Vec<T>> {
     let mut runs = Vec::<Vec<T>>::new();
     let mut filled = 0;

@@ -47,12 +47,12 @@ impl ParquetFile {
         self.get_metadata(None).await.map_err(cannot(&doing))
     }
 
-    /// Returns the file's rows in order, as `wanted` has them: fields are found by id, widened, or NULL.
+    /// This method returns the file's rows in order, as `wanted` has them: fields are found by id, widened, or NULL.
     pub async fn read(self, wanted: SchemaRef) -> Result<Batches> {
         self.read_selection(wanted, None).await
     }
 
-    /// Reads only the rows at these positions, which rise.
+    /// This method reads only the rows at these positions, which rise.
     pub async fn read_rows(self, wanted: SchemaRef, positions: &[usize]) -> Result<Batches> {
         let ranges = positions.iter().map(|position| *position..*position + 1);
         let selection = RowSelection::from_consecutive_ranges(ranges, positions.last().map_or(0, |last| last + 1));
@@ -134,7 +134,8 @@ impl AsyncFileReader for ParquetFile {
     }
 }
 
-/// Returns these fields of a table, each allowed to be NULL. A field that has been dropped is as it last was.
+/// This function returns these fields of a table, each allowed to be NULL. A field that has been dropped is as it last
+/// was.
 pub fn projection(table: &LoadedTable, ids: &[i32]) -> Result<SchemaRef> {
     let field = |id: &i32| {
         let lost = || {

@@ -1,4 +1,4 @@
-//! Reads the tables back, for repair and `tailrace verify`. Nothing is changed.
+//! This module reads the tables back, for repair and `tailrace verify`. Nothing is changed.
 
 mod row_hasher;
 mod scan;

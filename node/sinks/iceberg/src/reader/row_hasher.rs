@@ -1,4 +1,4 @@
-//! Turns columns of Arrow into keys and hashes. Both sides of a comparison pass through here.
+//! This module turns columns of Arrow into keys and hashes. Both sides of a comparison pass through here.
 
 use std::fmt::Write;
 

@@ -1,4 +1,4 @@
-//! Reads one table's live rows, and says whose each is.
+//! This module reads one table's live rows, and says whose each is.
 
 use std::collections::HashMap;
 use std::fmt::Write;
@@ -47,7 +47,7 @@ pub struct Scan {
 }
 
 impl Scan {
-    /// Returns `None` if Tailrace has written nothing to the table.
+    /// This function returns `None` if Tailrace has written nothing to the table.
     pub fn new(
         warehouse: &Warehouse,
         table: &LoadedTable,
@@ -123,7 +123,7 @@ impl Scan {
                 let _ = write!(images.key, ", {SEQUENCE}={}", locator.version);
             }
             let owner = match member {
-                Some(member) => Owner::ShardTable(member.part),
+                Some(member) => Owner::Part(member.part),
                 None => Owner::Other { shard, table: others.entry(source).or_insert_with(|| table_name(source)) },
             };
             let effect = match ops.map(|ops| ops.value(row)) {
@@ -137,7 +137,7 @@ impl Scan {
         Ok(())
     }
 
-    /// Returns the row's member if it has one, and the member by whose columns it is read.
+    /// This method returns the row's member if it has one, and the member by whose columns it is read.
     fn find(&self, shard: &str, source: &str) -> (Option<&Member>, Option<&Member>) {
         let of_source = self.owners.get(source);
         let member = of_source.and_then(|shards| shards.get(shard));

@@ -1,5 +1,5 @@
-//! Chooses a field for each column, and gives fields their names. It never drops one: only the committer knows when
-//! the last shard has left a field.
+//! This module chooses a field for each column, and gives fields their names. It never drops one: only the committer
+//! knows when the last shard has left a field.
 
 use std::collections::BTreeSet;
 

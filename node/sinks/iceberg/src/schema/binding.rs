@@ -1,4 +1,4 @@
-//! Creates or changes an Iceberg table until it can take a source table's rows.
+//! This module creates or changes an Iceberg table until it can take a source table's rows.
 
 use std::collections::HashMap;
 
@@ -32,7 +32,7 @@ pub struct Binding<'a> {
 }
 
 impl Binding<'_> {
-    /// Creates or changes the table as needed.
+    /// This method creates or changes the table as needed.
     pub async fn establish(&self) -> Result<Layout, TableError> {
         let catalog = &self.warehouse.catalog;
         for _ in 0..ATTEMPTS {
@@ -59,7 +59,7 @@ impl Binding<'_> {
         Ok(catalog.load(self.target).await?.ok_or_else(|| absent(self.target))?)
     }
 
-    /// Works out how the rows would be written, and changes nothing.
+    /// This method works out how the rows would be written, and changes nothing.
     pub fn evolve(&self, table: &LoadedTable) -> Result<Evolution, TableError> {
         table.require_writable(self.warehouse.config.mode).map_err(TableError::Unfit)?;
         let schema = table.metadata.current_schema();

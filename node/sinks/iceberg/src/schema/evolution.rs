@@ -1,4 +1,4 @@
-//! Works out a table's next schema. It has no I/O, and applied to its own result it changes nothing.
+//! This module works out a table's next schema. It has no I/O, and applied to its own result it changes nothing.
 
 use std::sync::Arc;
 
@@ -99,7 +99,7 @@ impl SchemaDraft<'_> {
         placed
     }
 
-    /// Widens and relaxes the field with this id until it holds what is wanted, or adds one.
+    /// This method widens and relaxes the field with this id until it holds what is wanted, or adds one.
     fn place_among(
         &mut self,
         fields: &mut Vec<NestedField>,
@@ -181,8 +181,8 @@ impl SchemaDraft<'_> {
         bound.iter().filter(is_part).map(|it| it.field.id).collect()
     }
 
-    /// Makes a new mirror's key fields required, and returns them. Iceberg takes no float and nothing optional as an
-    /// identifier.
+    /// This method makes a new mirror's key fields required, and returns them. Iceberg takes no float and nothing
+    /// optional as an identifier.
     fn require_identity(&mut self, bound: &[BoundField], key: &[usize]) -> Vec<i32> {
         let is_fit = |column: &Column| {
             !column.nullable && !matches!(column.kind, DataType::Float | DataType::Double | DataType::Geometry { .. })
@@ -197,7 +197,7 @@ impl SchemaDraft<'_> {
         identity
     }
 
-    /// Returns the table's identifiers, unless they no longer identify a row.
+    /// This method returns the table's identifiers, unless they no longer identify a row.
     fn identifiers_that_hold(&self, current: &Schema, bound: &[BoundField], key: &[usize]) -> Vec<i32> {
         let ids: Vec<_> = current.identifier_field_ids().collect();
         let are_required = ids.iter().all(|id| self.fields.iter().any(|field| field.id == *id && field.required));

@@ -141,7 +141,8 @@ impl Layout {
         })
     }
 
-    /// Returns the layout of files that delete rows of a mirror by their shard and sequence, whatever their keys are.
+    /// This function returns the layout of files that delete rows of a mirror by their shard and sequence, whatever
+    /// their keys are.
     pub fn of_sequences(table: &LoadedTable) -> Result<Self, TableError> {
         let bind = |name: &str, field_source| {
             let lost = || TableError::unfit(format!("table {} has no column {name}", table.name), "Drop that table");
@@ -175,7 +176,7 @@ fn secondary_fields(mapping: &Mapping, schema: &Schema) -> Vec<(String, i32)> {
     found
 }
 
-/// Returns the source's column that fills the field with this id, at any depth.
+/// This function returns the source's column that fills the field with this id, at any depth.
 fn column_of(bound: &[BoundField], id: i32) -> Option<usize> {
     bound.iter().find_map(|it| match it.field_source {
         FieldSource::Column(column) | FieldSource::Wkb(column) | FieldSource::Srid(column) if it.field.id == id => {

@@ -41,7 +41,7 @@ impl ColumnLineage {
         self.origins.get(&column.to_lowercase())?.as_deref()
     }
 
-    /// Returns the column's name before the DDL, unless that added it.
+    /// This method returns the column's name before the DDL, unless that added it.
     pub fn origin<'a>(&'a self, column: &'a str) -> Option<&'a str> {
         self.origins.get(&column.to_lowercase()).map_or(Some(column), Option::as_deref)
     }

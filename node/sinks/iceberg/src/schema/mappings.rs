@@ -82,7 +82,7 @@ impl Mappings {
         self.groups.iter().find(|group| group.has(shard, source)).map(|group| &group.mapping)
     }
 
-    /// Moves the report's shards into its group.
+    /// This method moves the report's shards into its group.
     pub fn record(&mut self, report: &MappingGroup) {
         self.released.extend(&report.mapping.released);
         let mapping = Mapping { released: BTreeSet::new(), ..report.mapping.clone() };

@@ -19,7 +19,7 @@ pub fn named<'a>(fields: &'a [NestedField], name: &str) -> Option<&'a NestedFiel
     fields.iter().find(|field| field.name == name).or_else(|| fields.iter().find(|field| is_named(field, name)))
 }
 
-/// Says whether Tailrace has a field of this name in the pipeline's tables.
+/// This function says whether Tailrace has a field of this name in the pipeline's tables.
 pub fn is_reserved(warehouse: &Warehouse, name: &str) -> bool {
     let third = match warehouse.config.mode {
         Mode::Append => Some(CDC),
@@ -41,13 +41,13 @@ pub fn is_secondary(field: &NestedField, name: &str) -> bool {
     is_named(field, &secondary_name(name, field.id))
 }
 
-/// Returns the field in which a mirror names each row's source table.
+/// This function returns the field in which a mirror names each row's source table.
 pub fn source_field(schema: &Schema) -> Option<i32> {
     schema.field_by_name(SOURCE).filter(|field| field.doc.as_deref() != Some(COLUMN_DOC)).map(|field| field.id)
 }
 
-/// Returns the field that names each row's source table, or in a log the struct that does. Without it the source has
-/// the table's own name.
+/// This function returns the field that names each row's source table, or in a log the struct that does. Without it the
+/// source has the table's own name.
 pub fn source_holder(warehouse: &Warehouse, schema: &Schema) -> Option<i32> {
     match warehouse.config.mode {
         Mode::Append => schema.field_id_by_name(CDC),

@@ -6,7 +6,7 @@ use tailrace_change::DataType;
 const MOST_DIGITS: u32 = 38;
 const UNSIGNED_LONG: Iceberg = Iceberg::Decimal { precision: 20, scale: 0 };
 
-/// Returns the type of a new field.
+/// This function returns the type of a new field.
 pub fn natural(kind: &DataType) -> Iceberg {
     match *kind {
         DataType::Int { bytes: ..4, .. } | DataType::Int { bytes: 4, unsigned: false } | DataType::Year => Iceberg::Int,
@@ -29,7 +29,8 @@ pub fn natural(kind: &DataType) -> Iceberg {
     }
 }
 
-/// Returns the type that an existing field must have to hold a column: its own, or a wider one that Iceberg allows.
+/// This function returns the type that an existing field must have to hold a column: its own, or a wider one that
+/// Iceberg allows.
 pub fn fit(kind: &DataType, existing: &Iceberg) -> Option<Iceberg> {
     use Iceberg::{Decimal, Double, Float, Int, Long};
     let needed = natural(kind);
@@ -65,7 +66,7 @@ pub fn fit(kind: &DataType, existing: &Iceberg) -> Option<Iceberg> {
     }
 }
 
-/// Says whether the types are equal, or Iceberg can promote one to the other.
+/// This function says whether the types are equal, or Iceberg can promote one to the other.
 pub fn is_same_family(left: &Iceberg, right: &Iceberg) -> bool {
     use Iceberg::{Decimal, Double, Float, Int, Long};
     match (left, right) {
@@ -75,7 +76,7 @@ pub fn is_same_family(left: &Iceberg, right: &Iceberg) -> bool {
     }
 }
 
-/// Returns the kind of column that a field suggests.
+/// This function returns the kind of column that a field suggests.
 pub fn suggested(field: &Iceberg) -> Option<DataType> {
     Some(match *field {
         Iceberg::Boolean => DataType::Bit { bits: 1 },
@@ -93,7 +94,7 @@ pub fn suggested(field: &Iceberg) -> Option<DataType> {
     })
 }
 
-/// Says whether a value that is not NULL may have to be written as one: a date such as `0000-00-00`.
+/// This function says whether a value that is not NULL may have to be written as one: a date such as `0000-00-00`.
 pub fn may_be_no_date(kind: &DataType) -> bool {
     matches!(kind, DataType::Date | DataType::DateTime { .. } | DataType::Timestamp { .. })
 }

@@ -1,4 +1,4 @@
-//! Turns a table's next schema into updates for its catalog.
+//! This module turns a table's next schema into updates for its catalog.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -20,7 +20,7 @@ pub fn is_schema_unchanged(table: &LoadedTable) -> Vec<TableRequirement> {
     ]
 }
 
-/// Returns the updates that give the table this schema and these properties.
+/// This function returns the updates that give the table this schema and these properties.
 pub fn updates(
     table: &LoadedTable,
     after: &Schema,

@@ -78,7 +78,7 @@ impl Grants {
         }
     }
 
-    /// Returns the grant of the innermost folder.
+    /// This method returns the grant of the innermost folder.
     pub fn covering(&self, bucket: &str, path: &str) -> Option<Arc<Grant>> {
         let grants = self.0.lock();
         let place = format!("{bucket}/{path}");

@@ -27,7 +27,8 @@ pub struct Store {
     s3: S3,
 }
 
-/// Returns the bucket, or none for a local file, and the path. Writers spell the same place in several ways.
+/// This function returns the bucket, or none for a local file, and the path. Writers spell the same place in several
+/// ways.
 pub fn split(location: &str) -> (Option<&str>, &str) {
     match ["s3://", "s3a://", "s3n://"].iter().find_map(|scheme| location.strip_prefix(scheme)) {
         Some(rest) => rest.split_once('/').map_or((Some(rest), ""), |(bucket, path)| (Some(bucket), path)),
@@ -107,7 +108,7 @@ impl Store {
         store.put(&path, bytes.into().into()).await.map(drop).map_err(failed("write", location))
     }
 
-    /// Returns false if the file exists.
+    /// This method returns false if the file exists.
     pub async fn write_new(&self, location: &str, bytes: Vec<u8>) -> Result<bool> {
         let (store, path) = self.find(location).await?;
         match store.put_opts(&path, bytes.into(), PutMode::Create.into()).await {
@@ -136,7 +137,7 @@ impl Store {
         writer.shutdown().await.map_err(failed("write", to))
     }
 
-    /// Lists the wanted files under a folder, at any depth.
+    /// This method lists the wanted files under a folder, at any depth.
     pub async fn list(&self, folder: &str, is_wanted: impl Fn(&str) -> bool) -> Result<Vec<String>> {
         let (store, path) = self.find(folder).await?;
         let mut files = store.list(Some(&path));

@@ -1,4 +1,4 @@
-//! Finds the address, the region and the credentials for a place in S3.
+//! This module finds the address, the region and the credentials for a place in S3.
 
 use std::collections::HashMap;
 use std::sync::Arc;

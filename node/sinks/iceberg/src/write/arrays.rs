@@ -1,4 +1,4 @@
-//! Turns changes into Arrow, a column at a time.
+//! This module turns changes into Arrow, a column at a time.
 
 use std::fmt::Write;
 use std::sync::Arc;
@@ -190,7 +190,7 @@ fn texts<'a>(values: impl ExactSizeIterator<Item = Value<'a>>, kind: &DataType) 
     Arc::new(array)
 }
 
-/// Writes ISO 8601, as Debezium does for a TIMESTAMP. The text keeps even an invalid date.
+/// This function writes ISO 8601, as Debezium does for a TIMESTAMP. The text keeps even an invalid date.
 fn append_time(builder: &mut StringBuilder, time: LocalDateTime, kind: &DataType) {
     let text = time.to_string();
     let (date, clock) = text.split_once(' ').unwrap_or_default();

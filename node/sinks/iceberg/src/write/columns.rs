@@ -13,7 +13,7 @@ use crate::schema::names::is_secondary;
 use crate::schema::{Binding, ColumnLineage, Layout};
 
 impl TaskWriter {
-    /// Brings every table that the source feeds up to date, after which its DDL can be forgotten.
+    /// This method brings every table that the source feeds up to date, after which its DDL can be forgotten.
     pub(super) async fn bind_all(&mut self, source: &TableSchema, routes: &[TableRoute]) -> Result<(), TableError> {
         let lineage = self.state.table(&source.name).lineage.clone();
         let mut layouts = Vec::new();
@@ -49,9 +49,9 @@ impl TaskWriter {
         Ok(layout)
     }
 
-    /// Says whether no other shard or table can feed the source's targets.
+    /// This method says whether no other shard or table can feed the source's targets.
     fn is_alone(&self, source: &TableSchema) -> bool {
-        self.shared.plans.duty().shard_count == 1 && !self.shared.warehouse.router.merges() && source.shard.is_none()
+        self.shared.plans.committer_role().shard_count == 1 && !self.shared.warehouse.router.merges() && source.shard.is_none()
     }
 
     /// The shard's rows are stored by this layout's mapping from now on.

@@ -1,4 +1,4 @@
-//! Makes sure that all of a pipeline's tasks write to the same local folder.
+//! This module makes sure that all of a pipeline's tasks write to the same local folder.
 
 use std::time::{Duration, Instant};
 
@@ -9,7 +9,7 @@ use super::{ShardState, SharedWriter};
 const WAIT_FOR_ID: Duration = Duration::from_secs(10);
 
 impl SharedWriter {
-    /// Returns the id of a local warehouse. `recorded` is the one in the task's checkpoint.
+    /// This method returns the id of a local warehouse. `recorded` is the one in the task's checkpoint.
     pub(super) async fn agreed_folder(&self, recorded: Option<String>) -> Result<Option<String>> {
         if self.warehouse.config.local_folder().is_none() {
             return Ok(None);
@@ -48,7 +48,7 @@ impl SharedWriter {
     /// Only the committer gives a new folder its id, so a node that has a folder of its own at that path finds none.
     async fn wait_for_id(&self) -> Result<()> {
         let started = Instant::now();
-        while !self.plans.duty().commits && !self.warehouse.has_folder_id().await? {
+        while !self.plans.committer_role().commits && !self.warehouse.has_folder_id().await? {
             if started.elapsed() > WAIT_FOR_ID {
                 return Err(Error::new(
                     ErrorKind::Blocked,

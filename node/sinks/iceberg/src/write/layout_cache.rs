@@ -86,7 +86,7 @@ impl LayoutCache {
         Ok(layout)
     }
 
-    /// Returns the mappings that the table had at some time after `since`.
+    /// This method returns the mappings that the table had at some time after `since`.
     pub async fn recorded(&self, binding: &Binding<'_>, since: Instant) -> Result<Arc<Mappings>, TableError> {
         let of_target = self.of(binding.target);
         let recorded = &mut of_target.lock().await.recorded;
@@ -100,7 +100,8 @@ impl LayoutCache {
         Ok(mappings)
     }
 
-    /// Returns a few other tables with their data folders, by which to tell one table's failure from an outage.
+    /// This method returns a few other tables with their data folders, by which to tell one table's failure from an
+    /// outage.
     pub fn others(&self, target: &TableName) -> Vec<(TableName, String)> {
         let folders = self.folders.lock();
         let others = folders.iter().filter(|(name, _)| *name != target);

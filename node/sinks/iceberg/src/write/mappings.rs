@@ -52,7 +52,7 @@ impl ShardMappings {
         Ok(self.known.get(&key).cloned())
     }
 
-    /// Returns whether the committer must be told.
+    /// This method returns whether the committer must be told.
     pub fn set(&mut self, source: &TableName, layout: &Layout) -> bool {
         let new = &layout.mapping;
         let old = self.known.insert((source.to_string(), layout.name.clone()), new.clone());

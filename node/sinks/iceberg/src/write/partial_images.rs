@@ -93,7 +93,8 @@ mod tests {
     const KEY_ONLY: [Cell; 2] = [Cell::Int(1), Cell::Unchanged];
     const WHOLE: [Cell; 2] = [Cell::Int(1), Cell::Int(7)];
 
-    /// Writes one change of a table `(id, region)`. Returns the operations that result, or why it is refused.
+    /// This function writes one change of a table `(id, region)`. Returns the operations that result, or why it is
+    /// refused.
     async fn write(
         mut settings: serde_json::Value,
         op: Op,

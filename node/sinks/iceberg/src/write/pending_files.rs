@@ -119,7 +119,7 @@ impl PendingFiles {
         Ok(())
     }
 
-    /// Returns the index of the file that takes these rows, and opens one if none has room.
+    /// This method returns the index of the file that takes these rows, and opens one if none has room.
     fn file_for(
         &mut self,
         warehouse: &Warehouse,

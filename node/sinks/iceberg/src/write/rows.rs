@@ -1,4 +1,4 @@
-//! Sorts a run of one source table's changes into what each Iceberg table gets.
+//! This module sorts a run of one source table's changes into what each Iceberg table gets.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -25,7 +25,7 @@ pub struct Routed<'a> {
     pub after: Option<Row<'a>>,
 }
 
-/// Returns each table's changes, and how many changes go nowhere.
+/// This function returns each table's changes, and how many changes go nowhere.
 pub fn route<'a>(
     batch: &'a Batch,
     source: &TableSchema,
@@ -64,7 +64,7 @@ pub fn route<'a>(
     (routed, unrouted)
 }
 
-/// Returns the rows to write, and for a mirror the rows whose keys to delete.
+/// This function returns the rows to write, and for a mirror the rows whose keys to delete.
 pub fn entries<'a>(batch: &'a Batch, routed: &[Routed<'a>], key: &[usize], mode: Mode) -> [Vec<OutputRow<'a>>; 2] {
     let [mut rows, mut deleted] = [Vec::with_capacity(routed.len()), Vec::new()];
     let now = tailrace_change::now_micros() / 1000 * 1000;

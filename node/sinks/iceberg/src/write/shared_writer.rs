@@ -1,4 +1,4 @@
-//! Collects the files and checkpoints of a node's tasks, submits them as plans, and completes their acks.
+//! This module collects the files and checkpoints of a node's tasks, submits them as plans, and completes their acks.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -53,8 +53,8 @@ pub struct SharedWriter {
     uncommitted: watch::Sender<VecDeque<(u64, Vec<Ack>)>>,
 }
 
-/// Runs one submission to its end, even if its caller is stopped. A submission that was dropped halfway would lose the
-/// files of all tasks, and tell none of them.
+/// This function runs one submission to its end, even if its caller is stopped. A submission that was dropped halfway
+/// would lose the files of all tasks, and tell none of them.
 pub async fn uncancelled(submission: impl Future<Output = ()> + Send + 'static) {
     // A submission turns its own panic into a failure of the tasks, so only a shutdown makes this an error.
     let _ = tokio::spawn(submission).await;
@@ -86,8 +86,8 @@ impl SharedWriter {
         self.names.get_or_try_init(|| async { Ok(FileNames { series: self.plans.pending(false).await?.series }) }).await
     }
 
-    /// Lists the plans, unless a listing was asked for at a time that is good enough. Tasks that start together share
-    /// one.
+    /// This method lists the plans, unless a listing was asked for at a time that is good enough. Tasks that start
+    /// together share one.
     pub async fn queue(&self, is_fresh: impl Fn(Instant) -> bool) -> Result<Arc<PlanQueue>> {
         let mut listed = self.listed.lock().await;
         if let Some((_, queue)) = listed.as_ref().filter(|(asked, _)| is_fresh(*asked)) {
@@ -149,7 +149,7 @@ impl SharedWriter {
             return Err(error);
         }
         // After the pipeline's last task has caught up, nothing more is worth waiting for.
-        let is_last = ack.catches_up() && self.tasks.record_caught_up(&token.shard) >= self.plans.duty().shard_count;
+        let is_last = ack.catches_up() && self.tasks.record_caught_up(&token.shard) >= self.plans.committer_role().shard_count;
         pending_files.is_awaited |= ack.is_awaited();
         if is_last || ack.is_awaited() {
             self.submit_now.notify_one();
@@ -199,7 +199,7 @@ impl SharedWriter {
     }
 
     async fn submit_files(&self, pending_files: &mut PendingFiles) -> Result<u64> {
-        if self.plans.duty().is_halting {
+        if self.plans.committer_role().is_halting {
             return Err(Error::new(
                 ErrorKind::Interrupted,
                 "the pipeline is stopping",
@@ -215,7 +215,7 @@ impl SharedWriter {
             self.warehouse.require_folder(self.tasks.folder(shard).as_deref(), folder.as_deref())?;
         }
         let advance = |(shard, (token, to)): (&String, &(FencingToken, String))| CheckpointAdvance {
-            claim: token.clone(),
+            token: token.clone(),
             from: self.tasks.stored(shard),
             to: to.clone(),
         };
@@ -250,7 +250,7 @@ impl SharedWriter {
         Ok(tables)
     }
 
-    /// Puts the committer's own plan at the end of the queue, of which it has seen all up to `last`.
+    /// This method puts the committer's own plan at the end of the queue, of which it has seen all up to `last`.
     pub async fn submit_held_work(&self, plan: Plan, last: u64) -> Result<()> {
         let _in_order = self.submitting.lock().await;
         let no_task = || {
@@ -263,7 +263,7 @@ impl SharedWriter {
         let (token, from) = self.tasks.any_stored().ok_or_else(no_task)?;
         let shard = token.shard.clone();
         let to = state::restated(&from, last);
-        let advance = CheckpointAdvance { claim: token, from: Some(from), to: to.clone() };
+        let advance = CheckpointAdvance { token, from: Some(from), to: to.clone() };
         self.plans.submit(vec![advance], Some(plan.into_json())).await?;
         self.tasks.record_stored(shard, to);
         Ok(())
@@ -273,7 +273,7 @@ impl SharedWriter {
         !self.uncommitted.borrow().is_empty()
     }
 
-    /// Completes the acks of what the tables now hold.
+    /// This method completes the acks of what the tables now hold.
     pub async fn complete_acks(&self, applied: u64) {
         // A run that has caught up ends at once, so its states must be current by then.
         if self.uncommitted.borrow().front().is_some_and(|(number, _)| *number <= applied) {
@@ -304,7 +304,7 @@ mod tests {
     use crate::commit::Committer;
     use crate::plan::Clear;
 
-    /// Clears fill a plan as rows do, and cost far less.
+    /// This function clears fill a plan as rows do, and cost far less.
     async fn submit_plan(shared: &SharedWriter, is_enough: impl Fn(&PendingFiles) -> bool) {
         let mut pending_files = shared.pending_files.lock().await;
         pending_files.reached.insert("s1".into(), (FencingToken { shard: "s1".into(), epoch: 1 }, "{}".into()));

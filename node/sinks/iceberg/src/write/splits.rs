@@ -1,4 +1,5 @@
-//! Tells the operator while a mirror's column is split over two fields, because its shards disagree on its type.
+//! This module tells the operator while a mirror's column is split over two fields, because its shards disagree on its
+//! type.
 //!
 //! A query of that column then finds NULL in some shards' rows. Those shards may be quiet and know nothing of it, so
 //! the task that made the split keeps it in its checkpoint and watches the table until the other field has gone.
@@ -82,7 +83,7 @@ impl Splits {
         self.progress.diverge_in_sink(list.iter().filter(|split| !split.is_dormant).map(Split::status).collect());
     }
 
-    /// Hides or shows the splits of the source tables that are `meant`.
+    /// This method hides or shows the splits of the source tables that are `meant`.
     pub fn set_dormant(&self, is_dormant: bool, meant: impl Fn(&TableName) -> bool) {
         let changes = |split: &Split| split.is_dormant != is_dormant && meant(&split.source);
         if self.list.lock().iter().any(changes) {
@@ -108,7 +109,7 @@ impl SplitWatch {
         splits
     }
 
-    /// Ends the splits whose tables no longer have them.
+    /// This method ends the splits whose tables no longer have them.
     pub async fn refresh(&self, warehouse: &Warehouse) {
         // The splits are listed before any table is loaded, so that no table is older than a split that it ends.
         let tasks: Vec<_> = self.0.lock().iter().filter_map(Weak::upgrade).collect();

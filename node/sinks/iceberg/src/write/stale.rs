@@ -1,4 +1,4 @@
-//! Deletes the stored rows that a repair found its source no longer has.
+//! This module deletes the stored rows that a repair found its source no longer has.
 
 use std::sync::Arc;
 

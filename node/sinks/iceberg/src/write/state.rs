@@ -54,7 +54,7 @@ struct Checkpoint {
 }
 
 impl ShardState {
-    /// Names the mode, the catalog and the warehouse.
+    /// This function names the mode, the catalog and the warehouse.
     pub fn place(config: &IcebergConfig) -> Result<String> {
         let is_name = config.catalog_type() == CatalogType::Rest;
         let warehouse = if is_name { config.warehouse.clone() } else { crate::catalog::root(config)? };
@@ -66,7 +66,7 @@ impl ShardState {
         Ok(format!("{:08x}", xxhash_rust::xxh3::xxh3_64(place.as_bytes()) as u32))
     }
 
-    /// Returns the state, and the checkpoint if it counts.
+    /// This function returns the state, and the checkpoint if it counts.
     pub fn resume(config: &IcebergConfig, stored: Option<String>) -> Result<(Self, Option<String>)> {
         let place = Self::place(config)?;
         let own = stored.as_deref().and_then(|text| serde_json::from_str::<Checkpoint>(text).ok()?.iceberg);

@@ -1,5 +1,5 @@
-//! Tells a table that the catalog or the store refuses from an outage. The first is parked, where a repair or a replay
-//! can make up for that, so that the others go on. In the second the tasks wait, and so lose nothing.
+//! This module tells a table that the catalog or the store refuses from an outage. The first is parked, where a repair
+//! or a replay can make up for that, so that the others go on. In the second the tasks wait, and so lose nothing.
 
 use std::collections::HashMap;
 use std::time::Instant;
@@ -32,7 +32,7 @@ impl TableFailures {
 }
 
 impl SharedWriter {
-    /// Turns the failure of a call to the catalog into a refusal of this table, if it is one.
+    /// This method turns the failure of a call to the catalog into a refusal of this table, if it is one.
     pub(super) async fn classify_failure<T>(
         &self,
         target: &TableName,
@@ -64,7 +64,7 @@ impl SharedWriter {
         others.is_empty() && self.warehouse.is_reachable().await
     }
 
-    /// Refuses rows for a table whose files would fail the plan that all tables share.
+    /// This method refuses rows for a table whose files would fail the plan that all tables share.
     pub(super) async fn require_storable(&self, layout: &Layout) -> Result<(), TableError> {
         let since = self.table_failures.unstored.lock().get(&layout.name).copied();
         if since.is_none_or(|since| since.elapsed() < self.warehouse.config.failure_timeout()) {

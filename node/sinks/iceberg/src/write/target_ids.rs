@@ -71,7 +71,7 @@ impl TargetIds {
         }
     }
 
-    /// Forgets all other targets of the source, and the source too if it has none of these.
+    /// This method forgets all other targets of the source, and the source too if it has none of these.
     pub fn keep_targets(&mut self, source: &TableName, targets: &[TableName]) {
         let kept: Vec<_> = targets.iter().map(|target| key(source, target)).collect();
         let Some(ids) = self.of_source(source) else { return };

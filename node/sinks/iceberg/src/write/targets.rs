@@ -88,7 +88,7 @@ impl TaskWriter {
         self.report_parked();
     }
 
-    /// Resolves when the task must end, since only a batch can change a table's state.
+    /// This method resolves when the task must end, since only a batch can change a table's state.
     pub(super) async fn watch_targets(&mut self) -> Error {
         while self.watched.is_reviewed && self.watched.changed.changed().await.is_ok() {
             if let Err(error) = self.shared.fence.require_ownership() {
@@ -158,8 +158,8 @@ impl TaskWriter {
         Ok(())
     }
 
-    /// Records the tables that hold rows which the checkpoint does not list. Returns the source tables whose rows are
-    /// an earlier pipeline's. Those of a checkpoint of release 0.2.0 are its own.
+    /// This method records the tables that hold rows which the checkpoint does not list. Returns the source tables
+    /// whose rows are an earlier pipeline's. Those of a checkpoint of release 0.2.0 are its own.
     pub(super) async fn adopt_targets(&mut self, sources: Vec<TableName>) -> Vec<TableName> {
         let shared = self.shared.clone();
         let is_first_start = self.state.target_ids.is_complete;
@@ -188,7 +188,7 @@ impl TaskWriter {
         inherited
     }
 
-    /// Records the tables that a repair has compared, and whose ids no write has brought.
+    /// This method records the tables that a repair has compared, and whose ids no write has brought.
     pub(super) async fn list_targets(&mut self, source: &TableName) {
         let shared = self.shared.clone();
         let mut targets = Vec::from_iter(self.targets(source, &shared.warehouse.router.routes(source)));
@@ -208,7 +208,7 @@ impl TaskWriter {
         }
     }
 
-    /// Finds out what has happened to the tables while the task was not running.
+    /// This method finds out what has happened to the tables while the task was not running.
     async fn review(&mut self) {
         self.follow_routes();
         let shared = self.shared.clone();
@@ -252,7 +252,7 @@ impl TaskWriter {
         written
     }
 
-    /// Returns the replaced tables, each with the id of the table that has taken its name.
+    /// This method returns the replaced tables, each with the id of the table that has taken its name.
     fn replaced(&mut self) -> Vec<(Written, Uuid)> {
         let written = self.written();
         let with_successor = |it: Written| {

@@ -58,7 +58,7 @@ impl TaskRegistry {
         }
     }
 
-    /// Returns a task that is running, with its stored checkpoint.
+    /// This method returns a task that is running, with its stored checkpoint.
     pub fn any_stored(&self) -> Option<(FencingToken, String)> {
         let members = self.members.lock();
         members.values().filter(|member| member.is_open).find_map(|it| Some((it.token.clone(), it.stored.clone()?)))
@@ -98,7 +98,7 @@ impl TaskRegistry {
         self.members.lock().entry(shard).and_modify(|member| member.stored = Some(checkpoint));
     }
 
-    /// Returns how many tasks have caught up by now.
+    /// This method returns how many tasks have caught up by now.
     pub fn record_caught_up(&self, shard: &str) -> usize {
         let mut members = self.members.lock();
         if let Some(member) = members.get_mut(shard) {
@@ -116,7 +116,7 @@ impl TaskRegistry {
             tracing::warn!("a commit will be tried again: {problem}. {}", problem.fix);
         }
         for member in self.members.lock().values() {
-            member.progress.held_up(problem.cloned());
+            member.progress.stalled_by(problem.cloned());
         }
     }
 }

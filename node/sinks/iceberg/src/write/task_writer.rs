@@ -92,7 +92,7 @@ impl SinkWriter for TaskWriter {
         Ok(self.adopt_targets(captured).await)
     }
 
-    async fn note_repaired(&mut self, table: &TableName) -> Result<()> {
+    async fn record_repaired(&mut self, table: &TableName) -> Result<()> {
         self.list_targets(table).await;
         Ok(())
     }
@@ -349,7 +349,7 @@ impl TaskWriter {
         routes.iter().filter_map(TableRoute::fixed).chain(self.state.table(source).targets.iter().cloned()).collect()
     }
 
-    /// Returns `None` if the catalog does not show the table.
+    /// This method returns `None` if the catalog does not show the table.
     pub(super) async fn load(&self, target: &TableName) -> Result<Option<LoadedTable>, TableError> {
         let loaded = self.shared.warehouse.catalog.load(target).await.map_err(TableError::Failed);
         let table = self.shared.classify_failure(target, loaded).await?;

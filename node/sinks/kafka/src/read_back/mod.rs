@@ -1,4 +1,4 @@
-//! Reads a pipeline's topics back, for repair and `verify`.
+//! This module reads a pipeline's topics back, for repair and `verify`.
 
 mod page;
 mod view;
@@ -29,8 +29,8 @@ pub struct KafkaReader {
 }
 
 impl KafkaReader {
-    /// Returns `None` if the format's records give no rows back. `only_shard` is set if the pipeline's file lists just
-    /// one.
+    /// This function returns `None` if the format's records give no rows back. `only_shard` is set if the pipeline's
+    /// file lists just one.
     pub fn new(pipeline: &str, config: KafkaConfig, format: Arc<dyn Format>, only_shard: Option<&str>) -> Option<Self> {
         let clients = Clients::new(pipeline, config);
         Some(Self {

@@ -39,7 +39,7 @@ impl Page {
         size_of_val(&*self.entries) + self.keys.len() + size_of_val(&*self.values) >= FULL_BYTES
     }
 
-    /// Leaves an empty page with room for as much.
+    /// This method leaves an empty page with room for as much.
     pub fn take(&mut self) -> Self {
         let empty = Self {
             entries: Vec::with_capacity(self.entries.len()),
@@ -54,7 +54,7 @@ impl Page {
         let mut values_start = 0;
         for entry in &self.entries {
             let owner = match &entry.author {
-                Author::Part(index) => Owner::ShardTable(*index),
+                Author::Part(index) => Owner::Part(*index),
                 Author::Other(other) => Owner::Other { shard: &other.0, table: &other.1 },
                 Author::Unknown => Owner::Unknown,
             };

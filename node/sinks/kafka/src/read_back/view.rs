@@ -1,4 +1,4 @@
-//! Reads the topics of some parts. A place is a topic, and a segment is a partition.
+//! This module reads the topics of some parts. A place is a topic, and a segment is a partition.
 
 use std::collections::HashMap;
 use std::ops::ControlFlow;
@@ -114,7 +114,7 @@ impl View {
         Ok(place)
     }
 
-    /// Fails with a refusal if the topic may not be read.
+    /// This method fails with a refusal if the topic may not be read.
     async fn loss_to_retention(&self, located: Located) -> Result<Option<Error>, TopicError> {
         let Located::Found(topic) = located else { return Ok(None) };
         let loss = self.reader.with(move |reader| {

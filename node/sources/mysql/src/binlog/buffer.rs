@@ -35,7 +35,7 @@ impl TransactionBuffer {
         self.savepoints.insert(name.to_owned(), self.length);
     }
 
-    /// Returns false if there is no such savepoint.
+    /// This method returns false if there is no such savepoint.
     pub fn roll_back_to(&mut self, name: &str) -> bool {
         let Some(&length) = self.savepoints.get(name) else { return false };
         self.length = length;
@@ -50,7 +50,7 @@ impl TransactionBuffer {
         Ok(())
     }
 
-    /// Returns the next event, in the order in which they were pushed.
+    /// This method returns the next event, in the order in which they were pushed.
     pub fn pop(&mut self) -> Result<Option<BufferedEvent>> {
         if self.read >= self.length {
             return Ok(None);

@@ -166,7 +166,7 @@ impl Event {
         Ok(Query { thread, database, text })
     }
 
-    /// Reads the variables, starting at their length.
+    /// This method reads the variables, starting at their length.
     fn status_variables<'a>(&self, input: &mut Reader<'a>) -> Parsed<&'a [u8]> {
         const ABOUT_THE_FILE: usize = 13;
         let length = input.little(2)? as usize;
@@ -174,7 +174,7 @@ impl Event {
         input.take(length)
     }
 
-    /// Returns the dialect of the session that ran a query, and the collation in which it wrote.
+    /// This method returns the dialect of the session that ran a query, and the collation in which it wrote.
     pub fn query_context(&self) -> (Dialect, Option<usize>) {
         const ANSI_QUOTES: u64 = 1 << 2;
         const NO_BACKSLASH_ESCAPES: u64 = 1 << 20;
@@ -220,7 +220,7 @@ pub struct Events {
 }
 
 impl Events {
-    /// Asks for all that `executed_set` does not hold. Large compressed transactions wait in `spill_dir`.
+    /// This function asks for all that `executed_set` does not hold. Large compressed transactions wait in `spill_dir`.
     pub async fn open(session: Session, executed_set: &ExecutedSet, spill_dir: &Path) -> Result<Self> {
         let host = session.host.clone();
         let period = host.login.config.heartbeat_interval.as_nanos();
@@ -246,7 +246,7 @@ impl Events {
         Ok(Self { stream, host, log_position: BinlogPosition::default(), last_start: 0, crc: crc32fast::Hasher::new() })
     }
 
-    /// Returns the next event, if it has already arrived.
+    /// This method returns the next event, if it has already arrived.
     pub fn ready(&mut self) -> Option<Result<Event>> {
         self.stream.next(None).now_or_never().map(|item| self.accept(item))
     }

@@ -104,7 +104,7 @@ impl LogFingerprint {
 }
 
 impl Commit {
-    /// Says whether a host has another transaction under this one's GTID.
+    /// This method says whether a host has another transaction under this one's GTID.
     async fn differs_on(self, server: &Server, purged: &GtidSet, spill_dir: &Path) -> Result<bool> {
         let series = (self.server, String::new());
         let mut this = GtidSet::default();
@@ -142,8 +142,8 @@ impl Default for IdleProbe {
 }
 
 impl BinlogReader<'_> {
-    /// Takes the event that opens each binlog file. `is_first` says that nothing has yet shown that this log is the
-    /// known one.
+    /// This method takes the event that opens each binlog file. `is_first` says that nothing has yet shown that this
+    /// log is the known one.
     pub(super) async fn fingerprint(&mut self, event: &Event, is_first: bool) -> Result<()> {
         let file = LogFile {
             server: self.identity.clone(),

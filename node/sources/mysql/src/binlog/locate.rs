@@ -1,4 +1,4 @@
-//! Turns a start point into a position, by reading the binlog around it on connections of its own.
+//! This module turns a start point into a position, by reading the binlog around it on connections of its own.
 
 use std::path::Path;
 
@@ -56,7 +56,7 @@ impl LogScan {
     }
 }
 
-/// Returns each binlog file, with its size.
+/// This function returns each binlog file, with its size.
 pub async fn files(server: &mut Server) -> Result<Vec<BinlogPosition>> {
     let doing = "list its binlog files";
     let rows: Vec<Row> = server.session.query(doing, "SHOW BINARY LOGS").await?;
@@ -115,7 +115,7 @@ async fn before_time(server: &mut Server, micros: i64, spill_dir: &Path) -> Resu
     walk(server, &start.file, spill_dir, |header, _| header.micros < micros).await
 }
 
-/// Returns the time at which a file was begun, in seconds.
+/// This function returns the time at which a file was begun, in seconds.
 pub async fn began(server: &Server, file: &str, spill_dir: &Path) -> Result<u32> {
     let start = server.by_file(BinlogPosition { file: file.into(), offset: FIRST_EVENT });
     let mut scan = LogScan::open(&server.host, &start, spill_dir).await?;
@@ -127,8 +127,8 @@ pub async fn began(server: &Server, file: &str, spill_dir: &Path) -> Result<u32>
     }
 }
 
-/// Returns the transactions before `file`, and those from there on for as long as `is_before` holds for their header
-/// and end. The result goes by GTID where the log has them, so that the task can fail over.
+/// This function returns the transactions before `file`, and those from there on for as long as `is_before` holds for
+/// their header and end. The result goes by GTID where the log has them, so that the task can fail over.
 async fn walk(
     server: &mut Server,
     file: &str,

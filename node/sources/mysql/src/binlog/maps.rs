@@ -40,12 +40,13 @@ impl TableMapCache {
         Self { table_filter, checks_grants: false, newly_compiled: Vec::new(), host, charsets, by_id: HashMap::new() }
     }
 
-    /// Returns the plan of a captured table.
+    /// This method returns the plan of a captured table.
     pub fn plan(&self, table_id: u64) -> Result<Option<&Arc<RowPlan>>, Malformed> {
         self.any_plan(table_id).map(|found| found.filter(|(_, is_captured)| *is_captured).map(|(plan, _)| plan))
     }
 
-    /// Returns the plan, and whether its table is captured. A table that is not is read only for its cascades.
+    /// This method returns the plan, and whether its table is captured. A table that is not is read only for its
+    /// cascades.
     pub fn any_plan(&self, table_id: u64) -> Result<Option<(&Arc<RowPlan>, bool)>, Malformed> {
         let entry = self.by_id.get(&table_id).ok_or(Malformed("no table map came before it"))?;
         Ok(entry.plan.as_ref().map(|plan| (plan, entry.is_captured)))
@@ -67,7 +68,7 @@ impl TableMapCache {
         self.load_watching(event, &|_| false).await.map(drop)
     }
 
-    /// Returns the table and the cause if it is captured and its rows cannot be read.
+    /// This method returns the table and the cause if it is captured and its rows cannot be read.
     pub async fn load_watching(
         &mut self,
         event: &[u8],

@@ -181,12 +181,13 @@ impl<'a> BinlogReader<'a> {
         &self.maps.table_filter
     }
 
-    /// Returns the position at which the last event ends.
+    /// This method returns the position at which the last event ends.
     pub fn log_position(&self) -> &BinlogPosition {
         &self.events.log_position
     }
 
-    /// Reads one transaction, or one event between transactions. It returns early if there is a table to read.
+    /// This method reads one transaction, or one event between transactions. It returns early if there is a table to
+    /// read.
     pub async fn advance(&mut self) -> Result<()> {
         loop {
             match &self.events.ready() {
@@ -307,15 +308,15 @@ impl<'a> BinlogReader<'a> {
 
     pub fn record_log_end(&mut self) {
         self.log_micros = None;
-        self.sender.task.progress.heard(None);
+        self.sender.task.progress.read_up_to(None);
     }
 
-    /// Returns the commit time that the reader has reached, unless it is at the end of the log.
+    /// This method returns the commit time that the reader has reached, unless it is at the end of the log.
     pub fn log_time(&self) -> Option<i64> {
         self.log_micros
     }
 
-    /// Tells the copy and the cascades of a statement.
+    /// This method tells the copy and the cascades of a statement.
     fn follow_ddl(&mut self, effects: &[Effect], statement: &str) {
         for effect in effects {
             if let Effect::DroppedDatabase(database) = effect {
@@ -339,7 +340,8 @@ impl<'a> BinlogReader<'a> {
         }
     }
 
-    /// Reads the foreign keys again if DDL may have changed them. No table map of an open transaction may be known yet.
+    /// This method reads the foreign keys again if DDL may have changed them. No table map of an open transaction may
+    /// be known yet.
     pub async fn refresh_foreign_keys(&mut self) -> Result<()> {
         if self.cascades.is_stale() {
             self.cascades.apply(&self.host).await?;
@@ -363,7 +365,7 @@ impl<'a> BinlogReader<'a> {
         if self.has_reached_goal() { self.flush().await } else { Ok(()) }
     }
 
-    /// Sends the batch, even if it holds nothing but the position.
+    /// This method sends the batch, even if it holds nothing but the position.
     pub async fn flush(&mut self) -> Result<()> {
         if self.cascades.has_unsent() {
             Box::pin(self.cascades.apply(&self.host)).await?;
@@ -385,7 +387,7 @@ impl<'a> BinlogReader<'a> {
         self.send(batch).await
     }
 
-    /// Sends a batch that brings the sink to the current position.
+    /// This method sends a batch that brings the sink to the current position.
     pub async fn send(&mut self, batch: Batch) -> Result<()> {
         let caught_up = self.has_reached_goal() && !self.cascades.has_unsent();
         if caught_up {
@@ -420,8 +422,8 @@ impl<'a> BinlogReader<'a> {
         })
     }
 
-    /// Makes the error for a log that cannot be followed past this point. `advice` opens the fix, which ends with a new
-    /// copy.
+    /// This method makes the error for a log that cannot be followed past this point. `advice` opens the fix, which
+    /// ends with a new copy.
     fn stop(&self, cause: &str, advice: &str) -> Error {
         let transaction = self.open.as_ref().map_or(String::new(), |open| format!(", transaction {}", open.id));
         let cause = format!("{} at {}{transaction}: {cause}", self.host.address, self.events.log_position);

@@ -64,7 +64,8 @@ impl<'a> Rows<'a> {
         })
     }
 
-    /// Returns the data of the first `count` rows, or of all. Where the table is not captured, it makes no difference.
+    /// This method returns the data of the first `count` rows, or of all. Where the table is not captured, it makes no
+    /// difference.
     pub(super) fn first(&self, count: Option<u32>, maps: &TableMapCache) -> Parsed<&[u8]> {
         let (Some(count), Some(plan)) = (count, maps.plan(self.table_id)?) else { return Ok(&self.data) };
         let mut input = Reader(&self.data);
@@ -86,8 +87,8 @@ impl<'a> Rows<'a> {
         }
     }
 
-    /// Adds the rows; those that start before byte `sent` are repeats. `next` is the first row's change, and is left as
-    /// the next one's.
+    /// This method adds the rows; those that start before byte `sent` are repeats. `next` is the first row's change,
+    /// and is left as the next one's.
     pub fn decode(&self, plan: &RowPlan, sent: usize, next: &mut Change, batch: &mut Batch) -> Parsed<()> {
         if self.columns != plan.stored_columns() {
             return Err(Malformed("its count of columns is not its table map's"));
@@ -105,8 +106,8 @@ impl<'a> Rows<'a> {
 }
 
 impl Transaction {
-    /// Counts an event's row data, and returns how much of it was sent before. It returns `None` if other data was
-    /// sent.
+    /// This method counts an event's row data, and returns how much of it was sent before. It returns `None` if other
+    /// data was sent.
     fn count(&mut self, data: &[u8]) -> Option<usize> {
         let sent =
             self.resume.map_or(0, |resume| resume.bytes.saturating_sub(self.bytes).min(data.len() as u64) as usize);
@@ -140,7 +141,7 @@ impl Transaction {
         if self.numbering.0 == offset { self.numbering.1 } else { 0 }
     }
 
-    /// Makes the first of the changes that stand at `offset`, and puts its origin in the batch.
+    /// This method makes the first of the changes that stand at `offset`, and puts its origin in the batch.
     pub fn first_change(&mut self, op: Op, table: u32, file: &str, offset: u64, batch: &mut Batch) -> Change {
         let origin = self.add_origin(file, offset, batch);
         let row = self.next_row(offset);

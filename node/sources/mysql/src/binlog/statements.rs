@@ -122,7 +122,7 @@ impl BinlogReader<'_> {
         }
     }
 
-    /// Passes a statement on to the format, if it concerns a captured table or database.
+    /// This method passes a statement on to the format, if it concerns a captured table or database.
     fn add_statement(&mut self, ddl: &Ddl, table_filter: &TableFilter, offset: u64) {
         let Some(open) = &mut self.open else { return };
         let effects = statement_effects(ddl, table_filter);

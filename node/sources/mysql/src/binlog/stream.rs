@@ -1,4 +1,4 @@
-//! Cuts the binlog's packets into events, in memory that does not depend on the size of a transaction.
+//! This module cuts the binlog's packets into events, in memory that does not depend on the size of a transaction.
 //!
 //! A compressed transaction is one event with one checksum at its end. So it is first stored, on disk if it is large.
 //! Once it has proved intact, it is inflated one event at a time.
@@ -67,7 +67,7 @@ impl Stream {
         }
     }
 
-    /// Returns the next event. The server may be silent for at most `timeout`. The call may be cancelled.
+    /// This method returns the next event. The server may be silent for at most `timeout`. The call may be cancelled.
     pub async fn next(&mut self, timeout: Option<Duration>) -> Result<StreamEvent, Failure> {
         if self.inflating.is_some() {
             // Nothing else would make a long transaction give up its thread.
@@ -164,7 +164,7 @@ impl Compressed {
     }
 }
 
-/// Returns the header of the compressed transaction with which this packet starts.
+/// This function returns the header of the compressed transaction with which this packet starts.
 fn compressed_header(packet: &[u8]) -> Option<[u8; HEADER]> {
     packet.strip_prefix(&[OK])?.first_chunk().copied().filter(|header| header[4] == PAYLOAD)
 }
@@ -202,7 +202,7 @@ fn read_event(format: &FormatDescriptionEvent, event: &[u8]) -> Result<RawEvent,
     RawEvent::read(format, event).or(Err(Failure::Damaged))
 }
 
-/// Reads the fields before a transaction's compressed bytes. Each has a type, a length and a value.
+/// This function reads the fields before a transaction's compressed bytes. Each has a type, a length and a value.
 fn inflate(mut body: BufReader<SpooledTempFile>) -> io::Result<Box<dyn Read + Send + Sync>> {
     use mysql_common::io::ReadMysqlExt;
     const LAST: u64 = 0;
@@ -257,7 +257,7 @@ mod tests {
         [&[event.len() as u8 + 1, 0, 0, 0, OK], &event[..]].concat()
     }
 
-    /// Returns the codes of the events that come of these bytes, and whether damage ended them.
+    /// This function returns the codes of the events that come of these bytes, and whether damage ended them.
     async fn read(bytes: Vec<u8>) -> (Vec<u8>, bool) {
         let (ours, mut theirs) = tokio::io::duplex(7);
         tokio::spawn(async move { theirs.write_all(&bytes).await });

@@ -81,8 +81,8 @@ fn says(event: &Event, start: &str) -> bool {
     event.kind() == EventKind::Query && event.query().is_ok_and(|query| query.text.starts_with(start.as_bytes()))
 }
 
-/// Records in `position` what `skip` covers of the transaction whose BEGIN was just read. It returns false if the
-/// transaction is shorter.
+/// This function records in `position` what `skip` covers of the transaction whose BEGIN was just read. It returns
+/// false if the transaction is shorter.
 async fn skip_into(
     scan: &mut LogScan,
     mut maps: TableMapCache,

@@ -1,4 +1,4 @@
-//! Keeps the catalog in step with the log, and the table filter with the catalog.
+//! This module keeps the catalog in step with the log, and the table filter with the catalog.
 
 use std::time::{Duration, Instant};
 

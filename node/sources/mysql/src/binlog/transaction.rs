@@ -49,7 +49,8 @@ pub struct Transaction {
 }
 
 impl Transaction {
-    /// Returns how much of the transaction is sent once the present batch is. An earlier connection may have sent more.
+    /// This method returns how much of the transaction is sent once the present batch is. An earlier connection may
+    /// have sent more.
     fn partial(&self) -> Partial {
         let skip = self.events.map(|done| Skip { event: done + 1, row: 0 });
         self.resume.unwrap_or(Partial { bytes: self.bytes, crc32: self.crc.clone().finalize(), skip })
@@ -109,7 +110,7 @@ impl BinlogReader<'_> {
         let open = self.transaction()?;
         if event.data().len() > LARGE_EVENT {
             // Otherwise a long transaction with no output would look like silence.
-            sender.task.progress.heard(Some(open.micros));
+            sender.task.progress.read_up_to(Some(open.micros));
         }
         match &mut open.buffer {
             _ if open.is_repeat => Ok(()),
@@ -142,7 +143,7 @@ impl BinlogReader<'_> {
             open.labels = None;
             self.window.record_changes(&mut self.position.copy, &self.batch, first);
             self.position.partial.insert(id, partial);
-            self.sender.task.progress.heard(Some(micros));
+            self.sender.task.progress.read_up_to(Some(micros));
             self.flush().await?;
         }
         Ok(())
@@ -163,7 +164,8 @@ impl BinlogReader<'_> {
         Ok(())
     }
 
-    /// Applies the buffered events. With an `offset`, their rows are reported there and not where they were logged.
+    /// This method applies the buffered events. With an `offset`, their rows are reported there and not where they were
+    /// logged.
     pub(super) async fn replay(&mut self, mut buffer: TransactionBuffer, offset: Option<u64>) -> Result<()> {
         let open = self.transaction()?;
         open.may_roll_back = false;
@@ -219,7 +221,7 @@ impl BinlogReader<'_> {
         self.log_micros = Some(ended.micros);
         if self.reported_micros.is_none_or(|reported| reported.abs_diff(ended.micros) > LAG_PRECISION_MICROS) {
             self.reported_micros = Some(ended.micros);
-            self.sender.task.progress.heard(self.reported_micros);
+            self.sender.task.progress.read_up_to(self.reported_micros);
         }
         Ok(())
     }

@@ -39,9 +39,9 @@ impl BinlogReader<'_> {
         self.position.prepared.remove(xid);
     }
 
-    /// Reads the rows of a transaction that was prepared before this connection. The search starts where the position
-    /// says, or in the oldest binlog if it was prepared before the task's start. An id may be used again, so the last
-    /// use before the commit counts.
+    /// This method reads the rows of a transaction that was prepared before this connection. The search starts where
+    /// the position says, or in the oldest binlog if it was prepared before the task's start. An id may be used again,
+    /// so the last use before the commit counts.
     async fn read_prepared_again(&mut self, xid: &str) -> Result<TransactionBuffer> {
         let commit = self.transaction()?.id.clone();
         let mut server = Server::probe(self.host.clone()).await?;

@@ -1,4 +1,5 @@
-//! Keeps track of which tables the index covers: how they are read into it, and what follows when it does not cover one.
+//! This module keeps track of which tables the index covers: how they are read into it, and what follows when it does
+//! not cover one.
 
 use std::collections::BTreeSet;
 
@@ -79,7 +80,7 @@ impl Cascades {
         Some(self.last_id)
     }
 
-    /// Adds rows that are as the log has left them by now.
+    /// This method adds rows that are as the log has left them by now.
     pub async fn fill(&mut self, host: &Host, fill: u32, batch: &Batch) -> Result<()> {
         let Some(table) = batch.tables.first() else { return Ok(()) };
         if self.tables.get(&table.name).is_none_or(|indexed| indexed.id != fill) {
@@ -92,7 +93,7 @@ impl Cascades {
         self.edit(|index| entries.iter().try_for_each(|entry| index.put(&table.name, entry)))
     }
 
-    /// Returns the entries of a batch of one table's rows.
+    /// This method returns the entries of a batch of one table's rows.
     pub(super) async fn entries(&mut self, host: &Host, batch: &Batch) -> Result<Option<Vec<Entry>>> {
         let Some(table) = batch.tables.first() else { return Ok(None) };
         let Some(layout) = self.layout(table) else { return Ok(None) };

@@ -1,4 +1,4 @@
-//! Keeps the foreign keys in step with the log's DDL.
+//! This module keeps the foreign keys in step with the log's DDL.
 
 use tailrace_change::{Result, TableName};
 use tailrace_connector::TaskContext;
@@ -12,7 +12,7 @@ use crate::sql::Effect;
 use crate::table_filter::{TableFilter, named_after};
 
 impl Cascades {
-    /// Reads the foreign keys anew. The queue must have been applied.
+    /// This method reads the foreign keys anew. The queue must have been applied.
     pub async fn read_foreign_keys(
         &mut self,
         session: &mut Session,
@@ -47,7 +47,7 @@ impl Cascades {
         Ok(())
     }
 
-    /// Says whether entries that were made under the earlier graph have all that the present one needs.
+    /// This method says whether entries that were made under the earlier graph have all that the present one needs.
     fn keeps_entries(&self, name: &TableName, earlier: &ForeignKeyGraph) -> bool {
         let (Some(old), Some(new)) = (earlier.members.get(name), self.graph.members.get(name)) else { return false };
         let is_empty =
@@ -68,7 +68,7 @@ impl Cascades {
         has_same_keys && new.columns.iter().all(is_kept)
     }
 
-    /// Follows a statement that ends at `log_position`.
+    /// This method follows a statement that ends at `log_position`.
     pub fn record_ddl(
         &mut self,
         effects: &[Effect],

@@ -39,7 +39,8 @@ pub struct Entry(pub Vec<Field>);
 pub struct Layout(Vec<(usize, ColumnId, bool)>);
 
 impl Layout {
-    /// Returns `None` if a column is missing, as when the graph was read after a rename that the log has yet to reach.
+    /// This function returns `None` if a column is missing, as when the graph was read after a rename that the log has
+    /// yet to reach.
     pub fn of(table: &TableSchema, member: &GraphTable) -> Option<Self> {
         let ids: Vec<_> = table.columns.iter().map(|column| ColumnId::of(&column.name)).collect();
         // Rows without a key are told apart only by these columns, which is enough to know that a parent has children.
@@ -103,7 +104,7 @@ impl Field {
         if self.value[0] == TEXT { str::from_utf8(&self.value[1..]).ok() } else { None }
     }
 
-    /// Returns `None` for a value that a query cannot be trusted to find again.
+    /// This method returns `None` for a value that a query cannot be trusted to find again.
     pub fn decode(&self, kind: &DataType) -> Option<Value<'_>> {
         let mut rest = &self.value[1..];
         Some(match (self.value[0], kind) {
@@ -155,7 +156,7 @@ impl Entry {
         hash.digest128()
     }
 
-    /// Returns `None` if a column is NULL, since such a row refers to nothing.
+    /// This method returns `None` if a column is NULL, since such a row refers to nothing.
     pub fn weight(&self, columns: &[ColumnId]) -> Option<u64> {
         columns.iter().try_fold(0u64, |weight, column| {
             let field = self.get(*column).filter(|field| !field.is_null())?;
@@ -193,7 +194,7 @@ impl Entry {
     }
 }
 
-/// Collects the fields whose weight only the server can tell.
+/// This type collects the fields whose weight only the server can tell.
 #[derive(Default)]
 pub struct Unweighed<'a>(HashMap<(&'a Collation, String), Vec<&'a mut u64>>);
 
@@ -212,7 +213,7 @@ impl<'a> Unweighed<'a> {
     }
 }
 
-/// Gives each field the weight by which its collation compares it.
+/// This function gives each field the weight by which its collation compares it.
 pub async fn weigh(session: &mut Session, unweighed: Unweighed<'_>) -> Result<()> {
     let doing = "compare the values of foreign keys";
     let mut texts: Vec<_> = unweighed.0.into_iter().collect();

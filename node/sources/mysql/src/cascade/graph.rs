@@ -151,7 +151,7 @@ impl ForeignKeyGraph {
         self.members.get(table).map_or(&[], |member| &member.keys_from_children)
     }
 
-    /// Returns the tables that a delete or a new key in this one may change.
+    /// This method returns the tables that a delete or a new key in this one may change.
     pub fn descendants(&self, table: &TableName) -> BTreeSet<TableName> {
         self.reached_from(table, &[true, false])
     }
@@ -209,7 +209,7 @@ impl ForeignKeyGraph {
         Ok(())
     }
 
-    /// Returns the table and all of its ancestors.
+    /// This method returns the table and all of its ancestors.
     pub fn ancestry<'a>(&'a self, table: &'a TableName) -> Vec<&'a TableName> {
         let mut ancestry = vec![table];
         let mut next = 0;
@@ -225,7 +225,8 @@ impl ForeignKeyGraph {
         ancestry
     }
 
-    /// Returns every key that may act when this one does, itself first, each with whether its parent row is deleted.
+    /// This method returns every key that may act when this one does, itself first, each with whether its parent row is
+    /// deleted.
     pub fn reach(&self, key: usize, is_delete: bool) -> Vec<(usize, bool)> {
         let mut reached = vec![(key, is_delete)];
         let mut next = 0;
@@ -262,7 +263,7 @@ async fn logs_cascades(session: &mut Session) -> Result<bool> {
     Ok(found.iter().any(|(_, value)| value == "OFF"))
 }
 
-/// Returns the keys of a database's tables that have an action.
+/// This function returns the keys of a database's tables that have an action.
 async fn keys_of(session: &mut Session, database: &str) -> Result<Vec<ForeignKey>> {
     let literal = text_literal(database);
     let sql = format!(

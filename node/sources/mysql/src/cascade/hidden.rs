@@ -1,4 +1,4 @@
-//! Handles cascades through a parent whose own foreign keys the account cannot see.
+//! This module handles cascades through a parent whose own foreign keys the account cannot see.
 //!
 //! Nearly any delete or update in the log may have started one, and nothing says which did. Repairing after each would
 //! never end, so the tables below that parent are diverged until the account is given a grant on it.
@@ -12,14 +12,15 @@ use super::graph::ForeignKeyGraph;
 use crate::server::Session;
 use crate::table_filter::TableFilter;
 
-/// Returns an error with its grant for each such parent.
+/// This function returns an error with its grant for each such parent.
 pub async fn missing_grants(session: &mut Session, table_filter: &TableFilter) -> Result<Vec<Error>> {
     let graph = ForeignKeyGraph::read(session, table_filter).await?;
     Ok(graph.hidden_parents.into_iter().map(|parent| parent.why).collect())
 }
 
 impl Cascades {
-    /// Records a rows event whose session had foreign keys turned on. A table that is not read has no name here.
+    /// This method records a rows event whose session had foreign keys turned on. A table that is not read has no name
+    /// here.
     pub fn record_write(&mut self, table: Option<&TableName>, op: Op) {
         if op == Op::Insert {
             return;
@@ -41,7 +42,7 @@ impl Cascades {
         }
     }
 
-    /// Returns the tables that such a cascade may have changed since the last call.
+    /// This method returns the tables that such a cascade may have changed since the last call.
     pub fn take_diverged(&mut self) -> BTreeMap<TableName, Error> {
         std::mem::take(&mut self.diverged)
     }

@@ -1,4 +1,4 @@
-//! Keeps the index on disk, and applies a parent's change to it.
+//! This module keeps the index on disk, and applies a parent's change to it.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -89,7 +89,8 @@ fn reference_prefix(id: u32, key: &ForeignKey, weight: u64) -> Vec<u8> {
     prefix
 }
 
-/// Returns the child's entry with the parent's new values in the key's columns, or without a parent with NULL in them.
+/// This function returns the child's entry with the parent's new values in the key's columns, or without a parent with
+/// NULL in them.
 fn with_new_reference(child: &Entry, key: &ForeignKey, parent: Option<&Entry>) -> Entry {
     let mut changed = child.clone();
     for field in &mut changed.0 {
@@ -106,7 +107,7 @@ fn with_new_reference(child: &Entry, key: &ForeignKey, parent: Option<&Entry>) -
 }
 
 impl Index<'_, '_> {
-    /// Returns the id under which the table's rows are indexed, if they are.
+    /// This method returns the id under which the table's rows are indexed, if they are.
     fn id(&self, table: &TableName) -> Option<u32> {
         self.tables.get(table).filter(|indexed| indexed.coverage != Coverage::None).map(|indexed| indexed.id)
     }
@@ -152,7 +153,7 @@ impl Index<'_, '_> {
         Ok(Some(entry))
     }
 
-    /// Follows one logged change of a row. `cascades` is false if its session had turned foreign keys off.
+    /// This method follows one logged change of a row. `cascades` is false if its session had turned foreign keys off.
     pub fn follow(
         &mut self,
         table: &TableName,
@@ -219,7 +220,7 @@ impl Index<'_, '_> {
         }
     }
 
-    /// Does to the entries what the server did to the rows, and marks their keys as pending.
+    /// This method does to the entries what the server did to the rows, and marks their keys as pending.
     fn cascade(&mut self, index: usize, old: &Entry, new: Option<&Entry>, depth: usize) -> SpillResult<()> {
         let key = &self.graph.keys[index];
         let (Some(id), Some(weight)) = (self.id(&key.child), old.weight(&key.referenced)) else { return Ok(()) };
@@ -282,7 +283,7 @@ impl Index<'_, '_> {
         Ok(())
     }
 
-    /// Returns some pending entries, and marks them as taken by a look-up.
+    /// This method returns some pending entries, and marks them as taken by a look-up.
     pub fn take_pending(&mut self, table: &TableName, most: usize) -> SpillResult<Vec<Entry>> {
         let Some(id) = self.id(table) else { return Ok(Vec::new()) };
         let mut entries = Vec::new();
@@ -294,7 +295,8 @@ impl Index<'_, '_> {
         Ok(entries)
     }
 
-    /// Returns `None` if the key is not pending, and false if a cascade has reached it again since it was taken.
+    /// This method returns `None` if the key is not pending, and false if a cascade has reached it again since it was
+    /// taken.
     pub fn is_taken(&self, table: &TableName, hash: u128) -> SpillResult<Option<bool>> {
         let Some(id) = self.id(table) else { return Ok(None) };
         Ok(self.map.get(&disk_key(PENDING, id, hash))?.map(|value| value[0] == 1))

@@ -1,4 +1,4 @@
-//! Reads pending keys again, and turns what it finds into reads and deletes.
+//! This module reads pending keys again, and turns what it finds into reads and deletes.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -21,7 +21,7 @@ pub struct KeyLookup {
     pub condition: String,
 }
 
-/// Returns the values of an entry's key, in the key's order.
+/// This function returns the values of an entry's key, in the key's order.
 fn key_values<'a>(table: &TableSchema, entry: &'a Entry) -> Option<Vec<Value<'a>>> {
     let value = |index: &usize| {
         let column = &table.columns[*index];
@@ -31,8 +31,8 @@ fn key_values<'a>(table: &TableSchema, entry: &'a Entry) -> Option<Vec<Value<'a>
 }
 
 impl Cascades {
-    /// Returns `None` if the keys cannot be looked up, and the table is then repaired. With `is_unicode` false, a key's
-    /// text may not survive the way back to its character set.
+    /// This method returns `None` if the keys cannot be looked up, and the table is then repaired. With `is_unicode`
+    /// false, a key's text may not survive the way back to its character set.
     pub fn begin_lookup(
         &mut self,
         table: &Arc<TableSchema>,
@@ -122,8 +122,8 @@ impl Cascades {
         }
     }
 
-    /// Returns the version of a table in which all but the key may be NULL. It is kept, since sinks compile a plan for
-    /// each version.
+    /// This method returns the version of a table in which all but the key may be NULL. It is kept, since sinks compile
+    /// a plan for each version.
     fn keys_only(&mut self, table: &TableSchema) -> Arc<TableSchema> {
         let loosen = |(index, column): (usize, &Column)| Column {
             nullable: column.nullable || !table.key.contains(&index),

@@ -1,4 +1,4 @@
-//! Finds the rows that a foreign key's action has changed, which the server does not log.
+//! This module finds the rows that a foreign key's action has changed, which the server does not log.
 //!
 //! An [`index`] on the node's disk maps each child's foreign key to its key. Reads of whole tables fill it, and the log
 //! keeps it current. When the log deletes a parent row or changes its key, the same action is carried out on the
@@ -90,7 +90,8 @@ pub struct Cascades {
 }
 
 impl Cascades {
-    /// Keeps the index only if the task goes on exactly where it stands. `pending` are the position's tables.
+    /// This method keeps the index only if the task goes on exactly where it stands. `pending` are the position's
+    /// tables.
     pub fn resume(&mut self, task: &TaskContext, position: Option<&str>, pending: &BTreeSet<TableName>) {
         // Successive look-ups send the same position, so it does not say how many of them were stored.
         if position.is_none() || self.sent_at.as_deref() != position || !pending.is_empty() {
@@ -113,7 +114,7 @@ impl Cascades {
         self.read_at.is_none()
     }
 
-    /// Records the changes of one rows event of a watched table.
+    /// This method records the changes of one rows event of a watched table.
     pub fn record_rows(&mut self, batch: &Batch, changes: &[Change], cascades: bool) {
         let Some(table) = changes.first().map(|change| batch.table(change)) else { return };
         let indexed = self.tables.get(&table.name).filter(|indexed| indexed.coverage != Coverage::None);
@@ -159,12 +160,12 @@ impl Cascades {
         self.queue.len() >= MOST_QUEUED
     }
 
-    /// Says whether a flush has something to apply to the index, or to tell the stream.
+    /// This method says whether a flush has something to apply to the index, or to tell the stream.
     pub fn has_unsent(&self) -> bool {
         !self.queue.is_empty() || !self.changed.is_empty() || !self.diverged.is_empty()
     }
 
-    /// Brings the index up to the log.
+    /// This method brings the index up to the log.
     pub async fn apply(&mut self, host: &Host) -> Result<()> {
         let mut events = std::mem::take(&mut self.queue);
         let entries = events.iter_mut().flat_map(|event| match event {
@@ -277,7 +278,7 @@ impl Cascades {
         !self.unfilled.is_empty() || self.has_lookups && self.awaiting_lookup().next().is_some()
     }
 
-    /// Returns the tables that have keys to read again, or rows to add to the index.
+    /// This method returns the tables that have keys to read again, or rows to add to the index.
     pub fn awaiting_lookup(&self) -> impl Iterator<Item = &TableName> {
         self.tables.iter().filter(|(_, indexed)| indexed.awaits_lookup()).map(|(name, _)| name)
     }
@@ -290,12 +291,12 @@ impl Cascades {
         self.tables.iter().filter(|(_, indexed)| indexed.pending > 0).map(|(name, _)| name)
     }
 
-    /// Returns the tables whose cascades would be lost with the index.
+    /// This method returns the tables whose cascades would be lost with the index.
     pub fn unsent(&self) -> BTreeSet<TableName> {
         self.pending().chain(&self.changed).cloned().collect()
     }
 
-    /// Returns the tables that a cascade may have changed in ways that no look-up will find.
+    /// This method returns the tables that a cascade may have changed in ways that no look-up will find.
     pub fn take_changed(&mut self) -> BTreeSet<TableName> {
         std::mem::take(&mut self.changed)
     }

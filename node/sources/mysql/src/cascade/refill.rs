@@ -1,4 +1,4 @@
-//! Brings into the index the rows that a parent's new key has carried past a fill.
+//! This module brings into the index the rows that a parent's new key has carried past a fill.
 //!
 //! While a child is being read into the index, an update of its parent may move rows from the part that is still to be
 //! read into the part that is done. Beginning the fill again would never end under frequent updates, so those rows are
@@ -21,7 +21,7 @@ const VALUES_AT_ONCE: usize = 200;
 pub struct Unindexed(Vec<Field>);
 
 impl Unindexed {
-    /// Returns what the key passes on to its child from these fields of the parent.
+    /// This function returns what the key passes on to its child from these fields of the parent.
     fn inherited(key: &ForeignKey, parent: &[Field]) -> Self {
         let inherit = |(column, referenced): (&ColumnId, &ColumnId)| {
             let field = parent.iter().find(|field| field.column == *referenced)?;
@@ -30,7 +30,8 @@ impl Unindexed {
         Self(key.columns.iter().zip(&key.referenced).filter_map(inherit).collect())
     }
 
-    /// Returns the rows that a parent's new values may have reached through the key, in each table below it.
+    /// This function returns the rows that a parent's new values may have reached through the key, in each table below
+    /// it.
     pub fn below<'a>(graph: &'a ForeignKeyGraph, key: usize, parent: &Entry) -> Vec<(&'a TableName, Self)> {
         let mut seen = HashSet::new();
         let mut reached = Vec::new();
@@ -50,7 +51,7 @@ impl Unindexed {
         reached
     }
 
-    /// Says whether some of these rows may be the children of this parent.
+    /// This method says whether some of these rows may be the children of this parent.
     pub fn may_refer_to(&self, key: &ForeignKey, parent: &Entry) -> bool {
         let children = Self::inherited(key, &parent.0);
         let conflicts = |ours: &Field| children.0.iter().any(|it| it.column == ours.column && it.weight != ours.weight);
@@ -72,7 +73,7 @@ impl Cascades {
         self.tables.get(name).is_some_and(|indexed| !indexed.unindexed.is_empty())
     }
 
-    /// Returns `None` if no query can be trusted to find the rows, and the table is then read anew.
+    /// This method returns `None` if no query can be trusted to find the rows, and the table is then read anew.
     pub fn begin_refill(&mut self, table: &TableSchema) -> Option<Refill> {
         let indexed = self.tables.get(&table.name)?;
         let values = &indexed.unindexed[..indexed.unindexed.len().min(VALUES_AT_ONCE)];

@@ -13,7 +13,8 @@ pub const FIELDS: &[SourceField] = &[
     SourceField::new("query", Text).optional(),
 ];
 
-/// Stores the values for `SourceInfo::values`. The query gets none, since its text may hold a row's values.
+/// This function stores the values for `SourceInfo::values`. The query gets none, since its text may hold a row's
+/// values.
 #[inline]
 pub(crate) fn add_source_values(
     batch: &mut Batch,

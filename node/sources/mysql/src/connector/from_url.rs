@@ -6,7 +6,7 @@ use url::Url;
 
 pub const USAGE: &str = "mysql://USER:PASSWORD@HOST:PORT/DATABASE";
 
-/// Returns the keys of `[source]`.
+/// This function returns the keys of `[source]`.
 pub fn settings(url: &Url) -> Result<toml::Table, String> {
     let user = decode(url.username());
     let database = decode(url.path().trim_matches('/'));

@@ -1,11 +1,11 @@
-//! Decodes a value that a query has returned into the cell that the binlog would give for it.
+//! This module decodes a value that a query has returned into the cell that the binlog would give for it.
 
 use mysql_async::Value;
 use tailrace_change::{Batch, Cell, DataType, LocalDateTime};
 
 use crate::decode::{Charset, Reader, compact_json, normalize_decimal};
 
-/// Returns `None` if the value is not of this type.
+/// This function returns `None` if the value is not of this type.
 #[inline]
 pub fn cell(kind: &DataType, charset: &Charset, value: &Value, batch: &mut Batch) -> Option<Cell> {
     Some(match (value, kind) {

@@ -64,7 +64,7 @@ impl<'a> RowQuery<'a> {
         Ok(Self { rows, definition, log_position: log_position.clone(), host, timeout })
     }
 
-    /// Returns the next rows and, unless the query has ended, the last of them.
+    /// This method returns the next rows and, unless the query has ended, the last of them.
     pub async fn next(&mut self, size: ChunkSize) -> Result<(Batch, Option<Row>)> {
         let mut batch = Batch::default();
         let file = batch.add_text(&self.log_position.file);
@@ -120,7 +120,7 @@ pub async fn last_key(session: &mut Session, definition: &Definition) -> Result<
     find_key(session, definition, &format!("ORDER BY {} LIMIT 1", order_by(&definition.key, true))).await
 }
 
-/// Returns a bound inside a range that is long enough for two connections.
+/// This function returns a bound inside a range that is long enough for two connections.
 pub async fn split(
     session: &mut Session,
     definition: &Definition,

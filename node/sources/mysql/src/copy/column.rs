@@ -1,4 +1,4 @@
-//! Reads what `information_schema` says of a table's columns, and maps their types.
+//! This module reads what `information_schema` says of a table's columns, and maps their types.
 
 use std::sync::Arc;
 
@@ -27,7 +27,7 @@ type InfoRow =
     (String, String, String, String, String, Option<u64>, Option<u64>, Option<u8>, Option<String>, Option<String>);
 
 impl ColumnInfo {
-    /// Reads the columns of the table that the condition `this_table` selects, in their order.
+    /// This function reads the columns of the table that the condition `this_table` selects, in their order.
     pub async fn read_all(session: &mut Session, doing: &str, this_table: &str) -> Result<Vec<Self>> {
         let sql = format!(
             "SELECT COLUMN_NAME, DATA_TYPE, COLUMN_TYPE, IS_NULLABLE, COLUMN_KEY, NUMERIC_PRECISION, NUMERIC_SCALE, \
@@ -45,7 +45,7 @@ impl ColumnInfo {
         Self { name, data_type, column_type, is_nullable, is_primary, precision, scale, fraction, charset, collation }
     }
 
-    /// Describes a column that MariaDB adds to a versioned table, and leaves out of its description.
+    /// This function describes a column that MariaDB adds to a versioned table, and leaves out of its description.
     pub fn period(name: &str) -> Self {
         Self {
             name: name.into(),
@@ -56,13 +56,13 @@ impl ColumnInfo {
         }
     }
 
-    /// Says whether a value may have more than 64 KiB.
+    /// This method says whether a value may have more than 64 KiB.
     pub fn is_large(&self) -> bool {
         ["mediumtext", "longtext", "mediumblob", "longblob"].contains(&self.data_type.as_str())
     }
 }
 
-/// Returns `None` for a type that cannot be copied.
+/// This function returns `None` for a type that cannot be copied.
 pub fn data_type(column: &ColumnInfo) -> Option<DataType> {
     let ColumnInfo { data_type, column_type, precision, scale, fraction, .. } = column;
     let int = |bytes| DataType::Int { bytes, unsigned: column_type.contains("unsigned") };
@@ -97,7 +97,7 @@ pub fn data_type(column: &ColumnInfo) -> Option<DataType> {
     })
 }
 
-/// Returns the labels of a type such as `enum('x,y','o''k')`.
+/// This function returns the labels of a type such as `enum('x,y','o''k')`.
 fn labels(column_type: &str) -> Arc<[String]> {
     let mut labels = Vec::new();
     let mut letters = column_type.chars().peekable();

@@ -1,4 +1,4 @@
-//! Reads a table's definition from the server. It must come out just as it would from the binlog.
+//! This module reads a table's definition from the server. It must come out just as it would from the binlog.
 
 use std::sync::Arc;
 
@@ -35,7 +35,7 @@ struct IndexPart {
 }
 
 impl Definition {
-    /// Returns `None` if there is no such table.
+    /// This function returns `None` if there is no such table.
     pub async fn read(session: &mut Session, registry: &CharsetRegistry, name: &TableName) -> Result<Option<Self>> {
         let this_table =
             format!("TABLE_SCHEMA = {} AND TABLE_NAME = {}", text_literal(&name.database), text_literal(&name.table));
@@ -118,12 +118,12 @@ impl Definition {
         }))
     }
 
-    /// Returns the cursor that stands just after a selected row.
+    /// This method returns the cursor that stands just after a selected row.
     pub fn cursor_at(&self, row: &Row) -> Key {
         self.key.iter().zip(&self.key_places).map(|(column, index)| column.part(&row[*index])).collect()
     }
 
-    /// Says whether any text of the key survives the way from Unicode back to its character set.
+    /// This method says whether any text of the key survives the way from Unicode back to its character set.
     pub fn has_unicode_key(&self) -> bool {
         self.key.iter().all(|column| match &column.order {
             Order::Collated { charset, .. } => charset.starts_with("utf8") || charset == "latin1",
@@ -131,7 +131,8 @@ impl Definition {
         })
     }
 
-    /// Appends a row's cells. Returns `None` if a value is not of its column's type, as after a change of the table.
+    /// This method appends a row's cells. Returns `None` if a value is not of its column's type, as after a change of
+    /// the table.
     pub fn add_cells(&self, row: &Row, batch: &mut Batch) -> Option<()> {
         for (index, (column, charset)) in self.table.columns.iter().zip(&self.charsets).enumerate() {
             let cell = cell(&column.kind, charset, row.as_ref(index)?, batch)?;
@@ -141,7 +142,8 @@ impl Definition {
     }
 }
 
-/// Returns a column, and what a query selects for it. That is NULL for one that cannot be read and is not needed.
+/// This function returns a column, and what a query selects for it. That is NULL for one that cannot be read and is not
+/// needed.
 fn select_column(
     session: &Session,
     table: &TableName,
@@ -173,7 +175,7 @@ fn select_column(
     Ok((Column { name: info.name.clone(), kind: kind.unwrap_or(DataType::Bytes), nullable }, expression))
 }
 
-/// Returns the parts of the first index, or none unless all of its columns are in the primary key.
+/// This function returns the parts of the first index, or none unless all of its columns are in the primary key.
 fn key_parts(indexes: &[Row], index_name: &str, described: &[ColumnInfo]) -> Vec<IndexPart> {
     let part = |row: &Row| {
         let column = described.iter().position(|info| info.name == text(row, "Column_name") && info.is_primary)?;
@@ -183,12 +185,12 @@ fn key_parts(indexes: &[Row], index_name: &str, described: &[ColumnInfo]) -> Vec
     first_index.map(part).collect::<Option<_>>().unwrap_or_default()
 }
 
-/// Returns how much of its column a part of this index holds, unless it holds all.
+/// This function returns how much of its column a part of this index holds, unless it holds all.
 fn prefix_length(row: &Row, index_name: &str) -> Option<u32> {
     if text(row, "Key_name") == index_name { text(row, "Sub_part").parse().ok() } else { None }
 }
 
-/// Returns a field of a row of `SHOW INDEX`. NULL is empty.
+/// This function returns a field of a row of `SHOW INDEX`. NULL is empty.
 fn text(row: &Row, field: &str) -> String {
     row.get_opt::<String, _>(field).and_then(Result::ok).unwrap_or_default()
 }
@@ -206,7 +208,8 @@ fn key_signature(key: &[KeyColumn], parts: &[IndexPart], described: &[ColumnInfo
     terms.join(", ")
 }
 
-/// Grants on single columns pass only where the pipeline leaves columns out, and the account can see which it lacks.
+/// This function grants on single columns pass only where the pipeline leaves columns out, and the account can see
+/// which it lacks.
 async fn unreadable_columns(session: &mut Session, name: &TableName, this_table: &str) -> Result<Vec<String>> {
     if !is_denied(session, name).await? {
         return Ok(Vec::new());

@@ -1,5 +1,5 @@
-//! Turns key values into cursors, and cursors into SQL. Only the server ever compares keys, so its collations
-//! decide the order.
+//! This module turns key values into cursors, and cursors into SQL. Only the server ever compares keys, so its
+//! collations decide the order.
 
 use mysql_async::Value;
 use tailrace_copy::{Key, KeyPart, KeyRange};
@@ -40,7 +40,7 @@ pub enum Order {
 }
 
 impl Order {
-    /// Says whether the cursor is something other than the column's value.
+    /// This method says whether the cursor is something other than the column's value.
     pub fn is_derived(&self) -> bool {
         matches!(self, Self::Ordinal | Self::Enum { .. } | Self::Prefix { .. })
     }
@@ -53,7 +53,7 @@ pub struct KeyColumn {
 }
 
 impl KeyColumn {
-    /// Returns what a query selects to get the column's [`KeyPart`].
+    /// This method returns what a query selects to get the column's [`KeyPart`].
     pub fn expression(&self) -> String {
         let name = quote(&self.name);
         match self.order {
@@ -128,8 +128,8 @@ pub fn sort_text_by_bytes(key: &mut [KeyColumn]) {
     }
 }
 
-/// Returns the index's own order, or its reverse, so that the server need not sort. If it must sort, it sorts by just what
-/// is compared, since it would put a SET with its 64th member first.
+/// This function returns the index's own order, or its reverse, so that the server need not sort. If it must sort, it
+/// sorts by just what is compared, since it would put a SET with its 64th member first.
 pub fn order_by(key: &[KeyColumn], reversed: bool) -> String {
     let terms = key.iter().map(|column| {
         let term = if needs_sorting(key) { column.expression() } else { quote(&column.name) };
@@ -138,7 +138,7 @@ pub fn order_by(key: &[KeyColumn], reversed: bool) -> String {
     terms.collect::<Vec<_>>().join(", ")
 }
 
-/// Returns the clauses that select a range's rows in the key's order.
+/// This function returns the clauses that select a range's rows in the key's order.
 pub fn in_order(key: &[KeyColumn], range: &KeyRange) -> String {
     // A range that lies within a leading ENUM's last label fixes that column. Asked to order by it all the same, the
     // server would sort instead of following the index.
@@ -155,8 +155,8 @@ fn condition(key: &[KeyColumn], range: &KeyRange) -> String {
     if range.after.is_empty() { upto } else { format!("{} AND {upto}", beyond(key, &range.after, false)) }
 }
 
-/// Returns the condition for rows after `bound`, or with `backwards` for those at or before it. It is spelt out, since the
-/// server scans the whole index for a comparison of tuples.
+/// This function returns the condition for rows after `bound`, or with `backwards` for those at or before it. It is
+/// spelt out, since the server scans the whole index for a comparison of tuples.
 fn beyond(key: &[KeyColumn], bound: &Key, backwards: bool) -> String {
     let nested = key.iter().zip(bound).rev().fold(None, |rest, (column, part)| {
         let operator = if column.descending == backwards { ">" } else { "<" };
@@ -168,7 +168,8 @@ fn beyond(key: &[KeyColumn], bound: &Key, backwards: bool) -> String {
     nested.unwrap_or("TRUE".into())
 }
 
-/// Returns a bound halfway through a range whose first column is an integer, if it spans at least `least` values.
+/// This function returns a bound halfway through a range whose first column is an integer, if it spans at least `least`
+/// values.
 pub fn midpoint(range: &KeyRange, least: u64) -> Option<Key> {
     let first_integer = |key: &Key| match key.first() {
         Some(KeyPart::Number(digits)) => digits.parse::<i128>().ok(),

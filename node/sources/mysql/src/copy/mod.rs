@@ -23,7 +23,8 @@ use crate::decode::CharsetRegistry;
 use crate::schema::current_table_filter;
 use crate::server::{Server, list_tables};
 
-/// Returns the captured tables as the server describes them now. One that cannot be copied has a refusal and no columns.
+/// This function returns the captured tables as the server describes them now. One that cannot be copied has a refusal
+/// and no columns.
 pub async fn describe(mut server: Server) -> Result<Vec<Arc<TableSchema>>> {
     let charsets = CharsetRegistry::of(&mut server).await?;
     let table_filter = current_table_filter(&mut server.session, &server.info.settings).await?;

@@ -20,7 +20,7 @@ pub struct MysqlTableReader {
 }
 
 impl MysqlTableReader {
-    /// Makes a reader that queries the host whose log is being read.
+    /// This function makes a reader that queries the host whose log is being read.
     pub fn beside(log: &BinlogReader) -> Self {
         Self { host: log.host.clone(), charsets: log.charsets.clone() }
     }

@@ -1,5 +1,5 @@
-//! Waits until queries can see what has been sent. A commit reaches the binlog first, and with semi-synchronous
-//! replication it may stay invisible for long.
+//! This module waits until queries can see what has been sent. A commit reaches the binlog first, and with
+//! semi-synchronous replication it may stay invisible for long.
 
 use std::time::{Duration, Instant};
 

@@ -66,7 +66,7 @@ fn number(bytes: &[u8]) -> u32 {
 }
 
 impl Charset {
-    /// Returns the character set if it needs no mapping.
+    /// This function returns the character set if it needs no mapping.
     pub fn unicode(name: &str) -> Option<Self> {
         Some(match name {
             "binary" => Self::Binary,

@@ -92,7 +92,8 @@ async fn ask_mapping(session: &mut Session, name: &str) -> Result<Mapping> {
     Ok(Mapping::new(characters))
 }
 
-/// Selects every sequence with its bytes in these ranges that is one character, and that character in UTF-8.
+/// This function selects every sequence with its bytes in these ranges that is one character, and that character in
+/// UTF-8.
 fn conversions(charset: &str, ranges: &[(u8, u8)]) -> String {
     let numbers = |(first, last): (u8, u8)| {
         (first..=last).map(|n| format!("SELECT {n} n")).collect::<Vec<_>>().join(" UNION ALL ")

@@ -7,7 +7,7 @@ const TOO_LONG: Malformed = Malformed("a decimal has too many digits");
 /// This leaves room for a sign, a zero before the point, the point, and the most digits that the server allows.
 const LONGEST: usize = 96;
 
-/// Reads a decimal, and gives its text to `take`.
+/// This function reads a decimal, and gives its text to `take`.
 pub fn read(input: &mut Reader, precision: u8, scale: u8, take: impl FnOnce(&str)) -> Parsed<()> {
     let whole = usize::from(precision.checked_sub(scale).ok_or(Malformed("a decimal's scale exceeds its precision"))?);
     let scale = usize::from(scale);
@@ -52,7 +52,7 @@ impl Groups<'_, '_> {
     }
 }
 
-/// Writes the server's text for a decimal, less what ZEROFILL adds.
+/// This function writes the server's text for a decimal, less what ZEROFILL adds.
 pub fn normalize(text: &[u8], out: &mut String) {
     let magnitude = text.strip_prefix(b"-").unwrap_or(text);
     if magnitude.len() < text.len() && magnitude.iter().any(|digit| matches!(digit, b'1'..=b'9')) {

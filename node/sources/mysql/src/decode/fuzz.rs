@@ -83,7 +83,7 @@ fn deflated(bytes: &[u8]) -> Vec<u8> {
     encoder.finish().unwrap()
 }
 
-/// Returns a JSON array, or with `keys` an object, whose offsets are `width` bytes wide.
+/// This function returns a JSON array, or with `keys` an object, whose offsets are `width` bytes wide.
 fn container(width: usize, keys: &[u8], values: &[Vec<u8>]) -> Vec<u8> {
     let number = |number: usize| number.to_le_bytes()[..width].to_vec();
     let start = 2 * width + keys.len() * (width + 2) + values.len() * (width + 1);
@@ -99,7 +99,7 @@ fn container(width: usize, keys: &[u8], values: &[Vec<u8>]) -> Vec<u8> {
     [vec![kind], number(values.len()), number(start + heap.len()), entries, heap].concat()
 }
 
-/// Returns `{"a": [every kind of scalar], "b": {"c": 7}}`
+/// This function returns `{"a": [every kind of scalar], "b": {"c": 7}}`
 fn document(width: usize) -> Vec<u8> {
     let eight = 1.5f64.to_le_bytes();
     let mut scalars = vec![vec![4, 1], vec![5, 7, 0], b"\x0c\x03a\"\n".to_vec(), vec![15, 246, 4, 4, 2, 0x82, 50]];
@@ -114,7 +114,7 @@ fn edits() -> Vec<u8> {
         .concat()
 }
 
-/// Returns each column's type, its metadata in a table map, and a value.
+/// This function returns each column's type, its metadata in a table map, and a value.
 fn columns() -> Vec<(u8, &'static [u8], Vec<u8>)> {
     vec![
         (1, &[], vec![1]),
@@ -175,7 +175,7 @@ fn compile(map: &[u8], flavor: Flavor) -> Option<RowPlan> {
     TableMap::parse(map, flavor).ok()?.compile(&charsets.collect(), &data_types).ok()
 }
 
-/// Returns an insert, an update, a partial update and a compressed insert, each after its event's type.
+/// This function returns an insert, an update, a partial update and a compressed insert, each after its event's type.
 fn rows_events() -> Vec<Vec<u8>> {
     let values: Vec<Vec<u8>> = columns().into_iter().map(|column| column.2).collect();
     let row = [vec![0; 4], values.concat()].concat();

@@ -1,5 +1,5 @@
-//! Applies the edits that `binlog_row_value_options=PARTIAL_JSON` logs in place of a new value. What an edit does not
-//! touch keeps its text, digit for digit.
+//! This module applies the edits that `binlog_row_value_options=PARTIAL_JSON` logs in place of a new value. What an
+//! edit does not touch keeps its text, digit for digit.
 
 use std::collections::HashMap;
 

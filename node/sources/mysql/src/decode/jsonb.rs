@@ -45,7 +45,8 @@ pub fn write(binary: &[u8], out: &mut String) -> Parsed<()> {
     })
 }
 
-/// Writes the server's text, less the spaces between values. Older servers leave the line breaks in base64 unescaped.
+/// This function writes the server's text, less the spaces between values. Older servers leave the line breaks in
+/// base64 unescaped.
 pub fn compact(text: &str, out: &mut String) {
     let (mut in_string, mut escaped, mut kept_from) = (false, false, 0);
     for (at, byte) in text.bytes().enumerate() {
@@ -186,7 +187,7 @@ impl Printer<'_> {
         self.out.write_all(b"\"")
     }
 
-    /// Prints a value of a SQL type that JSON lacks.
+    /// This method prints a value of a SQL type that JSON lacks.
     fn opaque(&mut self, column_type: u8, bytes: &[u8]) -> Parsed<()> {
         let mut input = Reader(bytes);
         let _ = match column_type {
@@ -224,8 +225,8 @@ impl Printer<'_> {
     }
 }
 
-/// Returns the fewest digits that identify a number, and how many of them stand before the point. Between two that are
-/// as near the server takes the even one, as zmij does and the standard library does not.
+/// This function returns the fewest digits that identify a number, and how many of them stand before the point. Between
+/// two that are as near the server takes the even one, as zmij does and the standard library does not.
 fn shortest_digits(magnitude: f64, buffer: &mut [u8; 32]) -> Option<(&str, i32)> {
     let mut printer = zmij::Buffer::new();
     let text = printer.format_finite(magnitude);
@@ -242,7 +243,7 @@ fn needs_escape(byte: u8) -> bool {
     (byte < b' ') | (byte == b'"') | (byte == b'\\')
 }
 
-/// Reads a length that has seven bits in each byte.
+/// This function reads a length that has seven bits in each byte.
 #[inline]
 fn length(input: &mut Reader) -> Parsed<usize> {
     let mut length = 0;

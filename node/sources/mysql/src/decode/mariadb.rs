@@ -48,7 +48,7 @@ impl Address {
         if self == Self::Inet4 { 4 } else { 16 }
     }
 
-    /// Writes it as the server prints it. The binlog leaves out trailing zero bytes.
+    /// This method writes it as the server prints it. The binlog leaves out trailing zero bytes.
     pub fn write(self, trimmed: &[u8], out: &mut String) {
         let mut bytes = [0; 16];
         bytes.iter_mut().zip(trimmed).for_each(|(byte, stored)| *byte = *stored);

@@ -27,7 +27,7 @@ impl<'a> Reader<'a> {
         self.0.split_off_first().copied().ok_or(SHORT)
     }
 
-    /// Reads a little-endian integer of up to eight bytes.
+    /// This method reads a little-endian integer of up to eight bytes.
     #[inline]
     pub fn little(&mut self, bytes: usize) -> Parsed<u64> {
         Ok(match (self.word(bytes), self.take(bytes)?) {
@@ -44,13 +44,14 @@ impl<'a> Reader<'a> {
         })
     }
 
-    /// Returns the next eight bytes, where they hold an integer of this width. One load is cheaper than a loop.
+    /// This method returns the next eight bytes, where they hold an integer of this width. One load is cheaper than a
+    /// loop.
     #[inline]
     fn word(&self, bytes: usize) -> Option<[u8; 8]> {
         self.0.first_chunk().copied().filter(|_| (1..=8).contains(&bytes))
     }
 
-    /// Reads the protocol's length-encoded integer.
+    /// This method reads the protocol's length-encoded integer.
     #[inline]
     pub fn packed(&mut self) -> Parsed<usize> {
         let value = match self.byte()? {
@@ -67,7 +68,7 @@ impl<'a> Reader<'a> {
         self.take(length)
     }
 
-    /// Reads the bytes after a little-endian length of this width.
+    /// This method reads the bytes after a little-endian length of this width.
     #[inline]
     pub fn prefixed(&mut self, width: usize) -> Parsed<&'a [u8]> {
         let length = self.little(width)?;

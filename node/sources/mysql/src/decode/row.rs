@@ -54,13 +54,13 @@ impl RowPlan {
         self.fields.len()
     }
 
-    /// Appends one image's cells.
+    /// This method appends one image's cells.
     pub fn read(&self, input: &mut Reader, batch: &mut Batch) -> Parsed<()> {
         self.read_whole(input, batch, |_| {})
     }
 
-    /// Appends the cells of an update's two images. Most values stay as they were, and are decoded only once.
-    /// `widths` is scratch.
+    /// This method appends the cells of an update's two images. Most values stay as they were, and are decoded only
+    /// once. `widths` is scratch.
     pub fn read_update(
         &self,
         input: &mut Reader,
@@ -138,7 +138,7 @@ fn text(batch: &mut Batch, write: impl FnOnce(&mut String) -> Parsed<()>) -> Par
 }
 
 impl Field {
-    /// Says whether its values are kept in a batch's text or bytes.
+    /// This method says whether its values are kept in a batch's text or bytes.
     #[inline]
     fn has_span(&self) -> bool {
         use Field::*;

@@ -74,7 +74,7 @@ pub struct TableMap<'a> {
     key: Vec<usize>,
 }
 
-/// Reads from just after the table id and the flags.
+/// This function reads from just after the table id and the flags.
 pub fn read_name(input: &mut Reader) -> Parsed<TableName> {
     let mut name = || -> Parsed<String> {
         let name = String::from_utf8_lossy(input.prefixed(1)?).into_owned();
@@ -239,8 +239,8 @@ impl<'a> TableMap<'a> {
 }
 
 impl TableMap<'_> {
-    /// Returns the structure of the table that this map was compiled to. A table without a key has none, since the map
-    /// does not show which index might become one.
+    /// This method returns the structure of the table that this map was compiled to. A table without a key has none,
+    /// since the map does not show which index might become one.
     pub fn structure(&self, table: &TableSchema, charsets: &CharsetRegistry) -> Option<TableStructure> {
         let field = |(mapped, column): (&MappedColumn, &Column)| {
             let charset = mapped.collation.and_then(|id| charsets.charset_name(id));

@@ -47,7 +47,7 @@ pub fn time(input: &mut Reader, precision: u8) -> Parsed<i64> {
     Ok(signed.signum() * duration(magnitude >> bits, (magnitude & ((1 << bits) - 1)) * micros_per_unit(precision)))
 }
 
-/// Reads the 64-bit form in which JSON holds a date, with or without a time.
+/// This function reads the 64-bit form in which JSON holds a date, with or without a time.
 pub fn unpack_date_time(packed: i64) -> LocalDateTime {
     date_time(packed.unsigned_abs() >> FRACTION_BITS, packed.unsigned_abs() % (1 << FRACTION_BITS))
 }

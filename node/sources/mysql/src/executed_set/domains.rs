@@ -49,7 +49,7 @@ impl Domains {
         self.0.extend(other.0);
     }
 
-    /// Returns the last transactions of those domains in which `other` has not come as far.
+    /// This method returns the last transactions of those domains in which `other` has not come as far.
     pub fn minus(&self, other: &Self) -> Self {
         let reached = |ours: &DomainGtid| {
             other.0.get(&ours.domain).is_some_and(|theirs| theirs.sequence > ours.sequence || theirs == ours)

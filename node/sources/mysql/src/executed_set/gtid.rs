@@ -101,7 +101,8 @@ impl GtidSet {
         rest
     }
 
-    /// Returns the set with the earlier transactions too, if a series is one transaction other than its first.
+    /// This method returns the set with the earlier transactions too, if a series is one transaction other than its
+    /// first.
     pub fn with_predecessors_of_singles(&self) -> Option<Self> {
         let mut filled = self.clone();
         for (series, ranges) in &self.0 {
@@ -114,7 +115,7 @@ impl GtidSet {
         (filled != *self).then_some(filled)
     }
 
-    /// Adds the series of `other` that it does not name.
+    /// This method adds the series of `other` that it does not name.
     pub fn complete_from(&mut self, other: &Self) {
         for (series, ranges) in &other.0 {
             self.0.entry(series.clone()).or_insert_with(|| ranges.clone());

@@ -51,7 +51,7 @@ pub enum TransactionId {
 }
 
 impl TransactionId {
-    /// Writes what `Display` does, without the cost of the formatting machinery for each transaction.
+    /// This method writes what `Display` does, without the cost of the formatting machinery for each transaction.
     pub fn write(&self, out: &mut String) {
         match self {
             Self::Gtid((uuid, tag), number) => {
@@ -114,7 +114,7 @@ impl ExecutedSet {
         }
     }
 
-    /// Says whether transactions with such ids can be recorded in it.
+    /// This method says whether transactions with such ids can be recorded in it.
     pub fn can_hold(&self, id: &TransactionId) -> bool {
         matches!(
             (self, id),
@@ -124,7 +124,7 @@ impl ExecutedSet {
         )
     }
 
-    /// Says whether it holds the transaction that starts at `start`. MariaDB never sends one twice.
+    /// This method says whether it holds the transaction that starts at `start`. MariaDB never sends one twice.
     pub fn holds(&self, id: &TransactionId, start: &BinlogPosition) -> bool {
         match (self, id) {
             (Self::Gtids(set), TransactionId::Gtid(series, number)) => set.contains(series, *number, *number),
@@ -141,7 +141,7 @@ impl ExecutedSet {
         }
     }
 
-    /// Adds a transaction by its id as text, if that is a GTID of this kind.
+    /// This method adds a transaction by its id as text, if that is a GTID of this kind.
     pub fn add_named(&mut self, id: &str) {
         match (self, Self::parse(id)) {
             (Self::Gtids(set), Some(Self::Gtids(one))) => set.extend(&one),
@@ -150,8 +150,8 @@ impl ExecutedSet {
         }
     }
 
-    /// Records a point between transactions, so that a position by file does not pin old files. It returns whether the
-    /// set moved.
+    /// This method records a point between transactions, so that a position by file does not pin old files. It returns
+    /// whether the set moved.
     pub fn pass(&mut self, reached: &BinlogPosition) -> bool {
         match self {
             Self::Binlog { log_position, .. } if !log_position.has_reached(reached) => log_position.clone_from(reached),
@@ -172,7 +172,7 @@ impl ExecutedSet {
         }
     }
 
-    /// Describes what it holds that `other` does not, for a message.
+    /// This method describes what it holds that `other` does not, for a message.
     pub fn beyond(&self, other: &Self) -> String {
         match (self, other) {
             (Self::Gtids(ours), Self::Gtids(theirs)) => ours.minus(theirs).to_string(),

@@ -38,7 +38,7 @@ impl Catalog {
         self.awaited.as_ref().map(|awaited| &awaited.snapshot)
     }
 
-    /// Applies the awaited snapshot if the log has been read as far. Returns whether it did.
+    /// This method applies the awaited snapshot if the log has been read as far. Returns whether it did.
     pub fn catch_up(&mut self, reached: &BinlogPosition) -> bool {
         let Some(AwaitedSnapshot { snapshot, outdated }) =
             self.awaited.take_if(|it| reached.has_reached(&it.snapshot.end))
@@ -66,7 +66,7 @@ impl Catalog {
         self.is_complete
     }
 
-    /// Returns `None` if the log has not shown whether the table exists.
+    /// This method returns `None` if the log has not shown whether the table exists.
     pub fn exists(&self, name: &TableName) -> Option<bool> {
         let is_gone = self.gone.contains(name) || self.gone.contains(&TableName::whole_database(&name.database));
         if self.tables.contains_key(name) { Some(true) } else { (self.is_complete || is_gone).then_some(false) }
@@ -91,7 +91,7 @@ impl Catalog {
         self.views.insert(name.clone());
     }
 
-    /// Follows a rename if it is a view's, and returns whether it is.
+    /// This method follows a rename if it is a view's, and returns whether it is.
     pub fn rename_view(&mut self, from: &TableName, to: &TableName) -> bool {
         let is_listed = self.awaited().is_some_and(|snapshot| snapshot.views.contains(to));
         let is_view = self.views.remove(from) || is_listed && self.exists(from) != Some(true);
@@ -101,7 +101,7 @@ impl Catalog {
         is_view
     }
 
-    /// Records what a table map shows, which outdates no snapshot.
+    /// This method records what a table map shows, which outdates no snapshot.
     pub fn learn(&mut self, name: &TableName, structure: Option<Arc<TableStructure>>) {
         self.gone.remove(name);
         self.views.remove(name);

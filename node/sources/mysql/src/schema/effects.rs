@@ -6,7 +6,7 @@ use super::Ddl;
 use crate::sql::{Clause, Effect, read_alteration};
 use crate::table_filter::{TableFilter, named_after};
 
-/// Returns the effects on captured tables and databases, in the statement's order.
+/// This function returns the effects on captured tables and databases, in the statement's order.
 pub fn statement_effects(ddl: &Ddl, table_filter: &TableFilter) -> Vec<(TableName, StatementEffect)> {
     let mut effects = Vec::new();
     for effect in ddl.effects {

@@ -52,7 +52,7 @@ impl Migration {
         }
     }
 
-    /// Returns the shadow that belongs to gh-ost's changelog table of this name.
+    /// This function returns the shadow that belongs to gh-ost's changelog table of this name.
     pub fn shadow_of_changelog(name: &TableName) -> Option<TableName> {
         let stem = name.table.strip_suffix("_ghc").filter(|stem| stem.starts_with('_'))?;
         Some(TableName::new(&name.database, format!("{stem}_gho")))
@@ -83,7 +83,7 @@ impl Migration {
         }
     }
 
-    /// Adds a statement that ran on the shadow. Returns false if that is more than can be remembered.
+    /// This method adds a statement that ran on the shadow. Returns false if that is more than can be remembered.
     pub fn add(&mut self, impact: &Impact) -> bool {
         let pair = |edit: &ColumnEdit| match edit.clone() {
             ColumnEdit::Added(name) => (None, Some(name)),

@@ -53,7 +53,7 @@ impl SchemaState {
         *self == Self::default()
     }
 
-    /// Returns those of all tables that only look like working tables, and are not yet captured.
+    /// This method returns those of all tables that only look like working tables, and are not yet captured.
     fn new_lookalikes<'a>(
         &self,
         table_filter: &TableFilter,
@@ -72,7 +72,7 @@ impl SchemaState {
         self.new_lookalikes(table_filter, snapshot.tables.keys())
     }
 
-    /// Says whether a tool is known to be using this table, or to have used it.
+    /// This method says whether a tool is known to be using this table, or to have used it.
     fn claims(&self, name: &TableName) -> bool {
         self.aliased.contains(name) || self.migrations.iter().any(|migration| migration.shadow == *name)
     }

@@ -70,7 +70,7 @@ impl SchemaSnapshot {
     }
 }
 
-/// Returns the filter that a task would have if it started now.
+/// This function returns the filter that a task would have if it started now.
 pub async fn current_table_filter(session: &mut Session, settings: &Settings) -> Result<TableFilter> {
     let mut table_filter = session.host.login.config.table_filter(settings.folds_names());
     let snapshot = SchemaSnapshot::read(session, settings.flavor(), &table_filter).await?;

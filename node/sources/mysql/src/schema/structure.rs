@@ -53,7 +53,7 @@ impl TableStructure {
         self.uniques.iter().any(Unique::is_primary)
     }
 
-    /// Returns the index that is the table's key or, where that is not known, all that may be.
+    /// This method returns the index that is the table's key or, where that is not known, all that may be.
     pub fn keys(&self) -> Vec<&Unique> {
         let is_filled = |column: &String| {
             self.column_index(column).is_some_and(|column_index| !self.fields[column_index].is_nullable)

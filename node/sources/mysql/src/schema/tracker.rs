@@ -88,7 +88,7 @@ impl<'a> Tracker<'a> {
         }
     }
 
-    /// Returns the effects of a statement that is not understood, and has these names in it.
+    /// This method returns the effects of a statement that is not understood, and has these names in it.
     pub fn effects_of_unknown(&self, names: Vec<TableName>) -> Vec<Effect> {
         let is_table = |name: &TableName| {
             let is_listed = || self.catalog.awaited().is_some_and(|snapshot| snapshot.tables.contains_key(name));
@@ -97,7 +97,7 @@ impl<'a> Tracker<'a> {
         BTreeSet::from_iter(names).into_iter().filter(is_table).map(Effect::RowsSwapped).collect()
     }
 
-    /// Records what a table map shows of a table.
+    /// This method records what a table map shows of a table.
     pub fn learn(&mut self, name: &TableName, mut structure: Option<TableStructure>) {
         if self.catalog.structure(name).is_some() {
             return;
@@ -110,7 +110,7 @@ impl<'a> Tracker<'a> {
         self.catalog.learn(name, structure.map(TableStructure::shared));
     }
 
-    /// Applies the awaited snapshot if the log has been read as far.
+    /// This method applies the awaited snapshot if the log has been read as far.
     pub fn catch_up(&mut self, reached: &BinlogPosition) {
         if !self.catalog.catch_up(reached) {
             return;
@@ -154,8 +154,8 @@ impl<'a> Tracker<'a> {
         self.exists(name) != Some(false)
     }
 
-    /// Says whether a statement with `IF EXISTS` has found no such table. Without it, the statement proves that there
-    /// is one.
+    /// This method says whether a statement with `IF EXISTS` has found no such table. Without it, the statement proves
+    /// that there is one.
     fn is_missed(&self, name: &TableName, ddl: &Ddl) -> bool {
         !self.may_exist(name) && ddl.text.to_uppercase().contains("IF EXISTS")
     }
@@ -245,7 +245,7 @@ impl<'a> Tracker<'a> {
         }
     }
 
-    /// Returns the captured table for which a new table may be a tool's shadow.
+    /// This method returns the captured table for which a new table may be a tool's shadow.
     fn migrated_table(&self, shadow: &TableName, ddl: &Ddl) -> Option<TableName> {
         let owners = named_after(shadow);
         let is_shadow = !["_ghk", "_del", "_old"].iter().any(|suffix| shadow.table.ends_with(suffix));
@@ -257,7 +257,7 @@ impl<'a> Tracker<'a> {
         candidates.find(|table| self.table_filter.contains(table))
     }
 
-    /// Captures a table that has just come under a working table's name, unless it may be one.
+    /// This method captures a table that has just come under a working table's name, unless it may be one.
     fn admit(&mut self, name: &TableName, is_ghosts: bool) {
         if is_ghosts {
             let has_table = named_after(name).iter().any(|table| self.exists(table) == Some(true));

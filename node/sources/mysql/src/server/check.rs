@@ -146,7 +146,7 @@ impl Report {
         }
     }
 
-    /// Describes only the tables that may be unfit, since describing all would take long.
+    /// This method describes only the tables that may be unfit, since describing all would take long.
     async fn uncopyable_tables(&mut self, server: &mut Server) -> Result<()> {
         let table_filter = server.table_filter();
         let unusual: Vec<(String, String)> = server.session.query_slow("inspect its tables", UNUSUAL_TYPES).await?;
@@ -166,7 +166,7 @@ fn text(row: &Row, column: usize) -> String {
     row.get_opt(column).and_then(|value| value.ok()).unwrap_or_default()
 }
 
-/// Returns those of a query's tables that are captured, as a short list.
+/// This function returns those of a query's tables that are captured, as a short list.
 async fn captured(
     session: &mut Session,
     table_filter: &TableFilter,

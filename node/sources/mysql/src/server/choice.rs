@@ -56,7 +56,8 @@ impl HostFinder {
         self.choose(survey, |address| stale.as_deref() != Some(address))
     }
 
-    /// Resolves when the host being read is no longer the right one. `sent` holds the transactions sent so far.
+    /// This method resolves when the host being read is no longer the right one. `sent` holds the transactions sent so
+    /// far.
     pub async fn watch(
         &self,
         current: &str,
@@ -195,7 +196,7 @@ impl HostFinder {
     }
 }
 
-/// Returns a primary that has changes which `here` lacks, provided that all of `here` has been sent.
+/// This function returns a primary that has changes which `here` lacks, provided that all of `here` has been sent.
 fn primary_ahead_of<'a>(here: &Server, others: &[&'a Server], sent: &ExecutedSet) -> Option<&'a Server> {
     let executed = here.executed_like(sent);
     if !sent.covers(&executed) {
@@ -206,13 +207,14 @@ fn primary_ahead_of<'a>(here: &Server, others: &[&'a Server], sent: &ExecutedSet
     others.iter().copied().find(is_ahead)
 }
 
-/// Returns a host with this role. While the log is quiet, a replica must have come as far as `here`.
+/// This function returns a host with this role. While the log is quiet, a replica must have come as far as `here`.
 fn host_with_role<'a>(role: Role, here: &Server, others: &[&'a Server], quiet: bool) -> Option<&'a Server> {
     let lags = |other: &Server| role == Role::Replica && quiet && !other.info.executed.covers(&here.info.executed);
     others.iter().copied().find(|other| other.info.settings.role() == role && !lags(other))
 }
 
-/// Joins the hosts' problems. The task retries as long as any host may recover, and the fix is that of the worst problem.
+/// This function joins the hosts' problems. The task retries as long as any host may recover, and the fix is that of
+/// the worst problem.
 fn no_fit_host(problems: &[Error]) -> Error {
     let cause = problems.iter().map(|problem| problem.cause.as_str()).collect::<Vec<_>>().join("; ");
     let Some(worst) = problems.iter().max_by_key(|problem| problem.is_fatal()) else {

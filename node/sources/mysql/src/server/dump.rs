@@ -25,7 +25,7 @@ const MAX_CONNECTS: usize = 8;
 const LARGEST_PACKET: u32 = 1 << 30;
 const UTF8MB4_GENERAL_CI: u8 = 45;
 
-/// Runs `setup`, and asks the session's server for its binlog.
+/// This function runs `setup`, and asks the session's server for its binlog.
 pub async fn dump(mut session: Session, setup: &str, request: BinlogRequest<'_>) -> tailrace_change::Result<Packets> {
     let identity: Vec<(String, String)> = session.query(DOING, IDENTITY).await?;
     let host = session.host.clone();

@@ -28,7 +28,7 @@ impl ReplicationFilter {
         Self { prefix: "binlog", lists: RULES.map(|rule| text(status, &format!("Binlog_{rule}"))) }
     }
 
-    /// Returns its first option, as an option file gives it. There is none if it lets everything through.
+    /// This method returns its first option, as an option file gives it. There is none if it lets everything through.
     pub fn setting(&self) -> Option<String> {
         self.lists.iter().position(|list| !list.is_empty()).map(|rule| self.option(rule))
     }
@@ -37,8 +37,8 @@ impl ReplicationFilter {
         format!("{}-{}={}", self.prefix, RULES[rule].to_lowercase().replace('_', "-"), self.lists[rule])
     }
 
-    /// Returns the option that leaves a table out, by the server's order of rules. The name may stand for a whole
-    /// database.
+    /// This method returns the option that leaves a table out, by the server's order of rules. The name may stand for a
+    /// whole database.
     fn excluder(&self, name: &TableName, folds_names: bool) -> Option<String> {
         let is_set = |rule: usize| !self.lists[rule].is_empty();
         let has = |rule: usize, wanted: &str| {
@@ -71,7 +71,7 @@ fn text(row: &Row, column: &str) -> String {
     row.get_opt(column).and_then(|value| value.ok()).unwrap_or_default()
 }
 
-/// Matches as SQL's `LIKE` does.
+/// This function matches as SQL's `LIKE` does.
 fn is_like(pattern: &[char], text: &[char]) -> bool {
     match (pattern, text) {
         ([], _) => text.is_empty(),
@@ -85,7 +85,7 @@ fn is_like(pattern: &[char], text: &[char]) -> bool {
 }
 
 impl Server {
-    /// Fails if a filter keeps a captured table's changes from this host's binlog.
+    /// This method fails if a filter keeps a captured table's changes from this host's binlog.
     pub async fn require_unfiltered(&mut self) -> Result<()> {
         let channels = self.replica_filters().await;
         let is_filtered = |filter: &ReplicationFilter| filter.setting().is_some();
@@ -117,7 +117,7 @@ impl Server {
         Ok(())
     }
 
-    /// Returns one filter for each source of a replica.
+    /// This method returns one filter for each source of a replica.
     async fn replica_filters(&mut self) -> Vec<ReplicationFilter> {
         let settings = &self.info.settings;
         let filter = |lists| ReplicationFilter { prefix: "replicate", lists };

@@ -18,7 +18,7 @@ pub async fn list_databases(session: &mut Session) -> Result<Vec<String>> {
     session.query_slow("list databases", "SELECT SCHEMA_NAME FROM information_schema.SCHEMATA").await
 }
 
-/// Returns the selected tables in order of name, each with the server's guess at its count of rows.
+/// This function returns the selected tables in order of name, each with the server's guess at its count of rows.
 pub async fn list_tables(session: &mut Session, table_filter: &TableFilter) -> Result<Vec<(TableName, u64)>> {
     let databases: Vec<String> = list_databases(session).await?;
     let mut tables = Vec::new();
@@ -36,7 +36,7 @@ pub async fn list_tables(session: &mut Session, table_filter: &TableFilter) -> R
     Ok(tables)
 }
 
-/// Returns the patterns that may match a table of which the account cannot read all.
+/// This function returns the patterns that may match a table of which the account cannot read all.
 pub async fn hidden_patterns<'a>(session: &mut Session, table_filter: &'a TableFilter) -> Result<Vec<&'a Pattern>> {
     let mut hidden = Vec::new();
     for pattern in &table_filter.patterns.include {
@@ -52,7 +52,7 @@ pub async fn hidden_patterns<'a>(session: &mut Session, table_filter: &'a TableF
     Ok(hidden)
 }
 
-/// Returns databases that stand for all that a pattern can match.
+/// This function returns databases that stand for all that a pattern can match.
 async fn databases_to_try(session: &mut Session, table_filter: &TableFilter, pattern: &Pattern) -> Result<Vec<String>> {
     let mut databases = vec![pattern.parts.database.replace('*', UNUSED_NAME)];
     if pattern.ignores_case() && !pattern.parts.database.contains('*') {
@@ -67,7 +67,8 @@ async fn databases_to_try(session: &mut Session, table_filter: &TableFilter, pat
     Ok(databases)
 }
 
-/// Says whether the server lists every table that a pattern matches, even one that the account may not read.
+/// This function says whether the server lists every table that a pattern matches, even one that the account may not
+/// read.
 async fn lists_all(session: &mut Session, table_filter: &TableFilter, pattern: &Pattern) -> Result<bool> {
     for database in databases_to_try(session, table_filter, pattern).await? {
         if is_undescribed(session, &TableName::new(database, UNUSED_NAME)).await? {
@@ -81,8 +82,8 @@ fn has_wildcard(pattern: &Pattern) -> bool {
     pattern.parts.database.contains('*') || pattern.parts.table.contains('*')
 }
 
-/// Fails if a copy could leave tables out. An account that is given single columns cannot be given their whole database.
-/// It need only see every table's name, and a table that it may not read is then parked.
+/// This function fails if a copy could leave tables out. An account that is given single columns cannot be given their
+/// whole database. It need only see every table's name, and a table that it may not read is then parked.
 pub async fn require_select(
     session: &mut Session,
     table_filter: &TableFilter,
@@ -129,7 +130,7 @@ pub async fn tables_with_column_grants(session: &mut Session) -> Result<Vec<Tabl
     Ok(rows.into_iter().map(|(database, table)| TableName { database, table }).collect())
 }
 
-/// Fails if a copy could not have read these columns of a table, as far as the sink has a use for them.
+/// This function fails if a copy could not have read these columns of a table, as far as the sink has a use for them.
 pub async fn require_columns(host: &Host, table: &TableSchema) -> Result<()> {
     let needed = table.columns.iter().filter(|column| !host.login.config.omits(&table.name, &column.name));
     let needed: Vec<_> = needed.map(|column| quote(&column.name)).collect();
@@ -147,8 +148,8 @@ pub async fn require_columns(host: &Host, table: &TableSchema) -> Result<()> {
     ))
 }
 
-/// Says whether these are all of a table's columns. Only an account with some grant on the whole table can tell, since
-/// the server hides a column on which it has none.
+/// This function says whether these are all of a table's columns. Only an account with some grant on the whole table
+/// can tell, since the server hides a column on which it has none.
 pub async fn sees_all_columns(session: &mut Session, table: &TableName, seen: &[String]) -> Result<bool> {
     let timeout = session.slow_query_timeout();
     let asking = async {
@@ -170,7 +171,8 @@ pub async fn is_denied(session: &mut Session, table: &TableName) -> Result<bool>
     denies(session, "*", table).await
 }
 
-/// Says whether the account has no grant at all on a whole table, so that the server hides its definition.
+/// This function says whether the account has no grant at all on a whole table, so that the server hides its
+/// definition.
 pub async fn is_undescribed(session: &mut Session, table: &TableName) -> Result<bool> {
     refuses(session, &format!("SHOW CREATE TABLE {}", quote_table(table))).await
 }

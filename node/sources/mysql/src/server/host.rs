@@ -44,7 +44,7 @@ impl Login {
         self.doublings.store(0, Relaxed);
     }
 
-    /// Returns the account as a GRANT names it.
+    /// This method returns the account as a GRANT names it.
     pub fn account(&self) -> String {
         format!("'{}'@'%'", self.config.user.reveal("source.user").unwrap_or_default().replace('\'', "''"))
     }
@@ -119,7 +119,7 @@ impl Host {
         (tls.mode != TlsMode::Disabled).then_some(options)
     }
 
-    /// Runs a call under a deadline. `doing` completes "cannot ...".
+    /// This method runs a call under a deadline. `doing` completes "cannot ...".
     pub async fn within<T>(
         &self,
         limit: Duration,
@@ -137,7 +137,7 @@ impl Host {
         Error::new(ErrorKind::Unavailable, cause, "Check the server and the network, or raise source.read_timeout.")
     }
 
-    /// Turns the driver's error into one of ours. `doing` completes "cannot ...".
+    /// This method turns the driver's error into one of ours. `doing` completes "cannot ...".
     pub fn explain(&self, doing: &str, error: &mysql_async::Error) -> Error {
         let cause = format!("{}: cannot {doing}: {}", self.address, describe(error));
         match self.refusal(doing == CONNECT, error) {
@@ -150,7 +150,7 @@ impl Host {
         }
     }
 
-    /// Returns the kind and the fix of an error that only an operator can cure.
+    /// This method returns the kind and the fix of an error that only an operator can cure.
     fn refusal(&self, is_connecting: bool, error: &mysql_async::Error) -> Option<(ErrorKind, String)> {
         use ErrorKind::{Config, PermissionDenied};
         use mysql_async::Error::{Driver, Io, Server};
@@ -200,7 +200,7 @@ fn describe(error: &mysql_async::Error) -> String {
     }
 }
 
-/// Returns a name that the server's certificate is for, if it was refused only for being another.
+/// This function returns a name that the server's certificate is for, if it was refused only for being another.
 fn presented_name(error: &mysql_async::Error) -> Option<String> {
     let mysql_async::Error::Io(IoError::Io(error)) = error else { return None };
     let rustls::Error::InvalidCertificate(CertificateError::NotValidForNameContext { presented, .. }) =
@@ -225,7 +225,7 @@ impl Session {
         self.query_within(self.host.login.config.read_timeout, doing, sql).await
     }
 
-    /// Runs a query that a healthy server may take long over.
+    /// This method runs a query that a healthy server may take long over.
     pub async fn query_slow<T: FromRow>(&mut self, doing: &str, sql: &str) -> Result<Vec<T>> {
         self.query_within(self.slow_query_timeout(), doing, sql).await
     }

@@ -47,7 +47,7 @@ impl Settings {
         }
     }
 
-    /// Says whether the server keeps the names of databases and tables in lower case.
+    /// This method says whether the server keeps the names of databases and tables in lower case.
     pub fn folds_names(&self) -> bool {
         self.get("lower_case_table_names") == "1"
     }
@@ -57,12 +57,12 @@ impl Settings {
         !self.get("group_replication_group_name").is_empty() || self.get("wsrep_on") == "ON"
     }
 
-    /// Returns the id that the server's own GTIDs are named after.
+    /// This method returns the id that the server's own GTIDs are named after.
     pub fn identity(&self) -> &str {
         self.get(if self.flavor() == Flavor::Mariadb { "server_id" } else { "server_uuid" })
     }
 
-    /// Says whether this is RDS or Aurora, where settings live in a parameter group.
+    /// This method says whether this is RDS or Aurora, where settings live in a parameter group.
     pub fn is_managed(&self) -> bool {
         self.get("basedir").starts_with("/rdsdbbin") || !self.get("aurora_version").is_empty()
     }
@@ -71,7 +71,7 @@ impl Settings {
         self.flavor() == Flavor::Mariadb || self.get("gtid_mode") == "ON"
     }
 
-    /// Returns an error for each setting under which the binlog would not hold every change in full.
+    /// This method returns an error for each setting under which the binlog would not hold every change in full.
     pub fn faults(&self) -> Vec<Error> {
         if self.get("binlog_row_metadata").is_empty() {
             let cause = format!("version {} cannot put column names in its binlog", self.get("version"));
@@ -176,7 +176,7 @@ impl Server {
         self.info.settings.flavor()
     }
 
-    /// Returns the pipeline's patterns as they apply to this server's names.
+    /// This method returns the pipeline's patterns as they apply to this server's names.
     pub fn table_filter(&self) -> TableFilter {
         self.host.login.config.table_filter(self.info.settings.folds_names())
     }
@@ -195,7 +195,7 @@ impl Server {
         }
     }
 
-    /// Returns the transactions that are no longer in the binlog.
+    /// This method returns the transactions that are no longer in the binlog.
     pub async fn earliest(&mut self) -> Result<ExecutedSet> {
         self.earliest_like(&self.info.executed.clone()).await
     }
@@ -215,7 +215,7 @@ impl Server {
         Ok(self.by_file(BinlogPosition { file: file.into(), offset: FIRST_EVENT }))
     }
 
-    /// Returns the transactions that precede one of its binlog files, if it has GTIDs.
+    /// This method returns the transactions that precede one of its binlog files, if it has GTIDs.
     pub async fn gtids_before(&mut self, file: &str) -> Result<Option<ExecutedSet>> {
         match self.info.executed {
             ExecutedSet::Binlog { .. } => Ok(None),
@@ -245,7 +245,7 @@ impl Server {
     }
 }
 
-/// Reads `gtid_owned`, which is a GTID set with each number followed by `#` and its thread.
+/// This function reads `gtid_owned`, which is a GTID set with each number followed by `#` and its thread.
 fn parse_owned(text: &str) -> Option<GtidSet> {
     let mut pieces = text.split('#');
     let first = pieces.next();

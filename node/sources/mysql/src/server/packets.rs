@@ -46,7 +46,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Packets<S> {
         Self { socket, buffer: Vec::with_capacity(BUFFER), taken: 0, frame: None, sequence: 0 }
     }
 
-    /// Gives the socket up, with the number of the next packet. Whatever has come and was not read is dropped.
+    /// This method gives the socket up, with the number of the next packet. Whatever has come and was not read is
+    /// dropped.
     pub fn into_parts(self) -> (S, u8) {
         (self.socket, self.sequence)
     }
@@ -55,7 +56,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Packets<S> {
         Self { sequence, ..Self::new(socket) }
     }
 
-    /// Returns the next piece, if any of it has arrived.
+    /// This method returns the next piece, if any of it has arrived.
     pub fn piece(&mut self) -> Option<Piece<'_>> {
         if self.frame.is_none() {
             let [low, middle, high, sequence] = *self.buffer[self.taken..].first_chunk()?;
@@ -75,7 +76,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Packets<S> {
         Some(Piece { bytes: &self.buffer[start..self.taken], ends_packet })
     }
 
-    /// Waits for more, once [`Self::piece`] has none. It may be cancelled.
+    /// This method waits for more, once [`Self::piece`] has none. It may be cancelled.
     pub async fn fill(&mut self) -> io::Result<()> {
         self.buffer.drain(..std::mem::take(&mut self.taken));
         match self.socket.read_buf(&mut self.buffer).await? {
@@ -84,7 +85,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Packets<S> {
         }
     }
 
-    /// Reads a small packet whole.
+    /// This method reads a small packet whole.
     pub async fn read(&mut self) -> Result<Vec<u8>> {
         let mut packet = Vec::new();
         while packet.len() <= LARGEST_ANSWER {
@@ -115,7 +116,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Packets<S> {
         self.write(packet).await
     }
 
-    /// Runs one statement, and returns its rows' packets.
+    /// This method runs one statement, and returns its rows' packets.
     pub async fn query(&mut self, sql: &str) -> Result<Vec<Vec<u8>>> {
         const QUERY: u8 = 3;
         self.command(&[&[QUERY][..], sql.as_bytes()].concat()).await?;
@@ -145,7 +146,7 @@ pub fn serialized(packet: &impl MySerialize) -> Vec<u8> {
     bytes
 }
 
-/// Reads a packet that starts with [`ERROR`].
+/// This function reads a packet that starts with [`ERROR`].
 pub fn server_error(packet: &[u8]) -> mysql_async::Error {
     let Some(([_, low, high], rest)) = packet.split_first_chunk() else { return unexpected() };
     let (state, message) = rest.strip_prefix(b"#").and_then(|rest| rest.split_at_checked(5)).unwrap_or((&[], rest));

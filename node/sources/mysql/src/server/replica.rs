@@ -22,7 +22,7 @@ const QUIET: Duration = Duration::from_secs(8);
 const MAX_SPELLS_BETWEEN_PROBES: u32 = 8;
 const ACCESS_DENIED: u16 = 1227;
 
-/// Returns a row for each source that the host replicates from, or `None` if the account may not ask.
+/// This function returns a row for each source that the host replicates from, or `None` if the account may not ask.
 pub async fn replication_status(session: &mut Session, flavor: Flavor) -> Result<Option<Vec<Row>>> {
     let sql = match flavor {
         Flavor::Mariadb => "SHOW ALL REPLICAS STATUS",
@@ -53,7 +53,7 @@ fn is_stopped(channel: &Row) -> bool {
     states.any(|state| state != "Yes")
 }
 
-/// Returns why a read-only host is getting no changes, if it says so.
+/// This function returns why a read-only host is getting no changes, if it says so.
 async fn why_cut_off(server: &mut Server, progress: &Progress) -> Option<Error> {
     let flavor = server.flavor();
     let refusal = status_refusal(&server.host, flavor);
@@ -79,8 +79,8 @@ async fn why_cut_off(server: &mut Server, progress: &Progress) -> Option<Error> 
     None
 }
 
-/// Keeps the task's progress informed while its host is quiet. It resolves if the host's name has passed to a server
-/// with newer changes than the one with this `identity` has sent.
+/// This function keeps the task's progress informed while its host is quiet. It resolves if the host's name has passed
+/// to a server with newer changes than the one with this `identity` has sent.
 pub async fn watch_host(
     host: &Host,
     identity: &str,

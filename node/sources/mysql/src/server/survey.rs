@@ -18,7 +18,7 @@ pub struct SurveyedTable {
     pub has_key: bool,
 }
 
-/// Returns the tables that `config` chooses and the account can see, in order of name.
+/// This function returns the tables that `config` chooses and the account can see, in order of name.
 pub async fn survey(config: Arc<MysqlConfig>, address: &str) -> Result<Vec<SurveyedTable>> {
     let mut session = Host { login: Login::new(config), address: address.into() }.connect().await?;
     let settings = Settings::read(&mut session).await?;

@@ -112,7 +112,7 @@ pub enum Clause {
     Replace,
 }
 
-/// Reads `ALTER TABLE`, `CREATE INDEX` or `DROP INDEX`.
+/// This function reads `ALTER TABLE`, `CREATE INDEX` or `DROP INDEX`.
 pub fn read_alteration(text: &str, dialect: Dialect) -> Vec<Clause> {
     let tokens: Vec<_> = Lexer::new(text, dialect).collect();
     let mut reader = Reader { clauses: Vec::new(), dialect };
@@ -210,7 +210,7 @@ impl Reader {
         if is_unique { self.unique(Some(name), tokens) } else { Some(()) }
     }
 
-    /// Returns whether the rest of the statement is one clause, which has then been read.
+    /// This method returns whether the rest of the statement is one clause, which has then been read.
     fn ending(&mut self, mut tokens: Cursor) -> bool {
         if tokens.eat_any(&["DROP PARTITION", "TRUNCATE PARTITION", "CONVERT PARTITION"]) {
             self.clauses.push(Clause::RemovePartition);
@@ -296,7 +296,7 @@ impl Reader {
         Some(())
     }
 
-    /// Reads a column, an index or a constraint.
+    /// This method reads a column, an index or a constraint.
     fn element(&mut self, mut tokens: Cursor) -> Option<()> {
         let mut constraint = None;
         if tokens.eat("CONSTRAINT") {
@@ -340,7 +340,7 @@ fn existing_name(tokens: &mut Cursor) -> Option<String> {
     tokens.name()
 }
 
-/// Takes a character set, a collation or both, and gives the more exact.
+/// This function takes a character set, a collation or both, and gives the more exact.
 fn collation(tokens: &mut Cursor) -> Option<String> {
     const CHARSET: &[&str] = &["DEFAULT CHARACTER SET", "DEFAULT CHARSET", "CHARACTER SET", "CHAR SET", "CHARSET"];
     let charset = if tokens.eat_any(CHARSET) { tokens.value() } else { None };

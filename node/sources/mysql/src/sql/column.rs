@@ -68,7 +68,7 @@ pub enum ColumnType {
 }
 
 impl ColumnType {
-    /// Reads a type as `information_schema` gives it.
+    /// This function reads a type as `information_schema` gives it.
     pub fn parse(text: &str) -> Self {
         let tokens: Vec<_> = Lexer::new(text, Dialect::default()).collect();
         Self::read(&mut Cursor(&tokens)).unwrap_or(Self::Unknown)
@@ -163,7 +163,7 @@ pub struct Declaration {
 }
 
 impl Declaration {
-    /// Reads all that follows the column's name.
+    /// This function reads all that follows the column's name.
     pub(super) fn read(name: String, mut tokens: Cursor, dialect: Dialect) -> Self {
         let is_serial = tokens.is_at(&["SERIAL"]);
         let kind = ColumnType::read(&mut tokens).unwrap_or(ColumnType::Unknown);
@@ -226,7 +226,7 @@ impl Declaration {
     }
 }
 
-/// Returns what it has passed.
+/// This function returns what it has passed.
 fn skip_value<'a>(tokens: &mut Cursor<'a>) -> Cursor<'a> {
     let start = tokens.0;
     tokens.skip();
@@ -234,7 +234,7 @@ fn skip_value<'a>(tokens: &mut Cursor<'a>) -> Cursor<'a> {
     Cursor(&start[..start.len() - tokens.0.len()])
 }
 
-/// Returns the names in an expression that may be those of columns.
+/// This function returns the names in an expression that may be those of columns.
 pub(super) fn inputs_of(mut expression: Cursor) -> Vec<String> {
     const CONSTANTS: &[&str] = &["CURRENT_DATE", "CURRENT_TIME", "CURRENT_TIMESTAMP", "FALSE", "NULL", "TRUE"];
     let mut inputs = Vec::new();

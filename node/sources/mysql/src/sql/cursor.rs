@@ -10,7 +10,7 @@ impl<'a> Cursor<'a> {
         self.0.is_empty()
     }
 
-    /// Says whether the next token is one of these words.
+    /// This method says whether the next token is one of these words.
     pub fn is_at(self, words: &[&str]) -> bool {
         matches!(self.0.first(), Some(Token::Word(word)) if words.iter().any(|known| word.eq_ignore_ascii_case(known)))
     }
@@ -19,7 +19,7 @@ impl<'a> Cursor<'a> {
         self.eat(phrase)
     }
 
-    /// Takes all words of a phrase, or none.
+    /// This method takes all words of a phrase, or none.
     pub fn eat(&mut self, phrase: &str) -> bool {
         let mut rest = *self;
         let matches = phrase.split(' ').all(|word| rest.is_at(&[word]) && rest.0.split_off_first().is_some());
@@ -29,7 +29,7 @@ impl<'a> Cursor<'a> {
         matches
     }
 
-    /// Takes a phrase that must stand here, so that a caller can give up with `?`.
+    /// This method takes a phrase that must stand here, so that a caller can give up with `?`.
     pub fn require(&mut self, phrase: &str) -> Option<()> {
         self.eat(phrase).then_some(())
     }
@@ -42,7 +42,7 @@ impl<'a> Cursor<'a> {
         self.0.first() == Some(&Token::Symbol(symbol)) && self.0.split_off_first().is_some()
     }
 
-    /// Takes a name. Only the last part of a qualified one counts.
+    /// This method takes a name. Only the last part of a qualified one counts.
     pub fn name(&mut self) -> Option<String> {
         loop {
             let name = match self.0.first()? {
@@ -57,7 +57,7 @@ impl<'a> Cursor<'a> {
         }
     }
 
-    /// Takes an option's value, which may be quoted as text, and gives it in lower case.
+    /// This method takes an option's value, which may be quoted as text, and gives it in lower case.
     pub fn value(&mut self) -> Option<String> {
         self.eat_symbol('=');
         let Some(Token::Text(text)) = self.0.first() else { return self.name().map(|name| name.to_lowercase()) };
@@ -65,7 +65,7 @@ impl<'a> Cursor<'a> {
         Some(text.to_lowercase())
     }
 
-    /// Takes what stands in the brackets that open here.
+    /// This method takes what stands in the brackets that open here.
     pub fn group(&mut self) -> Option<Self> {
         if self.0.first() != Some(&Token::Symbol('(')) {
             return None;
@@ -80,14 +80,14 @@ impl<'a> Cursor<'a> {
         Some(inside)
     }
 
-    /// Passes one token, or a whole group.
+    /// This method passes one token, or a whole group.
     pub fn skip(&mut self) {
         if self.group().is_none() {
             self.0.split_off_first();
         }
     }
 
-    /// Takes all before the first place outside brackets at which `is_end` holds.
+    /// This method takes all before the first place outside brackets at which `is_end` holds.
     pub fn until(&mut self, is_end: impl Fn(Self) -> bool) -> Self {
         let start = self.0;
         while !self.is_empty() && !is_end(*self) {
@@ -96,7 +96,7 @@ impl<'a> Cursor<'a> {
         Self(&start[..start.len() - self.0.len()])
     }
 
-    /// Returns the parts between the commas that stand outside brackets.
+    /// This method returns the parts between the commas that stand outside brackets.
     pub fn list(mut self) -> impl Iterator<Item = Self> {
         std::iter::from_fn(move || {
             let is_done = self.is_empty();
@@ -106,7 +106,7 @@ impl<'a> Cursor<'a> {
         })
     }
 
-    /// Says whether a phrase stands anywhere in it, inside brackets too.
+    /// This method says whether a phrase stands anywhere in it, inside brackets too.
     pub fn has(self, phrase: &str) -> bool {
         (0..self.0.len()).any(|start| Self(&self.0[start..]).starts_with(phrase))
     }

@@ -56,7 +56,7 @@ impl<'a> Lexer<'a> {
         }
     }
 
-    /// Takes what lies between quotes, with doubled quotes still doubled.
+    /// This method takes what lies between quotes, with doubled quotes still doubled.
     fn quoted(&mut self, quote: u8, backslash_escapes: bool) -> &'a str {
         let (text, bytes) = (&self.rest[1..], &self.rest.as_bytes()[1..]);
         let mut at = 0;

@@ -26,7 +26,7 @@ pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-/// Writes the text in hexadecimal, which means the same under every `sql_mode`.
+/// This function writes the text in hexadecimal, which means the same under every `sql_mode`.
 pub fn text_literal(text: &str) -> String {
     format!("_utf8mb4 x'{}'", hex(text.as_bytes()))
 }

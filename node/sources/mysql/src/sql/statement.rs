@@ -81,7 +81,7 @@ pub enum Effect {
 }
 
 impl Effect {
-    /// Returns the tables that it names.
+    /// This method returns the tables that it names.
     pub fn tables(&self) -> Vec<&TableName> {
         match self {
             Self::Renamed { from, to } => vec![from, to],
@@ -107,7 +107,7 @@ impl Statement {
         })
     }
 
-    /// Returns the table after `LIKE` in a `CREATE TABLE`.
+    /// This function returns the table after `LIKE` in a `CREATE TABLE`.
     pub fn model(text: &str, database: &str, dialect: Dialect, fold_names: bool) -> Option<TableName> {
         let mut reader = Reader { tokens: Lexer::new(text, dialect).peekable(), database, fold_names };
         while reader.next_keyword()? != "TABLE" {}
@@ -199,7 +199,7 @@ impl Reader<'_> {
         Some(Statement::Ddl(effects))
     }
 
-    /// Reads past what may come before a harmless object's kind, such as its definer, and returns the kind.
+    /// This method reads past what may come before a harmless object's kind, such as its definer, and returns the kind.
     fn object_kind(&mut self) -> Option<String> {
         loop {
             let word = self.next_keyword().filter(|word| !["TABLE", "TABLES", "INDEX"].contains(&word.as_str()))?;

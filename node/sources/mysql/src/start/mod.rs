@@ -88,7 +88,8 @@ impl StartAt {
         self.entry(hosts).map(|(host, given)| (host, given.json.as_str()))
     }
 
-    /// Refuses what a reset refuses. This is no part of validation, since a shard that has a checkpoint ignores its entry.
+    /// This method refuses what a reset refuses. This is no part of validation, since a shard that has a checkpoint
+    /// ignores its entry.
     pub fn require_usable(&self, hosts: &[String]) -> Result<()> {
         let Some((host, given)) = self.entry(hosts) else { return Ok(()) };
         preview::refuse_single_gtid(&given.text, None)
@@ -101,7 +102,7 @@ impl StartAt {
     }
 }
 
-/// Returns the position, if it is one that a task has reached, and not an order to start somewhere.
+/// This function returns the position, if it is one that a task has reached, and not an order to start somewhere.
 pub fn checkpointed(json: &str) -> Option<Position> {
     if StartPoint::from_json(json).is_some() {
         return None;
@@ -109,7 +110,7 @@ pub fn checkpointed(json: &str) -> Option<Position> {
     serde_json::from_str(json).ok()
 }
 
-/// Returns the checkpoint, or else what the pipeline says, with any start point looked up in the binlog.
+/// This function returns the checkpoint, or else what the pipeline says, with any start point looked up in the binlog.
 pub async fn beginning(
     config: &MysqlConfig,
     finder: &HostFinder,

@@ -38,7 +38,7 @@ impl ConnectOffset {
     }
 }
 
-/// Returns the offset from which Debezium sends exactly what follows this checkpointed position.
+/// This function returns the offset from which Debezium sends exactly what follows this checkpointed position.
 pub fn connect_offset(position: &str) -> Result<serde_json::Value, String> {
     let Ok(Stored::At(position)) = Stored::parse(position) else {
         return Err("it has not yet started from the position that it was reset to".into());

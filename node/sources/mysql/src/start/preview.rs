@@ -1,4 +1,4 @@
-//! Tells an operator what a reset would skip or send again.
+//! This module tells an operator what a reset would skip or send again.
 
 use std::path::Path;
 

@@ -25,7 +25,7 @@ pub enum StartPoint {
 }
 
 impl StartPoint {
-    /// Returns `None` if the text is of another kind.
+    /// This function returns `None` if the text is of another kind.
     pub fn parse(text: &str) -> Result<Option<Self>, String> {
         if let Some(checkpoint) = text.strip_prefix("checkpoint:") {
             let log_position =
@@ -70,7 +70,8 @@ impl StartPoint {
         }
     }
 
-    /// Returns the transactions that a host must have executed. Its binlog must still hold all that follows them.
+    /// This method returns the transactions that a host must have executed. Its binlog must still hold all that follows
+    /// them.
     pub fn needs(&self) -> Option<ExecutedSet> {
         let by_file = |log_position: BinlogPosition| ExecutedSet::Binlog { server: String::new(), log_position };
         match self {

@@ -44,7 +44,7 @@ impl Client {
         self.send(self.http.client.get(self.resource(path).await?), Effect::Read).await
     }
 
-    /// Asks for credentials for the store as well.
+    /// This method asks for credentials for the store as well.
     pub async fn get_with_credentials(&self, path: &[&str]) -> Result<(StatusCode, Value)> {
         let request = self.http.client.get(self.resource(path).await?);
         self.send(request.header("x-iceberg-access-delegation", "vended-credentials"), Effect::Read).await

@@ -66,7 +66,7 @@ impl Rest {
         Ok(status.is_success() || status == StatusCode::FORBIDDEN)
     }
 
-    /// Makes the namespace if it is missing. Returns its location, if it has one.
+    /// This method makes the namespace if it is missing. Returns its location, if it has one.
     async fn namespace(&self, name: &str) -> Result<Option<String>> {
         let (mut status, mut answer) = self.client.get(&["namespaces", name]).await?;
         if status == StatusCode::NOT_FOUND {

@@ -134,7 +134,7 @@ impl TableCommitter {
         Ok(table)
     }
 
-    /// Says whether a field may have lost its last shard, though the table has had no changes.
+    /// This method says whether a field may have lost its last shard, though the table has had no changes.
     pub fn is_due(&self, shards: &Arc<Shards>) -> bool {
         self.awaits_shards && self.shards.as_ref() != Some(shards)
     }
@@ -270,7 +270,8 @@ impl TableCommitter {
         Err(contended())
     }
 
-    /// Returns the entries of the planned data files. A file in the holding folder is copied to the table's own first.
+    /// This method returns the entries of the planned data files. A file in the holding folder is copied to the table's
+    /// own first.
     async fn manifest_entries(
         &mut self,
         names: &FileNames,
@@ -292,7 +293,7 @@ impl TableCommitter {
 fn require_committer_role(shared: &SharedWriter) -> Result<()> {
     let resigned =
         || Error::new(ErrorKind::LeaseLost, "this node no longer commits for the pipeline", "Another goes on.");
-    if shared.plans.duty().commits { Ok(()) } else { Err(resigned()) }
+    if shared.plans.committer_role().commits { Ok(()) } else { Err(resigned()) }
 }
 
 async fn commit(shared: &SharedWriter, attempt: &CommitAttempt<'_>, edit: SnapshotEdit) -> Result<bool> {
@@ -300,7 +301,7 @@ async fn commit(shared: &SharedWriter, attempt: &CommitAttempt<'_>, edit: Snapsh
     attempt.commit(edit).await
 }
 
-/// Returns `None` for a file of keys, which never joins the table.
+/// This function returns `None` for a file of keys, which never joins the table.
 async fn entry(
     warehouse: &Warehouse,
     table: &LoadedTable,

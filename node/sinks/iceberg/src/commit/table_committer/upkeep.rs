@@ -108,7 +108,7 @@ impl TableCommitter {
         }
         let uuid = table.metadata.uuid();
         let gone =
-            if shared.plans.duty().commits { expiry::expire(&shared.warehouse, &table).await? } else { Vec::new() };
+            if shared.plans.committer_role().commits { expiry::expire(&shared.warehouse, &table).await? } else { Vec::new() };
         let orphan_candidates = self.orphan_candidates.take();
         let seeks_orphans =
             upkeep.remove_orphans && orphan_candidates.as_ref().is_none_or(|it| it.since.elapsed() > upkeep.orphan_age);

@@ -7,7 +7,7 @@ use crate::Finding;
 
 /// A format says with this how a table's records are keyed, and so which of them keep their order.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Keying {
+pub struct KeyStrategy {
     /// If several rows may share a key, this text says what the key is.
     pub shared: Option<String>,
     pub nullable: Vec<String>,
@@ -16,7 +16,7 @@ pub struct Keying {
     pub route: Option<Arc<Route>>,
 }
 
-impl Keying {
+impl KeyStrategy {
     pub fn shared(what: &str) -> Self {
         Self { shared: Some(what.to_owned()), ..Self::default() }
     }

@@ -2,7 +2,11 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
 
-const FILES: [&str; 3] = ["tailrace/v1/admin.proto", "tailrace/v1/coordinator.proto", "tailrace/v1/peer.proto"];
+const FILES: [&str; 3] = [
+    "tailrace/v1/admin.proto",
+    "tailrace/v1/coordinator.proto",
+    "tailrace/v1/peer.proto",
+];
 
 /// Admin commands print these messages with `--json`, so that both contracts use the same names.
 const PRINTED: [&str; 17] = [
@@ -31,7 +35,10 @@ const STORED: [&str; 3] = ["Notices", "TableState", "Warning"];
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=tailrace");
     let descriptors = protox::compile(FILES, ["."])?;
-    fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), descriptors.encode_to_vec())?;
+    fs::write(
+        PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"),
+        descriptors.encode_to_vec(),
+    )?;
 
     let mut builder = tonic_prost_build::configure().btree_map(".");
     for message in PRINTED {

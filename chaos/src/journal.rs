@@ -43,7 +43,12 @@ pub struct Excuse<'a> {
 impl Journal {
     pub fn start() -> Self {
         let (episodes, samples, mishaps) = Default::default();
-        Self { history: Mutex::new(History::start(&ZONES)), episodes, samples, mishaps }
+        Self {
+            history: Mutex::new(History::start(&ZONES)),
+            episodes,
+            samples,
+            mishaps,
+        }
     }
 
     pub fn now(&self) -> f64 {
@@ -57,19 +62,34 @@ impl Journal {
     }
 
     pub fn excuse(&self, subject: Subject, afterwards: Duration) -> Excuse<'_> {
-        Excuse { journal: self, subject, since: self.now(), afterwards: afterwards.as_secs_f64() }
+        Excuse {
+            journal: self,
+            subject,
+            since: self.now(),
+            afterwards: afterwards.as_secs_f64(),
+        }
     }
 
     pub fn sample(&self, outputs: &[Output]) {
         let pipelines = outputs.iter().map(Output::progress).collect();
-        self.samples.lock().push(Sample { at: self.now(), pipelines });
+        self.samples.lock().push(Sample {
+            at: self.now(),
+            pipelines,
+        });
     }
 
     /// The testbed panics when what it waits for does not come. Here that is a finding, and the run goes on.
     pub fn attempt(&self, work: impl FnOnce()) -> bool {
-        let Err(panic) = catch_unwind(AssertUnwindSafe(work)) else { return true };
-        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        self.mishaps.lock().push(format!("at {:.1} s: {:.2000}", self.now(), text.unwrap_or("a panic")));
+        let Err(panic) = catch_unwind(AssertUnwindSafe(work)) else {
+            return true;
+        };
+        let text = panic
+            .downcast_ref::<String>()
+            .map(String::as_str)
+            .or(panic.downcast_ref::<&str>().copied());
+        self.mishaps
+            .lock()
+            .push(format!("at {:.1} s: {:.2000}", self.now(), text.unwrap_or("a panic")));
         false
     }
 }
@@ -77,6 +97,9 @@ impl Journal {
 impl Drop for Excuse<'_> {
     fn drop(&mut self) {
         let until = self.journal.now() + self.afterwards;
-        self.journal.history.lock().excuse(self.subject.clone(), self.since..until);
+        self.journal
+            .history
+            .lock()
+            .excuse(self.subject.clone(), self.since..until);
     }
 }

@@ -28,10 +28,18 @@ impl OrdinaryLife {
         pace: Pace,
     ) -> Self {
         let (life, lake) = (Life::create(primaries, seed), Lake::folder());
-        let to_topics = with_shards(life.pipeline("life-topics")).to(kafka).set("sink", "commit_interval", "250ms");
+        let to_topics = with_shards(life.pipeline("life-topics"))
+            .to(kafka)
+            .set("sink", "commit_interval", "250ms");
         let to_mirror = lake.take(with_shards(life.pipeline("life-mirror")), "upsert");
         let to_mirror = to_mirror.set("sink", "commit_interval", pace.lake_commit_interval);
-        Self { life: Mutex::new(life), events: Mutex::new(0), lake, to_topics, to_mirror }
+        Self {
+            life: Mutex::new(life),
+            events: Mutex::new(0),
+            lake,
+            to_topics,
+            to_mirror,
+        }
     }
 
     pub fn pipelines(&self) -> [&Pipeline; 2] {
@@ -39,7 +47,9 @@ impl OrdinaryLife {
     }
 
     pub fn apply(&self, stage: &Stage) {
-        self.pipelines().iter().for_each(|pipeline| stage.insist(&["apply", &pipeline.file()]));
+        self.pipelines()
+            .iter()
+            .for_each(|pipeline| stage.insist(&["apply", &pipeline.file()]));
     }
 
     /// This method says what the events were.
@@ -62,7 +72,11 @@ impl OrdinaryLife {
                     let differences = wait::eventually_within(PATIENCE * 2, "the table is read", || {
                         let differences = replica.differences(pipeline, primaries, &table);
                         let is_final = differences.is_empty() || start.elapsed() > PATIENCE;
-                        if is_final { Ok(differences) } else { Err("it differs".into()) }
+                        if is_final {
+                            Ok(differences)
+                        } else {
+                            Err("it differs".into())
+                        }
                     });
                     let describe =
                         |difference| format!("{}: {difference}\n{}", pipeline.name(), life.statements(&table));
@@ -78,9 +92,13 @@ impl OrdinaryLife {
         wait::eventually_within(PATIENCE, "no table is being copied or repaired, or is diverged", || {
             let tasks = stage.list("tasks")?;
             let mut tables = tasks.iter().flat_map(|task| task["tables"].as_array()).flatten();
-            tables.find(|table| table["state"] != "dropped").map_or(Ok(()), |table| Err(table.to_string()))
+            tables
+                .find(|table| table["state"] != "dropped")
+                .map_or(Ok(()), |table| Err(table.to_string()))
         });
-        let outcomes = self.pipelines().map(|pipeline| (pipeline.name(), stage.admin(&["verify", pipeline.name()])));
+        let outcomes = self
+            .pipelines()
+            .map(|pipeline| (pipeline.name(), stage.admin(&["verify", pipeline.name()])));
         let failed = outcomes.iter().filter(|(_, outcome)| !outcome.status.success());
         failed.map(|(name, outcome)| format!("{name}: {outcome}")).collect()
     }

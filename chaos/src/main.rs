@@ -28,7 +28,10 @@ use stage::{Pace, Stage};
 const LONGEST: Duration = Duration::from_secs(12 * 3600);
 
 #[derive(Parser)]
-#[command(name = "./dev chaos", about = "Injects faults into a real cluster, and checks what it delivered")]
+#[command(
+    name = "./dev chaos",
+    about = "Injects faults into a real cluster, and checks what it delivered"
+)]
 struct Arguments {
     /// Several faults at once, each in turn, or one again and again
     #[arg(default_value = "mixed", value_parser = Scenario::parser())]
@@ -58,7 +61,11 @@ struct Arguments {
 
 fn duration(text: &str) -> Result<Duration, String> {
     let duration = humantime::parse_duration(text).map_err(|error| error.to_string())?;
-    if duration <= LONGEST { Ok(duration) } else { Err("a run takes 12h at most".into()) }
+    if duration <= LONGEST {
+        Ok(duration)
+    } else {
+        Err("a run takes 12h at most".into())
+    }
 }
 
 fn main() -> ExitCode {
@@ -75,7 +82,11 @@ fn main() -> ExitCode {
         let run = operator::play(seed, duration, arguments.plant_difference);
         let report = run.report(&folder, &command).expect("the report's folder is writable");
         println!("{}Report: {}", run.verdict(), report.display());
-        return if run.has_passed() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
+        return if run.has_passed() {
+            ExitCode::SUCCESS
+        } else {
+            ExitCode::FAILURE
+        };
     }
     let lanes = schedule::lanes(arguments.scenario, seed, duration, !arguments.no_edits);
     let has_life = lanes.iter().flatten().any(|step| step.fault == Fault::OrdinaryLife);
@@ -109,7 +120,11 @@ fn main() -> ExitCode {
 
     let report = report::write(&folder, &command, &stage, &verdict).expect("the report's folder is writable");
     println!("{verdict}Report: {}", report.display());
-    if verdict.damage.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    if verdict.damage.is_empty() {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    }
 }
 
 fn play(stage: &Stage, lane: &[Step], is_over: impl Fn() -> bool) {
@@ -131,18 +146,34 @@ impl Arguments {
             _ if self.plant_difference => "--plant-difference needs the scenario `operator`",
             _ => return,
         };
-        <Self as CommandFactory>::command().error(ErrorKind::ArgumentConflict, refusal).exit()
+        <Self as CommandFactory>::command()
+            .error(ErrorKind::ArgumentConflict, refusal)
+            .exit()
     }
 
     fn command(&self, seed: u64) -> String {
-        let duration = self.duration.map(|it| format!(" --duration {}s", it.as_secs())).unwrap_or_default();
-        let without = self.without.as_ref().map(|it| format!(" --without {it}")).unwrap_or_default();
+        let duration = self
+            .duration
+            .map(|it| format!(" --duration {}s", it.as_secs()))
+            .unwrap_or_default();
+        let without = self
+            .without
+            .as_ref()
+            .map(|it| format!(" --without {it}"))
+            .unwrap_or_default();
         let flags = [
             (self.no_edits, " --no-edits"),
             (self.gentle, " --gentle"),
             (self.plant_difference, " --plant-difference"),
         ];
-        let flags = String::from_iter(flags.into_iter().filter_map(|(is_given, flag)| is_given.then_some(flag)));
-        format!("./dev chaos {} --seed {seed}{duration}{without}{flags}", self.scenario.name())
+        let flags = String::from_iter(
+            flags
+                .into_iter()
+                .filter_map(|(is_given, flag)| is_given.then_some(flag)),
+        );
+        format!(
+            "./dev chaos {} --seed {seed}{duration}{without}{flags}",
+            self.scenario.name()
+        )
     }
 }

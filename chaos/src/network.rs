@@ -68,7 +68,9 @@ impl Network {
     pub fn connect(&self, node: usize, server: Party, port: u16) {
         let network = self.clone();
         block_on(async move {
-            let listener = TcpListener::bind((gateway(node), port)).await.expect("the port is free on all of loopback");
+            let listener = TcpListener::bind((gateway(node), port))
+                .await
+                .expect("the port is free on all of loopback");
             tokio::spawn(async move {
                 while let Ok((client, _)) = listener.accept().await {
                     tokio::spawn(network.clone().relay(client, Party::Node(node), server, port));
@@ -78,9 +80,17 @@ impl Network {
     }
 
     pub fn impose(&self, effect: Effect, routes: Vec<(Party, Party)>) -> Imposed {
-        let rule = Arc::new(Rule { effect, routes, hits: 0.into(), is_catching: true.into() });
+        let rule = Arc::new(Rule {
+            effect,
+            routes,
+            hits: 0.into(),
+            is_catching: true.into(),
+        });
         self.rules.send_modify(|rules| rules.push(rule.clone()));
-        Imposed { network: self.clone(), rule }
+        Imposed {
+            network: self.clone(),
+            rule,
+        }
     }
 
     async fn relay(self, client: TcpStream, node: Party, server: Party, port: u16) -> io::Result<()> {
@@ -88,8 +98,16 @@ impl Network {
         client.set_nodelay(true).and(upstream.set_nodelay(true))?;
         let ((from_client, to_client), (from_server, to_server)) = (client.into_split(), upstream.into_split());
         let is_cut = watch::Sender::new(false);
-        let up = Flow { network: self.clone(), route: (node, server), is_cut: is_cut.clone() };
-        let down = Flow { network: self, route: (server, node), is_cut: is_cut.clone() };
+        let up = Flow {
+            network: self.clone(),
+            route: (node, server),
+            is_cut: is_cut.clone(),
+        };
+        let down = Flow {
+            network: self,
+            route: (server, node),
+            is_cut: is_cut.clone(),
+        };
         let mut cut = is_cut.subscribe();
         tokio::join!(up.carry(from_client, to_server), async {
             tokio::select! {
@@ -116,7 +134,9 @@ impl Imposed {
 
 impl Drop for Imposed {
     fn drop(&mut self) {
-        self.network.rules.send_modify(|rules| rules.retain(|rule| !Arc::ptr_eq(rule, &self.rule)));
+        self.network
+            .rules
+            .send_modify(|rules| rules.retain(|rule| !Arc::ptr_eq(rule, &self.rule)));
     }
 }
 
@@ -174,7 +194,10 @@ impl Flow {
     async fn lets_pass(&self, sent: Instant, chunk: &[u8]) -> bool {
         let is_commit = self.route.1 == Party::Broker && chunk.get(4..6) == Some(&END_TRANSACTION);
         let rules = self.network.rules.borrow().clone();
-        for rule in rules.iter().filter(|rule| rule.routes.contains(&self.route) && rule.is_catching.load(Relaxed)) {
+        for rule in rules
+            .iter()
+            .filter(|rule| rule.routes.contains(&self.route) && rule.is_catching.load(Relaxed))
+        {
             if matches!(rule.effect, Effect::LoseCommitReply | Effect::DelayCommit) && !is_commit {
                 continue;
             }
@@ -199,7 +222,9 @@ impl Flow {
 
     async fn until_lifted(&self, rule: &Arc<Rule>) {
         let mut rules = self.network.rules.subscribe();
-        let _ = rules.wait_for(|rules| !rules.iter().any(|other| Arc::ptr_eq(other, rule))).await;
+        let _ = rules
+            .wait_for(|rules| !rules.iter().any(|other| Arc::ptr_eq(other, rule)))
+            .await;
     }
 }
 

@@ -29,20 +29,40 @@ impl Node {
         let (data_dir, path) = (machine::scratch("data"), machine::scratch("machine").join("settings"));
         let machine = File::create(&path).unwrap();
         machine.set_len(24).unwrap();
-        machine.write_all_at(&i64::from(gateway(index).to_bits()).to_ne_bytes(), GATEWAY).unwrap();
-        let shim = std::env::current_exe().unwrap().with_file_name("libtailrace_chaos_shim.so");
+        machine
+            .write_all_at(&i64::from(gateway(index).to_bits()).to_ne_bytes(), GATEWAY)
+            .unwrap();
+        let shim = std::env::current_exe()
+            .unwrap()
+            .with_file_name("libtailrace_chaos_shim.so");
         assert!(shim.exists(), "{} is missing; `./dev chaos` builds it", shim.display());
-        let mut environment = vec![("LD_PRELOAD", shim.to_str().unwrap()), ("CHAOS_MACHINE", path.to_str().unwrap())];
+        let mut environment = vec![
+            ("LD_PRELOAD", shim.to_str().unwrap()),
+            ("CHAOS_MACHINE", path.to_str().unwrap()),
+        ];
         environment.extend(without.map(|safeguard| ("TAILRACE_TEST_WITHOUT", safeguard)));
 
         let (folder, peers) = (data_dir.to_str().unwrap(), addresses.join(","));
-        let own = ["node", "--data-dir", folder, "--listen", &addresses[index], "--zone", ZONES[index]];
+        let own = [
+            "node",
+            "--data-dir",
+            folder,
+            "--listen",
+            &addresses[index],
+            "--zone",
+            ZONES[index],
+        ];
         let joining = [&own[..], &["--join", &peers]].concat();
         let mut tailrace = Tailrace::spawn_with(if index == 0 { &own } else { &joining }, &environment);
         tailrace.address();
         // After a wipe the founder must join too.
         tailrace.arguments = joining.into_iter().map(String::from).collect();
-        Self { index, tailrace, data_dir, machine }
+        Self {
+            index,
+            tailrace,
+            data_dir,
+            machine,
+        }
     }
 
     pub fn kill(&mut self, journal: &Journal) {
@@ -73,10 +93,14 @@ impl Node {
     }
 
     pub fn set_clock_offset(&self, days: i64) {
-        self.machine.write_all_at(&(days * 86_400).to_ne_bytes(), CLOCK_OFFSET).unwrap();
+        self.machine
+            .write_all_at(&(days * 86_400).to_ne_bytes(), CLOCK_OFFSET)
+            .unwrap();
     }
 
     pub fn set_disk_full(&self, is_full: bool) {
-        self.machine.write_all_at(&i64::from(is_full).to_ne_bytes(), DISK_IS_FULL).unwrap();
+        self.machine
+            .write_all_at(&i64::from(is_full).to_ne_bytes(), DISK_IS_FULL)
+            .unwrap();
     }
 }

@@ -31,7 +31,9 @@ impl Output {
         match self {
             Self::Topic(audit) => audit.wait_for_fresh_changes(&SHARDS),
             Self::Stream(audit) => audit.wait_for_fresh_changes(&SHARDS),
-            Self::Table(audit) => audit.table.wait_for("SELECT DISTINCT _shard FROM t ORDER BY 1", &SHARDS),
+            Self::Table(audit) => audit
+                .table
+                .wait_for("SELECT DISTINCT _shard FROM t ORDER BY 1", &SHARDS),
         }
     }
 

@@ -46,8 +46,17 @@ fn page(command: &str, stage: &Stage, verdict: &Verdict) -> Markup {
     let (mut episodes, samples) = (stage.journal.episodes.lock(), stage.journal.samples.lock());
     episodes.sort_by(|a, b| a.time.start.total_cmp(&b.time.start));
     let axis = Axis::up_to(stage.journal.now());
-    let pipelines: Vec<_> = stage.pipelines.lock().iter().map(|pipeline| pipeline.name().to_owned()).collect();
-    let nodes: Vec<_> = ZONES.iter().enumerate().map(|(node, zone)| format!("node {node} (zone {zone})")).collect();
+    let pipelines: Vec<_> = stage
+        .pipelines
+        .lock()
+        .iter()
+        .map(|pipeline| pipeline.name().to_owned())
+        .collect();
+    let nodes: Vec<_> = ZONES
+        .iter()
+        .enumerate()
+        .map(|(node, zone)| format!("node {node} (zone {zone})"))
+        .collect();
     let rate = |[before, now]: [&Sample; 2], index: usize| {
         (now.pipelines[index].0 - before.pipelines[index].0) as f64 / (now.at - before.at)
     };
@@ -112,9 +121,20 @@ fn owners(axis: &Axis, verdict: &Verdict) -> Markup {
 
 /// `value` gives a pipeline's figure from a sample and the one before.
 fn plot(axis: &Axis, samples: &[Sample], value: impl Fn([&Sample; 2], usize) -> f64) -> Markup {
-    let line = |index| samples.windows(2).map(|pair| (pair[1].at, value([&pair[0], &pair[1]], index))).collect();
-    let lines: Vec<Vec<(f64, f64)>> = (0..samples.first().map_or(0, |it| it.pipelines.len())).map(line).collect();
-    let top = lines.iter().flatten().map(|(_, value)| value.ceil()).fold(1.0, f64::max);
+    let line = |index| {
+        samples
+            .windows(2)
+            .map(|pair| (pair[1].at, value([&pair[0], &pair[1]], index)))
+            .collect()
+    };
+    let lines: Vec<Vec<(f64, f64)>> = (0..samples.first().map_or(0, |it| it.pipelines.len()))
+        .map(line)
+        .collect();
+    let top = lines
+        .iter()
+        .flatten()
+        .map(|(_, value)| value.ceil())
+        .fold(1.0, f64::max);
     let point = |&(at, value): &(f64, f64)| format!("{:.1},{:.1} ", axis.x(at), PLOT * (1.0 - value / top));
     let content = html! {
         text x="0" y="10" { (top) }
@@ -145,7 +165,10 @@ struct Axis {
 
 impl Axis {
     fn up_to(end: f64) -> Self {
-        Self { end, pixels_per_second: (1100.0 / end).max(6.0) }
+        Self {
+            end,
+            pixels_per_second: (1100.0 / end).max(6.0),
+        }
     }
 
     fn x(&self, at: f64) -> f64 {

@@ -177,7 +177,11 @@ impl Step {
 /// Each lane is long enough for `duration`, except that of `each`, which ends after one round.
 pub fn lanes(scenario: Scenario, seed: u64, duration: Duration, with_edits: bool) -> Vec<Vec<Step>> {
     let of = |wanted: &[Lane]| -> Vec<Fault> {
-        Fault::value_variants().iter().copied().filter(|fault| wanted.contains(&fault.lane())).collect()
+        Fault::value_variants()
+            .iter()
+            .copied()
+            .filter(|fault| wanted.contains(&fault.lane()))
+            .collect()
     };
     let mut kinds = match scenario {
         Scenario::Mixed => vec![of(&[Lane::Nodes]), of(&[Lane::Links]), of(&[Lane::Servers])],
@@ -203,7 +207,13 @@ pub fn lanes(scenario: Scenario, seed: u64, duration: Duration, with_edits: bool
                 let pause = Duration::from_secs_f64(random.random_range(3.0..14.0));
                 let length = Duration::from_secs_f64(random.random_range(fault.seconds()));
                 let [target, variant] = random.random::<[u16; 2]>().map(usize::from);
-                steps.push(Step { pause, fault, length, target, variant });
+                steps.push(Step {
+                    pause,
+                    fault,
+                    length,
+                    target,
+                    variant,
+                });
                 time += pause;
             }
         }
@@ -219,7 +229,12 @@ mod tests {
     #[test]
     fn a_seed_gives_one_schedule_of_which_a_shorter_run_is_the_start() {
         let mixed = |seed, seconds| lanes(Scenario::Mixed, seed, Duration::from_secs(seconds), true);
-        assert!(mixed(1, 600).iter().zip(mixed(1, 60)).all(|(long, short)| long.starts_with(&short)));
+        assert!(
+            mixed(1, 600)
+                .iter()
+                .zip(mixed(1, 60))
+                .all(|(long, short)| long.starts_with(&short))
+        );
         assert_ne!(mixed(1, 60), mixed(2, 60));
     }
 
@@ -228,7 +243,11 @@ mod tests {
         for scenario in [Scenario::Mixed, Scenario::Each] {
             let lanes = lanes(scenario, 7, Duration::from_secs(1), true);
             assert_eq!(lanes.iter().flatten().count(), Fault::value_variants().len());
-            assert!(Fault::value_variants().iter().all(|fault| lanes.iter().flatten().any(|it| it.fault == *fault)));
+            assert!(
+                Fault::value_variants()
+                    .iter()
+                    .all(|fault| lanes.iter().flatten().any(|it| it.fault == *fault))
+            );
         }
     }
 }

@@ -14,7 +14,11 @@ impl Shard {
     pub fn start(index: usize) -> Self {
         // Each starts read-only, as it would under a failover tool, and is then given its role.
         let options = ["--read-only=ON", "--relay-log=relay", "--relay-log-recovery=ON"];
-        let shard = Self { index, hosts: [(); 2].map(|()| MySql::start_with(&options)), primary: 0 };
+        let shard = Self {
+            index,
+            hosts: [(); 2].map(|()| MySql::start_with(&options)),
+            primary: 0,
+        };
         shard.assume_role(0);
         shard.assume_role(1);
         shard

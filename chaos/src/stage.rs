@@ -41,9 +41,15 @@ pub struct Pace {
 }
 
 impl Pace {
-    pub const FULL: Self = Self { pause: Duration::from_millis(100), lake_commit_interval: "2s" };
+    pub const FULL: Self = Self {
+        pause: Duration::from_millis(100),
+        lake_commit_interval: "2s",
+    };
     /// Unoptimised nodes can fill two cores even at this pace.
-    pub const GENTLE: Self = Self { pause: Duration::from_secs(1), lake_commit_interval: "6s" };
+    pub const GENTLE: Self = Self {
+        pause: Duration::from_secs(1),
+        lake_commit_interval: "6s",
+    };
 }
 
 pub struct Stage {
@@ -71,23 +77,43 @@ impl Stage {
     /// This function returns once each task delivers.
     pub fn start(seed: u64, without: Option<&str>, has_life: bool, pace: Pace) -> Self {
         let (brokers, shards) = thread::scope(|scope| {
-            let shards: Vec<_> = (0..SHARDS.len()).map(|index| scope.spawn(move || Shard::start(index))).collect();
-            (Kafka::start_cluster(3), shards.into_iter().map(|shard| shard.join().unwrap()).collect::<Vec<_>>())
+            let shards: Vec<_> = (0..SHARDS.len())
+                .map(|index| scope.spawn(move || Shard::start(index)))
+                .collect();
+            (
+                Kafka::start_cluster(3),
+                shards
+                    .into_iter()
+                    .map(|shard| shard.join().unwrap())
+                    .collect::<Vec<_>>(),
+            )
         });
         let primaries: Vec<_> = shards.iter().map(|shard| &shard.hosts[0]).collect();
         let mut load = Load::create("shop", &primaries, ROWS).seeded(seed);
-        let hosts = shards.iter().map(|shard| shard.hosts.each_ref().map(|host| host.address())).collect();
-        let topology = Topology { path: machine::scratch("topology").join("shards.json"), hosts };
+        let hosts = shards
+            .iter()
+            .map(|shard| shard.hosts.each_ref().map(|host| host.address()))
+            .collect();
+        let topology = Topology {
+            path: machine::scratch("topology").join("shards.json"),
+            hosts,
+        };
         topology.write(None, 0);
         let source = |pipeline| topology.list_shards_in(pipeline);
         let life = has_life.then(|| OrdinaryLife::create(&primaries, seed, &brokers[0], source, pace));
         let stream = Kinesis::shared().stream(2);
         stream.gate.set(|conditions| *conditions = Conditions::rough());
-        let (pipelines, outputs) = pipelines(&load, &topology, &brokers[0], &stream, pace).into_iter().unzip();
+        let (pipelines, outputs) = pipelines(&load, &topology, &brokers[0], &stream, pace)
+            .into_iter()
+            .unzip();
 
         let addresses: Vec<String> = ZONES.iter().map(|_| machine::free_address()).collect();
         let network = Network::default();
-        let mut servers: Vec<_> = addresses.iter().enumerate().map(|(node, it)| (Party::Node(node), &**it)).collect();
+        let mut servers: Vec<_> = addresses
+            .iter()
+            .enumerate()
+            .map(|(node, it)| (Party::Node(node), &**it))
+            .collect();
         servers.extend(brokers.iter().map(|broker| (Party::Broker, broker.address())));
         servers.push((Party::Stream, &stream.gate.endpoint));
         servers.extend(topology.hosts.iter().flatten().map(|host| (Party::Database, &**host)));
@@ -98,7 +124,9 @@ impl Stage {
         let journal = Journal::start();
         load.start_paced(move |_| pace.pause);
         let stage = Self {
-            nodes: (0..ZONES.len()).map(|index| Mutex::new(Node::start(index, &addresses, without))).collect(),
+            nodes: (0..ZONES.len())
+                .map(|index| Mutex::new(Node::start(index, &addresses, without)))
+                .collect(),
             outputs,
             brokers: Mutex::new(brokers),
             shards: shards.into_iter().map(Mutex::new).collect(),
@@ -136,10 +164,18 @@ impl Stage {
 
     /// This method repeats a command until the cluster takes it.
     pub fn insist(&self, arguments: &[&str]) {
-        wait::eventually_within(PATIENCE, &format!("`tailrace {}` succeeds", arguments.join(" ")), || {
-            let outcome = self.admin(arguments);
-            if outcome.status.success() { Ok(()) } else { Err(outcome.stderr) }
-        });
+        wait::eventually_within(
+            PATIENCE,
+            &format!("`tailrace {}` succeeds", arguments.join(" ")),
+            || {
+                let outcome = self.admin(arguments);
+                if outcome.status.success() {
+                    Ok(())
+                } else {
+                    Err(outcome.stderr)
+                }
+            },
+        );
     }
 
     pub fn apply_all(&self) {
@@ -149,11 +185,19 @@ impl Stage {
 
     pub fn list(&self, what: &str) -> Result<Vec<Value>, String> {
         let outcome = self.admin(&[what, "--json"]);
-        if outcome.status.success() { Ok(outcome.json().as_array().unwrap().clone()) } else { Err(outcome.stderr) }
+        if outcome.status.success() {
+            Ok(outcome.json().as_array().unwrap().clone())
+        } else {
+            Err(outcome.stderr)
+        }
     }
 
     pub fn leader(&self) -> Option<usize> {
-        let leader = self.list("nodes").ok()?.into_iter().find(|node| node["leader"] == true)?;
+        let leader = self
+            .list("nodes")
+            .ok()?
+            .into_iter()
+            .find(|node| node["leader"] == true)?;
         self.addresses.iter().position(|address| leader["address"] == *address)
     }
 
@@ -162,13 +206,20 @@ impl Stage {
         let nodes = self.list("nodes")?;
         let has_voter = |zone: &&str| nodes.iter().any(|node| node["zone"] == *zone && node["voter"] == true);
         let are_up = nodes.len() == ZONES.len() && nodes.iter().all(|node| node["state"] == "up");
-        if are_up && ZONES.iter().all(has_voter) { Ok(()) } else { Err(json!(nodes).to_string()) }
+        if are_up && ZONES.iter().all(has_voter) {
+            Ok(())
+        } else {
+            Err(json!(nodes).to_string())
+        }
     }
 }
 
 impl Topology {
     fn list_shards_in(&self, pipeline: Pipeline) -> Pipeline {
-        SHARDS.iter().zip(&self.hosts).fold(pipeline, |it, (shard, hosts)| it.shard(shard, hosts))
+        SHARDS
+            .iter()
+            .zip(&self.hosts)
+            .fold(pipeline, |it, (shard, hosts)| it.shard(shard, hosts))
     }
 
     /// `variant` chooses the order of the hosts, and the zones.
@@ -176,7 +227,10 @@ impl Topology {
         let present = (0..SHARDS.len()).filter(|shard| Some(*shard) != absent);
         let shards = present.map(|shard| {
             let hosts = [0, 1].map(|host| &self.hosts[shard][(host + variant) % 2]);
-            (SHARDS[shard].to_owned(), json!({"hosts": hosts, "zone": ZONES[(shard + variant) % 3]}))
+            (
+                SHARDS[shard].to_owned(),
+                json!({"hosts": hosts, "zone": ZONES[(shard + variant) % 3]}),
+            )
         });
         machine::write(&self.path, Value::Object(shards.collect()).to_string());
     }
@@ -192,8 +246,13 @@ fn pipelines(load: &Load, topology: &Topology, kafka: &Kafka, stream: &Stream, p
         let pipeline = lake.take(with_shards(load.pipeline_named(name)), mode);
         let pipeline = pipeline.set("sink", "commit_interval", pace.lake_commit_interval);
         // Short, so that expiry and the removal of orphans meet the faults too.
-        let pipeline = pipeline.set("sink.upkeep", "keep_snapshots", "30s").set("sink.upkeep", "orphan_age", "30s");
-        (pipeline, Output::Table(LakeAudit::new(lake.table(load.database(), "accounts"), mode)))
+        let pipeline = pipeline
+            .set("sink.upkeep", "keep_snapshots", "30s")
+            .set("sink.upkeep", "orphan_age", "30s");
+        (
+            pipeline,
+            Output::Table(LakeAudit::new(lake.table(load.database(), "accounts"), mode)),
+        )
     };
     let to_kafka = [
         inline("billing"),
@@ -210,8 +269,17 @@ fn pipelines(load: &Load, topology: &Topology, kafka: &Kafka, stream: &Stream, p
     ];
     let audited = to_kafka.map(|pipeline| (Output::Topic(Audit::start(kafka, &pipeline)), pipeline));
     let to_lakes = [("mirror", "upsert"), ("log", "append")].map(to_lake);
-    let feed = stream.take(with_shards(load.pipeline_named("feed"))).set("format", "include_transaction_details", true);
-    let feed = feed.set("source.copy", "chunk_rows", 50).set("limits.each_shard", "rows_per_second", 150);
+    let feed = stream
+        .take(with_shards(load.pipeline_named("feed")))
+        .set("format", "include_transaction_details", true);
+    let feed = feed
+        .set("source.copy", "chunk_rows", 50)
+        .set("limits.each_shard", "rows_per_second", 150);
     let to_stream = (feed, Output::Stream(StreamAudit::start(stream)));
-    audited.into_iter().map(|(output, pipeline)| (pipeline, output)).chain(to_lakes).chain([to_stream]).collect()
+    audited
+        .into_iter()
+        .map(|(output, pipeline)| (pipeline, output))
+        .chain(to_lakes)
+        .chain([to_stream])
+        .collect()
 }

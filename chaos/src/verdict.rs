@@ -32,22 +32,35 @@ pub fn reach(stage: &Stage) -> Verdict {
         let truth = load.truth();
         for (output, pipeline) in stage.outputs.iter().zip(stage.pipelines.lock().iter()) {
             for fault in output.faults_once_settled(&truth) {
-                damage.entry(kind(&fault)).or_default().push(format!("{}: {fault:?}", pipeline.name()));
+                damage
+                    .entry(kind(&fault))
+                    .or_default()
+                    .push(format!("{}: {fault:?}", pipeline.name()));
             }
         }
     });
     let mut tables = String::new();
     if let Some(life) = &stage.life {
         journal.attempt(|| {
-            damage.insert("tables that differ from their source", life.differences_once_settled(stage));
+            damage.insert(
+                "tables that differ from their source",
+                life.differences_once_settled(stage),
+            );
             damage.insert("pipelines that `verify` does not pass", life.failures_to_verify(stage));
             tables = format!(" {}", life.summary());
         });
     }
-    let logs: Vec<_> = stage.nodes.iter().map(|node| node.lock().tailrace.process.log()).collect();
+    let logs: Vec<_> = stage
+        .nodes
+        .iter()
+        .map(|node| node.lock().tailrace.process.log())
+        .collect();
     let history = journal.history.lock();
     let tenures = history.tenures(&logs);
-    let panics = logs.iter().flat_map(|log| log.lines()).filter(|line| line.contains("panicked"));
+    let panics = logs
+        .iter()
+        .flat_map(|log| log.lines())
+        .filter(|line| line.contains("panicked"));
     damage.extend([
         ("overlapping owners", history.overlaps(&tenures)),
         ("needless moves", history.needless_moves(&tenures)),
@@ -61,15 +74,31 @@ pub fn reach(stage: &Stage) -> Verdict {
         journal.episodes.lock().len(),
         history.now(),
         stage.outputs.iter().map(|output| output.progress().0).sum::<usize>(),
-        tenures.values().flat_map(|it| it.windows(2)).filter(|pair| pair[0].node != pair[1].node).count(),
-        if has_recovered { format!("recovered {recovery:.0} s after the last healed") } else { "no recovery".into() }
+        tenures
+            .values()
+            .flat_map(|it| it.windows(2))
+            .filter(|pair| pair[0].node != pair[1].node)
+            .count(),
+        if has_recovered {
+            format!("recovered {recovery:.0} s after the last healed")
+        } else {
+            "no recovery".into()
+        }
     );
-    Verdict { damage, tenures, logs, summary }
+    Verdict {
+        damage,
+        tenures,
+        logs,
+        summary,
+    }
 }
 
 /// Every node is up, the tasks are evenly spread, and each delivers what is being written now.
 fn recover(stage: &Stage) {
-    stage.nodes.iter().for_each(|node| node.lock().tailrace.process.assert_running());
+    stage
+        .nodes
+        .iter()
+        .for_each(|node| node.lock().tailrace.process.assert_running());
     let (count, healed) = (stage.task_count(), Instant::now());
     wait::eventually_within(PATIENCE, "the cluster has recovered", || {
         stage.is_whole()?;
@@ -79,11 +108,21 @@ fn recover(stage: &Stage) {
             return Err(format!("of {} tasks, these do not run: {}", tasks.len(), json!(unwell)));
         }
         let fair = (count / ZONES.len()) as u64..=count.div_ceil(ZONES.len()) as u64;
-        if !nodes.iter().all(|node| node["tasks"].as_u64().is_some_and(|tasks| fair.contains(&tasks))) {
+        if !nodes
+            .iter()
+            .all(|node| node["tasks"].as_u64().is_some_and(|tasks| fair.contains(&tasks)))
+        {
             return Err(format!("the tasks are not evenly spread: {}", json!(nodes)));
         }
-        match stage.outputs.iter().position(|output| output.progress().1 >= healed.elapsed()) {
-            Some(index) => Err(format!("pipeline {} has not caught up", stage.pipelines.lock()[index].name())),
+        match stage
+            .outputs
+            .iter()
+            .position(|output| output.progress().1 >= healed.elapsed())
+        {
+            Some(index) => Err(format!(
+                "pipeline {} has not caught up",
+                stage.pipelines.lock()[index].name()
+            )),
             None => Ok(()),
         }
     });
@@ -103,11 +142,17 @@ impl fmt::Display for Verdict {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         writeln!(f, "{}", self.summary)?;
         if self.damage.is_empty() {
-            return writeln!(f, "PASSED: each change once and in order, one owner at a time, and no needless move.");
+            return writeln!(
+                f,
+                "PASSED: each change once and in order, one owner at a time, and no needless move."
+            );
         }
         for (kind, instances) in &self.damage {
             writeln!(f, "FAILED: {} {kind}", instances.len())?;
-            instances.iter().take(10).try_for_each(|instance| writeln!(f, "  {instance}"))?;
+            instances
+                .iter()
+                .take(10)
+                .try_for_each(|instance| writeln!(f, "  {instance}"))?;
         }
         Ok(())
     }

@@ -27,39 +27,77 @@ fn chaos(scenario: &str, seed: &str, options: &[&str]) -> Run {
     let _alone = ONE_AT_A_TIME.lock();
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap().keep();
     let mut command = Command::new(env!("CARGO_BIN_EXE_tailrace-chaos"));
-    let output = command.args([scenario, "--seed", seed]).args(options).arg("--out").arg(&folder).output().unwrap();
+    let output = command
+        .args([scenario, "--seed", seed])
+        .args(options)
+        .arg("--out")
+        .arg(&folder)
+        .output()
+        .unwrap();
     let printed = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
-    assert!(matches!(output.status.code(), Some(0 | 1)), "it crashed, with {}: {printed}", output.status);
+    assert!(
+        matches!(output.status.code(), Some(0 | 1)),
+        "it crashed, with {}: {printed}",
+        output.status
+    );
     let report = std::fs::read_to_string(folder.join(format!("{scenario}-{seed}/report.html")));
     let report = report.unwrap_or_else(|error| panic!("no report ({error}): {printed}"));
-    Run { has_passed: output.status.success(), printed, report, folder }
+    Run {
+        has_passed: output.status.success(),
+        printed,
+        report,
+        folder,
+    }
 }
 
 #[test]
 fn a_minute_of_mixed_faults_does_no_damage() {
-    let Run { has_passed, printed, report, .. } = &chaos("mixed", "1", &["--duration", "60s", "--gentle"]);
+    let Run {
+        has_passed,
+        printed,
+        report,
+        ..
+    } = &chaos("mixed", "1", &["--duration", "60s", "--gentle"]);
     assert!(has_passed, "{printed}");
     assert!(report.contains("The chaos run passed") && report.contains("./dev chaos mixed --seed 1 --duration 60s"));
 }
 
 #[test]
 fn without_fencing_a_dead_owner_s_commit_repeats_changes() {
-    let Run { has_passed, printed, report, .. } =
-        &chaos("zombie-commit", "1", &["--duration", "1s", "--no-edits", "--gentle", "--without", "fencing"]);
+    let Run {
+        has_passed,
+        printed,
+        report,
+        ..
+    } = &chaos(
+        "zombie-commit",
+        "1",
+        &["--duration", "1s", "--no-edits", "--gentle", "--without", "fencing"],
+    );
     assert!(!has_passed && printed.contains("repeated changes"), "{printed}");
     assert!(report.contains("The chaos run failed"));
 }
 
 #[test]
 fn without_leases_a_node_that_is_cut_off_remains_an_owner() {
-    let Run { has_passed, printed, .. } =
-        &chaos("cut-from-coordinator", "1", &["--duration", "1s", "--no-edits", "--gentle", "--without", "leases"]);
+    let Run {
+        has_passed, printed, ..
+    } = &chaos(
+        "cut-from-coordinator",
+        "1",
+        &["--duration", "1s", "--no-edits", "--gentle", "--without", "leases"],
+    );
     assert!(!has_passed && printed.contains("overlapping owners"), "{printed}");
 }
 
 #[test]
 fn an_operator_leaves_every_table_equal_or_diverged_and_a_planted_difference_is_found() {
-    let Run { has_passed, printed, report, .. } = &chaos("operator", "1", &["--duration", "30s", "--plant-difference"]);
+    let Run {
+        has_passed,
+        printed,
+        report,
+        ..
+    } = &chaos("operator", "1", &["--duration", "30s", "--plant-difference"]);
     // The run goes on to the planted difference only if every comparison before it has passed.
     assert!(printed.matches("every table is equal\n").count() >= 2, "{printed}");
     assert_eq!(printed.matches("the comparison fails").count(), 1, "{printed}");

@@ -10,11 +10,21 @@ const NODES: usize = 100;
 const PIPELINES: usize = 100;
 
 fn main() {
-    let task = |index| Task { pipeline: index * PIPELINES / TASKS, preferred_zone: None, node: None };
-    let mut problem = Problem { node_zones: Vec::new(), tasks: (0..TASKS).map(task).collect() };
-    for (what, nodes) in
-        [("from nothing", NODES), ("again", NODES), ("one node lost", NODES - 1), ("one node joined", NODES)]
-    {
+    let task = |index| Task {
+        pipeline: index * PIPELINES / TASKS,
+        preferred_zone: None,
+        node: None,
+    };
+    let mut problem = Problem {
+        node_zones: Vec::new(),
+        tasks: (0..TASKS).map(task).collect(),
+    };
+    for (what, nodes) in [
+        ("from nothing", NODES),
+        ("again", NODES),
+        ("one node lost", NODES - 1),
+        ("one node joined", NODES),
+    ] {
         problem.node_zones = (0..nodes).map(|node| node % 3).collect();
         for task in &mut problem.tasks {
             task.node = task.node.filter(|node| *node < nodes);

@@ -31,13 +31,19 @@ pub fn create(folder: &Path, hosts: &[String], days: u32) -> Result<Vec<PathBuf>
         "{} holds an authority already; pass --renew to issue new certificates from it, or name another folder",
         folder.display()
     );
-    let mut params = params(&format!("Tailrace authority {}", unique_id()), Vec::new(), AUTHORITY_DAYS)?;
+    let mut params = params(
+        &format!("Tailrace authority {}", unique_id()),
+        Vec::new(),
+        AUTHORITY_DAYS,
+    )?;
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
     let key = KeyPair::generate()?;
 
-    let mut files =
-        vec![("ca.pem".to_owned(), params.self_signed(&key)?.pem()), ("ca.key".into(), key.serialize_pem())];
+    let mut files = vec![
+        ("ca.pem".to_owned(), params.self_signed(&key)?.pem()),
+        ("ca.key".into(), key.serialize_pem()),
+    ];
     files.extend(issue(&Issuer::new(params, key), hosts, days)?);
     for name in ["admin.token", "reader.token"] {
         files.push((name.to_owned(), format!("{:032x}\n", rand::random::<u128>())));
@@ -54,7 +60,10 @@ pub fn renew(folder: &Path, hosts: &[String], days: u32) -> Result<Vec<PathBuf>>
 }
 
 fn issue(issuer: &Issuer<KeyPair>, hosts: &[String], days: u32) -> Result<Vec<(String, String)>> {
-    ensure!((1..=AUTHORITY_DAYS).contains(&days), "--days must be from 1 to {AUTHORITY_DAYS}");
+    ensure!(
+        (1..=AUTHORITY_DAYS).contains(&days),
+        "--days must be from 1 to {AUTHORITY_DAYS}"
+    );
     let mut files = Vec::new();
     for (name, role) in [("node", Role::Node), ("admin", Role::Admin), ("reader", Role::Reader)] {
         let (mut names, mut usages) = (Vec::new(), vec![ExtendedKeyUsagePurpose::ClientAuth]);
@@ -64,7 +73,9 @@ fn issue(issuer: &Issuer<KeyPair>, hosts: &[String], days: u32) -> Result<Vec<(S
             usages.push(ExtendedKeyUsagePurpose::ServerAuth);
         }
         let mut params = params(name, names, days)?;
-        params.distinguished_name.push(DnType::OrganizationalUnitName, role.unit());
+        params
+            .distinguished_name
+            .push(DnType::OrganizationalUnitName, role.unit());
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = usages;
         params.use_authority_key_identifier_extension = true;
@@ -90,7 +101,12 @@ fn write_all(folder: &Path, files: Vec<(String, String)>) -> Result<Vec<PathBuf>
     let mut written = Vec::new();
     for (name, text) in files {
         let (path, mode) = (folder.join(&name), if name.ends_with(".pem") { 0o644 } else { 0o600 });
-        let file = OpenOptions::new().write(true).create(true).truncate(true).mode(mode).open(&path);
+        let file = OpenOptions::new()
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .mode(mode)
+            .open(&path);
         file.and_then(|mut file| file.write_all(text.as_bytes()))
             .with_context(|| format!("cannot write {}", path.display()))?;
         written.push(path);

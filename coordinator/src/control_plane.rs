@@ -47,7 +47,18 @@ pub(crate) struct ControlPlane {
 impl ControlPlane {
     /// The caller is left to serve `watcher` to other nodes.
     pub async fn start(setup: Setup) -> Result<Self> {
-        let Setup { store, data_dir, identity, peers, join, may_found, timing, version, parser, host_runtime } = setup;
+        let Setup {
+            store,
+            data_dir,
+            identity,
+            peers,
+            join,
+            may_found,
+            timing,
+            version,
+            parser,
+            host_runtime,
+        } = setup;
         store.save_identity(identity.clone()).await?;
         let (raft, replica) = raft::start(&store, peers.clone(), &timing).await?;
         if identity.founder && !raft.is_initialized().await? {
@@ -66,7 +77,10 @@ impl ControlPlane {
             host_runtime,
             supervisor: supervisor.clone(),
         });
-        let readiness = Readiness { lease: lease.clone(), leaving: Arc::default() };
+        let readiness = Readiness {
+            lease: lease.clone(),
+            leaving: Arc::default(),
+        };
         let worker = Worker::new(peers.clone(), lease.clone(), Handle::current());
         let zone = identity.zone.clone();
 
@@ -88,14 +102,26 @@ impl ControlPlane {
             let Err(error) = discovery.run().await;
             NodeFailure::Discovery(error)
         });
-        let link = Link { worker: worker.clone(), zone: zone.clone(), timing, version };
+        let link = Link {
+            worker: worker.clone(),
+            zone: zone.clone(),
+            timing,
+            version,
+        };
         let link = supervisor.start_fallible(Job::LinkToLeader, link.run());
         supervisor.start(Job::LeaderWatcher, watcher.clone().run());
         supervisor.start_restartable(Job::Metrics, {
             let (watcher, worker) = (watcher.clone(), worker.clone());
             move || gauges::publish(watcher.clone(), worker.clone(), zone.clone())
         });
-        Ok(Self { watcher, worker, readiness, supervisor, store, link })
+        Ok(Self {
+            watcher,
+            worker,
+            readiness,
+            supervisor,
+            store,
+            link,
+        })
     }
 
     pub async fn hand_over(&self) {

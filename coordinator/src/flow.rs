@@ -42,18 +42,33 @@ impl History {
         let start = step_start(now);
         match self.0.back_mut().filter(|last| last.start == start) {
             Some(last) => (last.sum, last.readings) = (total([last.sum, flow]), last.readings + 1),
-            None => self.0.push_back(Step { start, sum: flow, readings: 1 }),
+            None => self.0.push_back(Step {
+                start,
+                sum: flow,
+                readings: 1,
+            }),
         }
-        while self.0.pop_front_if(|first| first.start + KEPT_SECONDS < start).is_some() {}
+        while self
+            .0
+            .pop_front_if(|first| first.start + KEPT_SECONDS < start)
+            .is_some()
+        {}
     }
 
     /// This method returns the samples, oldest first. A step in which no leader was heard has none.
     pub fn samples(&self, now: Duration) -> Vec<Sample> {
         let sample = |Step { start, sum, readings }: &Step| Sample {
             seconds_ago: step_start(now).saturating_sub(*start),
-            flow: Flow { rows_per_second: sum.rows_per_second / f64::from(*readings), ..*sum },
+            flow: Flow {
+                rows_per_second: sum.rows_per_second / f64::from(*readings),
+                ..*sum
+            },
         };
-        self.0.iter().map(sample).filter(|sample| sample.seconds_ago <= KEPT_SECONDS).collect()
+        self.0
+            .iter()
+            .map(sample)
+            .filter(|sample| sample.seconds_ago <= KEPT_SECONDS)
+            .collect()
     }
 }
 
@@ -66,7 +81,10 @@ mod tests {
     use super::*;
 
     fn flow(rows_per_second: f64, lag: f64) -> Flow {
-        Flow { rows_per_second, max_lag_seconds: Some(lag) }
+        Flow {
+            rows_per_second,
+            max_lag_seconds: Some(lag),
+        }
     }
 
     #[test]
@@ -75,8 +93,16 @@ mod tests {
         for (second, reading) in [(0, flow(10.0, 7.0)), (4, flow(30.0, 1.0)), (16, flow(5.0, 2.0))] {
             history.record(at(second), reading);
         }
-        let expected =
-            [Sample { seconds_ago: 20, flow: flow(20.0, 7.0) }, Sample { seconds_ago: 5, flow: flow(5.0, 2.0) }];
+        let expected = [
+            Sample {
+                seconds_ago: 20,
+                flow: flow(20.0, 7.0),
+            },
+            Sample {
+                seconds_ago: 5,
+                flow: flow(5.0, 2.0),
+            },
+        ];
         assert_eq!(history.samples(at(21)), expected);
 
         (20..10_000).for_each(|second| history.record(at(second), flow(1.0, 1.0)));

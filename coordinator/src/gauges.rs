@@ -47,11 +47,18 @@ fn publish_node(context: &NodeContext, worker: &Worker, is_leader: bool, zone: &
     set("tailrace_raft_is_leader", u64::from(is_leader));
     set("tailrace_raft_term", raft.current_term);
     set("tailrace_raft_last_log_index", raft.last_log_index.unwrap_or(0));
-    set("tailrace_raft_applied_index", raft.last_applied.map_or(0, |id| id.index));
+    set(
+        "tailrace_raft_applied_index",
+        raft.last_applied.map_or(0, |id| id.index),
+    );
     set("tailrace_raft_snapshot_index", raft.snapshot.map_or(0, |id| id.index));
     // A node that does not follow the log knows the voters only from the leader.
     let from_leader = context.peers.voters().borrow().len();
-    let voters = if from_leader > 0 { from_leader } else { raft.membership_config.voter_ids().count() };
+    let voters = if from_leader > 0 {
+        from_leader
+    } else {
+        raft.membership_config.voter_ids().count()
+    };
     set("tailrace_raft_voters", voters as u64);
     set("tailrace_lease_held", u64::from(context.lease.is_held()));
     set("tailrace_stored_format", u64::from(worker.format()));
@@ -79,7 +86,15 @@ fn publish_cluster(context: &NodeContext, leader_state: Option<&LeaderState>, mo
     }
 }
 
-fn publish_counts(pipeline: &str, zone: &str, PipelineCounts { intended, by_condition, tables }: &PipelineCounts) {
+fn publish_counts(
+    pipeline: &str,
+    zone: &str,
+    PipelineCounts {
+        intended,
+        by_condition,
+        tables,
+    }: &PipelineCounts,
+) {
     let labels = [("pipeline", pipeline.to_owned()), ("zone", zone.to_owned())];
     gauge!("tailrace_tasks_intended", &labels).set(*intended as f64);
     gauge!("tailrace_tasks_running", &labels).set(by_condition[Condition::Running as usize] as f64);
@@ -96,18 +111,42 @@ fn publish_counts(pipeline: &str, zone: &str, PipelineCounts { intended, by_cond
 fn describe() {
     describe_gauge!("tailrace_raft_is_leader", "1 on the node that leads.");
     describe_gauge!("tailrace_raft_term", "The Raft term, which rises with each election.");
-    describe_gauge!("tailrace_raft_last_log_index", "The last entry in this node's Raft log.");
-    describe_gauge!("tailrace_raft_applied_index", "The last entry that this node has applied.");
-    describe_gauge!("tailrace_raft_snapshot_index", "The last entry in this node's snapshot.");
+    describe_gauge!(
+        "tailrace_raft_last_log_index",
+        "The last entry in this node's Raft log."
+    );
+    describe_gauge!(
+        "tailrace_raft_applied_index",
+        "The last entry that this node has applied."
+    );
+    describe_gauge!(
+        "tailrace_raft_snapshot_index",
+        "The last entry in this node's snapshot."
+    );
     describe_gauge!("tailrace_raft_voters", "How many nodes vote.");
     describe_gauge!("tailrace_lease_held", "1 while this node may run tasks.");
-    describe_gauge!("tailrace_stored_format", "The format in which this node writes what others may read.");
+    describe_gauge!(
+        "tailrace_stored_format",
+        "The format in which this node writes what others may read."
+    );
     describe_gauge!("tailrace_build_info", "1, with this node's version as a label.");
-    describe_gauge!("tailrace_tasks_intended", "Tasks that should be running. From the leader.");
-    describe_gauge!("tailrace_tasks_running", "Tasks that are making progress or caught up. From the leader.");
+    describe_gauge!(
+        "tailrace_tasks_intended",
+        "Tasks that should be running. From the leader."
+    );
+    describe_gauge!(
+        "tailrace_tasks_running",
+        "Tasks that are making progress or caught up. From the leader."
+    );
     describe_gauge!("tailrace_tasks", "Tasks in each state. From the leader.");
-    describe_gauge!("tailrace_tables", "Tables in each state but streaming, summed over tasks. From the leader.");
+    describe_gauge!(
+        "tailrace_tables",
+        "Tables in each state but streaming, summed over tasks. From the leader."
+    );
     describe_gauge!("tailrace_nodes_up", "Nodes with a session. From the leader.");
     describe_gauge!("tailrace_nodes_lost", "Nodes whose lease ran out. From the leader.");
-    describe_counter!("tailrace_task_moves_total", "Tasks that changed node while this node led.");
+    describe_counter!(
+        "tailrace_task_moves_total",
+        "Tasks that changed node while this node led."
+    );
 }

@@ -25,13 +25,18 @@ const PAUSES_MILLIS: [u64; 7] = [0, 2, 10, 50, 200, 500, 1000];
 
 pub(crate) fn ensure_users_are_known() -> anyhow::Result<()> {
     fs::metadata(LISTS[0]).map(drop).with_context(|| {
-        format!("cannot read {}, which tells who calls this node; use --tls-dir, or pass --insecure", LISTS[0])
+        format!(
+            "cannot read {}, which tells who calls this node; use --tls-dir, or pass --insecure",
+            LISTS[0]
+        )
     })
 }
 
 /// This function returns whether `HOST` or `HOST:PORT` is this machine, whatever DNS says.
 pub fn is_loopback(address: &str) -> bool {
-    let Ok(authority) = address.parse::<tonic::codegen::http::uri::Authority>() else { return false };
+    let Ok(authority) = address.parse::<tonic::codegen::http::uri::Authority>() else {
+        return false;
+    };
     let host = authority.host().trim_matches(['[', ']']);
     host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.to_canonical().is_loopback())
 }
@@ -95,13 +100,17 @@ struct Socket {
 fn find(local: SocketAddr, remote: SocketAddr) -> Option<Socket> {
     let lists = LISTS.into_iter().filter_map(|path| File::open(path).ok());
     let lines = lists.flat_map(|list| BufReader::new(list).lines().map_while(Result::ok));
-    lines.filter_map(|line| parse_socket(&line)).find(|socket| socket.local == local && socket.remote == remote)
+    lines
+        .filter_map(|line| parse_socket(&line))
+        .find(|socket| socket.local == local && socket.remote == remote)
 }
 
 fn parse_socket(line: &str) -> Option<Socket> {
     const ESTABLISHED: &str = "01";
     let fields: Vec<_> = line.split_whitespace().collect();
-    let [_, local, remote, state, _, _, _, user, _, inode, ..] = fields[..] else { return None };
+    let [_, local, remote, state, _, _, _, user, _, inode, ..] = fields[..] else {
+        return None;
+    };
     Some(Socket {
         local: parse_address(local)?,
         remote: parse_address(remote)?,
@@ -116,7 +125,11 @@ fn parse_address(text: &str) -> Option<SocketAddr> {
     let (words, port) = text.split_once(':')?;
     let mut bytes = Vec::new();
     for start in (0..words.len()).step_by(8) {
-        bytes.extend(u32::from_str_radix(words.get(start..start + 8)?, 16).ok()?.to_ne_bytes());
+        bytes.extend(
+            u32::from_str_radix(words.get(start..start + 8)?, 16)
+                .ok()?
+                .to_ne_bytes(),
+        );
     }
     let ip = match <[u8; 4]>::try_from(&bytes[..]) {
         Ok(short) => IpAddr::from(short),
@@ -146,7 +159,10 @@ mod tests {
 
         drop(client);
         assert_eq!(server.read(&mut [0]).await.unwrap(), 0);
-        assert!(!is_own_user_or_root(&server).await, "a closed socket was taken for root's");
+        assert!(
+            !is_own_user_or_root(&server).await,
+            "a closed socket was taken for root's"
+        );
     }
 
     #[test]
@@ -157,7 +173,10 @@ mod tests {
         for ip in [plain, mapped] {
             let line = format!("7: {ip}:9C40 {ip}:1CE8 01 00000000:00000000 00:00000000 00000000  1001  0 368 1 0 20");
             let socket = parse_socket(&line).unwrap();
-            assert_eq!([socket.local, socket.remote].map(|it| it.to_string()), ["127.0.0.1:40000", "127.0.0.1:7400"]);
+            assert_eq!(
+                [socket.local, socket.remote].map(|it| it.to_string()),
+                ["127.0.0.1:40000", "127.0.0.1:7400"]
+            );
             assert!(is_trusted(1001, socket.user));
             assert!(!is_trusted(1000, socket.user) && !is_trusted(ROOT, socket.user));
         }

@@ -73,9 +73,17 @@ impl Member {
         routes: axum::Router,
     ) -> Result<Self> {
         let threads = Threads::start()?;
-        let started = threads.runtime.spawn(start(version, config, parser, routes, Handle::current())).await;
+        let started = threads
+            .runtime
+            .spawn(start(version, config, parser, routes, Handle::current()))
+            .await;
         match started.map_err(anyhow::Error::from).flatten() {
-            Ok((address, zone, control_plane)) => Ok(Self { address, zone, control_plane, threads }),
+            Ok((address, zone, control_plane)) => Ok(Self {
+                address,
+                zone,
+                control_plane,
+                threads,
+            }),
             Err(error) => {
                 threads.stop().await;
                 Err(error)
@@ -116,12 +124,22 @@ impl Member {
         applied.await?.map_err(|status| anyhow!("{}", status.message()))?;
 
         let is_current = |assignments: &Arc<Assignments>| {
-            let is_applied = |name| assignments.pipelines.get(name).is_some_and(|it| it.definition == definition);
+            let is_applied = |name| {
+                assignments
+                    .pipelines
+                    .get(name)
+                    .is_some_and(|it| it.definition == definition)
+            };
             assignments.session.is_some()
-                && assignments.tasks.iter().all(|(key, it)| it.stop || is_applied(&key.pipeline))
+                && assignments
+                    .tasks
+                    .iter()
+                    .all(|(key, it)| it.stop || is_applied(&key.pipeline))
         };
         let current = timeout(APPLY_TIMEOUT * 3, assignments.wait_for(is_current)).await;
-        current.map(drop).context("the pipeline is stored, but this node did not get its tasks")
+        current
+            .map(drop)
+            .context("the pipeline is stored, but this node did not get its tasks")
     }
 
     /// This method asks each of a pipeline's tasks in a cluster of one to copy its tables again, and returns when the
@@ -129,19 +147,39 @@ impl Member {
     pub async fn copy_again(&self, pipeline: &str) -> Result<()> {
         let mut assignments = self.control_plane.worker.assignments();
         let has_tasks = |assignments: &Arc<Assignments>| {
-            let tasks = assignments.tasks.iter().filter(|(key, it)| key.pipeline == pipeline && !it.stop).count();
-            assignments.pipelines.get(pipeline).is_some_and(|it| it.shard_count == tasks)
+            let tasks = assignments
+                .tasks
+                .iter()
+                .filter(|(key, it)| key.pipeline == pipeline && !it.stop)
+                .count();
+            assignments
+                .pipelines
+                .get(pipeline)
+                .is_some_and(|it| it.shard_count == tasks)
         };
         let assigned = timeout(APPLY_TIMEOUT * 3, assignments.wait_for(has_tasks)).await;
         let before = assigned.context("the pipeline has no shards to copy")??.clone();
-        for (key, earlier) in before.tasks.iter().filter(|(key, it)| key.pipeline == pipeline && !it.stop) {
+        for (key, earlier) in before
+            .tasks
+            .iter()
+            .filter(|(key, it)| key.pipeline == pipeline && !it.stop)
+        {
             let (pipeline, shard) = (key.pipeline.clone(), key.shard.clone());
-            let request = ResetPositionRequest { pipeline, shard, position: "copy".into(), keep_log: true };
+            let request = ResetPositionRequest {
+                pipeline,
+                shard,
+                position: "copy".into(),
+                keep_log: true,
+            };
             let watcher = self.control_plane.watcher.clone();
-            let reset =
-                self.threads.runtime.spawn(async move { watcher.leader_state().await?.reset_position(request).await });
+            let reset = self
+                .threads
+                .runtime
+                .spawn(async move { watcher.leader_state().await?.reset_position(request).await });
             reset.await?.map_err(|status| anyhow!("{}", status.message()))?;
-            assignments.wait_for(|now| now.tasks.get(key).is_none_or(|it| it.reset != earlier.reset)).await?;
+            assignments
+                .wait_for(|now| now.tasks.get(key).is_none_or(|it| it.reset != earlier.reset))
+                .await?;
         }
         Ok(())
     }
@@ -165,7 +203,9 @@ impl Member {
 
     /// This method stops without telling any other node. Returns when the port and the data folder are free.
     pub async fn abort(self) {
-        let Self { control_plane, threads, .. } = self;
+        let Self {
+            control_plane, threads, ..
+        } = self;
         threads.stop().await;
         drop(control_plane);
     }
@@ -179,7 +219,16 @@ async fn start(
     routes: axum::Router,
     host_runtime: Handle,
 ) -> Result<(SocketAddr, String, ControlPlane)> {
-    let MemberConfig { data_dir, listen, advertise, zone, join, bootstrap, security, timing } = config;
+    let MemberConfig {
+        data_dir,
+        listen,
+        advertise,
+        zone,
+        join,
+        bootstrap,
+        security,
+        timing,
+    } = config;
     ensure!(Timing::LEASES.contains(&timing.lease), "--lease must be from 1s to 10m");
     ensure!(
         zone.len() <= 100 && zone.bytes().all(|byte| byte.is_ascii_graphic()),
@@ -190,10 +239,19 @@ async fn start(
     }
     let store = Store::open(&data_dir, version.format)?;
     let identity = identify(store.identity()?, join.is_empty(), zone, listen, advertise);
-    let Identity { zone, listen, advertise, .. } = identity.clone();
+    let Identity {
+        zone,
+        listen,
+        advertise,
+        ..
+    } = identity.clone();
     let socket = resolve(&listen).await?;
     security.check(socket)?;
-    let tls = security.tls.as_ref().map(|tls| ClientTls::load(&tls.ca, Some((&tls.cert, &tls.key)))).transpose()?;
+    let tls = security
+        .tls
+        .as_ref()
+        .map(|tls| ClientTls::load(&tls.ca, Some((&tls.cert, &tls.key))))
+        .transpose()?;
 
     let listener = TcpListener::bind(socket).await;
     let listener = listener.with_context(|| format!("cannot listen on {listen}; choose another --listen"))?;
@@ -206,7 +264,18 @@ async fn start(
 
     let node = node_name(identity.node);
     let release = version.name.clone();
-    let setup = Setup { store, data_dir, identity, peers, join, may_found, timing, version, parser, host_runtime };
+    let setup = Setup {
+        store,
+        data_dir,
+        identity,
+        peers,
+        join,
+        may_found,
+        timing,
+        version,
+        parser,
+        host_runtime,
+    };
     let control_plane = ControlPlane::start(setup).await?;
     let serving = port.serve(
         control_plane.watcher.clone(),
@@ -217,7 +286,9 @@ async fn start(
     let supervisor = &control_plane.supervisor;
     supervisor.start_fallible(Job::Server, async { NodeFailure::PortClosed(serving.await) });
     supervisor.start_fallible(Job::PanicMonitor, async {
-        NodeFailure::Panicked { place: tailrace_supervision::fatal_panic().await }
+        NodeFailure::Panicked {
+            place: tailrace_supervision::fatal_panic().await,
+        }
     });
     info!(node, %address, zone, version = release, "node started");
     Ok((address, zone, control_plane))
@@ -236,11 +307,18 @@ fn advertised(advertise: Option<String>, listen: &str, bound: SocketAddr, joins:
     }
     // A local address is enough for a node that stays alone, as in a container.
     if bound.ip().is_unspecified() {
-        ensure!(!joins, "--listen {listen} does not tell other nodes where this one is; add --advertise HOST:PORT");
+        ensure!(
+            !joins,
+            "--listen {listen} does not tell other nodes where this one is; add --advertise HOST:PORT"
+        );
         warn!("no other machine can join this node unless it is given --advertise HOST:PORT");
         return Ok(local(bound).to_string());
     }
-    Ok(format!("{}:{}", listen.rsplit_once(':').map_or(listen, |(host, _)| host), bound.port()))
+    Ok(format!(
+        "{}:{}",
+        listen.rsplit_once(':').map_or(listen, |(host, _)| host),
+        bound.port()
+    ))
 }
 
 /// This function returns the address at which a node reaches its own port.
@@ -290,7 +368,11 @@ struct Threads {
 
 impl Threads {
     fn start() -> Result<Self> {
-        let runtime = Builder::new_multi_thread().worker_threads(2).thread_name("control").enable_all().build()?;
+        let runtime = Builder::new_multi_thread()
+            .worker_threads(2)
+            .thread_name("control")
+            .enable_all()
+            .build()?;
         let handle = runtime.handle().clone();
         let ((stop, stopping), (done, stopped)) = (oneshot::channel(), oneshot::channel::<()>());
         std::thread::Builder::new().name("control".into()).spawn(move || {
@@ -299,7 +381,11 @@ impl Threads {
             runtime.shutdown_timeout(Duration::from_secs(5));
             drop(done);
         })?;
-        Ok(Self { runtime: handle, stop, stopped })
+        Ok(Self {
+            runtime: handle,
+            stop,
+            stopped,
+        })
     }
 
     async fn stop(self) {

@@ -38,7 +38,10 @@ pub struct TaskKey {
 
 impl TaskKey {
     pub fn new(pipeline: impl Into<String>, shard: impl Into<String>) -> Self {
-        Self { pipeline: pipeline.into(), shard: shard.into() }
+        Self {
+            pipeline: pipeline.into(),
+            shard: shard.into(),
+        }
     }
 }
 
@@ -58,7 +61,9 @@ impl Serialize for TaskKey {
 impl<'de> Deserialize<'de> for TaskKey {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let text = String::deserialize(deserializer)?;
-        let (pipeline, shard) = text.split_once('/').ok_or_else(|| de::Error::custom("expected pipeline/shard"))?;
+        let (pipeline, shard) = text
+            .split_once('/')
+            .ok_or_else(|| de::Error::custom("expected pipeline/shard"))?;
         Ok(Self::new(pipeline, shard))
     }
 }

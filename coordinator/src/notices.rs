@@ -31,13 +31,17 @@ pub(crate) fn cut(notices: &Notices, limit: usize, wanted: Option<&str>) -> Noti
 pub(crate) fn persistent(notices: &Notices) -> Notices {
     let mut kept = cut(notices, TABLES_KEPT, None);
     kept.tables.retain(TableState::is_persistent);
-    kept.table_counts.retain(|state, _| state == DIVERGED || state == DROPPED);
+    kept.table_counts
+        .retain(|state, _| state == DIVERGED || state == DROPPED);
     kept
 }
 
 /// This function returns whether every diverged or dropped table is in the list.
 pub(crate) fn lists_all_persistent(notices: &Notices) -> bool {
-    let counted: u64 = [DIVERGED, DROPPED].iter().filter_map(|state| notices.table_counts.get(*state)).sum();
+    let counted: u64 = [DIVERGED, DROPPED]
+        .iter()
+        .filter_map(|state| notices.table_counts.get(*state))
+        .sum();
     notices.tables.iter().filter(|table| table.is_persistent()).count() as u64 == counted
 }
 
@@ -52,7 +56,8 @@ pub(crate) fn is_accept_of(id: &str, table: &TableState) -> bool {
 
 /// This function returns a time in RFC 3339 form, without its fraction.
 pub fn to_the_second(time: &str) -> String {
-    time.split_once('.').map_or(time.to_owned(), |(whole, _)| format!("{whole}Z"))
+    time.split_once('.')
+        .map_or(time.to_owned(), |(whole, _)| format!("{whole}Z"))
 }
 
 pub fn add_counts(sum: &mut BTreeMap<String, u64>, counts: &BTreeMap<String, u64>) {
@@ -82,8 +87,23 @@ impl Groups {
     pub(crate) fn add(&mut self, pipeline: &str, shard: &str, tables: &[TableState], warnings: &[Warning]) {
         for table in tables {
             let first_of_group = || {
-                let TableState { table, state, cause, since, fix } = table.clone();
-                TableGroup { pipeline: pipeline.into(), table, state, tasks: 0, shard: shard.into(), cause, since, fix }
+                let TableState {
+                    table,
+                    state,
+                    cause,
+                    since,
+                    fix,
+                } = table.clone();
+                TableGroup {
+                    pipeline: pipeline.into(),
+                    table,
+                    state,
+                    tasks: 0,
+                    shard: shard.into(),
+                    cause,
+                    since,
+                    fix,
+                }
             };
             let key = (table_state_rank(&table.state), pipeline.to_owned(), table.table.clone());
             self.tables.entry(key).or_insert_with(first_of_group).tasks += 1;
@@ -104,10 +124,12 @@ impl Groups {
     pub fn warnings(&self) -> Vec<String> {
         let mut groups = Vec::from_iter(&self.warnings);
         groups.sort_by_key(|(_, (_, _, tasks))| Reverse(*tasks));
-        let lines = groups.into_iter().map(|((pipeline, cause), (shard, fix, tasks))| match tasks - 1 {
-            0 => format!("{pipeline}/{shard}: {cause}. {fix}"),
-            others => format!("{pipeline}/{shard} and {others} more: {cause}. {fix}"),
-        });
+        let lines = groups
+            .into_iter()
+            .map(|((pipeline, cause), (shard, fix, tasks))| match tasks - 1 {
+                0 => format!("{pipeline}/{shard}: {cause}. {fix}"),
+                others => format!("{pipeline}/{shard} and {others} more: {cause}. {fix}"),
+            });
         lines.collect()
     }
 }

@@ -32,7 +32,9 @@ pub(crate) type Dial = Box<dyn Fn(&str) -> Result<Channel, Status> + Send + Sync
 
 fn not_joined(node: &str) -> Status {
     let mut status = Status::unavailable(format!("node {node} {NOT_JOINED_TEXT}"));
-    status.metadata_mut().insert(NOT_JOINED_KEY, MetadataValue::from_static("1"));
+    status
+        .metadata_mut()
+        .insert(NOT_JOINED_KEY, MetadataValue::from_static("1"));
     status
 }
 
@@ -49,7 +51,9 @@ pub(crate) fn dial_tcp(tls: Option<ClientTls>, authenticates_by_user: bool) -> D
         } else {
             endpoint.connect_lazy()
         };
-        Ok(Channel::new(channel.map_err(|error| Status::from_error(Box::new(error)))))
+        Ok(Channel::new(
+            channel.map_err(|error| Status::from_error(Box::new(error))),
+        ))
     })
 }
 
@@ -114,7 +118,12 @@ impl Peers {
 
     pub fn caller(&self) -> Caller {
         let cluster = self.cluster().unwrap_or_default().to_owned();
-        Caller { protocol: PROTOCOL, cluster, node: self.node, address: self.advertised.clone() }
+        Caller {
+            protocol: PROTOCOL,
+            cluster,
+            node: self.node,
+            address: self.advertised.clone(),
+        }
     }
 
     /// This method refuses a caller from another cluster, and records the address of one from this.
@@ -165,26 +174,36 @@ impl Peers {
 
     pub fn record_address(&self, node: NodeId, address: &str) {
         if node != self.node && self.addresses.borrow().get(&node).is_none_or(|known| known != address) {
-            self.addresses.send_modify(|addresses| drop(addresses.insert(node, address.to_owned())));
+            self.addresses
+                .send_modify(|addresses| drop(addresses.insert(node, address.to_owned())));
         }
     }
 
     /// This method takes the leader's list, which is the best there is, since every node calls it.
-    pub fn adopt_addresses(&self, Addresses { nodes: mut addresses, voters }: Addresses, leader: NodeId) {
+    pub fn adopt_addresses(
+        &self,
+        Addresses {
+            nodes: mut addresses,
+            voters,
+        }: Addresses,
+        leader: NodeId,
+    ) {
         if leader != self.node {
             self.record_voters(voters);
             addresses.insert(self.node, self.advertised.clone());
             self.channels
                 .lock()
                 .retain(|address, _| *address == self.local || addresses.values().any(|it| it == address));
-            self.addresses.send_if_modified(|known| std::mem::replace(known, addresses) != *known);
+            self.addresses
+                .send_if_modified(|known| std::mem::replace(known, addresses) != *known);
         }
     }
 
     pub fn forget(&self, node: NodeId) {
         self.disconnect(node);
         self.last_heard.lock().remove(&node);
-        self.addresses.send_if_modified(|addresses| addresses.remove(&node).is_some());
+        self.addresses
+            .send_if_modified(|addresses| addresses.remove(&node).is_some());
     }
 
     /// The list is empty until a leader has sent one.
@@ -193,7 +212,8 @@ impl Peers {
     }
 
     pub fn record_voters(&self, voters: Vec<NodeId>) {
-        self.voters.send_if_modified(|known| std::mem::replace(known, voters) != *known);
+        self.voters
+            .send_if_modified(|known| std::mem::replace(known, voters) != *known);
     }
 
     pub fn leader(&self) -> watch::Receiver<Option<Leader>> {
@@ -212,9 +232,18 @@ impl Peers {
 
     pub fn greeting(&self) -> Greeting {
         let leader = *self.leader.borrow();
-        let leader =
-            leader.and_then(|Leader { term, node }| Some(KnownLeader { term, node, address: self.address_of(node)? }));
-        Greeting { cluster: self.cluster().unwrap_or_default().to_owned(), node: self.node, leader }
+        let leader = leader.and_then(|Leader { term, node }| {
+            Some(KnownLeader {
+                term,
+                node,
+                address: self.address_of(node)?,
+            })
+        });
+        Greeting {
+            cluster: self.cluster().unwrap_or_default().to_owned(),
+            node: self.node,
+            leader,
+        }
     }
 
     pub async fn greet(&self, address: &str) -> Result<Greeting, Status> {
@@ -260,7 +289,11 @@ impl Peers {
     }
 
     fn route_to(&self, node: NodeId) -> Option<String> {
-        if node == self.node { Some(self.local.clone()) } else { self.address_of(node) }
+        if node == self.node {
+            Some(self.local.clone())
+        } else {
+            self.address_of(node)
+        }
     }
 
     fn channel_to(&self, address: &str) -> Result<Channel, Status> {
@@ -268,7 +301,10 @@ impl Peers {
         if let Some(channel) = channels.get(address) {
             return Ok(channel.clone());
         }
-        Ok(channels.entry(address.to_owned()).or_insert((self.dial)(address)?).clone())
+        Ok(channels
+            .entry(address.to_owned())
+            .or_insert((self.dial)(address)?)
+            .clone())
     }
 
     /// This method calls the leader until `call` succeeds or fails for good, or `time_limit` has run out. A call to a
@@ -286,8 +322,11 @@ impl Peers {
                 if let Some(Leader { node, .. }) = leader {
                     match call(node).await {
                         Err(status) if crate::wire::is_retryable(&status) => {
-                            cause =
-                                format!("the last was node {}: {}", node_name(node), crate::wire::describe(&status));
+                            cause = format!(
+                                "the last was node {}: {}",
+                                node_name(node),
+                                crate::wire::describe(&status)
+                            );
                         }
                         answer => return Some(answer),
                     }

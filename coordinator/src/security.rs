@@ -98,15 +98,23 @@ impl Role {
 
     fn of(certificate: &[u8]) -> Option<Self> {
         let (_, certificate) = x509_parser::parse_x509_certificate(certificate).ok()?;
-        let units: Vec<_> = certificate.subject().iter_organizational_unit().flat_map(|unit| unit.as_str()).collect();
-        [Self::Node, Self::Admin, Self::Reader].into_iter().find(|role| units.contains(&role.unit()))
+        let units: Vec<_> = certificate
+            .subject()
+            .iter_organizational_unit()
+            .flat_map(|unit| unit.as_str())
+            .collect();
+        [Self::Node, Self::Admin, Self::Reader]
+            .into_iter()
+            .find(|role| units.contains(&role.unit()))
     }
 
     pub fn require(self, needed: Self) -> Result<(), Status> {
         match needed {
             _ if self >= needed => Ok(()),
             Self::Node => Err(Status::permission_denied("only a node's certificate may call this")),
-            _ => Err(Status::permission_denied("this role is read-only; use the admin token or certificate")),
+            _ => Err(Status::permission_denied(
+                "this role is read-only; use the admin token or certificate",
+            )),
         }
     }
 }
@@ -128,7 +136,11 @@ impl Security {
                 "refusing to listen on {listen} without TLS, since anyone who reaches it would control the cluster; \
                  make certificates with `tailrace certs` and pass --tls-dir, or pass --insecure"
             );
-            return if self.insecure { Ok(()) } else { local_user::ensure_users_are_known() };
+            return if self.insecure {
+                Ok(())
+            } else {
+                local_user::ensure_users_are_known()
+            };
         };
         let (path, chain) = (tls.cert.display(), certificates(&tls.cert)?);
         ensure!(
@@ -137,7 +149,10 @@ impl Security {
             Role::Node.unit()
         );
         let is_current = x509_parser::parse_x509_certificate(&chain[0]).is_ok_and(|(_, it)| it.validity().is_valid());
-        ensure!(is_current, "{path} has expired or is not valid yet; renew it with `tailrace certs --renew`");
+        ensure!(
+            is_current,
+            "{path} has expired or is not valid yet; renew it with `tailrace certs --renew`"
+        );
         Ok(())
     }
 
@@ -145,7 +160,10 @@ impl Security {
     /// and of its token.
     pub(crate) fn authenticate<T>(&self, request: &Request<T>) -> Result<Role, Status> {
         let is_trusted = (self.tls.is_none() && self.insecure)
-            || request.extensions().get::<LocalCaller>().is_some_and(|caller| caller.is_trusted);
+            || request
+                .extensions()
+                .get::<LocalCaller>()
+                .is_some_and(|caller| caller.is_trusted);
         // Any web page can make a browser post to loopback, as the browser's user.
         let is_from_web_page = request.metadata().contains_key("origin");
         if is_trusted && !is_from_web_page {
@@ -154,7 +172,9 @@ impl Security {
         let by_certificate = request.peer_certs().and_then(|chain| Role::of(chain.first()?));
         let header = request.metadata().get("authorization");
         let is_offered = |token: &Option<Token>| {
-            header.zip(token.as_ref()).is_some_and(|(it, token)| it.as_bytes().ct_eq(token.bearer().as_bytes()).into())
+            header
+                .zip(token.as_ref())
+                .is_some_and(|(it, token)| it.as_bytes().ct_eq(token.bearer().as_bytes()).into())
         };
         let by_token = [(&self.admin_token, Role::Admin), (&self.read_token, Role::Reader)]
             .into_iter()
@@ -195,20 +215,27 @@ pub fn endpoint(address: &str, tls: Option<&ClientTls>) -> Result<Endpoint> {
     let malformed = || format!("{address:?} is not an address of the form HOST:PORT");
     let scheme = if tls.is_some() { "https" } else { "http" };
     let endpoint = Endpoint::from_shared(format!("{scheme}://{address}")).with_context(malformed)?;
-    ensure!(endpoint.uri().port().is_some() && !address.contains(['/', '@']), malformed());
+    ensure!(
+        endpoint.uri().port().is_some() && !address.contains(['/', '@']),
+        malformed()
+    );
     let endpoint = endpoint
         .connect_timeout(Duration::from_secs(3))
         .http2_keep_alive_interval(Duration::from_secs(2))
         .keep_alive_timeout(Duration::from_secs(5));
     match tls {
-        Some(tls) => endpoint.tls_config(tls.0.clone()).context("cannot use the TLS certificate and key"),
+        Some(tls) => endpoint
+            .tls_config(tls.0.clone())
+            .context("cannot use the TLS certificate and key"),
         None => Ok(endpoint),
     }
 }
 
 /// The result is never empty.
 pub(crate) fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let chain: Vec<_> = CertificateDer::pem_slice_iter(&read(path)?).map_while(Result::ok).collect();
+    let chain: Vec<_> = CertificateDer::pem_slice_iter(&read(path)?)
+        .map_while(Result::ok)
+        .collect();
     ensure!(!chain.is_empty(), "{} holds no PEM certificate", path.display());
     Ok(chain)
 }
@@ -216,7 +243,10 @@ pub(crate) fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> 
 pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
     match tailrace_settings::read_bytes(path, LARGEST_FILE_MEBIBYTES) {
         Err(error) if error.kind() == ErrorKind::FileTooLarge => {
-            bail!("{} is larger than 4 MiB, so it is no token, key or certificate", path.display())
+            bail!(
+                "{} is larger than 4 MiB, so it is no token, key or certificate",
+                path.display()
+            )
         }
         read => read.with_context(|| format!("cannot read {}", path.display())),
     }
@@ -228,10 +258,20 @@ mod tests {
 
     #[test]
     fn only_loopback_is_served_without_tls_unless_told() {
-        let check =
-            |insecure, listen: &str| Security { insecure, ..Security::default() }.check(listen.parse().unwrap());
+        let check = |insecure, listen: &str| {
+            Security {
+                insecure,
+                ..Security::default()
+            }
+            .check(listen.parse().unwrap())
+        };
         assert!(check(false, "127.0.0.2:1").is_ok() && check(false, "[::1]:1").is_ok());
-        assert!(check(false, "0.0.0.0:1").unwrap_err().to_string().contains("--insecure"));
+        assert!(
+            check(false, "0.0.0.0:1")
+                .unwrap_err()
+                .to_string()
+                .contains("--insecure")
+        );
         assert!(check(true, "0.0.0.0:1").is_ok());
     }
 }

@@ -112,14 +112,26 @@ impl Supervisor {
     /// This function starts the root of a tree, which ends with the current runtime.
     pub async fn start_root() -> Result<Self, SpawnErr> {
         let failure = watch::Sender::default();
-        let (actor, _) = Actor::spawn(None, SupervisorActor { failure: failure.clone() }, ()).await?;
+        let (actor, _) = Actor::spawn(
+            None,
+            SupervisorActor {
+                failure: failure.clone(),
+            },
+            (),
+        )
+        .await?;
         Ok(Self { actor, failure })
     }
 
     pub async fn start_child_supervisor(&self) -> Result<Self, SpawnErr> {
-        let child = SupervisorActor { failure: self.failure.clone() };
+        let child = SupervisorActor {
+            failure: self.failure.clone(),
+        };
         let (actor, _) = Actor::spawn_linked(None, child, (), self.actor.get_cell()).await?;
-        Ok(Self { actor, failure: self.failure.clone() })
+        Ok(Self {
+            actor,
+            failure: self.failure.clone(),
+        })
     }
 
     /// This method starts a job that can run only once, so its policy must be to end the node.
@@ -141,7 +153,10 @@ impl Supervisor {
     }
 
     fn start_once(&self, job: Job, work: Work) -> JobHandle {
-        debug_assert!(matches!(job.on_panic(), OnPanic::EndNode), "{job:?} must be able to restart");
+        debug_assert!(
+            matches!(job.on_panic(), OnPanic::EndNode),
+            "{job:?} must be able to restart"
+        );
         let mut work = Some(work);
         self.add_child(job, move || work.take())
     }
@@ -176,7 +191,11 @@ impl Supervisor {
     /// This method waits for the first failure of any job in the tree.
     pub async fn node_failure(&self) -> anyhow::Error {
         let mut failure = self.failure.subscribe();
-        let cause = failure.wait_for(Option::is_some).await.ok().and_then(|cause| cause.clone());
+        let cause = failure
+            .wait_for(Option::is_some)
+            .await
+            .ok()
+            .and_then(|cause| cause.clone());
         anyhow::anyhow!(cause.unwrap_or_default())
     }
 }
@@ -241,9 +260,13 @@ impl Actor for SupervisorActor {
         event: SupervisionEvent,
         children: &mut Children,
     ) -> Result<(), ActorProcessingErr> {
-        let Some((actor, exit)) = Exit::<NodeFailure>::of(event) else { return Ok(()) };
+        let Some((actor, exit)) = Exit::<NodeFailure>::of(event) else {
+            return Ok(());
+        };
         // The supervisor of a term is a child too, but it is no job.
-        let Some(mut child) = children.remove(&actor.get_id()) else { return Ok(()) };
+        let Some(mut child) = children.remove(&actor.get_id()) else {
+            return Ok(());
+        };
         match (exit, &mut child.on_panic) {
             (Exit::Finished | Exit::Stopped, _) => {}
             (Exit::Failed(failure), _) => self.failure.send_modify(|first| {
@@ -344,8 +367,17 @@ mod tests {
     #[tokio::test]
     async fn the_node_fails_with_the_reason_of_the_first_job_that_fails() {
         let root = Supervisor::start_root().await.unwrap();
-        root.start_fallible(Job::LinkToLeader, async { NodeFailure::Removed { node: 7 } }).ended().await;
-        root.start_fallible(Job::Server, async { NodeFailure::PortClosed(Ok(())) }).ended().await;
-        assert!(root.node_failure().await.to_string().starts_with("node 000000000007 was removed"));
+        root.start_fallible(Job::LinkToLeader, async { NodeFailure::Removed { node: 7 } })
+            .ended()
+            .await;
+        root.start_fallible(Job::Server, async { NodeFailure::PortClosed(Ok(())) })
+            .ended()
+            .await;
+        assert!(
+            root.node_failure()
+                .await
+                .to_string()
+                .starts_with("node 000000000007 was removed")
+        );
     }
 }

@@ -26,11 +26,17 @@ pub struct Version {
 
 impl Version {
     pub fn current() -> Self {
-        Self { name: env!("CARGO_PKG_VERSION").to_owned(), format: FORMAT }
+        Self {
+            name: env!("CARGO_PKG_VERSION").to_owned(),
+            format: FORMAT,
+        }
     }
 }
 
 pub(crate) fn ensure_readable(format: u32, readable: u32) -> Result<()> {
-    ensure!(format <= readable, "it has format {format}, and this tailrace reads up to {readable}; upgrade it");
+    ensure!(
+        format <= readable,
+        "it has format {format}, and this tailrace reads up to {readable}; upgrade it"
+    );
     Ok(())
 }

@@ -14,7 +14,11 @@ use crate::{
 pub(crate) const MAX_NODE_MESSAGE_BYTES: usize = 256 << 20;
 
 pub(crate) fn owned_task(key: &TaskKey, epoch: u64) -> proto::OwnedTask {
-    proto::OwnedTask { pipeline: key.pipeline.clone(), shard: key.shard.clone(), epoch }
+    proto::OwnedTask {
+        pipeline: key.pipeline.clone(),
+        shard: key.shard.clone(),
+        epoch,
+    }
 }
 
 pub(crate) fn key_and_epoch(task: impl Into<Option<proto::OwnedTask>>) -> (TaskKey, u64) {
@@ -23,39 +27,115 @@ pub(crate) fn key_and_epoch(task: impl Into<Option<proto::OwnedTask>>) -> (TaskK
 }
 
 pub(crate) fn encode_assignment(key: &TaskKey, assignment: &Assignment) -> proto::Assignment {
-    let Assignment { epoch, shard: Shard { hosts, zone }, stop, restarts, reset, copies, accepts, past } =
-        assignment.clone();
-    let reset = reset.map(|Reset { id, position, number, keeps_log, is_restored }| proto::Reset {
-        id,
-        position,
-        number,
-        keep_log: keeps_log,
-        restored: is_restored,
+    let Assignment {
+        epoch,
+        shard: Shard { hosts, zone },
+        stop,
+        restarts,
+        reset,
+        copies,
+        accepts,
+        past,
+    } = assignment.clone();
+    let reset = reset.map(
+        |Reset {
+             id,
+             position,
+             number,
+             keeps_log,
+             is_restored,
+         }| proto::Reset {
+            id,
+            position,
+            number,
+            keep_log: keeps_log,
+            restored: is_restored,
+        },
+    );
+    let past = Some(proto::Past {
+        sink: past.sink,
+        earlier_sinks: past.earlier_sinks,
+        restored: past.is_restored,
     });
-    let past = Some(proto::Past { sink: past.sink, earlier_sinks: past.earlier_sinks, restored: past.is_restored });
-    proto::Assignment { task: Some(owned_task(key, epoch)), hosts, zone, stop, restarts, reset, copies, accepts, past }
+    proto::Assignment {
+        task: Some(owned_task(key, epoch)),
+        hosts,
+        zone,
+        stop,
+        restarts,
+        reset,
+        copies,
+        accepts,
+        past,
+    }
 }
 
 pub(crate) fn decode_assignment(message: proto::Assignment) -> (TaskKey, Assignment) {
-    let proto::Assignment { task, hosts, zone, stop, restarts, reset, copies, accepts, past } = message;
+    let proto::Assignment {
+        task,
+        hosts,
+        zone,
+        stop,
+        restarts,
+        reset,
+        copies,
+        accepts,
+        past,
+    } = message;
     let (key, epoch) = key_and_epoch(task);
-    let reset = reset.map(|proto::Reset { id, position, number, keep_log, restored }| Reset {
-        id,
-        position,
-        number,
-        keeps_log: keep_log,
+    let reset = reset.map(
+        |proto::Reset {
+             id,
+             position,
+             number,
+             keep_log,
+             restored,
+         }| Reset {
+            id,
+            position,
+            number,
+            keeps_log: keep_log,
+            is_restored: restored,
+        },
+    );
+    let proto::Past {
+        sink,
+        earlier_sinks,
+        restored,
+    } = past.unwrap_or_default();
+    let past = SinkHistory {
+        sink,
+        earlier_sinks,
         is_restored: restored,
-    });
-    let proto::Past { sink, earlier_sinks, restored } = past.unwrap_or_default();
-    let past = SinkHistory { sink, earlier_sinks, is_restored: restored };
-    (key, Assignment { epoch, shard: Shard { hosts, zone }, stop, restarts, reset, copies, accepts, past })
+    };
+    (
+        key,
+        Assignment {
+            epoch,
+            shard: Shard { hosts, zone },
+            stop,
+            restarts,
+            reset,
+            copies,
+            accepts,
+            past,
+        },
+    )
 }
 
 pub(crate) fn encode_pipeline(state: &ClusterState, name: &str) -> Result<proto::GetPipelineResponse, CommandError> {
-    let definition =
-        state.pipelines().get(name).ok_or_else(|| CommandError::no_pipeline(name))?.spec.definition.clone();
+    let definition = state
+        .pipelines()
+        .get(name)
+        .ok_or_else(|| CommandError::no_pipeline(name))?
+        .spec
+        .definition
+        .clone();
     let encode = |(name, Shard { hosts, zone })| (name, proto::ShardHosts { hosts, zone });
-    Ok(proto::GetPipelineResponse { definition, shards: state.shards_of(name).into_iter().map(encode).collect() })
+    Ok(proto::GetPipelineResponse {
+        definition,
+        shards: state.shards_of(name).into_iter().map(encode).collect(),
+    })
 }
 
 pub(crate) fn decode_pipeline(message: proto::GetPipelineResponse) -> (String, Shards) {
@@ -86,15 +166,34 @@ pub(crate) fn encode_report(key: &TaskKey, epoch: u64, report: &TaskReport, with
         bottleneck: report.bottleneck.clone(),
         notices: None,
         position: if with_position { report.position.clone() } else { None },
-        copy: report.copy.map(|CopyProgress { tables_done, tables, rows_done, rows_estimated, seconds_left }| {
-            proto::CopyProgress { tables_done, tables, rows_done, rows_estimated, seconds_left }
-        }),
+        copy: report.copy.map(
+            |CopyProgress {
+                 tables_done,
+                 tables,
+                 rows_done,
+                 rows_estimated,
+                 seconds_left,
+             }| {
+                proto::CopyProgress {
+                    tables_done,
+                    tables,
+                    rows_done,
+                    rows_estimated,
+                    seconds_left,
+                }
+            },
+        ),
     }
 }
 
 pub(crate) fn encode_panics(panics: tailrace_supervision::Panics) -> proto::Panics {
     let seconds_since_last = panics.age().as_secs();
-    proto::Panics { place: panics.place, ended_node: panics.ended_node, count: panics.count, seconds_since_last }
+    proto::Panics {
+        place: panics.place,
+        ended_node: panics.ended_node,
+        count: panics.count,
+        seconds_since_last,
+    }
 }
 
 impl From<CommandError> for Status {
@@ -111,12 +210,18 @@ impl From<CommandError> for Status {
 /// This function returns whether the call may succeed if made again, perhaps to another node. A broken connection comes
 /// in several codes.
 pub(crate) fn is_retryable(status: &Status) -> bool {
-    matches!(status.code(), Code::Unavailable | Code::Unknown | Code::Cancelled | Code::Internal)
+    matches!(
+        status.code(),
+        Code::Unavailable | Code::Unknown | Code::Cancelled | Code::Internal
+    )
 }
 
 /// This function returns the message, with the cause that tonic leaves out of a transport error's.
 pub fn describe(status: &Status) -> String {
-    match std::iter::successors(status.source(), |&error| error.source()).last().map(ToString::to_string) {
+    match std::iter::successors(status.source(), |&error| error.source())
+        .last()
+        .map(ToString::to_string)
+    {
         Some(cause) if cause != status.message() => format!("{}: {cause}", status.message()),
         _ => status.message().to_owned(),
     }

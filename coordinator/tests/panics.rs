@@ -42,23 +42,36 @@ async fn a_duty_that_panics_restarts_any_other_job_ends_the_node_and_status_show
     *cluster.parser.topology.lock() = Ok(shards(2));
     cluster.apply("name=p\nshards=topology").await;
     cluster.wait_until_balanced(2, 1).await;
-    TRAPS.lock().extend(["the shards changed", "a node is up", "the voters changed"]);
+    TRAPS
+        .lock()
+        .extend(["the shards changed", "a node is up", "the voters changed"]);
     *cluster.parser.topology.lock() = Ok(shards(6));
     cluster.add("b").await;
     cluster.add("c").await;
     cluster.wait_until_balanced(6, 3).await;
     cluster.wait_for_nodes(3, 3).await;
     let status = status_with(&cluster, "panicked 3 times at coordinator/tests/panics.rs").await;
-    assert!(!status.healthy && !format!("{status:?}").contains("secret"), "{status:?}");
+    assert!(
+        !status.healthy && !format!("{status:?}").contains("secret"),
+        "{status:?}"
+    );
 
     // The duty that panicked last is the one that passes on the leadership.
     let leader = cluster.leader().await;
     cluster.nodes[leader].member().hand_over().await;
     assert_ne!(cluster.leader().await, leader);
 
-    std::thread::spawn(|| panic!("nobody watches this thread")).join().unwrap_err();
+    std::thread::spawn(|| panic!("nobody watches this thread"))
+        .join()
+        .unwrap_err();
     for node in &mut cluster.nodes {
-        assert!(node.member().failed().await.to_string().contains("panicked at coordinator/tests/panics.rs"));
+        assert!(
+            node.member()
+                .failed()
+                .await
+                .to_string()
+                .contains("panicked at coordinator/tests/panics.rs")
+        );
         node.crash().await;
     }
     tailrace_supervision::start(cluster.nodes[0].folder.path());

@@ -16,10 +16,16 @@ pub struct Display(ProgressBar);
 impl Display {
     /// This function starts the log.
     pub fn start(filter: EnvFilter, with_progress: bool) -> Self {
-        let display = Self(if with_progress { ProgressBar::no_length() } else { ProgressBar::hidden() });
+        let display = Self(if with_progress {
+            ProgressBar::no_length()
+        } else {
+            ProgressBar::hidden()
+        });
         let writer = display.clone();
         let log = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
-        log.with_ansi(std::io::stderr().is_terminal()).with_writer(move || writer.clone()).init();
+        log.with_ansi(std::io::stderr().is_terminal())
+            .with_writer(move || writer.clone())
+            .init();
         display
     }
 
@@ -36,7 +42,9 @@ impl Display {
             HumanCount(reports().map(|report| report.rows_per_second as u64).sum()),
             reports().filter_map(|report| report.lag_seconds).fold(0.0, f64::max),
         );
-        let counts = reports().filter_map(|report| report.notices.as_ref()).map(|notices| &notices.table_counts);
+        let counts = reports()
+            .filter_map(|report| report.notices.as_ref())
+            .map(|notices| &notices.table_counts);
         for state in [DIVERGED, "repairing"] {
             let tables: u64 = counts.clone().filter_map(|counts| counts.get(state)).sum();
             if tables > 0 {
@@ -52,7 +60,8 @@ impl Display {
         if let Some(seconds) = copies().filter_map(|copy| copy.seconds_left).max() {
             line += &format!(" · {:#} left", HumanDuration(std::time::Duration::from_secs(seconds)));
         }
-        self.0.set_style(ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_spinner()));
+        self.0
+            .set_style(ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_spinner()));
         self.0.update(|bar| {
             bar.set_len(copies().map(|copy| copy.rows_estimated).sum());
             bar.set_pos(copies().map(|copy| copy.rows_done).sum());

@@ -85,18 +85,23 @@ async fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
 fn main() -> ExitCode {
     return_memory_sooner();
     let arguments = commands::examples::add_to(Cli::command()).get_matches();
-    let command = Cli::from_arg_matches(&arguments).unwrap_or_else(|error| error.exit()).command;
+    let command = Cli::from_arg_matches(&arguments)
+        .unwrap_or_else(|error| error.exit())
+        .command;
     // It fails only if a provider is installed already.
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
-    let outcome = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
-        let outcome = runtime.block_on(dispatch(command));
-        // A call to a dead broker, or a write to a full pipe, must not keep the process alive.
-        runtime.shutdown_background();
-        outcome
-    });
+    let outcome = tokio::runtime::Runtime::new()
+        .map_err(anyhow::Error::from)
+        .and_then(|runtime| {
+            let outcome = runtime.block_on(dispatch(command));
+            // A call to a dead broker, or a write to a full pipe, must not keep the process alive.
+            runtime.shutdown_background();
+            outcome
+        });
     outcome.unwrap_or_else(|error| {
-        let is_broken_pipe =
-            error.downcast_ref::<std::io::Error>().is_some_and(|it| it.kind() == ErrorKind::BrokenPipe);
+        let is_broken_pipe = error
+            .downcast_ref::<std::io::Error>()
+            .is_some_and(|it| it.kind() == ErrorKind::BrokenPipe);
         if is_broken_pipe && pipes::is_stdout_closed() {
             return pipes::exit_code();
         }

@@ -12,11 +12,23 @@ use crate::wiring::REGISTRY;
 /// This function returns the code blocks of one language, each with the name of its page.
 fn blocks(language: &str) -> Vec<(String, String)> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
-    let pages = root.join("docs").read_dir().unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_file());
+    let pages = root
+        .join("docs")
+        .read_dir()
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .filter(|path| path.is_file());
     let mut blocks = Vec::new();
     for page in pages.chain([root.join("README.md")]) {
-        let (name, text) = (page.file_stem().unwrap().to_str().unwrap(), std::fs::read_to_string(&page).unwrap());
-        let fenced = text.split("```").skip(1).step_by(2).filter_map(|block| block.strip_prefix(language));
+        let (name, text) = (
+            page.file_stem().unwrap().to_str().unwrap(),
+            std::fs::read_to_string(&page).unwrap(),
+        );
+        let fenced = text
+            .split("```")
+            .skip(1)
+            .step_by(2)
+            .filter_map(|block| block.strip_prefix(language));
         blocks.extend(fenced.map(|block| (name.to_owned(), block.to_owned())));
     }
     blocks
@@ -39,7 +51,10 @@ fn completed(page: &str, fragment: &str) -> Table {
     if page == "kafka-source" {
         source = toml! { type = "kafka" brokers = "kafka:9092" topics = ["shop.*"] };
     }
-    if fragment.get("source").is_some_and(|source| source.get("topology").is_some()) {
+    if fragment
+        .get("source")
+        .is_some_and(|source| source.get("topology").is_some())
+    {
         source.remove("shards");
     }
     if let Some(mappings) = fragment.get_mut("table_mappings") {
@@ -62,13 +77,21 @@ fn meets_schema(pipeline: &Table) -> Result<(), String> {
     let (mut compiler, mut schemas) = (boon::Compiler::new(), boon::Schemas::new());
     compiler.add_resource("urn:pipeline", json_schema(&REGISTRY)).unwrap();
     let schema = compiler.compile("urn:pipeline", &mut schemas).unwrap();
-    schemas.validate(&serde_json::to_value(pipeline).unwrap(), schema).map_err(|error| format!("{error:#}"))
+    schemas
+        .validate(&serde_json::to_value(pipeline).unwrap(), schema)
+        .map_err(|error| format!("{error:#}"))
 }
 
 /// The line is what follows `tailrace` in a shell.
 pub fn parse(line: &str) {
-    let words = line.split_whitespace().take_while(|word| ![">", "#", "|", "&"].contains(word));
-    let parsed = crate::Cli::try_parse_from(["tailrace"].into_iter().chain(words.map(|word| word.trim_matches('\''))));
+    let words = line
+        .split_whitespace()
+        .take_while(|word| ![">", "#", "|", "&"].contains(word));
+    let parsed = crate::Cli::try_parse_from(
+        ["tailrace"]
+            .into_iter()
+            .chain(words.map(|word| word.trim_matches('\''))),
+    );
     assert!(parsed.is_ok(), "{line}: {}", parsed.err().unwrap());
 }
 
@@ -78,7 +101,11 @@ fn every_pipeline_example_is_accepted_by_the_product_and_by_the_schema() {
     assert!(examples.len() > 15);
     for (page, fragment) in examples {
         let pipeline = completed(&page, &fragment);
-        assert_eq!(Pipeline::parse(&REGISTRY, &Document(&pipeline.to_string())).err(), None, "{page}: {fragment}");
+        assert_eq!(
+            Pipeline::parse(&REGISTRY, &Document(&pipeline.to_string())).err(),
+            None,
+            "{page}: {fragment}"
+        );
         assert_eq!(meets_schema(&pipeline), Ok(()), "{page}: {fragment}");
     }
 }
@@ -91,25 +118,43 @@ fn the_schema_and_the_product_agree_on_mistakes_and_other_spellings() {
         ("", "source.shards.s1 = 'db'", false),
         ("", "source.read_timeout = 5", false),
         ("", "source.password = 1234", true),
-        ("", "source.topology = { type = 'zookeeper', servers = ['zk:2181'], path = '/a' }", true),
+        (
+            "",
+            "source.topology = { type = 'zookeeper', servers = ['zk:2181'], path = '/a' }",
+            true,
+        ),
         ("", "sink.stream = 'shop'", false),
         ("", "sink.topics.partitions = 0", false),
         ("", "limits.bytes_per_second = 1000", true),
         ("", "format.flatten.deletes = 'keep'", false),
         ("iceberg", "sink.upkeep.compact = 'no'", false),
         ("kinesis", "sink.ParallelApplyThreads = 8", true),
-        ("kinesis", "format = { IncludeControlDetails = true, before_image.FieldName = 'old' }", true),
+        (
+            "kinesis",
+            "format = { IncludeControlDetails = true, before_image.FieldName = 'old' }",
+            true,
+        ),
     ] {
         let pipeline = completed(page, fragment);
-        assert_eq!(Pipeline::parse(&REGISTRY, &Document(&pipeline.to_string())).is_ok(), is_right, "{fragment}");
+        assert_eq!(
+            Pipeline::parse(&REGISTRY, &Document(&pipeline.to_string())).is_ok(),
+            is_right,
+            "{fragment}"
+        );
         assert_eq!(meets_schema(&pipeline).is_ok(), is_right, "{fragment}");
     }
 }
 
 #[test]
 fn every_command_example_parses() {
-    let scripts: String = blocks("sh\n").into_iter().map(|(_, script)| script.replace("\\\n", " ")).collect();
-    let lines: Vec<_> = scripts.lines().filter_map(|line| line.trim().strip_prefix("tailrace ")).collect();
+    let scripts: String = blocks("sh\n")
+        .into_iter()
+        .map(|(_, script)| script.replace("\\\n", " "))
+        .collect();
+    let lines: Vec<_> = scripts
+        .lines()
+        .filter_map(|line| line.trim().strip_prefix("tailrace "))
+        .collect();
     assert!(lines.len() > 20);
     lines.into_iter().for_each(parse);
 }

@@ -32,7 +32,11 @@ pub async fn until_abandoned(prints_records: bool) {
 /// out, since a job under `nohup` or systemd must outlast those.
 #[allow(unsafe_code)]
 fn is_closed(fd: RawFd) -> bool {
-    let mut request = libc::pollfd { fd, events: 0, revents: 0 };
+    let mut request = libc::pollfd {
+        fd,
+        events: 0,
+        revents: 0,
+    };
     // SAFETY: the pointer is to one valid `pollfd`, and the call returns at once.
     let ready = unsafe { libc::poll(&raw mut request, 1, 0) };
     ready == 1 && request.revents == libc::POLLERR

@@ -24,11 +24,17 @@ const VALUES: &str = r#"n, n / 7, n / 3e0, CONCAT('Zoë "', n, '" 🙂'), RANDOM
 fn spent(server: &MySql, format: &dyn Format) -> (u64, u64) {
     let settings = json!({"type": "mysql", "user": USER, "password": PASSWORD, "tables": ["d.*"], "start": "earliest"});
     let source = Arc::new(serde_json::from_value::<MysqlConfig>(settings).unwrap()).source("s1");
-    let task_settings = watch::Sender::new(TaskSettings { hosts: vec![server.address()], ..TaskSettings::default() });
+    let task_settings = watch::Sender::new(TaskSettings {
+        hosts: vec![server.address()],
+        ..TaskSettings::default()
+    });
     let (sender, mut batches) = BatchSender::new(Arc::new(TaskContext {
         task_settings: task_settings.subscribe(),
         // Batches are then cut by their size alone.
-        requirements: Arc::new(Requirements { linger: Some(Duration::from_secs(3600)), ..format.requirements() }),
+        requirements: Arc::new(Requirements {
+            linger: Some(Duration::from_secs(3600)),
+            ..format.requirements()
+        }),
         is_owner: true,
         follows_cascades: true,
         schema_provider: None,
@@ -48,7 +54,10 @@ fn spent(server: &MySql, format: &dyn Format) -> (u64, u64) {
             }
         }
     };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .unwrap();
     let counted = allocation_counter::measure(|| {
         runtime.block_on(async {
             tokio::select! {
@@ -65,9 +74,17 @@ fn a_row_costs_no_allocation_and_a_transaction_only_the_drivers() {
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     let server = MySql::start();
     let mut session = server.create_database("d");
-    session.run(&format!("CREATE TABLE t ({COLUMNS}); INSERT INTO t SELECT 0, {VALUES} FROM {}", numbers(1)));
+    session.run(&format!(
+        "CREATE TABLE t ({COLUMNS}); INSERT INTO t SELECT 0, {VALUES} FROM {}",
+        numbers(1)
+    ));
     let source = SourceEntry::of::<MysqlConfig>().description;
-    let context = FormatContext { pipeline: "p", source, mappings: None, needs_sequences: false };
+    let context = FormatContext {
+        pipeline: "p",
+        source,
+        mappings: None,
+        needs_sequences: false,
+    };
     let debezium = DebeziumConfig::default().build(context).unwrap();
     let dms = DmsConfig::default().build(context).unwrap();
     let formats: [&dyn Format; 2] = [&*debezium, &*dms];
@@ -80,7 +97,10 @@ fn a_row_costs_no_allocation_and_a_transaction_only_the_drivers() {
             assert_eq!(now.1 - earlier.1, changes);
             let each = (now.0 as f64 - earlier.0 as f64) / changes as f64;
             println!("{each:.2} allocations for each change");
-            assert!(each <= limit, "{each:.2} allocations for each change, where {limit} are allowed");
+            assert!(
+                each <= limit,
+                "{each:.2} allocations for each change, where {limit} are allowed"
+            );
             *earlier = now;
         }
     };

@@ -80,7 +80,10 @@ fn a_refused_import_prints_no_pipeline_and_an_accepted_one_is_valid() {
     for connector in [connector, sample("iceberg.json")] {
         for more in [&["--no-offsets"][..], &["--beside", "trial"]] {
             let (code, output) = tailrace(&[&["import", &connector, &worker], more].concat());
-            assert!(code == Some(0) && output.contains("\n[source]") && !output.contains("hush"), "{output}");
+            assert!(
+                code == Some(0) && output.contains("\n[source]") && !output.contains("hush"),
+                "{output}"
+            );
         }
     }
 }

@@ -27,12 +27,30 @@ fn a_file_saved_on_windows_is_the_same_pipeline() {
 
 #[test]
 fn a_wrong_word_gets_its_line_and_the_nearest_right_one() {
-    assert_eq!(refusal("password", "pasword"), "line 5: unknown key `pasword`; did you mean `password`?");
-    assert_eq!(refusal("brokers", "broker"), "line 11: unknown key `broker`; did you mean `brokers`?");
-    assert_eq!(refusal("[sink]", "[snk]"), "line 9: unknown key `snk`; did you mean `sink`?");
-    assert_eq!(refusal("'kafka'", "'Kafka'"), "line 10: unknown value `Kafka`; did you mean `kafka`?");
-    assert_eq!(refusal("'mysql'", "'MySQL'"), "line 3: unknown value `MySQL`; did you mean `mysql`?");
-    assert_eq!(refusal("type = 'kafka'", "typ = 'kafka'"), "line 10: unknown key `typ`; did you mean `type`?");
+    assert_eq!(
+        refusal("password", "pasword"),
+        "line 5: unknown key `pasword`; did you mean `password`?"
+    );
+    assert_eq!(
+        refusal("brokers", "broker"),
+        "line 11: unknown key `broker`; did you mean `brokers`?"
+    );
+    assert_eq!(
+        refusal("[sink]", "[snk]"),
+        "line 9: unknown key `snk`; did you mean `sink`?"
+    );
+    assert_eq!(
+        refusal("'kafka'", "'Kafka'"),
+        "line 10: unknown value `Kafka`; did you mean `kafka`?"
+    );
+    assert_eq!(
+        refusal("'mysql'", "'MySQL'"),
+        "line 3: unknown value `MySQL`; did you mean `mysql`?"
+    );
+    assert_eq!(
+        refusal("type = 'kafka'", "typ = 'kafka'"),
+        "line 10: unknown key `typ`; did you mean `type`?"
+    );
 }
 
 #[test]
@@ -48,7 +66,10 @@ fn other_faults_name_their_setting() {
 fn only_settings_that_tasks_are_built_from_restart_them() {
     let same = FILE.replace("s1 = ['db']", "s2 = ['other'] # moved") + "[limits]\nrows_per_second = 5";
     assert_eq!(fingerprint(&Document(&same)), fingerprint(&Document(FILE)));
-    assert_ne!(fingerprint(&Document(&FILE.replace("shop.*", "shop.t"))), fingerprint(&Document(FILE)));
+    assert_ne!(
+        fingerprint(&Document(&FILE.replace("shop.*", "shop.t"))),
+        fingerprint(&Document(FILE))
+    );
 }
 
 #[test]
@@ -71,16 +92,27 @@ fn a_secret_is_hidden_in_every_section_of_every_type() {
         let format = "hash = [{ columns = ['d.t.c'], salt = 'hunter2' }]";
         let text = format!("name = 'p'\nsource = {{ {source} }}\nsink = {{ {sink} }}\nformat = {{ {format} }}");
         let (shown, exposed) = shown(&REGISTRY, &Document(&text)).unwrap();
-        assert!(!shown.contains("hunter2") && exposed.len() == secrets, "{exposed:?} in {shown}");
+        assert!(
+            !shown.contains("hunter2") && exposed.len() == secrets,
+            "{exposed:?} in {shown}"
+        );
     }
 }
 
 #[test]
 fn a_sink_that_takes_rows_refuses_a_formats_keys_and_only_it_takes_a_relay() {
-    let refused =
-        refusal("type = 'kafka'\nbrokers = 'k:9092'", "type = 'iceberg'\nwarehouse = 'w'\n[format]\nskip = []");
-    assert!(refused.ends_with("(an Iceberg sink takes only the keys of [format] that hide columns)"), "{refused}");
-    assert_eq!(refusal("'mysql'", "'kafka'"), "a Kafka source can feed only a sink of type \"iceberg\"");
+    let refused = refusal(
+        "type = 'kafka'\nbrokers = 'k:9092'",
+        "type = 'iceberg'\nwarehouse = 'w'\n[format]\nskip = []",
+    );
+    assert!(
+        refused.ends_with("(an Iceberg sink takes only the keys of [format] that hide columns)"),
+        "{refused}"
+    );
+    assert_eq!(
+        refusal("'mysql'", "'kafka'"),
+        "a Kafka source can feed only a sink of type \"iceberg\""
+    );
 }
 
 #[test]
@@ -88,16 +120,30 @@ fn a_urls_parts_stay_text() {
     let text = from_url(&REGISTRY, "mysql://cdc:p%22%2F${x}@[::1]/my%20db?start=latest").unwrap();
     let document: toml::Table = text.parse().unwrap();
     let source = &document["source"];
-    assert_eq!(Secret::new(source["password"].as_str().unwrap()).reveal("").unwrap(), "p\"/${x}");
+    assert_eq!(
+        Secret::new(source["password"].as_str().unwrap()).reveal("").unwrap(),
+        "p\"/${x}"
+    );
     assert_eq!(source["tables"][0].as_str(), Some("`my db`.*"));
     assert_eq!(source["shards"]["main"][0].as_str(), Some("[::1]:3306"));
     assert_eq!(source["start"].as_str(), Some("latest"));
-    assert!(Pipeline::parse(&REGISTRY, &Document(&text)).unwrap().sink.connector.capabilities().uses_stdout);
+    assert!(
+        Pipeline::parse(&REGISTRY, &Document(&text))
+            .unwrap()
+            .sink
+            .connector
+            .capabilities()
+            .uses_stdout
+    );
 }
 
 #[test]
 fn a_bad_url_is_not_repeated() {
-    for url in ["mysql://u:hunter2@db", "mysql://u:hunter2/x@db/d", "mysql://u:1?hunter2@db/d"] {
+    for url in [
+        "mysql://u:hunter2@db",
+        "mysql://u:hunter2/x@db/d",
+        "mysql://u:1?hunter2@db/d",
+    ] {
         assert!(!from_url(&REGISTRY, url).unwrap_err().contains("hunter2"));
     }
 }
@@ -106,27 +152,49 @@ fn a_bad_url_is_not_repeated() {
 fn repairs(before: &str, after: &str) -> String {
     let [before, after] = [before, after].map(|text| {
         let format = REGISTRY.format_of(&Document(text), "debezium").unwrap();
-        RowSettings::of(&Document(text), &REGISTRY.sinks[0], Some(format)).unwrap().checksums().unwrap()
+        RowSettings::of(&Document(text), &REGISTRY.sinks[0], Some(format))
+            .unwrap()
+            .checksums()
+            .unwrap()
     });
     let tables = ["a", "b_c"].map(|table| TableName::new("d", table));
     let repairs = Edits::between(&before, &after).repairs(&tables);
-    repairs.iter().map(|(table, cause)| format!("{} {cause:?}", table.table)).collect::<Vec<_>>().join(", ")
+    repairs
+        .iter()
+        .map(|(table, cause)| format!("{} {cause:?}", table.table))
+        .collect::<Vec<_>>()
+        .join(", ")
 }
 
 #[test]
 fn an_edit_counts_by_what_it_changes_and_for_the_tables_that_it_names() {
     assert_eq!(repairs("", "[format]\nskip = []\ntransactions = true"), "");
-    assert_eq!(repairs("format.type = 'dms'", "[format]\ntype = 'dms'\nIncludeControlDetails = true"), "");
+    assert_eq!(
+        repairs(
+            "format.type = 'dms'",
+            "[format]\ntype = 'dms'\nIncludeControlDetails = true"
+        ),
+        ""
+    );
     assert_eq!(repairs("[format]\nskip = ['delete']", ""), "a Replaced, b_c Replaced");
     assert_eq!(repairs("", "[format]\ntopic_prefix = 'x'"), "a NewKeys, b_c NewKeys");
     assert_eq!(repairs("", "[format]\nexclude_columns = ['d.A.x']"), "a NewValues");
     for any in ["d.*.x", "d.renamed.x"] {
-        assert_eq!(repairs(&format!("[format]\nexclude_columns = ['{any}']"), ""), "a NewValues, b_c NewValues");
+        assert_eq!(
+            repairs(&format!("[format]\nexclude_columns = ['{any}']"), ""),
+            "a NewValues, b_c NewValues"
+        );
     }
 
     let hash = |entries: &str| format!("[format]\nhash = [{{ columns = ['d.b_c.x'], {entries} }}]");
     let kept = Template::new("a").keep();
-    assert_eq!(repairs(&hash("salt = 'a', length = 9"), &hash(&format!("length = 9, salt = '{kept}'"))), "");
+    assert_eq!(
+        repairs(
+            &hash("salt = 'a', length = 9"),
+            &hash(&format!("length = 9, salt = '{kept}'"))
+        ),
+        ""
+    );
     assert_eq!(repairs(&hash("salt = 'a'"), &hash("salt = 'b'")), "b_c NewValues");
 
     let selection = |filters: &str| {

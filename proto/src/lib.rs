@@ -12,7 +12,10 @@ pub const DROPPED: &str = "dropped";
 
 /// This function returns a state's place in [`TABLE_STATES`].
 pub fn table_state_rank(state: &str) -> usize {
-    TABLE_STATES.iter().position(|known| *known == state).unwrap_or(TABLE_STATES.len())
+    TABLE_STATES
+        .iter()
+        .position(|known| *known == state)
+        .unwrap_or(TABLE_STATES.len())
 }
 
 impl TableState {
@@ -32,8 +35,10 @@ impl Task {
     /// This method returns the task's problem, unless that only repeats one of its tables or warnings.
     pub fn own_problem(&self) -> Option<&str> {
         let problem = self.problem.as_deref()?;
-        let repeats_table =
-            self.tables.first().is_some_and(|first| first.state == DIVERGED && first.is_subject_of(problem));
+        let repeats_table = self
+            .tables
+            .first()
+            .is_some_and(|first| first.state == DIVERGED && first.is_subject_of(problem));
         let repeats_warning = self.warnings.iter().any(|warning| warning.cause == problem);
         let has_trouble = matches!(self.state.as_str(), "stalled" | "retrying" | "failed");
         (has_trouble || !(repeats_table || repeats_warning)).then_some(problem)

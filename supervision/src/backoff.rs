@@ -10,7 +10,11 @@ pub struct Backoff {
 
 impl Backoff {
     pub const fn new(first: Duration, longest: Duration) -> Self {
-        Self { first, longest, next: first }
+        Self {
+            first,
+            longest,
+            next: first,
+        }
     }
 
     pub fn next_pause(&mut self) -> Duration {

@@ -112,7 +112,9 @@ mod tests {
         assert_eq!(exits.recv().await, Some(Exit::Finished));
         spawn_job::<u8>(parent.clone(), async { Err(7) }).await.unwrap();
         assert_eq!(exits.recv().await, Some(Exit::Failed(7)));
-        spawn_job::<u8>(parent.clone(), async { panic!("on purpose") }).await.unwrap();
+        spawn_job::<u8>(parent.clone(), async { panic!("on purpose") })
+            .await
+            .unwrap();
         assert_eq!(exits.recv().await, Some(Exit::Panicked));
         spawn_job::<u8>(parent, std::future::pending()).await.unwrap().kill();
         assert_eq!(exits.recv().await, Some(Exit::Stopped));

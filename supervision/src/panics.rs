@@ -24,7 +24,10 @@ tokio::task_local! {
     static CONTAINED: bool;
 }
 
-static RECORD: Mutex<Record> = Mutex::new(Record { file: None, panics: BTreeMap::new() });
+static RECORD: Mutex<Record> = Mutex::new(Record {
+    file: None,
+    panics: BTreeMap::new(),
+});
 static FATAL: LazyLock<watch::Sender<Option<String>>> = LazyLock::new(watch::Sender::default);
 
 struct Record {
@@ -53,7 +56,10 @@ impl Panics {
 pub fn start(data_dir: &Path) {
     let file = data_dir.join(LAST_PANIC);
     let earlier = read_last_panic(&file).map(|it| ((it.place.clone(), true), it));
-    *RECORD.lock() = Record { file: Some(file), panics: earlier.into_iter().collect() };
+    *RECORD.lock() = Record {
+        file: Some(file),
+        panics: earlier.into_iter().collect(),
+    };
     FATAL.send_replace(None);
 
     static HOOK: Once = Once::new();
@@ -61,23 +67,36 @@ pub fn start(data_dir: &Path) {
         let print = panic::take_hook();
         panic::set_hook(Box::new(move |panic| {
             print(panic);
-            record_panic(
-                panic.location().map_or("an unknown place".to_owned(), |it| format!("{}:{}", it.file(), it.line())),
-            );
+            record_panic(panic.location().map_or("an unknown place".to_owned(), |it| {
+                format!("{}:{}", it.file(), it.line())
+            }));
         }));
     });
 }
 
 fn read_last_panic(file: &Path) -> Option<Panics> {
-    let (place, last) = (fs::read_to_string(file).ok()?, fs::metadata(file).ok()?.modified().ok()?);
-    Some(Panics { place, ended_node: true, count: 1, last })
+    let (place, last) = (
+        fs::read_to_string(file).ok()?,
+        fs::metadata(file).ok()?.modified().ok()?,
+    );
+    Some(Panics {
+        place,
+        ended_node: true,
+        count: 1,
+        last,
+    })
 }
 
 fn record_panic(place: String) {
     let ended_node = !CONTAINED.try_with(|is_contained| *is_contained).unwrap_or(false);
     let last = SystemTime::now();
     let mut record = RECORD.lock();
-    let first = Panics { place: place.clone(), ended_node, count: 0, last };
+    let first = Panics {
+        place: place.clone(),
+        ended_node,
+        count: 0,
+        last,
+    };
     let panics = record.panics.entry((place.clone(), ended_node)).or_insert(first);
     panics.count += 1;
     panics.last = last;
@@ -95,13 +114,23 @@ fn record_panic(place: String) {
 /// This function resolves to the place of a panic that the node must not outlive.
 pub async fn fatal_panic() -> String {
     let mut fatal = FATAL.subscribe();
-    let place = fatal.wait_for(Option::is_some).await.ok().and_then(|place| place.clone());
+    let place = fatal
+        .wait_for(Option::is_some)
+        .await
+        .ok()
+        .and_then(|place| place.clone());
     place.unwrap_or_default()
 }
 
 /// This function returns the panics of the last day.
 pub fn recent_panics() -> Vec<Panics> {
-    RECORD.lock().panics.values().filter(|it| it.age() < SHOWN_FOR).cloned().collect()
+    RECORD
+        .lock()
+        .panics
+        .values()
+        .filter(|it| it.age() < SHOWN_FOR)
+        .cloned()
+        .collect()
 }
 
 /// This function lets the node outlive a panic in `work`, though not in tasks that it spawns. The panic still unwinds,

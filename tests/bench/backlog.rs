@@ -17,8 +17,12 @@ pub fn stream(arena: &Arena, sysbench: &Sysbench, changes: u64, with_lake: bool)
     let connectors = warm_and_measured();
     if let Some(connect) = &arena.connect {
         // A connector stores its position only once it has delivered something.
-        arena.mysql.run(&format!("CREATE TABLE {DATABASE}.marker (id INT AUTO_INCREMENT PRIMARY KEY)"));
-        connectors.iter().for_each(|name| arena.add_debezium(connect, name, "no_data"));
+        arena.mysql.run(&format!(
+            "CREATE TABLE {DATABASE}.marker (id INT AUTO_INCREMENT PRIMARY KEY)"
+        ));
+        connectors
+            .iter()
+            .for_each(|name| arena.add_debezium(connect, name, "no_data"));
         arena.mysql.run(&format!("INSERT INTO {DATABASE}.marker VALUES ()"));
         for name in &connectors {
             Reader::new(&arena.kafka, &[format!("{name}.{DATABASE}.marker")]).take(1);
@@ -49,8 +53,9 @@ pub fn stream(arena: &Arena, sysbench: &Sysbench, changes: u64, with_lake: bool)
     });
     let debezium = arena.connect.as_ref().map(|connect| {
         eprintln!("Debezium streams the backlog, once to warm up and once to be measured");
-        let [_, cost] =
-            connectors.each_ref().map(|name| arena.run_debezium(connect, name, records, || connect.resume(name)));
+        let [_, cost] = connectors
+            .each_ref()
+            .map(|name| arena.run_debezium(connect, name, records, || connect.resume(name)));
         before.assert_replay_gives(&after, &arena.kafka, &connectors[1], records);
         cost
     });
@@ -61,8 +66,17 @@ pub fn stream(arena: &Arena, sysbench: &Sysbench, changes: u64, with_lake: bool)
         limits::compare(arena, printer, [&before, &after], changes);
     }
     if let Some(lakes) = lakes {
-        let backlog = lake::Backlog { before: &before, after: &after, changes };
-        lake::compare(arena, lakes, &backlog, debezium.as_ref().map(|cost| (&*connectors[1], cost)));
+        let backlog = lake::Backlog {
+            before: &before,
+            after: &after,
+            changes,
+        };
+        lake::compare(
+            arena,
+            lakes,
+            &backlog,
+            debezium.as_ref().map(|cost| (&*connectors[1], cost)),
+        );
     }
 }
 
@@ -91,11 +105,16 @@ pub fn copy(arena: &Arena, sysbench: &Sysbench) {
 pub fn growth(arena: &Arena, rows: u64) {
     let mut session = arena.mysql.create_database("growth");
     session.run("SET sql_log_bin = 0; CREATE TABLE t (id INT PRIMARY KEY, k INT, c CHAR(120), pad CHAR(60))");
-    session.run(&format!("INSERT INTO t SELECT n, n, SHA2(n, 384), SHA2(n, 224) FROM {} ORDER BY n", numbers(rows)));
+    session.run(&format!(
+        "INSERT INTO t SELECT n, n, SHA2(n, 384), SHA2(n, 224) FROM {} ORDER BY n",
+        numbers(rows)
+    ));
     println!("\nA copy of one table{:>14}", "peak RSS MB");
     for (name, times) in [("small", 1), ("large", 10)] {
         for nth in 1..times {
-            session.run(&format!("INSERT INTO t SELECT id + {nth} * {rows}, k, c, pad FROM t WHERE id <= {rows}"));
+            session.run(&format!(
+                "INSERT INTO t SELECT id + {nth} * {rows}, k, c, pad FROM t WHERE id <= {rows}"
+            ));
         }
         let pipeline = Pipeline::new(name, "growth").from(&[&arena.mysql]).to(&arena.kafka);
         let peak = arena.run_tailrace(&pipeline).usage.peak_bytes;

@@ -88,7 +88,10 @@ impl Cost {
         let mut tailrace = Tailrace::spawn_binary(binary, &["run", &pipeline.file(), "--until-caught-up"], &[]);
         let (status, usage) = tailrace.process.wait_measured(PATIENCE);
         assert!(status.success(), "tailrace ended with {status}");
-        Self { usage, wall: start.elapsed() }
+        Self {
+            usage,
+            wall: start.elapsed(),
+        }
     }
 
     /// This function says how many were busy, on average.
@@ -107,11 +110,21 @@ pub fn compare(options: &Options) {
     ]);
     let kafka = Kafka::start_at_full_speed();
     let wants = |part| options.parts.contains(&part);
-    let plugins: &[_] = if wants(Part::Lake) { &["debezium", "iceberg-java"] } else { &["debezium"] };
+    let plugins: &[_] = if wants(Part::Lake) {
+        &["debezium", "iceberg-java"]
+    } else {
+        &["debezium"]
+    };
     let connect =
         (options.only != Some(Contender::Tailrace)).then(|| Connect::start_with(&kafka, Jvm::FullSpeed, plugins));
     let has_tailrace = options.only != Some(Contender::Debezium);
-    let arena = Arena { mysql, kafka, connect, has_tailrace, ratios: Ratios::default() };
+    let arena = Arena {
+        mysql,
+        kafka,
+        connect,
+        has_tailrace,
+        ratios: Ratios::default(),
+    };
 
     if wants(Part::Copy) || wants(Part::Backlog) || wants(Part::Lake) {
         let sysbench = Sysbench::prepare(&arena.mysql, options.changes / 2);
@@ -130,7 +143,11 @@ pub fn compare(options: &Options) {
         backlog::growth(&arena, options.changes / 4);
     }
     if wants(Part::Workloads) && options.only.is_none() {
-        let chosen = if options.workloads.is_empty() { Workload::value_variants() } else { &options.workloads };
+        let chosen = if options.workloads.is_empty() {
+            Workload::value_variants()
+        } else {
+            &options.workloads
+        };
         workloads::compare(&arena, chosen, options.changes);
     }
     options.chart.iter().for_each(|path| arena.ratios.draw(path));
@@ -140,7 +157,10 @@ pub fn compare(options: &Options) {
             "\nThe servers stay for {minutes} min. Each new name reads the backlog again (or use start = \"copy\"):"
         );
         println!("  sed \"s/NAME/again$RANDOM/\" {file} > again.toml");
-        println!("  MYSQL_PASSWORD={} tailrace run again.toml --until-caught-up", testbed::mysql::PASSWORD);
+        println!(
+            "  MYSQL_PASSWORD={} tailrace run again.toml --until-caught-up",
+            testbed::mysql::PASSWORD
+        );
         std::thread::sleep(Duration::from_secs(minutes * 60));
     }
 }
@@ -148,7 +168,9 @@ pub fn compare(options: &Options) {
 impl Arena {
     /// This pipeline reads the sysbench tables, with default settings.
     pub fn source(&self, name: &str) -> Pipeline {
-        Pipeline::new(name, DATABASE).set("source", "tables", [format!("{DATABASE}.sbtest*")]).from(&[&self.mysql])
+        Pipeline::new(name, DATABASE)
+            .set("source", "tables", [format!("{DATABASE}.sbtest*")])
+            .from(&[&self.mysql])
     }
 
     pub fn pipeline(&self, name: &str) -> Pipeline {
@@ -178,10 +200,20 @@ impl Arena {
         start();
         wait::eventually_within(PATIENCE, "Debezium has written everything", || {
             let written = written();
-            if written >= records { Ok(()) } else { Err(format!("{written} of {records} records")) }
+            if written >= records {
+                Ok(())
+            } else {
+                Err(format!("{written} of {records} records"))
+            }
         });
         let (wall, after) = (began.elapsed(), connect.usage());
-        Cost { usage: Usage { cpu: after.cpu - before.cpu, ..after }, wall }
+        Cost {
+            usage: Usage {
+                cpu: after.cpu - before.cpu,
+                ..after
+            },
+            wall,
+        }
     }
 }
 
@@ -194,15 +226,29 @@ pub fn warm_and_measured() -> [String; 2] {
 pub fn report(title: &str, unit: &str, count: u64, tailrace: Option<&Cost>, debezium: Option<&Cost>) -> Option<f64> {
     let rate = |cost: &Cost| count as f64 / cost.usage.cpu.as_secs_f64();
     println!("\n{title}: {count} {unit}, outputs checked");
-    println!("{:10}{:>26}{:>10}{:>10}{:>14}", "", format!("{unit} per CPU second"), "CPU s", "wall s", "peak RSS MB");
+    println!(
+        "{:10}{:>26}{:>10}{:>10}{:>14}",
+        "",
+        format!("{unit} per CPU second"),
+        "CPU s",
+        "wall s",
+        "peak RSS MB"
+    );
     for (name, cost) in [("Tailrace", &tailrace), ("Debezium", &debezium)] {
         if let Some(cost) = cost {
             let (cpu, wall) = (cost.usage.cpu.as_secs_f64(), cost.wall.as_secs_f64());
-            println!("{name:10}{:>26.0}{cpu:>10.2}{wall:>10.2}{:>14.0}", rate(cost), megabytes(cost.usage.peak_bytes));
+            println!(
+                "{name:10}{:>26.0}{cpu:>10.2}{wall:>10.2}{:>14.0}",
+                rate(cost),
+                megabytes(cost.usage.peak_bytes)
+            );
         }
     }
     let (ours, theirs) = tailrace.zip(debezium)?;
-    let (ratio, memory) = (rate(ours) / rate(theirs), theirs.usage.peak_bytes as f64 / ours.usage.peak_bytes as f64);
+    let (ratio, memory) = (
+        rate(ours) / rate(theirs),
+        theirs.usage.peak_bytes as f64 / ours.usage.peak_bytes as f64,
+    );
     println!("Tailrace does {ratio:.1} times as much per CPU second, in 1/{memory:.1} of the memory.");
     Some(ratio)
 }

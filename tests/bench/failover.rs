@@ -17,9 +17,24 @@ pub fn run() {
         "{:28}{:>14}{:>14}{:>13}{:>14}",
         "longest pause, in s", "its tasks", "other tasks", "tasks moved", "others moved"
     );
-    for (role, choose) in [("a follower", Cluster::follower as Choice), ("the leader", Cluster::leader)] {
-        disturb(&mut fleet, &format!("kill -9 of {role}"), choose, Node::kill, Node::start_again);
-        disturb(&mut fleet, &format!("SIGSTOP of {role}"), choose, Node::freeze, Node::thaw);
+    for (role, choose) in [
+        ("a follower", Cluster::follower as Choice),
+        ("the leader", Cluster::leader),
+    ] {
+        disturb(
+            &mut fleet,
+            &format!("kill -9 of {role}"),
+            choose,
+            Node::kill,
+            Node::start_again,
+        );
+        disturb(
+            &mut fleet,
+            &format!("SIGSTOP of {role}"),
+            choose,
+            Node::freeze,
+            Node::thaw,
+        );
         drain(&mut fleet, &format!("drain of {role}"), choose);
     }
     rolling_restart(&mut fleet);
@@ -58,14 +73,21 @@ fn rolling_restart(fleet: &mut Fleet) {
         fleet.cluster.nodes[index].start_again();
         fleet.settled();
     }
-    println!("{:28}{:>14.2}", "rolling restart", longest_pause(fleet, tasks.keys(), start));
+    println!(
+        "{:28}{:>14.2}",
+        "rolling restart",
+        longest_pause(fleet, tasks.keys(), start)
+    );
 }
 
 fn promotion() {
     let (mut primary, kafka) = (MySql::start(), Kafka::shared());
     let replica = primary.replica();
     let mut load = Load::create("promotion", &[&primary], 100);
-    let pipeline = load.pipeline().shard("s1", &[primary.address(), replica.address()]).to(kafka);
+    let pipeline = load
+        .pipeline()
+        .shard("s1", &[primary.address(), replica.address()])
+        .to(kafka);
     let (mut cluster, audit) = (Cluster::start(3), Audit::start(kafka, &pipeline));
     cluster.apply(&pipeline);
     load.start();
@@ -102,5 +124,9 @@ fn report(fleet: &Fleet, title: &str, start: Instant, victim: usize, before: &Ta
 }
 
 fn longest_pause<'a>(fleet: &Fleet, tasks: impl Iterator<Item = &'a String>, since: Instant) -> f64 {
-    tasks.map(|task| fleet.longest_pause(task, since)).max().unwrap_or_default().as_secs_f64()
+    tasks
+        .map(|task| fleet.longest_pause(task, since))
+        .max()
+        .unwrap_or_default()
+        .as_secs_f64()
 }

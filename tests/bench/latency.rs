@@ -18,19 +18,34 @@ const WARM_UP_SECONDS: u64 = 5;
 
 pub fn compare(arena: &Arena, seconds: u64) {
     println!("\nFrom commit to a read_committed reader, at {RATE} one-row transactions a second for {seconds} s");
-    println!("{:22}{:>10}{:>10}{:>10}{:>14}", "", "p50 ms", "p99 ms", "max ms", "rate reached");
+    println!(
+        "{:22}{:>10}{:>10}{:>10}{:>14}",
+        "", "p50 ms", "p99 ms", "max ms", "rate reached"
+    );
     if arena.has_tailrace {
         let (database, session) = create_table(arena);
-        let pipeline = Pipeline::new("latency", &database).from(&[&arena.mysql]).to(&arena.kafka);
+        let pipeline = Pipeline::new("latency", &database)
+            .from(&[&arena.mysql])
+            .to(&arena.kafka);
         let mut tailrace = Tailrace::run(&pipeline);
-        measure("Tailrace", session, Reader::new(&arena.kafka, &[pipeline.topic("t")]), seconds);
+        measure(
+            "Tailrace",
+            session,
+            Reader::new(&arena.kafka, &[pipeline.topic("t")]),
+            seconds,
+        );
         tailrace.stop();
     }
     if let Some(connect) = &arena.connect {
         // The settings that make it cheap make it wait longer, so here it has its defaults.
         let (database, session) = create_table(arena);
         connect.add_debezium("prompt", &arena.mysql, &database, &[]);
-        measure("Debezium (defaults)", session, Reader::new(&arena.kafka, &[format!("prompt.{database}.t")]), seconds);
+        measure(
+            "Debezium (defaults)",
+            session,
+            Reader::new(&arena.kafka, &[format!("prompt.{database}.t")]),
+            seconds,
+        );
         connect.stop("prompt");
     }
 }
@@ -46,13 +61,22 @@ fn measure(name: &str, session: Session, mut reader: Reader, seconds: u64) {
     reader.take(1);
     let total = (WARM_UP_SECONDS + seconds) * RATE;
     let start = Instant::now();
-    let writer = write_steadily(session, total, |id| format!("INSERT INTO t VALUES ({id}, HEX(RANDOM_BYTES(90)))"));
+    let writer = write_steadily(session, total, |id| {
+        format!("INSERT INTO t VALUES ({id}, HEX(RANDOM_BYTES(90)))")
+    });
     let mut arrivals: Vec<Instant> = Vec::new();
     while (arrivals.len() as u64) < total {
-        assert!(arrivals.last().unwrap_or(&start).elapsed() < PATIENCE, "{name} stopped delivering");
+        assert!(
+            arrivals.last().unwrap_or(&start).elapsed() < PATIENCE,
+            "{name} stopped delivering"
+        );
         if let Some(message) = reader.poll_raw() {
             arrivals.push(Instant::now());
-            assert_eq!(id_of(message.key().unwrap()), arrivals.len() as u64, "{name} lost or repeated a change");
+            assert_eq!(
+                id_of(message.key().unwrap()),
+                arrivals.len() as u64,
+                "{name} lost or repeated a change"
+            );
         }
     }
 

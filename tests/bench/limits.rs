@@ -33,7 +33,10 @@ pub fn prepare(arena: &Arena) -> Waiting {
     let arguments = ["run", &pipeline.file(), "--until-caught-up", "--data-dir", &folder].map(String::from);
     Tailrace::command(&arguments).succeeded();
     arena.mysql.run("FLUSH BINARY LOGS");
-    Waiting { arguments, binlog: arena.mysql.binlog_file().file_name().unwrap().to_str().unwrap().into() }
+    Waiting {
+        arguments,
+        binlog: arena.mysql.binlog_file().file_name().unwrap().to_str().unwrap().into(),
+    }
 }
 
 pub fn compare(arena: &Arena, waiting: Waiting, [before, after]: [&Tables; 2], changes: u64) {
@@ -45,12 +48,26 @@ pub fn compare(arena: &Arena, waiting: Waiting, [before, after]: [&Tables; 2], c
     let mut read = limits_binary();
     read.args(["binlog", &arena.mysql.url(""), &waiting.binlog]);
     let (raw, events) = measure(read);
-    assert!(events.trim().parse::<u64>().unwrap() > changes * 2, "each change has a table map and its rows");
+    assert!(
+        events.trim().parse::<u64>().unwrap() > changes * 2,
+        "each change has a table map and its rows"
+    );
 
     let topic = machine::unique("kcat");
     arena.kafka.create_topic(&topic, 1, &[]);
     let mut send = Command::new("kcat");
-    send.args(["-P", "-z", "lz4", "-X", "linger.ms=100", "-b", arena.kafka.address(), "-t", &topic, "-l"]);
+    send.args([
+        "-P",
+        "-z",
+        "lz4",
+        "-X",
+        "linger.ms=100",
+        "-b",
+        arena.kafka.address(),
+        "-t",
+        &topic,
+        "-l",
+    ]);
     send.arg(printer.stdout_file());
     let (produced, _) = measure(send);
     assert_eq!(Reader::offsets_written(&arena.kafka, &[topic])(), changes);
@@ -80,6 +97,11 @@ pub fn parquet(warehouse: &str, rows: u64) -> f64 {
 fn data_files(path: &Path) -> Vec<PathBuf> {
     match path.read_dir() {
         Ok(entries) => entries.flat_map(|entry| data_files(&entry.unwrap().path())).collect(),
-        Err(_) => path.extension().filter(|it| *it == "parquet").map(|_| path.to_owned()).into_iter().collect(),
+        Err(_) => path
+            .extension()
+            .filter(|it| *it == "parquet")
+            .map(|_| path.to_owned())
+            .into_iter()
+            .collect(),
     }
 }

@@ -41,25 +41,44 @@ pub fn run(options: &Options) {
         "SET @id = 0; INSERT INTO t SELECT @id := @id + 1, REPEAT(LPAD(@id, 10, '0'), {REPEATS}) FROM {}",
         numbers(rows)
     ));
-    let largest_file = session.rows("SHOW BINARY LOGS").iter().map(|file| file[1].parse::<u64>().unwrap()).max();
-    assert!(largest_file.unwrap() >= options.megabytes * 1_000_000, "the transaction is not in one binlog file");
+    let largest_file = session
+        .rows("SHOW BINARY LOGS")
+        .iter()
+        .map(|file| file[1].parse::<u64>().unwrap())
+        .max();
+    assert!(
+        largest_file.unwrap() >= options.megabytes * 1_000_000,
+        "the transaction is not in one binlog file"
+    );
 
     let mut tailrace = Tailrace::run(&pipeline);
-    let mut rows_read = Rows { reader: Reader::new(&kafka, &[pipeline.topic("t")]), count: 0 };
+    let mut rows_read = Rows {
+        reader: Reader::new(&kafka, &[pipeline.topic("t")]),
+        count: 0,
+    };
     tailrace.wait_for_metric("tailrace_rows_out_total", &[], |rows| rows > 0.0);
     kafka.freeze();
     eprintln!("Kafka is frozen for {} s", options.frozen_seconds);
     std::thread::sleep(Duration::from_secs(options.frozen_seconds));
-    let (peak_while_frozen, taken) =
-        (tailrace.process.usage().peak_bytes, tailrace.metric("tailrace_rows_out_total", &[]));
-    assert!(taken.unwrap() < rows as f64, "the transaction was through before Kafka froze");
+    let (peak_while_frozen, taken) = (
+        tailrace.process.usage().peak_bytes,
+        tailrace.metric("tailrace_rows_out_total", &[]),
+    );
+    assert!(
+        taken.unwrap() < rows as f64,
+        "the transaction was through before Kafka froze"
+    );
     kafka.thaw();
 
     // Beyond 4 GiB at the default size, a restart has to find its place without the binlog's offsets.
     tailrace.wait_for_metric("tailrace_task_up", &[], |up| up == 1.0);
     testbed::wait::eventually_within(Duration::from_secs(1800), "nine tenths are through", || {
         let taken = tailrace.metric("tailrace_rows_out_total", &[]).unwrap_or_default();
-        if taken >= rows as f64 * 0.9 { Ok(()) } else { Err(format!("{taken} rows are")) }
+        if taken >= rows as f64 * 0.9 {
+            Ok(())
+        } else {
+            Err(format!("{taken} rows are"))
+        }
     });
     let peak_before_kill = tailrace.process.usage().peak_bytes;
     tailrace.process.kill();
@@ -67,18 +86,28 @@ pub fn run(options: &Options) {
     tailrace.start_again();
     rows_read.check_up_to(rows);
     // One more row shows that nothing was repeated after the last.
-    session.run(&format!("INSERT INTO t VALUES ({0}, REPEAT(LPAD({0}, 10, '0'), {REPEATS}))", rows + 1));
+    session.run(&format!(
+        "INSERT INTO t VALUES ({0}, REPEAT(LPAD({0}, 10, '0'), {REPEATS}))",
+        rows + 1
+    ));
     rows_read.check_up_to(rows + 1);
     let peak = peak_before_kill.max(tailrace.process.usage().peak_bytes);
     tailrace.stop();
 
-    println!("One transaction of {} MB: all {rows} rows arrived once and in order.", options.megabytes);
+    println!(
+        "One transaction of {} MB: all {rows} rows arrived once and in order.",
+        options.megabytes
+    );
     println!(
         "Peak RSS: {:.0} MB by the end of Kafka's freeze, {:.0} MB in all.",
         megabytes(peak_while_frozen),
         megabytes(peak)
     );
-    assert!(peak < MEMORY_LIMIT, "the node must stay under {:.0} MB", megabytes(MEMORY_LIMIT));
+    assert!(
+        peak < MEMORY_LIMIT,
+        "the node must stay under {:.0} MB",
+        megabytes(MEMORY_LIMIT)
+    );
 }
 
 struct Rows {
@@ -92,14 +121,21 @@ impl Rows {
         while self.count < last {
             let Some(message) = self.reader.poll_raw() else {
                 // After a restart the whole transaction is read again before anything new comes.
-                assert!(last_progress.elapsed() < PATIENCE * 10, "delivery stopped after row {}", self.count);
+                assert!(
+                    last_progress.elapsed() < PATIENCE * 10,
+                    "delivery stopped after row {}",
+                    self.count
+                );
                 continue;
             };
             (self.count, last_progress) = (self.count + 1, Instant::now());
             let id = self.count;
             assert_eq!(id_of(message.key().expect("a key")), id, "a row was lost or repeated");
             let row = format!(r#"{{"id":{id},"body":"{}"}}"#, format!("{id:010}").repeat(REPEATS));
-            assert!(images(message.payload_view().unwrap().unwrap()) == ("null", &row), "row {id} is damaged");
+            assert!(
+                images(message.payload_view().unwrap().unwrap()) == ("null", &row),
+                "row {id} is damaged"
+            );
         }
     }
 }

@@ -19,7 +19,11 @@ pub struct Ratios(RefCell<Vec<Bar>>);
 
 impl Ratios {
     pub fn add(&self, name: &str, ratio: f64, target: f64) {
-        self.0.borrow_mut().push(Bar { name: name.into(), ratio, target });
+        self.0.borrow_mut().push(Bar {
+            name: name.into(),
+            ratio,
+            target,
+        });
     }
 
     pub fn draw(&self, path: &Path) {

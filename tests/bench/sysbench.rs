@@ -25,7 +25,10 @@ pub struct Tables(Vec<Vec<String>>);
 
 impl<'a> Sysbench<'a> {
     pub fn prepare(mysql: &'a MySql, rows: u64) -> Self {
-        let sysbench = Self { mysql, rows_per_table: (rows / TABLES).max(10) };
+        let sysbench = Self {
+            mysql,
+            rows_per_table: (rows / TABLES).max(10),
+        };
         eprintln!("Filling {TABLES} tables with {} rows", sysbench.rows());
         mysql.create_database(DATABASE);
         sysbench.run(&["prepare"]);
@@ -39,7 +42,13 @@ impl<'a> Sysbench<'a> {
 
     /// One thread writes, so that every statement changes exactly one row.
     pub fn write(&self, transactions: u64) {
-        self.run(&["--threads=1", "--time=0", &format!("--events={transactions}"), "--rand-seed=1", "run"]);
+        self.run(&[
+            "--threads=1",
+            "--time=0",
+            &format!("--events={transactions}"),
+            "--rand-seed=1",
+            "run",
+        ]);
     }
 
     pub fn names() -> impl Iterator<Item = String> {
@@ -47,7 +56,9 @@ impl<'a> Sysbench<'a> {
     }
 
     pub fn topics(pipeline: &str) -> Vec<String> {
-        Self::names().map(|table| format!("{pipeline}.{DATABASE}.{table}")).collect()
+        Self::names()
+            .map(|table| format!("{pipeline}.{DATABASE}.{table}"))
+            .collect()
     }
 
     pub fn tables(&self) -> Tables {
@@ -66,8 +77,13 @@ impl<'a> Sysbench<'a> {
         command
             .args(["oltp_write_only", "--db-driver=mysql", "--mysql-user=root"])
             .current_dir(machine::scratch("sysbench"));
-        command.arg(format!("--mysql-socket={}", self.mysql.socket().display())).arg(format!("--mysql-db={DATABASE}"));
-        command.arg(format!("--tables={TABLES}")).arg(format!("--table-size={}", self.rows_per_table)).args(arguments);
+        command
+            .arg(format!("--mysql-socket={}", self.mysql.socket().display()))
+            .arg(format!("--mysql-db={DATABASE}"));
+        command
+            .arg(format!("--tables={TABLES}"))
+            .arg(format!("--table-size={}", self.rows_per_table))
+            .args(arguments);
         Process::complete("sysbench", command);
     }
 }
@@ -94,14 +110,22 @@ impl Tables {
         let (mut tables, mut count) = (self.clone(), 0);
         for line in lines.lines() {
             let (before, after) = images(line);
-            let table = number(line[before.len() + after.len()..].split_once(r#""table":"sbtest"#).unwrap().1);
+            let table = number(
+                line[before.len() + after.len()..]
+                    .split_once(r#""table":"sbtest"#)
+                    .unwrap()
+                    .1,
+            );
             let id = number(&if after == "null" { before } else { after }[r#"{"id":"#.len()..]);
             let row = &mut tables.0[table - 1][id - 1];
             assert!(before == row, "line {count}: before is {before}, not {row}");
             after.clone_into(row);
             count += 1;
         }
-        assert!(count == changes && tables == *expected, "replaying {count} lines does not give the tables");
+        assert!(
+            count == changes && tables == *expected,
+            "replaying {count} lines does not give the tables"
+        );
     }
 
     /// This method replays a pipeline's records over these tables. Each `before` must be the row as it then stands, so
@@ -119,10 +143,16 @@ impl Tables {
                     continue;
                 };
                 (count, last_progress) = (count + 1, Instant::now());
-                let Some(value) = message.payload_view::<str>() else { continue };
+                let Some(value) = message.payload_view::<str>() else {
+                    continue;
+                };
                 let row = &mut rows[id_of(message.key().expect("a key")) as usize - 1];
                 let (before, after) = images(value.expect("UTF-8"));
-                assert!(before == row, "{topic} at offset {}: before is {before}, not {row}", message.offset());
+                assert!(
+                    before == row,
+                    "{topic} at offset {}: before is {before}, not {row}",
+                    message.offset()
+                );
                 after.clone_into(row);
             }
         }
@@ -133,7 +163,10 @@ impl Tables {
 
 /// This function returns the number in a key of the form `{"id":7}`.
 pub fn id_of(key: &[u8]) -> u64 {
-    let digits = key.strip_prefix(br#"{"id":"#).and_then(|rest| rest.strip_suffix(b"}")).expect("a key of one id");
+    let digits = key
+        .strip_prefix(br#"{"id":"#)
+        .and_then(|rest| rest.strip_suffix(b"}"))
+        .expect("a key of one id");
     str::from_utf8(digits).unwrap().parse().unwrap()
 }
 
@@ -143,7 +176,11 @@ pub fn id_of(key: &[u8]) -> u64 {
 pub fn images(value: &str) -> (&str, &str) {
     fn image<'a>(text: &'a str, prefix: &str) -> (&'a str, &'a str) {
         let text = text.strip_prefix(prefix).expect("Debezium's envelope");
-        text.split_at(if text.starts_with("null") { 4 } else { text.find('}').expect("an object") + 1 })
+        text.split_at(if text.starts_with("null") {
+            4
+        } else {
+            text.find('}').expect("an object") + 1
+        })
     }
     let (before, rest) = image(value, r#"{"before":"#);
     (before, image(rest, r#","after":"#).0)

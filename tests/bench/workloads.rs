@@ -29,7 +29,11 @@ pub enum Workload {
     Filtered,
 }
 
-const PLAIN: [(&str, &str); 3] = [("INT", "n * 7919"), ("CHAR(120)", "SHA2(RAND(), 384)"), ("CHAR(60)", "MD5(RAND())")];
+const PLAIN: [(&str, &str); 3] = [
+    ("INT", "n * 7919"),
+    ("CHAR(120)", "SHA2(RAND(), 384)"),
+    ("CHAR(60)", "MD5(RAND())"),
+];
 const MIXED: [(&str, &str); 11] = [
     ("INT", "RAND() * 2e9"),
     ("BIGINT", "RAND() * 1e18"),
@@ -49,7 +53,10 @@ const LARGE: [(&str, &str); 3] = [
         "JSON",
         r#"CONCAT('[', REPEAT(CONCAT('{"id":', n, ',"name":"Zoë 東京 ', MD5(RAND()), '","tags":["a",1,null]},'), 70), '0]')"#,
     ),
-    ("TEXT", r#"REPEAT(CONCAT('Grüße aus "Köln", здравствуй 🙂\n', HEX(RANDOM_BYTES(30))), 55)"#),
+    (
+        "TEXT",
+        r#"REPEAT(CONCAT('Grüße aus "Köln", здравствуй 🙂\n', HEX(RANDOM_BYTES(30))), 55)"#,
+    ),
 ];
 
 /// This type holds what a workload is made of.
@@ -79,21 +86,47 @@ impl Workload {
     }
 
     fn shape(self) -> Shape {
-        let plain = Shape { columns: PLAIN.to_vec(), tables: 1, shards: 1, rows: 10, captured: 1, part: 0.5 };
+        let plain = Shape {
+            columns: PLAIN.to_vec(),
+            tables: 1,
+            shards: 1,
+            rows: 10,
+            captured: 1,
+            part: 0.5,
+        };
         match self {
-            Self::OneRow => Shape { rows: 1, part: 0.3, ..plain },
-            Self::Wide => Shape { columns: MIXED.into_iter().cycle().take(99).collect(), part: 0.1, ..plain },
-            Self::Large => Shape { columns: LARGE.to_vec(), part: 0.02, ..plain },
+            Self::OneRow => Shape {
+                rows: 1,
+                part: 0.3,
+                ..plain
+            },
+            Self::Wide => Shape {
+                columns: MIXED.into_iter().cycle().take(99).collect(),
+                part: 0.1,
+                ..plain
+            },
+            Self::Large => Shape {
+                columns: LARGE.to_vec(),
+                part: 0.02,
+                ..plain
+            },
             Self::Tables => Shape { tables: 2000, ..plain },
             Self::Shards => Shape { shards: 30, ..plain },
-            Self::Filtered => Shape { captured: 100, part: 2.0, ..plain },
+            Self::Filtered => Shape {
+                captured: 100,
+                part: 2.0,
+                ..plain
+            },
         }
     }
 }
 
 impl Shape {
     fn create(&self, server: &MySql, database: &str) {
-        let columns: String = (0..).zip(&self.columns).map(|(nth, (kind, _))| format!(", c{nth} {kind}")).collect();
+        let columns: String = (0..)
+            .zip(&self.columns)
+            .map(|(nth, (kind, _))| format!(", c{nth} {kind}"))
+            .collect();
         for (database, tables) in [(database.to_owned(), self.tables), (format!("other_{database}"), 1)] {
             let mut session = server.create_database(&database);
             (0..tables).for_each(|nth| session.run(&format!("CREATE TABLE t{nth} (id INT PRIMARY KEY{columns})")));
@@ -102,7 +135,11 @@ impl Shape {
 
     fn insert(&self, table: &str, after: u64, rows: u64) -> String {
         let values: String = self.columns.iter().map(|(_, value)| format!(", {value}")).collect();
-        let source = if rows == 1 { "(SELECT 1 AS n) AS one".into() } else { numbers(rows) };
+        let source = if rows == 1 {
+            "(SELECT 1 AS n) AS one".into()
+        } else {
+            numbers(rows)
+        };
         format!("INSERT INTO {table} SELECT {after} + n{values} FROM {source};")
     }
 
@@ -125,11 +162,19 @@ impl Shape {
 }
 
 pub fn compare(arena: &Arena, workloads: &[Workload], backlog: u64) {
-    let connect = arena.connect.as_ref().expect("Debezium is the check of these workloads");
-    println!("\n{:26}   changes  per CPU second: ours, theirs   ratio  peak MB: ours, theirs  our cores", "");
+    let connect = arena
+        .connect
+        .as_ref()
+        .expect("Debezium is the check of these workloads");
+    println!(
+        "\n{:26}   changes  per CPU second: ours, theirs   ratio  peak MB: ours, theirs  our cores",
+        ""
+    );
     for workload in workloads {
         let (changes, costs) = measure(arena, connect, &workload.shape(), backlog);
-        let [ours, theirs] = costs.each_ref().map(|cost| changes as f64 / cost.usage.cpu.as_secs_f64());
+        let [ours, theirs] = costs
+            .each_ref()
+            .map(|cost| changes as f64 / cost.usage.cpu.as_secs_f64());
         let [our_peak, their_peak] = costs.each_ref().map(|cost| megabytes(cost.usage.peak_bytes));
         let (name, ratio, cores) = (workload.name(), ours / theirs, costs[0].cores());
         println!(
@@ -147,11 +192,18 @@ fn measure(arena: &Arena, connect: &Connect, shape: &Shape, backlog: u64) -> (u6
     servers.iter().for_each(|server| shape.create(server, &database));
     let topics = |prefixes: &[String]| -> Vec<String> {
         let of = |prefix| (0..shape.tables).map(move |nth| (prefix, nth));
-        prefixes.iter().flat_map(of).map(|(prefix, nth)| format!("{prefix}.{database}.t{nth}")).collect()
+        prefixes
+            .iter()
+            .flat_map(of)
+            .map(|(prefix, nth)| format!("{prefix}.{database}.t{nth}"))
+            .collect()
     };
 
     // A first row of each table makes its topics, and gives each contender a position.
-    let pipeline = Pipeline::new(&unique("ours"), &database).from(&servers).to(&arena.kafka).start("latest");
+    let pipeline = Pipeline::new(&unique("ours"), &database)
+        .from(&servers)
+        .to(&arena.kafka)
+        .start("latest");
     // Debezium's keys name no shard, and these shards share no id.
     let pipeline = pipeline.set("format", "shard_key_field", false);
     arena.run_tailrace(&pipeline);
@@ -190,7 +242,10 @@ fn measure(arena: &Arena, connect: &Connect, shape: &Shape, backlog: u64) -> (u6
         cost
     });
     let histories = |prefixes| histories(arena, &topics(prefixes), records);
-    assert!(histories(&[pipeline.name().to_owned()]) == histories(&fleets[1]), "the records differ from Debezium's");
+    assert!(
+        histories(&[pipeline.name().to_owned()]) == histories(&fleets[1]),
+        "the records differ from Debezium's"
+    );
     (changes_of(pairs), [ours, theirs])
 }
 
@@ -206,7 +261,10 @@ fn histories(arena: &Arena, topics: &[String], records: u64) -> HashMap<String, 
         let [key, value] = [message.key(), message.payload()].map(|part| str::from_utf8(part.unwrap()).unwrap());
         let rows = value.rfind('{').expect("the start of `source`");
         let table = message.topic().rsplit('.').next().unwrap();
-        histories.entry(format!("{table}{key}")).or_default().push_str(&value[..rows]);
+        histories
+            .entry(format!("{table}{key}"))
+            .or_default()
+            .push_str(&value[..rows]);
         (left, heard) = (left - 1, Instant::now());
     }
     assert!(reader.poll_raw().is_none(), "there are more records than changes");

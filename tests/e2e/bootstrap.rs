@@ -26,7 +26,15 @@ impl Trio {
 
     fn start_with(&self, index: usize, options: &[&str]) -> Tailrace {
         let (folder, join) = (self.folders[index].to_str().unwrap(), self.addresses.join(","));
-        let node = ["node", "--data-dir", folder, "--listen", &self.addresses[index], "--join", &join];
+        let node = [
+            "node",
+            "--data-dir",
+            folder,
+            "--listen",
+            &self.addresses[index],
+            "--join",
+            &join,
+        ];
         Tailrace::spawn(&[&node, options].concat())
     }
 
@@ -44,7 +52,9 @@ fn formed(nodes: &mut [Tailrace; 3]) -> Value {
             let status = outcome.status.success().then(|| outcome.json());
             let status =
                 status.filter(|status| status["voters"] == 3 && status["nodes"] == serde_json::json!({"up": 3}));
-            status.map(|status| status["cluster"].clone()).ok_or(outcome.to_string())
+            status
+                .map(|status| status["cluster"].clone())
+                .ok_or(outcome.to_string())
         })
     });
     assert!(ids[0].is_string() && ids.iter().all(|id| *id == ids[0]), "{ids:?}");
@@ -81,7 +91,10 @@ fn wiped_nodes_join_a_recovered_survivor_that_is_not_the_first() {
     nodes.iter_mut().for_each(Tailrace::start_again);
     formed(&mut nodes);
     let members = nodes[0].admin(&["nodes", "--json"]).succeeded().json();
-    assert!(members.as_array().unwrap().iter().any(|node| node["id"] == survivor), "{survivor} in {members}");
+    assert!(
+        members.as_array().unwrap().iter().any(|node| node["id"] == survivor),
+        "{survivor} in {members}"
+    );
 }
 
 #[test]

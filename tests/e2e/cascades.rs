@@ -31,19 +31,32 @@ const CHANGES: &str = "
     INSERT INTO child (id, parent) VALUES (30, 22); COMMIT;
     DELETE FROM node WHERE id = 1;
     SET foreign_key_checks = 0; DELETE FROM parent WHERE id = 4; SET foreign_key_checks = 1";
-const CAPTURED: [(&str, &str); 4] =
-    [("child", "id, parent"), ("leaf", "id, link"), ("tag", "name, id"), ("node", "id, up")];
+const CAPTURED: [(&str, &str); 4] = [
+    ("child", "id, parent"),
+    ("leaf", "id, link"),
+    ("tag", "name, id"),
+    ("node", "id, up"),
+];
 
 fn family(mysql: &MySql, sql: &str) -> (Session, Pipeline) {
     let database = unique("family");
     let mut session = mysql.create_database(&database);
     session.run(sql);
     let pipeline = Pipeline::new(&unique("p"), &database).from(&[mysql]);
-    (session, pipeline.set("source", "exclude_tables", [format!("{database}.link"), format!("{database}.parent")]))
+    (
+        session,
+        pipeline.set(
+            "source",
+            "exclude_tables",
+            [format!("{database}.link"), format!("{database}.parent")],
+        ),
+    )
 }
 
 fn wait_for_all(pipeline: &Pipeline, session: &mut Session) {
-    CAPTURED.iter().for_each(|(table, columns)| wait_until_equal(pipeline, session, table, columns));
+    CAPTURED
+        .iter()
+        .for_each(|(table, columns)| wait_until_equal(pipeline, session, table, columns));
 }
 
 #[test]
@@ -74,7 +87,9 @@ fn cascades_that_the_index_does_not_cover_cause_one_repair_which_fills_it() {
     session.run(CHANGES);
     let mut tailrace = Tailrace::run(&pipeline);
     wait_for_all(&pipeline, &mut session);
-    CAPTURED.iter().for_each(|(table, _)| drop(wait_for_state(&mut tailrace, table, "streaming")));
+    CAPTURED
+        .iter()
+        .for_each(|(table, _)| drop(wait_for_state(&mut tailrace, table, "streaming")));
 
     session.run("DELETE FROM parent WHERE id = 22");
     wait_for_all(&pipeline, &mut session);
@@ -121,7 +136,9 @@ fn no_cascade_is_lost_to_a_copy_under_way_or_a_kill() {
     }
     tailrace.process.kill();
     Tailrace::catch_up(&pipeline);
-    CAPTURED[..3].iter().for_each(|(table, columns)| assert_equal(&pipeline, &mut session, table, columns));
+    CAPTURED[..3]
+        .iter()
+        .for_each(|(table, columns)| assert_equal(&pipeline, &mut session, table, columns));
 }
 
 #[test]
@@ -145,9 +162,16 @@ fn a_repair_ends_though_new_keys_of_parents_keep_moving_rows_past_the_fill() {
     wait::until("both tables are repaired", || {
         moves += 1;
         session.run(&format!("UPDATE parent SET id = -{moves} ORDER BY id DESC LIMIT 1"));
-        ["line", "part"].iter().all(|it| tailrace.process.log().contains(&format!("repaired table {database}.{it}")))
+        ["line", "part"].iter().all(|it| {
+            tailrace
+                .process
+                .log()
+                .contains(&format!("repaired table {database}.{it}"))
+        })
     });
-    ["line", "part"].iter().for_each(|table| drop(wait_for_state(&mut tailrace, table, "streaming")));
+    ["line", "part"]
+        .iter()
+        .for_each(|table| drop(wait_for_state(&mut tailrace, table, "streaming")));
 
     let repairs = tailrace.process.log().matches("repairing table").count();
     session.run("DELETE FROM parent WHERE id < 0");
@@ -163,7 +187,10 @@ fn a_child_with_a_custom_key_is_repaired_and_one_with_none_is_diverged_only_once
         CREATE TABLE loose (id INT, parent INT, FOREIGN KEY (parent) REFERENCES parent (id) ON DELETE CASCADE);
         INSERT INTO child VALUES (1, 1, 7), (3, 3, 9); INSERT INTO loose VALUES (2, 2)";
     let (mut session, pipeline) = family(MySql::shared_hiding_cascades(), tables);
-    let rule = format!("[[format.keys]]\ntables = [\"{}.child\"]\ncolumns = [\"v\"]", session.database());
+    let rule = format!(
+        "[[format.keys]]\ntables = [\"{}.child\"]\ncolumns = [\"v\"]",
+        session.database()
+    );
     let pipeline = pipeline.to(Kafka::shared()).with(&rule);
     let mut tailrace = Tailrace::run(&pipeline);
     tailrace.logged(&format!("copied table {}.loose", session.database()));
@@ -184,7 +211,11 @@ fn with_manual_repair_a_cascade_sends_nothing_and_its_children_are_diverged() {
     session.run("UPDATE parent SET id = 55 WHERE id = 5");
     let mut tailrace = Tailrace::run(&pipeline);
     assert!(wait_for_state(&mut tailrace, "child", "diverged").contains("foreign key"));
-    assert_eq!(crate::folding::states(&mut tailrace).len(), 1, "an update of the id reaches no other table");
+    assert_eq!(
+        crate::folding::states(&mut tailrace).len(),
+        1,
+        "an update of the id reaches no other table"
+    );
     assert_eq!(briefs(Kafka::shared(), &pipeline.topic("child")).len(), 6);
 }
 
@@ -195,22 +226,33 @@ fn a_cascade_is_found_though_its_foreign_key_was_dropped_before_the_task_read_th
     Tailrace::catch_up(&pipeline);
     session.run("DELETE FROM parent WHERE id = 3; ALTER TABLE child DROP FOREIGN KEY child_ibfk_1");
     Tailrace::catch_up(&pipeline);
-    CAPTURED[..3].iter().for_each(|(table, columns)| assert_equal(&pipeline, &mut session, table, columns));
+    CAPTURED[..3]
+        .iter()
+        .for_each(|(table, columns)| assert_equal(&pipeline, &mut session, table, columns));
 }
 
 #[test]
 fn a_large_cascade_is_whole_though_the_sink_fails_in_the_middle_of_it() {
-    let children = format!("INSERT INTO child (id, parent) SELECT n + 1000, 5 FROM {}", numbers(400));
+    let children = format!(
+        "INSERT INTO child (id, parent) SELECT n + 1000, 5 FROM {}",
+        numbers(400)
+    );
     let (mut session, pipeline) = family(MySql::shared(), &format!("{TABLES} {ROWS}; {children}"));
     let pipeline = pipeline.to(Kafka::shared()).set("limits", "rows_per_second", 200);
     let mut tailrace = Tailrace::run(&pipeline);
     wait_for_all(&pipeline, &mut session);
     wait_for_state(&mut tailrace, "tag", "streaming");
     session.run("DELETE FROM parent WHERE id = 5");
-    wait::until("the deletes have begun", || briefs(Kafka::shared(), &pipeline.topic("child")).len() > 406);
+    wait::until("the deletes have begun", || {
+        briefs(Kafka::shared(), &pipeline.topic("child")).len() > 406
+    });
     // A producer with the same id fences the task's, which loses its open transaction and starts again.
     let mut config = Kafka::shared().client_config();
     config.set("transactional.id", format!("tailrace-{}-run", pipeline.name()));
-    config.create::<BaseProducer>().unwrap().init_transactions(wait::PATIENCE).unwrap();
+    config
+        .create::<BaseProducer>()
+        .unwrap()
+        .init_transactions(wait::PATIENCE)
+        .unwrap();
     wait_for_all(&pipeline, &mut session);
 }

@@ -8,7 +8,11 @@ use crate::scene::{brief, small_table};
 
 #[test]
 fn a_large_compressed_transaction_is_held_whole_neither_before_nor_after_it_is_inflated() {
-    let rows: u64 = if std::env::var_os("TAILRACE_LONG").is_some() { 6400 } else { 2000 };
+    let rows: u64 = if std::env::var_os("TAILRACE_LONG").is_some() {
+        6400
+    } else {
+        2000
+    };
     let inflated = rows * 64 * 1024;
     // The other tests of a shared server would have to read past it.
     let mysql = MySql::start();
@@ -28,9 +32,15 @@ fn a_large_compressed_transaction_is_held_whole_neither_before_nor_after_it_is_i
         numbers(rows)
     ));
     let logged = std::fs::metadata(mysql.binlog_file()).unwrap().len();
-    assert!((inflated / 2..inflated * 3 / 4).contains(&logged), "{logged} bytes were logged");
+    assert!(
+        (inflated / 2..inflated * 3 / 4).contains(&logged),
+        "{logged} bytes were logged"
+    );
 
-    assert_eq!(Vec::from_iter(tailrace.printed(4).iter().map(brief)), ["r0", "c1", "c2", "c3"]);
+    assert_eq!(
+        Vec::from_iter(tailrace.printed(4).iter().map(brief)),
+        ["r0", "c1", "c2", "c3"]
+    );
     let growth = tailrace.process.usage().peak_bytes - before;
     assert!(growth < inflated / 4, "memory grew by {growth} bytes");
 }

@@ -5,7 +5,10 @@ use testbed::{Audit, Cluster, Kafka, Load, MySql, Tailrace, wait};
 use crate::scene::{briefs, failed_task, small_table, streaming};
 
 fn host_of_the_task(tailrace: &mut Tailrace) -> String {
-    tailrace.admin(&["tasks", "--json"]).succeeded().json()[0]["host"].as_str().unwrap_or_default().into()
+    tailrace.admin(&["tasks", "--json"]).succeeded().json()[0]["host"]
+        .as_str()
+        .unwrap_or_default()
+        .into()
 }
 
 #[test]
@@ -13,7 +16,10 @@ fn a_promoted_replica_takes_over_under_load_with_nothing_lost_repeated_or_reassi
     let (mut primary, kafka) = (MySql::start(), Kafka::shared());
     let replica = primary.replica();
     let mut load = Load::create("promotion", &[&primary], 200);
-    let pipeline = load.pipeline().shard("s1", &[replica.address(), primary.address()]).to(kafka);
+    let pipeline = load
+        .pipeline()
+        .shard("s1", &[replica.address(), primary.address()])
+        .to(kafka);
     let (mut cluster, audit) = (Cluster::start(3), Audit::start(kafka, &pipeline));
     cluster.apply(&pipeline);
     load.start();
@@ -46,13 +52,19 @@ fn a_promoted_replica_that_lacks_published_transactions_stops_the_task_which_nam
     replica.run("STOP REPLICA");
     session.run("INSERT INTO t VALUES (1, 1); INSERT INTO t VALUES (2, 1)");
     reader.take(2);
-    let missing = replica.value(&format!("SELECT GTID_SUBTRACT('{}', @@gtid_executed)", primary.executed()));
+    let missing = replica.value(&format!(
+        "SELECT GTID_SUBTRACT('{}', @@gtid_executed)",
+        primary.executed()
+    ));
 
     primary.kill();
     replica.promote();
     replica.run(&format!("INSERT INTO {database}.t VALUES (3, 1)"));
     let task = failed_task(&mut tailrace, "s1");
-    assert!(task.contains(&missing) && task.contains(&replica.address()), "{missing} is not named in {task}");
+    assert!(
+        task.contains(&missing) && task.contains(&replica.address()),
+        "{missing} is not named in {task}"
+    );
     assert_eq!(briefs(kafka, &pipeline.topic("t")), ["r0", "c1", "c2"]);
 }
 
@@ -62,9 +74,14 @@ fn a_pipeline_that_prefers_a_replica_reads_one_and_falls_back_to_the_primary() {
     let mut replica = primary.replica();
     let mut load = Load::create("prefer", &[&primary], 200);
     replica.catch_up_with(&primary);
-    let pipeline = load.pipeline().shard("s1", &[primary.address(), replica.address()]).to(kafka);
+    let pipeline = load
+        .pipeline()
+        .shard("s1", &[primary.address(), replica.address()])
+        .to(kafka);
     let (mut tailrace, audit) = streaming(&mut load, &pipeline.set("source", "prefer", "replica"), kafka, &["s1"]);
-    wait::until("the task reads the replica", || host_of_the_task(&mut tailrace) == replica.address());
+    wait::until("the task reads the replica", || {
+        host_of_the_task(&mut tailrace) == replica.address()
+    });
 
     replica.kill();
     audit.wait_for_fresh_changes(&["s1"]);

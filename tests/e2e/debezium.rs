@@ -42,7 +42,12 @@ const STREAMED: &[Path] = &[Path::Streamed];
 const BOTH: &[Path] = &[Path::Copied, Path::Streamed];
 
 const fn differs(table: &'static str, row: u64, columns: &'static [&str], paths: &'static [Path]) -> Difference {
-    Difference { table, row, columns, paths }
+    Difference {
+        table,
+        row,
+        columns,
+        paths,
+    }
 }
 
 const DIFFERENCES: &[Difference] = &[
@@ -78,8 +83,14 @@ const DIFFERENCES: &[Difference] = &[
 /// Fields that tell of the reader and not of the change.
 const OWN_FIELDS: [&str; 5] = ["ts_ms", "ts_us", "ts_ns", "source.version", "source.name"];
 /// Fields that tell when and how far into the copy a row was read.
-const OWN_FIELDS_OF_A_COPY: [&str; 6] =
-    ["source.ts_ms", "source.ts_us", "source.ts_ns", "source.snapshot", "source.file", "source.pos"];
+const OWN_FIELDS_OF_A_COPY: [&str; 6] = [
+    "source.ts_ms",
+    "source.ts_us",
+    "source.ts_ns",
+    "source.snapshot",
+    "source.file",
+    "source.pos",
+];
 
 #[test]
 fn records_agree_with_debeziums_but_for_the_listed_differences() {
@@ -88,8 +99,16 @@ fn records_agree_with_debeziums_but_for_the_listed_differences() {
     session.run(TYPES_TABLES);
     session.run(&types_rows(0));
     let (connect, debezium) = (Connect::start(kafka, Jvm::QuickStart), unique("debezium"));
-    connect.add_debezium(&debezium, &mysql, "shop", &[("topic.creation.default.partitions", "24")]);
-    let pipeline = Pipeline::new(&unique("p"), "shop").from(&[&mysql]).to(kafka).set("sink.topics", "partitions", 24);
+    connect.add_debezium(
+        &debezium,
+        &mysql,
+        "shop",
+        &[("topic.creation.default.partitions", "24")],
+    );
+    let pipeline = Pipeline::new(&unique("p"), "shop")
+        .from(&[&mysql])
+        .to(kafka)
+        .set("sink.topics", "partitions", 24);
     Tailrace::catch_up(&pipeline);
     session.run(&types_rows(100));
     session.run(TYPES_CHANGES);
@@ -100,7 +119,10 @@ fn records_agree_with_debeziums_but_for_the_listed_differences() {
         let theirs = in_order(Reader::new(kafka, &[format!("{debezium}.shop.{table}")]).take(count));
         let ours = in_order(kafka.read(&pipeline.topic(table)));
         let outline = |records: &[Record]| -> Vec<String> {
-            records.iter().map(|record| format!("{:?} {}", record.key, record.value["op"])).collect()
+            records
+                .iter()
+                .map(|record| format!("{:?} {}", record.key, record.value["op"]))
+                .collect()
         };
         assert_eq!(outline(&ours), outline(&theirs), "the keys and operations of {table}");
         for (ours, theirs) in ours.iter().zip(&theirs) {
@@ -113,7 +135,8 @@ fn records_agree_with_debeziums_but_for_the_listed_differences() {
 /// Groups records by key, each key's in their order. Those without a key may be in any partition, so they are sorted.
 fn in_order(mut records: Vec<Record>) -> Vec<Record> {
     records.sort_by_key(|Record { key, value, .. }| {
-        key.clone().unwrap_or_else(|| format!("{} {} {}", value["op"], value["before"], value["after"]))
+        key.clone()
+            .unwrap_or_else(|| format!("{} {} {}", value["op"], value["before"], value["after"]))
     });
     records
 }
@@ -127,35 +150,55 @@ struct Comparison {
 
 impl Comparison {
     fn compare(&mut self, table: &str, ours: &Record, theirs: &Record) {
-        let place = format!("{table} {} {}", ours.key.as_deref().unwrap_or("without a key"), ours.value["op"]);
+        let place = format!(
+            "{table} {} {}",
+            ours.key.as_deref().unwrap_or("without a key"),
+            ours.value["op"]
+        );
         if ours.key.is_some() && ours.partition != theirs.partition {
-            self.surprises.insert(format!("{place}: partition {}, not {}", ours.partition, theirs.partition));
+            self.surprises.insert(format!(
+                "{place}: partition {}, not {}",
+                ours.partition, theirs.partition
+            ));
         }
         // Debezium's context headers name its connector, task and run.
         let mut headers = theirs.headers.clone();
         headers.retain(|name, _| !name.starts_with("__debezium.context."));
         if ours.headers != headers {
-            self.surprises.insert(format!("{place}: headers {:?}, not {headers:?}", ours.headers));
+            self.surprises
+                .insert(format!("{place}: headers {:?}, not {headers:?}", ours.headers));
         }
 
         let (mut our_fields, their_fields) = (fields(&ours.value), fields(&theirs.value));
         our_fields.retain(|(name, value)| !(name == "source.shard" && *value == "s1"));
         let names = |fields: &[(String, &Value)]| fields.iter().map(|field| field.0.clone()).collect::<Vec<_>>();
         assert_eq!(names(&our_fields), names(&their_fields), "the fields of {place}");
-        let path = if ours.value["op"] == "r" { Path::Copied } else { Path::Streamed };
+        let path = if ours.value["op"] == "r" {
+            Path::Copied
+        } else {
+            Path::Streamed
+        };
         for ((name, our_value), (_, their_value)) in our_fields.into_iter().zip(their_fields) {
             let is_own = OWN_FIELDS.contains(&&*name) || path == Path::Copied && OWN_FIELDS_OF_A_COPY.contains(&&*name);
             let agrees = our_value == their_value || is_own && our_value.is_number() == their_value.is_number();
             if !agrees && !self.is_listed(table, &ours.value, &name, path) {
-                self.surprises.insert(format!("{place}: {name} is {our_value}, not {their_value}"));
+                self.surprises
+                    .insert(format!("{place}: {name} is {our_value}, not {their_value}"));
             }
         }
     }
 
     fn is_listed(&mut self, table: &str, value: &Value, field: &str, path: Path) -> bool {
-        let Some((image, column)) = field.split_once('.') else { return false };
+        let Some((image, column)) = field.split_once('.') else {
+            return false;
+        };
         // The change of key makes row 1 row 50.
-        let Some(row) = value[image]["id"].as_u64().map(|id| if id == 50 { 1 } else { id % 100 }) else { return false };
+        let Some(row) = value[image]["id"]
+            .as_u64()
+            .map(|id| if id == 50 { 1 } else { id % 100 })
+        else {
+            return false;
+        };
         let is_listed = DIFFERENCES.iter().any(|known| {
             known.table == table && known.row == row && known.columns.contains(&column) && known.paths.contains(&path)
         });
@@ -166,14 +209,31 @@ impl Comparison {
     }
 
     fn conclude(mut self) {
-        for Difference { table, row, columns, paths } in DIFFERENCES {
-            for (column, path) in columns.iter().flat_map(|column| paths.iter().map(move |path| (column, path))) {
-                if !self.differences_seen.contains(&(table.to_string(), *row, column.to_string(), *path)) {
-                    self.surprises.insert(format!("{table} {row} {column} {path:?}: listed, but the two agree"));
+        for Difference {
+            table,
+            row,
+            columns,
+            paths,
+        } in DIFFERENCES
+        {
+            for (column, path) in columns
+                .iter()
+                .flat_map(|column| paths.iter().map(move |path| (column, path)))
+            {
+                if !self
+                    .differences_seen
+                    .contains(&(table.to_string(), *row, column.to_string(), *path))
+                {
+                    self.surprises
+                        .insert(format!("{table} {row} {column} {path:?}: listed, but the two agree"));
                 }
             }
         }
-        assert!(self.surprises.is_empty(), "\n{}", Vec::from_iter(self.surprises).join("\n"));
+        assert!(
+            self.surprises.is_empty(),
+            "\n{}",
+            Vec::from_iter(self.surprises).join("\n")
+        );
     }
 }
 

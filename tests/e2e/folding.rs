@@ -20,19 +20,28 @@ pub fn folded(pipeline: &Pipeline, table: &str, columns: &str) -> Vec<Vec<String
         Value::String(text) => text.clone(),
         other => other.to_string(),
     };
-    let mut rows: Vec<Vec<_>> =
-        rows.values().map(|row| columns.split(", ").map(|it| text(&row[it])).collect()).collect();
+    let mut rows: Vec<Vec<_>> = rows
+        .values()
+        .map(|row| columns.split(", ").map(|it| text(&row[it])).collect())
+        .collect();
     rows.sort();
     rows
 }
 
 fn difference(pipeline: &Pipeline, session: &mut Session, table: &str, columns: &str) -> Result<(), String> {
-    let selected: Vec<_> = columns.split(", ").map(|column| format!("IFNULL({column}, 'NULL')")).collect();
+    let selected: Vec<_> = columns
+        .split(", ")
+        .map(|column| format!("IFNULL({column}, 'NULL')"))
+        .collect();
     let mut source = session.rows(&format!("SELECT {} FROM {table}", selected.join(", ")));
     source.sort();
     let sink = folded(pipeline, table, columns);
     let some = |rows: &[Vec<String>]| format!("{} rows, {:?}", rows.len(), &rows[..rows.len().min(20)]);
-    if sink == source { Ok(()) } else { Err(format!("{table}: {} are not {}", some(&sink), some(&source))) }
+    if sink == source {
+        Ok(())
+    } else {
+        Err(format!("{table}: {} are not {}", some(&sink), some(&source)))
+    }
 }
 
 #[track_caller]
@@ -42,7 +51,9 @@ pub fn assert_equal(pipeline: &Pipeline, session: &mut Session, table: &str, col
 
 #[track_caller]
 pub fn wait_until_equal(pipeline: &Pipeline, session: &mut Session, table: &str, columns: &str) {
-    wait::eventually("the topic equals the table", || difference(pipeline, session, table, columns));
+    wait::eventually("the topic equals the table", || {
+        difference(pipeline, session, table, columns)
+    });
 }
 
 /// This function returns the tables of the first task that are not streaming, by their name without the database.

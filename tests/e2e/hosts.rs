@@ -30,7 +30,10 @@ fn after_a_blue_green_switchover_the_retired_host_is_named_and_its_name_is_follo
     comes_to_say(&mut tailrace, "tasks", "is read-only and replicates from nowhere");
 
     name.lead_to(&green.address());
-    assert_eq!(Vec::from_iter(tailrace.printed(3).iter().map(brief)), ["r0", "c1", "c2"]);
+    assert_eq!(
+        Vec::from_iter(tailrace.printed(3).iter().map(brief)),
+        ["r0", "c1", "c2"]
+    );
 }
 
 #[test]
@@ -44,7 +47,9 @@ fn on_mariadb_the_grant_that_shows_a_stopped_replica_is_asked_for() {
     replica.catch_up_with(&primary);
     replica.run("STOP REPLICA");
     let pipeline = pipeline.shard("s1", &[replica.address()]).set("source", "user", &*user);
-    Tailrace::check(&pipeline).succeeded().said(&["GRANT REPLICA MONITOR ON *.*"]);
+    Tailrace::check(&pipeline)
+        .succeeded()
+        .said(&["GRANT REPLICA MONITOR ON *.*"]);
 
     let mut tailrace = Tailrace::run(&pipeline);
     comes_to_say(&mut tailrace, "status", "may not read its replication status");

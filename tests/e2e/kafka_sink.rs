@@ -31,7 +31,10 @@ fn topics_are_created_as_the_pipeline_says_and_one_that_exists_is_left_as_it_is(
     let kafka = Kafka::shared();
     let (mut session, pipeline) = small_table(MySql::shared());
     session.run("CREATE TABLE old LIKE t; INSERT INTO old VALUES (1, 1)");
-    let pipeline = pipeline.to(kafka).set("sink.topics", "partitions", 5).set("sink.topics", "replication", 1);
+    let pipeline = pipeline
+        .to(kafka)
+        .set("sink.topics", "partitions", 5)
+        .set("sink.topics", "replication", 1);
     let pipeline = pipeline.set("sink.topics.settings", "retention.ms", "123456789");
     kafka.create_topic(&pipeline.topic("old"), 2, &[("retention.ms", "987654321")]);
     Tailrace::catch_up(&pipeline);
@@ -42,16 +45,24 @@ fn topics_are_created_as_the_pipeline_says_and_one_that_exists_is_left_as_it_is(
         assert_eq!(kafka.topic_setting(&topic, "retention.ms"), retention);
         assert_eq!(briefs(kafka, &topic), [row]);
     }
-    assert_eq!(kafka.topic_setting(&pipeline.checkpoint_topic(), "cleanup.policy"), "compact");
+    assert_eq!(
+        kafka.topic_setting(&pipeline.checkpoint_topic(), "cleanup.policy"),
+        "compact"
+    );
 }
 
 #[test]
 fn a_topic_that_one_task_has_looked_up_is_not_asked_about_for_the_next() {
     let (kafka, shards, database) = (Kafka::shared(), MySql::shared_pair(), unique("known"));
     let mut sessions = shards.map(|shard| shard.create_database(&database));
-    sessions.iter_mut().for_each(|it| it.run("CREATE TABLE t (id INT PRIMARY KEY)"));
+    sessions
+        .iter_mut()
+        .for_each(|it| it.run("CREATE TABLE t (id INT PRIMARY KEY)"));
     let tap = Tap::before(kafka);
-    let pipeline = Pipeline::new(&unique("p"), &database).from(&shards).to(kafka).set("sink", "brokers", &*tap.address);
+    let pipeline = Pipeline::new(&unique("p"), &database)
+        .from(&shards)
+        .to(kafka)
+        .set("sink", "brokers", &*tap.address);
     let (_tailrace, mut reader) = (Tailrace::run(&pipeline), Reader::new(kafka, &[pipeline.topic("t")]));
     let [after_first, after_second] = [0, 1].map(|shard| {
         sessions[shard].run(&format!("INSERT INTO t VALUES ({shard})"));
@@ -72,11 +83,16 @@ fn topics_made_beforehand_need_only_the_documented_rights_over_tls_and_scram() {
     kafka.create_topic(&topic, 1, &[]);
     kafka.create_topic(&checkpoints, 1, &[("cleanup.policy", "compact")]);
     let ids = format!("tailrace-{}-", pipeline.name());
-    Tailrace::check(&pipeline).failed().said(&["FAIL", "fix:", "--transactional-id", &ids]);
+    Tailrace::check(&pipeline)
+        .failed()
+        .said(&["FAIL", "fix:", "--transactional-id", &ids]);
 
     kafka.allow(&["Describe", "Write"], &["--topic", &topic]);
     kafka.allow(&["Describe", "Read", "Write"], &["--topic", &checkpoints]);
-    kafka.allow(&["Describe", "Write"], &["--transactional-id", &ids, "--resource-pattern-type", "prefixed"]);
+    kafka.allow(
+        &["Describe", "Write"],
+        &["--transactional-id", &ids, "--resource-pattern-type", "prefixed"],
+    );
     Tailrace::check(&pipeline).succeeded();
     Tailrace::catch_up(&pipeline);
     session.run("INSERT INTO t VALUES (1, 1)");
@@ -87,8 +103,13 @@ fn topics_made_beforehand_need_only_the_documented_rights_over_tls_and_scram() {
 
 #[test]
 fn a_client_setting_that_the_guarantees_rest_on_is_refused() {
-    let pipeline = small_table(MySql::shared()).1.to(Kafka::shared()).set("sink.client", "transactional.id", "mine");
-    Tailrace::command(&["run", &pipeline.file()]).failed().said(&["transactional.id"]);
+    let pipeline = small_table(MySql::shared())
+        .1
+        .to(Kafka::shared())
+        .set("sink.client", "transactional.id", "mine");
+    Tailrace::command(&["run", &pipeline.file()])
+        .failed()
+        .said(&["transactional.id"]);
 }
 
 #[test]
@@ -102,12 +123,17 @@ fn a_row_too_large_for_kafka_parks_its_table_alone_until_the_topic_takes_it() {
 
     let ended = Tailrace::try_catch_up(&pipeline).said(&[".t is parked", "4711", "max.message.bytes"]);
     assert_eq!(ended.status.code(), Some(4), "{ended}");
-    assert_eq!(["t", "other"].map(|table| briefs(kafka, &pipeline.topic(table))), [["r0"], ["c2"]]);
+    assert_eq!(
+        ["t", "other"].map(|table| briefs(kafka, &pipeline.topic(table))),
+        [["r0"], ["c2"]]
+    );
 
     kafka.set_topic_settings(&pipeline.topic("t"), &[("max.message.bytes", "9000000")]);
     let mut tailrace = Tailrace::run(&pipeline);
     wait_for_state(&mut tailrace, "t", "diverged");
-    tailrace.admin(&["copy", pipeline.name(), &format!("{}.t", pipeline.database())]).succeeded();
+    tailrace
+        .admin(&["copy", pipeline.name(), &format!("{}.t", pipeline.database())])
+        .succeeded();
     wait_for_state(&mut tailrace, "t", "streaming");
     assert_eq!(briefs(kafka, &pipeline.topic("t")), ["r0", "r0", "r4711"]);
 }
@@ -117,7 +143,10 @@ fn pipelines_that_share_a_checkpoint_topic_keep_their_own_positions() {
     let (kafka, topic) = (Kafka::shared(), unique("checkpoints"));
     let [(mut session, behind), (_, ahead)] = [(); 2].map(|()| {
         let (session, pipeline) = small_table(MySql::shared());
-        (session, pipeline.to(kafka).set("sink", "checkpoint_topic", topic.as_str()))
+        (
+            session,
+            pipeline.to(kafka).set("sink", "checkpoint_topic", topic.as_str()),
+        )
     });
     Tailrace::catch_up(&behind);
     session.run("INSERT INTO t VALUES (1, 1)");
@@ -131,11 +160,9 @@ fn iam_tokens_sign_in_and_are_renewed_while_records_flow() {
     let certificates = Certificates::for_host("127.0.0.1");
     let kafka = Kafka::start_secured(&certificates);
     let (mut session, pipeline) = small_table(MySql::shared());
-    let pipeline = over_tls(pipeline, &kafka, &certificates).set("sink.msk_iam", "region", "eu-west-1").set(
-        "sink.msk_iam",
-        "token_refresh",
-        "1s",
-    );
+    let pipeline = over_tls(pipeline, &kafka, &certificates)
+        .set("sink.msk_iam", "region", "eu-west-1")
+        .set("sink.msk_iam", "token_refresh", "1s");
     let (mut tailrace, mut reader) = (Tailrace::run(&pipeline), Reader::new(&kafka, &[pipeline.topic("t")]));
     reader.take(1);
     let restarts = tailrace.wait_for_metric("tailrace_task_restarts_total", &[], |_| true);

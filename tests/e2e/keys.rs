@@ -14,9 +14,16 @@ fn shards_with_the_same_id() -> ([Session; 2], Pipeline) {
     let database = unique("ids");
     let mut sessions = MySql::shared_pair().map(|server| server.create_database(&database));
     for (v, session) in (1..).zip(&mut sessions) {
-        session.run(&format!("CREATE TABLE t (id INT PRIMARY KEY, v INT NOT NULL); INSERT INTO t VALUES (1, {v})"));
+        session.run(&format!(
+            "CREATE TABLE t (id INT PRIMARY KEY, v INT NOT NULL); INSERT INTO t VALUES (1, {v})"
+        ));
     }
-    (sessions, Pipeline::new(&unique("p"), &database).to(Kafka::shared()).set("sink.topics", "partitions", 3))
+    (
+        sessions,
+        Pipeline::new(&unique("p"), &database)
+            .to(Kafka::shared())
+            .set("sink.topics", "partitions", 3),
+    )
 }
 
 fn of_first_shard(pipeline: &Pipeline) -> Pipeline {
@@ -30,8 +37,14 @@ fn of_both_shards(pipeline: &Pipeline) -> Pipeline {
 /// Each key's text and `v`, as compaction would leave them.
 fn compacted(topic: &str) -> Value {
     let records = Kafka::shared().read(topic).into_iter();
-    let newest: BTreeMap<_, _> = records.map(|record| (record.key.expect("a key"), record.value)).collect();
-    newest.into_iter().filter(|(_, value)| !value.is_null()).map(|(key, it)| (key, it["after"]["v"].clone())).collect()
+    let newest: BTreeMap<_, _> = records
+        .map(|record| (record.key.expect("a key"), record.value))
+        .collect();
+    newest
+        .into_iter()
+        .filter(|(_, value)| !value.is_null())
+        .map(|(key, it)| (key, it["after"]["v"].clone()))
+        .collect()
 }
 
 fn key(id: u32, shard: &str) -> String {
@@ -48,11 +61,20 @@ fn shards_that_reuse_ids_keep_all_their_rows_and_a_row_that_moves_stays() {
     Tailrace::catch_up(&pipeline);
     first.run("DELETE FROM t WHERE id = 2");
     Tailrace::catch_up(&pipeline);
-    assert_eq!(compacted(&topic), json!({ key(1, "s1"): 1, key(1, "s2"): 2, key(2, "s2"): 2 }));
+    assert_eq!(
+        compacted(&topic),
+        json!({ key(1, "s1"): 1, key(1, "s2"): 2, key(2, "s2"): 2 })
+    );
 
     let mut tailrace = Tailrace::run(&pipeline);
     tailrace.admin(&["verify", pipeline.name()]).succeeded();
-    assert!(!tailrace.admin(&["status"]).succeeded().stdout.contains("shard_key_field"));
+    assert!(
+        !tailrace
+            .admin(&["status"])
+            .succeeded()
+            .stdout
+            .contains("shard_key_field")
+    );
     tailrace.stop();
 
     // The layout outlasts an edit down to one shard, and a shard that has no checkpoint finds it.
@@ -63,19 +85,32 @@ fn shards_that_reuse_ids_keep_all_their_rows_and_a_row_that_moves_stays() {
 #[test]
 fn an_edit_that_brings_the_second_shard_must_choose_and_new_keys_replace_the_old() {
     let (_sessions, unsharded) = shards_with_the_same_id();
-    let (one, two, topic) = (of_first_shard(&unsharded), of_both_shards(&unsharded), unsharded.topic("t"));
+    let (one, two, topic) = (
+        of_first_shard(&unsharded),
+        of_both_shards(&unsharded),
+        unsharded.topic("t"),
+    );
     Tailrace::catch_up(&one);
-    Tailrace::try_catch_up(&two).failed().said(&["has had one shard", "format.shard_key_field"]);
+    Tailrace::try_catch_up(&two)
+        .failed()
+        .said(&["has had one shard", "format.shard_key_field"]);
     assert_eq!(compacted(&topic), json!({ r#"{"id":1}"#: 1 }));
 
     let mut cluster = Cluster::start(1);
     cluster.apply(&one);
-    cluster.admin(&["apply", &two.file()]).failed().said(&["has had one shard", "format.shard_key_field"]);
+    cluster
+        .admin(&["apply", &two.file()])
+        .failed()
+        .said(&["has had one shard", "format.shard_key_field"]);
     cluster.apply(&two.set("format", "shard_key_field", true));
     let expected = json!({ key(1, "s1"): 1, key(1, "s2"): 2 });
     wait::eventually("every row has its new key alone", || {
         let found = compacted(&topic);
-        if found == expected { Ok(()) } else { Err(found.to_string()) }
+        if found == expected {
+            Ok(())
+        } else {
+            Err(found.to_string())
+        }
     });
 }
 
@@ -87,8 +122,10 @@ fn a_pipeline_of_an_earlier_release_keeps_its_keys_and_is_asked_to_choose() {
     second.run("UPDATE t SET id = 2");
     Tailrace::catch_up(&declared);
     // Release 0.2.0 wrote no header, and only these fields.
-    let checkpoints =
-        kafka.read(&pipeline.checkpoint_topic()).into_iter().filter(|record| record.value["version"].is_u64());
+    let checkpoints = kafka
+        .read(&pipeline.checkpoint_topic())
+        .into_iter()
+        .filter(|record| record.value["version"].is_u64());
     for (key, value) in BTreeMap::from_iter(checkpoints.map(|record| (record.key.unwrap(), record.value))) {
         let earlier = json!({ "version": 1, "reset": null, "position": value["position"] });
         kafka.write_keyed(&pipeline.checkpoint_topic(), &key, &earlier.to_string());
@@ -97,11 +134,20 @@ fn a_pipeline_of_an_earlier_release_keeps_its_keys_and_is_asked_to_choose() {
     second.run("INSERT INTO t VALUES (3, 2)");
     Tailrace::catch_up(&pipeline);
     let mut tailrace = Tailrace::run(&pipeline);
-    wait::until("status asks", || tailrace.admin(&["status"]).stdout.contains("format.shard_key_field"));
+    wait::until("status asks", || {
+        tailrace.admin(&["status"]).stdout.contains("format.shard_key_field")
+    });
     tailrace.stop();
     assert!(!Tailrace::catch_up(&declared).stderr.contains("shard_key_field"));
-    assert_eq!(compacted(&topic), json!({ r#"{"id":1}"#: 1, r#"{"id":2}"#: 2, r#"{"id":3}"#: 2 }));
-    assert_eq!(kafka.read(&topic).len(), 3, "neither the upgrade nor the choice sends a row again");
+    assert_eq!(
+        compacted(&topic),
+        json!({ r#"{"id":1}"#: 1, r#"{"id":2}"#: 2, r#"{"id":3}"#: 2 })
+    );
+    assert_eq!(
+        kafka.read(&topic).len(),
+        3,
+        "neither the upgrade nor the choice sends a row again"
+    );
 }
 
 #[test]
@@ -118,7 +164,10 @@ fn an_edit_of_key_rules_key_schemas_or_routes_moves_every_row_and_another_edit_n
 
     Tailrace::catch_up(&pipeline.clone().set("format", "key_schemas", true));
     let keys: Vec<_> = compacted(&topic).as_object().unwrap().keys().cloned().collect();
-    assert!(keys.len() == 1 && keys[0].ends_with(r#""payload":{"v":1,"id":1}}"#), "{keys:?}");
+    assert!(
+        keys.len() == 1 && keys[0].ends_with(r#""payload":{"v":1,"id":1}}"#),
+        "{keys:?}"
+    );
 
     let routed = unique("routed");
     Tailrace::catch_up(&pipeline.with(&format!("[[format.routes]]\nregex = '.*'\ntopic = '{routed}'")));

@@ -27,14 +27,20 @@ fn keep_every_core_busy() -> Vec<Process> {
         command.arg("/dev/zero");
         Process::spawn("sha256sum", command, &machine::scratch("spinner").join("log"))
     };
-    (0..std::thread::available_parallelism().unwrap().get()).map(spin).collect()
+    (0..std::thread::available_parallelism().unwrap().get())
+        .map(spin)
+        .collect()
 }
 
 #[test]
 fn draining_the_leader_again_and_again_lapses_no_lease() {
     let is_long = std::env::var_os("TAILRACE_LONG").is_some();
     // The other tests keep the machine busy in a short run.
-    let (drains, _spinners) = if is_long { (200, keep_every_core_busy()) } else { (4, Vec::new()) };
+    let (drains, _spinners) = if is_long {
+        (200, keep_every_core_busy())
+    } else {
+        (4, Vec::new())
+    };
     // The fourth node takes the drained leader's vote, so that this leader cannot help its heir to win.
     let mut cluster = cluster("abca", 1);
     for drain in 1..=drains {
@@ -75,7 +81,10 @@ fn the_checker_reports_a_planted_needless_move_and_not_the_move_that_restores_ba
 
     let reported = needless(&cluster, &history);
     let planted = format!("{} went from node {node}", owned_by(&even, &id)[0]);
-    assert!(matches!(&reported[..], [only] if only.starts_with(&planted)), "{reported:?}");
+    assert!(
+        matches!(&reported[..], [only] if only.starts_with(&planted)),
+        "{reported:?}"
+    );
     history.excuse(Subject::Node(node), drained);
     assert_eq!(needless(&cluster, &history), [""; 0]);
 }

@@ -11,8 +11,10 @@ fn a_joining_node_takes_only_its_share_and_a_drained_one_gives_all_up_and_can_be
     let mut fleet = Fleet::start();
     let three = fleet.settled();
     for pipeline in &fleet.pipelines {
-        let owners: BTreeSet<_> =
-            ["s1", "s2"].iter().map(|s| &three[&format!("{}/{s}", pipeline.name())].node).collect();
+        let owners: BTreeSet<_> = ["s1", "s2"]
+            .iter()
+            .map(|s| &three[&format!("{}/{s}", pipeline.name())].node)
+            .collect();
         assert_eq!(owners.len(), 2, "a pipeline is spread over the zones: {three:#?}");
     }
 
@@ -27,7 +29,9 @@ fn a_joining_node_takes_only_its_share_and_a_drained_one_gives_all_up_and_can_be
     fleet.cluster.admin(&["drain", &id]).succeeded();
     fleet.cluster.wait_for_node(leaver, "drained");
     fleet.wait_for_fresh_changes();
-    let drained = fleet.cluster.wait_for_tasks("all run", |tasks| tasks.values().all(|task| task.state == "running"));
+    let drained = fleet
+        .cluster
+        .wait_for_tasks("all run", |tasks| tasks.values().all(|task| task.state == "running"));
     assert_eq!(moved(&four, &drained), owned_by(&four, &id));
 
     fleet.cluster.admin(&["remove", &id]).succeeded();
@@ -61,7 +65,10 @@ fn a_node_keeps_its_identity_on_a_new_address_and_a_wiped_one_comes_back_as_new(
     node.address = machine::free_address();
     node.tailrace = Tailrace::spawn(&["node", "--data-dir", &node.data_dir, "--listen", &node.address]);
     let entry = cluster.wait_for_node(1, "up");
-    assert_eq!((&entry["id"], &entry["zone"]), (&cluster.nodes[1].id.as_str().into(), &"b".into()));
+    assert_eq!(
+        (&entry["id"], &entry["zone"]),
+        (&cluster.nodes[1].id.as_str().into(), &"b".into())
+    );
 
     let node = &mut cluster.nodes[2];
     node.kill();
@@ -70,6 +77,8 @@ fn a_node_keeps_its_identity_on_a_new_address_and_a_wiped_one_comes_back_as_new(
     testbed::wait::until("a new node is up at the old address", || {
         let nodes = cluster.list("nodes").unwrap_or_default();
         let wiped = &cluster.nodes[2];
-        nodes.iter().any(|node| node["address"] == wiped.address && node["id"] != wiped.id && node["state"] == "up")
+        nodes
+            .iter()
+            .any(|node| node["address"] == wiped.address && node["id"] != wiped.id && node["state"] == "up")
     });
 }

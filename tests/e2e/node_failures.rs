@@ -22,7 +22,10 @@ fn survives_a_freeze_of(choose: fn(&mut Cluster) -> usize) {
     fleet.cluster.nodes[victim].freeze();
 
     let after = fleet.settled();
-    assert_eq!(moved(&before, &after), owned_by(&before, &fleet.cluster.nodes[victim].id));
+    assert_eq!(
+        moved(&before, &after),
+        owned_by(&before, &fleet.cluster.nodes[victim].id)
+    );
     // It wakes with changes in its sockets and buffers that its successors have published since.
     fleet.cluster.nodes[victim].thaw();
     fleet.settled();
@@ -67,17 +70,28 @@ fn without_a_quorum_tasks_stop_and_with_it_they_resume() {
     assert_eq!(tasks_up(&mut fleet), Some(2.0));
     others.iter().for_each(|&other| fleet.cluster.nodes[other].kill());
 
-    wait::until("the survivor has stopped its tasks", || tasks_up(&mut fleet).unwrap_or_default() == 0.0);
+    wait::until("the survivor has stopped its tasks", || {
+        tasks_up(&mut fleet).unwrap_or_default() == 0.0
+    });
     let stopped_at = std::time::UNIX_EPOCH.elapsed().unwrap();
     fleet.cluster.admin(&["pause", fleet.pipelines[0].name()]).failed();
     for audit in &fleet.audits {
         let committed = audit.latest().unwrap().value["source"]["ts_ms"].as_u64().unwrap();
-        assert!(u128::from(committed) <= stopped_at.as_millis(), "a task delivered without a lease");
+        assert!(
+            u128::from(committed) <= stopped_at.as_millis(),
+            "a task delivered without a lease"
+        );
     }
 
     fleet.cluster.nodes[others[0]].start_again();
     // The refused command may yet have been recorded.
-    wait::until("the cluster answers", || fleet.cluster.admin(&["resume", fleet.pipelines[0].name()]).status.success());
+    wait::until("the cluster answers", || {
+        fleet
+            .cluster
+            .admin(&["resume", fleet.pipelines[0].name()])
+            .status
+            .success()
+    });
     fleet.settled();
     fleet.verify();
 }

@@ -69,12 +69,22 @@ fn with_manual_repair_each_table_that_differs_is_diverged_until_it_is_copied() {
             let diverged = wait::eventually("each table that differs is diverged", || {
                 let diverged = run.diverged()?;
                 differences.retain(|it| !diverged.contains(&(it.shard.clone(), it.table.clone())));
-                if differences.is_empty() { Ok(diverged) } else { Err(run.report(&scene.life, &differences)) }
+                if differences.is_empty() {
+                    Ok(diverged)
+                } else {
+                    Err(run.report(&scene.life, &differences))
+                }
             });
-            assert_eq!(exit_code, if diverged.is_empty() { 0 } else { 4 }, "these are diverged: {diverged:?}");
+            assert_eq!(
+                exit_code,
+                if diverged.is_empty() { 0 } else { 4 },
+                "these are diverged: {diverged:?}"
+            );
             for (shard, table) in diverged {
                 let table = format!("{}.{table}", scene.life.database());
-                run.tailrace.admin(&["copy", run.pipeline.name(), &table, "--shard", &shard]).succeeded();
+                run.tailrace
+                    .admin(&["copy", run.pipeline.name(), &table, "--shard", &shard])
+                    .succeeded();
             }
         }
         scene.wait_until_equal();
@@ -83,7 +93,11 @@ fn with_manual_repair_each_table_that_differs_is_diverged_until_it_is_copied() {
 }
 
 fn rounds(usual: usize) -> usize {
-    if std::env::var_os("TAILRACE_LONG").is_some() { usual * 12 } else { usual }
+    if std::env::var_os("TAILRACE_LONG").is_some() {
+        usual * 12
+    } else {
+        usual
+    }
 }
 
 impl<'a> Scene<'a> {
@@ -94,7 +108,10 @@ impl<'a> Scene<'a> {
         let life = Life::create(&shards, random.random::<u64>() ^ repair.len() as u64);
         let source = || life.pipeline(&unique("p")).from(&shards).set("", "repair", repair);
         let runs = [
-            Run::start(source().to(kafka).set("sink.topics", "partitions", 2), Replica::Topics(kafka)),
+            Run::start(
+                source().to(kafka).set("sink.topics", "partitions", 2),
+                Replica::Topics(kafka),
+            ),
             Run::start(lake.take(source(), "upsert"), Replica::Mirror(lake)),
         ];
         let mut scene = Self { life, random, runs };
@@ -132,7 +149,9 @@ impl<'a> Scene<'a> {
                 return streaming;
             }
             let runs = self.runs.iter_mut().zip(&mut unequal);
-            let faults: String = runs.filter_map(|(run, tables)| run.compare(&self.life, tables).err()).collect();
+            let faults: String = runs
+                .filter_map(|(run, tables)| run.compare(&self.life, tables).err())
+                .collect();
             if faults.is_empty() { streaming } else { Err(faults) }
         });
         self.life.note_check();
@@ -141,7 +160,11 @@ impl<'a> Scene<'a> {
 
 impl<'a> Run<'a> {
     fn start(pipeline: Pipeline, replica: Replica<'a>) -> Self {
-        Self { tailrace: Tailrace::run(&pipeline), pipeline, replica }
+        Self {
+            tailrace: Tailrace::run(&pipeline),
+            pipeline,
+            replica,
+        }
     }
 
     /// This method runs the ended process once more, until it has caught up, and gives its exit code.
@@ -149,23 +172,38 @@ impl<'a> Run<'a> {
         self.tailrace.arguments.push("--until-caught-up".into());
         self.tailrace.start_again();
         self.tailrace.arguments.pop();
-        self.tailrace.process.wait_within(PATIENCE).code().expect("no signal ends it")
+        self.tailrace
+            .process
+            .wait_within(PATIENCE)
+            .code()
+            .expect("no signal ends it")
     }
 
     fn differences(&self, tables: &[String]) -> Vec<Difference> {
-        tables.iter().flat_map(|table| self.replica.differences(&self.pipeline, &MySql::shared_pair(), table)).collect()
+        tables
+            .iter()
+            .flat_map(|table| self.replica.differences(&self.pipeline, &MySql::shared_pair(), table))
+            .collect()
     }
 
     /// It leaves in `tables` only those that differ.
     fn compare(&mut self, life: &Life, tables: &mut Vec<String>) -> Result<(), String> {
         let differences = self.differences(tables);
         tables.retain(|table| differences.iter().any(|it| it.table == *table));
-        if differences.is_empty() { Ok(()) } else { Err(self.report(life, &differences)) }
+        if differences.is_empty() {
+            Ok(())
+        } else {
+            Err(self.report(life, &differences))
+        }
     }
 
     fn is_streaming(&mut self) -> Result<(), String> {
         self.tailrace.process.assert_running();
-        let others: Vec<_> = self.states()?.into_iter().filter(|[.., state]| state != "dropped").collect();
+        let others: Vec<_> = self
+            .states()?
+            .into_iter()
+            .filter(|[.., state]| state != "dropped")
+            .collect();
         if others.is_empty() {
             Ok(())
         } else {
@@ -202,28 +240,61 @@ impl<'a> Run<'a> {
 
     fn assert_verify_agrees(&mut self, life: &Life) {
         wait::eventually("every table streams", || self.is_streaming());
-        let verdicts = self.tailrace.admin(&["verify", self.pipeline.name(), "--json"]).succeeded().json();
+        let verdicts = self
+            .tailrace
+            .admin(&["verify", self.pipeline.name(), "--json"])
+            .succeeded()
+            .json();
         for table in life.tables() {
             let name = format!("{}.{table}", life.database());
-            let verdict = verdicts.as_array().expect("an array").iter().find(|verdict| verdict["table"] == name);
-            let count = |shard: &MySql| shard.value(&format!("SELECT COUNT(*) FROM {name}")).parse::<u64>().unwrap();
+            let verdict = verdicts
+                .as_array()
+                .expect("an array")
+                .iter()
+                .find(|verdict| verdict["table"] == name);
+            let count = |shard: &MySql| {
+                shard
+                    .value(&format!("SELECT COUNT(*) FROM {name}"))
+                    .parse::<u64>()
+                    .unwrap()
+            };
             let rows: u64 = MySql::shared_pair().map(count).iter().sum();
-            assert_eq!(verdict.and_then(|it| it["equal"].as_u64()), Some(rows), "of {name}, in {verdicts}");
+            assert_eq!(
+                verdict.and_then(|it| it["equal"].as_u64()),
+                Some(rows),
+                "of {name}, in {verdicts}"
+            );
         }
     }
 
     /// This method says how the tables differ, and what was done to them.
     fn report(&mut self, life: &Life, differences: &[Difference]) -> String {
-        let sink = if matches!(self.replica, Replica::Topics(_)) { "Kafka" } else { "the mirror" };
-        let mut report =
-            format!("pipeline {} to {sink} differs, with {}\n", self.pipeline.name(), machine::seed_setting());
-        differences.iter().for_each(|difference| report += &format!("{difference}\n"));
+        let sink = if matches!(self.replica, Replica::Topics(_)) {
+            "Kafka"
+        } else {
+            "the mirror"
+        };
+        let mut report = format!(
+            "pipeline {} to {sink} differs, with {}\n",
+            self.pipeline.name(),
+            machine::seed_setting()
+        );
+        differences
+            .iter()
+            .for_each(|difference| report += &format!("{difference}\n"));
         let mut histories: Vec<_> = differences.iter().map(|it| life.statements(&it.table)).collect();
         histories.dedup();
-        histories.iter().for_each(|statements| report += &format!("---- statements ----\n{statements}"));
-        let names: Vec<_> = differences.iter().map(|it| format!("{}.{}", life.database(), it.table)).collect();
+        histories
+            .iter()
+            .for_each(|statements| report += &format!("---- statements ----\n{statements}"));
+        let names: Vec<_> = differences
+            .iter()
+            .map(|it| format!("{}.{}", life.database(), it.table))
+            .collect();
         let log = self.tailrace.process.log();
-        let concerned = log.split_inclusive('\n').filter(|line| names.iter().any(|name| line.contains(name)));
+        let concerned = log
+            .split_inclusive('\n')
+            .filter(|line| names.iter().any(|name| line.contains(name)));
         report += &format!("---- what the log says of them ----\n{}", concerned.collect::<String>());
         if self.tailrace.process.exit_status().is_none() {
             report += &format!("---- tasks ----\n{}", self.tasks());

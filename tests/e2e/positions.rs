@@ -37,8 +37,14 @@ fn holes_and_tags_in_the_gtid_set_survive_a_restart() {
         format!("SET gtid_next = '{SERVER}:{gtid}'; INSERT INTO t VALUES ({id}, 1); SET gtid_next = AUTOMATIC;")
     };
     // MySQL 8.0 has no tags.
-    let tagged = if mysql::version() == "8.0" { ["501", "502"] } else { ["ops:1", "ops:2"] };
-    followed.session.run(&[insert("1", 1), insert("900", 2), insert(tagged[0], 3)].concat());
+    let tagged = if mysql::version() == "8.0" {
+        ["501", "502"]
+    } else {
+        ["ops:1", "ops:2"]
+    };
+    followed
+        .session
+        .run(&[insert("1", 1), insert("900", 2), insert(tagged[0], 3)].concat());
     assert_eq!(followed.briefs(), ["c1", "c2", "c3"]);
 
     followed.tailrace.stop();
@@ -53,7 +59,9 @@ fn quiet_tables_do_not_pin_the_position_to_a_binlog_that_is_then_purged() {
     let (mut session, pipeline) = small_table(&mysql);
     let pipeline = pipeline.to(kafka);
     Tailrace::catch_up(&pipeline);
-    mysql.create_database("other").run("CREATE TABLE busy (n INT); INSERT INTO busy VALUES (1)");
+    mysql
+        .create_database("other")
+        .run("CREATE TABLE busy (n INT); INSERT INTO busy VALUES (1)");
     Tailrace::catch_up(&pipeline);
 
     mysql.purge_binlog();
@@ -70,7 +78,10 @@ fn a_purged_binlog_stops_only_that_task_with_the_cause_and_the_fix() {
     Tailrace::catch_up(&pipeline);
     load.update_all(1);
     let executed = purged.executed();
-    let (server, missed) = (executed.split(':').next().unwrap(), executed.rsplit('-').next().unwrap());
+    let (server, missed) = (
+        executed.split(':').next().unwrap(),
+        executed.rsplit('-').next().unwrap(),
+    );
     purged.purge_binlog();
 
     load.start();

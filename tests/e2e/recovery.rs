@@ -18,7 +18,9 @@ fn a_survivor_of_a_lost_quorum_becomes_a_new_cluster() {
     Tailrace::command(&["recover", "--data-dir", &data_dir]).failed();
 
     fleet.cluster.nodes.iter_mut().for_each(|node| node.kill());
-    Tailrace::command(&["recover", "--data-dir", &data_dir]).succeeded().said(&["3 pipelines"]);
+    Tailrace::command(&["recover", "--data-dir", &data_dir])
+        .succeeded()
+        .said(&["3 pipelines"]);
     carry_on_from(fleet, data_dir);
 }
 

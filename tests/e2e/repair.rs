@@ -69,19 +69,24 @@ fn only_the_rows_that_differ_are_sent() {
 #[test]
 fn forty_dropped_tables_keep_their_rows_until_they_are_copied_or_made_again() {
     let each = |sql: &dyn Fn(u32) -> String| (0..40).map(sql).collect::<String>();
-    let (mut session, pipeline) =
-        to_kafka(&each(&|n| format!("CREATE TABLE t{n} {T}; INSERT INTO t{n} VALUES (1, 1);")));
+    let (mut session, pipeline) = to_kafka(&each(&|n| {
+        format!("CREATE TABLE t{n} {T}; INSERT INTO t{n} VALUES (1, 1);")
+    }));
     Tailrace::catch_up(&pipeline);
     session.run(&each(&|n| format!("DROP TABLE t{n};")));
     let mut tailrace = Tailrace::run(&pipeline);
     wait_for_state(&mut tailrace, "t39", "dropped");
     assert_eq!(folded(&pipeline, "t0", "id"), [["1"]]);
-    tailrace.admin(&["copy", pipeline.name(), &format!("{}.t1", session.database())]).succeeded();
+    tailrace
+        .admin(&["copy", pipeline.name(), &format!("{}.t1", session.database())])
+        .succeeded();
     wait_for_state(&mut tailrace, "t1", "streaming");
     assert_eq!(later(&pipeline, "t1", 1), ["d1"]);
     tailrace.stop();
 
-    session.run(&each(&|n| format!("CREATE TABLE t{n} {T}; INSERT INTO t{n} VALUES (2, {n});")));
+    session.run(&each(&|n| {
+        format!("CREATE TABLE t{n} {T}; INSERT INTO t{n} VALUES (2, {n});")
+    }));
     Tailrace::catch_up(&pipeline);
     for n in [0, 7, 39] {
         assert_equal(&pipeline, &mut session, &format!("t{n}"), "id, v");
@@ -115,9 +120,16 @@ fn a_repair_that_is_killed_under_writes_ends_right_and_no_key_goes_back() {
     assert_equal(&pipeline, &mut session, "t", "id, v, tier");
     let records = Kafka::shared().read(&pipeline.topic("t"));
     let mut seen = std::collections::BTreeMap::new();
-    for record in records[1501..].iter().filter(|record| record.value["op"] == "r" || record.value["op"] == "u") {
+    for record in records[1501..]
+        .iter()
+        .filter(|record| record.value["op"] == "r" || record.value["op"] == "u")
+    {
         let earlier = seen.insert(record.key.clone(), record.value["after"]["v"].as_i64());
-        assert!(record.value["op"] == "u" || earlier.is_none(), "{} was right already", brief(&record.value));
+        assert!(
+            record.value["op"] == "u" || earlier.is_none(),
+            "{} was right already",
+            brief(&record.value)
+        );
     }
 }
 
@@ -139,7 +151,9 @@ fn a_mass_delete_without_a_logged_reason_waits_for_the_reload_or_the_operator() 
 
     session.run(&swap("t", "VALUES (0, 6)"));
     wait_for_state(&mut tailrace, "t", "diverged");
-    tailrace.admin(&["copy", pipeline.name(), &format!("{}.t", session.database())]).succeeded();
+    tailrace
+        .admin(&["copy", pipeline.name(), &format!("{}.t", session.database())])
+        .succeeded();
     wait_for_state(&mut tailrace, "t", "streaming");
     wait_until_equal(&pipeline, &mut session, "t", "id, v");
 }
@@ -150,7 +164,11 @@ fn a_pipeline_without_a_copy_has_rows_corrected_and_deleted_but_none_added() {
     let (mut session, pipeline) = to_kafka(&tables.map(|name| three_rows(name, "")).concat());
     let pipeline = pipeline.start("latest");
     Tailrace::catch_up(&pipeline);
-    session.run(&tables.map(|name| format!("UPDATE {name} SET v = 7 WHERE id < 3;")).concat());
+    session.run(
+        &tables
+            .map(|name| format!("UPDATE {name} SET v = 7 WHERE id < 3;"))
+            .concat(),
+    );
     session.run("ALTER TABLE defaulted ADD tier INT DEFAULT 3; TRUNCATE truncated");
     session.run("ALTER TABLE rekeyed DROP PRIMARY KEY, ADD PRIMARY KEY (id, v)");
     session.run(&swap("swapped", "VALUES (1, 8), (4, 4)"));
@@ -162,8 +180,13 @@ fn a_pipeline_without_a_copy_has_rows_corrected_and_deleted_but_none_added() {
     assert_eq!(later(&pipeline, "rekeyed", 2), [""; 0]);
     let mut tailrace = Tailrace::run(&pipeline);
     assert!(wait_for_state(&mut tailrace, "rekeyed", "diverged").contains("adds none unasked"));
-    assert_eq!(Vec::from_iter(states(&mut tailrace).into_keys()), ["rekeyed", "swapped"]);
-    tailrace.admin(&["copy", pipeline.name(), &format!("{}.rekeyed", session.database())]).succeeded();
+    assert_eq!(
+        Vec::from_iter(states(&mut tailrace).into_keys()),
+        ["rekeyed", "swapped"]
+    );
+    tailrace
+        .admin(&["copy", pipeline.name(), &format!("{}.rekeyed", session.database())])
+        .succeeded();
     wait_for_state(&mut tailrace, "rekeyed", "streaming");
     wait_until_equal(&pipeline, &mut session, "rekeyed", "id, v");
 }
@@ -171,9 +194,14 @@ fn a_pipeline_without_a_copy_has_rows_corrected_and_deleted_but_none_added() {
 #[test]
 fn a_table_without_a_unique_key_is_diverged_until_it_is_copied() {
     let keyless = "CREATE TABLE loose (id INT, v INT); INSERT INTO loose VALUES (1, 1), (1, 1), (2, 2);";
-    let (mut session, pipeline) = to_kafka(&format!("{keyless} {} UPDATE shared SET v = 1", three_rows("shared", "")));
+    let (mut session, pipeline) = to_kafka(&format!(
+        "{keyless} {} UPDATE shared SET v = 1",
+        three_rows("shared", "")
+    ));
     let database = session.database();
-    let pipeline = pipeline.with(&format!("[[format.keys]]\ntables = [\"{database}.shared\"]\ncolumns = [\"v\"]"));
+    let pipeline = pipeline.with(&format!(
+        "[[format.keys]]\ntables = [\"{database}.shared\"]\ncolumns = [\"v\"]"
+    ));
     Tailrace::catch_up(&pipeline);
     session.run("TRUNCATE loose; INSERT INTO loose VALUES (1, 1); ALTER TABLE shared ADD tier INT DEFAULT 3");
 
@@ -183,12 +211,24 @@ fn a_table_without_a_unique_key_is_diverged_until_it_is_copied() {
     assert_eq!(later(&pipeline, "loose", 3), ["c1"]);
     assert_eq!(later(&pipeline, "shared", 3), [""; 0]);
     let loose = format!("{database}.loose");
-    assert_eq!(tailrace.admin(&["verify", pipeline.name(), &loose, "--json"]).failed().json()[0]["extra"], 3);
+    assert_eq!(
+        tailrace
+            .admin(&["verify", pipeline.name(), &loose, "--json"])
+            .failed()
+            .json()[0]["extra"],
+        3
+    );
 
     tailrace.admin(&["copy", pipeline.name(), &loose]).succeeded();
     wait_for_state(&mut tailrace, "loose", "streaming");
     assert_eq!(later(&pipeline, "loose", 4), ["d1", "d1", "d1", "d2", "r1"]);
-    assert_eq!(tailrace.admin(&["verify", pipeline.name(), &loose, "--json"]).succeeded().json()[0]["equal"], 1);
+    assert_eq!(
+        tailrace
+            .admin(&["verify", pipeline.name(), &loose, "--json"])
+            .succeeded()
+            .json()[0]["equal"],
+        1
+    );
 }
 
 #[test]
@@ -204,9 +244,15 @@ fn a_sink_that_cannot_be_read_back_gets_a_second_copy_and_is_told_what_it_can_be
         wait_for_state(&mut tailrace, "t", "streaming");
 
         session.run(&swap("t", "VALUES (5, 5, 5)"));
-        let (expected, state) =
-            if tells_truncates { (&["tnull", "r5"][..], "streaming") } else { (&["r5"][..], "diverged") };
-        assert_eq!(Vec::from_iter(tailrace.printed(2 + expected.len())[2..].iter().map(brief)), expected);
+        let (expected, state) = if tells_truncates {
+            (&["tnull", "r5"][..], "streaming")
+        } else {
+            (&["r5"][..], "diverged")
+        };
+        assert_eq!(
+            Vec::from_iter(tailrace.printed(2 + expected.len())[2..].iter().map(brief)),
+            expected
+        );
         let cause = wait_for_state(&mut tailrace, "t", state);
         assert_eq!(cause.contains("cannot be read back"), !tells_truncates);
     }
@@ -231,7 +277,9 @@ fn what_a_reset_passes_over_is_repaired() {
     tailrace.admin(&["pause", pipeline.name()]).succeeded();
     tailrace.logged("leaving the task");
     session.run("DELETE FROM t WHERE id = 1; UPDATE t SET v = 9 WHERE id = 2; INSERT INTO t VALUES (3, 3)");
-    tailrace.admin(&["position", pipeline.name(), "--shard", "s1", "--reset", "latest"]).succeeded();
+    tailrace
+        .admin(&["position", pipeline.name(), "--shard", "s1", "--reset", "latest"])
+        .succeeded();
     tailrace.admin(&["resume", pipeline.name()]).succeeded();
     wait_until_equal(&pipeline, &mut session, "t", "id, v");
     assert_eq!(later(&pipeline, "t", 3), ["d1", "r2", "r3"]);
@@ -245,7 +293,9 @@ fn a_table_that_an_edit_leaves_out_loses_its_state_and_is_not_read() {
     session.run("ALTER TABLE secret ADD tier INT DEFAULT 3");
     assert_eq!(Tailrace::try_catch_up(&pipeline).status.code(), Some(4));
     let pipeline =
-        pipeline.set("", "repair", "auto").set("source", "exclude_tables", [format!("{}.secret", session.database())]);
+        pipeline
+            .set("", "repair", "auto")
+            .set("source", "exclude_tables", [format!("{}.secret", session.database())]);
     Tailrace::catch_up(&pipeline);
     assert_eq!(later(&pipeline, "secret", 3), [""; 0]);
 }

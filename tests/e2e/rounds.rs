@@ -14,7 +14,10 @@ fn a_locked_table_waits_for_its_copy_while_the_others_stream() {
     let tables = ["a", "b", "c"].map(|name| format!("CREATE TABLE {name} LIKE t; INSERT INTO {name} VALUES (1, 1);"));
     session.run(&tables.concat());
     let mut locker = MySql::shared().session();
-    locker.run(&format!("USE {}; LOCK TABLES a WRITE, b WRITE, c WRITE", session.database()));
+    locker.run(&format!(
+        "USE {}; LOCK TABLES a WRITE, b WRITE, c WRITE",
+        session.database()
+    ));
     let pipeline = pipeline.to(Kafka::shared());
     let mut tailrace = Tailrace::run(&pipeline);
     wait_until_equal(&pipeline, &mut session, "t", "id, v");
@@ -24,17 +27,26 @@ fn a_locked_table_waits_for_its_copy_while_the_others_stream() {
     tailrace.logged("cannot be read for now");
 
     locker.run("UNLOCK TABLES");
-    ["a", "b", "c"].iter().for_each(|table| wait_until_equal(&pipeline, &mut session, table, "id, v"));
+    ["a", "b", "c"]
+        .iter()
+        .for_each(|table| wait_until_equal(&pipeline, &mut session, table, "id, v"));
     wait::eventually("the warnings have gone with the lock", || {
         let said = tailrace.admin(&["tasks", "--json"]).succeeded().stdout;
-        if said.contains("cannot be read") { Err(said) } else { Ok(()) }
+        if said.contains("cannot be read") {
+            Err(said)
+        } else {
+            Ok(())
+        }
     });
 }
 
 #[test]
 fn the_lag_is_true_while_a_table_without_a_key_holds_the_log() {
     let (mut session, pipeline) = small_table(MySql::shared());
-    session.run(&format!("CREATE TABLE loose (n INT); INSERT INTO loose SELECT n FROM {}", numbers(5000)));
+    session.run(&format!(
+        "CREATE TABLE loose (n INT); INSERT INTO loose SELECT n FROM {}",
+        numbers(5000)
+    ));
     let mut tailrace = Tailrace::run(&pipeline.set("limits", "rows_per_second", 20));
     tailrace.printed(5);
     session.run("INSERT INTO t VALUES (1, 1)");
@@ -53,7 +65,11 @@ fn a_copy_gets_its_share_while_the_source_writes_faster_than_the_limits() {
     session.run(&"UPDATE t SET v = v + 1 WHERE id % 25 = 0;".repeat(900));
     tailrace.logged("copied table");
     wait::until("the copy is committed", || states(&mut tailrace).is_empty());
-    let updates = Kafka::shared().read(&slow.topic("t")).iter().filter(|record| record.value["op"] == "u").count();
+    let updates = Kafka::shared()
+        .read(&slow.topic("t"))
+        .iter()
+        .filter(|record| record.value["op"] == "u")
+        .count();
     assert!((1..41 * 900).contains(&updates), "{updates} updates were sent");
     tailrace.stop();
 
@@ -63,6 +79,10 @@ fn a_copy_gets_its_share_while_the_source_writes_faster_than_the_limits() {
     let mut last = BTreeMap::new();
     for record in Kafka::shared().read(&pipeline.topic("t")) {
         let value = record.value["after"]["v"].as_i64();
-        assert!(last.insert(record.key.clone(), value).is_none_or(|earlier| earlier < value), "{record:?} went back");
+        assert!(
+            last.insert(record.key.clone(), value)
+                .is_none_or(|earlier| earlier < value),
+            "{record:?} went back"
+        );
     }
 }

@@ -23,7 +23,10 @@ fn a_url_is_enough_to_print_a_database_and_its_changes() {
 
     let records = tailrace.printed(4);
     assert_eq!(records.iter().map(brief).collect::<Vec<_>>(), ["r0", "u0", "d0", "c5"]);
-    assert_eq!((&records[1]["before"], &records[1]["after"]), (&json!({"id": 0, "v": 0}), &json!({"id": 0, "v": 1})));
+    assert_eq!(
+        (&records[1]["before"], &records[1]["after"]),
+        (&json!({"id": 0, "v": 0}), &json!({"id": 0, "v": 1}))
+    );
     let source = ["name", "shard", "db", "table"].map(|field| records[1]["source"][field].as_str().unwrap());
     assert_eq!(source, ["tailrace", "main", &database, "t"]);
     tailrace.stop();
@@ -41,7 +44,10 @@ fn sigterm_and_ctrl_c_checkpoint_so_that_even_stdout_repeats_nothing() {
         session.run(&format!("INSERT INTO t VALUES ({id}, 1)"));
         tailrace.start_again();
     }
-    assert_eq!(tailrace.printed(3).iter().map(brief).collect::<Vec<_>>(), ["r0", "c1", "c2"]);
+    assert_eq!(
+        tailrace.printed(3).iter().map(brief).collect::<Vec<_>>(),
+        ["r0", "c1", "c2"]
+    );
 }
 
 #[test]
@@ -52,7 +58,9 @@ fn a_second_run_on_the_same_data_folder_is_refused_and_harms_nothing() {
     let mut first = Tailrace::spawn(&arguments);
     first.printed(1);
 
-    Tailrace::command(&arguments).failed().said(&[folder.to_str().unwrap(), "another"]);
+    Tailrace::command(&arguments)
+        .failed()
+        .said(&[folder.to_str().unwrap(), "another"]);
     session.run("INSERT INTO t VALUES (1, 1)");
     assert_eq!(brief(&first.printed(2)[1]), "c1");
 }
@@ -86,11 +94,21 @@ fn metrics_count_each_task_and_an_idle_one_has_no_lag() {
 fn a_password_reaches_neither_the_log_nor_the_data_folder_however_it_is_given() {
     let secret_file = machine::scratch("secret").join("password");
     machine::write(&secret_file, mysql::PASSWORD);
-    for password in [mysql::PASSWORD, "${MYSQL_PASSWORD}", &format!("${{file:{}}}", secret_file.display())] {
+    for password in [
+        mysql::PASSWORD,
+        "${MYSQL_PASSWORD}",
+        &format!("${{file:{}}}", secret_file.display()),
+    ] {
         let (_, pipeline) = small_table(MySql::shared());
         let pipeline = pipeline.to(Kafka::shared()).set("source", "password", password);
         let folder = machine::scratch("data");
-        let arguments = ["run", &pipeline.file(), "--until-caught-up", "--data-dir", folder.to_str().unwrap()];
+        let arguments = [
+            "run",
+            &pipeline.file(),
+            "--until-caught-up",
+            "--data-dir",
+            folder.to_str().unwrap(),
+        ];
         let run = Tailrace::command(&arguments).succeeded();
         let check = Tailrace::check(&pipeline).succeeded();
         assert_eq!(briefs(Kafka::shared(), &pipeline.topic("t")), ["r0"]);
@@ -98,7 +116,10 @@ fn a_password_reaches_neither_the_log_nor_the_data_folder_however_it_is_given() 
         let stored = contents(&folder);
         assert!(stored.contains(pipeline.name()), "the search cannot see what is stored");
         for text in [stored, run.stdout, run.stderr, check.stdout, check.stderr] {
-            assert!(!text.contains(mysql::PASSWORD), "given as {password}, the password leaked");
+            assert!(
+                !text.contains(mysql::PASSWORD),
+                "given as {password}, the password leaked"
+            );
         }
     }
 }

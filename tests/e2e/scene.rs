@@ -22,14 +22,23 @@ pub fn small_table(mysql: &MySql) -> (Session, Pipeline) {
 
 /// A change's operation and id, as in "u7".
 pub fn brief(value: &Value) -> String {
-    let row = if value["after"].is_null() { &value["before"] } else { &value["after"] };
+    let row = if value["after"].is_null() {
+        &value["before"]
+    } else {
+        &value["after"]
+    };
     format!("{}{}", value["op"].as_str().expect("an operation"), row["id"])
 }
 
 /// The briefs of a topic's changes, without its tombstones.
 #[track_caller]
 pub fn briefs(kafka: &Kafka, topic: &str) -> Vec<String> {
-    kafka.read(topic).iter().filter(|record| !record.value.is_null()).map(|record| brief(&record.value)).collect()
+    kafka
+        .read(topic)
+        .iter()
+        .filter(|record| !record.value.is_null())
+        .map(|record| brief(&record.value))
+        .collect()
 }
 
 /// This function waits for a task of `run` to have the state `failed`, and gives all that `tasks --json` says of it.
@@ -37,7 +46,11 @@ pub fn briefs(kafka: &Kafka, topic: &str) -> Vec<String> {
 pub fn failed_task(tailrace: &mut Tailrace, shard: &str) -> String {
     wait::eventually("the task has failed", || {
         let tasks = tailrace.admin(&["tasks", "--json"]).succeeded().json();
-        let task = tasks.as_array().unwrap().iter().find(|task| task["shard"] == shard && task["state"] == "failed");
+        let task = tasks
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|task| task["shard"] == shard && task["state"] == "failed");
         task.map(Value::to_string).ok_or(tasks.to_string())
     })
 }
@@ -57,7 +70,12 @@ impl Followed {
         let tailrace = Tailrace::run(&pipeline);
         let mut reader = Reader::new(Kafka::shared(), &[pipeline.topic("t")]);
         assert_eq!(brief(&reader.take(1)[0].value), "r0");
-        Self { session, tailrace, reader, sentinel: 0 }
+        Self {
+            session,
+            tailrace,
+            reader,
+            sentinel: 0,
+        }
     }
 
     /// This function returns the changes published since the last call. A row with a negative id is inserted to mark
@@ -65,7 +83,8 @@ impl Followed {
     #[track_caller]
     pub fn changes(&mut self) -> Vec<Value> {
         self.sentinel -= 1;
-        self.session.run(&format!("INSERT INTO t (id) VALUES ({})", self.sentinel));
+        self.session
+            .run(&format!("INSERT INTO t (id) VALUES ({})", self.sentinel));
         let mut changes = Vec::new();
         loop {
             match self.reader.take(1).remove(0).value {

@@ -6,7 +6,11 @@ use testbed::MySql;
 use crate::scene::Followed;
 
 fn rows(followed: &mut Followed) -> Vec<Value> {
-    followed.changes().iter().map(|change| change["after"].clone()).collect()
+    followed
+        .changes()
+        .iter()
+        .map(|change| change["after"].clone())
+        .collect()
 }
 
 #[test]
@@ -41,7 +45,11 @@ fn a_table_swapped_in_by_an_online_migration_carries_on_in_the_same_topic() {
         "CREATE TABLE _t_gho LIKE t; ALTER TABLE _t_gho ADD n INT; INSERT INTO _t_gho SELECT id, v, NULL FROM t;
          RENAME TABLE t TO _t_del, _t_gho TO t; DROP TABLE _t_del; INSERT INTO t VALUES (1, 1, 8)",
     );
-    let streamed: Vec<Value> = followed.changes().into_iter().filter(|change| change["op"] != "r").collect();
+    let streamed: Vec<Value> = followed
+        .changes()
+        .into_iter()
+        .filter(|change| change["op"] != "r")
+        .collect();
     assert_eq!(streamed.len(), 1, "{streamed:?}");
     assert_eq!(streamed[0]["after"], json!({"id": 1, "v": 1, "n": 8}));
 }
@@ -56,5 +64,8 @@ fn statements_that_change_no_captured_row_do_not_stop_the_task() {
          CREATE VIEW seen AS SELECT * FROM t; CREATE INDEX by_v ON t (v); ANALYZE TABLE t; OPTIMIZE TABLE t;
          SET binlog_rows_query_log_events = ON; INSERT INTO t VALUES (1, 1); CALL bump()",
     );
-    assert_eq!(rows(&mut followed), [json!({"id": 1, "v": 2}), json!({"id": 1, "v": 3})]);
+    assert_eq!(
+        rows(&mut followed),
+        [json!({"id": 1, "v": 2}), json!({"id": 1, "v": 3})]
+    );
 }

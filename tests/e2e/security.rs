@@ -39,8 +39,10 @@ fn a_cluster_with_tls_delivers_and_gives_each_credential_its_role_through_every_
     for node in &mut cluster.nodes {
         for (options, codes) in &cases {
             for (command, code) in ["tasks", "resume"].into_iter().zip(codes) {
-                let arguments: Vec<&str> =
-                    [command, pipeline.name()].into_iter().chain(options.split_whitespace()).collect();
+                let arguments: Vec<&str> = [command, pipeline.name()]
+                    .into_iter()
+                    .chain(options.split_whitespace())
+                    .collect();
                 let outcome = node.tailrace.admin(&arguments);
                 assert_eq!(outcome.status.code(), Some(*code), "{arguments:?}: {outcome}");
             }
@@ -54,8 +56,17 @@ fn a_node_with_another_authoritys_certificate_cannot_join() {
     let mut cluster = Cluster::start_with(1, &["--tls-dir", &tls]);
     let (folder, address) = (machine::scratch("data").display().to_string(), machine::free_address());
     let join = &cluster.nodes[0].address;
-    let mut stranger =
-        Tailrace::spawn(&["node", "--data-dir", &folder, "--listen", &address, "--join", join, "--tls-dir", &other]);
+    let mut stranger = Tailrace::spawn(&[
+        "node",
+        "--data-dir",
+        &folder,
+        "--listen",
+        &address,
+        "--join",
+        join,
+        "--tls-dir",
+        &other,
+    ]);
 
     stranger.logged("certificate");
     assert_eq!(cluster.list("nodes").unwrap().len(), 1);
@@ -66,8 +77,15 @@ fn a_node_of_another_cluster_is_refused() {
     let (mut ours, mut theirs) = (Cluster::start(1), Cluster::start(2));
     theirs.nodes.iter_mut().for_each(|node| node.kill());
     let (node, join) = (&theirs.nodes[1], &ours.nodes[0].address);
-    let mut stranger =
-        Tailrace::spawn(&["node", "--data-dir", &node.data_dir, "--listen", &node.address, "--join", join]);
+    let mut stranger = Tailrace::spawn(&[
+        "node",
+        "--data-dir",
+        &node.data_dir,
+        "--listen",
+        &node.address,
+        "--join",
+        join,
+    ]);
 
     stranger.logged("another cluster");
     assert_eq!(ours.list("nodes").unwrap().len(), 1);

@@ -11,7 +11,15 @@ use crate::scene::{brief, small_table};
 /// This function runs a pipeline until it has caught up, each time from its last checkpoint.
 pub fn resuming(pipeline: &Pipeline) -> impl Fn() -> Outcome + use<> {
     let (file, folder) = (pipeline.file(), machine::scratch("data"));
-    move || Tailrace::command(&["run", &file, "--data-dir", folder.to_str().unwrap(), "--until-caught-up"])
+    move || {
+        Tailrace::command(&[
+            "run",
+            &file,
+            "--data-dir",
+            folder.to_str().unwrap(),
+            "--until-caught-up",
+        ])
+    }
 }
 
 fn rows(outcome: &Outcome) -> Vec<Value> {
@@ -21,13 +29,19 @@ fn rows(outcome: &Outcome) -> Vec<Value> {
 #[test]
 fn a_filter_that_leaves_captured_tables_out_is_refused_by_name() {
     let primary = MySql::start_with(&["--binlog-do-db=logged"]);
-    primary.create_database("logged").run("CREATE TABLE t (id INT PRIMARY KEY); CREATE TABLE u LIKE t");
+    primary
+        .create_database("logged")
+        .run("CREATE TABLE t (id INT PRIMARY KEY); CREATE TABLE u LIKE t");
     let (_, unlogged) = small_table(&primary);
-    Tailrace::try_catch_up(&unlogged).failed().said(&["binlog-do-db=logged"]);
+    Tailrace::try_catch_up(&unlogged)
+        .failed()
+        .said(&["binlog-do-db=logged"]);
     Tailrace::check(&unlogged).failed().said(&["binlog-do-db=logged"]);
     let logged = Pipeline::new(&unique("p"), "logged").from(&[&primary]);
     Tailrace::catch_up(&logged);
-    Tailrace::try_catch_up(&logged.clone().set("source", "tables", ["*.t"])).failed().said(&["binlog-do-db=logged"]);
+    Tailrace::try_catch_up(&logged.clone().set("source", "tables", ["*.t"]))
+        .failed()
+        .said(&["binlog-do-db=logged"]);
 
     let replica = primary.replica();
     replica.catch_up_with(&primary);
@@ -35,12 +49,17 @@ fn a_filter_that_leaves_captured_tables_out_is_refused_by_name() {
     let mut following = Tailrace::run(&on_replica);
     following.wait_for_metric("tailrace_task_up", &[], |up| up == 1.0);
     replica.run("STOP REPLICA; CHANGE REPLICATION FILTER REPLICATE_WILD_IGNORE_TABLE = ('log%.u'); START REPLICA");
-    following.finish().failed().said(&["replicate-wild-ignore-table=log%.u", "logged.u"]);
+    following
+        .finish()
+        .failed()
+        .said(&["replicate-wild-ignore-table=log%.u", "logged.u"]);
     Tailrace::catch_up(&on_replica.set("source", "tables", ["logged.t"]));
 
     let mariadb = MySql::start_mariadb(&["--binlog-ignore-db=quiet", "--replicate-ignore-db=far", "--read-only"]);
     for (database, option) in [("quiet", "binlog-ignore-db=quiet"), ("far", "replicate-ignore-db=far")] {
-        Tailrace::try_catch_up(&Pipeline::new(&unique("p"), database).from(&[&mariadb])).failed().said(&[option]);
+        Tailrace::try_catch_up(&Pipeline::new(&unique("p"), database).from(&[&mariadb]))
+            .failed()
+            .said(&[option]);
     }
 }
 
@@ -81,26 +100,53 @@ fn an_account_needs_only_the_columns_that_are_not_excluded() {
             "CREATE TABLE t (ssn INT NOT NULL, id INT PRIMARY KEY, card INT NOT NULL, v INT); INSERT INTO t VALUES (7, 1, 7, 1)",
         );
         let user = account(&mut session, "GRANT SELECT (id, v), REFERENCES (card) ON t TO #");
-        let whole = Pipeline::new(&unique("p"), &database).from(&[server]).set("source", "user", &*user);
+        let whole = Pipeline::new(&unique("p"), &database)
+            .from(&[server])
+            .set("source", "user", &*user);
         let whole = whole.set("source", "tables", [format!("{database}.t")]);
-        assert!(Tailrace::try_catch_up(&whole).failed().said(&["GRANT SELECT ON", ".t"]).records().is_empty());
+        assert!(
+            Tailrace::try_catch_up(&whole)
+                .failed()
+                .said(&["GRANT SELECT ON", ".t"])
+                .records()
+                .is_empty()
+        );
 
         let excluded = ["ssn", "card"].map(|column| format!("{database}.t.{column}"));
         let pipeline = whole.set("format", "exclude_columns", excluded);
         let grant = format!("GRANT REFERENCES ON `{database}`.`t` TO '{user}'@'%';");
         Tailrace::check(&pipeline).failed().said(&[&grant]);
-        assert!(Tailrace::try_catch_up(&pipeline).failed().said(&[&grant]).records().is_empty());
+        assert!(
+            Tailrace::try_catch_up(&pipeline)
+                .failed()
+                .said(&[&grant])
+                .records()
+                .is_empty()
+        );
         session.run(&grant);
 
-        let lacking = pipeline.clone().set("format", "exclude_columns", [format!("{database}.t.card")]);
-        Tailrace::check(&lacking).failed().said(&["may not read its column ssn"]);
-        assert!(Tailrace::try_catch_up(&lacking).failed().said(&["may not read its column ssn"]).records().is_empty());
+        let lacking = pipeline
+            .clone()
+            .set("format", "exclude_columns", [format!("{database}.t.card")]);
+        Tailrace::check(&lacking)
+            .failed()
+            .said(&["may not read its column ssn"]);
+        assert!(
+            Tailrace::try_catch_up(&lacking)
+                .failed()
+                .said(&["may not read its column ssn"])
+                .records()
+                .is_empty()
+        );
 
         Tailrace::check(&pipeline).succeeded();
         let run = resuming(&pipeline);
         assert_eq!(rows(&run().succeeded()), [json!({"id": 1, "v": 1})]);
         session.run("INSERT INTO t VALUES (7, 2, 7, 2); DELETE FROM t WHERE id = 1");
-        assert_eq!(run().succeeded().records().iter().map(brief).collect::<Vec<_>>(), ["c2", "d1"]);
+        assert_eq!(
+            run().succeeded().records().iter().map(brief).collect::<Vec<_>>(),
+            ["c2", "d1"]
+        );
     }
 }
 
@@ -110,14 +156,22 @@ fn a_column_that_cannot_be_copied_or_decoded_holds_back_only_its_table() {
     let (mut session, pipeline) = small_table(&server);
     session.run("CREATE TABLE a_year (id INT PRIMARY KEY, y YEAR(2)); INSERT INTO a_year VALUES (1, 26)");
     let run = resuming(&pipeline);
-    assert_eq!(rows(&run().failed().said(&["a_year", "year(2)"])), [json!({"id": 0, "v": 0})]);
+    assert_eq!(
+        rows(&run().failed().said(&["a_year", "year(2)"])),
+        [json!({"id": 0, "v": 0})]
+    );
 
     session.run(
         "CREATE TABLE a_time (id INT PRIMARY KEY, at DATETIME(3)); INSERT INTO a_time VALUES (1, NOW());
          INSERT INTO t VALUES (1, 1)",
     );
-    assert_eq!(rows(&run().failed().said(&["a_time", "FORCE"])), [json!({"id": 1, "v": 1})]);
-    Tailrace::check(&pipeline).failed().said(&["a_year", "a_time", "its binlog holds full rows"]);
+    assert_eq!(
+        rows(&run().failed().said(&["a_time", "FORCE"])),
+        [json!({"id": 1, "v": 1})]
+    );
+    Tailrace::check(&pipeline)
+        .failed()
+        .said(&["a_year", "a_time", "its binlog holds full rows"]);
 }
 
 /// A binlog file says only in which second it was begun.
@@ -128,7 +182,11 @@ fn wait_for_next_second(server: &MySql) {
 
 fn reset_statement(server: &MySql) -> &'static str {
     let is_old = server.is_mariadb() || testbed::mysql::version() == "8.0";
-    if is_old { "RESET MASTER" } else { "RESET BINARY LOGS AND GTIDS" }
+    if is_old {
+        "RESET MASTER"
+    } else {
+        "RESET BINARY LOGS AND GTIDS"
+    }
 }
 
 fn write_rows(session: &mut Session, ids: std::ops::Range<u32>) {
@@ -150,7 +208,13 @@ fn a_reset_binlog_stops_the_task(server: &MySql) {
         session.run("FLUSH BINARY LOGS");
     }
     for run in [quiet, busy] {
-        assert!(run().failed().said(&["binlog was reset", "tailrace copy"]).records().is_empty());
+        assert!(
+            run()
+                .failed()
+                .said(&["binlog was reset", "tailrace copy"])
+                .records()
+                .is_empty()
+        );
     }
 }
 
@@ -169,7 +233,15 @@ fn a_reset_binlog_stops_the_task_on_mysql_also_while_it_reads() {
     wait_for_next_second(&server);
     session.run(reset_statement(&server));
     write_rows(&mut session, 1..20);
-    assert_eq!(following.finish().failed().said(&["reset", "tailrace copy"]).records().len(), 1);
+    assert_eq!(
+        following
+            .finish()
+            .failed()
+            .said(&["reset", "tailrace copy"])
+            .records()
+            .len(),
+        1
+    );
 }
 
 #[test]
@@ -187,7 +259,13 @@ fn a_task_that_read_a_replica_goes_on_at_the_primary_unless_that_was_reset() {
     let folder = machine::scratch("data");
     let run_on = |server: &MySql| {
         let file = pipeline.clone().from(&[server]).file();
-        Tailrace::command(&["run", &file, "--data-dir", folder.to_str().unwrap(), "--until-caught-up"])
+        Tailrace::command(&[
+            "run",
+            &file,
+            "--data-dir",
+            folder.to_str().unwrap(),
+            "--until-caught-up",
+        ])
     };
     for (id, server) in (1..).zip([&replica, &replica, &primary, &replica]) {
         write_rows(&mut session, id..id + 1);
@@ -197,5 +275,11 @@ fn a_task_that_read_a_replica_goes_on_at_the_primary_unless_that_was_reset() {
     replica.run("STOP REPLICA");
     session.run(reset_statement(&primary));
     write_rows(&mut session, 10..40);
-    assert!(run_on(&primary).failed().said(&["binlog was reset"]).records().is_empty());
+    assert!(
+        run_on(&primary)
+            .failed()
+            .said(&["binlog was reset"])
+            .records()
+            .is_empty()
+    );
 }

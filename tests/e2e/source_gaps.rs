@@ -21,7 +21,9 @@ fn the_tables_below_a_hidden_parent_are_diverged_until_it_is_granted_and_they_ar
              INSERT INTO link SELECT id, id FROM top; INSERT INTO leaf SELECT id, id FROM top",
         );
         let user = account(&mut session, "GRANT SELECT ON top TO #; GRANT SELECT ON leaf TO #");
-        let pipeline = Pipeline::new(&unique("p"), &database).from(&[server]).to(Kafka::shared());
+        let pipeline = Pipeline::new(&unique("p"), &database)
+            .from(&[server])
+            .to(Kafka::shared());
         let tables = ["top", "leaf"].map(|table| format!("{database}.{table}"));
         let pipeline = pipeline.set("source", "user", &*user).set("source", "tables", tables);
         let grant = format!("GRANT SELECT ON `{database}`.`link` TO '{user}'@'%';");
@@ -39,7 +41,9 @@ fn the_tables_below_a_hidden_parent_are_diverged_until_it_is_granted_and_they_ar
         wait_for_state(&mut tailrace, "top", "streaming");
 
         session.run(&grant);
-        tailrace.admin(&["copy", pipeline.name(), &format!("{database}.leaf")]).succeeded();
+        tailrace
+            .admin(&["copy", pipeline.name(), &format!("{database}.leaf")])
+            .succeeded();
         wait_for_state(&mut tailrace, "leaf", "streaming");
         session.run("DELETE FROM top WHERE id = 2");
         wait_until_equal(&pipeline, &mut session, "leaf", "id, link");
@@ -57,8 +61,13 @@ fn a_table_without_a_key_is_diverged_only_if_its_copy_has_repeated_rows() {
          CREATE TABLE d_quiet (v INT); INSERT INTO d_quiet VALUES (1), (1)",
         numbers(400)
     ));
-    let pipeline = Pipeline::new(&unique("p"), &database).from(&[MySql::shared()]).to(Kafka::shared());
-    let slow = pipeline.clone().set("limits", "rows_per_second", 20).set("source.copy", "connections", 1);
+    let pipeline = Pipeline::new(&unique("p"), &database)
+        .from(&[MySql::shared()])
+        .to(Kafka::shared());
+    let slow = pipeline
+        .clone()
+        .set("limits", "rows_per_second", 20)
+        .set("source.copy", "connections", 1);
     let mut tailrace = Tailrace::run(&slow);
     tailrace.wait_for_metric("tailrace_rows_out_total", &[], |sent| sent > 0.0);
     tailrace.process.kill();
@@ -69,11 +78,20 @@ fn a_table_without_a_key_is_diverged_only_if_its_copy_has_repeated_rows() {
         assert!(wait_for_state(&mut tailrace, table, "diverged").contains("twice"));
     }
     tailrace.logged(&format!("repaired table {database}.c_undone"));
-    ["c_undone", "d_quiet"].iter().for_each(|table| drop(wait_for_state(&mut tailrace, table, "streaming")));
-    assert!(!tailrace.process.log().contains(&format!("repairing table {database}.d_quiet")));
+    ["c_undone", "d_quiet"]
+        .iter()
+        .for_each(|table| drop(wait_for_state(&mut tailrace, table, "streaming")));
+    assert!(
+        !tailrace
+            .process
+            .log()
+            .contains(&format!("repairing table {database}.d_quiet"))
+    );
 
     for table in ["a_restarted", "b_written"] {
-        tailrace.admin(&["copy", pipeline.name(), &format!("{database}.{table}")]).succeeded();
+        tailrace
+            .admin(&["copy", pipeline.name(), &format!("{database}.{table}")])
+            .succeeded();
         wait_for_state(&mut tailrace, table, "streaming");
     }
     tailrace.admin(&["verify", pipeline.name()]).succeeded();
@@ -102,17 +120,29 @@ fn an_account_with_column_grants_must_see_the_name_of_every_table_that_a_pattern
     for server in [MySql::shared(), MySql::shared_mariadb()] {
         let (mut session, pipeline) = small_table(server);
         session.run("CREATE TABLE quiet LIKE t; INSERT INTO quiet VALUES (1, 1)");
-        let (user, database) = (account(&mut session, "GRANT SELECT (id), REFERENCES ON t TO #"), session.database());
+        let (user, database) = (
+            account(&mut session, "GRANT SELECT (id), REFERENCES ON t TO #"),
+            session.database(),
+        );
         let pipeline = pipeline.set("source", "user", &*user);
         let pipeline = pipeline.set("format", "exclude_columns", [format!("{database}.t.v")]);
         let grant = format!("GRANT REFERENCES ON `{database}`.* TO '{user}'@'%';");
         Tailrace::check(&pipeline).failed().said(&[&grant]);
-        assert!(Tailrace::try_catch_up(&pipeline).failed().said(&[&grant]).records().is_empty());
+        assert!(
+            Tailrace::try_catch_up(&pipeline)
+                .failed()
+                .said(&[&grant])
+                .records()
+                .is_empty()
+        );
 
         session.run(&grant);
         let run = resuming(&pipeline);
         let records = run().failed().said(&["GRANT SELECT ON", "`quiet`"]).records();
-        assert_eq!(Vec::from_iter(records.iter().map(|record| &record["after"])), [&json!({"id": 0})]);
+        assert_eq!(
+            Vec::from_iter(records.iter().map(|record| &record["after"])),
+            [&json!({"id": 0})]
+        );
 
         session.run("CREATE TABLE later LIKE t; INSERT INTO later VALUES (1, 1); INSERT INTO t VALUES (3, 3)");
         let records = run().failed().said(&["GRANT SELECT ON", "`later`"]).records();
@@ -125,8 +155,12 @@ fn a_single_gtid_is_refused_as_a_start_but_does_not_stop_a_shard_that_has_a_chec
     let mysql = MySql::shared();
     let pipeline = small_table(mysql).1.to(Kafka::shared());
     let server = mysql.value("SELECT @@server_uuid");
-    let single = pipeline.clone().with(&format!("[source.start_at]\n'{}' = '{server}:2'", mysql.address()));
-    Tailrace::try_catch_up(&single).failed().said(&["source.start_at", &format!("give {server}:1-2.")]);
+    let single = pipeline
+        .clone()
+        .with(&format!("[source.start_at]\n'{}' = '{server}:2'", mysql.address()));
+    Tailrace::try_catch_up(&single)
+        .failed()
+        .said(&["source.start_at", &format!("give {server}:1-2.")]);
     Tailrace::catch_up(&pipeline);
     Tailrace::catch_up(&single).said(&["is not used"]);
 }

@@ -27,7 +27,10 @@ fn relay(mut from: TcpStream, mut to: TcpStream, traffic: Traffic) {
 /// The driver's sign-in fills the server's cache of passwords, so this proxy empties it before each connection.
 fn proxy_with_cold_cache(mysql: &'static MySql) -> (String, Arc<Mutex<Vec<Traffic>>>) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let (address, connections) = (listener.local_addr().unwrap().to_string(), Arc::<Mutex<Vec<Traffic>>>::default());
+    let (address, connections) = (
+        listener.local_addr().unwrap().to_string(),
+        Arc::<Mutex<Vec<Traffic>>>::default(),
+    );
     let seen = connections.clone();
     thread::spawn(move || {
         for client in listener.incoming().flatten() {
@@ -49,12 +52,21 @@ fn without_tls_and_with_a_cold_cache_the_password_is_encrypted_with_the_servers_
     let (mut session, pipeline) = small_table(mysql);
     let user = account(&mut session, "GRANT SELECT ON *.* TO #");
     let (address, connections) = proxy_with_cold_cache(mysql);
-    let pipeline = pipeline.shard("s1", &[address]).set("source", "user", &*user).set("source.tls", "mode", "disabled");
-    assert_eq!(Vec::from_iter(Tailrace::catch_up(&pipeline).records().iter().map(brief)), ["r0"]);
+    let pipeline = pipeline
+        .shard("s1", &[address])
+        .set("source", "user", &*user)
+        .set("source.tls", "mode", "disabled");
+    assert_eq!(
+        Vec::from_iter(Tailrace::catch_up(&pipeline).records().iter().map(brief)),
+        ["r0"]
+    );
 
     let text = |traffic: &Traffic| String::from_utf8_lossy(&traffic.lock().unwrap()).into_owned();
     let connections: Vec<_> = connections.lock().unwrap().iter().map(text).collect();
-    let binlog = connections.iter().find(|it| it.contains("@source_heartbeat_period")).expect("the binlog was read");
+    let binlog = connections
+        .iter()
+        .find(|it| it.contains("@source_heartbeat_period"))
+        .expect("the binlog was read");
     let (sign_in, _) = binlog.split_once("@source_heartbeat_period").unwrap();
     assert!(sign_in.contains("BEGIN PUBLIC KEY") && !sign_in.contains(testbed::mysql::PASSWORD));
 }

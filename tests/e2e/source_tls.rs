@@ -20,7 +20,10 @@ fn with_mode(pipeline: &Pipeline, mode: &str) -> Pipeline {
 
 #[test]
 fn each_tls_mode_verifies_what_it_promises_and_no_more() {
-    let (certificates, strangers) = (Certificates::for_host("elsewhere.test"), Certificates::for_host("127.0.0.1"));
+    let (certificates, strangers) = (
+        Certificates::for_host("elsewhere.test"),
+        Certificates::for_host("127.0.0.1"),
+    );
     let mysql = MySql::start_with_tls(&certificates);
     let (_, pipeline) = small_table(&mysql);
     let trusting = |authority: &Certificates, mode| {

@@ -19,7 +19,11 @@ fn manual() -> (Session, Pipeline) {
 fn task(cluster: &mut Cluster, what: &str, is_wanted: impl Fn(&Value) -> bool) -> Value {
     wait::eventually(what, || {
         let task = cluster.list("tasks")?.pop().unwrap_or_default();
-        if is_wanted(&task) { Ok(task) } else { Err(task.to_string()) }
+        if is_wanted(&task) {
+            Ok(task)
+        } else {
+            Err(task.to_string())
+        }
     })
 }
 
@@ -28,7 +32,11 @@ fn is_streaming(task: &Value) -> bool {
 }
 
 fn owner(cluster: &Cluster, task: &Value) -> usize {
-    cluster.nodes.iter().position(|node| task["node"] == node.id).expect("the task has an owner")
+    cluster
+        .nodes
+        .iter()
+        .position(|node| task["node"] == node.id)
+        .expect("the task has an owner")
 }
 
 /// This function waits until the cluster's state holds the text. The leader records a report just after it gets it.
@@ -65,22 +73,41 @@ fn a_diverged_table_is_shown_everywhere_and_through_every_failure_until_it_is_ac
     cluster.apply(&pipeline);
     task(&mut cluster, "the copy is done", is_streaming);
     cluster.admin(&["status"]).succeeded();
-    cluster.admin(&["accept", name, &table]).failed().said(&[&table, "not diverged or dropped"]);
+    cluster
+        .admin(&["accept", name, &table])
+        .failed()
+        .said(&[&table, "not diverged or dropped"]);
     cluster.admin(&["accept", name, "t"]).failed().said(&["database.table"]);
 
     session.run("TRUNCATE t");
-    let found = task(&mut cluster, "the table diverges", |task| task["tables"][0]["state"] == "diverged");
+    let found = task(&mut cluster, "the table diverges", |task| {
+        task["tables"][0]["state"] == "diverged"
+    });
     let (state, copy) = (&found["tables"][0], format!("tailrace copy {name} {table} --shard s1"));
     assert_eq!((&found["state"], &state["table"]), (&json!("running"), &json!(table)));
-    for (field, phrase) in [(&state["cause"], "truncated"), (&state["fix"], &copy), (&found["problem"], &table)] {
+    for (field, phrase) in [
+        (&state["cause"], "truncated"),
+        (&state["fix"], &copy),
+        (&found["problem"], &table),
+    ] {
         assert!(field.as_str().unwrap().contains(phrase), "{found}");
     }
-    cluster.admin(&["status"]).failed().said(&["NOT HEALTHY", "1 diverged", "truncated", &copy]);
-    cluster.admin(&["tasks"]).succeeded().said(&[&format!("table {table} is diverged since 20"), &copy]);
+    cluster
+        .admin(&["status"])
+        .failed()
+        .said(&["NOT HEALTHY", "1 diverged", "truncated", &copy]);
+    cluster
+        .admin(&["tasks"])
+        .succeeded()
+        .said(&[&format!("table {table} is diverged since 20"), &copy]);
     let leader = cluster.leader();
     let labels = [("pipeline", name), ("state", "diverged")];
-    cluster.nodes[leader].tailrace.wait_for_metric("tailrace_tables", &labels, |tables| tables == 1.0);
-    wait::until("the dashboard shows it", || cluster.nodes[0].tailrace.get("/").1.contains(&copy));
+    cluster.nodes[leader]
+        .tailrace
+        .wait_for_metric("tailrace_tables", &labels, |tables| tables == 1.0);
+    wait::until("the dashboard shows it", || {
+        cluster.nodes[0].tailrace.get("/").1.contains(&copy)
+    });
 
     wait_until_recorded(&mut cluster, "truncated");
     let first_owner = owner(&cluster, &found);
@@ -97,14 +124,22 @@ fn a_diverged_table_is_shown_everywhere_and_through_every_failure_until_it_is_ac
     assert_eq!(paused["tables"], found["tables"]);
     assert_eq!(cluster.admin(&["status"]).status.code(), Some(4));
     let leader = cluster.leader();
-    cluster.nodes[leader].tailrace.wait_for_metric("tailrace_tables", &labels, |tables| tables == 1.0);
+    cluster.nodes[leader]
+        .tailrace
+        .wait_for_metric("tailrace_tables", &labels, |tables| tables == 1.0);
 
     let accepted = cluster.admin(&["accept", name, &table, "--json"]).succeeded().json();
     assert_eq!(accepted, json!({"pipeline": name, "table": table, "shards": ["s1"]}));
     cluster.admin(&["resume", name]).succeeded();
-    task(&mut cluster, "the state is cleared", |task| task["state"] == "running" && task["tables"] == json!([]));
+    task(&mut cluster, "the state is cleared", |task| {
+        task["state"] == "running" && task["tables"] == json!([])
+    });
     cluster.admin(&["status"]).succeeded();
-    assert_eq!(briefs(Kafka::shared(), &pipeline.topic("t")), ["r0"], "accepting sends nothing");
+    assert_eq!(
+        briefs(Kafka::shared(), &pipeline.topic("t")),
+        ["r0"],
+        "accepting sends nothing"
+    );
 }
 
 #[test]
@@ -115,20 +150,29 @@ fn an_accept_never_clears_a_later_divergence() {
     cluster.apply(&pipeline);
     task(&mut cluster, "the copy is done", is_streaming);
     session.run("TRUNCATE t");
-    let first = task(&mut cluster, "the table diverges", |task| task["tables"][0]["state"] == "diverged");
+    let first = task(&mut cluster, "the table diverges", |task| {
+        task["tables"][0]["state"] == "diverged"
+    });
 
     // The request still waits when the second truncate is logged.
     cluster.admin(&["pause", name]).succeeded();
-    cluster.admin(&["accept", name, &table]).succeeded().said(&["as soon as it runs"]);
+    cluster
+        .admin(&["accept", name, &table])
+        .succeeded()
+        .said(&["as soon as it runs"]);
     session.run("INSERT INTO t VALUES (1, 1); TRUNCATE t");
     cluster.admin(&["resume", name]).succeeded();
     let is_later = |it: &Value| it["state"] == "diverged" && it["since"] != first["tables"][0]["since"];
-    let second = task(&mut cluster, "the table diverges again", |task| is_later(&task["tables"][0]));
+    let second = task(&mut cluster, "the table diverges again", |task| {
+        is_later(&task["tables"][0])
+    });
 
     cluster.nodes[0].kill();
     cluster.nodes[0].start_again();
     session.run("INSERT INTO t VALUES (2, 1)");
-    let restarted = task(&mut cluster, "a later row is sent", |task| task["state"] == "running" && task["rows"] == 1);
+    let restarted = task(&mut cluster, "a later row is sent", |task| {
+        task["state"] == "running" && task["rows"] == 1
+    });
     assert_eq!(restarted["tables"], second["tables"]);
 }
 
@@ -155,11 +199,21 @@ fn run_exits_with_4_until_each_diverged_table_is_copied_or_accepted() {
     tailrace.logged(&format!("table {plain} is diverged"));
     let listed = wait::eventually("every table is listed", || {
         let tasks = tailrace.admin(&["tasks", "--json"]).succeeded().json();
-        tasks[0]["tables"].as_array().filter(|tables| tables.len() == DROPPED + 2).cloned().ok_or(tasks.to_string())
+        tasks[0]["tables"]
+            .as_array()
+            .filter(|tables| tables.len() == DROPPED + 2)
+            .cloned()
+            .ok_or(tasks.to_string())
     });
-    assert!(listed[..2].iter().all(|it| it["state"] == "diverged") && listed[2]["state"] == "dropped", "{listed:?}");
+    assert!(
+        listed[..2].iter().all(|it| it["state"] == "diverged") && listed[2]["state"] == "dropped",
+        "{listed:?}"
+    );
     let page = tailrace.get("/").1;
-    assert!(page.contains(&format!("{database}.&lt;b&gt;")) && !page.contains(&odd), "{page}");
+    assert!(
+        page.contains(&format!("{database}.&lt;b&gt;")) && !page.contains(&odd),
+        "{page}"
+    );
 
     tailrace.admin(&["copy", name, &plain]).succeeded();
     for table in [odd, format!("{database}.gone7")] {
@@ -189,7 +243,9 @@ fn two_warnings_of_events_both_stay_through_a_pause_a_move_and_an_edit() {
     let mut cluster = Cluster::start(2);
     cluster.apply(&pipeline);
     let has_both = |task: &Value| topics.iter().all(|topic| task["warnings"].to_string().contains(topic));
-    let warned = task(&mut cluster, "both are warned of", |task| has_both(task) && task["state"] == "running");
+    let warned = task(&mut cluster, "both are warned of", |task| {
+        has_both(task) && task["state"] == "running"
+    });
     assert_eq!(warned["problem"], warned["warnings"][1]["cause"]);
     let phrases = [&*topics[0], &*topics[1], "Their headers say why"];
     cluster.admin(&["status"]).succeeded().said(&phrases);
@@ -213,6 +269,11 @@ fn two_warnings_of_events_both_stay_through_a_pause_a_move_and_an_edit() {
     cluster.apply(&pipeline.clone().set("source", "dead_letter_topic", &*other));
     kafka.write(&topics[0], &["nor is this".into()]);
     cluster.admin(&["resume", pipeline.name()]).succeeded();
-    let edited = task(&mut cluster, "the edit is in use", |task| task["warnings"].to_string().contains(&other));
-    assert_eq!(edited["warnings"].as_array().unwrap()[..2], warned["warnings"].as_array().unwrap()[..]);
+    let edited = task(&mut cluster, "the edit is in use", |task| {
+        task["warnings"].to_string().contains(&other)
+    });
+    assert_eq!(
+        edited["warnings"].as_array().unwrap()[..2],
+        warned["warnings"].as_array().unwrap()[..]
+    );
 }

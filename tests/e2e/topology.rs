@@ -11,8 +11,14 @@ use testbed::{Audit, Cluster, Kafka, Load, MySql, Record, ZooKeeper, machine, wa
 fn tasks_once_warned(cluster: &mut Cluster, warned: bool) -> Tasks {
     wait::eventually(&format!("the pipeline's having a warning is {warned}"), || {
         let pipeline = cluster.list("pipelines")?.remove(0);
-        let has_warning = pipeline["warnings"].as_array().is_some_and(|warnings| !warnings.is_empty());
-        if has_warning == warned { Ok(()) } else { Err(pipeline.to_string()) }
+        let has_warning = pipeline["warnings"]
+            .as_array()
+            .is_some_and(|warnings| !warnings.is_empty());
+        if has_warning == warned {
+            Ok(())
+        } else {
+            Err(pipeline.to_string())
+        }
     });
     cluster.wait_for_tasks("the cluster answers", |_| true)
 }
@@ -51,7 +57,10 @@ fn tasks_follow_a_file_and_a_shard_that_returns_carries_on() {
     audit.wait_for_fresh_changes(&["s1", "s2"]);
     audit.verify(&mut load);
     let is_named = |record: &Record| record.key.as_ref().unwrap().contains("__shard");
-    assert!(kafka.read(&pipeline.topic("accounts")).iter().all(is_named), "a topology's first shard is in keys too");
+    assert!(
+        kafka.read(&pipeline.topic("accounts")).iter().all(is_named),
+        "a topology's first shard is in keys too"
+    );
 }
 
 #[test]

@@ -23,18 +23,23 @@ fn an_xa_transaction_is_published_at_its_commit_even_after_a_kill_and_never_if_r
     let mut followed = Followed::start(&mysql);
     let database = followed.session.database();
     let prepare = |xid: &str, id: u32| {
-        mysql
-            .run(&format!("XA START {xid}; INSERT INTO {database}.t VALUES ({id}, 1); XA END {xid}; XA PREPARE {xid}"));
+        mysql.run(&format!(
+            "XA START {xid}; INSERT INTO {database}.t VALUES ({id}, 1); XA END {xid}; XA PREPARE {xid}"
+        ));
     };
     prepare("'kept', 'branch', 7", 1);
     prepare("'undone'", 2);
-    followed.session.run("XA START 'quick'; INSERT INTO t VALUES (3, 1); XA END 'quick'; XA COMMIT 'quick' ONE PHASE");
+    followed
+        .session
+        .run("XA START 'quick'; INSERT INTO t VALUES (3, 1); XA END 'quick'; XA COMMIT 'quick' ONE PHASE");
     assert_eq!(followed.briefs(), ["c3"]);
 
     followed.tailrace.process.kill();
     followed.tailrace.start_again();
     assert_eq!(followed.briefs(), NOTHING);
-    followed.session.run("INSERT INTO t VALUES (4, 1); XA ROLLBACK 'undone'; XA COMMIT 'kept', 'branch', 7");
+    followed
+        .session
+        .run("INSERT INTO t VALUES (4, 1); XA ROLLBACK 'undone'; XA COMMIT 'kept', 'branch', 7");
     assert_eq!(followed.briefs(), ["c4", "c1"]);
 
     followed.tailrace.process.kill();
@@ -69,7 +74,9 @@ fn a_session_that_logs_less_than_whole_rows_stops_the_task_and_the_setting_is_na
     let mysql = MySql::start();
     for (setting, value) in [("binlog_row_image", "MINIMAL"), ("binlog_format", "STATEMENT")] {
         let mut followed = Followed::start(&mysql);
-        followed.session.run(&format!("SET {setting} = {value}; UPDATE t SET v = v + 1"));
+        followed
+            .session
+            .run(&format!("SET {setting} = {value}; UPDATE t SET v = v + 1"));
         followed.tailrace.finish().failed().said(&[setting]);
     }
 }

@@ -24,28 +24,78 @@ const HARMLESS: &[Case] = &[
         NUMBERS,
         "CREATE UNIQUE INDEX i ON # (v); DROP INDEX i ON #; ALTER TABLE # ENGINE=InnoDB COMMENT 'x'",
     ),
-    ("added", "INT", NUMBERS, "ALTER TABLE # ADD n INT FIRST, ADD at TIMESTAMP, ALTER v SET DEFAULT 4"),
-    ("widened", "INT", NUMBERS, "ALTER TABLE # MODIFY id BIGINT, MODIFY v BIGINT UNSIGNED"),
+    (
+        "added",
+        "INT",
+        NUMBERS,
+        "ALTER TABLE # ADD n INT FIRST, ADD at TIMESTAMP, ALTER v SET DEFAULT 4",
+    ),
+    (
+        "widened",
+        "INT",
+        NUMBERS,
+        "ALTER TABLE # MODIFY id BIGINT, MODIFY v BIGINT UNSIGNED",
+    ),
     (
         "lengthened",
         "CHAR(3)",
         ["'é '", "''"],
         "ALTER TABLE # MODIFY v VARCHAR(9) NOT NULL; ALTER TABLE # MODIFY v TEXT",
     ),
-    ("relabelled", "ENUM('a', 'b')", ["'b'", "NULL"], "ALTER TABLE # MODIFY v ENUM('c', 'b', 'a')"),
-    ("unicode", "VARCHAR(3) CHARSET latin1", ["'é'", "'ß'"], "ALTER TABLE # CONVERT TO CHARACTER SET utf8mb4"),
-    ("merged", RANGES, NUMBERS, "ALTER TABLE # REORGANIZE PARTITION a, b INTO (PARTITION c VALUES LESS THAN MAXVALUE)"),
-    ("ensured", "INT", NUMBERS, "CREATE TABLE IF NOT EXISTS # (id INT); DROP TABLE IF EXISTS never; OPTIMIZE TABLE #"),
+    (
+        "relabelled",
+        "ENUM('a', 'b')",
+        ["'b'", "NULL"],
+        "ALTER TABLE # MODIFY v ENUM('c', 'b', 'a')",
+    ),
+    (
+        "unicode",
+        "VARCHAR(3) CHARSET latin1",
+        ["'é'", "'ß'"],
+        "ALTER TABLE # CONVERT TO CHARACTER SET utf8mb4",
+    ),
+    (
+        "merged",
+        RANGES,
+        NUMBERS,
+        "ALTER TABLE # REORGANIZE PARTITION a, b INTO (PARTITION c VALUES LESS THAN MAXVALUE)",
+    ),
+    (
+        "ensured",
+        "INT",
+        NUMBERS,
+        "CREATE TABLE IF NOT EXISTS # (id INT); DROP TABLE IF EXISTS never; OPTIMIZE TABLE #",
+    ),
 ];
 
 const CHANGING: &[Case] = &[
-    ("filled", "INT", NUMBERS, "ALTER TABLE # ADD tier INT NOT NULL DEFAULT 3"),
+    (
+        "filled",
+        "INT",
+        NUMBERS,
+        "ALTER TABLE # ADD tier INT NOT NULL DEFAULT 3",
+    ),
     ("derived", "INT", NUMBERS, "ALTER TABLE # ADD g INT AS (id + 1)"),
     ("rounded", "DECIMAL(12,2)", ["1.50", "2"], "ALTER TABLE # MODIFY v INT"),
     ("spelt", "INT", NUMBERS, "ALTER TABLE # MODIFY v VARCHAR(11)"),
-    ("zeroed", "INT", NUMBERS, "SET sql_mode = ''; ALTER TABLE # MODIFY v INT NOT NULL; SET sql_mode = DEFAULT"),
-    ("trimmed", "VARCHAR(3)", ["'a '", "NULL"], "ALTER TABLE # MODIFY v CHAR(3)"),
-    ("reordered", "SET('a', 'b')", ["'a,b'", "''"], "ALTER TABLE # MODIFY v SET('b', 'a')"),
+    (
+        "zeroed",
+        "INT",
+        NUMBERS,
+        "SET sql_mode = ''; ALTER TABLE # MODIFY v INT NOT NULL; SET sql_mode = DEFAULT",
+    ),
+    (
+        "trimmed",
+        "VARCHAR(3)",
+        ["'a '", "NULL"],
+        "ALTER TABLE # MODIFY v CHAR(3)",
+    ),
+    (
+        "reordered",
+        "SET('a', 'b')",
+        ["'a,b'", "''"],
+        "ALTER TABLE # MODIFY v SET('b', 'a')",
+    ),
     (
         "latin",
         "VARCHAR(3)",
@@ -54,9 +104,19 @@ const CHANGING: &[Case] = &[
     ),
     ("renamed", "INT", NUMBERS, "ALTER TABLE # RENAME COLUMN v TO w"),
     ("recased", "INT", NUMBERS, "ALTER TABLE # MODIFY V INT"),
-    ("rekeyed", "INT NOT NULL", ["7", "8"], "ALTER TABLE # DROP PRIMARY KEY, ADD UNIQUE (v)"),
+    (
+        "rekeyed",
+        "INT NOT NULL",
+        ["7", "8"],
+        "ALTER TABLE # DROP PRIMARY KEY, ADD UNIQUE (v)",
+    ),
     ("cut", RANGES, NUMBERS, "ALTER TABLE # DROP PARTITION a"),
-    ("unlisted", LISTS, NUMBERS, "ALTER TABLE # REORGANIZE PARTITION a INTO (PARTITION b VALUES IN (2))"),
+    (
+        "unlisted",
+        LISTS,
+        NUMBERS,
+        "ALTER TABLE # REORGANIZE PARTITION a INTO (PARTITION b VALUES IN (2))",
+    ),
     ("emptied", "INT", NUMBERS, "ALTER TABLE # ENGINE=BLACKHOLE"),
     (
         "swapped",
@@ -68,7 +128,12 @@ const CHANGING: &[Case] = &[
 
 const ONLY_MARIADB: &[Case] = &[
     ("deduplicated", "INT", ["1", "1"], "ALTER IGNORE TABLE # ADD UNIQUE (v)"),
-    ("remade", "INT", NUMBERS, "CREATE OR REPLACE TABLE # (id INT PRIMARY KEY, v INT) SELECT 2 id, 9 v"),
+    (
+        "remade",
+        "INT",
+        NUMBERS,
+        "CREATE OR REPLACE TABLE # (id INT PRIMARY KEY, v INT) SELECT 2 id, 9 v",
+    ),
     (
         "twice",
         "INT",
@@ -79,12 +144,25 @@ const ONLY_MARIADB: &[Case] = &[
 
 /// This function returns the rows that a compacting reader keeps. A field that a record lacks counts as NULL.
 fn fold(kafka: &Kafka, topic: &str) -> BTreeSet<String> {
-    let latest: BTreeMap<_, _> = kafka.read(topic).into_iter().map(|it| (format!("{:?}", it.key), it.value)).collect();
-    latest.values().filter(|value| value["after"].is_object()).map(|value| without_nulls(&value["after"])).collect()
+    let latest: BTreeMap<_, _> = kafka
+        .read(topic)
+        .into_iter()
+        .map(|it| (format!("{:?}", it.key), it.value))
+        .collect();
+    latest
+        .values()
+        .filter(|value| value["after"].is_object())
+        .map(|value| without_nulls(&value["after"]))
+        .collect()
 }
 
 fn without_nulls(row: &Value) -> String {
-    let fields: BTreeMap<_, _> = row.as_object().unwrap().iter().filter(|(_, value)| !value.is_null()).collect();
+    let fields: BTreeMap<_, _> = row
+        .as_object()
+        .unwrap()
+        .iter()
+        .filter(|(_, value)| !value.is_null())
+        .collect();
     json!(fields).to_string()
 }
 
@@ -112,7 +190,11 @@ fn states(tailrace: &mut Tailrace) -> BTreeSet<String> {
 fn wait_for_states(tailrace: &mut Tailrace, expected: BTreeSet<String>) {
     wait::eventually("the tables have their states", || {
         let states = states(tailrace);
-        if states == expected { Ok(()) } else { Err(format!("{:?}", states.symmetric_difference(&expected))) }
+        if states == expected {
+            Ok(())
+        } else {
+            Err(format!("{:?}", states.symmetric_difference(&expected)))
+        }
     });
 }
 
@@ -136,18 +218,33 @@ fn ddl_is_a_trigger_just_where_it_changes_rows(server: &MySql, changing: &[Case]
     for (table, .., statements) in HARMLESS.iter().chain(changing) {
         session.run(&statements.replace('#', table));
     }
-    wait_for_states(&mut manual, changing.iter().map(|(table, ..)| format!("{table} diverged")).collect());
+    wait_for_states(
+        &mut manual,
+        changing.iter().map(|(table, ..)| format!("{table} diverged")).collect(),
+    );
     let after = copied(&pipeline());
     for (table, ..) in changing {
         let expected = after.get(*table).cloned().unwrap_or_default();
-        assert!(before[*table] != expected || *table == "rekeyed", "{table} has not changed");
+        assert!(
+            before[*table] != expected || *table == "rekeyed",
+            "{table} has not changed"
+        );
         wait::eventually(&format!("{table} is mended"), || {
             let folded = fold(kafka, &mended.topic(table));
-            if folded == expected { Ok(()) } else { Err(format!("{folded:?}, not {expected:?}")) }
+            if folded == expected {
+                Ok(())
+            } else {
+                Err(format!("{folded:?}, not {expected:?}"))
+            }
         });
     }
     wait_for_states(&mut auto, BTreeSet::new());
-    assert!(kafka.read(&mended.topic("rekeyed")).iter().any(|record| record.value.is_null()));
+    assert!(
+        kafka
+            .read(&mended.topic("rekeyed"))
+            .iter()
+            .any(|record| record.value.is_null())
+    );
     for (table, ..) in HARMLESS {
         assert_eq!(before[*table], after[*table], "{table}");
         assert_eq!(kafka.read(&mended.topic(table)).len(), 2, "{table}");
@@ -191,7 +288,10 @@ const GHOST_TWO_STEPS: &str = "alter /* gh-ost */ table `t` rename `_t_202601310
 /// This function runs what pt-online-schema-change runs on table `t` before its swap, when an earlier run has left a
 /// `_t_new`.
 fn start_percona(session: &mut Session, alter: &str) {
-    let (database, definition) = (session.database(), session.rows("SHOW CREATE TABLE t").remove(0).remove(1));
+    let (database, definition) = (
+        session.database(),
+        session.rows("SHOW CREATE TABLE t").remove(0).remove(1),
+    );
     let (table, shadow) = (format!("`{database}`.`t`"), format!("`{database}`.`__t_new`"));
     let replace = format!("REPLACE INTO {shadow} (`id`, `v`) VALUES (NEW.`id`, NEW.`v`)");
     let delete = format!("DELETE IGNORE FROM {shadow} WHERE {shadow}.`id` <=> OLD.`id`");
@@ -221,7 +321,9 @@ fn a_tools_swap_that_changes_no_row_sends_nothing_and_stays_streaming_across_a_r
     let mut insert = |session: &mut Session, tailrace: &mut Tailrace| {
         session.run(&format!("INSERT INTO t (id, v) VALUES ({}, 1)", expected.len()));
         expected.push(format!("c{}", expected.len()));
-        wait::until("the row has come", || kafka.read(&pipeline.topic("t")).len() >= expected.len());
+        wait::until("the row has come", || {
+            kafka.read(&pipeline.topic("t")).len() >= expected.len()
+        });
         assert_eq!(crate::scene::briefs(kafka, &pipeline.topic("t")), expected);
         wait_for_states(tailrace, BTreeSet::new());
     };
@@ -241,7 +343,11 @@ fn a_tools_swap_that_changes_no_row_sends_nothing_and_stays_streaming_across_a_r
         session.run(&format!("{copy}; {swap}"));
         insert(&mut session, &mut tailrace);
     }
-    assert!(["_t_new", "__t_new", "_t_gho", "_t_ghc"].iter().all(|it| kafka.partitions(&pipeline.topic(it)).is_none()));
+    assert!(
+        ["_t_new", "__t_new", "_t_gho", "_t_ghc"]
+            .iter()
+            .all(|it| kafka.partitions(&pipeline.topic(it)).is_none())
+    );
 
     start_ghost(&mut session, "ADD UNIQUE (v)");
     session.run(&format!("{GHOST_COPY}; {GHOST_ATOMIC}"));
@@ -254,7 +360,11 @@ fn a_tools_swap_that_fills_a_column_sends_each_row_with_it() {
     start_percona(&mut followed.session, "ADD tier INT NOT NULL DEFAULT 3");
     followed.session.run(&format!("{PERCONA_COPY}; {PERCONA_SWAP}"));
     let filled = wait::eventually("the row is sent again", || {
-        followed.changes().into_iter().find(|change| brief(change) == "r0").ok_or("it is not".into())
+        followed
+            .changes()
+            .into_iter()
+            .find(|change| brief(change) == "r0")
+            .ok_or("it is not".into())
     });
     assert_eq!(filled["after"], json!({"id": 0, "v": 0, "tier": 3}));
 }
@@ -271,20 +381,34 @@ fn a_table_with_a_working_name_is_captured_only_without_its_table_and_under_that
     );
     let folder = testbed::machine::scratch("data");
     let catch_up = || {
-        let run =
-            Tailrace::command(&["run", &pipeline.file(), "--data-dir", folder.to_str().unwrap(), "--until-caught-up"]);
+        let run = Tailrace::command(&[
+            "run",
+            &pipeline.file(),
+            "--data-dir",
+            folder.to_str().unwrap(),
+            "--until-caught-up",
+        ]);
         let records = run.succeeded().records();
         BTreeSet::from_iter(
-            records.iter().map(|it| format!("{} {}", it["source"]["table"].as_str().unwrap(), it["after"])),
+            records
+                .iter()
+                .map(|it| format!("{} {}", it["source"]["table"].as_str().unwrap(), it["after"])),
         )
     };
-    assert_eq!(catch_up(), [r#"_prices_new {"id":1}"#.to_owned(), r#"t {"id":0}"#.to_owned()].into());
+    assert_eq!(
+        catch_up(),
+        [r#"_prices_new {"id":1}"#.to_owned(), r#"t {"id":0}"#.to_owned()].into()
+    );
 
     session.run(
         "INSERT INTO _prices_new VALUES (4); DROP TABLE IF EXISTS _rates_del; CREATE TABLE _rates_del (id INT PRIMARY KEY);
          INSERT INTO _rates_del VALUES (5); DROP TABLE t",
     );
-    let expected = [r#"_prices_new {"id":4}"#, r#"_rates_del {"id":5}"#, r#"_t_old {"id":2}"#];
+    let expected = [
+        r#"_prices_new {"id":4}"#,
+        r#"_rates_del {"id":5}"#,
+        r#"_t_old {"id":2}"#,
+    ];
     assert_eq!(catch_up(), expected.map(String::from).into());
     assert_eq!(catch_up(), BTreeSet::new());
 }

@@ -86,7 +86,12 @@ impl Audit {
         let now = UNIX_EPOCH.elapsed().unwrap().as_millis() as u64;
         for shard in shards {
             self.wait_until(&format!("{shard} delivers a fresh change"), |audit| {
-                audit.seen.lock().committed_ms.get(*shard).is_some_and(|committed| *committed > now)
+                audit
+                    .seen
+                    .lock()
+                    .committed_ms
+                    .get(*shard)
+                    .is_some_and(|committed| *committed > now)
             });
         }
     }
@@ -94,16 +99,31 @@ impl Audit {
     /// This function returns the longest time without a change from `shard`, between `since` and now.
     pub fn longest_pause(&self, shard: &str, since: Instant) -> Duration {
         let seen = self.seen.lock();
-        let arrivals = seen.arrivals.get(shard).into_iter().flatten().copied().filter(|arrival| *arrival > since);
+        let arrivals = seen
+            .arrivals
+            .get(shard)
+            .into_iter()
+            .flatten()
+            .copied()
+            .filter(|arrival| *arrival > since);
         let moments: Vec<Instant> = [since].into_iter().chain(arrivals).chain([Instant::now()]).collect();
-        moments.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or_default()
+        moments
+            .windows(2)
+            .map(|pair| pair[1] - pair[0])
+            .max()
+            .unwrap_or_default()
     }
 
     /// This function returns the age of the newest change that the slowest of `shards` has delivered.
     pub fn lag(&self, shards: &[&str]) -> Duration {
         let seen = self.seen.lock();
-        let oldest = shards.iter().map(|shard| seen.committed_ms.get(*shard).copied().unwrap_or_default()).min();
-        (UNIX_EPOCH + Duration::from_millis(oldest.unwrap_or_default())).elapsed().unwrap_or_default()
+        let oldest = shards
+            .iter()
+            .map(|shard| seen.committed_ms.get(*shard).copied().unwrap_or_default())
+            .min();
+        (UNIX_EPOCH + Duration::from_millis(oldest.unwrap_or_default()))
+            .elapsed()
+            .unwrap_or_default()
     }
 
     /// This method stops the load, waits for all its changes, and requires each exactly once and in order.
@@ -118,19 +138,31 @@ impl Audit {
     pub fn faults_once_settled(&self, truth: &Truth, patience: Duration) -> Vec<Fault> {
         let start = Instant::now();
         wait::eventually_within(patience * 2, &format!("the end of {} is reached", self.topic), || {
-            assert!(!self.reader.is_finished(), "the reader of {} met a malformed record", self.topic);
+            assert!(
+                !self.reader.is_finished(),
+                "the reader of {} met a malformed record",
+                self.topic
+            );
             let seen = self.seen.lock();
             let faults = seen.checker.verdict(truth);
             let is_final = faults.is_empty() && seen.at_end
                 || !faults.is_empty() && start.elapsed() > patience
                 || !seen.checker.faults().is_empty() && seen.at_end;
-            if is_final { Ok(faults) } else { Err(format!("{} faults so far", faults.len())) }
+            if is_final {
+                Ok(faults)
+            } else {
+                Err(format!("{} faults so far", faults.len()))
+            }
         })
     }
 
     #[track_caller]
     fn assert_sound(&self) {
-        assert!(!self.reader.is_finished(), "the reader of {} met a malformed record", self.topic);
+        assert!(
+            !self.reader.is_finished(),
+            "the reader of {} met a malformed record",
+            self.topic
+        );
         let faults = self.seen.lock().checker.faults().to_vec();
         assert_none(&self.topic, &faults);
     }
@@ -138,7 +170,12 @@ impl Audit {
 
 #[track_caller]
 fn assert_none(topic: &str, faults: &[Fault]) {
-    assert!(faults.is_empty(), "{topic}: {} faults, first {:?}", faults.len(), &faults[..faults.len().min(10)]);
+    assert!(
+        faults.is_empty(),
+        "{topic}: {} faults, first {:?}",
+        faults.len(),
+        &faults[..faults.len().min(10)]
+    );
 }
 
 impl Seen {
@@ -151,7 +188,8 @@ impl Seen {
                 let source = &record.value["source"];
                 let shard = source["shard"].as_str().expect("a record names its shard");
                 self.arrivals.entry(shard.into()).or_default().push(Instant::now());
-                self.committed_ms.insert(shard.into(), source["ts_ms"].as_u64().expect("a commit time"));
+                self.committed_ms
+                    .insert(shard.into(), source["ts_ms"].as_u64().expect("a commit time"));
                 self.latest = Some(record);
             }
         }

@@ -23,14 +23,20 @@ impl Certificates {
         let mut authority = params(&machine::unique("testbed authority "), vec![]);
         authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         let authority_key = KeyPair::generate().unwrap();
-        machine::write(&folder.join("ca.pem"), authority.self_signed(&authority_key).unwrap().pem());
+        machine::write(
+            &folder.join("ca.pem"),
+            authority.self_signed(&authority_key).unwrap().pem(),
+        );
         let issuer = Issuer::new(authority, authority_key);
         for name in ["server", "client"] {
             let key = KeyPair::generate().unwrap();
             let certificate = params(name, vec![host.into()]).signed_by(&key, &issuer).unwrap().pem();
             machine::write(&folder.join(format!("{name}.pem")), &certificate);
             machine::write(&folder.join(format!("{name}.key")), key.serialize_pem());
-            machine::write(&folder.join(format!("{name}.bundle")), key.serialize_pem() + &certificate);
+            machine::write(
+                &folder.join(format!("{name}.bundle")),
+                key.serialize_pem() + &certificate,
+            );
         }
         Self { folder }
     }

@@ -57,8 +57,10 @@ impl Checker {
     /// This method takes the next record. Those of one key must come in the order of their partition.
     pub fn observe(&mut self, record: &Record) {
         let key: Value = serde_json::from_str(record.key.as_deref().expect("a key")).expect("a JSON key");
-        let is_of_other_shard =
-            key.get("__shard").zip(record.value["source"].get("shard")).is_some_and(|(named, real)| named != real);
+        let is_of_other_shard = key
+            .get("__shard")
+            .zip(record.value["source"].get("shard"))
+            .is_some_and(|(named, real)| named != real);
         let key = key["id"].as_u64().expect("an id in the key");
         if is_of_other_shard {
             self.faults.push(Fault::WrongRow { key });
@@ -89,9 +91,16 @@ impl Checker {
         if repeats {
             self.faults.push(Fault::Repeated { key, version });
         } else if version < history.version {
-            self.faults.push(Fault::Reordered { key, version, after: history.version });
+            self.faults.push(Fault::Reordered {
+                key,
+                version,
+                after: history.version,
+            });
         } else if is_known && version > history.version + u64::from(!is_copied) {
-            self.faults.push(Fault::Lost { key, version: history.version + 1 });
+            self.faults.push(Fault::Lost {
+                key,
+                version: history.version + 1,
+            });
         } else if is_known && (op == "c") != history.note.is_none() {
             self.faults.push(Fault::WrongRow { key });
         }
@@ -120,13 +129,22 @@ impl Checker {
             let history = self.keys.get(&key).unwrap_or(&nothing);
             let first_streamed = history.streamed.iter().min().copied().unwrap_or(u64::MAX);
             if history.version > expected.version {
-                faults.push(Fault::NeverCommitted { key, version: history.version });
+                faults.push(Fault::NeverCommitted {
+                    key,
+                    version: history.version,
+                });
             } else if expected.version > expected.marked && first_streamed > expected.marked + 1 {
-                faults.push(Fault::Lost { key, version: expected.marked + 1 });
+                faults.push(Fault::Lost {
+                    key,
+                    version: expected.marked + 1,
+                });
             } else if history.version == 0 && expected.note.is_none() {
                 // The row never was, or was gone before the task started.
             } else if history.version < expected.version {
-                faults.push(Fault::Lost { key, version: expected.version });
+                faults.push(Fault::Lost {
+                    key,
+                    version: expected.version,
+                });
             } else if history.note != expected.note || history.shard != expected.shard {
                 faults.push(Fault::WrongRow { key });
             } else if history.awaits_tombstone {
@@ -134,7 +152,10 @@ impl Checker {
             }
         }
         let strangers = self.keys.iter().filter(|(key, _)| !truth.contains_key(key));
-        faults.extend(strangers.map(|(&key, history)| Fault::NeverCommitted { key, version: history.version }));
+        faults.extend(strangers.map(|(&key, history)| Fault::NeverCommitted {
+            key,
+            version: history.version,
+        }));
         faults
     }
 }
@@ -156,10 +177,23 @@ mod tests {
             let after = (op != "d").then(|| row(number));
             let value = json!({"op": op, "before": before, "after": after, "source": {"shard": "s1"}});
             let value = if op == "t" { Value::Null } else { value };
-            checker.observe(&Record { partition: 0, key: Some(r#"{"id":1}"#.into()), value, headers: BTreeMap::new() });
+            checker.observe(&Record {
+                partition: 0,
+                key: Some(r#"{"id":1}"#.into()),
+                value,
+                headers: BTreeMap::new(),
+            });
         }
         let note = exists.then(|| format!("note {version}"));
-        checker.verdict(&Truth::from([(1, Expected { shard: "s1".into(), marked, version, note })]))
+        checker.verdict(&Truth::from([(
+            1,
+            Expected {
+                shard: "s1".into(),
+                marked,
+                version,
+                note,
+            },
+        )]))
     }
 
     #[test]
@@ -198,9 +232,24 @@ mod tests {
 
     #[test]
     fn a_wrong_order_is_found() {
-        assert!(judge("r1 u3 u2 u4", 1, 4, true).contains(&Reordered { key: 1, version: 2, after: 3 }));
-        assert_eq!(judge("u2 r1 u3", 1, 3, true), [Reordered { key: 1, version: 1, after: 2 }]);
-        assert!(judge("d2 t r1", 1, 2, false).contains(&Reordered { key: 1, version: 1, after: 2 }));
+        assert!(judge("r1 u3 u2 u4", 1, 4, true).contains(&Reordered {
+            key: 1,
+            version: 2,
+            after: 3
+        }));
+        assert_eq!(
+            judge("u2 r1 u3", 1, 3, true),
+            [Reordered {
+                key: 1,
+                version: 1,
+                after: 2
+            }]
+        );
+        assert!(judge("d2 t r1", 1, 2, false).contains(&Reordered {
+            key: 1,
+            version: 1,
+            after: 2
+        }));
     }
 
     #[test]

@@ -53,13 +53,19 @@ impl Cluster {
 
     pub fn start_binary(binary: Option<PathBuf>, size: usize, options: &[&str]) -> Self {
         let options = options.iter().map(|option| option.to_string()).collect();
-        let mut cluster = Self { nodes: Vec::new(), options, binary };
+        let mut cluster = Self {
+            nodes: Vec::new(),
+            options,
+            binary,
+        };
         for zone in &ZONES[..size] {
             cluster.add(zone);
         }
         wait::until("the voters are chosen", || {
             let voters = |nodes: Vec<Value>| nodes.iter().filter(|node| node["voter"] == true).count();
-            cluster.list("nodes").is_ok_and(|nodes| voters(nodes) == if size == 2 { 1 } else { size })
+            cluster
+                .list("nodes")
+                .is_ok_and(|nodes| voters(nodes) == if size == 2 { 1 } else { size })
         });
         cluster
     }
@@ -71,7 +77,12 @@ impl Cluster {
 
     pub fn add_on(&mut self, zone: &str, data_dir: String) -> usize {
         let address = machine::free_address();
-        let peers = self.nodes.iter().map(|node| &*node.address).collect::<Vec<_>>().join(",");
+        let peers = self
+            .nodes
+            .iter()
+            .map(|node| &*node.address)
+            .collect::<Vec<_>>()
+            .join(",");
         let mut arguments = vec!["node", "--data-dir", &data_dir, "--listen", &address, "--zone", zone];
         if !peers.is_empty() {
             arguments.extend(["--join", &peers]);
@@ -81,7 +92,14 @@ impl Cluster {
         let mut tailrace = Tailrace::spawn_binary(binary, &arguments, &[]);
         tailrace.address();
         let index = self.nodes.len();
-        self.nodes.push(Node { tailrace, id: String::new(), address, zone: zone.into(), data_dir, frozen: false });
+        self.nodes.push(Node {
+            tailrace,
+            id: String::new(),
+            address,
+            zone: zone.into(),
+            data_dir,
+            frozen: false,
+        });
         self.nodes[index].id = self.wait_for_node(index, "up")["id"].as_str().expect("an id").into();
         index
     }
@@ -91,7 +109,9 @@ impl Cluster {
     pub fn wait_for_node(&mut self, index: usize, state: &str) -> Value {
         wait::eventually(&format!("node {index} is {state}"), || {
             let nodes = self.list("nodes")?;
-            let node = nodes.iter().find(|node| node["address"] == self.nodes[index].address && node["state"] == state);
+            let node = nodes
+                .iter()
+                .find(|node| node["address"] == self.nodes[index].address && node["state"] == state);
             node.cloned().ok_or(format!("{nodes:?}"))
         })
     }
@@ -100,7 +120,9 @@ impl Cluster {
     #[track_caller]
     pub fn admin(&mut self, arguments: &[&str]) -> Outcome {
         let mut nodes = self.nodes.iter_mut();
-        let address = nodes.find_map(|node| node.is_awake().then_some(&node.address)).expect("a node is awake");
+        let address = nodes
+            .find_map(|node| node.is_awake().then_some(&node.address))
+            .expect("a node is awake");
         let options: Vec<&str> = self.options.iter().map(String::as_str).collect();
         Tailrace::command(&[arguments, &["--cluster", address], &options].concat())
     }
@@ -109,7 +131,9 @@ impl Cluster {
     /// that a test has stopped.
     #[track_caller]
     pub fn apply(&mut self, pipeline: &Pipeline) -> Value {
-        self.admin(&["apply", &pipeline.file(), "--json", "--no-check"]).succeeded().json()
+        self.admin(&["apply", &pipeline.file(), "--json", "--no-check"])
+            .succeeded()
+            .json()
     }
 
     /// The entries of `nodes`, `tasks` or `pipelines`, unless the cluster cannot answer now.
@@ -126,8 +150,15 @@ impl Cluster {
     pub fn leader(&mut self) -> usize {
         wait::eventually("there is a leader", || {
             let nodes = self.list("nodes")?;
-            let leader = nodes.iter().find(|node| node["leader"] == true).ok_or("there is none")?;
-            Ok(self.nodes.iter().position(|node| leader["id"] == node.id).expect("the leader is one of ours"))
+            let leader = nodes
+                .iter()
+                .find(|node| node["leader"] == true)
+                .ok_or("there is none")?;
+            Ok(self
+                .nodes
+                .iter()
+                .position(|node| leader["id"] == node.id)
+                .expect("the leader is one of ours"))
         })
     }
 
@@ -140,20 +171,31 @@ impl Cluster {
     pub fn wait_for_tasks(&mut self, what: &str, wanted: impl Fn(&Tasks) -> bool) -> Tasks {
         wait::eventually(what, || {
             let tasks: Tasks = self.list("tasks")?.iter().map(Task::parse).collect();
-            if wanted(&tasks) { Ok(tasks) } else { Err(format!("{tasks:#?}")) }
+            if wanted(&tasks) {
+                Ok(tasks)
+            } else {
+                Err(format!("{tasks:#?}"))
+            }
         })
     }
 
     /// This method waits until `count` tasks run, spread evenly over the nodes that are awake.
     #[track_caller]
     pub fn settled(&mut self, count: usize) -> Tasks {
-        let awake = self.nodes.iter_mut().filter_map(|node| node.is_awake().then(|| node.id.clone()));
+        let awake = self
+            .nodes
+            .iter_mut()
+            .filter_map(|node| node.is_awake().then(|| node.id.clone()));
         let awake: Vec<String> = awake.collect();
         self.wait_for_tasks(&format!("{count} tasks run, evenly spread over {awake:?}"), |tasks| {
             let fair = count / awake.len()..=count.div_ceil(awake.len());
             tasks.len() == count
-                && tasks.values().all(|task| task.state == "running" && awake.contains(&task.node))
-                && awake.iter().all(|id| fair.contains(&tasks.values().filter(|task| task.node == *id).count()))
+                && tasks
+                    .values()
+                    .all(|task| task.state == "running" && awake.contains(&task.node))
+                && awake
+                    .iter()
+                    .all(|id| fair.contains(&tasks.values().filter(|task| task.node == *id).count()))
         })
     }
 }
@@ -186,7 +228,11 @@ impl Node {
 impl Task {
     fn parse(entry: &Value) -> (String, Self) {
         let text = |field: &str| entry[field].as_str().unwrap_or_default().to_string();
-        let task = Self { node: text("node"), state: text("state"), epoch: entry["epoch"].as_u64().expect("an epoch") };
+        let task = Self {
+            node: text("node"),
+            state: text("state"),
+            epoch: entry["epoch"].as_u64().expect("an epoch"),
+        };
         (format!("{}/{}", text("pipeline"), text("shard")), task)
     }
 }
@@ -194,10 +240,19 @@ impl Task {
 /// This function returns the tasks that changed owner or epoch, or came or went.
 pub fn moved(before: &Tasks, after: &Tasks) -> Vec<String> {
     let owner = |tasks: &Tasks, name: &str| tasks.get(name).map(|task| (task.node.clone(), task.epoch));
-    let names = before.keys().chain(after.keys().filter(|name| !before.contains_key(*name)));
-    names.filter(|name| owner(before, name) != owner(after, name)).cloned().collect()
+    let names = before
+        .keys()
+        .chain(after.keys().filter(|name| !before.contains_key(*name)));
+    names
+        .filter(|name| owner(before, name) != owner(after, name))
+        .cloned()
+        .collect()
 }
 
 pub fn owned_by(tasks: &Tasks, node: &str) -> Vec<String> {
-    tasks.iter().filter(|(_, task)| task.node == node).map(|(name, _)| name.clone()).collect()
+    tasks
+        .iter()
+        .filter(|(_, task)| task.node == node)
+        .map(|(name, _)| name.clone())
+        .collect()
 }

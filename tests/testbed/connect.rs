@@ -33,11 +33,17 @@ impl Connect {
             std::os::unix::fs::symlink(machine::service(name).join("lib"), plugins.join(name)).unwrap();
         }
         // Only Debezium's classes can be found without a slow scan.
-        let discovery =
-            if services.iter().all(|name| name.starts_with("debezium")) { "service_load" } else { "hybrid_warn" };
+        let discovery = if services.iter().all(|name| name.starts_with("debezium")) {
+            "service_load"
+        } else {
+            "hybrid_warn"
+        };
         // The Iceberg sink looks at its control topic only when it is polled, which is at least this often.
         let flush_ms = if services == ["iceberg-java"] { 500 } else { 60_000 };
-        let (url, group) = (format!("http://{}", machine::free_address()), machine::unique("connect"));
+        let (url, group) = (
+            format!("http://{}", machine::free_address()),
+            machine::unique("connect"),
+        );
         let settings = format!(
             "bootstrap.servers={}
              group.id={group}
@@ -63,9 +69,16 @@ impl Connect {
         let worker_file = folder.join("worker.properties");
         machine::write(&worker_file, settings);
         let mut command = machine::java("kafka", jvm);
-        command.arg("org.apache.kafka.connect.cli.ConnectDistributed").arg(&worker_file);
+        command
+            .arg("org.apache.kafka.connect.cli.ConnectDistributed")
+            .arg(&worker_file);
         let process = Process::spawn("Kafka Connect", command, &folder.join("log"));
-        let mut worker = Self { process, url, worker_file, brokers: kafka.address().into() };
+        let mut worker = Self {
+            process,
+            url,
+            worker_file,
+            brokers: kafka.address().into(),
+        };
         wait::eventually("Kafka Connect is ready", || {
             worker.process.assert_running();
             worker.call("GET", "/health", &Value::Null)
@@ -132,7 +145,10 @@ impl Connect {
 
     /// Asking the REST API would add to the CPU time that benchmarks charge to the worker.
     pub fn assert_sound(&self) {
-        assert!(!self.process.log().contains("Task threw an uncaught"), "a connector failed");
+        assert!(
+            !self.process.log().contains("Task threw an uncaught"),
+            "a connector failed"
+        );
     }
 
     /// This method stops a connector, which stores its position.
@@ -158,7 +174,9 @@ impl Connect {
 
     #[track_caller]
     pub fn get(&self, path: &str) -> Value {
-        wait::eventually(&format!("Kafka Connect answers GET {path}"), || self.call("GET", path, &Value::Null))
+        wait::eventually(&format!("Kafka Connect answers GET {path}"), || {
+            self.call("GET", path, &Value::Null)
+        })
     }
 
     pub fn usage(&self) -> Usage {
@@ -171,15 +189,30 @@ impl Connect {
 
     /// A worker refuses changes while it rebalances.
     pub fn change(&self, method: &str, path: &str, body: &Value) {
-        wait::eventually(&format!("Kafka Connect accepts {method} {path}"), || self.call(method, path, body));
+        wait::eventually(&format!("Kafka Connect accepts {method} {path}"), || {
+            self.call(method, path, body)
+        });
     }
 
     fn call(&self, method: &str, path: &str, body: &Value) -> Result<Value, String> {
-        let request = ureq::http::Request::builder().method(method).uri(format!("{}{path}", self.url));
-        let body = if body.is_null() { String::new() } else { body.to_string() };
+        let request = ureq::http::Request::builder()
+            .method(method)
+            .uri(format!("{}{path}", self.url));
+        let body = if body.is_null() {
+            String::new()
+        } else {
+            body.to_string()
+        };
         let request = request.header("content-type", "application/json").body(body).unwrap();
         let mut response = http().run(request).map_err(|error| error.to_string())?;
-        let text = response.body_mut().read_to_string().map_err(|error| error.to_string())?;
-        if response.status().is_success() { Ok(serde_json::from_str(&text).unwrap_or_default()) } else { Err(text) }
+        let text = response
+            .body_mut()
+            .read_to_string()
+            .map_err(|error| error.to_string())?;
+        if response.status().is_success() {
+            Ok(serde_json::from_str(&text).unwrap_or_default())
+        } else {
+            Err(text)
+        }
     }
 }

@@ -21,14 +21,21 @@ impl Fleet {
         let (servers, kafka) = (MySql::shared_pair(), Kafka::shared());
         let mut load = Load::create("shop", &servers, 100);
         let names = ["billing", "search", "stats"].map(machine::unique);
-        let pipelines = names.map(|name| load.pipeline_named(&name).from(&servers).to(kafka)).to_vec();
+        let pipelines = names
+            .map(|name| load.pipeline_named(&name).from(&servers).to(kafka))
+            .to_vec();
         let mut cluster = Cluster::start(3);
         for pipeline in &pipelines {
             cluster.apply(pipeline);
         }
         load.start();
         let audits = pipelines.iter().map(|pipeline| Audit::start(kafka, pipeline)).collect();
-        let mut fleet = Self { cluster, load, pipelines, audits };
+        let mut fleet = Self {
+            cluster,
+            load,
+            pipelines,
+            audits,
+        };
         fleet.settled();
         fleet.load.mark();
         fleet
@@ -53,7 +60,11 @@ impl Fleet {
     /// moment.
     pub fn longest_pause(&self, task: &str, since: Instant) -> Duration {
         let (name, shard) = task.split_once('/').expect("a task's name");
-        let index = self.pipelines.iter().position(|pipeline| pipeline.name() == name).expect("one of the pipelines");
+        let index = self
+            .pipelines
+            .iter()
+            .position(|pipeline| pipeline.name() == name)
+            .expect("one of the pipelines");
         self.audits[index].longest_pause(shard, since)
     }
 

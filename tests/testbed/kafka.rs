@@ -56,7 +56,10 @@ enum Kind<'a> {
 
 impl Ports {
     fn free() -> Self {
-        Self { address: machine::free_address(), controller: format!("localhost:{}", machine::free_port()) }
+        Self {
+            address: machine::free_address(),
+            controller: format!("localhost:{}", machine::free_port()),
+        }
     }
 }
 
@@ -102,7 +105,12 @@ impl Kafka {
         std::thread::scope(|scope| {
             let ports = &ports;
             let start = |index| scope.spawn(move || Self::create_member(index, ports, Jvm::QuickStart, kind));
-            (0..size).map(start).collect::<Vec<_>>().into_iter().map(|broker| broker.join().unwrap()).collect()
+            (0..size)
+                .map(start)
+                .collect::<Vec<_>>()
+                .into_iter()
+                .map(|broker| broker.join().unwrap())
+                .collect()
         })
     }
 
@@ -131,27 +139,57 @@ impl Kafka {
         Process::complete("Kafka's storage tool", format_command(&folder, &self.cluster_id));
         let (process, brokers, controller) = (launch(&folder, self.jvm), address.clone(), proxy.address());
         let (cluster_id, jvm) = (self.cluster_id.clone(), self.jvm);
-        let mut broker = Self { process, folder, address, brokers, controller, cluster_id, secure_address: None, jvm };
+        let mut broker = Self {
+            process,
+            folder,
+            address,
+            brokers,
+            controller,
+            cluster_id,
+            secure_address: None,
+            jvm,
+        };
         broker.wait_until_ready();
         (broker, proxy)
     }
 
     fn create(jvm: Jvm, certificates: Option<&Certificates>) -> Self {
-        Self::create_member(0, &[Ports::free()], jvm, certificates.map_or(Kind::Plain, Kind::Secured))
+        Self::create_member(
+            0,
+            &[Ports::free()],
+            jvm,
+            certificates.map_or(Kind::Plain, Kind::Secured),
+        )
     }
 
     fn create_member(index: usize, cluster: &[Ports], jvm: Jvm, kind: Kind) -> Self {
-        let certificates = if let Kind::Secured(certificates) = kind { Some(certificates) } else { None };
+        let certificates = if let Kind::Secured(certificates) = kind {
+            Some(certificates)
+        } else {
+            None
+        };
         // It is 16 bytes in Base64, and no other cluster has this port.
-        let cluster_id = format!("dGFpbHJhY2Ut{:0>9}A", cluster[0].controller.trim_start_matches("localhost:"));
+        let cluster_id = format!(
+            "dGFpbHJhY2Ut{:0>9}A",
+            cluster[0].controller.trim_start_matches("localhost:")
+        );
         let folder = machine::scratch("kafka");
         let Ports { address, controller } = cluster[index].clone();
-        let brokers = cluster.iter().map(|ports| &*ports.address).collect::<Vec<_>>().join(",");
-        let voters: Vec<_> =
-            cluster.iter().enumerate().map(|(id, ports)| format!("{id}@{}", ports.controller)).collect();
+        let brokers = cluster
+            .iter()
+            .map(|ports| &*ports.address)
+            .collect::<Vec<_>>()
+            .join(",");
+        let voters: Vec<_> = cluster
+            .iter()
+            .enumerate()
+            .map(|(id, ports)| format!("{id}@{}", ports.controller))
+            .collect();
         let (voters, size, majority) = (voters.join(","), cluster.len(), cluster.len() / 2 + 1);
         let secure_address = certificates.map(|_| machine::free_address());
-        let secure_listener = secure_address.as_ref().map_or(String::new(), |address| format!(",SASL_SSL://{address}"));
+        let secure_listener = secure_address
+            .as_ref()
+            .map_or(String::new(), |address| format!(",SASL_SSL://{address}"));
         let mut settings = format!(
             "process.roles=broker,controller
              node.id={index}
@@ -192,7 +230,9 @@ impl Kafka {
                 certificates.path("server.bundle")
             );
             compile(&folder, "IamValidator.java", include_str!("IamValidator.java"));
-            format.arg("--add-scram").arg(format!("SCRAM-SHA-512=[name={USER},password={PASSWORD}]"));
+            format
+                .arg("--add-scram")
+                .arg(format!("SCRAM-SHA-512=[name={USER},password={PASSWORD}]"));
         }
         machine::write(&folder.join("server.properties"), &settings);
         match kind {
@@ -208,7 +248,16 @@ impl Kafka {
             compile(&folder, "SegmentPolicy.java", include_str!("SegmentPolicy.java"));
         }
         let process = launch(&folder, jvm);
-        let mut broker = Self { process, folder, address, brokers, controller, cluster_id, secure_address, jvm };
+        let mut broker = Self {
+            process,
+            folder,
+            address,
+            brokers,
+            controller,
+            cluster_id,
+            secure_address,
+            jvm,
+        };
         broker.wait_until_ready();
         broker
     }
@@ -255,8 +304,16 @@ impl Kafka {
     /// Grants [`USER`] `operations` on `resources`, which are arguments of `kafka-acls.sh`.
     pub fn allow(&self, operations: &[&str], resources: &[&str]) {
         let mut command = machine::java("kafka", Jvm::QuickStart);
-        command.args(["org.apache.kafka.tools.AclCommand", "--bootstrap-server", &self.address, "--add"]);
-        command.arg("--allow-principal").arg(format!("User:{USER}")).args(resources);
+        command.args([
+            "org.apache.kafka.tools.AclCommand",
+            "--bootstrap-server",
+            &self.address,
+            "--add",
+        ]);
+        command
+            .arg("--allow-principal")
+            .arg(format!("User:{USER}"))
+            .args(resources);
         command.args(operations.iter().flat_map(|operation| ["--operation", operation]));
         Process::complete("Kafka's ACL tool", command);
     }
@@ -264,7 +321,10 @@ impl Kafka {
     pub fn create_topic(&self, name: &str, partitions: i32, settings: &[(&str, &str)]) {
         let mut topic = NewTopic::new(name, partitions, TopicReplication::Fixed(1));
         topic.config = settings.to_vec();
-        block_on(self.admin().create_topics([&topic], &AdminOptions::new())).unwrap().remove(0).unwrap();
+        block_on(self.admin().create_topics([&topic], &AdminOptions::new()))
+            .unwrap()
+            .remove(0)
+            .unwrap();
         wait::until("the topic exists", || self.partitions(name).is_some());
     }
 
@@ -276,52 +336,83 @@ impl Kafka {
     /// A task may make the topic again before it is seen to be gone, so this does not wait. The result says whether it
     /// was there.
     pub fn start_deleting_topic(&self, name: &str) -> bool {
-        block_on(self.admin().delete_topics(&[name], &AdminOptions::new())).unwrap().remove(0).is_ok()
+        block_on(self.admin().delete_topics(&[name], &AdminOptions::new()))
+            .unwrap()
+            .remove(0)
+            .is_ok()
     }
 
     /// This function makes a compacted topic of one partition on these brokers, led by the first.
     pub fn create_topic_on(&self, name: &str, brokers: &[i32]) {
         let assignment = [brokers];
         let topic = NewTopic::new(name, 1, TopicReplication::Variable(&assignment)).set("cleanup.policy", "compact");
-        block_on(self.admin().create_topics([&topic], &AdminOptions::new())).unwrap().remove(0).unwrap();
+        block_on(self.admin().create_topics([&topic], &AdminOptions::new()))
+            .unwrap()
+            .remove(0)
+            .unwrap();
         wait::until("the topic has its leader", || self.leader(name) == Some(brokers[0]));
     }
 
     pub fn add_partitions(&self, topic: &str, total: usize) {
         let partitions = rdkafka::admin::NewPartitions::new(topic, total);
-        block_on(self.admin().create_partitions([&partitions], &AdminOptions::new())).unwrap().remove(0).unwrap();
+        block_on(self.admin().create_partitions([&partitions], &AdminOptions::new()))
+            .unwrap()
+            .remove(0)
+            .unwrap();
     }
 
     /// This function returns the leader of a topic's first partition.
     pub fn leader(&self, topic: &str) -> Option<i32> {
-        let metadata = self.admin().inner().fetch_metadata(Some(topic), Duration::from_secs(2)).ok()?;
-        metadata.topics()[0].partitions().first().map(|partition| partition.leader())
+        let metadata = self
+            .admin()
+            .inner()
+            .fetch_metadata(Some(topic), Duration::from_secs(2))
+            .ok()?;
+        metadata.topics()[0]
+            .partitions()
+            .first()
+            .map(|partition| partition.leader())
     }
 
     /// This function returns how many partitions a topic has, if it exists.
     pub fn partitions(&self, topic: &str) -> Option<usize> {
-        let metadata = self.admin().inner().fetch_metadata(Some(topic), TIMEOUT).expect("Kafka answers");
+        let metadata = self
+            .admin()
+            .inner()
+            .fetch_metadata(Some(topic), TIMEOUT)
+            .expect("Kafka answers");
         Some(metadata.topics()[0].partitions().len()).filter(|count| *count > 0)
     }
 
     pub fn topics(&self) -> Vec<String> {
-        let metadata = self.admin().inner().fetch_metadata(None, TIMEOUT).expect("Kafka answers");
+        let metadata = self
+            .admin()
+            .inner()
+            .fetch_metadata(None, TIMEOUT)
+            .expect("Kafka answers");
         metadata.topics().iter().map(|topic| topic.name().to_owned()).collect()
     }
 
     /// This method removes the first partition's records before an offset, or with -1 all of them, as retention would.
     pub fn delete_records(&self, topic: &str, before: i64) {
         let mut offsets = TopicPartitionList::new();
-        offsets.add_partition_offset(topic, 0, Offset::from_raw(before)).unwrap();
+        offsets
+            .add_partition_offset(topic, 0, Offset::from_raw(before))
+            .unwrap();
         let deleted = block_on(self.admin().delete_records(&offsets, &AdminOptions::new())).unwrap();
         deleted.elements()[0].error().unwrap();
     }
 
     /// They take the place of all that the topic had of its own.
     pub fn set_topic_settings(&self, topic: &str, settings: &[(&str, &str)]) {
-        let change =
-            AlterConfig { specifier: ResourceSpecifier::Topic(topic), entries: settings.iter().copied().collect() };
-        block_on(self.admin().alter_configs([&change], &AdminOptions::new())).unwrap().remove(0).unwrap();
+        let change = AlterConfig {
+            specifier: ResourceSpecifier::Topic(topic),
+            entries: settings.iter().copied().collect(),
+        };
+        block_on(self.admin().alter_configs([&change], &AdminOptions::new()))
+            .unwrap()
+            .remove(0)
+            .unwrap();
         let is_set = |(setting, value): &(&str, &str)| self.topic_setting(topic, setting) == *value;
         wait::until("the topic has its settings", || settings.iter().all(is_set));
     }
@@ -329,13 +420,21 @@ impl Kafka {
     pub fn topic_setting(&self, topic: &str, setting: &str) -> String {
         let admin = self.admin();
         let described = block_on(admin.describe_configs([&ResourceSpecifier::Topic(topic)], &AdminOptions::new()));
-        described.unwrap().remove(0).unwrap().get(setting).and_then(|entry| entry.value.clone()).expect("the setting")
+        described
+            .unwrap()
+            .remove(0)
+            .unwrap()
+            .get(setting)
+            .and_then(|entry| entry.value.clone())
+            .expect("the setting")
     }
 
     /// The size of a topic's records on this broker's disk.
     pub fn topic_bytes(&self, topic: &str) -> u64 {
         let folders = (0..self.partitions(topic).unwrap_or(0)).map(|it| self.folder.join(format!("data/{topic}-{it}")));
-        let files = folders.flat_map(|folder| std::fs::read_dir(folder).unwrap()).map(Result::unwrap);
+        let files = folders
+            .flat_map(|folder| std::fs::read_dir(folder).unwrap())
+            .map(Result::unwrap);
         let segments = files.filter(|file| file.path().extension().is_some_and(|extension| extension == "log"));
         segments.map(|segment| segment.metadata().unwrap().len()).sum()
     }
@@ -354,16 +453,20 @@ impl Kafka {
     /// The records have no keys, and go to the first partition.
     pub fn write(&self, topic: &str, values: &[String]) {
         let producer: BaseProducer = self.client_config().create().unwrap();
-        values
-            .iter()
-            .for_each(|value| producer.send(BaseRecord::<(), _>::to(topic).partition(0).payload(value)).unwrap());
+        values.iter().for_each(|value| {
+            producer
+                .send(BaseRecord::<(), _>::to(topic).partition(0).payload(value))
+                .unwrap()
+        });
         producer.flush(wait::PATIENCE).unwrap();
     }
 
     /// The record goes to the first partition.
     pub fn write_keyed(&self, topic: &str, key: &str, value: &str) {
         let producer: BaseProducer = self.client_config().create().unwrap();
-        producer.send(BaseRecord::to(topic).partition(0).key(key).payload(value)).unwrap();
+        producer
+            .send(BaseRecord::to(topic).partition(0).key(key).payload(value))
+            .unwrap();
         producer.flush(wait::PATIENCE).unwrap();
     }
 
@@ -371,7 +474,9 @@ impl Kafka {
         // Otherwise OpenSSL frees its locks at exit, under readers that are still closing, and the process crashes.
         openssl_sys::init();
         let mut config = ClientConfig::new();
-        config.set("bootstrap.servers", &self.brokers).set("reconnect.backoff.max.ms", "500");
+        config
+            .set("bootstrap.servers", &self.brokers)
+            .set("reconnect.backoff.max.ms", "500");
         config.set_log_level(RDKafkaLogLevel::Emerg);
         config
     }
@@ -381,10 +486,17 @@ impl Kafka {
     }
 
     fn wait_until_ready(&mut self) {
-        let admin: AdminClient<_> = self.client_config().set("bootstrap.servers", &self.address).create().unwrap();
+        let admin: AdminClient<_> = self
+            .client_config()
+            .set("bootstrap.servers", &self.address)
+            .create()
+            .unwrap();
         wait::eventually_within(wait::FOR_A_SERVER, "Kafka is ready", || {
             self.process.assert_running();
-            admin.inner().fetch_metadata(None, Duration::from_secs(1)).map_err(|error| error.to_string())
+            admin
+                .inner()
+                .fetch_metadata(None, Duration::from_secs(1))
+                .map_err(|error| error.to_string())
         });
     }
 }
@@ -416,10 +528,18 @@ fn compile(folder: &Path, name: &str, code: &str) {
 fn launch(folder: &Path, jvm: Jvm) -> Process {
     let mut command = machine::java("kafka", jvm);
     let hosts = folder.join("hosts");
-    command.args(hosts.exists().then(|| format!("-Djdk.net.hosts.file={}", hosts.display())));
+    command.args(
+        hosts
+            .exists()
+            .then(|| format!("-Djdk.net.hosts.file={}", hosts.display())),
+    );
     command
         .arg("-cp")
-        .arg(format!("{}:{}", machine::service("kafka").join("lib/*").display(), folder.display()))
+        .arg(format!(
+            "{}:{}",
+            machine::service("kafka").join("lib/*").display(),
+            folder.display()
+        ))
         .args(["-Dorg.slf4j.simpleLogger.defaultLogLevel=warn", "kafka.Kafka"])
         .arg(folder.join("server.properties"));
     Process::spawn("Kafka", command, &folder.join("log"))

@@ -47,8 +47,18 @@ impl Load {
                 numbers(keys)
             ));
         }
-        let primaries = servers.iter().map(|server| Arc::new(Mutex::new(server.socket()))).collect();
-        Self { database, primaries, keys, random: machine::seeded(), running: Arc::default(), writers: Vec::new() }
+        let primaries = servers
+            .iter()
+            .map(|server| Arc::new(Mutex::new(server.socket())))
+            .collect();
+        Self {
+            database,
+            primaries,
+            keys,
+            random: machine::seeded(),
+            running: Arc::default(),
+            writers: Vec::new(),
+        }
     }
 
     pub fn seeded(mut self, seed: u64) -> Self {
@@ -126,7 +136,9 @@ impl Load {
     /// A writer's transaction may choose this one as the victim of a deadlock.
     fn insist(&self, shard: usize, sql: &str) {
         let mut session = self.session(shard);
-        crate::wait::eventually("a transaction commits", || session.try_run(sql).map_err(|error| error.to_string()));
+        crate::wait::eventually("a transaction commits", || {
+            session.try_run(sql).map_err(|error| error.to_string())
+        });
     }
 
     /// This function returns what the databases hold now.
@@ -200,7 +212,11 @@ impl Writer {
         let mut sql = String::from("BEGIN;");
         for _ in 0..self.random.random_range(1..=3) {
             // Half of the changes go to a few keys, where a wrong order soon shows.
-            let spread = if self.random.random_bool(0.5) { self.keys.min(16) } else { self.keys };
+            let spread = if self.random.random_bool(0.5) {
+                self.keys.min(16)
+            } else {
+                self.keys
+            };
             let first = self.first_key + self.random.random_range(0..spread);
             let keys = format!("id BETWEEN {first} AND {}", first + self.random.random_range(0..3));
             if self.random.random_bool(0.2) {
@@ -217,6 +233,10 @@ impl Writer {
                 );
             }
         }
-        sql + if self.random.random_bool(0.1) { "ROLLBACK" } else { "COMMIT" }
+        sql + if self.random.random_bool(0.1) {
+            "ROLLBACK"
+        } else {
+            "COMMIT"
+        }
     }
 }

@@ -17,8 +17,14 @@ use tokio::net::TcpSocket;
 /// This function returns the folder of a service that `install.py` has installed.
 pub fn service(name: &str) -> PathBuf {
     let home = || env::home_dir().expect("a home folder").join(".cache/tailrace");
-    let folder = env::var_os("TAILRACE_CACHE").map_or_else(home, PathBuf::from).join("services").join(name);
-    assert!(folder.join(".installed").exists(), "{name} is not installed; `./dev install {name}` installs it");
+    let folder = env::var_os("TAILRACE_CACHE")
+        .map_or_else(home, PathBuf::from)
+        .join("services")
+        .join(name);
+    assert!(
+        folder.join(".installed").exists(),
+        "{name} is not installed; `./dev install {name}` installs it"
+    );
     folder
 }
 
@@ -38,7 +44,9 @@ pub(crate) fn java(jars: &str, tuning: Jvm) -> Command {
         Jvm::QuickStart => command.args(["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Xmx1g"]),
         Jvm::FullSpeed => command.arg("-Xmx2g"),
     };
-    command.args(["-XX:-UsePerfData", "-Djava.net.preferIPv4Stack=true", "-cp"]).arg(service(jars).join("lib/*"));
+    command
+        .args(["-XX:-UsePerfData", "-Djava.net.preferIPv4Stack=true", "-cp"])
+        .arg(service(jars).join("lib/*"));
     command
 }
 
@@ -60,7 +68,11 @@ pub fn unique(stem: &str) -> String {
 /// This function returns a new empty folder, removed when this process ends, however it ends.
 pub fn scratch(stem: &str) -> PathBuf {
     static ROOT: LazyLock<(PathBuf, Child)> = LazyLock::new(|| {
-        let root = tempfile::Builder::new().prefix("tailrace-testbed-").tempdir().expect("a temporary folder").keep();
+        let root = tempfile::Builder::new()
+            .prefix("tailrace-testbed-")
+            .tempdir()
+            .expect("a temporary folder")
+            .keep();
         // `read` returns when the pipe closes with this process; the pause lets the servers die first.
         let sweeper = Command::new("sh")
             .args(["-c", r#"read -r _; sleep 1; rm -rf "$0""#])
@@ -80,7 +92,9 @@ pub fn scratch(stem: &str) -> PathBuf {
 /// This function replaces a file in one step, so that a watcher never sees half of it.
 pub fn write(path: &Path, content: impl AsRef<[u8]>) {
     let draft = path.with_extension("draft");
-    std::fs::write(&draft, content).and_then(|()| std::fs::rename(&draft, path)).expect("a scratch file is writable");
+    std::fs::write(&draft, content)
+        .and_then(|()| std::fs::rename(&draft, path))
+        .expect("a scratch file is writable");
 }
 
 /// This function returns a loopback port that stays ours while its server restarts.

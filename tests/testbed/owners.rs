@@ -49,11 +49,20 @@ pub type Tenures = BTreeMap<String, Vec<Tenure>>;
 impl History {
     pub fn start(zones: &[&str]) -> Self {
         let zones = zones.iter().map(|zone| zone.to_string()).collect();
-        Self { start: SystemTime::now(), zones, deaths: Vec::new(), freezes: Vec::new(), excuses: Vec::new() }
+        Self {
+            start: SystemTime::now(),
+            zones,
+            deaths: Vec::new(),
+            freezes: Vec::new(),
+            excuses: Vec::new(),
+        }
     }
 
     pub fn now(&self) -> f64 {
-        self.start.elapsed().expect("this machine's own clock does not jump").as_secs_f64()
+        self.start
+            .elapsed()
+            .expect("this machine's own clock does not jump")
+            .as_secs_f64()
     }
 
     /// The node's process has ended.
@@ -75,7 +84,9 @@ impl History {
         let mut tenures = Tenures::new();
         for (node, log) in logs.iter().enumerate() {
             for line in log.lines() {
-                let Some((lead, _)) = line.split_once(" the task epoch=") else { continue };
+                let Some((lead, _)) = line.split_once(" the task epoch=") else {
+                    continue;
+                };
                 let verb = lead.rsplit(' ').next().unwrap_or_default();
                 let (at, epoch) = (self.time_of(line), field(line, "epoch").parse().expect("an epoch"));
                 let of_task = tenures.entry(format!("{}/{}", field(line, "pipeline"), field(line, "shard")));
@@ -83,9 +94,16 @@ impl History {
                 if verb == "taking" {
                     let deaths = self.deaths.iter().filter(|(dead, when)| *dead == node && *when >= at);
                     let end = deaths.map(|(_, when)| *when).fold(f64::INFINITY, f64::min);
-                    of_task.push(Tenure { node, epoch, time: at..end, stopping: end });
+                    of_task.push(Tenure {
+                        node,
+                        epoch,
+                        time: at..end,
+                        stopping: end,
+                    });
                 } else {
-                    let tenure = of_task.last_mut().filter(|last| (last.node, last.epoch) == (node, epoch));
+                    let tenure = of_task
+                        .last_mut()
+                        .filter(|last| (last.node, last.epoch) == (node, epoch));
                     let tenure = tenure.expect("a node stops only what it took");
                     tenure.stopping = tenure.stopping.min(at);
                     match verb {
@@ -96,7 +114,9 @@ impl History {
                 }
             }
         }
-        tenures.values_mut().for_each(|of_task| of_task.sort_by_key(|tenure| tenure.epoch));
+        tenures
+            .values_mut()
+            .for_each(|of_task| of_task.sort_by_key(|tenure| tenure.epoch));
         tenures
     }
 
@@ -107,7 +127,10 @@ impl History {
                 for second in of_task[index + 1..].iter().filter(|second| second.node != first.node) {
                     let shared = first.time.start.max(second.time.start)..first.time.end.min(second.time.end);
                     if let Some(at) = self.first_moment_awake(shared, [first.node, second.node]) {
-                        overlaps.push(format!("{task} had nodes {} and {} at {at:.2} s", first.node, second.node));
+                        overlaps.push(format!(
+                            "{task} had nodes {} and {} at {at:.2} s",
+                            first.node, second.node
+                        ));
                     }
                 }
             }
@@ -123,7 +146,11 @@ impl History {
                 let (from, to, arrival) = (pair[0].node, pair[1].node, pair[1].time.start);
                 // A task that is slow to stop for one reason may meet another meanwhile.
                 let [stopping, end] = [pair[0].stopping, pair[0].time.end].map(|at| at.min(arrival));
-                let journey = Journey { from, to, time: stopping..arrival };
+                let journey = Journey {
+                    from,
+                    to,
+                    time: stopping..arrival,
+                };
                 let has_reason = |at| self.is_excused(task, from, at) || self.restores_balance(tenures, &journey, at);
                 if !has_reason(stopping) && !has_reason(end) {
                     needless.push(format!("{task} went from node {from} to node {to} at {stopping:.2} s"));
@@ -134,10 +161,17 @@ impl History {
     }
 
     fn restores_balance(&self, tenures: &Tenures, journey: &Journey, left_at: f64) -> bool {
-        DECIDING.iter().map(|earlier| Loads { history: self, tenures, at: left_at - earlier }).any(|loads| {
-            let mut goals = (0..self.zones.len()).filter(|node| self.may_be_goal(*node, journey, loads.at));
-            goals.any(|goal| loads.at_most(journey.from) >= loads.at_least(goal, journey.time.end) + 2)
-        })
+        DECIDING
+            .iter()
+            .map(|earlier| Loads {
+                history: self,
+                tenures,
+                at: left_at - earlier,
+            })
+            .any(|loads| {
+                let mut goals = (0..self.zones.len()).filter(|node| self.may_be_goal(*node, journey, loads.at));
+                goals.any(|goal| loads.at_most(journey.from) >= loads.at_least(goal, journey.time.end) + 2)
+            })
     }
 
     /// A task arrives where it set out for, unless that node fails meanwhile.
@@ -150,7 +184,11 @@ impl History {
 
     fn first_moment_awake(&self, time: Range<f64>, nodes: [usize; 2]) -> Option<f64> {
         let mut at = time.start;
-        while let Some((_, freeze)) = self.freezes.iter().find(|(node, it)| nodes.contains(node) && it.contains(&at)) {
+        while let Some((_, freeze)) = self
+            .freezes
+            .iter()
+            .find(|(node, it)| nodes.contains(node) && it.contains(&at))
+        {
             at = freeze.end;
         }
         (at < time.end).then_some(at)
@@ -166,11 +204,16 @@ impl History {
     }
 
     fn has_excuse(&self, subject: &Subject, at: f64) -> bool {
-        self.excuses.iter().any(|(excused, time)| excused == subject && time.contains(&at))
+        self.excuses
+            .iter()
+            .any(|(excused, time)| excused == subject && time.contains(&at))
     }
 
     fn has_trouble_within(&self, node: usize, time: Range<f64>) -> bool {
-        let mut troubles = self.excuses.iter().filter(|(excused, _)| *excused == Subject::Node(node));
+        let mut troubles = self
+            .excuses
+            .iter()
+            .filter(|(excused, _)| *excused == Subject::Node(node));
         troubles.any(|(_, trouble)| trouble.start <= time.end && time.start <= trouble.end)
     }
 
@@ -198,7 +241,10 @@ struct Loads<'a> {
 
 impl Loads<'_> {
     fn held(&self, node: usize) -> impl Iterator<Item = (&String, &Tenure)> {
-        let all = self.tenures.iter().flat_map(|(task, of_task)| of_task.iter().map(move |tenure| (task, tenure)));
+        let all = self
+            .tenures
+            .iter()
+            .flat_map(|(task, of_task)| of_task.iter().map(move |tenure| (task, tenure)));
         all.filter(move |(_, it)| it.node == node && it.time.contains(&self.at))
     }
 
@@ -212,7 +258,9 @@ impl Loads<'_> {
             let pipeline = Subject::Pipeline(task.split('/').next().unwrap_or_default().into());
             tenure.stopping <= informed && self.history.has_excuse(&pipeline, tenure.stopping)
         };
-        self.held(node).filter(|(task, tenure)| tenure.stopping > self.at && !is_edited(task, tenure)).count()
+        self.held(node)
+            .filter(|(task, tenure)| tenure.stopping > self.at && !is_edited(task, tenure))
+            .count()
     }
 }
 
@@ -221,20 +269,33 @@ impl Loads<'_> {
 fn coming(tenures: &Tenures, node: usize, at: f64) -> usize {
     // All tasks draw their epochs from one counter, so an epoch had been given out once any node had taken a task at it
     // or at a later one.
-    let given = tenures.values().flatten().filter(|it| it.time.start <= at).map(|it| it.epoch).max();
+    let given = tenures
+        .values()
+        .flatten()
+        .filter(|it| it.time.start <= at)
+        .map(|it| it.epoch)
+        .max();
     let is_yet_to_start = |of_task: &[Tenure]| {
         let epoch = of_task.iter().rfind(|it| Some(it.epoch) <= given).map(|it| it.epoch);
-        of_task.iter().find(|it| Some(it.epoch) == epoch).is_some_and(|it| it.node == node && it.time.start > at)
+        of_task
+            .iter()
+            .find(|it| Some(it.epoch) == epoch)
+            .is_some_and(|it| it.node == node && it.time.start > at)
     };
     let is_on_its_way = |pair: &[Tenure]| {
         let is_stopping = (pair[0].stopping..pair[0].time.end).contains(&at);
         is_stopping && pair[0].node != node && pair[1].node == node && pair[1].time.start > at
     };
-    tenures.values().filter(|of_task| is_yet_to_start(of_task) || of_task.windows(2).any(is_on_its_way)).count()
+    tenures
+        .values()
+        .filter(|of_task| is_yet_to_start(of_task) || of_task.windows(2).any(is_on_its_way))
+        .count()
 }
 
 fn field<'a>(line: &'a str, name: &str) -> &'a str {
-    let mut fields = line.split([' ', '{', '}']).filter_map(|word| word.strip_prefix(name)?.strip_prefix('='));
+    let mut fields = line
+        .split([' ', '{', '}'])
+        .filter_map(|word| word.strip_prefix(name)?.strip_prefix('='));
     fields.next().unwrap_or_else(|| panic!("no {name} in: {line}"))
 }
 
@@ -243,13 +304,18 @@ mod tests {
     use super::*;
 
     fn history() -> History {
-        History { start: SystemTime::UNIX_EPOCH, ..History::start(&["a", "b", "c"]) }
+        History {
+            start: SystemTime::UNIX_EPOCH,
+            ..History::start(&["a", "b", "c"])
+        }
     }
 
     /// Each node's log is written as in "+s1:1@0 ~s1:1@8 -s1:1@9", for taking, stopping and leaving s1 at epoch 1.
     fn tenures(history: &History, logs: [&str; 3]) -> Tenures {
         let line = |word: &str| {
-            let [shard, epoch, second] = word[1..].split([':', '@']).collect::<Vec<_>>()[..] else { panic!("{word}") };
+            let [shard, epoch, second] = word[1..].split([':', '@']).collect::<Vec<_>>()[..] else {
+                panic!("{word}")
+            };
             let verb = match &word[..1] {
                 "+" => "taking",
                 "~" => "stopping",
@@ -266,41 +332,87 @@ mod tests {
     #[test]
     fn two_owners_overlap_unless_the_first_has_left_died_or_is_frozen() {
         let overlaps = |history: &History, first| history.overlaps(&tenures(history, [first, "+s1:2@10", ""]));
-        assert_eq!(overlaps(&history(), "+s1:1@0 -s1:1@11"), ["p/s1 had nodes 0 and 1 at 10.00 s"]);
+        assert_eq!(
+            overlaps(&history(), "+s1:1@0 -s1:1@11"),
+            ["p/s1 had nodes 0 and 1 at 10.00 s"]
+        );
         assert_eq!(overlaps(&history(), "+s1:1@0").len(), 1);
         assert!(overlaps(&history(), "+s1:1@0 -s1:1@10").is_empty());
-        assert!(overlaps(&History { deaths: vec![(0, 5.0)], ..history() }, "+s1:1@0").is_empty());
-        let frozen = History { freezes: vec![(0, 5.0..22.0)], ..history() };
+        assert!(
+            overlaps(
+                &History {
+                    deaths: vec![(0, 5.0)],
+                    ..history()
+                },
+                "+s1:1@0"
+            )
+            .is_empty()
+        );
+        let frozen = History {
+            freezes: vec![(0, 5.0..22.0)],
+            ..history()
+        };
         assert!(overlaps(&frozen, "+s1:1@0 -s1:1@21").is_empty());
-        assert_eq!(overlaps(&frozen, "+s1:1@0 -s1:1@30"), ["p/s1 had nodes 0 and 1 at 22.00 s"]);
+        assert_eq!(
+            overlaps(&frozen, "+s1:1@0 -s1:1@30"),
+            ["p/s1 had nodes 0 and 1 at 22.00 s"]
+        );
     }
 
     #[test]
     fn a_move_is_needless_unless_a_fault_an_edit_or_an_imbalance_explains_it() {
         let even = ["+s1:1@0 +s2:1@0 -s1:1@10", "+s3:1@0 +s1:2@10", "+s4:1@0"];
         let needless = |excused: &[Subject], logs| {
-            let history = History { excuses: excused.iter().map(|it| (it.clone(), 5.0..15.0)).collect(), ..history() };
+            let history = History {
+                excuses: excused.iter().map(|it| (it.clone(), 5.0..15.0)).collect(),
+                ..history()
+            };
             history.needless_moves(&tenures(&history, logs))
         };
         assert_eq!(needless(&[], even), ["p/s1 went from node 0 to node 1 at 10.00 s"]);
-        assert_eq!(needless(&[Subject::Node(2)], even).len(), 1, "another node's fault is no reason");
+        assert_eq!(
+            needless(&[Subject::Node(2)], even).len(),
+            1,
+            "another node's fault is no reason"
+        );
         assert!(needless(&[Subject::Node(0)], even).is_empty());
         assert!(needless(&[Subject::Node(1), Subject::Node(2)], even).is_empty());
         assert!(needless(&[Subject::Pipeline("p".into())], even).is_empty());
         assert!(needless(&[], [even[0], "+s1:2@10", even[2]]).is_empty());
-        assert_eq!(needless(&[], ["+s1:1@0 +s2:1@0 -s1:1@10 +s1:2@11", "", ""]).len(), 1, "it lost its lease");
+        assert_eq!(
+            needless(&[], ["+s1:1@0 +s2:1@0 -s1:1@10 +s1:2@11", "", ""]).len(),
+            1,
+            "it lost its lease"
+        );
         let returned = ["+s1:1@0 +s2:1@0 -s1:1@10 +s1:2@11", "", "+s4:1@0"];
-        assert!(needless(&[Subject::Node(1)], returned).is_empty(), "the node that it set out for failed");
-        assert_eq!(needless(&[Subject::Node(2)], returned).len(), 1, "it had no reason to set out for that one");
-        assert!(needless(&[], ["+s1:1@0 +s2:1@0 -s1:1@10 +s5:1@12", even[1], even[2]]).is_empty(), "s5 starts late");
-        assert_eq!(needless(&[], ["+s1:1@0 +s2:1@0 -s1:1@10 +s5:3@12", even[1], even[2]]).len(), 1, "s5 came later");
+        assert!(
+            needless(&[Subject::Node(1)], returned).is_empty(),
+            "the node that it set out for failed"
+        );
+        assert_eq!(
+            needless(&[Subject::Node(2)], returned).len(),
+            1,
+            "it had no reason to set out for that one"
+        );
+        assert!(
+            needless(&[], ["+s1:1@0 +s2:1@0 -s1:1@10 +s5:1@12", even[1], even[2]]).is_empty(),
+            "s5 starts late"
+        );
+        assert_eq!(
+            needless(&[], ["+s1:1@0 +s2:1@0 -s1:1@10 +s5:3@12", even[1], even[2]]).len(),
+            1,
+            "s5 came later"
+        );
     }
 
     #[test]
     fn a_move_to_a_full_node_is_needless_even_while_another_has_room() {
         let needless = |logs| history().needless_moves(&tenures(&history(), logs));
         let giver = "+s1:1@0 +s2:1@0 -s1:1@10";
-        assert_eq!(needless([giver, "+s3:1@0 +s1:2@10", ""]), ["p/s1 went from node 0 to node 1 at 10.00 s"]);
+        assert_eq!(
+            needless([giver, "+s3:1@0 +s1:2@10", ""]),
+            ["p/s1 went from node 0 to node 1 at 10.00 s"]
+        );
         assert!(needless([giver, "+s3:1@0", "+s1:2@10"]).is_empty());
     }
 
@@ -308,13 +420,21 @@ mod tests {
     fn nodes_that_swap_their_tasks_move_each_needlessly() {
         let first = "+s1:1@0 +s2:1@0 -s1:1@10 -s2:1@10 +s3:2@11 +s4:2@11";
         let second = "+s3:1@0 +s4:1@0 -s3:1@10 -s4:1@10 +s1:2@11 +s2:2@11";
-        assert_eq!(history().needless_moves(&tenures(&history(), [first, second, ""])).len(), 4);
+        assert_eq!(
+            history()
+                .needless_moves(&tenures(&history(), [first, second, ""]))
+                .len(),
+            4
+        );
     }
 
     #[test]
     fn a_task_that_is_slow_to_stop_counts_for_the_node_that_it_is_bound_for() {
         let needless = |stopping: u8, [giver, taker]: [&str; 2]| {
-            let history = History { excuses: vec![(Subject::Node(2), 0.0..20.0)], ..history() };
+            let history = History {
+                excuses: vec![(Subject::Node(2), 0.0..20.0)],
+                ..history()
+            };
             let slow = format!("+s4:1@0 +s5:1@0 ~s5:1@{stopping} -s5:1@12");
             history.needless_moves(&tenures(&history, [giver, taker, &slow])).len()
         };
@@ -322,12 +442,19 @@ mod tests {
         let bound_for_giver = [&*format!("{giver} +s5:3@12"), "+s3:1@0 +s1:2@10"];
         assert_eq!(needless(5, bound_for_giver), 0);
         assert_eq!(needless(11, bound_for_giver), 1, "it set out after the move");
-        assert_eq!(needless(5, [giver, "+s3:1@0 +s1:2@10 +s5:3@12"]), 1, "it is bound for another");
+        assert_eq!(
+            needless(5, [giver, "+s3:1@0 +s1:2@10 +s5:3@12"]),
+            1,
+            "it is bound for another"
+        );
     }
 
     #[test]
     fn a_node_that_dies_while_stopping_a_task_had_room_for_another() {
-        let history = History { deaths: vec![(1, 11.0)], ..history() };
+        let history = History {
+            deaths: vec![(1, 11.0)],
+            ..history()
+        };
         let needless =
             |taker| history.needless_moves(&tenures(&history, ["+s1:1@0 +s2:1@0 -s1:1@10", taker, "+s4:1@0"]));
         assert!(needless("+s3:1@0 ~s3:1@9 +s1:2@10").is_empty());

@@ -23,28 +23,38 @@ impl Pipeline {
     /// The pipeline sends all the tables of `database` to stdout, and has no shard yet.
     pub fn new(name: &str, database: &str) -> Self {
         let path = machine::scratch("pipeline").join(format!("{name}.toml"));
-        Self { name: name.into(), database: database.into(), sections: BTreeMap::new(), rest: String::new(), path }
-            .set("source", "type", "mysql")
-            .set("source", "user", mysql::USER)
-            .set("source", "password", "${MYSQL_PASSWORD}")
-            .set("source", "tables", [format!("{database}.*")])
-            .set("sink", "type", "stdout")
+        Self {
+            name: name.into(),
+            database: database.into(),
+            sections: BTreeMap::new(),
+            rest: String::new(),
+            path,
+        }
+        .set("source", "type", "mysql")
+        .set("source", "user", mysql::USER)
+        .set("source", "password", "${MYSQL_PASSWORD}")
+        .set("source", "tables", [format!("{database}.*")])
+        .set("sink", "type", "stdout")
     }
 
     /// The pipeline has a Kafka source.
     pub fn of_topics(name: &str, kafka: &Kafka, pattern: &str) -> Self {
-        let empty = Self { sections: BTreeMap::new(), ..Self::new(name, "") };
-        empty.set("source", "type", "kafka").set("source", "brokers", kafka.brokers()).set(
-            "source",
-            "topics",
-            [pattern],
-        )
+        let empty = Self {
+            sections: BTreeMap::new(),
+            ..Self::new(name, "")
+        };
+        empty
+            .set("source", "type", "kafka")
+            .set("source", "brokers", kafka.brokers())
+            .set("source", "topics", [pattern])
     }
 
     /// This method reads each server as a shard: `s1`, `s2` and so on.
     pub fn from(self, servers: &[&MySql]) -> Self {
         let shards = servers.iter().enumerate();
-        shards.fold(self, |pipeline, (index, server)| pipeline.shard(&shard_name(index), &[server.address()]))
+        shards.fold(self, |pipeline, (index, server)| {
+            pipeline.shard(&shard_name(index), &[server.address()])
+        })
     }
 
     pub fn shard(self, name: &str, hosts: &[String]) -> Self {
@@ -52,7 +62,8 @@ impl Pipeline {
     }
 
     pub fn to(self, kafka: &Kafka) -> Self {
-        self.set("sink", "type", "kafka").set("sink", "brokers", kafka.brokers())
+        self.set("sink", "type", "kafka")
+            .set("sink", "brokers", kafka.brokers())
     }
 
     pub fn start(self, start: &str) -> Self {
@@ -62,7 +73,10 @@ impl Pipeline {
     /// `value` is a string, a number, a boolean or an array of them, which TOML and JSON spell alike. The section
     /// `""` is the top level.
     pub fn set(mut self, section: &str, key: &str, value: impl Into<Value>) -> Self {
-        self.sections.entry(section.into()).or_default().insert(key.into(), value.into());
+        self.sections
+            .entry(section.into())
+            .or_default()
+            .insert(key.into(), value.into());
         self
     }
 

@@ -25,7 +25,9 @@ pub fn lower_priority_of_servers() {
 
 fn with_low_priority(command: &Command) -> Command {
     let mut nice = Command::new("nice");
-    nice.args(["-n", "3"]).arg(command.get_program()).args(command.get_args());
+    nice.args(["-n", "3"])
+        .arg(command.get_program())
+        .args(command.get_args());
     for (name, value) in command.get_envs() {
         match value {
             Some(value) => nice.env(name, value),
@@ -58,17 +60,32 @@ pub struct Usage {
 impl Process {
     /// This function starts a server, with both of its outputs appended to `log`.
     pub fn spawn(name: &str, command: Command, log: &Path) -> Self {
-        let command = if SERVERS_YIELD.load(Relaxed) { with_low_priority(&command) } else { command };
+        let command = if SERVERS_YIELD.load(Relaxed) {
+            with_low_priority(&command)
+        } else {
+            command
+        };
         let mut process = Self::spawn_split(name, command, log, log);
         process.shown = 8;
         process
     }
 
     pub fn spawn_split(name: &str, mut command: Command, stdout: &Path, log: &Path) -> Self {
-        let append = |path| File::options().create(true).append(true).open(path).expect("a log file");
+        let append = |path| {
+            File::options()
+                .create(true)
+                .append(true)
+                .open(path)
+                .expect("a log file")
+        };
         command.stdin(Stdio::null()).stdout(append(stdout)).stderr(append(log));
         let child = spawn_tied(command).unwrap_or_else(|error| panic!("cannot start {name}: {error}"));
-        Self { name: name.into(), child, log: log.into(), shown: 60 }
+        Self {
+            name: name.into(),
+            child,
+            log: log.into(),
+            shown: 60,
+        }
     }
 
     /// This function runs a tool that must succeed.
@@ -124,7 +141,9 @@ impl Process {
 
     #[track_caller]
     pub fn wait_within(&mut self, patience: Duration) -> ExitStatus {
-        wait::eventually_within(patience, &format!("{} ends", self.name), || self.exit_status().ok_or("it runs".into()))
+        wait::eventually_within(patience, &format!("{} ends", self.name), || {
+            self.exit_status().ok_or("it runs".into())
+        })
     }
 
     /// This method waits for the end, and gives the cost of the whole run. Peak memory is as last seen, 5 ms before the
@@ -133,11 +152,18 @@ impl Process {
         let start = Instant::now();
         let mut peak_bytes = 0;
         while self.stat()[0] != "Z" {
-            assert!(start.elapsed() < patience, "{} still runs after {patience:?}", self.name);
+            assert!(
+                start.elapsed() < patience,
+                "{} still runs after {patience:?}",
+                self.name
+            );
             peak_bytes = peak_bytes.max(self.status("VmHWM:") * 1024);
             thread::sleep(Duration::from_millis(5));
         }
-        let usage = Usage { peak_bytes, ..self.usage() };
+        let usage = Usage {
+            peak_bytes,
+            ..self.usage()
+        };
         (self.wait(), usage)
     }
 
@@ -156,7 +182,10 @@ impl Process {
     /// This function returns the bytes that it has taken from files and sockets by `read` and `sendfile`.
     pub fn bytes_read(&self) -> u64 {
         let counters = fs::read_to_string(format!("/proc/{}/io", self.pid())).expect("the kernel counts I/O");
-        counters.lines().find_map(|line| line.strip_prefix("rchar: ")?.parse().ok()).expect("a count")
+        counters
+            .lines()
+            .find_map(|line| line.strip_prefix("rchar: ")?.parse().ok())
+            .expect("a count")
     }
 
     /// This function returns a number from proc_pid_status(5).
@@ -169,7 +198,12 @@ impl Process {
     /// The fields of proc_pid_stat(5), from the state on.
     fn stat(&self) -> Vec<String> {
         let stat = fs::read_to_string(format!("/proc/{}/stat", self.pid())).expect("the process exists");
-        stat.rsplit_once(')').unwrap().1.split_whitespace().map(String::from).collect()
+        stat.rsplit_once(')')
+            .unwrap()
+            .1
+            .split_whitespace()
+            .map(String::from)
+            .collect()
     }
 }
 

@@ -53,7 +53,11 @@ impl Proxy {
             let listener = TcpListener::bind(address).await.unwrap();
             let address = listener.local_addr().unwrap().to_string();
             let acceptor = tokio::spawn(accept(listener, state.clone()));
-            Self { address, state, acceptor }
+            Self {
+                address,
+                state,
+                acceptor,
+            }
         })
     }
 
@@ -84,7 +88,12 @@ impl Proxy {
     /// The numbers of the connections that are open. No number is used twice.
     pub fn open_connections(&self) -> BTreeSet<u64> {
         let state = self.state.lock();
-        state.connections.iter().filter(|(_, fate)| !fate.is_closed()).map(|(number, _)| *number).collect()
+        state
+            .connections
+            .iter()
+            .filter(|(_, fate)| !fate.is_closed())
+            .map(|(number, _)| *number)
+            .collect()
     }
 
     /// This method closes the open connections, and says how many there were.
@@ -105,7 +114,10 @@ impl Proxy {
 
     fn end_connections(&self, fate: impl Fn() -> Fate) -> usize {
         let connections = std::mem::take(&mut self.state.lock().connections);
-        connections.into_values().filter_map(|connection| connection.send(fate()).ok()).count()
+        connections
+            .into_values()
+            .filter_map(|connection| connection.send(fate()).ok())
+            .count()
     }
 }
 
@@ -118,12 +130,16 @@ impl Drop for Proxy {
 
 async fn accept(listener: TcpListener, state: Arc<Mutex<State>>) {
     for number in 0.. {
-        let Ok((mut client, _)) = listener.accept().await else { return };
+        let Ok((mut client, _)) = listener.accept().await else {
+            return;
+        };
         if state.lock().is_refusing {
             continue;
         }
         let server = state.lock().server.clone();
-        let Ok(mut server) = TcpStream::connect(&server).await else { continue };
+        let Ok(mut server) = TcpStream::connect(&server).await else {
+            continue;
+        };
         let (sender, fate) = oneshot::channel();
         state.lock().connections.insert(number, sender);
         let state = state.clone();

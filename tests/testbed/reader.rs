@@ -29,8 +29,12 @@ impl Record {
         Self {
             partition: message.partition(),
             key: message.key().map(text),
-            value: message.payload().map_or(Value::Null, |bytes| serde_json::from_slice(bytes).expect("JSON")),
-            headers: headers.map(|header| (header.key.into(), text(header.value.unwrap_or_default()))).collect(),
+            value: message
+                .payload()
+                .map_or(Value::Null, |bytes| serde_json::from_slice(bytes).expect("JSON")),
+            headers: headers
+                .map(|header| (header.key.into(), text(header.value.unwrap_or_default())))
+                .collect(),
         }
     }
 }
@@ -74,8 +78,12 @@ impl Reader {
         let mut reader = Self::new(kafka, &[] as &[&str]);
         let mut ends = TopicPartitionList::new();
         for partition in 0..kafka.partitions(topic).expect("the topic exists") as i32 {
-            let (_, end) = reader.consumer.fetch_watermarks(topic, partition, PATIENCE).expect("Kafka answers");
-            ends.add_partition_offset(topic, partition, Offset::Offset(end)).unwrap();
+            let (_, end) = reader
+                .consumer
+                .fetch_watermarks(topic, partition, PATIENCE)
+                .expect("Kafka answers");
+            ends.add_partition_offset(topic, partition, Offset::Offset(end))
+                .unwrap();
             reader.assigned.push((topic.into(), partition));
         }
         reader.starts = Some(ends);
@@ -111,7 +119,11 @@ impl Reader {
     pub fn take(&mut self, count: usize) -> Vec<Record> {
         let (start, mut records) = (Instant::now(), Vec::new());
         while records.len() < count {
-            assert!(start.elapsed() < PATIENCE, "only {} of {count} records came", records.len());
+            assert!(
+                start.elapsed() < PATIENCE,
+                "only {} of {count} records came",
+                records.len()
+            );
             records.extend(self.poll());
         }
         records
@@ -128,7 +140,11 @@ impl Reader {
         // An end that it reached before may have moved on.
         let (start, mut records) = (Instant::now(), Vec::from_iter(self.poll()));
         while !self.is_at_end() {
-            assert!(start.elapsed() < PATIENCE, "the end was not reached; missing topics: {:?}", self.awaited);
+            assert!(
+                start.elapsed() < PATIENCE,
+                "the end was not reached; missing topics: {:?}",
+                self.awaited
+            );
             records.extend(self.poll());
         }
         records
@@ -139,11 +155,19 @@ impl Reader {
         let consumer: BaseConsumer = kafka.client_config().create().unwrap();
         let topics = topics.to_vec();
         move || {
-            let Ok(metadata) = consumer.fetch_metadata(None, PATIENCE) else { return 0 };
+            let Ok(metadata) = consumer.fetch_metadata(None, PATIENCE) else {
+                return 0;
+            };
             let mut sum = 0;
-            for topic in metadata.topics().iter().filter(|topic| topics.iter().any(|name| name == topic.name())) {
+            for topic in metadata
+                .topics()
+                .iter()
+                .filter(|topic| topics.iter().any(|name| name == topic.name()))
+            {
                 for partition in topic.partitions() {
-                    sum += consumer.fetch_watermarks(topic.name(), partition.id(), PATIENCE).map_or(0, |ends| ends.1);
+                    sum += consumer
+                        .fetch_watermarks(topic.name(), partition.id(), PATIENCE)
+                        .map_or(0, |ends| ends.1);
                 }
             }
             sum as u64
@@ -155,13 +179,19 @@ impl Reader {
             return;
         }
         self.next_look = Instant::now() + Duration::from_millis(100);
-        let Ok(metadata) = self.consumer.fetch_metadata(None, Duration::from_secs(2)) else { return };
+        let Ok(metadata) = self.consumer.fetch_metadata(None, Duration::from_secs(2)) else {
+            return;
+        };
         let mut found = TopicPartitionList::new();
         for topic in metadata.topics().iter().filter(|topic| !topic.partitions().is_empty()) {
-            let Some(index) = self.awaited.iter().position(|name| name == topic.name()) else { continue };
+            let Some(index) = self.awaited.iter().position(|name| name == topic.name()) else {
+                continue;
+            };
             self.awaited.swap_remove(index);
             for partition in topic.partitions() {
-                found.add_partition_offset(topic.name(), partition.id(), Offset::Offset(0)).unwrap();
+                found
+                    .add_partition_offset(topic.name(), partition.id(), Offset::Offset(0))
+                    .unwrap();
                 self.assigned.push((topic.name().into(), partition.id()));
             }
         }

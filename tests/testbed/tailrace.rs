@@ -34,16 +34,31 @@ impl Tailrace {
 
     /// `binary` is an absolute path.
     pub fn spawn_binary(binary: PathBuf, arguments: &[impl AsRef<str>], environment: &[(&str, &str)]) -> Self {
-        let environment: Vec<_> = environment.iter().map(|&(name, value)| (name.into(), value.into())).collect();
+        let environment: Vec<_> = environment
+            .iter()
+            .map(|&(name, value)| (name.into(), value.into()))
+            .collect();
         let arguments: Vec<String> = arguments.iter().map(|argument| argument.as_ref().into()).collect();
         let folder = machine::scratch("tailrace");
         let process = launch(&binary, &arguments, &environment, &folder);
-        Self { process, arguments, binary, environment, folder, log_start: 0 }
+        Self {
+            process,
+            arguments,
+            binary,
+            environment,
+            folder,
+            log_start: 0,
+        }
     }
 
     /// This function starts `tailrace run`, on a data folder of its own.
     pub fn run(pipeline: &Pipeline) -> Self {
-        Self::spawn(&["run", &pipeline.file(), "--data-dir", machine::scratch("data").to_str().unwrap()])
+        Self::spawn(&[
+            "run",
+            &pipeline.file(),
+            "--data-dir",
+            machine::scratch("data").to_str().unwrap(),
+        ])
     }
 
     /// This function runs a command to its end.
@@ -75,7 +90,11 @@ impl Tailrace {
     #[track_caller]
     pub fn finish(&mut self) -> Outcome {
         let status = self.process.wait();
-        Outcome { status, stdout: self.stdout(), stderr: self.process.log() }
+        Outcome {
+            status,
+            stdout: self.stdout(),
+            stderr: self.process.log(),
+        }
     }
 
     /// This method sends SIGTERM, after which the exit must be clean.
@@ -106,7 +125,11 @@ impl Tailrace {
         wait::eventually(&format!("{count} records are printed"), || {
             self.process.assert_running();
             let records = json_lines(&self.stdout());
-            if records.len() >= count { Ok(records) } else { Err(format!("{} are", records.len())) }
+            if records.len() >= count {
+                Ok(records)
+            } else {
+                Err(format!("{} are", records.len()))
+            }
         })
     }
 
@@ -118,7 +141,10 @@ impl Tailrace {
             let log = self.process.log();
             let mut lines = log[self.log_start..].split_inclusive('\n');
             let line = lines.find(|line| line.contains(text) && line.ends_with('\n'));
-            assert!(line.is_some() || ended.is_none(), "tailrace ended without logging {text:?}");
+            assert!(
+                line.is_some() || ended.is_none(),
+                "tailrace ended without logging {text:?}"
+            );
             line.map(String::from).ok_or("not yet".into())
         })
     }
@@ -127,7 +153,13 @@ impl Tailrace {
     pub fn address(&mut self) -> String {
         const ANNOUNCEMENT: &str = "listening on 127.0.0.1:";
         let line = self.logged(ANNOUNCEMENT);
-        let port: String = line.split_once(ANNOUNCEMENT).unwrap().1.chars().take_while(char::is_ascii_digit).collect();
+        let port: String = line
+            .split_once(ANNOUNCEMENT)
+            .unwrap()
+            .1
+            .chars()
+            .take_while(char::is_ascii_digit)
+            .collect();
         format!("127.0.0.1:{port}")
     }
 
@@ -140,8 +172,14 @@ impl Tailrace {
     /// The status and body of an HTTP GET.
     #[track_caller]
     pub fn get(&mut self, path: &str) -> (u16, String) {
-        let mut response = http().get(format!("http://{}{path}", self.address())).call().expect("an HTTP response");
-        (response.status().as_u16(), response.body_mut().read_to_string().unwrap())
+        let mut response = http()
+            .get(format!("http://{}{path}", self.address()))
+            .call()
+            .expect("an HTTP response");
+        (
+            response.status().as_u16(),
+            response.body_mut().read_to_string().unwrap(),
+        )
     }
 
     /// The sum of a metric's series that have all of `labels`, if there are any.
@@ -149,9 +187,14 @@ impl Tailrace {
     pub fn metric(&mut self, name: &str, labels: &[(&str, &str)]) -> Option<f64> {
         let (_, page) = self.get("/metrics");
         let series = page.lines().filter(|line| line.split(['{', ' ']).next() == Some(name));
-        let chosen =
-            series.filter(|line| labels.iter().all(|(key, value)| line.contains(&format!("{key}=\"{value}\""))));
-        chosen.map(|line| line.rsplit(' ').next().unwrap().parse().expect("a number")).reduce(|sum: f64, x| sum + x)
+        let chosen = series.filter(|line| {
+            labels
+                .iter()
+                .all(|(key, value)| line.contains(&format!("{key}=\"{value}\"")))
+        });
+        chosen
+            .map(|line| line.rsplit(' ').next().unwrap().parse().expect("a number"))
+            .reduce(|sum: f64, x| sum + x)
     }
 
     #[track_caller]
@@ -196,7 +239,10 @@ impl Outcome {
     pub fn said(self, phrases: &[&str]) -> Self {
         let output = format!("{}{}", self.stdout, self.stderr).to_lowercase();
         for phrase in phrases {
-            assert!(output.contains(&phrase.to_lowercase()), "tailrace should have said {phrase:?}: {self}");
+            assert!(
+                output.contains(&phrase.to_lowercase()),
+                "tailrace should have said {phrase:?}: {self}"
+            );
         }
         self
     }
@@ -214,14 +260,20 @@ impl Outcome {
 
 impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}\n---- stdout ----\n{:.4000}\n---- stderr ----\n{:.8000}", self.status, self.stdout, self.stderr)
+        write!(
+            f,
+            "{}\n---- stdout ----\n{:.4000}\n---- stderr ----\n{:.8000}",
+            self.status, self.stdout, self.stderr
+        )
     }
 }
 
 /// This function parses the lines that are complete.
 fn json_lines(text: &str) -> Vec<Value> {
     let lines = text.split_inclusive('\n').filter(|line| line.ends_with('\n'));
-    lines.map(|line| serde_json::from_str(line).unwrap_or_else(|error| panic!("{error}, in: {line}"))).collect()
+    lines
+        .map(|line| serde_json::from_str(line).unwrap_or_else(|error| panic!("{error}, in: {line}")))
+        .collect()
 }
 
 /// This function returns a new folder for `--data-dir`.
@@ -232,10 +284,18 @@ pub fn data_dir() -> String {
 pub fn binary() -> PathBuf {
     let binary = env::var_os("TAILRACE_BIN").map(PathBuf::from).unwrap_or_else(|| {
         let executable = env::current_exe().unwrap();
-        let folder = executable.ancestors().skip(1).find(|folder| !folder.ends_with("deps")).unwrap();
+        let folder = executable
+            .ancestors()
+            .skip(1)
+            .find(|folder| !folder.ends_with("deps"))
+            .unwrap();
         folder.join("tailrace")
     });
-    assert!(binary.exists(), "{} is missing; `./dev test` builds it", binary.display());
+    assert!(
+        binary.exists(),
+        "{} is missing; `./dev test` builds it",
+        binary.display()
+    );
     binary
 }
 
@@ -245,9 +305,17 @@ fn launch(binary: &Path, arguments: &[String], environment: &[(String, String)],
     for (name, _) in env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("TAILRACE_")) {
         command.env_remove(name);
     }
-    command.args(arguments).current_dir(folder).env("TMPDIR", folder).env("NO_COLOR", "1");
-    command.env("MYSQL_PASSWORD", mysql::PASSWORD).env("KAFKA_PASSWORD", kafka::PASSWORD);
-    command.envs(machine::AWS_ENVIRONMENT).env("AWS_ENDPOINT_URL", "http://127.0.0.1:1");
+    command
+        .args(arguments)
+        .current_dir(folder)
+        .env("TMPDIR", folder)
+        .env("NO_COLOR", "1");
+    command
+        .env("MYSQL_PASSWORD", mysql::PASSWORD)
+        .env("KAFKA_PASSWORD", kafka::PASSWORD);
+    command
+        .envs(machine::AWS_ENVIRONMENT)
+        .env("AWS_ENDPOINT_URL", "http://127.0.0.1:1");
     command.envs(environment.iter().cloned());
     let name = format!("tailrace {}", arguments.join(" "));
     Process::spawn_split(&name, command, &folder.join("stdout"), &folder.join("log"))

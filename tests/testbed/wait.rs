@@ -28,20 +28,33 @@ pub fn eventually_within<T>(patience: Duration, what: &str, mut attempt: impl Fn
     loop {
         match attempt() {
             Ok(value) => return value,
-            Err(why) => assert!(start.elapsed() < patience, "gave up after {patience:?} waiting until {what}: {why}"),
+            Err(why) => assert!(
+                start.elapsed() < patience,
+                "gave up after {patience:?} waiting until {what}: {why}"
+            ),
         }
         std::thread::sleep((start.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(200)));
     }
 }
 
 pub fn block_on<T>(future: impl Future<Output = T>) -> T {
-    static RUNTIME: LazyLock<Runtime> =
-        LazyLock::new(|| Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap());
+    static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
+        Builder::new_multi_thread()
+            .worker_threads(1)
+            .enable_all()
+            .build()
+            .unwrap()
+    });
     RUNTIME.block_on(future)
 }
 
 /// This function returns an HTTP client that ignores the machine's proxy settings and leaves statuses to the caller.
 pub(crate) fn http() -> ureq::Agent {
     let timeout = Some(Duration::from_secs(30));
-    ureq::Agent::config_builder().proxy(None).http_status_as_error(false).timeout_global(timeout).build().into()
+    ureq::Agent::config_builder()
+        .proxy(None)
+        .http_status_as_error(false)
+        .timeout_global(timeout)
+        .build()
+        .into()
 }

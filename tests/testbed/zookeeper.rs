@@ -23,7 +23,11 @@ impl ZooKeeper {
             folder.display()
         );
         machine::write(&folder.join("zoo.cfg"), settings);
-        let mut server = Self { process: launch(&folder), folder, address: format!("127.0.0.1:{port}") };
+        let mut server = Self {
+            process: launch(&folder),
+            folder,
+            address: format!("127.0.0.1:{port}"),
+        };
         server.wait_until_ready();
         server
     }
@@ -45,7 +49,10 @@ impl ZooKeeper {
     pub fn put(&self, path: &str, data: &str) {
         let (client, options) = (self.client(), CreateMode::Persistent.with_acls(Acls::anyone_all()));
         block_on(async {
-            client.mkdir(path.rsplit_once('/').expect("an absolute path").0, &options).await.unwrap();
+            client
+                .mkdir(path.rsplit_once('/').expect("an absolute path").0, &options)
+                .await
+                .unwrap();
             match client.create(path, data.as_bytes(), &options).await {
                 Err(Error::NodeExists) => drop(client.set_data(path, data.as_bytes(), None).await.unwrap()),
                 created => drop(created.unwrap()),
@@ -75,6 +82,8 @@ impl ZooKeeper {
 
 fn launch(folder: &Path) -> Process {
     let mut command = machine::java("zookeeper", Jvm::QuickStart);
-    command.arg("org.apache.zookeeper.server.ZooKeeperServerMain").arg(folder.join("zoo.cfg"));
+    command
+        .arg("org.apache.zookeeper.server.ZooKeeperServerMain")
+        .arg(folder.join("zoo.cfg"));
     Process::spawn("ZooKeeper", command, &folder.join("log"))
 }

@@ -25,7 +25,14 @@ fn machine() -> &'static Machine {
     MACHINE.get_or_init(|| unsafe {
         let file = libc::open(libc::getenv(c"CHAOS_MACHINE".as_ptr()), libc::O_RDWR);
         let access = libc::PROT_READ | libc::PROT_WRITE;
-        let mapped = libc::mmap(std::ptr::null_mut(), size_of::<Machine>(), access, libc::MAP_SHARED, file, 0);
+        let mapped = libc::mmap(
+            std::ptr::null_mut(),
+            size_of::<Machine>(),
+            access,
+            libc::MAP_SHARED,
+            file,
+            0,
+        );
         if mapped == libc::MAP_FAILED {
             libc::abort();
         }

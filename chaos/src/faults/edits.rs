@@ -17,12 +17,28 @@ pub fn edit_pipeline(stage: &Stage, step: &Step) -> String {
     if step.variant(2) == 0 || matches!(stage.outputs[index], Output::Stream(_)) {
         return change_limit(stage, index, 1000 + step.variant(4000));
     }
-    let slower = if matches!(stage.outputs[index], Output::Table(_)) { 2000 } else { 0 };
-    set(stage, index, "sink", "commit_interval", format!("{}ms", slower + 50 + step.variant(250)).into())
+    let slower = if matches!(stage.outputs[index], Output::Table(_)) {
+        2000
+    } else {
+        0
+    };
+    set(
+        stage,
+        index,
+        "sink",
+        "commit_interval",
+        format!("{}ms", slower + 50 + step.variant(250)).into(),
+    )
 }
 
 pub fn change_limit(stage: &Stage, index: usize, rows_per_second: usize) -> String {
-    set(stage, index, "limits.each_shard", "rows_per_second", rows_per_second.into())
+    set(
+        stage,
+        index,
+        "limits.each_shard",
+        "rows_per_second",
+        rows_per_second.into(),
+    )
 }
 
 pub fn pause(stage: &Stage, step: &Step) -> String {
@@ -39,7 +55,11 @@ pub fn delete(stage: &Stage, step: &Step) -> String {
     let is_recorded = stage.admin(&["delete", &name, "--no-wait"]).status.success();
     sleep(step.length / 2);
     stage.apply_all();
-    if is_recorded { name } else { format!("{name}, without an answer") }
+    if is_recorded {
+        name
+    } else {
+        format!("{name}, without an answer")
+    }
 }
 
 pub fn edit_topology(stage: &Stage, step: &Step) -> String {

@@ -29,14 +29,21 @@ pub fn leader_loss(stage: &Stage, step: &Step) -> String {
 
 pub fn zone_loss(stage: &Stage, step: &Step) -> String {
     let (broker, zone) = (step.target(3), ZONES[step.target(3)]);
-    let mut nodes: Vec<_> = (0..ZONES.len()).filter(|node| ZONES[*node] == zone).map(|it| seize(stage, it)).collect();
+    let mut nodes: Vec<_> = (0..ZONES.len())
+        .filter(|node| ZONES[*node] == zone)
+        .map(|it| seize(stage, it))
+        .collect();
     let mut brokers = stage.brokers.lock();
     let shards = stage.shards.iter().map(|shard| shard.lock());
-    let mut hosts: Vec<_> = shards.filter_map(|shard| shard.host_in(zone).map(|host| (shard, host))).collect();
+    let mut hosts: Vec<_> = shards
+        .filter_map(|shard| shard.host_in(zone).map(|host| (shard, host)))
+        .collect();
 
     nodes.iter_mut().for_each(|(node, _)| node.kill(&stage.journal));
     brokers[broker].kill();
-    hosts.iter_mut().for_each(|(shard, host)| shard.lose(*host, &stage.load.lock(), || {}));
+    hosts
+        .iter_mut()
+        .for_each(|(shard, host)| shard.lose(*host, &stage.load.lock(), || {}));
     sleep(step.length);
     nodes.iter_mut().for_each(|(node, _)| node.start_again());
     drop(nodes);
@@ -47,7 +54,10 @@ pub fn zone_loss(stage: &Stage, step: &Step) -> String {
 
 /// No task may move for this.
 pub fn clock_jump(stage: &Stage, step: &Step) -> String {
-    let (node, days) = (stage.nodes[step.target(ZONES.len())].lock(), [-400, -1, 1, 400][step.variant(4)]);
+    let (node, days) = (
+        stage.nodes[step.target(ZONES.len())].lock(),
+        [-400, -1, 1, 400][step.variant(4)],
+    );
     node.set_clock_offset(days);
     sleep(step.length);
     node.set_clock_offset(0);
@@ -67,8 +77,14 @@ pub fn full_disk(stage: &Stage, step: &Step) -> String {
     // A supervisor would start it again.
     node.tailrace.start_again();
     node.tailrace.logged("No space left on device");
-    assert!(!node.tailrace.process.log().contains("empty the folder"), "a full disk is no reason to wipe it");
-    assert!(!node.tailrace.process.wait().success(), "a node that cannot write must exit with a failure");
+    assert!(
+        !node.tailrace.process.log().contains("empty the folder"),
+        "a full disk is no reason to wipe it"
+    );
+    assert!(
+        !node.tailrace.process.wait().success(),
+        "a node that cannot write must exit with a failure"
+    );
     sleep(step.length);
     node.set_disk_full(false);
     node.start_again();
@@ -110,7 +126,9 @@ pub fn drain(stage: &Stage, step: &Step) -> String {
 
 pub fn zombie_commit(stage: &Stage, step: &Step) -> String {
     let (mut node, _excuse) = seize(stage, step.target(ZONES.len()));
-    let rule = stage.network.impose(Effect::DelayCommit, vec![(Party::Node(node.index), Party::Broker)]);
+    let rule = stage
+        .network
+        .impose(Effect::DelayCommit, vec![(Party::Node(node.index), Party::Broker)]);
     let start = Instant::now();
     while rule.hits() == 0 && start.elapsed() < LEASE {
         sleep(Duration::from_millis(10));
@@ -138,5 +156,8 @@ fn freeze_node(stage: &Stage, index: usize, length: Duration) -> String {
 }
 
 fn seize(stage: &Stage, index: usize) -> (MutexGuard<'_, Node>, Excuse<'_>) {
-    (stage.nodes[index].lock(), stage.journal.excuse(Subject::Node(index), LEASE))
+    (
+        stage.nodes[index].lock(),
+        stage.journal.excuse(Subject::Node(index), LEASE),
+    )
 }

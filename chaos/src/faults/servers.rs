@@ -19,12 +19,19 @@ pub fn mysql_failover(stage: &Stage, step: &Step) -> String {
 
 pub fn mysql_restart(stage: &Stage, step: &Step) -> String {
     let (mut shard, host) = (stage.shards[step.target(SHARDS.len())].lock(), step.variant(2));
-    let (end, ended): (fn(&mut MySql), _) =
-        if step.variant(3) == 0 { (MySql::stop, "stopped") } else { (MySql::kill, "killed") };
+    let (end, ended): (fn(&mut MySql), _) = if step.variant(3) == 0 {
+        (MySql::stop, "stopped")
+    } else {
+        (MySql::kill, "killed")
+    };
     end(&mut shard.hosts[host]);
     sleep(step.length);
     shard.start_again(host);
-    format!("the {} of {} is {ended}", if host == shard.primary { "primary" } else { "replica" }, SHARDS[shard.index])
+    format!(
+        "the {} of {} is {ended}",
+        if host == shard.primary { "primary" } else { "replica" },
+        SHARDS[shard.index]
+    )
 }
 
 pub fn large_transaction(stage: &Stage, step: &Step) -> String {

@@ -48,7 +48,12 @@ fn any_pipeline(site: &Site, random: &mut StdRng) -> (usize, String) {
 fn edit_settings(site: &mut Site, random: &mut StdRng) -> String {
     let (index, name) = any_pipeline(site, random);
     let interval = format!("{}ms", random.random_range(500..2000));
-    site.edit(index, "limits.each_shard", "rows_per_second", random.random_range(1000..5000));
+    site.edit(
+        index,
+        "limits.each_shard",
+        "rows_per_second",
+        random.random_range(1000..5000),
+    );
     wait_a_while(random);
     site.edit(index, "sink", "commit_interval", &*interval);
     format!("{name} gets a new limit, and commits every {interval}")
@@ -56,7 +61,10 @@ fn edit_settings(site: &mut Site, random: &mut StdRng) -> String {
 
 fn mask_a_column(site: &mut Site, random: &mut StdRng) -> String {
     let ((index, name), column) = (any_pipeline(site, random), site.qualified("quiet.note"));
-    let masking = site.pipelines[index].0.clone().with(&format!("[[format.mask]]\ncolumns = ['{column}']\nlength = 3"));
+    let masking = site.pipelines[index]
+        .0
+        .clone()
+        .with(&format!("[[format.mask]]\ncolumns = ['{column}']\nlength = 3"));
     site.insist(&["apply", &masking.file()]);
     wait_a_while(random);
     site.apply(index);
@@ -110,7 +118,9 @@ fn copy_a_table(site: &mut Site, random: &mut StdRng) -> String {
 
 fn reset_to_latest(site: &mut Site, random: &mut StdRng) -> String {
     let ((_, name), shard) = (any_pipeline(site, random), any(&SHARDS, random));
-    while_paused(site, &name, random, |site| site.insist(&["position", &name, "--shard", shard, "--reset", "latest"]));
+    while_paused(site, &name, random, |site| {
+        site.insist(&["position", &name, "--shard", shard, "--reset", "latest"])
+    });
     format!("{name}/{shard} is reset past its unread changes")
 }
 
@@ -158,7 +168,11 @@ fn drop_a_table(site: &mut Site, random: &mut StdRng) -> String {
 
 fn delete_from(site: &Site, index: usize, random: &mut StdRng) -> String {
     let ((pipeline, sink), table) = (&site.pipelines[index], any(&TABLES, random));
-    let outcome = if sink.delete(pipeline, table) { "is deleted" } else { "is still missing" };
+    let outcome = if sink.delete(pipeline, table) {
+        "is deleted"
+    } else {
+        "is still missing"
+    };
     wait_a_while(random);
     format!("table {table} {outcome} in the sink of {}", pipeline.name())
 }

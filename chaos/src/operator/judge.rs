@@ -34,7 +34,11 @@ pub fn require_equal_or_diverged(site: &mut Site, patience: Duration) -> Vec<Str
                     copied.push(part);
                 }
             }
-            if names.is_empty() { require_equal_except(site, &[]) } else { Err(format!("{names:?} stay diverged")) }
+            if names.is_empty() {
+                require_equal_except(site, &[])
+            } else {
+                Err(format!("{names:?} stay diverged"))
+            }
         });
     }
     site.has_lost_checkpoints = false;
@@ -47,7 +51,10 @@ fn diverged_once_at_rest(site: &mut Site) -> Result<Vec<Part>, String> {
     if tasks.len() != site.pipelines.len() * SHARDS.len() {
         return Err(format!("there are {} tasks", tasks.len()));
     }
-    let (text, mut diverged) = (|value: &Value| value.as_str().unwrap_or_default().to_owned(), Vec::new());
+    let (text, mut diverged) = (
+        |value: &Value| value.as_str().unwrap_or_default().to_owned(),
+        Vec::new(),
+    );
     for task in &tasks {
         let (pipeline, shard) = (text(&task["pipeline"]), text(&task["shard"]));
         // This is the one stop that is allowed, and its message must name the topic and the way on.
@@ -63,7 +70,11 @@ fn diverged_once_at_rest(site: &mut Site) -> Result<Vec<Part>, String> {
             if table["state"] != "diverged" {
                 return Err(format!("task {pipeline}/{shard} has {table}"));
             }
-            diverged.push(Part { pipeline: pipeline.clone(), shard: shard.clone(), table: text(&table["table"]) });
+            diverged.push(Part {
+                pipeline: pipeline.clone(),
+                shard: shard.clone(),
+                table: text(&table["table"]),
+            });
         }
     }
     Ok(diverged)
@@ -73,10 +84,17 @@ fn require_equal_except(site: &Site, diverged: &[Part]) -> Result<(), String> {
     for (pipeline, sink) in &site.pipelines {
         for table in TABLES {
             for difference in sink.differences(pipeline, &site.shards, table) {
-                let part =
-                    Part { pipeline: pipeline.name().into(), shard: difference.shard, table: site.qualified(table) };
+                let part = Part {
+                    pipeline: pipeline.name().into(),
+                    shard: difference.shard,
+                    table: site.qualified(table),
+                };
                 if !diverged.contains(&part) {
-                    return Err(format!("{} differs and is not diverged: {}", part.name(), difference.detail));
+                    return Err(format!(
+                        "{} differs and is not diverged: {}",
+                        part.name(),
+                        difference.detail
+                    ));
                 }
             }
         }

@@ -37,7 +37,14 @@ pub struct Run {
 /// With `plants_difference`, the run ends with a change that no sink can see, to show that the verdict can fail.
 pub fn play(seed: u64, duration: Duration, plants_difference: bool) -> Run {
     let site = Site::start(seed);
-    let mut run = Run { site, journal: Journal::start(), story: Vec::new(), actions: 0, rounds: 0, diverged: 0 };
+    let mut run = Run {
+        site,
+        journal: Journal::start(),
+        story: Vec::new(),
+        actions: 0,
+        rounds: 0,
+        diverged: 0,
+    };
     let (mut random, mut deck) = (StdRng::seed_from_u64(seed), Vec::new());
     run.compare(PATIENCE);
     let end = Instant::now() + duration;
@@ -54,7 +61,10 @@ pub fn play(seed: u64, duration: Duration, plants_difference: bool) -> Run {
         run.compare(PATIENCE);
     }
     let logs = run.site.logs();
-    let panics = logs.iter().flat_map(|log| log.lines()).filter(|line| line.contains("panicked"));
+    let panics = logs
+        .iter()
+        .flat_map(|log| log.lines())
+        .filter(|line| line.contains("panicked"));
     run.journal.mishaps.lock().extend(panics.map(String::from));
     if plants_difference && run.has_passed() {
         run.site.change_a_row_unlogged();
@@ -77,11 +87,21 @@ impl Run {
 
     fn compare(&mut self, patience: Duration) {
         let mut diverged = Vec::new();
-        self.journal.attempt(|| diverged = judge::require_equal_or_diverged(&mut self.site, patience));
+        self.journal
+            .attempt(|| diverged = judge::require_equal_or_diverged(&mut self.site, patience));
         self.rounds += 1;
         self.diverged += diverged.len();
-        diverged.iter().for_each(|table| self.tell(format!("{table} was diverged, and is copied")));
-        self.tell(if self.has_passed() { "every table is equal" } else { "the comparison fails" }.into());
+        diverged
+            .iter()
+            .for_each(|table| self.tell(format!("{table} was diverged, and is copied")));
+        self.tell(
+            if self.has_passed() {
+                "every table is equal"
+            } else {
+                "the comparison fails"
+            }
+            .into(),
+        );
     }
 
     fn tell(&mut self, what: String) {
@@ -91,7 +111,12 @@ impl Run {
     }
 
     pub fn verdict(&self) -> String {
-        let Self { actions, rounds, diverged, .. } = self;
+        let Self {
+            actions,
+            rounds,
+            diverged,
+            ..
+        } = self;
         let seconds = self.journal.now();
         let summary = format!("{actions} actions in {seconds:.0} s, {rounds} comparisons, {diverged} diverged tables.");
         if self.has_passed() {

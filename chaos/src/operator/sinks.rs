@@ -29,7 +29,11 @@ impl Sink {
                 Ok(found) => describe(&texts(&expected, shard, &columns), &texts(found, shard, &columns))?,
                 Err(error) => format!("it cannot be read: {error:.200}"),
             };
-            Some(Difference { table: table.into(), shard: shard.into(), detail })
+            Some(Difference {
+                table: table.into(),
+                shard: shard.into(),
+                detail,
+            })
         };
         SHARDS.into_iter().filter_map(of_shard).collect()
     }
@@ -49,7 +53,10 @@ impl Sink {
 
 /// This function gives a log's present rows, by the query that the manual gives its readers.
 fn fold(log: &LakeTable) -> Result<Vec<Row>, String> {
-    let query = MANUAL.split("```sql\n").nth(1).and_then(|rest| rest.split("```").next());
+    let query = MANUAL
+        .split("```sql\n")
+        .nth(1)
+        .and_then(|rest| rest.split("```").next());
     log.query(&query.expect("the manual has a query").replace("shop.orders", "t"))
 }
 
@@ -64,8 +71,18 @@ fn texts(rows: &[Row], shard: &str, columns: &[&String]) -> Vec<String> {
 fn describe(source: &[String], sink: &[String]) -> Option<String> {
     let only_in = |own: &[String], other: &[String]| {
         let rows: Vec<_> = own.iter().filter(|row| other.binary_search(row).is_err()).collect();
-        format!("{} rows, of which {} are only there, such as {:?}", own.len(), rows.len(), rows.first())
+        format!(
+            "{} rows, of which {} are only there, such as {:?}",
+            own.len(),
+            rows.len(),
+            rows.first()
+        )
     };
-    (source != sink)
-        .then(|| format!("the source has {}; the sink has {}", only_in(source, sink), only_in(sink, source)))
+    (source != sink).then(|| {
+        format!(
+            "the source has {}; the sink has {}",
+            only_in(source, sink),
+            only_in(sink, source)
+        )
+    })
 }

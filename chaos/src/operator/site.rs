@@ -53,8 +53,15 @@ impl Site {
             (to_lake("log", &folder, "append"), Sink::Log(folder)),
         ];
         let cluster = Cluster::start(ZONES.len());
-        let mut site =
-            Self { cluster, shards, load, pipelines, proxy, has_lost_checkpoints: false, earlier_logs: Vec::new() };
+        let mut site = Self {
+            cluster,
+            shards,
+            load,
+            pipelines,
+            proxy,
+            has_lost_checkpoints: false,
+            earlier_logs: Vec::new(),
+        };
         (0..site.pipelines.len()).for_each(|index| site.apply(index));
         site
     }
@@ -84,17 +91,29 @@ impl Site {
 
     /// This method repeats a command until the cluster takes it.
     pub fn insist(&mut self, arguments: &[&str]) {
-        wait::eventually_within(PATIENCE, &format!("`tailrace {}` succeeds", arguments.join(" ")), || {
-            let outcome = self.cluster.admin(arguments);
-            if outcome.status.success() { Ok(()) } else { Err(outcome.stderr) }
-        });
+        wait::eventually_within(
+            PATIENCE,
+            &format!("`tailrace {}` succeeds", arguments.join(" ")),
+            || {
+                let outcome = self.cluster.admin(arguments);
+                if outcome.status.success() {
+                    Ok(())
+                } else {
+                    Err(outcome.stderr)
+                }
+            },
+        );
     }
 
     /// The answer may be lost in an election, and a second try is then refused.
     pub fn delete(&mut self, pipeline: &str) {
         wait::eventually_within(PATIENCE, &format!("pipeline {pipeline} is deleted"), || {
             let outcome = self.cluster.admin(&["delete", pipeline]);
-            let is_listed = self.cluster.list("pipelines")?.iter().any(|listed| listed["name"] == pipeline);
+            let is_listed = self
+                .cluster
+                .list("pipelines")?
+                .iter()
+                .any(|listed| listed["name"] == pipeline);
             if is_listed { Err(outcome.stderr) } else { Ok(()) }
         });
     }
@@ -114,7 +133,9 @@ impl Site {
 
     pub fn change_a_row_unlogged(&self) {
         let table = self.qualified("quiet");
-        self.shards[0].run(&format!("SET sql_log_bin = 0; UPDATE {table} SET note = 'unlogged' WHERE id = 1"));
+        self.shards[0].run(&format!(
+            "SET sql_log_bin = 0; UPDATE {table} SET note = 'unlogged' WHERE id = 1"
+        ));
     }
 
     pub fn logs(&self) -> Vec<String> {

@@ -38,41 +38,80 @@ impl Cluster {
             listen: "127.0.0.1:0".to_owned(),
             advertise: Some(address.clone()),
             zone: ["a", "b", "c"][self.nodes.len() % 3].to_owned(),
-            join: self.nodes.iter().take(1).map(|founder| founder.address.clone()).collect(),
+            join: self
+                .nodes
+                .iter()
+                .take(1)
+                .map(|founder| founder.address.clone())
+                .collect(),
             bootstrap: false,
             security: Security::default(),
             timing: Timing::default(),
         };
-        let (member, counts) =
-            (Member::start(config, Arc::new(plane::FakeParser), axum::Router::new()).await?, Arc::default());
+        let (member, counts) = (
+            Member::start(config, Arc::new(plane::FakeParser), axum::Router::new()).await?,
+            Arc::default(),
+        );
         let proxy = tokio::spawn(meter::proxy(listener, member.address()));
         let plane = tokio::spawn(plane::run(member.worker(), Arc::clone(&counts)));
         let _tasks = [proxy, plane].map(AbortOnDropHandle::new);
-        self.nodes.push(Node { member, counts, address, _tasks, _folder: folder });
+        self.nodes.push(Node {
+            member,
+            counts,
+            address,
+            _tasks,
+            _folder: folder,
+        });
         Ok(())
     }
 
     pub fn admin(&self) -> Result<AdminClient<Channel>> {
-        Ok(AdminClient::new(endpoint(&self.nodes[0].member.address().to_string(), None)?.connect_lazy()))
+        Ok(AdminClient::new(
+            endpoint(&self.nodes[0].member.address().to_string(), None)?.connect_lazy(),
+        ))
     }
 
     pub async fn listed(&self) -> Result<Vec<proto::Node>> {
-        Ok(self.admin()?.list_nodes(proto::ListNodesRequest {}).await?.into_inner().nodes)
+        Ok(self
+            .admin()?
+            .list_nodes(proto::ListNodesRequest {})
+            .await?
+            .into_inner()
+            .nodes)
     }
 
     /// This method takes the first such node out of the cluster's list, to be crashed.
     pub async fn take(&mut self, is_wanted: fn(&proto::Node) -> bool) -> Result<Node> {
-        let id = self.listed().await?.into_iter().find(|node| node.state == "up" && is_wanted(node));
+        let id = self
+            .listed()
+            .await?
+            .into_iter()
+            .find(|node| node.state == "up" && is_wanted(node));
         let id = id.context("there is no such node")?.id;
-        let index = self.nodes.iter().position(|node| node.member.id() == id).context("the node is not ours")?;
+        let index = self
+            .nodes
+            .iter()
+            .position(|node| node.member.id() == id)
+            .context("the node is not ours")?;
         Ok(self.nodes.remove(index))
     }
 
     /// This method waits until so many tasks run, and no former writer is left to fence.
     pub async fn wait_for_tasks(&self, tasks: usize) {
-        let running = || self.nodes.iter().map(|node| node.counts.running.load(Relaxed)).sum::<usize>();
+        let running = || {
+            self.nodes
+                .iter()
+                .map(|node| node.counts.running.load(Relaxed))
+                .sum::<usize>()
+        };
         let is_fenced = |node: &Node| {
-            node.member.worker().assignments().borrow().pipelines.values().all(|it| it.unfenced.is_empty())
+            node.member
+                .worker()
+                .assignments()
+                .borrow()
+                .pipelines
+                .values()
+                .all(|it| it.unfenced.is_empty())
         };
         while running() != tasks || !self.nodes.iter().all(is_fenced) {
             sleep(Duration::from_millis(10)).await;

@@ -34,23 +34,43 @@ const TOLERANCE: f64 = 1.1;
 #[tokio::main]
 async fn main() -> Result<()> {
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "off".into());
-    tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).init();
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_writer(std::io::stderr)
+        .init();
     // The nodes and their proxies need a few thousand sockets.
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
 
     let mut cluster = Cluster::default();
-    timeout(STEP_TIMEOUT, form(&mut cluster)).await.context("the cluster did not form")??;
+    timeout(STEP_TIMEOUT, form(&mut cluster))
+        .await
+        .context("the cluster did not form")??;
     println!("| {NODES} nodes | seconds | tasks started | Raft entries | Raft log, kB | between nodes, kB |");
     println!("|---|--:|--:|--:|--:|--:|");
     step(&cluster, "Place 1,000 tasks", SHARDS, place(&cluster, 0..1)).await?;
     let few = rest(&cluster, "At rest with 1,000 tasks").await?;
-    step(&cluster, "Place 99,000 more", TASKS - SHARDS, place(&cluster, 1..PIPELINES)).await?;
+    step(
+        &cluster,
+        "Place 99,000 more",
+        TASKS - SHARDS,
+        place(&cluster, 1..PIPELINES),
+    )
+    .await?;
     let many = rest(&cluster, "At rest with 100,000 tasks").await?;
     step(&cluster, "Answer `tailrace status`", 0, status(&cluster)).await?;
 
-    for (what, is_leader) in [("Fail over from a crashed node", false), ("Fail over from a crashed leader", true)] {
-        let victim = cluster.take(if is_leader { |node| node.leader } else { |node| !node.voter }).await?;
+    for (what, is_leader) in [
+        ("Fail over from a crashed node", false),
+        ("Fail over from a crashed leader", true),
+    ] {
+        let victim = cluster
+            .take(if is_leader {
+                |node| node.leader
+            } else {
+                |node| !node.voter
+            })
+            .await?;
         let tasks = victim.counts.running.load(Relaxed);
         let fail_over = async {
             drop(victim);
@@ -61,7 +81,10 @@ async fn main() -> Result<()> {
     }
 
     println!("\nAt rest the nodes exchange {few:.0} bytes a second with 1,000 tasks, and {many:.0} with 100,000.");
-    ensure!(many <= few * TOLERANCE, "the traffic at rest grows with the number of tasks");
+    ensure!(
+        many <= few * TOLERANCE,
+        "the traffic at rest grows with the number of tasks"
+    );
     Ok(())
 }
 
@@ -83,16 +106,36 @@ async fn place(cluster: &Cluster, pipelines: std::ops::Range<usize>) -> Result<(
     let (admin, tasks) = (cluster.admin()?, pipelines.end * SHARDS);
     let apply = |number| {
         let (mut admin, definition) = (admin.clone(), format!("pipeline-{number:03} {SHARDS}"));
-        async move { admin.apply(ApplyRequest { definition, dry_run: false }).await.map(drop) }
+        async move {
+            admin
+                .apply(ApplyRequest {
+                    definition,
+                    dry_run: false,
+                })
+                .await
+                .map(drop)
+        }
     };
-    stream::iter(pipelines).map(apply).buffer_unordered(8).try_collect::<()>().await?;
+    stream::iter(pipelines)
+        .map(apply)
+        .buffer_unordered(8)
+        .try_collect::<()>()
+        .await?;
     cluster.wait_for_tasks(tasks).await;
     Ok(())
 }
 
 async fn status(cluster: &Cluster) -> Result<()> {
-    let tasks = cluster.admin()?.get_status(GetStatusRequest {}).await?.into_inner().tasks;
-    ensure!(tasks.get("running") == Some(&(TASKS as u64)), "the leader sees {tasks:?}");
+    let tasks = cluster
+        .admin()?
+        .get_status(GetStatusRequest {})
+        .await?
+        .into_inner()
+        .tasks;
+    ensure!(
+        tasks.get("running") == Some(&(TASKS as u64)),
+        "the leader sees {tasks:?}"
+    );
     Ok(())
 }
 
@@ -110,8 +153,20 @@ async fn rest(cluster: &Cluster, what: &str) -> Result<f64> {
 /// This function prints a row, and returns the bytes a second. A task that starts beyond the `expected` has paused
 /// needlessly.
 async fn step(cluster: &Cluster, what: &str, expected: usize, work: impl Future<Output = Result<()>>) -> Result<f64> {
-    let logs = || cluster.nodes.iter().map(|node| node.member.log_written()).collect::<Vec<_>>();
-    let starts = || cluster.nodes.iter().map(|node| node.counts.started.load(Relaxed)).sum::<usize>();
+    let logs = || {
+        cluster
+            .nodes
+            .iter()
+            .map(|node| node.member.log_written())
+            .collect::<Vec<_>>()
+    };
+    let starts = || {
+        cluster
+            .nodes
+            .iter()
+            .map(|node| node.counts.started.load(Relaxed))
+            .sum::<usize>()
+    };
     let (began, logs_before, starts_before, bytes_before) = (Instant::now(), logs(), starts(), meter::bytes());
     timeout(STEP_TIMEOUT, work)
         .await
@@ -119,14 +174,22 @@ async fn step(cluster: &Cluster, what: &str, expected: usize, work: impl Future<
         .flatten()
         .with_context(|| format!("{what} failed"))?;
 
-    let (seconds, started, bytes) =
-        (began.elapsed().as_secs_f64(), starts() - starts_before, meter::bytes() - bytes_before);
-    let grown = logs()
-        .into_iter()
-        .zip(logs_before)
-        .map(|(now, before)| LogWritten { entries: now.entries - before.entries, bytes: now.bytes - before.bytes });
+    let (seconds, started, bytes) = (
+        began.elapsed().as_secs_f64(),
+        starts() - starts_before,
+        meter::bytes() - bytes_before,
+    );
+    let grown = logs().into_iter().zip(logs_before).map(|(now, before)| LogWritten {
+        entries: now.entries - before.entries,
+        bytes: now.bytes - before.bytes,
+    });
     let log = grown.max_by_key(|log| log.entries).unwrap_or_default();
-    println!("| {what} | {seconds:.2} | {started} | {} | {} | {} |", log.entries, log.bytes / 1000, bytes / 1000);
+    println!(
+        "| {what} | {seconds:.2} | {started} | {} | {} | {} |",
+        log.entries,
+        log.bytes / 1000,
+        bytes / 1000
+    );
     ensure!(started == expected, "{started} tasks started where {expected} had to");
     Ok(bytes as f64 / seconds)
 }

@@ -41,7 +41,12 @@ pub async fn run(worker: Worker, counts: Arc<Counts>) {
     let (mut pipelines, mut admissions) = (BTreeMap::<String, Pipeline>::new(), JoinSet::new());
     let (mut assignments, mut rows) = (Arc::<Assignments>::default(), 0);
     loop {
-        let report = TaskReport { state: TaskState::Running, rows, lag_seconds: Some(0.1), ..TaskReport::default() };
+        let report = TaskReport {
+            state: TaskState::Running,
+            rows,
+            lag_seconds: Some(0.1),
+            ..TaskReport::default()
+        };
         let mut due = Vec::new();
         tokio::select! {
             Ok(()) = changes.changed() => {
@@ -68,9 +73,15 @@ pub async fn run(worker: Worker, counts: Arc<Counts>) {
         for name in due {
             let pipeline = pipelines.entry(name.clone()).or_default();
             let waiting = pipeline.follow(&worker, &assignments, &name);
-            let prompt = assignments.pipelines.get(&name).map_or(Vec::new(), |it| it.unfenced.clone());
+            let prompt = assignments
+                .pipelines
+                .get(&name)
+                .map_or(Vec::new(), |it| it.unfenced.clone());
             let must_fence = !prompt.is_empty() && prompt != pipeline.fenced;
-            if let Some(session) = assignments.session.clone().filter(|_| must_fence || !waiting.is_empty())
+            if let Some(session) = assignments
+                .session
+                .clone()
+                .filter(|_| must_fence || !waiting.is_empty())
                 && !std::mem::replace(&mut pipeline.is_asking, true)
             {
                 pipeline.fenced = prompt;
@@ -85,14 +96,21 @@ pub async fn run(worker: Worker, counts: Arc<Counts>) {
                 });
             }
         }
-        counts.running.store(pipelines.values().map(|pipeline| pipeline.running.len()).sum(), Relaxed);
+        counts
+            .running
+            .store(pipelines.values().map(|pipeline| pipeline.running.len()).sum(), Relaxed);
     }
 }
 
 impl Pipeline {
     /// This method stops what is no longer to run, and returns what is yet to.
     fn follow(&mut self, worker: &Worker, assignments: &Assignments, name: &str) -> Vec<(TaskKey, u64)> {
-        self.running.retain(|key, epoch| assignments.tasks.get(key).is_some_and(|it| it.epoch == *epoch && !it.stop));
+        self.running.retain(|key, epoch| {
+            assignments
+                .tasks
+                .get(key)
+                .is_some_and(|it| it.epoch == *epoch && !it.stop)
+        });
         let mut waiting = Vec::new();
         for (key, assignment) in tasks_of(assignments, name) {
             if assignment.stop {
@@ -106,11 +124,16 @@ impl Pipeline {
 }
 
 fn tasks_of<'a>(all: &'a Assignments, name: &'a str) -> impl Iterator<Item = (&'a TaskKey, &'a Arc<Assignment>)> {
-    all.tasks.range(TaskKey::new(name, "")..).take_while(move |(key, _)| key.pipeline == name)
+    all.tasks
+        .range(TaskKey::new(name, "")..)
+        .take_while(move |(key, _)| key.pipeline == name)
 }
 
 fn changed_pipelines(before: &Assignments, after: &Assignments) -> Vec<String> {
-    let gone = before.pipelines.keys().filter(|name| !after.pipelines.contains_key(*name));
+    let gone = before
+        .pipelines
+        .keys()
+        .filter(|name| !after.pipelines.contains_key(*name));
     let changed = after.pipelines.keys().filter(|name| {
         let tasks = |all| tasks_of(all, name).map(|(_, assignment)| Arc::as_ptr(assignment));
         before.pipelines.get(*name) != after.pipelines.get(*name) || !tasks(before).eq(tasks(after))
@@ -128,8 +151,16 @@ async fn admit(
     if !unfenced.is_empty() {
         worker.fenced(pipeline, &unfenced).await?;
     }
-    let owned = if tasks.is_empty() { Vec::new() } else { worker.confirm(session, &tasks).await? };
-    Ok(tasks.into_iter().zip(owned).filter_map(|(task, is_owned)| is_owned.then_some(task)).collect())
+    let owned = if tasks.is_empty() {
+        Vec::new()
+    } else {
+        worker.confirm(session, &tasks).await?
+    };
+    Ok(tasks
+        .into_iter()
+        .zip(owned)
+        .filter_map(|(task, is_owned)| is_owned.then_some(task))
+        .collect())
 }
 
 /// A definition is a name and a number of shards.
@@ -140,7 +171,9 @@ impl PipelineParser for FakeParser {
     fn parse(&self, definition: &str) -> Result<ParsedPipeline, String> {
         let (name, count) = definition.split_once(' ').ok_or("it has no shards")?;
         let shard = |n| {
-            let hosts = ["a", "b"].map(|host| format!("shard-{n:04}-{host}.db.example:3306")).into();
+            let hosts = ["a", "b"]
+                .map(|host| format!("shard-{n:04}-{host}.db.example:3306"))
+                .into();
             (format!("shard-{n:04}"), Shard { hosts, zone: None })
         };
         Ok(ParsedPipeline {

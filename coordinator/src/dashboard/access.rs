@@ -17,7 +17,10 @@ pub(super) async fn guard(State(security): State<Security>, request: Request, ne
     let (parts, body) = request.into_parts();
     let mut credentials = Request::from_parts(parts.clone(), ());
     // Another site can read this page through a browser, by making its own name resolve to loopback.
-    let host = parts.uri.host().or_else(|| parts.headers.get(header::HOST)?.to_str().ok());
+    let host = parts
+        .uri
+        .host()
+        .or_else(|| parts.headers.get(header::HOST)?.to_str().ok());
     if !host.is_some_and(is_loopback) {
         credentials.extensions_mut().remove::<LocalCaller>();
     }
@@ -32,7 +35,11 @@ pub(super) async fn guard(State(security): State<Security>, request: Request, ne
 }
 
 fn password_as_bearer(header: &HeaderValue) -> Option<HeaderValue> {
-    let (_, encoded) = header.to_str().ok()?.split_once(' ').filter(|(it, _)| it.eq_ignore_ascii_case("basic"))?;
+    let (_, encoded) = header
+        .to_str()
+        .ok()?
+        .split_once(' ')
+        .filter(|(it, _)| it.eq_ignore_ascii_case("basic"))?;
     let decoded = base64_simd::STANDARD.decode_to_vec(encoded).ok()?;
     let (_user, password) = str::from_utf8(&decoded).ok()?.split_once(':')?;
     format!("Bearer {}", password.trim()).try_into().ok()

@@ -8,16 +8,24 @@ use crate::flow::{KEPT_SECONDS, STEP_SECONDS, Sample};
 
 const SPANS: [u64; 4] = [120, 600, 1800, KEPT_SECONDS];
 /// The scales are in seconds. Each is a round number, and so is its half.
-const LAG_SCALES: [f64; 12] = [0.2, 1.0, 2.0, 10.0, 30.0, 60.0, 120.0, 600.0, 1800.0, 3600.0, 7200.0, 21_600.0];
+const LAG_SCALES: [f64; 12] = [
+    0.2, 1.0, 2.0, 10.0, 30.0, 60.0, 120.0, 600.0, 1800.0, 3600.0, 7200.0, 21_600.0,
+];
 const HEIGHT: f64 = 100.0;
 
 pub(super) fn charts(history: &[Sample]) -> Markup {
     let oldest = history.first().map_or(0, |sample| sample.seconds_ago);
     let span = SPANS.into_iter().find(|span| *span >= oldest).unwrap_or(KEPT_SECONDS);
     let points = |value: fn(&Flow) -> Option<f64>| -> Vec<_> {
-        history.iter().filter_map(|it| Some((span.saturating_sub(it.seconds_ago), value(&it.flow)?))).collect()
+        history
+            .iter()
+            .filter_map(|it| Some((span.saturating_sub(it.seconds_ago), value(&it.flow)?)))
+            .collect()
     };
-    let (rates, lags) = (points(|flow| Some(flow.rows_per_second)), points(|flow| flow.max_lag_seconds));
+    let (rates, lags) = (
+        points(|flow| Some(flow.rows_per_second)),
+        points(|flow| flow.max_lag_seconds),
+    );
     html! {
         div.pair {
             section #throughput {
@@ -34,11 +42,18 @@ pub(super) fn charts(history: &[Sample]) -> Markup {
 
 fn rate_scale(peak: f64) -> f64 {
     let power = 10f64.powf(peak.max(10.0).log10().floor());
-    [1.0, 2.0, 4.0, 6.0, 8.0].into_iter().map(|digit| digit * power).find(|top| *top >= peak).unwrap_or(10.0 * power)
+    [1.0, 2.0, 4.0, 6.0, 8.0]
+        .into_iter()
+        .map(|digit| digit * power)
+        .find(|top| *top >= peak)
+        .unwrap_or(10.0 * power)
 }
 
 fn lag_scale(peak: f64) -> f64 {
-    LAG_SCALES.into_iter().find(|top| *top >= peak).unwrap_or((peak / 86_400.0).ceil() * 86_400.0)
+    LAG_SCALES
+        .into_iter()
+        .find(|top| *top >= peak)
+        .unwrap_or((peak / 86_400.0).ceil() * 86_400.0)
 }
 
 /// `points` are seconds from the left edge, and values.

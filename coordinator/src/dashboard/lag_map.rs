@@ -59,7 +59,11 @@ impl Shade {
 
 /// This function returns a key that is greater for a task that needs more attention.
 pub(super) fn urgency(task: &Task) -> (Shade, bool, u64) {
-    (Shade::of(task), task.state == "failed", (task.lag_seconds.unwrap_or(0.0) * 1e3) as u64)
+    (
+        Shade::of(task),
+        task.state == "failed",
+        (task.lag_seconds.unwrap_or(0.0) * 1e3) as u64,
+    )
 }
 
 pub(super) fn draw(view: &View, tasks: &[&Task]) -> Markup {
@@ -136,7 +140,11 @@ impl<'a> Grid<'a> {
         linked.sort_by_cached_key(|task| Reverse(urgency(task)));
         linked.truncate(MOST_LINKS);
         linked.sort_by_key(|task| name(task));
-        Self { tasks_per_cell: tasks.len().div_ceil(MOST_CELLS).max(1), pitch, linked }
+        Self {
+            tasks_per_cell: tasks.len().div_ceil(MOST_CELLS).max(1),
+            pitch,
+            linked,
+        }
     }
 
     /// The unit is a cell, drawn as the cap of a line without length.
@@ -144,7 +152,10 @@ impl<'a> Grid<'a> {
         let (columns, cells) = (WIDTH / self.pitch, tasks.chunks(self.tasks_per_cell));
         let lines = cells.len().div_ceil(columns);
         let (mut paths, mut links) = (BTreeMap::<Shade, String>::new(), Vec::new());
-        for (index, task) in cells.filter_map(|cell| cell.iter().max_by_key(|task| urgency(task))).enumerate() {
+        for (index, task) in cells
+            .filter_map(|cell| cell.iter().max_by_key(|task| urgency(task)))
+            .enumerate()
+        {
             let path = format!("M{} {}h0", index % columns, index / columns);
             match self.linked.binary_search_by_key(&name(task), |it| name(it)) {
                 Ok(_) => links.push((task, path)),

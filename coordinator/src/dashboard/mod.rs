@@ -40,19 +40,38 @@ struct Dashboard {
 }
 
 pub(crate) fn routes(watcher: LeaderWatcher, worker: Worker, security: Security) -> Router {
-    let dashboard = Arc::new(Dashboard { watcher, worker, views: ViewCache::default() });
-    Router::new().route("/", get(show)).route_layer(from_fn_with_state(security, access::guard)).with_state(dashboard)
+    let dashboard = Arc::new(Dashboard {
+        watcher,
+        worker,
+        views: ViewCache::default(),
+    });
+    Router::new()
+        .route("/", get(show))
+        .route_layer(from_fn_with_state(security, access::guard))
+        .with_state(dashboard)
 }
 
 async fn show(State(dashboard): State<Arc<Dashboard>>, Parsed(query): Parsed<Query>) -> Response {
     let Dashboard { watcher, worker, views } = &*dashboard;
     let view = views.recent(watcher).await;
-    let status = if view.is_ok() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
-    let page = Page { node: node_name(watcher.context.peers.node()), query, view, history: worker.history() };
+    let status = if view.is_ok() {
+        StatusCode::OK
+    } else {
+        StatusCode::SERVICE_UNAVAILABLE
+    };
+    let page = Page {
+        node: node_name(watcher.context.peers.node()),
+        query,
+        view,
+        history: worker.history(),
+    };
     // Drawing thousands of tasks must not take a thread from the leases.
     let Ok(html) = blocking::spawn_on(&watcher.context.host_runtime, move || page.draw().into_string()).await else {
         return StatusCode::INTERNAL_SERVER_ERROR.into_response();
     };
-    let headers = [(header::CONTENT_SECURITY_POLICY, POLICY), (header::CACHE_CONTROL, "no-store")];
+    let headers = [
+        (header::CONTENT_SECURITY_POLICY, POLICY),
+        (header::CACHE_CONTROL, "no-store"),
+    ];
     (status, headers, Html(html)).into_response()
 }

@@ -75,7 +75,13 @@ impl Page {
 
     /// A refresh would wipe what is being typed, so only a still page has the search field.
     fn controls(&self, refresh: u64) -> Markup {
-        let with = |refresh: &str| Query { refresh: refresh.to_owned(), ..self.query.clone() }.link();
+        let with = |refresh: &str| {
+            Query {
+                refresh: refresh.to_owned(),
+                ..self.query.clone()
+            }
+            .link()
+        };
         html! {
             nav {
                 @if self.query.is_still() {
@@ -95,7 +101,11 @@ impl Page {
 
     fn overview(&self, view: &View) -> Markup {
         let all: Vec<_> = view.tasks.iter().collect();
-        let up = view.nodes.iter().filter(|node| matches!(node.state.as_str(), "up" | "draining" | "drained")).count();
+        let up = view
+            .nodes
+            .iter()
+            .filter(|node| matches!(node.state.as_str(), "up" | "draining" | "drained"))
+            .count();
         html! {
             div.tiles { (tiles(&all)) (tile("Nodes up", out_of(up, view.nodes.len()))) }
             (tasks::problems(&all, &[&view.status.warnings[..], &bottlenecks(view, |_| true)].concat()))
@@ -114,7 +124,10 @@ impl Page {
 
     fn selection(&self, view: &View) -> Markup {
         let chosen: Vec<_> = view.tasks.iter().filter(|task| self.query.selects(task)).collect();
-        let pipeline = view.pipelines.iter().find(|pipeline| pipeline.name == self.query.pipeline);
+        let pipeline = view
+            .pipelines
+            .iter()
+            .find(|pipeline| pipeline.name == self.query.pipeline);
         let mut warnings = pipeline.map(|pipeline| pipeline.warnings.clone()).unwrap_or_default();
         warnings.extend(bottlenecks(view, |name| name == self.query.pipeline));
         let groups = Groups::of(chosen.iter().copied());
@@ -143,8 +156,14 @@ impl Page {
 
 /// This function lists what holds pipelines back, other than their sources' own pace.
 fn bottlenecks(view: &View, is_shown: impl Fn(&str) -> bool) -> Vec<String> {
-    let limited = view.status.bottlenecks.iter().filter(|(name, limit)| is_shown(name) && limit.kind != "source");
-    let mut lines: Vec<_> = limited.map(|(name, it)| format!("pipeline {name}: {}. {}", it.cause, it.fix)).collect();
+    let limited = view
+        .status
+        .bottlenecks
+        .iter()
+        .filter(|(name, limit)| is_shown(name) && limit.kind != "source");
+    let mut lines: Vec<_> = limited
+        .map(|(name, it)| format!("pipeline {name}: {}. {}", it.cause, it.fix))
+        .collect();
     lines.sort();
     lines
 }
@@ -164,7 +183,10 @@ fn no_leader(cause: &str) -> Markup {
 
 fn tiles(tasks: &[&Task]) -> Markup {
     let running = tasks.iter().filter(|task| task.state == "running").count();
-    let intended = tasks.iter().filter(|task| !matches!(task.state.as_str(), "paused" | "stopping")).count();
+    let intended = tasks
+        .iter()
+        .filter(|task| !matches!(task.state.as_str(), "paused" | "stopping"))
+        .count();
     let rate = tasks.iter().map(|task| task.rows_per_second).sum();
     let lag = tasks.iter().map(|task| task.lag_seconds).fold(None, greater);
     html! {

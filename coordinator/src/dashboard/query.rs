@@ -20,22 +20,46 @@ pub(super) struct Query {
 
 impl Query {
     pub fn of_pipeline(name: &str) -> Self {
-        Self { pipeline: name.to_owned(), ..Self::default() }
+        Self {
+            pipeline: name.to_owned(),
+            ..Self::default()
+        }
     }
 
     pub fn of_task(pipeline: &str, shard: &str) -> Self {
-        Self { shard: shard.to_owned(), ..Self::of_pipeline(pipeline) }
+        Self {
+            shard: shard.to_owned(),
+            ..Self::of_pipeline(pipeline)
+        }
     }
 
     pub fn of_node(id: &str) -> Self {
-        Self { node: id.to_owned(), ..Self::default() }
+        Self {
+            node: id.to_owned(),
+            ..Self::default()
+        }
     }
 
     /// This method returns the fields that select, with their names.
     pub fn filters(&self) -> impl Iterator<Item = (&'static str, &str)> {
-        let Self { pipeline, shard, node, state, find, refresh: _ } = self;
-        let all = [("pipeline", pipeline), ("shard", shard), ("node", node), ("state", state), ("find", find)];
-        all.into_iter().map(|(name, value)| (name, value.trim())).filter(|(_, value)| !value.is_empty())
+        let Self {
+            pipeline,
+            shard,
+            node,
+            state,
+            find,
+            refresh: _,
+        } = self;
+        let all = [
+            ("pipeline", pipeline),
+            ("shard", shard),
+            ("node", node),
+            ("state", state),
+            ("find", find),
+        ];
+        all.into_iter()
+            .map(|(name, value)| (name, value.trim()))
+            .filter(|(_, value)| !value.is_empty())
     }
 
     pub fn is_still(&self) -> bool {

@@ -16,8 +16,9 @@ pub(super) fn states(tasks: &[&Task], groups: &Groups) -> Markup {
     for task in tasks {
         add_counts(&mut counts, &task.table_counts);
     }
-    let counts_as_text =
-        TABLE_STATES.iter().filter_map(|state| Some(format!("{} {state}", text::whole(*counts.get(*state)?))));
+    let counts_as_text = TABLE_STATES
+        .iter()
+        .filter_map(|state| Some(format!("{} {state}", text::whole(*counts.get(*state)?))));
     let shown: Vec<_> = groups.tables().take(TABLES_SHOWN).collect();
     let (all, listed): (u64, u64) = (counts.values().sum(), shown.iter().map(|group| group.tasks).sum());
     html! {
@@ -32,7 +33,16 @@ pub(super) fn states(tasks: &[&Task], groups: &Groups) -> Markup {
 }
 
 fn table(group: &TableGroup) -> Markup {
-    let TableGroup { pipeline, table, state, tasks, shard, cause, since, fix } = group;
+    let TableGroup {
+        pipeline,
+        table,
+        state,
+        tasks,
+        shard,
+        cause,
+        since,
+        fix,
+    } = group;
     html! {
         div.problem {
             div { (text::badge(state)) }

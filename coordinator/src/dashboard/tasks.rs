@@ -18,8 +18,14 @@ const COPIES_SHOWN: usize = 20;
 /// Tasks of one pipeline that say the same are shown once.
 pub(super) fn problems(tasks: &[&Task], warnings: &[String]) -> Markup {
     let mut groups = BTreeMap::new();
-    for task in tasks.iter().filter(|task| task.own_problem().is_some() || Shade::of(task) == Shade::Trouble) {
-        groups.entry((&task.pipeline, &task.state, &task.problem)).or_insert((task, 0)).1 += 1;
+    for task in tasks
+        .iter()
+        .filter(|task| task.own_problem().is_some() || Shade::of(task) == Shade::Trouble)
+    {
+        groups
+            .entry((&task.pipeline, &task.state, &task.problem))
+            .or_insert((task, 0))
+            .1 += 1;
     }
     let mut groups: Vec<(_, u64)> = groups.into_values().collect();
     groups.sort_by_key(|(task, count)| Reverse((task.state == "failed", Shade::of(task) == Shade::Trouble, *count)));
@@ -39,7 +45,10 @@ pub(super) fn problems(tasks: &[&Task], warnings: &[String]) -> Markup {
 }
 
 fn problem(task: &Task, others: u64) -> Markup {
-    let alike = Query { state: task.state.clone(), ..Query::of_pipeline(&task.pipeline) };
+    let alike = Query {
+        state: task.state.clone(),
+        ..Query::of_pipeline(&task.pipeline)
+    };
     html! {
         div.problem {
             div { (text::badge(&task.state)) }

@@ -37,7 +37,10 @@ impl ViewCache {
         if let Some((_, answer)) = last.as_ref().filter(|(expiry, _)| Instant::now() < *expiry) {
             return answer.clone();
         }
-        let answer = View::fetch(watcher).await.map(Arc::new).map_err(|status| wire::describe(&status));
+        let answer = View::fetch(watcher)
+            .await
+            .map(Arc::new)
+            .map_err(|status| wire::describe(&status));
         *last = Some((Instant::now() + cache_ttl(&answer), answer.clone()));
         answer
     }
@@ -51,15 +54,37 @@ pub(super) fn cache_ttl(answer: &Answer) -> Duration {
 impl View {
     /// This function makes one call at a time, which leaves the leader a thread for renewals.
     async fn fetch(watcher: &LeaderWatcher) -> Result<Self, Status> {
-        let status = watcher.get_status(Request::new(GetStatusRequest {})).await?.into_inner();
-        let nodes = watcher.list_nodes(Request::new(ListNodesRequest {})).await?.into_inner().nodes;
-        let pipelines = watcher.list_pipelines(Request::new(ListPipelinesRequest::default())).await?.into_inner();
-        let tasks = watcher.list_tasks(Request::new(ListTasksRequest::default())).await?.into_inner().tasks;
-        Ok(Self { status, nodes, pipelines: pipelines.pipelines, tasks })
+        let status = watcher
+            .get_status(Request::new(GetStatusRequest {}))
+            .await?
+            .into_inner();
+        let nodes = watcher
+            .list_nodes(Request::new(ListNodesRequest {}))
+            .await?
+            .into_inner()
+            .nodes;
+        let pipelines = watcher
+            .list_pipelines(Request::new(ListPipelinesRequest::default()))
+            .await?
+            .into_inner();
+        let tasks = watcher
+            .list_tasks(Request::new(ListTasksRequest::default()))
+            .await?
+            .into_inner()
+            .tasks;
+        Ok(Self {
+            status,
+            nodes,
+            pipelines: pipelines.pipelines,
+            tasks,
+        })
     }
 
     /// People know a node by its address.
     pub fn address_of<'a>(&'a self, id: &'a str) -> &'a str {
-        self.nodes.iter().find(|node| node.id == id).map_or(id, |node| &node.address)
+        self.nodes
+            .iter()
+            .find(|node| node.id == id)
+            .map_or(id, |node| &node.address)
     }
 }

@@ -86,14 +86,25 @@ impl Leases {
 
     /// This method returns whether the node has renewed with this leader lately. No safety guarantee rests on it.
     pub fn is_responsive(&self, node: NodeId, now: Duration) -> bool {
-        self.nodes.get(&node).is_some_and(|lease| lease.renewed.is_some_and(|at| now < at + lease.length * 2 / 5))
+        self.nodes
+            .get(&node)
+            .is_some_and(|lease| lease.renewed.is_some_and(|at| now < at + lease.length * 2 / 5))
     }
 
     fn track(&mut self, state: &ClusterState, node: NodeId, now: Duration) -> Option<&mut Lease> {
         let session = state.session_of(node)?;
         if self.nodes.get(&node).is_none_or(|lease| lease.session != session.id) {
             let (session, length) = (session.id.clone(), session.lease);
-            self.nodes.insert(node, Lease { session, length, counted_from: now, renewed: None, ending: false });
+            self.nodes.insert(
+                node,
+                Lease {
+                    session,
+                    length,
+                    counted_from: now,
+                    renewed: None,
+                    ending: false,
+                },
+            );
         }
         self.nodes.get_mut(&node)
     }
@@ -121,7 +132,11 @@ mod tests {
         leases.expire(&state, 1, SECOND + LEASE);
         leases.quorum_confirmed(SECOND + LEASE);
         assert!(!leases.renew(&state, 2, &session(2), SECOND + LEASE));
-        assert_eq!(leases.expire(&state, 1, SECOND + LEASE).len(), 1, "it is proposed until it commits");
+        assert_eq!(
+            leases.expire(&state, 1, SECOND + LEASE).len(),
+            1,
+            "it is proposed until it commits"
+        );
     }
 
     #[test]

@@ -125,13 +125,19 @@ impl<'a> Solver<'a> {
         let mut alike = BTreeMap::<_, Vec<usize>>::new();
         for (index, task) in self.problem.tasks.iter().enumerate() {
             if let Some(node) = task.node.filter(|node| self.has_surplus(*node)) {
-                alike.entry((node, task.pipeline, task.preferred_zone)).or_default().push(index);
+                alike
+                    .entry((node, task.pipeline, task.preferred_zone))
+                    .or_default()
+                    .push(index);
             }
         }
         let mut groups: Vec<_> = alike.into_iter().map(|((node, ..), tasks)| (node, tasks)).collect();
 
         // Gains go stale as tasks move, so each is worked out again when it comes to the top.
-        let unknown = Gain { preference: i8::MAX, spread: 0 };
+        let unknown = Gain {
+            preference: i8::MAX,
+            spread: 0,
+        };
         let mut queue: BinaryHeap<_> = (0..groups.len()).map(|group| (unknown, Reverse(group))).collect();
         while let Some((expected, Reverse(group))) = queue.pop() {
             let (from, members) = &mut groups[group];
@@ -168,7 +174,11 @@ impl<'a> Solver<'a> {
         }
         let choices = self.zones.iter().enumerate().filter_map(|(index, zone)| {
             let node = self.room_in(index)?;
-            Some((zone.per_node(self.spread[task.pipeline][index]), zone.per_node(zone.tasks as i64), node))
+            Some((
+                zone.per_node(self.spread[task.pipeline][index]),
+                zone.per_node(zone.tasks as i64),
+                node,
+            ))
         });
         choices.min().map(|(.., node)| node)
     }
@@ -176,7 +186,10 @@ impl<'a> Solver<'a> {
     fn gain(&self, task: &Task, from: usize, to: usize) -> Gain {
         let (from, to) = (self.problem.node_zones[from], self.problem.node_zones[to]);
         if from == to {
-            return Gain { preference: 0, spread: 0 };
+            return Gain {
+                preference: 0,
+                spread: 0,
+            };
         }
         // The spread is the fall in the sum over zones of tasks² / nodes, which is least when the pipeline is spread
         // evenly.

@@ -40,12 +40,23 @@ impl Reconciler {
         now: Duration,
     ) -> Vec<Command> {
         let misplaced = misplaced(state);
-        let solve_again_at = if misplaced.is_empty() { None } else { Some(now + timing.drain_interval) };
+        let solve_again_at = if misplaced.is_empty() {
+            None
+        } else {
+            Some(now + timing.drain_interval)
+        };
         self.solved = Some((state.placement_revision(), solve_again_at));
 
         let mut under_way = BTreeMap::<MoveQuota, usize>::new();
-        for departure in state.tasks().values().filter_map(|task| task.departure).filter(|it| it.to.is_some()) {
-            *under_way.entry(MoveQuota::of(departure.from, departure.reason)).or_default() += 1;
+        for departure in state
+            .tasks()
+            .values()
+            .filter_map(|task| task.departure)
+            .filter(|it| it.to.is_some())
+        {
+            *under_way
+                .entry(MoveQuota::of(departure.from, departure.reason))
+                .or_default() += 1;
         }
         // A held node may be about to go, and take the reason for balancing with it.
         let may_balance = now >= self.next_balance && held.is_empty();
@@ -75,8 +86,10 @@ impl Reconciler {
             }
         }
 
-        let mut commands: Vec<_> =
-            unassigned.chunks(ASSIGNMENTS_PER_ENTRY).map(|tasks| Command::Assign { tasks: tasks.to_vec() }).collect();
+        let mut commands: Vec<_> = unassigned
+            .chunks(ASSIGNMENTS_PER_ENTRY)
+            .map(|tasks| Command::Assign { tasks: tasks.to_vec() })
+            .collect();
         if !moves.is_empty() {
             commands.push(Command::StartMoves { moves });
         }
@@ -93,7 +106,11 @@ enum MoveQuota {
 
 impl MoveQuota {
     fn of(from: NodeId, reason: MoveReason) -> Self {
-        if reason == MoveReason::Balance { Self::Balance } else { Self::Drain(from) }
+        if reason == MoveReason::Balance {
+            Self::Balance
+        } else {
+            Self::Drain(from)
+        }
     }
 }
 
@@ -104,18 +121,28 @@ fn misplaced(state: &ClusterState) -> Vec<(&TaskKey, &Task, NodeId)> {
     let (mut nodes, mut zones) = (Vec::new(), BTreeMap::new());
     for (id, node) in state.nodes().iter().filter(|(_, node)| node.takes_tasks()) {
         let unused = zones.len();
-        problem.node_zones.push(*zones.entry(node.zone.as_str()).or_insert(unused));
+        problem
+            .node_zones
+            .push(*zones.entry(node.zone.as_str()).or_insert(unused));
         nodes.push(*id);
     }
 
     let mut tasks = Vec::new();
     for (index, (name, pipeline)) in state.pipelines().iter().enumerate() {
-        for (key, task) in state.tasks_of(name).filter(|(_, task)| !pipeline.paused && !task.retired) {
+        for (key, task) in state
+            .tasks_of(name)
+            .filter(|(_, task)| !pipeline.paused && !task.retired)
+        {
             // A task on its way counts as having arrived.
             let node = task.departure.and_then(|departure| departure.to).or(task.owner);
             problem.tasks.push(placement::Task {
                 pipeline: index,
-                preferred_zone: task.assignment.shard.zone.as_deref().and_then(|zone| zones.get(zone).copied()),
+                preferred_zone: task
+                    .assignment
+                    .shard
+                    .zone
+                    .as_deref()
+                    .and_then(|zone| zones.get(zone).copied()),
                 node: node.and_then(|node| nodes.binary_search(&node).ok()),
             });
             tasks.push((key, task));
@@ -123,8 +150,13 @@ fn misplaced(state: &ClusterState) -> Vec<(&TaskKey, &Task, NodeId)> {
     }
 
     let solution = placement::solve(&problem).unwrap_or_default();
-    let placed = tasks.into_iter().zip(solution).map(|((key, task), node)| (key, task, nodes[node]));
-    placed.filter(|(_, task, node)| task.owner != Some(*node) && !task.assignment.stop).collect()
+    let placed = tasks
+        .into_iter()
+        .zip(solution)
+        .map(|((key, task), node)| (key, task, nodes[node]));
+    placed
+        .filter(|(_, task, node)| task.owner != Some(*node) && !task.assignment.stop)
+        .collect()
 }
 
 #[cfg(test)]
@@ -146,13 +178,20 @@ mod tests {
         step(&mut reconciler, &mut state, &[], 0);
         open(&mut state, 2, session(2));
         assert_eq!(step(&mut reconciler, &mut state, &[], 0), 32);
-        assert_eq!(step(&mut reconciler, &mut state, &[], 5000), 32, "none start while a batch is under way");
+        assert_eq!(
+            step(&mut reconciler, &mut state, &[], 5000),
+            32,
+            "none start while a batch is under way"
+        );
         release_stopping(&mut state);
         assert_eq!(step(&mut reconciler, &mut state, &[], 999), 0);
         assert_eq!(step(&mut reconciler, &mut state, &[], 1000), 18);
         release_stopping(&mut state);
         assert_eq!(step(&mut reconciler, &mut state, &[], 9000), 0);
-        assert_eq!((state.task_count_on(2), state.move_total(MoveReason::Balance)), (50, 50));
+        assert_eq!(
+            (state.task_count_on(2), state.move_total(MoveReason::Balance)),
+            (50, 50)
+        );
     }
 
     #[test]
@@ -160,7 +199,16 @@ mod tests {
         let (mut state, mut reconciler) = (cluster(3, 301), Reconciler::default());
         step(&mut reconciler, &mut state, &[], 0);
         let lost = state.task_count_on(2) as u64;
-        state.apply(Command::EndSession { node: 2, session: session(2), lost: true }, 0).unwrap();
+        state
+            .apply(
+                Command::EndSession {
+                    node: 2,
+                    session: session(2),
+                    lost: true,
+                },
+                0,
+            )
+            .unwrap();
         assert_eq!(step(&mut reconciler, &mut state, &[], 0), 0);
         assert_eq!(state.task_count_on(1) + state.task_count_on(3), 301);
         assert_eq!(state.move_total(MoveReason::NodeLost), lost);

@@ -20,10 +20,14 @@ pub struct Candidate<'a> {
 /// This function returns enough learners to make `replicas` with the voters. A voter that is to be replaced takes up no
 /// place.
 pub fn learners(candidates: &[Candidate], replicas: usize) -> BTreeSet<NodeId> {
-    let mut chosen: Vec<_> =
-        candidates.iter().filter(|it| it.is_voter && it.availability <= Availability::Away).collect();
+    let mut chosen: Vec<_> = candidates
+        .iter()
+        .filter(|it| it.is_voter && it.availability <= Availability::Away)
+        .collect();
     while chosen.len() < replicas {
-        let rest = candidates.iter().filter(|it| !it.is_voter && chosen.iter().all(|other| other.id != it.id));
+        let rest = candidates
+            .iter()
+            .filter(|it| !it.is_voter && chosen.iter().all(|other| other.id != it.id));
         let in_zone = |zone| chosen.iter().filter(|other| other.zone == zone).count();
         let best = rest.min_by_key(|it| (rank(it.availability, it.is_member, in_zone(it.zone)), it.id));
         let Some(best) = best else { break };
@@ -40,8 +44,10 @@ mod tests {
     fn chosen(zones: &str, members: &[NodeId], availabilities: &[(NodeId, Availability)]) -> Vec<NodeId> {
         let candidate = |index: usize| {
             let id = index as NodeId + 1;
-            let availability =
-                availabilities.iter().find(|(node, _)| *node == id).map_or(Up, |(_, availability)| *availability);
+            let availability = availabilities
+                .iter()
+                .find(|(node, _)| *node == id)
+                .map_or(Up, |(_, availability)| *availability);
             Candidate {
                 id,
                 zone: &zones[index..=index],
@@ -50,7 +56,9 @@ mod tests {
                 is_member: members.contains(&id),
             }
         };
-        learners(&(0..zones.len()).map(candidate).collect::<Vec<_>>(), 5).into_iter().collect()
+        learners(&(0..zones.len()).map(candidate).collect::<Vec<_>>(), 5)
+            .into_iter()
+            .collect()
     }
 
     #[test]

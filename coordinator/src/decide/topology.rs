@@ -30,12 +30,21 @@ impl TopologyTracker {
     ) -> Result<ShardEdit, String> {
         let last = self.last.take();
         let listed = usable(reading)?;
-        let since = last.filter(|(shards, _)| *shards == listed).map_or(now, |(_, since)| since);
+        let since = last
+            .filter(|(shards, _)| *shards == listed)
+            .map_or(now, |(_, since)| since);
 
         let differing = listed.iter().filter(|(name, shard)| current.get(*name) != Some(shard));
-        let mut edit = ShardEdit { put: differing.map(|(k, v)| (k.clone(), v.clone())).collect(), remove: Vec::new() };
+        let mut edit = ShardEdit {
+            put: differing.map(|(k, v)| (k.clone(), v.clone())).collect(),
+            remove: Vec::new(),
+        };
         if now >= since + debounce {
-            edit.remove = current.keys().filter(|name| !listed.contains_key(*name)).cloned().collect();
+            edit.remove = current
+                .keys()
+                .filter(|name| !listed.contains_key(*name))
+                .cloned()
+                .collect();
         }
         self.last = Some((listed, since));
         Ok(edit)
@@ -47,7 +56,9 @@ pub fn usable(reading: Result<Shards, String>) -> Result<Shards, String> {
     match reading {
         Ok(shards) if shards.is_empty() => Err("the topology lists no shards, so none is removed".to_owned()),
         Ok(shards) => Ok(shards),
-        Err(cause) => Err(format!("the topology cannot be read, so no shard is added or removed: {cause}")),
+        Err(cause) => Err(format!(
+            "the topology cannot be read, so no shard is added or removed: {cause}"
+        )),
     }
 }
 
@@ -64,14 +75,25 @@ mod tests {
         reading: Result<Shards, String>,
         second: u64,
     ) -> Result<ShardEdit, String> {
-        tracker.observe(&shards("ab"), reading, Duration::from_secs(3), Duration::from_secs(second))
+        tracker.observe(
+            &shards("ab"),
+            reading,
+            Duration::from_secs(3),
+            Duration::from_secs(second),
+        )
     }
 
     #[test]
     fn shards_are_added_at_once_and_removed_once_the_list_has_settled() {
         let mut tracker = TopologyTracker::default();
         let edit = observe(&mut tracker, Ok(shards("ac")), 10).unwrap();
-        assert_eq!(edit, ShardEdit { put: shards("c").into_iter().collect(), remove: vec![] });
+        assert_eq!(
+            edit,
+            ShardEdit {
+                put: shards("c").into_iter().collect(),
+                remove: vec![]
+            }
+        );
         assert!(observe(&mut tracker, Ok(shards("a")), 12).unwrap().remove.is_empty());
         assert!(observe(&mut tracker, Ok(shards("a")), 14).unwrap().remove.is_empty());
         assert_eq!(observe(&mut tracker, Ok(shards("a")), 15).unwrap().remove, ["b"]);
@@ -81,8 +103,16 @@ mod tests {
     fn a_bad_reading_warns_and_starts_the_wait_again() {
         let mut tracker = TopologyTracker::default();
         observe(&mut tracker, Ok(shards("a")), 0).unwrap();
-        assert!(observe(&mut tracker, Ok(shards("")), 5).unwrap_err().contains("no shards"));
-        assert!(observe(&mut tracker, Err("refused".into()), 10).unwrap_err().contains("refused"));
+        assert!(
+            observe(&mut tracker, Ok(shards("")), 5)
+                .unwrap_err()
+                .contains("no shards")
+        );
+        assert!(
+            observe(&mut tracker, Err("refused".into()), 10)
+                .unwrap_err()
+                .contains("refused")
+        );
         assert!(observe(&mut tracker, Ok(shards("a")), 11).unwrap().remove.is_empty());
     }
 }

@@ -28,16 +28,25 @@ pub enum Availability {
 /// This function ranks a node for a place as voter or learner, and the least rank wins. A node that holds a place keeps
 /// it through a restart, which would otherwise cost another node a copy of the whole state.
 pub(super) fn rank(availability: Availability, holds_place: bool, chosen_in_zone: usize) -> impl Ord {
-    let availability = if holds_place && availability == Availability::Away { Availability::Up } else { availability };
+    let availability = if holds_place && availability == Availability::Away {
+        Availability::Up
+    } else {
+        availability
+    };
     (availability, chosen_in_zone, !holds_place)
 }
 
 /// The result is empty only if `candidates` is.
 pub fn choose(candidates: &[Candidate]) -> BTreeSet<NodeId> {
-    let present = candidates.iter().filter(|candidate| candidate.availability != Availability::Gone).count();
+    let present = candidates
+        .iter()
+        .filter(|candidate| candidate.availability != Availability::Gone)
+        .count();
     let chosen = if candidates.len() < 3 {
         // Two voters would stop when either did.
-        let best = candidates.iter().min_by_key(|it| (it.availability, !it.is_voter, !it.is_leader, it.id));
+        let best = candidates
+            .iter()
+            .min_by_key(|it| (it.availability, !it.is_voter, !it.is_leader, it.id));
         best.into_iter().collect()
     } else {
         let (three, five) = (pick(candidates, 3), pick(candidates, 5));
@@ -50,9 +59,16 @@ pub fn choose(candidates: &[Candidate]) -> BTreeSet<NodeId> {
 fn pick<'a>(candidates: &'a [Candidate<'a>], count: usize) -> Vec<&'a Candidate<'a>> {
     let mut chosen: Vec<&Candidate> = Vec::new();
     for _ in 0..count {
-        let rest = candidates.iter().filter(|it| chosen.iter().all(|other| other.id != it.id));
-        let best = rest
-            .min_by_key(|it| (rank(it.availability, it.is_voter, count_in(&chosen, it.zone)), !it.is_leader, it.id));
+        let rest = candidates
+            .iter()
+            .filter(|it| chosen.iter().all(|other| other.id != it.id));
+        let best = rest.min_by_key(|it| {
+            (
+                rank(it.availability, it.is_voter, count_in(&chosen, it.zone)),
+                !it.is_leader,
+                it.id,
+            )
+        });
         chosen.extend(best);
     }
     chosen
@@ -63,7 +79,9 @@ fn count_in(voters: &[&Candidate], zone: &str) -> usize {
 }
 
 fn survives_any_zone(voters: &[&Candidate]) -> bool {
-    voters.iter().all(|voter| count_in(voters, voter.zone) * 2 < voters.len())
+    voters
+        .iter()
+        .all(|voter| count_in(voters, voter.zone) * 2 < voters.len())
 }
 
 #[cfg(test)]
@@ -74,8 +92,10 @@ mod tests {
     fn chosen(zones: &str, voters: &[NodeId], availabilities: &[(NodeId, Availability)]) -> Vec<NodeId> {
         let candidate = |index: usize| {
             let id = index as NodeId + 1;
-            let availability =
-                availabilities.iter().find(|(node, _)| *node == id).map_or(Up, |(_, availability)| *availability);
+            let availability = availabilities
+                .iter()
+                .find(|(node, _)| *node == id)
+                .map_or(Up, |(_, availability)| *availability);
             Candidate {
                 id,
                 zone: &zones[index..=index],
@@ -84,7 +104,9 @@ mod tests {
                 is_leader: id == 1,
             }
         };
-        choose(&(0..zones.len()).map(candidate).collect::<Vec<_>>()).into_iter().collect()
+        choose(&(0..zones.len()).map(candidate).collect::<Vec<_>>())
+            .into_iter()
+            .collect()
     }
 
     #[test]
@@ -105,7 +127,11 @@ mod tests {
         assert_eq!(chosen("abcc", &[1, 2, 4], &[(4, Away)]), [1, 2, 4]);
         assert_eq!(chosen("abca", &[1, 2, 3], &[(3, Gone)]), [1, 2, 4]);
         assert_eq!(chosen("abcc", &[1, 2, 3], &[(3, Drained)]), [1, 2, 4]);
-        assert_eq!(chosen("abc", &[1, 2, 3], &[(3, Gone)]), [1, 2, 3], "there is no substitute");
+        assert_eq!(
+            chosen("abc", &[1, 2, 3], &[(3, Gone)]),
+            [1, 2, 3],
+            "there is no substitute"
+        );
     }
 
     #[test]

@@ -19,10 +19,14 @@ const PREVIEW_TIMEOUT: Duration = Duration::from_secs(3);
 impl LeaderState {
     pub async fn apply(self: &Arc<Self>, request: ApplyRequest) -> Result<ApplyResponse, Status> {
         let (name, spec, inline) = self.parse(request.definition).await?;
-        let mut response =
-            ApplyResponse { pipeline: name.clone(), warnings: spec.warnings.clone(), ..Default::default() };
-        let (old, old_shards) =
-            self.read(|state| (state.pipelines().get(&name).cloned(), state.shards_of(&name))).await?;
+        let mut response = ApplyResponse {
+            pipeline: name.clone(),
+            warnings: spec.warnings.clone(),
+            ..Default::default()
+        };
+        let (old, old_shards) = self
+            .read(|state| (state.pipelines().get(&name).cloned(), state.shards_of(&name)))
+            .await?;
         if old.as_ref().is_some_and(|old| old.deleting) {
             return Err(CommandError::being_deleted(&name).into());
         }
@@ -60,7 +64,13 @@ impl LeaderState {
         }
 
         if !request.dry_run {
-            response.applied = self.propose_edit(Command::PutPipeline { name, spec, shards: inline }).await?;
+            response.applied = self
+                .propose_edit(Command::PutPipeline {
+                    name,
+                    spec,
+                    shards: inline,
+                })
+                .await?;
         }
         Ok(response)
     }
@@ -68,8 +78,9 @@ impl LeaderState {
     /// This method makes this the only pipeline of a cluster of one, and returns its name.
     pub async fn apply_only(self: &Arc<Self>, definition: String) -> Result<String, Status> {
         let (name, spec, shards) = self.parse(definition).await?;
-        let (is_shared, pipelines) =
-            self.read(|state| (state.any_other_node(self.node, |_| true), state.pipelines().clone())).await?;
+        let (is_shared, pipelines) = self
+            .read(|state| (state.any_other_node(self.node, |_| true), state.pipelines().clone()))
+            .await?;
         if is_shared {
             return Err(Status::failed_precondition(
                 "this data folder belongs to a cluster of several nodes; use `tailrace node`, or another --data-dir",
@@ -81,35 +92,70 @@ impl LeaderState {
             self.refuse_renamed_shard(&name, shards.as_ref())?;
         }
         for other in pipelines.keys().filter(|other| **other != name) {
-            self.propose_edit(Command::DeletePipeline { pipeline: other.clone() }).await?;
+            self.propose_edit(Command::DeletePipeline {
+                pipeline: other.clone(),
+            })
+            .await?;
         }
         if old.is_none_or(|old| old.spec != spec || old.deleting) {
-            self.propose_edit(Command::PutPipeline { name: name.clone(), spec, shards }).await?;
+            self.propose_edit(Command::PutPipeline {
+                name: name.clone(),
+                spec,
+                shards,
+            })
+            .await?;
         }
         if old.is_some_and(|old| old.paused) {
-            self.propose(Command::SetPaused { pipeline: name.clone(), paused: false }).await?;
+            self.propose(Command::SetPaused {
+                pipeline: name.clone(),
+                paused: false,
+            })
+            .await?;
         }
-        if self.context.replica.read().nodes().get(&self.node).is_some_and(|node| node.drained) {
-            self.propose(Command::SetDrained { node: self.node, drained: false }).await?;
+        if self
+            .context
+            .replica
+            .read()
+            .nodes()
+            .get(&self.node)
+            .is_some_and(|node| node.drained)
+        {
+            self.propose(Command::SetDrained {
+                node: self.node,
+                drained: false,
+            })
+            .await?;
         }
         self.restart(&name, None, true).await?;
         Ok(name)
     }
 
     async fn check_edit(&self, new: Arc<Spec>, earlier: Arc<Spec>) -> Result<(), Status> {
-        self.ask_parser(move |parser| parser.check_edit(&new.definition, &earlier.definition)).await
+        self.ask_parser(move |parser| parser.check_edit(&new.definition, &earlier.definition))
+            .await
     }
 
     /// Checkpoints and rows go by a shard's name, so under another it would start afresh and leave its rows stale.
     fn refuse_renamed_shard(&self, pipeline: &str, shards: Option<&Shards>) -> Result<(), Status> {
         let Some(shards) = shards else { return Ok(()) };
         let state = self.context.replica.read();
-        let added = shards.iter().filter(|(name, _)| !state.tasks().contains_key(&TaskKey::new(pipeline, *name)));
-        let by_host: HashMap<_, _> =
-            added.flat_map(|(name, shard)| shard.hosts.iter().map(move |host| (host, name))).collect();
-        let removed = state.tasks_of(pipeline).filter(|(key, task)| !task.retired && !shards.contains_key(&key.shard));
+        let added = shards
+            .iter()
+            .filter(|(name, _)| !state.tasks().contains_key(&TaskKey::new(pipeline, *name)));
+        let by_host: HashMap<_, _> = added
+            .flat_map(|(name, shard)| shard.hosts.iter().map(move |host| (host, name)))
+            .collect();
+        let removed = state
+            .tasks_of(pipeline)
+            .filter(|(key, task)| !task.retired && !shards.contains_key(&key.shard));
         for (key, task) in removed.filter(|(_, task)| task.assignment.past.sink.is_some()) {
-            if let Some((host, new)) = task.assignment.shard.hosts.iter().find_map(|host| by_host.get_key_value(host)) {
+            if let Some((host, new)) = task
+                .assignment
+                .shard
+                .hosts
+                .iter()
+                .find_map(|host| by_host.get_key_value(host))
+            {
                 let old = &key.shard;
                 return Err(Status::failed_precondition(format!(
                     "shard {new} has the host {host} of shard {old}, whose checkpoint and rows would be left behind; \
@@ -127,11 +173,25 @@ impl LeaderState {
             ));
         }
         self.ask_parser(move |parser| {
-            let ParsedPipeline { name, shards, fingerprint, shown, fences, warnings } = parser.parse(&definition)?;
+            let ParsedPipeline {
+                name,
+                shards,
+                fingerprint,
+                shown,
+                fences,
+                warnings,
+            } = parser.parse(&definition)?;
             if name.contains('/') {
                 return Err(format!("the pipeline's name {name:?} may not hold a slash"));
             }
-            let spec = Spec { definition, shown, fingerprint, fences, follows_topology: shards.is_none(), warnings };
+            let spec = Spec {
+                definition,
+                shown,
+                fingerprint,
+                fences,
+                follows_topology: shards.is_none(),
+                warnings,
+            };
             Ok((name, Arc::new(spec), shards))
         })
         .await
@@ -150,6 +210,11 @@ fn compare_shards(old: &Shards, new: &Shards, response: &mut ApplyResponse) {
 }
 
 fn diff(old: &str, new: &str) -> String {
-    let diff = TextDiff::configure().timeout(Duration::from_secs(1)).diff_lines(old, new);
-    diff.unified_diff().context_radius(2).missing_newline_hint(false).to_string()
+    let diff = TextDiff::configure()
+        .timeout(Duration::from_secs(1))
+        .diff_lines(old, new);
+    diff.unified_diff()
+        .context_radius(2)
+        .missing_newline_hint(false)
+        .to_string()
 }

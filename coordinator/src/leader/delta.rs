@@ -54,20 +54,35 @@ impl SentAssignments {
     fn catch_up_pipelines(&mut self, state: &ClusterState, delta: &mut AssignmentDelta) {
         let mut needed: Vec<_> = self.tasks.keys().map(|key| &key.pipeline).collect();
         needed.dedup();
-        delta.pipelines_gone =
-            self.pipelines.extract_if(.., |name, _| needed.binary_search(&name).is_err()).map(|it| it.0).collect();
-        for (name, pipeline) in needed.into_iter().filter_map(|name| state.pipelines().get_key_value(name)) {
+        delta.pipelines_gone = self
+            .pipelines
+            .extract_if(.., |name, _| needed.binary_search(&name).is_err())
+            .map(|it| it.0)
+            .collect();
+        for (name, pipeline) in needed
+            .into_iter()
+            .filter_map(|name| state.pipelines().get_key_value(name))
+        {
             let (version, shard_count) = (pipeline.version, pipeline.shard_count);
             let commits = self.tasks.contains_key(&TaskKey::new(name, &pipeline.committer));
             let unfenced = state.unfenced(name).to_vec();
             let halting = pipeline.paused || pipeline.deleting;
             let former_name_count = pipeline.former_names.len();
-            let current = SentPipeline { version, shard_count, unfenced, commits, halting, former_name_count };
+            let current = SentPipeline {
+                version,
+                shard_count,
+                unfenced,
+                commits,
+                halting,
+                former_name_count,
+            };
             let sent = self.pipelines.get(name);
             if sent != Some(&current) {
                 delta.pipelines.push(AssignedPipeline {
                     name: name.clone(),
-                    definition: sent.is_none_or(|it| it.version != version).then(|| pipeline.spec.definition.clone()),
+                    definition: sent
+                        .is_none_or(|it| it.version != version)
+                        .then(|| pipeline.spec.definition.clone()),
                     fingerprint: pipeline.spec.fingerprint.clone(),
                     shard_count: shard_count as u64,
                     unfenced: current.unfenced.iter().map(ToString::to_string).collect(),

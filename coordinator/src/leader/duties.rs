@@ -40,7 +40,14 @@ impl LeaderState {
                     self.leases.lock().expire(&state, self.node, self.now())
                 };
                 for (node, session) in expired {
-                    if let Ok(true) = self.propose(Command::EndSession { node, session, lost: true }).await {
+                    if let Ok(true) = self
+                        .propose(Command::EndSession {
+                            node,
+                            session,
+                            lost: true,
+                        })
+                        .await
+                    {
                         warn!(node = node_name(node), "a node's lease ran out; its tasks go to others");
                     }
                 }
@@ -77,7 +84,10 @@ impl LeaderState {
                 let decided = blocking::spawn(move || {
                     let state = leader_state.context.replica.read();
                     let held = leader_state.held_nodes(&state);
-                    (reconciler.decide(&state, &held, &leader_state.context.timing, leader_state.now()), reconciler)
+                    (
+                        reconciler.decide(&state, &held, &leader_state.context.timing, leader_state.now()),
+                        reconciler,
+                    )
                 });
                 let commands;
                 (commands, reconciler) = decided.await.unwrap_or_default();
@@ -92,7 +102,11 @@ impl LeaderState {
     }
 
     fn held_nodes(&self, state: &ClusterState) -> BTreeSet<NodeId> {
-        let in_session = state.nodes().iter().filter(|(_, node)| node.session.is_some()).map(|(id, _)| *id);
+        let in_session = state
+            .nodes()
+            .iter()
+            .filter(|(_, node)| node.session.is_some())
+            .map(|(id, _)| *id);
         in_session
             .filter(|&id| !self.is_responsive(id) || (id == self.node && self.is_transferring_leadership(state)))
             .collect()
@@ -105,7 +119,12 @@ impl LeaderState {
     }
 
     pub async fn leave(&self, node: NodeId, session: SessionId) -> Result<LeaveResponse, Status> {
-        if self.context.replica.read().session_of(node).is_some_and(|current| current.id == session && !current.leaving)
+        if self
+            .context
+            .replica
+            .read()
+            .session_of(node)
+            .is_some_and(|current| current.id == session && !current.leaving)
         {
             self.propose(Command::Leave { node, session }).await?;
         }
@@ -114,16 +133,28 @@ impl LeaderState {
         // Around an election, nodes that are well are between streams, or have not called yet.
         let is_early = self.now() < self.context.timing.lease / 2;
         let is_well = |id| is_early || self.leases.lock().is_responsive(id, self.now());
-        let has_taker = state.nodes().iter().any(|(&id, node)| node.takes_tasks() && is_well(id));
+        let has_taker = state
+            .nodes()
+            .iter()
+            .any(|(&id, node)| node.takes_tasks() && is_well(id));
         let tasks_left = state.task_count_on(node) as u64;
         let is_needed = tasks_left > 0 || (node == self.node && self.is_transferring_leadership(&state));
-        Ok(LeaveResponse { done: !(has_taker && is_needed), tasks_left })
+        Ok(LeaveResponse {
+            done: !(has_taker && is_needed),
+            tasks_left,
+        })
     }
 
     /// Every node that runs the pipeline reports the same sessions, and only the first report needs a log entry.
     pub async fn mark_fenced(&self, pipeline: String, sessions: Vec<SessionId>) -> Result<(), Status> {
         let _one_at_a_time = self.marking_fenced.lock().await;
-        let is_new = self.context.replica.read().unfenced(&pipeline).iter().any(|session| sessions.contains(session));
+        let is_new = self
+            .context
+            .replica
+            .read()
+            .unfenced(&pipeline)
+            .iter()
+            .any(|session| sessions.contains(session));
         if is_new {
             self.propose(Command::MarkFenced { pipeline, sessions }).await?;
         }

@@ -98,16 +98,29 @@ impl LeaderState {
             () = self.ended.cancelled() => Err(Status::from(CommandError::Deposed).into()),
             () = outbound.closed() => Err(hung_up().into()),
         };
-        self.links.lock().open.retain(|_, link| !link.outbound.same_channel(&outbound));
+        self.links
+            .lock()
+            .open
+            .retain(|_, link| !link.outbound.same_channel(&outbound));
         let last = match end {
             End::Broken(status) => Err(status),
             End::Dismissed => {
                 let removed = self.context.replica.read().was_removed(node);
-                Ok(LeaderMessage { kind: Some(Down::Dismissal(Dismissal { removed, unreadable_format: None })) })
+                Ok(LeaderMessage {
+                    kind: Some(Down::Dismissal(Dismissal {
+                        removed,
+                        unreadable_format: None,
+                    })),
+                })
             }
             End::Outdated(format) => {
-                let dismissal = Dismissal { removed: false, unreadable_format: Some(format) };
-                Ok(LeaderMessage { kind: Some(Down::Dismissal(dismissal)) })
+                let dismissal = Dismissal {
+                    removed: false,
+                    unreadable_format: Some(format),
+                };
+                Ok(LeaderMessage {
+                    kind: Some(Down::Dismissal(dismissal)),
+                })
             }
         };
         let _ = outbound.try_send(last);
@@ -121,8 +134,10 @@ impl LeaderState {
     ) -> Result<Infallible, End> {
         let node = arrival.node;
         let carries_on = arrival.hello.session.is_some();
-        let version =
-            Version { name: arrival.hello.version.clone(), format: arrival.hello.newest_format.max(FIRST_FORMAT) };
+        let version = Version {
+            name: arrival.hello.version.clone(),
+            format: arrival.hello.newest_format.max(FIRST_FORMAT),
+        };
         self.format_for(&version)?;
         let (session, renewal) = match &arrival.hello.session {
             Some(session) => (SessionId(session.clone()), arrival.hello.renewal.unwrap_or_default()),
@@ -178,17 +193,29 @@ impl LeaderState {
 
     async fn renew(&self, link: &Link, renewal: Renewal) -> Result<Grant, End> {
         let format = self.format_for(&link.version)?;
-        if !self.read(|state| self.leases.lock().renew(state, link.node, &link.session, self.now())).await? {
+        if !self
+            .read(|state| self.leases.lock().renew(state, link.node, &link.session, self.now()))
+            .await?
+        {
             return Err(End::Dismissed);
         }
         *link.flow.lock() = renewal.flow.unwrap_or_default();
-        Ok(Grant { session: link.session.to_string(), sent_micros: renewal.sent_micros, flow: self.flow(), format })
+        Ok(Grant {
+            session: link.session.to_string(),
+            sent_micros: renewal.sent_micros,
+            flow: self.flow(),
+            format,
+        })
     }
 
     /// This method returns the format in use, if a node of this version reads it.
     fn format_for(&self, version: &Version) -> Result<u32, End> {
         let format = self.context.replica.read().format();
-        if format <= version.format { Ok(format) } else { Err(End::Outdated(format)) }
+        if format <= version.format {
+            Ok(format)
+        } else {
+            Err(End::Outdated(format))
+        }
     }
 
     fn flow(&self) -> Option<Flow> {
@@ -223,9 +250,18 @@ impl LeaderState {
                 Some(Up::Releases(message)) => {
                     for release in message.releases {
                         let (task, epoch) = wire::key_and_epoch(release.task);
-                        let notices = if self.stores_table_states() { release.notices } else { None };
+                        let notices = if self.stores_table_states() {
+                            release.notices
+                        } else {
+                            None
+                        };
                         let is_final = self.context.replica.read().is_retired_at(&task, epoch);
-                        let release = Release { task, epoch, position: release.position, notices };
+                        let release = Release {
+                            task,
+                            epoch,
+                            position: release.position,
+                            notices,
+                        };
                         if is_final {
                             let _ = final_releases.send((Instant::now() + REMOVAL_DELAY, release));
                         } else {
@@ -256,7 +292,10 @@ impl LeaderState {
     async fn record_releases(&self, mut released: mpsc::UnboundedReceiver<Release>) -> Result<Infallible, End> {
         let mut releases = Vec::new();
         while released.recv_many(&mut releases, RELEASES_PER_ENTRY).await > 0 {
-            self.propose(Command::Release { releases: std::mem::take(&mut releases) }).await?;
+            self.propose(Command::Release {
+                releases: std::mem::take(&mut releases),
+            })
+            .await?;
         }
         Err(hung_up().into())
     }
@@ -270,7 +309,8 @@ impl LeaderState {
         let mut batch = Vec::new();
         while released.recv_many(&mut batch, RELEASES_PER_ENTRY).await > 0 {
             let (deadlines, releases): (Vec<_>, Vec<_>) = batch.drain(..).unzip();
-            self.propose_removal(Command::Release { releases }, deadlines[0]).await?;
+            self.propose_removal(Command::Release { releases }, deadlines[0])
+                .await?;
         }
         Err(hung_up().into())
     }
@@ -309,7 +349,10 @@ impl LeaderState {
                 _ = addresses.changed() => {}
                 _ = voters.changed() => {}
             }
-            let (nodes, voters) = (addresses.borrow_and_update().clone(), voters.borrow_and_update().clone());
+            let (nodes, voters) = (
+                addresses.borrow_and_update().clone(),
+                voters.borrow_and_update().clone(),
+            );
             link.send(Down::Addresses(Addresses { nodes, voters })).await?;
         }
     }
@@ -348,8 +391,13 @@ impl LeaderState {
             // The lock is held throughout, so that each node is asked in the order of the ids.
             let mut links = self.links.lock();
             links.last_survey += 1;
-            let survey = Survey { id: links.last_survey, ..survey };
-            let message = LeaderMessage { kind: Some(Down::Survey(survey)) };
+            let survey = Survey {
+                id: links.last_survey,
+                ..survey
+            };
+            let message = LeaderMessage {
+                kind: Some(Down::Survey(survey)),
+            };
             let mut asked = Vec::new();
             for link in links.open.values() {
                 let is_responsive = self.leases.lock().is_responsive(link.node, self.now());
@@ -359,7 +407,9 @@ impl LeaderState {
             }
             (links.last_survey, asked)
         };
-        let answers = asked.iter_mut().map(|last| async move { last.wait_for(|last| *last >= id).await.is_ok() });
+        let answers = asked
+            .iter_mut()
+            .map(|last| async move { last.wait_for(|last| *last >= id).await.is_ok() });
         let _ = timeout(SURVEY_TIMEOUT, join_all(answers)).await;
     }
 }

@@ -41,18 +41,29 @@ impl LeaderState {
         let mut absent_since = BTreeMap::new();
         loop {
             let metrics = raft::metrics(&self.context.raft);
-            self.context.peers.record_voters(metrics.membership_config.voter_ids().collect());
+            self.context
+                .peers
+                .record_voters(metrics.membership_config.voter_ids().collect());
             let step = {
                 let state = self.context.replica.read();
-                let mut everyone = metrics.membership_config.nodes().map(|(id, _)| id).chain(state.nodes().keys());
+                let mut everyone = metrics
+                    .membership_config
+                    .nodes()
+                    .map(|(id, _)| id)
+                    .chain(state.nodes().keys());
                 self.context.lease.set_alone(everyone.all(|id| *id == self.node));
 
                 absent_since.retain(|id, _| state.nodes().get(id).is_some_and(|node| node.session.is_none()));
                 for (id, _) in state.nodes().iter().filter(|(_, node)| node.session.is_none()) {
                     absent_since.entry(*id).or_insert(self.now());
                 }
-                MembershipView { leader_state: &self, state: &state, metrics: &metrics, absent_since: &absent_since }
-                    .next_step()
+                MembershipView {
+                    leader_state: &self,
+                    state: &state,
+                    metrics: &metrics,
+                    absent_since: &absent_since,
+                }
+                .next_step()
             };
             match step {
                 None => drop(timeout(TICK, changes.changed()).await),
@@ -76,12 +87,14 @@ impl LeaderState {
             }
             Step::SetVoters(voters) => {
                 let names: Vec<_> = voters.iter().copied().map(node_name).collect();
-                raft.change_membership(ChangeMembers::ReplaceAllVoters(voters), true).await?;
+                raft.change_membership(ChangeMembers::ReplaceAllVoters(voters), true)
+                    .await?;
                 info!(voters = names.join(","), "the voters changed");
             }
-            Step::RemoveLearner(node) => {
-                drop(raft.change_membership(ChangeMembers::RemoveNodes([node].into()), false).await?)
-            }
+            Step::RemoveLearner(node) => drop(
+                raft.change_membership(ChangeMembers::RemoveNodes([node].into()), false)
+                    .await?,
+            ),
             Step::Forget(node) => {
                 if self.propose(Command::Forget { node }).await? {
                     peers.forget(node);
@@ -102,7 +115,9 @@ impl LeaderState {
         sleep_until(*self.ready_at.get().unwrap_or(&self.began) + election).await;
         let _still = timeout(election, self.proposing.write()).await?;
         let is_level = |metrics: &Metrics| matched(metrics, successor) == metrics.last_log_index;
-        raft.wait(Some(election)).metrics(is_level, "the heir has the whole log").await?;
+        raft.wait(Some(election))
+            .metrics(is_level, "the heir has the whole log")
+            .await?;
         self.confirm_quorum().await?;
 
         info!(heir = node_name(successor), "passing on the leadership");
@@ -149,8 +164,10 @@ impl MembershipView<'_> {
             return Some(Step::AddLearners(newcomers));
         }
 
-        let candidates: Vec<_> =
-            nodes.iter().filter_map(|(id, it)| self.candidate(*id, it, voters.contains(id))).collect();
+        let candidates: Vec<_> = nodes
+            .iter()
+            .filter_map(|(id, it)| self.candidate(*id, it, voters.contains(id)))
+            .collect();
         let chosen = voters::choose(&candidates);
         // A change to voters that cannot form a quorum could be neither finished nor undone.
         let responsive = chosen.iter().filter(|id| self.leader_state.is_responsive(**id)).count();
@@ -160,14 +177,18 @@ impl MembershipView<'_> {
 
         if own.is_leaving() || !voters.contains(&me) {
             let is_staying = |id: &NodeId| nodes.get(id).is_some_and(|node| !node.is_leaving() && !node.removing);
-            let successors =
-                voters.iter().copied().filter(|id| *id != me && is_staying(id) && self.is_fit_to_vote(*id));
+            let successors = voters
+                .iter()
+                .copied()
+                .filter(|id| *id != me && is_staying(id) && self.is_fit_to_vote(*id));
             if let Some(successor) = successors.max_by_key(|id| matched(self.metrics, *id)) {
                 return Some(Step::TransferLeadership(successor));
             }
         }
 
-        let spare = nodes.iter().filter(|(id, _)| **id != me && !voters.contains(id) && !learners.contains(id));
+        let spare = nodes
+            .iter()
+            .filter(|(id, _)| **id != me && !voters.contains(id) && !learners.contains(id));
         for (id, node) in spare {
             if is_member(id) {
                 return Some(Step::RemoveLearner(*id));
@@ -180,7 +201,11 @@ impl MembershipView<'_> {
     }
 
     fn learners(&self, voters: &BTreeSet<NodeId>, is_member: impl Fn(&NodeId) -> bool) -> BTreeSet<NodeId> {
-        let wanted = self.state.nodes().iter().filter(|(id, node)| !self.is_unwanted(**id, node));
+        let wanted = self
+            .state
+            .nodes()
+            .iter()
+            .filter(|(id, node)| !self.is_unwanted(**id, node));
         let candidates = wanted.map(|(&id, node)| replicas::Candidate {
             id,
             zone: &node.zone,
@@ -188,7 +213,10 @@ impl MembershipView<'_> {
             is_voter: voters.contains(&id),
             is_member: is_member(&id),
         });
-        replicas::learners(&candidates.collect::<Vec<_>>(), self.leader_state.context.timing.replicas)
+        replicas::learners(
+            &candidates.collect::<Vec<_>>(),
+            self.leader_state.context.timing.replicas,
+        )
     }
 
     fn candidate<'a>(&self, id: NodeId, node: &'a Node, is_voter: bool) -> Option<Candidate<'a>> {
@@ -196,7 +224,13 @@ impl MembershipView<'_> {
         if node.removing || !(is_voter || (self.is_fit_to_vote(id) && !node.is_leaving())) {
             return None;
         }
-        Some(Candidate { id, zone: &node.zone, availability: self.availability(id, node), is_voter, is_leader })
+        Some(Candidate {
+            id,
+            zone: &node.zone,
+            availability: self.availability(id, node),
+            is_voter,
+            is_leader,
+        })
     }
 
     fn availability(&self, id: NodeId, node: &Node) -> Availability {
@@ -217,13 +251,19 @@ impl MembershipView<'_> {
     }
 
     fn absence(&self, id: NodeId) -> Duration {
-        self.absent_since.get(&id).map_or(Duration::ZERO, |since| self.leader_state.now().saturating_sub(*since))
+        self.absent_since
+            .get(&id)
+            .map_or(Duration::ZERO, |since| self.leader_state.now().saturating_sub(*since))
     }
 
     /// Another node is up at its address, as after its data folder was wiped.
     fn is_replaced(&self, node: &Node) -> bool {
         node.session.is_none()
-            && self.state.nodes().values().any(|it| it.session.is_some() && it.address == node.address)
+            && self
+                .state
+                .nodes()
+                .values()
+                .any(|it| it.session.is_some() && it.address == node.address)
     }
 
     /// A drained node is not forgotten for its absence, since it would come back undrained.

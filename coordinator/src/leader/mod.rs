@@ -158,7 +158,11 @@ impl LeaderState {
     /// This method returns whether the command changed anything. After `Unavailable` it may yet take effect.
     pub async fn propose(&self, command: Command) -> Result<bool, Status> {
         let unix_seconds = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs());
-        let proposal = Proposal { term: self.term, unix_seconds, command };
+        let proposal = Proposal {
+            term: self.term,
+            unix_seconds,
+            command,
+        };
         let write = async {
             loop {
                 let turn = self.proposing.clone().read_owned().await;
@@ -171,7 +175,9 @@ impl LeaderState {
                 match written.await.ok()?? {
                     // Raft takes no entry while the voters' answers are late, which on a busy machine soon passes.
                     Err(error)
-                        if error.forward_to_leader().is_some_and(|it| it.reason == ForwardReason::LeaseExpired) =>
+                        if error
+                            .forward_to_leader()
+                            .is_some_and(|it| it.reason == ForwardReason::LeaseExpired) =>
                     {
                         sleep(RETRY_PAUSE).await;
                     }
@@ -184,12 +190,19 @@ impl LeaderState {
     }
 
     async fn within<T>(&self, time_limit: Duration, work: impl Future<Output = T>) -> Result<T, Status> {
-        let done = self.ended.run_until_cancelled(timeout(time_limit, work)).await.ok_or(CommandError::Deposed)?;
+        let done = self
+            .ended
+            .run_until_cancelled(timeout(time_limit, work))
+            .await
+            .ok_or(CommandError::Deposed)?;
         done.map_err(|_| Status::unavailable("it cannot reach a majority of the voters"))
     }
 
     pub fn inherited_moves(&self, reason: MoveReason) -> u64 {
-        self.inherited_moves.get().and_then(|totals| totals.get(&reason).copied()).unwrap_or(0)
+        self.inherited_moves
+            .get()
+            .and_then(|totals| totals.get(&reason).copied())
+            .unwrap_or(0)
     }
 
     fn is_responsive(&self, node: NodeId) -> bool {
@@ -203,6 +216,8 @@ impl LeaderState {
     ) -> Result<T, Status> {
         let parser = self.context.parser.clone();
         let answer = blocking::spawn_on(&self.context.host_runtime, move || ask(&*parser)).await;
-        answer.map_err(|_| Status::aborted("the leader failed to read the pipeline"))?.map_err(Status::invalid_argument)
+        answer
+            .map_err(|_| Status::aborted("the leader failed to read the pipeline"))?
+            .map_err(Status::invalid_argument)
     }
 }

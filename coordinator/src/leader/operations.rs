@@ -28,23 +28,31 @@ const PREVIEW_TIMEOUT: Duration = Duration::from_secs(3);
 
 impl LeaderState {
     pub async fn pause_pipeline(self: &Arc<Self>, request: PipelineRequest) -> Result<PipelineResponse, Status> {
-        self.change_pipeline(request, |pipeline| Command::SetPaused { pipeline, paused: true }).await
+        self.change_pipeline(request, |pipeline| Command::SetPaused { pipeline, paused: true })
+            .await
     }
 
     pub async fn resume_pipeline(self: &Arc<Self>, request: PipelineRequest) -> Result<PipelineResponse, Status> {
-        self.change_pipeline(request, |pipeline| Command::SetPaused { pipeline, paused: false }).await
+        self.change_pipeline(request, |pipeline| Command::SetPaused {
+            pipeline,
+            paused: false,
+        })
+        .await
     }
 
     pub async fn delete_pipeline(self: &Arc<Self>, request: PipelineRequest) -> Result<PipelineResponse, Status> {
-        self.change_pipeline(request, |pipeline| Command::DeletePipeline { pipeline }).await
+        self.change_pipeline(request, |pipeline| Command::DeletePipeline { pipeline })
+            .await
     }
 
     pub async fn drain_node(&self, request: NodeRequest) -> Result<NodeResponse, Status> {
-        self.change_node(request, |node| Command::SetDrained { node, drained: true }).await
+        self.change_node(request, |node| Command::SetDrained { node, drained: true })
+            .await
     }
 
     pub async fn undrain_node(&self, request: NodeRequest) -> Result<NodeResponse, Status> {
-        self.change_node(request, |node| Command::SetDrained { node, drained: false }).await
+        self.change_node(request, |node| Command::SetDrained { node, drained: false })
+            .await
     }
 
     pub async fn remove_node(&self, request: NodeRequest) -> Result<NodeResponse, Status> {
@@ -52,7 +60,8 @@ impl LeaderState {
     }
 
     pub async fn restart_tasks(&self, request: RestartTasksRequest) -> Result<TasksResponse, Status> {
-        self.restart(&request.pipeline, request.shard.as_deref(), request.only_failed).await
+        self.restart(&request.pipeline, request.shard.as_deref(), request.only_failed)
+            .await
     }
 
     pub(super) async fn restart(
@@ -68,24 +77,52 @@ impl LeaderState {
             });
             Ok::<Vec<_>, Status>(tasks.into_iter().map(|(key, _)| key.clone()).collect())
         });
-        self.change_tasks(pipeline, chosen.await??, |tasks| Command::Restart { tasks }).await
+        self.change_tasks(pipeline, chosen.await??, |tasks| Command::Restart { tasks })
+            .await
     }
 
     pub async fn reset_position(&self, request: ResetPositionRequest) -> Result<TasksResponse, Status> {
-        let ResetPositionRequest { pipeline, shard, position, keep_log } = request;
+        let ResetPositionRequest {
+            pipeline,
+            shard,
+            position,
+            keep_log,
+        } = request;
         let tasks = self.keys(&pipeline, Some(&shard)).await?;
-        let spec = self.context.replica.read().pipelines().get(&pipeline).map(|pipeline| pipeline.spec.clone());
+        let spec = self
+            .context
+            .replica
+            .read()
+            .pipelines()
+            .get(&pipeline)
+            .map(|pipeline| pipeline.spec.clone());
         let spec = spec.ok_or_else(|| CommandError::no_pipeline(&pipeline))?;
-        let position = self.ask_parser(move |parser| parser.parse_position(&spec.definition, &position)).await?;
+        let position = self
+            .ask_parser(move |parser| parser.parse_position(&spec.definition, &position))
+            .await?;
         let task = TaskKey::new(&pipeline, shard);
-        let reset = Reset { id: unique_id(), position, keeps_log: keep_log, ..Reset::default() };
-        self.change_tasks(&pipeline, tasks, |_| Command::Reset { task, reset }).await
+        let reset = Reset {
+            id: unique_id(),
+            position,
+            keeps_log: keep_log,
+            ..Reset::default()
+        };
+        self.change_tasks(&pipeline, tasks, |_| Command::Reset { task, reset })
+            .await
     }
 
     pub async fn preview_reset(&self, request: ResetPositionRequest) -> Result<PreviewResetResponse, Status> {
         let key = TaskKey::new(request.pipeline, request.shard);
-        let selector = TaskSelector { pipeline: key.pipeline.clone(), shard: Some(key.shard.clone()) };
-        let current = self.list_positions(selector).await?.positions.pop().and_then(|listed| listed.position);
+        let selector = TaskSelector {
+            pipeline: key.pipeline.clone(),
+            shard: Some(key.shard.clone()),
+        };
+        let current = self
+            .list_positions(selector)
+            .await?
+            .positions
+            .pop()
+            .and_then(|listed| listed.position);
         let found = self.read(|state| {
             let spec = state.pipelines().get(&key.pipeline)?.spec.clone();
             Some((spec, state.tasks().get(&key)?.assignment.shard.clone()))
@@ -93,13 +130,22 @@ impl LeaderState {
         let (spec, shard) = found.await?.ok_or_else(|| CommandError::no_pipeline(&key.pipeline))?;
         let parser = self.context.parser.clone();
         let preview = self.context.host_runtime.spawn(async move {
-            parser.preview_reset(&spec.definition, (&key.shard, &shard), current.as_deref(), &request.position).await
+            parser
+                .preview_reset(
+                    &spec.definition,
+                    (&key.shard, &shard),
+                    current.as_deref(),
+                    &request.position,
+                )
+                .await
         });
         let effects = match timeout(PREVIEW_TIMEOUT, AbortOnDropHandle::new(preview)).await {
             Ok(Ok(answer)) => answer.map_err(Status::invalid_argument)?,
             Ok(Err(_)) => return Err(Status::aborted("the leader failed to read the pipeline")),
             Err(_) => {
-                vec![format!("It may skip or repeat changes: the source did not say which in {PREVIEW_TIMEOUT:?}.")]
+                vec![format!(
+                    "It may skip or repeat changes: the source did not say which in {PREVIEW_TIMEOUT:?}."
+                )]
             }
         };
         Ok(PreviewResetResponse { effects })
@@ -109,17 +155,32 @@ impl LeaderState {
         let CopyRequest { pipeline, table, shard } = request;
         require_table_name(&table)?;
         let tasks = self.keys(&pipeline, shard.as_deref()).await?;
-        self.change_tasks(&pipeline, tasks, |tasks| Command::Copy { tasks, table, id: unique_id() }).await
+        self.change_tasks(&pipeline, tasks, |tasks| Command::Copy {
+            tasks,
+            table,
+            id: unique_id(),
+        })
+        .await
     }
 
     pub async fn backup(&self, _: BackupRequest) -> Result<BackupResponse, Status> {
         let state = self.read(Clone::clone).await?;
-        let encoded = blocking::spawn(move || encode_state(&state)).await.map_err(|_| CommandError::Deposed)?;
-        Ok(BackupResponse { backup: encoded.map_err(|error| Status::aborted(error.to_string()))? })
+        let encoded = blocking::spawn(move || encode_state(&state))
+            .await
+            .map_err(|_| CommandError::Deposed)?;
+        Ok(BackupResponse {
+            backup: encoded.map_err(|error| Status::aborted(error.to_string()))?,
+        })
     }
 
     async fn keys(&self, pipeline: &str, shard: Option<&str>) -> Result<Vec<TaskKey>, Status> {
-        self.read(|state| Ok(select(state, pipeline, shard)?.into_iter().map(|(key, _)| key.clone()).collect())).await?
+        self.read(|state| {
+            Ok(select(state, pipeline, shard)?
+                .into_iter()
+                .map(|(key, _)| key.clone())
+                .collect())
+        })
+        .await?
     }
 
     async fn change_pipeline(
@@ -136,7 +197,10 @@ impl LeaderState {
 
     async fn change_node(&self, request: NodeRequest, command: fn(NodeId) -> Command) -> Result<NodeResponse, Status> {
         let node = self.read(|state| find_node(state, &request.node)).await??;
-        Ok(NodeResponse { node: node_name(node), changed: self.propose(command(node)).await? })
+        Ok(NodeResponse {
+            node: node_name(node),
+            changed: self.propose(command(node)).await?,
+        })
     }
 
     async fn change_tasks(
@@ -149,12 +213,21 @@ impl LeaderState {
         if !tasks.is_empty() {
             self.propose(command(tasks)).await?;
         }
-        Ok(TasksResponse { pipeline: pipeline.to_owned(), shards })
+        Ok(TasksResponse {
+            pipeline: pipeline.to_owned(),
+            shards,
+        })
     }
 }
 
 pub(super) fn require_table_name(table: &str) -> Result<(), Status> {
     let is_name = |name: &str| (1..=256).contains(&name.len());
-    let is_whole = table.split_once('.').is_some_and(|(database, table)| is_name(database) && is_name(table));
-    if is_whole { Ok(()) } else { Err(Status::invalid_argument("name the table as database.table")) }
+    let is_whole = table
+        .split_once('.')
+        .is_some_and(|(database, table)| is_name(database) && is_name(table));
+    if is_whole {
+        Ok(())
+    } else {
+        Err(Status::invalid_argument("name the table as database.table"))
+    }
 }

@@ -43,7 +43,10 @@ pub(super) struct Retirements {
 
 impl Default for Retirements {
     fn default() -> Self {
-        Self { turns: Semaphore::new(CONCURRENT_CALLS), answered: Mutex::default() }
+        Self {
+            turns: Semaphore::new(CONCURRENT_CALLS),
+            answered: Mutex::default(),
+        }
     }
 }
 
@@ -91,7 +94,9 @@ impl LeaderState {
     ) {
         let mut removed = removed.lock_owned().await;
         let removed = stream::poll_fn(move |context| removed.poll_recv(context));
-        removed.for_each_concurrent(CONCURRENT_CALLS_OF_DUTY, |task| self.retire_after_removal(task)).await;
+        removed
+            .for_each_concurrent(CONCURRENT_CALLS_OF_DUTY, |task| self.retire_after_removal(task))
+            .await;
     }
 
     async fn retire_after_removal(&self, task: RetiredTask) {
@@ -103,7 +108,10 @@ impl LeaderState {
         let has_returned = self.context.replica.read().tasks().contains_key(&task.key);
         if has_returned {
             let TaskKey { pipeline, shard } = &task.key;
-            info!(pipeline, shard, "the shard has returned, so its source keeps what it holds for it");
+            info!(
+                pipeline,
+                shard, "the shard has returned, so its source keeps what it holds for it"
+            );
             return;
         }
         self.call_source(&task).await;

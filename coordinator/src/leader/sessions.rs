@@ -36,7 +36,11 @@ impl LeaderState {
     pub fn number_hello(&self, node: NodeId, hello: Hello) -> NumberedHello {
         let mut hello_order = self.hello_order.lock();
         hello_order.hellos += 1;
-        NumberedHello { node, hello, number: hello_order.hellos }
+        NumberedHello {
+            node,
+            hello,
+            number: hello_order.hellos,
+        }
     }
 
     /// This method returns the renewal to grant.
@@ -67,7 +71,14 @@ impl LeaderState {
         let (session, zone) = (SessionId::generate(node), hello.zone);
         let address = hello.caller.map(|caller| caller.address).unwrap_or_default();
         info!(node = node_name(node), address, zone, "a node is up");
-        self.propose(Command::OpenSession { node, session: session.clone(), address, zone, lease }).await?;
+        self.propose(Command::OpenSession {
+            node,
+            session: session.clone(),
+            address,
+            zone,
+            lease,
+        })
+        .await?;
         Ok((session, renewal))
     }
 }

@@ -26,16 +26,28 @@ const MOVES_SHOWN: usize = 10;
 
 impl LeaderState {
     pub async fn list_pipelines(&self, request: ListPipelinesRequest) -> Result<ListPipelinesResponse, Status> {
-        self.survey(Survey { pipeline: request.pipeline.clone(), ..Survey::default() }).await;
+        self.survey(Survey {
+            pipeline: request.pipeline.clone(),
+            ..Survey::default()
+        })
+        .await;
         let pipelines = self.read(|state| match &request.pipeline {
             None => Ok(self.view_pipelines(state)),
             Some(name) => {
-                let pipeline = state.pipelines().get(name).ok_or_else(|| CommandError::no_pipeline(name))?;
+                let pipeline = state
+                    .pipelines()
+                    .get(name)
+                    .ok_or_else(|| CommandError::no_pipeline(name))?;
                 let definition = Some(pipeline.spec.shown.clone());
-                Ok::<_, CommandError>(vec![proto::Pipeline { definition, ..self.view_pipeline(state, name, pipeline) }])
+                Ok::<_, CommandError>(vec![proto::Pipeline {
+                    definition,
+                    ..self.view_pipeline(state, name, pipeline)
+                }])
             }
         });
-        Ok(ListPipelinesResponse { pipelines: pipelines.await?? })
+        Ok(ListPipelinesResponse {
+            pipelines: pipelines.await??,
+        })
     }
 
     pub async fn get_status(&self, _: GetStatusRequest) -> Result<ClusterStatus, Status> {
@@ -78,7 +90,12 @@ impl LeaderState {
             if let Some(bottleneck) = pipeline.bottleneck {
                 status.bottlenecks.insert(pipeline.name.clone(), bottleneck);
             }
-            status.warnings.extend(pipeline.warnings.iter().map(|it| format!("pipeline {}: {it}", pipeline.name)));
+            status.warnings.extend(
+                pipeline
+                    .warnings
+                    .iter()
+                    .map(|it| format!("pipeline {}: {it}", pipeline.name)),
+            );
         }
     }
 
@@ -89,7 +106,9 @@ impl LeaderState {
         let mut warnings = groups.warnings();
         if warnings.len() > TASK_WARNINGS_SHOWN {
             let unlisted = warnings.split_off(TASK_WARNINGS_SHOWN).len();
-            warnings.push(format!("tasks have {unlisted} more warnings, which `tailrace tasks --json` lists"));
+            warnings.push(format!(
+                "tasks have {unlisted} more warnings, which `tailrace tasks --json` lists"
+            ));
         }
         status.warnings.extend(warnings);
     }
@@ -97,7 +116,9 @@ impl LeaderState {
     fn group_notices(&self, state: &ClusterState) -> Groups {
         let mut groups = Groups::default();
         for (key, task) in state.tasks() {
-            self.with_notices(key, task, |it| groups.add(&key.pipeline, &key.shard, &it.tables, &it.warnings));
+            self.with_notices(key, task, |it| {
+                groups.add(&key.pipeline, &key.shard, &it.tables, &it.warnings)
+            });
         }
         groups
     }
@@ -106,10 +127,29 @@ impl LeaderState {
         use Condition::{Failed, Retrying, Stalled, Unassigned, Unknown};
         let mut groups = BTreeMap::new();
         for (key, task) in state.tasks() {
-            if matches!(self.condition(state, key, task), Stalled | Retrying | Failed | Unassigned | Unknown) {
-                let proto::Task { pipeline, shard, state, problem, fix, .. } = self.view_task(state, key, task);
+            if matches!(
+                self.condition(state, key, task),
+                Stalled | Retrying | Failed | Unassigned | Unknown
+            ) {
+                let proto::Task {
+                    pipeline,
+                    shard,
+                    state,
+                    problem,
+                    fix,
+                    ..
+                } = self.view_task(state, key, task);
                 let group = groups.entry((pipeline.clone(), state.clone(), problem.clone()));
-                group.or_insert(Problem { pipeline, state, tasks: 0, shard, problem, fix }).tasks += 1;
+                group
+                    .or_insert(Problem {
+                        pipeline,
+                        state,
+                        tasks: 0,
+                        shard,
+                        problem,
+                        fix,
+                    })
+                    .tasks += 1;
             }
         }
         let mut problems: Vec<_> = groups.into_values().collect();
@@ -119,11 +159,18 @@ impl LeaderState {
     }
 
     fn view_pipelines(&self, state: &ClusterState) -> Vec<proto::Pipeline> {
-        state.pipelines().iter().map(|(name, pipeline)| self.view_pipeline(state, name, pipeline)).collect()
+        state
+            .pipelines()
+            .iter()
+            .map(|(name, pipeline)| self.view_pipeline(state, name, pipeline))
+            .collect()
     }
 
     fn view_pipeline(&self, state: &ClusterState, name: &str, pipeline: &Pipeline) -> proto::Pipeline {
-        let mut view = proto::Pipeline { name: name.to_owned(), ..Default::default() };
+        let mut view = proto::Pipeline {
+            name: name.to_owned(),
+            ..Default::default()
+        };
         let mut has_owner = false;
         for (key, task) in state.tasks_of(name) {
             has_owner |= task.owner.is_some();
@@ -152,7 +199,12 @@ impl LeaderState {
         };
         let mut warnings = pipeline.spec.warnings.clone();
         warnings.extend(self.topology_warnings.lock().get(&pipeline.version).cloned());
-        proto::Pipeline { state: summary.to_owned(), running, warnings, ..view }
+        proto::Pipeline {
+            state: summary.to_owned(),
+            running,
+            warnings,
+            ..view
+        }
     }
 }
 
@@ -162,22 +214,27 @@ fn show_nodes(nodes: &[proto::Node], status: &mut ClusterStatus) {
         if matches!(node.state.as_str(), "lost" | "unreachable") {
             status.healthy = false;
             let proto::Node { id, address, state, .. } = node;
-            status
-                .warnings
-                .push(format!("node {id} at {address} is {state}; start it again, or `tailrace remove {id}`"));
+            status.warnings.push(format!(
+                "node {id} at {address} is {state}; start it again, or `tailrace remove {id}`"
+            ));
         }
     }
 }
 
 fn recent_moves(state: &ClusterState) -> Vec<proto::Move> {
-    let moves = state.recent_moves().iter().rev().take(MOVES_SHOWN).map(|it| proto::Move {
-        pipeline: it.task.pipeline.clone(),
-        shard: it.task.shard.clone(),
-        from: node_name(it.from),
-        to: node_name(it.to),
-        reason: it.reason.name().to_owned(),
-        unix_seconds: it.unix_seconds,
-    });
+    let moves = state
+        .recent_moves()
+        .iter()
+        .rev()
+        .take(MOVES_SHOWN)
+        .map(|it| proto::Move {
+            pipeline: it.task.pipeline.clone(),
+            shard: it.task.shard.clone(),
+            from: node_name(it.from),
+            to: node_name(it.to),
+            reason: it.reason.name().to_owned(),
+            unix_seconds: it.unix_seconds,
+        });
     moves.collect()
 }
 
@@ -185,14 +242,17 @@ fn voter_warning(nodes: &[proto::Node]) -> Option<String> {
     let voters: Vec<_> = nodes.iter().filter(|node| node.voter).collect();
     let zones: BTreeSet<_> = nodes.iter().map(|node| &node.zone).collect();
     match voters[..] {
-        [only] if nodes.len() > 1 => {
-            Some(format!("node {} is the only voter, and the cluster stops if it is lost; run three nodes", only.id))
-        }
+        [only] if nodes.len() > 1 => Some(format!(
+            "node {} is the only voter, and the cluster stops if it is lost; run three nodes",
+            only.id
+        )),
         _ if zones.len() > 1 => {
             let holds_majority =
                 |zone: &&String| voters.iter().filter(|it| it.zone == **zone).count() * 2 > voters.len();
             let zone = zones.into_iter().find(holds_majority)?;
-            Some(format!("zone {zone} has most of the voters, and the cluster stops if it is lost; use three zones"))
+            Some(format!(
+                "zone {zone} has most of the voters, and the cluster stops if it is lost; use three zones"
+            ))
         }
         _ => None,
     }

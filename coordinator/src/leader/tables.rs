@@ -74,7 +74,11 @@ impl LeaderState {
                     self.with_report(&key, task, |report| unrecorded_change(task, report.notices.as_ref()?))??;
                 Some((key, task.assignment.epoch, notices))
             };
-            self.unrecorded.take_some().into_iter().filter_map(with_change).collect()
+            self.unrecorded
+                .take_some()
+                .into_iter()
+                .filter_map(with_change)
+                .collect()
         };
         if tasks.is_empty() {
             return;
@@ -92,15 +96,21 @@ impl LeaderState {
 
     /// This method looks at what the task's owner reports, or else at what was last recorded.
     pub(super) fn with_notices<T>(&self, key: &TaskKey, task: &Task, mut look: impl FnMut(&Notices) -> T) -> Option<T> {
-        let reported = self.with_report(key, task, |report| report.notices.as_ref().map(&mut look)).flatten();
+        let reported = self
+            .with_report(key, task, |report| report.notices.as_ref().map(&mut look))
+            .flatten();
         reported.or_else(|| task.notices.as_deref().map(look))
     }
 
     pub async fn accept(&self, request: AcceptRequest) -> Result<AcceptResponse, Status> {
         require_table_name(&request.table)?;
         let AcceptRequest { pipeline, table, shard } = request.clone();
-        let survey =
-            Survey { pipeline: Some(pipeline.clone()), shard, table: Some(table.clone()), ..Survey::default() };
+        let survey = Survey {
+            pipeline: Some(pipeline.clone()),
+            shard,
+            table: Some(table.clone()),
+            ..Survey::default()
+        };
         self.survey(survey).await;
         let tasks = self.read(|state| self.tasks_to_accept(state, &request)).await??;
         if !self.stores_table_states() {
@@ -109,8 +119,16 @@ impl LeaderState {
             )));
         }
         let shards = tasks.iter().map(|(key, _)| key.shard.clone()).collect();
-        self.propose(Command::Accept { tasks, table: table.clone() }).await?;
-        Ok(AcceptResponse { pipeline, table, shards })
+        self.propose(Command::Accept {
+            tasks,
+            table: table.clone(),
+        })
+        .await?;
+        Ok(AcceptResponse {
+            pipeline,
+            table,
+            shards,
+        })
     }
 
     /// This method returns the tasks on which the table is diverged or dropped, each with the id of its request.
@@ -118,8 +136,14 @@ impl LeaderState {
         let AcceptRequest { pipeline, table, shard } = request;
         let (unique, mut chosen) = (unique_id(), Vec::new());
         let look = |notices: &Notices| {
-            let listed = notices.tables.iter().find(|listed| listed.table == *table && listed.is_persistent());
-            (listed.map(|listed| accept_id(&unique, listed)), lists_all_persistent(notices))
+            let listed = notices
+                .tables
+                .iter()
+                .find(|listed| listed.table == *table && listed.is_persistent());
+            (
+                listed.map(|listed| accept_id(&unique, listed)),
+                lists_all_persistent(notices),
+            )
         };
         for (key, task) in select(state, pipeline, shard.as_deref())? {
             let is_reported = || self.with_report(key, task, |report| report.notices.is_some()) == Some(true);
@@ -135,7 +159,9 @@ impl LeaderState {
             }
         }
         if chosen.is_empty() {
-            let place = shard.as_ref().map_or("any shard".to_owned(), |shard| format!("shard {shard}"));
+            let place = shard
+                .as_ref()
+                .map_or("any shard".to_owned(), |shard| format!("shard {shard}"));
             return Err(Status::failed_precondition(format!(
                 "table {table} is not diverged or dropped on {place} of pipeline {pipeline}, so there is nothing to \
                  accept; `tailrace tasks {pipeline}` lists the tables that are"

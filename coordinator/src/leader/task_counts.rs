@@ -66,7 +66,12 @@ impl LeaderState {
             term: self.term,
             placement: state.placement_revision(),
             reports: self.reports_revision.load(SeqCst),
-            responsive: state.nodes().keys().copied().filter(|node| self.is_responsive(*node)).collect(),
+            responsive: state
+                .nodes()
+                .keys()
+                .copied()
+                .filter(|node| self.is_responsive(*node))
+                .collect(),
         }
     }
 
@@ -78,8 +83,15 @@ impl LeaderState {
             let state = self.context.replica.read();
             let pipeline = state.pipelines().get(&name)?;
 
-            let intended = if pipeline.paused || pipeline.deleting { 0 } else { pipeline.shard_count };
-            let mut counts = PipelineCounts { intended, ..PipelineCounts::default() };
+            let intended = if pipeline.paused || pipeline.deleting {
+                0
+            } else {
+                pipeline.shard_count
+            };
+            let mut counts = PipelineCounts {
+                intended,
+                ..PipelineCounts::default()
+            };
             for (key, task) in state.tasks_of(&name) {
                 counts.by_condition[self.condition(&state, key, task) as usize] += 1;
                 self.with_notices(key, task, |notices| counts.add_tables(notices));

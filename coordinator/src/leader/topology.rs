@@ -24,10 +24,15 @@ impl LeaderState {
         loop {
             {
                 let state = self.context.replica.read();
-                let wanted = state.pipelines().iter().filter(|(_, it)| it.spec.follows_topology && !it.deleting);
+                let wanted = state
+                    .pipelines()
+                    .iter()
+                    .filter(|(_, it)| it.spec.follows_topology && !it.deleting);
                 let wanted: BTreeMap<_, _> = wanted.map(|(name, it)| (it.version, (name, &it.spec))).collect();
                 pollers.retain(|version, _| wanted.contains_key(version));
-                self.topology_warnings.lock().retain(|version, _| wanted.contains_key(version));
+                self.topology_warnings
+                    .lock()
+                    .retain(|version, _| wanted.contains_key(version));
                 for (version, (name, spec)) in wanted {
                     pollers.entry(version).or_insert_with(|| {
                         let (leader_state, name, spec) = (self.clone(), name.clone(), spec.clone());
@@ -57,8 +62,18 @@ impl LeaderState {
                 Ok(ShardEdit { put, remove }) => {
                     self.topology_warnings.lock().remove(&version);
                     if !put.is_empty() || !remove.is_empty() {
-                        info!(pipeline, added_or_changed = put.len(), removed = remove.len(), "the shards changed");
-                        let edit = Command::EditShards { pipeline: pipeline.clone(), version, put, remove };
+                        info!(
+                            pipeline,
+                            added_or_changed = put.len(),
+                            removed = remove.len(),
+                            "the shards changed"
+                        );
+                        let edit = Command::EditShards {
+                            pipeline: pipeline.clone(),
+                            version,
+                            put,
+                            remove,
+                        };
                         // The next reading makes up for a failure.
                         let _ = self.propose_edit(edit).await;
                     }
@@ -70,7 +85,10 @@ impl LeaderState {
 
     pub(super) async fn read_topology(&self, spec: Arc<Spec>, time_limit: Duration) -> Result<Shards, String> {
         let parser = self.context.parser.clone();
-        let read = self.context.host_runtime.spawn(contained(async move { parser.shards(&spec.definition).await }));
+        let read = self
+            .context
+            .host_runtime
+            .spawn(contained(async move { parser.shards(&spec.definition).await }));
         match timeout(time_limit, AbortOnDropHandle::new(read)).await {
             Ok(reading) => reading.map_err(|error| error.to_string())?,
             Err(_) => Err(format!("no answer in {time_limit:?}")),

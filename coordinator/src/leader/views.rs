@@ -50,12 +50,22 @@ impl Condition {
 
 impl LeaderState {
     pub async fn list_tasks(&self, request: ListTasksRequest) -> Result<ListTasksResponse, Status> {
-        if let Some(unknown) = request.states.iter().find(|state| !Condition::NAMES.contains(&state.as_str())) {
+        if let Some(unknown) = request
+            .states
+            .iter()
+            .find(|state| !Condition::NAMES.contains(&state.as_str()))
+        {
             let known = Condition::NAMES.join(", ");
-            return Err(Status::invalid_argument(format!("no task is ever {unknown:?}; the states are {known}")));
+            return Err(Status::invalid_argument(format!(
+                "no task is ever {unknown:?}; the states are {known}"
+            )));
         }
-        self.survey(Survey { pipeline: request.pipeline.clone(), shard: request.shard.clone(), ..Survey::default() })
-            .await;
+        self.survey(Survey {
+            pipeline: request.pipeline.clone(),
+            shard: request.shard.clone(),
+            ..Survey::default()
+        })
+        .await;
         self.read(|state| {
             let node = request.node.as_deref().map(|node| find_node(state, node)).transpose()?;
             let selected = match &request.pipeline {
@@ -75,26 +85,44 @@ impl LeaderState {
     }
 
     pub async fn list_positions(&self, request: TaskSelector) -> Result<ListPositionsResponse, Status> {
-        self.survey(Survey { pipeline: Some(request.pipeline.clone()), positions: true, ..Survey::default() }).await;
+        self.survey(Survey {
+            pipeline: Some(request.pipeline.clone()),
+            positions: true,
+            ..Survey::default()
+        })
+        .await;
         self.read(|state| {
             let tasks = select(state, &request.pipeline, request.shard.as_deref())?;
             let positions = tasks.into_iter().map(|(key, task)| {
                 let reported = self.with_report(key, task, |report| report.position.clone()).flatten();
                 let TaskKey { pipeline, shard } = key.clone();
                 let position = reported.or_else(|| task.last_position.clone());
-                proto::Position { pipeline, shard, position, is_final: state.is_at_last_position(key, task) }
+                proto::Position {
+                    pipeline,
+                    shard,
+                    position,
+                    is_final: state.is_at_last_position(key, task),
+                }
             });
-            Ok(ListPositionsResponse { positions: positions.collect() })
+            Ok(ListPositionsResponse {
+                positions: positions.collect(),
+            })
         })
         .await?
     }
 
     pub async fn list_nodes(&self, _: ListNodesRequest) -> Result<ListNodesResponse, Status> {
-        self.read(|state| ListNodesResponse { nodes: self.view_nodes(state) }).await
+        self.read(|state| ListNodesResponse {
+            nodes: self.view_nodes(state),
+        })
+        .await
     }
 
     pub(super) fn view_nodes(&self, state: &ClusterState) -> Vec<proto::Node> {
-        let voters: BTreeSet<_> = raft::metrics(&self.context.raft).membership_config.voter_ids().collect();
+        let voters: BTreeSet<_> = raft::metrics(&self.context.raft)
+            .membership_config
+            .voter_ids()
+            .collect();
         let view = |(&id, node): (&NodeId, &Node)| proto::Node {
             id: node_name(id),
             address: node.address.clone(),
@@ -103,7 +131,10 @@ impl LeaderState {
             voter: voters.contains(&id),
             state: self.node_state(state, id, node).to_owned(),
             tasks: state.task_count_on(id) as u64,
-            version: self.link(id).map(|link| link.version.name.clone()).filter(|name| !name.is_empty()),
+            version: self
+                .link(id)
+                .map(|link| link.version.name.clone())
+                .filter(|name| !name.is_empty()),
             newest_format: self.link(id).map(|link| link.version.format),
         };
         let mut nodes: Vec<_> = state.nodes().iter().map(view).collect();
@@ -114,7 +145,11 @@ impl LeaderState {
     fn node_state(&self, state: &ClusterState, id: NodeId, node: &Node) -> &'static str {
         match node {
             Node { removing: true, .. } => "removing",
-            Node { session: None, lost: true, .. } => "lost",
+            Node {
+                session: None,
+                lost: true,
+                ..
+            } => "lost",
             Node { session: None, .. } => "stopped",
             _ if !self.is_responsive(id) => "unreachable",
             _ if node.is_leaving() => "leaving",
@@ -145,7 +180,10 @@ impl LeaderState {
     pub(super) fn view_task(&self, state: &ClusterState, key: &TaskKey, task: &Task) -> proto::Task {
         let condition = self.condition(state, key, task);
         let report = match condition {
-            Condition::Unknown => Report { problem: Some("its node is not answering".into()), ..Report::default() },
+            Condition::Unknown => Report {
+                problem: Some("its node is not answering".into()),
+                ..Report::default()
+            },
             Condition::Unassigned if !state.nodes().values().any(Node::takes_tasks) => Report {
                 problem: Some("no node can take it".into()),
                 fix: Some("start or undrain a node".into()),
@@ -153,12 +191,17 @@ impl LeaderState {
             },
             _ => self.with_report(key, task, Report::clone).unwrap_or_default(),
         };
-        let notices = report.notices.or_else(|| self.with_notices(key, task, Clone::clone)).unwrap_or_default();
+        let notices = report
+            .notices
+            .or_else(|| self.with_notices(key, task, Clone::clone))
+            .unwrap_or_default();
         proto::Task {
             pipeline: key.pipeline.clone(),
             shard: key.shard.clone(),
             node: task.owner.map(node_name),
-            zone: task.owner.and_then(|owner| Some(state.nodes().get(&owner)?.zone.clone())),
+            zone: task
+                .owner
+                .and_then(|owner| Some(state.nodes().get(&owner)?.zone.clone())),
             state: condition.name().to_owned(),
             epoch: task.assignment.epoch,
             host: report.host,
@@ -174,7 +217,11 @@ impl LeaderState {
             table_counts: notices.table_counts,
             warnings: notices.warnings,
             bottleneck: report.bottleneck,
-            move_reason: task.departure.map(|it| it.reason).or(task.last_move).map(|reason| reason.name().to_owned()),
+            move_reason: task
+                .departure
+                .map(|it| it.reason)
+                .or(task.last_move)
+                .map(|reason| reason.name().to_owned()),
         }
     }
 
@@ -195,23 +242,37 @@ pub(super) fn select<'a>(
     if !state.pipelines().contains_key(pipeline) {
         return Err(CommandError::no_pipeline(pipeline).into());
     }
-    let Some(shard) = shard else { return Ok(state.tasks_of(pipeline).collect()) };
-    let task = state.tasks().get_key_value(&TaskKey::new(pipeline, shard)).ok_or_else(|| {
-        Status::not_found(format!("pipeline {pipeline} has no shard {shard:?}; `tailrace tasks {pipeline}` lists them"))
-    })?;
+    let Some(shard) = shard else {
+        return Ok(state.tasks_of(pipeline).collect());
+    };
+    let task = state
+        .tasks()
+        .get_key_value(&TaskKey::new(pipeline, shard))
+        .ok_or_else(|| {
+            Status::not_found(format!(
+                "pipeline {pipeline} has no shard {shard:?}; `tailrace tasks {pipeline}` lists them"
+            ))
+        })?;
     Ok(vec![task])
 }
 
 /// This function finds a node by its id, the start of its id, or its address.
 pub(super) fn find_node(state: &ClusterState, text: &str) -> Result<NodeId, Status> {
     let matches = |id, node: &Node| node.address == text || (!text.is_empty() && node_name(id).starts_with(text));
-    let found: Vec<_> = state.nodes().iter().filter(|(id, node)| matches(**id, node)).map(|(id, _)| *id).collect();
+    let found: Vec<_> = state
+        .nodes()
+        .iter()
+        .filter(|(id, node)| matches(**id, node))
+        .map(|(id, _)| *id)
+        .collect();
     match found[..] {
         [] => Err(CommandError::no_node(text).into()),
         [node] => Ok(node),
         _ => {
             let names = found.into_iter().map(node_name).collect::<Vec<_>>().join(", ");
-            Err(Status::invalid_argument(format!("{text:?} could be any of the nodes {names}; give the whole id")))
+            Err(Status::invalid_argument(format!(
+                "{text:?} could be any of the nodes {names}; give the whole id"
+            )))
         }
     }
 }

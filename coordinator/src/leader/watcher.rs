@@ -44,7 +44,11 @@ impl Drop for Term {
 
 impl LeaderWatcher {
     pub fn new(context: NodeContext) -> Self {
-        Self { context, incoming: Arc::default(), current: watch::Sender::new(None) }
+        Self {
+            context,
+            incoming: Arc::default(),
+            current: watch::Sender::new(None),
+        }
     }
 
     /// This method runs until Raft has stopped.
@@ -56,7 +60,10 @@ impl LeaderWatcher {
                 let metrics = server.borrow_and_update();
                 (metrics.vote, metrics.state)
             };
-            let leader = Leader { term: vote.leader_id.term, node: vote.leader_id.node_id };
+            let leader = Leader {
+                term: vote.leader_id.term,
+                node: vote.leader_id.node_id,
+            };
             let led_term = (state == ServerState::Leader).then_some(leader.term);
             if led_term != term.as_ref().map(|term| term.state.term) {
                 // Only a leader whose successor has not taken over uses openraft's timer.
@@ -64,7 +71,9 @@ impl LeaderWatcher {
                 drop(term.take());
                 if let Some(number) = led_term {
                     // The root supervisor refuses a child only when the node is stopping.
-                    let Ok(supervisor) = self.context.supervisor.start_child_supervisor().await else { return };
+                    let Ok(supervisor) = self.context.supervisor.start_child_supervisor().await else {
+                        return;
+                    };
                     term = Some(self.start_term(number, supervisor));
                 }
             }
@@ -80,7 +89,10 @@ impl LeaderWatcher {
     fn start_term(&self, number: u64, supervisor: Supervisor) -> Term {
         let state = Arc::new(LeaderState::new(self.context.clone(), number));
         supervisor.start(Job::IsolationCheck, state.clone().mute_when_isolated());
-        supervisor.start(Job::TermStart, self.clone().start_duties(state.clone(), supervisor.clone()));
+        supervisor.start(
+            Job::TermStart,
+            self.clone().start_duties(state.clone(), supervisor.clone()),
+        );
         Term { state, supervisor }
     }
 
@@ -103,13 +115,20 @@ impl LeaderWatcher {
         start_duty(&supervisor, Job::Membership, &state, LeaderState::manage_membership);
         start_duty(&supervisor, Job::FormatUpgrade, &state, LeaderState::raise_format);
         start_duty(&supervisor, Job::NoticeRecording, &state, LeaderState::record_notices);
-        start_duty(&supervisor, Job::Retirement, &state, move |state| state.retire_removed(removed_tasks.clone()));
+        start_duty(&supervisor, Job::Retirement, &state, move |state| {
+            state.retire_removed(removed_tasks.clone())
+        });
         let of_pollers = supervisor.clone();
-        start_duty(&supervisor, Job::Topologies, &state, move |state| state.follow_topologies(of_pollers.clone()));
+        start_duty(&supervisor, Job::Topologies, &state, move |state| {
+            state.follow_topologies(of_pollers.clone())
+        });
     }
 
     pub fn current(&self) -> Option<Arc<LeaderState>> {
-        self.current.borrow().clone().filter(|state| !state.ended.is_cancelled())
+        self.current
+            .borrow()
+            .clone()
+            .filter(|state| !state.ended.is_cancelled())
     }
 
     /// This method returns the leader's state. It waits a moment on a node that has just been elected.
@@ -119,7 +138,8 @@ impl LeaderWatcher {
         if self.current().is_none() && is_elected() {
             let _ = timeout(Duration::from_secs(1), changes.changed()).await;
         }
-        self.current().ok_or_else(|| Status::unavailable("it does not lead, or has no quorum"))
+        self.current()
+            .ok_or_else(|| Status::unavailable("it does not lead, or has no quorum"))
     }
 }
 

@@ -44,9 +44,15 @@ impl Store {
 
     fn log_state(&self) -> Result<LogState<Types>> {
         let log = self.database.begin_read()?.open_table(LOG)?;
-        let last: Option<Entry> = log.last()?.map(|(_, entry)| serde_json::from_slice(entry.value())).transpose()?;
+        let last: Option<Entry> = log
+            .last()?
+            .map(|(_, entry)| serde_json::from_slice(entry.value()))
+            .transpose()?;
         let last_purged_log_id = self.get(key::PURGED)?;
-        Ok(LogState { last_log_id: last.map(|entry| entry.log_id).or(last_purged_log_id), last_purged_log_id })
+        Ok(LogState {
+            last_log_id: last.map(|entry| entry.log_id).or(last_purged_log_id),
+            last_purged_log_id,
+        })
     }
 }
 
@@ -80,7 +86,9 @@ impl RaftLogStorage<Types> for Store {
 
     async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
         let vote = *vote;
-        self.write_off_thread(move |tables| tables.put(key::VOTE, &vote)).await.map_err(failed)
+        self.write_off_thread(move |tables| tables.put(key::VOTE, &vote))
+            .await
+            .map_err(failed)
     }
 
     async fn append<I>(&mut self, entries: I, callback: IOFlushed<Types>) -> io::Result<()>
@@ -92,7 +100,11 @@ impl RaftLogStorage<Types> for Store {
         let total = self.written.clone();
         let written = self.write_off_thread(move |tables| {
             for entry in entries {
-                if let EntryPayload::Normal(Proposal { command: Command::RaiseFormat { format }, .. }) = entry.payload {
+                if let EntryPayload::Normal(Proposal {
+                    command: Command::RaiseFormat { format },
+                    ..
+                }) = entry.payload
+                {
                     tables.raise_format(format)?;
                 }
                 let encoded = serde_json::to_vec(&entry)?;

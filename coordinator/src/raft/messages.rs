@@ -75,9 +75,25 @@ struct Transfer {
 }
 
 impl Chunk {
-    pub(super) fn first(vote: Vote, Meta { last_log_id, last_membership }: Meta) -> Self {
-        let meta = Transfer { last_log_id, last_membership, snapshot_id: unique_id() };
-        Self { vote, meta, offset: 0, data: [], done: false }
+    pub(super) fn first(
+        vote: Vote,
+        Meta {
+            last_log_id,
+            last_membership,
+        }: Meta,
+    ) -> Self {
+        let meta = Transfer {
+            last_log_id,
+            last_membership,
+            snapshot_id: unique_id(),
+        };
+        Self {
+            vote,
+            meta,
+            offset: 0,
+            data: [],
+            done: false,
+        }
     }
 }
 
@@ -88,8 +104,16 @@ pub(crate) struct Incoming(Option<(Vote, Transfer, Vec<u8>)>);
 impl Incoming {
     /// This method returns the snapshot once it is whole. A chunk may come twice, but none may be left out.
     pub fn receive(&mut self, chunk: Chunk, bytes: &[u8]) -> Result<Option<Snapshot>, Status> {
-        let Chunk { vote, meta, offset, done, .. } = chunk;
-        let begun = self.0.take_if(|(its_vote, its_meta, _)| *its_vote == vote && *its_meta == meta);
+        let Chunk {
+            vote,
+            meta,
+            offset,
+            done,
+            ..
+        } = chunk;
+        let begun = self
+            .0
+            .take_if(|(its_vote, its_meta, _)| *its_vote == vote && *its_meta == meta);
         let mut data = begun.map(|(.., data)| data).unwrap_or_default();
         if offset > data.len() {
             return Err(Status::aborted("an earlier part of the snapshot is missing"));
@@ -101,7 +125,10 @@ impl Incoming {
             return Ok(None);
         }
         self.0 = None;
-        let meta = Meta { last_log_id: meta.last_log_id, last_membership: meta.last_membership };
+        let meta = Meta {
+            last_log_id: meta.last_log_id,
+            last_membership: meta.last_membership,
+        };
         Ok(Some(Snapshot { meta, snapshot: data }))
     }
 }
@@ -149,7 +176,10 @@ mod tests {
         let mut incoming = Incoming::default();
         let mut receive = |id, offset, done, bytes: &str| {
             let chunk = serde_json::from_str(&chunk(id, offset, done).to_string()).unwrap();
-            incoming.receive(chunk, bytes.as_bytes()).map(|whole| whole.map(|it| it.snapshot)).map_err(drop)
+            incoming
+                .receive(chunk, bytes.as_bytes())
+                .map(|whole| whole.map(|it| it.snapshot))
+                .map_err(drop)
         };
         assert_eq!(receive("a", 0, false, "ab"), Ok(None));
         assert_eq!(receive("b", 2, true, "xx"), Err(()));

@@ -75,8 +75,14 @@ pub(crate) async fn start(store: &Store, peers: Arc<Peers>, timing: &Timing) -> 
     let state_machine = StateMachine::open(store.clone())?;
     let replica = state_machine.replica();
     let id = peers.node();
-    let raft =
-        Raft::new(id, Arc::new(config.validate()?), network::Network(peers), store.clone(), state_machine).await?;
+    let raft = Raft::new(
+        id,
+        Arc::new(config.validate()?),
+        network::Network(peers),
+        store.clone(),
+        state_machine,
+    )
+    .await?;
     Ok((raft, replica))
 }
 

@@ -39,7 +39,11 @@ impl RaftNetworkFactory<Types> for Network {
     type Network = Client;
 
     async fn new_client(&mut self, target: NodeId, _: &EmptyNode) -> Client {
-        Client { peers: self.0.clone(), target, is_behind: false }
+        Client {
+            peers: self.0.clone(),
+            target,
+            is_behind: false,
+        }
     }
 }
 
@@ -62,15 +66,26 @@ impl RaftNetworkV2<Types> for Client {
         let (previous, last) = (request.prev_log_id, request.last_log_id());
         // Once a call has failed, openraft searches with batches of old entries, again and again for a node that is
         // down. A follower that holds the last of them holds them all, so it is asked that first.
-        let is_old = request.entries.last().is_some_and(|entry| entry.log_id.leader_id != request.vote.leader_id);
+        let is_old = request
+            .entries
+            .last()
+            .is_some_and(|entry| entry.log_id.leader_id != request.vote.leader_id);
         if is_old && !self.is_behind {
-            let question = AppendEntriesRequest::<Types> { prev_log_id: last, entries: Vec::new(), ..request };
+            let question = AppendEntriesRequest::<Types> {
+                prev_log_id: last,
+                entries: Vec::new(),
+                ..request
+            };
             match self.call(Method::Heartbeat, question).await.map_err(unreachable)? {
                 AppendAnswer::Conflict => self.is_behind = true,
                 answer => return answer.into_result(previous, last).map_err(unreachable),
             }
         }
-        let method = if request.entries.is_empty() { Method::Heartbeat } else { Method::Append };
+        let method = if request.entries.is_empty() {
+            Method::Heartbeat
+        } else {
+            Method::Append
+        };
         let answer: AppendAnswer = self.call(method, request).await.map_err(unreachable)?;
         answer.into_result(previous, last).map_err(unreachable)
     }
@@ -107,7 +122,9 @@ impl RaftNetworkV2<Types> for Client {
     ) -> Reply<TransferLeaderResponse<Types>> {
         // The other voters learn of the transfer from the successor's request for their votes.
         if *request.to_node_id() == self.target {
-            self.call::<IgnoredAny>(Method::Campaign, request).await.map_err(unreachable)?;
+            self.call::<IgnoredAny>(Method::Campaign, request)
+                .await
+                .map_err(unreachable)?;
         }
         Ok(Ok(()))
     }
@@ -125,7 +142,9 @@ enum Method {
 impl Client {
     fn ensure_may_speak(&self, vote: &Vote) -> Reply<()> {
         if self.peers.is_silent(vote.leader_id.term) {
-            return Err(unreachable(Status::unavailable("this leader is waiting to be replaced")));
+            return Err(unreachable(Status::unavailable(
+                "this leader is waiting to be replaced",
+            )));
         }
         Ok(())
     }
@@ -157,9 +176,18 @@ impl Client {
     async fn call<T: DeserializeOwned>(&self, method: Method, request: impl Serialize) -> Result<T, Status> {
         let Self { peers, target, .. } = self;
         let payload = serde_json::to_vec(&request).map_err(|error| Status::internal(error.to_string()))?;
-        let request = RaftRequest { caller: Some(peers.caller()), target: *target, payload, ..Default::default() };
+        let request = RaftRequest {
+            caller: Some(peers.caller()),
+            target: *target,
+            payload,
+            ..Default::default()
+        };
         let mut client = peers.peer_client(*target)?;
-        let time_limit = if matches!(method, Method::Heartbeat) { HEARTBEAT_TIMEOUT } else { CALL_TIMEOUT };
+        let time_limit = if matches!(method, Method::Heartbeat) {
+            HEARTBEAT_TIMEOUT
+        } else {
+            CALL_TIMEOUT
+        };
         let response = timeout(time_limit, async {
             match method {
                 Method::Heartbeat | Method::Append => client.append_entries(request).await,
@@ -167,11 +195,18 @@ impl Client {
                 Method::PreVote => client.pre_vote(request).await,
                 Method::Campaign => client.campaign(request).await,
                 Method::Snapshot(snapshot_chunk) => {
-                    client.install_snapshot(RaftRequest { snapshot_chunk, ..request }).await
+                    client
+                        .install_snapshot(RaftRequest {
+                            snapshot_chunk,
+                            ..request
+                        })
+                        .await
                 }
             }
         });
-        let response = response.await.map_err(|_| Status::deadline_exceeded("the node does not answer"))??;
+        let response = response
+            .await
+            .map_err(|_| Status::deadline_exceeded("the node does not answer"))??;
         peers.record_heard(*target);
         super::messages::decode_answer(&response.into_inner().payload)
     }

@@ -27,7 +27,10 @@ struct Versioned<T> {
 }
 
 pub(crate) fn encode_state(state: &ClusterState) -> Result<Vec<u8>> {
-    Ok(serde_json::to_vec(&Versioned { format: state.format(), state })?)
+    Ok(serde_json::to_vec(&Versioned {
+        format: state.format(),
+        state,
+    })?)
 }
 
 pub(crate) fn decode_state(bytes: &[u8], readable: u32) -> Result<ClusterState> {
@@ -94,9 +97,10 @@ pub(crate) struct StateMachine {
 impl StateMachine {
     pub fn open(store: Store) -> Result<Self> {
         let (meta, state) = match store.snapshot()? {
-            Some((meta, data)) => {
-                (meta, decode_state(&data, store.readable).context("cannot read the data folder's snapshot")?)
-            }
+            Some((meta, data)) => (
+                meta,
+                decode_state(&data, store.readable).context("cannot read the data folder's snapshot")?,
+            ),
             None => Default::default(),
         };
         let replica = Arc::new(Replica {
@@ -106,7 +110,12 @@ impl StateMachine {
             #[cfg(test)]
             applied: meta.last_log_id.into(),
         });
-        Ok(Self { store, replica, applied: meta.last_log_id, membership: meta.last_membership })
+        Ok(Self {
+            store,
+            replica,
+            applied: meta.last_log_id,
+            membership: meta.last_membership,
+        })
     }
 
     pub fn replica(&self) -> Arc<Replica> {
@@ -130,7 +139,10 @@ impl StateMachine {
         let first = LogId::new(vote.leader_id, 1);
         let membership = Membership::new_with_defaults(vec![BTreeSet::from([identity.node])], []);
         let last_membership = StoredMembership::new(Some(first), membership);
-        let meta = Meta { last_log_id: Some(first), last_membership };
+        let meta = Meta {
+            last_log_id: Some(first),
+            last_membership,
+        };
         store.write(|tables| {
             tables.log.retain(|_, _| false)?;
             tables.put(key::IDENTITY, identity)?;
@@ -158,9 +170,9 @@ impl StateMachine {
             EntryPayload::Normal(proposal) if proposal.term != entry.log_id.leader_id.term => {
                 Err(CommandError::Deposed)
             }
-            EntryPayload::Normal(proposal) => {
-                self.replica.edit(|state| state.apply(proposal.command, proposal.unix_seconds))
-            }
+            EntryPayload::Normal(proposal) => self
+                .replica
+                .edit(|state| state.apply(proposal.command, proposal.unix_seconds)),
         }
     }
 }
@@ -187,8 +199,15 @@ impl RaftStateMachine<Types> for StateMachine {
     }
 
     async fn get_snapshot_builder(&mut self) -> SnapshotBuilder {
-        let meta = Meta { last_log_id: self.applied, last_membership: self.membership.clone() };
-        SnapshotBuilder { store: self.store.clone(), meta, state: Arc::new(self.replica.read().clone()) }
+        let meta = Meta {
+            last_log_id: self.applied,
+            last_membership: self.membership.clone(),
+        };
+        SnapshotBuilder {
+            store: self.store.clone(),
+            meta,
+            state: Arc::new(self.replica.read().clone()),
+        }
     }
 
     async fn install_snapshot(&mut self, meta: &Meta, snapshot: Vec<u8>) -> io::Result<()> {
@@ -230,8 +249,14 @@ impl RaftSnapshotBuilder<Types> for SnapshotBuilder {
             let data = encode_state(&state)?;
             store.write(|tables| {
                 // A later snapshot may have come from the leader meanwhile, and the log been purged up to it.
-                let is_overtaken = tables.snapshot_meta()?.is_some_and(|stored| stored.last_log_id > meta.last_log_id);
-                if is_overtaken { Ok(()) } else { tables.put_snapshot(&meta, &data) }
+                let is_overtaken = tables
+                    .snapshot_meta()?
+                    .is_some_and(|stored| stored.last_log_id > meta.last_log_id);
+                if is_overtaken {
+                    Ok(())
+                } else {
+                    tables.put_snapshot(&meta, &data)
+                }
             })?;
             Ok(Snapshot { meta, snapshot: data })
         });

@@ -80,11 +80,19 @@ impl Tables<'_> {
 
     /// This write must share a transaction with the first write that needs the format.
     pub fn raise_format(&mut self, format: u32) -> Result<()> {
-        if self.format()? < Some(format) { self.put(key::FORMAT, &format) } else { Ok(()) }
+        if self.format()? < Some(format) {
+            self.put(key::FORMAT, &format)
+        } else {
+            Ok(())
+        }
     }
 
     fn format(&self) -> Result<Option<u32>> {
-        Ok(self.values.get(key::FORMAT)?.map(|format| serde_json::from_slice(format.value())).transpose()?)
+        Ok(self
+            .values
+            .get(key::FORMAT)?
+            .map(|format| serde_json::from_slice(format.value()))
+            .transpose()?)
     }
 
     pub fn put_snapshot(&mut self, meta: &Meta, data: &[u8]) -> Result<()> {
@@ -93,7 +101,11 @@ impl Tables<'_> {
     }
 
     pub fn snapshot_meta(&self) -> Result<Option<Meta>> {
-        Ok(self.values.get(key::SNAPSHOT_META)?.map(|meta| serde_json::from_slice(meta.value())).transpose()?)
+        Ok(self
+            .values
+            .get(key::SNAPSHOT_META)?
+            .map(|meta| serde_json::from_slice(meta.value()))
+            .transpose()?)
     }
 }
 
@@ -126,7 +138,11 @@ impl Store {
     }
 
     pub fn on(database: Database, readable: u32) -> Result<Self> {
-        let store = Self { database: Arc::new(database), written: Arc::default(), readable };
+        let store = Self {
+            database: Arc::new(database),
+            written: Arc::default(),
+            readable,
+        };
         store.write(|tables| match tables.format()? {
             Some(format) => ensure_readable(format, readable),
             None => tables.raise_format(FIRST_FORMAT),
@@ -143,12 +159,16 @@ impl Store {
     }
 
     pub async fn save_identity(&self, identity: Identity) -> Result<()> {
-        self.write_off_thread(move |tables| tables.put(key::IDENTITY, &identity)).await
+        self.write_off_thread(move |tables| tables.put(key::IDENTITY, &identity))
+            .await
     }
 
     pub(super) fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let values = self.database.begin_read()?.open_table(VALUES)?;
-        Ok(values.get(key)?.map(|value| serde_json::from_slice(value.value())).transpose()?)
+        Ok(values
+            .get(key)?
+            .map(|value| serde_json::from_slice(value.value()))
+            .transpose()?)
     }
 
     pub(super) fn snapshot(&self) -> Result<Option<(Meta, Vec<u8>)>> {
@@ -161,7 +181,10 @@ impl Store {
 
     pub(super) fn write(&self, edit: impl FnOnce(&mut Tables) -> Result<()>) -> Result<()> {
         let transaction = self.database.begin_write()?;
-        edit(&mut Tables { log: transaction.open_table(LOG)?, values: transaction.open_table(VALUES)? })?;
+        edit(&mut Tables {
+            log: transaction.open_table(LOG)?,
+            values: transaction.open_table(VALUES)?,
+        })?;
         Ok(transaction.commit()?)
     }
 
@@ -181,7 +204,10 @@ mod tests {
     #[test]
     fn a_folder_of_a_newer_format_is_refused() {
         let folder = tempfile::tempdir().unwrap();
-        Store::open(folder.path(), 2).unwrap().write(|tables| tables.raise_format(2)).unwrap();
+        Store::open(folder.path(), 2)
+            .unwrap()
+            .write(|tables| tables.raise_format(2))
+            .unwrap();
         assert!(format!("{:#}", Store::open(folder.path(), 1).err().unwrap()).contains("upgrade"));
     }
 }

@@ -37,12 +37,17 @@ impl LeaderWatcher {
             }
             // The call goes under this node's certificate, since the caller's role has been checked.
             let mut request = Request::new(message.clone());
-            request.metadata_mut().insert(FORWARDED, MetadataValue::from_static("1"));
+            request
+                .metadata_mut()
+                .insert(FORWARDED, MetadataValue::from_static("1"));
             let client = AdminClient::new(peers.channel(leader)?).max_decoding_message_size(usize::MAX);
             Ok(there(client, request).await?.into_inner())
         };
-        let answer =
-            if is_forwarded { call(peers.node()).await } else { peers.call_leader(LEADER_TIMEOUT, call).await };
+        let answer = if is_forwarded {
+            call(peers.node()).await
+        } else {
+            peers.call_leader(LEADER_TIMEOUT, call).await
+        };
         answer.map(Response::new)
     }
 }

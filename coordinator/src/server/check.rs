@@ -10,7 +10,11 @@ use crate::{MAX_DEFINITION_BYTES, leader::LeaderWatcher};
 impl LeaderWatcher {
     /// The work ends when the caller hangs up.
     pub(super) async fn check_pipeline(&self, request: CheckRequest) -> Result<CheckResponse, Status> {
-        let CheckRequest { definition, shards, only_refusals } = request;
+        let CheckRequest {
+            definition,
+            shards,
+            only_refusals,
+        } = request;
         if definition.len() > MAX_DEFINITION_BYTES {
             return Err(Status::invalid_argument("the pipeline file is larger than 4 MiB"));
         }
@@ -24,7 +28,9 @@ impl LeaderWatcher {
             }
             Ok::<_, String>(response)
         }));
-        let checked = AbortOnDropHandle::new(work).await.map_err(|_| Status::aborted("the node failed to check it"))?;
+        let checked = AbortOnDropHandle::new(work)
+            .await
+            .map_err(|_| Status::aborted("the node failed to check it"))?;
         checked.map_err(Status::invalid_argument)
     }
 }

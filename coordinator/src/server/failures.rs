@@ -16,8 +16,10 @@ const MESSAGE: &str = "grpc-message";
 const LONGEST_MESSAGE_BYTES: usize = 2400;
 
 pub(super) async fn answer_readably(request: Request, next: Next) -> Response {
-    let is_grpc =
-        request.headers().get("content-type").is_some_and(|it| it.as_bytes().starts_with(b"application/grpc"));
+    let is_grpc = request
+        .headers()
+        .get("content-type")
+        .is_some_and(|it| it.as_bytes().starts_with(b"application/grpc"));
     let response = catching(next.run(request)).await;
     if !is_grpc {
         return response.unwrap_or_else(|| StatusCode::INTERNAL_SERVER_ERROR.into_response());
@@ -40,7 +42,9 @@ pub(super) async fn answer_readably(request: Request, next: Next) -> Response {
 }
 
 fn shorten_status(headers: &mut HeaderMap) {
-    if headers.get(MESSAGE).is_some_and(|message| message.len() > LONGEST_MESSAGE_BYTES)
+    if headers
+        .get(MESSAGE)
+        .is_some_and(|message| message.len() > LONGEST_MESSAGE_BYTES)
         && let Some(status) = Status::from_header_map(headers)
     {
         // This call fails only for a header that is not encoded, and this one is.
@@ -54,7 +58,10 @@ fn shorten(message: &str) -> String {
     if message.len() <= LONGEST_MESSAGE_BYTES {
         return message.to_owned();
     }
-    let lines: Vec<_> = message.lines().map(|line| cut_middle(line, LONGEST_MESSAGE_BYTES / 3)).collect();
+    let lines: Vec<_> = message
+        .lines()
+        .map(|line| cut_middle(line, LONGEST_MESSAGE_BYTES / 3))
+        .collect();
     cut_middle(&lines.join("\n"), LONGEST_MESSAGE_BYTES)
 }
 
@@ -64,6 +71,9 @@ fn cut_middle(text: &str, longest: usize) -> String {
         return text.to_owned();
     }
     let kept = (longest - GAP.len()) / 2;
-    let (head, tail) = (text.floor_char_boundary(kept), text.ceil_char_boundary(text.len() - kept));
+    let (head, tail) = (
+        text.floor_char_boundary(kept),
+        text.ceil_char_boundary(text.len() - kept),
+    );
     format!("{}{GAP}{}", &text[..head], &text[tail..])
 }

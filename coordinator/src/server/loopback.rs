@@ -20,7 +20,9 @@ const CONCURRENT_LOOKUPS: usize = 64;
 pub(super) fn identify(incoming: TcpIncoming) -> impl Stream<Item = io::Result<Identified>> {
     let identify = |connection: io::Result<TcpStream>| async move {
         let stream = connection?;
-        let caller = LocalCaller { is_trusted: is_own_user_or_root(&stream).await };
+        let caller = LocalCaller {
+            is_trusted: is_own_user_or_root(&stream).await,
+        };
         Ok(Identified { stream, caller })
     };
     incoming.map(identify).buffer_unordered(CONCURRENT_LOOKUPS)

@@ -68,10 +68,16 @@ impl Readiness {
     async fn mirror_to(self, health: HealthReporter) {
         let mut shown = None;
         loop {
-            let status = if self.check().is_ok() { ServingStatus::Serving } else { ServingStatus::NotServing };
+            let status = if self.check().is_ok() {
+                ServingStatus::Serving
+            } else {
+                ServingStatus::NotServing
+            };
             if shown.replace(status) != Some(status) {
                 health.set_service_status("", status).await;
-                health.set_service_status(tailrace_proto::admin_server::SERVICE_NAME, status).await;
+                health
+                    .set_service_status(tailrace_proto::admin_server::SERVICE_NAME, status)
+                    .await;
             }
             tokio::time::sleep(Duration::from_millis(200)).await;
         }
@@ -88,7 +94,11 @@ pub(crate) struct Port {
 impl Port {
     pub fn new(listener: TcpListener, security: Security) -> Result<Self> {
         let acceptor = security.tls.as_ref().map(tls::acceptor).transpose()?;
-        Ok(Self { listener, security, acceptor })
+        Ok(Self {
+            listener,
+            security,
+            acceptor,
+        })
     }
 
     /// This method returns the future that serves.
@@ -99,7 +109,11 @@ impl Port {
         readiness: Readiness,
         host_routes: Router,
     ) -> Result<BoxFuture<'static, Result<(), tonic::transport::Error>>> {
-        let Self { listener, security, acceptor } = self;
+        let Self {
+            listener,
+            security,
+            acceptor,
+        } = self;
         let authenticates_by_user = security.authenticates_by_user();
         let http = http_routes(&watcher, readiness.clone(), host_routes);
         let http = http.merge(dashboard::routes(watcher.clone(), worker, security.clone()));
@@ -152,7 +166,10 @@ fn with_health_and_reflection(routes: Routes, readiness: Readiness, supervisor: 
             .register_encoded_file_descriptor_set(tailrace_proto::FILE_DESCRIPTOR_SET)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    Ok(routes.add_service(health).add_service(reflection().build_v1()?).add_service(reflection().build_v1alpha()?))
+    Ok(routes
+        .add_service(health)
+        .add_service(reflection().build_v1()?)
+        .add_service(reflection().build_v1alpha()?))
 }
 
 fn http_routes(watcher: &LeaderWatcher, readiness: Readiness, host_routes: Router) -> Router {
@@ -169,7 +186,14 @@ fn http_routes(watcher: &LeaderWatcher, readiness: Readiness, host_routes: Route
     let runtime = watcher.context.host_runtime.clone();
     let on_host_runtime = from_fn(move |request: Request, next: Next| {
         let response = runtime.spawn(contained(next.run(request)));
-        async { response.await.unwrap_or_else(|_| StatusCode::INTERNAL_SERVER_ERROR.into_response()) }
+        async {
+            response
+                .await
+                .unwrap_or_else(|_| StatusCode::INTERNAL_SERVER_ERROR.into_response())
+        }
     });
-    host_routes.layer(on_host_runtime).route("/healthz", get(healthz)).route("/readyz", get(readyz))
+    host_routes
+        .layer(on_host_runtime)
+        .route("/healthz", get(healthz))
+        .route("/readyz", get(readyz))
 }

@@ -23,7 +23,9 @@ impl LeaderWatcher {
         peers.admit(request.caller.as_ref())?;
         if request.target != peers.node() {
             let (me, target) = (node_name(peers.node()), node_name(request.target));
-            return Err(Status::failed_precondition(format!("this is node {me}, not node {target}")));
+            return Err(Status::failed_precondition(format!(
+                "this is node {me}, not node {target}"
+            )));
         }
         Ok(request)
     }
@@ -40,7 +42,9 @@ fn decode<T: DeserializeOwned>(request: &RaftRequest) -> Result<T, Status> {
 
 fn encode(result: Result<impl Serialize, impl std::error::Error>) -> Answer<RaftResponse> {
     let answer = result.map_err(|error| Status::unavailable(format!("Raft has stopped: {error}")))?;
-    Ok(Response::new(RaftResponse { payload: encode_answer(answer)? }))
+    Ok(Response::new(RaftResponse {
+        payload: encode_answer(answer)?,
+    }))
 }
 
 #[tonic::async_trait]
@@ -62,7 +66,10 @@ impl Peer for LeaderWatcher {
     async fn vote(&self, request: Request<RaftRequest>) -> Answer<RaftResponse> {
         let mut request: VoteRequest<Types> = decode(&self.accept(request)?)?;
         // A successor of release 0.2.0 does not say that it was asked to stand.
-        if self.current().is_some_and(|leader_state| leader_state.successor() == Some(request.vote.leader_id.node_id)) {
+        if self
+            .current()
+            .is_some_and(|leader_state| leader_state.successor() == Some(request.vote.leader_id.node_id))
+        {
             request.leadership_transfer_from = Some(self.own_vote());
         }
         let _voting = self.context.peers.voting.lock().await;
@@ -78,7 +85,11 @@ impl Peer for LeaderWatcher {
         let request = self.accept(request)?;
         let chunk: Chunk = decode(&request)?;
         let (leader, own) = (chunk.vote, self.own_vote());
-        let whole = if leader >= own { self.incoming.lock().receive(chunk, &request.snapshot_chunk)? } else { None };
+        let whole = if leader >= own {
+            self.incoming.lock().receive(chunk, &request.snapshot_chunk)?
+        } else {
+            None
+        };
         encode(match whole {
             Some(snapshot) => self.context.raft.install_full_snapshot(leader, snapshot).await,
             None => Ok(SnapshotResponse::new(own)),
@@ -90,7 +101,10 @@ impl Peer for LeaderWatcher {
         let transfer = if request.payload.is_empty() {
             // A leader of release 0.2.0 sends no request, but has seen to it that this node has its whole log.
             let leader = self.own_vote();
-            if request.caller.is_none_or(|caller| caller.node != leader.leader_id.node_id) {
+            if request
+                .caller
+                .is_none_or(|caller| caller.node != leader.leader_id.node_id)
+            {
                 return Err(Status::failed_precondition("this node follows another leader"));
             }
             TransferLeaderRequest::new(leader, request.target, None)

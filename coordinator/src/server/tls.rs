@@ -32,8 +32,9 @@ pub(super) fn acceptor(files: &TlsFiles) -> Result<TlsAcceptor> {
         roots.add(authority).with_context(|| format!("cannot use {ca_path}"))?;
     }
     // A caller without a certificate may yet have a token, or want only /healthz.
-    let verifier =
-        WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).allow_unauthenticated().build()?;
+    let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone())
+        .allow_unauthenticated()
+        .build()?;
 
     let chain = certificates(&files.cert)?;
     verifier
@@ -58,7 +59,15 @@ pub(super) fn handshakes(
         let acceptor = acceptor.clone();
         async move { timeout(HANDSHAKE_TIMEOUT, acceptor.accept(connection?)).await? }
     };
-    incoming.map(handshake).buffer_unordered(CONCURRENT_HANDSHAKES).filter(|connection| {
-        std::future::ready(connection.as_ref().inspect_err(|error| debug!("a TLS handshake failed: {error}")).is_ok())
-    })
+    incoming
+        .map(handshake)
+        .buffer_unordered(CONCURRENT_HANDSHAKES)
+        .filter(|connection| {
+            std::future::ready(
+                connection
+                    .as_ref()
+                    .inspect_err(|error| debug!("a TLS handshake failed: {error}"))
+                    .is_ok(),
+            )
+        })
 }

@@ -16,12 +16,18 @@ pub(super) type Responses = BoxStream<'static, Result<VerifyResponse, Status>>;
 impl LeaderWatcher {
     /// The work ends when the caller hangs up.
     pub(super) async fn start_verifying(&self, request: VerifyRequest) -> Result<Responses, Status> {
-        let VerifyRequest { pipeline, shard, tables } = request;
+        let VerifyRequest {
+            pipeline,
+            shard,
+            tables,
+        } = request;
         let (definition, mut shards) = self.fetch_pipeline(&pipeline).await?;
         let all_shards = shards.keys().cloned().collect();
         shards.retain(|name, _| shard.as_ref().is_none_or(|chosen| chosen == name));
         if shards.is_empty() {
-            return Err(Status::not_found(format!("no such shard; `tailrace tasks {pipeline}` lists them")));
+            return Err(Status::not_found(format!(
+                "no such shard; `tailrace tasks {pipeline}` lists them"
+            )));
         }
         let (progress, updates) = mpsc::channel(16);
         let parser = self.context.parser.clone();
@@ -31,7 +37,10 @@ impl LeaderWatcher {
             let result = work.await.unwrap_or_else(|error| Err(error.to_string()));
             result.map_err(|cause| Status::failed_precondition(format!("cannot verify {pipeline}: {cause}")))
         };
-        Ok(ReceiverStream::new(updates).map(Ok).chain(futures_util::stream::once(result)).boxed())
+        Ok(ReceiverStream::new(updates)
+            .map(Ok)
+            .chain(futures_util::stream::once(result))
+            .boxed())
     }
 
     /// This method asks the leader, since this node may not follow the log. Without a leader, the node's own copy is
@@ -39,8 +48,15 @@ impl LeaderWatcher {
     async fn fetch_pipeline(&self, pipeline: &str) -> Result<(String, Shards), Status> {
         let peers = &self.context.peers;
         let ask = |leader| async move {
-            let request = GetPipelineRequest { caller: Some(peers.caller()), pipeline: pipeline.to_owned() };
-            Ok(peers.coordinator_client(leader)?.get_pipeline(request).await?.into_inner())
+            let request = GetPipelineRequest {
+                caller: Some(peers.caller()),
+                pipeline: pipeline.to_owned(),
+            };
+            Ok(peers
+                .coordinator_client(leader)?
+                .get_pipeline(request)
+                .await?
+                .into_inner())
         };
         let answer = match peers.call_leader(LEADER_TIMEOUT, ask).await {
             Err(status) if status.code() != Code::NotFound => {

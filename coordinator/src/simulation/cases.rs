@@ -60,8 +60,15 @@ fn a_move_without_cause_is_reported() {
         let (key, task) = state.tasks_on(context.peers.node()).next().unwrap();
         let moves = vec![(key.clone(), task.assignment.epoch, to, MoveReason::Balance)];
         let term = raft::metrics(&context.raft).current_term;
-        let proposal = Proposal { term, unix_seconds: 0, command: Command::StartMoves { moves } };
-        world.hosts[leader].runtime().unwrap().spawn(async move { context.raft.client_write(proposal).await });
+        let proposal = Proposal {
+            term,
+            unix_seconds: 0,
+            command: Command::StartMoves { moves },
+        };
+        world.hosts[leader]
+            .runtime()
+            .unwrap()
+            .spawn(async move { context.raft.client_write(proposal).await });
         world.run_for(1000);
     });
 }
@@ -112,7 +119,10 @@ fn a_leader_that_hears_nobody_is_replaced_in_time_on_a_busy_machine_too() {
         let _deaf = world.inflict(Fault::Deaf, &[leader]);
         world.run_for(1000);
         let context = world.hosts[leader].context().unwrap();
-        assert!(context.peers.is_silent(raft::metrics(&context.raft).current_term), "it still sends heartbeats");
+        assert!(
+            context.peers.is_silent(raft::metrics(&context.raft).current_term),
+            "it still sends heartbeats"
+        );
         world.run_for(6000);
     });
 }
@@ -144,7 +154,13 @@ fn a_drained_leader_is_followed_in_the_next_term_on_a_busy_machine_too() {
             host.disk_delay = 300;
         }
         world.retry_order(Order::Drain(leader));
-        world.run_until(|world| world.leader().filter(|it| *it != leader).map(drop).ok_or("it leads on".to_owned()));
+        world.run_until(|world| {
+            world
+                .leader()
+                .filter(|it| *it != leader)
+                .map(drop)
+                .ok_or("it leads on".to_owned())
+        });
         world.run_for(6000);
         assert_eq!(term(&world), before + 1);
     });
@@ -158,8 +174,17 @@ fn a_leader_whose_heir_is_lost_in_the_transfer_is_replaced_before_leases_run_out
         let successor = loop {
             assert!(world.now < 20_000, "no heir is chosen");
             world.run_for(1);
-            if let Some(successor) = world.hosts[leader].watcher().unwrap().current().and_then(|it| it.successor()) {
-                break world.hosts.iter().position(|host| host.context().unwrap().peers.node() == successor).unwrap();
+            if let Some(successor) = world.hosts[leader]
+                .watcher()
+                .unwrap()
+                .current()
+                .and_then(|it| it.successor())
+            {
+                break world
+                    .hosts
+                    .iter()
+                    .position(|host| host.context().unwrap().peers.node() == successor)
+                    .unwrap();
             }
         };
         world.checker.bystanders = (0..4).filter(|index| *index != successor).collect();
@@ -202,9 +227,23 @@ fn a_new_leader_sends_old_entries_only_to_a_follower_that_lacks_them() {
         let term = raft::metrics(&raft).current_term;
         for _ in 0..ENTRIES {
             let (task, position) = (TaskKey::new("gone", "s0"), "x".repeat(ENTRY_BYTES));
-            let command = Command::StoreCheckpoint { task, epoch: 1, position };
-            let (raft, proposal) = (raft.clone(), Proposal { term, unix_seconds: 0, command });
-            world.hosts[leader].runtime().unwrap().spawn(async move { raft.client_write(proposal).await });
+            let command = Command::StoreCheckpoint {
+                task,
+                epoch: 1,
+                position,
+            };
+            let (raft, proposal) = (
+                raft.clone(),
+                Proposal {
+                    term,
+                    unix_seconds: 0,
+                    command,
+                },
+            );
+            world.hosts[leader]
+                .runtime()
+                .unwrap()
+                .spawn(async move { raft.client_write(proposal).await });
             world.run_for(20);
         }
         let entries_sent_since = |world: &World, before| (world.network().bytes() - before) / ENTRY_BYTES;
@@ -214,7 +253,11 @@ fn a_new_leader_sends_old_entries_only_to_a_follower_that_lacks_them() {
         let before = world.network().bytes();
         world.run_for(1000);
         // The entries that share a message with the new leader's first entry go again, to each of the three.
-        assert!(entries_sent_since(&world, before) < 20, "{}", entries_sent_since(&world, before));
+        assert!(
+            entries_sent_since(&world, before) < 20,
+            "{}",
+            entries_sent_since(&world, before)
+        );
 
         let before = world.network().bytes();
         world.start(absent);
@@ -262,9 +305,15 @@ fn round_trips_that_vary_as_on_a_busy_machine_still_renew_leases() {
 fn nodes_that_do_not_follow_the_log_find_the_next_leader_in_time() {
     check_seeds(SEEDS, || {
         let (mut world, leader, _) = cluster("abcabcabcabc");
-        let metrics = world.hosts.iter().map(|host| raft::metrics(&host.context().unwrap().raft));
+        let metrics = world
+            .hosts
+            .iter()
+            .map(|host| raft::metrics(&host.context().unwrap().raft));
         let applied: Vec<_> = metrics.map(|metrics| metrics.last_applied).collect();
-        assert_eq!(applied.iter().filter(|it| **it == applied[leader]).count(), world.timing.replicas);
+        assert_eq!(
+            applied.iter().filter(|it| **it == applied[leader]).count(),
+            world.timing.replicas
+        );
 
         world.checker.bystanders = (0..12).filter(|index| *index != leader).collect();
         let _lost = world.inflict(Fault::PowerLoss, &[leader]);
@@ -281,7 +330,11 @@ fn a_writer_that_every_node_fences_takes_one_log_entry() {
         world.crash(follower);
         world.start(follower);
         world.run_until_stable();
-        assert_eq!(entries(&world), Some(before + 2), "one opens the session, and one records the fence");
+        assert_eq!(
+            entries(&world),
+            Some(before + 2),
+            "one opens the session, and one records the fence"
+        );
     });
 }
 

@@ -36,7 +36,11 @@ pub struct Checker {
 
 impl Checker {
     pub fn new(hosts: usize) -> Self {
-        Self { held: vec![None; hosts], applied: vec![0; hosts], ..Self::default() }
+        Self {
+            held: vec![None; hosts],
+            applied: vec![0; hosts],
+            ..Self::default()
+        }
     }
 
     pub fn observe(&mut self, hosts: &mut [Host], index: usize, now: Millis) {
@@ -46,26 +50,49 @@ impl Checker {
 
     fn observe_tasks(&mut self, hosts: &mut [Host], index: usize, now: Millis) {
         let holds_lease = hosts[index].holds_lease(now);
-        let held = hosts[index].process.as_ref().filter(|_| holds_lease).map(|it| it.data_plane.assignments.clone());
+        let held = hosts[index]
+            .process
+            .as_ref()
+            .filter(|_| holds_lease)
+            .map(|it| it.data_plane.assignments.clone());
         let before = std::mem::replace(&mut self.held[index], held.clone());
         if before.as_ref().map(Arc::as_ptr) == held.as_ref().map(Arc::as_ptr) {
             return;
         }
         let session = held.and_then(|held| held.session.clone());
         let is_unbroken = session.is_some() && before.is_some_and(|before| before.session == session);
-        assert!(is_unbroken || !self.bystanders.contains(&index), "needless pause: n{index} lost its lease");
-        let Some(process) = hosts[index].process.as_ref().filter(|_| holds_lease) else { return };
-        let running: Vec<_> = process.data_plane.running.iter().map(|(key, run)| (key.clone(), run.epoch)).collect();
+        assert!(
+            is_unbroken || !self.bystanders.contains(&index),
+            "needless pause: n{index} lost its lease"
+        );
+        let Some(process) = hosts[index].process.as_ref().filter(|_| holds_lease) else {
+            return;
+        };
+        let running: Vec<_> = process
+            .data_plane
+            .running
+            .iter()
+            .map(|(key, run)| (key.clone(), run.epoch))
+            .collect();
 
         for other in hosts.iter_mut().filter(|other| other.index != index) {
             if !other.holds_lease(now) {
                 // The checker looks at the host anew if its lease comes back.
                 self.held[other.index] = None;
-                assert!(!self.bystanders.contains(&other.index), "needless pause: n{} lost its lease", other.index);
+                assert!(
+                    !self.bystanders.contains(&other.index),
+                    "needless pause: n{} lost its lease",
+                    other.index
+                );
             } else if let Some(process) = &other.process
-                && let Some((key, _)) = running.iter().find(|(key, _)| process.data_plane.running.contains_key(key))
+                && let Some((key, _)) = running
+                    .iter()
+                    .find(|(key, _)| process.data_plane.running.contains_key(key))
             {
-                panic!("overlap: n{index} and n{} both run {key} under a valid lease", other.index);
+                panic!(
+                    "overlap: n{index} and n{} both run {key} under a valid lease",
+                    other.index
+                );
             }
         }
         let mut started = Vec::new();
@@ -73,7 +100,11 @@ impl Checker {
             let run = (epoch, session.clone());
             let last = self.last_runs.insert(key.clone(), run.clone()).unwrap_or_default();
             if last != run {
-                assert!(epoch > last.0, "epoch: n{index} runs {key} at {epoch}, and it has run at {}", last.0);
+                assert!(
+                    epoch > last.0,
+                    "epoch: n{index} runs {key} at {epoch}, and it has run at {}",
+                    last.0
+                );
                 started.push(format!("{key}@{epoch}"));
             }
         }
@@ -91,7 +122,11 @@ impl Checker {
         let state = context.replica.read();
         let encoded = encode_state(&state).unwrap();
         let first = self.encoded_states.entry(applied).or_insert_with(|| encoded.clone());
-        assert!(*first == encoded, "divergence: n{} has another state than the rest at entry {applied}", host.index);
+        assert!(
+            *first == encoded,
+            "divergence: n{} has another state than the rest at entry {applied}",
+            host.index
+        );
 
         if applied > self.latest_index {
             self.latest_index = applied;
@@ -105,20 +140,40 @@ impl Checker {
 
     fn check_moves(&self) {
         let mut newest_first = self.states.iter().rev();
-        let (Some(state), Some(before)) = (newest_first.next(), newest_first.next()) else { return };
+        let (Some(state), Some(before)) = (newest_first.next(), newest_first.next()) else {
+            return;
+        };
         for (key, task) in state.tasks() {
-            let Some(earlier) = before.tasks().get(key) else { continue };
-            if let Some(Departure { from, to: Some(to), reason }) = task.departure
+            let Some(earlier) = before.tasks().get(key) else {
+                continue;
+            };
+            if let Some(Departure {
+                from,
+                to: Some(to),
+                reason,
+            }) = task.departure
                 && task.departure != earlier.departure
             {
                 // The cause may have come in the same step, so the new state counts too, without its new moves.
-                let has_cause = self.states.iter().any(|state| calls_for_move(state, state, from, to, reason))
+                let has_cause = self
+                    .states
+                    .iter()
+                    .any(|state| calls_for_move(state, state, from, to, reason))
                     || calls_for_move(state, before, from, to, reason);
-                assert!(has_cause, "needless move: {key} is stopped for {}, without cause", reason.name());
+                assert!(
+                    has_cause,
+                    "needless move: {key} is stopped for {}, without cause",
+                    reason.name()
+                );
             }
             if let Some(owner) = earlier.owner.filter(|owner| task.owner != Some(*owner)) {
-                let is_ended = before.session_of(owner).is_some_and(|session| !state.is_live(owner, &session.id));
-                assert!(earlier.assignment.stop || is_ended, "needless move: {key} left a live node unasked");
+                let is_ended = before
+                    .session_of(owner)
+                    .is_some_and(|session| !state.is_live(owner, &session.id));
+                assert!(
+                    earlier.assignment.stop || is_ended,
+                    "needless move: {key} left a live node unasked"
+                );
             }
         }
     }
@@ -128,10 +183,18 @@ impl Checker {
 fn calls_for_move(state: &ClusterState, known: &ClusterState, from: NodeId, to: NodeId, reason: MoveReason) -> bool {
     let load = |node| {
         let wanted = state.tasks().iter().filter(|(key, task)| state.should_run(key, task));
-        let is_known =
-            |key, departure: &Departure| known.tasks().get(key).is_some_and(|it| it.departure == Some(*departure));
-        let places =
-            wanted.map(|(key, task)| task.departure.filter(|it| is_known(key, it)).and_then(|it| it.to).or(task.owner));
+        let is_known = |key, departure: &Departure| {
+            known
+                .tasks()
+                .get(key)
+                .is_some_and(|it| it.departure == Some(*departure))
+        };
+        let places = wanted.map(|(key, task)| {
+            task.departure
+                .filter(|it| is_known(key, it))
+                .and_then(|it| it.to)
+                .or(task.owner)
+        });
         places.filter(|place| *place == Some(node)).count()
     };
     let source = state.nodes().get(&from);

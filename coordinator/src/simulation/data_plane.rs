@@ -30,11 +30,18 @@ impl DataPlane {
             self.assignments = latest;
             self.adopt(worker, now);
         }
-        for (key, run) in self.running.extract_if(.., |_, run| run.stops_at.is_some_and(|at| at <= now)) {
+        for (key, run) in self
+            .running
+            .extract_if(.., |_, run| run.stops_at.is_some_and(|at| at <= now))
+        {
             worker.released(&key, run.epoch);
         }
         if self.fencing.as_ref().is_none_or(JoinHandle::is_finished)
-            && let Some((name, _)) = self.assignments.pipelines.iter().find(|(_, it)| !it.unfenced.is_empty())
+            && let Some((name, _)) = self
+                .assignments
+                .pipelines
+                .iter()
+                .find(|(_, it)| !it.unfenced.is_empty())
         {
             let (worker, name) = (worker.clone(), name.clone());
             self.fencing = Some(runtime.spawn(async move {
@@ -47,17 +54,28 @@ impl DataPlane {
 
     fn adopt(&mut self, worker: &Worker, now: Millis) {
         let tasks = &self.assignments.tasks;
-        self.running.retain(|key, run| tasks.get(key).is_some_and(|assignment| assignment.epoch == run.epoch));
+        self.running
+            .retain(|key, run| tasks.get(key).is_some_and(|assignment| assignment.epoch == run.epoch));
         for (key, assignment) in tasks {
             match (self.running.get_mut(key), assignment.stop) {
                 (Some(_), false) => {}
                 (Some(run), true) => {
-                    run.stops_at.get_or_insert_with(|| now + rand::random_range(0..200) + self.stop_delay);
+                    run.stops_at
+                        .get_or_insert_with(|| now + rand::random_range(0..200) + self.stop_delay);
                 }
                 (None, true) => worker.released(key, assignment.epoch),
                 (None, false) => {
-                    self.running.insert(key.clone(), Run { epoch: assignment.epoch, stops_at: None });
-                    let report = TaskReport { state: TaskState::Running, ..TaskReport::default() };
+                    self.running.insert(
+                        key.clone(),
+                        Run {
+                            epoch: assignment.epoch,
+                            stops_at: None,
+                        },
+                    );
+                    let report = TaskReport {
+                        state: TaskState::Running,
+                        ..TaskReport::default()
+                    };
                     worker.report(key, assignment.epoch, report);
                 }
             }

@@ -30,7 +30,9 @@ unsafe extern "C" fn getrandom(buffer: *mut u8, length: usize, _flags: c_uint) -
     };
     SEEDED.with_borrow_mut(|seeded| match seeded {
         Some(random) => random.fill_bytes(bytes),
-        None => File::open("/dev/urandom").and_then(|mut file| file.read_exact(bytes)).expect("no /dev/urandom"),
+        None => File::open("/dev/urandom")
+            .and_then(|mut file| file.read_exact(bytes))
+            .expect("no /dev/urandom"),
     });
     length as isize
 }

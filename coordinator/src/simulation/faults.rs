@@ -72,7 +72,11 @@ impl World {
         };
         let set = hosts.to_vec();
         let rule = self.network().harm(harm, move |path| harms(fault, &set, path));
-        ActiveFault { fault, hosts: hosts.to_vec(), rule }
+        ActiveFault {
+            fault,
+            hosts: hosts.to_vec(),
+            rule,
+        }
     }
 
     pub fn heal(&mut self, active_fault: ActiveFault) {

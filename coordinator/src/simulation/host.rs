@@ -93,15 +93,31 @@ impl Host {
         let (went_idle, terminate, node) = <(Arc<Notify>, Arc<Notify>, Arc<OnceLock<_>>)>::default();
         let idle = went_idle.clone();
         let mut builder = Builder::new_current_thread();
-        let runtime = builder.enable_time().start_paused(true).on_thread_park(move || idle.notify_waiters());
+        let runtime = builder
+            .enable_time()
+            .start_paused(true)
+            .on_thread_park(move || idle.notify_waiters());
         let runtime = runtime.build().unwrap();
 
-        let store =
-            Store::on(Database::builder().create_with_backend(self.disk.clone()).unwrap(), crate::version::FORMAT)
-                .unwrap();
+        let store = Store::on(
+            Database::builder().create_with_backend(self.disk.clone()).unwrap(),
+            crate::version::FORMAT,
+        )
+        .unwrap();
         let (index, address) = (self.index, address(self.index));
-        let identity = identify(store.identity().unwrap(), join.is_empty(), self.zone.clone(), address.clone(), None);
-        let peers = Arc::new(Peers::new(&identity, address.clone(), address, transport.dial_from(index)));
+        let identity = identify(
+            store.identity().unwrap(),
+            join.is_empty(),
+            self.zone.clone(),
+            address.clone(),
+            None,
+        );
+        let peers = Arc::new(Peers::new(
+            &identity,
+            address.clone(),
+            address,
+            transport.dial_from(index),
+        ));
         let host_runtime = runtime.handle().clone();
         let setup = Setup {
             store,
@@ -121,7 +137,13 @@ impl Host {
             let control_plane = ControlPlane::start(setup).await.unwrap();
             transport.listen(
                 index,
-                server::own_services(control_plane.watcher.clone(), Security { insecure: true, ..Security::default() }),
+                server::own_services(
+                    control_plane.watcher.clone(),
+                    Security {
+                        insecure: true,
+                        ..Security::default()
+                    },
+                ),
             );
             started.get_or_init(|| (control_plane.watcher.clone(), control_plane.worker.clone()));
             tokio::select! {

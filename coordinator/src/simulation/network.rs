@@ -60,7 +60,10 @@ struct Wires {
 
 impl Wires {
     fn harms(&self, path: Path) -> impl Iterator<Item = &LinkFault> {
-        self.rules.values().filter(move |rule| (rule.applies)(path)).map(|rule| &rule.harm)
+        self.rules
+            .values()
+            .filter(move |rule| (rule.applies)(path))
+            .map(|rule| &rule.harm)
     }
 
     fn is_cut(&self, path: Path) -> bool {
@@ -68,13 +71,23 @@ impl Wires {
     }
 
     fn latency(&self, path: Path) -> Millis {
-        let longest =
-            self.harms(path).map(|harm| if let LinkFault::Delay(longest) = harm { *longest } else { 0 }).max();
+        let longest = self
+            .harms(path)
+            .map(|harm| {
+                if let LinkFault::Delay(longest) = harm {
+                    *longest
+                } else {
+                    0
+                }
+            })
+            .max();
         rand::random_range(1..=longest.unwrap_or(0).max(4))
     }
 
     fn lag(&self, path: Path) -> Millis {
-        self.harms(path).map(|harm| if let LinkFault::Lag(lag) = harm { *lag } else { 0 }).sum()
+        self.harms(path)
+            .map(|harm| if let LinkFault::Lag(lag) = harm { *lag } else { 0 })
+            .sum()
     }
 }
 
@@ -86,7 +99,13 @@ impl Network {
     pub fn harm(&self, harm: LinkFault, applies: impl Fn(Path) -> bool + Send + 'static) -> u64 {
         let wires = &mut *self.0.lock();
         wires.last_rule += 1;
-        wires.rules.insert(wires.last_rule, Rule { applies: Box::new(applies), harm });
+        wires.rules.insert(
+            wires.last_rule,
+            Rule {
+                applies: Box::new(applies),
+                harm,
+            },
+        );
         wires.last_rule
     }
 
@@ -123,7 +142,9 @@ impl Network {
             }
         }
         // The packets arrive outside the lock, since an arrival may send.
-        due.into_iter().filter_map(|it| (it.arrive)(!it.is_broken.load(Relaxed)).then_some(it.path.to)).collect()
+        due.into_iter()
+            .filter_map(|it| (it.arrive)(!it.is_broken.load(Relaxed)).then_some(it.path.to))
+            .collect()
     }
 
     /// This method returns how many messages were sent, and a hash of when and where each arrived.
@@ -141,7 +162,18 @@ impl Network {
         let (inbox, received) = mpsc::unbounded_channel();
         let (last_sent, last_due, is_broken) = (AtomicU64::new(Millis::MAX), AtomicU64::new(0), Arc::default());
         let lag = self.0.lock().lag(path);
-        (Pipe { network: self.clone(), path, lag, last_sent, last_due, is_broken, inbox }, received)
+        (
+            Pipe {
+                network: self.clone(),
+                path,
+                lag,
+                last_sent,
+                last_due,
+                is_broken,
+                inbox,
+            },
+            received,
+        )
     }
 }
 
@@ -175,11 +207,18 @@ impl<T: Send + 'static> Pipe<T> {
         let wires = &mut *self.network.0.lock();
         // What is sent together travels together.
         if self.last_sent.swap(wires.now, Relaxed) != wires.now || self.last_due.load(Relaxed) <= wires.now {
-            self.last_due.fetch_max(wires.now + self.lag + wires.latency(self.path), Relaxed);
+            self.last_due
+                .fetch_max(wires.now + self.lag + wires.latency(self.path), Relaxed);
         }
         wires.sent += 1;
-        let packet = Packet { path: self.path, is_broken: self.is_broken.clone(), arrive: Box::new(arrive) };
-        wires.under_way.insert((self.last_due.load(Relaxed), wires.sent), packet);
+        let packet = Packet {
+            path: self.path,
+            is_broken: self.is_broken.clone(),
+            arrive: Box::new(arrive),
+        };
+        wires
+            .under_way
+            .insert((self.last_due.load(Relaxed), wires.sent), packet);
     }
 }
 

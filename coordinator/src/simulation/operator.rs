@@ -31,17 +31,28 @@ impl Order {
             let admin = AdminClient::new(peers.channel(peers.node()).unwrap());
             let answer = timeout(Duration::from_secs(10), self.clone().send(admin)).await;
             let answer = answer.unwrap_or_else(|_| Err(Status::deadline_exceeded("no answer")));
-            info!("{self:?}: {}", answer.as_ref().map_or_else(Status::message, |()| "done"));
+            info!(
+                "{self:?}: {}",
+                answer.as_ref().map_or_else(Status::message, |()| "done")
+            );
             answer.is_ok()
         }))
     }
 
     async fn send(self, mut admin: AdminClient<Channel>) -> Result<(), Status> {
-        let pipeline = |name: &str| PipelineRequest { pipeline: name.to_owned() };
+        let pipeline = |name: &str| PipelineRequest {
+            pipeline: name.to_owned(),
+        };
         match self {
             Self::Apply(name, shards) => {
                 let definition = format!("{name} {}", shards.map_or("topology".to_owned(), |it| it.to_string()));
-                admin.apply(ApplyRequest { definition, dry_run: false }).await.map(drop)
+                admin
+                    .apply(ApplyRequest {
+                        definition,
+                        dry_run: false,
+                    })
+                    .await
+                    .map(drop)
             }
             Self::Pause(name) => admin.pause_pipeline(pipeline(name)).await.map(drop),
             Self::Resume(name) => admin.resume_pipeline(pipeline(name)).await.map(drop),
@@ -60,7 +71,10 @@ pub struct FakeParser {
 
 /// Every fourth shard prefers a zone.
 fn shards(count: usize) -> Shards {
-    let shard = |n| Shard { hosts: vec![format!("db{n}")], zone: (n % 4 == 3).then(|| "a".to_owned()) };
+    let shard = |n| Shard {
+        hosts: vec![format!("db{n}")],
+        zone: (n % 4 == 3).then(|| "a".to_owned()),
+    };
     (0..count).map(|n| (format!("s{n}"), shard(n))).collect()
 }
 

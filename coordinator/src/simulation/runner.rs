@@ -35,15 +35,25 @@ pub fn simulate<F: Fn() + Sync>(seed: u64, scenario: &F) -> Outcome {
     if let Ok(seed) = env::var(CHILD) {
         run_here(seed.parse().unwrap(), scenario);
     }
-    let (_crate, test) = type_name::<F>().trim_end_matches("::{{closure}}").split_once("::").unwrap();
+    let (_crate, test) = type_name::<F>()
+        .trim_end_matches("::{{closure}}")
+        .split_once("::")
+        .unwrap();
     let mut child = Command::new(env::current_exe().unwrap());
-    let output = child.args([test, "--exact", "--nocapture"]).env(CHILD, seed.to_string()).output().unwrap();
+    let output = child
+        .args([test, "--exact", "--nocapture"])
+        .env(CHILD, seed.to_string())
+        .output()
+        .unwrap();
     let mut trace = String::from_utf8_lossy(&output.stderr).into_owned();
     if output.status.code().is_none() {
         trace += &format!("the simulation was killed, as it is when it spins: {}\n", output.status);
     }
     assert!(!trace.is_empty(), "{test} ran no simulation");
-    Outcome { passed: output.status.success(), trace }
+    Outcome {
+        passed: output.status.success(),
+        trace,
+    }
 }
 
 fn run_here(seed: u64, scenario: &(impl Fn() + Sync)) -> ! {
@@ -53,9 +63,16 @@ fn run_here(seed: u64, scenario: &(impl Fn() + Sync)) -> ! {
         process::exit(1);
     }));
     setrlimit(Resource::RLIMIT_CPU, CPU_SECONDS, CPU_SECONDS).unwrap();
-    let targets: Targets = env::var("RUST_LOG").unwrap_or("tailrace_coordinator=info".into()).parse().unwrap();
+    let targets: Targets = env::var("RUST_LOG")
+        .unwrap_or("tailrace_coordinator=info".into())
+        .parse()
+        .unwrap();
     let stamp: fn(&mut Writer) -> fmt::Result = |line| write!(line, "{}", host::stamp());
-    let log = layer().with_writer(std::io::stderr).with_ansi(false).with_target(false).with_timer(stamp);
+    let log = layer()
+        .with_writer(std::io::stderr)
+        .with_ansi(false)
+        .with_target(false)
+        .with_timer(stamp);
     tracing_subscriber::registry().with(targets).with(log).init();
     thread::scope(|scope| {
         scope.spawn(|| {
@@ -77,8 +94,12 @@ pub fn check_seeds<F: Fn() + Sync>(count: u64, scenario: F) {
         return assert!(outcome.passed, "seed {seed} failed");
     }
     let seeds = env::var("TAILRACE_SEEDS").map_or(0..count, |range| {
-        let bounds = range.split_once("..").and_then(|(from, to)| Some(from.parse().ok()?..to.parse().ok()?));
-        bounds.filter(|seeds| !seeds.is_empty()).expect("TAILRACE_SEEDS is a range such as 0..10000")
+        let bounds = range
+            .split_once("..")
+            .and_then(|(from, to)| Some(from.parse().ok()?..to.parse().ok()?));
+        bounds
+            .filter(|seeds| !seeds.is_empty())
+            .expect("TAILRACE_SEEDS is a range such as 0..10000")
     });
     if env::var(CHILD).is_ok() {
         simulate(0, &scenario);
@@ -99,5 +120,8 @@ pub fn check_seeds<F: Fn() + Sync>(count: u64, scenario: F) {
         }
     });
     let failures = failures.into_inner();
-    assert!(failures.is_empty(), "these seeds failed; replay one with TAILRACE_SEED: {failures:?}");
+    assert!(
+        failures.is_empty(),
+        "these seeds failed; replay one with TAILRACE_SEED: {failures:?}"
+    );
 }

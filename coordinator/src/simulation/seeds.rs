@@ -1,6 +1,9 @@
 //! These histories are drawn from a seed.
 
-#![expect(clippy::redundant_closure, reason = "the runner finds a test by the name of its closure")]
+#![expect(
+    clippy::redundant_closure,
+    reason = "the runner finds a test by the name of its closure"
+)]
 
 use std::time::Duration;
 
@@ -39,7 +42,12 @@ fn victims(world: &World) -> Vec<usize> {
     match random_range(0..5) {
         0 | 1 => vec![world.leader().unwrap_or(any)],
         2 | 3 => vec![any],
-        _ => world.hosts.iter().filter(|host| host.zone == world.hosts[any].zone).map(|host| host.index).collect(),
+        _ => world
+            .hosts
+            .iter()
+            .filter(|host| host.zone == world.hosts[any].zone)
+            .map(|host| host.index)
+            .collect(),
     }
 }
 
@@ -72,7 +80,11 @@ fn recover(world: &mut World) {
         let leader = world.leader().ok_or("there is no leader")?;
         let state = world.hosts[leader].context().unwrap().replica.read().clone();
         // With every node drained, tasks would rightly have nowhere to run.
-        if state.nodes().values().all(|node| node.drained || node.session.is_none()) {
+        if state
+            .nodes()
+            .values()
+            .all(|node| node.drained || node.session.is_none())
+        {
             world.retry_order(Order::Undrain(leader));
         }
         super::recovery::check(world)
@@ -88,7 +100,10 @@ fn recover(world: &mut World) {
 
 /// This function piles faults and edits on top of each other, with or without a quorum left.
 fn storm() {
-    let mut world = found(&["a", "ab", "abc", "abc", "abc", "abc", "abca", "abca", "aabbc"], &[3, 4, 7]);
+    let mut world = found(
+        &["a", "ab", "abc", "abc", "abc", "abc", "abca", "abca", "aabbc"],
+        &[3, 4, 7],
+    );
     let mut active_faults: Vec<(Millis, ActiveFault)> = Vec::new();
     // A wiped voter is lost until it is replaced, and a cluster does not outlive most of its voters.
     let mut may_wipe = world.hosts.len() >= 3;
@@ -115,8 +130,26 @@ fn storm() {
 fn any_fault(world: &World) -> Fault {
     use Fault::*;
     let (other, delay) = (random_range(0..world.hosts.len()), pick(&[60, 300, 3000]));
-    let of_hosts = [Crash, PowerLoss, Wipe, Stop, Freeze, Freeze, SlowDisk(delay), SlowTasks(5000)];
-    let of_links = [Partition, Deaf, Mute, Unreachable, CannotCall, CutFrom(other), SlowLinks(delay), SlowCalls(delay)];
+    let of_hosts = [
+        Crash,
+        PowerLoss,
+        Wipe,
+        Stop,
+        Freeze,
+        Freeze,
+        SlowDisk(delay),
+        SlowTasks(5000),
+    ];
+    let of_links = [
+        Partition,
+        Deaf,
+        Mute,
+        Unreachable,
+        CannotCall,
+        CutFrom(other),
+        SlowLinks(delay),
+        SlowCalls(delay),
+    ];
     pick(&pick(&[of_hosts, of_links]))
 }
 
@@ -125,7 +158,10 @@ fn loss_of_a_minority() {
     use Fault::*;
     let mut world = found(&["abc", "abc", "abca", "aabbc"], &[4, 7]);
     world.run_for(random_range(500..1500));
-    let (mut hosts, fault) = (victims(&world), pick(&[Crash, PowerLoss, Wipe, Stop, Freeze, Partition, Deaf, Mute]));
+    let (mut hosts, fault) = (
+        victims(&world),
+        pick(&[Crash, PowerLoss, Wipe, Stop, Freeze, Partition, Deaf, Mute]),
+    );
     if fault == Wipe {
         hosts.truncate(1);
     }
@@ -165,7 +201,10 @@ fn busy_restart() {
     }
     let leader = world.leader().unwrap();
     world.checker.bystanders = all_but(leader);
-    let (_lost, end) = (world.inflict(pick(&[Fault::Crash, Fault::Partition]), &[leader]), world.now + 5500);
+    let (_lost, end) = (
+        world.inflict(pick(&[Fault::Crash, Fault::Partition]), &[leader]),
+        world.now + 5500,
+    );
     keep_busy_until(&mut world, &|world| world.now > end);
 }
 

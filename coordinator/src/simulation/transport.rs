@@ -41,7 +41,9 @@ pub struct Transport {
 
 impl Transport {
     pub fn listen(&self, host: usize, routes: Routes) {
-        self.listening.lock().insert(host, (Handle::current(), routes.prepare()));
+        self.listening
+            .lock()
+            .insert(host, (Handle::current(), routes.prepare()));
     }
 
     pub fn close(&self, host: usize) {
@@ -51,26 +53,45 @@ impl Transport {
     pub fn dial_from(&self, from: usize) -> Dial {
         let transport = self.clone();
         Box::new(move |address| {
-            let to = address.strip_prefix('n').and_then(|rest| rest.strip_suffix(":7400")?.parse().ok());
-            let (to, transport) = (to.expect("only the world's own addresses are dialled"), transport.clone());
-            Ok(Channel::new(service_fn(move |request| transport.clone().call(from, to, request))))
+            let to = address
+                .strip_prefix('n')
+                .and_then(|rest| rest.strip_suffix(":7400")?.parse().ok());
+            let (to, transport) = (
+                to.expect("only the world's own addresses are dialled"),
+                transport.clone(),
+            );
+            Ok(Channel::new(service_fn(move |request| {
+                transport.clone().call(from, to, request)
+            })))
         })
     }
 
     async fn call(self, from: usize, to: usize, request: http::Request<Body>) -> Result<http::Response<Body>, Status> {
-        let (up, requested) = self.network.pipe(Path { from, to, is_reply: false });
-        let (down, mut replied) = self.network.pipe(Path { from: to, to: from, is_reply: true });
+        let (up, requested) = self.network.pipe(Path {
+            from,
+            to,
+            is_reply: false,
+        });
+        let (down, mut replied) = self.network.pipe(Path {
+            from: to,
+            to: from,
+            is_reply: true,
+        });
         let (head, body) = request.into_parts();
         up.on_arrival(move |is_whole| {
             let listener = self.listening.lock().get(&to).cloned().filter(|_| is_whole);
-            listener.map(|(runtime, routes)| runtime.spawn(answer(routes, head, requested, down))).is_some()
+            listener
+                .map(|(runtime, routes)| runtime.spawn(answer(routes, head, requested, down)))
+                .is_some()
         });
         // The pipe outlasts the request, since dropping it cancels the call.
         let sending = AbortOnDropHandle::new(tokio::spawn(async move {
             send_body(body, &up).await;
             std::future::pending::<()>().await;
         }));
-        let Some(Some(Part::ResponseHead(head))) = replied.recv().await else { return Err(reset()) };
+        let Some(Some(Part::ResponseHead(head))) = replied.recv().await else {
+            return Err(reset());
+        };
         let frames = frames(replied).inspect(move |_| _ = &sending);
         Ok(http::Response::from_parts(head, Body::new(StreamBody::new(frames))))
     }
@@ -113,7 +134,13 @@ async fn send_body(mut body: Body, pipe: &Pipe<Part>) {
 fn frames(inbox: Inbox) -> impl Stream<Item = Result<Frame<Bytes>, Status>> {
     let parts = UnboundedReceiverStream::new(inbox).chain(stream::iter([None]));
     let parts = parts.take_while(|part| std::future::ready(!matches!(part, Some(Part::End))));
-    parts.map(|part| if let Some(Part::Frame(frame)) = part { Ok(frame) } else { Err(reset()) })
+    parts.map(|part| {
+        if let Some(Part::Frame(frame)) = part {
+            Ok(frame)
+        } else {
+            Err(reset())
+        }
+    })
 }
 
 fn reset() -> Status {

@@ -43,12 +43,25 @@ impl World {
         let hosts: Vec<_> = zones.chars().enumerate().map(host).collect();
         info!(zones, rates = ?hosts.iter().map(|host| host.rate).collect::<Vec<_>>(), "{timing:?}");
         let (parser, checker) = (Arc::new(FakeParser { topology: 3.into() }), Checker::new(hosts.len()));
-        Self { now: 0, hosts, timing, parser, checker, transport: Transport::default() }
+        Self {
+            now: 0,
+            hosts,
+            timing,
+            parser,
+            checker,
+            transport: Transport::default(),
+        }
     }
 
     /// This method starts every host, and returns when they share a pipeline of so many shards.
     pub fn found(&mut self, shards: usize) {
-        self.hosts[0].start(self.now, &self.transport, Vec::new(), self.timing.clone(), self.parser.clone());
+        self.hosts[0].start(
+            self.now,
+            &self.transport,
+            Vec::new(),
+            self.timing.clone(),
+            self.parser.clone(),
+        );
         (1..self.hosts.len()).for_each(|index| self.start(index));
         self.run_until_stable();
         self.retry_order(Order::Apply("p", Some(shards)));
@@ -61,8 +74,17 @@ impl World {
 
     pub fn start(&mut self, index: usize) {
         info!("n{index} starts");
-        let join = (0..self.hosts.len()).filter(|other| *other != index).map(address).collect();
-        self.hosts[index].start(self.now, &self.transport, join, self.timing.clone(), self.parser.clone());
+        let join = (0..self.hosts.len())
+            .filter(|other| *other != index)
+            .map(address)
+            .collect();
+        self.hosts[index].start(
+            self.now,
+            &self.transport,
+            join,
+            self.timing.clone(),
+            self.parser.clone(),
+        );
     }
 
     pub fn crash(&mut self, index: usize) {
@@ -85,7 +107,11 @@ impl World {
         while self.now < deadline {
             let host = &self.hosts[rand::random_range(0..self.hosts.len())];
             if let Some(call) = order.clone().give_at(host).filter(|_| !host.is_frozen) {
-                self.run_until(|_| call.is_finished().then_some(()).ok_or(format!("{order:?} is not answered")));
+                self.run_until(|_| {
+                    call.is_finished()
+                        .then_some(())
+                        .ok_or(format!("{order:?} is not answered"))
+                });
                 if matches!(futures_util::FutureExt::now_or_never(call), Some(Ok(true))) {
                     return;
                 }
@@ -113,8 +139,15 @@ impl World {
     pub fn run_for(&mut self, span: Millis) {
         let end = self.now + span;
         while self.now < end {
-            let awake = self.hosts.iter().filter(|host| !host.is_frozen).filter_map(|host| host.process.as_ref());
-            let next = awake.map(|process| process.next_run).chain(self.network().next_due()).min();
+            let awake = self
+                .hosts
+                .iter()
+                .filter(|host| !host.is_frozen)
+                .filter_map(|host| host.process.as_ref());
+            let next = awake
+                .map(|process| process.next_run)
+                .chain(self.network().next_due())
+                .min();
             self.step(next.unwrap_or(end).clamp(self.now + 1, end));
         }
     }
@@ -125,7 +158,10 @@ impl World {
         let called = self.network().advance_to(now);
         for index in 0..self.hosts.len() {
             let host = &mut self.hosts[index];
-            let is_due = host.process.as_ref().is_some_and(|it| it.next_run <= now || called.contains(&index));
+            let is_due = host
+                .process
+                .as_ref()
+                .is_some_and(|it| it.next_run <= now || called.contains(&index));
             if is_due && !host.is_frozen {
                 host.run(now);
                 if host.has_exited() {

@@ -156,11 +156,15 @@ pub enum CommandError {
 
 impl CommandError {
     pub(crate) fn no_pipeline(name: &str) -> Self {
-        Self::NotFound(format!("there is no pipeline {name:?}; `tailrace pipelines` lists them"))
+        Self::NotFound(format!(
+            "there is no pipeline {name:?}; `tailrace pipelines` lists them"
+        ))
     }
 
     pub(crate) fn being_deleted(name: &str) -> Self {
-        Self::Conflict(format!("pipeline {name} is being deleted; try again when its tasks have stopped"))
+        Self::Conflict(format!(
+            "pipeline {name} is being deleted; try again when its tasks have stopped"
+        ))
     }
 
     pub(crate) fn no_node(name: &str) -> Self {
@@ -175,16 +179,25 @@ impl ClusterState {
         self.raise_revisions(&command);
         match command {
             Command::Barrier => Ok(false),
-            Command::OpenSession { node, session, address, zone, lease } => {
-                self.open_session(node, session, address, zone, lease)
-            }
+            Command::OpenSession {
+                node,
+                session,
+                address,
+                zone,
+                lease,
+            } => self.open_session(node, session, address, zone, lease),
             Command::Leave { node, session } => Ok(self.leave(node, &session)),
             Command::EndSession { node, session, lost } => Ok(self.end_session(node, &session, lost)),
             Command::SetDrained { node, drained } => self.set_drained(node, drained),
             Command::StartRemoval { node } => self.start_removal(node),
             Command::Forget { node } => Ok(self.forget(node)),
             Command::PutPipeline { name, spec, shards } => self.put_pipeline(&name, spec, shards),
-            Command::EditShards { pipeline, version, put, remove } => self.edit_shards(&pipeline, version, put, remove),
+            Command::EditShards {
+                pipeline,
+                version,
+                put,
+                remove,
+            } => self.edit_shards(&pipeline, version, put, remove),
             Command::SetPaused { pipeline, paused } => self.set_paused(&pipeline, paused),
             Command::DeletePipeline { pipeline } => self.delete_pipeline(&pipeline),
             Command::MarkFenced { pipeline, sessions } => {
@@ -203,8 +216,16 @@ impl ClusterState {
             Command::RecordNotices { tasks } => Ok(self.record_notices(tasks)),
             Command::RecordProgress { tasks } => Ok(self.record_progress(tasks)),
             Command::StoreCheckpoint { task, epoch, position } => self.store_checkpoint(task, epoch, position),
-            Command::SubmitPlan { pipeline, advances, plan } => self.submit_plan(&pipeline, advances, plan),
-            Command::DropPlans { pipeline, created, through } => Ok(self.drop_plans(&pipeline, created, through)),
+            Command::SubmitPlan {
+                pipeline,
+                advances,
+                plan,
+            } => self.submit_plan(&pipeline, advances, plan),
+            Command::DropPlans {
+                pipeline,
+                created,
+                through,
+            } => Ok(self.drop_plans(&pipeline, created, through)),
             Command::RaiseFormat { format } => Ok(self.raise_format(format)),
         }
     }

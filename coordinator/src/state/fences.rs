@@ -33,8 +33,16 @@ impl Fences {
     }
 
     pub fn add_writer(&mut self, pipeline: &str, session: &SessionId) {
-        if !self.pipelines.get(pipeline).is_some_and(|writers| writers.live.contains(session)) {
-            self.pipelines.entry(pipeline.to_owned()).or_default().live.insert(session.clone());
+        if !self
+            .pipelines
+            .get(pipeline)
+            .is_some_and(|writers| writers.live.contains(session))
+        {
+            self.pipelines
+                .entry(pipeline.to_owned())
+                .or_default()
+                .live
+                .insert(session.clone());
         }
     }
 
@@ -50,7 +58,9 @@ impl Fences {
     }
 
     pub fn mark_fenced(&mut self, pipeline: &str, sessions: &[SessionId]) -> bool {
-        let Some(writers) = self.pipelines.get_mut(pipeline) else { return false };
+        let Some(writers) = self.pipelines.get_mut(pipeline) else {
+            return false;
+        };
         let before = writers.ended.len();
         writers.ended.retain(|session| !sessions.contains(session));
         writers.ended.len() < before

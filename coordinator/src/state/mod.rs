@@ -218,7 +218,9 @@ impl ClusterState {
     }
 
     pub fn tasks_of<'a>(&'a self, pipeline: &'a str) -> impl Iterator<Item = (&'a TaskKey, &'a Task)> {
-        self.tasks.range(TaskKey::new(pipeline, "")..).take_while(move |(key, _)| key.pipeline == pipeline)
+        self.tasks
+            .range(TaskKey::new(pipeline, "")..)
+            .take_while(move |(key, _)| key.pipeline == pipeline)
     }
 
     pub fn tasks_on(&self, node: NodeId) -> impl Iterator<Item = (&TaskKey, &Task)> {
@@ -227,7 +229,13 @@ impl ClusterState {
 
     /// This method returns the node's tasks that have changed since a revision.
     pub fn tasks_changed_on(&self, node: NodeId, since: Option<u64>) -> impl Iterator<Item = (&TaskKey, &Task)> {
-        let changed = self.index.owned.get(&node).into_iter().flatten().filter(move |(_, at)| Some(**at) > since);
+        let changed = self
+            .index
+            .owned
+            .get(&node)
+            .into_iter()
+            .flatten()
+            .filter(move |(_, at)| Some(**at) > since);
         changed.filter_map(|(key, _)| self.tasks.get_key_value(key))
     }
 
@@ -236,7 +244,11 @@ impl ClusterState {
     }
 
     pub fn should_run(&self, key: &TaskKey, task: &Task) -> bool {
-        !task.retired && self.pipelines.get(&key.pipeline).is_some_and(|pipeline| !pipeline.paused)
+        !task.retired
+            && self
+                .pipelines
+                .get(&key.pipeline)
+                .is_some_and(|pipeline| !pipeline.paused)
     }
 
     pub fn session_of(&self, node: NodeId) -> Option<&Session> {
@@ -252,7 +264,8 @@ impl ClusterState {
     }
 
     pub fn owns(&self, session: &SessionId, key: &TaskKey, epoch: u64) -> bool {
-        self.owner_at(key, epoch).is_some_and(|owner| self.is_live(owner, session))
+        self.owner_at(key, epoch)
+            .is_some_and(|owner| self.is_live(owner, session))
     }
 
     fn owner_at(&self, key: &TaskKey, epoch: u64) -> Option<NodeId> {
@@ -300,7 +313,12 @@ impl ClusterState {
 
     /// This revision changes whenever the node's assignments may have.
     pub fn revision_for(&self, node: NodeId) -> u64 {
-        self.index.node_changed.get(&node).copied().unwrap_or(0).max(self.index.all_changed)
+        self.index
+            .node_changed
+            .get(&node)
+            .copied()
+            .unwrap_or(0)
+            .max(self.index.all_changed)
     }
 
     /// The index must be rebuilt after the state is deserialized.

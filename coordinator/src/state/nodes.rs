@@ -20,13 +20,20 @@ impl ClusterState {
         lease: Duration,
     ) -> Outcome {
         if self.was_removed(id) {
-            return Err(CommandError::Conflict(format!("node {} was removed from the cluster", node_name(id))));
+            return Err(CommandError::Conflict(format!(
+                "node {} was removed from the cluster",
+                node_name(id)
+            )));
         }
         let node = self.nodes.entry(id).or_default();
         node.address = address;
         node.zone = zone;
         node.lost = false;
-        if let Some(previous) = node.session.replace(Session { id: session, lease, leaving: false }) {
+        if let Some(previous) = node.session.replace(Session {
+            id: session,
+            lease,
+            leaving: false,
+        }) {
             self.fences.end_session(&previous.id);
         }
         self.last_epoch += 1;
@@ -58,10 +65,18 @@ impl ClusterState {
         }
         self.fences.end_session(session);
         self.last_epoch += 1;
-        let reason = if lost { MoveReason::NodeLost } else { MoveReason::Shutdown };
+        let reason = if lost {
+            MoveReason::NodeLost
+        } else {
+            MoveReason::Shutdown
+        };
         for key in self.keys_on(id) {
             self.edit_task(&key, |task| {
-                task.departure.get_or_insert(Departure { from: id, to: None, reason });
+                task.departure.get_or_insert(Departure {
+                    from: id,
+                    to: None,
+                    reason,
+                });
             });
             self.unassign(&key);
         }
@@ -85,7 +100,9 @@ impl ClusterState {
         let is_last = !self.any_other_node(id, |node| node.session.is_some() && !node.removing);
         let node = self.node_mut(id)?;
         if is_last {
-            return Err(CommandError::Conflict(format!("node {name} is the last one that is up; add another first")));
+            return Err(CommandError::Conflict(format!(
+                "node {name} is the last one that is up; add another first"
+            )));
         }
         if node.session.is_some() && (has_tasks || !node.drained) {
             return Err(CommandError::Conflict(format!(
@@ -96,7 +113,9 @@ impl ClusterState {
     }
 
     pub(super) fn forget(&mut self, id: NodeId) -> bool {
-        let Some(node) = self.nodes.get(&id).cloned() else { return false };
+        let Some(node) = self.nodes.get(&id).cloned() else {
+            return false;
+        };
         if !node.removing && node.session.is_some() {
             return false;
         }
@@ -133,7 +152,9 @@ impl ClusterState {
     }
 
     fn node_mut(&mut self, id: NodeId) -> Result<&mut Node, CommandError> {
-        self.nodes.get_mut(&id).ok_or_else(|| CommandError::no_node(&node_name(id)))
+        self.nodes
+            .get_mut(&id)
+            .ok_or_else(|| CommandError::no_node(&node_name(id)))
     }
 
     fn keys_on(&self, id: NodeId) -> Vec<TaskKey> {

@@ -37,7 +37,10 @@ impl Task {
     pub(super) fn set_notices(&mut self, notices: Notices) {
         if !self.assignment.accepts.is_empty() && lists_all_persistent(&notices) {
             let is_pending = |table: &String, id: &mut String| {
-                notices.tables.iter().any(|listed| listed.table == *table && is_accept_of(id, listed))
+                notices
+                    .tables
+                    .iter()
+                    .any(|listed| listed.table == *table && is_accept_of(id, listed))
             };
             Arc::make_mut(&mut self.assignment).accepts.retain(is_pending);
         }

@@ -11,7 +11,9 @@ use crate::{Shard, Shards, TaskKey};
 impl ClusterState {
     pub fn shards_of(&self, pipeline: &str) -> Shards {
         let current = self.tasks_of(pipeline).filter(|(_, task)| !task.retired);
-        current.map(|(key, task)| (key.shard.clone(), task.assignment.shard.clone())).collect()
+        current
+            .map(|(key, task)| (key.shard.clone(), task.assignment.shard.clone()))
+            .collect()
     }
 
     pub(super) fn put_pipeline(&mut self, name: &str, spec: Arc<Spec>, shards: Option<Shards>) -> Outcome {
@@ -50,7 +52,11 @@ impl ClusterState {
         }
         self.notify_all_nodes();
         let Some(shards) = shards else { return Ok(true) };
-        let gone = self.shards_of(name).into_keys().filter(|shard| !shards.contains_key(shard)).collect();
+        let gone = self
+            .shards_of(name)
+            .into_keys()
+            .filter(|shard| !shards.contains_key(shard))
+            .collect();
         self.edit_shards(name, version, shards.into_iter().collect(), gone)
     }
 
@@ -62,7 +68,9 @@ impl ClusterState {
         remove: Vec<String>,
     ) -> Outcome {
         if self.pipeline_mut(name)?.version != version {
-            return Err(CommandError::Conflict(format!("pipeline {name} changed while its shards were being read")));
+            return Err(CommandError::Conflict(format!(
+                "pipeline {name} changed while its shards were being read"
+            )));
         }
         for (shard_name, shard) in put {
             let key = TaskKey::new(name, shard_name);
@@ -94,7 +102,10 @@ impl ClusterState {
     }
 
     pub(super) fn delete_pipeline(&mut self, name: &str) -> Outcome {
-        let pipeline = self.pipelines.get_mut(name).ok_or_else(|| CommandError::no_pipeline(name))?;
+        let pipeline = self
+            .pipelines
+            .get_mut(name)
+            .ok_or_else(|| CommandError::no_pipeline(name))?;
         let changed = !std::mem::replace(&mut pipeline.deleting, true);
         for key in self.keys_of(name) {
             self.retire(&key);
@@ -117,7 +128,9 @@ impl ClusterState {
                 pipeline.checkpoints.insert(key.shard, position);
                 Ok(true)
             }
-            _ => Err(CommandError::Conflict(format!("task {key} is no longer owned at epoch {epoch}"))),
+            _ => Err(CommandError::Conflict(format!(
+                "task {key} is no longer owned at epoch {epoch}"
+            ))),
         }
     }
 

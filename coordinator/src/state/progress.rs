@@ -20,7 +20,12 @@ impl SinkHistory {
 }
 
 impl Assignment {
-    fn follow(&mut self, CheckpointRecord { sink, reset, copies, .. }: CheckpointRecord) {
+    fn follow(
+        &mut self,
+        CheckpointRecord {
+            sink, reset, copies, ..
+        }: CheckpointRecord,
+    ) {
         self.reset.take_if(|pending| Some(&pending.id) == reset.as_ref());
         self.copies.retain(|table, id| copies.get(table) != Some(id));
         self.past.leave_sink();
@@ -65,7 +70,9 @@ impl ClusterState {
     }
 
     fn add_former_names(&mut self, pipeline: &str, names: BTreeSet<String>) -> bool {
-        let Some(pipeline) = self.pipelines.get_mut(pipeline) else { return false };
+        let Some(pipeline) = self.pipelines.get_mut(pipeline) else {
+            return false;
+        };
         let is_new = !names.is_subset(&pipeline.former_names);
         if is_new {
             pipeline.former_names.extend(names);
@@ -92,8 +99,17 @@ impl ClusterState {
     pub(super) fn add_task(&mut self, key: &TaskKey) {
         if !self.tasks.contains_key(key) {
             let past = self.former_tasks.remove(key).unwrap_or_default();
-            let assignment = Arc::new(Assignment { past, ..Assignment::default() });
-            self.tasks.insert(key.clone(), Task { assignment, ..Task::default() });
+            let assignment = Arc::new(Assignment {
+                past,
+                ..Assignment::default()
+            });
+            self.tasks.insert(
+                key.clone(),
+                Task {
+                    assignment,
+                    ..Task::default()
+                },
+            );
         }
     }
 
@@ -151,9 +167,21 @@ mod tests {
 
     fn record(state: &mut ClusterState, key: &TaskKey, sink: &str, id: &str) {
         let copies = [("d.t".to_owned(), id.to_owned())].into();
-        let record = CheckpointRecord { sink: sink.into(), reset: Some(id.into()), copies, ..Default::default() };
+        let record = CheckpointRecord {
+            sink: sink.into(),
+            reset: Some(id.into()),
+            copies,
+            ..Default::default()
+        };
         let epoch = state.tasks()[key].assignment.epoch;
-        state.apply(Command::RecordProgress { tasks: vec![(key.clone(), epoch, record)] }, 0).unwrap();
+        state
+            .apply(
+                Command::RecordProgress {
+                    tasks: vec![(key.clone(), epoch, record)],
+                },
+                0,
+            )
+            .unwrap();
     }
 
     #[test]
@@ -163,12 +191,41 @@ mod tests {
             let assignment = &state.tasks()[&key].assignment;
             (assignment.reset.is_some(), assignment.copies.len())
         };
-        state.apply(Command::Copy { tasks: vec![key.clone()], table: "d.t".into(), id: "new".into() }, 0).unwrap();
-        let reset = Reset { id: "new".into(), ..Reset::default() };
-        state.apply(Command::Reset { task: key.clone(), reset }, 0).unwrap();
+        state
+            .apply(
+                Command::Copy {
+                    tasks: vec![key.clone()],
+                    table: "d.t".into(),
+                    id: "new".into(),
+                },
+                0,
+            )
+            .unwrap();
+        let reset = Reset {
+            id: "new".into(),
+            ..Reset::default()
+        };
+        state
+            .apply(
+                Command::Reset {
+                    task: key.clone(),
+                    reset,
+                },
+                0,
+            )
+            .unwrap();
         let mut spec = state.pipelines()["p"].spec.clone();
         Arc::make_mut(&mut spec).fingerprint = "edited".into();
-        state.apply(Command::PutPipeline { name: "p".into(), spec, shards: None }, 0).unwrap();
+        state
+            .apply(
+                Command::PutPipeline {
+                    name: "p".into(),
+                    spec,
+                    shards: None,
+                },
+                0,
+            )
+            .unwrap();
         record(&mut state, &key, "a", "old");
         assert_eq!(pending(&state), (true, 1));
         record(&mut state, &key, "a", "new");
@@ -178,16 +235,26 @@ mod tests {
     #[test]
     fn a_shard_that_returns_knows_each_sink_that_it_has_written() {
         let (mut state, key) = running();
-        ["a", "b", "a", "a"].into_iter().for_each(|sink| record(&mut state, &key, sink, ""));
+        ["a", "b", "a", "a"]
+            .into_iter()
+            .for_each(|sink| record(&mut state, &key, sink, ""));
         state.remove_task(&key);
         state.add_task(&key);
-        let past = SinkHistory { sink: Some("a".into()), earlier_sinks: vec!["b".into()], is_restored: false };
+        let past = SinkHistory {
+            sink: Some("a".into()),
+            earlier_sinks: vec!["b".into()],
+            is_restored: false,
+        };
         assert_eq!(state.tasks()[&key].assignment.past, past);
 
         state.remove_task(&key);
         state.forget_checkpoints("p");
         state.add_task(&key);
-        let past = SinkHistory { sink: None, earlier_sinks: vec!["b".into(), "a".into()], is_restored: false };
+        let past = SinkHistory {
+            sink: None,
+            earlier_sinks: vec!["b".into(), "a".into()],
+            is_restored: false,
+        };
         assert_eq!(state.tasks()[&key].assignment.past, past);
     }
 }

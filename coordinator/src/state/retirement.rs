@@ -19,17 +19,31 @@ impl ClusterState {
     pub(crate) fn tasks_removed_by(&self, command: &Command) -> Vec<RetiredTask> {
         match command {
             Command::Release { releases } => {
-                let last = releases.iter().filter(|release| self.is_retired_at(&release.task, release.epoch));
-                last.filter_map(|release| self.retired_task(&release.task, self.tasks.get(&release.task)?)).collect()
+                let last = releases
+                    .iter()
+                    .filter(|release| self.is_retired_at(&release.task, release.epoch));
+                last.filter_map(|release| self.retired_task(&release.task, self.tasks.get(&release.task)?))
+                    .collect()
             }
             Command::DeletePipeline { pipeline } => self.without_owner(self.tasks_of(pipeline)),
-            Command::PutPipeline { name, shards: Some(shards), .. } => {
-                self.without_owner(self.tasks_of(name).filter(|(key, _)| !shards.contains_key(&key.shard)))
-            }
-            Command::EditShards { pipeline, version, remove, .. }
-                if self.pipelines.get(pipeline).is_some_and(|current| current.version == *version) =>
+            Command::PutPipeline {
+                name,
+                shards: Some(shards),
+                ..
+            } => self.without_owner(self.tasks_of(name).filter(|(key, _)| !shards.contains_key(&key.shard))),
+            Command::EditShards {
+                pipeline,
+                version,
+                remove,
+                ..
+            } if self
+                .pipelines
+                .get(pipeline)
+                .is_some_and(|current| current.version == *version) =>
             {
-                let tasks = remove.iter().filter_map(|shard| self.tasks.get_key_value(&TaskKey::new(pipeline, shard)));
+                let tasks = remove
+                    .iter()
+                    .filter_map(|shard| self.tasks.get_key_value(&TaskKey::new(pipeline, shard)));
                 self.without_owner(tasks)
             }
             _ => Vec::new(),
@@ -48,7 +62,11 @@ impl ClusterState {
 
     pub(super) fn retired_task(&self, key: &TaskKey, task: &Task) -> Option<RetiredTask> {
         let spec = self.pipelines.get(&key.pipeline)?.spec.clone();
-        Some(RetiredTask { key: key.clone(), assignment: task.assignment.clone(), spec })
+        Some(RetiredTask {
+            key: key.clone(),
+            assignment: task.assignment.clone(),
+            spec,
+        })
     }
 
     fn without_owner<'a>(&self, tasks: impl Iterator<Item = (&'a TaskKey, &'a Task)>) -> Vec<RetiredTask> {
@@ -73,7 +91,12 @@ mod tests {
     }
 
     fn remove(shard: &str, version: u64) -> Command {
-        Command::EditShards { pipeline: "p".into(), version, put: Vec::new(), remove: vec![shard.into()] }
+        Command::EditShards {
+            pipeline: "p".into(),
+            version,
+            put: Vec::new(),
+            remove: vec![shard.into()],
+        }
     }
 
     #[test]
@@ -82,7 +105,10 @@ mod tests {
         let version = state.pipelines()["p"].version;
         assert_eq!(apply(&mut state, remove("s1", version + 1)), ["", ""]);
         assert_eq!(apply(&mut state, remove("s1", version)), ["s1", "s1"]);
-        assert_eq!(apply(&mut state, Command::DeletePipeline { pipeline: "p".into() }), ["s0s2", "s0s2"]);
+        assert_eq!(
+            apply(&mut state, Command::DeletePipeline { pipeline: "p".into() }),
+            ["s0s2", "s0s2"]
+        );
     }
 
     #[test]
@@ -92,13 +118,34 @@ mod tests {
         let key = TaskKey::new("p", "s0");
         let epoch = state.tasks()[&key].assignment.epoch;
         let release = |epoch| Command::Release {
-            releases: vec![Release { task: key.clone(), epoch, position: None, notices: None }],
+            releases: vec![Release {
+                task: key.clone(),
+                epoch,
+                position: None,
+                notices: None,
+            }],
         };
-        assert!(state.tasks_removed_by(&release(epoch)).is_empty(), "a task that only stops is not retired");
+        assert!(
+            state.tasks_removed_by(&release(epoch)).is_empty(),
+            "a task that only stops is not retired"
+        );
 
-        assert_eq!(apply(&mut state, Command::DeletePipeline { pipeline: "p".into() }), ["", ""]);
+        assert_eq!(
+            apply(&mut state, Command::DeletePipeline { pipeline: "p".into() }),
+            ["", ""]
+        );
         assert_eq!(apply(&mut state, release(epoch + 1)), ["", ""]);
         assert_eq!(apply(&mut state, release(epoch)), ["s0", "s0"]);
-        assert_eq!(apply(&mut state, Command::EndSession { node: 1, session: session(1), lost: true }), ["", "s1"]);
+        assert_eq!(
+            apply(
+                &mut state,
+                Command::EndSession {
+                    node: 1,
+                    session: session(1),
+                    lost: true
+                }
+            ),
+            ["", "s1"]
+        );
     }
 }

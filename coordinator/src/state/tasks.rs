@@ -23,7 +23,13 @@ impl ClusterState {
             if let Some(from) = self.owner_at(&key, epoch)
                 && self.nodes.get(&to).is_some_and(Node::takes_tasks)
             {
-                self.edit_task(&key, |task| task.departure = Some(Departure { from, to: Some(to), reason }));
+                self.edit_task(&key, |task| {
+                    task.departure = Some(Departure {
+                        from,
+                        to: Some(to),
+                        reason,
+                    })
+                });
                 self.ask_to_stop(&key);
                 changed = true;
             }
@@ -34,7 +40,13 @@ impl ClusterState {
     pub(super) fn release_all(&mut self, releases: Vec<Release>) -> bool {
         self.last_epoch += 1;
         let mut changed = false;
-        for Release { task: key, epoch, position, notices } in releases {
+        for Release {
+            task: key,
+            epoch,
+            position,
+            notices,
+        } in releases
+        {
             if self.owner_at(&key, epoch).is_some() {
                 self.edit_task(&key, |task| {
                     task.rests_at_last_position = position.is_some();
@@ -53,10 +65,16 @@ impl ClusterState {
     /// This method returns whether the sink's checkpoint is the task's `last_position`. A plan may be stored before its
     /// task hears of that.
     pub fn is_at_last_position(&self, key: &TaskKey, task: &Task) -> bool {
-        let stored = self.pipelines.get(&key.pipeline).filter(|it| !it.spec.fences).map(|it| &it.checkpoints);
+        let stored = self
+            .pipelines
+            .get(&key.pipeline)
+            .filter(|it| !it.spec.fences)
+            .map(|it| &it.checkpoints);
         let stored = stored.and_then(|checkpoints| checkpoints.get(&key.shard));
         task.rests_at_last_position
-            && stored.zip(task.last_position.as_ref()).is_none_or(|(stored, position)| stored.contains(position))
+            && stored
+                .zip(task.last_position.as_ref())
+                .is_none_or(|(stored, position)| stored.contains(position))
     }
 
     pub(super) fn edit_assignments(&mut self, keys: &[TaskKey], edit: impl Fn(&mut Assignment)) -> bool {
@@ -97,7 +115,10 @@ impl ClusterState {
     }
 
     fn assign(&mut self, key: &TaskKey, node: NodeId) -> bool {
-        let is_free = self.tasks.get(key).is_some_and(|task| task.owner.is_none() && self.should_run(key, task));
+        let is_free = self
+            .tasks
+            .get(key)
+            .is_some_and(|task| task.owner.is_none() && self.should_run(key, task));
         let allowed = is_free && self.nodes.get(&node).is_some_and(Node::takes_tasks);
         if allowed {
             self.set_owner(key, node);
@@ -121,7 +142,13 @@ impl ClusterState {
         if let Some(Departure { from, reason, .. }) = departure {
             *self.move_totals.entry(reason).or_default() += 1;
             let unix_seconds = self.unix_seconds;
-            self.recent_moves.push_back(Move { task: key.clone(), from, to: node, reason, unix_seconds });
+            self.recent_moves.push_back(Move {
+                task: key.clone(),
+                from,
+                to: node,
+                reason,
+                unix_seconds,
+            });
             if self.recent_moves.len() > MAX_RECENT_MOVES {
                 self.recent_moves.pop_front();
             }
@@ -129,7 +156,10 @@ impl ClusterState {
     }
 
     pub(super) fn record_writer(&mut self, pipeline: &str, node: NodeId) {
-        if self.pipelines.get(pipeline).is_some_and(|pipeline| pipeline.spec.fences)
+        if self
+            .pipelines
+            .get(pipeline)
+            .is_some_and(|pipeline| pipeline.spec.fences)
             && let Some(session) = self.nodes.get(&node).and_then(|node| node.session.as_ref())
         {
             self.fences.add_writer(pipeline, &session.id);
@@ -139,7 +169,9 @@ impl ClusterState {
     /// Every change to a task goes through here, which keeps the index true. The result is false if there is no such
     /// task.
     pub(super) fn edit_task(&mut self, key: &TaskKey, edit: impl FnOnce(&mut Task)) -> bool {
-        let Some(task) = self.tasks.get_mut(key) else { return false };
+        let Some(task) = self.tasks.get_mut(key) else {
+            return false;
+        };
         let before = task.owner;
         edit(task);
         let index = &mut self.index;

@@ -93,16 +93,24 @@ impl Discovery {
     }
 
     fn warn_of_wait(&self, failures: &BTreeMap<String, Status>) {
-        let goal = if self.identity.cluster.is_some() { "a leader" } else { "a cluster to join" };
+        let goal = if self.identity.cluster.is_some() {
+            "a leader"
+        } else {
+            "a cluster to join"
+        };
         let shown = failures.iter().take(FEW_NODES);
-        let causes: String =
-            shown.map(|(address, status)| format!("; {address}: {}", wire::describe(status))).collect();
+        let causes: String = shown
+            .map(|(address, status)| format!("; {address}: {}", wire::describe(status)))
+            .collect();
         warn!("waiting for {goal}{causes}");
     }
 
     /// The voters are the first to know the next leader. Others are tried too once that has not helped.
     fn whom_to_greet(&self) -> BTreeSet<String> {
-        let (known, voters) = (self.peers.addresses().borrow().clone(), self.peers.voters().borrow().clone());
+        let (known, voters) = (
+            self.peers.addresses().borrow().clone(),
+            self.peers.voters().borrow().clone(),
+        );
         let count = if known.len() <= FEW_NODES { FEW_NODES } else { SAMPLE };
         let of_voters = voters.iter().filter_map(|voter| known.get(voter)).cloned();
         let mut addresses = BTreeSet::from_iter(of_voters.sample(&mut rand::rng(), count));
@@ -128,7 +136,10 @@ impl Discovery {
             // With others in its cluster, the stranger is more likely a founder that was wiped and restarted.
             Err(status) if status.code() == Code::FailedPrecondition && self.is_only_member() => {
                 if self.seeds.iter().any(|seed| seed == address) {
-                    bail!("cannot join {address}: {}; to join it, start with an empty data folder", status.message());
+                    bail!(
+                        "cannot join {address}: {}; to join it, start with an empty data folder",
+                        status.message()
+                    );
                 }
             }
             Err(status) => return Ok(Some(status)),
@@ -138,7 +149,10 @@ impl Discovery {
 
     async fn join(&mut self, cluster: &str, address: &str) -> Result<()> {
         self.identity.cluster = Some(cluster.to_owned());
-        self.store.save_identity(self.identity.clone()).await.context("cannot write to the data folder")?;
+        self.store
+            .save_identity(self.identity.clone())
+            .await
+            .context("cannot write to the data folder")?;
         self.peers.enter(cluster);
         info!(cluster, through = address, "joining");
         Ok(())
@@ -147,7 +161,11 @@ impl Discovery {
     /// This method judges by the latest answer of every other node that is known.
     fn none_has_joined(&self, failures: &BTreeMap<String, Status>) -> bool {
         let (known, own) = (self.peers.addresses().borrow().clone(), self.peers.caller().address);
-        let mut others = self.seeds.iter().chain(known.values()).filter(|address| **address != own);
+        let mut others = self
+            .seeds
+            .iter()
+            .chain(known.values())
+            .filter(|address| **address != own);
         others.all(|address| failures.get(address).is_some_and(is_not_joined))
     }
 
@@ -155,7 +173,10 @@ impl Discovery {
         let cluster = unique_id();
         self.identity.cluster = Some(cluster.clone());
         self.identity.founder = true;
-        self.store.save_identity(self.identity.clone()).await.context("cannot write to the data folder")?;
+        self.store
+            .save_identity(self.identity.clone())
+            .await
+            .context("cannot write to the data folder")?;
         self.peers.enter(&cluster);
         info!(cluster, "founding a cluster, since no node in --join has one");
         Ok(self.raft.initialize(BTreeSet::from([self.identity.node])).await?)
@@ -175,7 +196,10 @@ impl Discovery {
         let addresses = self.peers.addresses().borrow().clone();
         if addresses != self.identity.addresses {
             self.identity.addresses = addresses;
-            self.store.save_identity(self.identity.clone()).await.context("cannot write to the data folder")?;
+            self.store
+                .save_identity(self.identity.clone())
+                .await
+                .context("cannot write to the data folder")?;
         }
         Ok(())
     }

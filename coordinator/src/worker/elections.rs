@@ -39,11 +39,17 @@ pub(crate) async fn stand_for_elections(
         let is_renewed = granted_at != last_grant;
         last_grant = granted_at;
         silent_ticks = if is_renewed { 0 } else { silent_ticks.saturating_add(1) };
-        let enough = if leaving.load(Ordering::Relaxed) { SILENT_TICKS_WHEN_LEAVING } else { SILENT_TICKS };
+        let enough = if leaving.load(Ordering::Relaxed) {
+            SILENT_TICKS_WHEN_LEAVING
+        } else {
+            SILENT_TICKS
+        };
         if silent_ticks < enough {
             continue;
         }
-        let Some(timer) = ElectionTimer::of(&raft, peers.node()).await else { continue };
+        let Some(timer) = ElectionTimer::of(&raft, peers.node()).await else {
+            continue;
+        };
         let left = timer.wait(timing.election).saturating_sub(timer.since.elapsed());
         if left > timing.election {
             continue;
@@ -76,7 +82,10 @@ impl ElectionTimer {
                 return None;
             }
             let is_unopposed = state.server_state == ServerState::Follower && after.voter_ids().eq([node]);
-            Some(Self { since: state.vote_last_modified()?, is_unopposed })
+            Some(Self {
+                since: state.vote_last_modified()?,
+                is_unopposed,
+            })
         });
         timer.await.ok()?
     }
@@ -85,6 +94,10 @@ impl ElectionTimer {
     /// their votes for `election`. After a vote the wait is as long: an election takes several writes to disk in a row,
     /// and on a busy machine a voter that stood sooner would undo it just as it was won.
     fn wait(&self, election: Duration) -> Duration {
-        if self.is_unopposed { Duration::ZERO } else { election + rand::random_range(election * 5 / 7..=election) }
+        if self.is_unopposed {
+            Duration::ZERO
+        } else {
+            election + rand::random_range(election * 5 / 7..=election)
+        }
     }
 }

@@ -60,7 +60,9 @@ impl Link {
         loop {
             let leader = leaders.borrow_and_update().map(|leader| leader.node);
             let attempt = async {
-                let Some(leader) = leader else { return std::future::pending().await };
+                let Some(leader) = leader else {
+                    return std::future::pending().await;
+                };
                 sleep(delay).await;
                 let Err(end) = self.exchange_messages(leader).await;
                 if matches!(end, End::Silent) {
@@ -85,7 +87,10 @@ impl Link {
                 }
                 Some(End::Outdated(format)) => {
                     self.worker.drop_lease();
-                    return NodeFailure::Outdated { in_use: format, own: self.version.clone() };
+                    return NodeFailure::Outdated {
+                        in_use: format,
+                        own: self.version.clone(),
+                    };
                 }
                 Some(End::Removed) => {
                     self.worker.drop_lease();
@@ -100,13 +105,21 @@ impl Link {
         let lease = &self.worker.0.lease;
         while lease.is_held() || lease.deadline().is_zero() {
             let left = lease.deadline().saturating_sub(lease.now());
-            sleep(if left.is_zero() { self.timing.renew_interval() } else { left }).await;
+            sleep(if left.is_zero() {
+                self.timing.renew_interval()
+            } else {
+                left
+            })
+            .await;
         }
     }
 
     fn renewal(&self) -> Renewal {
         let flow = Some(self.worker.0.outbox.lock().flow());
-        Renewal { sent_micros: self.worker.0.lease.now().as_micros() as u64, flow }
+        Renewal {
+            sent_micros: self.worker.0.lease.now().as_micros() as u64,
+            flow,
+        }
     }
 
     fn hello(&self) -> Hello {
@@ -132,12 +145,18 @@ impl Link {
 
         let outbound = UnboundedReceiverStream::new(receiver).map(|kind| NodeMessage { kind: Some(kind) });
         let mut client = shared.peers.coordinator_client(leader)?;
-        let opened = timeout(self.timing.silence_timeout(), client.link(outbound)).await.map_err(|_| End::Silent)?;
+        let opened = timeout(self.timing.silence_timeout(), client.link(outbound))
+            .await
+            .map_err(|_| End::Silent)?;
         let mut inbound: Streaming<LeaderMessage> = opened?.into_inner();
 
         let period = self.timing.renew_interval();
         // The leader opens no session until a renewal shows that this node is still waiting for one.
-        let first = if self.worker.session().is_some() { period } else { Duration::ZERO };
+        let first = if self.worker.session().is_some() {
+            period
+        } else {
+            Duration::ZERO
+        };
         let mut renewals = interval_at(Instant::now() + first, period);
         renewals.set_missed_tick_behavior(MissedTickBehavior::Delay);
         // The first grant may have to wait for a write to the log, and follows all the node's assignments.
@@ -188,7 +207,10 @@ impl Link {
         if self.worker.session().is_some() && !lease.is_held() {
             return Err(LAPSED);
         }
-        lease.extend(holder_deadline(Duration::from_micros(grant.sent_micros), self.timing.lease));
+        lease.extend(holder_deadline(
+            Duration::from_micros(grant.sent_micros),
+            self.timing.lease,
+        ));
         if lease.is_held() { Ok(()) } else { Err(LAPSED) }
     }
 
@@ -200,7 +222,11 @@ impl Link {
         }
         if assignments.session.is_none() {
             if self.worker.session().is_none() {
-                info!(session = grant.session, tasks = assignments.tasks.len(), "holding a lease");
+                info!(
+                    session = grant.session,
+                    tasks = assignments.tasks.len(),
+                    "holding a lease"
+                );
             }
             assignments.session = Some(SessionId(grant.session));
             self.worker.publish(assignments.clone());

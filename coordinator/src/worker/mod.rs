@@ -126,18 +126,34 @@ impl Worker {
     /// This method returns the ended sessions that may still have a writer for this pipeline. The read is linearizable.
     pub async fn unfenced(&self, pipeline: &str) -> Result<Vec<SessionId>> {
         let _turn = self.0.turns.acquire().await?;
-        let request = ListUnfencedRequest { caller: self.caller(), pipeline: pipeline.to_owned() };
-        let answer = self.call(CALL_TIMEOUT, request, |mut leader, it| async move { leader.list_unfenced(it).await });
-        let answer = answer.await.with_context(|| format!("cannot list the former writers of pipeline {pipeline}"))?;
+        let request = ListUnfencedRequest {
+            caller: self.caller(),
+            pipeline: pipeline.to_owned(),
+        };
+        let answer = self.call(CALL_TIMEOUT, request, |mut leader, it| async move {
+            leader.list_unfenced(it).await
+        });
+        let answer = answer
+            .await
+            .with_context(|| format!("cannot list the former writers of pipeline {pipeline}"))?;
         Ok(answer.sessions.into_iter().map(SessionId).collect())
     }
 
     pub async fn fenced(&self, pipeline: &str, sessions: &[SessionId]) -> Result<()> {
         let _turn = self.0.turns.acquire().await?;
         let sessions = sessions.iter().map(ToString::to_string).collect();
-        let request = MarkFencedRequest { caller: self.caller(), pipeline: pipeline.to_owned(), sessions };
-        let answer = self.call(CALL_TIMEOUT, request, |mut leader, it| async move { leader.mark_fenced(it).await });
-        answer.await.map(drop).with_context(|| format!("cannot record the fenced writers of pipeline {pipeline}"))
+        let request = MarkFencedRequest {
+            caller: self.caller(),
+            pipeline: pipeline.to_owned(),
+            sessions,
+        };
+        let answer = self.call(CALL_TIMEOUT, request, |mut leader, it| async move {
+            leader.mark_fenced(it).await
+        });
+        answer
+            .await
+            .map(drop)
+            .with_context(|| format!("cannot record the fenced writers of pipeline {pipeline}"))
     }
 
     /// This method returns for each task whether the session is live and owns it at that epoch. The read is
@@ -145,35 +161,69 @@ impl Worker {
     pub async fn confirm(&self, session: &SessionId, tasks: &[(TaskKey, u64)]) -> Result<Vec<bool>> {
         let _turn = self.0.turns.acquire().await?;
         let tasks = tasks.iter().map(|(key, epoch)| wire::owned_task(key, *epoch)).collect();
-        let request = ConfirmRequest { caller: self.caller(), session: session.to_string(), tasks };
-        let answer = self.call(CALL_TIMEOUT, request, |mut leader, it| async move { leader.confirm(it).await });
-        Ok(answer.await.context("cannot confirm that this node owns its tasks")?.owned)
+        let request = ConfirmRequest {
+            caller: self.caller(),
+            session: session.to_string(),
+            tasks,
+        };
+        let answer = self.call(CALL_TIMEOUT, request, |mut leader, it| async move {
+            leader.confirm(it).await
+        });
+        Ok(answer
+            .await
+            .context("cannot confirm that this node owns its tasks")?
+            .owned)
     }
 
     /// This method loads a checkpoint for a sink that holds none of its own. The read is linearizable.
     pub async fn load_checkpoint(&self, task: &TaskKey) -> Result<Option<String>> {
         let TaskKey { pipeline, shard } = task.clone();
-        let request = LoadCheckpointRequest { caller: self.caller(), pipeline, shard };
-        let answer = self.call(CALL_TIMEOUT, request, |mut leader, it| async move { leader.load_checkpoint(it).await });
-        Ok(answer.await.with_context(|| format!("cannot load the checkpoint of {task}"))?.position)
+        let request = LoadCheckpointRequest {
+            caller: self.caller(),
+            pipeline,
+            shard,
+        };
+        let answer = self.call(CALL_TIMEOUT, request, |mut leader, it| async move {
+            leader.load_checkpoint(it).await
+        });
+        Ok(answer
+            .await
+            .with_context(|| format!("cannot load the checkpoint of {task}"))?
+            .position)
     }
 
     /// The leader refuses a checkpoint of a stale epoch.
     pub async fn store_checkpoint(&self, task: &TaskKey, epoch: u64, position: String) -> Result<()> {
         let owned = Some(wire::owned_task(task, epoch));
-        let request = StoreCheckpointRequest { caller: self.caller(), task: owned, position };
-        let answer =
-            self.call(CALL_TIMEOUT, request, |mut leader, it| async move { leader.store_checkpoint(it).await });
-        answer.await.map(drop).with_context(|| format!("cannot store the checkpoint of {task}"))
+        let request = StoreCheckpointRequest {
+            caller: self.caller(),
+            task: owned,
+            position,
+        };
+        let answer = self.call(CALL_TIMEOUT, request, |mut leader, it| async move {
+            leader.store_checkpoint(it).await
+        });
+        answer
+            .await
+            .map(drop)
+            .with_context(|| format!("cannot store the checkpoint of {task}"))
     }
 
     pub(crate) async fn hand_over(&self) -> Result<()> {
         let mut fewest = u64::MAX;
         let mut progressed = Instant::now();
         while let Some(session) = self.session() {
-            let request = SessionRequest { caller: self.caller(), session: session.to_string() };
-            let answer =
-                self.call(CALL_TIMEOUT, request, |mut leader, it| async move { leader.leave(it).await }).await?;
+            let request = SessionRequest {
+                caller: self.caller(),
+                session: session.to_string(),
+            };
+            let answer = self
+                .call(
+                    CALL_TIMEOUT,
+                    request,
+                    |mut leader, it| async move { leader.leave(it).await },
+                )
+                .await?;
             if answer.done {
                 break;
             }
@@ -191,10 +241,15 @@ impl Worker {
     pub(crate) async fn end_session(&self) -> Result<()> {
         let Some(session) = self.session() else { return Ok(()) };
         self.drop_lease();
-        let request = SessionRequest { caller: self.caller(), session: session.to_string() };
-        self.call(END_SESSION_TIMEOUT, request, |mut leader, it| async move { leader.end_session(it).await })
-            .await
-            .map(drop)
+        let request = SessionRequest {
+            caller: self.caller(),
+            session: session.to_string(),
+        };
+        self.call(END_SESSION_TIMEOUT, request, |mut leader, it| async move {
+            leader.end_session(it).await
+        })
+        .await
+        .map(drop)
     }
 
     pub(crate) fn drop_lease(&self) {
@@ -231,12 +286,19 @@ impl Worker {
         let call = self.0.runtime.spawn(async move {
             let (peers, request) = (&peers, &request);
             let attempt = |node| async move { send(peers.coordinator_client(node)?, request.clone()).await };
-            match timeout(time_limit + Duration::from_millis(200), peers.call_leader(time_limit, attempt)).await {
+            match timeout(
+                time_limit + Duration::from_millis(200),
+                peers.call_leader(time_limit, attempt),
+            )
+            .await
+            {
                 Ok(Ok(response)) => Ok(response.into_inner()),
                 Ok(Err(status)) => Err(anyhow!(wire::describe(&status))),
                 Err(_) => Err(anyhow!("the cluster's leader did not answer in {time_limit:?}")),
             }
         });
-        AbortOnDropHandle::new(call).await.map_err(|_| anyhow!("this node is shutting down"))?
+        AbortOnDropHandle::new(call)
+            .await
+            .map_err(|_| anyhow!("this node is shutting down"))?
     }
 }

@@ -25,7 +25,10 @@ struct PendingRelease {
 }
 
 fn is_current(assignments: &Assignments, key: &TaskKey, epoch: u64) -> bool {
-    assignments.tasks.get(key).is_some_and(|assignment| assignment.epoch == epoch)
+    assignments
+        .tasks
+        .get(key)
+        .is_some_and(|assignment| assignment.epoch == epoch)
 }
 
 /// A task hands in the same notices for as long as they stand, so a long list is seldom compared.
@@ -38,7 +41,10 @@ fn encode(reports: &[(&TaskKey, &(u64, TaskReport))], survey: &Survey) -> Vec<Re
     let has_tables = |report: &TaskReport| report.notices.as_ref().is_some_and(|it| !it.tables.is_empty());
     let limit = notices::share(reports.iter().filter(|(_, (_, report))| has_tables(report)).count());
     let encoded = reports.iter().map(|(key, (epoch, report))| Report {
-        notices: report.notices.as_ref().map(|all| notices::cut(all, limit, survey.table.as_deref())),
+        notices: report
+            .notices
+            .as_ref()
+            .map(|all| notices::cut(all, limit, survey.table.as_deref())),
         ..wire::encode_report(key, *epoch, report, survey.positions)
     });
     encoded.collect()
@@ -46,9 +52,11 @@ fn encode(reports: &[(&TaskKey, &(u64, TaskReport))], survey: &Survey) -> Vec<Re
 
 impl Outbox {
     pub fn follow(&mut self, assignments: Arc<Assignments>) {
-        self.reports.retain(|key, (epoch, _)| is_current(&assignments, key, *epoch));
+        self.reports
+            .retain(|key, (epoch, _)| is_current(&assignments, key, *epoch));
         self.unsent.retain(|key| self.reports.contains_key(key));
-        self.releases.retain(|key, release| is_current(&assignments, key, release.epoch));
+        self.releases
+            .retain(|key, release| is_current(&assignments, key, release.epoch));
         self.assignments = assignments;
     }
 
@@ -66,7 +74,11 @@ impl Outbox {
                     || last.problem != report.problem
                     || last.error_kind != report.error_kind
                     || !are_same(last.notices.as_ref(), notices.as_ref());
-                *last = TaskReport { position, notices, ..report };
+                *last = TaskReport {
+                    position,
+                    notices,
+                    ..report
+                };
                 is_new
             }
             None => {
@@ -81,7 +93,8 @@ impl Outbox {
     pub fn release(&mut self, key: &TaskKey, epoch: u64) -> bool {
         let is_new = is_current(&self.assignments, key, epoch) && !self.releases.contains_key(key);
         if is_new {
-            self.releases.insert(key.clone(), PendingRelease { epoch, is_sent: false });
+            self.releases
+                .insert(key.clone(), PendingRelease { epoch, is_sent: false });
         }
         is_new
     }
@@ -96,9 +109,16 @@ impl Outbox {
     }
 
     pub fn take_reports(&mut self) -> Option<Reports> {
-        let unsent: Vec<_> = self.unsent.drain().filter_map(|key| self.reports.get_key_value(&key)).collect();
+        let unsent: Vec<_> = self
+            .unsent
+            .drain()
+            .filter_map(|key| self.reports.get_key_value(&key))
+            .collect();
         let reports = encode(&unsent, &Survey::default());
-        (!reports.is_empty()).then_some(Reports { reports, ..Reports::default() })
+        (!reports.is_empty()).then_some(Reports {
+            reports,
+            ..Reports::default()
+        })
     }
 
     pub fn take_releases(&mut self) -> Option<Releases> {
@@ -109,24 +129,41 @@ impl Outbox {
             let position = report.and_then(|report| report.position.clone());
             let notices = report.and_then(|report| report.notices.as_ref());
             let notices = notices.map(|all| notices::cut(all, notices::TABLES_KEPT, None));
-            releases.push(Release { task: Some(wire::owned_task(key, release.epoch)), position, notices });
+            releases.push(Release {
+                task: Some(wire::owned_task(key, release.epoch)),
+                position,
+                notices,
+            });
         }
         (!releases.is_empty()).then_some(Releases { releases })
     }
 
     pub fn flow(&self) -> Flow {
-        let of_task = |it: &TaskReport| Flow { rows_per_second: it.rows_per_second, max_lag_seconds: it.lag_seconds };
+        let of_task = |it: &TaskReport| Flow {
+            rows_per_second: it.rows_per_second,
+            max_lag_seconds: it.lag_seconds,
+        };
         flow::total(self.reports.values().map(|(_, report)| of_task(report)))
     }
 
     pub fn answer(&self, survey: &Survey) -> Reports {
         let is_asked = |key: &TaskKey| {
-            survey.pipeline.as_ref().is_none_or(|pipeline| *pipeline == key.pipeline)
+            survey
+                .pipeline
+                .as_ref()
+                .is_none_or(|pipeline| *pipeline == key.pipeline)
                 && survey.shard.as_ref().is_none_or(|shard| *shard == key.shard)
         };
         let asked: Vec<_> = self.reports.iter().filter(|(key, _)| is_asked(key)).collect();
-        let panics = tailrace_supervision::recent_panics().into_iter().map(wire::encode_panics).collect();
-        Reports { reports: encode(&asked, survey), survey: Some(survey.id), panics }
+        let panics = tailrace_supervision::recent_panics()
+            .into_iter()
+            .map(wire::encode_panics)
+            .collect();
+        Reports {
+            reports: encode(&asked, survey),
+            survey: Some(survey.id),
+            panics,
+        }
     }
 }
 
@@ -136,14 +173,29 @@ mod tests {
     use crate::{Assignment, TaskState};
 
     fn owning(key: &TaskKey, epoch: u64) -> Arc<Assignments> {
-        let tasks = [(key.clone(), Arc::new(Assignment { epoch, ..Assignment::default() }))].into();
-        Arc::new(Assignments { tasks, ..Assignments::default() })
+        let tasks = [(
+            key.clone(),
+            Arc::new(Assignment {
+                epoch,
+                ..Assignment::default()
+            }),
+        )]
+        .into();
+        Arc::new(Assignments {
+            tasks,
+            ..Assignments::default()
+        })
     }
 
     #[test]
     fn changes_of_health_are_sent_and_figures_are_not() {
         let (key, mut outbox) = (TaskKey::new("p", "s"), Outbox::default());
-        let report = |state, rows| TaskReport { state, rows, position: Some(rows.to_string()), ..Default::default() };
+        let report = |state, rows| TaskReport {
+            state,
+            rows,
+            position: Some(rows.to_string()),
+            ..Default::default()
+        };
         outbox.follow(owning(&key, 1));
         outbox.report(&key, 1, report(TaskState::Running, 1));
         assert!(outbox.take_reports().is_some());
@@ -159,25 +211,62 @@ mod tests {
         let keys: Vec<_> = (0..1000).map(|shard| TaskKey::new("p", shard.to_string())).collect();
         let tasks = keys.iter().map(|key| (key.clone(), Arc::default())).collect();
         let mut outbox = Outbox::default();
-        outbox.follow(Arc::new(Assignments { tasks, ..Assignments::default() }));
-        let table = |n| tailrace_proto::TableState { table: format!("d.t{n}"), ..Default::default() };
+        outbox.follow(Arc::new(Assignments {
+            tasks,
+            ..Assignments::default()
+        }));
+        let table = |n| tailrace_proto::TableState {
+            table: format!("d.t{n}"),
+            ..Default::default()
+        };
         let (tables, table_counts) = ((0..2000).map(table).collect(), [("diverged".to_owned(), 2000)].into());
         let report = TaskReport {
-            notices: Some(Arc::new(Notices { tables, table_counts, warnings: Vec::new() })),
+            notices: Some(Arc::new(Notices {
+                tables,
+                table_counts,
+                warnings: Vec::new(),
+            })),
             ..TaskReport::default()
         };
-        let sizes = |report: &Report| report.notices.as_ref().map(|it| (it.tables.len(), it.table_counts["diverged"]));
+        let sizes = |report: &Report| {
+            report
+                .notices
+                .as_ref()
+                .map(|it| (it.tables.len(), it.table_counts["diverged"]))
+        };
         for key in &keys {
             outbox.report(key, 0, report.clone());
         }
-        assert!(outbox.take_reports().unwrap().reports.iter().all(|report| sizes(report) == Some((5, 2000))));
+        assert!(
+            outbox
+                .take_reports()
+                .unwrap()
+                .reports
+                .iter()
+                .all(|report| sizes(report) == Some((5, 2000)))
+        );
 
         assert!(!outbox.report(&keys[0], 0, report), "the same tables are no news");
-        assert!(!outbox.report(&keys[0], 0, TaskReport::default()), "a restart forgets no table");
-        let one_shard = outbox.answer(&Survey { shard: Some("0".into()), ..Survey::default() });
-        assert_eq!(one_shard.reports.iter().map(sizes).collect::<Vec<_>>(), [Some((2000, 2000))]);
-        let one_table = outbox.answer(&Survey { table: Some("d.t1999".into()), ..Survey::default() });
-        assert_eq!(one_table.reports[0].notices.as_ref().unwrap().tables[5].table, "d.t1999");
+        assert!(
+            !outbox.report(&keys[0], 0, TaskReport::default()),
+            "a restart forgets no table"
+        );
+        let one_shard = outbox.answer(&Survey {
+            shard: Some("0".into()),
+            ..Survey::default()
+        });
+        assert_eq!(
+            one_shard.reports.iter().map(sizes).collect::<Vec<_>>(),
+            [Some((2000, 2000))]
+        );
+        let one_table = outbox.answer(&Survey {
+            table: Some("d.t1999".into()),
+            ..Survey::default()
+        });
+        assert_eq!(
+            one_table.reports[0].notices.as_ref().unwrap().tables[5].table,
+            "d.t1999"
+        );
     }
 
     #[test]

@@ -29,7 +29,13 @@ impl Worker {
     /// This method returns how many restores and recoveries lie behind the cluster, as the epochs of this node's tasks
     /// tell.
     pub fn restores(&self) -> u64 {
-        self.0.assignments.borrow().tasks.values().next().map_or(0, |task| task.epoch / RECOVERY_EPOCH_GAP)
+        self.0
+            .assignments
+            .borrow()
+            .tasks
+            .values()
+            .next()
+            .map_or(0, |task| task.epoch / RECOVERY_EPOCH_GAP)
     }
 
     /// This method returns whether the stored format in use allows [`Self::record_progress`].
@@ -40,10 +46,21 @@ impl Worker {
     /// A record has no effect at a stale epoch.
     pub async fn record_progress(&self, task: &TaskKey, epoch: u64, record: CheckpointRecord) -> Result<()> {
         let queue = &self.0.progress;
-        let CheckpointRecord { sink, reset, copies, former_names } = record;
+        let CheckpointRecord {
+            sink,
+            reset,
+            copies,
+            former_names,
+        } = record;
         let owned = Some(wire::owned_task(task, epoch));
         let former_names = former_names.into_iter().collect();
-        let entry = tailrace_proto::Checkpointed { task: owned, sink, reset, copies, former_names };
+        let entry = tailrace_proto::Checkpointed {
+            task: owned,
+            sink,
+            reset,
+            copies,
+            former_names,
+        };
         let (recorded, mut answer) = oneshot::channel();
         queue.waiting.lock().push_back((entry, recorded));
         let _calling = queue.calling.lock().await;
@@ -62,8 +79,13 @@ impl Worker {
             let count = waiting.len().min(TASKS_IN_CALL);
             waiting.drain(..count).unzip()
         };
-        let request = RecordProgressRequest { caller: self.caller(), tasks };
-        let answer = self.call(CALL_TIMEOUT, request, |mut leader, it| async move { leader.record_progress(it).await });
+        let request = RecordProgressRequest {
+            caller: self.caller(),
+            tasks,
+        };
+        let answer = self.call(CALL_TIMEOUT, request, |mut leader, it| async move {
+            leader.record_progress(it).await
+        });
         answer.await.context("cannot record the tasks' progress")?;
         for waiter in waiters {
             // A task that has stopped no longer listens.

@@ -43,7 +43,17 @@ impl FakeParser {
 }
 
 pub fn shards(count: usize) -> Shards {
-    (0..count).map(|n| (format!("s{n}"), Shard { hosts: vec![format!("db{n}")], zone: None })).collect()
+    (0..count)
+        .map(|n| {
+            (
+                format!("s{n}"),
+                Shard {
+                    hosts: vec![format!("db{n}")],
+                    zone: None,
+                },
+            )
+        })
+        .collect()
 }
 
 #[async_trait]
@@ -54,7 +64,11 @@ impl PipelineParser for FakeParser {
             name: value("name=").ok_or("it has no name")?.to_owned(),
             shards: value("shards=").and_then(|count| count.parse().ok()).map(shards),
             fingerprint: value("setting=").unwrap_or_default().to_owned(),
-            shown: definition.lines().filter(|line| !line.starts_with("secret=")).flat_map(|it| [it, "\n"]).collect(),
+            shown: definition
+                .lines()
+                .filter(|line| !line.starts_with("secret="))
+                .flat_map(|it| [it, "\n"])
+                .collect(),
             fences: true,
             warnings: Vec::new(),
         })
@@ -70,7 +84,9 @@ impl PipelineParser for FakeParser {
             sleep(Duration::from_millis(25)).await;
         }
         let pipeline = self.parse(definition)?.name;
-        self.retired.lock().insert(format!("{pipeline}/{name} on {}", shard.hosts[0]));
+        self.retired
+            .lock()
+            .insert(format!("{pipeline}/{name} on {}", shard.hosts[0]));
         Ok(())
     }
 
@@ -86,7 +102,9 @@ impl PipelineParser for FakeParser {
     }
 
     fn parse_position(&self, _: &str, text: &str) -> Result<String, String> {
-        text.parse::<u64>().map(|number| format!("at {number}")).map_err(|_| "a position is a number".to_owned())
+        text.parse::<u64>()
+            .map(|number| format!("at {number}"))
+            .map_err(|_| "a position is a number".to_owned())
     }
 }
 
@@ -118,7 +136,10 @@ pub async fn eventually<T>(what: &str, mut attempt: impl AsyncFnMut() -> Option<
         if let Some(value) = attempt().await {
             return value;
         }
-        assert!(started.elapsed() < Duration::from_secs(60), "it never happened that {what}");
+        assert!(
+            started.elapsed() < Duration::from_secs(60),
+            "it never happened that {what}"
+        );
         sleep(Duration::from_millis(25)).await;
     }
 }
@@ -127,11 +148,19 @@ pub async fn eventually<T>(what: &str, mut attempt: impl AsyncFnMut() -> Option<
 pub type Owners = BTreeMap<String, (String, u64)>;
 
 pub fn changed(before: &Owners, after: &Owners) -> Vec<String> {
-    after.iter().filter(|(task, owner)| before.get(*task) != Some(owner)).map(|(task, _)| task.clone()).collect()
+    after
+        .iter()
+        .filter(|(task, owner)| before.get(*task) != Some(owner))
+        .map(|(task, _)| task.clone())
+        .collect()
 }
 
 pub fn owned_by(owners: &Owners, node: &Node) -> Vec<String> {
-    owners.iter().filter(|(_, (owner, _))| *owner == node.id).map(|(task, _)| task.clone()).collect()
+    owners
+        .iter()
+        .filter(|(_, (owner, _))| *owner == node.id)
+        .map(|(task, _)| task.clone())
+        .collect()
 }
 
 pub struct Node {
@@ -195,10 +224,19 @@ impl DataPlane {
     fn run(&self, worker: &Worker, session: SessionId, key: &TaskKey, assignment: &Assignment) {
         let has_failed = self.is_faulty.load(SeqCst) && key.shard == "s0" && assignment.restarts == 0;
         let report = TaskReport {
-            state: if has_failed { TaskState::Failed } else { TaskState::Running },
+            state: if has_failed {
+                TaskState::Failed
+            } else {
+                TaskState::Running
+            },
             problem: has_failed.then(|| "the binlog is purged".to_owned()),
             error_kind: has_failed.then(|| "log_gap".to_owned()),
-            position: Some(assignment.reset.as_ref().map_or("at 0".to_owned(), |reset| reset.position.clone())),
+            position: Some(
+                assignment
+                    .reset
+                    .as_ref()
+                    .map_or("at 0".to_owned(), |reset| reset.position.clone()),
+            ),
             lag_seconds: Some(1.5),
             ..TaskReport::default()
         };
@@ -228,7 +266,10 @@ pub struct Cluster {
 
 impl Drop for Cluster {
     fn drop(&mut self) {
-        assert!(std::thread::panicking() || self.data_plane.overlaps.lock().is_empty(), "two nodes ran one task");
+        assert!(
+            std::thread::panicking() || self.data_plane.overlaps.lock().is_empty(),
+            "two nodes ran one task"
+        );
     }
 }
 
@@ -245,7 +286,12 @@ impl Cluster {
 
     pub async fn tuned(zones: &str, tune: fn(&mut MemberConfig)) -> Self {
         let parser = Arc::new(FakeParser::new());
-        let mut cluster = Self { nodes: Vec::new(), parser, tune, data_plane: Arc::default() };
+        let mut cluster = Self {
+            nodes: Vec::new(),
+            parser,
+            tune,
+            data_plane: Arc::default(),
+        };
         for zone in zones.chars() {
             cluster.add(&zone.to_string()).await;
         }
@@ -277,7 +323,14 @@ impl Cluster {
         let node = &mut self.nodes[index];
         // Another test's outgoing connection may hold the port for a moment.
         let start = async || {
-            Member::start_as(node.version.clone(), node.config.clone(), self.parser.clone(), Router::new()).await.ok()
+            Member::start_as(
+                node.version.clone(),
+                node.config.clone(),
+                self.parser.clone(),
+                Router::new(),
+            )
+            .await
+            .ok()
         };
         let member = eventually("the node starts", start).await;
         (node.id, node.address) = (member.id(), member.address().to_string());
@@ -300,8 +353,13 @@ impl Cluster {
     }
 
     pub async fn apply(&self, definition: &str) -> proto::ApplyResponse {
-        let request = proto::ApplyRequest { definition: definition.to_owned(), dry_run: false };
-        eventually("it is applied", async || self.admin().apply(request.clone()).await.ok()).await.into_inner()
+        let request = proto::ApplyRequest {
+            definition: definition.to_owned(),
+            dry_run: false,
+        };
+        eventually("it is applied", async || self.admin().apply(request.clone()).await.ok())
+            .await
+            .into_inner()
     }
 
     pub async fn status(&self) -> proto::ClusterStatus {
@@ -339,11 +397,18 @@ impl Cluster {
         eventually(&format!("{tasks} tasks run evenly on {nodes} nodes"), async || {
             let listed = self.tasks().await;
             let running = listed.iter().filter(|task| task.state == "running");
-            let owner =
-                |it: &proto::Task| (format!("{}/{}", it.pipeline, it.shard), (it.node.clone().unwrap(), it.epoch));
+            let owner = |it: &proto::Task| {
+                (
+                    format!("{}/{}", it.pipeline, it.shard),
+                    (it.node.clone().unwrap(), it.epoch),
+                )
+            };
             let owners: Owners = running.map(owner).collect();
-            let counts: Vec<_> =
-                self.up().map(|node| owned_by(&owners, node).len()).filter(|count| *count > 0).collect();
+            let counts: Vec<_> = self
+                .up()
+                .map(|node| owned_by(&owners, node).len())
+                .filter(|count| *count > 0)
+                .collect();
             let is_even = counts.len() == nodes && counts.iter().max()? - counts.iter().min()? <= 1;
             (is_even && listed.len() == tasks && counts.iter().sum::<usize>() == tasks).then_some(owners)
         })

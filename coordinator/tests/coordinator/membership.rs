@@ -32,7 +32,9 @@ async fn a_joining_node_catches_up_from_a_snapshot_and_takes_only_its_share() {
     })
     .await;
     // The definition is also large enough that no append could take it within one heartbeat.
-    cluster.apply(&format!("name=p\nshards=12\nsecret={}", "x".repeat(1 << 20))).await;
+    cluster
+        .apply(&format!("name=p\nshards=12\nsecret={}", "x".repeat(1 << 20)))
+        .await;
     for limit in 0..20 {
         cluster.apply(&format!("name=q\nshards=0\nlimit={limit}")).await;
     }
@@ -54,14 +56,25 @@ async fn a_drained_leader_stays_drained_until_told_and_can_be_removed() {
     let before = cluster.wait_until_balanced(6, 3).await;
     let index = cluster.leader().await;
     let request = naming(&cluster.nodes[index]);
-    assert_eq!(cluster.admin().remove_node(request.clone()).await.unwrap_err().code(), Code::FailedPrecondition);
+    assert_eq!(
+        cluster.admin().remove_node(request.clone()).await.unwrap_err().code(),
+        Code::FailedPrecondition
+    );
 
     cluster.admin().drain_node(request.clone()).await.unwrap();
-    assert_eq!(changed(&before, &cluster.wait_until_balanced(6, 2).await), owned_by(&before, &cluster.nodes[index]));
+    assert_eq!(
+        changed(&before, &cluster.wait_until_balanced(6, 2).await),
+        owned_by(&before, &cluster.nodes[index])
+    );
     cluster.nodes[index].stop().await;
     cluster.start(index).await;
-    let is_drained =
-        async || cluster.listed().await.into_iter().find(|it| it.id == request.node && it.state == "drained");
+    let is_drained = async || {
+        cluster
+            .listed()
+            .await
+            .into_iter()
+            .find(|it| it.id == request.node && it.state == "drained")
+    };
     eventually("it is back, and drained", is_drained).await;
     cluster.admin().undrain_node(request).await.unwrap();
     cluster.wait_until_balanced(6, 3).await;
@@ -71,13 +84,30 @@ async fn a_drained_leader_stays_drained_until_told_and_can_be_removed() {
     cluster.admin().drain_node(request.clone()).await.unwrap();
     let drained = cluster.wait_until_balanced(6, 2).await;
     cluster.admin().remove_node(request).await.unwrap();
-    assert!(cluster.nodes[index].member().failed().await.to_string().contains("was removed"));
+    assert!(
+        cluster.nodes[index]
+            .member()
+            .failed()
+            .await
+            .to_string()
+            .contains("was removed")
+    );
     cluster.nodes[index].crash().await;
     cluster.wait_for_nodes(2, 1).await;
-    assert_eq!((cluster.listed().await.len(), cluster.wait_until_balanced(6, 2).await), (2, drained));
+    assert_eq!(
+        (cluster.listed().await.len(), cluster.wait_until_balanced(6, 2).await),
+        (2, drained)
+    );
 
     cluster.start(index).await;
-    assert!(cluster.nodes[index].member().failed().await.to_string().contains("was removed"));
+    assert!(
+        cluster.nodes[index]
+            .member()
+            .failed()
+            .await
+            .to_string()
+            .contains("was removed")
+    );
 }
 
 async fn rolling_restart(zones: &str) {
@@ -94,7 +124,14 @@ async fn rolling_restart(zones: &str) {
         cluster.start(index).await;
         cluster.wait_until_balanced(10, nodes).await;
     }
-    assert!(cluster.status().await.recent_moves.iter().all(|it| it.reason != "node_lost"));
+    assert!(
+        cluster
+            .status()
+            .await
+            .recent_moves
+            .iter()
+            .all(|it| it.reason != "node_lost")
+    );
 }
 
 #[tokio::test]
@@ -115,11 +152,29 @@ async fn five_nodes_restart_in_turn() {
 #[tokio::test]
 async fn a_voter_that_is_gone_is_replaced() {
     let mut cluster = Cluster::tuned("abcc", |config| config.timing.voter_grace = Duration::from_millis(100)).await;
-    let voter = cluster.listed().await.into_iter().find(|node| node.zone == "c" && node.voter).unwrap();
-    cluster.nodes.iter_mut().find(|node| node.id == voter.id).unwrap().crash().await;
+    let voter = cluster
+        .listed()
+        .await
+        .into_iter()
+        .find(|node| node.zone == "c" && node.voter)
+        .unwrap();
+    cluster
+        .nodes
+        .iter_mut()
+        .find(|node| node.id == voter.id)
+        .unwrap()
+        .crash()
+        .await;
     cluster.wait_for_nodes(3, 3).await;
-    cluster.admin().remove_node(NodeRequest { node: voter.address }).await.unwrap();
-    eventually("it is no longer listed", async || (cluster.listed().await.len() == 3).then_some(())).await;
+    cluster
+        .admin()
+        .remove_node(NodeRequest { node: voter.address })
+        .await
+        .unwrap();
+    eventually("it is no longer listed", async || {
+        (cluster.listed().await.len() == 3).then_some(())
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -134,8 +189,10 @@ async fn a_wiped_node_returns_as_a_new_one() {
 
     cluster.wait_until_balanced(6, 3).await;
     cluster.wait_for_nodes(3, 3).await;
-    eventually("the old one is forgotten", async || cluster.listed().await.iter().all(|it| it.id != old).then_some(()))
-        .await;
+    eventually("the old one is forgotten", async || {
+        cluster.listed().await.iter().all(|it| it.id != old).then_some(())
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -146,10 +203,24 @@ async fn a_node_that_does_not_follow_the_log_runs_tasks_and_verifies() {
     let node = &cluster.nodes[1];
     assert_eq!(node.member().log_written().entries, 0);
 
-    let verify = |pipeline: &str| VerifyRequest { pipeline: pipeline.to_owned(), ..Default::default() };
+    let verify = |pipeline: &str| VerifyRequest {
+        pipeline: pipeline.to_owned(),
+        ..Default::default()
+    };
     let mut answers = node.admin().verify(verify("p")).await.unwrap().into_inner();
-    assert!(answers.message().await.unwrap_err().message().contains("it has no sink"), "the catalog was asked");
-    assert_eq!(node.admin().verify(verify("q")).await.unwrap_err().code(), Code::NotFound);
+    assert!(
+        answers
+            .message()
+            .await
+            .unwrap_err()
+            .message()
+            .contains("it has no sink"),
+        "the catalog was asked"
+    );
+    assert_eq!(
+        node.admin().verify(verify("q")).await.unwrap_err().code(),
+        Code::NotFound
+    );
 }
 
 #[tokio::test]
@@ -158,6 +229,13 @@ async fn a_node_of_another_cluster_is_refused() {
     theirs.nodes[0].stop().await;
     theirs.nodes[0].config.join = vec![ours.nodes[0].address.clone()];
     theirs.start(0).await;
-    assert!(theirs.nodes[0].member().failed().await.to_string().contains("another cluster"));
+    assert!(
+        theirs.nodes[0]
+            .member()
+            .failed()
+            .await
+            .to_string()
+            .contains("another cluster")
+    );
     assert_eq!(ours.listed().await.len(), 1);
 }

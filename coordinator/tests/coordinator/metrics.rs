@@ -11,7 +11,13 @@ async fn the_leader_counts_intended_and_running_tasks_and_moves() {
     cluster.apply("name=p\nshards=4").await;
     cluster.wait_until_balanced(4, 2).await;
     cluster.make_faulty();
-    cluster.admin().drain_node(NodeRequest { node: cluster.nodes[1].id.clone() }).await.unwrap();
+    cluster
+        .admin()
+        .drain_node(NodeRequest {
+            node: cluster.nodes[1].id.clone(),
+        })
+        .await
+        .unwrap();
 
     for line in [
         r#"tailrace_raft_is_leader{zone="x"} 1"#,
@@ -22,6 +28,9 @@ async fn the_leader_counts_intended_and_running_tasks_and_moves() {
         r#"tailrace_task_moves_total{reason="drain",zone="x"} 2"#,
         r#"tailrace_task_moves_total{reason="drain",zone="y"} 0"#,
     ] {
-        eventually(line, async || recorder.render().lines().any(|it| it == line).then_some(())).await;
+        eventually(line, async || {
+            recorder.render().lines().any(|it| it == line).then_some(())
+        })
+        .await;
     }
 }

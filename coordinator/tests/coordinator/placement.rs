@@ -5,22 +5,51 @@ fn any_problem(nodes: usize, tasks: usize) -> impl Strategy<Value = Problem> {
     vec(0..4usize, 1..=nodes).prop_flat_map(move |node_zones| {
         // The lesser of two draws crowds the first nodes, so that most problems are uneven.
         let node = (0..node_zones.len(), 0..node_zones.len()).prop_map(|(a, b)| a.min(b));
-        let task = (0..5usize, option::of(0..5usize), option::weighted(0.8, node))
-            .prop_map(|(pipeline, preferred_zone, node)| Task { pipeline, preferred_zone, node });
-        vec(task, 0..=tasks).prop_map(move |tasks| Problem { node_zones: node_zones.clone(), tasks })
+        let task = (0..5usize, option::of(0..5usize), option::weighted(0.8, node)).prop_map(
+            |(pipeline, preferred_zone, node)| Task {
+                pipeline,
+                preferred_zone,
+                node,
+            },
+        );
+        vec(task, 0..=tasks).prop_map(move |tasks| Problem {
+            node_zones: node_zones.clone(),
+            tasks,
+        })
     })
 }
 
 fn unplaced(zones: usize, nodes_each: usize, pipelines: &[usize]) -> Problem {
-    let tasks = |(pipeline, size): (usize, &usize)| vec![Task { pipeline, preferred_zone: None, node: None }; *size];
+    let tasks = |(pipeline, size): (usize, &usize)| {
+        vec![
+            Task {
+                pipeline,
+                preferred_zone: None,
+                node: None
+            };
+            *size
+        ]
+    };
     let node_zones = (0..zones * nodes_each).map(|node| node % zones).collect();
-    Problem { node_zones, tasks: pipelines.iter().enumerate().flat_map(tasks).collect() }
+    Problem {
+        node_zones,
+        tasks: pipelines.iter().enumerate().flat_map(tasks).collect(),
+    }
 }
 
 fn solved(problem: &Problem) -> Problem {
-    let tasks =
-        problem.tasks.iter().zip(solve(problem).unwrap()).map(|(task, node)| Task { node: Some(node), ..*task });
-    Problem { node_zones: problem.node_zones.clone(), tasks: tasks.collect() }
+    let tasks = problem
+        .tasks
+        .iter()
+        .zip(solve(problem).unwrap())
+        .map(|(task, node)| Task {
+            node: Some(node),
+            ..*task
+        });
+    Problem {
+        node_zones: problem.node_zones.clone(),
+        tasks: tasks.collect(),
+    }
 }
 
 /// This function returns the greatest difference between the numbers of items in any two of the bins.
@@ -36,7 +65,12 @@ fn zone_unevenness(problem: &Problem, zones: usize, pipeline: usize) -> usize {
 }
 
 fn moves(problem: &Problem, solution: &[usize]) -> usize {
-    problem.tasks.iter().zip(solution).filter(|(task, node)| task.node.is_some_and(|from| from != **node)).count()
+    problem
+        .tasks
+        .iter()
+        .zip(solution)
+        .filter(|(task, node)| task.node.is_some_and(|from| from != **node))
+        .count()
 }
 
 proptest! {
@@ -95,13 +129,23 @@ proptest! {
 
 #[test]
 fn a_joining_node_takes_the_tasks_that_prefer_its_zone() {
-    let task = |index: usize| Task { pipeline: 0, preferred_zone: Some(index % 2), node: Some(0) };
-    let problem = Problem { node_zones: vec![0, 1], tasks: (0..6).map(task).collect() };
+    let task = |index: usize| Task {
+        pipeline: 0,
+        preferred_zone: Some(index % 2),
+        node: Some(0),
+    };
+    let problem = Problem {
+        node_zones: vec![0, 1],
+        tasks: (0..6).map(task).collect(),
+    };
     assert_eq!(solve(&problem).unwrap(), [0, 1, 0, 1, 0, 1]);
 }
 
 #[test]
 fn a_small_pipeline_reaches_every_zone_however_unequal() {
-    let problem = Problem { node_zones: vec![0, 0, 0, 0, 1, 2], ..unplaced(1, 1, &[3]) };
+    let problem = Problem {
+        node_zones: vec![0, 0, 0, 0, 1, 2],
+        ..unplaced(1, 1, &[3])
+    };
     assert_eq!(zone_unevenness(&solved(&problem), 3, 0), 0);
 }

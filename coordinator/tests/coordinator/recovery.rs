@@ -9,17 +9,37 @@ async fn survives(from_backup: bool) {
     let mut cluster = Cluster::of("abc").await;
     cluster.apply("name=p\nshards=6").await;
     let (key, before) = (TaskKey::new("p", "s0"), cluster.wait_until_balanced(6, 3).await);
-    cluster.nodes[0].worker().store_checkpoint(&key, before["p/s0"].1, "here".into()).await.unwrap();
-    let backup = cluster.admin().backup(BackupRequest {}).await.unwrap().into_inner().backup;
+    cluster.nodes[0]
+        .worker()
+        .store_checkpoint(&key, before["p/s0"].1, "here".into())
+        .await
+        .unwrap();
+    let backup = cluster
+        .admin()
+        .backup(BackupRequest {})
+        .await
+        .unwrap()
+        .into_inner()
+        .backup;
     let (survivor, old_cluster) = (cluster.leader().await, cluster.status().await.cluster);
     let folder = cluster.nodes[survivor].folder.path().to_owned();
-    assert!(recovery::recover(&folder, false).unwrap_err().to_string().contains("in use"));
+    assert!(
+        recovery::recover(&folder, false)
+            .unwrap_err()
+            .to_string()
+            .contains("in use")
+    );
     for node in &mut cluster.nodes {
         node.crash().await;
     }
 
     if from_backup {
-        assert!(recovery::restore(&folder, &backup).unwrap_err().to_string().contains("new folder"));
+        assert!(
+            recovery::restore(&folder, &backup)
+                .unwrap_err()
+                .to_string()
+                .contains("new folder")
+        );
         std::fs::remove_dir_all(&folder).unwrap();
         assert!(recovery::restore(&folder, &backup[..backup.len() / 2]).is_err());
         recovery::restore(&folder, &backup).unwrap();

@@ -10,7 +10,9 @@ use tailrace_proto::PipelineRequest;
 use crate::harness::{Cluster, eventually, shards};
 
 fn request(pipeline: &str) -> PipelineRequest {
-    PipelineRequest { pipeline: pipeline.into() }
+    PipelineRequest {
+        pipeline: pipeline.into(),
+    }
 }
 
 fn retired(cluster: &Cluster) -> Vec<String> {
@@ -21,13 +23,19 @@ async fn pause(cluster: &Cluster, pipeline: &str) {
     cluster.admin().pause_pipeline(request(pipeline)).await.unwrap();
     let is_paused = async || {
         let tasks = cluster.tasks().await;
-        tasks.iter().all(|task| task.pipeline != pipeline || task.state == "paused").then_some(())
+        tasks
+            .iter()
+            .all(|task| task.pipeline != pipeline || task.state == "paused")
+            .then_some(())
     };
     eventually("its tasks pause", is_paused).await;
 }
 
 async fn wait_for_task_count(cluster: &Cluster, count: usize) {
-    eventually("the tasks are gone", async || (cluster.tasks().await.len() == count).then_some(())).await;
+    eventually("the tasks are gone", async || {
+        (cluster.tasks().await.len() == count).then_some(())
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -36,7 +44,10 @@ async fn running_failed_and_paused_tasks_are_retired_before_their_pipeline_is_go
     cluster.make_faulty();
     cluster.apply("name=p\nshards=2").await;
     cluster.apply("name=q\nshards=2").await;
-    eventually("s0 fails", async || (cluster.status().await.tasks.get("failed") == Some(&2)).then_some(())).await;
+    eventually("s0 fails", async || {
+        (cluster.status().await.tasks.get("failed") == Some(&2)).then_some(())
+    })
+    .await;
     pause(&cluster, "q").await;
     assert!(retired(&cluster).is_empty());
 
@@ -65,7 +76,10 @@ async fn a_shard_that_leaves_its_pipeline_is_retired() {
     *cluster.parser.topology.lock() = Ok(shards(1));
     cluster.apply("name=p\nshards=1").await;
     wait_for_task_count(&cluster, 2).await;
-    assert_eq!(retired(&cluster), ["p/s1 on db1", "p/s2 on db2", "q/s1 on db1", "q/s2 on db2"]);
+    assert_eq!(
+        retired(&cluster),
+        ["p/s1 on db1", "p/s2 on db2", "q/s1 on db1", "q/s2 on db2"]
+    );
 }
 
 #[tokio::test]
@@ -80,10 +94,16 @@ async fn a_source_that_hangs_holds_a_deletion_for_seconds_and_hears_of_it_afterw
     wait_for_task_count(&cluster, 0).await;
     assert!(started.elapsed() < Duration::from_secs(10), "{:?}", started.elapsed());
     let calls = cluster.parser.retire_calls.load(SeqCst);
-    assert!((1..200).contains(&calls), "only some of the calls may be under way, not {calls}");
+    assert!(
+        (1..200).contains(&calls),
+        "only some of the calls may be under way, not {calls}"
+    );
 
     cluster.parser.is_source_hanging.store(false, SeqCst);
-    eventually("all are retired", async || (retired(&cluster).len() == 200).then_some(())).await;
+    eventually("all are retired", async || {
+        (retired(&cluster).len() == 200).then_some(())
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -95,7 +115,10 @@ async fn the_next_leader_retires_what_a_lost_leader_could_not() {
     cluster.parser.is_source_hanging.store(true, SeqCst);
 
     cluster.admin().delete_pipeline(request("p")).await.unwrap();
-    eventually("the source is called", async || (cluster.parser.retire_calls.load(SeqCst) > 0).then_some(())).await;
+    eventually("the source is called", async || {
+        (cluster.parser.retire_calls.load(SeqCst) > 0).then_some(())
+    })
+    .await;
     cluster.nodes[leader].crash().await;
     assert!(retired(&cluster).is_empty());
 

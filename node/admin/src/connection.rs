@@ -86,8 +86,16 @@ impl ClusterArgs {
             value.set_sensitive(true);
         }
 
-        let token_owner = self.token_file.as_ref().and_then(|path| Some(path.metadata().ok()?.uid()));
-        let mut cluster = Cluster { nodes: Vec::new(), authorization, tls, token_owner };
+        let token_owner = self
+            .token_file
+            .as_ref()
+            .and_then(|path| Some(path.metadata().ok()?.uid()));
+        let mut cluster = Cluster {
+            nodes: Vec::new(),
+            authorization,
+            tls,
+            token_owner,
+        };
         for address in &self.cluster {
             cluster.add_node(address.clone()).context("cannot use --cluster")?;
         }
@@ -95,8 +103,15 @@ impl ClusterArgs {
     }
 
     fn tls(&self, has_token: bool) -> Result<Option<ClientTls>> {
-        let Some(ca) = self.tls_ca.clone().or_else(|| Some(self.tls_dir.as_ref()?.join("ca.pem"))) else {
-            ensure!(self.tls_cert.is_none(), "--tls-cert needs --tls-ca, to verify the cluster");
+        let Some(ca) = self
+            .tls_ca
+            .clone()
+            .or_else(|| Some(self.tls_dir.as_ref()?.join("ca.pem")))
+        else {
+            ensure!(
+                self.tls_cert.is_none(),
+                "--tls-cert needs --tls-ca, to verify the cluster"
+            );
             return Ok(None);
         };
         let from_folder = || {
@@ -109,7 +124,11 @@ impl ClusterArgs {
             pairs.into_iter().find(|(_, key)| key.exists())
         };
         let identity = self.tls_cert.clone().zip(self.tls_key.clone()).or_else(from_folder);
-        ClientTls::load(&ca, identity.as_ref().map(|(cert, key)| (cert.as_path(), key.as_path()))).map(Some)
+        ClientTls::load(
+            &ca,
+            identity.as_ref().map(|(cert, key)| (cert.as_path(), key.as_path())),
+        )
+        .map(Some)
     }
 }
 
@@ -134,10 +153,17 @@ impl Cluster {
             };
             match status.code() {
                 Code::Unauthenticated | Code::PermissionDenied => {
-                    bail!(Failure { code: exit::DENIED, message: format!("{address}: {}", status.message()) })
+                    bail!(Failure {
+                        code: exit::DENIED,
+                        message: format!("{address}: {}", status.message())
+                    })
                 }
                 Code::Unavailable | Code::Unknown | Code::Cancelled | Code::Internal | Code::Unimplemented => {
-                    causes.push(format!("{address}: {}{}", describe_status(&status), self.advice(&status)));
+                    causes.push(format!(
+                        "{address}: {}{}",
+                        describe_status(&status),
+                        self.advice(&status)
+                    ));
                 }
                 _ => return Err(anyhow!("{}", status.message())),
             }
@@ -191,14 +217,21 @@ impl WaitArgs {
         loop {
             match is_reached().await {
                 Ok(true) => return Ok(true),
-                Err(error) if error.downcast_ref().is_none_or(|it: &Failure| it.code != exit::UNREACHABLE) => {
+                Err(error)
+                    if error
+                        .downcast_ref()
+                        .is_none_or(|it: &Failure| it.code != exit::UNREACHABLE) =>
+                {
                     return Err(error);
                 }
                 _ if started.elapsed() >= self.timeout => {
                     let waited = humantime::format_duration(self.timeout);
                     let message =
                         format!("still waiting for {goal} after {waited}; the change stands, see `tailrace status`");
-                    bail!(Failure { code: exit::STILL_WAITING, message });
+                    bail!(Failure {
+                        code: exit::STILL_WAITING,
+                        message
+                    });
                 }
                 _ => sleep(POLL_INTERVAL).await,
             }

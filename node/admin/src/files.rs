@@ -72,17 +72,27 @@ pub struct CertsArgs {
 }
 
 pub(crate) async fn backup(args: BackupArgs) -> Result<()> {
-    let backup = args.cluster.connect()?.call(AdminClient::backup, BackupRequest {}).await?.backup;
+    let backup = args
+        .cluster
+        .connect()?
+        .call(AdminClient::backup, BackupRequest {})
+        .await?
+        .backup;
     let file = args.file.display().to_string();
     replace_privately(&args.file, &backup).with_context(|| format!("cannot write {file}"))?;
     let written = json!({ "file": file, "bytes": backup.len() });
-    print(args.cluster.json, &written, |_| format!("Wrote {} to {file}.", count(backup.len(), "byte")))
+    print(args.cluster.json, &written, |_| {
+        format!("Wrote {} to {file}.", count(backup.len(), "byte"))
+    })
 }
 
 /// A failure leaves the last backup as it was.
 fn replace_privately(path: &Path, bytes: &[u8]) -> Result<()> {
     ensure!(!path.exists() || path.is_file(), "it is not a regular file");
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let folder = path
+        .parent()
+        .filter(|folder| !folder.as_os_str().is_empty())
+        .unwrap_or(Path::new("."));
     let mut file = NamedTempFile::new_in(folder)?;
     file.write_all(bytes)?;
     file.as_file().sync_all()?;
@@ -96,16 +106,24 @@ const LARGEST_BACKUP_MEBIBYTES: usize = 1024;
 pub(crate) fn restore(args: RestoreArgs) -> Result<()> {
     let backup = tailrace_settings::read_bytes(&args.file, LARGEST_BACKUP_MEBIBYTES);
     let backup = backup.with_context(|| format!("cannot read {}", args.file.display()))?;
-    print(args.json, &recovery::restore(&args.data_dir, &backup)?, |it| render_recovered(it, &args.data_dir))
+    print(args.json, &recovery::restore(&args.data_dir, &backup)?, |it| {
+        render_recovered(it, &args.data_dir)
+    })
 }
 
 pub(crate) fn recover(args: RecoverArgs) -> Result<()> {
-    print(args.json, &recovery::recover(&args.data_dir, args.dry_run)?, |it| render_recovered(it, &args.data_dir))
+    print(args.json, &recovery::recover(&args.data_dir, args.dry_run)?, |it| {
+        render_recovered(it, &args.data_dir)
+    })
 }
 
 fn render_recovered(recovered: &Recovered, data_dir: &Path) -> String {
     let folder = data_dir.display();
-    let content = format!("{} and {}", count(recovered.pipelines, "pipeline"), count(recovered.tasks, "task"));
+    let content = format!(
+        "{} and {}",
+        count(recovered.pipelines, "pipeline"),
+        count(recovered.tasks, "task")
+    );
     if recovered.node.is_none() {
         let epoch = recovered.last_epoch;
         return format!("{folder} holds {content}, up to epoch {epoch}. Recover the survivor with the greatest epoch.");
@@ -118,7 +136,10 @@ fn render_recovered(recovered: &Recovered, data_dir: &Path) -> String {
 
 pub(crate) fn certs(args: CertsArgs) -> Result<()> {
     let make = if args.renew { certs::renew } else { certs::create };
-    let files: Vec<_> = make(&args.dir, &args.hosts, args.days)?.iter().map(|it| it.display().to_string()).collect();
+    let files: Vec<_> = make(&args.dir, &args.hosts, args.days)?
+        .iter()
+        .map(|it| it.display().to_string())
+        .collect();
     print(args.json, &json!({ "files": files }), |_| {
         format!(
             "Wrote {} to {}. Pass a folder with these files as --tls-dir:\n  \

@@ -45,7 +45,10 @@ impl TryFrom<NodeSecurityArgs> for Security {
             _ => bail!("TLS needs all of --tls-ca, --tls-cert and --tls-key, or else --tls-dir"),
         };
         let token = |given: Option<PathBuf>, name| {
-            given.or_else(|| in_folder(name).filter(|path| path.exists())).map(|path| Token::read(&path)).transpose()
+            given
+                .or_else(|| in_folder(name).filter(|path| path.exists()))
+                .map(|path| Token::read(&path))
+                .transpose()
         };
         Ok(Self {
             tls,

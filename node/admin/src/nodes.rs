@@ -19,45 +19,99 @@ pub struct UndrainArgs {
 }
 
 pub(crate) async fn list(args: ClusterArgs) -> Result<()> {
-    let nodes = args.connect()?.call(AdminClient::list_nodes, ListNodesRequest {}).await?.nodes;
+    let nodes = args
+        .connect()?
+        .call(AdminClient::list_nodes, ListNodesRequest {})
+        .await?
+        .nodes;
     print(args.json, &nodes, |nodes| {
-        let rows =
-            nodes.iter().cloned().map(|Node { id, address, zone, leader, voter, state, tasks, version, .. }| {
+        let rows = nodes.iter().cloned().map(
+            |Node {
+                 id,
+                 address,
+                 zone,
+                 leader,
+                 voter,
+                 state,
+                 tasks,
+                 version,
+                 ..
+             }| {
                 let role = match (leader, voter) {
                     (true, _) => "leader",
                     (false, true) => "voter",
                     (false, false) => "worker",
                 };
-                [id, address, zone, role.to_owned(), state, tasks.to_string(), or_dash(version)]
-            });
+                [
+                    id,
+                    address,
+                    zone,
+                    role.to_owned(),
+                    state,
+                    tasks.to_string(),
+                    or_dash(version),
+                ]
+            },
+        );
         table(["ID", "ADDRESS", "ZONE", "ROLE", "STATE", "TASKS", "VERSION"], rows)
     })
 }
 
 pub(crate) async fn drain(args: NodeChange) -> Result<()> {
     let cluster = args.cluster.connect()?;
-    let response = cluster.call(AdminClient::drain_node, NodeRequest { node: args.node }).await?;
+    let response = cluster
+        .call(AdminClient::drain_node, NodeRequest { node: args.node })
+        .await?;
     let is_empty = async || Ok(find(&cluster, &response.node).await?.is_none_or(|node| node.tasks == 0));
-    let state = if args.wait.until("its tasks to move", is_empty).await? { "drained" } else { "draining" };
-    print(args.cluster.json, &response, |response| format!("Node {} is {state}.", response.node))
+    let state = if args.wait.until("its tasks to move", is_empty).await? {
+        "drained"
+    } else {
+        "draining"
+    };
+    print(args.cluster.json, &response, |response| {
+        format!("Node {} is {state}.", response.node)
+    })
 }
 
 pub(crate) async fn undrain(args: UndrainArgs) -> Result<()> {
-    let response = args.cluster.connect()?.call(AdminClient::undrain_node, NodeRequest { node: args.node }).await?;
-    let state = if response.changed { "takes tasks again" } else { "was not drained" };
-    print(args.cluster.json, &response, |response| format!("Node {} {state}.", response.node))
+    let response = args
+        .cluster
+        .connect()?
+        .call(AdminClient::undrain_node, NodeRequest { node: args.node })
+        .await?;
+    let state = if response.changed {
+        "takes tasks again"
+    } else {
+        "was not drained"
+    };
+    print(args.cluster.json, &response, |response| {
+        format!("Node {} {state}.", response.node)
+    })
 }
 
 pub(crate) async fn remove(args: NodeChange) -> Result<()> {
     let mut cluster = args.cluster.connect()?;
     let others = cluster.call(AdminClient::list_nodes, ListNodesRequest {}).await?.nodes;
-    let response = cluster.call(AdminClient::remove_node, NodeRequest { node: args.node }).await?;
+    let response = cluster
+        .call(AdminClient::remove_node, NodeRequest { node: args.node })
+        .await?;
     // The node that took the call may be the one removed, which exits as soon as it is.
-    cluster.also_try(others.into_iter().filter(|node| node.id != response.node).map(|node| node.address));
+    cluster.also_try(
+        others
+            .into_iter()
+            .filter(|node| node.id != response.node)
+            .map(|node| node.address),
+    );
 
     let is_gone = async || Ok(find(&cluster, &response.node).await?.is_none());
-    let state = if args.wait.until("the node to leave Raft", is_gone).await? { "removed" } else { "being removed" };
-    print(args.cluster.json, &response, |response| format!("Node {} is {state}.", response.node))
+    let state = if args.wait.until("the node to leave Raft", is_gone).await? {
+        "removed"
+    } else {
+        "being removed"
+    };
+    print(args.cluster.json, &response, |response| {
+        format!("Node {} is {state}.", response.node)
+    })
 }
 
 async fn find(cluster: &Cluster, id: &str) -> Result<Option<Node>> {

@@ -12,7 +12,11 @@ use tailrace_proto::Bottleneck;
 
 /// This function prints the value as JSON, or else the text for people.
 pub(crate) fn print<T: Serialize>(json: bool, value: &T, text: impl FnOnce(&T) -> String) -> Result<()> {
-    let text = if json { serde_json::to_string_pretty(value)? } else { printable(&text(value)) };
+    let text = if json {
+        serde_json::to_string_pretty(value)?
+    } else {
+        printable(&text(value))
+    };
     match writeln!(std::io::stdout(), "{}", text.trim_end()) {
         // The reader may go early, as in `tailrace tasks | head`.
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
@@ -27,7 +31,10 @@ pub(crate) fn print_to_stderr(text: &str) {
 
 /// Problems quote what servers said, which must not steer the terminal.
 pub(crate) fn printable(text: &str) -> String {
-    text.replace(|character: char| character.is_control() && character != '\n' && character != '\t', " ")
+    text.replace(
+        |character: char| character.is_control() && character != '\n' && character != '\t',
+        " ",
+    )
 }
 
 pub(crate) fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
@@ -55,7 +62,11 @@ pub(crate) fn format_counts(counts: &BTreeMap<String, u64>) -> String {
     let mut counts: Vec<_> = counts.iter().collect();
     counts.sort_by_key(|(_, count)| std::cmp::Reverse(**count));
     let parts: Vec<_> = counts.iter().map(|(state, count)| format!("{count} {state}")).collect();
-    if parts.is_empty() { "none".to_owned() } else { parts.join(", ") }
+    if parts.is_empty() {
+        "none".to_owned()
+    } else {
+        parts.join(", ")
+    }
 }
 
 /// This function lists the first few names, and how many more there are.
@@ -87,5 +98,8 @@ pub(crate) fn bottleneck(pipeline: &str, bottleneck: &Bottleneck) -> String {
 
 pub(crate) fn problem(subject: &str, problem: Option<&str>, fix: Option<&str>) -> String {
     let cause = problem.map(|problem| format!(": {problem}")).unwrap_or_default();
-    format!("{subject}{cause}\n{}", fix.map(|fix| format!("  fix: {fix}\n")).unwrap_or_default())
+    format!(
+        "{subject}{cause}\n{}",
+        fix.map(|fix| format!("  fix: {fix}\n")).unwrap_or_default()
+    )
 }

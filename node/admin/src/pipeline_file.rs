@@ -22,14 +22,21 @@ pub fn read_pipeline_file(path: &Path) -> Result<String> {
     {
         let json = read_text(&path.with_file_name(name.as_ref()), "").context("table_mappings.file")?;
         // The JSON goes on one line, so that the lines which errors name stay those of the file.
-        text.replace_range(key.span().start..name.span().end, &format!("json = {}", serde_json::json!(json)));
+        text.replace_range(
+            key.span().start..name.span().end,
+            &format!("json = {}", serde_json::json!(json)),
+        );
     }
     Ok(text)
 }
 
 fn read_text(path: &Path, if_too_large: &str) -> Result<String> {
     tailrace_settings::read_text(path, MAX_DEFINITION_BYTES >> 20).map_err(|error| {
-        let advice = if error.kind() == ErrorKind::FileTooLarge { if_too_large } else { "" };
+        let advice = if error.kind() == ErrorKind::FileTooLarge {
+            if_too_large
+        } else {
+            ""
+        };
         anyhow!("cannot read {}: {error}{advice}", path.display())
     })
 }

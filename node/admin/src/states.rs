@@ -9,7 +9,9 @@ use crate::output::{self, count};
 
 /// Formats counts as in `1 diverged, 20 copying`.
 pub(crate) fn format_counts(counts: &BTreeMap<String, u64>) -> String {
-    let parts = TABLE_STATES.iter().filter_map(|state| Some(format!("{} {state}", counts.get(*state)?)));
+    let parts = TABLE_STATES
+        .iter()
+        .filter_map(|state| Some(format!("{} {state}", counts.get(*state)?)));
     parts.collect::<Vec<_>>().join(", ")
 }
 
@@ -33,9 +35,27 @@ pub(crate) fn render<'a>(
     text
 }
 
-fn describe(TableGroup { pipeline, table, state, tasks, shard, cause, since, fix }: &TableGroup) -> String {
-    let others = if *tasks > 1 { format!(" and {} more", tasks - 1) } else { String::new() };
-    let since = since.as_deref().map(|since| format!(" since {}", to_the_second(since))).unwrap_or_default();
+fn describe(
+    TableGroup {
+        pipeline,
+        table,
+        state,
+        tasks,
+        shard,
+        cause,
+        since,
+        fix,
+    }: &TableGroup,
+) -> String {
+    let others = if *tasks > 1 {
+        format!(" and {} more", tasks - 1)
+    } else {
+        String::new()
+    };
+    let since = since
+        .as_deref()
+        .map(|since| format!(" since {}", to_the_second(since)))
+        .unwrap_or_default();
     let subject = format!("{pipeline}/{shard}{others}: table {table} is {state}{since}");
     output::problem(&subject, cause.as_deref(), fix.as_deref())
 }

@@ -16,9 +16,18 @@ const TABLES_SHOWN: usize = 20;
 const WARNINGS_SHOWN: usize = 20;
 
 pub(crate) async fn show(args: ClusterArgs) -> Result<()> {
-    let status = args.connect()?.call(AdminClient::get_status, GetStatusRequest {}).await?;
+    let status = args
+        .connect()?
+        .call(AdminClient::get_status, GetStatusRequest {})
+        .await?;
     print(args.json, &status, render)?;
-    ensure!(status.healthy, Failure { code: exit::UNHEALTHY, message: "the cluster is not healthy".to_owned() });
+    ensure!(
+        status.healthy,
+        Failure {
+            code: exit::UNHEALTHY,
+            message: "the cluster is not healthy".to_owned()
+        }
+    );
     Ok(())
 }
 
@@ -49,12 +58,23 @@ fn render(status: &ClusterStatus) -> String {
     for it in &status.problems {
         let subject = match it.tasks {
             1 => format!("{}/{} is {}", it.pipeline, it.shard, it.state),
-            tasks => format!("{}/{} and {} more are {}", it.pipeline, it.shard, tasks.saturating_sub(1), it.state),
+            tasks => format!(
+                "{}/{} and {} more are {}",
+                it.pipeline,
+                it.shard,
+                tasks.saturating_sub(1),
+                it.state
+            ),
         };
         text += &output::problem(&subject, it.problem.as_deref(), it.fix.as_deref());
     }
     text += &states::render(&status.tables, &status.table_counts, TABLES_SHOWN);
-    text.extend(status.bottlenecks.iter().map(|(pipeline, it)| output::bottleneck(pipeline, it)));
+    text.extend(
+        status
+            .bottlenecks
+            .iter()
+            .map(|(pipeline, it)| output::bottleneck(pipeline, it)),
+    );
     let (shown, rest) = status.warnings.split_at(status.warnings.len().min(WARNINGS_SHOWN));
     text += &output::warnings(shown);
     if !rest.is_empty() {
@@ -65,7 +85,13 @@ fn render(status: &ClusterStatus) -> String {
         let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs());
         let rows = status.recent_moves.iter().map(|it| {
             let ago = seconds(now.saturating_sub(it.unix_seconds) as f64);
-            [format!("{}/{}", it.pipeline, it.shard), it.from.clone(), it.to.clone(), it.reason.clone(), ago]
+            [
+                format!("{}/{}", it.pipeline, it.shard),
+                it.from.clone(),
+                it.to.clone(),
+                it.reason.clone(),
+                ago,
+            ]
         });
         text += &format!("\n{}", table(["LAST MOVED", "FROM", "TO", "REASON", "AGO"], rows));
     }

@@ -45,15 +45,30 @@ pub struct AcceptArgs {
     cluster: ClusterArgs,
 }
 
-pub(crate) async fn copy(CopyArgs { pipeline, table, shard, cluster: args }: CopyArgs) -> Result<()> {
+pub(crate) async fn copy(
+    CopyArgs {
+        pipeline,
+        table,
+        shard,
+        cluster: args,
+    }: CopyArgs,
+) -> Result<()> {
     let cluster = args.connect()?;
-    let request = ListTasksRequest { pipeline: Some(pipeline.clone()), shard: shard.clone(), ..Default::default() };
+    let request = ListTasksRequest {
+        pipeline: Some(pipeline.clone()),
+        shard: shard.clone(),
+        ..Default::default()
+    };
     let tasks = cluster.call(AdminClient::list_tasks, request).await?.tasks;
     // A task that cannot follow its log has missed changes of every table, so one table's copy would not be enough.
     let (whole, one): (Vec<_>, Vec<_>) = tasks.into_iter().partition(|task| table.is_none() || has_gap(task));
     if !whole.iter().all(has_gap) {
         ensure!(
-            cluster.call(AdminClient::get_status, GetStatusRequest::default()).await?.format >= KEEP_LOG_FORMAT,
+            cluster
+                .call(AdminClient::get_status, GetStatusRequest::default())
+                .await?
+                .format
+                >= KEEP_LOG_FORMAT,
             "until every node is upgraded, a copy of all tables would skip the unread log; finish the upgrade, name a \
              table, or skip it with `tailrace position {pipeline} --shard SHARD --reset copy`"
         );
@@ -61,11 +76,24 @@ pub(crate) async fn copy(CopyArgs { pipeline, table, shard, cluster: args }: Cop
     let whole: Vec<_> = whole.into_iter().map(|task| task.shard).collect();
     let one: Vec<_> = one.into_iter().map(|task| task.shard).collect();
     if let Some(table) = table.clone() {
-        cluster.call(AdminClient::copy, CopyRequest { pipeline: pipeline.clone(), table, shard }).await?;
+        cluster
+            .call(
+                AdminClient::copy,
+                CopyRequest {
+                    pipeline: pipeline.clone(),
+                    table,
+                    shard,
+                },
+            )
+            .await?;
     }
     for shard in whole.clone() {
-        let request =
-            ResetPositionRequest { pipeline: pipeline.clone(), shard, position: "copy".into(), keep_log: true };
+        let request = ResetPositionRequest {
+            pipeline: pipeline.clone(),
+            shard,
+            position: "copy".into(),
+            keep_log: true,
+        };
         cluster.call(AdminClient::reset_position, request).await?;
     }
     let done = serde_json::json!({ "pipeline": pipeline, "table": table, "shards": one, "shards_copied_whole": whole });
@@ -95,19 +123,39 @@ fn is_gap_advice_of_release_0_2(fix: &str) -> bool {
     fix.contains("copy all of the shard's tables again with ")
 }
 
-pub(crate) async fn accept(AcceptArgs { pipeline, table, shard, wait, cluster: args }: AcceptArgs) -> Result<()> {
+pub(crate) async fn accept(
+    AcceptArgs {
+        pipeline,
+        table,
+        shard,
+        wait,
+        cluster: args,
+    }: AcceptArgs,
+) -> Result<()> {
     let cluster = args.connect()?;
-    let listing = ListTasksRequest { pipeline: Some(pipeline.clone()), shard: shard.clone(), ..Default::default() };
+    let listing = ListTasksRequest {
+        pipeline: Some(pipeline.clone()),
+        shard: shard.clone(),
+        ..Default::default()
+    };
     let list = async || anyhow::Ok(cluster.call(AdminClient::list_tasks, listing.clone()).await?.tasks);
     let before = list().await?;
-    let response = cluster.call(AdminClient::accept, AcceptRequest { pipeline, table, shard }).await?;
+    let response = cluster
+        .call(AdminClient::accept, AcceptRequest { pipeline, table, shard })
+        .await?;
 
     // The table may diverge again at once, so the wait is for the state of that time to go.
     let since = |task: &Task| {
-        let listed = task.tables.iter().find(|listed| listed.table == response.table && listed.is_persistent());
+        let listed = task
+            .tables
+            .iter()
+            .find(|listed| listed.table == response.table && listed.is_persistent());
         listed.map(|listed| listed.since.clone())
     };
-    let accepted: BTreeMap<_, _> = before.iter().filter_map(|task| Some((&task.shard, since(task)?))).collect();
+    let accepted: BTreeMap<_, _> = before
+        .iter()
+        .filter_map(|task| Some((&task.shard, since(task)?)))
+        .collect();
     let is_pending = |task: &Task| since(task).is_some_and(|since| accepted.get(&task.shard) == Some(&since));
     let is_at_rest = |task: &Task| matches!(task.state.as_str(), "paused" | "failed" | "retrying" | "unassigned");
     let is_done = async || Ok(list().await?.iter().all(|task| !is_pending(task) || is_at_rest(task)));
@@ -115,7 +163,11 @@ pub(crate) async fn accept(AcceptArgs { pipeline, table, shard, wait, cluster: a
     let is_cleared = has_waited && !list().await?.iter().any(is_pending);
 
     print(args.json, &response, |AcceptResponse { table, shards, .. }| {
-        let rest = if is_cleared { "" } else { " Each task clears the state as soon as it runs." };
+        let rest = if is_cleared {
+            ""
+        } else {
+            " Each task clears the state as soon as it runs."
+        };
         format!("Accepted {table} as the sink holds it, on {}.{rest}", some_of(shards))
     })
 }
@@ -128,7 +180,12 @@ mod tests {
         "Keep binlogs for longer, and copy all of the shard's tables again with `tailrace copy p`.";
 
     fn task(state: &str, kind: Option<&str>, fix: &str) -> Task {
-        Task { state: state.into(), error_kind: kind.map(Into::into), fix: Some(fix.into()), ..Task::default() }
+        Task {
+            state: state.into(),
+            error_kind: kind.map(Into::into),
+            fix: Some(fix.into()),
+            ..Task::default()
+        }
     }
 
     #[test]

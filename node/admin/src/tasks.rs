@@ -74,14 +74,32 @@ pub struct PositionArgs {
 }
 
 pub(crate) async fn list(args: ListArgs) -> Result<()> {
-    let ListArgs { pipeline, shard, node, zone, state: states, all, cluster } = args;
-    let request = ListTasksRequest { pipeline, shard, node, zone, states };
+    let ListArgs {
+        pipeline,
+        shard,
+        node,
+        zone,
+        state: states,
+        all,
+        cluster,
+    } = args;
+    let request = ListTasksRequest {
+        pipeline,
+        shard,
+        node,
+        zone,
+        states,
+    };
     let tasks = cluster.connect()?.call(AdminClient::list_tasks, request).await?.tasks;
     print(cluster.json, &tasks, |tasks| render(tasks, all))
 }
 
 fn render(tasks: &[Task], all: bool) -> String {
-    let (limit, problem_limit) = if all { (usize::MAX, usize::MAX) } else { (ROWS_SHOWN, PROBLEMS_SHOWN) };
+    let (limit, problem_limit) = if all {
+        (usize::MAX, usize::MAX)
+    } else {
+        (ROWS_SHOWN, PROBLEMS_SHOWN)
+    };
     if tasks.is_empty() {
         return "No tasks.".to_owned();
     }
@@ -121,7 +139,11 @@ fn most_urgent(tasks: &[Task], limit: usize) -> Vec<&Task> {
     let mut shown: Vec<_> = tasks.iter().collect();
     if tasks.len() > limit {
         let urgency = |task: &Task| {
-            (task.state == "failed", task.has_diverged(), !matches!(task.state.as_str(), "running" | "paused"))
+            (
+                task.state == "failed",
+                task.has_diverged(),
+                !matches!(task.state.as_str(), "running" | "paused"),
+            )
         };
         let lag = |task: &Task| task.lag_seconds.unwrap_or(0.0);
         shown.sort_by(|a, b| urgency(b).cmp(&urgency(a)).then(lag(b).total_cmp(&lag(a))));
@@ -145,7 +167,9 @@ fn render_table(shown: &[&Task]) -> String {
             task.restarts.to_string(),
         ]
     });
-    let header = ["PIPELINE", "SHARD", "STATE", "NODE", "ZONE", "EPOCH", "HOST", "LAG", "ROWS/S", "RESTARTS"];
+    let header = [
+        "PIPELINE", "SHARD", "STATE", "NODE", "ZONE", "EPOCH", "HOST", "LAG", "ROWS/S", "RESTARTS",
+    ];
     table(header, rows)
 }
 
@@ -168,43 +192,90 @@ fn state(task: &Task) -> String {
 fn copying(copy: &CopyProgress) -> String {
     // The total is an estimate, so the copy may pass it.
     let percent = (copy.rows_done.saturating_mul(100) / copy.rows_estimated.max(1)).min(99);
-    let left = copy.seconds_left.map(|left| format!(", {} left", seconds(left as f64))).unwrap_or_default();
+    let left = copy
+        .seconds_left
+        .map(|left| format!(", {} left", seconds(left as f64)))
+        .unwrap_or_default();
     format!("copying {percent}% ({}/{} tables{left})", copy.tables_done, copy.tables)
 }
 
 pub(crate) async fn restart(args: RestartArgs) -> Result<()> {
     let only_failed = !args.all && args.shard.is_none();
-    let request = RestartTasksRequest { pipeline: args.pipeline, shard: args.shard, only_failed };
-    let response = args.cluster.connect()?.call(AdminClient::restart_tasks, request).await?;
+    let request = RestartTasksRequest {
+        pipeline: args.pipeline,
+        shard: args.shard,
+        only_failed,
+    };
+    let response = args
+        .cluster
+        .connect()?
+        .call(AdminClient::restart_tasks, request)
+        .await?;
     print(args.cluster.json, &response, |response| match response.shards.len() {
-        0 if only_failed => format!("No task of {} has failed; --shard or --all restarts others.", response.pipeline),
+        0 if only_failed => format!(
+            "No task of {} has failed; --shard or --all restarts others.",
+            response.pipeline
+        ),
         0 => "Nothing to restart: paused and unassigned tasks do not run.".to_owned(),
         tasks => {
-            format!("Restarting {} of {}: {}.", count(tasks, "task"), response.pipeline, some_of(&response.shards))
+            format!(
+                "Restarting {} of {}: {}.",
+                count(tasks, "task"),
+                response.pipeline,
+                some_of(&response.shards)
+            )
         }
     })
 }
 
 pub(crate) async fn position(args: PositionArgs) -> Result<()> {
-    let PositionArgs { pipeline, shard, reset, dry_run, cluster } = args;
+    let PositionArgs {
+        pipeline,
+        shard,
+        reset,
+        dry_run,
+        cluster,
+    } = args;
     if let Some((shard, position)) = shard.clone().zip(reset) {
-        let request = ResetPositionRequest { pipeline, shard, position, keep_log: false };
+        let request = ResetPositionRequest {
+            pipeline,
+            shard,
+            position,
+            keep_log: false,
+        };
         let effects = reset_position(&cluster.connect()?, &request, dry_run).await?;
         let ResetPositionRequest { pipeline, shard, .. } = request;
         let verb = if dry_run { "would" } else { "will" };
         let done = format!("Task {pipeline}/{shard} {verb} carry on from the new position.");
         let answer = json!({ "pipeline": pipeline, "shards": [shard], "effects": effects });
-        return print(cluster.json, &answer, |_| effects.iter().fold(done, |text, effect| text + "\n" + effect));
+        return print(cluster.json, &answer, |_| {
+            effects.iter().fold(done, |text, effect| text + "\n" + effect)
+        });
     }
 
-    let positions =
-        cluster.connect()?.call(AdminClient::list_positions, TaskSelector { pipeline, shard }).await?.positions;
-    let as_json = |Position { pipeline, shard, position, .. }: &Position| {
-        let position = position.as_deref().map(|text| serde_json::from_str(text).unwrap_or(Value::from(text)));
+    let positions = cluster
+        .connect()?
+        .call(AdminClient::list_positions, TaskSelector { pipeline, shard })
+        .await?
+        .positions;
+    let as_json = |Position {
+                       pipeline,
+                       shard,
+                       position,
+                       ..
+                   }: &Position| {
+        let position = position
+            .as_deref()
+            .map(|text| serde_json::from_str(text).unwrap_or(Value::from(text)));
         json!({ "pipeline": pipeline, "shard": shard, "position": position })
     };
     print(cluster.json, &positions.iter().map(as_json).collect::<Vec<_>>(), |_| {
-        table(["SHARD", "POSITION"], positions.iter().map(|it| [it.shard.clone(), or_dash(it.position.as_ref())]))
+        table(
+            ["SHARD", "POSITION"],
+            positions
+                .iter()
+                .map(|it| [it.shard.clone(), or_dash(it.position.as_ref())]),
+        )
     })
 }
 
@@ -228,14 +299,28 @@ mod tests {
 
     #[test]
     fn ten_thousand_tasks_fit_a_screen_with_the_worst_first() {
-        let task = |n| Task { shard: format!("s{n}"), state: "running".into(), ..Task::default() };
+        let task = |n| Task {
+            shard: format!("s{n}"),
+            state: "running".into(),
+            ..Task::default()
+        };
         let mut tasks: Vec<_> = (0..10_000).map(task).collect();
         tasks[7000].lag_seconds = Some(90.0);
-        tasks[9000] = Task { state: "failed".into(), problem: Some("purged".into()), ..task(9000) };
+        tasks[9000] = Task {
+            state: "failed".into(),
+            problem: Some("purged".into()),
+            ..task(9000)
+        };
 
         let text = render(&tasks, false);
         let lines: Vec<_> = text.lines().collect();
-        assert!(lines.len() < 60 && lines[1].contains("s9000") && lines[2].contains("1m30s"), "{text}");
-        assert!(text.contains("s9000: purged") && text.contains("10000 tasks: 9999 running, 1 failed."), "{text}");
+        assert!(
+            lines.len() < 60 && lines[1].contains("s9000") && lines[2].contains("1m30s"),
+            "{text}"
+        );
+        assert!(
+            text.contains("s9000: purged") && text.contains("10000 tasks: 9999 running, 1 failed."),
+            "{text}"
+        );
     }
 }

@@ -24,12 +24,28 @@ pub struct VerifyArgs {
     cluster: ClusterArgs,
 }
 
-pub(crate) async fn verify(VerifyArgs { pipeline, tables, shard, cluster }: VerifyArgs) -> Result<()> {
-    let request = VerifyRequest { pipeline: pipeline.clone(), shard, tables };
+pub(crate) async fn verify(
+    VerifyArgs {
+        pipeline,
+        tables,
+        shard,
+        cluster,
+    }: VerifyArgs,
+) -> Result<()> {
+    let request = VerifyRequest {
+        pipeline: pipeline.clone(),
+        shard,
+        tables,
+    };
     let mut responses = cluster.connect()?.call(AdminClient::verify, request).await?;
     let verdicts = loop {
-        let response = responses.message().await.map_err(|status| anyhow!("{}", printable(status.message())))?;
-        let Some(response) = response else { bail!("the node stopped before it had a result") };
+        let response = responses
+            .message()
+            .await
+            .map_err(|status| anyhow!("{}", printable(status.message())))?;
+        let Some(response) = response else {
+            bail!("the node stopped before it had a result")
+        };
         match response.progress {
             Some(progress) if !cluster.json => crate::output::print_to_stderr(&progress),
             Some(_) => {}
@@ -37,7 +53,13 @@ pub(crate) async fn verify(VerifyArgs { pipeline, tables, shard, cluster }: Veri
         }
     };
     print(cluster.json, &verdicts, |verdicts| render(&pipeline, verdicts))?;
-    ensure!(passes(&verdicts), Failure { code: exit::UNHEALTHY, message: String::new() });
+    ensure!(
+        passes(&verdicts),
+        Failure {
+            code: exit::UNHEALTHY,
+            message: String::new()
+        }
+    );
     Ok(())
 }
 
@@ -63,10 +85,26 @@ fn render(pipeline: &str, verdicts: &[TableVerdict]) -> String {
         [it.table.clone(), equal, in_flight, missing, extra, different]
     });
     let mut text = table(["TABLE", "EQUAL", "IN FLIGHT", "MISSING", "EXTRA", "DIFFERENT"], rows) + "\n";
-    for TableVerdict { table, skipped, differences, .. } in verdicts {
-        text.extend(skipped.iter().take(KEYS_SHOWN).map(|why| format!("{table} was not compared on {why}\n")));
+    for TableVerdict {
+        table,
+        skipped,
+        differences,
+        ..
+    } in verdicts
+    {
+        text.extend(
+            skipped
+                .iter()
+                .take(KEYS_SHOWN)
+                .map(|why| format!("{table} was not compared on {why}\n")),
+        );
         for difference in differences.iter().take(KEYS_SHOWN) {
-            text += &format!("{table} on {}: key {} {}\n", difference.shard, difference.key, describe(difference));
+            text += &format!(
+                "{table} on {}: key {} {}\n",
+                difference.shard,
+                difference.key,
+                describe(difference)
+            );
         }
     }
     text + &summary(pipeline, verdicts)
@@ -84,7 +122,11 @@ fn describe(Difference { kind, columns, .. }: &Difference) -> String {
 
 fn summary(pipeline: &str, verdicts: &[TableVerdict]) -> String {
     let names = |is_chosen: fn(&TableVerdict) -> bool| -> Vec<String> {
-        verdicts.iter().filter(|verdict| is_chosen(verdict)).map(|verdict| verdict.table.clone()).collect()
+        verdicts
+            .iter()
+            .filter(|verdict| is_chosen(verdict))
+            .map(|verdict| verdict.table.clone())
+            .collect()
     };
     let equal = names(is_equal);
     let differing = names(|verdict| differences(verdict) > 0);
@@ -104,7 +146,12 @@ fn summary(pipeline: &str, verdicts: &[TableVerdict]) -> String {
         let keys = count(verdicts.iter().map(differences).sum::<u64>(), "key");
         lines.push(format!("Differences in {keys}, of {}.", some_of(&differing)));
     }
-    let kinds = || verdicts.iter().flat_map(|verdict| &verdict.differences).map(|difference| difference.kind.as_str());
+    let kinds = || {
+        verdicts
+            .iter()
+            .flat_map(|verdict| &verdict.differences)
+            .map(|difference| difference.kind.as_str())
+    };
     if kinds().any(|kind| !matches!(kind, "overwritten" | "departed")) {
         lines.push(format!("`tailrace copy {pipeline} TABLE` mends a table."));
     }
@@ -125,19 +172,42 @@ mod tests {
 
     #[test]
     fn only_tables_that_were_compared_and_are_equal_pass() {
-        let equal = TableVerdict { table: "d.a".into(), equal: 3, ..TableVerdict::default() };
-        let skipped =
-            TableVerdict { table: "d.b".into(), skipped: vec!["shard s2: it is locked".into()], ..equal.clone() };
+        let equal = TableVerdict {
+            table: "d.a".into(),
+            equal: 3,
+            ..TableVerdict::default()
+        };
+        let skipped = TableVerdict {
+            table: "d.b".into(),
+            skipped: vec!["shard s2: it is locked".into()],
+            ..equal.clone()
+        };
         assert!(passes(std::slice::from_ref(&equal)) && !passes(&[]));
         let verdicts = [equal, skipped];
         assert!(!passes(&verdicts));
-        assert_eq!(summary("p", &verdicts), "No differences in 1 table.\nNot compared, on some or all shards: d.b.");
+        assert_eq!(
+            summary("p", &verdicts),
+            "No differences in 1 table.\nNot compared, on some or all shards: d.b."
+        );
     }
 
     #[test]
     fn a_copy_is_not_advised_for_keys_that_shards_overwrite() {
-        let differences = vec![Difference { kind: "overwritten".into(), ..Difference::default() }];
-        let text = render("p", &[TableVerdict { missing: 1, differences, ..TableVerdict::default() }]);
-        assert!(text.contains("shard_key_field") && !text.contains("tailrace copy"), "{text}");
+        let differences = vec![Difference {
+            kind: "overwritten".into(),
+            ..Difference::default()
+        }];
+        let text = render(
+            "p",
+            &[TableVerdict {
+                missing: 1,
+                differences,
+                ..TableVerdict::default()
+            }],
+        );
+        assert!(
+            text.contains("shard_key_field") && !text.contains("tailrace copy"),
+            "{text}"
+        );
     }
 }

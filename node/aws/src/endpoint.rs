@@ -41,8 +41,14 @@ impl Aws {
     /// The environment or the profile may name an endpoint, for this service or for all.
     pub async fn endpoint(&self, service: Service, region: &str) -> String {
         let config = self.config().await;
-        let key = ServiceConfigKey::builder().service_id(service.id()).env("AWS_ENDPOINT_URL").profile("endpoint_url");
-        let own = config.service_config().zip(key.build().ok()).and_then(|(settings, key)| settings.load_config(key));
+        let key = ServiceConfigKey::builder()
+            .service_id(service.id())
+            .env("AWS_ENDPOINT_URL")
+            .profile("endpoint_url");
+        let own = config
+            .service_config()
+            .zip(key.build().ok())
+            .and_then(|(settings, key)| settings.load_config(key));
         match own.as_deref().or(config.endpoint_url()) {
             Some(named) => named.trim_end_matches('/').to_owned(),
             None => service.endpoint(region, config.use_fips().unwrap_or_default()),
@@ -56,8 +62,17 @@ mod tests {
 
     #[test]
     fn each_partition_has_its_own_domain() {
-        assert_eq!(Service::Glue.endpoint("cn-north-1", false), "https://glue.cn-north-1.amazonaws.com.cn");
-        assert_eq!(Service::S3.endpoint("eu-west-1", false), "https://s3.eu-west-1.amazonaws.com");
-        assert_eq!(Service::S3.endpoint("us-gov-west-1", true), "https://s3-fips.us-gov-west-1.amazonaws.com");
+        assert_eq!(
+            Service::Glue.endpoint("cn-north-1", false),
+            "https://glue.cn-north-1.amazonaws.com.cn"
+        );
+        assert_eq!(
+            Service::S3.endpoint("eu-west-1", false),
+            "https://s3.eu-west-1.amazonaws.com"
+        );
+        assert_eq!(
+            Service::S3.endpoint("us-gov-west-1", true),
+            "https://s3-fips.us-gov-west-1.amazonaws.com"
+        );
     }
 }

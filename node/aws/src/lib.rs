@@ -28,7 +28,13 @@ pub struct Aws {
 
 impl Aws {
     pub fn new(section: &'static str, region: Option<String>, role_arn: Option<String>) -> Self {
-        Self { section, region, role_arn, loaded: OnceCell::new(), credentials: Mutex::default() }
+        Self {
+            section,
+            region,
+            role_arn,
+            loaded: OnceCell::new(),
+            credentials: Mutex::default(),
+        }
     }
 
     pub async fn config(&self) -> &SdkConfig {
@@ -39,8 +45,14 @@ impl Aws {
             }
             let base = loader.load().await;
             let Some(role) = &self.role_arn else { return base };
-            let assumed = AssumeRoleProvider::builder(role).session_name("tailrace").configure(&base).build().await;
-            base.into_builder().credentials_provider(SharedCredentialsProvider::new(assumed)).build()
+            let assumed = AssumeRoleProvider::builder(role)
+                .session_name("tailrace")
+                .configure(&base)
+                .build()
+                .await;
+            base.into_builder()
+                .credentials_provider(SharedCredentialsProvider::new(assumed))
+                .build()
         };
         self.loaded.get_or_init(|| Box::pin(load())).await
     }
@@ -67,9 +79,15 @@ impl Aws {
                        role_arn if that is set.";
             Error::new(ErrorKind::Blocked, format!("no AWS credentials: {cause}"), fix)
         };
-        let provider = self.config().await.credentials_provider().ok_or_else(|| missing("none are set up".into()))?;
-        let provided =
-            provider.provide_credentials().await.map_err(|error| missing(tailrace_change::causes(&error)))?;
+        let provider = self
+            .config()
+            .await
+            .credentials_provider()
+            .ok_or_else(|| missing("none are set up".into()))?;
+        let provided = provider
+            .provide_credentials()
+            .await
+            .map_err(|error| missing(tailrace_change::causes(&error)))?;
         Ok(cached.insert(provided).clone())
     }
 }

@@ -51,7 +51,16 @@ impl Change {
             Op::Update | Op::Delete => BeforeImage::Full,
             Op::Read | Op::Insert | Op::Truncate => BeforeImage::Absent,
         };
-        Self { op, before, is_partial: false, is_repeat: false, table, origin, row: 0, first_cell }
+        Self {
+            op,
+            before,
+            is_partial: false,
+            is_repeat: false,
+            table,
+            origin,
+            row: 0,
+            first_cell,
+        }
     }
 }
 
@@ -82,7 +91,10 @@ pub struct BatchMark {
 
 impl Batch {
     pub fn of_event(event: impl Into<ControlEvent>) -> Self {
-        Self { events: vec![(0, event.into())], ..Self::default() }
+        Self {
+            events: vec![(0, event.into())],
+            ..Self::default()
+        }
     }
 
     /// This method returns an empty batch with room for as much as this one holds.
@@ -124,7 +136,11 @@ impl Batch {
 
     #[inline]
     pub fn mark(&self) -> BatchMark {
-        BatchMark { changes: self.changes.len(), events: self.events.len(), size: self.size() }
+        BatchMark {
+            changes: self.changes.len(),
+            events: self.events.len(),
+            size: self.size(),
+        }
     }
 
     /// This method removes changes, and keeps each event at its place among the others.
@@ -243,14 +259,26 @@ impl Batch {
         let wide = self.table(changes.first()?);
         let find = |column: &crate::Column| wide.columns.iter().position(|known| known.name == column.name);
         let columns: Vec<usize> = table.columns.iter().map(find).collect::<Option<_>>()?;
-        let mut narrow = Self { tables: vec![table.clone()], origins: vec![SourceInfo::default()], ..Self::default() };
+        let mut narrow = Self {
+            tables: vec![table.clone()],
+            origins: vec![SourceInfo::default()],
+            ..Self::default()
+        };
         for change in changes {
             let first_cell = narrow.cells.len() as u32;
             for row in [self.before(change), self.after(change)].into_iter().flatten() {
                 let cells: Vec<_> = columns.iter().map(|column| row.cells[*column]).collect();
-                narrow.add_row(Row { batch: self, cells: &cells });
+                narrow.add_row(Row {
+                    batch: self,
+                    cells: &cells,
+                });
             }
-            narrow.changes.push(Change { table: 0, origin: 0, first_cell, ..*change });
+            narrow.changes.push(Change {
+                table: 0,
+                origin: 0,
+                first_cell,
+                ..*change
+            });
         }
         Some(narrow)
     }
@@ -290,7 +318,10 @@ impl Batch {
     fn image(&self, change: &Change, nth: usize) -> Row<'_> {
         let width = self.table(change).columns.len();
         let start = change.first_cell as usize + nth * width;
-        Row { batch: self, cells: &self.cells[start..start + width] }
+        Row {
+            batch: self,
+            cells: &self.cells[start..start + width],
+        }
     }
 
     #[inline(always)]
@@ -349,12 +380,26 @@ mod tests {
     use crate::{Column, DataType, TableName};
 
     fn update(before: BeforeImage, values: &[Value]) -> (Batch, Change) {
-        let column = |name: &str| Column { name: name.into(), kind: DataType::Text, nullable: true };
-        let schema = TableSchema::new(TableName::new("shop", "notes"), vec![column("id"), column("body")], vec![0]);
+        let column = |name: &str| Column {
+            name: name.into(),
+            kind: DataType::Text,
+            nullable: true,
+        };
+        let schema = TableSchema::new(
+            TableName::new("shop", "notes"),
+            vec![column("id"), column("body")],
+            vec![0],
+        );
         let mut batch = Batch::default();
         let table = batch.add_table(&schema);
         values.iter().for_each(|value| batch.add_value(*value));
-        (batch, Change { before, ..Change::new(Op::Update, table, 0, 0) })
+        (
+            batch,
+            Change {
+                before,
+                ..Change::new(Op::Update, table, 0, 0)
+            },
+        )
     }
 
     #[test]

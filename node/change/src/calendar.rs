@@ -66,13 +66,26 @@ impl LocalDateTime {
 /// The text has the form `YYYY-MM-DD hh:mm:ss.ffffff`.
 impl std::fmt::Display for LocalDateTime {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { year, month, day, hour, minute, second, micros } = self;
-        write!(f, "{year:04}-{month:02}-{day:02} {hour:02}:{minute:02}:{second:02}.{micros:06}")
+        let Self {
+            year,
+            month,
+            day,
+            hour,
+            minute,
+            second,
+            micros,
+        } = self;
+        write!(
+            f,
+            "{year:04}-{month:02}-{day:02} {hour:02}:{minute:02}:{second:02}.{micros:06}"
+        )
     }
 }
 
 pub fn now_micros() -> i64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_micros() as i64)
+    SystemTime::now()
+        .duration_since(UNIX_EPOCH)
+        .map_or(0, |since| since.as_micros() as i64)
 }
 
 /// This function formats a time in microseconds since 1970, as in `2026-01-31T09:30:00.000001Z`.
@@ -87,7 +100,12 @@ mod tests {
     use super::*;
 
     fn date(year: u16, month: u8, day: u8) -> LocalDateTime {
-        LocalDateTime { year, month, day, ..LocalDateTime::default() }
+        LocalDateTime {
+            year,
+            month,
+            day,
+            ..LocalDateTime::default()
+        }
     }
 
     #[test]

@@ -56,15 +56,26 @@ pub enum SourceFieldKind {
 
 impl SourceField {
     pub const fn new(name: &'static str, kind: SourceFieldKind) -> Self {
-        Self { name, kind, is_optional: false, is_position: false }
+        Self {
+            name,
+            kind,
+            is_optional: false,
+            is_position: false,
+        }
     }
 
     pub const fn optional(self) -> Self {
-        Self { is_optional: true, ..self }
+        Self {
+            is_optional: true,
+            ..self
+        }
     }
 
     pub const fn position(self) -> Self {
-        Self { is_position: true, ..self }
+        Self {
+            is_position: true,
+            ..self
+        }
     }
 
     /// This function pairs each field with the index of its value among a [`SourceInfo`]'s, if the source gives one.

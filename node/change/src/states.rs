@@ -79,7 +79,10 @@ pub struct Divergence {
 
 impl From<Error> for Divergence {
     fn from(error: Error) -> Self {
-        Self { cause: error.cause, fix: error.fix }
+        Self {
+            cause: error.cause,
+            fix: error.fix,
+        }
     }
 }
 
@@ -135,7 +138,10 @@ impl TableState {
     /// the table.
     pub fn is_accepted_by(&self, id: &str) -> bool {
         let awaits_operator = matches!(self.state, State::Diverged | State::Dropped);
-        awaits_operator && id.split_once('@').is_some_and(|(_, since)| since == rfc3339(self.since))
+        awaits_operator
+            && id
+                .split_once('@')
+                .is_some_and(|(_, since)| since == rfc3339(self.since))
     }
 
     pub fn status(&self) -> TableStatus {
@@ -145,7 +151,10 @@ impl TableState {
         let fix = match (self.state, &self.obstacle) {
             (State::Diverged, Some(obstacle)) if self.is_parked => {
                 reasons = vec!["it is parked, so its changes are left out", &obstacle.cause];
-                Some(format!("{} Then resume it with `tailrace copy PIPELINE {name} --shard SHARD`.", obstacle.fix))
+                Some(format!(
+                    "{} Then resume it with `tailrace copy PIPELINE {name} --shard SHARD`.",
+                    obstacle.fix
+                ))
             }
             (State::Diverged, Some(obstacle)) => {
                 reasons.push(&obstacle.cause);
@@ -161,13 +170,24 @@ impl TableState {
             }
             (State::Copying | State::Repairing, _) => None,
         };
-        let table = if name.is_whole_database() { TableName::new(&name.database, "*") } else { name.clone() };
+        let table = if name.is_whole_database() {
+            TableName::new(&name.database, "*")
+        } else {
+            name.clone()
+        };
         let parked_because = match &self.obstacle {
             Some(obstacle) if self.is_parked => Some(obstacle.cause.clone()),
             _ => None,
         };
         let cause = reasons.join("; ");
-        TableStatus { table, state: self.state, cause, fix, since_micros: Some(self.since), parked_because }
+        TableStatus {
+            table,
+            state: self.state,
+            cause,
+            fix,
+            since_micros: Some(self.since),
+            parked_because,
+        }
     }
 }
 
@@ -194,7 +214,10 @@ pub struct TableStates {
 
 impl FromIterator<TableState> for TableStates {
     fn from_iter<I: IntoIterator<Item = TableState>>(states: I) -> Self {
-        Self { tables: states.into_iter().map(|state| (state.name.clone(), state)).collect(), revision: 0 }
+        Self {
+            tables: states.into_iter().map(|state| (state.name.clone(), state)).collect(),
+            revision: 0,
+        }
     }
 }
 
@@ -222,7 +245,10 @@ impl TableStates {
     /// This method puts a table into a state, and keeps the causes that it had.
     pub fn enter(&mut self, table: &TableName, state: State) -> &mut TableState {
         self.revision += 1;
-        let entry = self.tables.entry(table.clone()).or_insert_with(|| TableState::new(table.clone(), state));
+        let entry = self
+            .tables
+            .entry(table.clone())
+            .or_insert_with(|| TableState::new(table.clone(), state));
         entry.enter(state);
         entry
     }
@@ -256,7 +282,10 @@ impl TableStates {
     /// that repairs it.
     pub fn diverge(&mut self, table: &TableName, why: Error) {
         let obstacle = Some(Divergence::from(why));
-        if self.get(table).is_none_or(|known| !known.is_parked && (known.obstacle != obstacle || known.is_retried)) {
+        if self
+            .get(table)
+            .is_none_or(|known| !known.is_parked && (known.obstacle != obstacle || known.is_retried))
+        {
             let state = self.enter(table, State::Diverged);
             state.causes.insert(Cause::Gap);
             state.obstacle = obstacle;

@@ -16,7 +16,10 @@ pub struct TableName {
 
 impl TableName {
     pub fn new(database: impl Into<String>, table: impl Into<String>) -> Self {
-        Self { database: database.into(), table: table.into() }
+        Self {
+            database: database.into(),
+            table: table.into(),
+        }
     }
 
     /// This function returns the name that stands for all tables of a database, as when it is dropped and they are not
@@ -133,7 +136,11 @@ impl Aliases {
     }
 
     pub fn of_column(&self, column: &str) -> impl Iterator<Item = &str> + use<'_> {
-        self.columns.get(&column.to_lowercase()).into_iter().flatten().map(String::as_str)
+        self.columns
+            .get(&column.to_lowercase())
+            .into_iter()
+            .flatten()
+            .map(String::as_str)
     }
 }
 
@@ -212,12 +219,19 @@ impl TableSchema {
 
     /// This method says whether both tables' columns have the same names, in the same order.
     pub fn has_columns_of(&self, other: &Self) -> bool {
-        self.columns.iter().map(|column| &column.name).eq(other.columns.iter().map(|column| &column.name))
+        self.columns
+            .iter()
+            .map(|column| &column.name)
+            .eq(other.columns.iter().map(|column| &column.name))
     }
 
     /// Users may type a name in any case, but the exact one wins where a source tells cases apart.
     pub fn column_named(&self, name: &str) -> Option<usize> {
         let exact = self.columns.iter().position(|column| column.name == name);
-        exact.or_else(|| self.columns.iter().position(|column| column.name.eq_ignore_ascii_case(name)))
+        exact.or_else(|| {
+            self.columns
+                .iter()
+                .position(|column| column.name.eq_ignore_ascii_case(name))
+        })
     }
 }

@@ -14,7 +14,10 @@ pub struct Span {
 impl Span {
     #[inline]
     pub(crate) fn new(start: usize, end: usize) -> Self {
-        Self { start: start as u32, end: end as u32 }
+        Self {
+            start: start as u32,
+            end: end as u32,
+        }
     }
 
     #[inline]
@@ -26,7 +29,10 @@ impl Span {
     #[inline]
     pub fn first(self, bytes: usize) -> Self {
         let length = self.range().len().min(bytes);
-        Self { start: self.start, end: self.start + length as u32 }
+        Self {
+            start: self.start,
+            end: self.start + length as u32,
+        }
     }
 }
 

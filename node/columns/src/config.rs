@@ -105,7 +105,10 @@ impl RulesConfig {
         let lists = [
             ("columns", self.columns.as_ref().is_some_and(Vec::is_empty)),
             ("mask.columns", self.mask.iter().any(|rule| rule.columns.is_empty())),
-            ("truncate.columns", self.truncate.iter().any(|rule| rule.columns.is_empty())),
+            (
+                "truncate.columns",
+                self.truncate.iter().any(|rule| rule.columns.is_empty()),
+            ),
             ("hash.columns", self.hash.iter().any(|rule| rule.columns.is_empty())),
         ];
         match lists.iter().find(|(_, is_empty)| *is_empty) {

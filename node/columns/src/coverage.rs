@@ -27,7 +27,9 @@ impl Coverage {
                 is_named && table.is_partial || matches(rule, &table.name, known, &table.columns)
             };
             if let Some((table, _)) = tables.iter().find(|it| must_match(rule, &it.0.name) && !fits(it)) {
-                coverage.faults.push(unmatched(&rule.setting, &rule.pattern.text(), Some(&table.name)));
+                coverage
+                    .faults
+                    .push(unmatched(&rule.setting, &rule.pattern.text(), Some(&table.name)));
                 continue;
             }
             if tables.iter().any(fits) || history.tables().any(|(name, known)| matches(rule, name, known, &[])) {
@@ -36,11 +38,16 @@ impl Coverage {
             // A table that shows a column of this name may be the one that was meant.
             let may_be_meant = |(table, known): &(&TableColumns, TableHistory)| {
                 let is_shown = |column: &&String| !rules.hides(&table.name, &known.aliases, column);
-                let mut same_named = table.columns.iter().filter(|it| rule.pattern.names_column(&table.name, it));
+                let mut same_named = table
+                    .columns
+                    .iter()
+                    .filter(|it| rule.pattern.names_column(&table.name, it));
                 rule.pattern.names_table(&table.name) || rule.names_hidden() && same_named.any(|it| is_shown(&it))
             };
             if is_only_shard || tables.iter().any(may_be_meant) {
-                coverage.faults.push(unmatched(&rule.setting, &rule.pattern.text(), None));
+                coverage
+                    .faults
+                    .push(unmatched(&rule.setting, &rule.pattern.text(), None));
             } else {
                 coverage.elsewhere.insert((rule.setting.clone(), rule.pattern.text()));
             }
@@ -50,9 +57,16 @@ impl Coverage {
 
     /// This function returns the faults of the patterns that every shard has left to another.
     pub fn on_no_shard(shards: &[Self]) -> Vec<Error> {
-        let Some((first, others)) = shards.split_first() else { return Vec::new() };
-        let unused = first.elsewhere.iter().filter(|it| others.iter().all(|other| other.elsewhere.contains(it)));
-        unused.map(|(setting, pattern)| unmatched(setting, pattern, None)).collect()
+        let Some((first, others)) = shards.split_first() else {
+            return Vec::new();
+        };
+        let unused = first
+            .elsewhere
+            .iter()
+            .filter(|it| others.iter().all(|other| other.elsewhere.contains(it)));
+        unused
+            .map(|(setting, pattern)| unmatched(setting, pattern, None))
+            .collect()
     }
 }
 
@@ -73,7 +87,9 @@ pub(crate) fn matches(rule: &Rule, table: &TableName, known: &TableHistory, colu
     let aliases = known.aliases.columns.values().flatten();
     let names = columns.iter().chain(&known.hidden).chain(&known.dropped).chain(aliases);
     let has_column = |table: &TableName| names.clone().any(|name| rule.pattern.names_column(table, name));
-    table_names(table, &known.aliases).iter().any(|table| rule.pattern.names_table(table) && has_column(table))
+    table_names(table, &known.aliases)
+        .iter()
+        .any(|table| rule.pattern.names_table(table) && has_column(table))
 }
 
 pub(crate) fn unmatched(setting: &str, pattern: &str, table: Option<&TableName>) -> Error {

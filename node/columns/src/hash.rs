@@ -20,12 +20,20 @@ impl Hasher {
     pub(crate) fn new(rule: &HashRule) -> Result<Self> {
         let salt = rule.salt.reveal("format.hash.salt")?;
         let length = rule.length.map_or(MAX_DIGITS, usize::from);
-        Ok(Self { algorithm: rule.algorithm, input: rule.input, salt, length })
+        Ok(Self {
+            algorithm: rule.algorithm,
+            input: rule.input,
+            salt,
+            length,
+        })
     }
 
     /// A key needs the whole digest to tell rows apart.
     pub(crate) fn whole(self) -> Self {
-        Self { length: MAX_DIGITS, ..self }
+        Self {
+            length: MAX_DIGITS,
+            ..self
+        }
     }
 
     /// This method returns the digest in hexadecimal digits, which it writes into `digits`.

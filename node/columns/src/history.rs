@@ -39,7 +39,11 @@ impl From<StoredHistory> for ColumnHistory {
         let mut tables = BTreeMap::new();
         for (known, databases) in groups {
             for (database, names) in databases {
-                tables.extend(names.into_iter().map(|table| (TableName::new(&database, table), known.clone())));
+                tables.extend(
+                    names
+                        .into_iter()
+                        .map(|table| (TableName::new(&database, table), known.clone())),
+                );
             }
         }
         Self { checked, tables }
@@ -75,14 +79,23 @@ impl ColumnHistory {
             let is_named = |column: &String| rules.naming(table, &known.aliases, column).is_some();
             // A former name would satisfy the rule's demand, so a table that has any keeps its whole list.
             let is_plain = known.aliases.is_empty() && known.dropped.is_empty();
-            known.hidden.retain(|column| is_named(column) && !(is_plain && is_implied(rules, table, column)));
+            known
+                .hidden
+                .retain(|column| is_named(column) && !(is_plain && is_implied(rules, table, column)));
             known.dropped.retain(is_named);
             if !(known.aliases.is_empty() && known.hidden.is_empty() && known.dropped.is_empty()) {
-                let names = groups.entry(known).or_default().entry(table.database.clone()).or_default();
+                let names = groups
+                    .entry(known)
+                    .or_default()
+                    .entry(table.database.clone())
+                    .or_default();
                 names.push(table.table.clone());
             }
         }
-        StoredHistory { checked: self.checked.clone(), groups: groups.into_iter().collect() }
+        StoredHistory {
+            checked: self.checked.clone(),
+            groups: groups.into_iter().collect(),
+        }
     }
 
     pub fn of(&self, table: &TableName) -> TableHistory {
@@ -96,7 +109,10 @@ impl ColumnHistory {
     /// This method returns whether the edit has changed anything. The table is taken to exist.
     pub fn edit(&mut self, table: &TableName, edit: impl FnOnce(&mut TableHistory)) -> bool {
         let before = self.of(table);
-        let mut known = TableHistory { is_gone: false, ..before.clone() };
+        let mut known = TableHistory {
+            is_gone: false,
+            ..before.clone()
+        };
         edit(&mut known);
         let is_changed = known != before;
         if known == TableHistory::default() {
@@ -131,7 +147,10 @@ impl ColumnHistory {
         let renamed = BTreeSet::from_iter(renamed.map(str::to_lowercase));
         self.edit(to, |known| {
             known.hidden.retain(|column| !renamed.contains(column));
-            known.aliases.extend(Aliases { tables: formers, columns: source.aliases.columns });
+            known.aliases.extend(Aliases {
+                tables: formers,
+                columns: source.aliases.columns,
+            });
             known.hidden.extend(source.hidden);
             known.dropped.extend(source.dropped);
         })
@@ -172,7 +191,11 @@ impl ColumnHistory {
             let is_hidden = |input: &str| has_more_rules(rules, table, &before, [input, column], false);
             // The table may yet take the place of one that a rule names.
             let may_be_hidden = |input: &str| {
-                let mut patterns = rules.all().iter().filter(|rule| rule.names_hidden()).map(|rule| &rule.pattern);
+                let mut patterns = rules
+                    .all()
+                    .iter()
+                    .filter(|rule| rule.names_hidden())
+                    .map(|rule| &rule.pattern);
                 patterns.any(|it| it.names_column(table, input) && !it.names_column(table, column))
             };
             for input in inputs.iter().filter(|input| is_hidden(input) || may_be_hidden(input)) {
@@ -184,7 +207,10 @@ impl ColumnHistory {
     /// This method marks a table, or all of a database, as gone. What is known of it is kept, since it may be made
     /// again.
     pub fn vacate(&mut self, table: &TableName) -> bool {
-        let gone = self.tables.iter().filter(|(name, known)| known.is_gone && !table.covers(name));
+        let gone = self
+            .tables
+            .iter()
+            .filter(|(name, known)| known.is_gone && !table.covers(name));
         let forgotten = Vec::from_iter(gone.rev().skip(MAX_GONE_TABLES).map(|(name, _)| name.clone()));
         self.tables.retain(|name, _| !forgotten.contains(name));
         let mut is_changed = false;
@@ -206,10 +232,19 @@ fn has_more_rules(
     [from, to]: [&str; 2],
     counts_inclusions: bool,
 ) -> bool {
-    let by_name = rules.applying(table, &Aliases { tables: aliases.tables.clone(), ..Aliases::default() }, to);
+    let by_name = rules.applying(
+        table,
+        &Aliases {
+            tables: aliases.tables.clone(),
+            ..Aliases::default()
+        },
+        to,
+    );
     let mut before = rules.applying(table, aliases, from);
     before.retain(|rule| counts_inclusions || rule.names_hidden());
-    before.iter().any(|rule| !by_name.iter().any(|own| std::ptr::eq(*own, *rule)))
+    before
+        .iter()
+        .any(|rule| !by_name.iter().any(|own| std::ptr::eq(*own, *rule)))
 }
 
 fn add_alias(aliases: &mut Aliases, before: &Aliases, from: &str, to: &str) {

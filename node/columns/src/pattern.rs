@@ -77,7 +77,10 @@ impl TryFrom<String> for ColumnPattern {
     fn try_from(text: String) -> Result<Self, String> {
         let text = validate(&text, "database.table.column")?;
         let (tables, columns) = text.rsplit_once('.').unwrap_or_default();
-        Ok(Self { tables: TablePattern(Glob::new(tables)), columns: Glob::new(columns) })
+        Ok(Self {
+            tables: TablePattern(Glob::new(tables)),
+            columns: Glob::new(columns),
+        })
     }
 }
 
@@ -93,12 +96,19 @@ impl Matcher for ColumnPattern {
     fn names_column(&self, _: &TableName, column: &str) -> bool {
         let column = column.to_lowercase();
         // A wildcard for the table also takes in what stands before a dot in a column's name.
-        let matches_last_part = || column.rsplit_once('.').is_some_and(|(_, last)| self.columns.matches(last));
+        let matches_last_part = || {
+            column
+                .rsplit_once('.')
+                .is_some_and(|(_, last)| self.columns.matches(last))
+        };
         self.columns.matches(&column) || (!self.has_literal_table() && matches_last_part())
     }
 
     fn has_literal_table(&self) -> bool {
-        self.tables.text().split_once('.').is_some_and(|(_, table)| !table.contains('*'))
+        self.tables
+            .text()
+            .split_once('.')
+            .is_some_and(|(_, table)| !table.contains('*'))
     }
 
     fn has_literal_column(&self) -> bool {

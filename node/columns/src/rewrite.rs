@@ -20,7 +20,10 @@ pub struct SinkKeys {
 impl SinkKeys {
     /// The sink keys each row as its source does.
     pub fn of_source() -> Self {
-        Self { columns: Box::new(|table| table.key.clone()), other_way: "give the table another key" }
+        Self {
+            columns: Box::new(|table| table.key.clone()),
+            other_way: "give the table another key",
+        }
     }
 }
 
@@ -49,7 +52,11 @@ impl Rewrite {
             Output::Filtered => (Vec::new(), ""),
             Output::Stored(keys) => ((keys.columns)(table), keys.other_way),
         };
-        let mut rewrite = Self { columns: Vec::new(), width: table.columns.len(), longest_mask: 0 };
+        let mut rewrite = Self {
+            columns: Vec::new(),
+            width: table.columns.len(),
+            longest_mask: 0,
+        };
         for column in 0..table.columns.len() {
             let treatment = if sink_key.contains(&column) {
                 rules.in_key(table, column, other_way)?.map(Treatment::Hash)
@@ -78,18 +85,35 @@ impl Rewrite {
         let column = |(index, treatment): &(usize, Option<Treatment>)| {
             let Column { name, kind, nullable } = source.columns[*index].clone();
             // The labels of an ENUM are among its values, and what is left of JSON is no JSON.
-            Column { name, kind: if treatment.is_some() && kind.is_text() { DataType::Text } else { kind }, nullable }
+            Column {
+                name,
+                kind: if treatment.is_some() && kind.is_text() {
+                    DataType::Text
+                } else {
+                    kind
+                },
+                nullable,
+            }
         };
         let place = |index: &usize| self.columns.iter().position(|(own, _)| own == index);
         let tells_rows_apart = |place: &usize| {
             matches!(output, Output::Filtered) || matches!(self.columns[*place].1, None | Some(Treatment::Hash(_)))
         };
-        let key: Option<Vec<_>> = source.key.iter().map(|index| place(index).filter(tells_rows_apart)).collect();
+        let key: Option<Vec<_>> = source
+            .key
+            .iter()
+            .map(|index| place(index).filter(tells_rows_apart))
+            .collect();
         let masked = Vec::from_iter((0..self.columns.len()).filter(|place| self.columns[*place].1.is_some()));
         Arc::new(TableSchema {
             columns: self.columns.iter().map(column).collect(),
             key: key.unwrap_or_default(),
-            large: source.large.iter().filter_map(place).filter(|place| !masked.contains(place)).collect(),
+            large: source
+                .large
+                .iter()
+                .filter_map(place)
+                .filter(|place| !masked.contains(place))
+                .collect(),
             masked,
             ..source.new_version()
         })
@@ -97,7 +121,9 @@ impl Rewrite {
 
     /// This method stores the text that this table's masks share.
     pub fn add_asterisks(&self, batch: &mut Batch) -> Span {
-        batch.write_text(|out| out.extend(std::iter::repeat_n('*', self.longest_mask))).0
+        batch
+            .write_text(|out| out.extend(std::iter::repeat_n('*', self.longest_mask)))
+            .0
     }
 
     /// This method rewrites the images of the change with this index. A row only gets narrower, so no cell is
@@ -115,7 +141,9 @@ impl Rewrite {
         for image in 0..images {
             for (column, treatment) in &self.columns {
                 let cell = batch.cells[first + image * self.width + column];
-                let cell = treatment.as_ref().map_or(cell, |it| mask_cell(it, cell, batch, asterisks));
+                let cell = treatment
+                    .as_ref()
+                    .map_or(cell, |it| mask_cell(it, cell, batch, asterisks));
                 batch.cells[next] = cell;
                 next += 1;
             }

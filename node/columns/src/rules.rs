@@ -88,11 +88,19 @@ impl Rules {
         let mut add = |setting: &str, patterns: &[ColumnPattern], action: Action| {
             for pattern in patterns {
                 let pattern = Arc::new(pattern.clone());
-                rules.push(Rule { setting: format!("format.{setting}"), action: action.clone(), pattern });
+                rules.push(Rule {
+                    setting: format!("format.{setting}"),
+                    action: action.clone(),
+                    pattern,
+                });
             }
         };
         add("exclude_columns", &config.exclude_columns, Action::Exclude);
-        add("columns", config.columns.as_deref().unwrap_or_default(), Action::Include { in_all_tables: true });
+        add(
+            "columns",
+            config.columns.as_deref().unwrap_or_default(),
+            Action::Include { in_all_tables: true },
+        );
         for rule in &config.mask {
             add("mask", &rule.columns, Action::Mask(rule.length));
         }
@@ -105,7 +113,11 @@ impl Rules {
         rules.extend(others);
         rules.sort_by_key(Rule::rank);
         let optional = config.optional_columns.iter().map(|text| text.to_lowercase()).collect();
-        Self { rules, optional, revealed: config.revealed_columns }
+        Self {
+            rules,
+            optional,
+            revealed: config.revealed_columns,
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -113,7 +125,13 @@ impl Rules {
     }
 
     pub fn salts(&self) -> impl Iterator<Item = &Secret> {
-        self.rules.iter().filter_map(|rule| if let Action::Hash(hash) = &rule.action { Some(&hash.salt) } else { None })
+        self.rules.iter().filter_map(|rule| {
+            if let Action::Hash(hash) = &rule.action {
+                Some(&hash.salt)
+            } else {
+                None
+            }
+        })
     }
 
     pub(crate) fn all(&self) -> &[Rule] {
@@ -122,7 +140,9 @@ impl Rules {
 
     /// This method returns the rules that must match a column.
     pub(crate) fn required(&self) -> impl Iterator<Item = &Rule> {
-        self.rules.iter().filter(|rule| !self.optional.contains(&rule.pattern.text().to_lowercase()))
+        self.rules
+            .iter()
+            .filter(|rule| !self.optional.contains(&rule.pattern.text().to_lowercase()))
     }
 
     /// This method says whether the operator has named this very column as one that may be missing.
@@ -141,12 +161,19 @@ impl Rules {
         if self.rules.is_empty() {
             return Vec::new();
         }
-        let is_revealed = self.revealed.iter().any(|it| it.names_table(table) && it.names_column(table, column));
+        let is_revealed = self
+            .revealed
+            .iter()
+            .any(|it| it.names_table(table) && it.names_column(table, column));
         let none = Aliases::default();
         let aliases = if is_revealed { &none } else { aliases };
         let tables = table_names(table, aliases);
         let names = Vec::from_iter([column].into_iter().chain(aliases.of_column(column)));
-        let hides = |rule: &&Rule| tables.iter().any(|table| names.iter().any(|name| rule.names(table, name)));
+        let hides = |rule: &&Rule| {
+            tables
+                .iter()
+                .any(|table| names.iter().any(|name| rule.names(table, name)))
+        };
         let mut applying = Vec::from_iter(self.rules.iter().filter(|rule| rule.names_hidden()).filter(hides));
         for is_global in [true, false] {
             applying.extend(self.leaving_out(is_global, &tables, &names));
@@ -164,7 +191,9 @@ impl Rules {
         for (nth, table) in tables.iter().enumerate() {
             let of_table = list.iter().find(|rule| rule.pattern.names_table(table));
             let of_all_tables = if is_global && nth == 0 { list.first() } else { None };
-            let Some(rule) = of_table.or(of_all_tables) else { continue };
+            let Some(rule) = of_table.or(of_all_tables) else {
+                continue;
+            };
             let is_listed = |name: &&str| list.iter().any(|rule| rule.names(table, name));
             if !names.iter().all(is_listed) {
                 return Some(*rule);
@@ -175,7 +204,9 @@ impl Rules {
 
     /// This method returns the first rule that hides the column by naming it.
     pub(crate) fn naming(&self, table: &TableName, aliases: &Aliases, column: &str) -> Option<&Rule> {
-        self.applying(table, aliases, column).into_iter().find(|rule| rule.names_hidden())
+        self.applying(table, aliases, column)
+            .into_iter()
+            .find(|rule| rule.names_hidden())
     }
 
     pub fn hides(&self, table: &TableName, aliases: &Aliases, column: &str) -> bool {
@@ -183,7 +214,9 @@ impl Rules {
     }
 
     pub fn excludes(&self, table: &TableName, aliases: &Aliases, column: &str) -> bool {
-        self.applying(table, aliases, column).first().is_some_and(|rule| rule.leaves_out())
+        self.applying(table, aliases, column)
+            .first()
+            .is_some_and(|rule| rule.leaves_out())
     }
 
     /// This method says whether any rule may hide a column of the table.
@@ -206,7 +239,9 @@ impl Rules {
     /// This method fails if the rule does not fit the column's type.
     pub fn in_row(&self, table: &TableSchema, column: usize) -> Result<Option<Treatment>> {
         let applying = self.applying(&table.name, &table.aliases, &table.columns[column].name);
-        applying.first().map_or(Ok(None), |rule| self.treatment(rule, table, column))
+        applying
+            .first()
+            .map_or(Ok(None), |rule| self.treatment(rule, table, column))
     }
 
     /// A key must still tell rows apart, and must not give away what the row hides. Only a whole hash does both.
@@ -215,7 +250,9 @@ impl Rules {
         let name = &table.columns[column].name;
         let applying = self.applying(&table.name, &table.aliases, name);
         let hashing = applying.iter().find(|rule| matches!(rule.action, Action::Hash(_)));
-        let Some(rule) = hashing.or(applying.first()) else { return Ok(None) };
+        let Some(rule) = hashing.or(applying.first()) else {
+            return Ok(None);
+        };
         match self.treatment(rule, table, column)? {
             None => Ok(None),
             // A bound on the size of all columns singles none out as secret.
@@ -224,7 +261,10 @@ impl Rules {
             Some(_) => Err(Error::new(
                 ErrorKind::Config,
                 format!("{}, which is part of the key", rule.about(name)),
-                format!("Change {} to show it, use format.hash for it if it holds text, or {other_way}.", rule.setting),
+                format!(
+                    "Change {} to show it, use format.hash for it if it holds text, or {other_way}.",
+                    rule.setting
+                ),
             )),
         }
     }
@@ -232,8 +272,10 @@ impl Rules {
     fn treatment(&self, rule: &Rule, table: &TableSchema, column: usize) -> Result<Option<Treatment>> {
         let column = &table.columns[column];
         let is_text = column.kind.is_text();
-        let is_own =
-            self.applying(&table.name, &Aliases::default(), &column.name).iter().any(|own| std::ptr::eq(*own, rule));
+        let is_own = self
+            .applying(&table.name, &Aliases::default(), &column.name)
+            .iter()
+            .any(|own| std::ptr::eq(*own, rule));
         Ok(Some(match &rule.action {
             Action::Include { .. } | Action::Exclude => Treatment::Exclude,
             Action::Mask(length) if is_text => Treatment::Mask(*length),
@@ -247,7 +289,10 @@ impl Rules {
                 return Err(Error::new(
                     ErrorKind::Config,
                     format!("{}, which does not hold text", rule.about(&column.name)),
-                    format!("Put it in format.exclude_columns, or narrow the pattern in {}.", rule.setting),
+                    format!(
+                        "Put it in format.exclude_columns, or narrow the pattern in {}.",
+                        rule.setting
+                    ),
                 ));
             }
         }))
@@ -255,11 +300,18 @@ impl Rules {
 
     /// This method says whether the values of the table's own key must stay on the node.
     pub fn hides_key(&self, table: &TableSchema) -> bool {
-        table.key.iter().any(|column| !matches!(self.in_key(table, *column, ""), Ok(None)))
+        table
+            .key
+            .iter()
+            .any(|column| !matches!(self.in_key(table, *column, ""), Ok(None)))
     }
 }
 
 /// This function returns each name under which rules apply to a table, with its own first.
 pub(crate) fn table_names(table: &TableName, aliases: &Aliases) -> Vec<TableName> {
-    [table].into_iter().chain(&aliases.tables).flat_map(with_originals).collect()
+    [table]
+        .into_iter()
+        .chain(&aliases.tables)
+        .flat_map(with_originals)
+        .collect()
 }

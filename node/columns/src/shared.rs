@@ -50,7 +50,12 @@ impl SharedAliases {
 
     /// This method returns the former names that the cluster has yet to hear of, in the form that it stores.
     pub fn unrecorded(&self) -> BTreeSet<String> {
-        self.state.lock().unrecorded.iter().map(|name| serde_json::json!(name).to_string()).collect()
+        self.state
+            .lock()
+            .unrecorded
+            .iter()
+            .map(|name| serde_json::json!(name).to_string())
+            .collect()
     }
 
     /// This method wakes one waiter when there is more to record.
@@ -70,7 +75,11 @@ impl SharedAliases {
     pub(crate) fn add(&self, history: &ColumnHistory) {
         let mut state = self.state.lock();
         for (table, known) in history.tables().filter(|(_, known)| !known.aliases.is_empty()) {
-            state.by_table.entry(table.clone()).or_default().extend(known.aliases.clone());
+            state
+                .by_table
+                .entry(table.clone())
+                .or_default()
+                .extend(known.aliases.clone());
             if known.is_gone {
                 continue;
             }
@@ -94,7 +103,9 @@ impl SharedAliases {
                     aliases.columns.entry(column.clone()).or_default().insert(was.clone());
                 }
                 FormerName::Table { table, database, was } if *table == own.name.table => {
-                    aliases.tables.insert(TableName::new(database.as_ref().unwrap_or(&own.name.database), was));
+                    aliases
+                        .tables
+                        .insert(TableName::new(database.as_ref().unwrap_or(&own.name.database), was));
                 }
                 _ => {}
             }
@@ -109,7 +120,10 @@ fn former_names(name: &TableName, aliases: &Aliases) -> impl Iterator<Item = For
         database: Some(was.database.clone()).filter(|database| *database != name.database),
         was: was.table.clone(),
     });
-    let pairs = aliases.columns.iter().flat_map(|(column, names)| names.iter().map(move |was| (column, was)));
+    let pairs = aliases
+        .columns
+        .iter()
+        .flat_map(|(column, names)| names.iter().map(move |was| (column, was)));
     let of_column = |(column, was): (&String, &String)| FormerName::Column {
         table: name.table.clone(),
         column: column.clone(),

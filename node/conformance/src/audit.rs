@@ -7,11 +7,16 @@ use crate::{Action, Record, Row};
 /// Checks that replaying the records gives these rows.
 pub fn equals(records: &[Record], expected: &BTreeMap<i64, Row>) -> Result<(), String> {
     let found = replay(records)?;
-    let mut differing = expected.keys().chain(found.keys()).filter(|id| expected.get(id) != found.get(id));
+    let mut differing = expected
+        .keys()
+        .chain(found.keys())
+        .filter(|id| expected.get(id) != found.get(id));
     match differing.next() {
-        Some(id) => {
-            Err(format!("row {id} differs: the source has {:?}, the sink {:?}", expected.get(id), found.get(id)))
-        }
+        Some(id) => Err(format!(
+            "row {id} differs: the source has {:?}, the sink {:?}",
+            expected.get(id),
+            found.get(id)
+        )),
         None => Ok(()),
     }
 }
@@ -50,11 +55,17 @@ pub fn has_unique_keys(records: &[Record]) -> Result<(), String> {
 
 /// Checks that each row in the sink is one that the source has held, value for value.
 pub fn is_ungarbled(records: &[Record], versions: &BTreeMap<i64, Row>) -> Result<(), String> {
-    for record in records.iter().filter(|record| matches!(record.action, Action::Write | Action::Read)) {
+    for record in records
+        .iter()
+        .filter(|record| matches!(record.action, Action::Write | Action::Read))
+    {
         let row = row_of(record)?;
         let written = versions.get(&row.version);
         if written != Some(&row) {
-            return Err(format!("row {} is garbled: the source wrote {written:?}, the sink has {row:?}", row.id));
+            return Err(format!(
+                "row {} is garbled: the source wrote {written:?}, the sink has {row:?}",
+                row.id
+            ));
         }
     }
     Ok(())
@@ -66,13 +77,18 @@ pub fn is_in_order(records: &[Record], allows_repeats: bool) -> Result<(), Strin
     let mut latest = HashMap::new();
     for record in records {
         // A truncate has no row, and a delete may have only a key.
-        let (Some(id), Some(version)) = (record.id(), record.version()) else { continue };
+        let (Some(id), Some(version)) = (record.id(), record.version()) else {
+            continue;
+        };
         let step = (version, record.action);
         if !seen.insert((id, step)) {
             if allows_repeats {
                 continue;
             }
-            return Err(format!("row {id} is repeated: the {:?} of version {version} came twice", record.action));
+            return Err(format!(
+                "row {id} is repeated: the {:?} of version {version} came twice",
+                record.action
+            ));
         }
         if let Some(earlier) = latest.insert(id, step).filter(|earlier| *earlier > step) {
             return Err(format!("row {id} is out of order: {step:?} came after {earlier:?}"));
@@ -103,7 +119,9 @@ fn row_of(record: &Record) -> Result<Row, String> {
 }
 
 fn key_of(record: &Record) -> Result<i64, String> {
-    record.id().ok_or_else(|| format!("a record lacks its key: {}", record.stored))
+    record
+        .id()
+        .ok_or_else(|| format!("a record lacks its key: {}", record.stored))
 }
 
 #[cfg(test)]
@@ -113,20 +131,36 @@ mod tests {
     use super::*;
 
     fn record(action: Action, id: i64, version: i64) -> Record {
-        Record { action, ..Record::of_row(json!({ "id": id, "version": version })) }
+        Record {
+            action,
+            ..Record::of_row(json!({ "id": id, "version": version }))
+        }
     }
 
     fn row(id: i64, version: i64) -> Row {
-        Row { id, version, body: None, note: None }
+        Row {
+            id,
+            version,
+            body: None,
+            note: None,
+        }
     }
 
     #[test]
     fn a_repeat_is_told_from_a_change_that_comes_late() {
         let repeated = [1, 2, 1].map(|version| record(Action::Write, 7, version));
         assert_eq!(is_in_order(&repeated, true), Ok(()));
-        assert!(is_in_order(&repeated, false).unwrap_err().starts_with("row 7 is repeated"));
+        assert!(
+            is_in_order(&repeated, false)
+                .unwrap_err()
+                .starts_with("row 7 is repeated")
+        );
         let late = [2, 1].map(|version| record(Action::Write, 7, version));
-        assert!(is_in_order(&late, true).unwrap_err().starts_with("row 7 is out of order"));
+        assert!(
+            is_in_order(&late, true)
+                .unwrap_err()
+                .starts_with("row 7 is out of order")
+        );
     }
 
     #[test]
@@ -134,14 +168,26 @@ mod tests {
         let records = [record(Action::Write, 7, 2)];
         assert_eq!(equals(&records, &[(7, row(7, 2))].into()), Ok(()));
         let writes = [row(7, 1), row(7, 2)];
-        assert!(has_writes(&records, writes.iter()).unwrap_err().starts_with("row 7 has lost a change"));
+        assert!(
+            has_writes(&records, writes.iter())
+                .unwrap_err()
+                .starts_with("row 7 has lost a change")
+        );
     }
 
     #[test]
     fn a_row_that_the_source_never_held_is_named() {
         let records = [record(Action::Read, 7, 1), record(Action::Read, 7, 2)];
-        assert!(equals(&records, &BTreeMap::new()).unwrap_err().starts_with("row 7 differs"));
-        assert!(is_ungarbled(&records, &[(1, row(8, 1))].into()).unwrap_err().starts_with("row 7 is garbled"));
+        assert!(
+            equals(&records, &BTreeMap::new())
+                .unwrap_err()
+                .starts_with("row 7 differs")
+        );
+        assert!(
+            is_ungarbled(&records, &[(1, row(8, 1))].into())
+                .unwrap_err()
+                .starts_with("row 7 is garbled")
+        );
         assert_eq!(has_unique_keys(&records).unwrap_err(), "row 7 is in the sink twice");
     }
 }

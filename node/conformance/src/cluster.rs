@@ -45,19 +45,30 @@ pub struct Session {
 
 impl Cluster {
     pub fn new(id: &str) -> Arc<Self> {
-        Arc::new(Self { id: id.to_owned(), state: Mutex::default() })
+        Arc::new(Self {
+            id: id.to_owned(),
+            state: Mutex::default(),
+        })
     }
 
     /// This method ends the present owner's session without telling it, and gives the task to a new one.
     pub fn assign(self: &Arc<Self>, shard: &str) -> Arc<Session> {
         let mut state = self.state.lock();
         state.last_epoch += 1;
-        let token = FencingToken { shard: shard.to_owned(), epoch: state.last_epoch };
+        let token = FencingToken {
+            shard: shard.to_owned(),
+            epoch: state.last_epoch,
+        };
         if let Some(former) = state.owner.replace(token.clone()) {
             state.unfenced.push(writer_name(&former));
         }
         let writer = writer_name(&token);
-        Arc::new(Session { cluster: self.clone(), token, writer, believes_in_lease: AtomicBool::new(true) })
+        Arc::new(Session {
+            cluster: self.clone(),
+            token,
+            writer,
+            believes_in_lease: AtomicBool::new(true),
+        })
     }
 
     fn series(&self) -> String {
@@ -72,7 +83,10 @@ fn writer_name(token: &FencingToken) -> String {
 impl State {
     fn require_owner(&self, token: &FencingToken) -> Result<()> {
         if self.owner.as_ref() != Some(token) {
-            return Err(refusal(format!("shard {} is no longer owned at epoch {}", token.shard, token.epoch)));
+            return Err(refusal(format!(
+                "shard {} is no longer owned at epoch {}",
+                token.shard, token.epoch
+            )));
         }
         Ok(())
     }
@@ -85,7 +99,11 @@ fn refusal(cause: String) -> Error {
 
 impl Session {
     pub fn services(self: &Arc<Self>) -> ClusterServices {
-        ClusterServices { coordinator: self.clone(), commit_queue: self.clone(), recorder: self.clone() }
+        ClusterServices {
+            coordinator: self.clone(),
+            commit_queue: self.clone(),
+            recorder: self.clone(),
+        }
     }
 
     pub fn history(&self) -> SinkHistory {
@@ -104,7 +122,10 @@ impl CoordinatorClient for Session {
     }
 
     fn identity(&self) -> WriterIdentity {
-        WriterIdentity { cluster: self.cluster.id.clone(), ..WriterIdentity::default() }
+        WriterIdentity {
+            cluster: self.cluster.id.clone(),
+            ..WriterIdentity::default()
+        }
     }
 
     fn has_run(&self, _: &str) -> bool {
@@ -120,13 +141,20 @@ impl CoordinatorClient for Session {
     }
 
     async fn fenced(&self, writers: &[String]) -> Result<()> {
-        self.cluster.state.lock().unfenced.retain(|writer| !writers.contains(writer));
+        self.cluster
+            .state
+            .lock()
+            .unfenced
+            .retain(|writer| !writers.contains(writer));
         Ok(())
     }
 
     async fn confirm(&self, tokens: &[FencingToken]) -> Result<Vec<bool>> {
         let state = self.cluster.state.lock();
-        Ok(tokens.iter().map(|token| *token == self.token && state.require_owner(token).is_ok()).collect())
+        Ok(tokens
+            .iter()
+            .map(|token| *token == self.token && state.require_owner(token).is_ok())
+            .collect())
     }
 
     async fn load_checkpoint(&self, _: &str) -> Result<Option<String>> {
@@ -144,7 +172,11 @@ impl CoordinatorClient for Session {
 #[async_trait]
 impl CommitQueue for Session {
     fn committer_role(&self) -> CommitterRole {
-        CommitterRole { commits: self.lease_held(), is_halting: false, shard_count: 1 }
+        CommitterRole {
+            commits: self.lease_held(),
+            is_halting: false,
+            shard_count: 1,
+        }
     }
 
     fn identity(&self) -> WriterIdentity {
@@ -165,7 +197,10 @@ impl CommitQueue for Session {
             state.require_owner(&advance.token)?;
         }
         // A call may be repeated when its answer was lost.
-        if advances.iter().all(|advance| state.checkpoint.as_ref() == Some(&advance.to)) {
+        if advances
+            .iter()
+            .all(|advance| state.checkpoint.as_ref() == Some(&advance.to))
+        {
             return Ok(state.last_plan);
         }
         if advances.iter().any(|advance| advance.from != state.checkpoint) {
@@ -194,7 +229,11 @@ impl CommitQueue for Session {
         if with_plans {
             pending.shards.push(self.token.shard.clone());
             for (number, body) in state.plans.iter().cloned() {
-                pending.plans.push(PendingPlan { series: self.cluster.series(), number, body });
+                pending.plans.push(PendingPlan {
+                    series: self.cluster.series(),
+                    number,
+                    body,
+                });
             }
         }
         Ok(pending)
@@ -228,7 +267,11 @@ mod tests {
     use super::*;
 
     fn advance(session: &Session, from: Option<&str>, to: &str) -> Vec<CheckpointAdvance> {
-        vec![CheckpointAdvance { token: session.token.clone(), from: from.map(Into::into), to: to.into() }]
+        vec![CheckpointAdvance {
+            token: session.token.clone(),
+            from: from.map(Into::into),
+            to: to.into(),
+        }]
     }
 
     #[tokio::test]
@@ -236,9 +279,17 @@ mod tests {
         let cluster = Cluster::new("c");
         let (former, owner) = (cluster.assign("s"), cluster.assign("s"));
         assert!(former.lease_held());
-        assert_eq!(former.confirm(std::slice::from_ref(&former.token)).await.unwrap(), [false]);
+        assert_eq!(
+            former.confirm(std::slice::from_ref(&former.token)).await.unwrap(),
+            [false]
+        );
         assert!(former.store_checkpoint(&former.token, "1".into()).await.is_err());
-        assert!(former.submit(advance(&former, None, "1"), Some("plan".into())).await.is_err());
+        assert!(
+            former
+                .submit(advance(&former, None, "1"), Some("plan".into()))
+                .await
+                .is_err()
+        );
 
         let unfenced = owner.unfenced().await.unwrap();
         assert_eq!(unfenced, [former.writer()]);
@@ -250,9 +301,20 @@ mod tests {
     async fn a_plan_is_taken_once_and_only_from_the_stored_checkpoint() {
         let owner = Cluster::new("c").assign("s");
         for _ in 0..2 {
-            assert_eq!(owner.submit(advance(&owner, None, "1"), Some("plan".into())).await.unwrap(), 1);
+            assert_eq!(
+                owner
+                    .submit(advance(&owner, None, "1"), Some("plan".into()))
+                    .await
+                    .unwrap(),
+                1
+            );
         }
-        assert!(owner.submit(advance(&owner, None, "2"), Some("plan".into())).await.is_err());
+        assert!(
+            owner
+                .submit(advance(&owner, None, "2"), Some("plan".into()))
+                .await
+                .is_err()
+        );
 
         let pending = owner.pending(true).await.unwrap();
         assert_eq!((pending.applied, pending.plans.len()), (0, 1));

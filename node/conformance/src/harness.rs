@@ -81,7 +81,10 @@ impl<Source: SourceFixture, Sink: SinkFixture> Harness<Source, Sink> {
     }
 
     pub(crate) fn file(&self, source_section: &str, sink_section: &str) -> String {
-        format!("name = \"{}\"\n{source_section}\n{sink_section}\n{}\n", self.name, self.more_settings)
+        format!(
+            "name = \"{}\"\n{source_section}\n{sink_section}\n{}\n",
+            self.name, self.more_settings
+        )
     }
 
     pub(crate) fn parse(&self, file: &str) -> Pipeline {
@@ -94,7 +97,9 @@ impl<Source: SourceFixture, Sink: SinkFixture> Harness<Source, Sink> {
     }
 
     pub(crate) fn shard(&self) -> (String, Shard) {
-        let mut shards = new_runtime().block_on(self.pipeline().read_shards()).expect("the shards are read");
+        let mut shards = new_runtime()
+            .block_on(self.pipeline().read_shards())
+            .expect("the shards are read");
         assert_eq!(shards.len(), 1, "the source's fixture must have one shard");
         shards.pop_first().expect("there is a shard")
     }
@@ -130,7 +135,12 @@ impl<Source: SourceFixture, Sink: SinkFixture> Harness<Source, Sink> {
     pub fn start(&mut self) {
         assert!(self.node.is_none(), "a node runs already");
         let (name, shard) = self.shard();
-        self.node = Some(Node::start(self.pipeline(), self.cluster.assign(&name), shard, self.memory));
+        self.node = Some(Node::start(
+            self.pipeline(),
+            self.cluster.assign(&name),
+            shard,
+            self.memory,
+        ));
     }
 
     /// This method starts the first task, and waits until the sink has the table.
@@ -157,7 +167,9 @@ impl<Source: SourceFixture, Sink: SinkFixture> Harness<Source, Sink> {
         let (name, shard) = self.shard();
         let file = self.file(&self.source.section(), &self.sink.section());
         let parser = RegistryParser::new(self.registry, std::env::temp_dir());
-        new_runtime().block_on(parser.retire(&file, (&name, &shard))).expect("the shard is retired");
+        new_runtime()
+            .block_on(parser.retire(&file, (&name, &shard)))
+            .expect("the shard is retired");
     }
 
     /// This method does what `tailrace verify` does. No task may be running.
@@ -168,7 +180,9 @@ impl<Source: SourceFixture, Sink: SinkFixture> Harness<Source, Sink> {
         let spill_dir = TempDir::new().expect("a temporary folder is made");
         let services = self.cluster.assign(&name).services();
         new_runtime().block_on(async {
-            let reader = pipeline.reader(&services, spill_dir.path().to_owned()).expect("the reader is made");
+            let reader = pipeline
+                .reader(&services, spill_dir.path().to_owned())
+                .expect("the reader is made");
             let verification = Verification {
                 pipeline,
                 reader: reader.expect("the sink can be read back"),
@@ -203,7 +217,10 @@ impl<Source: SourceFixture, Sink: SinkFixture> Harness<Source, Sink> {
     pub fn table_status(&mut self) -> Option<TableStatus> {
         let stats = self.stats();
         let parked = stats.parked.iter().map(|parked| parked.status());
-        parked.chain(stats.tables.iter().cloned()).chain(stats.diverged_in_sink.iter().cloned()).next()
+        parked
+            .chain(stats.tables.iter().cloned())
+            .chain(stats.diverged_in_sink.iter().cloned())
+            .next()
     }
 
     #[track_caller]
@@ -227,7 +244,10 @@ impl<Source: SourceFixture, Sink: SinkFixture> Harness<Source, Sink> {
                 self.fail(format!("the task has failed with {kind} before {what}: {problem}"));
             }
             if start.elapsed() > DEADLINE {
-                self.fail(format!("gave up waiting until {what}: {why}. The task is {:?}: {problem}", report.state));
+                self.fail(format!(
+                    "gave up waiting until {what}: {why}. The task is {:?}: {problem}",
+                    report.state
+                ));
             }
             std::thread::sleep(Duration::from_millis(5));
         }
@@ -235,7 +255,13 @@ impl<Source: SourceFixture, Sink: SinkFixture> Harness<Source, Sink> {
 
     #[track_caller]
     pub fn wait_for(&mut self, what: &str, mut condition: impl FnMut(&mut Self) -> bool) {
-        self.wait_until(what, |harness| if condition(harness) { Ok(()) } else { Err("not yet".into()) });
+        self.wait_until(what, |harness| {
+            if condition(harness) {
+                Ok(())
+            } else {
+                Err("not yet".into())
+            }
+        });
     }
 
     /// This method reads the sink whenever the task is idle, until `judge` accepts its records.
@@ -247,7 +273,10 @@ impl<Source: SourceFixture, Sink: SinkFixture> Harness<Source, Sink> {
         self.wait_until(what, |harness| {
             let stats = harness.stats();
             if !stats.caught_up || stats.pending_rows > 0 {
-                return Err(format!("the task has not caught up, with {} rows pending", stats.pending_rows));
+                return Err(format!(
+                    "the task has not caught up, with {} rows pending",
+                    stats.pending_rows
+                ));
             }
             if let Some(status) = harness.table_status() {
                 return Err(format!("the table is {}: {}", status.state.name(), status.cause));
@@ -266,7 +295,9 @@ impl<Source: SourceFixture, Sink: SinkFixture> Harness<Source, Sink> {
     /// This method waits until the sink has the table as it is now, and the table is simply streaming.
     #[track_caller]
     pub fn expect_equal(&mut self) {
-        self.wait_for_sink("the sink equals its source", |harness, records| harness.judge_table(records));
+        self.wait_for_sink("the sink equals its source", |harness, records| {
+            harness.judge_table(records)
+        });
     }
 
     /// This method waits as [`Self::expect_equal`] does, and until each write after this version has arrived. A row
@@ -291,9 +322,14 @@ impl<Source: SourceFixture, Sink: SinkFixture> Harness<Source, Sink> {
         if Sink::PROMISES.removes_lost_rows {
             return self.expect_equal();
         }
-        self.wait_for("the table is diverged, since the sink does not promise to remove lost rows", |harness| {
-            harness.table_status().is_some_and(|status| status.state == State::Diverged)
-        });
+        self.wait_for(
+            "the table is diverged, since the sink does not promise to remove lost rows",
+            |harness| {
+                harness
+                    .table_status()
+                    .is_some_and(|status| status.state == State::Diverged)
+            },
+        );
     }
 
     fn judge_table(&self, records: &[Record]) -> Result<(), String> {

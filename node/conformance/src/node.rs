@@ -35,7 +35,11 @@ struct Running {
 
 /// Repair blocks in place, which needs a runtime with workers.
 pub fn new_runtime() -> Runtime {
-    Builder::new_multi_thread().worker_threads(2).enable_all().build().expect("a runtime starts")
+    Builder::new_multi_thread()
+        .worker_threads(2)
+        .enable_all()
+        .build()
+        .expect("a runtime starts")
 }
 
 impl Node {
@@ -47,14 +51,28 @@ impl Node {
             spill_dir: spill_dir.path().to_owned(),
         };
         let token = &session.token;
-        let assignment = Assignment { epoch: token.epoch, shard, past: session.history(), ..Assignment::default() };
+        let assignment = Assignment {
+            epoch: token.epoch,
+            shard,
+            past: session.history(),
+            ..Assignment::default()
+        };
         let runtime = new_runtime();
         let (pipeline, task) = runtime.block_on(async {
             let pipeline = SharedPipeline::new(pipeline, session.services(), resources).expect("the sink is built");
             let task = TaskHandle::start(&pipeline, &token.shard, &assignment, STORED_FORMAT).await;
             (pipeline, task.expect("the task starts"))
         });
-        Self { session, running: Some(Running { runtime, pipeline, task }), peak_memory: 0, _spill_dir: spill_dir }
+        Self {
+            session,
+            running: Some(Running {
+                runtime,
+                pipeline,
+                task,
+            }),
+            peak_memory: 0,
+            _spill_dir: spill_dir,
+        }
     }
 
     pub fn status(&mut self) -> TaskStatus {
@@ -77,7 +95,14 @@ impl Drop for Node {
     fn drop(&mut self) {
         // A sink's own threads outlive the runtime, and must find that they may commit no more.
         self.session.lose_lease();
-        let Some(Running { runtime, pipeline, task }) = self.running.take() else { return };
+        let Some(Running {
+            runtime,
+            pipeline,
+            task,
+        }) = self.running.take()
+        else {
+            return;
+        };
         let handle = runtime.handle().clone();
         runtime.shutdown_timeout(SHUTDOWN);
         // Whatever these spawn as they go finds the runtime closed, and never runs.

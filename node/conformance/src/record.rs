@@ -30,7 +30,11 @@ impl Record {
     /// This function makes the record for a row that a query of the sink has returned.
     pub fn of_row(row: impl Into<Value>) -> Self {
         let row = row.into();
-        Self { action: Action::Read, stored: row.to_string(), row }
+        Self {
+            action: Action::Read,
+            stored: row.to_string(),
+            row,
+        }
     }
 
     /// This function reads the values of Debezium's records. Tombstones and records that are not about rows are left
@@ -45,7 +49,11 @@ impl Record {
                 "t" => (Action::Truncate, "before"),
                 other => panic!("Debezium has no operation {other:?}, in {value}"),
             };
-            Some(Self { action, row: envelope[image].clone(), stored: value.to_string() })
+            Some(Self {
+                action,
+                row: envelope[image].clone(),
+                stored: value.to_string(),
+            })
         };
         values.into_iter().filter_map(read).collect()
     }
@@ -61,7 +69,11 @@ impl Record {
                 _ if value["metadata"]["record-type"] == "control" => return None,
                 _ => panic!("DMS has no such record as {value}"),
             };
-            Some(Self { action, row: value["data"].clone(), stored: value.to_string() })
+            Some(Self {
+                action,
+                row: value["data"].clone(),
+                stored: value.to_string(),
+            })
         };
         values.into_iter().filter_map(read).collect()
     }

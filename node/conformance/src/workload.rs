@@ -72,7 +72,10 @@ impl Workload {
     /// This method updates the first rows, and leaves their `body` as it is.
     pub fn touches(&mut self, count: usize) -> Vec<Edit> {
         let chosen: Vec<Row> = self.rows.values().take(count).cloned().collect();
-        chosen.into_iter().map(|before| self.update(before.id, before.body.clone(), before)).collect()
+        chosen
+            .into_iter()
+            .map(|before| self.update(before.id, before.body.clone(), before))
+            .collect()
     }
 
     /// This method gives the first rows keys that no row has had.
@@ -116,17 +119,29 @@ impl Workload {
 
     fn update(&mut self, id: i64, body: Option<String>, before: Row) -> Edit {
         self.rows.remove(&before.id);
-        Edit::Update { before, after: self.put(id, body) }
+        Edit::Update {
+            before,
+            after: self.put(id, body),
+        }
     }
 
     fn next_body(&self, padding: usize) -> Option<String> {
-        Some(format!("{BODY_PREFIX} {}{}", self.last_version() + 1, "x".repeat(padding)))
+        Some(format!(
+            "{BODY_PREFIX} {}{}",
+            self.last_version() + 1,
+            "x".repeat(padding)
+        ))
     }
 
     fn put(&mut self, id: i64, body: Option<String>) -> Row {
         let version = self.last_version() + 1;
         let note = self.has_note.then(|| format!("note {version}"));
-        let row = Row { id, version, body, note };
+        let row = Row {
+            id,
+            version,
+            body,
+            note,
+        };
         self.rows.insert(id, row.clone());
         self.versions.insert(version, row.clone());
         row

@@ -22,7 +22,9 @@ fn a_source_hears_of_a_position_only_once_it_is_durable() {
     let (host, store) = (harness.source.host(), harness.sink.store());
     harness.start_streaming();
     let durable = host.log_end();
-    harness.wait_for("the copy's end is acknowledged", |_| host.acknowledged() == Some(durable));
+    harness.wait_for("the copy's end is acknowledged", |_| {
+        host.acknowledged() == Some(durable)
+    });
 
     store.stall_after(0);
     harness.write_random(20);
@@ -33,7 +35,9 @@ fn a_source_hears_of_a_position_only_once_it_is_durable() {
 
     store.resume();
     harness.start();
-    harness.wait_for("the edits are acknowledged", |_| host.acknowledged() == Some(durable + 20));
+    harness.wait_for("the edits are acknowledged", |_| {
+        host.acknowledged() == Some(durable + 20)
+    });
 }
 
 #[test]
@@ -55,7 +59,9 @@ fn verify_reads_past_the_checkpoint_and_acknowledges_nothing() {
     let acknowledged = host.acknowledged();
 
     harness.write(|workload| workload.touches(20));
-    let [verdict] = &harness.verify()[..] else { panic!("there is one table") };
+    let [verdict] = &harness.verify()[..] else {
+        panic!("there is one table")
+    };
     assert_eq!((verdict.missing, verdict.extra, verdict.different), (0, 0, 0));
     assert_eq!((verdict.equal, verdict.in_flight), (180, 20));
     assert_eq!(host.acknowledged(), acknowledged);
@@ -67,7 +73,9 @@ fn verify_finds_each_kind_of_damage() {
     harness.start_streaming();
     harness.stop();
     harness.sink.store().damage(&harness.table());
-    let [verdict] = &harness.verify()[..] else { panic!("there is one table") };
+    let [verdict] = &harness.verify()[..] else {
+        panic!("there is one table")
+    };
     assert_eq!((verdict.missing, verdict.extra, verdict.different), (20, 20, 20));
 }
 

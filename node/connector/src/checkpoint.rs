@@ -122,13 +122,19 @@ impl Checkpointer {
             checkpointer.reset_number = reset.number;
             position = Some(reset.position.to_owned());
         }
-        Ok(Resumed { checkpointer, position, has_jumped: reset.is_some() && stored.is_some() })
+        Ok(Resumed {
+            checkpointer,
+            position,
+            has_jumped: reset.is_some() && stored.is_some(),
+        })
     }
 
     /// Numbers count only for a restored reset, since another cluster numbers its own from the start.
     pub fn has_used(&self, reset: &Reset) -> bool {
         let is_overtaken = reset.is_restored && reset.number <= self.reset_number;
-        self.reset.as_deref().is_some_and(|last| last == reset.id || is_overtaken)
+        self.reset
+            .as_deref()
+            .is_some_and(|last| last == reset.id || is_overtaken)
     }
 
     pub fn metadata(&self) -> &CheckpointMetadata {
@@ -195,13 +201,22 @@ impl Checkpointer {
                 opening += &format!(r#""warnings":{},"#, serde_json::json!(*self.warnings));
             }
             opening += r#""position":"#;
-            Rendered { revision, opening, statuses: self.tables.iter().map(TableState::status).collect() }
+            Rendered {
+                revision,
+                opening,
+                statuses: self.tables.iter().map(TableState::status).collect(),
+            }
         })
     }
 }
 
 fn read(stored: &str) -> Result<Stored<'_>> {
-    let damaged = |error| Error::of(ErrorKind::Corrupt, format!("the stored checkpoint cannot be read: {error}"));
+    let damaged = |error| {
+        Error::of(
+            ErrorKind::Corrupt,
+            format!("the stored checkpoint cannot be read: {error}"),
+        )
+    };
     match serde_json::from_str(stored).map_err(damaged)? {
         Versioned { version: ..=VERSION } => serde_json::from_str(stored).map_err(damaged),
         Versioned { version } => Err(Error::of(
@@ -217,21 +232,40 @@ mod tests {
     use tailrace_change::{State, TableName};
 
     fn resume(stored: &str, reset: &str) -> Resumed {
-        let reset = Reset { id: reset, position: "\"copy\"", number: 5, is_restored: false };
+        let reset = Reset {
+            id: reset,
+            position: "\"copy\"",
+            number: 5,
+            is_restored: false,
+        };
         Checkpointer::resume(Some(stored), Some(reset)).unwrap()
     }
 
     #[test]
     fn format_1_opens_and_a_newer_one_is_refused() {
         let stored = r#"{"version":1,"reset":"r1","position":{"gtids":""}}"#;
-        let Resumed { mut checkpointer, position, .. } = Checkpointer::resume(Some(stored), None).unwrap();
+        let Resumed {
+            mut checkpointer,
+            position,
+            ..
+        } = Checkpointer::resume(Some(stored), None).unwrap();
         assert_eq!(checkpointer.at(&position.unwrap()), stored);
-        assert!(Checkpointer::resume(Some(r#"{"version":9}"#), None).err().unwrap().cause.contains("format 9"));
+        assert!(
+            Checkpointer::resume(Some(r#"{"version":9}"#), None)
+                .err()
+                .unwrap()
+                .cause
+                .contains("format 9")
+        );
     }
 
     #[test]
     fn a_reset_takes_effect_once() {
-        let Resumed { mut checkpointer, position, has_jumped } = resume("damaged", "r1");
+        let Resumed {
+            mut checkpointer,
+            position,
+            has_jumped,
+        } = resume("damaged", "r1");
         assert_eq!((position.unwrap().as_str(), has_jumped), ("\"copy\"", true));
         let stored = checkpointer.at("7");
         assert_eq!(resume(&stored, "r1").position.unwrap(), "7");
@@ -243,7 +277,12 @@ mod tests {
     fn a_reset_from_a_backup_counts_only_if_it_is_later_than_the_last_that_was_used() {
         let stored = resume("damaged", "r5").checkpointer.at("7");
         let jumps = |number, is_restored| {
-            let reset = Reset { id: "other", position: "0", number, is_restored };
+            let reset = Reset {
+                id: "other",
+                position: "0",
+                number,
+                is_restored,
+            };
             Checkpointer::resume(Some(&stored), Some(reset)).unwrap().has_jumped
         };
         assert_eq!([jumps(4, true), jumps(6, true), jumps(4, false)], [false, true, true]);
@@ -253,7 +292,10 @@ mod tests {
     fn states_outlast_a_restart_and_a_reset_and_a_streaming_table_costs_nothing() {
         let (mut checkpointer, table) = (Checkpointer::default(), TableName::new("shop", "t"));
         let plain = checkpointer.at("7");
-        checkpointer.tables.park(&table, Error::new(ErrorKind::Config, "its topic is refused", "Allow it."));
+        checkpointer.tables.park(
+            &table,
+            Error::new(ErrorKind::Config, "its topic is refused", "Allow it."),
+        );
         let mut resumed = resume(&checkpointer.at("7"), "r1").checkpointer;
         assert_eq!(resumed.statuses(), checkpointer.statuses());
         assert_eq!(resumed.statuses()[0].state, State::Diverged);

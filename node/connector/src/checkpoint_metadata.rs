@@ -95,7 +95,10 @@ mod tests {
 
     fn numbered(numbering: Numbering, rank: u64) -> u64 {
         let mut batch = Batch::default();
-        batch.add_origin(SourceInfo { rank, ..SourceInfo::default() });
+        batch.add_origin(SourceInfo {
+            rank,
+            ..SourceInfo::default()
+        });
         numbering.apply_to(&mut batch);
         batch.origins[0].rank
     }

@@ -24,15 +24,30 @@ pub struct Finding {
 
 impl Finding {
     pub fn ok(subject: impl Into<String>, message: impl Into<String>) -> Self {
-        Self { verdict: Verdict::Ok, subject: subject.into(), message: message.into(), fix: None, kind: None }
+        Self {
+            verdict: Verdict::Ok,
+            subject: subject.into(),
+            message: message.into(),
+            fix: None,
+            kind: None,
+        }
     }
 
     pub fn warn(subject: impl Into<String>, message: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { verdict: Verdict::Warn, fix: Some(fix.into()), ..Self::ok(subject, message) }
+        Self {
+            verdict: Verdict::Warn,
+            fix: Some(fix.into()),
+            ..Self::ok(subject, message)
+        }
     }
 
     pub fn fail(subject: impl Into<String>, error: Error) -> Self {
-        Self { verdict: Verdict::Fail, fix: Some(error.fix), kind: Some(error.kind), ..Self::ok(subject, error.cause) }
+        Self {
+            verdict: Verdict::Fail,
+            fix: Some(error.fix),
+            kind: Some(error.kind),
+            ..Self::ok(subject, error.cause)
+        }
     }
 
     /// This method says whether this is a failure that waiting will not cure.

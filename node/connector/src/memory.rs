@@ -19,12 +19,20 @@ pub struct MemoryPool {
 
 impl MemoryPool {
     pub fn new(limit: usize) -> Arc<Self> {
-        Arc::new(Self { limit, held: AtomicUsize::new(0), tasks: AtomicUsize::new(0) })
+        Arc::new(Self {
+            limit,
+            held: AtomicUsize::new(0),
+            tasks: AtomicUsize::new(0),
+        })
     }
 
     pub fn share(self: &Arc<Self>) -> Arc<MemoryQuota> {
         self.tasks.fetch_add(1, Relaxed);
-        Arc::new(MemoryQuota { pool: self.clone(), held: AtomicUsize::new(0), returned: Notify::new() })
+        Arc::new(MemoryQuota {
+            pool: self.clone(),
+            held: AtomicUsize::new(0),
+            returned: Notify::new(),
+        })
     }
 }
 
@@ -60,7 +68,10 @@ impl MemoryQuota {
     }
 
     pub fn reserve_nothing(self: &Arc<Self>) -> Reservation {
-        Reservation { quota: self.clone(), bytes: 0 }
+        Reservation {
+            quota: self.clone(),
+            bytes: 0,
+        }
     }
 
     fn admits(&self, bytes: usize) -> bool {
@@ -127,7 +138,10 @@ mod tests {
         for share in &shares {
             held.push(fill(share).await);
         }
-        assert_eq!(shares.iter().map(|share| share.held()).collect::<Vec<_>>(), [250, 250, 100, 100, 100]);
+        assert_eq!(
+            shares.iter().map(|share| share.held()).collect::<Vec<_>>(),
+            [250, 250, 100, 100, 100]
+        );
         held.clear();
         assert_eq!(fill(&shares[4]).await.len(), 25);
     }

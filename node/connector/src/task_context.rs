@@ -44,15 +44,25 @@ pub struct TaskContext {
 impl TaskContext {
     /// This method returns the size in bytes at which a batch should be sent.
     pub fn batch_bytes(&self) -> usize {
-        let largest = if self.requirements.linger.is_some() { 2 << 20 } else { 256 << 10 };
+        let largest = if self.requirements.linger.is_some() {
+            2 << 20
+        } else {
+            256 << 10
+        };
         let by_memory = (self.memory.guaranteed() / 8).clamp(16 << 10, largest);
-        let rates = self.throttles.iter().filter_map(|throttle| throttle.rates().bytes_per_second);
+        let rates = self
+            .throttles
+            .iter()
+            .filter_map(|throttle| throttle.rates().bytes_per_second);
         rates.map(tenth).fold(by_memory, usize::min)
     }
 
     /// This method returns the count of rows at which a batch should be sent, so that a limit is met smoothly.
     pub fn batch_rows(&self) -> usize {
-        let rates = self.throttles.iter().filter_map(|throttle| throttle.rates().rows_per_second);
+        let rates = self
+            .throttles
+            .iter()
+            .filter_map(|throttle| throttle.rates().rows_per_second);
         rates.map(tenth).min().unwrap_or(usize::MAX)
     }
 
@@ -88,7 +98,14 @@ impl BatchSender {
     pub fn new(task: Arc<TaskContext>) -> (Self, mpsc::Receiver<PendingBatch>) {
         // A batch grows when it is encoded, so few may wait at the price of their raw size.
         let (batches, receiver) = mpsc::channel(2);
-        (Self { task, scans: Arc::default(), batches }, receiver)
+        (
+            Self {
+                task,
+                scans: Arc::default(),
+                batches,
+            },
+            receiver,
+        )
     }
 
     /// `caught_up` says that with this batch the copies are done, and all that the source held at the start is sent.
@@ -97,7 +114,10 @@ impl BatchSender {
         let bytes = batch.size();
         self.task.progress.throttled();
         let memory = self.task.admit(rows, bytes).await;
-        let ack = self.task.progress.issue(rows, bytes, position.into(), caught_up, memory);
+        let ack = self
+            .task
+            .progress
+            .issue(rows, bytes, position.into(), caught_up, memory);
         let sent = self.batches.send(PendingBatch { batch, ack }).await;
         sent.map_err(|_| Error::of(ErrorKind::Interrupted, "the sink has stopped"))
     }

@@ -18,7 +18,10 @@ pub struct Throttle {
 
 impl Default for Throttle {
     fn default() -> Self {
-        Self { state: Mutex::new((Rates::default(), Instant::now())), changed: Notify::new() }
+        Self {
+            state: Mutex::new((Rates::default(), Instant::now())),
+            changed: Notify::new(),
+        }
     }
 }
 
@@ -64,7 +67,10 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn the_tighter_rate_sets_the_pace() {
         let throttle = Throttle::default();
-        throttle.set(Rates { rows_per_second: Some(100.0), bytes_per_second: Some(1000.0) });
+        throttle.set(Rates {
+            rows_per_second: Some(100.0),
+            bytes_per_second: Some(1000.0),
+        });
         let start = Instant::now();
         for _ in 0..11 {
             throttle.pass(10, 1000).await;
@@ -75,7 +81,10 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn lifting_a_limit_frees_a_waiting_batch() {
         let throttle = Throttle::default();
-        throttle.set(Rates { rows_per_second: Some(1.0), bytes_per_second: None });
+        throttle.set(Rates {
+            rows_per_second: Some(1.0),
+            bytes_per_second: None,
+        });
         let start = Instant::now();
         throttle.pass(1000, 0).await;
         tokio::join!(throttle.pass(1, 0), async { throttle.set(Rates::default()) });

@@ -99,7 +99,12 @@ impl Warnings {
             }
             for warning in raised {
                 match current.list.iter_mut().find(|earlier| earlier.cause == warning.cause) {
-                    Some(earlier) => *earlier = Warning { since: earlier.since, ..warning },
+                    Some(earlier) => {
+                        *earlier = Warning {
+                            since: earlier.since,
+                            ..warning
+                        }
+                    }
                     None => current.list.push(warning),
                 }
             }
@@ -124,7 +129,13 @@ impl Warnings {
     /// This method returns whether the warning is new.
     fn put(&mut self, cause: &str, fix: &str, expires: Option<i64>, is_event: bool, now: i64) -> bool {
         let Some(index) = self.current.list.iter().position(|listed| listed.cause == cause) else {
-            let warning = Warning { cause: cause.to_owned(), fix: fix.to_owned(), since: now, expires, is_event };
+            let warning = Warning {
+                cause: cause.to_owned(),
+                fix: fix.to_owned(),
+                since: now,
+                expires,
+                is_event,
+            };
             self.edit(|stored| stored.list.push(warning));
             return true;
         };
@@ -142,7 +153,9 @@ impl Warnings {
 }
 
 fn shorten(text: &str) -> &str {
-    text.char_indices().nth(LONGEST_TEXT).map_or(text, |(end, _)| &text[..end])
+    text.char_indices()
+        .nth(LONGEST_TEXT)
+        .map_or(text, |(end, _)| &text[..end])
 }
 
 #[cfg(test)]
@@ -152,11 +165,20 @@ mod tests {
     const DAY: i64 = 24 * HOUR;
 
     fn raise(warnings: &mut Warnings, cause: &str, kind: Kind, now: i64) -> bool {
-        warnings.raise(&Error::new(tailrace_change::ErrorKind::Blocked, cause, "Mend it."), kind, now)
+        warnings.raise(
+            &Error::new(tailrace_change::ErrorKind::Blocked, cause, "Mend it."),
+            kind,
+            now,
+        )
     }
 
     fn causes(warnings: &mut Warnings, now: i64) -> Vec<String> {
-        warnings.current(|| now).list.iter().map(|warning| warning.cause.clone()).collect()
+        warnings
+            .current(|| now)
+            .list
+            .iter()
+            .map(|warning| warning.cause.clone())
+            .collect()
     }
 
     fn restarted(earlier: &mut Warnings, settings: &str, now: i64) -> Warnings {
@@ -191,11 +213,16 @@ mod tests {
     fn a_flood_of_warnings_is_bounded_says_so_and_then_changes_nothing() {
         let mut warnings = Warnings::default();
         let flood = |warnings: &mut Warnings| {
-            (0..2000).filter(|table| raise(warnings, &table.to_string(), Kind::Condition, 0)).count()
+            (0..2000)
+                .filter(|table| raise(warnings, &table.to_string(), Kind::Condition, 0))
+                .count()
         };
         assert_eq!(flood(&mut warnings), 2000);
         let listed = warnings.current(|| 0);
-        assert_eq!((listed.list.len(), &*listed.list[MOST_LISTED].cause), (MOST_LISTED + 1, OVERFLOW));
+        assert_eq!(
+            (listed.list.len(), &*listed.list[MOST_LISTED].cause),
+            (MOST_LISTED + 1, OVERFLOW)
+        );
         assert_eq!(flood(&mut warnings), 0);
         assert!(Arc::ptr_eq(&listed, &warnings.current(|| 0)));
     }

@@ -55,11 +55,20 @@ impl<F: Filter> CopyState<F> {
         memory: &mut Value,
         captured: impl Future<Output = Result<Vec<Arc<TableSchema>>>>,
     ) -> Result<Vec<TableName>> {
-        let Some(last) = self.patterns_before_edit(present) else { return Ok(Vec::new()) };
+        let Some(last) = self.patterns_before_edit(present) else {
+            return Ok(Vec::new());
+        };
         let mut former: FormerPatterns = serde_json::from_value(memory.clone()).unwrap_or_default();
-        let tables = if former.0.is_empty() { Vec::new() } else { captured.await? };
+        let tables = if former.0.is_empty() {
+            Vec::new()
+        } else {
+            captured.await?
+        };
         let names = tables.iter().map(|table| &table.name);
-        let returning = names.filter(|name| !last.matches(name) && former.matches(name)).cloned().collect();
+        let returning = names
+            .filter(|name| !last.matches(name) && former.matches(name))
+            .cloned()
+            .collect();
         former.add(last);
         *memory = serde_json::json!(former);
         Ok(returning)
@@ -104,15 +113,31 @@ mod tests {
     #[tokio::test]
     async fn a_table_returns_only_if_an_earlier_edit_left_it_out() {
         let name = |table: &str| TableName::new("d", table);
-        let listed = || async { Ok(["a", "b", "c"].map(|it| TableSchema::new(name(it), vec![], vec![])).to_vec()) };
+        let listed = || async {
+            Ok(["a", "b", "c"]
+                .map(|it| TableSchema::new(name(it), vec![], vec![]))
+                .to_vec())
+        };
         let mut state = CopyState::default();
         let mut memory = Value::Null;
 
         state.select(including(&["d.a", "d.b"]), false);
-        assert!(state.returning_tables(&including(&["d.a"]), &mut memory, listed()).await.unwrap().is_empty());
+        assert!(
+            state
+                .returning_tables(&including(&["d.a"]), &mut memory, listed())
+                .await
+                .unwrap()
+                .is_empty()
+        );
         assert_eq!(memory.to_string(), r#"[{"include":["d.a","d.b"]}]"#);
 
         state.select(including(&["d.a"]), false);
-        assert_eq!(state.returning_tables(&including(&["d.*"]), &mut memory, listed()).await.unwrap(), [name("b")]);
+        assert_eq!(
+            state
+                .returning_tables(&including(&["d.*"]), &mut memory, listed())
+                .await
+                .unwrap(),
+            [name("b")]
+        );
     }
 }

@@ -25,9 +25,17 @@ impl std::fmt::Debug for CursorCipher {
 
 impl CursorCipher {
     fn new(hidden: &HiddenKeys) -> Result<Self> {
-        let secret = hidden.secret.as_ref().map(|secret| secret.reveal("format.hash.salt")).transpose()?;
+        let secret = hidden
+            .secret
+            .as_ref()
+            .map(|secret| secret.reveal("format.hash.salt"))
+            .transpose()?;
         // No published digest is this one, since those all start with the salt.
-        let derive = |secret: String| digest(&SHA256, format!("\0cursor\0{secret}").as_bytes()).as_ref().to_vec();
+        let derive = |secret: String| {
+            digest(&SHA256, format!("\0cursor\0{secret}").as_bytes())
+                .as_ref()
+                .to_vec()
+        };
         Ok(Self(secret.map(derive)))
     }
 
@@ -79,7 +87,12 @@ impl TableCopy {
 /// A release that does not encrypt cursors takes such a table for one that has not been looked at.
 pub fn serialize<S: Serializer>(tables: &[TableCopy], serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_seq(tables.iter().map(|table| match &table.cipher {
-        Some(cipher) => TableCopy { key: None, ranges: Vec::new(), encrypted: cipher.encrypt(table), ..table.clone() },
+        Some(cipher) => TableCopy {
+            key: None,
+            ranges: Vec::new(),
+            encrypted: cipher.encrypt(table),
+            ..table.clone()
+        },
         None => table.clone(),
     }))
 }
@@ -101,13 +114,20 @@ mod tests {
             secret: secret.map(Secret::new),
         };
         let table = TableSchema::new(TableName::new("d", "t"), Vec::new(), Vec::new());
-        let ranges = vec![KeyRange { after: Vec::new(), upto: vec![KeyPart::Plain("private-key".into())] }];
-        for (first, second, goes_on) in
-            [(Some("a"), Some("a"), true), (Some("a"), Some("b"), false), (None, None, false)]
-        {
+        let ranges = vec![KeyRange {
+            after: Vec::new(),
+            upto: vec![KeyPart::Plain("private-key".into())],
+        }];
+        for (first, second, goes_on) in [
+            (Some("a"), Some("a"), true),
+            (Some("a"), Some("b"), false),
+            (None, None, false),
+        ] {
             let mut state: CopyState = CopyState::default();
             state.begin(&table.name, false);
-            state.tables[0].protect_cursor(Some(&hidden(first)), &table, false).unwrap();
+            state.tables[0]
+                .protect_cursor(Some(&hidden(first)), &table, false)
+                .unwrap();
             (state.tables[0].key, state.tables[0].ranges) = (Some("id".into()), ranges.clone());
             let stored = serde_json::json!(state).to_string();
             assert!(!stored.contains("private-key"), "{stored}");
@@ -120,9 +140,14 @@ mod tests {
         for is_renamed in [false, true] {
             let mut state: CopyState = CopyState::default();
             state.begin(&other.name, false);
-            state.tables[0].protect_cursor(Some(&hidden(None)), &other, is_renamed).unwrap();
+            state.tables[0]
+                .protect_cursor(Some(&hidden(None)), &other, is_renamed)
+                .unwrap();
             state.tables[0].ranges = ranges.clone();
-            assert_eq!(serde_json::json!(state).to_string().contains("private-key"), !is_renamed);
+            assert_eq!(
+                serde_json::json!(state).to_string().contains("private-key"),
+                !is_renamed
+            );
         }
     }
 }

@@ -59,6 +59,12 @@ impl Filter for TablePatterns {
 
 #[cfg(test)]
 pub(crate) fn including(patterns: &[&str]) -> TablePatterns {
-    let include = patterns.iter().map(|text| text.to_string().try_into().unwrap()).collect();
-    TablePatterns { include, exclude: Vec::new() }
+    let include = patterns
+        .iter()
+        .map(|text| text.to_string().try_into().unwrap())
+        .collect();
+    TablePatterns {
+        include,
+        exclude: Vec::new(),
+    }
 }

@@ -73,9 +73,10 @@ pub(crate) fn digest(row: Row, table: &TableSchema, of_whole_row: bool, buffer: 
             Value::Double(float) => (float.to_bits(), &[]),
             Value::Decimal(text) | Value::Text(text) => (text.len() as u64, text.as_bytes()),
             Value::Bytes(bytes) => (bytes.len() as u64, bytes),
-            Value::LocalDateTime(at) => {
-                (u64::from(at.year) << 32 | u64::from(at.micros), &[at.month, at.day, at.hour, at.minute, at.second])
-            }
+            Value::LocalDateTime(at) => (
+                u64::from(at.year) << 32 | u64::from(at.micros),
+                &[at.month, at.day, at.hour, at.minute, at.second],
+            ),
         };
         buffer.extend(number.to_le_bytes());
         buffer.extend(bytes);

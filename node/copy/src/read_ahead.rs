@@ -53,7 +53,10 @@ impl ReadAhead {
     {
         let context = TaskContext {
             task_settings: watch::channel(TaskSettings::default()).1,
-            requirements: Arc::new(Requirements { events_only: true, ..Requirements::default() }),
+            requirements: Arc::new(Requirements {
+                events_only: true,
+                ..Requirements::default()
+            }),
             is_owner: false,
             follows_cascades: false,
             schema_provider: None,
@@ -68,7 +71,15 @@ impl ReadAhead {
         task.spawn(tailrace_supervision::contained(async move {
             let ranks = SpillMap::new(&context.spill_dir)?;
             let (sender, batches) = BatchSender::new(Arc::new(context));
-            read(sender, ReadAheadWorker { requests: received, batches, ranks }).await
+            read(
+                sender,
+                ReadAheadWorker {
+                    requests: received,
+                    batches,
+                    ranks,
+                },
+            )
+            .await
         }));
         Self { requests, task }
     }
@@ -77,7 +88,16 @@ impl ReadAhead {
     /// of `rank`.
     pub(crate) async fn filter(&mut self, chunks: Vec<Batch>, rank: u64, end: LogOffset) -> Result<Reply> {
         let (reply, replied) = oneshot::channel();
-        if self.requests.send(Request { chunks, rank, end, reply }).await.is_ok()
+        if self
+            .requests
+            .send(Request {
+                chunks,
+                rank,
+                end,
+                reply,
+            })
+            .await
+            .is_ok()
             && let Ok(reply) = replied.await
         {
             return Ok(reply);
@@ -93,14 +113,21 @@ impl ReadAhead {
         let reply = self.filter(Vec::new(), 0, end).await?;
         if reply.altered.keys().any(|altered| altered.covers(table)) {
             let fix = "It is read once the log has come as far.";
-            return Err(Error::new(ErrorKind::Interrupted, "DDL has changed it ahead of the log", fix));
+            return Err(Error::new(
+                ErrorKind::Interrupted,
+                "DDL has changed it ahead of the log",
+                fix,
+            ));
         }
         Ok(())
     }
 }
 
 fn stopped() -> Error {
-    Error::of(ErrorKind::Interrupted, "the reader that runs ahead of the copy has stopped")
+    Error::of(
+        ErrorKind::Interrupted,
+        "the reader that runs ahead of the copy has stopped",
+    )
 }
 
 pub struct ReadAheadWorker {
@@ -116,7 +143,12 @@ impl ReadAheadWorker {
         log.window().open_ahead();
         let mut altered = HashMap::new();
         loop {
-            let Request { mut chunks, rank, end, reply } = self.requests.recv().await.ok_or_else(stopped)?;
+            let Request {
+                mut chunks,
+                rank,
+                end,
+                reply,
+            } = self.requests.recv().await.ok_or_else(stopped)?;
             let mut reading = Box::pin(read_up_to(log, end, &mut altered));
             loop {
                 tokio::select! {
@@ -133,12 +165,17 @@ impl ReadAheadWorker {
             }
             let repeating = std::mem::take(&mut log.state_mut().repeating);
             // The task has ended if nobody listens.
-            let _ = reply.send(Reply { chunks, altered: altered.clone(), repeating });
+            let _ = reply.send(Reply {
+                chunks,
+                altered: altered.clone(),
+                repeating,
+            });
         }
     }
 
     fn record(&mut self, PendingBatch { batch, ack }: PendingBatch) -> Result<()> {
-        self.ranks.write(keys(&batch).map(|(key, rank)| (key, Some(rank.to_be_bytes().to_vec()))))?;
+        self.ranks
+            .write(keys(&batch).map(|(key, rank)| (key, Some(rank.to_be_bytes().to_vec()))))?;
         ack.complete();
         Ok(())
     }
@@ -146,7 +183,9 @@ impl ReadAheadWorker {
     fn drop_rows_changed_after(&mut self, rank: u64, chunk: &mut Batch) -> Result<()> {
         let keys: Vec<_> = keys(chunk).map(|(key, _)| key).collect();
         let last_ranks: Vec<_> = self.ranks.edit(|map| keys.iter().map(|key| map.get(key)).collect())?;
-        let mut is_current = last_ranks.into_iter().map(|last| last.is_none_or(|last| *last <= rank.to_be_bytes()[..]));
+        let mut is_current = last_ranks
+            .into_iter()
+            .map(|last| last.is_none_or(|last| *last <= rank.to_be_bytes()[..]));
         chunk.changes.retain(|_| is_current.next() == Some(true));
         Ok(())
     }
@@ -171,7 +210,10 @@ fn keys(batch: &Batch) -> impl Iterator<Item = (Vec<u8>, u64)> {
     let describe = |table: &Arc<TableSchema>| (has_ambiguous_key(table), xxh3_64(table.name.to_string().as_bytes()));
     let tables: Vec<_> = batch.tables.iter().map(describe).collect();
     let mut buffer = Vec::new();
-    let images = batch.changes.iter().flat_map(|it| [batch.before(it), batch.after(it)].map(|row| Some(it).zip(row)));
+    let images = batch
+        .changes
+        .iter()
+        .flat_map(|it| [batch.before(it), batch.after(it)].map(|row| Some(it).zip(row)));
     images.flatten().map(move |(change, row)| {
         let (is_ambiguous, table) = tables[change.table as usize];
         let key = digest(row, batch.table(change), is_ambiguous, &mut buffer);

@@ -117,7 +117,11 @@ pub trait TableReader<L: Send + Sync>: Send + Sync {
         _log: &L,
     ) -> Result<Box<dyn RowStream + 'c>> {
         let fix = "Give the table a primary key, or leave it out of the pipeline.";
-        Err(Error::new(ErrorKind::Unsupported, "it has no key, and this source cannot copy such a table", fix))
+        Err(Error::new(
+            ErrorKind::Unsupported,
+            "it has no key, and this source cannot copy such a table",
+            fix,
+        ))
     }
 
     /// This method returns the log's end while the copy's own connection is in the middle of a query.

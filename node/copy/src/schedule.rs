@@ -45,7 +45,11 @@ impl Read {
                 progress.ranges.push(range);
             }
         }
-        Self { purpose, extent, progress }
+        Self {
+            purpose,
+            extent,
+            progress,
+        }
     }
 }
 
@@ -78,22 +82,28 @@ impl Schedule {
         for scan in scans {
             if scan.id >= self.next_scan {
                 self.next_scan = scan.id + 1;
-                self.reads.push(Read::new(Purpose::Scan(scan.id), scan.table, scan.extent));
+                self.reads
+                    .push(Read::new(Purpose::Scan(scan.id), scan.table, scan.extent));
             }
         }
         for name in log.awaiting_fill().iter().filter(|name| needs_fill(name)) {
             if self.find(Purpose::Fill, name).is_none() {
-                self.reads.push(Read::new(Purpose::Fill, name.clone(), ScanExtent::Whole));
+                self.reads
+                    .push(Read::new(Purpose::Fill, name.clone(), ScanExtent::Whole));
             }
         }
     }
 
     pub fn find(&mut self, purpose: Purpose, name: &TableName) -> Option<&mut Read> {
-        self.reads.iter_mut().find(|read| read.purpose == purpose && read.progress.name == *name)
+        self.reads
+            .iter_mut()
+            .find(|read| read.purpose == purpose && read.progress.name == *name)
     }
 
     pub fn remove(&mut self, purpose: Purpose, name: &TableName) -> Option<Read> {
-        self.reads.extract_if(.., |read| read.purpose == purpose && read.progress.name == *name).next()
+        self.reads
+            .extract_if(.., |read| read.purpose == purpose && read.progress.name == *name)
+            .next()
     }
 
     /// This method returns the reads that may go on now. A scan waits for its table's copy, and for the fills that
@@ -110,7 +120,9 @@ impl Schedule {
     }
 
     pub fn is_paused(&self, name: &TableName, offset: LogOffset) -> bool {
-        let Some(pause) = self.pauses.get(name) else { return false };
+        let Some(pause) = self.pauses.get(name) else {
+            return false;
+        };
         Instant::now() < pause.until || pause.offset.is_some_and(|awaited| offset < awaited)
     }
 
@@ -120,7 +132,9 @@ impl Schedule {
         pause.failures += 1;
         pause.until = Instant::now() + LONGEST_PAUSE.min(FIRST_PAUSE * 2u32.pow(pause.failures.min(8) - 1));
         if pause.warning.is_none() && (pause.failures > 1 || error.is_fatal()) {
-            let warning = error.context(format_args!("table {name} cannot be read for now, and the others go on"));
+            let warning = error.context(format_args!(
+                "table {name} cannot be read for now, and the others go on"
+            ));
             pause.warning = Some(warning.cause.clone());
             progress.warn(warning);
         }
@@ -132,7 +146,12 @@ impl Schedule {
     }
 
     fn pause(&mut self, name: &TableName) -> &mut Pause {
-        let fresh = || Pause { until: Instant::now(), offset: None, failures: 0, warning: None };
+        let fresh = || Pause {
+            until: Instant::now(),
+            offset: None,
+            failures: 0,
+            warning: None,
+        };
         self.pauses.entry(name.clone()).or_insert_with(fresh)
     }
 

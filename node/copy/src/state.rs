@@ -22,7 +22,11 @@ pub struct CopyState<F = TablePatterns> {
     filter: Option<F>,
     #[serde(rename = "sweeps", default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) queues: Vec<CopyQueue<F>>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty", serialize_with = "encryption::serialize")]
+    #[serde(
+        default,
+        skip_serializing_if = "Vec::is_empty",
+        serialize_with = "encryption::serialize"
+    )]
     pub(crate) tables: Vec<TableCopy>,
     /// Each table has the id of the last request that was taken for it.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
@@ -54,7 +58,10 @@ impl<F: Filter> CopyQueue<F> {
     pub fn awaits(&self, name: &TableName) -> bool {
         self.tables.contains(name)
             && !self.except.as_ref().is_some_and(|except| except.contains(name))
-            && self.after.as_ref().is_none_or(|after| self.sort_key(after) < self.sort_key(name))
+            && self
+                .after
+                .as_ref()
+                .is_none_or(|after| self.sort_key(after) < self.sort_key(name))
     }
 
     /// This method returns the tables that are still to be begun, in their order.
@@ -163,7 +170,12 @@ impl<F: Filter> CopyState<F> {
 
     /// This method queues all of these tables. `replaces` says that the sink may hold rows of them already.
     pub fn copy_all(&mut self, tables: F, replaces: bool) {
-        self.queues.push(CopyQueue { tables, except: None, after: None, replaces });
+        self.queues.push(CopyQueue {
+            tables,
+            except: None,
+            after: None,
+            replaces,
+        });
     }
 
     /// This method takes on the pipeline's present tables. With `copy_additions`, those that an edit has added are
@@ -173,7 +185,12 @@ impl<F: Filter> CopyState<F> {
         self.undefined.retain(|name| filter.contains(name));
         let earlier = self.filter.replace(filter.clone());
         if copy_additions && earlier.as_ref().is_some_and(|earlier| *earlier != filter) {
-            self.queues.push(CopyQueue { tables: filter, except: earlier, after: None, replaces: true });
+            self.queues.push(CopyQueue {
+                tables: filter,
+                except: earlier,
+                after: None,
+                replaces: true,
+            });
         }
     }
 
@@ -193,10 +210,15 @@ impl<F: Filter> CopyState<F> {
 
     /// This method takes on requests to copy, each for one `database.table`. Returns true if any was new.
     pub fn take_requests(&mut self, requests: &BTreeMap<String, String>) -> bool {
-        let new: Vec<_> = requests.iter().filter(|(table, id)| self.requests.get(*table) != Some(id)).collect();
+        let new: Vec<_> = requests
+            .iter()
+            .filter(|(table, id)| self.requests.get(*table) != Some(id))
+            .collect();
         for (table, id) in &new {
             self.requests.insert(table.to_string(), id.to_string());
-            let mut splits = table.match_indices('.').map(|(dot, _)| TableName::new(&table[..dot], &table[dot + 1..]));
+            let mut splits = table
+                .match_indices('.')
+                .map(|(dot, _)| TableName::new(&table[..dot], &table[dot + 1..]));
             if let Some(name) = splits.find(|name| self.captures(name)) {
                 self.copy_again(&name);
             }
@@ -217,7 +239,9 @@ impl<F: Filter> CopyState<F> {
 
     /// A partial update has given a row the key of this image. A table that is not begun will be read whole anyway.
     pub(crate) fn record_moved_row(&mut self, schema: &TableSchema, after: Row) {
-        let Some(table) = self.table_mut(&schema.name) else { return };
+        let Some(table) = self.table_mut(&schema.name) else {
+            return;
+        };
         let moved = table.moved.get_or_insert(MovedRows { keys: Some(Vec::new()) });
         match &mut moved.keys {
             Some(keys) if keys.len() < MOST_MOVED_KEYS => keys.push(key_of(after, schema)),
@@ -255,7 +279,10 @@ mod tests {
     fn an_edit_copies_only_the_tables_that_it_adds() {
         let mut state = finished(&["d.a"]);
         state.select(including(&["d.*"]), true);
-        assert_eq!([t("a"), t("b")].map(|name| state.queues[0].awaits(&name)), [false, true]);
+        assert_eq!(
+            [t("a"), t("b")].map(|name| state.queues[0].awaits(&name)),
+            [false, true]
+        );
     }
 
     #[test]

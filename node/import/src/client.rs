@@ -16,8 +16,16 @@ const TUNING: &str = "acks batch.size buffer.memory linger.ms max.request.size m
 pub fn translate(translation: &mut Translation, prefixes: &[&str], section: &str) {
     let key = |translation: &mut Translation, name: &str| {
         let keys: Vec<_> = prefixes.iter().map(|prefix| format!("{prefix}{name}")).collect();
-        let mut given = keys.iter().filter(|key| translation.settings.contains_key(*key)).cloned().collect::<Vec<_>>();
-        let first = if given.is_empty() { keys[0].clone() } else { given.remove(0) };
+        let mut given = keys
+            .iter()
+            .filter(|key| translation.settings.contains_key(*key))
+            .cloned()
+            .collect::<Vec<_>>();
+        let first = if given.is_empty() {
+            keys[0].clone()
+        } else {
+            given.remove(0)
+        };
         for key in &given {
             translation.record(key, Verdict::NotNeeded, format!("{first} overrides it"));
         }
@@ -25,10 +33,17 @@ pub fn translate(translation: &mut Translation, prefixes: &[&str], section: &str
     };
     let path = |name: &str| format!("{section}.client/{name}");
 
-    let (mechanism, protocol) = (key(translation, "sasl.mechanism"), key(translation, "security.protocol"));
+    let (mechanism, protocol) = (
+        key(translation, "sasl.mechanism"),
+        key(translation, "security.protocol"),
+    );
     let login = key(translation, "sasl.jaas.config");
     if translation.get(&mechanism) == Some("AWS_MSK_IAM") {
-        for key in [mechanism, protocol, key(translation, "sasl.client.callback.handler.class")] {
+        for key in [
+            mechanism,
+            protocol,
+            key(translation, "sasl.client.callback.handler.class"),
+        ] {
             translation.take(&key, &format!("{section}.msk_iam"));
         }
         msk_iam(translation, &login, section);
@@ -44,10 +59,24 @@ pub fn translate(translation: &mut Translation, prefixes: &[&str], section: &str
     let identification = key(translation, "ssl.endpoint.identification.algorithm");
     if let Some(algorithm) = translation.settings.get(&identification).cloned() {
         let setting = path("ssl.endpoint.identification.algorithm");
-        translation.record(&identification, Verdict::Translated, crate::translation::display_path(&setting));
-        translation.set(&setting, if algorithm.is_empty() { "none".into() } else { algorithm.to_lowercase() });
+        translation.record(
+            &identification,
+            Verdict::Translated,
+            crate::translation::display_path(&setting),
+        );
+        translation.set(
+            &setting,
+            if algorithm.is_empty() {
+                "none".into()
+            } else {
+                algorithm.to_lowercase()
+            },
+        );
     }
-    let (store_type, store) = (key(translation, "ssl.truststore.type"), key(translation, "ssl.truststore.location"));
+    let (store_type, store) = (
+        key(translation, "ssl.truststore.type"),
+        key(translation, "ssl.truststore.location"),
+    );
     if translation.get(&store_type) == Some("PEM") {
         translation.take(&store_type, &path("ssl.ca.location"));
         translation.map_setting(&store, &path("ssl.ca.location"), text);
@@ -55,7 +84,12 @@ pub fn translate(translation: &mut Translation, prefixes: &[&str], section: &str
 
     let stores = format!("--unset it, and name PEM files as ssl.ca.location and the like in [{section}.client]");
     for prefix in prefixes {
-        let prefixed = |names: &str| names.split_whitespace().map(|it| format!("{prefix}{it} ")).collect::<String>();
+        let prefixed = |names: &str| {
+            names
+                .split_whitespace()
+                .map(|it| format!("{prefix}{it} "))
+                .collect::<String>()
+        };
         translation.not_needed(&[(&prefixed(TUNING), "Tailrace tunes its own client")]);
         translation.refuse_all(&[(&prefixed("ssl.truststore.* ssl.keystore.* ssl.key.password"), &stores)]);
     }
@@ -64,12 +98,21 @@ pub fn translate(translation: &mut Translation, prefixes: &[&str], section: &str
 fn option(login: &str, name: &str) -> Option<String> {
     static OPTION: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r#"(\w+)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|([^\s;]+))"#).expect("a constant"));
-    OPTION.captures_iter(login).map(|found| found.extract::<2>().1).find(|[key, _]| *key == name).map(|it| it[1].into())
+    OPTION
+        .captures_iter(login)
+        .map(|found| found.extract::<2>().1)
+        .find(|[key, _]| *key == name)
+        .map(|it| it[1].into())
 }
 
 fn sasl_login(translation: &mut Translation, key: &str, section: &str) {
-    let Some(login) = translation.get(key).map(String::from) else { return };
-    let (user, password) = (format!("{section}.client/sasl.username"), format!("{section}.client/sasl.password"));
+    let Some(login) = translation.get(key).map(String::from) else {
+        return;
+    };
+    let (user, password) = (
+        format!("{section}.client/sasl.username"),
+        format!("{section}.client/sasl.password"),
+    );
     match (option(&login, "username"), option(&login, "password")) {
         (Some(name), Some(secret)) => {
             translation.user(key, &name, &user, "KAFKA_USER");
@@ -84,13 +127,20 @@ fn sasl_login(translation: &mut Translation, key: &str, section: &str) {
 }
 
 fn msk_iam(translation: &mut Translation, login: &str, section: &str) {
-    let brokers = translation.value(&format!("{section}.brokers")).and_then(|brokers| brokers.as_str());
+    let brokers = translation
+        .value(&format!("{section}.brokers"))
+        .and_then(|brokers| brokers.as_str());
     let region = brokers.and_then(|brokers| brokers.split_once(".amazonaws.com")?.0.rsplit('.').next());
     match region.map(String::from) {
         Some(region) => translation.set(&format!("{section}.msk_iam.region"), region),
-        None => translation.refuse(login, "the brokers' names do not give their region; --unset it and write msk_iam"),
+        None => translation.refuse(
+            login,
+            "the brokers' names do not give their region; --unset it and write msk_iam",
+        ),
     }
-    let role = translation.take(login, &format!("{section}.msk_iam")).and_then(|login| option(&login, "awsRoleArn"));
+    let role = translation
+        .take(login, &format!("{section}.msk_iam"))
+        .and_then(|login| option(&login, "awsRoleArn"));
     if let Some(role) = role {
         translation.set(&format!("{section}.msk_iam.role_arn"), role);
     }

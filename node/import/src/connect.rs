@@ -19,13 +19,16 @@ pub fn brokers(translation: &mut Translation, options: &Options, keys: &[&str], 
     match options.brokers.clone().or_else(|| translation.take(&key, path)) {
         Some(brokers) => {
             // Java takes a listener's protocol before each address.
-            let addresses: Vec<_> =
-                list(&brokers).iter().filter_map(|it| it.rsplit("://").next().map(String::from)).collect();
+            let addresses: Vec<_> = list(&brokers)
+                .iter()
+                .filter_map(|it| it.rsplit("://").next().map(String::from))
+                .collect();
             translation.set(path, addresses.join(","));
         }
-        None => {
-            translation.refuse("worker:bootstrap.servers", "it is unknown; add the worker's file, or give --brokers")
-        }
+        None => translation.refuse(
+            "worker:bootstrap.servers",
+            "it is unknown; add the worker's file, or give --brokers",
+        ),
     }
     translation.not_needed(&[(&keys.join(" "), "the brokers are named elsewhere")]);
 }
@@ -36,13 +39,21 @@ pub fn converter(translation: &mut Translation, part: &str, path: &str) -> Optio
     let own = format!("{part}.converter");
     let key = translation.first_present(&[&own, &format!("worker:{own}")]);
     if translation.get(&own).is_none() {
-        translation.not_needed(&[(&format!("{own}.*"), "Connect ignores it, since the connector names no converter")]);
+        translation.not_needed(&[(
+            &format!("{own}.*"),
+            "Connect ignores it, since the connector names no converter",
+        )]);
     }
     let class = translation.take(&key, path)?;
     if !class.ends_with("connect.json.JsonConverter") && class != "JsonConverter" {
-        translation.refuse(&key, "Tailrace's records are JSON, as org.apache.kafka.connect.json.JsonConverter's are");
+        translation.refuse(
+            &key,
+            "Tailrace's records are JSON, as org.apache.kafka.connect.json.JsonConverter's are",
+        );
     }
-    let has_schemas = translation.parsed(&format!("{key}.schemas.enable"), path, flag).unwrap_or(true);
+    let has_schemas = translation
+        .parsed(&format!("{key}.schemas.enable"), path, flag)
+        .unwrap_or(true);
     translation.fixed(&format!("{key}.decimal.format"), "BASE64");
     translation.not_needed(&[
         (&format!("{key}.replace.null.with.default"), "a NULL always stays null"),
@@ -53,11 +64,17 @@ pub fn converter(translation: &mut Translation, part: &str, path: &str) -> Optio
 
 /// This function returns each transform's simple class name, and the start of its settings.
 pub fn transforms(translation: &mut Translation) -> Vec<(String, String)> {
-    let aliases = translation.take("transforms", "its transforms, one by one").map_or(Vec::new(), |all| list(&all));
+    let aliases = translation
+        .take("transforms", "its transforms, one by one")
+        .map_or(Vec::new(), |all| list(&all));
     let prefixes: Vec<_> = aliases.iter().map(|alias| format!("transforms.{alias}.")).collect();
     for (key, _) in translation.under("transforms.") {
         if !prefixes.iter().any(|prefix| key.starts_with(prefix)) {
-            translation.record(&key, Verdict::NotNeeded, "Connect ignores it, since `transforms` does not list it");
+            translation.record(
+                &key,
+                Verdict::NotNeeded,
+                "Connect ignores it, since `transforms` does not list it",
+            );
         }
     }
     let class = |prefix: String| {
@@ -94,13 +111,28 @@ pub fn remaining(translation: &mut Translation) {
     translation.take(crate::input::CLASS, "source.type and sink.type");
     translation.not_needed(&[
         ("tasks.max tasks.max.enforce", "each shard has one task"),
-        ("errors.*", "a task retries what may pass, and stops rather than skip a change"),
-        ("config.action.reload config.providers*", "secrets are read at each connect"),
-        ("header.converter*", "headers are written as Connect's default converter writes them"),
-        ("exactly.once.support transaction.boundary* offsets.storage.topic", "Tailrace keeps its own checkpoints"),
+        (
+            "errors.*",
+            "a task retries what may pass, and stops rather than skip a change",
+        ),
+        (
+            "config.action.reload config.providers*",
+            "secrets are read at each connect",
+        ),
+        (
+            "header.converter*",
+            "headers are written as Connect's default converter writes them",
+        ),
+        (
+            "exactly.once.support transaction.boundary* offsets.storage.topic",
+            "Tailrace keeps its own checkpoints",
+        ),
         ("admin.override.*", "one client does all"),
     ]);
-    translation.refuse_all(&[("predicates* transforms.*.predicate transforms.*.negate", "Tailrace has no predicates")]);
+    translation.refuse_all(&[(
+        "predicates* transforms.*.predicate transforms.*.negate",
+        "Tailrace has no predicates",
+    )]);
 }
 
 /// This step comes last, since the settings of a worker's clients must have been looked at.

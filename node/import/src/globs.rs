@@ -51,13 +51,21 @@ pub fn dotted(list: &str, parts: usize) -> Result<Vec<String>, String> {
 /// This function returns those patterns of a list that only say where else a star may take in a dot. `.*password.*` is
 /// meant for columns, and also matches every column of a table with such a name.
 pub fn incidental_patterns(list: &str, parts: usize) -> Vec<String> {
-    let globs = regexes(list).into_iter().flat_map(|regex| globs(&regex).unwrap_or_default());
-    globs.flat_map(|glob| distinct(spread(&glob, parts)).into_iter().skip(1)).collect()
+    let globs = regexes(list)
+        .into_iter()
+        .flat_map(|regex| globs(&regex).unwrap_or_default());
+    globs
+        .flat_map(|glob| distinct(spread(&glob, parts)).into_iter().skip(1))
+        .collect()
 }
 
 fn regexes(list: &str) -> Vec<String> {
     let escaped = list.replace("\\,", "\0");
-    escaped.split(',').map(|regex| regex.trim().replace('\0', ",")).filter(|regex| !regex.is_empty()).collect()
+    escaped
+        .split(',')
+        .map(|regex| regex.trim().replace('\0', ","))
+        .filter(|regex| !regex.is_empty())
+        .collect()
 }
 
 pub fn distinct(mut patterns: Vec<String>) -> Vec<String> {
@@ -72,7 +80,9 @@ fn spread(glob: &str, parts: usize) -> Vec<String> {
         count if count > parts || glob.split('.').any(str::is_empty) => Vec::new(),
         count if count == parts => vec![glob.to_owned()],
         _ => {
-            let wider = glob.match_indices('*').map(|(at, _)| format!("{}*.{}", &glob[..at], &glob[at..]));
+            let wider = glob
+                .match_indices('*')
+                .map(|(at, _)| format!("{}*.{}", &glob[..at], &glob[at..]));
             wider.flat_map(|glob| spread(&glob, parts)).collect()
         }
     }
@@ -81,18 +91,35 @@ fn spread(glob: &str, parts: usize) -> Vec<String> {
 fn expand(hir: &Hir) -> Option<Vec<String>> {
     let expanded = match hir.kind() {
         HirKind::Empty | HirKind::Look(_) => vec![String::new()],
-        HirKind::Literal(bytes) => vec![str::from_utf8(&bytes.0).ok().filter(|text| !text.contains('*'))?.to_owned()],
+        HirKind::Literal(bytes) => vec![
+            str::from_utf8(&bytes.0)
+                .ok()
+                .filter(|text| !text.contains('*'))?
+                .to_owned(),
+        ],
         HirKind::Class(_) if is_any_but(hir, '\n') => vec![ANY_LETTER.into()],
         HirKind::Class(Class::Unicode(class)) => {
             // Java's \d holds only ASCII digits.
             let digits = regex_syntax::parse(r"\d").is_ok_and(|digits| digits == *hir);
             let letters = class.iter().flat_map(|range| range.start()..=range.end());
-            letters.take(if digits { 10 } else { MAX_PATTERNS + 1 }).map(String::from).collect()
+            letters
+                .take(if digits { 10 } else { MAX_PATTERNS + 1 })
+                .map(String::from)
+                .collect()
         }
         HirKind::Class(Class::Bytes(_)) => return None,
         HirKind::Capture(group) => expand(&group.sub)?,
-        HirKind::Repetition(Repetition { min: 0 | 1, max: None, sub, .. }) => {
-            let star = if is_any_but(sub, '\n') { "*" } else { is_any_but(sub, '.').then_some(WITHIN_NAME)? };
+        HirKind::Repetition(Repetition {
+            min: 0 | 1,
+            max: None,
+            sub,
+            ..
+        }) => {
+            let star = if is_any_but(sub, '\n') {
+                "*"
+            } else {
+                is_any_but(sub, '.').then_some(WITHIN_NAME)?
+            };
             vec![star.into()]
         }
         HirKind::Repetition(Repetition { min, max, sub, .. }) => {
@@ -103,14 +130,18 @@ fn expand(hir: &Hir) -> Option<Vec<String>> {
             };
             (*min..=max).map(times).collect::<Option<Vec<_>>>()?.concat()
         }
-        HirKind::Concat(parts) => parts.iter().try_fold(vec![String::new()], |all, it| product(all, &expand(it)?))?,
+        HirKind::Concat(parts) => parts
+            .iter()
+            .try_fold(vec![String::new()], |all, it| product(all, &expand(it)?))?,
         HirKind::Alternation(options) => options.iter().map(expand).collect::<Option<Vec<_>>>()?.concat(),
     };
     (expanded.len() <= MAX_PATTERNS).then_some(expanded)
 }
 
 fn product(starts: Vec<String>, ends: &[String]) -> Option<Vec<String>> {
-    let joined = starts.iter().flat_map(|start| ends.iter().map(move |end| format!("{start}{end}")));
+    let joined = starts
+        .iter()
+        .flat_map(|start| ends.iter().map(move |end| format!("{start}{end}")));
     (starts.len() * ends.len() <= MAX_PATTERNS).then(|| joined.collect())
 }
 
@@ -129,7 +160,9 @@ pub fn overlap(one: &str, other: &str) -> Result<Option<String>, String> {
     } else if !one.contains('*') || !other.contains('*') {
         Ok(None)
     } else if start(one).starts_with(&start(other)) || start(other).starts_with(&start(one)) {
-        Err(format!("no one pattern says which databases match both {one} and {other}; with --set, name them"))
+        Err(format!(
+            "no one pattern says which databases match both {one} and {other}; with --set, name them"
+        ))
     } else {
         Ok(None)
     }
@@ -143,7 +176,11 @@ mod tests {
     fn lists_become_patterns_of_the_same_names() {
         for (list, parts, expected) in [
             (r"shop.orders, shop\.order_.*", 2, "shop.orders shop.order_*"),
-            (r"^shop\.(a|b[12])$,(?i)x.items?", 2, "shop.a shop.b1 shop.b2 x.item x.items"),
+            (
+                r"^shop\.(a|b[12])$,(?i)x.items?",
+                2,
+                "shop.a shop.b1 shop.b2 x.item x.items",
+            ),
             (r"shop\..+,[^.]+.audit", 2, "shop.* *.audit"),
             (r"shop..+", 2, "shop*.*"),
             (r".*.password", 3, "*.*.*password"),
@@ -155,12 +192,24 @@ mod tests {
             assert_eq!(dotted(list, parts).unwrap().join(" "), expected, "{list}");
         }
         assert_eq!(dotted(r"shop_\d{2}\.t", 2).unwrap().len(), 100);
-        assert_eq!(incidental_patterns(r".*pass.*,.*\.ssn", 3), ["*.*pass*.*", "*pass*.*.*"]);
+        assert_eq!(
+            incidental_patterns(r".*pass.*,.*\.ssn", 3),
+            ["*.*pass*.*", "*pass*.*.*"]
+        );
     }
 
     #[test]
     fn what_patterns_cannot_say_is_refused() {
-        for regex in [r"shop_\d+\.t", r"shop\.(?!tmp).*", r"shop\.\w", "orders", r"a\.b\.c", r"a\.\*", "(", r"\d{60}"] {
+        for regex in [
+            r"shop_\d+\.t",
+            r"shop\.(?!tmp).*",
+            r"shop\.\w",
+            "orders",
+            r"a\.b\.c",
+            r"a\.\*",
+            "(",
+            r"\d{60}",
+        ] {
             assert!(dotted(regex, 2).unwrap_err().contains(regex), "{regex}");
         }
     }

@@ -52,15 +52,23 @@ impl Job {
     }
 
     pub fn is_mariadb(&self) -> bool {
-        self.settings.get(CLASS).is_some_and(|class| class.trim_end_matches("Connector").ends_with("MariaDb"))
+        self.settings
+            .get(CLASS)
+            .is_some_and(|class| class.trim_end_matches("Connector").ends_with("MariaDb"))
     }
 
     pub fn described(&self) -> String {
-        format!("connector {} ({})", self.name, self.settings.get(CLASS).map_or("", String::as_str))
+        format!(
+            "connector {} ({})",
+            self.name,
+            self.settings.get(CLASS).map_or("", String::as_str)
+        )
     }
 
     fn owns(&self, entry: &Value) -> bool {
-        let prefix = ["topic.prefix", "database.server.name"].iter().find_map(|key| self.settings.get(*key));
+        let prefix = ["topic.prefix", "database.server.name"]
+            .iter()
+            .find_map(|key| self.settings.get(*key));
         match self.kind() {
             Kind::Iceberg => entry["partition"]["kafka_topic"].is_string(),
             _ => prefix.is_some_and(|prefix| entry["partition"]["server"] == **prefix),
@@ -95,12 +103,23 @@ impl Inputs {
         PropertiesIter::new_with_encoding(text.as_bytes(), encoding_rs::UTF_8)
             .read_into(|key, value| drop(settings.insert(key, value.trim().to_owned())))
             // The parser's own message may quote a password.
-            .map_err(|error| anyhow!("line {} is not a Java property", error.line_number().unwrap_or_default()))?;
-        ensure!(settings.len() <= MAX_SETTINGS, "it has more than {MAX_SETTINGS} settings");
+            .map_err(|error| {
+                anyhow!(
+                    "line {} is not a Java property",
+                    error.line_number().unwrap_or_default()
+                )
+            })?;
+        ensure!(
+            settings.len() <= MAX_SETTINGS,
+            "it has more than {MAX_SETTINGS} settings"
+        );
         if settings.contains_key(CLASS) {
             self.add_connector(name, settings);
         } else if settings.contains_key("bootstrap.servers") {
-            ensure!(self.worker.replace(settings).is_none(), "it is a second worker's settings; give one");
+            ensure!(
+                self.worker.replace(settings).is_none(),
+                "it is a second worker's settings; give one"
+            );
         } else {
             bail!("it is neither JSON, nor properties with connector.class or a worker's bootstrap.servers");
         }
@@ -118,9 +137,15 @@ impl Inputs {
                 flatten(&json["config"])?,
             );
         } else if let Some(entries) = json["offsets"].as_array() {
-            ensure!(!entries.is_empty(), "it holds no offset; to start afresh, leave it out and give --no-offsets");
+            ensure!(
+                !entries.is_empty(),
+                "it holds no offset; to start afresh, leave it out and give --no-offsets"
+            );
             self.offsets.extend(entries.iter().cloned());
-        } else if let Some(listed) = json.as_object().filter(|all| all.values().any(|it| it["info"].is_object())) {
+        } else if let Some(listed) = json
+            .as_object()
+            .filter(|all| all.values().any(|it| it["info"].is_object()))
+        {
             for (name, expanded) in listed {
                 let known = self.connectors.len();
                 let status = &expanded["status"];
@@ -137,19 +162,34 @@ impl Inputs {
     }
 
     pub(crate) fn add_connector(&mut self, name: &str, settings: Settings) {
-        let name = settings.get("name").filter(|own| !own.is_empty()).map_or(name, String::as_str).trim().to_owned();
-        self.connectors.push(Job { name, settings, ..Job::default() });
+        let name = settings
+            .get("name")
+            .filter(|own| !own.is_empty())
+            .map_or(name, String::as_str)
+            .trim()
+            .to_owned();
+        self.connectors.push(Job {
+            name,
+            settings,
+            ..Job::default()
+        });
     }
 
     pub(crate) fn jobs(self) -> Result<Vec<Job>> {
         let mut jobs = self.connectors;
-        ensure!(jobs.len() + self.dms.task_count() <= MAX_JOBS, "there are over {MAX_JOBS} connectors or tasks");
+        ensure!(
+            jobs.len() + self.dms.task_count() <= MAX_JOBS,
+            "there are over {MAX_JOBS} connectors or tasks"
+        );
         for entry in self.offsets {
             let mut owners = jobs.iter_mut().filter(|job| job.owns(&entry));
             match (owners.next(), owners.next()) {
                 (Some(owner), None) => owner.offsets.get_or_insert_default().push(entry),
                 (None, _) => bail!("the offset of {} belongs to none of the connectors", entry["partition"]),
-                _ => bail!("the offset of {} fits several connectors; import from Connect's URL", entry["partition"]),
+                _ => bail!(
+                    "the offset of {} fits several connectors; import from Connect's URL",
+                    entry["partition"]
+                ),
             }
         }
         for job in &mut jobs {
@@ -158,7 +198,10 @@ impl Inputs {
         jobs.extend(self.dms.jobs()?);
         jobs.sort_by(|a, b| a.name.cmp(&b.name));
         if let Some(pair) = jobs.windows(2).find(|pair| pair[0].name == pair[1].name) {
-            bail!("{} is given twice; give each once, under a name of its own", pair[0].name);
+            bail!(
+                "{} is given twice; give each once, under a name of its own",
+                pair[0].name
+            );
         }
         Ok(jobs)
     }
@@ -179,14 +222,20 @@ pub fn flatten(json: &Value) -> Result<Settings> {
 fn flatten_into(settings: &mut Settings, above: &str, json: &Value) -> Result<()> {
     for (key, value) in json.as_object().into_iter().flatten() {
         let path = format!("{above}{key}");
-        ensure!(path.len() <= MAX_NAME_LENGTH, "a setting's name is longer than {MAX_NAME_LENGTH} bytes");
+        ensure!(
+            path.len() <= MAX_NAME_LENGTH,
+            "a setting's name is longer than {MAX_NAME_LENGTH} bytes"
+        );
         match value {
             Value::Object(_) => flatten_into(settings, &format!("{path}."), value)?,
             Value::String(text) => drop(settings.insert(path, text.trim().to_owned())),
             Value::Null => drop(settings.insert(path, String::new())),
             other => drop(settings.insert(path, other.to_string())),
         }
-        ensure!(settings.len() <= MAX_SETTINGS, "a connector or task has more than {MAX_SETTINGS} settings");
+        ensure!(
+            settings.len() <= MAX_SETTINGS,
+            "a connector or task has more than {MAX_SETTINGS} settings"
+        );
     }
     Ok(())
 }

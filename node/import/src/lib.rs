@@ -59,10 +59,16 @@ pub fn import(inputs: Inputs, options: &Options) -> Result<Imported> {
         Kind::Iceberg => iceberg::translate,
         Kind::Dms => dms::translate,
         Kind::Other => {
-            bail!("{} is neither Debezium's MySQL or MariaDB connector nor the Iceberg sink", jobs[0].described())
+            bail!(
+                "{} is neither Debezium's MySQL or MariaDB connector nor the Iceberg sink",
+                jobs[0].described()
+            )
         }
     };
-    ensure!(kind != Kind::Iceberg || jobs.len() == 1, "each Iceberg sink is a pipeline; choose one with --only NAME");
+    ensure!(
+        kind != Kind::Iceberg || jobs.len() == 1,
+        "each Iceberg sink is a pipeline; choose one with --only NAME"
+    );
     let mut translations = Vec::new();
     for job in &jobs {
         let mut translation = Translation::new(job, options);
@@ -87,9 +93,15 @@ pub fn import(inputs: Inputs, options: &Options) -> Result<Imported> {
 /// imported.
 fn choose(mut jobs: Vec<Job>, only: &[String]) -> Result<(Vec<Job>, Vec<String>)> {
     let names = |jobs: &[Job]| report::abbreviated_list(jobs.iter().map(|job| job.name.as_str()));
-    ensure!(!jobs.is_empty(), "there is no connector and no DMS task in what was given");
+    ensure!(
+        !jobs.is_empty(),
+        "there is no connector and no DMS task in what was given"
+    );
     let matches = |pattern: &String, job: &Job| WildMatch::new(pattern).matches(&job.name);
-    if let Some(pattern) = only.iter().find(|pattern| !jobs.iter().any(|job| matches(pattern, job))) {
+    if let Some(pattern) = only
+        .iter()
+        .find(|pattern| !jobs.iter().any(|job| matches(pattern, job)))
+    {
         bail!("--only {pattern} matches none of {}", names(&jobs));
     }
     jobs.retain(|job| only.is_empty() || only.iter().any(|pattern| matches(pattern, job)));
@@ -99,7 +111,10 @@ fn choose(mut jobs: Vec<Job>, only: &[String]) -> Result<(Vec<Job>, Vec<String>)
         notes.extend(others.map(|job| format!("{} is left out: Tailrace does not take its place.", job.described())));
     }
     if jobs.iter().any(|job| job.kind() != jobs[0].kind()) {
-        bail!("{} are of several kinds, which make different pipelines; choose with --only NAME", names(&jobs));
+        bail!(
+            "{} are of several kinds, which make different pipelines; choose with --only NAME",
+            names(&jobs)
+        );
     }
     Ok((jobs, notes))
 }

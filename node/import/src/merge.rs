@@ -17,7 +17,9 @@ pub fn into_pipeline(translations: &mut [Translation], options: &Options) -> Tab
         _ => common_name(translations),
     });
     share_tables(translations, options);
-    let Some((first, others)) = translations.split_first_mut() else { return Table::new() };
+    let Some((first, others)) = translations.split_first_mut() else {
+        return Table::new();
+    };
     for other in others {
         refuse_differences(first, other);
     }
@@ -42,21 +44,37 @@ pub fn into_pipeline(translations: &mut [Translation], options: &Options) -> Tab
 /// This function turns a name into one that a pipeline or a shard may have.
 pub fn legal_name(name: &str) -> String {
     let is_legal = |letter: char| letter.is_ascii_alphanumeric() || "-_.".contains(letter);
-    name.chars().map(|letter| if is_legal(letter) { letter } else { '-' }).take(80).collect()
+    name.chars()
+        .map(|letter| if is_legal(letter) { letter } else { '-' })
+        .take(80)
+        .collect()
 }
 
 /// This function returns `shop` for `shop-s1` and `shop-s2`.
 fn common_name(translations: &[Translation]) -> String {
     let first = legal_name(&translations[0].name);
-    let ends = first.match_indices(['-', '_', '.']).map(|(at, _)| at).chain([first.len()]);
-    let is_shared =
-        |end: &usize| *end > 0 && translations.iter().all(|it| legal_name(&it.name).starts_with(&first[..*end]));
+    let ends = first
+        .match_indices(['-', '_', '.'])
+        .map(|(at, _)| at)
+        .chain([first.len()]);
+    let is_shared = |end: &usize| {
+        *end > 0
+            && translations
+                .iter()
+                .all(|it| legal_name(&it.name).starts_with(&first[..*end]))
+    };
     first[..ends.rev().find(is_shared).unwrap_or(first.len())].to_owned()
 }
 
 pub fn tables(translation: &Translation) -> Vec<String> {
-    let patterns = translation.value(TABLES).and_then(Value::as_array).into_iter().flatten();
-    patterns.filter_map(|pattern| pattern.as_str().map(String::from)).collect()
+    let patterns = translation
+        .value(TABLES)
+        .and_then(Value::as_array)
+        .into_iter()
+        .flatten();
+    patterns
+        .filter_map(|pattern| pattern.as_str().map(String::from))
+        .collect()
 }
 
 /// Shards often hold databases of different names. But one may also have a table that only another's connector names,
@@ -65,7 +83,10 @@ fn share_tables(translations: &mut [Translation], options: &Options) {
     let all = globs::distinct(translations.iter().flat_map(tables).collect());
     for translation in translations.iter_mut().filter(|it| it.value(TABLES).is_some()) {
         let own = tables(translation);
-        if let Some(other) = all.iter().find(|pattern| !options.merge_tables && !own.contains(pattern)) {
+        if let Some(other) = all
+            .iter()
+            .find(|pattern| !options.merge_tables && !own.contains(pattern))
+        {
             let why = format!(
                 "shards share their patterns, so its server's {other} would be published too. Import each apart, or \
                  give --merge-tables if no server has tables that only another's connector names"
@@ -77,12 +98,19 @@ fn share_tables(translations: &mut [Translation], options: &Options) {
 }
 
 fn refuse_differences(first: &Translation, other: &mut Translation) {
-    let why = format!("it is not as in {}, and shards share it; make them agree, or import each apart", first.name);
+    let why = format!(
+        "it is not as in {}, and shards share it; make them agree, or import each apart",
+        first.name
+    );
     let mut paths = Vec::new();
     differences(&first.file, &other.file, "", &mut paths);
     for path in paths {
         let became = |it: &&(Verdict, String)| it.0 == Verdict::Translated && it.1.replace('"', "") == path;
-        let setting = other.outcomes.iter().chain(&first.outcomes).find(|(_, outcome)| became(outcome));
+        let setting = other
+            .outcomes
+            .iter()
+            .chain(&first.outcomes)
+            .find(|(_, outcome)| became(outcome));
         other.refuse(&setting.map_or(path.clone(), |(key, _)| key.clone()), &why);
     }
     for (variable, (key, value)) in other.secrets.clone() {
@@ -110,10 +138,14 @@ fn shards(translations: &mut [Translation]) -> (Table, Table) {
     let mut starts = Table::new();
     let mut readers = BTreeMap::new();
     for translation in translations {
-        let Some(Shard { name, host, start_at }) = translation.shard.take() else { continue };
+        let Some(Shard { name, host, start_at }) = translation.shard.take() else {
+            continue;
+        };
         if let Some(other) = readers.insert(host.clone(), translation.name.clone()) {
-            translation
-                .refuse("host", format!("{other} reads {host} too, and a server is one shard; import each apart"));
+            translation.refuse(
+                "host",
+                format!("{other} reads {host} too, and a server is one shard; import each apart"),
+            );
         }
         if shards.insert(name.clone(), vec![host.clone()].into()).is_some() {
             translation.refuse("name", format!("another shard is also named {name}; import each apart"));

@@ -49,8 +49,17 @@ impl Imported {
 
     /// This method withdraws the pipeline.
     pub fn refuse_offsets(&mut self, why: String) {
-        let of = self.settings.extract_if(.., |outcome| outcome.setting == "offsets").flat_map(|it| it.of).collect();
-        self.settings.push(Outcome { setting: "offsets".into(), verdict: Verdict::Refused, detail: why, of });
+        let of = self
+            .settings
+            .extract_if(.., |outcome| outcome.setting == "offsets")
+            .flat_map(|it| it.of)
+            .collect();
+        self.settings.push(Outcome {
+            setting: "offsets".into(),
+            verdict: Verdict::Refused,
+            detail: why,
+            of,
+        });
         self.pipeline = None;
     }
 
@@ -58,7 +67,9 @@ impl Imported {
         let mut grouped = BTreeMap::<_, Vec<String>>::new();
         for translation in translations {
             for (setting, (verdict, detail)) in &translation.outcomes {
-                let of = grouped.entry((*verdict, without_salt(setting), detail.clone())).or_default();
+                let of = grouped
+                    .entry((*verdict, without_salt(setting), detail.clone()))
+                    .or_default();
                 if of.last() != Some(&translation.name) {
                     of.push(translation.name.clone());
                 }
@@ -66,13 +77,20 @@ impl Imported {
         }
         let settings: Vec<_> = grouped
             .into_iter()
-            .map(|((verdict, setting, detail), of)| Outcome { setting, verdict, detail, of })
+            .map(|((verdict, setting, detail), of)| Outcome {
+                setting,
+                verdict,
+                detail,
+                of,
+            })
             .collect();
         let mut seen = std::collections::BTreeSet::new();
         notes.retain(|note| seen.insert(note.clone()));
 
         let origin = abbreviated_list(translations.iter().map(|translation| translation.name.as_str()));
-        let comments = [format!("Imported from {origin}.")].into_iter().chain(notes.iter().cloned());
+        let comments = [format!("Imported from {origin}.")]
+            .into_iter()
+            .chain(notes.iter().cloned());
         let header: String = comments.map(|line| format!("# {}\n", one_line(&line))).collect();
         let is_whole = settings.iter().all(|outcome| outcome.verdict != Verdict::Refused);
         Self {
@@ -88,7 +106,13 @@ impl Imported {
     /// This method returns the report for people to read, with what needs attention last.
     pub fn account(&self) -> String {
         let mut text = String::new();
-        for Outcome { setting, verdict, detail, of } in &self.settings {
+        for Outcome {
+            setting,
+            verdict,
+            detail,
+            of,
+        } in &self.settings
+        {
             let (label, link) = match verdict {
                 Verdict::Translated => ("translated", " ->"),
                 Verdict::NotNeeded => ("not needed", ":"),
@@ -99,7 +123,11 @@ impl Imported {
             } else {
                 String::new()
             };
-            let _ = writeln!(text, "{label} {}", one_line(&format!("{setting}{whose}{link} {detail}")));
+            let _ = writeln!(
+                text,
+                "{label} {}",
+                one_line(&format!("{setting}{whose}{link} {detail}"))
+            );
         }
         if self.pipeline.is_some() {
             for note in &self.notes {
@@ -112,7 +140,9 @@ impl Imported {
 
 /// Debezium puts a hash's salt in the name of its setting.
 fn without_salt(setting: &str) -> String {
-    setting.split_once(".with.salt.").map_or(setting.to_owned(), |(start, _)| format!("{start}.with.salt.*"))
+    setting
+        .split_once(".with.salt.")
+        .map_or(setting.to_owned(), |(start, _)| format!("{start}.with.salt.*"))
 }
 
 /// Names must neither end a comment nor steer a terminal.
@@ -124,5 +154,9 @@ pub fn abbreviated_list<'a>(names: impl ExactSizeIterator<Item = &'a str>) -> St
     const SHOWN: usize = 5;
     let more = names.len().saturating_sub(SHOWN);
     let shown = names.take(SHOWN).collect::<Vec<_>>().join(", ");
-    if more > 0 { format!("{shown} and {more} more") } else { shown }
+    if more > 0 {
+        format!("{shown} and {more} more")
+    } else {
+        shown
+    }
 }

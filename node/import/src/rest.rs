@@ -25,9 +25,13 @@ impl Inputs {
         base.set_path(root);
         base.set_query(None);
         let host = base.host_str().unwrap_or_default().to_owned();
-        let connect = Connect { client: Client::builder().timeout(TIMEOUT).build()?, base };
+        let connect = Connect {
+            client: Client::builder().timeout(TIMEOUT).build()?,
+            base,
+        };
         let jobs = connect.jobs(chosen, with_offsets).await;
-        self.connectors.extend(jobs.with_context(|| format!("cannot read from Kafka Connect at {host}"))?);
+        self.connectors
+            .extend(jobs.with_context(|| format!("cannot read from Kafka Connect at {host}"))?);
         Ok(())
     }
 }
@@ -37,18 +41,30 @@ impl Connect {
     async fn jobs(&self, chosen: Option<&str>, with_offsets: bool) -> Result<Vec<Job>> {
         let mut listing = self.url(&[]);
         listing.set_query(Some("expand=info&expand=status"));
-        let Value::Object(listed) = self.get(listing).await? else { bail!("its answer is no list of connectors") };
+        let Value::Object(listed) = self.get(listing).await? else {
+            bail!("its answer is no list of connectors")
+        };
         let mut jobs = Vec::new();
         for (name, expanded) in listed {
             if chosen.is_some_and(|chosen| !self.url(&[&name]).path().ends_with(&format!("/{chosen}"))) {
                 continue;
             }
             let is_running = crate::input::is_running(&expanded["status"]);
-            let mut job = Job { name, settings: flatten(&expanded["info"]["config"])?, is_running, ..Job::default() };
+            let mut job = Job {
+                name,
+                settings: flatten(&expanded["info"]["config"])?,
+                is_running,
+                ..Job::default()
+            };
             if with_offsets && !is_running && job.kind() != Kind::Other {
                 let answer = self.get(self.url(&[&job.name, "offsets"])).await;
                 let answer = answer.with_context(|| format!("the offsets of {}", job.name))?;
-                job.offsets = Some(answer["offsets"].as_array().context("its answer lists no offsets")?.clone());
+                job.offsets = Some(
+                    answer["offsets"]
+                        .as_array()
+                        .context("its answer lists no offsets")?
+                        .clone(),
+                );
             }
             jobs.push(job);
         }

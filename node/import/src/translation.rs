@@ -33,10 +33,16 @@ pub struct Shard {
 impl Translation {
     pub fn new(job: &Job, options: &Options) -> Self {
         let mut settings = job.settings.clone();
-        settings.extend(job.worker.iter().map(|(key, value)| (format!("worker:{key}"), value.clone())));
+        settings.extend(
+            job.worker
+                .iter()
+                .map(|(key, value)| (format!("worker:{key}"), value.clone())),
+        );
         let is_unset = |key: &String, _: &mut String| options.unset.iter().any(|it| WildMatch::new(it).matches(key));
         let left_out = settings.extract_if(.., is_unset);
-        let outcomes = left_out.map(|(key, _)| (key, (Verdict::NotNeeded, "left out by --unset".into()))).collect();
+        let outcomes = left_out
+            .map(|(key, _)| (key, (Verdict::NotNeeded, "left out by --unset".into())))
+            .collect();
         settings.extend(options.set.iter().cloned());
         Self {
             name: job.name.clone(),
@@ -52,23 +58,36 @@ impl Translation {
 
     /// An empty value counts as none.
     pub fn get(&self, key: &str) -> Option<&str> {
-        self.settings.get(key).map(String::as_str).filter(|value| !value.is_empty())
+        self.settings
+            .get(key)
+            .map(String::as_str)
+            .filter(|value| !value.is_empty())
     }
 
     /// This method returns the first of several spellings that is there, or else the first of all.
     pub fn first_present(&self, keys: &[&str]) -> String {
-        keys.iter().find(|key| self.get(key).is_some()).unwrap_or(&keys[0]).to_string()
+        keys.iter()
+            .find(|key| self.get(key).is_some())
+            .unwrap_or(&keys[0])
+            .to_string()
     }
 
     /// This method returns the settings that start with the prefix and have not been dealt with, each with the rest of
     /// its name.
     pub fn under(&self, prefix: &str) -> Vec<(String, String)> {
-        let open = self.settings.keys().filter(|key| !self.outcomes.contains_key(*key) && self.get(key).is_some());
-        open.filter_map(|key| Some((key.clone(), key.strip_prefix(prefix)?.to_owned()))).collect()
+        let open = self
+            .settings
+            .keys()
+            .filter(|key| !self.outcomes.contains_key(*key) && self.get(key).is_some());
+        open.filter_map(|key| Some((key.clone(), key.strip_prefix(prefix)?.to_owned())))
+            .collect()
     }
 
     pub fn record(&mut self, key: &str, verdict: Verdict, detail: impl Into<String>) {
-        let is_refused = self.outcomes.get(key).is_some_and(|(earlier, _)| *earlier == Verdict::Refused);
+        let is_refused = self
+            .outcomes
+            .get(key)
+            .is_some_and(|(earlier, _)| *earlier == Verdict::Refused);
         if !is_refused {
             self.outcomes.insert(key.to_owned(), (verdict, detail.into()));
         }
@@ -120,8 +139,12 @@ impl Translation {
             Some(("env", None, name)) => format!("${{{name}}}"),
             Some(("dir" | "directory", Some((folder, file)), _)) => format!("${{file:{folder}/{file}}}"),
             _ => {
-                self.notes.push(format!("Set {variable} on every node: it stands for {}.", display_path(path)));
-                self.secrets.insert(variable.to_owned(), (key.to_owned(), value.to_owned()));
+                self.notes.push(format!(
+                    "Set {variable} on every node: it stands for {}.",
+                    display_path(path)
+                ));
+                self.secrets
+                    .insert(variable.to_owned(), (key.to_owned(), value.to_owned()));
                 format!("${{{variable}}}")
             }
         };
@@ -150,7 +173,11 @@ impl Translation {
     fn record_matching(&mut self, verdict: Verdict, entries: &[(&str, &str)]) {
         for (patterns, why) in entries {
             let patterns: Vec<_> = patterns.split_whitespace().map(WildMatch::new).collect();
-            for (key, _) in self.under("").iter().filter(|(key, _)| patterns.iter().any(|it| it.matches(key))) {
+            for (key, _) in self
+                .under("")
+                .iter()
+                .filter(|(key, _)| patterns.iter().any(|it| it.matches(key)))
+            {
                 self.record(key, verdict, *why);
             }
         }
@@ -182,7 +209,9 @@ impl Translation {
     pub fn refuse_the_rest(&mut self) {
         self.refuse_all(&[("*", "Tailrace has nothing like it, or it is misspelt")]);
         for key in self.settings.keys() {
-            self.outcomes.entry(key.clone()).or_insert((Verdict::NotNeeded, "it is empty".into()));
+            self.outcomes
+                .entry(key.clone())
+                .or_insert((Verdict::NotNeeded, "it is empty".into()));
         }
     }
 
@@ -205,7 +234,10 @@ impl Translation {
 
     fn entry(&mut self, path: &str) -> &mut Value {
         let mut keys = keys(path);
-        let first = self.file.entry(keys.next().unwrap_or_default()).or_insert(Table::new().into());
+        let first = self
+            .file
+            .entry(keys.next().unwrap_or_default())
+            .or_insert(Table::new().into());
         keys.fold(first, |value, key| match value {
             Value::Table(table) => table.entry(key).or_insert(Table::new().into()),
             other => other,
@@ -215,13 +247,16 @@ impl Translation {
 
 /// Dots separate a path's keys, but what follows a `/` is one key: `sink.client/sasl.password`.
 fn keys(path: &str) -> impl Iterator<Item = &str> {
-    let (dotted, last) = path.split_once('/').map_or((path, None), |(dotted, last)| (dotted, Some(last)));
+    let (dotted, last) = path
+        .split_once('/')
+        .map_or((path, None), |(dotted, last)| (dotted, Some(last)));
     dotted.split('.').chain(last)
 }
 
 /// This function returns a path as a pipeline file spells it.
 pub fn display_path(path: &str) -> String {
-    path.split_once('/').map_or(path.to_owned(), |(dotted, last)| format!("{dotted}.\"{last}\""))
+    path.split_once('/')
+        .map_or(path.to_owned(), |(dotted, last)| format!("{dotted}.\"{last}\""))
 }
 
 /// This function returns the name and the argument of a reference to one of Connect's config providers, as in
@@ -235,7 +270,10 @@ pub fn text(value: &str) -> Result<String, String> {
 }
 
 pub fn flag(value: &str) -> Result<bool, String> {
-    value.to_lowercase().parse().map_err(|_| "it must be true or false".into())
+    value
+        .to_lowercase()
+        .parse()
+        .map_err(|_| "it must be true or false".into())
 }
 
 pub fn number(value: &str) -> Result<i64, String> {
@@ -243,7 +281,12 @@ pub fn number(value: &str) -> Result<i64, String> {
 }
 
 pub fn list(value: &str) -> Vec<String> {
-    value.split(',').map(str::trim).filter(|item| !item.is_empty()).map(String::from).collect()
+    value
+        .split(',')
+        .map(str::trim)
+        .filter(|item| !item.is_empty())
+        .map(String::from)
+        .collect()
 }
 
 /// This function translates one of several words, in any case.
@@ -251,10 +294,16 @@ pub fn choice<'a>(choices: &'a [(&str, &str)]) -> impl Fn(&str) -> Result<String
     |value| {
         let chosen = choices.iter().find(|(theirs, _)| theirs.eq_ignore_ascii_case(value));
         let known = || choices.iter().map(|(theirs, _)| *theirs).collect::<Vec<_>>().join(", ");
-        chosen.map(|(_, ours)| ours.to_string()).ok_or_else(|| format!("Tailrace has no {value}, only {}", known()))
+        chosen
+            .map(|(_, ours)| ours.to_string())
+            .ok_or_else(|| format!("Tailrace has no {value}, only {}", known()))
     }
 }
 
 pub fn address(host: &str, port: i64) -> String {
-    if host.contains(':') && !host.starts_with('[') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+    if host.contains(':') && !host.starts_with('[') {
+        format!("[{host}]:{port}")
+    } else {
+        format!("{host}:{port}")
+    }
 }

@@ -93,7 +93,9 @@ impl ConnectionConfig {
         }
         for (key, _) in self.client.iter() {
             if RESERVED.contains(&key.strip_prefix("topic.").unwrap_or(key)) {
-                return Err(format!("{section}.client.\"{key}\" cannot be set in a pipeline; remove it"));
+                return Err(format!(
+                    "{section}.client.\"{key}\" cannot be set in a pipeline; remove it"
+                ));
             }
             if !is_known_to_librdkafka(key) {
                 return Err(format!(
@@ -107,7 +109,10 @@ impl ConnectionConfig {
 
 fn is_known_to_librdkafka(key: &str) -> bool {
     let trial = ClientConfig::new().set(key, "0").create_native_config();
-    !matches!(trial, Err(KafkaError::ClientConfig(RDKafkaConfRes::RD_KAFKA_CONF_UNKNOWN, ..)))
+    !matches!(
+        trial,
+        Err(KafkaError::ClientConfig(RDKafkaConfRes::RD_KAFKA_CONF_UNKNOWN, ..))
+    )
 }
 
 #[cfg(test)]
@@ -126,10 +131,24 @@ mod tests {
             "ssl.key.pem",
             "token",
         ];
-        let shown = ["sasl.oauthbearer.token.endpoint.url", "sasl.username", "ssl.ca.pem", "ssl.key_pem"];
-        let table: toml::Table = secret.iter().chain(&shown).map(|key| (key.to_string(), "x".into())).collect();
+        let shown = [
+            "sasl.oauthbearer.token.endpoint.url",
+            "sasl.username",
+            "ssl.ca.pem",
+            "ssl.key_pem",
+        ];
+        let table: toml::Table = secret
+            .iter()
+            .chain(&shown)
+            .map(|key| (key.to_string(), "x".into()))
+            .collect();
         let mut client = toml::Value::Table(table);
-        replace_secrets("sink.client", &mut client, &schema_of::<ClientSettings>(), &mut |_, _| "(hidden)".into());
+        replace_secrets(
+            "sink.client",
+            &mut client,
+            &schema_of::<ClientSettings>(),
+            &mut |_, _| "(hidden)".into(),
+        );
         for key in secret {
             assert_eq!(client[key].as_str(), Some("(hidden)"), "{key}");
         }

@@ -27,22 +27,30 @@ impl Connection {
         // Without this call OpenSSL frees its locks at exit, and client threads that are still ending crash.
         openssl_sys::init();
         let iam = config.msk_iam.clone().map(Iam::new);
-        Self { pipeline: pipeline.to_owned(), has_signed_in: AtomicBool::new(false), config, topic_rights, iam }
+        Self {
+            pipeline: pipeline.to_owned(),
+            has_signed_in: AtomicBool::new(false),
+            config,
+            topic_rights,
+            iam,
+        }
     }
 
     /// The user's settings override `settings`. Those that must stand were refused when the file was read.
     pub fn create<C: FromClientConfigAndContext<KafkaContext>>(&self, settings: &[(&str, &str)]) -> Result<C> {
         let section = self.config.section;
-        self.client_config(settings)?.create_with_context(KafkaContext::default()).map_err(|error| {
-            let cause = match error {
-                // The error's own message would repeat the value, which may be a secret.
-                KafkaError::ClientConfig(_, description, key, _) if !is_credential(&key) => description,
-                KafkaError::ClientConfig(_, _, key, _) => format!("the value of {key} is not valid"),
-                other => other.to_string(),
-            };
-            let fix = format!("Correct that setting in [{section}.client].");
-            Error::new(ErrorKind::Config, format!("{section}.client: {cause}"), fix)
-        })
+        self.client_config(settings)?
+            .create_with_context(KafkaContext::default())
+            .map_err(|error| {
+                let cause = match error {
+                    // The error's own message would repeat the value, which may be a secret.
+                    KafkaError::ClientConfig(_, description, key, _) if !is_credential(&key) => description,
+                    KafkaError::ClientConfig(_, _, key, _) => format!("the value of {key} is not valid"),
+                    other => other.to_string(),
+                };
+                let fix = format!("Correct that setting in [{section}.client].");
+                Error::new(ErrorKind::Config, format!("{section}.client: {cause}"), fix)
+            })
     }
 
     fn client_config(&self, settings: &[(&str, &str)]) -> Result<ClientConfig> {
@@ -65,18 +73,31 @@ impl Connection {
             config.set(*key, *value);
         }
         if self.iam.is_some() {
-            config.set("security.protocol", "SASL_SSL").set("sasl.mechanism", "OAUTHBEARER");
+            config
+                .set("security.protocol", "SASL_SSL")
+                .set("sasl.mechanism", "OAUTHBEARER");
             // MSK limits the rate of new connections under IAM, and advises a second between attempts.
-            config.set("reconnect.backoff.ms", "1000").set("reconnect.backoff.max.ms", "5000");
+            config
+                .set("reconnect.backoff.ms", "1000")
+                .set("reconnect.backoff.max.ms", "5000");
         }
         for (key, value) in self.config.client.iter() {
             let setting = format!("{section}.client.\"{key}\"");
             // librdkafka would take whichever of two names it met last, and they come in no order.
-            let key = if key == "compression.codec" { "compression.type" } else { key };
+            let key = if key == "compression.codec" {
+                "compression.type"
+            } else {
+                key
+            };
             config.set(key, value.reveal(&setting)?);
         }
         if config.get("transactional.id").is_some() {
-            config.set("debug", config.get("debug").map_or("broker".into(), |others| format!("broker,{others}")));
+            config.set(
+                "debug",
+                config
+                    .get("debug")
+                    .map_or("broker".into(), |others| format!("broker,{others}")),
+            );
         }
         Ok(config)
     }
@@ -84,7 +105,9 @@ impl Connection {
     /// The owner of a client calls this before each use, and now and then while the client is idle.
     pub fn authorize(&self, client: &Client<KafkaContext>) -> Result<()> {
         match &self.iam {
-            Some(iam) => iam.authorize(client).map_err(|error| error.context(self.config.section)),
+            Some(iam) => iam
+                .authorize(client)
+                .map_err(|error| error.context(self.config.section)),
             None => Ok(()),
         }
     }
@@ -114,7 +137,10 @@ impl Connection {
             )
         });
         let (mut kind, fix) = codes.iter().find_map(|code| self.diagnose(*code)).unwrap_or_else(|| {
-            let fix = format!("Check that the brokers in {}.brokers are up and reachable.", self.config.section);
+            let fix = format!(
+                "Check that the brokers in {}.brokers are up and reachable.",
+                self.config.section
+            );
             (ErrorKind::Unavailable, fix)
         });
         if is_denied && !self.has_signed_in.load(Relaxed) {
@@ -172,12 +198,19 @@ mod tests {
     #[test]
     fn a_failed_sign_in_is_final_unless_msk_only_had_too_many_connects() {
         let client = ClientSettings::default();
-        let config = ConnectionConfig { section: "sink", brokers: "b:1".into(), client, msk_iam: None };
+        let config = ConnectionConfig {
+            section: "sink",
+            brokers: "b:1".into(),
+            client,
+            msk_iam: None,
+        };
         let connection = Connection::new("p", config, String::new());
         let is_fatal = |reason| {
             let context = KafkaContext::default();
             context.error(KafkaError::Global(Code::Authentication), reason);
-            connection.explain("start", &KafkaError::Flush(Code::OperationTimedOut), &context).is_fatal()
+            connection
+                .explain("start", &KafkaError::Flush(Code::OperationTimedOut), &context)
+                .is_fatal()
         };
         assert!(is_fatal("SASL authentication error: [7f3e]: Access denied"));
         assert!(!is_fatal("SASL authentication error: [7f3e]: Too many connects"));

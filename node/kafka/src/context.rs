@@ -104,7 +104,9 @@ where
         producer.poll(Duration::ZERO);
         let outcome = producer.context().delivered.lock().take();
         if outcome.is_some() || !polling.has_time() {
-            return outcome.unwrap_or(Err(Code::MessageTimedOut)).map_err(KafkaError::MessageProduction);
+            return outcome
+                .unwrap_or(Err(Code::MessageTimedOut))
+                .map_err(KafkaError::MessageProduction);
         }
     }
 }

@@ -35,7 +35,9 @@ pub fn describe_topics<'a>(
 ) -> KafkaResult<Descriptions> {
     // SAFETY: the request ends in this function, while the client is borrowed.
     let request = unsafe { DescribeRequest::start(client, names) }?;
-    request.answer(REQUEST_TIMEOUT * 2).unwrap_or(Err(KafkaError::MetadataFetch(Code::OperationTimedOut)))
+    request
+        .answer(REQUEST_TIMEOUT * 2)
+        .unwrap_or(Err(KafkaError::MetadataFetch(Code::OperationTimedOut)))
 }
 
 /// The request has been sent, and its answer is still to come.
@@ -59,7 +61,10 @@ impl DescribeRequest {
         client: &Client<KafkaContext>,
         names: impl IntoIterator<Item = &'a str>,
     ) -> KafkaResult<Self> {
-        let names = names.into_iter().map(CString::new).collect::<Result<BTreeSet<_>, _>>()?;
+        let names = names
+            .into_iter()
+            .map(CString::new)
+            .collect::<Result<BTreeSet<_>, _>>()?;
         let mut pointers: Vec<*const c_char> = names.iter().map(|name| name.as_ptr()).collect();
         let client = client.native_ptr();
         let mut message = [0; 256];
@@ -89,7 +94,11 @@ impl DescribeRequest {
             let answer = match Code::from(sys::rd_kafka_event_error(event)) {
                 Code::NoError if !result.is_null() => {
                     let topics = listed(|count| sys::rd_kafka_DescribeTopics_result_topics(result, count).cast_const());
-                    Ok(topics.into_iter().filter(|topic| !topic.is_null()).map(|topic| read(topic)).collect())
+                    Ok(topics
+                        .into_iter()
+                        .filter(|topic| !topic.is_null())
+                        .map(|topic| read(topic))
+                        .collect())
                 }
                 code => Err(KafkaError::MetadataFetch(code)),
             };
@@ -118,7 +127,9 @@ unsafe fn listed<T: Copy>(list: impl FnOnce(*mut usize) -> *const T) -> Vec<T> {
 unsafe fn read(topic: *const sys::rd_kafka_TopicDescription_t) -> (String, Result<TopicDescription, Code>) {
     // SAFETY: every pointer here lives as long as the event, and only the error may be null.
     unsafe {
-        let name = CStr::from_ptr(sys::rd_kafka_TopicDescription_name(topic)).to_string_lossy().into_owned();
+        let name = CStr::from_ptr(sys::rd_kafka_TopicDescription_name(topic))
+            .to_string_lossy()
+            .into_owned();
         let error = sys::rd_kafka_TopicDescription_error(topic);
         if !error.is_null() {
             return (name, Err(sys::rd_kafka_error_code(error).into()));
@@ -136,6 +147,14 @@ unsafe fn read(topic: *const sys::rd_kafka_TopicDescription_t) -> (String, Resul
         let may_write = allowed.contains(&Operation::RD_KAFKA_ACL_OPERATION_WRITE)
             || !allowed.contains(&Operation::RD_KAFKA_ACL_OPERATION_DESCRIBE);
         let id = ((high, low) != (0, 0)).then(|| format!("{high:016x}{low:016x}"));
-        (name, Ok(TopicDescription { id, partitions: partitions.len(), replicas, may_write }))
+        (
+            name,
+            Ok(TopicDescription {
+                id,
+                partitions: partitions.len(),
+                replicas,
+                may_write,
+            }),
+        )
     }
 }

@@ -46,9 +46,16 @@ fn default_refresh() -> Duration {
 
 impl IamConfig {
     pub fn validate(&self) -> Result<(), String> {
-        if self.region.is_empty() || !self.region.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '-')
+        if self.region.is_empty()
+            || !self
+                .region
+                .chars()
+                .all(|letter| letter.is_ascii_alphanumeric() || letter == '-')
         {
-            return Err(format!("msk_iam.region {:?} is not a region such as \"eu-west-1\"", self.region));
+            return Err(format!(
+                "msk_iam.region {:?} is not a region such as \"eu-west-1\"",
+                self.region
+            ));
         }
         if !(1..=600).contains(&self.token_refresh.as_secs()) {
             return Err("msk_iam.token_refresh must be from \"1s\" to \"10m\", since a token lasts 15 minutes".into());
@@ -71,7 +78,11 @@ pub struct Iam {
 
 impl Iam {
     pub fn new(config: IamConfig) -> Self {
-        Self { config, runtime: Handle::current(), token: Mutex::default() }
+        Self {
+            config,
+            runtime: Handle::current(),
+            token: Mutex::default(),
+        }
     }
 
     /// This method gives the client a fresh token. The call is cheap unless the client's token is due.
@@ -93,7 +104,10 @@ impl Iam {
     async fn sign(&self) -> Result<Token> {
         let region = Region::new(self.config.region.clone());
         let signing = async {
-            match (self.config.role_arn.clone(), unnamed_web_identity(|name| std::env::var(name).ok())) {
+            match (
+                self.config.role_arn.clone(),
+                unnamed_web_identity(|name| std::env::var(name).ok()),
+            ) {
                 (Some(role), _) => {
                     aws_msk_iam_sasl_signer::generate_auth_token_from_role(region, role, SESSION_NAME.into()).await
                 }
@@ -106,7 +120,11 @@ impl Iam {
         };
         let signed = tokio::time::timeout(REQUEST_TIMEOUT, signing).await.map_err(no_token)?;
         let (text, expires_unix_millis) = signed.map_err(no_token)?;
-        Ok(Token { text: CString::new(text).map_err(no_token)?, expires_unix_millis, made: Instant::now() })
+        Ok(Token {
+            text: CString::new(text).map_err(no_token)?,
+            expires_unix_millis,
+            made: Instant::now(),
+        })
     }
 }
 
@@ -128,7 +146,10 @@ fn unnamed_web_identity(variable: impl Fn(&str) -> Option<String>) -> Option<Sta
 fn usual_chain_with(identity: StaticConfiguration, region: Region) -> SharedCredentialsProvider {
     let config = ProviderConfig::without_region().with_region(Some(region));
     let profile = ProfileFileCredentialsProvider::builder().configure(&config).build();
-    let web = WebIdentityTokenCredentialsProvider::builder().configure(&config).static_configuration(identity).build();
+    let web = WebIdentityTokenCredentialsProvider::builder()
+        .configure(&config)
+        .static_configuration(identity)
+        .build();
     let chain = CredentialsProviderChain::first_try("Environment", EnvironmentVariableCredentialsProvider::new());
     SharedCredentialsProvider::new(chain.or_else("Profile", profile).or_else("WebIdentityToken", web))
 }
@@ -150,7 +171,11 @@ fn set_token(client: &Client<KafkaContext>, token: &Token) -> Result<()> {
     });
     if code != Code::NoError {
         let fix = "Leave security.protocol and sasl.mechanism out of its client settings.";
-        return Err(Error::new(ErrorKind::Config, format!("msk_iam: the client takes no token: {code}"), fix));
+        return Err(Error::new(
+            ErrorKind::Config,
+            format!("msk_iam: the client takes no token: {code}"),
+            fix,
+        ));
     }
     *client.context().token_made.lock() = Some(token.made);
     Ok(())

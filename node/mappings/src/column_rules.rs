@@ -28,8 +28,16 @@ impl TableMappings {
         let mappings = Arc::new(self.clone());
         for (object, named) in self.objects.iter().enumerate() {
             for name in named.rule.parameters.exclude_columns.iter().cloned() {
-                let pattern = Arc::new(ExcludedColumn { mappings: mappings.clone(), object, name });
-                rules.push(Rule { setting: named.label.clone(), action: Action::Exclude, pattern });
+                let pattern = Arc::new(ExcludedColumn {
+                    mappings: mappings.clone(),
+                    object,
+                    name,
+                });
+                rules.push(Rule {
+                    setting: named.label.clone(),
+                    action: Action::Exclude,
+                    pattern,
+                });
             }
         }
         rules
@@ -69,7 +77,8 @@ struct LocatorMatcher {
 
 impl Matcher for LocatorMatcher {
     fn text(&self) -> String {
-        self.locator.text(&self.locator.column_name.as_ref().map_or("%".into(), Like::to_string))
+        self.locator
+            .text(&self.locator.column_name.as_ref().map_or("%".into(), Like::to_string))
     }
 
     fn names_table(&self, table: &TableName) -> bool {
@@ -78,7 +87,10 @@ impl Matcher for LocatorMatcher {
 
     fn names_column(&self, _: &TableName, column: &str) -> bool {
         self.locator.matches_column(column)
-            || self.in_lower_case.as_ref().is_some_and(|like| like.matches(&column.to_lowercase()))
+            || self
+                .in_lower_case
+                .as_ref()
+                .is_some_and(|like| like.matches(&column.to_lowercase()))
     }
 
     fn has_literal_table(&self) -> bool {
@@ -111,7 +123,11 @@ impl Matcher for ExcludedColumn {
 
     /// Only a table's first mapping applies.
     fn names_table(&self, table: &TableName) -> bool {
-        self.mappings.objects.iter().position(|named| named.rule.object_locator.matches(table)) == Some(self.object)
+        self.mappings
+            .objects
+            .iter()
+            .position(|named| named.rule.object_locator.matches(table))
+            == Some(self.object)
     }
 
     fn names_column(&self, table: &TableName, column: &str) -> bool {

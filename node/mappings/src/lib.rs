@@ -52,7 +52,9 @@ impl FromStr for TableMappings {
         let mut mappings = Self::default();
         for (index, fields) in file.rules.into_iter().enumerate() {
             let label = label(index, &fields);
-            mappings.add(label.clone(), fields).map_err(|cause| format!("{label}: {cause}"))?;
+            mappings
+                .add(label.clone(), fields)
+                .map_err(|cause| format!("{label}: {cause}"))?;
         }
         if mappings.included().next().is_none() {
             return Err("no selection rule includes a table; add one with \"rule-action\": \"include\"".into());
@@ -72,14 +74,20 @@ fn label(index: usize, fields: &Map<String, Value>) -> String {
 
 /// DMS takes numbers with or without quotes.
 fn scalar_text(value: &Value) -> Option<String> {
-    value.as_str().map(str::to_owned).or_else(|| value.as_number().map(ToString::to_string))
+    value
+        .as_str()
+        .map(str::to_owned)
+        .or_else(|| value.as_number().map(ToString::to_string))
 }
 
 /// serde gives its errors only as text, so this function rewords them by their openings.
 fn read<T: DeserializeOwned>(fields: Map<String, Value>) -> Result<T, String> {
     serde_json::from_value(fields.into()).map_err(|error| {
         let cause = error.to_string();
-        match cause.strip_prefix("unknown field ").or(cause.strip_prefix("unknown variant ")) {
+        match cause
+            .strip_prefix("unknown field ")
+            .or(cause.strip_prefix("unknown variant "))
+        {
             Some(rest) => rest.replacen(", expected", " is not supported; remove the rule, or use", 1),
             None => cause,
         }
@@ -97,7 +105,12 @@ fn layout_of(fields: &Map<String, Value>) -> Option<Value> {
     };
     let parts = match rule["rule-type"].as_str()? {
         "transformation" if rule["rule-target"] != "column" => {
-            vec![&rule["rule-target"], &rule["rule-action"], &rule["value"], &rule["old-value"]]
+            vec![
+                &rule["rule-target"],
+                &rule["rule-action"],
+                &rule["value"],
+                &rule["old-value"],
+            ]
         }
         "object-mapping" => vec![
             &rule["target-table-name"],
@@ -105,7 +118,9 @@ fn layout_of(fields: &Map<String, Value>) -> Option<Value> {
             &parameters["partition-key-type"],
             &parameters["partition-key"]["value"],
             key_name,
-            attributes.find(is_key).map_or(&Value::Null, |attribute| &attribute["value"]),
+            attributes
+                .find(is_key)
+                .map_or(&Value::Null, |attribute| &attribute["value"]),
         ],
         _ => return None,
     };
@@ -121,9 +136,18 @@ impl TableMappings {
         fields.retain(|name, value| !value.is_null() && !WITHOUT_EFFECT.contains(&name.as_str()));
         self.layout.extend(layout_of(&fields));
         match fields.shift_remove("rule-type").as_ref().and_then(Value::as_str) {
-            Some("selection") => self.selections.push(Named { label, rule: read(fields)? }),
-            Some("transformation") => self.transformations.push(Named { label, rule: read(fields)? }),
-            Some("object-mapping") => self.objects.push(Named { label, rule: read(fields)? }),
+            Some("selection") => self.selections.push(Named {
+                label,
+                rule: read(fields)?,
+            }),
+            Some("transformation") => self.transformations.push(Named {
+                label,
+                rule: read(fields)?,
+            }),
+            Some("object-mapping") => self.objects.push(Named {
+                label,
+                rule: read(fields)?,
+            }),
             Some(other) => return Err(format!("rule-type `{other}` is not supported; remove the rule")),
             None => return Err("it has no rule-type".into()),
         }
@@ -140,7 +164,9 @@ impl TableMappings {
 
     fn chosen(&self, excluded: bool) -> impl Iterator<Item = LikeTables> {
         let rules = self.selections.iter().map(|named| &named.rule);
-        rules.filter(move |rule| (rule.action == SelectionAction::Exclude) == excluded).map(|rule| rule.tables.clone())
+        rules
+            .filter(move |rule| (rule.action == SelectionAction::Exclude) == excluded)
+            .map(|rule| rule.tables.clone())
     }
 
     /// This method fails if a rule filters rows or shapes records, which only DMS's format can do.
@@ -154,11 +180,18 @@ impl TableMappings {
     }
 
     fn first_that_shapes_records(&self) -> Option<&str> {
-        let filtering = self.selections.iter().filter(|named| !named.rule.filters.is_empty()).map(|it| &*it.label);
+        let filtering = self
+            .selections
+            .iter()
+            .filter(|named| !named.rule.filters.is_empty())
+            .map(|it| &*it.label);
         let does_more =
             |named: &&Named<Transformation>| !matches!(named.rule.action, Action::RemoveColumn | Action::IncludeColumn);
         let transforming = self.transformations.iter().filter(does_more).map(|named| &*named.label);
-        filtering.chain(transforming).chain(self.objects.iter().map(|named| &*named.label)).next()
+        filtering
+            .chain(transforming)
+            .chain(self.objects.iter().map(|named| &*named.label))
+            .next()
     }
 
     pub fn first_before_image(&self) -> Option<&str> {
@@ -167,7 +200,9 @@ impl TableMappings {
     }
 
     pub fn topics(&self) -> impl Iterator<Item = &String> {
-        self.objects.iter().filter_map(|named| named.rule.kafka_target_topic.as_ref())
+        self.objects
+            .iter()
+            .filter_map(|named| named.rule.kafka_target_topic.as_ref())
     }
 
     /// This method returns the filters of each rule that has any for the table. A row must pass all those of one rule.
@@ -177,12 +212,17 @@ impl TableMappings {
                 && rule.tables.database.matches(&table.database)
                 && rule.tables.table.matches(&table.table)
         };
-        self.selections.iter().filter(move |named| applies(&named.rule)).map(|it| (&*it.label, &*it.rule.filters))
+        self.selections
+            .iter()
+            .filter(move |named| applies(&named.rule))
+            .map(|it| (&*it.label, &*it.rule.filters))
     }
 
     /// This method returns the first mapping that matches the table.
     pub fn named_object_mapping(&self, table: &TableName) -> Option<&Named<ObjectMapping>> {
-        self.objects.iter().find(|named| named.rule.object_locator.matches(table))
+        self.objects
+            .iter()
+            .find(|named| named.rule.object_locator.matches(table))
     }
 
     pub fn object_mapping(&self, table: &TableName) -> Option<&ObjectMapping> {
@@ -195,9 +235,13 @@ impl TableMappings {
     }
 
     pub fn target_name(&self, table: &TableName) -> TableName {
-        let renamed =
-            |target, name: &str| self.actions(target, table).fold(name.to_owned(), |it, rule| rule.action.rename(it));
-        let mapped = self.object_mapping(table).and_then(|mapping| mapping.target_table_name.clone());
+        let renamed = |target, name: &str| {
+            self.actions(target, table)
+                .fold(name.to_owned(), |it, rule| rule.action.rename(it))
+        };
+        let mapped = self
+            .object_mapping(table)
+            .and_then(|mapping| mapping.target_table_name.clone());
         TableName::new(
             renamed(Target::Schema, &table.database),
             mapped.unwrap_or_else(|| renamed(Target::Table, &table.table)),
@@ -205,7 +249,9 @@ impl TableMappings {
     }
 
     pub fn target_column(&self, table: &TableName, column: &str) -> String {
-        let own = self.actions(Target::Column, table).filter(|rule| rule.locator.matches_column(column));
+        let own = self
+            .actions(Target::Column, table)
+            .filter(|rule| rule.locator.matches_column(column));
         own.fold(column.to_owned(), |name, rule| rule.action.rename(name))
     }
 
@@ -221,11 +267,18 @@ impl TableMappings {
     }
 
     pub fn is_in_template(&self, table: &TableName, column: &str) -> bool {
-        let Some(parameters) = self.object_mapping(table).map(|mapping| &mapping.parameters) else { return false };
+        let Some(parameters) = self.object_mapping(table).map(|mapping| &mapping.parameters) else {
+            return false;
+        };
         let is_in = |value: &Value| {
             let text = value.to_string().to_ascii_lowercase();
             [column, &self.target_column(table, column)].iter().any(|own| {
-                text.contains(json!(format!("${{{own}}}")).to_string().to_ascii_lowercase().trim_matches('"'))
+                text.contains(
+                    json!(format!("${{{own}}}"))
+                        .to_string()
+                        .to_ascii_lowercase()
+                        .trim_matches('"'),
+                )
             })
         };
         matches!(&parameters.key, KeyType::Attribute(name) if self.is_name_of(name, table, column))
@@ -237,8 +290,16 @@ impl TableMappings {
     }
 
     pub fn before_image_columns(&self, table: &TableName, column: &str) -> Option<&BeforeImageColumns> {
-        let mut own = self.actions(Target::Column, table).filter(|rule| rule.locator.matches_column(column));
-        own.find_map(|rule| if let Action::AddBeforeImage(columns) = &rule.action { Some(columns) } else { None })
+        let mut own = self
+            .actions(Target::Column, table)
+            .filter(|rule| rule.locator.matches_column(column));
+        own.find_map(|rule| {
+            if let Action::AddBeforeImage(columns) = &rule.action {
+                Some(columns)
+            } else {
+                None
+            }
+        })
     }
 }
 

@@ -87,11 +87,17 @@ impl TryFrom<RawParameters> for Parameters {
             }
             (None | Some(Raw::AttributeName), Some(name), None) => KeyType::Attribute(name),
             _ => {
-                return Err("partition-key-type `constant` needs partition-key.value, `attribute-name` needs \
-                            partition-key-name, and the other types take neither");
+                return Err(
+                    "partition-key-type `constant` needs partition-key.value, `attribute-name` needs \
+                            partition-key-name, and the other types take neither",
+                );
             }
         };
-        Ok(Self { key, exclude_columns: raw.exclude_columns, attributes: raw.attribute_mappings })
+        Ok(Self {
+            key,
+            exclude_columns: raw.exclude_columns,
+            attributes: raw.attribute_mappings,
+        })
     }
 }
 

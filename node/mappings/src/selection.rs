@@ -52,24 +52,43 @@ enum TableType {
 impl TryFrom<RawRule> for SelectionRule {
     type Error = String;
 
-    fn try_from(RawRule { rule_action: action, object_locator, load_order, filters }: RawRule) -> Result<Self, String> {
+    fn try_from(
+        RawRule {
+            rule_action: action,
+            object_locator,
+            load_order,
+            filters,
+        }: RawRule,
+    ) -> Result<Self, String> {
         if action == SelectionAction::Exclude && !filters.is_empty() {
             return Err(
-                "DMS ignores the filters of a rule that excludes, and leaves out the whole table; remove them".into()
+                "DMS ignores the filters of a rule that excludes, and leaves out the whole table; remove them".into(),
             );
         }
         if let Some(empty) = filters.iter().find(|filter| filter.filter_conditions.is_empty()) {
-            return Err(format!("the filter on {} has no condition, so no row would pass", empty.column_name));
+            return Err(format!(
+                "the filter on {} has no condition, so no row would pass",
+                empty.column_name
+            ));
         }
-        let like =
-            |name: String| if action == SelectionAction::Explicit { Like::exactly(&name) } else { name.try_into() };
+        let like = |name: String| {
+            if action == SelectionAction::Explicit {
+                Like::exactly(&name)
+            } else {
+                name.try_into()
+            }
+        };
         let load_order = load_order.map_or(Some(0), |order| scalar_text(&order)?.parse().ok());
         let tables = LikeTables {
             database: like(object_locator.schema_name)?,
             table: like(object_locator.table_name)?,
             load_order: load_order.ok_or("load-order must be a whole number, from 0")?,
         };
-        Ok(Self { action, tables, filters })
+        Ok(Self {
+            action,
+            tables,
+            filters,
+        })
     }
 }
 
@@ -90,7 +109,12 @@ enum FilterType {
 }
 
 #[derive(Debug, Clone, Deserialize)]
-#[serde(tag = "filter-operator", deny_unknown_fields, rename_all = "lowercase", rename_all_fields = "kebab-case")]
+#[serde(
+    tag = "filter-operator",
+    deny_unknown_fields,
+    rename_all = "lowercase",
+    rename_all_fields = "kebab-case"
+)]
 pub enum Condition {
     Eq {
         value: Operand,
@@ -125,6 +149,8 @@ impl TryFrom<Value> for Operand {
     type Error = &'static str;
 
     fn try_from(value: Value) -> Result<Self, Self::Error> {
-        scalar_text(&value).map(Self).ok_or("a filter's value must be a string or a number")
+        scalar_text(&value)
+            .map(Self)
+            .ok_or("a filter's value must be a string or a number")
     }
 }

@@ -50,7 +50,12 @@ pub enum Action {
 }
 
 #[derive(Deserialize)]
-#[serde(tag = "rule-action", deny_unknown_fields, rename_all = "kebab-case", rename_all_fields = "kebab-case")]
+#[serde(
+    tag = "rule-action",
+    deny_unknown_fields,
+    rename_all = "kebab-case",
+    rename_all_fields = "kebab-case"
+)]
 enum RawAction {
     Rename { value: String },
     RemoveColumn {},
@@ -84,7 +89,13 @@ fn default_prefix() -> String {
 impl TryFrom<RawRule> for Transformation {
     type Error = String;
 
-    fn try_from(RawRule { rule_target: target, object_locator: mut locator, action }: RawRule) -> Result<Self, String> {
+    fn try_from(
+        RawRule {
+            rule_target: target,
+            object_locator: mut locator,
+            action,
+        }: RawRule,
+    ) -> Result<Self, String> {
         use RawAction as Raw;
         let none = String::new;
         let action = match read(action)? {
@@ -94,15 +105,36 @@ impl TryFrom<RawRule> for Transformation {
             Raw::IncludeColumn {} => Action::IncludeColumn,
             Raw::ConvertLowercase {} => Action::Lowercase,
             Raw::ConvertUppercase {} => Action::Uppercase,
-            Raw::AddPrefix { value } => Action::ReplacePrefix { old: none(), new: value },
-            Raw::RemovePrefix { value } => Action::ReplacePrefix { old: value, new: none() },
-            Raw::ReplacePrefix { value, old_value } => Action::ReplacePrefix { old: old_value, new: value },
-            Raw::AddSuffix { value } => Action::ReplaceSuffix { old: none(), new: value },
-            Raw::RemoveSuffix { value } => Action::ReplaceSuffix { old: value, new: none() },
-            Raw::ReplaceSuffix { value, old_value } => Action::ReplaceSuffix { old: old_value, new: value },
+            Raw::AddPrefix { value } => Action::ReplacePrefix {
+                old: none(),
+                new: value,
+            },
+            Raw::RemovePrefix { value } => Action::ReplacePrefix {
+                old: value,
+                new: none(),
+            },
+            Raw::ReplacePrefix { value, old_value } => Action::ReplacePrefix {
+                old: old_value,
+                new: value,
+            },
+            Raw::AddSuffix { value } => Action::ReplaceSuffix {
+                old: none(),
+                new: value,
+            },
+            Raw::RemoveSuffix { value } => Action::ReplaceSuffix {
+                old: value,
+                new: none(),
+            },
+            Raw::ReplaceSuffix { value, old_value } => Action::ReplaceSuffix {
+                old: old_value,
+                new: value,
+            },
             Raw::AddBeforeImageColumns { before_image_def } => Action::AddBeforeImage(before_image_def),
         };
-        let is_for_columns = matches!(action, Action::RemoveColumn | Action::IncludeColumn | Action::AddBeforeImage(_));
+        let is_for_columns = matches!(
+            action,
+            Action::RemoveColumn | Action::IncludeColumn | Action::AddBeforeImage(_)
+        );
         if is_for_columns && target != Target::Column {
             return Err("its rule-action needs \"rule-target\": \"column\"".into());
         }
@@ -112,7 +144,11 @@ impl TryFrom<RawRule> for Transformation {
         if target == Target::Schema {
             locator.table_name = None;
         }
-        Ok(Self { target, locator, action })
+        Ok(Self {
+            target,
+            locator,
+            action,
+        })
     }
 }
 
@@ -122,12 +158,14 @@ impl Action {
             Self::Rename(new) => new.clone(),
             Self::Lowercase => name.to_lowercase(),
             Self::Uppercase => name.to_uppercase(),
-            Self::ReplacePrefix { old, new } => {
-                name.strip_prefix(old).map(|rest| format!("{new}{rest}")).unwrap_or(name)
-            }
-            Self::ReplaceSuffix { old, new } => {
-                name.strip_suffix(old).map(|rest| format!("{rest}{new}")).unwrap_or(name)
-            }
+            Self::ReplacePrefix { old, new } => name
+                .strip_prefix(old)
+                .map(|rest| format!("{new}{rest}"))
+                .unwrap_or(name),
+            Self::ReplaceSuffix { old, new } => name
+                .strip_suffix(old)
+                .map(|rest| format!("{rest}{new}"))
+                .unwrap_or(name),
             Self::RemoveColumn | Self::IncludeColumn | Self::AddBeforeImage(_) => name,
         }
     }

@@ -51,7 +51,12 @@ impl KeyComparison<'_> {
     /// This method returns the indexes of the fields that differ.
     pub fn fields(&self) -> impl Iterator<Item = usize> {
         let [source, sink] = self.details.map(|detail| read_detail(detail).1);
-        source.iter().zip(sink).enumerate().filter(|(_, (ours, theirs))| ours != theirs).map(|(index, _)| index)
+        source
+            .iter()
+            .zip(sink)
+            .enumerate()
+            .filter(|(_, (ours, theirs))| ours != theirs)
+            .map(|(index, _)| index)
     }
 }
 
@@ -64,7 +69,11 @@ pub struct SourceRows {
 
 impl SourceRows {
     pub fn new(folder: &Path, detail: Detail) -> Self {
-        Self { sorter: Sorter::new(folder), detail, count: 0 }
+        Self {
+            sorter: Sorter::new(folder),
+            detail,
+            count: 0,
+        }
     }
 
     pub async fn add(
@@ -106,7 +115,9 @@ impl SourceRows {
         block_in_place(|| {
             let mut source = self.sorter.finish()?;
             for part in parts {
-                compare_part(&mut source, index, part as u32, &mut |comparison| visit(part, comparison))?;
+                compare_part(&mut source, index, part as u32, &mut |comparison| {
+                    visit(part, comparison)
+                })?;
             }
             Ok(())
         })
@@ -154,11 +165,15 @@ fn compare_part(
     }
     let mut sink = index.lock();
     sink.reset();
-    let mut stored = sink.move_on_key_greater_than_or_equal_to(part.to_be_bytes()).map_err(disk_failed)?;
+    let mut stored = sink
+        .move_on_key_greater_than_or_equal_to(part.to_be_bytes())
+        .map_err(disk_failed)?;
     let mut rows = SourceGroup::default();
     loop {
         let next = [source.current(), stored].map(|entry| entry.and_then(|(key, _)| hash_of(key, part)));
-        let Some(hash) = next.into_iter().flatten().min() else { return Ok(()) };
+        let Some(hash) = next.into_iter().flatten().min() else {
+            return Ok(());
+        };
         rows.take(source, part, hash)?;
         let mut report = |difference, count: u64, held: Option<IndexEntry>| match count {
             0 => Ok(()),
@@ -183,7 +198,11 @@ fn compare_part(
                 RowStatus::Overwritten => report(Difference::Overwritten, std::mem::take(&mut unmatched), Some(held))?,
                 RowStatus::Live => {
                     let matched = unmatched.min(held.copies);
-                    let difference = if held.digest == rows.digest { Difference::None } else { Difference::Different };
+                    let difference = if held.digest == rows.digest {
+                        Difference::None
+                    } else {
+                        Difference::Different
+                    };
                     report(difference, matched, Some(held))?;
                     report(Difference::Extra, held.copies - matched, Some(held))?;
                     unmatched -= matched;

@@ -37,7 +37,10 @@ impl Detail {
             let key = &image.key[..image.key.len().min(LONGEST_KEY)];
             out.put_u16(key.len() as u16);
             out.put_slice(key);
-            image.values.iter().for_each(|value| out.put_u32((value ^ value >> 32) as u32));
+            image
+                .values
+                .iter()
+                .for_each(|value| out.put_u32((value ^ value >> 32) as u32));
         }
     }
 }
@@ -56,5 +59,9 @@ pub fn put_locator(out: &mut Vec<u8>, locator: Locator) {
 }
 
 pub fn get_locator(input: &mut &[u8]) -> Locator {
-    Locator { segment: input.get_u32(), offset: input.get_u64(), version: input.get_i64() }
+    Locator {
+        segment: input.get_u32(),
+        offset: input.get_u64(),
+        version: input.get_i64(),
+    }
 }

@@ -142,8 +142,14 @@ impl Job {
         if failures == 1 {
             tracing::warn!("cannot repair table {table}: {error}. {}", error.fix);
         }
-        let fix = format!("{} The repair is tried again, and at once by `tailrace copy PIPELINE {table}`.", error.fix);
-        let obstacle = Divergence { cause: format!("its repair fails: {error}"), fix };
+        let fix = format!(
+            "{} The repair is tried again, and at once by `tailrace copy PIPELINE {table}`.",
+            error.fix
+        );
+        let obstacle = Divergence {
+            cause: format!("its repair fails: {error}"),
+            fix,
+        };
         (error.is_fatal() || failures >= MOST_FAILURES).then_some(Outcome::HeldBackForNow(obstacle))
     }
 
@@ -170,7 +176,11 @@ impl Job {
     /// This method runs a scan that must find the table defined as it was.
     async fn scan_same(&self, table: &TableSchema, extent: ScanExtent, rows: ScanConsumer) -> Step<ScanConsumer> {
         let (found, rows) = self.scan(extent, rows).await?;
-        if (&found.columns, &found.key) == (&table.columns, &table.key) { Ok(rows) } else { Err(Interruption::Void) }
+        if (&found.columns, &found.key) == (&table.columns, &table.key) {
+            Ok(rows)
+        } else {
+            Err(Interruption::Void)
+        }
     }
 
     async fn attempt(&self) -> Step<Outcome> {
@@ -182,17 +192,30 @@ impl Job {
             scanned => scanned?.0,
         };
         let Some(shared_reads) = &self.setup.shared_reads else {
-            let key: Vec<_> = table.key.iter().map(|column| table.columns[*column].name.clone()).collect();
+            let key: Vec<_> = table
+                .key
+                .iter()
+                .map(|column| table.columns[*column].name.clone())
+                .collect();
             return self.copy_again(&key, "it cannot be read back or be told of them").await;
         };
-        let Participant { part, ready, mut index } =
-            shared_reads.join(ShardTable { shard: self.setup.shard.clone(), table: table.clone() }).await?;
+        let Participant { part, ready, mut index } = shared_reads
+            .join(ShardTable {
+                shard: self.setup.shard.clone(),
+                table: table.clone(),
+            })
+            .await?;
         let projection = part.view.projection(part.number)?.clone();
         if let Some(gap) = &projection.gap {
             drop((ready, index));
             return self.copy_again(&projection.key, &gap.cause).await;
         }
-        self.ask(|durable| Request::Track { table: table.clone(), part: part.clone(), durable }).await?;
+        self.ask(|durable| Request::Track {
+            table: table.clone(),
+            part: part.clone(),
+            durable,
+        })
+        .await?;
         ready.send(()).map_err(|_| interrupted())?;
         drop(ready);
 
@@ -200,17 +223,29 @@ impl Job {
         let name = &table.name;
         tracing::info!("repairing table {name}");
         let digests = self.digest_source(&table).await?;
-        let built = index.wait_for(Option::is_some).await.ok().and_then(|built| built.clone());
+        let built = index
+            .wait_for(Option::is_some)
+            .await
+            .ok()
+            .and_then(|built| built.clone());
         drop(index);
         let sink_index = built.ok_or_else(interrupted)??;
         let differences = self.compare(digests.rows, &sink_index, &part)?;
         drop(sink_index);
         self.ask(Request::Check).await?;
 
-        let corrections = self.case_for(&projection.key).corrections(!projection.key.is_empty(), differences.counts);
+        let corrections = self
+            .case_for(&projection.key)
+            .corrections(!projection.key.is_empty(), differences.counts);
         let ranges = digests.ranges.finish()?;
-        let reads = self.send_reads(&table, &part, differences.reads, ranges, &corrections).await?;
-        let deletes = if corrections.deletes { self.send_deletes(differences.deletes, &part).await? } else { 0 };
+        let reads = self
+            .send_reads(&table, &part, differences.reads, ranges, &corrections)
+            .await?;
+        let deletes = if corrections.deletes {
+            self.send_deletes(differences.deletes, &part).await?
+        } else {
+            0
+        };
         if part.touched.may_hide_difference(part.number) {
             tracing::info!("comparing table {name} again, since a row that differed was changed only in part");
             return Err(Interruption::Void);
@@ -222,12 +257,19 @@ impl Job {
     async fn digest_source(&self, table: &TableSchema) -> Step<Box<Digests>> {
         let folder = &self.setup.task.spill_dir;
         let rows = SourceRows::new(folder, Detail::None);
-        let digests = Box::new(Digests { rows, ranges: OrderedWriter::new(folder)?, chunks: 0 });
+        let digests = Box::new(Digests {
+            rows,
+            ranges: OrderedWriter::new(folder)?,
+            chunks: 0,
+        });
         let is_dropped = table.columns.is_empty();
         if is_dropped {
             return Ok(digests);
         }
-        match self.scan_same(table, ScanExtent::Whole, ScanConsumer::Digest(digests)).await? {
+        match self
+            .scan_same(table, ScanExtent::Whole, ScanConsumer::Digest(digests))
+            .await?
+        {
             ScanConsumer::Digest(digests) => Ok(digests),
             ScanConsumer::Ignore | ScanConsumer::Send { .. } => Err(Interruption::Void),
         }
@@ -243,14 +285,19 @@ impl Job {
     }
 
     async fn copy_again(&self, key: &[String], why: &str) -> Step<Outcome> {
-        let SecondCopy { truncates, copies, outcome } = self.case_for(key).second_copy(!key.is_empty(), why);
+        let SecondCopy {
+            truncates,
+            copies,
+            outcome,
+        } = self.case_for(key).second_copy(!key.is_empty(), why);
         if copies {
             let _turn = SCANS.acquire().await;
             tracing::info!("copying table {} again, since {why}", self.case.table);
             if truncates {
                 self.request(Request::Truncate);
             }
-            self.scan(ScanExtent::Whole, ScanConsumer::Send { keys: None, sent: 0 }).await?;
+            self.scan(ScanExtent::Whole, ScanConsumer::Send { keys: None, sent: 0 })
+                .await?;
         }
         Ok(outcome)
     }
@@ -264,7 +311,11 @@ impl Job {
         rows.compare(index, [part.number].into_iter(), &mut |_, comparison| {
             let difference = comparison.difference;
             if difference != Difference::None && part.touched.excuses(part.number, comparison.hash)? {
-                counts.touched += if difference == Difference::Missing { 0 } else { comparison.rows };
+                counts.touched += if difference == Difference::Missing {
+                    0
+                } else {
+                    comparison.rows
+                };
                 return Ok(());
             }
             counts.add(difference, comparison.rows);
@@ -286,7 +337,11 @@ impl Job {
                 Difference::None | Difference::NotUnique | Difference::Overwritten => Ok(()),
             }
         })?;
-        Ok(Differences { counts, reads: reads.finish()?, deletes: deletes.finish()? })
+        Ok(Differences {
+            counts,
+            reads: reads.finish()?,
+            deletes: deletes.finish()?,
+        })
     }
 
     /// This method reads again only the ranges that hold a row to send, so that each is sent as it is by then.
@@ -305,7 +360,11 @@ impl Job {
             let mut last_chunk = None;
             while let Some((mut key, is_missing)) = reads.current() {
                 let (chunk, hash) = (key.get_u32(), key.get_u128());
-                let is_wanted = if is_missing == [1] { corrections.sends_missing } else { corrections.sends_different };
+                let is_wanted = if is_missing == [1] {
+                    corrections.sends_missing
+                } else {
+                    corrections.sends_different
+                };
                 if is_wanted && last_chunk != Some(chunk) {
                     if chosen.len() >= RANGES_AT_ONCE || keys.len() >= KEYS_AT_ONCE {
                         break;
@@ -322,7 +381,10 @@ impl Job {
             if chosen.is_empty() {
                 return Ok(total);
             }
-            let rows = ScanConsumer::Send { keys: Some(keys), sent: 0 };
+            let rows = ScanConsumer::Send {
+                keys: Some(keys),
+                sent: 0,
+            };
             if let ScanConsumer::Send { keys, sent } = self.scan_same(table, ScanExtent::Ranges(chosen), rows).await? {
                 total += sent;
                 // A scan leaves out the rows that the log changes meanwhile, and such a change may have been partial.
@@ -351,14 +413,19 @@ impl Job {
                 deletes.advance()?;
             }
             let deletions = part.view.deletions(part.number, &locators).await?;
-            let each = found.into_iter().zip(deletions).filter_map(|((hash, copies), row)| Some((hash, row?, copies)));
+            let each = found
+                .into_iter()
+                .zip(deletions)
+                .filter_map(|((hash, copies), row)| Some((hash, row?, copies)));
             let mut each = each.flat_map(|(hash, row, copies)| std::iter::repeat_n((hash, row), copies as usize));
             loop {
                 let rows: Vec<_> = each.by_ref().take(most_rows).collect();
                 if rows.is_empty() {
                     break;
                 }
-                let memory = task.admit(rows.len(), rows.iter().map(|(_, row)| row.len()).sum()).await;
+                let memory = task
+                    .admit(rows.len(), rows.iter().map(|(_, row)| row.len()).sum())
+                    .await;
                 total += self.ask(|sent| Request::Delete { rows, memory, sent }).await?;
             }
         }

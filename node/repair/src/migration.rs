@@ -17,7 +17,9 @@ struct Names {
 }
 
 pub fn adopt_dropped_names(position: &str, checkpointer: &mut Checkpointer) {
-    let Ok(Position { copy: names }) = serde_json::from_str(position) else { return };
+    let Ok(Position { copy: names }) = serde_json::from_str(position) else {
+        return;
+    };
     for table in &names.gone {
         crate::triggers::dropped(checkpointer, table);
     }
@@ -39,9 +41,15 @@ mod tests {
             r#"{{"gtids":"","copy":{{"gone":[{{"database":"d","table":"t"}}],"gone_columns":[{}]}}}}"#,
             crc32fast::hash(b"d.u.card")
         );
-        let (mut checkpointer, [t, u]) = (Checkpointer::default(), ["t", "u"].map(|name| TableName::new("d", name)));
+        let (mut checkpointer, [t, u]) = (
+            Checkpointer::default(),
+            ["t", "u"].map(|name| TableName::new("d", name)),
+        );
         adopt_dropped_names(&position, &mut checkpointer);
         assert_eq!(checkpointer.tables.get(&t).unwrap().state, State::Dropped);
-        assert_eq!(triggers::reused_columns(&mut checkpointer, &u, &[ColumnEdit::Added("Card".into())]), ["Card"]);
+        assert_eq!(
+            triggers::reused_columns(&mut checkpointer, &u, &[ColumnEdit::Added("Card".into())]),
+            ["Card"]
+        );
     }
 }

@@ -89,7 +89,10 @@ pub struct SecondCopy {
 
 /// This function says whether the cause can leave rows in the sink that the source no longer has.
 pub fn removes_rows(cause: Cause) -> bool {
-    !matches!(cause, Cause::NewValues | Cause::Restored | Cause::Copied | Cause::Repeated)
+    !matches!(
+        cause,
+        Cause::NewValues | Cause::Restored | Cause::Copied | Cause::Repeated
+    )
 }
 
 impl RepairCase {
@@ -123,7 +126,10 @@ impl RepairCase {
     }
 
     fn obstacle(&self, cause: impl Into<String>, advice: &str) -> Divergence {
-        Divergence { cause: cause.into(), fix: format!("{advice} {}.", self.copy_command()) }
+        Divergence {
+            cause: cause.into(),
+            fix: format!("{advice} {}.", self.copy_command()),
+        }
     }
 
     fn needs_rows_added(&self) -> Outcome {
@@ -156,8 +162,21 @@ impl RepairCase {
     }
 
     fn corrections_of_untouched(&self, is_keyed: bool, counts: Counts) -> Corrections {
-        let nothing = |outcome| Corrections { sends_missing: false, sends_different: false, deletes: false, outcome };
-        let Counts { equal, missing, extra, different, not_unique, overwritten, touched } = counts;
+        let nothing = |outcome| Corrections {
+            sends_missing: false,
+            sends_different: false,
+            deletes: false,
+            outcome,
+        };
+        let Counts {
+            equal,
+            missing,
+            extra,
+            different,
+            not_unique,
+            overwritten,
+            touched,
+        } = counts;
         let collisions = (overwritten > 0).then(|| {
             let cause = format!("{overwritten} of its rows have the key of another shard's or table's row in the sink");
             let advice = "Keep them apart with format.shard_key_field or a route's unique_keys, or remove one of each \
@@ -170,7 +189,12 @@ impl RepairCase {
                 Some(held_back) if sends => held_back,
                 _ => Outcome::Equal,
             };
-            return Corrections { sends_missing: sends && is_keyed, sends_different: sends, deletes: true, outcome };
+            return Corrections {
+                sends_missing: sends && is_keyed,
+                sends_different: sends,
+                deletes: true,
+                outcome,
+            };
         }
         let lacks_rows = missing > 0 && (!self.started_without_copy || self.has(&[Cause::Replaced, Cause::Gap]));
         if !lacks_rows && extra + different + not_unique == 0 {
@@ -184,7 +208,9 @@ impl RepairCase {
         }
         if not_unique > 0 {
             let cause = format!("its custom key is not unique, as {not_unique} rows repeat one");
-            return nothing(Outcome::HeldBack(self.obstacle(cause, "Give it a unique key, or send it again with")));
+            return nothing(Outcome::HeldBack(
+                self.obstacle(cause, "Give it a unique key, or send it again with"),
+            ));
         }
         let is_removal_logged = self.has(&[Cause::Truncated, Cause::PartitionRemoved]);
         let is_altered = self.has_only(&[Cause::NewValues, Cause::NewKeys]);
@@ -196,32 +222,56 @@ impl RepairCase {
             return nothing(self.needs_rows_added());
         }
         // A row that moves to a new key is not lost.
-        let lost = if is_altered { extra.saturating_sub(missing) } else { extra };
+        let lost = if is_altered {
+            extra.saturating_sub(missing)
+        } else {
+            extra
+        };
         let held = equal + different + extra + touched;
         if !is_removal_logged && lost > MOST_DELETES && lost > held / 2 {
             let cause =
                 format!("a repair would delete {extra} of its {held} rows, and the source may be what is wrong");
-            return nothing(Outcome::HeldBackForNow(self.obstacle(cause, "If the source is right, run")));
+            return nothing(Outcome::HeldBackForNow(
+                self.obstacle(cause, "If the source is right, run"),
+            ));
         }
         let outcome = match self.started_without_copy && lacks_rows {
             true => self.needs_rows_added(),
             false => collisions.unwrap_or(Outcome::Equal),
         };
-        Corrections { sends_missing: !self.started_without_copy, sends_different: true, deletes: true, outcome }
+        Corrections {
+            sends_missing: !self.started_without_copy,
+            sends_different: true,
+            deletes: true,
+            outcome,
+        }
     }
 
     /// `why` says why the sink cannot be read back.
     pub fn second_copy(&self, is_keyed: bool, why: &str) -> SecondCopy {
-        let nothing = |outcome| SecondCopy { truncates: false, copies: false, outcome };
+        let nothing = |outcome| SecondCopy {
+            truncates: false,
+            copies: false,
+            outcome,
+        };
         let is_told = |cause: &Cause| *cause == Cause::Truncated && self.requirements.announces_truncates;
         let has_lost_rows = self.causes.iter().any(|cause| removes_rows(*cause) && !is_told(cause));
         // A copy takes the place of earlier causes, but for those that remove rows. So new values came after it began.
-        let has_changed_rows =
-            self.has(&[Cause::NewKeys, Cause::Replaced, Cause::Cascaded, Cause::Gap, Cause::Restored]);
+        let has_changed_rows = self.has(&[
+            Cause::NewKeys,
+            Cause::Replaced,
+            Cause::Cascaded,
+            Cause::Gap,
+            Cause::Restored,
+        ]);
         let needs_rows = self.has(&[Cause::NewValues]) || has_changed_rows && !self.is_asked_for();
         if !has_lost_rows && !needs_rows {
             let may_have_repeats = !is_keyed && self.has(&[Cause::Repeated]);
-            return nothing(if may_have_repeats { self.cannot_count_rows(why) } else { Outcome::Equal });
+            return nothing(if may_have_repeats {
+                self.cannot_count_rows(why)
+            } else {
+                Outcome::Equal
+            });
         }
         if !self.may_send() {
             return nothing(Outcome::AwaitsOperator);
@@ -244,7 +294,11 @@ impl RepairCase {
             }),
             false => Outcome::Equal,
         };
-        SecondCopy { truncates, copies: truncates || needs_rows, outcome }
+        SecondCopy {
+            truncates,
+            copies: truncates || needs_rows,
+            outcome,
+        }
     }
 }
 
@@ -263,7 +317,12 @@ mod tests {
     }
 
     fn counts(equal: u64, missing: u64, extra: u64) -> Counts {
-        Counts { equal, missing, extra, ..Counts::default() }
+        Counts {
+            equal,
+            missing,
+            extra,
+            ..Counts::default()
+        }
     }
 
     fn deletes(case: &RepairCase, counts: Counts) -> bool {
@@ -287,7 +346,10 @@ mod tests {
 
     #[test]
     fn a_pipeline_without_a_copy_gets_no_new_rows_and_loses_none_to_a_new_key() {
-        let partial = |cause| RepairCase { started_without_copy: true, ..case(&[cause]) };
+        let partial = |cause| RepairCase {
+            started_without_copy: true,
+            ..case(&[cause])
+        };
         let repaired = partial(Cause::PartitionRemoved).corrections(true, counts(1, 5, 2));
         assert!(repaired.deletes && !repaired.sends_missing && repaired.outcome == Outcome::Equal);
         let gap = partial(Cause::Gap).corrections(true, counts(1, 5, 2));
@@ -297,19 +359,36 @@ mod tests {
 
     #[test]
     fn a_table_without_a_key_is_not_equal_while_it_may_have_a_touched_row_twice() {
-        let (truncated, counts) = (case(&[Cause::Truncated]), Counts { equal: 2, touched: 2, ..Counts::default() });
+        let (truncated, counts) = (
+            case(&[Cause::Truncated]),
+            Counts {
+                equal: 2,
+                touched: 2,
+                ..Counts::default()
+            },
+        );
         assert_eq!(truncated.corrections(true, counts).outcome, Outcome::Equal);
-        assert!(matches!(truncated.corrections(false, counts).outcome, Outcome::HeldBackForNow(_)));
+        assert!(matches!(
+            truncated.corrections(false, counts).outcome,
+            Outcome::HeldBackForNow(_)
+        ));
     }
 
     #[test]
     fn a_copy_that_may_have_repeated_rows_is_never_answered_with_another() {
         let repeated = RepairCase {
-            requirements: Arc::new(Requirements { announces_truncates: true, ..Requirements::default() }),
+            requirements: Arc::new(Requirements {
+                announces_truncates: true,
+                ..Requirements::default()
+            }),
             ..case(&[Cause::Repeated])
         };
         for is_keyed in [false, true] {
-            let SecondCopy { truncates, copies, outcome } = repeated.second_copy(is_keyed, "it is a stream");
+            let SecondCopy {
+                truncates,
+                copies,
+                outcome,
+            } = repeated.second_copy(is_keyed, "it is a stream");
             assert_eq!((truncates, copies, outcome == Outcome::Equal), (false, false, is_keyed));
         }
         assert_eq!(repeated.corrections(false, counts(5, 0, 0)).outcome, Outcome::Equal);
@@ -318,11 +397,18 @@ mod tests {
     #[test]
     fn a_sink_that_cannot_be_read_is_told_what_it_can_be() {
         let plan = |case: RepairCase| {
-            let SecondCopy { truncates, copies, outcome } = case.second_copy(true, "it is a stream");
+            let SecondCopy {
+                truncates,
+                copies,
+                outcome,
+            } = case.second_copy(true, "it is a stream");
             (truncates, copies, outcome == Outcome::Equal)
         };
         let telling = |cause| RepairCase {
-            requirements: Arc::new(Requirements { announces_truncates: true, ..Requirements::default() }),
+            requirements: Arc::new(Requirements {
+                announces_truncates: true,
+                ..Requirements::default()
+            }),
             ..case(&[cause])
         };
         assert_eq!(plan(case(&[Cause::NewValues])), (false, true, true));

@@ -63,12 +63,21 @@ pub(crate) struct PartView {
 }
 
 pub(crate) fn interrupted() -> Error {
-    Error::new(ErrorKind::Interrupted, "the repair was interrupted", "It is tried again.")
+    Error::new(
+        ErrorKind::Interrupted,
+        "the repair was interrupted",
+        "It is tried again.",
+    )
 }
 
 impl SharedReads {
     pub fn new(pipeline: &str, reader: Arc<dyn SinkReader>, folder: PathBuf) -> Arc<Self> {
-        Arc::new(Self { pipeline: pipeline.to_owned(), reader, folder, places: Mutex::default() })
+        Arc::new(Self {
+            pipeline: pipeline.to_owned(),
+            reader,
+            folder,
+            places: Mutex::default(),
+        })
     }
 
     pub(crate) async fn join(self: &Arc<Self>, part: ShardTable) -> Result<Participant> {
@@ -108,7 +117,11 @@ impl SharedReads {
             let turn = READS.acquire().await;
             let mut waiting = self.with_place(name, |place| std::mem::take(&mut place.waiting));
             waiting.retain(|(_, reply)| !reply.is_closed());
-            let took = if waiting.is_empty() { None } else { self.read(name, waiting, turn).await };
+            let took = if waiting.is_empty() {
+                None
+            } else {
+                self.read(name, waiting, turn).await
+            };
             let goes_on = self.with_place(name, |place| {
                 if let Some(took) = took {
                     place.streak += 1;
@@ -139,9 +152,17 @@ impl SharedReads {
         let (ready, mut readiness) = mpsc::unbounded_channel();
         let (announce, index) = watch::channel(None);
         for (number, reply) in replies.into_iter().enumerate() {
-            let part = view.clone().map(|view| PartView { view, number, touched: touched.clone() });
+            let part = view.clone().map(|view| PartView {
+                view,
+                number,
+                touched: touched.clone(),
+            });
             // A repair that has been given up no longer listens.
-            let _ = reply.send(part.map(|part| Participant { part, ready: ready.clone(), index: index.clone() }));
+            let _ = reply.send(part.map(|part| Participant {
+                part,
+                ready: ready.clone(),
+                index: index.clone(),
+            }));
         }
         drop((ready, index, touched));
         let view = view.ok()?;
@@ -169,7 +190,10 @@ impl SharedReads {
 /// The gap grows slowly, so that a few triggers in a row are served at once, and DDL that is rolled over a fleet for
 /// hours costs about a hundred reads.
 fn gap(streak: u32, took: Duration) -> Duration {
-    Duration::from_millis(200).mul_f64(f64::from(streak).powf(1.5)).max(took).min(LONGEST_GAP)
+    Duration::from_millis(200)
+        .mul_f64(f64::from(streak).powf(1.5))
+        .max(took)
+        .min(LONGEST_GAP)
 }
 
 #[cfg(test)]

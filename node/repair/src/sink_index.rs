@@ -44,7 +44,14 @@ impl<'a> IndexEntry<'a> {
         let digest = value.get_u64();
         let locator = get_locator(&mut value);
         let bytes = value.get_u32();
-        Self { status, copies, digest, locator, bytes, detail: value }
+        Self {
+            status,
+            copies,
+            digest,
+            locator,
+            bytes,
+            detail: value,
+        }
     }
 }
 
@@ -71,10 +78,20 @@ impl SinkIndex {
             value: Vec::new(),
         };
         view.read(&mut |row| builder.add(&row, other_owners)).await?;
-        let IndexBuilder { records, cleared, owners, .. } = builder;
+        let IndexBuilder {
+            records,
+            cleared,
+            owners,
+            ..
+        } = builder;
         block_in_place(|| {
             let by_part = (owners > 1).then(|| Sorter::new(folder));
-            let mut output = Output { file: OrderedWriter::new(folder)?, by_part, count: 0, entry: Vec::new() };
+            let mut output = Output {
+                file: OrderedWriter::new(folder)?,
+                by_part,
+                count: 0,
+                entry: Vec::new(),
+            };
             fold(records.finish()?, view.keeps(), &cleared, &mut output)?;
             output.finish().map(|file| Self(Mutex::new(file)))
         })
@@ -174,7 +191,10 @@ fn fold(mut records: Sorted, keeps: DuplicateRule, cleared: &[i64], output: &mut
     while let Some((key, value)) = records.current() {
         record.read(key, value);
         records.advance()?;
-        if cleared.get(record.part as usize).is_some_and(|cleared| record.locator.version < *cleared) {
+        if cleared
+            .get(record.part as usize)
+            .is_some_and(|cleared| record.locator.version < *cleared)
+        {
             continue;
         }
         if group.is_open && group.winner.hash != record.hash {
@@ -212,7 +232,11 @@ impl Group {
         let copies = if winner.is_keyed { 1 } else { self.copies };
         if self.is_open && winner.is_put && copies > 0 {
             for &part in &self.writers {
-                let status = if part == winner.part { RowStatus::Live } else { RowStatus::Overwritten };
+                let status = if part == winner.part {
+                    RowStatus::Live
+                } else {
+                    RowStatus::Overwritten
+                };
                 output.push(part, winner, status, copies as u64)?;
             }
         }

@@ -49,7 +49,13 @@ pub struct Sorter {
 impl Sorter {
     pub fn new(folder: &Path) -> Self {
         let (buffer, slots, levels) = Default::default();
-        Self { folder: folder.to_owned(), buffer, slots, levels, buffer_bytes: BUFFER_BYTES }
+        Self {
+            folder: folder.to_owned(),
+            buffer,
+            slots,
+            levels,
+            buffer_bytes: BUFFER_BYTES,
+        }
     }
 
     /// Of entries with one key, only one is kept.
@@ -64,7 +70,12 @@ impl Sorter {
         self.buffer.extend_from_slice(key);
         self.buffer.extend_from_slice(value);
         let (key_end, end) = (start + key.len() as u32, self.buffer.len() as u32);
-        self.slots.push(BufferedEntry { key_prefix: u64::from_be_bytes(key_prefix), start, key_end, end });
+        self.slots.push(BufferedEntry {
+            key_prefix: u64::from_be_bytes(key_prefix),
+            start,
+            key_end,
+            end,
+        });
         Ok(())
     }
 
@@ -101,7 +112,12 @@ impl Sorter {
             drop((self.buffer, self.slots));
             merge(self.levels.into_iter().flatten())
         })?;
-        let mut sorted = Sorted { entries, key: Vec::new(), value: Vec::new(), has_ended: false };
+        let mut sorted = Sorted {
+            entries,
+            key: Vec::new(),
+            value: Vec::new(),
+            has_ended: false,
+        };
         sorted.advance()?;
         Ok(sorted)
     }
@@ -157,7 +173,12 @@ impl OrderedWriter {
     }
 
     pub fn finish(self) -> Result<OrderedFile> {
-        let file = self.0.into_inner().map_err(disk_failed)?.into_inner().map_err(disk_failed)?;
+        let file = self
+            .0
+            .into_inner()
+            .map_err(disk_failed)?
+            .into_inner()
+            .map_err(disk_failed)?;
         Reader::new(file).and_then(Reader::into_cursor).map_err(disk_failed)
     }
 }
@@ -171,9 +192,15 @@ mod tests {
     #[test]
     fn each_key_comes_once_and_in_order_through_several_levels_of_runs() {
         for count in [0, 1, 3000u32] {
-            let mut sorter = Sorter { buffer_bytes: 200, ..Sorter::new(&std::env::temp_dir()) };
-            let keys: Vec<_> = (0..count).map(|n| format!("{:01$}", n * 7919 % 1009, n as usize % 12)).collect();
-            keys.iter().for_each(|key| sorter.insert(key.as_bytes(), &key.repeat(2).into_bytes()).unwrap());
+            let mut sorter = Sorter {
+                buffer_bytes: 200,
+                ..Sorter::new(&std::env::temp_dir())
+            };
+            let keys: Vec<_> = (0..count)
+                .map(|n| format!("{:01$}", n * 7919 % 1009, n as usize % 12))
+                .collect();
+            keys.iter()
+                .for_each(|key| sorter.insert(key.as_bytes(), &key.repeat(2).into_bytes()).unwrap());
             assert_eq!(sorter.levels.len() > 1, count > 1);
             let mut sorted = sorter.finish().unwrap();
             for key in BTreeSet::from_iter(&keys) {

@@ -41,7 +41,13 @@ fn has_whole_images(change: &Change) -> bool {
 
 impl TouchedKeys {
     pub fn new(reader: Arc<dyn SinkReader>, folder: PathBuf) -> Self {
-        Self { reader, keys: Mutex::new(Keys { folder, ..Keys::default() }) }
+        Self {
+            reader,
+            keys: Mutex::new(Keys {
+                folder,
+                ..Keys::default()
+            }),
+        }
     }
 
     /// This method records the keys of one table's changes, before and after. Returns false if they lack a column of
@@ -62,14 +68,19 @@ impl TouchedKeys {
                 "Have the source log whole rows of the table, before and after each change.",
             ));
         }
-        if changes.first().is_none_or(|change| batch.table(change).has_columns_of(known)) {
+        if changes
+            .first()
+            .is_none_or(|change| batch.table(change).has_columns_of(known))
+        {
             self.add(view, part, batch, changes).await?;
             return Ok(true);
         }
         if known.columns.is_empty() {
             return Ok(false);
         }
-        let Some(narrow) = batch.narrowed_to(known, changes) else { return Ok(false) };
+        let Some(narrow) = batch.narrowed_to(known, changes) else {
+            return Ok(false);
+        };
         self.add(view, part, &narrow, &narrow.changes).await?;
         Ok(true)
     }
@@ -148,7 +159,10 @@ mod tests {
 
     #[test]
     fn a_difference_that_a_partial_change_excuses_leaves_its_part_in_doubt_even_after_a_spill() {
-        let mut keys = Keys { folder: std::env::temp_dir(), ..Keys::default() };
+        let mut keys = Keys {
+            folder: std::env::temp_dir(),
+            ..Keys::default()
+        };
         keys.add(3, [(1, false), (2, true)]).unwrap();
         keys.spill().unwrap();
         assert!(keys.excuses(3, 1).unwrap() && !keys.excuses(3, 7).unwrap() && !keys.excuses(4, 2).unwrap());

@@ -25,7 +25,11 @@ impl Triggers {
         // A truncate comes with a table's name alone, so most batches need no look at their changes.
         let has_truncates = batch.tables.iter().any(|table| table.columns.is_empty());
         let changes = if has_truncates { &batch.changes[..] } else { &[] };
-        let mut truncates = changes.iter().enumerate().filter(|(_, change)| change.op == Op::Truncate).peekable();
+        let mut truncates = changes
+            .iter()
+            .enumerate()
+            .filter(|(_, change)| change.op == Op::Truncate)
+            .peekable();
         let mut added = Vec::new();
         for (index, (at, event)) in batch.events.iter().enumerate() {
             while let Some((_, change)) = truncates.next_if(|(place, _)| place < at) {
@@ -68,9 +72,15 @@ impl Triggers {
     fn follow_event<'a>(&self, checkpointer: &mut Checkpointer, event: &'a ControlEvent) -> Option<&'a TableName> {
         match event {
             // The repair that follows such a copy deletes the repeats.
-            ControlEvent::Unlogged { table, cause: Cause::Repeated, .. }
-                if self.is_readable
-                    && checkpointer.tables.get(table).is_some_and(|state| state.causes.contains(&Cause::Copied)) => {}
+            ControlEvent::Unlogged {
+                table,
+                cause: Cause::Repeated,
+                ..
+            } if self.is_readable
+                && checkpointer
+                    .tables
+                    .get(table)
+                    .is_some_and(|state| state.causes.contains(&Cause::Copied)) => {}
             ControlEvent::Unlogged { table, cause, columns } => self.trigger(checkpointer, table, *cause, columns),
             ControlEvent::SchemaChange(SchemaChange::Columns { table, edits }) if !self.requirements.events_only => {
                 let reused = reused_columns(checkpointer, table, edits);
@@ -94,7 +104,11 @@ impl Triggers {
                 self.trigger(checkpointer, table, Cause::Gap, &[]);
             }
             ControlEvent::CopyStarted(table) => {
-                let mut causes = checkpointer.tables.clear(table).map(|state| state.causes).unwrap_or_default();
+                let mut causes = checkpointer
+                    .tables
+                    .clear(table)
+                    .map(|state| state.causes)
+                    .unwrap_or_default();
                 causes.retain(|cause| removes_rows(*cause));
                 if self.removes_by_truncate() {
                     checkpointer.tables.repair(table, Cause::Copied);
@@ -123,7 +137,9 @@ fn park_partial_tables(batch: &Batch, checkpointer: &mut Checkpointer) {
         if !checkpointer.tables.is_parked(table) {
             let cause = "the source has sent a row without its unchanged values, and this sink needs whole rows";
             let fix = "Have the source log whole rows of the table.";
-            checkpointer.tables.park(table, Error::new(ErrorKind::Unsupported, cause, fix));
+            checkpointer
+                .tables
+                .park(table, Error::new(ErrorKind::Unsupported, cause, fix));
         }
     }
 }
@@ -131,15 +147,28 @@ fn park_partial_tables(batch: &Batch, checkpointer: &mut Checkpointer) {
 pub fn dropped(checkpointer: &mut Checkpointer, table: &TableName) {
     let mut forgotten = Vec::new();
     if table.is_whole_database() {
-        let tables = checkpointer.tables.iter().filter(|state| state.name.database == table.database);
+        let tables = checkpointer
+            .tables
+            .iter()
+            .filter(|state| state.name.database == table.database);
         forgotten.extend(tables.map(|state| state.name.clone()));
-        checkpointer.memory_mut().dropped_databases.insert(table.database.clone());
+        checkpointer
+            .memory_mut()
+            .dropped_databases
+            .insert(table.database.clone());
     }
-    let mut known: Vec<_> = checkpointer.tables.iter().filter(|state| state.state == State::Dropped).collect();
+    let mut known: Vec<_> = checkpointer
+        .tables
+        .iter()
+        .filter(|state| state.state == State::Dropped)
+        .collect();
     if known.len() >= MOST_DROPPED {
         known.sort_by_key(|state| state.since);
         let oldest = known[0].name.clone();
-        checkpointer.memory_mut().dropped_databases.insert(oldest.database.clone());
+        checkpointer
+            .memory_mut()
+            .dropped_databases
+            .insert(oldest.database.clone());
         forgotten.push(oldest);
     }
     for name in forgotten.iter().chain([table]) {
@@ -152,7 +181,10 @@ pub fn dropped(checkpointer: &mut Checkpointer, table: &TableName) {
 fn take_dropped(checkpointer: &mut Checkpointer, table: &TableName) -> bool {
     checkpointer.tables.clear(&TableName::whole_database(&table.database));
     // `CREATE TABLE IF NOT EXISTS` may be reported for a table that is there, whose state must stay.
-    let was_dropped = checkpointer.tables.get(table).is_some_and(|state| state.state == State::Dropped);
+    let was_dropped = checkpointer
+        .tables
+        .get(table)
+        .is_some_and(|state| state.state == State::Dropped);
     if was_dropped {
         checkpointer.tables.clear(table);
     }
@@ -198,7 +230,10 @@ mod tests {
     }
 
     fn follow(checkpointer: &mut Checkpointer, event: impl Into<ControlEvent>) {
-        let triggers = Triggers { requirements: Arc::default(), is_readable: true };
+        let triggers = Triggers {
+            requirements: Arc::default(),
+            is_readable: true,
+        };
         triggers.follow(&Batch::of_event(event), checkpointer);
     }
 
@@ -206,14 +241,28 @@ mod tests {
     fn a_partial_row_parks_only_its_table_and_only_if_the_sink_cannot_merge_it() {
         let mut batch = Batch::default();
         for (number, is_partial) in [false, true].into_iter().enumerate() {
-            let column = Column { name: "id".into(), kind: DataType::Text, nullable: false };
+            let column = Column {
+                name: "id".into(),
+                kind: DataType::Text,
+                nullable: false,
+            };
             let table = batch.add_table(&TableSchema::new(t(number), vec![column], vec![0]));
-            batch.changes.push(Change { is_partial, ..Change::new(Op::Update, table, 0, 0) });
+            batch.changes.push(Change {
+                is_partial,
+                ..Change::new(Op::Update, table, 0, 0)
+            });
         }
         for merges_partial_rows in [false, true] {
-            let requirements = Arc::new(Requirements { merges_partial_rows, ..Requirements::default() });
+            let requirements = Arc::new(Requirements {
+                merges_partial_rows,
+                ..Requirements::default()
+            });
             let mut checkpointer = Checkpointer::default();
-            Triggers { requirements, is_readable: true }.follow(&batch, &mut checkpointer);
+            Triggers {
+                requirements,
+                is_readable: true,
+            }
+            .follow(&batch, &mut checkpointer);
             assert!(!checkpointer.tables.is_parked(&t(0)));
             assert_eq!(checkpointer.tables.is_parked(&t(1)), !merges_partial_rows);
         }
@@ -227,14 +276,28 @@ mod tests {
         (0..2000).for_each(|number| follow(&mut checkpointer, SchemaChange::Dropped(t(number))));
         assert_eq!(checkpointer.tables.iter().count(), MOST_DROPPED);
         (0..2000).for_each(|number| follow(&mut checkpointer, SchemaChange::Created(t(number))));
-        assert_eq!(checkpointer.tables.iter().filter(|state| state.state == State::Repairing).count(), 2000);
+        assert_eq!(
+            checkpointer
+                .tables
+                .iter()
+                .filter(|state| state.state == State::Repairing)
+                .count(),
+            2000
+        );
     }
 
     #[test]
     fn a_swap_during_a_copy_is_not_taken_for_what_the_operator_asked() {
         let mut checkpointer = Checkpointer::default();
         follow(&mut checkpointer, ControlEvent::CopyStarted(t(0)));
-        follow(&mut checkpointer, ControlEvent::Unlogged { table: t(0), cause: Cause::Replaced, columns: Vec::new() });
+        follow(
+            &mut checkpointer,
+            ControlEvent::Unlogged {
+                table: t(0),
+                cause: Cause::Replaced,
+                columns: Vec::new(),
+            },
+        );
         follow(&mut checkpointer, ControlEvent::CopyFinished(t(0)));
         assert_eq!(checkpointer.tables.get(&t(0)).unwrap().causes, [Cause::Replaced].into());
     }
@@ -246,6 +309,9 @@ mod tests {
         (0..100).for_each(|number| assert!(!reuses(ColumnEdit::Dropped(format!("c{number}")))));
         assert!(!reuses(ColumnEdit::Added("new".into())));
         assert!(reuses(ColumnEdit::Added("C0".into())));
-        assert!(reuses(ColumnEdit::Renamed { from: "new".into(), to: "c1".into() }));
+        assert!(reuses(ColumnEdit::Renamed {
+            from: "new".into(),
+            to: "c1".into()
+        }));
     }
 }

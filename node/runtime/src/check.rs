@@ -34,12 +34,17 @@ pub enum Scope<'a> {
 
 impl<'a> Scope<'a> {
     pub fn brief(first_shards: &'a [String]) -> Self {
-        Self::Brief { first_shards, deadline: Instant::now() + BRIEF_TIMEOUT }
+        Self::Brief {
+            first_shards,
+            deadline: Instant::now() + BRIEF_TIMEOUT,
+        }
     }
 
     /// This method returns the result of the work, or else a finding that says that its time ran out.
     async fn limit<T>(self, subject: &str, work: impl Future<Output = T>) -> Result<T, Vec<Finding>> {
-        let Self::Brief { deadline, .. } = self else { return Ok(work.await) };
+        let Self::Brief { deadline, .. } = self else {
+            return Ok(work.await);
+        };
         timeout_at(deadline, work).await.map_err(|_| {
             let cause = format!("the check did not end within {BRIEF_TIMEOUT:?}");
             let fix = "Run `tailrace check FILE` on a node to see the cause.";
@@ -49,7 +54,9 @@ impl<'a> Scope<'a> {
 
     /// This method leaves the shards that are to be tried, and says so if those are not all.
     fn choose(self, shards: &mut Vec<(String, Shard)>) -> Option<Finding> {
-        let Self::Brief { first_shards, .. } = self else { return None };
+        let Self::Brief { first_shards, .. } = self else {
+            return None;
+        };
         if shards.len() <= SHARDS_AT_ONCE {
             return None;
         }
@@ -57,7 +64,11 @@ impl<'a> Scope<'a> {
         let first: HashSet<_> = first_shards.iter().collect();
         shards.sort_by_key(|(name, _)| !first.contains(name));
         shards.truncate(SHARDS_AT_ONCE);
-        Some(Finding::warn("source", message, "Run `tailrace check FILE` on a node to try them all."))
+        Some(Finding::warn(
+            "source",
+            message,
+            "Run `tailrace check FILE` on a node to try them all.",
+        ))
     }
 }
 
@@ -68,13 +79,23 @@ pub async fn check(pipeline: &Pipeline, scope: Scope<'_>) -> Vec<Finding> {
         scope.limit("sink", check_output(pipeline)),
     );
     let file = Finding::ok("file", format!("pipeline {} is well formed", pipeline.name));
-    [vec![file], source, rules.unwrap_or_else(identity), sink.unwrap_or_else(identity)].concat()
+    [
+        vec![file],
+        source,
+        rules.unwrap_or_else(identity),
+        sink.unwrap_or_else(identity),
+    ]
+    .concat()
 }
 
 /// This function finds the rules that are known to match no column. A task refuses those that cannot be tried now.
 pub async fn refusals(pipeline: &Pipeline) -> Vec<Finding> {
     let findings = timeout(REFUSAL_TIMEOUT, check_rules(pipeline, Scope::brief(&[]))).await;
-    findings.unwrap_or_default().into_iter().filter(|finding| finding.verdict == Verdict::Fail).collect()
+    findings
+        .unwrap_or_default()
+        .into_iter()
+        .filter(|finding| finding.verdict == Verdict::Fail)
+        .collect()
 }
 
 /// This function tries the rules that hide columns against the columns of each shard.
@@ -100,18 +121,34 @@ async fn check_rules(pipeline: &Pipeline, scope: Scope<'_>) -> Vec<Finding> {
         match listing {
             Ok(Some(tables)) => {
                 let coverage = Screen::new(pipeline.columns.clone()).coverage(&tables);
-                findings.extend(coverage.faults.iter().map(|fault| Finding::fail(&subject, fault.clone())));
+                findings.extend(
+                    coverage
+                        .faults
+                        .iter()
+                        .map(|fault| Finding::fail(&subject, fault.clone())),
+                );
                 coverages.push(coverage);
             }
             Ok(None) => {}
-            Err(error) => findings.push(Finding::warn(subject, format!("no column was looked at: {error}"), error.fix)),
+            Err(error) => findings.push(Finding::warn(
+                subject,
+                format!("no column was looked at: {error}"),
+                error.fix,
+            )),
         }
     }
     if is_whole && coverages.len() == count {
-        findings.extend(Coverage::on_no_shard(&coverages).into_iter().map(|fault| Finding::fail("format", fault)));
+        findings.extend(
+            Coverage::on_no_shard(&coverages)
+                .into_iter()
+                .map(|fault| Finding::fail("format", fault)),
+        );
     }
     if findings.is_empty() && !coverages.is_empty() {
-        findings.push(Finding::ok("format", "each rule that hides columns matches one, or is optional"));
+        findings.push(Finding::ok(
+            "format",
+            "each rule that hides columns matches one, or is optional",
+        ));
     }
     findings
 }
@@ -119,7 +156,9 @@ async fn check_rules(pipeline: &Pipeline, scope: Scope<'_>) -> Vec<Finding> {
 /// This function returns one shard's tables as the sink would get them. One that the rules do not fit has a refusal.
 async fn screened_tables(pipeline: &Pipeline, name: &str, shard: &Shard) -> Result<Vec<Arc<TableSchema>>> {
     let source = pipeline.source.build(name);
-    let Some(table_source) = source.table_source() else { return Ok(Vec::new()) };
+    let Some(table_source) = source.table_source() else {
+        return Ok(Vec::new());
+    };
     let mut tables = table_source.tables(&shard.hosts).await?;
     // The source's own check reports a table that it refuses.
     tables.retain(|table| table.refusal.is_none());
@@ -131,14 +170,20 @@ async fn screened_tables(pipeline: &Pipeline, name: &str, shard: &Shard) -> Resu
     let reported = screen.coverage(&columns).faults;
     screen.survey(&columns);
     let screened = tables.iter().map(|table| screen.table(table));
-    Ok(screened.filter(|table| table.refusal.as_ref().is_none_or(|why| !reported.contains(why))).collect())
+    Ok(screened
+        .filter(|table| table.refusal.as_ref().is_none_or(|why| !reported.contains(why)))
+        .collect())
 }
 
 /// This function tries the format against the tables of one shard, and then the sink.
 async fn check_output(pipeline: &Pipeline) -> Vec<Finding> {
     let mut findings = Vec::new();
     let key_strategies = key_tables(pipeline, &mut findings).await;
-    findings.extend(key_strategies.iter().filter_map(|(table, key_strategy)| key_strategy.finding(table)));
+    findings.extend(
+        key_strategies
+            .iter()
+            .filter_map(|(table, key_strategy)| key_strategy.finding(table)),
+    );
     findings.extend(check_destination(pipeline, &key_strategies).await);
     findings
 }
@@ -150,9 +195,15 @@ async fn key_tables(pipeline: &Pipeline, findings: &mut Vec<Finding>) -> Vec<(Ta
     if pipeline.format.is_none() && pipeline.columns.rules.is_empty() {
         return key_strategies;
     }
-    let Some((name, shard)) = pipeline.read_shards().await.unwrap_or_default().pop_first() else { return key_strategies };
+    let Some((name, shard)) = pipeline.read_shards().await.unwrap_or_default().pop_first() else {
+        return key_strategies;
+    };
     let tables = screened_tables(pipeline, &name, &shard).await.unwrap_or_else(|error| {
-        findings.push(Finding::warn("format", format!("no table was looked at: {error}"), error.fix));
+        findings.push(Finding::warn(
+            "format",
+            format!("no table was looked at: {error}"),
+            error.fix,
+        ));
         Vec::new()
     });
     for table in tables {
@@ -181,11 +232,17 @@ pub async fn check_destination(pipeline: &Pipeline, key_strategies: &[(TableName
 
 pub async fn check_source(pipeline: &Pipeline, scope: Scope<'_>) -> Vec<Finding> {
     if pipeline.source.entry.finds_own_shards {
-        return scope.limit("source", pipeline.source.build("").check(&[])).await.unwrap_or_else(identity);
+        return scope
+            .limit("source", pipeline.source.build("").check(&[]))
+            .await
+            .unwrap_or_else(identity);
     }
     let unusable = |cause: String| {
         let fix = "Correct [source.topology], or what it points to.";
-        vec![Finding::fail("topology", Error::new(ErrorKind::Unavailable, cause, fix))]
+        vec![Finding::fail(
+            "topology",
+            Error::new(ErrorKind::Unavailable, cause, fix),
+        )]
     };
     let mut shards = match scope.limit("topology", pipeline.read_shards()).await {
         Ok(Ok(shards)) if shards.is_empty() => return unusable("it lists no shard".into()),
@@ -201,7 +258,10 @@ pub async fn check_source(pipeline: &Pipeline, scope: Scope<'_>) -> Vec<Finding>
 
 async fn check_shard(pipeline: &Pipeline, scope: Scope<'_>, name: String, shard: Shard) -> Vec<Finding> {
     let source = pipeline.source.build(&name);
-    let mut findings = scope.limit("its hosts", source.check(&shard.hosts)).await.unwrap_or_else(identity);
+    let mut findings = scope
+        .limit("its hosts", source.check(&shard.hosts))
+        .await
+        .unwrap_or_else(identity);
     for finding in &mut findings {
         finding.subject = format!("shard {name}, {}", finding.subject);
     }

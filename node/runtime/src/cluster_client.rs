@@ -26,11 +26,18 @@ pub struct ClusterClient {
 impl ClusterClient {
     pub fn into_services(self) -> ClusterServices {
         let client = Arc::new(self);
-        ClusterServices { coordinator: client.clone(), commit_queue: client.clone(), recorder: client }
+        ClusterServices {
+            coordinator: client.clone(),
+            commit_queue: client.clone(),
+            recorder: client,
+        }
     }
 
     fn key(&self, shard: &str) -> TaskKey {
-        TaskKey { pipeline: self.pipeline.clone(), shard: shard.to_owned() }
+        TaskKey {
+            pipeline: self.pipeline.clone(),
+            shard: shard.to_owned(),
+        }
     }
 }
 
@@ -46,7 +53,10 @@ impl ProgressRecorder for ClusterClient {
     }
 
     async fn record_progress(&self, token: &FencingToken, record: CheckpointRecord) -> Result<()> {
-        self.worker.record_progress(&self.key(&token.shard), token.epoch, record).await.map_err(unanswered)
+        self.worker
+            .record_progress(&self.key(&token.shard), token.epoch, record)
+            .await
+            .map_err(unanswered)
     }
 }
 
@@ -58,12 +68,20 @@ impl CoordinatorClient for ClusterClient {
 
     fn identity(&self) -> WriterIdentity {
         let cluster = self.worker.cluster().unwrap_or_default().to_owned();
-        WriterIdentity { cluster, is_run: self.writer == RUN_WRITER, restores: self.worker.restores() }
+        WriterIdentity {
+            cluster,
+            is_run: self.writer == RUN_WRITER,
+            restores: self.worker.restores(),
+        }
     }
 
     fn has_run(&self, shard: &str) -> bool {
         let assignments = self.worker.assignments();
-        assignments.borrow().tasks.get(&self.key(shard)).is_some_and(|task| task.past.sink.is_some())
+        assignments
+            .borrow()
+            .tasks
+            .get(&self.key(shard))
+            .is_some_and(|task| task.past.sink.is_some())
     }
 
     fn lease_held(&self) -> bool {
@@ -83,7 +101,10 @@ impl CoordinatorClient for ClusterClient {
     }
 
     async fn confirm(&self, tokens: &[FencingToken]) -> Result<Vec<bool>> {
-        let tasks: Vec<_> = tokens.iter().map(|token| (self.key(&token.shard), token.epoch)).collect();
+        let tasks: Vec<_> = tokens
+            .iter()
+            .map(|token| (self.key(&token.shard), token.epoch))
+            .collect();
         self.worker.confirm(&self.session, &tasks).await.map_err(unanswered)
     }
 
@@ -92,14 +113,23 @@ impl CoordinatorClient for ClusterClient {
     }
 
     async fn store_checkpoint(&self, token: &FencingToken, checkpoint: String) -> Result<()> {
-        self.worker.store_checkpoint(&self.key(&token.shard), token.epoch, checkpoint).await.map_err(unanswered)
+        self.worker
+            .store_checkpoint(&self.key(&token.shard), token.epoch, checkpoint)
+            .await
+            .map_err(unanswered)
     }
 }
 
 #[async_trait]
 impl CommitQueue for ClusterClient {
     fn committer_role(&self) -> CommitterRole {
-        let assigned = self.worker.assignments().borrow().pipelines.get(&self.pipeline).cloned();
+        let assigned = self
+            .worker
+            .assignments()
+            .borrow()
+            .pipelines
+            .get(&self.pipeline)
+            .cloned();
         assigned.map_or(CommitterRole::default(), |assigned| CommitterRole {
             commits: assigned.commits && self.lease_held(),
             is_halting: assigned.is_halting,
@@ -120,12 +150,11 @@ impl CommitQueue for ClusterClient {
     }
 
     async fn submit(&self, advances: Vec<CheckpointAdvance>, plan: Option<String>) -> Result<u64> {
-        let encode = |CheckpointAdvance { token: FencingToken { shard, epoch }, from, to }| tailrace_proto::Advance {
-            shard,
-            epoch,
-            from,
-            to,
-        };
+        let encode = |CheckpointAdvance {
+                          token: FencingToken { shard, epoch },
+                          from,
+                          to,
+                      }| tailrace_proto::Advance { shard, epoch, from, to };
         self.worker
             .submit_plan(&self.pipeline, advances.into_iter().map(encode).collect(), plan)
             .await
@@ -133,9 +162,16 @@ impl CommitQueue for ClusterClient {
     }
 
     async fn pending(&self, with_plans: bool) -> Result<PendingPlans> {
-        let listed = self.worker.list_plans(&self.pipeline, with_plans).await.map_err(unanswered)?;
-        let plans =
-            listed.plans.into_iter().map(|it| PendingPlan { series: it.series, number: it.number, body: it.body });
+        let listed = self
+            .worker
+            .list_plans(&self.pipeline, with_plans)
+            .await
+            .map_err(unanswered)?;
+        let plans = listed.plans.into_iter().map(|it| PendingPlan {
+            series: it.series,
+            number: it.number,
+            body: it.body,
+        });
         Ok(PendingPlans {
             series: listed.series,
             last: listed.last,
@@ -146,6 +182,9 @@ impl CommitQueue for ClusterClient {
     }
 
     async fn applied(&self, series: &str, through: u64) -> Result<()> {
-        self.worker.drop_plans(&self.pipeline, series, through).await.map_err(unanswered)
+        self.worker
+            .drop_plans(&self.pipeline, series, through)
+            .await
+            .map_err(unanswered)
     }
 }

@@ -26,11 +26,17 @@ pub async fn draft(registry: &'static Registry, options: DraftOptions<'_>) -> Re
     let form = form_of(registry, options.url).ok_or_else(|| format!("give {}", url_usages(registry)))?;
     let url = parse_url(form, options.url)?;
     let sink = find("sink", options.sink, registry.sinks, |sink| sink.name)?;
-    let format = options.format.map(|name| find("format", name, registry.formats, |it| it.name)).transpose()?;
+    let format = options
+        .format
+        .map(|name| find("format", name, registry.formats, |it| it.name))
+        .transpose()?;
     let sink_section = format!("[sink]\n{}\n", (sink.init)(options.place)?);
     let connector = (sink.parse)(&Document(&sink_section))?;
     if format.is_some() && connector.capabilities().default_format.is_none() {
-        return Err(format!("a sink of type {:?} takes rows, and so has no format; leave out --format", sink.name));
+        return Err(format!(
+            "a sink of type {:?} takes rows, and so has no format; leave out --format",
+            sink.name
+        ));
     }
 
     let source = (form.init)(url, connector.requirements()).await?;
@@ -40,7 +46,11 @@ pub async fn draft(registry: &'static Registry, options: DraftOptions<'_>) -> Re
     let remarks: String = findings.iter().map(remark).collect();
     let is_ready = findings.iter().all(|finding| finding.verdict != Verdict::Fail);
     let obstacle = (!is_ready).then(|| format!("{} is not ready for it:\n{}", source.host, remarks.trim_end()));
-    let text = if remarks.is_empty() { file } else { format!("{remarks}\n{file}") };
+    let text = if remarks.is_empty() {
+        file
+    } else {
+        format!("{remarks}\n{file}")
+    };
     Ok(Draft { text, obstacle })
 }
 
@@ -88,8 +98,16 @@ async fn try_source(registry: &'static Registry, file: &str, secrets: toml::Tabl
 }
 
 fn remark(finding: &Finding) -> String {
-    let label = if finding.verdict == Verdict::Fail { "To do first" } else { "Mind" };
-    let text = format!("{label}: {}. Fix: {}", finding.message, finding.fix.as_deref().unwrap_or_default());
+    let label = if finding.verdict == Verdict::Fail {
+        "To do first"
+    } else {
+        "Mind"
+    };
+    let text = format!(
+        "{label}: {}. Fix: {}",
+        finding.message,
+        finding.fix.as_deref().unwrap_or_default()
+    );
     // A name that holds a line break must not end the comment.
     format!("# {}\n", text.replace(char::is_control, " "))
 }

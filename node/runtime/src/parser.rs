@@ -31,7 +31,12 @@ pub struct RegistryParser {
 
 impl RegistryParser {
     pub fn new(registry: &'static Registry, spill_dir: PathBuf) -> Self {
-        Self { registry, spill_dir, worker: OnceLock::new(), last_retired: Mutex::default() }
+        Self {
+            registry,
+            spill_dir,
+            worker: OnceLock::new(),
+            last_retired: Mutex::default(),
+        }
     }
 
     /// The node starts with its parser, so the worker comes later. No sink can be read until then.
@@ -54,8 +59,12 @@ impl RegistryParser {
     /// This method returns services that only read, and so need no session.
     fn cluster(&self, pipeline: &Pipeline) -> Result<ClusterServices, String> {
         let worker = self.worker.get().cloned().ok_or("this node is still starting")?;
-        let client =
-            ClusterClient { worker, pipeline: pipeline.name.clone(), session: "".into(), writer: String::new() };
+        let client = ClusterClient {
+            worker,
+            pipeline: pipeline.name.clone(),
+            session: "".into(),
+            writer: String::new(),
+        };
         Ok(client.into_services())
     }
 
@@ -82,22 +91,34 @@ impl PipelineParser for RegistryParser {
             shown,
             fences: pipeline.sink.connector.capabilities().fences,
             warnings: exposed.into_iter().map(warning).collect(),
-            shards: if let ShardList::Inline(shards) = pipeline.shards { Some(shards) } else { None },
+            shards: if let ShardList::Inline(shards) = pipeline.shards {
+                Some(shards)
+            } else {
+                None
+            },
             name: pipeline.name,
         })
     }
 
     fn check_edit(&self, definition: &str, earlier: &str) -> Result<(), String> {
         // A stored file that this release cannot read must not stand in the way of the edit that corrects it.
-        let Ok(earlier) = self.pipeline(earlier) else { return Ok(()) };
+        let Ok(earlier) = self.pipeline(earlier) else {
+            return Ok(());
+        };
         self.pipeline(definition)?.check_edit(&earlier)
     }
 
     async fn check(&self, definition: &str, first_shards: &[String]) -> Result<Vec<Finding>, String> {
         let pipeline = self.pipeline(definition)?;
-        let (findings, of_start_at) =
-            tokio::join!(check(&pipeline, Scope::brief(first_shards)), self.check_start_at(&pipeline));
-        Ok(findings.into_iter().chain(of_start_at.unwrap_or_default()).map(encode_finding).collect())
+        let (findings, of_start_at) = tokio::join!(
+            check(&pipeline, Scope::brief(first_shards)),
+            self.check_start_at(&pipeline)
+        );
+        Ok(findings
+            .into_iter()
+            .chain(of_start_at.unwrap_or_default())
+            .map(encode_finding)
+            .collect())
     }
 
     async fn refusals(&self, definition: &str) -> Result<Vec<Finding>, String> {
@@ -119,9 +140,19 @@ impl PipelineParser for RegistryParser {
     ) -> Result<VerifyResponse, String> {
         let pipeline = self.pipeline(definition)?;
         let spill_dir = self.spill_dir.clone();
-        let reader = pipeline.reader(&self.cluster(&pipeline)?, spill_dir.clone()).map_err(|error| error.explain())?;
+        let reader = pipeline
+            .reader(&self.cluster(&pipeline)?, spill_dir.clone())
+            .map_err(|error| error.explain())?;
         let reader = reader.ok_or_else(|| cannot_verify(&pipeline))?;
-        let verification = Verification { pipeline, reader, shards, all_shards, tables, spill_dir, progress };
+        let verification = Verification {
+            pipeline,
+            reader,
+            shards,
+            all_shards,
+            tables,
+            spill_dir,
+            progress,
+        };
         verification.run().await.map_err(|error| error.explain())
     }
 
@@ -136,7 +167,9 @@ impl PipelineParser for RegistryParser {
         match source.preview_reset(current, text, &shard.hosts, &self.spill_dir).await {
             Ok(effects) => Ok(effects),
             Err(error) if error.is_fatal() => Err(error.explain()),
-            Err(error) => Ok(vec![format!("It may skip or repeat changes. The source did not say which: {error}.")]),
+            Err(error) => Ok(vec![format!(
+                "It may skip or repeat changes. The source did not say which: {error}."
+            )]),
         }
     }
 
@@ -152,16 +185,29 @@ impl PipelineParser for RegistryParser {
 
 fn cannot_verify(pipeline: &Pipeline) -> String {
     let sink = pipeline.sink.entry.name;
-    let format = pipeline.format_entry.map_or_else(String::new, |it| format!(" with the format {:?}", it.name));
+    let format = pipeline
+        .format_entry
+        .map_or_else(String::new, |it| format!(" with the format {:?}", it.name));
     format!("its sink cannot be read back. A sink of type {sink:?}{format} cannot be verified.")
 }
 
 fn encode_finding(finding: tailrace_connector::Finding) -> Finding {
-    let tailrace_connector::Finding { verdict, subject, message, fix, .. } = finding;
+    let tailrace_connector::Finding {
+        verdict,
+        subject,
+        message,
+        fix,
+        ..
+    } = finding;
     let verdict = match verdict {
         Verdict::Ok => "ok",
         Verdict::Warn => "warn",
         Verdict::Fail => "fail",
     };
-    Finding { verdict: verdict.to_owned(), subject, message, fix }
+    Finding {
+        verdict: verdict.to_owned(),
+        subject,
+        message,
+        fix,
+    }
 }

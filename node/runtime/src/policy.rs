@@ -99,7 +99,9 @@ pub struct AttemptPolicy {
 
 impl Default for AttemptPolicy {
     fn default() -> Self {
-        Self { backoff: ATTEMPT_BACKOFF }
+        Self {
+            backoff: ATTEMPT_BACKOFF,
+        }
     }
 }
 

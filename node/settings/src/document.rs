@@ -106,7 +106,10 @@ fn suggest(what: &str, wrong: &str, known: &[&str]) -> String {
     let likeness = |name: &str| strsim::jaro_winkler(&wrong.to_lowercase(), name);
     match known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
         Some(nearest) if likeness(nearest) > 0.8 => format!("unknown {what} `{wrong}`; did you mean `{nearest}`?"),
-        Some(nearest) => format!("unknown {what} `{wrong}`; the nearest is `{nearest}`, of: {}", known.join(", ")),
+        Some(nearest) => format!(
+            "unknown {what} `{wrong}`; the nearest is `{nearest}`, of: {}",
+            known.join(", ")
+        ),
         None => format!("unknown {what} `{wrong}`"),
     }
 }

@@ -16,7 +16,10 @@ pub struct Like {
 impl Like {
     /// This function returns a pattern that matches only this name.
     pub fn exactly(name: &str) -> Result<Self, String> {
-        name.replace('[', "[[]").replace('%', "[%]").replace('_', "[_]").try_into()
+        name.replace('[', "[[]")
+            .replace('%', "[%]")
+            .replace('_', "[_]")
+            .try_into()
     }
 
     pub fn matches(&self, name: &str) -> bool {
@@ -39,7 +42,9 @@ impl TryFrom<String> for Like {
 
     fn try_from(text: String) -> Result<Self, String> {
         if text.is_empty() || text.len() > MAX_BYTES {
-            return Err(format!("a name must have 1 to {MAX_BYTES} bytes; for any name write \"%\""));
+            return Err(format!(
+                "a name must have 1 to {MAX_BYTES} bytes; for any name write \"%\""
+            ));
         }
         let mut source = String::new();
         let mut outline = String::new();
@@ -130,6 +135,10 @@ mod tests {
         }
         let exact = Like::exactly("a_[%]").unwrap();
         assert!(exact.matches("a_[%]") && !exact.matches("ab[%]") && !exact.has_wildcard());
-        assert!(["", "a[", "a[]", "[z-a]"].iter().all(|text| Like::try_from(text.to_string()).is_err()));
+        assert!(
+            ["", "a[", "a[]", "[z-a]"]
+                .iter()
+                .all(|text| Like::try_from(text.to_string()).is_err())
+        );
     }
 }

@@ -54,7 +54,11 @@ impl From<LikeTables> for Pattern {
         let LikeTables { database, table, .. } = &tables;
         let text = format!("{database}.{table}");
         let parts = TableName::new(database.outline(), table.outline());
-        Self { text, parts, matcher: Matcher::Like(tables) }
+        Self {
+            text,
+            parts,
+            matcher: Matcher::Like(tables),
+        }
     }
 }
 
@@ -63,7 +67,9 @@ impl TryFrom<String> for Pattern {
 
     fn try_from(text: String) -> Result<Self, String> {
         let trimmed = text.trim();
-        let split = trimmed.strip_prefix('`').map_or_else(|| trimmed.split_once('.'), |quoted| quoted.split_once("`."));
+        let split = trimmed
+            .strip_prefix('`')
+            .map_or_else(|| trimmed.split_once('.'), |quoted| quoted.split_once("`."));
         let Some((database, table)) = split.filter(|(database, table)| !database.is_empty() && !table.is_empty())
         else {
             return Err(format!(
@@ -78,7 +84,11 @@ impl TryFrom<String> for Pattern {
             ));
         }
         let parts = TableName::new(database, quoted.unwrap_or(table));
-        Ok(Self { matcher: Matcher::Globs([Glob::new(&parts.database), Glob::new(&parts.table)]), parts, text })
+        Ok(Self {
+            matcher: Matcher::Globs([Glob::new(&parts.database), Glob::new(&parts.table)]),
+            parts,
+            text,
+        })
     }
 }
 
@@ -111,7 +121,14 @@ impl Pattern {
             Matcher::Like(tables) => {
                 let lower = |like: &Like| Like::try_from(like.to_string().to_lowercase()).ok();
                 let parts = lower(&tables.database).zip(lower(&tables.table));
-                parts.map(|(database, table)| LikeTables { database, table, ..tables.clone() }.into())
+                parts.map(|(database, table)| {
+                    LikeTables {
+                        database,
+                        table,
+                        ..tables.clone()
+                    }
+                    .into()
+                })
             }
         };
         lowered.unwrap_or(self)
@@ -141,7 +158,11 @@ impl Pattern {
 
     /// Tables with a higher load order are copied first.
     pub fn load_order(&self) -> u32 {
-        if let Matcher::Like(tables) = &self.matcher { tables.load_order } else { 0 }
+        if let Matcher::Like(tables) = &self.matcher {
+            tables.load_order
+        } else {
+            0
+        }
     }
 
     /// This method returns the one database that the pattern can match, if there is only one.
@@ -167,7 +188,10 @@ mod tests {
 
     #[test]
     fn a_pattern_that_ignores_case_does_so_once_it_has_been_stored() {
-        let (exact, table) = (Pattern::try_from("hr.salaries".to_owned()).unwrap(), TableName::new("HR", "Salaries"));
+        let (exact, table) = (
+            Pattern::try_from("hr.salaries".to_owned()).unwrap(),
+            TableName::new("HR", "Salaries"),
+        );
         let stored = serde_json::json!([exact, exact.clone().ignoring_case()]);
         let [exact, any_case]: [Pattern; 2] = serde_json::from_value(stored).unwrap();
         assert_eq!((exact.matches(&table), any_case.matches(&table)), (false, true));

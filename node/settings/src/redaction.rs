@@ -72,7 +72,11 @@ fn schemas_of_key<'a>(schema: &'a Schema, key: &str) -> Vec<&'a Schema> {
 }
 
 fn join(path: &str, key: &str) -> String {
-    if key.contains('.') { format!("{path}.\"{key}\"") } else { format!("{path}.{key}") }
+    if key.contains('.') {
+        format!("{path}.\"{key}\"")
+    } else {
+        format!("{path}.{key}")
+    }
 }
 
 #[cfg(test)]
@@ -114,7 +118,10 @@ mod tests {
             found.push(format!("{setting} = {}", secret.reveal(setting).unwrap()));
             "(hidden)".into()
         });
-        assert_eq!(found, ["sink.pin = 1234", "sink.backups.key = k", "sink.headers.\"x.auth\" = t"]);
+        assert_eq!(
+            found,
+            ["sink.pin = 1234", "sink.backups.key = k", "sink.headers.\"x.auth\" = t"]
+        );
         assert_eq!(file["backups"][0]["key"].as_str(), Some("(hidden)"));
         assert_eq!(file["password"].as_str(), Some("shown"));
     }

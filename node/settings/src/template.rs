@@ -52,7 +52,11 @@ impl Template {
             }
             let Some((name, after)) = after.split_once('}') else {
                 let cause = format!("{setting} has a `${{` with no `}}`");
-                return Err(Error::new(ErrorKind::Config, cause, "Close it, or write `$${` for a literal `${`."));
+                return Err(Error::new(
+                    ErrorKind::Config,
+                    cause,
+                    "Close it, or write `$${` for a literal `${`.",
+                ));
             };
             revealed.push_str(&look_up(name).map_err(|error| error.context(setting))?);
             rest = after;
@@ -70,23 +74,36 @@ fn look_up(name: &str) -> Result<String> {
     }
     std::env::var(name).map_err(|_| {
         let cause = format!("the environment variable {name} is not set");
-        Error::new(ErrorKind::Config, cause, format!("Set {name} in the environment of every node."))
+        Error::new(
+            ErrorKind::Config,
+            cause,
+            format!("Set {name} in the environment of every node."),
+        )
     })
 }
 
 fn read_kept(index: &str) -> Result<String> {
-    let kept = index.parse().ok().and_then(|index: usize| KEPT.lock().get(index).cloned());
+    let kept = index
+        .parse()
+        .ok()
+        .and_then(|index: usize| KEPT.lock().get(index).cloned());
     match kept {
         Some(template) if !template.0.contains("${memory:") => template.reveal("its text"),
-        _ => {
-            Err(Error::new(ErrorKind::Config, "it was known only to `tailrace run`", "Apply the pipeline file again."))
-        }
+        _ => Err(Error::new(
+            ErrorKind::Config,
+            "it was known only to `tailrace run`",
+            "Apply the pipeline file again.",
+        )),
     }
 }
 
 fn read_file(path: &str) -> Result<String> {
     let text = crate::read_text(path.as_ref(), 1).map_err(|error| {
-        Error::new(ErrorKind::Blocked, format!("cannot read {path}: {error}"), "Put the file on every node, readable.")
+        Error::new(
+            ErrorKind::Blocked,
+            format!("cannot read {path}: {error}"),
+            "Put the file on every node, readable.",
+        )
     })?;
     Ok(text.trim_end_matches(['\r', '\n']).to_owned())
 }
@@ -105,7 +122,9 @@ impl<'de> Deserialize<'de> for Template {
             Value::String(text) => Ok(Self(text)),
             Value::Bool(flag) => Ok(Self(flag.to_string())),
             Value::Number(number) if !number.is_f64() => Ok(Self(number.to_string())),
-            _ => Err(serde::de::Error::custom("expected text in quotes; a key with dots needs quotes too")),
+            _ => Err(serde::de::Error::custom(
+                "expected text in quotes; a key with dots needs quotes too",
+            )),
         }
     }
 }
@@ -116,7 +135,10 @@ mod tests {
 
     #[test]
     fn references_are_replaced_and_escaped_text_is_not() {
-        assert_eq!(Template::new("a-${CARGO_PKG_NAME}-b").reveal("x").unwrap(), "a-tailrace-settings-b");
+        assert_eq!(
+            Template::new("a-${CARGO_PKG_NAME}-b").reveal("x").unwrap(),
+            "a-tailrace-settings-b"
+        );
         for text in ["p$ss", "${HOME}", "$${x}$", "a${"] {
             assert_eq!(Template::new(Template::escape(text)).reveal("x").unwrap(), text);
         }
@@ -124,8 +146,13 @@ mod tests {
 
     #[test]
     fn a_missing_variable_is_named_with_its_setting() {
-        let error = Template::new("${TAILRACE_UNSET}").reveal("source.password").unwrap_err();
-        assert_eq!(error.cause, "source.password: the environment variable TAILRACE_UNSET is not set");
+        let error = Template::new("${TAILRACE_UNSET}")
+            .reveal("source.password")
+            .unwrap_err();
+        assert_eq!(
+            error.cause,
+            "source.password: the environment variable TAILRACE_UNSET is not set"
+        );
     }
 
     #[test]

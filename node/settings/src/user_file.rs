@@ -12,7 +12,10 @@ pub fn read_bytes(path: &Path, max_mebibytes: usize) -> Result<Vec<u8>> {
     // A pipe or a device does not tell its size.
     let is_too_large = file.metadata()?.len() > limit || file.take(limit + 1).read_to_end(&mut bytes)? as u64 > limit;
     if is_too_large {
-        return Err(Error::new(ErrorKind::FileTooLarge, format!("it is larger than {max_mebibytes} MiB")));
+        return Err(Error::new(
+            ErrorKind::FileTooLarge,
+            format!("it is larger than {max_mebibytes} MiB"),
+        ));
     }
     Ok(bytes)
 }
@@ -22,7 +25,10 @@ pub fn read_text(path: &Path, max_mebibytes: usize) -> Result<String> {
     let bytes = read_bytes(path, max_mebibytes)?;
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
     if is_malformed {
-        return Err(Error::new(ErrorKind::InvalidData, "it is not UTF-8 text; save it as UTF-8"));
+        return Err(Error::new(
+            ErrorKind::InvalidData,
+            "it is not UTF-8 text; save it as UTF-8",
+        ));
     }
     Ok(text.into_owned())
 }

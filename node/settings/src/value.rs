@@ -3,7 +3,10 @@ use serde::{Deserialize, Deserializer};
 
 /// Such a setting is passed on as text, however it was typed.
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
-#[serde(untagged, expecting = "expected text, a number or a boolean; a key with dots needs quotes")]
+#[serde(
+    untagged,
+    expecting = "expected text, a number or a boolean; a key with dots needs quotes"
+)]
 pub enum SettingValue {
     Text(String),
     Number(serde_json::Number),

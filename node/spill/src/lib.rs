@@ -27,7 +27,10 @@ impl SpillMap {
             let database = Database::builder()
                 .set_cache_size(CACHE_BYTES)
                 .create_with_backend(redb::backends::FileBackend::new(file))?;
-            Ok(Self { transaction: database.begin_write()?, _database: database })
+            Ok(Self {
+                transaction: database.begin_write()?,
+                _database: database,
+            })
         })
     }
 
@@ -46,7 +49,13 @@ impl SpillMap {
     }
 
     pub fn get(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
-        on_disk(|| Ok(self.transaction.open_table(ENTRIES)?.get(key)?.map(|value| value.value().to_vec())))
+        on_disk(|| {
+            Ok(self
+                .transaction
+                .open_table(ENTRIES)?
+                .get(key)?
+                .map(|value| value.value().to_vec()))
+        })
     }
 
     /// This method runs many small steps on the map, with no cost for each but its own.
@@ -106,9 +115,18 @@ mod tests {
     #[test]
     fn a_search_gives_the_remaining_keys_with_its_prefix_in_order() {
         let mut spill = SpillMap::new(&std::env::temp_dir()).unwrap();
-        spill.write((0..1000u16).rev().map(|key| (key.to_be_bytes().into(), Some(vec![0; 1000])))).unwrap();
+        spill
+            .write(
+                (0..1000u16)
+                    .rev()
+                    .map(|key| (key.to_be_bytes().into(), Some(vec![0; 1000]))),
+            )
+            .unwrap();
         spill.write([(vec![1, 255], None)]).unwrap();
         let found = spill.edit(|map| map.starting_with(&[1], Some(&[1, 9]), 500)).unwrap();
-        assert_eq!(Vec::from_iter(found.iter().map(|(key, _)| key[1])), Vec::from_iter(10..255));
+        assert_eq!(
+            Vec::from_iter(found.iter().map(|(key, _)| key[1])),
+            Vec::from_iter(10..255)
+        );
     }
 }

@@ -23,7 +23,10 @@ pub async fn run(args: CheckArgs) -> Result<ExitCode> {
         Ok((pipeline, _)) => check(&pipeline, Scope::Whole).await,
         Err(error) => {
             let fix = "Correct it; docs/pipeline-file.md lists the keys.";
-            vec![Finding::fail("file", Error::new(ErrorKind::Config, format!("{error:#}"), fix))]
+            vec![Finding::fail(
+                "file",
+                Error::new(ErrorKind::Config, format!("{error:#}"), fix),
+            )]
         }
     };
     let mut out = std::io::stdout().lock();
@@ -35,7 +38,11 @@ pub async fn run(args: CheckArgs) -> Result<ExitCode> {
         }
     }
     let has_failure = findings.iter().any(|finding| finding.verdict == Verdict::Fail);
-    Ok(if has_failure { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    Ok(if has_failure {
+        ExitCode::FAILURE
+    } else {
+        ExitCode::SUCCESS
+    })
 }
 
 fn print(finding: &Finding, out: &mut impl Write) -> std::io::Result<()> {

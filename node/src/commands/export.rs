@@ -28,18 +28,26 @@ pub async fn run(args: ExportArgs) -> Result<ExitCode> {
 
 async fn export(args: ExportArgs) -> Result<()> {
     let name = &args.pipeline;
-    let Paused { definition, mut positions } = tailrace_admin::paused(&args.cluster, name).await?;
+    let Paused {
+        definition,
+        mut positions,
+    } = tailrace_admin::paused(&args.cluster, name).await?;
     let source = REGISTRY.source_of(&Document(&definition)).map_err(anyhow::Error::msg)?;
     let definition: toml::Table = definition.parse().context("cannot read the pipeline's definition")?;
     let setting = |section: &str, key: &str| definition.get(section)?.get(key)?.as_str();
     let shards = positions.len();
     positions.retain(|(shard, _)| args.shard.as_ref().is_none_or(|chosen| chosen == shard));
-    ensure!(!positions.is_empty(), "pipeline {name} has no such shard; `tailrace tasks {name}` lists them");
+    ensure!(
+        !positions.is_empty(),
+        "pipeline {name} has no such shard; `tailrace tasks {name}` lists them"
+    );
 
     let mut offsets = Vec::new();
     for (shard, position) in &positions {
         let not_yet = |cause| anyhow!("task {name}/{shard}: {cause}. Resume the pipeline, and pause it again later");
-        let position = position.as_deref().ok_or_else(|| not_yet("it did not stop at a checkpoint".into()))?;
+        let position = position
+            .as_deref()
+            .ok_or_else(|| not_yet("it did not stop at a checkpoint".into()))?;
         // Under any other prefix than its own, the connector would not see the offset, and say nothing.
         let usual = (shards == 1).then(|| setting("format", "topic_prefix").unwrap_or(name));
         let prefix = match args.topic_prefix.as_deref().or(usual) {

@@ -53,12 +53,18 @@ pub struct ImportArgs {
 }
 
 fn setting(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=').map(|(key, value)| (key.trim().into(), value.trim().into())).ok_or("give KEY=VALUE")
+    text.split_once('=')
+        .map(|(key, value)| (key.trim().into(), value.trim().into()))
+        .ok_or("give KEY=VALUE")
 }
 
 fn label(text: &str) -> Result<String, &'static str> {
     let is_legal = (1..=16).contains(&text.len()) && text.chars().all(|it| matches!(it, 'a'..='z' | '0'..='9'));
-    if is_legal { Ok(text.into()) } else { Err("give up to 16 small letters and digits, such as trial") }
+    if is_legal {
+        Ok(text.into())
+    } else {
+        Err("give up to 16 small letters and digits, such as trial")
+    }
 }
 
 pub async fn run(args: ImportArgs) -> Result<ExitCode> {
@@ -80,7 +86,16 @@ pub async fn run(args: ImportArgs) -> Result<ExitCode> {
         None if no_offsets => Handover::Afresh,
         None => Handover::TakeOver,
     };
-    let options = Options { name, only, set, unset, brokers, topic_prefix, merge_tables, handover };
+    let options = Options {
+        name,
+        only,
+        set,
+        unset,
+        brokers,
+        topic_prefix,
+        merge_tables,
+        handover,
+    };
     let start = Instant::now();
     let is_live = given.iter().any(|input| as_url(input).is_some());
     let mut imported = import(&given, &options).await?;
@@ -88,7 +103,11 @@ pub async fn run(args: ImportArgs) -> Result<ExitCode> {
         tokio::time::sleep(Duration::from_millis(500)).await;
         imported = import(&given, &options).await?;
     }
-    if let Some(SinkHandover { source, control_topic, group }) = imported.sink_handover.take()
+    if let Some(SinkHandover {
+        source,
+        control_topic,
+        group,
+    }) = imported.sink_handover.take()
         && let Err(error) = confirm_handover(source.try_into()?, control_topic, group).await
     {
         imported.refuse_offsets(error.explain());
@@ -97,10 +116,18 @@ pub async fn run(args: ImportArgs) -> Result<ExitCode> {
         writeln!(std::io::stdout(), "{:#}", serde_json::json!(imported))?;
     } else {
         write!(super::log::Stderr, "{}", imported.account())?;
-        write!(std::io::stdout(), "{}", imported.pipeline.as_deref().unwrap_or_default())?;
+        write!(
+            std::io::stdout(),
+            "{}",
+            imported.pipeline.as_deref().unwrap_or_default()
+        )?;
     }
     let Some(text) = &imported.pipeline else {
-        let refused = imported.settings.iter().filter(|outcome| outcome.verdict == Verdict::Refused).count();
+        let refused = imported
+            .settings
+            .iter()
+            .filter(|outcome| outcome.verdict == Verdict::Refused)
+            .count();
         bail!(
             "settings refused: {refused}. Do as its line says, change one with --set KEY=VALUE, or do without it by --unset KEY"
         );

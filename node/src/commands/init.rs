@@ -31,10 +31,18 @@ struct SinkChoice {
 impl clap::Args for SinkChoice {
     fn augment_args(command: Command) -> Command {
         let types: Vec<_> = REGISTRY.sinks.iter().map(|sink| sink.name).collect();
-        let help = format!("Where to write; TYPE is one of {} [default: {DEFAULT_SINK}]", types.join(", "));
+        let help = format!(
+            "Where to write; TYPE is one of {} [default: {DEFAULT_SINK}]",
+            types.join(", ")
+        );
         let mut flags = vec![Arg::new("sink").long("sink").value_name("TYPE://PLACE").help(help)];
         for flag in REGISTRY.sinks.iter().filter_map(|sink| sink.init_flag) {
-            flags.push(Arg::new(flag.name).long(flag.name).value_name(flag.value_name).help(flag.help));
+            flags.push(
+                Arg::new(flag.name)
+                    .long(flag.name)
+                    .value_name(flag.value_name)
+                    .help(flag.help),
+            );
         }
         let at_most_one = ArgGroup::new("destination").args(flags.iter().map(Arg::get_id));
         command.args(flags).group(at_most_one)
@@ -49,12 +57,18 @@ impl FromArgMatches for SinkChoice {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         for sink in REGISTRY.sinks {
             if let Some(place) = sink.init_flag.and_then(|flag| matches.get_one::<String>(flag.name)) {
-                return Ok(Self { name: sink.name.to_owned(), place: place.clone() });
+                return Ok(Self {
+                    name: sink.name.to_owned(),
+                    place: place.clone(),
+                });
             }
         }
         let given = matches.get_one::<String>("sink").map_or(DEFAULT_SINK, String::as_str);
         let (name, place) = given.split_once("://").unwrap_or((given, ""));
-        Ok(Self { name: name.to_owned(), place: place.to_owned() })
+        Ok(Self {
+            name: name.to_owned(),
+            place: place.to_owned(),
+        })
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
@@ -71,7 +85,9 @@ pub async fn run(args: InitArgs) -> Result<ExitCode> {
         place: &args.sink.place,
         format: args.format.as_deref(),
     };
-    let draft = tailrace_runtime::draft(&REGISTRY, options).await.map_err(anyhow::Error::msg)?;
+    let draft = tailrace_runtime::draft(&REGISTRY, options)
+        .await
+        .map_err(anyhow::Error::msg)?;
     write!(std::io::stdout(), "{}", draft.text)?;
     if let Some(obstacle) = draft.obstacle {
         bail!("the pipeline was printed, but {obstacle}");

@@ -29,11 +29,18 @@ pub struct LogArgs {
 impl LogArgs {
     /// A JSON log has no line of progress.
     pub fn start(&self, with_progress: bool) -> Option<Display> {
-        let filter = EnvFilter::new(format!("{DEFAULT_FILTER},{}", std::env::var("TAILRACE_LOG").unwrap_or_default()));
+        let filter = EnvFilter::new(format!(
+            "{DEFAULT_FILTER},{}",
+            std::env::var("TAILRACE_LOG").unwrap_or_default()
+        ));
         if let LogFormat::Text = self.log_format {
             return Some(Display::start(filter, with_progress));
         }
-        let log = tracing_subscriber::fmt().json().flatten_event(true).with_span_list(false).with_target(false);
+        let log = tracing_subscriber::fmt()
+            .json()
+            .flatten_event(true)
+            .with_span_list(false)
+            .with_target(false);
         log.with_env_filter(filter).with_writer(|| Stderr).init();
         IS_JSON.store(true, Relaxed);
         None

@@ -58,17 +58,31 @@ async fn start(config: MemberConfig, resources: &Resources, only: Option<String>
         connecting: Arc::new(Semaphore::new(resources.max_connecting.get().into())),
         spill_dir,
     };
-    let node = Node { registry: &REGISTRY, worker: member.worker(), zone: member.zone().to_owned(), resources, only };
+    let node = Node {
+        registry: &REGISTRY,
+        worker: member.worker(),
+        zone: member.zone().to_owned(),
+        resources,
+        only,
+    };
     Ok((member, Runner::new(node)))
 }
 
 /// This function reads a pipeline and its text from a file or a source's URL.
 fn load(argument: &Path) -> Result<(Pipeline, String)> {
     let (name, text) = match argument.to_str().filter(|text| text.contains("://")) {
-        Some(url) => ("the URL".to_owned(), from_url(&REGISTRY, url).map_err(anyhow::Error::msg)?),
-        None => (argument.display().to_string(), tailrace_admin::read_pipeline_file(argument)?),
+        Some(url) => (
+            "the URL".to_owned(),
+            from_url(&REGISTRY, url).map_err(anyhow::Error::msg)?,
+        ),
+        None => (
+            argument.display().to_string(),
+            tailrace_admin::read_pipeline_file(argument)?,
+        ),
     };
-    let pipeline = Pipeline::parse(&REGISTRY, &Document(&text)).map_err(anyhow::Error::msg).context(name)?;
+    let pipeline = Pipeline::parse(&REGISTRY, &Document(&text))
+        .map_err(anyhow::Error::msg)
+        .context(name)?;
     Ok((pipeline, text))
 }
 
@@ -77,7 +91,10 @@ struct Signals([Signal; 2]);
 
 impl Signals {
     fn listen() -> Result<Self> {
-        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]))
+        Ok(Self([
+            signal(SignalKind::interrupt())?,
+            signal(SignalKind::terminate())?,
+        ]))
     }
 
     async fn next(&mut self) {

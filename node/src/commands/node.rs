@@ -44,12 +44,35 @@ pub struct NodeArgs {
 pub async fn run(args: NodeArgs) -> Result<ExitCode> {
     args.log.start(false);
     let mut signals = Signals::listen()?;
-    let NodeArgs { data_dir, listen, advertise, zone, join, bootstrap, lease, resources, security, log: _ } = args;
+    let NodeArgs {
+        data_dir,
+        listen,
+        advertise,
+        zone,
+        join,
+        bootstrap,
+        lease,
+        resources,
+        security,
+        log: _,
+    } = args;
     let listen = listen.unwrap_or_default();
     let zone = zone.unwrap_or_default();
-    let timing = lease.map_or(Timing::default(), |lease| Timing { lease, ..Timing::default() });
+    let timing = lease.map_or(Timing::default(), |lease| Timing {
+        lease,
+        ..Timing::default()
+    });
     let security = security.try_into()?;
-    let config = MemberConfig { data_dir, listen, advertise, zone, join, bootstrap, security, timing };
+    let config = MemberConfig {
+        data_dir,
+        listen,
+        advertise,
+        zone,
+        join,
+        bootstrap,
+        security,
+        timing,
+    };
     let (member, runner) = tokio::select! {
         started = super::start(config, &resources, None) => started?,
         () = signals.next() => return Ok(ExitCode::SUCCESS),

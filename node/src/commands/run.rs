@@ -43,7 +43,12 @@ pub struct RunArgs {
     #[arg(long)]
     copy_again: bool,
     /// Where to serve /metrics and the admin API [default: a free loopback port]
-    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:0", hide_default_value = true)]
+    #[arg(
+        long,
+        value_name = "HOST:PORT",
+        default_value = "127.0.0.1:0",
+        hide_default_value = true
+    )]
     listen: String,
     #[command(flatten)]
     resources: Resources,
@@ -55,7 +60,9 @@ pub struct RunArgs {
 
 pub async fn run(args: RunArgs) -> Result<ExitCode> {
     let loaded = super::load(&args.pipeline);
-    let prints_records = loaded.as_ref().is_ok_and(|(pipeline, _)| pipeline.sink.connector.capabilities().uses_stdout);
+    let prints_records = loaded
+        .as_ref()
+        .is_ok_and(|(pipeline, _)| pipeline.sink.connector.capabilities().uses_stdout);
     let display = args.log.start(!(prints_records && std::io::stdout().is_terminal()));
     let (pipeline, text) = loaded?;
     if prints_records {
@@ -86,7 +93,11 @@ pub async fn run(args: RunArgs) -> Result<ExitCode> {
         member.copy_again(&pipeline.name).await?;
     }
 
-    let resuming = if pipeline.source.entry.finds_own_shards { "run it again" } else { "run it with --copy-again" };
+    let resuming = if pipeline.source.entry.finds_own_shards {
+        "run it again"
+    } else {
+        "run it with --copy-again"
+    };
     let overview = runner.overview();
     let (outcome, node_exit) = runner
         .run(async {
@@ -147,7 +158,10 @@ enum Ending {
 /// other.
 async fn check(pipeline: &Pipeline) -> Result<()> {
     let log = |findings: &[Finding]| {
-        for Finding { subject, message, fix, .. } in findings.iter().filter(|finding| finding.verdict != Verdict::Ok) {
+        for Finding {
+            subject, message, fix, ..
+        } in findings.iter().filter(|finding| finding.verdict != Verdict::Ok)
+        {
             tracing::warn!("{subject}: {message}. Fix: {}", fix.as_deref().unwrap_or_default());
         }
     };
@@ -160,7 +174,11 @@ async fn check(pipeline: &Pipeline) -> Result<()> {
         let findings = check_destination(pipeline, &[]).await;
         match findings.iter().find(|finding| finding.is_fatal()) {
             Some(Finding { message, fix, .. }) => {
-                bail!("pipeline {}: {message}\nfix: {}", pipeline.name, fix.as_deref().unwrap_or_default())
+                bail!(
+                    "pipeline {}: {message}\nfix: {}",
+                    pipeline.name,
+                    fix.as_deref().unwrap_or_default()
+                )
             }
             None => log(&findings),
         }
@@ -203,16 +221,28 @@ fn explain_failure(key: &TaskKey, status: &TaskStatus, resuming: &str) -> anyhow
     let problem = status.report.problem.as_deref().unwrap_or_default();
     let fix = status.report.fix.as_deref().unwrap_or_default();
     // The fix then advises `tailrace copy`, which needs a process that still listens.
-    let needs_copy = status.error.as_ref().is_some_and(|error| error.kind.recovery() == Recovery::StopUntilCopied);
-    let here = if needs_copy { format!(" Since this process ends, {resuming}.") } else { String::new() };
+    let needs_copy = status
+        .error
+        .as_ref()
+        .is_some_and(|error| error.kind.recovery() == Recovery::StopUntilCopied);
+    let here = if needs_copy {
+        format!(" Since this process ends, {resuming}.")
+    } else {
+        String::new()
+    };
     anyhow!("task {key}: {problem}\nfix: {fix}{here}")
 }
 
 fn explain_divergences(overview: &Overview, resuming: &str) -> Option<anyhow::Error> {
-    let of_tasks = overview.tasks.iter().map(|(key, status)| (key, &status.summary.divergences));
+    let of_tasks = overview
+        .tasks
+        .iter()
+        .map(|(key, status)| (key, &status.summary.divergences));
     let mut all = of_tasks.flat_map(|(key, divergences)| divergences.iter().map(move |divergence| (key, divergence)));
     let shown = all.by_ref().take(DIVERGENCES_SHOWN);
-    let mut text: String = shown.map(|(key, it)| format!("task {key}: {it}\nfix: {}\n", it.fix)).collect();
+    let mut text: String = shown
+        .map(|(key, it)| format!("task {key}: {it}\nfix: {}\n", it.fix))
+        .collect();
     match all.count() {
         0 if text.is_empty() => return None,
         0 => {}

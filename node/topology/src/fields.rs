@@ -22,18 +22,26 @@ pub(crate) fn shard(config: &ZooKeeperConfig, name: &str, json: &Value) -> Resul
         }
     }
     if hosts.is_empty() {
-        bail!("shard {name} has no hosts in the fields {:?}; check `host_fields`", config.host_fields);
+        bail!(
+            "shard {name} has no hosts in the fields {:?}; check `host_fields`",
+            config.host_fields
+        );
     }
     let zone = match field(json, &config.zone_field) {
         None => None,
         Some(Value::String(zone)) => Some(zone.clone()).filter(|zone| !zone.is_empty()),
-        Some(_) => bail!("the field {:?} of shard {name} is not a string; check `zone_field`", config.zone_field),
+        Some(_) => bail!(
+            "the field {:?} of shard {name} is not a string; check `zone_field`",
+            config.zone_field
+        ),
     };
     checked(name, Shard { hosts, zone })
 }
 
 fn field<'a>(json: &'a Value, path: &str) -> Option<&'a Value> {
-    path.split('.').try_fold(json, |value, key| value.get(key)).filter(|value| !value.is_null())
+    path.split('.')
+        .try_fold(json, |value, key| value.get(key))
+        .filter(|value| !value.is_null())
 }
 
 fn host(config: &ZooKeeperConfig, value: &Value) -> Result<String> {
@@ -41,9 +49,16 @@ fn host(config: &ZooKeeperConfig, value: &Value) -> Result<String> {
         return Ok(host.clone());
     }
     let Some(Value::String(host)) = field(value, &config.host_key) else {
-        bail!("a host is neither a string nor an object with the string {:?}; check `host_key`", config.host_key);
+        bail!(
+            "a host is neither a string nor an object with the string {:?}; check `host_key`",
+            config.host_key
+        );
     };
-    let host = if host.parse::<std::net::Ipv6Addr>().is_ok() { format!("[{host}]") } else { host.clone() };
+    let host = if host.parse::<std::net::Ipv6Addr>().is_ok() {
+        format!("[{host}]")
+    } else {
+        host.clone()
+    };
     Ok(match field(value, &config.port_key) {
         None => host,
         Some(Value::String(port)) => format!("{host}:{port}"),
@@ -71,7 +86,10 @@ mod tests {
             "az": "z",
         });
         let (_, shard) = shard(&config, "s1", &json).unwrap();
-        assert_eq!((shard.hosts, shard.zone), (["a:1", "b:2", "[::1]:3"].map(String::from).into(), Some("z".into())));
+        assert_eq!(
+            (shard.hosts, shard.zone),
+            (["a:1", "b:2", "[::1]:3"].map(String::from).into(), Some("z".into()))
+        );
     }
 
     #[test]

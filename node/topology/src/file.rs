@@ -44,14 +44,21 @@ mod tests {
     fn toml_and_json_say_the_same() {
         let toml = read_text("a.toml", "s1 = ['a']\ns2 = { hosts = ['b'], zone = 'z' }").unwrap();
         assert_eq!(toml.len(), 2);
-        assert_eq!(read_text("a.json", r#"{"s1": ["a"], "s2": {"hosts": ["b"], "zone": "z"}}"#).unwrap(), toml);
+        assert_eq!(
+            read_text("a.json", r#"{"s1": ["a"], "s2": {"hosts": ["b"], "zone": "z"}}"#).unwrap(),
+            toml
+        );
     }
 
     #[test]
     fn neither_a_file_s_name_nor_its_byte_order_mark_counts() {
         let expected = read_text("a.toml", "s1 = ['a']").unwrap();
         for name in ["a.json", "a.JSON", "shards"] {
-            for text in ["\u{feff}{\"s1\": [\"a\"]}\r\n", "\r\n {\"s1\": [\"a\"]}", "\u{feff}s1 = ['a']\r\n"] {
+            for text in [
+                "\u{feff}{\"s1\": [\"a\"]}\r\n",
+                "\r\n {\"s1\": [\"a\"]}",
+                "\u{feff}s1 = ['a']\r\n",
+            ] {
                 assert_eq!(read_text(name, text).unwrap(), expected, "{name}: {text:?}");
             }
         }
@@ -59,13 +66,20 @@ mod tests {
 
     #[test]
     fn a_shard_that_is_named_twice_is_refused() {
-        let error = read_text("a.json", "{\"s1\": [\"a\"],\n\"s1\": [\"b\"]}").unwrap_err().to_string();
+        let error = read_text("a.json", "{\"s1\": [\"a\"],\n\"s1\": [\"b\"]}")
+            .unwrap_err()
+            .to_string();
         assert!(error.contains("line 2") && error.contains("each shard once"), "{error}");
     }
 
     #[test]
     fn a_malformed_file_is_refused_by_line_and_not_quoted() {
-        assert!(read_text("a.toml", "s1 = ['a']\ns2 = ['b").unwrap_err().to_string().contains("line 2"));
+        assert!(
+            read_text("a.toml", "s1 = ['a']\ns2 = ['b")
+                .unwrap_err()
+                .to_string()
+                .contains("line 2")
+        );
         assert!(read_text("a.json", r#"{"s1": ["a"]"#).is_err());
         assert!(!format!("{:#}", read_text("a.toml", "password = 'hunter2'").unwrap_err()).contains("hunter2"));
     }

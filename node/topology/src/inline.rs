@@ -103,9 +103,16 @@ pub(crate) fn checked(name: &str, shard: Shard) -> Result<(String, Shard)> {
     ensure!(!shard.hosts.is_empty(), "shard {name} has no hosts; list at least one");
     for (index, host) in shard.hosts.iter().enumerate() {
         // The host is not quoted, since a URL put here by mistake may hold a password.
-        ensure!(is_host(host), "host {} of shard {name} is not of the form HOST, HOST:PORT or [IPV6]:PORT", index + 1);
+        ensure!(
+            is_host(host),
+            "host {} of shard {name} is not of the form HOST, HOST:PORT or [IPV6]:PORT",
+            index + 1
+        );
     }
-    ensure!(shard.zone.as_deref() != Some(""), "shard {name} has an empty zone; name one or leave it out");
+    ensure!(
+        shard.zone.as_deref() != Some(""),
+        "shard {name} has an empty zone; name one or leave it out"
+    );
     Ok((name.to_owned(), shard))
 }
 
@@ -137,7 +144,13 @@ mod tests {
     fn both_forms_are_read() {
         let shards = resolve("s1 = ['a:3307', '[::1]:3306', '[::1]']\ns2 = { hosts = ['b'], zone = 'z' }").unwrap();
         assert_eq!(shards["s1"].hosts.len(), 3);
-        assert_eq!(shards["s2"], Shard { hosts: vec!["b".into()], zone: Some("z".into()) });
+        assert_eq!(
+            shards["s2"],
+            Shard {
+                hosts: vec!["b".into()],
+                zone: Some("z".into())
+            }
+        );
     }
 
     #[test]
@@ -153,6 +166,11 @@ mod tests {
             let error = resolve(text).unwrap_err().to_string();
             assert!(error.contains(explanation), "{text}: {error}");
         }
-        assert!(!resolve("s1 = ['mysql://u:hunter2@a']").unwrap_err().to_string().contains("hunter2"));
+        assert!(
+            !resolve("s1 = ['mysql://u:hunter2@a']")
+                .unwrap_err()
+                .to_string()
+                .contains("hunter2")
+        );
     }
 }

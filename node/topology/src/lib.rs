@@ -33,7 +33,9 @@ impl TopologyConfig {
     /// session and its watch for as long as the calls keep coming. An empty list is returned as it is.
     pub async fn read(&self) -> Result<Shards> {
         match self {
-            Self::File { path } => read_file(path).await.with_context(|| format!("cannot use {}", path.display())),
+            Self::File { path } => read_file(path)
+                .await
+                .with_context(|| format!("cannot use {}", path.display())),
             Self::ZooKeeper(config) => zookeeper::read(config).await,
         }
     }
@@ -42,7 +44,8 @@ impl TopologyConfig {
 async fn read_file(path: &Path) -> Result<Shards> {
     let path = path.to_owned();
     let read = tokio::time::timeout(FILE_TIMEOUT, tokio::task::spawn_blocking(move || file::read(&path)));
-    read.await.map_err(|_| anyhow!("reading it took more than {FILE_TIMEOUT:?}"))??
+    read.await
+        .map_err(|_| anyhow!("reading it took more than {FILE_TIMEOUT:?}"))??
 }
 
 #[cfg(test)]
@@ -68,6 +71,9 @@ mod tests {
     fn settings_survive_being_shown() {
         let text = "type = 'zookeeper'\nservers = 'a:1, b:2'\npath = '/a'\nlayout = 'document'";
         let config: TopologyConfig = toml::from_str(text).unwrap();
-        assert_eq!(toml::from_str::<TopologyConfig>(&toml::to_string(&config).unwrap()).unwrap(), config);
+        assert_eq!(
+            toml::from_str::<TopologyConfig>(&toml::to_string(&config).unwrap()).unwrap(),
+            config
+        );
     }
 }

@@ -84,7 +84,10 @@ mod default {
 
 fn servers<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
     #[derive(Deserialize)]
-    #[serde(untagged, expecting = r#"`servers` must be "host:port,host:port" or a list of "host:port""#)]
+    #[serde(
+        untagged,
+        expecting = r#"`servers` must be "host:port,host:port" or a list of "host:port""#
+    )]
     enum Servers {
         Joined(String),
         Listed(Vec<String>),
@@ -95,7 +98,9 @@ fn servers<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Erro
     };
     let servers: Vec<_> = joined.split(',').map(str::trim).collect();
     if servers.iter().any(|server| server.is_empty() || server.contains('/')) {
-        return Err(de::Error::custom("each of `servers` must be host:port; a chroot goes at the start of `path`"));
+        return Err(de::Error::custom(
+            "each of `servers` must be host:port; a chroot goes at the start of `path`",
+        ));
     }
     Ok(servers.join(","))
 }
@@ -130,7 +135,12 @@ struct Session {
 }
 
 pub(crate) async fn read(config: &ZooKeeperConfig) -> Result<Shards> {
-    let cell = SESSIONS.lock().unwrap_or_else(PoisonError::into_inner).entry(config.clone()).or_default().clone();
+    let cell = SESSIONS
+        .lock()
+        .unwrap_or_else(PoisonError::into_inner)
+        .entry(config.clone())
+        .or_default()
+        .clone();
     let read = async {
         let mut kept = cell.lock().await;
         // The session is taken out, so that a failure or a timeout drops it and the next reading starts afresh.
@@ -141,20 +151,29 @@ pub(crate) async fn read(config: &ZooKeeperConfig) -> Result<Shards> {
         session.refresh(config).await?;
         kept.insert(session).listed.clone().map_err(|cause| anyhow!(cause))
     };
-    let listed =
-        timeout(config.timeout, read).await.unwrap_or_else(|_| Err(anyhow!("no answer in {:?}", config.timeout)));
+    let listed = timeout(config.timeout, read)
+        .await
+        .unwrap_or_else(|_| Err(anyhow!("no answer in {:?}", config.timeout)));
     listed.with_context(|| format!("cannot use {} in ZooKeeper at {}", config.path, config.servers))
 }
 
 impl Session {
     async fn open(config: &ZooKeeperConfig, cell: Arc<SessionCell>) -> Result<Self> {
-        let client =
-            Client::connector().with_fail_eagerly().connect(&config.servers).await.context("cannot connect")?;
+        let client = Client::connector()
+            .with_fail_eagerly()
+            .connect(&config.servers)
+            .await
+            .context("cannot connect")?;
         let watcher = client.watch(&config.path, AddWatchMode::PersistentRecursive).await;
         let watcher = watcher.context("cannot set a recursive watch, which needs ZooKeeper 3.6 or later")?;
         let is_stale = Arc::new(AtomicBool::new(true));
         tokio::spawn(watch(watcher, is_stale.clone(), cell));
-        Ok(Self { client, is_stale, listed: Ok(Shards::new()), last_used: Instant::now() })
+        Ok(Self {
+            client,
+            is_stale,
+            listed: Ok(Shards::new()),
+            last_used: Instant::now(),
+        })
     }
 
     async fn refresh(&mut self, config: &ZooKeeperConfig) -> Result<()> {
@@ -174,7 +193,11 @@ impl Session {
 
     async fn children(&self, path: &str) -> Result<Vec<(String, Vec<u8>)>> {
         let reads = stream::iter(self.client.list_children(path).await?).map(|name| async move {
-            match self.client.get_data(&format!("{}/{name}", path.trim_end_matches('/'))).await {
+            match self
+                .client
+                .get_data(&format!("{}/{name}", path.trim_end_matches('/')))
+                .await
+            {
                 Ok((data, _)) => Ok(Some((name, data))),
                 Err(Error::NoNode) => Ok(None),
                 Err(error) => Err(anyhow!("cannot read shard {name}: {error}")),
@@ -214,6 +237,13 @@ fn parse_children(config: &ZooKeeperConfig, children: Vec<(String, Vec<u8>)>) ->
 
 fn parse_document(config: &ZooKeeperConfig, data: &[u8]) -> Result<Shards> {
     let json: Value = serde_json::from_slice(data).context("its data is not JSON")?;
-    ensure!(json.is_object(), "its data is not a JSON object with a member for each shard");
-    json.as_object().into_iter().flatten().map(|(name, shard)| fields::shard(config, name, shard)).collect()
+    ensure!(
+        json.is_object(),
+        "its data is not a JSON object with a member for each shard"
+    );
+    json.as_object()
+        .into_iter()
+        .flatten()
+        .map(|(name, shard)| fields::shard(config, name, shard))
+        .collect()
 }

@@ -20,7 +20,10 @@ pub fn run() {
     show(&mut fleet, "nodes");
     show(&mut fleet, "tasks");
 
-    step(&format!("Records arrive in Kafka, in topics such as {}", fleet.pipelines[0].topic("accounts")));
+    step(&format!(
+        "Records arrive in Kafka, in topics such as {}",
+        fleet.pipelines[0].topic("accounts")
+    ));
     watch(&fleet);
 
     step("A truncate has no row events. Tailrace finds the rows that are gone, and deletes them");
@@ -28,7 +31,11 @@ pub fn run() {
     step("Nor has a cascade: MySQL logs the customer's delete, and not those of the orders");
     store.change(&[1], "DELETE FROM customers WHERE id = 1", "orders");
     step("Nor has a new column, though its default changes every row");
-    store.change(&[0, 1], "ALTER TABLE customers ADD tier INT NOT NULL DEFAULT 3", "customers");
+    store.change(
+        &[0, 1],
+        "ALTER TABLE customers ADD tier INT NOT NULL DEFAULT 3",
+        "customers",
+    );
 
     let leader = fleet.cluster.leader();
     let node = &mut fleet.cluster.nodes[leader];
@@ -40,7 +47,10 @@ pub fn run() {
     for task in &moved {
         print!("{task} moved from {} to {}", before[task].node, after[task].node);
         if !task.starts_with(store.name()) {
-            print!(", and delivered again after {:.1} s", fleet.longest_pause(task, killed).as_secs_f64());
+            print!(
+                ", and delivered again after {:.1} s",
+                fleet.longest_pause(task, killed).as_secs_f64()
+            );
         }
         println!();
     }
@@ -58,7 +68,11 @@ pub fn run() {
         let (topic, copied, streamed) = (pipeline.topic("accounts"), audit.copied(), audit.streamed());
         println!("{topic}: {copied} rows copied and {streamed} changes streamed; none lost, repeated or out of order");
     }
-    let names: Vec<_> = fleet.pipelines.iter().map(|pipeline| pipeline.name().to_owned()).collect();
+    let names: Vec<_> = fleet
+        .pipelines
+        .iter()
+        .map(|pipeline| pipeline.name().to_owned())
+        .collect();
     for name in names.iter().map(String::as_str).chain([store.name()]) {
         show(&mut fleet, &format!("verify {name}"));
     }
@@ -78,7 +92,10 @@ pub fn step(text: &str) {
 
 fn show(fleet: &mut Fleet, command: &str) {
     let arguments: Vec<_> = command.split(' ').collect();
-    print!("\n$ tailrace {command}\n{}", fleet.cluster.admin(&arguments).succeeded().stdout);
+    print!(
+        "\n$ tailrace {command}\n{}",
+        fleet.cluster.admin(&arguments).succeeded().stdout
+    );
 }
 
 /// This function prints the newest change, a few times over.
@@ -88,7 +105,15 @@ fn watch(fleet: &Fleet) {
         std::thread::sleep(Duration::from_millis(500));
         let audit = &fleet.audits[0];
         let record = audit.latest().expect("changes have arrived");
-        let (op, shard, after) = (&record.value["op"], &record.value["source"]["shard"], &record.value["after"]);
-        println!("{:>6} so far   shard={shard} op={op} key={} after={after}", audit.streamed(), record.key.unwrap());
+        let (op, shard, after) = (
+            &record.value["op"],
+            &record.value["source"]["shard"],
+            &record.value["after"],
+        );
+        println!(
+            "{:>6} so far   shard={shard} op={op} key={} after={after}",
+            audit.streamed(),
+            record.key.unwrap()
+        );
     }
 }

@@ -28,7 +28,9 @@ impl Store {
                  INSERT INTO orders VALUES (10, 1), (11, 1), (12, 2), (13, 3)"
             ));
         }
-        let store = Self { pipeline: Pipeline::new(NAME, NAME).from(&shards).to(Kafka::shared()) };
+        let store = Self {
+            pipeline: Pipeline::new(NAME, NAME).from(&shards).to(Kafka::shared()),
+        };
         cluster.apply(&store.pipeline);
         store.wait_until_equal();
         store
@@ -59,7 +61,10 @@ impl Store {
         let (topics, shards) = (Replica::Topics(Kafka::shared()), MySql::shared_pair());
         for table in TABLES {
             wait::eventually("the topic equals its table", || {
-                topics.differences(&self.pipeline, &shards, table).first().map_or(Ok(()), |it| Err(it.to_string()))
+                topics
+                    .differences(&self.pipeline, &shards, table)
+                    .first()
+                    .map_or(Ok(()), |it| Err(it.to_string()))
             });
         }
     }

@@ -9,7 +9,12 @@ type Series = (&'static str, &'static str, &'static str, fn(&Point) -> f64);
 const SERIES: [Series; 3] = [
     ("Limit, with order kept", "#888888", "2 3", Point::ceiling),
     ("Tailrace, measured", "#0b6bcb", "none", |point| point.measured),
-    ("DMS's formula for 8 threads of 4 queues, not measured", "#c2570c", "7 4", Point::formula),
+    (
+        "DMS's formula for 8 threads of 4 queues, not measured",
+        "#c2570c",
+        "7 4",
+        Point::formula,
+    ),
 ];
 
 pub fn draw(path: &Path, by_round_trip: &[Point], by_skew: &[Point], limit: f64) {
@@ -25,8 +30,20 @@ pub fn draw(path: &Path, by_round_trip: &[Point], by_skew: &[Point], limit: f64)
             x + 32
         );
     }
-    svg += &panel(70.0, "round trip in ms, with even keys", by_round_trip, limit, |point| point.round_trip_ms as f64);
-    svg += &panel(470.0, "% of the changes that one key gets, at 20 ms", by_skew, limit, |point| point.hot * 100.0);
+    svg += &panel(
+        70.0,
+        "round trip in ms, with even keys",
+        by_round_trip,
+        limit,
+        |point| point.round_trip_ms as f64,
+    );
+    svg += &panel(
+        470.0,
+        "% of the changes that one key gets, at 20 ms",
+        by_skew,
+        limit,
+        |point| point.hot * 100.0,
+    );
     std::fs::create_dir_all(path.parent().unwrap()).unwrap();
     std::fs::write(path, svg + "</svg>\n").unwrap();
 }
@@ -36,8 +53,11 @@ fn panel(left: f64, title: &str, points: &[Point], limit: f64, along: fn(&Point)
     let (least, most) = (along(&points[0]).ln(), along(&points[points.len() - 1]).ln());
     let x = |point: &Point| (left + (along(point).ln() - least) / (most - least) * PANEL.0).round();
     let y = |rate: f64| (TOP + PANEL.1 * (1.0 - rate / limit)).round();
-    let mut svg =
-        format!("<text x='{}' y='{}' text-anchor='middle'>{title}</text>\n", left + PANEL.0 / 2.0, y(0.0) + 42.0);
+    let mut svg = format!(
+        "<text x='{}' y='{}' text-anchor='middle'>{title}</text>\n",
+        left + PANEL.0 / 2.0,
+        y(0.0) + 42.0
+    );
     for rate in (0..=4).map(|quarter| limit * f64::from(quarter) / 4.0) {
         svg += &format!(
             "<path d='M{left} {0}h{1}' stroke='#e3e3e3'/><text x='{2}' y='{0}' dy='4' text-anchor='end'>{rate}</text>\n",
@@ -53,10 +73,18 @@ fn panel(left: f64, title: &str, points: &[Point], limit: f64, along: fn(&Point)
             y(0.0) + 20.0,
             along(point) as f32
         );
-        svg += &format!("<circle cx='{}' cy='{}' r='3' fill='{}'/>\n", x(point), y(point.measured), SERIES[1].1);
+        svg += &format!(
+            "<circle cx='{}' cy='{}' r='3' fill='{}'/>\n",
+            x(point),
+            y(point.measured),
+            SERIES[1].1
+        );
     }
     for (_, colour, dashes, value) in SERIES {
-        let line: Vec<_> = points.iter().map(|point| format!("{},{}", x(point), y(value(point)))).collect();
+        let line: Vec<_> = points
+            .iter()
+            .map(|point| format!("{},{}", x(point), y(value(point))))
+            .collect();
         svg += &format!(
             "<polyline points='{}' fill='none' stroke='{colour}' stroke-width='2' stroke-dasharray='{dashes}'/>\n",
             line.join(" ")

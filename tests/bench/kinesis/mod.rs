@@ -46,7 +46,8 @@ impl Point {
     }
 
     pub fn formula(&self) -> f64 {
-        self.ceiling().min(DMS_RECORDS_UNDER_WAY * 1000.0 / self.round_trip_ms as f64)
+        self.ceiling()
+            .min(DMS_RECORDS_UNDER_WAY * 1000.0 / self.round_trip_ms as f64)
     }
 }
 
@@ -61,16 +62,30 @@ pub fn run(options: &Options) {
     let by_round_trip =
         [10, 20, 50, 100, 200].map(|round_trip_ms| even.drain(&format!("{round_trip_ms} ms"), round_trip_ms, |it| it));
     let by_skew = [0.001, 0.003, 0.01, 0.03, 0.1].map(|hot| {
-        let backlog =
-            Backlog::write(&[&servers[0]], Point { round_trip_ms: 20, hot, measured: 0.0 }.ceiling() * seconds, hot);
+        let backlog = Backlog::write(
+            &[&servers[0]],
+            Point {
+                round_trip_ms: 20,
+                hot,
+                measured: 0.0,
+            }
+            .ceiling()
+                * seconds,
+            hot,
+        );
         backlog.drain(&format!("20 ms, {}% to one key", hot * 100.0), 20, |it| it)
     });
-    let capped =
-        |it: Pipeline| it.set("sink", "ParallelApplyThreads", 8).set("sink", "ParallelApplyQueuesPerThread", 4);
+    let capped = |it: Pipeline| {
+        it.set("sink", "ParallelApplyThreads", 8)
+            .set("sink", "ParallelApplyQueuesPerThread", 4)
+    };
     Backlog::write(&[&servers[0]], 1600.0 * seconds, 0.0).drain("20 ms, capped at 8 by 4", 20, capped);
     Backlog::write(&servers.each_ref(), LIMIT * seconds * 2.0, 0.0).drain("20 ms, three nodes", 20, |it| it);
     chart::draw(&options.chart, &by_round_trip, &by_skew, LIMIT);
-    println!("Each change arrived, in its key's order. The chart is {}.", options.chart.display());
+    println!(
+        "Each change arrived, in its key's order. The chart is {}.",
+        options.chart.display()
+    );
 }
 
 struct Backlog {
@@ -84,7 +99,10 @@ impl Backlog {
     /// Each row is inserted and soon updated. Row 0 gets the `hot` part of the changes, evenly among the others.
     fn write(servers: &[&MySql], changes: f64, hot: f64) -> Self {
         let (database, round) = (unique("d"), if hot > 0.0 { (1.0 / hot).round() as u64 } else { 1000 });
-        let (others, rounds) = (round - u64::from(hot > 0.0), changes as u64 / round / servers.len() as u64);
+        let (others, rounds) = (
+            round - u64::from(hot > 0.0),
+            changes as u64 / round / servers.len() as u64,
+        );
         let (inserts, updates) = (others.div_ceil(2), others / 2);
         for (shard, server) in (0..).zip(servers) {
             let mut session = server.create_database(&database);
@@ -101,13 +119,20 @@ impl Backlog {
             }
         }
         let pipeline = Pipeline::new("p", &database).from(servers).start("earliest");
-        Self { pipeline, servers: servers.len(), changes: (rounds * round) as usize * servers.len(), hot }
+        Self {
+            pipeline,
+            servers: servers.len(),
+            changes: (rounds * round) as usize * servers.len(),
+            hot,
+        }
     }
 
     fn drain(&self, title: &str, round_trip_ms: u64, adjust: impl Fn(Pipeline) -> Pipeline) -> Point {
         let kinesis = Kinesis::start();
         let stream = kinesis.stream(SHARDS);
-        stream.gate.set(|conditions| conditions.round_trip = Duration::from_millis(round_trip_ms));
+        stream
+            .gate
+            .set(|conditions| conditions.round_trip = Duration::from_millis(round_trip_ms));
         let pipeline = adjust(stream.take(self.pipeline.clone()));
         if self.servers == 1 {
             let mut tailrace = Tailrace::spawn(&[
@@ -124,19 +149,36 @@ impl Backlog {
             wait::eventually_within(PATIENCE, "the backlog is drained", || {
                 // Each task also announces its table.
                 let missing = (self.changes + self.servers).saturating_sub(stream.gate.tally().taken());
-                if missing == 0 { Ok(()) } else { Err(format!("{missing} are missing")) }
+                if missing == 0 {
+                    Ok(())
+                } else {
+                    Err(format!("{missing} are missing"))
+                }
             });
         }
         self.check(&stream);
 
         let tally = stream.gate.tally();
         // Where a hot key sets the pace, the other keys run ahead of it, so all of the run must count.
-        let is_key_bound = Point { round_trip_ms, hot: self.hot, measured: 0.0 }.ceiling() < LIMIT;
+        let is_key_bound = Point {
+            round_trip_ms,
+            hot: self.hot,
+            measured: 0.0,
+        }
+        .ceiling()
+            < LIMIT;
         let start = tally.calls[self.servers].0 + Duration::from_secs(u64::from(!is_key_bound));
         let counted: Vec<_> = tally.calls.iter().filter(|(at, ..)| *at > start).collect();
         let taken: usize = counted[1..].iter().map(|(_, taken, _)| taken).sum();
         let measured = taken as f64 / (counted[counted.len() - 1].0 - counted[0].0).as_secs_f64();
-        let (point, sent) = (Point { round_trip_ms, hot: self.hot, measured }, tally.taken() + tally.throttled());
+        let (point, sent) = (
+            Point {
+                round_trip_ms,
+                hot: self.hot,
+                measured,
+            },
+            tally.taken() + tally.throttled(),
+        );
         println!(
             "{title:34}{measured:>10.0}{:>9.1}%{:>10.1}%{:>10}{:>10}{:>15.0}",
             measured / LIMIT * 100.0,
@@ -150,10 +192,17 @@ impl Backlog {
 
     fn check(&self, stream: &Stream) {
         let mut versions = HashMap::new();
-        for record in stream.read().into_iter().filter(|record| record.value["data"].is_object()) {
+        for record in stream
+            .read()
+            .into_iter()
+            .filter(|record| record.value["data"].is_object())
+        {
             let version = versions.entry(record.key).or_insert(0);
             *version += 1;
-            assert_eq!(record.value["data"]["v"], *version, "a change is lost, repeated or out of order");
+            assert_eq!(
+                record.value["data"]["v"], *version,
+                "a change is lost, repeated or out of order"
+            );
         }
         assert_eq!(versions.values().sum::<usize>(), self.changes);
     }

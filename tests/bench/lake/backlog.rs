@@ -47,17 +47,33 @@ pub fn compare(arena: &Arena, Waiting([log, mirror]): Waiting, backlog: &Backlog
     assert!(held == *backlog.after, "the mirror does not equal the tables");
 
     println!("\nIceberg: {} changes, outputs checked", backlog.changes);
-    println!("{:44}{:>24}{:>10}{:>14}", "", "changes per CPU second", "CPU s", "peak RSS MB");
+    println!(
+        "{:44}{:>24}{:>10}{:>14}",
+        "", "changes per CPU second", "CPU s", "peak RSS MB"
+    );
     let show = |name: &str, cpu: f64, usage: &Usage| {
-        println!("{name:44}{:>24.0}{cpu:>10.2}{:>14.0}", backlog.changes as f64 / cpu, megabytes(usage.peak_bytes));
+        println!(
+            "{name:44}{:>24.0}{cpu:>10.2}{:>14.0}",
+            backlog.changes as f64 / cpu,
+            megabytes(usage.peak_bytes)
+        );
         cpu
     };
     let own = |name: &str, cost: &Cost| show(name, cost.usage.cpu.as_secs_f64(), &cost.usage);
-    let (append, upsert) = (own("Tailrace, MySQL to a log", &append), own("Tailrace, MySQL to a mirror", &upsert));
+    let (append, upsert) = (
+        own("Tailrace, MySQL to a log", &append),
+        own("Tailrace, MySQL to a mirror", &upsert),
+    );
     let writing = limits::parquet(&log.0.warehouse, backlog.changes);
-    println!("{:44}{:>24.0}{writing:>10.2}", "Parquet's writer, given Arrow", backlog.changes as f64 / writing);
+    println!(
+        "{:44}{:>24.0}{writing:>10.2}",
+        "Parquet's writer, given Arrow",
+        backlog.changes as f64 / writing
+    );
     println!("A mirror costs {:.1} times a log.", upsert / append);
-    let Some(((connector, debezium), connect)) = debezium.zip(arena.connect.as_ref()) else { return };
+    let Some(((connector, debezium), connect)) = debezium.zip(arena.connect.as_ref()) else {
+        return;
+    };
 
     let (lake, pattern) = (Lake::folder(), format!("{connector}.{DATABASE}.sbtest*"));
     let relay = Pipeline::of_topics("relay", &arena.kafka, &pattern).set("source", "guess_types", true);
@@ -65,8 +81,15 @@ pub fn compare(arena: &Arena, Waiting([log, mirror]): Waiting, backlog: &Backlog
     backlog.check_log(&lake, "_cdc.offset");
     eprintln!("The Connect sink lands Debezium's topics, once to warm up and once to be measured");
     let [_, sink] = warm_and_measured().map(|name| run_sink(arena, connect, &name, connector, backlog));
-    let (relayed, alone) = (own("Tailrace, Kafka to a log", &relayed), own("The Connect sink, Kafka to a log", &sink));
-    let both = show("Debezium and the Connect sink", alone + debezium.usage.cpu.as_secs_f64(), &sink.usage);
+    let (relayed, alone) = (
+        own("Tailrace, Kafka to a log", &relayed),
+        own("The Connect sink, Kafka to a log", &sink),
+    );
+    let both = show(
+        "Debezium and the Connect sink",
+        alone + debezium.usage.cpu.as_secs_f64(),
+        &sink.usage,
+    );
     arena.ratios.add("sysbench's binlog to Iceberg", both / append, 20.0);
     arena.ratios.add("Debezium's topics to Iceberg", alone / relayed, 5.0);
     println!(
@@ -86,11 +109,18 @@ fn run_sink(arena: &Arena, connect: &Connect, name: &str, debezium: &str, backlo
     ];
     let (began, before) = (Instant::now(), connect.usage());
     connect.add_iceberg_sink(name, &arena.kafka, &lake.warehouse, &settings);
-    let audits: Vec<_> = tables(&lake).into_iter().map(|table| LakeAudit::new(table, "append")).collect();
+    let audits: Vec<_> = tables(&lake)
+        .into_iter()
+        .map(|table| LakeAudit::new(table, "append"))
+        .collect();
     wait::eventually_within(PATIENCE, "the sink has committed everything", || {
         connect.assert_sound();
         let landed: usize = audits.iter().map(|audit| audit.progress().0).sum();
-        if landed as u64 >= backlog.changes { Ok(()) } else { Err(format!("{landed} rows")) }
+        if landed as u64 >= backlog.changes {
+            Ok(())
+        } else {
+            Err(format!("{landed} rows"))
+        }
     });
     let (wall, after) = (began.elapsed(), connect.usage());
     connect.stop(name);
@@ -98,18 +128,30 @@ fn run_sink(arena: &Arena, connect: &Connect, name: &str, debezium: &str, backlo
     // Tailrace must be able to go on in the sink's own tables.
     let first = Pipeline::of_topics("after", &arena.kafka, &Sysbench::topics(debezium)[0]);
     let (table, rows) = (&audits[0].table, audits[0].progress().0);
-    arena.run_tailrace(&with_defaults(&lake, first.set("source", "guess_types", true), "append"));
+    arena.run_tailrace(&with_defaults(
+        &lake,
+        first.set("source", "guess_types", true),
+        "append",
+    ));
     table.wait_for(
         "SELECT count(*), count(DISTINCT (id, k, c, _cdc.op, _cdc.ts, _cdc.offset)) FROM t",
         &[&format!("{} {rows}", rows * 2)],
     );
-    Cost { usage: Usage { cpu: after.cpu - before.cpu, ..after }, wall }
+    Cost {
+        usage: Usage {
+            cpu: after.cpu - before.cpu,
+            ..after
+        },
+        wall,
+    }
 }
 
 /// The rows are in the form of [`Tables`], with `|` between their values.
 fn rows(table: &LakeTable, from: &str) -> String {
     let row = r#"concat('{"id":', id, ',"k":', k, ',"c":"', c, '","pad":"', pad, '"}')"#;
-    let rows = table.query(&format!("SELECT string_agg({row}, '|') AS rows FROM {from}")).unwrap();
+    let rows = table
+        .query(&format!("SELECT string_agg({row}, '|') AS rows FROM {from}"))
+        .unwrap();
     rows[0]["rows"].as_str().unwrap().to_owned()
 }
 
@@ -117,9 +159,17 @@ impl Backlog<'_> {
     /// Each transaction puts back the row that it deletes, so each key's last row is no delete.
     fn check_log(&self, lake: &Lake, order: &str) {
         let count = |table: &LakeTable| {
-            table.query("SELECT count(*) AS n FROM t").unwrap()[0]["n"].as_str().unwrap().parse::<u64>().unwrap()
+            table.query("SELECT count(*) AS n FROM t").unwrap()[0]["n"]
+                .as_str()
+                .unwrap()
+                .parse::<u64>()
+                .unwrap()
         };
-        assert_eq!(tables(lake).iter().map(count).sum::<u64>(), self.changes, "the rows of the log");
+        assert_eq!(
+            tables(lake).iter().map(count).sum::<u64>(),
+            self.changes,
+            "the rows of the log"
+        );
         let last = format!("(SELECT * FROM t QUALIFY row_number() OVER (PARTITION BY id ORDER BY {order} DESC) = 1)");
         let mut folded = self.before.clone();
         folded.overlay(tables(lake).iter().map(|table| rows(table, &last)));

@@ -14,14 +14,19 @@ pub fn run() {
     let (shards, lake) = (MySql::shared_pair(), Lake::folder());
     let mut load = Load::create("shop", &shards, 1000);
     load.start();
-    let pipeline = lake.take(load.pipeline_named("lake").from(&shards), "upsert").set("sink", "commit_interval", "1s");
+    let pipeline = lake
+        .take(load.pipeline_named("lake").from(&shards), "upsert")
+        .set("sink", "commit_interval", "1s");
     step("tailrace run lake.toml");
     print!("{}", pipeline.text());
     let mut tailrace = Tailrace::spawn(&["run", &pipeline.file()]);
     let audit = LakeAudit::new(lake.table(load.database(), "accounts"), "upsert");
     wait::until("the table has rows", || audit.progress().0 > 0);
 
-    step(&format!("DuckDB, where t is iceberg_scan('{}')\n{QUERY}", audit.table.folder().display()));
+    step(&format!(
+        "DuckDB, where t is iceberg_scan('{}')\n{QUERY}",
+        audit.table.folder().display()
+    ));
     for round in 0..6 {
         if round == 3 {
             step("kill -9, and the same command again");

@@ -52,7 +52,10 @@ pub fn run(options: &Options) {
     for wanted in [options.millions / 10, options.millions] {
         session.run("SET sql_log_bin = 0");
         while millions < wanted {
-            session.run(&format!("INSERT INTO t SELECT id + {}, v, c FROM t WHERE id <= {STEP}", millions * STEP));
+            session.run(&format!(
+                "INSERT INTO t SELECT id + {}, v, c FROM t WHERE id <= {STEP}",
+                millions * STEP
+            ));
             millions += 1;
         }
         let mut mirror = Mirror::start(&mysql, millions * STEP, "1s");
@@ -64,7 +67,10 @@ pub fn run(options: &Options) {
         let first = mirror.commit(&mut session, 10_000);
         let peak = megabytes(peak.max(mirror.tailrace.process.usage().peak_bytes));
         mirror.check(&mut session);
-        println!("{:>26} million rows{:>12}{:>12}{first:>16}{peak:>14.0}", millions, times[7], times[14]);
+        println!(
+            "{:>26} million rows{:>12}{:>12}{first:>16}{peak:>14.0}",
+            millions, times[7], times[14]
+        );
     }
 }
 
@@ -78,7 +84,9 @@ fn age(session: &mut Session, mut mirror: Mirror, commits: usize) {
             let summary = mirror.table.summaries().pop().unwrap();
             let [data, deletes] =
                 ["data", "delete"].map(|kind| summary[format!("total-{kind}-files")].as_str().unwrap().to_owned());
-            let scan = (0..3).map(|_| mirror.table.timed_query(CHECKSUM).unwrap().1).fold(f64::MAX, f64::min);
+            let scan = (0..3)
+                .map(|_| mirror.table.timed_query(CHECKSUM).unwrap().1)
+                .fold(f64::MAX, f64::min);
             println!("{done:>49}{data:>12}{deletes:>14}{:>18.0}", scan * 1000.0);
         }
         mirror.commit(session, 1000);
@@ -90,19 +98,28 @@ impl Mirror {
     /// This function returns once the table is copied.
     fn start(mysql: &MySql, rows: u64, interval: &str) -> Self {
         let lake = Lake::folder();
-        let pipeline = lake.take(Pipeline::new("growth", "growth").from(&[mysql]), "upsert").set(
-            "sink",
-            "commit_interval",
-            interval,
+        let pipeline = lake
+            .take(Pipeline::new("growth", "growth").from(&[mysql]), "upsert")
+            .set("sink", "commit_interval", interval);
+        let mut tailrace = Tailrace::spawn_with(
+            &["run", &pipeline.file()],
+            &[("TAILRACE_LOG", "tailrace_sink_iceberg=debug")],
         );
-        let mut tailrace =
-            Tailrace::spawn_with(&["run", &pipeline.file()], &[("TAILRACE_LOG", "tailrace_sink_iceberg=debug")]);
         wait::eventually_within(PATIENCE, "the table is copied", || {
             std::thread::sleep(Duration::from_secs(1));
             let copied = tailrace.metric("tailrace_rows_out_total", &[]).unwrap_or_default();
-            if copied >= rows as f64 { Ok(()) } else { Err(format!("{copied} rows")) }
+            if copied >= rows as f64 {
+                Ok(())
+            } else {
+                Err(format!("{copied} rows"))
+            }
         });
-        Self { tailrace, table: lake.table("growth", "t"), rows, random: machine::seeded() }
+        Self {
+            tailrace,
+            table: lake.table("growth", "t"),
+            rows,
+            random: machine::seeded(),
+        }
     }
 
     /// This method returns the milliseconds that the committer took, by its own log.
@@ -114,10 +131,18 @@ impl Mirror {
                 .collect()
         };
         let before = times(self.tailrace.process.log()).len();
-        let ids: Vec<_> = (0..updates).map(|_| self.random.random_range(1..=self.rows).to_string()).collect();
-        session.run(&format!("SET sql_log_bin = 1; UPDATE t SET v = v + 1 WHERE id IN ({})", ids.join(",")));
+        let ids: Vec<_> = (0..updates)
+            .map(|_| self.random.random_range(1..=self.rows).to_string())
+            .collect();
+        session.run(&format!(
+            "SET sql_log_bin = 1; UPDATE t SET v = v + 1 WHERE id IN ({})",
+            ids.join(",")
+        ));
         wait::eventually_within(PATIENCE, "a commit follows", || {
-            times(self.tailrace.process.log()).get(before).copied().ok_or("none".into())
+            times(self.tailrace.process.log())
+                .get(before)
+                .copied()
+                .ok_or("none".into())
         })
     }
 

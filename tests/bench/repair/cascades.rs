@@ -31,15 +31,24 @@ pub fn measure(mysql: &MySql, kafka: &Kafka, rows: u64, seconds: u64) {
 
     let mut reader = Reader::from_now(kafka, &pipeline.topic("children"));
     let (stride, start, cpu_before) = (rows / deletes, Instant::now(), tailrace.process.usage().cpu);
-    let writer =
-        write_steadily(session, deletes, move |nth| format!("DELETE FROM parents WHERE id = {}", nth * stride));
+    let writer = write_steadily(session, deletes, move |nth| {
+        format!("DELETE FROM parents WHERE id = {}", nth * stride)
+    });
     let (mut arrivals, mut count, mut last_arrival) = (vec![None; deletes as usize], 0, start);
     while count < deletes {
-        assert!(last_arrival.elapsed() < PATIENCE, "only {count} of {deletes} children were deleted");
+        assert!(
+            last_arrival.elapsed() < PATIENCE,
+            "only {count} of {deletes} children were deleted"
+        );
         // The tombstone comes with the delete, and needs no parsing.
-        let Some(tombstone) = reader.poll_raw().filter(|message| message.payload().is_none()) else { continue };
+        let Some(tombstone) = reader.poll_raw().filter(|message| message.payload().is_none()) else {
+            continue;
+        };
         let id = id_of(tombstone.key().expect("a key"));
-        assert!(id.is_multiple_of(stride) && id / stride <= deletes, "child {id} was deleted, but its parent was not");
+        assert!(
+            id.is_multiple_of(stride) && id / stride <= deletes,
+            "child {id} was deleted, but its parent was not"
+        );
         last_arrival = Instant::now();
         let earlier = arrivals[(id / stride - 1) as usize].replace(last_arrival);
         assert!(earlier.is_none(), "child {id} was deleted twice");
@@ -48,12 +57,21 @@ pub fn measure(mysql: &MySql, kafka: &Kafka, rows: u64, seconds: u64) {
     let cores = (tailrace.process.usage().cpu - cpu_before).div_duration_f64(start.elapsed());
     let sent = writer.join().expect("the writer does not panic");
     let rate = deletes as f64 / (sent[sent.len() - 1] - start).as_secs_f64();
-    let delays = arrivals.into_iter().flatten().zip(sent).map(|(arrival, sent)| arrival - sent);
+    let delays = arrivals
+        .into_iter()
+        .flatten()
+        .zip(sent)
+        .map(|(arrival, sent)| arrival - sent);
     let [median, p99, longest] = percentiles(delays.collect());
 
     println!("\n{deletes} deletes, a transaction each, that cascade to one of {rows} children");
     let in_seconds = |delay: Duration| format!("{:.2}", delay.as_secs_f64());
-    report("deletes a second", format!("{rate:.0}"), &RATE.to_string(), rate >= RATE as f64 * 0.99);
+    report(
+        "deletes a second",
+        format!("{rate:.0}"),
+        &RATE.to_string(),
+        rate >= RATE as f64 * 0.99,
+    );
     note("lag s: p50", in_seconds(median));
     note("lag s: p99", in_seconds(p99));
     report("lag s: max", in_seconds(longest), "under 5", longest < TARGET);

@@ -52,16 +52,32 @@ pub fn measure(mysql: &MySql, kafka: &Kafka, rows: u64) {
     note("tombstones after its 3 deletes", tombstones.len().to_string());
     for (name, cost) in [("copy", &copy), ("repair", &repair)] {
         note(&format!("{name}: wall s"), format!("{:.1}", cost.wall.as_secs_f64()));
-        note(&format!("{name}: CPU s"), format!("{:.1}", cost.usage.cpu.as_secs_f64()));
-        note(&format!("{name}: peak RSS MB"), format!("{:.0}", megabytes(cost.usage.peak_bytes)));
+        note(
+            &format!("{name}: CPU s"),
+            format!("{:.1}", cost.usage.cpu.as_secs_f64()),
+        );
+        note(
+            &format!("{name}: peak RSS MB"),
+            format!("{:.0}", megabytes(cost.usage.peak_bytes)),
+        );
     }
     let ratio = repair.wall.div_duration_f64(copy.wall);
-    report("the repair's time over the copy's", format!("{ratio:.2}"), "at most 2", ratio <= 2.0);
+    report(
+        "the repair's time over the copy's",
+        format!("{ratio:.2}"),
+        "at most 2",
+        ratio <= 2.0,
+    );
 
     // The budget is for data, so what a process needs with nothing to do is taken off.
     let idle = Cost::of_catching_up(tailrace::binary(), &pipeline);
     let added = repair.usage.peak_bytes.saturating_sub(idle.usage.peak_bytes);
     let target = format!("within the budget of {:.0}", megabytes(BUDGET));
-    report("peak MB above an idle run's", format!("{:.0}", megabytes(added)), &target, added <= BUDGET);
+    report(
+        "peak MB above an idle run's",
+        format!("{:.0}", megabytes(added)),
+        &target,
+        added <= BUDGET,
+    );
     session.run("DROP DATABASE differences");
 }

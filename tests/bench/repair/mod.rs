@@ -55,7 +55,10 @@ enum Part {
 }
 
 pub fn run(options: &Options) {
-    let against = options.against.as_ref().map(|path| path.canonicalize().expect("--against names a file"));
+    let against = options
+        .against
+        .as_ref()
+        .map(|path| path.canonicalize().expect("--against names a file"));
     eprintln!("Starting the servers");
     let mysql = MySql::start_with(&[
         "--innodb-buffer-pool-size=2G",
@@ -98,18 +101,29 @@ fn fill(session: &mut Session, table: &str, values: &str, rows: u64) {
 fn wait_until_streaming(tailrace: &mut Tailrace, rows: u64) {
     wait::eventually_within(PATIENCE, "the tables are copied", || {
         let sent = tailrace.metric("tailrace_rows_out_total", &[]).unwrap_or(0.0);
-        if sent >= rows as f64 { Ok(()) } else { Err(format!("{sent} of {rows} rows are")) }
+        if sent >= rows as f64 {
+            Ok(())
+        } else {
+            Err(format!("{sent} of {rows} rows are"))
+        }
     });
     wait::eventually("every table streams", || {
         let tasks = tailrace.admin(&["tasks", "--json", "--all"]).succeeded().json();
         let has_tables = |task: &serde_json::Value| task["tables"].as_array().is_some_and(|tables| !tables.is_empty());
-        let busy = tasks.as_array().expect("an array").iter().find(|it| it["state"] != "running" || has_tables(it));
+        let busy = tasks
+            .as_array()
+            .expect("an array")
+            .iter()
+            .find(|it| it["state"] != "running" || has_tables(it));
         busy.map_or(Ok(()), |task| Err(task.to_string()))
     });
 }
 
 fn report(what: &str, measured: String, target: &str, is_met: bool) {
-    println!("  {what:34}{measured:>14}   {}: {target}", if is_met { "met" } else { "MISSED" });
+    println!(
+        "  {what:34}{measured:>14}   {}: {target}",
+        if is_met { "met" } else { "MISSED" }
+    );
 }
 
 /// This function prints a figure that has no target.

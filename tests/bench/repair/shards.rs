@@ -28,7 +28,9 @@ pub fn measure(mysql: &MySql, kafka: &Kafka, count: u32) {
     session.run("FLUSH BINARY LOGS");
     let proxies: Vec<_> = (0..count).map(|_| Proxy::to(&mysql.address())).collect();
     // A task must not take a binlog that is held back for a lost connection.
-    let mut pipeline = Pipeline::new("shards", "shards").to(kafka).set("source", "read_timeout", "10m");
+    let mut pipeline = Pipeline::new("shards", "shards")
+        .to(kafka)
+        .set("source", "read_timeout", "10m");
     for (index, proxy) in proxies.iter().enumerate() {
         pipeline = pipeline.shard(&shard_name(index), &[proxy.address()]);
     }
@@ -50,7 +52,11 @@ pub fn measure(mysql: &MySql, kafka: &Kafka, count: u32) {
     wait::eventually_within(contenders::PATIENCE, "each shard is repaired", || {
         tailrace.process.assert_running();
         let repaired = tailrace.process.log().matches(REPAIR_ENDS).count();
-        if repaired >= proxies.len() { Ok(()) } else { Err(format!("{repaired} are")) }
+        if repaired >= proxies.len() {
+            Ok(())
+        } else {
+            Err(format!("{repaired} are"))
+        }
     });
     wait_until_streaming(&mut tailrace, 2 * rows);
     let (repaired, read) = (start.elapsed(), kafka.bytes_read() - read_before);
@@ -58,14 +64,39 @@ pub fn measure(mysql: &MySql, kafka: &Kafka, count: u32) {
     tailrace.stop();
     assert_each_row_came_once(reader, rows);
 
-    println!("\nOne ADD COLUMN, rolled over {count} shards of {ROWS_PER_SHARD} rows in {:.0} s", rolled.as_secs_f64());
-    let (reads, at_once, target) = (log.matches(SINK_IS_READ).count(), most_at_once(&log), format!("under {count}"));
-    assert!(reads > 0 && at_once > 0, "the node's log no longer tells of its reads and repairs");
-    report("reads of the topic, as logged", reads.to_string(), &target, reads < proxies.len());
+    println!(
+        "\nOne ADD COLUMN, rolled over {count} shards of {ROWS_PER_SHARD} rows in {:.0} s",
+        rolled.as_secs_f64()
+    );
+    let (reads, at_once, target) = (
+        log.matches(SINK_IS_READ).count(),
+        most_at_once(&log),
+        format!("under {count}"),
+    );
+    assert!(
+        reads > 0 && at_once > 0,
+        "the node's log no longer tells of its reads and repairs"
+    );
+    report(
+        "reads of the topic, as logged",
+        reads.to_string(),
+        &target,
+        reads < proxies.len(),
+    );
     // The topic only grows, and the broker reads requests too, so this is an upper bound.
     let bound = read as f64 / topic_bytes as f64;
-    report("at most, by the broker's I/O", format!("{bound:.1}"), &target, bound < f64::from(count));
-    report("most repairs at once", at_once.to_string(), &target, at_once < proxies.len());
+    report(
+        "at most, by the broker's I/O",
+        format!("{bound:.1}"),
+        &target,
+        bound < f64::from(count),
+    );
+    report(
+        "most repairs at once",
+        at_once.to_string(),
+        &target,
+        at_once < proxies.len(),
+    );
     note("s until all were repaired", format!("{:.0}", repaired.as_secs_f64()));
     note("peak RSS MB", format!("{:.0}", megabytes(peak_bytes)));
 }
@@ -88,7 +119,10 @@ fn assert_each_row_came_once(mut reader: Reader, rows: u64) {
         let Some(message) = reader.poll_raw() else { continue };
         let value = String::from_utf8_lossy(message.payload().unwrap_or_default());
         assert!(value.contains(r#""tier":3"#), "a record lacks the new column: {value}");
-        assert!(keys.insert(message.key().expect("a key").to_vec()), "a row came twice: {value}");
+        assert!(
+            keys.insert(message.key().expect("a key").to_vec()),
+            "a row came twice: {value}"
+        );
     }
     assert_eq!(keys.len() as u64, rows, "the number of rows that were sent again");
 }

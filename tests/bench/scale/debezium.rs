@@ -22,5 +22,8 @@ pub fn report(kafka: &Kafka, servers: &[&MySql], database: &str) {
     // The first one loads the classes, which the rest share.
     let (first, all) = (cost_with_more(1), cost_with_more(CONNECTORS));
     first.print("Debezium, 1 idle connector", None);
-    all.print(&format!("Debezium, {} idle connectors", CONNECTORS + 1), Some((&first, CONNECTORS)));
+    all.print(
+        &format!("Debezium, {} idle connectors", CONNECTORS + 1),
+        Some((&first, CONNECTORS)),
+    );
 }

@@ -28,13 +28,20 @@ struct Seen {
 impl Deliveries {
     pub fn start(kafka: &Kafka, pipelines: &[Pipeline]) -> Self {
         let topics: Vec<_> = pipelines.iter().map(|pipeline| pipeline.topic("accounts")).collect();
-        let checkers = pipelines.iter().map(|pipeline| (pipeline.name().into(), Checker::default())).collect();
-        let seen = Arc::new(Mutex::new(Seen { checkers, ..Seen::default() }));
+        let checkers = pipelines
+            .iter()
+            .map(|pipeline| (pipeline.name().into(), Checker::default()))
+            .collect();
+        let seen = Arc::new(Mutex::new(Seen {
+            checkers,
+            ..Seen::default()
+        }));
         let (mut reader, weak) = (Reader::new(kafka, &topics), Arc::downgrade(&seen));
         thread::spawn(move || {
             while let Some(seen) = weak.upgrade() {
                 if let Some(message) = reader.poll_raw() {
-                    seen.lock().note(message.topic().split('.').next().unwrap(), &Record::of(&message));
+                    seen.lock()
+                        .note(message.topic().split('.').next().unwrap(), &Record::of(&message));
                 }
             }
         });
@@ -49,7 +56,11 @@ impl Deliveries {
     pub fn wait_for_copies(&self, tasks: usize) {
         wait::eventually_within(PATIENCE, "each task has copied its table", || {
             let copied = self.0.lock().copied.len();
-            if copied == tasks { Ok(()) } else { Err(format!("{copied} have")) }
+            if copied == tasks {
+                Ok(())
+            } else {
+                Err(format!("{copied} have"))
+            }
         });
     }
 
@@ -58,26 +69,40 @@ impl Deliveries {
     pub fn wait_for(&self, tasks: &[String], since: SystemTime) -> Duration {
         wait::eventually_within(PATIENCE, "the tasks deliver", || {
             let committed = &self.0.lock().committed;
-            let silent = tasks.iter().filter(|task| committed.get(*task).is_none_or(|last| *last <= since)).count();
-            if silent == 0 { Ok(since.elapsed().unwrap()) } else { Err(format!("{silent} do not")) }
+            let silent = tasks
+                .iter()
+                .filter(|task| committed.get(*task).is_none_or(|last| *last <= since))
+                .count();
+            if silent == 0 {
+                Ok(since.elapsed().unwrap())
+            } else {
+                Err(format!("{silent} do not"))
+            }
         })
     }
 
     pub fn verify(&self, truth: &Truth) {
         wait::eventually_within(PATIENCE, "each pipeline holds each change once", || {
             let seen = self.0.lock();
-            seen.checkers.iter().try_for_each(|(pipeline, checker)| match checker.verdict(truth).first() {
-                Some(fault) => Err(format!("{pipeline}: {fault:?}")),
-                None => Ok(()),
-            })
+            seen.checkers
+                .iter()
+                .try_for_each(|(pipeline, checker)| match checker.verdict(truth).first() {
+                    Some(fault) => Err(format!("{pipeline}: {fault:?}")),
+                    None => Ok(()),
+                })
         });
     }
 }
 
 impl Seen {
     fn note(&mut self, pipeline: &str, record: &Record) {
-        self.checkers.get_mut(pipeline).expect("one of the pipelines").observe(record);
-        let (Some(op), source) = (record.value["op"].as_str(), &record.value["source"]) else { return };
+        self.checkers
+            .get_mut(pipeline)
+            .expect("one of the pipelines")
+            .observe(record);
+        let (Some(op), source) = (record.value["op"].as_str(), &record.value["source"]) else {
+            return;
+        };
         let task = format!("{pipeline}/{}", source["shard"].as_str().expect("a shard"));
         if op == "r" {
             self.copied.insert(task);

@@ -51,28 +51,48 @@ pub fn run(options: &Options) {
     let servers: Vec<_> = (0..options.servers).map(start).collect();
     let servers: Vec<_> = servers.iter().collect();
     let load = Load::create("shop", &servers, 8);
-    let pipelines: Vec<_> = (0..options.pipelines).map(|_| load.pipeline().from(&servers).to(&kafka)).collect();
+    let pipelines: Vec<_> = (0..options.pipelines)
+        .map(|_| load.pipeline().from(&servers).to(&kafka))
+        .collect();
     let (history, count) = (History::start(&ZONES), options.servers * options.pipelines);
     let (cluster, deliveries) = (Cluster::start(3), Deliveries::start(&kafka, &pipelines));
-    let mut run = Run { cluster, load, deliveries, history, servers: servers.len(), count };
+    let mut run = Run {
+        cluster,
+        load,
+        deliveries,
+        history,
+        servers: servers.len(),
+        count,
+    };
 
-    println!("{:44}{:>7}{:>8}{:>9}{:>11}{:>16}", "", "cores", "MB", "threads", "MB a task", "threads a task");
+    println!(
+        "{:44}{:>7}{:>8}{:>9}{:>11}{:>16}",
+        "", "cores", "MB", "threads", "MB a task", "threads a task"
+    );
     let empty = run.cost(Duration::from_secs(5));
     empty.print("three nodes, no task", None);
     let start = Instant::now();
     pipelines.iter().for_each(|pipeline| drop(run.cluster.apply(pipeline)));
     let tasks = run.settled();
     run.deliveries.wait_for_copies(count);
-    println!("{count} tasks have copied their table {:.0} s after the first apply", start.elapsed().as_secs_f64());
+    println!(
+        "{count} tasks have copied their table {:.0} s after the first apply",
+        start.elapsed().as_secs_f64()
+    );
     sleep(SETTLING);
-    run.cost(WINDOW).print(&format!("{count} idle tasks"), Some((&empty, count)));
+    run.cost(WINDOW)
+        .print(&format!("{count} idle tasks"), Some((&empty, count)));
 
     run.load.start_paced(|shard| if shard == 0 { HOT_PAUSE } else { PAUSE });
-    run.deliveries.wait_for(&tasks.into_keys().collect::<Vec<_>>(), SystemTime::now());
+    run.deliveries
+        .wait_for(&tasks.into_keys().collect::<Vec<_>>(), SystemTime::now());
     let before = run.deliveries.streamed();
     let cost = run.cost(WINDOW);
     let rate = (run.deliveries.streamed() - before) / WINDOW.as_secs();
-    cost.print(&format!("{count} tasks, {rate} changes a second"), Some((&empty, count)));
+    cost.print(
+        &format!("{count} tasks, {rate} changes a second"),
+        Some((&empty, count)),
+    );
 
     run.kill_the_leader();
     run.freeze_a_follower();
@@ -109,8 +129,15 @@ impl Run {
         // Otherwise a quiet shard would be timed by its next change, and not by its task.
         (0..self.servers).for_each(|shard| self.load.update_all(shard));
         let pause = self.deliveries.wait_for(&its, since).as_secs_f64();
-        let survivors = self.cluster.nodes.iter().enumerate().filter(|(index, _)| *index != victim);
-        let peak: u64 = survivors.map(|(_, node)| node.tailrace.process.usage().peak_bytes).sum();
+        let survivors = self
+            .cluster
+            .nodes
+            .iter()
+            .enumerate()
+            .filter(|(index, _)| *index != victim);
+        let peak: u64 = survivors
+            .map(|(_, node)| node.tailrace.process.usage().peak_bytes)
+            .sum();
         println!(
             "{title}: its {} tasks all deliver again after {pause:.1} s; the other two have peaked at {:.0} MB",
             its.len(),
@@ -131,17 +158,30 @@ impl Run {
         }
         let restarted = start.elapsed().as_secs_f64();
         self.settled();
-        println!("rolling restart: {restarted:.0} s, and even again after {:.0} s", start.elapsed().as_secs_f64());
+        println!(
+            "rolling restart: {restarted:.0} s, and even again after {:.0} s",
+            start.elapsed().as_secs_f64()
+        );
     }
 
     fn verify(&mut self) {
         self.load.stop();
         self.deliveries.verify(&self.load.truth());
-        let logs: Vec<_> = self.cluster.nodes.iter().map(|node| node.tailrace.process.log()).collect();
+        let logs: Vec<_> = self
+            .cluster
+            .nodes
+            .iter()
+            .map(|node| node.tailrace.process.log())
+            .collect();
         let tenures = self.history.tenures(&logs);
         assert_eq!(tenures.len(), self.count, "the nodes report every task");
         for faults in [self.history.overlaps(&tenures), self.history.needless_moves(&tenures)] {
-            assert!(faults.is_empty(), "{} faults, first {:#?}", faults.len(), &faults[..faults.len().min(10)]);
+            assert!(
+                faults.is_empty(),
+                "{} faults, first {:#?}",
+                faults.len(),
+                &faults[..faults.len().min(10)]
+            );
         }
         println!(
             "{} changes each arrived once; in {} moves there was no second owner, and none was needless.",
@@ -156,7 +196,9 @@ impl Run {
         wait::eventually_within(PATIENCE, "the tasks are evenly spread, and run", || {
             sleep(Duration::from_secs(1));
             let nodes = self.cluster.list("nodes")?;
-            let is_even = nodes.iter().all(|node| node["tasks"].as_u64().is_some_and(|tasks| fair.contains(&tasks)));
+            let is_even = nodes
+                .iter()
+                .all(|node| node["tasks"].as_u64().is_some_and(|tasks| fair.contains(&tasks)));
             is_even.then_some(()).ok_or(format!("{nodes:?}"))?;
             let status = self.cluster.admin(&["status"]);
             status.status.success().then_some(()).ok_or(status.stdout)
@@ -165,7 +207,13 @@ impl Run {
     }
 
     fn cost(&self, window: Duration) -> Cost {
-        Cost::over(window, || self.cluster.nodes.iter().map(|node| node.tailrace.process.usage()).collect())
+        Cost::over(window, || {
+            self.cluster
+                .nodes
+                .iter()
+                .map(|node| node.tailrace.process.usage())
+                .collect()
+        })
     }
 }
 
@@ -192,9 +240,20 @@ impl Cost {
     fn print(&self, title: &str, added: Option<(&Self, usize)>) {
         let each = added.map(|(without, tasks)| {
             let memory = (megabytes(self.resident_bytes) - megabytes(without.resident_bytes)) / tasks as f64;
-            format!("{memory:>11.2}{:>16.2}", (self.threads as f64 - without.threads as f64) / tasks as f64)
+            format!(
+                "{memory:>11.2}{:>16.2}",
+                (self.threads as f64 - without.threads as f64) / tasks as f64
+            )
         });
-        let Self { cores, resident_bytes, threads } = self;
-        println!("{title:44}{cores:>7.2}{:>8.0}{threads:>9}{}", megabytes(*resident_bytes), each.unwrap_or_default());
+        let Self {
+            cores,
+            resident_bytes,
+            threads,
+        } = self;
+        println!(
+            "{title:44}{cores:>7.2}{:>8.0}{threads:>9}{}",
+            megabytes(*resident_bytes),
+            each.unwrap_or_default()
+        );
     }
 }

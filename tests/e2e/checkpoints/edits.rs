@@ -19,14 +19,28 @@ fn outline<'a>(records: impl Iterator<Item = &'a Value>) -> String {
 }
 
 fn taken_from(stream: &Stream) -> String {
-    outline(stream.read().iter().filter(|record| record.is_new).map(|record| &record.value))
+    outline(
+        stream
+            .read()
+            .iter()
+            .filter(|record| record.is_new)
+            .map(|record| &record.value),
+    )
 }
 
 #[test]
 fn each_new_sink_gets_a_copy_and_one_that_is_returned_to_is_not_taken_for_new() {
     let (mut session, pipeline) = small_table(MySql::shared());
     let (runs, streams) = (Runs::new(), [1, 1].map(|shards| Kinesis::shared().stream(shards)));
-    assert_eq!(runs.catch_up(&pipeline, &[]).succeeded().records().iter().map(brief).collect::<Vec<_>>(), ["r0"]);
+    assert_eq!(
+        runs.catch_up(&pipeline, &[])
+            .succeeded()
+            .records()
+            .iter()
+            .map(brief)
+            .collect::<Vec<_>>(),
+        ["r0"]
+    );
     for stream in &streams {
         runs.catch_up(&stream.take(pipeline.clone()), &[]).succeeded();
         assert_eq!(taken_from(stream), "0");
@@ -36,7 +50,9 @@ fn each_new_sink_gets_a_copy_and_one_that_is_returned_to_is_not_taken_for_new() 
     assert_eq!(taken_from(&streams[0]), "0 truncate 1");
 
     // Debezium's format sends no truncate unless it is asked to.
-    runs.catch_up(&pipeline, &[]).failed().said(&["diverged", "rows may be gone"]);
+    runs.catch_up(&pipeline, &[])
+        .failed()
+        .said(&["diverged", "rows may be gone"]);
 }
 
 #[test]
@@ -48,13 +64,25 @@ fn a_table_that_returns_and_a_rule_that_changes_values_are_repaired() {
     session.run("CREATE TABLE u (id INT PRIMARY KEY, name TEXT); INSERT INTO u VALUES (1, 'one'), (2, 'two')");
     runs.catch_up(&pipeline, &[]).succeeded();
 
-    runs.catch_up(&pipeline.clone().set("source", "exclude_tables", [format!("{database}.u")]), &[]).succeeded();
+    runs.catch_up(
+        &pipeline
+            .clone()
+            .set("source", "exclude_tables", [format!("{database}.u")]),
+        &[],
+    )
+    .succeeded();
     session.run("DELETE FROM u WHERE id = 1; UPDATE u SET name = 'second'");
-    runs.catch_up(&pipeline.clone().set("source", "tables", [format!("{database}.t")]), &[]).succeeded();
+    runs.catch_up(
+        &pipeline.clone().set("source", "tables", [format!("{database}.t")]),
+        &[],
+    )
+    .succeeded();
     runs.catch_up(&pipeline, &[]).succeeded();
     assert_equal(&pipeline, &mut session, "u", "id, name");
 
-    let cut = pipeline.with(&format!("[[format.truncate]]\ncolumns = ['{database}.u.name']\nlength = 3"));
+    let cut = pipeline.with(&format!(
+        "[[format.truncate]]\ncolumns = ['{database}.u.name']\nlength = 3"
+    ));
     runs.catch_up(&cut, &[]).succeeded();
     assert_eq!(folded(&cut, "u", "id, name"), [["2", "sec"]]);
     assert_eq!(briefs(Kafka::shared(), &cut.topic("u")).len(), 5);
@@ -83,7 +111,10 @@ fn a_new_filter_replaces_the_rows_with_records_that_are_no_repeats() {
     assert_eq!(outline(records.iter()), "truncate 1 2");
     for record in &records {
         let position = record["metadata"]["source-position"].as_str().unwrap();
-        assert!(!position.starts_with("0/") && position.contains("repair-") == record["data"].is_object(), "{record}");
+        assert!(
+            !position.starts_with("0/") && position.contains("repair-") == record["data"].is_object(),
+            "{record}"
+        );
     }
 }
 
@@ -94,16 +125,24 @@ fn a_log_folds_into_its_source_after_its_shard_or_its_pipeline_returns() {
     session.run("INSERT INTO t VALUES (1, 1), (2, 2)");
     let (name, database) = (pipeline.name(), pipeline.database());
     let on = |shard: &str, server: &MySql| {
-        lake.take(Pipeline::new(name, database).shard(shard, &[server.address()]), "append")
+        lake.take(
+            Pipeline::new(name, database).shard(shard, &[server.address()]),
+            "append",
+        )
     };
     let wait_until_equal = || {
         let rows = source_rows(&[mysql], database, "t");
-        wait::eventually("the log folds into the table", || lake.table(database, "t").equals(&rows, &fold_query()));
+        wait::eventually("the log folds into the table", || {
+            lake.table(database, "t").equals(&rows, &fold_query())
+        });
     };
     cluster.apply(&on("s1", mysql));
     wait_until_equal();
     cluster.admin(&["pause", name]).succeeded();
-    cluster.admin(&["apply", &on("renamed", mysql).file()]).failed().said(&["keep the name s1"]);
+    cluster
+        .admin(&["apply", &on("renamed", mysql).file()])
+        .failed()
+        .said(&["keep the name s1"]);
 
     other.create_database(database);
     cluster.apply(&on("s2", other));
@@ -116,22 +155,30 @@ fn a_log_folds_into_its_source_after_its_shard_or_its_pipeline_returns() {
     session.run("DELETE FROM t WHERE id = 1");
     cluster.apply(&on("s1", mysql));
     wait_until_equal();
-    task_where(&mut cluster, &pipeline, |task| task["state"] == "running" && task["tables"] == serde_json::json!([]));
+    task_where(&mut cluster, &pipeline, |task| {
+        task["state"] == "running" && task["tables"] == serde_json::json!([])
+    });
 }
 
 #[test]
 fn a_table_that_returns_after_a_reset_is_not_taken_for_new() {
     let (mut session, pipeline) = small_table(MySql::shared());
     let (runs, pipeline) = (Runs::new(), pipeline.start("latest"));
-    let without = pipeline.clone().set("source", "tables", [format!("{}.u", pipeline.database())]);
+    let without = pipeline
+        .clone()
+        .set("source", "tables", [format!("{}.u", pipeline.database())]);
     session.run("CREATE TABLE u (id INT PRIMARY KEY)");
     runs.catch_up(&pipeline, &[]).succeeded();
     let mut tailrace = Tailrace::spawn(&["run", &without.file(), "--data-dir", &runs.0]);
     tailrace.logged("reading 127.0.0.1");
-    tailrace.admin(&["position", pipeline.name(), "--shard", "s1", "--reset", "latest"]).succeeded();
+    tailrace
+        .admin(&["position", pipeline.name(), "--shard", "s1", "--reset", "latest"])
+        .succeeded();
     wait_for_state(&mut tailrace, "u", "diverged");
     tailrace.stop();
-    runs.catch_up(&pipeline, &[]).failed().said(&[&format!("{}.t is diverged", pipeline.database())]);
+    runs.catch_up(&pipeline, &[])
+        .failed()
+        .said(&[&format!("{}.t is diverged", pipeline.database())]);
 }
 
 #[test]

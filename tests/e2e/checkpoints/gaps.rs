@@ -20,7 +20,12 @@ fn taken_from(stream: &Stream) -> Vec<(String, String)> {
             _ => Some((record["data"].get("id")?.to_string(), position)),
         }
     };
-    stream.read().into_iter().filter(|record| record.is_new).filter_map(|record| brief(record.value)).collect()
+    stream
+        .read()
+        .into_iter()
+        .filter(|record| record.is_new)
+        .filter_map(|record| brief(record.value))
+        .collect()
 }
 
 fn has_state(task: &Value, table: &str, state: &str) -> bool {
@@ -39,14 +44,20 @@ fn a_stream_s_new_writer_replaces_the_rows_or_says_that_it_has_skipped_changes()
     assert_eq!(ids(), ["0", "truncate", "1"]);
 
     session.run("INSERT INTO t VALUES (2, 2)");
-    Runs::new().catch_up(&pipeline.clone().start("latest"), &[]).failed().said(&["diverged", "passed over"]);
+    Runs::new()
+        .catch_up(&pipeline.clone().start("latest"), &[])
+        .failed()
+        .said(&["diverged", "passed over"]);
 
     // The first writer returns with its checkpoint, and its ranks must not lie below its successors'.
     first.catch_up(&pipeline, &[]).succeeded();
     let rank = |position: &str| position.split('/').next().unwrap().parse::<u64>().unwrap();
     let taken = taken_from(&stream);
     // A stream keeps no order between keys.
-    let (_, newest) = taken.iter().find(|(id, _)| id == "2").unwrap_or_else(|| panic!("{taken:?}"));
+    let (_, newest) = taken
+        .iter()
+        .find(|(id, _)| id == "2")
+        .unwrap_or_else(|| panic!("{taken:?}"));
     assert!(rank(newest) > rank(&taken[2].1) + 1000, "{taken:?}");
 }
 
@@ -54,7 +65,10 @@ fn a_stream_s_new_writer_replaces_the_rows_or_says_that_it_has_skipped_changes()
 fn a_log_s_new_writer_deletes_the_rows_of_a_table_that_is_now_empty() {
     let (lake, (mut session, pipeline)) = (Lake::folder(), small_table(MySql::shared()));
     let pipeline = lake.take(pipeline, "append");
-    let (log, count) = (lake.table(pipeline.database(), "t"), format!("SELECT count(*) FROM ({})", fold_query()));
+    let (log, count) = (
+        lake.table(pipeline.database(), "t"),
+        format!("SELECT count(*) FROM ({})", fold_query()),
+    );
     Runs::new().catch_up(&pipeline, &[]).succeeded();
     log.wait_for(&count, &["1"]);
     session.run("DELETE FROM t");
@@ -66,15 +80,24 @@ fn a_log_s_new_writer_deletes_the_rows_of_a_table_that_is_now_empty() {
 fn after_an_edit_of_the_tables_no_change_has_the_position_of_an_earlier_one() {
     let (stream, (mut session, pipeline)) = (Kinesis::shared().stream(1), small_table(MySql::shared()));
     let (pipeline, runs) = (stream.take(pipeline), Runs::new());
-    let edited = pipeline.clone().set("source", "exclude_tables", [format!("{}.other", pipeline.database())]);
+    let edited = pipeline
+        .clone()
+        .set("source", "exclude_tables", [format!("{}.other", pipeline.database())]);
     runs.catch_up(&pipeline, &[]).succeeded();
     for (id, pipeline) in [(1, &pipeline), (2, &edited), (3, &edited)] {
         session.run(&format!("INSERT INTO t VALUES ({id}, 0)"));
         runs.catch_up(pipeline, &[]).succeeded();
     }
     let taken = taken_from(&stream);
-    let marks = Vec::from_iter(taken.iter().map(|(_, position)| position.split_once('@').map(|(_, time)| time)));
-    assert!(matches!(marks[..], [None, None, Some(first), Some(second)] if first == second), "{taken:?}");
+    let marks = Vec::from_iter(
+        taken
+            .iter()
+            .map(|(_, position)| position.split_once('@').map(|(_, time)| time)),
+    );
+    assert!(
+        matches!(marks[..], [None, None, Some(first), Some(second)] if first == second),
+        "{taken:?}"
+    );
 }
 
 #[test]
@@ -88,15 +111,25 @@ fn a_reset_finds_dropped_tables_and_a_table_that_it_finds_equal_is_watched_again
     for pipeline in &pipelines {
         cluster.apply(pipeline);
     }
-    wait::until("Kafka has the rows", || kafka.partitions(&topic).is_some() && !kafka.read(&topic).is_empty());
-    ["t", "gone"].iter().for_each(|table| lake.table(database, table).wait_for("SELECT count(*) FROM t", &["1"]));
+    wait::until("Kafka has the rows", || {
+        kafka.partitions(&topic).is_some() && !kafka.read(&topic).is_empty()
+    });
+    ["t", "gone"]
+        .iter()
+        .for_each(|table| lake.table(database, table).wait_for("SELECT count(*) FROM t", &["1"]));
     // Table `t` leaves the pipelines, so that they forget where its rows are.
     for pipeline in &pipelines {
-        cluster.apply(&pipeline.clone().set("source", "exclude_tables", [format!("{database}.t")]));
+        cluster.apply(
+            &pipeline
+                .clone()
+                .set("source", "exclude_tables", [format!("{database}.t")]),
+        );
     }
     session.run("INSERT INTO gone VALUES (2, 2)");
     lake.table(database, "gone").wait_for("SELECT count(*) FROM t", &["2"]);
-    wait::until("Kafka has the change", || kafka.read(&pipelines[0].topic("gone")).len() == 2);
+    wait::until("Kafka has the change", || {
+        kafka.read(&pipelines[0].topic("gone")).len() == 2
+    });
     for pipeline in &pipelines {
         cluster.admin(&["pause", pipeline.name()]).succeeded();
     }
@@ -109,12 +142,16 @@ fn a_reset_finds_dropped_tables_and_a_table_that_it_finds_equal_is_watched_again
     }
     for pipeline in &pipelines {
         let is_only_state = |task: &Value| task["tables"].as_array().is_some_and(|tables| tables.len() == 1);
-        task_where(&mut cluster, pipeline, |task| has_state(task, ".gone", "dropped") && is_only_state(task));
+        task_where(&mut cluster, pipeline, |task| {
+            has_state(task, ".gone", "dropped") && is_only_state(task)
+        });
     }
 
     kafka.delete_topic(&topic);
     std::fs::remove_dir_all(lake.table(database, "t").folder()).unwrap();
-    task_where(&mut cluster, &pipelines[0], |task| task["warnings"].to_string().contains("was deleted"));
+    task_where(&mut cluster, &pipelines[0], |task| {
+        task["warnings"].to_string().contains("was deleted")
+    });
     task_where(&mut cluster, &pipelines[1], |task| has_state(task, ".t", "diverged"));
 }
 
@@ -135,7 +172,9 @@ fn a_kafka_source_is_diverged_by_a_reset_that_skips_records_or_by_new_keys_and_n
     let mut tailrace = start(&pipeline);
     table.wait_for("SELECT id FROM t", &["1"]);
     let reset_to = |tailrace: &mut Tailrace, position: &str| {
-        tailrace.admin(&["position", name, "--shard", "p0", "--reset", position]).succeeded();
+        tailrace
+            .admin(&["position", name, "--shard", "p0", "--reset", position])
+            .succeeded();
     };
 
     tailrace.admin(&["pause", name]).succeeded();

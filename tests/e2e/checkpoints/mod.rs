@@ -19,7 +19,13 @@ impl Runs {
 
     #[track_caller]
     fn catch_up(&self, pipeline: &Pipeline, options: &[&str]) -> Outcome {
-        Tailrace::command(&[&["run", &pipeline.file(), "--data-dir", &self.0, "--until-caught-up"], options].concat())
+        Tailrace::command(
+            &[
+                &["run", &pipeline.file(), "--data-dir", &self.0, "--until-caught-up"],
+                options,
+            ]
+            .concat(),
+        )
     }
 }
 
@@ -27,7 +33,10 @@ impl Runs {
 #[track_caller]
 fn task_where(cluster: &mut Cluster, pipeline: &Pipeline, wanted: impl Fn(&Value) -> bool) -> Value {
     wait::eventually("the task is as wanted", || {
-        let task = cluster.list("tasks")?.into_iter().find(|task| task["pipeline"] == pipeline.name());
+        let task = cluster
+            .list("tasks")?
+            .into_iter()
+            .find(|task| task["pipeline"] == pipeline.name());
         let task = task.ok_or("there is none")?;
         if wanted(&task) { Ok(task) } else { Err(task.to_string()) }
     })
@@ -37,8 +46,15 @@ fn task_where(cluster: &mut Cluster, pipeline: &Pipeline, wanted: impl Fn(&Value
 #[track_caller]
 fn wait_for_position(cluster: &mut Cluster, pipeline: &Pipeline, gtids: &str) {
     wait::eventually("the task has reached the position", || {
-        let positions = cluster.admin(&["position", pipeline.name(), "--json"]).succeeded().json();
-        if positions[0]["position"]["gtids"] == gtids { Ok(()) } else { Err(positions.to_string()) }
+        let positions = cluster
+            .admin(&["position", pipeline.name(), "--json"])
+            .succeeded()
+            .json();
+        if positions[0]["position"]["gtids"] == gtids {
+            Ok(())
+        } else {
+            Err(positions.to_string())
+        }
     });
 }
 

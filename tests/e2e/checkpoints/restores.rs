@@ -47,7 +47,9 @@ fn a_mirror_and_a_log_end_equal_after_a_restore_with_or_without_the_binlog() {
         cluster.admin(&["copy", pipeline.name(), "--shard", "s1"]).succeeded();
     }
     wait_until_equal();
-    sinks[1].1.wait_for("SELECT count(*) - count(DISTINCT _sequence) FROM t", &["0"]);
+    sinks[1]
+        .1
+        .wait_for("SELECT count(*) - count(DISTINCT _sequence) FROM t", &["0"]);
 }
 
 #[test]
@@ -56,7 +58,11 @@ fn a_reset_in_a_backup_is_not_used_again_after_a_later_one() {
     let (mut session, pipeline) = small_table(MySql::shared());
     let pipeline = pipeline.to(kafka);
     let wait_for = |change: &str| {
-        wait::until("the change arrives", || briefs(kafka, &pipeline.topic("t")).last().is_some_and(|it| it == change));
+        wait::until("the change arrives", || {
+            briefs(kafka, &pipeline.topic("t"))
+                .last()
+                .is_some_and(|it| it == change)
+        });
     };
     cluster.apply(&pipeline);
     wait_for("r0");
@@ -85,7 +91,9 @@ fn a_shard_whose_checkpoint_is_lost_stops_and_names_the_topic() {
     session.run("INSERT INTO t VALUES (1, 1)");
     kafka.delete_topic(&pipeline.checkpoint_topic());
 
-    runs.catch_up(&pipeline, &[]).failed().said(&["has run before", &pipeline.checkpoint_topic(), "--copy-again"]);
+    runs.catch_up(&pipeline, &[])
+        .failed()
+        .said(&["has run before", &pipeline.checkpoint_topic(), "--copy-again"]);
     runs.catch_up(&pipeline, &["--copy-again"]).succeeded();
     assert_equal(&pipeline, &mut session, "t", "id, v");
 }
@@ -97,9 +105,16 @@ fn readers_of_a_stream_drop_nothing_new_after_the_source_numbers_its_transaction
     let pipeline = stream.take(pipeline);
     let wait_for = |value: u32| {
         wait::eventually("a reader takes the value for new", || {
-            let last = stream.read().into_iter().rfind(|record| record.is_new && record.value["data"].is_object());
+            let last = stream
+                .read()
+                .into_iter()
+                .rfind(|record| record.is_new && record.value["data"].is_object());
             let last = last.map(|record| record.value["data"]["v"].clone());
-            if last == Some(value.into()) { Ok(()) } else { Err(format!("{last:?}")) }
+            if last == Some(value.into()) {
+                Ok(())
+            } else {
+                Err(format!("{last:?}"))
+            }
         });
     };
     cluster.apply(&pipeline);
@@ -108,7 +123,11 @@ fn readers_of_a_stream_drop_nothing_new_after_the_source_numbers_its_transaction
     wait_for_position(&mut cluster, &pipeline, &mysql.executed());
     cluster.admin(&["pause", pipeline.name()]).succeeded();
 
-    session.run(if testbed::mysql::version() == "8.0" { "RESET MASTER" } else { "RESET BINARY LOGS AND GTIDS" });
+    session.run(if testbed::mysql::version() == "8.0" {
+        "RESET MASTER"
+    } else {
+        "RESET BINARY LOGS AND GTIDS"
+    });
     session.run("UPDATE t SET v = 21");
     cluster.admin(&["copy", pipeline.name()]).succeeded();
     cluster.admin(&["resume", pipeline.name()]).succeeded();
@@ -122,8 +141,12 @@ fn readers_of_a_stream_drop_nothing_new_after_the_source_numbers_its_transaction
 fn a_run_that_would_skip_changes_needs_a_data_folder() {
     let (mut session, pipeline) = small_table(MySql::shared());
     let (latest, runs) = (pipeline.clone().start("latest"), Runs::new());
-    Tailrace::command(&["run", &Kinesis::shared().stream(1).take(pipeline).file()]).failed().said(&["--data-dir"]);
-    Tailrace::command(&["run", &latest.file()]).failed().said(&["--data-dir"]);
+    Tailrace::command(&["run", &Kinesis::shared().stream(1).take(pipeline).file()])
+        .failed()
+        .said(&["--data-dir"]);
+    Tailrace::command(&["run", &latest.file()])
+        .failed()
+        .said(&["--data-dir"]);
     runs.catch_up(&latest, &[]).succeeded();
     session.run("INSERT INTO t VALUES (1, 1)");
     assert_eq!(runs.catch_up(&latest, &[]).succeeded().records()[0]["after"]["id"], 1);

@@ -15,8 +15,15 @@ pub struct Case {
     pub differences: &'static [(&'static str, &'static str)],
 }
 
-const PLAIN: Case =
-    Case { name: "", format: "", source: &[], debezium: "", topics: &[], absent: &[], differences: &[] };
+const PLAIN: Case = Case {
+    name: "",
+    format: "",
+    source: &[],
+    debezium: "",
+    topics: &[],
+    absent: &[],
+    differences: &[],
+};
 const WHOLE_VALUE: &str = "";
 const TYPED: &[&str] = &["@.shop.kinds", "@.shop.typed_key"];
 
@@ -230,9 +237,15 @@ impl Case {
     pub fn debezium_settings(&self) -> Vec<(&'static str, &'static str)> {
         const JSON: &str = "org.apache.kafka.connect.json.JsonConverter";
         let expand = |line: &'static str| match line.trim() {
-            "schemas" => vec![("key.converter.schemas.enable", "true"), ("value.converter.schemas.enable", "true")],
+            "schemas" => vec![
+                ("key.converter.schemas.enable", "true"),
+                ("value.converter.schemas.enable", "true"),
+            ],
             "flatten" => {
-                vec![("transforms", "flat"), ("transforms.flat.type", "io.debezium.transforms.ExtractNewRecordState")]
+                vec![
+                    ("transforms", "flat"),
+                    ("transforms.flat.type", "io.debezium.transforms.ExtractNewRecordState"),
+                ]
             }
             line => vec![line.split_once('=').expect("key=value")],
         };
@@ -242,6 +255,9 @@ impl Case {
             ("value.converter", JSON),
             ("value.converter.schemas.enable", "false"),
         ];
-        converters.into_iter().chain(self.debezium.lines().flat_map(expand)).collect()
+        converters
+            .into_iter()
+            .chain(self.debezium.lines().flat_map(expand))
+            .collect()
     }
 }

@@ -44,16 +44,29 @@ impl Pair {
         let (our_prefix, their_prefix) = (unique("ours"), unique("theirs"));
         connect.add_debezium(&their_prefix, mysql, "shop", &case.debezium_settings());
         let mut pipeline =
-            Pipeline::new(&unique("p"), "shop").from(&[mysql]).to(kafka).set("sink.topics", "partitions", 1);
+            Pipeline::new(&unique("p"), "shop")
+                .from(&[mysql])
+                .to(kafka)
+                .set("sink.topics", "partitions", 1);
         // As after `import`, since Debezium has no counterpart of a repair's records.
         pipeline = pipeline.set("", "repair", "manual");
         for (key, patterns) in case.source {
             pipeline = pipeline.set("source", key, *patterns);
         }
         let file = pipeline.file();
-        let text = format!("{}\n[format]\ntopic_prefix = '{our_prefix}'\n{}\n", pipeline.text(), case.format);
+        let text = format!(
+            "{}\n[format]\ntopic_prefix = '{our_prefix}'\n{}\n",
+            pipeline.text(),
+            case.format
+        );
         machine::write(file.as_ref(), text);
-        let pair = Self { case, kafka, file, our_prefix, their_prefix };
+        let pair = Self {
+            case,
+            kafka,
+            file,
+            our_prefix,
+            their_prefix,
+        };
         pair.catch_up();
         pair
     }
@@ -80,11 +93,17 @@ impl Pair {
                     surprises.push(format!("{topic}, record {index}: it does not name its shard"));
                 }
                 for Difference { path, ours, theirs } in compare::differences(ours, theirs) {
-                    seen.entry((topic, path)).or_insert(format!("in record {index} is {ours}, not {theirs}"));
+                    seen.entry((topic, path))
+                        .or_insert(format!("in record {index} is {ours}, not {theirs}"));
                 }
             }
         }
-        let listed = BTreeSet::from_iter(self.case.differences.iter().map(|(topic, path)| (*topic, path.to_string())));
+        let listed = BTreeSet::from_iter(
+            self.case
+                .differences
+                .iter()
+                .map(|(topic, path)| (*topic, path.to_string())),
+        );
         for (topic, path) in listed.iter().filter(|listed| seen.remove(listed).is_none()) {
             surprises.push(format!("{topic}: {path} is listed, but the two agree"));
         }
@@ -94,19 +113,35 @@ impl Pair {
             let made = names.into_iter().filter(|name| self.kafka.partitions(name).is_some());
             surprises.extend(made.map(|name| format!("{name} exists")));
         }
-        surprises.into_iter().map(|surprise| format!("{}: {surprise}", self.case.name)).collect()
+        surprises
+            .into_iter()
+            .map(|surprise| format!("{}: {surprise}", self.case.name))
+            .collect()
     }
 
     /// Ours, and theirs with our prefix in place of their own.
     fn records(&self, topic: &str) -> (Vec<Record>, Vec<Record>) {
-        let (our_topic, their_topic) = (topic.replace('@', &self.our_prefix), topic.replace('@', &self.their_prefix));
+        let (our_topic, their_topic) = (
+            topic.replace('@', &self.our_prefix),
+            topic.replace('@', &self.their_prefix),
+        );
         let (ours, theirs) = if topic == HEARTBEATS {
             let _running = Tailrace::spawn(&["run", &self.file]);
-            (Reader::new(self.kafka, &[our_topic]).take(1), Reader::new(self.kafka, &[their_topic]).take(1))
+            (
+                Reader::new(self.kafka, &[our_topic]).take(1),
+                Reader::new(self.kafka, &[their_topic]).take(1),
+            )
         } else {
             (self.kafka.read(&our_topic), self.kafka.read(&their_topic))
         };
-        (ours, theirs.iter().filter(|record| is_expected_of_us(record)).map(|record| self.as_ours(record)).collect())
+        (
+            ours,
+            theirs
+                .iter()
+                .filter(|record| is_expected_of_us(record))
+                .map(|record| self.as_ours(record))
+                .collect(),
+        )
     }
 
     fn as_ours(&self, record: &Record) -> Record {
@@ -128,8 +163,14 @@ fn is_expected_of_us(record: &Record) -> bool {
 fn outline(records: &[Record]) -> String {
     let brief = |record| {
         let value = payload(record);
-        let told = ["op", "status", "event_count", "ddl"].iter().filter_map(|field| value.get(field));
+        let told = ["op", "status", "event_count", "ddl"]
+            .iter()
+            .filter_map(|field| value.get(field));
         format!("({})", Vec::from_iter(told.map(ToString::to_string)).join(" "))
     };
-    format!("{} records {}", records.len(), records.iter().map(brief).collect::<String>())
+    format!(
+        "{} records {}",
+        records.len(),
+        records.iter().map(brief).collect::<String>()
+    )
 }

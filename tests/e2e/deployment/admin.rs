@@ -11,7 +11,11 @@ pub trait Admin {
 
     fn json(&self, command: &str) -> Result<Value, String> {
         let outcome = self.admin(&[command, "--json"]);
-        if outcome.status.success() { Ok(outcome.json()) } else { Err(outcome.to_string()) }
+        if outcome.status.success() {
+            Ok(outcome.json())
+        } else {
+            Err(outcome.to_string())
+        }
     }
 
     /// This method waits until three voters in these zones share `tasks` running tasks, and gives the cluster's id.

@@ -41,8 +41,15 @@ impl Browser {
         let is_root = std::os::unix::fs::MetadataExt::uid(&folder.metadata().unwrap()) == 0;
         flags.extend(is_root.then(|| "--no-sandbox".into()));
         let wanted = json!({"acceptInsecureCerts": true, "goog:chromeOptions": {"args": flags}});
-        let session = post(&format!("{address}/session"), json!({"capabilities": {"alwaysMatch": wanted}})).unwrap();
-        Self { session: format!("{address}/session/{}", text(&session["sessionId"])), _driver: driver }
+        let session = post(
+            &format!("{address}/session"),
+            json!({"capabilities": {"alwaysMatch": wanted}}),
+        )
+        .unwrap();
+        Self {
+            session: format!("{address}/session/{}", text(&session["sessionId"])),
+            _driver: driver,
+        }
     }
 
     fn ask(&self, path: &str, body: Value) -> Result<Value, String> {
@@ -63,7 +70,9 @@ impl Browser {
 
     #[track_caller]
     pub fn count(&self, selector: &str) -> u64 {
-        self.evaluate(&format!("document.querySelectorAll({}).length", json!(selector))).as_u64().unwrap()
+        self.evaluate(&format!("document.querySelectorAll({}).length", json!(selector)))
+            .as_u64()
+            .unwrap()
     }
 
     /// Waits, without reloading, until an element shows each phrase.
@@ -72,7 +81,11 @@ impl Browser {
         wait::eventually(&format!("{selector} shows {phrases:?}"), || {
             let shown = self.evaluate(&format!("document.querySelector({})?.innerText ?? ''", json!(selector)));
             let shown = text(&shown).split_whitespace().collect::<Vec<_>>().join(" ");
-            if phrases.iter().all(|phrase| shown.contains(phrase)) { Ok(()) } else { Err(shown) }
+            if phrases.iter().all(|phrase| shown.contains(phrase)) {
+                Ok(())
+            } else {
+                Err(shown)
+            }
         })
     }
 
@@ -91,7 +104,10 @@ impl Browser {
     fn act(&self, selector: &str, action: &str, body: Value) {
         wait::eventually(&format!("{selector} takes a {action}"), || {
             let found = self.ask("element", json!({"using": "css selector", "value": selector}))?;
-            let id = found.as_object().and_then(|reference| reference.values().next()).unwrap();
+            let id = found
+                .as_object()
+                .and_then(|reference| reference.values().next())
+                .unwrap();
             self.ask(&format!("element/{}/{action}", text(id)), body.clone())
         });
     }
@@ -100,7 +116,11 @@ impl Browser {
     #[track_caller]
     pub fn prefer(&self, scheme: &str) {
         let features = json!({"features": [{"name": "prefers-color-scheme", "value": scheme}]});
-        self.ask("goog/cdp/execute", json!({"cmd": "Emulation.setEmulatedMedia", "params": features})).unwrap();
+        self.ask(
+            "goog/cdp/execute",
+            json!({"cmd": "Emulation.setEmulatedMedia", "params": features}),
+        )
+        .unwrap();
     }
 }
 
@@ -112,6 +132,14 @@ impl Drop for Browser {
 
 fn post(url: &str, body: Value) -> Result<Value, String> {
     // A cold browser on a busy machine is slow to start.
-    let answer = curl(&[url, "--header", "Content-Type: application/json", "--data", &body.to_string(), "-m", "90"])?;
+    let answer = curl(&[
+        url,
+        "--header",
+        "Content-Type: application/json",
+        "--data",
+        &body.to_string(),
+        "-m",
+        "90",
+    ])?;
     Ok(serde_json::from_str::<Value>(&answer).unwrap()["value"].take())
 }

@@ -16,12 +16,19 @@ use super::{image, monitoring};
 const ZONES: [&str; 3] = ["a", "b", "c"];
 const SHARDS: [&str; 3] = ["mysql-1", "mysql-2", "mysql-3"];
 /// The image's own defaults, where the testbed's are kinder to Tailrace.
-const STOCK_MYSQL: [&str; 3] = ["--gtid-mode=OFF", "--enforce-gtid-consistency=OFF", "--binlog-row-metadata=MINIMAL"];
+const STOCK_MYSQL: [&str; 3] = [
+    "--gtid-mode=OFF",
+    "--enforce-gtid-consistency=OFF",
+    "--binlog-row-metadata=MINIMAL",
+];
 
 /// The services, as compose validates and resolves them.
 fn services() -> BTreeMap<String, Value> {
     let mut compose = installed("manifests", "bin/docker-compose");
-    compose.arg("--file").arg(repository("docker/compose.yaml")).args(["config", "--format=json"]);
+    compose
+        .arg("--file")
+        .arg(repository("docker/compose.yaml"))
+        .args(["config", "--format=json"]);
     let mut project: Value = serde_json::from_str(&output(&mut compose).unwrap()).unwrap();
     serde_json::from_value(project["services"].take()).unwrap()
 }
@@ -37,8 +44,12 @@ fn command(service: &Value) -> Vec<String> {
 
 fn start_shard(service: &Value) -> MySql {
     let options = strings(&service["command"]);
-    let server =
-        MySql::start_with(&STOCK_MYSQL.into_iter().chain(options.iter().map(String::as_str)).collect::<Vec<_>>());
+    let server = MySql::start_with(
+        &STOCK_MYSQL
+            .into_iter()
+            .chain(options.iter().map(String::as_str))
+            .collect::<Vec<_>>(),
+    );
     for volume in items(&service["volumes"]) {
         if text(&volume["target"]).starts_with("/docker-entrypoint-initdb.d/") {
             server.run(&read(text(&volume["source"])));
@@ -58,10 +69,16 @@ impl Project {
     fn start() -> Self {
         let services = services();
         let shards = thread::scope(|scope| {
-            SHARDS.map(|name| &services[name]).map(|it| scope.spawn(|| start_shard(it))).map(|it| it.join().unwrap())
+            SHARDS
+                .map(|name| &services[name])
+                .map(|it| scope.spawn(|| start_shard(it)))
+                .map(|it| it.join().unwrap())
         });
-        let mut network: Network =
-            SHARDS.iter().zip(&shards).map(|(name, server)| (format!("{name}:3306"), server.address())).collect();
+        let mut network: Network = SHARDS
+            .iter()
+            .zip(&shards)
+            .map(|(name, server)| (format!("{name}:3306"), server.address()))
+            .collect();
         let broker = text(&services["kafka"]["environment"]["KAFKA_ADVERTISED_LISTENERS"]);
         network.insert(broker.replace("PLAINTEXT://", ""), Kafka::shared().address().into());
         for (name, service) in &services {
@@ -69,7 +86,11 @@ impl Project {
                 network.insert(format!("{name}:{port}"), machine::free_address());
             }
         }
-        Self { services, network, shards }
+        Self {
+            services,
+            network,
+            shards,
+        }
     }
 
     fn container(&self, name: &str) -> Container {
@@ -105,18 +126,27 @@ impl Admin for Container {
 fn compose_accepts_its_file_which_publishes_only_on_loopback_and_names_only_what_exists() {
     for (name, service) in services() {
         for port in items(&service["ports"]) {
-            assert_eq!(port["host_ip"], "127.0.0.1", "{name} has no password or TLS to face a network with");
+            assert_eq!(
+                port["host_ip"], "127.0.0.1",
+                "{name} has no password or TLS to face a network with"
+            );
             if let Some(served) = served_port(&command(&service)) {
                 assert_eq!(port["target"].to_string(), served, "{name}");
             }
         }
         // Compose would mount a new empty folder in place of a missing file.
-        for volume in items(&service["volumes"]).iter().filter(|volume| volume["type"] == "bind") {
+        for volume in items(&service["volumes"])
+            .iter()
+            .filter(|volume| volume["type"] == "bind")
+        {
             assert!(Path::new(text(&volume["source"])).exists(), "{name}: {volume}");
         }
         if let Some(context) = service["build"]["context"].as_str() {
             let files = ["Cargo.lock", text(&service["build"]["dockerfile"])];
-            assert!(files.iter().all(|file| Path::new(context).join(file).is_file()), "{name}: {files:?} in {context}");
+            assert!(
+                files.iter().all(|file| Path::new(context).join(file).is_file()),
+                "{name}: {files:?} in {context}"
+            );
         }
     }
 }
@@ -128,24 +158,41 @@ fn the_compose_services_form_a_cluster_that_delivers_drains_fills_the_dashboard_
     assert!(!project.is_healthy(&nodes[0]));
     let mut processes = nodes.each_ref().map(Container::start);
     let prometheus = project.container("prometheus");
-    prometheus.run(&["promtool", "check", "config", "/etc/prometheus/prometheus.yml"]).succeeded();
+    prometheus
+        .run(&["promtool", "check", "config", "/etc/prometheus/prometheus.yml"])
+        .succeeded();
     let _scraping = prometheus.start();
-    wait::until("the nodes are healthy", || nodes.iter().all(|node| project.is_healthy(node)));
+    wait::until("the nodes are healthy", || {
+        nodes.iter().all(|node| project.is_healthy(node))
+    });
 
     let admin = project.container("admin");
     let mut with_password = admin.clone();
     with_password.environment.extend(nodes[0].environment.clone());
-    let findings = with_password.admin(&["check", admin.command.last().unwrap(), "--json"]).succeeded().json();
-    assert!(items(&findings).iter().all(|finding| finding["verdict"] == "ok"), "{findings:#}");
+    let findings = with_password
+        .admin(&["check", admin.command.last().unwrap(), "--json"])
+        .succeeded()
+        .json();
+    assert!(
+        items(&findings).iter().all(|finding| finding["verdict"] == "ok"),
+        "{findings:#}"
+    );
     admin.run(&admin.command).succeeded();
     let cluster = admin.settled(ZONES, SHARDS.len());
 
     let customers = Reader::new(Kafka::shared(), &["shop.shop.customers"]).take(15);
-    assert_eq!(customers.iter().map(|it| &it.key).collect::<BTreeSet<_>>().len(), 15, "the shards' keys collide");
+    assert_eq!(
+        customers.iter().map(|it| &it.key).collect::<BTreeSet<_>>().len(),
+        15,
+        "the shards' keys collide"
+    );
     let (mut orders, mut seen) = (Reader::new(Kafka::shared(), &["shop.shop.orders"]), BTreeSet::new());
     wait::until("each shard has delivered an insert and an update", || {
-        let changes =
-            orders.take(15).into_iter().map(|record| record.value).filter(|it| it["op"] == "c" || it["op"] == "u");
+        let changes = orders
+            .take(15)
+            .into_iter()
+            .map(|record| record.value)
+            .filter(|it| it["op"] == "c" || it["op"] == "u");
         seen.extend(changes.map(|it| (it["source"]["shard"].to_string(), it["op"].to_string())));
         seen.len() == 2 * SHARDS.len()
     });

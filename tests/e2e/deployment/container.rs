@@ -28,7 +28,9 @@ pub struct Container {
 
 /// This function returns the port that a command serves to other containers.
 pub fn served_port(command: &[String]) -> Option<&str> {
-    command.iter().find_map(|argument| Some(argument.split_once("=0.0.0.0:")?.1))
+    command
+        .iter()
+        .find_map(|argument| Some(argument.split_once("=0.0.0.0:")?.1))
 }
 
 impl Container {
@@ -38,7 +40,13 @@ impl Container {
             let own = network[&format!("{host}:{port}")].clone();
             network.extend(["0.0.0.0", "127.0.0.1"].map(|ip| (format!("{ip}:{port}"), own.clone())));
         }
-        Self { name: host.into(), command, environment: BTreeMap::new(), mounts: BTreeMap::new(), network }
+        Self {
+            name: host.into(),
+            command,
+            environment: BTreeMap::new(),
+            mounts: BTreeMap::new(),
+            network,
+        }
     }
 
     /// This method mounts a copy of a file or folder, in which addresses and paths are this machine's.
@@ -74,18 +82,32 @@ impl Container {
         if let Some(scheme) = ["file:", "http://"].into_iter().find(|scheme| word.starts_with(scheme)) {
             format!("{scheme}{}", self.translate_word(&word[scheme.len()..]))
         } else if word.starts_with('/') && word != "/" {
-            let mount = self.mounts.iter().rev().find(|(target, _)| Path::new(word).starts_with(target));
+            let mount = self
+                .mounts
+                .iter()
+                .rev()
+                .find(|(target, _)| Path::new(word).starts_with(target));
             let (target, folder) = mount.unwrap_or_else(|| panic!("{name} has nothing mounted at {word}"));
             format!("{}{}", folder.display(), &word[target.len()..])
-        } else if word.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok()) {
-            self.network.get(word).unwrap_or_else(|| panic!("{name} would find nothing at {word}")).clone()
+        } else if word
+            .rsplit_once(':')
+            .is_some_and(|(_, port)| port.parse::<u16>().is_ok())
+        {
+            self.network
+                .get(word)
+                .unwrap_or_else(|| panic!("{name} would find nothing at {word}"))
+                .clone()
         } else {
             word.into()
         }
     }
 
     pub fn start(&self) -> Process {
-        Process::spawn(&self.name, self.prepare(&self.command), &machine::scratch("container").join("log"))
+        Process::spawn(
+            &self.name,
+            self.prepare(&self.command),
+            &machine::scratch("container").join("log"),
+        )
     }
 
     /// This method runs a command to its end, as `exec` would.
@@ -93,7 +115,11 @@ impl Container {
         let folder = machine::scratch("exec");
         let (stdout, log) = (folder.join("stdout"), folder.join("log"));
         let mut process = Process::spawn_split(&self.name, self.prepare(command), &stdout, &log);
-        Outcome { status: process.wait_within(wait::PATIENCE), stdout: read(stdout), stderr: process.log() }
+        Outcome {
+            status: process.wait_within(wait::PATIENCE),
+            stdout: read(stdout),
+            stderr: process.log(),
+        }
     }
 
     fn prepare(&self, words: &[impl AsRef<str>]) -> Command {
@@ -104,11 +130,22 @@ impl Container {
         });
         command.args(words[1..].iter().map(|word| self.translate(word.as_ref())));
         // The root file system is read-only, so there is no temporary folder.
-        command.env_clear().env("TMPDIR", "/dev/null").current_dir(machine::scratch("workdir"));
+        command
+            .env_clear()
+            .env("TMPDIR", "/dev/null")
+            .current_dir(machine::scratch("workdir"));
         // Where admin commands go by default, which must never be this machine's own port 7400.
-        let default = self.network.get("127.0.0.1:7400").cloned().unwrap_or_else(machine::dead_address);
+        let default = self
+            .network
+            .get("127.0.0.1:7400")
+            .cloned()
+            .unwrap_or_else(machine::dead_address);
         command.env("TAILRACE_CLUSTER", default);
-        command.envs(self.environment.iter().map(|(name, value)| (name, self.translate(value))));
+        command.envs(
+            self.environment
+                .iter()
+                .map(|(name, value)| (name, self.translate(value))),
+        );
         command
     }
 }

@@ -11,7 +11,9 @@ const SHARDS: [&str; 2] = ["s1", "s2"];
 const ROWS: u64 = 200;
 
 fn released() -> PathBuf {
-    std::env::var_os("TAILRACE_RELEASED_BIN").expect("TAILRACE_RELEASED_BIN names the last release's binary").into()
+    std::env::var_os("TAILRACE_RELEASED_BIN")
+        .expect("TAILRACE_RELEASED_BIN names the last release's binary")
+        .into()
 }
 
 /// Two shards go to Kafka, to a mirror and to a log, and the topic goes on to a second log.
@@ -36,16 +38,25 @@ impl Scene {
         let types = "[source.types.'*']\nid = 'long'\nversion = 'long'\nnote = 'string'";
         let (mirror, mirrored) = land(load.pipeline().from(&shards), "upsert");
         let (log, logged) = land(load.pipeline().from(&shards), "append");
-        let (relay, relayed) =
-            land(Pipeline::of_topics(&unique("p"), kafka, &published.topic("accounts")).with(types), "append");
+        let (relay, relayed) = land(
+            Pipeline::of_topics(&unique("p"), kafka, &published.topic("accounts")).with(types),
+            "append",
+        );
         let topic = Audit::start(kafka, &published);
-        Self { load, pipelines: [published, mirror, log, relay], topic, tables: [mirrored, logged, relayed] }
+        Self {
+            load,
+            pipelines: [published, mirror, log, relay],
+            topic,
+            tables: [mirrored, logged, relayed],
+        }
     }
 
     /// The load starts after the copies, so every one of its changes must be streamed.
     fn start_load(&mut self) {
         let rows = SHARDS.len() * ROWS as usize;
-        wait::until("every table is copied", || self.tables.iter().all(|table| table.progress().0 >= rows));
+        wait::until("every table is copied", || {
+            self.tables.iter().all(|table| table.progress().0 >= rows)
+        });
         self.load.start_paced(|_| std::time::Duration::from_millis(50));
         self.wait_for_deliveries();
     }
@@ -148,6 +159,10 @@ fn both_releases_share_a_cluster_during_a_rolling_upgrade() {
     }
     cluster.admin(&["status"]).succeeded();
     for node in &cluster.nodes {
-        assert!(!node.tailrace.process.log().contains("panicked"), "{}", node.tailrace.process.log());
+        assert!(
+            !node.tailrace.process.log().contains("panicked"),
+            "{}",
+            node.tailrace.process.log()
+        );
     }
 }

@@ -37,13 +37,20 @@ impl Sources {
         let (mysql, name, mut lake) = (MySql::start(), format!("stored-{format}"), Lake::folder());
         lake.warehouse = WAREHOUSE.into();
         let lock = SocketAddr::from_abstract_name(WAREHOUSE).unwrap();
-        let turn =
-            wait::eventually("the warehouse is free", || UnixListener::bind_addr(&lock).map_err(|it| it.to_string()));
+        let turn = wait::eventually("the warehouse is free", || {
+            UnixListener::bind_addr(&lock).map_err(|it| it.to_string())
+        });
         let _ = fs::remove_dir_all(WAREHOUSE);
         if kafka.partitions(&name).is_none() {
             kafka.create_topic(&name, 1, &[FOR_EVER]);
         }
-        let sources = Self { mysql, kafka, name, lake, _turn_at_the_warehouse: turn };
+        let sources = Self {
+            mysql,
+            kafka,
+            name,
+            lake,
+            _turn_at_the_warehouse: turn,
+        };
         sources.commit(1, "CREATE DATABASE d");
         sources.commit(2, "CREATE TABLE d.t (id INT PRIMARY KEY)");
         sources
@@ -51,8 +58,13 @@ impl Sources {
 
     /// A checkpoint knows its last transaction by GTID and commit time, so both are the same in every run.
     fn commit(&self, number: u32, sql: &str) {
-        let time = format!("SET original_commit_timestamp = {}", 1_700_000_000_000_000 + u64::from(number));
-        self.mysql.run(&format!("{time}; SET gtid_next = '3e11fa47-71ca-11e1-9e33-c80aa9429562:{number}'; {sql}"));
+        let time = format!(
+            "SET original_commit_timestamp = {}",
+            1_700_000_000_000_000 + u64::from(number)
+        );
+        self.mysql.run(&format!(
+            "{time}; SET gtid_next = '3e11fa47-71ca-11e1-9e33-c80aa9429562:{number}'; {sql}"
+        ));
     }
 
     fn insert(&self, id: u32) {
@@ -65,7 +77,10 @@ impl Sources {
 
     /// Its checkpoint is in Kafka.
     fn published(&self) -> Pipeline {
-        Pipeline::new(&self.name, "d").from(&[&self.mysql]).start("earliest").to(&self.kafka)
+        Pipeline::new(&self.name, "d")
+            .from(&[&self.mysql])
+            .start("earliest")
+            .to(&self.kafka)
     }
 
     /// Its checkpoint, with a MySQL position, is in the cluster's state.
@@ -94,11 +109,26 @@ impl Drop for Sources {
 fn unpack(archive: &Path, folder: &Path) {
     let _ = fs::remove_dir_all(folder);
     fs::create_dir(folder).unwrap();
-    output(Command::new("tar").args(["--no-same-owner", "-xzf"]).arg(archive).arg("-C").arg(folder)).unwrap();
+    output(
+        Command::new("tar")
+            .args(["--no-same-owner", "-xzf"])
+            .arg(archive)
+            .arg("-C")
+            .arg(folder),
+    )
+    .unwrap();
 }
 
 fn pack(folder: impl AsRef<Path>, archive: &Path) {
-    output(Command::new("tar").arg("-czSf").arg(archive).arg("-C").arg(folder.as_ref()).arg(".")).unwrap();
+    output(
+        Command::new("tar")
+            .arg("-czSf")
+            .arg(archive)
+            .arg("-C")
+            .arg(folder.as_ref())
+            .arg("."),
+    )
+    .unwrap();
 }
 
 fn recorded_broker(fixture: &Path) -> Option<Kafka> {
@@ -118,13 +148,23 @@ fn carry_on(sources: &Sources, fixture: &Path, data_dir: &Path) {
         assert_eq!(cluster.apply(&pipeline)["action"], "update");
         cluster.admin(&["resume", pipeline.name()]).succeeded();
     }
-    assert_eq!(cluster.nodes[0].tailrace.printed(1).iter().map(brief).collect::<Vec<_>>(), ["c3"]);
+    assert_eq!(
+        cluster.nodes[0]
+            .tailrace
+            .printed(1)
+            .iter()
+            .map(brief)
+            .collect::<Vec<_>>(),
+        ["c3"]
+    );
     sources.wait_for_lake(&["1", "2", "3"]);
 }
 
 #[test]
 fn data_folders_backups_checkpoints_and_plans_of_every_format_open() {
-    let newest = Cluster::start(1).list("nodes").unwrap()[0]["newest_format"].as_u64().unwrap();
+    let newest = Cluster::start(1).list("nodes").unwrap()[0]["newest_format"]
+        .as_u64()
+        .unwrap();
     for format in (1..=newest).map(|number| format!("format-{number}")) {
         let fixture = repository(FIXTURES).join(&format);
         let sources = Sources::start(&format, recorded_broker(&fixture).unwrap_or_else(Kafka::start));
@@ -135,7 +175,13 @@ fn data_folders_backups_checkpoints_and_plans_of_every_format_open() {
         carry_on(&sources, &fixture, &data_dir);
 
         let (backup, data_dir) = (fixture.join("backup.json"), machine::scratch("data"));
-        Tailrace::command(&["restore", backup.to_str().unwrap(), "--data-dir", data_dir.to_str().unwrap()]).succeeded();
+        Tailrace::command(&[
+            "restore",
+            backup.to_str().unwrap(),
+            "--data-dir",
+            data_dir.to_str().unwrap(),
+        ])
+        .succeeded();
         carry_on(&sources, &fixture, &data_dir);
 
         let (kafka, pipeline) = (&sources.kafka, sources.published());
@@ -150,20 +196,34 @@ fn data_folders_backups_checkpoints_and_plans_of_every_format_open() {
         Tailrace::catch_up(&pipeline);
         assert_eq!(briefs(kafka, &pipeline.topic("t")), expected);
 
-        let last = kafka.read(&checkpoints).into_iter().rfind(|record| record.key.as_ref() == Some(&key));
+        let last = kafka
+            .read(&checkpoints)
+            .into_iter()
+            .rfind(|record| record.key.as_ref() == Some(&key));
         let mut newer = last.unwrap().value;
         newer["version"] = 1000.into();
         kafka.write_keyed(&checkpoints, &key, &newer.to_string());
-        Tailrace::try_catch_up(&pipeline).failed().said(&["format 1000", "upgrade"]);
+        Tailrace::try_catch_up(&pipeline)
+            .failed()
+            .said(&["format 1000", "upgrade"]);
     }
 }
 
 #[test]
 fn a_backup_of_a_newer_format_is_refused_and_leaves_the_folder_free() {
-    let (original, folder) = (repository(FIXTURES).join("format-1/backup.json"), machine::scratch("restore"));
+    let (original, folder) = (
+        repository(FIXTURES).join("format-1/backup.json"),
+        machine::scratch("restore"),
+    );
     let [newer, data_dir] = ["newer.json", "data"].map(|name| folder.join(name).display().to_string());
-    fs::write(&newer, read(&original).replacen(r#""format":1,"#, r#""format":1000,"#, 1)).unwrap();
-    Tailrace::command(&["restore", &newer, "--data-dir", &data_dir]).failed().said(&["format 1000", "upgrade"]);
+    fs::write(
+        &newer,
+        read(&original).replacen(r#""format":1,"#, r#""format":1000,"#, 1),
+    )
+    .unwrap();
+    Tailrace::command(&["restore", &newer, "--data-dir", &data_dir])
+        .failed()
+        .said(&["format 1000", "upgrade"]);
     Tailrace::command(&["restore", original.to_str().unwrap(), "--data-dir", &data_dir]).succeeded();
 }
 
@@ -171,9 +231,17 @@ fn a_backup_of_a_newer_format_is_refused_and_leaves_the_folder_free() {
 fn nodes_report_their_version() {
     let printed = Tailrace::command(&["--version"]).succeeded().stdout;
     let (version, mut cluster) = (printed.split_whitespace().last().unwrap(), Cluster::start(2));
-    assert!(cluster.list("nodes").unwrap().iter().all(|node| node["version"] == version));
+    assert!(
+        cluster
+            .list("nodes")
+            .unwrap()
+            .iter()
+            .all(|node| node["version"] == version)
+    );
     cluster.admin(&["nodes"]).succeeded().said(&["VERSION", version]);
-    cluster.nodes[1].tailrace.wait_for_metric("tailrace_build_info", &[("version", version)], |it| it == 1.0);
+    cluster.nodes[1]
+        .tailrace
+        .wait_for_metric("tailrace_build_info", &[("version", version)], |it| it == 1.0);
 }
 
 fn backup(cluster: &mut Cluster) -> (PathBuf, Value) {
@@ -189,12 +257,23 @@ fn record_the_format_in_use() {
     // A restored folder has a snapshot, and what follows adds a log.
     let mut first = Cluster::start(1);
     let newest = first.list("nodes").unwrap()[0]["newest_format"].clone();
-    wait::until("the newest format is in use", || backup(&mut first).1["format"] == newest);
+    wait::until("the newest format is in use", || {
+        backup(&mut first).1["format"] == newest
+    });
     let (empty, content) = backup(&mut first);
-    let (format, data_dir) = (format!("format-{}", content["format"]), machine::scratch("data").display().to_string());
+    let (format, data_dir) = (
+        format!("format-{}", content["format"]),
+        machine::scratch("data").display().to_string(),
+    );
     Tailrace::command(&["restore", empty.to_str().unwrap(), "--data-dir", &data_dir]).succeeded();
-    let (fixture, mut sources) = (repository(FIXTURES).join(&format), Sources::start(&format, Kafka::start()));
-    assert!(!fixture.exists(), "{format} is released, and its fixtures stay as they are");
+    let (fixture, mut sources) = (
+        repository(FIXTURES).join(&format),
+        Sources::start(&format, Kafka::start()),
+    );
+    assert!(
+        !fixture.exists(),
+        "{format} is released, and its fixtures stay as they are"
+    );
     let mut cluster = Cluster::default();
     cluster.add_on("a", data_dir.clone());
     for pipeline in [sources.printed(), sources.landed()] {
@@ -213,14 +292,18 @@ fn record_the_format_in_use() {
     wait::until("the second plan is stored", || {
         backup(&mut cluster).1["state"]["pipelines"]["landed"]["plans"]["last"] == 2
     });
-    for pipeline in
-        [sources.printed().shard("s1", &[NOWHERE.into()]), sources.landed().set("source", "brokers", NOWHERE)]
-    {
+    for pipeline in [
+        sources.printed().shard("s1", &[NOWHERE.into()]),
+        sources.landed().set("source", "brokers", NOWHERE),
+    ] {
         cluster.admin(&["pause", pipeline.name()]).succeeded();
         cluster.apply(&pipeline);
     }
     let (backup, content) = backup(&mut cluster);
-    assert_eq!(items(&content["state"]["pipelines"]["landed"]["plans"]["pending"]).len(), 1);
+    assert_eq!(
+        items(&content["state"]["pipelines"]["landed"]["plans"]["pending"]).len(),
+        1
+    );
     cluster.nodes[0].tailrace.stop();
     fs::remove_file(obstacle).unwrap();
 

@@ -24,9 +24,15 @@ pub fn installed(service: &str, program: &str) -> Command {
 /// This function returns what a command prints if it succeeds, or else all that it said.
 #[track_caller]
 pub fn output(command: &mut Command) -> Result<String, String> {
-    let output = command.output().unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
+    let output = command
+        .output()
+        .unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
     let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-    if output.status.success() { Ok(stdout) } else { Err(format!("{command:?}: {}\n{stdout}{stderr}", output.status)) }
+    if output.status.success() {
+        Ok(stdout)
+    } else {
+        Err(format!("{command:?}: {}\n{stdout}{stderr}", output.status))
+    }
 }
 
 /// The documents of a YAML file.
@@ -38,7 +44,16 @@ pub fn yaml(path: &Path) -> Vec<Value> {
 
 /// This function fails on a status of 400 or more. Like the kubelet, it checks no certificate.
 pub fn curl(arguments: &[&str]) -> Result<String, String> {
-    let options = ["--disable", "--no-progress-meter", "--fail-with-body", "--insecure", "--noproxy", "*", "-m", "30"];
+    let options = [
+        "--disable",
+        "--no-progress-meter",
+        "--fail-with-body",
+        "--insecure",
+        "--noproxy",
+        "*",
+        "-m",
+        "30",
+    ];
     output(Command::new("curl").args(options).args(arguments))
 }
 
@@ -58,5 +73,7 @@ pub fn strings(list: &Value) -> Vec<String> {
 
 #[track_caller]
 pub fn find<'a>(list: &'a [Value], key: &str, wanted: &Value) -> &'a Value {
-    list.iter().find(|item| item[key] == *wanted).unwrap_or_else(|| panic!("nothing has {key} {wanted} in {list:?}"))
+    list.iter()
+        .find(|item| item[key] == *wanted)
+        .unwrap_or_else(|| panic!("nothing has {key} {wanted} in {list:?}"))
 }

@@ -22,7 +22,10 @@ fn a_mirror_gets_only_what_the_rules_leave_and_verifies_equal() {
         "ALTER TABLE t RENAME COLUMN ssn TO tax_id, RENAME COLUMN card TO pan;
          UPDATE t SET id = 3 WHERE id = 1; DELETE FROM t WHERE id = 2",
     );
-    mirror.wait_for("SELECT id, pan, note FROM t WHERE login = sha256('SECRET1') OR id = 2", &["3 *** ab"]);
+    mirror.wait_for(
+        "SELECT id, pan, note FROM t WHERE login = sha256('SECRET1') OR id = 2",
+        &["3 *** ab"],
+    );
     mirror.wait_for_columns(&["login: string", "id: int", "pan: string", "note: string"]);
     discreet(tailrace.admin(&["verify", pipeline.name()])).succeeded();
     assert_no_secret(&mirror.metadata().to_string());
@@ -39,21 +42,33 @@ fn a_new_rule_takes_the_values_out_of_a_mirror_and_a_logs_delete_does_not_repeat
     });
     let format = "exclude_columns = ['@.t.ssn']\nmask = [{ columns = ['@.u.ssn'], length = 1 }]";
     Tailrace::catch_up(&with_format(&mirroring, format));
-    mirrors.table(plain.database(), "t").wait_for_columns(&["id: int", "name: string"]);
-    mirrors.table(plain.database(), "u").wait_for("SELECT id, ssn, name FROM t", &["1 * ann"]);
+    mirrors
+        .table(plain.database(), "t")
+        .wait_for_columns(&["id: int", "name: string"]);
+    mirrors
+        .table(plain.database(), "u")
+        .wait_for("SELECT id, ssn, name FROM t", &["1 * ann"]);
 
     session.run("SET sql_log_bin = 0; DELETE FROM u");
     Tailrace::catch_up(&with_format(&logging, format));
-    logs.table(plain.database(), "u").wait_for("SELECT id, ssn, name FROM t WHERE _cdc.op = 'D'", &["1 NULL ann"]);
+    logs.table(plain.database(), "u")
+        .wait_for("SELECT id, ssn, name FROM t WHERE _cdc.op = 'D'", &["1 NULL ann"]);
 }
 
 #[test]
 fn a_key_or_a_route_that_needs_a_hidden_column_stops_its_table() {
     let (lake, (_session, plain)) = (Lake::folder(), scene(&people(&["t"]), ""));
-    let masked = with_format(&lake.take(plain, "upsert"), "mask = [{ columns = ['@.t.ssn'], length = 1 }]");
-    for sink in ["[[sink.tables]]\nname = '*.t'\nkey = ['ssn']", "[[sink.routes]]\nfield = 'ssn'\ntable = 'by.{value}'"]
-    {
-        Tailrace::check(&masked.clone().with(sink)).failed().said(&["format.mask lists column ssn", "[[sink.routes]]"]);
+    let masked = with_format(
+        &lake.take(plain, "upsert"),
+        "mask = [{ columns = ['@.t.ssn'], length = 1 }]",
+    );
+    for sink in [
+        "[[sink.tables]]\nname = '*.t'\nkey = ['ssn']",
+        "[[sink.routes]]\nfield = 'ssn'\ntable = 'by.{value}'",
+    ] {
+        Tailrace::check(&masked.clone().with(sink))
+            .failed()
+            .said(&["format.mask lists column ssn", "[[sink.routes]]"]);
     }
     let routed = masked.with("[[sink.routes]]\nfield = 'ssn'\ntable = 'by.{value}'");
     let ended = discreet(Tailrace::try_catch_up(&routed)).said(&["format.mask lists column ssn"]);
@@ -69,7 +84,9 @@ fn the_removals_of_dms_apply_to_iceberg() {
     let rules =
         json!({"rules": [{"rule-type": "selection", "rule-action": "include", "object-locator": locator}, removal]});
     let mirror = lake.table(plain.database(), "t");
-    let mapped = plain.set("source", "tables", Vec::<String>::new()).set("table_mappings", "json", rules.to_string());
+    let mapped = plain
+        .set("source", "tables", Vec::<String>::new())
+        .set("table_mappings", "json", rules.to_string());
     Tailrace::catch_up(&lake.take(mapped, "upsert"));
     mirror.wait_for_columns(&["id: int", "name: string"]);
 }
@@ -80,7 +97,9 @@ fn a_topics_hidden_columns_stay_out_of_the_lake_and_its_dead_letters_and_a_renam
     let record = |row: &str| {
         format!(r#"{{"after":{{{row}}},"source":{{"name":"s1","db":"d","table":"t"}},"op":"c","ts_ms":5}}"#)
     };
-    [&topic, &dead_letters].into_iter().for_each(|name| kafka.create_topic(name, 1, &[]));
+    [&topic, &dead_letters]
+        .into_iter()
+        .for_each(|name| kafka.create_topic(name, 1, &[]));
     kafka.write(&topic, &[record(r#""id":1,"ssn":null,"card":"SECRET""#)]);
     kafka.write_keyed(&topic, "SECRET", "SECRET is no JSON");
     kafka.write(&topic, &[record(r#""id":2,"ssn":"SECRET","card":"SECRET""#)]);
@@ -88,11 +107,18 @@ fn a_topics_hidden_columns_stay_out_of_the_lake_and_its_dead_letters_and_a_renam
     let plain = lake.take(plain.set("source", "guess_types", true), "append");
 
     let misspelt = with_format(&plain, "exclude_columns = ['*.*.snn']");
-    Tailrace::check(&misspelt).failed().said(&["*.*.snn, which matches no column"]);
-    Tailrace::try_catch_up(&misspelt).failed().said(&["*.*.snn, which matches no column"]);
+    Tailrace::check(&misspelt)
+        .failed()
+        .said(&["*.*.snn, which matches no column"]);
+    Tailrace::try_catch_up(&misspelt)
+        .failed()
+        .said(&["*.*.snn, which matches no column"]);
 
     let masking = "mask = [{ columns = ['d.t.card'], length = 1 }]";
-    let mut tailrace = Tailrace::run(&with_format(&plain, &format!("exclude_columns = ['*.*.ssn']\n{masking}")));
+    let mut tailrace = Tailrace::run(&with_format(
+        &plain,
+        &format!("exclude_columns = ['*.*.ssn']\n{masking}"),
+    ));
     let log = lake.table("d", "t");
     log.wait_for("SELECT id, card FROM t ORDER BY id", &["1 *", "2 *"]);
     let letters = kafka.read(&dead_letters);
@@ -102,7 +128,9 @@ fn a_topics_hidden_columns_stay_out_of_the_lake_and_its_dead_letters_and_a_renam
     kafka.write(&topic, &[record(r#""id":3,"tax_id":"SECRET","card":"SECRET""#)]);
     wait::eventually("the table stops", || {
         let said = discreet(tailrace.admin(&["tasks", "--json"])).stdout;
-        said.contains("hides column ssn, which these rows lack").then_some(()).ok_or(said)
+        said.contains("hides column ssn, which these rows lack")
+            .then_some(())
+            .ok_or(said)
     });
     log.wait_for_columns(&["id: long", "card: string"]);
 }

@@ -20,14 +20,19 @@ fn scene(sql: &str, format: &str) -> (Session, Pipeline) {
     let database = unique("hidden");
     let mut session = MySql::shared().create_database(&database);
     session.run(sql);
-    (session, with_format(&Pipeline::new(&unique("p"), &database).from(&[MySql::shared()]), format))
+    (
+        session,
+        with_format(&Pipeline::new(&unique("p"), &database).from(&[MySql::shared()]), format),
+    )
 }
 
 /// An empty `format` leaves the pipeline as it is.
 fn with_format(pipeline: &Pipeline, format: &str) -> Pipeline {
     match format {
         "" => pipeline.clone(),
-        _ => pipeline.clone().with(&format!("[format]\n{}", format.replace('@', pipeline.database()))),
+        _ => pipeline
+            .clone()
+            .with(&format!("[format]\n{}", format.replace('@', pipeline.database()))),
     }
 }
 
@@ -44,7 +49,10 @@ fn people(tables: &[&str]) -> String {
 
 #[track_caller]
 fn assert_no_secret(text: &str) {
-    assert!(!text.contains(SECRET) && !text.contains(SECRET_IN_HEX), "a hidden value has left the node: {text:.6000}");
+    assert!(
+        !text.contains(SECRET) && !text.contains(SECRET_IN_HEX),
+        "a hidden value has left the node: {text:.6000}"
+    );
 }
 
 #[track_caller]
@@ -58,10 +66,18 @@ fn discreet(outcome: Outcome) -> Outcome {
 #[track_caller]
 fn assert_no_secret_in_kafka(pipeline: &Pipeline) {
     let kafka = Kafka::shared();
-    let topics = Vec::from_iter(kafka.topics().into_iter().filter(|topic| topic.contains(pipeline.name())));
+    let topics = Vec::from_iter(
+        kafka
+            .topics()
+            .into_iter()
+            .filter(|topic| topic.contains(pipeline.name())),
+    );
     assert!(topics.contains(&pipeline.checkpoint_topic()), "{topics:?}");
     for topic in topics {
-        kafka.read(&topic).iter().for_each(|record| assert_no_secret(&format!("{topic}: {record:?}")));
+        kafka
+            .read(&topic)
+            .iter()
+            .for_each(|record| assert_no_secret(&format!("{topic}: {record:?}")));
     }
 }
 

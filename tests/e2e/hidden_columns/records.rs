@@ -17,9 +17,16 @@ fn no_key_header_dead_letter_statement_checkpoint_or_verdict_holds_a_hidden_valu
     let (kafka, (mut session, pipeline)) = (Kafka::shared(), scene(ACCOUNTS, format));
     let dead_letters = format!("{}-dead", pipeline.name());
     let pipeline =
-        pipeline.to(kafka).set("source.copy", "chunk_rows", 1).set("sink", "dead_letter_topic", &*dead_letters);
+        pipeline
+            .to(kafka)
+            .set("source.copy", "chunk_rows", 1)
+            .set("sink", "dead_letter_topic", &*dead_letters);
     // The limit keeps the chunks in transactions of their own, so that a checkpoint holds the copy's place.
-    discreet(Tailrace::catch_up(&pipeline.clone().set("limits", "rows_per_second", 1)));
+    discreet(Tailrace::catch_up(&pipeline.clone().set(
+        "limits",
+        "rows_per_second",
+        1,
+    )));
     let checkpoints = kafka.read(&pipeline.checkpoint_topic());
 
     session.run(
@@ -31,14 +38,24 @@ fn no_key_header_dead_letter_statement_checkpoint_or_verdict_holds_a_hidden_valu
     tailrace.wait_for_metric("tailrace_dead_letters_total", &[], |count| count == 1.0);
     wait::eventually("verify finds the missing row and the extra one", || {
         let verdict = discreet(tailrace.admin(&["verify", pipeline.name(), "--json"])).stdout;
-        (verdict.contains("(a hidden key)") && verdict.contains("login")).then_some(()).ok_or(verdict)
+        (verdict.contains("(a hidden key)") && verdict.contains("login"))
+            .then_some(())
+            .ok_or(verdict)
     });
     discreet(tailrace.admin(&["tasks", "--json"]));
     assert_no_secret(&tailrace.logged("dead-letter"));
     tailrace.stop();
-    assert!(checkpoints.iter().any(|record| record.value.to_string().contains("\"sealed\"")), "{checkpoints:?}");
+    assert!(
+        checkpoints
+            .iter()
+            .any(|record| record.value.to_string().contains("\"sealed\"")),
+        "{checkpoints:?}"
+    );
     assert_eq!(kafka.read(&dead_letters).len(), 1);
-    assert_eq!(kafka.read(pipeline.name())[0].value["payload"]["ddl"], "ALTER TABLE t ALTER ssn SET DEFAULT '?'");
+    assert_eq!(
+        kafka.read(pipeline.name())[0].value["payload"]["ddl"],
+        "ALTER TABLE t ALTER ssn SET DEFAULT '?'"
+    );
     assert_no_secret_in_kafka(&pipeline);
 }
 
@@ -47,11 +64,20 @@ fn a_copys_place_in_a_hidden_key_stays_out_of_checkpoints_after_a_rename() {
     let format = "exclude_columns = ['@.t.login', '@.t.ssn']\nkeys = [{ tables = ['@.t'], columns = ['id'] }]";
     let (mut session, pipeline) = scene(ACCOUNTS, format);
     let pipeline =
-        pipeline.to(Kafka::shared()).set("source.copy", "chunk_rows", 1).set("limits", "rows_per_second", 10);
+        pipeline
+            .to(Kafka::shared())
+            .set("source.copy", "chunk_rows", 1)
+            .set("limits", "rows_per_second", 10);
     Tailrace::catch_up(&pipeline);
     session.run("ALTER TABLE t RENAME COLUMN login TO account");
     Tailrace::catch_up(&pipeline);
-    discreet(Tailrace::command(&["run", &pipeline.file(), "--until-caught-up", "--copy-again"])).succeeded();
+    discreet(Tailrace::command(&[
+        "run",
+        &pipeline.file(),
+        "--until-caught-up",
+        "--copy-again",
+    ]))
+    .succeeded();
     assert_eq!(Kafka::shared().read(&pipeline.topic("t")).len(), 6);
     assert_no_secret_in_kafka(&pipeline);
 }
@@ -65,7 +91,10 @@ fn a_repairs_delete_leaves_out_a_column_that_has_been_hidden_since() {
     let pipeline = with_format(&plain, "mask = [{ columns = ['@.t.ssn'], length = 1 }]");
     Tailrace::catch_up(&pipeline);
     assert_eq!(folded(&pipeline, "t", "id"), Vec::<Vec<String>>::new());
-    assert_eq!(kafka.read(&pipeline.topic("t"))[1].value["before"], json!({"id": 1, "name": "ann"}));
+    assert_eq!(
+        kafka.read(&pipeline.topic("t"))[1].value["before"],
+        json!({"id": 1, "name": "ann"})
+    );
 }
 
 #[test]

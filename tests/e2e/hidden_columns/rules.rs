@@ -15,15 +15,27 @@ fn a_rule_that_matches_no_column_is_refused_before_the_first_row() {
         ("exclude_columns = ['@.tt.ssn']", ".tt.ssn"),
         ("type = 'dms'\nhash = [{ columns = ['*.*.snn'], salt = '' }]", "*.*.snn"),
     ] {
-        let (pipeline, phrases) = (with_format(&plain, format), [pattern, "matches no column", "optional_columns"]);
+        let (pipeline, phrases) = (
+            with_format(&plain, format),
+            [pattern, "matches no column", "optional_columns"],
+        );
         Tailrace::check(&pipeline).failed().said(&phrases);
         cluster.admin(&["apply", &pipeline.file()]).failed().said(&phrases);
-        assert_eq!(discreet(Tailrace::try_catch_up(&pipeline)).failed().said(&phrases).stdout, "");
+        assert_eq!(
+            discreet(Tailrace::try_catch_up(&pipeline))
+                .failed()
+                .said(&phrases)
+                .stdout,
+            ""
+        );
     }
 
     assert!(cluster.list("pipelines").unwrap().is_empty());
 
-    let ahead = with_format(&plain, "exclude_columns = ['@.t.ssn', '@.t.card']\noptional_columns = ['@.t.card']");
+    let ahead = with_format(
+        &plain,
+        "exclude_columns = ['@.t.ssn', '@.t.card']\noptional_columns = ['@.t.card']",
+    );
     Tailrace::check(&ahead).succeeded();
     let mut tailrace = Tailrace::run(&ahead);
     tailrace.printed(1);
@@ -38,14 +50,20 @@ fn a_shard_that_spells_a_column_otherwise_is_refused_and_one_without_the_table_i
     first.run(&people(&["t"]));
     second.run("CREATE TABLE other (id INT PRIMARY KEY); INSERT INTO other VALUES (1)");
     let plain = Pipeline::new(&unique("p"), &database).from(&shards);
-    Tailrace::check(&with_format(&plain, "exclude_columns = ['@.t.ssn', '@.none.x']")).failed().said(&[".none.x"]);
+    Tailrace::check(&with_format(&plain, "exclude_columns = ['@.t.ssn', '@.none.x']"))
+        .failed()
+        .said(&[".none.x"]);
     let pipeline = with_format(&plain, "exclude_columns = ['@.t.ssn']");
     Tailrace::check(&pipeline).succeeded();
     assert_eq!(discreet(Tailrace::catch_up(&pipeline)).records().len(), 2);
 
     second.run(&people(&["t"]).replace("ssn", "tax_id"));
-    Tailrace::check(&pipeline).failed().said(&["shard s2", ".t.ssn, which matches no column"]);
-    discreet(Tailrace::try_catch_up(&pipeline)).failed().said(&["matches no column"]);
+    Tailrace::check(&pipeline)
+        .failed()
+        .said(&["shard s2", ".t.ssn, which matches no column"]);
+    discreet(Tailrace::try_catch_up(&pipeline))
+        .failed()
+        .said(&["matches no column"]);
 }
 
 #[test]
@@ -54,7 +72,10 @@ fn a_hidden_key_stops_its_table_alone_in_either_format() {
     let (_session, plain) = scene(&format!("{}; {keyed}", people(&["t"])), "");
     for kind in ["debezium", "dms"] {
         let format = format!("type = '{kind}'\nexclude_columns = ['@.t.ssn', '@.k.code']");
-        let (pipeline, phrase) = (with_format(&plain, &format), "lists column code, which is part of the key");
+        let (pipeline, phrase) = (
+            with_format(&plain, &format),
+            "lists column code, which is part of the key",
+        );
         Tailrace::check(&pipeline).failed().said(&[phrase, "unmasked_keys"]);
         let ended = discreet(Tailrace::try_catch_up(&pipeline)).said(&[phrase, "ann"]);
         assert_eq!(ended.status.code(), Some(4), "{ended}");
@@ -65,9 +86,14 @@ fn a_hidden_key_stops_its_table_alone_in_either_format() {
 fn patterns_of_tables_ignore_case_when_asked_to() {
     let (_session, pipeline) = scene(&people(&["Salaries", "Staff"]), "exclude_columns = ['@.staff.ssn']");
     let database = pipeline.database().to_uppercase();
-    let pipeline = pipeline.set("source", "tables", [format!("{database}.s*")]).set("source", "ignore_case", true);
+    let pipeline = pipeline
+        .set("source", "tables", [format!("{database}.s*")])
+        .set("source", "ignore_case", true);
     let pipeline = pipeline.set("source", "exclude_tables", [format!("{database}.salaries")]);
     Tailrace::check(&pipeline).succeeded();
     let ended = discreet(Tailrace::catch_up(&pipeline));
-    assert_eq!((ended.records().len(), printed_row(&ended, "Staff", 1)), (1, json!({"id": 1, "name": "ann"})));
+    assert_eq!(
+        (ended.records().len(), printed_row(&ended, "Staff", 1)),
+        (1, json!({"id": 1, "name": "ann"}))
+    );
 }

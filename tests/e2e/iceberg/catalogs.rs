@@ -11,7 +11,9 @@ fn glue_and_s3_hold_a_mirror() {
     let glue = Glue::start();
     let mut scene = Scene::in_lake(glue.lake.clone(), "upsert", TABLE);
     Tailrace::check(&scene.pipeline).succeeded();
-    Tailrace::command(&["run", &scene.pipeline.file()]).failed().said(&["--data-dir"]);
+    Tailrace::command(&["run", &scene.pipeline.file()])
+        .failed()
+        .said(&["--data-dir"]);
     let _tailrace = Tailrace::run(&scene.pipeline);
     scene.mirrors("t");
     scene.step("ALTER TABLE t ADD w INT; UPDATE t SET w = 5 WHERE id = 1; DELETE FROM t WHERE id = 2");
@@ -24,12 +26,17 @@ fn a_rest_catalog_admits_each_kind_of_credential_and_its_refusal_is_explained() 
         ("oauth2", "client_secret", AWS_SECRET),
         ("sigv4", "sigv4", "glue"),
     ] {
-        let (gate, scene) = (Gate::start(way_in, &[]), Scene::in_lake(Seaweed::shared().lake(), "upsert", TABLE));
+        let (gate, scene) = (
+            Gate::start(way_in, &[]),
+            Scene::in_lake(Seaweed::shared().lake(), "upsert", TABLE),
+        );
         let pipeline = scene.pipeline.clone().set("sink.catalog", "uri", &*gate.uri);
         let wrong = pipeline.clone().set("sink.catalog", key, "wrong");
         Tailrace::check(&wrong).failed().said(&["401", "[sink.catalog]"]);
-        let (file, data_dir) =
-            (pipeline.set("sink.catalog", key, value).file(), machine::scratch("data").display().to_string());
+        let (file, data_dir) = (
+            pipeline.set("sink.catalog", key, value).file(),
+            machine::scratch("data").display().to_string(),
+        );
         let outcome = Tailrace::command(&["run", &file, "--data-dir", &data_dir, "--until-caught-up"]).succeeded();
         assert!(!outcome.stderr.contains(AWS_SECRET));
         scene.mirrors("t");
@@ -39,9 +46,16 @@ fn a_rest_catalog_admits_each_kind_of_credential_and_its_refusal_is_explained() 
 #[test]
 fn a_commit_whose_answer_is_lost_false_or_early_stands_once() {
     let faults = ["lost-reply", "false-conflict", "applied-late", "none"];
-    let (gate, mut scene) = (Gate::start("token", &faults), Scene::in_lake(Seaweed::shared().lake(), "append", TABLE));
+    let (gate, mut scene) = (
+        Gate::start("token", &faults),
+        Scene::in_lake(Seaweed::shared().lake(), "append", TABLE),
+    );
     let pipeline =
-        scene.pipeline.clone().set("sink.catalog", "uri", &*gate.uri).set("sink.catalog", "token", AWS_SECRET);
+        scene
+            .pipeline
+            .clone()
+            .set("sink.catalog", "uri", &*gate.uri)
+            .set("sink.catalog", "token", AWS_SECRET);
     let (mut tailrace, table) = (Tailrace::run(&pipeline), scene.table("t"));
     for count in 2..11 {
         wait::eventually(&format!("the table has {count} rows"), || {
@@ -76,7 +90,14 @@ catalog.create_table(name, schema).append(pyarrow.Table.from_pylist([{'note': 'm
     let data_dir = machine::scratch("data").display().to_string();
     let mut step = |sql: &str, expected: &[&str]| {
         scene.session.run(sql);
-        Tailrace::command(&["run", &scene.pipeline.file(), "--data-dir", &data_dir, "--until-caught-up"]).succeeded();
+        Tailrace::command(&[
+            "run",
+            &scene.pipeline.file(),
+            "--data-dir",
+            &data_dir,
+            "--until-caught-up",
+        ])
+        .succeeded();
         let brief =
             |row: &testbed::lake::Row| format!("{} {}", row["id"].as_str().unwrap(), row["v"].as_str().unwrap());
         let mut rows: Vec<_> = table.scan("true").unwrap().iter().map(brief).collect();
@@ -102,9 +123,13 @@ fn rows_of_a_large_file_that_the_store_refused_are_written_again() {
     Tailrace::catch_up(&scene.pipeline);
     let (data, rows) = (scene.table("t").folder().join("data"), testbed::mysql::numbers(7000));
     std::fs::write(&data, "in the folder's way").unwrap();
-    scene.session.run(&format!("INSERT INTO t SELECT n, RANDOM_BYTES(1000) FROM {rows}"));
+    scene
+        .session
+        .run(&format!("INSERT INTO t SELECT n, RANDOM_BYTES(1000) FROM {rows}"));
     let mut tailrace = Tailrace::spawn(&["run", &scene.pipeline.file()]);
     task_says(&mut tailrace, "cannot write");
     std::fs::remove_file(data).unwrap();
-    scene.table("t").wait_for("SELECT count(*), count(DISTINCT id) FROM t", &["7000 7000"]);
+    scene
+        .table("t")
+        .wait_for("SELECT count(*), count(DISTINCT id) FROM t", &["7000 7000"]);
 }

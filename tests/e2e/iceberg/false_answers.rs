@@ -17,14 +17,20 @@ struct Log {
 
 impl Log {
     fn new(scene: Scene) -> Self {
-        Self { table: scene.table("t"), scene, expected: vec!["I 0".into()] }
+        Self {
+            table: scene.table("t"),
+            scene,
+            expected: vec!["I 0".into()],
+        }
     }
 
     /// This method makes changes while the proxy lies, until it has done so this often.
     #[track_caller]
     fn outlast(&mut self, proxy: &LyingProxy, lies: u64) {
         let id = self.expected.len();
-        self.scene.session.run(&format!("INSERT INTO t VALUES ({id}); DELETE FROM t WHERE id = {id}"));
+        self.scene
+            .session
+            .run(&format!("INSERT INTO t VALUES ({id}); DELETE FROM t WHERE id = {id}"));
         self.expected.extend([format!("I {id}"), format!("D {id}")]);
         wait::until("the proxy has lied", || proxy.lies_told() >= lies);
         proxy.tell_the_truth();
@@ -35,7 +41,11 @@ impl Log {
     fn wait_until_whole(&self) {
         wait::eventually(&format!("the log is {:?}", self.expected), || {
             let changes = super::changes(&self.table)?;
-            if changes == self.expected { Ok(()) } else { Err(format!("{changes:?}")) }
+            if changes == self.expected {
+                Ok(())
+            } else {
+                Err(format!("{changes:?}"))
+            }
         });
     }
 }
@@ -59,7 +69,10 @@ fn a_log_gets_each_change_once_whatever_a_rest_catalog_answers() {
     }
     tailrace.logged("the catalog does not show Iceberg table");
     tailrace.logged("302 Found, and points to http://127.0.0.1");
-    assert!(!tailrace.process.log().contains("429 Too Many"), "a short throttling is waited out");
+    assert!(
+        !tailrace.process.log().contains("429 Too Many"),
+        "a short throttling is waited out"
+    );
 }
 
 #[test]

@@ -22,8 +22,12 @@ fn guessing(kafka: &Kafka, topic: &str) -> Pipeline {
 
 #[test]
 fn real_debezium_s_records_with_schemas_give_the_source_s_values() {
-    let (mysql, kafka, lake, name) =
-        (MySql::start_with(&[connect::MYSQL_OPTION]), Kafka::shared(), Lake::folder(), unique("real"));
+    let (mysql, kafka, lake, name) = (
+        MySql::start_with(&[connect::MYSQL_OPTION]),
+        Kafka::shared(),
+        Lake::folder(),
+        unique("real"),
+    );
     let mut session = mysql.create_database(&name);
     session.run(&format!("SET NAMES utf8mb4; {TYPED}"));
     let connect = Connect::start(kafka, Jvm::QuickStart);
@@ -32,7 +36,11 @@ fn real_debezium_s_records_with_schemas_give_the_source_s_values() {
         "s1",
         &mysql,
         &name,
-        &[("key.converter", converter), ("value.converter", converter), ("topic.creation.default.partitions", "2")],
+        &[
+            ("key.converter", converter),
+            ("value.converter", converter),
+            ("topic.creation.default.partitions", "2"),
+        ],
     );
     session.run(
         "UPDATE t SET id = 9 WHERE id = 1; DELETE FROM t WHERE id = 2; ALTER TABLE t ADD n INT; UPDATE t SET n = id",
@@ -53,14 +61,22 @@ fn without_schemas_a_table_waits_until_the_file_or_the_table_gives_its_types() {
     let upstream = Pipeline::new(&name, &name).from(&[mysql]).to(kafka);
     Tailrace::catch_up(&upstream);
     let pipeline = lake.take(Pipeline::of_topics(&unique("p"), kafka, &upstream.topic("*")), "upsert");
-    Tailrace::check(&pipeline).succeeded().said(&["no schemas", "value_schemas = true"]);
-    Tailrace::try_catch_up(&pipeline).failed().said(&["types of id, d, day", "value_schemas = true", "[source.types]"]);
+    Tailrace::check(&pipeline)
+        .succeeded()
+        .said(&["no schemas", "value_schemas = true"]);
+    Tailrace::try_catch_up(&pipeline)
+        .failed()
+        .said(&["types of id, d, day", "value_schemas = true", "[source.types]"]);
     assert!(!lake.table(&name, "t").folder().exists(), "no guess has landed");
 
     let pipeline = pipeline.set("source", "guess_types", true);
     let pipeline = pipeline.with("[source.types.'*.t']\nat = 'timestamp_ms'\nfine = 'timestamp_us'");
-    Tailrace::check(&pipeline).succeeded().said(&["no schemas", "[source.types]"]);
-    let declared = pipeline.clone().with("d = 'decimal(18, 9)'\nday = 'date'\nts = 'timestamptz'\nraw = 'binary'");
+    Tailrace::check(&pipeline)
+        .succeeded()
+        .said(&["no schemas", "[source.types]"]);
+    let declared = pipeline
+        .clone()
+        .with("d = 'decimal(18, 9)'\nday = 'date'\nts = 'timestamptz'\nraw = 'binary'");
     Tailrace::catch_up(&declared);
     lake.table(&name, "t").wait_until_mirrors(&[mysql]);
 
@@ -80,7 +96,10 @@ fn shards_that_reuse_ids_keep_their_rows_and_values_through_kafka() {
              INSERT INTO t VALUES (1, {price}, '2024-02-29'), (2, 0, NULL)"
         ));
     }
-    let upstream = Pipeline::new(&name, &name).from(&shards).to(kafka).set("format", "value_schemas", true);
+    let upstream = Pipeline::new(&name, &name)
+        .from(&shards)
+        .to(kafka)
+        .set("format", "value_schemas", true);
     Tailrace::catch_up(&upstream);
     sessions[0].run("DELETE FROM t WHERE id = 2; UPDATE t SET d = 7.25");
     Tailrace::catch_up(&upstream);
@@ -92,9 +111,16 @@ fn shards_that_reuse_ids_keep_their_rows_and_values_through_kafka() {
 fn partitions_are_shards_and_each_change_lands_once_through_crashes() {
     let (shards, kafka, lake) = (MySql::shared_pair(), Kafka::shared(), Lake::folder());
     let mut load = Load::create("relay", &shards, 50);
-    let upstream = load.pipeline().from(&shards).to(kafka).set("sink.topics", "partitions", 3);
+    let upstream = load
+        .pipeline()
+        .from(&shards)
+        .to(kafka)
+        .set("sink.topics", "partitions", 3);
     let (_upstream, _) = crate::scene::streaming(&mut load, &upstream, kafka, &["s1", "s2"]);
-    let pipeline = lake.take(Pipeline::of_topics(&unique("p"), kafka, &upstream.topic("accounts")), "append");
+    let pipeline = lake.take(
+        Pipeline::of_topics(&unique("p"), kafka, &upstream.topic("accounts")),
+        "append",
+    );
     let mut tailrace = Tailrace::run(&pipeline.set("source", "guess_types", true));
     let audit = LakeAudit::new(lake.table(load.database(), "accounts"), "append");
     for _ in 0..3 {
@@ -131,8 +157,12 @@ fn an_unreadable_record_stops_the_task_or_becomes_a_dead_letter() {
     );
 
     let outcome = Tailrace::try_catch_up(&pipeline.set("source", "dead_letter_topic", &*dead));
-    assert_eq!(outcome.said(&["d.t", "diverged", "tailrace accept"]).status.code(), Some(4));
-    lake.table("d", "t").wait_for("SELECT id, _cdc.offset FROM t ORDER BY id", &["1 0", "3 3"]);
+    assert_eq!(
+        outcome.said(&["d.t", "diverged", "tailrace accept"]).status.code(),
+        Some(4)
+    );
+    lake.table("d", "t")
+        .wait_for("SELECT id, _cdc.offset FROM t ORDER BY id", &["1 0", "3 3"]);
     assert_eq!(Reader::offsets_written(kafka, &[dead])(), 2);
 }
 
@@ -140,17 +170,28 @@ fn an_unreadable_record_stops_the_task_or_becomes_a_dead_letter() {
 fn a_parked_table_is_sent_what_it_missed_and_no_other_is() {
     let (kafka, lake, topic) = (Kafka::shared(), Lake::folder(), unique("shared"));
     kafka.create_topic(&topic, 1, &[]);
-    kafka.write(&topic, &[record("t", 1, "1"), record("odd", 1, "1"), record("t", 2, "2"), record("odd", 2, "2")]);
+    kafka.write(
+        &topic,
+        &[
+            record("t", 1, "1"),
+            record("odd", 1, "1"),
+            record("t", 2, "2"),
+            record("odd", 2, "2"),
+        ],
+    );
     // Nothing gives the types of table `odd`.
     let pipeline = lake.take(Pipeline::of_topics(&unique("p"), kafka, &topic), "append");
     let types = |table| format!("[source.types.'d.{table}']\nid = 'int'\nv = 'int'");
     let pipeline = pipeline.with(&types("t")).with(&types("fine"));
-    let wrong = pipeline.clone().with("[[sink.tables]]\nname = 'd.t'\npartition_by = ['missing']");
+    let wrong = pipeline
+        .clone()
+        .with("[[sink.tables]]\nname = 'd.t'\npartition_by = ['missing']");
     Tailrace::try_catch_up(&wrong).failed().said(&["is parked"]);
     kafka.write(&topic, &[record("fine", 1, "1"), record("t", 3, "3")]);
     Tailrace::try_catch_up(&wrong).failed();
     Tailrace::try_catch_up(&pipeline).failed().said(&["d.odd is parked"]);
-    lake.table("d", "t").wait_for("SELECT id FROM t ORDER BY _sequence", &["1", "2", "3"]);
+    lake.table("d", "t")
+        .wait_for("SELECT id FROM t ORDER BY _sequence", &["1", "2", "3"]);
     lake.table("d", "fine").wait_for("SELECT id FROM t", &["1"]);
 }
 
@@ -159,14 +200,22 @@ fn a_truncate_among_partitions_parks_its_table_until_an_operator_goes_past_it() 
     let (kafka, lake, topic) = (Kafka::shared(), Lake::folder(), unique("scattered"));
     kafka.create_topic(&topic, 2, &[]);
     let pipeline = lake.take(guessing(kafka, &topic), "append");
-    kafka.write(&topic, &[record("t", 1, "1"), record("t", 0, "0").replace(r#""c""#, r#""t""#), record("t", 2, "2")]);
+    kafka.write(
+        &topic,
+        &[
+            record("t", 1, "1"),
+            record("t", 0, "0").replace(r#""c""#, r#""t""#),
+            record("t", 2, "2"),
+        ],
+    );
     for _ in 0..2 {
         Tailrace::try_catch_up(&pipeline).failed().said(&["it was truncated"]);
     }
     let mut tailrace = Tailrace::spawn(&["run", &pipeline.file()]);
     task_says(&mut tailrace, "it was truncated");
     tailrace.admin(&["copy", pipeline.name(), "d.t"]).succeeded();
-    lake.table("d", "t").wait_for("SELECT id FROM t ORDER BY id", &["1", "2"]);
+    lake.table("d", "t")
+        .wait_for("SELECT id FROM t ORDER BY id", &["1", "2"]);
 }
 
 /// Tables are made with the `narrow` type, and then get a value beyond it: as a task's first record, later on, or never.
@@ -174,11 +223,19 @@ fn widens(narrow: &str, wide: &str, small: &str, large: &str) {
     let (kafka, lake, topic) = (Kafka::shared(), Lake::folder(), unique("widened"));
     kafka.create_topic(&topic, 1, &[]);
     let pipeline = lake.take(guessing(kafka, &topic), "append");
-    kafka.write(&topic, &["first", "later", "never"].map(|table| record(table, 1, small)));
+    kafka.write(
+        &topic,
+        &["first", "later", "never"].map(|table| record(table, 1, small)),
+    );
     Tailrace::catch_up(&pipeline.clone().with(&format!("[source.types.'d.*']\nv = '{narrow}'")));
 
-    let records =
-        [("first", 2, large), ("first", 3, small), ("later", 2, small), ("later", 3, large), ("never", 2, small)];
+    let records = [
+        ("first", 2, large),
+        ("first", 3, small),
+        ("later", 2, small),
+        ("later", 3, large),
+        ("never", 2, small),
+    ];
     kafka.write(&topic, &records.map(|(table, id, value)| record(table, id, value)));
     Tailrace::catch_up(&pipeline);
     for (name, kind, values) in [
@@ -219,10 +276,15 @@ fn a_topic_that_is_made_again_stops_its_task_and_new_partitions_make_its_tables_
     kafka.write(&topic, &[record("t", 2, "2"), record("t", 3, "3")]);
     cluster.admin(&["resume", name]);
     task_says(&mut cluster.nodes[0].tailrace, "was deleted and made again");
-    cluster.admin(&["position", name, "--shard", "p0", "--reset", "earliest"]).succeeded();
+    cluster
+        .admin(&["position", name, "--shard", "p0", "--reset", "earliest"])
+        .succeeded();
     table.wait_for("SELECT id FROM t ORDER BY id", &["1", "2", "3"]);
 
     kafka.add_partitions(&topic, 2);
     task_says(&mut cluster.nodes[0].tailrace, "gained partitions");
-    cluster.admin(&["status"]).failed().said(&["diverged", "tailrace accept"]);
+    cluster
+        .admin(&["status"])
+        .failed()
+        .said(&["diverged", "tailrace accept"]);
 }

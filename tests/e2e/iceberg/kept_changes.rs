@@ -30,7 +30,10 @@ fn a_log_that_another_engine_upgrades_to_format_3_goes_on_with_row_ids() {
     Tailrace::catch_up(&scene.pipeline);
     let log = scene.table("log");
     log.edit_metadata(|it| (it["format-version"], it["next-row-id"]) = (3.into(), 0.into()));
-    for sql in [pass_through(1), "ALTER TABLE log ADD v INT; INSERT INTO log VALUES (2, 7)".into()] {
+    for sql in [
+        pass_through(1),
+        "ALTER TABLE log ADD v INT; INSERT INTO log VALUES (2, 7)".into(),
+    ] {
         scene.session.run(&sql);
         Tailrace::catch_up(&scene.pipeline);
     }
@@ -55,7 +58,9 @@ fn a_log_whose_files_or_metadata_are_refused_gets_every_change_later() {
     mend();
     log.wait_for(CHANGES, &["I 0", "I 1", "D 1", "I 2", "D 2"]);
     let holding = Path::new(&scene.lake.warehouse).join(".tailrace.held");
-    wait::until("the files have left the holding folder", || fs::read_dir(&holding).unwrap().count() == 0);
+    wait::until("the files have left the holding folder", || {
+        fs::read_dir(&holding).unwrap().count() == 0
+    });
 
     let mend = obstruct(&log.folder().join("metadata/version-hint.text"));
     scene.step(&pass_through(3));
@@ -65,20 +70,27 @@ fn a_log_whose_files_or_metadata_are_refused_gets_every_change_later() {
     scene.session.run(&pass_through(4));
     task_says(&mut tailrace, "and discards none");
     mend();
-    log.wait_for(CHANGES, &["I 0", "I 1", "D 1", "I 2", "D 2", "I 3", "D 3", "I 4", "D 4"]);
+    log.wait_for(
+        CHANGES,
+        &["I 0", "I 1", "D 1", "I 2", "D 2", "I 3", "D 3", "I 4", "D 4"],
+    );
     scene.mirrors("t");
 }
 
 #[test]
 fn over_a_thousand_files_wait_for_a_log_outside_the_cluster_s_state() {
     let mut scene = Scene::new("append", TABLES);
-    scene.pipeline = scene.pipeline.with("[[sink.tables]]\nname = '*.log'\npartition_by = ['id']");
+    scene.pipeline = scene
+        .pipeline
+        .with("[[sink.tables]]\nname = '*.log'\npartition_by = ['id']");
     Tailrace::catch_up(&scene.pipeline);
     let (log, obstacle) = (scene.table("log"), machine::scratch("manifests").join("in-the-way"));
     fs::write(&obstacle, "").unwrap();
     log.edit_metadata(|it| it["properties"]["write.metadata.path"] = obstacle.display().to_string().into());
     let mut tailrace = Tailrace::spawn(&["run", &scene.pipeline.file()]);
-    scene.session.run(&format!("INSERT INTO log SELECT n + 10 FROM {}", numbers(1001)));
+    scene
+        .session
+        .run(&format!("INSERT INTO log SELECT n + 10 FROM {}", numbers(1001)));
     tailrace.logged("is held back");
     let backup = machine::scratch("backup").join("backup.json");
     wait::until("the cluster's state names a list, and not its files", || {
@@ -101,19 +113,30 @@ fn a_waiting_file_that_another_tool_deletes_holds_the_log_back_until_the_operato
     let mut scene = Scene::new("append", TABLES);
     Tailrace::catch_up(&scene.pipeline);
     let (log, obstacle) = (scene.table("log"), machine::scratch("manifests").join("in-the-way"));
-    let files = || Vec::from_iter(fs::read_dir(log.folder().join("data")).unwrap().map(|it| it.unwrap().path()));
+    let files = || {
+        Vec::from_iter(
+            fs::read_dir(log.folder().join("data"))
+                .unwrap()
+                .map(|it| it.unwrap().path()),
+        )
+    };
     let committed = files();
     fs::write(&obstacle, "").unwrap();
     log.edit_metadata(|it| it["properties"]["write.metadata.path"] = obstacle.display().to_string().into());
     let mut tailrace = Tailrace::spawn(&["run", &scene.pipeline.file()]);
     scene.step(&pass_through(1));
     tailrace.logged("is held back");
-    files().iter().filter(|file| !committed.contains(file)).for_each(|file| fs::remove_file(file).unwrap());
+    files()
+        .iter()
+        .filter(|file| !committed.contains(file))
+        .for_each(|file| fs::remove_file(file).unwrap());
     fs::remove_file(obstacle).unwrap();
 
     scene.step(&pass_through(2));
     task_says(&mut tailrace, "If that file is lost");
     log.wait_for(CHANGES, &["I 0"]);
-    tailrace.admin(&["accept", scene.pipeline.name(), &format!("{}.log", scene.database)]).succeeded();
+    tailrace
+        .admin(&["accept", scene.pipeline.name(), &format!("{}.log", scene.database)])
+        .succeeded();
     log.wait_for(CHANGES, &["I 0", "I 2", "D 2"]);
 }

@@ -16,11 +16,21 @@ impl Delayed {
     /// The table has rows 1 and 2, and the gate holds the commit of `sql`.
     fn commit_of(mode: &str, sql: &str) -> Self {
         let table = "CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (1), (2)";
-        let (gate, scene) = (Gate::start("token", &[]), Scene::in_lake(Seaweed::shared().lake(), mode, table));
+        let (gate, scene) = (
+            Gate::start("token", &[]),
+            Scene::in_lake(Seaweed::shared().lake(), mode, table),
+        );
         let pipeline = scene.pipeline.clone().set("sink.catalog", "uri", &*gate.uri);
         // So each process commits once, when it has caught up.
-        let pipeline = pipeline.set("sink.catalog", "token", AWS_SECRET).set("sink", "commit_interval", "1h");
-        let run = ["run".into(), pipeline.file(), "--data-dir".into(), machine::scratch("data").display().to_string()];
+        let pipeline = pipeline
+            .set("sink.catalog", "token", AWS_SECRET)
+            .set("sink", "commit_interval", "1h");
+        let run = [
+            "run".into(),
+            pipeline.file(),
+            "--data-dir".into(),
+            machine::scratch("data").display().to_string(),
+        ];
         let mut delayed = Self { scene, gate, run };
         delayed.catch_up();
 

@@ -23,30 +23,61 @@ fn a_log_has_the_connect_sink_s_columns_and_folds_into_its_source() {
         "UPDATE t SET v = 2; UPDATE t SET id = 5; TRUNCATE t; INSERT INTO t VALUES (6, 6), (7, 7), (8, 8);
          DELETE FROM t WHERE id = 6; INSERT INTO loose VALUES (1), (1)",
     );
-    let expected = ["I 1 1", "U 1 2", "D 1 2", "I 5 2", "T NULL NULL", "I 6 6", "I 7 7", "I 8 8", "D 6 6"];
+    let expected = [
+        "I 1 1",
+        "U 1 2",
+        "D 1 2",
+        "I 5 2",
+        "T NULL NULL",
+        "I 6 6",
+        "I 7 7",
+        "I 8 8",
+        "D 6 6",
+    ];
     table.wait_for("SELECT _cdc.op, id, v FROM t ORDER BY _sequence", &expected);
     scene.table("loose").wait_for("SELECT n FROM t", &["1", "1"]);
     table.wait_for(&format!("SELECT id FROM ({}) ORDER BY id", fold_query()), &["7", "8"]);
     tailrace.admin(&["verify", scene.pipeline.name()]).succeeded();
 
     scene.session.run("SET sql_log_bin = 0; DELETE FROM t WHERE id = 7");
-    tailrace.admin(&["verify", scene.pipeline.name()]).failed().said(&["extra"]);
+    tailrace
+        .admin(&["verify", scene.pipeline.name()])
+        .failed()
+        .said(&["extra"]);
     tailrace.admin(&["copy", scene.pipeline.name(), &source]).succeeded();
     let rows = source_rows(&[MySql::shared()], &scene.database, "t");
-    wait::eventually("the fold lacks the row that went unlogged", || table.equals(&rows, &fold_query()));
+    wait::eventually("the fold lacks the row that went unlogged", || {
+        table.equals(&rows, &fold_query())
+    });
 }
 
 #[test]
 fn a_log_discards_no_change_when_a_column_or_its_key_changes_type() {
-    let mut scene = Scene::new("append", "CREATE TABLE t (id INT PRIMARY KEY, v INT); INSERT INTO t VALUES (1, 1)");
+    let mut scene = Scene::new(
+        "append",
+        "CREATE TABLE t (id INT PRIMARY KEY, v INT); INSERT INTO t VALUES (1, 1)",
+    );
     let (mut tailrace, table) = (Tailrace::run(&scene.pipeline), scene.table("t"));
     table.wait_for("SELECT v FROM t", &["1"]);
-    scene.session.run("ALTER TABLE t MODIFY v VARCHAR(9); INSERT INTO t VALUES (2, 'two'); DELETE FROM t WHERE id = 2");
-    table.wait_for("SELECT _cdc.op, v FROM t WHERE id = 2 ORDER BY _sequence", &["I two", "D two"]);
-    table.wait_for("SELECT v__2, v FROM t WHERE id = 1 ORDER BY _sequence", &["1 NULL", "NULL 1"]);
+    scene
+        .session
+        .run("ALTER TABLE t MODIFY v VARCHAR(9); INSERT INTO t VALUES (2, 'two'); DELETE FROM t WHERE id = 2");
+    table.wait_for(
+        "SELECT _cdc.op, v FROM t WHERE id = 2 ORDER BY _sequence",
+        &["I two", "D two"],
+    );
+    table.wait_for(
+        "SELECT v__2, v FROM t WHERE id = 1 ORDER BY _sequence",
+        &["1 NULL", "NULL 1"],
+    );
 
-    scene.session.run("ALTER TABLE t MODIFY id VARCHAR(9); INSERT INTO t VALUES ('k', 'three')");
-    table.wait_for(&format!("SELECT id, v FROM ({}) ORDER BY id", fold_query()), &["1 1", "k three"]);
+    scene
+        .session
+        .run("ALTER TABLE t MODIFY id VARCHAR(9); INSERT INTO t VALUES ('k', 'three')");
+    table.wait_for(
+        &format!("SELECT id, v FROM ({}) ORDER BY id", fold_query()),
+        &["1 1", "k three"],
+    );
     table.wait_for("SELECT id__1, v__2 FROM t ORDER BY _sequence LIMIT 1", &["1 1"]);
     tailrace.admin(&["verify", scene.pipeline.name()]).succeeded();
 }
@@ -57,7 +88,9 @@ fn each_change_lands_once_through_a_lost_node_a_frozen_one_and_a_pause() {
     let mut load = Load::create("lake", &shards, 100);
     let [log, mirror] = ["append", "upsert"].map(|mode| {
         let lake = Lake::folder();
-        let pipeline = lake.take(load.pipeline().from(&shards), mode).set("sink", "commit_interval", "1s");
+        let pipeline = lake
+            .take(load.pipeline().from(&shards), mode)
+            .set("sink", "commit_interval", "1s");
         cluster.apply(&pipeline);
         (pipeline, LakeAudit::new(lake.table(load.database(), "accounts"), mode))
     });

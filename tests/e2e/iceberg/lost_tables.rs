@@ -22,7 +22,11 @@ fn a_table_that_is_dropped_under_a_running_pipeline_is_diverged_until_its_next_c
 
         scene.step("INSERT INTO t VALUES (3)");
         wait::until("the table streams", || tailrace.admin(&["status"]).status.success());
-        assert_eq!(scene.table("other").summaries().len(), 1, "the other table is left alone");
+        assert_eq!(
+            scene.table("other").summaries().len(),
+            1,
+            "the other table is left alone"
+        );
     }
 }
 
@@ -42,24 +46,37 @@ fn a_table_that_is_lost_while_the_pipeline_is_stopped_gets_the_rows_of_every_sha
     tailrace.stop();
 
     fleet.table("other").drop_table();
-    let without = fleet.pipeline.clone().set("source", "exclude_tables", [format!("{}.other", fleet.database)]);
+    let without = fleet
+        .pipeline
+        .clone()
+        .set("source", "exclude_tables", [format!("{}.other", fleet.database)]);
     Tailrace::catch_up(&without);
 }
 
 #[test]
 fn a_table_that_its_owner_makes_again_or_that_a_new_route_names_is_filled() {
     let scene = Scene::in_lake(Seaweed::shared().lake(), "append", TABLES);
-    let pipeline = scene.pipeline.clone().set("source", "tables", [format!("{}.t", scene.database)]);
+    let pipeline = scene
+        .pipeline
+        .clone()
+        .set("source", "tables", [format!("{}.t", scene.database)]);
     let data_dir = testbed::machine::scratch("data").display().to_string();
     let catch_up = |file: String| Tailrace::command(&["run", &file, "--data-dir", &data_dir, "--until-caught-up"]);
     catch_up(pipeline.file()).succeeded();
     scene.table("t").drop_table();
-    let made = scene.table("t").change("catalog.create_table(name, pyarrow.schema([('id', pyarrow.int64())]))");
+    let made = scene
+        .table("t")
+        .change("catalog.create_table(name, pyarrow.schema([('id', pyarrow.int64())]))");
     assert_eq!(made, Ok(()));
     catch_up(pipeline.file()).succeeded();
     assert_eq!(changes(&scene.table("t")).unwrap(), ["I 1", "I 2"]);
 
-    catch_up(pipeline.set("sink", "table", format!("{}.moved", scene.database)).file()).succeeded();
+    catch_up(
+        pipeline
+            .set("sink", "table", format!("{}.moved", scene.database))
+            .file(),
+    )
+    .succeeded();
     assert_eq!(changes(&scene.table("moved")).unwrap(), ["I 1", "I 2"]);
 }
 

@@ -22,8 +22,10 @@ fn a_column_stays_until_the_last_shard_that_has_it_drops_it_or_leaves() {
 
     fleet.step(1, "ALTER TABLE t DROP v");
     table.wait_for_columns(&["id: int", "w: int"]);
-    fleet.pipeline =
-        fleet.lake.take(Pipeline::new(fleet.pipeline.name(), &fleet.database).from(&fleet.shards[..1]), "upsert");
+    fleet.pipeline = fleet.lake.take(
+        Pipeline::new(fleet.pipeline.name(), &fleet.database).from(&fleet.shards[..1]),
+        "upsert",
+    );
     fleet.step(0, "INSERT INTO t VALUES (3)");
     table.wait_for_columns(&["id: int"]);
 }
@@ -35,11 +37,18 @@ fn a_shard_on_the_old_type_keeps_its_values_while_another_rebuilds_the_column() 
     fleet.step(0, "DO 0");
     fleet.step_to_diverged(0, migration);
     fleet.step_to_diverged(1, "INSERT INTO t VALUES (2, 20)");
-    table.wait_for("SELECT _shard, v, v__2 FROM t ORDER BY 1, id", &["s1 10 NULL", "s2 NULL 10", "s2 NULL 20"]);
+    table.wait_for(
+        "SELECT _shard, v, v__2 FROM t ORDER BY 1, id",
+        &["s1 10 NULL", "s2 NULL 10", "s2 NULL 20"],
+    );
     let mut tailrace = Tailrace::spawn(&["run", &fleet.pipeline.file()]);
     task_says(&mut tailrace, "v__2 and NULL under its name");
     let verified = tailrace.admin(&["verify", fleet.pipeline.name()]);
-    assert!(verified.status.code() == Some(4) && verified.stdout.contains("v__2"), "{}", verified.stdout);
+    assert!(
+        verified.status.code() == Some(4) && verified.stdout.contains("v__2"),
+        "{}",
+        verified.stdout
+    );
     tailrace.stop();
 
     fleet.step(1, migration);
@@ -52,19 +61,32 @@ fn a_shard_on_the_old_type_keeps_its_values_while_another_rebuilds_the_column() 
 
     // A table that is gone is not diverged, until it returns with the same type.
     fleet.step_to_diverged(0, "ALTER TABLE t MODIFY v DOUBLE");
-    fleet.step(0, &format!("DROP DATABASE {0}; CREATE DATABASE {0}; USE {0}", fleet.database));
+    fleet.step(
+        0,
+        &format!("DROP DATABASE {0}; CREATE DATABASE {0}; USE {0}", fleet.database),
+    );
     fleet.step_to_diverged(0, &TABLE.replace("v INT", "v DOUBLE"));
     let mut tailrace = Tailrace::spawn(&["run", &fleet.pipeline.file()]);
     task_says(&mut tailrace, "NULL under its name");
-    tailrace.admin(&["accept", fleet.pipeline.name(), &format!("{}.t", fleet.database)]).succeeded();
-    wait::until("no table is diverged", || !tailrace.admin(&["tasks", "--json"]).stdout.contains("diverged"));
+    tailrace
+        .admin(&["accept", fleet.pipeline.name(), &format!("{}.t", fleet.database)])
+        .succeeded();
+    wait::until("no table is diverged", || {
+        !tailrace.admin(&["tasks", "--json"]).stdout.contains("diverged")
+    });
 }
 
 #[test]
 fn a_shard_that_is_forty_migrations_behind_writes_to_the_right_fields() {
-    let mut fleet = Fleet::new("append", "CREATE TABLE t (id INT PRIMARY KEY, a INT); INSERT INTO t VALUES (1, 10)");
+    let mut fleet = Fleet::new(
+        "append",
+        "CREATE TABLE t (id INT PRIMARY KEY, a INT); INSERT INTO t VALUES (1, 10)",
+    );
     let added = (0..40).map(|n| format!("ALTER TABLE t ADD c{n} INT; INSERT INTO t (id) VALUES (100 + {n})"));
-    let migration = format!("ALTER TABLE t RENAME COLUMN a TO b, ADD a INT; {}", Vec::from_iter(added).join(";"));
+    let migration = format!(
+        "ALTER TABLE t RENAME COLUMN a TO b, ADD a INT; {}",
+        Vec::from_iter(added).join(";")
+    );
     for (shard, sql) in [
         (0, "DO 0"),
         (0, &format!("{migration}; INSERT INTO t (id, b, a) VALUES (2, 20, 21)")),
@@ -75,7 +97,9 @@ fn a_shard_that_is_forty_migrations_behind_writes_to_the_right_fields() {
         fleet.step(shard, sql);
     }
     let expected = ["1 10 NULL", "1 10 NULL", "2 20 21", "3 30 NULL", "4 40 41"];
-    fleet.table("t").wait_for("SELECT id, b, a FROM t WHERE id < 100 ORDER BY id", &expected);
+    fleet
+        .table("t")
+        .wait_for("SELECT id, b, a FROM t WHERE id < 100 ORDER BY id", &expected);
 }
 
 #[test]

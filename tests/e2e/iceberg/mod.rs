@@ -42,7 +42,12 @@ impl Scene {
         let mut session = MySql::shared().create_database(&database);
         session.run(sql);
         let pipeline = lake.take(Pipeline::new(&unique("p"), &database).from(&[MySql::shared()]), mode);
-        Self { session, database, lake, pipeline }
+        Self {
+            session,
+            database,
+            lake,
+            pipeline,
+        }
     }
 
     fn table(&self, name: &str) -> LakeTable {
@@ -77,7 +82,13 @@ impl Fleet {
         let mut sessions = shards.map(|shard| shard.create_database(&database));
         sessions.iter_mut().for_each(|session| session.run(sql));
         let pipeline = lake.take(Pipeline::new(&unique("p"), &database).from(&shards), mode);
-        Self { shards, sessions, database, lake, pipeline }
+        Self {
+            shards,
+            sessions,
+            database,
+            lake,
+            pipeline,
+        }
     }
 
     fn table(&self, name: &str) -> LakeTable {
@@ -115,7 +126,10 @@ fn changes(log: &LakeTable) -> Result<Vec<String>, String> {
     let mut rows = log.scan("true")?;
     rows.sort_by_key(|row| row["_sequence"].as_str().unwrap().parse::<i64>().unwrap());
     let text = |value: &serde_json::Value| value.as_str().unwrap_or("NULL").to_owned();
-    Ok(rows.iter().map(|row| format!("{} {}", text(&row["_cdc"]["op"]), text(&row["id"]))).collect())
+    Ok(rows
+        .iter()
+        .map(|row| format!("{} {}", text(&row["_cdc"]["op"]), text(&row["id"])))
+        .collect())
 }
 
 /// This function returns the query that docs/iceberg.md gives for folding a log, on table `t` with the key `id`.

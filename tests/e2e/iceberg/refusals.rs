@@ -13,7 +13,9 @@ const TABLES: &str = "CREATE TABLE t (id INT PRIMARY KEY); CREATE TABLE denied L
 /// This function writes to both tables over more intervals than the queue has room for, and returns the next id.
 fn outlast_the_queue(scene: &mut Scene) -> u32 {
     for id in 1..=10 {
-        scene.step(&format!("INSERT INTO denied VALUES ({id}); INSERT INTO t VALUES ({id})"));
+        scene.step(&format!(
+            "INSERT INTO denied VALUES ({id}); INSERT INTO t VALUES ({id})"
+        ));
     }
     11
 }
@@ -30,7 +32,10 @@ fn keep_writing_until_mirrored(scene: &mut Scene, tailrace: &mut Tailrace, mut i
 
 #[test]
 fn a_table_that_is_upgraded_to_format_3_with_work_waiting_holds_back_no_other() {
-    let (mut scene, obstacle) = (Scene::new("upsert", TABLES), machine::scratch("manifests").join("in-the-way"));
+    let (mut scene, obstacle) = (
+        Scene::new("upsert", TABLES),
+        machine::scratch("manifests").join("in-the-way"),
+    );
     Tailrace::catch_up(&scene.pipeline);
     fs::write(&obstacle, "").unwrap();
     let denied = scene.table("denied");
@@ -43,15 +48,24 @@ fn a_table_that_is_upgraded_to_format_3_with_work_waiting_holds_back_no_other() 
     let id = outlast_the_queue(&mut scene);
     task_says(&mut tailrace, "has format 3");
     fs::remove_dir_all(denied.folder()).unwrap();
-    tailrace.admin(&["copy", scene.pipeline.name(), &format!("{}.denied", scene.database)]).succeeded();
+    tailrace
+        .admin(&["copy", scene.pipeline.name(), &format!("{}.denied", scene.database)])
+        .succeeded();
     keep_writing_until_mirrored(&mut scene, &mut tailrace, id);
 }
 
 #[test]
 fn a_log_that_the_catalog_forbids_holds_back_no_other_and_later_gets_each_change_once() {
-    let (gate, mut scene) = (Gate::start("token", &[]), Scene::in_lake(Seaweed::shared().lake(), "append", TABLES));
+    let (gate, mut scene) = (
+        Gate::start("token", &[]),
+        Scene::in_lake(Seaweed::shared().lake(), "append", TABLES),
+    );
     let pipeline =
-        scene.pipeline.clone().set("sink.catalog", "uri", &*gate.uri).set("sink.catalog", "token", AWS_SECRET);
+        scene
+            .pipeline
+            .clone()
+            .set("sink.catalog", "uri", &*gate.uri)
+            .set("sink.catalog", "token", AWS_SECRET);
     let mut tailrace = Tailrace::run(&pipeline);
     scene.mirrors("denied");
     gate.deny();
@@ -71,7 +85,10 @@ fn a_mirror_whose_files_or_metadata_are_refused_holds_back_no_other_and_is_repai
     for part in ["data", "metadata/version-hint.text"] {
         let mut scene = Scene::new("upsert", TABLES);
         Tailrace::catch_up(&scene.pipeline);
-        let (path, aside) = (scene.table("denied").folder().join(part), scene.table("denied").folder().join("aside"));
+        let (path, aside) = (
+            scene.table("denied").folder().join(part),
+            scene.table("denied").folder().join("aside"),
+        );
         fs::rename(&path, &aside).unwrap();
         // A link to itself can be neither read nor entered, even by root.
         std::os::unix::fs::symlink(&path, &path).unwrap();

@@ -19,7 +19,10 @@ fn run_with(pipeline: &Pipeline, environment: &[(&str, &str)]) -> Tailrace {
 
 fn bodies_with(proxy: &LyingProxy, text: &str) -> Vec<Value> {
     let requests = proxy.requests();
-    let bodies = requests.iter().filter_map(|request| request["body"].as_str()).filter(|body| body.contains(text));
+    let bodies = requests
+        .iter()
+        .filter_map(|request| request["body"].as_str())
+        .filter(|body| body.contains(text));
     bodies.map(|body| serde_json::from_str(body).unwrap()).collect()
 }
 
@@ -30,7 +33,12 @@ fn a_table_is_created_after_a_bare_404_and_with_a_location_where_one_is_demanded
     let mut scene = Scene::in_lake(lake, "upsert", TABLE);
     let (database, table) = (scene.database.clone(), scene.table("t"));
     let location = format!("s3://lake/{database}");
-    assert_eq!(table.change(&format!("catalog.create_namespace(name[0], {{'location': '{location}'}})")), Ok(()));
+    assert_eq!(
+        table.change(&format!(
+            "catalog.create_namespace(name[0], {{'location': '{location}'}})"
+        )),
+        Ok(())
+    );
     proxy.answer(json!({"status": 400, "only": r#""stage-create":false}"#}));
     let _tailrace = Tailrace::run(&scene.pipeline);
     scene.mirrors("t");
@@ -39,7 +47,9 @@ fn a_table_is_created_after_a_bare_404_and_with_a_location_where_one_is_demanded
     assert_eq!(locations, [Value::Null, format!("{location}/t").into()]);
 
     proxy.answer(json!({"status": 404, "only": "/tables/late", "times": 2}));
-    scene.session.run("CREATE TABLE late LIKE t; INSERT INTO late VALUES (1)");
+    scene
+        .session
+        .run("CREATE TABLE late LIKE t; INSERT INTO late VALUES (1)");
     scene.mirrors("late");
 }
 
@@ -53,23 +63,43 @@ fn snapshots_expire_one_to_an_update_and_only_in_tables_that_tailrace_created() 
     assert_eq!(scene.table("theirs").change(made), Ok(()));
     let data_dir = machine::scratch("data").display().to_string();
     for id in 1..=3 {
-        scene.session.run(&format!("INSERT INTO t VALUES ({id}); INSERT INTO theirs VALUES ({id})"));
-        Tailrace::command(&["run", &scene.pipeline.file(), "--data-dir", &data_dir, "--until-caught-up"]).succeeded();
+        scene.session.run(&format!(
+            "INSERT INTO t VALUES ({id}); INSERT INTO theirs VALUES ({id})"
+        ));
+        Tailrace::command(&[
+            "run",
+            &scene.pipeline.file(),
+            "--data-dir",
+            &data_dir,
+            "--until-caught-up",
+        ])
+        .succeeded();
     }
 
     let pipeline = scene.pipeline.clone().set("sink.upkeep", "keep_snapshots", "0s");
-    let _tailrace =
-        Tailrace::spawn(&["run", &pipeline.set("sink.upkeep", "compact", false).file(), "--data-dir", &data_dir]);
+    let _tailrace = Tailrace::spawn(&[
+        "run",
+        &pipeline.set("sink.upkeep", "compact", false).file(),
+        "--data-dir",
+        &data_dir,
+    ]);
     let mut id = 3;
     wait::until("snapshots have been expired twice", || {
         id += 1;
-        scene.step(&format!("INSERT INTO theirs VALUES ({id}); INSERT INTO t VALUES ({id})"));
+        scene.step(&format!(
+            "INSERT INTO theirs VALUES ({id}); INSERT INTO t VALUES ({id})"
+        ));
         bodies_with(&proxy, "remove-snapshots").len() >= 2
     });
     let removals = bodies_with(&proxy, "remove-snapshots");
     assert!(removals.iter().all(|body| body["identifier"]["name"] == "t"));
     let updates = removals[0]["updates"].as_array().unwrap();
-    assert!(updates.len() > 1 && updates.iter().all(|update| update["snapshot-ids"].as_array().unwrap().len() == 1));
+    assert!(
+        updates.len() > 1
+            && updates
+                .iter()
+                .all(|update| update["snapshot-ids"].as_array().unwrap().len() == 1)
+    );
     assert!(scene.table("theirs").summaries().len() >= 3);
 }
 
@@ -86,8 +116,13 @@ fn credentials_that_the_catalog_vends_are_used_and_renewed() {
     scene.mirrors("t");
     scene.step("INSERT INTO t VALUES (1)");
     let requests = proxy.requests();
-    let renewal = requests.iter().find(|request| request["path"].as_str().unwrap().ends_with("/tables/t/credentials"));
-    assert_eq!(renewal.unwrap()["headers"]["x-iceberg-access-delegation"], "vended-credentials");
+    let renewal = requests
+        .iter()
+        .find(|request| request["path"].as_str().unwrap().ends_with("/tables/t/credentials"));
+    assert_eq!(
+        renewal.unwrap()["headers"]["x-iceberg-access-delegation"],
+        "vended-credentials"
+    );
     assert!(!tailrace.process.log().contains(AWS_SECRET));
 }
 
@@ -97,10 +132,21 @@ fn compressed_metadata_is_built_on_and_stays_compressed() {
     Tailrace::catch_up(&scene.pipeline);
     let (table, metadata) = (scene.table("t"), scene.table("t").folder().join("metadata"));
     let file = |version: u32, suffix: &str| metadata.join(format!("v{version}{suffix}"));
-    let hint = || fs::read_to_string(metadata.join("version-hint.text")).unwrap().parse::<u32>().unwrap();
+    let hint = || {
+        fs::read_to_string(metadata.join("version-hint.text"))
+            .unwrap()
+            .parse::<u32>()
+            .unwrap()
+    };
     table.edit_metadata(|it| it["properties"]["write.metadata.compression-codec"] = "GZIP".into());
     let theirs = hint();
-    assert!(Command::new("gzip").arg(file(theirs, ".metadata.json")).status().unwrap().success());
+    assert!(
+        Command::new("gzip")
+            .arg(file(theirs, ".metadata.json"))
+            .status()
+            .unwrap()
+            .success()
+    );
     for id in 1..=2 {
         scene.session.run(&format!("INSERT INTO t VALUES ({id})"));
         Tailrace::catch_up(&scene.pipeline);
@@ -117,8 +163,12 @@ fn glue_keeps_its_comments_and_each_service_and_bucket_is_found_as_aws_s_clients
     store.answer(json!({"status": 301, "headers": {"x-amz-bucket-region": "eu-west-1"}, "only": "HEAD /lake "}));
     let mut scene = Scene::in_lake(lake, "upsert", TABLE);
     let pipeline = Pipeline::new(scene.pipeline.name(), &scene.database).from(&[testbed::MySql::shared()]);
-    let pipeline = pipeline.set("sink", "type", "iceberg").set("sink", "warehouse", &*scene.lake.warehouse);
-    let pipeline = pipeline.set("sink", "commit_interval", "500ms").set("sink.catalog", "type", "glue");
+    let pipeline = pipeline
+        .set("sink", "type", "iceberg")
+        .set("sink", "warehouse", &*scene.lake.warehouse);
+    let pipeline = pipeline
+        .set("sink", "commit_interval", "500ms")
+        .set("sink.catalog", "type", "glue");
     let pipeline = pipeline.set("sink.properties", "write.metadata.compression-codec", "gzip");
     let endpoints = [
         ("AWS_ENDPOINT_URL", &*glue.uri),
@@ -140,7 +190,19 @@ catalog.glue.update_table(DatabaseName=name[0], TableInput=kept)",
         bodies_with(&catalog, "TableInput").pop().unwrap()["TableInput"]["StorageDescriptor"]["Columns"][0].take();
     let parameters =
         json!({"iceberg.field.id": "1", "iceberg.field.optional": "false", "iceberg.field.current": "true"});
-    assert_eq!(column, json!({"Name": "number", "Type": "int", "Parameters": parameters, "Comment": "the key"}));
-    let write = store.requests().into_iter().find(|request| request["method"] == "PUT").unwrap();
-    assert!(write["headers"]["authorization"].as_str().unwrap().contains("/eu-west-1/s3/"));
+    assert_eq!(
+        column,
+        json!({"Name": "number", "Type": "int", "Parameters": parameters, "Comment": "the key"})
+    );
+    let write = store
+        .requests()
+        .into_iter()
+        .find(|request| request["method"] == "PUT")
+        .unwrap();
+    assert!(
+        write["headers"]["authorization"]
+            .as_str()
+            .unwrap()
+            .contains("/eu-west-1/s3/")
+    );
 }

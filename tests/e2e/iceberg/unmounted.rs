@@ -21,16 +21,23 @@ fn mounted(scene: &Scene) -> PathBuf {
 
 fn mount(scene: &Scene, disk: &Path) {
     let link = machine::scratch("link").join("link");
-    symlink(disk, &link).and_then(|()| fs::rename(link, &scene.lake.warehouse)).unwrap();
+    symlink(disk, &link)
+        .and_then(|()| fs::rename(link, &scene.lake.warehouse))
+        .unwrap();
 }
 
 #[test]
 fn a_committer_in_another_folder_keeps_the_plans_that_wait() {
-    let (mut scene, obstacle) = (Scene::new("append", TABLE), machine::scratch("manifests").join("in-the-way"));
+    let (mut scene, obstacle) = (
+        Scene::new("append", TABLE),
+        machine::scratch("manifests").join("in-the-way"),
+    );
     let disk = mounted(&scene);
     // No manifest can be written, so the plan waits.
     fs::write(&obstacle, "").unwrap();
-    scene.pipeline = scene.pipeline.set("sink.properties", "write.metadata.path", obstacle.display().to_string());
+    scene.pipeline = scene
+        .pipeline
+        .set("sink.properties", "write.metadata.path", obstacle.display().to_string());
     let mut tailrace = Tailrace::run(&scene.pipeline);
     tailrace.logged("a commit will be tried again");
     tailrace.process.kill();
@@ -65,7 +72,14 @@ fn a_task_in_another_folder_waits_and_its_own_folder_misses_nothing() {
 fn a_new_shard_does_not_adopt_another_folder_than_the_others_have() {
     let scene = Scene::new("upsert", TABLE);
     let (disk, empty, data_dir) = (mounted(&scene), machine::scratch("empty"), machine::scratch("data"));
-    let run = |file: String| ["run".to_owned(), file, "--data-dir".into(), data_dir.display().to_string()];
+    let run = |file: String| {
+        [
+            "run".to_owned(),
+            file,
+            "--data-dir".into(),
+            data_dir.display().to_string(),
+        ]
+    };
     Tailrace::command(&[&run(scene.pipeline.file())[..], &["--until-caught-up".into()]].concat()).succeeded();
 
     mount(&scene, &empty);
@@ -73,11 +87,19 @@ fn a_new_shard_does_not_adopt_another_folder_than_the_others_have() {
     let mut tailrace = Tailrace::spawn(&run(grown.file()));
     wait::until("both tasks refuse the folder", || {
         let tasks = tailrace.admin(&["tasks", "--json"]).succeeded().json();
-        tasks.as_array().unwrap().iter().filter(|task| task.to_string().contains(REFUSAL)).count() == 2
+        tasks
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|task| task.to_string().contains(REFUSAL))
+            .count()
+            == 2
     });
     assert!(!empty.join(&scene.database).exists());
     mount(&scene, &disk);
-    scene.table("t").wait_for("SELECT count(DISTINCT _shard) FROM t", &["2"]);
+    scene
+        .table("t")
+        .wait_for("SELECT count(DISTINCT _shard) FROM t", &["2"]);
 }
 
 #[test]
@@ -92,7 +114,13 @@ fn a_task_goes_on_in_a_folder_that_is_given_the_id_which_it_names() {
     scene.session.run("INSERT INTO t VALUES (2)");
     tailrace.start_again();
     let said = task_says(&mut tailrace, REFUSAL);
-    let id = said.split_once(" to its file .tailrace-id").unwrap().0.rsplit(' ').next().unwrap();
+    let id = said
+        .split_once(" to its file .tailrace-id")
+        .unwrap()
+        .0
+        .rsplit(' ')
+        .next()
+        .unwrap();
     machine::write(&id_file, format!("\u{feff}{id}\r\n"));
     scene.table("t").wait_for("SELECT id FROM t ORDER BY id", &["1", "2"]);
 }

@@ -10,9 +10,16 @@ use crate::scene::{briefs, small_table};
 fn comes_to_hold(pipeline: &Pipeline, table: &str, expected: &[&str]) {
     let (kafka, topic) = (Kafka::shared(), pipeline.topic(table));
     wait::eventually(&format!("{topic} holds {expected:?}"), || {
-        let mut found = kafka.partitions(&topic).map(|_| briefs(kafka, &topic)).unwrap_or_default();
+        let mut found = kafka
+            .partitions(&topic)
+            .map(|_| briefs(kafka, &topic))
+            .unwrap_or_default();
         found.sort();
-        if found == expected { Ok(()) } else { Err(format!("{found:?}")) }
+        if found == expected {
+            Ok(())
+        } else {
+            Err(format!("{found:?}"))
+        }
     });
 }
 
@@ -21,23 +28,31 @@ fn a_topic_that_is_deleted_or_made_again_gets_its_tables_rows_and_no_other_table
     let (kafka, (mut session, pipeline)) = (Kafka::shared(), small_table(MySql::shared()));
     let pipeline = pipeline.to(kafka);
     for table in ["deleted", "remade"] {
-        session.run(&format!("CREATE TABLE {table} LIKE t; INSERT INTO {table} VALUES (1, 1), (2, 2)"));
+        session.run(&format!(
+            "CREATE TABLE {table} LIKE t; INSERT INTO {table} VALUES (1, 1), (2, 2)"
+        ));
     }
     let lose_both = || {
-        ["deleted", "remade"].iter().for_each(|table| kafka.delete_topic(&pipeline.topic(table)));
+        ["deleted", "remade"]
+            .iter()
+            .for_each(|table| kafka.delete_topic(&pipeline.topic(table)));
         kafka.create_topic(&pipeline.topic("remade"), 2, &[]);
     };
     Tailrace::catch_up(&pipeline);
     lose_both();
     Tailrace::catch_up(&pipeline).said(&[&format!("topic {} was deleted", pipeline.topic("remade"))]);
-    ["deleted", "remade"].iter().for_each(|table| comes_to_hold(&pipeline, table, &["r1", "r2"]));
+    ["deleted", "remade"]
+        .iter()
+        .for_each(|table| comes_to_hold(&pipeline, table, &["r1", "r2"]));
 
     // Neither table changes, so only a look at the topics can show it.
     let mut tailrace = Tailrace::run(&pipeline);
     session.run("INSERT INTO t VALUES (1, 1)");
     comes_to_hold(&pipeline, "t", &["c1", "r0"]);
     lose_both();
-    ["deleted", "remade"].iter().for_each(|table| comes_to_hold(&pipeline, table, &["r1", "r2"]));
+    ["deleted", "remade"]
+        .iter()
+        .for_each(|table| comes_to_hold(&pipeline, table, &["r1", "r2"]));
 
     kafka.delete_topic(&pipeline.topic("deleted"));
     session.run("INSERT INTO deleted VALUES (3, 3); INSERT INTO t VALUES (2, 1)");
@@ -50,7 +65,11 @@ fn a_topic_that_is_deleted_or_made_again_gets_its_tables_rows_and_no_other_table
 fn a_topic_that_a_broker_does_not_know_is_not_lost_and_one_that_is_diverges_where_no_rows_may_be_added() {
     let (kafka, (mut session, pipeline)) = (Kafka::shared(), small_table(MySql::shared()));
     let tap = Tap::before(kafka);
-    let pipeline = pipeline.to(kafka).set("sink", "brokers", &*tap.address).start("latest").set("", "repair", "manual");
+    let pipeline = pipeline
+        .to(kafka)
+        .set("sink", "brokers", &*tap.address)
+        .start("latest")
+        .set("", "repair", "manual");
     Tailrace::catch_up(&pipeline);
     let mut tailrace = Tailrace::run(&pipeline);
     session.run("INSERT INTO t VALUES (1, 1)");
@@ -75,8 +94,12 @@ fn a_checkpoint_topic_that_is_deleted_or_would_expire_stops_the_task_and_is_name
     let pipeline = pipeline.to(kafka).start("latest");
     let checkpoints = pipeline.checkpoint_topic();
     kafka.create_topic(&checkpoints, 1, &[("cleanup.policy", "compact,delete")]);
-    Tailrace::check(&pipeline).failed().said(&[&checkpoints, "would expire"]);
-    Tailrace::try_catch_up(&pipeline).failed().said(&[&checkpoints, "cleanup.policy=compact"]);
+    Tailrace::check(&pipeline)
+        .failed()
+        .said(&[&checkpoints, "would expire"]);
+    Tailrace::try_catch_up(&pipeline)
+        .failed()
+        .said(&[&checkpoints, "cleanup.policy=compact"]);
     kafka.delete_topic(&checkpoints);
 
     Tailrace::catch_up(&pipeline);
@@ -88,7 +111,9 @@ fn a_checkpoint_topic_that_is_deleted_or_would_expire_stops_the_task_and_is_name
 
     // This run has a temporary folder, so only the table's topic shows that there was one before.
     session.run("INSERT INTO t VALUES (2, 1)");
-    Tailrace::try_catch_up(&pipeline).failed().said(&[&checkpoints, "--copy-again"]);
+    Tailrace::try_catch_up(&pipeline)
+        .failed()
+        .said(&[&checkpoints, "--copy-again"]);
     Tailrace::command(&["run", &pipeline.file(), "--copy-again", "--until-caught-up"]).succeeded();
     assert_eq!(briefs(kafka, &pipeline.topic("t")), ["c1", "r0", "r1", "r2"]);
 }

@@ -14,18 +14,28 @@ fn on_weak_defaults_and_a_strict_policy_topics_are_made_durable_and_another_clus
     Tailrace::catch_up(&here);
     for topic in [&here.topic("t"), &checkpoints] {
         let durability = ["min.insync.replicas", "unclean.leader.election.enable"];
-        assert_eq!(durability.map(|setting| kafka.topic_setting(topic, setting)), ["2", "false"]);
+        assert_eq!(
+            durability.map(|setting| kafka.topic_setting(topic, setting)),
+            ["2", "false"]
+        );
     }
     assert_eq!(kafka.topic_setting(&checkpoints, "cleanup.policy"), "compact");
 
     kafka.create_topic_on(&here.topic("own"), &[0, 1]);
     session.run("CREATE TABLE own LIKE t; INSERT INTO own VALUES (1, 1)");
-    let weakness = ["lack min.insync.replicas=2,unclean.leader.election.enable=false", &here.topic("own")];
+    let weakness = [
+        "lack min.insync.replicas=2,unclean.leader.election.enable=false",
+        &here.topic("own"),
+    ];
     Tailrace::check(&here).succeeded().said(&weakness);
     Tailrace::catch_up(&here).said(&weakness);
 
     // The checkpoint is copied to another cluster, as MirrorMaker would, and the records are not.
-    let last = kafka.read(&checkpoints).into_iter().rfind(|record| record.key.as_ref() == Some(&key)).unwrap();
+    let last = kafka
+        .read(&checkpoints)
+        .into_iter()
+        .rfind(|record| record.key.as_ref() == Some(&key))
+        .unwrap();
     Kafka::shared().create_topic(&checkpoints, 1, &[("cleanup.policy", "compact")]);
     Kafka::shared().write_keyed(&checkpoints, &key, &last.value.to_string());
     Tailrace::catch_up(&elsewhere);

@@ -6,8 +6,12 @@ use testbed::{Audit, Cluster, Kafka, Load, MySql, Tailrace};
 
 #[track_caller]
 fn comes_to_be_refused(cluster: &mut Cluster) {
-    cluster.wait_for_tasks("its tasks have failed", |tasks| tasks.values().all(|task| task.state == "failed"));
-    cluster.admin(&["tasks"]).said(&["has taken the pipeline over", "tailrace restart"]);
+    cluster.wait_for_tasks("its tasks have failed", |tasks| {
+        tasks.values().all(|task| task.state == "failed")
+    });
+    cluster
+        .admin(&["tasks"])
+        .said(&["has taken the pipeline over", "tailrace restart"]);
 }
 
 #[test]

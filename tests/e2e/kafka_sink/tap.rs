@@ -22,7 +22,11 @@ impl Tap {
     pub fn before(kafka: &Kafka) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let (own, broker) = (listener.local_addr().unwrap(), kafka.address().parse().unwrap());
-        let tap = Self { address: own.to_string(), api_keys: Arc::default(), denied: Arc::default() };
+        let tap = Self {
+            address: own.to_string(),
+            api_keys: Arc::default(),
+            denied: Arc::default(),
+        };
         let (api_keys, denied) = (tap.api_keys.clone(), tap.denied.clone());
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
@@ -56,7 +60,12 @@ impl Tap {
     }
 
     pub fn count(&self, api_key: i16) -> usize {
-        self.api_keys.lock().unwrap().iter().filter(|key| **key == api_key).count()
+        self.api_keys
+            .lock()
+            .unwrap()
+            .iter()
+            .filter(|key| **key == api_key)
+            .count()
     }
 }
 

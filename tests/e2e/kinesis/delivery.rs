@@ -14,7 +14,9 @@ fn survives_a_rough_stream(format: &str, settings: &str) {
     let (servers, stream) = (MySql::shared_pair(), Kinesis::shared().stream(2));
     stream.gate.set(|conditions| *conditions = Conditions::rough());
     let mut load = Load::create("rough", &servers, 600);
-    let pipeline = stream.take(load.pipeline().from(&servers)).set("source.copy", "chunk_rows", 50);
+    let pipeline = stream
+        .take(load.pipeline().from(&servers))
+        .set("source.copy", "chunk_rows", 50);
     let pipeline = pipeline.with(&format!("[format]\ntype = '{format}'\n{settings}"));
     let (audit, mut tailrace) = (StreamAudit::start(&stream), Tailrace::run(&pipeline));
     load.start_paced(|_| Duration::from_millis(40));
@@ -31,7 +33,10 @@ fn survives_a_rough_stream(format: &str, settings: &str) {
     }
     audit.verify(&mut load);
     let tally = stream.gate.tally();
-    assert!(tally.throttled() > 0 && tally.failed_records > 0 && audit.repeats() > 0, "the faults did nothing");
+    assert!(
+        tally.throttled() > 0 && tally.failed_records > 0 && audit.repeats() > 0,
+        "the faults did nothing"
+    );
     // Both shards announce the table under one key, and shards have no order among them.
     let mut doubled = tally.keys_twice_in_a_call;
     doubled.remove(&format!("{}.{}.accounts", pipeline.name(), load.database()));
@@ -52,12 +57,20 @@ fn debezium_records_survive_the_same() {
 fn a_record_that_fails_holds_back_its_key_and_the_checkpoint_and_nothing_else() {
     let mut scene = Scene::new(1, 3);
     let mut tailrace = scene.run(3);
-    scene.stream.gate.set(|conditions| conditions.failing_keys = vec!["2".into()]);
-    scene.session.run("UPDATE t SET v = 1; UPDATE t SET v = 2; UPDATE t SET v = 3 WHERE id = 3");
+    scene
+        .stream
+        .gate
+        .set(|conditions| conditions.failing_keys = vec!["2".into()]);
+    scene
+        .session
+        .run("UPDATE t SET v = 1; UPDATE t SET v = 2; UPDATE t SET v = 3 WHERE id = 3");
     comes_to_say(&mut tailrace, "tasks", &["stalled", "The records are kept"]);
     let mut updates = scene.briefs().split_off(3);
     updates.sort();
-    assert_eq!(updates, ["update 1 1", "update 1 2", "update 3 1", "update 3 2", "update 3 3"]);
+    assert_eq!(
+        updates,
+        ["update 1 1", "update 1 2", "update 3 1", "update 3 2", "update 3 3"]
+    );
     assert_eq!(tailrace.metric("tailrace_rows_out_total", &[]), Some(3.0));
     assert_eq!(tailrace.metric("tailrace_incoming_changes", &[]), Some(7.0));
 
@@ -72,31 +85,65 @@ fn a_record_that_fails_holds_back_its_key_and_the_checkpoint_and_nothing_else() 
 fn a_throttled_shard_holds_up_no_other_and_its_records_never_expire() {
     let mut scene = Scene::new(2, 1);
     let (mut tailrace, shards) = (scene.run(1), scene.stream.open_shards());
-    scene.stream.gate.set(|conditions| conditions.blocked = vec![shards[0].clone()]);
+    scene
+        .stream
+        .gate
+        .set(|conditions| conditions.blocked = vec![shards[0].clone()]);
     // Many batches, each of which has records for both shards.
     (0..20).for_each(|round| {
-        scene.session.run(&format!("INSERT INTO t SELECT {round} * 20 + 1 + n, 0 FROM {}", numbers(20)))
+        scene.session.run(&format!(
+            "INSERT INTO t SELECT {round} * 20 + 1 + n, 0 FROM {}",
+            numbers(20)
+        ))
     });
-    comes_to_say(&mut tailrace, "status", &["stalled", &format!("limited by hot shard: {}", shards[0])]);
+    comes_to_say(
+        &mut tailrace,
+        "status",
+        &["stalled", &format!("limited by hot shard: {}", shards[0])],
+    );
     let inserted = |scene: &Scene| {
-        scene.stream.read().into_iter().filter(|it| operation(&it.value) == "insert").collect::<Vec<_>>()
+        scene
+            .stream
+            .read()
+            .into_iter()
+            .filter(|it| operation(&it.value) == "insert")
+            .collect::<Vec<_>>()
     };
     let early = inserted(&scene).len();
-    assert!(tailrace.metric("tailrace_kinesis_throttled_records_total", &[("stream_shard", &shards[0])]) > Some(0.0));
-    assert_eq!(tailrace.metric("tailrace_kinesis_throttled_records_total", &[("stream_shard", &shards[1])]), Some(0.0));
+    assert!(
+        tailrace.metric(
+            "tailrace_kinesis_throttled_records_total",
+            &[("stream_shard", &shards[0])]
+        ) > Some(0.0)
+    );
+    assert_eq!(
+        tailrace.metric(
+            "tailrace_kinesis_throttled_records_total",
+            &[("stream_shard", &shards[1])]
+        ),
+        Some(0.0)
+    );
 
     scene.stream.gate.set(|conditions| conditions.blocked.clear());
     tailrace.wait_for_rows(401);
     let all = inserted(&scene);
-    assert_eq!((all.len(), all.iter().filter(|record| record.shard == shards[1]).count()), (400, early));
+    assert_eq!(
+        (all.len(), all.iter().filter(|record| record.shard == shards[1]).count()),
+        (400, early)
+    );
 }
 
 #[test]
 fn a_row_that_is_deleted_after_a_crash_in_the_first_moment_gets_its_delete() {
     let mut scene = Scene::new(1, 2);
-    scene.stream.gate.set(|conditions| conditions.failing_keys = vec!["2".into()]);
+    scene
+        .stream
+        .gate
+        .set(|conditions| conditions.failing_keys = vec!["2".into()]);
     let mut tailrace = Tailrace::run(&scene.pipeline);
-    wait::until("the table is announced, and row 1 sent", || scene.stream.gate.tally().taken() == 2);
+    wait::until("the table is announced, and row 1 sent", || {
+        scene.stream.gate.tally().taken() == 2
+    });
     tailrace.process.kill();
     scene.session.run("DELETE FROM t WHERE id = 1");
     scene.stream.gate.set(|conditions| conditions.failing_keys.clear());
@@ -110,7 +157,10 @@ fn a_row_that_is_deleted_after_a_crash_in_the_first_moment_gets_its_delete() {
 #[test]
 fn a_table_without_a_key_is_copied_in_full_calls_and_its_changes_follow_in_order() {
     let mut scene = Scene::new(1, 1);
-    scene.session.run(&format!("DROP TABLE t; CREATE TABLE t (v INT); INSERT INTO t SELECT n FROM {}", numbers(300)));
+    scene.session.run(&format!(
+        "DROP TABLE t; CREATE TABLE t (v INT); INSERT INTO t SELECT n FROM {}",
+        numbers(300)
+    ));
     let mut tailrace = scene.run(300);
     assert!(scene.stream.gate.tally().largest_call > 100);
     scene.session.run("INSERT INTO t VALUES (301), (302)");
@@ -123,18 +173,32 @@ fn a_table_without_a_key_is_copied_in_full_calls_and_its_changes_follow_in_order
 fn a_truncate_that_a_crash_repeats_is_told_from_a_new_one() {
     let mut scene = Scene::new(1, 1);
     let mut tailrace = scene.run(1);
-    scene.stream.gate.set(|conditions| conditions.failing_keys = vec!["3".into()]);
+    scene
+        .stream
+        .gate
+        .set(|conditions| conditions.failing_keys = vec!["3".into()]);
     tailrace.stop();
     scene.session.run("TRUNCATE t; INSERT INTO t VALUES (2, 0), (3, 0)");
     tailrace.start_again();
-    wait::until("the truncate and row 2 are sent", || scene.stream.gate.tally().taken() == 4);
+    wait::until("the truncate and row 2 are sent", || {
+        scene.stream.gate.tally().taken() == 4
+    });
     tailrace.process.kill();
     scene.stream.gate.set(|conditions| conditions.failing_keys.clear());
     tailrace.start_again();
     scene.session.run("TRUNCATE t");
-    wait::until("all is sent again, and the second truncate", || scene.stream.gate.tally().taken() == 8);
-    let truncates = scene.stream.read().into_iter().filter(|record| operation(&record.value) == "truncate-table");
-    assert_eq!(truncates.map(|record| record.is_new).collect::<Vec<_>>(), [true, false, true]);
+    wait::until("all is sent again, and the second truncate", || {
+        scene.stream.gate.tally().taken() == 8
+    });
+    let truncates = scene
+        .stream
+        .read()
+        .into_iter()
+        .filter(|record| operation(&record.value) == "truncate-table");
+    assert_eq!(
+        truncates.map(|record| record.is_new).collect::<Vec<_>>(),
+        [true, false, true]
+    );
 }
 
 #[test]
@@ -149,7 +213,10 @@ fn a_change_has_the_same_position_on_a_replica() {
     ));
     replica.catch_up_with(&primary);
     let [first, second] = [&primary, &replica].map(|server| {
-        let pipeline = testbed::Pipeline::new("p", "d").from(&[server]).start("earliest").set("format", "type", "dms");
+        let pipeline = testbed::Pipeline::new("p", "d")
+            .from(&[server])
+            .start("earliest")
+            .set("format", "type", "dms");
         let records = Tailrace::catch_up(&pipeline).records();
         records
             .iter()
@@ -157,7 +224,10 @@ fn a_change_has_the_same_position_on_a_replica() {
             .collect::<Vec<_>>()
     });
     assert_eq!(first, second);
-    let numbers: Vec<_> = first.iter().map(|position| position.split('/').nth(1).unwrap()).collect();
+    let numbers: Vec<_> = first
+        .iter()
+        .map(|position| position.split('/').nth(1).unwrap())
+        .collect();
     assert_eq!(numbers.join(" "), "1 1 2 3 4 5 6 7 8 9 1 2 3");
 }
 
@@ -167,8 +237,14 @@ fn an_oversized_record_stops_its_task_or_leaves_a_pointer_in_its_place() {
     scene.session.run("ALTER TABLE t ADD b MEDIUMBLOB");
     scene.pipeline = scene.pipeline.clone().set("sink", "oversized", "stop");
     let mut tailrace = scene.run(1);
-    scene.session.run("UPDATE t SET v = 1, b = REPEAT('x', 600000); UPDATE t SET v = 2, b = NULL");
-    tailrace.finish().failed().said(&[".t: the record with the key 1 takes 12", "allows 1048576", "sink.oversized"]);
+    scene
+        .session
+        .run("UPDATE t SET v = 1, b = REPEAT('x', 600000); UPDATE t SET v = 2, b = NULL");
+    tailrace.finish().failed().said(&[
+        ".t: the record with the key 1 takes 12",
+        "allows 1048576",
+        "sink.oversized",
+    ]);
 
     scene.pipeline.clone().set("sink", "oversized", "pointer").file();
     tailrace.start_again();
@@ -181,7 +257,11 @@ fn an_oversized_record_stops_its_task_or_leaves_a_pointer_in_its_place() {
         ("1", "update", &json!(1 << 20))
     );
     assert_eq!((pointer.get("data"), &next["data"]), (None, &json!({"id": 1, "v": 2})));
-    comes_to_say(&mut tailrace, "tasks --json", &["diverged", "pointers were sent in place"]);
+    comes_to_say(
+        &mut tailrace,
+        "tasks --json",
+        &["diverged", "pointers were sent in place"],
+    );
 }
 
 #[test]
@@ -198,15 +278,27 @@ fn rows_that_are_sent_again_are_no_repeats_and_nor_is_the_truncate_before_them()
     let wait_for_new = |expected: &[&str]| {
         wait::eventually(&format!("a reader takes {expected:?}"), || {
             let records = stream.read();
-            let mut new: Vec<_> = records.iter().filter(|it| it.is_new).map(|it| operation(&it.value)).collect();
+            let mut new: Vec<_> = records
+                .iter()
+                .filter(|it| it.is_new)
+                .map(|it| operation(&it.value))
+                .collect();
             new.retain(|operation| *operation != "create-table");
-            if new == expected { Ok(()) } else { Err(format!("{new:?}")) }
+            if new == expected {
+                Ok(())
+            } else {
+                Err(format!("{new:?}"))
+            }
         });
     };
-    tailrace.admin(&["copy", pipeline.name(), &format!("{}.t", pipeline.database())]).succeeded();
+    tailrace
+        .admin(&["copy", pipeline.name(), &format!("{}.t", pipeline.database())])
+        .succeeded();
     wait_for_new(&["load", "truncate-table", "load"]);
     wait::until("the copy has ended", || {
-        tailrace.admin(&["tasks", "--json"]).json()[0]["tables"].as_array().is_none_or(Vec::is_empty)
+        tailrace.admin(&["tasks", "--json"]).json()[0]["tables"]
+            .as_array()
+            .is_none_or(Vec::is_empty)
     });
     session.run("ALTER TABLE t DROP PARTITION a");
     wait_for_new(&["load", "truncate-table", "load", "truncate-table", "load"]);
@@ -217,10 +309,18 @@ fn the_streams_own_limit_on_a_record_counts_and_a_long_key_is_hashed() {
     let mut scene = Scene::new(1, 1);
     scene.session.run("DROP TABLE t; CREATE TABLE t (id VARCHAR(300) PRIMARY KEY); INSERT INTO t VALUES (REPEAT('é', 256)), (REPEAT('x', 257))");
     Tailrace::catch_up(&scene.pipeline);
-    let mut lengths: Vec<_> = scene.stream.read()[1..].iter().map(|record| record.key.chars().count()).collect();
+    let mut lengths: Vec<_> = scene.stream.read()[1..]
+        .iter()
+        .map(|record| record.key.chars().count())
+        .collect();
     lengths.sort();
     assert_eq!(lengths, [32, 256]);
 
-    scene.stream.gate.set(|conditions| conditions.summary = Some(json!({"MaxRecordSizeInKiB": 1})));
-    Tailrace::try_catch_up(&scene.pipeline).failed().said(&[".t is parked", "allows 1024"]);
+    scene
+        .stream
+        .gate
+        .set(|conditions| conditions.summary = Some(json!({"MaxRecordSizeInKiB": 1})));
+    Tailrace::try_catch_up(&scene.pipeline)
+        .failed()
+        .said(&[".t is parked", "allows 1024"]);
 }

@@ -18,8 +18,11 @@ fn selection(action: &str, database: &str, table: &str) -> Value {
 
 /// This function writes the pipeline with these mappings beside it in place of its `tables`, and gives its path.
 pub fn with_mappings(pipeline: &Pipeline, mappings: impl AsRef<[u8]>) -> String {
-    let file =
-        pipeline.clone().set("source", "tables", json!([])).set("table_mappings", "file", "my rules.json").file();
+    let file = pipeline
+        .clone()
+        .set("source", "tables", json!([]))
+        .set("table_mappings", "file", "my rules.json")
+        .file();
     machine::write(&Path::new(&file).with_file_name("my rules.json"), mappings);
     file
 }
@@ -36,28 +39,47 @@ fn selection_rules_choose_order_and_filter_both_the_copy_and_the_changes() {
     let mut session = MySql::shared().create_database(&database);
     let tables = ["a1", "ax", "a_", "b_c", "bxc", "z%", "zz"];
     for table in tables {
-        session.run(&format!("CREATE TABLE `{table}` (id INT PRIMARY KEY); INSERT INTO `{table}` VALUES (1), (20)"));
+        session.run(&format!(
+            "CREATE TABLE `{table}` (id INT PRIMARY KEY); INSERT INTO `{table}` VALUES (1), (20)"
+        ));
     }
-    let (mut first, mut filtered) = (selection("explicit", &database, "z%"), selection("include", &database, "b[_]c"));
+    let (mut first, mut filtered) = (
+        selection("explicit", &database, "z%"),
+        selection("include", &database, "b[_]c"),
+    );
     (first["load-order"], filtered["load-order"]) = ("7".into(), 3.into());
     filtered["filters"] = json!([{"filter-type": "source", "column-name": "id", "filter-conditions": [{"filter-operator": "gte", "value": "3"}]}]);
     let rules =
         json!({"rules": [selection("include", &database, "a_"), selection("exclude", "%", "a[0-9]"), filtered, first]});
-    let pipeline = Pipeline::new("p", &database).from(&[MySql::shared()]).set("format", "type", "dms").set(
-        "source.copy",
-        "connections",
-        1,
-    );
+    let pipeline = Pipeline::new("p", &database)
+        .from(&[MySql::shared()])
+        .set("format", "type", "dms")
+        .set("source.copy", "connections", 1);
     let saved_on_windows = format!("\u{feff}{}", format!("{rules:#}").replace('\n', "\r\n"));
     let mut tailrace = Tailrace::spawn(&["run", &with_mappings(&pipeline, saved_on_windows)]);
     tailrace.printed(11);
-    tables.iter().for_each(|table| session.run(&format!("DELETE FROM `{table}`")));
+    tables
+        .iter()
+        .for_each(|table| session.run(&format!("DELETE FROM `{table}`")));
     let brief = |it: &Value| {
-        Some(format!("{} {} {}", operation(it), it["metadata"]["table-name"].as_str()?, it.get("data")?["id"]))
+        Some(format!(
+            "{} {} {}",
+            operation(it),
+            it["metadata"]["table-name"].as_str()?,
+            it.get("data")?["id"]
+        ))
     };
     let expected = "load z% 1, load z% 20, load b_c 20, load a_ 1, load a_ 20, load ax 1, load ax 20, \
         delete ax 1, delete ax 20, delete a_ 1, delete a_ 20, delete b_c 20, delete z% 1, delete z% 20";
-    assert_eq!(tailrace.printed(18).iter().filter_map(brief).collect::<Vec<_>>().join(", "), expected);
+    assert_eq!(
+        tailrace
+            .printed(18)
+            .iter()
+            .filter_map(brief)
+            .collect::<Vec<_>>()
+            .join(", "),
+        expected
+    );
 }
 
 #[test]
@@ -72,17 +94,24 @@ fn apply_sends_the_mappings_file_to_a_cluster() {
             "mapping-parameters": {"partition-key": {"value": "one"}},
         }),
     ];
-    cluster.admin(&["apply", &with_rules(&scene.pipeline, &rules)]).succeeded();
+    cluster
+        .admin(&["apply", &with_rules(&scene.pipeline, &rules)])
+        .succeeded();
     wait::until("the row is sent", || scene.stream.gate.tally().taken() == 2);
     let record = &scene.stream.read()[1];
-    assert_eq!((&*record.key, &record.value["data"]), ("one", &json!({"_doc": {"id": 1, "it's \"w\"": 0}})));
+    assert_eq!(
+        (&*record.key, &record.value["data"]),
+        ("one", &json!({"_doc": {"id": 1, "it's \"w\"": 0}}))
+    );
     assert_eq!(record.value["metadata"]["table-name"], "Things");
 }
 
 #[test]
 fn a_rule_that_does_not_fit_a_table_parks_it_alone() {
     let mut scene = Scene::new(1, 1);
-    scene.session.run("CREATE TABLE odd (id INT PRIMARY KEY, w INT); INSERT INTO odd VALUES (7, 7)");
+    scene
+        .session
+        .run("CREATE TABLE odd (id INT PRIMARY KEY, w INT); INSERT INTO odd VALUES (7, 7)");
     let locator = json!({"schema-name": "%", "table-name": "%", "column-name": "w"});
     let rule = json!({"rule-type": "transformation", "rule-id": 4, "rule-target": "column", "rule-action": "rename", "object-locator": locator, "value": "id"});
     let ended = Tailrace::command(&[
@@ -92,7 +121,13 @@ fn a_rule_that_does_not_fit_a_table_parks_it_alone() {
         &testbed::tailrace::data_dir(),
         "--until-caught-up",
     ]);
-    assert_eq!(ended.said(&[".odd is parked", "two fields get the name id"]).status.code(), Some(4));
+    assert_eq!(
+        ended
+            .said(&[".odd is parked", "two fields get the name id"])
+            .status
+            .code(),
+        Some(4)
+    );
     assert_eq!(scene.briefs(), ["load 1 0"]);
 }
 
@@ -104,14 +139,25 @@ fn mappings_that_cannot_be_followed_are_refused_with_the_rules_name() {
         let locator = json!({"schema-name": "%", "table-name": "%", "column-name": "v"});
         json!({"rule-type": "transformation", "rule-id": 4, "rule-name": "odd", "rule-target": "column", "rule-action": action, "object-locator": locator, more.0: more.1})
     };
-    check(with_rules(&scene.pipeline, &[column("add-column", ("expression", "1"))]))
-        .said(&["rule 4 (odd)", "`add-column` is not supported"]);
+    check(with_rules(
+        &scene.pipeline,
+        &[column("add-column", ("expression", "1"))],
+    ))
+    .said(&["rule 4 (odd)", "`add-column` is not supported"]);
     check(with_rules(&scene.pipeline, &[column("rename", ("value", "id"))])).said(&[".t: two fields get the name id"]);
     let debezium = scene.pipeline.clone().set("format", "type", "debezium");
     check(with_rules(&debezium, &[column("rename", ("value", "w"))])).said(&["rule 4 (odd)", "format.type = \"dms\""]);
-    Tailrace::command(&["check", &with_rules(&debezium, &[])]).succeeded().said(&["tables to capture: 1"]);
+    Tailrace::command(&["check", &with_rules(&debezium, &[])])
+        .succeeded()
+        .said(&["tables to capture: 1"]);
     check(with_mappings(&scene.pipeline, "{\"rules\": [\n{},]}")).said(&["table_mappings", "line 2"]);
     check(with_mappings(&scene.pipeline, b"{\xe9}")).said(&["my rules.json: it is not UTF-8"]);
-    check(scene.pipeline.clone().set("table_mappings", "file", "absent.json").file())
-        .said(&["table_mappings.file", "absent.json"]);
+    check(
+        scene
+            .pipeline
+            .clone()
+            .set("table_mappings", "file", "absent.json")
+            .file(),
+    )
+    .said(&["table_mappings.file", "absent.json"]);
 }

@@ -13,7 +13,11 @@ fn comes_to_hold(scene: &Scene, expected: &[&str]) {
     wait::eventually(&format!("the stream holds {expected:?}"), || {
         let mut found = scene.briefs();
         found.sort();
-        if found == expected { Ok(()) } else { Err(format!("{found:?}")) }
+        if found == expected {
+            Ok(())
+        } else {
+            Err(format!("{found:?}"))
+        }
     });
 }
 
@@ -23,9 +27,17 @@ fn an_old_key_is_deleted_and_a_second_copy_removes_rows_or_leaves_the_table_dive
         let mut scene = Scene::new(1, 2);
         scene.pipeline = scene.pipeline.clone().set("format", "type", format);
         let mut tailrace = scene.run(2);
-        scene.session.run("UPDATE t SET id = 7 WHERE id = 1; SET sql_log_bin = 0; DELETE FROM t WHERE id = 2");
+        scene
+            .session
+            .run("UPDATE t SET id = 7 WHERE id = 1; SET sql_log_bin = 0; DELETE FROM t WHERE id = 2");
         tailrace.wait_for_rows(3);
-        tailrace.admin(&["copy", scene.pipeline.name(), &format!("{}.t", scene.pipeline.database())]).succeeded();
+        tailrace
+            .admin(&[
+                "copy",
+                scene.pipeline.name(),
+                &format!("{}.t", scene.pipeline.database()),
+            ])
+            .succeeded();
 
         let expected: &[&str] = match format {
             "dms" => &["1 delete", "7 insert", "truncate-table", "7 load"],
@@ -45,9 +57,17 @@ fn an_old_key_is_deleted_and_a_second_copy_removes_rows_or_leaves_the_table_dive
                 return Err(format!("{briefs:?}"));
             }
             briefs[..2].sort_by_key(|brief| brief.contains('7'));
-            if briefs == expected { Ok(()) } else { Err(format!("{briefs:?}")) }
+            if briefs == expected {
+                Ok(())
+            } else {
+                Err(format!("{briefs:?}"))
+            }
         });
-        let cause = wait_for_state(&mut tailrace, "t", if format == "dms" { "streaming" } else { "diverged" });
+        let cause = wait_for_state(
+            &mut tailrace,
+            "t",
+            if format == "dms" { "streaming" } else { "diverged" },
+        );
         assert!(format == "dms" || cause.contains("rows may be gone"), "{cause}");
     }
 }
@@ -70,7 +90,11 @@ fn a_row_that_a_cascade_takes_out_of_a_filter_is_deleted_by_its_key_alone() {
     tailrace.wait_for_rows(1);
     scene.session.run("UPDATE parent SET id = 2");
     // From 9.6 on, the log has the cascade with its old row.
-    let deleted = if testbed::mysql::version() == "9" { "delete 5 1" } else { "delete 5 null" };
+    let deleted = if testbed::mysql::version() == "9" {
+        "delete 5 1"
+    } else {
+        "delete 5 null"
+    };
     comes_to_hold(&scene, &[deleted, "load 5 1"]);
 }
 
@@ -81,10 +105,19 @@ fn a_stream_has_one_writer_and_one_that_is_made_again_gets_a_copy() {
     cluster.apply(&scene.pipeline);
     run.finish().failed().said(&["has taken the pipeline over"]);
     scene.session.run("UPDATE t SET v = 1");
-    let updates = || scene.stream.read().iter().filter(|record| operation(&record.value) == "update").count();
+    let updates = || {
+        scene
+            .stream
+            .read()
+            .iter()
+            .filter(|record| operation(&record.value) == "update")
+            .count()
+    };
     wait::until("the update is sent", || updates() > 0);
     cluster.admin(&["pause", scene.pipeline.name()]).succeeded();
-    cluster.wait_for_tasks("it has stopped", |tasks| tasks.values().all(|task| task.state == "paused"));
+    cluster.wait_for_tasks("it has stopped", |tasks| {
+        tasks.values().all(|task| task.state == "paused")
+    });
     assert_eq!(updates(), 1);
 
     scene.stream.make_again();

@@ -29,7 +29,11 @@ impl Scene {
             numbers(rows)
         ));
         let pipeline = stream.take(Pipeline::new(&unique("p"), &database).from(&[MySql::shared()]));
-        Self { session, stream, pipeline }
+        Self {
+            session,
+            stream,
+            pipeline,
+        }
     }
 
     /// This method returns once the copy is checkpointed.
@@ -41,8 +45,20 @@ impl Scene {
 
     /// This function returns the data records, as in "update 7 1", without their repeats.
     fn briefs(&self) -> Vec<String> {
-        let new = self.stream.read().into_iter().filter(|record| record.is_new && record.value["data"].is_object());
-        new.map(|it| format!("{} {} {}", operation(&it.value), it.value["data"]["id"], it.value["data"]["v"])).collect()
+        let new = self
+            .stream
+            .read()
+            .into_iter()
+            .filter(|record| record.is_new && record.value["data"].is_object());
+        new.map(|it| {
+            format!(
+                "{} {} {}",
+                operation(&it.value),
+                it.value["data"]["id"],
+                it.value["data"]["v"]
+            )
+        })
+        .collect()
     }
 }
 
@@ -55,6 +71,10 @@ fn operation(record: &Value) -> &str {
 fn comes_to_say(tailrace: &mut Tailrace, command: &str, phrases: &[&str]) -> String {
     wait::eventually(&format!("`{command}` says {phrases:?}"), || {
         let said = tailrace.admin(&command.split(' ').collect::<Vec<_>>()).stdout;
-        if phrases.iter().all(|phrase| said.contains(phrase)) { Ok(said) } else { Err(said) }
+        if phrases.iter().all(|phrase| said.contains(phrase)) {
+            Ok(said)
+        } else {
+            Err(said)
+        }
     })
 }

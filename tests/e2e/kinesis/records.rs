@@ -13,25 +13,44 @@ fn printed(sql: &str, settings: &str) -> (Vec<Value>, String) {
     MySql::shared().create_database(&database).run(sql);
     let pipeline = Pipeline::new("p", &database).from(&[MySql::shared()]);
     (
-        Tailrace::catch_up(&pipeline.start("earliest").with(&format!("[format]\ntype = 'dms'\n{settings}"))).records(),
+        Tailrace::catch_up(
+            &pipeline
+                .start("earliest")
+                .with(&format!("[format]\ntype = 'dms'\n{settings}")),
+        )
+        .records(),
         database,
     )
 }
 
 fn fields(object: &Value) -> String {
-    object.as_object().unwrap().keys().cloned().collect::<Vec<_>>().join(" ")
+    object
+        .as_object()
+        .unwrap()
+        .keys()
+        .cloned()
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 #[test]
 fn a_stream_gets_dms_records_by_default_with_the_primary_key_as_partition_key() {
     let mut scene = Scene::new(1, 1);
     let mut tailrace = scene.run(1);
-    scene.session.run("UPDATE t SET v = NULL; TRUNCATE t; INSERT INTO t VALUES (2, 5); DELETE FROM t");
+    scene
+        .session
+        .run("UPDATE t SET v = NULL; TRUNCATE t; INSERT INTO t VALUES (2, 5); DELETE FROM t");
     tailrace.wait_for_rows(5);
     let records = scene.stream.read();
-    let control =
-        format!("{}.{}.t", scene.pipeline.name(), records[0].value["metadata"]["schema-name"].as_str().unwrap());
-    let seen: Vec<_> = records.iter().map(|it| json!([it.key, operation(&it.value), it.value["data"]])).collect();
+    let control = format!(
+        "{}.{}.t",
+        scene.pipeline.name(),
+        records[0].value["metadata"]["schema-name"].as_str().unwrap()
+    );
+    let seen: Vec<_> = records
+        .iter()
+        .map(|it| json!([it.key, operation(&it.value), it.value["data"]]))
+        .collect();
     let expected = json!([
         [control, "create-table", null],
         ["1", "load", {"id": 1, "v": 0}],
@@ -43,14 +62,27 @@ fn a_stream_gets_dms_records_by_default_with_the_primary_key_as_partition_key() 
     assert_eq!(json!(seen), expected);
     let usual = "timestamp record-type operation partition-key-type schema-name table-name";
     let [control, load, update] = [0, 1, 2].map(|index| &records[index].value["metadata"]);
-    assert_eq!([fields(control), fields(load)], [(); 2].map(|()| format!("{usual} source-shard source-position")));
-    assert_eq!(fields(update), format!("{usual} transaction-id source-shard source-position"));
-    assert_eq!([&control["record-type"], &control["partition-key-type"]], ["control", "task-id"]);
+    assert_eq!(
+        [fields(control), fields(load)],
+        [(); 2].map(|()| format!("{usual} source-shard source-position"))
+    );
+    assert_eq!(
+        fields(update),
+        format!("{usual} transaction-id source-shard source-position")
+    );
+    assert_eq!(
+        [&control["record-type"], &control["partition-key-type"]],
+        ["control", "task-id"]
+    );
     assert_eq!(
         [&load["record-type"], &load["partition-key-type"], &load["source-shard"]],
         ["data", "primary-key", "s1"]
     );
-    assert!(load["timestamp"].as_str().is_some_and(|time| time.len() == 27 && humantime::parse_rfc3339(time).is_ok()));
+    assert!(
+        load["timestamp"]
+            .as_str()
+            .is_some_and(|time| time.len() == 27 && humantime::parse_rfc3339(time).is_ok())
+    );
 }
 
 #[test]
@@ -71,17 +103,36 @@ fn values_are_exact_and_the_same_copied_and_streamed() {
     let database = unique("dms");
     MySql::shared().create_database(&database).run(sql);
     let definitions = ["copy", "earliest"].map(|start| {
-        let pipeline = Pipeline::new("p", &database).from(&[MySql::shared()]).start(start).set("format", "type", "dms");
+        let pipeline = Pipeline::new("p", &database)
+            .from(&[MySql::shared()])
+            .start(start)
+            .set("format", "type", "dms");
         let pipeline =
-            pipeline.set("format", "IncludeNullAndEmpty", true).set("format", "include_control_details", true);
+            pipeline
+                .set("format", "IncludeNullAndEmpty", true)
+                .set("format", "include_control_details", true);
         let outcome = Tailrace::catch_up(&pipeline.set("format", "message_format", "json-unformatted"));
-        assert!(outcome.stdout.lines().nth(1).unwrap().starts_with(&format!(r#"{{"data":{expected},"#)), "{outcome}");
+        assert!(
+            outcome
+                .stdout
+                .lines()
+                .nth(1)
+                .unwrap()
+                .starts_with(&format!(r#"{{"data":{expected},"#)),
+            "{outcome}"
+        );
         outcome.records()[0]["control"]["table-def"].clone()
     });
     assert_eq!(definitions[0], definitions[1]);
     let (columns, key) = (&definitions[0]["columns"], &definitions[0]["primary-key"]);
-    assert_eq!((&columns["id"], key), (&json!({"type": "UINT64", "nullable": false}), &json!(["id"])));
-    assert_eq!(["text", "big", "j", "b"].map(|name| &columns[name]["type"]), ["STRING", "NCLOB", "CLOB", "BYTES"]);
+    assert_eq!(
+        (&columns["id"], key),
+        (&json!({"type": "UINT64", "nullable": false}), &json!(["id"]))
+    );
+    assert_eq!(
+        ["text", "big", "j", "b"].map(|name| &columns[name]["type"]),
+        ["STRING", "NCLOB", "CLOB", "BYTES"]
+    );
 }
 
 #[test]
@@ -98,14 +149,29 @@ fn options_add_transactions_partition_values_and_before_images() {
         ("data metadata".into(), "data before-image metadata".into())
     );
     assert_eq!(update["partition-key-value"], format!("{database}.t.3.AB"));
-    assert_eq!([first, second, update].map(|it| &it["transaction-record-id"]), [1, 2, 1]);
-    assert_eq!((first.get("prev-transaction-id"), &update["prev-transaction-record-id"]), (None, &json!(2)));
+    assert_eq!(
+        [first, second, update].map(|it| &it["transaction-record-id"]),
+        [1, 2, 1]
+    );
+    assert_eq!(
+        (first.get("prev-transaction-id"), &update["prev-transaction-record-id"]),
+        (None, &json!(2))
+    );
     assert!(
         first["transaction-id"] == second["transaction-id"] && first["transaction-id"] == update["prev-transaction-id"]
     );
     assert!(update["transaction-id"].as_u64() > first["transaction-id"].as_u64());
     assert!(humantime::parse_rfc3339(update["commit-timestamp"].as_str().unwrap()).is_ok());
-    assert!(update["stream-position"].as_str().unwrap().split(':').nth(1).unwrap().parse::<u64>().is_ok());
+    assert!(
+        update["stream-position"]
+            .as_str()
+            .unwrap()
+            .split(':')
+            .nth(1)
+            .unwrap()
+            .parse::<u64>()
+            .is_ok()
+    );
 }
 
 #[test]
@@ -114,11 +180,19 @@ fn ddl_makes_control_records_only_where_they_are_asked_for() {
         ALTER TABLE t ADD c INT, DROP a, RENAME COLUMN b TO d, MODIFY id BIGINT, ADD INDEX (c);
         CREATE TABLE _t_gho LIKE t; RENAME TABLE t TO _t_del, _t_gho TO t; DROP TABLE _t_del;
         RENAME TABLE t TO u; DROP TABLE u";
-    assert_eq!(printed(sql, "").0.iter().map(operation).collect::<Vec<_>>(), ["create-table", "insert"]);
+    assert_eq!(
+        printed(sql, "").0.iter().map(operation).collect::<Vec<_>>(),
+        ["create-table", "insert"]
+    );
 
-    let (records, database) = printed(sql, "include_table_alter_operations = true\ninclude_control_details = true");
-    let seen: Vec<_> =
-        records[2..].iter().map(|it| json!([operation(it), it["metadata"]["table-name"], it["control"]])).collect();
+    let (records, database) = printed(
+        sql,
+        "include_table_alter_operations = true\ninclude_control_details = true",
+    );
+    let seen: Vec<_> = records[2..]
+        .iter()
+        .map(|it| json!([operation(it), it["metadata"]["table-name"], it["control"]]))
+        .collect();
     let expected = json!([
         ["add-column", "t", {"column-name": "c"}],
         ["drop-column", "t", {"column-name": "a"}],
@@ -144,15 +218,25 @@ fn kafka_takes_dms_records_and_verify_says_that_it_cannot_read_them() {
     tailrace.wait_for_rows(1);
     session.run("DELETE FROM t");
     tailrace.wait_for_rows(2);
-    let seen: Vec<_> = kafka.read(&topic)[1..].iter().map(|it| json!([it.key, operation(&it.value)])).collect();
+    let seen: Vec<_> = kafka.read(&topic)[1..]
+        .iter()
+        .map(|it| json!([it.key, operation(&it.value)]))
+        .collect();
     assert_eq!(json!(seen), json!([["0", "load"], ["0", "delete"]]));
-    tailrace.admin(&["verify", pipeline.name()]).failed().said(&["cannot be read back"]);
+    tailrace
+        .admin(&["verify", pipeline.name()])
+        .failed()
+        .said(&["cannot be read back"]);
 }
 
 #[test]
 fn flattened_debezium_records_need_their_position_and_their_deletes_on_a_stream() {
     let scene = Scene::new(1, 1);
-    let flat = scene.pipeline.clone().set("format", "type", "debezium").set("format.flatten", "deletes", "tombstone");
+    let flat = scene
+        .pipeline
+        .clone()
+        .set("format", "type", "debezium")
+        .set("format.flatten", "deletes", "tombstone");
     Tailrace::check(&flat).failed().said(&["no tombstones", "rewrite"]);
     let flat = flat.set("format.flatten", "deletes", "rewrite");
     Tailrace::check(&flat).failed().said(&["source.sequence"]);

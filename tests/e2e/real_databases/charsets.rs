@@ -16,15 +16,28 @@ fn shapes(charset: &str, longest: &str) -> Vec<Vec<RangeInclusive<u32>>> {
     };
     match (charset, longest) {
         ("ucs2", _) => plane(vec![]).into(),
-        ("utf16", _) => [&plane(vec![])[..], &[vec![0xD8..=0xDB, 0x3D..=0x3D, 0xDC..=0xDF, any()]]].concat(),
-        ("utf16le", _) => vec![vec![any(), 0..=amount(4, 0xD7)], vec![0x3D..=0x3D, 0xD8..=0xDB, any(), 0xDC..=0xDF]],
+        ("utf16", _) => [
+            &plane(vec![])[..],
+            &[vec![0xD8..=0xDB, 0x3D..=0x3D, 0xDC..=0xDF, any()]],
+        ]
+        .concat(),
+        ("utf16le", _) => vec![
+            vec![any(), 0..=amount(4, 0xD7)],
+            vec![0x3D..=0x3D, 0xD8..=0xDB, any(), 0xDC..=0xDF],
+        ],
         ("utf32", _) => plane(vec![0..=0, 1..=1]).into(),
         ("utf8mb3" | "utf8mb4", _) => {
-            vec![vec![0..=0x7F], vec![high(), high()], vec![0xE2..=0xE2, 0x80..=0xBF, 0x80..=0xBF]]
+            vec![
+                vec![0..=0x7F],
+                vec![high(), high()],
+                vec![0xE2..=0xE2, 0x80..=0xBF, 0x80..=0xBF],
+            ]
         }
         ("gb18030", _) => {
             let four = amount(vec![0x81..=0x84, 0x90..=0x90, 0xE3..=0xE3], vec![0x81..=0xFE]).into_iter();
-            four.map(|first| vec![first, digit(), high(), digit()]).chain([vec![any()], vec![high(), any()]]).collect()
+            four.map(|first| vec![first, digit(), high(), digit()])
+                .chain([vec![any()], vec![high(), any()]])
+                .collect()
         }
         (_, "1") => vec![vec![any()]],
         (_, "2") => vec![vec![any()], vec![high(), any()]],
@@ -33,7 +46,10 @@ fn shapes(charset: &str, longest: &str) -> Vec<Vec<RangeInclusive<u32>>> {
 }
 
 fn every_character_is_as_the_server_converts_it(server: &MySql) {
-    let (mut session, pipeline) = database(server, "SET sql_mode = '', group_concat_max_len = 1000000, NAMES utf8mb4");
+    let (mut session, pipeline) = database(
+        server,
+        "SET sql_mode = '', group_concat_max_len = 1000000, NAMES utf8mb4",
+    );
     let streamed = Stream::new(pipeline.clone().start("latest"));
     streamed.catch_up();
     let charsets = session.rows(
@@ -47,9 +63,12 @@ fn every_character_is_as_the_server_converts_it(server: &MySql) {
         ));
         for shape in shapes(charset, &row[1]) {
             let places = || shape.iter().enumerate();
-            let tables: Vec<_> =
-                places().map(|(at, range)| format!("{} b{at}", counting(range.clone().count() as u32))).collect();
-            let bytes: Vec<_> = places().map(|(at, range)| format!("b{at}.n + {}", range.start())).collect();
+            let tables: Vec<_> = places()
+                .map(|(at, range)| format!("{} b{at}", counting(range.clone().count() as u32)))
+                .collect();
+            let bytes: Vec<_> = places()
+                .map(|(at, range)| format!("b{at}.n + {}", range.start()))
+                .collect();
             let bytes = format!("CHAR({})", bytes.join(", "));
             let text = format!("CONVERT({bytes} USING {charset})");
             // Characters stand side by side in a value, so that where each ends is tested too.
@@ -62,15 +81,24 @@ fn every_character_is_as_the_server_converts_it(server: &MySql) {
         }
     }
 
-    let paths = [("copied", Stream::new(pipeline).catch_up()), ("streamed", streamed.catch_up())];
+    let paths = [
+        ("copied", Stream::new(pipeline).catch_up()),
+        ("streamed", streamed.catch_up()),
+    ];
     let mut characters = 0;
     for charset in charsets.iter().map(|row| &row[0]) {
-        let expected = session.rows(&format!("SELECT id, CONVERT(c USING utf8mb4) FROM `{charset}` ORDER BY id"));
+        let expected = session.rows(&format!(
+            "SELECT id, CONVERT(c USING utf8mb4) FROM `{charset}` ORDER BY id"
+        ));
         let count: usize = expected.iter().map(|row| row[1].chars().count()).sum();
         assert!(count >= 127, "{charset} has only {count} characters");
         characters += count;
         for (path, records) in &paths {
-            assert_same_rows(&replayed_column(records, charset, "c"), &expected, &format!("{charset}, {path}"));
+            assert_same_rows(
+                &replayed_column(records, charset, "c"),
+                &expected,
+                &format!("{charset}, {path}"),
+            );
         }
     }
     eprintln!("{characters} characters of {} character sets agree", charsets.len());

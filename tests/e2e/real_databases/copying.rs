@@ -17,19 +17,31 @@ const PERCONA: &str = "CREATE TABLE _#_new LIKE #; ALTER TABLE _#_new MODIFY id 
 
 /// A table's name, and what is done to it (`#`).
 const CHANGES: [(&str, &str); 11] = [
-    ("reordered", "ALTER TABLE # ADD x INT FIRST, MODIFY v BIGINT UNSIGNED AFTER x"),
-    ("rekeyed", "ALTER TABLE # DROP PRIMARY KEY, ADD PRIMARY KEY (v DESC, id)"),
+    (
+        "reordered",
+        "ALTER TABLE # ADD x INT FIRST, MODIFY v BIGINT UNSIGNED AFTER x",
+    ),
+    (
+        "rekeyed",
+        "ALTER TABLE # DROP PRIMARY KEY, ADD PRIMARY KEY (v DESC, id)",
+    ),
     ("truncated", "TRUNCATE #; INSERT INTO # VALUES (1, 9), (390, 9)"),
     ("ghost", GHOST),
     ("percona", PERCONA),
     ("renamed", "RENAME TABLE # TO a_#"),
     ("dropped", "DROP TABLE #"),
-    ("remade", "DROP TABLE #; CREATE TABLE # (v INT, id INT PRIMARY KEY) SELECT 9 v, 390 id"),
+    (
+        "remade",
+        "DROP TABLE #; CREATE TABLE # (v INT, id INT PRIMARY KEY) SELECT 9 v, 390 id",
+    ),
     (
         "replaced",
         "CREATE TABLE _#_new LIKE #; INSERT INTO _#_new SELECT id, v + 1 FROM #; DROP TABLE #; RENAME TABLE _#_new TO #",
     ),
-    ("cut", "ALTER TABLE # TRUNCATE PARTITION low; ALTER TABLE # DROP PARTITION middle"),
+    (
+        "cut",
+        "ALTER TABLE # TRUNCATE PARTITION low; ALTER TABLE # DROP PARTITION middle",
+    ),
     (
         "exchanged",
         "CREATE TABLE spare (id INT PRIMARY KEY, v INT); INSERT INTO spare SELECT id, 77 FROM # PARTITION (low);
@@ -46,22 +58,38 @@ fn tables_are_right_after_schema_changes(server: &MySql, during_the_copy: bool) 
         format!("CREATE TABLE {table} (id INT PRIMARY KEY, v INT) {partitions}; INSERT INTO {table} SELECT n, n FROM {rows} m;")
     });
     let (mut session, pipeline) = database(server, &tables.concat());
-    let stream =
-        Stream::new(pipeline.set("source.copy", "connections", CHANGES.len()).set("source.copy", "chunk_rows", 50));
-    let slow =
-        stream.with(|pipeline| pipeline.set("limits", "rows_per_second", 50).set("source.copy", "chunk_rows", 1));
-    let mut following = if during_the_copy { slow.follow() } else { stream.follow() };
+    let stream = Stream::new(pipeline.set("source.copy", "connections", CHANGES.len()).set(
+        "source.copy",
+        "chunk_rows",
+        50,
+    ));
+    let slow = stream.with(|pipeline| {
+        pipeline
+            .set("limits", "rows_per_second", 50)
+            .set("source.copy", "chunk_rows", 1)
+    });
+    let mut following = if during_the_copy {
+        slow.follow()
+    } else {
+        stream.follow()
+    };
     following.printed(CHANGES.len() * if during_the_copy { 2 } else { ROWS as usize });
 
     for (table, change) in CHANGES {
         session.run(&change.replace('#', table));
     }
     session.run("INSERT INTO ghost VALUES (8, -1, 1)");
-    let so_far = printed_until(&mut following, |record| record["after"] == json!({"n": 8, "id": -1, "v": 1}));
+    let so_far = printed_until(&mut following, |record| {
+        record["after"] == json!({"n": 8, "id": -1, "v": 1})
+    });
     assert_eq!(replay(&so_far, "reordered").len() < ROWS as usize, during_the_copy);
     let records = stream.finish(following);
 
-    assert!(records.iter().all(|record| !record["source"]["table"].as_str().unwrap().starts_with('_')));
+    assert!(
+        records
+            .iter()
+            .all(|record| !record["source"]["table"].as_str().unwrap().starts_with('_'))
+    );
     for table in session.rows("SHOW TABLES").concat() {
         let expected = session.rows(&format!("SELECT id, v FROM {table} ORDER BY id"));
         assert_same_rows(&replayed_column(&records, &table, "v"), &expected, &table);
@@ -82,8 +110,10 @@ fn tables_are_right_after_schema_changes_that_follow_their_copy() {
 #[test]
 fn shards_on_different_schema_versions_each_give_their_own_columns() {
     let (old, new) = (MySql::shared(), MySql::shared_mariadb());
-    let (mut on_old, pipeline) =
-        database(old, "CREATE TABLE t (id INT PRIMARY KEY, v INT); INSERT INTO t VALUES (1, 1)");
+    let (mut on_old, pipeline) = database(
+        old,
+        "CREATE TABLE t (id INT PRIMARY KEY, v INT); INSERT INTO t VALUES (1, 1)",
+    );
     let mut on_new = new.create_database(&on_old.database());
     on_new.run("CREATE TABLE t (n TEXT, id INT PRIMARY KEY); INSERT INTO t VALUES ('a', 2)");
     let stream = Stream::new(pipeline.from(&[old, new]));
@@ -103,10 +133,17 @@ fn a_table_that_is_added_to_a_running_pipeline_is_copied_while_the_others_stream
     );
     let (mut session, all) = database(MySql::shared(), &sql);
     let all = all.set("limits", "rows_per_second", 50);
-    let first = all.clone().set("source", "tables", [format!("{}.t", session.database())]);
+    let first = all
+        .clone()
+        .set("source", "tables", [format!("{}.t", session.database())]);
     let folder = machine::scratch("data");
-    let mut node =
-        Tailrace::spawn(&["node", "--data-dir", folder.to_str().unwrap(), "--listen", &machine::free_address()]);
+    let mut node = Tailrace::spawn(&[
+        "node",
+        "--data-dir",
+        folder.to_str().unwrap(),
+        "--listen",
+        &machine::free_address(),
+    ]);
     node.logged("holding a lease");
     node.admin(&["apply", &first.file()]).succeeded();
     node.printed(1);
@@ -116,7 +153,8 @@ fn a_table_that_is_added_to_a_running_pipeline_is_copied_while_the_others_stream
     let so_far = printed_until(&mut node, |record| record["op"] == "c");
     assert!(replay(&so_far, "added").len() < 5000);
 
-    node.admin(&["apply", &all.set("limits", "rows_per_second", 1_000_000).file()]).succeeded();
+    node.admin(&["apply", &all.set("limits", "rows_per_second", 1_000_000).file()])
+        .succeeded();
     let records = node.printed(5002);
     assert_eq!(records.iter().filter(|record| is_of(record, "t")).count(), 2);
     assert_eq!(replay(&records, "added").len(), 5000);
@@ -126,7 +164,11 @@ fn a_table_that_is_added_to_a_running_pipeline_is_copied_while_the_others_stream
 fn a_large_table_is_read_in_parallel_ranges_and_each_row_once_across_a_restart() {
     let keys = [
         ("k BIGINT", "IF(n = 0, 900000000, n)", "k"),
-        ("k VARCHAR(40)", "IF(n % 2, UPPER(LEFT(SHA2(n, 256), 32)), LEFT(SHA2(n, 256), 32))", "k DESC"),
+        (
+            "k VARCHAR(40)",
+            "IF(n % 2, UPPER(LEFT(SHA2(n, 256), 32)), LEFT(SHA2(n, 256), 32))",
+            "k DESC",
+        ),
         ("k ENUM('3', '1', '2')", "n % 4", "k, id"),
     ];
     for (column, value, key) in keys {
@@ -137,15 +179,27 @@ fn a_large_table_is_read_in_parallel_ranges_and_each_row_once_across_a_restart()
                 counting(3000)
             ),
         );
-        let stream = Stream::new(pipeline.set("source.copy", "chunk_rows", 10).set("source.copy", "connections", 4));
-        let mut slow = stream.with(|pipeline| pipeline.set("limits", "rows_per_second", 400)).follow();
+        let stream = Stream::new(
+            pipeline
+                .set("source.copy", "chunk_rows", 10)
+                .set("source.copy", "connections", 4),
+        );
+        let mut slow = stream
+            .with(|pipeline| pipeline.set("limits", "rows_per_second", 400))
+            .follow();
         slow.printed(1);
         let in_order = session.rows(&format!("SELECT id FROM t ORDER BY {key}")).concat();
         wait::until("a row comes ahead of its turn", || {
-            slow.printed(0).iter().zip(&in_order).any(|(record, id)| record["after"]["id"].as_u64() != id.parse().ok())
+            slow.printed(0)
+                .iter()
+                .zip(&in_order)
+                .any(|(record, id)| record["after"]["id"].as_u64() != id.parse().ok())
         });
-        let mut ids: Vec<_> =
-            stream.finish(slow).iter().map(|record| record["after"]["id"].as_u64().unwrap()).collect();
+        let mut ids: Vec<_> = stream
+            .finish(slow)
+            .iter()
+            .map(|record| record["after"]["id"].as_u64().unwrap())
+            .collect();
         ids.sort();
         assert!(ids.iter().copied().eq(0..3000), "{} records by {column}", ids.len());
     }
@@ -164,7 +218,10 @@ fn prefix_keys_that_differ_only_after_a_kilobyte_are_all_copied() {
             ),
         );
         let records = Stream::new(pipeline.set("source.copy", "chunk_rows", 4)).catch_up();
-        assert_eq!((records.len(), replay(&records, "t").len(), replay(&records, "b").len()), (24, 12, 12));
+        assert_eq!(
+            (records.len(), replay(&records, "t").len(), replay(&records, "b").len()),
+            (24, 12, 12)
+        );
     }
 }
 
@@ -182,8 +239,15 @@ fn keys_in_collations_that_the_server_sorts_otherwise_than_it_compares_are_all_c
     ];
     // A prefix makes the server sort, and by the key's other columns too.
     let keys = ["k(1), id", "k, id", "p(1), k DESC, id", "k, p(1), id"];
-    let tables: Vec<_> = collations.iter().flat_map(|collation| keys.map(|key| (collation, key))).collect();
-    let rows: Vec<_> = letters.split(", ").enumerate().map(|(id, letter)| format!("({id}, 'p', {letter})")).collect();
+    let tables: Vec<_> = collations
+        .iter()
+        .flat_map(|collation| keys.map(|key| (collation, key)))
+        .collect();
+    let rows: Vec<_> = letters
+        .split(", ")
+        .enumerate()
+        .map(|(id, letter)| format!("({id}, 'p', {letter})"))
+        .collect();
     let sql = tables.iter().enumerate().map(|(number, (collation, key))| {
         format!(
             "CREATE TABLE t{number} (id INT, p TEXT, k VARCHAR(9) COLLATE {collation}, PRIMARY KEY ({key}));
@@ -197,7 +261,11 @@ fn keys_in_collations_that_the_server_sorts_otherwise_than_it_compares_are_all_c
         for (number, table) in tables.iter().enumerate() {
             let name = format!("t{number}");
             let sent = records.iter().filter(|record| is_of(record, &name)).count();
-            assert_eq!((sent, replay(&records, &name).len()), (rows.len(), rows.len()), "{table:?}");
+            assert_eq!(
+                (sent, replay(&records, &name).len()),
+                (rows.len(), rows.len()),
+                "{table:?}"
+            );
         }
     }
 }
@@ -207,7 +275,11 @@ fn keys_that_the_server_cannot_seek_rightly_are_all_copied() {
     let cases = [
         (MySql::shared(), "FLOAT(9,3)", "IF(n < 3, n / 7, 1e30)"),
         (MySql::shared_mariadb(), "FLOAT(9,3)", "IF(n < 3, n / 7, 1e30)"),
-        (MySql::shared_mariadb(), "CHAR(3) COLLATE latin1_nopad_bin", "ELT(1 + n % 4, 'a', 'a\t', '', '\t')"),
+        (
+            MySql::shared_mariadb(),
+            "CHAR(3) COLLATE latin1_nopad_bin",
+            "ELT(1 + n % 4, 'a', 'a\t', '', '\t')",
+        ),
     ];
     for (server, kind, value) in cases {
         let sql = format!(
@@ -244,7 +316,9 @@ fn keys_within_the_last_label_of_a_leading_enum_are_each_copied_once() {
              INSERT INTO t SELECT n, 'y', 'y', REPEAT('\\0', n % 3), n FROM {} m",
             counting(12)
         );
-        let pipeline = database(MySql::shared_mariadb(), &sql).1.set("source.copy", "chunk_rows", 2);
+        let pipeline = database(MySql::shared_mariadb(), &sql)
+            .1
+            .set("source.copy", "chunk_rows", 2);
         let records = Stream::new(pipeline).catch_up();
         assert_eq!((records.len(), replay(&records, "t").len()), (12, 12), "{key}");
     }
@@ -267,15 +341,23 @@ fn a_row_has_the_same_key_copied_and_streamed() {
         ", PRIMARY KEY (a)) WITH SYSTEM VERSIONING",
         ", UNIQUE (a)) WITH SYSTEM VERSIONING",
     ];
-    for (server, keys) in
-        [(MySql::shared(), either.to_vec()), (MySql::shared_mariadb(), [&either[..], &only_mariadb].concat())]
-    {
+    for (server, keys) in [
+        (MySql::shared(), either.to_vec()),
+        (MySql::shared_mariadb(), [&either[..], &only_mariadb].concat()),
+    ] {
         let tables = || keys.iter().enumerate().map(|(index, key)| (format!("t{index}"), key));
         let columns = "id INT NOT NULL, a INT NOT NULL, b INT, c TEXT NOT NULL, s VARCHAR(9) NOT NULL";
-        let each =
-            |sql: &str| tables().map(|(table, key)| sql.replace('#', &table).replace('@', key)).collect::<String>();
-        let (mut session, pipeline) =
-            database(server, &each(&format!("CREATE TABLE # ({columns}@; INSERT INTO # VALUES (1, 2, 3, 'c', 's');")));
+        let each = |sql: &str| {
+            tables()
+                .map(|(table, key)| sql.replace('#', &table).replace('@', key))
+                .collect::<String>()
+        };
+        let (mut session, pipeline) = database(
+            server,
+            &each(&format!(
+                "CREATE TABLE # ({columns}@; INSERT INTO # VALUES (1, 2, 3, 'c', 's');"
+            )),
+        );
         let pipeline = pipeline.to(Kafka::shared());
         Tailrace::catch_up(&pipeline);
         session.run(&each("UPDATE # SET b = 4;"));
@@ -286,9 +368,15 @@ fn a_row_has_the_same_key_copied_and_streamed() {
             records.extend(reader.take(1));
         }
         for (table, key) in tables() {
-            let of_table = records.iter().filter(|record| is_of(&record.value, &table) && record.value["op"] != "c");
+            let of_table = records
+                .iter()
+                .filter(|record| is_of(&record.value, &table) && record.value["op"] != "c");
             let keys: Vec<_> = of_table.map(|record| &record.key).collect();
-            assert_eq!((keys.len(), BTreeSet::from_iter(&keys).len()), (2, 1), "{key}: {keys:?}");
+            assert_eq!(
+                (keys.len(), BTreeSet::from_iter(&keys).len()),
+                (2, 1),
+                "{key}: {keys:?}"
+            );
         }
     }
 }

@@ -15,12 +15,19 @@ fn both_paths_print_as_the_server(fill: impl FnOnce(&mut Session)) {
     streamed.catch_up();
     fill(&mut session);
     let unspaced = |rows: &[Vec<String>]| -> Vec<Vec<String>> {
-        rows.iter().map(|row| vec![row[0].clone(), row[1].replace(' ', "").replace('\n', "\\n")]).collect()
+        rows.iter()
+            .map(|row| vec![row[0].clone(), row[1].replace(' ', "").replace('\n', "\\n")])
+            .collect()
     };
     let (copied, streamed) = (Stream::new(pipeline).catch_up(), streamed.catch_up());
     for column in ["doc", "other"] {
-        let expected = session.rows(&format!("SELECT id, IFNULL(CAST({column} AS CHAR), 'null') FROM t ORDER BY id"));
-        let (copied, streamed) = (replayed_column(&copied, "t", column), replayed_column(&streamed, "t", column));
+        let expected = session.rows(&format!(
+            "SELECT id, IFNULL(CAST({column} AS CHAR), 'null') FROM t ORDER BY id"
+        ));
+        let (copied, streamed) = (
+            replayed_column(&copied, "t", column),
+            replayed_column(&streamed, "t", column),
+        );
         assert_same_rows(&unspaced(&streamed), &unspaced(&expected), "streamed");
         assert_same_rows(&copied, &streamed, "copied");
     }
@@ -35,7 +42,9 @@ fn doubles_have_the_servers_digits() {
         let mut doubles: Vec<String> = powers.collect();
         doubles.extend(["0e0", "-0e0", "5e-324", "9007199254740993e0", "999999999999999.9e0"].map(String::from));
         for _ in 0..amount(5000, 200_000) {
-            let any = Some(f64::from_bits(rng.random())).filter(|any| any.is_finite()).unwrap_or(0.0);
+            let any = Some(f64::from_bits(rng.random()))
+                .filter(|any| any.is_finite())
+                .unwrap_or(0.0);
             doubles.extend([double(&mut rng), format!("{any:e}")]);
         }
         for some in doubles.chunks(500) {
@@ -60,7 +69,9 @@ fn opaque_values_and_large_and_deep_documents_are_whole() {
              INSERT INTO t (doc) VALUES ('{deep}'), (JSON_ARRAY(REPEAT('\\0', 70000))), ('\"\"'), ('{{\"\": {{}}}}')"
         ));
         for _ in 0..amount(5, 200) {
-            let rows: Vec<_> = (0..50).map(|_| format!("(JSON_ARRAY({}))", document(&mut rng, 4))).collect();
+            let rows: Vec<_> = (0..50)
+                .map(|_| format!("(JSON_ARRAY({}))", document(&mut rng, 4)))
+                .collect();
             session.run(&format!("INSERT INTO t (doc) VALUES {}", rows.join(", ")));
         }
     });
@@ -94,12 +105,18 @@ fn partial_updates_are_applied_to_the_old_value() {
         session.run("SET binlog_row_value_options = PARTIAL_JSON");
         let status = session.rows("SHOW BINARY LOGS").pop().unwrap();
         for id in 1..=amount(60, 2000) {
-            let mut script =
-                format!("BEGIN; INSERT INTO t VALUES ({id}, {}, 0, '{START}');", pick(&mut rng, &["NULL", "'[1, 2]'"]));
+            let mut script = format!(
+                "BEGIN; INSERT INTO t VALUES ({id}, {}, 0, '{START}');",
+                pick(&mut rng, &["NULL", "'[1, 2]'"])
+            );
             for _ in 0..5 {
                 let edits = (0..rng.random_range(1..4)).fold("doc".to_owned(), |doc, _| {
                     let path = pick(&mut rng, &paths);
-                    let value = if rng.random() { text(&mut rng, 2) } else { document(&mut rng, 1) };
+                    let value = if rng.random() {
+                        text(&mut rng, 2)
+                    } else {
+                        document(&mut rng, 1)
+                    };
                     match pick(&mut rng, &["SET", "REPLACE", "REMOVE"]) {
                         "REMOVE" => format!("JSON_REMOVE({doc}, '{path}')"),
                         edit => format!("JSON_{edit}({doc}, '{path}', {value})"),
@@ -110,7 +127,10 @@ fn partial_updates_are_applied_to_the_old_value() {
             }
             session.run(&(script + "COMMIT"));
         }
-        let events = session.rows(&format!("SHOW BINLOG EVENTS IN '{}' FROM {} LIMIT 50000", status[0], status[1]));
+        let events = session.rows(&format!(
+            "SHOW BINLOG EVENTS IN '{}' FROM {} LIMIT 50000",
+            status[0], status[1]
+        ));
         assert!(events.iter().any(|event| event[2] == "Update_rows_partial"));
     });
 }

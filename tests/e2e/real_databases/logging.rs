@@ -81,11 +81,20 @@ fn statements_stop_only_the_pipelines_of_their_tables(server: &MySql) {
 
     let file = testbed::machine::scratch("load").join("rows");
     testbed::machine::write(&file, "5\t5\tx\n");
-    let load = format!("SET binlog_format = STATEMENT; LOAD DATA INFILE '{}' INTO TABLE t", file.display());
+    let load = format!(
+        "SET binlog_format = STATEMENT; LOAD DATA INFILE '{}' INTO TABLE t",
+        file.display()
+    );
     for (sql, phrases) in [
-        ("SET binlog_row_image = NOBLOB; UPDATE t SET v = 1", [".t", "binlog_row_image"]),
+        (
+            "SET binlog_row_image = NOBLOB; UPDATE t SET v = 1",
+            [".t", "binlog_row_image"],
+        ),
         ("SET binlog_format = MIXED; DELETE FROM t", [".t", "binlog_format"]),
-        ("SET binlog_format = STATEMENT; SELECT bump()", ["stored function", "binlog_format"]),
+        (
+            "SET binlog_format = STATEMENT; SELECT bump()",
+            ["stored function", "binlog_format"],
+        ),
         (&load, [".t", "binlog_format"]),
     ] {
         let (mut session, pipeline) = database(
@@ -119,15 +128,25 @@ fn functional_indexes_add_no_column() {
         "ALTER TABLE t ADD INDEX ((v + 1)), ADD j JSON, ADD INDEX ((CAST(j AS UNSIGNED ARRAY))), ADD z VARCHAR(3) CHARSET latin1;
          INSERT INTO t VALUES (1, 1, '[1]', 'é')",
     );
-    assert_eq!(stream.catch_up()[0]["after"], json!({"id": 1, "v": 1, "j": "[1]", "z": "é"}));
+    assert_eq!(
+        stream.catch_up()[0]["after"],
+        json!({"id": 1, "v": 1, "j": "[1]", "z": "é"})
+    );
 }
 
 #[test]
 fn a_corrupt_event_is_caught_by_its_checksum_and_read_once_it_is_mended() {
-    for server in [MySql::start(), MySql::start_mariadb(&["--binlog-annotate-row-events=OFF"])] {
+    for server in [
+        MySql::start(),
+        MySql::start_mariadb(&["--binlog-annotate-row-events=OFF"]),
+    ] {
         let (mut session, stream) = copied(&server);
         session.run("ALTER TABLE t ADD note TEXT; INSERT INTO t VALUES (1, 1, 'sound')");
-        let at = std::fs::read(server.binlog_file()).unwrap().windows(5).position(|bytes| bytes == b"sound").unwrap();
+        let at = std::fs::read(server.binlog_file())
+            .unwrap()
+            .windows(5)
+            .position(|bytes| bytes == b"sound")
+            .unwrap();
         let file = std::fs::File::options().write(true).open(server.binlog_file()).unwrap();
         file.write_all_at(b"w", at as u64).unwrap();
         let mut following = stream.follow();
@@ -136,6 +155,9 @@ fn a_corrupt_event_is_caught_by_its_checksum_and_read_once_it_is_mended() {
 
         file.write_all_at(b"s", at as u64).unwrap();
         let record = following.printed(1).remove(0);
-        assert_eq!((brief(&record), &record["after"]["note"]), ("c1".into(), &json!("sound")));
+        assert_eq!(
+            (brief(&record), &record["after"]["note"]),
+            ("c1".into(), &json!("sound"))
+        );
     }
 }

@@ -20,7 +20,10 @@ fn each_domain_of_gtids_is_resumed_across_rotation_and_purge_and_a_gap_stops_the
     server.purge_binlog();
     session.run("INSERT INTO t VALUES (3, 1); SET GLOBAL binlog_checksum = NONE, gtid_domain_id = 0; DELETE FROM t WHERE id = 1");
     assert_eq!(stream.briefs(), ["c3", "d1"]);
-    assert_eq!(Stream::new(stream.pipeline.clone().start("earliest")).briefs(), ["c3", "d1"]);
+    assert_eq!(
+        Stream::new(stream.pipeline.clone().start("earliest")).briefs(),
+        ["c3", "d1"]
+    );
 
     session.run("INSERT INTO t VALUES (4, 1)");
     server.purge_binlog();
@@ -53,7 +56,10 @@ fn a_promoted_replica_takes_over_and_one_that_lacks_published_transactions_stops
     heir.kill();
     laggard.promote();
     (3..9).for_each(|id| laggard.run(&format!("INSERT INTO {table} VALUES ({id}, 1)")));
-    let outcome = stream.run().failed().said(&[&laggard.address(), &format!("0-{}-", heir.port()), "tailrace copy"]);
+    let outcome = stream
+        .run()
+        .failed()
+        .said(&[&laggard.address(), &format!("0-{}-", heir.port()), "tailrace copy"]);
     assert_eq!(outcome.records(), [] as [Value; 0]);
 }
 
@@ -67,13 +73,19 @@ fn compressed_events_are_read() {
          UPDATE t SET v = 2 WHERE id = 1; DELETE FROM t WHERE id = 2",
     );
     let events = session.rows("SHOW BINLOG EVENTS");
-    for kind in
-        ["Query_compressed", "Write_rows_compressed_v1", "Update_rows_compressed_v1", "Delete_rows_compressed_v1"]
-    {
+    for kind in [
+        "Query_compressed",
+        "Write_rows_compressed_v1",
+        "Update_rows_compressed_v1",
+        "Delete_rows_compressed_v1",
+    ] {
         assert!(events.iter().any(|event| event[2] == kind), "no {kind} was logged");
     }
     let records = stream.catch_up();
-    assert_eq!(records.iter().map(brief).collect::<Vec<_>>(), ["tnull", "c1", "c2", "u1", "d2"]);
+    assert_eq!(
+        records.iter().map(brief).collect::<Vec<_>>(),
+        ["tnull", "c1", "c2", "u1", "d2"]
+    );
     assert_eq!(records[3]["after"], json!({"id": 1, "v": 2, "z": "z".repeat(2000)}));
 }
 
@@ -97,7 +109,10 @@ fn addresses_are_text_and_the_hash_behind_a_long_unique_is_left_out_on_both_path
             "four": "1.2.0.0", "six": "2001:db8::", "raw": "AQAAAA==", "c": "c".repeat(500), "b": id.to_string(),
             "twice": id * 2, "j": "{\"a\": 1}"})
     };
-    assert_eq!([&records[0]["after"], &records[1]["after"], &records[2]["before"]], [1, 2, 1].map(expected).each_ref());
+    assert_eq!(
+        [&records[0]["after"], &records[1]["after"], &records[2]["before"]],
+        [1, 2, 1].map(expected).each_ref()
+    );
 }
 
 #[test]
@@ -131,8 +146,10 @@ fn a_system_versioned_table_is_captured_with_its_history_on_both_paths() {
         rows.sort();
         rows
     };
-    let (streamed, copied) =
-        (streamed.catch_up(), Stream::new(pipeline.set("source.copy", "chunk_rows", 1)).catch_up());
+    let (streamed, copied) = (
+        streamed.catch_up(),
+        Stream::new(pipeline.set("source.copy", "chunk_rows", 1)).catch_up(),
+    );
     for table in ["implicit", "explicit"] {
         assert_eq!(versions(&copied, table).len(), 5);
         assert_eq!(versions(&streamed, table), versions(&copied, table));
@@ -148,7 +165,10 @@ fn tables_that_are_replaced_or_filled_as_they_are_made_and_old_formats_have_an_a
          INSERT INTO aria VALUES (6); SET binlog_alter_two_phase = ON; ALTER TABLE aria ADD n INT; UPDATE aria SET n = 1",
     );
     let records = stream.catch_up();
-    assert_eq!(replay(&records, "t").into_values().collect::<Vec<_>>(), [json!({"id": 5})]);
+    assert_eq!(
+        replay(&records, "t").into_values().collect::<Vec<_>>(),
+        [json!({"id": 5})]
+    );
     assert_eq!(replay(&records, "aria")[&6], json!({"id": 6, "n": 1}));
 
     session.run(

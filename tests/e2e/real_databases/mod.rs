@@ -15,5 +15,9 @@ mod table;
 
 /// A test does `quick`, or in the long mode `long`.
 fn amount<T>(quick: T, long: T) -> T {
-    if std::env::var_os("TAILRACE_LONG").is_some() { long } else { quick }
+    if std::env::var_os("TAILRACE_LONG").is_some() {
+        long
+    } else {
+        quick
+    }
 }

@@ -36,7 +36,10 @@ fn one_database(server: &MySql, types: &Types, rng: &mut StdRng) -> (usize, usiz
     let streamed = Stream::new(pipeline.clone().start("latest"));
     streamed.catch_up();
     if !server.is_mariadb() {
-        session.run(&format!("SET binlog_transaction_compression = {}", rng.random_bool(0.3)));
+        session.run(&format!(
+            "SET binlog_transaction_compression = {}",
+            rng.random_bool(0.3)
+        ));
     }
     let mut tables: Vec<Table> = (0..TABLES).map(|_| Table::create(&mut session, types, rng)).collect();
 
@@ -54,9 +57,17 @@ fn one_database(server: &MySql, types: &Types, rng: &mut StdRng) -> (usize, usiz
     }
 
     following.process.signal(Signal::SIGTERM);
-    let woven = [following.finish().succeeded().records(), catch_up_though_diverged(&woven)].concat();
+    let woven = [
+        following.finish().succeeded().records(),
+        catch_up_though_diverged(&woven),
+    ]
+    .concat();
     let (streamed, copied) = (catch_up_though_diverged(&streamed), Stream::new(pipeline).catch_up());
-    let paths = [("the copy", &copied[..]), ("the binlog", &streamed), ("a copy among writes", &woven)];
+    let paths = [
+        ("the copy", &copied[..]),
+        ("the binlog", &streamed),
+        ("a copy among writes", &woven),
+    ];
     let mut rows = 0;
     for table in &tables {
         let count = table.assert_equals(&mut session, &paths);

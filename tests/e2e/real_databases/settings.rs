@@ -28,13 +28,26 @@ fn without_gtids_one_host_is_followed_by_file_and_position() {
     assert_eq!(stream.briefs(), ["c4", "c5"]);
 
     // A stop inside a transaction repeats and skips nothing.
-    server.run(&format!("INSERT INTO {table} SELECT n + 10, 1 FROM {} m ORDER BY n", counting(5000)));
-    let mut slow = stream.with(|pipeline| pipeline.set("limits", "rows_per_second", 100)).follow();
+    server.run(&format!(
+        "INSERT INTO {table} SELECT n + 10, 1 FROM {} m ORDER BY n",
+        counting(5000)
+    ));
+    let mut slow = stream
+        .with(|pipeline| pipeline.set("limits", "rows_per_second", 100))
+        .follow();
     slow.printed(1);
-    let ids: Vec<_> = stream.finish(slow).iter().map(|record| record["after"]["id"].as_u64().unwrap()).collect();
+    let ids: Vec<_> = stream
+        .finish(slow)
+        .iter()
+        .map(|record| record["after"]["id"].as_u64().unwrap())
+        .collect();
     assert!(ids.iter().copied().eq(10..5010), "{} records", ids.len());
 
-    stream.with(|pipeline| pipeline.shard("s1", &[MySql::shared().address()])).run().failed().said(&["lacks"]);
+    stream
+        .with(|pipeline| pipeline.shard("s1", &[MySql::shared().address()]))
+        .run()
+        .failed()
+        .said(&["lacks"]);
     server.run(&format!("INSERT INTO {table} VALUES (6, 1)"));
     server.purge_binlog();
     stream.run().failed().said(&["purged"]);
@@ -47,8 +60,10 @@ fn a_server_without_checksums_that_folds_names_and_hides_generated_keys_is_follo
         "SET GLOBAL sql_generate_invisible_primary_key = ON, GLOBAL show_gipk_in_create_table_and_information_schema = OFF,
            GLOBAL init_connect = 'SET NAMES latin1', GLOBAL sql_mode = 'ANSI_QUOTES,PAD_CHAR_TO_FULL_LENGTH'",
     );
-    let (mut session, pipeline) =
-        database(&server, "CREATE TABLE Größe (id INT, é CHAR(3)); INSERT INTO GRÖßE VALUES (1, 'a')");
+    let (mut session, pipeline) = database(
+        &server,
+        "CREATE TABLE Größe (id INT, é CHAR(3)); INSERT INTO GRÖßE VALUES (1, 'a')",
+    );
     let stream = Stream::new(pipeline);
     let records = stream.catch_up();
     assert_eq!(records[0]["after"], json!({"my_row_id": 1, "id": 1, "é": "a"}));
@@ -66,8 +81,10 @@ fn a_copied_row_never_undoes_a_commit_that_is_logged_but_not_yet_visible(
     semi_sync: &str,
     release: &str,
 ) {
-    let rows =
-        format!("CREATE TABLE t (id INT PRIMARY KEY, v INT); INSERT INTO t SELECT n, 0 FROM {} m", counting(2000));
+    let rows = format!(
+        "CREATE TABLE t (id INT PRIMARY KEY, v INT); INSERT INTO t SELECT n, 0 FROM {} m",
+        counting(2000)
+    );
     let (mut session, pipeline) = database(server, &rows);
     let table = format!("{}.t", session.database());
     server.run(semi_sync);
@@ -78,7 +95,9 @@ fn a_copied_row_never_undoes_a_commit_that_is_logged_but_not_yet_visible(
         let waiting =
             "SELECT COUNT(*) FROM information_schema.PROCESSLIST WHERE STATE LIKE 'Waiting for semi-sync ACK%'";
         wait::until("the commit waits", || server.value(waiting) == "1");
-        let mut following = stream.with(|pipeline| pipeline.set("source", "read_timeout", "400ms")).follow();
+        let mut following = stream
+            .with(|pipeline| pipeline.set("source", "read_timeout", "400ms"))
+            .follow();
         following.logged("still not visible");
         // The binlog's connection and the copy's two are open together only once the task has accepted the host.
         let failed_at: u64 = server.value("SELECT CONNECTION_ID()").parse().unwrap();
@@ -92,7 +111,11 @@ fn a_copied_row_never_undoes_a_commit_that_is_logged_but_not_yet_visible(
     });
     let records = stream.finish(following);
     assert_eq!(replay(&records, "t")[&1999]["v"], 1);
-    assert!(records.iter().all(|record| record["after"] != json!({"id": 1999, "v": 0})));
+    assert!(
+        records
+            .iter()
+            .all(|record| record["after"] != json!({"id": 1999, "v": 0}))
+    );
 }
 
 struct OnDrop<F: FnMut()>(F);

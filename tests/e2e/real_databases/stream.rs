@@ -23,14 +23,21 @@ pub fn database(server: &MySql, sql: &str) -> (Session, Pipeline) {
     let mut session = server.create_database(&name);
     session.run(sql);
     let pipeline = Pipeline::new(&unique("p"), &name).from(&[server]);
-    (session, pipeline.set("source", "heartbeat_interval", "50ms").set("format", "skip", [""; 0]))
+    (
+        session,
+        pipeline
+            .set("source", "heartbeat_interval", "50ms")
+            .set("format", "skip", [""; 0]),
+    )
 }
 
 /// This function makes a table `t (id, v)` with the row 0, which has been copied.
 #[track_caller]
 pub fn copied(server: &MySql) -> (Session, Stream) {
-    let (session, pipeline) =
-        database(server, "CREATE TABLE t (id INT PRIMARY KEY, v INT); INSERT INTO t VALUES (0, 0)");
+    let (session, pipeline) = database(
+        server,
+        "CREATE TABLE t (id INT PRIMARY KEY, v INT); INSERT INTO t VALUES (0, 0)",
+    );
     let stream = Stream::new(pipeline);
     assert_eq!(stream.briefs(), ["r0"]);
     (session, stream)
@@ -39,7 +46,13 @@ pub fn copied(server: &MySql) -> (Session, Stream) {
 /// This function returns a derived table whose column `n` counts from 0, in SQL that both kinds of server take.
 pub fn counting(count: u32) -> String {
     if count <= 256 {
-        return format!("({})", (0..count).map(|n| format!("SELECT {n} n")).collect::<Vec<_>>().join(" UNION ALL "));
+        return format!(
+            "({})",
+            (0..count)
+                .map(|n| format!("SELECT {n} n"))
+                .collect::<Vec<_>>()
+                .join(" UNION ALL ")
+        );
     }
     let (high, low) = (counting(count.div_ceil(256)), counting(256));
     format!("(SELECT h.n * 256 + l.n n FROM {high} h, {low} l WHERE h.n * 256 + l.n < {count})")
@@ -47,16 +60,27 @@ pub fn counting(count: u32) -> String {
 
 impl Stream {
     pub fn new(pipeline: Pipeline) -> Self {
-        Self { pipeline, folder: machine::scratch("data") }
+        Self {
+            pipeline,
+            folder: machine::scratch("data"),
+        }
     }
 
     /// This function goes on from the same checkpoint under other settings.
     pub fn with(&self, edit: impl FnOnce(Pipeline) -> Pipeline) -> Self {
-        Self { pipeline: edit(self.pipeline.clone()), folder: self.folder.clone() }
+        Self {
+            pipeline: edit(self.pipeline.clone()),
+            folder: self.folder.clone(),
+        }
     }
 
     pub fn follow(&self) -> Tailrace {
-        Tailrace::spawn(&["run", &self.pipeline.file(), "--data-dir", self.folder.to_str().unwrap()])
+        Tailrace::spawn(&[
+            "run",
+            &self.pipeline.file(),
+            "--data-dir",
+            self.folder.to_str().unwrap(),
+        ])
     }
 
     #[track_caller]
@@ -88,7 +112,11 @@ impl Stream {
 pub fn printed_until(tailrace: &mut Tailrace, wanted: impl Fn(&Value) -> bool) -> Vec<Value> {
     wait::eventually("a certain record is printed", || {
         let records = tailrace.printed(0);
-        if records.iter().any(&wanted) { Ok(records) } else { Err(format!("{} others are", records.len())) }
+        if records.iter().any(&wanted) {
+            Ok(records)
+        } else {
+            Err(format!("{} others are", records.len()))
+        }
     })
 }
 
@@ -117,7 +145,10 @@ pub fn replay(records: &[Value], table: &str) -> BTreeMap<i64, Value> {
 /// ORDER BY id`.
 pub fn replayed_column(records: &[Value], table: &str, column: &str) -> Vec<Vec<String>> {
     let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
-    replay(records, table).iter().map(|(id, row)| vec![id.to_string(), text(&row[column])]).collect()
+    replay(records, table)
+        .iter()
+        .map(|(id, row)| vec![id.to_string(), text(&row[column])])
+        .collect()
 }
 
 /// Unlike `assert_eq`, this shows only the first difference.
@@ -127,7 +158,13 @@ pub fn assert_same_rows(actual: &[Vec<String>], expected: &[Vec<String>], what: 
         let (ours, theirs) = (actual.join(" "), expected.join(" "));
         let same = ours.chars().zip(theirs.chars()).take_while(|(a, b)| a == b).count();
         let near = |text: &str| text.chars().skip(same.saturating_sub(40)).take(120).collect::<String>();
-        assert!(ours == theirs, "{what}, row {}: {:?}, not {:?}", expected[0], near(&ours), near(&theirs));
+        assert!(
+            ours == theirs,
+            "{what}, row {}: {:?}, not {:?}",
+            expected[0],
+            near(&ours),
+            near(&theirs)
+        );
     }
     assert_eq!(actual.len(), expected.len(), "{what}: the count of rows");
 }

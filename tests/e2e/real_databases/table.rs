@@ -26,55 +26,93 @@ pub struct Table {
 
 impl Column {
     fn new(types: &Types, rng: &mut StdRng, is_in_key: bool) -> Self {
-        let kind = std::iter::repeat_with(|| types.any(rng)).find(|kind| !is_in_key || kind.in_key.is_some()).unwrap();
+        let kind = std::iter::repeat_with(|| types.any(rng))
+            .find(|kind| !is_in_key || kind.in_key.is_some())
+            .unwrap();
         let name = format!("{}{}", pick(rng, &["c", "c", "ü ", "a.b"]), unique(""));
-        Self { name, kind, nullable: !is_in_key && rng.random_bool(0.7), is_in_key }
+        Self {
+            name,
+            kind,
+            nullable: !is_in_key && rng.random_bool(0.7),
+            is_in_key,
+        }
     }
 
     fn definition(&self, rng: &mut StdRng) -> String {
-        let (null, hidden) =
-            if self.nullable { ("NULL", pick(rng, &["", "", "", "INVISIBLE"])) } else { ("NOT NULL", "") };
+        let (null, hidden) = if self.nullable {
+            ("NULL", pick(rng, &["", "", "", "INVISIBLE"]))
+        } else {
+            ("NOT NULL", "")
+        };
         format!("`{}` {} {null} {hidden}", self.name, self.kind.definition)
     }
 
     fn value(&self, rng: &mut StdRng) -> String {
-        if self.nullable && rng.random_bool(0.15) { "NULL".into() } else { (self.kind.value)(rng) }
+        if self.nullable && rng.random_bool(0.15) {
+            "NULL".into()
+        } else {
+            (self.kind.value)(rng)
+        }
     }
 }
 
 impl Table {
     pub fn create(session: &mut Session, types: &Types, rng: &mut StdRng) -> Self {
         let (key_length, others) = (pick(rng, &[0, 1, 1, 1, 1, 2, 2, 3]), rng.random_range(1..10));
-        let mut columns: Vec<_> =
-            (0..key_length + others).map(|index| Column::new(types, rng, index < key_length)).collect();
+        let mut columns: Vec<_> = (0..key_length + others)
+            .map(|index| Column::new(types, rng, index < key_length))
+            .collect();
         if key_length > 1 && rng.random_bool(0.3) {
             columns[0].kind = Types::constant_prefix();
         }
         let mut part = |column: &Column| {
-            format!("`{}`{} {}", column.name, column.kind.in_key.unwrap(), pick(rng, &["", "", "DESC"]))
+            format!(
+                "`{}`{} {}",
+                column.name,
+                column.kind.in_key.unwrap(),
+                pick(rng, &["", "", "DESC"])
+            )
         };
         let mut key: Vec<String> = columns[..key_length].iter().map(&mut part).collect();
         if rng.random_bool(0.4) {
             key.push(pick(rng, &["id", "id", "id DESC"]).into());
         }
         columns.shuffle(rng);
-        let mut parts = vec!["id INT NOT NULL".to_owned(), "touched INT NOT NULL DEFAULT 0".to_owned()];
+        let mut parts = vec![
+            "id INT NOT NULL".to_owned(),
+            "touched INT NOT NULL DEFAULT 0".to_owned(),
+        ];
         parts.extend(columns.iter().map(|column| column.definition(rng)));
         if !key.is_empty() {
-            parts.push(format!("{} ({})", pick(rng, &["PRIMARY KEY", "PRIMARY KEY", "UNIQUE"]), key.join(", ")));
+            parts.push(format!(
+                "{} ({})",
+                pick(rng, &["PRIMARY KEY", "PRIMARY KEY", "UNIQUE"]),
+                key.join(", ")
+            ));
         }
-        let mut table = Self { name: unique("t"), columns, rows_made: 0 };
+        let mut table = Self {
+            name: unique("t"),
+            columns,
+            rows_made: 0,
+        };
         session.run(&format!("CREATE TABLE {} ({})", table.name, parts.join(", ")));
         table.insert(session, rng, 60);
         table
     }
 
     fn insert(&mut self, session: &mut Session, rng: &mut StdRng, count: u32) {
-        let names: String = self.columns.iter().map(|column| format!(", `{}`", column.name)).collect();
+        let names: String = self
+            .columns
+            .iter()
+            .map(|column| format!(", `{}`", column.name))
+            .collect();
         let rows = (self.rows_made..self.rows_made + count).map(|id| {
             format!(
                 "({id}{})",
-                self.columns.iter().map(|column| format!(", {}", column.value(rng))).collect::<String>()
+                self.columns
+                    .iter()
+                    .map(|column| format!(", {}", column.value(rng)))
+                    .collect::<String>()
             )
         });
         let rows = rows.collect::<Vec<_>>().join(", ");
@@ -88,7 +126,9 @@ impl Table {
         match rng.random_range(0..5) {
             0 => self.insert(session, rng, 3),
             1 => session.run(&format!("DELETE FROM {name} WHERE id = {id}")),
-            2 => session.run(&format!("UPDATE {name} SET touched = touched + 1 WHERE id % 9 = {id} % 9")),
+            2 => session.run(&format!(
+                "UPDATE {name} SET touched = touched + 1 WHERE id % 9 = {id} % 9"
+            )),
             _ => session.run(&format!(
                 "UPDATE IGNORE {name} SET `{}` = {} WHERE id = {id}",
                 column.name,
@@ -136,28 +176,53 @@ impl Table {
     pub fn assert_equals(&self, session: &mut Session, paths: &[(&str, &[Value])]) -> usize {
         let expressions = self.columns.iter().map(|column| {
             let name = format!("`{}`", column.name);
-            format!(", IF({name} IS NULL, NULL, CONCAT('=', {}))", column.kind.expected.replace('@', &name))
+            format!(
+                ", IF({name} IS NULL, NULL, CONCAT('=', {}))",
+                column.kind.expected.replace('@', &name)
+            )
         });
         let rows = session.rows(&format!(
             "SELECT id, touched{} FROM {} ORDER BY id",
             expressions.collect::<String>(),
             self.name
         ));
-        let definition = session.rows(&format!("SHOW CREATE TABLE {}", self.name)).remove(0).remove(1);
+        let definition = session
+            .rows(&format!("SHOW CREATE TABLE {}", self.name))
+            .remove(0)
+            .remove(1);
         let definition: String = definition.lines().map(|line| format!("{line:.150}\n")).collect();
-        let replays: Vec<_> = paths.iter().map(|(path, records)| (path, replay(records, &self.name))).collect();
+        let replays: Vec<_> = paths
+            .iter()
+            .map(|(path, records)| (path, replay(records, &self.name)))
+            .collect();
         for (path, replayed) in &replays {
             let ids: Vec<i64> = rows.iter().map(|row| row[0].parse().unwrap()).collect();
-            assert_eq!(replayed.keys().copied().collect::<Vec<_>>(), ids, "the rows by {path} of {definition}");
+            assert_eq!(
+                replayed.keys().copied().collect::<Vec<_>>(),
+                ids,
+                "the rows by {path} of {definition}"
+            );
             for (actual, expected) in replayed.values().zip(&rows) {
-                assert_eq!(actual["touched"].to_string(), expected[1], "by {path}: {actual} is stale in {definition}");
-                assert_eq!(actual.as_object().unwrap().len(), expected.len(), "by {path}: {actual} in {definition}");
+                assert_eq!(
+                    actual["touched"].to_string(),
+                    expected[1],
+                    "by {path}: {actual} is stale in {definition}"
+                );
+                assert_eq!(
+                    actual.as_object().unwrap().len(),
+                    expected.len(),
+                    "by {path}: {actual} in {definition}"
+                );
                 for (column, expected) in self.columns.iter().zip(&expected[2..]) {
                     let actual = &actual[&column.name];
                     let agrees = expected
                         .strip_prefix('=')
                         .map_or(actual.is_null(), |text| column.kind.shape.agrees(actual, text));
-                    assert!(agrees, "by {path}, {} is {actual}, not {expected:?}, in {definition}", column.name);
+                    assert!(
+                        agrees,
+                        "by {path}, {} is {actual}, not {expected:?}, in {definition}",
+                        column.name
+                    );
                 }
             }
             for (actual, first) in replayed.values().zip(replays[0].1.values()) {

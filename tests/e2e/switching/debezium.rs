@@ -35,7 +35,10 @@ fn is_tailrace_s(record: &Record) -> bool {
 
 impl Topic {
     fn new(name: &str) -> Self {
-        Self { reader: Reader::new(Kafka::shared(), &[name]), records: Vec::new() }
+        Self {
+            reader: Reader::new(Kafka::shared(), &[name]),
+            records: Vec::new(),
+        }
     }
 
     #[track_caller]
@@ -52,14 +55,21 @@ impl Topic {
         let now = std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64;
         self.read_until("a fresh change arrives", |records| {
             let is_fresh = |record: &Record| record.value["source"]["ts_ms"].as_u64() > Some(now);
-            records.iter().rev().take(500).any(|record| is_fresh(record) && is_tailrace_s(record) == is_by_tailrace)
+            records
+                .iter()
+                .rev()
+                .take(500)
+                .any(|record| is_fresh(record) && is_tailrace_s(record) == is_by_tailrace)
         });
     }
 }
 
 impl<'a> Scene<'a> {
     fn start(connect: &'a Connect, options: &[&str]) -> Self {
-        let (mysql, name) = (MySql::start_with(&[options, &[connect::MYSQL_OPTION]].concat()), unique("old"));
+        let (mysql, name) = (
+            MySql::start_with(&[options, &[connect::MYSQL_OPTION]].concat()),
+            unique("old"),
+        );
         let (mut load, proxy) = (Load::create("switch", &[&mysql], ROWS), Proxy::to(&mysql.address()));
         let (table, address) = (format!(r"{}\.accounts", load.database()), proxy.address());
         let settings = [
@@ -73,12 +83,23 @@ impl<'a> Scene<'a> {
         load.start();
         let mut topic = Topic::new(&format!("{name}.{}.accounts", load.database()));
         topic.wait_for_fresh_change(false);
-        Self { connect, name, mysql, proxy, load, topic }
+        Self {
+            connect,
+            name,
+            mysql,
+            proxy,
+            load,
+            topic,
+        }
     }
 
     fn import(&self, more: &[&str]) -> Vec<String> {
         let url = format!("{}/connectors/{}", self.connect.url(), self.name);
-        [&["import", &url, self.connect.worker_file()], more].concat().into_iter().map(String::from).collect()
+        [&["import", &url, self.connect.worker_file()], more]
+            .concat()
+            .into_iter()
+            .map(String::from)
+            .collect()
     }
 
     /// This method leaves whoever reads the binlog in the middle of a large transaction, with some of it published.
@@ -87,16 +108,22 @@ impl<'a> Scene<'a> {
         self.proxy.allow(PART_OF_THE_UPDATE);
         self.load.update_all(0);
         wait::until("the proxy holds back", || self.proxy.is_holding_back());
-        self.topic.read_until("part of the update is published", |records| records.len() > before + 1000);
+        self.topic.read_until("part of the update is published", |records| {
+            records.len() > before + 1000
+        });
     }
 
     fn take_over(&mut self) -> Tailrace {
         self.hold_inside_a_transaction();
         // The steps are those of the guide, with no wait between the two.
-        self.connect.change("PUT", &format!("/connectors/{}/stop", self.name), &Value::Null);
+        self.connect
+            .change("PUT", &format!("/connectors/{}/stop", self.name), &Value::Null);
         let imported = Tailrace::command(&self.import(&[])).succeeded();
         let offsets = self.connect.get(&format!("/connectors/{}/offsets", self.name));
-        assert!(offsets["offsets"][0]["offset"]["event"].as_u64() > Some(20), "it is not inside the update: {offsets}");
+        assert!(
+            offsets["offsets"][0]["offset"]["event"].as_u64() > Some(20),
+            "it is not inside the update: {offsets}"
+        );
         self.proxy.allow_all();
         assert!(!format!("{imported}").contains(mysql::PASSWORD), "{imported}");
         let tailrace = Tailrace::spawn(&["run", &saved("taken.toml", &imported.stdout)]);
@@ -110,11 +137,16 @@ impl<'a> Scene<'a> {
         self.hold_inside_a_transaction();
         tailrace.admin(&["pause", &name]).succeeded();
         let offsets = tailrace.admin(&["export", &name]).succeeded().json();
-        assert!(offsets["offsets"][0]["offset"]["event"].as_u64() > Some(20), "it is not inside the update: {offsets}");
+        assert!(
+            offsets["offsets"][0]["offset"]["event"].as_u64() > Some(20),
+            "it is not inside the update: {offsets}"
+        );
         tailrace.stop();
         self.proxy.allow_all();
-        self.connect.change("PATCH", &format!("/connectors/{name}/offsets"), &offsets);
-        self.connect.change("PATCH", &format!("/connectors/{name}/config"), &changed_settings);
+        self.connect
+            .change("PATCH", &format!("/connectors/{name}/offsets"), &offsets);
+        self.connect
+            .change("PATCH", &format!("/connectors/{name}/config"), &changed_settings);
         self.connect.resume(&name);
         self.topic.wait_for_fresh_change(false);
     }
@@ -126,14 +158,20 @@ impl<'a> Scene<'a> {
         wait::eventually("every change has arrived", || {
             self.topic.records.extend(self.topic.reader.read_to_end());
             for mut record in self.topic.records.drain(..) {
-                assert_eq!(*partitions.entry(record.key.clone()).or_insert(record.partition), record.partition);
+                assert_eq!(
+                    *partitions.entry(record.key.clone()).or_insert(record.partition),
+                    record.partition
+                );
                 if !record.value.is_null() {
                     record.value["source"]["shard"] = "s1".into();
                 }
                 checker.observe(&record);
             }
             assert_eq!(checker.faults()[..checker.faults().len().min(10)], []);
-            checker.verdict(&truth).first().map_or(Ok(()), |fault| Err(format!("{fault:?}")))
+            checker
+                .verdict(&truth)
+                .first()
+                .map_or(Ok(()), |fault| Err(format!("{fault:?}")))
         });
         self.connect.stop(&self.name);
     }
@@ -141,8 +179,16 @@ impl<'a> Scene<'a> {
 
 /// Its records are the connector's, under another topic's name.
 fn run_beside(scene: &mut Scene) {
-    Tailrace::command(&scene.import(&[])).failed().said(&["not stopped", "--beside"]);
-    let file = pipeline_from(&scene.import(&["--beside", "trial"]).iter().map(String::as_str).collect::<Vec<_>>());
+    Tailrace::command(&scene.import(&[]))
+        .failed()
+        .said(&["not stopped", "--beside"]);
+    let file = pipeline_from(
+        &scene
+            .import(&["--beside", "trial"])
+            .iter()
+            .map(String::as_str)
+            .collect::<Vec<_>>(),
+    );
     let mut tailrace = Tailrace::spawn(&["run", &file]);
     let mut trial = Topic::new(&format!("trial.{}.{}.accounts", scene.name, scene.load.database()));
     trial.read_until("the trial has changes", |records| records.len() > 50);
@@ -151,13 +197,29 @@ fn run_beside(scene: &mut Scene) {
     scene.topic.records.extend(scene.topic.reader.read_to_end());
     let essence = |record: &Record| {
         let (value, source) = (&record.value, &record.value["source"]);
-        json!([record.key, record.partition, value["before"], value["after"], source["name"], source["gtid"]])
+        json!([
+            record.key,
+            record.partition,
+            value["before"],
+            value["after"],
+            source["name"],
+            source["gtid"]
+        ])
     };
-    let originals: Vec<_> = scene.topic.records.iter().filter(|it| it.value["op"] != "r").map(essence).collect();
+    let originals: Vec<_> = scene
+        .topic
+        .records
+        .iter()
+        .filter(|it| it.value["op"] != "r")
+        .map(essence)
+        .collect();
     for record in &trial.records {
         assert!(originals.contains(&essence(record)), "Debezium has no {record:?}");
     }
-    assert!(!scene.topic.records.iter().any(is_tailrace_s), "the trial wrote to the connector's topic");
+    assert!(
+        !scene.topic.records.iter().any(is_tailrace_s),
+        "the trial wrote to the connector's topic"
+    );
 }
 
 /// The connector has sent nothing since its snapshot.
@@ -171,12 +233,19 @@ fn take_over_after_a_snapshot(connect: &Connect, mysql: &MySql) {
     connect.stop(&name);
     session.run("INSERT INTO t VALUES (3)");
     let save = |file, path: &str| saved(file, &connect.get(&format!("/connectors/{name}{path}")).to_string());
-    let file =
-        pipeline_from(&["import", &save("quiet.json", ""), &save("offsets.json", "/offsets"), connect.worker_file()]);
+    let file = pipeline_from(&[
+        "import",
+        &save("quiet.json", ""),
+        &save("offsets.json", "/offsets"),
+        connect.worker_file(),
+    ]);
     catch_up(&file);
     assert_eq!(briefs(Kafka::shared(), &topic), ["r1", "r2", "c3"]);
     // The connector's records name no shard, and still count as the one shard's rows.
-    let verdicts = Tailrace::spawn(&["run", &file]).admin(&["verify", &name, "--json"]).succeeded().json();
+    let verdicts = Tailrace::spawn(&["run", &file])
+        .admin(&["verify", &name, "--json"])
+        .succeeded()
+        .json();
     assert_eq!(verdicts[0]["equal"], 3, "{verdicts}");
 }
 
@@ -188,7 +257,10 @@ fn a_topic_passes_to_tailrace_and_back_inside_transactions_with_each_change_once
     run_beside(&mut scene);
     let tailrace = scene.take_over();
     // The connector's schema history misses this, so it must make a new one.
-    scene.mysql.run(&format!("ALTER TABLE {}.accounts ADD later INT INVISIBLE", scene.load.database()));
+    scene.mysql.run(&format!(
+        "ALTER TABLE {}.accounts ADD later INT INVISIBLE",
+        scene.load.database()
+    ));
     scene.give_back(
         tailrace,
         json!({"snapshot.mode": "recovery", "schema.history.internal.kafka.topic": unique("history")}),

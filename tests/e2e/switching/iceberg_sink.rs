@@ -18,11 +18,16 @@ fn a_log_goes_on_in_the_sink_s_table_once_that_has_every_row_before_the_offsets_
     // The sink puts this name in lower case.
     session.run("RENAME TABLE t TO Orders");
     let upstream = upstream.to(kafka).set("sink.topics", "partitions", 2);
-    let upstream = upstream.set("format", "key_schemas", true).set("format", "value_schemas", true);
+    let upstream = upstream
+        .set("format", "key_schemas", true)
+        .set("format", "value_schemas", true);
     session.run("INSERT INTO Orders VALUES (1, 1), (2, 2), (3, 3), (4, 4)");
     Tailrace::catch_up(&upstream);
 
-    let (connect, topic) = (Connect::start_with(kafka, Jvm::QuickStart, &["iceberg-java"]), upstream.topic("Orders"));
+    let (connect, topic) = (
+        Connect::start_with(kafka, Jvm::QuickStart, &["iceberg-java"]),
+        upstream.topic("Orders"),
+    );
     let settings = [
         ("topics", &*topic),
         ("key.converter", "org.apache.kafka.connect.json.JsonConverter"),
@@ -46,7 +51,13 @@ fn a_log_goes_on_in_the_sink_s_table_once_that_has_every_row_before_the_offsets_
     wait::until("the sink has stored later offsets", || offsets() != before);
     connect.stop(&name);
     let import = || Tailrace::command(&["import", connect.url(), connect.worker_file()]);
-    assert_eq!(import().failed().said(&["announced and not committed", "Resume the sink"]).stdout, "");
+    assert_eq!(
+        import()
+            .failed()
+            .said(&["announced and not committed", "Resume the sink"])
+            .stdout,
+        ""
+    );
     table.wait_for(IDS, &["0 1 2 3 4"]);
 
     table.edit_metadata(|metadata| metadata["properties"][COMMIT_SETTING] = "8388608".into());
@@ -55,13 +66,20 @@ fn a_log_goes_on_in_the_sink_s_table_once_that_has_every_row_before_the_offsets_
         table.wait_for(IDS, &["0 1 2 3 4 5"]);
         connect.stop(&name);
         let imported = import();
-        if imported.status.success() { Ok(saved("lake.toml", &imported.stdout)) } else { Err(imported.stderr) }
+        if imported.status.success() {
+            Ok(saved("lake.toml", &imported.stdout))
+        } else {
+            Err(imported.stderr)
+        }
     });
     session.run("INSERT INTO Orders VALUES (6, 6), (7, 7), (8, 8)");
     Tailrace::catch_up(&upstream);
     catch_up(&file);
     table.wait_for(IDS, &["0 1 2 3 4 5 6 7 8"]);
-    assert!(!lake.table("lake", "Orders").folder().exists(), "a second table was started");
+    assert!(
+        !lake.table("lake", "Orders").folder().exists(),
+        "a second table was started"
+    );
 
     let mut tailrace = Tailrace::spawn(&["run", &file]);
     tailrace.wait_for_metric("tailrace_lag_seconds", &[("shard", "p0")], |_| true);

@@ -12,7 +12,9 @@ fn end(mysql: &MySql) -> (String, u64) {
 }
 
 fn starting_at(pipeline: &Pipeline, mysql: &MySql, position: &str) -> Pipeline {
-    pipeline.clone().with(&format!("[source.start_at]\n'{}' = {position}", mysql.address()))
+    pipeline
+        .clone()
+        .with(&format!("[source.start_at]\n'{}' = {position}", mysql.address()))
 }
 
 #[track_caller]
@@ -24,14 +26,23 @@ fn sent_from(pipeline: &Pipeline, mysql: &MySql, position: &str) -> String {
 #[track_caller]
 fn refused(pipeline: &Pipeline, mysql: &MySql, position: &str, phrase: &str) {
     let file = starting_at(pipeline, mysql, position).file();
-    Tailrace::command(&["run", &file, "--until-caught-up"]).failed().said(&[phrase]);
+    Tailrace::command(&["run", &file, "--until-caught-up"])
+        .failed()
+        .said(&[phrase]);
 }
 
 /// This function returns the start of a second that is later than all commits so far, and no later than any to come.
 fn next_second(session: &mut Session) -> String {
-    let mut now = || session.rows("SELECT DATE_FORMAT(UTC_TIMESTAMP(), '%Y-%m-%dT%TZ')").remove(0).remove(0);
+    let mut now = || {
+        session
+            .rows("SELECT DATE_FORMAT(UTC_TIMESTAMP(), '%Y-%m-%dT%TZ')")
+            .remove(0)
+            .remove(0)
+    };
     let first = now();
-    wait::eventually("a second passes", || Some(now()).filter(|now| *now != first).ok_or(first.clone()))
+    wait::eventually("a second passes", || {
+        Some(now()).filter(|now| *now != first).ok_or(first.clone())
+    })
 }
 
 fn starts_at_places_and_times(mysql: &MySql) {
@@ -65,7 +76,10 @@ fn a_task_starts_at_a_gtid_set_a_place_a_dms_checkpoint_or_a_time() {
 
 #[test]
 fn it_does_so_without_gtids() {
-    starts_at_places_and_times(&MySql::start_with(&["--gtid-mode=OFF", "--enforce-gtid-consistency=OFF"]));
+    starts_at_places_and_times(&MySql::start_with(&[
+        "--gtid-mode=OFF",
+        "--enforce-gtid-consistency=OFF",
+    ]));
 }
 
 #[test]
@@ -117,7 +131,12 @@ fn debezium_s_offset_is_followed_to_the_row() {
             );
         }
         assert_eq!(sent_from(&pipeline, &mysql, &offset("event = 4, row = 1")), "u1 u2 c3");
-        refused(&pipeline, &mysql, &offset("event = 9, row = 1"), "in which Debezium stopped");
+        refused(
+            &pipeline,
+            &mysql,
+            &offset("event = 9, row = 1"),
+            "in which Debezium stopped",
+        );
         let elsewhere = format!("{{ file = 'other.000001', pos = {begin}, gtids = '{gtids}', event = 2, row = 1 }}");
         refused(&pipeline, &mysql, &elsewhere, "in which Debezium stopped");
     }
@@ -132,17 +151,36 @@ fn a_truncate_that_debezium_has_sent_is_not_sent_again_though_its_gtids_lag() {
     let (file, after) = end(&mysql);
     session.run("INSERT INTO t VALUES (1, 1)");
     assert_eq!(sent_from(&pipeline, &mysql, &format!("'{gtids}'")), "tnull c1");
-    assert_eq!(sent_from(&pipeline, &mysql, &format!("{{ file = '{file}', pos = {after}, gtids = '{gtids}' }}")), "c1");
+    assert_eq!(
+        sent_from(
+            &pipeline,
+            &mysql,
+            &format!("{{ file = '{file}', pos = {after}, gtids = '{gtids}' }}")
+        ),
+        "c1"
+    );
 }
 
 #[test]
 fn a_time_before_the_binlog_of_a_restored_server_is_refused() {
     let mysql = MySql::start();
     let (mut session, pipeline) = small_table(&mysql);
-    let (executed, is_old) = (mysql.executed(), session.rows("SELECT VERSION()")[0][0].starts_with("8.0"));
-    session.run(if is_old { "RESET MASTER" } else { "RESET BINARY LOGS AND GTIDS" });
+    let (executed, is_old) = (
+        mysql.executed(),
+        session.rows("SELECT VERSION()")[0][0].starts_with("8.0"),
+    );
+    session.run(if is_old {
+        "RESET MASTER"
+    } else {
+        "RESET BINARY LOGS AND GTIDS"
+    });
     session.run(&format!("SET GLOBAL gtid_purged = '{executed}'"));
-    refused(&pipeline, &mysql, "2020-01-01T00:00:00Z", "purged the binlogs of the time");
+    refused(
+        &pipeline,
+        &mysql,
+        "2020-01-01T00:00:00Z",
+        "purged the binlogs of the time",
+    );
 }
 
 #[test]
@@ -153,10 +191,19 @@ fn a_reset_to_a_place_must_name_one_of_several_hosts_and_spoils_an_export() {
     let (pipeline, (file, offset)) = (pipeline.shard("s1", &[mysql.address(), same_host]), end(mysql));
     let (mut cluster, name) = (testbed::Cluster::start(1), pipeline.name());
     cluster.apply(&pipeline.clone().to(Kafka::shared()));
-    cluster.nodes[0].tailrace.wait_for_metric("tailrace_rows_out_total", &[], |sent| sent > 0.0);
+    cluster.nodes[0]
+        .tailrace
+        .wait_for_metric("tailrace_rows_out_total", &[], |sent| sent > 0.0);
     cluster.admin(&["pause", name]).succeeded();
     let mut reset = |place: String| cluster.admin(&["position", name, "--shard", "s1", "--reset", &place]);
-    reset(format!("{file}:{offset}")).failed().said(&["does not say which of the shard's hosts"]);
+    reset(format!("{file}:{offset}"))
+        .failed()
+        .said(&["does not say which of the shard's hosts"]);
     reset(format!("{}/{file}:{offset}", mysql.address())).succeeded();
-    assert!(cluster.admin(&["export", name]).stderr.contains("did not stop at a checkpoint"));
+    assert!(
+        cluster
+            .admin(&["export", name])
+            .stderr
+            .contains("did not stop at a checkpoint")
+    );
 }

@@ -27,9 +27,18 @@ async fn main() -> Result<()> {
 
 async fn read_binlog(url: &str, file: &str) -> Result<()> {
     // The reader uses TLS, as Tailrace does by default.
-    let tls = SslOpts::default().with_danger_accept_invalid_certs(true).with_danger_skip_domain_validation(true);
-    let connection = Conn::new(OptsBuilder::from_opts(Opts::from_url(url)?).prefer_socket(false).ssl_opts(tls)).await?;
-    let request = BinlogStreamRequest::new(1 << 29).with_filename(file.as_bytes()).with_non_blocking();
+    let tls = SslOpts::default()
+        .with_danger_accept_invalid_certs(true)
+        .with_danger_skip_domain_validation(true);
+    let connection = Conn::new(
+        OptsBuilder::from_opts(Opts::from_url(url)?)
+            .prefer_socket(false)
+            .ssl_opts(tls),
+    )
+    .await?;
+    let request = BinlogStreamRequest::new(1 << 29)
+        .with_filename(file.as_bytes())
+        .with_non_blocking();
     let events = connection.get_binlog_stream(request).await?;
     println!("{}", events.try_fold(0u64, async |count, _| Ok(count + 1)).await?);
     Ok(())

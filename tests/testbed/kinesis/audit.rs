@@ -48,7 +48,12 @@ struct Seen {
 
 impl StreamAudit {
     pub fn start(stream: &Stream) -> Self {
-        let mut python = stream.reader().arg("follow").stdout(Stdio::piped()).spawn().expect("Python starts");
+        let mut python = stream
+            .reader()
+            .arg("follow")
+            .stdout(Stdio::piped())
+            .spawn()
+            .expect("Python starts");
         let seen = Arc::new(Mutex::new(Seen::default()));
         let (weak, output) = (Arc::downgrade(&seen), python.stdout.take().unwrap());
         let reader = thread::spawn(move || {
@@ -57,15 +62,24 @@ impl StreamAudit {
                 seen.lock().note(serde_json::from_str(&line.unwrap()).unwrap());
             }
         });
-        Self { seen, reader, _python: Killed(python) }
+        Self {
+            seen,
+            reader,
+            _python: Killed(python),
+        }
     }
 
     /// This function returns the changes and copied rows so far, and the age of the newest change of the slowest shard.
     pub fn progress(&self, shards: &[&str]) -> (usize, Duration) {
         let seen = self.seen.lock();
-        let oldest =
-            shards.iter().map(|shard| seen.committed.get(*shard).copied().unwrap_or(SystemTime::UNIX_EPOCH)).min();
-        (seen.records, oldest.and_then(|time| time.elapsed().ok()).unwrap_or_default())
+        let oldest = shards
+            .iter()
+            .map(|shard| seen.committed.get(*shard).copied().unwrap_or(SystemTime::UNIX_EPOCH))
+            .min();
+        (
+            seen.records,
+            oldest.and_then(|time| time.elapsed().ok()).unwrap_or_default(),
+        )
     }
 
     pub fn repeats(&self) -> usize {
@@ -76,7 +90,9 @@ impl StreamAudit {
     #[track_caller]
     pub fn wait_for_fresh_changes(&self, shards: &[&str]) {
         let start = Instant::now();
-        wait::until("the stream has fresh changes", || self.progress(shards).1 < start.elapsed());
+        wait::until("the stream has fresh changes", || {
+            self.progress(shards).1 < start.elapsed()
+        });
     }
 
     /// This method stops the load, waits for all its changes, and requires each in order.
@@ -84,7 +100,12 @@ impl StreamAudit {
     pub fn verify(&self, load: &mut Load) {
         load.stop();
         let faults = self.faults_once_settled(&load.truth(), wait::PATIENCE);
-        assert!(faults.is_empty(), "{} faults, first {:?}", faults.len(), &faults[..faults.len().min(10)]);
+        assert!(
+            faults.is_empty(),
+            "{} faults, first {:?}",
+            faults.len(),
+            &faults[..faults.len().min(10)]
+        );
     }
 
     /// This method waits for the changes that are still missing, unless a fault has been found that none can mend.
@@ -96,22 +117,37 @@ impl StreamAudit {
             let seen = self.seen.lock();
             let faults = seen.checker.verdict(truth);
             let is_final = faults.is_empty() || !seen.checker.faults().is_empty() || start.elapsed() > patience;
-            if is_final && seen.ends > ends + 1 { Ok(faults) } else { Err(format!("{} faults so far", faults.len())) }
+            if is_final && seen.ends > ends + 1 {
+                Ok(faults)
+            } else {
+                Err(format!("{} faults so far", faults.len()))
+            }
         })
     }
 }
 
 impl Seen {
     fn note(&mut self, record: Option<Delivered>) {
-        let Some(Delivered { value, is_new, .. }) = record else { return self.ends += 1 };
+        let Some(Delivered { value, is_new, .. }) = record else {
+            return self.ends += 1;
+        };
         self.repeats += usize::from(!is_new);
-        let Some(value) = as_debezium(value).filter(|_| is_new) else { return };
-        let image = if value["op"] == "d" { &value["before"] } else { &value["after"] };
+        let Some(value) = as_debezium(value).filter(|_| is_new) else {
+            return;
+        };
+        let image = if value["op"] == "d" {
+            &value["before"]
+        } else {
+            &value["after"]
+        };
         let (id, version) = (image["id"].as_u64().unwrap(), image["version"].as_u64().unwrap());
         let row = self.rows.entry(id).or_default();
         if value["op"] != "r" {
             let committed = SystemTime::UNIX_EPOCH + Duration::from_millis(value["source"]["ts_ms"].as_u64().unwrap());
-            let newest = self.committed.entry(value["source"]["shard"].as_str().unwrap().into()).or_insert(committed);
+            let newest = self
+                .committed
+                .entry(value["source"]["shard"].as_str().unwrap().into())
+                .or_insert(committed);
             *newest = committed.max(*newest);
         } else if std::mem::replace(&mut row.1, true) && row.0 == version {
             // A chunk that is read again is newer, even where a row is the same.
@@ -132,7 +168,9 @@ impl Seen {
 
 /// A control record gives `None`.
 fn as_debezium(value: Value) -> Option<Value> {
-    let Some(about) = value.get("metadata") else { return Some(value) };
+    let Some(about) = value.get("metadata") else {
+        return Some(value);
+    };
     let data = value.get("data")?;
     let mut value = match about["operation"].as_str().unwrap() {
         "load" => return Some(json!({"op": "r", "after": data, "source": {"shard": about["source-shard"]}})),

@@ -28,7 +28,11 @@ pub struct Limits {
     pub shard: [f64; 2],
 }
 
-pub const LIMITS: Limits = Limits { records_in_call: 500, key_characters: 256, shard: [1000.0, 1_048_576.0] };
+pub const LIMITS: Limits = Limits {
+    records_in_call: 500,
+    key_characters: 256,
+    shard: [1000.0, 1_048_576.0],
+};
 const THROTTLED: &str = "ProvisionedThroughputExceededException";
 const LATE_BY: Duration = Duration::from_secs(2);
 
@@ -135,13 +139,30 @@ enum Fate {
 impl Gate {
     pub(super) fn start(server: &str) -> Self {
         let (conditions, tally, shards) = Default::default();
-        let state = Arc::new(Mutex::new(Shared { conditions, tally, shards, under_way: 0, random: machine::seeded() }));
-        let (address, client) = (machine::free_address(), reqwest::Client::builder().no_proxy().build().unwrap());
-        let gate = Self { endpoint: format!("http://{address}"), server: server.into(), client, state };
+        let state = Arc::new(Mutex::new(Shared {
+            conditions,
+            tally,
+            shards,
+            under_way: 0,
+            random: machine::seeded(),
+        }));
+        let (address, client) = (
+            machine::free_address(),
+            reqwest::Client::builder().no_proxy().build().unwrap(),
+        );
+        let gate = Self {
+            endpoint: format!("http://{address}"),
+            server: server.into(),
+            client,
+            state,
+        };
         // In a task of its own, so that a call goes on when its caller hangs up.
         let serve =
             |State(gate): State<Self>, headers, body| async { tokio::spawn(gate.serve(headers, body)).await.unwrap() };
-        let router = axum::Router::new().fallback(serve).layer(DefaultBodyLimit::disable()).with_state(gate.clone());
+        let router = axum::Router::new()
+            .fallback(serve)
+            .layer(DefaultBodyLimit::disable())
+            .with_state(gate.clone());
         wait::block_on(async {
             let listener = tokio::net::TcpListener::bind(address).await.unwrap();
             let listener = axum::serve::ListenerExt::tap_io(listener, |socket| drop(socket.set_nodelay(true)));
@@ -159,13 +180,20 @@ impl Gate {
     }
 
     pub(super) fn follow(&self, shards: Vec<(u128, String)>) {
-        self.state.lock().shards =
-            shards.into_iter().map(|(start, id)| (start, (id, Instant::now(), LIMITS.shard))).collect();
+        self.state.lock().shards = shards
+            .into_iter()
+            .map(|(start, id)| (start, (id, Instant::now(), LIMITS.shard)))
+            .collect();
     }
 
     async fn serve(self, headers: HeaderMap, body: Bytes) -> Response {
         let (came, round_trip) = (Instant::now(), self.state.lock().conditions.round_trip);
-        let header = |name: &str| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
+        let header = |name: &str| {
+            headers
+                .get(name)
+                .and_then(|value| value.to_str().ok())
+                .unwrap_or_default()
+        };
         let access_key = header("authorization").split(['=', '/']).nth(1).unwrap_or_default();
         self.state.lock().tally.access_keys.insert(access_key.to_owned());
         let is_put = header("x-amz-target").ends_with(".PutRecords");
@@ -175,7 +203,11 @@ impl Gate {
             state.tally.most_calls_at_once = state.tally.most_calls_at_once.max(state.under_way);
         }
         sleep_until((came + round_trip / 2).into()).await;
-        let response = if is_put { self.put(&headers, &body).await } else { self.pass(&headers, &body).await };
+        let response = if is_put {
+            self.put(&headers, &body).await
+        } else {
+            self.pass(&headers, &body).await
+        };
         sleep_until((came + round_trip).into()).await;
         self.state.lock().under_way -= usize::from(is_put);
         response
@@ -185,9 +217,10 @@ impl Gate {
         let mut request: Value = serde_json::from_slice(body).unwrap();
         request["StreamName"] = stream_name(request["StreamName"].as_str(), request["StreamARN"].as_str()).into();
         let (status, mut answer) = self.forward(headers, request.to_string()).await;
-        if let (Some(Value::Object(summary)), Some(Value::Object(more))) =
-            (answer.get_mut("StreamDescriptionSummary"), self.state.lock().conditions.summary.clone())
-        {
+        if let (Some(Value::Object(summary)), Some(Value::Object(more))) = (
+            answer.get_mut("StreamDescriptionSummary"),
+            self.state.lock().conditions.summary.clone(),
+        ) {
             summary.extend(more);
         }
         reply(status, &answer)
@@ -207,12 +240,19 @@ impl Gate {
                 put.records[*index].data
             )
         };
-        let (name, entries) =
-            (stream_name(put.stream_name, put.stream_arn), order.iter().map(entry).collect::<Vec<_>>());
+        let (name, entries) = (
+            stream_name(put.stream_name, put.stream_arn),
+            order.iter().map(entry).collect::<Vec<_>>(),
+        );
         let request = format!(r#"{{"StreamName":"{name}","Records":[{}]}}"#, entries.join(","));
         let mut answers: Vec<_> = errors
             .iter()
-            .map(|code| code.map_or(Value::Null, |it| json!({"ErrorCode": it, "ErrorMessage": "from the gate"})))
+            .map(|code| {
+                code.map_or(
+                    Value::Null,
+                    |it| json!({"ErrorCode": it, "ErrorMessage": "from the gate"}),
+                )
+            })
             .collect();
         if fate == Fate::Late {
             let (gate, headers) = (self.clone(), headers.clone());
@@ -225,19 +265,31 @@ impl Gate {
             if !status.is_success() {
                 return reply(status, &stored);
             }
-            order.iter().enumerate().for_each(|(nth, index)| answers[*index] = stored["Records"][nth].take());
+            order
+                .iter()
+                .enumerate()
+                .for_each(|(nth, index)| answers[*index] = stored["Records"][nth].take());
         }
         if fate != Fate::Answered {
             return Body::from_stream(tokio_stream::once(Err::<Bytes, _>("the connection breaks"))).into_response();
         }
-        reply(StatusCode::OK, &json!({"FailedRecordCount": errors.iter().flatten().count(), "Records": answers}))
+        reply(
+            StatusCode::OK,
+            &json!({"FailedRecordCount": errors.iter().flatten().count(), "Records": answers}),
+        )
     }
 
     async fn forward(&self, headers: &HeaderMap, body: String) -> (StatusCode, Value) {
         let mut headers = headers.clone();
         headers.remove("content-length");
-        let response =
-            self.client.post(&self.server).headers(headers).body(body).send().await.expect("kinesalite answers");
+        let response = self
+            .client
+            .post(&self.server)
+            .headers(headers)
+            .body(body)
+            .send()
+            .await
+            .expect("kinesalite answers");
         (response.status(), response.json().await.unwrap_or_default())
     }
 }
@@ -254,7 +306,11 @@ impl Shared {
         }
         if let Some(code) = self.conditions.refusal.clone() {
             return Err((
-                if code.starts_with("Internal") { StatusCode::INTERNAL_SERVER_ERROR } else { StatusCode::BAD_REQUEST },
+                if code.starts_with("Internal") {
+                    StatusCode::INTERNAL_SERVER_ERROR
+                } else {
+                    StatusCode::BAD_REQUEST
+                },
                 code,
             ));
         }
@@ -264,23 +320,37 @@ impl Shared {
         let errors: Vec<_> = records.iter().map(|record| self.error_for(record)).collect();
         let mut order: Vec<usize> = (0..records.len()).filter(|index| errors[*index].is_none()).collect();
         order.shuffle(&mut self.random);
-        let chances = [(Fate::ReplyLost, self.conditions.lost_replies), (Fate::Late, self.conditions.late_calls)];
+        let chances = [
+            (Fate::ReplyLost, self.conditions.lost_replies),
+            (Fate::Late, self.conditions.late_calls),
+        ];
         let fate = chances
             .into_iter()
             .find(|(_, chance)| self.random.random_bool(*chance))
             .map_or(Fate::Answered, |(fate, _)| fate);
 
-        let (tally, throttled) = (&mut self.tally, errors.iter().filter(|error| **error == Some(THROTTLED)).count());
+        let (tally, throttled) = (
+            &mut self.tally,
+            errors.iter().filter(|error| **error == Some(THROTTLED)).count(),
+        );
         tally.calls.push((Instant::now(), order.len(), throttled));
         tally.failed_records += records.len() - order.len() - throttled;
         tally.largest_call = tally.largest_call.max(records.len());
         let mut seen = HashSet::new();
         let keys = records.iter().map(|record| &record.partition_key);
-        tally.keys_twice_in_a_call.extend(keys.filter(|key| !seen.insert(*key)).cloned());
+        tally
+            .keys_twice_in_a_call
+            .extend(keys.filter(|key| !seen.insert(*key)).cloned());
         Ok((fate, errors, order))
     }
 
-    fn error_for(&mut self, Entry { data, partition_key: key }: &Entry) -> Option<&'static str> {
+    fn error_for(
+        &mut self,
+        Entry {
+            data,
+            partition_key: key,
+        }: &Entry,
+    ) -> Option<&'static str> {
         let point = u128::from_be_bytes(Md5::digest(key).into());
         let (shard, written_at, room) = self.shards.range_mut(..=point).next_back().unwrap().1;
         let elapsed = std::mem::replace(written_at, Instant::now()).elapsed().as_secs_f64();
@@ -309,5 +379,10 @@ fn stream_name(name: Option<&str>, arn: Option<&str>) -> String {
 }
 
 fn reply(status: StatusCode, body: &Value) -> Response {
-    (status, [("content-type", "application/x-amz-json-1.1")], body.to_string()).into_response()
+    (
+        status,
+        [("content-type", "application/x-amz-json-1.1")],
+        body.to_string(),
+    )
+        .into_response()
 }

@@ -41,8 +41,13 @@ impl Kinesis {
              server.keepAliveTimeout = 0; server.listen({port}, '127.0.0.1')"
         );
         let mut command = Command::new(folder.join("bin/node"));
-        command.args(["--max-old-space-size=4096", "-e", &script]).current_dir(folder.join("server"));
-        Self { _process: listening("kinesalite", command, port), endpoint: format!("http://127.0.0.1:{port}") }
+        command
+            .args(["--max-old-space-size=4096", "-e", &script])
+            .current_dir(folder.join("server"));
+        Self {
+            _process: listening("kinesalite", command, port),
+            endpoint: format!("http://127.0.0.1:{port}"),
+        }
     }
 
     pub fn stream(&self, shards: usize) -> Stream {
@@ -74,15 +79,26 @@ pub struct Delivered {
 
 impl Stream {
     pub fn take(&self, pipeline: Pipeline) -> Pipeline {
-        let pipeline = pipeline.set("sink", "type", "kinesis").set("sink", "stream", &*self.name);
-        pipeline.set("sink", "region", "us-east-1").set("sink", "endpoint", &*self.gate.endpoint)
+        let pipeline = pipeline
+            .set("sink", "type", "kinesis")
+            .set("sink", "stream", &*self.name);
+        pipeline
+            .set("sink", "region", "us-east-1")
+            .set("sink", "endpoint", &*self.gate.endpoint)
     }
 
     /// This function returns all that it holds, each shard's records in order and after those of its parents.
     pub fn read(&self) -> Vec<Delivered> {
         let output = self.reader().output().expect("Python starts");
-        assert!(output.status.success(), "the reader failed: {}", String::from_utf8_lossy(&output.stderr));
-        serde_json::Deserializer::from_slice(&output.stdout).into_iter().map(|record| record.unwrap()).collect()
+        assert!(
+            output.status.success(),
+            "the reader failed: {}",
+            String::from_utf8_lossy(&output.stderr)
+        );
+        serde_json::Deserializer::from_slice(&output.stdout)
+            .into_iter()
+            .map(|record| record.unwrap())
+            .collect()
     }
 
     fn reader(&self) -> Command {
@@ -98,7 +114,10 @@ impl Stream {
 
     pub fn split(&self, index: usize) {
         let ranges = self.ranges();
-        let ((start, shard), end) = (&ranges[index], ranges.get(index + 1).map_or(u128::MAX, |(next, _)| *next));
+        let ((start, shard), end) = (
+            &ranges[index],
+            ranges.get(index + 1).map_or(u128::MAX, |(next, _)| *next),
+        );
         self.change(
             "SplitShard",
             json!({"ShardToSplit": shard, "NewStartingHashKey": start.midpoint(end).to_string()}),
@@ -108,13 +127,18 @@ impl Stream {
     /// The shard is merged with the next one.
     pub fn merge(&self, index: usize) {
         let shards = self.open_shards();
-        self.change("MergeShards", json!({"ShardToMerge": shards[index], "AdjacentShardToMerge": shards[index + 1]}));
+        self.change(
+            "MergeShards",
+            json!({"ShardToMerge": shards[index], "AdjacentShardToMerge": shards[index + 1]}),
+        );
     }
 
     /// Deletes it, and creates one of one shard under its name.
     pub fn make_again(&self) {
         let summary = self.call("DescribeStreamSummary", json!({}));
-        let created = summary["StreamDescriptionSummary"]["StreamCreationTimestamp"].as_f64().unwrap();
+        let created = summary["StreamDescriptionSummary"]["StreamCreationTimestamp"]
+            .as_f64()
+            .unwrap();
         self.call("DeleteStream", json!({}));
         let is_listed = || {
             self.call("ListStreams", json!({"Limit": 10_000}))["StreamNames"]
@@ -143,7 +167,12 @@ impl Stream {
             .iter()
             .filter(|it| it["SequenceNumberRange"]["EndingSequenceNumber"].is_null());
         let text = |value: &Value| value.as_str().unwrap().to_owned();
-        let range = |it: &Value| (text(&it["HashKeyRange"]["StartingHashKey"]).parse().unwrap(), text(&it["ShardId"]));
+        let range = |it: &Value| {
+            (
+                text(&it["HashKeyRange"]["StartingHashKey"]).parse().unwrap(),
+                text(&it["ShardId"]),
+            )
+        };
         let mut ranges: Vec<_> = open.map(range).collect();
         ranges.sort();
         ranges
@@ -151,10 +180,16 @@ impl Stream {
 
     fn call(&self, operation: &str, mut request: Value) -> Value {
         request["StreamName"] = self.name.as_str().into();
-        let post = wait::http().post(&self.server).header("content-type", "application/x-amz-json-1.1");
-        let post = post.header("authorization", AUTHORIZATION).header("x-amz-date", "20260101T000000Z");
-        let mut response =
-            post.header("x-amz-target", format!("Kinesis_20131202.{operation}")).send(request.to_string()).unwrap();
+        let post = wait::http()
+            .post(&self.server)
+            .header("content-type", "application/x-amz-json-1.1");
+        let post = post
+            .header("authorization", AUTHORIZATION)
+            .header("x-amz-date", "20260101T000000Z");
+        let mut response = post
+            .header("x-amz-target", format!("Kinesis_20131202.{operation}"))
+            .send(request.to_string())
+            .unwrap();
         let body = response.body_mut().read_to_string().unwrap();
         assert!(response.status().is_success(), "{operation}: {body}");
         serde_json::from_str(&body).unwrap_or_default()

@@ -23,7 +23,11 @@ fn number(row: &Row, column: &str) -> u64 {
 
 impl LakeAudit {
     pub fn new(table: LakeTable, mode: &str) -> Self {
-        Self { table, is_log: mode == "append", seen: Mutex::new((0, Instant::now(), 0)) }
+        Self {
+            table,
+            is_log: mode == "append",
+            seen: Mutex::new((0, Instant::now(), 0)),
+        }
     }
 
     /// This function returns the rows that commits have added, and the time since one last did. It reads only the
@@ -31,13 +35,17 @@ impl LakeAudit {
     pub fn progress(&self) -> (usize, Duration) {
         let read = |file: &str| std::fs::read_to_string(self.table.folder().join("metadata").join(file)).ok();
         let metadata = read("version-hint.text").and_then(|version| read(&format!("v{version}.metadata.json")));
-        let metadata: Value = metadata.and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default();
+        let metadata: Value = metadata
+            .and_then(|text| serde_json::from_str(&text).ok())
+            .unwrap_or_default();
         let mut seen = self.seen.lock();
         let last = seen.0;
         for snapshot in metadata["snapshots"].as_array().into_iter().flatten() {
             let (sequence, summary) = (snapshot["sequence-number"].as_i64().unwrap(), &snapshot["summary"]);
             if sequence > last && summary["operation"] != "replace" {
-                let added = summary["added-records"].as_str().map_or(0, |count| count.parse().unwrap());
+                let added = summary["added-records"]
+                    .as_str()
+                    .map_or(0, |count| count.parse().unwrap());
                 *seen = (seen.0.max(sequence), Instant::now(), seen.2 + added);
             }
         }
@@ -55,7 +63,11 @@ impl LakeAudit {
             let is_final = faults.is_empty()
                 || start.elapsed() > patience
                 || faults.iter().any(|it| matches!(it, Fault::Repeated { .. }));
-            if is_final { Ok(faults) } else { Err(format!("{} faults so far", faults.len())) }
+            if is_final {
+                Ok(faults)
+            } else {
+                Err(format!("{} faults so far", faults.len()))
+            }
         })
     }
 }
@@ -102,7 +114,10 @@ fn judge_mirror(rows: Vec<Row>, truth: &Truth) -> Vec<Fault> {
         match (held.get(&key), &expected.note) {
             (None, None) => {}
             (Some(row), Some(note)) if is_right(row, note) => {}
-            (None, Some(_)) => faults.push(Fault::Lost { key, version: expected.version }),
+            (None, Some(_)) => faults.push(Fault::Lost {
+                key,
+                version: expected.version,
+            }),
             _ => faults.push(Fault::WrongRow { key }),
         }
     }

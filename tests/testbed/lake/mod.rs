@@ -41,7 +41,9 @@ pub struct LakeTable {
 }
 
 fn script(name: &str) -> PathBuf {
-    PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("testbed/lake").join(name)
+    PathBuf::from(env!("CARGO_MANIFEST_DIR"))
+        .join("testbed/lake")
+        .join(name)
 }
 
 fn python(program: &str) -> Command {
@@ -52,30 +54,53 @@ fn python(program: &str) -> Command {
 
 impl Lake {
     pub fn folder() -> Self {
-        Self { warehouse: machine::scratch("lake").display().to_string(), catalog: None, settings: Vec::new() }
+        Self {
+            warehouse: machine::scratch("lake").display().to_string(),
+            catalog: None,
+            settings: Vec::new(),
+        }
     }
 
     /// This method sends a pipeline here, with commits that are frequent enough for a test.
     pub fn take(&self, pipeline: Pipeline, mode: &str) -> Pipeline {
-        let pipeline = pipeline.set("sink", "type", "iceberg").set("sink", "warehouse", &*self.warehouse);
-        let pipeline = pipeline.set("sink", "mode", mode).set("sink", "commit_interval", "500ms");
-        self.settings.iter().fold(pipeline, |it, (section, key, value)| it.set(section, key, &**value))
+        let pipeline = pipeline
+            .set("sink", "type", "iceberg")
+            .set("sink", "warehouse", &*self.warehouse);
+        let pipeline = pipeline
+            .set("sink", "mode", mode)
+            .set("sink", "commit_interval", "500ms");
+        self.settings
+            .iter()
+            .fold(pipeline, |it, (section, key, value)| it.set(section, key, &**value))
     }
 
     pub fn table(&self, database: &str, name: &str) -> LakeTable {
-        LakeTable { lake: self.clone(), database: database.into(), name: name.into() }
+        LakeTable {
+            lake: self.clone(),
+            database: database.into(),
+            name: name.into(),
+        }
     }
 }
 
 impl LakeTable {
     pub fn folder(&self) -> PathBuf {
-        PathBuf::from(&self.lake.warehouse).join(&self.database).join(&self.name)
+        PathBuf::from(&self.lake.warehouse)
+            .join(&self.database)
+            .join(&self.name)
     }
 
     fn ask(&self, mut request: Value) -> Result<Value, String> {
         static READERS: LazyLock<Mutex<Child>> = LazyLock::new(|| {
             let mut command = python("python");
-            Mutex::new(command.arg(script("readers.py")).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap())
+            Mutex::new(
+                command
+                    .arg(script("readers.py"))
+                    .stdin(Stdio::piped())
+                    .stdout(Stdio::piped())
+                    .spawn()
+                    .unwrap(),
+            )
         });
         (request["name"], request["folder"]) = (json!([self.database, self.name]), json!(self.folder()));
         if let Some(catalog) = &self.lake.catalog {
@@ -83,20 +108,29 @@ impl LakeTable {
         }
         let (mut readers, mut line) = (READERS.lock(), String::new());
         writeln!(readers.stdin.as_mut().unwrap(), "{request}").unwrap();
-        BufReader::new(readers.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
+        BufReader::new(readers.stdout.as_mut().unwrap())
+            .read_line(&mut line)
+            .unwrap();
         let mut answer: Value = serde_json::from_str(&line).expect("the readers answer");
-        answer["error"].as_str().map(String::from).map_or_else(|| Ok(answer["answer"].take()), Err)
+        answer["error"]
+            .as_str()
+            .map(String::from)
+            .map_or_else(|| Ok(answer["answer"].take()), Err)
     }
 
     /// By pyiceberg, which prunes files by their statistics and partitions.
     pub fn scan(&self, filter: &str) -> Result<Vec<Row>, String> {
-        self.ask(json!({"do": "pyiceberg", "filter": filter})).map(|rows| serde_json::from_value(rows).unwrap())
+        self.ask(json!({"do": "pyiceberg", "filter": filter}))
+            .map(|rows| serde_json::from_value(rows).unwrap())
     }
 
     /// DuckDB runs the query with the table as `t`. The result also says how many seconds it took.
     pub fn timed_query(&self, sql: &str) -> Result<(Vec<Row>, f64), String> {
         let mut answer = self.ask(json!({"do": "sql", "query": sql}))?;
-        Ok((serde_json::from_value(answer["rows"].take()).unwrap(), answer["seconds"].as_f64().unwrap()))
+        Ok((
+            serde_json::from_value(answer["rows"].take()).unwrap(),
+            answer["seconds"].as_f64().unwrap(),
+        ))
     }
 
     pub fn query(&self, sql: &str) -> Result<Vec<Row>, String> {
@@ -107,9 +141,18 @@ impl LakeTable {
     #[track_caller]
     pub fn wait_for(&self, sql: &str, expected: &[&str]) {
         wait::eventually(&format!("`{sql}` gives {expected:?}"), || {
-            let text = |row: &Row| row.values().map(|it| it.as_str().unwrap_or("NULL")).collect::<Vec<_>>().join(" ");
+            let text = |row: &Row| {
+                row.values()
+                    .map(|it| it.as_str().unwrap_or("NULL"))
+                    .collect::<Vec<_>>()
+                    .join(" ")
+            };
             let rows: Vec<_> = self.query(sql)?.iter().map(text).collect();
-            if rows == expected { Ok(()) } else { Err(format!("{rows:?}")) }
+            if rows == expected {
+                Ok(())
+            } else {
+                Err(format!("{rows:?}"))
+            }
         });
     }
 
@@ -117,8 +160,11 @@ impl LakeTable {
     pub fn read_in_java(&self, columns: &[&str]) -> Vec<Vec<String>> {
         let mut command = machine::java("iceberg-java", Jvm::QuickStart);
         let jars = ["iceberg-java", "kafka"].map(|name| machine::service(name).join("lib/*").display().to_string());
-        let output =
-            command.args(["-cp", &jars.join(":")]).arg(script("ReadTable.java")).arg(self.folder()).args(columns);
+        let output = command
+            .args(["-cp", &jars.join(":")])
+            .arg(script("ReadTable.java"))
+            .arg(self.folder())
+            .args(columns);
         let output = output.output().unwrap();
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         let lines = str::from_utf8(&output.stdout).unwrap().lines();
@@ -135,21 +181,30 @@ impl LakeTable {
     /// This function returns how many rows died while their file was compacted, and so were deleted by the commit that
     /// added them.
     pub fn dead_in_compacted_files(&self) -> Result<u64, String> {
-        self.ask(json!({"do": "dead_in_compacted_files"})).map(|count| count.as_u64().unwrap())
+        self.ask(json!({"do": "dead_in_compacted_files"}))
+            .map(|count| count.as_u64().unwrap())
     }
 
     /// Each snapshot's summary, oldest first.
     pub fn summaries(&self) -> Vec<Value> {
         let mut snapshots = self.metadata()["snapshots"].as_array().cloned().unwrap_or_default();
         snapshots.sort_by_key(|snapshot| snapshot["sequence-number"].as_i64());
-        snapshots.iter_mut().map(|snapshot| snapshot["summary"].take()).collect()
+        snapshots
+            .iter_mut()
+            .map(|snapshot| snapshot["summary"].take())
+            .collect()
     }
 
     /// The current schema's fields, as in "2 price: decimal(9, 2)".
     pub fn fields(&self) -> Vec<String> {
         let schema = self.schema();
         let describe = |it: &Value| {
-            format!("{} {}: {}", it["id"], it["name"].as_str().unwrap(), it["type"].as_str().unwrap_or("struct"))
+            format!(
+                "{} {}: {}",
+                it["id"],
+                it["name"].as_str().unwrap(),
+                it["type"].as_str().unwrap_or("struct")
+            )
         };
         schema["fields"].as_array().unwrap().iter().map(describe).collect()
     }
@@ -161,7 +216,11 @@ impl LakeTable {
             let fields = self.fields();
             let named = fields.iter().filter_map(|field| Some(field.split_once(' ')?.1));
             let columns: Vec<_> = named.filter(|field| !field.starts_with('_')).collect();
-            if columns == expected { Ok(()) } else { Err(format!("{columns:?}")) }
+            if columns == expected {
+                Ok(())
+            } else {
+                Err(format!("{columns:?}"))
+            }
         });
     }
 
@@ -183,7 +242,10 @@ impl LakeTable {
     pub fn schema(&self) -> Value {
         let metadata = self.metadata();
         let mut schemas = metadata["schemas"].as_array().unwrap().iter();
-        let mut schema = schemas.find(|schema| schema["schema-id"] == metadata["current-schema-id"]).unwrap().clone();
+        let mut schema = schemas
+            .find(|schema| schema["schema-id"] == metadata["current-schema-id"])
+            .unwrap()
+            .clone();
         // These ids are a set, which each write of the metadata may put in another order.
         if let Some(Value::Array(ids)) = schema.get_mut("identifier-field-ids") {
             ids.sort_by_key(Value::as_i64);
@@ -211,7 +273,10 @@ impl LakeTable {
         let expected = source_rows(shards, &self.database, &self.name);
         wait::eventually(&format!("table {} equals its source", self.name), || {
             source::compare(&expected, self.scan("true")?).map_err(|it| format!("pyiceberg: {it}"))?;
-            self.lake.catalog.as_ref().map_or_else(|| self.equals(&expected, "SELECT * FROM t"), |_| Ok(()))
+            self.lake
+                .catalog
+                .as_ref()
+                .map_or_else(|| self.equals(&expected, "SELECT * FROM t"), |_| Ok(()))
         });
     }
 

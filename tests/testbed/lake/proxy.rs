@@ -72,10 +72,16 @@ impl LyingProxy {
     /// It tells the truth until it is told otherwise.
     fn start(server: &str) -> Self {
         let (mut command, port) = (python("python"), machine::free_port());
-        let server_port = server.strip_prefix("http://127.0.0.1:").expect("the server is on loopback");
+        let server_port = server
+            .strip_prefix("http://127.0.0.1:")
+            .expect("the server is on loopback");
         command.arg(script("proxy.py")).arg(port.to_string()).arg(server_port);
         let process = listening("the lying proxy", command, port);
-        Self { _process: process, uri: format!("http://127.0.0.1:{port}"), server: server.into() }
+        Self {
+            _process: process,
+            uri: format!("http://127.0.0.1:{port}"),
+            server: server.into(),
+        }
     }
 
     pub fn lie(&self, lie: Lie) {
@@ -102,7 +108,10 @@ impl LyingProxy {
     }
 
     fn order(&self, what: &str, body: Value) -> Value {
-        let mut response = wait::http().put(format!("{}/_proxy/{what}", self.uri)).send(body.to_string()).unwrap();
+        let mut response = wait::http()
+            .put(format!("{}/_proxy/{what}", self.uri))
+            .send(body.to_string())
+            .unwrap();
         response.body_mut().with_config().limit(u64::MAX).read_json().unwrap()
     }
 }
@@ -119,8 +128,11 @@ impl Lake {
     }
 
     fn proxy(&mut self, setting: &str) -> LyingProxy {
-        let (.., address) =
-            self.settings.iter_mut().find(|(_, key, _)| *key == setting).expect("the lake has a server");
+        let (.., address) = self
+            .settings
+            .iter_mut()
+            .find(|(_, key, _)| *key == setting)
+            .expect("the lake has a server");
         let proxy = LyingProxy::start(address);
         address.clone_from(&proxy.uri);
         proxy

@@ -62,7 +62,13 @@ impl Seaweed {
             ("s3.port", s3),
             ("s3.port.iceberg", catalog_port),
         ];
-        let others = ["volume.port", "volume.port.grpc", "filer.port", "filer.port.grpc", "s3.port.grpc"];
+        let others = [
+            "volume.port",
+            "volume.port.grpc",
+            "filer.port",
+            "filer.port.grpc",
+            "s3.port.grpc",
+        ];
         command.args(
             ports
                 .into_iter()
@@ -72,10 +78,20 @@ impl Seaweed {
         command.envs(machine::AWS_ENVIRONMENT);
         let process = listening("SeaweedFS", command, catalog_port);
         let mut shell = Command::new("sh");
-        shell.args(["-c", r#"echo "s3tables.bucket -create -name $1 -account 000000000000" | "$0" shell "$2""#]);
-        shell.arg(weed().get_program()).arg(BUCKET).arg(format!("-master=127.0.0.1:{master}.{master_grpc}"));
+        shell.args([
+            "-c",
+            r#"echo "s3tables.bucket -create -name $1 -account 000000000000" | "$0" shell "$2""#,
+        ]);
+        shell
+            .arg(weed().get_program())
+            .arg(BUCKET)
+            .arg(format!("-master=127.0.0.1:{master}.{master_grpc}"));
         Process::complete("weed shell", shell);
-        Self { _process: process, s3: format!("http://127.0.0.1:{s3}"), catalog_port }
+        Self {
+            _process: process,
+            s3: format!("http://127.0.0.1:{s3}"),
+            catalog_port,
+        }
     }
 
     pub fn lake(&self) -> Lake {
@@ -85,7 +101,10 @@ impl Seaweed {
         Lake {
             warehouse: format!("s3://{BUCKET}/"),
             catalog: with_s3(json!({"type": "rest", "uri": uri, "prefix": BUCKET}), &self.s3),
-            settings: settings.into_iter().chain([("sink.aws", "s3_endpoint", self.s3.clone())]).collect(),
+            settings: settings
+                .into_iter()
+                .chain([("sink.aws", "s3_endpoint", self.s3.clone())])
+                .collect(),
         }
     }
 }
@@ -100,9 +119,14 @@ impl Gate {
     /// The token, the client's secret or the AWS secret is [`AWS_SECRET`].
     pub fn start(way_in: &str, faults: &[&str]) -> Self {
         let (mut command, port) = (python("python"), machine::free_port());
-        command.arg(script("gate.py")).args([port, Seaweed::shared().catalog_port].map(|it| it.to_string()));
+        command
+            .arg(script("gate.py"))
+            .args([port, Seaweed::shared().catalog_port].map(|it| it.to_string()));
         command.args([way_in, AWS_SECRET]).args(faults);
-        Self { process: listening("the catalog's gate", command, port), uri: format!("http://127.0.0.1:{port}") }
+        Self {
+            process: listening("the catalog's gate", command, port),
+            uri: format!("http://127.0.0.1:{port}"),
+        }
     }
 
     /// From now on a commit times out, and is kept.
@@ -121,7 +145,12 @@ impl Gate {
 
     /// This method sends on the commits that were kept, and says how many of them the catalog took.
     pub fn deliver(&self) -> usize {
-        self.order("deliver").as_array().unwrap().iter().filter(|status| **status == 200).count()
+        self.order("deliver")
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|status| **status == 200)
+            .count()
     }
 
     /// From now on every request for a table named `denied` is forbidden.
@@ -134,7 +163,13 @@ impl Gate {
     }
 
     fn order(&self, what: &str) -> Value {
-        wait::http().put(format!("{}/{what}", self.uri)).send_empty().unwrap().body_mut().read_json().unwrap()
+        wait::http()
+            .put(format!("{}/{what}", self.uri))
+            .send_empty()
+            .unwrap()
+            .body_mut()
+            .read_json()
+            .unwrap()
     }
 }
 
@@ -151,16 +186,30 @@ impl Glue {
         let (mut command, port) = (python("moto_server"), machine::free_port());
         command.args(["-H", "127.0.0.1", "-p", &port.to_string()]);
         let (process, uri) = (listening("moto", command, port), format!("http://127.0.0.1:{port}"));
-        assert!(wait::http().put(format!("{uri}/{BUCKET}")).send_empty().unwrap().status().is_success());
+        assert!(
+            wait::http()
+                .put(format!("{uri}/{BUCKET}"))
+                .send_empty()
+                .unwrap()
+                .status()
+                .is_success()
+        );
         let lake = Lake {
             warehouse: format!("s3://{BUCKET}/glue"),
-            catalog: with_s3(json!({"type": "glue", "glue.endpoint": uri, "glue.region": "us-east-1"}), &uri),
+            catalog: with_s3(
+                json!({"type": "glue", "glue.endpoint": uri, "glue.region": "us-east-1"}),
+                &uri,
+            ),
             settings: vec![
                 ("sink.catalog", "type", "glue".into()),
                 ("sink.catalog", "uri", uri.clone()),
                 ("sink.aws", "s3_endpoint", uri.clone()),
             ],
         };
-        Self { _process: process, uri, lake }
+        Self {
+            _process: process,
+            uri,
+            lake,
+        }
     }
 }

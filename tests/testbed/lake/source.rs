@@ -17,11 +17,18 @@ pub fn source_rows(shards: &[&MySql], database: &str, table: &str) -> Vec<Row> {
             "SELECT COLUMN_NAME, DATA_TYPE FROM information_schema.COLUMNS
              WHERE TABLE_SCHEMA = '{database}' AND TABLE_NAME = '{table}' ORDER BY ORDINAL_POSITION"
         ));
-        let select =
-            |it: &Vec<String>| format!("IFNULL(CONVERT({} USING utf8mb4), '{NULL}')", expression(&it[0], &it[1]));
+        let select = |it: &Vec<String>| {
+            format!(
+                "IFNULL(CONVERT({} USING utf8mb4), '{NULL}')",
+                expression(&it[0], &it[1])
+            )
+        };
         let selected = columns.iter().map(select).collect::<Vec<_>>().join(", ");
         for values in session.rows(&format!("SELECT {selected} FROM `{database}`.`{table}`")) {
-            let members = columns.iter().zip(values).map(|(column, text)| (column[0].clone(), value(&column[1], text)));
+            let members = columns
+                .iter()
+                .zip(values)
+                .map(|(column, text)| (column[0].clone(), value(&column[1], text)));
             rows.push(members.chain([("_shard".into(), shard_name(index).into())]).collect());
         }
     }
@@ -29,7 +36,9 @@ pub fn source_rows(shards: &[&MySql], database: &str, table: &str) -> Vec<Row> {
 }
 
 fn is_geometry(kind: &str) -> bool {
-    ["geom", "point", "line", "polygon"].iter().any(|part| kind.contains(part))
+    ["geom", "point", "line", "polygon"]
+        .iter()
+        .any(|part| kind.contains(part))
 }
 
 fn expression(name: &str, kind: &str) -> String {
@@ -73,11 +82,17 @@ pub fn compare(expected: &[Row], mut found: Vec<Row>) -> Result<(), String> {
     let total = found.len();
     for row in expected {
         let differing = |other: &Row| -> Vec<String> {
-            let wrong = row.iter().filter(|(name, value)| !is_same(value, other.get(*name).unwrap_or(&Value::Null)));
-            wrong.map(|(name, value)| format!("{name} is {:?}, not {value}", other.get(name))).collect()
+            let wrong = row
+                .iter()
+                .filter(|(name, value)| !is_same(value, other.get(*name).unwrap_or(&Value::Null)));
+            wrong
+                .map(|(name, value)| format!("{name} is {:?}, not {value}", other.get(name)))
+                .collect()
         };
-        let is_equal =
-            |other: &Row| row.iter().all(|(name, value)| is_same(value, other.get(name).unwrap_or(&Value::Null)));
+        let is_equal = |other: &Row| {
+            row.iter()
+                .all(|(name, value)| is_same(value, other.get(name).unwrap_or(&Value::Null)))
+        };
         let Some(index) = found.iter().position(is_equal) else {
             let nearest = found.iter().map(differing).min_by_key(Vec::len);
             return Err(format!(
@@ -87,5 +102,7 @@ pub fn compare(expected: &[Row], mut found: Vec<Row>) -> Result<(), String> {
         };
         found.swap_remove(index);
     }
-    found.first().map_or(Ok(()), |extra| Err(format!("{} rows too many, such as {}", found.len(), json!(extra))))
+    found.first().map_or(Ok(()), |extra| {
+        Err(format!("{} rows too many, such as {}", found.len(), json!(extra)))
+    })
 }

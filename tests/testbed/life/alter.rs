@@ -14,7 +14,10 @@ pub type Alteration = fn(&mut Table, &mut StdRng) -> Option<String>;
 const NAMES: [&str; 8] = ["price", "note", "due", "state", "tier", "score", "label", "weight"];
 
 fn free_name(table: &Table, random: &mut StdRng) -> Option<&'static str> {
-    let free: Vec<_> = NAMES.into_iter().filter(|name| table.columns.iter().all(|it| it.name != *name)).collect();
+    let free: Vec<_> = NAMES
+        .into_iter()
+        .filter(|name| table.columns.iter().all(|it| it.name != *name))
+        .collect();
     free.choose(random).copied()
 }
 
@@ -37,7 +40,10 @@ pub fn add_nullable(table: &mut Table, random: &mut StdRng) -> Option<String> {
 }
 
 pub fn add_with_default(table: &mut Table, random: &mut StdRng) -> Option<String> {
-    let column = Column { is_required: random.random(), ..Column::new(free_name(table, random)?, Type::any(random)) };
+    let column = Column {
+        is_required: random.random(),
+        ..Column::new(free_name(table, random)?, Type::any(random))
+    };
     let default = column.kind.default_value(random);
     let place = ["", " FIRST", " AFTER region"].choose(random)?;
     Some(add(table, column, &format!(" DEFAULT {default}{place}")))
@@ -46,7 +52,10 @@ pub fn add_with_default(table: &mut Table, random: &mut StdRng) -> Option<String
 /// The server gives the old rows a zero or an empty text.
 pub fn add_required(table: &mut Table, random: &mut StdRng) -> Option<String> {
     let kind = Type::random(&[Class::Number, Class::Text], random);
-    let column = Column { is_required: true, ..Column::new(free_name(table, random)?, kind) };
+    let column = Column {
+        is_required: true,
+        ..Column::new(free_name(table, random)?, kind)
+    };
     Some(add(table, column, ""))
 }
 
@@ -58,12 +67,19 @@ pub fn drop_column(table: &mut Table, random: &mut StdRng) -> Option<String> {
 
 /// It must follow [`drop_column`].
 pub fn add_dropped_name(table: &mut Table, _: &mut StdRng) -> Option<String> {
-    let column = Column { is_required: false, ..table.last_dropped.take()? };
+    let column = Column {
+        is_required: false,
+        ..table.last_dropped.take()?
+    };
     Some(add(table, column, ""))
 }
 
 pub fn drop_and_add(table: &mut Table, random: &mut StdRng) -> Option<String> {
-    Some(format!("{}, {}", drop_column(table, random)?, add_dropped_name(table, random)?))
+    Some(format!(
+        "{}, {}",
+        drop_column(table, random)?,
+        add_dropped_name(table, random)?
+    ))
 }
 
 pub fn rename_column(table: &mut Table, random: &mut StdRng) -> Option<String> {
@@ -82,11 +98,16 @@ pub fn swap_names(table: &mut Table, random: &mut StdRng) -> Option<String> {
     let [one, other] = [first, second].map(|index| table.columns[index].name);
     table.columns[first].name = other;
     table.columns[second].name = one;
-    Some(format!("RENAME COLUMN {one} TO {other}, RENAME COLUMN {other} TO {one}"))
+    Some(format!(
+        "RENAME COLUMN {one} TO {other}, RENAME COLUMN {other} TO {one}"
+    ))
 }
 
 pub fn reorder(table: &mut Table, random: &mut StdRng) -> Option<String> {
-    Some(format!("MODIFY {} FIRST", table.columns[pick(table, random, |_| true)?].definition()))
+    Some(format!(
+        "MODIFY {} FIRST",
+        table.columns[pick(table, random, |_| true)?].definition()
+    ))
 }
 
 pub fn widen(table: &mut Table, random: &mut StdRng) -> Option<String> {
@@ -132,37 +153,70 @@ pub fn require(table: &mut Table, random: &mut StdRng) -> Option<String> {
 
 pub fn convert_charset(table: &mut Table, _: &mut StdRng) -> Option<String> {
     table.is_latin1 = !table.is_latin1;
-    Some(format!("CONVERT TO CHARACTER SET {}", if table.is_latin1 { "latin1" } else { "utf8mb4" }))
+    Some(format!(
+        "CONVERT TO CHARACTER SET {}",
+        if table.is_latin1 { "latin1" } else { "utf8mb4" }
+    ))
 }
 
 pub fn add_generated(table: &mut Table, random: &mut StdRng) -> Option<String> {
     let storage = *["STORED", "VIRTUAL"].choose(random)?;
-    let column = Column { generated: Some(storage), ..Column::new(free_name(table, random)?, Type::INT) };
+    let column = Column {
+        generated: Some(storage),
+        ..Column::new(free_name(table, random)?, Type::INT)
+    };
     Some(add(table, column, &format!(" AS (hits + region) {storage}")))
 }
 
 pub fn change_generated(table: &mut Table, random: &mut StdRng) -> Option<String> {
     let column = table.columns.iter().rfind(|column| column.generated.is_some())?;
-    Some(format!("MODIFY {} AS (hits + {}) {}", column.definition(), random.random_range(5..99), column.generated?))
+    Some(format!(
+        "MODIFY {} AS (hits + {}) {}",
+        column.definition(),
+        random.random_range(5..99),
+        column.generated?
+    ))
 }
 
 /// None of these changes a row.
 pub fn maintain(_: &mut Table, random: &mut StdRng) -> Option<String> {
-    let clauses = ["ENGINE = InnoDB", "ADD INDEX (hits)", "COMMENT 'DROP COLUMN hits'", "ALTER hits SET DEFAULT 1"];
+    let clauses = [
+        "ENGINE = InnoDB",
+        "ADD INDEX (hits)",
+        "COMMENT 'DROP COLUMN hits'",
+        "ALTER hits SET DEFAULT 1",
+    ];
     clauses.choose(random).map(|clause| clause.to_string())
 }
 
 pub fn change_key(table: &mut Table, random: &mut StdRng) -> Option<String> {
-    let others: Vec<_> = ["{}", "{}, region", "region, {}"].into_iter().filter(|key| *key != table.key).collect();
+    let others: Vec<_> = ["{}", "{}, region", "region, {}"]
+        .into_iter()
+        .filter(|key| *key != table.key)
+        .collect();
     table.key = others.choose(random)?;
-    let dropped = if table.has_primary_key { "PRIMARY KEY" } else { "KEY stand_in" };
+    let dropped = if table.has_primary_key {
+        "PRIMARY KEY"
+    } else {
+        "KEY stand_in"
+    };
     table.has_primary_key = random.random_bool(0.7);
-    let added = if table.has_primary_key { "PRIMARY KEY" } else { "UNIQUE KEY stand_in" };
-    Some(format!("DROP {dropped}, ADD {added} ({})", table.key.replace("{}", table.id)))
+    let added = if table.has_primary_key {
+        "PRIMARY KEY"
+    } else {
+        "UNIQUE KEY stand_in"
+    };
+    Some(format!(
+        "DROP {dropped}, ADD {added} ({})",
+        table.key.replace("{}", table.id)
+    ))
 }
 
 pub fn retype_key(table: &mut Table, random: &mut StdRng) -> Option<String> {
-    let others: Vec<_> = ["INT", "BIGINT", "VARCHAR(12)"].into_iter().filter(|it| *it != table.id_type).collect();
+    let others: Vec<_> = ["INT", "BIGINT", "VARCHAR(12)"]
+        .into_iter()
+        .filter(|it| *it != table.id_type)
+        .collect();
     table.id_type = others.choose(random).filter(|_| table.bounds.is_none())?;
     Some(format!("MODIFY {} {} NOT NULL", table.id, table.id_type))
 }
@@ -170,12 +224,19 @@ pub fn retype_key(table: &mut Table, random: &mut StdRng) -> Option<String> {
 pub fn rename_key(table: &mut Table, _: &mut StdRng) -> Option<String> {
     let old = table.id;
     table.id = if old == "id" { "ident" } else { "id" };
-    table.bounds.is_none().then(|| format!("RENAME COLUMN {old} TO {}", table.id))
+    table
+        .bounds
+        .is_none()
+        .then(|| format!("RENAME COLUMN {old} TO {}", table.id))
 }
 
 /// The second time, the table goes back to a name under which the sink has its older rows.
 pub fn rename_table(table: &mut Table, _: &mut StdRng) -> Option<String> {
-    table.name = if table.name == table.stem { format!("{}_v2", table.stem) } else { table.stem.clone() };
+    table.name = if table.name == table.stem {
+        format!("{}_v2", table.stem)
+    } else {
+        table.stem.clone()
+    };
     Some(format!("RENAME TO {}", table.name))
 }
 

@@ -20,10 +20,28 @@ pub struct Type {
 }
 
 const TYPES: [(Class, &[&str]); 5] = [
-    (Class::Number, &["TINYINT", "INT", "INT UNSIGNED", "BIGINT", "DECIMAL(12,2)", "DECIMAL(12,1)", "DOUBLE"]),
+    (
+        Class::Number,
+        &[
+            "TINYINT",
+            "INT",
+            "INT UNSIGNED",
+            "BIGINT",
+            "DECIMAL(12,2)",
+            "DECIMAL(12,1)",
+            "DOUBLE",
+        ],
+    ),
     (Class::Text, &["VARCHAR(20)", "VARCHAR(3)", "CHAR(20)", "TEXT"]),
     (Class::Time, &["DATE", "DATETIME", "DATETIME(6)"]),
-    (Class::Choice, &["ENUM('new','paid','sent')", "ENUM('sent','void','new','paid')", "ENUM('new','paid')"]),
+    (
+        Class::Choice,
+        &[
+            "ENUM('new','paid','sent')",
+            "ENUM('sent','void','new','paid')",
+            "ENUM('new','paid')",
+        ],
+    ),
     (Class::Bytes, &["VARBINARY(40)"]),
 ];
 
@@ -38,20 +56,32 @@ const WIDENINGS: [(&str, &str); 6] = [
 ];
 
 impl Type {
-    pub const INT: Self = Self { sql: "INT", class: Class::Number };
+    pub const INT: Self = Self {
+        sql: "INT",
+        class: Class::Number,
+    };
 
     pub fn random(classes: &[Class], random: &mut StdRng) -> Self {
         let class = *classes.choose(random).expect("a class");
         let (_, types) = TYPES.iter().find(|(of, _)| *of == class).expect("each class has types");
-        Self { sql: types.choose(random).expect("a type"), class }
+        Self {
+            sql: types.choose(random).expect("a type"),
+            class,
+        }
     }
 
     pub fn any(random: &mut StdRng) -> Self {
-        Self::random(&[Class::Number, Class::Number, Class::Text, Class::Time, Class::Choice], random)
+        Self::random(
+            &[Class::Number, Class::Number, Class::Text, Class::Time, Class::Choice],
+            random,
+        )
     }
 
     pub fn wider(self) -> Option<Self> {
-        WIDENINGS.iter().find(|(narrow, _)| *narrow == self.sql).map(|&(_, sql)| Self { sql, ..self })
+        WIDENINGS
+            .iter()
+            .find(|(narrow, _)| *narrow == self.sql)
+            .map(|&(_, sql)| Self { sql, ..self })
     }
 
     /// This function returns another type of one of `classes`, if the server can convert this one to it.
@@ -89,16 +119,30 @@ pub struct Column {
 
 impl Column {
     pub fn new(name: &'static str, kind: Type) -> Self {
-        Self { name, kind, is_required: false, generated: None }
+        Self {
+            name,
+            kind,
+            is_required: false,
+            generated: None,
+        }
     }
 
     pub fn definition(&self) -> String {
-        format!("{} {}{}", self.name, self.kind.sql, if self.is_required { " NOT NULL" } else { "" })
+        format!(
+            "{} {}{}",
+            self.name,
+            self.kind.sql,
+            if self.is_required { " NOT NULL" } else { "" }
+        )
     }
 
     /// This function returns an expression that gives each `id` a value.
     pub fn value(&self, id: &str, random: &mut StdRng) -> String {
-        let mixed = format!("({id} * {} + {})", random.random_range(1..100), random.random_range(0..100));
+        let mixed = format!(
+            "({id} * {} + {})",
+            random.random_range(1..100),
+            random.random_range(0..100)
+        );
         let value = match self.kind.class {
             Class::Number => format!("{mixed} % 4000 / 8"),
             Class::Text | Class::Bytes => format!("ELT(1 + {mixed} % 5, 'plain', 'Café', '日本語', '12.5', 'end ')"),

@@ -47,13 +47,25 @@ impl Replica<'_> {
                 let expected = expected_records(shards, database, table, &columns);
                 Ok(compare(expected, fold(kafka, &pipeline.topic(table), &columns)))
             }
-            Self::Mirror(lake) => {
-                compare_mirror(&source_rows(shards, database, table), &lake.table(database, table), &columns)
-            }
+            Self::Mirror(lake) => compare_mirror(
+                &source_rows(shards, database, table),
+                &lake.table(database, table),
+                &columns,
+            ),
         };
-        let on_each_shard = |fault: String| (0..shards.len()).map(|shard| (shard_name(shard), fault.clone())).collect();
+        let on_each_shard = |fault: String| {
+            (0..shards.len())
+                .map(|shard| (shard_name(shard), fault.clone()))
+                .collect()
+        };
         let found = found.unwrap_or_else(on_each_shard).into_iter();
-        found.map(|(shard, detail)| Difference { table: table.into(), shard, detail }).collect()
+        found
+            .map(|(shard, detail)| Difference {
+                table: table.into(),
+                shard,
+                detail,
+            })
+            .collect()
     }
 }
 
@@ -107,13 +119,19 @@ impl Column {
 }
 
 fn expected_records(shards: &[&MySql], database: &str, table: &str, columns: &[Column]) -> Rows {
-    let members: Vec<_> = columns.iter().map(|it| format!("'{}', {}", it.name, it.in_record())).collect();
+    let members: Vec<_> = columns
+        .iter()
+        .map(|it| format!("'{}', {}", it.name, it.in_record()))
+        .collect();
     let query = format!("SELECT JSON_OBJECT({}) FROM {database}.{table}", members.join(", "));
     let mut records = Rows::new();
     for (index, server) in shards.iter().enumerate() {
         for row in server.session().rows(&query) {
             let row: Value = serde_json::from_str(&row[0]).expect("JSON");
-            let key = columns.iter().filter(|it| it.is_key).map(|it| (it.name.clone(), row[&it.name].clone()));
+            let key = columns
+                .iter()
+                .filter(|it| it.is_key)
+                .map(|it| (it.name.clone(), row[&it.name].clone()));
             let key = key.chain([("__shard".into(), shard_name(index).into())]).collect();
             records.push((shard_name(index), record_text(&key, &row, columns)));
         }
@@ -123,12 +141,26 @@ fn expected_records(shards: &[&MySql], database: &str, table: &str, columns: &[C
 
 fn fold(kafka: &Kafka, topic: &str, columns: &[Column]) -> Rows {
     // A table that has never had a row needs no topic.
-    let records = if kafka.partitions(topic).is_some() { kafka.read(topic) } else { Vec::new() };
-    let newest: BTreeMap<_, _> = records.into_iter().map(|it| (it.key.expect("a key"), it.value)).collect();
+    let records = if kafka.partitions(topic).is_some() {
+        kafka.read(topic)
+    } else {
+        Vec::new()
+    };
+    let newest: BTreeMap<_, _> = records
+        .into_iter()
+        .map(|it| (it.key.expect("a key"), it.value))
+        .collect();
     // A delete leaves its key to compaction only if a tombstone follows, so one without counts as a row.
     let rows = newest.iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| {
         let shard = value["source"]["shard"].as_str().expect("a record names its shard");
-        (shard.into(), record_text(&serde_json::from_str(key).expect("a JSON key"), &value["after"], columns))
+        (
+            shard.into(),
+            record_text(
+                &serde_json::from_str(key).expect("a JSON key"),
+                &value["after"],
+                columns,
+            ),
+        )
     });
     rows.collect()
 }
@@ -142,7 +174,11 @@ fn record_text(key: &BTreeMap<String, Value>, row: &Value, columns: &[Column]) -
 }
 
 fn row_text(columns: &[Column], value: impl Fn(&Column) -> String) -> String {
-    columns.iter().map(|column| format!("{}={}", column.name, value(column))).collect::<Vec<_>>().join(" ")
+    columns
+        .iter()
+        .map(|column| format!("{}={}", column.name, value(column)))
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 /// An error concerns the whole table.
@@ -153,14 +189,23 @@ fn compare_mirror(source: &[Row], mirror: &LakeTable, columns: &[Column]) -> Res
         return Ok(by_pyiceberg);
     }
     let schema = mirror.schema();
-    let fields = schema["fields"].as_array().expect("fields").iter().filter_map(|field| field["name"].as_str());
+    let fields = schema["fields"]
+        .as_array()
+        .expect("fields")
+        .iter()
+        .filter_map(|field| field["name"].as_str());
     let fields: BTreeSet<_> = fields.filter(|name| !name.starts_with('_')).collect();
     let names: BTreeSet<_> = columns.iter().map(|column| &*column.name).collect();
     if fields != names {
-        return Err(format!("the mirror has the columns {fields:?}, and the source {names:?}"));
+        return Err(format!(
+            "the mirror has the columns {fields:?}, and the source {names:?}"
+        ));
     }
     let by_duckdb = compare(texts(source), texts(&mirror.query("SELECT * FROM t")?));
-    Ok(by_duckdb.into_iter().map(|(shard, detail)| (shard, format!("for DuckDB alone, {detail}"))).collect())
+    Ok(by_duckdb
+        .into_iter()
+        .map(|(shard, detail)| (shard, format!("for DuckDB alone, {detail}")))
+        .collect())
 }
 
 fn mirror_text(row: &Row, columns: &[Column]) -> (String, String) {
@@ -168,10 +213,15 @@ fn mirror_text(row: &Row, columns: &[Column]) -> (String, String) {
         let value = row.get(&column.name).unwrap_or(&Value::Null);
         // The source's doubles come wrapped in an object.
         let text = value.get("number").unwrap_or(value).as_str();
-        let number = text.filter(|_| column.is_number()).and_then(|text| text.parse::<f64>().ok());
+        let number = text
+            .filter(|_| column.is_number())
+            .and_then(|text| text.parse::<f64>().ok());
         number.map_or_else(|| value.to_string(), |number| number.to_string())
     };
-    (row["_shard"].as_str().unwrap_or("none").into(), row_text(columns, value))
+    (
+        row["_shard"].as_str().unwrap_or("none").into(),
+        row_text(columns, value),
+    )
 }
 
 /// This function compares the rows as multisets, and says for each shard that differs how it does.
@@ -184,11 +234,17 @@ fn compare(source: Rows, sink: Rows) -> Vec<(String, String)> {
     }
     let describe = |(shard, rows): (String, BTreeMap<String, i32>)| {
         let only_in = |side: &str, sign: i32| {
-            let rows: Vec<_> = rows.iter().filter(|(_, count)| count.signum() == sign).map(|(row, _)| row).collect();
+            let rows: Vec<_> = rows
+                .iter()
+                .filter(|(_, count)| count.signum() == sign)
+                .map(|(row, _)| row)
+                .collect();
             let examples: String = rows.iter().take(3).map(|row| format!("\n    {row}")).collect();
             format!("\n  {} rows are only in the {side}{examples}", rows.len())
         };
-        rows.values().any(|count| *count != 0).then(|| (shard, only_in("source", -1) + &only_in("sink", 1)))
+        rows.values()
+            .any(|count| *count != 0)
+            .then(|| (shard, only_in("source", -1) + &only_in("sink", 1)))
     };
     surplus.into_iter().filter_map(describe).collect()
 }

@@ -23,7 +23,9 @@ struct Entry {
 impl History {
     pub fn of(&self, subjects: &[&str]) -> String {
         let entries = self.0.lock();
-        let chosen = entries.iter().filter(|entry| entry.subject.as_deref().is_none_or(|it| subjects.contains(&it)));
+        let chosen = entries
+            .iter()
+            .filter(|entry| entry.subject.as_deref().is_none_or(|it| subjects.contains(&it)));
         chosen.map(|entry| format!("  {}\n", entry.text)).collect()
     }
 
@@ -31,7 +33,11 @@ impl History {
         let mut entries = self.0.lock();
         entries.retain(|entry| !entry.is_write && entry.subject.is_some());
         let text = "-- The last check passed here. The writes before it are left out.".into();
-        entries.push(Entry { subject: None, text, is_write: false });
+        entries.push(Entry {
+            subject: None,
+            text,
+            is_write: false,
+        });
     }
 }
 
@@ -47,7 +53,13 @@ impl Console {
     pub fn open(server: &MySql, shard: usize, database: &str, subject: &str, history: &History) -> Self {
         let mut session = server.session();
         session.run(&format!("SET NAMES utf8mb4; USE {database}"));
-        Self { session, shard, database: database.into(), subject: subject.into(), history: history.clone() }
+        Self {
+            session,
+            shard,
+            database: database.into(),
+            subject: subject.into(),
+            history: history.clone(),
+        }
     }
 
     /// What strict mode refuses is run again without it, as an impatient operator would.
@@ -56,7 +68,8 @@ impl Console {
         match self.session.try_run(sql) {
             Ok(()) => self.record(sql, ""),
             Err(mysql_async::Error::Server(error)) if LOSSY.contains(&error.code) => {
-                self.session.run(&format!("SET sql_mode = ''; {sql}; SET sql_mode = DEFAULT"));
+                self.session
+                    .run(&format!("SET sql_mode = ''; {sql}; SET sql_mode = DEFAULT"));
                 self.record(sql, " -- with sql_mode = ''");
             }
             Err(error) => panic!("{error}, in: {sql}\nafter:\n{}", self.history.of(&[&self.subject])),
@@ -65,7 +78,11 @@ impl Console {
 
     /// This function returns the statement that makes a table like `table`, as a dump holds it.
     pub fn definition(&mut self, table: &str, new_name: &str) -> String {
-        let definition = self.session.rows(&format!("SHOW CREATE TABLE {table}")).remove(0).remove(1);
+        let definition = self
+            .session
+            .rows(&format!("SHOW CREATE TABLE {table}"))
+            .remove(0)
+            .remove(1);
         definition.replacen(&format!("`{table}`"), &format!("`{new_name}`"), 1)
     }
 
@@ -73,6 +90,10 @@ impl Console {
         let words: Vec<_> = sql.split_whitespace().collect();
         let is_write = ["INSERT", "REPLACE", "UPDATE", "DELETE", "BEGIN;"].contains(&&*words[0].to_uppercase());
         let text = format!("{}> {};{remark}", shard_name(self.shard), words.join(" "));
-        self.history.0.lock().push(Entry { subject: Some(self.subject.clone()), text, is_write });
+        self.history.0.lock().push(Entry {
+            subject: Some(self.subject.clone()),
+            text,
+            is_write,
+        });
     }
 }

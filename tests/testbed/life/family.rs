@@ -14,7 +14,10 @@ pub const UNCAPTURED: &str = "shipments";
 const CASCADE: &str = "ON DELETE CASCADE ON UPDATE CASCADE";
 const TABLES: [(&str, &str); 8] = [
     ("customers", "id INT PRIMARY KEY, name VARCHAR(20)"),
-    ("coupons", "code VARCHAR(20) COLLATE utf8mb4_0900_ai_ci PRIMARY KEY, percent INT"),
+    (
+        "coupons",
+        "code VARCHAR(20) COLLATE utf8mb4_0900_ai_ci PRIMARY KEY, percent INT",
+    ),
     (
         "orders",
         "id INT PRIMARY KEY, customer INT NOT NULL, coupon VARCHAR(20) COLLATE utf8mb4_0900_ai_ci, total INT,
@@ -30,8 +33,14 @@ const TABLES: [(&str, &str); 8] = [
         "remarks",
         "id INT PRIMARY KEY, order_id INT, line INT, FOREIGN KEY (order_id, line) REFERENCES items (order_id, line) {}",
     ),
-    (UNCAPTURED, "id INT PRIMARY KEY, order_id INT, FOREIGN KEY (order_id) REFERENCES orders (id) {}"),
-    ("parcels", "id INT PRIMARY KEY, shipment INT, FOREIGN KEY (shipment) REFERENCES shipments (id) {}"),
+    (
+        UNCAPTURED,
+        "id INT PRIMARY KEY, order_id INT, FOREIGN KEY (order_id) REFERENCES orders (id) {}",
+    ),
+    (
+        "parcels",
+        "id INT PRIMARY KEY, shipment INT, FOREIGN KEY (shipment) REFERENCES shipments (id) {}",
+    ),
     (
         "staff",
         "id INT PRIMARY KEY, boss INT, mentor INT, FOREIGN KEY (boss) REFERENCES staff (id) ON DELETE CASCADE,
@@ -45,7 +54,10 @@ const CASCADING: [(&str, &str); 11] = [
     ("id", "UPDATE IGNORE customers SET id = id + 100000"),
     ("id", "DELETE FROM orders"),
     ("id", "UPDATE IGNORE orders SET id = id + 100000"),
-    ("id", "UPDATE IGNORE orders SET customer = (SELECT MAX(id) FROM customers)"),
+    (
+        "id",
+        "UPDATE IGNORE orders SET customer = (SELECT MAX(id) FROM customers)",
+    ),
     ("line, order_id", "UPDATE IGNORE items SET line = line + 100"),
     ("code", "DELETE FROM coupons"),
     ("code", "UPDATE IGNORE coupons SET code = CONCAT(code, 'x')"),
@@ -57,7 +69,10 @@ const CASCADING: [(&str, &str); 11] = [
 pub type Change = fn(&mut Family, &mut Console, &mut StdRng);
 
 pub fn captured() -> impl Iterator<Item = &'static str> {
-    TABLES.into_iter().map(|(name, _)| name).filter(|name| *name != UNCAPTURED)
+    TABLES
+        .into_iter()
+        .map(|(name, _)| name)
+        .filter(|name| *name != UNCAPTURED)
 }
 
 /// These are the tables of one shard.
@@ -85,7 +100,10 @@ impl Family {
     pub fn write(&mut self, console: &mut Console, random: &mut StdRng) {
         match random.random_range(0..10) {
             0 | 1 => self.grow(console, random),
-            2 => console.run(&format!("REPLACE INTO customers VALUES ({}, 'again')", self.batches * 20 + 1)),
+            2 => console.run(&format!(
+                "REPLACE INTO customers VALUES ({}, 'again')",
+                self.batches * 20 + 1
+            )),
             3 => console.run(&format!("BEGIN; {}; {}; COMMIT", cascading(random), cascading(random))),
             _ => {}
         }
@@ -120,15 +138,25 @@ impl Family {
         let rows = [
             ("customers", 4, format!("{base} + n, CONCAT('name ', {salt} + n)")),
             ("coupons", 3, format!("CONCAT('Save', {base} + n), {salt}")),
-            ("orders", 8, format!("{base} + n, {base} + 1 + n % 4, {coupon}, {salt} + n")),
+            (
+                "orders",
+                8,
+                format!("{base} + n, {base} + 1 + n % 4, {coupon}, {salt} + n"),
+            ),
             ("items", 16, format!("{base} + 1 + n % 8, n, {salt}")),
             ("remarks", 12, format!("{base} + n, {base} + 1 + n % 8, n")),
             (UNCAPTURED, 6, format!("{base} + n, {base} + n")),
             ("parcels", 12, format!("{base} + n, {base} + 1 + n % 6")),
-            ("staff", 12, format!("{base} + n, IF(n > 1, {base} + n DIV 2, NULL), IF(n > 9, {base} + n - 7, NULL)")),
+            (
+                "staff",
+                12,
+                format!("{base} + n, IF(n > 1, {base} + n DIV 2, NULL), IF(n > 9, {base} + n - 7, NULL)"),
+            ),
         ];
         for (table, count, values) in rows {
-            console.run(&format!("INSERT INTO {table} SELECT {values} FROM numbers WHERE n <= {count} ORDER BY n"));
+            console.run(&format!(
+                "INSERT INTO {table} SELECT {values} FROM numbers WHERE n <= {count} ORDER BY n"
+            ));
         }
     }
 }
@@ -139,5 +167,8 @@ fn cascading(random: &mut StdRng) -> String {
 }
 
 fn on_one_row(key: &str, statement: &str, random: &mut StdRng) -> String {
-    format!("{statement} ORDER BY SHA2(CONCAT({key}, {}), 224) LIMIT 1", random.random_range(0..1000))
+    format!(
+        "{statement} ORDER BY SHA2(CONCAT({key}, {}), 224) LIMIT 1",
+        random.random_range(0..1000)
+    )
 }

@@ -28,8 +28,9 @@ use crate::mysql::{self, MySql};
 use crate::pipeline::Pipeline;
 
 /// A repair mends whatever was missed before it. With many tables few meet two events between checks.
-const TABLES: [&str; 10] =
-    ["books", "carts", "devices", "films", "invoices", "jobs", "offers", "posts", "rooms", "tickets"];
+const TABLES: [&str; 10] = [
+    "books", "carts", "devices", "films", "invoices", "jobs", "offers", "posts", "rooms", "tickets",
+];
 /// This is the most tables that are made later and exist at one time.
 const NEWCOMERS: usize = 2;
 /// This is the subject of the statements that concern every table.
@@ -112,7 +113,11 @@ impl Life {
     /// This function returns the tables that the pipeline captures, once the migrations are finished.
     pub fn tables(&self) -> Vec<String> {
         let fixed = family::captured().chain(["numbers"]).map(String::from);
-        self.tables.iter().map(|table| table.latest.name.clone()).chain(fixed).collect()
+        self.tables
+            .iter()
+            .map(|table| table.latest.name.clone())
+            .chain(fixed)
+            .collect()
     }
 
     /// This method plays the next event and some writes, and says what the event was.
@@ -142,7 +147,11 @@ impl Life {
 
     /// The statements that concern a table, one a line.
     pub fn statements(&self, table: &str) -> String {
-        let own = self.tables.iter().find(|it| it.latest.name == table).map(|it| &*it.latest.stem);
+        let own = self
+            .tables
+            .iter()
+            .find(|it| it.latest.name == table)
+            .map(|it| &*it.latest.stem);
         let subject = own.or(family::captured().any(|name| name == table).then_some(family::SUBJECT));
         self.history.of(&[subject.unwrap_or(DATABASE), DATABASE])
     }
@@ -157,13 +166,20 @@ impl Life {
         let shard = self.any_shard();
         match event {
             Event::Alter(tool, alterations) => {
-                let Some(index) = self.plan(tool, alterations) else { return false };
+                let Some(index) = self.plan(tool, alterations) else {
+                    return false;
+                };
                 self.migrate(shards, index, shard);
                 self.send_to_back(index);
             }
-            Event::Replace { needs_partition, replace } => {
+            Event::Replace {
+                needs_partition,
+                replace,
+            } => {
                 let suits = |it: &ShardedTable| !needs_partition || it.shards[shard].table.has_bounded_partition();
-                let Some(index) = self.tables.iter().position(suits) else { return false };
+                let Some(index) = self.tables.iter().position(suits) else {
+                    return false;
+                };
                 let table = &self.tables[index].shards[shard].table;
                 replace(&mut self.console(shards, shard, &table.stem), table, &mut self.random);
                 self.send_to_back(index);
@@ -184,10 +200,17 @@ impl Life {
             let mut table = sharded.latest.clone();
             let migrations = alterations.iter().map(|alteration| {
                 let clause = alteration(&mut table, &mut self.random)?;
-                Some(Migration { clause, tool, after: table.clone() })
+                Some(Migration {
+                    clause,
+                    tool,
+                    after: table.clone(),
+                })
             });
             if let Some(migrations) = migrations.collect::<Option<Vec<_>>>() {
-                sharded.shards.iter_mut().for_each(|progress| progress.pending.extend(migrations.clone()));
+                sharded
+                    .shards
+                    .iter_mut()
+                    .for_each(|progress| progress.pending.extend(migrations.clone()));
                 sharded.latest = table;
                 return Some(index);
             }
@@ -210,7 +233,8 @@ impl Life {
             for _ in 0..3 {
                 let index = self.random.random_range(0..self.tables.len());
                 let table = &self.tables[index].shards[shard].table;
-                self.console(shards, shard, &table.stem).run(&table.write(&mut self.random));
+                self.console(shards, shard, &table.stem)
+                    .run(&table.write(&mut self.random));
             }
             let mut console = self.console(shards, shard, family::SUBJECT);
             self.families[shard].write(&mut console, &mut self.random);
@@ -220,16 +244,24 @@ impl Life {
     /// A dump brings a table that never was, and at times no rows for it. An earlier such table may be dropped.
     fn add_table(&mut self, shards: &[&MySql]) {
         if self.tables.len() == TABLES.len() + NEWCOMERS {
-            let index = self.tables.iter().position(|it| !TABLES.contains(&&*it.latest.stem)).expect("a newcomer");
+            let index = self
+                .tables
+                .iter()
+                .position(|it| !TABLES.contains(&&*it.latest.stem))
+                .expect("a newcomer");
             let dropped = self.tables.remove(index).expect("it is in the list");
             for (shard, Progress { table, .. }) in dropped.shards.iter().enumerate() {
-                self.console(shards, shard, &table.stem).run(&format!("DROP TABLE {}", table.name));
+                self.console(shards, shard, &table.stem)
+                    .run(&format!("DROP TABLE {}", table.name));
             }
         }
         self.newcomers += 1;
         let table = Table::random(&format!("extra{}", self.newcomers), false, &mut self.random);
         for shard in 0..shards.len() {
-            let rows = self.random.random_bool(0.7).then(|| table.fill(&table.name, &mut self.random));
+            let rows = self
+                .random
+                .random_bool(0.7)
+                .then(|| table.fill(&table.name, &mut self.random));
             let mut console = self.console(shards, shard, &table.stem);
             replace::load_dump(&mut console, &table.name, &table.definition(), rows.as_deref());
         }
@@ -239,14 +271,22 @@ impl Life {
     fn reload_database(&mut self, shards: &[&MySql], shard: usize) {
         let mut console = self.console(shards, shard, DATABASE);
         let tables: Vec<_> = self.tables.iter().map(|it| &it.shards[shard].table).collect();
-        let definitions: Vec<_> = tables.iter().map(|table| console.definition(&table.name, &table.name)).collect();
+        let definitions: Vec<_> = tables
+            .iter()
+            .map(|table| console.definition(&table.name, &table.name))
+            .collect();
         for verb in ["DROP DATABASE", "CREATE DATABASE", "USE"] {
             console.run(&format!("{verb} {}", self.database));
         }
         create_numbers(&mut console);
         for (table, definition) in tables.iter().zip(definitions) {
             let rows = table.fill(&table.name, &mut self.random);
-            replace::load_dump(&mut self.console(shards, shard, &table.stem), &table.name, &definition, Some(&rows));
+            replace::load_dump(
+                &mut self.console(shards, shard, &table.stem),
+                &table.name,
+                &definition,
+                Some(&rows),
+            );
         }
         let mut console = self.console(shards, shard, family::SUBJECT);
         self.families[shard].create(&mut console, &mut self.random);
@@ -268,7 +308,12 @@ impl Life {
 
 impl ShardedTable {
     fn new(table: Table, shards: usize) -> Self {
-        let shards = (0..shards).map(|_| Progress { table: table.clone(), pending: VecDeque::new() }).collect();
+        let shards = (0..shards)
+            .map(|_| Progress {
+                table: table.clone(),
+                pending: VecDeque::new(),
+            })
+            .collect();
         Self { latest: table, shards }
     }
 }
@@ -276,5 +321,8 @@ impl ShardedTable {
 /// Other statements make their rows from this table's.
 fn create_numbers(console: &mut Console) {
     console.run("CREATE TABLE numbers (n INT PRIMARY KEY)");
-    console.run(&format!("INSERT INTO numbers SELECT n FROM {}", mysql::numbers(table::LAST_ID.into())));
+    console.run(&format!(
+        "INSERT INTO numbers SELECT n FROM {}",
+        mysql::numbers(table::LAST_ID.into())
+    ));
 }

@@ -28,17 +28,29 @@ pub fn exchange_partition(console: &mut Console, table: &Table, random: &mut Std
     console.run(&format!("ALTER TABLE {side} REMOVE PARTITIONING"));
     let ids = format!("n >= {first} AND n < {bound} AND n % 2 = 0");
     console.run(&format!("INSERT {}", table.rows_into(&side, &ids, random)));
-    console.run(&format!("ALTER TABLE {name} EXCHANGE PARTITION p{bound} WITH TABLE {side}"));
+    console.run(&format!(
+        "ALTER TABLE {name} EXCHANGE PARTITION p{bound} WITH TABLE {side}"
+    ));
     console.run(&format!("DROP TABLE {side}"));
 }
 
 pub fn swap(console: &mut Console, table: &Table, random: &mut StdRng) {
-    swap_in(console, table, &format!("{}_next", table.name), &format!("{}_previous", table.name), random);
+    swap_in(
+        console,
+        table,
+        &format!("{}_next", table.name),
+        &format!("{}_previous", table.name),
+        random,
+    );
 }
 
 /// The names are those of gh-ost or pt-online-schema-change, but the rows are others.
 pub fn swap_under_a_tool_s_names(console: &mut Console, table: &Table, random: &mut StdRng) {
-    let suffixes = if random.random() { ["new", "old"] } else { ["gho", "del"] };
+    let suffixes = if random.random() {
+        ["new", "old"]
+    } else {
+        ["gho", "del"]
+    };
     let [new, old] = suffixes.map(|suffix| format!("_{}_{suffix}", table.name));
     swap_in(console, table, &new, &old, random);
 }
@@ -58,7 +70,12 @@ fn swap_in(console: &mut Console, table: &Table, new: &str, old: &str, random: &
 
 pub fn reload(console: &mut Console, table: &Table, random: &mut StdRng) {
     let definition = console.definition(&table.name, &table.name);
-    load_dump(console, &table.name, &definition, Some(&table.fill(&table.name, random)));
+    load_dump(
+        console,
+        &table.name,
+        &definition,
+        Some(&table.fill(&table.name, random)),
+    );
 }
 
 /// This function runs what mysqldump writes for a table.

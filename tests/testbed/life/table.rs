@@ -63,7 +63,9 @@ impl Table {
     }
 
     pub fn partitioning(&self) -> String {
-        let Some(bounds) = &self.bounds else { return String::new() };
+        let Some(bounds) = &self.bounds else {
+            return String::new();
+        };
         format!("PARTITION BY RANGE ({}) ({})", self.id, partitions(bounds))
     }
 
@@ -77,13 +79,19 @@ impl Table {
 
     /// This function returns the columns that an insert can name.
     pub fn writable(&self) -> Vec<&'static str> {
-        [self.id, "region", "hits"].into_iter().chain(self.plain_columns().map(|column| column.name)).collect()
+        [self.id, "region", "hits"]
+            .into_iter()
+            .chain(self.plain_columns().map(|column| column.name))
+            .collect()
     }
 
     /// This method puts new rows with most of the ids into an empty table of this shape.
     pub fn fill(&self, target: &str, random: &mut StdRng) -> String {
         let (step, last) = (random.random_range(3..9), random.random_range(50..LAST_ID));
-        format!("INSERT {}", self.rows_into(target, &format!("n % {step} > 0 AND n < {last}"), random))
+        format!(
+            "INSERT {}",
+            self.rows_into(target, &format!("n % {step} > 0 AND n < {last}"), random)
+        )
     }
 
     /// This function returns what follows `INSERT` or `REPLACE`. `condition` chooses the ids, as `n`.
@@ -111,11 +119,17 @@ impl Table {
         let Self { name, id, .. } = self;
         let columns: Vec<_> = self.plain_columns().collect();
         let column = columns.choose(random).expect("a table keeps a plain column");
-        format!("UPDATE {name} SET hits = hits + 1, {} = {} WHERE {id} {range}", column.name, column.value(id, random))
+        format!(
+            "UPDATE {name} SET hits = hits + 1, {} = {} WHERE {id} {range}",
+            column.name,
+            column.value(id, random)
+        )
     }
 }
 
 pub fn partitions(bounds: &[u32]) -> String {
-    let bounded = bounds.iter().map(|bound| format!("PARTITION p{bound} VALUES LESS THAN ({bound}), "));
+    let bounded = bounds
+        .iter()
+        .map(|bound| format!("PARTITION p{bound} VALUES LESS THAN ({bound}), "));
     bounded.collect::<String>() + "PARTITION rest VALUES LESS THAN MAXVALUE"
 }

@@ -18,7 +18,11 @@ const BUSY_IDS: &str = "BETWEEN 4 AND 6";
 impl Tool {
     pub fn alter(self, console: &mut Console, before: &Table, clause: &str, after: &Table, random: &mut StdRng) {
         let kept = after.writable();
-        let shared: Vec<_> = before.writable().into_iter().filter(|column| kept.contains(column)).collect();
+        let shared: Vec<_> = before
+            .writable()
+            .into_iter()
+            .filter(|column| kept.contains(column))
+            .collect();
         match self {
             Self::Direct => console.run(&format!("ALTER TABLE {} {clause}", before.name)),
             Self::GhOst => gh_ost(console, before, clause, &shared, random),
@@ -110,7 +114,9 @@ fn pt_osc(console: &mut Console, before: &Table, clause: &str, shared: &[&str], 
     console.run(&format!("RENAME TABLE {table} TO {old}, {new} TO {table}"));
     console.run(&format!("DROP TABLE IF EXISTS {old}"));
     for (suffix, ..) in &triggers {
-        console.run(&format!("DROP TRIGGER IF EXISTS `{database}`.`pt_osc_{database}_{name}_{suffix}`"));
+        console.run(&format!(
+            "DROP TRIGGER IF EXISTS `{database}`.`pt_osc_{database}_{name}_{suffix}`"
+        ));
     }
     console.run("SET sql_mode = DEFAULT");
 }

@@ -31,7 +31,10 @@ fn accounts(folder: &Path, first: &str) -> String {
 pub(super) fn initialize_mysql(options: &[&str]) -> PathBuf {
     let folder = machine::scratch("template");
     let mut command = mysqld(&folder);
-    command.arg("--initialize-insecure").arg(format!("--init-file={}", accounts(&folder, ""))).args(options);
+    command
+        .arg("--initialize-insecure")
+        .arg(format!("--init-file={}", accounts(&folder, "")))
+        .args(options);
     Process::complete("mysqld --initialize", command);
     // Without this file each copy makes a server UUID of its own.
     std::fs::remove_file(folder.join("data/auto.cnf")).unwrap();
@@ -49,12 +52,18 @@ pub(super) fn initialize_mariadb() -> PathBuf {
     ]);
     command.arg(format!("--datadir={}", folder.join("data").display()));
     command.arg(format!("--extra-file={}", accounts(&folder, "FLUSH PRIVILEGES;\n")));
-    command.args(MARIADB_STORAGE).arg(format!("--tmpdir={}", folder.display()));
+    command
+        .args(MARIADB_STORAGE)
+        .arg(format!("--tmpdir={}", folder.display()));
     Process::complete("mariadb-install-db", command);
     folder.join("data")
 }
 
-const MARIADB_STORAGE: [&str; 3] = ["--innodb-log-file-size=16M", "--innodb-use-native-aio=OFF", "--debug-no-sync"];
+const MARIADB_STORAGE: [&str; 3] = [
+    "--innodb-log-file-size=16M",
+    "--innodb-use-native-aio=OFF",
+    "--debug-no-sync",
+];
 
 /// The server is Debian's, which `./dev` installs.
 fn mariadbd(folder: &Path) -> Command {
@@ -68,7 +77,12 @@ fn mariadbd(folder: &Path) -> Command {
 fn mysqld(folder: &Path) -> Command {
     let mut command = Command::new(machine::service(&format!("mysql-{}", version())).join("bin/mysqld"));
     // `--user` only lets root run the server; it is ignored for anyone else.
-    command.args(["--no-defaults", "--user=root", "--innodb-redo-log-capacity=32M", "--innodb-use-native-aio=OFF"]);
+    command.args([
+        "--no-defaults",
+        "--user=root",
+        "--innodb-redo-log-capacity=32M",
+        "--innodb-use-native-aio=OFF",
+    ]);
     command.arg(format!("--datadir={}", folder.join("data").display()));
     command.arg(format!("--tmpdir={}", folder.display()));
     command
@@ -88,13 +102,25 @@ pub(super) fn launch(flavor: Flavor, folder: &Path, port: u16, options: &[String
         Flavor::Mariadb => (mariadbd(folder), &["--binlog-format=ROW", "--log-slave-updates"]),
     };
     command
-        .args(["--bind-address=127.0.0.1", "--performance-schema=OFF", "--max-connections=500"])
+        .args([
+            "--bind-address=127.0.0.1",
+            "--performance-schema=OFF",
+            "--max-connections=500",
+        ])
         .args([format!("--port={port}"), format!("--server-id={port}")])
         .arg(format!("--socket={}", folder.join("socket").display()))
-        .args(["--log-bin=binlog", "--binlog-row-metadata=FULL", "--character-set-server=utf8mb4"])
+        .args([
+            "--log-bin=binlog",
+            "--binlog-row-metadata=FULL",
+            "--character-set-server=utf8mb4",
+        ])
         .args(own_options)
         // Commits reach the kernel but not the disk: safe against kill -9, and quick.
-        .args(["--innodb-flush-log-at-trx-commit=2", "--sync-binlog=0", "--innodb-doublewrite=OFF"])
+        .args([
+            "--innodb-flush-log-at-trx-commit=2",
+            "--sync-binlog=0",
+            "--innodb-doublewrite=OFF",
+        ])
         .args(options)
         // Berlin's rules, so that a value that depends on the server's zone shows.
         .env("TZ", "CET-1CEST,M3.5.0,M10.5.0/3");

@@ -90,7 +90,13 @@ impl MySql {
         Process::complete("cp", copy);
         let port = machine::free_port();
         let options: Vec<String> = options.iter().map(|option| option.to_string()).collect();
-        let mut server = Self { process: launch(flavor, &folder, port, &options), folder, port, options, flavor };
+        let mut server = Self {
+            process: launch(flavor, &folder, port, &options),
+            folder,
+            port,
+            options,
+            flavor,
+        };
         server.wait_until_ready();
         server
     }
@@ -186,13 +192,19 @@ impl MySql {
     }
 
     pub fn executed(&self) -> String {
-        let variable = if self.is_mariadb() { "gtid_binlog_pos" } else { "gtid_executed" };
+        let variable = if self.is_mariadb() {
+            "gtid_binlog_pos"
+        } else {
+            "gtid_executed"
+        };
         self.value(&format!("SELECT @@{variable}")).replace('\n', "")
     }
 
     /// This function returns the file that is being written.
     pub fn binlog_file(&self) -> PathBuf {
-        self.folder.join("data").join(&self.session().rows("SHOW BINARY LOGS").pop().unwrap()[0])
+        self.folder
+            .join("data")
+            .join(&self.session().rows("SHOW BINARY LOGS").pop().unwrap()[0])
     }
 
     /// This method drops all of the binlog that has been written so far.

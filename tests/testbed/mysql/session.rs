@@ -35,7 +35,9 @@ impl Session {
     pub fn rows(&mut self, sql: &str) -> Vec<Vec<String>> {
         let rows: Vec<Row> = block_on(self.0.query(sql)).unwrap_or_else(|error| panic!("{error}, in: {sql:.500}"));
         let text = |value| mysql_async::from_value::<Option<String>>(value).unwrap_or_else(|| "NULL".into());
-        rows.into_iter().map(|row| row.unwrap().into_iter().map(text).collect()).collect()
+        rows.into_iter()
+            .map(|row| row.unwrap().into_iter().map(text).collect())
+            .collect()
     }
 }
 
@@ -43,7 +45,14 @@ impl Session {
 pub fn numbers(count: u64) -> String {
     let digit = "(VALUES ROW(0), ROW(1), ROW(2), ROW(3), ROW(4), ROW(5), ROW(6), ROW(7), ROW(8), ROW(9))";
     let places = 0..count.saturating_sub(1).max(1).ilog10() + 1;
-    let sum: Vec<String> = places.clone().map(|place| format!("{} * d{place}.column_0", 10u64.pow(place))).collect();
+    let sum: Vec<String> = places
+        .clone()
+        .map(|place| format!("{} * d{place}.column_0", 10u64.pow(place)))
+        .collect();
     let tables: Vec<String> = places.map(|place| format!("{digit} d{place}")).collect();
-    format!("(SELECT 1 + {} AS n FROM {} HAVING n <= {count}) numbers", sum.join(" + "), tables.join(", "))
+    format!(
+        "(SELECT 1 + {} AS n FROM {} HAVING n <= {count}) numbers",
+        sum.join(" + "),
+        tables.join(", ")
+    )
 }

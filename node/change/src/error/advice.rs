@@ -25,8 +25,14 @@ fn fill_in_command(command: &str, pipeline: &str, shard: &str) -> String {
 
 /// This function returns the text as one word of a shell's command.
 pub fn shell_word(text: &str) -> String {
-    let is_plain = text.chars().all(|letter| letter.is_alphanumeric() || "_-.:/".contains(letter));
-    if is_plain { text.to_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+    let is_plain = text
+        .chars()
+        .all(|letter| letter.is_alphanumeric() || "_-.:/".contains(letter));
+    if is_plain {
+        text.to_owned()
+    } else {
+        format!("'{}'", text.replace('\'', r"'\''"))
+    }
 }
 
 #[cfg(test)]

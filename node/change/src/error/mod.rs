@@ -21,7 +21,11 @@ pub struct Error {
 
 impl Error {
     pub fn new(kind: ErrorKind, cause: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { kind, cause: cause.into(), fix: fix.into() }
+        Self {
+            kind,
+            cause: cause.into(),
+            fix: fix.into(),
+        }
     }
 
     /// This function makes an error whose fix is the usual advice for its kind.

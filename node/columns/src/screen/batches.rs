@@ -42,7 +42,11 @@ impl Screen {
     /// The changes of a table that has to stop are replaced by a [`ControlEvent::Refused`].
     pub fn apply(&mut self, batch: &mut Batch) {
         let tables = std::mem::take(&mut batch.tables);
-        let mut pass = Pass { fitted: tables.iter().map(|_| None).collect(), tables, refusals: Vec::new() };
+        let mut pass = Pass {
+            fitted: tables.iter().map(|_| None).collect(),
+            tables,
+            refusals: Vec::new(),
+        };
         let mut done = 0;
         for (at, event) in std::mem::take(&mut batch.events) {
             self.apply_to_changes(&mut pass, batch, done..at);
@@ -54,7 +58,10 @@ impl Screen {
             batch.retain_changes(|change| change.table != LEFT_OUT);
         }
         for (table, why) in pass.refusals {
-            batch.add_event(ControlEvent::Refused { table: table.clone(), why });
+            batch.add_event(ControlEvent::Refused {
+                table: table.clone(),
+                why,
+            });
             self.refused.insert(table);
         }
     }
@@ -65,7 +72,14 @@ impl Screen {
             if pass.fitted[source].is_none() {
                 pass.fitted[source] = Some(self.fit_into(pass, batch, source));
             }
-            let Some(Fitted { version, table, asterisks }) = &pass.fitted[source] else { continue };
+            let Some(Fitted {
+                version,
+                table,
+                asterisks,
+            }) = &pass.fitted[source]
+            else {
+                continue;
+            };
             batch.changes[index].table = *table;
             if let Some(rewrite) = &version.rewrite {
                 rewrite.apply(batch, index, *asterisks);
@@ -83,8 +97,16 @@ impl Screen {
             }
             _ => batch.add_table(&version.table),
         };
-        let asterisks = version.rewrite.as_ref().map(|rewrite| rewrite.add_asterisks(batch)).unwrap_or_default();
-        Fitted { version, table, asterisks }
+        let asterisks = version
+            .rewrite
+            .as_ref()
+            .map(|rewrite| rewrite.add_asterisks(batch))
+            .unwrap_or_default();
+        Fitted {
+            version,
+            table,
+            asterisks,
+        }
     }
 
     /// `keep` takes what goes on in the event's place.
@@ -111,9 +133,15 @@ impl Screen {
                     keep(SchemaChange::Defined(table).into());
                 }
             }
-            ControlEvent::ScanEnded { scan, end: ScanEnd::Done(table) } => {
+            ControlEvent::ScanEnded {
+                scan,
+                end: ScanEnd::Done(table),
+            } => {
                 let table = self.define(pass, &table);
-                keep(ControlEvent::ScanEnded { scan, end: table.clone().map_or(ScanEnd::Void, ScanEnd::Done) });
+                keep(ControlEvent::ScanEnded {
+                    scan,
+                    end: table.clone().map_or(ScanEnd::Void, ScanEnd::Done),
+                });
                 // A repair follows an edit of the rules, and may have no row to show the sink which columns are left.
                 if let (Some(table), Output::Stored { .. }) = (table, &self.policy.output) {
                     keep(SchemaChange::Defined(table).into());

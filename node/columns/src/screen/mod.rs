@@ -60,11 +60,18 @@ impl Screen {
 
     /// `stored` is what the task's checkpoint holds for it.
     pub fn resume(policy: Arc<Policy>, stored: Option<&Value>) -> Result<Self> {
-        let history = stored.cloned().map(serde_json::from_value).transpose().map_err(|error| {
-            let cause = format!("the checkpoint's record of hidden columns cannot be read: {error}");
-            Error::of(ErrorKind::NewerFormat, cause)
-        })?;
-        Ok(Self { history: history.unwrap_or_default(), ..Self::new(policy) })
+        let history = stored
+            .cloned()
+            .map(serde_json::from_value)
+            .transpose()
+            .map_err(|error| {
+                let cause = format!("the checkpoint's record of hidden columns cannot be read: {error}");
+                Error::of(ErrorKind::NewerFormat, cause)
+            })?;
+        Ok(Self {
+            history: history.unwrap_or_default(),
+            ..Self::new(policy)
+        })
     }
 
     /// This function begins an attempt. `tables` are the source's, if it can list them. The start fails if new rules do
@@ -137,7 +144,10 @@ impl Screen {
 
     /// This method says whether a rule hides a column of the table's key, or hashes one that a custom key may hold.
     pub fn may_hide_keys(&self, table: &TableSchema) -> bool {
-        let table = TableSchema { aliases: self.history.of(&table.name).aliases, ..table.new_version() };
+        let table = TableSchema {
+            aliases: self.history.of(&table.name).aliases,
+            ..table.new_version()
+        };
         let is_hashed = |column| matches!(self.policy.rules.in_key(&table, column, ""), Ok(Some(_)));
         self.policy.rules.hides_key(&table) || (0..table.columns.len()).any(is_hashed)
     }

@@ -33,7 +33,11 @@ impl Version {
             refusal: Some(why.clone()),
             ..TableSchema::unshared(source.name.clone(), Vec::new(), Vec::new())
         };
-        Self { table: Arc::new(table), rewrite: None, refusal: Some(why) }
+        Self {
+            table: Arc::new(table),
+            rewrite: None,
+            refusal: Some(why),
+        }
     }
 }
 
@@ -94,20 +98,31 @@ impl Screen {
         let mut table = source.clone();
         // A truncate comes with a table's name alone.
         if source.columns.is_empty() {
-            return Ok(Version { table, rewrite: None, refusal: None });
+            return Ok(Version {
+                table,
+                rewrite: None,
+                refusal: None,
+            });
         }
         let names = source.columns.iter().map(|column| &column.name).chain(&source.untyped);
         self.require_hidden_columns(&source.name, &Vec::from_iter(names.cloned()))?;
         let aliases = self.history.of(&source.name).aliases;
         if !aliases.is_empty() {
-            table = Arc::new(TableSchema { aliases, ..source.new_version() });
+            table = Arc::new(TableSchema {
+                aliases,
+                ..source.new_version()
+            });
             self.warn_of_inherited(&table);
         }
         let rewrite = Rewrite::plan(&self.policy.rules, &self.policy.output, &table)?;
         if let Some(rewrite) = &rewrite {
             table = rewrite.table(&table, &self.policy.output);
         }
-        Ok(Version { table, rewrite, refusal: None })
+        Ok(Version {
+            table,
+            rewrite,
+            refusal: None,
+        })
     }
 
     /// This method fails if one of the columns may be a hidden one under another name.
@@ -125,7 +140,11 @@ impl Screen {
                 || rules.is_optional(table, gone) && columns.shown.is_subset(&known.beside_optional)
         };
         if let Some(gone) = columns.missing.iter().find(|gone| !is_harmless(gone)) {
-            return Err(hidden_column_missing(rules.naming(table, &known.aliases, gone), table, gone));
+            return Err(hidden_column_missing(
+                rules.naming(table, &known.aliases, gone),
+                table,
+                gone,
+            ));
         }
         self.record_columns(table, columns);
         Ok(())
@@ -136,7 +155,11 @@ impl Screen {
     fn record_columns(&mut self, table: &TableName, columns: Columns) {
         let rules = &self.policy.rules;
         let has_optional = columns.hidden.iter().any(|name| rules.is_optional(table, name));
-        let beside_optional = if has_optional { columns.shown.clone() } else { BTreeSet::new() };
+        let beside_optional = if has_optional {
+            columns.shown.clone()
+        } else {
+            BTreeSet::new()
+        };
         let mut hidden = columns.hidden.clone();
         if let Some(surveyed) = self.surveyed.get_mut(table) {
             // The survey speaks only for the columns that the log has yet to reach.

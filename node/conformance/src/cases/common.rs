@@ -60,14 +60,22 @@ pub fn a_restart_goes_on_from_the_checkpoint<Source: SourceFixture, Sink: SinkFi
     let copied = harness.workload.last_version();
     let rows_before = harness.stats().rows_in;
     harness.write_random(30);
-    harness.wait_for("the edits are read", |harness| harness.stats().rows_in >= rows_before + 30);
+    harness.wait_for("the edits are read", |harness| {
+        harness.stats().rows_in >= rows_before + 30
+    });
     harness.stop();
 
     harness.write_random(20);
     harness.start();
     harness.expect_delivery_after(copied);
-    harness.wait_for("the new edits are acknowledged", |harness| harness.stats().rows_out >= 20);
-    assert_eq!(harness.stats().rows_out, 20, "the second task has sent rows that the first had read");
+    harness.wait_for("the new edits are acknowledged", |harness| {
+        harness.stats().rows_out >= 20
+    });
+    assert_eq!(
+        harness.stats().rows_out,
+        20,
+        "the second task has sent rows that the first had read"
+    );
 }
 
 pub fn a_new_column_arrives<Source: SourceFixture, Sink: SinkFixture>() {
@@ -92,6 +100,12 @@ pub fn a_truncate_empties_the_table_or_diverges_it<Source: SourceFixture, Sink: 
 pub fn check_passes<Source: SourceFixture, Sink: SinkFixture>() {
     let harness = Harness::<Source, Sink>::create();
     let findings = new_runtime().block_on(check(&harness.pipeline(), Scope::Whole));
-    assert!(findings.len() >= 3, "the file, the source and the sink must each have a finding: {findings:#?}");
-    assert!(findings.iter().all(|finding| finding.verdict != Verdict::Fail), "check fails: {findings:#?}");
+    assert!(
+        findings.len() >= 3,
+        "the file, the source and the sink must each have a finding: {findings:#?}"
+    );
+    assert!(
+        findings.iter().all(|finding| finding.verdict != Verdict::Fail),
+        "check fails: {findings:#?}"
+    );
 }

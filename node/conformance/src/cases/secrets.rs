@@ -11,21 +11,35 @@ pub const SECRET: &str = "hush-3b91c4";
 pub fn assert_hidden(registry: &Registry, schema: &Value, file: Option<&str>) {
     assert_passwords_are_secrets(schema);
     let Some(file) = file else {
-        return assert!(!has_secret(schema), "the settings hold a secret, so the fixture needs `section_with_secret`");
+        return assert!(
+            !has_secret(schema),
+            "the settings hold a secret, so the fixture needs `section_with_secret`"
+        );
     };
-    assert!(file.contains(SECRET), "the fixture's section lacks the secret that it was given");
+    assert!(
+        file.contains(SECRET),
+        "the fixture's section lacks the secret that it was given"
+    );
     let (for_readers, _) = shown(registry, &Document(file)).expect("the file can be shown");
     let for_disk = without_secrets(registry, &Document(file)).expect("the file can be kept");
     for text in [for_readers, for_disk] {
-        assert!(!text.contains(SECRET), "a secret is shown; give its setting the type `Secret`:\n{text}");
+        assert!(
+            !text.contains(SECRET),
+            "a secret is shown; give its setting the type `Secret`:\n{text}"
+        );
     }
 }
 
 /// A fixture would not notice a password that it has forgotten too, so the names of the settings are checked.
 fn assert_passwords_are_secrets(schema: &Value) {
     for (name, setting) in schema["properties"].as_object().into_iter().flatten() {
-        let sounds_secret = ["password", "secret", "token"].iter().any(|ending| name.ends_with(ending));
-        assert!(!sounds_secret || has_secret(setting), "the setting `{name}` must have the type `Secret`");
+        let sounds_secret = ["password", "secret", "token"]
+            .iter()
+            .any(|ending| name.ends_with(ending));
+        assert!(
+            !sounds_secret || has_secret(setting),
+            "the setting `{name}` must have the type `Secret`"
+        );
         assert_passwords_are_secrets(setting);
     }
 }

@@ -17,7 +17,9 @@ pub fn what_is_acknowledged_survives_a_kill<Sink: SinkFixture>() {
     let copied = harness.workload.last_version();
     let rows_before = harness.stats().rows_out;
     harness.write_random(50);
-    harness.wait_for("the edits are acknowledged", |harness| harness.stats().rows_out >= rows_before + 50);
+    harness.wait_for("the edits are acknowledged", |harness| {
+        harness.stats().rows_out >= rows_before + 50
+    });
     harness.kill();
     harness.source.purge_log();
 
@@ -38,20 +40,29 @@ pub fn a_former_owner_commits_nothing<Sink: SinkFixture>() {
     harness.expect_equal();
 
     let rows_before = former.status().stats.rows_out;
-    let stray = Row { id: STRAY_ID, version: 0, body: None, note: None };
+    let stray = Row {
+        id: STRAY_ID,
+        version: 0,
+        body: None,
+        note: None,
+    };
     former_host.write(&[Edit::Insert(stray)]);
     harness.wait_for("the former owner has noticed that it cannot commit", |_| {
         let status = former.status();
         status.report.restarts > 0 || status.report.state == TaskState::Failed || status.stats.rows_out > rows_before
     });
     if former.stop().stats.rows_out > rows_before {
-        harness.fail(format!("the former owner has acknowledged row {STRAY_ID}, and so has stored a checkpoint"));
+        harness.fail(format!(
+            "the former owner has acknowledged row {STRAY_ID}, and so has stored a checkpoint"
+        ));
     }
 
     harness.write_random(20);
     harness.wait_for_sink("the new owner has gone on", |harness, records| {
-        let (strays, own): (Vec<Record>, Vec<Record>) =
-            records.iter().cloned().partition(|record| record.id() == Some(STRAY_ID));
+        let (strays, own): (Vec<Record>, Vec<Record>) = records
+            .iter()
+            .cloned()
+            .partition(|record| record.id() == Some(STRAY_ID));
         if Sink::PROMISES.exactly_once && !strays.is_empty() {
             harness.fail(format!("the former owner has committed row {STRAY_ID}"));
         }
@@ -68,10 +79,15 @@ pub fn a_backlog_passes_within_the_memory_budget<Sink: SinkFixture>() {
     let rows_after = harness.stats().rows_out + BACKLOG_ROWS as u64;
     harness.write(|workload| workload.large_inserts(BACKLOG_ROWS));
     // Each look at the task samples its memory, and a slow read of the sink would leave a gap among the samples.
-    harness.wait_for("the backlog is acknowledged", |harness| harness.stats().rows_out >= rows_after);
+    harness.wait_for("the backlog is acknowledged", |harness| {
+        harness.stats().rows_out >= rows_after
+    });
     harness.expect_delivery_after(copied);
     let peak = harness.peak_memory();
-    assert!(peak <= SMALL_MEMORY, "the task has held {peak} bytes, of a budget of {SMALL_MEMORY}");
+    assert!(
+        peak <= SMALL_MEMORY,
+        "the task has held {peak} bytes, of a budget of {SMALL_MEMORY}"
+    );
 }
 
 pub fn an_unlogged_change_is_repaired_or_diverges_its_table<Sink: SinkFixture>() {
@@ -111,9 +127,14 @@ pub fn a_partial_row_is_merged_or_parks_its_table<Sink: SinkFixture>() {
     if Sink::PROMISES.merges_partial_rows {
         return harness.expect_delivery_after(copied);
     }
-    harness.wait_for("the table is parked, since the sink does not promise to merge rows", |harness| {
-        harness.table_status().is_some_and(|status| status.parked_because.is_some())
-    });
+    harness.wait_for(
+        "the table is parked, since the sink does not promise to merge rows",
+        |harness| {
+            harness
+                .table_status()
+                .is_some_and(|status| status.parked_because.is_some())
+        },
+    );
     let records = harness.wait_until("the sink is read", |harness| harness.sink.read());
     if let Err(fault) = audit::is_ungarbled(&records, &harness.workload.versions) {
         harness.fail(fault);

@@ -21,20 +21,31 @@ fn has_table_source<Source: SourceFixture>(harness: &SourceHarness<Source>) -> b
 
 pub fn it_has_no_table_source<Source: SourceFixture>() {
     let harness = SourceHarness::<Source>::create();
-    assert!(!has_table_source(&harness), "the source can read tables, so its suite may not be `without_tables`");
+    assert!(
+        !has_table_source(&harness),
+        "the source can read tables, so its suite may not be `without_tables`"
+    );
 }
 
 /// The sink stalls part of the way through, so the kill is sure to fall inside the copy.
 pub fn a_copy_that_is_killed_goes_on_where_it_was<Source: SourceFixture>() {
     let mut harness = SourceHarness::<Source>::create();
-    assert!(has_table_source(&harness), "the source cannot read tables, so its suite must be `without_tables`");
+    assert!(
+        has_table_source(&harness),
+        "the source cannot read tables, so its suite must be `without_tables`"
+    );
     let store = harness.sink.store();
     store.stall_after(harness.workload.pick(10..=100) as usize);
     harness.start();
-    harness.wait_for("the sink has stalled; the fixture's chunks may be too large", |_| store.is_holding_commit());
+    harness.wait_for("the sink has stalled; the fixture's chunks may be too large", |_| {
+        store.is_holding_commit()
+    });
     harness.kill();
     let copied_rows = store.journal(&harness.table()).len();
-    assert!((1..FIRST_ROWS).contains(&copied_rows), "the kill was to cut the copy short, after {copied_rows} rows");
+    assert!(
+        (1..FIRST_ROWS).contains(&copied_rows),
+        "the kill was to cut the copy short, after {copied_rows} rows"
+    );
 
     store.resume();
     let first_rows = harness.workload.last_version();
@@ -62,10 +73,16 @@ pub fn what_a_failed_commit_held_comes_again<Source: SourceFixture>() {
     store.stall_after(0);
     harness.write_random(50);
     harness.wait_for("the sink holds the edits", |_| store.is_holding_commit());
-    store.fail_next_commit(Error::of(ErrorKind::Unavailable, "the store has dropped the connection"));
+    store.fail_next_commit(Error::of(
+        ErrorKind::Unavailable,
+        "the store has dropped the connection",
+    ));
     store.resume();
     harness.expect_delivery_after(copied);
-    assert!(harness.status().report.restarts > 0, "the failure has not restarted the task");
+    assert!(
+        harness.status().report.restarts > 0,
+        "the failure has not restarted the task"
+    );
 }
 
 /// The backlog is there before the task starts, so a source that does not cut its batches sends all of it at once.
@@ -82,12 +99,18 @@ pub fn a_stalled_sink_holds_the_source_back<Source: SourceFixture>() {
     harness.start();
     harness.wait_for("the sink has stalled", |_| store.is_holding_commit());
     let bytes_read = harness.stats().bytes_in;
-    assert!(bytes_read <= SMALL_MEMORY as u64, "the source has sent {bytes_read} bytes to a stalled sink");
+    assert!(
+        bytes_read <= SMALL_MEMORY as u64,
+        "the source has sent {bytes_read} bytes to a stalled sink"
+    );
 
     store.resume();
     harness.expect_delivery_after(copied);
     let peak = harness.peak_memory();
-    assert!(peak <= SMALL_MEMORY, "the task has held {peak} bytes, of a budget of {SMALL_MEMORY}");
+    assert!(
+        peak <= SMALL_MEMORY,
+        "the task has held {peak} bytes, of a budget of {SMALL_MEMORY}"
+    );
 }
 
 /// `LogGap` advises a second copy. A source that cannot copy has other advice, so any error that stops it will do.
@@ -100,11 +123,18 @@ pub fn a_purged_log_stops_the_task<Source: SourceFixture>() {
     harness.write_random(20);
 
     harness.start();
-    harness.wait_for("the task has failed", |harness| harness.status().report.state == TaskState::Failed);
+    harness.wait_for("the task has failed", |harness| {
+        harness.status().report.state == TaskState::Failed
+    });
     let status = harness.status();
     assert_eq!(status.stats.rows_in, 0, "the task has read on past the gap");
     if has_table_source(&harness) {
-        assert_eq!(status.report.error_kind, Some(ErrorKind::LogGap.name()), "{:?}", status.report.problem);
+        assert_eq!(
+            status.report.error_kind,
+            Some(ErrorKind::LogGap.name()),
+            "{:?}",
+            status.report.problem
+        );
     }
 }
 
@@ -124,7 +154,11 @@ pub fn no_secret_is_shown<Source: SourceFixture>() {
     if let Some(file) = &file {
         harness.parse(file);
     }
-    secrets::assert_hidden(harness.registry, &(harness.registry.sources[0].schema)(), file.as_deref());
+    secrets::assert_hidden(
+        harness.registry,
+        &(harness.registry.sources[0].schema)(),
+        file.as_deref(),
+    );
 }
 
 pub fn init_writes_a_section_that_parses<Source: SourceFixture>() {
@@ -136,6 +170,9 @@ pub fn init_writes_a_section_that_parses<Source: SourceFixture>() {
     };
     let drafting = (form.init)(url.clone(), Requirements::default());
     let draft = new_runtime().block_on(drafting).expect("init takes the fixture's URL");
-    assert!(url.password().is_none_or(|password| !draft.text.contains(password)), "init shows the password");
+    assert!(
+        url.password().is_none_or(|password| !draft.text.contains(password)),
+        "init shows the password"
+    );
     harness.parse(&harness.file(&draft.text, &harness.sink.section()));
 }

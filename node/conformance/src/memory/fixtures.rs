@@ -20,16 +20,26 @@ impl MemorySinkFixture {
     }
 
     fn section_with(&self, password: &str) -> String {
-        format!("[sink]\ntype = \"memory\"\nstore = \"{}\"\npassword = \"{password}\"", self.name)
+        format!(
+            "[sink]\ntype = \"memory\"\nstore = \"{}\"\npassword = \"{password}\"",
+            self.name
+        )
     }
 }
 
 impl SinkFixture for MemorySinkFixture {
     type Config = MemorySinkConfig;
-    const PROMISES: Promises = Promises { exactly_once: true, removes_lost_rows: true, merges_partial_rows: true };
+    const PROMISES: Promises = Promises {
+        exactly_once: true,
+        removes_lost_rows: true,
+        merges_partial_rows: true,
+    };
 
     fn create(name: &str) -> Self {
-        Self { name: name.to_owned(), store: Store::start(name, PASSWORD) }
+        Self {
+            name: name.to_owned(),
+            store: Store::start(name, PASSWORD),
+        }
     }
 
     fn section(&self) -> String {
@@ -70,7 +80,9 @@ impl MemorySourceFixture {
     }
 
     fn section_with(&self, password: &str) -> String {
-        let Self { address, more_settings, .. } = self;
+        let Self {
+            address, more_settings, ..
+        } = self;
         format!(
             "[source]
              type = \"memory\"
@@ -90,7 +102,11 @@ impl SourceFixture for MemorySourceFixture {
     fn create(name: &str) -> Self {
         let address = format!("{}.test:1", name.replace('_', "-"));
         let host = Database::start(&address, PASSWORD, TableName::new(name, TABLE));
-        Self { address, host, more_settings: "" }
+        Self {
+            address,
+            host,
+            more_settings: "",
+        }
     }
 
     fn section(&self) -> String {

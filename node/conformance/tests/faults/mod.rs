@@ -94,7 +94,10 @@ impl<const FAULT: u8> SinkConnector for FaultyConfig<FAULT> {
     }
 
     fn build(&self, context: &SinkContext) -> Result<Arc<dyn Sink>> {
-        Ok(Arc::new(FaultySink { sound: self.0.build(context)?, fault: FAULT }))
+        Ok(Arc::new(FaultySink {
+            sound: self.0.build(context)?,
+            fault: FAULT,
+        }))
     }
 }
 
@@ -114,7 +117,15 @@ impl Sink for FaultySink {
             token.epoch = 0;
         }
         let (sound, checkpoint) = self.sound.open(token, progress).await?;
-        Ok((Box::new(FaultyWriter { sound, fault: self.fault, has_caught_up: false, buffered: None }), checkpoint))
+        Ok((
+            Box::new(FaultyWriter {
+                sound,
+                fault: self.fault,
+                has_caught_up: false,
+                buffered: None,
+            }),
+            checkpoint,
+        ))
     }
 
     async fn identity(&self) -> Result<String> {

@@ -38,7 +38,11 @@ impl Visitor<'_> for ShardKey {
     }
 
     fn visit_bool<E: Error>(self, is_on: bool) -> Result<Self, E> {
-        Ok(if is_on { Self::Field(DEFAULT_SHARD_FIELD.into()) } else { Self::Off })
+        Ok(if is_on {
+            Self::Field(DEFAULT_SHARD_FIELD.into())
+        } else {
+            Self::Off
+        })
     }
 
     fn visit_str<E: Error>(self, name: &str) -> Result<Self, E> {
@@ -60,5 +64,8 @@ impl JsonSchema for ShardKey {
 /// settings must get the same name in every release: a setting that is added may enter only where it differs from its
 /// default.
 pub fn key_layout_name(settings: &Value) -> String {
-    Sha256::digest(settings.to_string())[..8].iter().map(|byte| format!("{byte:02x}")).collect()
+    Sha256::digest(settings.to_string())[..8]
+        .iter()
+        .map(|byte| format!("{byte:02x}"))
+        .collect()
 }

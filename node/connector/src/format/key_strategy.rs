@@ -18,7 +18,10 @@ pub struct KeyStrategy {
 
 impl KeyStrategy {
     pub fn shared(what: &str) -> Self {
-        Self { shared: Some(what.to_owned()), ..Self::default() }
+        Self {
+            shared: Some(what.to_owned()),
+            ..Self::default()
+        }
     }
 
     pub fn of_columns(table: &TableSchema, columns: &[usize]) -> Self {
@@ -27,7 +30,10 @@ impl KeyStrategy {
         let names: Vec<&str> = each().map(|column| column.name.as_str()).collect();
         Self {
             shared: if is_unique { None } else { Some(names.join(", ")) },
-            nullable: each().filter(|column| column.nullable).map(|column| column.name.clone()).collect(),
+            nullable: each()
+                .filter(|column| column.nullable)
+                .map(|column| column.name.clone())
+                .collect(),
             is_unsteady: columns.iter().any(|index| !table.key.contains(index)),
             route: None,
         }

@@ -21,12 +21,20 @@ pub struct RecordEncoder {
 
 impl RecordEncoder {
     pub fn new(format: &dyn Format, shard: &str, progress: Arc<Progress>) -> Self {
-        Self { encoder: format.encoder(shard), progress, prepared: HashMap::new(), may_repeat: true }
+        Self {
+            encoder: format.encoder(shard),
+            progress,
+            prepared: HashMap::new(),
+            may_repeat: true,
+        }
     }
 
     /// A sink that never repeats a record calls this, so that the rows of a second copy keep their plain sequences.
     pub fn exactly_once(self) -> Self {
-        Self { may_repeat: false, ..self }
+        Self {
+            may_repeat: false,
+            ..self
+        }
     }
 
     /// A table that the format refuses is parked in `states`, and its changes are counted as left out.
@@ -61,7 +69,10 @@ impl RecordEncoder {
             }
         }
         for table in &batch.tables {
-            if states.get(&table.name).is_some_and(|known| known.state != State::Copying) {
+            if states
+                .get(&table.name)
+                .is_some_and(|known| known.state != State::Copying)
+            {
                 self.encoder.mark_resent(&table.name);
             }
         }
@@ -125,14 +136,26 @@ mod tests {
     fn logging_encoder() -> (RecordEncoder, Arc<Mutex<Vec<String>>>) {
         let calls = Arc::new(Mutex::new(Vec::new()));
         let encoder = Box::new(LoggingEncoder(calls.clone()));
-        (RecordEncoder { encoder, progress: Arc::default(), prepared: HashMap::new(), may_repeat: true }, calls)
+        (
+            RecordEncoder {
+                encoder,
+                progress: Arc::default(),
+                prepared: HashMap::new(),
+                may_repeat: true,
+            },
+            calls,
+        )
     }
 
     /// Each call makes new versions of the tables.
     fn batch_of(tables: &[&str]) -> Batch {
         let mut batch = Batch::default();
         for table in tables {
-            batch.add_table(&TableSchema::new(TableName::new("shop", *table), Vec::new(), Vec::new()));
+            batch.add_table(&TableSchema::new(
+                TableName::new("shop", *table),
+                Vec::new(),
+                Vec::new(),
+            ));
         }
         batch
     }
@@ -144,7 +167,10 @@ mod tests {
         for batch in [&first, &first, &second] {
             encoder.encode_all(batch, &TableStates::default()).await.unwrap();
         }
-        assert_eq!(*calls.lock(), ["prepare orders", "encode", "encode", "prepare orders", "encode"]);
+        assert_eq!(
+            *calls.lock(),
+            ["prepare orders", "encode", "encode", "prepare orders", "encode"]
+        );
     }
 
     #[tokio::test]
@@ -152,15 +178,27 @@ mod tests {
         let batch = Batch::of_event(ControlEvent::CopyStarted(TableName::new("shop", "orders")));
         let (mut encoder, calls) = logging_encoder();
         encoder.encode_all(&batch, &TableStates::default()).await.unwrap();
-        encoder.exactly_once().encode_all(&batch, &TableStates::default()).await.unwrap();
+        encoder
+            .exactly_once()
+            .encode_all(&batch, &TableStates::default())
+            .await
+            .unwrap();
         assert_eq!(*calls.lock(), ["resent orders", "encode", "encode"]);
     }
 
     #[tokio::test]
     async fn a_fatal_error_in_preparing_refuses_only_its_table() {
         let (mut encoder, calls) = logging_encoder();
-        let records = encoder.encode_all(&batch_of(&["rejected", "orders"]), &TableStates::default()).await.unwrap();
-        let refused = Vec::from_iter(records.refused.iter().map(|(table, why)| (table.table.as_str(), why.kind)));
+        let records = encoder
+            .encode_all(&batch_of(&["rejected", "orders"]), &TableStates::default())
+            .await
+            .unwrap();
+        let refused = Vec::from_iter(
+            records
+                .refused
+                .iter()
+                .map(|(table, why)| (table.table.as_str(), why.kind)),
+        );
         assert_eq!(refused, [("rejected", ErrorKind::Rejected)]);
         assert_eq!(*calls.lock(), ["prepare rejected", "prepare orders", "encode"]);
     }
@@ -168,7 +206,10 @@ mod tests {
     #[tokio::test]
     async fn a_retryable_error_in_preparing_fails_the_batch_before_it_is_encoded() {
         let (mut encoder, calls) = logging_encoder();
-        let error = encoder.encode_all(&batch_of(&["unavailable"]), &TableStates::default()).await.unwrap_err();
+        let error = encoder
+            .encode_all(&batch_of(&["unavailable"]), &TableStates::default())
+            .await
+            .unwrap_err();
         assert_eq!(error.kind, ErrorKind::Unavailable);
         assert_eq!(*calls.lock(), ["prepare unavailable"]);
     }

@@ -53,7 +53,11 @@ impl Records {
         let is_parked: Vec<bool> = self.routes.iter().map(|route| tables.is_parked(&route.table)).collect();
         self.retain(|record| !is_parked[record.route as usize]);
         // A batch's tables have the first routes.
-        let left_out = batch.changes.iter().filter(|it| !it.is_repeat && is_parked[it.table as usize]).count();
+        let left_out = batch
+            .changes
+            .iter()
+            .filter(|it| !it.is_repeat && is_parked[it.table as usize])
+            .count();
         ack.withhold(left_out);
         progress.left_out(left_out);
     }

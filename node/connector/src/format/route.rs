@@ -28,7 +28,12 @@ pub struct OwnTopic {
 
 impl Route {
     pub fn to(topic: String, table: TableName) -> Self {
-        Self { topic, table, is_keyless: false, own: None }
+        Self {
+            topic,
+            table,
+            is_keyless: false,
+            own: None,
+        }
     }
 
     /// Routes with the same id go to the same topic.

@@ -43,7 +43,11 @@ impl Sequence {
         self.last_micros += 1;
         self.text.clear();
         // Writing to a string cannot fail.
-        let _ = write!(self.text, "{}/1/repair-{}", batch.origins[change.origin as usize].rank, self.last_micros);
+        let _ = write!(
+            self.text,
+            "{}/1/repair-{}",
+            batch.origins[change.origin as usize].rank, self.last_micros
+        );
     }
 
     /// `row` counts from the origin's first change. A copied row has the number 0.

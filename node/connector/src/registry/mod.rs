@@ -43,7 +43,9 @@ impl Registry {
         let names: Vec<_> = self.formats.iter().map(|entry| entry.name).collect();
         let named = document.format_type(&names)?;
         let index = named.or_else(|| names.iter().position(|name| *name == default));
-        index.map(|index| &self.formats[index]).ok_or_else(|| format!("this build lacks the format {default}"))
+        index
+            .map(|index| &self.formats[index])
+            .ok_or_else(|| format!("this build lacks the format {default}"))
     }
 }
 

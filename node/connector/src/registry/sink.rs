@@ -110,7 +110,9 @@ pub struct PipelineInfo {
 impl PipelineInfo {
     /// It fails only for a sink that names no [default format](SinkCapabilities::default_format).
     pub fn format(&self) -> Result<Arc<dyn Format>> {
-        self.format.clone().ok_or_else(|| Error::of(ErrorKind::Internal, "the sink has no format"))
+        self.format
+            .clone()
+            .ok_or_else(|| Error::of(ErrorKind::Internal, "the sink has no format"))
     }
 }
 

@@ -32,7 +32,10 @@ pub trait SourceType: SourceConnector + DeserializeOwned + JsonSchema {
     /// This function returns a checkpointed position as entries for Kafka Connect's offsets API. `prefix` is the
     /// connector's `topic.prefix`, where each shard is one connector's.
     fn connect_offsets(_shard: &str, _position: &str, _prefix: &str) -> Result<Vec<Value>, String> {
-        Err(format!("a {} source has no position that Kafka Connect could take", Self::TYPE))
+        Err(format!(
+            "a {} source has no position that Kafka Connect could take",
+            Self::TYPE
+        ))
     }
 }
 
@@ -110,7 +113,10 @@ pub struct SourceEntry {
 impl SourceEntry {
     pub const fn of<T: SourceType>() -> Self {
         Self {
-            description: SourceDescription { name: T::TYPE, fields: T::FIELDS },
+            description: SourceDescription {
+                name: T::TYPE,
+                fields: T::FIELDS,
+            },
             finds_own_shards: T::FINDS_OWN_SHARDS,
             is_relay: T::IS_RELAY,
             url: T::URL,

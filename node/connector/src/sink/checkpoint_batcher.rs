@@ -35,7 +35,12 @@ struct Delivered {
 
 impl CheckpointBatcher {
     pub fn new(coordinator: Arc<dyn CoordinatorClient>, interval: Duration) -> Arc<Self> {
-        Arc::new(Self { coordinator, interval, delivered: Mutex::default(), storing: Default::default() })
+        Arc::new(Self {
+            coordinator,
+            interval,
+            delivered: Mutex::default(),
+            storing: Default::default(),
+        })
     }
 
     /// The `Ack`'s batch has been delivered, and all of the task's before it.
@@ -49,9 +54,16 @@ impl CheckpointBatcher {
                 checkpoint_batcher.store().await;
             });
         }
-        let mut acks = delivered.remove(&token.shard).map_or(Vec::new(), |earlier| earlier.acks);
+        let mut acks = delivered
+            .remove(&token.shard)
+            .map_or(Vec::new(), |earlier| earlier.acks);
         acks.push(ack);
-        let entry = Delivered { token: token.clone(), checkpoint, acks, failure: failure.clone() };
+        let entry = Delivered {
+            token: token.clone(),
+            checkpoint,
+            acks,
+            failure: failure.clone(),
+        };
         delivered.insert(token.shard.clone(), entry);
     }
 

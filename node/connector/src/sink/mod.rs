@@ -49,7 +49,12 @@ pub struct WriterIdentity {
 
 impl fmt::Display for WriterIdentity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", if self.is_run { "`tailrace run`" } else { "cluster" }, self.cluster)
+        write!(
+            f,
+            "{} {}",
+            if self.is_run { "`tailrace run`" } else { "cluster" },
+            self.cluster
+        )
     }
 }
 
@@ -159,7 +164,11 @@ pub trait SinkWriter: Send {
 
 /// This function implements [`SinkWriter::failed`] for a sink that announces its failure on a channel.
 pub async fn first_failure(mut failure: watch::Receiver<Option<Error>>) -> Error {
-    let announced = failure.wait_for(Option::is_some).await.ok().and_then(|error| error.clone());
+    let announced = failure
+        .wait_for(Option::is_some)
+        .await
+        .ok()
+        .and_then(|error| error.clone());
     announced.unwrap_or_else(|| Error::of(ErrorKind::Interrupted, "the sink has stopped"))
 }
 
@@ -177,7 +186,11 @@ pub trait CoordinatorClient: Send + Sync {
     fn lease_held(&self) -> bool;
 
     fn require_lease(&self) -> Result<()> {
-        if self.lease_held() { Ok(()) } else { Err(Error::of(ErrorKind::LeaseLost, "this node's lease has run out")) }
+        if self.lease_held() {
+            Ok(())
+        } else {
+            Err(Error::of(ErrorKind::LeaseLost, "this node's lease has run out"))
+        }
     }
 
     /// This method returns the writers of ended sessions, by a linearizable read.

@@ -38,11 +38,17 @@ pub struct Ownership {
 
 impl Ownership {
     pub fn new(identity: WriterIdentity) -> Self {
-        Self { identity, admissions: Mutex::default() }
+        Self {
+            identity,
+            admissions: Mutex::default(),
+        }
     }
 
     pub fn as_first_holder(&self) -> PipelineOwner {
-        PipelineOwner { identity: self.identity.clone(), displaced: Vec::new() }
+        PipelineOwner {
+            identity: self.identity.clone(),
+            displaced: Vec::new(),
+        }
     }
 
     pub fn is_foreign(&self, owner: &PipelineOwner) -> bool {
@@ -51,7 +57,9 @@ impl Ownership {
 
     /// This method returns the owner that the sink is to name from now on, unless the task is refused.
     pub fn succeed(&self, token: &FencingToken, owner: Option<&PipelineOwner>) -> Result<PipelineOwner> {
-        let Some(owner) = owner else { return Ok(self.as_first_holder()) };
+        let Some(owner) = owner else {
+            return Ok(self.as_first_holder());
+        };
         let mut displaced = owner.displaced.clone();
         if self.is_foreign(owner) {
             let cluster = &self.identity.cluster;
@@ -68,18 +76,28 @@ impl Ownership {
                 displaced.truncate(MOST_DISPLACED);
             }
         }
-        Ok(PipelineOwner { identity: self.identity.clone(), displaced })
+        Ok(PipelineOwner {
+            identity: self.identity.clone(),
+            displaced,
+        })
     }
 
     /// This method records the answer that the task gets in the end.
     pub fn note(&self, token: &FencingToken, is_admitted: bool) {
-        let admission = if is_admitted { Admission::Admitted } else { Admission::Refused { epoch: token.epoch } };
+        let admission = if is_admitted {
+            Admission::Admitted
+        } else {
+            Admission::Refused { epoch: token.epoch }
+        };
         self.admissions.lock().insert(token.shard.clone(), admission);
     }
 }
 
 fn refusal(owner: &PipelineOwner) -> Error {
-    let cause = format!("{} has taken the pipeline over, and only one may write it", owner.identity);
+    let cause = format!(
+        "{} has taken the pipeline over, and only one may write it",
+        owner.identity
+    );
     Error::of(ErrorKind::Displaced, cause)
 }
 
@@ -88,11 +106,18 @@ mod tests {
     use super::*;
 
     fn node(cluster: &str) -> Ownership {
-        Ownership::new(WriterIdentity { cluster: cluster.into(), is_run: cluster == "run", ..Default::default() })
+        Ownership::new(WriterIdentity {
+            cluster: cluster.into(),
+            is_run: cluster == "run",
+            ..Default::default()
+        })
     }
 
     fn token(epoch: u64) -> FencingToken {
-        FencingToken { shard: "s".into(), epoch }
+        FencingToken {
+            shard: "s".into(),
+            epoch,
+        }
     }
 
     #[test]
@@ -100,7 +125,12 @@ mod tests {
         let old = node("old");
         let run = node("run").succeed(&token(1), Some(&old.as_first_holder())).unwrap();
         let new = node("new").succeed(&token(1), Some(&run)).unwrap();
-        assert!(old.succeed(&token(1), Some(&new)).unwrap_err().cause.contains("cluster new"));
+        assert!(
+            old.succeed(&token(1), Some(&new))
+                .unwrap_err()
+                .cause
+                .contains("cluster new")
+        );
 
         old.note(&token(1), false);
         assert!(old.succeed(&token(3), Some(&new)).is_err(), "a move is no restart");

@@ -19,11 +19,20 @@ pub struct ParkedTable {
 
 impl ParkedTable {
     pub fn new(table: TableName, error: Error) -> Self {
-        Self { table, cause: error.cause, way_out: error.fix, missed_from: BTreeMap::new(), is_retried: false }
+        Self {
+            table,
+            cause: error.cause,
+            way_out: error.fix,
+            missed_from: BTreeMap::new(),
+            is_retried: false,
+        }
     }
 
     pub fn retried(table: TableName, error: Error) -> Self {
-        Self { is_retried: true, ..Self::new(table, error) }
+        Self {
+            is_retried: true,
+            ..Self::new(table, error)
+        }
     }
 
     /// Relayed changes come again only when their source replays them.
@@ -41,7 +50,11 @@ impl ParkedTable {
     }
 
     pub fn status(&self) -> TableStatus {
-        let effect = if self.resumes_itself() { "its changes do not arrive" } else { "its changes are left out" };
+        let effect = if self.resumes_itself() {
+            "its changes do not arrive"
+        } else {
+            "its changes are left out"
+        };
         TableStatus {
             table: self.table.clone(),
             state: State::Diverged,
@@ -53,7 +66,9 @@ impl ParkedTable {
     }
 
     pub fn error(&self) -> Error {
-        let Self { table, cause, way_out, .. } = self;
+        let Self {
+            table, cause, way_out, ..
+        } = self;
         let way_out = way_out.trim_end_matches('.');
         let fix = match self.resumes_itself() {
             true => format!("{way_out}. The table then goes on by itself."),

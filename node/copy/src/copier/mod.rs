@@ -172,7 +172,10 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
     async fn connect(&mut self, log: &mut L) -> Result<()> {
         let task = log.sender().task.clone();
         let _turn = task.turn_to_connect().await;
-        let count = self.options.connections.min(task.requirements.tables_at_once.unwrap_or(NonZeroU8::MAX));
+        let count = self
+            .options
+            .connections
+            .min(task.requirements.tables_at_once.unwrap_or(NonZeroU8::MAX));
         self.connections.clear();
         for _ in 0..count.get() {
             let connection = self.reader.connect(log).await?;
@@ -233,7 +236,11 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         let offset = log.offset();
         let state = log.state_mut();
         loop {
-            let running = state.tables.iter().filter(|table| !self.schedule.is_paused(&table.name, offset)).count();
+            let running = state
+                .tables
+                .iter()
+                .filter(|table| !self.schedule.is_paused(&table.name, offset))
+                .count();
             let has_room = running < self.connections.len() && state.tables.len() - running < MOST_PAUSED;
             let (Some(queued), Some(queue), true) = (&mut self.queued, state.queues.first_mut(), has_room) else {
                 return Ok(());
@@ -274,13 +281,25 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
             tables: self.done.tables_done + (state.tables.len() + queued.clone().count()) as u64,
             rows_done: self.done.rows_done + state.tables.iter().map(|table| table.rows).sum::<u64>(),
             rows_estimated: self.done.rows_done
-                + state.tables.iter().map(|table| estimate(&table.name).max(table.rows)).sum::<u64>()
+                + state
+                    .tables
+                    .iter()
+                    .map(|table| estimate(&table.name).max(table.rows))
+                    .sum::<u64>()
                 + queued.clone().map(estimate).sum::<u64>(),
         };
         progress.copying(Some(copy));
         let counts = (copy.tables_done, copy.tables);
         if self.reported.replace(counts) != Some(counts) {
-            progress.copying_tables(state.tables.iter().map(|table| &table.name).chain(queued).cloned().collect());
+            progress.copying_tables(
+                state
+                    .tables
+                    .iter()
+                    .map(|table| &table.name)
+                    .chain(queued)
+                    .cloned()
+                    .collect(),
+            );
         }
     }
 

@@ -47,7 +47,11 @@ pub struct Failure {
 
 impl Activity {
     pub fn failed(self, table: &TableName, error: Error) -> Failure {
-        Failure { activity: self, table: table.clone(), error }
+        Failure {
+            activity: self,
+            table: table.clone(),
+            error,
+        }
     }
 }
 
@@ -98,14 +102,20 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
     async fn fill_plan(&mut self, log: &mut L, plan: &mut Plan<L, R::Details>) -> Result<(), Failure> {
         if self.read_ahead.is_none() {
             for name in self.choose_undefined(log) {
-                self.describe(&name).await.map_err(|error| Activity::Describing.failed(&name, error))?;
+                self.describe(&name)
+                    .await
+                    .map_err(|error| Activity::Describing.failed(&name, error))?;
                 plan.defined.push(name);
             }
             for name in self.choose_lookups(log) {
-                self.look_up(log, &name, plan).await.map_err(|error| Activity::LookingUp.failed(&name, error))?;
+                self.look_up(log, &name, plan)
+                    .await
+                    .map_err(|error| Activity::LookingUp.failed(&name, error))?;
             }
             for (purpose, name) in self.choose_definition_scans(log) {
-                self.describe(&name).await.map_err(|error| Activity::Reading(purpose).failed(&name, error))?;
+                self.describe(&name)
+                    .await
+                    .map_err(|error| Activity::Reading(purpose).failed(&name, error))?;
                 plan.finished.push((purpose, name));
             }
         }
@@ -123,7 +133,11 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
     }
 
     fn choose_undefined(&self, log: &L) -> Vec<TableName> {
-        let ready = log.state().undefined.iter().filter(|name| !self.schedule.is_paused(name, log.offset()));
+        let ready = log
+            .state()
+            .undefined
+            .iter()
+            .filter(|name| !self.schedule.is_paused(name, log.offset()));
         ready.take(DEFINITIONS_AT_ONCE).cloned().collect()
     }
 
@@ -137,16 +151,34 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
     }
 
     fn choose_definition_scans(&self, log: &L) -> Vec<(Purpose, TableName)> {
-        let scans = self.schedule.runnable(log).into_iter().filter(|read| read.extent == ScanExtent::Definition);
-        scans.take(DEFINITIONS_AT_ONCE).map(|read| (read.purpose, read.progress.name.clone())).collect()
+        let scans = self
+            .schedule
+            .runnable(log)
+            .into_iter()
+            .filter(|read| read.extent == ScanExtent::Definition);
+        scans
+            .take(DEFINITIONS_AT_ONCE)
+            .map(|read| (read.purpose, read.progress.name.clone()))
+            .collect()
     }
 
     /// Copies and other reads take turns, and so do the other reads among themselves.
     fn choose_reads(&self, log: &L) -> Vec<(Purpose, TableName)> {
         let connections = self.connections.len();
-        let copies = log.state().tables.iter().filter(|table| !self.schedule.is_paused(&table.name, log.offset()));
-        let copies: Vec<_> = copies.take(connections).map(|table| (Purpose::Copy, table.name.clone())).collect();
-        let others = self.schedule.runnable(log).into_iter().filter(|read| read.extent != ScanExtent::Definition);
+        let copies = log
+            .state()
+            .tables
+            .iter()
+            .filter(|table| !self.schedule.is_paused(&table.name, log.offset()));
+        let copies: Vec<_> = copies
+            .take(connections)
+            .map(|table| (Purpose::Copy, table.name.clone()))
+            .collect();
+        let others = self
+            .schedule
+            .runnable(log)
+            .into_iter()
+            .filter(|read| read.extent != ScanExtent::Definition);
         let mut others: Vec<_> = others.map(|read| (read.purpose, read.progress.name.clone())).collect();
         let is_turn_of_copies = !copies.is_empty() && self.rounds.is_multiple_of(2);
         if others.is_empty() || self.read_ahead.is_some() || is_turn_of_copies {
@@ -163,10 +195,17 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         if let Some(open) = self.tables.get(name) {
             return Ok(Some(open.table.clone()));
         }
-        let Some(table) = self.reader.describe(&mut self.connections[0], name).await? else { return Ok(None) };
+        let Some(table) = self.reader.describe(&mut self.connections[0], name).await? else {
+            return Ok(None);
+        };
         let table = Arc::new(table);
-        let open =
-            OpenTable { table: table.clone(), row_bytes: None, short_ranges: Vec::new(), fill: None, read_at: None };
+        let open = OpenTable {
+            table: table.clone(),
+            row_bytes: None,
+            short_ranges: Vec::new(),
+            fill: None,
+            read_at: None,
+        };
         self.tables.insert(name.clone(), open);
         Ok(Some(table))
     }
@@ -174,7 +213,10 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
     fn largest_chunk(&self, log: &L) -> ChunkSize {
         let task = &log.sender().task;
         let rows = (self.options.chunk_rows.get() as usize).min(task.batch_rows());
-        ChunkSize { rows, bytes: task.batch_bytes() * 4 }
+        ChunkSize {
+            rows,
+            bytes: task.batch_bytes() * 4,
+        }
     }
 
     async fn look_up(&mut self, log: &mut L, name: &TableName, plan: &mut Plan<L, R::Details>) -> Result<()> {
@@ -198,19 +240,29 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         connections: usize,
         plan: &mut Plan<L, R::Details>,
     ) -> Result<Vec<Job<R::Details>>> {
-        let Some(progress) = progress_of(&mut self.schedule, log, purpose, name) else { return Ok(Vec::new()) };
+        let Some(progress) = progress_of(&mut self.schedule, log, purpose, name) else {
+            return Ok(Vec::new());
+        };
         if progress.replacing == Some(Replacing::Unannounced) {
             progress.replacing = Some(Replacing::Announced);
             announce_copy(log, name).await?;
         }
-        let Some(table) = self.describe(name).await? else { return Ok(Vec::new()) };
+        let Some(table) = self.describe(name).await? else {
+            return Ok(Vec::new());
+        };
         let task = log.sender().task.clone();
         let may_hide_key = log.may_hide_key(name);
-        let Some(progress) = progress_of(&mut self.schedule, log, purpose, name) else { return Ok(Vec::new()) };
+        let Some(progress) = progress_of(&mut self.schedule, log, purpose, name) else {
+            return Ok(Vec::new());
+        };
         progress.protect_cursor(task.requirements.hidden_keys.as_ref(), &table.schema, may_hide_key)?;
         let is_start = progress.key.as_ref() != Some(&table.key_signature);
         if is_start && progress.key.is_some() && purpose != Purpose::Copy {
-            return Err(Error::new(ErrorKind::Interrupted, "its key has changed", "It is read again."));
+            return Err(Error::new(
+                ErrorKind::Interrupted,
+                "its key has changed",
+                "It is read again.",
+            ));
         }
         if is_start {
             // A read from the table's start finds every row that has moved so far.
@@ -245,15 +297,27 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
     ) -> Result<Vec<Job<R::Details>>> {
         let name = &table.schema.name;
         let largest = self.largest_chunk(log);
-        let Some(open) = self.tables.get_mut(name) else { return Ok(Vec::new()) };
-        let Some(progress) = progress_of(&mut self.schedule, log, purpose, name) else { return Ok(Vec::new()) };
+        let Some(open) = self.tables.get_mut(name) else {
+            return Ok(Vec::new());
+        };
+        let Some(progress) = progress_of(&mut self.schedule, log, purpose, name) else {
+            return Ok(Vec::new());
+        };
         let connection = &mut self.connections[0];
         // Asking for a little less than fits keeps the server from sending rows that would be thrown away.
-        let fitting_rows = open.row_bytes.map_or(FIRST_CHUNK_ROWS, |row| (largest.bytes * 9 / 10 / row).max(1));
-        let size = ChunkSize { rows: fitting_rows.min(largest.rows), ..largest };
+        let fitting_rows = open
+            .row_bytes
+            .map_or(FIRST_CHUNK_ROWS, |row| (largest.bytes * 9 / 10 / row).max(1));
+        let size = ChunkSize {
+            rows: fitting_rows.min(largest.rows),
+            ..largest
+        };
         if is_start {
             let last = self.reader.last_key(connection, table).await?;
-            progress.ranges = Vec::from_iter(last.map(|upto| KeyRange { after: Vec::new(), upto }));
+            progress.ranges = Vec::from_iter(last.map(|upto| KeyRange {
+                after: Vec::new(),
+                upto,
+            }));
             progress.key = Some(table.key_signature.clone());
             progress.rows = 0;
         }
@@ -272,8 +336,14 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
             }
             at += 1;
         }
-        open.short_ranges.retain(|upto| ranges.iter().any(|range| range.upto == *upto));
-        let job = |range: &KeyRange| Job { purpose, table: table.clone(), range: range.clone(), size };
+        open.short_ranges
+            .retain(|upto| ranges.iter().any(|range| range.upto == *upto));
+        let job = |range: &KeyRange| Job {
+            purpose,
+            table: table.clone(),
+            range: range.clone(),
+            size,
+        };
         Ok(ranges.iter().take(connections).map(job).collect())
     }
 
@@ -287,12 +357,25 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
     ) -> Result<()> {
         let name = &table.schema.name;
         let most = self.largest_chunk(log).rows.min(FIRST_CHUNK_ROWS);
-        let moved = log.state_mut().table_mut(name).and_then(|progress| progress.moved.as_ref());
-        let Some(keys) = moved.and_then(|moved| moved.keys.as_ref()) else { return Ok(()) };
+        let moved = log
+            .state_mut()
+            .table_mut(name)
+            .and_then(|progress| progress.moved.as_ref());
+        let Some(keys) = moved.and_then(|moved| moved.keys.as_ref()) else {
+            return Ok(());
+        };
         let keys = keys[..keys.len().min(most)].to_vec();
-        if let Some(rows) = self.reader.read_keys(&mut self.connections[0], table, &keys, log).await? {
+        if let Some(rows) = self
+            .reader
+            .read_keys(&mut self.connections[0], table, &keys, log)
+            .await?
+        {
             plan.add_keyed_read(name, KeyedRead::MovedRows(keys.len()), rows);
-        } else if let Some(moved) = log.state_mut().table_mut(name).and_then(|progress| progress.moved.as_mut()) {
+        } else if let Some(moved) = log
+            .state_mut()
+            .table_mut(name)
+            .and_then(|progress| progress.moved.as_mut())
+        {
             moved.keys = None;
         }
         Ok(())
@@ -337,7 +420,8 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
 async fn announce_copy(log: &mut impl ChangeLog, name: &TableName) -> Result<()> {
     log.copy_started(name);
     if log.state().requests().contains_key(&name.to_string()) {
-        log.send(Batch::of_event(ControlEvent::CopyRequested(name.clone()))).await?;
+        log.send(Batch::of_event(ControlEvent::CopyRequested(name.clone())))
+            .await?;
     }
     log.send(Batch::of_event(ControlEvent::CopyStarted(name.clone()))).await
 }
@@ -350,7 +434,9 @@ async fn begin_keyless_copy<L: ChangeLog>(
     name: &TableName,
     is_long: bool,
 ) -> Result<()> {
-    let Some(progress) = log.state_mut().table_mut(name) else { return Ok(()) };
+    let Some(progress) = log.state_mut().table_mut(name) else {
+        return Ok(());
+    };
     progress.snapshot_end = None;
     if std::mem::take(&mut progress.rows) > 0 {
         // An earlier read was cut short after it had sent rows.

@@ -61,7 +61,10 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
                 let reply = read_ahead.filter(batches, log.rank(), end).await?;
                 log.state_mut().repeating.extend(reply.repeating);
                 let altered = self.pause_for_ddl(log, reply.altered);
-                Some(Checked { batches: reply.chunks, altered })
+                Some(Checked {
+                    batches: reply.chunks,
+                    altered,
+                })
             }
             None => self.catch_up(log, batches, end, plan.has_sent).await?,
         };
@@ -79,7 +82,10 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         let jobs = std::mem::take(&mut plan.jobs);
         let mut reads = Vec::new();
         for (connection, job) in self.connections.iter_mut().zip(&jobs) {
-            reads.push(self.reader.read_chunk(connection, &job.table, &job.range, job.size, log));
+            reads.push(
+                self.reader
+                    .read_chunk(connection, &job.table, &job.range, job.size, log),
+            );
         }
         let chunks = join_all(reads).await;
         let mut cursors = Vec::new();
@@ -88,10 +94,17 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
             match chunk {
                 Ok(chunk) => {
                     let rows = chunk.batch.changes.len();
-                    cursors.push(Cursor { job, next: chunk.next, rows, bytes: chunk.batch.size() });
+                    cursors.push(Cursor {
+                        job,
+                        next: chunk.next,
+                        rows,
+                        bytes: chunk.batch.size(),
+                    });
                     batches.push(chunk.batch);
                 }
-                Err(error) => plan.failures.push(Activity::Reading(job.purpose).failed(&job.table.schema.name, error)),
+                Err(error) => plan
+                    .failures
+                    .push(Activity::Reading(job.purpose).failed(&job.table.schema.name, error)),
             }
         }
         (cursors, batches)
@@ -106,7 +119,11 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         end: LogOffset,
         must_complete: bool,
     ) -> Result<Option<Checked>> {
-        let is_copying = log.state().tables.iter().any(|table| !self.schedule.is_paused(&table.name, log.offset()));
+        let is_copying = log
+            .state()
+            .tables
+            .iter()
+            .any(|table| !self.schedule.is_paused(&table.name, log.offset()));
         // A sink that leaves changes out needs even the rows that the log touches, which reading ahead does not keep.
         let may_read_ahead = is_copying && !must_complete && !log.sender().task.requirements.every_row_copied;
         let deadline = Instant::now() + LONGEST_CATCH_UP;
@@ -126,7 +143,10 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         log.flush().await?;
         log.reached_end();
         let altered = self.forget_altered(log).await?;
-        Ok(Some(Checked { batches: log.window().release(), altered }))
+        Ok(Some(Checked {
+            batches: log.window().release(),
+            altered,
+        }))
     }
 
     /// A table that DDL has named ahead of the task's position is paused until the log has passed that statement.
@@ -227,10 +247,21 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         if let (Some(open), Some(row_bytes)) = (self.tables.get_mut(name), bytes.checked_div(rows)) {
             open.row_bytes = Some(row_bytes);
         }
-        let Some(progress) = progress_of(&mut self.schedule, log, purpose, name) else { return Ok(None) };
-        let Some(index) = progress.ranges.iter().position(|range| *range == job.range) else { return Ok(None) };
-        let range = KeyRange { upto: next.clone().unwrap_or(job.range.upto), after: job.range.after };
-        let range = serde_json::json!(NamedRange { key: progress.key.clone(), range }).to_string();
+        let Some(progress) = progress_of(&mut self.schedule, log, purpose, name) else {
+            return Ok(None);
+        };
+        let Some(index) = progress.ranges.iter().position(|range| *range == job.range) else {
+            return Ok(None);
+        };
+        let range = KeyRange {
+            upto: next.clone().unwrap_or(job.range.upto),
+            after: job.range.after,
+        };
+        let range = serde_json::json!(NamedRange {
+            key: progress.key.clone(),
+            range
+        })
+        .to_string();
         progress.rows += rows as u64;
         match next {
             Some(after) => progress.ranges[index].after = after,
@@ -244,7 +275,9 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
 
     /// This method sends the rows of the table's oldest moved keys. Keys that have moved during this round stay listed.
     async fn send_moved_rows(&mut self, log: &mut L, name: &TableName, count: usize, rows: Batch) -> Result<()> {
-        let Some(progress) = log.state_mut().table_mut(name) else { return Ok(()) };
+        let Some(progress) = log.state_mut().table_mut(name) else {
+            return Ok(());
+        };
         if let Some(keys) = progress.moved.as_mut().and_then(|moved| moved.keys.as_mut()) {
             keys.drain(..count.min(keys.len()));
             if keys.is_empty() {
@@ -290,7 +323,9 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         // Only now has the log shown that the definition is not ahead of it.
         let schema = self.tables.get(name).map(|open| open.table.schema.clone());
         let is_keyless = schema.as_ref().is_some_and(|schema| schema.key.is_empty());
-        let Some(index) = log.state().tables.iter().position(|table| table.name == *name) else { return Ok(()) };
+        let Some(index) = log.state().tables.iter().position(|table| table.name == *name) else {
+            return Ok(());
+        };
         let progress = &mut log.state_mut().tables[index];
         let replaces = progress.replacing.is_some();
         if schema.is_some()
@@ -323,7 +358,11 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         let may_have_repeated = log.state_mut().repeating.remove(name);
         // A sink that gets every record at least once may have any row twice anyway.
         if may_have_repeated && is_keyless && !requirements.stored_start {
-            let event = ControlEvent::Unlogged { table: name.clone(), cause: Cause::Repeated, columns: Vec::new() };
+            let event = ControlEvent::Unlogged {
+                table: name.clone(),
+                cause: Cause::Repeated,
+                columns: Vec::new(),
+            };
             log.send(Batch::of_event(event)).await?;
         }
         if requirements.definitions != Definitions::Never
@@ -334,12 +373,24 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
         tracing::info!("copied table {name}");
         self.done.tables_done += 1;
         self.done.rows_done += log.state_mut().tables.remove(index).rows;
-        let last = if replaces { Batch::of_event(ControlEvent::CopyFinished(name.clone())) } else { Batch::default() };
+        let last = if replaces {
+            Batch::of_event(ControlEvent::CopyFinished(name.clone()))
+        } else {
+            Batch::default()
+        };
         log.send(last).await
     }
 
     /// The server answers, so the trouble is this table's own, and the others go on.
-    async fn fail(&mut self, log: &mut L, Failure { activity, table: name, error }: Failure) -> Result<()> {
+    async fn fail(
+        &mut self,
+        log: &mut L,
+        Failure {
+            activity,
+            table: name,
+            error,
+        }: Failure,
+    ) -> Result<()> {
         match activity {
             Activity::Reading(purpose @ Purpose::Scan(_)) => {
                 self.schedule.remove(purpose, &name);
@@ -347,7 +398,12 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
             }
             Activity::Reading(Purpose::Copy) if error.is_fatal() => {
                 log.state_mut().tables.retain(|table| table.name != name);
-                return log.send(Batch::of_event(ControlEvent::Refused { table: name, why: error })).await;
+                return log
+                    .send(Batch::of_event(ControlEvent::Refused {
+                        table: name,
+                        why: error,
+                    }))
+                    .await;
             }
             Activity::Describing if error.is_fatal() => {
                 // The table's next rows will show its columns.
@@ -356,7 +412,9 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
             Activity::Reading(Purpose::Fill) | Activity::LookingUp if error.is_fatal() => log.give_up(&name),
             _ => {}
         }
-        let failures = self.schedule.pause_after_failure(&name, error, &log.sender().task.progress);
+        let failures = self
+            .schedule
+            .pause_after_failure(&name, error, &log.sender().task.progress);
         if matches!(activity, Activity::LookingUp) && failures >= MOST_FAILED_LOOKUPS {
             log.give_up(&name);
         }
@@ -366,6 +424,8 @@ impl<L: ChangeLog, R: TableReader<L>> Copier<L, R> {
 
 /// This function returns the tables whose copy a request has begun again since the round was planned.
 fn restarted_tables(planned: Vec<TableCopy>, present: &[TableCopy]) -> HashSet<TableName> {
-    let restarted = planned.into_iter().filter(|planned| !present.iter().any(|table| table.has_cursor_of(planned)));
+    let restarted = planned
+        .into_iter()
+        .filter(|planned| !present.iter().any(|table| table.has_cursor_of(planned)));
     restarted.map(|table| table.name).collect()
 }

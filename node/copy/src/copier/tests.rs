@@ -12,9 +12,17 @@ use crate::filter::including;
 use crate::{Chunk, ChunkSize, CopyState, KeyPart, KeyRange, RowIndex, TablePatterns, Window};
 
 fn empty_batch() -> Batch {
-    let column = |name: &str| Column { name: name.into(), kind: DataType::Year, nullable: false };
+    let column = |name: &str| Column {
+        name: name.into(),
+        kind: DataType::Year,
+        nullable: false,
+    };
     let mut batch = Batch::default();
-    batch.add_table(&TableSchema::new(TableName::new("d", "t"), vec![column("id"), column("body")], vec![0]));
+    batch.add_table(&TableSchema::new(
+        TableName::new("d", "t"),
+        vec![column("id"), column("body")],
+        vec![0],
+    ));
     batch.add_origin(SourceInfo::default());
     batch
 }
@@ -39,8 +47,17 @@ impl Reader {
     fn select(&self, is_wanted: impl Fn(i64) -> bool, limit: usize) -> (Batch, Option<i64>) {
         let mut batch = empty_batch();
         let mut last = None;
-        for (id, body) in self.rows.lock().unwrap().iter().filter(|(id, _)| is_wanted(**id)).take(limit) {
-            batch.changes.push(Change::new(Op::Read, 0, 0, batch.cells.len() as u32));
+        for (id, body) in self
+            .rows
+            .lock()
+            .unwrap()
+            .iter()
+            .filter(|(id, _)| is_wanted(**id))
+            .take(limit)
+        {
+            batch
+                .changes
+                .push(Change::new(Op::Read, 0, 0, batch.cells.len() as u32));
             batch.add_value(Value::Int(*id));
             batch.add_value(Value::Int(*body));
             last = Some(*id);
@@ -63,7 +80,11 @@ impl TableReader<Log> for Reader {
     }
 
     async fn describe(&self, _: &mut (), _: &TableName) -> Result<Option<Table<()>>> {
-        Ok(Some(Table { schema: empty_batch().tables.remove(0), key_signature: "id".into(), details: () }))
+        Ok(Some(Table {
+            schema: empty_batch().tables.remove(0),
+            key_signature: "id".into(),
+            details: (),
+        }))
     }
 
     async fn wait_until_visible(&self, _: &mut (), _: &Log) -> Result<()> {
@@ -76,11 +97,16 @@ impl TableReader<Log> for Reader {
 
     async fn read_chunk(&self, _: &mut (), _: &Table<()>, range: &KeyRange, size: ChunkSize, _: &Log) -> Result<Chunk> {
         let (batch, last) = self.select(|it| id(&range.after) < it && it <= id(&range.upto), size.rows);
-        Ok(Chunk { batch, next: last.map(key) })
+        Ok(Chunk {
+            batch,
+            next: last.map(key),
+        })
     }
 
     async fn read_keys(&self, _: &mut (), _: &Table<()>, keys: &[Key], _: &Log) -> Result<Option<Batch>> {
-        Ok(self.reads_keys.then(|| self.select(|it| keys.contains(&key(it)), usize::MAX).0))
+        Ok(self
+            .reads_keys
+            .then(|| self.select(|it| keys.contains(&key(it)), usize::MAX).0))
     }
 
     /// Row 4 becomes row 0 just after the first chunk was read.
@@ -120,7 +146,13 @@ impl Log {
         state.select(including(&["d.*"]), false);
         state.copy_all(including(&["d.*"]), false);
         let sender = BatchSender::new(Arc::new(task)).0;
-        Self { sender, state, window: Window::default(), offset: 0, copied: Vec::new() }
+        Self {
+            sender,
+            state,
+            window: Window::default(),
+            offset: 0,
+            copied: Vec::new(),
+        }
     }
 }
 
@@ -157,7 +189,11 @@ impl ChangeLog for Log {
         assert_eq!(self.offset, 0, "the copy waits though it has work");
         let mut batch = empty_batch();
         let update = Change::new(Op::Update, 0, 0, 0);
-        batch.changes.push(Change { before: BeforeImage::KeyOnly, is_partial: true, ..update });
+        batch.changes.push(Change {
+            before: BeforeImage::KeyOnly,
+            is_partial: true,
+            ..update
+        });
         for value in [Value::Int(4), Value::Unchanged, Value::Int(0), Value::Unchanged] {
             batch.add_value(value);
         }
@@ -168,7 +204,9 @@ impl ChangeLog for Log {
 
     async fn send(&mut self, batch: Batch) -> Result<()> {
         for change in &batch.changes {
-            let Value::Int(id) = batch.after(change).unwrap().get(0) else { panic!("a key is no number") };
+            let Value::Int(id) = batch.after(change).unwrap().get(0) else {
+                panic!("a key is no number")
+            };
             self.copied.push(id);
         }
         Ok(())
@@ -176,8 +214,14 @@ impl ChangeLog for Log {
 }
 
 async fn copy(reads_keys: bool) -> Vec<i64> {
-    let reader = Reader { rows: Mutex::new(BTreeMap::from([(1, 10), (2, 20), (3, 30), (4, 40)])), reads_keys };
-    let options = CopyOptions { connections: NonZeroU8::MIN, chunk_rows: NonZeroU32::new(2).unwrap() };
+    let reader = Reader {
+        rows: Mutex::new(BTreeMap::from([(1, 10), (2, 20), (3, 30), (4, 40)])),
+        reads_keys,
+    };
+    let options = CopyOptions {
+        connections: NonZeroU8::MIN,
+        chunk_rows: NonZeroU32::new(2).unwrap(),
+    };
     let mut copier = Copier::new(reader, options);
     let mut log = Log::new();
     for _ in 0..20 {

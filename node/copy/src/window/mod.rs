@@ -141,7 +141,12 @@ struct HeldChunk {
 impl HeldChunk {
     fn new(batch: Batch) -> Self {
         let is_ambiguous = batch.tables.first().is_some_and(|table| has_ambiguous_key(table));
-        Self { batch, is_ambiguous, untouched: None, newest: HashMap::new() }
+        Self {
+            batch,
+            is_ambiguous,
+            untouched: None,
+            newest: HashMap::new(),
+        }
     }
 
     /// This method marks a key as touched. Returns the index of its copied row, unless it has none or was touched
@@ -169,7 +174,11 @@ impl HeldChunk {
             }
             if keeps_touched {
                 // The copy may lack columns that the account cannot read. After DDL the whole chunk is void.
-                let image = if remains { log.narrowed_to(&self.batch.tables[0], &[*change]) } else { None };
+                let image = if remains {
+                    log.narrowed_to(&self.batch.tables[0], &[*change])
+                } else {
+                    None
+                };
                 self.newest.insert(key, image);
             } else {
                 self.newest.remove(&key);
@@ -217,7 +226,9 @@ impl HeldChunk {
         if let Some(untouched) = self.untouched {
             let kept: HashSet<usize> = untouched.into_values().collect();
             let mut indexes = 0..;
-            batch.changes.retain(|_| indexes.next().is_some_and(|index| kept.contains(&index)));
+            batch
+                .changes
+                .retain(|_| indexes.next().is_some_and(|index| kept.contains(&index)));
         }
         for row in self.newest.values().flatten().filter_map(only_row) {
             // A chunk's batch has one table and one origin.

@@ -12,9 +12,17 @@ fn name() -> TableName {
 
 /// This function makes changes of a table `(id, a, b)`. Each lists the cells of its images in their order.
 fn batch_of(kind: DataType, changes: &[(Op, &[i64])]) -> Batch {
-    let column = |name: &str| Column { name: name.into(), kind: kind.clone(), nullable: false };
+    let column = |name: &str| Column {
+        name: name.into(),
+        kind: kind.clone(),
+        nullable: false,
+    };
     let mut batch = Batch::default();
-    batch.add_table(&TableSchema::new(name(), ["id", "a", "b"].map(column).to_vec(), vec![0]));
+    batch.add_table(&TableSchema::new(
+        name(),
+        ["id", "a", "b"].map(column).to_vec(),
+        vec![0],
+    ));
     for &(op, cells) in changes {
         let mut change = Change::new(op, 0, 0, batch.cells.len() as u32);
         if op == Op::Update && cells.len() == 3 {
@@ -25,7 +33,11 @@ fn batch_of(kind: DataType, changes: &[(Op, &[i64])]) -> Batch {
         change.is_partial = op == Op::Update && cells[cells.len() - 3..].contains(&SAME);
         batch.changes.push(change);
         for cell in cells {
-            batch.add_value(if *cell == SAME { Value::Unchanged } else { Value::Int(*cell) });
+            batch.add_value(if *cell == SAME {
+                Value::Unchanged
+            } else {
+                Value::Int(*cell)
+            });
         }
     }
     batch
@@ -54,7 +66,8 @@ impl Round {
     }
 
     fn log(&mut self, changes: &[(Op, &[i64])]) {
-        self.window.record_changes(&mut self.state, &batch_of(self.kind.clone(), changes), 0);
+        self.window
+            .record_changes(&mut self.state, &batch_of(self.kind.clone(), changes), 0);
     }
 
     /// This method returns the rows that the round would send, sorted.
@@ -76,7 +89,9 @@ impl Round {
 }
 
 fn ambiguous() -> DataType {
-    DataType::Enum { labels: ["".into(), "a".into()].into() }
+    DataType::Enum {
+        labels: ["".into(), "a".into()].into(),
+    }
 }
 
 #[test]
@@ -84,7 +99,11 @@ fn a_touched_row_is_left_to_the_log_or_else_copied_as_the_log_left_it() {
     for (keeps_touched, expected) in [(false, &[[1, 10, 0]][..]), (true, &[[1, 10, 0], [2, 22, 0]])] {
         let mut round = Round::new(keeps_touched, &[[1, 10, 0], [2, 20, 0], [3, 30, 0]]);
         round.log(&[(Op::Update, &[2, 20, 0, 2, 21, 0]), (Op::Update, &[3, 30, 0, 3, 31, 0])]);
-        round.log(&[(Op::Update, &[2, 21, 0, 2, 22, 0]), (Op::Delete, &[3, 31, 0]), (Op::Insert, &[4, 40, 0])]);
+        round.log(&[
+            (Op::Update, &[2, 21, 0, 2, 22, 0]),
+            (Op::Delete, &[3, 31, 0]),
+            (Op::Insert, &[4, 40, 0]),
+        ]);
         assert_eq!(round.release(), expected);
     }
 }
@@ -102,7 +121,11 @@ fn a_row_is_not_left_out_for_another_whose_key_reads_the_same() {
 #[test]
 fn a_whole_row_stands_for_the_copied_one_whatever_its_before_image() {
     let mut round = Round::new(false, &[[1, 10, 0], [2, 20, 0], [3, 30, 0], [4, 40, 0]]);
-    round.log(&[(Op::Update, &[1, 11, 0]), (Op::Update, &[2, SAME, SAME, 9, 20, 0]), (Op::Delete, &[3, SAME, SAME])]);
+    round.log(&[
+        (Op::Update, &[1, 11, 0]),
+        (Op::Update, &[2, SAME, SAME, 9, 20, 0]),
+        (Op::Delete, &[3, SAME, SAME]),
+    ]);
     assert_eq!(round.release(), [[4, 40, 0]]);
     assert_eq!(round.state.tables[0].moved, None);
 }
@@ -113,7 +136,10 @@ fn partial_updates_are_merged_wherever_among_them_the_row_was_read() {
         for copied in [[1, 10, 100], [1, 11, 100], [1, 12, 100]] {
             let mut round = Round::new(keeps_touched, &[copied, [2, 20, 200]]);
             round.log(&[(Op::Update, &[1, 11, SAME])]);
-            round.log(&[(Op::Update, &[1, SAME, SAME, 1, 12, SAME]), (Op::Update, &[7, 70, SAME])]);
+            round.log(&[
+                (Op::Update, &[1, SAME, SAME, 1, 12, SAME]),
+                (Op::Update, &[7, 70, SAME]),
+            ]);
             assert_eq!(round.release(), [[1, 12, 100], [2, 20, 200]]);
             assert_eq!(round.state.tables[0].moved, None);
         }
@@ -124,7 +150,11 @@ fn partial_updates_are_merged_wherever_among_them_the_row_was_read() {
 fn a_whole_change_outweighs_the_partial_updates_around_it() {
     for (keeps_touched, expected) in [(false, &[][..]), (true, &[[1, 13, 101]][..])] {
         let mut round = Round::new(keeps_touched, &[[1, 10, 100], [2, 20, 200]]);
-        round.log(&[(Op::Update, &[1, 11, SAME]), (Op::Update, &[1, 12, 101]), (Op::Update, &[1, 13, SAME])]);
+        round.log(&[
+            (Op::Update, &[1, 11, SAME]),
+            (Op::Update, &[1, 12, 101]),
+            (Op::Update, &[1, 13, SAME]),
+        ]);
         round.log(&[(Op::Update, &[2, 21, SAME]), (Op::Delete, &[2, SAME, SAME])]);
         assert_eq!(round.release(), expected);
     }
@@ -134,7 +164,10 @@ fn a_whole_change_outweighs_the_partial_updates_around_it() {
 fn a_partial_update_of_the_key_drops_both_keys_and_asks_for_the_new_one() {
     for keeps_touched in [false, true] {
         let mut round = Round::new(keeps_touched, &[[1, 10, 100], [2, 10, 100], [3, 30, 300]]);
-        round.log(&[(Op::Update, &[1, SAME, SAME, 2, 10, SAME]), (Op::Update, &[2, 11, SAME])]);
+        round.log(&[
+            (Op::Update, &[1, SAME, SAME, 2, 10, SAME]),
+            (Op::Update, &[2, 11, SAME]),
+        ]);
         assert_eq!(round.release(), [[3, 30, 300]]);
         assert_eq!(round.moved_keys(), Some(vec![vec![KeyPart::Number("2".into())]]));
         assert_eq!(round.window.take_moved(), HashSet::from([name()]));

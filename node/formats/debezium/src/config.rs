@@ -203,16 +203,22 @@ impl DebeziumConfig {
             return Err("a flattened record cannot tell of a truncate; add \"truncate\" to format.skip".into());
         }
         if flatten.deletes == Deletes::RewriteWithTombstone && !self.tombstones.0 {
-            return Err("format.flatten.deletes asks for tombstones, and format.tombstones is false; change one".into());
+            return Err(
+                "format.flatten.deletes asks for tombstones, and format.tombstones is false; change one".into(),
+            );
         }
         match first_repeated(flatten.added_names()) {
-            Some(name) => Err(format!("format.flatten.fields adds {name} twice; rename one, as in \"ts_ms:read_at\"")),
+            Some(name) => Err(format!(
+                "format.flatten.fields adds {name} twice; rename one, as in \"ts_ms:read_at\""
+            )),
             None => Ok(()),
         }
     }
 
     pub(crate) fn key_rule(&self, table: &TableName) -> Option<&KeyRule> {
-        self.keys.iter().find(|rule| rule.tables.iter().any(|pattern| pattern.matches(table)))
+        self.keys
+            .iter()
+            .find(|rule| rule.tables.iter().any(|pattern| pattern.matches(table)))
     }
 
     fn validate_lists(&self) -> Result<(), String> {
@@ -223,7 +229,11 @@ impl DebeziumConfig {
         if let Some((setting, _)) = lists.iter().find(|(_, is_empty)| *is_empty) {
             return Err(format!("format.{setting} is empty; list at least one"));
         }
-        match self.keys.iter().find_map(|rule| first_repeated(rule.columns.iter().map(|name| name.to_lowercase()))) {
+        match self
+            .keys
+            .iter()
+            .find_map(|rule| first_repeated(rule.columns.iter().map(|name| name.to_lowercase())))
+        {
             Some(column) => Err(format!("format.keys.columns lists {column} twice")),
             None => Ok(()),
         }
@@ -266,6 +276,9 @@ impl Flatten {
     /// This method returns the fields of a flattened value that are not columns.
     pub fn added_names(&self) -> Vec<String> {
         let deleted = self.rewrites().then(|| DELETED_FIELD.to_owned());
-        deleted.into_iter().chain(self.fields.iter().map(|field| field.name(&self.field_prefix))).collect()
+        deleted
+            .into_iter()
+            .chain(self.fields.iter().map(|field| field.name(&self.field_prefix)))
+            .collect()
     }
 }

@@ -37,7 +37,9 @@ fn split_part(bytes: &[u8]) -> Option<(Option<&[u8]>, &[u8])> {
     let (length, rest) = bytes.split_first_chunk()?;
     match u32::from_le_bytes(*length) {
         ABSENT => Some((None, rest)),
-        length => rest.split_at_checked(length as usize).map(|(part, rest)| (Some(part), rest)),
+        length => rest
+            .split_at_checked(length as usize)
+            .map(|(part, rest)| (Some(part), rest)),
     }
 }
 
@@ -58,8 +60,14 @@ impl Redactor {
             return None;
         }
         let names = table.columns.iter().map(|column| &column.name);
-        let shown = names.filter(|name| !rules.hides(&table.name, &table.aliases, name)).map(|name| json::quoted(name));
-        Some(Self { shown: shown.collect(), schema: Default::default(), row: Vec::new() })
+        let shown = names
+            .filter(|name| !rules.hides(&table.name, &table.aliases, name))
+            .map(|name| json::quoted(name));
+        Some(Self {
+            shown: shown.collect(),
+            schema: Default::default(),
+            row: Vec::new(),
+        })
     }
 
     /// This method takes and returns the parts of a [`Deletion`].
@@ -86,13 +94,19 @@ impl Redactor {
 
 /// The schema is an envelope's, or that of a flattened row.
 fn without_fields(schema: &[u8], removed: &[&[u8]]) -> Option<Vec<u8>> {
-    let is_kept =
-        |field: &Value| !field["field"].as_str().is_some_and(|name| removed.contains(&&json::quoted(name)[..]));
+    let is_kept = |field: &Value| {
+        !field["field"]
+            .as_str()
+            .is_some_and(|name| removed.contains(&&json::quoted(name)[..]))
+    };
     let mut schema: Value = serde_json::from_slice(schema).ok()?;
     let is_envelope = schema["name"].as_str().is_some_and(|name| name.ends_with(".Envelope"));
     let fields = schema.get_mut("fields")?.as_array_mut()?;
     if is_envelope {
-        for image in fields.iter_mut().filter(|part| part["field"] == "before" || part["field"] == "after") {
+        for image in fields
+            .iter_mut()
+            .filter(|part| part["field"] == "before" || part["field"] == "after")
+        {
             image.get_mut("fields")?.as_array_mut()?.retain(is_kept);
         }
     } else {

@@ -62,7 +62,10 @@ impl TaskEncoder {
             if *owner != table.name {
                 return Err(Error::new(
                     ErrorKind::Config,
-                    format!("tables {owner} and {} both get the name {name}, so their keys would be mixed", table.name),
+                    format!(
+                        "tables {owner} and {} both get the name {name}, so their keys would be mixed",
+                        table.name
+                    ),
                     "Give one of them a topic of its own in format.routes, or exclude it.",
                 ));
             }
@@ -100,13 +103,34 @@ impl TaskEncoder {
 
     /// This method writes changes of one table and origin. Fails if one of them lacks a value that its record needs.
     fn write_run(&mut self, out: &mut Records, batch: &Batch, plan: &Plan, run: &[Change]) -> Result<()> {
-        let Self { settings, shard, layout, metadata_topics, sequence, .. } = self;
+        let Self {
+            settings,
+            shard,
+            layout,
+            metadata_topics,
+            sequence,
+            ..
+        } = self;
         let TableName { database, table } = &plan.route.table;
         let is_copy = run[0].op == Op::Read;
         let origin = Origin::of(batch, run[0].origin);
-        let source = SourceBlock { settings, shard, database, table: Some(table), is_copy, origin };
+        let source = SourceBlock {
+            settings,
+            shard,
+            database,
+            table: Some(table),
+            is_copy,
+            origin,
+        };
         layout.start_run(out, &source);
-        let mut emitter = Emitter { out, layout, metadata_topics, plan, source, sequence };
+        let mut emitter = Emitter {
+            out,
+            layout,
+            metadata_topics,
+            plan,
+            source,
+            sequence,
+        };
         for change in run {
             emitter.change(batch, change)?;
         }
@@ -123,7 +147,9 @@ impl TaskEncoder {
             }
             ControlEvent::Stale { table, rows } => self.delete_stale(out, batch, table, rows)?,
             ControlEvent::Statement(statement) if self.is_of_skipped_truncate(batch, index, statement) => {}
-            _ => self.metadata_topics.write(out, &self.settings, &self.shard, batch, event),
+            _ => self
+                .metadata_topics
+                .write(out, &self.settings, &self.shard, batch, event),
         }
         Ok(())
     }
@@ -131,8 +157,13 @@ impl TaskEncoder {
     /// This method says whether the statement does nothing but make the truncate at `index`, and the settings skip
     /// truncates.
     fn is_of_skipped_truncate(&self, batch: &Batch, index: usize, statement: &Statement) -> bool {
-        let Some(next) = batch.changes.get(index) else { return false };
-        let truncates = statement.effects.iter().any(|(_, effect)| *effect == StatementEffect::Truncated);
+        let Some(next) = batch.changes.get(index) else {
+            return false;
+        };
+        let truncates = statement
+            .effects
+            .iter()
+            .any(|(_, effect)| *effect == StatementEffect::Truncated);
         self.settings.skips(Operation::Truncate)
             && truncates
             && table_changes(statement).is_empty()
@@ -142,7 +173,12 @@ impl TaskEncoder {
 
     /// Each row is deleted under the key that it is stored with, whatever key the present settings would give it.
     fn delete_stale(&mut self, out: &mut Records, batch: &Batch, schema: &TableSchema, rows: &[Vec<u8>]) -> Result<()> {
-        let Self { settings, shard, layout, .. } = self;
+        let Self {
+            settings,
+            shard,
+            layout,
+            ..
+        } = self;
         if settings.skips(Operation::Delete) {
             return Ok(());
         }
@@ -154,7 +190,14 @@ impl TaskEncoder {
         let no_info = SourceInfo::default();
         let origin = Origin::new(batch, &no_info);
         let TableName { database, table } = name;
-        let source = SourceBlock { settings, shard, database, table: Some(table), is_copy: false, origin };
+        let source = SourceBlock {
+            settings,
+            shard,
+            database,
+            table: Some(table),
+            is_copy: false,
+            origin,
+        };
         layout.start_run(out, &source);
         let damaged = || {
             let cause = format!("table {name}: a repair's scratch file is damaged");
@@ -171,9 +214,15 @@ impl TaskEncoder {
                 key: key.map(|key| out.append(|out| out.extend_from_slice(key))),
                 before: Some(Image::Stored(row)),
                 after: None,
-                wrapper: &schema
-                    .map_or_else(SchemaWrapper::default, |it| SchemaWrapper::around(|out| out.extend_from_slice(it))),
-                fields: RecordFields { op: "d", row: 0, order: None, sequence: None },
+                wrapper: &schema.map_or_else(SchemaWrapper::default, |it| {
+                    SchemaWrapper::around(|out| out.extend_from_slice(it))
+                }),
+                fields: RecordFields {
+                    op: "d",
+                    row: 0,
+                    order: None,
+                    sequence: None,
+                },
                 other_key: None,
             };
             layout.write(out, &source, event);
@@ -286,7 +335,11 @@ impl Emitter<'_> {
         other_key: Option<(&str, Row)>,
     ) {
         let Self { out, plan, .. } = self;
-        let order = if change.op == Op::Read { None } else { self.metadata_topics.count(&plan.route.table) };
+        let order = if change.op == Op::Read {
+            None
+        } else {
+            self.metadata_topics.count(&plan.route.table)
+        };
         if change.is_repeat {
             return;
         }
@@ -294,11 +347,18 @@ impl Emitter<'_> {
         let sequence = self.sequence.as_ref().map(|sequence| sequence.text.as_str());
         let event = Event {
             route: change.table,
-            key: key.zip(after.or(before)).map(|(key, row)| out.append(|out| key.write(out, row))),
+            key: key
+                .zip(after.or(before))
+                .map(|(key, row)| out.append(|out| key.write(out, row))),
             before: before.map(|row| Image::Row(&plan.row, row)),
             after: after.map(|row| Image::Row(&plan.row, row)),
             wrapper: &plan.wrapper,
-            fields: RecordFields { op, row: change.row, order, sequence },
+            fields: RecordFields {
+                op,
+                row: change.row,
+                order,
+                sequence,
+            },
             other_key: (key.zip(other_key))
                 .map(|(key, (name, row))| (name.into(), Some(out.append(|out| key.write_in_header(out, row))))),
         };

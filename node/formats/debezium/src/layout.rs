@@ -65,7 +65,11 @@ impl Layout {
                 starts: Vec::new(),
             });
         };
-        let headers = settings.added.headers.iter().map(|(name, meta)| (name.as_str().into(), *meta));
+        let headers = settings
+            .added
+            .headers
+            .iter()
+            .map(|(name, meta)| (name.as_str().into(), *meta));
         Self::Flat(Flat {
             deletes: flatten.deletes,
             rewrites: flatten.rewrites(),
@@ -120,7 +124,12 @@ impl Envelope {
         let value = out.append(|out| event.wrapper.write(out, |out| self.write_value(out, &event)));
         let has_tombstone = self.tombstones && event.is_delete();
         let headers = Vec::from_iter(event.other_key);
-        let record = Record { route: event.route, key: event.key, value: Some(value), headers };
+        let record = Record {
+            route: event.route,
+            key: event.key,
+            value: Some(value),
+            headers,
+        };
         push_record(out, record, has_tombstone);
     }
 
@@ -176,7 +185,11 @@ impl Flat {
             return;
         }
         let get = |meta: &Meta| source.get(meta, &event.fields, self.now);
-        let image = if self.rewrites { event.after.or(event.before) } else { event.after };
+        let image = if self.rewrites {
+            event.after.or(event.before)
+        } else {
+            event.after
+        };
         let write_value = |out: &mut Vec<u8>, image: Image| {
             image.write_unclosed(out);
             if self.rewrites {
@@ -203,7 +216,12 @@ impl Flat {
         }
         headers.push(self.source_header.clone());
         let has_tombstone = event.is_delete() && self.deletes == Deletes::RewriteWithTombstone;
-        let record = Record { route: event.route, key: event.key, value, headers };
+        let record = Record {
+            route: event.route,
+            key: event.key,
+            value,
+            headers,
+        };
         push_record(out, record, has_tombstone);
     }
 }
@@ -211,7 +229,10 @@ impl Flat {
 #[inline]
 fn push_record(out: &mut Records, record: Record, has_tombstone: bool) {
     if has_tombstone {
-        let tombstone = Record { value: None, ..record.clone() };
+        let tombstone = Record {
+            value: None,
+            ..record.clone()
+        };
         out.records.extend([record, tombstone]);
     } else {
         out.records.push(record);

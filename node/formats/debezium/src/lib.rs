@@ -41,8 +41,13 @@ impl FormatType for DebeziumConfig {
     const TYPE: &'static str = "debezium";
     const KEY_SETTINGS: &'static [&'static str] =
         &["shardkeyfield", "keyschemas", "unmaskedkeys", "topicprefix", "routes"];
-    const HARMLESS_SETTINGS: &'static [&'static str] =
-        &["heartbeatinterval", "transactions", "schemachanges", "tombstones", "connector"];
+    const HARMLESS_SETTINGS: &'static [&'static str] = &[
+        "heartbeatinterval",
+        "transactions",
+        "schemachanges",
+        "tombstones",
+        "connector",
+    ];
 
     fn build(self, context: FormatContext) -> Result<Arc<dyn Format>, String> {
         Ok(Arc::new(Debezium::new(self, context)?))
@@ -119,9 +124,19 @@ impl Format for Debezium {
     }
 
     fn requirements(&self) -> Requirements {
-        let DebeziumConfig { transactions, schema_changes, heartbeat_interval, .. } = self.0.config;
+        let DebeziumConfig {
+            transactions,
+            schema_changes,
+            heartbeat_interval,
+            ..
+        } = self.0.config;
         let every_row_copied = self.0.skips(Operation::Update) || self.0.skips(Operation::Insert);
-        let drops_deletes = self.0.config.flatten.as_ref().is_some_and(|it| it.deletes == config::Deletes::Drop);
+        let drops_deletes = self
+            .0
+            .config
+            .flatten
+            .as_ref()
+            .is_some_and(|it| it.deletes == config::Deletes::Drop);
         Requirements {
             transactions,
             statements: schema_changes,
@@ -171,7 +186,12 @@ impl Format for Debezium {
         });
         let hashes = config.hash.iter().filter(|_| !config.unmasked_keys).map(|rule| {
             let columns = Vec::from_iter(rule.columns.iter().map(|pattern| pattern.text()));
-            Ok(json!([columns, rule.algorithm, rule.input, rule.salt.reveal("format.hash.salt")?]))
+            Ok(json!([
+                columns,
+                rule.algorithm,
+                rule.input,
+                rule.salt.reveal("format.hash.salt")?
+            ]))
         });
         Ok(key_layout_name(&json!({
             "prefix": prefix,
@@ -205,7 +225,11 @@ impl Format for Debezium {
             KeyStrategy::of_columns(table, &key)
         };
         // A change of key is a delete and an insert, which need no order where a sink keeps rows by their keys.
-        Ok(KeyStrategy { route, is_unsteady: key_strategy.is_unsteady && self.0.has_sequences, ..key_strategy })
+        Ok(KeyStrategy {
+            route,
+            is_unsteady: key_strategy.is_unsteady && self.0.has_sequences,
+            ..key_strategy
+        })
     }
 
     fn omits(&self, table: &TableName, column: &str) -> bool {
@@ -224,7 +248,11 @@ impl Format for Debezium {
             return None;
         }
         let cause = "a flattened delete is only a tombstone, which has no value, so deletes will not show";
-        Some(Error::new(ErrorKind::Config, cause, "Set format.flatten.deletes = \"rewrite\"."))
+        Some(Error::new(
+            ErrorKind::Config,
+            cause,
+            "Set format.flatten.deletes = \"rewrite\".",
+        ))
     }
 
     fn read_back(&self) -> Option<Arc<dyn ReadBack>> {

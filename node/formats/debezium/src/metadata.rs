@@ -46,10 +46,17 @@ const COMMON_SOURCE: [(&str, Meta); 10] = [
     ("ts_ns", Meta::CommitNanos),
     ("table", Meta::Table),
 ];
-const TRANSACTION: [(&str, Meta); 3] =
-    [("id", Meta::TransactionId), ("total_order", Meta::TotalOrder), ("data_collection_order", Meta::TableOrder)];
-const TOP: [(&str, Meta); 4] =
-    [("op", Meta::Op), ("ts_ms", Meta::Millis), ("ts_us", Meta::Micros), ("ts_ns", Meta::Nanos)];
+const TRANSACTION: [(&str, Meta); 3] = [
+    ("id", Meta::TransactionId),
+    ("total_order", Meta::TotalOrder),
+    ("data_collection_order", Meta::TableOrder),
+];
+const TOP: [(&str, Meta); 4] = [
+    ("op", Meta::Op),
+    ("ts_ms", Meta::Millis),
+    ("ts_us", Meta::Micros),
+    ("ts_ns", Meta::Nanos),
+];
 
 impl Meta {
     pub fn schema(self) -> Schema {
@@ -94,13 +101,22 @@ fn schemas(block: &[(&'static str, Meta)]) -> Vec<(&'static str, Schema)> {
 
 pub fn source_schema(settings: &Settings) -> Schema {
     let name = format!("io.debezium.connector.{}.Source", settings.connector);
-    Schema::structure(schemas(&source_block(settings.source_fields))).named(name).version(1)
+    Schema::structure(schemas(&source_block(settings.source_fields)))
+        .named(name)
+        .version(1)
 }
 
 pub fn envelope_schema(settings: &Settings, row: Schema) -> Schema {
-    let transaction = Schema::structure(schemas(&TRANSACTION)).optional().named("event.block").version(1);
-    let blocks =
-        [("before", row.clone()), ("after", row), ("source", source_schema(settings)), ("transaction", transaction)];
+    let transaction = Schema::structure(schemas(&TRANSACTION))
+        .optional()
+        .named("event.block")
+        .version(1);
+    let blocks = [
+        ("before", row.clone()),
+        ("after", row),
+        ("source", source_schema(settings)),
+        ("transaction", transaction),
+    ];
     Schema::structure(blocks.into_iter().chain(schemas(&TOP))).version(2)
 }
 
@@ -117,8 +133,15 @@ pub struct AddedField {
 impl From<String> for AddedField {
     fn from(text: String) -> Self {
         let (path, name) = text.split_once(':').unwrap_or((&text, ""));
-        let name = if name.is_empty() { path.replace('.', "_") } else { name.to_owned() };
-        Self { path: path.to_owned(), name }
+        let name = if name.is_empty() {
+            path.replace('.', "_")
+        } else {
+            name.to_owned()
+        };
+        Self {
+            path: path.to_owned(),
+            name,
+        }
     }
 }
 
@@ -153,8 +176,12 @@ impl AddedFields {
     pub fn new(flatten: &Flatten, declared: &[SourceField]) -> Result<Self, String> {
         let source = source_block(declared);
         let resolve = |setting: &str, fields: &[AddedField], prefix: &str| {
-            let resolved = fields.iter().map(|field| Ok((field.name(prefix), field.resolve(&source)?)));
-            resolved.collect::<Result<Vec<_>, String>>().map_err(|cause| format!("format.flatten.{setting}: {cause}"))
+            let resolved = fields
+                .iter()
+                .map(|field| Ok((field.name(prefix), field.resolve(&source)?)));
+            resolved
+                .collect::<Result<Vec<_>, String>>()
+                .map_err(|cause| format!("format.flatten.{setting}: {cause}"))
         };
         Ok(Self {
             fields: resolve("fields", &flatten.fields, &flatten.field_prefix)?,

@@ -34,14 +34,21 @@ impl MetadataTopics {
             route: Arc::new(Route::to(name.clone(), TableName::new("", name))),
             key_field,
             key: SchemaWrapper::new(config.key_schemas, || {
-                Schema::structure([(key_field, Schema::of("string"))]).named(key_schema).version(1)
+                Schema::structure([(key_field, Schema::of("string"))])
+                    .named(key_schema)
+                    .version(1)
             }),
             value: SchemaWrapper::new(config.value_schemas, || value_schema.version(1)),
             header: json!({ "name": prefix, "shard": shard }).to_string(),
         };
         Self {
-            heartbeats: (config.heartbeat_interval)
-                .map(|_| topic(format!("__debezium-heartbeat.{prefix}"), "serverName", heartbeat_schemas())),
+            heartbeats: (config.heartbeat_interval).map(|_| {
+                topic(
+                    format!("__debezium-heartbeat.{prefix}"),
+                    "serverName",
+                    heartbeat_schemas(),
+                )
+            }),
             transactions: (config.transactions)
                 .then(|| topic(format!("{prefix}.transaction"), "id", transaction_schemas())),
             schema_changes: (config.schema_changes)
@@ -54,13 +61,21 @@ impl MetadataTopics {
     #[inline]
     pub fn count(&mut self, table: &TableName) -> Option<Order<'_>> {
         let open = self.open.as_mut()?;
-        let index = open.tables.iter().rposition(|(known, _)| known == table).unwrap_or_else(|| {
-            open.tables.push((table.clone(), 0));
-            open.tables.len() - 1
-        });
+        let index = open
+            .tables
+            .iter()
+            .rposition(|(known, _)| known == table)
+            .unwrap_or_else(|| {
+                open.tables.push((table.clone(), 0));
+                open.tables.len() - 1
+            });
         open.events += 1;
         open.tables[index].1 += 1;
-        Some(Order { id: &open.id, total: open.events, in_table: open.tables[index].1 })
+        Some(Order {
+            id: &open.id,
+            total: open.events,
+            in_table: open.tables[index].1,
+        })
     }
 
     pub fn write(&mut self, out: &mut Records, settings: &Settings, shard: &str, batch: &Batch, event: &ControlEvent) {
@@ -85,12 +100,23 @@ impl MetadataTopics {
         let changes = table_changes(statement);
         let first_changed = changes.first().map(|(_, table)| *table);
         let first_affected = statement.effects.first().map(|(table, _)| table);
-        let Some(TableName { database, .. }) = first_changed.or(first_affected) else { return };
+        let Some(TableName { database, .. }) = first_changed.or(first_affected) else {
+            return;
+        };
         let names = Vec::from_iter(changes.iter().map(|(_, name)| name.table.as_str())).join(",");
         let table = if changes.is_empty() { None } else { Some(names.as_str()) };
         let origin = Origin::of(batch, statement.origin);
-        let source = SourceBlock { settings, shard, database, table, is_copy: false, origin };
-        topic.write(out, database, |out| write_schema_change(out, &source, &statement.text, &changes));
+        let source = SourceBlock {
+            settings,
+            shard,
+            database,
+            table,
+            is_copy: false,
+            origin,
+        };
+        topic.write(out, database, |out| {
+            write_schema_change(out, &source, &statement.text, &changes)
+        });
     }
 
     fn begin(&mut self, out: &mut Records, settings: &Settings, origin: Origin, is_repeat: bool) {
@@ -99,15 +125,20 @@ impl MetadataTopics {
         if !is_repeat {
             topic.write_json(out, &id, &boundary("BEGIN", &id, None, None, origin));
         }
-        self.open = Some(Transaction { id, events: 0, tables: Vec::new() });
+        self.open = Some(Transaction {
+            id,
+            events: 0,
+            tables: Vec::new(),
+        });
     }
 
     fn commit(&mut self, out: &mut Records, origin: Origin) {
         let (Some(topic), Some(Transaction { id, events, tables })) = (&self.transactions, self.open.take()) else {
             return;
         };
-        let counts =
-            tables.iter().map(|(name, count)| json!({ "data_collection": name.to_string(), "event_count": count }));
+        let counts = tables
+            .iter()
+            .map(|(name, count)| json!({ "data_collection": name.to_string(), "event_count": count }));
         let counts = (events > 0).then(|| counts.collect());
         topic.write_json(out, &id, &boundary("END", &id, Some(events), counts, origin));
     }
@@ -127,7 +158,10 @@ pub fn table_changes(statement: &Statement) -> Vec<(&'static str, &TableName)> {
             StatementEffect::Altered { .. } | StatementEffect::RenamedIn | StatementEffect::SwappedIn => {
                 changes.push(("ALTER", table));
             }
-            StatementEffect::RenamedTo { name, is_captured: true } => changes.push(("ALTER", name)),
+            StatementEffect::RenamedTo {
+                name,
+                is_captured: true,
+            } => changes.push(("ALTER", name)),
             StatementEffect::Dropped if !table.is_whole_database() => changes.push(("DROP", table)),
             StatementEffect::Dropped
             | StatementEffect::RenamedTo { is_captured: false, .. }
@@ -152,7 +186,10 @@ fn write_schema_change(out: &mut Vec<u8>, from: &SourceBlock, statement: &str, c
     put(out, ",\"tableChanges\":[");
     for (kind, TableName { database, table }) in changes {
         json::separate(out);
-        put(out, &json!({ "type": kind, "id": format!("\"{database}\".\"{table}\"") }).to_string());
+        put(
+            out,
+            &json!({ "type": kind, "id": format!("\"{database}\".\"{table}\"") }).to_string(),
+        );
     }
     put(out, "]}");
 }
@@ -171,10 +208,14 @@ impl Topic {
     }
 
     fn write(&self, out: &mut Records, key: &str, write_value: impl FnOnce(&mut Vec<u8>)) {
-        let route = out.routes.iter().rposition(|route| Arc::ptr_eq(route, &self.route)).unwrap_or_else(|| {
-            out.routes.push(self.route.clone());
-            out.routes.len() - 1
-        });
+        let route = out
+            .routes
+            .iter()
+            .rposition(|route| Arc::ptr_eq(route, &self.route))
+            .unwrap_or_else(|| {
+                out.routes.push(self.route.clone());
+                out.routes.len() - 1
+            });
         let write_key = |out: &mut Vec<u8>| {
             out.push(b'{');
             json::name(out, self.key_field);
@@ -184,7 +225,12 @@ impl Topic {
         let key = out.append(|out| self.key.write(out, write_key));
         let value = out.append(|out| self.value.write(out, write_value));
         let headers = vec![(SOURCE_HEADER.into(), Some(out.append(|out| put(out, &self.header))))];
-        out.records.push(Record { route: route as u32, key: Some(key), value: Some(value), headers });
+        out.records.push(Record {
+            route: route as u32,
+            key: Some(key),
+            value: Some(value),
+            headers,
+        });
     }
 }
 
@@ -192,16 +238,25 @@ impl Topic {
 /// their topics.
 fn heartbeat_schemas() -> (String, Schema) {
     let value = Schema::structure([("ts_ms", Schema::of("int64"))]);
-    ("io.debezium.connector.common.ServerNameKey".into(), value.named("io.debezium.connector.common.Heartbeat"))
+    (
+        "io.debezium.connector.common.ServerNameKey".into(),
+        value.named("io.debezium.connector.common.Heartbeat"),
+    )
 }
 
 fn transaction_schemas() -> (String, Schema) {
-    let count = Schema::structure([("data_collection", Schema::of("string")), ("event_count", Schema::of("int64"))]);
+    let count = Schema::structure([
+        ("data_collection", Schema::of("string")),
+        ("event_count", Schema::of("int64")),
+    ]);
     let value = Schema::structure([
         ("status", Schema::of("string")),
         ("id", Schema::of("string")),
         ("event_count", Schema::of("int64").optional()),
-        ("data_collections", Schema::array(count.optional().named("event.collection").version(1)).optional()),
+        (
+            "data_collections",
+            Schema::array(count.optional().named("event.collection").version(1)).optional(),
+        ),
         ("ts_ms", Schema::of("int64")),
     ]);
     let name = "io.debezium.connector.common.TransactionMetadata";
@@ -216,7 +271,10 @@ fn schema_change_schemas(settings: &Settings) -> (String, Schema) {
         ("databaseName", Schema::of("string").optional()),
         ("schemaName", Schema::of("string").optional()),
         ("ddl", Schema::of("string").optional()),
-        ("tableChanges", Schema::array(change.named("io.debezium.connector.schema.Change").version(1))),
+        (
+            "tableChanges",
+            Schema::array(change.named("io.debezium.connector.schema.Change").version(1)),
+        ),
     ]);
     let name = format!("io.debezium.connector.{}.SchemaChange", settings.connector);
     (format!("{name}Key"), value.named(format!("{name}Value")))

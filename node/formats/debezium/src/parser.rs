@@ -31,7 +31,11 @@ impl TopicParser {
         only_shard: Option<&str>,
     ) -> Self {
         let flatten = settings.config.flatten.as_ref();
-        let added = flatten.iter().flat_map(|it| it.added_names()).map(|name| json::quoted(&name)).collect();
+        let added = flatten
+            .iter()
+            .flat_map(|it| it.added_names())
+            .map(|name| json::quoted(&name))
+            .collect();
         let name = |part: &ShardTable| (part.shard.clone(), part.table.name.clone());
         // Debezium's own flattened records name no table, so they can be placed only in a topic that has just one.
         let unnamed = match parts {
@@ -52,7 +56,10 @@ impl TopicParser {
         Self {
             splitter: RecordSplitter::new(added),
             authors,
-            fields: parts.iter().map(|(index, _, projector)| (*index, Fields::of(*projector))).collect(),
+            fields: parts
+                .iter()
+                .map(|(index, _, projector)| (*index, Fields::of(*projector)))
+                .collect(),
             key_text: KeyText::default(),
             hashes: Vec::new(),
         }
@@ -63,15 +70,29 @@ impl RecordParser for TopicParser {
     fn parse(&mut self, record: StoredRecord, visit: &mut dyn FnMut(DecodedRow)) {
         let key = self.key_text.of(record.key.unwrap_or_default());
         let stored = self.splitter.read(record);
-        let author = stored.as_ref().map_or(&Author::Unknown, |stored| self.authors.find(stored));
-        let micros = stored.as_ref().and_then(|it| std::str::from_utf8(it.source?.micros).ok()?.parse().ok());
-        let part = if let Author::Part(index) = author { self.fields.get(index) } else { None };
+        let author = stored
+            .as_ref()
+            .map_or(&Author::Unknown, |stored| self.authors.find(stored));
+        let micros = stored
+            .as_ref()
+            .and_then(|it| std::str::from_utf8(it.source?.micros).ok()?.parse().ok());
+        let part = if let Author::Part(index) = author {
+            self.fields.get(index)
+        } else {
+            None
+        };
         let mut emit = |effect, row: Option<&[Field]>| {
             self.hashes.clear();
             if let (Some(fields), Some(stored), Some(row)) = (part, &stored, row) {
                 fields.hash(stored.text, row, &mut self.hashes);
             }
-            visit(DecodedRow { author, effect, key, values: &self.hashes, micros });
+            visit(DecodedRow {
+                author,
+                effect,
+                key,
+                values: &self.hashes,
+                micros,
+            });
         };
         let unreadable = if record.value.is_some() { Op::Put } else { Op::Delete };
         let RecordSplitter { before, after, .. } = &self.splitter;
@@ -91,7 +112,10 @@ impl RecordParser for TopicParser {
     }
 
     fn deletion(&mut self, record: StoredRecord) -> Option<Vec<u8>> {
-        let stored = self.splitter.read(record).filter(|stored| matches!(stored.op, Op::Put | Op::Update))?;
+        let stored = self
+            .splitter
+            .read(record)
+            .filter(|stored| matches!(stored.op, Op::Put | Op::Update))?;
         let mut row = vec![b'{'];
         for field in &self.splitter.after {
             json::separate(&mut row);
@@ -99,7 +123,14 @@ impl RecordParser for TopicParser {
             row.push(b':');
             row.extend_from_slice(&stored.text[field.value.clone()]);
         }
-        Some(Deletion { key: record.key, schema: stored.schema, row: &row }.to_bytes())
+        Some(
+            Deletion {
+                key: record.key,
+                schema: stored.schema,
+                row: &row,
+            }
+            .to_bytes(),
+        )
     }
 }
 
@@ -114,7 +145,11 @@ impl Fields {
     fn of(projector: &dyn Projector) -> Self {
         let projection = projector.projection();
         let names: Vec<_> = projection.fields.iter().map(|name| json::quoted(name)).collect();
-        Self { indexes: names.iter().cloned().zip(0..).collect(), names, is_keyless: projection.key.is_empty() }
+        Self {
+            indexes: names.iter().cloned().zip(0..).collect(),
+            names,
+            is_keyless: projection.key.is_empty(),
+        }
     }
 
     #[inline]
@@ -124,7 +159,10 @@ impl Fields {
         for field in row {
             let name = &text[field.name.clone()];
             let is_expected = self.names.get(expected).is_some_and(|known| known == name);
-            let Some(index) = is_expected.then_some(expected).or_else(|| self.indexes.get(name).copied()) else {
+            let Some(index) = is_expected
+                .then_some(expected)
+                .or_else(|| self.indexes.get(name).copied())
+            else {
                 continue;
             };
             hashes[index] = hash(&text[field.value.clone()]);
@@ -147,14 +185,20 @@ struct Authors {
 impl Authors {
     #[inline]
     fn find(&mut self, stored: &RecordParts) -> &Author {
-        let Some(source) = &stored.source else { return &self.unnamed };
+        let Some(source) = &stored.source else {
+            return &self.unnamed;
+        };
         self.names.clear();
         for text in [source.name, source.shard, source.database, source.table] {
             self.names.extend_from_slice(text);
             self.names.push(b',');
         }
         if self.names != self.last.0 {
-            self.last.1 = self.known.get(&self.names).cloned().unwrap_or_else(|| self.identify_and_cache(source));
+            self.last.1 = self
+                .known
+                .get(&self.names)
+                .cloned()
+                .unwrap_or_else(|| self.identify_and_cache(source));
             self.last.0.clone_from(&self.names);
         }
         &self.last.1
@@ -171,7 +215,10 @@ impl Authors {
 
     fn identify(&self, source: &SourceNames) -> Option<Author> {
         let text = |json: &[u8]| serde_json::from_slice::<String>(json).ok();
-        let (prefix, table) = (text(source.name)?, TableName::new(text(source.database)?, text(source.table)?));
+        let (prefix, table) = (
+            text(source.name)?,
+            TableName::new(text(source.database)?, text(source.table)?),
+        );
         let shard = match (text(source.shard), &self.only_shard) {
             (Some(shard), _) => shard,
             // Debezium names no shard. Where there was a connector for each, `import` names it after their prefixes.
@@ -183,6 +230,10 @@ impl Authors {
             return None;
         }
         let name = (shard, table);
-        Some(self.parts.get(&name).map_or_else(|| Author::Other(name.clone().into()), |index| Author::Part(*index)))
+        Some(
+            self.parts
+                .get(&name)
+                .map_or_else(|| Author::Other(name.clone().into()), |index| Author::Part(*index)),
+        )
     }
 }

@@ -28,7 +28,10 @@ impl Plan {
         let config = &settings.config;
         let row = Object::new(config, table, ColumnMask::in_row(settings, table)?);
         if let Some(flatten) = &config.flatten
-            && let Some(name) = flatten.added_names().iter().find(|name| row.names().any(|column| column == *name))
+            && let Some(name) = flatten
+                .added_names()
+                .iter()
+                .find(|name| row.names().any(|column| column == *name))
         {
             return Err(Error::new(
                 ErrorKind::Config,
@@ -39,8 +42,13 @@ impl Plan {
         let key = Key::new(settings, shard, table, &destination)?;
         let is_keyless = key.is_none() && !table.columns.is_empty();
         Ok(Self {
-            wrapper: SchemaWrapper::new(config.value_schemas, || value_schema(settings, &destination.topic, &row)),
-            route: Arc::new(Route { is_keyless, ..destination.route(&table.name) }),
+            wrapper: SchemaWrapper::new(config.value_schemas, || {
+                value_schema(settings, &destination.topic, &row)
+            }),
+            route: Arc::new(Route {
+                is_keyless,
+                ..destination.route(&table.name)
+            }),
             key_refusal: old_value_refusal(table, key_columns(config, table)?, "its key in format.keys"),
             key,
             row,
@@ -50,12 +58,19 @@ impl Plan {
 
 fn value_schema(settings: &Settings, topic: &str, row: &Object) -> Schema {
     let Some(flatten) = &settings.config.flatten else {
-        let row = Schema::structure(row.schemas()).optional().named(format!("{topic}.Value"));
+        let row = Schema::structure(row.schemas())
+            .optional()
+            .named(format!("{topic}.Value"));
         return envelope_schema(settings, row).named(format!("{topic}.Envelope"));
     };
-    let deleted = flatten.rewrites().then(|| (DELETED_FIELD.to_owned(), Schema::of("string").optional()));
-    let added =
-        settings.added.fields.iter().map(|(name, meta)| (name.clone(), meta.schema().optional().with_default(None)));
+    let deleted = flatten
+        .rewrites()
+        .then(|| (DELETED_FIELD.to_owned(), Schema::of("string").optional()));
+    let added = settings
+        .added
+        .fields
+        .iter()
+        .map(|(name, meta)| (name.clone(), meta.schema().optional().with_default(None)));
     Schema::structure(row.schemas().chain(deleted).chain(added)).named(format!("{topic}.Value"))
 }
 
@@ -73,10 +88,19 @@ impl Key {
         if indexes.is_empty() {
             return Ok(None);
         }
-        let masked = indexes.into_iter().map(|column| ColumnMask::in_key(settings, table, column));
+        let masked = indexes
+            .into_iter()
+            .map(|column| ColumnMask::in_key(settings, table, column));
         let columns = Object::new(config, table, masked.collect::<Result<_>>()?);
-        let of_route = destination.key_field.as_ref().map(|(name, value)| (name.as_str(), value.as_str()));
-        let added = Vec::from_iter(of_route.into_iter().chain(config.shard_key_field.field().zip(Some(shard))));
+        let of_route = destination
+            .key_field
+            .as_ref()
+            .map(|(name, value)| (name.as_str(), value.as_str()));
+        let added = Vec::from_iter(
+            of_route
+                .into_iter()
+                .chain(config.shard_key_field.field().zip(Some(shard))),
+        );
         if let Some(name) = first_repeated(columns.names().chain(added.iter().map(|field| field.0))) {
             return Err(Error::new(
                 ErrorKind::Config,
@@ -93,7 +117,11 @@ impl Key {
             let added = added.iter().map(|(name, _)| (name.to_string(), Schema::of("string")));
             Schema::structure(columns.schemas().chain(added)).named(format!("{}.Key", destination.topic))
         });
-        Ok(Some(Self { columns, closing, wrapper }))
+        Ok(Some(Self {
+            columns,
+            closing,
+            wrapper,
+        }))
     }
 
     #[inline]
@@ -122,7 +150,10 @@ impl Key {
     }
 
     pub fn differs(&self, before: Row, after: Row) -> bool {
-        self.columns.0.iter().any(|field| before.get(field.column) != after.get(field.column))
+        self.columns
+            .0
+            .iter()
+            .any(|field| before.get(field.column) != after.get(field.column))
     }
 }
 
@@ -133,7 +164,10 @@ pub fn key_columns(config: &DebeziumConfig, table: &TableSchema) -> Result<Vec<u
         _ => return Ok(table.key.clone()),
     };
     let find = |name: &String| {
-        let found = table.columns.iter().position(|column| column.name.to_lowercase() == name.to_lowercase());
+        let found = table
+            .columns
+            .iter()
+            .position(|column| column.name.to_lowercase() == name.to_lowercase());
         found.ok_or_else(|| {
             Error::new(
                 ErrorKind::Config,
@@ -178,7 +212,12 @@ impl Object {
     }
 
     fn schemas(&self) -> impl Iterator<Item = (String, Schema)> {
-        self.0.iter().map(|field| (field.name.clone(), Schema::of_column(&field.writer, field.mask.as_deref())))
+        self.0.iter().map(|field| {
+            (
+                field.name.clone(),
+                Schema::of_column(&field.writer, field.mask.as_deref()),
+            )
+        })
     }
 
     /// This method leaves out the closing brace, so that fields can be added.
@@ -213,7 +252,12 @@ impl Object {
         json::put(out, between);
         out.push(b'{');
         let mut first_kept = 0;
-        for (nth, field) in self.0.iter().enumerate().filter(|(_, field)| !after.repeats(&before, field.column)) {
+        for (nth, field) in self
+            .0
+            .iter()
+            .enumerate()
+            .filter(|(_, field)| !after.repeats(&before, field.column))
+        {
             out.extend_from_within(starts[first_kept]..starts[nth]);
             field.write(out, after);
             first_kept = nth + 1;

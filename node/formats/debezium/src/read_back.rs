@@ -18,7 +18,10 @@ pub struct DebeziumReadBack(pub Arc<Settings>);
 impl ReadBack for DebeziumReadBack {
     fn projector(&self, part: &ShardTable) -> Result<Box<dyn Projector>> {
         let plan = self.0.plan(&part.shard, &part.table)?;
-        Ok(Box::new(TableProjector { plan, is_flat: self.0.config.flatten.is_some() }))
+        Ok(Box::new(TableProjector {
+            plan,
+            is_flat: self.0.config.flatten.is_some(),
+        }))
     }
 
     fn parser(
@@ -50,7 +53,13 @@ impl Projector for TableProjector {
         let fix = "Give it a key, in the source or in [[format.keys]].";
         Projection {
             fields: self.plan.row.names().map(String::from).collect(),
-            key: self.plan.key.iter().flat_map(|key| key.names()).map(String::from).collect(),
+            key: self
+                .plan
+                .key
+                .iter()
+                .flat_map(|key| key.names())
+                .map(String::from)
+                .collect(),
             gap: (self.is_flat && self.plan.key.is_none()).then(|| Error::new(ErrorKind::Config, cause, fix)),
             caveat: None,
         }
@@ -66,7 +75,9 @@ impl Projector for TableProjector {
                     plan.write(&mut key, row);
                 }
                 hashes.clear();
-                self.plan.row.visit_values(row, &mut scratch, |text| hashes.push(hash(text)));
+                self.plan
+                    .row
+                    .visit_values(row, &mut scratch, |text| hashes.push(hash(text)));
                 visit(index, key_text.of(&key), &hashes);
             }
         }
@@ -88,9 +99,12 @@ pub(crate) struct KeyText {
 impl KeyText {
     #[inline]
     pub fn of<'a>(&'a mut self, key: &'a [u8]) -> &'a [u8] {
-        let (Some(schema), payload) = self.schemas.split(key) else { return key };
+        let (Some(schema), payload) = self.schemas.split(key) else {
+            return key;
+        };
         self.text.clear();
-        self.text.extend_from_slice(payload.strip_suffix(b"}").unwrap_or(payload));
+        self.text
+            .extend_from_slice(payload.strip_suffix(b"}").unwrap_or(payload));
         // Writing to a vector cannot fail.
         let _ = write!(self.text, " (schema {:012x})", xxh3_64(schema) >> 16);
         &self.text

@@ -50,7 +50,10 @@ pub struct RecordSplitter {
 
 impl RecordSplitter {
     pub fn new(added: Vec<Vec<u8>>) -> Self {
-        Self { added, ..Self::default() }
+        Self {
+            added,
+            ..Self::default()
+        }
     }
 
     /// The splitter goes by the record's shape, since the settings may have changed since it was written.
@@ -63,15 +66,30 @@ impl RecordSplitter {
             None => None,
         };
         let Some(value) = record.value else {
-            return header.map(|source| RecordParts { schema: None, text: &[], source: Some(source), op: Op::Delete });
+            return header.map(|source| RecordParts {
+                schema: None,
+                text: &[],
+                source: Some(source),
+                op: Op::Delete,
+            });
         };
         let (schema, text) = self.schemas.split(value);
         if header.is_none()
             && let Some((source, op)) = self.read_envelope(text)
         {
-            return Some(RecordParts { schema, text, source: Some(source), op });
+            return Some(RecordParts {
+                schema,
+                text,
+                source: Some(source),
+                op,
+            });
         }
-        Some(RecordParts { schema, text, source: header, op: self.read_flat(text)? })
+        Some(RecordParts {
+            schema,
+            text,
+            source: header,
+            op: self.read_flat(text)?,
+        })
     }
 
     #[inline]
@@ -129,7 +147,10 @@ fn read_row(scanner: &mut Scanner, row: &mut Vec<Field>) -> Option<()> {
     scanner.object(|name, scanner| {
         let name = scanner.range_of(name);
         let value = scanner.value()?;
-        row.push(Field { name, value: scanner.range_of(value) });
+        row.push(Field {
+            name,
+            value: scanner.range_of(value),
+        });
         Some(())
     })
 }
@@ -180,6 +201,9 @@ impl SchemaSplitter {
             self.last.extend_from_slice(&text[..scanner.offset()]);
         }
         let (prefix, payload) = text.split_at(self.last.len());
-        (Some(&prefix[Self::OPENING.len()..prefix.len() - Self::BETWEEN.len()]), payload)
+        (
+            Some(&prefix[Self::OPENING.len()..prefix.len() - Self::BETWEEN.len()]),
+            payload,
+        )
     }
 }

@@ -49,20 +49,32 @@ impl RouteRule {
     pub fn layout(&self) -> Value {
         let key_regex = self.key_regex.as_ref().map(|regex| regex.0.as_str());
         let key_value = self.key_value.as_ref().map(|template| &template.0);
-        json!([self.regex.0.as_str(), self.topic.0, self.unique_keys, self.key_field, key_regex, key_value])
+        json!([
+            self.regex.0.as_str(),
+            self.topic.0,
+            self.unique_keys,
+            self.key_field,
+            key_regex,
+            key_value
+        ])
     }
 
     /// `name` is what the rule matched.
     fn destination(&self, name: &str, shard: &str) -> Option<Destination> {
         let topic = sanitise(&self.topic.fill(&self.regex, name, shard)?);
         let key_regex = self.key_regex.as_ref().unwrap_or(&self.regex);
-        let rewritten = self.key_value.as_ref().and_then(|value| value.fill(key_regex, name, shard));
+        let rewritten = self
+            .key_value
+            .as_ref()
+            .and_then(|value| value.fill(key_regex, name, shard));
         let field = self.key_field.as_deref().unwrap_or("__dbz__physicalTableIdentifier");
         Some(Destination {
             topic,
             is_routed: true,
             exclusive_name: (self.unique_keys && rewritten.is_none()).then(|| name.to_owned()),
-            key_field: self.unique_keys.then(|| (field.to_owned(), rewritten.unwrap_or_else(|| name.to_owned()))),
+            key_field: self
+                .unique_keys
+                .then(|| (field.to_owned(), rewritten.unwrap_or_else(|| name.to_owned()))),
         })
     }
 }
@@ -79,7 +91,10 @@ pub struct Destination {
 impl Destination {
     pub fn route(&self, table: &TableName) -> Route {
         let own = (!self.is_routed).then(|| OwnTopic::new(&self.topic, table.clone()));
-        Route { own, ..Route::to(self.topic.clone(), table.clone()) }
+        Route {
+            own,
+            ..Route::to(self.topic.clone(), table.clone())
+        }
     }
 }
 
@@ -87,9 +102,16 @@ pub fn destination(prefix: &str, rules: &[RouteRule], table: &TableName, shard: 
     let unsanitised = format!("{prefix}.{table}");
     let topic = sanitise(&unsanitised);
     // Debezium's rules see the topic. The name as it is spelled lets a rule separate tables that would share one.
-    let routed =
-        rules.iter().find_map(|rule| rule.destination(&topic, shard).or(rule.destination(&unsanitised, shard)));
-    routed.unwrap_or(Destination { topic, is_routed: false, key_field: None, exclusive_name: None })
+    let routed = rules.iter().find_map(|rule| {
+        rule.destination(&topic, shard)
+            .or(rule.destination(&unsanitised, shard))
+    });
+    routed.unwrap_or(Destination {
+        topic,
+        is_routed: false,
+        key_field: None,
+        exclusive_name: None,
+    })
 }
 
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
@@ -102,10 +124,16 @@ impl TryFrom<String> for WholeRegex {
 
     fn try_from(text: String) -> Result<Self, String> {
         // The expression is compiled alone first, since `a)(b` would pass inside the brackets.
-        Regex::new(&text).and_then(|_| Regex::new(&format!("^(?:{text})$"))).map(Self).map_err(|error| {
-            let error = error.to_string();
-            format!("{text:?} is not a regular expression: {}", error.lines().last().unwrap_or_default())
-        })
+        Regex::new(&text)
+            .and_then(|_| Regex::new(&format!("^(?:{text})$")))
+            .map(Self)
+            .map_err(|error| {
+                let error = error.to_string();
+                format!(
+                    "{text:?} is not a regular expression: {}",
+                    error.lines().last().unwrap_or_default()
+                )
+            })
     }
 }
 
@@ -123,7 +151,9 @@ impl TryFrom<String> for Template {
         let mut rest = text.as_str();
         while let Some((before, after)) = rest.split_once('$') {
             let Some(group) = after.chars().next().and_then(|digit| digit.to_digit(10)) else {
-                return Err(format!("in {text:?}, a `$` must be followed by a group's number, from 0 to 9"));
+                return Err(format!(
+                    "in {text:?}, a `$` must be followed by a group's number, from 0 to 9"
+                ));
             };
             pieces.push((before.to_owned(), Some(group as usize)));
             rest = &after[1..];
@@ -137,8 +167,15 @@ impl TryFrom<String> for Template {
 
 impl Template {
     fn validate(&self, setting: &str, regex: &WholeRegex) -> Result<(), String> {
-        match self.0.iter().filter_map(|(_, group)| *group).find(|&group| group >= regex.0.captures_len()) {
-            Some(group) => Err(format!("format.routes.{setting} uses ${group}, and its regex has no such group")),
+        match self
+            .0
+            .iter()
+            .filter_map(|(_, group)| *group)
+            .find(|&group| group >= regex.0.captures_len())
+        {
+            Some(group) => Err(format!(
+                "format.routes.{setting} uses ${group}, and its regex has no such group"
+            )),
             None => Ok(()),
         }
     }
@@ -148,7 +185,9 @@ impl Template {
         let mut filled = String::new();
         for (text, group) in &self.0 {
             filled += &text.replace(SHARD_PLACEHOLDER, shard);
-            filled += group.and_then(|group| groups.get(group)).map_or("", |found| found.as_str());
+            filled += group
+                .and_then(|group| groups.get(group))
+                .map_or("", |found| found.as_str());
         }
         Some(filled)
     }

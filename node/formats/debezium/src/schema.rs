@@ -22,15 +22,24 @@ pub struct Schema {
 
 impl Schema {
     pub fn of(kind: &'static str) -> Self {
-        Self { kind, ..Self::default() }
+        Self {
+            kind,
+            ..Self::default()
+        }
     }
 
     pub fn structure<N: Into<String>>(fields: impl IntoIterator<Item = (N, Self)>) -> Self {
-        Self { parts: fields.into_iter().map(|(name, field)| (name.into(), field)).collect(), ..Self::of("struct") }
+        Self {
+            parts: fields.into_iter().map(|(name, field)| (name.into(), field)).collect(),
+            ..Self::of("struct")
+        }
     }
 
     pub fn array(items: Self) -> Self {
-        Self { kind: "array", ..Self::structure([("items", items)]) }
+        Self {
+            kind: "array",
+            ..Self::structure([("items", items)])
+        }
     }
 
     pub fn optional(self) -> Self {
@@ -38,11 +47,17 @@ impl Schema {
     }
 
     pub fn named(self, name: impl Into<String>) -> Self {
-        Self { name: Some(name.into()), ..self }
+        Self {
+            name: Some(name.into()),
+            ..self
+        }
     }
 
     pub fn version(self, version: u8) -> Self {
-        Self { version: Some(version), ..self }
+        Self {
+            version: Some(version),
+            ..self
+        }
     }
 
     pub fn with_default(self, default: Option<&'static str>) -> Self {
@@ -60,7 +75,9 @@ impl Schema {
     }
 
     fn connect_type(kind: &'static str, name: &str) -> Self {
-        Self::of(kind).named(format!("org.apache.kafka.connect.data.{name}")).version(1)
+        Self::of(kind)
+            .named(format!("org.apache.kafka.connect.data.{name}"))
+            .version(1)
     }
 
     pub fn of_column(writer: &ValueWriter, mask: Option<&ColumnMask>) -> Self {
@@ -89,9 +106,20 @@ impl Schema {
             |labels: &[String]| Vec::from_iter(labels.iter().map(|label| label.replace(',', "\\,"))).join(",");
         match &writer.kind {
             DataType::Int { .. } if writer.is_precise_bigint => decimal(20, 0),
-            DataType::Int { bytes: 1, unsigned: false } => Self::of("int8"),
-            DataType::Int { bytes: 1, .. } | DataType::Int { bytes: 2, unsigned: false } => Self::of("int16"),
-            DataType::Int { bytes: 2 | 3, .. } | DataType::Int { bytes: 4, unsigned: false } => Self::of("int32"),
+            DataType::Int {
+                bytes: 1,
+                unsigned: false,
+            } => Self::of("int8"),
+            DataType::Int { bytes: 1, .. }
+            | DataType::Int {
+                bytes: 2,
+                unsigned: false,
+            } => Self::of("int16"),
+            DataType::Int { bytes: 2 | 3, .. }
+            | DataType::Int {
+                bytes: 4,
+                unsigned: false,
+            } => Self::of("int32"),
             DataType::Int { .. } => Self::of("int64"),
             DataType::Float => Self::of("float"),
             DataType::Double => Self::of("double"),
@@ -113,7 +141,9 @@ impl Schema {
             DataType::Set { labels } => Self::logical("string", "data.EnumSet").parameter("allowed", allowed(labels)),
             DataType::Json => Self::logical("string", "data.Json"),
             DataType::Geometry { point } => Self::of_geometry(*point),
-            DataType::Vector => Self::array(Self::of("float")).named("io.debezium.data.FloatVector").version(1),
+            DataType::Vector => Self::array(Self::of("float"))
+                .named("io.debezium.data.FloatVector")
+                .version(1),
         }
     }
 
@@ -131,14 +161,29 @@ impl Schema {
     fn of_geometry(point: bool) -> Self {
         let (wkb, srid, double) = (Self::of("bytes"), Self::of("int32").optional(), Self::of("double"));
         if point {
-            let fields = [("x", double.clone()), ("y", double), ("wkb", wkb.optional()), ("srid", srid)];
-            let schema = Self::structure(fields).named("io.debezium.data.geometry.Point").version(1);
-            return Self { doc: Some("Geometry (POINT)"), ..schema };
+            let fields = [
+                ("x", double.clone()),
+                ("y", double),
+                ("wkb", wkb.optional()),
+                ("srid", srid),
+            ];
+            let schema = Self::structure(fields)
+                .named("io.debezium.data.geometry.Point")
+                .version(1);
+            return Self {
+                doc: Some("Geometry (POINT)"),
+                ..schema
+            };
         }
-        let map =
-            Self { kind: "map", ..Self::structure([("keys", Self::of("string")), ("values", Self::of("string"))]) };
+        let map = Self {
+            kind: "map",
+            ..Self::structure([("keys", Self::of("string")), ("values", Self::of("string"))])
+        };
         let schema = Self::structure([("wkb", wkb), ("srid", srid), ("extensions", map.optional())]);
-        Self { doc: Some("Geometry"), ..schema.named("io.debezium.data.geometry.Geometry").version(2).optional() }
+        Self {
+            doc: Some("Geometry"),
+            ..schema.named("io.debezium.data.geometry.Geometry").version(2).optional()
+        }
     }
 
     fn write(&self, out: &mut Vec<u8>, field: Option<&str>) {
@@ -157,7 +202,14 @@ impl Schema {
                 part.write(out, None);
             }
         }
-        put(out, if self.optional { ",\"optional\":true" } else { ",\"optional\":false" });
+        put(
+            out,
+            if self.optional {
+                ",\"optional\":true"
+            } else {
+                ",\"optional\":false"
+            },
+        );
         write_text(out, "name", self.name.as_deref());
         if let Some(version) = self.version {
             json::name(out, "version");
@@ -190,7 +242,11 @@ pub struct SchemaWrapper(Vec<u8>);
 
 impl SchemaWrapper {
     pub fn new(has_schema: bool, schema: impl FnOnce() -> Schema) -> Self {
-        if has_schema { Self::around(|out| schema().write(out, None)) } else { Self::default() }
+        if has_schema {
+            Self::around(|out| schema().write(out, None))
+        } else {
+            Self::default()
+        }
     }
 
     pub fn around(write_schema: impl FnOnce(&mut Vec<u8>)) -> Self {

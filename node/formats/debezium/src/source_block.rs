@@ -36,7 +36,11 @@ pub struct Origin<'a> {
 
 impl<'a> Origin<'a> {
     pub fn new(batch: &'a Batch, info: &'a SourceInfo) -> Self {
-        Self { batch, info, micros: info.commit_micros.unwrap_or_else(now_micros) }
+        Self {
+            batch,
+            info,
+            micros: info.commit_micros.unwrap_or_else(now_micros),
+        }
     }
 
     pub fn of(batch: &'a Batch, origin: u32) -> Self {
@@ -70,7 +74,11 @@ impl<'a> Origin<'a> {
                 Scalar::Null => {}
             }
         }
-        if parts.is_empty() { format!("rank={}", self.info.rank) } else { parts.join(",") }
+        if parts.is_empty() {
+            format!("rank={}", self.info.rank)
+        } else {
+            parts.join(",")
+        }
     }
 }
 
@@ -150,7 +158,12 @@ pub struct SourceWriter {
 
 impl SourceWriter {
     pub fn new(settings: &Settings, shard: &str) -> Self {
-        let Settings { connector, prefix, source_fields, .. } = settings;
+        let Settings {
+            connector,
+            prefix,
+            source_fields,
+            ..
+        } = settings;
         let version = env!("CARGO_PKG_VERSION");
         let mut opening = format!(r#"{{"version":"{version}","connector":"{connector}","name":"#).into_bytes();
         json::string(&mut opening, prefix);
@@ -168,12 +181,25 @@ impl SourceWriter {
     }
 
     pub fn set(&mut self, source: &SourceBlock) {
-        let SourceBlock { database, table, is_copy, origin, .. } = *source;
+        let SourceBlock {
+            database,
+            table,
+            is_copy,
+            origin,
+            ..
+        } = *source;
         let out = &mut self.text;
         out.clone_from(&self.opening);
         put(out, ",\"ts_ms\":");
         json::integer(out, origin.micros / 1000);
-        put(out, if is_copy { r#","snapshot":"true","db":"# } else { r#","snapshot":"false","db":"# });
+        put(
+            out,
+            if is_copy {
+                r#","snapshot":"true","db":"#
+            } else {
+                r#","snapshot":"false","db":"#
+            },
+        );
         json::string(out, database);
         put(out, ",\"sequence\":");
         self.sequence_at = out.len();

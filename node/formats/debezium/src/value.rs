@@ -46,7 +46,11 @@ impl ValueWriter {
             binary: config.binary,
             times: config.times,
             is_precise_bigint: config.unsigned_bigints == UnsignedBigints::Precise
-                && column.kind == DataType::Int { bytes: 8, unsigned: true },
+                && column.kind
+                    == DataType::Int {
+                        bytes: 8,
+                        unsigned: true,
+                    },
             unit,
         }
     }
@@ -97,7 +101,11 @@ impl ValueWriter {
 
     /// An invalid date becomes null, or 1970-01-01 where null is not allowed.
     fn date(&self, out: &mut Vec<u8>, date_time: LocalDateTime) {
-        let since_epoch = if self.unit == Unit::Days { date_time.epoch_days() } else { date_time.epoch_micros() };
+        let since_epoch = if self.unit == Unit::Days {
+            date_time.epoch_days()
+        } else {
+            date_time.epoch_micros()
+        };
         let since_epoch = match since_epoch {
             Some(since_epoch) => since_epoch,
             None if self.nullable => return put(out, "null"),
@@ -135,11 +143,17 @@ impl ValueWriter {
 
 /// This function returns how many digits of the second's fraction are left without its trailing zeros.
 fn fraction_digits(micros: i64) -> u8 {
-    (0..6).find(|&digits| micros % 10i64.pow(6 - u32::from(digits)) == 0).unwrap_or(6)
+    (0..6)
+        .find(|&digits| micros % 10i64.pow(6 - u32::from(digits)) == 0)
+        .unwrap_or(6)
 }
 
 fn twos_complement(out: &mut Vec<u8>, int: i128) {
-    let sign_bits = if int < 0 { int.leading_ones() } else { int.leading_zeros() };
+    let sign_bits = if int < 0 {
+        int.leading_ones()
+    } else {
+        int.leading_zeros()
+    };
     json::base64(out, &int.to_be_bytes()[(sign_bits as usize - 1) / 8..]);
 }
 
@@ -151,7 +165,10 @@ fn unscaled(out: &mut Vec<u8>, decimal: &str) {
         let magnitude = digits.fold(0i64, |sum, digit| sum * 10 + i64::from(digit));
         return twos_complement(out, (magnitude * i64::from(sign)).into());
     }
-    match digits.clone().try_fold(0i128, |sum, digit| sum.checked_mul(10)?.checked_add(digit.into())) {
+    match digits
+        .clone()
+        .try_fold(0i128, |sum, digit| sum.checked_mul(10)?.checked_add(digit.into()))
+    {
         Some(magnitude) => twos_complement(out, magnitude * i128::from(sign)),
         None => {
             let magnitude = digits.by_ref().fold(BigInt::ZERO, |sum, digit| sum * 10u8 + digit);
@@ -161,13 +178,23 @@ fn unscaled(out: &mut Vec<u8>, decimal: &str) {
 }
 
 fn instant(out: &mut Vec<u8>, micros: i64, precision: u8) {
-    let LocalDateTime { year, month, day, hour, minute, second, micros } = LocalDateTime::from_epoch_micros(micros);
+    let LocalDateTime {
+        year,
+        month,
+        day,
+        hour,
+        minute,
+        second,
+        micros,
+    } = LocalDateTime::from_epoch_micros(micros);
     let mut text = *b"0000-00-00T00:00:00.000000";
     let whole = [(2, year / 100 % 100), (4, year % 100)].map(|(end, pair)| (end, pair as u8));
     let fraction =
         [(22, micros / 10_000), (24, micros / 100 % 100), (26, micros % 100)].map(|(end, pair)| (end, pair as u8));
-    for (end, pair) in
-        whole.into_iter().chain([(7, month), (10, day), (13, hour), (16, minute), (19, second)]).chain(fraction)
+    for (end, pair) in whole
+        .into_iter()
+        .chain([(7, month), (10, day), (13, hour), (16, minute), (19, second)])
+        .chain(fraction)
     {
         text[end - 2..end].copy_from_slice(&[b'0' + pair / 10, b'0' + pair % 10]);
     }
@@ -175,13 +202,21 @@ fn instant(out: &mut Vec<u8>, micros: i64, precision: u8) {
     if year > 9999 {
         json::integer(out, year / 10_000);
     }
-    out.extend_from_slice(&text[..if precision == 0 { 19 } else { 20 + usize::from(precision.min(6)) }]);
+    out.extend_from_slice(
+        &text[..if precision == 0 {
+            19
+        } else {
+            20 + usize::from(precision.min(6))
+        }],
+    );
     put(out, "Z\"");
 }
 
 fn geometry(out: &mut Vec<u8>, bytes: &[u8], point: bool) {
     // A NOT NULL column added to old rows holds no bytes at all.
-    let Some((srid, wkb)) = bytes.split_first_chunk::<4>() else { return put(out, "null") };
+    let Some((srid, wkb)) = bytes.split_first_chunk::<4>() else {
+        return put(out, "null");
+    };
     out.push(b'{');
     if let (true, Some(([x, y], _))) = (point, wkb.get(5..).map(<[u8]>::as_chunks::<8>)) {
         for (name, coordinate) in [("\"x\":", x), ("\"y\":", y)] {
@@ -223,7 +258,10 @@ mod tests {
             ("-1.28", "gA=="),
             ("-1.29", "/38="),
             ("-0.000000004", "/A=="),
-            (&format!("-{}.99999", "9".repeat(60)), "/wzp2OOAPG91dBC5sca6EIXayfYAAAAAAAAAAQ=="),
+            (
+                &format!("-{}.99999", "9".repeat(60)),
+                "/wzp2OOAPG91dBC5sca6EIXayfYAAAAAAAAAAQ==",
+            ),
         ];
         for (decimal, expected) in cases {
             let mut out = Vec::new();

@@ -21,11 +21,16 @@ pub fn describe(settings: &Settings, table: &TableName, effect: &StatementEffect
         StatementEffect::Dropped => vec![Some(("drop-table", json!({})))],
         StatementEffect::RenamedTo { name, .. } => {
             let TableName { database, table } = settings.mappings.target_name(name);
-            vec![Some(("rename-table", json!({"new-schema-name": database, "new-table-name": table})))]
+            vec![Some((
+                "rename-table",
+                json!({"new-schema-name": database, "new-table-name": table}),
+            ))]
         }
         StatementEffect::Altered { edits, redeclared } => {
             let edits = edits.iter().map(|edit| describe_edit(settings, table, edit));
-            let types = redeclared.iter().map(|name| about_column(settings, table, "column-type-change", name));
+            let types = redeclared
+                .iter()
+                .map(|name| about_column(settings, table, "column-type-change", name));
             edits.chain(types).collect()
         }
         // After a swap the table goes on with other columns.
@@ -72,14 +77,23 @@ pub fn definition(plan: &Plan, table: &TableSchema) -> Value {
         described["nullable"] = column.nullable.into();
         columns.insert(field.name.clone(), described);
     }
-    let name = |index: &usize| plan.columns.iter().find(|field| field.writer.column == *index).map(|field| &field.name);
+    let name = |index: &usize| {
+        plan.columns
+            .iter()
+            .find(|field| field.writer.column == *index)
+            .map(|field| &field.name)
+    };
     json!({"table-def": {"columns": columns, "primary-key": table.key.iter().filter_map(name).collect::<Vec<_>>()}})
 }
 
 fn type_name(kind: &DataType, is_lob: bool) -> String {
     let name = match kind {
         DataType::Int { bytes, unsigned } => {
-            return format!("{}INT{}", if *unsigned { "U" } else { "" }, u32::from(*bytes).next_power_of_two() * 8);
+            return format!(
+                "{}INT{}",
+                if *unsigned { "U" } else { "" },
+                u32::from(*bytes).next_power_of_two() * 8
+            );
         }
         DataType::Year => "INT16",
         DataType::Float => "REAL4",

@@ -91,7 +91,12 @@ impl TaskEncoder {
     pub fn new(settings: Arc<Settings>, shard: &str) -> Self {
         Self {
             settings,
-            shard_text: [&b",\"source-shard\":"[..], &json::quoted(shard), b",\"source-position\":"].concat(),
+            shard_text: [
+                &b",\"source-shard\":"[..],
+                &json::quoted(shard),
+                b",\"source-position\":",
+            ]
+            .concat(),
             plans: HashMap::new(),
             announced: HashSet::new(),
             previous: None,
@@ -104,7 +109,8 @@ impl TaskEncoder {
     /// A truncate comes with a table's name alone, and so has no plan.
     fn plan(&mut self, table: &TableSchema) -> Result<Option<Arc<Plan>>> {
         if !table.columns.is_empty() && !self.plans.contains_key(&table.version) {
-            self.plans.insert(table.version, Plan::new(&self.settings, table)?.into());
+            self.plans
+                .insert(table.version, Plan::new(&self.settings, table)?.into());
         }
         Ok(self.plans.get(&table.version).cloned())
     }
@@ -165,7 +171,11 @@ impl TaskEncoder {
             }
             let config = &self.settings.config;
             // With details, a `create-table` waits for the table's first row, which brings the definition.
-            let is_sent = if creates { !config.include_control_details } else { config.include_table_alter_operations };
+            let is_sent = if creates {
+                !config.include_control_details
+            } else {
+                config.include_table_alter_operations
+            };
             if is_sent {
                 for (step, control) in (first_step..).zip(control::describe(&self.settings, table, effect)) {
                     let Some((operation, details)) = control else { continue };
@@ -178,7 +188,12 @@ impl TaskEncoder {
     }
 
     fn write_control(&mut self, out: &mut Records, table: &TableName, operation: &str, details: Value) {
-        let Settings { pipeline, config, mappings, .. } = &*self.settings;
+        let Settings {
+            pipeline,
+            config,
+            mappings,
+            ..
+        } = &*self.settings;
         let target = mappings.target_name(table);
         let key = out.append(|out| put(out, &format!("{pipeline}.{target}")));
         let start = out.buffer.len();
@@ -212,7 +227,11 @@ impl TaskEncoder {
         }
 
         let passes = |row: &Row| {
-            if is_cascaded_delete { plan.filter.may_pass(*row, key) } else { plan.filter.passes(*row) }
+            if is_cascaded_delete {
+                plan.filter.may_pass(*row, key)
+            } else {
+                plan.filter.passes(*row)
+            }
         };
         let mut write = |operation, row: Row<'_>, old: Option<Row<'_>>| {
             self.write_data_record(out, batch, plan, change, operation, (row, old));
@@ -311,10 +330,17 @@ impl TaskEncoder {
         // Writing to a vector cannot fail.
         let _ = write!(out, ",\"transaction-record-id\":{number}");
         if let Some((id, number)) = self.previous.replace((origin.rank, number)) {
-            let _ = write!(out, ",\"prev-transaction-id\":{id},\"prev-transaction-record-id\":{number}");
+            let _ = write!(
+                out,
+                ",\"prev-transaction-id\":{id},\"prev-transaction-record-id\":{number}"
+            );
         }
         put(out, ",\"commit-timestamp\":\"");
-        value::instant(out, LocalDateTime::from_epoch_micros(origin.commit_micros.unwrap_or_else(now_micros)), true);
+        value::instant(
+            out,
+            LocalDateTime::from_epoch_micros(origin.commit_micros.unwrap_or_else(now_micros)),
+            true,
+        );
         put(out, "\",\"stream-position\":");
         self.scratch.clear();
         for field in &self.settings.position_fields {
@@ -334,7 +360,12 @@ impl TaskEncoder {
         json::string(&mut out.buffer, &self.sequence.text);
         let has_line_break = self.settings.config.message_format == MessageFormat::JsonUnformatted;
         put(&mut out.buffer, if has_line_break { "}}\n" } else { "}}" });
-        out.records.push(Record { route, key: Some(key), value: Some(start..out.buffer.len()), headers: Vec::new() });
+        out.records.push(Record {
+            route,
+            key: Some(key),
+            value: Some(start..out.buffer.len()),
+            headers: Vec::new(),
+        });
     }
 }
 

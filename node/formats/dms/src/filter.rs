@@ -35,9 +35,16 @@ impl RowFilter {
     pub fn new(mappings: &TableMappings, table: &TableSchema) -> Result<Self> {
         let name: &TableName = &table.name;
         let rule = |(label, filters): (&str, &[Filter])| {
-            let compiled = filters.iter().map(|filter| compile(filter, table)).collect::<Result<Vec<_>, String>>();
+            let compiled = filters
+                .iter()
+                .map(|filter| compile(filter, table))
+                .collect::<Result<Vec<_>, String>>();
             compiled.map_err(|cause| {
-                Error::new(ErrorKind::Config, format!("{label}: {cause}"), "Correct the rule's filters.")
+                Error::new(
+                    ErrorKind::Config,
+                    format!("{label}: {cause}"),
+                    "Correct the rule's filters.",
+                )
             })
         };
         mappings.filters(name).map(rule).collect::<Result<_>>().map(Self)
@@ -64,14 +71,19 @@ impl RowFilter {
 
 fn compile(filter: &Filter, table: &TableSchema) -> Result<(ColumnWriter, Vec<Test>), String> {
     let name = &filter.column_name;
-    let column =
-        table.column_named(name).ok_or_else(|| format!("it filters on {name}, and there is no such column"))?;
+    let column = table
+        .column_named(name)
+        .ok_or_else(|| format!("it filters on {name}, and there is no such column"))?;
     if table.masked.contains(&column) {
-        return Err(format!("it filters on {name}, whose values [format] masks, hashes or truncates"));
+        return Err(format!(
+            "it filters on {name}, whose values [format] masks, hashes or truncates"
+        ));
     }
     let bound = |text: &str| {
         let bound = Bound::new(&table.columns[column].kind, text);
-        bound.map(Some).map_err(|wanted| format!("it compares {name} with {text:?}, and {wanted}"))
+        bound
+            .map(Some)
+            .map_err(|wanted| format!("it compares {name} with {text:?}, and {wanted}"))
     };
     let test = |condition: &Condition| {
         let inside = !matches!(condition, Condition::NotEq { .. } | Condition::NotBetween { .. });
@@ -89,7 +101,11 @@ fn compile(filter: &Filter, table: &TableSchema) -> Result<(ColumnWriter, Vec<Te
     };
     Ok((
         ColumnWriter::new(table, column, false),
-        filter.filter_conditions.iter().map(test).collect::<Result<_, String>>()?,
+        filter
+            .filter_conditions
+            .iter()
+            .map(test)
+            .collect::<Result<_, String>>()?,
     ))
 }
 
@@ -120,13 +136,24 @@ impl Bound {
             DataType::Int { .. } | DataType::Decimal { .. } | DataType::Bit { .. } | DataType::Year => {
                 plain.parse().map(Self::Exact).or(Err(NUMBER))
             }
-            DataType::Float => {
-                plain.parse::<f32>().ok().filter(|it| it.is_finite()).map(|it| Self::Float(it.into())).ok_or(NUMBER)
-            }
-            DataType::Double => plain.parse::<f64>().ok().filter(|it| it.is_finite()).map(Self::Float).ok_or(NUMBER),
+            DataType::Float => plain
+                .parse::<f32>()
+                .ok()
+                .filter(|it| it.is_finite())
+                .map(|it| Self::Float(it.into()))
+                .ok_or(NUMBER),
+            DataType::Double => plain
+                .parse::<f64>()
+                .ok()
+                .filter(|it| it.is_finite())
+                .map(Self::Float)
+                .ok_or(NUMBER),
             DataType::Date | DataType::DateTime { .. } | DataType::Timestamp { .. } => {
                 let whole_day = || plain.parse().map(|date: NaiveDate| date.and_time(NaiveTime::MIN));
-                let moment = plain.replacen(' ', "T", 1).parse::<NaiveDateTime>().or_else(|_| whole_day());
+                let moment = plain
+                    .replacen(' ', "T", 1)
+                    .parse::<NaiveDateTime>()
+                    .or_else(|_| whole_day());
                 let moment = moment.or(Err("a date is written YYYY-MM-DD, or YYYY-MM-DD HH:MM:SS"))?;
                 Ok(Self::Micros(moment.and_utc().timestamp_micros()))
             }

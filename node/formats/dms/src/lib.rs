@@ -81,13 +81,19 @@ struct Settings {
 
 impl Settings {
     fn route(&self, table: &TableName) -> Route {
-        let mapped = self.mappings.object_mapping(table).and_then(|mapping| mapping.kafka_target_topic.as_ref());
+        let mapped = self
+            .mappings
+            .object_mapping(table)
+            .and_then(|mapping| mapping.kafka_target_topic.as_ref());
         if let Some(named) = mapped.or(self.config.topic.as_ref()) {
             return Route::to(named.clone(), table.clone());
         }
         let target = self.mappings.target_name(table);
         let topic = sanitise(&format!("{}.{target}", self.pipeline));
-        Route { own: Some(OwnTopic::new(&topic, target)), ..Route::to(topic, table.clone()) }
+        Route {
+            own: Some(OwnTopic::new(&topic, target)),
+            ..Route::to(topic, table.clone())
+        }
     }
 }
 
@@ -131,7 +137,12 @@ impl Format for Dms {
         });
         let hashes = config.hash.iter().map(|rule| {
             let columns = Vec::from_iter(rule.columns.iter().map(|pattern| pattern.text()));
-            Ok(json!([columns, rule.algorithm, rule.input, rule.salt.reveal("format.hash.salt")?]))
+            Ok(json!([
+                columns,
+                rule.algorithm,
+                rule.input,
+                rule.salt.reveal("format.hash.salt")?
+            ]))
         });
         if !config.hash.is_empty() {
             settings["hashes"] = hashes.collect::<Result<_>>()?;
@@ -153,7 +164,10 @@ impl Format for Dms {
 
     fn key_strategy(&self, table: &TableSchema) -> Result<KeyStrategy> {
         let plan = Plan::new(&self.0, table)?;
-        Ok(KeyStrategy { route: Some(plan.route.clone()), ..plan.partition.key_strategy(table) })
+        Ok(KeyStrategy {
+            route: Some(plan.route.clone()),
+            ..plan.partition.key_strategy(table)
+        })
     }
 
     fn omits(&self, table: &TableName, column: &str) -> bool {

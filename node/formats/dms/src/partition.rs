@@ -68,7 +68,10 @@ impl Partition {
             Rule::PrimaryKey if table.key.is_empty() => KeyStrategy::shared("the table's name, as it has no key"),
             Rule::PrimaryKey => KeyStrategy::of_columns(table, &table.key),
             Rule::SchemaTable => KeyStrategy::shared("the table's name"),
-            Rule::TransactionId => KeyStrategy { is_unsteady: true, ..KeyStrategy::shared("the transaction") },
+            Rule::TransactionId => KeyStrategy {
+                is_unsteady: true,
+                ..KeyStrategy::shared("the transaction")
+            },
             Rule::Attribute(template) if !template.columns().is_empty() => {
                 KeyStrategy::of_columns(table, &template.columns())
             }

@@ -47,12 +47,22 @@ pub struct Field {
 
 impl Field {
     fn new(name: String, writer: ColumnWriter) -> Self {
-        Self { label: [json::quoted(&name), vec![b':']].concat(), name, writer }
+        Self {
+            label: [json::quoted(&name), vec![b':']].concat(),
+            name,
+            writer,
+        }
     }
 }
 
 pub fn names(TableName { database, table }: &TableName) -> Vec<u8> {
-    [&b",\"schema-name\":"[..], &json::quoted(database), b",\"table-name\":", &json::quoted(table)].concat()
+    [
+        &b",\"schema-name\":"[..],
+        &json::quoted(database),
+        b",\"table-name\":",
+        &json::quoted(table),
+    ]
+    .concat()
 }
 
 /// A template may use a column that the table mappings themselves leave out by this name, as DMS's own examples do.
@@ -121,7 +131,11 @@ fn primary_key_template(settings: &Settings, table: &TableSchema, target: &Table
         return None;
     }
     let config = &settings.config;
-    let mut separator = if config.partition_include_schema_table { format!("{target}.") } else { String::new() };
+    let mut separator = if config.partition_include_schema_table {
+        format!("{target}.")
+    } else {
+        String::new()
+    };
     let mut pieces = Vec::new();
     for column in &table.key {
         pieces.push((separator, Some(ColumnWriter::new(table, *column, config.no_hex_prefix))));
@@ -132,13 +146,27 @@ fn primary_key_template(settings: &Settings, table: &TableSchema, target: &Table
 
 impl Plan {
     pub fn new(settings: &Settings, table: &TableSchema) -> Result<Self> {
-        let Settings { config, mappings, rules, .. } = settings;
-        let (label, mapping) = mappings.named_object_mapping(&table.name).map(|it| (&*it.label, &it.rule)).unzip();
+        let Settings {
+            config,
+            mappings,
+            rules,
+            ..
+        } = settings;
+        let (label, mapping) = mappings
+            .named_object_mapping(&table.name)
+            .map(|it| (&*it.label, &it.rule))
+            .unzip();
         let parameters = mapping.map(|mapping| mapping.parameters.clone()).unwrap_or_default();
         let writer = |column| ColumnWriter::new(table, column, config.no_hex_prefix);
-        let renamed: Vec<_> = table.columns.iter().map(|it| mappings.target_column(&table.name, &it.name)).collect();
+        let renamed: Vec<_> = table
+            .columns
+            .iter()
+            .map(|it| mappings.target_column(&table.name, &it.name))
+            .collect();
         let index_of = |name: &str| {
-            table.column_named(name).or_else(|| renamed.iter().position(|target| target.eq_ignore_ascii_case(name)))
+            table
+                .column_named(name)
+                .or_else(|| renamed.iter().position(|target| target.eq_ignore_ascii_case(name)))
         };
         let find = |name: &str| {
             let cause = || format!("{} uses {name}, and there is no such column", label.unwrap_or_default());
@@ -147,17 +175,25 @@ impl Plan {
             require_usable(settings, table, index, label.unwrap_or_default()).map(|()| writer(index))
         };
 
-        let treatments =
-            (0..table.columns.len()).map(|index| rules.in_row(table, index)).collect::<Result<Vec<_>>>()?;
+        let treatments = (0..table.columns.len())
+            .map(|index| rules.in_row(table, index))
+            .collect::<Result<Vec<_>>>()?;
         let is_shown = |index: &usize| !matches!(treatments[*index], Some(Treatment::Exclude));
-        let shown = || (0..table.columns.len()).filter(is_shown).map(|index| (index, renamed[index].clone()));
+        let shown = || {
+            (0..table.columns.len())
+                .filter(is_shown)
+                .map(|index| (index, renamed[index].clone()))
+        };
         let before_column = |(index, name): (usize, String)| {
             let rule = mappings.before_image_columns(&table.name, &table.columns[index].name)?;
             let name = format!("{}{name}{}", rule.column_prefix, rule.column_suffix);
             is_in_before_image(rule.column_filter, table, index).then(|| Field::new(name, writer(index)))
         };
         let field = |(index, name)| Field::new(name, writer(index));
-        let attributes = parameters.attributes.iter().map(|it| Ok((it.name.clone(), Document::new(&it.value, &find)?)));
+        let attributes = parameters
+            .attributes
+            .iter()
+            .map(|it| Ok((it.name.clone(), Document::new(&it.value, &find)?)));
         let attributes: Vec<_> = attributes.collect::<Result<_>>()?;
 
         let target = mappings.target_name(&table.name);
@@ -172,7 +208,11 @@ impl Plan {
         let is_document = mapping.is_some_and(ObjectMapping::is_document);
         let is_replaced = |name: &String| !is_document && attributes.iter().any(|(attribute, _)| attribute == name);
         let filter = RowFilter::new(mappings, table)?;
-        let partition = Partition { rule, table: target.to_string(), primary_key };
+        let partition = Partition {
+            rule,
+            table: target.to_string(),
+            primary_key,
+        };
         let plan = Self {
             route: Arc::new(settings.route(&table.name)),
             names: names(&target),
@@ -195,7 +235,11 @@ impl Plan {
     }
 
     fn require_distinct_names(&self) -> Result<()> {
-        let columns = self.columns.iter().chain(&self.before_columns).map(|field| (self.is_document, &*field.name));
+        let columns = self
+            .columns
+            .iter()
+            .chain(&self.before_columns)
+            .map(|field| (self.is_document, &*field.name));
         let attributes = self.attributes.iter().map(|(name, _)| (false, &**name));
         let document = self.is_document.then_some((false, DOCUMENT));
         let mut seen = HashSet::new();
@@ -210,8 +254,14 @@ impl Plan {
 
     /// This method says whether an update's record holds the old values of these columns.
     pub fn shows_old(&self, columns: &[usize]) -> bool {
-        let fields = || self.before_columns.iter().chain(self.before_image.iter().flat_map(|(_, fields)| fields));
-        columns.iter().all(|column| fields().any(|field| field.writer.column == *column))
+        let fields = || {
+            self.before_columns
+                .iter()
+                .chain(self.before_image.iter().flat_map(|(_, fields)| fields))
+        };
+        columns
+            .iter()
+            .all(|column| fields().any(|field| field.writer.column == *column))
     }
 
     /// This method writes the `data` field, and the before image if the row has an `old` one.

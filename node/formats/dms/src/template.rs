@@ -26,7 +26,10 @@ impl Template {
     }
 
     pub fn columns(&self) -> Vec<usize> {
-        self.0.iter().filter_map(|(_, writer)| Some(writer.as_ref()?.column)).collect()
+        self.0
+            .iter()
+            .filter_map(|(_, writer)| Some(writer.as_ref()?.column))
+            .collect()
     }
 
     pub fn fill(&self, out: &mut Vec<u8>, row: Row) {

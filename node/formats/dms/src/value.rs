@@ -15,7 +15,11 @@ pub struct ColumnWriter {
 
 impl ColumnWriter {
     pub fn new(table: &TableSchema, column: usize, no_hex_prefix: bool) -> Self {
-        Self { column, kind: table.columns[column].kind.clone(), hex_prefix: if no_hex_prefix { "" } else { "0x" } }
+        Self {
+            column,
+            kind: table.columns[column].kind.clone(),
+            hex_prefix: if no_hex_prefix { "" } else { "0x" },
+        }
     }
 
     /// This method returns NULL for an invalid date, and for a value that a before image of only the key lacks.
@@ -70,7 +74,9 @@ impl ColumnWriter {
     fn hex(&self, out: &mut Vec<u8>, bytes: &[u8]) {
         put(out, self.hex_prefix);
         out.extend(
-            bytes.iter().flat_map(|byte| [byte >> 4, byte & 15].map(|half| b"0123456789ABCDEF"[usize::from(half)])),
+            bytes
+                .iter()
+                .flat_map(|byte| [byte >> 4, byte & 15].map(|half| b"0123456789ABCDEF"[usize::from(half)])),
         );
     }
 }
@@ -80,16 +86,39 @@ pub fn is_null_or_empty(value: Value) -> bool {
 }
 
 pub fn instant(out: &mut Vec<u8>, date_time: LocalDateTime, with_fraction: bool) {
-    let LocalDateTime { year, month, day, hour, minute, second, micros } = date_time;
+    let LocalDateTime {
+        year,
+        month,
+        day,
+        hour,
+        minute,
+        second,
+        micros,
+    } = date_time;
     // Writing to a vector cannot fail.
     let _ = write!(out, "{year:04}-{month:02}-{day:02}T{hour:02}:{minute:02}:{second:02}");
-    let _ = if with_fraction { write!(out, ".{micros:06}Z") } else { write!(out, "Z") };
+    let _ = if with_fraction {
+        write!(out, ".{micros:06}Z")
+    } else {
+        write!(out, "Z")
+    };
 }
 
 fn time(out: &mut Vec<u8>, micros: i64, precision: u8) {
     let (seconds, fraction) = (micros.unsigned_abs() / 1_000_000, micros.unsigned_abs() % 1_000_000);
-    let (sign, hour, minute, second) =
-        (if micros < 0 { "-" } else { "" }, seconds / 3600, seconds / 60 % 60, seconds % 60);
+    let (sign, hour, minute, second) = (
+        if micros < 0 { "-" } else { "" },
+        seconds / 3600,
+        seconds / 60 % 60,
+        seconds % 60,
+    );
     let _ = write!(out, "{sign}{hour:02}:{minute:02}:{second:02}.{fraction:06}");
-    out.truncate(out.len() - if precision == 0 { 7 } else { 6 - usize::from(precision.min(6)) });
+    out.truncate(
+        out.len()
+            - if precision == 0 {
+                7
+            } else {
+                6 - usize::from(precision.min(6))
+            },
+    );
 }

@@ -59,10 +59,18 @@ const STRIDE: usize = 64;
 #[inline]
 fn marks(stride: &[u8]) -> u64 {
     let mut flags = [0; STRIDE];
-    flags.iter_mut().zip(stride).for_each(|(flag, byte)| *flag = needs_escape(*byte).into());
+    flags
+        .iter_mut()
+        .zip(stride)
+        .for_each(|(flag, byte)| *flag = needs_escape(*byte).into());
     // The product gathers eight bytes' lowest bits in its highest byte.
     let gather = |flags: &[u8; 8]| u64::from_le_bytes(*flags).wrapping_mul(0x0102_0408_1020_4080) >> 56;
-    flags.as_chunks().0.iter().rev().fold(0, |marks, flags| marks << 8 | gather(flags))
+    flags
+        .as_chunks()
+        .0
+        .iter()
+        .rev()
+        .fold(0, |marks, flags| marks << 8 | gather(flags))
 }
 
 fn escaped(out: &mut Vec<u8>, text: &str) {
@@ -144,7 +152,11 @@ pub fn base64_url_safe(out: &mut Vec<u8>, bytes: &[u8]) {
 
 pub fn hex(out: &mut Vec<u8>, bytes: &[u8]) {
     out.push(b'"');
-    out.extend(bytes.iter().flat_map(|byte| [byte >> 4, byte & 15].map(|half| b"0123456789abcdef"[usize::from(half)])));
+    out.extend(
+        bytes
+            .iter()
+            .flat_map(|byte| [byte >> 4, byte & 15].map(|half| b"0123456789abcdef"[usize::from(half)])),
+    );
     out.push(b'"');
 }
 
@@ -202,16 +214,43 @@ mod tests {
 
     #[test]
     fn floats_are_laid_out_as_java_does() {
-        let doubles = [0.0, -0.0, 1.0, 0.001, 0.0001, 9999999.0, 1e7, -99999999.9999, 1.5e300, 3e21];
-        let texts =
-            ["0.0", "-0.0", "1.0", "0.001", "1.0E-4", "9999999.0", "1.0E7", "-9.99999999999E7", "1.5E300", "3.0E21"];
+        let doubles = [
+            0.0,
+            -0.0,
+            1.0,
+            0.001,
+            0.0001,
+            9999999.0,
+            1e7,
+            -99999999.9999,
+            1.5e300,
+            3e21,
+        ];
+        let texts = [
+            "0.0",
+            "-0.0",
+            "1.0",
+            "0.001",
+            "1.0E-4",
+            "9999999.0",
+            "1.0E7",
+            "-9.99999999999E7",
+            "1.5E300",
+            "3.0E21",
+        ];
         assert_eq!(doubles.map(java), texts);
-        assert_eq!([1.1, f32::MIN, 1.2e-5, 0.001].map(java), ["1.1", "-3.4028235E38", "1.2E-5", "0.001"]);
+        assert_eq!(
+            [1.1, f32::MIN, 1.2e-5, 0.001].map(java),
+            ["1.1", "-3.4028235E38", "1.2E-5", "0.001"]
+        );
     }
 
     #[test]
     fn strings_are_escaped_as_java_does() {
-        assert_eq!(quoted("é/\"\\\n\u{1f}\u{7f}😀"), "\"é/\\\"\\\\\\n\\u001F\u{7f}\\uD83D\\uDE00\"".as_bytes());
+        assert_eq!(
+            quoted("é/\"\\\n\u{1f}\u{7f}😀"),
+            "\"é/\\\"\\\\\\n\\u001F\u{7f}\\uD83D\\uDE00\"".as_bytes()
+        );
     }
 
     #[test]
@@ -219,7 +258,10 @@ mod tests {
         for count in 0..3 * STRIDE {
             for (last, its_escape) in [("😀", "\\uD83D\\uDE00"), ("\"", "\\\""), ("é", "é")] {
                 let expected = format!("\"{}{its_escape}a\"", "\\u0001".repeat(count));
-                assert_eq!(quoted(&format!("{}{last}a", "\u{1}".repeat(count))), expected.as_bytes());
+                assert_eq!(
+                    quoted(&format!("{}{last}a", "\u{1}".repeat(count))),
+                    expected.as_bytes()
+                );
             }
         }
     }

@@ -135,7 +135,9 @@ fn plain_bytes(text: &[u8]) -> Option<usize> {
             return Some(index * 8 + marks.trailing_zeros() as usize / 8);
         }
     }
-    rest.iter().position(|byte| matches!(byte, b'"' | b'\\')).map(|index| words.len() * 8 + index)
+    rest.iter()
+        .position(|byte| matches!(byte, b'"' | b'\\'))
+        .map(|index| words.len() * 8 + index)
 }
 
 #[cfg(test)]

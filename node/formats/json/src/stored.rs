@@ -8,7 +8,11 @@ use tailrace_connector::format::{Record, Records, StoredRecord};
 /// This function returns the table that a record names. Parsing is too slow for more than a sample of a topic.
 pub fn table_of(record: StoredRecord) -> Option<TableName> {
     let value: Value = serde_json::from_slice(record.source.or(record.value)?).ok()?;
-    let source = if record.source.is_some() { &value } else { &payload_of(&value)["source"] };
+    let source = if record.source.is_some() {
+        &value
+    } else {
+        &payload_of(&value)["source"]
+    };
     let named = |block: &Value, database: &str, table: &str| {
         Some(TableName::new(block[database].as_str()?, block[table].as_str()?))
     };
@@ -28,7 +32,14 @@ pub fn origin_of(records: &Records, record: &Record) -> Map<String, Value> {
         // A flattened row may have columns of these names, whose values must stay out of the pointer.
         let is_envelope = payload.get("before").is_some() && payload["source"].is_object();
         for name in ["op", "source"] {
-            origin.insert(name.into(), if is_envelope { payload[name].clone() } else { Value::Null });
+            origin.insert(
+                name.into(),
+                if is_envelope {
+                    payload[name].clone()
+                } else {
+                    Value::Null
+                },
+            );
         }
     }
     for (name, field) in payload.as_object().into_iter().flatten() {

@@ -17,7 +17,10 @@ const NOT_NEEDED: &[(&str, &str)] = &[
         "schema.history.* database.history* ddl.parser.type resolve.create.table.like.schema",
         "there is no schema history",
     ),
-    ("database.server.id database.server.id.offset", "each connection takes a random id above 2^30"),
+    (
+        "database.server.id database.server.id.offset",
+        "each connection takes a random id above 2^30",
+    ),
     (
         "max.batch.size max.queue.* poll.* queue.provider.type *.fetch.size min.row.count.to.stream.results \
          binlog.buffer.size topic.cache.size",
@@ -38,7 +41,10 @@ const NOT_NEEDED: &[(&str, &str)] = &[
          *.useUnicode database.dbname",
         "there is no JDBC driver",
     ),
-    ("*.connectionTimeZone *.serverTimezone", "a TIMESTAMP is always read as UTC"),
+    (
+        "*.connectionTimeZone *.serverTimezone",
+        "a TIMESTAMP is always read as UTC",
+    ),
     (
         "event.*.failure.handling.mode inconsistent.schema.handling.mode",
         "a task stops rather than skip a change that it cannot read",
@@ -85,10 +91,19 @@ const REFUSED: &[(&str, &str)] = &[
         "Tailrace never writes to the source, so the table of this query would go quiet. The position needs no such \
          writes; move whatever watches them to tailrace_lag_seconds, and --unset it",
     ),
-    ("gtid.source.*", "the changes of every server in the binlog are captured"),
-    ("database.ssl.keystore* database.ssl.truststore*", "--unset it, and name PEM files in [source.tls]"),
+    (
+        "gtid.source.*",
+        "the changes of every server in the binlog are captured",
+    ),
+    (
+        "database.ssl.keystore* database.ssl.truststore*",
+        "--unset it, and name PEM files in [source.tls]",
+    ),
     ("converters post.processors", "Tailrace runs no Java classes"),
-    ("topic.creation.*", "all new topics get the same settings; create those that differ yourself, and --unset it"),
+    (
+        "topic.creation.*",
+        "all new topics get the same settings; create those that differ yourself, and --unset it",
+    ),
 ];
 
 pub fn translate(translation: &mut Translation, job: &Job, options: &Options) {
@@ -146,11 +161,20 @@ fn format(translation: &mut Translation) {
         same("isostring"),
     ];
     translation.map_setting("time.precision.mode", "format.times", choice(&times));
-    let binary = [same("bytes"), same("base64"), ("base64-url-safe", "base64_url_safe"), same("hex")];
+    let binary = [
+        same("bytes"),
+        same("base64"),
+        ("base64-url-safe", "base64_url_safe"),
+        same("hex"),
+    ];
     translation.map_setting("binary.handling.mode", "format.binary", choice(&binary));
     translation.map_setting("skipped.operations", "format.skip", |operations| {
         let operation = choice(&[("c", "insert"), ("u", "update"), ("d", "delete"), ("t", "truncate")]);
-        list(operations).iter().filter(|it| *it != "none").map(|it| operation(it)).collect::<Result<Vec<_>, _>>()
+        list(operations)
+            .iter()
+            .filter(|it| *it != "none")
+            .map(|it| operation(it))
+            .collect::<Result<Vec<_>, _>>()
     });
     translation.map_setting("tombstones.on.delete", "format.tombstones", flag);
     translation.map_setting("provide.transaction.metadata", "format.transactions", flag);

@@ -33,9 +33,17 @@ struct Destination {
 
 impl Naming {
     fn of(translation: &Translation) -> Self {
-        let routes = translation.value(ROUTES).and_then(Value::as_array).into_iter().flatten();
+        let routes = translation
+            .value(ROUTES)
+            .and_then(Value::as_array)
+            .into_iter()
+            .flatten();
         Self {
-            prefix: translation.value(PREFIX).and_then(Value::as_str).unwrap_or_default().to_owned(),
+            prefix: translation
+                .value(PREFIX)
+                .and_then(Value::as_str)
+                .unwrap_or_default()
+                .to_owned(),
             routes: routes.filter_map(|route| route.as_table().cloned()).collect(),
             compiled: RefCell::default(),
         }
@@ -45,12 +53,18 @@ impl Naming {
     fn replace(&self, route: &Table, regex: &str, template: &str, name: &str) -> Option<String> {
         let regex = format!("^(?:{})$", route.get(regex)?.as_str()?);
         let mut compiled = self.compiled.borrow_mut();
-        let groups =
-            compiled.entry(regex).or_insert_with_key(|regex| Regex::new(regex).ok()).as_ref()?.captures(name)?;
+        let groups = compiled
+            .entry(regex)
+            .or_insert_with_key(|regex| Regex::new(regex).ok())
+            .as_ref()?
+            .captures(name)?;
         // In Java, `$1_a` is group 1 and then `_a`.
         let braced = |template: String, group| template.replace(&format!("${group}"), &format!("${{{group}}}"));
         let mut replaced = String::new();
-        groups.expand(&(0..10).fold(route.get(template)?.as_str()?.to_owned(), braced), &mut replaced);
+        groups.expand(
+            &(0..10).fold(route.get(template)?.as_str()?.to_owned(), braced),
+            &mut replaced,
+        );
         Some(replaced)
     }
 
@@ -64,10 +78,17 @@ impl Naming {
 
     fn destination(&self, table: &str, shard: &str) -> Destination {
         let original = format!("{}.{table}", self.prefix);
-        let Some((index, topic)) = self.route(&original) else { return Destination { topic: original, key: None } };
+        let Some((index, topic)) = self.route(&original) else {
+            return Destination {
+                topic: original,
+                key: None,
+            };
+        };
         let route = &self.routes[index];
-        let value =
-            self.replace(route, "key_regex", "key_value", &original).unwrap_or(original).replace("{shard}", shard);
+        let value = self
+            .replace(route, "key_regex", "key_value", &original)
+            .unwrap_or(original)
+            .replace("{shard}", shard);
         Destination {
             topic,
             key: (!route.contains_key("unique_keys")).then(|| (route.get("key_field").cloned(), value)),
@@ -76,15 +97,25 @@ impl Naming {
 
     /// Connect hands one router's topic to the next.
     fn chains(&self, table: &str) -> bool {
-        self.route(&format!("{}.{table}", self.prefix)).is_some_and(|(index, topic)| {
-            self.routes[index + 1..].iter().any(|later| self.replace(later, "regex", "topic", &topic).is_some())
-        })
+        self.route(&format!("{}.{table}", self.prefix))
+            .is_some_and(|(index, topic)| {
+                self.routes[index + 1..]
+                    .iter()
+                    .any(|later| self.replace(later, "regex", "topic", &topic).is_some())
+            })
     }
 
     fn with_key(&self, regex: &str, value: &str) -> Self {
         let mut changed = self.clone();
-        for route in changed.routes.iter_mut().filter(|route| !route.contains_key("unique_keys")) {
-            route.extend([("key_regex".to_owned(), regex.into()), ("key_value".to_owned(), value.into())]);
+        for route in changed
+            .routes
+            .iter_mut()
+            .filter(|route| !route.contains_key("unique_keys"))
+        {
+            route.extend([
+                ("key_regex".to_owned(), regex.into()),
+                ("key_value".to_owned(), value.into()),
+            ]);
         }
         changed
     }
@@ -106,16 +137,23 @@ fn samples(translation: &Translation) -> Vec<String> {
 pub fn share_topics(translations: &mut [Translation], options: &Options) {
     for translation in translations.iter_mut() {
         let naming = Naming::of(translation);
-        if let Some(table) = samples(translation).iter().find(|table| naming.routes.len() > 1 && naming.chains(table)) {
-            translation
-                .refuse("transforms", format!("two routers in turn would move {table}, and only one route does"));
+        if let Some(table) = samples(translation)
+            .iter()
+            .find(|table| naming.routes.len() > 1 && naming.chains(table))
+        {
+            translation.refuse(
+                "transforms",
+                format!("two routers in turn would move {table}, and only one route does"),
+            );
         }
     }
     for translation in translations.iter_mut() {
         warn_of_unrouted_topics(translation);
     }
     let first = Naming::of(&translations[0]);
-    let prefixes_differ = translations.iter().any(|translation| Naming::of(translation).prefix != first.prefix);
+    let prefixes_differ = translations
+        .iter()
+        .any(|translation| Naming::of(translation).prefix != first.prefix);
     match &options.topic_prefix {
         Some(prefix) => {
             for translation in translations.iter_mut() {
@@ -138,11 +176,18 @@ fn warn_of_unrouted_topics(translation: &mut Translation) {
     for (setting, topic) in [
         ("format.schema_changes", naming.prefix.clone()),
         ("format.transactions", format!("{}.transaction", naming.prefix)),
-        ("format.heartbeat_interval", format!("__debezium-heartbeat.{}", naming.prefix)),
+        (
+            "format.heartbeat_interval",
+            format!("__debezium-heartbeat.{}", naming.prefix),
+        ),
     ] {
-        let is_on = translation.value(setting).is_some_and(|value| value.as_bool() != Some(false));
+        let is_on = translation
+            .value(setting)
+            .is_some_and(|value| value.as_bool() != Some(false));
         if let Some((_, routed)) = naming.route(&topic).filter(|(_, routed)| is_on && *routed != topic) {
-            translation.notes.push(format!("Readers of {routed} must move to {topic}, which no route renames."));
+            translation.notes.push(format!(
+                "Readers of {routed} must move to {topic}, which no route renames."
+            ));
         }
     }
 }
@@ -155,12 +200,17 @@ fn move_to(translation: &mut Translation, prefix: &str, merges_topics: bool) {
     }
     if merges_topics {
         if Naming::of(translation).prefix == prefix {
-            translation.refuse("topic.prefix", "the keys in its topics would change; give --topic-prefix a new prefix");
+            translation.refuse(
+                "topic.prefix",
+                "the keys in its topics would change; give --topic-prefix a new prefix",
+            );
         }
         translation.set("format.shard_key_field", true);
     }
     translation.set(PREFIX, prefix);
-    translation.notes.push("For a copy of the existing rows into the new topics, give --no-offsets.".into());
+    translation
+        .notes
+        .push("For a copy of the existing rows into the new topics, give --no-offsets.".into());
 }
 
 fn unify(translations: &mut [Translation], first: &Naming) {
@@ -168,16 +218,28 @@ fn unify(translations: &mut [Translation], first: &Naming) {
         .iter()
         .map(|translation| {
             let naming = Naming::of(translation);
-            samples(translation).into_iter().map(|table| (naming.destination(&table, ""), table)).collect()
+            samples(translation)
+                .into_iter()
+                .map(|table| (naming.destination(&table, ""), table))
+                .collect()
         })
         .collect();
-    let prefixes: Vec<_> = translations.iter().map(|translation| Naming::of(translation).prefix).collect();
+    let prefixes: Vec<_> = translations
+        .iter()
+        .map(|translation| Naming::of(translation).prefix)
+        .collect();
     let key_value = |old: &Vec<(Destination, _)>| old.iter().find_map(|(it, _)| Some(it.key.as_ref()?.1.clone()));
-    let key_values: Vec<_> = old_destinations.iter().map(|old| key_value(old).unwrap_or_default()).collect();
+    let key_values: Vec<_> = old_destinations
+        .iter()
+        .map(|old| key_value(old).unwrap_or_default())
+        .collect();
     // Each candidate is a way to write the routes, and the shards' names that it needs.
     let candidates = [
         (first.clone(), &prefixes),
-        (first.with_key(&format!(r"{}\.(.*)", regex::escape(&first.prefix)), "{shard}.$1"), &prefixes),
+        (
+            first.with_key(&format!(r"{}\.(.*)", regex::escape(&first.prefix)), "{shard}.$1"),
+            &prefixes,
+        ),
         (first.with_key(".*", "{shard}"), &key_values),
     ];
     let fits = |(naming, shards): &&(Naming, &Vec<String>)| {
@@ -208,13 +270,20 @@ fn unify(translations: &mut [Translation], first: &Naming) {
 /// The prefix stays, so that keys and values can be compared with the connector's.
 fn prefix_topics(translation: &mut Translation, label: &str) {
     let mut naming = Naming::of(translation);
-    naming.routes.push(toml! { regex = ".*" topic = "$0" unique_keys = false });
+    naming
+        .routes
+        .push(toml! { regex = ".*" topic = "$0" unique_keys = false });
     for topic in naming.routes.iter_mut().filter_map(|route| route.get_mut("topic")) {
         *topic = format!("{label}.{}", topic.as_str().unwrap_or_default()).into();
     }
     naming.store(translation);
-    if ["format.key_schemas", "format.value_schemas"].iter().any(|path| translation.value(path) == Some(&true.into())) {
-        translation.notes.push("Schemas are named after the trial's topics, so compare only payloads.".into());
+    if ["format.key_schemas", "format.value_schemas"]
+        .iter()
+        .any(|path| translation.value(path) == Some(&true.into()))
+    {
+        translation
+            .notes
+            .push("Schemas are named after the trial's topics, so compare only payloads.".into());
     }
     if let Some(Value::Table(format)) = translation.file.get_mut("format") {
         format.retain(|key, _| !["heartbeat_interval", "transactions", "schema_changes"].contains(&key));

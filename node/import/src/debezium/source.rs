@@ -50,11 +50,16 @@ pub fn translate(translation: &mut Translation, job: &Job, options: &Options) {
     }
     translation.map_setting("database.ssl.mode", "source.tls.mode", choice(TLS_MODES));
 
-    let port = translation.parsed("database.port", "source.shards", number).unwrap_or(3306);
+    let port = translation
+        .parsed("database.port", "source.shards", number)
+        .unwrap_or(3306);
     let start_at = start_at(translation, job, options);
     let host = translation.require("database.hostname", "source.shards");
-    translation.shard =
-        host.map(|host| Shard { name: merge::legal_name(&job.name), host: address(&host, port), start_at });
+    translation.shard = host.map(|host| Shard {
+        name: merge::legal_name(&job.name),
+        host: address(&host, port),
+        start_at,
+    });
 }
 
 fn tables(translation: &mut Translation) {
@@ -64,7 +69,11 @@ fn tables(translation: &mut Translation) {
     };
     let (databases, databases_key) = patterns(["database.include.list", "database.whitelist"], "source.tables", 1);
     let (tables, tables_key) = patterns(["table.include.list", "table.whitelist"], "source.tables", 2);
-    let (other_databases, _) = patterns(["database.exclude.list", "database.blacklist"], "source.exclude_tables", 1);
+    let (other_databases, _) = patterns(
+        ["database.exclude.list", "database.blacklist"],
+        "source.exclude_tables",
+        1,
+    );
     let (other_tables, _) = patterns(["table.exclude.list", "table.blacklist"], "source.exclude_tables", 2);
 
     let databases = databases.unwrap_or(vec!["*".into()]);
@@ -79,10 +88,16 @@ fn tables(translation: &mut Translation) {
         }
     }
     if included.is_empty() {
-        translation.refuse(&tables_key, format!("none of its tables is in a database of {databases_key}"));
+        translation.refuse(
+            &tables_key,
+            format!("none of its tables is in a database of {databases_key}"),
+        );
     }
     translation.set("source.tables", globs::distinct(included));
-    let whole_databases = other_databases.into_iter().flatten().map(|database| format!("{database}.*"));
+    let whole_databases = other_databases
+        .into_iter()
+        .flatten()
+        .map(|database| format!("{database}.*"));
     for pattern in whole_databases.chain(other_tables.into_iter().flatten()) {
         translation.push("source.exclude_tables", quoted(&pattern));
     }
@@ -90,19 +105,30 @@ fn tables(translation: &mut Translation) {
 }
 
 fn quoted(pattern: &str) -> String {
-    if pattern.contains([',', '%', '\\']) { format!("`{}`", pattern.replace('.', "`.`")) } else { pattern.to_owned() }
+    if pattern.contains([',', '%', '\\']) {
+        format!("`{}`", pattern.replace('.', "`.`"))
+    } else {
+        pattern.to_owned()
+    }
 }
 
 fn start_at(translation: &mut Translation, job: &Job, options: &Options) -> Option<toml::Value> {
-    let prefix = translation.get(&translation.first_present(&["topic.prefix", "database.server.name"]))?.to_owned();
+    let prefix = translation
+        .get(&translation.first_present(&["topic.prefix", "database.server.name"]))?
+        .to_owned();
     let entries = connect::offsets(translation, job, options);
-    let own: Vec<_> = entries.iter().filter(|entry| entry["partition"]["server"] == *prefix).collect();
+    let own: Vec<_> = entries
+        .iter()
+        .filter(|entry| entry["partition"]["server"] == *prefix)
+        .collect();
     let offset = match own[..] {
         _ if entries.is_empty() => return None,
         [entry] => &entry["offset"],
         _ => {
-            translation
-                .refuse("offsets", format!("there are {} for the server {prefix}, where one is needed", own.len()));
+            translation.refuse(
+                "offsets",
+                format!("there are {} for the server {prefix}, where one is needed", own.len()),
+            );
             return None;
         }
     };
@@ -111,7 +137,10 @@ fn start_at(translation: &mut Translation, job: &Job, options: &Options) -> Opti
     if (is_true(snapshot) || *snapshot == "INITIAL" || *snapshot == "BLOCKING")
         && !is_true(&offset["snapshot_completed"])
     {
-        translation.refuse("offsets", "the connector stopped during a snapshot; let it finish, or give --no-offsets");
+        translation.refuse(
+            "offsets",
+            "the connector stopped during a snapshot; let it finish, or give --no-offsets",
+        );
     }
     if let Some(tables) = offset["incremental_snapshot_collections"].as_str() {
         let why = format!(
@@ -122,7 +151,9 @@ fn start_at(translation: &mut Translation, job: &Job, options: &Options) -> Opti
     let mut start = toml::Table::new();
     for field in ["file", "pos", "gtids", "event", "row"] {
         let whole = offset[field].as_i64();
-        let value = whole.map(toml::Value::from).or_else(|| offset[field].as_str().map(toml::Value::from));
+        let value = whole
+            .map(toml::Value::from)
+            .or_else(|| offset[field].as_str().map(toml::Value::from));
         if let Some(value) = value {
             start.insert(field.to_owned(), value);
         }

@@ -22,9 +22,16 @@ pub fn translate(translation: &mut Translation) {
 }
 
 fn route(translation: &mut Translation, prefix: &str, [regex, topic]: [&str; 2]) -> Table {
-    let mut field =
-        |ours: &str, theirs| Some((ours.into(), translation.require(&format!("{prefix}{theirs}"), ROUTES)?.into()));
-    [field("regex", regex), field("topic", topic)].into_iter().flatten().collect()
+    let mut field = |ours: &str, theirs| {
+        Some((
+            ours.into(),
+            translation.require(&format!("{prefix}{theirs}"), ROUTES)?.into(),
+        ))
+    };
+    [field("regex", regex), field("topic", topic)]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 /// `key_field` is the router's default, where it is not Tailrace's.
@@ -37,11 +44,17 @@ fn logical_router(translation: &mut Translation, prefix: &str, key_field: Option
         if let Some(name) = key_field {
             route.insert("key_field".into(), name.into());
         }
-        let mut settings = vec![("key_field", "name"), ("key_regex", "regex"), ("key_value", "replacement")];
+        let mut settings = vec![
+            ("key_field", "name"),
+            ("key_regex", "regex"),
+            ("key_value", "replacement"),
+        ];
         if translation.get(&format!("{prefix}key.field.regex")).is_none() {
             settings.pop();
-            translation
-                .not_needed(&[(&format!("{prefix}key.field.replacement"), "Debezium ignores it without a regex")]);
+            translation.not_needed(&[(
+                &format!("{prefix}key.field.replacement"),
+                "Debezium ignores it without a regex",
+            )]);
         }
         for (ours, theirs) in settings {
             if let Some(value) = translation.take(&format!("{prefix}key.field.{theirs}"), ROUTES) {
@@ -50,7 +63,10 @@ fn logical_router(translation: &mut Translation, prefix: &str, key_field: Option
         }
     }
     translation.fixed(&format!("{prefix}schema.name.adjustment.mode"), "none");
-    translation.not_needed(&[(&format!("{prefix}logical.*.cache.size"), "Tailrace sizes its own caches")]);
+    translation.not_needed(&[(
+        &format!("{prefix}logical.*.cache.size"),
+        "Tailrace sizes its own caches",
+    )]);
     translation.push(ROUTES, route);
 }
 
@@ -62,7 +78,9 @@ fn regex_router(translation: &mut Translation, prefix: &str) {
         let why = "a route renames a key's schema, as RegexRouter does not, so keys would move to other partitions";
         translation.refuse(&format!("{prefix}type"), why);
     }
-    translation.notes.push("Unlike RegexRouter, a route renames schemas, and moves only the topics of tables.".into());
+    translation
+        .notes
+        .push("Unlike RegexRouter, a route renames schemas, and moves only the topics of tables.".into());
 }
 
 fn flatten(translation: &mut Translation, prefix: &str) {
@@ -75,16 +93,25 @@ fn flatten(translation: &mut Translation, prefix: &str) {
         ("rewrite-with-tombstone", "rewrite_with_tombstone"),
     ];
     let deletes = translation.parsed(&key("delete.tombstone.handling.mode"), DELETES, choice(&modes));
-    let deletes = deletes.or_else(|| older_deletes(translation, prefix)).unwrap_or_else(|| {
-        let note = "Deletes are tombstones, as in Debezium 3. For 2's default, set format.flatten.deletes to \"drop\".";
-        translation.notes.push(note.into());
-        "tombstone".into()
-    });
+    let deletes = deletes
+        .or_else(|| older_deletes(translation, prefix))
+        .unwrap_or_else(|| {
+            let note =
+                "Deletes are tombstones, as in Debezium 3. For 2's default, set format.flatten.deletes to \"drop\".";
+            translation.notes.push(note.into());
+            "tombstone".into()
+        });
     translation.set(DELETES, deletes);
     for (theirs, ours) in [("fields", "field"), ("headers", "header")] {
-        translation
-            .map_setting(&key(&format!("add.{theirs}")), &format!("format.flatten.{theirs}"), |all| Ok(list(all)));
-        let (setting, path) = (key(&format!("add.{theirs}.prefix")), format!("format.flatten.{ours}_prefix"));
+        translation.map_setting(
+            &key(&format!("add.{theirs}")),
+            &format!("format.flatten.{theirs}"),
+            |all| Ok(list(all)),
+        );
+        let (setting, path) = (
+            key(&format!("add.{theirs}.prefix")),
+            format!("format.flatten.{ours}_prefix"),
+        );
         if translation.settings.get(&setting).is_some_and(String::is_empty) {
             translation.record(&setting, Verdict::Translated, &path);
             translation.set(&path, "");
@@ -101,7 +128,9 @@ fn flatten(translation: &mut Translation, prefix: &str) {
     let skipped = translation.value("format.skip").and_then(|skip| skip.as_array());
     if skipped.is_some_and(|skipped| !skipped.contains(&"truncate".into())) {
         translation.push("format.skip", "truncate");
-        translation.notes.push("Truncates are skipped, since a flattened record cannot tell of one.".into());
+        translation
+            .notes
+            .push("Truncates are skipped, since a flattened record cannot tell of one.".into());
     }
 }
 

@@ -28,7 +28,10 @@ const NOT_NEEDED: &[(&str, &str)] = &[
          StreamBufferSettings.*",
         "Tailrace sizes its own batches, and prepares no tables",
     ),
-    ("ControlTablesSettings.* TargetMetadata.TaskRecoveryTableEnabled", "there are no control tables"),
+    (
+        "ControlTablesSettings.* TargetMetadata.TaskRecoveryTableEnabled",
+        "there are no control tables",
+    ),
     ("Logging.* TTSettings.*", "Tailrace has a log and metrics of its own"),
     (
         "ErrorBehavior.* FailTaskWhenCleanTaskResourceFailed",
@@ -86,13 +89,17 @@ fn table_mappings(translation: &mut Translation) {
 
 /// Without parallel apply, DMS keys a change by its table unless a rule says otherwise.
 fn key_by_table(mappings: &mut Value) {
-    let Some(rules) = mappings.get_mut("rules").and_then(Value::as_array_mut) else { return };
+    let Some(rules) = mappings.get_mut("rules").and_then(Value::as_array_mut) else {
+        return;
+    };
     rules.push(json!({
         "rule-type": "object-mapping", "rule-id": "0", "rule-name": "keyed-by-table",
         "rule-action": "map-record-to-record", "object-locator": {"schema-name": "%", "table-name": "%"},
     }));
     for rule in rules.iter_mut().filter(|rule| rule["rule-type"] == "object-mapping") {
-        let parameters = rule.as_object_mut().map(|rule| rule.entry("mapping-parameters").or_insert(json!({})));
+        let parameters = rule
+            .as_object_mut()
+            .map(|rule| rule.entry("mapping-parameters").or_insert(json!({})));
         if let Some(Value::Object(parameters)) = parameters
             && !parameters.keys().any(|key| key.starts_with("partition-key"))
         {
@@ -109,5 +116,9 @@ fn before_image(translation: &mut Translation) {
     translation.require(name, path);
     translation.map_setting(name, path, text);
     let filters = ["pk-only", "non-lob", "all"].map(|filter| (filter, filter));
-    translation.map_setting("BeforeImageSettings.ColumnFilter", "format.before_image.column_filter", choice(&filters));
+    translation.map_setting(
+        "BeforeImageSettings.ColumnFilter",
+        "format.before_image.column_filter",
+        choice(&filters),
+    );
 }

@@ -15,13 +15,15 @@ const NO_RENAMING: [&str; 3] = ["remove-column", "include-column", "add-before-i
 
 pub fn refuse_overlaps(translation: &mut Translation, mappings: &Value) {
     for (target, parts) in TARGETS {
-        let Some([one, other]) = overlapping_rules(mappings, target, parts) else { continue };
+        let Some([one, other]) = overlapping_rules(mappings, target, parts) else {
+            continue;
+        };
         let finding = format!("rules {one} and {other} may both rename one {target}");
         if target == "column" {
             // Amazon's pages disagree on whether DMS applies both.
-            translation
-                .notes
-                .push(format!("In the mappings, {finding}. Tailrace applies both; compare with --beside."));
+            translation.notes.push(format!(
+                "In the mappings, {finding}. Tailrace applies both; compare with --beside."
+            ));
         } else {
             let why = format!("{finding}, and DMS applies only one. Give a file of mappings with one rule for each");
             translation.refuse("TableMappings", why);
@@ -37,9 +39,17 @@ fn overlapping_rules(mappings: &Value, target: &str, parts: &[&str]) -> Option<[
             && !NO_RENAMING.iter().any(|action| rule["rule-action"] == *action)
     };
     let locator = |rule: &Value| -> Vec<_> {
-        parts.iter().map(|part| tokens(rule["object-locator"][part].as_str().unwrap_or("%"))).collect()
+        parts
+            .iter()
+            .map(|part| tokens(rule["object-locator"][part].as_str().unwrap_or("%")))
+            .collect()
     };
-    let rules: Vec<_> = mappings["rules"].as_array()?.iter().filter(renames).map(|it| (it, locator(it))).collect();
+    let rules: Vec<_> = mappings["rules"]
+        .as_array()?
+        .iter()
+        .filter(renames)
+        .map(|it| (it, locator(it)))
+        .collect();
     for (index, (rule, own)) in rules.iter().enumerate() {
         let overlaps = |theirs: &Vec<Vec<Token>>| own.iter().zip(theirs).all(|(one, other)| share_a_name(one, other));
         if let Some((earlier, _)) = rules[..index].iter().find(|(_, theirs)| overlaps(theirs)) {
@@ -80,7 +90,12 @@ fn share_a_name(one: &[Token], other: &[Token]) -> bool {
     match (one.contains(&Token::Run), other.contains(&Token::Run)) {
         (true, true) => {
             one.iter().zip(other).take_while(is_before_runs).all(fit)
-                && one.iter().rev().zip(other.iter().rev()).take_while(is_before_runs).all(fit)
+                && one
+                    .iter()
+                    .rev()
+                    .zip(other.iter().rev())
+                    .take_while(is_before_runs)
+                    .all(fit)
         }
         (false, false) => one.len() == other.len() && one.iter().zip(other).all(fit),
         (false, true) => share_a_name(other, one),
@@ -117,8 +132,16 @@ mod tests {
             ("a[_]c", "abc", false),
             ("ab", "abc", false),
         ] {
-            assert_eq!(share_a_name(&tokens(one), &tokens(other)), expected, "{one} and {other}");
-            assert_eq!(share_a_name(&tokens(other), &tokens(one)), expected, "{other} and {one}");
+            assert_eq!(
+                share_a_name(&tokens(one), &tokens(other)),
+                expected,
+                "{one} and {other}"
+            );
+            assert_eq!(
+                share_a_name(&tokens(other), &tokens(one)),
+                expected,
+                "{other} and {one}"
+            );
         }
     }
 }

@@ -41,25 +41,47 @@ pub fn translate(translation: &mut Translation, job: &Job, options: &Options) {
         ("verify-full", "verify_identity"),
     ];
     translation.map_setting("Source.SslMode", "source.tls.mode", choice(&modes));
-    if translation.take("Source.CertificateArn", "source.tls.ca_file").is_some() {
-        translation.notes.push("Put the source's certificate on every node, and name it as source.tls.ca_file.".into());
+    if translation
+        .take("Source.CertificateArn", "source.tls.ca_file")
+        .is_some()
+    {
+        translation
+            .notes
+            .push("Put the source's certificate on every node, and name it as source.tls.ca_file.".into());
     }
 
-    let port = translation.parsed(&key(translation, "Port"), "source.shards", number).unwrap_or(3306);
+    let port = translation
+        .parsed(&key(translation, "Port"), "source.shards", number)
+        .unwrap_or(3306);
     let start_at = start_at(translation, options).map(toml::Value::from);
     let host = translation.require(&key(translation, "ServerName"), "source.shards");
-    translation.shard =
-        host.map(|host| Shard { name: merge::legal_name(&job.name), host: address(&host, port), start_at });
+    translation.shard = host.map(|host| Shard {
+        name: merge::legal_name(&job.name),
+        host: address(&host, port),
+        start_at,
+    });
 
     translation.fixed("Source.MySQLSettings.AuthenticationMethod", "password");
     for (names, why) in [
         ("Username Password ServerName Port", "the endpoint gives it too"),
         ("DatabaseName", "the table mappings choose the databases"),
-        ("SecretsManager*", "a node reads secrets from its environment or from files"),
-        ("EventsPollInterval ExecuteTimeout", "the server sends changes as they come"),
+        (
+            "SecretsManager*",
+            "a node reads secrets from its environment or from files",
+        ),
+        (
+            "EventsPollInterval ExecuteTimeout",
+            "the server sends changes as they come",
+        ),
         ("ServerTimezone", "a TIMESTAMP is always read as UTC"),
-        ("CleanSourceMetadataOnMismatch", "rows are described by the binlog itself"),
-        ("TargetDbType MaxFileSize ParallelLoadThreads", "it applies only to a MySQL target"),
+        (
+            "CleanSourceMetadataOnMismatch",
+            "rows are described by the binlog itself",
+        ),
+        (
+            "TargetDbType MaxFileSize ParallelLoadThreads",
+            "it applies only to a MySQL target",
+        ),
     ] {
         let spellings = |name: &str| {
             format!(
@@ -97,7 +119,10 @@ fn start_at(translation: &mut Translation, options: &Options) -> Option<String> 
     };
     for count in ["TablesLoading", "TablesQueued", "TablesErrored"].map(|it| format!("ReplicationTaskStats.{it}")) {
         if translation.get(&count).is_some_and(|tables| tables != "0") {
-            translation.refuse(&count, "not every table was loaded; let the task finish, or give --no-offsets");
+            translation.refuse(
+                &count,
+                "not every table was loaded; let the task finish, or give --no-offsets",
+            );
         }
     }
     // DMS's times are in UTC, and do not say so.

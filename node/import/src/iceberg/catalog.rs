@@ -33,7 +33,10 @@ fn key(name: &str) -> String {
 pub fn translate(translation: &mut Translation) {
     let kind = translation.first_present(&[&key("type"), &key("catalog-impl")]);
     if translation.get(&kind).is_none() {
-        translation.refuse(&kind, "without it the catalog is Hive's, and Tailrace has only rest, glue and hadoop");
+        translation.refuse(
+            &kind,
+            "without it the catalog is Hive's, and Tailrace has only rest, glue and hadoop",
+        );
     }
     translation.map_setting(&kind, "sink.catalog.type", choice(TYPES));
     for (name, path) in PLAIN {
@@ -66,7 +69,11 @@ pub fn translate(translation: &mut Translation) {
     }
 
     let keys = "iceberg.catalog.*.access-key-id iceberg.catalog.*.secret-access-key iceberg.catalog.*.session-token";
-    if translation.under("iceberg.catalog.").iter().any(|(_, name)| name.ends_with("access-key-id")) {
+    if translation
+        .under("iceberg.catalog.")
+        .iter()
+        .any(|(_, name)| name.ends_with("access-key-id"))
+    {
         translation
             .notes
             .push("Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY on every node, or give it a role.".into());
@@ -74,8 +81,17 @@ pub fn translate(translation: &mut Translation) {
     translation.not_needed(&[
         (keys, "AWS's usual chain of credentials applies"),
         ("iceberg.catalog", "a catalog needs no name"),
-        ("iceberg.catalog.io-impl iceberg.catalog.client.factory", "the warehouse's address says how to reach it"),
-        ("iceberg.catalog.s3.path-style-access", "an endpoint of your own is always addressed by path"),
-        ("iceberg.catalog.s3.staging-dir iceberg.catalog.http-client.*", "Tailrace tunes its own client"),
+        (
+            "iceberg.catalog.io-impl iceberg.catalog.client.factory",
+            "the warehouse's address says how to reach it",
+        ),
+        (
+            "iceberg.catalog.s3.path-style-access",
+            "an endpoint of your own is always addressed by path",
+        ),
+        (
+            "iceberg.catalog.s3.staging-dir iceberg.catalog.http-client.*",
+            "Tailrace tunes its own client",
+        ),
     ]);
 }

@@ -16,18 +16,39 @@ use crate::translation::{Translation, list, number};
 use crate::{Handover, Options, client, connect, globs};
 
 const NOT_NEEDED: &[(&str, &str)] = &[
-    ("iceberg.control.* iceberg.kafka.* iceberg.coordinator.* iceberg.connect.group-id", "there is no control topic"),
-    ("iceberg.tables.auto-create-enabled", "missing tables are always created"),
-    ("iceberg.tables.evolve-schema-enabled", "missing columns are always added"),
-    ("iceberg.tables.schema-force-optional", "a log's columns are always optional"),
-    ("iceberg.tables.schema-case-insensitive", "columns are always matched in any case"),
+    (
+        "iceberg.control.* iceberg.kafka.* iceberg.coordinator.* iceberg.connect.group-id",
+        "there is no control topic",
+    ),
+    (
+        "iceberg.tables.auto-create-enabled",
+        "missing tables are always created",
+    ),
+    (
+        "iceberg.tables.evolve-schema-enabled",
+        "missing columns are always added",
+    ),
+    (
+        "iceberg.tables.schema-force-optional",
+        "a log's columns are always optional",
+    ),
+    (
+        "iceberg.tables.schema-case-insensitive",
+        "columns are always matched in any case",
+    ),
     ("iceberg.tables.replace-null-with-default", "a NULL always stays null"),
-    ("iceberg.tables.default-id-columns iceberg.table.*.id-columns", "a log has no key, as the sink writes no deletes"),
+    (
+        "iceberg.tables.default-id-columns iceberg.table.*.id-columns",
+        "a log has no key, as the sink writes no deletes",
+    ),
 ];
 
 const REFUSED: &[(&str, &str)] = &[
     ("iceberg.hadoop*", "Tailrace does not use Hadoop's libraries"),
-    ("iceberg.tables.cdc-field", "Tailrace cannot go on in a mirror that it did not write; use new tables"),
+    (
+        "iceberg.tables.cdc-field",
+        "Tailrace cannot go on in a mirror that it did not write; use new tables",
+    ),
 ];
 
 pub fn translate(translation: &mut Translation, job: &Job, options: &Options) {
@@ -45,7 +66,9 @@ pub fn translate(translation: &mut Translation, job: &Job, options: &Options) {
     translation.require_true("iceberg.tables.evolve-schema-enabled", why);
     // Expiring snapshots would remove the tables' history within the hour.
     translation.set("sink.upkeep.expire_snapshots", false);
-    translation.notes.push("Snapshots are kept, as the sink kept them; see [sink.upkeep] to have them expired.".into());
+    translation
+        .notes
+        .push("Snapshots are kept, as the sink kept them; see [sink.upkeep] to have them expired.".into());
 
     connect::remaining(translation);
     translation.fixed("iceberg.tables.upsert-mode-enabled", "false");
@@ -68,19 +91,24 @@ fn source(translation: &mut Translation, job: &Job, options: &Options) {
     if translation.get("topics.regex").is_none() {
         translation.require("topics", "source.topics");
     }
-    translation.map_setting("errors.deadletterqueue.topic.name", "source.dead_letter_topic", |topic| {
-        match &options.handover {
+    translation.map_setting(
+        "errors.deadletterqueue.topic.name",
+        "source.dead_letter_topic",
+        |topic| match &options.handover {
             Handover::Beside(label) => Ok(format!("{label}.{topic}")),
             _ => Ok(topic.to_owned()),
-        }
-    });
+        },
+    );
     connect::converter(translation, "key", "source.type");
     if connect::converter(translation, "value", "source.type") == Some(false) {
         // The sink typed new columns by their JSON too.
         translation.set("source.guess_types", true);
     }
     client::translate(translation, &["consumer.override.", "worker:consumer."], "source");
-    for key in ["consumer.override.auto.offset.reset", "worker:consumer.auto.offset.reset"] {
+    for key in [
+        "consumer.override.auto.offset.reset",
+        "worker:consumer.auto.offset.reset",
+    ] {
         translation.fixed(key, "earliest");
     }
     let entries = connect::offsets(translation, job, options);
@@ -88,7 +116,11 @@ fn source(translation: &mut Translation, job: &Job, options: &Options) {
 }
 
 fn start_at(translation: &mut Translation, entries: &[serde_json::Value]) {
-    let patterns = translation.value("source.topics").and_then(Value::as_array).into_iter().flatten();
+    let patterns = translation
+        .value("source.topics")
+        .and_then(Value::as_array)
+        .into_iter()
+        .flatten();
     let patterns: Vec<_> = patterns.filter_map(Value::as_str).map(WildMatch::new).collect();
     let mut topics = BTreeMap::<_, Table>::new();
     for entry in entries {
@@ -100,7 +132,10 @@ fn start_at(translation: &mut Translation, entries: &[serde_json::Value]) {
         };
         // A group keeps the offsets of topics that it no longer reads.
         if patterns.iter().any(|pattern| pattern.matches(topic)) {
-            topics.entry(topic).or_default().insert(partition.to_string(), offset.into());
+            topics
+                .entry(topic)
+                .or_default()
+                .insert(partition.to_string(), offset.into());
         }
         translation.record("offsets", Verdict::Translated, "source.start_at");
     }

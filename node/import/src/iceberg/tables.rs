@@ -13,23 +13,32 @@ const AS_IN_SOURCE: &str = "{database}.{table}";
 pub fn translate(translation: &mut Translation, options: &Options) {
     let target = target(translation);
     let is_dynamic = translation.parsed("iceberg.tables.dynamic-enabled", ROUTES, flag) == Some(true);
-    let mut routes = if is_dynamic { dynamic(translation, target) } else { listed(translation, &target) };
+    let mut routes = if is_dynamic {
+        dynamic(translation, target)
+    } else {
+        listed(translation, &target)
+    };
     let mut namespace_prefix = String::new();
     if let Handover::Beside(label) = &options.handover {
         namespace_prefix = format!("{label}_");
         if routes.iter().any(|route| route["table"].as_str() == Some("{value}")) {
-            translation
-                .refuse(FIELD, "its values name the tables, so --beside cannot move them; use another warehouse");
+            translation.refuse(
+                FIELD,
+                "its values name the tables, so --beside cannot move them; use another warehouse",
+            );
         }
-        translation
-            .notes
-            .push(format!("It reads the topics from their start, into namespaces that start with {namespace_prefix}."));
+        translation.notes.push(format!(
+            "It reads the topics from their start, into namespaces that start with {namespace_prefix}."
+        ));
     }
     for route in &mut routes {
         let table = format!("{namespace_prefix}{}", route["table"].as_str().unwrap_or_default());
         if table.matches('.').count() > 1 {
             let key = if is_dynamic { FIELD } else { "iceberg.tables" };
-            translation.refuse(key, format!("{table} is in a nested namespace, and Tailrace has only one level"));
+            translation.refuse(
+                key,
+                format!("{table} is in a nested namespace, and Tailrace has only one level"),
+            );
         }
         route["table"] = table.into();
     }
@@ -53,15 +62,20 @@ fn target(translation: &mut Translation) -> String {
         }
     }
     target.unwrap_or_else(|| {
-        translation
-            .refuse("transforms", "Tailrace reads Debezium's records as DebeziumTransform does, and it has none");
+        translation.refuse(
+            "transforms",
+            "Tailrace reads Debezium's records as DebeziumTransform does, and it has none",
+        );
         AS_IN_SOURCE.into()
     })
 }
 
 fn column(translation: &mut Translation, field: String) -> String {
     if field.contains('.') {
-        translation.refuse(FIELD, "a route can look at a column, at _cdc.source, or at the usual _cdc.target");
+        translation.refuse(
+            FIELD,
+            "a route can look at a column, at _cdc.source, or at the usual _cdc.target",
+        );
     }
     field
 }
@@ -70,7 +84,9 @@ fn dynamic(translation: &mut Translation, target: String) -> Vec<Table> {
     let why = "without it the sink skips records whose table is missing, and Tailrace would create and fill those \
                tables. Narrow the topics to those that are wanted, and --set it to true";
     translation.require_true("iceberg.tables.auto-create-enabled", why);
-    let Some(field) = translation.require(FIELD, ROUTES) else { return Vec::new() };
+    let Some(field) = translation.require(FIELD, ROUTES) else {
+        return Vec::new();
+    };
     let table = match field.as_str() {
         "_cdc.target" => target,
         "_cdc.source" => AS_IN_SOURCE.into(),
@@ -83,9 +99,14 @@ fn dynamic(translation: &mut Translation, target: String) -> Vec<Table> {
 }
 
 fn listed(translation: &mut Translation, target: &str) -> Vec<Table> {
-    let tables = translation.require("iceberg.tables", ROUTES).map_or(Vec::new(), |tables| list(&tables));
+    let tables = translation
+        .require("iceberg.tables", ROUTES)
+        .map_or(Vec::new(), |tables| list(&tables));
     let Some(field) = translation.take(FIELD, ROUTES) else {
-        translation.not_needed(&[("iceberg.table.*.route-regex", "the sink ignores it without a route-field")]);
+        translation.not_needed(&[(
+            "iceberg.table.*.route-regex",
+            "the sink ignores it without a route-field",
+        )]);
         return tables.into_iter().map(|table| toml! { table = table }).collect();
     };
     let names_source = field == "_cdc.source" || field == "_cdc.target" && target == AS_IN_SOURCE;
@@ -106,7 +127,9 @@ fn creation(translation: &mut Translation, namespace_prefix: &str) {
     for (key, rest) in translation.under("iceberg.table.") {
         match rest.rsplit_once('.') {
             Some((table, "partition-by")) => {
-                let Some(terms) = translation.parsed(&key, "sink.tables", terms) else { continue };
+                let Some(terms) = translation.parsed(&key, "sink.tables", terms) else {
+                    continue;
+                };
                 let name = format!("{namespace_prefix}{table}");
                 translation.push("sink.tables", toml! { name = name partition_by = terms });
             }
@@ -135,5 +158,9 @@ fn terms(text: &str) -> Result<Vec<String>, String> {
         depth += i32::from(letter == '(') - i32::from(letter == ')');
         letter == ',' && depth == 0
     };
-    Ok(text.split(is_separator).map(|term| term.trim().to_owned()).filter(|term| !term.is_empty()).collect())
+    Ok(text
+        .split(is_separator)
+        .map(|term| term.trim().to_owned())
+        .filter(|term| !term.is_empty())
+        .collect())
 }

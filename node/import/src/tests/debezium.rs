@@ -5,7 +5,10 @@ use super::*;
 const CONNECTOR: &str = include_str!("samples/debezium.json");
 
 fn config() -> serde_json::Map<String, Value> {
-    serde_json::from_str::<Value>(CONNECTOR).unwrap()["config"].as_object().unwrap().clone()
+    serde_json::from_str::<Value>(CONNECTOR).unwrap()["config"]
+        .as_object()
+        .unwrap()
+        .clone()
 }
 
 fn offsets(offset: Value) -> String {
@@ -61,20 +64,43 @@ fn a_connector_with_its_worker_and_its_offsets_becomes_a_pipeline() {
 #[test]
 fn every_setting_is_accounted_for() {
     let imported = import(&[CONNECTOR, WORKER], &afresh());
-    for key in config().keys().map(|key| key.replace("hush-2", "*")).chain(["worker:group.id".into()]) {
-        assert_eq!(imported.settings.iter().filter(|outcome| outcome.setting == key).count(), 1, "{key}");
+    for key in config()
+        .keys()
+        .map(|key| key.replace("hush-2", "*"))
+        .chain(["worker:group.id".into()])
+    {
+        assert_eq!(
+            imported
+                .settings
+                .iter()
+                .filter(|outcome| outcome.setting == key)
+                .count(),
+            1,
+            "{key}"
+        );
     }
 }
 
 #[test]
 fn each_form_of_a_connector_gives_the_same_pipeline() {
     let line = |(key, value): (&String, &Value)| {
-        format!("  {key} = {} \r\n", value.as_str().map_or(value.to_string(), |text| text.replace('\\', "\\\\")))
+        format!(
+            "  {key} = {} \r\n",
+            value
+                .as_str()
+                .map_or(value.to_string(), |text| text.replace('\\', "\\\\"))
+        )
     };
-    let properties = format!("! saved\r\nname:shop-s1\r\n{}", config().iter().map(line).collect::<String>());
+    let properties = format!(
+        "! saved\r\nname:shop-s1\r\n{}",
+        config().iter().map(line).collect::<String>()
+    );
     let listing = format!(r#"{{"shop-s1": {{"status": {{}}, "info": {CONNECTOR}}}}}"#);
     for form in [properties, listing, format!("[{CONNECTOR}]")] {
-        assert_eq!(pipeline(&[&form, WORKER], &afresh()), pipeline(&[CONNECTOR, WORKER], &afresh()));
+        assert_eq!(
+            pipeline(&[&form, WORKER], &afresh()),
+            pipeline(&[CONNECTOR, WORKER], &afresh())
+        );
     }
 }
 
@@ -102,13 +128,25 @@ fn what_would_change_the_records_is_refused_by_name() {
     ] {
         assert_eq!(refused(&[CONNECTOR, WORKER], &afresh_with(&[(key, value)])), key);
     }
-    assert_eq!(refused(&[CONNECTOR], &afresh()), "key.converter worker:bootstrap.servers");
+    assert_eq!(
+        refused(&[CONNECTOR], &afresh()),
+        "key.converter worker:bootstrap.servers"
+    );
     let unfinished = offsets(json!({"file": "b.000002", "pos": 9, "snapshot": "INITIAL", "snapshot_completed": false}));
-    assert_eq!(refused(&[CONNECTOR, WORKER, &unfinished], &Options::default()), "offsets");
+    assert_eq!(
+        refused(&[CONNECTOR, WORKER, &unfinished], &Options::default()),
+        "offsets"
+    );
     let partial = offsets(json!({"file": "b.000002", "pos": 9, "incremental_snapshot_collections": "shop.orders"}));
     assert_eq!(refused(&[CONNECTOR, WORKER, &partial], &Options::default()), "offsets");
-    let unset = Options { unset: vec!["include.q*".into()], ..afresh() };
-    assert_eq!(refused(&[&CONNECTOR.replace("tasks.max", "include.query"), WORKER], &unset), "");
+    let unset = Options {
+        unset: vec!["include.q*".into()],
+        ..afresh()
+    };
+    assert_eq!(
+        refused(&[&CONNECTOR.replace("tasks.max", "include.query"), WORKER], &unset),
+        ""
+    );
 }
 
 #[test]
@@ -129,29 +167,46 @@ fn connectors_become_shards_that_keep_their_topics_and_keys() {
     let connectors = [CONNECTOR, &second(), WORKER];
     let file = pipeline(&connectors, &afresh());
     assert_eq!(file["name"].as_str(), Some("shop"));
-    assert_toml(&file["source"]["shards"], "shop_s1 = ['db1:3307']\nshop_s2 = ['db2:3307']");
+    assert_toml(
+        &file["source"]["shards"],
+        "shop_s1 = ['db1:3307']\nshop_s2 = ['db2:3307']",
+    );
     let route = "regex = '[^.]+\\.shop\\.(.*)'\ntopic = 'all.$1'";
     assert_toml(
         &file["format"]["routes"][0],
         &format!("{route}\nkey_regex = 'shop_s1\\.(.*)'\nkey_value = '{{shard}}.$1'"),
     );
 
-    let by_number =
-        [("transforms.route.key.field.regex", r"shop_s(\d+)\..*"), ("transforms.route.key.field.replacement", "n$1")];
+    let by_number = [
+        ("transforms.route.key.field.regex", r"shop_s(\d+)\..*"),
+        ("transforms.route.key.field.replacement", "n$1"),
+    ];
     let file = pipeline(&connectors, &afresh_with(&by_number));
     assert_toml(&file["source"]["shards"], "n1 = ['db1:3307']\nn2 = ['db2:3307']");
-    assert_toml(&file["format"]["routes"][0], &format!("{route}\nkey_regex = '.*'\nkey_value = '{{shard}}'"));
+    assert_toml(
+        &file["format"]["routes"][0],
+        &format!("{route}\nkey_regex = '.*'\nkey_value = '{{shard}}'"),
+    );
 }
 
 #[test]
 fn connectors_that_cannot_be_shards_of_one_pipeline_are_refused() {
     let refused = |second: &str, options: &Options| refused(&[CONNECTOR, second, WORKER], options);
-    assert_eq!(refused(&second().replace("\"string\"", "\"double\""), &afresh()), "decimal.handling.mode");
-    assert_eq!(refused(&second().replace("hush-1", "hush-9"), &afresh()), "database.password");
+    assert_eq!(
+        refused(&second().replace("\"string\"", "\"double\""), &afresh()),
+        "decimal.handling.mode"
+    );
+    assert_eq!(
+        refused(&second().replace("hush-1", "hush-9"), &afresh()),
+        "database.password"
+    );
     assert_eq!(refused(&second().replace("db2", "db1"), &afresh()), "host");
     let unrouted = afresh_with(&[("transforms.route.topic.regex", r".*\.(orders)")]);
     assert_eq!(refused(&second(), &unrouted), "topic.prefix");
-    let moved = |options| Options { topic_prefix: Some("new".into()), ..options };
+    let moved = |options| Options {
+        topic_prefix: Some("new".into()),
+        ..options
+    };
     assert_eq!(refused(&second(), &moved(unrouted)), "transforms");
     assert_eq!(refused(&second(), &moved(afresh_with(&[("transforms", "flat")]))), "");
 }
@@ -160,25 +215,46 @@ fn connectors_that_cannot_be_shards_of_one_pipeline_are_refused() {
 fn a_takeover_needs_every_connector_stopped_and_its_offsets() {
     assert_eq!(refused(&[CONNECTOR, WORKER], &Options::default()), "offsets");
     let offsets = offsets(json!({"file": "b.000002", "pos": 9}));
-    assert_eq!(refused(&[CONNECTOR, &second(), WORKER, &offsets], &Options::default()), "offsets");
+    assert_eq!(
+        refused(&[CONNECTOR, &second(), WORKER, &offsets], &Options::default()),
+        "offsets"
+    );
     let listing = format!(r#"{{"a": {{"status": {{"connector": {{"state": "RUNNING"}}}}, "info": {CONNECTOR}}}}}"#);
     assert_eq!(refused(&[&listing, WORKER, &offsets], &Options::default()), "offsets");
 }
 
 #[test]
 fn a_router_is_followed_only_where_debezium_follows_it_and_what_it_moves_besides_is_noted() {
-    let options =
-        afresh_with(&[("transforms.route.topic.regex", "(.*)"), ("transforms.route.key.field.replacement", "x")]);
-    assert_toml(&pipeline(&[CONNECTOR, WORKER], &options)["format"]["routes"][0], "regex = '(.*)'\ntopic = 'all.$1'");
+    let options = afresh_with(&[
+        ("transforms.route.topic.regex", "(.*)"),
+        ("transforms.route.key.field.replacement", "x"),
+    ]);
+    assert_toml(
+        &pipeline(&[CONNECTOR, WORKER], &options)["format"]["routes"][0],
+        "regex = '(.*)'\ntopic = 'all.$1'",
+    );
     let notes = import(&[CONNECTOR, WORKER], &options).notes;
-    assert!(notes.iter().any(|note| note.contains("Readers of all.shop_s1 must move to shop_s1")), "{notes:?}");
+    assert!(
+        notes
+            .iter()
+            .any(|note| note.contains("Readers of all.shop_s1 must move to shop_s1")),
+        "{notes:?}"
+    );
 }
 
 #[test]
 fn beside_the_connector_nothing_goes_to_its_topics() {
-    let file = pipeline(&[CONNECTOR, WORKER, &offsets(json!({"file": "b.000002", "pos": 9}))], &beside());
+    let file = pipeline(
+        &[CONNECTOR, WORKER, &offsets(json!({"file": "b.000002", "pos": 9}))],
+        &beside(),
+    );
     assert_eq!(file["name"].as_str(), Some("shop-s1-trial"));
-    let topics: Vec<_> = file["format"]["routes"].as_array().unwrap().iter().map(|it| it["topic"].as_str()).collect();
+    let topics: Vec<_> = file["format"]["routes"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|it| it["topic"].as_str())
+        .collect();
     assert_eq!(topics, [Some("trial.all.$1"), Some("trial.$0")]);
     assert_eq!(
         [
@@ -193,7 +269,10 @@ fn beside_the_connector_nothing_goes_to_its_topics() {
 #[test]
 fn a_name_stays_text() {
     let file = pipeline(&[&CONNECTOR.replace("shop-s1", r#"a\n[limits]\"b"#), WORKER], &afresh());
-    assert_eq!(file.keys().collect::<Vec<_>>(), ["name", "repair", "source", "format", "sink"]);
+    assert_eq!(
+        file.keys().collect::<Vec<_>>(),
+        ["name", "repair", "source", "format", "sink"]
+    );
     assert_eq!(file["name"].as_str(), Some("a--limits--b"));
 }
 
@@ -201,16 +280,34 @@ fn a_name_stays_text() {
 fn a_shard_captures_the_tables_of_another_s_connector_only_when_asked() {
     let connectors = [CONNECTOR, &second().replace("shop.orders, ", ""), WORKER];
     assert_eq!(refused(&connectors, &afresh()), "tables");
-    let merged = pipeline(&connectors, &Options { merge_tables: true, ..afresh() });
-    assert_eq!(merged["source"]["tables"], pipeline(&[CONNECTOR, WORKER], &afresh())["source"]["tables"]);
+    let merged = pipeline(
+        &connectors,
+        &Options {
+            merge_tables: true,
+            ..afresh()
+        },
+    );
+    assert_eq!(
+        merged["source"]["tables"],
+        pipeline(&[CONNECTOR, WORKER], &afresh())["source"]["tables"]
+    );
 }
 
 #[test]
 fn connectors_that_move_into_shared_topics_get_their_shard_into_their_keys() {
     let connectors = [CONNECTOR, &second(), WORKER];
-    let to = |prefix: &str| Options { topic_prefix: Some(prefix.into()), ..afresh_with(&[("transforms", "flat")]) };
-    assert_eq!(pipeline(&connectors, &to("new"))["format"]["shard_key_field"].as_bool(), Some(true));
-    assert_eq!(pipeline(&[CONNECTOR, WORKER], &to("new"))["format"]["shard_key_field"].as_bool(), Some(false));
+    let to = |prefix: &str| Options {
+        topic_prefix: Some(prefix.into()),
+        ..afresh_with(&[("transforms", "flat")])
+    };
+    assert_eq!(
+        pipeline(&connectors, &to("new"))["format"]["shard_key_field"].as_bool(),
+        Some(true)
+    );
+    assert_eq!(
+        pipeline(&[CONNECTOR, WORKER], &to("new"))["format"]["shard_key_field"].as_bool(),
+        Some(false)
+    );
     assert_eq!(refused(&connectors, &to("shop_s1")), "topic.prefix");
 }
 
@@ -218,7 +315,10 @@ fn connectors_that_move_into_shared_topics_get_their_shard_into_their_keys() {
 fn mariadb_s_connector_keeps_its_name_in_the_records() {
     let class = "io.debezium.connector.mariadb.MariaDbConnector";
     let connector = CONNECTOR.replace("io.debezium.connector.mysql.MySqlConnector", class);
-    let file = pipeline(&[&connector, WORKER], &afresh_with(&[("database.ssl.mode", "verify-full")]));
+    let file = pipeline(
+        &[&connector, WORKER],
+        &afresh_with(&[("database.ssl.mode", "verify-full")]),
+    );
     assert_eq!(file["format"]["connector"].as_str(), Some("mariadb"));
     assert_eq!(file["source"]["tls"]["mode"].as_str(), Some("verify_identity"));
 }
@@ -226,11 +326,15 @@ fn mariadb_s_connector_keeps_its_name_in_the_records() {
 #[test]
 fn a_small_document_cannot_grow_into_a_large_one() {
     let many = |count: usize| Value::Object((0..count).map(|index| (index.to_string(), 0.into())).collect());
-    for (name, members, limit) in
-        [("a".repeat(100_000), many(2), "1000 bytes"), ("a".into(), many(2001), "2000 settings")]
-    {
+    for (name, members, limit) in [
+        ("a".repeat(100_000), many(2), "1000 bytes"),
+        ("a".into(), many(2001), "2000 settings"),
+    ] {
         let connector = json!({"connector.class": "MySql", name: members}).to_string();
-        let error = Inputs::default().add_text("unnamed", &connector).unwrap_err().to_string();
+        let error = Inputs::default()
+            .add_text("unnamed", &connector)
+            .unwrap_err()
+            .to_string();
         assert!(error.contains(limit), "{error}");
     }
 }

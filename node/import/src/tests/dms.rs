@@ -38,13 +38,19 @@ fn a_task_to_kinesis_keeps_its_mappings_and_its_checkpoint() {
         region = "eu-west-1""#,
     );
     let account = import(&[TASKS, ENDPOINTS], &Options::default()).account();
-    assert!(account.contains("not needed TargetMetadata.ParallelApplyThreads"), "{account}");
+    assert!(
+        account.contains("not needed TargetMetadata.ParallelApplyThreads"),
+        "{account}"
+    );
 }
 
 #[test]
 fn a_task_to_kafka_keeps_its_one_topic() {
     let tasks = TASKS.replace("endpoint:STREAM", "endpoint:TOPIC");
-    let file = pipeline(&[&tasks, ENDPOINTS], &with(&[("BeforeImageSettings.EnableBeforeImage", "false")]));
+    let file = pipeline(
+        &[&tasks, ENDPOINTS],
+        &with(&[("BeforeImageSettings.EnableBeforeImage", "false")]),
+    );
     assert_toml(&file["format"], "type = 'dms'\ntopic = 'orders'\nno_hex_prefix = true");
     assert_toml(
         &file["sink"],
@@ -56,12 +62,18 @@ fn a_task_to_kafka_keeps_its_one_topic() {
         "sasl.username" = "dms"
         "sasl.password" = "${KAFKA_PASSWORD}""#,
     );
-    assert_eq!(pipeline(&[&tasks, ENDPOINTS], &beside())["format"]["topic"].as_str(), Some("trial.orders"));
+    assert_eq!(
+        pipeline(&[&tasks, ENDPOINTS], &beside())["format"]["topic"].as_str(),
+        Some("trial.orders")
+    );
 }
 
 #[test]
 fn a_task_without_parallel_apply_stays_keyed_by_table() {
-    let file = pipeline(&[TASKS, ENDPOINTS], &with(&[("TargetMetadata.ParallelApplyThreads", "0")]));
+    let file = pipeline(
+        &[TASKS, ENDPOINTS],
+        &with(&[("TargetMetadata.ParallelApplyThreads", "0")]),
+    );
     let mappings: Value = serde_json::from_str(file["table_mappings"]["json"].as_str().unwrap()).unwrap();
     let keys = [1, 2].map(|rule| &mappings["rules"][rule]["mapping-parameters"]["partition-key-type"]);
     assert_eq!(keys, ["schema-table"; 2]);
@@ -70,7 +82,10 @@ fn a_task_without_parallel_apply_stays_keyed_by_table() {
 #[test]
 fn a_time_to_start_at_is_in_utc() {
     let options = with(&[("RecoveryCheckpoint", ""), ("CdcStartPosition", "2026-01-31T09:30:00")]);
-    assert_toml(&pipeline(&[TASKS, ENDPOINTS], &options)["source"]["start_at"], "'db1:3306' = '2026-01-31T09:30:00Z'");
+    assert_toml(
+        &pipeline(&[TASKS, ENDPOINTS], &options)["source"]["start_at"],
+        "'db1:3306' = '2026-01-31T09:30:00Z'",
+    );
 }
 
 #[test]
@@ -88,8 +103,16 @@ fn what_tailrace_cannot_go_on_from_is_refused_by_name() {
     ] {
         assert_eq!(refused(&[TASKS, ENDPOINTS], &with(&[(key, value)])), key);
     }
-    let running = Options { set: with(&[("Status", "running")]).set, ..beside() };
-    assert!(pipeline(&[TASKS, ENDPOINTS], &running)["sink"]["stream"].as_str().unwrap().ends_with("/orders-trial"));
+    let running = Options {
+        set: with(&[("Status", "running")]).set,
+        ..beside()
+    };
+    assert!(
+        pipeline(&[TASKS, ENDPOINTS], &running)["sink"]["stream"]
+            .as_str()
+            .unwrap()
+            .ends_with("/orders-trial")
+    );
 }
 
 #[test]
@@ -101,11 +124,23 @@ fn two_rules_that_may_rename_one_table_are_refused_and_for_a_column_noted() {
                 "object-locator": {"schema-name": "shop", "table-name": table},
             })
         };
-        with(&[("TableMappings", &serde_json::json!({"rules": tables.map(rule)}).to_string())])
+        with(&[(
+            "TableMappings",
+            &serde_json::json!({"rules": tables.map(rule)}).to_string(),
+        )])
     };
-    assert_eq!(refused(&[TASKS, ENDPOINTS], &options("table", ["order%", "%s"])), "TableMappings");
-    assert_eq!(refused(&[TASKS, ENDPOINTS], &options("schema", ["a", "b"])), "TableMappings");
+    assert_eq!(
+        refused(&[TASKS, ENDPOINTS], &options("table", ["order%", "%s"])),
+        "TableMappings"
+    );
+    assert_eq!(
+        refused(&[TASKS, ENDPOINTS], &options("schema", ["a", "b"])),
+        "TableMappings"
+    );
     assert_eq!(refused(&[TASKS, ENDPOINTS], &options("table", ["order%", "notes"])), "");
     let notes = import(&[TASKS, ENDPOINTS], &options("column", ["%", "notes"])).notes;
-    assert!(notes.iter().any(|note| note.contains("may both rename one column")), "{notes:?}");
+    assert!(
+        notes.iter().any(|note| note.contains("may both rename one column")),
+        "{notes:?}"
+    );
 }

@@ -52,35 +52,60 @@ fn what_tailrace_cannot_do_is_refused_by_name() {
     ] {
         assert_eq!(refused(&[SINK, WORKER], &afresh_with(&[(key, value)])), key);
     }
-    assert_eq!(refused(&[&SINK.replace("lake.people", "lake.raw.people"), WORKER], &afresh()), "iceberg.tables");
+    assert_eq!(
+        refused(&[&SINK.replace("lake.people", "lake.raw.people"), WORKER], &afresh()),
+        "iceberg.tables"
+    );
 }
 
 #[test]
 fn dynamic_routing_is_in_lower_case_and_needs_tables_to_be_created() {
     let dynamic = |creates: &str| Options {
         unset: vec!["iceberg.tables".into(), "iceberg.table.*".into()],
-        ..afresh_with(&[("iceberg.tables.dynamic-enabled", "true"), ("iceberg.tables.auto-create-enabled", creates)])
+        ..afresh_with(&[
+            ("iceberg.tables.dynamic-enabled", "true"),
+            ("iceberg.tables.auto-create-enabled", creates),
+        ])
     };
     let file = pipeline(&[SINK, WORKER], &dynamic("true"));
-    assert_toml(&file["sink"]["routes"][0], "table = '{database}.{table}'\nlower_case = true");
+    assert_toml(
+        &file["sink"]["routes"][0],
+        "table = '{database}.{table}'\nlower_case = true",
+    );
     for creates in ["", "false"] {
-        assert_eq!(refused(&[SINK, WORKER], &dynamic(creates)), "iceberg.tables.auto-create-enabled");
+        assert_eq!(
+            refused(&[SINK, WORKER], &dynamic(creates)),
+            "iceberg.tables.auto-create-enabled"
+        );
     }
 }
 
 #[test]
 fn both_ways_to_ask_for_sigv4_are_translated() {
-    for setting in [("iceberg.catalog.rest.sigv4-enabled", "true"), ("iceberg.catalog.rest.auth.type", "SigV4")] {
-        let file = pipeline(&[SINK, WORKER], &afresh_with(&[setting, ("iceberg.catalog.rest.signing-name", "glue")]));
+    for setting in [
+        ("iceberg.catalog.rest.sigv4-enabled", "true"),
+        ("iceberg.catalog.rest.auth.type", "SigV4"),
+    ] {
+        let file = pipeline(
+            &[SINK, WORKER],
+            &afresh_with(&[setting, ("iceberg.catalog.rest.signing-name", "glue")]),
+        );
         assert_eq!(file["sink"]["catalog"]["sigv4"].as_str(), Some("glue"));
     }
 }
 
 #[test]
 fn a_takeover_asks_the_sink_s_control_topic_with_the_sink_s_login() {
-    let worker = WORKER.replace("producer.", "consumer.").replace("consumer.linger.ms=100", "");
-    let handover = import(&[SINK, &worker, OFFSETS], &Options::default()).sink_handover.unwrap();
-    assert_eq!([handover.control_topic, handover.group], ["control-iceberg", "connect-lake"]);
+    let worker = WORKER
+        .replace("producer.", "consumer.")
+        .replace("consumer.linger.ms=100", "");
+    let handover = import(&[SINK, &worker, OFFSETS], &Options::default())
+        .sink_handover
+        .unwrap();
+    assert_eq!(
+        [handover.control_topic, handover.group],
+        ["control-iceberg", "connect-lake"]
+    );
     assert_eq!(handover.source["client"]["sasl.password"].as_str(), Some("hush-3"));
     assert!(import(&[SINK, WORKER, OFFSETS], &beside()).sink_handover.is_none());
 }

@@ -22,13 +22,21 @@ fn import(texts: &[&str], options: &Options) -> Imported {
 #[track_caller]
 fn pipeline(texts: &[&str], options: &Options) -> Table {
     let imported = import(texts, options);
-    imported.pipeline.as_ref().unwrap_or_else(|| panic!("{}", imported.account())).parse().unwrap()
+    imported
+        .pipeline
+        .as_ref()
+        .unwrap_or_else(|| panic!("{}", imported.account()))
+        .parse()
+        .unwrap()
 }
 
 /// This function returns the names of the refused settings.
 fn refused(texts: &[&str], options: &Options) -> String {
     let imported = import(texts, options);
-    let refused = imported.settings.iter().filter(|outcome| outcome.verdict == Verdict::Refused);
+    let refused = imported
+        .settings
+        .iter()
+        .filter(|outcome| outcome.verdict == Verdict::Refused);
     let names: Vec<_> = refused.map(|outcome| outcome.setting.as_str()).collect();
     assert_eq!(imported.pipeline.is_some(), names.is_empty());
     names.join(" ")
@@ -36,13 +44,19 @@ fn refused(texts: &[&str], options: &Options) -> String {
 
 fn with(settings: &[(&str, &str)]) -> Options {
     Options {
-        set: settings.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect(),
+        set: settings
+            .iter()
+            .map(|(key, value)| (key.to_string(), value.to_string()))
+            .collect(),
         ..Options::default()
     }
 }
 
 fn afresh_with(settings: &[(&str, &str)]) -> Options {
-    Options { handover: Handover::Afresh, ..with(settings) }
+    Options {
+        handover: Handover::Afresh,
+        ..with(settings)
+    }
 }
 
 fn afresh() -> Options {
@@ -50,7 +64,10 @@ fn afresh() -> Options {
 }
 
 fn beside() -> Options {
-    Options { handover: Handover::Beside("trial".into()), ..Options::default() }
+    Options {
+        handover: Handover::Beside("trial".into()),
+        ..Options::default()
+    }
 }
 
 #[track_caller]

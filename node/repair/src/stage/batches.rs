@@ -57,11 +57,17 @@ impl Stage {
 
     /// A cascade's delete holds only the source's key. A sink that needs more finds the row by a repair.
     fn check_cascaded(&mut self, batch: &mut Batch) {
-        let Some(shared_reads) = &self.setup.shared_reads else { return };
-        let is_unfit: Vec<_> =
-            batch.tables.iter().map(|table| !shared_reads.reader.deletes_by_source_key(table)).collect();
+        let Some(shared_reads) = &self.setup.shared_reads else {
+            return;
+        };
+        let is_unfit: Vec<_> = batch
+            .tables
+            .iter()
+            .map(|table| !shared_reads.reader.deletes_by_source_key(table))
+            .collect();
         for (table, _) in batch.tables.iter().zip(&is_unfit).filter(|(_, is_unfit)| **is_unfit) {
-            self.triggers.trigger(&mut self.checkpointer, &table.name, Cause::Cascaded, &[]);
+            self.triggers
+                .trigger(&mut self.checkpointer, &table.name, Cause::Cascaded, &[]);
         }
         batch.retain_changes(|change| !is_unfit[change.table as usize]);
     }
@@ -69,9 +75,18 @@ impl Stage {
     /// This method records the keys that the batch touches in tables under repair.
     async fn track(&mut self, batch: &Batch) {
         for (index, table) in batch.tables.iter().enumerate() {
-            let Some(job) = self.jobs.get_mut(&table.name) else { continue };
-            let Some((known, PartView { view, number, touched })) = &job.tracking else { continue };
-            let changes: Vec<_> = batch.changes.iter().filter(|it| it.table as usize == index).copied().collect();
+            let Some(job) = self.jobs.get_mut(&table.name) else {
+                continue;
+            };
+            let Some((known, PartView { view, number, touched })) = &job.tracking else {
+                continue;
+            };
+            let changes: Vec<_> = batch
+                .changes
+                .iter()
+                .filter(|it| it.table as usize == index)
+                .copied()
+                .collect();
             if changes.is_empty() {
                 continue;
             }
@@ -92,7 +107,15 @@ impl Stage {
         let is_same =
             |(known, _): &(Arc<TableSchema>, PartView)| batch.tables.iter().all(|table| table.has_columns_of(known));
         let outcome = match job.tracking.as_ref().is_none_or(is_same) {
-            true => use_rows(&mut awaited.rows, job.tracking.as_ref().map(|(_, part)| part), range, batch).await,
+            true => {
+                use_rows(
+                    &mut awaited.rows,
+                    job.tracking.as_ref().map(|(_, part)| part),
+                    range,
+                    batch,
+                )
+                .await
+            }
             false => Err(ScanEnd::Void),
         };
         if let Err(end) = outcome {
@@ -132,8 +155,15 @@ async fn use_rows(
         (ScanConsumer::Digest(digests), Some(PartView { view, number, .. })) => {
             let chunk = digests.chunks;
             digests.chunks += 1;
-            digests.ranges.push(&chunk.to_be_bytes(), range.as_bytes()).map_err(ScanEnd::Failed)?;
-            digests.rows.add(&**view, *number, chunk, batch, &batch.changes).await.map_err(ScanEnd::Failed)?;
+            digests
+                .ranges
+                .push(&chunk.to_be_bytes(), range.as_bytes())
+                .map_err(ScanEnd::Failed)?;
+            digests
+                .rows
+                .add(&**view, *number, chunk, batch, &batch.changes)
+                .await
+                .map_err(ScanEnd::Failed)?;
             *batch = Batch::of_event(batch.events.remove(0).1);
         }
         _ => return Err(ScanEnd::Void),
@@ -145,9 +175,15 @@ async fn use_rows(
 pub(super) fn insert_truncate(batch: &mut Batch, event: usize, table: TableName, rank: u64) {
     let at = batch.events.get(event).map_or(batch.changes.len(), |(at, _)| *at);
     let table = batch.add_table(&TableSchema::new(table, Vec::new(), Vec::new()));
-    let origin = batch.add_origin(SourceInfo { commit_micros: Some(now_micros()), rank, ..SourceInfo::default() });
+    let origin = batch.add_origin(SourceInfo {
+        commit_micros: Some(now_micros()),
+        rank,
+        ..SourceInfo::default()
+    });
     let first_cell = batch.cells.len() as u32;
-    batch.changes.insert(at, Change::new(Op::Truncate, table, origin, first_cell));
+    batch
+        .changes
+        .insert(at, Change::new(Op::Truncate, table, origin, first_cell));
     for (later, _) in batch.events.iter_mut().skip(event) {
         *later += 1;
     }

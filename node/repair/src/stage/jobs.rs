@@ -83,7 +83,9 @@ impl Stage {
         }
         let is_first = self.reconciled.is_none();
         self.jobs.retain(|table, job| {
-            states.get(table).is_some_and(|it| it.trigger == job.trigger && !it.is_parked && it.state != State::Dropped)
+            states
+                .get(table)
+                .is_some_and(|it| it.trigger == job.trigger && !it.is_parked && it.state != State::Dropped)
         });
         // After an edit from "manual" to "auto", the tables that awaited the operator are repaired.
         let needs_job = |state: &&TableState| match state.state {
@@ -91,7 +93,10 @@ impl Stage {
             State::Diverged => is_first && (state.is_retried || state.obstacle.is_none()),
             State::Copying | State::Dropped => false,
         };
-        let due = states.iter().filter(needs_job).filter(|state| !self.jobs.contains_key(&state.name));
+        let due = states
+            .iter()
+            .filter(needs_job)
+            .filter(|state| !self.jobs.contains_key(&state.name));
         for state in due.cloned().collect::<Vec<_>>() {
             let case = self.case(&state);
             if case.is_worth_reading() {
@@ -106,7 +111,13 @@ impl Stage {
     fn start_job(&mut self, case: RepairCase, state: TableState) {
         self.jobs_started += 1;
         let id = self.jobs_started;
-        let job = Job { id, case, columns: state.columns, setup: self.setup.clone(), requests: self.requester.clone() };
+        let job = Job {
+            id,
+            case,
+            columns: state.columns,
+            setup: self.setup.clone(),
+            requests: self.requester.clone(),
+        };
         let running = JobHandle {
             id,
             trigger: state.trigger,
@@ -124,7 +135,13 @@ impl Stage {
         let (obstacle, is_retried) = match outcome {
             Outcome::Dropped => return crate::triggers::dropped(&mut self.checkpointer, table),
             // The writer has left something out meanwhile.
-            Outcome::Equal if states.get(table).is_some_and(|it| it.obstacle.is_some() && !it.is_retried) => return,
+            Outcome::Equal
+                if states
+                    .get(table)
+                    .is_some_and(|it| it.obstacle.is_some() && !it.is_retried) =>
+            {
+                return;
+            }
             Outcome::Equal => return drop(states.clear(table)),
             Outcome::AwaitsOperator => (None, false),
             Outcome::HeldBack(obstacle) => (Some(obstacle), false),
@@ -143,19 +160,25 @@ impl Stage {
 
     /// A request that is dropped unanswered tells its job to begin again.
     pub(super) async fn serve(&mut self, id: u64, request: Request) -> Result<()> {
-        let Some((name, job)) = self.jobs.iter_mut().find(|(_, job)| job.id == id) else { return Ok(()) };
+        let Some((name, job)) = self.jobs.iter_mut().find(|(_, job)| job.id == id) else {
+            return Ok(());
+        };
         let name = name.clone();
         match request {
             Request::Track { table, part, durable } => {
                 job.tracking = Some((table, part));
-                self.write_own(Batch::default(), 0, None, |ack| ack.notify_when_durable(durable)).await?;
+                self.write_own(Batch::default(), 0, None, |ack| ack.notify_when_durable(durable))
+                    .await?;
             }
             Request::StopTracking => {
                 job.tracking = None;
                 job.interruption = None;
             }
             Request::Scan { extent, rows, ended } => {
-                let guard = ScanGuard { id: self.scans.ask(name, extent), scans: self.scans.clone() };
+                let guard = ScanGuard {
+                    id: self.scans.ask(name, extent),
+                    scans: self.scans.clone(),
+                };
                 job.scan = Some(AwaitedScan { guard, rows, ended });
                 if let Some(end) = job.interruption.clone() {
                     job.end_scan(end);
@@ -167,7 +190,9 @@ impl Stage {
                 }
             }
             Request::Delete { rows, memory, sent } => {
-                let Some((table, PartView { number, touched, .. })) = &job.tracking else { return Ok(()) };
+                let Some((table, PartView { number, touched, .. })) = &job.tracking else {
+                    return Ok(());
+                };
                 let mut untouched = Vec::with_capacity(rows.len());
                 for (hash, row) in rows {
                     if !touched.excuses(*number, hash)? {
@@ -175,7 +200,10 @@ impl Stage {
                     }
                 }
                 let count = untouched.len();
-                let batch = Batch::of_event(ControlEvent::Stale { table: table.clone(), rows: untouched });
+                let batch = Batch::of_event(ControlEvent::Stale {
+                    table: table.clone(),
+                    rows: untouched,
+                });
                 self.write_own(batch, count, Some(memory), |_| {}).await?;
                 let _ = sent.send(count as u64);
             }

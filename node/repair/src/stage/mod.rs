@@ -41,7 +41,9 @@ impl StageSetup {
 
     /// This method returns the captured tables, or none for a source that cannot list them.
     async fn tables(&self) -> Result<Vec<Arc<TableSchema>>> {
-        let Some(source) = self.source.table_source() else { return Ok(Vec::new()) };
+        let Some(source) = self.source.table_source() else {
+            return Ok(Vec::new());
+        };
         let hosts = self.hosts();
         // All of a node's tasks ask at once after an upgrade or a restore, so they take turns.
         let _turn = self.task.turn_to_connect().await;
@@ -82,11 +84,21 @@ impl Stage {
         resumed: Resumed,
         scans: Arc<Scans>,
     ) -> Result<Self> {
-        let Resumed { mut checkpointer, position, has_jumped } = resumed;
-        let triggers =
-            Triggers { requirements: setup.task.requirements.clone(), is_readable: setup.shared_reads.is_some() };
-        let resumption =
-            Resumption { setup: &setup, triggers: &triggers, writer: &mut *writer, checkpointer: &mut checkpointer };
+        let Resumed {
+            mut checkpointer,
+            position,
+            has_jumped,
+        } = resumed;
+        let triggers = Triggers {
+            requirements: setup.task.requirements.clone(),
+            is_readable: setup.shared_reads.is_some(),
+        };
+        let resumption = Resumption {
+            setup: &setup,
+            triggers: &triggers,
+            writer: &mut *writer,
+            checkpointer: &mut checkpointer,
+        };
         resumption.update_states(position.as_deref(), has_jumped).await?;
         let screen = hiding::start(&setup, &mut checkpointer).await?;
         let rank = position.as_deref().map_or(0, |position| setup.source.rank(position));
@@ -151,7 +163,9 @@ impl Stage {
         memory: Option<Reservation>,
         prepare: impl FnOnce(&mut Ack),
     ) -> Result<()> {
-        let Some(position) = self.position.clone() else { return Ok(()) };
+        let Some(position) = self.position.clone() else {
+            return Ok(());
+        };
         let task = &self.setup.task;
         let memory = memory.unwrap_or_else(|| task.memory.reserve_nothing());
         let mut ack = task.progress.issue(rows, 0, position, false, memory);
@@ -168,12 +182,21 @@ impl Stage {
             return Ok(());
         }
         let new_id = |table: &TableName| {
-            let name = if table.is_whole_database() { format!("{}.*", table.database) } else { table.to_string() };
+            let name = if table.is_whole_database() {
+                format!("{}.*", table.database)
+            } else {
+                table.to_string()
+            };
             accepts.get(&name).filter(|id| taken.get(&name) != Some(id))
         };
         let is_accepted = |state: &&TableState| new_id(&state.name).is_some_and(|id| state.is_accepted_by(id));
-        let mut tables: Vec<_> =
-            self.checkpointer.tables.iter().filter(is_accepted).map(|it| it.name.clone()).collect();
+        let mut tables: Vec<_> = self
+            .checkpointer
+            .tables
+            .iter()
+            .filter(is_accepted)
+            .map(|it| it.name.clone())
+            .collect();
         let stats = self.setup.task.progress.read();
         let parked = stats.parked.iter().map(|parked| &parked.table);
         let known_to_sink = parked.chain(stats.diverged_in_sink.iter().map(|status| &status.table));

@@ -39,7 +39,13 @@ impl Resumption<'_> {
     }
 
     async fn adopt_tables(&mut self) -> Result<()> {
-        let captured = self.setup.tables().await?.iter().map(|table| table.name.clone()).collect();
+        let captured = self
+            .setup
+            .tables()
+            .await?
+            .iter()
+            .map(|table| table.name.clone())
+            .collect();
         for table in self.writer.adopt_tables(captured).await? {
             self.triggers.trigger(self.checkpointer, &table, Cause::Gap, &[]);
         }
@@ -70,13 +76,19 @@ impl Resumption<'_> {
                 self.triggers.trigger(self.checkpointer, &table.name, Cause::Gap, &[]);
             }
             if has_new_keys {
-                self.triggers.trigger(self.checkpointer, &table.name, Cause::NewKeys, &[]);
+                self.triggers
+                    .trigger(self.checkpointer, &table.name, Cause::NewKeys, &[]);
             }
         }
         if has_jumped && self.setup.source.table_source().is_some() {
             // The statement that dropped a table may lie in the part of the log that was passed over.
             let present: HashSet<_> = tables.iter().map(|table| &table.name).collect();
-            for gone in self.writer.written_tables().iter().filter(|table| !present.contains(table)) {
+            for gone in self
+                .writer
+                .written_tables()
+                .iter()
+                .filter(|table| !present.contains(table))
+            {
                 triggers::dropped(self.checkpointer, gone);
             }
             self.writer.keep_only(&|table| present.contains(table));

@@ -44,8 +44,14 @@ fn hidden_keys(rules: Arc<Rules>, shows_keys: bool, aliases: Arc<SharedAliases>)
     let covers = move |table: &TableSchema| {
         // A column may be on its way to a hash that the screen has yet to hear of, and only text can be hashed.
         let may_be_hashed = hashes && table.key.iter().any(|column| table.columns[*column].kind.is_text());
-        let aliased = TableSchema { aliases: aliases.of(&table.name), ..table.new_version() };
+        let aliased = TableSchema {
+            aliases: aliases.of(&table.name),
+            ..table.new_version()
+        };
         may_be_hashed || !shows_keys && rules.hides_key(&aliased)
     };
-    HiddenKeys { covers: Arc::new(covers), secret }
+    HiddenKeys {
+        covers: Arc::new(covers),
+        secret,
+    }
 }

@@ -13,7 +13,10 @@ pub fn fingerprint(document: &Document) -> Result<String, String> {
         source.retain(|key, _| key != "shards" && key != "topology");
     }
     sort(&mut table);
-    Ok(format!("{:016x}", xxhash_rust::xxh3::xxh3_64(table.to_string().as_bytes())))
+    Ok(format!(
+        "{:016x}",
+        xxhash_rust::xxh3::xxh3_64(table.to_string().as_bytes())
+    ))
 }
 
 /// This function returns the text that may be shown, and the settings whose secrets are written out in the file.
@@ -45,7 +48,11 @@ fn with_secrets_replaced(
         Some(format) => (format.schema)(),
         None => schema_of::<RulesConfig>(),
     };
-    let schemas = [("source", super::schema::of_source(source)), ("sink", (sink.schema)()), ("format", format_schema)];
+    let schemas = [
+        ("source", super::schema::of_source(source)),
+        ("sink", (sink.schema)()),
+        ("format", format_schema),
+    ];
     let mut table: Table = document.whole()?;
     for (name, schema) in schemas {
         if let Some(section) = table.get_mut(name) {

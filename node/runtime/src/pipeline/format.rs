@@ -22,10 +22,14 @@ pub struct MappingsSection {
 impl MappingsSection {
     pub fn parse(self) -> Result<TableMappings, String> {
         match self {
-            Self { file: None, json: Some(json) } => json.parse().map_err(|cause| format!("table_mappings: {cause}")),
-            Self { file: Some(_), json: None } => {
-                Err("the nodes cannot read table_mappings.file; send its text as table_mappings.json".into())
-            }
+            Self {
+                file: None,
+                json: Some(json),
+            } => json.parse().map_err(|cause| format!("table_mappings: {cause}")),
+            Self {
+                file: Some(_),
+                json: None,
+            } => Err("the nodes cannot read table_mappings.file; send its text as table_mappings.json".into()),
             _ => Err("[table_mappings] takes either `file` or `json`".into()),
         }
     }
@@ -49,7 +53,11 @@ pub fn rules_alone(
 ) -> Result<Arc<Rules>, String> {
     let explain = |cause| {
         let name = capitalised(sink.name);
-        let article = if name.starts_with(['A', 'E', 'I', 'O', 'U']) { "an" } else { "a" };
+        let article = if name.starts_with(['A', 'E', 'I', 'O', 'U']) {
+            "an"
+        } else {
+            "a"
+        };
         format!("{cause} ({article} {name} sink takes only the keys of [format] that hide columns)")
     };
     let config: RulesConfig = document.format().map_err(explain)?.unwrap_or_default();

@@ -32,7 +32,11 @@ impl TryFrom<ByteSize> for ByteRate {
     type Error = &'static str;
 
     fn try_from(size: ByteSize) -> Result<Self, Self::Error> {
-        if size.0 > 0 { Ok(Self(size.0)) } else { Err("a limit of 0 would stop the pipeline; leave it out, or pause") }
+        if size.0 > 0 {
+            Ok(Self(size.0))
+        } else {
+            Err("a limit of 0 would stop the pipeline; leave it out, or pause")
+        }
     }
 }
 
@@ -52,12 +56,17 @@ impl Limits {
 
     /// This method returns a node's part of the pipeline's limit, which its tasks there draw on together.
     pub fn for_node(&self, tasks_here: usize, tasks: usize) -> Rates {
-        let whole = Limit { rows_per_second: self.rows_per_second, bytes_per_second: self.bytes_per_second };
+        let whole = Limit {
+            rows_per_second: self.rows_per_second,
+            bytes_per_second: self.bytes_per_second,
+        };
         whole.rates(tasks_here.max(1) as f64 / tasks.max(tasks_here).max(1) as f64)
     }
 
     pub fn validate_shards(&self, shards: &Shards) -> Result<(), String> {
         let stray = self.shards.keys().find(|name| !shards.contains_key(*name));
-        stray.map_or(Ok(()), |name| Err(format!("[limits.shards.{name}] names no shard of [source.shards]")))
+        stray.map_or(Ok(()), |name| {
+            Err(format!("[limits.shards.{name}] names no shard of [source.shards]"))
+        })
     }
 }

@@ -67,18 +67,28 @@ impl ShardList {
     /// This method returns the shard's name, if the file lists exactly one. A topology may gain more at any time.
     pub fn only_one(&self) -> Option<&str> {
         let Self::Inline(shards) = self else { return None };
-        if shards.len() == 1 { shards.keys().next().map(String::as_str) } else { None }
+        if shards.len() == 1 {
+            shards.keys().next().map(String::as_str)
+        } else {
+            None
+        }
     }
 
     fn parse(document: &Document, source: &SourceEntry, limits: &Limits) -> Result<Self, String> {
         match document.source()? {
             _ if source.finds_own_shards => Ok(Self::Own),
-            ShardKeys { shards: Some(inline), topology: None } => {
+            ShardKeys {
+                shards: Some(inline),
+                topology: None,
+            } => {
                 let shards = inline.resolve().map_err(|error| format!("{error:#}"))?;
                 limits.validate_shards(&shards)?;
                 Ok(Self::Inline(shards))
             }
-            ShardKeys { shards: None, topology: Some(topology) } => Ok(Self::Topology(topology)),
+            ShardKeys {
+                shards: None,
+                topology: Some(topology),
+            } => Ok(Self::Topology(topology)),
             _ => Err("give either [source.shards], such as s1 = [\"db:3306\"], or [source.topology]".into()),
         }
     }
@@ -110,10 +120,19 @@ struct ShardKeys {
 
 impl Pipeline {
     pub fn parse(registry: &'static Registry, document: &Document) -> Result<Self, String> {
-        let Outline { name, repair, limits, table_mappings, .. } = document.whole()?;
+        let Outline {
+            name,
+            repair,
+            limits,
+            table_mappings,
+            ..
+        } = document.whole()?;
         require_legal_name(&name)?;
         let sink_entry = registry.sink_of(document)?;
-        let sink = SinkConfig { entry: sink_entry, connector: (sink_entry.parse)(document)? };
+        let sink = SinkConfig {
+            entry: sink_entry,
+            connector: (sink_entry.parse)(document)?,
+        };
         let mappings = table_mappings.map(format::MappingsSection::parse).transpose()?;
         let source_entry = registry.source_of(document)?;
         sections::require_fit(registry, source_entry, sink_entry)?;
@@ -134,21 +153,57 @@ impl Pipeline {
         let aliases = Arc::<SharedAliases>::default();
         let of_format = format.as_ref().map(|format| format.requirements()).unwrap_or_default();
         let of_rules = columns::requirements(&rules, format.as_ref(), &aliases);
-        let of_mappings = Requirements { tables: mappings.as_ref().map(table_selection), ..Requirements::default() };
-        let requirements = Arc::new(sink.connector.requirements().and(of_format).and(of_rules).and(of_mappings));
+        let of_mappings = Requirements {
+            tables: mappings.as_ref().map(table_selection),
+            ..Requirements::default()
+        };
+        let requirements = Arc::new(
+            sink.connector
+                .requirements()
+                .and(of_format)
+                .and(of_rules)
+                .and(of_mappings),
+        );
 
-        let setup = SourceSetup { pipeline: &name, requirements: &requirements };
-        let source = SourceConfig { entry: source_entry, connector: (source_entry.parse)(document, setup)? };
+        let setup = SourceSetup {
+            pipeline: &name,
+            requirements: &requirements,
+        };
+        let source = SourceConfig {
+            entry: source_entry,
+            connector: (source_entry.parse)(document, setup)?,
+        };
         let shards = ShardList::parse(document, source_entry, &limits)?;
         let output = columns::output(format.as_deref(), &*sink.connector)?;
-        let columns = Arc::new(Policy { rules, output, is_only_shard: shards.only_one().is_some(), aliases });
+        let columns = Arc::new(Policy {
+            rules,
+            output,
+            is_only_shard: shards.only_one().is_some(),
+            aliases,
+        });
         let definition = document.0.to_owned();
-        Ok(Self { name, source, sink, format, requirements, format_entry, repair, shards, limits, columns, definition })
+        Ok(Self {
+            name,
+            source,
+            sink,
+            format,
+            requirements,
+            format_entry,
+            repair,
+            shards,
+            limits,
+            columns,
+            definition,
+        })
     }
 
     pub fn info(&self) -> PipelineInfo {
         let only_shard = self.shards.only_one().map(str::to_owned);
-        PipelineInfo { name: self.name.clone(), only_shard, format: self.format.clone() }
+        PipelineInfo {
+            name: self.name.clone(),
+            only_shard,
+            format: self.format.clone(),
+        }
     }
 
     pub fn sink_context(&self, cluster: &ClusterServices, spill_dir: PathBuf) -> SinkContext {
@@ -170,7 +225,10 @@ impl Pipeline {
         let keeps_sink_type = self.sink.entry.name == earlier.sink.entry.name;
         let gains_shards = earlier.shards.only_one().is_some() && self.shards.only_one().is_none();
         if keeps_sink_type && gains_shards {
-            self.sink.connector.check_more_shards(&self.info()).map_err(|refusal| refusal.explain())?;
+            self.sink
+                .connector
+                .check_more_shards(&self.info())
+                .map_err(|refusal| refusal.explain())?;
         }
         Ok(())
     }
@@ -190,7 +248,9 @@ impl Pipeline {
 fn require_legal_name(name: &str) -> Result<(), String> {
     let is_legal = |letter: char| letter.is_ascii_alphanumeric() || "-_.".contains(letter);
     if !(1..=LONGEST_NAME).contains(&name.len()) || !name.chars().all(is_legal) {
-        return Err(format!("name {name:?} must be 1 to {LONGEST_NAME} letters, digits, `-`, `_` or `.`"));
+        return Err(format!(
+            "name {name:?} must be 1 to {LONGEST_NAME} letters, digits, `-`, `_` or `.`"
+        ));
     }
     Ok(())
 }

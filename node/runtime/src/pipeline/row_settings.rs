@@ -37,7 +37,10 @@ impl RowSettings {
             // A format may take its keys in another tool's spelling too.
             settings.add_format_key(key.to_lowercase().replace('_', ""), value, format);
         }
-        let mappings = file["table_mappings"]["json"].as_str().unwrap_or_default().trim_start_matches('\u{feff}');
+        let mappings = file["table_mappings"]["json"]
+            .as_str()
+            .unwrap_or_default()
+            .trim_start_matches('\u{feff}');
         let mappings: Value = serde_json::from_str(mappings).unwrap_or_default();
         for rule in items(&mappings["rules"]) {
             settings.add_mapping_rule(rule);
@@ -55,7 +58,9 @@ impl RowSettings {
     }
 
     fn scope(&mut self, scope: Option<String>) -> &mut Groups {
-        self.0.entry(scope.unwrap_or_else(|| EVERY_TABLE.to_owned())).or_default()
+        self.0
+            .entry(scope.unwrap_or_else(|| EVERY_TABLE.to_owned()))
+            .or_default()
     }
 
     fn add_format_key(&mut self, key: String, value: &Value, format: Option<&FormatEntry>) {
@@ -65,11 +70,15 @@ impl RowSettings {
             "skip" => {
                 // A truncate that is not sent is repaired.
                 let skipped = items(value).filter(|operation| *operation != "truncate");
-                self.scope(None).rows.extend(skipped.map(|operation| (format!("skip.{operation}"), Value::Null)));
+                self.scope(None)
+                    .rows
+                    .extend(skipped.map(|operation| (format!("skip.{operation}"), Value::Null)));
             }
             "excludecolumns" => {
                 for pattern in items(value) {
-                    self.scope(scope_of_pattern(pattern, 3)).values.insert(format!("{key}.{pattern}"), Value::Null);
+                    self.scope(scope_of_pattern(pattern, 3))
+                        .values
+                        .insert(format!("{key}.{pattern}"), Value::Null);
                 }
             }
             "mask" | "truncate" | "hash" => {
@@ -92,9 +101,17 @@ impl RowSettings {
     fn add_mapping_rule(&mut self, rule: &Value) {
         let mut meaning = rule.as_object().cloned().unwrap_or_default();
         meaning.retain(|key, _| !["rule-id", "rule-name", "load-order"].contains(&key.as_str()));
-        let table = rule["object-locator"]["table-name"].as_str().filter(|table| is_plain(table));
+        let table = rule["object-locator"]["table-name"]
+            .as_str()
+            .filter(|table| is_plain(table));
         // In DMS's patterns `_` stands for any one character.
-        let scope = table.map(|table| if table.contains('_') { scope_by_length(table) } else { scope_by_name(table) });
+        let scope = table.map(|table| {
+            if table.contains('_') {
+                scope_by_length(table)
+            } else {
+                scope_by_name(table)
+            }
+        });
         let groups = self.scope(scope);
         let group = match rule["rule-type"].as_str() {
             // The source follows the choice of tables by itself.
@@ -116,7 +133,14 @@ impl RowSettings {
         };
         let mut all = Checksums::new();
         for (scope, Groups { rows, keys, values }) in &self.0 {
-            all.insert(scope.clone(), SettingChecksums { rows: of(rows)?, keys: of(keys)?, values: of(values)? });
+            all.insert(
+                scope.clone(),
+                SettingChecksums {
+                    rows: of(rows)?,
+                    keys: of(keys)?,
+                    values: of(values)?,
+                },
+            );
         }
         all.retain(|_, checksums| *checksums != SettingChecksums::default());
         Ok(all)
@@ -163,11 +187,17 @@ impl Edits {
 
     /// A rule follows its table through a rename, so one that names no present table may concern any.
     pub fn repairs<'a>(&self, tables: &'a [TableName]) -> Vec<(&'a TableName, Cause)> {
-        let scopes: Vec<_> = tables.iter().map(|it| [scope_by_name(&it.table), scope_by_length(&it.table)]).collect();
+        let scopes: Vec<_> = tables
+            .iter()
+            .map(|it| [scope_by_name(&it.table), scope_by_length(&it.table)])
+            .collect();
         let mut repairs = Vec::new();
         for (scope, cause) in &self.0 {
             let is_for_all = !scopes.iter().any(|own| own.contains(scope));
-            let concerned = tables.iter().zip(&scopes).filter(|(_, own)| is_for_all || own.contains(scope));
+            let concerned = tables
+                .iter()
+                .zip(&scopes)
+                .filter(|(_, own)| is_for_all || own.contains(scope));
             repairs.extend(concerned.map(|(table, _)| (table, *cause)));
         }
         repairs
@@ -175,7 +205,8 @@ impl Edits {
 }
 
 fn is_plain(name: &str) -> bool {
-    name.bytes().all(|letter| letter.is_ascii_alphanumeric() || letter == b'_')
+    name.bytes()
+        .all(|letter| letter.is_ascii_alphanumeric() || letter == b'_')
 }
 
 fn scope_by_name(table: &str) -> String {
@@ -219,8 +250,11 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
 fn canonical(value: &Value) -> Result<Value> {
     let entry = |(key, value): (&String, &Value)| -> Result<(String, Value)> {
         let text = || value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-        let value =
-            if key == "salt" { Secret::new(text()).reveal("format.hash.salt")?.into() } else { canonical(value)? };
+        let value = if key == "salt" {
+            Secret::new(text()).reveal("format.hash.salt")?.into()
+        } else {
+            canonical(value)?
+        };
         Ok((key.clone(), value))
     };
     Ok(match value {

@@ -32,11 +32,16 @@ pub fn require_fit(registry: &Registry, source: &SourceEntry, sink: &SinkEntry) 
     if names.is_empty() {
         return Err(format!("this build has no sink that a {source} source can feed"));
     }
-    Err(format!("a {source} source can feed only a sink of type {}", names.join(" or ")))
+    Err(format!(
+        "a {source} source can feed only a sink of type {}",
+        names.join(" or ")
+    ))
 }
 
 /// This function returns a type's name as a sentence gives it.
 pub fn capitalised(name: &str) -> String {
     let mut letters = name.chars();
-    letters.next().map_or_else(String::new, |first| format!("{}{}", first.to_uppercase(), letters.as_str()))
+    letters.next().map_or_else(String::new, |first| {
+        format!("{}{}", first.to_uppercase(), letters.as_str())
+    })
 }

@@ -19,7 +19,10 @@ impl StartAt {
     pub const UNUSED: &str = "the shard has a checkpoint, which holds, so its source.start_at is not used";
 
     pub fn of(source: &dyn Source, hosts: &[String]) -> Self {
-        Self { position: source.start_at(hosts), refusal: source.check_start_at(hosts).err() }
+        Self {
+            position: source.start_at(hosts),
+            refusal: source.check_start_at(hosts).err(),
+        }
     }
 
     pub fn checksum(&self) -> Option<u32> {
@@ -72,11 +75,18 @@ pub async fn check(
     }
     let finding = |(shard, entry): (&String, &StartAt)| {
         let Some(checkpoint) = checkpoints.get(shard) else {
-            return entry.refusal.clone().map(|refusal| Finding::fail(format!("shard {shard}"), refusal));
+            return entry
+                .refusal
+                .clone()
+                .map(|refusal| Finding::fail(format!("shard {shard}"), refusal));
         };
         let resumed = Checkpointer::resume(Some(checkpoint), None).ok()?;
         let Error { cause, fix, .. } = entry.ignored_by(resumed.checkpointer.metadata())?;
-        Some(Finding::warn(format!("shard {shard}"), cause, fill_in_task(&fix, &pipeline.name, shard)))
+        Some(Finding::warn(
+            format!("shard {shard}"),
+            cause,
+            fill_in_task(&fix, &pipeline.name, shard),
+        ))
     };
     Ok(entries.iter().filter_map(finding).collect())
 }

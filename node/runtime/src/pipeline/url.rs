@@ -24,14 +24,20 @@ pub fn form_of(registry: &Registry, text: &str) -> Option<UrlForm> {
 
 pub fn parse_url(form: UrlForm, text: &str) -> Result<Url, String> {
     Url::parse(text).map_err(|error| {
-        format!("cannot read the URL; give {}, with any of # / ? in the password percent-encoded: {error}", form.usage)
+        format!(
+            "cannot read the URL; give {}, with any of # / ? in the password percent-encoded: {error}",
+            form.usage
+        )
     })
 }
 
 /// This function returns the text of the pipeline file that a URL stands for.
 pub fn from_url(registry: &Registry, text: &str) -> Result<String, String> {
     let Some(form) = form_of(registry, text) else {
-        let openings: Vec<_> = forms(registry).flat_map(|form| form.schemes).map(|it| format!("{it}://")).collect();
+        let openings: Vec<_> = forms(registry)
+            .flat_map(|form| form.schemes)
+            .map(|it| format!("{it}://"))
+            .collect();
         return Err(format!("a URL must start with {}", openings.join(" or ")));
     };
     let source = (form.settings)(&parse_url(form, text)?)?;

@@ -30,15 +30,25 @@ impl AssignedTask {
     ) -> Result<Self> {
         let handle =
             TaskHandle::start_under(Some(parent), pipeline, &key.shard, assignment, node.worker.format()).await?;
-        handle.span().in_scope(|| tracing::info!(epoch = identity.epoch, "taking the task"));
-        Ok(Self { identity, handle, stopping_since: None, has_left: false, meters: Meters::new(key, &node.zone) })
+        handle
+            .span()
+            .in_scope(|| tracing::info!(epoch = identity.epoch, "taking the task"));
+        Ok(Self {
+            identity,
+            handle,
+            stopping_since: None,
+            has_left: false,
+            meters: Meters::new(key, &node.zone),
+        })
     }
 
     pub fn stop(&mut self) {
         if self.stopping_since.is_none() {
             self.handle.request_stop();
             self.stopping_since = Some(Instant::now());
-            self.handle.span().in_scope(|| tracing::info!(epoch = self.identity.epoch, "stopping the task"));
+            self.handle
+                .span()
+                .in_scope(|| tracing::info!(epoch = self.identity.epoch, "stopping the task"));
         }
     }
 
@@ -47,7 +57,9 @@ impl AssignedTask {
         if !self.has_left {
             self.has_left = true;
             let stop_ms = self.stopping_since.map_or(0, |since| since.elapsed().as_millis());
-            self.handle.span().in_scope(|| tracing::info!(epoch = self.identity.epoch, stop_ms, "leaving the task"));
+            self.handle
+                .span()
+                .in_scope(|| tracing::info!(epoch = self.identity.epoch, stop_ms, "leaving the task"));
         }
     }
 

@@ -18,7 +18,9 @@ impl PipelineAssignment {
         Self {
             session: all.session.clone(),
             pipeline: all.pipelines.get(name).cloned(),
-            tasks: tasks_of(all, name).map(|(key, task)| (key.clone(), task.clone())).collect(),
+            tasks: tasks_of(all, name)
+                .map(|(key, task)| (key.clone(), task.clone()))
+                .collect(),
         }
     }
 
@@ -31,7 +33,9 @@ impl PipelineAssignment {
         };
         let mut latest_tasks = tasks_of(all, name);
         let keeps_tasks = self.tasks.iter().all(|(key, known)| {
-            latest_tasks.next().is_some_and(|(latest_key, latest)| key == latest_key && is_same(known, latest))
+            latest_tasks
+                .next()
+                .is_some_and(|(latest_key, latest)| key == latest_key && is_same(known, latest))
         });
         self.session == all.session && has_same_pipeline && keeps_tasks && latest_tasks.next().is_none()
     }
@@ -85,9 +89,18 @@ mod tests {
 
     fn assignments(tasks: &[(&str, &str, u64)]) -> Assignments {
         let assigned = |&(pipeline, shard, epoch): &(&str, &str, u64)| {
-            (TaskKey::new(pipeline, shard), Arc::new(Assignment { epoch, ..Assignment::default() }))
+            (
+                TaskKey::new(pipeline, shard),
+                Arc::new(Assignment {
+                    epoch,
+                    ..Assignment::default()
+                }),
+            )
         };
-        Assignments { tasks: tasks.iter().map(assigned).collect(), ..Assignments::default() }
+        Assignments {
+            tasks: tasks.iter().map(assigned).collect(),
+            ..Assignments::default()
+        }
     }
 
     #[test]

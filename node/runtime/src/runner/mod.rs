@@ -64,7 +64,10 @@ pub struct Runner {
 
 impl Runner {
     pub fn new(node: Node) -> Self {
-        Self { node: Arc::new(node), overview: watch::Sender::default() }
+        Self {
+            node: Arc::new(node),
+            overview: watch::Sender::default(),
+        }
     }
 
     pub fn overview(&self) -> watch::Receiver<Overview> {

@@ -79,7 +79,11 @@ impl Actor for NodeSupervisor {
         myself: ActorRef<NodeMessage>,
         (node, overview): Self::Arguments,
     ) -> Result<NodeState, ActorProcessingErr> {
-        spawn_job(myself.get_cell(), forward_changes(node.worker.assignments(), myself.clone())).await?;
+        spawn_job(
+            myself.get_cell(),
+            forward_changes(node.worker.assignments(), myself.clone()),
+        )
+        .await?;
         myself.cast(NodeMessage::Report)?;
         Ok(NodeState {
             myself,
@@ -156,7 +160,9 @@ impl NodeState {
             // The worker forgets a release whenever the task leaves its assignments, however briefly.
             let may_release = known.tasks.values().any(|task| task.stop);
             if may_release || !known.is_part_of(&self.assignments, name) {
-                child.assignment.send_replace(Arc::new(PipelineAssignment::of(&self.assignments, name)));
+                child
+                    .assignment
+                    .send_replace(Arc::new(PipelineAssignment::of(&self.assignments, name)));
                 // A supervisor that cannot be told has ended, and its successor begins with the latest assignment.
                 let _ = child.supervisor.cast(PipelineMessage::Reconcile);
             }
@@ -176,7 +182,10 @@ impl NodeState {
                 failures.insert(name, error);
             }
         }
-        for (key, assignment) in assignments.tasks.iter().filter(|(key, _)| !self.pipelines.contains_key(&key.pipeline))
+        for (key, assignment) in assignments
+            .tasks
+            .iter()
+            .filter(|(key, _)| !self.pipelines.contains_key(&key.pipeline))
         {
             let is_assigned = assignments.session.is_some() && assignments.pipelines.contains_key(&key.pipeline);
             if assignment.stop || !is_assigned {
@@ -209,13 +218,21 @@ impl NodeState {
         let spawned = Actor::spawn_linked(None, PipelineSupervisor, arguments, self.myself.get_cell()).await;
         let (supervisor, _) =
             spawned.map_err(|error| Error::new(ErrorKind::Internal, error.to_string(), "Restart the node."))?;
-        let child = PipelineChild { id: supervisor.get_id(), supervisor, assignment, sink, tasks };
+        let child = PipelineChild {
+            id: supervisor.get_id(),
+            supervisor,
+            assignment,
+            sink,
+            tasks,
+        };
         self.pipelines.insert(name.to_owned(), child);
         Ok(())
     }
 
     async fn child_ended(&mut self, id: ActorId, exit: PipelineExit) -> Result<(), SpawnErr> {
-        let Some((name, child)) = self.pipelines.iter_mut().find(|(_, child)| child.id == id) else { return Ok(()) };
+        let Some((name, child)) = self.pipelines.iter_mut().find(|(_, child)| child.id == id) else {
+            return Ok(());
+        };
         match exit {
             PipelineExit::Drained => {
                 let name = name.clone();
@@ -257,13 +274,29 @@ impl NodeState {
         if let Some((_, timer)) = self.next_report.take() {
             timer.abort();
         }
-        let tasks: Vec<_> = self.ask_pipelines(PipelineMessage::Report).await.into_iter().flatten().collect();
-        let is_starting = tasks.iter().any(|(_, status)| status.report.state == TaskState::Starting);
+        let tasks: Vec<_> = self
+            .ask_pipelines(PipelineMessage::Report)
+            .await
+            .into_iter()
+            .flatten()
+            .collect();
+        let is_starting = tasks
+            .iter()
+            .any(|(_, status)| status.report.state == TaskState::Starting);
         let is_watched = self.overview.receiver_count() > 0 && tasks.len() < 100;
-        let every = if is_starting || is_watched { REPORT_SOON } else { REPORT_EVERY };
+        let every = if is_starting || is_watched {
+            REPORT_SOON
+        } else {
+            REPORT_EVERY
+        };
         // A report costs something for each task, so a full node makes them less often.
         let slowdown = (1 + tasks.len() as u32 / 500).min(3);
-        let expected = self.assignments.pipelines.values().map(|pipeline| pipeline.shard_count).sum();
+        let expected = self
+            .assignments
+            .pipelines
+            .values()
+            .map(|pipeline| pipeline.shard_count)
+            .sum();
         self.overview.send_replace(Overview { expected, tasks });
         self.report_within(every * slowdown);
     }
@@ -308,15 +341,24 @@ impl NodeState {
 }
 
 fn build_pipeline(node: &Node, session: &SessionId, assigned: &AssignedPipeline) -> Result<SharedPipeline, Error> {
-    let unreadable =
-        |cause| Error::new(ErrorKind::NewerFormat, cause, "Run the same release of Tailrace on every node.");
+    let unreadable = |cause| {
+        Error::new(
+            ErrorKind::NewerFormat,
+            cause,
+            "Run the same release of Tailrace on every node.",
+        )
+    };
     let config = Pipeline::parse(node.registry, &Document(&assigned.definition)).map_err(unreadable)?;
     config.columns.aliases.mark_recorded(&assigned.former_names);
     let cluster = ClusterClient {
         worker: node.worker.clone(),
         pipeline: config.name.clone(),
         session: session.clone(),
-        writer: if node.only.is_some() { RUN_WRITER.to_owned() } else { session.to_string() },
+        writer: if node.only.is_some() {
+            RUN_WRITER.to_owned()
+        } else {
+            session.to_string()
+        },
     };
     SharedPipeline::new(config, cluster.into_services(), node.resources.clone())
 }

@@ -79,7 +79,14 @@ impl Actor for PipelineSupervisor {
         myself: ActorRef<PipelineMessage>,
         arguments: PipelineArguments,
     ) -> Result<PipelineState, ActorProcessingErr> {
-        let PipelineArguments { node, parent, shared, session, assigned, assignments } = arguments;
+        let PipelineArguments {
+            node,
+            parent,
+            shared,
+            session,
+            assigned,
+            assignments,
+        } = arguments;
         myself.cast(PipelineMessage::Reconcile)?;
         Ok(PipelineState {
             myself,
@@ -113,7 +120,9 @@ impl Actor for PipelineSupervisor {
         event: SupervisionEvent,
         state: &mut PipelineState,
     ) -> Result<(), ActorProcessingErr> {
-        let Some((child, exit)) = Exit::of(event) else { return Ok(()) };
+        let Some((child, exit)) = Exit::of(event) else {
+            return Ok(());
+        };
         contained(state.child_ended(child, exit)).await
     }
 }
@@ -123,7 +132,10 @@ impl PipelineState {
         match message {
             PipelineMessage::Reconcile => self.reconcile().await?,
             PipelineMessage::Report(reply) => {
-                let statuses = self.tasks.iter_mut().map(|(key, task)| (key.clone(), task.report(&self.node, key)));
+                let statuses = self
+                    .tasks
+                    .iter_mut()
+                    .map(|(key, task)| (key.clone(), task.report(&self.node, key)));
                 let _ = reply.send(statuses.collect());
                 self.fence_if_needed().await?;
             }
@@ -171,7 +183,10 @@ impl PipelineState {
             _ => self.phase = Phase::Outdated,
         }
         for (key, task) in &mut self.tasks {
-            if !latest.identity_of(key).is_some_and(|identity| task.identity.goes_on_as(&identity)) {
+            if !latest
+                .identity_of(key)
+                .is_some_and(|identity| task.identity.goes_on_as(&identity))
+            {
                 task.stop();
             }
             // Without its lease a task commits nothing, however long it takes to end.
@@ -197,7 +212,10 @@ impl PipelineState {
             match Pipeline::parse(self.node.registry, &Document(&assigned.definition)) {
                 Ok(edited) => *config = edited,
                 Err(cause) => {
-                    tracing::error!("pipeline {}: this node keeps the earlier limits, since {cause}", config.name);
+                    tracing::error!(
+                        "pipeline {}: this node keeps the earlier limits, since {cause}",
+                        config.name
+                    );
                 }
             }
         }
@@ -205,15 +223,22 @@ impl PipelineState {
             config.columns.aliases.mark_recorded(&assigned.former_names);
         }
         self.assigned = assigned.clone();
-        self.shared.throttle.set(config.limits.for_node(self.assignment.tasks.len(), assigned.shard_count));
+        self.shared.throttle.set(
+            config
+                .limits
+                .for_node(self.assignment.tasks.len(), assigned.shard_count),
+        );
     }
 
     /// This method steers the task if it runs. Otherwise it starts or releases the task, as its assignment says.
     async fn reconcile_task(&mut self, key: &TaskKey) {
-        let Some(assignment) = self.assignment.tasks.get(key) else { return };
+        let Some(assignment) = self.assignment.tasks.get(key) else {
+            return;
+        };
         if let Some(task) = self.tasks.get(key) {
             if self.phase == Phase::Running {
-                task.handle.follow(assignment, self.shared.config.limits.for_shard(&key.shard));
+                task.handle
+                    .follow(assignment, self.shared.config.limits.for_shard(&key.shard));
             }
             return;
         }
@@ -223,7 +248,15 @@ impl PipelineState {
         if self.phase != Phase::Running {
             return;
         }
-        match AssignedTask::start(self.myself.get_cell(), &self.node, &self.shared, (key, assignment), identity).await {
+        match AssignedTask::start(
+            self.myself.get_cell(),
+            &self.node,
+            &self.shared,
+            (key, assignment),
+            identity,
+        )
+        .await
+        {
             Ok(task) => {
                 self.keys_by_supervisor.insert(task.handle.supervisor_id(), key.clone());
                 self.tasks.insert(key.clone(), task);
@@ -233,7 +266,9 @@ impl PipelineState {
     }
 
     async fn remove_task(&mut self, key: TaskKey) -> Result<(), SpawnErr> {
-        let Some(mut task) = self.tasks.remove(&key) else { return Ok(()) };
+        let Some(mut task) = self.tasks.remove(&key) else {
+            return Ok(());
+        };
         if self.phase == Phase::ShuttingDown {
             task.leave();
             return Ok(());
@@ -250,7 +285,9 @@ impl PipelineState {
     }
 
     async fn recover_task(&mut self, key: TaskKey) -> Result<(), Error> {
-        let Some(task) = self.tasks.get_mut(&key) else { return Ok(()) };
+        let Some(task) = self.tasks.get_mut(&key) else {
+            return Ok(());
+        };
         task.recover_from_panic(self.myself.get_cell()).await?;
         self.keys_by_supervisor.insert(task.handle.supervisor_id(), key);
         Ok(())
@@ -270,7 +307,10 @@ impl PipelineState {
     fn fencing_ended(&mut self, exit: Exit<Error>) {
         if let Exit::Failed(error) = &exit {
             let name = &self.shared.config.name;
-            tracing::warn!("pipeline {name}: a former writer is not yet fenced: {error}. {}", error.fix);
+            tracing::warn!(
+                "pipeline {name}: a former writer is not yet fenced: {error}. {}",
+                error.fix
+            );
         }
         if exit != Exit::Finished {
             self.fencing_failed_at = Some(Instant::now());

@@ -43,7 +43,12 @@ impl TaskHandle {
         let settings = watch::Sender::new(settings_of(assignment, stored_format));
         let task = Arc::new(Task::new(pipeline, shard, assignment, settings.subscribe()));
         let supervisor = spawn_supervisor(parent, &task, Entry::Fresh).await?;
-        Ok(Self { reporter: Reporter::new(task.clone()), task, supervisor, settings })
+        Ok(Self {
+            reporter: Reporter::new(task.clone()),
+            task,
+            supervisor,
+            settings,
+        })
     }
 
     pub fn settings(&self) -> TaskSettings {
@@ -51,7 +56,8 @@ impl TaskHandle {
     }
 
     pub fn update_settings(&self, settings: TaskSettings) {
-        self.settings.send_if_modified(|known| std::mem::replace(known, settings) != *known);
+        self.settings
+            .send_if_modified(|known| std::mem::replace(known, settings) != *known);
     }
 
     pub fn status(&mut self) -> TaskStatus {
@@ -95,7 +101,8 @@ impl TaskHandle {
     }
 
     pub(crate) fn set_stored_format(&self, format: u32) {
-        self.settings.send_if_modified(|known| std::mem::replace(&mut known.format, format) != format);
+        self.settings
+            .send_if_modified(|known| std::mem::replace(&mut known.format, format) != format);
     }
 
     pub(crate) async fn replace_panicked_supervisor(&mut self, parent: ActorCell) -> Result<()> {

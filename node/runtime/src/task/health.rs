@@ -51,11 +51,20 @@ impl Health {
         let mut attempts = self.0.lock();
         let unexplained = || Error::new(ErrorKind::Interrupted, "an actor ended", "The task restarts by itself.");
         let error = attempts.first_error.take().unwrap_or_else(unexplained);
-        let earlier = attempts.last_failure.take().filter(|earlier| earlier.completed_acks == completed_acks);
-        let is_news = earlier.as_ref().is_none_or(|earlier| !reads_alike(&earlier.error, &error));
+        let earlier = attempts
+            .last_failure
+            .take()
+            .filter(|earlier| earlier.completed_acks == completed_acks);
+        let is_news = earlier
+            .as_ref()
+            .is_none_or(|earlier| !reads_alike(&earlier.error, &error));
         let since = earlier.map_or(Instant::now(), |earlier| earlier.since);
         attempts.restarts += u64::from(!error.is_fatal());
-        attempts.last_failure = Some(LastFailure { error: error.clone(), completed_acks, since });
+        attempts.last_failure = Some(LastFailure {
+            error: error.clone(),
+            completed_acks,
+            since,
+        });
         (error, is_news)
     }
 
@@ -65,7 +74,10 @@ impl Health {
         let stands = |last_failure: &&LastFailure| {
             last_failure.completed_acks == completed_acks || last_failure.error.is_fatal()
         };
-        (attempts.last_failure.as_ref().filter(stands).cloned(), attempts.restarts)
+        (
+            attempts.last_failure.as_ref().filter(stands).cloned(),
+            attempts.restarts,
+        )
     }
 }
 
@@ -104,7 +116,14 @@ pub(super) struct Reporter {
 impl Reporter {
     pub fn new(task: Arc<Task>) -> Self {
         let summary = Arc::new(Summary::new(&TaskStats::default(), &task.key));
-        Self { task, last: (Instant::now(), 0), rows_per_second: 0.0, announced: None, copy_start: None, summary }
+        Self {
+            task,
+            last: (Instant::now(), 0),
+            rows_per_second: 0.0,
+            announced: None,
+            copy_start: None,
+            summary,
+        }
     }
 
     pub fn status(&mut self) -> TaskStatus {
@@ -133,11 +152,22 @@ impl Reporter {
             restarts,
             position: stats.position.as_deref().map(str::to_owned),
             copy: self.copy(&stats),
-            bottleneck: bottleneck.map(|it| Bottleneck { kind: it.kind.into(), cause: it.cause, fix: it.fix }),
+            bottleneck: bottleneck.map(|it| Bottleneck {
+                kind: it.kind.into(),
+                cause: it.cause,
+                fix: it.fix,
+            }),
             notices: stats.has_resumed.then(|| self.summary.notices.clone()),
         };
         let buffered_bytes = self.task.context.memory.held();
-        TaskStatus { report, stats, summary: self.summary.clone(), error, stuck_for, buffered_bytes }
+        TaskStatus {
+            report,
+            stats,
+            summary: self.summary.clone(),
+            error,
+            stuck_for,
+            buffered_bytes,
+        }
     }
 
     /// This method returns the cause and the fix that the report shows.
@@ -182,7 +212,10 @@ impl Reporter {
             tracing::warn!("{divergence}. Fix: {}", divergence.fix);
         }
         if news.len() > DIVERGENCES_LOGGED {
-            tracing::warn!("{} more tables are diverged; `tailrace tasks` lists them", news.len() - DIVERGENCES_LOGGED);
+            tracing::warn!(
+                "{} more tables are diverged; `tailrace tasks` lists them",
+                news.len() - DIVERGENCES_LOGGED
+            );
         }
         self.summary = Arc::new(summary);
     }

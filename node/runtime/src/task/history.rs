@@ -77,10 +77,18 @@ impl TaskHistory {
         let state = State {
             unrecorded_reset: reset.as_ref().map(|reset| reset.id.clone()),
             recorded_sink: if past.is_restored { None } else { past.sink.clone() },
-            known: KnownHistory { past, reset, placed_at: now_micros(), ..KnownHistory::default() },
+            known: KnownHistory {
+                past,
+                reset,
+                placed_at: now_micros(),
+                ..KnownHistory::default()
+            },
             ..State::default()
         };
-        Self { recorder, state: Mutex::new(state) }
+        Self {
+            recorder,
+            state: Mutex::new(state),
+        }
     }
 
     pub(super) fn known(&self, completed_acks: u64) -> KnownHistory {
@@ -156,7 +164,15 @@ pub(super) async fn record_news(task: &Task) -> bool {
         if is_recorded && copies.is_empty() && former_names.is_empty() {
             return is_all;
         }
-        (CheckpointRecord { sink, reset: state.unrecorded_reset.clone(), copies, former_names }, is_all)
+        (
+            CheckpointRecord {
+                sink,
+                reset: state.unrecorded_reset.clone(),
+                copies,
+                former_names,
+            },
+            is_all,
+        )
     };
     if let Err(error) = history.recorder.record_progress(&task.token(), news.clone()).await {
         tracing::debug!("{error}");

@@ -54,7 +54,10 @@ impl Task {
     }
 
     fn token(&self) -> FencingToken {
-        FencingToken { shard: self.key.shard.clone(), epoch: self.epoch }
+        FencingToken {
+            shard: self.key.shard.clone(),
+            epoch: self.epoch,
+        }
     }
 
     /// This method puts the task's names into the commands that a fix advises.

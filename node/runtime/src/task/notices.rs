@@ -39,7 +39,10 @@ impl Summary {
                 state: status.state.name().to_owned(),
                 cause: Some(shorten(&status.cause)).filter(|cause| !cause.is_empty()),
                 since: status.since_micros.map(rfc3339),
-                fix: status.fix.as_ref().map(|fix| shorten(&fill_in_table(&status.table, fix, key))),
+                fix: status
+                    .fix
+                    .as_ref()
+                    .map(|fix| shorten(&fill_in_table(&status.table, fix, key))),
             };
             if status.state == State::Diverged {
                 divergences.push(Error::new(
@@ -53,7 +56,11 @@ impl Summary {
         }
         for warning in &stats.warnings.list {
             let fix = fill_in_task(&warning.fix, &key.pipeline, &key.shard);
-            notices.warnings.push(Warning { cause: warning.cause.clone(), fix, since: rfc3339(warning.since) });
+            notices.warnings.push(Warning {
+                cause: warning.cause.clone(),
+                fix,
+                since: rfc3339(warning.since),
+            });
         }
         let parked = statuses.iter().filter(|status| status.parked_because.is_some()).count();
         let basis = Basis {
@@ -63,11 +70,22 @@ impl Summary {
             diverged_in_sink: stats.diverged_in_sink.clone(),
             warnings: stats.warnings.clone(),
         };
-        Self { notices: Arc::new(notices), divergences, parked, basis }
+        Self {
+            notices: Arc::new(notices),
+            divergences,
+            parked,
+            basis,
+        }
     }
 
     pub fn is_current(&self, stats: &TaskStats) -> bool {
-        let Basis { tables, copying, parked, diverged_in_sink, warnings } = &self.basis;
+        let Basis {
+            tables,
+            copying,
+            parked,
+            diverged_in_sink,
+            warnings,
+        } = &self.basis;
         Arc::ptr_eq(tables, &stats.tables)
             && Arc::ptr_eq(copying, &stats.copying)
             && Arc::ptr_eq(diverged_in_sink, &stats.diverged_in_sink)
@@ -78,7 +96,10 @@ impl Summary {
     /// This method returns the divergences that an earlier summary did not have.
     pub fn news_since(&self, earlier: &Self) -> Vec<&Error> {
         let known: HashSet<_> = earlier.divergences.iter().map(|divergence| &divergence.cause).collect();
-        self.divergences.iter().filter(|divergence| !known.contains(&divergence.cause)).collect()
+        self.divergences
+            .iter()
+            .filter(|divergence| !known.contains(&divergence.cause))
+            .collect()
     }
 
     /// This method returns what a running task gives as its problem: its first diverged table, or else its newest
@@ -98,9 +119,16 @@ impl Summary {
 
 /// This function returns one status for each table, in the order in which they are listed.
 fn statuses(stats: &TaskStats) -> Vec<TableStatus> {
-    let mut by_table: BTreeMap<_, _> = stats.tables.iter().map(|status| (&status.table, status.clone())).collect();
+    let mut by_table: BTreeMap<_, _> = stats
+        .tables
+        .iter()
+        .map(|status| (&status.table, status.clone()))
+        .collect();
     for parked in &stats.parked {
-        if by_table.get(&parked.table).is_none_or(|stored| stored.parked_because.is_none()) {
+        if by_table
+            .get(&parked.table)
+            .is_none_or(|stored| stored.parked_because.is_none())
+        {
             by_table.insert(&parked.table, parked.status());
         }
     }
@@ -134,7 +162,14 @@ fn fill_in_table(table: &TableName, fix: &str, key: &TaskKey) -> String {
     fill_in_task(&fix, &key.pipeline, &key.shard).replace(TABLE, &shell_word(&table.to_string()))
 }
 
-fn describe(TableStatus { table, cause, parked_because, .. }: &TableStatus) -> String {
+fn describe(
+    TableStatus {
+        table,
+        cause,
+        parked_because,
+        ..
+    }: &TableStatus,
+) -> String {
     match parked_because {
         Some(cause) => format!("table {table} is parked: {}", shorten(cause)),
         None => format!("table {table} is diverged: {}", shorten(cause)),
@@ -142,7 +177,9 @@ fn describe(TableStatus { table, cause, parked_because, .. }: &TableStatus) -> S
 }
 
 fn shorten(text: &str) -> String {
-    text.char_indices().nth(LONGEST_TEXT).map_or(text.to_owned(), |(end, _)| format!("{}…", &text[..end]))
+    text.char_indices()
+        .nth(LONGEST_TEXT)
+        .map_or(text.to_owned(), |(end, _)| format!("{}…", &text[..end]))
 }
 
 #[cfg(test)]
@@ -154,23 +191,54 @@ mod tests {
         let name = |table| TableName::new("d", table);
         let stored = |table, state| tailrace_change::TableState::new(name(table), state).status();
         let stats = TaskStats {
-            tables: [stored("b", State::Repairing), stored("c", State::Repairing), stored("z", State::Diverged)].into(),
+            tables: [
+                stored("b", State::Repairing),
+                stored("c", State::Repairing),
+                stored("z", State::Diverged),
+            ]
+            .into(),
             copying: [name("a"), name("b"), name("z")].into(),
-            parked: vec![ParkedTable::new(name("y"), Error::new(ErrorKind::Unsupported, "it has no key", "Add one"))],
+            parked: vec![ParkedTable::new(
+                name("y"),
+                Error::new(ErrorKind::Unsupported, "it has no key", "Add one"),
+            )],
             ..TaskStats::default()
         };
         let summary = Summary::new(&stats, &TaskKey::new("p", "s1"));
-        let listed: Vec<_> = summary.notices.tables.iter().map(|it| format!("{} {}", it.table, it.state)).collect();
-        assert_eq!(listed, ["d.y diverged", "d.z diverged", "d.c repairing", "d.a copying", "d.b copying"]);
-        assert_eq!(summary.headline().unwrap().cause, "table d.y is parked: it has no key (1 more are diverged)");
+        let listed: Vec<_> = summary
+            .notices
+            .tables
+            .iter()
+            .map(|it| format!("{} {}", it.table, it.state))
+            .collect();
+        assert_eq!(
+            listed,
+            [
+                "d.y diverged",
+                "d.z diverged",
+                "d.c repairing",
+                "d.a copying",
+                "d.b copying"
+            ]
+        );
+        assert_eq!(
+            summary.headline().unwrap().cause,
+            "table d.y is parked: it has no key (1 more are diverged)"
+        );
         assert!(summary.divergences[1].fix.contains("`tailrace copy p d.z --shard s1`"));
     }
 
     #[test]
     fn names_in_a_fix_stay_single_words_of_its_command() {
         let table = TableName::new("d", "it's $(a) SHARD");
-        let fix = tailrace_change::TableState::new(table.clone(), State::Diverged).status().fix.unwrap();
+        let fix = tailrace_change::TableState::new(table.clone(), State::Diverged)
+            .status()
+            .fix
+            .unwrap();
         let fix = fill_in_table(&table, &fix, &TaskKey::new("p", "eu 1"));
-        assert!(fix.contains(r"`tailrace copy p 'd.it'\''s $(a) SHARD' --shard 'eu 1'`"), "{fix}");
+        assert!(
+            fix.contains(r"`tailrace copy p 'd.it'\''s $(a) SHARD' --shard 'eu 1'`"),
+            "{fix}"
+        );
     }
 }

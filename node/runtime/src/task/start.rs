@@ -43,16 +43,29 @@ pub async fn resume(task: &Task, mut stored: Option<String>, sink_tracks_keys: b
         // A checkpoint that came with the same backup cannot be ahead of it.
         reset.is_restored &= task.sink.checkpoint_store().is_some();
     }
-    known.reset.take_if(|reset| read.as_ref().is_some_and(|read| read.checkpointer.has_used(&to_reset(reset))));
+    known.reset.take_if(|reset| {
+        read.as_ref()
+            .is_some_and(|read| read.checkpointer.has_used(&to_reset(reset)))
+    });
     let earlier = read.and_then(|read| Some((read.checkpointer.metadata().clone(), read.position?)));
     let hosts = task.context.task_settings.borrow().hosts.clone();
-    let start = Start { task, sink, hosts, known, earlier };
+    let start = Start {
+        task,
+        sink,
+        hosts,
+        known,
+        earlier,
+    };
 
     start.require_own_checkpoint()?;
     let mut resumed = Checkpointer::resume(stored.as_deref(), start.known.reset.as_ref().map(to_reset))?;
     if let Some(other) = of_other_sink {
         // A column that was renamed is to stay hidden in the new sink too.
-        resumed.checkpointer.memory_mut().columns.clone_from(&other.checkpointer.memory().columns);
+        resumed
+            .checkpointer
+            .memory_mut()
+            .columns
+            .clone_from(&other.checkpointer.memory().columns);
     }
     if start.known.leaves_log {
         resumed.position = start.copying_again(None);
@@ -63,7 +76,9 @@ pub async fn resume(task: &Task, mut stored: Option<String>, sink_tracks_keys: b
         start.begin(has_changed_sink, &mut resumed).await?;
     }
     let settings = task.row_settings.checksums()?;
-    start.trigger_repairs(&settings, sink_tracks_keys, &mut resumed.checkpointer).await?;
+    start
+        .trigger_repairs(&settings, sink_tracks_keys, &mut resumed.checkpointer)
+        .await?;
     start.report_gap(&mut resumed).await?;
     resumed.checkpointer.restore_warnings(&task.context.progress);
     start.write_metadata(settings, &mut resumed);
@@ -76,13 +91,20 @@ pub async fn resume(task: &Task, mut stored: Option<String>, sink_tracks_keys: b
 }
 
 fn to_reset(reset: &tailrace_coordinator::Reset) -> Reset<'_> {
-    Reset { id: &reset.id, position: &reset.position, number: reset.number, is_restored: reset.is_restored }
+    Reset {
+        id: &reset.id,
+        position: &reset.position,
+        number: reset.number,
+        is_restored: reset.is_restored,
+    }
 }
 
 /// One state stands for all tables of a source that can neither name nor read them.
 fn diverge_all(checkpointer: &mut Checkpointer, cause: Cause, why: String, advice: &str) {
     let fix = format!("{advice}. Then run `tailrace accept PIPELINE '*.*' --shard SHARD`.");
-    let state = checkpointer.tables.enter(&TableName::whole_database("*"), State::Diverged);
+    let state = checkpointer
+        .tables
+        .enter(&TableName::whole_database("*"), State::Diverged);
     state.causes.insert(cause);
     state.obstacle = Some(Error::new(ErrorKind::Unsupported, why, fix).into());
 }
@@ -124,7 +146,10 @@ impl Start<'_> {
     /// This method says whether another cluster or `run` may have written the shard, and has taken its checkpoint with
     /// it.
     fn is_inherited(&self) -> bool {
-        self.task.sink.taken_over_at().is_some_and(|at| self.known.placed_at < at.saturating_add(TAKEOVER_MICROS))
+        self.task
+            .sink
+            .taken_over_at()
+            .is_some_and(|at| self.known.placed_at < at.saturating_add(TAKEOVER_MICROS))
     }
 
     /// A task that is placed anew takes over from another writer, but one that was displaced does not fight back.
@@ -167,7 +192,11 @@ impl Start<'_> {
         let start_mode = self.source().start_mode();
         let was_here_last = past.sink.as_ref() == Some(&self.sink);
         let was_here = was_here_last || past.earlier_sinks.contains(&self.sink);
-        let written = if has_changed_sink || was_here { ExistingRecords::No } else { self.has_written().await? };
+        let written = if has_changed_sink || was_here {
+            ExistingRecords::No
+        } else {
+            self.has_written().await?
+        };
         if let ExistingRecords::Unknown(why) = &written
             && start_mode == StartMode::Latest
             && self.source().start_at(&self.hosts).is_none()
@@ -195,7 +224,10 @@ impl Start<'_> {
     /// This method says whether the checkpoint came with a backup, so that the sink may be ahead of it.
     fn is_rewound(&self) -> bool {
         let is_ours = |metadata: &CheckpointMetadata| {
-            metadata.writer.as_ref().is_some_and(|it| it.cluster == self.task.writer.cluster)
+            metadata
+                .writer
+                .as_ref()
+                .is_some_and(|it| it.cluster == self.task.writer.cluster)
         };
         self.known.past.is_restored
             && self.task.sink.checkpoint_store().is_none()
@@ -221,8 +253,12 @@ impl Start<'_> {
         for table in returning {
             checkpointer.tables.repair(&table, Cause::Gap);
         }
-        let mut edits =
-            Edits::between(self.metadata().and_then(|metadata| metadata.settings.as_ref()).unwrap_or(now), now);
+        let mut edits = Edits::between(
+            self.metadata()
+                .and_then(|metadata| metadata.settings.as_ref())
+                .unwrap_or(now),
+            now,
+        );
         if sink_tracks_keys {
             edits.ignore(Cause::NewKeys);
         }
@@ -239,8 +275,14 @@ impl Start<'_> {
             }
         } else {
             let effects = [
-                (Cause::NewValues, "the rules for columns, and earlier rows keep their old values"),
-                (Cause::Replaced, "which rows go where, and earlier rows stay where they are"),
+                (
+                    Cause::NewValues,
+                    "the rules for columns, and earlier rows keep their old values",
+                ),
+                (
+                    Cause::Replaced,
+                    "which rows go where, and earlier rows stay where they are",
+                ),
                 (Cause::NewKeys, "keys, and earlier rows keep their old ones"),
             ];
             for (cause, effect) in effects.into_iter().filter(|(cause, _)| edits.has(*cause)) {
@@ -257,7 +299,10 @@ impl Start<'_> {
         let is_unrepaired = self.source().table_source().is_none() && !self.task.context.requirements.events_only;
         if resumed.has_jumped
             && is_unrepaired
-            && self.source().skips_changes(self.position(), resumed.position.as_deref()).await?
+            && self
+                .source()
+                .skips_changes(self.position(), resumed.position.as_deref())
+                .await?
         {
             let cause = "the task has gone on past records that it may never have read".to_owned();
             let advice = "Reset the task to those records if the source still has them, or else have their writer \
@@ -281,7 +326,11 @@ impl Start<'_> {
         let may_renumber = self.task.context.task_settings.borrow().format >= NUMBERING_FORMAT;
         // Changes that are sent again would get other numbers in their transactions, and pass for repeats of others.
         let is_counted_anew = self.task.context.requirements.stored_start && self.has_new_selection();
-        let is_outranked = self.task.sink.taken_over_at().is_some_and(|at| !metadata.numbering.has_risen_since(at));
+        let is_outranked = self
+            .task
+            .sink
+            .taken_over_at()
+            .is_some_and(|at| !metadata.numbering.has_risen_since(at));
         if may_renumber && (resumed.has_jumped || is_counted_anew) {
             metadata.numbering.jump_from(rank());
         } else if may_renumber && (self.is_rewound() || is_outranked) {
@@ -293,7 +342,10 @@ impl Start<'_> {
         }
         let progress = &self.task.context.progress;
         match start_at.ignored_by(metadata) {
-            Some(unused) => progress.warn(Error { fix: self.task.fill_in(&unused.fix), ..unused }),
+            Some(unused) => progress.warn(Error {
+                fix: self.task.fill_in(&unused.fix),
+                ..unused
+            }),
             None => progress.end_warning(StartAt::UNUSED),
         }
         metadata.sink = Some(self.sink.clone());

@@ -101,7 +101,10 @@ impl Actor for TaskSupervisor {
 }
 
 fn defect(part: &str) -> Error {
-    Error::of(ErrorKind::Internal, format!("a defect in Tailrace: the task's {part} has panicked"))
+    Error::of(
+        ErrorKind::Internal,
+        format!("a defect in Tailrace: the task's {part} has panicked"),
+    )
 }
 
 impl TaskState {
@@ -147,7 +150,10 @@ impl TaskState {
         match exit {
             Exit::Finished | Exit::Stopped => {}
             Exit::Failed(error) => self.task.health.record_error(error),
-            Exit::Panicked => self.task.health.record_error(defect(if was_capture { "capture" } else { "apply" })),
+            Exit::Panicked => self
+                .task
+                .health
+                .record_error(defect(if was_capture { "capture" } else { "apply" })),
         }
         if let Some(capture) = &self.capture {
             capture.kill();

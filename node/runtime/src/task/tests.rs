@@ -21,8 +21,11 @@ use super::{SharedPipeline, TaskHandle};
 use crate::policy::TaskExit;
 use crate::{ClusterServices, NodeResources, Pipeline, ProgressRecorder};
 
-static REGISTRY: Registry =
-    Registry { sources: &[SourceEntry::of::<Fake>()], sinks: &[SinkEntry::of::<Fake>()], formats: &[] };
+static REGISTRY: Registry = Registry {
+    sources: &[SourceEntry::of::<Fake>()],
+    sinks: &[SinkEntry::of::<Fake>()],
+    formats: &[],
+};
 static JOURNALS: LazyLock<Mutex<HashMap<String, watch::Sender<Vec<String>>>>> = LazyLock::new(Mutex::default);
 
 /// It plays the source, the sink and the cluster of the test with this name.
@@ -45,16 +48,28 @@ impl Fake {
     }
 
     async fn wait_for(&self, line: &str) {
-        self.journal().subscribe().wait_for(|lines| lines.iter().any(|it| it == line)).await.unwrap();
+        self.journal()
+            .subscribe()
+            .wait_for(|lines| lines.iter().any(|it| it == line))
+            .await
+            .unwrap();
     }
 
     fn pipeline(test: &str) -> (Self, SharedPipeline) {
         let text = format!("name = 'p'\nsource.test = '{test}'\nsink.test = '{test}'");
         let config = Pipeline::parse(&REGISTRY, &Document(&text)).unwrap();
         let fake = Arc::new(Self { test: test.into() });
-        let cluster = ClusterServices { coordinator: fake.clone(), commit_queue: fake.clone(), recorder: fake.clone() };
+        let cluster = ClusterServices {
+            coordinator: fake.clone(),
+            commit_queue: fake.clone(),
+            recorder: fake.clone(),
+        };
         let connecting = Arc::new(Semaphore::new(1));
-        let node = NodeResources { memory: MemoryPool::new(1 << 20), connecting, spill_dir: std::env::temp_dir() };
+        let node = NodeResources {
+            memory: MemoryPool::new(1 << 20),
+            connecting,
+            spill_dir: std::env::temp_dir(),
+        };
         (Self::clone(&fake), SharedPipeline::new(config, cluster, node).unwrap())
     }
 }
@@ -121,7 +136,10 @@ impl SinkConnector for Fake {
 #[async_trait]
 impl Sink for Fake {
     async fn open(&self, _: FencingToken, _: Arc<Progress>) -> Result<(Box<dyn SinkWriter>, Option<String>)> {
-        Ok((Box::new(self.clone()), Some(r#"{"version":1,"reset":null,"position":7}"#.into())))
+        Ok((
+            Box::new(self.clone()),
+            Some(r#"{"version":1,"reset":null,"position":7}"#.into()),
+        ))
     }
 
     async fn identity(&self) -> Result<String> {
@@ -237,17 +255,31 @@ impl Actor for Parent {
 #[tokio::test]
 async fn the_source_hears_of_the_stored_position_and_of_each_durable_one_and_a_stop_drains() {
     let (fake, pipeline) = Fake::pipeline("resume");
-    let mut task = TaskHandle::start(&pipeline, "s", &Assignment::default(), 2).await.unwrap();
+    let mut task = TaskHandle::start(&pipeline, "s", &Assignment::default(), 2)
+        .await
+        .unwrap();
     fake.wait_for("acknowledge 8").await;
     task.stop().await;
-    assert_eq!(fake.lines(), ["acknowledge 7", "capture from 7", "acknowledge 8", "drain"]);
+    assert_eq!(
+        fake.lines(),
+        ["acknowledge 7", "capture from 7", "acknowledge 8", "drain"]
+    );
 }
 
 #[tokio::test]
 async fn a_reset_acknowledges_neither_its_own_position_nor_the_stored_one_and_a_kill_does_not_drain() {
     let (fake, pipeline) = Fake::pipeline("reset");
-    let reset = Reset { id: "r".into(), position: "3".into(), number: 1, keeps_log: false, is_restored: false };
-    let assignment = Assignment { reset: Some(reset), ..Assignment::default() };
+    let reset = Reset {
+        id: "r".into(),
+        position: "3".into(),
+        number: 1,
+        keeps_log: false,
+        is_restored: false,
+    };
+    let assignment = Assignment {
+        reset: Some(reset),
+        ..Assignment::default()
+    };
     let mut task = TaskHandle::start(&pipeline, "s", &assignment, 2).await.unwrap();
     fake.wait_for("acknowledge 8").await;
     task.kill().await;
@@ -260,7 +292,9 @@ async fn a_task_whose_supervisor_has_panicked_counts_as_drained_only_after_anoth
     let (sender, mut exits) = mpsc::unbounded_channel();
     let parent = Actor::spawn(None, Parent, sender).await.unwrap().0.get_cell();
     let assignment = Assignment::default();
-    let mut task = TaskHandle::start_under(Some(parent.clone()), &pipeline, "s", &assignment, 2).await.unwrap();
+    let mut task = TaskHandle::start_under(Some(parent.clone()), &pipeline, "s", &assignment, 2)
+        .await
+        .unwrap();
     fake.wait_for("acknowledge 8").await;
     task.request_stop();
     assert_eq!(exits.recv().await, Some(TaskExit::Panicked));

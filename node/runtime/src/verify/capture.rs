@@ -43,7 +43,12 @@ pub struct Capture<'a> {
 impl Captured {
     fn new(verification: &Verification) -> Self {
         let rows = SourceRows::new(&verification.spill_dir, Detail::KeysAndColumns);
-        Self { rows, skipped: BTreeMap::new(), copied: HashSet::new(), cascaded: HashSet::new() }
+        Self {
+            rows,
+            skipped: BTreeMap::new(),
+            copied: HashSet::new(),
+            cascaded: HashSet::new(),
+        }
     }
 }
 
@@ -76,9 +81,17 @@ impl<'a> Capture<'a> {
 
     /// This method captures one shard until it has caught up, and returns the position that it has reached.
     pub async fn until_caught_up(&self, source: &dyn Source, shard: &str, position: &str) -> Result<String> {
-        let Verification { pipeline, shards, spill_dir, .. } = self.verification;
+        let Verification {
+            pipeline,
+            shards,
+            spill_dir,
+            ..
+        } = self.verification;
         let hosts = shards.get(shard).map(|shard| shard.hosts.clone()).unwrap_or_default();
-        let task_settings = watch::Sender::new(TaskSettings { hosts, ..TaskSettings::default() });
+        let task_settings = watch::Sender::new(TaskSettings {
+            hosts,
+            ..TaskSettings::default()
+        });
         let context = Arc::new(TaskContext {
             task_settings: task_settings.subscribe(),
             requirements: Arc::new(requirements_of_comparison(&pipeline.requirements)),
@@ -126,11 +139,17 @@ impl<'a> Capture<'a> {
         let mut refused = Vec::new();
         for (_, event) in &batch.events {
             match event {
-                ControlEvent::Unlogged { table, cause: Cause::Cascaded, .. } => {
+                ControlEvent::Unlogged {
+                    table,
+                    cause: Cause::Cascaded,
+                    ..
+                } => {
                     captured.cascaded.insert(name_of(table));
                 }
                 // That is about the comparison's own read, whose touched rows count as in flight.
-                ControlEvent::Unlogged { cause: Cause::Repeated, .. } => {}
+                ControlEvent::Unlogged {
+                    cause: Cause::Repeated, ..
+                } => {}
                 ControlEvent::Unlogged { table, .. } | ControlEvent::SchemaChange(SchemaChange::Dropped(table)) => {
                     skip(table, CHANGED)
                 }
@@ -143,7 +162,9 @@ impl<'a> Capture<'a> {
         }
         for changes in batch.changes.chunk_by(|a, b| a.table == b.table) {
             let table = batch.table(&changes[0]);
-            let Some(&number) = self.numbers.get(&name_of(&table.name)) else { continue };
+            let Some(&number) = self.numbers.get(&name_of(&table.name)) else {
+                continue;
+            };
             let known = &self.parts[number].table;
             let fits = match self.view.projection(number) {
                 Err(error) => Err(error),
@@ -151,7 +172,11 @@ impl<'a> Capture<'a> {
                     self.touched.record(self.view, number, known, batch, changes).await
                 }
                 Ok(_) if !table.has_columns_of(known) => Ok(false),
-                Ok(_) => captured.rows.add(self.view, number, 0, batch, changes).await.map(|()| true),
+                Ok(_) => captured
+                    .rows
+                    .add(self.view, number, 0, batch, changes)
+                    .await
+                    .map(|()| true),
             };
             match fits {
                 Ok(true) => {}

@@ -39,10 +39,16 @@ impl Verification {
         mut parts: Vec<ShardTable>,
         mut screens: Screens,
     ) -> (Vec<ShardTable>, HashSet<String>) {
-        let shows_keys = self.pipeline.format.as_ref().is_some_and(|format| format.unmasks_keys());
+        let shows_keys = self
+            .pipeline
+            .format
+            .as_ref()
+            .is_some_and(|format| format.unmasks_keys());
         let mut hidden_keys = HashSet::new();
         for part in &mut parts {
-            let Some(screen) = screens.get_mut(&part.shard) else { continue };
+            let Some(screen) = screens.get_mut(&part.shard) else {
+                continue;
+            };
             if screen.may_hide_keys(&part.table) && !shows_keys {
                 hidden_keys.insert(part.table.name.to_string());
             }
@@ -54,9 +60,16 @@ impl Verification {
 
 /// A key that only the sink has may be older than the rule that hides it.
 pub fn withhold_stored_keys(verdicts: &mut [TableVerdict], hidden_keys: &HashSet<String>) {
-    for verdict in verdicts.iter_mut().filter(|verdict| hidden_keys.contains(&verdict.table)) {
+    for verdict in verdicts
+        .iter_mut()
+        .filter(|verdict| hidden_keys.contains(&verdict.table))
+    {
         let is_of_source = |kind: &str| ["missing", "different", "overwritten"].contains(&kind);
-        for difference in verdict.differences.iter_mut().filter(|difference| !is_of_source(&difference.kind)) {
+        for difference in verdict
+            .differences
+            .iter_mut()
+            .filter(|difference| !is_of_source(&difference.kind))
+        {
             difference.key = "(a hidden key)".into();
         }
     }

@@ -56,7 +56,9 @@ impl Verification {
 
         let copies = stream::iter(starts).map(|(shard, start): (String, String)| async move {
             self.report_progress(format!("reading shard {shard}"));
-            let position = capture.until_caught_up(&*self.pipeline.source.build(&shard), &shard, &start).await?;
+            let position = capture
+                .until_caught_up(&*self.pipeline.source.build(&shard), &shard, &start)
+                .await?;
             Ok::<_, Error>((shard, position))
         });
         let positions: Vec<_> = copies.buffer_unordered(SHARDS_AT_ONCE).boxed().try_collect().await?;
@@ -69,10 +71,21 @@ impl Verification {
             let primary = self.pipeline.source.connector.clone().primary(&shard);
             capture.until_caught_up(&*primary, &shard, &position).await.map(drop)
         });
-        rests.buffer_unordered(SHARDS_AT_ONCE).boxed().try_collect::<()>().await?;
+        rests
+            .buffer_unordered(SHARDS_AT_ONCE)
+            .boxed()
+            .try_collect::<()>()
+            .await?;
 
         self.report_progress("comparing".into());
-        let mut tables = verdicts::compare(&parts, departed, &*view, capture.finish().await, &capture.touched, &index)?;
+        let mut tables = verdicts::compare(
+            &parts,
+            departed,
+            &*view,
+            capture.finish().await,
+            &capture.touched,
+            &index,
+        )?;
         withhold_stored_keys(&mut tables, &hidden_keys);
         if tables.is_empty() {
             let pattern = self.tables.as_deref().unwrap_or("source.tables");
@@ -100,8 +113,14 @@ impl Verification {
             let next = parts.len() + departed.len();
             Some(*departed.entry((shard.to_owned(), table.clone())).or_insert(next))
         };
-        let index =
-            SinkIndex::build(view, parts.len(), &self.spill_dir, Detail::KeysAndColumns, &mut number_departed).await?;
+        let index = SinkIndex::build(
+            view,
+            parts.len(),
+            &self.spill_dir,
+            Detail::KeysAndColumns,
+            &mut number_departed,
+        )
+        .await?;
         Ok((index, departed))
     }
 
@@ -115,7 +134,9 @@ impl Verification {
                 return Err(Error::new(ErrorKind::Rejected, cause, "Let its task run first."));
             };
             let source = self.pipeline.source.build(shard);
-            let start = self.table_source(&*source).and_then(|it| it.verifying(&position, self.tables.as_deref()));
+            let start = self
+                .table_source(&*source)
+                .and_then(|it| it.verifying(&position, self.tables.as_deref()));
             starts.push((shard.clone(), start.map_err(|error| error.context(shard))?));
         }
         Ok(starts)
@@ -123,11 +144,19 @@ impl Verification {
 
     fn table_source<'a>(&self, source: &'a dyn Source) -> Result<&'a dyn TableSource> {
         let (cause, fix) = if self.pipeline.source.entry.is_relay {
-            ("a topic is no table to compare with", "Verify the pipeline that writes the topics.")
+            (
+                "a topic is no table to compare with",
+                "Verify the pipeline that writes the topics.",
+            )
         } else {
-            ("the source carries only events, and has no table to compare with", "Compare them with another tool.")
+            (
+                "the source carries only events, and has no table to compare with",
+                "Compare them with another tool.",
+            )
         };
-        source.table_source().ok_or_else(|| Error::new(ErrorKind::Unsupported, cause, fix))
+        source
+            .table_source()
+            .ok_or_else(|| Error::new(ErrorKind::Unsupported, cause, fix))
     }
 
     async fn parts(&self) -> Result<Vec<ShardTable>> {
@@ -138,13 +167,22 @@ impl Verification {
             let tables = self.table_source(&*source)?.tables(&shard.hosts).await;
             let mut tables = tables.map_err(|error| error.context(format_args!("shard {name}")))?;
             tables.retain(|table| pattern.as_ref().is_none_or(|pattern| pattern.matches(&table.name)));
-            Ok(tables.into_iter().map(|table| ShardTable { shard: name.clone(), table }).collect::<Vec<_>>())
+            Ok(tables
+                .into_iter()
+                .map(|table| ShardTable {
+                    shard: name.clone(),
+                    table,
+                })
+                .collect::<Vec<_>>())
         });
         listings.buffered(SHARDS_AT_ONCE).boxed().try_concat().await
     }
 
     fn report_progress(&self, progress: String) {
         // A reader that is behind only misses a line of progress.
-        let _ = self.progress.try_send(VerifyResponse { progress: Some(progress), ..VerifyResponse::default() });
+        let _ = self.progress.try_send(VerifyResponse {
+            progress: Some(progress),
+            ..VerifyResponse::default()
+        });
     }
 }

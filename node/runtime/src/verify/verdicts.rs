@@ -18,11 +18,19 @@ pub fn compare(
     parts: &[ShardTable],
     departed: BTreeMap<PartName, usize>,
     view: &dyn SinkView,
-    Captured { rows, mut skipped, copied, cascaded }: Captured,
+    Captured {
+        rows,
+        mut skipped,
+        copied,
+        cascaded,
+    }: Captured,
     touched: &TouchedKeys,
     index: &SinkIndex,
 ) -> Result<Vec<TableVerdict>> {
-    let mut names: Vec<PartName> = parts.iter().map(|part| (part.shard.clone(), part.table.name.clone())).collect();
+    let mut names: Vec<PartName> = parts
+        .iter()
+        .map(|part| (part.shard.clone(), part.table.name.clone()))
+        .collect();
     skip_incomparable(&names, view, &copied, &mut skipped);
     let mut departed: Vec<_> = departed.into_iter().collect();
     departed.sort_by_key(|(_, number)| *number);
@@ -31,14 +39,17 @@ pub fn compare(
     let mut verdicts = BTreeMap::<TableName, TableVerdict>::new();
     let mut doubted = HashSet::new();
     for (_, table) in names.iter().chain(skipped.keys()) {
-        verdicts
-            .entry(table.clone())
-            .or_insert_with(|| TableVerdict { table: table.to_string(), ..Default::default() });
+        verdicts.entry(table.clone()).or_insert_with(|| TableVerdict {
+            table: table.to_string(),
+            ..Default::default()
+        });
     }
     let compared = (0..names.len()).filter(|number| !skipped.contains_key(&names[*number]));
     rows.compare(index, compared, &mut |number, comparison| {
         let name = &names[number];
-        let Some(verdict) = verdicts.get_mut(&name.1) else { return Ok(()) };
+        let Some(verdict) = verdicts.get_mut(&name.1) else {
+            return Ok(());
+        };
         if number >= parts.len() {
             count(verdict, &name.0, &comparison, "departed", &[]);
         } else if touched.contains(number, comparison.hash)? {
@@ -47,7 +58,13 @@ pub fn compare(
             verdict.in_flight += comparison.rows;
             doubted.insert(name.clone());
         } else {
-            count(verdict, &name.0, &comparison, kind(comparison.difference), &view.projection(number)?.fields);
+            count(
+                verdict,
+                &name.0,
+                &comparison,
+                kind(comparison.difference),
+                &view.projection(number)?.fields,
+            );
         }
         Ok(())
     })?;
@@ -55,15 +72,23 @@ pub fn compare(
     let why = "some rows differ, and a cascade may have changed them meanwhile; verify it again";
     skipped.extend(doubted.into_iter().map(|name| (name, why.to_owned())));
     for (number, name) in names.iter().enumerate().take(parts.len()) {
-        if let Some(caveat) = view.projection(number).ok().and_then(|projection| projection.caveat.clone()) {
+        if let Some(caveat) = view
+            .projection(number)
+            .ok()
+            .and_then(|projection| projection.caveat.clone())
+        {
             skipped.entry(name.clone()).or_insert(caveat);
         }
     }
     for ((shard, table), why) in skipped {
-        verdicts.entry(table).and_modify(|verdict| verdict.skipped.push(format!("shard {shard}: {why}")));
+        verdicts
+            .entry(table)
+            .and_modify(|verdict| verdict.skipped.push(format!("shard {shard}: {why}")));
     }
     for verdict in verdicts.values_mut() {
-        verdict.differences.sort_by(|a, b| (&a.shard, a.key.len(), &a.key).cmp(&(&b.shard, b.key.len(), &b.key)));
+        verdict
+            .differences
+            .sort_by(|a, b| (&a.shard, a.key.len(), &a.key).cmp(&(&b.shard, b.key.len(), &b.key)));
     }
     Ok(verdicts.into_values().collect())
 }
@@ -85,7 +110,9 @@ fn skip_incomparable(
     }
     let listed: HashSet<_> = names.iter().collect();
     for name in copied.iter().filter(|name| !listed.contains(name)) {
-        skipped.entry(name.clone()).or_insert("it was made meanwhile; verify it again".into());
+        skipped
+            .entry(name.clone())
+            .or_insert("it was made meanwhile; verify it again".into());
     }
 }
 
@@ -110,13 +137,21 @@ fn count(verdict: &mut TableVerdict, shard: &str, comparison: &KeyComparison, ki
     *count += comparison.rows;
     if comparison.difference != Difference::None && verdict.differences.len() < MOST_NAMED {
         let columns = match comparison.difference {
-            Difference::Different => comparison.fields().filter_map(|index| fields.get(index).cloned()).collect(),
+            Difference::Different => comparison
+                .fields()
+                .filter_map(|index| fields.get(index).cloned())
+                .collect(),
             _ => Vec::new(),
         };
         let key = match comparison.key() {
             [] => "(a row without a key)".into(),
             key => String::from_utf8_lossy(key).into_owned(),
         };
-        verdict.differences.push(tailrace_proto::Difference { shard: shard.into(), key, kind: kind.into(), columns });
+        verdict.differences.push(tailrace_proto::Difference {
+            shard: shard.into(),
+            key,
+            kind: kind.into(),
+            columns,
+        });
     }
 }

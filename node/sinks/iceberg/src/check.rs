@@ -30,7 +30,11 @@ async fn try_out(config: IcebergConfig, findings: &mut Vec<Finding>) -> Result<(
         let is_unsafe = overwrites(&warehouse, &root).await? && overwrites(&warehouse, &root).await?;
         if is_unsafe && warehouse.config.catalog_type() == CatalogType::Folder {
             let cause = format!("{root} overwrites a file when asked only to create it, so commits could be lost");
-            return Err(Error::new(ErrorKind::Config, cause, "Use a REST or Glue catalog with this store."));
+            return Err(Error::new(
+                ErrorKind::Config,
+                cause,
+                "Use a REST or Glue catalog with this store.",
+            ));
         }
         findings.push(Finding::ok("sink", format!("{root} can be written")));
     }
@@ -48,13 +52,21 @@ async fn overwrites(warehouse: &Warehouse, root: &str) -> Result<bool> {
 /// A REST catalog chooses where its tables lie, so only a place that the pipeline names can be tried.
 async fn try_reading(warehouse: &Warehouse) -> Option<Finding> {
     let location = warehouse.config.rest_location()?;
-    let (Some(_bucket), _) = split(location) else { return None };
-    Some(match warehouse.store.list(&format!("{location}/tailrace/check"), |_| false).await {
-        Ok(_) => Finding::ok("sink", format!("{location} can be read")),
-        Err(error) => Finding::warn(
-            "sink",
-            format!("this node's own credentials do not reach the store: {error}"),
-            "Give it access there, unless the catalog vends credentials with its tables.",
-        ),
-    })
+    let (Some(_bucket), _) = split(location) else {
+        return None;
+    };
+    Some(
+        match warehouse
+            .store
+            .list(&format!("{location}/tailrace/check"), |_| false)
+            .await
+        {
+            Ok(_) => Finding::ok("sink", format!("{location} can be read")),
+            Err(error) => Finding::warn(
+                "sink",
+                format!("this node's own credentials do not reach the store: {error}"),
+                "Give it access there, unless the catalog vends credentials with its tables.",
+            ),
+        },
+    )
 }

@@ -137,10 +137,19 @@ impl Upkeep {
     fn validate(&self) -> Result<(), String> {
         const YEAR: Duration = Duration::from_secs(365 * 86_400);
         let orphan_ages = Duration::from_secs(10)..=YEAR;
-        require(orphan_ages.contains(&self.orphan_age), "sink.upkeep.orphan_age must be from \"10s\" to \"365d\"")?;
-        require(self.keep_snapshots <= YEAR * 100, "sink.upkeep.keep_snapshots may be at most 100 years")?;
+        require(
+            orphan_ages.contains(&self.orphan_age),
+            "sink.upkeep.orphan_age must be from \"10s\" to \"365d\"",
+        )?;
+        require(
+            self.keep_snapshots <= YEAR * 100,
+            "sink.upkeep.keep_snapshots may be at most 100 years",
+        )?;
         let file_sizes = ByteSize::kib(64)..=ByteSize::gib(2);
-        require(file_sizes.contains(&self.file_size), "sink.upkeep.file_size must be from \"64KiB\" to \"2GiB\"")
+        require(
+            file_sizes.contains(&self.file_size),
+            "sink.upkeep.file_size must be from \"64KiB\" to \"2GiB\"",
+        )
     }
 
     /// A file that has not been submitted within this time must never be, since it may be taken for an orphan.
@@ -152,7 +161,10 @@ impl Upkeep {
 impl IcebergConfig {
     pub(crate) fn check_values(&self) -> Result<(), String> {
         let commit_millis = self.commit_interval.as_millis();
-        require((100..=3_600_000).contains(&commit_millis), "sink.commit_interval must be from \"100ms\" to \"1h\"")?;
+        require(
+            (100..=3_600_000).contains(&commit_millis),
+            "sink.commit_interval must be from \"100ms\" to \"1h\"",
+        )?;
         self.upkeep.validate()?;
         if self.catalog_type() != CatalogType::Rest {
             self.validate_warehouse()?;
@@ -166,12 +178,21 @@ impl IcebergConfig {
 
     fn validate_warehouse(&self) -> Result<(), String> {
         let is_given = !self.warehouse.trim().is_empty();
-        require(is_given, "sink.warehouse is missing; give a folder, or \"s3://BUCKET/PATH\"")?;
+        require(
+            is_given,
+            "sink.warehouse is missing; give a folder, or \"s3://BUCKET/PATH\"",
+        )?;
         let scheme = self.warehouse.split_once("://").map(|(scheme, _)| scheme);
         let is_known = matches!(scheme, None | Some("file" | "s3" | "s3a"));
-        require(is_known, "sink.warehouse must be a folder, or start with file:// or s3://")?;
+        require(
+            is_known,
+            "sink.warehouse must be a folder, or start with file:// or s3://",
+        )?;
         let needs_shell = self.warehouse.starts_with('~');
-        require(!needs_shell, "sink.warehouse starts with `~`, which only a shell expands; give the whole path")
+        require(
+            !needs_shell,
+            "sink.warehouse starts with `~`, which only a shell expands; give the whole path",
+        )
     }
 
     /// One table may fail for this long before the others go on without it.
@@ -191,7 +212,9 @@ impl IcebergConfig {
     }
 
     pub(crate) fn catalog_type(&self) -> CatalogType {
-        self.catalog.as_ref().map_or(CatalogType::Folder, |catalog| catalog.kind)
+        self.catalog
+            .as_ref()
+            .map_or(CatalogType::Folder, |catalog| catalog.kind)
     }
 
     /// This method returns where a REST catalog's tables lie, as far as the pipeline says. It may be only a warehouse's
@@ -204,11 +227,15 @@ impl IcebergConfig {
 
     fn options(&self, table: &TableName) -> impl DoubleEndedIterator<Item = &TableOptions> {
         let table = table.to_string();
-        self.tables.iter().filter(move |options| WildMatch::new(&options.name).matches(&table))
+        self.tables
+            .iter()
+            .filter(move |options| WildMatch::new(&options.name).matches(&table))
     }
 
     pub(crate) fn partition_by(&self, table: &TableName) -> &[PartitionTerm] {
-        self.options(table).find_map(|options| options.partition_by.as_deref()).unwrap_or(&self.partition_by)
+        self.options(table)
+            .find_map(|options| options.partition_by.as_deref())
+            .unwrap_or(&self.partition_by)
     }
 
     pub(crate) fn key(&self, table: &TableName) -> Option<&[String]> {
@@ -221,7 +248,11 @@ impl IcebergConfig {
 
     pub(crate) fn properties(&self, table: &TableName) -> BTreeMap<String, String> {
         let own = self.options(table).rev().flat_map(|options| &options.properties);
-        self.properties.iter().chain(own).map(|(key, value)| (key.clone(), value.to_string())).collect()
+        self.properties
+            .iter()
+            .chain(own)
+            .map(|(key, value)| (key.clone(), value.to_string()))
+            .collect()
     }
 }
 

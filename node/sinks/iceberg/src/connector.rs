@@ -50,13 +50,21 @@ impl SinkType for IcebergConfig {
         for key in ["table", "routes"] {
             if let Some(value) = section.get(key) {
                 let name = format!("sink.{key}");
-                settings.push(RowSetting { name, value: value.clone(), effect: SettingEffect::Rows });
+                settings.push(RowSetting {
+                    name,
+                    value: value.clone(),
+                    effect: SettingEffect::Rows,
+                });
             }
         }
         for table in section["tables"].as_array().into_iter().flatten() {
             if let Some(key) = table.get("key") {
                 let name = format!("sink.tables.{}", table["name"]);
-                settings.push(RowSetting { name, value: key.clone(), effect: SettingEffect::Keys });
+                settings.push(RowSetting {
+                    name,
+                    value: key.clone(),
+                    effect: SettingEffect::Keys,
+                });
             }
         }
         settings
@@ -70,7 +78,10 @@ impl SinkConnector for IcebergConfig {
             Some(folder) => RunFolder::Within(folder.into()),
             None => RunFolder::Required,
         };
-        SinkCapabilities { run_folder, ..SinkCapabilities::default() }
+        SinkCapabilities {
+            run_folder,
+            ..SinkCapabilities::default()
+        }
     }
 
     fn requirements(&self) -> Requirements {
@@ -129,7 +140,16 @@ mod tests {
         let section =
             json!({"table": "a.b", "mode": "append", "tables": [{"name": "a.b", "key": ["id"]}, {"name": "c"}]});
         let settings = IcebergConfig::row_settings(&section);
-        let found: Vec<_> = settings.iter().map(|setting| (&*setting.name, setting.effect)).collect();
-        assert_eq!(found, [("sink.table", SettingEffect::Rows), (r#"sink.tables."a.b""#, SettingEffect::Keys)]);
+        let found: Vec<_> = settings
+            .iter()
+            .map(|setting| (&*setting.name, setting.effect))
+            .collect();
+        assert_eq!(
+            found,
+            [
+                ("sink.table", SettingEffect::Rows),
+                (r#"sink.tables."a.b""#, SettingEffect::Keys)
+            ]
+        );
     }
 }

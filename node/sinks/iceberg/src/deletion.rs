@@ -27,7 +27,12 @@ impl<'a> TableVersion<'a> {
     pub fn of(table: &'a LoadedTable) -> Self {
         let uuid = table.metadata.uuid();
         let schema_id = table.metadata.current_schema_id();
-        Self { database: &table.name.database, table: &table.name.table, uuid, schema_id }
+        Self {
+            database: &table.name.database,
+            table: &table.name.table,
+            uuid,
+            schema_id,
+        }
     }
 
     pub fn name(&self) -> TableName {
@@ -44,7 +49,12 @@ pub struct Deletion<'a> {
 
 impl<'a> Deletion<'a> {
     pub fn to_bytes(&self) -> Vec<u8> {
-        let TableVersion { database, table, uuid, schema_id } = self.place;
+        let TableVersion {
+            database,
+            table,
+            uuid,
+            schema_id,
+        } = self.place;
         let mut bytes = Vec::with_capacity(FIXED_BYTES + database.len() + table.len() + self.row.len());
         bytes.extend(uuid.as_bytes());
         bytes.extend(schema_id.to_le_bytes());
@@ -75,7 +85,11 @@ impl<'a> Deletion<'a> {
                 uuid: Uuid::from_bytes(*uuid),
                 schema_id: i32::from_le_bytes(*schema_id),
             };
-            Some(Self { place, sequence: i64::from_le_bytes(*sequence), row })
+            Some(Self {
+                place,
+                sequence: i64::from_le_bytes(*sequence),
+                row,
+            })
         };
         parse().ok_or_else(|| Error::of(ErrorKind::Internal, "a repair's deletion is damaged"))
     }
@@ -104,10 +118,24 @@ impl LogColumns {
             Type::Struct(inner) => inner.fields().iter().all(|part| part.field_type.is_primitive()),
             other => other.is_primitive(),
         };
-        let fields: Vec<_> = schema.as_struct().fields().iter().filter(may_be_column).map(Arc::as_ref).collect();
+        let fields: Vec<_> = schema
+            .as_struct()
+            .fields()
+            .iter()
+            .filter(may_be_column)
+            .map(Arc::as_ref)
+            .collect();
         let arrow = crate::files::optional_fields(&fields)?;
-        let sorted = arrow.fields().iter().map(|field| SortField::new(field.data_type().clone())).collect();
+        let sorted = arrow
+            .fields()
+            .iter()
+            .map(|field| SortField::new(field.data_type().clone()))
+            .collect();
         let converter = RowConverter::new(sorted).map_err(cannot(DOING))?;
-        Ok(Self { ids: fields.iter().map(|field| field.id).collect(), arrow, converter })
+        Ok(Self {
+            ids: fields.iter().map(|field| field.id).collect(),
+            arrow,
+            converter,
+        })
     }
 }

@@ -6,7 +6,11 @@ use tailrace_supervision::catching;
 pub fn cannot<E: std::error::Error>(doing: &str) -> impl FnOnce(E) -> Error {
     move |error| {
         let fix = "Check that the warehouse is reachable and whole, and that the data folder's disk has room.";
-        Error::new(ErrorKind::Unavailable, format!("cannot {doing}: {}", causes(&error)), fix)
+        Error::new(
+            ErrorKind::Unavailable,
+            format!("cannot {doing}: {}", causes(&error)),
+            fix,
+        )
     }
 }
 
@@ -49,7 +53,10 @@ impl TableError {
 
     pub fn into_error(self) -> Error {
         let (Self::Unfit(error) | Self::Denied(error) | Self::Failed(error)) = self;
-        Error { fix: format!("{}.", error.fix.trim_end_matches('.')), ..error }
+        Error {
+            fix: format!("{}.", error.fix.trim_end_matches('.')),
+            ..error
+        }
     }
 }
 

@@ -23,11 +23,19 @@ pub struct Fence {
 
 impl Fence {
     pub fn new(pipeline: &str) -> Self {
-        Self { property: format!("{WRITERS}{pipeline}"), predecessors: Mutex::default(), displaced: Mutex::default() }
+        Self {
+            property: format!("{WRITERS}{pipeline}"),
+            predecessors: Mutex::default(),
+            displaced: Mutex::default(),
+        }
     }
 
     fn writers<'a>(&self, table: &'a LoadedTable) -> Vec<&'a str> {
-        table.property(&self.property).into_iter().flat_map(|list| list.split(',')).collect()
+        table
+            .property(&self.property)
+            .into_iter()
+            .flat_map(|list| list.split(','))
+            .collect()
     }
 
     pub fn has_writer(&self, table: &LoadedTable) -> bool {
@@ -63,7 +71,11 @@ impl Fence {
             return None;
         }
         // A writer that has not committed since release 0.2.0 is known only by its plans.
-        let unlisted = table.metadata.properties().keys().filter_map(|key| key.strip_prefix(APPLIED));
+        let unlisted = table
+            .metadata
+            .properties()
+            .keys()
+            .filter_map(|key| key.strip_prefix(APPLIED));
         self.add_predecessors(&Vec::from_iter(unlisted), ours);
         self.add_predecessors(&writers, ours);
         let mut list = self.predecessors.lock().clone();

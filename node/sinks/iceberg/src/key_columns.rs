@@ -12,7 +12,10 @@ pub struct KeyColumns {
 
 impl KeyColumns {
     pub fn new(config: &IcebergConfig) -> Result<Self, String> {
-        Ok(Self { config: config.clone(), router: Router::new(config)? })
+        Ok(Self {
+            config: config.clone(),
+            router: Router::new(config)?,
+        })
     }
 
     /// This method returns the columns of each target's key, and those that routes look at.
@@ -21,7 +24,9 @@ impl KeyColumns {
         for table_route in self.router.routes(&source.name) {
             let (target, is_fixed) = match &table_route {
                 TableRoute::Always(target) => (target.clone(), true),
-                TableRoute::ByValue { field, database, table, .. } => {
+                TableRoute::ByValue {
+                    field, database, table, ..
+                } => {
                     columns.extend(source.column_named(field));
                     (TableName::new(database, table), table_route.fixed().is_some())
                 }

@@ -97,7 +97,13 @@ pub type Target<'a> = (&'a TableName, Uuid);
 
 impl TablePlan {
     pub fn new(name: TableName, uuid: Uuid) -> Self {
-        Self { name, uuid, files: Vec::new(), clears: Vec::new(), mappings: Vec::new() }
+        Self {
+            name,
+            uuid,
+            files: Vec::new(),
+            clears: Vec::new(),
+            mappings: Vec::new(),
+        }
     }
 }
 
@@ -123,28 +129,42 @@ impl TableWork {
             clears: std::mem::take(&mut self.table.clears),
             ..TablePlan::new(self.table.name.clone(), self.table.uuid)
         };
-        Self { series: self.series.clone(), number: self.number, table }
+        Self {
+            series: self.series.clone(),
+            number: self.number,
+            table,
+        }
     }
 }
 
 impl Plan {
     pub fn new(folder: Option<String>) -> Self {
-        Self { folder, ..Self::default() }
+        Self {
+            folder,
+            ..Self::default()
+        }
     }
 
     pub fn into_json(mut self) -> String {
-        self.version = if self.held.is_empty() && self.lists.is_empty() { 1 } else { VERSION };
+        self.version = if self.held.is_empty() && self.lists.is_empty() {
+            1
+        } else {
+            VERSION
+        };
         serde_json::json!(self).to_string()
     }
 
     pub fn parse(json: &str) -> Result<Self> {
-        serde_json::from_str(json).ok().filter(|plan: &Self| plan.version <= VERSION).ok_or_else(|| {
-            Error::new(
-                ErrorKind::Blocked,
-                format!("a plan has a newer format than {VERSION}"),
-                "Upgrade Tailrace on this node.",
-            )
-        })
+        serde_json::from_str(json)
+            .ok()
+            .filter(|plan: &Self| plan.version <= VERSION)
+            .ok_or_else(|| {
+                Error::new(
+                    ErrorKind::Blocked,
+                    format!("a plan has a newer format than {VERSION}"),
+                    "Upgrade Tailrace on this node.",
+                )
+            })
     }
 }
 

@@ -32,24 +32,36 @@ impl PlanQueue {
             queue.lists.extend(plan.lists);
             queue.held.extend(plan.held.iter().map(|work| work.table.uuid));
             queue.work.extend(plan.held);
-            let numbered = |table| TableWork { series: listed.series.clone(), number: listed.number, table };
+            let numbered = |table| TableWork {
+                series: listed.series.clone(),
+                number: listed.number,
+                table,
+            };
             fresh.extend(plan.tables.into_iter().map(numbered));
         }
         queue.work.extend(fresh);
         // A committer may have died after it moved work, and before it dropped the plans that had it.
         let mut seen = HashSet::new();
-        queue.work.retain(|work| seen.insert((work.series.clone(), work.number, work.table.uuid)));
+        queue
+            .work
+            .retain(|work| seen.insert((work.series.clone(), work.number, work.table.uuid)));
         let mut seen = HashSet::new();
         queue.lists.retain(|list| seen.insert(list.location.clone()));
         Ok(queue)
     }
 
     pub fn targets(&self) -> BTreeSet<Target<'_>> {
-        self.work.iter().map(TableWork::target).chain(self.lists.iter().map(WorkList::target)).collect()
+        self.work
+            .iter()
+            .map(TableWork::target)
+            .chain(self.lists.iter().map(WorkList::target))
+            .collect()
     }
 
     pub fn holds(&self, name: &TableName) -> bool {
-        self.targets().iter().any(|(of, uuid)| *of == name && self.held.contains(uuid))
+        self.targets()
+            .iter()
+            .any(|(of, uuid)| *of == name && self.held.contains(uuid))
     }
 }
 
@@ -65,15 +77,30 @@ mod tests {
         let table = TablePlan::new(TableName::new("d", "t"), Uuid::nil());
         let (mut fresh, mut carrier) = (Plan::default(), Plan::default());
         fresh.tables.push(table.clone());
-        carrier.held.extend([1, 2].map(|number| TableWork { series: "s".into(), number, table: table.clone() }));
+        carrier.held.extend([1, 2].map(|number| TableWork {
+            series: "s".into(),
+            number,
+            table: table.clone(),
+        }));
         let (fresh, carrier) = (fresh.into_json(), carrier.into_json());
         let plans = [(2, &fresh), (3, &fresh), (4, &carrier)].map(|(number, body)| PendingPlan {
             series: "s".into(),
             number,
             body: body.clone(),
         });
-        let pending = PendingPlans { series: "s".into(), last: 4, applied: 1, plans: plans.into(), shards: Vec::new() };
-        let numbers: Vec<_> = PlanQueue::of(&pending).unwrap().work.iter().map(|work| work.number).collect();
+        let pending = PendingPlans {
+            series: "s".into(),
+            last: 4,
+            applied: 1,
+            plans: plans.into(),
+            shards: Vec::new(),
+        };
+        let numbers: Vec<_> = PlanQueue::of(&pending)
+            .unwrap()
+            .work
+            .iter()
+            .map(|work| work.number)
+            .collect();
         assert_eq!(numbers, [1, 2, 3]);
     }
 }

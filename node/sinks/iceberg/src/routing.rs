@@ -40,7 +40,12 @@ pub struct Router {
 /// This is a rule as it applies to one source table.
 pub enum TableRoute {
     Always(TableName),
-    ByValue { field: String, matches: Regex, database: String, table: String },
+    ByValue {
+        field: String,
+        matches: Regex,
+        database: String,
+        table: String,
+    },
 }
 
 impl Router {
@@ -55,8 +60,15 @@ impl Router {
             table,
             lower_case: false,
         });
-        let rules = only.iter().chain(&config.routes).map(Rule::new).collect::<Result<_, _>>()?;
-        Ok(Self { rules, lowers_names: config.catalog_type() == CatalogType::Glue })
+        let rules = only
+            .iter()
+            .chain(&config.routes)
+            .map(Rule::new)
+            .collect::<Result<_, _>>()?;
+        Ok(Self {
+            rules,
+            lowers_names: config.catalog_type() == CatalogType::Glue,
+        })
     }
 
     /// This method says whether one table may be fed by several of a shard's tables, so that rows must name theirs.
@@ -84,13 +96,22 @@ impl Router {
                 let template = template.replace("{database}", &literal(&source.database));
                 let mut filled = String::new();
                 groups.expand(&template.replace("{table}", &literal(&source.table)), &mut filled);
-                if rule.lower_case { filled.to_lowercase() } else { cased(filled) }
+                if rule.lower_case {
+                    filled.to_lowercase()
+                } else {
+                    cased(filled)
+                }
             };
             let (database, table) = rule.table.split_once('.').unwrap_or(("", &rule.table));
             let database = fill(database);
             let table = fill(table);
             Some(match rule.field.clone() {
-                Some(field) => TableRoute::ByValue { field, matches: rule.matches.clone(), database, table },
+                Some(field) => TableRoute::ByValue {
+                    field,
+                    matches: rule.matches.clone(),
+                    database,
+                    table,
+                },
                 None => TableRoute::Always(TableName { database, table }),
             })
         };
@@ -100,7 +121,13 @@ impl Router {
 
 impl Rule {
     fn new(route: &Route) -> Result<Self, String> {
-        let Route { source, field, matches, table, lower_case } = route.clone();
+        let Route {
+            source,
+            field,
+            matches,
+            table,
+            lower_case,
+        } = route.clone();
         let whole = |setting: &str, pattern: Option<String>| {
             Regex::new(&format!("^(?s:{})$", pattern.as_deref().unwrap_or(".*")))
                 .map_err(|error| format!("the route to {table}: `{setting}` is no regular expression: {error}"))
@@ -108,13 +135,20 @@ impl Rule {
         if field.is_none() && (matches.is_some() || table.contains(VALUE)) {
             return Err(format!("the route to {table} needs a `field` whose value to look at"));
         }
-        if table != VALUE && !table.split_once('.').is_some_and(|(left, right)| !left.is_empty() && !right.is_empty()) {
+        if table != VALUE
+            && !table
+                .split_once('.')
+                .is_some_and(|(left, right)| !left.is_empty() && !right.is_empty())
+        {
             return Err(format!("the sink's table {table:?} must be NAMESPACE.TABLE"));
         }
-        let known =
-            ["{database}", "{table}", VALUE].iter().fold(table.replace("${", ""), |it, name| it.replace(name, ""));
+        let known = ["{database}", "{table}", VALUE]
+            .iter()
+            .fold(table.replace("${", ""), |it, name| it.replace(name, ""));
         if known.contains('{') {
-            return Err(format!("the sink's table {table:?} may use only {{database}}, {{table}}, {VALUE} and ${{1}}"));
+            return Err(format!(
+                "the sink's table {table:?} may use only {{database}}, {{table}}, {VALUE} and ${{1}}"
+            ));
         }
         let source = whole("source", source)?;
         if let Some(group) = unknown_group(&source, &table) {
@@ -122,14 +156,23 @@ impl Rule {
                 "the route to {table}: `source` has no group {group:?}; write ${{1}}, or $$ for a `$`"
             ));
         }
-        Ok(Self { source, matches: whole("matches", matches)?, field, table, lower_case })
+        Ok(Self {
+            source,
+            matches: whole("matches", matches)?,
+            field,
+            table,
+            lower_case,
+        })
     }
 }
 
 fn unknown_group<'a>(source: &Regex, template: &'a str) -> Option<&'a str> {
     let references = template.split("$$").flat_map(|part| part.split('$').skip(1));
-    let mut names = references
-        .filter_map(|rest| rest.trim_start_matches('{').split(|it: char| !it.is_alphanumeric() && it != '_').next());
+    let mut names = references.filter_map(|rest| {
+        rest.trim_start_matches('{')
+            .split(|it: char| !it.is_alphanumeric() && it != '_')
+            .next()
+    });
     names.find(|name| match name.parse::<usize>() {
         Ok(index) => index >= source.captures_len(),
         Err(_) => source.capture_names().all(|known| known != Some(*name)),
@@ -148,7 +191,15 @@ impl TableRoute {
     }
 
     pub fn target(&self, source: &TableSchema, row: Row) -> Option<TableName> {
-        let Self::ByValue { field, matches, database, table } = self else { return self.fixed() };
+        let Self::ByValue {
+            field,
+            matches,
+            database,
+            table,
+        } = self
+        else {
+            return self.fixed();
+        };
         let value = match row.get(source.column_named(field)?) {
             Value::Text(text) | Value::Decimal(text) => text.to_owned(),
             Value::Int(number) => number.to_string(),
@@ -161,10 +212,14 @@ impl TableRoute {
         // The Connect sink also puts the value in lower case.
         let value = value.to_lowercase();
         let name = match database.as_str() {
-            "" => value.split_once('.').map(|(database, table)| TableName::new(database, table))?,
+            "" => value
+                .split_once('.')
+                .map(|(database, table)| TableName::new(database, table))?,
             _ => TableName::new(database.replace(VALUE, &value), table.replace(VALUE, &value)),
         };
-        let is_valid = [&name.database, &name.table].iter().all(|part| (1..=200).contains(&part.len()));
+        let is_valid = [&name.database, &name.table]
+            .iter()
+            .all(|part| (1..=200).contains(&part.len()));
         is_valid.then_some(name)
     }
 }
@@ -178,7 +233,11 @@ mod tests {
     }
 
     fn targets(router: &Router, database: &str, table: &str) -> Vec<TableName> {
-        router.routes(&TableName::new(database, table)).iter().filter_map(TableRoute::fixed).collect()
+        router
+            .routes(&TableName::new(database, table))
+            .iter()
+            .filter_map(TableRoute::fixed)
+            .collect()
     }
 
     #[test]
@@ -194,9 +253,18 @@ mod tests {
             (serde_json::json!({"table": "orders"}), "NAMESPACE.TABLE"),
             (serde_json::json!({"table": "a.{tabel}"}), "may use only"),
             (serde_json::json!({"table": "a.{value}"}), "needs a `field`"),
-            (serde_json::json!({"table": "a.$1_log", "source": "(.*)"}), "no group \"1_log\""),
-            (serde_json::json!({"table": "a.t${2}", "source": "(.*)"}), "no group \"2\""),
-            (serde_json::json!({"table": "a.b", "source": "("}), "no regular expression"),
+            (
+                serde_json::json!({"table": "a.$1_log", "source": "(.*)"}),
+                "no group \"1_log\"",
+            ),
+            (
+                serde_json::json!({"table": "a.t${2}", "source": "(.*)"}),
+                "no group \"2\"",
+            ),
+            (
+                serde_json::json!({"table": "a.b", "source": "("}),
+                "no regular expression",
+            ),
         ] {
             let error = router(serde_json::json!([route])).err().unwrap();
             assert!(error.contains(expected), "{error}");

@@ -36,7 +36,11 @@ fn time_to_next_multiple(interval: Duration) -> Duration {
     let elapsed_micros = tailrace_change::now_micros() as u128 % interval.as_micros();
     let remaining = interval - Duration::from_micros(elapsed_micros as u64);
     // A timer may fire just before the clock's multiple.
-    if remaining < interval / 20 { remaining + interval } else { remaining }
+    if remaining < interval / 20 {
+        remaining + interval
+    } else {
+        remaining
+    }
 }
 
 async fn submit_each_interval(shared: &Arc<SharedWriter>, submitted: &Notify) {
@@ -56,7 +60,11 @@ async fn submit_each_interval(shared: &Arc<SharedWriter>, submitted: &Notify) {
 async fn commit_or_follow(shared: &SharedWriter, committer: &Mutex<Committer>, submitted: &Notify) {
     loop {
         let is_following = shared.awaits_commit() && !shared.plans.committer_role().commits;
-        let wait = if is_following { grace_period(shared) } else { LOOK_FOR_BACKLOG };
+        let wait = if is_following {
+            grace_period(shared)
+        } else {
+            LOOK_FOR_BACKLOG
+        };
         let is_due = timeout(wait, submitted.notified()).await.is_ok();
         let mut committer = committer.lock().await;
         if !shared.plans.committer_role().commits {
@@ -94,7 +102,12 @@ async fn refresh_splits(shared: &SharedWriter) {
 
 /// A node may submit only so much, so a long interval would otherwise hold back a copy, or a repair that waits.
 async fn is_urgent(shared: &SharedWriter) -> bool {
-    let plans = shared.plans.pending(true).await.map(|pending| pending.plans).unwrap_or_default();
+    let plans = shared
+        .plans
+        .pending(true)
+        .await
+        .map(|pending| pending.plans)
+        .unwrap_or_default();
     let plans: Vec<_> = plans.iter().filter_map(|plan| Plan::parse(&plan.body).ok()).collect();
     let full_count = plans.iter().filter(|plan| plan.is_full).count();
     plans.iter().any(|plan| plan.is_awaited) || full_count >= MOST_AHEAD / 2

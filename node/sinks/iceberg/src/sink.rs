@@ -24,11 +24,19 @@ pub struct IcebergSink {
 
 impl IcebergSink {
     pub fn new(pipeline: &str, config: IcebergConfig, plans: Arc<dyn CommitQueue>, spill_dir: PathBuf) -> Result<Self> {
-        let shared = Arc::new(SharedWriter::new(pipeline, Warehouse::open(config, spill_dir)?.into(), plans));
+        let shared = Arc::new(SharedWriter::new(
+            pipeline,
+            Warehouse::open(config, spill_dir)?.into(),
+            plans,
+        ));
         let committer = Arc::new(Mutex::new(Committer::new(shared.clone())));
         let schedule =
             schedule::run(shared.clone(), committer.clone()).instrument(tracing::info_span!("sink", %pipeline));
-        Ok(Self { shared, committer, _schedule: AbortOnDropHandle::new(tokio::spawn(schedule)) })
+        Ok(Self {
+            shared,
+            committer,
+            _schedule: AbortOnDropHandle::new(tokio::spawn(schedule)),
+        })
     }
 }
 

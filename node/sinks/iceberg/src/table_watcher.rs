@@ -121,10 +121,14 @@ impl TableWatcher {
         let before = observation.present();
         let was_absent = observation.absent_since.is_some();
         *observation = match loaded {
-            Some(seen) => Observation { seen: Some(seen), absent_since: None },
-            None => {
-                Observation { seen: observation.seen.take(), absent_since: observation.absent_since.or(Some(asked)) }
-            }
+            Some(seen) => Observation {
+                seen: Some(seen),
+                absent_since: None,
+            },
+            None => Observation {
+                seen: observation.seen.take(),
+                absent_since: observation.absent_since.or(Some(asked)),
+            },
         };
         let is_gone = before.is_some() && before != observation.present();
         if is_gone || was_absent != observation.absent_since.is_some() {
@@ -138,7 +142,10 @@ impl SharedWriter {
         let ours = &self.names().await?.series;
         let asked = Instant::now();
         let loaded = self.warehouse.catalog.load(name).await;
-        let seen = loaded.as_ref().ok().map(|table| table.as_ref().map(|table| ObservedTable::of(table, ours)));
+        let seen = loaded
+            .as_ref()
+            .ok()
+            .map(|table| table.as_ref().map(|table| ObservedTable::of(table, ours)));
         self.watch.record(name, asked, seen);
         if let Some(table) = loaded? {
             self.require_ownership(&table).await?;
@@ -153,9 +160,15 @@ impl SharedWriter {
             return Ok(());
         }
         if let Some(claim) = self.fence.claim(table, &self.names().await?.series) {
-            let update = TableUpdate::SetProperties { updates: [claim].into() };
+            let update = TableUpdate::SetProperties {
+                updates: [claim].into(),
+            };
             // If this fails, the first snapshot takes over.
-            let _ = self.warehouse.catalog.commit(table, vec![table.is_same_table()], vec![update]).await;
+            let _ = self
+                .warehouse
+                .catalog
+                .commit(table, vec![table.is_same_table()], vec![update])
+                .await;
         }
         Ok(())
     }
@@ -169,9 +182,16 @@ impl SharedWriter {
             let asked = self.watch.tables.lock().get(*name).and_then(|entry| entry.asked);
             asked.is_none_or(|asked| asked + most_age < started)
         };
-        let looks: Vec<_> =
-            names.iter().filter(is_due).map(|name| self.observe_table(name).map(drop).boxed()).collect();
-        stream::iter(looks).buffer_unordered(TABLES_AT_ONCE).boxed().collect::<()>().await;
+        let looks: Vec<_> = names
+            .iter()
+            .filter(is_due)
+            .map(|name| self.observe_table(name).map(drop).boxed())
+            .collect();
+        stream::iter(looks)
+            .buffer_unordered(TABLES_AT_ONCE)
+            .boxed()
+            .collect::<()>()
+            .await;
     }
 
     /// Fails, and has the tasks stop, if another writer has taken over.
@@ -181,7 +201,10 @@ impl SharedWriter {
     }
 
     pub fn watch_period(&self) -> Duration {
-        self.warehouse.config.failure_timeout().max(PACE * self.watch.tables.lock().len() as u32)
+        self.warehouse
+            .config
+            .failure_timeout()
+            .max(PACE * self.watch.tables.lock().len() as u32)
     }
 
     /// A quiet table would otherwise be deleted unnoticed.
@@ -192,15 +215,23 @@ impl SharedWriter {
             let is_pass = last_pass.elapsed() >= self.watch_period();
             let due = {
                 let tables = self.watch.tables.lock();
-                let due =
-                    tables.iter().filter(|(_, it)| it.is_wanted && (is_pass || it.observation.absent_since.is_some()));
+                let due = tables
+                    .iter()
+                    .filter(|(_, it)| it.is_wanted && (is_pass || it.observation.absent_since.is_some()));
                 due.map(|(name, _)| name.clone()).collect()
             };
-            let most_age = if is_pass { Duration::ZERO } else { self.warehouse.config.failure_timeout() / 3 };
+            let most_age = if is_pass {
+                Duration::ZERO
+            } else {
+                self.warehouse.config.failure_timeout() / 3
+            };
             self.observe_tables(due, most_age).await;
             if is_pass {
                 last_pass = Instant::now();
-                self.watch.tables.lock().retain(|_, entry| std::mem::take(&mut entry.is_wanted));
+                self.watch
+                    .tables
+                    .lock()
+                    .retain(|_, entry| std::mem::take(&mut entry.is_wanted));
                 self.watch.announce();
             }
         }

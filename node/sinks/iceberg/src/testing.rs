@@ -18,7 +18,14 @@ pub fn shared(commit_interval: &str) -> (Arc<SharedWriter>, TempDir) {
     let folder = TempDir::new().unwrap();
     let config = serde_json::json!({"type": "iceberg", "warehouse": folder.path(), "commit_interval": commit_interval});
     let warehouse = Warehouse::open(serde_json::from_value(config).unwrap(), folder.path().into()).unwrap();
-    (Arc::new(SharedWriter::new("p", warehouse.into(), Arc::new(MemoryQueue::default()))), folder)
+    (
+        Arc::new(SharedWriter::new(
+            "p",
+            warehouse.into(),
+            Arc::new(MemoryQueue::default()),
+        )),
+        folder,
+    )
 }
 
 #[derive(Default)]
@@ -31,7 +38,11 @@ struct MemoryQueue {
 #[async_trait]
 impl CommitQueue for MemoryQueue {
     fn committer_role(&self) -> CommitterRole {
-        CommitterRole { commits: true, is_halting: false, shard_count: 1 }
+        CommitterRole {
+            commits: true,
+            is_halting: false,
+            shard_count: 1,
+        }
     }
 
     fn identity(&self) -> tailrace_connector::WriterIdentity {
@@ -47,7 +58,9 @@ impl CommitQueue for MemoryQueue {
     }
 
     async fn submit(&self, advances: Vec<CheckpointAdvance>, plan: Option<String>) -> Result<u64> {
-        self.checkpoints.lock().extend(advances.into_iter().map(|advance| (advance.token.shard, advance.to)));
+        self.checkpoints
+            .lock()
+            .extend(advances.into_iter().map(|advance| (advance.token.shard, advance.to)));
         let mut plans = self.plans.lock();
         plans.extend(plan);
         Ok(plans.len() as u64)
@@ -57,7 +70,11 @@ impl CommitQueue for MemoryQueue {
         let all = self.plans.lock().clone();
         let applied = *self.applied.lock();
         let last = all.len() as u64;
-        let plans = (1..).zip(all).map(|(number, body)| PendingPlan { series: SERIES.into(), number, body });
+        let plans = (1..).zip(all).map(|(number, body)| PendingPlan {
+            series: SERIES.into(),
+            number,
+            body,
+        });
         Ok(PendingPlans {
             series: SERIES.into(),
             last,

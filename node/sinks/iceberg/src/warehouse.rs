@@ -27,11 +27,21 @@ pub struct Warehouse {
 
 impl Warehouse {
     pub fn open(config: IcebergConfig, spill_dir: PathBuf) -> Result<Self> {
-        let aws = Arc::new(Aws::new("sink.aws", config.aws.region.clone(), config.aws.role_arn.clone()));
+        let aws = Arc::new(Aws::new(
+            "sink.aws",
+            config.aws.region.clone(),
+            config.aws.role_arn.clone(),
+        ));
         let store = Arc::new(Store::new(aws.clone(), config.aws.s3_endpoint.clone()));
         let router =
             Router::new(&config).map_err(|cause| Error::new(ErrorKind::Config, cause, "Correct the pipeline file."))?;
-        Ok(Self { catalog: catalog::open(&config, aws, store.clone())?, router, store, spill_dir, config })
+        Ok(Self {
+            catalog: catalog::open(&config, aws, store.clone())?,
+            router,
+            store,
+            spill_dir,
+            config,
+        })
     }
 
     /// This method tells a local warehouse from another at the same path. Without it, a node that lacks the mount would
@@ -46,11 +56,18 @@ impl Warehouse {
         }
         // A user may have written it, in any editor.
         let id = self.store.read(&file).await?;
-        Ok(Some(String::from_utf8_lossy(&id).trim_start_matches('\u{feff}').trim().into()))
+        Ok(Some(
+            String::from_utf8_lossy(&id)
+                .trim_start_matches('\u{feff}')
+                .trim()
+                .into(),
+        ))
     }
 
     pub async fn has_folder_id(&self) -> Result<bool> {
-        self.store.exists(&format!("{}/{ID_FILE}", catalog::root(&self.config)?)).await
+        self.store
+            .exists(&format!("{}/{ID_FILE}", catalog::root(&self.config)?))
+            .await
     }
 
     /// A log's files wait here while its own folder refuses them. A REST catalog's warehouse may be only a name.
@@ -58,7 +75,11 @@ impl Warehouse {
         let root = match self.config.catalog_type() {
             _ if self.config.mode == Mode::Upsert => return None,
             CatalogType::Folder | CatalogType::Glue => catalog::root(&self.config).ok()?,
-            CatalogType::Rest => self.config.rest_location().filter(|root| split(root).0.is_some())?.to_owned(),
+            CatalogType::Rest => self
+                .config
+                .rest_location()
+                .filter(|root| split(root).0.is_some())?
+                .to_owned(),
         };
         Some(format!("{root}/{HOLDING_FOLDER}"))
     }
@@ -80,10 +101,15 @@ impl Warehouse {
 
     /// A checkpoint speaks of the rows in one folder, so going on from it in another would leave gaps in both.
     pub fn require_folder(&self, expected: Option<&str>, found: Option<&str>) -> Result<()> {
-        let Some(expected) = expected.filter(|id| found != Some(id)) else { return Ok(()) };
+        let Some(expected) = expected.filter(|id| found != Some(id)) else {
+            return Ok(());
+        };
         Err(Error::new(
             ErrorKind::Blocked,
-            format!("sink.warehouse {} is not the folder that this task has been writing to", self.config.warehouse),
+            format!(
+                "sink.warehouse {} is not the folder that this task has been writing to",
+                self.config.warehouse
+            ),
             format!(
                 "Mount that folder on this node. To go on in this one, write {expected} to its file {ID_FILE}, and copy \
                  the tables that it lacks again. To start afresh, delete the pipeline and apply it again, or delete the \
@@ -96,17 +122,31 @@ impl Warehouse {
 #[async_trait::async_trait]
 impl SchemaProvider for Warehouse {
     async fn columns(&self, source: &TableName) -> Result<Vec<Column>> {
-        let Some(target) = self.router.routes(source).iter().find_map(TableRoute::fixed) else { return Ok(Vec::new()) };
-        let Some(table) = self.catalog.load(&target).await? else { return Ok(Vec::new()) };
-        let columns = table.metadata.current_schema().as_struct().fields().iter().filter_map(|field| {
-            let kind = crate::schema::suggested(field.field_type.as_primitive_type()?)?;
-            let name = match field.name.strip_suffix('_') {
-                Some(unescaped) if is_reserved(self, unescaped) => unescaped,
-                _ if is_reserved(self, &field.name) => return None,
-                _ => field.name.as_str(),
-            };
-            Some(Column { name: name.to_owned(), kind, nullable: !field.required })
-        });
+        let Some(target) = self.router.routes(source).iter().find_map(TableRoute::fixed) else {
+            return Ok(Vec::new());
+        };
+        let Some(table) = self.catalog.load(&target).await? else {
+            return Ok(Vec::new());
+        };
+        let columns = table
+            .metadata
+            .current_schema()
+            .as_struct()
+            .fields()
+            .iter()
+            .filter_map(|field| {
+                let kind = crate::schema::suggested(field.field_type.as_primitive_type()?)?;
+                let name = match field.name.strip_suffix('_') {
+                    Some(unescaped) if is_reserved(self, unescaped) => unescaped,
+                    _ if is_reserved(self, &field.name) => return None,
+                    _ => field.name.as_str(),
+                };
+                Some(Column {
+                    name: name.to_owned(),
+                    kind,
+                    nullable: !field.required,
+                })
+            });
         Ok(columns.collect())
     }
 }

@@ -13,15 +13,25 @@ struct Fixture {
 
 impl SinkFixture for Fixture {
     type Config = IcebergConfig;
-    const PROMISES: Promises = Promises { exactly_once: true, removes_lost_rows: true, merges_partial_rows: false };
+    const PROMISES: Promises = Promises {
+        exactly_once: true,
+        removes_lost_rows: true,
+        merges_partial_rows: false,
+    };
 
     fn create(name: &str) -> Self {
         let lake = Lake::folder();
-        Self { table: lake.table(name, TABLE), warehouse: lake.warehouse }
+        Self {
+            table: lake.table(name, TABLE),
+            warehouse: lake.warehouse,
+        }
     }
 
     fn section(&self) -> String {
-        format!("[sink]\ntype = \"iceberg\"\nwarehouse = \"{}\"\ncommit_interval = \"200ms\"", self.warehouse)
+        format!(
+            "[sink]\ntype = \"iceberg\"\nwarehouse = \"{}\"\ncommit_interval = \"200ms\"",
+            self.warehouse
+        )
     }
 
     fn section_with_secret(&self, secret: &str) -> Option<String> {

@@ -37,14 +37,20 @@ pub async fn check(
         return vec![Finding::fail("sink", error)];
     }
     let trial = format!("{pipeline}.tailrace.check");
-    let creating = match topics.ask_to_create(&trial, Content::Records { is_keyless: false }, true).await {
+    let creating = match topics
+        .ask_to_create(&trial, Content::Records { is_keyless: false }, true)
+        .await
+    {
         Ok(()) => Finding::ok("sink", "topics can be created"),
         Err(TopicError::Other(error)) if error.is_fatal() => Finding::fail("sink", error),
         Err(TopicError::Other(error) | TopicError::Refused(error) | TopicError::Collides(error)) => {
             Finding::warn("sink", format!("only existing topics can be used: {error}"), error.fix)
         }
     };
-    let mut findings = vec![Finding::ok("sink", format!("Kafka at {} takes transactions", clients.config.brokers))];
+    let mut findings = vec![Finding::ok(
+        "sink",
+        format!("Kafka at {} takes transactions", clients.config.brokers),
+    )];
     findings.extend(checkpoints.unwrap_or_else(|error| vec![Finding::fail("sink", error)]));
     findings.push(creating);
     let resolver = TopicResolver::new(clients, topics.clone(), format);
@@ -53,7 +59,10 @@ pub async fn check(
             findings.extend(check_table(format!("table {table}"), route, &resolver, &topics).await);
         }
     }
-    let routes: Vec<_> = key_strategies.iter().filter_map(|(_, key_strategy)| key_strategy.route.as_deref()).collect();
+    let routes: Vec<_> = key_strategies
+        .iter()
+        .filter_map(|(_, key_strategy)| key_strategy.route.as_deref())
+        .collect();
     findings.extend(check_durability(&routes[..routes.len().min(MOST_TOPICS_CHECKED)], &topics).await);
     findings
 }
@@ -64,7 +73,10 @@ async fn check_durability(routes: &[&Route], topics: &Topics) -> Vec<Finding> {
     let found = join_all(lookups).await;
     let warnings = found.into_iter().filter_map(|topic| topic.ok()??.durability_warning());
     let by_cause = BTreeMap::from_iter(warnings.map(|warning| (warning.cause, warning.fix)));
-    by_cause.into_iter().map(|(cause, fix)| Finding::warn("sink", cause, fix)).collect()
+    by_cause
+        .into_iter()
+        .map(|(cause, fix)| Finding::warn("sink", cause, fix))
+        .collect()
 }
 
 /// This function looks at the topic of a table that has no key, or whose name does not tell its topic's.
@@ -98,6 +110,10 @@ async fn check_checkpoints(clients: &Arc<Clients>, topics: &Topics) -> Result<Ve
     let warnings = topic.checkpoint_warnings()?;
     Checkpoints::new(clients.clone()).try_reading().await?;
     let mut findings = vec![Finding::ok("sink", format!("topic {name} can be read"))];
-    findings.extend(warnings.into_iter().map(|warning| Finding::warn("sink", warning.cause, warning.fix)));
+    findings.extend(
+        warnings
+            .into_iter()
+            .map(|warning| Finding::warn("sink", warning.cause, warning.fix)),
+    );
     Ok(findings)
 }

@@ -48,7 +48,10 @@ struct CheckpointRecord {
 
 impl Checkpoints {
     pub fn new(clients: Arc<Clients>) -> Self {
-        Self { reader: SharedReader::new(clients.clone(), Purpose::Lookup), clients }
+        Self {
+            reader: SharedReader::new(clients.clone(), Purpose::Lookup),
+            clients,
+        }
     }
 
     /// This method reads all that was written before this call. A writer gives its announcement, which then marks the
@@ -60,11 +63,16 @@ impl Checkpoints {
     ) -> Result<StoredCheckpoints> {
         let topic = self.clients.checkpoint_topic.clone();
         let prefix = self.clients.checkpoint_key("");
-        let key = self.clients.checkpoint_key(&announcement.map(Announcement::key).unwrap_or_default());
+        let key = self
+            .clients
+            .checkpoint_key(&announcement.map(Announcement::key).unwrap_or_default());
         let value = announcement.map(|announcement| serde_json::json!(announcement).to_string());
         let found = self.reader.with(move |reader| {
             let Range { start, mut end } = reader.decided_before_barrier(&topic, &key, value.as_deref())?;
-            let mut found = StoredCheckpoints { end, ..StoredCheckpoints::default() };
+            let mut found = StoredCheckpoints {
+                end,
+                ..StoredCheckpoints::default()
+            };
             let mut width = FIRST_WINDOW;
             while end > start && !found.is_complete(&shards) {
                 let from = (end - width).max(start);
@@ -96,17 +104,30 @@ impl StoredCheckpoints {
 
     /// This method returns `None` if no shard of the pipeline has a checkpoint.
     pub fn layout(&self) -> Result<Option<KeyLayout>> {
-        self.layout_header.as_ref().map(|header| KeyLayout::from_header(header.as_deref())).transpose()
+        self.layout_header
+            .as_ref()
+            .map(|header| KeyLayout::from_header(header.as_deref()))
+            .transpose()
     }
 
     pub fn history(&self, shard: &str) -> History<'_> {
-        let checkpoint = self.records.get(shard).map(|stored| (stored.offset, stored.writer_header.as_ref()));
-        History { checkpoint, announcements: &self.announcements }
+        let checkpoint = self
+            .records
+            .get(shard)
+            .map(|stored| (stored.offset, stored.writer_header.as_ref()));
+        History {
+            checkpoint,
+            announcements: &self.announcements,
+        }
     }
 
     pub fn used_topics(&self, shard: &str) -> TopicList {
         let Some(pages) = self.pages_of(shard) else {
-            return if self.checkpoint(shard).is_some() { TopicList::NeverKept } else { TopicList::Whole(Vec::new()) };
+            return if self.checkpoint(shard).is_some() {
+                TopicList::NeverKept
+            } else {
+                TopicList::Whole(Vec::new())
+            };
         };
         let read = |page: Option<&Vec<u8>>| serde_json::from_slice::<Vec<UsedTopic>>(page?).ok();
         match pages.map(read).collect::<Option<Vec<_>>>() {
@@ -121,8 +142,14 @@ impl StoredCheckpoints {
     }
 
     fn is_complete(&self, shards: &HashSet<String>) -> bool {
-        let has_pages = |shard| self.pages_of(shard).is_none_or(|mut pages| pages.all(|page| page.is_some()));
-        self.layout_header.is_some() && shards.iter().all(|shard| self.records.contains_key(shard) && has_pages(shard))
+        let has_pages = |shard| {
+            self.pages_of(shard)
+                .is_none_or(|mut pages| pages.all(|page| page.is_some()))
+        };
+        self.layout_header.is_some()
+            && shards
+                .iter()
+                .all(|shard| self.records.contains_key(shard) && has_pages(shard))
     }
 
     /// This method takes the records of a window in order.
@@ -177,11 +204,22 @@ mod tests {
     #[test]
     fn a_checkpoint_whose_pages_are_gone_is_not_taken_for_one_that_never_had_any() {
         let list = |pages| {
-            let stored = CheckpointRecord { offset: 0, checkpoint: Some("{}".into()), writer_header: None, pages };
-            StoredCheckpoints { records: [("s1".into(), stored)].into(), ..StoredCheckpoints::default() }
-                .used_topics("s1")
+            let stored = CheckpointRecord {
+                offset: 0,
+                checkpoint: Some("{}".into()),
+                writer_header: None,
+                pages,
+            };
+            StoredCheckpoints {
+                records: [("s1".into(), stored)].into(),
+                ..StoredCheckpoints::default()
+            }
+            .used_topics("s1")
         };
         let lists = [None, Some(0), Some(1)].map(list);
-        assert!(matches!(lists, [TopicList::NeverKept, TopicList::Whole(_), TopicList::Lost]));
+        assert!(matches!(
+            lists,
+            [TopicList::NeverKept, TopicList::Whole(_), TopicList::Lost]
+        ));
     }
 }

@@ -15,7 +15,10 @@ pub struct Clients {
 
 impl Clients {
     pub fn new(pipeline: &str, config: KafkaConfig) -> Arc<Self> {
-        let checkpoint_topic = config.checkpoint_topic.clone().unwrap_or(format!("_tailrace-checkpoints-{pipeline}"));
+        let checkpoint_topic = config
+            .checkpoint_topic
+            .clone()
+            .unwrap_or(format!("_tailrace-checkpoints-{pipeline}"));
         let rights = format!(
             "Allow Describe and Write on the topics prefixed {pipeline}., and Describe, Read and Write on \
              {checkpoint_topic}. Allow Create too, or create them yourself."

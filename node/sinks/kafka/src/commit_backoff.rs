@@ -21,7 +21,10 @@ pub struct CommitBackoff {
 impl CommitBackoff {
     pub fn new() -> Self {
         PRODUCERS.fetch_add(1, Relaxed);
-        Self { pause: Duration::ZERO, until: Instant::now() }
+        Self {
+            pause: Duration::ZERO,
+            until: Instant::now(),
+        }
     }
 
     pub fn committed(&mut self, bytes: usize, took: Duration) {

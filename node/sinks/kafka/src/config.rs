@@ -53,7 +53,17 @@ impl KafkaConfig {
     }
 
     pub(crate) fn connection_config(&self) -> ConnectionConfig {
-        let Self { brokers, client, msk_iam, .. } = self.clone();
-        ConnectionConfig { section: "sink", brokers, client, msk_iam }
+        let Self {
+            brokers,
+            client,
+            msk_iam,
+            ..
+        } = self.clone();
+        ConnectionConfig {
+            section: "sink",
+            brokers,
+            client,
+            msk_iam,
+        }
     }
 }

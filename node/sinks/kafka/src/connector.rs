@@ -31,7 +31,9 @@ impl SinkType for KafkaConfig {
 
     fn init(brokers: &str) -> Result<String, String> {
         let brokers = toml::Value::from(brokers);
-        Ok(format!("# Topics are named NAME.DATABASE.TABLE.\ntype = \"kafka\"\nbrokers = {brokers}"))
+        Ok(format!(
+            "# Topics are named NAME.DATABASE.TABLE.\ntype = \"kafka\"\nbrokers = {brokers}"
+        ))
     }
 }
 
@@ -59,7 +61,12 @@ impl SinkConnector for KafkaConfig {
 
     fn reader(&self, context: &SinkContext) -> Result<Option<Arc<dyn SinkReader>>> {
         let pipeline = &context.pipeline;
-        match KafkaReader::new(&pipeline.name, self.clone(), pipeline.format()?, pipeline.only_shard.as_deref()) {
+        match KafkaReader::new(
+            &pipeline.name,
+            self.clone(),
+            pipeline.format()?,
+            pipeline.only_shard.as_deref(),
+        ) {
             Some(reader) => Ok(Some(Arc::new(reader))),
             None => Ok(None),
         }

@@ -12,8 +12,11 @@ use crate::topic_error::TopicError;
 use crate::topics::{Admin, MIN_IN_SYNC, POLICY, Topics, UNCLEAN_ELECTION, options};
 
 /// Small segments that roll often keep the part of the topic that is not yet compacted short.
-const CHECKPOINT_TUNING: [(&str, &str); 3] =
-    [("min.cleanable.dirty.ratio", "0.1"), ("segment.bytes", "16777216"), ("segment.ms", "600000")];
+const CHECKPOINT_TUNING: [(&str, &str); 3] = [
+    ("min.cleanable.dirty.ratio", "0.1"),
+    ("segment.bytes", "16777216"),
+    ("segment.ms", "600000"),
+];
 
 type Settings = Vec<(String, String)>;
 
@@ -36,7 +39,9 @@ impl Topics {
         let admin = self.admin()?;
         let config = &self.clients.config.topics;
         let doing = format!("create topic {name}");
-        let options = options().operation_timeout(Some(REQUEST_TIMEOUT)).validate_only(validate_only);
+        let options = options()
+            .operation_timeout(Some(REQUEST_TIMEOUT))
+            .validate_only(validate_only);
         let partitions = match content {
             Content::Checkpoints => 1,
             Content::Records { .. } => config.partitions.map_or(-1, |count| count.get().into()),
@@ -45,14 +50,19 @@ impl Topics {
         for settings in self.settings_to_try(&admin, content).await? {
             let replication = TopicReplication::Fixed(config.replication.map_or(-1, |count| count.get().into()));
             let mut topic = NewTopic::new(name, partitions, replication);
-            topic.config.extend(settings.iter().map(|(key, value)| (key.as_str(), value.as_str())));
+            topic
+                .config
+                .extend(settings.iter().map(|(key, value)| (key.as_str(), value.as_str())));
             let results = admin.create_topics([&topic], &options).await;
             let results = results.map_err(|error| self.explain(&admin, &doing, &error))?;
             refusal = match results.into_iter().find_map(Result::err) {
                 None | Some((_, Code::TopicAlreadyExists)) => return Ok(()),
                 Some((_, code)) => code,
             };
-            if !matches!(refusal, Code::InvalidConfig | Code::PolicyViolation | Code::InvalidRequest) {
+            if !matches!(
+                refusal,
+                Code::InvalidConfig | Code::PolicyViolation | Code::InvalidRequest
+            ) {
                 break;
             }
         }
@@ -72,9 +82,12 @@ impl Topics {
             Code::InvalidConfig | Code::InvalidPartitions => {
                 Error::new(ErrorKind::Config, cause, "Correct [sink.topics].").into()
             }
-            Code::InvalidReplicationFactor => {
-                Error::new(ErrorKind::Blocked, cause, "Start more brokers, or lower sink.topics.replication.").into()
-            }
+            Code::InvalidReplicationFactor => Error::new(
+                ErrorKind::Blocked,
+                cause,
+                "Start more brokers, or lower sink.topics.replication.",
+            )
+            .into(),
             Code::PolicyViolation => TopicError::Refused(Error::new(
                 ErrorKind::Rejected,
                 cause,
@@ -97,22 +110,36 @@ impl Topics {
             Content::Checkpoints => (vec![owned((POLICY, "compact"))], CHECKPOINT_TUNING.map(owned).to_vec()),
             Content::Records { is_keyless } => (self.record_settings(is_keyless), Vec::new()),
         };
-        let in_sync = self.min_in_sync.get_or_try_init(|| self.find_min_in_sync(admin)).await?;
+        let in_sync = self
+            .min_in_sync
+            .get_or_try_init(|| self.find_min_in_sync(admin))
+            .await?;
         let in_sync = in_sync.map(|count| (MIN_IN_SYNC.to_owned(), count.to_string()));
         let clean = Some(owned((UNCLEAN_ELECTION, "false")));
         let with = |own: &[&Option<(String, String)>]| -> Settings {
-            let unset = own.iter().copied().flatten().filter(|(key, _)| required.iter().all(|(set, _)| set != key));
+            let unset = own
+                .iter()
+                .copied()
+                .flatten()
+                .filter(|(key, _)| required.iter().all(|(set, _)| set != key));
             required.iter().chain(unset).cloned().collect()
         };
         let durable = with(&[&in_sync, &clean]);
-        let mut choices = vec![[durable.clone(), tuning].concat(), durable, with(&[&in_sync]), required.clone()];
+        let mut choices = vec![
+            [durable.clone(), tuning].concat(),
+            durable,
+            with(&[&in_sync]),
+            required.clone(),
+        ];
         choices.dedup();
         Ok(choices)
     }
 
     fn record_settings(&self, is_keyless: bool) -> Settings {
         let configured = self.clients.config.topics.settings.iter();
-        let mut settings: Settings = configured.map(|(key, value)| (key.clone(), value.to_string())).collect();
+        let mut settings: Settings = configured
+            .map(|(key, value)| (key.clone(), value.to_string()))
+            .collect();
         if is_keyless {
             // The broker's default may be compaction too.
             settings.retain(|(key, _)| key != POLICY);
@@ -141,9 +168,22 @@ impl Topics {
             }
             answer => answer.unwrap_or_default(),
         };
-        let default = |key| described.iter().flatten().next()?.get(key)?.value.as_ref()?.parse().ok();
+        let default = |key| {
+            described
+                .iter()
+                .flatten()
+                .next()?
+                .get(key)?
+                .value
+                .as_ref()?
+                .parse()
+                .ok()
+        };
         let replicas = self.clients.config.topics.replication.map(|count| count.get().into());
-        Ok(min_in_sync(replicas.or(default("default.replication.factor")), default(MIN_IN_SYNC)))
+        Ok(min_in_sync(
+            replicas.or(default("default.replication.factor")),
+            default(MIN_IN_SYNC),
+        ))
     }
 
     /// Only the controller knows for certain, and it tells by how it would answer a request to create the topic.
@@ -152,7 +192,10 @@ impl Topics {
             return Ok(Vec::new());
         }
         let admin = self.admin()?;
-        let topics: Vec<_> = names.iter().map(|name| NewTopic::new(name, 1, TopicReplication::Fixed(-1))).collect();
+        let topics: Vec<_> = names
+            .iter()
+            .map(|name| NewTopic::new(name, 1, TopicReplication::Fixed(-1)))
+            .collect();
         let results = admin.create_topics(&topics, &options().validate_only(true)).await;
         let results = results.map_err(|error| self.explain(&admin, "ask whether topics exist", &error))?;
         let read = |result| match result {
@@ -177,8 +220,14 @@ mod tests {
 
     #[test]
     fn a_topic_asks_for_a_majority_only_where_it_can_spare_a_broker_and_the_default_is_weak() {
-        assert_eq!([1, 2, 3, 5].map(|replicas| min_in_sync(Some(replicas), Some(1))), [None, None, Some(2), Some(3)]);
-        assert_eq!([None, Some(2), Some(3)].map(|default| min_in_sync(Some(3), default)), [Some(2), None, None]);
+        assert_eq!(
+            [1, 2, 3, 5].map(|replicas| min_in_sync(Some(replicas), Some(1))),
+            [None, None, Some(2), Some(3)]
+        );
+        assert_eq!(
+            [None, Some(2), Some(3)].map(|default| min_in_sync(Some(3), default)),
+            [Some(2), None, None]
+        );
         assert_eq!(min_in_sync(None, None), None);
     }
 }

@@ -39,7 +39,11 @@ struct RecordFilter {
 
 impl EarlierRecords {
     pub fn new(shared: Arc<Shared>) -> Self {
-        Self { reader: SharedReader::new(shared.clients.clone(), Purpose::Lookup), shared, shards: Mutex::default() }
+        Self {
+            reader: SharedReader::new(shared.clients.clone(), Purpose::Lookup),
+            shared,
+            shards: Mutex::default(),
+        }
     }
 
     pub fn add_shard(&self, shard: &str) {
@@ -58,7 +62,10 @@ impl EarlierRecords {
         }
         let mut by_topic = BTreeMap::<String, HashSet<TableName>>::new();
         for UsedTopic { table, topic, .. } in candidates {
-            by_topic.entry(topic).or_default().insert(format.name_in_records(&table));
+            by_topic
+                .entry(topic)
+                .or_default()
+                .insert(format.name_in_records(&table));
         }
 
         let mut written = ExistingRecords::No;
@@ -70,8 +77,10 @@ impl EarlierRecords {
             });
             let name = topic.clone();
             let format = format.clone();
-            let sampled =
-                self.reader.with(move |reader| ends_in_own_records(reader, &*format, &name, filter.as_ref())).await;
+            let sampled = self
+                .reader
+                .with(move |reader| ends_in_own_records(reader, &*format, &name, filter.as_ref()))
+                .await;
             match TopicError::split(sampled)? {
                 Ok(true) => return Ok(ExistingRecords::Yes),
                 Ok(false) => {}
@@ -90,7 +99,11 @@ impl EarlierRecords {
             let database = parts.next()?;
             let table = TableName::new(database, table);
             let is_named = self.shared.format.route(&table).topic == *topic;
-            is_named.then(|| UsedTopic { table, topic: topic.clone(), id: None })
+            is_named.then(|| UsedTopic {
+                table,
+                topic: topic.clone(),
+                id: None,
+            })
         };
         Ok(self.shared.topics.all_names().await?.iter().filter_map(read).collect())
     }
@@ -122,7 +135,11 @@ fn ends_in_own_records(
         let sample = offsets.start.max(offsets.end - SAMPLE)..offsets.end;
         reader.read(topic, partition, sample, End::Reported, |message| {
             is_found = is_own(stored(message), filter, |record| format.table_of(record));
-            if is_found { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+            if is_found {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            }
         })?;
     }
     Ok(is_found)
@@ -137,8 +154,14 @@ fn is_own(
     let text = record.source.or(record.value).unwrap_or_default();
     let value: Value = serde_json::from_slice(text).unwrap_or_default();
     let envelope = value.get("schema").and(value.get("payload")).unwrap_or(&value);
-    let source = if record.source.is_some() { &value } else { &envelope["source"] };
-    let Some(shard) = source["shard"].as_str().or(value["metadata"]["source-shard"].as_str()) else { return false };
+    let source = if record.source.is_some() {
+        &value
+    } else {
+        &envelope["source"]
+    };
+    let Some(shard) = source["shard"].as_str().or(value["metadata"]["source-shard"].as_str()) else {
+        return false;
+    };
     filter.is_none_or(|filter| {
         source["name"].as_str() == filter.name.as_deref()
             && filter.shards.contains(shard)
@@ -161,7 +184,10 @@ mod tests {
         };
         let counts = |name: &str, shard: Option<&str>, table: &str| {
             let value = json!({"source": {"name": name, "shard": shard, "db": "d", "table": table}}).to_string();
-            let record = StoredRecord { value: Some(value.as_bytes()), ..StoredRecord::default() };
+            let record = StoredRecord {
+                value: Some(value.as_bytes()),
+                ..StoredRecord::default()
+            };
             is_own(record, Some(&filter), |_| Some(TableName::new("d", table)))
         };
         assert!(counts("p", Some("s1"), "t"));

@@ -16,7 +16,10 @@ pub struct FlowControl {
 
 impl FlowControl {
     pub fn new(batch_bytes: usize) -> Self {
-        Self { batch_bytes, queued: HashMap::new() }
+        Self {
+            batch_bytes,
+            queued: HashMap::new(),
+        }
     }
 
     /// This method takes as many records of these sizes as fit, and says how many. After a flush that is at least one.
@@ -46,7 +49,11 @@ mod tests {
 
     #[test]
     fn a_topic_takes_a_batch_for_each_partition_and_a_larger_record_alone() {
-        let topic = |name: &str, partitions| Topic { name: name.into(), partitions, ..Topic::default() };
+        let topic = |name: &str, partitions| Topic {
+            name: name.into(),
+            partitions,
+            ..Topic::default()
+        };
         let mut flow_control = FlowControl::new(1000);
         let hundreds = || std::iter::repeat(100 - RECORD_OVERHEAD);
         assert_eq!([1, 1].map(|_| flow_control.admit(&topic("a", 1), hundreds())), [10, 0]);

@@ -32,10 +32,16 @@ pub fn second_shard_refusal() -> Error {
 
 impl KeyLayout {
     pub fn from_header(header: Option<&[u8]>) -> Result<Self> {
-        header.map_or(Ok(Self::default()), serde_json::from_slice).map_err(|error| {
-            let cause = format!("the layout of keys beside the last checkpoint cannot be read: {error}");
-            Error::new(ErrorKind::NewerFormat, cause, "Run the newest release of Tailrace on every node.")
-        })
+        header
+            .map_or(Ok(Self::default()), serde_json::from_slice)
+            .map_err(|error| {
+                let cause = format!("the layout of keys beside the last checkpoint cannot be read: {error}");
+                Error::new(
+                    ErrorKind::NewerFormat,
+                    cause,
+                    "Run the newest release of Tailrace on every node.",
+                )
+            })
     }
 
     pub fn to_header(&self) -> Arc<str> {
@@ -48,16 +54,28 @@ impl KeyLayout {
             (ShardKey::Field(name), _) => Some(name.clone()),
             (ShardKey::Off, _) => None,
             (ShardKey::Unchosen, None) => (!has_one_shard).then(|| DEFAULT_SHARD_FIELD.to_owned()),
-            (ShardKey::Unchosen, Some(Self { shard_field: None, has_one_shard: true })) if !has_one_shard => {
+            (
+                ShardKey::Unchosen,
+                Some(Self {
+                    shard_field: None,
+                    has_one_shard: true,
+                }),
+            ) if !has_one_shard => {
                 return Err(second_shard_refusal());
             }
             (ShardKey::Unchosen, Some(stored)) => stored.shard_field,
         };
-        Ok(Self { shard_field, has_one_shard })
+        Ok(Self {
+            shard_field,
+            has_one_shard,
+        })
     }
 
     pub fn apply_to(&self, format: &Arc<dyn Format>) -> Arc<dyn Format> {
-        let with_field = self.shard_field.as_deref().and_then(|field| format.with_shard_field(field));
+        let with_field = self
+            .shard_field
+            .as_deref()
+            .and_then(|field| format.with_shard_field(field));
         with_field.unwrap_or_else(|| format.clone())
     }
 

@@ -49,8 +49,15 @@ impl LossDetector {
         let names: HashSet<_> = names.iter().map(String::as_str).collect();
         let find = |table: &TableName| {
             let route = self.format.route(table);
-            let topic = [route.id(), route.topic.as_str()].into_iter().find(|name| names.contains(name))?.to_owned();
-            Some(UsedTopic { table: table.clone(), topic, id: None })
+            let topic = [route.id(), route.topic.as_str()]
+                .into_iter()
+                .find(|name| names.contains(name))?
+                .to_owned();
+            Some(UsedTopic {
+                table: table.clone(),
+                topic,
+                id: None,
+            })
         };
         Ok(tables.iter().filter_map(find).collect())
     }
@@ -64,7 +71,11 @@ impl LossDetector {
             used.topic == route.topic || used.topic == route.id()
         });
         let is_watched = |used: &&UsedTopic| watched.id_of(&used.topic).is_some_and(|id| !is_replaced(&used.id, &id));
-        let unknown = used.iter().filter(|used| !is_watched(used)).map(|used| used.topic.clone()).collect();
+        let unknown = used
+            .iter()
+            .filter(|used| !is_watched(used))
+            .map(|used| used.topic.clone())
+            .collect();
         let statuses = self.statuses(unknown).await?;
 
         let mut verified = Verified::default();

@@ -28,13 +28,18 @@ struct Pointer {
 /// This function returns the record's size and its topic, if it is too large for that topic.
 fn excess<'a>(record: &Record, topics: &'a [Option<Arc<Topic>>]) -> Option<(usize, &'a Topic)> {
     let bytes = record.size() + RECORD_OVERHEAD;
-    topics[record.route as usize].as_deref().filter(|topic| bytes > topic.max_bytes).map(|topic| (bytes, topic))
+    topics[record.route as usize]
+        .as_deref()
+        .filter(|topic| bytes > topic.max_bytes)
+        .map(|topic| (bytes, topic))
 }
 
 /// This function adds the table of each oversized record to the refused ones. It fails for a record of no table.
 pub fn refuse(records: &mut Records, topics: &[Option<Arc<Topic>>]) -> Result<()> {
     for record in &records.records {
-        let Some((bytes, topic)) = excess(record, topics) else { continue };
+        let Some((bytes, topic)) = excess(record, topics) else {
+            continue;
+        };
         let route = &records.routes[record.route as usize];
         let Topic { name, max_bytes, .. } = topic;
         let key = String::from_utf8_lossy(records.part(&record.key).unwrap_or(b"(none)"));
@@ -71,11 +76,16 @@ pub fn divert(
     let mut diverted = 0;
     for index in 0..records.records.len() {
         let record = &records.records[index];
-        let Some((bytes, topic)) = excess(record, topics) else { continue };
+        let Some((bytes, topic)) = excess(record, topics) else {
+            continue;
+        };
         let name = records.routes[record.route as usize].table.clone();
         let limit = topic.max_bytes;
         if records.routes[record.route as usize].is_of_table() {
-            let cause = format!("records too large for topic {} went to the dead-letter topic", topic.name);
+            let cause = format!(
+                "records too large for topic {} went to the dead-letter topic",
+                topic.name
+            );
             let fix = format!(
                 "Raise the topic's max.message.bytes, and mend it with `tailrace copy PIPELINE {name} --shard SHARD`."
             );

@@ -67,18 +67,31 @@ impl Producer {
             ("queue.buffering.max.kbytes", "2147483647"),
             ("delivery.report.only.error", "true"),
         ])?;
-        let chosen = clients.config.client.get("batch.size").and_then(|size| size.reveal("").ok()?.parse().ok());
+        let chosen = clients
+            .config
+            .client
+            .get("batch.size")
+            .and_then(|size| size.reveal("").ok()?.parse().ok());
         let flow_control = FlowControl::new(chosen.unwrap_or(batch_bytes));
         let handles = HashMap::new();
         let monitor = TopicMonitor::new();
-        let producer =
-            Self { handles, monitor, inner, pinned_buffers: Vec::new(), clients: clients.clone(), flow_control };
+        let producer = Self {
+            handles,
+            monitor,
+            inner,
+            pinned_buffers: Vec::new(),
+            clients: clients.clone(),
+            flow_control,
+        };
         producer.authorize()?;
         // The wait is in short steps: each call tries again at once, where the client alone would pause for 500 ms.
         let polling = Polling::start();
         loop {
             producer.serve_events();
-            match producer.inner.init_transactions(polling.step().max(Duration::from_millis(20))) {
+            match producer
+                .inner
+                .init_transactions(polling.step().max(Duration::from_millis(20)))
+            {
                 Ok(()) => {
                     clients.has_signed_in.store(true, std::sync::atomic::Ordering::Relaxed);
                     return Ok(producer);
@@ -123,7 +136,9 @@ impl Producer {
     pub fn begin(&self) -> Result<()> {
         self.authorize()?;
         self.inner.context().clear_last_error();
-        self.inner.begin_transaction().map_err(|error| self.explain("begin a transaction", &error))
+        self.inner
+            .begin_transaction()
+            .map_err(|error| self.explain("begin a transaction", &error))
     }
 
     /// Queues records of one topic, in order.
@@ -162,27 +177,47 @@ impl Producer {
     pub fn send_checkpoint(&self, key: &str, text: &str, headers: &[(&str, &str)]) -> Result<()> {
         let mut all = OwnedHeaders::new();
         for &(key, value) in headers {
-            all = all.insert(Header { key, value: Some(value) });
+            all = all.insert(Header {
+                key,
+                value: Some(value),
+            });
         }
-        let record = BaseRecord::to(&self.clients.checkpoint_topic).partition(0).key(key).payload(text).headers(all);
-        self.inner.send(record).map_err(|(error, _)| self.explain("write a checkpoint", &error))
+        let record = BaseRecord::to(&self.clients.checkpoint_topic)
+            .partition(0)
+            .key(key)
+            .payload(text)
+            .headers(all);
+        self.inner
+            .send(record)
+            .map_err(|(error, _)| self.explain("write a checkpoint", &error))
     }
 
     fn send_with_headers(&self, topic: &str, records: &Records, record: &Record) -> KafkaResult<()> {
         let mut headers = OwnedHeaders::new();
         for (key, value) in &record.headers {
-            headers = headers.insert(Header { key, value: records.part(value) });
+            headers = headers.insert(Header {
+                key,
+                value: records.part(value),
+            });
         }
         let key = records.part(&record.key);
         let payload = records.part(&record.value);
         self.inner
-            .send(BaseRecord { key, payload, ..BaseRecord::to(topic).headers(headers) })
+            .send(BaseRecord {
+                key,
+                payload,
+                ..BaseRecord::to(topic).headers(headers)
+            })
             .map_err(|(error, _)| error)
     }
 
     fn send_in_bulk(&mut self, topic: &str, records: &Arc<Records>, chosen: &[&Record]) -> KafkaResult<()> {
         let handle = self.handle(topic)?;
-        if !self.pinned_buffers.last().is_some_and(|last| Arc::ptr_eq(last, records)) {
+        if !self
+            .pinned_buffers
+            .last()
+            .is_some_and(|last| Arc::ptr_eq(last, records))
+        {
             self.pinned_buffers.push(records.clone());
         }
         let raw =
@@ -213,7 +248,10 @@ impl Producer {
         if queued == count {
             return Ok(());
         }
-        let code = messages.iter().map(|message| Code::from(message.err)).find(|code| *code != Code::NoError);
+        let code = messages
+            .iter()
+            .map(|message| Code::from(message.err))
+            .find(|code| *code != Code::NoError);
         Err(KafkaError::MessageProduction(code.unwrap_or(Code::Fail)))
     }
 
@@ -254,7 +292,9 @@ impl Producer {
         self.serve_events();
         let disconnects = self.inner.context().disconnects();
         let started = Instant::now();
-        self.inner.commit_transaction(REQUEST_TIMEOUT).map_err(|error| self.explain("commit", &error))?;
+        self.inner
+            .commit_transaction(REQUEST_TIMEOUT)
+            .map_err(|error| self.explain("commit", &error))?;
         self.serve_events();
         // A commit that was sent twice may have a duplicate still under way, which would end the next transaction
         // halfway. Only a new producer's epoch makes the duplicate harmless.
@@ -275,7 +315,9 @@ impl Producer {
         self.serve_events();
         let explain = |(topic, code): (String, Code)| {
             let doing = format!("write to topic {topic}");
-            let why = self.clients.explain(&doing, &KafkaError::MessageProduction(code), &KafkaContext::default());
+            let why = self
+                .clients
+                .explain(&doing, &KafkaError::MessageProduction(code), &KafkaContext::default());
             WriteRefusal { topic, code, why }
         };
         self.inner.context().refusals().into_iter().map(explain).collect()
@@ -316,13 +358,21 @@ mod tests {
             if let Some(request) = disconnect_at {
                 kafka.request_errors(request, &[Response::RD_KAFKA_RESP_ERR__TRANSPORT]);
             }
-            producer.begin().and(producer.send_checkpoint("p/s1", "1", &[])).and(producer.flush()).unwrap();
+            producer
+                .begin()
+                .and(producer.send_checkpoint("p/s1", "1", &[]))
+                .and(producer.flush())
+                .unwrap();
             producer.commit().map_err(|error| error.cause)
         };
         for _ in 0..3 {
             assert_eq!(commit(Some(Request::AddPartitionsToTxn)), Ok(()));
         }
         assert_eq!(commit(None), Ok(()));
-        assert!(commit(Some(Request::EndTxn)).unwrap_err().contains("be sure of a commit"));
+        assert!(
+            commit(Some(Request::EndTxn))
+                .unwrap_err()
+                .contains("be sure of a commit")
+        );
     }
 }

@@ -67,8 +67,9 @@ pub struct ProducerManager {
 impl ProducerManager {
     pub fn new(clients: Arc<Clients>, topics: Arc<Topics>, coordinator: Arc<dyn CoordinatorClient>) -> Arc<Self> {
         let mut permits = PASS_PERMITS.lock();
-        let permits =
-            permits.entry(clients.config.brokers.clone()).or_insert_with(|| Semaphore::new(PASSES_AT_ONCE).into());
+        let permits = permits
+            .entry(clients.config.brokers.clone())
+            .or_insert_with(|| Semaphore::new(PASSES_AT_ONCE).into());
         Arc::new(Self {
             permits: permits.clone(),
             checkpoints: Checkpoints::new(clients.clone()),
@@ -178,7 +179,9 @@ impl ProducerManager {
         let (found, mut decisions) = self.read_as_only_writer(&owned).await?;
         let stored_layout = found.layout()?;
         let admit = |token: &FencingToken| {
-            let decision = decisions.remove(&(token.shard.clone(), token.epoch)).ok_or_else(not_owner)?;
+            let decision = decisions
+                .remove(&(token.shard.clone(), token.epoch))
+                .ok_or_else(not_owner)?;
             self.takeover.ownership.note(token, decision.is_ok());
             Ok(Admitted {
                 writer_header: decision?.writer_header,
@@ -220,10 +223,18 @@ impl ProducerManager {
             }
             let foreign_writers = Vec::from_iter(foreign_writers);
             self.fence_writers(&foreign_writers).await?;
-            fenced.extend(foreign_writers.into_iter().map(|foreign_writer| (foreign_writer, found.end)));
+            fenced.extend(
+                foreign_writers
+                    .into_iter()
+                    .map(|foreign_writer| (foreign_writer, found.end)),
+            );
         }
         let cause = "another cluster or `tailrace run` keeps starting to write the pipeline";
-        Err(Error::new(ErrorKind::Blocked, cause, "Stop one of the two, or rename its pipeline."))
+        Err(Error::new(
+            ErrorKind::Blocked,
+            cause,
+            "Stop one of the two, or rename its pipeline.",
+        ))
     }
 
     async fn transactions(&self) -> Result<Transactions> {
@@ -235,8 +246,13 @@ impl ProducerManager {
         let producer = self.start_producer(self.coordinator.writer()).await?;
         let (cluster_id, producer) = blocking(move || Ok((producer.cluster_id()?, producer))).await?;
         let interval = self.clients.config.commit_interval;
-        let started =
-            Transactions::start(producer, cluster_id, interval, self.coordinator.clone(), self.topics.clone())?;
+        let started = Transactions::start(
+            producer,
+            cluster_id,
+            interval,
+            self.coordinator.clone(),
+            self.topics.clone(),
+        )?;
         Ok(self.current.lock().insert(started).clone())
     }
 
@@ -249,7 +265,11 @@ impl ProducerManager {
 }
 
 fn not_owner() -> Error {
-    Error::new(ErrorKind::LeaseLost, "the task is no longer assigned to this node", "Its new owner goes on with it.")
+    Error::new(
+        ErrorKind::LeaseLost,
+        "the task is no longer assigned to this node",
+        "Its new owner goes on with it.",
+    )
 }
 
 #[cfg(test)]
@@ -319,13 +339,19 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn of_thousands_of_tasks_only_a_few_pipelines_are_admitted_at_once_for_each_kafka() {
-        let cluster = Arc::new(SlowCluster { passes: AtomicUsize::new(0), gate: Semaphore::new(0) });
+        let cluster = Arc::new(SlowCluster {
+            passes: AtomicUsize::new(0),
+            gate: Semaphore::new(0),
+        });
         let [crowded, other] = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
         let mut calls = JoinSet::new();
         let mut start_tasks = |producers: Arc<ProducerManager>| {
             for shard in 0..30 {
                 let producers = producers.clone();
-                let token = FencingToken { shard: shard.to_string(), epoch: 1 };
+                let token = FencingToken {
+                    shard: shard.to_string(),
+                    epoch: 1,
+                };
                 calls.spawn(async move { producers.admit(token).await.map(drop) });
             }
         };
@@ -339,9 +365,17 @@ mod tests {
         assert_eq!(passes_once_all_wait().await, PASSES_AT_ONCE);
         let idle = pipeline(&crowded, &cluster);
         let fencing = tokio::spawn(async move { idle.fence_with_permit().await });
-        assert_eq!(passes_once_all_wait().await, PASSES_AT_ONCE, "fencing waits for a turn too");
+        assert_eq!(
+            passes_once_all_wait().await,
+            PASSES_AT_ONCE,
+            "fencing waits for a turn too"
+        );
         start_tasks(pipeline(&other, &cluster));
-        assert_eq!(passes_once_all_wait().await, PASSES_AT_ONCE + 1, "another Kafka has turns of its own");
+        assert_eq!(
+            passes_once_all_wait().await,
+            PASSES_AT_ONCE + 1,
+            "another Kafka has turns of its own"
+        );
 
         // All get their answer only if a pass that fails gives up its turn.
         cluster.gate.close();

@@ -63,11 +63,17 @@ impl Reader {
             ("max.partition.fetch.bytes", "262144"),
         ])?;
         let uncommitted = clients.create(&[("isolation.level", "read_uncommitted"), ("linger.ms", "0")])?;
-        Ok(Self { clients: clients.clone(), committed, uncommitted })
+        Ok(Self {
+            clients: clients.clone(),
+            committed,
+            uncommitted,
+        })
     }
 
     fn authorize(&self) -> Result<()> {
-        self.clients.authorize(self.committed.client()).and(self.clients.authorize(self.uncommitted.client()))
+        self.clients
+            .authorize(self.committed.client())
+            .and(self.clients.authorize(self.uncommitted.client()))
     }
 
     /// This method writes a record to a topic's first partition, and gives the offsets before it once they are decided.
@@ -76,8 +82,14 @@ impl Reader {
     pub fn decided_before_barrier(&self, topic: &str, key: &str, payload: Option<&str>) -> Result<Range<i64>> {
         self.authorize()?;
         let context = self.uncommitted.context();
-        let explain = |error| self.clients.explain(&format!("write to topic {topic}"), &error, context);
-        let barrier = BaseRecord { payload, ..BaseRecord::to(topic).partition(0).key(key) };
+        let explain = |error| {
+            self.clients
+                .explain(&format!("write to topic {topic}"), &error, context)
+        };
+        let barrier = BaseRecord {
+            payload,
+            ..BaseRecord::to(topic).partition(0).key(key)
+        };
         let end = tailrace_kafka::send_and_wait(&self.uncommitted, barrier).map_err(explain)?;
         Ok(self.wait_until_decided(topic, 0, end + 1)?..end)
     }
@@ -86,17 +98,23 @@ impl Reader {
     fn decided(&self, topic: &str, partition: i32) -> Result<Range<i64>, TopicError> {
         self.authorize()?;
         self.uncommitted.poll(Duration::ZERO);
-        let written = with_retries(|| self.uncommitted.client().fetch_watermarks(topic, partition, REQUEST_TIMEOUT));
+        let written = with_retries(|| {
+            self.uncommitted
+                .client()
+                .fetch_watermarks(topic, partition, REQUEST_TIMEOUT)
+        });
         let (_, end) = written.map_err(|error| self.explain(topic, &error))?;
         Ok(self.wait_until_decided(topic, partition, end)?..end)
     }
 
     /// This method returns the partition's first offset.
     fn wait_until_decided(&self, topic: &str, partition: i32, end: i64) -> Result<i64, TopicError> {
-        let start = with_retries(|| match self.committed.fetch_watermarks(topic, partition, REQUEST_TIMEOUT)? {
-            (start, decided) if decided >= end || Safeguard::Fencing.is_off() => Ok(start),
-            _ => Err(KafkaError::MetadataFetch(Code::ConcurrentTransactions)),
-        });
+        let start = with_retries(
+            || match self.committed.fetch_watermarks(topic, partition, REQUEST_TIMEOUT)? {
+                (start, decided) if decided >= end || Safeguard::Fencing.is_off() => Ok(start),
+                _ => Err(KafkaError::MetadataFetch(Code::ConcurrentTransactions)),
+            },
+        );
         start.map_err(|error| self.explain(topic, &error))
     }
 
@@ -107,7 +125,11 @@ impl Reader {
         let metadata = metadata.map_err(|error| self.explain(topic, &error))?;
         let mut partitions = BTreeMap::new();
         for found in metadata.topics() {
-            if let Some(code) = found.error().map(Code::from).filter(|code| *code != Code::UnknownTopicOrPartition) {
+            if let Some(code) = found
+                .error()
+                .map(Code::from)
+                .filter(|code| *code != Code::UnknownTopicOrPartition)
+            {
                 return Err(self.explain(topic, &KafkaError::MetadataFetch(code)));
             }
             for partition in found.partitions() {
@@ -142,7 +164,9 @@ impl Reader {
     ) -> Result<(), TopicError> {
         let explain = |error| self.explain(topic, &error);
         let mut assignment = TopicPartitionList::new();
-        assignment.add_partition_offset(topic, partition, Offset::Offset(offsets.start)).map_err(explain)?;
+        assignment
+            .add_partition_offset(topic, partition, Offset::Offset(offsets.start))
+            .map_err(explain)?;
         self.committed.assign(&assignment).map_err(explain)?;
         let mut last_message_at = Instant::now();
         loop {
@@ -166,11 +190,17 @@ impl Reader {
     }
 
     fn explain(&self, topic: &str, error: &KafkaError) -> TopicError {
-        let explained = self.clients.explain(&format!("read topic {topic}"), error, self.committed.context());
+        let explained = self
+            .clients
+            .explain(&format!("read topic {topic}"), error, self.committed.context());
         match error.rdkafka_error_code() {
-            Some(Code::TopicAuthorizationFailed) if topic != self.clients.checkpoint_topic => TopicError::Refused(
-                Error::new(ErrorKind::PermissionDenied, explained.cause, format!("Allow Read on topic {topic}.")),
-            ),
+            Some(Code::TopicAuthorizationFailed) if topic != self.clients.checkpoint_topic => {
+                TopicError::Refused(Error::new(
+                    ErrorKind::PermissionDenied,
+                    explained.cause,
+                    format!("Allow Read on topic {topic}."),
+                ))
+            }
             _ => TopicError::Other(explained),
         }
     }
@@ -178,12 +208,21 @@ impl Reader {
 
 #[inline]
 pub fn stored<'a>(message: &'a BorrowedMessage) -> StoredRecord<'a> {
-    StoredRecord { key: message.key(), value: message.payload(), source: header(message, SOURCE_HEADER) }
+    StoredRecord {
+        key: message.key(),
+        value: message.payload(),
+        source: header(message, SOURCE_HEADER),
+    }
 }
 
 #[inline]
 pub fn header<'a>(message: &'a BorrowedMessage, name: &str) -> Option<&'a [u8]> {
-    message.headers()?.iter().filter(|header| header.key == name).last()?.value
+    message
+        .headers()?
+        .iter()
+        .filter(|header| header.key == name)
+        .last()?
+        .value
 }
 
 /// This function waits out a partition that is still finding its leader, or a transaction that is still open.
@@ -208,7 +247,11 @@ mod tests {
         let mut questions = 0;
         let answer = with_retries(|| {
             questions += 1;
-            if Instant::now() < ready { Err(KafkaError::MetadataFetch(Code::LeaderNotAvailable)) } else { Ok(()) }
+            if Instant::now() < ready {
+                Err(KafkaError::MetadataFetch(Code::LeaderNotAvailable))
+            } else {
+                Ok(())
+            }
         });
         // A slow machine only asks less.
         assert!(answer.is_ok() && questions < 25, "{questions} questions");

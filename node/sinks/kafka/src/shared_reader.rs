@@ -18,7 +18,11 @@ pub struct SharedReader {
 
 impl SharedReader {
     pub fn new(clients: Arc<Clients>, purpose: Purpose) -> Self {
-        Self { clients, purpose, reader: ClientCache::default() }
+        Self {
+            clients,
+            purpose,
+            reader: ClientCache::default(),
+        }
     }
 
     pub async fn with<T: Send + 'static>(

@@ -39,7 +39,13 @@ impl KafkaSink {
         let producers = ProducerManager::new(clients.clone(), topics.clone(), coordinator);
         let resolver = TopicResolver::new(clients.clone(), topics.clone(), format.clone());
         let losses = LossDetector::new(topics.clone(), format.clone());
-        let shared = Arc::new(Shared { clients, format, topics, resolver, losses });
+        let shared = Arc::new(Shared {
+            clients,
+            format,
+            topics,
+            resolver,
+            losses,
+        });
         let earlier_records = EarlierRecords::new(shared.clone());
         Ok(Self {
             shared,
@@ -62,22 +68,39 @@ impl Sink for KafkaSink {
     ) -> Result<(Box<dyn SinkWriter>, Option<String>)> {
         let shard = token.shard.clone();
         self.earlier_records.add_shard(&shard);
-        let Admitted { transactions, checkpoint, stored_layout, used_topics, writer_header, warnings } =
-            self.producers.admit(token).await?;
+        let Admitted {
+            transactions,
+            checkpoint,
+            stored_layout,
+            used_topics,
+            writer_header,
+            warnings,
+        } = self.producers.admit(token).await?;
         self.is_intact.fetch_or(stored_layout.is_some(), Relaxed);
         let choice = self.shared.format.shard_key();
         let layout = KeyLayout::decide(choice, self.has_one_shard, stored_layout)?;
         for warning in warnings.into_iter().chain(layout.undecided_warning(choice)) {
             progress.warn(warning);
         }
-        let mut writer = TaskWriter::new(self.shared.clone(), shard, &layout, &writer_header, transactions, progress)?;
+        let mut writer = TaskWriter::new(
+            self.shared.clone(),
+            shard,
+            &layout,
+            &writer_header,
+            transactions,
+            progress,
+        )?;
         writer.verify_topics(used_topics).await?;
         Ok((Box::new(writer), checkpoint))
     }
 
     async fn identity(&self) -> Result<String> {
         let unknown = || {
-            Error::new(ErrorKind::Unavailable, "the id of the Kafka cluster is not yet known", "The task tries again.")
+            Error::new(
+                ErrorKind::Unavailable,
+                "the id of the Kafka cluster is not yet known",
+                "The task tries again.",
+            )
         };
         Ok(format!("kafka:{}", self.producers.cluster_id().ok_or_else(unknown)?))
     }
@@ -94,7 +117,13 @@ impl Sink for KafkaSink {
         };
         // Another node may have committed the pipeline's first records meanwhile, and a checkpoint with them.
         if written != ExistingRecords::No
-            && self.producers.checkpoints.read(HashSet::new(), None).await?.layout()?.is_some()
+            && self
+                .producers
+                .checkpoints
+                .read(HashSet::new(), None)
+                .await?
+                .layout()?
+                .is_some()
         {
             written = ExistingRecords::No;
         }

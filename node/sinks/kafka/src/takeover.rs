@@ -35,7 +35,11 @@ pub struct Announcement {
 impl Announcement {
     /// The key stands where a shard's name would, and no shard's name has a slash.
     pub fn key(&self) -> String {
-        format!("/{}/{}", if self.takes_over { "took-over" } else { "started" }, self.writer_header.writer)
+        format!(
+            "/{}/{}",
+            if self.takes_over { "took-over" } else { "started" },
+            self.writer_header.writer
+        )
     }
 }
 
@@ -49,7 +53,8 @@ pub struct History<'a> {
 
 impl<'a> History<'a> {
     fn last_writer(self) -> Option<(i64, &'a WriterHeader)> {
-        self.checkpoint.and_then(|(offset, writer_header)| Some((offset, writer_header?)))
+        self.checkpoint
+            .and_then(|(offset, writer_header)| Some((offset, writer_header?)))
     }
 
     fn later_announcements(self) -> impl Iterator<Item = &'a (i64, Announcement)> {
@@ -58,14 +63,20 @@ impl<'a> History<'a> {
     }
 
     fn owner(self) -> Option<&'a PipelineOwner> {
-        let takeover = self.later_announcements().filter(|(_, it)| it.takes_over).max_by_key(|(offset, _)| *offset);
-        let writer_header =
-            takeover.map(|(_, it)| &it.writer_header).or(self.last_writer().map(|(_, writer_header)| writer_header));
+        let takeover = self
+            .later_announcements()
+            .filter(|(_, it)| it.takes_over)
+            .max_by_key(|(offset, _)| *offset);
+        let writer_header = takeover
+            .map(|(_, it)| &it.writer_header)
+            .or(self.last_writer().map(|(_, writer_header)| writer_header));
         writer_header.map(|writer_header| &writer_header.owner)
     }
 
     fn possible_writers(self) -> impl Iterator<Item = (i64, &'a WriterHeader)> {
-        self.later_announcements().map(|(offset, it)| (*offset, &it.writer_header)).chain(self.last_writer())
+        self.later_announcements()
+            .map(|(offset, it)| (*offset, &it.writer_header))
+            .chain(self.last_writer())
     }
 }
 
@@ -76,19 +87,31 @@ pub struct Takeover {
 
 impl Takeover {
     pub fn new(identity: WriterIdentity, writer: &str) -> Self {
-        Self { ownership: Ownership::new(identity), writer: writer.to_owned() }
+        Self {
+            ownership: Ownership::new(identity),
+            writer: writer.to_owned(),
+        }
     }
 
     pub fn first_announcement(&self) -> Announcement {
-        let writer_header = WriterHeader { owner: self.ownership.as_first_holder(), writer: self.writer.clone() };
-        Announcement { writer_header, takes_over: false }
+        let writer_header = WriterHeader {
+            owner: self.ownership.as_first_holder(),
+            writer: self.writer.clone(),
+        };
+        Announcement {
+            writer_header,
+            takes_over: false,
+        }
     }
 
     /// This method returns the header for the task's checkpoints, and says whether that is a takeover.
     pub fn decide(&self, token: &FencingToken, history: History) -> Result<Announcement> {
         let present = history.owner();
         Ok(Announcement {
-            writer_header: WriterHeader { owner: self.ownership.succeed(token, present)?, writer: self.writer.clone() },
+            writer_header: WriterHeader {
+                owner: self.ownership.succeed(token, present)?,
+                writer: self.writer.clone(),
+            },
             takes_over: present.is_some_and(|owner| self.ownership.is_foreign(owner)),
         })
     }
@@ -115,23 +138,42 @@ mod tests {
     use super::*;
 
     fn node(cluster: &str, writer: &str) -> Takeover {
-        Takeover::new(WriterIdentity { cluster: cluster.into(), ..Default::default() }, writer)
+        Takeover::new(
+            WriterIdentity {
+                cluster: cluster.into(),
+                ..Default::default()
+            },
+            writer,
+        )
     }
 
     fn after(last: &Announcement) -> History<'_> {
-        History { checkpoint: Some((10, Some(&last.writer_header))), announcements: &[] }
+        History {
+            checkpoint: Some((10, Some(&last.writer_header))),
+            announcements: &[],
+        }
     }
 
     #[test]
     fn a_takeover_counts_before_its_first_checkpoint() {
         let old = node("old", "o1");
-        let token = FencingToken { shard: "s".into(), epoch: 1 };
+        let token = FencingToken {
+            shard: "s".into(),
+            epoch: 1,
+        };
         let last = old.first_announcement();
         let takeover = node("new", "n1").decide(&token, after(&last)).unwrap();
         let takeover: Announcement = serde_json::from_str(&serde_json::json!(takeover).to_string()).unwrap();
         let is_admitted = |offset| {
             let announcements = &[(offset, takeover.clone())];
-            old.decide(&token, History { announcements, ..after(&last) }).is_ok()
+            old.decide(
+                &token,
+                History {
+                    announcements,
+                    ..after(&last)
+                },
+            )
+            .is_ok()
         };
         assert_eq!([9, 11].map(is_admitted), [true, false]);
     }
@@ -140,10 +182,20 @@ mod tests {
     fn a_writer_is_fenced_again_if_it_shows_itself_after_it_was() {
         let started = |cluster, writer| node(cluster, writer).first_announcement();
         let last = started("old", "o1");
-        let announcements = &[(5, started("old", "o0")), (11, started("old", "o2")), (12, started("new", "n2"))];
+        let announcements = &[
+            (5, started("old", "o0")),
+            (11, started("old", "o2")),
+            (12, started("new", "n2")),
+        ];
         let foreign_writers = |fenced: &[(&str, i64)]| {
-            let fenced = fenced.iter().map(|(writer, reached)| (writer.to_string(), *reached)).collect();
-            let history = History { announcements, ..after(&last) };
+            let fenced = fenced
+                .iter()
+                .map(|(writer, reached)| (writer.to_string(), *reached))
+                .collect();
+            let history = History {
+                announcements,
+                ..after(&last)
+            };
             let mut foreign_writers = Vec::from_iter(node("new", "n1").foreign_writers(history, &fenced));
             foreign_writers.sort();
             foreign_writers

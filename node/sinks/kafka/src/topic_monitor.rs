@@ -76,7 +76,12 @@ pub struct TopicMonitor {
 
 impl TopicMonitor {
     pub fn new() -> Self {
-        Self { watched: Arc::default(), request: None, due: Instant::now() + INTERVAL, missing: HashSet::new() }
+        Self {
+            watched: Arc::default(),
+            request: None,
+            due: Instant::now() + INTERVAL,
+            missing: HashSet::new(),
+        }
     }
 
     pub fn time_to_next_step(&self) -> Duration {
@@ -100,13 +105,18 @@ impl TopicMonitor {
             self.request = unsafe { DescribeRequest::start(client, watched.iter().map(String::as_str)) }.ok();
             return Ok(());
         };
-        let Some(answer) = request.answer(Duration::ZERO) else { return Ok(()) };
+        let Some(answer) = request.answer(Duration::ZERO) else {
+            return Ok(());
+        };
         self.request = None;
         // If the brokers are away, the next commit shows it.
         let answer = answer.unwrap_or_default();
         self.check_answer(&answer)?;
-        let pause =
-            if self.missing.is_empty() { INTERVAL + TIME_FOR_EACH * answer.len() as u32 } else { RECHECK_DELAY };
+        let pause = if self.missing.is_empty() {
+            INTERVAL + TIME_FOR_EACH * answer.len() as u32
+        } else {
+            RECHECK_DELAY
+        };
         self.due = now + pause;
         Ok(())
     }

@@ -54,7 +54,12 @@ pub struct TopicResolver {
 
 impl TopicResolver {
     pub fn new(clients: Arc<Clients>, topics: Arc<Topics>, format: Arc<dyn Format>) -> Self {
-        Self { topics, format, reader: SharedReader::new(clients, Purpose::Lookup), owners: Mutex::default() }
+        Self {
+            topics,
+            format,
+            reader: SharedReader::new(clients, Purpose::Lookup),
+            owners: Mutex::default(),
+        }
     }
 
     /// This method creates the route's topic if it is missing.
@@ -63,7 +68,9 @@ impl TopicResolver {
             Located::Found(topic) => return Ok(topic),
             Located::Missing(name) => name,
         };
-        let content = Content::Records { is_keyless: route.is_keyless };
+        let content = Content::Records {
+            is_keyless: route.is_keyless,
+        };
         match (self.topics.create(&name, content).await, &route.own) {
             (Err(TopicError::Collides(_)), Some(own)) => self.topics.create(&own.distinct, content).await,
             (created, _) => created,
@@ -89,7 +96,9 @@ impl TopicResolver {
         if let Some(topic) = self.find_distinct(own).await? {
             return Ok(Located::Found(topic));
         }
-        let Some(topic) = self.topics.find(plain).await? else { return Ok(Located::Missing(own.distinct.clone())) };
+        let Some(topic) = self.topics.find(plain).await? else {
+            return Ok(Located::Missing(own.distinct.clone()));
+        };
         let is_reserved = self.owners.lock().get(plain) == Some(&own.table);
         if is_reserved {
             return Ok(Located::Found(topic));
@@ -102,7 +111,11 @@ impl TopicResolver {
             TopicOwner::AnotherTable => false,
             TopicOwner::Unknown => self.reserve(plain, own).is_ok(),
         };
-        Ok(if is_kept { Located::Found(topic) } else { Located::Missing(own.distinct.clone()) })
+        Ok(if is_kept {
+            Located::Found(topic)
+        } else {
+            Located::Missing(own.distinct.clone())
+        })
     }
 
     /// Rights that name each topic do not cover the distinct name. In that case it was never used.
@@ -127,7 +140,9 @@ impl TopicResolver {
         let topic = topic.to_owned();
         let table = table.clone();
         let format = self.format.clone();
-        let sampled = self.reader.with(move |reader| sample_owner(reader, &*format, &topic, &table));
+        let sampled = self
+            .reader
+            .with(move |reader| sample_owner(reader, &*format, &topic, &table));
         Ok(TopicError::split(sampled.await)?.unwrap_or(TopicOwner::Unknown))
     }
 }

@@ -51,7 +51,9 @@ pub struct Topic {
 
 impl Topic {
     pub fn is_compacted(&self) -> bool {
-        self.cleanup_policy.as_ref().is_some_and(|policy| policy.contains("compact"))
+        self.cleanup_policy
+            .as_ref()
+            .is_some_and(|policy| policy.contains("compact"))
     }
 
     pub fn keyless_refusal(&self) -> Error {
@@ -176,7 +178,10 @@ impl Topics {
             ));
         }
         let refusals = self.write_refusals.lock();
-        refusals.get(&topic.name).filter(|(since, _)| since.elapsed() < REFUSAL_LASTS).map(|(_, why)| why.clone())
+        refusals
+            .get(&topic.name)
+            .filter(|(since, _)| since.elapsed() < REFUSAL_LASTS)
+            .map(|(_, why)| why.clone())
     }
 
     /// This method returns the least `max.message.bytes` met so far, which a batch of records must fit too.
@@ -202,7 +207,9 @@ impl Topics {
             }
             if !polling.has_time() {
                 let error = KafkaError::MetadataFetch(Code::LeaderNotAvailable);
-                return Err(self.explain(&self.admin()?, &format!("use the new topic {name}"), &error).into());
+                return Err(self
+                    .explain(&self.admin()?, &format!("use the new topic {name}"), &error)
+                    .into());
             }
             tokio::time::sleep(polling.step()).await;
         }
@@ -214,7 +221,11 @@ impl Topics {
             return Ok(Some(known.clone()));
         }
         require_topic_name("topic", name).map_err(|cause| {
-            TopicError::Refused(Error::new(ErrorKind::Config, cause, "Give the table another topic in format.routes."))
+            TopicError::Refused(Error::new(
+                ErrorKind::Config,
+                cause,
+                "Give the table another topic in format.routes.",
+            ))
         })?;
         let described = match self.describe_all(vec![name.to_owned()]).await?.remove(name) {
             Some(Ok(described)) => described,
@@ -223,7 +234,11 @@ impl Topics {
                 let error = KafkaError::MetadataFetch(code);
                 let explained = self.explain(&self.admin()?, &format!("look up topic {name}"), &error);
                 let is_its_own = matches!(code, Code::TopicAuthorizationFailed | Code::InvalidTopic);
-                return Err(if is_its_own { TopicError::Refused(explained) } else { TopicError::Other(explained) });
+                return Err(if is_its_own {
+                    TopicError::Refused(explained)
+                } else {
+                    TopicError::Other(explained)
+                });
             }
         };
         let topic = self.read_settings(name, described).await?;
@@ -234,7 +249,11 @@ impl Topics {
     pub async fn describe_all(&self, names: Vec<String>) -> Result<Descriptions> {
         let admin = self.admin()?;
         let client = admin.clone();
-        let doing = if let [name] = &names[..] { format!("look up topic {name}") } else { "look up topics".into() };
+        let doing = if let [name] = &names[..] {
+            format!("look up topic {name}")
+        } else {
+            "look up topics".into()
+        };
         let answer = blocking(move || Ok(describe_topics(client.inner(), names.iter().map(String::as_str)))).await?;
         answer.map_err(|error| self.explain(&admin, &doing, &error))
     }
@@ -251,7 +270,9 @@ impl Topics {
             let metadata = client.inner().fetch_metadata(None, REQUEST_TIMEOUT);
             Ok(metadata.map(|metadata| metadata.topics().iter().map(|topic| topic.name().to_owned()).collect()))
         });
-        let names: Arc<[String]> = names.await?.map_err(|error| self.explain(&admin, "list topics", &error))?;
+        let names: Arc<[String]> = names
+            .await?
+            .map_err(|error| self.explain(&admin, "list topics", &error))?;
         *listing = Some((Instant::now(), names.clone()));
         Ok(names)
     }
@@ -262,7 +283,12 @@ impl Topics {
     }
 
     pub fn configured(&self, setting: &str) -> Option<String> {
-        self.clients.config.topics.settings.get(setting).map(ToString::to_string)
+        self.clients
+            .config
+            .topics
+            .settings
+            .get(setting)
+            .map(ToString::to_string)
     }
 
     pub fn admin(&self) -> Result<Admin> {
@@ -272,7 +298,12 @@ impl Topics {
     }
 
     async fn read_settings(&self, name: &str, described: TopicDescription) -> Result<Arc<Topic>> {
-        let TopicDescription { id, partitions, replicas, may_write } = described;
+        let TopicDescription {
+            id,
+            partitions,
+            replicas,
+            may_write,
+        } = described;
         let admin = self.admin()?;
         let resources = [ResourceSpecifier::Topic(name)];
         let settings = admin.describe_configs(&resources, &options()).await;
@@ -281,8 +312,15 @@ impl Topics {
         let setting = |key| resource?.get(key)?.value.clone();
         let assumed = |key| setting(key).or_else(|| self.configured(key));
 
-        let lowered = self.lowered_limits.lock().get(name).copied().filter(|_| setting(POLICY).is_none());
-        let max_bytes = lowered.or_else(|| assumed("max.message.bytes")?.parse().ok()).unwrap_or(DEFAULT_MAX_BYTES);
+        let lowered = self
+            .lowered_limits
+            .lock()
+            .get(name)
+            .copied()
+            .filter(|_| setting(POLICY).is_none());
+        let max_bytes = lowered
+            .or_else(|| assumed("max.message.bytes")?.parse().ok())
+            .unwrap_or(DEFAULT_MAX_BYTES);
         self.smallest_limit.fetch_min(max_bytes, Relaxed);
         // A lone replica has no stand-in that could lack its records.
         let mut missing_settings = Vec::new();

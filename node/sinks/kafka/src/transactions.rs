@@ -73,8 +73,15 @@ impl Transactions {
         let thread = std::thread::Builder::new().name("kafka-commits".into()).spawn(move || {
             let due = Instant::now();
             let backoff = CommitBackoff::new();
-            let mut commit_loop =
-                CommitLoop { producer, interval, coordinator, open: None, due, draining: None, backoff };
+            let mut commit_loop = CommitLoop {
+                producer,
+                interval,
+                coordinator,
+                open: None,
+                due,
+                draining: None,
+                backoff,
+            };
             if let Err(error) = commit_loop.run(&queue) {
                 topics.record_write_refusals(commit_loop.producer.refusals());
                 announce.send_replace(Some(error));
@@ -84,9 +91,18 @@ impl Transactions {
             drop(commit_loop.producer);
         });
         thread.map_err(|error| {
-            Error::new(ErrorKind::Unavailable, format!("cannot start a thread: {error}"), "Raise the limit on threads.")
+            Error::new(
+                ErrorKind::Unavailable,
+                format!("cannot start a thread: {error}"),
+                "Raise the limit on threads.",
+            )
         })?;
-        Ok(Self { cluster_id: cluster_id.into(), watched, commands, failure })
+        Ok(Self {
+            cluster_id: cluster_id.into(),
+            watched,
+            commands,
+            failure,
+        })
     }
 
     /// If the thread has ended, the delivery is dropped without an ack and [`Self::failure`] says why.
@@ -173,7 +189,17 @@ impl CommitLoop {
         }
     }
 
-    fn add(&mut self, Delivery { records, topics, key, checkpoint, pages, ack }: Delivery) -> Result<()> {
+    fn add(
+        &mut self,
+        Delivery {
+            records,
+            topics,
+            key,
+            checkpoint,
+            pages,
+            ack,
+        }: Delivery,
+    ) -> Result<()> {
         if self.open.is_none() {
             self.producer.begin()?;
         }
@@ -210,9 +236,22 @@ impl CommitLoop {
         for (key, page) in &open.pages {
             self.producer.send_checkpoint(key, page, &[])?;
         }
-        for (key, Checkpoint { text, layout, writer, page_count }) in &open.checkpoints {
+        for (
+            key,
+            Checkpoint {
+                text,
+                layout,
+                writer,
+                page_count,
+            },
+        ) in &open.checkpoints
+        {
             let page_count = page_count.to_string();
-            let headers = [(LAYOUT_HEADER, &**layout), (WRITER_HEADER, &**writer), (PAGES_HEADER, &*page_count)];
+            let headers = [
+                (LAYOUT_HEADER, &**layout),
+                (WRITER_HEADER, &**writer),
+                (PAGES_HEADER, &*page_count),
+            ];
             self.producer.send_checkpoint(key, text, &headers)?;
         }
         self.producer.flush()?;

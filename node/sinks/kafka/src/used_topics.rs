@@ -54,8 +54,18 @@ pub struct UsedTopics {
 
 impl UsedTopics {
     pub fn new(list: Vec<UsedTopic>) -> Self {
-        let index = list.iter().enumerate().map(|(index, used)| (used.table.clone(), index)).collect();
-        Self { list, index, unstored: 0, rewritten_at: Instant::now(), checkpoints_since: 0 }
+        let index = list
+            .iter()
+            .enumerate()
+            .map(|(index, used)| (used.table.clone(), index))
+            .collect();
+        Self {
+            list,
+            index,
+            unstored: 0,
+            rewritten_at: Instant::now(),
+            checkpoints_since: 0,
+        }
     }
 
     /// This method returns whether the entry is new. It fails if the table's earlier records went to another topic of
@@ -63,9 +73,17 @@ impl UsedTopics {
     pub fn record(&mut self, table: &TableName, topic: &Topic) -> Result<bool> {
         let index = self.index.get(table).copied().unwrap_or(self.list.len());
         if let Some(used) = self.list.get(index).filter(|used| used.topic == topic.name) {
-            return if is_replaced(&used.id, &topic.id) { Err(lost_topic(&topic.name)) } else { Ok(false) };
+            return if is_replaced(&used.id, &topic.id) {
+                Err(lost_topic(&topic.name))
+            } else {
+                Ok(false)
+            };
         }
-        let used = UsedTopic { table: table.clone(), topic: topic.name.clone(), id: topic.id.clone() };
+        let used = UsedTopic {
+            table: table.clone(),
+            topic: topic.name.clone(),
+            id: topic.id.clone(),
+        };
         match self.list.get_mut(index) {
             Some(earlier) => *earlier = used,
             None => self.list.push(used),
@@ -110,7 +128,9 @@ impl UsedTopics {
             return Vec::new();
         }
         let pages = self.list.chunks(PAGE).enumerate().skip(first / PAGE);
-        pages.map(|(number, page)| (number, serde_json::json!(page).to_string())).collect()
+        pages
+            .map(|(number, page)| (number, serde_json::json!(page).to_string()))
+            .collect()
     }
 }
 
@@ -122,7 +142,11 @@ mod tests {
     fn a_new_table_costs_one_page_and_all_pages_come_again_before_long() {
         let mut used = UsedTopics::new(Vec::new());
         let record = |used: &mut UsedTopics, number: usize, id: &str| {
-            let topic = Topic { name: format!("p.d.t{number}"), id: Some(id.into()), ..Topic::default() };
+            let topic = Topic {
+                name: format!("p.d.t{number}"),
+                id: Some(id.into()),
+                ..Topic::default()
+            };
             used.record(&TableName::new("d", format!("t{number}")), &topic)
         };
         let due = |used: &mut UsedTopics| Vec::from_iter(used.take_due().into_iter().map(|(number, _)| number));

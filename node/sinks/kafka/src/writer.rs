@@ -82,9 +82,14 @@ impl SinkWriter for TaskWriter {
         self.forget_dropped(&checkpointer.tables);
 
         let diverted = match dead_letters {
-            Some(name) => {
-                oversized::divert(&mut records, &topics, &self.encoder, &self.shard, name, &mut checkpointer.tables)
-            }
+            Some(name) => oversized::divert(
+                &mut records,
+                &topics,
+                &self.encoder,
+                &self.shard,
+                name,
+                &mut checkpointer.tables,
+            ),
             None => 0,
         };
         if diverted > 0 {
@@ -193,7 +198,8 @@ impl TaskWriter {
         for UsedTopic { table, topic, .. } in lost {
             let cause = format!("topic {topic} was deleted, with the records of table {table}");
             let fix = "The table's state says whether its rows are sent again.";
-            self.progress.warn_of_event(Error::new(ErrorKind::Interrupted, cause, fix));
+            self.progress
+                .warn_of_event(Error::new(ErrorKind::Interrupted, cause, fix));
             self.lost.push(table);
         }
         self.used = UsedTopics::new(kept);
@@ -222,11 +228,19 @@ impl TaskWriter {
         for (number, text) in self.used.take_due() {
             pages.push((clients.checkpoint_key(&page_key(&self.shard, number)), text));
         }
-        self.transactions.deliver(Delivery { records, topics, key, checkpoint, pages, ack });
+        self.transactions.deliver(Delivery {
+            records,
+            topics,
+            key,
+            checkpoint,
+            pages,
+            ack,
+        });
     }
 
     fn report_missing(&self) {
-        self.progress.diverge_in_sink(self.missing.iter().map(missing_status).collect());
+        self.progress
+            .diverge_in_sink(self.missing.iter().map(missing_status).collect());
     }
 
     /// The operator agrees that a table's missing topic is gone.
@@ -246,7 +260,10 @@ impl TaskWriter {
             return;
         }
         self.seen_revision = Some(states.revision());
-        let dropped = states.iter().filter(|known| known.state == State::Dropped).map(|known| &known.name);
+        let dropped = states
+            .iter()
+            .filter(|known| known.state == State::Dropped)
+            .map(|known| &known.name);
         // Thousands of tables may have been dropped, so those are looked up and only databases are gone through.
         let (databases, tables): (BTreeSet<_>, BTreeSet<_>) = dropped.partition(|name| name.is_whole_database());
         if databases.is_empty() && tables.is_empty() {
@@ -278,7 +295,10 @@ impl TaskWriter {
         for record in &records.records {
             used[record.route as usize] = Some(&records.routes[record.route as usize]);
         }
-        let new = used.iter().flatten().filter(|route| !self.known.contains_key(route.id()));
+        let new = used
+            .iter()
+            .flatten()
+            .filter(|route| !self.known.contains_key(route.id()));
         let new: BTreeMap<&str, &Route> = new.map(|route| (route.id(), *route)).collect();
         let new = Vec::from_iter(new.into_values());
         for some in new.chunks(LOOKUPS_AT_ONCE) {
@@ -304,7 +324,10 @@ impl TaskWriter {
                 }
             }
         }
-        Ok(used.into_iter().map(|route| self.known.get(route?.id()).cloned()).collect())
+        Ok(used
+            .into_iter()
+            .map(|route| self.known.get(route?.id()).cloned())
+            .collect())
     }
 
     fn record_used_topics(&mut self, records: &Records, topics: &[Option<Arc<Topic>>]) -> Result<()> {
@@ -321,7 +344,11 @@ impl TaskWriter {
 
     /// A compacted topic takes no record without a key.
     fn require_keys(&self, records: &mut Records, topics: &[Option<Arc<Topic>>]) -> Result<()> {
-        let compacted = |record: &Record| topics[record.route as usize].as_ref().filter(|topic| topic.is_compacted());
+        let compacted = |record: &Record| {
+            topics[record.route as usize]
+                .as_ref()
+                .filter(|topic| topic.is_compacted())
+        };
         let is_unfit = |record: &Record| record.key.is_none() && compacted(record).is_some();
         let mut unfit = BTreeMap::new();
         for record in records.records.iter().filter(|record| is_unfit(record)) {
@@ -330,8 +357,15 @@ impl TaskWriter {
         for (index, topic) in &unfit {
             let route = &records.routes[*index];
             if !route.is_of_table() {
-                let cause = format!("a pointer has no key, and the dead-letter topic {} is compacted", topic.name);
-                return Err(Error::new(ErrorKind::Config, cause, "Set that topic's cleanup.policy to delete."));
+                let cause = format!(
+                    "a pointer has no key, and the dead-letter topic {} is compacted",
+                    topic.name
+                );
+                return Err(Error::new(
+                    ErrorKind::Config,
+                    cause,
+                    "Set that topic's cleanup.policy to delete.",
+                ));
             } else if route.is_keyless {
                 records.refused.push((route.table.clone(), topic.keyless_refusal()));
             } else {

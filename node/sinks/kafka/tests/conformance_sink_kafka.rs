@@ -13,14 +13,24 @@ struct Fixture {
 
 impl SinkFixture for Fixture {
     type Config = KafkaConfig;
-    const PROMISES: Promises = Promises { exactly_once: true, removes_lost_rows: true, merges_partial_rows: false };
+    const PROMISES: Promises = Promises {
+        exactly_once: true,
+        removes_lost_rows: true,
+        merges_partial_rows: false,
+    };
 
     fn create(name: &str) -> Self {
-        Self { kafka: Kafka::shared(), topic: format!("{name}.{name}.{TABLE}") }
+        Self {
+            kafka: Kafka::shared(),
+            topic: format!("{name}.{name}.{TABLE}"),
+        }
     }
 
     fn section(&self) -> String {
-        format!("[sink]\ntype = \"kafka\"\nbrokers = \"{}\"\ntopics.partitions = 2", self.kafka.brokers())
+        format!(
+            "[sink]\ntype = \"kafka\"\nbrokers = \"{}\"\ntopics.partitions = 2",
+            self.kafka.brokers()
+        )
     }
 
     fn section_with_secret(&self, secret: &str) -> Option<String> {
@@ -35,6 +45,8 @@ impl SinkFixture for Fixture {
         if self.kafka.partitions(&self.topic).is_none() {
             return Err(format!("there is no topic {}", self.topic));
         }
-        Ok(Record::from_debezium(self.kafka.read(&self.topic).into_iter().map(|record| record.value)))
+        Ok(Record::from_debezium(
+            self.kafka.read(&self.topic).into_iter().map(|record| record.value),
+        ))
     }
 }

@@ -65,7 +65,10 @@ impl AckTracker {
     ) -> (Self, AckReceivers) {
         let acknowledged = watch::Sender::new(0);
         let failure = FailureSender::new(None);
-        let receivers = AckReceivers { acknowledged: acknowledged.subscribe(), failure: failure.subscribe() };
+        let receivers = AckReceivers {
+            acknowledged: acknowledged.subscribe(),
+            failure: failure.subscribe(),
+        };
         let tracker = Self {
             token,
             progress,
@@ -103,13 +106,20 @@ impl AckTracker {
         if self.open.is_empty() {
             self.advanced_at = now;
         }
-        self.open.push_back(OpenPart { part, unacknowledged: items.len(), memory, since: now });
+        self.open.push_back(OpenPart {
+            part,
+            unacknowledged: items.len(),
+            memory,
+            since: now,
+        });
         self.checkpoint(now);
         items
     }
 
     pub fn acknowledge(&mut self, item: &QueuedRecord, now: Instant) {
-        let Some(open) = self.open.get_mut(item.part.wrapping_sub(self.first_part) as usize) else { return };
+        let Some(open) = self.open.get_mut(item.part.wrapping_sub(self.first_part) as usize) else {
+            return;
+        };
         open.unacknowledged -= 1;
         open.memory -= item.memory();
         if let Some((_, ack)) = &mut open.part.end {
@@ -128,14 +138,19 @@ impl AckTracker {
             self.first_part += 1;
             if part.is_copy {
                 self.rate_samples.clear();
-            } else if self.rate_samples.back().is_none_or(|(at, _)| now.duration_since(*at) > RATE_SPAN / 10) {
+            } else if self
+                .rate_samples
+                .back()
+                .is_none_or(|(at, _)| now.duration_since(*at) > RATE_SPAN / 10)
+            {
                 self.rate_samples.retain(|(at, _)| now.duration_since(*at) < RATE_SPAN);
                 if let Some(micros) = part.committed_micros {
                     self.rate_samples.push_back((now, micros));
                 }
             }
             if let Some((checkpoint, ack)) = part.end {
-                self.checkpoint_batcher.enter(&self.token, checkpoint, ack, &self.failure);
+                self.checkpoint_batcher
+                    .enter(&self.token, checkpoint, ack, &self.failure);
             }
         }
     }
@@ -155,13 +170,19 @@ impl AckTracker {
 
     /// This method returns how long the attempt has waited for any acknowledgement.
     pub fn silence(&self, now: Instant) -> Duration {
-        if self.is_idle() { Duration::ZERO } else { now.duration_since(self.advanced_at) }
+        if self.is_idle() {
+            Duration::ZERO
+        } else {
+            now.duration_since(self.advanced_at)
+        }
     }
 
     /// This method says whether the sink keeps its records for longer than `usual`, or its source waiting for memory.
     pub fn has_backlog(&self, now: Instant, usual: Duration) -> bool {
         let is_short = self.short_of_memory_at.is_some_and(|at| now.duration_since(at) < usual);
-        self.open.front().is_some_and(|open| is_short || now.duration_since(open.since) > usual)
+        self.open
+            .front()
+            .is_some_and(|open| is_short || now.duration_since(open.since) > usual)
     }
 
     /// This method returns how many times faster the changes were committed than they are being delivered.

@@ -49,14 +49,22 @@ impl BottleneckSamples {
         if is_usual(self.without_free_call) {
             return if has_limits { Cause::Settings } else { Cause::RoundTrip };
         }
-        let busiest = self.without_credit.iter().zip(&queues.shard_queues).max_by_key(|(ticks, _)| **ticks);
-        let rate_limited = busiest.filter(|(ticks, _)| is_usual(**ticks)).map(|(_, shard_queue)| shard_queue);
+        let busiest = self
+            .without_credit
+            .iter()
+            .zip(&queues.shard_queues)
+            .max_by_key(|(ticks, _)| **ticks);
+        let rate_limited = busiest
+            .filter(|(ticks, _)| is_usual(**ticks))
+            .map(|(_, shard_queue)| shard_queue);
         let (all, longest) = queues.backlog();
         let is_hot = |length: usize| length * 2 > all || (rate_limited.is_none() && round_trip * length as u32 > span);
         match (longest.filter(|(length, _)| is_hot(*length)), rate_limited) {
-            (Some((waiting, item)), _) => {
-                Cause::HotKey { table: item.route.table.to_string(), key: item.key.clone(), waiting }
-            }
+            (Some((waiting, item)), _) => Cause::HotKey {
+                table: item.route.table.to_string(),
+                key: item.key.clone(),
+                waiting,
+            },
             (None, Some(_)) if is_full => Cause::TooFewShards(queues.shard_queues.len()),
             (None, Some(shard_queue)) => Cause::HotShard(shard_queue.shard.clone()),
             (None, None) => Cause::RoundTrip,

@@ -16,14 +16,23 @@ use crate::tag;
 const TABLES_NAMED: usize = 5;
 
 /// This function looks at the stream without writing to it.
-pub async fn check(pipeline: &str, config: &KinesisConfig, key_strategies: &[(TableName, KeyStrategy)]) -> Vec<Finding> {
-    findings(pipeline, config, key_strategies).await.unwrap_or_else(|error| vec![failure(error)])
+pub async fn check(
+    pipeline: &str,
+    config: &KinesisConfig,
+    key_strategies: &[(TableName, KeyStrategy)],
+) -> Vec<Finding> {
+    findings(pipeline, config, key_strategies)
+        .await
+        .unwrap_or_else(|error| vec![failure(error)])
 }
 
 fn failure(error: CallError) -> Finding {
     let error = match error {
         // A node waits for its stream to be created, and a person at a terminal should not.
-        CallError::NoSuchStream(error) => Error { kind: ErrorKind::Config, ..error },
+        CallError::NoSuchStream(error) => Error {
+            kind: ErrorKind::Config,
+            ..error
+        },
         other => other.into_error(),
     };
     Finding::fail("sink", error)
@@ -78,7 +87,11 @@ fn shared_key_warnings(key_strategies: &[(TableName, KeyStrategy)], calls_a_seco
             "{}: the partition key is {key}; to keep its order, each key carries at most {ceiling:.0} records a second",
             tables.join(", ")
         );
-        findings.push(Finding::warn("sink", message, "If that is too few, use a primary key as the partition key."));
+        findings.push(Finding::warn(
+            "sink",
+            message,
+            "If that is too few, use a primary key as the partition key.",
+        ));
     }
     findings
 }
@@ -90,7 +103,11 @@ fn limit_warnings(config: &KinesisConfig, shards: usize, calls_a_second: f64) ->
         let ceiling = (limits.calls * limits.records_in_call) as f64 * calls_a_second;
         if limits != CallLimits::NONE && ceiling < shards as f64 * RECORDS_A_SECOND {
             let message = format!("DMS's settings cap the {work} at {ceiling:.0} records a second on each node");
-            findings.push(Finding::warn("sink", message, "Remove the parallel_* settings; none is needed."));
+            findings.push(Finding::warn(
+                "sink",
+                message,
+                "Remove the parallel_* settings; none is needed.",
+            ));
         }
     }
     findings

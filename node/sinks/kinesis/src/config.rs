@@ -55,22 +55,36 @@ pub struct CallLimits {
 }
 
 impl CallLimits {
-    pub const NONE: Self = Self { calls: 64, records_in_call: 500, records_waiting: u64::MAX };
+    pub const NONE: Self = Self {
+        calls: 64,
+        records_in_call: 500,
+        records_waiting: u64::MAX,
+    };
 
     /// Each of DMS's threads makes one call at a time, with a record from each of its queues.
     fn of_dms(threads: u16, queues: u16, buffer: u16) -> Self {
         let capped = |cap: u16, most: usize| if cap == 0 { most } else { most.min(cap.into()) };
         let calls = capped(threads, Self::NONE.calls);
         let records_in_call = capped(queues, Self::NONE.records_in_call);
-        let records_waiting = if buffer == 0 { u64::MAX } else { (calls * records_in_call) as u64 * u64::from(buffer) };
-        Self { calls, records_in_call, records_waiting }
+        let records_waiting = if buffer == 0 {
+            u64::MAX
+        } else {
+            (calls * records_in_call) as u64 * u64::from(buffer)
+        };
+        Self {
+            calls,
+            records_in_call,
+            records_waiting,
+        }
     }
 }
 
 impl KinesisConfig {
     pub(crate) fn validate_settings(&self) -> Result<(), String> {
         let is_legal = |letter: char| letter.is_ascii_alphanumeric() || "_.-".contains(letter);
-        let name = self.arn().map_or(Some(&*self.stream), |[.., resource]| resource.strip_prefix("stream/"));
+        let name = self
+            .arn()
+            .map_or(Some(&*self.stream), |[.., resource]| resource.strip_prefix("stream/"));
         if !name.is_some_and(|name| (1..=128).contains(&name.len()) && name.chars().all(is_legal)) {
             return Err(format!(
                 "sink.stream {:?} must be a stream's ARN, or 1 to 128 letters, digits, `_`, `.` or `-`",

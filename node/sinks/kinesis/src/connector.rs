@@ -42,7 +42,11 @@ impl SinkConnector for KinesisConfig {
     }
 
     fn requirements(&self) -> Requirements {
-        Requirements { stored_start: true, tables_at_once: self.tables_at_once(), ..Requirements::default() }
+        Requirements {
+            stored_start: true,
+            tables_at_once: self.tables_at_once(),
+            ..Requirements::default()
+        }
     }
 
     async fn check(&self, pipeline: &PipelineInfo, key_strategies: &[(TableName, KeyStrategy)]) -> Vec<Finding> {

@@ -112,7 +112,11 @@ impl Dispatcher {
         let mut commands = Vec::new();
         let mut is_busy = false;
         loop {
-            let wake_at = if is_busy { self.tick_at } else { self.tick_at.max(self.reviewed_at + REVIEW) };
+            let wake_at = if is_busy {
+                self.tick_at
+            } else {
+                self.tick_at.max(self.reviewed_at + REVIEW)
+            };
             let mut is_eager = tokio::select! {
                 received = mailbox.recv_many(&mut commands, 256) => {
                     if received == 0 {
@@ -140,7 +144,10 @@ impl Dispatcher {
             let now = Instant::now();
             if now >= self.tick_at {
                 self.tick(now);
-                is_busy = self.trackers.values().any(|tracker| !tracker.is_idle() || tracker.closes_at.is_some());
+                is_busy = self
+                    .trackers
+                    .values()
+                    .any(|tracker| !tracker.is_idle() || tracker.closes_at.is_some());
                 is_eager = true;
             }
             if is_eager {
@@ -157,7 +164,9 @@ impl Dispatcher {
                 self.trackers.insert(attempt, *tracker);
             }
             Command::Add(attempt, part) => {
-                let Some(tracker) = self.trackers.get_mut(&attempt).filter(|tracker| !tracker.is_over) else { return };
+                let Some(tracker) = self.trackers.get_mut(&attempt).filter(|tracker| !tracker.is_over) else {
+                    return;
+                };
                 if part.is_copy {
                     self.limits = self.stream.config.limits(true);
                 }
@@ -172,7 +181,8 @@ impl Dispatcher {
             }
             Command::Drain(drained) => {
                 let closing = self.trackers.iter().filter(|(_, tracker)| tracker.closes_at.is_some());
-                self.draining.push((closing.map(|(attempt, _)| *attempt).collect(), drained));
+                self.draining
+                    .push((closing.map(|(attempt, _)| *attempt).collect(), drained));
             }
         }
     }
@@ -194,7 +204,11 @@ impl Dispatcher {
         if self.queues.reshard(&layout.shards, Instant::now()) {
             self.metrics.reshard(&self.queues.shard_queues);
             if self.layout_seen_at.is_some() {
-                tracing::info!("stream {} now has {} shards", self.stream.config.stream, layout.shards.len());
+                tracing::info!(
+                    "stream {} now has {} shards",
+                    self.stream.config.stream,
+                    layout.shards.len()
+                );
             }
         }
         self.layout_seen_at = Some(layout.seen_at);
@@ -210,14 +224,29 @@ impl Dispatcher {
             let items = self.queues.take(self.limits.records_in_call);
             let stream = self.stream.clone();
             for item in &items {
-                self.trackers.entry(item.attempt).and_modify(|tracker| tracker.in_flight += 1);
+                self.trackers
+                    .entry(item.attempt)
+                    .and_modify(|tracker| tracker.in_flight += 1);
             }
             self.metrics.calls.increment(1);
-            self.calls.spawn(async move { Call { answers: stream.put(&items).await, items, sent_at: now } });
+            self.calls.spawn(async move {
+                Call {
+                    answers: stream.put(&items).await,
+                    items,
+                    sent_at: now,
+                }
+            });
         }
     }
 
-    fn handle_response(&mut self, Call { items, sent_at, answers }: Call) {
+    fn handle_response(
+        &mut self,
+        Call {
+            items,
+            sent_at,
+            answers,
+        }: Call,
+    ) {
         let now = Instant::now();
         let answers = match answers {
             Ok(answers) => {
@@ -233,7 +262,9 @@ impl Dispatcher {
             let index = self.queues.shard_index(&item);
             let tally = tallies.entry(index).or_default();
             let [taken, throttled] = &self.metrics.shards[index];
-            let Some(tracker) = self.trackers.get_mut(&item.attempt) else { continue };
+            let Some(tracker) = self.trackers.get_mut(&item.attempt) else {
+                continue;
+            };
             tally.records += 1;
             tracker.in_flight -= 1;
             match answer {
@@ -254,7 +285,9 @@ impl Dispatcher {
             }
         }
         for (index, Tally { records, throttled }) in tallies {
-            self.queues.shard_queues[index].limiter.answered(sent_at, now, records, throttled);
+            self.queues.shard_queues[index]
+                .limiter
+                .answered(sent_at, now, records, throttled);
         }
     }
 
@@ -264,7 +297,9 @@ impl Dispatcher {
         let is_overload = matches!(error, CallError::Overload(_));
         if let CallError::Refused(error) | CallError::NoSuchStream(error) = &error {
             for item in items {
-                self.trackers.entry(item.attempt).and_modify(|tracker| tracker.fail(error));
+                self.trackers
+                    .entry(item.attempt)
+                    .and_modify(|tracker| tracker.fail(error));
             }
             self.discard();
         }
@@ -273,7 +308,16 @@ impl Dispatcher {
         let backoff = (BACKOFF_STEP * ((1 << count.min(10)) - 1)).min(LONGEST_BACKOFF);
         self.resume_at = now + backoff.mul_f64(rand::random_range(0.5..1.0));
         self.failures = Some((count, error.into_error()));
-        items.iter().map(|_| if is_overload { PutResult::Throttled } else { PutResult::Failed }).collect()
+        items
+            .iter()
+            .map(|_| {
+                if is_overload {
+                    PutResult::Throttled
+                } else {
+                    PutResult::Failed
+                }
+            })
+            .collect()
     }
 
     fn fail_all(&mut self, error: &Error) {
@@ -284,7 +328,8 @@ impl Dispatcher {
     }
 
     fn discard(&mut self) {
-        self.queues.discard(|attempt| self.trackers.get(&attempt).is_none_or(|tracker| tracker.is_over));
+        self.queues
+            .discard(|attempt| self.trackers.get(&attempt).is_none_or(|tracker| tracker.is_over));
     }
 
     fn tick(&mut self, now: Instant) {
@@ -293,7 +338,10 @@ impl Dispatcher {
         for shard_queue in &mut self.queues.shard_queues {
             shard_queue.limiter.refill(now);
         }
-        self.limits = self.stream.config.limits(self.trackers.values().any(AckTracker::is_copying));
+        self.limits = self
+            .stream
+            .config
+            .limits(self.trackers.values().any(AckTracker::is_copying));
         self.close_trackers(now);
         if now >= self.fetch_layout_at
             && self.layout_fetches.is_empty()
@@ -323,7 +371,8 @@ impl Dispatcher {
         for (_, tracker) in self.trackers.extract_if(is_closed) {
             tracker.progress.stalled_by(None);
         }
-        self.draining.retain(|(closing, _)| closing.iter().any(|attempt| self.trackers.contains_key(attempt)));
+        self.draining
+            .retain(|(closing, _)| closing.iter().any(|attempt| self.trackers.contains_key(attempt)));
     }
 
     /// This method tells each task what holds it back.
@@ -337,10 +386,17 @@ impl Dispatcher {
             round_trip,
             self.limits != CallLimits::NONE,
         );
-        self.metrics.set(self.round_trip.map_or(f64::NAN, |it| it.as_secs_f64()), self.calls.len());
+        self.metrics.set(
+            self.round_trip.map_or(f64::NAN, |it| it.as_secs_f64()),
+            self.calls.len(),
+        );
         for tracker in self.trackers.values() {
             let has_backlog = tracker.has_backlog(now, REVIEW.max(round_trip * 4));
-            let limit = if has_backlog { cause.explain(round_trip, tracker.shortfall()) } else { bottleneck::source() };
+            let limit = if has_backlog {
+                cause.explain(round_trip, tracker.shortfall())
+            } else {
+                bottleneck::source()
+            };
             tracker.progress.limited_by(limit);
             let is_stalled = tracker.silence(now) > STALL;
             tracker.progress.stalled_by(is_stalled.then(|| self.stall_cause()));

@@ -82,7 +82,9 @@ pub struct ShardQueue {
 
 impl ShardQueue {
     fn may_send(&self) -> bool {
-        self.ready.first_key_value().is_some_and(|(_, item)| self.limiter.allows(item.is_urgent))
+        self.ready
+            .first_key_value()
+            .is_some_and(|(_, item)| self.limiter.allows(item.is_urgent))
     }
 
     pub fn waits_for_credit(&self) -> bool {
@@ -103,7 +105,12 @@ pub struct Queues {
 impl Queues {
     /// This method takes on the stream's shards, each with its first hash key. Returns whether they have changed.
     pub fn reshard(&mut self, shards: &[(u128, String)], now: Instant) -> bool {
-        if self.shard_queues.iter().map(|shard_queue| &shard_queue.shard).eq(shards.iter().map(|(_, shard)| shard)) {
+        if self
+            .shard_queues
+            .iter()
+            .map(|shard_queue| &shard_queue.shard)
+            .eq(shards.iter().map(|(_, shard)| shard))
+        {
             return false;
         }
         let mut limiters = HashMap::new();
@@ -114,7 +121,13 @@ impl Queues {
         }
         for (start, shard) in shards.iter().cloned() {
             let limiter = limiters.remove(&shard).unwrap_or_else(|| RateLimiter::new(now));
-            self.shard_queues.push(ShardQueue { shard, start, limiter, ready: BTreeMap::new(), used: [0.0; 2] });
+            self.shard_queues.push(ShardQueue {
+                shard,
+                start,
+                limiter,
+                ready: BTreeMap::new(),
+                used: [0.0; 2],
+            });
         }
         for item in ready {
             self.make_ready(item);
@@ -123,7 +136,9 @@ impl Queues {
     }
 
     pub fn shard_index(&self, item: &QueuedRecord) -> usize {
-        self.shard_queues.partition_point(|shard_queue| shard_queue.start <= item.hash_key).saturating_sub(1)
+        self.shard_queues
+            .partition_point(|shard_queue| shard_queue.start <= item.hash_key)
+            .saturating_sub(1)
     }
 
     fn make_ready(&mut self, item: QueuedRecord) {
@@ -177,16 +192,24 @@ impl Queues {
     }
 
     pub fn acknowledge(&mut self, item: &QueuedRecord) {
-        let Entry::Occupied(mut queue) = self.followers.entry(item.queue()) else { return };
+        let Entry::Occupied(mut queue) = self.followers.entry(item.queue()) else {
+            return;
+        };
         match queue.get_mut().pop_front() {
-            Some(next) => self.make_ready(QueuedRecord { is_urgent: true, ..next }),
+            Some(next) => self.make_ready(QueuedRecord {
+                is_urgent: true,
+                ..next
+            }),
             None => drop(queue.remove()),
         }
     }
 
     pub fn retry(&mut self, item: QueuedRecord) {
         if self.followers.contains_key(&item.queue()) {
-            self.make_ready(QueuedRecord { is_urgent: false, ..item });
+            self.make_ready(QueuedRecord {
+                is_urgent: false,
+                ..item
+            });
         }
     }
 
@@ -218,11 +241,18 @@ mod tests {
     use super::*;
 
     fn item(key: &str, data: Vec<u8>) -> QueuedRecord {
-        QueuedRecord::new(0, Arc::new(Route::to(String::new(), TableName::new("d", "t"))), key.into(), data.into())
+        QueuedRecord::new(
+            0,
+            Arc::new(Route::to(String::new(), TableName::new("d", "t"))),
+            key.into(),
+            data.into(),
+        )
     }
 
     fn shards(count: u128) -> Vec<(u128, String)> {
-        (0..count).map(|index| (u128::MAX / count * index, format!("{index} of {count}"))).collect()
+        (0..count)
+            .map(|index| (u128::MAX / count * index, format!("{index} of {count}")))
+            .collect()
     }
 
     fn queues(count: u128, now: Instant) -> Queues {
@@ -244,10 +274,16 @@ mod tests {
         for (key, mebibytes) in [("a", 2), ("b", 2), ("c", 2), ("d", 9)] {
             queues.push(item(key, vec![0; mebibytes << 20]));
         }
-        let calls: Vec<Vec<_>> =
-            (0..4).map(|_| queues.take(500).iter().map(|item| item.size() >> 20).collect()).collect();
+        let calls: Vec<Vec<_>> = (0..4)
+            .map(|_| queues.take(500).iter().map(|item| item.size() >> 20).collect())
+            .collect();
         assert_eq!(calls.concat().len(), 4);
-        assert!(calls.iter().all(|sizes| sizes.len() == 1 || sizes.iter().sum::<usize>() < 5), "{calls:?}");
+        assert!(
+            calls
+                .iter()
+                .all(|sizes| sizes.len() == 1 || sizes.iter().sum::<usize>() < 5),
+            "{calls:?}"
+        );
     }
 
     proptest! {

@@ -30,7 +30,11 @@ struct Sample {
 
 impl Sample {
     fn starting_at(since: Instant) -> Self {
-        Self { since, records: 0, throttled: 0 }
+        Self {
+            since,
+            records: 0,
+            throttled: 0,
+        }
     }
 }
 
@@ -75,12 +79,18 @@ impl RateLimiter {
         self.refilled_at = now;
         let calm = now.duration_since(self.cut_at).as_secs_f64().min(10.0);
         self.share = (self.share + elapsed * (0.04 * self.share + 0.0015) * (1.0 + calm)).min(1.0);
-        self.credit = self.credit.map(|credit| (credit + elapsed * self.share).min(MOST_CREDIT * self.share));
+        self.credit = self
+            .credit
+            .map(|credit| (credit + elapsed * self.share).min(MOST_CREDIT * self.share));
     }
 
     /// An urgent record may use the next portion early.
     pub fn allows(&self, is_urgent: bool) -> bool {
-        let least = if is_urgent { -TICK.as_secs_f64() * self.share } else { 0.0 };
+        let least = if is_urgent {
+            -TICK.as_secs_f64() * self.share
+        } else {
+            0.0
+        };
         self.credit.iter().all(|credit| *credit > least)
     }
 
@@ -98,7 +108,11 @@ impl RateLimiter {
         }
         self.sample.records += records;
         self.sample.throttled += throttled;
-        let Sample { since, records, throttled } = self.sample;
+        let Sample {
+            since,
+            records,
+            throttled,
+        } = self.sample;
         if records < SAMPLE_RECORDS && now.duration_since(since) < SAMPLE_TIME {
             return;
         }
@@ -166,7 +180,10 @@ mod tests {
             {
                 limiter.refill(now);
                 let records = std::iter::from_fn(|| limiter.allows(false).then(|| limiter.spend(100))).count();
-                let accepted = (0..records).filter(|_| !random.random_bool(background)).count().min(room as usize);
+                let accepted = (0..records)
+                    .filter(|_| !random.random_bool(background))
+                    .count()
+                    .min(room as usize);
                 room -= accepted as f64;
                 if records > 0 {
                     in_flight.push_back((millisecond + round_trip, writer, now, records, records - accepted));

@@ -40,7 +40,15 @@ impl KinesisSink {
         let checkpoint_batcher = CheckpointBatcher::new(coordinator.clone(), CHECKPOINT_INTERVAL);
         let dispatcher = Dispatcher::spawn(pipeline, stream.clone(), coordinator.clone());
         let tag = WriterTag::spawn(pipeline, stream.clone(), coordinator.identity());
-        Ok(Self { stream, tag, format, coordinator, checkpoint_batcher, dispatcher, attempts: AtomicU64::new(0) })
+        Ok(Self {
+            stream,
+            tag,
+            format,
+            coordinator,
+            checkpoint_batcher,
+            dispatcher,
+            attempts: AtomicU64::new(0),
+        })
     }
 }
 

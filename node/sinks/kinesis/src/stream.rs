@@ -57,13 +57,20 @@ pub enum CallError {
 
 impl Stream {
     pub fn new(config: KinesisConfig) -> Self {
-        Self { config, client: OnceCell::new(), cached_layout: Mutex::default() }
+        Self {
+            config,
+            client: OnceCell::new(),
+            cached_layout: Mutex::default(),
+        }
     }
 
     async fn client(&self) -> Result<&Client> {
         let connect = async || {
-            let region =
-                self.config.region.clone().or(self.config.arn().map(|[_, _, _, region, ..]| region.to_owned()));
+            let region = self
+                .config
+                .region
+                .clone()
+                .or(self.config.arn().map(|[_, _, _, region, ..]| region.to_owned()));
             let aws = Aws::new("sink", region, self.config.role_arn.clone());
             aws.region().await?;
             // The SDK's own retries would send again what was taken, and hide the throttling that sets the rate.
@@ -81,7 +88,11 @@ impl Stream {
     /// Exactly one of the two is `Some`.
     fn name_and_arn(&self) -> (Option<String>, Option<String>) {
         let stream = Some(self.config.stream.clone());
-        if self.config.arn().is_some() { (None, stream) } else { (stream, None) }
+        if self.config.arn().is_some() {
+            (None, stream)
+        } else {
+            (stream, None)
+        }
     }
 
     pub async fn layout(&self) -> Result<Arc<StreamLayout>> {
@@ -89,7 +100,10 @@ impl Stream {
         if let Some((_, layout)) = cached_layout.as_ref().filter(|(at, _)| at.elapsed() < CACHE_TIME) {
             return layout.clone();
         }
-        let layout = Box::pin(self.fetch_layout()).await.map(Arc::new).map_err(CallError::into_error);
+        let layout = Box::pin(self.fetch_layout())
+            .await
+            .map(Arc::new)
+            .map_err(CallError::into_error);
         *cached_layout = Some((Instant::now(), layout.clone()));
         layout
     }
@@ -100,14 +114,27 @@ impl Stream {
         let client = self.client().await?;
         let (name, arn) = self.name_and_arn();
         let open = ShardFilter::builder().r#type(ShardFilterType::AtLatest).build().ok();
-        let mut request = client.list_shards().set_stream_name(name).set_stream_arn(arn.clone()).set_shard_filter(open);
+        let mut request = client
+            .list_shards()
+            .set_stream_name(name)
+            .set_stream_arn(arn.clone())
+            .set_shard_filter(open);
         let mut shards = Vec::new();
         loop {
-            let page = request.send().await.map_err(|error| self.explain("ListShards", &error))?;
+            let page = request
+                .send()
+                .await
+                .map_err(|error| self.explain("ListShards", &error))?;
             let is_closed =
                 |range: &aws_sdk_kinesis::types::SequenceNumberRange| range.ending_sequence_number.is_some();
-            for shard in page.shards().iter().filter(|shard| !shard.sequence_number_range().is_some_and(is_closed)) {
-                let start = shard.hash_key_range().and_then(|range| range.starting_hash_key.parse::<u128>().ok());
+            for shard in page
+                .shards()
+                .iter()
+                .filter(|shard| !shard.sequence_number_range().is_some_and(is_closed))
+            {
+                let start = shard
+                    .hash_key_range()
+                    .and_then(|range| range.starting_hash_key.parse::<u128>().ok());
                 if let Some(start) = start {
                     shards.push((start, shard.shard_id.clone()));
                 }
@@ -125,16 +152,31 @@ impl Stream {
                 ))
                 .into());
         }
-        Ok(StreamLayout { identity, shards, largest_record, seen_at })
+        Ok(StreamLayout {
+            identity,
+            shards,
+            largest_record,
+            seen_at,
+        })
     }
 
     /// This method returns its identity, and the size of the largest record that it takes.
     pub async fn describe(&self) -> Result<(String, usize), CallError> {
         let (name, arn) = self.name_and_arn();
-        let request = self.client().await?.describe_stream_summary().set_stream_name(name).set_stream_arn(arn);
-        let described = request.send().await.map_err(|error| self.explain("DescribeStreamSummary", &error))?;
+        let request = self
+            .client()
+            .await?
+            .describe_stream_summary()
+            .set_stream_name(name)
+            .set_stream_arn(arn);
+        let described = request
+            .send()
+            .await
+            .map_err(|error| self.explain("DescribeStreamSummary", &error))?;
         // The SDK makes up empty values for what an answer lacks, which would pass for another stream.
-        let summary = described.stream_description_summary.filter(|summary| !summary.stream_arn.is_empty());
+        let summary = described
+            .stream_description_summary
+            .filter(|summary| !summary.stream_arn.is_empty());
         let unnamed = || {
             self.context(Error::new(
                 ErrorKind::Unavailable,
@@ -146,10 +188,16 @@ impl Stream {
         if summary.record_distribution_strategy == Some(RecordDistributionStrategy::Auto) {
             let fix = "Set its record distribution strategy to USER_PARTITION_KEY.";
             return Err(self
-                .context(Error::new(ErrorKind::Config, "it ignores partition keys, so no order could be kept", fix))
+                .context(Error::new(
+                    ErrorKind::Config,
+                    "it ignores partition keys, so no order could be kept",
+                    fix,
+                ))
                 .into());
         }
-        let largest = summary.max_record_size_in_kib.and_then(|size| usize::try_from(size).ok());
+        let largest = summary
+            .max_record_size_in_kib
+            .and_then(|size| usize::try_from(size).ok());
         let identity = format!("{}@{}", summary.stream_arn, summary.stream_creation_timestamp.secs());
         Ok((identity, largest.unwrap_or(USUAL_LARGEST_KIB) << 10))
     }
@@ -176,27 +224,52 @@ impl Stream {
     pub async fn set_tag(&self, key: &str, value: &str) -> Result<(), CallError> {
         let client = self.client().await?;
         let (name, arn) = self.name_and_arn();
-        let request = client.add_tags_to_stream().set_stream_name(name).set_stream_arn(arn).tags(key, value);
-        Box::pin(request.send()).await.map(drop).map_err(|error| self.explain("AddTagsToStream", &error))
+        let request = client
+            .add_tags_to_stream()
+            .set_stream_name(name)
+            .set_stream_arn(arn)
+            .tags(key, value);
+        Box::pin(request.send())
+            .await
+            .map(drop)
+            .map_err(|error| self.explain("AddTagsToStream", &error))
     }
 
     /// This method returns one answer for each item.
     pub async fn put(&self, items: &[QueuedRecord]) -> Result<Vec<PutResult>, CallError> {
         let entry = |item: &QueuedRecord| {
             let data = Blob::from_maybe_shared(item.data.clone());
-            PutRecordsRequestEntry::builder().partition_key(&item.key).data(data).build()
+            PutRecordsRequestEntry::builder()
+                .partition_key(&item.key)
+                .data(data)
+                .build()
         };
         let unexpected = |cause: String| {
             CallError::Other(self.context(Error::new(ErrorKind::Unavailable, cause, "Check sink.endpoint.")))
         };
-        let entries =
-            items.iter().map(entry).collect::<Result<Vec<_>, _>>().map_err(|error| unexpected(error.to_string()))?;
+        let entries = items
+            .iter()
+            .map(entry)
+            .collect::<Result<Vec<_>, _>>()
+            .map_err(|error| unexpected(error.to_string()))?;
         let client = self.client().await.map_err(CallError::Refused)?;
         let (name, arn) = self.name_and_arn();
-        let request = client.put_records().set_stream_name(name).set_stream_arn(arn).set_records(Some(entries));
-        let answers = request.send().await.map_err(|error| self.explain("PutRecords", &error))?.records;
+        let request = client
+            .put_records()
+            .set_stream_name(name)
+            .set_stream_arn(arn)
+            .set_records(Some(entries));
+        let answers = request
+            .send()
+            .await
+            .map_err(|error| self.explain("PutRecords", &error))?
+            .records;
         if answers.len() != items.len() {
-            return Err(unexpected(format!("PutRecords gave {} answers for {} records", answers.len(), items.len())));
+            return Err(unexpected(format!(
+                "PutRecords gave {} answers for {} records",
+                answers.len(),
+                items.len()
+            )));
         }
         let read = |answer: aws_sdk_kinesis::types::PutRecordsResultEntry| match (answer.error_code, answer.shard_id) {
             (None, Some(shard)) => PutResult::Taken(shard),
@@ -228,7 +301,9 @@ impl Stream {
         }
         let is_refusal = !code.is_empty() && error.raw_response().is_some_and(|it| it.status().is_client_error());
         if !is_refusal {
-            return CallError::Other(unavailable("Check the link to Kinesis, and the node's AWS credentials."));
+            return CallError::Other(unavailable(
+                "Check the link to Kinesis, and the node's AWS credentials.",
+            ));
         }
         match code {
             "ResourceNotFoundException" => {
@@ -238,7 +313,9 @@ impl Stream {
             _ if code.starts_with("KMS") => {
                 CallError::Refused(blocked("Enable the stream's key, and allow kms:GenerateDataKey on it."))
             }
-            _ => CallError::Refused(blocked("Check the node's AWS credentials and clock, and sink.role_arn.")),
+            _ => CallError::Refused(blocked(
+                "Check the node's AWS credentials and clock, and sink.role_arn.",
+            )),
         }
     }
 

@@ -22,18 +22,29 @@ pub struct StreamMetrics {
 impl StreamMetrics {
     pub fn new(pipeline: &str) -> Self {
         describe_counter!(RECORDS, "Records that a shard of the stream took");
-        describe_counter!(THROTTLED, "Records that a shard of the stream throttled, and that were sent again");
+        describe_counter!(
+            THROTTLED,
+            "Records that a shard of the stream throttled, and that were sent again"
+        );
         describe_counter!(CALLS, "PutRecords calls");
         describe_counter!(FAILED_CALLS, "PutRecords calls that failed whole");
         describe_gauge!(ROUND_TRIP, "How long PutRecords calls have lately taken");
         describe_gauge!(UNDER_WAY, "PutRecords calls that await their answer");
         let [calls, failed_calls] = [CALLS, FAILED_CALLS].map(|name| counter!(name, "pipeline" => pipeline.to_owned()));
-        Self { pipeline: pipeline.to_owned(), shards: Vec::new(), calls, failed_calls }
+        Self {
+            pipeline: pipeline.to_owned(),
+            shards: Vec::new(),
+            calls,
+            failed_calls,
+        }
     }
 
     pub fn reshard(&mut self, shard_queues: &[ShardQueue]) {
         let of_shard = |shard_queue: &ShardQueue| {
-            let labels = [("pipeline", self.pipeline.clone()), ("stream_shard", shard_queue.shard.clone())];
+            let labels = [
+                ("pipeline", self.pipeline.clone()),
+                ("stream_shard", shard_queue.shard.clone()),
+            ];
             [RECORDS, THROTTLED].map(|name| counter!(name, &labels))
         };
         self.shards = shard_queues.iter().map(of_shard).collect();

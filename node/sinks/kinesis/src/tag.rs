@@ -75,18 +75,28 @@ impl WriterTag {
         };
         let mut taken_over_at = present.as_ref().and_then(|value| value.taken_over_at);
         let present = present.map(|value| value.holder);
-        let holder =
-            self.ownership.succeed(token, present.as_ref()).inspect_err(|_| self.ownership.note(token, false))?;
-        if present.as_ref().is_none_or(|present| self.ownership.is_foreign(present)) {
+        let holder = self
+            .ownership
+            .succeed(token, present.as_ref())
+            .inspect_err(|_| self.ownership.note(token, false))?;
+        if present
+            .as_ref()
+            .is_none_or(|present| self.ownership.is_foreign(present))
+        {
             taken_over_at = present.is_some().then(now_micros);
             let value = TagValue { holder, taken_over_at };
             match (self.stream.set_tag(&self.key, &write(&value)).await, present) {
                 (Ok(()), _) => {}
                 // The other writer would never hear of the takeover.
                 (Err(CallError::Refused(refusal) | CallError::NoSuchStream(refusal)), Some(other)) => {
-                    let cause =
-                        format!("{} writes the pipeline, and cannot be told to stop: {refusal}", other.identity);
-                    let fix = format!("Allow kinesis:AddTagsToStream; or stop it, and remove the tag {}.", self.key);
+                    let cause = format!(
+                        "{} writes the pipeline, and cannot be told to stop: {refusal}",
+                        other.identity
+                    );
+                    let fix = format!(
+                        "Allow kinesis:AddTagsToStream; or stop it, and remove the tag {}.",
+                        self.key
+                    );
                     return Err(Error::new(ErrorKind::PermissionDenied, cause, fix));
                 }
                 (Err(error), _) => return warning_if_refused(error),
@@ -153,9 +163,21 @@ fn read(value: &str) -> Option<TagValue> {
     let mut words = value.split(' ').map(String::from).peekable();
     let is_run = words.next()? == "run";
     let cluster = words.next()?;
-    let taken_over_at = words.next_if(|word| word.starts_with(SINCE)).and_then(|word| word[SINCE.len()..].parse().ok());
-    let identity = WriterIdentity { cluster, is_run, ..Default::default() };
-    Some(TagValue { holder: PipelineOwner { identity, displaced: words.collect() }, taken_over_at })
+    let taken_over_at = words
+        .next_if(|word| word.starts_with(SINCE))
+        .and_then(|word| word[SINCE.len()..].parse().ok());
+    let identity = WriterIdentity {
+        cluster,
+        is_run,
+        ..Default::default()
+    };
+    Some(TagValue {
+        holder: PipelineOwner {
+            identity,
+            displaced: words.collect(),
+        },
+        taken_over_at,
+    })
 }
 
 #[cfg(test)]
@@ -164,9 +186,16 @@ mod tests {
 
     #[test]
     fn a_tag_keeps_the_time_of_its_takeover_apart_from_the_displaced() {
-        for (text, at, displaced) in [("run a", None, 0), ("cluster a b", None, 1), ("run a since=7 b c", Some(7), 2)] {
+        for (text, at, displaced) in [
+            ("run a", None, 0),
+            ("cluster a b", None, 1),
+            ("run a since=7 b c", Some(7), 2),
+        ] {
             let value = read(text).unwrap();
-            assert_eq!((value.taken_over_at, value.holder.displaced.len(), &*write(&value)), (at, displaced, text));
+            assert_eq!(
+                (value.taken_over_at, value.holder.displaced.len(), &*write(&value)),
+                (at, displaced, text)
+            );
         }
     }
 }

@@ -49,12 +49,20 @@ impl SinkWriter for TaskWriter {
         let is_copy = last.is_some_and(|change| change.op == Op::Read);
         let committed_micros = last.and_then(|change| batch.origins[change.origin as usize].commit_micros);
         let is_keyless_read = |change: &Change| change.op == Op::Read && batch.table(change).key.is_empty();
-        let is_unordered =
-            if batch.changes.is_empty() { self.is_unordered } else { batch.changes.iter().all(is_keyless_read) };
+        let is_unordered = if batch.changes.is_empty() {
+            self.is_unordered
+        } else {
+            batch.changes.iter().all(is_keyless_read)
+        };
         drop(batch);
         ack.encoded(records.buffer.len());
 
-        let part = |items| BatchPart { items, end: None, is_copy, committed_micros };
+        let part = |items| BatchPart {
+            items,
+            end: None,
+            is_copy,
+            committed_micros,
+        };
         // Such rows share a partition key with the table's changes, which they must neither pass nor be passed by.
         if self.is_unordered != is_unordered {
             self.is_unordered = is_unordered;
@@ -63,14 +71,25 @@ impl SinkWriter for TaskWriter {
         let mut items = Vec::with_capacity(records.records.len());
         let mut pointers = 0;
         // Kinesis has no tombstones.
-        for (index, record) in records.records.iter().enumerate().filter(|(_, record)| record.value.is_some()) {
+        for (index, record) in records
+            .records
+            .iter()
+            .enumerate()
+            .filter(|(_, record)| record.value.is_some())
+        {
             let mut item = self.item(&records, record);
-            item.sub_key = if is_unordered { self.handed_over + items.len() as u64 + 1 } else { 0 };
+            item.sub_key = if is_unordered {
+                self.handed_over + items.len() as u64 + 1
+            } else {
+                0
+            };
             if item.size() > self.largest_record {
                 item.data = self.pointer(&records, record, &item)?;
                 pointers += 1;
                 if item.route.is_of_table() {
-                    checkpointer.tables.diverge(&item.route.table, replaced_by_pointers(&item.route.table));
+                    checkpointer
+                        .tables
+                        .diverge(&item.route.table, replaced_by_pointers(&item.route.table));
                 }
             }
             if records.barriers.binary_search(&index).is_err() {
@@ -84,11 +103,21 @@ impl SinkWriter for TaskWriter {
         drop(records);
         if pointers > 0 {
             let cause = "pointers were sent for records too large for the stream";
-            ack.diverted(pointers, Error::new(ErrorKind::Blocked, cause, "Read them to see which."));
+            ack.diverted(
+                pointers,
+                Error::new(ErrorKind::Blocked, cause, "Read them to see which."),
+            );
         }
         let checkpoint = checkpointer.seal(&mut ack);
         let may_wait = self.stream.config.limits(is_copy).records_waiting;
-        self.hand_over(BatchPart { end: Some((checkpoint, ack)), ..part(items) }, may_wait).await
+        self.hand_over(
+            BatchPart {
+                end: Some((checkpoint, ack)),
+                ..part(items)
+            },
+            may_wait,
+        )
+        .await
     }
 
     async fn failed(&mut self) -> Error {
@@ -104,9 +133,15 @@ impl SinkWriter for TaskWriter {
 
 fn partition_key(records: &Records, record: &Record) -> String {
     let table = &records.routes[record.route as usize].table;
-    let key = records.part(&record.key).map_or_else(|| table.to_string(), |key| String::from_utf8_lossy(key).into());
+    let key = records
+        .part(&record.key)
+        .map_or_else(|| table.to_string(), |key| String::from_utf8_lossy(key).into());
     let is_long = key.len() > LONGEST_KEY && key.chars().count() > LONGEST_KEY;
-    if is_long { format!("{:032x}", hash(key.as_bytes())) } else { key }
+    if is_long {
+        format!("{:032x}", hash(key.as_bytes()))
+    } else {
+        key
+    }
 }
 
 fn replaced_by_pointers(table: &TableName) -> Error {
@@ -128,8 +163,13 @@ impl Drop for TaskWriter {
 impl TaskWriter {
     pub fn send_command(&self, command: Command) -> Result<()> {
         // The dispatcher lives as long as the sink, so a restart of the task would not bring it back.
-        let ended =
-            |_| Error::new(ErrorKind::Rejected, "a defect in Tailrace: the sink has ended", "Please report it.");
+        let ended = |_| {
+            Error::new(
+                ErrorKind::Rejected,
+                "a defect in Tailrace: the sink has ended",
+                "Please report it.",
+            )
+        };
         self.dispatcher.send(command).map_err(ended)
     }
 
@@ -159,7 +199,10 @@ impl TaskWriter {
         }
         let mut refused = Vec::new();
         // Only a record near the limit is worth making an item of.
-        let near = records.records.iter().filter(|record| record.size() + LONGEST_KEY * 4 > self.largest_record);
+        let near = records
+            .records
+            .iter()
+            .filter(|record| record.size() + LONGEST_KEY * 4 > self.largest_record);
         for item in near.map(|record| self.item(records, record)) {
             if item.size() > self.largest_record && item.route.is_of_table() {
                 refused.push((item.route.table.clone(), self.too_large(&item)));

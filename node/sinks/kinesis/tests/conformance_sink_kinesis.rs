@@ -14,7 +14,11 @@ struct Fixture(Stream);
 
 impl SinkFixture for Fixture {
     type Config = KinesisConfig;
-    const PROMISES: Promises = Promises { exactly_once: false, removes_lost_rows: true, merges_partial_rows: false };
+    const PROMISES: Promises = Promises {
+        exactly_once: false,
+        removes_lost_rows: true,
+        merges_partial_rows: false,
+    };
 
     fn create(_: &str) -> Self {
         use_dummy_aws_keys();

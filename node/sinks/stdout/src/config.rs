@@ -57,7 +57,10 @@ impl SinkConnector for StdoutConfig {
 
     fn requirements(&self) -> Requirements {
         // A reader sees each line before its checkpoint is stored.
-        Requirements { stored_start: true, ..Requirements::default() }
+        Requirements {
+            stored_start: true,
+            ..Requirements::default()
+        }
     }
 
     async fn check(&self, pipeline: &PipelineInfo, _keyings: &[(TableName, KeyStrategy)]) -> Vec<Finding> {

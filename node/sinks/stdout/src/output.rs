@@ -43,7 +43,9 @@ fn write_lines(records: &Records, writer: impl Write) -> io::Result<()> {
     let mut lines = BufWriter::with_capacity(BUFFER_BYTES, writer);
     for record in &records.records {
         // A tombstone has no value, and so no line.
-        let Some(value) = records.part(&record.value) else { continue };
+        let Some(value) = records.part(&record.value) else {
+            continue;
+        };
         let line = value.trim_ascii_end();
         // A line is never split between two writes, unless it is longer than the buffer.
         if lines.buffer().len() + line.len() >= lines.capacity() {
@@ -66,7 +68,12 @@ mod tests {
         let mut records = Records::default();
         for text in [Some("{\"a\":1}\n"), None, Some("{}")] {
             let value = text.map(|text| records.append(|buffer| buffer.extend(text.bytes())));
-            records.records.push(Record { route: 0, key: None, value, headers: Vec::new() });
+            records.records.push(Record {
+                route: 0,
+                key: None,
+                value,
+                headers: Vec::new(),
+            });
         }
         let mut printed = Vec::new();
         write_lines(&records, &mut printed).unwrap();

@@ -28,7 +28,11 @@ struct Fixture(PathBuf);
 impl SinkFixture for Fixture {
     type Config = Redirected;
     /// Debezium's format sends no truncates by default, and the lines cannot be read back.
-    const PROMISES: Promises = Promises { exactly_once: false, removes_lost_rows: false, merges_partial_rows: false };
+    const PROMISES: Promises = Promises {
+        exactly_once: false,
+        removes_lost_rows: false,
+        merges_partial_rows: false,
+    };
 
     fn create(name: &str) -> Self {
         Self(output_of(name))
@@ -45,7 +49,9 @@ impl SinkFixture for Fixture {
     fn read(&self) -> Result<Vec<Record>, String> {
         let text = fs::read_to_string(&self.0).map_err(|error| error.to_string())?;
         let values: Result<Vec<_>, _> = text.lines().map(serde_json::from_str).collect();
-        Ok(Record::from_debezium(values.map_err(|error| format!("a line is no JSON: {error}"))?))
+        Ok(Record::from_debezium(
+            values.map_err(|error| format!("a line is no JSON: {error}"))?,
+        ))
     }
 }
 
@@ -77,7 +83,10 @@ impl SinkConnector for Redirected {
     }
 
     fn build(&self, context: &SinkContext) -> tailrace_change::Result<Arc<dyn Sink>> {
-        let output = File::options().create(true).append(true).open(output_of(&context.pipeline.name));
+        let output = File::options()
+            .create(true)
+            .append(true)
+            .open(output_of(&context.pipeline.name));
         self.0.build_on(context, output.expect("a scratch file opens"))
     }
 }

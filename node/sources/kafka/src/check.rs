@@ -19,19 +19,28 @@ pub fn check(config: &KafkaSourceConfig) -> Result<Vec<Finding>> {
     let topics = TopicClient::connect(config)?;
     let listed = topics.list(config)?;
     let mut assignment = TopicPartitionList::new();
-    let Some(partitions) = listed.values().max() else { return Err(crate::no_topics()) };
-    let mut findings = vec![Finding::ok("source", format!("topics to read: {}; shards: {partitions}", listed.len()))];
+    let Some(partitions) = listed.values().max() else {
+        return Err(crate::no_topics());
+    };
+    let mut findings = vec![Finding::ok(
+        "source",
+        format!("topics to read: {}; shards: {partitions}", listed.len()),
+    )];
     let explain = |error| topics.explain("read the topics", &error);
     for (topic, partitions) in &listed {
         for partition in 0..*partitions as i32 {
-            assignment.add_partition_offset(topic, partition, Offset::Beginning).map_err(explain)?;
+            assignment
+                .add_partition_offset(topic, partition, Offset::Beginning)
+                .map_err(explain)?;
         }
     }
     topics.consumer.assign(&assignment).map_err(explain)?;
     let started = Instant::now();
     let mut unseen = listed;
     while !unseen.is_empty() && started.elapsed() < SAMPLING {
-        let Some(Ok(message)) = topics.consumer.poll(Duration::from_millis(100)) else { continue };
+        let Some(Ok(message)) = topics.consumer.poll(Duration::from_millis(100)) else {
+            continue;
+        };
         let Some(value) = message.payload() else { continue };
         if unseen.remove(message.topic()).is_none() {
             continue;

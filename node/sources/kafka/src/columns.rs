@@ -26,7 +26,9 @@ pub fn sample(config: &KafkaSourceConfig) -> Result<Option<Vec<TableColumns>>> {
             let (first, end) = topics.ends(&topic, partition)?;
             if first < end {
                 let start = Offset::Offset(first.max(end - SAMPLE));
-                assignment.add_partition_offset(&topic, partition, start).map_err(explain)?;
+                assignment
+                    .add_partition_offset(&topic, partition, start)
+                    .map_err(explain)?;
                 ends.insert(topic, end);
                 break;
             }
@@ -52,10 +54,19 @@ pub fn sample(config: &KafkaSourceConfig) -> Result<Option<Vec<TableColumns>>> {
             && let Some(topic) = ends.keys().next()
         {
             let cause = format!("the newest records of topic {topic} did not come");
-            return Err(Error::new(ErrorKind::Unavailable, cause, "Check that this user may read the topic."));
+            return Err(Error::new(
+                ErrorKind::Unavailable,
+                cause,
+                "Check that this user may read the topic.",
+            ));
         }
     }
-    let listed = |(name, columns)| TableColumns { name, columns, computed: Vec::new(), is_partial: false };
+    let listed = |(name, columns)| TableColumns {
+        name,
+        columns,
+        computed: Vec::new(),
+        is_partial: false,
+    };
     Ok((!tables.is_empty()).then(|| tables.into_iter().map(listed).collect()))
 }
 

@@ -65,8 +65,13 @@ impl KafkaSourceConfig {
                 return Err(format!("source.start_at: topic {topic:?} is not one of source.topics"));
             }
             let is_number = |text: &str| text.parse().is_ok_and(|number: u32| number.to_string() == text);
-            if !offsets.iter().all(|(partition, offset)| is_number(partition) && *offset >= 0) {
-                return Err(format!("source.start_at: give topic {topic:?} as {{ PARTITION = OFFSET }}, each from 0"));
+            if !offsets
+                .iter()
+                .all(|(partition, offset)| is_number(partition) && *offset >= 0)
+            {
+                return Err(format!(
+                    "source.start_at: give topic {topic:?} as {{ PARTITION = OFFSET }}, each from 0"
+                ));
             }
         }
         self.connection_config().validate()
@@ -74,14 +79,29 @@ impl KafkaSourceConfig {
 
     pub(crate) fn start(&self, partition: i32) -> Position {
         let partition = partition.to_string();
-        let offsets =
-            self.start_at.iter().filter_map(|(topic, offsets)| Some((topic.clone(), *offsets.get(&partition)?)));
-        Position { offsets: offsets.collect(), ..Position::default() }
+        let offsets = self
+            .start_at
+            .iter()
+            .filter_map(|(topic, offsets)| Some((topic.clone(), *offsets.get(&partition)?)));
+        Position {
+            offsets: offsets.collect(),
+            ..Position::default()
+        }
     }
 
     fn connection_config(&self) -> ConnectionConfig {
-        let Self { brokers, client, msk_iam, .. } = self.clone();
-        ConnectionConfig { section: "source", brokers, client, msk_iam }
+        let Self {
+            brokers,
+            client,
+            msk_iam,
+            ..
+        } = self.clone();
+        ConnectionConfig {
+            section: "source",
+            brokers,
+            client,
+            msk_iam,
+        }
     }
 
     pub(crate) fn connection(&self) -> Connection {

@@ -37,20 +37,32 @@ impl SourceType for KafkaSourceConfig {
 #[async_trait]
 impl SourceConnector for KafkaSourceConfig {
     fn source(self: Arc<Self>, shard: &str) -> Arc<dyn Source> {
-        Arc::new(KafkaSource { config: self, partition: partition_of(shard), catch_up_offsets: Arc::default() })
+        Arc::new(KafkaSource {
+            config: self,
+            partition: partition_of(shard),
+            catch_up_offsets: Arc::default(),
+        })
     }
 
     /// The leader asks every second, and a client is costly, so an answer is kept for a while.
     async fn shards(self: Arc<Self>) -> Result<Vec<String>> {
         static ANSWERS: Mutex<BTreeMap<String, (Instant, usize)>> = Mutex::new(BTreeMap::new());
         let question = format!("{} {:?}", self.brokers, self.topics);
-        ANSWERS.lock().retain(|_, (given, _)| given.elapsed() < Duration::from_secs(15));
+        ANSWERS
+            .lock()
+            .retain(|_, (given, _)| given.elapsed() < Duration::from_secs(15));
         let kept = ANSWERS.lock().get(&question).map(|(_, count)| *count);
         let count = match kept {
             Some(count) => count,
             None => {
-                blocking(move || TopicClient::connect(&self)?.list(&self)?.into_values().max().ok_or_else(no_topics))
-                    .await?
+                blocking(move || {
+                    TopicClient::connect(&self)?
+                        .list(&self)?
+                        .into_values()
+                        .max()
+                        .ok_or_else(no_topics)
+                })
+                .await?
             }
         };
         ANSWERS.lock().entry(question).or_insert((Instant::now(), count));

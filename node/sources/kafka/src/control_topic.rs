@@ -30,7 +30,12 @@ pub async fn confirm_handover(config: KafkaSourceConfig, topic: String, group: S
             ("isolation.level", "read_uncommitted"),
             ("enable.partition.eof", "true"),
         ];
-        ControlTopic { client: TopicClient::connect_with(&config, &settings)?, topic, group }.confirm()
+        ControlTopic {
+            client: TopicClient::connect_with(&config, &settings)?,
+            topic,
+            group,
+        }
+        .confirm()
     })
     .await
 }
@@ -44,7 +49,10 @@ struct ControlTopic {
 impl ControlTopic {
     fn confirm(&self) -> Result<()> {
         let committed = self.coordinator_offsets()?;
-        let has_committed = committed.elements().iter().any(|it| matches!(it.offset(), Offset::Offset(_)));
+        let has_committed = committed
+            .elements()
+            .iter()
+            .any(|it| matches!(it.offset(), Offset::Offset(_)));
         let mut unread = TopicPartitionList::new();
         for element in committed.elements() {
             let (first, end) = self.client.ends(&self.topic, element.partition())?;
@@ -69,7 +77,9 @@ impl ControlTopic {
 
     fn coordinator_offsets(&self) -> Result<TopicPartitionList> {
         let consumer = &self.client.consumer;
-        let metadata = consumer.fetch_metadata(Some(&self.topic), REQUEST_TIMEOUT).map_err(|it| self.explain(&it))?;
+        let metadata = consumer
+            .fetch_metadata(Some(&self.topic), REQUEST_TIMEOUT)
+            .map_err(|it| self.explain(&it))?;
         let mut partitions = TopicPartitionList::new();
         for partition in metadata.topics().iter().flat_map(|topic| topic.partitions()) {
             partitions.add_partition(&self.topic, partition.id());
@@ -82,7 +92,9 @@ impl ControlTopic {
                 "Give the sink's own brokers, and allow Describe and Read on that topic.",
             ));
         }
-        consumer.committed_offsets(partitions, REQUEST_TIMEOUT).map_err(|error| self.explain(&error))
+        consumer
+            .committed_offsets(partitions, REQUEST_TIMEOUT)
+            .map_err(|error| self.explain(&error))
     }
 
     fn refuse_announcements(&self, unread: &TopicPartitionList) -> Result<()> {
@@ -117,7 +129,10 @@ impl ControlTopic {
             Some(_) => Ok(()),
             None => Err(Error::new(
                 ErrorKind::Unsupported,
-                format!("control topic {} holds an event that is not in Apache Iceberg's format", self.topic),
+                format!(
+                    "control topic {} holds an event that is not in Apache Iceberg's format",
+                    self.topic
+                ),
                 "Move to Apache Iceberg's own sink first, and let it commit once.",
             )),
         }
@@ -126,13 +141,19 @@ impl ControlTopic {
     fn unconfirmed(&self, finding: &str) -> Error {
         Error::new(
             ErrorKind::Rejected,
-            format!("control topic {} {finding}, so rows before the offsets may be in no table", self.topic),
+            format!(
+                "control topic {} {finding}, so rows before the offsets may be in no table",
+                self.topic
+            ),
             "Resume the sink with iceberg.kafka.auto.offset.reset=earliest until it has committed, stop it, and import it again.",
         )
     }
 
     fn explain(&self, error: &KafkaError) -> Error {
-        self.client.explain(&format!("read control topic {} as group {}-coord", self.topic, self.group), error)
+        self.client.explain(
+            &format!("read control topic {} as group {}-coord", self.topic, self.group),
+            error,
+        )
     }
 }
 
@@ -141,7 +162,10 @@ fn type_and_group(event: &[u8]) -> Option<(i64, &[u8])> {
     let (length, rest) = event.strip_prefix(MAGIC)?.split_first_chunk()?;
     let (schema, record) = rest.split_at_checked(u16::from_be_bytes(*length).into())?;
     let schema: Value = serde_json::from_slice(schema).ok()?;
-    let names = schema["fields"].as_array()?.iter().filter_map(|field| field["name"].as_str());
+    let names = schema["fields"]
+        .as_array()?
+        .iter()
+        .filter_map(|field| field["name"].as_str());
     if !names.take(FIRST_FIELDS.len()).eq(FIRST_FIELDS) {
         return None;
     }
@@ -155,6 +179,10 @@ fn type_and_group(event: &[u8]) -> Option<(i64, &[u8])> {
 /// This function reads one of Avro's zigzag numbers.
 fn long(bytes: &mut &[u8]) -> Option<i64> {
     let length = bytes.iter().take(10).position(|byte| byte & 0x80 == 0)? + 1;
-    let zigzag = bytes.split_off(..length)?.iter().rev().fold(0u64, |sum, byte| sum << 7 | u64::from(byte & 0x7f));
+    let zigzag = bytes
+        .split_off(..length)?
+        .iter()
+        .rev()
+        .fold(0u64, |sum, byte| sum << 7 | u64::from(byte & 0x7f));
     Some((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
 }

@@ -16,25 +16,47 @@ pub struct DeadLetters {
 impl DeadLetters {
     pub fn new(connection: &Connection, hides_columns: bool) -> Result<Self> {
         let producer = connection.create(&[("linger.ms", "0"), ("message.max.bytes", "1000000000")])?;
-        Ok(Self { producer, hides_columns })
+        Ok(Self {
+            producer,
+            hides_columns,
+        })
     }
 
     /// This method returns once the record is stored.
     pub fn send(&self, connection: &Connection, topic: &str, message: &BorrowedMessage, cause: &str) -> Result<()> {
         let failed = |error| {
             let explained = connection.explain(&format!("write to topic {topic}"), &error, self.producer.context());
-            Error { fix: format!("Create the topic if it is missing. {}", explained.fix), ..explained }
+            Error {
+                fix: format!("Create the topic if it is missing. {}", explained.fix),
+                ..explained
+            }
         };
         connection.authorize(self.producer.client())?;
         let partition = message.partition().to_string();
         let offset = message.offset().to_string();
-        let about = [("topic", message.topic()), ("partition", &partition), ("offset", &offset), ("cause", cause)];
+        let about = [
+            ("topic", message.topic()),
+            ("partition", &partition),
+            ("offset", &offset),
+            ("cause", cause),
+        ];
         let mut headers = OwnedHeaders::new();
         for (name, value) in about {
-            headers = headers.insert(Header { key: &format!("tailrace.{name}"), value: Some(value) });
+            headers = headers.insert(Header {
+                key: &format!("tailrace.{name}"),
+                value: Some(value),
+            });
         }
-        let (key, payload) = if self.hides_columns { (None, None) } else { (message.key(), message.payload()) };
-        let record = BaseRecord { key, payload, ..BaseRecord::to(topic).headers(headers) };
+        let (key, payload) = if self.hides_columns {
+            (None, None)
+        } else {
+            (message.key(), message.payload())
+        };
+        let record = BaseRecord {
+            key,
+            payload,
+            ..BaseRecord::to(topic).headers(headers)
+        };
         send_and_wait(&self.producer, record).map(drop).map_err(failed)
     }
 }

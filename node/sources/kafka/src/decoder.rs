@@ -116,23 +116,37 @@ impl Decoder {
         let shard = source.shard_or_name();
         let named = |columns, key, refusal| {
             let plain = TableSchema::unshared(TableName::new(source.namespace(), &**table), columns, key);
-            Arc::new(TableSchema { shard: Some(source.shard()), is_scattered: self.is_scattered, refusal, ..plain })
+            Arc::new(TableSchema {
+                shard: Some(source.shard()),
+                is_scattered: self.is_scattered,
+                refusal,
+                ..plain
+            })
         };
 
         let first_cell = batch.cells.len() as u32;
         let table = match images.iter().flatten().last() {
             None => named(Vec::new(), Vec::new(), None),
             Some(row) => {
-                let key = record.key.map(|key| Members::of_key(key).ok_or("its key is no JSON object")).transpose()?;
+                let key = record
+                    .key
+                    .map(|key| Members::of_key(key).ok_or("its key is no JSON object"))
+                    .transpose()?;
                 let schema = envelope.schema.map(|schema| schema.get());
                 self.lookup_key.clear();
-                self.lookup_key.extend([shard, "\0", &source.db.0, "\0", source.namespace(), "\0", table]);
+                self.lookup_key
+                    .extend([shard, "\0", &source.db.0, "\0", source.namespace(), "\0", table]);
                 let known = self.known.get(&self.lookup_key);
                 if !known.is_some_and(|record_schema| record_schema.matches(schema, key.as_ref(), &images)) {
                     let bare = named(Vec::new(), Vec::new(), None);
-                    self.refuse_second_table(source, &bare.name).map_err(DecodeError::Other)?;
+                    self.refuse_second_table(source, &bare.name)
+                        .map_err(DecodeError::Other)?;
                     let members = self.infer_members(&bare.name, schema, row, &images, known)?;
-                    let refusal = if self.config.guess_types { None } else { refuse_guesses(&members) };
+                    let refusal = if self.config.guess_types {
+                        None
+                    } else {
+                        refuse_guesses(&members)
+                    };
                     let named = |columns, key| named(columns, key, refusal);
                     let record_schema = RecordSchema::new(members, schema, key.as_ref(), shard, named);
                     self.known.insert(self.lookup_key.clone(), record_schema);
@@ -158,10 +172,17 @@ impl Decoder {
                 upstream: Some(upstream),
                 ..SourceInfo::default()
             };
-            let before = if images[0].is_some() { BeforeImage::Full } else { BeforeImage::Absent };
+            let before = if images[0].is_some() {
+                BeforeImage::Full
+            } else {
+                BeforeImage::Absent
+            };
             let table = batch.add_table(&table);
             let origin = batch.add_origin(origin);
-            batch.changes.push(Change { before, ..Change::new(op, table, origin, first_cell) });
+            batch.changes.push(Change {
+                before,
+                ..Change::new(op, table, origin, first_cell)
+            });
         }
         Ok(())
     }
@@ -171,7 +192,9 @@ impl Decoder {
         if source.schema.is_none() {
             return Ok(());
         }
-        let Some(column) = after.and_then(|row| self.config.placeholder.find_in(row)) else { return Ok(()) };
+        let Some(column) = after.and_then(|row| self.config.placeholder.find_in(row)) else {
+            return Ok(());
+        };
         Err(DecodeError::Unreadable(format!(
             "table {}.{table}: Debezium left out the unchanged value of column {column}. On PostgreSQL, give the \
              table REPLICA IDENTITY FULL, and have the connector send those rows again",
@@ -183,18 +206,28 @@ impl Decoder {
     /// lack the earlier rows, and leave the first to go stale.
     fn refuse_second_table(&self, source: &Source, name: &TableName) -> Result<(), Error> {
         let former = TableName::new(&*source.db.0, &name.table);
-        let Some(schema_provider) = self.schema_provider.as_ref().filter(|_| former != *name) else { return Ok(()) };
+        let Some(schema_provider) = self.schema_provider.as_ref().filter(|_| former != *name) else {
+            return Ok(());
+        };
         let exists = |table: &TableName| {
-            self.runtime.block_on(schema_provider.columns(table)).map(|columns| !columns.is_empty())
+            self.runtime
+                .block_on(schema_provider.columns(table))
+                .map(|columns| !columns.is_empty())
         };
         if !exists(&former)? || exists(name)? {
             return Ok(());
         }
         let cause = format!("its table is named {name}, after its schema, but the sink has only {former}");
-        let mut fix = format!("For new tables, add a route whose `source` matches only {}.*.", name.database);
+        let mut fix = format!(
+            "For new tables, add a route whose `source` matches only {}.*.",
+            name.database
+        );
         // Rows whose shard has a new name would be doubled in the old table.
         if source.shard() == source.shard_or_name() {
-            fix += &format!(" To go on in the old ones, set sink.table = \"{}.{{table}}\".", former.database);
+            fix += &format!(
+                " To go on in the old ones, set sink.table = \"{}.{{table}}\".",
+                former.database
+            );
         }
         Err(Error::new(ErrorKind::Config, cause, fix))
     }
@@ -222,12 +255,19 @@ impl Decoder {
             return members_of_schema(schema, row);
         }
         let hinted = match &self.schema_provider {
-            Some(provider) => self.runtime.block_on(provider.columns(table)).map_err(DecodeError::Other)?,
+            Some(provider) => self
+                .runtime
+                .block_on(provider.columns(table))
+                .map_err(DecodeError::Other)?,
             None => Vec::new(),
         };
         let member = |name: &str| {
             let hint = hinted.iter().find(|column| column.name.eq_ignore_ascii_case(name));
-            let values = images.iter().flatten().flat_map(|image| &image.0).filter(|(it, _)| it.0 == name);
+            let values = images
+                .iter()
+                .flatten()
+                .flat_map(|image| &image.0)
+                .filter(|(it, _)| it.0 == name);
             let is_outgrown = |hint: &ColumnType| values.clone().any(|(_, json)| hint.is_outgrown_by(json.get()));
             let seen = || {
                 values
@@ -236,17 +276,25 @@ impl Decoder {
                     .next_back()
             };
             let known = || earlier?.members.iter().find(|(it, _)| it == name)?.1.clone();
-            let kind =
-                match (self.config.declared(table, name), hint.map(|hint| hint.kind.clone()), seen().or_else(known)) {
-                    (Some(declared), ..) => Some(declared.clone()),
-                    // A field that is a string also holds what has no type of its own.
-                    (_, Some(DataType::Text), Some(seen)) if seen.kind == DataType::Json => Some(seen),
-                    (_, hint, seen) => hint.map(ColumnType::hinted).filter(|hint| !is_outgrown(hint)).or(seen),
-                };
+            let kind = match (
+                self.config.declared(table, name),
+                hint.map(|hint| hint.kind.clone()),
+                seen().or_else(known),
+            ) {
+                (Some(declared), ..) => Some(declared.clone()),
+                // A field that is a string also holds what has no type of its own.
+                (_, Some(DataType::Text), Some(seen)) if seen.kind == DataType::Json => Some(seen),
+                (_, hint, seen) => hint.map(ColumnType::hinted).filter(|hint| !is_outgrown(hint)).or(seen),
+            };
             let is_guessed = hint.is_none()
                 && self.config.declared(table, name).is_none()
                 && !self.config.unused_columns.covers(table, name);
-            Member { name: name.to_owned(), kind, is_nullable: hint.is_none_or(|hint| hint.nullable), is_guessed }
+            Member {
+                name: name.to_owned(),
+                kind,
+                is_nullable: hint.is_none_or(|hint| hint.nullable),
+                is_guessed,
+            }
         };
         Ok(row.names().map(member).collect())
     }
@@ -256,11 +304,18 @@ impl Decoder {
 fn members_of_schema(schema: &str, row: &Members) -> Result<Vec<Member>, DecodeError> {
     let schema: Value = serde_json::from_str(schema).unwrap_or_default();
     let mut parts = schema["fields"].as_array().into_iter().flatten();
-    let fields = parts.find(|part| part["field"] == "after").and_then(|after| after["fields"].as_array());
+    let fields = parts
+        .find(|part| part["field"] == "after")
+        .and_then(|after| after["fields"].as_array());
     let member = |name: &str| {
         let field = fields?.iter().find(|field| field["field"] == name)?;
         let kind = Some(ColumnType::of_schema(field));
-        Some(Member { name: name.to_owned(), kind, is_nullable: field["optional"] != false, is_guessed: false })
+        Some(Member {
+            name: name.to_owned(),
+            kind,
+            is_nullable: field["optional"] != false,
+            is_guessed: false,
+        })
     };
     let members: Option<Vec<_>> = row.names().map(member).collect();
     members.ok_or_else(|| "its schema lacks one of its columns".into())
@@ -269,7 +324,9 @@ fn members_of_schema(schema: &str, row: &Members) -> Result<Vec<Member>, DecodeE
 /// A whole number may be a date or a time, and a string a decimal or bytes in Base64.
 fn refuse_guesses(members: &[Member]) -> Option<Error> {
     let is_ambiguous = |kind: &ColumnType| !matches!(kind.kind, DataType::Bit { .. } | DataType::Double);
-    let guessed = members.iter().filter(|member| member.is_guessed && member.kind.as_ref().is_some_and(is_ambiguous));
+    let guessed = members
+        .iter()
+        .filter(|member| member.is_guessed && member.kind.as_ref().is_some_and(is_ambiguous));
     let names: Vec<_> = guessed.map(|member| &*member.name).collect();
     if names.is_empty() {
         return None;
@@ -294,22 +351,50 @@ impl RecordSchema {
         let is_added = |(name, json): &(Text, &RawValue)| {
             name.0 == SHARD_KEY_FIELD || name.0.starts_with("__dbz__") || json.get().trim_matches('"') == shard
         };
-        let added: Vec<_> =
-            key.iter().flat_map(|key| &key.0).filter(|it| is_added(it)).map(|(name, _)| &*name.0).collect();
+        let added: Vec<_> = key
+            .iter()
+            .flat_map(|key| &key.0)
+            .filter(|it| is_added(it))
+            .map(|(name, _)| &*name.0)
+            .collect();
         let key: Vec<String> = key.iter().flat_map(|key| key.names()).map(Into::into).collect();
-        let column = |Member { name, kind, is_nullable, .. }: &Member| {
+        let column = |Member {
+                          name,
+                          kind,
+                          is_nullable,
+                          ..
+                      }: &Member| {
             let nullable = *is_nullable && (schema.is_some() || !key.contains(name));
-            Some(Column { name: name.clone(), kind: kind.as_ref()?.kind.clone(), nullable })
+            Some(Column {
+                name: name.clone(),
+                kind: kind.as_ref()?.kind.clone(),
+                nullable,
+            })
         };
         let columns: Vec<_> = members.iter().filter_map(column).collect();
         let index = |name: &String| columns.iter().position(|column| column.name == *name);
         // Part of a key would take different rows for one.
-        let indexes = key.iter().filter(|name| index(name).is_some() || !added.contains(&name.as_str())).map(index);
+        let indexes = key
+            .iter()
+            .filter(|name| index(name).is_some() || !added.contains(&name.as_str()))
+            .map(index);
         let indexes = indexes.collect::<Option<_>>().unwrap_or_default();
-        let untyped = members.iter().filter(|member| member.kind.is_none()).map(|it| it.name.clone()).collect();
-        let table = Arc::new(TableSchema { untyped, ..named(columns, indexes).new_version() });
+        let untyped = members
+            .iter()
+            .filter(|member| member.kind.is_none())
+            .map(|it| it.name.clone())
+            .collect();
+        let table = Arc::new(TableSchema {
+            untyped,
+            ..named(columns, indexes).new_version()
+        });
         let members = members.into_iter().map(|member| (member.name, member.kind)).collect();
-        Self { table, schema: schema.map(Into::into), members, key }
+        Self {
+            table,
+            schema: schema.map(Into::into),
+            members,
+            key,
+        }
     }
 
     fn matches(&self, schema: Option<&str>, key: Option<&Members>, images: &[Option<&Members>; 2]) -> bool {
@@ -322,7 +407,10 @@ impl RecordSchema {
                 })
         };
         self.schema.as_deref() == schema
-            && key.iter().flat_map(|key| key.names()).eq(self.key.iter().map(String::as_str))
+            && key
+                .iter()
+                .flat_map(|key| key.names())
+                .eq(self.key.iter().map(String::as_str))
             && images.iter().flatten().all(fits)
     }
 
@@ -336,7 +424,11 @@ impl RecordSchema {
         if !image.names().eq(self.members.iter().map(|(name, _)| name.as_str())) {
             return Err("its rows before and after have different columns".into());
         }
-        let decimals = if has_schema { Default::default() } else { config.decimals };
+        let decimals = if has_schema {
+            Default::default()
+        } else {
+            config.decimals
+        };
         for ((_, json), (name, kind)) in image.0.iter().zip(&self.members) {
             let Some(kind) = kind else { continue };
             let table = &self.table.name;
@@ -367,8 +459,12 @@ mod tests {
         let mut decoder = Decoder::new(Arc::new(serde_json::from_value(config).unwrap()), None, false);
         let mut batch = Batch::default();
         let value = value.to_string();
-        let record =
-            Record { key: Some(br#"{"id":1}"#), value: value.as_bytes(), topic: batch.add_text("p.d.t"), offset: 7 };
+        let record = Record {
+            key: Some(br#"{"id":1}"#),
+            value: value.as_bytes(),
+            topic: batch.add_text("p.d.t"),
+            offset: 7,
+        };
         assert!(decoder.decode(record, &mut batch, |_, _| true).is_ok());
         let change = batch.changes[0];
         (batch, change)
@@ -404,7 +500,9 @@ mod tests {
     async fn the_first_instant_of_1970_is_a_real_time() {
         let after = json!({"at": "1970-01-01T00:00:00Z", "id": 1});
         let (batch, change) = decode(json!({"op": "c", "after": after, "source": {"db": "d", "table": "t"}}));
-        let CellValue::LocalDateTime(time) = batch.after(&change).unwrap().get(0) else { panic!("it is no time") };
+        let CellValue::LocalDateTime(time) = batch.after(&change).unwrap().get(0) else {
+            panic!("it is no time")
+        };
         assert_eq!(time.epoch_micros(), Some(0));
     }
 }

@@ -59,7 +59,10 @@ impl<'a> Envelope<'a> {
         let unreadable = |error: serde_json::Error| format!("it is no Debezium JSON at character {}", error.column());
         let mut outer: Self = serde_json::from_str(text).map_err(unreadable)?;
         Ok(match outer.payload.take() {
-            Some(inner) => Self { schema: outer.schema, ..*inner },
+            Some(inner) => Self {
+                schema: outer.schema,
+                ..*inner
+            },
             None => Self { schema: None, ..outer },
         })
     }
@@ -82,8 +85,15 @@ impl Source<'_> {
     pub fn shard(&self) -> String {
         let name = self.shard_or_name();
         // One such connector reads several databases, whose schemas may have the same names.
-        let has_many_databases = self.connector.as_ref().is_some_and(|connector| connector.0 == "sqlserver");
-        if has_many_databases { format!("{name}.{}", self.db.0) } else { name.to_owned() }
+        let has_many_databases = self
+            .connector
+            .as_ref()
+            .is_some_and(|connector| connector.0 == "sqlserver");
+        if has_many_databases {
+            format!("{name}.{}", self.db.0)
+        } else {
+            name.to_owned()
+        }
     }
 
     pub fn shard_or_name(&self) -> &str {

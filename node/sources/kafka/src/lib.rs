@@ -95,14 +95,19 @@ impl Source for KafkaSource {
     }
 
     fn copies_taken(&self, position: &str) -> BTreeMap<String, String> {
-        Position::parse(position).map(|position| position.requests).unwrap_or_default()
+        Position::parse(position)
+            .map(|position| position.requests)
+            .unwrap_or_default()
     }
 
     async fn skips_changes(&self, from: Option<&str>, to: Option<&str>) -> Result<bool> {
         let config = self.config.clone();
         let partition = self.partition;
         let from = from.and_then(|from| Position::parse(from).ok()).unwrap_or_default();
-        let to = to.map(Position::parse).transpose()?.unwrap_or_else(|| config.start(partition));
+        let to = to
+            .map(Position::parse)
+            .transpose()?
+            .unwrap_or_else(|| config.start(partition));
         blocking(move || skipping::skips_records(&config, partition, &from, &to)).await
     }
 
@@ -115,7 +120,9 @@ impl Source for KafkaSource {
     ) -> Result<Vec<String>> {
         let target =
             position::parse_reset(text).map_err(|cause| Error::new(ErrorKind::Config, cause, "Correct it."))?;
-        let current = current.and_then(|current| Position::parse(current).ok()).unwrap_or_default();
+        let current = current
+            .and_then(|current| Position::parse(current).ok())
+            .unwrap_or_default();
         Ok(preview::effects(&current, &Position::parse(&target)?))
     }
 
@@ -126,6 +133,8 @@ impl Source for KafkaSource {
 
     async fn check(&self, _: &[String]) -> Vec<Finding> {
         let config = self.config.clone();
-        blocking(move || check::check(&config)).await.unwrap_or_else(|error| vec![Finding::fail("source", error)])
+        blocking(move || check::check(&config))
+            .await
+            .unwrap_or_else(|error| vec![Finding::fail("source", error)])
     }
 }

@@ -95,7 +95,9 @@ impl PartitionReader {
         let requests = self.task.task_settings.borrow().copies.clone();
         for parked in self.task.progress.read().parked {
             let name = parked.table.to_string();
-            let is_asked = requests.get(&name).is_some_and(|id| self.position.requests.get(&name) != Some(id));
+            let is_asked = requests
+                .get(&name)
+                .is_some_and(|id| self.position.requests.get(&name) != Some(id));
             let mut starts = Vec::new();
             for (topic, from) in &parked.missed_from {
                 starts.push((topic, *from, topics.ends(topic, self.partition)?.0));
@@ -129,7 +131,10 @@ impl PartitionReader {
             state.ids_checked = Some(Instant::now());
         } else {
             let has_changed = |topic: &String, partitions: usize| {
-                self.position.topics.get(topic).is_none_or(|known| known.partitions != partitions)
+                self.position
+                    .topics
+                    .get(topic)
+                    .is_none_or(|known| known.partitions != partitions)
             };
             listed.retain(|topic, partitions| !state.decoders.contains_key(topic) || has_changed(topic, *partitions));
         }
@@ -157,7 +162,9 @@ impl PartitionReader {
             if offset < first {
                 return Err(self.records_gone(&format!("topic {topic} now starts at offset {first}, not {offset}")));
             }
-            assignment.add_partition_offset(&topic, self.partition, Offset::Offset(offset)).map_err(explain)?;
+            assignment
+                .add_partition_offset(&topic, self.partition, Offset::Offset(offset))
+                .map_err(explain)?;
             let decoder = Decoder::new(self.config.clone(), self.task.schema_provider.clone(), partitions > 1);
             state.decoders.insert(topic.clone(), decoder);
             ends.insert(topic, end);
@@ -177,13 +184,19 @@ impl PartitionReader {
         now: KnownTopic,
         state: &mut ReadState,
     ) -> Result<()> {
-        let known = self.position.topics.entry(topic.to_owned()).or_insert_with(|| now.clone());
+        let known = self
+            .position
+            .topics
+            .entry(topic.to_owned())
+            .or_insert_with(|| now.clone());
         if known.id.is_some() && now.id.is_some() && known.id != now.id {
             return Err(self.records_gone(&format!("topic {topic} was deleted and made again")));
         }
         known.id = known.id.take().or(now.id.clone());
         if now.partitions > known.partitions && !state.grown.contains_key(topic) {
-            state.grown.insert(topic.to_owned(), (now, topics.ends(topic, self.partition)?.1));
+            state
+                .grown
+                .insert(topic.to_owned(), (now, topics.ends(topic, self.partition)?.1));
         }
         Ok(())
     }
@@ -200,7 +213,10 @@ impl PartitionReader {
                         "Have the topic's writer copy the table again, and then run `tailrace accept PIPELINE {table}`."
                     ),
                 );
-                state.batch.add_event(ControlEvent::Diverged { table: table.clone(), why });
+                state.batch.add_event(ControlEvent::Diverged {
+                    table: table.clone(),
+                    why,
+                });
             }
             if self.position.offsets.get(&topic).is_some_and(|next| *next >= end) {
                 self.position.topics.insert(topic, now);
@@ -213,7 +229,10 @@ impl PartitionReader {
     fn records_gone(&self, detail: &str) -> Error {
         Error::new(
             ErrorKind::Rejected,
-            format!("records of partition {} that were not yet read are gone: {detail}", self.partition),
+            format!(
+                "records of partition {} that were not yet read are gone: {detail}",
+                self.partition
+            ),
             "Keep records for longer, and go on with `tailrace position PIPELINE --shard SHARD --reset earliest`.",
         )
     }
@@ -223,7 +242,11 @@ impl PartitionReader {
         let started = Instant::now();
         let most_bytes = self.task.batch_bytes();
         for _ in 0..self.task.batch_rows().min(10_000) {
-            let wait = if state.topic_name.is_none() { LONGEST_WAIT } else { LINGER };
+            let wait = if state.topic_name.is_none() {
+                LONGEST_WAIT
+            } else {
+                LINGER
+            };
             let mut polled = topics.consumer.poll(Duration::ZERO);
             if polled.is_none() && started.elapsed() < LONGEST_WAIT {
                 polled = topics.consumer.poll(wait);
@@ -247,10 +270,19 @@ impl PartitionReader {
     fn take(&mut self, topics: &TopicClient, message: &BorrowedMessage, state: &mut ReadState) -> Result<()> {
         let topic = message.topic();
         let offset = message.offset();
-        let topic_name = state.topic_name.filter(|topic_name| state.batch.text(*topic_name) == topic);
-        let topic_name = *state.topic_name.insert(topic_name.unwrap_or_else(|| state.batch.add_text(topic)));
+        let topic_name = state
+            .topic_name
+            .filter(|topic_name| state.batch.text(*topic_name) == topic);
+        let topic_name = *state
+            .topic_name
+            .insert(topic_name.unwrap_or_else(|| state.batch.add_text(topic)));
         if let Some((value, decoder)) = message.payload().zip(state.decoders.get_mut(topic)) {
-            let record = Record { key: message.key(), value, topic: topic_name, offset };
+            let record = Record {
+                key: message.key(),
+                value,
+                topic: topic_name,
+                offset,
+            };
             let is_wanted =
                 |table: &TableName, is_doubtful| self.position.should_send(topic, offset, table, is_doubtful);
             match decoder.decode(record, &mut state.batch, is_wanted) {
@@ -264,7 +296,12 @@ impl PartitionReader {
     }
 
     fn place_of(&self, message: &BorrowedMessage) -> String {
-        format!("topic {}, partition {}, offset {}", message.topic(), self.partition, message.offset())
+        format!(
+            "topic {}, partition {}, offset {}",
+            message.topic(),
+            self.partition,
+            message.offset()
+        )
     }
 
     /// This method sends an unreadable record to the dead-letter topic, and fails if there is none.
@@ -277,7 +314,11 @@ impl PartitionReader {
     ) -> Result<()> {
         let Some(dead_letter_topic) = &self.config.dead_letter_topic else {
             let fix = "Correct [source.types] or source.topics, or set source.dead_letter_topic to go past it.";
-            return Err(Error::new(ErrorKind::Unsupported, format!("{}: {cause}", self.place_of(message)), fix));
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                format!("{}: {cause}", self.place_of(message)),
+                fix,
+            ));
         };
         let letters = match state.dead_letters.take() {
             Some(letters) => letters,
@@ -289,7 +330,9 @@ impl PartitionReader {
 
         let topic = message.topic();
         let warning = format!("unreadable records of topic {topic} went to topic {dead_letter_topic}");
-        self.task.progress.warn_of_event(Error::new(ErrorKind::Blocked, &warning, "Their headers say why."));
+        self.task
+            .progress
+            .warn_of_event(Error::new(ErrorKind::Blocked, &warning, "Their headers say why."));
         if let Some(table) = message.payload().and_then(Decoder::table_named_in)
             && self.position.should_send(topic, message.offset(), &table, false)
         {
@@ -302,7 +345,12 @@ impl PartitionReader {
 
     /// A partition may end in transaction markers, which are never handed out.
     fn pass_markers(&mut self, topics: &TopicClient) -> Result<()> {
-        for read in topics.consumer.position().map_err(|error| topics.explain("read the topics", &error))?.elements() {
+        for read in topics
+            .consumer
+            .position()
+            .map_err(|error| topics.explain("read the topics", &error))?
+            .elements()
+        {
             if let Offset::Offset(next) = read.offset() {
                 self.position.advance(read.topic(), next);
             }
@@ -313,13 +361,18 @@ impl PartitionReader {
     fn send(&mut self, state: &mut ReadState) {
         let is_reached = |(topic, end): (&String, &i64)| self.position.offsets.get(topic).is_some_and(|at| at >= end);
         let catches_up = !state.has_caught_up
-            && self.catch_up_offsets.get().is_some_and(|catch_up_offsets| catch_up_offsets.iter().all(is_reached));
+            && self
+                .catch_up_offsets
+                .get()
+                .is_some_and(|catch_up_offsets| catch_up_offsets.iter().all(is_reached));
         state.has_caught_up |= catches_up;
         state.topic_name = None;
         let format = self.task.task_settings.borrow().format;
         let next = state.batch.empty_like();
         let batch = std::mem::replace(&mut state.batch, next);
         // If nobody takes the batch, the loop sees that the channel is closed.
-        let _ = self.batch_sender.blocking_send(Ok((batch, self.position.to_stored(format), catches_up)));
+        let _ = self
+            .batch_sender
+            .blocking_send(Ok((batch, self.position.to_stored(format), catches_up)));
     }
 }

@@ -28,7 +28,9 @@ impl From<String> for Placeholder {
             base64_simd::STANDARD.encode_to_string(bytes),
             base64_simd::URL_SAFE.encode_to_string(bytes),
             bytes.iter().map(|byte| format!("{byte:02x}")).collect(),
-            uuid::Builder::from_md5_bytes(Md5::digest(bytes).into()).into_uuid().to_string(),
+            uuid::Builder::from_md5_bytes(Md5::digest(bytes).into())
+                .into_uuid()
+                .to_string(),
             hstore.to_string(),
             text.clone(),
         ];
@@ -41,7 +43,10 @@ impl From<String> for Placeholder {
 impl Placeholder {
     /// This method returns the first column that holds the placeholder.
     pub fn find_in<'a>(&self, row: &'a Members) -> Option<&'a str> {
-        let found = row.0.iter().find(|(_, json)| self.0.iter().any(|form| form == json.get()));
+        let found = row
+            .0
+            .iter()
+            .find(|(_, json)| self.0.iter().any(|form| form == json.get()));
         found.map(|(name, _)| &*name.0)
     }
 }

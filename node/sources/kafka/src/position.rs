@@ -60,11 +60,21 @@ impl Position {
 
     /// Release 0.2.0 refuses a field that it does not know.
     pub fn to_stored(&self, format: u32) -> String {
-        if format >= 2 { self.to_json() } else { Self { topics: BTreeMap::new(), ..self.clone() }.to_json() }
+        if format >= 2 {
+            self.to_json()
+        } else {
+            Self {
+                topics: BTreeMap::new(),
+                ..self.clone()
+            }
+            .to_json()
+        }
     }
 
     pub fn replay(&mut self, topic: &str, table: &TableName, from: i64) {
-        let Some(offset) = self.offsets.get_mut(topic) else { return };
+        let Some(offset) = self.offsets.get_mut(topic) else {
+            return;
+        };
         let replay = self.replays.entry(topic.to_owned()).or_default();
         replay.until = replay.until.max(*offset);
         // The tables that were being replayed have had all their records up to here.
@@ -80,10 +90,21 @@ impl Position {
     pub fn take_requests(&mut self, requests: BTreeMap<String, String>) {
         let is_asked = |table: &TableName| {
             let name = table.to_string();
-            requests.get(&name).is_some_and(|id| self.requests.get(&name) != Some(id))
+            requests
+                .get(&name)
+                .is_some_and(|id| self.requests.get(&name) != Some(id))
         };
-        for Replay { tables, untruncated, .. } in self.replays.values_mut() {
-            untruncated.extend(tables.iter().map(|(table, _)| table).filter(|table| is_asked(table)).cloned());
+        for Replay {
+            tables, untruncated, ..
+        } in self.replays.values_mut()
+        {
+            untruncated.extend(
+                tables
+                    .iter()
+                    .map(|(table, _)| table)
+                    .filter(|table| is_asked(table))
+                    .cloned(),
+            );
         }
         self.requests = requests;
     }
@@ -91,8 +112,13 @@ impl Position {
     /// This method says whether the record's change is to be sent. With `is_doubtful`, it is a truncate that cannot be
     /// applied.
     pub fn should_send(&self, topic: &str, offset: i64, table: &TableName, is_doubtful: bool) -> bool {
-        let Some(replay) = self.replays.get(topic).filter(|replay| offset < replay.until) else { return true };
-        replay.tables.iter().any(|(wanted, from)| wanted == table && offset >= *from)
+        let Some(replay) = self.replays.get(topic).filter(|replay| offset < replay.until) else {
+            return true;
+        };
+        replay
+            .tables
+            .iter()
+            .any(|(wanted, from)| wanted == table && offset >= *from)
             && !(is_doubtful && replay.untruncated.contains(table))
     }
 
@@ -127,7 +153,10 @@ pub fn parse_reset(text: &str) -> Result<String, String> {
             return Err("a topic cannot be copied; reset the position to `earliest` to read all of it again".into());
         }
         "earliest" => Position::default(),
-        "latest" => Position { is_latest: true, ..Position::default() },
+        "latest" => Position {
+            is_latest: true,
+            ..Position::default()
+        },
         json => Position::parse(json).map_err(|_| {
             format!(r#"{text:?} is no position; give earliest, latest, or {{"offsets": {{"TOPIC": N}}}}"#)
         })?,

@@ -7,8 +7,14 @@ use crate::position::Position;
 
 pub fn effects(current: &Position, target: &Position) -> Vec<String> {
     if target.is_latest {
-        let known = current.offsets.iter().map(|(topic, next)| format!(" In {topic} that is all from offset {next}."));
-        return vec![known.fold("It skips every record that has not been read.".to_owned(), |all, one| all + &one)];
+        let known = current
+            .offsets
+            .iter()
+            .map(|(topic, next)| format!(" In {topic} that is all from offset {next}."));
+        return vec![known.fold(
+            "It skips every record that has not been read.".to_owned(),
+            |all, one| all + &one,
+        )];
     }
     let effect = |topic: &String| {
         let [from, to] = [current, target].map(|position| position.offsets.get(topic).copied().unwrap_or(0));
@@ -30,7 +36,10 @@ mod tests {
     fn a_topic_that_a_reset_leaves_out_is_read_again() {
         let [current, target] =
             [r#"{"offsets":{"a":5,"b":3}}"#, r#"{"offsets":{"a":9}}"#].map(|json| Position::parse(json).unwrap());
-        let expected = ["It skips the offsets 5 to 8 of a.", "It reads the offsets 0 to 2 of b again."];
+        let expected = [
+            "It skips the offsets 5 to 8 of a.",
+            "It reads the offsets 0 to 2 of b again.",
+        ];
         assert_eq!(effects(&current, &target), expected);
     }
 }

@@ -16,7 +16,11 @@ pub fn skips_records(config: &KafkaSourceConfig, partition: i32, from: &Position
         let [old_id, id] = [&from.topics, &described].map(|known| known.get(topic).and_then(|it| it.id.as_ref()));
         let is_replaced = old_id.is_some() && id.is_some() && old_id != id;
         let (first, end) = topics.ends(topic, partition)?;
-        let next = to.offsets.get(topic).copied().unwrap_or(if to.is_latest { end } else { first });
+        let next = to
+            .offsets
+            .get(topic)
+            .copied()
+            .unwrap_or(if to.is_latest { end } else { first });
         if is_replaced || next > from.offsets.get(topic).copied().unwrap_or(0) {
             return Ok(true);
         }

@@ -49,7 +49,9 @@ impl TopicClient {
         let metadata = metadata.map_err(|error| self.explain("list the topics", &error))?;
         self.connection.has_signed_in.store(true, Relaxed);
         let wanted = metadata.topics().iter().filter(|topic| config.reads(topic.name()));
-        Ok(wanted.map(|topic| (topic.name().to_owned(), topic.partitions().len())).collect())
+        Ok(wanted
+            .map(|topic| (topic.name().to_owned(), topic.partitions().len()))
+            .collect())
     }
 
     /// This method leaves out a topic that the broker cannot describe just now.
@@ -60,8 +62,20 @@ impl TopicClient {
         }
         let answers = describe_topics(self.consumer.client(), names);
         let answers = answers.map_err(|error| self.explain("describe the topics", &error))?;
-        let described = answers.into_iter().filter_map(|(name, answer)| Some((name, answer.ok()?)));
-        Ok(described.map(|(name, it)| (name, KnownTopic { id: it.id, partitions: it.partitions })).collect())
+        let described = answers
+            .into_iter()
+            .filter_map(|(name, answer)| Some((name, answer.ok()?)));
+        Ok(described
+            .map(|(name, it)| {
+                (
+                    name,
+                    KnownTopic {
+                        id: it.id,
+                        partitions: it.partitions,
+                    },
+                )
+            })
+            .collect())
     }
 
     /// This method returns the first offset, and the end of what is committed.

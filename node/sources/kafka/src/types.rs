@@ -6,8 +6,14 @@ use serde::Deserialize;
 use serde_json::Value;
 use tailrace_change::DataType;
 
-const LONG: DataType = DataType::Int { bytes: 8, unsigned: false };
-const INT: DataType = DataType::Int { bytes: 4, unsigned: false };
+const LONG: DataType = DataType::Int {
+    bytes: 8,
+    unsigned: false,
+};
+const INT: DataType = DataType::Int {
+    bytes: 4,
+    unsigned: false,
+};
 
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
@@ -30,39 +36,63 @@ pub enum Unit {
 
 impl From<DataType> for ColumnType {
     fn from(kind: DataType) -> Self {
-        Self { kind, unit: Unit::Unknown, is_hint: false }
+        Self {
+            kind,
+            unit: Unit::Unknown,
+            is_hint: false,
+        }
     }
 }
 
 impl ColumnType {
     pub fn hinted(kind: DataType) -> Self {
-        Self { is_hint: true, ..kind.into() }
+        Self {
+            is_hint: true,
+            ..kind.into()
+        }
     }
 
     pub fn is_outgrown_by(&self, json: &str) -> bool {
         match self.kind {
             INT if self.is_hint => json.parse::<i64>().is_ok_and(|number| i32::try_from(number).is_err()),
-            DataType::Float if self.is_hint => {
-                json.parse::<f64>().is_ok_and(|it| (it as f32).to_string().parse() != Ok(it))
-            }
+            DataType::Float if self.is_hint => json
+                .parse::<f64>()
+                .is_ok_and(|it| (it as f32).to_string().parse() != Ok(it)),
             _ => false,
         }
     }
 
     fn timestamp(unit: Unit) -> Self {
-        Self { kind: DataType::DateTime { precision: if unit == Unit::Millis { 3 } else { 6 } }, unit, is_hint: false }
+        Self {
+            kind: DataType::DateTime {
+                precision: if unit == Unit::Millis { 3 } else { 6 },
+            },
+            unit,
+            is_hint: false,
+        }
     }
 
     fn time(unit: Unit) -> Self {
-        Self { kind: DataType::Time { precision: 6 }, unit, is_hint: false }
+        Self {
+            kind: DataType::Time { precision: 6 },
+            unit,
+            is_hint: false,
+        }
     }
 
     /// A value that has no type of its own, such as an array, is kept as JSON.
     pub fn of_schema(field: &Value) -> Self {
-        let parameter = |name: &str| field["parameters"][name].as_str().and_then(|text| text.parse::<u8>().ok());
+        let parameter = |name: &str| {
+            field["parameters"][name]
+                .as_str()
+                .and_then(|text| text.parse::<u8>().ok())
+        };
         let name = field["name"].as_str().unwrap_or_default();
         let is_known = name.starts_with("io.debezium.") || name.starts_with("org.apache.kafka.connect.data.");
-        let kind = match (name.rsplit('.').next().filter(|_| is_known), field["type"].as_str().unwrap_or_default()) {
+        let kind = match (
+            name.rsplit('.').next().filter(|_| is_known),
+            field["type"].as_str().unwrap_or_default(),
+        ) {
             (Some("Decimal"), _) => {
                 let scale = parameter("scale").unwrap_or_default();
                 DataType::Decimal {
@@ -78,12 +108,12 @@ impl ColumnType {
             (Some("Time"), _) => return Self::time(Unit::Millis),
             (Some("MicroTime"), _) => return Self::time(Unit::Micros),
             (Some("NanoTime"), _) => return Self::time(Unit::Nanos),
-            (Some("Bits"), _) if parameter("length").is_some_and(|bits| (2..=64).contains(&bits)) => {
-                DataType::Bit { bits: parameter("length").unwrap_or(64) }
-            }
-            (Some(shape @ ("Point" | "Geometry" | "Geography")), "struct") => {
-                DataType::Geometry { point: shape == "Point" }
-            }
+            (Some("Bits"), _) if parameter("length").is_some_and(|bits| (2..=64).contains(&bits)) => DataType::Bit {
+                bits: parameter("length").unwrap_or(64),
+            },
+            (Some(shape @ ("Point" | "Geometry" | "Geography")), "struct") => DataType::Geometry {
+                point: shape == "Point",
+            },
             (_, "int8" | "int16" | "int32") => INT,
             (_, "int64") => LONG,
             (_, "float" | "float32") => DataType::Float,
@@ -102,7 +132,10 @@ impl ColumnType {
             Value::Null => return None,
             Value::Bool(_) => DataType::Bit { bits: 1 },
             Value::Number(number) if number.is_i64() => LONG,
-            Value::Number(number) if number.is_u64() => DataType::Int { bytes: 8, unsigned: true },
+            Value::Number(number) if number.is_u64() => DataType::Int {
+                bytes: 8,
+                unsigned: true,
+            },
             Value::Number(_) => DataType::Double,
             Value::String(_) => DataType::Text,
             Value::Array(_) | Value::Object(_) => DataType::Json,

@@ -23,7 +23,11 @@ struct Geometry {
 /// The caller has checked that `json` is valid.
 fn text(json: &str) -> Option<Cow<'_, str>> {
     let inner = json.strip_prefix('"')?.strip_suffix('"')?;
-    if inner.contains('\\') { serde_json::from_str(json).ok().map(Cow::Owned) } else { Some(inner.into()) }
+    if inner.contains('\\') {
+        serde_json::from_str(json).ok().map(Cow::Owned)
+    } else {
+        Some(inner.into())
+    }
 }
 
 fn base64(text: &str) -> Option<Vec<u8>> {
@@ -41,8 +45,11 @@ pub fn cell(json: &str, column: &ColumnType, decimals: Decimals, batch: &mut Bat
         };
         i64::try_from(micros).ok()
     };
-    let date_time =
-        |micros: i64| MICROS.contains(&micros).then(|| Cell::LocalDateTime(LocalDateTime::from_epoch_micros(micros)));
+    let date_time = |micros: i64| {
+        MICROS
+            .contains(&micros)
+            .then(|| Cell::LocalDateTime(LocalDateTime::from_epoch_micros(micros)))
+    };
     Some(match column.kind {
         _ if json == "null" => Cell::Null,
         DataType::Int { unsigned: true, .. } => Cell::UInt(json.parse().ok()?),
@@ -70,7 +77,10 @@ pub fn cell(json: &str, column: &ColumnType, decimals: Decimals, batch: &mut Bat
         DataType::Bytes | DataType::Vector => Cell::Bytes(batch.add_bytes(&base64(&text(json)?)?, 0)),
         DataType::Geometry { .. } => {
             let Geometry { wkb, srid } = serde_json::from_str(json).ok()?;
-            Cell::Bytes(batch.add_bytes(&[&srid.unwrap_or_default().to_le_bytes()[..], &base64(&wkb)?].concat(), 0))
+            Cell::Bytes(batch.add_bytes(
+                &[&srid.unwrap_or_default().to_le_bytes()[..], &base64(&wkb)?].concat(),
+                0,
+            ))
         }
         DataType::Json | DataType::Enum { .. } | DataType::Set { .. } => Cell::Text(batch.add_text(json)),
     })
@@ -102,7 +112,9 @@ fn decimal(json: &str, precision: usize, scale: usize, decimals: Decimals, batch
     let (whole, fraction) = digits.split_at(digits.len() - scale);
     let sign = if unscaled < BigInt::ZERO { "-" } else { "" };
     let point = if scale > 0 { "." } else { "" };
-    Some(Cell::Decimal(batch.write_text(|out| write!(out, "{sign}{whole}{point}{fraction}")).0))
+    Some(Cell::Decimal(
+        batch.write_text(|out| write!(out, "{sign}{whole}{point}{fraction}")).0,
+    ))
 }
 
 /// This function returns the microseconds since 1970 of an ISO 8601 date or instant.
@@ -111,7 +123,10 @@ fn iso(text: &str) -> Option<i64> {
         date if date.len() == 10 => chrono::DateTime::parse_from_rfc3339(&format!("{date}T00:00:00Z")),
         _ => chrono::DateTime::parse_from_rfc3339(text),
     };
-    instant.ok().filter(|it| it.timestamp_subsec_nanos() % 1000 == 0).map(|it| it.timestamp_micros())
+    instant
+        .ok()
+        .filter(|it| it.timestamp_subsec_nanos() % 1000 == 0)
+        .map(|it| it.timestamp_micros())
 }
 
 #[cfg(test)]

@@ -18,7 +18,15 @@ struct Fixture {
 
 impl Fixture {
     fn image(&self, row: Option<&Row>) -> Value {
-        let Some(Row { id, version, body, note }) = row else { return Value::Null };
+        let Some(Row {
+            id,
+            version,
+            body,
+            note,
+        }) = row
+        else {
+            return Value::Null;
+        };
         let mut image = json!({ "id": id, "version": version, "body": body });
         if self.has_note {
             image["note"] = json!(note);
@@ -33,7 +41,10 @@ impl Fixture {
         let key = after.or(before).map(|row| json!({ "id": row.id }).to_string());
         let mut record = BaseRecord::<String, String>::to(&self.database).payload(&value);
         record.key = key.as_ref();
-        self.producer.send(record).map_err(|(error, _)| error).expect("the producer has room");
+        self.producer
+            .send(record)
+            .map_err(|(error, _)| error)
+            .expect("the producer has room");
     }
 }
 
@@ -43,8 +54,17 @@ impl SourceFixture for Fixture {
     fn create(name: &str) -> Self {
         let kafka = Kafka::shared();
         kafka.create_topic(name, 1, &[]);
-        let producer = kafka.client_config().set("enable.idempotence", "true").create().expect("a producer is made");
-        Self { kafka, producer, database: name.to_owned(), has_note: false }
+        let producer = kafka
+            .client_config()
+            .set("enable.idempotence", "true")
+            .create()
+            .expect("a producer is made");
+        Self {
+            kafka,
+            producer,
+            database: name.to_owned(),
+            has_note: false,
+        }
     }
 
     fn section(&self) -> String {
@@ -66,7 +86,9 @@ impl SourceFixture for Fixture {
                 Edit::Truncate => self.send("t", None, None),
             }
         }
-        self.producer.flush(testbed::wait::PATIENCE).expect("the broker takes the records");
+        self.producer
+            .flush(testbed::wait::PATIENCE)
+            .expect("the broker takes the records");
     }
 
     fn purge_log(&mut self) {

@@ -79,7 +79,9 @@ impl MysqlSource {
             position.schema.lookalikes.extend(found);
         }
         let copies_additions = start.is_none() && self.config.start == Start::Copy;
-        position.copy.select(position.table_filter(&self.config), copies_additions);
+        position
+            .copy
+            .select(position.table_filter(&self.config), copies_additions);
         if start == Some(Start::Copy) {
             position.copy.copy_all(position.table_filter(&self.config), replaces);
         }
@@ -118,8 +120,10 @@ impl Source for MysqlSource {
             sender.task.progress.all_durable().await;
         }
 
-        let options =
-            CopyOptions { connections: self.config.copy.connections, chunk_rows: self.config.copy.chunk_rows };
+        let options = CopyOptions {
+            connections: self.config.copy.connections,
+            chunk_rows: self.config.copy.chunk_rows,
+        };
         let mut copier = Copier::new(MysqlTableReader::beside(&reader), options);
         let mut log = CopyLog(reader);
         let follow = async {
@@ -143,7 +147,11 @@ impl Source for MysqlSource {
         // No server has yet said whether it folds names.
         [false, true].into_iter().any(|folds_names| {
             let table_filter = self.config.table_filter(folds_names);
-            if table.is_whole_database() { table_filter.touches(&table.database) } else { table_filter.matches(table) }
+            if table.is_whole_database() {
+                table_filter.touches(&table.database)
+            } else {
+                table_filter.matches(table)
+            }
         })
     }
 
@@ -164,7 +172,9 @@ impl Source for MysqlSource {
     }
 
     fn copies_taken(&self, position: &str) -> BTreeMap<String, String> {
-        start::checkpointed(position).map(|position| position.copy.requests().clone()).unwrap_or_default()
+        start::checkpointed(position)
+            .map(|position| position.copy.requests().clone())
+            .unwrap_or_default()
     }
 
     fn rank(&self, position: &str) -> u64 {
@@ -186,7 +196,9 @@ impl Source for MysqlSource {
     }
 
     async fn columns(&self, hosts: &[String]) -> Result<Option<Vec<TableColumns>>> {
-        schema::list_columns(&mut self.finder.find(hosts, None).await?).await.map(Some)
+        schema::list_columns(&mut self.finder.find(hosts, None).await?)
+            .await
+            .map(Some)
     }
 }
 
@@ -209,7 +221,9 @@ impl TableSource for MysqlSource {
     }
 
     fn copying_again(&self, position: Option<&str>) -> Option<String> {
-        let Some(position) = position else { return position::parse_reset("copy").ok() };
+        let Some(position) = position else {
+            return position::parse_reset("copy").ok();
+        };
         let mut position = start::checkpointed(position)?;
         let table_filter = position.table_filter(&self.config);
         position.copy.begin_copying_again(table_filter);
@@ -217,13 +231,22 @@ impl TableSource for MysqlSource {
     }
 
     async fn returning_tables(&self, position: &str, memory: &mut Value, hosts: &[String]) -> Result<Vec<TableName>> {
-        let Some(position) = start::checkpointed(position) else { return Ok(Vec::new()) };
+        let Some(position) = start::checkpointed(position) else {
+            return Ok(Vec::new());
+        };
         let present = position.present_patterns(&self.config);
-        position.copy.returning_tables(&present, memory, self.tables(hosts)).await
+        position
+            .copy
+            .returning_tables(&present, memory, self.tables(hosts))
+            .await
     }
 
     fn has_new_selection(&self, position: &str) -> bool {
-        let Some(position) = start::checkpointed(position) else { return false };
-        position.copy.has_new_selection(&position.present_patterns(&self.config))
+        let Some(position) = start::checkpointed(position) else {
+            return false;
+        };
+        position
+            .copy
+            .has_new_selection(&position.present_patterns(&self.config))
     }
 }

@@ -74,7 +74,10 @@ impl Position {
 
     /// This method returns the filter of the tables that are captured at this point.
     pub fn table_filter(&self, config: &MysqlConfig) -> TableFilter {
-        TableFilter { lookalikes: self.schema.lookalikes.clone(), ..config.table_filter(self.folds_names) }
+        TableFilter {
+            lookalikes: self.schema.lookalikes.clone(),
+            ..config.table_filter(self.folds_names)
+        }
     }
 
     /// This method returns the pipeline's present patterns, in the case in which this position's server keeps names.
@@ -100,9 +103,10 @@ impl Stored {
         }
         match serde_json::from_str(json) {
             Ok(position) => Ok(Self::At(position)),
-            Err(error) => {
-                Err(Error::of(ErrorKind::Corrupt, format!("the checkpoint holds no MySQL position: {error}")))
-            }
+            Err(error) => Err(Error::of(
+                ErrorKind::Corrupt,
+                format!("the checkpoint holds no MySQL position: {error}"),
+            )),
         }
     }
 
@@ -151,14 +155,19 @@ mod tests {
             r#"{"binlog":{"server":"u","file":"binlog.000002","offset":157},"copy":{}}"#,
         ];
         for json in released {
-            let Ok(Stored::At(position)) = Stored::parse(json) else { panic!("{json}") };
+            let Ok(Stored::At(position)) = Stored::parse(json) else {
+                panic!("{json}")
+            };
             assert_eq!(position.to_json(), json);
         }
     }
 
     #[test]
     fn a_reset_takes_what_operators_type_and_nothing_else() {
-        assert!(matches!(Stored::parse(&parse_reset(" latest\n").unwrap()), Ok(Stored::Start(Start::Latest))));
+        assert!(matches!(
+            Stored::parse(&parse_reset(" latest\n").unwrap()),
+            Ok(Stored::Start(Start::Latest))
+        ));
         assert_eq!(parse_reset("0-1-7").unwrap(), r#"{"mariadb_gtids":"0-1-7","copy":{}}"#);
         for wrong in ["", "newest", "{}", "abc:1-5"] {
             assert!(parse_reset(wrong).is_err(), "{wrong}");

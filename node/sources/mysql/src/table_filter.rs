@@ -27,7 +27,10 @@ pub struct TableFilter {
 
 impl TableFilter {
     pub fn new(include: Vec<Pattern>, exclude: Vec<Pattern>) -> Self {
-        Self { patterns: TablePatterns { include, exclude }, lookalikes: BTreeSet::new() }
+        Self {
+            patterns: TablePatterns { include, exclude },
+            lookalikes: BTreeSet::new(),
+        }
     }
 
     pub fn contains(&self, name: &TableName) -> bool {
@@ -60,7 +63,11 @@ impl TableFilter {
         let is_ghosts = WORKING_SUFFIXES[..4].iter().any(|suffix| name.table.ends_with(suffix));
         let may_be_cut = is_ghosts && name.table.len() >= LONGEST_NAME;
         let is_in_use = changelog != *name && may_exist(&changelog);
-        !may_be_cut && !is_in_use && named_after(name).iter().all(|table| self.matches(table) && !may_exist(table))
+        !may_be_cut
+            && !is_in_use
+            && named_after(name)
+                .iter()
+                .all(|table| self.matches(table) && !may_exist(table))
     }
 
     /// This method says whether a table of this database could be captured.
@@ -89,24 +96,43 @@ impl Filter for TableFilter {
 
 fn working_stem(name: &TableName) -> Option<&str> {
     let rest = name.table.strip_prefix('_')?;
-    let cut = if name.table.len() == LONGEST_NAME { &CUT_SUFFIXES[..] } else { &[] };
-    WORKING_SUFFIXES.iter().chain(cut).find_map(|suffix| rest.strip_suffix(suffix)).filter(|stem| !stem.is_empty())
+    let cut = if name.table.len() == LONGEST_NAME {
+        &CUT_SUFFIXES[..]
+    } else {
+        &[]
+    };
+    WORKING_SUFFIXES
+        .iter()
+        .chain(cut)
+        .find_map(|suffix| rest.strip_suffix(suffix))
+        .filter(|stem| !stem.is_empty())
 }
 
 /// This function returns the tables whose working table may have this name. pt-online-schema-change adds underscores
 /// until a name is free, and gh-ost may add a time or `_rev` before `_del`.
 pub fn named_after(name: &TableName) -> Vec<TableName> {
-    let Some(stem) = working_stem(name) else { return Vec::new() };
+    let Some(stem) = working_stem(name) else {
+        return Vec::new();
+    };
     let mut stems = vec![stem];
     if name.table.ends_with("_del") {
         let unreverted = stem.strip_suffix("_rev");
         let is_time = |digits: &str| digits.len() == 14 && digits.bytes().all(|digit| digit.is_ascii_digit());
-        let untimed = unreverted.unwrap_or(stem).rsplit_once('_').filter(|(_, digits)| is_time(digits));
+        let untimed = unreverted
+            .unwrap_or(stem)
+            .rsplit_once('_')
+            .filter(|(_, digits)| is_time(digits));
         stems.extend(unreverted.into_iter().chain(untimed.map(|(table, _)| table)));
     } else if name.table.ends_with("_new") || name.table.ends_with("_old") {
-        stems.extend(std::iter::successors(stem.strip_prefix('_'), |rest| rest.strip_prefix('_')));
+        stems.extend(std::iter::successors(stem.strip_prefix('_'), |rest| {
+            rest.strip_prefix('_')
+        }));
     }
-    stems.into_iter().filter(|stem| !stem.is_empty()).map(|stem| TableName::new(&name.database, stem)).collect()
+    stems
+        .into_iter()
+        .filter(|stem| !stem.is_empty())
+        .map(|stem| TableName::new(&name.database, stem))
+        .collect()
 }
 
 #[cfg(test)]
@@ -120,7 +146,10 @@ pub mod tests {
 
     #[test]
     fn patterns_choose_tables() {
-        let chosen = table_filter(&["shop_*.*", "`a.b`.`c,d`", "*.audit", "shop_1._kept_old"], &["*.tmp_*"]);
+        let chosen = table_filter(
+            &["shop_*.*", "`a.b`.`c,d`", "*.audit", "shop_1._kept_old"],
+            &["*.tmp_*"],
+        );
         let contains = |database, table| chosen.contains(&TableName::new(database, table));
         assert!(contains("shop_1", "orders") && contains("a.b", "c,d") && contains("x", "audit"));
         assert!(!contains("shop_1", "tmp_1") && !contains("shop", "orders") && !contains("mysql", "audit"));
@@ -139,13 +168,25 @@ pub mod tests {
         let chosen = table_filter(&["d.*"], &["d.secret"]);
         let long = "l".repeat(61);
         let is_lookalike = |table: &str| {
-            chosen.is_lookalike(&TableName::new("d", table), |it| ["t", "_x_ghc", &long].contains(&&*it.table))
+            chosen.is_lookalike(&TableName::new("d", table), |it| {
+                ["t", "_x_ghc", &long].contains(&&*it.table)
+            })
         };
         let cut = format!("_{long}_n");
-        for working in
-            ["_t_new", "___t_old", "_t_ghk", "_t_20260131093000_del", "_t_rev_del", "_secret_old", "_x_gho", &cut]
-        {
-            assert!(!chosen.contains(&TableName::new("d", working)) && !is_lookalike(working), "{working}");
+        for working in [
+            "_t_new",
+            "___t_old",
+            "_t_ghk",
+            "_t_20260131093000_del",
+            "_t_rev_del",
+            "_secret_old",
+            "_x_gho",
+            &cut,
+        ] {
+            assert!(
+                !chosen.contains(&TableName::new("d", working)) && !is_lookalike(working),
+                "{working}"
+            );
         }
         assert!(is_lookalike("_prices_new") && is_lookalike("_t_2026_del"));
     }

@@ -16,9 +16,18 @@ struct Fixture {
 
 impl Fixture {
     fn on(own_server: Option<MySql>, database: &str) -> Self {
-        let mut session = own_server.as_ref().unwrap_or_else(|| MySql::shared()).create_database(database);
-        session.run(&format!("CREATE TABLE {TABLE} (id BIGINT PRIMARY KEY, version BIGINT, body VARCHAR(2000))"));
-        Self { session, database: database.to_owned(), own_server }
+        let mut session = own_server
+            .as_ref()
+            .unwrap_or_else(|| MySql::shared())
+            .create_database(database);
+        session.run(&format!(
+            "CREATE TABLE {TABLE} (id BIGINT PRIMARY KEY, version BIGINT, body VARCHAR(2000))"
+        ));
+        Self {
+            session,
+            database: database.to_owned(),
+            own_server,
+        }
     }
 
     fn server(&self) -> &MySql {

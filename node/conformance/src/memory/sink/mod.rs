@@ -62,7 +62,10 @@ impl SinkType for MemorySinkConfig {
 impl SinkConnector for MemorySinkConfig {
     /// It names no format, so it takes rows. The store keeps the checkpoints, so `run` needs no data folder.
     fn capabilities(&self) -> SinkCapabilities {
-        SinkCapabilities { run_folder: RunFolder::Temporary, ..SinkCapabilities::default() }
+        SinkCapabilities {
+            run_folder: RunFolder::Temporary,
+            ..SinkCapabilities::default()
+        }
     }
 
     fn requirements(&self) -> Requirements {

@@ -37,14 +37,23 @@ impl SinkReader for MemoryReader {
 
     async fn view(&self, parts: Vec<ShardTable>) -> Result<Arc<dyn SinkView>> {
         let projections = parts.iter().map(|part| projection(&part.table)).collect();
-        Ok(Arc::new(MemoryView { store: self.config.connect()?, parts, projections }))
+        Ok(Arc::new(MemoryView {
+            store: self.config.connect()?,
+            parts,
+            projections,
+        }))
     }
 }
 
 fn projection(table: &TableSchema) -> Projection {
     let fields: Vec<String> = table.columns.iter().map(|column| column.name.clone()).collect();
     let key = table.key.iter().map(|index| fields[*index].clone()).collect();
-    Projection { fields, key, gap: None, caveat: None }
+    Projection {
+        fields,
+        key,
+        gap: None,
+        caveat: None,
+    }
 }
 
 /// The store keeps each shard's table apart, so each part is a place of its own.
@@ -56,7 +65,11 @@ struct MemoryView {
 
 impl MemoryView {
     fn hashes(&self, part: usize, cells: &Map<String, Value>) -> Vec<u64> {
-        self.projections[part].fields.iter().map(|field| hash(cells.get(field))).collect()
+        self.projections[part]
+            .fields
+            .iter()
+            .map(|field| hash(cells.get(field)))
+            .collect()
     }
 }
 
@@ -91,7 +104,14 @@ impl SinkView for MemoryView {
             for row in [batch.before(change), batch.after(change)].into_iter().flatten() {
                 let key = values::key(table, row);
                 let hashes = self.hashes(part, &values::cells(table, row));
-                visit(index, Image { place: part as u32, key: key.as_bytes(), values: &hashes });
+                visit(
+                    index,
+                    Image {
+                        place: part as u32,
+                        key: key.as_bytes(),
+                        values: &hashes,
+                    },
+                );
             }
         }
         Ok(())
@@ -104,8 +124,16 @@ impl SinkView for MemoryView {
                 visit(StoredRow {
                     owner: Owner::Part(part),
                     effect: Effect::Put,
-                    image: Image { place: part as u32, key: key.as_bytes(), values: &hashes },
-                    locator: Locator { segment: part as u32, offset: row.serial, version: row.serial as i64 },
+                    image: Image {
+                        place: part as u32,
+                        key: key.as_bytes(),
+                        values: &hashes,
+                    },
+                    locator: Locator {
+                        segment: part as u32,
+                        offset: row.serial,
+                        version: row.serial as i64,
+                    },
                     bytes: key.len() as u32,
                 })?;
             }
@@ -117,6 +145,9 @@ impl SinkView for MemoryView {
         let ShardTable { shard, table } = &self.parts[part];
         let stored = self.store.rows(shard, &table.name);
         let mut keys: HashMap<u64, String> = stored.into_iter().map(|(key, row)| (row.serial, key)).collect();
-        Ok(rows.iter().map(|locator| keys.remove(&locator.offset).map(String::into_bytes)).collect())
+        Ok(rows
+            .iter()
+            .map(|locator| keys.remove(&locator.offset).map(String::into_bytes))
+            .collect())
     }
 }

@@ -74,7 +74,10 @@ impl Store {
     pub(super) fn connect(address: &str, password: &str) -> Result<Arc<Self>> {
         let store = STORES.connect(address)?;
         if store.password != password {
-            return Err(Error::of(ErrorKind::PermissionDenied, format!("store {address} refuses the password")));
+            return Err(Error::of(
+                ErrorKind::PermissionDenied,
+                format!("store {address} refuses the password"),
+            ));
         }
         Ok(store)
     }
@@ -141,7 +144,14 @@ impl Store {
 impl Store {
     pub fn start(address: &str, password: &str) -> Arc<Self> {
         let stalls_at = watch::Sender::new(usize::MAX);
-        STORES.listen(address, Self { password: password.to_owned(), state: Mutex::default(), stalls_at })
+        STORES.listen(
+            address,
+            Self {
+                password: password.to_owned(),
+                state: Mutex::default(),
+                stalls_at,
+            },
+        )
     }
 
     /// This method takes commits until they have brought at least this many more operations, and then holds the next.
@@ -190,7 +200,10 @@ impl State {
     fn admit(&mut self, token: &FencingToken) -> Result<&mut Shard> {
         let shard = self.shards.entry(token.shard.clone()).or_default();
         if token.epoch < shard.epoch {
-            return Err(Error::of(ErrorKind::LeaseLost, format!("shard {} has a later owner", token.shard)));
+            return Err(Error::of(
+                ErrorKind::LeaseLost,
+                format!("shard {} has a later owner", token.shard),
+            ));
         }
         Ok(shard)
     }
@@ -199,7 +212,12 @@ impl State {
 impl Table {
     fn apply(&mut self, operation: Operation) {
         match operation {
-            Operation::Put { old_key, key, cells, is_copied } => {
+            Operation::Put {
+                old_key,
+                key,
+                cells,
+                is_copied,
+            } => {
                 let old = old_key.as_ref().and_then(|old_key| self.rows.get(old_key));
                 let mut merged = old.map(|row| row.cells.clone()).unwrap_or_default();
                 merged.extend(cells);
@@ -220,19 +238,36 @@ impl Table {
     }
 
     fn put(&mut self, key: String, cells: Map<String, Value>, action: Action) {
-        self.journal.push(Record { action, ..Record::of_row(cells.clone()) });
-        self.rows.insert(key, KeptRow { cells, serial: self.journal.len() as u64, is_marked: false });
+        self.journal.push(Record {
+            action,
+            ..Record::of_row(cells.clone())
+        });
+        self.rows.insert(
+            key,
+            KeptRow {
+                cells,
+                serial: self.journal.len() as u64,
+                is_marked: false,
+            },
+        );
     }
 
     fn delete(&mut self, key: &str) {
         if let Some(row) = self.rows.remove(key) {
-            self.journal.push(Record { action: Action::Delete, ..Record::of_row(row.cells) });
+            self.journal.push(Record {
+                action: Action::Delete,
+                ..Record::of_row(row.cells)
+            });
         }
     }
 
     fn delete_where(&mut self, is_deleted: impl Fn(&KeptRow) -> bool) {
-        let keys: Vec<String> =
-            self.rows.iter().filter(|(_, row)| is_deleted(row)).map(|(key, _)| key.clone()).collect();
+        let keys: Vec<String> = self
+            .rows
+            .iter()
+            .filter(|(_, row)| is_deleted(row))
+            .map(|(key, _)| key.clone())
+            .collect();
         for key in keys {
             self.delete(&key);
         }

@@ -18,7 +18,12 @@ pub fn cells(table: &TableSchema, row: Row) -> Map<String, Json> {
 
 /// This function returns the text of an object that holds the key's columns.
 pub fn key(table: &TableSchema, row: Row) -> String {
-    let member = |index: &usize| (table.columns[*index].name.clone(), to_json(row.get(*index)).unwrap_or_default());
+    let member = |index: &usize| {
+        (
+            table.columns[*index].name.clone(),
+            to_json(row.get(*index)).unwrap_or_default(),
+        )
+    };
     Json::Object(table.key.iter().map(member).collect()).to_string()
 }
 

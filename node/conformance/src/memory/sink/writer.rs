@@ -77,7 +77,11 @@ impl SinkWriter for MemoryWriter {
 fn refusal(table: &TableSchema, change: &Change) -> Option<Error> {
     // A truncate comes with its table's name alone.
     if table.key.is_empty() && change.op != Op::Truncate {
-        return Some(Error::new(ErrorKind::Unsupported, "it has no key, which a mirror needs", "Give it a key."));
+        return Some(Error::new(
+            ErrorKind::Unsupported,
+            "it has no key, which a mirror needs",
+            "Give it a key.",
+        ));
     }
     table.refusal.clone()
 }

@@ -49,9 +49,14 @@ pub enum Logged {
 /// This function returns a row's values for the columns that this version of its table has.
 pub fn values<'a>(row: &'a Row, schema: &TableSchema) -> impl Iterator<Item = Value<'a>> + use<'a> {
     let text = |text: &'a Option<String>| text.as_deref().map_or(Value::Null, Value::Text);
-    [Value::Int(row.id), Value::Int(row.version), text(&row.body), text(&row.note)]
-        .into_iter()
-        .take(schema.columns.len())
+    [
+        Value::Int(row.id),
+        Value::Int(row.version),
+        text(&row.body),
+        text(&row.note),
+    ]
+    .into_iter()
+    .take(schema.columns.len())
 }
 
 /// A source's client has these methods.
@@ -59,7 +64,10 @@ impl Database {
     pub(super) fn connect(address: &str, password: &str) -> Result<Arc<Self>> {
         let database = HOSTS.connect(address)?;
         if database.password != password {
-            return Err(Error::of(ErrorKind::PermissionDenied, format!("{address} refuses the password")));
+            return Err(Error::of(
+                ErrorKind::PermissionDenied,
+                format!("{address} refuses the password"),
+            ));
         }
         Ok(database)
     }
@@ -79,7 +87,11 @@ impl Database {
     pub(super) fn select(&self, ids: RangeInclusive<i64>, limit: usize) -> Vec<Row> {
         let state = self.state.lock();
         let from_first = state.rows.range(ids.start()..).map(|(_, row)| row);
-        from_first.take_while(|row| row.id <= *ids.end()).take(limit).cloned().collect()
+        from_first
+            .take_while(|row| row.id <= *ids.end())
+            .take(limit)
+            .cloned()
+            .collect()
     }
 
     /// This method returns how many entries have ever been logged.
@@ -93,7 +105,11 @@ impl Database {
         let (first, end) = (state.purged, state.log_end());
         if !(first..=end).contains(&offset) {
             let cause = format!("the task is at offset {offset}, and the log reaches from {first} to {end}");
-            return Err(Error::with_opening(ErrorKind::LogGap, cause, "Keep the log for longer, and"));
+            return Err(Error::with_opening(
+                ErrorKind::LogGap,
+                cause,
+                "Keep the log for longer, and",
+            ));
         }
         Ok(state.log.get((offset - first) as usize).cloned())
     }
@@ -117,8 +133,15 @@ impl Database {
 /// A test has these methods.
 impl Database {
     pub fn start(address: &str, password: &str, table: TableName) -> Arc<Self> {
-        let integer = DataType::Int { bytes: 8, unsigned: false };
-        let key = Column { name: "id".into(), kind: integer.clone(), nullable: false };
+        let integer = DataType::Int {
+            bytes: 8,
+            unsigned: false,
+        };
+        let key = Column {
+            name: "id".into(),
+            kind: integer.clone(),
+            nullable: false,
+        };
         let columns = vec![key, nullable("version", integer), nullable("body", DataType::Text)];
         let state = State {
             schema: TableSchema::new(table, columns, vec![0]),
@@ -128,13 +151,27 @@ impl Database {
             acknowledged: None,
             is_retired: false,
         };
-        HOSTS.listen(address, Self { password: password.to_owned(), state: Mutex::new(state), grown: Notify::new() })
+        HOSTS.listen(
+            address,
+            Self {
+                password: password.to_owned(),
+                state: Mutex::new(state),
+                grown: Notify::new(),
+            },
+        )
     }
 
     /// This method starts a second host with the same rows and the same log. Neither gets the other's later writes.
     pub fn replica(&self, address: &str) -> Arc<Self> {
         let state = Mutex::new(self.state.lock().clone());
-        HOSTS.listen(address, Self { password: self.password.clone(), state, grown: Notify::new() })
+        HOSTS.listen(
+            address,
+            Self {
+                password: self.password.clone(),
+                state,
+                grown: Notify::new(),
+            },
+        )
     }
 
     pub fn write(&self, edits: &[Edit]) {
@@ -178,7 +215,11 @@ impl State {
     }
 
     fn append(&mut self, logged: Logged) {
-        self.log.push(Entry { schema: self.schema.clone(), commit_micros: now_micros(), logged });
+        self.log.push(Entry {
+            schema: self.schema.clone(),
+            commit_micros: now_micros(),
+            logged,
+        });
     }
 
     fn apply(&mut self, edit: &Edit) {
@@ -204,5 +245,9 @@ impl State {
 }
 
 fn nullable(name: &str, kind: DataType) -> Column {
-    Column { name: name.to_owned(), kind, nullable: true }
+    Column {
+        name: name.to_owned(),
+        kind,
+        nullable: true,
+    }
 }

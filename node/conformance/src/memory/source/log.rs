@@ -92,11 +92,19 @@ impl<'a> MemoryLog<'a> {
             }
         };
         let commit_micros = Some(entry.commit_micros);
-        let origin = SourceInfo { commit_micros, rank: self.offset, first_number: 1, ..SourceInfo::default() };
+        let origin = SourceInfo {
+            commit_micros,
+            rank: self.offset,
+            first_number: 1,
+            ..SourceInfo::default()
+        };
         let origin = batch.add_origin(origin);
         let has_bounds = self.sender.task.requirements.transactions;
         if has_bounds {
-            batch.add_event(ControlEvent::Begin { origin, is_repeat: false });
+            batch.add_event(ControlEvent::Begin {
+                origin,
+                is_repeat: false,
+            });
         }
         self.add_change(batch, &entry.schema, origin, edit);
         if has_bounds {
@@ -109,9 +117,15 @@ impl<'a> MemoryLog<'a> {
         let edits = vec![ColumnEdit::Added(column.to_owned())];
         self.window.record_ddl(table);
         if requirements.hides_columns {
-            batch.add_event(ControlEvent::Lineage(Lineage::Columns { table: table.clone(), edits: edits.clone() }));
+            batch.add_event(ControlEvent::Lineage(Lineage::Columns {
+                table: table.clone(),
+                edits: edits.clone(),
+            }));
         }
-        batch.add_event(SchemaChange::Columns { table: table.clone(), edits });
+        batch.add_event(SchemaChange::Columns {
+            table: table.clone(),
+            edits,
+        });
         if requirements.definitions == Definitions::AfterEveryChange {
             self.copy.undefined.insert(table.clone());
         }
@@ -235,7 +249,10 @@ impl ChangeLog for MemoryLog<'_> {
         if catches_up {
             self.goal = None;
         }
-        let position = Position { offset: Some(self.offset), copy: self.copy.clone() };
+        let position = Position {
+            offset: Some(self.offset),
+            copy: self.copy.clone(),
+        };
         self.sender.send(batch, position.to_json(), catches_up).await
     }
 }

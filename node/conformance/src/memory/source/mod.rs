@@ -69,10 +69,14 @@ impl SourceType for MemorySourceConfig {
 
     fn prepare(mut self, setup: SourceSetup) -> Result<Self, String> {
         self.patterns = match (&setup.requirements.tables, self.tables.is_empty()) {
-            (None, false) => TablePatterns { include: self.tables.clone(), exclude: Vec::new() },
-            (Some(mapped), true) => {
-                TablePatterns { include: mapped.included.clone(), exclude: mapped.excluded.clone() }
-            }
+            (None, false) => TablePatterns {
+                include: self.tables.clone(),
+                exclude: Vec::new(),
+            },
+            (Some(mapped), true) => TablePatterns {
+                include: mapped.included.clone(),
+                exclude: mapped.excluded.clone(),
+            },
             _ => return Err("give either source.tables, such as [\"shop.*\"], or [table_mappings]".into()),
         };
         Ok(self)

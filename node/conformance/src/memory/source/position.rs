@@ -13,7 +13,12 @@ pub struct Position {
 
 impl Position {
     pub fn parse(json: &str) -> Result<Self> {
-        let damaged = |error| Error::of(ErrorKind::Corrupt, format!("the stored position cannot be read: {error}"));
+        let damaged = |error| {
+            Error::of(
+                ErrorKind::Corrupt,
+                format!("the stored position cannot be read: {error}"),
+            )
+        };
         serde_json::from_str(json).map_err(damaged)
     }
 

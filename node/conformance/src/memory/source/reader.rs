@@ -30,7 +30,11 @@ impl<'a> TableReader<MemoryLog<'a>> for MemoryReader {
 
     async fn describe(&self, database: &mut Arc<Database>, name: &TableName) -> Result<Option<Table<()>>> {
         let schema = database.schema();
-        Ok((schema.name == *name).then(|| Table { schema, key_signature: "id".into(), details: () }))
+        Ok((schema.name == *name).then(|| Table {
+            schema,
+            key_signature: "id".into(),
+            details: (),
+        }))
     }
 
     /// The database logs a write and shows it in one step.
@@ -50,12 +54,19 @@ impl<'a> TableReader<MemoryLog<'a>> for MemoryReader {
         size: ChunkSize,
         _: &MemoryLog<'a>,
     ) -> Result<Chunk> {
-        let first = if range.after.is_empty() { i64::MIN } else { id_of_key(&range.after)?.saturating_add(1) };
+        let first = if range.after.is_empty() {
+            i64::MIN
+        } else {
+            id_of_key(&range.after)?.saturating_add(1)
+        };
         let mut batch = batch_for(&table.schema);
         for row in database.select(first..=id_of_key(&range.upto)?, size.rows) {
             add_row(&mut batch, &table.schema, &row);
             if batch.changes.len() >= size.rows || batch.size() >= size.bytes {
-                return Ok(Chunk { batch, next: Some(key_of_id(row.id)) });
+                return Ok(Chunk {
+                    batch,
+                    next: Some(key_of_id(row.id)),
+                });
             }
         }
         Ok(Chunk { batch, next: None })
@@ -87,12 +98,17 @@ impl<'a> TableReader<MemoryLog<'a>> for MemoryReader {
 fn batch_for(schema: &Arc<TableSchema>) -> Batch {
     let mut batch = Batch::default();
     batch.add_table(schema);
-    batch.add_origin(SourceInfo { commit_micros: Some(now_micros()), ..SourceInfo::default() });
+    batch.add_origin(SourceInfo {
+        commit_micros: Some(now_micros()),
+        ..SourceInfo::default()
+    });
     batch
 }
 
 fn add_row(batch: &mut Batch, schema: &TableSchema, row: &Row) {
-    batch.changes.push(Change::new(Op::Read, 0, 0, batch.cells.len() as u32));
+    batch
+        .changes
+        .push(Change::new(Op::Read, 0, 0, batch.cells.len() as u32));
     for value in values(row, schema) {
         batch.add_value(value);
     }

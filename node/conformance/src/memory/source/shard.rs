@@ -24,11 +24,16 @@ pub struct MemorySource {
 
 impl MemorySource {
     pub fn new(config: Arc<MemorySourceConfig>) -> Self {
-        Self { config, host: Mutex::default() }
+        Self {
+            config,
+            host: Mutex::default(),
+        }
     }
 
     fn connect(&self, hosts: &[String]) -> Result<Arc<Database>> {
-        let address = hosts.first().ok_or_else(|| Error::of(ErrorKind::Config, "the shard has no host"))?;
+        let address = hosts
+            .first()
+            .ok_or_else(|| Error::of(ErrorKind::Config, "the shard has no host"))?;
         Database::connect(address, &self.config.password.reveal("source.password")?)
     }
 
@@ -37,7 +42,9 @@ impl MemorySource {
         let mut position = stored.map(Position::parse).transpose()?.unwrap_or_default();
         position.copy.select(patterns.clone(), stored.is_some());
         if stored.is_none() {
-            position.copy.copy_all(patterns.clone(), sender.task.requirements.mirrors);
+            position
+                .copy
+                .copy_all(patterns.clone(), sender.task.requirements.mirrors);
         }
         Ok(position)
     }
@@ -59,7 +66,10 @@ impl Source for MemorySource {
             log.send(Batch::default()).await?;
             sender.task.progress.all_durable().await;
         }
-        let options = CopyOptions { connections: NonZeroU8::MIN, chunk_rows: self.config.chunk_rows };
+        let options = CopyOptions {
+            connections: NonZeroU8::MIN,
+            chunk_rows: self.config.chunk_rows,
+        };
         let mut copier = Copier::new(MemoryReader(database), options);
         loop {
             copier.step(&mut log).await?;
@@ -92,15 +102,24 @@ impl Source for MemorySource {
 
     fn selects(&self, table: &TableName) -> bool {
         let patterns = &self.config.patterns;
-        if table.is_whole_database() { patterns.touches(&table.database) } else { patterns.matches(table) }
+        if table.is_whole_database() {
+            patterns.touches(&table.database)
+        } else {
+            patterns.matches(table)
+        }
     }
 
     fn copies_taken(&self, position: &str) -> BTreeMap<String, String> {
-        Position::parse(position).map(|position| position.copy.requests().clone()).unwrap_or_default()
+        Position::parse(position)
+            .map(|position| position.copy.requests().clone())
+            .unwrap_or_default()
     }
 
     fn rank(&self, position: &str) -> u64 {
-        Position::parse(position).ok().and_then(|position| position.offset).unwrap_or(0)
+        Position::parse(position)
+            .ok()
+            .and_then(|position| position.offset)
+            .unwrap_or(0)
     }
 
     async fn columns(&self, hosts: &[String]) -> Result<Option<Vec<TableColumns>>> {
@@ -124,7 +143,9 @@ impl TableSource for MemorySource {
 
     fn verifying(&self, position: &str, tables: Option<&str>) -> Result<String> {
         let mut position = Position::parse(position)?;
-        position.copy.begin_verifying(self.config.patterns.clone(), tables, false)?;
+        position
+            .copy
+            .begin_verifying(self.config.patterns.clone(), tables, false)?;
         Ok(position.to_json())
     }
 
@@ -136,8 +157,13 @@ impl TableSource for MemorySource {
 
     async fn returning_tables(&self, position: &str, memory: &mut Value, hosts: &[String]) -> Result<Vec<TableName>> {
         // A reset may be the way past a position that cannot be read.
-        let Ok(position) = Position::parse(position) else { return Ok(Vec::new()) };
-        position.copy.returning_tables(&self.config.patterns, memory, self.tables(hosts)).await
+        let Ok(position) = Position::parse(position) else {
+            return Ok(Vec::new());
+        };
+        position
+            .copy
+            .returning_tables(&self.config.patterns, memory, self.tables(hosts))
+            .await
     }
 
     fn has_new_selection(&self, position: &str) -> bool {

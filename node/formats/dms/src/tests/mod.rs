@@ -20,11 +20,29 @@ const FIELDS: &[SourceField] = &[
 type Image = (i64, Option<&'static str>, &'static str, u8);
 
 fn table() -> Arc<TableSchema> {
-    let column = |name: &str, kind, nullable| Column { name: name.into(), kind, nullable };
+    let column = |name: &str, kind, nullable| Column {
+        name: name.into(),
+        kind,
+        nullable,
+    };
     let columns = vec![
-        column("id", DataType::Int { bytes: 8, unsigned: false }, false),
+        column(
+            "id",
+            DataType::Int {
+                bytes: 8,
+                unsigned: false,
+            },
+            false,
+        ),
         column("name", DataType::Text, true),
-        column("price", DataType::Decimal { precision: 30, scale: 2 }, false),
+        column(
+            "price",
+            DataType::Decimal {
+                precision: 30,
+                scale: 2,
+            },
+            false,
+        ),
         column("day", DataType::Date, false),
     ];
     TableSchema::new(TableName::new("shop", "old_items"), columns, vec![0])
@@ -36,8 +54,16 @@ fn format(rules: &[Value]) -> Result<Arc<dyn Format>, String> {
 
 fn format_with(settings: Value, rules: &[Value]) -> Result<Arc<dyn Format>, String> {
     let mappings: TableMappings = json!({"rules": rules}).to_string().parse()?;
-    let source = SourceDescription { name: "any", fields: FIELDS };
-    let context = FormatContext { pipeline: "p", source, mappings: Some(&mappings), needs_sequences: false };
+    let source = SourceDescription {
+        name: "any",
+        fields: FIELDS,
+    };
+    let context = FormatContext {
+        pipeline: "p",
+        source,
+        mappings: Some(&mappings),
+        needs_sequences: false,
+    };
     serde_json::from_value::<DmsConfig>(settings).unwrap().build(context)
 }
 
@@ -54,26 +80,57 @@ fn rule(kind: &str, action: &str, column: Option<&str>, rest: Value) -> Value {
 }
 
 fn transformation(target: &str, action: &str, column: Option<&str>, value: Option<&str>) -> Value {
-    rule("transformation", action, column, json!({"rule-target": target, "value": value}))
+    rule(
+        "transformation",
+        action,
+        column,
+        json!({"rule-target": target, "value": value}),
+    )
 }
 
 fn object_mapping(action: &str, parameters: Value) -> Value {
-    rule("object-mapping", action, None, json!({"mapping-parameters": parameters}))
+    rule(
+        "object-mapping",
+        action,
+        None,
+        json!({"mapping-parameters": parameters}),
+    )
 }
 
 /// This function returns each record's key and value. A change of two images is an update.
 fn encode(rules: &[Value], changes: &[&[Image]]) -> Result<Vec<(String, Value)>> {
     let mut batch = Batch::default();
-    let (table, origin) =
-        (batch.add_table(&table()), batch.add_origin(SourceInfo { rank: 9, first_number: 1, ..SourceInfo::default() }));
+    let (table, origin) = (
+        batch.add_table(&table()),
+        batch.add_origin(SourceInfo {
+            rank: 9,
+            first_number: 1,
+            ..SourceInfo::default()
+        }),
+    );
     for (row, images) in (0..).zip(changes) {
-        let (op, first_cell) = (if images.len() == 2 { Op::Update } else { Op::Insert }, batch.cells.len() as u32);
-        batch.changes.push(Change { row, ..Change::new(op, table, origin, first_cell) });
+        let (op, first_cell) = (
+            if images.len() == 2 { Op::Update } else { Op::Insert },
+            batch.cells.len() as u32,
+        );
+        batch.changes.push(Change {
+            row,
+            ..Change::new(op, table, origin, first_cell)
+        });
         for &(id, name, price, day) in *images {
             let name = name.map_or(Cell::Null, |name| Cell::Text(batch.add_text(name)));
-            let (price, day) =
-                (batch.add_text(price), LocalDateTime { year: 2024, month: 2, day, ..LocalDateTime::default() });
-            batch.cells.extend([Cell::Int(id), name, Cell::Decimal(price), Cell::LocalDateTime(day)]);
+            let (price, day) = (
+                batch.add_text(price),
+                LocalDateTime {
+                    year: 2024,
+                    month: 2,
+                    day,
+                    ..LocalDateTime::default()
+                },
+            );
+            batch
+                .cells
+                .extend([Cell::Int(id), name, Cell::Decimal(price), Cell::LocalDateTime(day)]);
         }
     }
     encode_batch(&*format(rules).unwrap(), &batch)
@@ -87,7 +144,10 @@ fn encode_batch(format: &dyn Format, batch: &Batch) -> Result<Vec<(String, Value
     }
     let read = |record: &Record| {
         let key = String::from_utf8(records.part(&record.key).unwrap().to_vec()).unwrap();
-        (key, serde_json::from_slice(records.part(&record.value).unwrap()).unwrap())
+        (
+            key,
+            serde_json::from_slice(records.part(&record.value).unwrap()).unwrap(),
+        )
     };
     Ok(records.records.iter().map(read).collect())
 }
@@ -105,7 +165,11 @@ fn filters_compare_by_the_columns_type() {
     let two = |operator: &str, from: &str, to: &str| json!({"filter-operator": operator, "start-value": from, "end-value": to});
     for (column, conditions, passing) in [
         ("id", json!([one("gte", "2")]), "2 10"),
-        ("ID", json!([one("ste", "1.5"), {"filter-operator": "eq", "value": 10}]), "1 10 -3"),
+        (
+            "ID",
+            json!([one("ste", "1.5"), {"filter-operator": "eq", "value": 10}]),
+            "1 10 -3",
+        ),
         ("id", json!([two("notbetween", "1", "2")]), "10 -3"),
         ("name", json!([one("eq", "a")]), "1"),
         ("name", json!([one("noteq", "a")]), "2 -3"),
@@ -115,7 +179,11 @@ fn filters_compare_by_the_columns_type() {
         ("day", json!([one("lte", "2024-02-09 23:59:59")]), "1"),
     ] {
         let filters = json!([{"filter-type": "source", "column-name": column, "filter-conditions": conditions}]);
-        let keys: Vec<_> = encode(&[selection(filters)], &ROWS).unwrap().into_iter().map(|(key, _)| key).collect();
+        let keys: Vec<_> = encode(&[selection(filters)], &ROWS)
+            .unwrap()
+            .into_iter()
+            .map(|(key, _)| key)
+            .collect();
         assert_eq!(keys.join(" "), passing, "{column} {conditions}");
     }
 }
@@ -124,10 +192,17 @@ fn filters_compare_by_the_columns_type() {
 fn a_row_that_enters_a_filter_is_inserted_and_one_that_leaves_is_deleted() {
     let filters = json!([{"column-name": "name", "filter-conditions": [{"filter-operator": "eq", "value": "in"}]}]);
     let (inside, outside) = ((1, Some("in"), "1.00", 1), (1, Some("out"), "1.00", 1));
-    let changes: [&[Image]; 4] = [&[outside, inside], &[inside, inside], &[inside, outside], &[outside, outside]];
+    let changes: [&[Image]; 4] = [
+        &[outside, inside],
+        &[inside, inside],
+        &[inside, outside],
+        &[outside, outside],
+    ];
     let records = encode(&[selection(filters)], &changes).unwrap();
-    let operations: Vec<_> =
-        records.iter().map(|(_, value)| value["metadata"]["operation"].as_str().unwrap()).collect();
+    let operations: Vec<_> = records
+        .iter()
+        .map(|(_, value)| value["metadata"]["operation"].as_str().unwrap())
+        .collect();
     assert_eq!(operations, ["insert", "update", "delete"]);
     assert!(records.iter().all(|(_, value)| value["data"]["name"] == "in"));
 }
@@ -151,11 +226,23 @@ fn transformations_apply_in_order_to_the_sources_names() {
         rule("transformation", "add-before-image-columns", None, before),
     ];
     let (_, record) = &encode(&rules, &[&[(1, Some("a"), "1.00", 1), (2, Some("b"), "1.00", 1)]]).unwrap()[0];
-    assert_eq!(record["data"], json!({"ID": 2, "TITLE": "b", "DAY": "2024-02-01", "BI_ID_was": 1}));
-    assert_eq!([&record["metadata"]["schema-name"], &record["metadata"]["table-name"]], ["store", "new_item"]);
+    assert_eq!(
+        record["data"],
+        json!({"ID": 2, "TITLE": "b", "DAY": "2024-02-01", "BI_ID_was": 1})
+    );
+    assert_eq!(
+        [&record["metadata"]["schema-name"], &record["metadata"]["table-name"]],
+        ["store", "new_item"]
+    );
 
-    let rules = [selection(json!([])), transformation("column", "include-column", Some("[dip]%"), None)];
-    assert_eq!(encode(&rules, &ROWS).unwrap()[0].1["data"], json!({"id": 1, "price": 9.5, "day": "2024-02-01"}));
+    let rules = [
+        selection(json!([])),
+        transformation("column", "include-column", Some("[dip]%"), None),
+    ];
+    assert_eq!(
+        encode(&rules, &ROWS).unwrap()[0].1["data"],
+        json!({"id": 1, "price": 9.5, "day": "2024-02-01"})
+    );
 }
 
 #[test]
@@ -169,11 +256,17 @@ fn an_object_mapping_lays_out_a_document_with_attributes() {
             {"attribute-name": "More", "value": {"when": ["${day}", 7], "cost": "$${price} ${"}},
         ],
     });
-    let rules = [selection(json!([])), object_mapping("map-record-to-document", parameters)];
+    let rules = [
+        selection(json!([])),
+        object_mapping("map-record-to-document", parameters),
+    ];
     let (key, record) = &encode(&rules, &[&[(1, Some("\"}${id}"), "1.25", 1)]]).unwrap()[0];
     assert_eq!(key, "\"}${id} #1");
     let more = json!({"when": ["2024-02-01", 7], "cost": "$1.25 ${"});
-    assert_eq!(record["data"], json!({"_doc": {"id": 1, "price": 1.25}, "Label": key, "More": more}));
+    assert_eq!(
+        record["data"],
+        json!({"_doc": {"id": 1, "price": 1.25}, "Label": key, "More": more})
+    );
 }
 
 #[test]
@@ -193,40 +286,81 @@ fn each_type_of_partition_key_is_followed_and_judged() {
             Some("the transaction"),
             true,
         ),
-        (json!({"partition-key": {"value": "k"}}), "k constant, k constant", Some("a constant"), false),
-        (name, "a attribute-name, shop.old_items schema-table", Some("name"), true),
+        (
+            json!({"partition-key": {"value": "k"}}),
+            "k constant, k constant",
+            Some("a constant"),
+            false,
+        ),
+        (
+            name,
+            "a attribute-name, shop.old_items schema-table",
+            Some("name"),
+            true,
+        ),
     ] {
         let rules = [selection(json!([])), object_mapping("map-record-to-record", parameters)];
         let brief = |(key, value): (String, Value)| {
             format!("{key} {}", value["metadata"]["partition-key-type"].as_str().unwrap())
         };
         assert_eq!(
-            encode(&rules, &[ROWS[0], ROWS[2]]).unwrap().into_iter().map(brief).collect::<Vec<_>>().join(", "),
+            encode(&rules, &[ROWS[0], ROWS[2]])
+                .unwrap()
+                .into_iter()
+                .map(brief)
+                .collect::<Vec<_>>()
+                .join(", "),
             keys
         );
         let key_strategy = format(&rules).unwrap().key_strategy(&table()).unwrap();
-        assert_eq!((key_strategy.shared.as_deref(), key_strategy.finding(&table().name).is_some()), (shared, is_flagged));
+        assert_eq!(
+            (
+                key_strategy.shared.as_deref(),
+                key_strategy.finding(&table().name).is_some()
+            ),
+            (shared, is_flagged)
+        );
     }
 }
 
 #[test]
 fn what_is_not_supported_is_refused_by_name() {
     for (refused, words) in [
-        (rule("table-settings", "x", None, json!({})), "rule-type `table-settings` is not supported"),
-        (transformation("column", "change-data-type", Some("a"), None), "`change-data-type` is not supported"),
-        (transformation("table-tablespace", "rename", None, Some("x")), "`table-tablespace` is not supported"),
         (
-            rule("transformation", "rename", None, json!({"rule-target": "table", "value": "x", "expression": "y"})),
+            rule("table-settings", "x", None, json!({})),
+            "rule-type `table-settings` is not supported",
+        ),
+        (
+            transformation("column", "change-data-type", Some("a"), None),
+            "`change-data-type` is not supported",
+        ),
+        (
+            transformation("table-tablespace", "rename", None, Some("x")),
+            "`table-tablespace` is not supported",
+        ),
+        (
+            rule(
+                "transformation",
+                "rename",
+                None,
+                json!({"rule-target": "table", "value": "x", "expression": "y"}),
+            ),
             "`expression` is not",
         ),
-        (transformation("column", "remove-column", None, None), "needs a column-name"),
+        (
+            transformation("column", "remove-column", None, None),
+            "needs a column-name",
+        ),
         (
             object_mapping("map-record-to-record", json!({"partition-key-type": "constant"})),
             "needs partition-key.value",
         ),
     ] {
         let refusal = format(&[selection(json!([])), refused]).err().unwrap();
-        assert!(refusal.starts_with("rule 7 (mine): ") && refusal.contains(words), "{refusal}");
+        assert!(
+            refusal.starts_with("rule 7 (mine): ") && refusal.contains(words),
+            "{refusal}"
+        );
     }
     assert!(format(&[]).err().unwrap().contains("no selection rule"));
 }
@@ -237,7 +371,10 @@ fn a_removed_column_is_omitted_unless_a_filter_or_a_template_uses_it() {
     let attributes = json!([{"attribute-name": "a", "value": {"b": ["on ${DAY}"]}}]);
     let mut rules = vec![
         selection(filter),
-        object_mapping("map-record-to-record", json!({"exclude-columns": ["note"], "attribute-mappings": attributes})),
+        object_mapping(
+            "map-record-to-record",
+            json!({"exclude-columns": ["note"], "attribute-mappings": attributes}),
+        ),
     ];
     rules.extend(["name", "price", "day"].map(|column| transformation("column", "remove-column", Some(column), None)));
     let format = format(&rules).unwrap();
@@ -253,10 +390,19 @@ fn a_table_that_the_rules_do_not_fit_is_refused() {
     let stray = json!({"attribute-mappings": [{"attribute-name": "a", "value": "${nam}"}]});
     for (unfit, words) in [
         (filter("nam"), "rule 1: it filters on nam"),
-        (transformation("column", "remove-column", Some("ID"), None), "lists column id, which is part of the key"),
-        (transformation("column", "include-column", Some("day"), None), "leaves out column id, which is part of"),
+        (
+            transformation("column", "remove-column", Some("ID"), None),
+            "lists column id, which is part of the key",
+        ),
+        (
+            transformation("column", "include-column", Some("day"), None),
+            "leaves out column id, which is part of",
+        ),
         (filter("id"), "that column holds numbers"),
-        (transformation("column", "rename", Some("day"), Some("id")), "two fields get the name id"),
+        (
+            transformation("column", "rename", Some("day"), Some("id")),
+            "two fields get the name id",
+        ),
         (object_mapping("map-record-to-record", stray), "rule 7 (mine) uses nam"),
     ] {
         let error = encode(&[selection(json!([])), unfit], &ROWS).unwrap_err();

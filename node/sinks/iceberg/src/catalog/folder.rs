@@ -21,7 +21,9 @@ pub struct Folder {
 
 fn version_of(location: &str) -> Option<u64> {
     let name = location.rsplit('/').next()?.strip_prefix('v')?;
-    SUFFIXES.iter().find_map(|suffix| name.strip_suffix(suffix)?.parse().ok())
+    SUFFIXES
+        .iter()
+        .find_map(|suffix| name.strip_suffix(suffix)?.parse().ok())
 }
 
 impl Folder {
@@ -59,18 +61,28 @@ impl Folder {
 
     async fn has_rival(&self, name: &TableName, version: u64, own_suffix: &str) -> Result<bool> {
         let other_suffixes = SUFFIXES.into_iter().filter(|suffix| *suffix != own_suffix);
-        let locations: Vec<_> = other_suffixes.map(|suffix| self.file(name, &format!("v{version}{suffix}"))).collect();
+        let locations: Vec<_> = other_suffixes
+            .map(|suffix| self.file(name, &format!("v{version}{suffix}")))
+            .collect();
         let probes: Vec<_> = locations.iter().map(|location| self.store.exists(location)).collect();
         Ok(try_join_all(probes).await?.contains(&true))
     }
 
     async fn list(&self, name: &TableName) -> Result<Vec<(u64, String)>> {
-        let files = self.store.list(&self.file(name, ""), |file| version_of(file).is_some()).await?;
-        Ok(files.into_iter().filter_map(|file| Some((version_of(&file)?, file))).collect())
+        let files = self
+            .store
+            .list(&self.file(name, ""), |file| version_of(file).is_some())
+            .await?;
+        Ok(files
+            .into_iter()
+            .filter_map(|file| Some((version_of(&file)?, file)))
+            .collect())
     }
 
     async fn point_to(&self, name: &TableName, version: u64) -> Result<()> {
-        self.store.write(&self.file(name, "version-hint.text"), version.to_string()).await
+        self.store
+            .write(&self.file(name, "version-hint.text"), version.to_string())
+            .await
     }
 
     async fn hint(&self, name: &TableName) -> Result<Option<u64>> {
@@ -102,7 +114,11 @@ impl Folder {
     async fn is_gone(&self, base: &LoadedTable) -> Result<bool> {
         let Some(bytes) = self.store.read_if_there(&base.location).await? else {
             // A listing confirms the 404.
-            return Ok(self.list(&base.name).await?.iter().all(|(version, _)| Some(*version) != base.token.as_u64()));
+            return Ok(self
+                .list(&base.name)
+                .await?
+                .iter()
+                .all(|(version, _)| Some(*version) != base.token.as_u64()));
         };
         Ok(!base.is_same_table_as(&bytes)?)
     }
@@ -111,7 +127,9 @@ impl Folder {
 #[async_trait]
 impl Catalog for Folder {
     async fn load(&self, name: &TableName) -> Result<Option<LoadedTable>> {
-        let Some((version, location)) = self.latest(name).await? else { return Ok(None) };
+        let Some((version, location)) = self.latest(name).await? else {
+            return Ok(None);
+        };
         LoadedTable::from_file(name, &self.store.read(&location).await?, location, version.into()).map(Some)
     }
 
@@ -128,7 +146,9 @@ impl Catalog for Folder {
         let next = base.successor(updates)?;
         let version = base.token.as_u64().unwrap_or_default() + 1;
         let (suffix, bytes) = next.file()?;
-        let Some(location) = self.publish(&base.name, version, suffix, bytes).await? else { return Ok(false) };
+        let Some(location) = self.publish(&base.name, version, suffix, bytes).await? else {
+            return Ok(false);
+        };
         let is_gone = self.is_gone(base).await?;
         // Old versions are removed, so a writer that was frozen may find its number free again.
         if self.hint(&base.name).await? > Some(version) {
@@ -154,28 +174,52 @@ mod tests {
     use super::*;
 
     fn new_table() -> NewTable {
-        NewTable { schema: Schema::builder().build().unwrap(), spec: Default::default(), properties: [].into() }
+        NewTable {
+            schema: Schema::builder().build().unwrap(),
+            spec: Default::default(),
+            properties: [].into(),
+        }
     }
 
     #[tokio::test]
     async fn a_commit_yields_to_a_rival_whose_file_has_another_suffix() {
         let (shared, directory) = crate::testing::shared("10s");
         let (catalog, name) = (&shared.warehouse.catalog, TableName::new("d", "t"));
-        let set =
-            |key: &str, value: &str| vec![TableUpdate::SetProperties { updates: [(key.into(), value.into())].into() }];
+        let set = |key: &str, value: &str| {
+            vec![TableUpdate::SetProperties {
+                updates: [(key.into(), value.into())].into(),
+            }]
+        };
         catalog.create(&name, new_table()).await.unwrap();
         let base = catalog.load(&name).await.unwrap().unwrap();
-        assert!(catalog.commit(&base, Vec::new(), set("write.metadata.compression-codec", "gzip")).await.unwrap());
+        assert!(
+            catalog
+                .commit(&base, Vec::new(), set("write.metadata.compression-codec", "gzip"))
+                .await
+                .unwrap()
+        );
         assert!(!catalog.commit(&base, Vec::new(), set("a", "b")).await.unwrap());
         assert!(!directory.path().join("d/t/metadata/v2.metadata.json").exists());
-        assert!(catalog.load(&name).await.unwrap().unwrap().location.ends_with("v2.gz.metadata.json"));
+        assert!(
+            catalog
+                .load(&name)
+                .await
+                .unwrap()
+                .unwrap()
+                .location
+                .ends_with("v2.gz.metadata.json")
+        );
     }
 
     #[tokio::test]
     async fn a_commit_neither_brings_a_deleted_table_back_nor_hides_its_successor() {
         let (shared, directory) = crate::testing::shared("10s");
         let (catalog, name) = (&shared.warehouse.catalog, TableName::new("d", "t"));
-        let update = || vec![TableUpdate::SetProperties { updates: [("a".into(), "b".into())].into() }];
+        let update = || {
+            vec![TableUpdate::SetProperties {
+                updates: [("a".into(), "b".into())].into(),
+            }]
+        };
         catalog.create(&name, new_table()).await.unwrap();
         let deleted = catalog.load(&name).await.unwrap().unwrap();
         std::fs::remove_dir_all(directory.path().join("d/t")).unwrap();
@@ -184,6 +228,9 @@ mod tests {
 
         catalog.create(&name, new_table()).await.unwrap();
         assert!(!catalog.commit(&deleted, Vec::new(), update()).await.unwrap());
-        assert_ne!(catalog.load(&name).await.unwrap().unwrap().metadata.uuid(), deleted.metadata.uuid());
+        assert_ne!(
+            catalog.load(&name).await.unwrap().unwrap().metadata.uuid(),
+            deleted.metadata.uuid()
+        );
     }
 }

@@ -39,10 +39,15 @@ struct Answer {
 impl Answer {
     /// This method returns how long to wait before the request is sent again, if it should be.
     fn pause(&self, effect: Effect, retries: u32) -> Option<Duration> {
-        let asked = self.headers.get(RETRY_AFTER).map(|it| it.to_str().ok().and_then(|text| text.parse().ok()));
+        let asked = self
+            .headers
+            .get(RETRY_AFTER)
+            .map(|it| it.to_str().ok().and_then(|text| text.parse().ok()));
         let is_throttled = self.status == StatusCode::TOO_MANY_REQUESTS
             || self.status == StatusCode::SERVICE_UNAVAILABLE && asked.is_some()
-            || self.body["__type"].as_str().is_some_and(|exception| exception.ends_with("ThrottlingException"));
+            || self.body["__type"]
+                .as_str()
+                .is_some_and(|exception| exception.ends_with("ThrottlingException"));
         let is_transient = self.status.is_server_error() || self.status == StatusCode::REQUEST_TIMEOUT;
         let backoff = (FIRST_PAUSE * (1 << retries)).mul_f64(rand::random_range(1.0..1.5));
         let pause = asked.flatten().map_or(backoff, Duration::from_secs);
@@ -51,7 +56,11 @@ impl Answer {
     }
 
     fn redirect(&self) -> Error {
-        let location = self.headers.get(LOCATION).and_then(|it| it.to_str().ok()).unwrap_or("no address");
+        let location = self
+            .headers
+            .get(LOCATION)
+            .and_then(|it| it.to_str().ok())
+            .unwrap_or("no address");
         // A sign-in page's query may hold a secret.
         let address = location.split('?').next().unwrap_or_default();
         Error::new(
@@ -64,12 +73,19 @@ impl Answer {
 
 fn unreachable(error: reqwest::Error) -> Error {
     let fix = "Check that the catalog is up and reachable at sink.catalog.uri.";
-    Error::new(ErrorKind::Unavailable, format!("cannot reach the catalog: {}", causes(&error)), fix)
+    Error::new(
+        ErrorKind::Unavailable,
+        format!("cannot reach the catalog: {}", causes(&error)),
+        fix,
+    )
 }
 
 impl Http {
     pub fn new(aws: Arc<Aws>) -> Result<Self> {
-        Ok(Self { client: crate::store::http_client()?, aws })
+        Ok(Self {
+            client: crate::store::http_client()?,
+            aws,
+        })
     }
 
     /// An answer that is not JSON comes as `null`.
@@ -113,12 +129,25 @@ impl Http {
         let region = self.aws.region().await?;
         let mut settings = SigningSettings::default();
         settings.payload_checksum_kind = PayloadChecksumKind::XAmzSha256;
-        let params = SigningParams::builder().identity(&identity).region(&region).name(service);
-        let params = params.time(SystemTime::now()).settings(settings).build().map_err(cannot(DOING))?.into();
-        let headers = request.headers().iter().filter_map(|(name, value)| Some((name.as_str(), value.to_str().ok()?)));
+        let params = SigningParams::builder()
+            .identity(&identity)
+            .region(&region)
+            .name(service);
+        let params = params
+            .time(SystemTime::now())
+            .settings(settings)
+            .build()
+            .map_err(cannot(DOING))?
+            .into();
+        let headers = request
+            .headers()
+            .iter()
+            .filter_map(|(name, value)| Some((name.as_str(), value.to_str().ok()?)));
         let body = SignableBody::Bytes(request.body().and_then(|body| body.as_bytes()).unwrap_or_default());
         let signable = SignableRequest::new(request.method().as_str(), request.url().as_str(), headers, body);
-        let signed = signable.and_then(|signable| sign(signable, &params)).map_err(cannot(DOING))?;
+        let signed = signable
+            .and_then(|signable| sign(signable, &params))
+            .map_err(cannot(DOING))?;
         let mut carrier = http::Request::new(());
         signed.into_parts().0.apply_to_request_http1x(&mut carrier);
         request.headers_mut().extend(carrier.into_parts().0.headers);

@@ -60,12 +60,29 @@ fn decode<T: serde::de::DeserializeOwned>(bytes: &[u8], location: &str) -> Resul
 impl LoadedTable {
     pub(super) fn parse(name: &TableName, json: Value, location: String, token: Value) -> Result<Self> {
         let doing = format!("read the metadata of table {name}");
-        let refs = json.get("refs").filter(|refs| refs.is_object()).cloned().map(serde_json::from_value).transpose();
+        let refs = json
+            .get("refs")
+            .filter(|refs| refs.is_object())
+            .cloned()
+            .map(serde_json::from_value)
+            .transpose();
         let refs = refs.map_err(cannot(&doing))?.unwrap_or_default();
         let version = json["format-version"].as_u64().unwrap_or_default();
-        let unreadable = |error| if version > 2 { other_format(name, version) } else { cannot(&doing)(error) };
+        let unreadable = |error| {
+            if version > 2 {
+                other_format(name, version)
+            } else {
+                cannot(&doing)(error)
+            }
+        };
         let metadata = serde_json::from_value(json).map_err(unreadable)?;
-        Ok(Self { name: name.clone(), metadata, refs, location, token })
+        Ok(Self {
+            name: name.clone(),
+            metadata,
+            refs,
+            location,
+            token,
+        })
     }
 
     pub(super) fn from_file(name: &TableName, bytes: &[u8], location: String, token: Value) -> Result<Self> {
@@ -90,9 +107,10 @@ impl LoadedTable {
             TableUpdate::SetProperties { updates } => {
                 updates.iter().all(|(key, value)| self.property(key) == Some(value))
             }
-            TableUpdate::AddSchema { schema } => {
-                self.metadata.schemas_iter().any(|known| known.as_struct() == schema.as_struct())
-            }
+            TableUpdate::AddSchema { schema } => self
+                .metadata
+                .schemas_iter()
+                .any(|known| known.as_struct() == schema.as_struct()),
             _ => true,
         })
     }
@@ -115,14 +133,23 @@ impl LoadedTable {
     pub fn pinned_fields(&self) -> impl Iterator<Item = i32> {
         let partitions = self.metadata.partition_specs_iter().flat_map(|spec| spec.fields());
         let orders = self.metadata.sort_orders_iter().flat_map(|order| &order.fields);
-        partitions.map(|field| field.source_id).chain(orders.map(|field| field.source_id))
+        partitions
+            .map(|field| field.source_id)
+            .chain(orders.map(|field| field.source_id))
     }
 
     /// This method returns the field as it is, or as it was when it was dropped.
     pub fn last_form_of(&self, id: i32) -> Option<&NestedFieldRef> {
-        let newest =
-            || self.metadata.schemas_iter().filter(|it| it.field_by_id(id).is_some()).max_by_key(|it| it.schema_id());
-        self.metadata.current_schema().field_by_id(id).or_else(|| newest()?.field_by_id(id))
+        let newest = || {
+            self.metadata
+                .schemas_iter()
+                .filter(|it| it.field_by_id(id).is_some())
+                .max_by_key(|it| it.schema_id())
+        };
+        self.metadata
+            .current_schema()
+            .field_by_id(id)
+            .or_else(|| newest()?.field_by_id(id))
     }
 
     pub fn property(&self, key: &str) -> Option<&str> {
@@ -131,18 +158,24 @@ impl LoadedTable {
 
     /// As in Iceberg's Java library, every value but "true", in any case, is false.
     pub fn flag(&self, key: &str, default: bool) -> bool {
-        self.property(key).map_or(default, |value| value.eq_ignore_ascii_case("true"))
+        self.property(key)
+            .map_or(default, |value| value.eq_ignore_ascii_case("true"))
     }
 
     pub fn was_created_by_tailrace(&self) -> bool {
         // Release 0.2.0 set no mark, but its tables had Tailrace's own fields from their first schema on.
-        let began_with_sequence = self.metadata.schema_by_id(0).is_some_and(|it| it.field_by_name(SEQUENCE).is_some());
+        let began_with_sequence = self
+            .metadata
+            .schema_by_id(0)
+            .is_some_and(|it| it.field_by_name(SEQUENCE).is_some());
         let has_our_default = self.property("write.metadata.previous-versions-max") == Some("20");
         self.flag(CREATED, began_with_sequence && has_our_default)
     }
 
     pub fn is_same_table(&self) -> TableRequirement {
-        TableRequirement::UuidMatch { uuid: self.metadata.uuid() }
+        TableRequirement::UuidMatch {
+            uuid: self.metadata.uuid(),
+        }
     }
 
     /// The time is never before the table's last change, whatever a clock has done, since readers would refuse that.
@@ -151,27 +184,36 @@ impl LoadedTable {
     }
 
     pub fn folder(&self, kind: &str) -> String {
-        let chosen = self.property(&format!("write.{kind}.path")).map(|path| path.trim_end_matches('/').to_owned());
+        let chosen = self
+            .property(&format!("write.{kind}.path"))
+            .map(|path| path.trim_end_matches('/').to_owned());
         chosen.unwrap_or_else(|| format!("{}/{kind}", self.metadata.location().trim_end_matches('/')))
     }
 
     /// This method applies the updates here, for a catalog that keeps only a pointer.
     pub(super) fn successor(&self, updates: Vec<TableUpdate>) -> Result<NextMetadata> {
         const DOING: &str = "change the table's metadata";
-        let adds_snapshot = updates.iter().any(|update| matches!(update, TableUpdate::AddSnapshot { .. }));
+        let adds_snapshot = updates
+            .iter()
+            .any(|update| matches!(update, TableUpdate::AddSnapshot { .. }));
         let last_updated = self.metadata.last_updated_ms();
         let mut base = self.metadata.clone();
         // Without a snapshot the library takes the clock's time, and refuses it if the logs are ahead of that.
         let is_ahead = !adds_snapshot && last_updated > tailrace_change::now_micros() / 1000;
         if is_ahead {
             let mut json = serde_json::to_value(&base).map_err(cannot(DOING))?;
-            let undated = base.history().iter().map(|it| json!({"snapshot-id": it.snapshot_id, "timestamp-ms": 0}));
+            let undated = base
+                .history()
+                .iter()
+                .map(|it| json!({"snapshot-id": it.snapshot_id, "timestamp-ms": 0}));
             json["snapshot-log"] = undated.collect();
             json["metadata-log"] = json!([]);
             base = serde_json::from_value(json).map_err(cannot(DOING))?;
         }
         let builder = base.into_builder(Some(self.location.clone()));
-        let built = updates.into_iter().try_fold(builder, |builder, update| update.apply(builder));
+        let built = updates
+            .into_iter()
+            .try_fold(builder, |builder, update| update.apply(builder));
         let built = built.and_then(TableMetadataBuilder::build).map_err(cannot(DOING))?;
         let mut json = serde_json::to_value(&built.metadata).map_err(cannot(DOING))?;
         json["last-updated-ms"] = built.metadata.last_updated_ms().max(last_updated).into();
@@ -185,7 +227,11 @@ impl LoadedTable {
         if self.flag("write.metadata.delete-after-commit.enabled", false) {
             outdated.extend(built.expired_metadata_logs.into_iter().map(|log| log.metadata_file));
         }
-        Ok(NextMetadata { json: json.to_string().into_bytes(), outdated, metadata: built.metadata })
+        Ok(NextMetadata {
+            json: json.to_string().into_bytes(),
+            outdated,
+            metadata: built.metadata,
+        })
     }
 }
 
@@ -197,14 +243,30 @@ pub(super) struct NextMetadata {
 }
 
 impl NextMetadata {
-    pub(super) fn first(NewTable { schema, spec, properties }: NewTable, location: String) -> Result<Self> {
+    pub(super) fn first(
+        NewTable {
+            schema,
+            spec,
+            properties,
+        }: NewTable,
+        location: String,
+    ) -> Result<Self> {
         let unsorted = SortOrder::unsorted_order();
         let builder = TableMetadataBuilder::new(schema, spec, unsorted, location, FormatVersion::V2, properties);
-        let refused =
-            |error| Error::new(ErrorKind::Config, format!("cannot make the table: {error}"), "Correct its settings.");
+        let refused = |error| {
+            Error::new(
+                ErrorKind::Config,
+                format!("cannot make the table: {error}"),
+                "Correct its settings.",
+            )
+        };
         let metadata = builder.and_then(TableMetadataBuilder::build).map_err(refused)?.metadata;
         let json = serde_json::to_vec(&metadata).map_err(cannot("write the table's metadata"))?;
-        Ok(Self { metadata, json, outdated: Vec::new() })
+        Ok(Self {
+            metadata,
+            json,
+            outdated: Vec::new(),
+        })
     }
 
     /// This method returns the file's suffix and bytes. Rival writers exclude each other only if they choose the same
@@ -229,9 +291,19 @@ mod tests {
     /// The table has snapshots 1 to 3, which are dated tomorrow.
     fn after_a_fast_clock(update: TableUpdate) -> LoadedTable {
         let (schema, spec, properties) = (Schema::builder().build().unwrap(), Default::default(), HashMap::new());
-        let first = NextMetadata::first(NewTable { schema, spec, properties }, "file:///t".into()).unwrap();
-        let (mut json, tomorrow): (Value, _) =
-            (serde_json::from_slice(&first.json).unwrap(), first.metadata.last_updated_ms() + 86_400_000);
+        let first = NextMetadata::first(
+            NewTable {
+                schema,
+                spec,
+                properties,
+            },
+            "file:///t".into(),
+        )
+        .unwrap();
+        let (mut json, tomorrow): (Value, _) = (
+            serde_json::from_slice(&first.json).unwrap(),
+            first.metadata.last_updated_ms() + 86_400_000,
+        );
         let snapshot = |id| {
             let summary = json!({"operation": "append"});
             json!({"snapshot-id": id, "sequence-number": id, "timestamp-ms": tomorrow, "manifest-list": "list", "summary": summary})
@@ -243,21 +315,32 @@ mod tests {
         json["last-updated-ms"] = tomorrow.into();
         json["metadata-log"] = json!([{"metadata-file": "v1", "timestamp-ms": tomorrow}]);
         let name = TableName::new("d", "t");
-        let next = LoadedTable::parse(&name, json, "v2".into(), Value::Null).unwrap().successor(vec![update]);
+        let next = LoadedTable::parse(&name, json, "v2".into(), Value::Null)
+            .unwrap()
+            .successor(vec![update]);
         LoadedTable::from_file(&name, &next.unwrap().json, "v3".into(), Value::Null).unwrap()
     }
 
     #[test]
     fn a_table_that_a_fast_clock_last_changed_can_still_be_changed() {
-        let next = after_a_fast_clock(TableUpdate::SetProperties { updates: [("a".into(), "b".into())].into() });
+        let next = after_a_fast_clock(TableUpdate::SetProperties {
+            updates: [("a".into(), "b".into())].into(),
+        });
         assert_eq!(next.property("a"), Some("b"));
-        assert_eq!((next.metadata.metadata_log().len(), next.metadata.history().len()), (2, 3));
+        assert_eq!(
+            (next.metadata.metadata_log().len(), next.metadata.history().len()),
+            (2, 3)
+        );
     }
 
     #[test]
     fn snapshots_that_a_fast_clock_made_can_be_expired() {
         let next = after_a_fast_clock(TableUpdate::RemoveSnapshots { snapshot_ids: vec![1] }).metadata;
-        let history: Vec<_> = next.history().iter().map(|it| (it.snapshot_id, it.timestamp_ms)).collect();
+        let history: Vec<_> = next
+            .history()
+            .iter()
+            .map(|it| (it.snapshot_id, it.timestamp_ms))
+            .collect();
         assert_eq!(history, [2, 3].map(|id| (id, next.last_updated_ms())));
         assert_eq!(next.snapshots().len(), 2);
     }

@@ -55,16 +55,28 @@ pub trait Catalog: Send + Sync {
 }
 
 pub fn open(config: &IcebergConfig, aws: Arc<Aws>, store: Arc<Store>) -> Result<Box<dyn Catalog>> {
-    Ok(match config.catalog.clone().filter(|catalog| catalog.kind != CatalogType::Folder) {
-        None => Box::new(folder::Folder { root: root(config)?, store }),
-        Some(catalog) if catalog.kind == CatalogType::Glue => {
-            Box::new(glue::Glue { root: root(config)?, http: http::Http::new(aws)?, config: catalog, store })
-        }
-        Some(catalog) => {
-            let client = rest::Client::new(catalog, config.warehouse.clone(), http::Http::new(aws)?);
-            Box::new(rest::Rest::new(client, config.aws.role_arn.is_none().then_some(store)))
-        }
-    })
+    Ok(
+        match config
+            .catalog
+            .clone()
+            .filter(|catalog| catalog.kind != CatalogType::Folder)
+        {
+            None => Box::new(folder::Folder {
+                root: root(config)?,
+                store,
+            }),
+            Some(catalog) if catalog.kind == CatalogType::Glue => Box::new(glue::Glue {
+                root: root(config)?,
+                http: http::Http::new(aws)?,
+                config: catalog,
+                store,
+            }),
+            Some(catalog) => {
+                let client = rest::Client::new(catalog, config.warehouse.clone(), http::Http::new(aws)?);
+                Box::new(rest::Rest::new(client, config.aws.role_arn.is_none().then_some(store)))
+            }
+        },
+    )
 }
 
 /// This function returns the warehouse as a location.
@@ -74,7 +86,10 @@ pub fn root(config: &IcebergConfig) -> Result<String> {
         return Ok(warehouse.trim_end_matches('/').to_owned());
     }
     let mut path = std::path::PathBuf::new();
-    for part in std::path::absolute(warehouse).map_err(cannot("find sink.warehouse"))?.components() {
+    for part in std::path::absolute(warehouse)
+        .map_err(cannot("find sink.warehouse"))?
+        .components()
+    {
         match part {
             std::path::Component::ParentDir => _ = path.pop(),
             _ => path.push(part),
@@ -105,6 +120,9 @@ mod tests {
 
     #[test]
     fn a_name_cannot_leave_its_folder() {
-        assert_eq!(table_location("s3://b", &TableName::new("..", "é/%20 x")), "s3://b/_x2E_x2E/é_x2F_x2520_x20x");
+        assert_eq!(
+            table_location("s3://b", &TableName::new("..", "é/%20 x")),
+            "s3://b/_x2E_x2E/é_x2F_x2520_x20x"
+        );
     }
 }

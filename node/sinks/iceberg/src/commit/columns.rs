@@ -46,18 +46,36 @@ pub async fn follow(
     let reported = record_reports(&mut mappings, table, work);
     let used = names_in_use(&mappings, shards);
     let current = table.metadata.current_schema();
-    let mut fields: Vec<NestedField> = current.as_struct().fields().iter().map(|field| (**field).clone()).collect();
+    let mut fields: Vec<NestedField> = current
+        .as_struct()
+        .fields()
+        .iter()
+        .map(|field| (**field).clone())
+        .collect();
 
     // A shard may have taken up a field just as its last other shard left it.
-    let missing = reported.iter().filter(|id| used.contains_key(id) && current.field_by_id(**id).is_none());
+    let missing = reported
+        .iter()
+        .filter(|id| used.contains_key(id) && current.field_by_id(**id).is_none());
     for field in missing.filter_map(|id| table.last_form_of(*id)) {
         let name = used[&field.id].first().unwrap_or(&field.name);
-        fields.push(NestedField { name: secondary_name(name, field.id), required: false, ..(**field).clone() });
+        fields.push(NestedField {
+            name: secondary_name(name, field.id),
+            required: false,
+            ..(**field).clone()
+        });
     }
 
     let pinned: BTreeSet<_> = table.pinned_fields().collect();
-    mappings.released.retain(|id| !pinned.contains(id) && fields.iter().any(|field| field.id == *id));
-    let unused: BTreeSet<_> = mappings.released.iter().copied().filter(|id| !used.contains_key(id)).collect();
+    mappings
+        .released
+        .retain(|id| !pinned.contains(id) && fields.iter().any(|field| field.id == *id));
+    let unused: BTreeSet<_> = mappings
+        .released
+        .iter()
+        .copied()
+        .filter(|id| !used.contains_key(id))
+        .collect();
     if !unused.is_empty() && !has_unmapped_rows(warehouse, table, manifest_cache, &mappings, shards).await? {
         fields.retain(|field| !unused.contains(&field.id));
         mappings.released.retain(|id| !unused.contains(id));
@@ -68,7 +86,9 @@ pub async fn follow(
     if identifiers.iter().any(|id| unused.contains(id)) {
         identifiers.clear();
     }
-    let schema = Schema::builder().with_fields(fields.into_iter().map(Arc::new)).with_identifier_field_ids(identifiers);
+    let schema = Schema::builder()
+        .with_fields(fields.into_iter().map(Arc::new))
+        .with_identifier_field_ids(identifiers);
     let schema = schema.build().map_err(cannot("make a schema"))?;
     let mut properties = HashMap::new();
     if mappings.groups != stored.groups || mappings.released != stored.released {
@@ -81,10 +101,15 @@ pub async fn follow(
 fn record_reports(mappings: &mut Mappings, table: &LoadedTable, work: &[&TableWork]) -> BTreeSet<i32> {
     let last_recorded = mappings.plan.clone();
     let is_new = |work: &TableWork| {
-        last_recorded.as_ref().is_none_or(|(series, last)| *series != work.series || work.number > *last)
+        last_recorded
+            .as_ref()
+            .is_none_or(|(series, last)| *series != work.series || work.number > *last)
     };
     let mut reported = BTreeSet::new();
-    for work in work.iter().filter(|work| work.table.uuid == table.metadata.uuid() && is_new(work)) {
+    for work in work
+        .iter()
+        .filter(|work| work.table.uuid == table.metadata.uuid() && is_new(work))
+    {
         for report in &work.table.mappings {
             mappings.record(report);
             mappings.plan = Some((work.series.clone(), work.number));
@@ -98,7 +123,12 @@ fn record_reports(mappings: &mut Mappings, table: &LoadedTable, work: &[&TableWo
 fn names_in_use(mappings: &Mappings, shards: &Shards) -> BTreeMap<i32, BTreeSet<String>> {
     let is_present = |group: &&MappingGroup| group.shards.values().flatten().any(|shard| shards.has(shard));
     let mut used = BTreeMap::<_, BTreeSet<_>>::new();
-    for column in mappings.groups.iter().filter(is_present).flat_map(|group| &group.mapping.columns) {
+    for column in mappings
+        .groups
+        .iter()
+        .filter(is_present)
+        .flat_map(|group| &group.mapping.columns)
+    {
         used.entry(column.field).or_default().insert(column.name.clone());
     }
     used
@@ -108,7 +138,10 @@ fn names_in_use(mappings: &Mappings, shards: &Shards) -> BTreeMap<i32, BTreeSet<
 fn restore_names(fields: &mut [NestedField], used: &BTreeMap<i32, BTreeSet<String>>, released: &BTreeSet<i32>) {
     for index in 0..fields.len() {
         let field = &fields[index];
-        let agreed = used.get(&field.id).filter(|names| names.len() == 1).and_then(BTreeSet::first);
+        let agreed = used
+            .get(&field.id)
+            .filter(|names| names.len() == 1)
+            .and_then(BTreeSet::first);
         let due = agreed.filter(|name| is_secondary(field, name) || released.contains(&field.id));
         if let Some(name) = due.filter(|name| named(fields, name).is_none()) {
             fields[index].name = name.clone();
@@ -134,12 +167,17 @@ async fn has_unmapped_rows(
     {
         return Ok(false);
     }
-    let ids: Vec<_> = [shard_field].into_iter().chain(source_holder(warehouse, schema)).collect();
+    let ids: Vec<_> = [shard_field]
+        .into_iter()
+        .chain(source_holder(warehouse, schema))
+        .collect();
     let wanted = projection(table, &ids)?;
     for file in manifest_cache.files(DataContentType::Data) {
         let mut batches = file.open(&warehouse.store)?.read(wanted.clone()).await?;
         while let Some(batch) = batches.try_next().await? {
-            let Some(names) = batch.column(0).as_string_opt::<i32>() else { continue };
+            let Some(names) = batch.column(0).as_string_opt::<i32>() else {
+                continue;
+            };
             let sources = batch.columns().get(1).and_then(source_names);
             let source_of = |row: usize| sources.map_or(&*own_name, |sources| sources.value(row));
             for (row, shard) in names.iter().enumerate() {

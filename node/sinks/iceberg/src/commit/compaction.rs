@@ -52,8 +52,9 @@ pub fn choose(manifest_cache: &ManifestCache, dead: &DeadRows, full: u64) -> Vec
         return Vec::new();
     }
     let mut by_part = HashMap::<_, Vec<_>>::new();
-    for file in
-        manifest_cache.files(DataContentType::Data).filter(|file| file.is_numbered && file.rows < u32::MAX.into())
+    for file in manifest_cache
+        .files(DataContentType::Data)
+        .filter(|file| file.is_numbered && file.rows < u32::MAX.into())
     {
         by_part.entry(&file.part).or_default().push(file);
     }
@@ -63,7 +64,9 @@ pub fn choose(manifest_cache: &ManifestCache, dead: &DeadRows, full: u64) -> Vec
         // A small file waits until it can be merged with others.
         let has_many_dead = |file: &&Arc<LiveFile>| dead_rows(file) * DEAD_SHARE > file.rows && file.bytes > full / 128;
         let (with_many_dead, mut others): (Vec<_>, Vec<_>) = files.into_iter().partition(has_many_dead);
-        let chosen = tiers::take_small(&mut others, |file| file.bytes, full).into_iter().chain(with_many_dead);
+        let chosen = tiers::take_small(&mut others, |file| file.bytes, full)
+            .into_iter()
+            .chain(with_many_dead);
         for run in tiers::pack(chosen, |file| file.bytes, full) {
             if run.len() == 1 && !has_many_dead(&run[0]) {
                 continue;
@@ -74,7 +77,10 @@ pub fn choose(manifest_cache: &ManifestCache, dead: &DeadRows, full: u64) -> Vec
         }
     }
     merges.sort_by_key(Merge::bytes);
-    tiers::pack(merges, Merge::bytes, full * MOST_FILES).into_iter().next().unwrap_or_default()
+    tiers::pack(merges, Merge::bytes, full * MOST_FILES)
+        .into_iter()
+        .next()
+        .unwrap_or_default()
 }
 
 pub async fn run(
@@ -85,7 +91,10 @@ pub async fn run(
 ) -> Result<Compacted> {
     const DOING: &str = "compact files";
     let _turn = RUNNING.acquire().await;
-    let mut compacted = Compacted { started: Instant::now(), merges: Vec::new() };
+    let mut compacted = Compacted {
+        started: Instant::now(),
+        merges: Vec::new(),
+    };
     let schema = table.metadata.current_schema();
     let arrow = Arc::new(iceberg::arrow::schema_to_arrow_schema(schema).map_err(cannot(DOING))?);
     for merge in merges {
@@ -94,7 +103,11 @@ pub async fn run(
             let mut batches = file.open(&warehouse.store)?.read(arrow.clone()).await?;
             let mut rows = 0..;
             while let Some(batch) = batches.try_next().await? {
-                let is_live: Vec<_> = rows.by_ref().take(batch.num_rows()).map(|row| !dead.contains(row)).collect();
+                let is_live: Vec<_> = rows
+                    .by_ref()
+                    .take(batch.num_rows())
+                    .map(|row| !dead.contains(row))
+                    .collect();
                 let live = arrow_select::filter::filter_record_batch(&batch, &BooleanArray::from(is_live));
                 tokio::task::block_in_place(|| file_writer.write(&live.map_err(cannot(DOING))?))?;
             }
@@ -102,8 +115,10 @@ pub async fn run(
         let location = names.parquet(table.metadata.uuid(), &table.folder("data"), "");
         let stored = file_writer.store(&warehouse, &location).await?;
         let (spec, values) = merge.0[0].0.part.clone();
-        let file =
-            describe(&location, stored.bytes, &stored.footer, schema).partition_spec_id(spec).partition(values).build();
+        let file = describe(&location, stored.bytes, &stored.footer, schema)
+            .partition_spec_id(spec)
+            .partition(values)
+            .build();
         compacted.merges.push((merge, file.map_err(cannot(DOING))?));
     }
     Ok(compacted)
@@ -117,12 +132,18 @@ impl Compacted {
         manifest_cache: &ManifestCache,
         dead: &DeadRows,
     ) -> Result<(SnapshotEdit, DeadRows)> {
-        let mut edit = SnapshotEdit { is_upkeep: true, ..SnapshotEdit::default() };
+        let mut edit = SnapshotEdit {
+            is_upkeep: true,
+            ..SnapshotEdit::default()
+        };
         let mut died = DeadRows::new();
         if manifest_cache.files(DataContentType::EqualityDeletes).next().is_some() {
             return Ok((edit, died));
         }
-        let live: HashSet<_> = manifest_cache.files(DataContentType::Data).map(|file| &file.location).collect();
+        let live: HashSet<_> = manifest_cache
+            .files(DataContentType::Data)
+            .map(|file| &file.location)
+            .collect();
         let none = RoaringBitmap::new();
         let dead_now = |file: &LiveFile| dead.get(&file.location).unwrap_or(&none);
         // A rollback may have brought rows back.
@@ -140,7 +161,11 @@ impl Compacted {
             for (file, then) in inputs {
                 let died_since = dead_now(file) - then;
                 // A row has moved up by the number of rows before it that the merge left out.
-                moved.extend(died_since.iter().map(|row| (first + u64::from(row) - then.rank(row)) as u32));
+                moved.extend(
+                    died_since
+                        .iter()
+                        .map(|row| (first + u64::from(row) - then.rank(row)) as u32),
+                );
                 first += file.rows - then.range_cardinality(..file.rows as u32);
                 edit.removed.push(file.clone());
             }

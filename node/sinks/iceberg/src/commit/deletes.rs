@@ -25,9 +25,15 @@ pub type DeadRows = BTreeMap<Arc<str>, RoaringBitmap>;
 const FULL_FILE: u64 = 4_000_000;
 
 static SCHEMA: LazyLock<(Schema, arrow_schema::SchemaRef)> = LazyLock::new(|| {
-    let fields = [(2_147_483_546, "file_path", PrimitiveType::String), (2_147_483_545, "pos", PrimitiveType::Long)];
+    let fields = [
+        (2_147_483_546, "file_path", PrimitiveType::String),
+        (2_147_483_545, "pos", PrimitiveType::Long),
+    ];
     let fields = fields.map(|(id, name, kind)| Arc::new(NestedField::required(id, name, Type::Primitive(kind))));
-    let schema = Schema::builder().with_fields(fields).build().expect("the specification's schema is valid");
+    let schema = Schema::builder()
+        .with_fields(fields)
+        .build()
+        .expect("the specification's schema is valid");
     let arrow = iceberg::arrow::schema_to_arrow_schema(&schema).expect("its types exist in Arrow");
     (schema, arrow.into())
 });
@@ -45,8 +51,10 @@ pub fn add_all(to: &mut DeadRows, from: &DeadRows) {
 impl DeleteFileCache {
     /// This method returns the dead rows of all delete files in the snapshot.
     pub async fn update(&mut self, store: &Arc<Store>, manifest_cache: &ManifestCache) -> Result<DeadRows> {
-        let live: HashSet<_> =
-            manifest_cache.files(DataContentType::PositionDeletes).map(|file| &file.location).collect();
+        let live: HashSet<_> = manifest_cache
+            .files(DataContentType::PositionDeletes)
+            .map(|file| &file.location)
+            .collect();
         self.0.retain(|location, _| live.contains(location));
         let mut dead = DeadRows::new();
         for file in manifest_cache.files(DataContentType::PositionDeletes) {
@@ -72,9 +80,18 @@ impl DeleteFileCache {
             newly.contains_key(&file.location) && count(already) + count(&newly) >= file.rows
         };
         edit.added.retain(|(file, _)| !is_spent(file));
-        edit.removed.extend(attempt.manifest_cache.files(DataContentType::Data).filter(|file| is_spent(file)).cloned());
+        edit.removed.extend(
+            attempt
+                .manifest_cache
+                .files(DataContentType::Data)
+                .filter(|file| is_spent(file))
+                .cloned(),
+        );
         let removed: HashSet<_> = edit.removed.iter().map(|file| file.location.clone()).collect();
-        let live = attempt.manifest_cache.files(DataContentType::Data).chain(edit.added.iter().map(|(file, _)| file));
+        let live = attempt
+            .manifest_cache
+            .files(DataContentType::Data)
+            .chain(edit.added.iter().map(|(file, _)| file));
         let parts: HashMap<_, _> = live
             .filter(|it| !removed.contains(&it.location))
             .map(|it| (it.location.clone(), it.part.clone()))
@@ -84,7 +101,11 @@ impl DeleteFileCache {
         let keep = |to_write: &mut HashMap<PartitionKey, DeadRows>, dead: &DeadRows| {
             for (file, rows) in dead {
                 let Some(part) = parts.get(file) else { continue };
-                *to_write.entry(part.clone()).or_default().entry(file.clone()).or_default() |= rows;
+                *to_write
+                    .entry(part.clone())
+                    .or_default()
+                    .entry(file.clone())
+                    .or_default() |= rows;
             }
         };
         keep(&mut to_write, &newly);
@@ -113,7 +134,10 @@ impl DeleteFileCache {
         let mut by_part = HashMap::<_, Vec<_>>::new();
         for file in attempt.manifest_cache.files(DataContentType::PositionDeletes) {
             let held = self.0.get(&file.location).into_iter().flatten();
-            let useful: u64 = held.filter(|(data, _)| live.contains_key(*data)).map(|(_, rows)| rows.len()).sum();
+            let useful: u64 = held
+                .filter(|(data, _)| live.contains_key(*data))
+                .map(|(_, rows)| rows.len())
+                .sum();
             let is_mostly_useless = useful < file.rows / 2;
             if useful == 0 || (compacts && is_mostly_useless) {
                 obsolete.push(file.clone());
@@ -138,8 +162,12 @@ async fn read(store: &Arc<Store>, file: &LiveFile) -> Result<DeadRows> {
         let positions = batch.column(1).as_primitive::<Int64Type>();
         let mut start = 0;
         while start < batch.num_rows() {
-            let run = (start..batch.num_rows()).take_while(|row| files.value(*row) == files.value(start)).count();
-            let rows = positions.values()[start..start + run].iter().map(|position| u32::try_from(*position));
+            let run = (start..batch.num_rows())
+                .take_while(|row| files.value(*row) == files.value(start))
+                .count();
+            let rows = positions.values()[start..start + run]
+                .iter()
+                .map(|position| u32::try_from(*position));
             let beyond = |_| {
                 Error::new(
                     ErrorKind::Blocked,
@@ -172,9 +200,13 @@ async fn write(attempt: &CommitAttempt<'_>, part: &PartitionKey, dead: &DeadRows
         }
         Ok::<_, Error>(())
     })?;
-    let location = attempt.names.parquet(attempt.table.metadata.uuid(), &attempt.table.folder("data"), "-deletes");
+    let location = attempt
+        .names
+        .parquet(attempt.table.metadata.uuid(), &attempt.table.folder("data"), "-deletes");
     let stored = file_writer.store(attempt.warehouse, &location).await?;
     let mut file = describe(&location, stored.bytes, &stored.footer, &SCHEMA.0);
-    file.content(DataContentType::PositionDeletes).partition_spec_id(part.0).partition(part.1.clone());
+    file.content(DataContentType::PositionDeletes)
+        .partition_spec_id(part.0)
+        .partition(part.1.clone());
     file.build().map_err(cannot(DOING))
 }

@@ -19,7 +19,11 @@ const FEWEST_KEPT: &str = "history.expire.min-snapshots-to-keep";
 /// Whoever made a table decides how long its history is kept, unless the pipeline says otherwise.
 fn is_expired_by_us(warehouse: &Warehouse, table: &LoadedTable) -> bool {
     let is_legible = |key: &&str| table.property(key).is_none_or(|text| text.parse::<i64>().is_ok());
-    warehouse.config.upkeep.expire_snapshots.unwrap_or_else(|| table.was_created_by_tailrace())
+    warehouse
+        .config
+        .upkeep
+        .expire_snapshots
+        .unwrap_or_else(|| table.was_created_by_tailrace())
         && is_collected(table)
         && [MOST_AGE, FEWEST_KEPT].iter().all(is_legible)
 }
@@ -44,9 +48,11 @@ fn expired(table: &LoadedTable, keep: Duration, interval: Duration) -> Vec<Snaps
     let mut kept: HashSet<_> = metadata.current_snapshot_id().into_iter().collect();
     for reference in table.refs.values() {
         let (fewest, age) = match reference.retention {
-            SnapshotRetention::Branch { min_snapshots_to_keep: own_fewest, max_snapshot_age_ms: own_age, .. } => {
-                (own_fewest.map_or(fewest, Into::into).max(1), own_age.unwrap_or(age))
-            }
+            SnapshotRetention::Branch {
+                min_snapshots_to_keep: own_fewest,
+                max_snapshot_age_ms: own_age,
+                ..
+            } => (own_fewest.map_or(fewest, Into::into).max(1), own_age.unwrap_or(age)),
             SnapshotRetention::Tag { .. } => (1, -1),
         };
         let parent = |snapshot: &&SnapshotRef| metadata.snapshot_by_id(snapshot.parent_snapshot_id()?);
@@ -62,22 +68,39 @@ fn expired(table: &LoadedTable, keep: Duration, interval: Duration) -> Vec<Snaps
             follows_young = age >= 0 && is_young(snapshot, age);
         }
     }
-    metadata.snapshots().filter(|it| !kept.contains(&it.snapshot_id()) && !is_young(it, age)).cloned().collect()
+    metadata
+        .snapshots()
+        .filter(|it| !kept.contains(&it.snapshot_id()) && !is_young(it, age))
+        .cloned()
+        .collect()
 }
 
 /// This function returns the snapshots that are gone, whose files are still to be deleted.
 pub async fn expire(warehouse: &Warehouse, table: &LoadedTable) -> Result<Vec<SnapshotRef>> {
-    let gone = expired(table, warehouse.config.upkeep.keep_snapshots, warehouse.config.commit_interval);
+    let gone = expired(
+        table,
+        warehouse.config.upkeep.keep_snapshots,
+        warehouse.config.commit_interval,
+    );
     if gone.is_empty() || !is_expired_by_us(warehouse, table) {
         return Ok(Vec::new());
     }
-    let mut tips: HashMap<_, _> = table.refs.iter().map(|(name, it)| (name.clone(), Some(it.snapshot_id))).collect();
+    let mut tips: HashMap<_, _> = table
+        .refs
+        .iter()
+        .map(|(name, it)| (name.clone(), Some(it.snapshot_id)))
+        .collect();
     tips.insert(MAIN_BRANCH.into(), table.metadata.current_snapshot_id());
-    let unmoved =
-        tips.into_iter().map(|(r#ref, snapshot_id)| TableRequirement::RefSnapshotIdMatch { r#ref, snapshot_id });
-    let removal = TableUpdate::RemoveSnapshots { snapshot_ids: gone.iter().map(|it| it.snapshot_id()).collect() };
-    let is_done =
-        warehouse.catalog.commit(table, unmoved.chain([table.is_same_table()]).collect(), vec![removal]).await?;
+    let unmoved = tips
+        .into_iter()
+        .map(|(r#ref, snapshot_id)| TableRequirement::RefSnapshotIdMatch { r#ref, snapshot_id });
+    let removal = TableUpdate::RemoveSnapshots {
+        snapshot_ids: gone.iter().map(|it| it.snapshot_id()).collect(),
+    };
+    let is_done = warehouse
+        .catalog
+        .commit(table, unmoved.chain([table.is_same_table()]).collect(), vec![removal])
+        .await?;
     Ok(if is_done { gone } else { Vec::new() })
 }
 
@@ -85,12 +108,21 @@ pub async fn delete_expired(warehouse: &Warehouse, name: &TableName, uuid: Uuid,
     // The table is loaded afresh, so that nothing rests on what the catalog was believed to have done.
     let table = warehouse.catalog.load(name).await?;
     // A table that has been renamed meanwhile may still need what its successor does not.
-    let Some(table) = table.filter(|table| table.metadata.uuid() == uuid) else { return Ok(()) };
+    let Some(table) = table.filter(|table| table.metadata.uuid() == uuid) else {
+        return Ok(());
+    };
     let needed = needed(&warehouse.store, &table).await?;
     let mut unneeded = HashSet::new();
-    let homes = [table.metadata.location().to_owned(), table.folder("data"), table.folder("metadata")];
-    let is_home =
-        |location: &str| homes.iter().any(|home| split(location).1.starts_with(&format!("{}/", split(home).1)));
+    let homes = [
+        table.metadata.location().to_owned(),
+        table.folder("data"),
+        table.folder("metadata"),
+    ];
+    let is_home = |location: &str| {
+        homes
+            .iter()
+            .any(|home| split(location).1.starts_with(&format!("{}/", split(home).1)))
+    };
     walk(&warehouse.store, gone, &needed, |location| {
         if !needed.contains(&location_hash(location)) && is_home(location) {
             unneeded.insert(location.to_owned());
@@ -111,12 +143,23 @@ mod tests {
     async fn every_value_of_gc_enabled_but_true_keeps_the_files() {
         let (shared, _directory) = crate::testing::shared("10s");
         for (value, is_on) in [("TRUE", true), ("FALSE", false), ("no", false), ("", false)] {
-            let (name, properties) = (TableName::new("d", format!("t{value}")), [("gc.enabled".into(), value.into())]);
+            let (name, properties) = (
+                TableName::new("d", format!("t{value}")),
+                [("gc.enabled".into(), value.into())],
+            );
             let schema = Schema::builder().build().unwrap();
-            let table = NewTable { schema, spec: Default::default(), properties: properties.into() };
+            let table = NewTable {
+                schema,
+                spec: Default::default(),
+                properties: properties.into(),
+            };
             shared.warehouse.catalog.create(&name, table).await.unwrap();
             let table = shared.warehouse.catalog.load(&name).await.unwrap().unwrap();
-            assert_eq!((is_collected(&table), is_expired_by_us(&shared.warehouse, &table)), (is_on, is_on), "{value}");
+            assert_eq!(
+                (is_collected(&table), is_expired_by_us(&shared.warehouse, &table)),
+                (is_on, is_on),
+                "{value}"
+            );
         }
     }
 }

@@ -24,9 +24,22 @@ pub async fn carry(
     table: Target<'_>,
     plan: &mut Plan,
 ) -> Result<()> {
-    let mut lists: Vec<_> = queue.lists.iter().filter(|list| list.target() == table).cloned().collect();
-    let mut work: Vec<_> = queue.work.iter().filter(|work| work.target() == table).cloned().collect();
-    let file_count: usize = work.iter().map(|work| work.table.files.len() + work.table.clears.len()).sum();
+    let mut lists: Vec<_> = queue
+        .lists
+        .iter()
+        .filter(|list| list.target() == table)
+        .cloned()
+        .collect();
+    let mut work: Vec<_> = queue
+        .work
+        .iter()
+        .filter(|work| work.target() == table)
+        .cloned()
+        .collect();
+    let file_count: usize = work
+        .iter()
+        .map(|work| work.table.files.len() + work.table.clears.len())
+        .sum();
     if file_count > MOST_FILES_IN_QUEUE {
         if lists.len() >= MOST_LISTS {
             return Err(Error::new(
@@ -35,7 +48,11 @@ pub async fn carry(
                 "Mend what keeps it from taking commits.",
             ));
         }
-        let rows: Vec<_> = work.iter_mut().filter(|work| work.has_rows()).map(TableWork::take_rows).collect();
+        let rows: Vec<_> = work
+            .iter_mut()
+            .filter(|work| work.has_rows())
+            .map(TableWork::take_rows)
+            .collect();
         lists.push(store_list(warehouse, names, table, &rows).await?);
         // A task that starts needs the mappings, so they stay in the queue.
         work.retain(|work| !work.table.mappings.is_empty());
@@ -65,14 +82,27 @@ async fn store_list(
 ) -> Result<WorkList> {
     let newest = work.iter().flat_map(|work| &work.table.files).next_back();
     let beside = newest.and_then(|file| Some(file.location.rsplit_once('/')?.0.to_owned()));
-    let nowhere =
-        || Error::new(ErrorKind::Blocked, "its waiting work has no folder", "Mend what keeps it from taking commits.");
+    let nowhere = || {
+        Error::new(
+            ErrorKind::Blocked,
+            "its waiting work has no folder",
+            "Mend what keeps it from taking commits.",
+        )
+    };
     let folder = beside.or_else(|| warehouse.holding_folder()).ok_or_else(nowhere)?;
     // Some catalogs' stores take only the suffixes of data files in this folder.
     let location = names.parquet(uuid, &folder, "-waiting-list");
-    warehouse.store.write(&location, serde_json::json!(work).to_string()).await?;
+    warehouse
+        .store
+        .write(&location, serde_json::json!(work).to_string())
+        .await?;
     let through = work.iter().map(|work| (work.series.clone(), work.number)).collect();
-    Ok(WorkList { table: name.clone(), uuid, location, through })
+    Ok(WorkList {
+        table: name.clone(),
+        uuid,
+        location,
+        through,
+    })
 }
 
 pub async fn read_list(warehouse: &Warehouse, list: &WorkList) -> Result<Vec<TableWork>> {

@@ -28,21 +28,32 @@ impl HeldCopies {
             return Ok(file.clone());
         }
         // An older copy may have been taken for an orphan.
-        let known =
-            self.0.get(&file.location).filter(|(_, made)| made.elapsed() < warehouse.config.upkeep.submit_deadline());
+        let known = self
+            .0
+            .get(&file.location)
+            .filter(|(_, made)| made.elapsed() < warehouse.config.upkeep.submit_deadline());
         if let Some((copy, _)) = known {
-            return Ok(PlannedFile { location: copy.clone(), ..file.clone() });
+            return Ok(PlannedFile {
+                location: copy.clone(),
+                ..file.clone()
+            });
         }
         let location = names.parquet(table.metadata.uuid(), &table.folder("data"), "");
         let made = Instant::now();
         warehouse.store.copy(&file.location, &location).await?;
         self.0.insert(file.location.clone(), (location.clone(), made));
-        Ok(PlannedFile { location, ..file.clone() })
+        Ok(PlannedFile {
+            location,
+            ..file.clone()
+        })
     }
 
     /// The table has taken these files, so their originals can go. What is left is removed as an orphan.
     pub async fn release(&mut self, warehouse: &Warehouse, files: Vec<&PlannedFile>) {
-        let originals = files.iter().filter_map(|file| Some(self.0.remove_entry(&file.location)?.0)).collect();
+        let originals = files
+            .iter()
+            .filter_map(|file| Some(self.0.remove_entry(&file.location)?.0))
+            .collect();
         let _ = warehouse.store.remove_all(originals).await;
     }
 }

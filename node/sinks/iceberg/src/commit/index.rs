@@ -32,10 +32,19 @@ pub const ROW_BITS: Entry = u32::MAX as Entry;
 /// This function returns one entry for each row, with the row's bits clear.
 pub fn hashes(batch: &RecordBatch, columns: usize) -> Result<Vec<Entry>> {
     let columns: &[ArrayRef] = &batch.columns()[..columns];
-    let converter =
-        RowConverter::new(columns.iter().map(|column| SortField::new(column.data_type().clone())).collect());
-    let rows = converter.and_then(|converter| converter.convert_columns(columns)).map_err(cannot("compare keys"))?;
-    Ok(rows.iter().map(|row| xxh3_128_with_seed(row.data(), *SEED) & !ROW_BITS).collect())
+    let converter = RowConverter::new(
+        columns
+            .iter()
+            .map(|column| SortField::new(column.data_type().clone()))
+            .collect(),
+    );
+    let rows = converter
+        .and_then(|converter| converter.convert_columns(columns))
+        .map_err(cannot("compare keys"))?;
+    Ok(rows
+        .iter()
+        .map(|row| xxh3_128_with_seed(row.data(), *SEED) & !ROW_BITS)
+        .collect())
 }
 
 /// One local file holds all of a pipeline's indexes, since a warehouse has more files than a process may open.
@@ -79,7 +88,10 @@ impl Space {
 impl IndexStore {
     pub fn new(folder: &Path) -> Result<Arc<Self>> {
         let file = tempfile::tempfile_in(folder).map_err(cannot("make an index in the data folder"))?;
-        Ok(Arc::new(Self { file, space: Mutex::default() }))
+        Ok(Arc::new(Self {
+            file,
+            space: Mutex::default(),
+        }))
     }
 }
 
@@ -96,7 +108,12 @@ impl Index {
         entries.sort_unstable();
         let offset = index_store.space.lock().take((entries.len() * ENTRY_BYTES) as u64);
         let firsts = entries.iter().step_by(PAGE_ENTRIES).copied().collect();
-        let index = Self { index_store: index_store.clone(), offset, entries: entries.len(), firsts };
+        let index = Self {
+            index_store: index_store.clone(),
+            offset,
+            entries: entries.len(),
+            firsts,
+        };
         let mut at = offset;
         for chunk in entries.chunks(1 << 14) {
             let bytes: Vec<_> = chunk.iter().map(|entry| entry.to_ne_bytes()).collect();
@@ -123,11 +140,16 @@ impl Index {
         }
         let mut buffer = vec![0; PAGE_ENTRIES * ENTRY_BYTES * MOST_PAGES_A_READ.min(pages.len())];
         let mut rows = Vec::new();
-        for run in pages.chunk_by(|a, b| a.0 + 1 == b.0).flat_map(|run| run.chunks(MOST_PAGES_A_READ)) {
+        for run in pages
+            .chunk_by(|a, b| a.0 + 1 == b.0)
+            .flat_map(|run| run.chunks(MOST_PAGES_A_READ))
+        {
             let start = run[0].0 * PAGE_ENTRIES;
             let mut key = run[0].1;
             let bytes = &mut buffer[..(run.len() * PAGE_ENTRIES).min(self.entries - start) * ENTRY_BYTES];
-            self.index_store.file.read_exact_at(bytes, self.offset + (start * ENTRY_BYTES) as u64)?;
+            self.index_store
+                .file
+                .read_exact_at(bytes, self.offset + (start * ENTRY_BYTES) as u64)?;
             for entry in bytes.as_chunks().0.iter().map(|bytes| Entry::from_ne_bytes(*bytes)) {
                 while keys.get(key).is_some_and(|key| *key < entry & !ROW_BITS) {
                     key += 1;
@@ -145,7 +167,10 @@ impl Index {
 
 impl Drop for Index {
     fn drop(&mut self) {
-        self.index_store.space.lock().give_back(self.offset, (self.entries * ENTRY_BYTES) as u64);
+        self.index_store
+            .space
+            .lock()
+            .give_back(self.offset, (self.entries * ENTRY_BYTES) as u64);
     }
 }
 
@@ -157,13 +182,16 @@ mod tests {
 
     #[test]
     fn every_row_of_a_key_is_found_across_pages_and_reused_space() {
-        let (index_store, mut random) =
-            (IndexStore::new(&std::env::temp_dir()).unwrap(), rand::rngs::StdRng::seed_from_u64(1));
+        let (index_store, mut random) = (
+            IndexStore::new(&std::env::temp_dir()).unwrap(),
+            rand::rngs::StdRng::seed_from_u64(1),
+        );
         let mut held = Vec::new();
         for pending_files in 0..60 {
             let distinct = [3, 200, 100_000][pending_files % 3];
-            let keys: Vec<Entry> =
-                (0..random.random_range(1..12_000)).map(|_| random.random_range(0..distinct) << 32).collect();
+            let keys: Vec<Entry> = (0..random.random_range(1..12_000))
+                .map(|_| random.random_range(0..distinct) << 32)
+                .collect();
             held.push((
                 Index::new(&index_store, keys.iter().zip(0..).map(|(key, row)| key | row).collect()).unwrap(),
                 keys,
@@ -172,14 +200,18 @@ mod tests {
                 held.swap_remove(random.random_range(0..held.len()));
             }
             let (index, keys) = &held[random.random_range(0..held.len())];
-            let mut wanted: Vec<Entry> =
-                (0..random.random_range(0..400)).map(|_| random.random_range(0..distinct) << 32).collect();
+            let mut wanted: Vec<Entry> = (0..random.random_range(0..400))
+                .map(|_| random.random_range(0..distinct) << 32)
+                .collect();
             wanted.sort();
             wanted.dedup();
             let mut found = RoaringBitmap::new();
             index.find(&wanted, &mut found).unwrap();
-            let expected =
-                keys.iter().zip(0..).filter(|(key, _)| wanted.binary_search(key).is_ok()).map(|(_, row)| row);
+            let expected = keys
+                .iter()
+                .zip(0..)
+                .filter(|(key, _)| wanted.binary_search(key).is_ok())
+                .map(|(_, row)| row);
             assert_eq!(found, expected.collect());
         }
         assert!(index_store.space.lock().end < 12 * 12_000 * ENTRY_BYTES as u64);

@@ -70,23 +70,32 @@ impl LiveFile {
 }
 
 pub fn partition_type(table: &LoadedTable, spec: i32) -> Result<StructType> {
-    let unknown =
-        || Error::new(ErrorKind::Blocked, format!("the table has no partition spec {spec}"), "Restore its metadata.");
+    let unknown = || {
+        Error::new(
+            ErrorKind::Blocked,
+            format!("the table has no partition spec {spec}"),
+            "Restore its metadata.",
+        )
+    };
     let spec = table.metadata.partition_spec_by_id(spec).ok_or_else(unknown)?;
-    spec.partition_type(table.metadata.current_schema()).map_err(cannot("read a partition spec"))
+    spec.partition_type(table.metadata.current_schema())
+        .map_err(cannot("read a partition spec"))
 }
 
 /// A manifest from before a column was widened holds the narrower type.
 pub fn widen(values: &Struct, kinds: &StructType) -> Struct {
-    let widened = values.iter().zip(kinds.fields()).map(|(value, field)| match (value, &*field.field_type) {
-        (Some(Literal::Primitive(PrimitiveLiteral::Int(it))), Type::Primitive(PrimitiveType::Long)) => {
-            Some(Literal::long(*it))
-        }
-        (Some(Literal::Primitive(PrimitiveLiteral::Float(it))), Type::Primitive(PrimitiveType::Double)) => {
-            Some(Literal::double(it.0))
-        }
-        _ => value.cloned(),
-    });
+    let widened = values
+        .iter()
+        .zip(kinds.fields())
+        .map(|(value, field)| match (value, &*field.field_type) {
+            (Some(Literal::Primitive(PrimitiveLiteral::Int(it))), Type::Primitive(PrimitiveType::Long)) => {
+                Some(Literal::long(*it))
+            }
+            (Some(Literal::Primitive(PrimitiveLiteral::Float(it))), Type::Primitive(PrimitiveType::Double)) => {
+                Some(Literal::double(it.0))
+            }
+            _ => value.cloned(),
+        });
     widened.collect()
 }
 
@@ -105,7 +114,11 @@ impl ManifestCache {
         let mut known = HashMap::new();
         // What is kept of an entry depends on the schema.
         if self.schema_id == table.metadata.current_schema_id() {
-            known.extend(self.manifests.iter().map(|(manifest, files)| (&manifest.manifest_path, files)));
+            known.extend(
+                self.manifests
+                    .iter()
+                    .map(|(manifest, files)| (&manifest.manifest_path, files)),
+            );
         }
         let read = |manifest: ManifestFile| {
             let known = known.get(&manifest.manifest_path).map(|files| Arc::clone(files));
@@ -118,25 +131,40 @@ impl ManifestCache {
             }
         };
         let manifests = stream::iter(listed).map(read).buffered(4).boxed().try_collect().await?;
-        *self = Self { manifests, schema_id: table.metadata.current_schema_id() };
+        *self = Self {
+            manifests,
+            schema_id: table.metadata.current_schema_id(),
+        };
         Ok(())
     }
 
     pub fn files(&self, content: DataContentType) -> impl Iterator<Item = &Arc<LiveFile>> {
-        self.manifests.iter().flat_map(|(_, files)| files.iter()).filter(move |file| file.content == content)
+        self.manifests
+            .iter()
+            .flat_map(|(_, files)| files.iter())
+            .filter(move |file| file.content == content)
     }
 }
 
 async fn live_files(store: &Store, table: &LoadedTable, manifest: &ManifestFile) -> Result<Arc<[Arc<LiveFile>]>> {
     let whole = read_manifest(store, &manifest.manifest_path).await?;
     let live = whole.entries().iter().filter(|entry| entry.is_alive());
-    live.map(|entry| LiveFile::new(table, manifest.partition_spec_id, entry.data_file())).collect()
+    live.map(|entry| LiveFile::new(table, manifest.partition_spec_id, entry.data_file()))
+        .collect()
 }
 
 pub async fn manifests_of(store: &Store, snapshot: &Snapshot) -> Result<Vec<ManifestFile>> {
-    let version = if snapshot.row_range().is_some() { FormatVersion::V3 } else { FormatVersion::V2 };
+    let version = if snapshot.row_range().is_some() {
+        FormatVersion::V3
+    } else {
+        FormatVersion::V2
+    };
     let list = ManifestList::parse_with_version(&store.read(snapshot.manifest_list()).await?, version);
-    Ok(list.map_err(cannot(&format!("read {}", snapshot.manifest_list())))?.consume_entries().into_iter().collect())
+    Ok(list
+        .map_err(cannot(&format!("read {}", snapshot.manifest_list())))?
+        .consume_entries()
+        .into_iter()
+        .collect())
 }
 
 pub async fn read_manifest(store: &Store, location: &str) -> Result<Manifest> {

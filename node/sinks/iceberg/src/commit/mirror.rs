@@ -44,7 +44,10 @@ struct Version {
 
 impl MirrorResolver {
     pub fn new(index_store: Arc<IndexStore>) -> Self {
-        Self { index_store, indexes: HashMap::new() }
+        Self {
+            index_store,
+            indexes: HashMap::new(),
+        }
     }
 
     /// `added` are the plans' data files. The result may repeat rows that are dead already.
@@ -69,10 +72,18 @@ impl MirrorResolver {
                 }
                 *dead.entry(file.location.clone()).or_default() |= found;
             }
-            earlier.extend(files.iter().filter_map(|file| added.get(&*file.location).copied()).cloned());
+            earlier.extend(
+                files
+                    .iter()
+                    .filter_map(|file| added.get(&*file.location).copied())
+                    .cloned(),
+            );
         }
         let clears: Vec<_> = plans.iter().flat_map(|plan| &plan.clears).collect();
-        for file in earlier.iter().filter(|file| clears.iter().any(|clear| may_hold(file, clear))) {
+        for file in earlier
+            .iter()
+            .filter(|file| clears.iter().any(|clear| may_hold(file, clear)))
+        {
             *dead.entry(file.location.clone()).or_default() |= cleared(attempt, file, &clears).await?;
         }
         Ok(dead)
@@ -86,7 +97,12 @@ impl MirrorResolver {
         dead: &mut DeadRows,
     ) -> Result<Vec<Entry>> {
         let identity = &files[0].identity;
-        let sequence = attempt.table.metadata.current_schema().field_id_by_name(SEQUENCE).unwrap_or(-1);
+        let sequence = attempt
+            .table
+            .metadata
+            .current_schema()
+            .field_id_by_name(SEQUENCE)
+            .unwrap_or(-1);
         let wanted = projection(attempt.table, &[identity, &[sequence][..]].concat())?;
         let mut versions = Vec::with_capacity(files.iter().map(|file| file.rows as usize).sum());
         for (file, planned) in (0..).zip(files) {
@@ -95,16 +111,28 @@ impl MirrorResolver {
                 .read(wanted.clone())
                 .await?;
             while let Some(batch) = batches.try_next().await? {
-                let sequences = batch.column(identity.len()).as_primitive_opt::<Int64Type>().ok_or_else(altered)?;
+                let sequences = batch
+                    .column(identity.len())
+                    .as_primitive_opt::<Int64Type>()
+                    .ok_or_else(altered)?;
                 for (key, &sequence) in hashes(&batch, identity.len())?.into_iter().zip(sequences.values()) {
-                    versions.push(Version { key, sequence, file, row: (versions.len() - start) as u32 });
+                    versions.push(Version {
+                        key,
+                        sequence,
+                        file,
+                        row: (versions.len() - start) as u32,
+                    });
                 }
             }
             if planned.partition.is_some() && versions.len() > start {
-                let entries = versions[start..].iter().map(|it| it.key | Entry::from(it.row)).collect();
+                let entries = versions[start..]
+                    .iter()
+                    .map(|it| it.key | Entry::from(it.row))
+                    .collect();
                 let index = block_in_place(|| Index::new(&self.index_store, entries))?;
                 let fields = projection(attempt.table, identity)?;
-                self.indexes.insert((planned.location.as_str().into(), fields), vec![index]);
+                self.indexes
+                    .insert((planned.location.as_str().into(), fields), vec![index]);
             }
         }
         block_in_place(|| versions.sort_unstable());
@@ -151,9 +179,15 @@ async fn build_indexes(
     let mut rows = 0u32..;
     while let Some(batch) = batches.try_next().await? {
         let keys = hashes(&batch, batch.num_columns())?;
-        entries.extend(keys.into_iter().zip(rows.by_ref()).map(|(key, row)| key | Entry::from(row)));
+        entries.extend(
+            keys.into_iter()
+                .zip(rows.by_ref())
+                .map(|(key, row)| key | Entry::from(row)),
+        );
         if entries.len() >= MOST_ROWS {
-            indexes.push(block_in_place(|| Index::new(index_store, std::mem::take(&mut entries)))?);
+            indexes.push(block_in_place(|| {
+                Index::new(index_store, std::mem::take(&mut entries))
+            })?);
         }
     }
     if !entries.is_empty() {
@@ -186,23 +220,41 @@ fn groups<'a>(plans: &[&'a TablePlan]) -> Vec<Vec<&'a PlannedFile>> {
 
 fn may_hold(file: &LiveFile, clear: &Clear) -> bool {
     file.lowest_sequence.is_none_or(|lowest| lowest < clear.before)
-        && file.shards.as_ref().is_none_or(|(least, most)| (least..=most).contains(&&clear.shard))
+        && file
+            .shards
+            .as_ref()
+            .is_none_or(|(least, most)| (least..=most).contains(&&clear.shard))
 }
 
 async fn cleared(attempt: &CommitAttempt<'_>, file: &LiveFile, clears: &[&Clear]) -> Result<RoaringBitmap> {
     let schema = attempt.table.metadata.current_schema();
-    let ids = [schema.field_id_by_name(SEQUENCE), schema.field_id_by_name(SHARD), source_field(schema)];
+    let ids = [
+        schema.field_id_by_name(SEQUENCE),
+        schema.field_id_by_name(SHARD),
+        source_field(schema),
+    ];
     let ids: Vec<_> = ids.into_iter().map_while(|id| id).collect();
     let mut by_shard = HashMap::<&str, Vec<&Clear>>::new();
     for clear in clears {
         by_shard.entry(&clear.shard).or_default().push(clear);
     }
-    let mut batches = file.open(&attempt.warehouse.store)?.read(projection(attempt.table, &ids)?).await?;
+    let mut batches = file
+        .open(&attempt.warehouse.store)?
+        .read(projection(attempt.table, &ids)?)
+        .await?;
     let mut rows = RoaringBitmap::new();
     let mut first = 0;
     while let Some(batch) = batches.try_next().await? {
-        let text = |index: usize| batch.columns().get(index).and_then(|column| column.as_string_opt::<i32>());
-        let sequences = batch.columns().first().and_then(|column| column.as_primitive_opt::<Int64Type>());
+        let text = |index: usize| {
+            batch
+                .columns()
+                .get(index)
+                .and_then(|column| column.as_string_opt::<i32>())
+        };
+        let sequences = batch
+            .columns()
+            .first()
+            .and_then(|column| column.as_primitive_opt::<Int64Type>());
         let sequences = sequences.ok_or_else(altered)?;
         let shards = text(1).ok_or_else(altered)?;
         let sources = text(2);
@@ -210,7 +262,10 @@ async fn cleared(attempt: &CommitAttempt<'_>, file: &LiveFile, clears: &[&Clear]
             let source = sources.filter(|it| it.is_valid(*row)).map(|it| it.value(*row));
             let hits =
                 |clear: &&Clear| sequences.value(*row) < clear.before && source.is_none_or(|it| it == clear.source);
-            shards.is_valid(*row) && by_shard.get(shards.value(*row)).is_some_and(|clears| clears.iter().any(hits))
+            shards.is_valid(*row)
+                && by_shard
+                    .get(shards.value(*row))
+                    .is_some_and(|clears| clears.iter().any(hits))
         };
         rows.extend((0..batch.num_rows()).filter(is_cleared).map(|row| (first + row) as u32));
         first += batch.num_rows();

@@ -73,8 +73,15 @@ impl Committer {
         let pending = self.shared.plans.pending(true).await?;
         let queue = PlanQueue::of(&pending)?;
         self.shared.fence.require_ownership()?;
-        let folder = if pending.plans.is_empty() { None } else { self.shared.warehouse.folder_id().await? };
-        if folder.as_ref().is_some_and(|ours| queue.folders.iter().any(|theirs| theirs != ours)) {
+        let folder = if pending.plans.is_empty() {
+            None
+        } else {
+            self.shared.warehouse.folder_id().await?
+        };
+        if folder
+            .as_ref()
+            .is_some_and(|ours| queue.folders.iter().any(|theirs| theirs != ours))
+        {
             let fix =
                 "Mount one shared folder on every node. If it was emptied, delete the pipeline and apply it again.";
             return Err(Error::new(
@@ -93,14 +100,20 @@ impl Committer {
         self.require_isolated_failures(&queue, &failed).await?;
         let waiting = self.still_waiting(&queue, &failed, &pending.shards).await?;
         if !waiting.is_empty() {
-            self.hold(&queue, &waiting, &failed, Plan::new(folder), last.number).await?;
+            self.hold(&queue, &waiting, &failed, Plan::new(folder), last.number)
+                .await?;
         }
         let held = |(name, error): (&TableName, &Error)| ParkedTable::retried(name.clone(), error.clone());
         self.shared.tasks.hold(failed.iter().map(held).collect());
 
         self.shared.plans.applied(&pending.series, last.number).await?;
         // What is left is removed as an orphan.
-        let _ = self.shared.warehouse.store.remove_all(spent_files(&queue, &waiting)).await;
+        let _ = self
+            .shared
+            .warehouse
+            .store
+            .remove_all(spent_files(&queue, &waiting))
+            .await;
         self.shared.complete_acks(last.number).await;
         Ok(())
     }
@@ -122,15 +135,23 @@ impl Committer {
         }
         let mut commits = Vec::new();
         for (name, table_committer) in &mut self.table_committers {
-            let (lists, work) = by_table.get(name).map_or((&[][..], &[][..]), |(lists, work)| (&lists[..], &work[..]));
+            let (lists, work) = by_table
+                .get(name)
+                .map_or((&[][..], &[][..]), |(lists, work)| (&lists[..], &work[..]));
             if by_table.contains_key(name) || table_committer.is_due(shards) {
                 let commit = panic_as_error(table_committer.apply(lists, work, shards));
                 commits.push(commit.map(move |outcome| (name, outcome)).boxed());
             }
         }
-        let outcomes: Vec<_> = stream::iter(commits).buffer_unordered(TABLES_AT_ONCE).boxed().collect().await;
+        let outcomes: Vec<_> = stream::iter(commits)
+            .buffer_unordered(TABLES_AT_ONCE)
+            .boxed()
+            .collect()
+            .await;
         let with_work = outcomes.into_iter().filter(|(name, _)| by_table.contains_key(name));
-        Ok(with_work.filter_map(|(name, outcome)| Some((name.clone(), outcome.err()?))).collect())
+        Ok(with_work
+            .filter_map(|(name, outcome)| Some((name.clone(), outcome.err()?)))
+            .collect())
     }
 
     fn index_store(&mut self) -> Result<Arc<IndexStore>> {
@@ -154,8 +175,10 @@ impl Committer {
         let warehouse = &self.shared.warehouse;
         let is_reachable = failed.is_empty() || warehouse.is_reachable().await;
         for (name, error) in failed {
-            let has_lasted =
-                self.failing.get(name).is_some_and(|since| since.elapsed() >= warehouse.config.failure_timeout());
+            let has_lasted = self
+                .failing
+                .get(name)
+                .is_some_and(|since| since.elapsed() >= warehouse.config.failure_timeout());
             let is_own_failure = error.is_fatal() || has_lasted || queue.holds(name);
             if !is_reachable || !is_own_failure {
                 return Err(error.clone().context(format_args!("table {name}")));
@@ -174,7 +197,10 @@ impl Committer {
     ) -> Result<BTreeSet<Target<'a>>> {
         let mut waiting = BTreeSet::new();
         for (name, uuid) in queue.targets() {
-            let offered_to = self.table_committers.get(name).and_then(|table_committer| table_committer.offered_to);
+            let offered_to = self
+                .table_committers
+                .get(name)
+                .and_then(|table_committer| table_committer.offered_to);
             let is_replaced = offered_to.is_some_and(|present| present != uuid);
             if failed.contains_key(name) || (is_replaced && held::is_counted_on(&self.shared, shards, uuid).await?) {
                 waiting.insert((name, uuid));
@@ -204,7 +230,10 @@ impl Committer {
         }
         self.shared.submit_held_work(plan, last).await?;
         for (name, error) in failed.iter().filter(|(name, _)| !queue.holds(name)) {
-            tracing::error!("table {name} is held back, and the others go on: {error}. Fix: {}", error.fix);
+            tracing::error!(
+                "table {name} is held back, and the others go on: {error}. Fix: {}",
+                error.fix
+            );
         }
         self.is_holding = true;
         Ok(())
@@ -213,8 +242,10 @@ impl Committer {
     pub async fn run_upkeep(&mut self) {
         let mut jobs = Vec::new();
         let plans = &self.shared.plans;
-        for (name, table_committer) in
-            self.table_committers.iter_mut().filter(|(name, _)| !self.failing.contains_key(name))
+        for (name, table_committer) in self
+            .table_committers
+            .iter_mut()
+            .filter(|(name, _)| !self.failing.contains_key(name))
         {
             // A former committer that wakes finds files gone that its successor expired; that is no fault of the
             // table's.
@@ -226,19 +257,30 @@ impl Committer {
                 }
             };
             jobs.push(
-                panic_as_error(table_committer.run_upkeep()).map(move |outcome| outcome.unwrap_or_else(warn)).boxed(),
+                panic_as_error(table_committer.run_upkeep())
+                    .map(move |outcome| outcome.unwrap_or_else(warn))
+                    .boxed(),
             );
         }
-        stream::iter(jobs).buffer_unordered(TABLES_AT_ONCE).boxed().collect::<()>().await;
+        stream::iter(jobs)
+            .buffer_unordered(TABLES_AT_ONCE)
+            .boxed()
+            .collect::<()>()
+            .await;
     }
 }
 
 /// Files of keys and lists of work never join a table, so they can go once their work is committed.
 fn spent_files(queue: &PlanQueue, waiting: &BTreeSet<Target<'_>>) -> Vec<String> {
     let done = queue.work.iter().filter(|work| !waiting.contains(&work.target()));
-    let key_files = done.flat_map(|work| &work.table.files).filter(|file| file.partition.is_none());
+    let key_files = done
+        .flat_map(|work| &work.table.files)
+        .filter(|file| file.partition.is_none());
     let lists = queue.lists.iter().filter(|list| !waiting.contains(&list.target()));
-    key_files.map(|file| file.location.clone()).chain(lists.map(|list| list.location.clone())).collect()
+    key_files
+        .map(|file| file.location.clone())
+        .chain(lists.map(|list| list.location.clone()))
+        .collect()
 }
 
 #[cfg(test)]
@@ -255,23 +297,65 @@ mod tests {
     #[tokio::test]
     async fn work_for_a_replaced_table_waits_until_no_checkpoint_counts_on_that_table() {
         let (shared, _directory) = crate::testing::shared("10s");
-        let (name, replaced, token) =
-            (TableName::new("d", "t"), Uuid::new_v4(), FencingToken { shard: "s1".into(), epoch: 1 });
+        let (name, replaced, token) = (
+            TableName::new("d", "t"),
+            Uuid::new_v4(),
+            FencingToken {
+                shard: "s1".into(),
+                epoch: 1,
+            },
+        );
         let (schema, spec, properties) = (Schema::builder().build().unwrap(), Default::default(), [].into());
-        shared.warehouse.catalog.create(&name, NewTable { schema, spec, properties }).await.unwrap();
+        shared
+            .warehouse
+            .catalog
+            .create(
+                &name,
+                NewTable {
+                    schema,
+                    spec,
+                    properties,
+                },
+            )
+            .await
+            .unwrap();
         let count_on = async |uuid, plan| {
             let (mut state, _) = ShardState::resume(&shared.warehouse.config, None).unwrap();
             state.target_ids.set(&name, &name, TableId::of(uuid));
             let to = state.add_to(r#"{"version":1}"#);
             shared.tasks.enter(&token, Some(to.clone()), None, Default::default());
-            shared.plans.submit(vec![CheckpointAdvance { token: token.clone(), from: None, to }], plan).await.unwrap();
+            shared
+                .plans
+                .submit(
+                    vec![CheckpointAdvance {
+                        token: token.clone(),
+                        from: None,
+                        to,
+                    }],
+                    plan,
+                )
+                .await
+                .unwrap();
         };
         let waiting_after_a_commit = async || {
             Committer::new(shared.clone()).commit().await.unwrap();
-            PlanQueue::of(&shared.plans.pending(true).await.unwrap()).unwrap().work.len()
+            PlanQueue::of(&shared.plans.pending(true).await.unwrap())
+                .unwrap()
+                .work
+                .len()
         };
-        let (mut plan, clears) = (Plan::default(), vec![Clear { shard: "s1".into(), source: "d.t".into(), before: 1 }]);
-        plan.tables.push(TablePlan { clears, ..TablePlan::new(name.clone(), replaced) });
+        let (mut plan, clears) = (
+            Plan::default(),
+            vec![Clear {
+                shard: "s1".into(),
+                source: "d.t".into(),
+                before: 1,
+            }],
+        );
+        plan.tables.push(TablePlan {
+            clears,
+            ..TablePlan::new(name.clone(), replaced)
+        });
 
         count_on(replaced, Some(plan.into_json())).await;
         assert_eq!(waiting_after_a_commit().await, 1);

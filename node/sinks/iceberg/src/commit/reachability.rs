@@ -32,7 +32,12 @@ pub async fn walk(
     let mut manifests = HashSet::new();
     for snapshot in snapshots {
         visit(snapshot.manifest_list());
-        manifests.extend(manifests_of(store, &snapshot).await?.into_iter().map(|manifest| manifest.manifest_path));
+        manifests.extend(
+            manifests_of(store, &snapshot)
+                .await?
+                .into_iter()
+                .map(|manifest| manifest.manifest_path),
+        );
     }
     manifests.retain(|location| !skip.contains(&location_hash(location)));
     let read = |location: String| async move { read_manifest(store, &location).await.map(|it| (location, it)) };
@@ -49,6 +54,9 @@ pub async fn walk(
 pub async fn needed(store: &Store, table: &LoadedTable) -> Result<HashSet<LocationHash>> {
     let mut needed = HashSet::new();
     let snapshots = table.metadata.snapshots().cloned().collect();
-    walk(store, snapshots, &HashSet::new(), |location| _ = needed.insert(location_hash(location))).await?;
+    walk(store, snapshots, &HashSet::new(), |location| {
+        _ = needed.insert(location_hash(location))
+    })
+    .await?;
     Ok(needed)
 }

@@ -57,11 +57,18 @@ impl CommitAttempt<'_> {
         let metadata = &self.table.metadata;
         let id = rand::random_range(1..i64::MAX);
         let name = self.names.unique(metadata.uuid());
-        let mut draft =
-            SnapshotDraft { attempt: self, id, name, memory: FileIO::new_with_memory(), manifests: Vec::new() };
+        let mut draft = SnapshotDraft {
+            attempt: self,
+            id,
+            name,
+            memory: FileIO::new_with_memory(),
+            manifests: Vec::new(),
+        };
         let summary = self.summary(&edit);
         draft.add(edit.added).await?;
-        draft.carry_over(&edit.removed.iter().map(|file| &*file.location).collect()).await?;
+        draft
+            .carry_over(&edit.removed.iter().map(|file| &*file.location).collect())
+            .await?;
 
         let (list, next_row_id) = draft.write_list().await?;
         let snapshot = Snapshot::builder()
@@ -73,30 +80,45 @@ impl CommitAttempt<'_> {
             .with_summary(summary)
             .with_schema_id(metadata.current_schema_id());
         let snapshot = match next_row_id {
-            Some(next) => snapshot.with_row_range(metadata.next_row_id(), next - metadata.next_row_id()).build(),
+            Some(next) => snapshot
+                .with_row_range(metadata.next_row_id(), next - metadata.next_row_id())
+                .build(),
             None => snapshot.build(),
         };
         let retention = self.table.refs.get(MAIN_BRANCH).map(|main| main.retention.clone());
         let reference = SnapshotReference::new(id, retention.unwrap_or(SnapshotRetention::branch(None, None, None)));
         let mut updates = vec![
             TableUpdate::AddSnapshot { snapshot },
-            TableUpdate::SetSnapshotRef { ref_name: MAIN_BRANCH.into(), reference },
+            TableUpdate::SetSnapshotRef {
+                ref_name: MAIN_BRANCH.into(),
+                reference,
+            },
         ];
         if !edit.properties.is_empty() {
-            updates.push(TableUpdate::SetProperties { updates: edit.properties });
+            updates.push(TableUpdate::SetProperties {
+                updates: edit.properties,
+            });
         }
         let is_unmoved = TableRequirement::RefSnapshotIdMatch {
             r#ref: MAIN_BRANCH.into(),
             snapshot_id: metadata.current_snapshot_id(),
         };
-        self.warehouse.catalog.commit(self.table, vec![self.table.is_same_table(), is_unmoved], updates).await
+        self.warehouse
+            .catalog
+            .commit(self.table, vec![self.table.is_same_table(), is_unmoved], updates)
+            .await
     }
 
     fn summary(&self, edit: &SnapshotEdit) -> Summary {
         let mut figures = HashMap::new();
         for (content, files, rows, removal) in [
             (DataContentType::Data, "data-files", "records", "deleted"),
-            (DataContentType::PositionDeletes, "delete-files", "position-deletes", "removed"),
+            (
+                DataContentType::PositionDeletes,
+                "delete-files",
+                "position-deletes",
+                "removed",
+            ),
         ] {
             let count = |files: &mut dyn Iterator<Item = &Arc<LiveFile>>| {
                 files
@@ -117,9 +139,18 @@ impl CommitAttempt<'_> {
             }
         }
         let live = self.manifest_cache.manifests.iter().flat_map(|(_, files)| files.iter());
-        let bytes: u64 = live.chain(edit.added.iter().map(|it| &it.0)).map(|file| file.bytes).sum();
-        figures.insert("total-files-size".into(), bytes - edit.removed.iter().map(|file| file.bytes).sum::<u64>());
-        let by_equality = self.manifest_cache.files(DataContentType::EqualityDeletes).map(|file| file.rows);
+        let bytes: u64 = live
+            .chain(edit.added.iter().map(|it| &it.0))
+            .map(|file| file.bytes)
+            .sum();
+        figures.insert(
+            "total-files-size".into(),
+            bytes - edit.removed.iter().map(|file| file.bytes).sum::<u64>(),
+        );
+        let by_equality = self
+            .manifest_cache
+            .files(DataContentType::EqualityDeletes)
+            .map(|file| file.rows);
         figures.insert("total-equality-deletes".into(), by_equality.sum());
 
         // Other writers look for conflicts only in the kinds of snapshot that can have them.
@@ -141,7 +172,11 @@ impl SnapshotDraft<'_> {
     fn writer(&self, spec: i32, schema: SchemaRef, content: ManifestContentType) -> Result<ManifestWriter> {
         let table = self.attempt.table;
         let unknown = || {
-            Error::new(ErrorKind::Blocked, format!("the table has no partition spec {spec}"), "Restore its metadata.")
+            Error::new(
+                ErrorKind::Blocked,
+                format!("the table has no partition spec {spec}"),
+                "Restore its metadata.",
+            )
         };
         let spec = (**table.metadata.partition_spec_by_id(spec).ok_or_else(unknown)?).clone();
         let output = self.memory.new_output("manifest").map_err(cannot(DOING))?;
@@ -149,23 +184,30 @@ impl SnapshotDraft<'_> {
         match (content, table.has_row_lineage()) {
             (ManifestContentType::Data, false) => Ok(builder.build_v2_data()),
             (ManifestContentType::Data, true) => Ok(builder.build_v3_data()),
-            (ManifestContentType::Deletes, _) => {
-                table.require_writable(Mode::Upsert).map(|()| builder.build_v2_deletes())
-            }
+            (ManifestContentType::Deletes, _) => table
+                .require_writable(Mode::Upsert)
+                .map(|()| builder.build_v2_deletes()),
         }
     }
 
     async fn store(&self, from: &str, file: String) -> Result<String> {
         let location = format!("{}/{file}", self.attempt.table.folder("metadata"));
-        let bytes = self.memory.new_input(from).map_err(cannot(DOING))?.read().await.map_err(cannot(DOING))?;
+        let bytes = self
+            .memory
+            .new_input(from)
+            .map_err(cannot(DOING))?
+            .read()
+            .await
+            .map_err(cannot(DOING))?;
         self.attempt.warehouse.store.write(&location, bytes).await?;
         Ok(location)
     }
 
     async fn finish(&mut self, writer: ManifestWriter) -> Result<()> {
         let mut manifest = writer.write_manifest_file().await.map_err(cannot(DOING))?;
-        manifest.manifest_path =
-            self.store("manifest", format!("{}-m{}.avro", self.name, self.manifests.len())).await?;
+        manifest.manifest_path = self
+            .store("manifest", format!("{}-m{}.avro", self.name, self.manifests.len()))
+            .await?;
         self.manifests.push(manifest);
         Ok(())
     }
@@ -173,10 +215,17 @@ impl SnapshotDraft<'_> {
     async fn add(&mut self, files: Vec<(Arc<LiveFile>, DataFile)>) -> Result<()> {
         let mut groups = HashMap::<_, Vec<_>>::new();
         for (live, file) in files {
-            groups.entry((live.part.0, live.content == DataContentType::Data)).or_default().push(file);
+            groups
+                .entry((live.part.0, live.content == DataContentType::Data))
+                .or_default()
+                .push(file);
         }
         for ((spec, is_data), files) in groups {
-            let content = if is_data { ManifestContentType::Data } else { ManifestContentType::Deletes };
+            let content = if is_data {
+                ManifestContentType::Data
+            } else {
+                ManifestContentType::Deletes
+            };
             let mut writer = self.writer(spec, self.attempt.table.metadata.current_schema().clone(), content)?;
             // The files take the snapshot's sequence number.
             for file in files {
@@ -190,19 +239,34 @@ impl SnapshotDraft<'_> {
     /// This method keeps the manifests that need no change, and rewrites those that lose a file or are worth merging.
     async fn carry_over(&mut self, removed: &HashSet<&str>) -> Result<()> {
         let mut groups = HashMap::<_, Vec<_>>::new();
-        for (manifest, files) in self.attempt.manifest_cache.manifests.iter().filter(|(_, files)| !files.is_empty()) {
+        for (manifest, files) in self
+            .attempt
+            .manifest_cache
+            .manifests
+            .iter()
+            .filter(|(_, files)| !files.is_empty())
+        {
             let loses = !removed.is_empty() && files.iter().any(|file| removed.contains(&*file.location));
-            let group = groups.entry((manifest.partition_spec_id, manifest.content == ManifestContentType::Data));
+            let group = groups.entry((
+                manifest.partition_spec_id,
+                manifest.content == ManifestContentType::Data,
+            ));
             group.or_default().push((manifest, files.len() as u64, loses));
         }
         let merges = self.attempt.warehouse.config.upkeep.merge_manifests && !self.attempt.table.has_row_lineage();
         for group in groups.into_values() {
             let (losing, mut kept): (Vec<_>, Vec<_>) = group.into_iter().partition(|(.., loses)| *loses);
-            let small = if merges { tiers::take_small(&mut kept, |it| it.1, FULL_MANIFEST) } else { Vec::new() };
-            self.manifests.extend(kept.into_iter().map(|(manifest, ..)| manifest.clone()));
+            let small = if merges {
+                tiers::take_small(&mut kept, |it| it.1, FULL_MANIFEST)
+            } else {
+                Vec::new()
+            };
+            self.manifests
+                .extend(kept.into_iter().map(|(manifest, ..)| manifest.clone()));
             let changing = losing.into_iter().chain(small);
             for together in tiers::pack(changing, |it| it.1, if merges { FULL_MANIFEST } else { 0 }) {
-                self.rewrite(together.into_iter().map(|(manifest, ..)| manifest).collect(), removed).await?;
+                self.rewrite(together.into_iter().map(|(manifest, ..)| manifest).collect(), removed)
+                    .await?;
             }
         }
         Ok(())
@@ -212,18 +276,36 @@ impl SnapshotDraft<'_> {
         let table = self.attempt.table;
         let mut writers = Vec::<(SchemaRef, ManifestWriter)>::new();
         for listed in manifests {
-            let (entries, about) =
-                read_manifest(&self.attempt.warehouse.store, &listed.manifest_path).await?.into_parts();
+            let (entries, about) = read_manifest(&self.attempt.warehouse.store, &listed.manifest_path)
+                .await?
+                .into_parts();
             // Bounds are read by their manifest's schema, and only the current one is wide enough for them all. But
             // entries keep the partition types that they were written with.
-            let kinds = about.partition_spec().partition_type(about.schema()).map_err(cannot(DOING))?;
+            let kinds = about
+                .partition_spec()
+                .partition_type(about.schema())
+                .map_err(cannot(DOING))?;
             let fits = kinds == partition_type(table, listed.partition_spec_id)?;
-            let schema = if fits { table.metadata.current_schema() } else { about.schema() };
-            let index = writers.iter().position(|(known, _)| known == schema).unwrap_or(writers.len());
+            let schema = if fits {
+                table.metadata.current_schema()
+            } else {
+                about.schema()
+            };
+            let index = writers
+                .iter()
+                .position(|(known, _)| known == schema)
+                .unwrap_or(writers.len());
             if index == writers.len() {
-                writers.push((schema.clone(), self.writer(listed.partition_spec_id, schema.clone(), listed.content)?));
+                writers.push((
+                    schema.clone(),
+                    self.writer(listed.partition_spec_id, schema.clone(), listed.content)?,
+                ));
             }
-            for entry in entries.into_iter().filter(|entry| entry.is_alive()).map(Arc::unwrap_or_clone) {
+            for entry in entries
+                .into_iter()
+                .filter(|entry| entry.is_alive())
+                .map(Arc::unwrap_or_clone)
+            {
                 let sequence = entry.sequence_number.unwrap_or(listed.sequence_number);
                 let file_sequence = Some(entry.file_sequence_number.unwrap_or(sequence));
                 let added_by = entry.snapshot_id.unwrap_or(listed.added_snapshot_id);
@@ -260,6 +342,10 @@ impl SnapshotDraft<'_> {
             list.close().await.map(|_| next_row_id)
         };
         let next_row_id = write.await.map_err(cannot(DOING))?;
-        Ok((self.store("list", format!("snap-{}-0-{}.avro", self.id, self.name)).await?, next_row_id))
+        Ok((
+            self.store("list", format!("snap-{}-0-{}.avro", self.id, self.name))
+                .await?,
+            next_row_id,
+        ))
     }
 }

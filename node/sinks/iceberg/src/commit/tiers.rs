@@ -57,7 +57,10 @@ mod tests {
                 (rewritten, most) = (rewritten + merged, most.max(files.len()));
             }
             assert_eq!(files.iter().sum::<u64>(), written);
-            assert!(most <= 30 && rewritten <= written * 8, "{most} files, {rewritten} for {written}");
+            assert!(
+                most <= 30 && rewritten <= written * 8,
+                "{most} files, {rewritten} for {written}"
+            );
         }
     }
 }

@@ -39,7 +39,11 @@ fn id(field: &Field) -> Option<&String> {
 
 impl ParquetFile {
     pub fn new(store: &Arc<Store>, location: &str, bytes: u64) -> Self {
-        Self { store: store.clone(), location: location.into(), bytes }
+        Self {
+            store: store.clone(),
+            location: location.into(),
+            bytes,
+        }
     }
 
     pub async fn footer(mut self) -> Result<Arc<ParquetMetaData>> {
@@ -62,24 +66,44 @@ impl ParquetFile {
     async fn read_selection(self, wanted: SchemaRef, selection: Option<RowSelection>) -> Result<Batches> {
         let doing = format!("read {}", self.location);
         let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
-        let builder = ParquetRecordBatchStreamBuilder::new_with_options(self, options).await.map_err(cannot(&doing))?;
+        let builder = ParquetRecordBatchStreamBuilder::new_with_options(self, options)
+            .await
+            .map_err(cannot(&doing))?;
         let is_wanted = |field: &Field| wanted.fields().iter().any(|it| id(it) == id(field));
-        let roots =
-            builder.schema().fields().iter().enumerate().filter(|(_, it)| is_wanted(it)).map(|(index, _)| index);
+        let roots = builder
+            .schema()
+            .fields()
+            .iter()
+            .enumerate()
+            .filter(|(_, it)| is_wanted(it))
+            .map(|(index, _)| index);
         let mask = ProjectionMask::roots(builder.parquet_schema(), roots);
-        let widths = builder.metadata().row_groups().iter().map(|it| it.total_byte_size() / it.num_rows().max(1));
+        let widths = builder
+            .metadata()
+            .row_groups()
+            .iter()
+            .map(|it| it.total_byte_size() / it.num_rows().max(1));
         let rows = (BATCH_BYTES / widths.max().unwrap_or(1).max(1)).clamp(1, 8192) as usize;
         let builder = match selection {
             Some(selection) => builder.with_row_selection(selection),
             None => builder,
         };
-        let batches = builder.with_projection(mask).with_batch_size(rows).build().map_err(cannot(&doing))?;
+        let batches = builder
+            .with_projection(mask)
+            .with_batch_size(rows)
+            .build()
+            .map_err(cannot(&doing))?;
         let conformed = batches.map(move |batch| {
             let batch = batch.map_err(cannot(&doing))?;
             let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
-            conform(batch.schema().fields(), batch.columns(), wanted.fields(), batch.num_rows())
-                .and_then(|columns| RecordBatch::try_new_with_options(wanted.clone(), columns, &options))
-                .map_err(cannot(&doing))
+            conform(
+                batch.schema().fields(),
+                batch.columns(),
+                wanted.fields(),
+                batch.num_rows(),
+            )
+            .and_then(|columns| RecordBatch::try_new_with_options(wanted.clone(), columns, &options))
+            .map_err(cannot(&doing))
         });
         Ok(conformed.boxed())
     }
@@ -96,10 +120,17 @@ fn conform(fields: &Fields, columns: &[ArrayRef], wanted: &Fields, rows: usize) 
                 Ok(Arc::new(StructArray::try_new(inner.clone(), children, found.nulls().cloned())?) as ArrayRef)
             }
             // A cast would match their fields by place, which evolution may have changed.
-            (_, nested) if nested.is_nested() && nested_ids(nested) != nested_ids(columns[index].data_type()) => {
-                Err(ArrowError::SchemaError(format!("the fields within {} have changed", wanted.name())))
-            }
-            (_, other) => cast_with_options(&columns[index], other, &CastOptions { safe: false, ..Default::default() }),
+            (_, nested) if nested.is_nested() && nested_ids(nested) != nested_ids(columns[index].data_type()) => Err(
+                ArrowError::SchemaError(format!("the fields within {} have changed", wanted.name())),
+            ),
+            (_, other) => cast_with_options(
+                &columns[index],
+                other,
+                &CastOptions {
+                    safe: false,
+                    ..Default::default()
+                },
+            ),
         }
     };
     wanted.iter().map(column).collect()
@@ -111,17 +142,23 @@ fn nested_ids(kind: &DataType) -> Vec<&String> {
         DataType::Struct(children) => children,
         _ => &[],
     };
-    children.iter().flat_map(|child| id(child).into_iter().chain(nested_ids(child.data_type()))).collect()
+    children
+        .iter()
+        .flat_map(|child| id(child).into_iter().chain(nested_ids(child.data_type())))
+        .collect()
 }
 
 impl AsyncFileReader for ParquetFile {
     fn get_bytes(&mut self, range: Range<u64>) -> BoxFuture<'_, Parquet<Bytes>> {
-        self.get_byte_ranges(vec![range]).map(|read| read.map(|mut parts| parts.pop().unwrap_or_default())).boxed()
+        self.get_byte_ranges(vec![range])
+            .map(|read| read.map(|mut parts| parts.pop().unwrap_or_default()))
+            .boxed()
     }
 
     fn get_byte_ranges(&mut self, ranges: Vec<Range<u64>>) -> BoxFuture<'_, Parquet<Vec<Bytes>>> {
         let read = async move { self.store.read_ranges(&self.location, &ranges).await };
-        read.map(|read| read.map_err(|error| ParquetError::General(error.cause))).boxed()
+        read.map(|read| read.map_err(|error| ParquetError::General(error.cause)))
+            .boxed()
     }
 
     fn get_metadata<'a>(
@@ -156,5 +193,7 @@ pub fn optional_fields(fields: &[&NestedField]) -> Result<SchemaRef> {
         let id = (PARQUET_FIELD_ID_META_KEY.into(), field.id.to_string());
         Ok(Field::new(&field.name, kind, true).with_metadata([id].into()))
     };
-    Ok(Arc::new(arrow_schema::Schema::new(fields.iter().map(optional).collect::<Result<Vec<_>>>()?)))
+    Ok(Arc::new(arrow_schema::Schema::new(
+        fields.iter().map(optional).collect::<Result<Vec<_>>>()?,
+    )))
 }

@@ -19,10 +19,16 @@ pub fn describe(location: &str, bytes: u64, footer: &ParquetMetaData, schema: &S
             continue;
         }
         let id = info.id();
-        let Some(kind) = schema.field_by_id(id).and_then(|field| field.field_type.as_primitive_type()) else {
+        let Some(kind) = schema
+            .field_by_id(id)
+            .and_then(|field| field.field_type.as_primitive_type())
+        else {
             continue;
         };
-        let null_count = chunk.statistics().and_then(Statistics::null_count_opt).unwrap_or_default();
+        let null_count = chunk
+            .statistics()
+            .and_then(Statistics::null_count_opt)
+            .unwrap_or_default();
         *sizes.entry(id).or_default() += chunk.compressed_size() as u64;
         *values.entry(id).or_default() += chunk.num_values() as u64;
         *nulls.entry(id).or_default() += null_count;
@@ -42,7 +48,10 @@ pub fn describe(location: &str, bytes: u64, footer: &ParquetMetaData, schema: &S
     for bounds in [&mut lower, &mut upper] {
         bounds.retain(|id, _| !unbounded.contains(id));
     }
-    let starts = footer.row_groups().iter().filter_map(|group| Some(group.columns().first()?.byte_range().0 as i64));
+    let starts = footer
+        .row_groups()
+        .iter()
+        .filter_map(|group| Some(group.columns().first()?.byte_range().0 as i64));
     let mut builder = DataFileBuilder::default();
     builder
         .content(DataContentType::Data)

@@ -27,13 +27,20 @@ pub struct Encoding {
 
 impl Encoding {
     pub fn of(table: &LoadedTable) -> Self {
-        let compression = match table.property("write.parquet.compression-codec").map(str::to_lowercase).as_deref() {
+        let compression = match table
+            .property("write.parquet.compression-codec")
+            .map(str::to_lowercase)
+            .as_deref()
+        {
             Some("snappy") => Compression::SNAPPY,
             Some("gzip") => Compression::GZIP(Default::default()),
             Some("uncompressed") => Compression::UNCOMPRESSED,
             _ => Compression::ZSTD(Default::default()),
         };
-        Self { compression, has_whole_bounds: false }
+        Self {
+            compression,
+            has_whole_bounds: false,
+        }
     }
 }
 
@@ -54,14 +61,22 @@ impl DataFileWriter {
             // A column with more distinct values than this gains little, and hashing them is not free.
             .set_dictionary_page_size_limit(128 << 10)
             .set_column_dictionary_enabled(SEQUENCE.into(), false);
-        let options = ArrowWriterOptions::new().with_properties(properties.build()).with_skip_arrow_metadata(true);
+        let options = ArrowWriterOptions::new()
+            .with_properties(properties.build())
+            .with_skip_arrow_metadata(true);
         let file = tempfile::tempfile_in(&warehouse.spill_dir).map_err(cannot(DOING))?;
-        ArrowWriter::try_new_with_options(file, schema, options).map(Self).map_err(cannot(DOING))
+        ArrowWriter::try_new_with_options(file, schema, options)
+            .map(Self)
+            .map_err(cannot(DOING))
     }
 
     pub fn write(&mut self, batch: &RecordBatch) -> Result<()> {
         self.0.write(batch).map_err(cannot(DOING))?;
-        if self.0.memory_size() > ROW_GROUP_BYTES { self.end_row_group() } else { Ok(()) }
+        if self.0.memory_size() > ROW_GROUP_BYTES {
+            self.end_row_group()
+        } else {
+            Ok(())
+        }
     }
 
     pub fn end_row_group(&mut self) -> Result<()> {
@@ -81,7 +96,9 @@ impl DataFileWriter {
     /// A log's file goes to the holding folder if its own refuses it. Returns where it lies.
     pub async fn store_or_hold(mut self, warehouse: &Warehouse, location: String) -> Result<(String, Stored)> {
         let stored = self.finish()?;
-        let Err(refusal) = self.upload(warehouse, &location).await else { return Ok((location, stored)) };
+        let Err(refusal) = self.upload(warehouse, &location).await else {
+            return Ok((location, stored));
+        };
         let (Some(folder), Some((_, name))) = (warehouse.holding_folder(), location.rsplit_once('/')) else {
             return Err(refusal);
         };
@@ -92,7 +109,10 @@ impl DataFileWriter {
 
     fn finish(&mut self) -> Result<Stored> {
         let footer = tokio::task::block_in_place(|| self.0.finish()).map_err(cannot(DOING))?;
-        Ok(Stored { bytes: self.0.inner().metadata().map_err(cannot(DOING))?.len(), footer })
+        Ok(Stored {
+            bytes: self.0.inner().metadata().map_err(cannot(DOING))?.len(),
+            footer,
+        })
     }
 
     async fn upload(&mut self, warehouse: &Warehouse, location: &str) -> Result<()> {

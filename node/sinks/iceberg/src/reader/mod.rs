@@ -26,7 +26,10 @@ pub struct IcebergReader {
 
 impl IcebergReader {
     pub fn new(config: IcebergConfig, plans: Arc<dyn CommitQueue>, spill_dir: PathBuf) -> Result<Self> {
-        Ok(Self { warehouse: Arc::new(Warehouse::open(config, spill_dir)?), plans })
+        Ok(Self {
+            warehouse: Arc::new(Warehouse::open(config, spill_dir)?),
+            plans,
+        })
     }
 }
 
@@ -60,20 +63,32 @@ impl SinkReader for IcebergReader {
             TableRoute::ByValue { database, table, .. } => format!("{database}.{table}"),
         };
         let names: BTreeSet<_> = self.warehouse.router.routes(table).into_iter().map(name).collect();
-        if names.is_empty() { table.to_string() } else { Vec::from_iter(names).join(", ") }
+        if names.is_empty() {
+            table.to_string()
+        } else {
+            Vec::from_iter(names).join(", ")
+        }
     }
 
     fn deletes_by_source_key(&self, table: &TableSchema) -> bool {
         let is_within_key = |name: &String| table.column_named(name).is_some_and(|index| table.key.contains(&index));
-        self.warehouse.router.routes(&table.name).iter().all(|table_route| match table_route {
-            TableRoute::Always(target) => {
-                self.warehouse.config.key(target).is_none_or(|key| key.iter().all(is_within_key))
-            }
-            TableRoute::ByValue { .. } => false,
-        })
+        self.warehouse
+            .router
+            .routes(&table.name)
+            .iter()
+            .all(|table_route| match table_route {
+                TableRoute::Always(target) => self
+                    .warehouse
+                    .config
+                    .key(target)
+                    .is_none_or(|key| key.iter().all(is_within_key)),
+                TableRoute::ByValue { .. } => false,
+            })
     }
 
     async fn view(&self, parts: Vec<ShardTable>) -> Result<Arc<dyn SinkView>> {
-        Ok(Arc::new(View::new(self.warehouse.clone(), self.plans.clone(), parts).await))
+        Ok(Arc::new(
+            View::new(self.warehouse.clone(), self.plans.clone(), parts).await,
+        ))
     }
 }

@@ -37,9 +37,18 @@ impl<'a> RowHasher<'a> {
     pub fn of(arrays: &'a [ArrayRef]) -> Result<Self> {
         let column = |array: &'a ArrayRef| {
             let formatter = ArrayFormatter::try_new(array, FORMAT).map_err(cannot("compare values"))?;
-            Ok(Column { array, hashes: hashes(array)?, texts: array.as_string_opt(), formatter })
+            Ok(Column {
+                array,
+                hashes: hashes(array)?,
+                texts: array.as_string_opt(),
+                formatter,
+            })
         };
-        Ok(Self { columns: arrays.iter().map(column).collect::<Result<_>>()?, key: String::new(), values: Vec::new() })
+        Ok(Self {
+            columns: arrays.iter().map(column).collect::<Result<_>>()?,
+            key: String::new(),
+            values: Vec::new(),
+        })
     }
 
     /// `positions` says which of the arrays has each of the shape's columns. Returns whether a key column that may not
@@ -54,14 +63,21 @@ impl<'a> RowHasher<'a> {
     ) -> bool {
         let Self { columns, key, values } = self;
         values.clear();
-        values.extend(positions.iter().map(|position| position.map_or(NULL_HASH, |it| columns[it].hashes[row])));
+        values.extend(
+            positions
+                .iter()
+                .map(|position| position.map_or(NULL_HASH, |it| columns[it].hashes[row])),
+        );
         key.clear();
         let mut is_incomplete = false;
         for index in &stored_schema.key {
             let definition = &stored_schema.source.columns[*index];
             key.extend([&*definition.name, "="]);
             // Writing to a string fails only for a time beyond the calendar, which its hash then stands for.
-            let is_written = match positions[*index].map(|it| &columns[it]).filter(|it| it.array.is_valid(row)) {
+            let is_written = match positions[*index]
+                .map(|it| &columns[it])
+                .filter(|it| it.array.is_valid(row))
+            {
                 Some(Column { texts: Some(texts), .. }) => write!(key, "{:?}", texts.value(row)).is_ok(),
                 Some(column) => column.formatter.value(row).write(key).is_ok(),
                 None => {
@@ -93,11 +109,15 @@ fn each<T>(values: impl Iterator<Item = Option<T>>, hash: impl Fn(T) -> u64) -> 
 }
 
 fn whole<T: ArrowPrimitiveType<Native: Into<i128>>>(array: &dyn Array) -> Vec<u64> {
-    each(array.as_primitive::<T>().iter(), |number| hash(&Into::<i128>::into(number).to_le_bytes()))
+    each(array.as_primitive::<T>().iter(), |number| {
+        hash(&Into::<i128>::into(number).to_le_bytes())
+    })
 }
 
 fn real<T: ArrowPrimitiveType<Native: Into<f64>>>(array: &dyn Array) -> Vec<u64> {
-    each(array.as_primitive::<T>().iter(), |number| hash(&Into::<f64>::into(number).to_le_bytes()))
+    each(array.as_primitive::<T>().iter(), |number| {
+        hash(&Into::<f64>::into(number).to_le_bytes())
+    })
 }
 
 /// A value keeps its hash when its field is widened.
@@ -115,12 +135,18 @@ fn hashes(array: &dyn Array) -> Result<Vec<u64>> {
         ArrowType::LargeBinary => each(array.as_binary::<i64>().iter(), hash),
         ArrowType::Struct(_) => {
             let mut sums = vec![NULL_HASH; array.len()];
-            for part in ["wkb", "srid"].into_iter().filter_map(|name| array.as_struct().column_by_name(name)) {
+            for part in ["wkb", "srid"]
+                .into_iter()
+                .filter_map(|name| array.as_struct().column_by_name(name))
+            {
                 for (sum, part) in sums.iter_mut().zip(hashes(part)?) {
                     *sum = sum.wrapping_add(part);
                 }
             }
-            let present = sums.into_iter().enumerate().map(|(row, sum)| array.is_valid(row).then_some(sum));
+            let present = sums
+                .into_iter()
+                .enumerate()
+                .map(|(row, sum)| array.is_valid(row).then_some(sum));
             each(present, |sum| hash(&sum.to_le_bytes()))
         }
         other => {
@@ -145,17 +171,42 @@ mod tests {
     #[test]
     fn a_widened_value_keeps_its_image_and_no_row_allocates() {
         const ROWS: usize = 10_000;
-        let column = |name: &str, kind| tailrace_change::Column { name: name.into(), kind, nullable: false };
-        let columns = vec![column("id", DataType::Int { bytes: 4, unsigned: false }), column("name", DataType::Text)];
+        let column = |name: &str, kind| tailrace_change::Column {
+            name: name.into(),
+            kind,
+            nullable: false,
+        };
+        let columns = vec![
+            column(
+                "id",
+                DataType::Int {
+                    bytes: 4,
+                    unsigned: false,
+                },
+            ),
+            column("name", DataType::Text),
+        ];
         let source = TableSchema::new(TableName::new("d", "t"), columns, vec![0, 1]);
-        let stored_schema = StoredSchema { source, columns: Vec::new(), key: vec![0, 1] };
+        let stored_schema = StoredSchema {
+            source,
+            columns: Vec::new(),
+            key: vec![0, 1],
+        };
         let names: ArrayRef = Arc::new(StringArray::new_repeated("a, \"b", ROWS));
-        let narrow = [Arc::new(Int32Array::from_iter_values(0..ROWS as i32)) as ArrayRef, names.clone()];
-        let wide = [Arc::new(Int64Array::from_iter_values(0..ROWS as i64)) as ArrayRef, names];
+        let narrow = [
+            Arc::new(Int32Array::from_iter_values(0..ROWS as i32)) as ArrayRef,
+            names.clone(),
+        ];
+        let wide = [
+            Arc::new(Int64Array::from_iter_values(0..ROWS as i64)) as ArrayRef,
+            names,
+        ];
         let counted = allocation_counter::measure(|| {
             let mut sides = [&narrow, &wide].map(|arrays| RowHasher::of(arrays).unwrap());
             for row in 0..ROWS {
-                sides.iter_mut().for_each(|side| _ = side.load(row, &stored_schema, &[Some(0), Some(1)], "s1", None));
+                sides
+                    .iter_mut()
+                    .for_each(|side| _ = side.load(row, &stored_schema, &[Some(0), Some(1)], "s1", None));
                 assert_eq!((&sides[0].key, &sides[0].values), (&sides[1].key, &sides[1].values));
             }
             assert_eq!(sides[0].key, r#"id=9999, name="a, \"b", _shard=s1"#);

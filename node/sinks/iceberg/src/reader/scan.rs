@@ -68,17 +68,36 @@ impl Scan {
                     ids.len() - 1
                 })
             };
-            let fields = stored_schema.columns.iter().map(|(bound, _)| schema.field_by_id(bound.field.id));
+            let fields = stored_schema
+                .columns
+                .iter()
+                .map(|(bound, _)| schema.field_by_id(bound.field.id));
             let positions = fields.map(|field| field.map(|field| position(field.id))).collect();
-            owners.entry(part.table.name.to_string()).or_default().insert(part.shard.clone(), members.len());
-            members.push(Member { part: index, stored_schema, positions });
+            owners
+                .entry(part.table.name.to_string())
+                .or_default()
+                .insert(part.shard.clone(), members.len());
+            members.push(Member {
+                part: index,
+                stored_schema,
+                positions,
+            });
         }
         let fields = ids.len();
         ids.extend([shard, sequence].into_iter().chain(source_holder(warehouse, schema)));
         let mode = warehouse.config.mode;
         let merges = warehouse.router.merges();
         let own_name = table.name.to_string();
-        Ok(Some(Self { place, mode, merges, own_name, wanted: projection(table, &ids)?, fields, members, owners }))
+        Ok(Some(Self {
+            place,
+            mode,
+            merges,
+            own_name,
+            wanted: projection(table, &ids)?,
+            fields,
+            members,
+            owners,
+        }))
     }
 
     /// `first` is where the batch begins. Rows without a shard are another writer's, and are passed over.
@@ -91,21 +110,34 @@ impl Scan {
     ) -> Result<()> {
         let (fields, own) = batch.columns().split_at(self.fields);
         let altered = || {
-            Error::new(ErrorKind::Corrupt, format!("its column {SHARD} or {SEQUENCE} was changed"), "Change it back.")
+            Error::new(
+                ErrorKind::Corrupt,
+                format!("its column {SHARD} or {SEQUENCE} was changed"),
+                "Change it back.",
+            )
         };
         let shards = own[0].as_string_opt::<i32>().ok_or_else(altered)?;
         let sequences = own[1].as_primitive_opt::<Int64Type>().ok_or_else(altered)?;
         let sources = own.get(2).and_then(source_names);
-        let ops = own.get(2).and_then(|cdc| cdc.as_struct_opt()?.column_by_name("op")?.as_string_opt::<i32>());
-        let row_bytes =
-            if self.mode == Mode::Append { batch.get_array_memory_size() / batch.num_rows().max(1) } else { 0 };
+        let ops = own
+            .get(2)
+            .and_then(|cdc| cdc.as_struct_opt()?.column_by_name("op")?.as_string_opt::<i32>());
+        let row_bytes = if self.mode == Mode::Append {
+            batch.get_array_memory_size() / batch.num_rows().max(1)
+        } else {
+            0
+        };
         let bytes = u32::try_from(DELETION_BYTES + row_bytes).unwrap_or(u32::MAX);
 
         let mut images = RowHasher::of(fields)?;
         let mut others = HashMap::new();
         let mut last = None;
         for row in (0..batch.num_rows()).filter(|row| shards.is_valid(*row)) {
-            let locator = Locator { offset: first.offset + row as u64, version: sequences.value(row), ..first };
+            let locator = Locator {
+                offset: first.offset + row as u64,
+                version: sequences.value(row),
+                ..first
+            };
             if dead.is_some_and(|dead| u32::try_from(locator.offset).is_ok_and(|offset| dead.contains(offset))) {
                 continue;
             }
@@ -116,23 +148,41 @@ impl Scan {
                 _ => last.insert(((shard, source), self.find(shard, source))).1,
             };
             let Some(like) = like else { continue };
-            let is_keyless =
-                images.load(row, &like.stored_schema, &like.positions, shard, self.merges.then_some(source));
+            let is_keyless = images.load(
+                row,
+                &like.stored_schema,
+                &like.positions,
+                shard,
+                self.merges.then_some(source),
+            );
             // A rebuilt key is NULL in every old row, and those are not one row.
             if is_keyless && self.mode == Mode::Upsert {
                 let _ = write!(images.key, ", {SEQUENCE}={}", locator.version);
             }
             let owner = match member {
                 Some(member) => Owner::Part(member.part),
-                None => Owner::Other { shard, table: others.entry(source).or_insert_with(|| table_name(source)) },
+                None => Owner::Other {
+                    shard,
+                    table: others.entry(source).or_insert_with(|| table_name(source)),
+                },
             };
             let effect = match ops.map(|ops| ops.value(row)) {
                 Some("D") => Effect::Remove,
                 Some("T") => Effect::Clear,
                 _ => Effect::Put,
             };
-            let image = Image { place: self.place, key: images.key.as_bytes(), values: &images.values };
-            visit(StoredRow { owner, effect, image, locator, bytes })?;
+            let image = Image {
+                place: self.place,
+                key: images.key.as_bytes(),
+                values: &images.values,
+            };
+            visit(StoredRow {
+                owner,
+                effect,
+                image,
+                locator,
+                bytes,
+            })?;
         }
         Ok(())
     }

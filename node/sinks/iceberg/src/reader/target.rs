@@ -32,7 +32,12 @@ impl LoadedTarget {
     pub async fn of(warehouse: &Warehouse, name: &TableName) -> Result<Self> {
         let table = warehouse.catalog.load(name).await?;
         let mappings = table.as_ref().map(Mappings::of).transpose()?.unwrap_or_default();
-        Ok(Self { name: name.clone(), table: table.map(Arc::new), mappings, shapes: Vec::new() })
+        Ok(Self {
+            name: name.clone(),
+            table: table.map(Arc::new),
+            mappings,
+            shapes: Vec::new(),
+        })
     }
 
     pub fn stored_schema(
@@ -51,15 +56,32 @@ impl LoadedTarget {
         }
         let target = &self.name;
         let lineage = &ColumnLineage::default();
-        let binding = Binding { warehouse, target, source, lineage, previous, is_alone: false, keeps_required: false };
-        let evolution =
-            self.table.as_ref().map_or_else(|| Evolution::of(&binding, None), |table| binding.evolve(table));
+        let binding = Binding {
+            warehouse,
+            target,
+            source,
+            lineage,
+            previous,
+            is_alone: false,
+            keeps_required: false,
+        };
+        let evolution = self
+            .table
+            .as_ref()
+            .map_or_else(|| Evolution::of(&binding, None), |table| binding.evolve(table));
         let Evolution { bound, key, .. } = evolution.map_err(TableError::into_error)?;
         let typed =
             |bound: BoundField| iceberg::arrow::type_to_arrow_type(&bound.field.field_type).map(|kind| (bound, kind));
-        let columns = bound.into_iter().take(source.columns.len()).map(typed).collect::<Result<_, _>>();
-        let stored_schema =
-            Arc::new(StoredSchema { source: source.clone(), columns: columns.map_err(cannot("compare values"))?, key });
+        let columns = bound
+            .into_iter()
+            .take(source.columns.len())
+            .map(typed)
+            .collect::<Result<_, _>>();
+        let stored_schema = Arc::new(StoredSchema {
+            source: source.clone(),
+            columns: columns.map_err(cannot("compare values"))?,
+            key,
+        });
         self.shapes.push((previous.cloned(), stored_schema.clone()));
         Ok(stored_schema)
     }

@@ -67,8 +67,18 @@ impl View {
             caveat = caveat.or(self.split_column(&stored_schema, &target));
         }
         let names: Vec<_> = part.table.columns.iter().map(|column| column.name.clone()).collect();
-        let key = key.as_ref().unwrap_or(&part.table.key).iter().map(|index| names[*index].clone()).collect();
-        Ok(Projection { fields: names, key, gap: None, caveat })
+        let key = key
+            .as_ref()
+            .unwrap_or(&part.table.key)
+            .iter()
+            .map(|index| names[*index].clone())
+            .collect();
+        Ok(Projection {
+            fields: names,
+            key,
+            gap: None,
+            caveat,
+        })
     }
 
     fn split_column(&self, stored_schema: &StoredSchema, target: &TableName) -> Option<String> {
@@ -84,13 +94,24 @@ impl View {
     }
 
     fn fixed_targets(&self, part: &ShardTable) -> BTreeSet<TableName> {
-        self.warehouse.router.routes(&part.table.name).iter().filter_map(TableRoute::fixed).collect()
+        self.warehouse
+            .router
+            .routes(&part.table.name)
+            .iter()
+            .filter_map(TableRoute::fixed)
+            .collect()
     }
 
     /// The tables that the rows' values have named are listed in the shard's checkpoint.
     async fn targets(&self, part: &ShardTable) -> Result<BTreeSet<TableName>> {
         let mut targets = self.fixed_targets(part);
-        if self.warehouse.router.routes(&part.table.name).iter().any(|table_route| table_route.fixed().is_none()) {
+        if self
+            .warehouse
+            .router
+            .routes(&part.table.name)
+            .iter()
+            .any(|table_route| table_route.fixed().is_none())
+        {
             let (mut state, _) = ShardState::resume(&self.warehouse.config, self.plans.checkpoint(&part.shard).await?)?;
             targets.append(&mut state.table(&part.table.name).targets);
         }
@@ -139,24 +160,45 @@ impl View {
         let feeding: Vec<_> = parts.iter().map(|index| &self.parts[*index]).collect();
         let warehouse = &*self.warehouse;
         let mut loaded_target = self.loaded_target(target, &feeding).await?;
-        let Some(table) = loaded_target.table.clone() else { return Ok(()) };
+        let Some(table) = loaded_target.table.clone() else {
+            return Ok(());
+        };
         if held.contains(&table.metadata.uuid()) {
-            return Err(Error::new(ErrorKind::Blocked, "its commits are held back", "See `tailrace status`."));
+            return Err(Error::new(
+                ErrorKind::Blocked,
+                "its commits are held back",
+                "See `tailrace status`.",
+            ));
         }
         let member = |index: &usize| {
-            Ok((*index, &self.parts[*index], loaded_target.stored_schema(warehouse, &self.parts[*index])?))
+            Ok((
+                *index,
+                &self.parts[*index],
+                loaded_target.stored_schema(warehouse, &self.parts[*index])?,
+            ))
         };
         let members = parts.iter().map(member).collect::<Result<_>>()?;
-        let Some(scan) = Scan::new(warehouse, &table, self.place(target), members)? else { return Ok(()) };
+        let Some(scan) = Scan::new(warehouse, &table, self.place(target), members)? else {
+            return Ok(());
+        };
         let mut manifest_cache = ManifestCache::default();
         manifest_cache.update(&warehouse.store, &table).await?;
         if manifest_cache.files(DataContentType::EqualityDeletes).next().is_some() {
-            return Err(Error::new(ErrorKind::Unsupported, "it has equality deletes", "Compact it with their writer."));
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                "it has equality deletes",
+                "Compact it with their writer.",
+            ));
         }
-        let dead = DeleteFileCache::default().update(&warehouse.store, &manifest_cache).await?;
+        let dead = DeleteFileCache::default()
+            .update(&warehouse.store, &manifest_cache)
+            .await?;
         let files: Vec<_> = manifest_cache.files(DataContentType::Data).cloned().collect();
         for file in files {
-            let mut first = Locator { segment: self.add_segment(&table, &file), ..Locator::default() };
+            let mut first = Locator {
+                segment: self.add_segment(&table, &file),
+                ..Locator::default()
+            };
             let mut batches = file.open(&warehouse.store)?.read(scan.wanted.clone()).await?;
             while let Some(batch) = batches.try_next().await? {
                 scan.visit(&batch, first, dead.get(&file.location), visit)?;
@@ -179,13 +221,25 @@ impl View {
         let place = TableVersion::of(table);
         let values = LogColumns::of(table, place.schema_id)?;
         let positions: Vec<_> = rows.iter().map(|row| row.offset as usize).collect();
-        let mut batches = file.open(&self.warehouse.store)?.read_rows(values.arrow.clone(), &positions).await?;
+        let mut batches = file
+            .open(&self.warehouse.store)?
+            .read_rows(values.arrow.clone(), &positions)
+            .await?;
         let mut deletions = Vec::with_capacity(rows.len());
         while let Some(batch) = batches.try_next().await? {
-            let encoded =
-                values.converter.convert_columns(batch.columns()).map_err(cannot("delete rows from a log"))?;
+            let encoded = values
+                .converter
+                .convert_columns(batch.columns())
+                .map_err(cannot("delete rows from a log"))?;
             for (row, locator) in encoded.iter().zip(&rows[deletions.len()..]) {
-                deletions.push(Deletion { place, sequence: locator.version, row: row.data() }.to_bytes());
+                deletions.push(
+                    Deletion {
+                        place,
+                        sequence: locator.version,
+                        row: row.data(),
+                    }
+                    .to_bytes(),
+                );
             }
         }
         Ok(deletions)
@@ -222,12 +276,32 @@ impl SinkView for View {
             let place = self.place(&target);
             let mut entries = Vec::with_capacity(routed.len());
             for change in &routed {
-                let entry = |row| OutputRow { row, op: "", sequence: change.numbered.1, micros: 0, offset: None };
-                entries.extend([change.before, change.after].into_iter().filter(Option::is_some).map(entry));
+                let entry = |row| OutputRow {
+                    row,
+                    op: "",
+                    sequence: change.numbered.1,
+                    micros: 0,
+                    offset: None,
+                };
+                entries.extend(
+                    [change.before, change.after]
+                        .into_iter()
+                        .filter(Option::is_some)
+                        .map(entry),
+                );
             }
-            let labels = RowLabels { shard: &part.shard, source: &source, target: "" };
-            let arrays = stored_schema.columns.iter().map(|(bound, kind)| array(bound, kind, &entries, labels));
-            let arrays = arrays.collect::<Result<Vec<_>, _>>().map_err(cannot("compare values"))?;
+            let labels = RowLabels {
+                shard: &part.shard,
+                source: &source,
+                target: "",
+            };
+            let arrays = stored_schema
+                .columns
+                .iter()
+                .map(|(bound, kind)| array(bound, kind, &entries, labels));
+            let arrays = arrays
+                .collect::<Result<Vec<_>, _>>()
+                .map_err(cannot("compare values"))?;
             let mut images = RowHasher::of(&arrays)?;
             for (row, entry) in entries.iter().enumerate() {
                 images.load(
@@ -237,7 +311,14 @@ impl SinkView for View {
                     &part.shard,
                     self.warehouse.router.merges().then_some(&source),
                 );
-                visit(entry.sequence as usize, Image { place, key: images.key.as_bytes(), values: &images.values });
+                visit(
+                    entry.sequence as usize,
+                    Image {
+                        place,
+                        key: images.key.as_bytes(),
+                        values: &images.values,
+                    },
+                );
             }
         }
         Ok(())
@@ -269,7 +350,12 @@ impl SinkView for View {
             match (segment, self.warehouse.config.mode) {
                 (Some((table, _)), Mode::Upsert) => {
                     let deletion = |row: &Locator| {
-                        Deletion { place: TableVersion::of(&table), sequence: row.version, row: &[] }.to_bytes()
+                        Deletion {
+                            place: TableVersion::of(&table),
+                            sequence: row.version,
+                            row: &[],
+                        }
+                        .to_bytes()
                     };
                     deletions.extend(run.iter().map(deletion).map(Some));
                 }

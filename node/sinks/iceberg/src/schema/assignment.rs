@@ -43,8 +43,15 @@ pub struct Assignment<'a> {
 
 impl<'a> Assignment<'a> {
     pub fn of(binding: &'a Binding<'a>, table: Option<&'a LoadedTable>) -> Result<Self, TableError> {
-        let Binding { warehouse, source, lineage, .. } = *binding;
-        let current = table.iter().flat_map(|table| table.metadata.current_schema().as_struct().fields());
+        let Binding {
+            warehouse,
+            source,
+            lineage,
+            ..
+        } = *binding;
+        let current = table
+            .iter()
+            .flat_map(|table| table.metadata.current_schema().as_struct().fields());
         let slot = |name: &str| ColumnAssignment {
             name: field_name(warehouse, name),
             origin: lineage.origin(name).map(|origin| field_name(warehouse, origin)),
@@ -53,7 +60,9 @@ impl<'a> Assignment<'a> {
         let mut assignment = Self {
             binding,
             table,
-            previous: binding.previous.filter(|it| table.is_some_and(|table| table.metadata.uuid() == it.table)),
+            previous: binding
+                .previous
+                .filter(|it| table.is_some_and(|table| table.metadata.uuid() == it.table)),
             mappings: table.map(Mappings::of).transpose()?.unwrap_or_default(),
             id_history: table.map(FieldIdHistory::of).transpose()?.flatten(),
             fields: current.map(|field| (**field).clone()).collect(),
@@ -71,7 +80,10 @@ impl<'a> Assignment<'a> {
             }
         }
         let is_used = |id: &i32| assignment.slots.iter().any(|slot| slot.field == Some(*id));
-        let released = assignment.released.iter().filter(|id| !is_used(id) && assignment.field(**id).is_some());
+        let released = assignment
+            .released
+            .iter()
+            .filter(|id| !is_used(id) && assignment.field(**id).is_some());
         assignment.released = released.copied().collect();
         Ok(assignment)
     }
@@ -82,7 +94,11 @@ impl<'a> Assignment<'a> {
 
     fn was_named(&self, field: &NestedField, name: &str) -> bool {
         let mut schemas = self.table.iter().flat_map(|table| table.metadata.schemas_iter());
-        schemas.any(|schema| schema.field_by_id(field.id).is_some_and(|former| is_named(former, name)))
+        schemas.any(|schema| {
+            schema
+                .field_by_id(field.id)
+                .is_some_and(|former| is_named(former, name))
+        })
     }
 
     fn kind(&self, index: usize) -> &'a DataType {
@@ -90,12 +106,19 @@ impl<'a> Assignment<'a> {
     }
 
     fn find_former_fields(&mut self) {
-        let Some(previous) = self.previous else { return self.guess_former_fields() };
+        let Some(previous) = self.previous else {
+            return self.guess_former_fields();
+        };
         for index in 0..self.slots.len() {
             let natural = types::natural(self.kind(index));
             let slot = &mut self.slots[index];
-            let Some(origin) = slot.origin.as_ref().map(|origin| origin.to_lowercase()) else { continue };
-            let mapped = previous.columns.iter().find(|mapped| mapped.name.to_lowercase() == origin);
+            let Some(origin) = slot.origin.as_ref().map(|origin| origin.to_lowercase()) else {
+                continue;
+            };
+            let mapped = previous
+                .columns
+                .iter()
+                .find(|mapped| mapped.name.to_lowercase() == origin);
             slot.former = mapped.map(|mapped| mapped.field);
             slot.is_retyped = mapped.is_some_and(|mapped| !types::is_same_family(&mapped.natural, &natural));
             // No DDL that was understood has added this column, so old rows may have values in it.
@@ -105,7 +128,12 @@ impl<'a> Assignment<'a> {
 
     /// A shard with no mapping takes that of an equal list of columns, and else goes by names.
     fn guess_former_fields(&mut self) {
-        let Binding { source, lineage, is_alone, .. } = *self.binding;
+        let Binding {
+            source,
+            lineage,
+            is_alone,
+            ..
+        } = *self.binding;
         if lineage.is_empty()
             && let Some(ids) = self.fields_of_equal_columns()
         {
@@ -121,17 +149,27 @@ impl<'a> Assignment<'a> {
             done.or_else(|| named(&self.fields, origin)).map(|field| field.id)
         };
         let same = |slot: &ColumnAssignment, _: &str| {
-            slot.origin.as_ref().and(named(&self.fields, &slot.name)).map(|it| it.id)
+            slot.origin
+                .as_ref()
+                .and(named(&self.fields, &slot.name))
+                .map(|it| it.id)
         };
         let renamed_since = |slot: &ColumnAssignment, column: &str| {
             if lineage.is_new(column) {
                 return None;
             }
-            self.fields.iter().find(|field| self.was_named(field, &slot.name)).map(|field| field.id)
+            self.fields
+                .iter()
+                .find(|field| self.was_named(field, &slot.name))
+                .map(|field| field.id)
         };
         let mut formers = vec![None; self.slots.len()];
         // Renamed columns choose first, since others may now have their names.
-        for find in [&renamed as &dyn Fn(&ColumnAssignment, &str) -> Option<i32>, &same, &renamed_since] {
+        for find in [
+            &renamed as &dyn Fn(&ColumnAssignment, &str) -> Option<i32>,
+            &same,
+            &renamed_since,
+        ] {
             for (index, (slot, column)) in self.slots.iter().zip(&source.columns).enumerate() {
                 if formers[index].is_none() {
                     formers[index] = find(slot, &column.name).filter(|id| !formers.contains(&Some(*id)));
@@ -144,7 +182,10 @@ impl<'a> Assignment<'a> {
     }
 
     fn fields_of_equal_columns(&self) -> Option<Vec<i32>> {
-        let of_history = self.id_history.as_ref().and_then(|id_history| id_history.fields(self.binding.source));
+        let of_history = self
+            .id_history
+            .as_ref()
+            .and_then(|id_history| id_history.fields(self.binding.source));
         let is_equal = |mapping: &&Mapping| {
             let mut pairs = mapping.columns.iter().zip(&self.slots).enumerate();
             mapping.columns.len() == self.slots.len()
@@ -152,7 +193,9 @@ impl<'a> Assignment<'a> {
                     .all(|(index, (it, slot))| it.name == slot.name && it.natural == types::natural(self.kind(index)))
         };
         let equal = self.mappings.groups.iter().map(|group| &group.mapping).rfind(is_equal);
-        of_history.map(Vec::from).or(equal.map(|mapping| mapping.columns.iter().map(|it| it.field).collect()))
+        of_history
+            .map(Vec::from)
+            .or(equal.map(|mapping| mapping.columns.iter().map(|it| it.field).collect()))
     }
 
     fn fits(&self, index: usize, field: &NestedField, is_exact: bool) -> bool {
@@ -171,8 +214,9 @@ impl<'a> Assignment<'a> {
         let may_have_unmapped_rows = self.previous.is_none() && self.id_history.is_some();
         for index in 0..self.slots.len() {
             let slot = &self.slots[index];
-            let field =
-                slot.former.filter(|id| self.field(*id).is_some_and(|it| self.fits(index, it, slot.is_retyped)));
+            let field = slot
+                .former
+                .filter(|id| self.field(*id).is_some_and(|it| self.fits(index, it, slot.is_retyped)));
             // Another shard has rebuilt the column, and nothing says in which of the fields this one's values are.
             let is_in_doubt = may_have_unmapped_rows && self.fields.iter().any(|it| is_secondary(it, &slot.name));
             self.slots[index].field = field;
@@ -186,7 +230,9 @@ impl<'a> Assignment<'a> {
         for index in 0..self.slots.len() {
             let slot = &self.slots[index];
             let origin = slot.origin.as_deref().filter(|origin| *origin != slot.name);
-            let Some((origin, field)) = origin.zip(slot.field.and_then(|id| self.field(id))) else { continue };
+            let Some((origin, field)) = origin.zip(slot.field.and_then(|id| self.field(id))) else {
+                continue;
+            };
             if is_named(field, origin) || is_secondary(field, origin) {
                 renames.push((index, field.id));
             } else if !self.was_named(field, &slot.name) {
@@ -222,11 +268,19 @@ impl<'a> Assignment<'a> {
     }
 
     fn release(&mut self) {
-        let Binding { warehouse, lineage, is_alone, .. } = *self.binding;
+        let Binding {
+            warehouse,
+            lineage,
+            is_alone,
+            ..
+        } = *self.binding;
         let mut left: BTreeSet<i32> = match (self.previous, &self.id_history, self.table) {
-            (Some(previous), ..) => {
-                previous.columns.iter().map(|it| it.field).chain(previous.released.clone()).collect()
-            }
+            (Some(previous), ..) => previous
+                .columns
+                .iter()
+                .map(|it| it.field)
+                .chain(previous.released.clone())
+                .collect(),
             (None, Some(id_history), Some(table)) => {
                 let is_gone = |field: &NestedField| {
                     let is_former = self.slots.iter().any(|slot| slot.former == Some(field.id));
@@ -244,7 +298,11 @@ impl<'a> Assignment<'a> {
         };
         for slot in &self.slots {
             // A log keeps a column's history, though its values go to another field from now on.
-            let kept = if warehouse.config.mode == Mode::Append { slot.former } else { slot.field };
+            let kept = if warehouse.config.mode == Mode::Append {
+                slot.former
+            } else {
+                slot.field
+            };
             left.retain(|id| Some(*id) != kept);
         }
         self.released = left;
@@ -256,7 +314,9 @@ impl<'a> Assignment<'a> {
         let is_stale = |id: i32| self.released.contains(&id) || self.mappings.released.contains(&id);
         let is_free = |field: &&NestedField| self.slots.iter().all(|slot| slot.field != Some(field.id));
         let holder = named(&self.fields, &slot.name);
-        let candidates = holder.into_iter().chain(self.fields.iter().filter(|it| is_secondary(it, &slot.name)));
+        let candidates = holder
+            .into_iter()
+            .chain(self.fields.iter().filter(|it| is_secondary(it, &slot.name)));
         // A new field saves an added column from the values of a dropped one, but other shards could not share it.
         let is_usable = |field: &&NestedField| {
             let is_avoided = is_alone && slot.origin.is_none() && is_stale(field.id);
@@ -272,7 +332,10 @@ impl<'a> Assignment<'a> {
         };
         let rival = holder.filter(|holder| Some(holder.id) != found);
         let former = slot.former.and_then(|id| self.field(id));
-        if let Some(misfit) = rival.or(former).filter(|field| !self.fits(index, field, slot.is_retyped)) {
+        if let Some(misfit) = rival
+            .or(former)
+            .filter(|field| !self.fits(index, field, slot.is_retyped))
+        {
             self.allow_rebuild(index, misfit, rival.is_some())?;
         }
         let takes_name = rival.is_none_or(|rival| may_displace(rival) && !self.partitions(rival));
@@ -280,7 +343,11 @@ impl<'a> Assignment<'a> {
         let needs_rows = has_rows && (slot.former.is_some() || found.is_some_and(is_stale));
 
         let id = found.unwrap_or_else(|| self.add_field(index));
-        if takes_name && self.field(id).is_some_and(|field| !is_named(field, &self.slots[index].name)) {
+        if takes_name
+            && self
+                .field(id)
+                .is_some_and(|field| !is_named(field, &self.slots[index].name))
+        {
             self.give_name(index, id);
         }
         self.slots[index].field = Some(id);
@@ -289,16 +356,28 @@ impl<'a> Assignment<'a> {
     }
 
     fn partitions(&self, field: &NestedField) -> bool {
-        let specs = self.table.iter().flat_map(|table| table.metadata.partition_specs_iter());
-        specs.flat_map(|spec| spec.fields()).any(|partition| partition.source_id == field.id)
+        let specs = self
+            .table
+            .iter()
+            .flat_map(|table| table.metadata.partition_specs_iter());
+        specs
+            .flat_map(|spec| spec.fields())
+            .any(|partition| partition.source_id == field.id)
     }
 
     /// A log always goes on in another field. A mirror does so only where that leaves it equal to its source.
     fn allow_rebuild(&self, index: usize, misfit: &NestedField, has_name: bool) -> Result<(), TableError> {
-        let Binding { warehouse, source, target, .. } = *self.binding;
+        let Binding {
+            warehouse,
+            source,
+            target,
+            ..
+        } = *self.binding;
         let is_ours = self.previous.is_some()
             || self.id_history.is_some()
-            || self.table.is_some_and(|table| table.property(mappings::PROPERTY).is_some());
+            || self
+                .table
+                .is_some_and(|table| table.property(mappings::PROPERTY).is_some());
         if warehouse.config.mode == Mode::Append || !has_name {
             return Ok(());
         }
@@ -314,7 +393,10 @@ impl<'a> Assignment<'a> {
         };
         let name = &self.slots[index].name;
         let needed = types::natural(self.kind(index));
-        let cause = format!("column {name} needs {needed}, and Iceberg cannot make that of {}", misfit.field_type);
+        let cause = format!(
+            "column {name} needs {needed}, and Iceberg cannot make that of {}",
+            misfit.field_type
+        );
         Err(TableError::unfit(cause, fix))
     }
 
@@ -327,7 +409,10 @@ impl<'a> Assignment<'a> {
             kind => Type::Primitive(types::natural(kind)),
         };
         let former = self.fields.iter().position(|field| Some(field.id) == slot.former);
-        let own = self.fields.iter().position(|field| super::names::is_reserved(self.binding.warehouse, &field.name));
+        let own = self
+            .fields
+            .iter()
+            .position(|field| super::names::is_reserved(self.binding.warehouse, &field.name));
         let field = NestedField::optional(self.last_id, secondary_name(&slot.name, self.last_id), kind);
         self.fields.insert(former.or(own).unwrap_or(self.fields.len()), field);
         self.last_id

@@ -44,9 +44,16 @@ impl Binding<'_> {
             }
             catalog.commit(&table, is_schema_unchanged(&table), updates).await?;
         }
-        let cause = format!("the schema of table {} did not settle in {ATTEMPTS} attempts", self.target);
-        Err(Error::new(ErrorKind::Blocked, cause, "If this lasts, look for another writer that changes it back.")
-            .into())
+        let cause = format!(
+            "the schema of table {} did not settle in {ATTEMPTS} attempts",
+            self.target
+        );
+        Err(Error::new(
+            ErrorKind::Blocked,
+            cause,
+            "If this lasts, look for another writer that changes it back.",
+        )
+        .into())
     }
 
     /// A table that the catalog hides cannot be created either, so this never takes it for one with no history.
@@ -61,7 +68,9 @@ impl Binding<'_> {
 
     /// This method works out how the rows would be written, and changes nothing.
     pub fn evolve(&self, table: &LoadedTable) -> Result<Evolution, TableError> {
-        table.require_writable(self.warehouse.config.mode).map_err(TableError::Unfit)?;
+        table
+            .require_writable(self.warehouse.config.mode)
+            .map_err(TableError::Unfit)?;
         let schema = table.metadata.current_schema();
         let merges = self.warehouse.router.merges();
         let has = |name: &str| schema.field_by_name(name).is_some();
@@ -72,7 +81,10 @@ impl Binding<'_> {
                 "a mirror's key has {SOURCE} only where there are routes, and that has changed for {}",
                 self.target
             );
-            return Err(TableError::unfit(cause, "Drop that table, or put the routes back as they were"));
+            return Err(TableError::unfit(
+                cause,
+                "Drop that table, or put the routes back as they were",
+            ));
         }
         Evolution::of(self, Some(table))
     }
@@ -88,10 +100,19 @@ impl Binding<'_> {
         let mut properties: HashMap<_, _> = defaults.map(|(key, value)| (key.into(), value.into())).into();
         properties.extend(self.properties());
         properties.insert(mappings::PROPERTY.into(), Mappings::default().to_json());
-        Ok(NewTable { schema, spec, properties })
+        Ok(NewTable {
+            schema,
+            spec,
+            properties,
+        })
     }
 
     fn properties(&self) -> HashMap<String, String> {
-        self.warehouse.config.properties(self.target).into_iter().filter(|(key, _)| key != "format-version").collect()
+        self.warehouse
+            .config
+            .properties(self.target)
+            .into_iter()
+            .filter(|(key, _)| key != "format-version")
+            .collect()
     }
 }

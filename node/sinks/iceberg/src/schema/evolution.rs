@@ -34,11 +34,26 @@ struct SchemaDraft<'a> {
 impl Evolution {
     /// Without a table, the schema is that of a new one.
     pub fn of(binding: &Binding, table: Option<&LoadedTable>) -> Result<Self, TableError> {
-        let Binding { source, warehouse, keeps_required, .. } = *binding;
+        let Binding {
+            source,
+            warehouse,
+            keeps_required,
+            ..
+        } = *binding;
         let key = key(binding)?;
-        let Assignment { fields, last_id, slots, released, .. } = Assignment::of(binding, table)?;
+        let Assignment {
+            fields,
+            last_id,
+            slots,
+            released,
+            ..
+        } = Assignment::of(binding, table)?;
         let current = table.map(|table| table.metadata.current_schema());
-        let mut draft = SchemaDraft { binding, fields, last_id };
+        let mut draft = SchemaDraft {
+            binding,
+            fields,
+            last_id,
+        };
 
         let mut bound = Vec::new();
         let mut columns = Vec::new();
@@ -47,7 +62,11 @@ impl Evolution {
             let mut wanted = FieldSpec::column(index, column, &column.name, key.contains(&index));
             wanted.is_never_null |= keeps_required;
             let placed = draft.place(&wanted, slot.field)?;
-            let name = if is_secondary(&placed.field, &slot.name) { &placed.field.name } else { &column.name };
+            let name = if is_secondary(&placed.field, &slot.name) {
+                &placed.field.name
+            } else {
+                &column.name
+            };
             names.push(name.clone());
             columns.push(MappedColumn {
                 name: slot.name.clone(),
@@ -58,7 +77,10 @@ impl Evolution {
         }
         let is_column = |field: &NestedField| columns.iter().any(|column| column.field == field.id);
         if warehouse.config.mode == Mode::Upsert
-            && let Some(field) = draft.fields.iter_mut().find(|field| field.name == SOURCE && is_column(field))
+            && let Some(field) = draft
+                .fields
+                .iter_mut()
+                .find(|field| field.name == SOURCE && is_column(field))
         {
             field.doc = Some(COLUMN_DOC.into());
         }
@@ -67,7 +89,11 @@ impl Evolution {
         }
         relax_unbound(&mut draft.fields, &bound);
 
-        let mapping = Mapping { table: table.map(|it| it.metadata.uuid()).unwrap_or_default(), columns, released };
+        let mapping = Mapping {
+            table: table.map(|it| it.metadata.uuid()).unwrap_or_default(),
+            columns,
+            released,
+        };
         let repair = match binding.previous {
             Some(previous) if previous.table != mapping.table => Some(Cause::Gap),
             _ if key.iter().any(|index| slots[*index].needs_rows) => Some(Cause::NewKeys),
@@ -81,7 +107,13 @@ impl Evolution {
         let schema = Schema::builder().with_fields(draft.fields.into_iter().map(Arc::new));
         let schema = schema.with_identifier_field_ids(identifiers).build();
         let schema = schema.map_err(|error| TableError::unfit(error.message(), "Rename the column"))?;
-        Ok(Self { schema, bound, key, mapping, repair })
+        Ok(Self {
+            schema,
+            bound,
+            key,
+            mapping,
+            repair,
+        })
     }
 }
 
@@ -122,10 +154,16 @@ impl SchemaDraft<'_> {
         let existing = field.field_type.to_string();
         let fix = format!("Rename or drop that column of {target}, or drop the table");
         let unfit = || {
-            let needed =
-                if wanted.children.is_empty() { types::natural(&wanted.kind).to_string() } else { "struct".into() };
+            let needed = if wanted.children.is_empty() {
+                types::natural(&wanted.kind).to_string()
+            } else {
+                "struct".into()
+            };
             TableError::unfit(
-                format!("column {} needs {needed}, and Iceberg cannot make that of {existing}", wanted.name),
+                format!(
+                    "column {} needs {needed}, and Iceberg cannot make that of {existing}",
+                    wanted.name
+                ),
                 fix.clone(),
             )
         };
@@ -185,7 +223,11 @@ impl SchemaDraft<'_> {
     /// optional as an identifier.
     fn require_identity(&mut self, bound: &[BoundField], key: &[usize]) -> Vec<i32> {
         let is_fit = |column: &Column| {
-            !column.nullable && !matches!(column.kind, DataType::Float | DataType::Double | DataType::Geometry { .. })
+            !column.nullable
+                && !matches!(
+                    column.kind,
+                    DataType::Float | DataType::Double | DataType::Geometry { .. }
+                )
         };
         let identity = Self::identity(bound, key);
         if !key.iter().all(|index| is_fit(&self.binding.source.columns[*index])) {
@@ -200,9 +242,17 @@ impl SchemaDraft<'_> {
     /// This method returns the table's identifiers, unless they no longer identify a row.
     fn identifiers_that_hold(&self, current: &Schema, bound: &[BoundField], key: &[usize]) -> Vec<i32> {
         let ids: Vec<_> = current.identifier_field_ids().collect();
-        let are_required = ids.iter().all(|id| self.fields.iter().any(|field| field.id == *id && field.required));
-        let is_ours = current.field_id_by_name(SHARD).is_some_and(|shard| ids.contains(&shard));
+        let are_required = ids
+            .iter()
+            .all(|id| self.fields.iter().any(|field| field.id == *id && field.required));
+        let is_ours = current
+            .field_id_by_name(SHARD)
+            .is_some_and(|shard| ids.contains(&shard));
         let covers_key = Self::identity(bound, key).iter().all(|id| ids.contains(id));
-        if are_required && (covers_key || !is_ours) { ids } else { Vec::new() }
+        if are_required && (covers_key || !is_ours) {
+            ids
+        } else {
+            Vec::new()
+        }
     }
 }

@@ -20,13 +20,26 @@ pub struct FieldIdHistory {
 
 impl FieldIdHistory {
     pub fn of(table: &LoadedTable) -> Result<Option<Self>> {
-        table.property(PROPERTY).map(serde_json::from_str).transpose().map_err(|_| unreadable(table, PROPERTY))
+        table
+            .property(PROPERTY)
+            .map(serde_json::from_str)
+            .transpose()
+            .map_err(|_| unreadable(table, PROPERTY))
     }
 
     pub fn fields(&self, source: &TableSchema) -> Option<&[i32]> {
-        let columns = source.columns.iter().map(|column| format!("{} {}", column.name, types::natural(&column.kind)));
-        let digest = format!("{:016x}", xxh3_64(serde_json::Value::from_iter(columns).to_string().as_bytes()));
-        self.shapes.iter().find(|(known, ids)| *known == digest && ids.len() == source.columns.len()).map(|it| &*it.1)
+        let columns = source
+            .columns
+            .iter()
+            .map(|column| format!("{} {}", column.name, types::natural(&column.kind)));
+        let digest = format!(
+            "{:016x}",
+            xxh3_64(serde_json::Value::from_iter(columns).to_string().as_bytes())
+        );
+        self.shapes
+            .iter()
+            .find(|(known, ids)| *known == digest && ids.len() == source.columns.len())
+            .map(|it| &*it.1)
     }
 
     pub fn knows_field(&self, id: i32) -> bool {

@@ -6,7 +6,10 @@ use super::{Binding, CDC, FieldSource, SEQUENCE, SHARD, SOURCE, types};
 use crate::config::Mode;
 use crate::error::TableError;
 
-const LONG: DataType = DataType::Int { bytes: 8, unsigned: false };
+const LONG: DataType = DataType::Int {
+    bytes: 8,
+    unsigned: false,
+};
 
 pub struct FieldSpec {
     pub name: String,
@@ -28,26 +31,55 @@ impl FieldSpec {
     }
 
     fn group(name: &str, children: Vec<Self>) -> Self {
-        Self { children, ..Self::new(name, FieldSource::Group, DataType::Text) }
+        Self {
+            children,
+            ..Self::new(name, FieldSource::Group, DataType::Text)
+        }
     }
 
     pub fn column(index: usize, column: &Column, name: &str, is_key: bool) -> Self {
         let is_never_null = !column.nullable && (is_key || !types::may_be_no_date(&column.kind));
-        let plain = Self { is_never_null, ..Self::new(name, FieldSource::Column(index), column.kind.clone()) };
-        let DataType::Geometry { .. } = column.kind else { return plain };
-        let part = |name, field_source, kind| Self { is_never_null: false, ..Self::new(name, field_source, kind) };
-        let srid = DataType::Int { bytes: 4, unsigned: true };
-        let children =
-            vec![part("wkb", FieldSource::Wkb(index), DataType::Bytes), part("srid", FieldSource::Srid(index), srid)];
-        Self { field_source: FieldSource::PartsOf(index), children, ..plain }
+        let plain = Self {
+            is_never_null,
+            ..Self::new(name, FieldSource::Column(index), column.kind.clone())
+        };
+        let DataType::Geometry { .. } = column.kind else {
+            return plain;
+        };
+        let part = |name, field_source, kind| Self {
+            is_never_null: false,
+            ..Self::new(name, field_source, kind)
+        };
+        let srid = DataType::Int {
+            bytes: 4,
+            unsigned: true,
+        };
+        let children = vec![
+            part("wkb", FieldSource::Wkb(index), DataType::Bytes),
+            part("srid", FieldSource::Srid(index), srid),
+        ];
+        Self {
+            field_source: FieldSource::PartsOf(index),
+            children,
+            ..plain
+        }
     }
 }
 
-pub fn key(Binding { warehouse, source, target, .. }: &Binding) -> Result<Vec<usize>, TableError> {
+pub fn key(
+    Binding {
+        warehouse,
+        source,
+        target,
+        ..
+    }: &Binding,
+) -> Result<Vec<usize>, TableError> {
     const FIX: &str = "Give it a primary key, name unique columns as `key` in [[sink.tables]], or leave it to a \
                            pipeline with mode = \"append\"";
     let column = |name: &String| {
-        source.column_named(name).ok_or_else(|| TableError::unfit(format!("it has no column {name} for its key"), FIX))
+        source
+            .column_named(name)
+            .ok_or_else(|| TableError::unfit(format!("it has no column {name} for its key"), FIX))
     };
     let key = match warehouse.config.key(target) {
         // A log's marker has no columns, and so no key.
@@ -73,8 +105,10 @@ pub fn own_fields(Binding { warehouse, source, .. }: &Binding, key: &[usize], na
             text("source", FieldSource::Source),
             text("target", FieldSource::Target),
         ];
-        let columns: Vec<_> =
-            key.iter().map(|index| FieldSpec::column(*index, &source.columns[*index], &names[*index], false)).collect();
+        let columns: Vec<_> = key
+            .iter()
+            .map(|index| FieldSpec::column(*index, &source.columns[*index], &names[*index], false))
+            .collect();
         if !columns.is_empty() {
             cdc.push(FieldSpec::group("key", columns));
         }

@@ -81,15 +81,30 @@ pub struct FileSchema {
 
 impl FileSchema {
     fn new(bound: Vec<BoundField>) -> iceberg::Result<(Self, Schema)> {
-        let schema = Schema::builder().with_fields(bound.iter().map(|it| it.field.clone())).build()?;
+        let schema = Schema::builder()
+            .with_fields(bound.iter().map(|it| it.field.clone()))
+            .build()?;
         let digest = xxhash_rust::xxh3::xxh3_128(serde_json::json!(schema.as_struct()).to_string().as_bytes());
-        Ok((Self { bound, digest, arrow: Arc::new(schema_to_arrow_schema(&schema)?) }, schema))
+        Ok((
+            Self {
+                bound,
+                digest,
+                arrow: Arc::new(schema_to_arrow_schema(&schema)?),
+            },
+            schema,
+        ))
     }
 }
 
 impl Layout {
     pub(super) fn new(table: &LoadedTable, evolution: Evolution) -> Result<Self, TableError> {
-        let Evolution { mut bound, key, mapping, repair, schema } = evolution;
+        let Evolution {
+            mut bound,
+            key,
+            mapping,
+            repair,
+            schema,
+        } = evolution;
         let spec = table.metadata.default_partition_spec();
         for source in spec.fields().iter().map(|field| field.source_id) {
             let is_bound = bound.iter().any(|it| it.field.id == source);
@@ -102,7 +117,11 @@ impl Layout {
                 });
             }
         }
-        let partition_columns = spec.fields().iter().filter_map(|field| column_of(&bound, field.source_id)).collect();
+        let partition_columns = spec
+            .fields()
+            .iter()
+            .filter_map(|field| column_of(&bound, field.source_id))
+            .collect();
         let fed = |field_source: FieldSource| bound.iter().find(|it| it.field_source == field_source).cloned();
         let identity = [FieldSource::Shard, FieldSource::Source]
             .into_iter()
@@ -112,7 +131,10 @@ impl Layout {
         let (rows, projection) = FileSchema::new(bound).map_err(cannot("lay out a file"))?;
 
         let unusable = |error: iceberg::Error| {
-            TableError::unfit(format!("its partitions cannot be worked out: {error}"), "Change its partition spec")
+            TableError::unfit(
+                format!("its partitions cannot be worked out: {error}"),
+                "Change its partition spec",
+            )
         };
         let partition_type = spec.partition_type(&schema).map_err(unusable)?;
         let splitter = (!spec.fields().is_empty())
@@ -156,9 +178,22 @@ impl Layout {
         };
         let bound = vec![bind(SHARD, FieldSource::Shard)?, bind(SEQUENCE, FieldSource::Sequence)?];
         let identity = bound.iter().map(|it| it.field.id).collect();
-        let mapping = Mapping { table: table.metadata.uuid(), columns: Vec::new(), released: Default::default() };
+        let mapping = Mapping {
+            table: table.metadata.uuid(),
+            columns: Vec::new(),
+            released: Default::default(),
+        };
         let schema = (**table.metadata.current_schema()).clone();
-        let layout = Self::new(table, Evolution { schema, bound, key: Vec::new(), mapping, repair: None })?;
+        let layout = Self::new(
+            table,
+            Evolution {
+                schema,
+                bound,
+                key: Vec::new(),
+                mapping,
+                repair: None,
+            },
+        )?;
         Ok(Self { identity, ..layout })
     }
 }
@@ -166,7 +201,12 @@ impl Layout {
 fn secondary_fields(mapping: &Mapping, schema: &Schema) -> Vec<(String, i32)> {
     let mut found = Vec::new();
     // Few fields have such a name, so wide tables are not searched column by column.
-    for field in schema.as_struct().fields().iter().filter(|field| field.name.contains("__")) {
+    for field in schema
+        .as_struct()
+        .fields()
+        .iter()
+        .filter(|field| field.name.contains("__"))
+    {
         let column = mapping.columns.iter().find(|column| is_secondary(field, &column.name));
         let is_own_name = mapping.columns.iter().any(|column| column.name == field.name);
         if !is_own_name && let Some(column) = column {

@@ -22,12 +22,21 @@ impl ColumnLineage {
     pub fn follow(&mut self, edits: &[ColumnEdit]) {
         let mut arrived = Vec::new();
         for edit in edits {
-            let mut leave = |name: &str| self.origins.remove(&name.to_lowercase()).unwrap_or(Some(name.to_lowercase()));
+            let mut leave = |name: &str| {
+                self.origins
+                    .remove(&name.to_lowercase())
+                    .unwrap_or(Some(name.to_lowercase()))
+            };
             match edit {
                 ColumnEdit::Added(name) => arrived.push((name.to_lowercase(), None)),
                 ColumnEdit::Renamed { from, to } => arrived.push((to.to_lowercase(), leave(from))),
                 ColumnEdit::Dropped(name) => self.dropped.extend(leave(name)),
-                ColumnEdit::Replaced => *self = Self { is_replaced: true, ..Self::default() },
+                ColumnEdit::Replaced => {
+                    *self = Self {
+                        is_replaced: true,
+                        ..Self::default()
+                    }
+                }
             }
         }
         self.origins.extend(arrived);
@@ -43,7 +52,9 @@ impl ColumnLineage {
 
     /// This method returns the column's name before the DDL, unless that added it.
     pub fn origin<'a>(&'a self, column: &'a str) -> Option<&'a str> {
-        self.origins.get(&column.to_lowercase()).map_or(Some(column), Option::as_deref)
+        self.origins
+            .get(&column.to_lowercase())
+            .map_or(Some(column), Option::as_deref)
     }
 
     pub fn is_new(&self, column: &str) -> bool {
@@ -57,10 +68,17 @@ mod tests {
 
     #[test]
     fn statements_compose_and_one_may_swap_names() {
-        let rename = |from: &str, to: &str| ColumnEdit::Renamed { from: from.into(), to: to.into() };
+        let rename = |from: &str, to: &str| ColumnEdit::Renamed {
+            from: from.into(),
+            to: to.into(),
+        };
         let mut lineage = ColumnLineage::default();
         lineage.follow(&[rename("a", "B"), rename("b", "a"), ColumnEdit::Added("n".into())]);
-        lineage.follow(&[ColumnEdit::Added("b".into()), rename("b", "c"), ColumnEdit::Dropped("a".into())]);
+        lineage.follow(&[
+            ColumnEdit::Added("b".into()),
+            rename("b", "c"),
+            ColumnEdit::Dropped("a".into()),
+        ]);
         lineage.follow(&[ColumnEdit::Dropped("n".into())]);
         assert_eq!((lineage.renamed_from("C"), lineage.is_new("b")), (Some("a"), true));
         assert_eq!(lineage.dropped, ["b".to_owned()].into());

@@ -57,14 +57,22 @@ pub struct Mappings {
 
 impl Default for Mappings {
     fn default() -> Self {
-        Self { version: VERSION, groups: Vec::new(), released: BTreeSet::new(), plan: None }
+        Self {
+            version: VERSION,
+            groups: Vec::new(),
+            released: BTreeSet::new(),
+            plan: None,
+        }
     }
 }
 
 pub fn unreadable(table: &LoadedTable, property: &str) -> Error {
     Error::new(
         ErrorKind::NewerFormat,
-        format!("the property {property} of table {} is damaged, or of a newer format", table.name),
+        format!(
+            "the property {property} of table {} is damaged, or of a newer format",
+            table.name
+        ),
         "Upgrade Tailrace on this node, or remove the property.",
     )
 }
@@ -79,15 +87,24 @@ impl Mappings {
     }
 
     pub fn get(&self, shard: &str, source: &str) -> Option<&Mapping> {
-        self.groups.iter().find(|group| group.has(shard, source)).map(|group| &group.mapping)
+        self.groups
+            .iter()
+            .find(|group| group.has(shard, source))
+            .map(|group| &group.mapping)
     }
 
     /// This method moves the report's shards into its group.
     pub fn record(&mut self, report: &MappingGroup) {
         self.released.extend(&report.mapping.released);
-        let mapping = Mapping { released: BTreeSet::new(), ..report.mapping.clone() };
+        let mapping = Mapping {
+            released: BTreeSet::new(),
+            ..report.mapping.clone()
+        };
         if self.groups.iter().all(|group| group.mapping != mapping) {
-            self.groups.push(MappingGroup { mapping: mapping.clone(), shards: BTreeMap::new() });
+            self.groups.push(MappingGroup {
+                mapping: mapping.clone(),
+                shards: BTreeMap::new(),
+            });
         }
         for group in &mut self.groups {
             for (source, moved) in &report.shards {

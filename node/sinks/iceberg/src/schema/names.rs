@@ -16,7 +16,10 @@ pub fn is_named(field: &NestedField, name: &str) -> bool {
 }
 
 pub fn named<'a>(fields: &'a [NestedField], name: &str) -> Option<&'a NestedField> {
-    fields.iter().find(|field| field.name == name).or_else(|| fields.iter().find(|field| is_named(field, name)))
+    fields
+        .iter()
+        .find(|field| field.name == name)
+        .or_else(|| fields.iter().find(|field| is_named(field, name)))
 }
 
 /// This function says whether Tailrace has a field of this name in the pipeline's tables.
@@ -25,11 +28,18 @@ pub fn is_reserved(warehouse: &Warehouse, name: &str) -> bool {
         Mode::Append => Some(CDC),
         Mode::Upsert => warehouse.router.merges().then_some(SOURCE),
     };
-    [SHARD, SEQUENCE].into_iter().chain(third).any(|own| own.eq_ignore_ascii_case(name))
+    [SHARD, SEQUENCE]
+        .into_iter()
+        .chain(third)
+        .any(|own| own.eq_ignore_ascii_case(name))
 }
 
 pub fn field_name(warehouse: &Warehouse, column: &str) -> String {
-    if is_reserved(warehouse, column) { format!("{column}_") } else { column.to_owned() }
+    if is_reserved(warehouse, column) {
+        format!("{column}_")
+    } else {
+        column.to_owned()
+    }
 }
 
 /// A field gets this name when another field has its column's name.
@@ -43,7 +53,10 @@ pub fn is_secondary(field: &NestedField, name: &str) -> bool {
 
 /// This function returns the field in which a mirror names each row's source table.
 pub fn source_field(schema: &Schema) -> Option<i32> {
-    schema.field_by_name(SOURCE).filter(|field| field.doc.as_deref() != Some(COLUMN_DOC)).map(|field| field.id)
+    schema
+        .field_by_name(SOURCE)
+        .filter(|field| field.doc.as_deref() != Some(COLUMN_DOC))
+        .map(|field| field.id)
 }
 
 /// This function returns the field that names each row's source table, or in a log the struct that does. Without it the
@@ -58,5 +71,8 @@ pub fn source_holder(warehouse: &Warehouse, schema: &Schema) -> Option<i32> {
 
 /// `holder` is the column of [`source_holder`].
 pub fn source_names(holder: &ArrayRef) -> Option<&StringArray> {
-    holder.as_struct_opt().map_or(Some(holder), |cdc| cdc.column_by_name("source"))?.as_string_opt()
+    holder
+        .as_struct_opt()
+        .map_or(Some(holder), |cdc| cdc.column_by_name("source"))?
+        .as_string_opt()
 }

@@ -19,9 +19,15 @@ impl TryFrom<String> for PartitionTerm {
 
     fn try_from(text: String) -> Result<Self, String> {
         let Some((function, arguments)) = text.trim().strip_suffix(')').and_then(|rest| rest.split_once('(')) else {
-            return Ok(Self { column: text.trim().into(), transform: Transform::Identity, suffix: String::new() });
+            return Ok(Self {
+                column: text.trim().into(),
+                transform: Transform::Identity,
+                suffix: String::new(),
+            });
         };
-        let (column, width) = arguments.split_once(',').map_or((arguments, None), |(it, width)| (it, Some(width)));
+        let (column, width) = arguments
+            .split_once(',')
+            .map_or((arguments, None), |(it, width)| (it, Some(width)));
         let width = width.map(|width| width.trim().parse::<i32>().ok().and_then(|it| u32::try_from(it).ok()));
         let (transform, suffix) = match (function.trim().to_lowercase().trim_end_matches('s'), width) {
             ("year", None) => (Transform::Year, "_year"),
@@ -37,7 +43,11 @@ impl TryFrom<String> for PartitionTerm {
                 ));
             }
         };
-        Ok(Self { column: column.trim().into(), transform, suffix: suffix.into() })
+        Ok(Self {
+            column: column.trim().into(),
+            transform,
+            suffix: suffix.into(),
+        })
     }
 }
 
@@ -45,11 +55,18 @@ pub fn spec(terms: &[PartitionTerm], schema: &Schema) -> Result<UnboundPartition
     const FIX: &str = "Correct partition_by, or give this table its own in [[sink.tables]]";
     let invalid = |error: iceberg::Error| TableError::unfit(format!("partition_by: {}", error.message()), FIX);
     let mut builder = UnboundPartitionSpec::builder();
-    for PartitionTerm { column, transform, suffix } in terms {
+    for PartitionTerm {
+        column,
+        transform,
+        suffix,
+    } in terms
+    {
         let field = schema.field_by_name_case_insensitive(column);
         let field = field.ok_or_else(|| TableError::unfit(format!("partition_by: it has no column {column}"), FIX))?;
         let name = schema.name_by_field_id(field.id).unwrap_or(column).replace('.', "_") + suffix;
-        builder = builder.add_partition_field(field.id, name, *transform).map_err(invalid)?;
+        builder = builder
+            .add_partition_field(field.id, name, *transform)
+            .map_err(invalid)?;
     }
     let spec = builder.build();
     spec.clone().bind(schema.clone()).map_err(invalid)?;

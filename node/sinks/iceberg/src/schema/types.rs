@@ -4,21 +4,34 @@ use iceberg::spec::PrimitiveType as Iceberg;
 use tailrace_change::DataType;
 
 const MOST_DIGITS: u32 = 38;
-const UNSIGNED_LONG: Iceberg = Iceberg::Decimal { precision: 20, scale: 0 };
+const UNSIGNED_LONG: Iceberg = Iceberg::Decimal {
+    precision: 20,
+    scale: 0,
+};
 
 /// This function returns the type of a new field.
 pub fn natural(kind: &DataType) -> Iceberg {
     match *kind {
-        DataType::Int { bytes: ..4, .. } | DataType::Int { bytes: 4, unsigned: false } | DataType::Year => Iceberg::Int,
-        DataType::Int { bytes: 8, unsigned: true } | DataType::Bit { bits: 64 } => UNSIGNED_LONG,
+        DataType::Int { bytes: ..4, .. }
+        | DataType::Int {
+            bytes: 4,
+            unsigned: false,
+        }
+        | DataType::Year => Iceberg::Int,
+        DataType::Int {
+            bytes: 8,
+            unsigned: true,
+        }
+        | DataType::Bit { bits: 64 } => UNSIGNED_LONG,
         DataType::Bit { bits: 1 } => Iceberg::Boolean,
         // A TIME is a signed duration of up to 838 hours, which Iceberg's time of day cannot hold.
         DataType::Int { .. } | DataType::Bit { .. } | DataType::Time { .. } => Iceberg::Long,
         DataType::Float => Iceberg::Float,
         DataType::Double => Iceberg::Double,
-        DataType::Decimal { precision, scale } if u32::from(precision) <= MOST_DIGITS => {
-            Iceberg::Decimal { precision: precision.into(), scale: scale.into() }
-        }
+        DataType::Decimal { precision, scale } if u32::from(precision) <= MOST_DIGITS => Iceberg::Decimal {
+            precision: precision.into(),
+            scale: scale.into(),
+        },
         DataType::Date => Iceberg::Date,
         DataType::DateTime { .. } => Iceberg::Timestamp,
         DataType::Timestamp { .. } => Iceberg::Timestamptz,
@@ -51,7 +64,10 @@ pub fn fit(kind: &DataType, existing: &Iceberg) -> Option<Iceberg> {
         (_, _, &Decimal { precision, scale }) => {
             let (whole, _) = whole_digits.filter(|(_, fraction)| *fraction <= scale)?;
             let digits = whole + scale;
-            (digits <= MOST_DIGITS).then_some(Decimal { precision: precision.max(digits), scale })
+            (digits <= MOST_DIGITS).then_some(Decimal {
+                precision: precision.max(digits),
+                scale,
+            })
         }
         // The Connect sink stores Debezium's own temporal types like this.
         (DataType::Date, _, Int) | (DataType::DateTime { .. } | DataType::Timestamp { .. }, _, Long) => {
@@ -80,11 +96,20 @@ pub fn is_same_family(left: &Iceberg, right: &Iceberg) -> bool {
 pub fn suggested(field: &Iceberg) -> Option<DataType> {
     Some(match *field {
         Iceberg::Boolean => DataType::Bit { bits: 1 },
-        Iceberg::Int => DataType::Int { bytes: 4, unsigned: false },
-        Iceberg::Long => DataType::Int { bytes: 8, unsigned: false },
+        Iceberg::Int => DataType::Int {
+            bytes: 4,
+            unsigned: false,
+        },
+        Iceberg::Long => DataType::Int {
+            bytes: 8,
+            unsigned: false,
+        },
         Iceberg::Float => DataType::Float,
         Iceberg::Double => DataType::Double,
-        Iceberg::Decimal { precision, scale } => DataType::Decimal { precision: precision as u8, scale: scale as u8 },
+        Iceberg::Decimal { precision, scale } => DataType::Decimal {
+            precision: precision as u8,
+            scale: scale as u8,
+        },
         Iceberg::Date => DataType::Date,
         Iceberg::Timestamp => DataType::DateTime { precision: 6 },
         Iceberg::Timestamptz => DataType::Timestamp { precision: 6 },
@@ -96,7 +121,10 @@ pub fn suggested(field: &Iceberg) -> Option<DataType> {
 
 /// This function says whether a value that is not NULL may have to be written as one: a date such as `0000-00-00`.
 pub fn may_be_no_date(kind: &DataType) -> bool {
-    matches!(kind, DataType::Date | DataType::DateTime { .. } | DataType::Timestamp { .. })
+    matches!(
+        kind,
+        DataType::Date | DataType::DateTime { .. } | DataType::Timestamp { .. }
+    )
 }
 
 #[cfg(test)]
@@ -107,11 +135,28 @@ mod tests {
     fn a_field_widens_only_as_iceberg_allows_and_never_narrows() {
         let column = |precision, scale| DataType::Decimal { precision, scale };
         let field = |precision, scale| Iceberg::Decimal { precision, scale };
-        let long = DataType::Int { bytes: 8, unsigned: false };
+        let long = DataType::Int {
+            bytes: 8,
+            unsigned: false,
+        };
         for (kind, existing, expected) in [
             (long.clone(), Iceberg::Int, Some(Iceberg::Long)),
-            (DataType::Int { bytes: 2, unsigned: true }, Iceberg::Long, Some(Iceberg::Long)),
-            (DataType::Int { bytes: 8, unsigned: true }, Iceberg::Long, None),
+            (
+                DataType::Int {
+                    bytes: 2,
+                    unsigned: true,
+                },
+                Iceberg::Long,
+                Some(Iceberg::Long),
+            ),
+            (
+                DataType::Int {
+                    bytes: 8,
+                    unsigned: true,
+                },
+                Iceberg::Long,
+                None,
+            ),
             (long, Iceberg::Double, None),
             (column(14, 2), field(9, 2), Some(field(14, 2))),
             (column(9, 1), field(9, 2), Some(field(10, 2))),

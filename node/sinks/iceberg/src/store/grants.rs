@@ -53,13 +53,29 @@ struct Keys {
 }
 
 impl From<VendedCredentials> for Keys {
-    fn from(VendedCredentials { key_id, secret, token, expires, .. }: VendedCredentials) -> Self {
+    fn from(
+        VendedCredentials {
+            key_id,
+            secret,
+            token,
+            expires,
+            ..
+        }: VendedCredentials,
+    ) -> Self {
         let now = SystemTime::now();
         let due = expires.map_or(now + PRESUMED_LIFE, |expires| {
             let life = expires.duration_since(now).unwrap_or_default();
             expires - RENEW_BEFORE.min(life / 2)
         });
-        Self { credential: Arc::new(AwsCredential { key_id, secret_key: secret, token }), due, expires }
+        Self {
+            credential: Arc::new(AwsCredential {
+                key_id,
+                secret_key: secret,
+                token,
+            }),
+            due,
+            expires,
+        }
     }
 }
 
@@ -69,11 +85,25 @@ impl Grants {
         let place = format!("{bucket}/{folder}").trim_end_matches('/').to_owned();
         let endpoint = access.endpoint.clone();
         let region = access.region.clone();
-        match grants.get(&place).filter(|known| known.endpoint == endpoint && known.region == region) {
+        match grants
+            .get(&place)
+            .filter(|known| known.endpoint == endpoint && known.region == region)
+        {
             Some(known) => *known.credentials.keys.lock() = access.into(),
             None => {
-                let credentials = Arc::new(RenewingCredentials { keys: Mutex::new(access.into()), renewal });
-                grants.insert(place, Arc::new(Grant { credentials, endpoint, region, store: OnceCell::new() }));
+                let credentials = Arc::new(RenewingCredentials {
+                    keys: Mutex::new(access.into()),
+                    renewal,
+                });
+                grants.insert(
+                    place,
+                    Arc::new(Grant {
+                        credentials,
+                        endpoint,
+                        region,
+                        store: OnceCell::new(),
+                    }),
+                );
             }
         }
     }
@@ -108,7 +138,10 @@ impl CredentialProvider for RenewingCredentials {
                 Ok(renewed.credential)
             }
             Err(_) if keys.expires.is_none_or(|expires| SystemTime::now() < expires) => Ok(keys.credential),
-            Err(error) => Err(object_store::Error::Generic { store: "S3", source: error.into() }),
+            Err(error) => Err(object_store::Error::Generic {
+                store: "S3",
+                source: error.into(),
+            }),
         }
     }
 }

@@ -30,22 +30,40 @@ pub struct Store {
 /// This function returns the bucket, or none for a local file, and the path. Writers spell the same place in several
 /// ways.
 pub fn split(location: &str) -> (Option<&str>, &str) {
-    match ["s3://", "s3a://", "s3n://"].iter().find_map(|scheme| location.strip_prefix(scheme)) {
-        Some(rest) => rest.split_once('/').map_or((Some(rest), ""), |(bucket, path)| (Some(bucket), path)),
-        None => (None, location.strip_prefix("file:").unwrap_or(location).trim_start_matches('/')),
+    match ["s3://", "s3a://", "s3n://"]
+        .iter()
+        .find_map(|scheme| location.strip_prefix(scheme))
+    {
+        Some(rest) => rest
+            .split_once('/')
+            .map_or((Some(rest), ""), |(bucket, path)| (Some(bucket), path)),
+        None => (
+            None,
+            location
+                .strip_prefix("file:")
+                .unwrap_or(location)
+                .trim_start_matches('/'),
+        ),
     }
 }
 
 fn failed<E: std::error::Error>(doing: &str, location: &str) -> impl FnOnce(E) -> Error {
     move |error| {
         let fix = "Check that the store is up and has room, and that this node may read, write, list and delete there.";
-        Error::new(ErrorKind::Unavailable, format!("cannot {doing} {location}: {}", causes(&error)), fix)
+        Error::new(
+            ErrorKind::Unavailable,
+            format!("cannot {doing} {location}: {}", causes(&error)),
+            fix,
+        )
     }
 }
 
 impl Store {
     pub fn new(aws: Arc<Aws>, endpoint: Option<String>) -> Self {
-        Self { local: Arc::new(LocalFileSystem::new().with_fsync(true)), s3: S3::new(aws, endpoint) }
+        Self {
+            local: Arc::new(LocalFileSystem::new().with_fsync(true)),
+            s3: S3::new(aws, endpoint),
+        }
     }
 
     /// These credentials are used for all within the folder, if it is in S3.
@@ -105,7 +123,11 @@ impl Store {
 
     pub async fn write(&self, location: &str, bytes: impl Into<Bytes>) -> Result<()> {
         let (store, path) = self.find(location).await?;
-        store.put(&path, bytes.into().into()).await.map(drop).map_err(failed("write", location))
+        store
+            .put(&path, bytes.into().into())
+            .await
+            .map(drop)
+            .map_err(failed("write", location))
     }
 
     /// This method returns false if the file exists.
@@ -122,14 +144,20 @@ impl Store {
         file.seek(SeekFrom::Start(0)).map_err(cannot("read a scratch file"))?;
         let mut from = tokio::io::BufReader::with_capacity(1 << 20, tokio::fs::File::from_std(file));
         let mut to = BufWriter::with_capacity(store, path, 5 << 20).with_max_concurrency(2);
-        tokio::io::copy_buf(&mut from, &mut to).await.map_err(failed("write", location))?;
+        tokio::io::copy_buf(&mut from, &mut to)
+            .await
+            .map_err(failed("write", location))?;
         to.shutdown().await.map_err(failed("write", location))
     }
 
     pub async fn copy(&self, from: &str, to: &str) -> Result<()> {
         let (source, from_path) = self.find(from).await?;
         let (store, path) = self.find(to).await?;
-        let mut chunks = source.get(&from_path).await.map_err(failed("read", from))?.into_stream();
+        let mut chunks = source
+            .get(&from_path)
+            .await
+            .map_err(failed("read", from))?
+            .into_stream();
         let mut writer = BufWriter::with_capacity(store, path, 5 << 20).with_max_concurrency(2);
         while let Some(chunk) = chunks.try_next().await.map_err(failed("read", from))? {
             writer.write_all(&chunk).await.map_err(failed("write", to))?;
@@ -145,7 +173,11 @@ impl Store {
         while let Some(file) = files.try_next().await.map_err(failed("list", folder))? {
             if file.location.filename().is_some_and(&is_wanted) {
                 let below = &file.location.as_ref()[path.as_ref().len()..];
-                found.push(format!("{}/{}", folder.trim_end_matches('/'), below.trim_start_matches('/')));
+                found.push(format!(
+                    "{}/{}",
+                    folder.trim_end_matches('/'),
+                    below.trim_start_matches('/')
+                ));
             }
         }
         Ok(found)
@@ -160,6 +192,11 @@ impl Store {
     }
 
     pub async fn remove_all(&self, locations: Vec<String>) -> Result<()> {
-        stream::iter(locations).map(|location| self.remove(location)).buffer_unordered(8).boxed().try_collect().await
+        stream::iter(locations)
+            .map(|location| self.remove(location))
+            .buffer_unordered(8)
+            .boxed()
+            .try_collect()
+            .await
     }
 }

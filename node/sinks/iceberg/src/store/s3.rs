@@ -19,9 +19,17 @@ use crate::error::cannot;
 
 /// The client follows no redirect, since that may turn a write into a read, whose success would count as the write's.
 pub fn http_client() -> Result<reqwest::Client> {
-    let builder = reqwest::Client::builder().redirect(reqwest::redirect::Policy::none()).http1_only().no_gzip();
-    let builder = builder.connect_timeout(Duration::from_secs(5)).timeout(Duration::from_secs(30));
-    builder.user_agent(concat!("tailrace/", env!("CARGO_PKG_VERSION"))).build().map_err(cannot("make an HTTP client"))
+    let builder = reqwest::Client::builder()
+        .redirect(reqwest::redirect::Policy::none())
+        .http1_only()
+        .no_gzip();
+    let builder = builder
+        .connect_timeout(Duration::from_secs(5))
+        .timeout(Duration::from_secs(30));
+    builder
+        .user_agent(concat!("tailrace/", env!("CARGO_PKG_VERSION")))
+        .build()
+        .map_err(cannot("make an HTTP client"))
 }
 
 pub struct S3 {
@@ -49,14 +57,22 @@ impl S3 {
 
     pub async fn find(&self, bucket: &str, path: &str) -> Result<Arc<dyn ObjectStore>> {
         if let Some(grant) = self.grants.covering(bucket, path) {
-            let connect =
-                || self.connect(bucket, grant.credentials.clone(), grant.endpoint.clone(), grant.region.clone());
+            let connect = || {
+                self.connect(
+                    bucket,
+                    grant.credentials.clone(),
+                    grant.endpoint.clone(),
+                    grant.region.clone(),
+                )
+            };
             return grant.store.get_or_try_init(connect).await.cloned();
         }
         if let Some(known) = self.buckets.lock().get(bucket) {
             return Ok(known.clone());
         }
-        let store = self.connect(bucket, Arc::new(NodeCredentials(self.aws.clone())), None, None).await?;
+        let store = self
+            .connect(bucket, Arc::new(NodeCredentials(self.aws.clone())), None, None)
+            .await?;
         self.buckets.lock().insert(bucket.to_owned(), store.clone());
         Ok(store)
     }
@@ -79,14 +95,20 @@ impl S3 {
             Some(region) => region,
             None => self.aws.region().await?,
         };
-        let region = self.region_of(client, bucket, &endpoint_in(&presumed).await).await?.unwrap_or(presumed);
+        let region = self
+            .region_of(client, bucket, &endpoint_in(&presumed).await)
+            .await?
+            .unwrap_or(presumed);
         let builder = AmazonS3Builder::new()
             .with_bucket_name(bucket)
             .with_endpoint(endpoint_in(&region).await)
             .with_region(region)
             .with_allow_http(true)
             .with_http_connector(SharedConnector(client.clone()))
-            .with_retry(RetryConfig { max_retries: 4, ..RetryConfig::default() })
+            .with_retry(RetryConfig {
+                max_retries: 4,
+                ..RetryConfig::default()
+            })
             .with_credentials(credentials);
         Ok(Arc::new(builder.build().map_err(failed("use bucket", bucket))?))
     }
@@ -96,9 +118,15 @@ impl S3 {
         if let Some(known) = self.regions.lock().get(bucket) {
             return Ok(Some(known.clone()));
         }
-        let response =
-            client.head(format!("{endpoint}/{bucket}")).send().await.map_err(failed("reach bucket", bucket))?;
-        let named = response.headers().get("x-amz-bucket-region").and_then(|region| region.to_str().ok());
+        let response = client
+            .head(format!("{endpoint}/{bucket}"))
+            .send()
+            .await
+            .map_err(failed("reach bucket", bucket))?;
+        let named = response
+            .headers()
+            .get("x-amz-bucket-region")
+            .and_then(|region| region.to_str().ok());
         match (named.filter(|region| is_region(region)), response.status()) {
             (Some(region), _) => {
                 self.regions.lock().insert(bucket.to_owned(), region.to_owned());
@@ -116,7 +144,10 @@ impl S3 {
 
 /// A region becomes part of a host's name.
 fn is_region(text: &str) -> bool {
-    !text.is_empty() && text.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '-')
+    !text.is_empty()
+        && text
+            .chars()
+            .all(|letter| letter.is_ascii_alphanumeric() || letter == '-')
 }
 
 #[derive(Debug)]
@@ -137,7 +168,10 @@ impl CredentialProvider for NodeCredentials {
 
     async fn get_credential(&self) -> object_store::Result<Arc<AwsCredential>> {
         let found = self.0.credentials().await;
-        let found = found.map_err(|error| object_store::Error::Generic { store: "S3", source: error.into() })?;
+        let found = found.map_err(|error| object_store::Error::Generic {
+            store: "S3",
+            source: error.into(),
+        })?;
         Ok(Arc::new(AwsCredential {
             key_id: found.access_key_id().into(),
             secret_key: found.secret_access_key().into(),

@@ -44,7 +44,10 @@ pub struct RowLabels<'a> {
 }
 
 pub fn record_batch(columns: &FileSchema, entries: &[OutputRow], labels: RowLabels) -> Result<RecordBatch, ArrowError> {
-    RecordBatch::try_new(columns.arrow.clone(), arrays(&columns.bound, columns.arrow.fields(), entries, labels)?)
+    RecordBatch::try_new(
+        columns.arrow.clone(),
+        arrays(&columns.bound, columns.arrow.fields(), entries, labels)?,
+    )
 }
 
 fn arrays(
@@ -53,7 +56,11 @@ fn arrays(
     entries: &[OutputRow],
     labels: RowLabels,
 ) -> Result<Vec<ArrayRef>, ArrowError> {
-    bound.iter().zip(fields).map(|(bound, field)| array(bound, field.data_type(), entries, labels)).collect()
+    bound
+        .iter()
+        .zip(fields)
+        .map(|(bound, field)| array(bound, field.data_type(), entries, labels))
+        .collect()
 }
 
 pub fn array(
@@ -73,14 +80,24 @@ pub fn array(
                 _ => true,
             };
             let nulls = Some(NullBuffer::from_iter(rows.map(is_there))).filter(|nulls| nulls.null_count() > 0);
-            Arc::new(StructArray::try_new(fields.clone(), arrays(&bound.children, fields, entries, labels)?, nulls)?)
+            Arc::new(StructArray::try_new(
+                fields.clone(),
+                arrays(&bound.children, fields, entries, labels)?,
+                nulls,
+            )?)
         }
         (field_source, _) => convert(rows.map(|entry| derived(field_source, entry, labels)), kind, target),
     })
 }
 
 fn derived<'a>(field_source: FieldSource, entry: &OutputRow<'a>, labels: RowLabels<'a>) -> Value<'a> {
-    let geometry = |column| if let Value::Bytes(bytes) = entry.get(column) { bytes.split_first_chunk() } else { None };
+    let geometry = |column| {
+        if let Value::Bytes(bytes) = entry.get(column) {
+            bytes.split_first_chunk()
+        } else {
+            None
+        }
+    };
     match field_source {
         FieldSource::Wkb(column) => geometry(column).map_or(Value::Null, |(_, wkb)| Value::Bytes(wkb)),
         FieldSource::Srid(column) => {
@@ -107,7 +124,10 @@ fn convert<'a>(values: impl ExactSizeIterator<Item = Value<'a>>, kind: &DataType
         (ArrowType::Int32, _) => primitives::<Int32Type>(values.map(|it| whole(it).map(|it| it as i32)), target),
         (ArrowType::Int64, &(DataType::DateTime { precision } | DataType::Timestamp { precision })) => {
             let unit = if precision <= 3 { 1000 } else { 1 };
-            primitives::<Int64Type>(values.map(|it| instant(it).map(|micros| micros.div_euclid(unit))), target)
+            primitives::<Int64Type>(
+                values.map(|it| instant(it).map(|micros| micros.div_euclid(unit))),
+                target,
+            )
         }
         (ArrowType::Int64, _) => primitives::<Int64Type>(values.map(whole), target),
         (ArrowType::Float32, _) => primitives::<Float32Type>(values.map(|it| real(it).map(|it| it as f32)), target),
@@ -118,9 +138,13 @@ fn convert<'a>(values: impl ExactSizeIterator<Item = Value<'a>>, kind: &DataType
         (ArrowType::Date32, _) => primitives::<Date32Type>(values.map(days), target),
         (ArrowType::Timestamp(..), _) => primitives::<TimestampMicrosecondType>(values.map(instant), target),
         (ArrowType::Utf8, _) => texts(values, kind),
-        _ => Arc::new(LargeBinaryArray::from_iter(
-            values.map(|value| if let Value::Bytes(bytes) = value { Some(bytes) } else { None }),
-        )),
+        _ => Arc::new(LargeBinaryArray::from_iter(values.map(|value| {
+            if let Value::Bytes(bytes) = value {
+                Some(bytes)
+            } else {
+                None
+            }
+        }))),
     }
 }
 
@@ -147,7 +171,11 @@ fn real(value: Value) -> Option<f64> {
 }
 
 fn days(value: Value) -> Option<i32> {
-    if let Value::LocalDateTime(date) = value { date.epoch_days().map(|days| days as i32) } else { None }
+    if let Value::LocalDateTime(date) = value {
+        date.epoch_days().map(|days| days as i32)
+    } else {
+        None
+    }
 }
 
 fn instant(value: Value) -> Option<i64> {
@@ -164,8 +192,13 @@ fn unscaled(value: Value, scale: i8) -> Option<i128> {
         Value::UInt(number) => (number.into(), 0),
         Value::Decimal(text) => {
             let digits = text.bytes().filter(u8::is_ascii_digit);
-            let size = digits.fold(0i128, |sum, digit| sum.wrapping_mul(10).wrapping_add((digit - b'0').into()));
-            (if text.starts_with('-') { -size } else { size }, text.split_once('.').map_or(0, |it| it.1.len()))
+            let size = digits.fold(0i128, |sum, digit| {
+                sum.wrapping_mul(10).wrapping_add((digit - b'0').into())
+            });
+            (
+                if text.starts_with('-') { -size } else { size },
+                text.split_once('.').map_or(0, |it| it.1.len()),
+            )
         }
         _ => return None,
     };
@@ -174,7 +207,11 @@ fn unscaled(value: Value, scale: i8) -> Option<i128> {
 
 fn texts<'a>(values: impl ExactSizeIterator<Item = Value<'a>>, kind: &DataType) -> ArrayRef {
     let mut values = values.peekable();
-    let width = if let Some(Value::Text(first)) = values.peek() { first.len().min(256) } else { 16 };
+    let width = if let Some(Value::Text(first)) = values.peek() {
+        first.len().min(256)
+    } else {
+        16
+    };
     let mut builder = StringBuilder::with_capacity(values.len(), values.len() * width);
     for value in values {
         match value {
@@ -196,8 +233,18 @@ fn append_time(builder: &mut StringBuilder, time: LocalDateTime, kind: &DataType
     let (date, clock) = text.split_once(' ').unwrap_or_default();
     let _ = match *kind {
         DataType::DateTime { precision } | DataType::Timestamp { precision } => {
-            let clock = clock.get(..if precision == 0 { 8 } else { 9 + usize::from(precision) }).unwrap_or(clock);
-            write!(builder, "{date}T{clock}{}", if matches!(kind, DataType::Timestamp { .. }) { "Z" } else { "" })
+            let clock = clock
+                .get(..if precision == 0 { 8 } else { 9 + usize::from(precision) })
+                .unwrap_or(clock);
+            write!(
+                builder,
+                "{date}T{clock}{}",
+                if matches!(kind, DataType::Timestamp { .. }) {
+                    "Z"
+                } else {
+                    ""
+                }
+            )
         }
         _ => write!(builder, "{date}"),
     };
@@ -215,8 +262,15 @@ mod tests {
     fn the_zero_timestamp_is_no_instant_and_the_start_of_1970_is_one() {
         let values = [Value::ZeroTimestamp, Value::Micros(0)];
         let kind = DataType::Timestamp { precision: 0 };
-        let instants = convert(values.into_iter(), &kind, &ArrowType::Timestamp(TimeUnit::Microsecond, None));
-        assert_eq!(Vec::from_iter(instants.as_primitive::<TimestampMicrosecondType>()), [None, Some(0)]);
+        let instants = convert(
+            values.into_iter(),
+            &kind,
+            &ArrowType::Timestamp(TimeUnit::Microsecond, None),
+        );
+        assert_eq!(
+            Vec::from_iter(instants.as_primitive::<TimestampMicrosecondType>()),
+            [None, Some(0)]
+        );
         let texts = convert(values.into_iter(), &kind, &ArrowType::Utf8);
         assert_eq!(
             Vec::from_iter(texts.as_string::<i32>()),

@@ -44,12 +44,30 @@ impl TaskWriter {
             let shard = self.shard_of(source).to_owned();
             let uuid = table.metadata.uuid();
             if shared.warehouse.config.mode == Mode::Upsert {
-                let clear = Clear { shard, source: name.clone(), before };
-                items.push(PlanItem::Clear { name: target, uuid, clear });
+                let clear = Clear {
+                    shard,
+                    source: name.clone(),
+                    before,
+                };
+                items.push(PlanItem::Clear {
+                    name: target,
+                    uuid,
+                    clear,
+                });
                 continue;
             }
-            let marker = OutputRow { row: None, op: "T", sequence: before, micros: now_micros(), offset: None };
-            let labels = RowLabels { shard: &shard, source: &name, target: &target.to_string() };
+            let marker = OutputRow {
+                row: None,
+                op: "T",
+                sequence: before,
+                micros: now_micros(),
+                offset: None,
+            };
+            let labels = RowLabels {
+                shard: &shard,
+                source: &name,
+                target: &target.to_string(),
+            };
             let layout = self.bind(source, &target, &ColumnLineage::default(), false).await?;
             items.extend(rows::items(&layout, &[vec![marker], Vec::new()], labels, Mode::Append)?);
         }

@@ -38,10 +38,27 @@ impl TaskWriter {
         let warehouse = &self.shared.warehouse;
         let is_alone = self.is_alone(source);
         let bound = async {
-            let binding = Binding { warehouse, target, source, lineage, previous: None, is_alone, keeps_required };
-            let previous =
-                if is_mapped(source) { self.mappings.get(shared, &self.token.shard, &binding).await? } else { None };
-            shared.layout_cache.layout(&Binding { previous: previous.as_deref(), ..binding }).await
+            let binding = Binding {
+                warehouse,
+                target,
+                source,
+                lineage,
+                previous: None,
+                is_alone,
+                keeps_required,
+            };
+            let previous = if is_mapped(source) {
+                self.mappings.get(shared, &self.token.shard, &binding).await?
+            } else {
+                None
+            };
+            shared
+                .layout_cache
+                .layout(&Binding {
+                    previous: previous.as_deref(),
+                    ..binding
+                })
+                .await
         };
         let layout = shared.classify_failure(target, bound.await).await?;
         shared.require_storable(&layout).await?;
@@ -51,7 +68,9 @@ impl TaskWriter {
 
     /// This method says whether no other shard or table can feed the source's targets.
     fn is_alone(&self, source: &TableSchema) -> bool {
-        self.shared.plans.committer_role().shard_count == 1 && !self.shared.warehouse.router.merges() && source.shard.is_none()
+        self.shared.plans.committer_role().shard_count == 1
+            && !self.shared.warehouse.router.merges()
+            && source.shard.is_none()
     }
 
     /// The shard's rows are stored by this layout's mapping from now on.
@@ -77,7 +96,12 @@ impl TaskWriter {
         let name = layout.name.clone();
         let shard = self.token.shard.clone();
         let mapping = layout.mapping.clone();
-        self.reports.push(PlanItem::Mapped { name, shard, source: source.name.to_string(), mapping });
+        self.reports.push(PlanItem::Mapped {
+            name,
+            shard,
+            source: source.name.to_string(),
+            mapping,
+        });
     }
 
     fn record_splits(&self, source: &TableSchema, layout: &Layout) {
@@ -88,7 +112,8 @@ impl TaskWriter {
             field: *field,
             is_dormant: false,
         };
-        self.splits.edit(|splits| splits.extend(layout.secondary_fields.iter().map(split)));
+        self.splits
+            .edit(|splits| splits.extend(layout.secondary_fields.iter().map(split)));
     }
 
     fn warn_of_secondary_fields(&self, source: &TableSchema, layout: &Layout) {

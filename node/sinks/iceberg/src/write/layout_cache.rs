@@ -36,7 +36,13 @@ struct CachedLayout {
 
 impl CachedLayout {
     fn serves(&self, binding: &Binding) -> bool {
-        let Binding { source, lineage, previous, keeps_required, .. } = *binding;
+        let Binding {
+            source,
+            lineage,
+            previous,
+            keeps_required,
+            ..
+        } = *binding;
         lineage.is_empty()
             && self.columns == source.columns
             && self.key == source.key
@@ -52,14 +58,25 @@ impl LayoutCache {
 
     /// A layout lasts for an interval, after which others' changes to the table are seen.
     pub async fn layout(&self, binding: &Binding<'_>) -> Result<Arc<Layout>, TableError> {
-        let Binding { source, lineage, warehouse, previous, keeps_required, target, .. } = *binding;
+        let Binding {
+            source,
+            lineage,
+            warehouse,
+            previous,
+            keeps_required,
+            target,
+            ..
+        } = *binding;
         let of_target = self.of(target);
         let known = &mut of_target.lock().await.known;
         let is_fresh = |known: &CachedLayout| known.since.elapsed() < warehouse.config.commit_interval;
         if let Some(found) = known.iter().find(|it| is_fresh(it) && it.serves(binding)) {
             return Ok(found.layout.clone());
         }
-        let layout = match (Box::pin(binding.establish()).await, known.iter_mut().find(|it| it.serves(binding))) {
+        let layout = match (
+            Box::pin(binding.establish()).await,
+            known.iter_mut().find(|it| it.serves(binding)),
+        ) {
             // Rows can be written while the catalog fails, and the committer then holds them for the table.
             (Err(TableError::Failed(error)), Some(outdated)) if !error.is_fatal() => {
                 outdated.since = Instant::now();
@@ -105,7 +122,10 @@ impl LayoutCache {
     pub fn others(&self, target: &TableName) -> Vec<(TableName, String)> {
         let folders = self.folders.lock();
         let others = folders.iter().filter(|(name, _)| *name != target);
-        others.take(3).map(|(name, folder)| (name.clone(), folder.clone())).collect()
+        others
+            .take(3)
+            .map(|(name, folder)| (name.clone(), folder.clone()))
+            .collect()
     }
 
     pub fn forget(&self, target: &TableName) {

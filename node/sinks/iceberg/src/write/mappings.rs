@@ -31,7 +31,10 @@ impl ShardMappings {
                 }
             }
         }
-        Self { known, resumed: Some(Instant::now()) }
+        Self {
+            known,
+            resumed: Some(Instant::now()),
+        }
     }
 
     pub async fn get(
@@ -55,7 +58,9 @@ impl ShardMappings {
     /// This method returns whether the committer must be told.
     pub fn set(&mut self, source: &TableName, layout: &Layout) -> bool {
         let new = &layout.mapping;
-        let old = self.known.insert((source.to_string(), layout.name.clone()), new.clone());
+        let old = self
+            .known
+            .insert((source.to_string(), layout.name.clone()), new.clone());
         old.is_none_or(|old| old.table != new.table || old.columns != new.columns)
     }
 }

@@ -51,13 +51,21 @@ pub fn require_identifiable(
     layout: &Layout,
     routed: &[Routed],
 ) -> Result<(), TableError> {
-    for &Routed { numbered: (change, _), before, .. } in routed {
+    for &Routed {
+        numbered: (change, _),
+        before,
+        ..
+    } in routed
+    {
         require_values(source, before, &layout.key, "its key")?;
         // A log without a key shows the whole old row. It shows none for a relayed update.
         let is_relayed = batch.origins[change.origin as usize].upstream.is_some();
         let needs_old_row = change.op == Op::Delete || (change.op == Op::Update && !is_relayed);
         if layout.key.is_empty() && needs_old_row && change.before != BeforeImage::Full {
-            return Err(TableError::unfit("it has no key, and a change does not bring its old row", FIX));
+            return Err(TableError::unfit(
+                "it has no key, and a change does not bring its old row",
+                FIX,
+            ));
         }
     }
     Ok(())
@@ -73,11 +81,17 @@ pub fn require_partitionable(source: &TableSchema, layout: &Layout, rows: &[Outp
 
 fn require_values(source: &TableSchema, row: Option<Row>, columns: &[usize], purpose: &str) -> Result<(), TableError> {
     let Some(row) = row else { return Ok(()) };
-    let Some(missing) = columns.iter().find(|column| matches!(row.get(**column), Value::Unchanged)) else {
+    let Some(missing) = columns
+        .iter()
+        .find(|column| matches!(row.get(**column), Value::Unchanged))
+    else {
         return Ok(());
     };
     let name = &source.columns[*missing].name;
-    Err(TableError::unfit(format!("a change leaves out the old value of column {name}, which {purpose} needs"), FIX))
+    Err(TableError::unfit(
+        format!("a change leaves out the old value of column {name}, which {purpose} needs"),
+        FIX,
+    ))
 }
 
 #[cfg(test)]
@@ -107,7 +121,10 @@ mod tests {
         let warehouse = &Warehouse::open(serde_json::from_value(settings).unwrap(), folder.path().into()).unwrap();
         let column = |name: &str| Column {
             name: name.into(),
-            kind: DataType::Int { bytes: 8, unsigned: false },
+            kind: DataType::Int {
+                bytes: 8,
+                unsigned: false,
+            },
             nullable: false,
         };
         let source = &*TableSchema::new(TableName::new("d", "t"), vec![column("id"), column("region")], vec![0]);
@@ -115,12 +132,22 @@ mod tests {
         let table = batch.add_table(&source.new_version().into());
         let origin = batch.add_origin(SourceInfo::default());
         batch.cells.extend(cells);
-        let change = Change { before, ..Change::new(op, table, origin, 0) };
+        let change = Change {
+            before,
+            ..Change::new(op, table, origin, 0)
+        };
         assert!(lacks_values(&change));
 
         let (target, lineage) = (&source.name, &ColumnLineage::default());
-        let binding =
-            Binding { warehouse, target, source, lineage, previous: None, is_alone: true, keeps_required: false };
+        let binding = Binding {
+            warehouse,
+            target,
+            source,
+            lineage,
+            previous: None,
+            is_alone: true,
+            keeps_required: false,
+        };
         let layout = binding.establish().await.ok().unwrap();
         let (routes, changes) = (warehouse.router.routes(target), [(&change, 1)]);
         let cause = |refusal: TableError| refusal.into_error().cause;
@@ -136,27 +163,54 @@ mod tests {
     async fn an_update_without_a_before_image_keeps_its_key_and_its_route() {
         let settings =
             json!({"routes": [{"field": "region", "table": "d.t"}], "tables": [{"name": "*", "key": ["region"]}]});
-        assert_eq!(write(settings, Op::Update, BeforeImage::Absent, &WHOLE).await.unwrap(), "U");
+        assert_eq!(
+            write(settings, Op::Update, BeforeImage::Absent, &WHOLE).await.unwrap(),
+            "U"
+        );
     }
 
     #[tokio::test]
     async fn an_old_key_is_enough_where_nothing_else_places_the_row() {
         for settings in [json!({"partition_by": ["region"]}), json!({"mode": "append"})] {
-            assert_eq!(write(settings, Op::Delete, BeforeImage::KeyOnly, &KEY_ONLY).await.unwrap(), "D");
+            assert_eq!(
+                write(settings, Op::Delete, BeforeImage::KeyOnly, &KEY_ONLY)
+                    .await
+                    .unwrap(),
+                "D"
+            );
         }
         let log = json!({"mode": "append", "partition_by": ["region"]});
-        assert_eq!(write(log, Op::Update, BeforeImage::KeyOnly, &[KEY_ONLY, WHOLE].concat()).await.unwrap(), "U");
+        assert_eq!(
+            write(log, Op::Update, BeforeImage::KeyOnly, &[KEY_ONLY, WHOLE].concat())
+                .await
+                .unwrap(),
+            "U"
+        );
     }
 
     #[tokio::test]
     async fn an_old_row_is_refused_if_its_key_route_or_partition_needs_a_missing_value() {
         for (settings, expected) in [
-            (json!({"tables": [{"name": "*", "key": ["region"]}]}), "column region, which its key needs"),
-            (json!({"routes": [{"field": "region", "table": "d.t"}]}), "column region, which a route needs"),
-            (json!({"mode": "append", "partition_by": ["region"]}), "column region, which its partition needs"),
-            (json!({"mode": "append", "tables": [{"name": "*", "key": []}]}), "does not bring its old row"),
+            (
+                json!({"tables": [{"name": "*", "key": ["region"]}]}),
+                "column region, which its key needs",
+            ),
+            (
+                json!({"routes": [{"field": "region", "table": "d.t"}]}),
+                "column region, which a route needs",
+            ),
+            (
+                json!({"mode": "append", "partition_by": ["region"]}),
+                "column region, which its partition needs",
+            ),
+            (
+                json!({"mode": "append", "tables": [{"name": "*", "key": []}]}),
+                "does not bring its old row",
+            ),
         ] {
-            let cause = write(settings, Op::Delete, BeforeImage::KeyOnly, &KEY_ONLY).await.unwrap_err();
+            let cause = write(settings, Op::Delete, BeforeImage::KeyOnly, &KEY_ONLY)
+                .await
+                .unwrap_err();
             assert!(cause.ends_with(expected), "{cause}");
         }
     }

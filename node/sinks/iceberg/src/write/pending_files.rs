@@ -51,7 +51,11 @@ pub enum PlanItem {
 
 impl PlanItem {
     pub fn bytes(&self) -> usize {
-        if let Self::Rows { batch, .. } = self { batch.get_array_memory_size() } else { 0 }
+        if let Self::Rows { batch, .. } = self {
+            batch.get_array_memory_size()
+        } else {
+            0
+        }
     }
 }
 
@@ -101,7 +105,12 @@ impl PendingFiles {
     pub fn add(&mut self, warehouse: &Warehouse, item: PlanItem) -> Result<()> {
         let bytes = item.bytes();
         match item {
-            PlanItem::Rows { layout, stream_id, partition, batch } => {
+            PlanItem::Rows {
+                layout,
+                stream_id,
+                partition,
+                batch,
+            } => {
                 let index = self.file_for(warehouse, layout, stream_id, partition);
                 self.rows += batch.num_rows();
                 self.files[index].waiting.push(batch);
@@ -112,7 +121,12 @@ impl PendingFiles {
                 }
             }
             PlanItem::Clear { name, uuid, clear } => self.clears.push((name, uuid, clear)),
-            PlanItem::Mapped { name, shard, source, mapping } => {
+            PlanItem::Mapped {
+                name,
+                shard,
+                source,
+                mapping,
+            } => {
                 self.mappings.insert((mapping.table, shard, source), (name, mapping));
             }
         }
@@ -127,17 +141,27 @@ impl PendingFiles {
         stream_id: u64,
         partition: Option<Struct>,
     ) -> usize {
-        let identity = if warehouse.config.mode == Mode::Upsert { layout.identity.clone() } else { Vec::new() };
+        let identity = if warehouse.config.mode == Mode::Upsert {
+            layout.identity.clone()
+        } else {
+            Vec::new()
+        };
         let phase = self.phase_of(layout.uuid, stream_id, &identity);
         let kind = FileKind {
             phase,
             table: layout.uuid,
-            columns: if partition.is_some() { layout.rows.digest } else { layout.keys.digest },
+            columns: if partition.is_some() {
+                layout.rows.digest
+            } else {
+                layout.keys.digest
+            },
             identity,
             partition: partition.clone().map(|values| (layout.spec_id, values)),
         };
         let has_room = |file: &OpenFile| {
-            file.file_writer.as_ref().is_none_or(|it| it.bytes() < warehouse.config.upkeep.file_size.0)
+            file.file_writer
+                .as_ref()
+                .is_none_or(|it| it.bytes() < warehouse.config.upkeep.file_size.0)
         };
         if let Some(&index) = self.current.get(&kind)
             && has_room(&self.files[index])
@@ -159,7 +183,10 @@ impl PendingFiles {
 
     /// Each change of a source's key begins a new phase, and the committer resolves the phases in order.
     fn phase_of(&mut self, table: Uuid, stream_id: u64, identity: &[i32]) -> u32 {
-        let (last, phase) = self.keys.entry((table, stream_id)).or_insert_with(|| (identity.to_vec(), 0));
+        let (last, phase) = self
+            .keys
+            .entry((table, stream_id))
+            .or_insert_with(|| (identity.to_vec(), 0));
         if last.as_slice() != identity {
             *last = identity.to_vec();
             *phase += 1;
@@ -197,14 +224,27 @@ impl PendingFiles {
                 .push(file);
         }
         for (name, uuid, clear) in self.clears.drain(..) {
-            tables.entry(uuid).or_insert_with(|| TablePlan::new(name.clone(), uuid)).clears.push(clear);
+            tables
+                .entry(uuid)
+                .or_insert_with(|| TablePlan::new(name.clone(), uuid))
+                .clears
+                .push(clear);
         }
         for ((uuid, shard, source), (name, mapping)) in std::mem::take(&mut self.mappings) {
-            let groups = &mut tables.entry(uuid).or_insert_with(|| TablePlan::new(name.clone(), uuid)).mappings;
-            let index = groups.iter().position(|group| group.mapping == *mapping).unwrap_or_else(|| {
-                groups.push(MappingGroup { mapping: (*mapping).clone(), shards: BTreeMap::new() });
-                groups.len() - 1
-            });
+            let groups = &mut tables
+                .entry(uuid)
+                .or_insert_with(|| TablePlan::new(name.clone(), uuid))
+                .mappings;
+            let index = groups
+                .iter()
+                .position(|group| group.mapping == *mapping)
+                .unwrap_or_else(|| {
+                    groups.push(MappingGroup {
+                        mapping: (*mapping).clone(),
+                        shards: BTreeMap::new(),
+                    });
+                    groups.len() - 1
+                });
             groups[index].shards.entry(source).or_default().insert(shard);
         }
         Ok(tables.into_values().collect())
@@ -228,19 +268,37 @@ impl OpenFile {
 
     async fn store(mut self, warehouse: &Warehouse, names: &FileNames) -> Result<Option<(Arc<Layout>, PlannedFile)>> {
         self.spill(warehouse)?;
-        let Some(file_writer) = self.file_writer.take() else { return Ok(None) };
+        let Some(file_writer) = self.file_writer.take() else {
+            return Ok(None);
+        };
         let layout = self.layout.clone();
-        let location = names.parquet(layout.uuid, &layout.folder, if self.partition.is_some() { "" } else { "-keys" });
+        let location = names.parquet(
+            layout.uuid,
+            &layout.folder,
+            if self.partition.is_some() { "" } else { "-keys" },
+        );
         let (location, stored) = file_writer.store_or_hold(warehouse, location).await?;
         let values = |values| Literal::Struct(values).try_into_json(&Type::Struct(layout.partition_type.clone()));
-        let values = self.partition.take().map(values).transpose().map_err(cannot("note a file's partition"))?;
+        let values = self
+            .partition
+            .take()
+            .map(values)
+            .transpose()
+            .map_err(cannot("note a file's partition"))?;
         let file = PlannedFile {
             location,
             phase: self.phase,
             bytes: stored.bytes,
             rows: stored.footer.file_metadata().num_rows() as u64,
-            partition: values.map(|values| Partition { spec: layout.spec_id, values }),
-            identity: if warehouse.config.mode == Mode::Upsert { layout.identity.clone() } else { Vec::new() },
+            partition: values.map(|values| Partition {
+                spec: layout.spec_id,
+                values,
+            }),
+            identity: if warehouse.config.mode == Mode::Upsert {
+                layout.identity.clone()
+            } else {
+                Vec::new()
+            },
         };
         Ok(Some((layout, file)))
     }

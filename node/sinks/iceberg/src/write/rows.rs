@@ -38,14 +38,24 @@ pub fn route<'a>(
         before: batch.old_key(numbered.0),
         after: batch.after(numbered.0),
     };
-    if routes.iter().all(|table_route| matches!(table_route, TableRoute::Always(_))) {
-        let targets =
-            routes.iter().filter_map(TableRoute::fixed).map(|target| (target, changes.iter().map(whole).collect()));
+    if routes
+        .iter()
+        .all(|table_route| matches!(table_route, TableRoute::Always(_)))
+    {
+        let targets = routes
+            .iter()
+            .filter_map(TableRoute::fixed)
+            .map(|target| (target, changes.iter().map(whole).collect()));
         return (targets.collect(), if routes.is_empty() { changes.len() } else { 0 });
     }
     let mut routed = BTreeMap::<_, Vec<_>>::new();
     let mut unrouted = 0;
-    for Routed { numbered, before, after } in changes.iter().map(whole) {
+    for Routed {
+        numbered,
+        before,
+        after,
+    } in changes.iter().map(whole)
+    {
         let mut images = BTreeMap::<TableName, [Option<Row>; 2]>::new();
         for (side, row) in [before, after].into_iter().enumerate() {
             for target in routes.iter().filter_map(|table_route| table_route.target(source, row?)) {
@@ -58,7 +68,11 @@ pub fn route<'a>(
         };
         unrouted += usize::from(!is_routed);
         for (target, [before, after]) in images {
-            routed.entry(target).or_default().push(Routed { numbered, before, after });
+            routed.entry(target).or_default().push(Routed {
+                numbered,
+                before,
+                after,
+            });
         }
     }
     (routed, unrouted)
@@ -68,12 +82,25 @@ pub fn route<'a>(
 pub fn entries<'a>(batch: &'a Batch, routed: &[Routed<'a>], key: &[usize], mode: Mode) -> [Vec<OutputRow<'a>>; 2] {
     let [mut rows, mut deleted] = [Vec::with_capacity(routed.len()), Vec::new()];
     let now = tailrace_change::now_micros() / 1000 * 1000;
-    for &Routed { numbered: (change, sequence), before, after } in routed {
+    for &Routed {
+        numbered: (change, sequence),
+        before,
+        after,
+    } in routed
+    {
         let upstream = batch.origins[change.origin as usize].upstream;
         let micros = upstream.map_or(now, |upstream| upstream.micros);
         let offset = upstream.map(|upstream| upstream.offset);
-        let entry = |row, op, sequence| OutputRow { row: Some(row), op, sequence, micros, offset };
-        let keeps_key = before.zip(after).is_some_and(|(old, new)| key.iter().all(|it| old.get(*it) == new.get(*it)));
+        let entry = |row, op, sequence| OutputRow {
+            row: Some(row),
+            op,
+            sequence,
+            micros,
+            offset,
+        };
+        let keeps_key = before
+            .zip(after)
+            .is_some_and(|(old, new)| key.iter().all(|it| old.get(*it) == new.get(*it)));
         // Without a key, only the old row tells a reader of the log which row has changed.
         let needs_old = !keeps_key || (key.is_empty() && upstream.is_none());
         if needs_old && let Some(old) = before {
@@ -98,7 +125,14 @@ pub fn items(
 ) -> Result<Vec<PlanItem>, TableError> {
     let mut items = Vec::new();
     let stream_id = xxh3_64(labels.shard.as_bytes()).rotate_left(1) ^ xxh3_64(labels.source.as_bytes());
-    let mut add = |partition, batch| items.push(PlanItem::Rows { layout: layout.clone(), stream_id, partition, batch });
+    let mut add = |partition, batch| {
+        items.push(PlanItem::Rows {
+            layout: layout.clone(),
+            stream_id,
+            partition,
+            batch,
+        })
+    };
     if mode == Mode::Upsert {
         require_real_dates(layout, rows, labels)?;
     }
@@ -115,23 +149,41 @@ pub fn items(
 }
 
 pub fn split(layout: &Layout, batch: RecordBatch) -> Result<Vec<(Struct, RecordBatch)>, TableError> {
-    let Some(splitter) = &layout.splitter else { return Ok(vec![(Struct::empty(), batch)]) };
-    let parts =
-        splitter.split(&batch).map_err(|error| TableError::unfit(error.message(), "Change its partition spec"))?;
-    Ok(parts.into_iter().map(|(key, batch)| (key.data().clone(), batch)).collect())
+    let Some(splitter) = &layout.splitter else {
+        return Ok(vec![(Struct::empty(), batch)]);
+    };
+    let parts = splitter
+        .split(&batch)
+        .map_err(|error| TableError::unfit(error.message(), "Change its partition spec"))?;
+    Ok(parts
+        .into_iter()
+        .map(|(key, batch)| (key.data().clone(), batch))
+        .collect())
 }
 
 /// Invalid dates become NULL, and as keys they would overwrite each other.
 fn require_real_dates(layout: &Layout, rows: &[OutputRow], labels: RowLabels) -> Result<(), TableError> {
     for (bound, field) in layout.keys.bound.iter().zip(layout.keys.arrow.fields()) {
-        let FieldSource::Column(column) = bound.field_source else { continue };
+        let FieldSource::Column(column) = bound.field_source else {
+            continue;
+        };
         if !crate::schema::may_be_no_date(&bound.kind) {
             continue;
         }
-        let nulls = rows.iter().filter(|it| it.row.is_some_and(|row| row.get(column) == Value::Null)).count();
-        if super::arrays::array(bound, field.data_type(), rows, labels).map_err(unfit)?.null_count() > nulls {
+        let nulls = rows
+            .iter()
+            .filter(|it| it.row.is_some_and(|row| row.get(column) == Value::Null))
+            .count();
+        if super::arrays::array(bound, field.data_type(), rows, labels)
+            .map_err(unfit)?
+            .null_count()
+            > nulls
+        {
             return Err(TableError::unfit(
-                format!("key column {} holds a date that is none, such as 0000-00-00", field.name()),
+                format!(
+                    "key column {} holds a date that is none, such as 0000-00-00",
+                    field.name()
+                ),
                 "Correct those rows, or make the table yourself with that column as a string",
             ));
         }
@@ -140,7 +192,10 @@ fn require_real_dates(layout: &Layout, rows: &[OutputRow], labels: RowLabels) ->
 }
 
 pub fn unfit(error: arrow_schema::ArrowError) -> TableError {
-    TableError::unfit(format!("its rows do not fit: {error}"), "Make that column optional, or a string")
+    TableError::unfit(
+        format!("its rows do not fit: {error}"),
+        "Make that column optional, or a string",
+    )
 }
 
 #[cfg(test)]
@@ -153,8 +208,19 @@ mod tests {
     #[tokio::test]
     async fn rows_become_arrow_with_no_allocation_for_each() {
         const ROWS: i64 = 10_000;
-        let kinds = [DataType::Int { bytes: 8, unsigned: false }, DataType::Text, DataType::Timestamp { precision: 6 }];
-        let column = |(kind, name): (DataType, &str)| Column { name: name.into(), kind, nullable: false };
+        let kinds = [
+            DataType::Int {
+                bytes: 8,
+                unsigned: false,
+            },
+            DataType::Text,
+            DataType::Timestamp { precision: 6 },
+        ];
+        let column = |(kind, name): (DataType, &str)| Column {
+            name: name.into(),
+            kind,
+            nullable: false,
+        };
         let columns = kinds.into_iter().zip(["id", "name", "at"]).map(column).collect();
         let source = TableSchema::new(TableName::new("d", "t"), columns, vec![0]);
         let mut batch = Batch::default();
@@ -177,11 +243,24 @@ mod tests {
         };
         let layout = binding.establish().await;
         let (layout, mode) = (Arc::new(layout.ok().unwrap()), warehouse.config.mode);
-        let (changes, labels) =
-            (Vec::from_iter(batch.changes.iter().zip(1..)), RowLabels { shard: "s", source: "a", target: "b" });
+        let (changes, labels) = (
+            Vec::from_iter(batch.changes.iter().zip(1..)),
+            RowLabels {
+                shard: "s",
+                source: "a",
+                target: "b",
+            },
+        );
         let counted = allocation_counter::measure(|| {
             let (routed, _) = route(&batch, &source, &warehouse.router.routes(target), &changes);
-            let made = items(&layout, &entries(&batch, &routed[target], &layout.key, mode), labels, mode).ok().unwrap();
+            let made = items(
+                &layout,
+                &entries(&batch, &routed[target], &layout.key, mode),
+                labels,
+                mode,
+            )
+            .ok()
+            .unwrap();
             assert!(matches!(&made[..], [PlanItem::Rows { batch, .. }] if batch.num_rows() == ROWS as usize));
         });
         assert!(counted.count_total < 300, "{} allocations", counted.count_total);

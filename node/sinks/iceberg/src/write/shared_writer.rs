@@ -83,7 +83,13 @@ impl SharedWriter {
     }
 
     pub async fn names(&self) -> Result<&FileNames> {
-        self.names.get_or_try_init(|| async { Ok(FileNames { series: self.plans.pending(false).await?.series }) }).await
+        self.names
+            .get_or_try_init(|| async {
+                Ok(FileNames {
+                    series: self.plans.pending(false).await?.series,
+                })
+            })
+            .await
     }
 
     /// This method lists the plans, unless a listing was asked for at a time that is good enough. Tasks that start
@@ -123,11 +129,18 @@ impl SharedWriter {
         progress.allow_silence(self.warehouse.config.commit_interval * 3);
         self.tasks.enter(&token, stored, folder, progress.clone());
         self.tasks.park(&token.shard, state.parked());
-        Ok((TaskWriter::new(self.clone(), token, state, mappings, progress, failure), checkpoint))
+        Ok((
+            TaskWriter::new(self.clone(), token, state, mappings, progress, failure),
+            checkpoint,
+        ))
     }
 
     pub(super) async fn wait_for_room(&self) {
-        let _ = self.uncommitted.subscribe().wait_for(|uncommitted| uncommitted.len() < MOST_AHEAD).await;
+        let _ = self
+            .uncommitted
+            .subscribe()
+            .wait_for(|uncommitted| uncommitted.len() < MOST_AHEAD)
+            .await;
     }
 
     /// A task may be stopped at any wait, so its items and its checkpoint are added with no wait between them.
@@ -143,19 +156,26 @@ impl SharedWriter {
         if let Some(error) = failure.borrow().clone() {
             return Err(error);
         }
-        let adding = async { items.into_iter().try_for_each(|item| pending_files.add(&self.warehouse, item)) };
+        let adding = async {
+            items
+                .into_iter()
+                .try_for_each(|item| pending_files.add(&self.warehouse, item))
+        };
         if let Err(error) = panic_as_error(adding).await {
             self.fail(&mut pending_files, error.clone());
             return Err(error);
         }
         // After the pipeline's last task has caught up, nothing more is worth waiting for.
-        let is_last = ack.catches_up() && self.tasks.record_caught_up(&token.shard) >= self.plans.committer_role().shard_count;
+        let is_last =
+            ack.catches_up() && self.tasks.record_caught_up(&token.shard) >= self.plans.committer_role().shard_count;
         pending_files.is_awaited |= ack.is_awaited();
         if is_last || ack.is_awaited() {
             self.submit_now.notify_one();
         }
         ack.free_memory();
-        pending_files.reached.insert(token.shard.clone(), (token.clone(), checkpoint));
+        pending_files
+            .reached
+            .insert(token.shard.clone(), (token.clone(), checkpoint));
         pending_files.acks.push(ack);
         if pending_files.is_full() {
             drop(pending_files);
@@ -173,12 +193,14 @@ impl SharedWriter {
     }
 
     pub async fn submit_plan(&self) {
-        self.submit_plan_if(|_| self.uncommitted.borrow().len() < MOST_AHEAD).await;
+        self.submit_plan_if(|_| self.uncommitted.borrow().len() < MOST_AHEAD)
+            .await;
     }
 
     /// The successor of a task that has ended must find that task's last checkpoint.
     pub async fn submit_for_ended_tasks(&self) {
-        self.submit_plan_if(|pending_files| pending_files.reached.keys().any(|shard| self.tasks.has_left(shard))).await;
+        self.submit_plan_if(|pending_files| pending_files.reached.keys().any(|shard| self.tasks.has_left(shard)))
+            .await;
     }
 
     async fn submit_plan_if(&self, is_due: impl Fn(&PendingFiles) -> bool) {
@@ -191,9 +213,9 @@ impl SharedWriter {
             std::mem::take(&mut *current)
         };
         match panic_as_error(self.submit_files(&mut pending_files)).await {
-            Ok(number) => {
-                self.uncommitted.send_modify(|uncommitted| uncommitted.push_back((number, pending_files.acks)))
-            }
+            Ok(number) => self
+                .uncommitted
+                .send_modify(|uncommitted| uncommitted.push_back((number, pending_files.acks))),
             Err(error) => self.fail(&mut *self.pending_files.lock().await, error),
         }
     }
@@ -212,7 +234,8 @@ impl SharedWriter {
         // that seemed gone.
         let folder = self.warehouse.folder_id().await?;
         for shard in pending_files.reached.keys() {
-            self.warehouse.require_folder(self.tasks.folder(shard).as_deref(), folder.as_deref())?;
+            self.warehouse
+                .require_folder(self.tasks.folder(shard).as_deref(), folder.as_deref())?;
         }
         let advance = |(shard, (token, to)): (&String, &(FencingToken, String))| CheckpointAdvance {
             token: token.clone(),
@@ -224,7 +247,10 @@ impl SharedWriter {
         plan.is_awaited = pending_files.is_awaited;
         plan.tables = tables;
         let plan = (plan.is_awaited || !plan.tables.is_empty()).then(|| plan.into_json());
-        let number = self.plans.submit(pending_files.reached.iter().map(advance).collect(), plan).await?;
+        let number = self
+            .plans
+            .submit(pending_files.reached.iter().map(advance).collect(), plan)
+            .await?;
         for (shard, (_, checkpoint)) in std::mem::take(&mut pending_files.reached) {
             self.tasks.record_stored(shard, checkpoint);
         }
@@ -245,7 +271,11 @@ impl SharedWriter {
         }
         if started.elapsed() > self.warehouse.config.upkeep.submit_deadline() {
             let cause = "storing the files took so long that they could be taken for orphans";
-            return Err(Error::new(ErrorKind::Unavailable, cause, "Check the store, or raise sink.upkeep.orphan_age."));
+            return Err(Error::new(
+                ErrorKind::Unavailable,
+                cause,
+                "Check the store, or raise sink.upkeep.orphan_age.",
+            ));
         }
         Ok(tables)
     }
@@ -263,7 +293,11 @@ impl SharedWriter {
         let (token, from) = self.tasks.any_stored().ok_or_else(no_task)?;
         let shard = token.shard.clone();
         let to = state::restated(&from, last);
-        let advance = CheckpointAdvance { token, from: Some(from), to: to.clone() };
+        let advance = CheckpointAdvance {
+            token,
+            from: Some(from),
+            to: to.clone(),
+        };
         self.plans.submit(vec![advance], Some(plan.into_json())).await?;
         self.tasks.record_stored(shard, to);
         Ok(())
@@ -276,7 +310,12 @@ impl SharedWriter {
     /// This method completes the acks of what the tables now hold.
     pub async fn complete_acks(&self, applied: u64) {
         // A run that has caught up ends at once, so its states must be current by then.
-        if self.uncommitted.borrow().front().is_some_and(|(number, _)| *number <= applied) {
+        if self
+            .uncommitted
+            .borrow()
+            .front()
+            .is_some_and(|(number, _)| *number <= applied)
+        {
             self.splits.refresh(&self.warehouse).await;
         }
         let has_completed = self.uncommitted.send_if_modified(|uncommitted| {
@@ -287,7 +326,12 @@ impl SharedWriter {
             done > 0
         });
         // An awaited plan that found no room earlier has some now.
-        if has_completed && self.pending_files.try_lock().is_ok_and(|pending_files| pending_files.is_awaited) {
+        if has_completed
+            && self
+                .pending_files
+                .try_lock()
+                .is_ok_and(|pending_files| pending_files.is_awaited)
+        {
             self.submit_now.notify_one();
         }
     }
@@ -307,11 +351,31 @@ mod tests {
     /// This function clears fill a plan as rows do, and cost far less.
     async fn submit_plan(shared: &SharedWriter, is_enough: impl Fn(&PendingFiles) -> bool) {
         let mut pending_files = shared.pending_files.lock().await;
-        pending_files.reached.insert("s1".into(), (FencingToken { shard: "s1".into(), epoch: 1 }, "{}".into()));
+        pending_files.reached.insert(
+            "s1".into(),
+            (
+                FencingToken {
+                    shard: "s1".into(),
+                    epoch: 1,
+                },
+                "{}".into(),
+            ),
+        );
         loop {
-            let clear = Clear { shard: "s1".into(), source: "d.t".into(), before: 1 };
+            let clear = Clear {
+                shard: "s1".into(),
+                source: "d.t".into(),
+                before: 1,
+            };
             pending_files
-                .add(&shared.warehouse, PlanItem::Clear { name: TableName::new("d", "t"), uuid: Uuid::nil(), clear })
+                .add(
+                    &shared.warehouse,
+                    PlanItem::Clear {
+                        name: TableName::new("d", "t"),
+                        uuid: Uuid::nil(),
+                        clear,
+                    },
+                )
                 .unwrap();
             if is_enough(&pending_files) {
                 break;
@@ -325,13 +389,28 @@ mod tests {
     async fn a_backlog_of_full_plans_is_committed_before_reading_must_wait_and_small_plans_are_not() {
         let (shared, _directory) = crate::testing::shared("1h");
         let schema = iceberg::spec::Schema::builder().build().unwrap();
-        let table = crate::catalog::NewTable { schema, spec: Default::default(), properties: Default::default() };
-        shared.warehouse.catalog.create(&TableName::new("d", "t"), table).await.unwrap();
-        tokio::spawn(crate::schedule::run(shared.clone(), Arc::new(Committer::new(shared.clone()).into())));
+        let table = crate::catalog::NewTable {
+            schema,
+            spec: Default::default(),
+            properties: Default::default(),
+        };
+        shared
+            .warehouse
+            .catalog
+            .create(&TableName::new("d", "t"), table)
+            .await
+            .unwrap();
+        tokio::spawn(crate::schedule::run(
+            shared.clone(),
+            Arc::new(Committer::new(shared.clone()).into()),
+        ));
         // The clock is paused. A first interval is never shorter than its twentieth, three minutes.
         let waiting_a_minute_later = async || {
             tokio::time::sleep(Duration::from_secs(60)).await;
-            (shared.plans.pending(true).await.unwrap().plans.len(), shared.uncommitted.borrow().len())
+            (
+                shared.plans.pending(true).await.unwrap().plans.len(),
+                shared.uncommitted.borrow().len(),
+            )
         };
         for _ in 1..MOST_AHEAD / 2 {
             submit_plan(&shared, PendingFiles::is_full).await;

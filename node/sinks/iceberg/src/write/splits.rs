@@ -58,8 +58,12 @@ impl Split {
         let field = table.metadata.current_schema().field_by_id(self.field);
         // The committer never drops a field that sorts the table, even when no shard uses it.
         let is_left_over = || {
-            let uses =
-                |it: Mappings| it.groups.iter().flat_map(|it| &it.mapping.columns).any(|it| it.field == self.field);
+            let uses = |it: Mappings| {
+                it.groups
+                    .iter()
+                    .flat_map(|it| &it.mapping.columns)
+                    .any(|it| it.field == self.field)
+            };
             table.pinned_fields().any(|id| id == self.field) && !Mappings::of(table).is_ok_and(uses)
         };
         field.is_some_and(|field| is_secondary(field, &self.column)) && !is_left_over()
@@ -80,7 +84,12 @@ impl Splits {
     pub fn edit(&self, edit: impl FnOnce(&mut BTreeSet<Split>)) {
         let mut list = self.list.lock();
         edit(&mut list);
-        self.progress.diverge_in_sink(list.iter().filter(|split| !split.is_dormant).map(Split::status).collect());
+        self.progress.diverge_in_sink(
+            list.iter()
+                .filter(|split| !split.is_dormant)
+                .map(Split::status)
+                .collect(),
+        );
     }
 
     /// This method hides or shows the splits of the source tables that are `meant`.
@@ -101,7 +110,10 @@ pub struct SplitWatch(Mutex<Vec<Weak<Splits>>>);
 
 impl SplitWatch {
     pub fn add_task(&self, stored: BTreeSet<Split>, progress: Arc<Progress>) -> Arc<Splits> {
-        let splits = Arc::new(Splits { list: Mutex::default(), progress });
+        let splits = Arc::new(Splits {
+            list: Mutex::default(),
+            progress,
+        });
         splits.edit(|list| *list = stored);
         let mut tasks = self.0.lock();
         tasks.retain(|task| task.strong_count() > 0);
@@ -113,12 +125,20 @@ impl SplitWatch {
     pub async fn refresh(&self, warehouse: &Warehouse) {
         // The splits are listed before any table is loaded, so that no table is older than a split that it ends.
         let tasks: Vec<_> = self.0.lock().iter().filter_map(Weak::upgrade).collect();
-        let listed: Vec<_> = tasks.iter().flat_map(|task| task.list().into_iter().map(move |it| (task, it))).collect();
+        let listed: Vec<_> = tasks
+            .iter()
+            .flat_map(|task| task.list().into_iter().map(move |it| (task, it)))
+            .collect();
         let targets: BTreeSet<_> = listed.iter().map(|(_, split)| split.target.clone()).collect();
         for target in targets {
             // A table that cannot be loaded proves nothing, and is asked for again at the next turn.
-            let Ok(Some(table)) = warehouse.catalog.load(&target).await else { continue };
-            for (task, split) in listed.iter().filter(|(_, split)| split.target == target && !split.holds_in(&table)) {
+            let Ok(Some(table)) = warehouse.catalog.load(&target).await else {
+                continue;
+            };
+            for (task, split) in listed
+                .iter()
+                .filter(|(_, split)| split.target == target && !split.holds_in(&table))
+            {
                 task.edit(|list| list.retain(|other| other != split));
             }
         }

@@ -27,7 +27,10 @@ impl TaskWriter {
         rows: &[Vec<u8>],
         items: &mut Vec<PlanItem>,
     ) -> Result<(), TableError> {
-        let deletions = rows.iter().map(|row| Deletion::parse(row)).collect::<Result<Vec<_>>>()?;
+        let deletions = rows
+            .iter()
+            .map(|row| Deletion::parse(row))
+            .collect::<Result<Vec<_>>>()?;
         let name = source.name.to_string();
         for run in deletions.chunk_by(|a, b| a.place == b.place) {
             let target = run[0].place.name();
@@ -37,7 +40,11 @@ impl TaskWriter {
             }
             let shard = self.token.shard.clone();
             let target_name = target.to_string();
-            let labels = RowLabels { shard: &shard, source: &name, target: &target_name };
+            let labels = RowLabels {
+                shard: &shard,
+                source: &name,
+                target: &target_name,
+            };
             if self.shared.warehouse.config.mode == Mode::Upsert {
                 let layout = Layout::of_sequences(&table)?;
                 self.shared.require_storable(&layout).await?;
@@ -54,13 +61,26 @@ impl TaskWriter {
 
 fn entries(sequences: impl Iterator<Item = i64>) -> Vec<OutputRow<'static>> {
     let micros = now_micros() / 1000 * 1000;
-    sequences.map(|sequence| OutputRow { row: None, op: "D", sequence, micros, offset: None }).collect()
+    sequences
+        .map(|sequence| OutputRow {
+            row: None,
+            op: "D",
+            sequence,
+            micros,
+            offset: None,
+        })
+        .collect()
 }
 
 fn for_mirror(layout: Layout, deletions: &[Deletion], labels: RowLabels) -> Result<PlanItem, TableError> {
     let entries = entries(deletions.iter().map(|deletion| deletion.sequence));
     let batch = record_batch(&layout.keys, &entries, labels).map_err(unfit)?;
-    Ok(PlanItem::Rows { layout: Arc::new(layout), stream_id: STREAM_ID, partition: None, batch })
+    Ok(PlanItem::Rows {
+        layout: Arc::new(layout),
+        stream_id: STREAM_ID,
+        partition: None,
+        batch,
+    })
 }
 
 /// Each row is written once more as a `D`, with one of these sequences.
@@ -74,9 +94,17 @@ fn for_log(
 ) -> Result<Vec<PlanItem>, TableError> {
     let values = LogColumns::of(table, deletions[0].place.schema_id)?;
     let parser = values.converter.parser();
-    let stored = values.converter.convert_rows(deletions.iter().map(|it| parser.parse(it.row))).map_err(unfit)?;
-    let of_column =
-        |column: &MappedColumn| values.ids.iter().position(|id| *id == column.field).map(|index| stored[index].clone());
+    let stored = values
+        .converter
+        .convert_rows(deletions.iter().map(|it| parser.parse(it.row)))
+        .map_err(unfit)?;
+    let of_column = |column: &MappedColumn| {
+        values
+            .ids
+            .iter()
+            .position(|id| *id == column.field)
+            .map(|index| stored[index].clone())
+    };
     let mut columns: Vec<_> = layout.mapping.columns.iter().map(of_column).collect();
     // The stored row may be older than the rule that masks a column.
     for (index, column) in columns.iter_mut().enumerate() {
@@ -84,8 +112,14 @@ fn for_log(
             *column = None;
         }
     }
-    let rows = StoredRows { columns, entries: entries(sequences.into_iter()), labels };
-    let arrays = rows.arrays(&layout.rows.bound, layout.rows.arrow.fields()).map_err(unfit)?;
+    let rows = StoredRows {
+        columns,
+        entries: entries(sequences.into_iter()),
+        labels,
+    };
+    let arrays = rows
+        .arrays(&layout.rows.bound, layout.rows.arrow.fields())
+        .map_err(unfit)?;
     let batch = RecordBatch::try_new(layout.rows.arrow.clone(), arrays).map_err(unfit)?;
     let item = |(partition, batch)| PlanItem::Rows {
         layout: layout.clone(),
@@ -105,7 +139,11 @@ struct StoredRows<'a> {
 
 impl StoredRows<'_> {
     fn arrays(&self, bound: &[BoundField], fields: &Fields) -> Result<Vec<ArrayRef>, ArrowError> {
-        bound.iter().zip(fields).map(|(bound, field)| self.array(bound, field.data_type())).collect()
+        bound
+            .iter()
+            .zip(fields)
+            .map(|(bound, field)| self.array(bound, field.data_type()))
+            .collect()
     }
 
     fn array(&self, bound: &BoundField, kind: &DataType) -> Result<ArrayRef, ArrowError> {
@@ -114,9 +152,11 @@ impl StoredRows<'_> {
                 Some(stored) => arrow_cast::cast(stored, kind),
                 None => Ok(new_null_array(kind, self.entries.len())),
             },
-            (FieldSource::Group, DataType::Struct(fields)) => {
-                Ok(Arc::new(StructArray::try_new(fields.clone(), self.arrays(&bound.children, fields)?, None)?))
-            }
+            (FieldSource::Group, DataType::Struct(fields)) => Ok(Arc::new(StructArray::try_new(
+                fields.clone(),
+                self.arrays(&bound.children, fields)?,
+                None,
+            )?)),
             _ => array(bound, kind, &self.entries, self.labels),
         }
     }

@@ -57,11 +57,23 @@ impl ShardState {
     /// This function names the mode, the catalog and the warehouse.
     pub fn place(config: &IcebergConfig) -> Result<String> {
         let is_name = config.catalog_type() == CatalogType::Rest;
-        let warehouse = if is_name { config.warehouse.clone() } else { crate::catalog::root(config)? };
+        let warehouse = if is_name {
+            config.warehouse.clone()
+        } else {
+            crate::catalog::root(config)?
+        };
         let (bucket, path) = crate::store::split(warehouse.trim_end_matches('/'));
-        let catalog = config.catalog.iter().flat_map(|it| it.uri.iter().chain(&it.prefix).chain(&it.catalog_id));
+        let catalog = config
+            .catalog
+            .iter()
+            .flat_map(|it| it.uri.iter().chain(&it.prefix).chain(&it.catalog_id));
         let catalog: String = catalog.map(|part| part.trim_end_matches('/')).collect();
-        let kinds = [config.mode == Mode::Upsert, is_name, config.catalog_type() == CatalogType::Glue].map(u8::from);
+        let kinds = [
+            config.mode == Mode::Upsert,
+            is_name,
+            config.catalog_type() == CatalogType::Glue,
+        ]
+        .map(u8::from);
         let place = serde_json::json!([kinds, catalog, bucket, path]).to_string();
         Ok(format!("{:08x}", xxhash_rust::xxh3::xxh3_64(place.as_bytes()) as u32))
     }
@@ -69,7 +81,9 @@ impl ShardState {
     /// This function returns the state, and the checkpoint if it counts.
     pub fn resume(config: &IcebergConfig, stored: Option<String>) -> Result<(Self, Option<String>)> {
         let place = Self::place(config)?;
-        let own = stored.as_deref().and_then(|text| serde_json::from_str::<Checkpoint>(text).ok()?.iceberg);
+        let own = stored
+            .as_deref()
+            .and_then(|text| serde_json::from_str::<Checkpoint>(text).ok()?.iceberg);
         let own = own.map(Self::parse).transpose()?;
         let last_sequence = match own {
             Some(own) if own.place == place => return Ok((own, stored)),
@@ -96,7 +110,10 @@ impl ShardState {
     fn parse(json: serde_json::Value) -> Result<Self> {
         match serde_json::from_value::<Self>(json) {
             Ok(state) if state.version <= VERSION => Ok(state),
-            _ => Err(Error::of(ErrorKind::NewerFormat, format!("the checkpoint has a newer format than {VERSION}"))),
+            _ => Err(Error::of(
+                ErrorKind::NewerFormat,
+                format!("the checkpoint has a newer format than {VERSION}"),
+            )),
         }
     }
 
@@ -122,7 +139,11 @@ impl ShardState {
     /// `checkpoint` is a JSON object.
     pub fn add_to(&mut self, checkpoint: &str) -> String {
         self.tables.retain(|_, table| *table != TableState::default());
-        format!(r#"{},"iceberg":{}}}"#, checkpoint.strip_suffix('}').unwrap_or(checkpoint), serde_json::json!(self))
+        format!(
+            r#"{},"iceberg":{}}}"#,
+            checkpoint.strip_suffix('}').unwrap_or(checkpoint),
+            serde_json::json!(self)
+        )
     }
 }
 
@@ -130,7 +151,10 @@ impl ShardState {
 /// for each plan number.
 pub fn restated(stored: &str, plan: u64) -> String {
     const MARK: &str = r#"{"restated":"#;
-    let marked = stored.strip_prefix(MARK).and_then(|rest| rest.split_once(',')).map(|(_, rest)| rest);
+    let marked = stored
+        .strip_prefix(MARK)
+        .and_then(|rest| rest.split_once(','))
+        .map(|(_, rest)| rest);
     format!("{MARK}{plan},{}", marked.or(stored.strip_prefix('{')).unwrap_or(stored))
 }
 
@@ -141,7 +165,10 @@ mod tests {
     #[test]
     fn a_released_state_of_tables_opens_whole() {
         let released = r#"{"version":1,"place":"9fb7dd82","sequence":7,"tables":{"a.t":{"lineage":{"origins":{"b":"a","c":null},"dropped":["d"],"is_replaced":true,"is_resumed":true},"copying_since":5,"parked":{"table":{"database":"a","table":"t"},"cause":"c","way_out":"w","missed_from":{"topic":3}},"targets":[{"database":"r","table":"eu"}]}}}"#;
-        assert_eq!(serde_json::to_string(&serde_json::from_str::<ShardState>(released).unwrap()).unwrap(), released);
+        assert_eq!(
+            serde_json::to_string(&serde_json::from_str::<ShardState>(released).unwrap()).unwrap(),
+            released
+        );
     }
 
     #[test]

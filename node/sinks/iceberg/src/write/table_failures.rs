@@ -46,12 +46,21 @@ impl SharedWriter {
             self.table_failures.unbound.lock().remove(target);
             return Err(TableError::Failed(error));
         }
-        let since = *self.table_failures.unbound.lock().entry(target.clone()).or_insert_with(Instant::now);
+        let since = *self
+            .table_failures
+            .unbound
+            .lock()
+            .entry(target.clone())
+            .or_insert_with(Instant::now);
         if error.is_fatal() {
             return Err(TableError::Unfit(error));
         }
         let has_lasted = since.elapsed() >= self.warehouse.config.failure_timeout();
-        Err(if has_lasted { TableError::Denied(error) } else { TableError::Failed(error) })
+        Err(if has_lasted {
+            TableError::Denied(error)
+        } else {
+            TableError::Failed(error)
+        })
     }
 
     async fn do_others_load(&self, target: &TableName) -> bool {
@@ -80,7 +89,12 @@ impl SharedWriter {
     }
 
     async fn can_others_be_written(&self, target: &TableName) -> bool {
-        let mut folders: Vec<_> = self.layout_cache.others(target).into_iter().map(|(_, folder)| folder).collect();
+        let mut folders: Vec<_> = self
+            .layout_cache
+            .others(target)
+            .into_iter()
+            .map(|(_, folder)| folder)
+            .collect();
         // A mirror loses nothing by being parked, so it need not wait until another table is known to be held up.
         let config = &self.warehouse.config;
         if folders.is_empty() && config.mode == Mode::Upsert && config.catalog_type() != CatalogType::Rest {

@@ -33,7 +33,11 @@ pub struct TargetIds {
 }
 
 fn key(source: &TableName, target: &TableName) -> String {
-    if source == target { String::new() } else { target.to_string() }
+    if source == target {
+        String::new()
+    } else {
+        target.to_string()
+    }
 }
 
 impl TargetIds {
@@ -42,12 +46,21 @@ impl TargetIds {
     }
 
     pub fn sources(&self) -> Vec<TableName> {
-        let tables = self.ids.iter().flat_map(|(database, tables)| tables.keys().map(move |table| (database, table)));
-        tables.map(|(database, table)| TableName::new(database, table)).collect()
+        let tables = self
+            .ids
+            .iter()
+            .flat_map(|(database, tables)| tables.keys().map(move |table| (database, table)));
+        tables
+            .map(|(database, table)| TableName::new(database, table))
+            .collect()
     }
 
     pub fn get(&self, source: &TableName, target: &TableName) -> Option<TableId> {
-        self.ids.get(&*source.database)?.get(&*source.table)?.get(&key(source, target)).copied()
+        self.ids
+            .get(&*source.database)?
+            .get(&*source.table)?
+            .get(&key(source, target))
+            .copied()
     }
 
     pub fn has(&self, uuid: Uuid) -> bool {
@@ -61,7 +74,10 @@ impl TargetIds {
 
     pub fn set(&mut self, source: &TableName, target: &TableName, id: TableId) {
         let of_database = self.ids.entry(source.database.to_string()).or_default();
-        of_database.entry(source.table.to_string()).or_default().insert(key(source, target), id);
+        of_database
+            .entry(source.table.to_string())
+            .or_default()
+            .insert(key(source, target), id);
     }
 
     pub fn allow_any(&mut self, source: &TableName) {

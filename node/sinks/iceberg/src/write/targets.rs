@@ -36,7 +36,13 @@ pub struct TargetWatch {
 
 impl TargetWatch {
     pub fn new(changed: watch::Receiver<()>) -> Self {
-        Self { changed, is_reviewed: false, absent: Vec::new(), lacking: Vec::new(), accepted: None }
+        Self {
+            changed,
+            is_reviewed: false,
+            absent: Vec::new(),
+            lacking: Vec::new(),
+            accepted: None,
+        }
     }
 }
 
@@ -80,7 +86,9 @@ impl TaskWriter {
             }
             let cause = format!("Iceberg table {target} lacks rows that were delivered earlier");
             let fix = format!("Have its producer send the table again, and run `tailrace accept PIPELINE {source}`.");
-            checkpointer.tables.diverge(&source, Error::new(ErrorKind::Corrupt, cause, fix));
+            checkpointer
+                .tables
+                .diverge(&source, Error::new(ErrorKind::Corrupt, cause, fix));
         }
         if !self.watched.absent.is_empty() {
             self.find_absent();
@@ -166,10 +174,17 @@ impl TaskWriter {
         let mut pairs = Vec::new();
         for source in sources {
             let targets = self.targets(&source, &shared.warehouse.router.routes(&source));
-            let unlisted = targets.into_iter().filter(|target| self.state.target_ids.get(&source, target).is_none());
+            let unlisted = targets
+                .into_iter()
+                .filter(|target| self.state.target_ids.get(&source, target).is_none());
             pairs.extend(unlisted.map(|target| (source.clone(), target)));
         }
-        shared.observe_tables(pairs.iter().map(|(_, target)| target.clone()).collect(), shared.watch_period()).await;
+        shared
+            .observe_tables(
+                pairs.iter().map(|(_, target)| target.clone()).collect(),
+                shared.watch_period(),
+            )
+            .await;
         let mut inherited = Vec::new();
         let mut is_whole = true;
         for (source, target) in pairs {
@@ -192,11 +207,18 @@ impl TaskWriter {
     pub(super) async fn list_targets(&mut self, source: &TableName) {
         let shared = self.shared.clone();
         let mut targets = Vec::from_iter(self.targets(source, &shared.warehouse.router.routes(source)));
-        targets.retain(|target| self.state.target_ids.get(source, target).is_none_or(|id| id == TableId::ANY));
+        targets.retain(|target| {
+            self.state
+                .target_ids
+                .get(source, target)
+                .is_none_or(|id| id == TableId::ANY)
+        });
         if targets.is_empty() {
             return;
         }
-        shared.observe_tables(targets.iter().cloned().collect(), Duration::ZERO).await;
+        shared
+            .observe_tables(targets.iter().cloned().collect(), Duration::ZERO)
+            .await;
         for target in targets {
             let observation = shared.watch.last(&target);
             match observation.present() {
@@ -212,9 +234,19 @@ impl TaskWriter {
     async fn review(&mut self) {
         self.follow_routes();
         let shared = self.shared.clone();
-        shared.observe_tables(self.written().into_iter().map(|it| it.target).collect(), shared.watch_period()).await;
+        shared
+            .observe_tables(
+                self.written().into_iter().map(|it| it.target).collect(),
+                shared.watch_period(),
+            )
+            .await;
         // The checkpoint may be newer than what this node has seen.
-        shared.observe_tables(self.replaced().into_iter().map(|(it, _)| it.target).collect(), Duration::ZERO).await;
+        shared
+            .observe_tables(
+                self.replaced().into_iter().map(|(it, _)| it.target).collect(),
+                Duration::ZERO,
+            )
+            .await;
         for (Written { source, target, .. }, successor) in self.replaced() {
             self.record_replaced(&source, &target);
             self.state.target_ids.set(&source, &target, TableId::of(successor));
@@ -243,9 +275,17 @@ impl TaskWriter {
         let mut written = Vec::new();
         for source in self.state.target_ids.sources() {
             for target in self.targets(&source, &self.shared.warehouse.router.routes(&source)) {
-                let id = self.state.target_ids.get(&source, &target).filter(|id| *id != TableId::ANY);
+                let id = self
+                    .state
+                    .target_ids
+                    .get(&source, &target)
+                    .filter(|id| *id != TableId::ANY);
                 if let Some(id) = id {
-                    written.push(Written { source: source.clone(), target, id });
+                    written.push(Written {
+                        source: source.clone(),
+                        target,
+                        id,
+                    });
                 }
             }
         }
@@ -278,13 +318,19 @@ impl TaskWriter {
         let mut written = self.written();
         written.retain(|it| self.shared.watch.last(&it.target).absent_since.is_some());
         written.dedup_by(|a, b| a.source == b.source);
-        self.watched.absent =
-            written.into_iter().map(|it| ParkedTable::retried(it.source, absent(&it.target))).collect();
+        self.watched.absent = written
+            .into_iter()
+            .map(|it| ParkedTable::retried(it.source, absent(&it.target)))
+            .collect();
     }
 
     fn report_parked(&self) {
         let mut parked = self.state.parked();
-        let others = self.watched.absent.iter().filter(|absent| parked.iter().all(|it| it.table != absent.table));
+        let others = self
+            .watched
+            .absent
+            .iter()
+            .filter(|absent| parked.iter().all(|it| it.table != absent.table));
         parked.append(&mut others.cloned().collect());
         self.shared.tasks.park(&self.token.shard, parked);
     }
@@ -294,7 +340,9 @@ impl TaskWriter {
         let mut targets = Vec::from_iter(self.targets(table, &self.shared.warehouse.router.routes(table)));
         // The committer may have reported an absence that this task has yet to see.
         let shared = self.shared.clone();
-        shared.observe_tables(targets.iter().cloned().collect(), Duration::ZERO).await;
+        shared
+            .observe_tables(targets.iter().cloned().collect(), Duration::ZERO)
+            .await;
         // The committer shows a table whose commits wait under the target's name.
         for target in targets.iter().chain([table]) {
             self.shared.watch.give_up(target.clone());

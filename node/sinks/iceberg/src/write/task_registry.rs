@@ -28,7 +28,9 @@ struct Member {
 
 impl Member {
     fn report(&self, held: &[ParkedTable]) {
-        let others = held.iter().filter(|held| self.parked.iter().all(|own| own.table != held.table));
+        let others = held
+            .iter()
+            .filter(|held| self.parked.iter().all(|own| own.table != held.table));
         self.progress.park(self.parked.iter().chain(others).cloned().collect());
     }
 }
@@ -37,7 +39,15 @@ impl TaskRegistry {
     pub fn enter(&self, token: &FencingToken, stored: Option<String>, folder: Option<String>, progress: Arc<Progress>) {
         let token = token.clone();
         let parked = Vec::new();
-        let member = Member { token, parked, stored, folder, progress, is_open: true, has_caught_up: false };
+        let member = Member {
+            token,
+            parked,
+            stored,
+            folder,
+            progress,
+            is_open: true,
+            has_caught_up: false,
+        };
         self.members.lock().insert(member.token.shard.clone(), member);
     }
 
@@ -61,7 +71,10 @@ impl TaskRegistry {
     /// This method returns a task that is running, with its stored checkpoint.
     pub fn any_stored(&self) -> Option<(FencingToken, String)> {
         let members = self.members.lock();
-        members.values().filter(|member| member.is_open).find_map(|it| Some((it.token.clone(), it.stored.clone()?)))
+        members
+            .values()
+            .filter(|member| member.is_open)
+            .find_map(|it| Some((it.token.clone(), it.stored.clone()?)))
     }
 
     pub fn leave(&self, shard: &str) {
@@ -95,7 +108,10 @@ impl TaskRegistry {
     }
 
     pub fn record_stored(&self, shard: String, checkpoint: String) {
-        self.members.lock().entry(shard).and_modify(|member| member.stored = Some(checkpoint));
+        self.members
+            .lock()
+            .entry(shard)
+            .and_modify(|member| member.stored = Some(checkpoint));
     }
 
     /// This method returns how many tasks have caught up by now.

@@ -62,7 +62,8 @@ impl SinkWriter for TaskWriter {
             self.take_event(event, &mut items).await?;
             start = *at;
         }
-        self.take_changes(&batch, start..batch.changes.len(), &mut items).await?;
+        self.take_changes(&batch, start..batch.changes.len(), &mut items)
+            .await?;
         drop(batch);
         items.append(&mut self.reports);
         if !items.is_empty() {
@@ -76,7 +77,9 @@ impl SinkWriter for TaskWriter {
         self.record_losses(checkpointer);
         self.state.splits = self.splits.list();
         let checkpoint = self.state.add_to(&checkpointer.seal(&mut ack));
-        self.shared.add(&self.token, &self.failure, items, checkpoint, ack).await
+        self.shared
+            .add(&self.token, &self.failure, items, checkpoint, ack)
+            .await
     }
 
     fn keep_only(&mut self, is_captured: &dyn Fn(&TableName) -> bool) {
@@ -151,7 +154,9 @@ impl TaskWriter {
             ControlEvent::SchemaChange(SchemaChange::Defined(table))
                 if self.state.table(&table.name).parked.is_none() =>
             {
-                let outcome = self.bind_all(table, &self.shared.warehouse.router.routes(&table.name)).await;
+                let outcome = self
+                    .bind_all(table, &self.shared.warehouse.router.routes(&table.name))
+                    .await;
                 self.park_if_unfit(&table.name, outcome)?;
             }
             ControlEvent::CopyStarted(table) => {
@@ -165,8 +170,9 @@ impl TaskWriter {
             }
             ControlEvent::CopyFinished(table) => {
                 if let Some(since) = self.state.table(table).copying_since.take() {
-                    let outcome =
-                        self.clear(&TableSchema::new(table.clone(), Vec::new(), Vec::new()), since, items).await;
+                    let outcome = self
+                        .clear(&TableSchema::new(table.clone(), Vec::new(), Vec::new()), since, items)
+                        .await;
                     self.park_if_unfit(table, outcome)?;
                 }
             }
@@ -196,7 +202,10 @@ impl TaskWriter {
 
     /// A table that is no longer refused goes on, and a repair sends what it missed. A relayed one is replayed instead.
     async fn retry_denied(&mut self) {
-        if self.retried.is_some_and(|retried| retried.elapsed() < self.shared.warehouse.config.failure_timeout()) {
+        if self
+            .retried
+            .is_some_and(|retried| retried.elapsed() < self.shared.warehouse.config.failure_timeout())
+        {
             return;
         }
         self.retried = Some(Instant::now());
@@ -222,7 +231,10 @@ impl TaskWriter {
         // A table's versions come in the order in which they were first met.
         let mut by_table = BTreeMap::<u32, Vec<Numbered>>::new();
         for change in &batch.changes[range] {
-            by_table.entry(change.table).or_default().push((change, self.state.sequence + 1));
+            by_table
+                .entry(change.table)
+                .or_default()
+                .push((change, self.state.sequence + 1));
             self.state.sequence += 2;
         }
         let mut made = Vec::new();
@@ -234,7 +246,10 @@ impl TaskWriter {
                     Some(&(last, sequence)) if last.op == Op::Truncate => {
                         self.truncate(source, sequence, &mut own).await
                     }
-                    _ => self.convert(batch, source, &changes).await.map(|converted| own = converted),
+                    _ => self
+                        .convert(batch, source, &changes)
+                        .await
+                        .map(|converted| own = converted),
                 };
                 self.park_if_unfit(&source.name, outcome)?;
             }
@@ -268,9 +283,9 @@ impl TaskWriter {
             Err(refusal) if self.shared.warehouse.config.mode == Mode::Append && !self.state.target_ids.is_relayed => {
                 let mut error = refusal.into_error();
                 error.fix += " To go on without that table, add it to source.exclude_tables.";
-                return Err(
-                    error.context(format_args!("the log cannot take the changes of {table}, and discards none"))
-                );
+                return Err(error.context(format_args!(
+                    "the log cannot take the changes of {table}, and discards none"
+                )));
             }
             Err(TableError::Unfit(error)) => ParkedTable::new(table.clone(), error),
             Err(TableError::Denied(error)) => ParkedTable::retried(table.clone(), error),
@@ -304,12 +319,21 @@ impl TaskWriter {
         let mut items = Vec::new();
         let name = source.name.to_string();
         for (target, routed) in routed {
-            if !routes.iter().any(|table_route| table_route.fixed().as_ref() == Some(&target)) {
+            if !routes
+                .iter()
+                .any(|table_route| table_route.fixed().as_ref() == Some(&target))
+            {
                 self.add_named_target(&source.name, &target)?;
             }
-            let layout = self.bind(source, &target, &ColumnLineage::default(), has_only_keys).await?;
+            let layout = self
+                .bind(source, &target, &ColumnLineage::default(), has_only_keys)
+                .await?;
             self.adopt(source, &layout, false);
-            let labels = RowLabels { shard: self.shard_of(source), source: &name, target: &target.to_string() };
+            let labels = RowLabels {
+                shard: self.shard_of(source),
+                source: &name,
+                target: &target.to_string(),
+            };
             let entries = rows::entries(batch, &routed, &layout.key, mode);
             if lacks_values {
                 let [rows, _] = &entries;
@@ -346,15 +370,27 @@ impl TaskWriter {
     }
 
     pub(super) fn targets(&mut self, source: &TableName, routes: &[TableRoute]) -> BTreeSet<TableName> {
-        routes.iter().filter_map(TableRoute::fixed).chain(self.state.table(source).targets.iter().cloned()).collect()
+        routes
+            .iter()
+            .filter_map(TableRoute::fixed)
+            .chain(self.state.table(source).targets.iter().cloned())
+            .collect()
     }
 
     /// This method returns `None` if the catalog does not show the table.
     pub(super) async fn load(&self, target: &TableName) -> Result<Option<LoadedTable>, TableError> {
-        let loaded = self.shared.warehouse.catalog.load(target).await.map_err(TableError::Failed);
+        let loaded = self
+            .shared
+            .warehouse
+            .catalog
+            .load(target)
+            .await
+            .map_err(TableError::Failed);
         let table = self.shared.classify_failure(target, loaded).await?;
         if let Some(table) = &table {
-            table.require_writable(self.shared.warehouse.config.mode).map_err(TableError::Unfit)?;
+            table
+                .require_writable(self.shared.warehouse.config.mode)
+                .map_err(TableError::Unfit)?;
         }
         Ok(table)
     }

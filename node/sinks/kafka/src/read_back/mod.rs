@@ -48,7 +48,10 @@ impl KafkaReader {
         if let Some(layout) = found.layout()? {
             self.stored_layout.get_or_init(|| layout);
         }
-        Ok(shards.iter().filter_map(|shard| Some((shard.clone(), found.checkpoint(shard)?.to_owned()))).collect())
+        Ok(shards
+            .iter()
+            .filter_map(|shard| Some((shard.clone(), found.checkpoint(shard)?.to_owned())))
+            .collect())
     }
 }
 
@@ -72,9 +75,19 @@ impl SinkReader for KafkaReader {
             self.read_checkpoints(HashSet::new()).await?;
         }
         let layout = KeyLayout::decide(choice, self.only_shard.is_some(), self.stored_layout.get().cloned())?;
-        let read_back = layout.apply_to(&self.format).read_back().unwrap_or_else(|| self.read_back.clone());
+        let read_back = layout
+            .apply_to(&self.format)
+            .read_back()
+            .unwrap_or_else(|| self.read_back.clone());
         Ok(Arc::new(
-            View::open(self.clients.clone(), self.format.clone(), read_back, parts, self.only_shard.clone()).await?,
+            View::open(
+                self.clients.clone(),
+                self.format.clone(),
+                read_back,
+                parts,
+                self.only_shard.clone(),
+            )
+            .await?,
         ))
     }
 }

@@ -31,7 +31,14 @@ impl Page {
         let effect = row.effect;
         let key_end = self.keys.len();
         let values_end = self.values.len();
-        self.entries.push(Entry { author, effect, key_end, values_end, locator, bytes });
+        self.entries.push(Entry {
+            author,
+            effect,
+            key_end,
+            values_end,
+            locator,
+            bytes,
+        });
     }
 
     #[inline]
@@ -55,13 +62,22 @@ impl Page {
         for entry in &self.entries {
             let owner = match &entry.author {
                 Author::Part(index) => Owner::Part(*index),
-                Author::Other(other) => Owner::Other { shard: &other.0, table: &other.1 },
+                Author::Other(other) => Owner::Other {
+                    shard: &other.0,
+                    table: &other.1,
+                },
                 Author::Unknown => Owner::Unknown,
             };
             let key = &self.keys[key_start..entry.key_end];
             let values = &self.values[values_start..entry.values_end];
             let image = Image { place, key, values };
-            visit(StoredRow { owner, effect: entry.effect, image, locator: entry.locator, bytes: entry.bytes })?;
+            visit(StoredRow {
+                owner,
+                effect: entry.effect,
+                image,
+                locator: entry.locator,
+                bytes: entry.bytes,
+            })?;
             key_start = entry.key_end;
             values_start = entry.values_end;
         }

@@ -89,7 +89,12 @@ impl View {
             view.places[place].parts.push(view.parts.len());
             let mut projection = projector.projection();
             projection.gap = view.places[place].gap.clone().or(projection.gap);
-            view.parts.push(Ok(Projected { part, projector, projection, place }));
+            view.parts.push(Ok(Projected {
+                part,
+                projector,
+                projection,
+                place,
+            }));
         }
         Ok(view)
     }
@@ -116,13 +121,19 @@ impl View {
 
     /// This method fails with a refusal if the topic may not be read.
     async fn loss_to_retention(&self, located: Located) -> Result<Option<Error>, TopicError> {
-        let Located::Found(topic) = located else { return Ok(None) };
+        let Located::Found(topic) = located else {
+            return Ok(None);
+        };
         let loss = self.reader.with(move |reader| {
             reader.try_reading(&topic.name)?;
             let has_lost = topic.may_expire && reader.has_lost_its_start(&topic.name, topic.partitions)?;
             let cause = format!("topic {} has lost records to retention", topic.name);
             Ok(has_lost.then(|| {
-                Error::new(ErrorKind::Config, cause, "Use a topic with cleanup.policy=compact, which keeps every row.")
+                Error::new(
+                    ErrorKind::Config,
+                    cause,
+                    "Use a topic with cleanup.policy=compact, which keeps every row.",
+                )
             }))
         });
         loss.await
@@ -158,7 +169,9 @@ impl SinkView for View {
     ) -> Result<()> {
         let Projected { projector, place, .. } = self.part(part)?;
         let place = *place as u32;
-        projector.project(batch, changes, &mut |index, key, values| visit(index, Image { place, key, values }));
+        projector.project(batch, changes, &mut |index, key, values| {
+            visit(index, Image { place, key, values })
+        });
         Ok(())
     }
 
@@ -168,11 +181,15 @@ impl SinkView for View {
                 continue;
             }
             // The topic may have been created since the view was opened.
-            let Located::Found(topic) = self.resolver.locate(&place.route).await? else { continue };
+            let Located::Found(topic) = self.resolver.locate(&place.route).await? else {
+                continue;
+            };
             let parser = self.parser(&place.parts);
             let segments = self.segments.clone();
             let (sender, mut pages) = mpsc::channel::<Page>(2);
-            let reading = self.reader.with(move |reader| read_topic(reader, &topic.name, parser, &segments, &sender));
+            let reading = self
+                .reader
+                .with(move |reader| read_topic(reader, &topic.name, parser, &segments, &sender));
             let visit = &mut *visit;
             // When this future ends, it drops the receiver, which ends the reading.
             let visiting = async move {
@@ -220,7 +237,10 @@ fn read_topic(
         }
         let segment = {
             let mut segments = segments.lock();
-            segments.push(Segment { topic: topic.to_owned(), partition });
+            segments.push(Segment {
+                topic: topic.to_owned(),
+                partition,
+            });
             segments.len() as u32 - 1
         };
         reader.read(topic, partition, offsets, End::Reported, |message| {
@@ -234,10 +254,22 @@ fn read_topic(
                     Some(micros) if record.key.is_none() => micros,
                     _ => message.timestamp().to_millis().unwrap_or(0).saturating_mul(1000),
                 };
-                page.add(&row, Locator { segment, offset: offset as u64, version }, bytes);
+                page.add(
+                    &row,
+                    Locator {
+                        segment,
+                        offset: offset as u64,
+                        version,
+                    },
+                    bytes,
+                );
             });
             let is_unwanted = page.is_full() && pages.blocking_send(page.take()).is_err();
-            if is_unwanted { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+            if is_unwanted {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            }
         })?;
     }
     // A receiver that has gone wants no more.
@@ -257,9 +289,17 @@ fn read_deletions(
     reader.read(&segment.topic, segment.partition, offsets, End::Reported, |message| {
         let offset = message.offset() as u64;
         while let Some(row) = rows.get(deletions.len()).filter(|row| row.offset <= offset) {
-            deletions.push(if row.offset == offset { parser.deletion(stored(message)) } else { None });
+            deletions.push(if row.offset == offset {
+                parser.deletion(stored(message))
+            } else {
+                None
+            });
         }
-        if deletions.len() < rows.len() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        if deletions.len() < rows.len() {
+            ControlFlow::Continue(())
+        } else {
+            ControlFlow::Break(())
+        }
     })?;
     deletions.resize(rows.len(), None);
     Ok(deletions)

@@ -37,7 +37,9 @@ impl TransactionBuffer {
 
     /// This method returns false if there is no such savepoint.
     pub fn roll_back_to(&mut self, name: &str) -> bool {
-        let Some(&length) = self.savepoints.get(name) else { return false };
+        let Some(&length) = self.savepoints.get(name) else {
+            return false;
+        };
         self.length = length;
         true
     }
@@ -45,7 +47,10 @@ impl TransactionBuffer {
     pub fn push(&mut self, code: u8, offset: u64, data: &[u8]) -> Result<()> {
         let header = [&[code][..], &offset.to_le_bytes(), &(data.len() as u32).to_le_bytes()].concat();
         self.file.seek(SeekFrom::Start(self.length)).map_err(spill_failed)?;
-        self.file.write_all(&header).and_then(|()| self.file.write_all(data)).map_err(spill_failed)?;
+        self.file
+            .write_all(&header)
+            .and_then(|()| self.file.write_all(data))
+            .map_err(spill_failed)?;
         self.length += (header.len() + data.len()) as u64;
         Ok(())
     }
@@ -66,7 +71,11 @@ impl TransactionBuffer {
         let mut data = vec![0; u32::from_le_bytes([a, b, c, d]) as usize];
         self.file.read_exact(&mut data)?;
         self.read += (header.len() + data.len()) as u64;
-        Ok(BufferedEvent { code, offset: u64::from_le_bytes(offset), data })
+        Ok(BufferedEvent {
+            code,
+            offset: u64::from_le_bytes(offset),
+            data,
+        })
     }
 }
 

@@ -131,7 +131,11 @@ impl Event {
             let flags = input.byte()?;
             let _commit_id = input.take(if flags & GROUP_COMMIT == 0 { 0 } else { 8 })?;
             let more_flags = if flags & XA == 0 { input.byte().unwrap_or(0) } else { 0 };
-            let id = TransactionId::Domain(DomainGtid { domain, server: self.server_id(), sequence });
+            let id = TransactionId::Domain(DomainGtid {
+                domain,
+                server: self.server_id(),
+                sequence,
+            });
             return Ok(GtidHeader {
                 id,
                 micros: whole_seconds,
@@ -142,15 +146,31 @@ impl Event {
         }
         let gtid: GtidEvent = self.raw.read_event().map_err(|_| Malformed("its GTID is damaged"))?;
         let id = match self.code() {
-            ANONYMOUS_GTID => TransactionId::Anonymous(BinlogPosition { file: file.clone(), offset: self.offset }),
+            ANONYMOUS_GTID => TransactionId::Anonymous(BinlogPosition {
+                file: file.clone(),
+                offset: self.offset,
+            }),
             _ => TransactionId::Gtid(
-                (Uuid::from_bytes(gtid.sid()), gtid.tag().map_or(String::new(), |tag| tag.to_string())),
+                (
+                    Uuid::from_bytes(gtid.sid()),
+                    gtid.tag().map_or(String::new(), |tag| tag.to_string()),
+                ),
                 gtid.gno(),
             ),
         };
         let commit_micros = gtid.original_commit_timestamp() as i64;
-        let micros = if commit_micros > 0 { commit_micros } else { whole_seconds };
-        Ok(GtidHeader { id, micros, begins: false, is_xa: false, is_tentative: false })
+        let micros = if commit_micros > 0 {
+            commit_micros
+        } else {
+            whole_seconds
+        };
+        Ok(GtidHeader {
+            id,
+            micros,
+            begins: false,
+            is_xa: false,
+            is_tentative: false,
+        })
     }
 
     pub fn query(&self) -> Parsed<Query<'_>> {
@@ -162,7 +182,11 @@ impl Event {
         self.status_variables(&mut input)?;
         let database = input.take(database_length.into())?;
         let _nul = input.byte()?;
-        let text = if self.code() == COMPRESSED_QUERY { inflate(input.0)?.into() } else { input.0.into() };
+        let text = if self.code() == COMPRESSED_QUERY {
+            inflate(input.0)?.into()
+        } else {
+            input.0.into()
+        };
         Ok(Query { thread, database, text })
     }
 
@@ -181,8 +205,9 @@ impl Event {
         const STRICT: u64 = 3 << 21;
         const PAD_CHAR_TO_FULL_LENGTH: u64 = 1 << 31;
         const MARIADB_EXPLICIT_DEFAULTS: u32 = 1 << 24;
-        let variables =
-            self.status_variables(&mut Reader(self.data().get(11..).unwrap_or_default())).unwrap_or_default();
+        let variables = self
+            .status_variables(&mut Reader(self.data().get(11..).unwrap_or_default()))
+            .unwrap_or_default();
         let query = QueryEvent::new(variables, &[][..]);
         let mode = query.status_vars().get_status_var(StatusVarKey::SqlMode);
         let charset = query.status_vars().get_status_var(StatusVarKey::Charset);
@@ -231,19 +256,30 @@ impl Events {
         );
         // The server drops a reader when another comes with its id, and real replicas have small ones.
         let request = BinlogRequest::new(rand::random_range(1 << 30..u32::MAX));
-        let request = match executed_set {
-            ExecutedSet::Gtids(set) => request.with_use_gtid(true).with_sids(set.to_sids()),
-            ExecutedSet::MariadbGtids(domains) => {
-                setup += &format!(", @slave_connect_state = '{domains}', @slave_gtid_strict_mode = 1");
-                request
-            }
-            // An offset that does not fit the request is reached by skipping from the file's start.
-            ExecutedSet::Binlog { log_position, .. } => request
-                .with_filename(log_position.file.as_bytes())
-                .with_pos(if log_position.offset > u32::MAX.into() { 4 } else { log_position.offset }),
-        };
+        let request =
+            match executed_set {
+                ExecutedSet::Gtids(set) => request.with_use_gtid(true).with_sids(set.to_sids()),
+                ExecutedSet::MariadbGtids(domains) => {
+                    setup += &format!(", @slave_connect_state = '{domains}', @slave_gtid_strict_mode = 1");
+                    request
+                }
+                // An offset that does not fit the request is reached by skipping from the file's start.
+                ExecutedSet::Binlog { log_position, .. } => request
+                    .with_filename(log_position.file.as_bytes())
+                    .with_pos(if log_position.offset > u32::MAX.into() {
+                        4
+                    } else {
+                        log_position.offset
+                    }),
+            };
         let stream = Stream::new(Box::pin(dump(session, &setup, request)).await?, spill_dir.to_owned());
-        Ok(Self { stream, host, log_position: BinlogPosition::default(), last_start: 0, crc: crc32fast::Hasher::new() })
+        Ok(Self {
+            stream,
+            host,
+            log_position: BinlogPosition::default(),
+            last_start: 0,
+            crc: crc32fast::Hasher::new(),
+        })
     }
 
     /// This method returns the next event, if it has already arrived.
@@ -271,8 +307,10 @@ impl Events {
                 {
                     file = name;
                 }
-                self.log_position =
-                    BinlogPosition { file: String::from_utf8_lossy(file).into(), offset: u64::from_le_bytes(*offset) };
+                self.log_position = BinlogPosition {
+                    file: String::from_utf8_lossy(file).into(),
+                    offset: u64::from_le_bytes(*offset),
+                };
             }
             (HEARTBEAT, _) if raw.data() != self.log_position.file.as_bytes() || step > i32::MAX as u32 => {}
             // Events that the server makes up, and those inside a compressed transaction, have no position.
@@ -282,13 +320,18 @@ impl Events {
                 self.last_start = self.log_position.offset.saturating_sub(size.into());
             }
         }
-        Ok(Event { raw, offset: self.last_start })
+        Ok(Event {
+            raw,
+            offset: self.last_start,
+        })
     }
 
     fn is_intact(&self, raw: &RawEvent) -> bool {
         let header = raw.header();
         let has_checksum = header.event_size() as usize > HEADER + raw.data().len();
-        let (true, Some(stored)) = (has_checksum, raw.checksum().map(u32::from_le_bytes)) else { return true };
+        let (true, Some(stored)) = (has_checksum, raw.checksum().map(u32::from_le_bytes)) else {
+            return true;
+        };
         if header.event_type_raw() == FORMAT_DESCRIPTION {
             // Where checksums are off, the server alters this event as it sends it and leaves its checksum be.
             let algorithm = BinlogChecksumAlg::BINLOG_CHECKSUM_ALG_CRC32;
@@ -333,7 +376,10 @@ impl Events {
     fn damaged(&self) -> Error {
         Error::new(
             ErrorKind::Unavailable,
-            format!("{}: the event after {} fails its checksum", self.host.address, self.log_position),
+            format!(
+                "{}: the event after {} fails its checksum",
+                self.host.address, self.log_position
+            ),
             "If this repeats, that binlog is damaged: list another host of the shard in its place.",
         )
     }
@@ -347,6 +393,13 @@ impl Events {
         let gap = Error::with_opening(ErrorKind::LogGap, explained.cause, opening);
         // Once the stream has begun, the task retries, and the next connection finds the cause.
         let has_begun = !self.log_position.file.is_empty();
-        if has_begun { Error { kind: ErrorKind::Unavailable, ..gap } } else { gap }
+        if has_begun {
+            Error {
+                kind: ErrorKind::Unavailable,
+                ..gap
+            }
+        } else {
+            gap
+        }
     }
 }

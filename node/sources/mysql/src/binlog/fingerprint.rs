@@ -60,7 +60,11 @@ impl TryFrom<String> for Commit {
         let parse = || {
             let (server, rest) = text.split_once(':')?;
             let (number, micros) = rest.split_once('@')?;
-            Some(Self { server: server.parse().ok()?, number: number.parse().ok()?, micros: micros.parse().ok()? })
+            Some(Self {
+                server: server.parse().ok()?,
+                number: number.parse().ok()?,
+                micros: micros.parse().ok()?,
+            })
         };
         parse().ok_or("its anchor is damaged")
     }
@@ -71,7 +75,11 @@ impl LogFingerprint {
         if let TransactionId::Gtid((server, tag), number) = id
             && tag.is_empty()
         {
-            self.last = Some(Commit { server: *server, number: *number, micros });
+            self.last = Some(Commit {
+                server: *server,
+                number: *number,
+                micros,
+            });
         }
     }
 
@@ -109,11 +117,17 @@ impl Commit {
         let series = (self.server, String::new());
         let mut this = GtidSet::default();
         this.add(&series, self.number, self.number);
-        let ExecutedSet::Gtids(executed) = &server.info.executed else { return Ok(false) };
+        let ExecutedSet::Gtids(executed) = &server.info.executed else {
+            return Ok(false);
+        };
         if purged.covers(&this) || !executed.covers(&this) {
             return Ok(false);
         }
-        let skew = if this.has_server(server.info.settings.identity()) { 0 } else { GROUP_SKEW_MICROS };
+        let skew = if this.has_server(server.info.settings.identity()) {
+            0
+        } else {
+            GROUP_SKEW_MICROS
+        };
         let id = TransactionId::Gtid(series, self.number);
         let mut scan = LogScan::open(&server.host, &ExecutedSet::Gtids(executed.minus(&this)), spill_dir).await?;
         while let Some(event) = scan.next().await? {
@@ -137,7 +151,10 @@ pub struct IdleProbe {
 
 impl Default for IdleProbe {
     fn default() -> Self {
-        Self { interval: FIRST_PROBE_INTERVAL, due: Instant::now() + FIRST_PROBE_INTERVAL }
+        Self {
+            interval: FIRST_PROBE_INTERVAL,
+            due: Instant::now() + FIRST_PROBE_INTERVAL,
+        }
     }
 }
 
@@ -154,7 +171,10 @@ impl BinlogReader<'_> {
             Some(known) if known.file == file => return Ok(()),
             Some(known) if is_first => {
                 let mut server = Server::probe(self.host.clone()).await?;
-                if known.is_reset(&mut server, &self.position.executed_set, &self.sender.task.spill_dir).await? {
+                if known
+                    .is_reset(&mut server, &self.position.executed_set, &self.sender.task.spill_dir)
+                    .await?
+                {
                     let address = &self.host.address;
                     let cause = format!("{address}: its binlog was reset, and holds other transactions than were read");
                     return Err(Error::with_opening(
@@ -166,7 +186,11 @@ impl BinlogReader<'_> {
             }
             _ => {}
         }
-        let last = self.position.fingerprint.as_ref().and_then(|fingerprint| fingerprint.last);
+        let last = self
+            .position
+            .fingerprint
+            .as_ref()
+            .and_then(|fingerprint| fingerprint.last);
         self.position.fingerprint = Some(LogFingerprint { file, last });
         self.moved = true;
         Ok(())
@@ -194,6 +218,10 @@ impl BinlogReader<'_> {
             }
             _ => return Ok(()),
         };
-        Err(Error::new(ErrorKind::Interrupted, cause, "The task reconnects by itself."))
+        Err(Error::new(
+            ErrorKind::Interrupted,
+            cause,
+            "The task reconnects by itself.",
+        ))
     }
 }

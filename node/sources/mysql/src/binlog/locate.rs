@@ -16,7 +16,9 @@ use crate::start::StartPoint;
 pub async fn locate(mut server: Server, start_point: &StartPoint, spill_dir: &Path) -> Result<Position> {
     match start_point {
         StartPoint::At(log_position) | StartPoint::OnHost { log_position, .. } => {
-            before_position(&mut server, log_position, spill_dir).await.map(Position::new)
+            before_position(&mut server, log_position, spill_dir)
+                .await
+                .map(Position::new)
         }
         StartPoint::Time(micros) => before_time(&mut server, *micros, spill_dir).await.map(Position::new),
         StartPoint::Debezium(offset) => {
@@ -39,19 +41,32 @@ pub struct LogScan {
 impl LogScan {
     pub async fn open(host: &Host, after: &ExecutedSet, spill_dir: &Path) -> Result<Self> {
         let Server { host, session, info } = Server::probe(host.clone()).await?;
-        Ok(Self { events: Events::open(session, after, spill_dir).await?, host, end: info.end })
+        Ok(Self {
+            events: Events::open(session, after, spill_dir).await?,
+            host,
+            end: info.end,
+        })
     }
 
     pub async fn next(&mut self) -> Result<Option<Event>> {
-        if self.events.log_position.has_reached(&self.end) { Ok(None) } else { self.events.wait().await.map(Some) }
+        if self.events.log_position.has_reached(&self.end) {
+            Ok(None)
+        } else {
+            self.events.wait().await.map(Some)
+        }
     }
 
     pub fn gtid_header(&self, event: &Event) -> Result<GtidHeader> {
-        event.gtid_header(&self.events.log_position.file).map_err(|why| self.unreadable(why))
+        event
+            .gtid_header(&self.events.log_position.file)
+            .map_err(|why| self.unreadable(why))
     }
 
     pub fn unreadable(&self, Malformed(why): Malformed) -> Error {
-        let cause = format!("{} at {}: cannot read an event: {why}", self.host.address, self.events.log_position);
+        let cause = format!(
+            "{} at {}: cannot read an event: {why}",
+            self.host.address, self.events.log_position
+        );
         Error::with_opening(ErrorKind::LogGap, cause, "Start on another host of the shard, or")
     }
 }
@@ -61,13 +76,22 @@ pub async fn files(server: &mut Server) -> Result<Vec<BinlogPosition>> {
     let doing = "list its binlog files";
     let rows: Vec<Row> = server.session.query(doing, "SHOW BINARY LOGS").await?;
     let end = |row: &Row| {
-        Some(BinlogPosition { file: row.get_opt::<String, _>(0)?.ok()?.into(), offset: row.get_opt(1)?.ok()? })
+        Some(BinlogPosition {
+            file: row.get_opt::<String, _>(0)?.ok()?.into(),
+            offset: row.get_opt(1)?.ok()?,
+        })
     };
-    rows.iter().map(|row| end(row).ok_or_else(|| server.session.unexpected(doing))).collect()
+    rows.iter()
+        .map(|row| end(row).ok_or_else(|| server.session.unexpected(doing)))
+        .collect()
 }
 
 async fn before_position(server: &mut Server, log_position: &BinlogPosition, spill_dir: &Path) -> Result<ExecutedSet> {
-    if !files(server).await?.iter().any(|end| end.file == log_position.file && end.offset >= log_position.offset) {
+    if !files(server)
+        .await?
+        .iter()
+        .any(|end| end.file == log_position.file && end.offset >= log_position.offset)
+    {
         let cause = format!("{}: its binlog has no {log_position} to start at", server.host.address);
         return Err(Error::new(
             ErrorKind::Config,
@@ -75,7 +99,10 @@ async fn before_position(server: &mut Server, log_position: &BinlogPosition, spi
             "Give a file and an offset of this host; SHOW BINARY LOGS lists them.",
         ));
     }
-    walk(server, &log_position.file, spill_dir, |_, end| log_position.has_reached(end)).await
+    walk(server, &log_position.file, spill_dir, |_, end| {
+        log_position.has_reached(end)
+    })
+    .await
 }
 
 async fn before_time(server: &mut Server, micros: i64, spill_dir: &Path) -> Result<ExecutedSet> {
@@ -110,14 +137,21 @@ async fn before_time(server: &mut Server, micros: i64, spill_dir: &Path) -> Resu
     }
     let Some(start) = start else {
         let cause = format!("{} has purged the binlogs of the time to start at", server.host.address);
-        return Err(Error::with_opening(ErrorKind::LogGap, cause, "Start later or at \"earliest\", or"));
+        return Err(Error::with_opening(
+            ErrorKind::LogGap,
+            cause,
+            "Start later or at \"earliest\", or",
+        ));
     };
     walk(server, &start.file, spill_dir, |header, _| header.micros < micros).await
 }
 
 /// This function returns the time at which a file was begun, in seconds.
 pub async fn began(server: &Server, file: &str, spill_dir: &Path) -> Result<u32> {
-    let start = server.by_file(BinlogPosition { file: file.into(), offset: FIRST_EVENT });
+    let start = server.by_file(BinlogPosition {
+        file: file.into(),
+        offset: FIRST_EVENT,
+    });
     let mut scan = LogScan::open(&server.host, &start, spill_dir).await?;
     loop {
         let event = scan.events.wait().await?;
@@ -136,7 +170,10 @@ async fn walk(
     is_before: impl Fn(&GtidHeader, &BinlogPosition) -> bool,
 ) -> Result<ExecutedSet> {
     let mut by_gtid = server.gtids_before(file).await?;
-    let mut by_file = server.by_file(BinlogPosition { file: file.into(), offset: FIRST_EVENT });
+    let mut by_file = server.by_file(BinlogPosition {
+        file: file.into(),
+        offset: FIRST_EVENT,
+    });
     let mut scan = LogScan::open(&server.host, &by_file, spill_dir).await?;
     let mut open = None::<GtidHeader>;
     let mut end = BinlogPosition::default();

@@ -37,18 +37,29 @@ pub struct TableMapCache {
 
 impl TableMapCache {
     pub fn new(host: Host, charsets: Arc<CharsetRegistry>, table_filter: TableFilter) -> Self {
-        Self { table_filter, checks_grants: false, newly_compiled: Vec::new(), host, charsets, by_id: HashMap::new() }
+        Self {
+            table_filter,
+            checks_grants: false,
+            newly_compiled: Vec::new(),
+            host,
+            charsets,
+            by_id: HashMap::new(),
+        }
     }
 
     /// This method returns the plan of a captured table.
     pub fn plan(&self, table_id: u64) -> Result<Option<&Arc<RowPlan>>, Malformed> {
-        self.any_plan(table_id).map(|found| found.filter(|(_, is_captured)| *is_captured).map(|(plan, _)| plan))
+        self.any_plan(table_id)
+            .map(|found| found.filter(|(_, is_captured)| *is_captured).map(|(plan, _)| plan))
     }
 
     /// This method returns the plan, and whether its table is captured. A table that is not is read only for its
     /// cascades.
     pub fn any_plan(&self, table_id: u64) -> Result<Option<(&Arc<RowPlan>, bool)>, Malformed> {
-        let entry = self.by_id.get(&table_id).ok_or(Malformed("no table map came before it"))?;
+        let entry = self
+            .by_id
+            .get(&table_id)
+            .ok_or(Malformed("no table map came before it"))?;
         Ok(entry.plan.as_ref().map(|plan| (plan, entry.is_captured)))
     }
 
@@ -75,7 +86,11 @@ impl TableMapCache {
         is_watched: &(dyn Fn(&TableName) -> bool + Sync),
     ) -> Result<Option<(TableName, Error)>> {
         let unreadable = |Malformed(why)| {
-            Error::with_opening(ErrorKind::LogGap, format!("cannot read a table map: {why}"), "Report it, or")
+            Error::with_opening(
+                ErrorKind::LogGap,
+                format!("cannot read a table map: {why}"),
+                "Report it, or",
+            )
         };
         let mut input = Reader(event);
         let id = input.little(6).map_err(unreadable)?;
@@ -90,7 +105,9 @@ impl TableMapCache {
         let mut refusal = None;
         if is_captured || is_watched(&name) {
             let about = |error: Error| error.context(format_args!("table {name}"));
-            let map = TableMap::parse(body, self.charsets.flavor).map_err(unreadable).map_err(about)?;
+            let map = TableMap::parse(body, self.charsets.flavor)
+                .map_err(unreadable)
+                .map_err(about)?;
             if !map.has_names() {
                 let cause = "its rows were logged without column names";
                 let error = Error::with_opening(ErrorKind::LogGap, cause, "Keep binlog_row_metadata at FULL, and");
@@ -103,7 +120,15 @@ impl TableMapCache {
                 Err(error) => return Err(about(error)),
             }
         }
-        self.by_id.insert(id, Entry { body: body.to_vec(), plan, is_captured, refusal: refusal.clone() });
+        self.by_id.insert(
+            id,
+            Entry {
+                body: body.to_vec(),
+                plan,
+                is_captured,
+                refusal: refusal.clone(),
+            },
+        );
         Ok(refusal)
     }
 
@@ -119,13 +144,19 @@ impl TableMapCache {
                 "SELECT COLUMN_NAME, DATA_TYPE FROM information_schema.COLUMNS WHERE TABLE_SCHEMA = {database} AND TABLE_NAME = {table}"
             );
             let mut session = self.host.connect().await?;
-            data_types.extend(session.query_slow::<(String, String)>("read its column types", &sql).await?);
+            data_types.extend(
+                session
+                    .query_slow::<(String, String)>("read its column types", &sql)
+                    .await?,
+            );
         }
         let fix = "Leave the table out, or rebuild it with ALTER TABLE ... FORCE.";
-        let plan =
-            map.compile(&charsets, &data_types).map_err(|cause| Error::new(ErrorKind::Unsupported, cause, fix))?;
+        let plan = map
+            .compile(&charsets, &data_types)
+            .map_err(|cause| Error::new(ErrorKind::Unsupported, cause, fix))?;
         if self.table_filter.contains(name) && !map.is_sequence() {
-            self.newly_compiled.push((name.clone(), map.structure(&plan.table, &self.charsets)));
+            self.newly_compiled
+                .push((name.clone(), map.structure(&plan.table, &self.charsets)));
             if self.checks_grants {
                 require_columns(&self.host, &plan.table).await?;
             }

@@ -68,7 +68,10 @@ struct BatchLimit {
 
 impl BatchLimit {
     fn of(sender: &BatchSender) -> Self {
-        Self { bytes: sender.task.batch_bytes(), rows: sender.task.batch_rows() }
+        Self {
+            bytes: sender.task.batch_bytes(),
+            rows: sender.task.batch_rows(),
+        }
     }
 
     #[inline]
@@ -134,7 +137,9 @@ impl<'a> BinlogReader<'a> {
     ) -> Result<Self> {
         let charsets = CharsetRegistry::of(&mut server).await?;
         let table_filter = position.table_filter(&server.host.login.config);
-        cascades.read_foreign_keys(&mut server.session, charsets.flavor, &table_filter, &sender.task).await?;
+        cascades
+            .read_foreign_keys(&mut server.session, charsets.flavor, &table_filter, &sender.task)
+            .await?;
         let mut reader = Self {
             cascades,
             wake_at: None,
@@ -203,7 +208,13 @@ impl<'a> BinlogReader<'a> {
                 break;
             }
         }
-        if self.sender.task.requirements.heartbeat.is_some_and(|interval| self.heartbeat_at.elapsed() >= interval) {
+        if self
+            .sender
+            .task
+            .requirements
+            .heartbeat
+            .is_some_and(|interval| self.heartbeat_at.elapsed() >= interval)
+        {
             self.heartbeat_at = Instant::now();
             self.batch.add_event(ControlEvent::Heartbeat);
         }
@@ -216,7 +227,9 @@ impl<'a> BinlogReader<'a> {
     #[inline]
     fn is_flush_due(&self) -> bool {
         let waited = self.sent_at.elapsed();
-        let is_full = self.batch_limit.is_reached_by(self.batch.size(), self.batch.changes.len());
+        let is_full = self
+            .batch_limit
+            .is_reached_by(self.batch.size(), self.batch.changes.len());
         let checkpoint_interval = if self.moved { QUIET_CHECKPOINT } else { REFRESH };
         let linger = self.sender.task.requirements.linger.unwrap_or(BUSY_LINGER);
         is_full || waited > checkpoint_interval || self.has_reached_goal() || (waited > linger && self.has_unsent())
@@ -285,10 +298,16 @@ impl<'a> BinlogReader<'a> {
             }
             EventKind::Heartbeat | EventKind::Harmless => {}
             EventKind::Incident => {
-                return Err(self.stop("the server reports changes that it could not log", "Nothing brings them back:"));
+                return Err(self.stop(
+                    "the server reports changes that it could not log",
+                    "Nothing brings them back:",
+                ));
             }
             EventKind::Unknown => {
-                return Err(self.stop(&format!("event type {} is unknown", event.code()), "Upgrade Tailrace, or:"));
+                return Err(self.stop(
+                    &format!("event type {} is unknown", event.code()),
+                    "Upgrade Tailrace, or:",
+                ));
             }
         }
         match &mut self.open {
@@ -327,7 +346,8 @@ impl<'a> BinlogReader<'a> {
                 self.window.record_ddl(name);
             }
         }
-        self.cascades.record_ddl(effects, statement, &self.events.log_position, &self.maps.table_filter);
+        self.cascades
+            .record_ddl(effects, statement, &self.events.log_position, &self.maps.table_filter);
         if self.sender.task.requirements.definitions != Definitions::AfterEveryChange {
             return;
         }
@@ -347,7 +367,9 @@ impl<'a> BinlogReader<'a> {
             self.cascades.apply(&self.host).await?;
             let mut session = self.host.connect().await?;
             let (flavor, table_filter) = (self.charsets.flavor, &self.maps.table_filter);
-            self.cascades.read_foreign_keys(&mut session, flavor, table_filter, &self.sender.task).await?;
+            self.cascades
+                .read_foreign_keys(&mut session, flavor, table_filter, &self.sender.task)
+                .await?;
             self.maps.forget();
         }
         Ok(())
@@ -362,15 +384,28 @@ impl<'a> BinlogReader<'a> {
     }
 
     pub async fn flush_if_caught_up(&mut self) -> Result<()> {
-        if self.has_reached_goal() { self.flush().await } else { Ok(()) }
+        if self.has_reached_goal() {
+            self.flush().await
+        } else {
+            Ok(())
+        }
     }
 
     /// This method sends the batch, even if it holds nothing but the position.
     pub async fn flush(&mut self) -> Result<()> {
         if self.cascades.has_unsent() {
             Box::pin(self.cascades.apply(&self.host)).await?;
-            for table in self.cascades.take_changed().into_iter().filter(|name| self.maps.table_filter.contains(name)) {
-                self.batch.add_event(ControlEvent::Unlogged { table, cause: Cause::Cascaded, columns: Vec::new() });
+            for table in self
+                .cascades
+                .take_changed()
+                .into_iter()
+                .filter(|name| self.maps.table_filter.contains(name))
+            {
+                self.batch.add_event(ControlEvent::Unlogged {
+                    table,
+                    cause: Cause::Cascaded,
+                    columns: Vec::new(),
+                });
             }
             for (table, why) in self.cascades.take_diverged() {
                 if self.maps.table_filter.contains(&table) {
@@ -425,8 +460,14 @@ impl<'a> BinlogReader<'a> {
     /// This method makes the error for a log that cannot be followed past this point. `advice` opens the fix, which
     /// ends with a new copy.
     fn stop(&self, cause: &str, advice: &str) -> Error {
-        let transaction = self.open.as_ref().map_or(String::new(), |open| format!(", transaction {}", open.id));
-        let cause = format!("{} at {}{transaction}: {cause}", self.host.address, self.events.log_position);
+        let transaction = self
+            .open
+            .as_ref()
+            .map_or(String::new(), |open| format!(", transaction {}", open.id));
+        let cause = format!(
+            "{} at {}{transaction}: {cause}",
+            self.host.address, self.events.log_position
+        );
         Error::with_opening(ErrorKind::LogGap, cause, advice)
     }
 

@@ -50,13 +50,24 @@ impl<'a> Rows<'a> {
         for _ in 0..images {
             let present = input.take(columns.div_ceil(8))?;
             let needed = |index: usize| 0xFF >> (8 - (columns - index * 8).min(8));
-            is_full &= present.iter().enumerate().all(|(index, bits)| bits & needed(index) == needed(index));
+            is_full &= present
+                .iter()
+                .enumerate()
+                .all(|(index, bits)| bits & needed(index) == needed(index));
         }
-        let data = if compressed { inflate(input.0)?.into() } else { input.0.into() };
+        let data = if compressed {
+            inflate(input.0)?.into()
+        } else {
+            input.0.into()
+        };
         Ok(Self {
             table_id,
             op,
-            after: if code == PARTIAL_UPDATE { Image::Edited } else { Image::Whole },
+            after: if code == PARTIAL_UPDATE {
+                Image::Edited
+            } else {
+                Image::Whole
+            },
             columns,
             is_full,
             cascades: flags & NO_FOREIGN_KEY_CHECKS == 0,
@@ -67,7 +78,9 @@ impl<'a> Rows<'a> {
     /// This method returns the data of the first `count` rows, or of all. Where the table is not captured, it makes no
     /// difference.
     pub(super) fn first(&self, count: Option<u32>, maps: &TableMapCache) -> Parsed<&[u8]> {
-        let (Some(count), Some(plan)) = (count, maps.plan(self.table_id)?) else { return Ok(&self.data) };
+        let (Some(count), Some(plan)) = (count, maps.plan(self.table_id)?) else {
+            return Ok(&self.data);
+        };
         let mut input = Reader(&self.data);
         let mut scratch = Batch::default();
         for _ in 0..count {
@@ -109,8 +122,9 @@ impl Transaction {
     /// This method counts an event's row data, and returns how much of it was sent before. It returns `None` if other
     /// data was sent.
     fn count(&mut self, data: &[u8]) -> Option<usize> {
-        let sent =
-            self.resume.map_or(0, |resume| resume.bytes.saturating_sub(self.bytes).min(data.len() as u64) as usize);
+        let sent = self.resume.map_or(0, |resume| {
+            resume.bytes.saturating_sub(self.bytes).min(data.len() as u64) as usize
+        });
         self.crc.update(&data[..sent]);
         if let Some(resume) = self.resume.take_if(|resume| resume.bytes <= self.bytes + sent as u64)
             && self.crc.clone().finalize() != resume.crc32
@@ -138,29 +152,44 @@ impl Transaction {
     }
 
     fn next_row(&self, offset: u64) -> u32 {
-        if self.numbering.0 == offset { self.numbering.1 } else { 0 }
+        if self.numbering.0 == offset {
+            self.numbering.1
+        } else {
+            0
+        }
     }
 
     /// This method makes the first of the changes that stand at `offset`, and puts its origin in the batch.
     pub fn first_change(&mut self, op: Op, table: u32, file: &str, offset: u64, batch: &mut Batch) -> Change {
         let origin = self.add_origin(file, offset, batch);
         let row = self.next_row(offset);
-        Change { row, ..Change::new(op, table, origin, batch.cells.len() as u32) }
+        Change {
+            row,
+            ..Change::new(op, table, origin, batch.cells.len() as u32)
+        }
     }
 }
 
 impl BinlogReader<'_> {
     pub(super) fn rows(&mut self, code: u8, offset: u64, event: &[u8]) -> Result<()> {
         let rows = Rows::parse(code, event).map_err(|why| self.unreadable("a rows event", why))?;
-        let Some(sent) = self.transaction()?.count(&rows.data) else { return Err(self.differs_from_sent()) };
+        let Some(sent) = self.transaction()?.count(&rows.data) else {
+            return Err(self.differs_from_sent());
+        };
         if rows.data.is_empty() {
             return Ok(());
         }
-        let plan = self.maps.any_plan(rows.table_id).map_err(|why| self.unreadable("a rows event", why))?;
+        let plan = self
+            .maps
+            .any_plan(rows.table_id)
+            .map_err(|why| self.unreadable("a rows event", why))?;
         if rows.cascades {
-            self.cascades.record_write(plan.map(|(plan, _)| &plan.table.name), rows.op);
+            self.cascades
+                .record_write(plan.map(|(plan, _)| &plan.table.name), rows.op);
         }
-        let (Some((plan, is_captured)), Some(open)) = (plan, &mut self.open) else { return Ok(()) };
+        let (Some((plan, is_captured)), Some(open)) = (plan, &mut self.open) else {
+            return Ok(());
+        };
         let name = &plan.table.name;
         if !is_captured && !rows.is_full {
             self.cascades.record_unreadable(name);
@@ -181,12 +210,20 @@ impl BinlogReader<'_> {
             self.position.copy.record_keyless_write(name, &self.events.log_position);
         }
         let batch = &mut self.batch;
-        let mut next =
-            open.first_change(rows.op, batch.add_table(&plan.table), &self.events.log_position.file, offset, batch);
+        let mut next = open.first_change(
+            rows.op,
+            batch.add_table(&plan.table),
+            &self.events.log_position.file,
+            offset,
+            batch,
+        );
         let wants_transactions = self.sender.task.requirements.transactions;
         if wants_transactions && !open.is_announced {
             open.is_announced = true;
-            batch.add_event(ControlEvent::Begin { origin: next.origin, is_repeat: sent > 0 });
+            batch.add_event(ControlEvent::Begin {
+                origin: next.origin,
+                is_repeat: sent > 0,
+            });
         }
         let first = batch.changes.len();
         let decoded = rows.decode(plan, sent, &mut next, batch);

@@ -47,7 +47,12 @@ impl BinlogReader<'_> {
     }
 
     pub(super) async fn statement(&mut self, event: &Event) -> Result<()> {
-        let LoggedStatement { statement, thread, text, database } = self.read_statement(event).await?;
+        let LoggedStatement {
+            statement,
+            thread,
+            text,
+            database,
+        } = self.read_statement(event).await?;
         let sender = self.sender;
         let open = self.transaction()?;
         open.thread = Some(thread);
@@ -63,9 +68,10 @@ impl BinlogReader<'_> {
             Statement::Commit => return self.commit().await,
             Statement::Rollback => return self.roll_back(),
             _ if open.is_repeat || open.is_tentative => {}
-            Statement::Savepoint(name) => {
-                open.buffer.get_or_insert_with(|| TransactionBuffer::new(sender)).set_savepoint(&name)
-            }
+            Statement::Savepoint(name) => open
+                .buffer
+                .get_or_insert_with(|| TransactionBuffer::new(sender))
+                .set_savepoint(&name),
             Statement::RollbackTo(name) => {
                 if !open.buffer.as_mut().is_some_and(|buffer| buffer.roll_back_to(&name)) {
                     return Err(self.stop("ROLLBACK TO names a savepoint that was not logged", "To go on,"));
@@ -76,9 +82,10 @@ impl BinlogReader<'_> {
             Statement::XaRollback(xid) => self.xa_forget(&xid),
             Statement::Writes(tables) => {
                 if let Some(table) = tables.iter().find(|table| self.maps.table_filter.contains(table)) {
-                    return Err(
-                        self.stop(&format!("table {table}: a change was logged as a statement, not as rows"), LOG_ROWS)
-                    );
+                    return Err(self.stop(
+                        &format!("table {table}: a change was logged as a statement, not as rows"),
+                        LOG_ROWS,
+                    ));
                 }
             }
             Statement::Call(database) if self.maps.table_filter.touches(&database) => {
@@ -96,19 +103,37 @@ impl BinlogReader<'_> {
             Statement::CreatedView(name) => self.track(|tracker| tracker.follow_view(&name)),
             Statement::Call(_) | Statement::Other => {}
         }
-        if self.transaction()?.has_begun { Ok(()) } else { self.end() }
+        if self.transaction()?.has_begun {
+            Ok(())
+        } else {
+            self.end()
+        }
     }
 
     fn ddl(&mut self, effects: &[Effect], text: &str, database: &str, event: &Event) {
-        self.catch_up(&BinlogPosition { file: self.events.log_position.file.clone(), offset: event.offset });
+        self.catch_up(&BinlogPosition {
+            file: self.events.log_position.file.clone(),
+            offset: event.offset,
+        });
         let dialect = event.query_context().0;
         let creates = effects.iter().any(|effect| matches!(effect, Effect::Created(_)));
-        let model = if creates { Statement::model(text, database, dialect, self.fold_names) } else { None };
-        let ddl = Ddl { effects, text, dialect, model };
+        let model = if creates {
+            Statement::model(text, database, dialect, self.fold_names)
+        } else {
+            None
+        };
+        let ddl = Ddl {
+            effects,
+            text,
+            dialect,
+            model,
+        };
         // The statement may itself bring a table into the filter, or take one out.
         let mut table_filter = self.maps.table_filter.clone();
         self.track(|tracker| tracker.follow(&ddl));
-        table_filter.lookalikes.extend(self.maps.table_filter.lookalikes.iter().cloned());
+        table_filter
+            .lookalikes
+            .extend(self.maps.table_filter.lookalikes.iter().cloned());
         self.follow_ddl(effects, text);
         if self.sender.task.requirements.statements {
             self.add_statement(&ddl, &table_filter, event.offset);
@@ -142,10 +167,17 @@ impl BinlogReader<'_> {
     }
 
     fn truncate(&mut self, name: &TableName, offset: u64) {
-        let table = self.batch.add_table(&TableSchema::new(name.clone(), Vec::new(), Vec::new()));
+        let table = self
+            .batch
+            .add_table(&TableSchema::new(name.clone(), Vec::new(), Vec::new()));
         if let Some(open) = &mut self.open {
-            let change =
-                open.first_change(Op::Truncate, table, &self.events.log_position.file, offset, &mut self.batch);
+            let change = open.first_change(
+                Op::Truncate,
+                table,
+                &self.events.log_position.file,
+                offset,
+                &mut self.batch,
+            );
             self.batch.changes.push(change);
         }
     }

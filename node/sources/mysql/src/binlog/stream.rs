@@ -81,7 +81,9 @@ impl Stream {
                 return Ok(arrival);
             }
             let filled = match timeout {
-                Some(limit) => tokio::time::timeout(limit, self.packets.fill()).await.or(Err(Failure::Silent))?,
+                Some(limit) => tokio::time::timeout(limit, self.packets.fill())
+                    .await
+                    .or(Err(Failure::Silent))?,
                 None => self.packets.fill().await,
             };
             filled.map_err(|error| Failure::Connection(error.into()))?;
@@ -118,15 +120,27 @@ impl Stream {
     }
 
     fn store_if_compressed(&mut self) -> Result<(), Failure> {
-        let Some(header) = compressed_header(&self.partial) else { return Ok(()) };
+        let Some(header) = compressed_header(&self.partial) else {
+            return Ok(());
+        };
         let body = SpooledTempFile::new_in(KEPT_IN_MEMORY, &self.spill_dir);
-        let compressed = self.arriving.insert(Compressed { header, body, length: 0, crc: crc32fast::Hasher::new() });
+        let compressed = self.arriving.insert(Compressed {
+            header,
+            body,
+            length: 0,
+            crc: crc32fast::Hasher::new(),
+        });
         compressed.crc.update(&header);
         compressed.add(&self.partial[1 + HEADER..])
     }
 
     fn start_inflating(&mut self, compressed: Compressed) -> Result<StreamEvent, Failure> {
-        let Compressed { mut header, mut body, length, crc } = compressed;
+        let Compressed {
+            mut header,
+            mut body,
+            length,
+            crc,
+        } = compressed;
         let size = size_of_event(&header);
         let algorithm = self.format.footer().get_checksum_alg().ok().flatten();
         let has_checksum = algorithm == Some(BinlogChecksumAlg::BINLOG_CHECKSUM_ALG_CRC32);
@@ -136,13 +150,22 @@ impl Stream {
         body.rewind().map_err(Failure::Spill)?;
         self.inflating = Some(inflate(BufReader::new(body)).or(Err(Failure::Damaged))?);
         header[9..13].copy_from_slice(&(HEADER as u32).to_le_bytes());
-        Ok(StreamEvent { raw: read_event(&self.plain_format, &header)?, size })
+        Ok(StreamEvent {
+            raw: read_event(&self.plain_format, &header)?,
+            size,
+        })
     }
 
     fn inflated(&mut self) -> Result<Option<StreamEvent>, Failure> {
-        let Some(events) = &mut self.inflating else { return Ok(None) };
+        let Some(events) = &mut self.inflating else {
+            return Ok(None);
+        };
         let mut read = |bytes: usize, into: &mut Vec<u8>| {
-            events.by_ref().take(bytes as u64).read_to_end(into).or(Err(Failure::Damaged))
+            events
+                .by_ref()
+                .take(bytes as u64)
+                .read_to_end(into)
+                .or(Err(Failure::Damaged))
         };
         if read(HEADER, &mut self.partial)? == 0 {
             self.inflating = None;
@@ -166,7 +189,11 @@ impl Compressed {
 
 /// This function returns the header of the compressed transaction with which this packet starts.
 fn compressed_header(packet: &[u8]) -> Option<[u8; HEADER]> {
-    packet.strip_prefix(&[OK])?.first_chunk().copied().filter(|header| header[4] == PAYLOAD)
+    packet
+        .strip_prefix(&[OK])?
+        .first_chunk()
+        .copied()
+        .filter(|header| header[4] == PAYLOAD)
 }
 
 fn size_of_event(header: &[u8; HEADER]) -> u32 {
@@ -177,14 +204,21 @@ fn read_packet(format: &mut FormatDescriptionEvent<'static>, packet: &[u8]) -> R
     let raw = match packet {
         [OK, event @ ..] => read_event(format, event)?,
         [ERROR, ..] => return Err(Failure::Connection(server_error(packet))),
-        [END, ..] => return Err(Failure::Connection(io::Error::from(io::ErrorKind::UnexpectedEof).into())),
+        [END, ..] => {
+            return Err(Failure::Connection(
+                io::Error::from(io::ErrorKind::UnexpectedEof).into(),
+            ));
+        }
         _ => return Err(Failure::Connection(unexpected())),
     };
     if raw.header().event_type_raw() == FORMAT_DESCRIPTION {
         let described: FormatDescriptionEvent = raw.read_event().or(Err(Failure::Damaged))?;
         *format = described.into_owned().with_footer(raw.footer());
     }
-    Ok(StreamEvent { size: raw.header().event_size(), raw })
+    Ok(StreamEvent {
+        size: raw.header().event_size(),
+        raw,
+    })
 }
 
 /// The library panics on an event that is shorter than its header says, or than its checksum.
@@ -261,7 +295,10 @@ mod tests {
     async fn read(bytes: Vec<u8>) -> (Vec<u8>, bool) {
         let (ours, mut theirs) = tokio::io::duplex(7);
         tokio::spawn(async move { theirs.write_all(&bytes).await });
-        let (mut stream, mut codes) = (Stream::new(Packets::new(Box::new(ours)), std::env::temp_dir()), Vec::new());
+        let (mut stream, mut codes) = (
+            Stream::new(Packets::new(Box::new(ours)), std::env::temp_dir()),
+            Vec::new(),
+        );
         let footer = mysql_async::binlog::events::BinlogEventFooter::new(BinlogChecksumAlg::BINLOG_CHECKSUM_ALG_CRC32);
         stream.format = stream.format.clone().with_footer(footer);
         loop {
@@ -282,6 +319,9 @@ mod tests {
             damaged[index] ^= 1;
             assert_eq!(read(damaged).await, (Vec::new(), true), "byte {index}");
         }
-        assert_eq!(read(transaction(&events[..events.len() - 1])).await, (vec![PAYLOAD, 30], true));
+        assert_eq!(
+            read(transaction(&events[..events.len() - 1])).await,
+            (vec![PAYLOAD, 30], true)
+        );
     }
 }

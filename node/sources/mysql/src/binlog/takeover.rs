@@ -43,8 +43,15 @@ pub async fn take_over(
         }
     };
     let header = scan.gtid_header(&gtid)?;
-    let start = BinlogPosition { file: scan.events.log_position.file.clone(), offset: gtid.offset };
-    let first = if header.begins { gtid } else { first_statement(&mut scan).await? };
+    let start = BinlogPosition {
+        file: scan.events.log_position.file.clone(),
+        offset: gtid.offset,
+    };
+    let first = if header.begins {
+        gtid
+    } else {
+        first_statement(&mut scan).await?
+    };
     let begins = header.begins || says(&first, "BEGIN");
     // `tailrace export` gives no file, or the transaction's very start.
     let is_inside = log_position.file.is_empty()
@@ -52,10 +59,17 @@ pub async fn take_over(
 
     if header.is_xa || says(&first, "XA ") {
         // Debezium counts nothing in these, and sends their rows before their outcome is known.
-        tracing::warn!("{address}: rows that Debezium has sent of XA transaction {} are sent again", header.id);
+        tracing::warn!(
+            "{address}: rows that Debezium has sent of XA transaction {} are sent again",
+            header.id
+        );
     } else if begins && is_inside {
         let table_filter = server.table_filter();
-        let maps = TableMapCache::new(server.host.clone(), CharsetRegistry::of(&mut server).await?, table_filter);
+        let maps = TableMapCache::new(
+            server.host.clone(),
+            CharsetRegistry::of(&mut server).await?,
+            table_filter,
+        );
         if !skip_into(&mut scan, maps, &header.id, offset.skip, &mut position).await? {
             return Err(misfit());
         }
@@ -78,7 +92,10 @@ async fn first_statement(scan: &mut LogScan) -> Result<Event> {
 }
 
 fn says(event: &Event, start: &str) -> bool {
-    event.kind() == EventKind::Query && event.query().is_ok_and(|query| query.text.starts_with(start.as_bytes()))
+    event.kind() == EventKind::Query
+        && event
+            .query()
+            .is_ok_and(|query| query.text.starts_with(start.as_bytes()))
 }
 
 /// This function records in `position` what `skip` covers of the transaction whose BEGIN was just read. It returns
@@ -99,7 +116,9 @@ async fn skip_into(
             EventKind::TableMap => maps.load(event.data()).await?,
             EventKind::Rows => {
                 let rows = Rows::parse(event.code(), event.data()).map_err(|why| scan.unreadable(why))?;
-                let sent = rows.first(is_last.then_some(skip.row), &maps).map_err(|why| scan.unreadable(why))?;
+                let sent = rows
+                    .first(is_last.then_some(skip.row), &maps)
+                    .map_err(|why| scan.unreadable(why))?;
                 crc.update(sent);
                 bytes += sent.len() as u64;
             }
@@ -113,7 +132,14 @@ async fn skip_into(
         }
     }
     if bytes > 0 {
-        position.partial.insert(id.to_string(), Partial { bytes, crc32: crc.finalize(), skip: Some(skip) });
+        position.partial.insert(
+            id.to_string(),
+            Partial {
+                bytes,
+                crc32: crc.finalize(),
+                skip: Some(skip),
+            },
+        );
     }
     Ok(true)
 }

@@ -15,14 +15,23 @@ const SNAPSHOT_DELAY: Duration = Duration::from_secs(10);
 
 impl BinlogReader<'_> {
     pub fn await_snapshot(&mut self, snapshot: SchemaSnapshot) {
-        self.holds_goal = !self.position.schema.listed_lookalikes(&self.maps.table_filter, &snapshot).is_empty();
+        self.holds_goal = !self
+            .position
+            .schema
+            .listed_lookalikes(&self.maps.table_filter, &snapshot)
+            .is_empty();
         self.maps.checks_grants = self.host.login.config.start == Start::Copy && !snapshot.is_complete;
         self.catalog.await_snapshot(snapshot);
     }
 
     pub(super) fn tracker(&mut self) -> Tracker<'_> {
         let requirements = &self.sender.task.requirements;
-        Tracker::new(&mut self.catalog, &mut self.position.schema, &mut self.maps.table_filter, requirements)
+        Tracker::new(
+            &mut self.catalog,
+            &mut self.position.schema,
+            &mut self.maps.table_filter,
+            requirements,
+        )
     }
 
     pub(super) fn track(&mut self, step: impl FnOnce(&mut Tracker)) {
@@ -34,7 +43,9 @@ impl BinlogReader<'_> {
         let lookalikes = self.maps.table_filter.lookalikes.clone();
         let mut tracker = self.tracker();
         step(&mut tracker);
-        let Tracker { events, wants_snapshot, .. } = tracker;
+        let Tracker {
+            events, wants_snapshot, ..
+        } = tracker;
         for event in events {
             if let ControlEvent::Lineage(lineage) = &event {
                 self.renamed.extend(lineage.receiver().cloned());
@@ -46,15 +57,24 @@ impl BinlogReader<'_> {
         }
         if lookalikes != self.maps.table_filter.lookalikes {
             let has_gained = !self.maps.table_filter.lookalikes.is_subset(&lookalikes);
-            self.position.copy.select(self.maps.table_filter.clone(), copies && has_gained);
+            self.position
+                .copy
+                .select(self.maps.table_filter.clone(), copies && has_gained);
             self.maps.forget();
         }
     }
 
     pub(super) fn catch_up(&mut self, reached: &BinlogPosition) {
-        if self.catalog.awaited().is_some_and(|snapshot| reached.has_reached(&snapshot.end)) {
+        if self
+            .catalog
+            .awaited()
+            .is_some_and(|snapshot| reached.has_reached(&snapshot.end))
+        {
             let known = self.position.schema.clone();
-            self.track_and_copy(|tracker| tracker.catch_up(reached), self.host.login.config.start == Start::Copy);
+            self.track_and_copy(
+                |tracker| tracker.catch_up(reached),
+                self.host.login.config.start == Start::Copy,
+            );
             self.moved |= known != self.position.schema;
             self.holds_goal = false;
         }

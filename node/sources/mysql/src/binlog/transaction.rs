@@ -52,25 +52,44 @@ impl Transaction {
     /// This method returns how much of the transaction is sent once the present batch is. An earlier connection may
     /// have sent more.
     fn partial(&self) -> Partial {
-        let skip = self.events.map(|done| Skip { event: done + 1, row: 0 });
-        self.resume.unwrap_or(Partial { bytes: self.bytes, crc32: self.crc.clone().finalize(), skip })
+        let skip = self.events.map(|done| Skip {
+            event: done + 1,
+            row: 0,
+        });
+        self.resume.unwrap_or(Partial {
+            bytes: self.bytes,
+            crc32: self.crc.clone().finalize(),
+            skip,
+        })
     }
 }
 
 impl BinlogReader<'_> {
     pub(super) fn begin(&mut self, event: &Event) -> Result<()> {
         if self.open.is_some() {
-            return Err(self.stop("the transaction has no end", "The binlog is damaged: read another host, or"));
+            return Err(self.stop(
+                "the transaction has no end",
+                "The binlog is damaged: read another host, or",
+            ));
         }
         let file = &self.events.log_position.file;
-        let header = event.gtid_header(file).map_err(|why| self.unreadable("a GTID event", why))?;
+        let header = event
+            .gtid_header(file)
+            .map_err(|why| self.unreadable("a GTID event", why))?;
         if !self.position.executed_set.can_hold(&header.id) {
             return Err(self.stop("a transaction has no GTID", "Keep gtid_mode ON, and"));
         }
-        let start = BinlogPosition { file: file.clone(), offset: event.offset };
+        let start = BinlogPosition {
+            file: file.clone(),
+            offset: event.offset,
+        };
         let partial = &self.position.partial;
         // Nearly always nothing was sent in part, and then the id need not be printed.
-        let resume = if partial.is_empty() { None } else { partial.get(&header.id.to_string()).copied() };
+        let resume = if partial.is_empty() {
+            None
+        } else {
+            partial.get(&header.id.to_string()).copied()
+        };
         self.open = Some(Transaction {
             is_repeat: self.position.executed_set.holds(&header.id, &start),
             resume,
@@ -101,7 +120,10 @@ impl BinlogReader<'_> {
     pub(super) fn transaction(&mut self) -> Result<&mut Transaction> {
         match self.open {
             Some(ref mut open) => Ok(open),
-            None => Err(self.stop("an event stands outside any transaction", "Start at a transaction's beginning, or")),
+            None => Err(self.stop(
+                "an event stands outside any transaction",
+                "Start at a transaction's beginning, or",
+            )),
         }
     }
 
@@ -171,7 +193,8 @@ impl BinlogReader<'_> {
         open.may_roll_back = false;
         open.events = None;
         while let Some(event) = buffer.pop()? {
-            self.apply(event.code, offset.unwrap_or(event.offset), &event.data).await?;
+            self.apply(event.code, offset.unwrap_or(event.offset), &event.data)
+                .await?;
         }
         Ok(())
     }
@@ -187,9 +210,10 @@ impl BinlogReader<'_> {
     pub(super) fn roll_back(&mut self) -> Result<()> {
         let open = self.transaction()?;
         if open.is_partly_sent || open.resume.is_some() {
-            return Err(
-                self.stop("a large transaction ended in ROLLBACK after some of its rows were sent", "To correct them,")
-            );
+            return Err(self.stop(
+                "a large transaction ended in ROLLBACK after some of its rows were sent",
+                "To correct them,",
+            ));
         }
         let start = open.start;
         open.is_announced = false;
@@ -203,13 +227,19 @@ impl BinlogReader<'_> {
         if self.transaction()?.resume.is_some() {
             return Err(self.differs_from_sent());
         }
-        let Some(mut ended) = self.open.take() else { return Ok(()) };
+        let Some(mut ended) = self.open.take() else {
+            return Ok(());
+        };
         if ended.is_announced {
-            let origin =
-                ended.add_origin(&self.events.log_position.file, self.events.log_position.offset, &mut self.batch);
+            let origin = ended.add_origin(
+                &self.events.log_position.file,
+                self.events.log_position.offset,
+                &mut self.batch,
+            );
             self.batch.add_event(ControlEvent::Commit { origin });
         }
-        self.window.record_changes(&mut self.position.copy, &self.batch, ended.start.changes);
+        self.window
+            .record_changes(&mut self.position.copy, &self.batch, ended.start.changes);
         if !self.position.partial.is_empty() {
             self.position.partial.remove(&ended.id.to_string());
         }
@@ -219,7 +249,10 @@ impl BinlogReader<'_> {
         }
         self.moved = true;
         self.log_micros = Some(ended.micros);
-        if self.reported_micros.is_none_or(|reported| reported.abs_diff(ended.micros) > LAG_PRECISION_MICROS) {
+        if self
+            .reported_micros
+            .is_none_or(|reported| reported.abs_diff(ended.micros) > LAG_PRECISION_MICROS)
+        {
             self.reported_micros = Some(ended.micros);
             self.sender.task.progress.read_up_to(self.reported_micros);
         }

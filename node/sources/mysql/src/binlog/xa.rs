@@ -15,11 +15,15 @@ impl BinlogReader<'_> {
         }
         let open = self.transaction()?;
         if let (Some(xid), Some(buffer)) = (open.xid.take(), open.buffer.take()) {
-            self.position.prepared.insert(xid.clone(), self.position.executed_set.clone());
+            self.position
+                .prepared
+                .insert(xid.clone(), self.position.executed_set.clone());
             self.prepared.insert(xid, buffer);
         } else if !open.is_repeat {
-            return Err(self
-                .stop("XA PREPARE came without XA START and XA END", "The binlog is damaged: read another host, or"));
+            return Err(self.stop(
+                "XA PREPARE came without XA START and XA END",
+                "The binlog is damaged: read another host, or",
+            ));
         }
         self.end()
     }
@@ -46,9 +50,17 @@ impl BinlogReader<'_> {
         let commit = self.transaction()?.id.clone();
         let mut server = Server::probe(self.host.clone()).await?;
         let earliest = server.earliest_like(&self.position.executed_set).await?;
-        let recorded = self.position.prepared.get(xid).filter(|before| before.covers(&earliest));
-        let mut events =
-            Events::open(server.session, recorded.unwrap_or(&earliest), &self.sender.task.spill_dir).await?;
+        let recorded = self
+            .position
+            .prepared
+            .get(xid)
+            .filter(|before| before.covers(&earliest));
+        let mut events = Events::open(
+            server.session,
+            recorded.unwrap_or(&earliest),
+            &self.sender.task.spill_dir,
+        )
+        .await?;
         let mut reading = None::<TransactionBuffer>;
         let mut found = None;
         loop {
@@ -91,7 +103,10 @@ impl BinlogReader<'_> {
             }
         }
         found.ok_or_else(|| {
-            self.stop("it commits an XA transaction whose rows are in a purged binlog", "Keep binlogs for longer, and")
+            self.stop(
+                "it commits an XA transaction whose rows are in a purged binlog",
+                "Keep binlogs for longer, and",
+            )
         })
     }
 }

@@ -16,7 +16,11 @@ const MOST_GARBAGE: u64 = 1_000_000;
 impl Cascades {
     /// One report serves until its fills are done, since the table's repair cannot read it before then.
     pub(super) fn report_uncovered(&mut self, name: &TableName) {
-        if self.tables.get(name).is_none_or(|indexed| indexed.coverage != Coverage::Full) {
+        if self
+            .tables
+            .get(name)
+            .is_none_or(|indexed| indexed.coverage != Coverage::Full)
+        {
             self.unfilled.insert(name.clone());
         }
         if self.reported.insert(name.clone()) {
@@ -35,7 +39,9 @@ impl Cascades {
     }
 
     pub(super) fn forget(&mut self, name: &TableName) {
-        let Some(indexed) = self.tables.remove(name) else { return };
+        let Some(indexed) = self.tables.remove(name) else {
+            return;
+        };
         self.sent_at = None;
         if indexed.pending > 0 {
             self.changed.insert(name.clone());
@@ -43,7 +49,8 @@ impl Cascades {
         self.garbage += indexed.rows;
         if self.garbage > MOST_GARBAGE.max(self.tables.values().map(|indexed| indexed.rows).sum()) {
             let tables = std::mem::take(&mut self.tables).into_iter();
-            self.changed.extend(tables.filter(|(_, indexed)| indexed.pending > 0).map(|(name, _)| name));
+            self.changed
+                .extend(tables.filter(|(_, indexed)| indexed.pending > 0).map(|(name, _)| name));
             self.spill = None;
             self.garbage = 0;
         }
@@ -66,8 +73,15 @@ impl Cascades {
 
     /// A read of the whole table begins. Returns an id if the index wants its rows.
     pub fn begin_fill(&mut self, name: &TableName) -> Option<u32> {
-        let is_child = self.graph.members.get(name).is_some_and(|member| !member.keys_to_parents.is_empty());
-        let is_full = self.tables.get(name).is_some_and(|indexed| indexed.coverage == Coverage::Full);
+        let is_child = self
+            .graph
+            .members
+            .get(name)
+            .is_some_and(|member| !member.keys_to_parents.is_empty());
+        let is_full = self
+            .tables
+            .get(name)
+            .is_some_and(|indexed| indexed.coverage == Coverage::Full);
         if !is_child || is_full || self.folder.is_none() {
             return None;
         }
@@ -75,14 +89,20 @@ impl Cascades {
         self.last_id += 1;
         self.tables.insert(
             name.clone(),
-            IndexedTable { id: self.last_id, coverage: Coverage::Filling, ..IndexedTable::default() },
+            IndexedTable {
+                id: self.last_id,
+                coverage: Coverage::Filling,
+                ..IndexedTable::default()
+            },
         );
         Some(self.last_id)
     }
 
     /// This method adds rows that are as the log has left them by now.
     pub async fn fill(&mut self, host: &Host, fill: u32, batch: &Batch) -> Result<()> {
-        let Some(table) = batch.tables.first() else { return Ok(()) };
+        let Some(table) = batch.tables.first() else {
+            return Ok(());
+        };
         if self.tables.get(&table.name).is_none_or(|indexed| indexed.id != fill) {
             return Ok(());
         }
@@ -95,12 +115,17 @@ impl Cascades {
 
     /// This method returns the entries of a batch of one table's rows.
     pub(super) async fn entries(&mut self, host: &Host, batch: &Batch) -> Result<Option<Vec<Entry>>> {
-        let Some(table) = batch.tables.first() else { return Ok(None) };
-        let Some(layout) = self.layout(table) else { return Ok(None) };
+        let Some(table) = batch.tables.first() else {
+            return Ok(None);
+        };
+        let Some(layout) = self.layout(table) else {
+            return Ok(None);
+        };
         self.learn_key(table);
         let rows = batch.changes.iter().filter_map(|change| batch.after(change));
         let mut entries: Vec<_> = rows.map(|row| layout.entry(row)).collect();
-        self.weigh(host, entries.iter_mut().map(|entry| (&table.name, entry)).collect()).await?;
+        self.weigh(host, entries.iter_mut().map(|entry| (&table.name, entry)).collect())
+            .await?;
         Ok(Some(entries))
     }
 
@@ -124,7 +149,12 @@ impl Cascades {
 
     /// A table's repair may read it once it and all above it are filled. A later gap then needs a report of its own.
     fn release_reported(&mut self) {
-        let Self { graph, unfilled, reported, .. } = self;
+        let Self {
+            graph,
+            unfilled,
+            reported,
+            ..
+        } = self;
         reported.retain(|name| graph.ancestry(name).iter().any(|table| unfilled.contains(*table)));
     }
 
@@ -135,9 +165,19 @@ impl Cascades {
 
     /// A copy fills the index of the tables that it reads. Those between them, which it does not, are read beside it.
     pub fn fill_uncaptured(&mut self) {
-        let is_full = |name| self.tables.get(name).is_some_and(|indexed| indexed.coverage == Coverage::Full);
-        let between = self.graph.members.iter().filter(|(_, it)| !it.is_captured && !it.keys_to_parents.is_empty());
-        let unfilled = between.map(|(name, _)| name).filter(|name| self.folder.is_some() && !is_full(*name));
+        let is_full = |name| {
+            self.tables
+                .get(name)
+                .is_some_and(|indexed| indexed.coverage == Coverage::Full)
+        };
+        let between = self
+            .graph
+            .members
+            .iter()
+            .filter(|(_, it)| !it.is_captured && !it.keys_to_parents.is_empty());
+        let unfilled = between
+            .map(|(name, _)| name)
+            .filter(|name| self.folder.is_some() && !is_full(*name));
         self.unfilled.extend(unfilled.cloned());
     }
 
@@ -155,6 +195,11 @@ impl Cascades {
     }
 
     pub fn holds_back_scan(&self, name: &TableName) -> bool {
-        self.reported.contains(name) && self.graph.ancestry(name).iter().any(|table| self.unfilled.contains(*table))
+        self.reported.contains(name)
+            && self
+                .graph
+                .ancestry(name)
+                .iter()
+                .any(|table| self.unfilled.contains(*table))
     }
 }

@@ -36,8 +36,12 @@ impl Cascades {
         for name in std::mem::take(&mut self.created) {
             self.empty(&name);
         }
-        self.unfilled
-            .retain(|name| self.graph.members.get(name).is_some_and(|member| !member.keys_to_parents.is_empty()));
+        self.unfilled.retain(|name| {
+            self.graph
+                .members
+                .get(name)
+                .is_some_and(|member| !member.keys_to_parents.is_empty())
+        });
         // DDL may have put a table between a parent and a captured child, and no copy would ever read it.
         if std::mem::replace(&mut self.has_read_graph, true) && self.graph.keys != earlier.keys {
             self.fill_uncaptured();
@@ -49,13 +53,19 @@ impl Cascades {
 
     /// This method says whether entries that were made under the earlier graph have all that the present one needs.
     fn keeps_entries(&self, name: &TableName, earlier: &ForeignKeyGraph) -> bool {
-        let (Some(old), Some(new)) = (earlier.members.get(name), self.graph.members.get(name)) else { return false };
+        let (Some(old), Some(new)) = (earlier.members.get(name), self.graph.members.get(name)) else {
+            return false;
+        };
         let is_empty =
             |indexed: &IndexedTable| indexed.coverage == Coverage::Full && indexed.rows + indexed.pending == 0;
         if self.tables.get(name).is_some_and(is_empty) {
             return !new.keys_to_parents.is_empty();
         }
-        let key = self.tables.get(name).and_then(|indexed| indexed.key.as_deref()).unwrap_or_default();
+        let key = self
+            .tables
+            .get(name)
+            .and_then(|indexed| indexed.key.as_deref())
+            .unwrap_or_default();
         let is_kept = |(column, collation): (&ColumnId, &Option<_>)| match old.columns.get(column) {
             Some(known) => known == collation,
             None => collation.is_none() && key.contains(column),
@@ -78,8 +88,14 @@ impl Cascades {
     ) {
         let words = statement.to_ascii_uppercase();
         let says = |phrase: [&str; 2]| {
-            let words = || words.split(|letter: char| !letter.is_ascii_alphabetic()).filter(|word| !word.is_empty());
-            words().zip(words().skip(1)).any(|pair| <[&str; 2]>::from(pair) == phrase)
+            let words = || {
+                words
+                    .split(|letter: char| !letter.is_ascii_alphabetic())
+                    .filter(|word| !word.is_empty())
+            };
+            words()
+                .zip(words().skip(1))
+                .any(|pair| <[&str; 2]>::from(pair) == phrase)
         };
         let drops_key = says(["DROP", "FOREIGN"]) || says(["DROP", "CONSTRAINT"]);
         // The graph already shows what this statement did, so it was wrong for the log before it.
@@ -87,9 +103,12 @@ impl Cascades {
         let mut is_concerned = false;
         for effect in effects {
             let names = match effect {
-                Effect::DroppedDatabase(database) => {
-                    self.graph.members.keys().filter(|name| name.database == *database).collect()
-                }
+                Effect::DroppedDatabase(database) => self
+                    .graph
+                    .members
+                    .keys()
+                    .filter(|name| name.database == *database)
+                    .collect(),
                 other => other.tables(),
             };
             for name in names.into_iter().cloned().collect::<Vec<_>>() {
@@ -111,7 +130,8 @@ impl Cascades {
                     }
                     Effect::Altered(_) if is_ahead && drops_key && is_near => {
                         // A tool may drop the key on its working table, which then takes the table's place.
-                        self.queue.extend(named_after(&name).into_iter().chain([name]).map(LogEvent::Invalidate));
+                        self.queue
+                            .extend(named_after(&name).into_iter().chain([name]).map(LogEvent::Invalidate));
                     }
                     Effect::Renamed { to, .. } if is_ahead && is_member && *to == name => {
                         self.queue.push(LogEvent::Invalidate(name));

@@ -63,8 +63,16 @@ impl Layout {
         let field = |&(index, column, is_key): &(usize, ColumnId, bool)| {
             let value = encode(row.get(index));
             let padding = if value[0] == TEXT { b' ' } else { 0 };
-            let unpadded = value.iter().rposition(|byte| *byte != padding).map_or(1, |last| last + 1);
-            Field { column, is_key, weight: xxh3_64(&value[..unpadded]), value }
+            let unpadded = value
+                .iter()
+                .rposition(|byte| *byte != padding)
+                .map_or(1, |last| last + 1);
+            Field {
+                column,
+                is_key,
+                weight: xxh3_64(&value[..unpadded]),
+                value,
+            }
         };
         Entry(self.0.iter().map(field).collect())
     }
@@ -86,7 +94,10 @@ fn encode(value: Value) -> Vec<u8> {
         Value::ZeroTimestamp => tagged(MICROS, &0i64.to_le_bytes()),
         Value::LocalDateTime(at) => {
             let time = [at.month, at.day, at.hour, at.minute, at.second];
-            tagged(DATE_TIME, &[&at.year.to_le_bytes()[..], &time, &at.micros.to_le_bytes()].concat())
+            tagged(
+                DATE_TIME,
+                &[&at.year.to_le_bytes()[..], &time, &at.micros.to_le_bytes()].concat(),
+            )
         }
     }
 }
@@ -101,7 +112,11 @@ impl Field {
     }
 
     pub fn text(&self) -> Option<&str> {
-        if self.value[0] == TEXT { str::from_utf8(&self.value[1..]).ok() } else { None }
+        if self.value[0] == TEXT {
+            str::from_utf8(&self.value[1..]).ok()
+        } else {
+            None
+        }
     }
 
     /// This method returns `None` for a value that a query cannot be trusted to find again.
@@ -120,7 +135,15 @@ impl Field {
             (DATE_TIME, DataType::Date | DataType::DateTime { .. }) => {
                 let year = rest.get_u16_le();
                 let [month, day, hour, minute, second] = [(); 5].map(|()| rest.get_u8());
-                let date_time = LocalDateTime { year, month, day, hour, minute, second, micros: rest.get_u32_le() };
+                let date_time = LocalDateTime {
+                    year,
+                    month,
+                    day,
+                    hour,
+                    minute,
+                    second,
+                    micros: rest.get_u32_le(),
+                };
                 date_time.epoch_days().map(|_| Value::LocalDateTime(date_time))?
             }
             _ => return None,
@@ -165,7 +188,9 @@ impl Entry {
     }
 
     pub fn differs_in(&self, other: &Self, columns: &[ColumnId]) -> bool {
-        columns.iter().any(|column| self.get(*column).map(|it| &it.value) != other.get(*column).map(|it| &it.value))
+        columns
+            .iter()
+            .any(|column| self.get(*column).map(|it| &it.value) != other.get(*column).map(|it| &it.value))
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {
@@ -187,7 +212,12 @@ impl Entry {
             let is_key = bytes.get_u8() == 1;
             let weight = bytes.get_u64();
             let length = bytes.get_u32() as usize;
-            fields.push(Field { column, is_key, weight, value: bytes[..length].to_vec() });
+            fields.push(Field {
+                column,
+                is_key,
+                weight,
+                value: bytes[..length].to_vec(),
+            });
             bytes.advance(length);
         }
         Self(fields)

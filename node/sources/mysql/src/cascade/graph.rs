@@ -106,14 +106,18 @@ impl ForeignKeyGraph {
             loop {
                 let parents: BTreeSet<_> = keys.iter().map(|key| key.parent.clone()).collect();
                 let count = keys.len();
-                keys.extend(
-                    all.extract_if(.., |key| table_filter.contains(&key.child) || parents.contains(&key.child)),
-                );
+                keys.extend(all.extract_if(.., |key| {
+                    table_filter.contains(&key.child) || parents.contains(&key.child)
+                }));
                 if keys.len() == count {
                     break;
                 }
             }
-            unread.extend(keys.iter().map(|key| key.parent.database.clone()).filter(|name| !read.contains(name)));
+            unread.extend(
+                keys.iter()
+                    .map(|key| key.parent.database.clone())
+                    .filter(|name| !read.contains(name)),
+            );
         }
         if keys.is_empty() || logs_cascades(session).await? {
             return Ok(Default::default());
@@ -125,8 +129,10 @@ impl ForeignKeyGraph {
     }
 
     async fn find_hidden_parents(&mut self, session: &mut Session) -> Result<()> {
-        for (name, _) in
-            self.members.iter().filter(|(_, member)| !member.is_captured || member.keys_to_parents.is_empty())
+        for (name, _) in self
+            .members
+            .iter()
+            .filter(|(_, member)| !member.is_captured || member.keys_to_parents.is_empty())
         {
             if !is_denied(session, name).await? || !is_undescribed(session, name).await? {
                 continue;
@@ -134,9 +140,18 @@ impl ForeignKeyGraph {
             let descendants = self.descendants(name);
             let reached_by_updates = self.reached_from(name, &[false]);
             let cause = format!("the account may not read {name}, so it cannot tell which changes cascade through it");
-            let fix = format!("GRANT SELECT ON {} TO {};", quote_table(name), session.host.login.account());
+            let fix = format!(
+                "GRANT SELECT ON {} TO {};",
+                quote_table(name),
+                session.host.login.account()
+            );
             let why = Error::new(ErrorKind::Blocked, cause, fix);
-            self.hidden_parents.push(HiddenParent { name: name.clone(), descendants, reached_by_updates, why });
+            self.hidden_parents.push(HiddenParent {
+                name: name.clone(),
+                descendants,
+                reached_by_updates,
+                why,
+            });
         }
         self.hidden_parents.retain(|parent| !parent.descendants.is_empty());
         self.hidden_parents.sort_by(|a, b| a.name.cmp(&b.name));
@@ -160,7 +175,9 @@ impl ForeignKeyGraph {
     fn reached_from(&self, table: &TableName, changes: &[bool]) -> BTreeSet<TableName> {
         let mut descendants = BTreeSet::new();
         for &key in self.keys_from_children(table) {
-            let acting = changes.iter().filter(|is_delete| self.keys[key].action(**is_delete) != Action::None);
+            let acting = changes
+                .iter()
+                .filter(|is_delete| self.keys[key].action(**is_delete) != Action::None);
             let reached = acting.flat_map(|is_delete| self.reach(key, *is_delete));
             descendants.extend(reached.map(|(index, _)| self.keys[index].child.clone()));
         }
@@ -175,12 +192,18 @@ impl ForeignKeyGraph {
             child.columns.extend(key.columns.iter().map(|column| (*column, None)));
             let parent = members.entry(key.parent.clone()).or_default();
             parent.keys_from_children.push(index);
-            parent.columns.extend(key.referenced.iter().map(|column| (*column, None)));
+            parent
+                .columns
+                .extend(key.referenced.iter().map(|column| (*column, None)));
         }
         for (name, member) in &mut members {
             member.is_captured = table_filter.contains(name);
         }
-        Self { keys, members, hidden_parents: Vec::new() }
+        Self {
+            keys,
+            members,
+            hidden_parents: Vec::new(),
+        }
     }
 
     /// Both sides of a key have one collation, so the child's serves for a parent that may not be read.
@@ -194,12 +217,17 @@ impl ForeignKeyGraph {
             );
             let columns: Vec<(String, String, String, String)> = session.query_slow(DOING, &sql).await?;
             for (table, column, charset, name) in columns {
-                found.insert((TableName::new(database, table), ColumnId::of(&column)), Collation { charset, name });
+                found.insert(
+                    (TableName::new(database, table), ColumnId::of(&column)),
+                    Collation { charset, name },
+                );
             }
         }
         for key in &self.keys {
             for (column, referenced) in key.columns.iter().zip(&key.referenced) {
-                let Some(collation) = found.get(&(key.child.clone(), *column)) else { continue };
+                let Some(collation) = found.get(&(key.child.clone(), *column)) else {
+                    continue;
+                };
                 for (table, column) in [(&key.child, column), (&key.parent, referenced)] {
                     let member = self.members.entry(table.clone()).or_default();
                     member.columns.insert(*column, Some(collation.clone()));
@@ -248,12 +276,20 @@ impl ForeignKeyGraph {
 
 async fn databases(session: &mut Session, table_filter: &TableFilter) -> Result<BTreeSet<String>> {
     // A server with thousands of databases takes long to list them, and this runs whenever a task starts.
-    if let Some(named) =
-        table_filter.patterns.include.iter().map(|pattern| pattern.exact_database().map(str::to_owned)).collect()
+    if let Some(named) = table_filter
+        .patterns
+        .include
+        .iter()
+        .map(|pattern| pattern.exact_database().map(str::to_owned))
+        .collect()
     {
         return Ok(named);
     }
-    Ok(list_databases(session).await?.into_iter().filter(|database| table_filter.touches(database)).collect())
+    Ok(list_databases(session)
+        .await?
+        .into_iter()
+        .filter(|database| table_filter.touches(database))
+        .collect())
 }
 
 /// From 9.6 on, MySQL carries out foreign keys above the engine and logs their rows.
@@ -273,7 +309,10 @@ async fn keys_of(session: &mut Session, database: &str) -> Result<Vec<ForeignKey
     );
     let mut constraints = BTreeMap::<_, Vec<KeyColumn>>::new();
     for column in session.query_slow::<KeyColumn>(DOING, &sql).await? {
-        constraints.entry((column.0.clone(), column.1.clone())).or_default().push(column);
+        constraints
+            .entry((column.0.clone(), column.1.clone()))
+            .or_default()
+            .push(column);
     }
     if constraints.is_empty() {
         return Ok(Vec::new());
@@ -309,8 +348,10 @@ async fn keys_of(session: &mut Session, database: &str) -> Result<Vec<ForeignKey
 
 /// MariaDB lists a key's rules only to an account that may do more than read.
 async fn actions_in_definition(session: &mut Session, table: &TableName, constraint: &str) -> Result<[Action; 2]> {
-    let sql =
-        format!("SET STATEMENT sql_mode = '', sql_quote_show_create = 1 FOR SHOW CREATE TABLE {}", quote_table(table));
+    let sql = format!(
+        "SET STATEMENT sql_mode = '', sql_quote_show_create = 1 FOR SHOW CREATE TABLE {}",
+        quote_table(table)
+    );
     // Children are read again before anything is sent, so a cascade that is wrongly assumed does no harm.
     let definition = match session.query::<(String, String)>(DOING, &sql).await {
         Ok(mut rows) => rows.pop().map(|(_, definition)| definition).unwrap_or_default(),
@@ -318,9 +359,14 @@ async fn actions_in_definition(session: &mut Session, table: &TableName, constra
     };
     let opening = format!("CONSTRAINT {} FOREIGN KEY", quote(constraint));
     let line = definition.lines().find(|line| line.trim_start().starts_with(&opening));
-    let Some((_, rules)) = line.and_then(|line| line.rsplit_once(')')) else { return Ok([Action::Cascade; 2]) };
+    let Some((_, rules)) = line.and_then(|line| line.rsplit_once(')')) else {
+        return Ok([Action::Cascade; 2]);
+    };
     Ok(["ON DELETE ", "ON UPDATE "].map(|event| {
         let rule = rules.split_once(event).map_or("", |(_, rest)| rest);
-        ["CASCADE", "SET NULL"].into_iter().find(|name| rule.starts_with(name)).map_or(Action::None, Action::of_rule)
+        ["CASCADE", "SET NULL"]
+            .into_iter()
+            .find(|name| rule.starts_with(name))
+            .map_or(Action::None, Action::of_rule)
     }))
 }

@@ -32,11 +32,16 @@ impl Cascades {
             if table.is_some_and(is_harmless) {
                 continue;
             }
-            for name in if op == Op::Update { &parent.reached_by_updates } else { &parent.descendants } {
+            for name in if op == Op::Update {
+                &parent.reached_by_updates
+            } else {
+                &parent.descendants
+            } {
                 if !self.diverged.contains_key(name) {
                     let Error { cause, fix, .. } = &parent.why;
                     let fix = format!("{fix} Then run `tailrace copy PIPELINE {name} --shard SHARD`.");
-                    self.diverged.insert(name.clone(), Error::new(ErrorKind::Blocked, cause.clone(), fix));
+                    self.diverged
+                        .insert(name.clone(), Error::new(ErrorKind::Blocked, cause.clone(), fix));
                 }
             }
         }

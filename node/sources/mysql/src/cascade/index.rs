@@ -84,7 +84,11 @@ fn disk_key(kind: u8, id: u32, hash: u128) -> Vec<u8> {
 
 fn reference_prefix(id: u32, key: &ForeignKey, weight: u64) -> Vec<u8> {
     let mut prefix = prefix(REFERENCE, id);
-    prefix.put_u32(key.columns.iter().fold(0u32, |all, column| all.rotate_left(7) ^ column.0));
+    prefix.put_u32(
+        key.columns
+            .iter()
+            .fold(0u32, |all, column| all.rotate_left(7) ^ column.0),
+    );
     prefix.put_u64(weight);
     prefix
 }
@@ -94,7 +98,9 @@ fn reference_prefix(id: u32, key: &ForeignKey, weight: u64) -> Vec<u8> {
 fn with_new_reference(child: &Entry, key: &ForeignKey, parent: Option<&Entry>) -> Entry {
     let mut changed = child.clone();
     for field in &mut changed.0 {
-        let Some(nth) = key.columns.iter().position(|column| *column == field.column) else { continue };
+        let Some(nth) = key.columns.iter().position(|column| *column == field.column) else {
+            continue;
+        };
         match parent.and_then(|parent| parent.get(key.referenced[nth])) {
             Some(source) => {
                 field.value = source.value.clone();
@@ -109,7 +115,10 @@ fn with_new_reference(child: &Entry, key: &ForeignKey, parent: Option<&Entry>) -
 impl Index<'_, '_> {
     /// This method returns the id under which the table's rows are indexed, if they are.
     fn id(&self, table: &TableName) -> Option<u32> {
-        self.tables.get(table).filter(|indexed| indexed.coverage != Coverage::None).map(|indexed| indexed.id)
+        self.tables
+            .get(table)
+            .filter(|indexed| indexed.coverage != Coverage::None)
+            .map(|indexed| indexed.id)
     }
 
     fn references(&self, table: &TableName, id: u32, entry: &Entry) -> Vec<Vec<u8>> {
@@ -143,7 +152,11 @@ impl Index<'_, '_> {
 
     pub fn remove(&mut self, table: &TableName, hash: u128) -> SpillResult<Option<Entry>> {
         let Some(id) = self.id(table) else { return Ok(None) };
-        let Some(entry) = self.map.remove(&disk_key(ROW, id, hash))?.map(|bytes| Entry::from_bytes(&bytes)) else {
+        let Some(entry) = self
+            .map
+            .remove(&disk_key(ROW, id, hash))?
+            .map(|bytes| Entry::from_bytes(&bytes))
+        else {
             return Ok(None);
         };
         for reference in self.references(table, id, &entry) {
@@ -181,7 +194,10 @@ impl Index<'_, '_> {
     }
 
     fn has_key(&self, table: &TableName) -> bool {
-        self.tables.get(table).and_then(|indexed| indexed.key.as_ref()).is_none_or(|key| !key.is_empty())
+        self.tables
+            .get(table)
+            .and_then(|indexed| indexed.key.as_ref())
+            .is_none_or(|key| !key.is_empty())
     }
 
     fn cascade_from(&mut self, table: &TableName, old: &Entry, new: Option<&Entry>, depth: usize) -> SpillResult<()> {
@@ -223,7 +239,9 @@ impl Index<'_, '_> {
     /// This method does to the entries what the server did to the rows, and marks their keys as pending.
     fn cascade(&mut self, index: usize, old: &Entry, new: Option<&Entry>, depth: usize) -> SpillResult<()> {
         let key = &self.graph.keys[index];
-        let (Some(id), Some(weight)) = (self.id(&key.child), old.weight(&key.referenced)) else { return Ok(()) };
+        let (Some(id), Some(weight)) = (self.id(&key.child), old.weight(&key.referenced)) else {
+            return Ok(());
+        };
         let prefix = reference_prefix(id, key, weight);
         let mut last = None;
         loop {
@@ -258,13 +276,19 @@ impl Index<'_, '_> {
             self.put(&key.child, changed)?;
             self.mark_pending(&key.child, changed)?;
         }
-        if depth < MAX_DEPTH { self.cascade_from(&key.child, &child, changed.as_ref(), depth + 1) } else { Ok(()) }
+        if depth < MAX_DEPTH {
+            self.cascade_from(&key.child, &child, changed.as_ref(), depth + 1)
+        } else {
+            Ok(())
+        }
     }
 
     /// A pending key's value is whether a look-up has taken it, and then its entry.
     fn mark_pending(&mut self, table: &TableName, entry: &Entry) -> SpillResult<()> {
         let is_captured = self.graph.members.get(table).is_some_and(|member| member.is_captured);
-        let (Some(id), true) = (self.id(table), is_captured) else { return Ok(()) };
+        let (Some(id), true) = (self.id(table), is_captured) else {
+            return Ok(());
+        };
         if !self.has_key(table) {
             self.gaps.keyless.insert(table.clone());
             return Ok(());
@@ -278,14 +302,18 @@ impl Index<'_, '_> {
 
     /// The key need not be read again.
     pub fn clear_pending(&mut self, table: &TableName, hash: u128) -> SpillResult<()> {
-        let Some(indexed) = self.tables.get_mut(table).filter(|indexed| indexed.pending > 0) else { return Ok(()) };
+        let Some(indexed) = self.tables.get_mut(table).filter(|indexed| indexed.pending > 0) else {
+            return Ok(());
+        };
         indexed.pending -= u64::from(self.map.remove(&disk_key(PENDING, indexed.id, hash))?.is_some());
         Ok(())
     }
 
     /// This method returns some pending entries, and marks them as taken by a look-up.
     pub fn take_pending(&mut self, table: &TableName, most: usize) -> SpillResult<Vec<Entry>> {
-        let Some(id) = self.id(table) else { return Ok(Vec::new()) };
+        let Some(id) = self.id(table) else {
+            return Ok(Vec::new());
+        };
         let mut entries = Vec::new();
         for (key, mut value) in self.map.starting_with(&prefix(PENDING, id), None, most)? {
             value[0] = 1;

@@ -25,7 +25,10 @@ pub struct KeyLookup {
 fn key_values<'a>(table: &TableSchema, entry: &'a Entry) -> Option<Vec<Value<'a>>> {
     let value = |index: &usize| {
         let column = &table.columns[*index];
-        entry.get(ColumnId::of(&column.name)).filter(|field| field.is_key)?.decode(&column.kind)
+        entry
+            .get(ColumnId::of(&column.name))
+            .filter(|field| field.is_key)?
+            .decode(&column.kind)
     };
     table.key.iter().map(value).collect()
 }
@@ -41,22 +44,37 @@ impl Cascades {
     ) -> Result<Option<KeyLookup>> {
         let entries = self.edit(|index| index.take_pending(&table.name, most.min(KEYS_AT_ONCE)))?;
         let is_safe = |value: &Value| is_unicode || !matches!(value, Value::Text(text) if !text.is_ascii());
-        let keys = entries.iter().map(|entry| key_values(table, entry).filter(|key| key.iter().all(is_safe)));
-        let Some(keys) = keys.collect::<Option<Vec<_>>>().filter(|keys| !keys.is_empty() && !table.key.is_empty())
+        let keys = entries
+            .iter()
+            .map(|entry| key_values(table, entry).filter(|key| key.iter().all(is_safe)));
+        let Some(keys) = keys
+            .collect::<Option<Vec<_>>>()
+            .filter(|keys| !keys.is_empty() && !table.key.is_empty())
         else {
             self.give_up(&table.name);
             return Ok(None);
         };
-        let names: Vec<_> = table.key.iter().map(|index| quote(&table.columns[*index].name)).collect();
+        let names: Vec<_> = table
+            .key
+            .iter()
+            .map(|index| quote(&table.columns[*index].name))
+            .collect();
         let condition = match &names[..] {
-            [name] => format!("{name} IN ({})", Vec::from_iter(keys.iter().map(|key| literal(key[0]))).join(", ")),
+            [name] => format!(
+                "{name} IN ({})",
+                Vec::from_iter(keys.iter().map(|key| literal(key[0]))).join(", ")
+            ),
             _ => {
                 let term = |(name, value): (&String, &Value)| format!("{name} = {}", literal(*value));
                 let matches = |key: &Vec<Value>| Vec::from_iter(names.iter().zip(key).map(term)).join(" AND ");
                 Vec::from_iter(keys.iter().map(matches)).join(" OR ")
             }
         };
-        Ok(Some(KeyLookup { table: table.clone(), condition: format!("WHERE {condition}"), entries }))
+        Ok(Some(KeyLookup {
+            table: table.clone(),
+            condition: format!("WHERE {condition}"),
+            entries,
+        }))
     }
 
     /// `found` holds the rows that the query gave and that the log has not touched since. With `is_whole` false the
@@ -88,7 +106,11 @@ impl Cascades {
                 seen.insert(hash);
             }
             let mut gone = Vec::new();
-            for entry in lookup.entries.iter().filter(|entry| is_whole && !seen.contains(&entry.key_hash())) {
+            for entry in lookup
+                .entries
+                .iter()
+                .filter(|entry| is_whole && !seen.contains(&entry.key_hash()))
+            {
                 if index.is_taken(name, entry.key_hash())? == Some(true) {
                     index.clear_pending(name, entry.key_hash())?;
                     index.remove(name, entry.key_hash())?;
@@ -114,7 +136,9 @@ impl Cascades {
         }
         let keys_only = batch.add_table(&self.keys_only(table));
         for key in gone.iter().filter_map(|entry| key_values(table, entry)) {
-            batch.changes.push(Change::new(Op::Delete, keys_only, 0, batch.cells.len() as u32));
+            batch
+                .changes
+                .push(Change::new(Op::Delete, keys_only, 0, batch.cells.len() as u32));
             for column in 0..table.columns.len() {
                 let nth = table.key.iter().position(|key_column| *key_column == column);
                 batch.add_value(nth.map_or(Value::Null, |nth| key[nth]));
@@ -130,9 +154,13 @@ impl Cascades {
             ..column.clone()
         };
         let columns: Vec<_> = table.columns.iter().enumerate().map(loosen).collect();
-        let known = self.keys_only.get(&table.name).filter(|known| known.columns == columns && known.key == table.key);
-        let version =
-            known.cloned().unwrap_or_else(|| TableSchema::new(table.name.clone(), columns, table.key.clone()));
+        let known = self
+            .keys_only
+            .get(&table.name)
+            .filter(|known| known.columns == columns && known.key == table.key);
+        let version = known
+            .cloned()
+            .unwrap_or_else(|| TableSchema::new(table.name.clone(), columns, table.key.clone()));
         self.keys_only.insert(table.name.clone(), version.clone());
         version
     }

@@ -95,7 +95,10 @@ impl Cascades {
     pub fn resume(&mut self, task: &TaskContext, position: Option<&str>, pending: &BTreeSet<TableName>) {
         // Successive look-ups send the same position, so it does not say how many of them were stored.
         if position.is_none() || self.sent_at.as_deref() != position || !pending.is_empty() {
-            *self = Self { changed: pending.clone(), ..Self::default() };
+            *self = Self {
+                changed: pending.clone(),
+                ..Self::default()
+            };
         }
         self.folder = task.follows_cascades.then(|| task.spill_dir.clone());
         self.read_at = None;
@@ -116,23 +119,43 @@ impl Cascades {
 
     /// This method records the changes of one rows event of a watched table.
     pub fn record_rows(&mut self, batch: &Batch, changes: &[Change], cascades: bool) {
-        let Some(table) = changes.first().map(|change| batch.table(change)) else { return };
-        let indexed = self.tables.get(&table.name).filter(|indexed| indexed.coverage != Coverage::None);
+        let Some(table) = changes.first().map(|change| batch.table(change)) else {
+            return;
+        };
+        let indexed = self
+            .tables
+            .get(&table.name)
+            .filter(|indexed| indexed.coverage != Coverage::None);
         let is_indexed = indexed.is_some();
         let has_pending = indexed.is_some_and(|indexed| indexed.pending > 0);
-        let is_parent =
-            cascades && self.graph.members.get(&table.name).is_some_and(|it| !it.keys_from_children.is_empty());
+        let is_parent = cascades
+            && self
+                .graph
+                .members
+                .get(&table.name)
+                .is_some_and(|it| !it.keys_from_children.is_empty());
         if !is_indexed && self.queue.is_empty() && (!is_parent || changes[0].op == Op::Insert) {
             return;
         }
         self.sent_at = None;
-        let Some(layout) = self.layout(table) else { return self.queue.push(LogEvent::Invalidate(table.name.clone())) };
+        let Some(layout) = self.layout(table) else {
+            return self.queue.push(LogEvent::Invalidate(table.name.clone()));
+        };
         for change in changes.iter().filter(|change| !change.is_repeat) {
             let (before, after) = (batch.before(change), batch.after(change));
             // An update that leaves the entry as it is matters only if it makes a look-up needless.
-            if has_pending || before.zip(after).is_none_or(|(before, after)| layout.differs(before, after)) {
+            if has_pending
+                || before
+                    .zip(after)
+                    .is_none_or(|(before, after)| layout.differs(before, after))
+            {
                 let [before, after] = [before, after].map(|row| row.map(|row| layout.entry(row)));
-                self.queue.push(LogEvent::Row { table: table.clone(), before, after, cascades });
+                self.queue.push(LogEvent::Row {
+                    table: table.clone(),
+                    before,
+                    after,
+                    cascades,
+                });
             }
         }
     }
@@ -144,7 +167,8 @@ impl Cascades {
 
     /// The rows that were recorded of the open transaction did not happen.
     pub fn record_rollback(&mut self) {
-        self.queue.extend(self.graph.members.keys().cloned().map(LogEvent::Forget));
+        self.queue
+            .extend(self.graph.members.keys().cloned().map(LogEvent::Forget));
     }
 
     fn layout(&mut self, table: &TableSchema) -> Option<Arc<Layout>> {
@@ -153,7 +177,10 @@ impl Cascades {
             self.layouts.clear();
         }
         let member = self.graph.members.get(&table.name)?;
-        self.layouts.entry(table.version).or_insert_with(|| Layout::of(table, member).map(Arc::new)).clone()
+        self.layouts
+            .entry(table.version)
+            .or_insert_with(|| Layout::of(table, member).map(Arc::new))
+            .clone()
     }
 
     pub fn is_queue_full(&self) -> bool {
@@ -169,9 +196,9 @@ impl Cascades {
     pub async fn apply(&mut self, host: &Host) -> Result<()> {
         let mut events = std::mem::take(&mut self.queue);
         let entries = events.iter_mut().flat_map(|event| match event {
-            LogEvent::Row { table, before, after, .. } => {
-                [before.as_mut(), after.as_mut()].map(|entry| entry.map(|entry| (&table.name, entry)))
-            }
+            LogEvent::Row {
+                table, before, after, ..
+            } => [before.as_mut(), after.as_mut()].map(|entry| entry.map(|entry| (&table.name, entry))),
             _ => [None, None],
         });
         self.weigh(host, entries.flatten().collect()).await?;
@@ -211,9 +238,12 @@ impl Cascades {
 
     fn follow_rows(&mut self, events: &[LogEvent]) -> Result<()> {
         let rows = events.iter().filter_map(|event| match event {
-            LogEvent::Row { table, before, after, cascades } => {
-                Some((table, before.as_ref(), after.as_ref(), *cascades))
-            }
+            LogEvent::Row {
+                table,
+                before,
+                after,
+                cascades,
+            } => Some((table, before.as_ref(), after.as_ref(), *cascades)),
             _ => None,
         });
         if self.folder.is_none() {
@@ -242,14 +272,21 @@ impl Cascades {
             let is_hit = after.is_none_or(|after| before.differs_in(after, &key.referenced));
             if is_hit && key.action(after.is_none()) != Action::None {
                 let reached = graph.reach(index, after.is_none());
-                self.changed.extend(reached.into_iter().map(|(index, _)| graph.keys[index].child.clone()));
+                self.changed
+                    .extend(reached.into_iter().map(|(index, _)| graph.keys[index].child.clone()));
             }
         }
     }
 
     fn learn_key(&mut self, table: &TableSchema) {
         if let Some(indexed) = self.tables.get_mut(&table.name) {
-            let ids = || table.key.iter().map(|index| ColumnId::of(&table.columns[*index].name)).collect();
+            let ids = || {
+                table
+                    .key
+                    .iter()
+                    .map(|index| ColumnId::of(&table.columns[*index].name))
+                    .collect()
+            };
             indexed.key.get_or_insert_with(ids);
         }
     }
@@ -262,7 +299,14 @@ impl Cascades {
         };
         let mut gaps = CoverageGaps::default();
         let (graph, tables) = (&self.graph, &mut self.tables);
-        let outcome = spill.edit(|map| work(&mut Index { map, graph, tables, gaps: &mut gaps }))?;
+        let outcome = spill.edit(|map| {
+            work(&mut Index {
+                map,
+                graph,
+                tables,
+                gaps: &mut gaps,
+            })
+        })?;
         self.has_lookups = self.tables.values().any(IndexedTable::awaits_lookup);
         for name in &gaps.incomplete {
             self.fill_anew(name);
@@ -280,7 +324,10 @@ impl Cascades {
 
     /// This method returns the tables that have keys to read again, or rows to add to the index.
     pub fn awaiting_lookup(&self) -> impl Iterator<Item = &TableName> {
-        self.tables.iter().filter(|(_, indexed)| indexed.awaits_lookup()).map(|(name, _)| name)
+        self.tables
+            .iter()
+            .filter(|(_, indexed)| indexed.awaits_lookup())
+            .map(|(name, _)| name)
     }
 
     pub fn has_pending_keys(&self, name: &TableName) -> bool {
@@ -288,7 +335,10 @@ impl Cascades {
     }
 
     fn pending(&self) -> impl Iterator<Item = &TableName> {
-        self.tables.iter().filter(|(_, indexed)| indexed.pending > 0).map(|(name, _)| name)
+        self.tables
+            .iter()
+            .filter(|(_, indexed)| indexed.pending > 0)
+            .map(|(name, _)| name)
     }
 
     /// This method returns the tables whose cascades would be lost with the index.

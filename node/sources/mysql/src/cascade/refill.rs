@@ -25,7 +25,10 @@ impl Unindexed {
     fn inherited(key: &ForeignKey, parent: &[Field]) -> Self {
         let inherit = |(column, referenced): (&ColumnId, &ColumnId)| {
             let field = parent.iter().find(|field| field.column == *referenced)?;
-            Some(Field { column: *column, ..field.clone() })
+            Some(Field {
+                column: *column,
+                ..field.clone()
+            })
         };
         Self(key.columns.iter().zip(&key.referenced).filter_map(inherit).collect())
     }
@@ -54,7 +57,12 @@ impl Unindexed {
     /// This method says whether some of these rows may be the children of this parent.
     pub fn may_refer_to(&self, key: &ForeignKey, parent: &Entry) -> bool {
         let children = Self::inherited(key, &parent.0);
-        let conflicts = |ours: &Field| children.0.iter().any(|it| it.column == ours.column && it.weight != ours.weight);
+        let conflicts = |ours: &Field| {
+            children
+                .0
+                .iter()
+                .any(|it| it.column == ours.column && it.weight != ours.weight)
+        };
         !self.0.iter().any(conflicts)
     }
 }
@@ -70,7 +78,9 @@ pub struct Refill {
 
 impl Cascades {
     pub fn awaits_refill(&self, name: &TableName) -> bool {
-        self.tables.get(name).is_some_and(|indexed| !indexed.unindexed.is_empty())
+        self.tables
+            .get(name)
+            .is_some_and(|indexed| !indexed.unindexed.is_empty())
     }
 
     /// This method returns `None` if no query can be trusted to find the rows, and the table is then read anew.
@@ -86,17 +96,27 @@ impl Cascades {
             self.fill_anew(&table.name);
             return None;
         };
-        Some(Refill { table: table.name.clone(), condition: format!("WHERE {}", alternatives.join(" OR ")), id, count })
+        Some(Refill {
+            table: table.name.clone(),
+            condition: format!("WHERE {}", alternatives.join(" OR ")),
+            id,
+            count,
+        })
     }
 
     fn term(&self, table: &TableSchema, field: &Field) -> Option<String> {
-        let column = table.columns.iter().find(|column| ColumnId::of(&column.name) == field.column)?;
+        let column = table
+            .columns
+            .iter()
+            .find(|column| ColumnId::of(&column.name) == field.column)?;
         if field.is_null() {
             return Some(format!("{} IS NULL", quote(&column.name)));
         }
         // In other character sets, text may not survive the way back from Unicode.
         let collation = self.graph.members.get(&table.name)?.columns.get(&field.column)?;
-        let is_unicode = collation.as_ref().is_some_and(|it| it.charset.starts_with("utf8") || it.charset == "latin1");
+        let is_unicode = collation
+            .as_ref()
+            .is_some_and(|it| it.charset.starts_with("utf8") || it.charset == "latin1");
         if !is_unicode && field.text().is_some_and(|text| !text.is_ascii()) {
             return None;
         }
@@ -107,7 +127,11 @@ impl Cascades {
     /// `found` holds the rows that the query gave and that the log has not touched since. A cascade that has reached
     /// them meanwhile has asked for another refill, which corrects them.
     pub async fn end_refill(&mut self, host: &Host, refill: Refill, found: &Batch, is_whole: bool) -> Result<()> {
-        let Some(indexed) = self.tables.get_mut(&refill.table).filter(|indexed| indexed.id == refill.id) else {
+        let Some(indexed) = self
+            .tables
+            .get_mut(&refill.table)
+            .filter(|indexed| indexed.id == refill.id)
+        else {
             return Ok(());
         };
         if !is_whole {

@@ -24,7 +24,12 @@ pub(crate) fn add_source_values(
     thread: Option<u32>,
 ) -> Span {
     let thread = thread.map_or(Cell::Null, |thread| Cell::Int(thread.into()));
-    batch.add_source_values(&[Cell::Int(server_id.into()), Cell::Text(file), Cell::Int(offset as i64), thread])
+    batch.add_source_values(&[
+        Cell::Int(server_id.into()),
+        Cell::Text(file),
+        Cell::Int(offset as i64),
+        thread,
+    ])
 }
 
 #[cfg(test)]
@@ -38,7 +43,10 @@ mod tests {
         let mut batch = Batch::default();
         let file = batch.add_text("binlog.000002");
         let values = add_source_values(&mut batch, 7, file, 157, Some(9));
-        let origin = SourceInfo { values, ..SourceInfo::default() };
+        let origin = SourceInfo {
+            values,
+            ..SourceInfo::default()
+        };
 
         let mut stored = Vec::new();
         for (field, index) in SourceField::with_indexes(FIELDS) {

@@ -63,7 +63,10 @@ mod tests {
     #[test]
     fn a_urls_parts_stay_text() {
         let source = read("mysql://cdc:p%22%2F${x}@[::1]/my%20db?start=latest").unwrap();
-        assert_eq!(Secret::new(source["password"].as_str().unwrap()).reveal("").unwrap(), "p\"/${x}");
+        assert_eq!(
+            Secret::new(source["password"].as_str().unwrap()).reveal("").unwrap(),
+            "p\"/${x}"
+        );
         assert_eq!(source["tables"][0].as_str(), Some("`my db`.*"));
         assert_eq!(source["shards"]["main"][0].as_str(), Some("[::1]:3306"));
         assert_eq!(source["start"].as_str(), Some("latest"));
@@ -71,7 +74,11 @@ mod tests {
 
     #[test]
     fn a_bad_url_is_not_repeated() {
-        for url in ["mysql://u:hunter2@db", "mysql://u:hunter2/x@db/d", "mysql://u:1?hunter2@db/d"] {
+        for url in [
+            "mysql://u:hunter2@db",
+            "mysql://u:hunter2/x@db/d",
+            "mysql://u:1?hunter2@db/d",
+        ] {
             assert!(!read(url).unwrap_err().contains("hunter2"));
         }
     }

@@ -26,9 +26,13 @@ pub async fn draft(url: Url, requirements: Requirements) -> Result<SourceDraft, 
     let trial = Table::from_iter([("source".to_owned(), Value::Table(source.clone()))]);
     let config: MysqlConfig = Document(&trial.to_string()).source()?;
 
-    let tables = survey(config.into(), &host).await.map_err(|error| format!("{error}\nfix: {}", error.fix))?;
+    let tables = survey(config.into(), &host)
+        .await
+        .map_err(|error| format!("{error}\nfix: {}", error.fix))?;
     if tables.is_empty() {
-        return Err(format!("{host}: the account sees no table there; check the database's name, and grant SELECT"));
+        return Err(format!(
+            "{host}: the account sees no table there; check the database's name, and grant SELECT"
+        ));
     }
     Ok(SourceDraft {
         name: pipeline_name(&tables),
@@ -68,15 +72,26 @@ fn pipeline_name(tables: &[SurveyedTable]) -> String {
 }
 
 fn pattern(database: &str, table: &str) -> Value {
-    let part = |name: &str| if name.contains(['.', ',', '%', '\\', ' ']) { format!("`{name}`") } else { name.into() };
+    let part = |name: &str| {
+        if name.contains(['.', ',', '%', '\\', ' ']) {
+            format!("`{name}`")
+        } else {
+            name.into()
+        }
+    };
     format!("{}.{}", part(database), part(table)).into()
 }
 
 fn exclusions(tables: &[SurveyedTable], needs_keys: bool) -> String {
     let keyless = tables.iter().filter(|table| !table.has_key);
-    let keyless: Vec<_> = keyless.map(|table| pattern(&table.name.database, &table.name.table)).collect();
+    let keyless: Vec<_> = keyless
+        .map(|table| pattern(&table.name.database, &table.name.table))
+        .collect();
     if needs_keys && !keyless.is_empty() {
-        format!("# These have no key, which a mirror needs.\nexclude_tables = {}", Value::from(keyless))
+        format!(
+            "# These have no key, which a mirror needs.\nexclude_tables = {}",
+            Value::from(keyless)
+        )
     } else {
         "# exclude_tables = [\"*.tmp_*\"]".to_owned()
     }
@@ -90,7 +105,11 @@ fn section(source: &Table, tables: &[SurveyedTable], needs_keys: bool) -> String
     let mut listed = String::new();
     for (database, size) in databases(tables) {
         let all_tables = pattern(database, "*");
-        listed += &format!("    {all_tables},  # tables: {}; rows: about {}\n", size.tables, HumanCount(size.rows));
+        listed += &format!(
+            "    {all_tables},  # tables: {}; rows: about {}\n",
+            size.tables,
+            HumanCount(size.rows)
+        );
     }
     let excluded = exclusions(tables, needs_keys);
     let user = &source["user"];
@@ -126,7 +145,11 @@ mod tests {
     use super::*;
 
     fn table(database: &str, name: &str, has_key: bool) -> SurveyedTable {
-        SurveyedTable { name: TableName::new(database, name), rows: 600, has_key }
+        SurveyedTable {
+            name: TableName::new(database, name),
+            rows: 600,
+            has_key,
+        }
     }
 
     #[test]
@@ -144,7 +167,13 @@ mod tests {
 
     #[test]
     fn a_pipeline_is_named_after_its_only_database() {
-        assert_eq!(pipeline_name(&[table("my shop", "a", true), table("my shop", "b", true)]), "my_shop");
-        assert_eq!(pipeline_name(&[table("shop", "a", true), table("blog", "a", true)]), "mysql");
+        assert_eq!(
+            pipeline_name(&[table("my shop", "a", true), table("my shop", "b", true)]),
+            "my_shop"
+        );
+        assert_eq!(
+            pipeline_name(&[table("shop", "a", true), table("blog", "a", true)]),
+            "mysql"
+        );
     }
 }

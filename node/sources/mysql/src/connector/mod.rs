@@ -43,7 +43,9 @@ impl SourceType for MysqlConfig {
     }
 
     fn connect_offsets(_: &str, position: &str, prefix: &str) -> Result<Vec<Value>, String> {
-        Ok(vec![json!({ "partition": { "server": prefix }, "offset": start::connect_offset(position)? })])
+        Ok(vec![
+            json!({ "partition": { "server": prefix }, "offset": start::connect_offset(position)? }),
+        ])
     }
 }
 

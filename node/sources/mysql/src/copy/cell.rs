@@ -24,12 +24,22 @@ pub fn cell(kind: &DataType, charset: &Charset, value: &Value, batch: &mut Batch
         (Value::Bytes(text), DataType::Decimal { .. }) => {
             Cell::Decimal(batch.write_text(|out| normalize_decimal(text, out)).0)
         }
-        (Value::Bytes(text), DataType::Json) => {
-            Cell::Text(batch.write_text(|out| compact_json(&String::from_utf8_lossy(text), out)).0)
-        }
+        (Value::Bytes(text), DataType::Json) => Cell::Text(
+            batch
+                .write_text(|out| compact_json(&String::from_utf8_lossy(text), out))
+                .0,
+        ),
         (Value::Bytes(bytes), DataType::Bit { .. }) => Cell::UInt(Reader(bytes).big(bytes.len()).ok()?),
         (&Value::Date(year, month, day, hour, minute, second, micros), _) => {
-            let date_time = LocalDateTime { year, month, day, hour, minute, second, micros };
+            let date_time = LocalDateTime {
+                year,
+                month,
+                day,
+                hour,
+                minute,
+                second,
+                micros,
+            };
             match kind {
                 // The binlog has 0 for the zero date, so no TIMESTAMP stands for the epoch itself.
                 DataType::Timestamp { .. } => match date_time.epoch_micros() {
@@ -55,8 +65,21 @@ mod tests {
 
     #[test]
     fn a_zero_timestamp_is_no_point_in_time() {
-        let read = |value| cell(&DataType::Timestamp { precision: 0 }, &Charset::Utf8, &value, &mut Batch::default());
-        assert!(matches!(read(Value::Date(0, 0, 0, 0, 0, 0, 0)), Some(Cell::ZeroTimestamp)));
-        assert!(matches!(read(Value::Date(1970, 1, 1, 0, 0, 1, 0)), Some(Cell::Micros(1_000_000))));
+        let read = |value| {
+            cell(
+                &DataType::Timestamp { precision: 0 },
+                &Charset::Utf8,
+                &value,
+                &mut Batch::default(),
+            )
+        };
+        assert!(matches!(
+            read(Value::Date(0, 0, 0, 0, 0, 0, 0)),
+            Some(Cell::ZeroTimestamp)
+        ));
+        assert!(matches!(
+            read(Value::Date(1970, 1, 1, 0, 0, 1, 0)),
+            Some(Cell::Micros(1_000_000))
+        ));
     }
 }

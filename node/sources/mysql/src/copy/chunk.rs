@@ -28,13 +28,24 @@ pub async fn connect(host: &Host, flavor: Flavor) -> Result<Session> {
     let mut session = host.connect().await?;
     let doing = "prepare a session for the copy";
     session.run(doing, SETUP).await?;
-    session.run(doing, "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED, READ ONLY").await?;
+    session
+        .run(
+            doing,
+            "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED, READ ONLY",
+        )
+        .await?;
     // A table without a key is read in one query, which a server-wide time limit would end again and again.
-    let time_limit = if flavor == Flavor::Mariadb { "max_statement_time" } else { "max_execution_time" };
+    let time_limit = if flavor == Flavor::Mariadb {
+        "max_statement_time"
+    } else {
+        "max_execution_time"
+    };
     session.run(doing, &format!("SET {time_limit} = 0")).await?;
     // The binlog has a generated invisible key even where the server is told to hide it.
     if flavor == Flavor::Mysql && session.conn.server_version() >= (8, 0, 30) {
-        session.run(doing, "SET show_gipk_in_create_table_and_information_schema = ON").await?;
+        session
+            .run(doing, "SET show_gipk_in_create_table_and_information_schema = ON")
+            .await?;
     }
     Ok(session)
 }
@@ -61,7 +72,13 @@ impl<'a> RowQuery<'a> {
         // The query is prepared, since only the binary protocol gives every digit of a FLOAT.
         let query = session.conn.exec_iter(format!("{} {clauses}", definition.select), ());
         let rows = host.within(timeout, "read it", query).await?;
-        Ok(Self { rows, definition, log_position: log_position.clone(), host, timeout })
+        Ok(Self {
+            rows,
+            definition,
+            log_position: log_position.clone(),
+            host,
+            timeout,
+        })
     }
 
     /// This method returns the next rows and, unless the query has ended, the last of them.
@@ -69,15 +86,24 @@ impl<'a> RowQuery<'a> {
         let mut batch = Batch::default();
         let file = batch.add_text(&self.log_position.file);
         let values = add_source_values(&mut batch, 0, file, self.log_position.offset, None);
-        let origin =
-            batch.add_origin(SourceInfo { commit_micros: Some(now_micros()), values, ..SourceInfo::default() });
+        let origin = batch.add_origin(SourceInfo {
+            commit_micros: Some(now_micros()),
+            values,
+            ..SourceInfo::default()
+        });
         let table = batch.add_table(&self.definition.table);
         let reading = async {
             while let Some(row) = self.rows.next().await? {
-                batch.changes.push(Change::new(Op::Read, table, origin, batch.cells.len() as u32));
+                batch
+                    .changes
+                    .push(Change::new(Op::Read, table, origin, batch.cells.len() as u32));
                 if self.definition.add_cells(&row, &mut batch).is_none() {
                     let fix = "The copy reads the definition again.";
-                    return Ok(Err(Error::new(ErrorKind::Interrupted, "a value is not of its column's type", fix)));
+                    return Ok(Err(Error::new(
+                        ErrorKind::Interrupted,
+                        "a value is not of its column's type",
+                        fix,
+                    )));
                 }
                 if batch.changes.len() >= size.rows || batch.size() >= size.bytes {
                     return Ok(Ok(Some(row)));
@@ -113,11 +139,19 @@ pub async fn read(
     let mut query = RowQuery::start(session, definition, &clauses, log_position).await?;
     let (batch, last) = query.next(size).await?;
     query.finish().await?;
-    Ok(Chunk { batch, next: last.map(|row| definition.cursor_at(&row)) })
+    Ok(Chunk {
+        batch,
+        next: last.map(|row| definition.cursor_at(&row)),
+    })
 }
 
 pub async fn last_key(session: &mut Session, definition: &Definition) -> Result<Option<Key>> {
-    find_key(session, definition, &format!("ORDER BY {} LIMIT 1", order_by(&definition.key, true))).await
+    find_key(
+        session,
+        definition,
+        &format!("ORDER BY {} LIMIT 1", order_by(&definition.key, true)),
+    )
+    .await
 }
 
 /// This function returns a bound inside a range that is long enough for two connections.
@@ -133,13 +167,28 @@ pub async fn split(
         return Ok(midpoint(range, least));
     }
     let clauses = format!("{} LIMIT 1 OFFSET {least}", in_order(key, range));
-    Ok(find_key(session, definition, &clauses).await?.filter(|bound| *bound != range.upto))
+    Ok(find_key(session, definition, &clauses)
+        .await?
+        .filter(|bound| *bound != range.upto))
 }
 
 async fn find_key(session: &mut Session, definition: &Definition, clauses: &str) -> Result<Option<Key>> {
     let expressions: Vec<_> = definition.key.iter().map(|column| column.expression()).collect();
     let sql = format!("SELECT {} FROM {} {clauses}", expressions.join(", "), definition.from);
-    let row: Option<Row> =
-        session.host.within(session.slow_query_timeout(), "read it", session.conn.exec_first(sql, ())).await?;
-    Ok(row.map(|row| definition.key.iter().zip(row.unwrap()).map(|(column, value)| column.part(&value)).collect()))
+    let row: Option<Row> = session
+        .host
+        .within(
+            session.slow_query_timeout(),
+            "read it",
+            session.conn.exec_first(sql, ()),
+        )
+        .await?;
+    Ok(row.map(|row| {
+        definition
+            .key
+            .iter()
+            .zip(row.unwrap())
+            .map(|(column, value)| column.part(&value))
+            .collect()
+    }))
 }

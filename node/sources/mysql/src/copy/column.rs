@@ -23,8 +23,18 @@ pub struct ColumnInfo {
     pub collation: Option<String>,
 }
 
-type InfoRow =
-    (String, String, String, String, String, Option<u64>, Option<u64>, Option<u8>, Option<String>, Option<String>);
+type InfoRow = (
+    String,
+    String,
+    String,
+    String,
+    String,
+    Option<u64>,
+    Option<u64>,
+    Option<u8>,
+    Option<String>,
+    Option<String>,
+);
 
 impl ColumnInfo {
     /// This function reads the columns of the table that the condition `this_table` selects, in their order.
@@ -42,7 +52,18 @@ impl ColumnInfo {
         let (name, data_type, column_type, nullable, key_role, precision, scale, fraction, charset, collation) = row;
         let is_nullable = nullable == "YES";
         let is_primary = key_role == "PRI";
-        Self { name, data_type, column_type, is_nullable, is_primary, precision, scale, fraction, charset, collation }
+        Self {
+            name,
+            data_type,
+            column_type,
+            is_nullable,
+            is_primary,
+            precision,
+            scale,
+            fraction,
+            charset,
+            collation,
+        }
     }
 
     /// This function describes a column that MariaDB adds to a versioned table, and leaves out of its description.
@@ -64,8 +85,18 @@ impl ColumnInfo {
 
 /// This function returns `None` for a type that cannot be copied.
 pub fn data_type(column: &ColumnInfo) -> Option<DataType> {
-    let ColumnInfo { data_type, column_type, precision, scale, fraction, .. } = column;
-    let int = |bytes| DataType::Int { bytes, unsigned: column_type.contains("unsigned") };
+    let ColumnInfo {
+        data_type,
+        column_type,
+        precision,
+        scale,
+        fraction,
+        ..
+    } = column;
+    let int = |bytes| DataType::Int {
+        bytes,
+        unsigned: column_type.contains("unsigned"),
+    };
     Some(match data_type.as_str() {
         "tinyint" => int(1),
         "smallint" => int(2),
@@ -74,20 +105,35 @@ pub fn data_type(column: &ColumnInfo) -> Option<DataType> {
         "bigint" => int(8),
         "float" => DataType::Float,
         "double" => DataType::Double,
-        "decimal" => DataType::Decimal { precision: (*precision)? as u8, scale: (*scale)? as u8 },
-        "bit" => DataType::Bit { bits: (*precision)? as u8 },
+        "decimal" => DataType::Decimal {
+            precision: (*precision)? as u8,
+            scale: (*scale)? as u8,
+        },
+        "bit" => DataType::Bit {
+            bits: (*precision)? as u8,
+        },
         // A query gives only two digits of it, and the binlog four.
         "year" if column_type != "year(2)" => DataType::Year,
         "date" => DataType::Date,
-        "datetime" => DataType::DateTime { precision: (*fraction)? },
-        "timestamp" => DataType::Timestamp { precision: (*fraction)? },
-        "time" => DataType::Time { precision: (*fraction)? },
+        "datetime" => DataType::DateTime {
+            precision: (*fraction)?,
+        },
+        "timestamp" => DataType::Timestamp {
+            precision: (*fraction)?,
+        },
+        "time" => DataType::Time {
+            precision: (*fraction)?,
+        },
         "char" | "varchar" | "tinytext" | "text" | "mediumtext" | "longtext" | "uuid" | "inet4" | "inet6" => {
             DataType::Text
         }
         "binary" | "varbinary" | "tinyblob" | "blob" | "mediumblob" | "longblob" => DataType::Bytes,
-        "enum" => DataType::Enum { labels: labels(column_type) },
-        "set" => DataType::Set { labels: labels(column_type) },
+        "enum" => DataType::Enum {
+            labels: labels(column_type),
+        },
+        "set" => DataType::Set {
+            labels: labels(column_type),
+        },
         "json" => DataType::Json,
         "point" => DataType::Geometry { point: true },
         "geometry" | "linestring" | "polygon" | "multipoint" | "multilinestring" | "multipolygon"
@@ -121,7 +167,13 @@ fn labels(column_type: &str) -> Arc<[String]> {
 }
 
 pub fn order(kind: &DataType, column: &ColumnInfo) -> Order {
-    let ColumnInfo { data_type, column_type, charset, collation, .. } = column;
+    let ColumnInfo {
+        data_type,
+        column_type,
+        charset,
+        collation,
+        ..
+    } = column;
     match (kind, charset.clone().zip(collation.clone())) {
         (DataType::Int { .. }, _) => Order::Integer,
         (DataType::Enum { labels }, _) => Order::Enum { labels: labels.len() },
@@ -142,6 +194,9 @@ pub fn order(kind: &DataType, column: &ColumnInfo) -> Order {
 mod tests {
     #[test]
     fn labels_keep_their_quotes_and_commas() {
-        assert_eq!(*super::labels(r"enum('x,y','o''k','','a\\b')"), ["x,y", "o'k", "", r"a\b"]);
+        assert_eq!(
+            *super::labels(r"enum('x,y','o''k','','a\\b')"),
+            ["x,y", "o'k", "", r"a\b"]
+        );
     }
 }

@@ -37,10 +37,18 @@ struct IndexPart {
 impl Definition {
     /// This function returns `None` if there is no such table.
     pub async fn read(session: &mut Session, registry: &CharsetRegistry, name: &TableName) -> Result<Option<Self>> {
-        let this_table =
-            format!("TABLE_SCHEMA = {} AND TABLE_NAME = {}", text_literal(&name.database), text_literal(&name.table));
+        let this_table = format!(
+            "TABLE_SCHEMA = {} AND TABLE_NAME = {}",
+            text_literal(&name.database),
+            text_literal(&name.table)
+        );
         let sql = format!("SELECT TABLE_TYPE FROM information_schema.TABLES WHERE {this_table}");
-        let is_versioned = match session.query_slow::<String>(DOING, &sql).await?.first().map(String::as_str) {
+        let is_versioned = match session
+            .query_slow::<String>(DOING, &sql)
+            .await?
+            .first()
+            .map(String::as_str)
+        {
             Some("BASE TABLE") => false,
             Some("SYSTEM VERSIONED") => true,
             Some(_) => return Ok(None),
@@ -57,7 +65,9 @@ impl Definition {
         if hides_period {
             described.extend(["row_start", "row_end"].map(ColumnInfo::period));
         }
-        let indexes: Vec<Row> = session.query_slow(DOING, &format!("SHOW INDEX FROM {}", quote_table(name))).await?;
+        let indexes: Vec<Row> = session
+            .query_slow(DOING, &format!("SHOW INDEX FROM {}", quote_table(name)))
+            .await?;
 
         let mut columns = Vec::new();
         let mut charsets = Vec::new();
@@ -66,7 +76,11 @@ impl Definition {
             let (column, expression) = select_column(session, name, info, unreadable.contains(&info.name))?;
             columns.push(column);
             selected.push(expression);
-            charsets.push(registry.by_name(&session.host, info.charset.as_deref().unwrap_or("binary")).await?);
+            charsets.push(
+                registry
+                    .by_name(&session.host, info.charset.as_deref().unwrap_or("binary"))
+                    .await?,
+            );
         }
 
         // The server lists the primary key first, or the unique index that stands in for it.
@@ -77,7 +91,10 @@ impl Definition {
             return Err(lacks_grant(session, name, "all columns of its key"));
         }
         if hides_period && !parts.is_empty() {
-            parts.push(IndexPart { column: described.len() - 1, descending: false });
+            parts.push(IndexPart {
+                column: described.len() - 1,
+                descending: false,
+            });
         }
         let mut key = Vec::new();
         for (nth, part) in parts.iter().enumerate() {
@@ -86,7 +103,11 @@ impl Definition {
                 Some(length) => Order::Prefix { length },
                 None => order(&column.kind, &described[part.column]),
             };
-            key.push(KeyColumn { name: column.name.clone(), order, descending: part.descending });
+            key.push(KeyColumn {
+                name: column.name.clone(),
+                order,
+                descending: part.descending,
+            });
         }
         sort_text_by_bytes(&mut key);
 
@@ -100,12 +121,18 @@ impl Definition {
             }
         }
         // The binlog holds a versioned table's history as rows like any other.
-        let mut from = format!("{}{}", quote_table(name), if is_versioned { " FOR SYSTEM_TIME ALL" } else { "" });
+        let mut from = format!(
+            "{}{}",
+            quote_table(name),
+            if is_versioned { " FOR SYSTEM_TIME ALL" } else { "" }
+        );
         // Left to choose, the server may sort instead, and in some collations that is another order than the index's.
         if !key.is_empty() {
             from += &format!(" FORCE INDEX ({})", quote(&index_name));
         }
-        let large = (0..described.len()).filter(|index| described[*index].is_large()).collect();
+        let large = (0..described.len())
+            .filter(|index| described[*index].is_large())
+            .collect();
         let table = TableSchema::unshared(name.clone(), columns, parts.iter().map(|part| part.column).collect());
         Ok(Some(Self {
             key_signature: key_signature(&key, &parts, &described),
@@ -120,7 +147,11 @@ impl Definition {
 
     /// This method returns the cursor that stands just after a selected row.
     pub fn cursor_at(&self, row: &Row) -> Key {
-        self.key.iter().zip(&self.key_places).map(|(column, index)| column.part(&row[*index])).collect()
+        self.key
+            .iter()
+            .zip(&self.key_places)
+            .map(|(column, index)| column.part(&row[*index]))
+            .collect()
     }
 
     /// This method says whether any text of the key survives the way from Unicode back to its character set.
@@ -158,28 +189,46 @@ fn select_column(
     if info.column_type.contains("mariadb-5.3") {
         return Err(Error::new(
             ErrorKind::Unsupported,
-            format!("column {} has an old storage format, which the binlog does not describe", info.name),
+            format!(
+                "column {} has an old storage format, which the binlog does not describe",
+                info.name
+            ),
             "Rebuild the table with ALTER TABLE ... FORCE, or add it to source.exclude_tables.",
         ));
     }
     if is_needed && kind.is_none() {
         return Err(Error::new(
             ErrorKind::Unsupported,
-            format!("column {} has the type {}, which cannot be copied", info.name, info.column_type),
+            format!(
+                "column {} has the type {}, which cannot be copied",
+                info.name, info.column_type
+            ),
             "Change the column's type, or add the table to source.exclude_tables.",
         ));
     }
     let is_null = is_unreadable || kind.is_none();
     let expression = if is_null { "NULL".into() } else { quote(&info.name) };
     let nullable = is_null || info.is_nullable;
-    Ok((Column { name: info.name.clone(), kind: kind.unwrap_or(DataType::Bytes), nullable }, expression))
+    Ok((
+        Column {
+            name: info.name.clone(),
+            kind: kind.unwrap_or(DataType::Bytes),
+            nullable,
+        },
+        expression,
+    ))
 }
 
 /// This function returns the parts of the first index, or none unless all of its columns are in the primary key.
 fn key_parts(indexes: &[Row], index_name: &str, described: &[ColumnInfo]) -> Vec<IndexPart> {
     let part = |row: &Row| {
-        let column = described.iter().position(|info| info.name == text(row, "Column_name") && info.is_primary)?;
-        Some(IndexPart { column, descending: text(row, "Collation") == "D" })
+        let column = described
+            .iter()
+            .position(|info| info.name == text(row, "Column_name") && info.is_primary)?;
+        Some(IndexPart {
+            column,
+            descending: text(row, "Collation") == "D",
+        })
     };
     let first_index = indexes.iter().take_while(|row| text(row, "Key_name") == index_name);
     first_index.map(part).collect::<Option<_>>().unwrap_or_default()
@@ -187,7 +236,11 @@ fn key_parts(indexes: &[Row], index_name: &str, described: &[ColumnInfo]) -> Vec
 
 /// This function returns how much of its column a part of this index holds, unless it holds all.
 fn prefix_length(row: &Row, index_name: &str) -> Option<u32> {
-    if text(row, "Key_name") == index_name { text(row, "Sub_part").parse().ok() } else { None }
+    if text(row, "Key_name") == index_name {
+        text(row, "Sub_part").parse().ok()
+    } else {
+        None
+    }
 }
 
 /// This function returns a field of a row of `SHOW INDEX`. NULL is empty.
@@ -200,7 +253,11 @@ fn key_signature(key: &[KeyColumn], parts: &[IndexPart], described: &[ColumnInfo
     let mut terms = Vec::new();
     for (column, part) in key.iter().zip(parts) {
         let info = &described[part.column];
-        let name = if matches!(column.order, Order::Prefix { .. }) { column.expression() } else { info.name.clone() };
+        let name = if matches!(column.order, Order::Prefix { .. }) {
+            column.expression()
+        } else {
+            info.name.clone()
+        };
         let collation = info.collation.as_deref().unwrap_or_default();
         let direction = if part.descending { " desc" } else { "" };
         terms.push(format!("{name} {} {collation}{direction}", info.column_type));
@@ -218,15 +275,37 @@ async fn unreadable_columns(session: &mut Session, name: &TableName, this_table:
     }
     let sql = format!("SELECT COLUMN_NAME, PRIVILEGES FROM information_schema.COLUMNS WHERE {this_table}");
     let seen: Vec<(String, String)> = session.query_slow("check its grants", &sql).await?;
-    if !sees_all_columns(session, name, &Vec::from_iter(seen.iter().map(|(column, _)| column.clone()))).await? {
-        let fix = format!("GRANT REFERENCES ON {} TO {};", quote_table(name), session.host.login.account());
+    if !sees_all_columns(
+        session,
+        name,
+        &Vec::from_iter(seen.iter().map(|(column, _)| column.clone())),
+    )
+    .await?
+    {
+        let fix = format!(
+            "GRANT REFERENCES ON {} TO {};",
+            quote_table(name),
+            session.host.login.account()
+        );
         let cause = "the account cannot see the names of all of its columns, so a copy might lack one that is needed";
         return Err(Error::new(ErrorKind::PermissionDenied, cause, fix));
     }
-    Ok(seen.into_iter().filter(|(_, privileges)| !privileges.contains("select")).map(|(column, _)| column).collect())
+    Ok(seen
+        .into_iter()
+        .filter(|(_, privileges)| !privileges.contains("select"))
+        .map(|(column, _)| column)
+        .collect())
 }
 
 fn lacks_grant(session: &Session, name: &TableName, what: &str) -> Error {
-    let fix = format!("GRANT SELECT ON {} TO {};", quote_table(name), session.host.login.account());
-    Error::new(ErrorKind::PermissionDenied, format!("the account may not read {what}"), fix)
+    let fix = format!(
+        "GRANT SELECT ON {} TO {};",
+        quote_table(name),
+        session.host.login.account()
+    );
+    Error::new(
+        ErrorKind::PermissionDenied,
+        format!("the account may not read {what}"),
+        fix,
+    )
 }

@@ -81,13 +81,20 @@ impl KeyColumn {
     /// A stored position is input like any other, so only what such a value can be made of gets into a query.
     fn literal(&self, part: &KeyPart) -> String {
         let only = |text: &str, symbols: &str| {
-            text.chars().filter(|c| c.is_ascii_hexdigit() || symbols.contains(*c)).collect::<String>()
+            text.chars()
+                .filter(|c| c.is_ascii_hexdigit() || symbols.contains(*c))
+                .collect::<String>()
         };
         match (part, &self.order) {
             (KeyPart::Number(digits), _) => only(digits, "-."),
             (KeyPart::Plain(text), _) => format!("'{}'", only(text, "-.: ")),
             (KeyPart::Hex(digits), Order::Collated { charset, collation }) => {
-                format!("CONVERT(x'{}' USING {}) COLLATE {}", only(digits, ""), quote(charset), quote(collation))
+                format!(
+                    "CONVERT(x'{}' USING {}) COLLATE {}",
+                    only(digits, ""),
+                    quote(charset),
+                    quote(collation)
+                )
             }
             (KeyPart::Hex(digits), _) => format!("x'{}'", only(digits, "")),
         }
@@ -99,7 +106,13 @@ impl KeyColumn {
         // cannot be trusted to seek 0, the invalid value.
         match (&self.order, value.parse::<usize>(), operator) {
             (Order::Enum { .. }, Ok(1..), "=") => format!("{} = {value}", quote(&self.name)),
-            (Order::Enum { labels: labels @ ..=MOST_LISTED }, Ok(index), ">") => {
+            (
+                Order::Enum {
+                    labels: labels @ ..=MOST_LISTED,
+                },
+                Ok(index),
+                ">",
+            ) => {
                 let later: Vec<_> = (index..*labels).map(|before| (before + 1).to_string()).collect();
                 if later.is_empty() {
                     NO_ROW.into()
@@ -122,7 +135,10 @@ fn needs_sorting(key: &[KeyColumn]) -> bool {
 /// Where the server sorts, no column may go by a collation.
 pub fn sort_text_by_bytes(key: &mut [KeyColumn]) {
     if needs_sorting(key) {
-        for column in key.iter_mut().filter(|column| matches!(column.order, Order::Collated { .. })) {
+        for column in key
+            .iter_mut()
+            .filter(|column| matches!(column.order, Order::Collated { .. }))
+        {
             column.order = Order::Prefix { length: LONGEST_KEY };
         }
     }
@@ -132,7 +148,11 @@ pub fn sort_text_by_bytes(key: &mut [KeyColumn]) {
 /// sorts by just what is compared, since it would put a SET with its 64th member first.
 pub fn order_by(key: &[KeyColumn], reversed: bool) -> String {
     let terms = key.iter().map(|column| {
-        let term = if needs_sorting(key) { column.expression() } else { quote(&column.name) };
+        let term = if needs_sorting(key) {
+            column.expression()
+        } else {
+            quote(&column.name)
+        };
         format!("{term}{}", if column.descending != reversed { " DESC" } else { "" })
     });
     terms.collect::<Vec<_>>().join(", ")
@@ -142,17 +162,30 @@ pub fn order_by(key: &[KeyColumn], reversed: bool) -> String {
 pub fn in_order(key: &[KeyColumn], range: &KeyRange) -> String {
     // A range that lies within a leading ENUM's last label fixes that column. Asked to order by it all the same, the
     // server would sort instead of following the index.
-    let fixed = key.iter().take(key.len().saturating_sub(1)).enumerate().map_while(|(nth, column)| {
-        let part = (if column.descending { &range.upto } else { &range.after }).get(nth)?;
-        (column.compare(">", part) == NO_ROW).then(|| format!("{} AND ", column.compare("=", part)))
-    });
+    let fixed = key
+        .iter()
+        .take(key.len().saturating_sub(1))
+        .enumerate()
+        .map_while(|(nth, column)| {
+            let part = (if column.descending { &range.upto } else { &range.after }).get(nth)?;
+            (column.compare(">", part) == NO_ROW).then(|| format!("{} AND ", column.compare("=", part)))
+        });
     let fixed: Vec<_> = fixed.collect();
-    format!("WHERE {}{} ORDER BY {}", fixed.concat(), condition(key, range), order_by(&key[fixed.len()..], false))
+    format!(
+        "WHERE {}{} ORDER BY {}",
+        fixed.concat(),
+        condition(key, range),
+        order_by(&key[fixed.len()..], false)
+    )
 }
 
 fn condition(key: &[KeyColumn], range: &KeyRange) -> String {
     let upto = beyond(key, &range.upto, true);
-    if range.after.is_empty() { upto } else { format!("{} AND {upto}", beyond(key, &range.after, false)) }
+    if range.after.is_empty() {
+        upto
+    } else {
+        format!("{} AND {upto}", beyond(key, &range.after, false))
+    }
 }
 
 /// This function returns the condition for rows after `bound`, or with `backwards` for those at or before it. It is
@@ -162,7 +195,11 @@ fn beyond(key: &[KeyColumn], bound: &Key, backwards: bool) -> String {
         let operator = if column.descending == backwards { ">" } else { "<" };
         Some(match rest {
             None => column.compare(&format!("{operator}{}", if backwards { "=" } else { "" }), part),
-            Some(rest) => format!("({} OR {} AND {rest})", column.compare(operator, part), column.compare("=", part)),
+            Some(rest) => format!(
+                "({} OR {} AND {rest})",
+                column.compare(operator, part),
+                column.compare("=", part)
+            ),
         })
     });
     nested.unwrap_or("TRUE".into())
@@ -187,11 +224,21 @@ mod tests {
 
     #[test]
     fn a_range_follows_the_index_and_its_bounds_stay_values() {
-        let column = |name: &str, order, descending| KeyColumn { name: name.into(), order, descending };
+        let column = |name: &str, order, descending| KeyColumn {
+            name: name.into(),
+            order,
+            descending,
+        };
         let key = [column("a`", Order::Integer, false), column("b", Order::Plain, true)];
         let after = vec![KeyPart::Number("1".into()), KeyPart::Plain("2020-01-01' OR '1".into())];
-        let range = KeyRange { after, upto: vec![KeyPart::Number("9".into())] };
-        assert_eq!(condition(&key, &range), "(`a``` > 1 OR `a``` = 1 AND `b` < '2020-01-01  1') AND `a``` <= 9");
+        let range = KeyRange {
+            after,
+            upto: vec![KeyPart::Number("9".into())],
+        };
+        assert_eq!(
+            condition(&key, &range),
+            "(`a``` > 1 OR `a``` = 1 AND `b` < '2020-01-01  1') AND `a``` <= 9"
+        );
         assert_eq!(midpoint(&range, 8), Some(vec![KeyPart::Number("5".into())]));
         assert_eq!(midpoint(&range, 9), None);
     }

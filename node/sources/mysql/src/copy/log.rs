@@ -83,8 +83,13 @@ impl ChangeLog for CopyLog<'_> {
 
     fn read_ahead(&self) -> Option<ReadAhead> {
         let host = self.0.host.clone();
-        let position = Position { cascades: BTreeSet::new(), ..self.0.position.clone() };
-        Some(ReadAhead::spawn(&self.0.sender.task, |sender, worker| read_ahead(host, position, sender, worker)))
+        let position = Position {
+            cascades: BTreeSet::new(),
+            ..self.0.position.clone()
+        };
+        Some(ReadAhead::spawn(&self.0.sender.task, |sender, worker| {
+            read_ahead(host, position, sender, worker)
+        }))
     }
 }
 
@@ -159,11 +164,19 @@ mod tests {
 
     #[test]
     fn offsets_order_positions_as_the_binlog_does() {
-        let positions = [("", 0), ("log.999999", 4), ("log.999999", u64::MAX), ("log.1000000", 4)]
-            .map(|(file, offset)| BinlogPosition { file: file.into(), offset });
+        let positions =
+            [("", 0), ("log.999999", 4), ("log.999999", u64::MAX), ("log.1000000", 4)].map(|(file, offset)| {
+                BinlogPosition {
+                    file: file.into(),
+                    offset,
+                }
+            });
         for ours in &positions {
             for theirs in &positions {
-                assert_eq!(LogOffset::from(ours) >= LogOffset::from(theirs), ours.has_reached(theirs));
+                assert_eq!(
+                    LogOffset::from(ours) >= LogOffset::from(theirs),
+                    ours.has_reached(theirs)
+                );
             }
         }
     }

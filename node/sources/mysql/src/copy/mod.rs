@@ -35,7 +35,10 @@ pub async fn describe(mut server: Server) -> Result<Vec<Arc<TableSchema>>> {
             Ok(None) => {}
             Err(error) if error.is_fatal() => {
                 let without_columns = TableSchema::unshared(name, Vec::new(), Vec::new());
-                tables.push(Arc::new(TableSchema { refusal: Some(error), ..without_columns }));
+                tables.push(Arc::new(TableSchema {
+                    refusal: Some(error),
+                    ..without_columns
+                }));
             }
             Err(error) => return Err(error.context(format_args!("table {name}"))),
         }

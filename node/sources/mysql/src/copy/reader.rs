@@ -22,7 +22,10 @@ pub struct MysqlTableReader {
 impl MysqlTableReader {
     /// This function makes a reader that queries the host whose log is being read.
     pub fn beside(log: &BinlogReader) -> Self {
-        Self { host: log.host.clone(), charsets: log.charsets.clone() }
+        Self {
+            host: log.host.clone(),
+            charsets: log.charsets.clone(),
+        }
     }
 }
 
@@ -50,9 +53,15 @@ impl<'a> TableReader<CopyLog<'a>> for MysqlTableReader {
     }
 
     async fn describe(&self, session: &mut Session, name: &TableName) -> Result<Option<Table<Definition>>> {
-        let Some(definition) = Definition::read(session, &self.charsets, name).await? else { return Ok(None) };
+        let Some(definition) = Definition::read(session, &self.charsets, name).await? else {
+            return Ok(None);
+        };
         let key_signature = definition.key_signature.clone();
-        Ok(Some(Table { schema: definition.table.clone(), key_signature, details: definition }))
+        Ok(Some(Table {
+            schema: definition.table.clone(),
+            key_signature,
+            details: definition,
+        }))
     }
 
     async fn wait_until_visible(&self, session: &mut Session, log: &CopyLog<'a>) -> Result<()> {
@@ -126,9 +135,20 @@ impl<'a> TableReader<CopyLog<'a>> for MysqlTableReader {
         let mut answered = Vec::new();
         for query in queries {
             let mut rows = RowQuery::start(session, definition, query.condition(), log.0.log_position()).await?;
-            let (batch, last) = rows.next(ChunkSize { rows: usize::MAX, ..size }).await?;
+            let (batch, last) = rows
+                .next(ChunkSize {
+                    rows: usize::MAX,
+                    ..size
+                })
+                .await?;
             rows.finish().await?;
-            answered.push((AnsweredQuery { query, is_whole: last.is_none() }, batch));
+            answered.push((
+                AnsweredQuery {
+                    query,
+                    is_whole: last.is_none(),
+                },
+                batch,
+            ));
         }
         let mut lookups: Vec<(Box<dyn Lookup<CopyLog<'a>>>, Batch)> = Vec::new();
         for (query, batch) in answered {
@@ -163,13 +183,18 @@ impl<'a> Lookup<CopyLog<'a>> for AnsweredQuery {
     async fn finish(self: Box<Self>, rows: Batch, log: &mut CopyLog<'a>) -> Result<Option<Batch>> {
         let reader = &mut log.0;
         match self.query {
-            CascadeQuery::Keys(lookup) => {
-                reader.cascades.end_lookup(&reader.host, lookup, rows, self.is_whole).await.map(Some)
-            }
+            CascadeQuery::Keys(lookup) => reader
+                .cascades
+                .end_lookup(&reader.host, lookup, rows, self.is_whole)
+                .await
+                .map(Some),
             CascadeQuery::Refill(refill) => {
                 // The limits bound what is read from the source, though these rows are not sent.
                 reader.sender.task.admit(rows.changes.len(), rows.size()).await;
-                reader.cascades.end_refill(&reader.host, refill, &rows, self.is_whole).await?;
+                reader
+                    .cascades
+                    .end_refill(&reader.host, refill, &rows, self.is_whole)
+                    .await?;
                 Ok(None)
             }
         }

@@ -23,7 +23,12 @@ pub struct Mapping {
 
 impl Mapping {
     pub fn new(characters: impl IntoIterator<Item = (Vec<u8>, char)>) -> Self {
-        let mut mapping = Self { single: ['?'; 256], multiple: HashMap::new(), longest: 1, keeps_ascii: false };
+        let mut mapping = Self {
+            single: ['?'; 256],
+            multiple: HashMap::new(),
+            longest: 1,
+            keeps_ascii: false,
+        };
         for (bytes, character) in characters {
             match bytes[..] {
                 [byte] => mapping.single[usize::from(byte)] = character,
@@ -37,8 +42,14 @@ impl Mapping {
 
     fn decode(&self, mut bytes: &[u8], out: &mut String) {
         while let Some(&first) = bytes.first() {
-            let lengths = if first < 0x80 { 0..0 } else { 2..self.longest.min(bytes.len()) + 1 };
-            let long = lengths.into_iter().find_map(|length| Some((self.multibyte(&bytes[..length])?, length)));
+            let lengths = if first < 0x80 {
+                0..0
+            } else {
+                2..self.longest.min(bytes.len()) + 1
+            };
+            let long = lengths
+                .into_iter()
+                .find_map(|length| Some((self.multibyte(&bytes[..length])?, length)));
             let (character, length) = long.unwrap_or((self.single[usize::from(first)], 1));
             out.push(character);
             bytes = &bytes[length..];
@@ -88,12 +99,20 @@ impl Charset {
                 Err(_) => out.push_str(&String::from_utf8_lossy(bytes)),
             },
             Self::Utf16 { little_endian } => {
-                let unit = if *little_endian { u16::from_le_bytes } else { u16::from_be_bytes };
+                let unit = if *little_endian {
+                    u16::from_le_bytes
+                } else {
+                    u16::from_be_bytes
+                };
                 let characters = char::decode_utf16(bytes.as_chunks().0.iter().copied().map(unit));
                 out.extend(characters.map(|character| character.unwrap_or(char::REPLACEMENT_CHARACTER)));
             }
             Self::Utf32 => {
-                let characters = bytes.as_chunks().0.iter().map(|unit| char::from_u32(u32::from_be_bytes(*unit)));
+                let characters = bytes
+                    .as_chunks()
+                    .0
+                    .iter()
+                    .map(|unit| char::from_u32(u32::from_be_bytes(*unit)));
                 out.extend(characters.map(|character| character.unwrap_or(char::REPLACEMENT_CHARACTER)));
             }
         }

@@ -29,10 +29,23 @@ impl CharsetRegistry {
         }
         let flavor = server.flavor();
         let has_shared_collations = flavor == Flavor::Mariadb && server.session.conn.server_version() >= (10, 10, 0);
-        let view = if has_shared_collations { "COLLATION_CHARACTER_SET_APPLICABILITY" } else { "COLLATIONS" };
+        let view = if has_shared_collations {
+            "COLLATION_CHARACTER_SET_APPLICABILITY"
+        } else {
+            "COLLATIONS"
+        };
         let sql = format!("SELECT ID, CHARACTER_SET_NAME FROM information_schema.{view}");
-        let charset_names = server.session.query("list its collations", &sql).await?.into_iter().collect();
-        let charsets = Arc::new(Self { flavor, charset_names, mapped: Mutex::default() });
+        let charset_names = server
+            .session
+            .query("list its collations", &sql)
+            .await?
+            .into_iter()
+            .collect();
+        let charsets = Arc::new(Self {
+            flavor,
+            charset_names,
+            mapped: Mutex::default(),
+        });
         BY_VERSION.lock().insert(version, charsets.clone());
         Ok(charsets)
     }
@@ -87,7 +100,10 @@ async fn ask_mapping(session: &mut Session, name: &str) -> Result<Mapping> {
     for ranges in sequences {
         let rows: Vec<(Vec<u8>, Option<Vec<u8>>)> = session.query_slow(&doing, &conversions(name, ranges)).await?;
         let character = |utf8: Vec<u8>| str::from_utf8(&utf8).ok()?.chars().next();
-        characters.extend(rows.into_iter().filter_map(|(bytes, utf8)| Some((bytes, character(utf8?)?))));
+        characters.extend(
+            rows.into_iter()
+                .filter_map(|(bytes, utf8)| Some((bytes, character(utf8?)?))),
+        );
     }
     Ok(Mapping::new(characters))
 }
@@ -96,10 +112,16 @@ async fn ask_mapping(session: &mut Session, name: &str) -> Result<Mapping> {
 /// UTF-8.
 fn conversions(charset: &str, ranges: &[(u8, u8)]) -> String {
     let numbers = |(first, last): (u8, u8)| {
-        (first..=last).map(|n| format!("SELECT {n} n")).collect::<Vec<_>>().join(" UNION ALL ")
+        (first..=last)
+            .map(|n| format!("SELECT {n} n"))
+            .collect::<Vec<_>>()
+            .join(" UNION ALL ")
     };
-    let tables: Vec<_> =
-        ranges.iter().enumerate().map(|(index, range)| format!("({}) b{index}", numbers(*range))).collect();
+    let tables: Vec<_> = ranges
+        .iter()
+        .enumerate()
+        .map(|(index, range)| format!("({}) b{index}", numbers(*range)))
+        .collect();
     let bytes: Vec<_> = (0..ranges.len()).map(|index| format!("b{index}.n")).collect();
     let bytes = format!("CHAR({})", bytes.join(", "));
     let text = format!("CONVERT({bytes} USING {})", quote(charset));

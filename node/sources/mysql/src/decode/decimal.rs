@@ -9,18 +9,32 @@ const LONGEST: usize = 96;
 
 /// This function reads a decimal, and gives its text to `take`.
 pub fn read(input: &mut Reader, precision: u8, scale: u8, take: impl FnOnce(&str)) -> Parsed<()> {
-    let whole = usize::from(precision.checked_sub(scale).ok_or(Malformed("a decimal's scale exceeds its precision"))?);
+    let whole = usize::from(
+        precision
+            .checked_sub(scale)
+            .ok_or(Malformed("a decimal's scale exceeds its precision"))?,
+    );
     let scale = usize::from(scale);
     if whole + scale + 3 > LONGEST {
         return Err(TOO_LONG);
     }
     let is_negative = input.0.first().is_some_and(|first| first & 0x80 == 0);
-    let mut groups = Groups { input, is_negative, sign: 0x80, is_zero: true };
+    let mut groups = Groups {
+        input,
+        is_negative,
+        sign: 0x80,
+        is_zero: true,
+    };
     let mut text = [b'0'; LONGEST];
     let (point, end) = (2 + whole, if scale == 0 { 2 + whole } else { 3 + whole + scale });
     text[point] = b'.';
-    text[2..point].rchunks_mut(9).rev().try_for_each(|digits| groups.next(digits))?;
-    text[point + 1..][..scale].chunks_mut(9).try_for_each(|digits| groups.next(digits))?;
+    text[2..point]
+        .rchunks_mut(9)
+        .rev()
+        .try_for_each(|digits| groups.next(digits))?;
+    text[point + 1..][..scale]
+        .chunks_mut(9)
+        .try_for_each(|digits| groups.next(digits))?;
     let mut start = text[..point - 1].iter().take_while(|digit| **digit == b'0').count();
     if is_negative && !groups.is_zero {
         start -= 1;
@@ -72,7 +86,10 @@ mod tests {
     #[test]
     fn the_examples_of_the_format_read_back() {
         let positive = [0x81, 0x0D, 0xFB, 0x38, 0xD2, 0x04, 0xD2];
-        for (bytes, expected) in [(positive, "1234567890.1234"), (positive.map(|byte| !byte), "-1234567890.1234")] {
+        for (bytes, expected) in [
+            (positive, "1234567890.1234"),
+            (positive.map(|byte| !byte), "-1234567890.1234"),
+        ] {
             assert_eq!(text(&bytes, 14, 4).unwrap(), expected);
             assert!((0..7).all(|cut| text(&bytes[..cut], 14, 4).is_err()));
         }
@@ -91,7 +108,9 @@ mod tests {
             assert_eq!(text(bytes, precision, scale).unwrap(), expected);
             let mut normalized = String::new();
             normalize(
-                expected.replacen(['0', '9'], if expected == "-99" { "009" } else { "000" }, 1).as_bytes(),
+                expected
+                    .replacen(['0', '9'], if expected == "-99" { "009" } else { "000" }, 1)
+                    .as_bytes(),
                 &mut normalized,
             );
             assert_eq!(normalized, expected);

@@ -22,9 +22,15 @@ const DEFLATE_RATIO: usize = 1032;
 /// `read` gives the size of its output, or `None` if it refused the input.
 fn fuzz(seeds: &[Vec<u8>], ratio: usize, read: impl Fn(&[u8]) -> Option<usize>) {
     let seed = std::env::var("TAILRACE_SEED").map_or(1, |seed| seed.parse().unwrap());
-    let rounds = if std::env::var_os("TAILRACE_LONG").is_some() { 200_000 } else { 10_000 };
+    let rounds = if std::env::var_os("TAILRACE_LONG").is_some() {
+        200_000
+    } else {
+        10_000
+    };
     let (mut rng, mut corpus, mut accepted) = (StdRng::seed_from_u64(seed), seeds.to_vec(), 0);
-    seeds.iter().for_each(|seed| assert!(read(seed).is_some(), "a seed is refused: {seed:?}"));
+    seeds
+        .iter()
+        .for_each(|seed| assert!(read(seed).is_some(), "a seed is refused: {seed:?}"));
     for _ in 0..rounds {
         let mut input = corpus[rng.random_range(0..corpus.len())].clone();
         for _ in 0..rng.random_range(1..4) {
@@ -62,7 +68,9 @@ fn mutate(input: &mut Vec<u8>, seeds: &[Vec<u8>], rng: &mut StdRng) {
         (9, _) => input.truncate(at),
         _ => {
             let other = &seeds[rng.random_range(0..seeds.len())];
-            let piece = other[rng.random_range(0..other.len())..].iter().take(rng.random_range(1..24));
+            let piece = other[rng.random_range(0..other.len())..]
+                .iter()
+                .take(rng.random_range(1..24));
             input.splice(at..at, piece.copied());
         }
     }
@@ -77,8 +85,10 @@ fn long(bytes: &[u8]) -> Vec<u8> {
 }
 
 fn deflated(bytes: &[u8]) -> Vec<u8> {
-    let mut encoder =
-        ZlibEncoder::new([&[0x82], &(bytes.len() as u16).to_be_bytes()[..]].concat(), Compression::fast());
+    let mut encoder = ZlibEncoder::new(
+        [&[0x82], &(bytes.len() as u16).to_be_bytes()[..]].concat(),
+        Compression::fast(),
+    );
     encoder.write_all(bytes).unwrap();
     encoder.finish().unwrap()
 }
@@ -96,22 +106,44 @@ fn container(width: usize, keys: &[u8], values: &[Vec<u8>]) -> Vec<u8> {
         heap.extend(value[1..].iter().filter(|_| !is_inline));
     }
     let kind = u8::from(keys.is_empty()) * 2 + u8::from(width == 4);
-    [vec![kind], number(values.len()), number(start + heap.len()), entries, heap].concat()
+    [
+        vec![kind],
+        number(values.len()),
+        number(start + heap.len()),
+        entries,
+        heap,
+    ]
+    .concat()
 }
 
 /// This function returns `{"a": [every kind of scalar], "b": {"c": 7}}`
 fn document(width: usize) -> Vec<u8> {
     let eight = 1.5f64.to_le_bytes();
-    let mut scalars = vec![vec![4, 1], vec![5, 7, 0], b"\x0c\x03a\"\n".to_vec(), vec![15, 246, 4, 4, 2, 0x82, 50]];
+    let mut scalars = vec![
+        vec![4, 1],
+        vec![5, 7, 0],
+        b"\x0c\x03a\"\n".to_vec(),
+        vec![15, 246, 4, 4, 2, 0x82, 50],
+    ];
     scalars.extend([9, 10, 11].map(|kind| [&[kind], &eight[..]].concat()));
     scalars.extend([10, 11, 12, 252].map(|column_type| [&[15, column_type, 8], &eight[..]].concat()));
-    container(width, b"ab", &[container(2, b"", &scalars), container(width, b"c", &[vec![5, 7, 0]])])
+    container(
+        width,
+        b"ab",
+        &[container(2, b"", &scalars), container(width, b"c", &[vec![5, 7, 0]])],
+    )
 }
 
 fn edits() -> Vec<u8> {
     let edit = |operation: u8, path: &str| [vec![operation], sized(path.as_bytes()), sized(&[5, 9, 0])].concat();
-    [edit(0, "$.a[last-1]"), edit(1, "$.b.\"d e\""), edit(1, "$.a[3]"), edit(0, "$.b[0].c"), b"\x02\x06$.a[0]".to_vec()]
-        .concat()
+    [
+        edit(0, "$.a[last-1]"),
+        edit(1, "$.b.\"d e\""),
+        edit(1, "$.a[3]"),
+        edit(0, "$.b[0].c"),
+        b"\x02\x06$.a[0]".to_vec(),
+    ]
+    .concat()
 }
 
 /// This function returns each column's type, its metadata in a table map, and a value.
@@ -150,8 +182,11 @@ fn table_map(flavor: Flavor) -> Vec<u8> {
     let codes: Vec<u8> = columns.iter().map(|column| column.0).collect();
     let metadata: Vec<u8> = columns.iter().flat_map(|column| column.1.to_vec()).collect();
     let names: Vec<u8> = (b'a'..).take(columns.len()).flat_map(|name| [1, name]).collect();
-    let collations: &[u8] =
-        if flavor == Flavor::Mariadb { &[63, 63, 28, 54, 45, 60, 63, 63] } else { &[63, 63, 28, 54, 45, 60, 63] };
+    let collations: &[u8] = if flavor == Flavor::Mariadb {
+        &[63, 63, 28, 54, 45, 60, 63, 63]
+    } else {
+        &[63, 63, 28, 54, 45, 60, 63]
+    };
     let labels = b"\x02\x01x\x01y";
     let fields: [(u8, &[u8]); 8] = [
         (1, &[0xA0, 0]),
@@ -163,23 +198,43 @@ fn table_map(flavor: Flavor) -> Vec<u8> {
         (9, &[3, 0]),
         (10, &[45, 1, 28]),
     ];
-    let fields = fields.map(|(field, bytes)| [vec![field], sized(bytes)].concat()).concat();
-    [b"\x01d\0\x01t\0".to_vec(), sized(&codes), sized(&metadata), vec![0xFF; 4], fields].concat()
+    let fields = fields
+        .map(|(field, bytes)| [vec![field], sized(bytes)].concat())
+        .concat();
+    [
+        b"\x01d\0\x01t\0".to_vec(),
+        sized(&codes),
+        sized(&metadata),
+        vec![0xFF; 4],
+        fields,
+    ]
+    .concat()
 }
 
 fn compile(map: &[u8], flavor: Flavor) -> Option<RowPlan> {
     let mapped = Charset::Mapped(Mapping::new([(vec![0xD6, 0xD0], '中'), (vec![0x81, 0x30, 0x81, 0x30], 'x')]).into());
     let unicode = [(63, "binary"), (45, "utf8mb4"), (54, "utf16"), (60, "utf32")];
-    let charsets = unicode.map(|(id, name)| (id, Charset::unicode(name).unwrap())).into_iter().chain([(28, mapped)]);
+    let charsets = unicode
+        .map(|(id, name)| (id, Charset::unicode(name).unwrap()))
+        .into_iter()
+        .chain([(28, mapped)]);
     let data_types = HashMap::from([("o".to_owned(), "inet6".to_owned())]);
-    TableMap::parse(map, flavor).ok()?.compile(&charsets.collect(), &data_types).ok()
+    TableMap::parse(map, flavor)
+        .ok()?
+        .compile(&charsets.collect(), &data_types)
+        .ok()
 }
 
 /// This function returns an insert, an update, a partial update and a compressed insert, each after its event's type.
 fn rows_events() -> Vec<Vec<u8>> {
     let values: Vec<Vec<u8>> = columns().into_iter().map(|column| column.2).collect();
     let row = [vec![0; 4], values.concat()].concat();
-    let edited = [vec![1, 1, 0, 0, 0, 0], values[..values.len() - 1].concat(), long(&edits())].concat();
+    let edited = [
+        vec![1, 1, 0, 0, 0, 0],
+        values[..values.len() - 1].concat(),
+        long(&edits()),
+    ]
+    .concat();
     let head = |code: u8, extra: &[u8], images: usize| {
         [&[code; 9][..], extra, &[values.len() as u8], &vec![0xFF; 4 * images]].concat()
     };
@@ -236,13 +291,17 @@ fn binary_json_survives_mutation_and_what_is_accepted_is_json() {
 #[test]
 fn json_edits_survive_mutation() {
     let before = json_text(&document(2)).unwrap();
-    fuzz(&[edits()], 24, |edits| json_diff::apply(before.clone(), edits).ok().map(|after| after.len()));
+    fuzz(&[edits()], 24, |edits| {
+        json_diff::apply(before.clone(), edits).ok().map(|after| after.len())
+    });
 }
 
 #[test]
 fn compressed_data_survives_mutation() {
     let seeds = [deflated(&[0; 5000]), deflated(&document(4)), b"\0plain".to_vec()];
-    fuzz(&seeds, DEFLATE_RATIO, |compressed| inflate(compressed).ok().map(|plain| plain.len()));
+    fuzz(&seeds, DEFLATE_RATIO, |compressed| {
+        inflate(compressed).ok().map(|plain| plain.len())
+    });
 }
 
 #[test]
@@ -260,7 +319,11 @@ fn statements_survive_mutation() {
     ];
     fuzz(&seeds.map(Vec::from), 64, |text| {
         let [ansi_quotes, no_backslash_escapes, fold_names] = [1, 2, 4].map(|bit| text.len() & bit != 0);
-        let dialect = Dialect { ansi_quotes, no_backslash_escapes, ..Dialect::default() };
+        let dialect = Dialect {
+            ansi_quotes,
+            no_backslash_escapes,
+            ..Dialect::default()
+        };
         let text = String::from_utf8_lossy(text);
         let statement = Statement::read(&text, "d", dialect, fold_names);
         let clauses =

@@ -18,12 +18,20 @@ pub fn apply(mut document: String, edits: &[u8]) -> Parsed<String> {
     let mut edits = Reader(edits);
     while !edits.is_empty() {
         let operation = edits.byte()?;
-        let path = str::from_utf8(edits.packed_bytes()?).ok().and_then(|path| path.strip_prefix('$')).ok_or(MISFIT)?;
+        let path = str::from_utf8(edits.packed_bytes()?)
+            .ok()
+            .and_then(|path| path.strip_prefix('$'))
+            .ok_or(MISFIT)?;
         let mut value = String::new();
         if operation != REMOVE {
             jsonb::write(edits.packed_bytes()?, &mut value)?;
         }
-        document = Edit { operation, value: &value }.at(&document, path, 0).ok_or(MISFIT)?;
+        document = Edit {
+            operation,
+            value: &value,
+        }
+        .at(&document, path, 0)
+        .ok_or(MISFIT)?;
     }
     Ok(document)
 }
@@ -53,13 +61,19 @@ impl Edit<'_> {
     fn in_array(&self, document: &str, index: &str, rest: &str, depth: u32) -> Option<String> {
         // To a path, anything else is an array of one.
         if !document.starts_with('[') {
-            return if matches!(index, "0" | "last") { self.at(document, rest, depth) } else { None };
+            return if matches!(index, "0" | "last") {
+                self.at(document, rest, depth)
+            } else {
+                None
+            };
         }
         let items: Vec<&RawValue> = serde_json::from_str(document).ok()?;
         let mut items: Vec<&str> = items.into_iter().map(RawValue::get).collect();
         let index = match index.strip_prefix("last") {
             Some("") => items.len().saturating_sub(1),
-            Some(back) => items.len().saturating_sub(back.strip_prefix('-')?.parse::<usize>().ok()?.saturating_add(1)),
+            Some(back) => items
+                .len()
+                .saturating_sub(back.strip_prefix('-')?.parse::<usize>().ok()?.saturating_add(1)),
             None => index.parse().ok()?,
         };
         let edited;

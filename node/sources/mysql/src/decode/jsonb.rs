@@ -77,7 +77,9 @@ impl Printer<'_> {
         let text = match kind {
             SMALL_OBJECT | SMALL_ARRAY => return self.container::<2>(kind == SMALL_OBJECT, body, depth),
             LARGE_OBJECT | LARGE_ARRAY => return self.container::<4>(kind == LARGE_OBJECT, body, depth),
-            LITERAL => ["null", "true", "false"].get(usize::from(input.byte()?)).ok_or(DAMAGED)?,
+            LITERAL => ["null", "true", "false"]
+                .get(usize::from(input.byte()?))
+                .ok_or(DAMAGED)?,
             INT16 => digits.format(i16::from_le_bytes(input.array()?)),
             UINT16 => digits.format(input.little(2)?),
             INT32 => digits.format(i32::from_le_bytes(input.array()?)),
@@ -111,7 +113,15 @@ impl Printer<'_> {
             }
             let (kind, entry) = (entries.byte()?, entries.take(WIDTH)?);
             let inline = matches!(kind, LITERAL | INT16 | UINT16) || WIDTH == 4 && matches!(kind, INT32 | UINT32);
-            self.value(kind, if inline { entry } else { at(Reader(entry).little(WIDTH)?)? }, depth + 1)?;
+            self.value(
+                kind,
+                if inline {
+                    entry
+                } else {
+                    at(Reader(entry).little(WIDTH)?)?
+                },
+                depth + 1,
+            )?;
         }
         self.out.push(if is_object { b'}' } else { b']' });
         Ok(())
@@ -122,7 +132,10 @@ impl Printer<'_> {
     fn first_as_string(&mut self, mut input: Reader, length: usize) -> Parsed<()> {
         let marks = |block: &[u8; 16]| {
             let mut flags = [0; 16];
-            flags.iter_mut().zip(block).for_each(|(flag, byte)| *flag = needs_escape(*byte).into());
+            flags
+                .iter_mut()
+                .zip(block)
+                .for_each(|(flag, byte)| *flag = needs_escape(*byte).into());
             u128::from_le_bytes(flags)
         };
         match input.0.first_chunk() {
@@ -171,7 +184,14 @@ impl Printer<'_> {
             -14..=0 => write!(self.out, "0.{}{digits}", &ZEROS[..places]),
             1.. if count > point => write!(self.out, "{}.{}", &digits[..places], &digits[places..]),
             1..=15 => write!(self.out, "{digits}{}.0", &ZEROS[digits.len()..places]),
-            _ => write!(self.out, "{}{}{}e{}", &digits[..1], if count > 1 { "." } else { "" }, &digits[1..], point - 1),
+            _ => write!(
+                self.out,
+                "{}{}{}e{}",
+                &digits[..1],
+                if count > 1 { "." } else { "" },
+                &digits[1..],
+                point - 1
+            ),
         };
         Ok(())
     }
@@ -193,7 +213,9 @@ impl Printer<'_> {
         let _ = match column_type {
             246 => {
                 let [precision, scale] = input.array()?;
-                return decimal::read(&mut input, precision, scale, |text| self.out.extend_from_slice(text.as_bytes()));
+                return decimal::read(&mut input, precision, scale, |text| {
+                    self.out.extend_from_slice(text.as_bytes())
+                });
             }
             253 => {
                 self.string(bytes);
@@ -206,7 +228,11 @@ impl Printer<'_> {
                     temporal::unpack_date_time(i64::from_le_bytes(input.array()?)).to_string()
                 )
             }
-            7 | 12 => write!(self.out, "\"{}\"", temporal::unpack_date_time(i64::from_le_bytes(input.array()?))),
+            7 | 12 => write!(
+                self.out,
+                "\"{}\"",
+                temporal::unpack_date_time(i64::from_le_bytes(input.array()?))
+            ),
             11 => {
                 let micros = temporal::unpack_time(i64::from_le_bytes(input.array()?));
                 let sign = if micros < 0 { "-" } else { "" };
@@ -232,8 +258,11 @@ fn shortest_digits(magnitude: f64, buffer: &mut [u8; 32]) -> Option<(&str, i32)>
     let text = printer.format_finite(magnitude);
     let (mantissa, exponent) = text.split_once('e').unwrap_or((text, "0"));
     let point = mantissa.find('.').unwrap_or(mantissa.len()) as i32 + exponent.parse::<i32>().ok()?;
-    let length =
-        buffer.iter_mut().zip(mantissa.bytes().filter(u8::is_ascii_digit)).map(|(to, digit)| *to = digit).count();
+    let length = buffer
+        .iter_mut()
+        .zip(mantissa.bytes().filter(u8::is_ascii_digit))
+        .map(|(to, digit)| *to = digit)
+        .count();
     let digits = str::from_utf8(&buffer[..length]).ok()?.trim_start_matches('0');
     Some((digits.trim_end_matches('0'), point - (length - digits.len()) as i32))
 }
@@ -273,14 +302,21 @@ mod tests {
             let (mut stored, mut out) = ([b'a'; 40], String::new());
             stored[quote_at] = b'"';
             write(&[&[12, length as u8], &stored[..]].concat(), &mut out).unwrap();
-            assert_eq!(serde_json::from_str::<String>(&out).unwrap().as_bytes(), &stored[..length]);
+            assert_eq!(
+                serde_json::from_str::<String>(&out).unwrap().as_bytes(),
+                &stored[..length]
+            );
         }
     }
 
     #[test]
     fn a_double_halfway_between_two_texts_takes_the_even_one() {
         let mut out = String::new();
-        write(&[&[11], &(-7636398840799197.0f64 / 4.0).to_le_bytes()[..]].concat(), &mut out).unwrap();
+        write(
+            &[&[11], &(-7636398840799197.0f64 / 4.0).to_le_bytes()[..]].concat(),
+            &mut out,
+        )
+        .unwrap();
         assert_eq!(out, "-1909099710199799.2");
     }
 

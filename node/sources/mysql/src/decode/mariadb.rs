@@ -23,10 +23,18 @@ pub fn inflate(compressed: &[u8]) -> Parsed<Vec<u8>> {
     let length = input.big(usize::from(header & 7))?;
     let mut out = Vec::new();
     let read = match header & NO_ZLIB_WRAPPER {
-        0 => ZlibDecoder::new(input.0).take(length.min(LARGEST) + 1).read_to_end(&mut out),
-        _ => DeflateDecoder::new(input.0).take(length.min(LARGEST) + 1).read_to_end(&mut out),
+        0 => ZlibDecoder::new(input.0)
+            .take(length.min(LARGEST) + 1)
+            .read_to_end(&mut out),
+        _ => DeflateDecoder::new(input.0)
+            .take(length.min(LARGEST) + 1)
+            .read_to_end(&mut out),
     };
-    if read.is_ok_and(|read| read as u64 == length) { Ok(out) } else { Err(DAMAGED) }
+    if read.is_ok_and(|read| read as u64 == length) {
+        Ok(out)
+    } else {
+        Err(DAMAGED)
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -64,9 +72,18 @@ impl Address {
 fn inet6(address: Ipv6Addr) -> String {
     let groups = address.segments();
     let zeros_from = |start: usize| groups[start..].iter().take_while(|group| **group == 0).count();
-    let (start, length) =
-        (0..8).rev().map(|start| (start, zeros_from(start))).max_by_key(|(_, length)| *length).unwrap_or_default();
-    let join = |groups: &[u16]| groups.iter().map(|group| format!("{group:x}")).collect::<Vec<_>>().join(":");
+    let (start, length) = (0..8)
+        .rev()
+        .map(|start| (start, zeros_from(start)))
+        .max_by_key(|(_, length)| *length)
+        .unwrap_or_default();
+    let join = |groups: &[u16]| {
+        groups
+            .iter()
+            .map(|group| format!("{group:x}"))
+            .collect::<Vec<_>>()
+            .join(":")
+    };
     match (start, length, address.to_ipv4()) {
         (_, 0, _) => join(&groups),
         (0, 6, Some(embedded)) => format!("::{embedded}"),

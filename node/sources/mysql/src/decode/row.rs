@@ -13,21 +13,51 @@ const NO_LABEL: Malformed = Malformed("an ENUM or SET value has no label");
 
 /// A field says how one column is stored. `prefix` is the width of a value's length.
 pub enum Field {
-    Int { bytes: usize, unsigned: bool },
+    Int {
+        bytes: usize,
+        unsigned: bool,
+    },
     Float,
     Double,
-    Decimal { precision: u8, scale: u8 },
-    Bit { bytes: usize },
+    Decimal {
+        precision: u8,
+        scale: u8,
+    },
+    Bit {
+        bytes: usize,
+    },
     Year,
     Date,
-    DateTime { precision: u8 },
-    Timestamp { precision: u8 },
-    Time { precision: u8 },
-    Text { prefix: usize, charset: Charset, compressed: bool },
-    Bytes { prefix: usize, pad_to: usize, compressed: bool },
-    Enum { bytes: usize, labels: Arc<[String]> },
-    Set { bytes: usize, labels: Arc<[String]> },
-    Json { prefix: usize },
+    DateTime {
+        precision: u8,
+    },
+    Timestamp {
+        precision: u8,
+    },
+    Time {
+        precision: u8,
+    },
+    Text {
+        prefix: usize,
+        charset: Charset,
+        compressed: bool,
+    },
+    Bytes {
+        prefix: usize,
+        pad_to: usize,
+        compressed: bool,
+    },
+    Enum {
+        bytes: usize,
+        labels: Arc<[String]>,
+    },
+    Set {
+        bytes: usize,
+        labels: Arc<[String]>,
+    },
+    Json {
+        prefix: usize,
+    },
     Address(Address),
 }
 
@@ -47,7 +77,14 @@ pub enum Image {
 
 impl RowPlan {
     pub fn new(table: Arc<TableSchema>, fields: Vec<Field>) -> Self {
-        Self { table, json_columns: fields.iter().filter(|field| matches!(field, Field::Json { .. })).count(), fields }
+        Self {
+            table,
+            json_columns: fields
+                .iter()
+                .filter(|field| matches!(field, Field::Json { .. }))
+                .count(),
+            fields,
+        }
     }
 
     pub fn stored_columns(&self) -> usize {
@@ -77,7 +114,11 @@ impl RowPlan {
         let start = batch.cells.len();
         let shown = self.table.columns.len();
         let has_edits = after == Image::Edited && input.packed()? & 1 == 1;
-        let edited = if has_edits { input.take(self.json_columns.div_ceil(8))? } else { &[] };
+        let edited = if has_edits {
+            input.take(self.json_columns.div_ceil(8))?
+        } else {
+            &[]
+        };
         let nulls = input.take(self.fields.len().div_ceil(8))?;
         let mut json_columns = 0..;
         for (index, (field, width)) in self.fields.iter().zip(&*widths).enumerate() {
@@ -112,7 +153,11 @@ impl RowPlan {
         let nulls = input.take(self.fields.len().div_ceil(8))?;
         for (index, field) in self.fields.iter().enumerate() {
             let left = input.0.len();
-            let cell = if bit(nulls, index) { Cell::Null } else { field.read(input, batch)? };
+            let cell = if bit(nulls, index) {
+                Cell::Null
+            } else {
+                field.read(input, batch)?
+            };
             batch.cells.push(cell);
             on_width(left - input.0.len());
         }
@@ -122,7 +167,11 @@ impl RowPlan {
     #[inline]
     fn end_image(&self, start: usize, batch: &mut Batch) -> Parsed<()> {
         batch.cells.truncate(start + self.table.columns.len());
-        if batch.size() > LARGEST_BATCH { Err(Malformed("a row takes more than 4 GiB")) } else { Ok(()) }
+        if batch.size() > LARGEST_BATCH {
+            Err(Malformed("a row takes more than 4 GiB"))
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -170,12 +219,24 @@ impl Field {
             Self::DateTime { precision } => Cell::LocalDateTime(temporal::datetime(input, *precision)?),
             Self::Timestamp { precision } => temporal::timestamp(input, *precision)?,
             Self::Time { precision } => Cell::Micros(temporal::time(input, *precision)?),
-            Self::Text { prefix, charset, compressed } => {
+            Self::Text {
+                prefix,
+                charset,
+                compressed,
+            } => {
                 let stored = input.prefixed(*prefix)?;
                 let inflated = compressed.then(|| inflate(stored)).transpose()?;
-                Cell::Text(batch.write_text(|out| charset.decode(inflated.as_deref().unwrap_or(stored), out)).0)
+                Cell::Text(
+                    batch
+                        .write_text(|out| charset.decode(inflated.as_deref().unwrap_or(stored), out))
+                        .0,
+                )
             }
-            Self::Bytes { prefix, pad_to, compressed } => {
+            Self::Bytes {
+                prefix,
+                pad_to,
+                compressed,
+            } => {
                 let stored = input.prefixed(*prefix)?;
                 let inflated = compressed.then(|| inflate(stored)).transpose()?;
                 Cell::Bytes(batch.add_bytes(inflated.as_deref().unwrap_or(stored), *pad_to))

@@ -80,7 +80,10 @@ pub fn read_name(input: &mut Reader) -> Parsed<TableName> {
         let name = String::from_utf8_lossy(input.prefixed(1)?).into_owned();
         input.byte().map(|_nul| name)
     };
-    Ok(TableName { database: name()?, table: name()? })
+    Ok(TableName {
+        database: name()?,
+        table: name()?,
+    })
 }
 
 impl<'a> TableMap<'a> {
@@ -93,7 +96,12 @@ impl<'a> TableMap<'a> {
         }
         let mut metas = Reader(input.packed_bytes()?);
         let nullable = input.take(codes.len().div_ceil(8))?;
-        let mut map = Self { name, flavor, columns: Vec::new(), key: Vec::new() };
+        let mut map = Self {
+            name,
+            flavor,
+            columns: Vec::new(),
+            key: Vec::new(),
+        };
         for (index, &(mut code)) in codes.iter().enumerate() {
             let mut meta = match code {
                 FLOAT | DOUBLE | TIMESTAMP | DATETIME | TIME | BLOB | COMPRESSED_BLOB | JSON | GEOMETRY | VECTOR => {
@@ -123,10 +131,15 @@ impl<'a> TableMap<'a> {
         let is_mariadb = self.flavor == Flavor::Mariadb;
         // Each field lists values for only the columns that it concerns.
         let concerns = |code: u8| match field {
-            SIGNEDNESS => matches!(code, TINY | SHORT | INT24 | LONG | LONGLONG | YEAR | FLOAT | DOUBLE | DECIMAL),
+            SIGNEDNESS => matches!(
+                code,
+                TINY | SHORT | INT24 | LONG | LONGLONG | YEAR | FLOAT | DOUBLE | DECIMAL
+            ),
             DEFAULT_CHARSET | COLUMN_CHARSET => {
-                matches!(code, STRING | VARCHAR | BLOB | VECTOR | COMPRESSED_BLOB | COMPRESSED_VARCHAR)
-                    || is_mariadb && code == GEOMETRY
+                matches!(
+                    code,
+                    STRING | VARCHAR | BLOB | VECTOR | COMPRESSED_BLOB | COMPRESSED_VARCHAR
+                ) || is_mariadb && code == GEOMETRY
             }
             SET_LABELS => code == SET,
             ENUM_LABELS => code == ENUM,
@@ -146,7 +159,9 @@ impl<'a> TableMap<'a> {
                 let usual = input.packed()?;
                 columns.iter_mut().for_each(|column| column.collation = Some(usual));
                 while !input.is_empty() {
-                    let column = columns.get_mut(input.packed()?).ok_or(Malformed("a character set has no column"))?;
+                    let column = columns
+                        .get_mut(input.packed()?)
+                        .ok_or(Malformed("a character set has no column"))?;
                     column.collation = Some(input.packed()?);
                 }
             }
@@ -155,7 +170,9 @@ impl<'a> TableMap<'a> {
                     match field {
                         COLUMN_NAME => column.name = Some(input.packed_bytes()?),
                         SET_LABELS | ENUM_LABELS => {
-                            column.labels = (0..input.packed()?).map(|_| input.packed_bytes()).collect::<Parsed<_>>()?
+                            column.labels = (0..input.packed()?)
+                                .map(|_| input.packed_bytes())
+                                .collect::<Parsed<_>>()?
                         }
                         GEOMETRY_TYPE => column.geometry = input.packed()?,
                         _ => column.collation = Some(input.packed()?),
@@ -177,7 +194,11 @@ impl<'a> TableMap<'a> {
             _ => return Ok(()),
         }
         // Left-over values would mean that they were matched to the wrong columns.
-        if input.is_empty() { Ok(()) } else { Err(Malformed("its metadata does not match its columns")) }
+        if input.is_empty() {
+            Ok(())
+        } else {
+            Err(Malformed("its metadata does not match its columns"))
+        }
     }
 
     pub fn has_names(&self) -> bool {
@@ -220,19 +241,35 @@ impl<'a> TableMap<'a> {
                     mapped.code
                 )
             })?;
-            columns.push(Column { name, kind, nullable: mapped.nullable });
+            columns.push(Column {
+                name,
+                kind,
+                nullable: mapped.nullable,
+            });
             fields.push(field);
         }
         // MariaDB keeps a hash behind each UNIQUE on a long column, after all others.
         let is_hash = |column: &mut Column| {
-            column.name.strip_prefix("DB_ROW_HASH_").is_some_and(|number| number.parse::<u32>().is_ok())
+            column
+                .name
+                .strip_prefix("DB_ROW_HASH_")
+                .is_some_and(|number| number.parse::<u32>().is_ok())
         };
         while self.flavor == Flavor::Mariadb && columns.len() > 1 && columns.pop_if(is_hash).is_some() {}
-        let key = if self.key.iter().all(|index| *index < columns.len()) { self.key.clone() } else { Vec::new() };
+        let key = if self.key.iter().all(|index| *index < columns.len()) {
+            self.key.clone()
+        } else {
+            Vec::new()
+        };
         let is_large = |it: &MappedColumn| matches!(it.code, BLOB | COMPRESSED_BLOB) && it.meta[0] > 2;
-        let large = (0..columns.len()).filter(|index| is_large(&self.columns[*index])).collect();
+        let large = (0..columns.len())
+            .filter(|index| is_large(&self.columns[*index]))
+            .collect();
         Ok(RowPlan::new(
-            Arc::new(TableSchema { large, ..TableSchema::unshared(self.name.clone(), columns, key) }),
+            Arc::new(TableSchema {
+                large,
+                ..TableSchema::unshared(self.name.clone(), columns, key)
+            }),
             fields,
         ))
     }
@@ -247,17 +284,29 @@ impl TableMap<'_> {
             let kind = mapped.column_type(&column.kind, charset).unwrap_or(ColumnType::Unknown);
             StructureField {
                 name: column.name.clone(),
-                collation: if kind.has_charset() { charset.map(Into::into) } else { None },
+                collation: if kind.has_charset() {
+                    charset.map(Into::into)
+                } else {
+                    None
+                },
                 kind,
                 is_nullable: column.nullable,
                 auto_increments: false,
                 is_generated: false,
             }
         };
-        let key: Vec<_> = table.key.iter().map(|index| table.columns[*index].name.to_lowercase()).collect();
+        let key: Vec<_> = table
+            .key
+            .iter()
+            .map(|index| table.columns[*index].name.to_lowercase())
+            .collect();
         (!key.is_empty()).then(|| TableStructure {
             fields: self.columns.iter().zip(&table.columns).map(field).collect(),
-            uniques: vec![Unique { name: None, columns: key, is_key: true }],
+            uniques: vec![Unique {
+                name: None,
+                columns: key,
+                is_key: true,
+            }],
             collation: None,
             lacks_indexes: true,
         })
@@ -276,18 +325,26 @@ impl MappedColumn<'_> {
         };
         Some(match (kind, self.code) {
             (&DataType::Int { bytes, unsigned }, _) => ColumnType::Int { bytes, unsigned },
-            (&DataType::Decimal { precision, scale }, _) => {
-                ColumnType::Decimal { precision: precision.into(), scale: scale.into(), unsigned }
-            }
-            (DataType::Text, STRING) => ColumnType::Char { characters: characters()? },
-            (DataType::Text, VARCHAR) => ColumnType::VarChar { characters: characters()? },
+            (&DataType::Decimal { precision, scale }, _) => ColumnType::Decimal {
+                precision: precision.into(),
+                scale: scale.into(),
+                unsigned,
+            },
+            (DataType::Text, STRING) => ColumnType::Char {
+                characters: characters()?,
+            },
+            (DataType::Text, VARCHAR) => ColumnType::VarChar {
+                characters: characters()?,
+            },
             (DataType::Text, BLOB) => ColumnType::Text { bytes: capacity },
             (DataType::Bytes, STRING) => ColumnType::Binary { bytes: length },
             (DataType::Bytes, VARCHAR) => ColumnType::Bytes { bytes: length },
             (DataType::Bytes, BLOB) => ColumnType::Bytes { bytes: capacity },
             (DataType::Enum { labels }, _) => ColumnType::Enum(labels.to_vec()),
             (DataType::Set { labels }, _) => ColumnType::Set(labels.to_vec()),
-            (&DataType::Timestamp { precision }, _) => ColumnType::Timestamp { precision: precision.into() },
+            (&DataType::Timestamp { precision }, _) => ColumnType::Timestamp {
+                precision: precision.into(),
+            },
             (&DataType::DateTime { precision }, _) => ColumnType::named("datetime", &[precision.into()]),
             (&DataType::Time { precision }, _) => ColumnType::named("time", &[precision.into()]),
             (DataType::Date, _) => ColumnType::named("date", &[]),
@@ -301,18 +358,49 @@ impl MappedColumn<'_> {
         let width = usize::from(first);
         let length = usize::from(u16::from_le_bytes(self.meta));
         let unsigned = self.unsigned;
-        let int = |bytes: u8| (DataType::Int { bytes, unsigned }, Field::Int { bytes: bytes.into(), unsigned });
+        let int = |bytes: u8| {
+            (
+                DataType::Int { bytes, unsigned },
+                Field::Int {
+                    bytes: bytes.into(),
+                    unsigned,
+                },
+            )
+        };
         let labels = || {
-            charset.map(|charset| self.labels.iter().map(|label| charset.to_string(label)).collect::<Arc<[String]>>())
+            charset.map(|charset| {
+                self.labels
+                    .iter()
+                    .map(|label| charset.to_string(label))
+                    .collect::<Arc<[String]>>()
+            })
         };
         let string = |prefix: usize, pad_to: usize| {
             let compressed = matches!(self.code, COMPRESSED_BLOB | COMPRESSED_VARCHAR);
             Some(match charset? {
-                Charset::Binary => (DataType::Bytes, Field::Bytes { prefix, pad_to, compressed }),
-                charset => (DataType::Text, Field::Text { prefix, charset: charset.clone(), compressed }),
+                Charset::Binary => (
+                    DataType::Bytes,
+                    Field::Bytes {
+                        prefix,
+                        pad_to,
+                        compressed,
+                    },
+                ),
+                charset => (
+                    DataType::Text,
+                    Field::Text {
+                        prefix,
+                        charset: charset.clone(),
+                        compressed,
+                    },
+                ),
             })
         };
-        let bytes = Field::Bytes { prefix: width, pad_to: 0, compressed: false };
+        let bytes = Field::Bytes {
+            prefix: width,
+            pad_to: 0,
+            compressed: false,
+        };
         let length_prefix = if length > 255 { 2 } else { 1 };
         Some(match (self.code, address) {
             (TINY, _) => int(1),
@@ -323,21 +411,34 @@ impl MappedColumn<'_> {
             (FLOAT, _) => (DataType::Float, Field::Float),
             (DOUBLE, _) => (DataType::Double, Field::Double),
             (DECIMAL, _) if first > 0 => (
-                DataType::Decimal { precision: first, scale: second },
-                Field::Decimal { precision: first, scale: second },
+                DataType::Decimal {
+                    precision: first,
+                    scale: second,
+                },
+                Field::Decimal {
+                    precision: first,
+                    scale: second,
+                },
             ),
             (BIT, _) if first < 8 && second <= 8 => {
                 let bits = second * 8 + first;
-                (DataType::Bit { bits }, Field::Bit { bytes: bits.div_ceil(8).into() })
+                (
+                    DataType::Bit { bits },
+                    Field::Bit {
+                        bytes: bits.div_ceil(8).into(),
+                    },
+                )
             }
             (YEAR, _) => (DataType::Year, Field::Year),
             (DATE, _) => (DataType::Date, Field::Date),
-            (DATETIME, _) if first <= 6 => {
-                (DataType::DateTime { precision: first }, Field::DateTime { precision: first })
-            }
-            (TIMESTAMP, _) if first <= 6 => {
-                (DataType::Timestamp { precision: first }, Field::Timestamp { precision: first })
-            }
+            (DATETIME, _) if first <= 6 => (
+                DataType::DateTime { precision: first },
+                Field::DateTime { precision: first },
+            ),
+            (TIMESTAMP, _) if first <= 6 => (
+                DataType::Timestamp { precision: first },
+                Field::Timestamp { precision: first },
+            ),
             (TIME, _) if first <= 6 => (DataType::Time { precision: first }, Field::Time { precision: first }),
             (STRING, Some(address)) if matches!(charset, Some(Charset::Binary)) && length == address.width() => {
                 (DataType::Text, Field::Address(address))
@@ -345,12 +446,25 @@ impl MappedColumn<'_> {
             (STRING, _) => string(length_prefix, length)?,
             (VARCHAR | COMPRESSED_VARCHAR, _) => string(length_prefix, 0)?,
             (BLOB | COMPRESSED_BLOB, _) => string(width, 0)?,
-            (ENUM, _) => labels()
-                .map(|labels| (DataType::Enum { labels: labels.clone() }, Field::Enum { bytes: width, labels }))?,
-            (SET, _) => labels()
-                .map(|labels| (DataType::Set { labels: labels.clone() }, Field::Set { bytes: width, labels }))?,
+            (ENUM, _) => labels().map(|labels| {
+                (
+                    DataType::Enum { labels: labels.clone() },
+                    Field::Enum { bytes: width, labels },
+                )
+            })?,
+            (SET, _) => labels().map(|labels| {
+                (
+                    DataType::Set { labels: labels.clone() },
+                    Field::Set { bytes: width, labels },
+                )
+            })?,
             (JSON, _) => (DataType::Json, Field::Json { prefix: width }),
-            (GEOMETRY, _) => (DataType::Geometry { point: self.geometry == POINT }, bytes),
+            (GEOMETRY, _) => (
+                DataType::Geometry {
+                    point: self.geometry == POINT,
+                },
+                bytes,
+            ),
             (VECTOR, _) => (DataType::Vector, bytes),
             _ => return None,
         })

@@ -36,7 +36,11 @@ pub fn datetime(input: &mut Reader, precision: u8) -> Parsed<LocalDateTime> {
 /// A `TIMESTAMP` cannot hold the first instant of 1970, so the server stores `0000-00-00` as 0.
 pub fn timestamp(input: &mut Reader, precision: u8) -> Parsed<Cell> {
     let micros = input.big(4)? * 1_000_000 + fraction(input, precision)?;
-    Ok(if micros == 0 { Cell::ZeroTimestamp } else { Cell::Micros(micros as i64) })
+    Ok(if micros == 0 {
+        Cell::ZeroTimestamp
+    } else {
+        Cell::Micros(micros as i64)
+    })
 }
 
 /// The fields and the fraction form one signed number, offset by half its range.
@@ -44,16 +48,27 @@ pub fn time(input: &mut Reader, precision: u8) -> Parsed<i64> {
     let bits = 8 * fraction_bytes(precision) as u32;
     let signed = input.big(3 + fraction_bytes(precision))? as i64 - (1 << (23 + bits));
     let magnitude = signed.unsigned_abs();
-    Ok(signed.signum() * duration(magnitude >> bits, (magnitude & ((1 << bits) - 1)) * micros_per_unit(precision)))
+    Ok(signed.signum()
+        * duration(
+            magnitude >> bits,
+            (magnitude & ((1 << bits) - 1)) * micros_per_unit(precision),
+        ))
 }
 
 /// This function reads the 64-bit form in which JSON holds a date, with or without a time.
 pub fn unpack_date_time(packed: i64) -> LocalDateTime {
-    date_time(packed.unsigned_abs() >> FRACTION_BITS, packed.unsigned_abs() % (1 << FRACTION_BITS))
+    date_time(
+        packed.unsigned_abs() >> FRACTION_BITS,
+        packed.unsigned_abs() % (1 << FRACTION_BITS),
+    )
 }
 
 pub fn unpack_time(packed: i64) -> i64 {
-    packed.signum() * duration(packed.unsigned_abs() >> FRACTION_BITS, packed.unsigned_abs() % (1 << FRACTION_BITS))
+    packed.signum()
+        * duration(
+            packed.unsigned_abs() >> FRACTION_BITS,
+            packed.unsigned_abs() % (1 << FRACTION_BITS),
+        )
 }
 
 fn date_time(fields: u64, micros: u64) -> LocalDateTime {
@@ -80,6 +95,9 @@ mod tests {
     #[test]
     fn a_timestamp_of_zero_is_the_zero_date() {
         assert!(matches!(timestamp(&mut Reader(&[0; 5]), 2), Ok(Cell::ZeroTimestamp)));
-        assert!(matches!(timestamp(&mut Reader(&[0, 0, 0, 1, 50]), 2), Ok(Cell::Micros(1_500_000))));
+        assert!(matches!(
+            timestamp(&mut Reader(&[0, 0, 0, 1, 50]), 2),
+            Ok(Cell::Micros(1_500_000))
+        ));
     }
 }

@@ -52,9 +52,18 @@ impl Domains {
     /// This method returns the last transactions of those domains in which `other` has not come as far.
     pub fn minus(&self, other: &Self) -> Self {
         let reached = |ours: &DomainGtid| {
-            other.0.get(&ours.domain).is_some_and(|theirs| theirs.sequence > ours.sequence || theirs == ours)
+            other
+                .0
+                .get(&ours.domain)
+                .is_some_and(|theirs| theirs.sequence > ours.sequence || theirs == ours)
         };
-        Self(self.0.iter().filter(|(_, ours)| !reached(ours)).map(|(domain, ours)| (*domain, *ours)).collect())
+        Self(
+            self.0
+                .iter()
+                .filter(|(_, ours)| !reached(ours))
+                .map(|(domain, ours)| (*domain, *ours))
+                .collect(),
+        )
     }
 
     pub fn has_server(&self, id: &str) -> bool {

@@ -19,7 +19,12 @@ impl GtidSet {
     pub fn parse(text: &str) -> Option<Self> {
         let mut set = Self::default();
         // The mysql client prints the line breaks in a set as `\n`.
-        for entry in text.replace("\\n", "").split(',').map(str::trim).filter(|entry| !entry.is_empty()) {
+        for entry in text
+            .replace("\\n", "")
+            .split(',')
+            .map(str::trim)
+            .filter(|entry| !entry.is_empty())
+        {
             let (uuid, parts) = entry.split_once(':')?;
             let mut series = (Uuid::parse_str(uuid.trim()).ok()?, String::new());
             for part in parts.split(':').map(str::trim) {
@@ -44,7 +49,10 @@ impl GtidSet {
     }
 
     pub fn count(&self) -> u64 {
-        self.0.values().flatten().fold(0, |sum, (first, last)| sum.saturating_add(last - first + 1))
+        self.0
+            .values()
+            .flatten()
+            .fold(0, |sum, (first, last)| sum.saturating_add(last - first + 1))
     }
 
     pub fn add(&mut self, series: &Series, first: u64, last: u64) {
@@ -70,7 +78,9 @@ impl GtidSet {
 
     pub fn contains(&self, series: &Series, first: u64, last: u64) -> bool {
         self.0.get(series).is_some_and(|ranges| {
-            ranges.get(ranges.partition_point(|range| range.1 < last)).is_some_and(|range| range.0 <= first)
+            ranges
+                .get(ranges.partition_point(|range| range.1 < last))
+                .is_some_and(|range| range.0 <= first)
         })
     }
 
@@ -79,7 +89,10 @@ impl GtidSet {
     }
 
     pub fn covers(&self, other: &Self) -> bool {
-        other.0.iter().all(|(series, ranges)| ranges.iter().all(|(first, last)| self.contains(series, *first, *last)))
+        other
+            .0
+            .iter()
+            .all(|(series, ranges)| ranges.iter().all(|(first, last)| self.contains(series, *first, *last)))
     }
 
     pub fn minus(&self, other: &Self) -> Self {
@@ -125,9 +138,17 @@ impl GtidSet {
     pub fn to_sids(&self) -> Vec<Sid<'static>> {
         let sids = self.0.iter().map(|((uuid, tag), ranges)| {
             // The tag's type is only reachable through the parser.
-            let tagged = if tag.is_empty() { None } else { format!("{uuid}:{tag}:1").parse::<Sid>().ok() };
-            let intervals = ranges.iter().map(|(first, last)| GnoInterval::new(*first, last.saturating_add(1)));
-            tagged.unwrap_or(Sid::new(uuid.into_bytes())).with_intervals(intervals.collect())
+            let tagged = if tag.is_empty() {
+                None
+            } else {
+                format!("{uuid}:{tag}:1").parse::<Sid>().ok()
+            };
+            let intervals = ranges
+                .iter()
+                .map(|(first, last)| GnoInterval::new(*first, last.saturating_add(1)));
+            tagged
+                .unwrap_or(Sid::new(uuid.into_bytes()))
+                .with_intervals(intervals.collect())
         });
         sids.collect()
     }
@@ -146,7 +167,11 @@ impl fmt::Display for GtidSet {
                 write!(f, ":{tag}")?;
             }
             for (first, last) in ranges {
-                if first == last { write!(f, ":{first}") } else { write!(f, ":{first}-{last}") }?;
+                if first == last {
+                    write!(f, ":{first}")
+                } else {
+                    write!(f, ":{first}-{last}")
+                }?;
             }
         }
         Ok(())

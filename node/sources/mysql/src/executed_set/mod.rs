@@ -21,7 +21,11 @@ pub struct BinlogPosition {
 impl BinlogPosition {
     /// Files are numbered, and the numbers outgrow their padding.
     pub fn has_reached(&self, other: &Self) -> bool {
-        if self.file == other.file { self.offset >= other.offset } else { self.file_number() > other.file_number() }
+        if self.file == other.file {
+            self.offset >= other.offset
+        } else {
+            self.file_number() > other.file_number()
+        }
     }
 
     fn file_number(&self) -> Option<u64> {
@@ -56,7 +60,10 @@ impl TransactionId {
         match self {
             Self::Gtid((uuid, tag), number) => {
                 out.push_str(uuid.hyphenated().encode_lower(&mut uuid::Uuid::encode_buffer()));
-                for part in [tag, itoa::Buffer::new().format(*number)].into_iter().filter(|part| !part.is_empty()) {
+                for part in [tag, itoa::Buffer::new().format(*number)]
+                    .into_iter()
+                    .filter(|part| !part.is_empty())
+                {
                     out.push(':');
                     out.push_str(part);
                 }
@@ -96,11 +103,22 @@ impl ExecutedSet {
             let (file, offset) = text.rsplit_once(':').filter(|(file, _)| file.contains('.'))?;
             Some(Self::Binlog {
                 server: String::new(),
-                log_position: BinlogPosition { file: file.into(), offset: offset.parse().ok()? },
+                log_position: BinlogPosition {
+                    file: file.into(),
+                    offset: offset.parse().ok()?,
+                },
             })
         };
-        let gtids = || GtidSet::parse(text).map(Self::Gtids).or_else(|| Domains::parse(text).map(Self::MariadbGtids));
-        if text.is_empty() { None } else { gtids().or_else(log_position) }
+        let gtids = || {
+            GtidSet::parse(text)
+                .map(Self::Gtids)
+                .or_else(|| Domains::parse(text).map(Self::MariadbGtids))
+        };
+        if text.is_empty() {
+            None
+        } else {
+            gtids().or_else(log_position)
+        }
     }
 
     /// The rank rises with each transaction. It is their count, or without GTIDs the position as one number.
@@ -164,7 +182,13 @@ impl ExecutedSet {
         match (self, other) {
             (Self::Gtids(ours), Self::Gtids(theirs)) => ours.covers(theirs),
             (Self::MariadbGtids(ours), Self::MariadbGtids(theirs)) => theirs.minus(ours).is_empty(),
-            (Self::Binlog { server, log_position }, Self::Binlog { server: their_server, log_position: theirs }) => {
+            (
+                Self::Binlog { server, log_position },
+                Self::Binlog {
+                    server: their_server,
+                    log_position: theirs,
+                },
+            ) => {
                 (server == their_server || server.is_empty() || their_server.is_empty())
                     && log_position.has_reached(theirs)
             }

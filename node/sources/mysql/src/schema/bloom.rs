@@ -33,7 +33,10 @@ impl SchemaBloom {
     pub fn add(&mut self, table: &TableName, structure: Option<&TableStructure>) {
         self.insert(table, BloomKey::Exists);
         match structure.and_then(|structure| structure.uniques.iter().find(|unique| unique.is_primary())) {
-            Some(key) => key.columns.iter().for_each(|column| self.insert(table, BloomKey::KeyColumn(column))),
+            Some(key) => key
+                .columns
+                .iter()
+                .for_each(|column| self.insert(table, BloomKey::KeyColumn(column))),
             None => self.insert(table, BloomKey::Irregular),
         }
     }
@@ -58,7 +61,9 @@ impl SchemaBloom {
     }
 
     fn may_hold(&self, table: &TableName, bloom_key: BloomKey) -> bool {
-        self.bits(table, bloom_key).iter().all(|bit| self.0[bit / 8] & 1 << (bit % 8) != 0)
+        self.bits(table, bloom_key)
+            .iter()
+            .all(|bit| self.0[bit / 8] & 1 << (bit % 8) != 0)
     }
 
     /// Positions are stored with these bits, so the way to choose them must not change.
@@ -77,7 +82,12 @@ impl TryFrom<String> for SchemaBloom {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        STANDARD.decode_to_vec(text).ok().filter(|bytes| !bytes.is_empty()).map(Self).ok_or("its outline is damaged")
+        STANDARD
+            .decode_to_vec(text)
+            .ok()
+            .filter(|bytes| !bytes.is_empty())
+            .map(Self)
+            .ok_or("its outline is damaged")
     }
 }
 

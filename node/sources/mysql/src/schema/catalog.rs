@@ -31,7 +31,10 @@ struct AwaitedSnapshot {
 
 impl Catalog {
     pub fn await_snapshot(&mut self, snapshot: SchemaSnapshot) {
-        self.awaited = Some(AwaitedSnapshot { snapshot, outdated: BTreeSet::new() });
+        self.awaited = Some(AwaitedSnapshot {
+            snapshot,
+            outdated: BTreeSet::new(),
+        });
     }
 
     pub fn awaited(&self) -> Option<&SchemaSnapshot> {
@@ -49,7 +52,8 @@ impl Catalog {
             !outdated.contains(name) && !outdated.contains(&TableName::whole_database(&name.database))
         };
         if snapshot.is_complete {
-            self.tables.retain(|name, _| !is_current(name) || snapshot.tables.contains_key(name));
+            self.tables
+                .retain(|name, _| !is_current(name) || snapshot.tables.contains_key(name));
             self.gone.clear();
         }
         for (name, structure) in snapshot.tables.into_iter().filter(|(name, _)| is_current(name)) {
@@ -69,7 +73,11 @@ impl Catalog {
     /// This method returns `None` if the log has not shown whether the table exists.
     pub fn exists(&self, name: &TableName) -> Option<bool> {
         let is_gone = self.gone.contains(name) || self.gone.contains(&TableName::whole_database(&name.database));
-        if self.tables.contains_key(name) { Some(true) } else { (self.is_complete || is_gone).then_some(false) }
+        if self.tables.contains_key(name) {
+            Some(true)
+        } else {
+            (self.is_complete || is_gone).then_some(false)
+        }
     }
 
     pub fn names(&self) -> impl Iterator<Item = &TableName> {
@@ -82,7 +90,9 @@ impl Catalog {
 
     pub fn bloom(&self) -> Option<SchemaBloom> {
         let mut bloom = SchemaBloom::with_room_for(self.tables.len())?;
-        self.tables.iter().for_each(|(name, structure)| bloom.add(name, structure.as_deref()));
+        self.tables
+            .iter()
+            .for_each(|(name, structure)| bloom.add(name, structure.as_deref()));
         Some(bloom)
     }
 

@@ -13,8 +13,11 @@ pub async fn list_columns(server: &mut Server) -> Result<Vec<TableColumns>> {
     let session = &mut server.session;
     let table_filter = current_table_filter(session, &server.info.settings).await?;
     // Each table has its columns here, with the expressions that give their values.
-    let mut tables: BTreeMap<TableName, Vec<(String, String)>> =
-        list_tables(session, &table_filter).await?.into_iter().map(|(name, _)| (name, Vec::new())).collect();
+    let mut tables: BTreeMap<TableName, Vec<(String, String)>> = list_tables(session, &table_filter)
+        .await?
+        .into_iter()
+        .map(|(name, _)| (name, Vec::new()))
+        .collect();
     let mut databases = Vec::from_iter(tables.keys().map(|name| name.database.clone()));
     databases.dedup();
     for database in databases {
@@ -38,7 +41,12 @@ pub async fn list_columns(server: &mut Server) -> Result<Vec<TableColumns>> {
         let columns = Vec::from_iter(described.iter().map(|(column, _)| column.clone()));
         let may_be_partial = narrowly_granted.contains(&name);
         let is_partial = columns.is_empty() || may_be_partial && !sees_all_columns(session, &name, &columns).await?;
-        listed.push(TableColumns { computed: computed(&described), name, columns, is_partial });
+        listed.push(TableColumns {
+            computed: computed(&described),
+            name,
+            columns,
+            is_partial,
+        });
     }
     Ok(listed)
 }
@@ -48,8 +56,14 @@ pub async fn list_columns(server: &mut Server) -> Result<Vec<TableColumns>> {
 fn computed(described: &[(String, String)]) -> Vec<(String, Vec<String>)> {
     let inputs = |expression: &str| {
         let names = described.iter().map(|(name, _)| name);
-        Vec::from_iter(names.filter(|name| expression.contains(&quote(&name.to_lowercase()))).cloned())
+        Vec::from_iter(
+            names
+                .filter(|name| expression.contains(&quote(&name.to_lowercase())))
+                .cloned(),
+        )
     };
     let with_inputs = described.iter().filter(|(_, expression)| expression.contains('`'));
-    with_inputs.map(|(column, expression)| (column.clone(), inputs(expression))).collect()
+    with_inputs
+        .map(|(column, expression)| (column.clone(), inputs(expression)))
+        .collect()
 }

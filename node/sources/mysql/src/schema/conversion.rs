@@ -41,16 +41,35 @@ fn keeps_characters(old: &Field, new: &Field, context: &AlterContext) -> bool {
 fn keeps_type(old: &Field, new: &Field, context: &AlterContext) -> bool {
     // A strict session fails on a number that does not fit. It still rounds, and cuts spaces off the end of text.
     let is_strict = context.is_strict();
-    let is_u64 = |kind: &ColumnType| *kind == Int { bytes: 8, unsigned: true };
+    let is_u64 = |kind: &ColumnType| {
+        *kind
+            == Int {
+                bytes: 8,
+                unsigned: true,
+            }
+    };
     match (&old.kind, &new.kind) {
         (Unknown, _) => false,
         (from, to) if context.exact_unsigned_bigints && is_u64(from) != is_u64(to) => false,
-        (Int { bytes, unsigned }, Int { bytes: room, unsigned: is_unsigned }) => {
-            is_strict || unsigned == is_unsigned && room >= bytes || *unsigned && room > bytes
-        }
-        (Decimal { precision, scale, unsigned }, Decimal { precision: room, scale: kept, unsigned: is_unsigned }) => {
-            scale == kept && (is_strict || room >= precision && (*unsigned || !is_unsigned))
-        }
+        (
+            Int { bytes, unsigned },
+            Int {
+                bytes: room,
+                unsigned: is_unsigned,
+            },
+        ) => is_strict || unsigned == is_unsigned && room >= bytes || *unsigned && room > bytes,
+        (
+            Decimal {
+                precision,
+                scale,
+                unsigned,
+            },
+            Decimal {
+                precision: room,
+                scale: kept,
+                unsigned: is_unsigned,
+            },
+        ) => scale == kept && (is_strict || room >= precision && (*unsigned || !is_unsigned)),
         (Char { characters }, Char { characters: room }) => is_strict || room >= characters,
         (Char { .. }, _) if context.dialect.pads_chars => false,
         (Char { characters } | VarChar { characters }, VarChar { characters: room }) => room >= characters,

@@ -38,7 +38,13 @@ fn of_rename(from: &TableName, to: &TableName, table_filter: &TableFilter) -> (T
     } else if is_working_table(to) {
         (from.clone(), StatementEffect::SwappedOut)
     } else if table_filter.contains(from) {
-        (from.clone(), StatementEffect::RenamedTo { name: to.clone(), is_captured: table_filter.contains(to) })
+        (
+            from.clone(),
+            StatementEffect::RenamedTo {
+                name: to.clone(),
+                is_captured: table_filter.contains(to),
+            },
+        )
     } else {
         (to.clone(), StatementEffect::RenamedIn)
     }
@@ -70,8 +76,18 @@ mod tests {
 
     fn effects_of(text: &str) -> Vec<(TableName, StatementEffect)> {
         let dialect = Dialect::default();
-        let Statement::Ddl(effects) = Statement::read(text, "d", dialect, false) else { panic!("{text}") };
-        statement_effects(&Ddl { effects: &effects, text, dialect, model: None }, &table_filter(&["d.*"], &[]))
+        let Statement::Ddl(effects) = Statement::read(text, "d", dialect, false) else {
+            panic!("{text}")
+        };
+        statement_effects(
+            &Ddl {
+                effects: &effects,
+                text,
+                dialect,
+                model: None,
+            },
+            &table_filter(&["d.*"], &[]),
+        )
     }
 
     fn name(table: &str) -> TableName {
@@ -81,8 +97,14 @@ mod tests {
     #[test]
     fn a_rename_is_told_from_a_swap_and_from_a_move_into_or_out_of_the_pipeline() {
         let renamed_to = |name, is_captured| RenamedTo { name, is_captured };
-        assert_eq!(effects_of("RENAME TABLE t TO u"), [(name("t"), renamed_to(name("u"), true))]);
-        assert_eq!(effects_of("RENAME TABLE t TO e.t"), [(name("t"), renamed_to(TableName::new("e", "t"), false))]);
+        assert_eq!(
+            effects_of("RENAME TABLE t TO u"),
+            [(name("t"), renamed_to(name("u"), true))]
+        );
+        assert_eq!(
+            effects_of("RENAME TABLE t TO e.t"),
+            [(name("t"), renamed_to(TableName::new("e", "t"), false))]
+        );
         assert_eq!(effects_of("RENAME TABLE e.t TO t"), [(name("t"), RenamedIn)]);
         let swap = effects_of("RENAME TABLE t TO _t_del, _t_gho TO t");
         assert_eq!(swap, [(name("t"), SwappedOut), (name("t"), SwappedIn)]);
@@ -90,11 +112,20 @@ mod tests {
 
     #[test]
     fn only_captured_tables_and_databases_have_effects() {
-        let altered = Altered { edits: vec![ColumnEdit::Added("b".into())], redeclared: vec!["a".into()] };
-        assert_eq!(effects_of("ALTER TABLE t MODIFY a BIGINT, ADD b INT"), [(name("t"), altered)]);
+        let altered = Altered {
+            edits: vec![ColumnEdit::Added("b".into())],
+            redeclared: vec!["a".into()],
+        };
+        assert_eq!(
+            effects_of("ALTER TABLE t MODIFY a BIGINT, ADD b INT"),
+            [(name("t"), altered)]
+        );
         assert_eq!(effects_of("TRUNCATE t"), [(name("t"), Truncated)]);
         assert_eq!(effects_of("DROP TABLE e.t, t"), [(name("t"), Dropped)]);
-        assert_eq!(effects_of("DROP DATABASE d"), [(TableName::whole_database("d"), Dropped)]);
+        assert_eq!(
+            effects_of("DROP DATABASE d"),
+            [(TableName::whole_database("d"), Dropped)]
+        );
         assert!(effects_of("DROP DATABASE e").is_empty());
     }
 }

@@ -91,7 +91,11 @@ impl Analysis<'_> {
                 Clause::AddUnique(index) => self.added_uniques.push(index.clone()),
                 Clause::DropIndex(name) => self.drop_index(name),
                 Clause::RenameIndex { from, to } => {
-                    let renamed = self.after.uniques.iter_mut().filter(|unique| unique.name.as_ref() == Some(from));
+                    let renamed = self
+                        .after
+                        .uniques
+                        .iter_mut()
+                        .filter(|unique| unique.name.as_ref() == Some(from));
                     renamed.for_each(|unique| unique.name = Some(to.clone()));
                 }
                 Clause::Constrain => self.may_refuse_rows(),
@@ -140,14 +144,23 @@ impl Analysis<'_> {
     }
 
     fn may_be_unique(&self, column: &str) -> bool {
-        let is_in = |unique: &Unique| unique.columns.iter().any(|it| it.is_empty() || *it == column.to_lowercase());
-        self.before.is_none_or(|structure| structure.lacks_indexes || structure.uniques.iter().any(is_in))
+        let is_in = |unique: &Unique| {
+            unique
+                .columns
+                .iter()
+                .any(|it| it.is_empty() || *it == column.to_lowercase())
+        };
+        self.before
+            .is_none_or(|structure| structure.lacks_indexes || structure.uniques.iter().any(is_in))
     }
 
     /// The column that was `from` may hold other values now, and so may those that are generated from it.
     fn convert_values(&mut self, from: &str, to: &str) {
-        let generated =
-            self.before.into_iter().flat_map(|structure| &structure.fields).filter(|field| field.is_generated);
+        let generated = self
+            .before
+            .into_iter()
+            .flat_map(|structure| &structure.fields)
+            .filter(|field| field.is_generated);
         for (from, to) in generated.map(|field| (&*field.name, &*field.name)).chain([(from, to)]) {
             self.new_values(to);
             if self.may_be_key(from) {
@@ -160,7 +173,10 @@ impl Analysis<'_> {
     }
 
     fn field(&mut self, column: &Declaration) -> Field {
-        let index = |name: Option<&str>| Index { name: name.map(Into::into), columns: vec![column.name.clone()] };
+        let index = |name: Option<&str>| Index {
+            name: name.map(Into::into),
+            columns: vec![column.name.clone()],
+        };
         if column.is_primary {
             self.added_uniques.push(index(Some(PRIMARY)));
         }
@@ -170,11 +186,18 @@ impl Analysis<'_> {
         if column.is_constrained {
             self.may_refuse_rows();
         }
-        let collation =
-            if column.kind.has_charset() { column.collation.clone().or(self.after.collation.clone()) } else { None };
+        let collation = if column.kind.has_charset() {
+            column.collation.clone().or(self.after.collation.clone())
+        } else {
+            None
+        };
         Field {
             name: column.name.clone(),
-            kind: if collation.as_deref() == Some("binary") { ColumnType::Unknown } else { column.kind.clone() },
+            kind: if collation.as_deref() == Some("binary") {
+                ColumnType::Unknown
+            } else {
+                column.kind.clone()
+            },
             collation,
             is_nullable: column.is_nullable,
             auto_increments: column.auto_increments,
@@ -247,7 +270,11 @@ impl Analysis<'_> {
         self.after.fields.retain(|_| former.next().is_some_and(is_kept));
         let mut uniques = std::mem::take(&mut self.after.uniques);
         for unique in &mut uniques {
-            unique.columns = unique.columns.iter().filter_map(|column| self.new_name(column)).collect();
+            unique.columns = unique
+                .columns
+                .iter()
+                .filter_map(|column| self.new_name(column))
+                .collect();
         }
         uniques.retain(|unique| !unique.columns.is_empty());
         self.after.uniques = uniques;
@@ -297,7 +324,9 @@ impl Analysis<'_> {
                 _ if garbles_labels || collation == "binary" => field.kind = ColumnType::Unknown,
                 // It is known only that the column is at most of the next size.
                 ColumnType::Text { bytes } if !is_same_charset => {
-                    field.kind = ColumnType::Text { bytes: (bytes << 8 | 0xFF).min(u32::MAX.into()) };
+                    field.kind = ColumnType::Text {
+                        bytes: (bytes << 8 | 0xFF).min(u32::MAX.into()),
+                    };
                 }
                 _ => {}
             }
@@ -322,10 +351,18 @@ impl Analysis<'_> {
 
     fn add_uniques(&mut self) {
         for Index { name, columns } in std::mem::take(&mut self.added_uniques) {
-            let unique = Unique { name, columns: columns.iter().map(|it| it.to_lowercase()).collect(), is_key: false };
+            let unique = Unique {
+                name,
+                columns: columns.iter().map(|it| it.to_lowercase()).collect(),
+                is_key: false,
+            };
             if unique.is_primary() {
                 let is_part = |field: &&mut Field| unique.columns.contains(&field.name.to_lowercase());
-                self.after.fields.iter_mut().filter(is_part).for_each(|field| field.is_nullable = false);
+                self.after
+                    .fields
+                    .iter_mut()
+                    .filter(is_part)
+                    .for_each(|field| field.is_nullable = false);
             }
             if self.before.is_none() && (unique.is_primary() || self.context.may_lack_primary) {
                 self.cause(Cause::NewKeys);

@@ -106,6 +106,8 @@ impl Migration {
             (Some(from), Some(to)) => ColumnEdit::Renamed { from, to },
             (None, None) => ColumnEdit::Replaced,
         };
-        self.edits.iter().map(move |statement| statement.iter().map(edit).collect())
+        self.edits
+            .iter()
+            .map(move |statement| statement.iter().map(edit).collect())
     }
 }

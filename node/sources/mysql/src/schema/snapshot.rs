@@ -35,7 +35,9 @@ impl SchemaSnapshot {
     pub async fn read(session: &mut Session, flavor: Flavor, table_filter: &TableFilter) -> Result<Self> {
         // The binlog has a generated invisible key even where the server is told to hide it.
         if flavor == Flavor::Mysql && session.conn.server_version() >= (8, 0, 30) {
-            session.run(DOING, "SET show_gipk_in_create_table_and_information_schema = ON").await?;
+            session
+                .run(DOING, "SET show_gipk_in_create_table_and_information_schema = ON")
+                .await?;
         }
         session.prepare_to_inspect().await?;
         let is_complete = hidden_patterns(session, table_filter).await?.is_empty();
@@ -56,17 +58,32 @@ impl SchemaSnapshot {
                 }
             }
             let has_room = !found.is_empty() && tables.len() + found.len() <= MAX_STRUCTURES;
-            let mut structures =
-                if has_room { read_structures(session, database, &found).await? } else { BTreeMap::new() };
+            let mut structures = if has_room {
+                read_structures(session, database, &found).await?
+            } else {
+                BTreeMap::new()
+            };
             for (table, _) in found {
                 // An account with grants on only some columns is shown only some of the indexes.
-                let structure = structures.remove(&table).filter(|structure| is_complete || structure.has_primary());
-                let structure =
-                    structure.map(|structure| TableStructure { lacks_indexes: !is_complete, ..structure }.shared());
+                let structure = structures
+                    .remove(&table)
+                    .filter(|structure| is_complete || structure.has_primary());
+                let structure = structure.map(|structure| {
+                    TableStructure {
+                        lacks_indexes: !is_complete,
+                        ..structure
+                    }
+                    .shared()
+                });
                 tables.insert(TableName::new(database, table), structure);
             }
         }
-        Ok(Self { tables, views, is_complete, end: binlog_end(session, flavor).await? })
+        Ok(Self {
+            tables,
+            views,
+            is_complete,
+            end: binlog_end(session, flavor).await?,
+        })
     }
 }
 
@@ -84,24 +101,41 @@ async fn read_structures(
     database: &str,
     tables: &[(String, Option<String>)],
 ) -> Result<BTreeMap<String, TableStructure>> {
-    let empty =
-        |collation: &Option<String>| TableStructure { collation: collation.clone(), ..TableStructure::default() };
-    let mut structures: BTreeMap<_, _> =
-        tables.iter().map(|(table, collation)| (table.clone(), empty(collation))).collect();
+    let empty = |collation: &Option<String>| TableStructure {
+        collation: collation.clone(),
+        ..TableStructure::default()
+    };
+    let mut structures: BTreeMap<_, _> = tables
+        .iter()
+        .map(|(table, collation)| (table.clone(), empty(collation)))
+        .collect();
     let names: Vec<_> = tables.iter().map(|(table, _)| text_literal(table)).collect();
-    let these = format!("TABLE_SCHEMA = {} AND TABLE_NAME IN ({})", text_literal(database), names.join(", "));
+    let these = format!(
+        "TABLE_SCHEMA = {} AND TABLE_NAME IN ({})",
+        text_literal(database),
+        names.join(", ")
+    );
 
     let sql = format!(
         "SELECT TABLE_NAME, INDEX_NAME, COLUMN_NAME FROM information_schema.STATISTICS \
          WHERE {these} AND NON_UNIQUE = 0 ORDER BY SEQ_IN_INDEX, INDEX_NAME"
     );
-    for (table, index, column) in session.query_slow::<(String, String, Option<String>)>(DOING, &sql).await? {
-        let Some(structure) = structures.get_mut(&table) else { continue };
+    for (table, index, column) in session
+        .query_slow::<(String, String, Option<String>)>(DOING, &sql)
+        .await?
+    {
+        let Some(structure) = structures.get_mut(&table) else {
+            continue;
+        };
         let name = Some(index.to_lowercase());
         let column = column.unwrap_or_default().to_lowercase();
         match structure.uniques.iter_mut().find(|unique| unique.name == name) {
             Some(unique) => unique.columns.push(column),
-            None => structure.uniques.push(Unique { name, columns: vec![column], is_key: false }),
+            None => structure.uniques.push(Unique {
+                name,
+                columns: vec![column],
+                is_key: false,
+            }),
         }
     }
 
@@ -112,7 +146,9 @@ async fn read_structures(
     let mut keys = BTreeMap::<String, Vec<String>>::new();
     for row in session.query_slow::<ColumnRow>(DOING, &sql).await? {
         let (table, name, kind, nullable, key_role, extra, collation) = row;
-        let Some(structure) = structures.get_mut(&table) else { continue };
+        let Some(structure) = structures.get_mut(&table) else {
+            continue;
+        };
         if key_role == "PRI" {
             keys.entry(table).or_default().push(name.to_lowercase());
         }

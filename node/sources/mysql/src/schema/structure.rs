@@ -56,9 +56,13 @@ impl TableStructure {
     /// This method returns the index that is the table's key or, where that is not known, all that may be.
     pub fn keys(&self) -> Vec<&Unique> {
         let is_filled = |column: &String| {
-            self.column_index(column).is_some_and(|column_index| !self.fields[column_index].is_nullable)
+            self.column_index(column)
+                .is_some_and(|column_index| !self.fields[column_index].is_nullable)
         };
-        let fit = self.uniques.iter().filter(|unique| unique.columns.iter().all(is_filled));
+        let fit = self
+            .uniques
+            .iter()
+            .filter(|unique| unique.columns.iter().all(is_filled));
         let primary = self.uniques.iter().find(|unique| unique.is_primary());
         match primary.or(fit.clone().find(|unique| unique.is_key)) {
             Some(key) => vec![key],

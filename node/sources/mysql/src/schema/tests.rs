@@ -37,7 +37,11 @@ impl Shard {
             catalog: Catalog::default(),
             state: SchemaState::default(),
             table_filter: table_filter(&["d.*"], &[]),
-            dialect: Dialect { is_strict: true, has_plain_timestamps: true, ..Dialect::default() },
+            dialect: Dialect {
+                is_strict: true,
+                has_plain_timestamps: true,
+                ..Dialect::default()
+            },
             requirements: Requirements::default(),
         };
         shard.list(&[]);
@@ -46,7 +50,12 @@ impl Shard {
     }
 
     fn tracker(&mut self) -> Tracker<'_> {
-        Tracker::new(&mut self.catalog, &mut self.state, &mut self.table_filter, &self.requirements)
+        Tracker::new(
+            &mut self.catalog,
+            &mut self.state,
+            &mut self.table_filter,
+            &self.requirements,
+        )
     }
 
     fn list(&mut self, tables: &[&str]) -> String {
@@ -66,8 +75,16 @@ impl Shard {
     fn restart(&mut self) {
         self.state = serde_json::from_value(serde_json::json!(self.state)).unwrap();
         self.catalog = Catalog::default();
-        let end = BinlogPosition { offset: 1, ..BinlogPosition::default() };
-        self.catalog.await_snapshot(SchemaSnapshot { tables: [].into(), views: [].into(), is_complete: true, end });
+        let end = BinlogPosition {
+            offset: 1,
+            ..BinlogPosition::default()
+        };
+        self.catalog.await_snapshot(SchemaSnapshot {
+            tables: [].into(),
+            views: [].into(),
+            is_complete: true,
+            end,
+        });
     }
 
     fn run(&mut self, statements: &str) -> String {
@@ -113,21 +130,28 @@ fn briefs(events: &[ControlEvent]) -> String {
             ControlEvent::SchemaChange(SchemaChange::Columns { table, edits }) => {
                 (table, edits.iter().map(edit).collect::<Vec<_>>().join(" "))
             }
-            ControlEvent::Unlogged { table, cause: Cause::NewValues, columns } => {
-                (table, format!("values({})", columns.join(",")))
-            }
+            ControlEvent::Unlogged {
+                table,
+                cause: Cause::NewValues,
+                columns,
+            } => (table, format!("values({})", columns.join(","))),
             ControlEvent::Unlogged { table, cause, .. } => (table, format!("{cause:?}")),
             other => panic!("{other:?}"),
         };
-        if table.table == "t" { text } else { format!("{}:{text}", table.table) }
+        if table.table == "t" {
+            text
+        } else {
+            format!("{}:{text}", table.table)
+        }
     };
     events.iter().map(brief).collect::<Vec<_>>().join(" ")
 }
 
 #[track_caller]
 fn assert_alterations(make: impl Fn() -> Shard, cases: &[(&str, &str)]) {
-    let given =
-        cases.iter().map(|(clauses, wanted)| (clauses, wanted, make().run(&format!("ALTER TABLE d.`t` {clauses}"))));
+    let given = cases
+        .iter()
+        .map(|(clauses, wanted)| (clauses, wanted, make().run(&format!("ALTER TABLE d.`t` {clauses}"))));
     let wrong: Vec<_> = given.filter(|(_, wanted, given)| *wanted != given).collect();
     assert!(wrong.is_empty(), "{wrong:#?}");
 }
@@ -160,8 +184,14 @@ fn harmless_clauses_are_no_trigger() {
     assert_alterations(
         || Shard::with(TABLE),
         &[
-            ("ADD COLUMN (y DECIMAL(4,2), `key` INT DEFAULT NULL, INDEX (y)), ADD z TIMESTAMP", "+y +key +z"),
-            ("ADD y INT UNIQUE COMMENT 'NOT NULL' REFERENCES u (id) ON DELETE SET NULL AFTER id", "+y"),
+            (
+                "ADD COLUMN (y DECIMAL(4,2), `key` INT DEFAULT NULL, INDEX (y)), ADD z TIMESTAMP",
+                "+y +key +z",
+            ),
+            (
+                "ADD y INT UNIQUE COMMENT 'NOT NULL' REFERENCES u (id) ON DELETE SET NULL AFTER id",
+                "+y",
+            ),
             ("DROP COLUMN IF EXISTS v, DROP mail", "-v -mail"),
         ],
     );
@@ -173,19 +203,31 @@ fn clauses_that_change_rows_give_their_cause() {
         || Shard::with(TABLE),
         &[
             ("ADD tier INT NOT NULL DEFAULT 3, ADD y INT", "+tier +y values(tier)"),
-            ("ADD y INT DEFAULT (v + 1), ADD z INT NOT NULL, ADD g INT AS (v + 1)", "+y +z +g values(g,y,z)"),
+            (
+                "ADD y INT DEFAULT (v + 1), ADD z INT NOT NULL, ADD g INT AS (v + 1)",
+                "+y +z +g values(g,y,z)",
+            ),
             ("ADD y INT NEWFANGLED", "+y values(y)"),
             ("DROP v, ADD v INT", "-v +v values(v)"),
             ("RENAME COLUMN v TO w, CHANGE n o INT NOT NULL", "v>w n>o values(o,w)"),
             ("MODIFY V INT", "v>V values(V)"),
             ("RENAME COLUMN id TO k", "id>k values(k) NewKeys"),
-            ("MODIFY d INT, MODIFY v VARCHAR(11), MODIFY f DOUBLE, MODIFY at DATETIME(6)", "values(at,d,f,v)"),
+            (
+                "MODIFY d INT, MODIFY v VARCHAR(11), MODIFY f DOUBLE, MODIFY at DATETIME(6)",
+                "values(at,d,f,v)",
+            ),
             (
                 "MODIFY d DECIMAL(13,3), MODIFY s CHAR(9), MODIFY b BINARY(5), MODIFY mail VARCHAR(19)",
                 "values(b,d,mail,s)",
             ),
-            ("MODIFY e ENUM('a','B'), MODIFY m SET('b','a'), MODIFY x TEXT CHARSET binary", "values(e,m,x)"),
-            ("MODIFY ts TIMESTAMP NOT NULL, MODIFY n INT AUTO_INCREMENT, MODIFY v INT AS (1) STORED", "values(n,ts,v)"),
+            (
+                "MODIFY e ENUM('a','B'), MODIFY m SET('b','a'), MODIFY x TEXT CHARSET binary",
+                "values(e,m,x)",
+            ),
+            (
+                "MODIFY ts TIMESTAMP NOT NULL, MODIFY n INT AUTO_INCREMENT, MODIFY v INT AS (1) STORED",
+                "values(n,ts,v)",
+            ),
             ("MODIFY id VARCHAR(11)", "values(id) NewKeys"),
             ("CONVERT TO CHARSET latin1", "values(c,e,m,mail,s,x)"),
             ("DROP PRIMARY KEY, ADD PRIMARY KEY (id, n)", "NewKeys"),
@@ -193,7 +235,10 @@ fn clauses_that_change_rows_give_their_cause() {
             ("DROP id", "-id NewKeys"),
             ("DROP PARTITION a, b", "PartitionRemoved"),
             ("ALGORITHM=COPY, TRUNCATE PARTITION ALL", "PartitionRemoved"),
-            ("REORGANIZE PARTITION a INTO (PARTITION a VALUES IN (1))", "PartitionRemoved"),
+            (
+                "REORGANIZE PARTITION a INTO (PARTITION a VALUES IN (1))",
+                "PartitionRemoved",
+            ),
             ("EXCHANGE PARTITION a WITH TABLE u", "Replaced u:Replaced"),
             ("CONVERT PARTITION a TO TABLE u", "PartitionRemoved u:Replaced"),
             ("REPAIR PARTITION a", "Replaced"),
@@ -207,7 +252,11 @@ fn clauses_that_change_rows_give_their_cause() {
     );
     let mut latin = Shard::with("CREATE TABLE t (s TEXT, e ENUM('a'), v ENUM('é')) CHARSET latin1");
     assert_eq!(latin.run("ALTER TABLE t CONVERT TO CHARSET utf8mb4"), "values(v)");
-    for statement in ["ALTER IGNORE TABLE t ADD UNIQUE (v)", "REPAIR TABLE t", "FLASHBACK TABLE t TO BEFORE DROP"] {
+    for statement in [
+        "ALTER IGNORE TABLE t ADD UNIQUE (v)",
+        "REPAIR TABLE t",
+        "FLASHBACK TABLE t TO BEFORE DROP",
+    ] {
         assert_eq!(Shard::with(TABLE).run(statement), "Replaced", "{statement}");
     }
 }
@@ -215,10 +264,19 @@ fn clauses_that_change_rows_give_their_cause() {
 #[test]
 fn a_lax_session_cuts_values_to_fit() {
     assert_alterations(
-        || Shard { dialect: Dialect { pads_chars: true, ..Dialect::default() }, ..Shard::with(TABLE) },
+        || Shard {
+            dialect: Dialect {
+                pads_chars: true,
+                ..Dialect::default()
+            },
+            ..Shard::with(TABLE)
+        },
         &[
             ("MODIFY v BIGINT, MODIFY s VARCHAR(10), MODIFY d DECIMAL(13,2)", ""),
-            ("MODIFY v INT NOT NULL, MODIFY n BIGINT UNSIGNED NOT NULL, MODIFY d DECIMAL(11,2)", "values(d,n,v)"),
+            (
+                "MODIFY v INT NOT NULL, MODIFY n BIGINT UNSIGNED NOT NULL, MODIFY d DECIMAL(11,2)",
+                "values(d,n,v)",
+            ),
             ("MODIFY s VARCHAR(9) CHARSET latin1, MODIFY c VARCHAR(3)", "values(c,s)"),
             ("ADD z TIMESTAMP, ADD y TIMESTAMP NULL", "+z +y values(z)"),
         ],
@@ -228,12 +286,18 @@ fn a_lax_session_cuts_values_to_fit() {
 #[test]
 fn a_sink_that_keeps_a_schema_follows_renames_itself() {
     let mirrored = || Shard {
-        requirements: Requirements { definitions: Definitions::AfterEveryChange, ..Requirements::default() },
+        requirements: Requirements {
+            definitions: Definitions::AfterEveryChange,
+            ..Requirements::default()
+        },
         ..Shard::with(TABLE)
     };
     assert_alterations(
         mirrored,
-        &[("RENAME COLUMN id TO k, CHANGE v w BIGINT", "id>k v>w"), ("CHANGE d w INT", "d>w values(w)")],
+        &[
+            ("RENAME COLUMN id TO k, CHANGE v w BIGINT", "id>k v>w"),
+            ("CHANGE d w INT", "d>w values(w)"),
+        ],
     );
 }
 
@@ -249,17 +313,29 @@ fn a_unique_index_can_stand_in_for_the_primary_key() {
         ],
     );
     let mut keyless = Shard::with("CREATE TABLE t (a INT NOT NULL, b INT)");
-    assert_eq!(keyless.run("CREATE UNIQUE INDEX k ON t (b); CREATE INDEX i ON t (a); DROP INDEX i ON t"), "");
+    assert_eq!(
+        keyless.run("CREATE UNIQUE INDEX k ON t (b); CREATE INDEX i ON t (a); DROP INDEX i ON t"),
+        ""
+    );
     assert_eq!(keyless.run("ALTER TABLE t MODIFY b INT NOT NULL"), "NewKeys");
-    assert_eq!(keyless.run("DROP INDEX k ON t; CREATE UNIQUE INDEX k ON t (a)"), "NewKeys NewKeys");
+    assert_eq!(
+        keyless.run("DROP INDEX k ON t; CREATE UNIQUE INDEX k ON t (a)"),
+        "NewKeys NewKeys"
+    );
 }
 
 #[test]
 fn each_statement_is_measured_against_what_the_last_one_left() {
     let mut shard = Shard::with(TABLE);
-    assert_eq!(shard.run("ALTER TABLE t ADD y VARCHAR(5); ALTER TABLE t MODIFY y VARCHAR(20)"), "+y");
+    assert_eq!(
+        shard.run("ALTER TABLE t ADD y VARCHAR(5); ALTER TABLE t MODIFY y VARCHAR(20)"),
+        "+y"
+    );
     assert_eq!(shard.run("ALTER TABLE t MODIFY y VARCHAR(9)"), "values(y)");
-    assert_eq!(shard.run("ALTER TABLE t ADD g INT AS (d); ALTER TABLE t MODIFY d INT"), "+g values(g) values(d,g)");
+    assert_eq!(
+        shard.run("ALTER TABLE t ADD g INT AS (d); ALTER TABLE t MODIFY d INT"),
+        "+g values(g) values(d,g)"
+    );
 }
 
 #[test]
@@ -280,24 +356,46 @@ fn behind_its_log_a_task_knows_only_which_tables_exist_and_their_keys() {
     );
     assert_eq!(behind().run("DROP TABLE IF EXISTS n, t"), "dropped");
     assert_eq!(behind().run("DROP DATABASE d"), ":dropped");
-    let mut upgraded = Shard { state: SchemaState::default(), ..behind() };
-    assert_eq!(upgraded.run("ALTER TABLE t DROP v; DROP TABLE IF EXISTS n"), "-v NewKeys n:dropped");
+    let mut upgraded = Shard {
+        state: SchemaState::default(),
+        ..behind()
+    };
+    assert_eq!(
+        upgraded.run("ALTER TABLE t DROP v; DROP TABLE IF EXISTS n"),
+        "-v NewKeys n:dropped"
+    );
 }
 
 #[test]
 fn tables_come_and_go_by_a_statements_net_effect() {
     for (statements, expected) in [
         ("DROP TABLE IF EXISTS n; CREATE TABLE n (id INT)", "n:created"),
-        ("CREATE TABLE IF NOT EXISTS t (id INT); ALTER TABLE t MODIFY v BIGINT", ""),
+        (
+            "CREATE TABLE IF NOT EXISTS t (id INT); ALTER TABLE t MODIFY v BIGINT",
+            "",
+        ),
         ("CREATE OR REPLACE TABLE t (id INT)", "dropped created"),
-        ("CREATE TABLE n (id INT) ENGINE=MRG_MyISAM UNION=(a)", "n:created n:Replaced"),
+        (
+            "CREATE TABLE n (id INT) ENGINE=MRG_MyISAM UNION=(a)",
+            "n:created n:Replaced",
+        ),
         ("DROP DATABASE d", "dropped u:dropped"),
         ("RENAME TABLE t TO n", "dropped n:! n:Replaced"),
         ("RENAME TABLE t TO tmp, u TO t, tmp TO u", "! Replaced u:! u:Replaced"),
-        ("RENAME TABLE t TO e.t; ALTER TABLE e.t RENAME d.t", "dropped ! Replaced"),
-        ("CREATE VIEW w AS SELECT 1; RENAME TABLE w TO x; ALTER TABLE IF EXISTS n ADD y INT", ""),
+        (
+            "RENAME TABLE t TO e.t; ALTER TABLE e.t RENAME d.t",
+            "dropped ! Replaced",
+        ),
+        (
+            "CREATE VIEW w AS SELECT 1; RENAME TABLE w TO x; ALTER TABLE IF EXISTS n ADD y INT",
+            "",
+        ),
     ] {
-        assert_eq!(Shard::with(&format!("{TABLE}; CREATE TABLE u LIKE t")).run(statements), expected, "{statements}");
+        assert_eq!(
+            Shard::with(&format!("{TABLE}; CREATE TABLE u LIKE t")).run(statements),
+            expected,
+            "{statements}"
+        );
     }
 }
 
@@ -306,10 +404,18 @@ fn a_proven_swap_counts_as_its_alter_also_across_a_restart() {
     let two_steps =
         "alter /* gh-ost */ table d.t rename `_t_20260131093000_del`; alter /* gh-ost */ table d._t_gho rename `t`";
     let drop_swap = "DROP TABLE IF EXISTS d.t; RENAME TABLE d.__t_new TO d.t";
-    for (tool, swap) in [(GHOST, GHOST_SWAP), (GHOST, two_steps), (PERCONA, PERCONA_SWAP), (PERCONA, drop_swap)] {
+    for (tool, swap) in [
+        (GHOST, GHOST_SWAP),
+        (GHOST, two_steps),
+        (PERCONA, PERCONA_SWAP),
+        (PERCONA, drop_swap),
+    ] {
         for (clauses, expected) in [
             ("ENGINE=InnoDB", ""),
-            ("ADD y INT, DROP v, MODIFY n BIGINT NOT NULL, MODIFY mail VARCHAR(99), ADD INDEX (s)", "-v +y"),
+            (
+                "ADD y INT, DROP v, MODIFY n BIGINT NOT NULL, MODIFY mail VARCHAR(99), ADD INDEX (s)",
+                "-v +y",
+            ),
             ("ADD y INT DEFAULT 1", "+y values(y)"),
             ("MODIFY v INT NOT NULL", "values(v)"),
             ("ADD UNIQUE (v)", "Replaced"),
@@ -336,11 +442,21 @@ fn any_other_swap_replaces_the_table() {
         ("CREATE TABLE _t_gho LIKE t".into(), GHOST_SWAP),
         (format!("{ghost}; DROP TABLE _t_ghc"), GHOST_SWAP),
         (format!("{ghost}; TRUNCATE t"), GHOST_SWAP),
-        (format!("{ghost}; DROP TABLE _t_gho; CREATE TABLE _t_gho LIKE t"), GHOST_SWAP),
-        (format!("{percona}; DROP TRIGGER IF EXISTS d.pt_osc_d_t_upd"), PERCONA_SWAP),
+        (
+            format!("{ghost}; DROP TABLE _t_gho; CREATE TABLE _t_gho LIKE t"),
+            GHOST_SWAP,
+        ),
+        (
+            format!("{percona}; DROP TRIGGER IF EXISTS d.pt_osc_d_t_upd"),
+            PERCONA_SWAP,
+        ),
         (percona.replace("pt_osc", "mine"), PERCONA_SWAP),
     ] {
-        assert_eq!(Shard::with(TABLE).run(&format!("{before}; {swap}")), "! Replaced", "{before}");
+        assert_eq!(
+            Shard::with(TABLE).run(&format!("{before}; {swap}")),
+            "! Replaced",
+            "{before}"
+        );
     }
 }
 
@@ -348,7 +464,9 @@ fn any_other_swap_replaces_the_table() {
 fn a_cut_over_that_never_ends_is_a_drop_and_evidence_stays_bounded() {
     let mut shard = Shard::with(&format!("{TABLE}; {}", PERCONA.replace('#', "FORCE")));
     for number in 0..100 {
-        shard.run(&format!("CREATE TABLE u{number} LIKE t; CREATE TABLE _u{number}_new LIKE u{number}"));
+        shard.run(&format!(
+            "CREATE TABLE u{number} LIKE t; CREATE TABLE _u{number}_new LIKE u{number}"
+        ));
     }
     assert_eq!(shard.state.migrations.len(), migration::MAX_MIGRATIONS);
     assert_eq!(shard.run("DROP TABLE t"), "");
@@ -359,11 +477,17 @@ fn a_cut_over_that_never_ends_is_a_drop_and_evidence_stays_bounded() {
 #[test]
 fn a_table_with_a_working_name_is_captured_once_it_has_no_table_to_work_for() {
     let mut shard = Shard::with(TABLE);
-    assert_eq!(shard.run("CREATE TABLE _prices_new LIKE t; CREATE TABLE _t_old LIKE t"), "_prices_new:created");
+    assert_eq!(
+        shard.run("CREATE TABLE _prices_new LIKE t; CREATE TABLE _t_old LIKE t"),
+        "_prices_new:created"
+    );
     let aliased = GHOST.replace('#', "FORCE") + "; " + GHOST_SWAP;
     assert_eq!(shard.run(&aliased.replace("_t_", "_alias_")), "");
     assert_eq!(shard.run("DROP TABLE t"), "dropped");
     shard.list(&["_prices_new", "_t_old", "_alias_del"]);
-    assert_eq!(Vec::from_iter(shard.state.lookalikes.iter().map(|name| &*name.table)), ["_prices_new", "_t_old"]);
+    assert_eq!(
+        Vec::from_iter(shard.state.lookalikes.iter().map(|name| &*name.table)),
+        ["_prices_new", "_t_old"]
+    );
     assert_eq!(shard.run("DROP TABLE _prices_new"), "_prices_new:dropped");
 }

@@ -41,12 +41,20 @@ impl<'a> Tracker<'a> {
         table_filter: &'a mut TableFilter,
         requirements: &'a Requirements,
     ) -> Self {
-        Self { catalog, state, table_filter, requirements, events: Vec::new(), wants_snapshot: false }
+        Self {
+            catalog,
+            state,
+            table_filter,
+            requirements,
+            events: Vec::new(),
+            wants_snapshot: false,
+        }
     }
 
     pub fn follow(&mut self, ddl: &Ddl) {
         if self.requirements.hides_columns {
-            self.events.extend(lineage::of_statement(ddl).into_iter().map(ControlEvent::Lineage));
+            self.events
+                .extend(lineage::of_statement(ddl).into_iter().map(ControlEvent::Lineage));
         }
         let mut renames = Vec::new();
         for effect in ddl.effects {
@@ -66,11 +74,16 @@ impl<'a> Tracker<'a> {
 
     pub fn follow_trigger(&mut self, trigger: &Trigger) {
         if self.requirements.hides_columns {
-            self.events.extend(lineage::of_trigger(trigger).into_iter().map(ControlEvent::Lineage));
+            self.events
+                .extend(lineage::of_trigger(trigger).into_iter().map(ControlEvent::Lineage));
         }
         for migration in &mut self.state.migrations {
             match trigger {
-                Trigger::Created { name, table, body_names } if body_names.contains(&migration.shadow) => {
+                Trigger::Created {
+                    name,
+                    table,
+                    body_names,
+                } if body_names.contains(&migration.shadow) => {
                     if migration.is_for(table) {
                         migration.add_trigger(&name.table);
                     }
@@ -91,10 +104,18 @@ impl<'a> Tracker<'a> {
     /// This method returns the effects of a statement that is not understood, and has these names in it.
     pub fn effects_of_unknown(&self, names: Vec<TableName>) -> Vec<Effect> {
         let is_table = |name: &TableName| {
-            let is_listed = || self.catalog.awaited().is_some_and(|snapshot| snapshot.tables.contains_key(name));
+            let is_listed = || {
+                self.catalog
+                    .awaited()
+                    .is_some_and(|snapshot| snapshot.tables.contains_key(name))
+            };
             self.catalog.exists(name).unwrap_or_else(is_listed)
         };
-        BTreeSet::from_iter(names).into_iter().filter(is_table).map(Effect::RowsSwapped).collect()
+        BTreeSet::from_iter(names)
+            .into_iter()
+            .filter(is_table)
+            .map(Effect::RowsSwapped)
+            .collect()
     }
 
     /// This method records what a table map shows of a table.
@@ -102,7 +123,11 @@ impl<'a> Tracker<'a> {
         if self.catalog.structure(name).is_some() {
             return;
         }
-        let has_primary = self.state.bloom.as_ref().is_some_and(|bloom| !bloom.may_lack_primary(name));
+        let has_primary = self
+            .state
+            .bloom
+            .as_ref()
+            .is_some_and(|bloom| !bloom.may_lack_primary(name));
         if has_primary && let Some(key) = structure.as_mut().and_then(|structure| structure.uniques.first_mut()) {
             key.name = Some(PRIMARY.into());
         }
@@ -120,7 +145,9 @@ impl<'a> Tracker<'a> {
         self.state.bloom = None;
         if self.catalog.is_complete() {
             let exists = |name: &TableName| self.catalog.exists(name) == Some(true);
-            self.state.migrations.retain(|migration| migration.table.is_empty() || exists(&migration.shadow));
+            self.state
+                .migrations
+                .retain(|migration| migration.table.is_empty() || exists(&migration.shadow));
             self.state.aliased.retain(exists);
             self.table_filter.lookalikes.retain(exists);
             let found = self.state.new_lookalikes(self.table_filter, self.catalog.names());
@@ -182,7 +209,11 @@ impl<'a> Tracker<'a> {
 
     fn emit_causes(&mut self, table: &TableName, causes: &BTreeSet<Cause>, columns: &BTreeSet<String>) {
         for &cause in causes {
-            let columns = if cause == Cause::NewValues { columns.iter().cloned().collect() } else { Vec::new() };
+            let columns = if cause == Cause::NewValues {
+                columns.iter().cloned().collect()
+            } else {
+                Vec::new()
+            };
             self.emit(table, |table| ControlEvent::Unlogged { table, cause, columns });
         }
     }
@@ -210,7 +241,11 @@ impl<'a> Tracker<'a> {
     fn create(&mut self, name: &TableName, ddl: &Ddl) {
         let creation = Creation::read(ddl.text, ddl.dialect);
         // The server logs the statement even if the table was there.
-        let existed = if creation.if_missing { self.exists(name) } else { Some(false) };
+        let existed = if creation.if_missing {
+            self.exists(name)
+        } else {
+            Some(false)
+        };
         if existed == Some(true) {
             return;
         }
@@ -230,7 +265,9 @@ impl<'a> Tracker<'a> {
         self.admit(name, is_ghosts);
         let structure = match model {
             Some(model) => self.catalog.structure(&model),
-            None => creation.clauses.and_then(|clauses| declared_structure(&clauses, ddl.dialect)),
+            None => creation
+                .clauses
+                .and_then(|clauses| declared_structure(&clauses, ddl.dialect)),
         };
         if existed.is_some() {
             self.put(name, structure);
@@ -248,12 +285,16 @@ impl<'a> Tracker<'a> {
     /// This method returns the captured table for which a new table may be a tool's shadow.
     fn migrated_table(&self, shadow: &TableName, ddl: &Ddl) -> Option<TableName> {
         let owners = named_after(shadow);
-        let is_shadow = !["_ghk", "_del", "_old"].iter().any(|suffix| shadow.table.ends_with(suffix));
+        let is_shadow = !["_ghk", "_del", "_old"]
+            .iter()
+            .any(|suffix| shadow.table.ends_with(suffix));
         if owners.is_empty() || !is_shadow {
             return None;
         }
         let model = ddl.model.clone().filter(|model| model.database == shadow.database);
-        let mut candidates = model.into_iter().chain(owners.into_iter().filter(|owner| self.may_exist(owner)));
+        let mut candidates = model
+            .into_iter()
+            .chain(owners.into_iter().filter(|owner| self.may_exist(owner)));
         candidates.find(|table| self.table_filter.contains(table))
     }
 
@@ -271,9 +312,18 @@ impl<'a> Tracker<'a> {
     }
 
     fn migration(&mut self, shadow: &TableName) -> &mut Migration {
-        let known = self.state.migrations.iter().position(|migration| migration.shadow == *shadow);
+        let known = self
+            .state
+            .migrations
+            .iter()
+            .position(|migration| migration.shadow == *shadow);
         if known.is_none() && self.state.migrations.len() >= MAX_MIGRATIONS {
-            let oldest = self.state.migrations.iter().min_by_key(|it| it.is_proven()).map(|it| it.shadow.clone());
+            let oldest = self
+                .state
+                .migrations
+                .iter()
+                .min_by_key(|it| it.is_proven())
+                .map(|it| it.shadow.clone());
             self.end_migrations(|migration| Some(&migration.shadow) == oldest.as_ref());
         }
         let migrations = &mut self.state.migrations;
@@ -285,7 +335,11 @@ impl<'a> Tracker<'a> {
     }
 
     fn end_migrations(&mut self, has_ended: impl Fn(&Migration) -> bool) {
-        let ended: Vec<_> = self.state.migrations.extract_if(.., |migration| has_ended(migration)).collect();
+        let ended: Vec<_> = self
+            .state
+            .migrations
+            .extract_if(.., |migration| has_ended(migration))
+            .collect();
         for migration in ended.iter().filter(|migration| migration.is_cutting_over) {
             self.emit(&migration.target(), SchemaChange::Dropped);
         }
@@ -302,16 +356,25 @@ impl<'a> Tracker<'a> {
         }
         let clauses = read_alteration(ddl.text, ddl.dialect);
         let mut impact = self.impact(&clauses, name, ddl.dialect);
-        let shadow_of = self.state.migrations.iter_mut().find(|migration| migration.shadow == *name);
+        let shadow_of = self
+            .state
+            .migrations
+            .iter_mut()
+            .find(|migration| migration.shadow == *name);
         if shadow_of.is_some_and(|migration| !migration.add(&impact)) {
             self.disturb_migrations(name);
         }
         let is_plain = impact.causes.is_empty() && impact.edits.is_empty();
-        let redeclares = clauses.iter().any(|clause| matches!(clause, Clause::Redeclare { .. } | Clause::Convert(_)));
+        let redeclares = clauses
+            .iter()
+            .any(|clause| matches!(clause, Clause::Redeclare { .. } | Clause::Convert(_)));
         if !is_plain || redeclares {
             self.end_migrations(|migration| migration.is_for(name));
         }
-        let renames = impact.edits.iter().any(|edit| matches!(edit, ColumnEdit::Renamed { .. }));
+        let renames = impact
+            .edits
+            .iter()
+            .any(|edit| matches!(edit, ColumnEdit::Renamed { .. }));
         let keeps_key = !renames && impact.causes.iter().all(|cause| *cause == Cause::NewValues);
         match impact.structure.take() {
             // What the Bloom filter says of the key still holds.
@@ -344,7 +407,12 @@ impl<'a> Tracker<'a> {
     /// No table has this name any more. That may be the first step of a cut-over, if `may_cut_over` says so.
     fn vacate(&mut self, name: &TableName, may_cut_over: impl Fn(&Migration) -> bool) {
         self.end_migrations(|it| it.is_for(name) && !(it.is_proven() && may_cut_over(it)));
-        match self.state.migrations.iter_mut().find(|migration| migration.is_for(name)) {
+        match self
+            .state
+            .migrations
+            .iter_mut()
+            .find(|migration| migration.is_for(name))
+        {
             Some(migration) => {
                 migration.is_cutting_over = true;
                 self.wants_snapshot = true;
@@ -366,7 +434,12 @@ impl<'a> Tracker<'a> {
         self.end_migrations(|migration| migration.shadow.database == database);
         let whole = TableName::whole_database(database);
         if self.catalog.is_complete() {
-            let tables: Vec<_> = self.catalog.names().filter(|name| name.database == database).cloned().collect();
+            let tables: Vec<_> = self
+                .catalog
+                .names()
+                .filter(|name| name.database == database)
+                .cloned()
+                .collect();
             for name in &tables {
                 self.emit(name, SchemaChange::Dropped);
             }
@@ -437,5 +510,7 @@ fn declared_structure(clauses: &[Clause], dialect: Dialect) -> Option<Arc<TableS
         may_be_key: &|_| false,
         may_lack_primary: true,
     };
-    Impact::of(clauses, Some(&TableStructure::default()), &context).structure.map(TableStructure::shared)
+    Impact::of(clauses, Some(&TableStructure::default()), &context)
+        .structure
+        .map(TableStructure::shared)
 }

@@ -30,8 +30,17 @@ const UNUSUAL_TYPES: &str = "SELECT DISTINCT TABLE_SCHEMA, TABLE_NAME FROM infor
 
 pub async fn check(login: &Arc<Login>, hosts: &[String]) -> Vec<Finding> {
     let checks = hosts.iter().map(|address| async move {
-        let mut report = Report { subject: address.clone(), findings: Vec::new() };
-        if let Err(error) = report.host(Host { login: login.clone(), address: address.as_str().into() }).await {
+        let mut report = Report {
+            subject: address.clone(),
+            findings: Vec::new(),
+        };
+        if let Err(error) = report
+            .host(Host {
+                login: login.clone(),
+                address: address.as_str().into(),
+            })
+            .await
+        {
             report.findings.push(Finding::fail(address, error));
         }
         for finding in &mut report.findings {
@@ -55,10 +64,18 @@ impl Report {
     async fn host(&mut self, host: Host) -> Result<()> {
         let mut session = host.connect().await?;
         let settings = Settings::read(&mut session).await?;
-        let role = if settings.role() == Role::Primary { "primary" } else { "replica" };
-        self.findings.push(Finding::ok(&self.subject, format!("signed in to {}, a {role}", settings.get("version"))));
+        let role = if settings.role() == Role::Primary {
+            "primary"
+        } else {
+            "replica"
+        };
+        self.findings.push(Finding::ok(
+            &self.subject,
+            format!("signed in to {}, a {role}", settings.get("version")),
+        ));
         let faults = settings.faults();
-        self.findings.extend(faults.iter().map(|fault| Finding::fail(&self.subject, fault.clone())));
+        self.findings
+            .extend(faults.iter().map(|fault| Finding::fail(&self.subject, fault.clone())));
         if let Err(error) = self.tables(&mut session, &settings).await {
             self.findings.push(Finding::fail(&self.subject, error));
         }
@@ -90,7 +107,8 @@ impl Report {
         let mut events = Events::open(server.session, &server.info.executed, &std::env::temp_dir()).await?;
         events.wait().await?;
         if faults.is_empty() {
-            self.findings.push(Finding::ok(&self.subject, "its binlog holds full rows and can be read"));
+            self.findings
+                .push(Finding::ok(&self.subject, "its binlog holds full rows and can be read"));
         }
         Ok(())
     }
@@ -107,19 +125,31 @@ impl Report {
         }
         for pattern in &table_filter.patterns.include {
             if !tables.iter().any(|(name, _)| pattern.matches(name)) {
-                self.warn(format!("no table matches {pattern} yet"), "Check its spelling and case.");
+                self.warn(
+                    format!("no table matches {pattern} yet"),
+                    "Check its spelling and case.",
+                );
             }
         }
-        self.findings.push(Finding::ok(&self.subject, format!("tables to capture: {}", tables.len())));
+        self.findings.push(Finding::ok(
+            &self.subject,
+            format!("tables to capture: {}", tables.len()),
+        ));
         for missing in crate::cascade::missing_grants(session, &table_filter).await? {
-            self.warn(format!("{}, and the tables below it will be diverged", missing.cause), missing.fix);
+            self.warn(
+                format!("{}, and the tables below it will be diverged", missing.cause),
+                missing.fix,
+            );
         }
         match captured(session, &table_filter, &tables, KEYLESS).await? {
             Some(names) if config.needs_keys => {
                 let fix = "Add a primary key, name unique columns as `key` in [[sink.tables]], or leave it to a pipeline \
                            with mode = \"append\".";
-                let refusal =
-                    Error::new(ErrorKind::Unsupported, format!("{names}: no key, which mode = \"upsert\" needs"), fix);
+                let refusal = Error::new(
+                    ErrorKind::Unsupported,
+                    format!("{names}: no key, which mode = \"upsert\" needs"),
+                    fix,
+                );
                 self.findings.push(Finding::fail(&self.subject, refusal));
             }
             Some(names) => self.warn(
@@ -133,10 +163,18 @@ impl Report {
 
     async fn retention(&mut self, session: &mut Session, settings: &Settings) {
         if settings.is_managed() {
-            let rows: Vec<Row> =
-                session.query("read its retention", "CALL mysql.rds_show_configuration").await.unwrap_or_default();
-            let hours = rows.iter().find(|row| text(row, 0) == "binlog retention hours").map(|row| text(row, 1));
-            if hours.and_then(|hours| hours.parse::<u64>().ok()).is_none_or(|hours| hours < 24) {
+            let rows: Vec<Row> = session
+                .query("read its retention", "CALL mysql.rds_show_configuration")
+                .await
+                .unwrap_or_default();
+            let hours = rows
+                .iter()
+                .find(|row| text(row, 0) == "binlog retention hours")
+                .map(|row| text(row, 1));
+            if hours
+                .and_then(|hours| hours.parse::<u64>().ok())
+                .is_none_or(|hours| hours < 24)
+            {
                 let fix = "CALL mysql.rds_set_configuration('binlog retention hours', 168);";
                 self.warn("binlogs may be purged within a day, or as soon as they are closed", fix);
             }
@@ -151,11 +189,18 @@ impl Report {
         let table_filter = server.table_filter();
         let unusual: Vec<(String, String)> = server.session.query_slow("inspect its tables", UNUSUAL_TYPES).await?;
         let mut names = BTreeSet::from_iter(tables_with_column_grants(&mut server.session).await?);
-        names.extend(unusual.into_iter().map(|(database, table)| TableName { database, table }));
+        names.extend(
+            unusual
+                .into_iter()
+                .map(|(database, table)| TableName { database, table }),
+        );
         let charsets = CharsetRegistry::of(server).await?;
         for name in names.iter().filter(|name| table_filter.contains(name)) {
             if let Err(error) = Definition::read(&mut server.session, &charsets, name).await {
-                self.findings.push(Finding::fail(&self.subject, error.context(format_args!("table {name}"))));
+                self.findings.push(Finding::fail(
+                    &self.subject,
+                    error.context(format_args!("table {name}")),
+                ));
             }
         }
         Ok(())

@@ -36,7 +36,11 @@ enum HostStatus {
 
 impl HostFinder {
     pub fn new(login: Arc<Login>) -> Self {
-        Self { login, lacking: Mutex::default(), stale: Mutex::default() }
+        Self {
+            login,
+            lacking: Mutex::default(),
+            stale: Mutex::default(),
+        }
     }
 
     pub async fn find(&self, hosts: &[String], position: Option<&ExecutedSet>) -> Result<Server> {
@@ -65,7 +69,11 @@ impl HostFinder {
         mut sent: watch::Receiver<ExecutedSet>,
     ) -> Error {
         let moving = |why: String| {
-            Error::new(ErrorKind::Interrupted, format!("leaving {current}: {why}"), "The task reconnects by itself.")
+            Error::new(
+                ErrorKind::Interrupted,
+                format!("leaving {current}: {why}"),
+                "The task reconnects by itself.",
+            )
         };
         let (mut quiet_ticks, mut ticks) = (0u64, 0u64);
         let mut was_missing_changes = false;
@@ -101,7 +109,11 @@ impl HostFinder {
             let Some(here) = here else { continue };
 
             // A host is left only if two surveys in a row find it cut off, since a change may be on its way.
-            let primary_ahead = if quiet { primary_ahead_of(here, &others, &position) } else { None };
+            let primary_ahead = if quiet {
+                primary_ahead_of(here, &others, &position)
+            } else {
+                None
+            };
             if was_missing_changes && let Some(primary) = primary_ahead {
                 *self.stale.lock() = Some(current.into());
                 return moving(format!("it is not getting the changes of {}", primary.host.address));
@@ -125,8 +137,15 @@ impl HostFinder {
 
     async fn survey(&self, hosts: &[String], position: Option<&ExecutedSet>) -> Vec<(Arc<str>, HostStatus)> {
         let probe = |index: usize| async move {
-            let host = Host { login: self.login.clone(), address: hosts[index].as_str().into() };
-            (index, host.address.clone(), status(host, position).await.unwrap_or_else(HostStatus::Unfit))
+            let host = Host {
+                login: self.login.clone(),
+                address: hosts[index].as_str().into(),
+            };
+            (
+                index,
+                host.address.clone(),
+                status(host, position).await.unwrap_or_else(HostStatus::Unfit),
+            )
         };
         let mut probes: FuturesUnordered<_> = (0..hosts.len()).map(probe).collect();
         let mut answers = Vec::new();
@@ -144,7 +163,10 @@ impl HostFinder {
             }
         }
         answers.sort_by_key(|(index, ..)| *index);
-        answers.into_iter().map(|(_, address, status)| (address, status)).collect()
+        answers
+            .into_iter()
+            .map(|(_, address, status)| (address, status))
+            .collect()
     }
 
     fn choose(&self, survey: Vec<(Arc<str>, HostStatus)>, is_fresh: impl Fn(&str) -> bool) -> Result<Server> {
@@ -155,9 +177,11 @@ impl HostFinder {
             match status {
                 HostStatus::Fit(server) => fit.push(*server),
                 HostStatus::Unfit(error) => problems.push(error),
-                HostStatus::Behind { role: Role::Primary, missing, forked } => {
-                    lacking = Some((address, missing, forked))
-                }
+                HostStatus::Behind {
+                    role: Role::Primary,
+                    missing,
+                    forked,
+                } => lacking = Some((address, missing, forked)),
                 HostStatus::Behind { missing, .. } => problems.push(Error::new(
                     ErrorKind::Unavailable,
                     format!("{address} is behind: it lacks {missing}"),
@@ -175,7 +199,11 @@ impl HostFinder {
         let best = fit.into_iter().reduce(|best, next| {
             let further =
                 !best.info.executed.covers(&next.info.executed) && next.info.executed.covers(&best.info.executed);
-            if (rank(&next), further) > (rank(&best), false) { next } else { best }
+            if (rank(&next), further) > (rank(&best), false) {
+                next
+            } else {
+                best
+            }
         });
         best.ok_or_else(|| no_fit_host(&problems))
     }
@@ -192,7 +220,14 @@ impl HostFinder {
         let opening = "Restore them on that host and restart the task; or, as after a reset of its binlog,";
         let gap = Error::with_opening(ErrorKind::LogGap, cause, opening);
         let grace = Duration::from_secs(if forked { 3 } else { 20 });
-        if since.elapsed() > grace { gap } else { Error { kind: ErrorKind::Unavailable, ..gap } }
+        if since.elapsed() > grace {
+            gap
+        } else {
+            Error {
+                kind: ErrorKind::Unavailable,
+                ..gap
+            }
+        }
     }
 }
 
@@ -210,13 +245,20 @@ fn primary_ahead_of<'a>(here: &Server, others: &[&'a Server], sent: &ExecutedSet
 /// This function returns a host with this role. While the log is quiet, a replica must have come as far as `here`.
 fn host_with_role<'a>(role: Role, here: &Server, others: &[&'a Server], quiet: bool) -> Option<&'a Server> {
     let lags = |other: &Server| role == Role::Replica && quiet && !other.info.executed.covers(&here.info.executed);
-    others.iter().copied().find(|other| other.info.settings.role() == role && !lags(other))
+    others
+        .iter()
+        .copied()
+        .find(|other| other.info.settings.role() == role && !lags(other))
 }
 
 /// This function joins the hosts' problems. The task retries as long as any host may recover, and the fix is that of
 /// the worst problem.
 fn no_fit_host(problems: &[Error]) -> Error {
-    let cause = problems.iter().map(|problem| problem.cause.as_str()).collect::<Vec<_>>().join("; ");
+    let cause = problems
+        .iter()
+        .map(|problem| problem.cause.as_str())
+        .collect::<Vec<_>>()
+        .join("; ");
     let Some(worst) = problems.iter().max_by_key(|problem| problem.is_fatal()) else {
         return Error::new(ErrorKind::Config, cause, "List the shard's hosts.");
     };
@@ -227,7 +269,9 @@ fn no_fit_host(problems: &[Error]) -> Error {
 async fn status(host: Host, position: Option<&ExecutedSet>) -> Result<HostStatus> {
     let mut server = Server::probe(host).await?;
     server.require_unfiltered().await?;
-    let Some(position) = position else { return Ok(HostStatus::Fit(server.into())) };
+    let Some(position) = position else {
+        return Ok(HostStatus::Fit(server.into()));
+    };
     let executed = server.executed_like(position);
     if !executed.covers(position) {
         let role = server.info.settings.role();
@@ -239,9 +283,16 @@ async fn status(host: Host, position: Option<&ExecutedSet>) -> Result<HostStatus
     }
     let purged = server.earliest_like(position).await?;
     if !position.covers(&purged) {
-        let cause =
-            format!("{} has purged binlogs that were not yet read: {}", server.host.address, purged.beyond(position));
-        return Err(Error::with_opening(ErrorKind::LogGap, cause, "Keep binlogs for longer, and"));
+        let cause = format!(
+            "{} has purged binlogs that were not yet read: {}",
+            server.host.address,
+            purged.beyond(position)
+        );
+        return Err(Error::with_opening(
+            ErrorKind::LogGap,
+            cause,
+            "Keep binlogs for longer, and",
+        ));
     }
     Ok(HostStatus::Fit(server.into()))
 }
@@ -255,7 +306,10 @@ mod tests {
         let gap = Error::of(ErrorKind::LogGap, "a has purged it");
         let down = Error::of(ErrorKind::Unavailable, "b is down");
         let both = no_fit_host(&[gap.clone(), down]);
-        assert_eq!(both, Error::new(ErrorKind::Unavailable, "a has purged it; b is down", gap.fix.clone()));
+        assert_eq!(
+            both,
+            Error::new(ErrorKind::Unavailable, "a has purged it; b is down", gap.fix.clone())
+        );
         assert_eq!(no_fit_host(std::slice::from_ref(&gap)), gap);
     }
 }

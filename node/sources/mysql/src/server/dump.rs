@@ -39,18 +39,27 @@ pub async fn dump(mut session: Session, setup: &str, request: BinlogRequest<'_>)
         }
     }
     let cause = format!("{} leads to another server than it did a moment ago", host.address);
-    Err(Error::new(ErrorKind::Unavailable, cause, "If this repeats, list each server by an address of its own."))
+    Err(Error::new(
+        ErrorKind::Unavailable,
+        cause,
+        "If this repeats, list each server by an address of its own.",
+    ))
 }
 
 /// Each value is shorter than 251 bytes, so its length takes one.
 fn as_rows(variables: &[(String, String)]) -> Vec<Vec<u8>> {
     let field = |text: &str| [&[text.len() as u8][..], text.as_bytes()].concat();
-    variables.iter().map(|(name, value)| [field(name), field(value)].concat()).collect()
+    variables
+        .iter()
+        .map(|(name, value)| [field(name), field(value)].concat())
+        .collect()
 }
 
 async fn start(packets: &mut Packets, setup: &str, request: &BinlogRequest<'_>) -> Result<()> {
     packets.query(setup).await?;
-    packets.command(&serialized(&ComRegisterSlave::new(request.server_id()))).await?;
+    packets
+        .command(&serialized(&ComRegisterSlave::new(request.server_id())))
+        .await?;
     packets.read().await?;
     let command = serialized(&request.as_cmd());
     packets.command(&command).await
@@ -59,8 +68,16 @@ async fn start(packets: &mut Packets, setup: &str, request: &BinlogRequest<'_>) 
 async fn connect(host: &Host) -> tailrace_change::Result<Packets> {
     let config = &host.login.config;
     let (name, port) = split_address(&host.address)?;
-    let (user, password) = (config.user.reveal("source.user")?, config.password.reveal("source.password")?);
-    host.within(config.read_timeout, CONNECT, sign_in(name, port, &config.tls, &user, &password)).await
+    let (user, password) = (
+        config.user.reveal("source.user")?,
+        config.password.reveal("source.password")?,
+    );
+    host.within(
+        config.read_timeout,
+        CONNECT,
+        sign_in(name, port, &config.tls, &user, &password),
+    )
+    .await
 }
 
 async fn sign_in(name: &str, port: u16, tls: &Tls, user: &str, password: &str) -> Result<Packets> {
@@ -79,7 +96,13 @@ async fn sign_in(name: &str, port: u16, tls: &Tls, user: &str, password: &str) -
     let capabilities = greeting.capabilities() & wanted;
     let is_secure = capabilities.contains(Capability::CLIENT_SSL);
     if is_secure {
-        packets.write(&serialized(&SslRequest::new(capabilities, LARGEST_PACKET, UTF8MB4_GENERAL_CI))).await?;
+        packets
+            .write(&serialized(&SslRequest::new(
+                capabilities,
+                LARGEST_PACKET,
+                UTF8MB4_GENERAL_CI,
+            )))
+            .await?;
     } else if tls.mode > TlsMode::Preferred {
         return Err(DriverError::NoClientSslFlagFromServer.into());
     }
@@ -125,15 +148,23 @@ async fn authenticate(packets: &mut Packets, password: &str, mut nonce: Vec<u8>,
             [END, ..] => {
                 let switch: AuthSwitchRequest = ParseBuf(&answer).parse(())?;
                 nonce = switch.plugin_data().to_vec();
-                packets.write(&scramble(&switch.auth_plugin(), password, &nonce)?).await?;
+                packets
+                    .write(&scramble(&switch.auth_plugin(), password, &nonce)?)
+                    .await?;
             }
             [MORE, IS_CACHED] => {}
             [MORE, NEEDS_PASSWORD] if is_secure => packets.write(&terminated).await?,
             [MORE, NEEDS_PASSWORD] => packets.write(&[SEND_KEY]).await?,
             // The server's public key comes as PEM.
             [MORE, b'-', ..] => {
-                let masked: Vec<u8> = terminated.iter().zip(nonce.iter().cycle()).map(|(a, b)| a ^ b).collect();
-                packets.write(&mysql_common::crypto::encrypt(&masked, &answer[1..])).await?;
+                let masked: Vec<u8> = terminated
+                    .iter()
+                    .zip(nonce.iter().cycle())
+                    .map(|(a, b)| a ^ b)
+                    .collect();
+                packets
+                    .write(&mysql_common::crypto::encrypt(&masked, &answer[1..]))
+                    .await?;
             }
             _ => break,
         }
@@ -144,9 +175,12 @@ async fn authenticate(packets: &mut Packets, password: &str, mut nonce: Vec<u8>,
 /// No other plugin gets an answer, since some would carry the password itself.
 fn scramble(plugin: &AuthPlugin, password: &str, nonce: &[u8]) -> Result<Vec<u8>> {
     match plugin {
-        AuthPlugin::CachingSha2Password | AuthPlugin::MysqlNativePassword => {
-            Ok(plugin.gen_data(Some(password), nonce).map_or(Vec::new(), |data| data.to_vec()))
+        AuthPlugin::CachingSha2Password | AuthPlugin::MysqlNativePassword => Ok(plugin
+            .gen_data(Some(password), nonce)
+            .map_or(Vec::new(), |data| data.to_vec())),
+        other => Err(DriverError::UnknownAuthPlugin {
+            name: String::from_utf8_lossy(other.as_bytes()).into(),
         }
-        other => Err(DriverError::UnknownAuthPlugin { name: String::from_utf8_lossy(other.as_bytes()).into() }.into()),
+        .into()),
     }
 }

@@ -7,7 +7,14 @@ use super::replica::replication_status;
 use super::{Flavor, Server, list_tables};
 use crate::config::Role;
 
-const RULES: [&str; 6] = ["Do_DB", "Ignore_DB", "Do_Table", "Ignore_Table", "Wild_Do_Table", "Wild_Ignore_Table"];
+const RULES: [&str; 6] = [
+    "Do_DB",
+    "Ignore_DB",
+    "Do_Table",
+    "Ignore_Table",
+    "Wild_Do_Table",
+    "Wild_Ignore_Table",
+];
 // These are indexes into `RULES`.
 const DO_DB: usize = 0;
 const IGNORE_DB: usize = 1;
@@ -25,16 +32,27 @@ pub struct ReplicationFilter {
 
 impl ReplicationFilter {
     pub fn of_binlog(status: &Row) -> Self {
-        Self { prefix: "binlog", lists: RULES.map(|rule| text(status, &format!("Binlog_{rule}"))) }
+        Self {
+            prefix: "binlog",
+            lists: RULES.map(|rule| text(status, &format!("Binlog_{rule}"))),
+        }
     }
 
     /// This method returns its first option, as an option file gives it. There is none if it lets everything through.
     pub fn setting(&self) -> Option<String> {
-        self.lists.iter().position(|list| !list.is_empty()).map(|rule| self.option(rule))
+        self.lists
+            .iter()
+            .position(|list| !list.is_empty())
+            .map(|rule| self.option(rule))
     }
 
     fn option(&self, rule: usize) -> String {
-        format!("{}-{}={}", self.prefix, RULES[rule].to_lowercase().replace('_', "-"), self.lists[rule])
+        format!(
+            "{}-{}={}",
+            self.prefix,
+            RULES[rule].to_lowercase().replace('_', "-"),
+            self.lists[rule]
+        )
     }
 
     /// This method returns the option that leaves a table out, by the server's order of rules. The name may stand for a
@@ -47,7 +65,11 @@ impl ReplicationFilter {
         };
         let table = name.to_string();
         let letters = |text: &str| text.to_lowercase().chars().collect::<Vec<_>>();
-        let is_matched = |rule: usize| self.lists[rule].split(',').any(|it| is_like(&letters(it), &letters(&table)));
+        let is_matched = |rule: usize| {
+            self.lists[rule]
+                .split(',')
+                .any(|it| is_like(&letters(it), &letters(&table)))
+        };
         let rule = if is_set(DO_DB) && !has(DO_DB, &name.database) {
             DO_DB
         } else if !is_set(DO_DB) && has(IGNORE_DB, &name.database) {
@@ -96,20 +118,40 @@ impl Server {
         self.session.prepare_to_inspect().await?;
         let listed = list_tables(&mut self.session, &table_filter).await?;
         // What a filter leaves out may not even exist on a replica, so the patterns' plain names count too.
-        let plain =
-            table_filter.patterns.include.iter().map(|pattern| &pattern.parts).filter(|it| !it.database.contains('*'));
-        let named =
-            plain.map(|it| if it.table.contains('*') { TableName::whole_database(&it.database) } else { it.clone() });
+        let plain = table_filter
+            .patterns
+            .include
+            .iter()
+            .map(|pattern| &pattern.parts)
+            .filter(|it| !it.database.contains('*'));
+        let named = plain.map(|it| {
+            if it.table.contains('*') {
+                TableName::whole_database(&it.database)
+            } else {
+                it.clone()
+            }
+        });
         let named = named.filter(|name| name.is_whole_database() || table_filter.contains(name));
         let folds_names = self.info.settings.get("lower_case_table_names") != "0";
         for name in listed.into_iter().map(|(name, _)| name).chain(named) {
             let by_channel: Option<Vec<_>> = channels.iter().map(|it| it.excluder(&name, folds_names)).collect();
-            let option = self.info.binlog_filter.excluder(&name, folds_names).or_else(|| by_channel?.pop());
+            let option = self
+                .info
+                .binlog_filter
+                .excluder(&name, folds_names)
+                .or_else(|| by_channel?.pop());
             if let Some(option) = option {
-                let name = if name.is_whole_database() { TableName::new(name.database, "*") } else { name };
+                let name = if name.is_whole_database() {
+                    TableName::new(name.database, "*")
+                } else {
+                    name
+                };
                 return Err(Error::new(
                     ErrorKind::Config,
-                    format!("{}: {option} keeps the changes of {name} out of its binlog", self.host.address),
+                    format!(
+                        "{}: {option} keeps the changes of {name} out of its binlog",
+                        self.host.address
+                    ),
                     "Change that option, read a host that lacks it, or leave those tables out of the pipeline.",
                 ));
             }
@@ -120,17 +162,28 @@ impl Server {
     /// This method returns one filter for each source of a replica.
     async fn replica_filters(&mut self) -> Vec<ReplicationFilter> {
         let settings = &self.info.settings;
-        let filter = |lists| ReplicationFilter { prefix: "replicate", lists };
+        let filter = |lists| ReplicationFilter {
+            prefix: "replicate",
+            lists,
+        };
         match (settings.role(), settings.flavor()) {
             (Role::Primary, _) => Vec::new(),
             // MariaDB's replication status needs a further grant.
             (_, Flavor::Mariadb) => {
-                vec![filter(RULES.map(|rule| settings.get(&format!("replicate_{}", rule.to_lowercase())).into()))]
+                vec![filter(RULES.map(|rule| {
+                    settings.get(&format!("replicate_{}", rule.to_lowercase())).into()
+                }))]
             }
             (_, Flavor::Mysql) => {
-                let channels =
-                    replication_status(&mut self.session, Flavor::Mysql).await.ok().flatten().unwrap_or_default();
-                channels.iter().map(|row| filter(RULES.map(|rule| text(row, &format!("Replicate_{rule}"))))).collect()
+                let channels = replication_status(&mut self.session, Flavor::Mysql)
+                    .await
+                    .ok()
+                    .flatten()
+                    .unwrap_or_default();
+                channels
+                    .iter()
+                    .map(|row| filter(RULES.map(|rule| text(row, &format!("Replicate_{rule}")))))
+                    .collect()
             }
         }
     }
@@ -150,11 +203,22 @@ mod tests {
             (["", "", "d.u", "", "", ""], "", None),
             (["", "", "", "d.t", "d.%", ""], "t", Some("replicate-ignore-table=d.t")),
             (["", "", "", "", "d.t%", "d.%"], "t1", None),
-            (["", "", "", "", "", r"%.a\_%"], "a_b", Some(r"replicate-wild-ignore-table=%.a\_%")),
+            (
+                ["", "", "", "", "", r"%.a\_%"],
+                "a_b",
+                Some(r"replicate-wild-ignore-table=%.a\_%"),
+            ),
             (["", "", "", "", "", r"%.a\_%"], "ab", None),
         ] {
-            let filter = ReplicationFilter { prefix: "replicate", lists: lists.map(String::from) };
-            assert_eq!(filter.excluder(&TableName::new("d", table), false).as_deref(), expected, "{lists:?}");
+            let filter = ReplicationFilter {
+                prefix: "replicate",
+                lists: lists.map(String::from),
+            };
+            assert_eq!(
+                filter.excluder(&TableName::new("d", table), false).as_deref(),
+                expected,
+                "{lists:?}"
+            );
         }
     }
 }

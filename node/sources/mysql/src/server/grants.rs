@@ -15,7 +15,9 @@ const COMMAND_DENIED: [u16; 3] = [1044, 1142, 1143];
 const UNUSED_NAME: &str = "zq7";
 
 pub async fn list_databases(session: &mut Session) -> Result<Vec<String>> {
-    session.query_slow("list databases", "SELECT SCHEMA_NAME FROM information_schema.SCHEMATA").await
+    session
+        .query_slow("list databases", "SELECT SCHEMA_NAME FROM information_schema.SCHEMATA")
+        .await
 }
 
 /// This function returns the selected tables in order of name, each with the server's guess at its count of rows.
@@ -29,7 +31,11 @@ pub async fn list_tables(session: &mut Session, table_filter: &TableFilter) -> R
             crate::sql::text_literal(database)
         );
         let found: Vec<(String, Option<u64>)> = session.query_slow("list tables", &sql).await?;
-        tables.extend(found.into_iter().map(|(table, rows)| (TableName::new(database, table), rows.unwrap_or(0))));
+        tables.extend(
+            found
+                .into_iter()
+                .map(|(table, rows)| (TableName::new(database, table), rows.unwrap_or(0))),
+        );
     }
     tables.retain(|(name, _)| table_filter.contains(name));
     tables.sort();
@@ -57,12 +63,20 @@ async fn databases_to_try(session: &mut Session, table_filter: &TableFilter, pat
     let mut databases = vec![pattern.parts.database.replace('*', UNUSED_NAME)];
     if pattern.ignores_case() && !pattern.parts.database.contains('*') {
         // A grant is on the name as the server spells it.
-        let spelled = Vec::from_iter(list_databases(session).await?.into_iter().filter(|it| pattern.touches(it)));
+        let spelled = Vec::from_iter(
+            list_databases(session)
+                .await?
+                .into_iter()
+                .filter(|it| pattern.touches(it)),
+        );
         databases = if spelled.is_empty() { databases } else { spelled };
     } else if pattern.parts.database.contains('*') {
         // A partial revoke takes single databases out of a global grant.
         let all: Vec<String> = list_databases(session).await?;
-        databases.extend(all.into_iter().filter(|it| table_filter.touches(it) && pattern.touches(it)));
+        databases.extend(
+            all.into_iter()
+                .filter(|it| table_filter.touches(it) && pattern.touches(it)),
+        );
     }
     Ok(databases)
 }
@@ -108,7 +122,10 @@ pub async fn require_select(
         }
         let cause =
             format!("the account may read only some of {pattern}, and the server hides any others from the copy");
-        let has_column_grants = tables_with_column_grants(session).await?.iter().any(|name| pattern.matches(name));
+        let has_column_grants = tables_with_column_grants(session)
+            .await?
+            .iter()
+            .any(|name| pattern.matches(name));
         let grant = match has_column_grants {
             true if lists_all(session, table_filter, pattern).await? => continue,
             true => format!("GRANT REFERENCES ON {scope} TO {};", session.host.login.account()),
@@ -127,20 +144,34 @@ pub async fn tables_with_column_grants(session: &mut Session) -> Result<Vec<Tabl
     let sql = "SELECT DISTINCT TABLE_SCHEMA, TABLE_NAME FROM information_schema.COLUMN_PRIVILEGES \
                WHERE PRIVILEGE_TYPE = 'SELECT'";
     let rows: Vec<(String, String)> = session.query_slow("check its grants", sql).await?;
-    Ok(rows.into_iter().map(|(database, table)| TableName { database, table }).collect())
+    Ok(rows
+        .into_iter()
+        .map(|(database, table)| TableName { database, table })
+        .collect())
 }
 
 /// This function fails if a copy could not have read these columns of a table, as far as the sink has a use for them.
 pub async fn require_columns(host: &Host, table: &TableSchema) -> Result<()> {
-    let needed = table.columns.iter().filter(|column| !host.login.config.omits(&table.name, &column.name));
+    let needed = table
+        .columns
+        .iter()
+        .filter(|column| !host.login.config.omits(&table.name, &column.name));
     let needed: Vec<_> = needed.map(|column| quote(&column.name)).collect();
     let mut session = host.connect().await?;
     session.prepare_to_inspect().await?;
     if needed.is_empty() || !denies(&mut session, &needed.join(", "), &table.name).await? {
         return Ok(());
     }
-    let columns = if needed.len() < table.columns.len() { format!(" ({})", needed.join(", ")) } else { String::new() };
-    let fix = format!("GRANT SELECT{columns} ON {} TO {};", quote_table(&table.name), host.login.account());
+    let columns = if needed.len() < table.columns.len() {
+        format!(" ({})", needed.join(", "))
+    } else {
+        String::new()
+    };
+    let fix = format!(
+        "GRANT SELECT{columns} ON {} TO {};",
+        quote_table(&table.name),
+        host.login.account()
+    );
     Err(Error::new(
         ErrorKind::PermissionDenied,
         "the account may not read all that the pipeline takes of it, so it cannot be copied",
@@ -153,15 +184,24 @@ pub async fn require_columns(host: &Host, table: &TableSchema) -> Result<()> {
 pub async fn sees_all_columns(session: &mut Session, table: &TableName, seen: &[String]) -> Result<bool> {
     let timeout = session.slow_query_timeout();
     let asking = async {
-        match session.conn.query_first::<Row, _>(format!("SHOW CREATE TABLE {}", quote_table(table))).await {
+        match session
+            .conn
+            .query_first::<Row, _>(format!("SHOW CREATE TABLE {}", quote_table(table)))
+            .await
+        {
             Err(mysql_async::Error::Server(error)) if COMMAND_DENIED.contains(&error.code) => Ok(None),
             other => other,
         }
     };
     let shown = session.host.within(timeout, "check its grants", asking).await?;
-    let Some(Ok(statement)) = shown.and_then(|row| row.get_opt::<Vec<u8>, _>(1)) else { return Ok(false) };
+    let Some(Ok(statement)) = shown.and_then(|row| row.get_opt::<Vec<u8>, _>(1)) else {
+        return Ok(false);
+    };
     // The server quotes names as the session's mode asks, and never puts text in double quotes.
-    let dialect = Dialect { ansi_quotes: true, ..Dialect::default() };
+    let dialect = Dialect {
+        ansi_quotes: true,
+        ..Dialect::default()
+    };
     let clauses = Creation::read(&String::from_utf8_lossy(&statement), dialect).clauses;
     let is_seen = |clause: &Clause| !matches!(clause, Clause::Add { column, .. } if !seen.contains(&column.name));
     Ok(clauses.is_some_and(|clauses| clauses.iter().all(is_seen)))
@@ -178,7 +218,11 @@ pub async fn is_undescribed(session: &mut Session, table: &TableName) -> Result<
 }
 
 async fn denies(session: &mut Session, columns: &str, table: &TableName) -> Result<bool> {
-    refuses(session, &format!("SELECT {columns} FROM {} LIMIT 0", quote_table(table))).await
+    refuses(
+        session,
+        &format!("SELECT {columns} FROM {} LIMIT 0", quote_table(table)),
+    )
+    .await
 }
 
 async fn refuses(session: &mut Session, sql: &str) -> Result<bool> {

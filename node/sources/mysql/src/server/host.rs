@@ -22,7 +22,11 @@ pub struct Login {
 
 impl Login {
     pub fn new(config: Arc<MysqlConfig>) -> Arc<Self> {
-        Arc::new(Self { config, has_worked: AtomicBool::new(false), doublings: AtomicU32::new(0) })
+        Arc::new(Self {
+            config,
+            has_worked: AtomicBool::new(false),
+            doublings: AtomicU32::new(0),
+        })
     }
 
     /// A server sends nothing while it reads a huge event. Each timeout with no progress since the last doubles the
@@ -46,7 +50,14 @@ impl Login {
 
     /// This method returns the account as a GRANT names it.
     pub fn account(&self) -> String {
-        format!("'{}'@'%'", self.config.user.reveal("source.user").unwrap_or_default().replace('\'', "''"))
+        format!(
+            "'{}'@'%'",
+            self.config
+                .user
+                .reveal("source.user")
+                .unwrap_or_default()
+                .replace('\'', "''")
+        )
     }
 }
 
@@ -66,7 +77,11 @@ pub fn split_address(address: &str) -> Result<(&str, u16)> {
     // What precedes an `@` may be a password.
     let shown = address.rsplit('@').next().unwrap_or_default();
     bracketed.or(plain.then_some(host)).zip(port).ok_or_else(|| {
-        Error::new(ErrorKind::Config, format!("host {shown:?} is not HOST or HOST:PORT"), "Correct the shard's hosts.")
+        Error::new(
+            ErrorKind::Config,
+            format!("host {shown:?} is not HOST or HOST:PORT"),
+            "Correct the shard's hosts.",
+        )
     })
 }
 
@@ -104,7 +119,10 @@ impl Host {
                 connected => connected,
             }
         };
-        Ok(Session { conn: self.within(config.read_timeout, CONNECT, connecting).await?, host: self.clone() })
+        Ok(Session {
+            conn: self.within(config.read_timeout, CONNECT, connecting).await?,
+            host: self.clone(),
+        })
     }
 
     fn tls(&self) -> Option<SslOpts> {
@@ -134,7 +152,11 @@ impl Host {
 
     pub fn silent(&self, doing: &str, limit: Duration) -> Error {
         let cause = format!("{}: cannot {doing}: no answer in {limit:?}", self.address);
-        Error::new(ErrorKind::Unavailable, cause, "Check the server and the network, or raise source.read_timeout.")
+        Error::new(
+            ErrorKind::Unavailable,
+            cause,
+            "Check the server and the network, or raise source.read_timeout.",
+        )
     }
 
     /// This method turns the driver's error into one of ours. `doing` completes "cannot ...".
@@ -144,9 +166,11 @@ impl Host {
             // A login that has worked may work again, once a rotated secret or a grant has reached every server.
             Some((_, fix)) if self.login.has_worked.load(Relaxed) => Error::new(ErrorKind::Blocked, cause, fix),
             Some((kind, fix)) => Error::new(kind, cause, fix),
-            None => {
-                Error::new(ErrorKind::Unavailable, cause, "Check that the server is up and reachable at this address.")
-            }
+            None => Error::new(
+                ErrorKind::Unavailable,
+                cause,
+                "Check that the server is up and reachable at this address.",
+            ),
         }
     }
 
@@ -159,14 +183,18 @@ impl Host {
         let account = self.login.account();
         Some(match error {
             Server(error) => match error.code {
-                1045 | 1227 if !is_connecting => {
-                    (PermissionDenied, format!("GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO {account};"))
-                }
+                1045 | 1227 if !is_connecting => (
+                    PermissionDenied,
+                    format!("GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO {account};"),
+                ),
                 1045 | 1130 | 1698 | 1820 | 1862 | 3118 => (
                     PermissionDenied,
                     format!("Correct source.user and source.password, or: CREATE USER {account} IDENTIFIED BY '...';"),
                 ),
-                1044 | 1142 | 1143 => (PermissionDenied, format!("Grant SELECT on the captured tables to {account}.")),
+                1044 | 1142 | 1143 => (
+                    PermissionDenied,
+                    format!("Grant SELECT on the captured tables to {account}."),
+                ),
                 3159 => (Config, "Set source.tls.mode to \"required\".".into()),
                 _ => return None,
             },
@@ -176,9 +204,10 @@ impl Host {
                            A verified certificate needs a subjectAltName.";
                 (Config, fix.into())
             }
-            Driver(DriverError::NoClientSslFlagFromServer) => {
-                (Config, "Give the server a certificate, or lower source.tls.mode.".into())
-            }
+            Driver(DriverError::NoClientSslFlagFromServer) => (
+                Config,
+                "Give the server a certificate, or lower source.tls.mode.".into(),
+            ),
             _ => return None,
         })
     }
@@ -202,15 +231,19 @@ fn describe(error: &mysql_async::Error) -> String {
 
 /// This function returns a name that the server's certificate is for, if it was refused only for being another.
 fn presented_name(error: &mysql_async::Error) -> Option<String> {
-    let mysql_async::Error::Io(IoError::Io(error)) = error else { return None };
+    let mysql_async::Error::Io(IoError::Io(error)) = error else {
+        return None;
+    };
     let rustls::Error::InvalidCertificate(CertificateError::NotValidForNameContext { presented, .. }) =
         error.get_ref()?.downcast_ref()?
     else {
         return None;
     };
     // rustls gives each name only as text, such as `DnsName("a.b")` or `IpAddress(1.2.3.4)`.
-    let (_, name) =
-        presented.iter().find(|name| name.starts_with("DnsName") || name.starts_with("IpAddress"))?.split_once('(')?;
+    let (_, name) = presented
+        .iter()
+        .find(|name| name.starts_with("DnsName") || name.starts_with("IpAddress"))?
+        .split_once('(')?;
     Some(name.trim_matches(['"', ')']).replace('*', "any"))
 }
 
@@ -248,12 +281,18 @@ impl Session {
     }
 
     pub async fn first<T: FromRow>(&mut self, doing: &str, sql: &str) -> Result<T> {
-        self.query(doing, sql).await?.into_iter().next().ok_or_else(|| self.unexpected(doing))
+        self.query(doing, sql)
+            .await?
+            .into_iter()
+            .next()
+            .ok_or_else(|| self.unexpected(doing))
     }
 
     async fn query_within<T: FromRow>(&mut self, limit: Duration, doing: &str, sql: &str) -> Result<Vec<T>> {
         let rows: Vec<Row> = self.host.within(limit, doing, self.conn.query(sql)).await?;
-        rows.into_iter().map(|row| T::from_row_opt(row).map_err(|_| self.unexpected(doing))).collect()
+        rows.into_iter()
+            .map(|row| T::from_row_opt(row).map_err(|_| self.unexpected(doing)))
+            .collect()
     }
 
     pub fn unexpected(&self, doing: &str) -> Error {

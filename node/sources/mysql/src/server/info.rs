@@ -28,7 +28,13 @@ pub struct Settings(HashMap<String, String>);
 
 impl Settings {
     pub async fn read(session: &mut Session) -> Result<Self> {
-        Ok(Self(session.query("read its settings", VARIABLES).await?.into_iter().collect()))
+        Ok(Self(
+            session
+                .query("read its settings", VARIABLES)
+                .await?
+                .into_iter()
+                .collect(),
+        ))
     }
 
     pub fn get(&self, name: &str) -> &str {
@@ -36,7 +42,11 @@ impl Settings {
     }
 
     pub fn flavor(&self) -> Flavor {
-        if self.get("version").contains("MariaDB") { Flavor::Mariadb } else { Flavor::Mysql }
+        if self.get("version").contains("MariaDB") {
+            Flavor::Mariadb
+        } else {
+            Flavor::Mysql
+        }
     }
 
     pub fn role(&self) -> Role {
@@ -59,7 +69,11 @@ impl Settings {
 
     /// This method returns the id that the server's own GTIDs are named after.
     pub fn identity(&self) -> &str {
-        self.get(if self.flavor() == Flavor::Mariadb { "server_id" } else { "server_uuid" })
+        self.get(if self.flavor() == Flavor::Mariadb {
+            "server_id"
+        } else {
+            "server_uuid"
+        })
     }
 
     /// This method says whether this is RDS or Aurora, where settings live in a parameter group.
@@ -75,7 +89,11 @@ impl Settings {
     pub fn faults(&self) -> Vec<Error> {
         if self.get("binlog_row_metadata").is_empty() {
             let cause = format!("version {} cannot put column names in its binlog", self.get("version"));
-            return vec![Error::new(ErrorKind::Config, cause, "Upgrade to MySQL 8.0 or later, or MariaDB 10.11.")];
+            return vec![Error::new(
+                ErrorKind::Config,
+                cause,
+                "Upgrade to MySQL 8.0 or later, or MariaDB 10.11.",
+            )];
         }
         if self.get("log_bin") != "ON" && self.get("innodb_read_only") == "ON" {
             // After a failover, a cached name may lead to one of Aurora's readers for a while.
@@ -94,7 +112,11 @@ impl Settings {
         ];
         if self.role() == Role::Replica {
             needs.push((
-                if self.0.contains_key("log_replica_updates") { "log_replica_updates" } else { "log_slave_updates" },
+                if self.0.contains_key("log_replica_updates") {
+                    "log_replica_updates"
+                } else {
+                    "log_slave_updates"
+                },
                 "ON",
             ));
         }
@@ -161,14 +183,21 @@ impl Server {
                 committing = read_parsed(&mut session, "@@GLOBAL.gtid_owned", parse_owned).await?;
                 ExecutedSet::Gtids(read_parsed(&mut session, "@@GLOBAL.gtid_executed", GtidSet::parse).await?)
             }
-            Flavor::Mysql => {
-                ExecutedSet::Binlog { server: settings.get("server_uuid").into(), log_position: end.clone() }
-            }
+            Flavor::Mysql => ExecutedSet::Binlog {
+                server: settings.get("server_uuid").into(),
+                log_position: end.clone(),
+            },
         };
         Ok(Self {
             host: session.host.clone(),
             session,
-            info: ServerInfo { settings, end, binlog_filter, executed, committing },
+            info: ServerInfo {
+                settings,
+                end,
+                binlog_filter,
+                executed,
+                committing,
+            },
         })
     }
 
@@ -208,11 +237,17 @@ impl Server {
         }
         let doing = "list its binlog files";
         let first: Row = self.session.first(doing, "SHOW BINARY LOGS").await?;
-        let file: String = first.get_opt(0).and_then(Result::ok).ok_or_else(|| self.session.unexpected(doing))?;
+        let file: String = first
+            .get_opt(0)
+            .and_then(Result::ok)
+            .ok_or_else(|| self.session.unexpected(doing))?;
         if let ExecutedSet::MariadbGtids(_) = executed_set {
             return self.domains_before(&file).await;
         }
-        Ok(self.by_file(BinlogPosition { file: file.into(), offset: FIRST_EVENT }))
+        Ok(self.by_file(BinlogPosition {
+            file: file.into(),
+            offset: FIRST_EVENT,
+        }))
     }
 
     /// This method returns the transactions that precede one of its binlog files, if it has GTIDs.
@@ -224,24 +259,36 @@ impl Server {
                 // This statement takes only a plain string.
                 let file = mysql_async::Value::from(file).as_sql(false);
                 let doing = "read the start of a binlog file";
-                let events: Vec<Row> =
-                    self.session.query(doing, &format!("SHOW BINLOG EVENTS IN {file} LIMIT 2")).await?;
+                let events: Vec<Row> = self
+                    .session
+                    .query(doing, &format!("SHOW BINLOG EVENTS IN {file} LIMIT 2"))
+                    .await?;
                 let text = |event: &Row, column| event.get_opt::<String, &str>(column)?.ok();
-                let previous =
-                    events.iter().find(|event| text(event, "Event_type").as_deref() == Some("Previous_gtids"));
+                let previous = events
+                    .iter()
+                    .find(|event| text(event, "Event_type").as_deref() == Some("Previous_gtids"));
                 let set = previous.and_then(|event| GtidSet::parse(&text(event, "Info")?));
-                set.map(|set| Some(ExecutedSet::Gtids(set))).ok_or_else(|| self.session.unexpected(doing))
+                set.map(|set| Some(ExecutedSet::Gtids(set)))
+                    .ok_or_else(|| self.session.unexpected(doing))
             }
         }
     }
 
     async fn domains_before(&mut self, file: &str) -> Result<ExecutedSet> {
-        let call = format!("IFNULL(BINLOG_GTID_POS({}, {FIRST_EVENT}), '')", crate::sql::text_literal(file));
-        read_parsed(&mut self.session, &call, Domains::parse).await.map(ExecutedSet::MariadbGtids)
+        let call = format!(
+            "IFNULL(BINLOG_GTID_POS({}, {FIRST_EVENT}), '')",
+            crate::sql::text_literal(file)
+        );
+        read_parsed(&mut self.session, &call, Domains::parse)
+            .await
+            .map(ExecutedSet::MariadbGtids)
     }
 
     pub fn by_file(&self, log_position: BinlogPosition) -> ExecutedSet {
-        ExecutedSet::Binlog { server: self.info.settings.get("server_uuid").into(), log_position }
+        ExecutedSet::Binlog {
+            server: self.info.settings.get("server_uuid").into(),
+            log_position,
+        }
     }
 }
 
@@ -262,7 +309,16 @@ async fn read_parsed<T>(session: &mut Session, expression: &str, parse: fn(&str)
 
 async fn binlog_status(session: &mut Session, flavor: Flavor) -> Result<Row> {
     let renamed = flavor == Flavor::Mysql && session.conn.server_version() >= (8, 2, 0);
-    session.first("find its binlog's end", if renamed { "SHOW BINARY LOG STATUS" } else { "SHOW MASTER STATUS" }).await
+    session
+        .first(
+            "find its binlog's end",
+            if renamed {
+                "SHOW BINARY LOG STATUS"
+            } else {
+                "SHOW MASTER STATUS"
+            },
+        )
+        .await
 }
 
 /// Whatever a query could see before this call lies before the position that it returns.
@@ -273,7 +329,10 @@ pub async fn binlog_end(session: &mut Session, flavor: Flavor) -> Result<BinlogP
 
 fn end_of(status: &Row, session: &Session) -> Result<BinlogPosition> {
     match (status.get_opt::<String, _>(0), status.get_opt(1)) {
-        (Some(Ok(file)), Some(Ok(offset))) => Ok(BinlogPosition { file: file.into(), offset }),
+        (Some(Ok(file)), Some(Ok(offset))) => Ok(BinlogPosition {
+            file: file.into(),
+            offset,
+        }),
         _ => Err(session.unexpected("find its binlog's end")),
     }
 }
@@ -285,8 +344,11 @@ mod tests {
     #[test]
     fn a_host_without_a_binlog_is_tried_again_only_if_it_is_a_reader() {
         let is_fatal = |innodb_read_only| {
-            let variables =
-                [("binlog_row_metadata", "FULL"), ("log_bin", "OFF"), ("innodb_read_only", innodb_read_only)];
+            let variables = [
+                ("binlog_row_metadata", "FULL"),
+                ("log_bin", "OFF"),
+                ("innodb_read_only", innodb_read_only),
+            ];
             let faults = Settings(variables.map(|(name, value)| (name.into(), value.into())).into()).faults();
             assert!(!faults.is_empty());
             faults.iter().any(Error::is_fatal)

@@ -43,7 +43,13 @@ pub struct Piece<'a> {
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Packets<S> {
     pub fn new(socket: S) -> Self {
-        Self { socket, buffer: Vec::with_capacity(BUFFER), taken: 0, frame: None, sequence: 0 }
+        Self {
+            socket,
+            buffer: Vec::with_capacity(BUFFER),
+            taken: 0,
+            frame: None,
+            sequence: 0,
+        }
     }
 
     /// This method gives the socket up, with the number of the next packet. Whatever has come and was not read is
@@ -53,7 +59,10 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Packets<S> {
     }
 
     pub fn from_parts(socket: S, sequence: u8) -> Self {
-        Self { sequence, ..Self::new(socket) }
+        Self {
+            sequence,
+            ..Self::new(socket)
+        }
     }
 
     /// This method returns the next piece, if any of it has arrived.
@@ -63,7 +72,10 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Packets<S> {
             let length = u32::from_le_bytes([low, middle, high, 0]) as usize;
             self.taken += 4;
             self.sequence = sequence.wrapping_add(1);
-            self.frame = Some(Frame { left: length, ends_packet: length < FULL_FRAME });
+            self.frame = Some(Frame {
+                left: length,
+                ends_packet: length < FULL_FRAME,
+            });
         }
         let frame = self.frame.as_mut()?;
         let (start, length) = (self.taken, frame.left.min(self.buffer.len() - self.taken));
@@ -72,8 +84,14 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Packets<S> {
         }
         frame.left -= length;
         self.taken += length;
-        let ends_packet = self.frame.take_if(|frame| frame.left == 0).is_some_and(|frame| frame.ends_packet);
-        Some(Piece { bytes: &self.buffer[start..self.taken], ends_packet })
+        let ends_packet = self
+            .frame
+            .take_if(|frame| frame.left == 0)
+            .is_some_and(|frame| frame.ends_packet);
+        Some(Piece {
+            bytes: &self.buffer[start..self.taken],
+            ends_packet,
+        })
     }
 
     /// This method waits for more, once [`Self::piece`] has none. It may be cancelled.
@@ -95,7 +113,11 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Packets<S> {
             };
             packet.extend_from_slice(piece.bytes);
             if piece.ends_packet {
-                return if packet.first() == Some(&ERROR) { Err(server_error(&packet)) } else { Ok(packet) };
+                return if packet.first() == Some(&ERROR) {
+                    Err(server_error(&packet))
+                } else {
+                    Ok(packet)
+                };
             }
         }
         Err(unexpected())
@@ -106,7 +128,9 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Packets<S> {
             return Err(io::Error::other("the request is too large").into());
         }
         let [low, middle, high, _] = (packet.len() as u32).to_le_bytes();
-        self.socket.write_all(&[&[low, middle, high, self.sequence][..], packet].concat()).await?;
+        self.socket
+            .write_all(&[&[low, middle, high, self.sequence][..], packet].concat())
+            .await?;
         self.sequence = self.sequence.wrapping_add(1);
         Ok(self.socket.flush().await?)
     }
@@ -148,11 +172,20 @@ pub fn serialized(packet: &impl MySerialize) -> Vec<u8> {
 
 /// This function reads a packet that starts with [`ERROR`].
 pub fn server_error(packet: &[u8]) -> mysql_async::Error {
-    let Some(([_, low, high], rest)) = packet.split_first_chunk() else { return unexpected() };
-    let (state, message) = rest.strip_prefix(b"#").and_then(|rest| rest.split_at_checked(5)).unwrap_or((&[], rest));
+    let Some(([_, low, high], rest)) = packet.split_first_chunk() else {
+        return unexpected();
+    };
+    let (state, message) = rest
+        .strip_prefix(b"#")
+        .and_then(|rest| rest.split_at_checked(5))
+        .unwrap_or((&[], rest));
     let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
     let code = u16::from_le_bytes([*low, *high]);
-    mysql_async::Error::Server(ServerError { code, message: text(message), state: text(state) })
+    mysql_async::Error::Server(ServerError {
+        code,
+        message: text(message),
+        state: text(state),
+    })
 }
 
 pub fn unexpected() -> mysql_async::Error {

@@ -35,21 +35,42 @@ pub async fn replication_status(session: &mut Session, flavor: Flavor) -> Result
             answer => answer.map(Some),
         }
     };
-    session.host.within(session.host.login.config.read_timeout, "read its replication status", asking).await
+    session
+        .host
+        .within(
+            session.host.login.config.read_timeout,
+            "read its replication status",
+            asking,
+        )
+        .await
 }
 
 pub fn status_refusal(host: &Host, flavor: Flavor) -> Error {
-    let privilege = if flavor == Flavor::Mariadb { "REPLICA MONITOR" } else { "REPLICATION CLIENT" };
+    let privilege = if flavor == Flavor::Mariadb {
+        "REPLICA MONITOR"
+    } else {
+        "REPLICATION CLIENT"
+    };
     Error::new(
         ErrorKind::Blocked,
-        format!("{}: the account may not read its replication status, so a stopped replica looks idle", host.address),
+        format!(
+            "{}: the account may not read its replication status, so a stopped replica looks idle",
+            host.address
+        ),
         format!("GRANT {privilege} ON *.* TO {};", host.login.account()),
     )
 }
 
 fn is_stopped(channel: &Row) -> bool {
-    let threads = ["Replica_IO_Running", "Replica_SQL_Running", "Slave_IO_Running", "Slave_SQL_Running"];
-    let mut states = threads.into_iter().filter_map(|thread| channel.get_opt::<String, _>(thread)?.ok());
+    let threads = [
+        "Replica_IO_Running",
+        "Replica_SQL_Running",
+        "Slave_IO_Running",
+        "Slave_SQL_Running",
+    ];
+    let mut states = threads
+        .into_iter()
+        .filter_map(|thread| channel.get_opt::<String, _>(thread)?.ok());
     states.any(|state| state != "Yes")
 }
 
@@ -103,7 +124,9 @@ pub async fn watch_host(
             continue;
         }
         // If the host does not answer, the stream will show it.
-        let Ok(mut server) = Server::probe(host.clone()).await else { continue };
+        let Ok(mut server) = Server::probe(host.clone()).await else {
+            continue;
+        };
         let is_same = server.info.settings.identity() == identity;
         let position = sent.borrow().clone();
         let is_read_only = server.info.settings.role() == Role::Replica;
@@ -112,6 +135,10 @@ pub async fn watch_host(
             return Error::new(ErrorKind::Interrupted, cause, "The task reconnects by itself.");
         }
         is_doubted = is_read_only || !is_same;
-        progress.cut_off(if is_read_only { why_cut_off(&mut server, progress).await } else { None });
+        progress.cut_off(if is_read_only {
+            why_cut_off(&mut server, progress).await
+        } else {
+            None
+        });
     }
 }

@@ -20,14 +20,19 @@ use crate::config::{Tls, TlsMode};
 pub async fn secure(socket: TcpStream, host: &str, tls: &Tls) -> io::Result<TlsStream<TcpStream>> {
     let provider = Arc::new(aws_lc_rs::default_provider());
     let algorithms = provider.signature_verification_algorithms;
-    let verifier = Verifier { mode: tls.mode, roots: roots(tls).await?, algorithms };
-    let builder =
-        ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions().map_err(invalid)?;
+    let verifier = Verifier {
+        mode: tls.mode,
+        roots: roots(tls).await?,
+        algorithms,
+    };
+    let builder = ClientConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .map_err(invalid)?;
     let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
     let config = match (&tls.cert_file, &tls.key_file) {
-        (Some(chain), Some(key)) => {
-            builder.with_client_auth_cert(certificates(chain).await?, private_key(key).await?).map_err(invalid)?
-        }
+        (Some(chain), Some(key)) => builder
+            .with_client_auth_cert(certificates(chain).await?, private_key(key).await?)
+            .map_err(invalid)?,
         _ => builder.with_no_client_auth(),
     };
     let name = ServerName::try_from(host.to_owned()).map_err(invalid)?;
@@ -54,7 +59,9 @@ async fn certificates(path: &Path) -> io::Result<Vec<CertificateDer<'static>>> {
     if std::str::from_utf8(&bytes).is_err() {
         return Ok(vec![bytes.into()]);
     }
-    CertificateDer::pem_slice_iter(&bytes).collect::<Result<_, _>>().map_err(invalid)
+    CertificateDer::pem_slice_iter(&bytes)
+        .collect::<Result<_, _>>()
+        .map_err(invalid)
 }
 
 async fn private_key(path: &Path) -> io::Result<PrivateKeyDer<'static>> {

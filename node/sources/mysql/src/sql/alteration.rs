@@ -115,7 +115,10 @@ pub enum Clause {
 /// This function reads `ALTER TABLE`, `CREATE INDEX` or `DROP INDEX`.
 pub fn read_alteration(text: &str, dialect: Dialect) -> Vec<Clause> {
     let tokens: Vec<_> = Lexer::new(text, dialect).collect();
-    let mut reader = Reader { clauses: Vec::new(), dialect };
+    let mut reader = Reader {
+        clauses: Vec::new(),
+        dialect,
+    };
     if reader.statement(Cursor(&tokens)).is_none() {
         reader.clauses.push(Clause::Replace);
     }
@@ -138,8 +141,14 @@ impl Creation {
         rest.until(|rest| rest.is_at(&["TABLE"]));
         rest.skip();
         let if_missing = rest.eat("IF NOT EXISTS");
-        let elements = rest.name().and_then(|_| rest.group()).filter(|elements| !elements.is_at(&["LIKE"]));
-        let mut reader = Reader { clauses: Vec::new(), dialect };
+        let elements = rest
+            .name()
+            .and_then(|_| rest.group())
+            .filter(|elements| !elements.is_at(&["LIKE"]));
+        let mut reader = Reader {
+            clauses: Vec::new(),
+            dialect,
+        };
         let is_read = elements.and_then(|elements| elements.list().try_for_each(|element| reader.element(element)));
         let mut has_foreign_rows = false;
         while !rest.is_empty() {
@@ -151,7 +160,11 @@ impl Creation {
                 rest.skip();
             }
         }
-        Self { if_missing, clauses: is_read.map(|()| reader.clauses), has_foreign_rows }
+        Self {
+            if_missing,
+            clauses: is_read.map(|()| reader.clauses),
+            has_foreign_rows,
+        }
     }
 }
 
@@ -207,7 +220,11 @@ impl Reader {
         if replaces {
             self.clauses.push(Clause::DropIndex(name.clone()));
         }
-        if is_unique { self.unique(Some(name), tokens) } else { Some(()) }
+        if is_unique {
+            self.unique(Some(name), tokens)
+        } else {
+            Some(())
+        }
     }
 
     /// This method returns whether the rest of the statement is one clause, which has then been read.
@@ -245,20 +262,32 @@ impl Reader {
         } else if tokens.eat("RENAME COLUMN") {
             let from = existing_name(&mut tokens)?;
             tokens.require("TO")?;
-            Clause::Rename { from, to: tokens.name()? }
+            Clause::Rename {
+                from,
+                to: tokens.name()?,
+            }
         } else if tokens.eat_any(&["RENAME INDEX", "RENAME KEY"]) {
             let from = existing_name(&mut tokens)?.to_lowercase();
             tokens.require("TO")?;
-            Clause::RenameIndex { from, to: tokens.name()?.to_lowercase() }
+            Clause::RenameIndex {
+                from,
+                to: tokens.name()?.to_lowercase(),
+            }
         } else if tokens.eat("RENAME") {
             // The table's new name is among the statement's effects.
             return Some(());
         } else if tokens.eat_any(&["MODIFY COLUMN", "MODIFY"]) {
             let from = existing_name(&mut tokens)?;
-            Clause::Redeclare { column: Declaration::read(from.clone(), tokens, self.dialect), from }
+            Clause::Redeclare {
+                column: Declaration::read(from.clone(), tokens, self.dialect),
+                from,
+            }
         } else if tokens.eat_any(&["CHANGE COLUMN", "CHANGE"]) {
             let (from, to) = (existing_name(&mut tokens)?, tokens.name()?);
-            Clause::Redeclare { from, column: Declaration::read(to, tokens, self.dialect) }
+            Clause::Redeclare {
+                from,
+                column: Declaration::read(to, tokens, self.dialect),
+            }
         } else {
             return self.options(tokens);
         };
@@ -273,7 +302,9 @@ impl Reader {
             } else if let Some(collation) = collation(&mut tokens) {
                 self.clauses.push(Clause::DefaultCollation(collation));
             } else if tokens.eat("ENGINE") {
-                tokens.value().filter(|engine| PLAIN_ENGINES.contains(&engine.as_str()))?;
+                tokens
+                    .value()
+                    .filter(|engine| PLAIN_ENGINES.contains(&engine.as_str()))?;
             } else if tokens.eat_any(HARMLESS_OPTIONS) {
                 tokens.value()?;
             } else {
@@ -287,7 +318,11 @@ impl Reader {
         tokens.eat("COLUMN");
         let first = self.clauses.len();
         let may_exist = tokens.eat("IF NOT EXISTS");
-        tokens.group().unwrap_or(tokens).list().try_for_each(|element| self.element(element))?;
+        tokens
+            .group()
+            .unwrap_or(tokens)
+            .list()
+            .try_for_each(|element| self.element(element))?;
         for clause in &mut self.clauses[first..] {
             if let Clause::Add { if_missing, .. } = clause {
                 *if_missing = may_exist;
@@ -301,7 +336,9 @@ impl Reader {
         let mut constraint = None;
         if tokens.eat("CONSTRAINT") {
             tokens.eat("IF NOT EXISTS");
-            constraint = tokens.until(|rest| rest.is_at(&["CHECK", "FOREIGN", "PRIMARY", "UNIQUE"])).name();
+            constraint = tokens
+                .until(|rest| rest.is_at(&["CHECK", "FOREIGN", "PRIMARY", "UNIQUE"]))
+                .name();
         }
         if tokens.eat("PRIMARY KEY") {
             return self.unique(Some(PRIMARY.into()), tokens);
@@ -313,14 +350,21 @@ impl Reader {
             self.clauses.push(Clause::Constrain);
         } else if !tokens.eat_any(&["INDEX", "KEY", "FULLTEXT", "SPATIAL", "VECTOR INDEX", "PERIOD FOR"]) {
             let column = Declaration::read(tokens.name()?, tokens, self.dialect);
-            self.clauses.push(Clause::Add { column, if_missing: false });
+            self.clauses.push(Clause::Add {
+                column,
+                if_missing: false,
+            });
         }
         Some(())
     }
 
     fn unique(&mut self, name: Option<String>, mut tokens: Cursor) -> Option<()> {
         tokens.until(|mut rest| rest.eat_symbol('('));
-        let columns = tokens.group()?.list().map(|mut part| part.name().unwrap_or_default()).collect();
+        let columns = tokens
+            .group()?
+            .list()
+            .map(|mut part| part.name().unwrap_or_default())
+            .collect();
         self.clauses.push(Clause::AddUnique(Index { name, columns }));
         Some(())
     }
@@ -332,7 +376,11 @@ fn computed_default(mut tokens: Cursor) -> Option<Clause> {
     let column = existing_name(&mut tokens)?;
     tokens.require("SET DEFAULT")?;
     let inputs = inputs_of(tokens);
-    if inputs.is_empty() { None } else { Some(Clause::ComputeDefault { column, inputs }) }
+    if inputs.is_empty() {
+        None
+    } else {
+        Some(Clause::ComputeDefault { column, inputs })
+    }
 }
 
 fn existing_name(tokens: &mut Cursor) -> Option<String> {
@@ -342,8 +390,18 @@ fn existing_name(tokens: &mut Cursor) -> Option<String> {
 
 /// This function takes a character set, a collation or both, and gives the more exact.
 fn collation(tokens: &mut Cursor) -> Option<String> {
-    const CHARSET: &[&str] = &["DEFAULT CHARACTER SET", "DEFAULT CHARSET", "CHARACTER SET", "CHAR SET", "CHARSET"];
+    const CHARSET: &[&str] = &[
+        "DEFAULT CHARACTER SET",
+        "DEFAULT CHARSET",
+        "CHARACTER SET",
+        "CHAR SET",
+        "CHARSET",
+    ];
     let charset = if tokens.eat_any(CHARSET) { tokens.value() } else { None };
-    let collation = if tokens.eat_any(&["DEFAULT COLLATE", "COLLATE"]) { tokens.value() } else { None };
+    let collation = if tokens.eat_any(&["DEFAULT COLLATE", "COLLATE"]) {
+        tokens.value()
+    } else {
+        None
+    };
     collation.or(charset)
 }

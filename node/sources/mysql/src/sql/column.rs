@@ -75,11 +75,18 @@ impl ColumnType {
     }
 
     pub fn named(name: &str, numbers: &[u64]) -> Self {
-        Self::Named { name: name.into(), numbers: numbers.into(), unsigned: false }
+        Self::Named {
+            name: name.into(),
+            numbers: numbers.into(),
+            unsigned: false,
+        }
     }
 
     pub fn has_charset(&self) -> bool {
-        matches!(self, Self::Char { .. } | Self::VarChar { .. } | Self::Text { .. } | Self::Enum(_) | Self::Set(_))
+        matches!(
+            self,
+            Self::Char { .. } | Self::VarChar { .. } | Self::Text { .. } | Self::Enum(_) | Self::Set(_)
+        )
     }
 
     fn read(tokens: &mut Cursor) -> Option<Self> {
@@ -111,14 +118,25 @@ impl ColumnType {
             "mediumint" | "middleint" | "int3" => int(3),
             "int" | "integer" | "int4" => int(4),
             "bigint" | "int8" => int(8),
-            "serial" => Self::Int { bytes: 8, unsigned: true },
-            "decimal" | "numeric" | "dec" | "fixed" => {
-                Self::Decimal { precision: number(0, 10), scale: number(1, 0), unsigned }
-            }
-            "char" | "character" => Self::Char { characters: number(0, 1) },
-            "varchar" => Self::VarChar { characters: *numbers.first()? },
+            "serial" => Self::Int {
+                bytes: 8,
+                unsigned: true,
+            },
+            "decimal" | "numeric" | "dec" | "fixed" => Self::Decimal {
+                precision: number(0, 10),
+                scale: number(1, 0),
+                unsigned,
+            },
+            "char" | "character" => Self::Char {
+                characters: number(0, 1),
+            },
+            "varchar" => Self::VarChar {
+                characters: *numbers.first()?,
+            },
             "binary" => Self::Binary { bytes: number(0, 1) },
-            "varbinary" => Self::Bytes { bytes: *numbers.first()? },
+            "varbinary" => Self::Bytes {
+                bytes: *numbers.first()?,
+            },
             // The server chooses the size of these.
             "text" | "blob" | "float" if numbers.len() == 1 => return None,
             "tinytext" => Self::Text { bytes: capacity(1) },
@@ -131,13 +149,19 @@ impl ColumnType {
             "longblob" => Self::Bytes { bytes: capacity(4) },
             "enum" => Self::Enum(labels),
             "set" => Self::Set(labels),
-            "timestamp" => Self::Timestamp { precision: number(0, 0) },
+            "timestamp" => Self::Timestamp {
+                precision: number(0, 0),
+            },
             "datetime" | "time" => Self::named(&name, &[number(0, 0)]),
             "bit" => Self::named(&name, &[number(0, 1)]),
             "year" if number(0, 4) == 4 => Self::named(&name, &[]),
             // What these mean depends on the session or on the words that follow.
             "real" | "long" | "national" | "nchar" | "nvarchar" => return None,
-            _ => Self::Named { name, numbers, unsigned },
+            _ => Self::Named {
+                name,
+                numbers,
+                unsigned,
+            },
         })
     }
 }
@@ -216,7 +240,14 @@ impl Declaration {
             tokens.until(|rest| rest.is_at(if is_foreign { &["FIRST", "AFTER"] } else { ATTRIBUTES }));
         } else if tokens.eat_any(&["AFTER", "COLUMN_FORMAT", "COMMENT", "SRID", "STORAGE"]) {
             tokens.value();
-        } else if !tokens.eat_any(&["FIRST", "VISIBLE", "INVISIBLE", "COMPRESSED", "NOT ENFORCED", "NOT SECONDARY"]) {
+        } else if !tokens.eat_any(&[
+            "FIRST",
+            "VISIBLE",
+            "INVISIBLE",
+            "COMPRESSED",
+            "NOT ENFORCED",
+            "NOT SECONDARY",
+        ]) {
             self.is_computed = true;
             match tokens.group() {
                 Some(expression) => self.inputs.extend(inputs_of(expression)),
@@ -236,7 +267,14 @@ fn skip_value<'a>(tokens: &mut Cursor<'a>) -> Cursor<'a> {
 
 /// This function returns the names in an expression that may be those of columns.
 pub(super) fn inputs_of(mut expression: Cursor) -> Vec<String> {
-    const CONSTANTS: &[&str] = &["CURRENT_DATE", "CURRENT_TIME", "CURRENT_TIMESTAMP", "FALSE", "NULL", "TRUE"];
+    const CONSTANTS: &[&str] = &[
+        "CURRENT_DATE",
+        "CURRENT_TIME",
+        "CURRENT_TIMESTAMP",
+        "FALSE",
+        "NULL",
+        "TRUE",
+    ];
     let mut inputs = Vec::new();
     while let Some((first, rest)) = expression.0.split_first() {
         let is_number = matches!(first, Token::Word(word) if word.bytes().all(|byte| byte.is_ascii_digit()));

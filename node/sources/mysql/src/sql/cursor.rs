@@ -22,7 +22,9 @@ impl<'a> Cursor<'a> {
     /// This method takes all words of a phrase, or none.
     pub fn eat(&mut self, phrase: &str) -> bool {
         let mut rest = *self;
-        let matches = phrase.split(' ').all(|word| rest.is_at(&[word]) && rest.0.split_off_first().is_some());
+        let matches = phrase
+            .split(' ')
+            .all(|word| rest.is_at(&[word]) && rest.0.split_off_first().is_some());
         if matches {
             *self = rest;
         }
@@ -60,7 +62,9 @@ impl<'a> Cursor<'a> {
     /// This method takes an option's value, which may be quoted as text, and gives it in lower case.
     pub fn value(&mut self) -> Option<String> {
         self.eat_symbol('=');
-        let Some(Token::Text(text)) = self.0.first() else { return self.name().map(|name| name.to_lowercase()) };
+        let Some(Token::Text(text)) = self.0.first() else {
+            return self.name().map(|name| name.to_lowercase());
+        };
         self.skip();
         Some(text.to_lowercase())
     }

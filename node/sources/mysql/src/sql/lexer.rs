@@ -38,9 +38,12 @@ impl<'a> Lexer<'a> {
     /// marked one counts.
     fn skip_blanks(&mut self) {
         loop {
-            let rest = self.rest.trim_start_matches(|letter: char| letter.is_ascii_whitespace() || letter == '\u{b}');
-            let dashes =
-                rest.strip_prefix("--").is_some_and(|after| after.chars().next().is_none_or(|next| next <= ' '));
+            let rest = self
+                .rest
+                .trim_start_matches(|letter: char| letter.is_ascii_whitespace() || letter == '\u{b}');
+            let dashes = rest
+                .strip_prefix("--")
+                .is_some_and(|after| after.chars().next().is_none_or(|next| next <= ' '));
             self.rest = if let Some(code) = rest.strip_prefix("/*!").or(rest.strip_prefix("/*M!")) {
                 code.trim_start_matches(|letter: char| letter.is_ascii_digit())
             } else if let Some(comment) = rest.strip_prefix("/*") {
@@ -65,7 +68,11 @@ impl<'a> Lexer<'a> {
                 self.rest = &text[at + 1..];
                 return &text[..at];
             }
-            at += if byte == quote || byte == b'\\' && backslash_escapes { 2 } else { 1 };
+            at += if byte == quote || byte == b'\\' && backslash_escapes {
+                2
+            } else {
+                1
+            };
         }
         self.rest = "";
         text
@@ -83,11 +90,17 @@ impl<'a> Iterator for Lexer<'a> {
         Some(if first == '`' || first == '"' && self.dialect.ansi_quotes {
             let name = self.quoted(first as u8, false);
             let (doubled, single) = if first == '`' { ("``", "`") } else { ("\"\"", "\"") };
-            Token::QuotedName(if name.contains(first) { name.replace(doubled, single).into() } else { name.into() })
+            Token::QuotedName(if name.contains(first) {
+                name.replace(doubled, single).into()
+            } else {
+                name.into()
+            })
         } else if first == '\'' || first == '"' {
             Token::Text(self.quoted(first as u8, !self.dialect.no_backslash_escapes))
         } else if in_word(first) {
-            let (word, rest) = self.rest.split_at(self.rest.find(|letter| !in_word(letter)).unwrap_or(self.rest.len()));
+            let (word, rest) = self
+                .rest
+                .split_at(self.rest.find(|letter| !in_word(letter)).unwrap_or(self.rest.len()));
             self.rest = rest;
             Token::Word(word)
         } else {

@@ -60,7 +60,10 @@ pub fn without_values(statement: &str, dialect: Dialect) -> String {
 fn is_sized(word: &str, text: &str) -> bool {
     let before = text.strip_suffix(word).unwrap_or_default().trim_end();
     let follows_name = before.ends_with(|letter: char| letter.is_alphanumeric() || "`_$".contains(letter));
-    let is_default = before.rsplit(' ').next().is_some_and(|last| last.eq_ignore_ascii_case("DEFAULT"));
+    let is_default = before
+        .rsplit(' ')
+        .next()
+        .is_some_and(|last| last.eq_ignore_ascii_case("DEFAULT"));
     follows_name && !is_default && SIZED.iter().any(|it| it.eq_ignore_ascii_case(word))
 }
 

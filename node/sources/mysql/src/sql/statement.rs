@@ -10,8 +10,18 @@ use super::lexer::{Dialect, Lexer, Token};
 /// This limit bounds the memory for a statement's names. It is far more than a server accepts in a join.
 const MAX_NAMES: usize = 100_000;
 /// Statements that start with one of these change no table's rows or keys.
-const HARMLESS_VERBS: &[&str] =
-    &["ANALYZE", "FLUSH", "GRANT", "INSTALL", "OPTIMIZE", "RELEASE", "REVOKE", "SET", "UNINSTALL", "XA"];
+const HARMLESS_VERBS: &[&str] = &[
+    "ANALYZE",
+    "FLUSH",
+    "GRANT",
+    "INSTALL",
+    "OPTIMIZE",
+    "RELEASE",
+    "REVOKE",
+    "SET",
+    "UNINSTALL",
+    "XA",
+];
 /// Neither do those that create, alter, rename or drop one of these.
 const HARMLESS_OBJECTS: &[&str] = &[
     "DATABASE",
@@ -61,7 +71,11 @@ pub enum Statement {
 /// A trigger is named like a table of its database.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Trigger {
-    Created { name: TableName, table: TableName, body_names: Vec<TableName> },
+    Created {
+        name: TableName,
+        table: TableName,
+        body_names: Vec<TableName>,
+    },
     Dropped(TableName),
 }
 
@@ -99,17 +113,33 @@ impl Statement {
     /// `database` is the session's. `fold_names` says that the server stores table names in lower case.
     pub fn read(text: &str, database: &str, dialect: Dialect, fold_names: bool) -> Self {
         // The server writes these itself, always in one form.
-        let xid = |prefix| text.strip_prefix(prefix).map(|xid: &str| xid.trim().to_ascii_lowercase());
-        let xa = xid("XA END ").map(Self::XaEnd).or_else(|| xid("XA COMMIT ").map(Self::XaCommit));
-        xa.or_else(|| xid("XA ROLLBACK ").map(Self::XaRollback)).unwrap_or_else(|| {
-            let reader = || Reader { tokens: Lexer::new(text, dialect).peekable(), database, fold_names };
-            reader().statement().unwrap_or_else(|| Self::Unknown(reader().names_until(&[])))
-        })
+        let xid = |prefix| {
+            text.strip_prefix(prefix)
+                .map(|xid: &str| xid.trim().to_ascii_lowercase())
+        };
+        let xa = xid("XA END ")
+            .map(Self::XaEnd)
+            .or_else(|| xid("XA COMMIT ").map(Self::XaCommit));
+        xa.or_else(|| xid("XA ROLLBACK ").map(Self::XaRollback))
+            .unwrap_or_else(|| {
+                let reader = || Reader {
+                    tokens: Lexer::new(text, dialect).peekable(),
+                    database,
+                    fold_names,
+                };
+                reader()
+                    .statement()
+                    .unwrap_or_else(|| Self::Unknown(reader().names_until(&[])))
+            })
     }
 
     /// This function returns the table after `LIKE` in a `CREATE TABLE`.
     pub fn model(text: &str, database: &str, dialect: Dialect, fold_names: bool) -> Option<TableName> {
-        let mut reader = Reader { tokens: Lexer::new(text, dialect).peekable(), database, fold_names };
+        let mut reader = Reader {
+            tokens: Lexer::new(text, dialect).peekable(),
+            database,
+            fold_names,
+        };
         while reader.next_keyword()? != "TABLE" {}
         reader.skip(&["IF", "NOT", "EXISTS"]);
         reader.table()?;
@@ -202,7 +232,9 @@ impl Reader<'_> {
     /// This method reads past what may come before a harmless object's kind, such as its definer, and returns the kind.
     fn object_kind(&mut self) -> Option<String> {
         loop {
-            let word = self.next_keyword().filter(|word| !["TABLE", "TABLES", "INDEX"].contains(&word.as_str()))?;
+            let word = self
+                .next_keyword()
+                .filter(|word| !["TABLE", "TABLES", "INDEX"].contains(&word.as_str()))?;
             if HARMLESS_OBJECTS.contains(&word.as_str()) {
                 return Some(word);
             }
@@ -228,7 +260,11 @@ impl Reader<'_> {
         let name = self.table()?.table;
         while self.next_keyword()? != "ON" {}
         let table = self.table()?;
-        Some(Trigger::Created { name: TableName::new(&table.database, name), table, body_names: self.names_until(&[]) })
+        Some(Trigger::Created {
+            name: TableName::new(&table.database, name),
+            table,
+            body_names: self.names_until(&[]),
+        })
     }
 
     fn alter(&mut self) -> Option<Statement> {
@@ -263,7 +299,9 @@ impl Reader<'_> {
 
     fn drop_objects(&mut self) -> Option<Statement> {
         if self.eat_table() {
-            return self.list(|reader| reader.table().map(Effect::Dropped)).map(Statement::Ddl);
+            return self
+                .list(|reader| reader.table().map(Effect::Dropped))
+                .map(Statement::Ddl);
         } else if self.eat("INDEX") {
             return self.index_table();
         }
@@ -303,7 +341,10 @@ impl Reader<'_> {
         let effects = self.list(|reader| {
             let from = reader.table()?;
             while reader.next_keyword()? != "TO" {}
-            Some(Effect::Renamed { from, to: reader.table()? })
+            Some(Effect::Renamed {
+                from,
+                to: reader.table()?,
+            })
         });
         effects.map(Statement::Ddl)
     }
@@ -317,8 +358,18 @@ impl Reader<'_> {
     }
 
     fn names_until(&mut self, ends: &[&str]) -> Vec<TableName> {
-        const NOT_TABLES: &[&str] =
-            &["LOW_PRIORITY", "QUICK", "IGNORE", "FROM", "USING", "INNER", "LEFT", "JOIN", "ON", "AS"];
+        const NOT_TABLES: &[&str] = &[
+            "LOW_PRIORITY",
+            "QUICK",
+            "IGNORE",
+            "FROM",
+            "USING",
+            "INNER",
+            "LEFT",
+            "JOIN",
+            "ON",
+            "AS",
+        ];
         let (mut names, mut depth) = (Vec::new(), 0i64);
         loop {
             self.skip(NOT_TABLES);
@@ -351,7 +402,10 @@ impl Reader<'_> {
     }
 
     fn name(&mut self) -> Option<String> {
-        match self.tokens.next_if(|token| matches!(token, Token::Word(_) | Token::QuotedName(_)))? {
+        match self
+            .tokens
+            .next_if(|token| matches!(token, Token::Word(_) | Token::QuotedName(_)))?
+        {
             Token::Word(word) => Some(word.to_owned()),
             Token::QuotedName(name) => Some(name.into_owned()),
             _ => None,
@@ -359,15 +413,27 @@ impl Reader<'_> {
     }
 
     fn keyword(&mut self) -> Option<String> {
-        if let Token::Word(word) = self.tokens.next()? { Some(word.to_ascii_uppercase()) } else { None }
+        if let Token::Word(word) = self.tokens.next()? {
+            Some(word.to_ascii_uppercase())
+        } else {
+            None
+        }
     }
 
     fn next_keyword(&mut self) -> Option<String> {
-        self.tokens.find_map(|token| if let Token::Word(word) = token { Some(word.to_ascii_uppercase()) } else { None })
+        self.tokens.find_map(|token| {
+            if let Token::Word(word) = token {
+                Some(word.to_ascii_uppercase())
+            } else {
+                None
+            }
+        })
     }
 
     fn eat(&mut self, keyword: &str) -> bool {
-        self.tokens.next_if(|token| matches!(token, Token::Word(word) if word.eq_ignore_ascii_case(keyword))).is_some()
+        self.tokens
+            .next_if(|token| matches!(token, Token::Word(word) if word.eq_ignore_ascii_case(keyword)))
+            .is_some()
     }
 
     fn skip(&mut self, keywords: &[&str]) {
@@ -390,7 +456,10 @@ mod tests {
 
     #[test]
     fn ddl_yields_its_effects() {
-        let renamed = |from, to| Renamed { from: t(from), to: t(to) };
+        let renamed = |from, to| Renamed {
+            from: t(from),
+            to: t(to),
+        };
         let cases = [
             ("/* app */ truncate `a``b`", vec![Truncated(t("a`b"))]),
             (
@@ -401,15 +470,39 @@ mod tests {
                 "rename /* gh-ost */ table d.t to _t_del, _t_gho TO t",
                 vec![renamed("t", "_t_del"), renamed("_t_gho", "t")],
             ),
-            ("SET STATEMENT lock_wait_timeout=3 FOR ALTER TABLE t ADD z INT", vec![Altered(t("t"))]),
-            ("ALTER TABLE t RENAME COLUMN a TO b, COMMENT 'it\\'s DROP PARTITION' -- RENAME x", vec![Altered(t("t"))]),
-            ("ALTER TABLE t /*!50100 RENAME AS u */", vec![Altered(t("t")), renamed("t", "u")]),
-            ("ALTER TABLE t EXCHANGE PARTITION p WITH TABLE u", vec![Altered(t("t")), RowsSwapped(t("u"))]),
-            ("CREATE OR REPLACE TABLE c (p INT)", vec![Dropped(t("c")), Created(t("c"))]),
+            (
+                "SET STATEMENT lock_wait_timeout=3 FOR ALTER TABLE t ADD z INT",
+                vec![Altered(t("t"))],
+            ),
+            (
+                "ALTER TABLE t RENAME COLUMN a TO b, COMMENT 'it\\'s DROP PARTITION' -- RENAME x",
+                vec![Altered(t("t"))],
+            ),
+            (
+                "ALTER TABLE t /*!50100 RENAME AS u */",
+                vec![Altered(t("t")), renamed("t", "u")],
+            ),
+            (
+                "ALTER TABLE t EXCHANGE PARTITION p WITH TABLE u",
+                vec![Altered(t("t")), RowsSwapped(t("u"))],
+            ),
+            (
+                "CREATE OR REPLACE TABLE c (p INT)",
+                vec![Dropped(t("c")), Created(t("c"))],
+            ),
             ("CREATE UNIQUE INDEX `on` ON t (a)", vec![Altered(t("t"))]),
-            ("ALTER TABLE t CONVERT TABLE u TO PARTITION p VALUES IN (1)", vec![Altered(t("t")), Dropped(t("u"))]),
-            ("ALTER TABLE t CONVERT PARTITION p TO TABLE u", vec![Altered(t("t")), RowsSwapped(t("u"))]),
-            ("REPAIR TABLE t, u QUICK", vec![RowsSwapped(t("t")), RowsSwapped(t("u"))]),
+            (
+                "ALTER TABLE t CONVERT TABLE u TO PARTITION p VALUES IN (1)",
+                vec![Altered(t("t")), Dropped(t("u"))],
+            ),
+            (
+                "ALTER TABLE t CONVERT PARTITION p TO TABLE u",
+                vec![Altered(t("t")), RowsSwapped(t("u"))],
+            ),
+            (
+                "REPAIR TABLE t, u QUICK",
+                vec![RowsSwapped(t("t")), RowsSwapped(t("u"))],
+            ),
             ("DROP SCHEMA IF EXISTS e", vec![DroppedDatabase("e".into())]),
         ];
         for (text, effects) in cases {
@@ -419,14 +512,26 @@ mod tests {
 
     #[test]
     fn statements_that_write_rows_name_their_tables() {
-        assert_eq!(read("INSERT IGNORE INTO t SELECT * FROM u"), Statement::Writes(vec![t("t")]));
-        assert_eq!(read("UPDATE t JOIN u SET v = 1"), Statement::Writes(vec![t("t"), t("u")]));
+        assert_eq!(
+            read("INSERT IGNORE INTO t SELECT * FROM u"),
+            Statement::Writes(vec![t("t")])
+        );
+        assert_eq!(
+            read("UPDATE t JOIN u SET v = 1"),
+            Statement::Writes(vec![t("t"), t("u")])
+        );
         assert_eq!(read("CREATE TABLE t AS SELECT 1"), Statement::Writes(vec![t("t")]));
         assert_eq!(read("CREATE TABLE t TABLE u"), Statement::Writes(vec![t("t")]));
         assert_eq!(read("CREATE TABLE t AS VALUES ROW(1)"), Statement::Writes(vec![t("t")]));
-        assert_eq!(read("LOAD DATA INFILE 'TABLE x' IGNORE INTO TABLE `t` (a)"), Statement::Writes(vec![t("t")]));
+        assert_eq!(
+            read("LOAD DATA INFILE 'TABLE x' IGNORE INTO TABLE `t` (a)"),
+            Statement::Writes(vec![t("t")])
+        );
         let housekeeping = read("DELETE FROM mysql.rds_sysinfo where name = 'innodb_txn_key'");
-        assert_eq!(housekeeping, Statement::Writes(vec![TableName::new("mysql", "rds_sysinfo")]));
+        assert_eq!(
+            housekeeping,
+            Statement::Writes(vec![TableName::new("mysql", "rds_sysinfo")])
+        );
     }
 
     #[test]
@@ -448,15 +553,35 @@ mod tests {
 
     #[test]
     fn a_statement_that_is_not_understood_gives_every_name_in_it() {
-        for text in ["FLASHBACK TABLE t TO BEFORE DROP", "ALTER NEWFANGLED TABLE d.t", "RENAME TABLE t"] {
-            assert!(matches!(read(text), Statement::Unknown(names) if names.contains(&t("t"))), "{text}");
+        for text in [
+            "FLASHBACK TABLE t TO BEFORE DROP",
+            "ALTER NEWFANGLED TABLE d.t",
+            "RENAME TABLE t",
+        ] {
+            assert!(
+                matches!(read(text), Statement::Unknown(names) if names.contains(&t("t"))),
+                "{text}"
+            );
         }
     }
 
     #[test]
     fn the_session_decides_what_quotes_mean() {
-        let dialect = Dialect { ansi_quotes: true, no_backslash_escapes: true, ..Dialect::default() };
+        let dialect = Dialect {
+            ansi_quotes: true,
+            no_backslash_escapes: true,
+            ..Dialect::default()
+        };
         let read = Statement::read(r#"ALTER TABLE "T" COMMENT '\', RENAME U"#, "d", dialect, true);
-        assert_eq!(read, Statement::Ddl(vec![Altered(t("t")), Renamed { from: t("t"), to: t("u") }]));
+        assert_eq!(
+            read,
+            Statement::Ddl(vec![
+                Altered(t("t")),
+                Renamed {
+                    from: t("t"),
+                    to: t("u")
+                }
+            ])
+        );
     }
 }

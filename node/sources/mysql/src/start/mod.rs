@@ -38,8 +38,13 @@ impl TryFrom<Value> for StartEntry {
     fn try_from(value: Value) -> Result<Self, String> {
         // This is how a time arrives that was written without quotes.
         let text = value.get("$__toml_private_datetime").unwrap_or(&value);
-        let text = text.as_str().map_or_else(|| text.to_string(), |text| text.trim().to_owned());
-        Ok(Self { json: parse_reset(&text)?, text })
+        let text = text
+            .as_str()
+            .map_or_else(|| text.to_string(), |text| text.trim().to_owned());
+        Ok(Self {
+            json: parse_reset(&text)?,
+            text,
+        })
     }
 }
 
@@ -71,14 +76,18 @@ impl StartAt {
         let mut taken = BTreeMap::new();
         for host in self.0.keys() {
             split_address(host).map_err(|error| format!("source.start_at: {error}"))?;
-            let Some(shards) = shards.and_then(Value::as_object) else { continue };
+            let Some(shards) = shards.and_then(Value::as_object) else {
+                continue;
+            };
             let Some((shard, _)) = shards.iter().find(|(_, shard)| lists(shard, host)) else {
                 return Err(format!(
                     "source.start_at: {host:?} is no host of [source.shards]; give \"HOST:PORT\" = ..."
                 ));
             };
             if let Some(other) = taken.insert(shard, host) {
-                return Err(format!("source.start_at has both {other} and {host} of shard {shard}; keep one"));
+                return Err(format!(
+                    "source.start_at has both {other} and {host} of shard {shard}; keep one"
+                ));
             }
         }
         Ok(())
@@ -91,14 +100,18 @@ impl StartAt {
     /// This method refuses what a reset refuses. This is no part of validation, since a shard that has a checkpoint
     /// ignores its entry.
     pub fn require_usable(&self, hosts: &[String]) -> Result<()> {
-        let Some((host, given)) = self.entry(hosts) else { return Ok(()) };
+        let Some((host, given)) = self.entry(hosts) else {
+            return Ok(());
+        };
         preview::refuse_single_gtid(&given.text, None)
             .map_err(|refusal| refusal.context(format_args!("source.start_at of {host}")))
     }
 
     fn entry<'a>(&self, hosts: &'a [String]) -> Option<(&'a String, &StartEntry)> {
         let given = |host| self.0.iter().find(|(named, _)| is_same_host(named, host));
-        hosts.iter().find_map(|host| given(host).map(|(_, given)| (host, given)))
+        hosts
+            .iter()
+            .find_map(|host| given(host).map(|(_, given)| (host, given)))
     }
 }
 
@@ -128,7 +141,9 @@ pub async fn beginning(
             None => return Ok(Stored::Start(config.start)),
         },
     };
-    let Some(start_point) = StartPoint::from_json(json) else { return Stored::parse(json) };
+    let Some(start_point) = StartPoint::from_json(json) else {
+        return Stored::parse(json);
+    };
     let hosts = match &start_point {
         StartPoint::OnHost { host, .. } => std::slice::from_ref(listed(hosts, host)?),
         _ => hosts,
@@ -141,7 +156,9 @@ pub async fn beginning(
         ));
     }
     let server = finder.find(hosts, start_point.needs().as_ref()).await?;
-    Ok(Stored::At(Box::new(Box::pin(locate(server, &start_point, spill_dir)).await?)))
+    Ok(Stored::At(Box::new(
+        Box::pin(locate(server, &start_point, spill_dir)).await?,
+    )))
 }
 
 #[cfg(test)]
@@ -153,9 +170,21 @@ mod tests {
     #[test]
     fn each_entry_must_name_a_host_of_its_own_shard() {
         let shards = json!({"s1": ["a", "b:3307"], "s2": {"hosts": ["c:3306"]}});
-        let validate = |entries| serde_json::from_value::<StartAt>(entries).unwrap().validate(Some(&shards));
+        let validate = |entries| {
+            serde_json::from_value::<StartAt>(entries)
+                .unwrap()
+                .validate(Some(&shards))
+        };
         assert_eq!(validate(json!({"a:3306": "latest", "c": "b.000001:4"})), Ok(()));
-        assert!(validate(json!({"s1": "latest"})).unwrap_err().contains("\"s1\" is no host"));
-        assert!(validate(json!({"a": "latest", "b:3307": "latest"})).unwrap_err().contains("keep one"));
+        assert!(
+            validate(json!({"s1": "latest"}))
+                .unwrap_err()
+                .contains("\"s1\" is no host")
+        );
+        assert!(
+            validate(json!({"a": "latest", "b:3307": "latest"}))
+                .unwrap_err()
+                .contains("keep one")
+        );
     }
 }

@@ -34,7 +34,10 @@ impl ConnectOffset {
     }
 
     pub fn log_position(&self) -> BinlogPosition {
-        BinlogPosition { file: self.file.as_str().into(), offset: self.pos }
+        BinlogPosition {
+            file: self.file.as_str().into(),
+            offset: self.pos,
+        }
     }
 }
 
@@ -55,12 +58,24 @@ pub fn connect_offset(position: &str) -> Result<serde_json::Value, String> {
         [Some(skip)] => skip,
         _ => return Err("it is inside a transaction, at a point that Debezium cannot name".into()),
     };
-    let offset = ConnectOffset { skip, ..ConnectOffset::default() };
+    let offset = ConnectOffset {
+        skip,
+        ..ConnectOffset::default()
+    };
     Ok(serde_json::json!(match position.executed_set {
-        ExecutedSet::Gtids(set) => ConnectOffset { gtids: Some(set.to_string()), ..offset },
-        ExecutedSet::MariadbGtids(domains) => ConnectOffset { gtids: Some(domains.to_string()), ..offset },
-        ExecutedSet::Binlog { log_position, .. } =>
-            ConnectOffset { file: log_position.file.to_string(), pos: log_position.offset, ..offset },
+        ExecutedSet::Gtids(set) => ConnectOffset {
+            gtids: Some(set.to_string()),
+            ..offset
+        },
+        ExecutedSet::MariadbGtids(domains) => ConnectOffset {
+            gtids: Some(domains.to_string()),
+            ..offset
+        },
+        ExecutedSet::Binlog { log_position, .. } => ConnectOffset {
+            file: log_position.file.to_string(),
+            pos: log_position.offset,
+            ..offset
+        },
     }))
 }
 
@@ -72,8 +87,11 @@ mod tests {
 
     #[test]
     fn a_position_that_debezium_cannot_go_on_from_is_refused() {
-        let export =
-            |more: &str| connect_offset(&format!(r#"{{"binlog":{{"server":"u","file":"b.2","offset":9}}{more}}}"#));
+        let export = |more: &str| {
+            connect_offset(&format!(
+                r#"{{"binlog":{{"server":"u","file":"b.2","offset":9}}{more}}}"#
+            ))
+        };
         assert_eq!(export(""), Ok(json!({"file": "b.2", "pos": 9, "event": 0, "row": 0})));
         for (more, cause) in [
             (r#","partial":{"b.2:9":{"bytes":1,"crc32":2}}"#, "inside a transaction"),

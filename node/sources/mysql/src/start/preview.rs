@@ -28,20 +28,30 @@ pub async fn preview_reset(
     };
     Ok(match current {
         Some(current) => compare(&current, &target),
-        None => vec![format!("The task's position is not known. It skips what it has not sent {}.", up_to(&target))],
+        None => vec![format!(
+            "The task's position is not known. It skips what it has not sent {}.",
+            up_to(&target)
+        )],
     })
 }
 
 /// `UUID:N` reads as "after transaction N", but as a set it lacks all the others.
 pub fn refuse_single_gtid(text: &str, current: Option<&ExecutedSet>) -> Result<()> {
-    let Some(ExecutedSet::Gtids(typed)) = ExecutedSet::parse(text) else { return Ok(()) };
-    let Some(mut meant) = typed.with_predecessors_of_singles() else { return Ok(()) };
+    let Some(ExecutedSet::Gtids(typed)) = ExecutedSet::parse(text) else {
+        return Ok(());
+    };
+    let Some(mut meant) = typed.with_predecessors_of_singles() else {
+        return Ok(());
+    };
     if let Some(ExecutedSet::Gtids(current)) = current {
         meant.complete_from(current);
     }
     Err(Error::new(
         ErrorKind::Config,
-        format!("a GTID set lists all that is done, so {typed} would send {} again", meant.minus(&typed)),
+        format!(
+            "a GTID set lists all that is done, so {typed} would send {} again",
+            meant.minus(&typed)
+        ),
         format!(
             r#"To go on after that transaction, give {meant}. If you mean it as it is, give '{{"gtids":"{typed}"}}'."#
         ),
@@ -59,7 +69,10 @@ fn up_to(executed_set: &ExecutedSet) -> String {
 fn compare(current: &ExecutedSet, target: &ExecutedSet) -> Vec<String> {
     let mut effects = Vec::new();
     if !current.covers(target) {
-        effects.push(format!("It skips the transactions {}, which have not been sent.", target.beyond(current)));
+        effects.push(format!(
+            "It skips the transactions {}, which have not been sent.",
+            target.beyond(current)
+        ));
     }
     if !target.covers(current) {
         effects.push(format!("It sends the transactions {} again.", current.beyond(target)));
@@ -81,9 +94,21 @@ mod tests {
     fn a_single_gtid_is_refused_with_the_set_that_was_meant() {
         let current = ExecutedSet::parse(&format!("{A}:1-9,{B}:1-4"));
         let refusal = refuse_single_gtid(&format!("{A}:7"), current.as_ref()).unwrap_err();
-        assert!(refusal.cause.ends_with(&format!("would send {A}:1-6,{B}:1-4 again")), "{refusal}");
-        assert!(refusal.fix.contains(&format!("give {A}:1-7,{B}:1-4.")), "{}", refusal.fix);
-        for plain in [format!("{A}:1"), format!("{A}:1-5:7"), format!(r#"{{"gtids":"{A}:7"}}"#), "0-1-7".into()] {
+        assert!(
+            refusal.cause.ends_with(&format!("would send {A}:1-6,{B}:1-4 again")),
+            "{refusal}"
+        );
+        assert!(
+            refusal.fix.contains(&format!("give {A}:1-7,{B}:1-4.")),
+            "{}",
+            refusal.fix
+        );
+        for plain in [
+            format!("{A}:1"),
+            format!("{A}:1-5:7"),
+            format!(r#"{{"gtids":"{A}:7"}}"#),
+            "0-1-7".into(),
+        ] {
             assert_eq!(refuse_single_gtid(&plain, current.as_ref()), Ok(()), "{plain}");
         }
     }

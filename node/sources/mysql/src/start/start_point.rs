@@ -37,7 +37,9 @@ impl StartPoint {
         }
         let is_day = |day: &str| NaiveDate::parse_from_str(day, "%Y-%m-%d").is_ok() && day.as_bytes()[7] == b'-';
         if text.get(..10).is_some_and(is_day) {
-            return Err(format!("{text:?} needs seconds and a zone, as in 2026-01-31T09:30:00Z or ...+01:00"));
+            return Err(format!(
+                "{text:?} needs seconds and a zone, as in 2026-01-31T09:30:00Z or ...+01:00"
+            ));
         }
         if serde_json::from_str(text).is_ok_and(|json: serde_json::Value| json.get("file").is_some()) {
             return ConnectOffset::parse(text).map(|offset| Some(Self::Debezium(offset)));
@@ -46,9 +48,10 @@ impl StartPoint {
             return Ok(None);
         }
         Ok(match text.split_once('/') {
-            Some((host, rest)) => {
-                log_position(rest).map(|log_position| Self::OnHost { host: host.to_owned(), log_position })
-            }
+            Some((host, rest)) => log_position(rest).map(|log_position| Self::OnHost {
+                host: host.to_owned(),
+                log_position,
+            }),
             None => log_position(text).map(Self::At),
         })
     }
@@ -63,9 +66,10 @@ impl StartPoint {
 
     pub fn from_json(json: &str) -> Option<Self> {
         match serde_json::from_str(json) {
-            Ok(Position { executed_set: ExecutedSet::Binlog { log_position, .. }, .. }) => {
-                Some(Self::At(log_position)).filter(|start_point| start_point.to_json() == json)
-            }
+            Ok(Position {
+                executed_set: ExecutedSet::Binlog { log_position, .. },
+                ..
+            }) => Some(Self::At(log_position)).filter(|start_point| start_point.to_json() == json),
             _ => serde_json::from_str(json).ok(),
         }
     }
@@ -73,7 +77,10 @@ impl StartPoint {
     /// This method returns the transactions that a host must have executed. Its binlog must still hold all that follows
     /// them.
     pub fn needs(&self) -> Option<ExecutedSet> {
-        let by_file = |log_position: BinlogPosition| ExecutedSet::Binlog { server: String::new(), log_position };
+        let by_file = |log_position: BinlogPosition| ExecutedSet::Binlog {
+            server: String::new(),
+            log_position,
+        };
         match self {
             Self::At(log_position) | Self::OnHost { log_position, .. } => Some(by_file(log_position.clone())),
             Self::Time(_) => None,
@@ -110,19 +117,36 @@ mod tests {
 
     #[test]
     fn each_kind_is_told_from_the_others() {
-        let log_position = |offset| Ok(Some(StartPoint::At(BinlogPosition { file: "log.000012".into(), offset })));
+        let log_position = |offset| {
+            Ok(Some(StartPoint::At(BinlogPosition {
+                file: "log.000012".into(),
+                offset,
+            })))
+        };
         assert_eq!(StartPoint::parse("log.000012:157"), log_position(157));
         assert_eq!(
             StartPoint::parse("checkpoint:V1#4#log.000012:900:-1:931:51539608:log.000012:700#0#0#*#0#8"),
             log_position(700)
         );
-        assert_eq!(StartPoint::parse("1970-01-01T01:00:01.5+01:00"), Ok(Some(StartPoint::Time(1_500_000))));
-        for other in
-            ["0-1-7", "2026-1-\u{a0}1", "1-10-123456", "3e11fa47-71ca-11e1-9e33-c80aa9429562:1-5", r#"{"gtids":""}"#]
-        {
+        assert_eq!(
+            StartPoint::parse("1970-01-01T01:00:01.5+01:00"),
+            Ok(Some(StartPoint::Time(1_500_000)))
+        );
+        for other in [
+            "0-1-7",
+            "2026-1-\u{a0}1",
+            "1-10-123456",
+            "3e11fa47-71ca-11e1-9e33-c80aa9429562:1-5",
+            r#"{"gtids":""}"#,
+        ] {
             assert_eq!(StartPoint::parse(other), Ok(None), "{other}");
         }
-        for wrong in ["2026-01-31", "2026-01-31 09:30:00", "checkpoint:V1#1#000004AF/B00000D0#0", r#"{"file":"a.1"}"#] {
+        for wrong in [
+            "2026-01-31",
+            "2026-01-31 09:30:00",
+            "checkpoint:V1#1#000004AF/B00000D0#0",
+            r#"{"file":"a.1"}"#,
+        ] {
             assert!(StartPoint::parse(wrong).is_err(), "{wrong}");
         }
     }

@@ -23,12 +23,18 @@ pub struct Client {
 }
 
 pub fn refused(doing: &str, status: StatusCode, answer: &Value) -> Error {
-    let said = [&answer["error"]["message"], &answer["error"], &answer["message"]].into_iter().find_map(Value::as_str);
+    let said = [&answer["error"]["message"], &answer["error"], &answer["message"]]
+        .into_iter()
+        .find_map(Value::as_str);
     let fix = match status.as_u16() {
         401 | 403 => "Check the token, client_secret or sigv4 in [sink.catalog], and what it is allowed.",
         _ => "Check sink.catalog.uri and sink.warehouse, and the catalog's own log.",
     };
-    Error::new(ErrorKind::Blocked, format!("the catalog would not {doing}: {status} {}", said.unwrap_or_default()), fix)
+    Error::new(
+        ErrorKind::Blocked,
+        format!("the catalog would not {doing}: {status} {}", said.unwrap_or_default()),
+        fix,
+    )
 }
 
 pub fn table_path(name: &TableName) -> [&str; 4] {
@@ -37,21 +43,36 @@ pub fn table_path(name: &TableName) -> [&str; 4] {
 
 impl Client {
     pub fn new(config: CatalogConfig, warehouse: String, http: Http) -> Self {
-        Self { config, warehouse, http, base: OnceCell::new(), oauth2_token: Mutex::default() }
+        Self {
+            config,
+            warehouse,
+            http,
+            base: OnceCell::new(),
+            oauth2_token: Mutex::default(),
+        }
     }
 
     pub async fn get(&self, path: &[&str]) -> Result<(StatusCode, Value)> {
-        self.send(self.http.client.get(self.resource(path).await?), Effect::Read).await
+        self.send(self.http.client.get(self.resource(path).await?), Effect::Read)
+            .await
     }
 
     /// This method asks for credentials for the store as well.
     pub async fn get_with_credentials(&self, path: &[&str]) -> Result<(StatusCode, Value)> {
         let request = self.http.client.get(self.resource(path).await?);
-        self.send(request.header("x-iceberg-access-delegation", "vended-credentials"), Effect::Read).await
+        self.send(
+            request.header("x-iceberg-access-delegation", "vended-credentials"),
+            Effect::Read,
+        )
+        .await
     }
 
     pub async fn post(&self, path: &[&str], body: &Value) -> Result<(StatusCode, Value)> {
-        self.send(self.http.client.post(self.resource(path).await?).json(body), Effect::Write).await
+        self.send(
+            self.http.client.post(self.resource(path).await?).json(body),
+            Effect::Write,
+        )
+        .await
     }
 
     fn url(&self, path: &str) -> Result<Url> {
@@ -105,11 +126,24 @@ impl Client {
             None => String::new(),
         };
         let scope = self.config.scope.as_deref().unwrap_or("catalog");
-        let form =
-            [("grant_type", "client_credentials"), ("client_id", &id), ("client_secret", &secret), ("scope", scope)];
-        let uri = self.config.oauth2_uri.clone().unwrap_or(self.url("oauth/tokens")?.into());
-        let (status, answer) = self.http.send(self.http.client.post(uri).form(&form), Effect::Read, None).await?;
-        let token = answer["access_token"].as_str().ok_or_else(|| refused("give an OAuth2 token", status, &answer))?;
+        let form = [
+            ("grant_type", "client_credentials"),
+            ("client_id", &id),
+            ("client_secret", &secret),
+            ("scope", scope),
+        ];
+        let uri = self
+            .config
+            .oauth2_uri
+            .clone()
+            .unwrap_or(self.url("oauth/tokens")?.into());
+        let (status, answer) = self
+            .http
+            .send(self.http.client.post(uri).form(&form), Effect::Read, None)
+            .await?;
+        let token = answer["access_token"]
+            .as_str()
+            .ok_or_else(|| refused("give an OAuth2 token", status, &answer))?;
         let life = Duration::from_secs(answer["expires_in"].as_u64().unwrap_or(3600).min(86_400));
         *cached = Some((token.to_owned(), Instant::now() + life / 2));
         Ok(Some(token.to_owned()))

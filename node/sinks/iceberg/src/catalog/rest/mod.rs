@@ -33,7 +33,11 @@ fn is_there(status: StatusCode) -> bool {
 
 impl Rest {
     pub fn new(client: Client, store: Option<Arc<Store>>) -> Self {
-        Self { client: Arc::new(client), store, undelegated: Mutex::default() }
+        Self {
+            client: Arc::new(client),
+            store,
+            undelegated: Mutex::default(),
+        }
     }
 
     async fn get_table(&self, name: &TableName) -> Result<(StatusCode, Value)> {
@@ -59,7 +63,10 @@ impl Rest {
 
     /// A 404 that does not name a table or a namespace may be about the warehouse, or come from a proxy.
     async fn is_about_the_table(&self, not_found: &Value) -> Result<bool> {
-        if matches!(not_found["error"]["type"].as_str(), Some("NoSuchTableException" | "NoSuchNamespaceException")) {
+        if matches!(
+            not_found["error"]["type"].as_str(),
+            Some("NoSuchTableException" | "NoSuchNamespaceException")
+        ) {
             return Ok(true);
         }
         let (status, _) = self.client.get(&["namespaces"]).await?;
@@ -70,13 +77,17 @@ impl Rest {
     async fn namespace(&self, name: &str) -> Result<Option<String>> {
         let (mut status, mut answer) = self.client.get(&["namespaces", name]).await?;
         if status == StatusCode::NOT_FOUND {
-            (status, answer) =
-                self.client.post(&["namespaces"], &json!({"namespace": [name], "properties": {}})).await?;
+            (status, answer) = self
+                .client
+                .post(&["namespaces"], &json!({"namespace": [name], "properties": {}}))
+                .await?;
             if !is_there(status) {
                 return Err(refused(&format!("create namespace {name}"), status, &answer));
             }
         }
-        let location = ["location", "locationUri"].iter().find_map(|key| answer["properties"][key].as_str());
+        let location = ["location", "locationUri"]
+            .iter()
+            .find_map(|key| answer["properties"][key].as_str());
         Ok(location.map(|location| location.trim_end_matches('/').to_owned()))
     }
 }
@@ -100,7 +111,11 @@ impl Catalog for Rest {
 
     async fn create(&self, name: &TableName, table: NewTable) -> Result<()> {
         let namespace_location = self.namespace(&name.database).await?;
-        let NewTable { schema, spec, mut properties } = table.marked();
+        let NewTable {
+            schema,
+            spec,
+            mut properties,
+        } = table.marked();
         properties.insert("format-version".into(), "2".into());
         let spec = spec.bind(schema.clone()).map_err(cannot("partition the table"))?;
         let mut request = json!({
@@ -171,9 +186,10 @@ impl Catalog for Rest {
 /// Servers before Iceberg 1.9 take only one id in each removal.
 fn one_snapshot_each(updates: Vec<TableUpdate>) -> Vec<TableUpdate> {
     let split = |update| match update {
-        TableUpdate::RemoveSnapshots { snapshot_ids } => {
-            snapshot_ids.into_iter().map(|id| TableUpdate::RemoveSnapshots { snapshot_ids: vec![id] }).collect()
-        }
+        TableUpdate::RemoveSnapshots { snapshot_ids } => snapshot_ids
+            .into_iter()
+            .map(|id| TableUpdate::RemoveSnapshots { snapshot_ids: vec![id] })
+            .collect(),
         other => vec![other],
     };
     updates.into_iter().flat_map(split).collect()

@@ -15,12 +15,18 @@ use crate::store::{CredentialSource, Store, VendedCredentials};
 pub fn grant(client: &Arc<Client>, store: &Store, table: &LoadedTable, answer: &Value) {
     // A prefix may be as short as "s3" though its credentials serve this table alone, so they get only its folders.
     let home = table.metadata.location().trim_end_matches('/');
-    let within = listed(answer).map(|(prefix, _)| prefix).filter(|prefix| prefix.starts_with(&format!("{home}/")));
+    let within = listed(answer)
+        .map(|(prefix, _)| prefix)
+        .filter(|prefix| prefix.starts_with(&format!("{home}/")));
     let mut folders = vec![home.to_owned(), table.folder("data"), table.folder("metadata")];
     folders.extend(within.map(|prefix| prefix.trim_end_matches('/').to_owned()));
     for folder in folders {
         if let Some(access) = access_to(&folder, answer) {
-            let renewal = Renewer { client: client.clone(), table: table.name.clone(), folder: folder.clone() };
+            let renewal = Renewer {
+                client: client.clone(),
+                table: table.name.clone(),
+                folder: folder.clone(),
+            };
             store.grant(&folder, access, Box::new(renewal));
         }
     }
@@ -35,8 +41,9 @@ fn listed(answer: &Value) -> impl Iterator<Item = (&str, &Value)> {
 fn access_to(folder: &str, answer: &Value) -> Option<VendedCredentials> {
     let folder = format!("{folder}/");
     let general = &answer["config"];
-    let longest =
-        listed(answer).filter(|(prefix, _)| folder.starts_with(prefix)).max_by_key(|(prefix, _)| prefix.len());
+    let longest = listed(answer)
+        .filter(|(prefix, _)| folder.starts_with(prefix))
+        .max_by_key(|(prefix, _)| prefix.len());
     let own = longest.map_or(general, |(_, config)| config);
     let text = |key: &str| own[key].as_str().map(String::from);
     let setting = |key: &str| text(key).or_else(|| general[key].as_str().map(String::from));
@@ -61,7 +68,10 @@ struct Renewer {
 impl CredentialSource for Renewer {
     async fn renew(&self) -> Result<VendedCredentials> {
         let path = table_path(&self.table);
-        let (_, answer) = self.client.get_with_credentials(&[&path[..], &["credentials"]].concat()).await?;
+        let (_, answer) = self
+            .client
+            .get_with_credentials(&[&path[..], &["credentials"]].concat())
+            .await?;
         if let Some(access) = access_to(&self.folder, &answer) {
             return Ok(access);
         }
@@ -81,7 +91,11 @@ mod tests {
     #[test]
     fn the_longest_matching_prefix_counts_and_the_table_s_config_is_the_last_resort() {
         let keys = |id: &str| json!({"s3.access-key-id": id, "s3.secret-access-key": "secret"});
-        let entries = [("s3://b/t/data/", "data"), ("s3://b", "bucket"), ("s3://b/t/database", "other")];
+        let entries = [
+            ("s3://b/t/data/", "data"),
+            ("s3://b", "bucket"),
+            ("s3://b/t/database", "other"),
+        ];
         let entries = entries.map(|(prefix, id)| json!({"prefix": prefix, "config": keys(id)}));
         let answer = json!({"storage-credentials": entries, "config": keys("general")});
         let chosen = ["s3://b/t/data", "s3://b/t", "s3://c/t"].map(|folder| access_to(folder, &answer).unwrap().key_id);

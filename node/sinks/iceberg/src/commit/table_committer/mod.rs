@@ -72,7 +72,10 @@ pub struct TableCommitter {
 pub const APPLIED: &str = "tailrace.applied.";
 
 fn applied(table: &LoadedTable, series: &str) -> u64 {
-    table.property(&format!("{APPLIED}{series}")).and_then(|number| number.parse().ok()).unwrap_or(0)
+    table
+        .property(&format!("{APPLIED}{series}"))
+        .and_then(|number| number.parse().ok())
+        .unwrap_or(0)
 }
 
 fn may_delete_rows(plan: &TablePlan) -> bool {
@@ -143,9 +146,14 @@ impl TableCommitter {
         self.offered_to = None;
         let agreed = self.shared.watch.take_agreement(&self.name);
         let is_agreed = |since: Option<Instant>| since.is_some() && agreed > since;
-        let mut outcome = self.apply_in_order(lists, work, shards, is_agreed(self.failing_since)).await;
+        let mut outcome = self
+            .apply_in_order(lists, work, shards, is_agreed(self.failing_since))
+            .await;
         if is_agreed(self.absent_since) {
-            tracing::warn!("table {} is gone, as the operator has agreed, and so are the rows for it", self.name);
+            tracing::warn!(
+                "table {} is gone, as the operator has agreed, and so are the rows for it",
+                self.name
+            );
             self.absent_since = None;
             outcome = Ok(());
         }
@@ -170,7 +178,10 @@ impl TableCommitter {
         }
         for list in lists {
             let table = self.load_for_work().await?;
-            let is_due = list.through.iter().any(|(series, number)| *number > applied(&table, series));
+            let is_due = list
+                .through
+                .iter()
+                .any(|(series, number)| *number > applied(&table, series));
             let is_skipped = skips_missing && held::is_given_up(&warehouse, &list.location).await?;
             if table.metadata.uuid() == list.uuid && is_due && !is_skipped {
                 let listed = held::read_list(&warehouse, list).await?;
@@ -209,11 +220,17 @@ impl TableCommitter {
             // A table that has had no rows yet must name its writer too.
             if !updates.is_empty() {
                 let claim = shared.fence.claim(&table, &shared.names().await?.series);
-                updates.extend(claim.map(|claim| TableUpdate::SetProperties { updates: [claim].into() }));
+                updates.extend(claim.map(|claim| TableUpdate::SetProperties {
+                    updates: [claim].into(),
+                }));
             }
             require_committer_role(&shared)?;
             if updates.is_empty()
-                || shared.warehouse.catalog.commit(&table, is_schema_unchanged(&table), updates).await?
+                || shared
+                    .warehouse
+                    .catalog
+                    .commit(&table, is_schema_unchanged(&table), updates)
+                    .await?
             {
                 self.shards = Some(shards.clone());
                 self.awaits_shards = awaits_shards;
@@ -232,17 +249,30 @@ impl TableCommitter {
         for _ in 0..ATTEMPTS {
             let table = self.load_for_work().await?;
             let is_for_it = |plan: &TablePlan| table.metadata.uuid() == plan.uuid;
-            let due: Vec<_> =
-                plans.iter().filter(|it| is_for_it(&it.table) && it.number > applied(&table, &it.series)).collect();
-            let mut properties: HashMap<_, _> =
-                due.iter().map(|it| (format!("{APPLIED}{}", it.series), it.number.to_string())).collect();
+            let due: Vec<_> = plans
+                .iter()
+                .filter(|it| is_for_it(&it.table) && it.number > applied(&table, &it.series))
+                .collect();
+            let mut properties: HashMap<_, _> = due
+                .iter()
+                .map(|it| (format!("{APPLIED}{}", it.series), it.number.to_string()))
+                .collect();
             properties.extend(shared.fence.claim(&table, &names.series));
             let due: Vec<_> = due.iter().map(|it| &it.table).collect();
 
             let planned: Vec<_> = due.iter().flat_map(|plan| &plan.files).collect();
             let added = self.manifest_entries(names, &table, &planned).await?;
-            let mut edit = SnapshotEdit { added, properties, ..SnapshotEdit::default() };
-            let attempt = CommitAttempt { warehouse, names, table: &table, manifest_cache: &self.manifest_cache };
+            let mut edit = SnapshotEdit {
+                added,
+                properties,
+                ..SnapshotEdit::default()
+            };
+            let attempt = CommitAttempt {
+                warehouse,
+                names,
+                table: &table,
+                manifest_cache: &self.manifest_cache,
+            };
             if due.iter().copied().any(may_delete_rows) {
                 let added: Vec<_> = edit.added.iter().map(|(file, _)| file.clone()).collect();
                 let already = self.deletes.update(&warehouse.store, &self.manifest_cache).await?;
@@ -256,7 +286,11 @@ impl TableCommitter {
                 self.deletes.record(&attempt, &mut edit, &already, newly).await?;
             }
             if edit.added.is_empty() && edit.removed.is_empty() {
-                return Ok(if due.len() > 1 { Outcome::NoChange } else { Outcome::Applied });
+                return Ok(if due.len() > 1 {
+                    Outcome::NoChange
+                } else {
+                    Outcome::Applied
+                });
             }
             if commit(&shared, &attempt, edit).await? {
                 let files: usize = self.manifest_cache.manifests.iter().map(|(_, files)| files.len()).sum();
@@ -283,7 +317,10 @@ impl TableCommitter {
         for file in planned {
             placed.push(self.copies.of(warehouse, names, table, file).await?);
         }
-        let reads: Vec<_> = placed.iter().map(|file| entry(warehouse, table, file).boxed()).collect();
+        let reads: Vec<_> = placed
+            .iter()
+            .map(|file| entry(warehouse, table, file).boxed())
+            .collect();
         let entries: Vec<_> = stream::iter(reads).buffered(8).boxed().try_collect().await?;
         Ok(entries.into_iter().flatten().collect())
     }
@@ -291,9 +328,18 @@ impl TableCommitter {
 
 /// A former committer could commit only what the present one would; it is stopped here all the same.
 fn require_committer_role(shared: &SharedWriter) -> Result<()> {
-    let resigned =
-        || Error::new(ErrorKind::LeaseLost, "this node no longer commits for the pipeline", "Another goes on.");
-    if shared.plans.committer_role().commits { Ok(()) } else { Err(resigned()) }
+    let resigned = || {
+        Error::new(
+            ErrorKind::LeaseLost,
+            "this node no longer commits for the pipeline",
+            "Another goes on.",
+        )
+    };
+    if shared.plans.committer_role().commits {
+        Ok(())
+    } else {
+        Err(resigned())
+    }
 }
 
 async fn commit(shared: &SharedWriter, attempt: &CommitAttempt<'_>, edit: SnapshotEdit) -> Result<bool> {
@@ -307,15 +353,23 @@ async fn entry(
     table: &LoadedTable,
     file: &PlannedFile,
 ) -> Result<Option<(Arc<LiveFile>, DataFile)>> {
-    let Some(partition) = &file.partition else { return Ok(None) };
+    let Some(partition) = &file.partition else {
+        return Ok(None);
+    };
     let kinds = Type::Struct(partition_type(table, partition.spec)?);
     let values = match Literal::try_from_json(partition.values.clone(), &kinds).map_err(cannot("read a plan"))? {
         Some(Literal::Struct(values)) => values,
         _ => Struct::empty(),
     };
-    let footer =
-        ParquetFile::new(&warehouse.store, &file.location, file.bytes).footer().await.map_err(held::unreadable)?;
+    let footer = ParquetFile::new(&warehouse.store, &file.location, file.bytes)
+        .footer()
+        .await
+        .map_err(held::unreadable)?;
     let mut entry = describe(&file.location, file.bytes, &footer, table.metadata.current_schema());
-    let entry = entry.partition_spec_id(partition.spec).partition(values).build().map_err(cannot("read a plan"))?;
+    let entry = entry
+        .partition_spec_id(partition.spec)
+        .partition(values)
+        .build()
+        .map_err(cannot("read a plan"))?;
     Ok(Some((LiveFile::new(table, partition.spec, &entry)?, entry)))
 }

@@ -50,7 +50,9 @@ impl TableCommitter {
     }
 
     async fn start_compaction(&mut self) -> Result<()> {
-        let Some(table) = self.load().await?.filter(|table| !table.has_row_lineage()) else { return Ok(()) };
+        let Some(table) = self.load().await?.filter(|table| !table.has_row_lineage()) else {
+            return Ok(());
+        };
         let warehouse = self.shared.warehouse.clone();
         let dead = self.deletes.update(&warehouse.store, &self.manifest_cache).await?;
         let merges = compaction::choose(&self.manifest_cache, &dead, warehouse.config.upkeep.file_size.0);
@@ -66,13 +68,20 @@ impl TableCommitter {
     async fn finish_compaction(&mut self, waits: bool) -> Result<()> {
         let Some(job) = &mut self.compaction else { return Ok(()) };
         let longest_wait = if waits { Duration::from_secs(1) } else { Duration::ZERO };
-        let Ok(outcome) = tokio::time::timeout(longest_wait, job).await else { return Ok(()) };
+        let Ok(outcome) = tokio::time::timeout(longest_wait, job).await else {
+            return Ok(());
+        };
         self.compaction = None;
         let compacted = joined(outcome)?;
         let shared = self.shared.clone();
         for _ in 0..ATTEMPTS {
-            let Some(table) = self.load().await?.filter(|table| !table.has_row_lineage()) else { return Ok(()) };
-            let dead = self.deletes.update(&shared.warehouse.store, &self.manifest_cache).await?;
+            let Some(table) = self.load().await?.filter(|table| !table.has_row_lineage()) else {
+                return Ok(());
+            };
+            let dead = self
+                .deletes
+                .update(&shared.warehouse.store, &self.manifest_cache)
+                .await?;
             let (mut edit, died) = compacted.edit(&table, &self.manifest_cache, &dead)?;
             self.may_compact = true;
             if edit.removed.is_empty() {
@@ -87,7 +96,11 @@ impl TableCommitter {
             self.deletes.record(&attempt, &mut edit, &dead, died).await?;
             if compacted.started.elapsed() > shared.warehouse.config.upkeep.submit_deadline() {
                 let cause = "a compaction took so long that its files could be taken for orphans";
-                return Err(Error::new(ErrorKind::Unavailable, cause, "Raise sink.upkeep.orphan_age."));
+                return Err(Error::new(
+                    ErrorKind::Unavailable,
+                    cause,
+                    "Raise sink.upkeep.orphan_age.",
+                ));
             }
             if commit(&shared, &attempt, edit).await? {
                 return Ok(());
@@ -100,18 +113,25 @@ impl TableCommitter {
         let shared = self.shared.clone();
         let name = self.name.clone();
         let upkeep = &shared.warehouse.config.upkeep;
-        let Some(table) = shared.warehouse.catalog.load(&name).await? else { return Ok(()) };
+        let Some(table) = shared.warehouse.catalog.load(&name).await? else {
+            return Ok(());
+        };
         if table.require_writable(shared.warehouse.config.mode).is_err()
             || shared.require_ownership(&table).await.is_err()
         {
             return Ok(());
         }
         let uuid = table.metadata.uuid();
-        let gone =
-            if shared.plans.committer_role().commits { expiry::expire(&shared.warehouse, &table).await? } else { Vec::new() };
+        let gone = if shared.plans.committer_role().commits {
+            expiry::expire(&shared.warehouse, &table).await?
+        } else {
+            Vec::new()
+        };
         let orphan_candidates = self.orphan_candidates.take();
-        let seeks_orphans =
-            upkeep.remove_orphans && orphan_candidates.as_ref().is_none_or(|it| it.since.elapsed() > upkeep.orphan_age);
+        let seeks_orphans = upkeep.remove_orphans
+            && orphan_candidates
+                .as_ref()
+                .is_none_or(|it| it.since.elapsed() > upkeep.orphan_age);
         self.sweeping = Some(spawn_job(async move {
             let _turn = SWEEP_PERMITS.acquire().await;
             if !gone.is_empty() {
@@ -120,8 +140,14 @@ impl TableCommitter {
             if !seeks_orphans {
                 return Ok(orphan_candidates);
             }
-            orphans::remove_orphans(&shared.warehouse, &*shared.plans, shared.names().await?, &name, orphan_candidates)
-                .await
+            orphans::remove_orphans(
+                &shared.warehouse,
+                &*shared.plans,
+                shared.names().await?,
+                &name,
+                orphan_candidates,
+            )
+            .await
         }));
         Ok(())
     }

@@ -79,6 +79,8 @@ pub struct ParsedPipeline {
     pub shown: String,
     /// The sink keeps writers that must be fenced when their session ends.
     pub fences: bool,
+    /// The source's server keeps something for each task, which [`PipelineParser::retire`] must free.
+    pub keeps_server_state: bool,
     pub warnings: Vec<String>,
 }
 
@@ -115,9 +117,9 @@ pub trait PipelineParser: Send + Sync + 'static {
     ) -> Result<Vec<String>, String> {
         Ok(Vec::new())
     }
-    /// This method frees what the source keeps for a shard whose task has stopped and is deleted for good. The leader
-    /// may call it more than once for a task, and drops the call if it takes more than ten seconds. A deletion waits
-    /// for three seconds at most.
+    /// This method frees what the source keeps for a shard whose task has been removed for good. The leader calls it
+    /// only if the pipeline [keeps such state](ParsedPipeline::keeps_server_state), and again until it succeeds. It may
+    /// repeat a call that has succeeded, and drops one that outlasts [`crate::Timing::retire_timeout`].
     async fn retire(&self, _definition: &str, _shard: (&str, &Shard)) -> Result<(), String> {
         Ok(())
     }

@@ -20,6 +20,12 @@ pub struct Timing {
     pub topology_poll: Duration,
     /// A topology must stay the same for this long before the shards that it lacks are removed.
     pub topology_debounce: Duration,
+    /// A shard that has left its pipeline may return for this long before its source frees what the server keeps for
+    /// it. Each leader counts the period anew.
+    pub retire_grace: Duration,
+    /// A source has this long to free that. Every node needs the same value, since a new leader waits this long for the
+    /// calls of the last.
+    pub retire_timeout: Duration,
     /// A snapshot is taken after this many log entries.
     pub snapshot_every: u64,
     /// This many nodes follow the Raft log, the voters among them. The rest only run tasks.
@@ -38,6 +44,8 @@ impl Default for Timing {
             forget_after: Duration::from_secs(24 * 3600),
             topology_poll: Duration::from_secs(1),
             topology_debounce: Duration::from_secs(3),
+            retire_grace: Duration::from_secs(600),
+            retire_timeout: Duration::from_secs(10),
             snapshot_every: 1000,
             replicas: 7,
         }

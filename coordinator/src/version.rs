@@ -15,6 +15,8 @@ pub(crate) const FORMAT: u32 = 2;
 pub(crate) const TABLE_STATES_FORMAT: u32 = 2;
 /// This format brought numbered resets and the command `RecordProgress`.
 pub(crate) const PROGRESS_FORMAT: u32 = 2;
+/// This format brought tombstones and their commands.
+pub(crate) const TOMBSTONES_FORMAT: u32 = 2;
 
 /// A version says which release a node runs.
 #[derive(Clone, Debug)]

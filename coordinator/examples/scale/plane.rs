@@ -182,6 +182,7 @@ impl PipelineParser for FakeParser {
             fingerprint: String::new(),
             shown: definition.to_owned(),
             fences: true,
+            keeps_server_state: false,
             warnings: Vec::new(),
         })
     }

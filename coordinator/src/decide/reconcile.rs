@@ -131,7 +131,7 @@ fn misplaced(state: &ClusterState) -> Vec<(&TaskKey, &Task, NodeId)> {
     for (index, (name, pipeline)) in state.pipelines().iter().enumerate() {
         for (key, task) in state
             .tasks_of(name)
-            .filter(|(_, task)| !pipeline.paused && !task.retired)
+            .filter(|(key, task)| !pipeline.paused && !task.retired && !state.has_claimed_tombstone(key))
         {
             // A task on its way counts as having arrived.
             let node = task.departure.and_then(|departure| departure.to).or(task.owner);

@@ -4,6 +4,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use similar::TextDiff;
 use tailrace_proto::{ApplyRequest, ApplyResponse};
+use tokio::time::timeout;
 use tonic::Status;
 
 use super::LeaderState;
@@ -11,13 +12,16 @@ use crate::{
     MAX_DEFINITION_BYTES, ParsedPipeline, Shards, TaskKey,
     decide::topology::usable,
     state::{Command, CommandError, Spec},
+    version::TOMBSTONES_FORMAT,
 };
 
 /// The topology is read only to show what will follow, so an answer is not worth a long wait.
 const PREVIEW_TIMEOUT: Duration = Duration::from_secs(3);
+/// A new cluster takes the newest format into use within moments of its start.
+const FORMAT_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl LeaderState {
-    pub async fn apply(self: &Arc<Self>, request: ApplyRequest) -> Result<ApplyResponse, Status> {
+    pub async fn apply(&self, request: ApplyRequest) -> Result<ApplyResponse, Status> {
         let (name, spec, inline) = self.parse(request.definition).await?;
         let mut response = ApplyResponse {
             pipeline: name.clone(),
@@ -40,6 +44,9 @@ impl LeaderState {
             return Ok(response);
         }
 
+        self.require_format(&name, &spec)
+            .await
+            .map_err(Status::failed_precondition)?;
         if let Some(old) = &old {
             self.check_edit(spec.clone(), old.spec.clone()).await?;
             self.refuse_renamed_shard(&name, inline.as_ref())?;
@@ -65,7 +72,7 @@ impl LeaderState {
 
         if !request.dry_run {
             response.applied = self
-                .propose_edit(Command::PutPipeline {
+                .propose(Command::PutPipeline {
                     name,
                     spec,
                     shards: inline,
@@ -76,7 +83,7 @@ impl LeaderState {
     }
 
     /// This method makes this the only pipeline of a cluster of one, and returns its name.
-    pub async fn apply_only(self: &Arc<Self>, definition: String) -> Result<String, Status> {
+    pub async fn apply_only(&self, definition: String) -> Result<String, Status> {
         let (name, spec, shards) = self.parse(definition).await?;
         let (is_shared, pipelines) = self
             .read(|state| (state.any_other_node(self.node, |_| true), state.pipelines().clone()))
@@ -86,19 +93,26 @@ impl LeaderState {
                 "this data folder belongs to a cluster of several nodes; use `tailrace node`, or another --data-dir",
             ));
         }
+        // No other node can hold the format back, so the caller tries again.
+        self.require_format(&name, &spec).await.map_err(Status::unavailable)?;
         let old = pipelines.get(&name);
         if let Some(old) = old.filter(|old| !old.deleting) {
             self.check_edit(spec.clone(), old.spec.clone()).await?;
             self.refuse_renamed_shard(&name, shards.as_ref())?;
         }
         for other in pipelines.keys().filter(|other| **other != name) {
-            self.propose_edit(Command::DeletePipeline {
-                pipeline: other.clone(),
-            })
-            .await?;
+            // The user may run the other pipeline again, so its source must keep what it holds.
+            let keeps_server_state = self.context.replica.read().keeps_server_state(other);
+            let pipeline = other.clone();
+            let removal = if keeps_server_state {
+                Command::AbandonPipeline { pipeline }
+            } else {
+                Command::DeletePipeline { pipeline }
+            };
+            self.propose(removal).await?;
         }
         if old.is_none_or(|old| old.spec != spec || old.deleting) {
-            self.propose_edit(Command::PutPipeline {
+            self.propose(Command::PutPipeline {
                 name: name.clone(),
                 spec,
                 shards,
@@ -128,6 +142,25 @@ impl LeaderState {
         }
         self.restart(&name, None, true).await?;
         Ok(name)
+    }
+
+    /// A node that reads only an earlier format would lose the pipeline's tombstones.
+    async fn require_format(&self, name: &str, spec: &Spec) -> Result<(), String> {
+        if !spec.keeps_server_state {
+            return Ok(());
+        }
+        let replica = &self.context.replica;
+        let mut changes = replica.changes();
+        let is_in_use = || replica.read().format() >= TOMBSTONES_FORMAT;
+        let raised = async { while !is_in_use() && changes.changed().await.is_ok() {} };
+        let _ = timeout(FORMAT_TIMEOUT, raised).await;
+        if is_in_use() {
+            return Ok(());
+        }
+        Err(format!(
+            "the source of pipeline {name} keeps state on its server, which needs stored format {TOMBSTONES_FORMAT}; \
+             upgrade the node that `tailrace status` names"
+        ))
     }
 
     async fn check_edit(&self, new: Arc<Spec>, earlier: Arc<Spec>) -> Result<(), Status> {
@@ -179,6 +212,7 @@ impl LeaderState {
                 fingerprint,
                 shown,
                 fences,
+                keeps_server_state,
                 warnings,
             } = parser.parse(&definition)?;
             if name.contains('/') {
@@ -190,6 +224,7 @@ impl LeaderState {
                 fingerprint,
                 fences,
                 follows_topology: shards.is_none(),
+                keeps_server_state,
                 warnings,
             };
             Ok((name, Arc::new(spec), shards))

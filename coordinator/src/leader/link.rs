@@ -17,11 +17,11 @@ use tailrace_supervision::catching;
 use tokio::{
     sync::{mpsc, watch},
     task::yield_now,
-    time::{Instant, sleep, sleep_until, timeout},
+    time::{sleep, sleep_until, timeout},
 };
 use tonic::{Status, Streaming};
 
-use super::{LeaderState, delta::SentAssignments, retirement::REMOVAL_DELAY, sessions::NumberedHello};
+use super::{LeaderState, delta::SentAssignments, sessions::NumberedHello};
 use crate::{
     NodeId, SessionId, TaskKey, Version, flow,
     state::{Command, CommandError, Release},
@@ -127,7 +127,7 @@ impl LeaderState {
     }
 
     async fn exchange_messages(
-        self: &Arc<Self>,
+        &self,
         arrival: NumberedHello,
         mut inbound: Streaming<NodeMessage>,
         outbound: Outbound,
@@ -157,13 +157,11 @@ impl LeaderState {
         let sent = self.start_link(&link, renewal, carries_on).await?;
 
         let (releases, released) = mpsc::unbounded_channel();
-        let (final_releases, finally_released) = mpsc::unbounded_channel();
         let (renewals, newest_renewal) = watch::channel(renewal);
         tokio::select! {
-            end = self.receive(&link, inbound, &renewals, releases, final_releases) => end,
+            end = self.receive(&link, inbound, &renewals, releases) => end,
             end = self.grant_renewals(&link, newest_renewal) => end,
             end = self.record_releases(released) => end,
-            end = self.record_final_releases(finally_released) => end,
             end = self.push_changes(&link, sent) => end,
         }
     }
@@ -238,7 +236,6 @@ impl LeaderState {
         mut inbound: Streaming<NodeMessage>,
         renewals: &watch::Sender<Renewal>,
         releases: mpsc::UnboundedSender<Release>,
-        final_releases: mpsc::UnboundedSender<(Instant, Release)>,
     ) -> Result<Infallible, End> {
         loop {
             match inbound.message().await?.ok_or_else(hung_up)?.kind {
@@ -255,18 +252,12 @@ impl LeaderState {
                         } else {
                             None
                         };
-                        let is_final = self.context.replica.read().is_retired_at(&task, epoch);
-                        let release = Release {
+                        let _ = releases.send(Release {
                             task,
                             epoch,
                             position: release.position,
                             notices,
-                        };
-                        if is_final {
-                            let _ = final_releases.send((Instant::now() + REMOVAL_DELAY, release));
-                        } else {
-                            let _ = releases.send(release);
-                        }
+                        });
                     }
                 }
                 Some(Up::Hello(_)) | None => {}
@@ -296,21 +287,6 @@ impl LeaderState {
                 releases: std::mem::take(&mut releases),
             })
             .await?;
-        }
-        Err(hung_up().into())
-    }
-
-    /// This method records the releases of deleted tasks. They wait for their sources until a deadline, so they have
-    /// their own queue.
-    async fn record_final_releases(
-        self: &Arc<Self>,
-        mut released: mpsc::UnboundedReceiver<(Instant, Release)>,
-    ) -> Result<Infallible, End> {
-        let mut batch = Vec::new();
-        while released.recv_many(&mut batch, RELEASES_PER_ENTRY).await > 0 {
-            let (deadlines, releases): (Vec<_>, Vec<_>) = batch.drain(..).unzip();
-            self.propose_removal(Command::Release { releases }, deadlines[0])
-                .await?;
         }
         Err(hung_up().into())
     }

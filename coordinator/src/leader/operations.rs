@@ -1,7 +1,7 @@
 //! This module answers the admin calls that change something. Each starts with a linearizable read, so one that fails
 //! for want of a quorum leaves nothing in the log to take effect later.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use tailrace_proto::{
     BackupRequest, BackupResponse, CopyRequest, NodeRequest, NodeResponse, PipelineRequest, PipelineResponse,
@@ -27,12 +27,12 @@ use crate::{
 const PREVIEW_TIMEOUT: Duration = Duration::from_secs(3);
 
 impl LeaderState {
-    pub async fn pause_pipeline(self: &Arc<Self>, request: PipelineRequest) -> Result<PipelineResponse, Status> {
+    pub async fn pause_pipeline(&self, request: PipelineRequest) -> Result<PipelineResponse, Status> {
         self.change_pipeline(request, |pipeline| Command::SetPaused { pipeline, paused: true })
             .await
     }
 
-    pub async fn resume_pipeline(self: &Arc<Self>, request: PipelineRequest) -> Result<PipelineResponse, Status> {
+    pub async fn resume_pipeline(&self, request: PipelineRequest) -> Result<PipelineResponse, Status> {
         self.change_pipeline(request, |pipeline| Command::SetPaused {
             pipeline,
             paused: false,
@@ -40,7 +40,7 @@ impl LeaderState {
         .await
     }
 
-    pub async fn delete_pipeline(self: &Arc<Self>, request: PipelineRequest) -> Result<PipelineResponse, Status> {
+    pub async fn delete_pipeline(&self, request: PipelineRequest) -> Result<PipelineResponse, Status> {
         self.change_pipeline(request, |pipeline| Command::DeletePipeline { pipeline })
             .await
     }
@@ -184,14 +184,14 @@ impl LeaderState {
     }
 
     async fn change_pipeline(
-        self: &Arc<Self>,
+        &self,
         PipelineRequest { pipeline }: PipelineRequest,
         command: fn(String) -> Command,
     ) -> Result<PipelineResponse, Status> {
         if !self.read(|state| state.pipelines().contains_key(&pipeline)).await? {
             return Err(CommandError::no_pipeline(&pipeline).into());
         }
-        let changed = self.propose_edit(command(pipeline.clone())).await?;
+        let changed = self.propose(command(pipeline.clone())).await?;
         Ok(PipelineResponse { changed, pipeline })
     }
 

@@ -1,138 +1,208 @@
-//! The leader tells a source when a task has stopped and is deleted for good, so that it can free what it keeps.
+//! The leader asks sources to free what their servers keep for removed tasks, which the state lists as tombstones.
 //!
-//! The replicated state forgets such a task at once, and so a new leader could not know of it. The leader therefore
-//! calls the source before it proposes the command that removes the task, and a change of leader repeats both steps:
-//!
-//! - A task that has an owner goes with its release, which the owner sends until it is recorded.
-//! - A task that has none goes with the edit or the deletion, which the operator's call or the topology's poll repeats.
-//!
-//! A duty retires every other removed task afterwards, from memory. Such a task went with its node's session, or
-//! stopped just as the command was proposed, or its source was too slow. A change of leader can lose only those calls.
+//! Each round claims some tombstones, calls their sources, and then clears or releases each. A task that returns cannot
+//! run while its tombstone is claimed, so a claim must outlast every call that was made under it. A call's time limit
+//! therefore starts before its claim is proposed, and a new leader leaves the claims that it finds for that long.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use futures_util::{StreamExt, stream};
+use futures_util::future::join_all;
 use parking_lot::Mutex;
-use tailrace_supervision::contained;
-use tokio::{
-    sync::{Semaphore, mpsc},
-    time::{Instant, timeout, timeout_at},
-};
+use tailrace_proto::Problem;
+use tailrace_supervision::{Backoff, contained};
+use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
 use tonic::Status;
-use tracing::{info, warn};
+use tracing::{debug, info, warn};
 
 use super::LeaderState;
 use crate::{
-    TaskKey,
-    state::{Command, CommandError, RetiredTask},
+    Shard, TaskKey,
+    state::{ClusterState, Command},
 };
 
-/// A command waits this long for the sources of all the tasks that it removes.
-pub(super) const REMOVAL_DELAY: Duration = Duration::from_secs(3);
-const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+const TICK: Duration = Duration::from_millis(250);
 const CONCURRENT_CALLS: usize = 32;
-/// The duty takes only some of the turns, so that a source that hangs there leaves turns for other deletions.
-const CONCURRENT_CALLS_OF_DUTY: usize = CONCURRENT_CALLS / 2;
+const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(300));
 
-pub(super) struct Retirements {
-    turns: Semaphore,
-    /// The sources of these tasks have answered before the removal. The epoch shows whether a task has run since.
-    answered: Mutex<BTreeMap<TaskKey, u64>>,
-}
+/// The key is a tombstone's id.
+pub(super) type Retirements = Mutex<BTreeMap<u64, Retirement>>;
 
-impl Default for Retirements {
-    fn default() -> Self {
-        Self {
-            turns: Semaphore::new(CONCURRENT_CALLS),
-            answered: Mutex::default(),
-        }
-    }
+/// The leader knows this much of a tombstone beyond the replicated state.
+pub(super) struct Retirement {
+    key: TaskKey,
+    grace_ends: Instant,
+    next_attempt: Instant,
+    backoff: Backoff,
+    last_failure: Option<String>,
 }
 
 impl LeaderState {
-    /// This method proposes a command that may remove tasks, and retires those first. At the deadline the rest are left
-    /// to the duty.
-    pub(super) async fn propose_removal(self: &Arc<Self>, command: Command, deadline: Instant) -> Result<bool, Status> {
-        let removes_none = self.context.replica.read().tasks_removed_by(&command).is_empty();
-        if removes_none {
-            return self.propose(command).await;
-        }
-        // A leader that has been replaced may not know that a task runs again.
-        let tasks = self.read(|state| state.tasks_removed_by(&command)).await?;
-        // A source cannot take a retirement back, so the command must follow even if the caller gives up.
-        let leader = self.clone();
-        let removal = async move {
-            let _ = timeout_at(deadline, leader.retire_before_removal(tasks)).await;
-            leader.propose(command).await
-        };
-        match tokio::spawn(self.ended.clone().run_until_cancelled_owned(removal)).await {
-            Ok(Some(outcome)) => outcome,
-            Ok(None) | Err(_) => Err(CommandError::Deposed.into()),
+    pub(super) async fn retire_tombstones(self: Arc<Self>) {
+        // A duty that starts again after a panic treats its earlier claims as another leader's.
+        self.retirements.lock().clear();
+        loop {
+            let due = self.due_tombstones();
+            if due.is_empty() {
+                sleep(TICK).await;
+            } else if let Err(status) = self.retire_batch(due).await {
+                debug!("cannot retire removed tasks: {}", status.message());
+                sleep(TICK).await;
+            }
         }
     }
 
-    /// This method proposes an edit or the deletion of a pipeline.
-    pub(super) async fn propose_edit(self: &Arc<Self>, command: Command) -> Result<bool, Status> {
-        self.propose_removal(command, Instant::now() + REMOVAL_DELAY).await
-    }
+    /// This method returns the next batch. Claimed tombstones come first, since a task may wait for them, and then
+    /// those that have been due for longest.
+    fn due_tombstones(&self) -> Vec<(TaskKey, u64)> {
+        let timing = &self.context.timing;
+        let state = self.context.replica.read();
+        let now = Instant::now();
+        let mut retirements = self.retirements.lock();
+        retirements.retain(|id, retirement| {
+            let remains = state.tombstones().get(&retirement.key).is_some_and(|it| it.id == *id);
+            if !remains {
+                let TaskKey { pipeline, shard } = &retirement.key;
+                info!(
+                    pipeline,
+                    shard, "the shard has returned, so its source is not asked to free anything"
+                );
+            }
+            remains
+        });
 
-    async fn retire_before_removal(&self, tasks: Vec<RetiredTask>) {
-        let retire = |task: RetiredTask| async move {
-            let _turn = self.retirements.turns.acquire().await;
-            self.call_source(&task).await;
-            self.retirements.answered.lock().insert(task.key, task.assignment.epoch);
-        };
-        stream::iter(tasks).for_each_concurrent(CONCURRENT_CALLS, retire).await;
-    }
-
-    /// This method retires the removed tasks whose sources have not answered yet. The queue outlasts a restart of this
-    /// duty.
-    pub(super) async fn retire_removed(
-        self: Arc<Self>,
-        removed: Arc<tokio::sync::Mutex<mpsc::UnboundedReceiver<RetiredTask>>>,
-    ) {
-        let mut removed = removed.lock_owned().await;
-        let removed = stream::poll_fn(move |context| removed.poll_recv(context));
-        removed
-            .for_each_concurrent(CONCURRENT_CALLS_OF_DUTY, |task| self.retire_after_removal(task))
-            .await;
-    }
-
-    async fn retire_after_removal(&self, task: RetiredTask) {
-        let answered_at = self.retirements.answered.lock().remove(&task.key);
-        if answered_at == Some(task.assignment.epoch) {
-            return;
+        let mut due = Vec::new();
+        for (key, tombstone) in state.tombstones() {
+            let retirement = retirements.entry(tombstone.id).or_insert_with(|| Retirement {
+                key: key.clone(),
+                grace_ends: now + timing.retire_grace,
+                next_attempt: if tombstone.is_claimed {
+                    now + timing.retire_timeout
+                } else {
+                    now
+                },
+                backoff: RETRY_BACKOFF,
+                last_failure: None,
+            });
+            let due_at = if tombstone.is_due {
+                retirement.next_attempt
+            } else {
+                retirement.next_attempt.max(retirement.grace_ends)
+            };
+            if due_at <= now {
+                due.push((!tombstone.is_claimed, due_at, tombstone.id, key));
+            }
         }
-        let _turn = self.retirements.turns.acquire().await;
-        let has_returned = self.context.replica.read().tasks().contains_key(&task.key);
-        if has_returned {
-            let TaskKey { pipeline, shard } = &task.key;
-            info!(
-                pipeline,
-                shard, "the shard has returned, so its source keeps what it holds for it"
-            );
-            return;
-        }
-        self.call_source(&task).await;
+        due.sort_unstable();
+        due.truncate(CONCURRENT_CALLS);
+        due.into_iter().map(|(.., id, key)| (key.clone(), id)).collect()
     }
 
-    /// This method calls the source on the data plane's runtime, and logs a failure.
-    async fn call_source(&self, task: &RetiredTask) {
+    async fn retire_batch(&self, due: Vec<(TaskKey, u64)>) -> Result<(), Status> {
+        let deadline = Instant::now() + self.context.timing.retire_timeout;
+        // A claim that exists is proposed again, which proves that this node still leads.
+        self.propose(Command::ClaimTombstones {
+            tombstones: due.clone(),
+        })
+        .await?;
+
+        let mut calls = Vec::new();
+        for (key, id) in due {
+            // The task may have returned just before the claim.
+            let claimed = self.context.replica.read().claimed_tombstone(&key, id);
+            if let Some((definition, shard)) = claimed {
+                calls.push(async move {
+                    let outcome = self.call_source(definition, key.shard.clone(), shard, deadline).await;
+                    (key, id, outcome)
+                });
+            }
+        }
+
+        let mut freed = Vec::new();
+        let mut failed = Vec::new();
+        for (key, id, outcome) in join_all(calls).await {
+            let TaskKey { pipeline, shard } = &key;
+            match outcome {
+                Ok(()) => {
+                    info!(
+                        pipeline,
+                        shard, "the source has freed what it kept for the removed task"
+                    );
+                    freed.push((key, id));
+                }
+                Err(cause) => {
+                    warn!(
+                        pipeline,
+                        shard,
+                        "the source has not freed what it keeps for the removed task, and will be asked again: {cause}"
+                    );
+                    if let Some(retirement) = self.retirements.lock().get_mut(&id) {
+                        retirement.next_attempt = Instant::now() + retirement.backoff.next_pause();
+                        retirement.last_failure = Some(cause);
+                    }
+                    failed.push((key, id));
+                }
+            }
+        }
+
+        if !freed.is_empty() {
+            self.propose(Command::ClearTombstones {
+                tombstones: freed.clone(),
+            })
+            .await?;
+            let mut retirements = self.retirements.lock();
+            for (_, id) in freed {
+                retirements.remove(&id);
+            }
+        }
+        if !failed.is_empty() {
+            self.propose(Command::ReleaseTombstones { tombstones: failed }).await?;
+        }
+        Ok(())
+    }
+
+    /// This method calls the source on the data plane's runtime. The call has ended when the method returns.
+    async fn call_source(
+        &self,
+        definition: Arc<str>,
+        name: String,
+        shard: Shard,
+        deadline: Instant,
+    ) -> Result<(), String> {
         let parser = self.context.parser.clone();
-        let RetiredTask { key, assignment, spec } = task.clone();
-        let call = async move { parser.retire(&spec.definition, (&key.shard, &assignment.shard)).await };
-        let call = AbortOnDropHandle::new(self.context.host_runtime.spawn(contained(call)));
-        let cause = match timeout(CALL_TIMEOUT, call).await {
-            Ok(Ok(Ok(()))) => return,
-            Ok(Ok(Err(cause))) => cause,
-            Ok(Err(_)) => "the call ended without an answer".to_owned(),
-            Err(_) => format!("no answer in {CALL_TIMEOUT:?}"),
+        let time_limit = self.context.timing.retire_timeout;
+        let call = async move {
+            // The deadline is looked at first, so that a process that wakes from a long stall takes no further step.
+            tokio::select! {
+                biased;
+                () = sleep_until(deadline) => Err(format!("no answer in {time_limit:?}")),
+                outcome = parser.retire(&definition, (&name, &shard)) => outcome,
+            }
         };
-        let TaskKey { pipeline, shard } = &task.key;
-        warn!(
-            pipeline,
-            shard, "the source has not freed what it keeps for the deleted task: {cause}; free it there by hand"
-        );
+        let call = AbortOnDropHandle::new(self.context.host_runtime.spawn(contained(call)));
+        call.await.map_err(|_| "the call ended without an answer".to_owned())?
+    }
+
+    /// This method returns one problem for each pipeline whose source has failed to free something.
+    pub(super) fn retirement_problems(&self, state: &ClusterState) -> Vec<Problem> {
+        let retirements = self.retirements.lock();
+        let mut problems = BTreeMap::new();
+        for (key, tombstone) in state.tombstones() {
+            let Some(cause) = retirements.get(&tombstone.id).and_then(|it| it.last_failure.as_ref()) else {
+                continue;
+            };
+            let problem = problems.entry(&key.pipeline).or_insert_with(|| Problem {
+                pipeline: key.pipeline.clone(),
+                state: "removed".to_owned(),
+                tasks: 0,
+                shard: key.shard.clone(),
+                problem: Some(format!(
+                    "its source has not freed what the server keeps for it: {cause}"
+                )),
+                fix: Some("let the leader reach that server; it tries again by itself".to_owned()),
+            });
+            problem.tasks += 1;
+        }
+        problems.into_values().collect()
     }
 }

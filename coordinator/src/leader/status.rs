@@ -153,6 +153,7 @@ impl LeaderState {
             }
         }
         let mut problems: Vec<_> = groups.into_values().collect();
+        problems.extend(self.retirement_problems(state));
         problems.sort_by_key(|problem| Reverse(problem.tasks));
         problems.truncate(PROBLEMS_SHOWN);
         problems

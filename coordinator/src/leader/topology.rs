@@ -75,7 +75,7 @@ impl LeaderState {
                             remove,
                         };
                         // The next reading makes up for a failure.
-                        let _ = self.propose_edit(edit).await;
+                        let _ = self.propose(edit).await;
                     }
                 }
             }

@@ -189,6 +189,10 @@ impl LeaderState {
                 fix: Some("start or undrain a node".into()),
                 ..Report::default()
             },
+            Condition::Unassigned if state.has_claimed_tombstone(key) => Report {
+                problem: Some("it waits while its source frees what the server kept from before its removal".into()),
+                ..Report::default()
+            },
             _ => self.with_report(key, task, Report::clone).unwrap_or_default(),
         };
         let notices = report

@@ -106,8 +106,6 @@ impl LeaderWatcher {
         let totals = MoveReason::ALL.map(|reason| (reason, replica.read().move_total(reason)));
         state.inherited_moves.get_or_init(|| totals.into());
         state.ready_at.get_or_init(Instant::now);
-        // The leader listens from here on: after any replay of the log, and before it proposes a command of its own.
-        let removed_tasks = Arc::new(tokio::sync::Mutex::new(replica.listen_for_removed_tasks()));
         self.current.send_replace(Some(state.clone()));
 
         start_duty(&supervisor, Job::LeaseExpiry, &state, LeaderState::expire_leases);
@@ -115,9 +113,7 @@ impl LeaderWatcher {
         start_duty(&supervisor, Job::Membership, &state, LeaderState::manage_membership);
         start_duty(&supervisor, Job::FormatUpgrade, &state, LeaderState::raise_format);
         start_duty(&supervisor, Job::NoticeRecording, &state, LeaderState::record_notices);
-        start_duty(&supervisor, Job::Retirement, &state, move |state| {
-            state.retire_removed(removed_tasks.clone())
-        });
+        start_duty(&supervisor, Job::Retirement, &state, LeaderState::retire_tombstones);
         let of_pollers = supervisor.clone();
         start_duty(&supervisor, Job::Topologies, &state, move |state| {
             state.follow_topologies(of_pollers.clone())

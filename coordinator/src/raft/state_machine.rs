@@ -8,14 +8,14 @@ use openraft::{
     EntryPayload, LogIdOptionExt, Membership, RaftSnapshotBuilder,
     storage::{EntryResponder, RaftStateMachine},
 };
-use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+use parking_lot::{RwLock, RwLockReadGuard};
 use serde::{Deserialize, Serialize};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::watch;
 
 use super::{Entry, Identity, LogId, Meta, Snapshot, Store, StoredMembership, Types, Vote, log::failed, store::key};
 use crate::{
     blocking,
-    state::{ClusterState, CommandError, Outcome, RetiredTask},
+    state::{ClusterState, CommandError, Outcome},
     version::ensure_readable,
 };
 
@@ -47,10 +47,9 @@ pub(crate) fn decode_state(bytes: &[u8], readable: u32) -> Result<ClusterState> 
 pub(crate) struct Replica {
     state: RwLock<ClusterState>,
     revision: watch::Sender<u64>,
-    removal_listener: Mutex<Option<mpsc::UnboundedSender<RetiredTask>>>,
     /// This is the last entry in `state`. Raft's metrics may lag behind it.
     #[cfg(test)]
-    pub applied: Mutex<Option<LogId>>,
+    pub applied: parking_lot::Mutex<Option<LogId>>,
 }
 
 impl Replica {
@@ -62,22 +61,9 @@ impl Replica {
         self.revision.subscribe()
     }
 
-    /// This method returns the tasks that commands remove from here on. An earlier listener hears no more.
-    pub fn listen_for_removed_tasks(&self) -> mpsc::UnboundedReceiver<RetiredTask> {
-        let (listener, removed) = mpsc::unbounded_channel();
-        *self.removal_listener.lock() = Some(listener);
-        removed
-    }
-
     fn edit<T>(&self, edit: impl FnOnce(&mut ClusterState) -> T) -> T {
         let mut state = self.state.write();
         let result = edit(&mut state);
-        for task in state.take_removed_tasks() {
-            if let Some(listener) = &*self.removal_listener.lock() {
-                // The listener has gone if this node's term has ended.
-                let _ = listener.send(task);
-            }
-        }
         self.revision.send_if_modified(|revision| {
             let has_changed = *revision != state.revision();
             *revision = state.revision();
@@ -106,7 +92,6 @@ impl StateMachine {
         let replica = Arc::new(Replica {
             state: RwLock::new(state),
             revision: watch::Sender::new(0),
-            removal_listener: Mutex::default(),
             #[cfg(test)]
             applied: meta.last_log_id.into(),
         });

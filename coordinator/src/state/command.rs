@@ -61,6 +61,10 @@ pub enum Command {
     DeletePipeline {
         pipeline: String,
     },
+    /// This command deletes a pipeline that may be run again, and so leaves no tombstones. It needs format 2.
+    AbandonPipeline {
+        pipeline: String,
+    },
     MarkFenced {
         pipeline: String,
         sessions: Vec<SessionId>,
@@ -119,6 +123,19 @@ pub enum Command {
         through: u64,
     },
 
+    /// Each task comes with its tombstone's id, here and in the next two commands. All three need format 2.
+    ClaimTombstones {
+        tombstones: Vec<(TaskKey, u64)>,
+    },
+    /// The sources have freed what they kept.
+    ClearTombstones {
+        tombstones: Vec<(TaskKey, u64)>,
+    },
+    /// The sources have failed, and will be asked again unless the tasks return.
+    ReleaseTombstones {
+        tombstones: Vec<(TaskKey, u64)>,
+    },
+
     RaiseFormat {
         format: u32,
     },
@@ -175,7 +192,6 @@ impl CommandError {
 impl ClusterState {
     pub fn apply(&mut self, command: Command, unix_seconds: u64) -> Outcome {
         self.unix_seconds = unix_seconds;
-        self.index.removed_tasks.clear();
         self.raise_revisions(&command);
         match command {
             Command::Barrier => Ok(false),
@@ -200,6 +216,7 @@ impl ClusterState {
             } => self.edit_shards(&pipeline, version, put, remove),
             Command::SetPaused { pipeline, paused } => self.set_paused(&pipeline, paused),
             Command::DeletePipeline { pipeline } => self.delete_pipeline(&pipeline),
+            Command::AbandonPipeline { pipeline } => self.abandon_pipeline(&pipeline),
             Command::MarkFenced { pipeline, sessions } => {
                 self.notify_all_nodes();
                 Ok(self.fences.mark_fenced(&pipeline, &sessions))
@@ -226,6 +243,9 @@ impl ClusterState {
                 created,
                 through,
             } => Ok(self.drop_plans(&pipeline, created, through)),
+            Command::ClaimTombstones { tombstones } => Ok(self.claim_tombstones(&tombstones)),
+            Command::ClearTombstones { tombstones } => Ok(self.end_claims(&tombstones, true)),
+            Command::ReleaseTombstones { tombstones } => Ok(self.end_claims(&tombstones, false)),
             Command::RaiseFormat { format } => Ok(self.raise_format(format)),
         }
     }
@@ -234,7 +254,10 @@ impl ClusterState {
         match command {
             // Checkpoints and plans change nothing that a node is sent.
             Command::StoreCheckpoint { .. } | Command::SubmitPlan { .. } | Command::DropPlans { .. } => {}
-            Command::MarkFenced { .. } | Command::RecordNotices { .. } | Command::RecordProgress { .. } => {
+            Command::MarkFenced { .. }
+            | Command::RecordNotices { .. }
+            | Command::RecordProgress { .. }
+            | Command::ClaimTombstones { .. } => {
                 self.index.revision += 1;
             }
             _ => {

@@ -15,10 +15,10 @@ mod notices;
 mod pipelines;
 mod plans;
 mod progress;
-mod retirement;
 mod tasks;
 #[cfg(test)]
 pub(crate) mod tests;
+mod tombstones;
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
@@ -29,7 +29,6 @@ use std::{
 pub use command::{Command, CommandError, Outcome, Release};
 pub(crate) use nodes::RECOVERY_EPOCH_GAP;
 pub use plans::{Advance, Plans};
-pub(crate) use retirement::RetiredTask;
 use serde::{Deserialize, Serialize};
 use tailrace_proto::Notices;
 
@@ -45,6 +44,8 @@ pub struct ClusterState {
     /// The sink history of a task outlives it, since a shard or a pipeline may return to its sink.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     former_tasks: BTreeMap<TaskKey, SinkHistory>,
+    #[serde(default, skip_serializing_if = "tombstones::Tombstones::is_unused")]
+    tombstones: tombstones::Tombstones,
     fences: fences::Fences,
     /// All tasks share one counter, so that no epoch recurs when a pipeline is deleted and made again.
     last_epoch: u64,
@@ -72,8 +73,6 @@ struct Index {
     /// These are the revisions at which each node's tasks, and anything that all nodes see, last changed.
     node_changed: BTreeMap<NodeId, u64>,
     all_changed: u64,
-    /// The last command has removed these tasks.
-    removed_tasks: Vec<RetiredTask>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -116,6 +115,9 @@ pub struct Spec {
     pub fingerprint: String,
     pub fences: bool,
     pub follows_topology: bool,
+    /// The pipeline's removed tasks leave tombstones. This field needs format 2.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub keeps_server_state: bool,
     pub warnings: Vec<String>,
 }
 
@@ -163,6 +165,10 @@ pub struct Task {
     /// reports them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub notices: Option<Arc<Notices>>,
+    /// The task leaves a tombstone with this version of its pipeline, under which it last ran or else was added. The
+    /// field is `None` if the source keeps nothing on its server.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub version_to_retire: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -143,6 +143,7 @@ impl ClusterState {
             }
         }
         self.nodes.clear();
+        self.drop_tombstones();
         self.mark_restored();
         self.last_epoch += RECOVERY_EPOCH_GAP;
     }

@@ -51,13 +51,17 @@ impl ClusterState {
             self.record_writer(name, owner);
         }
         self.notify_all_nodes();
-        let Some(shards) = shards else { return Ok(true) };
-        let gone = self
-            .shards_of(name)
-            .into_keys()
-            .filter(|shard| !shards.contains_key(shard))
-            .collect();
-        self.edit_shards(name, version, shards.into_iter().collect(), gone)
+        if let Some(shards) = shards {
+            let gone = self
+                .shards_of(name)
+                .into_keys()
+                .filter(|shard| !shards.contains_key(shard))
+                .collect();
+            self.edit_shards(name, version, shards.into_iter().collect(), gone)?;
+        }
+        // The tasks that this edit removes have been asked to stop, so they keep their earlier definition.
+        self.record_definition(name);
+        Ok(true)
     }
 
     pub(super) fn edit_shards(
@@ -102,6 +106,12 @@ impl ClusterState {
     }
 
     pub(super) fn delete_pipeline(&mut self, name: &str) -> Outcome {
+        let changed = self.remove_pipeline(name)?;
+        self.make_tombstones_due(name);
+        Ok(changed)
+    }
+
+    pub(super) fn remove_pipeline(&mut self, name: &str) -> Outcome {
         let pipeline = self
             .pipelines
             .get_mut(name)
@@ -118,6 +128,7 @@ impl ClusterState {
         if self.pipelines.get(name).is_some_and(|pipeline| pipeline.deleting) && self.tasks_of(name).next().is_none() {
             self.pipelines.remove(name);
             self.forget_checkpoints(name);
+            self.drop_unused_definitions(name);
             self.fences.pipeline_deleted(name);
         }
     }
@@ -150,7 +161,7 @@ impl ClusterState {
         }
     }
 
-    fn keys_of(&self, pipeline: &str) -> Vec<TaskKey> {
+    pub(super) fn keys_of(&self, pipeline: &str) -> Vec<TaskKey> {
         self.tasks_of(pipeline).map(|(key, _)| key.clone()).collect()
     }
 }

@@ -103,10 +103,12 @@ impl ClusterState {
                 past,
                 ..Assignment::default()
             });
+            let version_to_retire = self.cancel_tombstone(key);
             self.tasks.insert(
                 key.clone(),
                 Task {
                     assignment,
+                    version_to_retire,
                     ..Task::default()
                 },
             );
@@ -115,9 +117,7 @@ impl ClusterState {
 
     pub(super) fn remove_task(&mut self, key: &TaskKey) {
         let Some(task) = self.tasks.remove(key) else { return };
-        if let Some(retired) = self.retired_task(key, &task) {
-            self.index.removed_tasks.push(retired);
-        }
+        self.add_tombstone(key, &task);
         let past = task.assignment.past.clone();
         if past == SinkHistory::default() {
             return;

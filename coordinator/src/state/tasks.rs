@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{ClusterState, Departure, Move, MoveReason, Node, Release, Task};
+use super::{ClusterState, Departure, Move, MoveReason, Node, Pipeline, Release, Task};
 use crate::{Assignment, NodeId, TaskKey};
 
 const MAX_RECENT_MOVES: usize = 100;
@@ -119,7 +119,8 @@ impl ClusterState {
             .tasks
             .get(key)
             .is_some_and(|task| task.owner.is_none() && self.should_run(key, task));
-        let allowed = is_free && self.nodes.get(&node).is_some_and(Node::takes_tasks);
+        let allowed =
+            is_free && !self.has_claimed_tombstone(key) && self.nodes.get(&node).is_some_and(Node::takes_tasks);
         if allowed {
             self.set_owner(key, node);
         }
@@ -129,9 +130,11 @@ impl ClusterState {
     /// The command must have raised `last_epoch`.
     pub(super) fn set_owner(&mut self, key: &TaskKey, node: NodeId) {
         let epoch = self.last_epoch;
+        let version_to_retire = self.pipelines.get(&key.pipeline).and_then(Pipeline::version_to_retire);
         let mut departure = None;
         self.edit_task(key, |task| {
             task.owner = Some(node);
+            task.version_to_retire = version_to_retire;
             task.rests_at_last_position = false;
             Arc::make_mut(&mut task.assignment).epoch = epoch;
             departure = task.departure.take().filter(|departure| departure.from != node);

@@ -37,6 +37,7 @@ fn put(name: &str, shards: usize) -> Command {
         fingerprint,
         fences: true,
         follows_topology: false,
+        keeps_server_state: false,
         warnings,
     });
     let shards = (0..shards)

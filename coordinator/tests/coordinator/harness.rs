@@ -21,7 +21,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tonic::transport::Channel;
 
 /// Definitions are lines of `key=value`: `name`, `shards` (a number, or `topology`), `setting`, which restarts
-/// tasks, `limit`, which does not, and `secret`.
+/// tasks, `limit`, which does not, `secret`, and `keeps`, with which the source keeps state on its server.
 pub struct FakeParser {
     pub topology: Mutex<Result<Shards, String>>,
     /// Each entry names a task that has been retired, and its first host.
@@ -29,6 +29,7 @@ pub struct FakeParser {
     pub retire_calls: AtomicUsize,
     /// No call to retire returns while this is set.
     pub is_source_hanging: AtomicBool,
+    pub is_source_failing: AtomicBool,
 }
 
 impl FakeParser {
@@ -38,6 +39,7 @@ impl FakeParser {
             retired: Mutex::default(),
             retire_calls: AtomicUsize::default(),
             is_source_hanging: AtomicBool::default(),
+            is_source_failing: AtomicBool::default(),
         }
     }
 }
@@ -70,6 +72,7 @@ impl PipelineParser for FakeParser {
                 .flat_map(|it| [it, "\n"])
                 .collect(),
             fences: true,
+            keeps_server_state: value("keeps=").is_some(),
             warnings: Vec::new(),
         })
     }
@@ -82,6 +85,9 @@ impl PipelineParser for FakeParser {
         self.retire_calls.fetch_add(1, SeqCst);
         while self.is_source_hanging.load(SeqCst) {
             sleep(Duration::from_millis(25)).await;
+        }
+        if self.is_source_failing.load(SeqCst) {
+            return Err("the server is down".to_owned());
         }
         let pipeline = self.parse(definition)?.name;
         self.retired
@@ -207,6 +213,8 @@ struct DataPlane {
     overlaps: Mutex<Vec<TaskKey>>,
     /// This flag makes each task of shard `s0` fail until it is restarted.
     is_faulty: AtomicBool,
+    /// No task finishes stopping while this flag is set.
+    holds_releases: AtomicBool,
 }
 
 impl DataPlane {
@@ -244,6 +252,9 @@ impl DataPlane {
 
         let mut running = self.running.lock();
         if assignment.stop {
+            if self.holds_releases.load(SeqCst) {
+                return;
+            }
             running.retain(|other, (_, owner)| other != key || *owner != session);
             worker.released(key, assignment.epoch);
         } else if worker.lease_held()
@@ -284,14 +295,17 @@ impl Cluster {
         Self::tuned(zones, |_| {}).await
     }
 
-    pub async fn tuned(zones: &str, tune: fn(&mut MemberConfig)) -> Self {
-        let parser = Arc::new(FakeParser::new());
-        let mut cluster = Self {
+    pub fn empty(tune: fn(&mut MemberConfig)) -> Self {
+        Self {
             nodes: Vec::new(),
-            parser,
+            parser: Arc::new(FakeParser::new()),
             tune,
             data_plane: Arc::default(),
-        };
+        }
+    }
+
+    pub async fn tuned(zones: &str, tune: fn(&mut MemberConfig)) -> Self {
+        let mut cluster = Self::empty(tune);
         for zone in zones.chars() {
             cluster.add(&zone.to_string()).await;
         }
@@ -303,6 +317,10 @@ impl Cluster {
     }
 
     pub async fn add(&mut self, zone: &str) -> usize {
+        self.add_as(zone, Version::current()).await
+    }
+
+    pub async fn add_as(&mut self, zone: &str, version: Version) -> usize {
         let folder = TempDir::new().unwrap();
         let mut config = config(&folder, zone, self.up().map(|node| node.address.clone()).collect());
         (self.tune)(&mut config);
@@ -311,7 +329,7 @@ impl Cluster {
             address: String::new(),
             config,
             folder,
-            version: Version::current(),
+            version,
             running: None,
         });
         self.start(self.nodes.len() - 1).await;
@@ -341,6 +359,10 @@ impl Cluster {
 
     pub fn make_faulty(&self) {
         self.data_plane.is_faulty.store(true, SeqCst);
+    }
+
+    pub fn hold_releases(&self, holds: bool) {
+        self.data_plane.holds_releases.store(holds, SeqCst);
     }
 
     pub fn up(&self) -> impl DoubleEndedIterator<Item = &Node> {

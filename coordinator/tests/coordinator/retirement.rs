@@ -1,13 +1,18 @@
-//! A source hears of each task that has stopped and is deleted for good, and of no other.
+//! A source hears of each task whose removal has committed, and of no other.
 
-use std::{
-    sync::atomic::Ordering::SeqCst,
-    time::{Duration, Instant},
-};
+use std::{sync::atomic::Ordering::SeqCst, time::Duration};
 
-use tailrace_proto::PipelineRequest;
+use tailrace_proto::{ApplyRequest, NodeRequest, PipelineRequest};
+use tokio::time::sleep;
 
 use crate::harness::{Cluster, eventually, shards};
+
+/// The leader looks at its tombstones several times in this period.
+const SEVERAL_LOOKS: Duration = Duration::from_millis(750);
+
+fn keeping(name: &str, shards: &str) -> String {
+    format!("name={name}\nshards={shards}\nkeeps=true")
+}
 
 fn request(pipeline: &str) -> PipelineRequest {
     PipelineRequest {
@@ -15,20 +20,8 @@ fn request(pipeline: &str) -> PipelineRequest {
     }
 }
 
-fn retired(cluster: &Cluster) -> Vec<String> {
-    cluster.parser.retired.lock().iter().cloned().collect()
-}
-
-async fn pause(cluster: &Cluster, pipeline: &str) {
-    cluster.admin().pause_pipeline(request(pipeline)).await.unwrap();
-    let is_paused = async || {
-        let tasks = cluster.tasks().await;
-        tasks
-            .iter()
-            .all(|task| task.pipeline != pipeline || task.state == "paused")
-            .then_some(())
-    };
-    eventually("its tasks pause", is_paused).await;
+async fn delete(cluster: &Cluster, pipeline: &str) {
+    cluster.admin().delete_pipeline(request(pipeline)).await.unwrap();
 }
 
 async fn wait_for_task_count(cluster: &Cluster, count: usize) {
@@ -38,90 +31,162 @@ async fn wait_for_task_count(cluster: &Cluster, count: usize) {
     .await;
 }
 
-#[tokio::test]
-async fn running_failed_and_paused_tasks_are_retired_before_their_pipeline_is_gone() {
-    let cluster = Cluster::with_long_leases("ab").await;
-    cluster.make_faulty();
-    cluster.apply("name=p\nshards=2").await;
-    cluster.apply("name=q\nshards=2").await;
-    eventually("s0 fails", async || {
-        (cluster.status().await.tasks.get("failed") == Some(&2)).then_some(())
+async fn wait_for_calls(cluster: &Cluster, count: usize) {
+    let is_called = async || (cluster.parser.retire_calls.load(SeqCst) >= count).then_some(());
+    eventually("the source is called", is_called).await;
+}
+
+async fn wait_for_retired(cluster: &Cluster, count: usize) -> Vec<String> {
+    eventually("the tasks are retired", async || {
+        let retired: Vec<_> = cluster.parser.retired.lock().iter().cloned().collect();
+        (retired.len() >= count).then_some(retired)
     })
-    .await;
-    pause(&cluster, "q").await;
-    assert!(retired(&cluster).is_empty());
+    .await
+}
 
-    cluster.admin().delete_pipeline(request("p")).await.unwrap();
-    wait_for_task_count(&cluster, 2).await;
-    assert_eq!(retired(&cluster), ["p/s0 on db0", "p/s1 on db1"]);
-    cluster.admin().delete_pipeline(request("q")).await.unwrap();
-    assert_eq!(retired(&cluster)[2..], ["q/s0 on db0", "q/s1 on db1"]);
+async fn assert_calls_stay_at(cluster: &Cluster, count: usize) {
+    sleep(SEVERAL_LOOKS).await;
+    assert_eq!(cluster.parser.retire_calls.load(SeqCst), count);
 }
 
 #[tokio::test]
-async fn a_shard_that_leaves_its_pipeline_is_retired() {
+async fn a_source_is_called_only_after_the_removal_has_committed() {
     let cluster = Cluster::with_long_leases("a").await;
-    *cluster.parser.topology.lock() = Ok(shards(3));
-    cluster.apply("name=p\nshards=3").await;
-    cluster.apply("name=q\nshards=topology").await;
-    cluster.wait_until_balanced(6, 1).await;
+    cluster.apply(&keeping("p", "2")).await;
+    cluster.apply("name=plain\nshards=2").await;
+    cluster.wait_until_balanced(4, 1).await;
+    cluster.hold_releases(true);
+    delete(&cluster, "p").await;
+    delete(&cluster, "plain").await;
+    assert_calls_stay_at(&cluster, 0).await;
 
-    *cluster.parser.topology.lock() = Ok(shards(2));
-    cluster.apply("name=p\nshards=2").await;
-    wait_for_task_count(&cluster, 4).await;
-    assert_eq!(retired(&cluster), ["p/s2 on db2", "q/s2 on db2"]);
-
-    pause(&cluster, "p").await;
-    pause(&cluster, "q").await;
-    *cluster.parser.topology.lock() = Ok(shards(1));
-    cluster.apply("name=p\nshards=1").await;
-    wait_for_task_count(&cluster, 2).await;
-    assert_eq!(
-        retired(&cluster),
-        ["p/s1 on db1", "p/s2 on db2", "q/s1 on db1", "q/s2 on db2"]
-    );
-}
-
-#[tokio::test]
-async fn a_source_that_hangs_holds_a_deletion_for_seconds_and_hears_of_it_afterwards() {
-    let cluster = Cluster::with_long_leases("a").await;
-    cluster.apply("name=p\nshards=200").await;
-    cluster.wait_until_balanced(200, 1).await;
     cluster.parser.is_source_hanging.store(true, SeqCst);
-
-    let started = Instant::now();
-    cluster.admin().delete_pipeline(request("p")).await.unwrap();
+    cluster.hold_releases(false);
+    wait_for_calls(&cluster, 2).await;
+    let tasks = cluster.tasks().await;
+    assert!(tasks.iter().all(|task| task.pipeline != "p"));
     wait_for_task_count(&cluster, 0).await;
-    assert!(started.elapsed() < Duration::from_secs(10), "{:?}", started.elapsed());
-    let calls = cluster.parser.retire_calls.load(SeqCst);
-    assert!(
-        (1..200).contains(&calls),
-        "only some of the calls may be under way, not {calls}"
-    );
-
     cluster.parser.is_source_hanging.store(false, SeqCst);
-    eventually("all are retired", async || {
-        (retired(&cluster).len() == 200).then_some(())
-    })
-    .await;
+    sleep(SEVERAL_LOOKS).await;
+    assert_eq!(wait_for_retired(&cluster, 2).await, ["p/s0 on db0", "p/s1 on db1"]);
 }
 
 #[tokio::test]
-async fn the_next_leader_retires_what_a_lost_leader_could_not() {
-    let mut cluster = Cluster::of("abc").await;
-    cluster.apply("name=p\nshards=6").await;
-    cluster.wait_until_balanced(6, 3).await;
-    let leader = cluster.leader().await;
-    cluster.parser.is_source_hanging.store(true, SeqCst);
+async fn a_move_a_pause_and_a_shard_that_returns_in_time_retire_nothing() {
+    let cluster = Cluster::with_long_leases("ab").await;
+    *cluster.parser.topology.lock() = Ok(shards(4));
+    cluster.apply(&keeping("p", "topology")).await;
+    cluster.wait_until_balanced(4, 2).await;
+    let node = cluster.nodes[1].id.clone();
+    cluster.admin().drain_node(NodeRequest { node }).await.unwrap();
+    cluster.wait_until_balanced(4, 1).await;
 
-    cluster.admin().delete_pipeline(request("p")).await.unwrap();
-    eventually("the source is called", async || {
-        (cluster.parser.retire_calls.load(SeqCst) > 0).then_some(())
-    })
-    .await;
-    cluster.nodes[leader].crash().await;
-    assert!(retired(&cluster).is_empty());
+    *cluster.parser.topology.lock() = Ok(shards(3));
+    wait_for_task_count(&cluster, 3).await;
+    assert_calls_stay_at(&cluster, 0).await;
+    *cluster.parser.topology.lock() = Ok(shards(4));
+    cluster.wait_until_balanced(4, 1).await;
+
+    cluster.admin().pause_pipeline(request("p")).await.unwrap();
+    let is_paused = async || (cluster.status().await.tasks.get("paused") == Some(&4)).then_some(());
+    eventually("the tasks pause", is_paused).await;
+    assert_calls_stay_at(&cluster, 0).await;
+}
+
+#[tokio::test]
+async fn a_shard_that_stays_away_is_retired_after_the_grace_period() {
+    let cluster = Cluster::tuned("a", |config| config.timing.retire_grace = Duration::from_millis(300)).await;
+    cluster.apply(&keeping("p", "2")).await;
+    cluster.wait_until_balanced(2, 1).await;
+    cluster.apply(&keeping("p", "1")).await;
+    assert_eq!(wait_for_retired(&cluster, 1).await, ["p/s1 on db1"]);
+}
+
+#[tokio::test]
+async fn a_pipeline_that_run_replaces_is_not_retired() {
+    let cluster = Cluster::with_long_leases("a").await;
+    let member = cluster.nodes[0].member();
+    member.apply_only(&keeping("p", "2")).await.unwrap();
+    cluster.wait_until_balanced(2, 1).await;
+    member.apply_only(&keeping("q", "1")).await.unwrap();
+    cluster.wait_until_balanced(1, 1).await;
+    assert_calls_stay_at(&cluster, 0).await;
+}
+
+#[tokio::test]
+async fn a_task_that_returns_during_the_call_waits_for_its_end() {
+    let cluster = Cluster::tuned("a", |config| config.timing.retire_timeout = Duration::from_secs(60)).await;
+    cluster.apply(&keeping("p", "1")).await;
+    cluster.parser.is_source_hanging.store(true, SeqCst);
+    delete(&cluster, "p").await;
+    wait_for_calls(&cluster, 1).await;
+    cluster.apply(&keeping("p", "1")).await;
+    assert_calls_stay_at(&cluster, 1).await;
+    assert_eq!(cluster.tasks().await[0].node, None);
 
     cluster.parser.is_source_hanging.store(false, SeqCst);
-    eventually("all are retired", async || (retired(&cluster).len() == 6).then_some(())).await;
+    cluster.wait_until_balanced(1, 1).await;
+}
+
+#[tokio::test]
+async fn a_failing_source_shows_in_the_status_and_is_asked_until_it_succeeds() {
+    let cluster = Cluster::with_long_leases("a").await;
+    cluster.apply(&keeping("p", "40")).await;
+    cluster.parser.is_source_failing.store(true, SeqCst);
+    delete(&cluster, "p").await;
+    let problem = eventually("the status shows every failure", async || {
+        let problems = cluster.status().await.problems;
+        problems.into_iter().find(|it| it.state == "removed" && it.tasks == 40)
+    })
+    .await;
+    assert_eq!((problem.pipeline.as_str(), problem.shard.as_str()), ("p", "s0"));
+    assert!(problem.problem.unwrap().contains("the server is down"));
+
+    cluster.parser.is_source_failing.store(false, SeqCst);
+    wait_for_retired(&cluster, 40).await;
+    let is_clear = async || cluster.status().await.problems.is_empty().then_some(());
+    eventually("the problem is gone", is_clear).await;
+}
+
+#[tokio::test]
+async fn the_next_leader_goes_on_with_the_claims_of_a_lost_leader() {
+    let mut cluster = Cluster::tuned("abc", |config| config.timing.retire_timeout = Duration::from_secs(2)).await;
+    cluster.apply(&keeping("p", "6")).await;
+    cluster.wait_until_balanced(6, 3).await;
+    cluster.parser.is_source_hanging.store(true, SeqCst);
+    delete(&cluster, "p").await;
+    wait_for_task_count(&cluster, 0).await;
+    wait_for_calls(&cluster, 1).await;
+    let leader = cluster.leader().await;
+    cluster.nodes[leader].crash().await;
+    // Another node answers only once it leads, and by then the lost leader's calls have been dropped.
+    assert_ne!(cluster.leader().await, leader);
+    assert!(cluster.parser.retired.lock().is_empty());
+
+    cluster.parser.is_source_hanging.store(false, SeqCst);
+    assert_eq!(wait_for_retired(&cluster, 6).await.len(), 6);
+}
+
+#[tokio::test]
+async fn such_a_pipeline_is_refused_until_format_2_is_in_use() {
+    let mut cluster = Cluster::empty(|_| {});
+    cluster
+        .add_as(
+            "a",
+            tailrace_coordinator::Version {
+                name: "0.2.0".into(),
+                format: 1,
+            },
+        )
+        .await;
+    cluster.apply("name=plain\nshards=1").await;
+    let request = ApplyRequest {
+        definition: keeping("p", "1"),
+        dry_run: false,
+    };
+    let refusal = cluster.admin().apply(request).await.unwrap_err();
+    assert!(
+        refusal.message().contains("needs stored format 2; upgrade"),
+        "{refusal}"
+    );
 }

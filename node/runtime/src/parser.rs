@@ -90,6 +90,7 @@ impl PipelineParser for RegistryParser {
             fingerprint: fingerprint(&document)?,
             shown,
             fences: pipeline.sink.connector.capabilities().fences,
+            keeps_server_state: pipeline.source.entry.keeps_server_state,
             warnings: exposed.into_iter().map(warning).collect(),
             shards: if let ShardList::Inline(shards) = pipeline.shards {
                 Some(shards)

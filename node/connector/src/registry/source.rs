@@ -23,6 +23,9 @@ pub trait SourceType: SourceConnector + DeserializeOwned + JsonSchema {
     const FINDS_OWN_SHARDS: bool = false;
     /// It reads another tool's records, which only [some sinks](crate::SinkType::TAKES_RELAYED) take.
     const IS_RELAY: bool = false;
+    /// The server keeps something for each task, such as a replication slot. The cluster calls [`Source::retire`] only
+    /// for a source that sets this.
+    const KEEPS_SERVER_STATE: bool = false;
     /// With this, `run`, `check` and `init` take a URL in place of a file.
     const URL: Option<UrlForm> = None;
 
@@ -104,6 +107,7 @@ pub struct SourceEntry {
     pub description: SourceDescription,
     pub finds_own_shards: bool,
     pub is_relay: bool,
+    pub keeps_server_state: bool,
     pub url: Option<UrlForm>,
     pub schema: fn() -> Value,
     pub parse: Parse,
@@ -119,6 +123,7 @@ impl SourceEntry {
             },
             finds_own_shards: T::FINDS_OWN_SHARDS,
             is_relay: T::IS_RELAY,
+            keeps_server_state: T::KEEPS_SERVER_STATE,
             url: T::URL,
             schema: || super::schema_with_type::<T>(T::TYPE),
             parse: |document, setup| Ok(Arc::new(document.source::<T>()?.prepare(setup)?)),

@@ -187,18 +187,17 @@ fn a_truncate_that_a_crash_repeats_is_told_from_a_new_one() {
     scene.stream.gate.set(|conditions| conditions.failing_keys.clear());
     tailrace.start_again();
     scene.session.run("TRUNCATE t");
-    wait::until("all is sent again, and the second truncate", || {
-        scene.stream.gate.tally().taken() == 8
+    // The killed process may have had a request for row 3 under way, so the count of records is not known.
+    let truncates = wait::eventually("all is sent again, and the second truncate", || {
+        let mut records = scene.stream.read();
+        records.retain(|record| operation(&record.value) == "truncate-table");
+        match records.len() {
+            count @ ..3 => Err(format!("{count} truncates")),
+            _ => Ok(records),
+        }
     });
-    let truncates = scene
-        .stream
-        .read()
-        .into_iter()
-        .filter(|record| operation(&record.value) == "truncate-table");
-    assert_eq!(
-        truncates.map(|record| record.is_new).collect::<Vec<_>>(),
-        [true, false, true]
-    );
+    let is_new: Vec<_> = truncates.iter().map(|record| record.is_new).collect();
+    assert_eq!(is_new, [true, false, true]);
 }
 
 #[test]

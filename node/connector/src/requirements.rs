@@ -16,6 +16,8 @@ pub struct Requirements {
     pub transactions: bool,
     /// The source sends each DDL `Statement`, if it has any.
     pub statements: bool,
+    /// Each step of a statement gets a record with a sequence, so the source counts it among its transaction's changes.
+    pub numbers_statements: bool,
     pub heartbeat: Option<Duration>,
     pub definitions: Definitions,
     /// Some changes are left out, so a copy may not count on a change to stand for its row.
@@ -56,6 +58,7 @@ impl Requirements {
         Self {
             transactions: self.transactions || other.transactions,
             statements: self.statements || other.statements,
+            numbers_statements: self.numbers_statements || other.numbers_statements,
             heartbeat: least(self.heartbeat, other.heartbeat),
             definitions: self.definitions.max(other.definitions),
             every_row_copied: self.every_row_copied || other.every_row_copied,

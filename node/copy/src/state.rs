@@ -238,10 +238,20 @@ impl<F: Filter> CopyState<F> {
     }
 
     /// A partial update has given a row the key of this image. A table that is not begun will be read whole anyway.
-    pub(crate) fn record_moved_row(&mut self, schema: &TableSchema, after: Row) {
+    pub(crate) fn record_moved_row(&mut self, schema: &TableSchema, before: Row, after: Row) {
         let Some(table) = self.table_mut(&schema.name) else {
             return;
         };
+        // Once all ranges are sent, the sink lacks only the rows that are still listed. Listing any other would let
+        // steady updates keep the copy from ending.
+        let is_read = table.key.is_some() && table.ranges.is_empty();
+        let is_awaited = table.moved.as_ref().is_some_and(|moved| match &moved.keys {
+            Some(keys) => keys.contains(&key_of(before, schema)),
+            None => true,
+        });
+        if is_read && !is_awaited {
+            return;
+        }
         let moved = table.moved.get_or_insert(MovedRows { keys: Some(Vec::new()) });
         match &mut moved.keys {
             Some(keys) if keys.len() < MOST_MOVED_KEYS => keys.push(key_of(after, schema)),

@@ -9,6 +9,9 @@ use tailrace_change::{Batch, ControlEvent, Error, Result, State, TableName, Tabl
 use super::{Encoder, Format, Record, Records};
 use crate::{Ack, Progress};
 
+/// Dropped tables would pile up, so all are forgotten and prepared again beyond this many.
+const MOST_PREPARED: usize = 20_000;
+
 /// Each attempt of a task has one such encoder.
 pub struct RecordEncoder {
     encoder: Box<dyn Encoder>,
@@ -80,6 +83,9 @@ impl RecordEncoder {
 
     /// This method returns the tables that the encoder has refused.
     async fn prepare(&mut self, batch: &Batch) -> Result<Vec<(TableName, Error)>> {
+        if self.prepared.len() > MOST_PREPARED {
+            self.prepared.clear();
+        }
         let mut refused = Vec::new();
         for table in &batch.tables {
             if self.prepared.get(&table.name) == Some(&table.version) {

@@ -63,7 +63,7 @@ impl Window {
             && let (Some(before), Some(after)) = (log.before(change), log.after(change))
             && table.key.iter().any(|column| !is_same(before, after, *column))
         {
-            state.record_moved_row(table, after);
+            state.record_moved_row(table, before, after);
             if self.is_open {
                 self.moved.insert(table.name.clone());
             }

@@ -105,6 +105,7 @@ impl Format for Dms {
     fn requirements(&self) -> Requirements {
         Requirements {
             statements: true,
+            numbers_statements: true,
             definitions: Definitions::AfterCopy,
             announces_truncates: true,
             ..Requirements::default()

@@ -63,7 +63,7 @@ impl SinkConnector for StdoutConfig {
         }
     }
 
-    async fn check(&self, pipeline: &PipelineInfo, _keyings: &[(TableName, KeyStrategy)]) -> Vec<Finding> {
+    async fn check(&self, pipeline: &PipelineInfo, _key_strategies: &[(TableName, KeyStrategy)]) -> Vec<Finding> {
         let mut findings = Vec::new();
         // A line holds neither the record's key nor its headers.
         if let Some(format) = &pipeline.format

@@ -73,7 +73,11 @@ impl PartitionReader {
             if is_drained {
                 self.pass_markers(&topics)?;
             }
-            let newest = state.batch.origins.last().and_then(|origin| origin.commit_micros);
+            // A record without a commit time is as old as the time at which it was written to its topic.
+            let newest = state.batch.origins.last().and_then(|origin| {
+                let written = origin.upstream.map(|upstream| upstream.micros);
+                origin.commit_micros.or(written)
+            });
             self.task.progress.read_up_to(if is_drained { None } else { newest });
             self.report_grown_topics(&mut state);
             if self.position != sent || !state.batch.is_empty() {

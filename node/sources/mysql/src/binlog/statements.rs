@@ -156,7 +156,9 @@ impl BinlogReader<'_> {
         }
         // The origin takes the number of the first step, so the steps are counted after it is made.
         let origin = open.add_origin(&self.events.log_position.file, offset, &mut self.batch);
-        open.changes += effects.iter().map(|(_, effect)| effect.steps()).sum::<u32>();
+        if self.sender.task.requirements.numbers_statements {
+            open.changes += effects.iter().map(|(_, effect)| effect.steps()).sum::<u32>();
+        }
         let statement = tailrace_change::Statement {
             origin,
             text: ddl.text.to_owned(),

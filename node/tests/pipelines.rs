@@ -106,7 +106,7 @@ fn a_sink_that_takes_rows_refuses_a_formats_keys_and_only_it_takes_a_relay() {
         "type = 'iceberg'\nwarehouse = 'w'\n[format]\nskip = []",
     );
     assert!(
-        refused.ends_with("(an Iceberg sink takes only the keys of [format] that hide columns)"),
+        refused.starts_with("an Iceberg sink takes only the keys of [format] that hide columns; line "),
         "{refused}"
     );
     assert_eq!(

@@ -12,7 +12,8 @@ use crate::{Edit, Record};
 pub struct Promises {
     /// No kill repeats a change, and a former owner commits nothing. Otherwise it only stores no checkpoint.
     pub exactly_once: bool,
-    /// The sink ends equal after rows have gone without a delete. Otherwise the table's state must be `diverged`.
+    /// The sink ends equal after rows have gone without a delete, since it has a reader or takes truncates. Otherwise
+    /// the table's state must be `diverged`.
     pub removes_lost_rows: bool,
     /// An update that leaves a value out keeps the old one. Otherwise its table must be parked.
     pub merges_partial_rows: bool,

@@ -162,6 +162,11 @@ impl<Source: SourceFixture, Sink: SinkFixture> Harness<Source, Sink> {
         self.node.take().expect("a node runs")
     }
 
+    /// The next start is in a new cluster, which knows nothing of the last.
+    pub fn replace_cluster(&mut self) {
+        self.cluster = Cluster::new(&format!("{}-again", self.name));
+    }
+
     /// This method does what the leader does once a deleted pipeline's task has stopped.
     pub fn retire(&self) {
         let (name, shard) = self.shard();
@@ -322,14 +327,24 @@ impl<Source: SourceFixture, Sink: SinkFixture> Harness<Source, Sink> {
         if Sink::PROMISES.removes_lost_rows {
             return self.expect_equal();
         }
-        self.wait_for(
-            "the table is diverged, since the sink does not promise to remove lost rows",
-            |harness| {
+        let what = "the table is diverged, since the sink does not promise to remove lost rows";
+        self.wait_until(what, |harness| {
+            let status = harness.table_status();
+            if status.as_ref().is_some_and(|status| status.state == State::Diverged) {
+                return Ok(());
+            }
+            let is_equal = || {
                 harness
-                    .table_status()
-                    .is_some_and(|status| status.state == State::Diverged)
-            },
-        );
+                    .sink
+                    .read()
+                    .and_then(|records| harness.judge_table(&records))
+                    .is_ok()
+            };
+            if status.is_none() && is_equal() {
+                harness.fail("the table has ended equal, so promise `removes_lost_rows: true`");
+            }
+            Err("not yet".into())
+        });
     }
 
     fn judge_table(&self, records: &[Record]) -> Result<(), String> {

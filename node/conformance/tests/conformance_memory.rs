@@ -96,3 +96,16 @@ fn partial_updates_during_the_copy_lose_no_value() {
     });
     harness.expect_equal();
 }
+
+#[test]
+fn another_cluster_goes_on_from_the_sinks_checkpoint_though_its_epochs_are_lower() {
+    let mut harness = MemoryHarness::create();
+    for _ in 0..2 {
+        harness.start_streaming();
+        harness.stop();
+    }
+    harness.replace_cluster();
+    harness.write_random(20);
+    harness.start();
+    harness.expect_equal();
+}

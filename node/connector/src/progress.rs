@@ -159,6 +159,7 @@ impl Progress {
         self.0.lock().stats.diverged_in_sink = tables;
     }
 
+    /// So many changes have not reached the sink, as when their table is parked.
     pub fn left_out(&self, changes: usize) {
         self.0.lock().stats.left_out += changes as u64;
     }
@@ -337,6 +338,12 @@ impl Ack {
         if state.attempt == self.attempt {
             state.stats.pending_rows -= rows as u64;
         }
+    }
+
+    /// This many of the batch's rows are withheld, and are counted as left out.
+    pub(crate) fn leave_out(&mut self, rows: usize) {
+        self.withhold(rows);
+        self.progress.left_out(rows);
     }
 
     /// This method returns the source's position just after the batch.

@@ -4,6 +4,7 @@ mod checkpoint_batcher;
 mod commit_queue;
 mod ownership;
 mod parked;
+mod pending_batch;
 mod reader;
 
 use std::fmt;
@@ -14,21 +15,18 @@ pub use checkpoint_batcher::{CheckpointBatcher, FailureSender};
 pub use commit_queue::{CheckpointAdvance, CommitQueue, CommitterRole, PendingPlan, PendingPlans};
 pub use ownership::{Ownership, PipelineOwner};
 pub use parked::ParkedTable;
+pub use pending_batch::PendingBatch;
 pub use reader::{
     DuplicateRule, Effect, Image, Locator, NULL_HASH, Owner, Projection, ShardTable, SinkReader, SinkView, StoredRow,
 };
 use serde::{Deserialize, Serialize};
-use tailrace_change::{Batch, Column, Error, ErrorKind, Result, TableName};
+use tailrace_change::{Column, Error, ErrorKind, Result, TableName};
 use tokio::sync::watch;
 
-use crate::{Ack, Checkpointer, Progress, Source};
+use crate::{Checkpointer, Progress, Source};
 
-pub struct PendingBatch {
-    pub batch: Batch,
-    pub ack: Ack,
-}
-
-/// A task presents this token to show that it owns its shard at this epoch.
+/// A task presents this token to show that it owns its shard at this epoch. Epochs rise within one cluster, and say
+/// nothing across clusters. A task that restarts on its node keeps its epoch.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct FencingToken {
     pub shard: String,

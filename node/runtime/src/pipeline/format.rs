@@ -58,7 +58,7 @@ pub fn rules_alone(
         } else {
             "a"
         };
-        format!("{cause} ({article} {name} sink takes only the keys of [format] that hide columns)")
+        format!("{article} {name} sink takes only the keys of [format] that hide columns; {cause}")
     };
     let config: RulesConfig = document.format().map_err(explain)?.unwrap_or_default();
     if let Some(mappings) = mappings {

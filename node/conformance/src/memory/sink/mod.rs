@@ -86,8 +86,12 @@ impl SinkConnector for MemorySinkConfig {
         vec![finding]
     }
 
-    fn build(&self, _: &SinkContext) -> Result<Arc<dyn Sink>> {
-        Ok(Arc::new(MemorySink { config: self.clone() }))
+    fn build(&self, context: &SinkContext) -> Result<Arc<dyn Sink>> {
+        let cluster = context.coordinator.identity().cluster;
+        Ok(Arc::new(MemorySink {
+            config: self.clone(),
+            cluster,
+        }))
     }
 
     fn reader(&self, _: &SinkContext) -> Result<Option<Arc<dyn SinkReader>>> {

@@ -40,6 +40,13 @@ pub struct KeptRow {
     is_marked: bool,
 }
 
+/// A task's attempts share its token, and never run at the same time.
+#[derive(Clone, PartialEq, Eq)]
+pub struct ShardOwner {
+    pub cluster: String,
+    pub token: FencingToken,
+}
+
 pub struct Store {
     password: String,
     state: Mutex<State>,
@@ -58,7 +65,7 @@ struct State {
 
 #[derive(Default)]
 struct Shard {
-    epoch: u64,
+    owner: Option<ShardOwner>,
     checkpoint: Option<String>,
     tables: BTreeMap<TableName, Table>,
 }
@@ -82,10 +89,18 @@ impl Store {
         Ok(store)
     }
 
-    /// From here on, the store refuses the tokens of earlier epochs.
-    pub(super) fn fence(&self, token: &FencingToken) -> Result<()> {
+    /// From here on, the store refuses every other owner of the shard. Each cluster counts its own epochs, so a task of
+    /// another cluster takes over whatever its epoch is.
+    pub(super) fn fence(&self, owner: &ShardOwner) -> Result<()> {
         let mut state = self.state.lock();
-        state.admit(token)?.epoch = token.epoch;
+        let shard = state.shards.entry(owner.token.shard.clone()).or_default();
+        if let Some(last) = &shard.owner
+            && last.cluster == owner.cluster
+            && last.token.epoch > owner.token.epoch
+        {
+            return Err(owner.refusal());
+        }
+        shard.owner = Some(owner.clone());
         Ok(())
     }
 
@@ -107,7 +122,7 @@ impl Store {
     /// This method stores all of the operations and the checkpoint, or none of them.
     pub(super) async fn commit(
         &self,
-        token: &FencingToken,
+        owner: &ShardOwner,
         operations: Vec<(TableName, Operation)>,
         checkpoint: String,
     ) -> Result<()> {
@@ -119,7 +134,7 @@ impl Store {
             return Err(failure);
         }
         let count = operations.len();
-        let shard = state.admit(token)?;
+        let shard = state.admit(owner)?;
         for (table, operation) in operations {
             shard.tables.entry(table).or_default().apply(operation);
         }
@@ -197,15 +212,20 @@ impl Store {
 }
 
 impl State {
-    fn admit(&mut self, token: &FencingToken) -> Result<&mut Shard> {
-        let shard = self.shards.entry(token.shard.clone()).or_default();
-        if token.epoch < shard.epoch {
-            return Err(Error::of(
-                ErrorKind::LeaseLost,
-                format!("shard {} has a later owner", token.shard),
-            ));
-        }
-        Ok(shard)
+    fn admit(&mut self, owner: &ShardOwner) -> Result<&mut Shard> {
+        let shard = self.shards.get_mut(&owner.token.shard);
+        shard
+            .filter(|shard| shard.owner.as_ref() == Some(owner))
+            .ok_or_else(|| owner.refusal())
+    }
+}
+
+impl ShardOwner {
+    fn refusal(&self) -> Error {
+        Error::of(
+            ErrorKind::LeaseLost,
+            format!("shard {} has a later owner", self.token.shard),
+        )
     }
 }
 

@@ -6,25 +6,26 @@ use async_trait::async_trait;
 use tailrace_change::{Batch, Change, ControlEvent, Error, ErrorKind, Op, Result, TableName, TableSchema};
 use tailrace_connector::{Checkpointer, FencingToken, PendingBatch, Progress, Sink, SinkWriter};
 
-use super::store::{Operation, Store};
+use super::store::{Operation, ShardOwner, Store};
 use super::{MemorySinkConfig, values};
 
 pub struct MemorySink {
     pub config: MemorySinkConfig,
+    pub cluster: String,
 }
 
 #[async_trait]
 impl Sink for MemorySink {
-    async fn open(
-        &self,
-        token: FencingToken,
-        progress: Arc<Progress>,
-    ) -> Result<(Box<dyn SinkWriter>, Option<String>)> {
+    async fn open(&self, token: FencingToken, _: Arc<Progress>) -> Result<(Box<dyn SinkWriter>, Option<String>)> {
         let store = self.config.connect()?;
+        let owner = ShardOwner {
+            cluster: self.cluster.clone(),
+            token,
+        };
         // The fence comes first. Otherwise a former owner could commit after the checkpoint was read.
-        store.fence(&token)?;
-        let checkpoint = store.checkpoint(&token.shard);
-        Ok((Box::new(MemoryWriter { store, token, progress }), checkpoint))
+        store.fence(&owner)?;
+        let checkpoint = store.checkpoint(&owner.token.shard);
+        Ok((Box::new(MemoryWriter { store, owner }), checkpoint))
     }
 
     async fn identity(&self) -> Result<String> {
@@ -41,30 +42,21 @@ impl Sink for MemorySink {
 
 struct MemoryWriter {
     store: Arc<Store>,
-    token: FencingToken,
-    progress: Arc<Progress>,
+    owner: ShardOwner,
 }
 
 #[async_trait]
 impl SinkWriter for MemoryWriter {
-    async fn write(&mut self, pending: PendingBatch, checkpointer: &mut Checkpointer) -> Result<()> {
+    async fn write(&mut self, mut pending: PendingBatch, checkpointer: &mut Checkpointer) -> Result<()> {
+        pending.park_refused(&mut checkpointer.tables, refusal);
         let PendingBatch { batch, mut ack } = pending;
         let mut operations = operations_of_events(&batch);
         for change in &batch.changes {
-            let table = batch.table(change);
-            if let Some(why) = refusal(table, change) {
-                checkpointer.tables.park(&table.name, why);
-            }
-            if checkpointer.tables.is_parked(&table.name) {
-                ack.withhold(1);
-                self.progress.left_out(1);
-            } else {
-                operations.push((table.name.clone(), operation_of_change(&batch, change)));
-            }
+            operations.push((batch.table(change).name.clone(), operation_of_change(&batch, change)));
         }
         // The checkpoint holds the table states, so it is sealed after the last of them has changed.
         let checkpoint = checkpointer.seal(&mut ack);
-        self.store.commit(&self.token, operations, checkpoint).await?;
+        self.store.commit(&self.owner, operations, checkpoint).await?;
         ack.complete();
         Ok(())
     }
@@ -74,16 +66,15 @@ impl SinkWriter for MemoryWriter {
     }
 }
 
-fn refusal(table: &TableSchema, change: &Change) -> Option<Error> {
-    // A truncate comes with its table's name alone.
-    if table.key.is_empty() && change.op != Op::Truncate {
+fn refusal(table: &TableSchema) -> Option<Error> {
+    if table.key.is_empty() {
         return Some(Error::new(
             ErrorKind::Unsupported,
             "it has no key, which a mirror needs",
             "Give it a key.",
         ));
     }
-    table.refusal.clone()
+    None
 }
 
 /// Each of these events has a batch of its own, so they need no place among the changes.

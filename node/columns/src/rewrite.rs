@@ -27,7 +27,7 @@ impl SinkKeys {
     }
 }
 
-/// The output decides how much of the rules is left to what follows the screen.
+/// The output decides how much of the rules is left to what follows the masker.
 pub enum Output {
     /// The format applies them all as it encodes.
     Encoded,

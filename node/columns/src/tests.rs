@@ -1,4 +1,4 @@
-//! These tests drive a task's screen, with a restart between any two steps.
+//! These tests drive a task's masker, with a restart between any two steps.
 
 use std::sync::Arc;
 
@@ -61,14 +61,14 @@ fn policy(settings: Value, is_only_shard: bool) -> Arc<Policy> {
 }
 
 struct Task {
-    screen: Screen,
+    masker: ColumnMasker,
     stored: Option<Value>,
 }
 
 impl Task {
     fn start(settings: Value, tables: &[TableColumns]) -> Self {
         let mut task = Self {
-            screen: Screen::new(policy(json!({}), true)),
+            masker: ColumnMasker::new(policy(json!({}), true)),
             stored: None,
         };
         task.restart(settings, tables);
@@ -76,15 +76,15 @@ impl Task {
     }
 
     fn restart(&mut self, settings: Value, tables: &[TableColumns]) {
-        self.screen = Screen::resume(policy(settings, true), self.stored.as_ref()).unwrap();
-        self.screen.require_coverage(tables).unwrap();
-        self.screen.survey(tables);
-        self.stored = self.screen.take_memory().or(self.stored.take());
+        self.masker = ColumnMasker::resume(policy(settings, true), self.stored.as_ref()).unwrap();
+        self.masker.require_coverage(tables).unwrap();
+        self.masker.survey(tables);
+        self.stored = self.masker.take_memory().or(self.stored.take());
     }
 
     fn follow(&mut self, lineage: Lineage) {
-        self.screen.apply(&mut Batch::of_event(ControlEvent::Lineage(lineage)));
-        self.stored = self.screen.take_memory().or(self.stored.take());
+        self.masker.apply(&mut Batch::of_event(ControlEvent::Lineage(lineage)));
+        self.stored = self.masker.take_memory().or(self.stored.take());
     }
 
     fn rename(&mut self, table: &str, pairs: &[(&str, &str)]) {
@@ -109,8 +109,8 @@ impl Task {
     /// This method returns the values that the sink gets of a row, or why it gets none.
     fn row(&mut self, table_name: &str, columns: &str) -> String {
         let mut batch = updates(&table(table_name, columns), 1);
-        self.screen.apply(&mut batch);
-        self.stored = self.screen.take_memory().or(self.stored.take());
+        self.masker.apply(&mut batch);
+        self.stored = self.masker.take_memory().or(self.stored.take());
         let Some(change) = batch.changes.first() else {
             let [(_, ControlEvent::Refused { why, .. })] = &batch.events[..] else {
                 panic!("{:?}", batch.events)
@@ -142,9 +142,9 @@ fn rows_are_rewritten_with_no_allocation_for_each() {
     // The SHA-256 of "BC" starts with these digits.
     assert_eq!(task.row("t", COLUMNS), "ID *** 7689 NO NAME");
     let table = table("t", COLUMNS);
-    task.screen.apply(&mut updates(&table, 1));
+    task.masker.apply(&mut updates(&table, 1));
     let mut batch = updates(&table, 10_000);
-    let counted = allocation_counter::measure(|| task.screen.apply(&mut batch));
+    let counted = allocation_counter::measure(|| task.masker.apply(&mut batch));
     assert!(counted.count_total < 10, "{} allocations", counted.count_total);
 }
 
@@ -174,7 +174,7 @@ fn rewritten(before: BeforeImage, images: &[&str]) -> Vec<String> {
         }
     }
     Task::start(every_kind(), &[listed("t", COLUMNS)])
-        .screen
+        .masker
         .apply(&mut batch);
     let describe = |change: &Change| {
         let mut words = Vec::new();
@@ -289,10 +289,10 @@ fn a_new_shard_takes_over_the_former_names_of_the_columns_that_it_has() {
     });
     let new_shard = |tables: &[TableColumns]| {
         let policy = policy(settings(), true);
-        policy.aliases.mark_recorded(&old.screen.policy.aliases.unrecorded());
-        let mut screen = Screen::new(policy);
-        screen.inherit(tables);
-        screen.require_coverage(tables).map(|()| Task { screen, stored: None })
+        policy.aliases.mark_recorded(&old.masker.policy.aliases.unrecorded());
+        let mut masker = ColumnMasker::new(policy);
+        masker.inherit(tables);
+        masker.require_coverage(tables).map(|()| Task { masker, stored: None })
     };
     let mut task = new_shard(&[listed("t", "id tax_id"), listed("u", "id tax_id")]).unwrap();
     assert_eq!([task.row("t", "id tax_id"), task.row("u", "id tax_id")], ["ID", "ID"]);
@@ -430,7 +430,7 @@ fn a_pattern_must_match_unless_it_is_optional_or_another_shard_may_have_its_tabl
     let tables = [listed("t", "id card"), listed("u", "id name")];
     let faults = |pattern: &str, optional: &[&str], is_only_shard| {
         let settings = json!({ "exclude_columns": [pattern], "optional_columns": optional });
-        Screen::new(policy(settings, is_only_shard))
+        ColumnMasker::new(policy(settings, is_only_shard))
             .coverage(&tables)
             .faults
             .len()
@@ -450,7 +450,7 @@ fn a_pattern_must_match_unless_it_is_optional_or_another_shard_may_have_its_tabl
         );
         assert_eq!(faults(pattern, &[pattern], true), 0, "{pattern}");
     }
-    let coverage = || Screen::new(policy(json!({ "exclude_columns": ["d.later.x"] }), false)).coverage(&tables);
+    let coverage = || ColumnMasker::new(policy(json!({ "exclude_columns": ["d.later.x"] }), false)).coverage(&tables);
     assert_eq!(Coverage::on_no_shard(&[coverage(), coverage()]).len(), 1);
     assert_eq!(Coverage::on_no_shard(&[coverage(), Coverage::default()]).len(), 0);
 }

@@ -33,12 +33,12 @@ pub struct SharedReads {
     pipeline: String,
     pub(crate) reader: Arc<dyn SinkReader>,
     folder: PathBuf,
-    places: Mutex<HashMap<String, Place>>,
+    places: Mutex<HashMap<String, ReadQueue>>,
 }
 
 /// Repairs wait here for the next read of one topic or table.
 #[derive(Default)]
-struct Place {
+struct ReadQueue {
     waiting: Vec<(ShardTable, oneshot::Sender<Result<Participant>>)>,
     is_served: bool,
     /// This many reads have followed each other closely.
@@ -104,7 +104,7 @@ impl SharedReads {
         }
     }
 
-    fn with_place<T>(&self, name: &str, work: impl FnOnce(&mut Place) -> T) -> T {
+    fn with_place<T>(&self, name: &str, work: impl FnOnce(&mut ReadQueue) -> T) -> T {
         work(self.places.lock().entry(name.to_owned()).or_default())
     }
 

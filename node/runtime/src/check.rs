@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use tailrace_change::{Error, ErrorKind, Result, TableName, TableSchema};
-use tailrace_columns::{Coverage, Screen};
+use tailrace_columns::{ColumnMasker, Coverage};
 use tailrace_connector::format::KeyStrategy;
 use tailrace_connector::{Finding, Verdict};
 use tailrace_coordinator::Shard;
@@ -120,7 +120,7 @@ async fn check_rules(pipeline: &Pipeline, scope: Scope<'_>) -> Vec<Finding> {
     for (subject, listing) in listings {
         match listing {
             Ok(Some(tables)) => {
-                let coverage = Screen::new(pipeline.columns.clone()).coverage(&tables);
+                let coverage = ColumnMasker::new(pipeline.columns.clone()).coverage(&tables);
                 findings.extend(
                     coverage
                         .faults
@@ -154,7 +154,7 @@ async fn check_rules(pipeline: &Pipeline, scope: Scope<'_>) -> Vec<Finding> {
 }
 
 /// This function returns one shard's tables as the sink would get them. One that the rules do not fit has a refusal.
-async fn screened_tables(pipeline: &Pipeline, name: &str, shard: &Shard) -> Result<Vec<Arc<TableSchema>>> {
+async fn masked_tables(pipeline: &Pipeline, name: &str, shard: &Shard) -> Result<Vec<Arc<TableSchema>>> {
     let source = pipeline.source.build(name);
     let Some(table_source) = source.table_source() else {
         return Ok(Vec::new());
@@ -166,11 +166,11 @@ async fn screened_tables(pipeline: &Pipeline, name: &str, shard: &Shard) -> Resu
         return Ok(tables);
     }
     let columns = source.columns(&shard.hosts).await?.unwrap_or_default();
-    let mut screen = Screen::new(pipeline.columns.clone());
-    let reported = screen.coverage(&columns).faults;
-    screen.survey(&columns);
-    let screened = tables.iter().map(|table| screen.table(table));
-    Ok(screened
+    let mut masker = ColumnMasker::new(pipeline.columns.clone());
+    let reported = masker.coverage(&columns).faults;
+    masker.survey(&columns);
+    let masked = tables.iter().map(|table| masker.table(table));
+    Ok(masked
         .filter(|table| table.refusal.as_ref().is_none_or(|why| !reported.contains(why)))
         .collect())
 }
@@ -198,7 +198,7 @@ async fn key_tables(pipeline: &Pipeline, findings: &mut Vec<Finding>) -> Vec<(Ta
     let Some((name, shard)) = pipeline.read_shards().await.unwrap_or_default().pop_first() else {
         return key_strategies;
     };
-    let tables = screened_tables(pipeline, &name, &shard).await.unwrap_or_else(|error| {
+    let tables = masked_tables(pipeline, &name, &shard).await.unwrap_or_else(|error| {
         findings.push(Finding::warn(
             "format",
             format!("no table was looked at: {error}"),

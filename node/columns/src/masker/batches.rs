@@ -1,4 +1,4 @@
-//! The screen rewrites the source's batches, and follows the events in them.
+//! The masker rewrites the source's batches, and follows the events in them.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -8,13 +8,13 @@ use tailrace_change::{
     TableName, TableSchema,
 };
 
-use super::{Screen, Version};
+use super::{ColumnMasker, Version};
 use crate::Output;
 
 /// A change that is left out has this in place of its table's index.
 const LEFT_OUT: u32 = u32::MAX;
 
-/// A pass holds the state of one batch while the screen works on it.
+/// A pass holds the state of one batch while the masker works on it.
 struct Pass {
     /// The batch had these tables when it came from the source.
     tables: Vec<Arc<TableSchema>>,
@@ -38,7 +38,7 @@ impl Pass {
     }
 }
 
-impl Screen {
+impl ColumnMasker {
     /// The changes of a table that has to stop are replaced by a [`ControlEvent::Refused`].
     pub fn apply(&mut self, batch: &mut Batch) {
         let tables = std::mem::take(&mut batch.tables);

@@ -1,4 +1,4 @@
-//! The screen stands first in a task's stream, so that nothing after it meets a table that the rules have not been
+//! The masker stands first in a task's stream, so that nothing after it meets a table that the rules have not been
 //! fitted to.
 
 mod batches;
@@ -15,7 +15,7 @@ use versions::{Columns, Version};
 use crate::history::ColumnHistory;
 use crate::{Coverage, Output, Rules, SharedAliases};
 
-/// All screens of a pipeline share its policy.
+/// All maskers of a pipeline share its policy.
 pub struct Policy {
     pub rules: Arc<Rules>,
     pub output: Output,
@@ -24,9 +24,9 @@ pub struct Policy {
     pub aliases: Arc<SharedAliases>,
 }
 
-/// Each attempt of a task has its own screen.
+/// Each attempt of a task has its own masker.
 #[derive(Clone)]
-pub struct Screen {
+pub struct ColumnMasker {
     pub(crate) policy: Arc<Policy>,
     history: ColumnHistory,
     /// The history differs from what the checkpoint holds.
@@ -43,7 +43,7 @@ pub struct Screen {
     warnings: Vec<Error>,
 }
 
-impl Screen {
+impl ColumnMasker {
     pub fn new(policy: Arc<Policy>) -> Self {
         Self {
             policy,
@@ -77,16 +77,16 @@ impl Screen {
     /// This function begins an attempt. `tables` are the source's, if it can list them. The start fails if new rules do
     /// not match them.
     pub fn start(policy: Arc<Policy>, stored: Option<&Value>, tables: Option<&[TableColumns]>) -> Result<Self> {
-        let mut screen = Self::resume(policy, stored)?;
+        let mut masker = Self::resume(policy, stored)?;
         if let Some(tables) = tables {
             if stored.is_none() {
-                screen.inherit(tables);
+                masker.inherit(tables);
             }
-            screen.require_coverage(tables)?;
-            screen.survey(tables);
+            masker.require_coverage(tables)?;
+            masker.survey(tables);
         }
-        screen.policy.aliases.add(&screen.history);
-        Ok(screen)
+        masker.policy.aliases.add(&masker.history);
+        Ok(masker)
     }
 
     /// This method takes over what the pipeline's other shards have learnt.

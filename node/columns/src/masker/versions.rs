@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use tailrace_change::{Aliases, Error, ErrorKind, Result, TableName, TableSchema};
 
-use super::Screen;
+use super::ColumnMasker;
 use crate::coverage::{is_implied, matches, must_match, unmatched};
 use crate::history::TableHistory;
 use crate::rewrite::Rewrite;
@@ -76,7 +76,7 @@ impl Columns {
     }
 }
 
-impl Screen {
+impl ColumnMasker {
     pub(super) fn version(&mut self, table: &Arc<TableSchema>) -> Arc<Version> {
         if let Some(version) = self.versions.get(&table.version) {
             return version.clone();

@@ -19,7 +19,9 @@ pub use declared_field::DeclaredField;
 pub use key_layout::{DEFAULT_SHARD_FIELD, ShardKey, key_layout_name};
 pub use key_strategy::KeyStrategy;
 pub use missing_values::{has_only_old_key, old_value_refusal, partial_row_refusal};
-pub use read_back::{Author, DecodedRow, Projector, ReadBack, RecordParser, SOURCE_HEADER, StoredRecord, VisitImage};
+pub use read_back::{
+    DecodedRow, Projector, ReadBack, RecordParser, RecordSource, SOURCE_HEADER, StoredRecord, VisitImage,
+};
 pub use record_encoder::RecordEncoder;
 pub use records::{Record, Records};
 pub use route::{OwnTopic, Route};

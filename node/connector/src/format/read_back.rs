@@ -56,7 +56,7 @@ pub trait RecordParser: Send {
 
 /// The author is the shard and table for which a record was written.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Author {
+pub enum RecordSource {
     Part(usize),
     /// This pipeline wrote it for another shard or table.
     Other(Arc<(String, TableName)>),
@@ -66,7 +66,7 @@ pub enum Author {
 /// A decoded row is one thing that a record says about a row.
 #[derive(Debug)]
 pub struct DecodedRow<'a> {
-    pub author: &'a Author,
+    pub author: &'a RecordSource,
     pub effect: Effect,
     pub key: &'a [u8],
     pub values: &'a [u64],

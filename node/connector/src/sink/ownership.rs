@@ -25,7 +25,7 @@ pub struct PipelineOwner {
 
 /// A shard's last attempt on this node got this answer.
 #[derive(Clone, Copy, PartialEq)]
-enum Admission {
+enum OpenOutcome {
     Admitted,
     Refused { epoch: u64 },
 }
@@ -33,7 +33,7 @@ enum Admission {
 /// Each node keeps one of these for each pipeline.
 pub struct Ownership {
     identity: WriterIdentity,
-    admissions: Mutex<HashMap<String, Admission>>,
+    admissions: Mutex<HashMap<String, OpenOutcome>>,
 }
 
 impl Ownership {
@@ -65,7 +65,7 @@ impl Ownership {
             let cluster = &self.identity.cluster;
             let admission = self.admissions.lock().get(&token.shard).copied();
             // A task that was refused has stopped, so only an operator makes it ask again without a move.
-            let is_restarted = admission == Some(Admission::Refused { epoch: token.epoch });
+            let is_restarted = admission == Some(OpenOutcome::Refused { epoch: token.epoch });
             if !is_restarted && (admission.is_some() || displaced.contains(cluster)) {
                 return Err(refusal(owner));
             }
@@ -85,9 +85,9 @@ impl Ownership {
     /// This method records the answer that the task gets in the end.
     pub fn note(&self, token: &FencingToken, is_admitted: bool) {
         let admission = if is_admitted {
-            Admission::Admitted
+            OpenOutcome::Admitted
         } else {
-            Admission::Refused { epoch: token.epoch }
+            OpenOutcome::Refused { epoch: token.epoch }
         };
         self.admissions.lock().insert(token.shard.clone(), admission);
     }

@@ -17,7 +17,7 @@ use crate::layout::{Event, Image, Layout};
 use crate::metadata_topics::{MetadataTopics, table_changes};
 use crate::plan::Plan;
 use crate::schema::SchemaWrapper;
-use crate::source_block::{Origin, RecordFields, SourceBlock};
+use crate::source_block::{RecordFields, SourceBlock, SourceInfoRef};
 
 /// The cache of plans is cleared at this size, since it gathers those of dropped tables and old versions.
 const MAX_PLANS: usize = 20_000;
@@ -113,7 +113,7 @@ impl TaskEncoder {
         } = self;
         let TableName { database, table } = &plan.route.table;
         let is_copy = run[0].op == Op::Read;
-        let origin = Origin::of(batch, run[0].origin);
+        let origin = SourceInfoRef::of(batch, run[0].origin);
         let source = SourceBlock {
             settings,
             shard,
@@ -168,7 +168,8 @@ impl TaskEncoder {
             && truncates
             && table_changes(statement).is_empty()
             && next.op == Op::Truncate
-            && Origin::of(batch, next.origin).has_position_of(&Origin::of(batch, statement.origin), &self.settings)
+            && SourceInfoRef::of(batch, next.origin)
+                .has_position_of(&SourceInfoRef::of(batch, statement.origin), &self.settings)
     }
 
     /// Each row is deleted under the key that it is stored with, whatever key the present settings would give it.
@@ -188,7 +189,7 @@ impl TaskEncoder {
         out.routes.push(Arc::new(settings.route(name)));
         // No event of the log stands behind these deletes.
         let no_info = SourceInfo::default();
-        let origin = Origin::new(batch, &no_info);
+        let origin = SourceInfoRef::new(batch, &no_info);
         let TableName { database, table } = name;
         let source = SourceBlock {
             settings,

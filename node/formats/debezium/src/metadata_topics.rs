@@ -10,7 +10,7 @@ use tailrace_format_json::{self as json, put};
 use crate::Settings;
 use crate::metadata::source_schema;
 use crate::schema::{Schema, SchemaWrapper};
-use crate::source_block::{Order, Origin, SourceBlock, SourceWriter};
+use crate::source_block::{Order, SourceBlock, SourceInfoRef, SourceWriter};
 
 /// Each topic is here only if the pipeline asks for it.
 pub struct MetadataTopics {
@@ -81,9 +81,9 @@ impl MetadataTopics {
     pub fn write(&mut self, out: &mut Records, settings: &Settings, shard: &str, batch: &Batch, event: &ControlEvent) {
         match event {
             ControlEvent::Begin { origin, is_repeat } => {
-                self.begin(out, settings, Origin::of(batch, *origin), *is_repeat)
+                self.begin(out, settings, SourceInfoRef::of(batch, *origin), *is_repeat)
             }
-            ControlEvent::Commit { origin } => self.commit(out, Origin::of(batch, *origin)),
+            ControlEvent::Commit { origin } => self.commit(out, SourceInfoRef::of(batch, *origin)),
             ControlEvent::Heartbeat => {
                 if let Some(topic) = &self.heartbeats {
                     topic.write_json(out, &settings.prefix, &json!({ "ts_ms": now_micros() / 1000 }));
@@ -105,7 +105,7 @@ impl MetadataTopics {
         };
         let names = Vec::from_iter(changes.iter().map(|(_, name)| name.table.as_str())).join(",");
         let table = if changes.is_empty() { None } else { Some(names.as_str()) };
-        let origin = Origin::of(batch, statement.origin);
+        let origin = SourceInfoRef::of(batch, statement.origin);
         let source = SourceBlock {
             settings,
             shard,
@@ -119,7 +119,7 @@ impl MetadataTopics {
         });
     }
 
-    fn begin(&mut self, out: &mut Records, settings: &Settings, origin: Origin, is_repeat: bool) {
+    fn begin(&mut self, out: &mut Records, settings: &Settings, origin: SourceInfoRef, is_repeat: bool) {
         let Some(topic) = &self.transactions else { return };
         let id = origin.transaction_id(settings);
         if !is_repeat {
@@ -132,7 +132,7 @@ impl MetadataTopics {
         });
     }
 
-    fn commit(&mut self, out: &mut Records, origin: Origin) {
+    fn commit(&mut self, out: &mut Records, origin: SourceInfoRef) {
         let (Some(topic), Some(Transaction { id, events, tables })) = (&self.transactions, self.open.take()) else {
             return;
         };
@@ -144,7 +144,7 @@ impl MetadataTopics {
     }
 }
 
-fn boundary(status: &str, id: &str, events: Option<i64>, tables: Option<Vec<Value>>, origin: Origin) -> Value {
+fn boundary(status: &str, id: &str, events: Option<i64>, tables: Option<Vec<Value>>, origin: SourceInfoRef) -> Value {
     json!({ "status": status, "id": id, "event_count": events, "data_collections": tables, "ts_ms": origin.micros / 1000 })
 }
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use tailrace_change::TableName;
-use tailrace_connector::format::{Author, DecodedRow, Projector, RecordParser, StoredRecord};
+use tailrace_connector::format::{DecodedRow, Projector, RecordParser, RecordSource, StoredRecord};
 use tailrace_connector::{Effect, NULL_HASH, ShardTable};
 use tailrace_format_json as json;
 
@@ -17,7 +17,7 @@ const MAX_AUTHORS: usize = 50_000;
 
 pub struct TopicParser {
     splitter: RecordSplitter,
-    authors: Authors,
+    authors: RecordSources,
     /// Each part's index maps to its fields.
     fields: HashMap<usize, Fields>,
     key_text: KeyText,
@@ -40,17 +40,17 @@ impl TopicParser {
         // Debezium's own flattened records name no table, so they can be placed only in a topic that has just one.
         let unnamed = match parts {
             [(index, _, projector)] if only_shard.is_some() && flatten.is_some() && projector.route().own.is_some() => {
-                Author::Part(*index)
+                RecordSource::Part(*index)
             }
-            _ => Author::Unknown,
+            _ => RecordSource::Unknown,
         };
-        let authors = Authors {
+        let authors = RecordSources {
             prefix: settings.prefix.clone(),
             only_shard: only_shard.map(String::from),
             parts: parts.iter().map(|(index, part, _)| (name(part), *index)).collect(),
             unnamed,
             known: HashMap::new(),
-            last: (Vec::new(), Author::Unknown),
+            last: (Vec::new(), RecordSource::Unknown),
             names: Vec::new(),
         };
         Self {
@@ -72,11 +72,11 @@ impl RecordParser for TopicParser {
         let stored = self.splitter.read(record);
         let author = stored
             .as_ref()
-            .map_or(&Author::Unknown, |stored| self.authors.find(stored));
+            .map_or(&RecordSource::Unknown, |stored| self.authors.find(stored));
         let micros = stored
             .as_ref()
             .and_then(|it| std::str::from_utf8(it.source?.micros).ok()?.parse().ok());
-        let part = if let Author::Part(index) = author {
+        let part = if let RecordSource::Part(index) = author {
             self.fields.get(index)
         } else {
             None
@@ -171,20 +171,20 @@ impl Fields {
     }
 }
 
-struct Authors {
+struct RecordSources {
     prefix: String,
     only_shard: Option<String>,
     parts: HashMap<(String, TableName), usize>,
-    unnamed: Author,
+    unnamed: RecordSource,
     /// The authors are cached by the texts of the names in `source`.
-    known: HashMap<Vec<u8>, Author>,
-    last: (Vec<u8>, Author),
+    known: HashMap<Vec<u8>, RecordSource>,
+    last: (Vec<u8>, RecordSource),
     names: Vec<u8>,
 }
 
-impl Authors {
+impl RecordSources {
     #[inline]
-    fn find(&mut self, stored: &RecordParts) -> &Author {
+    fn find(&mut self, stored: &RecordParts) -> &RecordSource {
         let Some(source) = &stored.source else {
             return &self.unnamed;
         };
@@ -204,16 +204,16 @@ impl Authors {
         &self.last.1
     }
 
-    fn identify_and_cache(&mut self, source: &SourceNames) -> Author {
+    fn identify_and_cache(&mut self, source: &SourceNames) -> RecordSource {
         if self.known.len() >= MAX_AUTHORS {
             self.known.clear();
         }
-        let author = self.identify(source).unwrap_or(Author::Unknown);
+        let author = self.identify(source).unwrap_or(RecordSource::Unknown);
         self.known.insert(self.names.clone(), author.clone());
         author
     }
 
-    fn identify(&self, source: &SourceNames) -> Option<Author> {
+    fn identify(&self, source: &SourceNames) -> Option<RecordSource> {
         let text = |json: &[u8]| serde_json::from_slice::<String>(json).ok();
         let (prefix, table) = (
             text(source.name)?,
@@ -223,17 +223,16 @@ impl Authors {
             (Some(shard), _) => shard,
             // Debezium names no shard. Where there was a connector for each, `import` names it after their prefixes.
             (None, Some(shard)) => shard.clone(),
-            (None, None) => return self.parts.get(&(prefix, table)).copied().map(Author::Part),
+            (None, None) => return self.parts.get(&(prefix, table)).copied().map(RecordSource::Part),
         };
         // Another pipeline may write to the same topic, with shards of the same names.
         if prefix != self.prefix {
             return None;
         }
         let name = (shard, table);
-        Some(
-            self.parts
-                .get(&name)
-                .map_or_else(|| Author::Other(name.clone().into()), |index| Author::Part(*index)),
-        )
+        Some(self.parts.get(&name).map_or_else(
+            || RecordSource::Other(name.clone().into()),
+            |index| RecordSource::Part(*index),
+        ))
     }
 }

@@ -27,14 +27,14 @@ impl Scalar<'_> {
 
 /// An origin is a [`SourceInfo`] together with the batch that holds its values.
 #[derive(Clone, Copy)]
-pub struct Origin<'a> {
+pub struct SourceInfoRef<'a> {
     batch: &'a Batch,
     info: &'a SourceInfo,
     /// The time of encoding stands in for a commit time that the source does not know.
     pub micros: i64,
 }
 
-impl<'a> Origin<'a> {
+impl<'a> SourceInfoRef<'a> {
     pub fn new(batch: &'a Batch, info: &'a SourceInfo) -> Self {
         Self {
             batch,
@@ -90,7 +90,7 @@ pub struct SourceBlock<'a> {
     pub database: &'a str,
     pub table: Option<&'a str>,
     pub is_copy: bool,
-    pub origin: Origin<'a>,
+    pub origin: SourceInfoRef<'a>,
 }
 
 /// An order gives a change's place in its transaction, counted from 1.

@@ -18,8 +18,8 @@ impl Stage {
         self.position = Some(ack.position().into());
         self.rank = batch.origins.last().map_or(self.rank, |origin| origin.rank);
         let count = batch.changes.len();
-        if let Some(screen) = &mut self.screen {
-            super::hiding::apply(screen, &mut batch, &mut self.checkpointer, &self.setup.task.progress);
+        if let Some(masker) = &mut self.masker {
+            super::hiding::apply(masker, &mut batch, &mut self.checkpointer, &self.setup.task.progress);
         }
         match batch.events.first() {
             Some((_, ControlEvent::Scanned { scan, range })) => {

@@ -1,13 +1,13 @@
 //! Every batch first passes the rules that hide columns, so nothing later meets a table that they do not fit.
 
 use tailrace_change::{Batch, Result};
-use tailrace_columns::Screen;
+use tailrace_columns::ColumnMasker;
 use tailrace_connector::{Checkpointer, Progress};
 
 use super::StageSetup;
 
 /// This function returns `None` for a pipeline without rules. It fails if new rules do not match the source's columns.
-pub(super) async fn start(setup: &StageSetup, checkpointer: &mut Checkpointer) -> Result<Option<Screen>> {
+pub(super) async fn start(setup: &StageSetup, checkpointer: &mut Checkpointer) -> Result<Option<ColumnMasker>> {
     // The checkpoint keeps what it knows of columns, since the rules may come back.
     if setup.columns.rules.is_empty() {
         return Ok(None);
@@ -21,26 +21,31 @@ pub(super) async fn start(setup: &StageSetup, checkpointer: &mut Checkpointer) -
     let tables = setup.source.columns(&hosts).await?;
     drop(turn);
     let stored = checkpointer.memory().columns.as_ref();
-    let mut screen = Screen::start(setup.columns.clone(), stored, tables.as_deref())?;
-    store(&mut screen, checkpointer);
-    Ok(Some(screen))
+    let mut masker = ColumnMasker::start(setup.columns.clone(), stored, tables.as_deref())?;
+    store(&mut masker, checkpointer);
+    Ok(Some(masker))
 }
 
-/// This function applies the rules to a batch. What that teaches the screen is stored with the batch's checkpoint.
-pub(super) fn apply(screen: &mut Screen, batch: &mut Batch, checkpointer: &mut Checkpointer, progress: &Progress) {
+/// This function applies the rules to a batch. What that teaches the masker is stored with the batch's checkpoint.
+pub(super) fn apply(
+    masker: &mut ColumnMasker,
+    batch: &mut Batch,
+    checkpointer: &mut Checkpointer,
+    progress: &Progress,
+) {
     let count = batch.changes.len();
-    screen.apply(batch);
+    masker.apply(batch);
     if batch.changes.len() < count {
         progress.left_out(count - batch.changes.len());
     }
-    for warning in screen.take_warnings() {
+    for warning in masker.take_warnings() {
         progress.warn(warning);
     }
-    store(screen, checkpointer);
+    store(masker, checkpointer);
 }
 
-fn store(screen: &mut Screen, checkpointer: &mut Checkpointer) {
-    if let Some(memory) = screen.take_memory() {
+fn store(masker: &mut ColumnMasker, checkpointer: &mut Checkpointer) {
+    if let Some(memory) = masker.take_memory() {
         checkpointer.memory_mut().columns = Some(memory);
     }
 }

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use jobs::JobHandle;
 use resume::Resumption;
 use tailrace_change::{Batch, ControlEvent, Result, TableName, TableSchema, TableState};
-use tailrace_columns::{Policy, Screen};
+use tailrace_columns::{ColumnMasker, Policy};
 use tailrace_connector::{
     Ack, Checkpointer, PendingBatch, Reservation, Resumed, Scans, SinkWriter, Source, TaskContext, TaskSettings,
 };
@@ -58,7 +58,7 @@ pub struct Stage {
     writer: Box<dyn SinkWriter>,
     checkpointer: Checkpointer,
     /// A pipeline that hides no column has none.
-    screen: Option<Screen>,
+    masker: Option<ColumnMasker>,
     triggers: Triggers,
     scans: Arc<Scans>,
     task_settings: watch::Receiver<TaskSettings>,
@@ -100,7 +100,7 @@ impl Stage {
             checkpointer: &mut checkpointer,
         };
         resumption.update_states(position.as_deref(), has_jumped).await?;
-        let screen = hiding::start(&setup, &mut checkpointer).await?;
+        let masker = hiding::start(&setup, &mut checkpointer).await?;
         let rank = position.as_deref().map_or(0, |position| setup.source.rank(position));
         let (requester, requests) = mpsc::unbounded_channel();
         let mut task_settings = setup.task.task_settings.clone();
@@ -109,7 +109,7 @@ impl Stage {
             setup,
             writer,
             checkpointer,
-            screen,
+            masker,
             triggers,
             scans,
             task_settings,

@@ -42,7 +42,7 @@ fn hidden_keys(rules: Arc<Rules>, shows_keys: bool, aliases: Arc<SharedAliases>)
     let secret = rules.salts().next().cloned();
     let hashes = secret.is_some();
     let covers = move |table: &TableSchema| {
-        // A column may be on its way to a hash that the screen has yet to hear of, and only text can be hashed.
+        // A column may be on its way to a hash that the masker has yet to hear of, and only text can be hashed.
         let may_be_hashed = hashes && table.key.iter().any(|column| table.columns[*column].kind.is_text());
         let aliased = TableSchema {
             aliases: aliases.of(&table.name),

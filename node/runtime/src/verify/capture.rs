@@ -11,7 +11,7 @@ use tailrace_connector::{
 use tailrace_repair::{Detail, SourceRows, TouchedKeys};
 use tokio::sync::{Mutex, Semaphore, watch};
 
-use super::hiding::Screens;
+use super::hiding::Maskers;
 use super::{PartName, SHARDS_AT_ONCE, Verification};
 
 const MEMORY: usize = 16 << 20;
@@ -35,7 +35,7 @@ pub struct Capture<'a> {
     view: &'a dyn SinkView,
     pub touched: TouchedKeys,
     captured: Mutex<Captured>,
-    screens: Mutex<Screens>,
+    maskers: Mutex<Maskers>,
     memory: Arc<MemoryPool>,
     throttle: Arc<Throttle>,
 }
@@ -57,7 +57,7 @@ impl<'a> Capture<'a> {
         verification: &'a Verification,
         parts: &'a [ShardTable],
         view: &'a dyn SinkView,
-        screens: Screens,
+        maskers: Maskers,
     ) -> Self {
         let throttle = Arc::<Throttle>::default();
         throttle.set(verification.pipeline.limits.for_node(1, 1));
@@ -69,7 +69,7 @@ impl<'a> Capture<'a> {
             view,
             touched: TouchedKeys::new(verification.reader.clone(), verification.spill_dir.clone()),
             captured: Mutex::new(Captured::new(verification)),
-            screens: Mutex::new(screens),
+            maskers: Mutex::new(maskers),
             memory: MemoryPool::new(MEMORY),
             throttle,
         }
@@ -111,8 +111,8 @@ impl<'a> Capture<'a> {
             while !context.progress.read().caught_up
                 && let Some(PendingBatch { mut batch, ack }) = batches.recv().await
             {
-                if let Some(screen) = self.screens.lock().await.get_mut(shard) {
-                    screen.apply(&mut batch);
+                if let Some(masker) = self.maskers.lock().await.get_mut(shard) {
+                    masker.apply(&mut batch);
                 }
                 self.take(shard, &batch).await?;
                 reached = ack.position().to_owned();

@@ -5,40 +5,36 @@ use std::collections::{HashMap, HashSet};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tailrace_change::Result;
-use tailrace_columns::Screen;
+use tailrace_columns::ColumnMasker;
 use tailrace_connector::{Checkpointer, ShardTable};
 use tailrace_proto::TableVerdict;
 
 use super::{SHARDS_AT_ONCE, Verification};
 
-/// Each shard has a screen. A pipeline without rules has none.
-pub type Screens = HashMap<String, Screen>;
+/// Each shard has a masker. A pipeline without rules has none.
+pub type Maskers = HashMap<String, ColumnMasker>;
 
 impl Verification {
-    /// This method returns screens that each know what its task knew at the checkpoint.
-    pub(super) async fn screens(&self, checkpoints: &HashMap<String, String>) -> Result<Screens> {
+    /// This method returns maskers that each know what its task knew at the checkpoint.
+    pub(super) async fn maskers(&self, checkpoints: &HashMap<String, String>) -> Result<Maskers> {
         if self.pipeline.columns.rules.is_empty() {
-            return Ok(Screens::new());
+            return Ok(Maskers::new());
         }
-        let screens = stream::iter(self.shards.clone()).map(|(name, shard)| async move {
+        let maskers = stream::iter(self.shards.clone()).map(|(name, shard)| async move {
             let resumed = Checkpointer::resume(checkpoints.get(&name).map(String::as_str), None)?;
             let stored = resumed.checkpointer.memory().columns.clone();
-            let mut screen = Screen::resume(self.pipeline.columns.clone(), stored.as_ref())?;
+            let mut masker = ColumnMasker::resume(self.pipeline.columns.clone(), stored.as_ref())?;
             let tables = self.pipeline.source.build(&name).columns(&shard.hosts).await;
             let tables = tables.map_err(|error| error.context(format_args!("shard {name}")))?;
-            screen.survey(&tables.unwrap_or_default());
-            Ok((name, screen))
+            masker.survey(&tables.unwrap_or_default());
+            Ok((name, masker))
         });
-        screens.buffer_unordered(SHARDS_AT_ONCE).boxed().try_collect().await
+        maskers.buffer_unordered(SHARDS_AT_ONCE).boxed().try_collect().await
     }
 
     /// This method returns the parts as the sink gets them, and the tables whose keys may have held a hidden column in
     /// the clear.
-    pub(super) fn screen(
-        &self,
-        mut parts: Vec<ShardTable>,
-        mut screens: Screens,
-    ) -> (Vec<ShardTable>, HashSet<String>) {
+    pub(super) fn mask(&self, mut parts: Vec<ShardTable>, mut maskers: Maskers) -> (Vec<ShardTable>, HashSet<String>) {
         let shows_keys = self
             .pipeline
             .format
@@ -46,13 +42,13 @@ impl Verification {
             .is_some_and(|format| format.unmasks_keys());
         let mut hidden_keys = HashSet::new();
         for part in &mut parts {
-            let Some(screen) = screens.get_mut(&part.shard) else {
+            let Some(masker) = maskers.get_mut(&part.shard) else {
                 continue;
             };
-            if screen.may_hide_keys(&part.table) && !shows_keys {
+            if masker.may_hide_keys(&part.table) && !shows_keys {
                 hidden_keys.insert(part.table.name.to_string());
             }
-            part.table = screen.table(&part.table);
+            part.table = masker.table(&part.table);
         }
         (parts, hidden_keys)
     }

@@ -49,10 +49,10 @@ impl Verification {
     pub async fn run(&self) -> Result<VerifyResponse> {
         let checkpoints = self.reader.checkpoints(self.shards.keys().cloned().collect()).await?;
         let starts = self.starts(&checkpoints)?;
-        let screens = self.screens(&checkpoints).await?;
-        let (parts, hidden_keys) = self.screen(self.parts().await?, screens.clone());
+        let maskers = self.maskers(&checkpoints).await?;
+        let (parts, hidden_keys) = self.mask(self.parts().await?, maskers.clone());
         let view = self.reader.view(parts.clone()).await?;
-        let capture = &Capture::new(self, &parts, &*view, screens);
+        let capture = &Capture::new(self, &parts, &*view, maskers);
 
         let copies = stream::iter(starts).map(|(shard, start): (String, String)| async move {
             self.report_progress(format!("reading shard {shard}"));

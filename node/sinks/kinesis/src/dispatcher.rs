@@ -48,7 +48,7 @@ struct Call {
 
 /// A tally counts what became of one shard's records in one call.
 #[derive(Default)]
-struct Tally {
+struct PutCounts {
     records: usize,
     throttled: usize,
 }
@@ -257,7 +257,7 @@ impl Dispatcher {
             }
             Err(error) => self.failed_whole(&items, error, now),
         };
-        let mut tallies = BTreeMap::<usize, Tally>::new();
+        let mut tallies = BTreeMap::<usize, PutCounts>::new();
         for (item, answer) in items.into_iter().zip(answers) {
             let index = self.queues.shard_index(&item);
             let tally = tallies.entry(index).or_default();
@@ -284,7 +284,7 @@ impl Dispatcher {
                 PutResult::Failed => self.queues.retry(item),
             }
         }
-        for (index, Tally { records, throttled }) in tallies {
+        for (index, PutCounts { records, throttled }) in tallies {
             self.queues.shard_queues[index]
                 .limiter
                 .answered(sent_at, now, records, throttled);

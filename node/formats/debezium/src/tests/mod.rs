@@ -7,7 +7,7 @@ use tailrace_change::{
     Batch, Cell, Change, Column, ControlEvent, DataType, LocalDateTime, Op, SourceField, SourceFieldKind, SourceInfo,
     TableName, TableSchema,
 };
-use tailrace_connector::format::{Author, Encoder, RecordParser, Records, SOURCE_HEADER, StoredRecord};
+use tailrace_connector::format::{Encoder, RecordParser, RecordSource, Records, SOURCE_HEADER, StoredRecord};
 use tailrace_connector::{Effect, Format, FormatContext, FormatEntry, NULL_HASH, ShardTable, SourceDescription};
 use tailrace_settings::Document;
 

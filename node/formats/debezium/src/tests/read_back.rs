@@ -3,7 +3,7 @@
 use super::*;
 
 /// A parser finds a record's author, effect, key and fields' hashes.
-type Parsed = (Author, Effect, String, Vec<u64>);
+type Parsed = (RecordSource, Effect, String, Vec<u64>);
 
 impl OwnedRecord {
     fn borrowed(&self) -> StoredRecord<'_> {
@@ -61,7 +61,7 @@ fn project(format: &Debezium, batch: &Batch) -> Vec<Parsed> {
     let projector = format.read_back().unwrap().projector(&part(&batch.tables[0])).unwrap();
     projector.project(batch, &batch.changes, &mut |_, key, values| {
         images.push((
-            Author::Part(7),
+            RecordSource::Part(7),
             Effect::Put,
             String::from_utf8_lossy(key).into(),
             values.into(),
@@ -191,7 +191,7 @@ fn a_table_without_a_key_is_read_back_as_rows_that_come_and_go() {
     push(&mut batch, &table, Op::Delete, &[(1, "b")]);
     let mut expected = project(&format, &batch);
     (expected[1].1, expected[3].1) = (Effect::Remove, Effect::Remove);
-    expected.push((Author::Part(7), Effect::Clear, String::new(), Vec::new()));
+    expected.push((RecordSource::Part(7), Effect::Clear, String::new(), Vec::new()));
     push(
         &mut batch,
         &TableSchema::new(table.name.clone(), Vec::new(), Vec::new()),
@@ -222,7 +222,7 @@ fn a_field_that_a_record_lacks_is_null_and_one_that_the_table_lacks_is_ignored()
     assert_eq!(parse_all(&mut parser(&format, &table, Some("s1")), &records), expected);
     assert_eq!(
         parse_all(&mut parser(&format, &table, None), &records)[0].0,
-        Author::Unknown
+        RecordSource::Unknown
     );
 }
 
@@ -255,13 +255,13 @@ fn what_is_not_the_parts_row_is_still_reported_under_its_key() {
 
     let other = |shard: &str, table| {
         (
-            Author::Other((shard.to_owned(), TableName::new("shop", table)).into()),
+            RecordSource::Other((shard.to_owned(), TableName::new("shop", table)).into()),
             Effect::Put,
         )
     };
     let mut expected = vec![other("s2", "t"), other("s1", "u")];
-    expected.extend(vec![(Author::Unknown, Effect::Remove); 2]);
-    expected.extend(vec![(Author::Unknown, Effect::Put); junk.len()]);
+    expected.extend(vec![(RecordSource::Unknown, Effect::Remove); 2]);
+    expected.extend(vec![(RecordSource::Unknown, Effect::Put); junk.len()]);
     let found = parse_all(&mut parser(&format, &ours, Some("s1")), &records);
     assert!(found.iter().all(|it| it.2 == r#"{"id":1}"#));
     assert_eq!(Vec::from_iter(found.into_iter().map(|it| (it.0, it.1))), expected);

@@ -1,7 +1,7 @@
 //! A page carries parsed records from the thread that reads a topic.
 
 use tailrace_change::Result;
-use tailrace_connector::format::{Author, DecodedRow};
+use tailrace_connector::format::{DecodedRow, RecordSource};
 use tailrace_connector::{Effect, Image, Locator, Owner, StoredRow};
 
 const FULL_BYTES: usize = 256 << 10;
@@ -14,7 +14,7 @@ pub struct Page {
 }
 
 struct Entry {
-    author: Author,
+    author: RecordSource,
     effect: Effect,
     key_end: usize,
     values_end: usize,
@@ -61,12 +61,12 @@ impl Page {
         let mut values_start = 0;
         for entry in &self.entries {
             let owner = match &entry.author {
-                Author::Part(index) => Owner::Part(*index),
-                Author::Other(other) => Owner::Other {
+                RecordSource::Part(index) => Owner::Part(*index),
+                RecordSource::Other(other) => Owner::Other {
                     shard: &other.0,
                     table: &other.1,
                 },
-                Author::Unknown => Owner::Unknown,
+                RecordSource::Unknown => Owner::Unknown,
             };
             let key = &self.keys[key_start..entry.key_end];
             let values = &self.values[values_start..entry.values_end];

@@ -27,7 +27,7 @@ pub struct View {
     read_back: Arc<dyn ReadBack>,
     only_shard: Option<String>,
     parts: Vec<Result<Projected>>,
-    places: Vec<Place>,
+    places: Vec<TopicParts>,
     resolver: TopicResolver,
     reader: SharedReader,
     segments: Arc<Mutex<Vec<Segment>>>,
@@ -40,7 +40,7 @@ struct Projected {
     place: usize,
 }
 
-struct Place {
+struct TopicParts {
     route: Route,
     parts: Vec<usize>,
     gap: Option<Error>,
@@ -109,7 +109,7 @@ impl View {
                 Err(refusal) => Err(refusal),
             };
             let may_be_read = gap.is_ok();
-            self.places.push(Place {
+            self.places.push(TopicParts {
                 route: route.clone(),
                 parts: Vec::new(),
                 gap: gap.unwrap_or_else(Some),

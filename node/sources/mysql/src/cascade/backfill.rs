@@ -68,7 +68,7 @@ impl Unindexed {
 }
 
 /// A refill is a query for some of a table's unindexed rows.
-pub struct Refill {
+pub struct BackfillQuery {
     pub table: TableName,
     pub condition: String,
     /// The table has this id in the index, and the query covers `count` of its oldest values.
@@ -84,7 +84,7 @@ impl Cascades {
     }
 
     /// This method returns `None` if no query can be trusted to find the rows, and the table is then read anew.
-    pub fn begin_refill(&mut self, table: &TableSchema) -> Option<Refill> {
+    pub fn begin_refill(&mut self, table: &TableSchema) -> Option<BackfillQuery> {
         let indexed = self.tables.get(&table.name)?;
         let values = &indexed.unindexed[..indexed.unindexed.len().min(VALUES_AT_ONCE)];
         let (id, count) = (indexed.id, values.len());
@@ -96,7 +96,7 @@ impl Cascades {
             self.fill_anew(&table.name);
             return None;
         };
-        Some(Refill {
+        Some(BackfillQuery {
             table: table.name.clone(),
             condition: format!("WHERE {}", alternatives.join(" OR ")),
             id,
@@ -126,19 +126,25 @@ impl Cascades {
 
     /// `found` holds the rows that the query gave and that the log has not touched since. A cascade that has reached
     /// them meanwhile has asked for another refill, which corrects them.
-    pub async fn end_refill(&mut self, host: &Host, refill: Refill, found: &Batch, is_whole: bool) -> Result<()> {
+    pub async fn end_refill(
+        &mut self,
+        host: &Host,
+        backfill: BackfillQuery,
+        found: &Batch,
+        is_whole: bool,
+    ) -> Result<()> {
         let Some(indexed) = self
             .tables
-            .get_mut(&refill.table)
-            .filter(|indexed| indexed.id == refill.id)
+            .get_mut(&backfill.table)
+            .filter(|indexed| indexed.id == backfill.id)
         else {
             return Ok(());
         };
         if !is_whole {
-            self.fill_anew(&refill.table);
+            self.fill_anew(&backfill.table);
             return Ok(());
         }
-        indexed.unindexed.drain(..refill.count);
-        self.fill(host, refill.id, found).await
+        indexed.unindexed.drain(..backfill.count);
+        self.fill(host, backfill.id, found).await
     }
 }

@@ -226,9 +226,9 @@ impl Entry {
 
 /// This type collects the fields whose weight only the server can tell.
 #[derive(Default)]
-pub struct Unweighed<'a>(HashMap<(&'a Collation, String), Vec<&'a mut u64>>);
+pub struct PendingWeights<'a>(HashMap<(&'a Collation, String), Vec<&'a mut u64>>);
 
-impl<'a> Unweighed<'a> {
+impl<'a> PendingWeights<'a> {
     pub fn add(&mut self, entry: &'a mut Entry, member: &'a GraphTable) {
         for field in &mut entry.0 {
             if let (Some(Some(collation)), Some(text)) = (member.columns.get(&field.column), field.text()) {
@@ -244,7 +244,7 @@ impl<'a> Unweighed<'a> {
 }
 
 /// This function gives each field the weight by which its collation compares it.
-pub async fn weigh(session: &mut Session, unweighed: Unweighed<'_>) -> Result<()> {
+pub async fn weigh(session: &mut Session, unweighed: PendingWeights<'_>) -> Result<()> {
     let doing = "compare the values of foreign keys";
     let mut texts: Vec<_> = unweighed.0.into_iter().collect();
     for some in texts.chunks_mut(WEIGHTS_AT_ONCE) {

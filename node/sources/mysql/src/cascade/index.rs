@@ -6,9 +6,9 @@ use bytes::BufMut;
 use tailrace_change::TableName;
 use tailrace_spill::{SpillEntries, SpillResult};
 
+use super::backfill::Unindexed;
 use super::entry::Entry;
 use super::graph::{Action, ColumnId, ForeignKey, ForeignKeyGraph};
-use super::refill::Unindexed;
 
 /// The server refuses a statement whose cascades go deeper.
 const MAX_DEPTH: usize = 15;

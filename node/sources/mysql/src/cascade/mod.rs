@@ -9,6 +9,7 @@
 //! changed, and their repairs wait until they have been read into the index. A position names the tables that have
 //! pending keys, so that those are repaired if the index is lost.
 
+mod backfill;
 mod coverage;
 mod ddl;
 mod entry;
@@ -16,19 +17,18 @@ mod graph;
 mod hidden;
 mod index;
 mod lookup;
-mod refill;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use entry::{Entry, Layout, Unweighed};
+pub use backfill::BackfillQuery;
+use entry::{Entry, Layout, PendingWeights};
 use graph::{Action, ColumnId, ForeignKeyGraph};
 pub use hidden::missing_grants;
 use index::{Coverage, CoverageGaps, Index, IndexedTable};
 pub use lookup::KeyLookup;
-pub use refill::Refill;
 use tailrace_change::{Batch, Change, Error, Op, Result, TableName, TableSchema};
 use tailrace_connector::TaskContext;
 use tailrace_spill::{SpillMap, SpillResult};
@@ -217,7 +217,7 @@ impl Cascades {
         if self.folder.is_none() {
             return Ok(());
         }
-        let mut unweighed = Unweighed::default();
+        let mut unweighed = PendingWeights::default();
         for (name, entry) in entries {
             if let Some(member) = self.graph.members.get(name) {
                 unweighed.add(entry, member);

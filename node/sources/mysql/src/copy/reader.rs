@@ -9,7 +9,7 @@ use tailrace_copy::{Chunk, ChunkSize, Key, KeyRange, LogOffset, Lookup, RowStrea
 use super::chunk::{self, RowQuery};
 use super::{CopyLog, Definition, require_process, visible};
 use crate::binlog::BinlogReader;
-use crate::cascade::{KeyLookup, Refill};
+use crate::cascade::{BackfillQuery, KeyLookup};
 use crate::decode::CharsetRegistry;
 use crate::executed_set::ExecutedSet;
 use crate::server::{Flavor, Host, Session, binlog_end, list_tables, require_select};
@@ -130,7 +130,7 @@ impl<'a> TableReader<CopyLog<'a>> for MysqlTableReader {
             queries.extend(lookup.map(CascadeQuery::Keys));
         }
         if cascades.awaits_refill(&table.schema.name) {
-            queries.extend(cascades.begin_refill(&table.schema).map(CascadeQuery::Refill));
+            queries.extend(cascades.begin_refill(&table.schema).map(CascadeQuery::BackfillQuery));
         }
         let mut answered = Vec::new();
         for query in queries {
@@ -160,14 +160,14 @@ impl<'a> TableReader<CopyLog<'a>> for MysqlTableReader {
 
 enum CascadeQuery {
     Keys(KeyLookup),
-    Refill(Refill),
+    BackfillQuery(BackfillQuery),
 }
 
 impl CascadeQuery {
     fn condition(&self) -> &str {
         match self {
             Self::Keys(lookup) => &lookup.condition,
-            Self::Refill(refill) => &refill.condition,
+            Self::BackfillQuery(backfill) => &backfill.condition,
         }
     }
 }
@@ -188,12 +188,12 @@ impl<'a> Lookup<CopyLog<'a>> for AnsweredQuery {
                 .end_lookup(&reader.host, lookup, rows, self.is_whole)
                 .await
                 .map(Some),
-            CascadeQuery::Refill(refill) => {
+            CascadeQuery::BackfillQuery(backfill) => {
                 // The limits bound what is read from the source, though these rows are not sent.
                 reader.sender.task.admit(rows.changes.len(), rows.size()).await;
                 reader
                     .cascades
-                    .end_refill(&reader.host, refill, &rows, self.is_whole)
+                    .end_refill(&reader.host, backfill, &rows, self.is_whole)
                     .await?;
                 Ok(None)
             }

@@ -1,11 +1,13 @@
 //! This benchmark measures what it costs to stream a backlog, and to copy the tables.
 
+use testbed::machine::unique;
 use testbed::mysql::numbers;
 use testbed::{Pipeline, Reader};
 
 use crate::contenders::{Arena, report, warm_and_measured};
 use crate::lake::backlog as lake;
 use crate::sysbench::{CHANGES_PER_TRANSACTION, DATABASE, Sysbench, Tables};
+use crate::warming::warm_up;
 use crate::{limits, megabytes};
 
 pub fn stream(arena: &Arena, sysbench: &Sysbench, changes: u64, with_lake: bool) {
@@ -52,15 +54,15 @@ pub fn stream(arena: &Arena, sysbench: &Sysbench, changes: u64, with_lake: bool)
         cost
     });
     let debezium = arena.connect.as_ref().map(|connect| {
-        eprintln!("Debezium streams the backlog, once to warm up and once to be measured");
-        let [_, cost] = connectors
-            .each_ref()
-            .map(|name| arena.run_debezium(connect, name, records, || connect.resume(name)));
-        before.assert_replay_gives(&after, &arena.kafka, &connectors[1], records);
+        eprintln!("Debezium streams the backlog");
+        let [warm, measured] = &connectors;
+        arena.warm_debezium(connect, &connectors[..1], &Sysbench::topics(warm), 0, records);
+        let cost = arena.run_debezium(connect, measured, records, || connect.resume(measured));
+        before.assert_replay_gives(&after, &arena.kafka, measured, records);
         cost
     });
     if let Some(ratio) = report("Backlog", "changes", changes, tailrace.as_ref(), debezium.as_ref()) {
-        arena.ratios.add("sysbench's binlog to Kafka", ratio, 8.0);
+        arena.ratios.add("sysbench's binlog to Kafka", ratio, 9.0);
     }
     if let Some(printer) = printer {
         limits::compare(arena, printer, [&before, &after], changes);
@@ -90,11 +92,13 @@ pub fn copy(arena: &Arena, sysbench: &Sysbench) {
         cost
     });
     let debezium = arena.connect.as_ref().map(|connect| {
-        eprintln!("Debezium takes a snapshot, once to warm up and once to be measured");
-        let connectors = warm_and_measured();
-        let snapshot = |name| arena.run_debezium(connect, name, rows, || arena.add_debezium(connect, name, "initial"));
-        let [_, cost] = connectors.each_ref().map(|name| snapshot(name));
-        empty.assert_replay_gives(&tables, &arena.kafka, &connectors[1], rows);
+        eprintln!("Debezium takes a snapshot");
+        let snapshot =
+            |name: &str| arena.run_debezium(connect, name, rows, || arena.add_debezium(connect, name, "initial"));
+        warm_up("Debezium", |_| snapshot(&unique("warm")));
+        let measured = unique("debezium");
+        let cost = snapshot(&measured);
+        empty.assert_replay_gives(&tables, &arena.kafka, &measured, rows);
         cost
     });
     if let Some(ratio) = report("Copy", "rows", rows, tailrace.as_ref(), debezium.as_ref()) {

@@ -10,6 +10,7 @@ use testbed::{Connect, Kafka, MySql, Pipeline, Reader, Tailrace, connect, tailra
 
 use crate::ratios::Ratios;
 use crate::sysbench::{DATABASE, Sysbench};
+use crate::warming::warm_up;
 use crate::workloads::{self, Workload};
 use crate::{backlog, latency, megabytes};
 
@@ -24,14 +25,25 @@ pub const TUNED: [(&str, &str); 5] = [
     ("producer.override.compression.type", "lz4"),
 ];
 
+pub const PARTITIONS_SETTING: &str = "topic.creation.default.partitions";
+
 #[derive(Args)]
 pub struct Options {
     /// The parts to run
     #[arg(value_enum, default_values = ["copy", "backlog", "lake", "latency", "growth", "workloads"])]
     parts: Vec<Part>,
-    /// The size of the backlog; the tables hold half as many rows
+    /// The size of the backlog; the tables hold as many rows
     #[arg(long, default_value_t = 1_000_000)]
     changes: u64,
+    /// The round trip from both contenders to Kafka, such as 10ms
+    #[arg(long, value_name = "TIME", default_value = "0s", value_parser = humantime::parse_duration)]
+    kafka_delay: Duration,
+    /// The round trip from both contenders to MySQL
+    #[arg(long, value_name = "TIME", default_value = "0s", value_parser = humantime::parse_duration)]
+    mysql_delay: Duration,
+    /// The partitions of each topic in the backlog and the copy, which have 25 topics
+    #[arg(long, default_value_t = 1)]
+    partitions: u32,
     /// The workloads to run [default: all]
     #[arg(long, value_enum, value_delimiter = ',')]
     workloads: Vec<Workload>,
@@ -73,6 +85,8 @@ pub struct Arena {
     pub kafka: Kafka,
     pub connect: Option<Connect>,
     pub has_tailrace: bool,
+    pub mysql_delay: Duration,
+    partitions: u32,
     pub ratios: Ratios,
 }
 
@@ -107,8 +121,9 @@ pub fn compare(options: &Options) {
         "--innodb-buffer-pool-size=1G",
         "--innodb-redo-log-capacity=1G",
         "--innodb-log-writer-threads=OFF",
-    ]);
-    let kafka = Kafka::start_at_full_speed();
+    ])
+    .at_distance(options.mysql_delay);
+    let kafka = Kafka::start_at_distance(options.kafka_delay);
     let wants = |part| options.parts.contains(&part);
     let plugins: &[_] = if wants(Part::Lake) {
         &["debezium", "iceberg-java"]
@@ -123,11 +138,13 @@ pub fn compare(options: &Options) {
         kafka,
         connect,
         has_tailrace,
+        mysql_delay: options.mysql_delay,
+        partitions: options.partitions,
         ratios: Ratios::default(),
     };
 
     if wants(Part::Copy) || wants(Part::Backlog) || wants(Part::Lake) {
-        let sysbench = Sysbench::prepare(&arena.mysql, options.changes / 2);
+        let sysbench = Sysbench::prepare(&arena.mysql, options.changes);
         // The backlog goes first, so that Debezium's peak memory in it owes nothing to a snapshot.
         if wants(Part::Backlog) || wants(Part::Lake) {
             backlog::stream(&arena, &sysbench, options.changes, wants(Part::Lake));
@@ -174,7 +191,9 @@ impl Arena {
     }
 
     pub fn pipeline(&self, name: &str) -> Pipeline {
-        self.source(name).to(&self.kafka)
+        self.source(name)
+            .to(&self.kafka)
+            .set("sink.topics", "partitions", self.partitions)
     }
 
     pub fn run_tailrace(&self, pipeline: &Pipeline) -> Cost {
@@ -183,11 +202,28 @@ impl Arena {
 
     /// This method creates a tuned connector, and waits until it follows the binlog.
     pub fn add_debezium(&self, connect: &Connect, name: &str, snapshot_mode: &str) {
-        let settings = [TUNED.as_slice(), &[("snapshot.mode", snapshot_mode)]].concat();
+        let partitions = self.partitions.to_string();
+        let chosen = [("snapshot.mode", snapshot_mode), (PARTITIONS_SETTING, &partitions)];
+        let settings = [TUNED.as_slice(), &chosen].concat();
         connect.add_debezium(name, &self.mysql, DATABASE, &settings);
     }
 
-    /// The Connect worker's cost from `start` until the connector has written `records`.
+    /// This method has stopped connectors send their backlog again and again, until the worker is warm. Their topics
+    /// hold `written` records before, and each pass adds `records`.
+    pub fn warm_debezium(&self, connect: &Connect, names: &[String], topics: &[String], written: u64, records: u64) {
+        let starts: Vec<_> = names.iter().map(|name| connect.offsets(name)).collect();
+        warm_up("Debezium", |pass| {
+            let resume = || names.iter().for_each(|name| connect.resume(name));
+            let cost = self.measure_debezium(connect, topics, written + pass * records, resume);
+            for (name, start) in names.iter().zip(&starts) {
+                connect.stop(name);
+                connect.rewind(name, start);
+            }
+            cost
+        });
+    }
+
+    /// This method returns the Connect worker's cost from `start` until the connector has written `records`.
     pub fn run_debezium(&self, connect: &Connect, name: &str, records: u64, start: impl FnOnce()) -> Cost {
         let cost = self.measure_debezium(connect, &Sysbench::topics(name), records, start);
         connect.stop(name);
@@ -217,7 +253,7 @@ impl Arena {
     }
 }
 
-/// Two connector names: the first only warms the JVM.
+/// This function returns two connector names, of which the first only warms the JVM.
 pub fn warm_and_measured() -> [String; 2] {
     [unique("warm"), unique("debezium")]
 }
@@ -249,6 +285,9 @@ pub fn report(title: &str, unit: &str, count: u64, tailrace: Option<&Cost>, debe
         rate(ours) / rate(theirs),
         theirs.usage.peak_bytes as f64 / ours.usage.peak_bytes as f64,
     );
-    println!("Tailrace does {ratio:.1} times as much per CPU second, in 1/{memory:.1} of the memory.");
+    let speed = theirs.wall.div_duration_f64(ours.wall);
+    println!(
+        "Tailrace does {ratio:.1} times as much per CPU second and {speed:.1} times by the clock, in 1/{memory:.1} of the memory."
+    );
     Some(ratio)
 }

@@ -13,6 +13,7 @@ mod ratios;
 mod repair;
 mod scale;
 mod sysbench;
+mod warming;
 mod workloads;
 
 use clap::{Parser, Subcommand};

@@ -180,13 +180,14 @@ pub fn compare(arena: &Arena, workloads: &[Workload], backlog: u64) {
         println!(
             "{name:26}{changes:>10}{ours:>20.0}{theirs:>10.0}{ratio:>8.1}{our_peak:>15.0}{their_peak:>8.0}{cores:>11.2}"
         );
-        arena.ratios.add(&format!("{name} to Kafka"), ratio, 4.0);
+        arena.ratios.add(&format!("{name} to Kafka"), ratio, 6.0);
     }
 }
 
 /// This function returns the count of changes in the binlogs, and what Tailrace and Debezium spent on them.
 fn measure(arena: &Arena, connect: &Connect, shape: &Shape, backlog: u64) -> (u64, [Cost; 2]) {
-    let start = |_| MySql::start_with(&["--innodb-buffer-pool-size=32M", connect::MYSQL_OPTION]);
+    let start =
+        |_| MySql::start_with(&["--innodb-buffer-pool-size=32M", connect::MYSQL_OPTION]).at_distance(arena.mysql_delay);
     let (others, database): (Vec<_>, _) = ((1..shape.shards).map(start).collect(), unique("w"));
     let servers: Vec<_> = [&arena.mysql].into_iter().chain(&others).collect();
     servers.iter().for_each(|server| shape.create(server, &database));
@@ -235,15 +236,14 @@ fn measure(arena: &Arena, connect: &Connect, shape: &Shape, backlog: u64) -> (u6
     let changes_of = |pairs: u64| pairs * 2 * shape.rows * shape.shards as u64;
     let records = primed + changes_of(pairs.div_ceil(shape.captured));
     let ours = arena.run_tailrace(&pipeline);
-    let [_, theirs] = fleets.each_ref().map(|fleet| {
-        let resume = || fleet.iter().for_each(|name| connect.resume(name));
-        let cost = arena.measure_debezium(connect, &topics(fleet), records, resume);
-        fleet.iter().for_each(|name| connect.stop(name));
-        cost
-    });
+    let [warm, measured] = &fleets;
+    arena.warm_debezium(connect, warm, &topics(warm), primed, records - primed);
+    let resume = || measured.iter().for_each(|name| connect.resume(name));
+    let theirs = arena.measure_debezium(connect, &topics(measured), records, resume);
+    measured.iter().for_each(|name| connect.stop(name));
     let histories = |prefixes| histories(arena, &topics(prefixes), records);
     assert!(
-        histories(&[pipeline.name().to_owned()]) == histories(&fleets[1]),
+        histories(&[pipeline.name().to_owned()]) == histories(measured),
         "the records differ from Debezium's"
     );
     (changes_of(pairs), [ours, theirs])

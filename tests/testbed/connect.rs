@@ -63,7 +63,7 @@ impl Connect {
              status.storage.topic={group}-statuses
              status.storage.replication.factor=1
              status.storage.partitions=1\n",
-            kafka.address(),
+            kafka.brokers(),
             plugins.display()
         );
         let worker_file = folder.join("worker.properties");
@@ -77,7 +77,7 @@ impl Connect {
             process,
             url,
             worker_file,
-            brokers: kafka.address().into(),
+            brokers: kafka.brokers().into(),
         };
         wait::eventually("Kafka Connect is ready", || {
             worker.process.assert_running();
@@ -133,7 +133,7 @@ impl Connect {
             "iceberg.catalog.type": "hadoop",
             "iceberg.catalog.warehouse": format!("file://{warehouse}"),
             "iceberg.control.topic": control,
-            "iceberg.kafka.bootstrap.servers": kafka.address(),
+            "iceberg.kafka.bootstrap.servers": kafka.brokers(),
         });
         settings.iter().for_each(|(key, value)| config[key] = json!(value));
         self.add(name, &config);
@@ -162,6 +162,16 @@ impl Connect {
 
     pub fn resume(&self, name: &str) {
         self.change("PUT", &format!("/connectors/{name}/resume"), &Value::Null);
+    }
+
+    /// This method returns the position of a stopped connector, for [`Self::rewind`].
+    pub fn offsets(&self, name: &str) -> Value {
+        self.get(&format!("/connectors/{name}/offsets"))
+    }
+
+    /// A stopped connector will read again from these offsets.
+    pub fn rewind(&self, name: &str, offsets: &Value) {
+        self.change("PATCH", &format!("/connectors/{name}/offsets"), offsets);
     }
 
     pub fn url(&self) -> &str {

@@ -11,6 +11,7 @@ use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 
 use crate::certificates::Certificates;
+use crate::link::DelayedLink;
 use crate::machine::{self, Jvm};
 use crate::process::{Process, Signal};
 use crate::proxy::Proxy;
@@ -36,6 +37,7 @@ pub struct Kafka {
     controller: String,
     cluster_id: String,
     secure_address: Option<String>,
+    link: Option<DelayedLink>,
     jvm: Jvm,
 }
 
@@ -50,6 +52,8 @@ enum Kind<'a> {
     Plain,
     Secured(&'a Certificates),
     Managed,
+    /// It has a second listener, which is this round trip away.
+    Distant(Duration),
     /// It takes over this data folder.
     Restored(&'a Path),
 }
@@ -82,6 +86,14 @@ impl Kafka {
 
     pub fn start_at_full_speed() -> Self {
         Self::create(Jvm::FullSpeed, None)
+    }
+
+    /// This function starts such a broker with its [`Self::brokers`] this far away. The testbed's own clients stay near.
+    pub fn start_at_distance(round_trip: Duration) -> Self {
+        if round_trip.is_zero() {
+            return Self::start_at_full_speed();
+        }
+        Self::create_member(0, &[Ports::free()], Jvm::FullSpeed, Kind::Distant(round_trip))
     }
 
     /// This function starts a broker with a second listener, for TLS and SCRAM, where [`USER`] may do only what
@@ -147,6 +159,7 @@ impl Kafka {
             controller,
             cluster_id,
             secure_address: None,
+            link: None,
             jvm,
         };
         broker.wait_until_ready();
@@ -190,14 +203,21 @@ impl Kafka {
         let secure_listener = secure_address
             .as_ref()
             .map_or(String::new(), |address| format!(",SASL_SSL://{address}"));
+        let (mut distant_listener, mut distant_advertised, mut link) = (String::new(), String::new(), None);
+        if let Kind::Distant(round_trip) = kind {
+            let near_end = machine::free_address();
+            let far_end = link.insert(DelayedLink::to(&near_end, round_trip)).address();
+            distant_listener = format!(",DISTANT://{near_end}");
+            distant_advertised = format!(",DISTANT://{far_end}");
+        }
         let mut settings = format!(
             "process.roles=broker,controller
              node.id={index}
              controller.quorum.voters={voters}
              controller.listener.names=CONTROLLER
-             listeners=PLAINTEXT://{address},CONTROLLER://{controller}{secure_listener}
-             advertised.listeners=PLAINTEXT://{address}{secure_listener}
-             listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SASL_SSL:SASL_SSL
+             listeners=PLAINTEXT://{address},CONTROLLER://{controller}{secure_listener}{distant_listener}
+             advertised.listeners=PLAINTEXT://{address}{secure_listener}{distant_advertised}
+             listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SASL_SSL:SASL_SSL,DISTANT:PLAINTEXT
              log.dirs={}/data
              auto.create.topics.enable=false
              default.replication.factor={size}
@@ -256,6 +276,7 @@ impl Kafka {
             controller,
             cluster_id,
             secure_address,
+            link,
             jvm,
         };
         broker.wait_until_ready();
@@ -268,7 +289,7 @@ impl Kafka {
     }
 
     pub fn brokers(&self) -> &str {
-        &self.brokers
+        self.link.as_ref().map_or(&self.brokers, DelayedLink::address)
     }
 
     pub fn secure_address(&self) -> &str {

@@ -13,6 +13,7 @@ pub mod kafka;
 pub mod kinesis;
 pub mod lake;
 pub mod life;
+pub mod link;
 pub mod load;
 pub mod machine;
 pub mod mysql;

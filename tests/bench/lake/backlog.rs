@@ -3,11 +3,13 @@
 use std::time::Instant;
 
 use testbed::lake::{Lake, LakeAudit, LakeTable};
+use testbed::machine::unique;
 use testbed::process::Usage;
 use testbed::{Connect, Pipeline, wait};
 
-use crate::contenders::{Arena, Cost, PATIENCE, warm_and_measured};
+use crate::contenders::{Arena, Cost, PATIENCE};
 use crate::sysbench::{DATABASE, Sysbench, Tables};
+use crate::warming::warm_up;
 use crate::{limits, megabytes};
 
 /// Pipelines that stand just before the backlog.
@@ -79,8 +81,10 @@ pub fn compare(arena: &Arena, Waiting([log, mirror]): Waiting, backlog: &Backlog
     let relay = Pipeline::of_topics("relay", &arena.kafka, &pattern).set("source", "guess_types", true);
     let relayed = arena.run_tailrace(&with_defaults(&lake, relay, "append"));
     backlog.check_log(&lake, "_cdc.offset");
-    eprintln!("The Connect sink lands Debezium's topics, once to warm up and once to be measured");
-    let [_, sink] = warm_and_measured().map(|name| run_sink(arena, connect, &name, connector, backlog));
+    eprintln!("The Connect sink lands Debezium's topics");
+    let land = || run_sink(arena, connect, &unique("sink"), connector, backlog);
+    warm_up("The Connect sink", |_| land());
+    let sink = land();
     let (relayed, alone) = (
         own("Tailrace, Kafka to a log", &relayed),
         own("The Connect sink, Kafka to a log", &sink),
@@ -90,7 +94,7 @@ pub fn compare(arena: &Arena, Waiting([log, mirror]): Waiting, backlog: &Backlog
         alone + debezium.usage.cpu.as_secs_f64(),
         &sink.usage,
     );
-    arena.ratios.add("sysbench's binlog to Iceberg", both / append, 20.0);
+    arena.ratios.add("sysbench's binlog to Iceberg", both / append, 18.0);
     arena.ratios.add("Debezium's topics to Iceberg", alone / relayed, 5.0);
     println!(
         "Tailrace does {:.1} times as much from MySQL, and {:.1} times from Kafka.",

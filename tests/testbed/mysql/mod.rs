@@ -6,12 +6,14 @@ mod session;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
+use std::time::Duration;
 
 pub use launch::version;
 use launch::{TEMPLATE, initialize_mariadb, initialize_mysql, launch};
 pub use session::{Session, numbers};
 
 use crate::certificates::Certificates;
+use crate::link::DelayedLink;
 use crate::machine;
 use crate::process::Process;
 use crate::wait;
@@ -26,6 +28,7 @@ pub struct MySql {
     port: u16,
     options: Vec<String>,
     flavor: Flavor,
+    link: Option<DelayedLink>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -96,6 +99,7 @@ impl MySql {
             port,
             options,
             flavor,
+            link: None,
         };
         server.wait_until_ready();
         server
@@ -175,12 +179,20 @@ impl MySql {
         self.wait_until_ready();
     }
 
+    /// From here on, the server's address is this far away. The testbed's own sessions stay near.
+    pub fn at_distance(mut self, round_trip: Duration) -> Self {
+        if !round_trip.is_zero() {
+            self.link = Some(DelayedLink::to(&self.address(), round_trip));
+        }
+        self
+    }
+
     pub fn port(&self) -> u16 {
-        self.port
+        self.link.as_ref().map_or(self.port, DelayedLink::port)
     }
 
     pub fn address(&self) -> String {
-        format!("127.0.0.1:{}", self.port)
+        format!("127.0.0.1:{}", self.port())
     }
 
     pub fn url(&self, database: &str) -> String {
